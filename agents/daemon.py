@@ -16,6 +16,7 @@ from rackbank.agents.history import topics
 from rackbank.agents.history.access import Access
 from rackbank.agents.history.service import History
 from rackbank.agents.inquiries import Inquiries
+from rackbank.agents.jobs.switch import JobsSwitch
 from rackbank.agents.local.callers import Caller
 from rackbank.agents.local.server import LocalServer
 from rackbank.agents.logs import log
@@ -71,6 +72,7 @@ class Daemon:
         inquiries: Inquiries,
         history: History,
         endpoint: Endpoint,
+        jobs: JobsSwitch,
         nursery: trio.Nursery,
     ) -> None:
         """A manager-only member has no enforcer."""
@@ -81,7 +83,7 @@ class Daemon:
         self._enforcer = enforcer
         self._inquiries = inquiries
         self._history, self._access = history, Access()
-        self._endpoint = endpoint
+        self._endpoint, self._jobs = endpoint, jobs
         self._datagrams, self._exchanges = endpoint.datagrams, endpoint.exchanges
         self._nursery = nursery
         self._events: deque[events.Event] = deque()
@@ -94,6 +96,7 @@ class Daemon:
         self.vitals = Vitals(member, endpoint.drops)
 
     def start(self, local: LocalServer) -> None:
+        self._jobs.attach(self._nursery, lambda name: self.handle(events.WorkArrived(name)))
         self.handle(events.Started(_wall_offset_s()))
         self._nursery.start_soon(self._listen)
         self._nursery.start_soon(self._exchanges.serve, self._answer)
@@ -127,6 +130,7 @@ class Daemon:
                 self.vitals.note(measurement)
                 self._history.note(measurement, self.vitals.controls)
                 self._events.append(events.Measured(measurement, _wall_offset_s()))
+                self._jobs.follow_policy()
             case events.Enforce():
                 if self._enforcer:
                     self.vitals.controls = None if self._hold.is_on() else effect.controls
@@ -215,6 +219,8 @@ class Daemon:
         if fields.get("request") == "Enter":
             await self._enter(caller, str(fields.get("service_class")))
             return {"node": self._name}
+        if fields.get("request") == "Jobs":
+            return await self._jobs.serve(caller, fields.get("body"))
         return await self._serve(0 if caller.runs_the_agent else caller.uid, fields)
 
     async def ask(self, request: str, /, **fields: object) -> dict[str, Any]:

@@ -97,13 +97,13 @@ def unusable(path: Path, error: OSError, flag: str) -> RackbankError:
     return (BadInput if is_file else Failure)(f"{path}: {cause}; choose another folder with {flag}")
 
 
-def write_file(path: Path, text: str, mode: int = 0o644) -> None:
+def write_file(path: Path, content: str | bytes, mode: int = 0o644) -> None:
     """After a crash at any moment, the file is either as it was or complete."""
     draft = path.with_name(f".{path.name}.new")
     try:
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
             os.fchmod(file.fileno(), mode)
-            file.write(text.encode())
+            file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

@@ -26,3 +26,8 @@ class Options:
     no_adopt: bool = False
     http: str | None = None
     http_token_file: Path | None = None
+    memory: int | None = None
+    node_labels: tuple[str, ...] = ()
+    health_check: Path | None = None
+    dev_uid: int | None = None
+    """A dev cluster's owner, who may run jobs without a word in the policy."""

@@ -15,6 +15,7 @@ from rackbank.agents.daemon import Daemon
 from rackbank.agents.enforcing import open_enforcer
 from rackbank.agents.folders import DEV_PLAN, socket_folders
 from rackbank.agents.history.service import History
+from rackbank.agents.jobs.switch import JobsSwitch
 from rackbank.agents.local.server import LocalServer
 from rackbank.agents.logs import log
 from rackbank.agents.network.addresses import choose_address, is_numeric, resolve_seeds
@@ -87,11 +88,13 @@ async def _run(options: Options) -> None:
             card, timing, shelf, book.resolve(), state.memory(), holdings, state.happenings()
         )
         history = History(state.path / HISTORY, card, member, enforcer)
+        jobs = JobsSwitch(options, member, state, enforcer, endpoint)
+        cleanup.callback(jobs.close)
         gc.freeze()  # What has been loaded so far stays, and need not be searched for garbage.
         gc.set_threshold(50_000)  # A round makes many objects, and next to no cycles.
         async with trio.open_nursery() as nursery:
             daemon = Daemon(
-                card.name, member, state, enforcer, inquiries, history, endpoint, nursery
+                card.name, member, state, enforcer, inquiries, history, endpoint, jobs, nursery
             )
             daemon.start(local)
             nursery.start_soon(state.keep_saved)

@@ -1,4 +1,5 @@
-"""The public Python API, on which the command line is built. Only `__all__` is public.
+"""The public Python API, on which the command line is built. Only `__all__` is public,
+with `rackbank.clients.dask.RackbankCluster`.
 
     from rackbank.clients import Cluster, Locations
 
@@ -21,13 +22,21 @@ __all__ = [
     "Block",
     "Cluster",
     "Failure",
+    "Framework",
     "Host",
+    "Jobs",
+    "Lease",
     "Locations",
     "Matrix",
     "Metric",
     "Move",
+    "Offer",
+    "Output",
     "RackbankError",
+    "Request",
+    "Result",
     "Storage",
+    "Task",
     "Topology",
     "check_policy",
     "import_policy",
@@ -39,6 +48,9 @@ if TYPE_CHECKING:
     from rackbank.agents.locations.service import Locations, open_storage, read_topology
     from rackbank.clients.async_locations import AsyncLocations
     from rackbank.clients.importing import import_policy
+    from rackbank.clients.work.jobs import Jobs, Output, Result
+    from rackbank.clients.work.leases import Lease, Task
+    from rackbank.clients.work.masters import Framework, Offer, Request
     from rackbank.topology.blocks.index import Block, Storage
     from rackbank.topology.changes import Move
     from rackbank.topology.distances.metrics import Matrix, Metric
@@ -48,6 +60,9 @@ else:
     _HOMES = {
         "clients.importing": ["import_policy"],
         "clients.async_locations": ["AsyncLocations"],
+        "clients.work.jobs": ["Jobs", "Output", "Result"],
+        "clients.work.leases": ["Lease", "Task"],
+        "clients.work.masters": ["Framework", "Offer", "Request"],
         "agents.locations.service": ["Locations", "open_storage", "read_topology"],
         "topology.blocks.index": ["Block", "Storage"],
         "topology.changes": ["Move"],

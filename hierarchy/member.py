@@ -104,6 +104,17 @@ class Member:
         return self._position.uplink.address if self._position.uplink else None
 
     @property
+    def root(self) -> str | None:
+        """The address of the cluster's manager, as last heard."""
+        return self._position.manager_of(0)
+
+    @property
+    def cluster_members(self) -> int:
+        """How many are alive, if this member is the root; otherwise 0."""
+        root = self._position.seats.get(0)
+        return root.roster.members() if root else 0
+
+    @property
     def seats(self) -> dict[str, Seat]:
         """Those that this member holds, by domain."""
         return {seat.domain: seat for seat in self._position.seats.values()}

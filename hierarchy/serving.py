@@ -66,6 +66,8 @@ def serve(
         case requests.Inquire():
             (findings,) = yield [request]
             return findings or requests.Unanswered()
+        case requests.Link():  # Where jobs are on, the driver takes this itself.
+            return requests.Unanswered()
         case local.Canvass():
             return (yield from canvass.canvass(context, request))
         case local.GetStatus():

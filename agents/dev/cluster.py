@@ -20,6 +20,7 @@ from rackbank.agents.cluster_folder import FILES, POLICY, ClusterFolder, create_
 from rackbank.agents.dev.interrupts import interruptible, undisturbed
 from rackbank.agents.dev.plan import Plan, PlannedMember
 from rackbank.agents.folders import DEV_PLAN
+from rackbank.agents.jobs.premises import clear_leases
 from rackbank.agents.local.client import ask
 from rackbank.agents.network.faults import FAULTS
 from rackbank.agents.state import MemberRecord, erase, read_record, running_pid
@@ -111,6 +112,7 @@ class DevCluster:
                 kill_recorded(record.work)
                 if home := Home.find(label_of(record.cluster_id, name), record.work):
                     home.destroy()
+                clear_leases(self._state(name))
             shutil.rmtree(self.folder / "run", ignore_errors=True)
             (self.folder / FAULTS).unlink(missing_ok=True)
 
@@ -171,6 +173,7 @@ class DevCluster:
             command = [sys.executable, "-m", "rackbank", "agent", "--no-adopt"]
             command += [f"--{flag}={value}" for flag, value in options.items() if value]
             command += [] if plan.use_pressure else ["--no-pressure"]
+            command += [f"--dev-uid={os.geteuid()}"] if plan.jobs else []
             command += ["--manager-only"] if member.manager_only else []
             with undisturbed(), (state / "agent.log").open("ab") as log:
                 self._children[member.name] = subprocess.Popen(

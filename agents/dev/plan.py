@@ -33,6 +33,7 @@ class Plan:
     cpus: float
     signals: bool = False
     use_pressure: bool = True
+    jobs: bool = False
 
 
 def make_plan(
@@ -44,6 +45,7 @@ def make_plan(
     pressure: bool,
     managers: bool = False,
     http_port: int | None = None,
+    jobs: bool = False,
 ) -> Plan:
     count, dedicated = racks * nodes, racks * managers
     if count + dedicated > MEMBERS_MAX:
@@ -76,7 +78,7 @@ def make_plan(
         PlannedMember(f"r{rack}m", f"/r{rack}", address, (), manager_only=True)
         for rack, address in enumerate(addresses[count:], 1)
     ]
-    return Plan(tuple(members), cpus, signals, pressure)
+    return Plan(tuple(members), cpus, signals, pressure, jobs)
 
 
 def _http_address(port: int) -> str:

@@ -34,17 +34,22 @@ class Caller:
         uids = status.partition(b"\nUid:")[2].split()[:2]
         return not self.uid or str(self.uid).encode() in uids
 
-    def accounts(self) -> tuple[list[str], list[str]]:
-        """Its user and its groups, each by name and by number. It may wait for a directory."""
-        user, group_ids = [str(self.uid)], [self.gid]
+    def identity(self) -> tuple[str, dict[int, str]]:
+        """Its user's name, and its groups' by their ids. It may wait for a directory."""
+        name, group_ids = "", [self.gid]
         with contextlib.suppress(KeyError):
-            user.append(pwd.getpwuid(self.uid).pw_name)
-            group_ids = os.getgrouplist(user[-1], self.gid)
-        groups = [str(gid) for gid in group_ids]
+            name = pwd.getpwuid(self.uid).pw_name
+            group_ids = os.getgrouplist(name, self.gid)
+        groups = dict.fromkeys(group_ids, "")
         for gid in group_ids:
             with contextlib.suppress(KeyError):
-                groups.append(grp.getgrgid(gid).gr_name)
-        return user, groups
+                groups[gid] = grp.getgrgid(gid).gr_name
+        return name, groups
+
+    def accounts(self) -> tuple[list[str], list[str]]:
+        """Its user and its groups, each by number and by name."""
+        name, groups = self.identity()
+        return [str(self.uid), name], [*map(str, groups), *groups.values()]
 
 
 def caller_of(stream: trio.SocketStream) -> Caller:

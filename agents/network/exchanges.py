@@ -20,8 +20,8 @@ from rackbank.agents.network.serving import (
 from rackbank.hierarchy.wire import streams
 from rackbank.hierarchy.wire.codec import REPLIES, REQUESTS, Malformed
 from rackbank.hierarchy.wire.local import Reply, Request, Result
-from rackbank.hierarchy.wire.requests import PeerReply, PeerRequest
-from rackbank.hierarchy.wire.sealing import Rejected, Sealer
+from rackbank.hierarchy.wire.requests import Done, Link, PeerReply, PeerRequest
+from rackbank.hierarchy.wire.sealing import ClusterKey, Rejected, Sealer
 from rackbank.topology.address import join_address, split_address
 
 CONNECTIONS_MAX = 256
@@ -32,6 +32,13 @@ GREETING_S = 2.0
 EXCHANGE_S = 10.0
 
 Answerer = Callable[[Request], Awaitable[Reply]]
+LinkEnd = tuple[trio.SocketStream, streams.ManyFrames]
+_Keep = Callable[[LinkEnd], None]
+
+
+def _link_end(stream: trio.SocketStream, key: ClusterKey, *nonces: bytes) -> LinkEnd:
+    """With a descriptor of its own, which outlives the exchange and its place among the limit."""
+    return trio.SocketStream(stream.socket.dup()), streams.ManyFrames(key, *nonces)
 
 
 class Exchanges:
@@ -50,17 +57,33 @@ class Exchanges:
         self._listener = socket.create_server(
             split_address(address), family=family_of(address), backlog=4096
         )
+        self.take_link: Callable[[str, LinkEnd], None] | None = None
 
     async def call(self, address: str, request: PeerRequest, silence_s: float) -> PeerReply | None:
         """The peer's reply; None if it is silent, unreachable or not of this cluster."""
+        return await self._try(address, request, silence_s, None)
+
+    async def open_link(self, address: str, silence_s: float) -> LinkEnd | None:
+        opened: list[LinkEnd] = []
+        await self._try(address, Link(self._address), silence_s, opened.append)
+        return opened[0] if opened else None
+
+    def may_link(self, address: str, frames: streams.ManyFrames) -> bool:
+        """Whether a link may go on: its key still holds, and no rehearsed fault cuts it."""
+        is_cut = self._faults is not None and self._faults.blocks_calls(address)
+        return frames.key.prefix in self._sealer.keys and not is_cut
+
+    async def _try(
+        self, address: str, request: PeerRequest, silence_s: float, keep: _Keep | None
+    ) -> PeerReply | None:
         async with self._calls:
             with trio.move_on_after(silence_s) as patience:
                 try:
-                    return await self._call(address, request, patience)
+                    return await self._call(address, request, patience, keep)
                 except BROKEN:
                     pass
                 except (Rejected, Malformed) as fault:
-                    self._note(fault, address)
+                    self.note(fault, address)
         return None
 
     async def serve(self, answer: Answerer) -> None:
@@ -70,12 +93,12 @@ class Exchanges:
                 try:
                     await self._attend(stream, answer, patience)
                 except (Rejected, Malformed) as fault:
-                    self._note(fault, address)
+                    self.note(fault, address)
 
         await serve(self._listener, attend, CONNECTIONS_MAX)
 
     async def _call(
-        self, address: str, request: PeerRequest, patience: trio.CancelScope
+        self, address: str, request: PeerRequest, patience: trio.CancelScope, keep: _Keep | None
     ) -> PeerReply:
         if self._faults and self._faults.blocks_calls(address):
             await trio.sleep_forever()
@@ -90,7 +113,10 @@ class Exchanges:
             patience.deadline = trio.current_time() + EXCHANGE_S
             outward, inward = streams.exchange(key, nonce, their_nonce)
             await stream.send_all(outward.seal(REQUESTS.encode(request)))
-            return REPLIES.decode(await self._receive_frame(stream, inward))
+            reply = REPLIES.decode(await self._receive_frame(stream, inward))
+            if keep and reply == Done():
+                keep(_link_end(stream, key, nonce, their_nonce))
+            return reply
 
     async def _attend(
         self, stream: trio.SocketStream, answer: Answerer, patience: trio.CancelScope
@@ -109,11 +135,16 @@ class Exchanges:
         nonce = secrets.token_bytes(streams.NONCE_BYTES)
         await stream.send_all(nonce)
         inward, outward = streams.exchange(key, their_nonce, nonce)
-        reply = await answer(REQUESTS.decode(await self._receive_frame(stream, inward)))
+        request = REQUESTS.decode(await self._receive_frame(stream, inward))
+        if isinstance(request, Link) and self.take_link:
+            await stream.send_all(outward.seal(REPLIES.encode(Done())))
+            self.take_link(request.address, _link_end(stream, key, their_nonce, nonce))
+            return
+        reply = await answer(request)
         assert not isinstance(reply, Result), "only local requests have results"
         await stream.send_all(outward.seal(REPLIES.encode(reply)))
 
-    def _note(self, fault: Rejected | Malformed, address: str) -> None:
+    def note(self, fault: Rejected | Malformed, address: str) -> None:
         self._drops.note(str(fault) if isinstance(fault, Rejected) else "malformed", address)
 
     async def _receive_frame(self, stream: trio.SocketStream, frame: streams.OneFrame) -> bytes:

@@ -136,7 +136,7 @@ class CgroupEnforcer:
                 place.active_at = now
             elif now - place.active_at > _EMPTY_S:
                 place.active_at = now
-                if place.cgroup.remove():
+                if place.cgroup.remove_class():
                     del self._places[name]
                     continue
             try:
@@ -172,7 +172,7 @@ class CgroupEnforcer:
 
     async def add(self, name: str, pid: int) -> None:
         # A move waits for every CPU to pass a quiet point, which can take tens of milliseconds.
-        await trio.to_thread.run_sync(self._places[name].cgroup.add, pid)
+        await trio.to_thread.run_sync(self._places[name].cgroup.entrance().add, pid)
         if self._pinned:
             os.sched_setaffinity(pid, self._pinned)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Self
 
 USUAL_PERIOD_USEC = 100_000
+ENTRANCE = "exec"
 _LEAST_QUOTA_USEC = 1000
 _SEARCHED_MAX = 64
 """Of the cgroups beneath one, when its threads are sampled."""
@@ -29,7 +30,7 @@ def read(path: str) -> str:
         os.close(descriptor)
 
 
-def _write(path: str, value: object) -> None:
+def write(path: str, value: object) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_TRUNC)
     try:
         os.write(descriptor, str(value).encode())
@@ -105,9 +106,18 @@ class Cgroup:
             return False
         return True
 
+    def remove_class(self) -> bool:
+        if self.children() == [ENTRANCE]:
+            self.child(ENTRANCE).remove()
+        return self.remove()
+
+    def entrance(self) -> Self:
+        """Where a class's processes go. On v2, it holds none itself once it passes memory down."""
+        return entrance if (entrance := self.child(ENTRANCE)).exists() else self
+
     def add(self, pid: int) -> None:
         for folder in self.folders:
-            _write(f"{folder}/cgroup.procs", pid)
+            write(f"{folder}/cgroup.procs", pid)
 
     def pids(self) -> set[int]:
         folders = [folder for folder in self.folders if folder.exists()]
@@ -136,11 +146,11 @@ class Cgroup:
 
     def pass_cpu_down(self) -> None:
         if not self.passes_cpu_down():
-            _write(f"{self.cpu}/cgroup.subtree_control", "+cpu")
+            write(f"{self.cpu}/cgroup.subtree_control", "+cpu")
 
     def stop_passing_cpu_down(self) -> None:
         """Only on v2. Its children lose their weights and quotas."""
-        _write(f"{self.cpu}/cgroup.subtree_control", "-cpu")
+        write(f"{self.cpu}/cgroup.subtree_control", "-cpu")
 
     def usage_s(self) -> float:
         if self.version == 2:
@@ -178,7 +188,7 @@ class Cgroup:
             return False
 
     def set_weight(self, weight: int) -> None:
-        _write(self._weight_file, weight)
+        write(self._weight_file, weight)
 
     def quota(self) -> float | None:
         """In CPUs."""
@@ -200,13 +210,13 @@ class Cgroup:
     def set_quota(self, cpus: float | None, period_usec: int = USUAL_PERIOD_USEC) -> None:
         usec = None if cpus is None else max(round(cpus * period_usec), _LEAST_QUOTA_USEC)
         if self.version == 2:
-            _write(f"{self.cpu}/cpu.max", f"{usec or 'max'} {period_usec}")
+            write(f"{self.cpu}/cpu.max", f"{usec or 'max'} {period_usec}")
             return
         if int(read(f"{self.cpu}/cpu.cfs_period_us")) != period_usec:
             # The old quota in the new period might exceed the parent's, which v1 refuses.
-            _write(f"{self.cpu}/cpu.cfs_quota_us", -1)
-            _write(f"{self.cpu}/cpu.cfs_period_us", period_usec)
-        _write(f"{self.cpu}/cpu.cfs_quota_us", usec or -1)
+            write(f"{self.cpu}/cpu.cfs_quota_us", -1)
+            write(f"{self.cpu}/cpu.cfs_period_us", period_usec)
+        write(f"{self.cpu}/cpu.cfs_quota_us", usec or -1)
 
     @property
     def _weight_file(self) -> str:

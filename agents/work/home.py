@@ -4,6 +4,7 @@
         agent/           the agent, at a high weight; or the process that holds the scope open
         work/            has a quota only with --cpus
             class-web/
+                lease-…/     one for each lease
             class-batch:etl/
 
 Under systemd the home is a delegated scope of its own: systemd leaves what is beneath it alone,
@@ -72,11 +73,11 @@ class Home:
 
     def remove_if_empty(self) -> bool:
         for name in self.work.children():
-            self.work.child(name).remove()
+            self.work.child(name).remove_class()
         if not self.work.remove():
             return False
         if self.is_scope:
-            _kill(self.agent)  # systemd removes a scope that has no process.
+            kill_all(self.agent)  # systemd removes a scope that has no process.
             return True
         return self.agent.remove() and self.cgroup.remove()
 
@@ -87,7 +88,7 @@ class Home:
             if time.monotonic() > deadline:
                 raise Failure(f"{self.cgroup.cpu} still holds processes; end them, and try again")
             for cgroup in _subtree(self.work):
-                _kill(cgroup)
+                kill_all(cgroup)
                 cgroup.remove()
             time.sleep(0.02)
 
@@ -230,7 +231,7 @@ def _subtree(cgroup: Cgroup) -> Iterator[Cgroup]:
     yield cgroup
 
 
-def _kill(cgroup: Cgroup) -> None:
+def kill_all(cgroup: Cgroup) -> None:
     with contextlib.suppress(FileNotFoundError):
         for pid in cgroup.pids():
             with contextlib.suppress(ProcessLookupError):

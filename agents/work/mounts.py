@@ -9,10 +9,23 @@ from rackbank.topology.inputs import Failure
 
 _UNIFIED = ""
 """How `/proc/PID/cgroup` names the v2 hierarchy's controllers."""
+_SELF = Path("/proc/self")
 
 
-def find_cgroup(proc: Path = Path("/proc/self"), path: str | None = None) -> Cgroup:
+def find_cgroup(proc: Path = _SELF, path: str | None = None) -> Cgroup:
     """The cgroup of the process at `proc`; or the one at `path` in the same hierarchies."""
+    folders = find_folders(proc, path)
+    unified = folders.get(_UNIFIED)
+    if "cpu" in folders and "cpuacct" in folders:
+        usable = unified is not None and os.access(unified, os.W_OK)
+        return Cgroup(1, folders["cpu"], folders["cpuacct"], unified if usable else None)
+    if unified is not None and "cpu" not in folders:
+        return Cgroup(2, unified, unified, unified)
+    raise Failure("no cgroup hierarchy with the cpu controller is mounted; mount /sys/fs/cgroup")
+
+
+def find_folders(proc: Path = _SELF, path: str | None = None) -> dict[str, str]:
+    """By controller."""
     try:
         memberships = [line.split(":", 2) for line in (proc / "cgroup").read_text().splitlines()]
         mounts = _mounts((proc / "mountinfo").read_text(errors="replace"))
@@ -26,13 +39,7 @@ def find_cgroup(proc: Path = Path("/proc/self"), path: str | None = None) -> Cgr
             for root, mount_point in mounts.get(controller, ()):
                 if wanted.is_relative_to(root) and ".." not in wanted.parts:
                     folders[controller] = str(mount_point / wanted.relative_to(root))
-    unified = folders.get(_UNIFIED)
-    if "cpu" in folders and "cpuacct" in folders:
-        usable = unified is not None and os.access(unified, os.W_OK)
-        return Cgroup(1, folders["cpu"], folders["cpuacct"], unified if usable else None)
-    if unified is not None and "cpu" not in folders:
-        return Cgroup(2, unified, unified, unified)
-    raise Failure("no cgroup hierarchy with the cpu controller is mounted; mount /sys/fs/cgroup")
+    return folders
 
 
 def _mounts(mountinfo: str) -> dict[str, list[tuple[str, PurePosixPath]]]:

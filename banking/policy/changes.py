@@ -4,14 +4,19 @@ import json
 from dataclasses import fields
 from typing import Any
 
-from rackbank.banking.policy.tree import Amount, Policy, ServiceClass
+from rackbank.banking.policy.tree import Amount, JobRules, Policy, ServiceClass
+
+JOBS = "[jobs]"
+"""Stands for that table among the changes. No class can have this name."""
 
 
 def changes_between(before: Policy, after: Policy) -> list[dict[str, Any]]:
     """For each class that differs: whether it is added, removed or changed, and in which keys."""
     changes = []
-    for name in after.classes | before.classes:
-        old, new = before.classes.get(name), after.classes.get(name)
+    earlier: dict[str, ServiceClass | JobRules] = {**before.classes, JOBS: before.jobs}
+    later: dict[str, ServiceClass | JobRules] = {**after.classes, JOBS: after.jobs}
+    for name in later | earlier:
+        old, new = earlier.get(name), later.get(name)
         if old != new:
             was, now = _stated(old), _stated(new)
             keys = [key for key in now | was if was.get(key) != now.get(key)]
@@ -25,11 +30,11 @@ def changes_between(before: Policy, after: Policy) -> list[dict[str, Any]]:
     return changes
 
 
-def _stated(service_class: ServiceClass | None) -> dict[str, object]:
+def _stated(table: ServiceClass | JobRules | None) -> dict[str, object]:
     """Its keys, much as a file would give them."""
     stated: dict[str, object] = {}
-    for key in [each.name for each in fields(ServiceClass)][1:] if service_class else ():
-        match value := getattr(service_class, key):
+    for key in [each.name for each in fields(table) if each.name != "name"] if table else ():
+        match value := getattr(table, key):
             case None:
                 pass
             case Amount(amount, relative):

@@ -7,7 +7,15 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainValidator, model_validator
 
-from rackbank.banking.policy.tree import TOP, Amount, Policy, ServiceClass, parent_of
+from rackbank.banking.policy.tree import (
+    NO_JOBS,
+    TOP,
+    Amount,
+    JobRules,
+    Policy,
+    ServiceClass,
+    parent_of,
+)
 from rackbank.banking.policy.validation import Table, key_path, validate
 from rackbank.topology.inputs import BadInput, parse_toml, quoted
 
@@ -71,6 +79,7 @@ class ClassTable(Table):
     users: _Accounts | None = None
     groups: _Accounts | None = None
     match: _MatchTable = Field(default_factory=_MatchTable)
+    preempt_after: float | None = Field(default=None, ge=0, le=86400)
 
     @model_validator(mode="before")
     @classmethod
@@ -92,18 +101,34 @@ class ClassTable(Table):
         return self
 
 
+class JobsTable(Table):
+    enabled: bool | None = None
+    users: _Accounts | None = None
+    groups: _Accounts | None = None
+    root: bool = NO_JOBS.root
+    grace: float = Field(default=NO_JOBS.grace, ge=0, le=3600)
+    lost_after: float = Field(default=NO_JOBS.lost_after, ge=3, le=3600)
+    offer_timeout: float = Field(default=NO_JOBS.offer_timeout, ge=0.5, le=600)
+
+    def rules(self) -> JobRules:
+        stated: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in self}
+        return JobRules(**stated)
+
+
 class _PolicyFile(Table):
     classes: dict[str, ClassTable] = Field(default_factory=dict)
+    jobs: JobsTable | None = None
 
 
 def parse_policy(text: str, source: str) -> Policy:
     data = parse_toml(text, source)
     if isinstance(tables := data.get("classes"), dict):
         _check_count(len(tables), source)
-    return build_policy(validate(_PolicyFile, data, source).classes, source)
+    file = validate(_PolicyFile, data, source)
+    return build_policy(file.classes, source, file.jobs.rules() if file.jobs else NO_JOBS)
 
 
-def build_policy(tables: dict[str, ClassTable], source: str) -> Policy:
+def build_policy(tables: dict[str, ClassTable], source: str, jobs: JobRules = NO_JOBS) -> Policy:
     """The policy that checked tables describe, if they make a sound tree."""
     if not tables:
         raise BadInput(f"{source}: classes: there are none; add a table such as [classes.web]")
@@ -111,7 +136,7 @@ def build_policy(tables: dict[str, ClassTable], source: str) -> Policy:
     for name in tables:
         if fault := _name_fault(name, tables):
             raise BadInput(f"{source}: {key_path('classes', name)}: {fault}")
-    policy = Policy(
+    classes = (
         ServiceClass(
             name,
             table.share,
@@ -121,9 +146,11 @@ def build_policy(tables: dict[str, ClassTable], source: str) -> Policy:
             None if table.users is None else tuple(table.users),
             None if table.groups is None else tuple(table.groups),
             tuple((kind, tuple(globs)) for kind, globs in table.match if globs),
+            table.preempt_after,
         )
         for name, table in tables.items()
     )
+    policy = Policy(classes, jobs)
     promised = policy.stated_node_mins()
     if (total := sum(promised[name] for name in policy.children[TOP])) > 1 + 1e-9:
         largest = max(tables, key=lambda name: tables[name].node_min or 0)

@@ -37,12 +37,39 @@ class ServiceClass:
     users: tuple[str, ...] | None = None
     groups: tuple[str, ...] | None = None
     match: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    preempt_after: float | None = None
 
     def floor(self, capacity: float) -> float:
         return min(self.min.cpus(capacity), self.cap(capacity)) if self.min else 0.0
 
     def cap(self, capacity: float) -> float:
         return self.max.cpus(capacity) if self.max else math.inf
+
+
+@dataclass(frozen=True, slots=True)
+class JobRules:
+    """The `[jobs]` table."""
+
+    enabled: bool | None = None
+    """Unstated, it is on only in a dev cluster."""
+    users: tuple[str, ...] | None = None
+    groups: tuple[str, ...] | None = None
+    root: bool = False
+    grace: float = 10.0
+    """Seconds from SIGTERM to SIGKILL, for a task that is preempted."""
+    lost_after: float = 10.0
+    """Longer lets an agent restart more slowly, and keeps a dead node's tasks waiting."""
+    offer_timeout: float = 5.0
+
+
+NO_JOBS = JobRules()
+
+
+def lists(rule: ServiceClass | JobRules, user: Iterable[str], groups: Iterable[str]) -> bool | None:
+    """Whether its `users` or `groups` take a user in; None if it states neither."""
+    if rule.users is None and rule.groups is None:
+        return None
+    return bool({*user} & {*(rule.users or ())} or {*groups} & {*(rule.groups or ())})
 
 
 def parent_of(name: str) -> str:
@@ -59,7 +86,8 @@ def ancestry(name: str) -> Iterator[str]:
 class Policy:
     """An immutable share tree. Every parent must be among the classes."""
 
-    def __init__(self, classes: Iterable[ServiceClass]) -> None:
+    def __init__(self, classes: Iterable[ServiceClass], jobs: JobRules = NO_JOBS) -> None:
+        self.jobs = jobs
         stated = {each.name: each for each in classes}
         self.children: dict[str, list[str]] = {}
         """The children of each parent, `TOP` included. A leaf has no entry."""
@@ -79,7 +107,10 @@ class Policy:
             self.part.update(zip(siblings, parts, strict=True))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Policy) and self.classes == other.classes
+        return isinstance(other, Policy) and (self.classes, self.jobs) == (
+            other.classes,
+            other.jobs,
+        )
 
     def __hash__(self) -> int:
         return hash(len(self.classes))
@@ -122,9 +153,18 @@ class Policy:
         The nearest class that states `users` or `groups` decides; if none does, anyone may.
         """
         for each in map(self.classes.__getitem__, ancestry(name)):
-            if each.users is not None or each.groups is not None:
-                return bool({*user} & {*(each.users or ())} or {*groups} & {*(each.groups or ())})
+            if (is_listed := lists(each, user, groups)) is not None:
+                return is_listed
         return True
+
+    def preempt_after(self, name: str) -> float | None:
+        """The nearest class that states it decides."""
+        stated = (self.classes[each].preempt_after for each in ancestry(name))
+        return next((seconds for seconds in stated if seconds is not None), None)
+
+    def speaks_of_jobs(self) -> bool:
+        preempts = any(each.preempt_after is not None for each in self.classes.values())
+        return preempts or self.jobs != NO_JOBS
 
     def stated_node_mins(self) -> dict[str, float]:
         """The part of a node that `node_min` keys promise to each class and those beneath it."""

@@ -10,6 +10,7 @@ import click
 from rackbank.agents import folders
 from rackbank.clients.cli import options
 from rackbank.clients.cli.output import note, print_json
+from rackbank.scheduling.limits import LABELS_MAX
 from rackbank.topology.address import DEFAULT_PORT, check_address, parse_listening
 from rackbank.topology.hostlist import expand_hostlist
 from rackbank.topology.inputs import BadInput, quoted
@@ -102,6 +103,23 @@ def init(
 @click.option("--pin", metavar="LIST", help="Run work only on these CPUs, such as 0-3,8.")
 @options.pressure_option
 @click.option(
+    "--memory", type=options.SIZE, help="For leases. Default: 90% of the machine's, or of its part."
+)
+@click.option(
+    "--node-label",
+    "node_labels",
+    multiple=True,
+    type=options.LABEL,
+    help="What jobs may ask for by --label, such as gpu.",
+)
+@click.option(
+    "--health-check",
+    type=click.Path(exists=True, dir_okay=False, executable=True, path_type=Path),
+    metavar="PROGRAM",
+    help="Run it every few seconds; while it fails, take no new leases.",
+)
+@click.option("--dev-uid", type=click.IntRange(0), hidden=True)
+@click.option(
     "--http",
     type=options.Parsed("address", parse_listening),
     metavar="[HOST:]PORT",
@@ -133,6 +151,10 @@ def agent(
     cpus: float | None,
     pin: str | None,
     no_pressure: bool,
+    memory: int | None,
+    node_labels: tuple[str, ...],
+    health_check: Path | None,
+    dev_uid: int | None,
     http: str | None,
     http_token_file: str | None,
     log_json: bool,
@@ -148,6 +170,10 @@ def agent(
         raise BadInput("--adopt-under goes with neither --no-adopt nor --manager-only; drop one")
     if manager_only and (cgroup or cpus or pin):
         raise BadInput("--manager-only shares no CPUs; leave out --cgroup, --cpus and --pin")
+    if manager_only and (memory or node_labels):
+        raise BadInput("--manager-only runs no tasks; leave out --memory and --node-label")
+    if len(node_labels) > LABELS_MAX:
+        raise BadInput(f"--node-label: a node may have {LABELS_MAX}; leave some out")
     if http_token_file is not None and not http:
         raise BadInput("--http-token-file goes with --http; add that, or drop this")
     from rackbank.agents.logs import configure_logging
@@ -176,6 +202,10 @@ def agent(
             no_adopt,
             http=http,
             http_token_file=None if http_token_file is None else Path(http_token_file),
+            memory=memory,
+            node_labels=tuple(sorted(set(node_labels))),
+            health_check=health_check and health_check.absolute(),
+            dev_uid=dev_uid,
         )
     )
 

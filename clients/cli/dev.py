@@ -84,6 +84,7 @@ def up(
         pressure=not no_pressure,
         managers=managers,
         http_port=http_port,
+        jobs=True,
     )
     cluster = DevCluster(options.dev_folder(folder))
     policy_text = options.first_policy_text(policy_file)

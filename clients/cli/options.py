@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import click
 
@@ -14,7 +15,11 @@ from rackbank.agents.folders import (
     default_dev_cluster,
     parse_cgroup_path,
 )
+from rackbank.scheduling.limits import parse_label
 from rackbank.topology.inputs import BadInput, quoted, read_text
+from rackbank.topology.sizes import parse_size
+
+Value = TypeVar("Value")
 
 
 class Number(click.ParamType[float]):
@@ -38,14 +43,16 @@ class Number(click.ParamType[float]):
         return number
 
 
-class Parsed(click.ParamType[str]):
+class Parsed(click.ParamType[Value]):
     """Text that one of rackbank's own parsers checks."""
 
-    def __init__(self, name: str, parse: Callable[[str], str]) -> None:
+    def __init__(self, name: str, parse: Callable[[str], Value]) -> None:
         self.name = name
         self._parse = parse
 
-    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+    def convert(
+        self, value: str, param: click.Parameter | None, ctx: click.Context | None
+    ) -> Value:
         try:
             return self._parse(value)
         except BadInput as error:
@@ -53,6 +60,8 @@ class Parsed(click.ParamType[str]):
 
 
 CGROUP = Parsed("path", parse_cgroup_path)
+SIZE = Parsed("size", parse_size)
+LABEL = Parsed("label", parse_label)
 
 cluster_option = click.option(
     "--cluster",

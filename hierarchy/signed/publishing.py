@@ -1,5 +1,8 @@
 """Puts the operator's document in force: checked, then ordered by the root, then stored thrice."""
 
+import contextlib
+
+from rackbank.banking.policy.file import parse_policy
 from rackbank.hierarchy.context import Context
 from rackbank.hierarchy.errands import Call, Errand
 from rackbank.hierarchy.queries.happenings import signing_of
@@ -85,11 +88,14 @@ def vet_with(context: Context, alive: list[Card], request: Vet) -> Errand[Proble
 
 
 def _fault_in_first_release(context: Context, request: Vet) -> str | None:
-    """It can't be asked. It reads every policy so far."""
+    """It can't be asked."""
     if request.kind not in FIRST_RELEASE_KINDS or len(context.shelf.authority.public_keys) > 1:
         return "it knows nothing of rotated keys"
     if request.kind == "mode" and request.text not in _FIRST_RELEASE_MODES:
         return "it knows only `static` and `banking`, for the whole cluster"
+    with contextlib.suppress(BadInput):  # This member's own release will say why.
+        if request.kind == "policy" and parse_policy(request.text, "").speaks_of_jobs():
+            return "it knows nothing of jobs"
     return None
 
 

@@ -35,6 +35,11 @@ class Codec(Generic[Kind]):
         self._kinds = {kind.__name__: kind for kind in get_args(union)}
         self._packer = msgpack.Packer(default=_fields, use_single_float=single_floats)
 
+    def prepare(self) -> None:
+        """Does now what would otherwise delay the first message of each kind."""
+        for kind in self._kinds.values():
+            _validator(kind)
+
     def encode(self, message: Kind) -> bytes:
         return self._packer.pack((type(message).__name__, _fields(message)))
 

@@ -299,6 +299,13 @@ class Findings:
     json: str
 
 
+@dataclass(frozen=True, slots=True)
+class Link:
+    """Asks to keep the connection open, for the caller's messages about jobs."""
+
+    address: Address
+
+
 PeerRequest = (
     Survey
     | CopyRoll
@@ -315,6 +322,7 @@ PeerRequest = (
     | DropGuest
     | Sound
     | Inquire
+    | Link
 )
 PeerReply = (
     Roll

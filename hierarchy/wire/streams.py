@@ -5,7 +5,7 @@
     each, in turn: length (4) | ChaCha20-Poly1305 of the payload
 
 Both nonces go into each direction's key, so a recorded exchange can't be played again. A caller
-without the key is told nothing.
+without the key is told nothing. On a link, the caller then goes on sending frames.
 """
 
 import hmac
@@ -56,6 +56,27 @@ class OneFrame:
     def open(self, sealed: bytes) -> bytes:
         try:
             return self.cipher.decrypt(bytes(12), sealed, None)
+        except InvalidTag:
+            raise Rejected("forged") from None
+
+
+class ManyFrames:
+    """One end of a link. The nonce counts its frames, so none can be dropped or repeated."""
+
+    def __init__(self, key: ClusterKey, caller: bytes, answerer: bytes) -> None:
+        self.key = key
+        self._cipher = ChaCha20Poly1305(key.derive(b"link", caller + answerer))
+        self._count = 0
+
+    def seal(self, payload: bytes) -> bytes:
+        self._count += 1
+        sealed = self._cipher.encrypt(self._count.to_bytes(12), payload, None)
+        return len(sealed).to_bytes(LENGTH_BYTES) + sealed
+
+    def open(self, sealed: bytes) -> bytes:
+        self._count += 1
+        try:
+            return self._cipher.decrypt(self._count.to_bytes(12), sealed, None)
         except InvalidTag:
             raise Rejected("forged") from None
 

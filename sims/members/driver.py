@@ -53,6 +53,8 @@ class Members:
         """With one, members keep events, which no result depends on."""
         self.after_step: Callable[[Agent], None] | None = None
         """Called each time that a member has handled an event."""
+        self.on_start: Callable[[Agent], None] | None = None
+        self.on_end: Callable[[Agent], None] | None = None
 
     def sign(self, kind: str, version: int, text: str, parents: tuple[int, ...] = ()) -> Document:
         document = Document(kind, version, text, "simulator", "", parents=parents)
@@ -87,6 +89,8 @@ class Members:
         self.transport.by_address[host.address] = agent
         host.machine.measure(self._clock.now)
         self.deliver(agent, events.Started(self.wall_offset_s))
+        if self.on_start and agent.member:
+            self.on_start(agent)
 
     def kill(self, name: str) -> None:
         """Ends the agent. Its machine's work runs on under the last weights."""
@@ -121,6 +125,8 @@ class Members:
     def _end(self, agent: Agent) -> None:
         agent.member, agent.wake_at, agent.paused_until, agent.held = None, math.inf, 0.0, []
         self.transport.by_address.pop(agent.host.address, None)
+        if self.on_end:
+            self.on_end(agent)
 
     def _ask(self, agent: Agent, request: Request, answered: Callable[[Reply], None]) -> None:
         request_id = next(self._ids)

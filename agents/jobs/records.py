@@ -1,0 +1,121 @@
+"""The jobs that a member holds, on its disk. Only the agent's own user can read them.
+
+jobs/ID.job        msgpack of the format, now 1, and the record; replaced whole
+jobs/ID.journal    entries, as scheduling/jobs/journal.py has them
+"""
+
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import assert_never
+
+import msgpack
+import trio
+from pydantic import TypeAdapter
+
+from rackbank.agents import stored
+from rackbank.agents.folders import write_file
+from rackbank.agents.logs import log
+from rackbank.scheduling import events
+from rackbank.scheduling.jobs import journal
+from rackbank.scheduling.wire.jobs import Record
+
+_RECORD = TypeAdapter(Record)
+_sync = getattr(os, "fdatasync", os.fsync)
+
+
+class Records:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._queue: list[events.UseDisk] = []
+        self._has_work = trio.Event()
+
+    def kept(self) -> tuple[events.Kept, ...]:
+        found = (self._load(path) for path in sorted(self._folder.glob("*.job")))
+        return tuple(each for each in found if each)
+
+    def queue(self, use: events.UseDisk) -> None:
+        self._queue.append(use)
+        self._has_work.set()
+
+    async def run(self, handle: Callable[..., None]) -> None:
+        def do_all(batch: list[events.UseDisk]) -> list[events.Completed]:
+            return [events.Completed(use.id, self.do(use.work)) for use in batch]
+
+        while True:
+            await self._has_work.wait()
+            batch, self._queue, self._has_work = self._queue, [], trio.Event()
+            handle(*await trio.to_thread.run_sync(do_all, batch))
+
+    def do(self, work: events.DiskWork) -> bytes | None:
+        """It blocks."""
+        try:
+            match work:
+                case events.Write():
+                    self._write(work)
+                case events.Read():
+                    with self._journal(work.job).open("rb", buffering=0) as file:
+                        return os.pread(file.fileno(), work.count, work.offset)
+                case events.Save():
+                    self._save(work.record)
+                case events.Erase():
+                    self._journal(work.job).with_suffix(".job").unlink(missing_ok=True)
+                    self._journal(work.job).unlink(missing_ok=True)
+                case _:
+                    assert_never(work)
+        except OSError as error:
+            log.warning("storing_failed", what="a job", reason=str(error))
+            return None
+        return b""
+
+    def _journal(self, job: str) -> Path:
+        return self._folder / f"{job}.journal"
+
+    def _save(self, record: Record) -> None:
+        path = self._journal(record.job.id)
+        self._folder.mkdir(0o700, exist_ok=True)
+        # Made first, so that the folder's one sync serves for both.
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+        content = msgpack.packb({"format": stored.FORMAT, "record": asdict(record)})
+        write_file(path.with_suffix(".job"), content, 0o600)
+
+    def _write(self, write: events.Write) -> None:
+        with self._journal(write.job).open("r+b") as file:
+            if (size := os.fstat(file.fileno()).st_size) < write.offset:
+                raise OSError(f"{file.name} has been cut short")
+            if size > write.offset:
+                file.truncate(write.offset)
+            file.seek(write.offset)
+            file.write(write.data)
+            file.flush()
+            _sync(file.fileno())
+
+    def _load(self, path: Path) -> events.Kept | None:
+        """A damaged job is set aside, and its master hands this member another copy."""
+        try:
+            content = msgpack.unpackb(path.read_bytes(), use_list=False)
+            stored.check_format(content["format"], path)
+            record = _RECORD.validate_python(content["record"])
+            if record.final:
+                return events.Kept(record, record.starts, self._journal(path.stem).stat().st_size)
+            return self._scan(record)
+        except (OSError, ValueError, TypeError, KeyError):
+            stored.set_aside(path)
+            with contextlib.suppress(OSError):
+                self._journal(path.stem).unlink()
+            return None
+
+    def _scan(self, record: Record) -> events.Kept:
+        """An entry that a crash cut short was never acknowledged, and is written over."""
+        starts, length = [], 0
+        with self._journal(record.job.id).open("rb") as file:
+            while data := journal.whole_entries(
+                os.pread(file.fileno(), journal.CHUNK_BYTES, length)
+            ):
+                for offset, entry in journal.entries(data):
+                    if isinstance(entry, journal.Opened):
+                        starts.append((entry.epoch, length + offset))
+                length += len(data)
+        return events.Kept(record, tuple(starts), length)

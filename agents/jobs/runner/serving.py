@@ -1,0 +1,179 @@
+"""A runner's loop: it drives the lease's shift, with real processes and the agent's socket."""
+
+import contextlib
+import errno
+import os
+import select
+import signal
+import socket
+import time
+from typing import Any
+
+import msgpack
+
+from rackbank.agents.jobs.runner import family
+from rackbank.agents.jobs.runner.tasks import KILL_GRACE_S, Task, count_oom_kills, find_program
+from rackbank.scheduling.node.shift import Command, Instruction, Order, Outcome, Shift
+
+FIRST_CALL_S = 30.0
+ABANDONED_S = 3600.0
+"""With nothing running, it waits this long for an agent to come back."""
+WATCH_S = 0.25
+"""How often memory is looked at, where no cgroup limits it."""
+_RETRY_KILL_S = 0.01
+_UNKILLABLE_S = 5.0
+_NEVER = float("inf")
+
+
+class Runner:
+    def __init__(self, listener: socket.socket, terms: dict[str, Any]) -> None:
+        self._listener, self._oom_file, self._memory = listener, terms["oom_file"], terms["memory"]
+        self._own_variables = {k.encode(): v.encode() for k, v in terms["environment"].items()}
+        self._shift = Shift()
+        self._agent: socket.socket | None = None
+        self._unpacker, self._unsent = msgpack.Unpacker(), bytearray()
+        self._task: Task | None = None
+        self._prepared: tuple[Command, bytes, dict[bytes, bytes]] | None = None
+        self._grace_s, self._oom_kills = KILL_GRACE_S, 0
+        self._leave_at, self._watch_at = time.monotonic() + FIRST_CALL_S, 0.0
+        self._is_stopping = False
+        self._woken, waker = os.pipe()
+        os.set_blocking(waker, False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+
+    def run(self) -> None:
+        while self._task or not (self._is_stopping or time.monotonic() > self._leave_at):
+            self._wait(min(self._tend(), self._speak()))
+
+    def _tend(self) -> float:
+        """Returns when it must next be called."""
+        shift, task = self._shift, self._task
+        if task and task.reap():
+            self._end(task)
+        while not (self._task or self._is_stopping) and self._agent and (begun := shift.begin()):
+            self._begin(*begun)
+        if (task := self._task) is None:
+            return 0.0 if self._is_stopping else self._leave_at
+        now = time.monotonic()
+        if now >= task.time_out_at:
+            task.time_out_at = _NEVER
+            shift.stop("timed_out")
+        if self._oom_file is None and now >= self._watch_at:
+            self._watch_at = now + WATCH_S
+            if sum(family.descendants().values()) > self._memory:
+                shift.stop("out_of_memory")
+                task.terminate(0)
+        if shift.stop_as:
+            task.terminate(self._grace_s)
+        elif task.status is not None:  # What it leaves behind ends with it.
+            task.time_out_at = _NEVER
+            task.terminate(0)
+            now = time.monotonic()
+        if now > task.kill_at + _UNKILLABLE_S:  # Only the agent can end these, with the lease.
+            self._end(task)
+            self._is_stopping = True
+            return 0.0
+        if now >= task.kill_at:
+            task.kill()
+            return now + _RETRY_KILL_S
+        return min(task.time_out_at, task.kill_at, _NEVER if self._oom_file else self._watch_at)
+
+    def _begin(self, order: Order, command: Command) -> None:
+        try:
+            if self._prepared is None or self._prepared[0] is not command:
+                self._prepared = None
+                os.umask(command.umask)
+                os.chdir(command.directory)
+                variables = command.environment | self._own_variables
+                self._prepared = command, find_program(command), variables
+            _, program, variables = self._prepared
+            variables[b"RACKBANK_TASK"] = b"%d" % order.task
+            self._task = Task(program, command, variables, self._shift.print)
+        except (OSError, ValueError, IndexError, OverflowError) as error:
+            self._shift.end("not_started", 127, detail=_why_not_started(error))
+        self._watch_at = time.monotonic() + WATCH_S
+
+    def _end(self, task: Task) -> None:
+        task.finish()
+        self._task, status = None, task.status
+        code = -signal.SIGKILL if status is None else os.waitstatus_to_exitcode(status)
+        outcome: Outcome = "exited" if code >= 0 else "signalled"
+        oom_kills, self._oom_kills = self._oom_kills, count_oom_kills(self._oom_file)
+        if code and self._oom_kills > oom_kills:
+            outcome = "out_of_memory"
+        usage = time.monotonic() - task.began_at, task.cpu_s, task.peak_bytes
+        self._shift.end(outcome, abs(code), usage)
+        if self._agent is None:
+            self._leave_at = time.monotonic() + ABANDONED_S
+
+    def _speak(self) -> float:
+        if self._agent is None:
+            return _NEVER
+        if not self._unsent and (now := time.monotonic()) >= self._shift.tidings_at():
+            self._unsent += msgpack.packb(self._shift.tidings(now))
+        try:
+            if self._unsent:
+                del self._unsent[: self._agent.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._hang_up()
+        return _NEVER if self._unsent or self._agent is None else self._shift.tidings_at()
+
+    def _wait(self, until: float) -> None:
+        task, agent = self._task, self._agent
+        readers: list[Any] = [self._woken, self._listener, *([agent] if agent else [])]
+        readers += task.pipes if task and not self._shift.is_backed_up else ()
+        timeout_s = min(max(0.0, until - time.monotonic()), ABANDONED_S)
+        writers = [agent] if agent and self._unsent else []
+        readable, _, _ = select.select(readers, writers, [], timeout_s)
+        for each in readable:
+            if each == self._woken:
+                os.read(self._woken, 4096)
+            elif each is self._listener:
+                self._hang_up()
+                self._agent, self._leave_at = self._listener.accept()[0], _NEVER
+                self._agent.setblocking(False)
+            elif each is agent:
+                if agent and agent is self._agent:
+                    self._hear(agent)
+            elif task:
+                task.read(each)
+
+    def _hear(self, agent: socket.socket) -> None:
+        data = b""
+        with contextlib.suppress(OSError):
+            data = agent.recv(1 << 18)
+        if not data:
+            self._hang_up()
+            return
+        self._unpacker.feed(data)
+        for words in self._unpacker:
+            match words:
+                case ("instruct", (epoch, heard, stored, orders, command, repeat, *_)):
+                    known = tuple(Order(*order[: len(Order._fields)]) for order in orders)
+                    command = command and Command(*command[: len(Command._fields)])
+                    self._shift.instruct(Instruction(epoch, heard, stored, known, command, repeat))
+                case ("evict", grace_s, *_):
+                    self._grace_s = grace_s
+                    self._shift.evict()
+                case ("resize", memory, *_):
+                    self._memory = memory
+                case ("stop", *_):
+                    self._is_stopping, self._grace_s = True, min(self._grace_s, KILL_GRACE_S)
+                    self._shift.stop("killed")
+
+    def _hang_up(self) -> None:
+        if self._agent:
+            self._agent.close()
+        self._agent, self._leave_at = None, time.monotonic() + ABANDONED_S
+        self._unpacker, self._unsent = msgpack.Unpacker(use_list=False), bytearray()
+
+
+def _why_not_started(error: Exception) -> str:
+    if not isinstance(error, OSError):
+        return str(error)[:500]
+    name = (error.filename or b"").decode(errors="replace")[-400:]
+    is_script = error.errno == errno.ENOEXEC
+    return f"{name}: {error.strerror}" + ("; a script needs a #! line" if is_script else "")

@@ -1,0 +1,152 @@
+"""The scheduler's Trio driver. Like the daemon, it decides nothing."""
+
+import base64
+import itertools
+import math
+import os
+import random
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import assert_never
+
+import msgpack
+import trio
+
+from rackbank.agents.jobs.health import keep_checking
+from rackbank.agents.jobs.premises import Estate
+from rackbank.agents.jobs.records import Records
+from rackbank.agents.jobs.runners import Runners
+from rackbank.agents.local.callers import Caller
+from rackbank.agents.logs import log
+from rackbank.agents.network.endpoint import Endpoint
+from rackbank.agents.network.links import Links
+from rackbank.agents.options import Options
+from rackbank.agents.state import JOBS, State
+from rackbank.agents.work import Enforcer
+from rackbank.hierarchy.events import Log, TimerFired, WakeAt
+from rackbank.hierarchy.member import Member
+from rackbank.hierarchy.wire.codec import Malformed
+from rackbank.hierarchy.wire.local import Result
+from rackbank.hierarchy.wire.requests import Problem
+from rackbank.scheduling import events
+from rackbank.scheduling.resources import NOTHING, Size, millicores_of
+from rackbank.scheduling.scheduler import Scheduler
+from rackbank.scheduling.wire import links, local
+from rackbank.scheduling.wire.leases import Supply, User
+from rackbank.topology.inputs import BadInput, Failure
+
+LEASED_MEMORY_PART = 0.9
+"""The rest is for the system."""
+
+
+def prepare_codecs() -> None:
+    for codec in (links.MESSAGES, links.QUESTIONS, links.REPLIES, local.LOCAL_REQUESTS):
+        codec.prepare()
+
+
+class JobService:
+    def __init__(
+        self,
+        options: Options,
+        member: Member,
+        state: State,
+        enforcer: Enforcer | None,
+        endpoint: Endpoint,
+        nursery: trio.Nursery,
+        work_arrived: Callable[[str], None],
+    ) -> None:
+        self._events: deque[events.Event] = deque()
+        self._ids = itertools.count()
+        self._answers: dict[int, Callable[[Result | Problem], None]] = {}
+        self._wake_at, self._timer = math.inf, trio.CancelScope()
+        self._exchanges = endpoint.exchanges
+        self._records = Records(state.path / JOBS)
+        self._links = Links(endpoint.exchanges, nursery, self._on_payloads)
+        estate = Estate(state)
+        self._runners = Runners(
+            estate, enforcer, options.pinned, nursery, self.handle, work_arrived
+        )
+        supply = _supply(options, enforcer, estate)
+        self._scheduler = Scheduler(member, supply, random.SystemRandom(), options.dev_uid)
+        log.info("jobs_on", leases_up_to=str(supply.capacity))
+        wall_offset_s = time.time() - time.monotonic()
+        self.handle(events.Started(wall_offset_s, self._runners.recover(), self._records.kept()))
+        nursery.start_soon(self._keep_time)
+        nursery.start_soon(self._records.run, self.handle)
+        nursery.start_soon(keep_checking, state.path, options.health_check, self.handle)
+
+    def close(self) -> None:
+        self._runners.close()
+
+    def handle(self, *happened: events.Event) -> None:
+        self._events += happened
+        while self._events:
+            for effect in self._scheduler.handle(time.monotonic(), self._events.popleft()):
+                self._perform(effect)
+
+    async def serve(self, caller: Caller, body: object) -> dict[str, object]:
+        """Commands and output are bytes, so they cross the socket's JSON as msgpack, in base 64."""
+        try:
+            request = local.LOCAL_REQUESTS.decode(base64.b64decode(str(body)))
+        except (Malformed, ValueError):
+            raise Failure("this agent doesn't know that request; upgrade it") from None
+        user = User(caller.uid, caller.gid)
+        if isinstance(request, local.Submit | local.Open):
+            user = await trio.to_thread.run_sync(_user_of, caller)
+        sender, receiver = trio.open_memory_channel[Result | Problem](1)
+        self._answers[request_id := next(self._ids)] = sender.send_nowait
+        self.handle(events.Asked(request_id, user, request))
+        if isinstance(reply := await receiver.receive(), Problem):
+            raise (BadInput if reply.is_bad_input else Failure)(reply.text)
+        return {"body": base64.b64encode(msgpack.packb(reply.data)).decode()}
+
+    def _perform(self, effect: events.Effect) -> None:
+        if isinstance(effect, events.RunnerEffect):
+            self._runners.perform(effect)
+            return
+        match effect:
+            case events.Send():
+                self._links.send(effect.address, [*map(links.MESSAGES.encode, effect.messages)])
+            case events.UseDisk():
+                self._records.queue(effect)
+            case WakeAt():
+                self._wake_at = effect.at
+                self._timer.deadline = trio.current_time() + (effect.at - time.monotonic())
+            case events.Answer():
+                self._answers.pop(effect.id)(effect.reply)
+            case Log():
+                (log.warning if effect.warning else log.info)(effect.event, **effect.fields)
+            case _:
+                assert_never(effect)
+
+    def _on_payloads(self, address: str, payloads: list[bytes]) -> None:
+        messages = []
+        for payload in payloads:
+            try:
+                messages.append(links.MESSAGES.decode(payload))
+            except Malformed as fault:
+                self._exchanges.note(fault, address)
+        self.handle(events.Received(address, messages))
+
+    async def _keep_time(self) -> None:
+        while True:
+            with trio.move_on_after(max(0.0, self._wake_at - time.monotonic())) as self._timer:
+                await trio.sleep_forever()
+            self.handle(TimerFired())
+
+
+def _supply(options: Options, enforcer: Enforcer | None, estate: Estate) -> Supply:
+    if enforcer is None:
+        return Supply(NOTHING)
+    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    part = min(1.0, enforcer.cpus / (os.cpu_count() or 1))
+    memory = options.memory or int(LEASED_MEMORY_PART * min(part * machine, estate.memory_bound()))
+    capacity = Size(millicores_of(enforcer.cpus), memory >> 20 << 20)
+    return Supply(capacity, options.node_labels, os.geteuid() or None)
+
+
+def _user_of(caller: Caller) -> User:
+    name, groups = caller.identity()
+    names = tuple(filter(None, groups.values()))
+    return User(caller.uid, caller.gid, tuple(groups), name, names)

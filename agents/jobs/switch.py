@@ -1,0 +1,84 @@
+"""Starts the job service once it is needed, so that a cluster without jobs pays nothing for it."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import trio
+
+from rackbank.agents.local.callers import Caller
+from rackbank.agents.network.endpoint import Endpoint
+from rackbank.agents.options import Options
+from rackbank.agents.state import JOBS, LEASES, State
+from rackbank.agents.work import Enforcer
+from rackbank.hierarchy.member import Member
+from rackbank.scheduling import JOBS_ARE_OFF
+from rackbank.topology.inputs import Failure
+
+if TYPE_CHECKING:
+    from rackbank.agents.jobs.service import JobService
+
+
+def _load() -> "type[JobService]":
+    from rackbank.agents.jobs.service import JobService, prepare_codecs
+
+    prepare_codecs()
+    return JobService
+
+
+class JobsSwitch:
+    def __init__(
+        self,
+        options: Options,
+        member: Member,
+        state: State,
+        enforcer: Enforcer | None,
+        endpoint: Endpoint,
+    ) -> None:
+        self._options, self._member, self._state = options, member, state
+        self._enforcer, self._endpoint = enforcer, endpoint
+        self._service: JobService | None = None
+        self._loaded: trio.Event | None = None
+
+    def attach(self, nursery: trio.Nursery, work_arrived: Callable[[str], None]) -> None:
+        """Jobs from before they were turned off can still be read and cancelled."""
+        self._nursery, self._work_arrived = nursery, work_arrived
+        has_history = any((self._state.path / name).exists() for name in (JOBS, LEASES))
+        if self._options.dev_uid is not None or has_history or self._is_enabled():
+            self._start()
+
+    def follow_policy(self) -> None:
+        if self._service is None and self._loaded is None and self._is_enabled():
+            self._loaded = trio.Event()
+            self._nursery.start_soon(self._start_soon, self._loaded)
+
+    async def serve(self, caller: Caller, body: object) -> dict[str, object]:
+        self.follow_policy()
+        if self._loaded:
+            await self._loaded.wait()
+        if self._service is None:
+            raise Failure(JOBS_ARE_OFF)
+        return await self._service.serve(caller, body)
+
+    def close(self) -> None:
+        if self._service:
+            self._service.close()
+
+    def _is_enabled(self) -> bool:
+        return bool(self._member.shelf.policy.jobs.enabled)
+
+    async def _start_soon(self, loaded: trio.Event) -> None:
+        # Loading takes about a period, for which a manager must not fall silent.
+        await trio.to_thread.run_sync(_load)
+        self._start()
+        loaded.set()
+
+    def _start(self) -> None:
+        self._service = _load()(
+            self._options,
+            self._member,
+            self._state,
+            self._enforcer,
+            self._endpoint,
+            self._nursery,
+            self._work_arrived,
+        )

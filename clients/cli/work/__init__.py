@@ -1,0 +1,1 @@
+"""Commands that start work, and follow it."""

@@ -1,0 +1,118 @@
+"""`rackbank run` and `rackbank submit`."""
+
+import signal
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from rackbank.clients.cli import options
+from rackbank.clients.cli.completion import class_names
+from rackbank.clients.cli.output import count, note, print_json, warn
+from rackbank.clients.cli.work.following import DURATION, exit_as, stream, tag_option
+from rackbank.clients.work.jobs import Jobs
+from rackbank.scheduling.limits import LEASES_MAX, RETRIES_MAX, TASKS_MAX
+
+_COPIES = 3
+_PLACES = "a hostlist, or a domain such as /dc1/r7"
+_FLAGS = [
+    click.option(
+        "--class",
+        "service_class",
+        required=True,
+        metavar="CLASS",
+        help="A leaf class.",
+        shell_complete=class_names,
+    ),
+    click.option("--tasks", type=click.IntRange(1, TASKS_MAX), default=1, metavar="N"),
+    click.option(
+        "--cpus",
+        type=options.Number(0.001, 1e6),
+        help="For each task. Default: one, or a whole node where nodes are smaller.",
+    ),
+    click.option(
+        "--memory", metavar="SIZE", help="Each task's limit. Default: in proportion to its CPUs."
+    ),
+    click.option(
+        "--retries",
+        type=click.IntRange(0, RETRIES_MAX),
+        default=0,
+        metavar="N",
+        help="For each task that fails. One that is lost or preempted always runs again.",
+    ),
+    click.option("--time-limit", type=DURATION, help="For each attempt: seconds, or such as 2h."),
+    click.option(
+        "--parallel",
+        type=click.IntRange(1, LEASES_MAX),
+        metavar="N",
+        help="At most so many at once.",
+    ),
+    click.option("--together", is_flag=True, help="Start all at once, close together, or none."),
+    click.option("--prefer", multiple=True, metavar="PLACE", help=f"Try here first: {_PLACES}."),
+    click.option("--only", multiple=True, metavar="PLACE", help="Run nowhere else."),
+    click.option(
+        "--label", "labels", multiple=True, type=options.LABEL, help="Only on nodes that have it."
+    ),
+    click.option("--name", help="For `jobs` to show. Default: the program's."),
+    click.option("--chdir", "directory", metavar="DIR", help="Where tasks run. Default: here."),
+    click.option(
+        "--unchecked", is_flag=True, help="The program or the directory is only on the nodes."
+    ),
+    options.cluster_option,
+    click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED),
+]
+
+
+def _job_command(function: Callable[..., None]) -> click.Command:
+    for flag in reversed(_FLAGS):
+        function = flag(function)
+    return click.command(context_settings={"allow_interspersed_args": False})(function)
+
+
+@_job_command
+@tag_option
+def run(folder: str | None, tag: bool, **plan: Any) -> None:
+    """Run COMMAND as tasks on the cluster, and show their output.
+
+    It exits with 0 if all succeed. Each task has your environment, with its number, from 0, in
+    RACKBANK_TASK. An interrupt cancels the job.
+
+    \b
+    Example:
+      rackbank run --class batch --tasks 4 -- printenv RACKBANK_TASK RACKBANK_NODE
+    """
+    jobs, interrupts = Jobs(folder), []
+    stopping = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
+    for number in stopping:  # Until the id is known, there would be nothing to cancel by.
+        signal.signal(number, lambda *_: interrupts.append(True))
+    job = jobs.submit(**plan)
+    try:
+        for number in stopping:
+            signal.signal(number, signal.default_int_handler)
+        if interrupts:
+            raise KeyboardInterrupt
+        ended = stream(jobs, job["id"], follow=True, tag=tag)
+    except (KeyboardInterrupt, BrokenPipeError) as stop:
+        if isinstance(stop, KeyboardInterrupt):
+            note(f"rackbank: cancelling job {job['id']}")
+        jobs.cancel(job["id"])
+        raise
+    exit_as(ended)
+
+
+@_job_command
+@options.json_option
+def submit(folder: str | None, as_json: bool, **plan: Any) -> None:
+    """Store a job for the cluster to run, and print its id.
+
+    \b
+    Example:
+      rackbank submit --class batch --tasks 100 -- sleep 1
+    """
+    job = Jobs(folder).submit(**plan)
+    if as_json:
+        print_json(job)
+    else:
+        click.echo(job["id"])
+    if len(job["holders"]) < _COPIES:
+        warn(f"only {count(len(job['holders']), 'member')} could store it, so it needs them all")

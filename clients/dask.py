@@ -1,0 +1,162 @@
+"""Dask, with each worker in a lease. It needs the `dask` extra.
+
+from distributed import Client
+from rackbank.clients.dask import RackbankCluster
+
+with RackbankCluster("research", n_workers=4, memory="2G") as cluster, Client(cluster) as client:
+    print(client.submit(sum, [1, 2]).result())
+"""
+
+import asyncio
+import json
+import math
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rackbank.clients.work.asking import Memory
+from rackbank.clients.work.crew import Crew
+from rackbank.clients.work.masters import Request
+from rackbank.topology.address import split_address
+
+try:
+    import dask
+    from distributed import Scheduler, Security, SpecCluster, Status
+    from distributed.deploy.cluster import Cluster as _AnyCluster
+    from distributed.deploy.spec import ProcessInterface
+except ImportError as error:
+    raise ImportError("RackbankCluster needs Dask; install rackbank's `dask` extra") from error
+
+__all__ = ["RackbankCluster"]
+
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+class _Worker(ProcessInterface):
+    """It counts as started once it is asked for, as a batch system's job does."""
+
+    def __init__(
+        self, scheduler: str, name: object, cluster: "RackbankCluster", **_: object
+    ) -> None:
+        super().__init__()
+        self._scheduler, self._name, self._cluster = scheduler, name, cluster
+
+    async def start(self) -> None:
+        cluster = self._cluster
+        options = cluster._worker_options | {"name": self._name}
+        spec = json.dumps({"cls": "distributed.Worker", "opts": options})
+        command = [
+            cluster._python,
+            "-m",
+            "distributed.cli.dask_spec",
+            self._scheduler,
+            "--spec",
+            spec,
+        ]
+        environment = {**_ONE_THREAD, **os.environ, **cluster._environment()}
+        await asyncio.to_thread(cluster._crew.add, str(self._name), command, environment)
+        await super().start()
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._cluster._crew.remove, str(self._name))
+        await super().close()
+
+
+class RackbankCluster(SpecCluster):
+    """Runs Dask's scheduler in this process, and its workers in leases of a class.
+
+    `cpus`, `memory`, `prefer`, `only` and `labels` are as for `Request`. A worker that is lost or
+    preempted is started again. Traffic is sealed by TLS unless `security` is False. Other keywords,
+    such as `asynchronous`, go to Dask's `SpecCluster`.
+    """
+
+    def __init__(
+        self,
+        service_class: str,
+        n_workers: int = 0,
+        *,
+        cpus: float | None = None,
+        memory: Memory | None = None,
+        threads_per_worker: int | None = None,
+        prefer: str | Iterable[str] = (),
+        only: str | Iterable[str] = (),
+        labels: str | Iterable[str] = (),
+        python: str = sys.executable,
+        security: Security | bool = True,
+        scheduler_options: Mapping[str, Any] | None = None,
+        worker_options: Mapping[str, Any] | None = None,
+        folder: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        places: dict[str, Any] = {"prefer": prefer, "only": only, "labels": labels}
+        try:
+            request = Request(service_class, 0, cpus=cpus, memory=memory, folder=folder, **places)
+        except BaseException:
+            self.status = Status.closed  # So that Dask finds nothing to clear up.
+            raise
+        size, self._python = request._session.size, python
+        self._crew = Crew(request)
+        self._worker_options = {
+            "nthreads": threads_per_worker or math.ceil(size.millicores / 1000),
+            "memory_limit": size.memory,
+            "death_timeout": 60,
+            "dashboard": False,
+            **(worker_options or {}),
+        }
+        if isinstance(security, bool):
+            security = Security.temporary() if security else Security()
+        scheduler = {
+            "host": split_address(request._session.address)[0],
+            "port": 0,
+            "protocol": "tls://" if security.require_encryption else "tcp://",
+            "security": security,
+            "dashboard_address": "127.0.0.1:0",
+            **(scheduler_options or {}),
+        }
+        shape = {key: self._worker_options[key] for key in ("nthreads", "memory_limit")}
+        worker = {"cls": _Worker, "options": {"cluster": self, **shape}}
+        try:
+            super().__init__(
+                workers=dict.fromkeys(range(n_workers), worker),
+                scheduler={"cls": Scheduler, "options": scheduler},
+                worker=worker,
+                security=security,
+                **options,
+            )
+        except BaseException:
+            self._crew.close()
+            raise
+
+    @property
+    def reason(self) -> str:
+        """Why workers that were asked for haven't come, if that is known."""
+        return self._crew.reason
+
+    def worker_logs(self) -> dict[str, str]:
+        """The end of what each worker has printed."""
+        return self._crew.logs()
+
+    def _update_worker_status(self, op: str, msg: Any) -> None:
+        # SpecCluster would soon give up on a lost worker, which here waits for another lease.
+        _AnyCluster._update_worker_status(self, op, msg)
+
+    def _environment(self) -> dict[str, str]:
+        """Keys go by the environment, which other users can't read, and not by the arguments."""
+        prefix, security = "DASK_DISTRIBUTED__COMM__", self.security
+        stated = {
+            "REQUIRE_ENCRYPTION": security.require_encryption,
+            "TLS__CA_FILE": security.tls_ca_file,
+            "TLS__WORKER__CERT": security.tls_worker_cert,
+            "TLS__WORKER__KEY": security.tls_worker_key,
+        }
+        variables = {prefix + name: repr(value) for name, value in stated.items() if value}
+        return variables | {
+            "DASK_INTERNAL_INHERIT_CONFIG": dask.config.serialize(dask.config.config)
+        }
+
+    async def _close(self) -> None:
+        try:
+            await super()._close()
+        finally:
+            await asyncio.to_thread(self._crew.close)

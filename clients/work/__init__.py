@@ -1,0 +1,1 @@
+"""Starting work: jobs, and leases for masters and frameworks of one's own."""

@@ -1,0 +1,146 @@
+"""Checks what a user asks for, and puts it to the local member."""
+
+import base64
+import math
+import os
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from rackbank.agents.local.client import ask
+from rackbank.scheduling import limits
+from rackbank.scheduling.node.shift import Command
+from rackbank.scheduling.resources import MEMORY_MIN, Size, bytes_in_words, millicores_of
+from rackbank.topology.hostlist import expand_hostlist
+from rackbank.topology.inputs import BadInput, quoted
+from rackbank.topology.location import parse_location, parse_member_name
+from rackbank.topology.sizes import parse_size
+
+Json = dict[str, Any]
+Argument = str | bytes | os.PathLike[str]
+Memory = int | str
+"""Bytes, or such as "2G"."""
+
+
+def ask_about_jobs(folder: Path, request: str, member: str | None = None, **fields: object) -> Json:
+    body = base64.b64encode(msgpack.packb((request, fields))).decode()
+    reply: Json = msgpack.unpackb(
+        base64.b64decode(ask(folder, "Jobs", member=member, body=body)["body"])
+    )
+    return reply
+
+
+def whole_number(name: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, int) and low <= value <= high:
+        return int(value)
+    raise BadInput(f"{name}: {quoted(value)} won't do; give a whole number from {low} to {high:,}")
+
+
+def seconds(name: str, value: float, low: float, high: float = limits.SECONDS_MAX) -> float:
+    if isinstance(value, int | float) and low <= value <= high:
+        return float(value)
+    raise BadInput(f"{name}: {quoted(value)} won't do; give seconds, from {low:g} to {high:,.0f}")
+
+
+def size_of(cpus: float | None, memory: Memory | None) -> Size:
+    """With 0 for what isn't given."""
+    if cpus is not None and not (isinstance(cpus, int | float) and 0.001 <= cpus <= 1e6):
+        raise BadInput(f"cpus: {quoted(cpus)} won't do; give a number from 0.001 to 1,000,000")
+    count = parse_size(memory) if isinstance(memory, str) else memory
+    if count is not None and not (math.isfinite(count) and MEMORY_MIN <= count < 2**60):
+        least = bytes_in_words(MEMORY_MIN)
+        raise BadInput(f"memory: {quoted(memory)} won't do; give {least} or more, as in 64M or 2G")
+    return Size(millicores_of(cpus or 0), int(count or 0))
+
+
+def need_of(
+    service_class: str,
+    size: Size,
+    prefer: str | Iterable[str],
+    only: str | Iterable[str],
+    labels: str | Iterable[str],
+    together: bool = False,
+) -> Json:
+    preferred, required = _places(prefer), _places(only)
+    if preferred and required:
+        raise BadInput("places may be preferred or required, but not both; drop one")
+    wanted = sorted({limits.parse_label(label) for label in _several(labels)})
+    whole_number("the number of labels", len(wanted), 0, limits.LABELS_MAX)
+    return {
+        "service_class": service_class.strip()
+        .encode(errors="replace")[:200]
+        .decode(errors="ignore"),
+        "size": size,
+        "places": preferred or required,
+        "strict": bool(required),
+        "labels": wanted,
+        "together": bool(together),
+    }
+
+
+def command_of(
+    argv: Sequence[Argument],
+    environment: Mapping[str, str] | None,
+    directory: Argument | None,
+    time_limit_s: float | None,
+    *,
+    check_program: bool,
+) -> Command:
+    """By default a task has the caller's environment, directory and umask."""
+    if isinstance(argv, str | bytes) or not argv:
+        raise BadInput('give the command as a list, such as ["echo", "hi"]; no shell will split it')
+    arguments = tuple(map(os.fsencode, argv))
+    given = os.environ if environment is None else environment
+    variables = {os.fsencode(name): os.fsencode(value) for name, value in given.items()}
+    for name in (b"RACKBANK_NODES", b""):  # The first would be that of a job that submits another.
+        variables.pop(name, None)
+    try:
+        folder = os.fsencode(Path(os.fsdecode(directory or ".")).absolute())
+    except FileNotFoundError:
+        raise BadInput("the current directory has been removed; change to another") from None
+    texts = [*arguments, *variables, *variables.values(), folder]
+    if any(b"\0" in text for text in texts) or any(b"=" in name for name in variables):
+        raise BadInput("no command can be given a null character, or a variable with = in its name")
+    if sum(len(text) + 1 for text in texts) > limits.COMMAND_BYTES_MAX:
+        limit = bytes_in_words(limits.COMMAND_BYTES_MAX)
+        raise BadInput(f"the command and its environment are over {limit}; pass a file instead")
+    if check_program:
+        _check_program(os.fsdecode(arguments[0]), os.fsdecode(folder), given.get("PATH"))
+    limit_s = None if time_limit_s is None else seconds("the time limit", time_limit_s, 0.001)
+    return Command(arguments, variables, folder, limit_s, _umask())
+
+
+def _check_program(name: str, folder: str, path: str | None) -> None:
+    remedy = "if only the nodes have it, say so with --unchecked"
+    if not Path(folder).is_dir():
+        raise BadInput(f"{quoted(folder)} is not a directory here; {remedy}")
+    folders = [str(Path(folder, each)) for each in (path or os.defpath).split(":")]
+    if not shutil.which(str(Path(folder, name)) if "/" in name else name, path=":".join(folders)):
+        raise BadInput(
+            f"{quoted(name)} is not a program here; check its path and mode, or {remedy}"
+        )
+
+
+def _umask() -> int:
+    try:  # Setting it in order to read it would race with the caller's other threads.
+        return int(Path("/proc/self/status").read_bytes().partition(b"\nUmask:")[2].split()[0], 8)
+    except (OSError, IndexError):
+        return 0o022
+
+
+def _several(given: str | Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _places(given: str | Iterable[str]) -> list[str]:
+    places: list[str] = []
+    for each in _several(given):
+        if each.strip().startswith("/"):
+            places += map(parse_location, each.split(","))
+        elif names := expand_hostlist(each):
+            places += map(parse_member_name, names)
+    whole_number("the number of places", len(places), 0, limits.PLACES_MAX)
+    return list(dict.fromkeys(places))

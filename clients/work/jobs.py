@@ -1,0 +1,200 @@
+"""Arrays of commands, which the built-in job master runs."""
+
+import math
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rackbank.agents.folders import find_cluster
+from rackbank.clients.work import asking
+from rackbank.clients.work.asking import Argument, Json, Memory, ask_about_jobs, whole_number
+from rackbank.scheduling import limits
+from rackbank.scheduling.jobs import journal
+from rackbank.scheduling.node.shift import Ended, Printed
+from rackbank.topology.inputs import BadInput, Failure, listed, quoted
+
+FINAL = ("succeeded", "failed", "cancelled")
+AGENTLESS_S = 120.0
+"""How long a follower waits for this machine's agent to come back."""
+_POLL_S = 0.05
+
+
+@dataclass(frozen=True)
+class Output:
+    """Some of what a task printed. `stream` is 1 for its stdout, and 2 for its stderr."""
+
+    task: int
+    attempt: int
+    node: str
+    stream: int
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Result:
+    """How one attempt at a task ended."""
+
+    task: int
+    attempt: int
+    node: str
+    outcome: str
+    """`exited`, `signalled`, `out_of_memory`, `timed_out`, `not_started`, `killed`, `preempted` or
+    `lost`."""
+    code: int
+    """The exit status, or the signal."""
+    seconds: float
+    cpu_seconds: float
+    peak_memory: int
+    text: str
+    counts: bool = True
+    """False for an attempt that another follows."""
+
+    @property
+    def succeeded(self) -> bool:
+        return self.outcome == "exited" and self.code == 0
+
+
+def result_of(ended: Ended, node: str, *, counts: bool = True) -> Result:
+    usage = ended.seconds, ended.cpu_s, ended.peak_bytes
+    text = journal.in_words(ended)
+    return Result(ended.task, ended.attempt, node, ended.outcome, ended.code, *usage, text, counts)
+
+
+class Jobs:
+    """A cluster's jobs. Every method blocks, and raises `BadInput` or `Failure`.
+
+    A job is described by the same keys as in `rackbank jobs --json`.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        self.folder: Path = find_cluster(folder)
+
+    def submit(
+        self,
+        service_class: str,
+        command: Sequence[Argument],
+        *,
+        tasks: int = 1,
+        cpus: float | None = None,
+        memory: Memory | None = None,
+        retries: int = 0,
+        time_limit: float | None = None,
+        parallel: int | None = None,
+        together: bool = False,
+        prefer: str | Iterable[str] = (),
+        only: str | Iterable[str] = (),
+        labels: str | Iterable[str] = (),
+        name: str | None = None,
+        environment: Mapping[str, str] | None = None,
+        directory: Argument | None = None,
+        unchecked: bool = False,
+    ) -> Json:
+        """Returns the job, with its `id`, once it is stored. The keywords are `submit`'s flags."""
+        checked = asking.command_of(
+            command, environment, directory, time_limit, check_program=not unchecked
+        )
+        size = asking.size_of(cpus, memory)
+        shown = os.fsencode(name) if name else checked.argv[0].rpartition(b"/")[2]
+        at_once = limits.LEASES_MAX if parallel is None else parallel
+        plan = {
+            "name": shown.decode(errors="replace")[: limits.NAME_CHARS_MAX],
+            "need": asking.need_of(service_class, size, prefer, only, labels, together),
+            "command": checked,
+            "tasks": whole_number("tasks", tasks, 1, limits.TASKS_MAX),
+            "retries": whole_number("retries", retries, 0, limits.RETRIES_MAX),
+            "parallel": whole_number("parallel", at_once, 1, limits.LEASES_MAX),
+        }
+        return ask_about_jobs(self.folder, "Submit", plan=plan)
+
+    def latest(self, limit: int = 100) -> list[Json]:
+        """Those that haven't finished, and the latest that have, the oldest first."""
+        whole_number("the limit", limit, 1, limits.UNFINISHED_JOBS_MAX)
+        return list(ask_about_jobs(self.folder, "ListJobs", limit=limit)["jobs"])
+
+    def status(self, job: str) -> Json:
+        reply = ask_about_jobs(self.folder, "Follow", job=_parse_id(job))
+        if "job" not in reply:
+            raise Failure(_unreachable(job, reply))
+        return dict(reply["job"])
+
+    def wait(
+        self, job: str, timeout: float | None = None, progress: Callable[[Json], None] | None = None
+    ) -> Json:
+        """Returns the job once it has finished, however; or raises `TimeoutError`."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        for reply in self._replies(job, None, follow=True):
+            if progress:
+                progress(reply["job"])
+            if reply["job"]["state"] in FINAL:
+                break
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"job {job} is still {reply['job']['state']}")
+        return dict(reply["job"])
+
+    def logs(
+        self, job: str, *, follow: bool = False, progress: Callable[[Json], None] | None = None
+    ) -> Iterator[Output | Result]:
+        """All that its tasks have printed, and how each ended; with `follow`, until it finishes."""
+        is_first = True
+        for reply in self._replies(job, 0, follow=follow):
+            if progress and is_first:
+                progress(reply["job"])
+            is_first = False
+            for _, entry in journal.entries(reply["data"]):
+                if isinstance(entry, journal.Heard):
+                    yield from (_shown(item, entry.node) for item in entry.items)
+            if progress:
+                progress(reply["job"])
+
+    def cancel(self, job: str) -> Json:
+        """Returns the job once its tasks have ended. One that had finished stays as it was."""
+        return ask_about_jobs(self.folder, "CancelJob", job=_parse_id(job))
+
+    def _replies(self, job: str, offset: int | None, *, follow: bool) -> Iterator[Json]:
+        job, last, answered_at = _parse_id(job), None, time.monotonic()
+        while True:
+            asked_at = time.monotonic()
+            try:
+                wait = follow and last is not None
+                reply = ask_about_jobs(self.folder, "Follow", job=job, offset=offset, wait=wait)
+            except Failure:
+                if not (follow and last) or time.monotonic() - answered_at > AGENTLESS_S:
+                    raise
+                time.sleep(10 * _POLL_S)
+                continue
+            answered_at = time.monotonic()
+            if "job" not in reply:
+                if not (follow and last):
+                    raise Failure(_unreachable(job, reply))
+                waiting = {"state": "waiting", "running": 0, "reason": _unreachable(job, reply)}
+                yield {"job": last | waiting, "data": b""}
+                continue
+            last = reply["job"]
+            yield reply
+            offset = None if offset is None else offset + len(reply["data"])
+            if offset is None or offset >= reply["committed"]:
+                if not follow or last["state"] in FINAL:
+                    return
+                if last["tasks"] - last["succeeded"] - last["failed"] > last["running"] > 0:
+                    time.sleep(max(0.0, asked_at + _POLL_S - time.monotonic()))
+
+
+def _shown(item: journal.Item, node: str) -> Output | Result:
+    if isinstance(item, Printed):
+        return Output(item.task, item.attempt, node, item.stream, item.data)
+    if isinstance(item, journal.Remark):
+        return Output(-1, 0, node, 2, f"rackbank: {item.text}\n".encode())
+    return result_of(item.ended, node, counts=isinstance(item, journal.Counted))
+
+
+def _parse_id(text: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]{10}", job := text.strip().lower()):
+        raise BadInput(f"{quoted(text)} is not a job's id; `rackbank jobs` lists them")
+    return job
+
+
+def _unreachable(job: str, reply: Json) -> str:
+    return f"none of the members that hold job {job} answers ({listed(reply['holders'])})"

@@ -1,0 +1,266 @@
+"""A lease, and the tasks in it, as a user's own master or framework sees them."""
+
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+
+from rackbank.agents.folders import find_cluster
+from rackbank.clients.work import asking
+from rackbank.clients.work.asking import Argument, Json, Memory
+from rackbank.clients.work.jobs import Output, Result, result_of
+from rackbank.clients.work.session import Session
+from rackbank.scheduling.node.shift import Command, Ended, Outcome, Printed
+from rackbank.scheduling.resources import Size
+from rackbank.topology.inputs import BadInput
+
+_RELEASED_MAX = 10_000
+
+
+class Task(Future[Result]):
+    """One command in a lease. Its result says how it ended, even if the lease was lost."""
+
+    def __init__(
+        self,
+        lease: "Lease",
+        number: int,
+        command: Command,
+        on_output: Callable[[Output], None] | None,
+    ) -> None:
+        super().__init__()
+        self.lease, self.number = lease, number
+        self._command, self._on_output = command, on_output
+        self._streams = {1: bytearray(), 2: bytearray()}
+        self._is_killed = False
+        self.set_running_or_notify_cancel()
+
+    @property
+    def stdout(self) -> bytes:
+        """So far. It stays empty where `on_output` was given."""
+        return bytes(self._streams[1])
+
+    @property
+    def stderr(self) -> bytes:
+        return bytes(self._streams[2])
+
+    def kill(self) -> None:
+        """All its processes get SIGTERM, and SIGKILL three seconds later."""
+        self._is_killed = True
+        self.lease._owner._session.steer(kills={self.lease.id: self.number})
+
+    def _print(self, printed: Printed) -> None:
+        if self._on_output is None:
+            self._streams[printed.stream] += printed.data
+            return
+        output = Output(self.number, printed.attempt, self.lease.node, printed.stream, printed.data)
+        called: Future[None] = Future()  # As with any callback, an error is logged and passed over.
+        called.add_done_callback(lambda _: self._on_output and self._on_output(output))
+        called.set_result(None)
+
+
+class Lease:
+    """CPUs and memory on one node. It is renewed for as long as its request is open."""
+
+    def __init__(self, owner: "Owner", lease_id: str, node: str, size: Size) -> None:
+        self.id, self.node = lease_id, node
+        self.ended: str | None = None
+        """Why it is over, once it is."""
+        self.is_recalled = False
+        """Whether another request waits for its node. Release it once its task has ended."""
+        self.is_preempted = False
+        self._owner, self._size, self._wanted_size = owner, size, size
+        self._task: Task | None = None
+        self._heard = 0
+
+    def __repr__(self) -> str:
+        return f"<Lease of {self._size} on {self.node}>"
+
+    @property
+    def cpus(self) -> float:
+        return self._size.millicores / 1000
+
+    @property
+    def memory(self) -> int:
+        return self._size.memory
+
+    def run(
+        self,
+        command: Sequence[Argument],
+        *,
+        environment: Mapping[str, str] | None = None,
+        directory: Argument | None = None,
+        time_limit: float | None = None,
+        on_output: Callable[[Output], None] | None = None,
+        unchecked: bool = False,
+    ) -> Task:
+        """Starts a command. A lease runs one at a time.
+
+        Callbacks are called in the thread that renews the leases, and must not block.
+        """
+        checked = asking.command_of(
+            command, environment, directory, time_limit, check_program=not unchecked
+        )
+        session = self._owner._session
+        with session.lock:
+            if self._task:
+                raise BadInput(f"{self} still runs a task; wait for that, or use another lease")
+            task = self._task = Task(self, next(self._owner._numbers), checked, on_output)
+            if self.ended:
+                self._end_task("lost", self.ended)
+            else:
+                session.steer(runs={self.id: (task.number, checked)})
+        return task
+
+    def resize(
+        self, cpus: float | None = None, memory: Memory | None = None, timeout: float | None = 10.0
+    ) -> bool:
+        """Says whether it has the new size. To grow, it waits for room on its node."""
+        asked, session = asking.size_of(cpus, memory), self._owner._session
+        wanted = Size(asked.millicores or self._size.millicores, asked.memory or self._size.memory)
+        with session.lock:
+            self._ask_for(wanted)
+            session.wait_for(lambda: self._size == wanted or self.ended, timeout)
+            if self._size != wanted:
+                self._ask_for(self._size)
+            return self._size == wanted and not self.ended
+
+    def release(self, *, replace: bool = False) -> None:
+        """Gives it back, and kills what runs in it. With `replace`, another is asked for."""
+        self._owner._release(self, replace=replace)
+
+    def _ask_for(self, size: Size) -> None:
+        self._wanted_size = size
+        self._owner._session.steer(resizes={self.id: size})
+
+    def _hear(self, heard: int, news: list[list[object]]) -> None:
+        for is_end, *fields in news[max(0, len(news) - (heard - self._heard)) :]:
+            item = Ended._make(fields[: len(Ended._fields)]) if is_end else Printed._make(fields)
+            if (task := self._task) is None or task.number != item.task:
+                continue
+            if isinstance(item, Printed):
+                task._print(item)
+                continue
+            if item.outcome == "withdrawn":
+                item = item._replace(outcome="killed" if task._is_killed else "preempted")
+            self._task = None
+            task.set_result(result_of(item, self.node))
+        self._heard = max(self._heard, heard)
+
+    def _end(self, outcome: Outcome, reason: str) -> None:
+        self.ended = reason
+        self._end_task(outcome, reason)
+
+    def _end_task(self, outcome: Outcome, reason: str) -> None:
+        if task := self._task:
+            self._task = None
+            task.set_result(result_of(Ended(0, task.number, outcome, 0, detail=reason), self.node))
+
+
+class Owner:
+    """What a request and a framework have in common."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None, terms: Json) -> None:
+        self.folder: Path = find_cluster(folder)
+        self.reason = ""
+        """Why it waits, if it does."""
+        self._count: int = terms["count"]
+        self._is_framework: bool = terms["is_framework"]
+        self._due: int | None = None
+        self._leases: dict[str, Lease] = {}
+        self._released: deque[str] = deque(maxlen=_RELEASED_MAX)
+        self._numbers = itertools.count()
+        self._session = Session(self.folder, terms, _Ear(self))
+        self._session.start()
+
+    @property
+    def leases(self) -> list[Lease]:
+        with self._session.lock:
+            return list(self._leases.values())
+
+    @property
+    def surplus(self) -> int:
+        """How many leases it holds beyond its fair share, while others wait for theirs."""
+        return 0 if self._due is None else max(0, len(self._leases) - self._due)
+
+    def close(self) -> None:
+        """Releases every lease, and kills what runs in them."""
+        self._session.close()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _release(self, lease: Lease, *, replace: bool) -> None:
+        with self._session.lock:
+            if self._leases.pop(lease.id, None):
+                self._count = max(0, self._count - (not replace and not self._is_framework))
+                self._released.append(lease.id)
+                self._session.steer(releases=[lease.id], count=self._count)
+                lease._end("killed", "it was released")
+
+    def _on_granted(self, lease: Lease) -> None:
+        """A lease that is new."""
+
+    def _on_reply(self, reply: Json) -> None:
+        """After the leases have been brought up to date."""
+
+
+class _Ear:
+    """Brings an owner up to date with what its member says."""
+
+    def __init__(self, owner: Owner) -> None:
+        self._owner, self._leases = owner, owner._leases
+
+    def hear(self, reply: Json) -> None:
+        owner = self._owner
+        for notice in reply["notices"]:
+            lease = self._leases.get(notice.get("lease"))
+            match notice["kind"]:
+                case "granted":
+                    self._on_granted(notice, lease)
+                case "news" if lease:
+                    lease._hear(notice["heard"], notice["news"])
+                case "changed" if lease:
+                    lease._size, lease.is_preempted = Size(*notice["size"]), notice["evicted"]
+                case "lost" if lease:
+                    self._leases.pop(lease.id)._end(notice["outcome"], notice["why"])
+        if reply["leases"] is not None and not reply["partial"]:
+            for lease_id in self._leases.keys() - set(reply["leases"]):
+                if lease := self._leases.pop(lease_id, None):
+                    lease._end("lost", "it ended while this machine's agent was away")
+        owner.reason, owner._due, recalled = reply["reason"], reply["due"], set(reply["recalled"])
+        for lease in self._leases.values():
+            lease.is_recalled = lease.id in recalled
+        owner._on_reply(reply)
+
+    def wishes(self) -> Json:
+        return _wishes_for(list(self._leases.values())) | {
+            "count": self._owner._count,
+            "releases": list(self._owner._released),
+        }
+
+    def end(self, reason: str) -> None:
+        while self._leases:
+            self._leases.popitem()[1]._end("killed", reason)
+
+    def _on_granted(self, notice: Json, known: Lease | None) -> None:
+        owner, size = self._owner, Size(*notice["size"])
+        if known:
+            known._size = size
+            owner._session.steer(**_wishes_for([known]))
+        elif notice["busy"] or notice["lease"] in owner._released:  # It has been given up.
+            owner._session.steer(releases=[notice["lease"]])
+        else:
+            lease = Lease(owner, notice["lease"], notice["node"], size)
+            self._leases[lease.id] = lease
+            owner._on_granted(lease)
+
+
+def _wishes_for(leases: list[Lease]) -> Json:
+    tasks = {lease.id: lease._task for lease in leases if lease._task}
+    return {
+        "runs": {lease: (task.number, task._command) for lease, task in tasks.items()},
+        "kills": {lease: task.number for lease, task in tasks.items() if task._is_killed},
+        "resizes": {e.id: e._wanted_size for e in leases if e._wanted_size != e._size},
+    }

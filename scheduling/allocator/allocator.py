@@ -1,0 +1,271 @@
+"""Hands out what is free, in fair order, to requests and frameworks alike.
+
+It starts knowing nothing, and is told all within a beat or two by nodes, owners and holders.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import assert_never
+
+from rackbank.hierarchy.wire.requests import Problem
+from rackbank.scheduling.allocator import placing
+from rackbank.scheduling.allocator.admission import admitted
+from rackbank.scheduling.allocator.bookings import Bookings
+from rackbank.scheduling.allocator.directory import Directory
+from rackbank.scheduling.allocator.fairness import Queue, headroom
+from rackbank.scheduling.allocator.offering import Offers
+from rackbank.scheduling.allocator.pool import Node, Pool
+from rackbank.scheduling.allocator.reclaiming import Reclaimer, bid_of
+from rackbank.scheduling.allocator.requests import Request
+from rackbank.scheduling.context import Context
+from rackbank.scheduling.resources import MEMORY_MIN
+from rackbank.scheduling.wire import jobs, leases
+from rackbank.scheduling.wire.links import AskedOfRoot, Reply, ToAllocator
+from rackbank.topology.inputs import BadInput, RackbankError
+
+SETTLING_BEATS = 3
+"""The longest that it waits to hear from all the tree's members."""
+OWNER_SILENT_BEATS = 8
+STOCKS_PER_S = 1000
+"""Nodes report less often in a large cluster, so that the root hears no more than this."""
+PASS_S_PER_REQUEST = 50e-6
+"""Each pass looks at every waiting request, so many of them make passes rarer."""
+BOOKINGS_PER_PASS = 500
+"""So that the root's reports and grants are never held up for long."""
+_RESUME_S = 0.001
+
+
+class Allocator:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.pool = pool = Pool()
+        self._requests: dict[str, Request] = {}
+        self._waiting: dict[Request, None] = {}
+        self._to_tell: dict[Request, None] = {}
+        self._bookings = Bookings(context, pool, self._requests, self._tell)
+        self._offers = Offers(context, pool, self._bookings)
+        self._reclaimer = Reclaimer(context, pool)
+        self._directory = Directory(context, pool)
+        self._began_at = self._complete_at = context.now
+        self._is_warm = False
+        self._next_pass_at = -math.inf
+        self.wake_at = math.inf
+
+    def on_message(self, address: str, message: ToAllocator) -> None:
+        match message:
+            case leases.Stock():
+                self._on_stock(address, message)
+            case leases.Ask():
+                self._on_ask(address, message)
+            case leases.Withdraw():
+                request = self._requests.get(message.owner)
+                if request and message.epoch >= request.ask.epoch:
+                    self._forget(request)
+            case leases.Choose():
+                if request := self._requests.get(message.owner):
+                    self._offers.on_choice(request, message)
+                    self._tell(request)
+            case jobs.Listing():
+                self._directory.on_listing(message)
+                return
+            case _:
+                assert_never(message)
+        self._context.soon(self.allocate)
+
+    def answer(self, question: AskedOfRoot) -> Reply:
+        if isinstance(question, jobs.Apply):
+            return self._directory.appoint(question)
+        if isinstance(question, jobs.Find):
+            found = self._directory.find(question)
+            is_sure = (found and question.job) or self._has_all_listings()
+            return jobs.Found(found) if is_sure else jobs.NotNow()
+        return self._admit(question) if self._warm() else jobs.NotNow()
+
+    def tick(self) -> None:
+        context = self._context
+        self._bookings.tick()
+        if self._has_heard_all():
+            self._complete_at = context.now
+        for request in list(self._requests.values()):
+            if context.now - request.heard_at > OWNER_SILENT_BEATS * context.beat_s:
+                self._forget(request)
+                continue
+            self._offers.expire(request)
+            self._vet(request)
+        self.allocate()
+        if self._warm() and self._requests:
+            before = [
+                (each, each.due, each.recalled, each.reason) for each in self._requests.values()
+            ]
+            self._reclaimer.review(self._requests.values())
+            for request, *told in before:
+                if told != [request.due, request.recalled, request.reason]:
+                    self._tell(request)
+
+    def allocate(self) -> None:
+        context, pool = self._context, self.pool
+        self.wake_at = math.inf
+        if not (self._waiting and self._warm()):
+            return
+        if context.now < self._next_pass_at:
+            self.wake_at = self._next_pass_at
+            return
+        self._next_pass_at = context.now + PASS_S_PER_REQUEST * (len(self._waiting) - 1)
+        self._waiting = {each: None for each in self._waiting if each.ask.more or each.ask.resizes}
+        if pool.has_room and not self._serve_in_order():
+            self.wake_at = self._next_pass_at = max(self._next_pass_at, context.now + _RESUME_S)
+        for request in self._waiting:
+            if request.ask.resizes:
+                self._resize(request)
+
+    def _serve_in_order(self) -> bool:
+        """Whether it got to the end."""
+        pool, policy = self.pool, self._context.policy
+        waiting = (r for r in self._waiting if r.ask.need.service_class in policy.leaves)
+        bids = (bid_of(request) for request in waiting if request.outstanding)
+        queue = Queue(policy, pool.total, pool.used, pool.owned_size, bids)
+        nodes_for: dict[Request, Iterator[Node]] = {}
+        left = BOOKINGS_PER_PASS
+        while left > 0 and pool.has_room and (bid := queue.first()):
+            request = self._requests[bid.owner]
+            if request not in nodes_for:
+                nodes_for[request] = placing.one_by_one(pool, request)
+            served = self._serve(request, nodes_for[request])
+            queue.served(bid, wants_more=served > 0 and request.outstanding > 0)
+            left -= served
+        return left > 0
+
+    def _serve(self, request: Request, candidates: Iterator[Node]) -> int:
+        pool, need = self.pool, request.ask.need
+        allowed = headroom(self._context.policy, need.service_class, pool.total, pool.used)
+        if need.size.millicores * (request.outstanding if need.together else 1) > allowed:
+            return 0
+        if need.together:
+            nodes = placing.all_at_once(pool, request)
+        else:
+            nodes = [node] if (node := next(candidates, None)) else []
+        for node in nodes:
+            if request.ask.is_framework:
+                self._offers.make(request, node, allowed)
+                self._tell(request)
+            else:
+                self._bookings.book(
+                    request, node, self._bookings.new_lease(request, node, need.size)
+                )
+        if nodes and not (request.is_preempting and request.outstanding):
+            request.unreserve()
+            request.reserved_until, request.reservations, request.short_since = 0.0, 0, math.inf
+        return len(nodes)
+
+    def _resize(self, request: Request) -> None:
+        """A lease grows only into what no waiting request could use."""
+        pool, policy = self.pool, self._context.policy
+        for lease_id, size in request.ask.resizes.items():
+            part = pool.owned.get(request.owner, {}).get(lease_id)
+            if not part or part.state != "held" or size == part.lease.size or request.objection:
+                continue
+            node, growth = pool.nodes[part.lease.node], size.minus(part.lease.size)
+            allowed = headroom(policy, part.lease.service_class, pool.total, pool.used)
+            has_room = growth.fits(node.free) and growth.millicores <= allowed
+            if size.memory >= MEMORY_MIN and (
+                max(growth) <= 0 or (has_room and node.takes_bookings and not node.reserved_for)
+            ):
+                self._bookings.resize(request, node, part, size)
+
+    def _on_stock(self, address: str, stock: leases.Stock) -> None:
+        self._bookings.on_stock(stock)
+        pace_s = max(self._context.beat_s, len(self.pool.nodes) // STOCKS_PER_S)
+        relist = self._directory.serials.get(stock.card.name, 0) != stock.listed
+        if relist or pace_s != stock.pace_s:
+            self._context.send(address, leases.Guidance(pace_s, relist))
+
+    def _on_ask(self, address: str, ask: leases.Ask) -> None:
+        now, request = self._context.now, self._requests.get(ask.owner)
+        if min(ask.need.size) <= 0 or (request and ask.epoch < request.ask.epoch):
+            return
+        if request and ask.epoch > request.ask.epoch:
+            self._forget(request)
+        if (request := self._requests.get(ask.owner)) is None:
+            request = self._requests[ask.owner] = Request(ask, address, now - ask.age_s, now)
+            for part in self.pool.owned.get(ask.owner, {}).values():
+                if part.state == "booking":
+                    request.booking.add(part.lease.id)
+                else:
+                    request.unseen[part.lease.id] = part.lease
+            request.untold = list(request.unseen.values())
+            self._vet(request)
+            self._tell(request)
+        request.ask, request.address, request.heard_at = ask, address, now
+        self._waiting[request] = None
+        for lease_id in ask.seen:
+            request.unseen.pop(lease_id, None)
+        if ask.repeat:
+            request.untold = list(request.unseen.values())
+            self._tell(request)
+        for offer in list(request.offers.values())[ask.more :]:
+            self._offers.rescind(request, offer)
+
+    def _vet(self, request: Request) -> None:
+        ask = request.ask
+        request.objection = self._context.objection_to(ask.user, ask.need.service_class)
+
+    def _forget(self, request: Request) -> None:
+        for offer in list(request.offers.values()):
+            self._offers.rescind(request, offer)
+        request.unreserve()
+        del self._requests[request.owner]
+        self._waiting.pop(request, None)
+        self._to_tell.pop(request, None)
+
+    def _tell(self, request: Request) -> None:
+        self._to_tell[request] = None
+        self._context.soon(self._send_verdicts)
+
+    def _send_verdicts(self) -> None:
+        requests, self._to_tell = self._to_tell, {}
+        for each in requests:
+            if each.ask.need.together and each.booking:
+                continue
+            untold = tuple(lease for lease in each.untold if lease.id in each.unseen)
+            offers, refused = tuple(each.offers.values()), tuple(each.refused)
+            each.untold, each.refused = [], []
+            reason = each.reason if each.outstanding or each.objection else ""
+            verdict = leases.Verdict(
+                each.owner, untold, each.due, each.recalled, offers, refused, reason, self._warm()
+            )
+            self._context.send(each.address, verdict)
+
+    def _admit(self, admit: jobs.Admit) -> Reply:
+        context, user = self._context, admit.user
+        try:
+            context.require_rights(user, admit.need.service_class)
+            need = admitted(self.pool, context.policy, admit.need, admit.count, user.uid)
+            holders = self._directory.choose_holders(user.uid, admit.avoid) if admit.is_job else {}
+        except RackbankError as error:
+            if not self._is_complete():
+                return jobs.NotNow()
+            return Problem(str(error), isinstance(error, BadInput))
+        if admit.is_job and len(holders) < jobs.COPIES and not self._is_complete():
+            return jobs.NotNow()
+        return jobs.Admitted(need, holders)
+
+    def _has_heard_all(self) -> bool:
+        return 0 < self._context.member.cluster_members <= len(self.pool.nodes)
+
+    def _is_complete(self) -> bool:
+        """Whether no member is still to be heard from, or none is worth waiting for."""
+        waited_s = self._context.now - self._complete_at
+        return self._has_heard_all() or waited_s > SETTLING_BEATS * self._context.beat_s
+
+    def _warm(self) -> bool:
+        # A new root's own count of members starts low, and is right after a round of reports.
+        is_counted = self._context.now - self._began_at >= self._context.beat_s
+        is_cold_start = self._context.member.seats["/"].term <= 1
+        self._is_warm = self._is_warm or ((is_counted or is_cold_start) and self._is_complete())
+        return self._is_warm
+
+    def _has_all_listings(self) -> bool:
+        serials = self._directory.serials
+        is_new = self._context.now - self._began_at < 2 * SETTLING_BEATS * self._context.beat_s
+        nodes = self.pool.nodes.values() if is_new else ()
+        return self._warm() and all(n.name in serials or not n.stock.listed for n in nodes)

@@ -1,0 +1,122 @@
+"""The root's list of jobs, which their holders keep it told of. It appoints their masters."""
+
+import heapq
+import math
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from rackbank.scheduling import limits
+from rackbank.scheduling.allocator.pool import Pool
+from rackbank.scheduling.context import Context
+from rackbank.scheduling.wire.jobs import COPIES, Apply, Appointment, Find, Listing, Summary
+from rackbank.topology.inputs import Failure
+
+MASTERLESS_BEATS = 6
+_SAMPLED = 32
+
+
+@dataclass(slots=True)
+class _Entry:
+    summary: Summary
+    holders: set[str] = field(default_factory=set)
+    mastered_at: float = -math.inf
+    appointed_at: float = -math.inf
+
+
+class Directory:
+    def __init__(self, context: Context, pool: Pool) -> None:
+        self._context, self._pool = context, pool
+        self._entries: dict[str, _Entry] = {}
+        self._unfinished: Counter[int] = Counter()
+        self.serials: dict[str, int] = {}
+        """For each holder, that of its last listing, unless one was missed."""
+
+    def on_listing(self, listing: Listing) -> None:
+        holder, dropped = listing.holder, set(listing.dropped)
+        if listing.whole or self.serials.get(holder) == listing.serial - 1:
+            self.serials[holder] = listing.serial
+        if listing.whole:
+            dropped = {job for job, entry in self._entries.items() if holder in entry.holders}
+        for summary in listing.summaries:
+            dropped.discard(summary.id)
+            self._note(holder, summary)
+        for job in dropped & self._entries.keys():
+            (entry := self._entries[job]).holders.discard(holder)
+            if not entry.holders:
+                self._count(self._entries.pop(job).summary, -1)
+
+    def find(self, find: Find) -> tuple[Summary, ...]:
+        """Those that haven't finished come before the limit, then the latest."""
+        if find.job:
+            entries = [self._entries[find.job]] if find.job in self._entries else []
+        else:
+            entries = heapq.nlargest(
+                find.limit,
+                self._entries.values(),
+                key=lambda each: (not each.summary.progress.is_final, each.summary.submitted_at),
+            )
+        return tuple(map(self._current, entries))
+
+    def appoint(self, apply: Apply) -> Appointment:
+        """One at a time, lest two spoil each other's votes. Safety rests on those alone."""
+        now, entry = self._context.now, self._entries.get(apply.job)
+        granted = entry is None or now - entry.appointed_at >= self._context.beat_s
+        if entry and granted:
+            entry.appointed_at = now
+        return Appointment(granted, self._addresses(apply.holders))
+
+    def choose_holders(self, uid: int, avoid: tuple[str, ...]) -> dict[str, str]:
+        """In different racks, where there are enough."""
+        if self._unfinished[uid] >= limits.UNFINISHED_JOBS_PER_USER_MAX:
+            raise Failure(
+                f"you have {self._unfinished[uid]:,} unfinished jobs, which is the limit; wait for "
+                "some, or use --tasks to make one job of many"
+            )
+        if self._unfinished.total() >= limits.UNFINISHED_JOBS_MAX:
+            raise Failure("the cluster has as many unfinished jobs as it may; try again later")
+        nodes = [n for n in self._pool.nodes.values() if not (n.is_silent or n.name in avoid)]
+        sample = self._context.rng.sample(nodes, min(len(nodes), _SAMPLED))
+        chosen: dict[str, str] = {}
+        for _ in range(min(COPIES, len(sample))):
+            best = min(sample, key=lambda n: (not n.is_open, n.location in chosen.values()))
+            chosen[best.name] = best.location
+            sample.remove(best)
+        if not chosen:
+            raise Failure("no member could store the job; see that their disks have room")
+        return self._addresses(tuple(chosen))
+
+    def _addresses(self, names: tuple[str, ...]) -> dict[str, str]:
+        nodes = self._pool.nodes
+        return {name: nodes[name].stock.card.address for name in names if name in nodes}
+
+    def _note(self, holder: str, summary: Summary) -> None:
+        if (entry := self._entries.get(summary.id)) is None:
+            entry = self._entries[summary.id] = _Entry(summary, mastered_at=self._context.now)
+            self._count(summary, 1)
+        entry.holders.add(holder)
+        known, is_master = entry.summary, summary.progress.master == holder
+        if not known.progress.is_final and (
+            summary.progress.is_final or (summary.epoch, is_master) > (known.epoch, False)
+        ):
+            self._count(known, -1)
+            self._count(summary, 1)
+            entry.summary = summary
+            entry.mastered_at = self._context.now if is_master else entry.mastered_at
+
+    def _count(self, summary: Summary, change: int) -> None:
+        self._unfinished[summary.uid] += 0 if summary.progress.is_final else change
+
+    def _current(self, entry: _Entry) -> Summary:
+        summary, context = entry.summary, self._context
+        summary = replace(
+            summary, holders=summary.holders | self._addresses(tuple(summary.holders))
+        )
+        is_mastered = context.now - entry.mastered_at < MASTERLESS_BEATS * context.beat_s
+        return summary if is_mastered or summary.progress.is_final else masterless(summary)
+
+
+def masterless(summary: Summary) -> Summary:
+    names = ", ".join(summary.holders)
+    reason = f"it has no master, and gets one once most of its holders ({names}) reach each other"
+    progress = replace(summary.progress, state="waiting", running=0, reason=reason, master="")
+    return replace(summary, progress=progress)

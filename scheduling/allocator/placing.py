@@ -1,0 +1,78 @@
+"""Chooses the nodes for a request's leases."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from rackbank.scheduling.allocator.pool import Node, Pool
+from rackbank.scheduling.allocator.requests import Request
+from rackbank.scheduling.wire.leases import Need
+from rackbank.topology.location import ROOT, domains
+
+
+def named_nodes(pool: Pool, need: Need) -> list[Node]:
+    return list(dict.fromkeys(node for place in need.places for node in pool.in_place(place)))
+
+
+def allowed_nodes(pool: Pool, need: Need) -> list[Node]:
+    return named_nodes(pool, need) if need.strict else pool.in_place(ROOT)
+
+
+def one_by_one(pool: Pool, request: Request) -> Iterator[Node]:
+    """A node for each lease in turn: one held for it, one that it names, their racks, then any.
+
+    Each is to be booked before the next is asked for.
+    """
+    need = request.ask.need
+
+    def has_room(node: Node) -> bool:
+        return need.size.fits(node.free) and request.may_use(node)
+
+    named = named_nodes(pool, need)
+    racks = () if need.strict else dict.fromkeys(node.location for node in named)
+    for node in (*request.reserved, *named, *(n for rack in racks for n in pool.in_place(rack))):
+        while has_room(node):
+            yield node
+    while not need.strict and (
+        found := next(filter(has_room, pool.with_room(need.size, need.labels)), None)
+    ):
+        yield found
+
+
+def all_at_once(pool: Pool, request: Request) -> list[Node]:
+    """A node for every lease, or none."""
+    need, count = request.ask.need, request.outstanding
+    choices = [named_nodes(pool, need)]
+    if not need.strict:
+        choices.append(list(pool.with_room(need.size, need.labels)))
+    for nodes in choices:
+        room = {node: need.size.times_in(node.free) for node in nodes if request.may_use(node)}
+        if packed := pack(room, count):
+            return packed
+    return []
+
+
+def pack(room: Mapping[Node, int], count: int) -> list[Node]:
+    """Puts so many leases as close together as the room on each node allows.
+
+    The greatest distance between two of them is set by the smallest domain that holds them all, so
+    the deepest one with room is taken. Within it, the fullest racks and nodes make the fewest hops.
+    """
+    if sum(room.values()) < count:
+        return []
+    paths = {node: (*domains(node.location), node.name) for node, slots in room.items() if slots}
+    slots_in: Counter[str] = Counter()
+    height: Counter[str] = Counter()
+    for node, path in paths.items():
+        for depth, place in enumerate(path):
+            slots_in[place] += room[node]
+            height[place] = max(height[place], len(path) - depth)
+    best = min(
+        (place for place, slots in slots_in.items() if slots >= count),
+        key=lambda place: (height[place], slots_in[place], place),
+    )
+    inside = [node for node, path in paths.items() if best in path]
+    inside.sort(key=lambda node: [(-slots_in[place], place) for place in paths[node]])
+    packed: list[Node] = []
+    for node in inside:
+        packed += [node] * min(room[node], count - len(packed))
+    return packed

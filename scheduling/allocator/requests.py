@@ -1,0 +1,70 @@
+"""What the allocator knows of one owner's request."""
+
+import math
+from dataclasses import dataclass, field
+
+from rackbank.scheduling.allocator.pool import Node
+from rackbank.scheduling.wire.leases import Ask, Lease, Offer, Supply
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    ask: Ask
+    address: str
+    born_at: float
+    heard_at: float
+    objection: str = ""
+    """Why the policy no longer lets it have anything."""
+    booking: set[str] = field(default_factory=set)
+    unseen: dict[str, Lease] = field(default_factory=dict)
+    untold: list[Lease] = field(default_factory=list)
+    offers: dict[str, Offer] = field(default_factory=dict)
+    refused: list[str] = field(default_factory=list)
+    filters: dict[str, float] = field(default_factory=dict)
+    """Nodes that a framework has declined, and until when."""
+    due: int | None = None
+    recalled: tuple[str, ...] = ()
+    reason: str = ""
+    short_since: float = math.inf
+    """Since when it has had less than its fair share."""
+    reserved: list[Node] = field(default_factory=list)
+    reserved_until: float = 0.0
+    reservations: int = 0
+    """How many in a row have lapsed."""
+    is_preempting: bool = False
+
+    @property
+    def owner(self) -> str:
+        return self.ask.owner
+
+    @property
+    def outstanding(self) -> int:
+        on_the_way = len(self.booking) + len(self.unseen) + len(self.offers)
+        if self.objection or (on_the_way and self.ask.need.together):
+            return 0
+        return max(0, self.ask.more - on_the_way)
+
+    def may_use(self, node: Node) -> bool:
+        """Whatever room it has, and wherever it is."""
+        return (
+            node.reserved_for in (None, self.owner)
+            and node.takes_bookings
+            and suits(node.stock.supply, self.ask.need.labels, self.ask.user.uid)
+            and node.name not in self.filters
+            and node.name not in self.ask.avoid
+        )
+
+    def reserve(self, nodes: list[Node], until: float) -> None:
+        self.unreserve()
+        self.reserved, self.reserved_until = nodes, until
+        for node in nodes:
+            node.reserved_for = self.owner
+
+    def unreserve(self) -> None:
+        for node in self.reserved:
+            node.reserved_for = None
+        self.reserved, self.is_preempting = [], False
+
+
+def suits(supply: Supply, labels: tuple[str, ...], uid: int) -> bool:
+    return supply.only_uid in (None, uid) and all(label in supply.labels for label in labels)

@@ -1,0 +1,1 @@
+"""What a member does for its local users."""

@@ -1,0 +1,191 @@
+"""Holds leases for users' own masters and frameworks, which steer them by the local socket.
+
+The user's program has all the state that matters. If this member restarts, the program opens its
+session again at a later epoch, here or at another local member, and finds its leases still there.
+"""
+
+from dataclasses import asdict
+
+from rackbank.scheduling.context import Context
+from rackbank.scheduling.desk.root import ask_root
+from rackbank.scheduling.errands import Errand, Signal, Wait
+from rackbank.scheduling.limits import REQUESTS_PER_USER_MAX
+from rackbank.scheduling.node.shift import Ended, News, Outcome
+from rackbank.scheduling.tenancy import Slot, Tenancy
+from rackbank.scheduling.wire import local
+from rackbank.scheduling.wire.jobs import Admit, Admitted
+from rackbank.scheduling.wire.leases import Ask, Choose, User
+from rackbank.topology.inputs import Failure
+
+POLL_BEATS = 2.0
+NOTICES_PER_POLL = 64
+
+Json = dict[str, object]
+
+
+class Session:
+    def __init__(self, context: Context, ask: Ask, count: int) -> None:
+        self._context, self.ask, self._count = context, ask, count
+        self.tenancy = Tenancy(context, ask, self)
+        self.polled_at = context.now
+        self._notices: list[tuple[Json, Slot | None, int]] = []
+        """Each with the news that is stored once the program has handled it."""
+        self._handled = 0
+        self._last_task: dict[str, int] = {}
+        self._ready: set[str] = set()
+        self._told: Json = {}
+        self._changed = Signal()
+        self._want()
+
+    def poll(self, handled: int) -> Errand[Json]:
+        self.polled_at = self._context.now
+        count = max(0, min(handled - self._handled, len(self._notices)))
+        for _, slot, heard in self._notices[:count]:
+            if slot:
+                self.tenancy.mark_stored(slot, heard)
+        del self._notices[:count]
+        self._handled += count
+        if not self._notices and self._state() == self._told:
+            yield Wait(POLL_BEATS, self._changed)
+        self._told = self._state()
+        notices = [notice for notice, _, _ in self._notices[:NOTICES_PER_POLL]]
+        is_partial = len(notices) < len(self._notices)
+        return self._told | {"notices": notices, "partial": is_partial}
+
+    def steer(self, steer: local.Steer) -> None:
+        tenancy, slots = self.tenancy, self.tenancy.slots
+        self._count = self._count if steer.count is None else steer.count
+        for lease, (task, command) in steer.runs.items():
+            if lease in self._ready and task > self._last_task.get(lease, -1):
+                self._last_task[lease] = task
+                tenancy.order(slots[lease], [task], command)
+        for lease, task in steer.kills.items():
+            if slot := slots.get(lease):
+                tenancy.wish(slot, [a for a, o in slot.orders.items() if o.task == task], "kill")
+        for lease, size in steer.resizes.items():
+            if slot := slots.get(lease):
+                tenancy.resize(slot, size)
+        for offer, (sizes, refuse_s) in steer.choices.items():
+            self._context.tell_root(Choose(self.ask.owner, offer, sizes, refuse_s))
+        for lease in steer.releases:
+            if slot := slots.get(lease):
+                tenancy.release(slot)
+                self._forget(lease)
+        self._want()
+
+    def close(self) -> None:
+        self.tenancy.close()
+        self._changed.fire()
+
+    def on_ready(self, slot: Slot) -> None:
+        lease, ask = slot.lease, self.ask
+        if len(self._ready) >= self._count and not (ask.is_framework or self.tenancy.is_adopting):
+            self.tenancy.release(slot)  # It was on its way when the count was lowered.
+            return
+        self._ready.add(lease.id)
+        self._note_tasks(lease.id, [order.task for order in slot.orders.values()])
+        granted = {"lease": lease.id, "node": lease.node, "size": lease.size}
+        self._notify({"kind": "granted", "busy": bool(slot.orders), **granted})
+
+    def on_news(self, slot: Slot, news: tuple[News, ...]) -> None:
+        self._note_tasks(slot.lease.id, [each.task for each in news])
+        items = [(isinstance(each, Ended), *each) for each in news]
+        notice: Json = {"kind": "news", "lease": slot.lease.id, "heard": slot.heard, "news": items}
+        self._notify(notice, slot)
+
+    def on_lost(self, slot: Slot, outcome: Outcome, reason: str) -> None:
+        self._forget(slot.lease.id)
+        self._notify({"kind": "lost", "lease": slot.lease.id, "outcome": outcome, "why": reason})
+        self._want()
+
+    def on_change(self, slot: Slot | None) -> None:
+        if slot:
+            lease, evicted = slot.lease, slot.is_evicted
+            self._notify(
+                {"kind": "changed", "lease": lease.id, "size": lease.size, "evicted": evicted}
+            )
+        elif refused := self.tenancy.verdict.refused:
+            self._notify({"kind": "refused", "offers": refused})
+        self._want()
+        self._context.soon(self._wake_if_changed)
+
+    def _note_tasks(self, lease: str, tasks: list[int]) -> None:
+        self._last_task[lease] = max([self._last_task.get(lease, -1), *tasks])
+
+    def _forget(self, lease: str) -> None:
+        self._ready.discard(lease)
+        self._last_task.pop(lease, None)
+
+    def _want(self) -> None:
+        held = 0 if self.ask.is_framework else len(self.tenancy.slots)
+        self.tenancy.want(0 if self.tenancy.is_adopting else self._count - held)
+
+    def _notify(self, notice: Json, slot: Slot | None = None) -> None:
+        self._notices.append((notice, slot, slot.heard if slot else 0))
+        self._context.soon(self._changed.fire)
+
+    def _wake_if_changed(self) -> None:
+        if self._state() != self._told:
+            self._changed.fire()
+
+    def _state(self) -> Json:
+        tenancy, verdict = self.tenancy, self.tenancy.verdict
+        return {
+            "offers": [asdict(offer) for offer in verdict.offers],
+            "due": verdict.due,
+            "recalled": verdict.recalled,
+            "reason": tenancy.trouble or verdict.reason,
+            "leases": None if tenancy.is_adopting else list(tenancy.slots),
+        }
+
+
+class SessionDesk:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.sessions: dict[str, Session] = {}
+
+    def open(self, user: User, request: local.Open) -> Errand[Json]:
+        context, owner = self._context, _owner(user, request.token)
+        context.require_rights(user, request.need.service_class)
+        admit = Admit(user, request.need, max(1, request.count))
+        need = (yield from ask_root(context, admit, Admitted)).need
+        if earlier := self.sessions.pop(owner, None):
+            earlier.tenancy.abandon()
+        if sum(s.ask.user.uid == user.uid for s in self.sessions.values()) >= REQUESTS_PER_USER_MAX:
+            raise Failure(
+                f"you have {REQUESTS_PER_USER_MAX} requests open at this member, which is the "
+                "limit; close some, or ask for more leases in one"
+            )
+        lifetime_s, is_framework = request.lifetime_s, request.is_framework
+        ask = Ask(owner, request.epoch, user, need, 0, lifetime_s, is_framework=is_framework)
+        self.sessions[owner] = Session(context, ask, request.count)
+        return {"size": need.size, "member": context.name, "address": context.address}
+
+    def poll(self, user: User, request: local.Poll) -> Errand[Json]:
+        if session := self.sessions.get(_owner(user, request.token)):
+            return (yield from session.poll(request.handled))
+        return {"unknown": True}
+
+    def steer(self, user: User, request: local.Steer) -> Json:
+        if (session := self.sessions.get(owner := _owner(user, request.token))) is None:
+            return {"unknown": True}
+        if request.close:
+            self.sessions.pop(owner).close()
+        else:
+            session.steer(request)
+        return {}
+
+    def tick(self) -> None:
+        context = self._context
+        for owner, session in list(self.sessions.items()):
+            silence_s = context.now - session.polled_at - POLL_BEATS * context.beat_s
+            if silence_s > session.ask.lifetime_s:
+                context.log("request_expired", owner=owner)
+                self.sessions.pop(owner).close()
+            else:
+                session.tenancy.tick()
+
+
+def _owner(user: User, token: str) -> str:
+    """Nodes know a lease by its owner, so no user can name another's."""
+    return f"{user.uid}-{token}"

@@ -1,0 +1,107 @@
+"""Exchanges of several steps, written as generators, as the member's own errands are.
+
+An errand yields what it needs, or a list of such, and is resumed with the outcome.
+"""
+
+import itertools
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from rackbank.scheduling.context import Context
+from rackbank.scheduling.events import DiskWork, UseDisk
+from rackbank.scheduling.wire.links import QUESTIONS, Query, Question
+
+PATIENCE_BEATS = 2.0
+
+
+class Signal:
+    """Wakes the errands that wait for something to change."""
+
+    def __init__(self) -> None:
+        self.waiters: dict[int, Callable[[], None]] = {}
+
+    def fire(self) -> None:
+        for wake in list(self.waiters.values()):
+            wake()
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Its outcome is the reply, or None if there was none in time."""
+
+    address: str | None
+    question: Question
+    beats: float = PATIENCE_BEATS
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    beats: float
+    signal: Signal | None = None
+
+
+Step = Call | Wait | DiskWork
+Outcome = TypeVar("Outcome")
+Errand = Generator[Step | list[Step], Any, Outcome]
+
+
+class Errands:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        # A reply to an earlier start must not be taken for one to this.
+        self._ids = itertools.count(context.rng.getrandbits(46))
+        self._waiting: dict[int, Callable[[Any], None]] = {}
+        self._deadlines: dict[int, tuple[float, Signal | None]] = {}
+
+    def start(self, errand: Errand[Outcome], done: Callable[[Outcome], None] | None = None) -> None:
+        self._resume(errand, done, None)
+
+    def complete(self, step_id: int, outcome: object = None) -> None:
+        _, signal = self._deadlines.pop(step_id, (0.0, None))
+        if signal:
+            del signal.waiters[step_id]
+        if resume := self._waiting.pop(step_id, None):
+            resume(outcome)
+
+    def tick(self) -> None:
+        for step_id in [i for i, (at, _) in self._deadlines.items() if at <= self._context.now]:
+            self.complete(step_id)
+
+    def _resume(self, errand: Errand[Any], done: Callable[[Any], None] | None, sent: Any) -> None:
+        try:
+            steps = errand.send(sent)
+        except StopIteration as stop:
+            if done:
+                done(stop.value)
+            return
+        resume = partial(self._resume, errand, done)
+        if not isinstance(steps, list):
+            self._begin(steps, resume)
+            return
+        outcomes: dict[int, object] = {}
+
+        def note(index: int, outcome: object) -> None:
+            outcomes[index] = outcome
+            if len(outcomes) == len(steps):
+                resume([outcomes[i] for i in range(len(steps))])
+
+        for index, step in enumerate(steps):
+            self._begin(step, partial(note, index))
+        if not steps:
+            resume([])
+
+    def _begin(self, step: Step, resume: Callable[[Any], None]) -> None:
+        context, step_id = self._context, next(self._ids)
+        self._waiting[step_id] = resume
+        if isinstance(step, Call):
+            self._deadlines[step_id] = context.now + step.beats * context.beat_s, None
+            if step.address:
+                context.send(step.address, Query(step_id, QUESTIONS.encode(step.question)))
+        elif isinstance(step, Wait):
+            self._deadlines[step_id] = context.now + step.beats * context.beat_s, step.signal
+            if step.signal:
+                step.signal.waiters[step_id] = partial(self.complete, step_id)
+        else:
+            context.effects.append(UseDisk(step_id, step))

@@ -1,0 +1,159 @@
+"""All that passes between a scheduler and its driver: events go in, and effects come out."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rackbank.hierarchy.events import Log, TimerFired, WakeAt
+from rackbank.hierarchy.wire.local import Result
+from rackbank.hierarchy.wire.requests import Problem
+from rackbank.scheduling.node.shift import Instruction, Outcome, Tidings
+from rackbank.scheduling.wire.jobs import Record, Starts
+from rackbank.scheduling.wire.leases import Book, Lease, User
+from rackbank.scheduling.wire.links import Message
+from rackbank.scheduling.wire.local import LocalRequest
+
+
+class Kept(NamedTuple):
+    """A job, as a holder finds it on its disk."""
+
+    record: Record
+    starts: Starts
+    length: int
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    wall_offset_s: float
+    bookings: tuple[Book, ...] = ()
+    """Leases of an earlier start, whose runners may still be there."""
+    jobs: tuple[Kept, ...] = ()
+
+
+@dataclass(slots=True)
+class Received:
+    address: str
+    messages: list[Message]
+
+
+@dataclass(frozen=True, slots=True)
+class Asked:
+    """To be met by one `Answer` with the same id."""
+
+    id: int
+    user: User
+    request: LocalRequest
+
+
+@dataclass(frozen=True, slots=True)
+class Completed:
+    """The outcome of a `UseDisk`: what was read, if anything, or None if it failed."""
+
+    id: int
+    data: bytes | None
+
+
+@dataclass(slots=True)
+class RunnerSpoke:
+    lease: str
+    tidings: Tidings
+
+
+@dataclass(frozen=True, slots=True)
+class RunnerEnded:
+    """Nothing runs in the lease any more."""
+
+    lease: str
+    outcome: Outcome = "lost"
+    reason: str = "its runner ended"
+
+
+@dataclass(frozen=True, slots=True)
+class HealthChecked:
+    fault: str
+
+
+Event = (
+    Started | TimerFired | Received | Asked | Completed | RunnerSpoke | RunnerEnded | HealthChecked
+)
+
+
+@dataclass(slots=True)
+class Send:
+    address: str
+    messages: list[Message]
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    id: int
+    reply: Result | Problem
+
+
+@dataclass(frozen=True, slots=True)
+class Save:
+    record: Record
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    """Cuts a journal off at the offset, and goes on from there."""
+
+    job: str
+    offset: int
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    job: str
+    offset: int
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Erase:
+    job: str
+
+
+DiskWork = Save | Write | Read | Erase
+
+
+@dataclass(frozen=True, slots=True)
+class UseDisk:
+    """These are done in order, and complete only once a power cut would spare them."""
+
+    id: int
+    work: DiskWork
+
+
+@dataclass(frozen=True, slots=True)
+class StartRunner:
+    """To be met, some day, by one `RunnerEnded`."""
+
+    booking: Book
+
+
+@dataclass(slots=True)
+class InstructRunner:
+    lease: str
+    instruction: Instruction
+
+
+@dataclass(frozen=True, slots=True)
+class ResizeRunner:
+    lease: Lease
+
+
+@dataclass(frozen=True, slots=True)
+class EvictRunner:
+    lease: str
+    grace_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class StopRunner:
+    lease: str
+
+
+RunnerEffect = StartRunner | InstructRunner | ResizeRunner | EvictRunner | StopRunner
+Effect = Send | WakeAt | Answer | UseDisk | RunnerEffect | Log

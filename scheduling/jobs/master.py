@@ -1,0 +1,293 @@
+"""The built-in job master: it runs an array of commands in leases, and journals what they do.
+
+It reuses a lease for task after task without asking the root, and sends brief tasks several at a
+time. A runner keeps its news until they are stored, so a master's death repeats no task.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from rackbank.scheduling.context import Context
+from rackbank.scheduling.errands import Errand, Errands
+from rackbank.scheduling.jobs import journal
+from rackbank.scheduling.jobs.array import Array, Tally
+from rackbank.scheduling.jobs.replica import Replica
+from rackbank.scheduling.jobs.replicating import Replicator
+from rackbank.scheduling.limits import JOB_OUTPUT_BYTES_MAX
+from rackbank.scheduling.node.shift import GATHER_S, Ended, News, Outcome, Printed
+from rackbank.scheduling.resources import bytes_in_words
+from rackbank.scheduling.tenancy import Slot, Tenancy
+from rackbank.scheduling.wire.jobs import JobState, Progress
+from rackbank.scheduling.wire.leases import Ask
+
+LIFETIMES_PER_LOSS = 3
+"""A lease outlives its master by this many times `lost_after`, for the next to take it up."""
+LIFETIME_S_MIN = 30.0
+AHEAD_S = 4 * GATHER_S
+AHEAD_MAX = 256
+"""A lease is given about this long's work ahead, and at most this many tasks."""
+_ITEM_BYTES = 1200
+"""More than any item takes, apart from output."""
+
+
+class Master:
+    def __init__(self, context: Context, errands: Errands, replica: Replica, epoch: int) -> None:
+        self._context, self._replica, self._epoch = context, replica, epoch
+        self._plan = plan = replica.job.plan
+        self._array, self._tally = Array(plan.tasks, plan.retries), Tally()
+        self.replicator = Replicator(context, errands, replica, epoch, self.progress)
+        self.tenancy: Tenancy | None = None
+        self._heard: dict[str, int] = {}
+        self._output_bytes = 0
+        self._mean_s: float | None = None
+        self._is_cancelled = self._is_finishing = self._is_stopped = self._is_regrouping = False
+        self._is_open = self._is_final = False
+        self._ready: dict[Slot, float] = {}
+        """Each with when a task last began or ended in it."""
+        self._busy: set[Slot] = set()
+        self._leaving: set[Slot] = set()
+        self._touched: dict[Slot, None] = {}
+        errands.start(self._open())
+
+    def progress(self) -> Progress:
+        if not self._is_open:
+            return replace(self._replica.progress, master=self._context.name)
+        state: JobState = "running" if self._busy else "waiting"
+        reason = ""
+        if self._is_final:
+            state = "failed" if self._tally.failed else "succeeded"
+            state = "cancelled" if self._is_cancelled else state
+        elif self.tenancy and self._array.waiting:
+            reason = self.tenancy.trouble or self.tenancy.verdict.reason
+        running = len(self._busy)
+        return self._tally.into(
+            Progress(state, running=running, reason=reason[:2000], master=self._context.name)
+        )
+
+    def cancel(self) -> None:
+        if self._is_open and not (self._is_cancelled or self._is_finishing):
+            self._is_cancelled = True
+            self.replicator.append(journal.Cancelled(), self._touch_all)
+            self._touch_all()
+
+    def stop(self) -> None:
+        """Its leases are left for the next master."""
+        self._is_stopped = True
+        self.replicator.stop()
+        if self.tenancy:
+            self.tenancy.abandon()
+
+    def tick(self) -> None:
+        self.replicator.push()
+        if self.tenancy:
+            self.tenancy.tick()
+            self._touch_all()
+
+    def on_ready(self, slot: Slot) -> None:
+        assert self.tenancy
+        self._ready[slot] = self._context.now
+        for order in list(slot.orders.values()):
+            if self._array.wants(order.task):
+                self._array.adopt(order.task)
+            else:
+                self.tenancy.wish(slot, [order.attempt], "kill")
+        self._touch(slot)
+
+    def on_news(self, slot: Slot, news: tuple[News, ...]) -> None:
+        items: list[journal.Item] = []
+        size, heard = 0, slot.heard - len(news)
+        for each in news:
+            heard += 1
+            size += _ITEM_BYTES + (len(each.data) if isinstance(each, Printed) else 0)
+            items += self._keep(each) if isinstance(each, Printed) else self._judge(slot, each)
+            if size >= journal.ENTRY_BYTES or heard == slot.heard:
+                self._record(slot, heard, items)
+                items, size = [], 0
+        self._touch(slot)
+
+    def on_lost(self, slot: Slot, outcome: Outcome, reason: str) -> None:
+        self._let_go(slot)
+        orders = list(slot.orders.values())
+        for order in orders:
+            self._array.put_back(order.task)
+        if orders:
+            ended = Ended(orders[0].attempt, orders[0].task, outcome, 0, detail=reason[:500])
+            self._record(slot, slot.heard, list(self._judge(slot, ended)))
+        self._is_regrouping |= self._plan.need.together and not self._ready
+        self._context.soon(self._dispatch)
+
+    def on_change(self, slot: Slot | None) -> None:
+        if slot:
+            self._touch(slot)
+        self._context.soon(self._dispatch)
+        self._context.soon(self.replicator.push)
+
+    def _open(self) -> Errand[None]:
+        offset, length = 0, self._replica.length
+        while offset < length:
+            if not (data := (yield from self._replica.read(offset, length))):
+                self.replicator.stop()
+                return
+            offset += len(data)
+            for _, entry in journal.entries(data):
+                self._replay(entry)
+        if self._epoch == 1:  # Nothing came before, so it needn't wait to ask for leases.
+            self._begin()
+        self.replicator.append(journal.Opened(self._epoch), self._begin)
+
+    def _replay(self, entry: journal.Entry) -> None:
+        self._is_cancelled |= isinstance(entry, journal.Cancelled)
+        self._is_finishing |= isinstance(entry, journal.Finished)
+        if isinstance(entry, journal.Heard):
+            self._heard[entry.lease] = entry.count_heard
+            self._tally.add(entry)
+            for item in entry.items:
+                if isinstance(item, journal.Counted | journal.Retried):
+                    self._array.apply(item)
+                elif isinstance(item, Printed):
+                    self._output_bytes += len(item.data)
+
+    def _begin(self) -> None:
+        if self._is_open or self._is_stopped:
+            return
+        self._is_open = True
+        if self._is_finishing:
+            self._finalise()
+            return
+        context, job = self._context, self._replica.job
+        lifetime_s = max(LIFETIME_S_MIN, LIFETIMES_PER_LOSS * context.policy.jobs.lost_after)
+        age_s = max(0.0, context.wall_s - job.submitted_at)
+        ask = Ask(job.id, self._epoch, job.user, self._plan.need, 0, lifetime_s, age_s)
+        self.tenancy, self._heard = Tenancy(context, ask, self, self._heard), {}
+        self._dispatch()
+
+    def _keep(self, printed: Printed) -> Iterator[journal.Item]:
+        if self._output_bytes < JOB_OUTPUT_BYTES_MAX:
+            self._output_bytes += len(printed.data)
+            yield printed
+            if self._output_bytes >= JOB_OUTPUT_BYTES_MAX:
+                limit = bytes_in_words(JOB_OUTPUT_BYTES_MAX)
+                yield journal.Remark(f"the job's output reached {limit}; the rest is dropped")
+
+    def _judge(self, slot: Slot, ended: Ended) -> Iterator[journal.Item]:
+        if ended.outcome != "withdrawn" and slot in self._ready:
+            self._ready[slot] = self._context.now
+            mean_s = ended.seconds if self._mean_s is None else self._mean_s
+            self._mean_s = mean_s + (ended.seconds - mean_s) / 8
+            if self._is_wanted_back(slot):
+                self._leaving.add(slot)
+        if item := self._array.judge(ended):
+            yield item
+        if self._plan.need.together and not isinstance(item, journal.Counted):
+            self._is_regrouping = True
+            self._touch_all()
+
+    def _is_wanted_back(self, slot: Slot) -> bool:
+        assert self.tenancy
+        due = self.tenancy.verdict.due
+        is_spare = due is not None and len(self.tenancy.slots) - len(self._leaving) > due
+        # A lease that nobody else could use comes straight back, and each new one has a cost.
+        has_had_turn = self._context.now - slot.granted_at >= self._context.beat_s
+        return slot.lease.id in self.tenancy.recalled or (is_spare and has_had_turn)
+
+    def _record(self, slot: Slot, heard: int, items: list[journal.Item]) -> None:
+        if not self._is_finishing:
+            entry = journal.Heard(slot.lease.id, slot.lease.node, heard, tuple(items))
+            self.replicator.append(entry, partial(self._on_stored, slot, entry))
+
+    def _on_stored(self, slot: Slot, entry: journal.Heard) -> None:
+        self._tally.add(entry)
+        if self.tenancy:
+            self.tenancy.mark_stored(slot, entry.count_heard)
+            self._touch(slot)
+
+    def _touch(self, slot: Slot) -> None:
+        self._touched[slot] = None
+        self._context.soon(self._dispatch)
+
+    def _touch_all(self) -> None:
+        self._touched.update(dict.fromkeys(self._ready))
+        self._context.soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        tenancy, array, plan = self.tenancy, self._array, self._plan
+        if tenancy is None or self._is_stopped:
+            return
+        is_ending = (
+            self._is_cancelled or array.is_done or (plan.need.together and array.has_failure)
+        )
+        if plan.need.together and not tenancy.is_adopting:
+            self._keep_gang_whole(tenancy)
+        if is_ending or self._is_regrouping:
+            self._touched.update(dict.fromkeys(self._ready))
+        touched, self._touched = self._touched, {}
+        for slot in touched:
+            if slot in self._ready:
+                self._tend(tenancy, slot, is_ending or self._is_regrouping)
+        self._is_regrouping &= bool(tenancy.slots)
+        if is_ending and not (self._busy or tenancy.is_adopting):
+            tenancy.close()
+            self.tenancy, self._is_finishing = None, True
+            self.replicator.append(journal.Finished(), self._finalise)
+        elif is_ending or tenancy.is_adopting or (plan.need.together and tenancy.slots):
+            tenancy.want(0)
+        else:
+            unready = len(tenancy.slots) - len(self._ready)
+            tenancy.want(min(array.waiting - unready, plan.parallel - len(tenancy.slots)))
+
+    def _keep_gang_whole(self, tenancy: Tenancy) -> None:
+        """Tasks that are to run together start together, or all start again."""
+        idle = [slot for slot in self._ready if not slot.orders]
+        is_whole = len(idle) == len(tenancy.slots) >= self._array.waiting
+        is_forming = not self._ready and len(tenancy.slots) >= self._array.waiting
+        if self._array.waiting and tenancy.slots and not (is_whole or is_forming):
+            self._is_regrouping = True
+        if self._is_regrouping:
+            for slot in [each for each in tenancy.slots.values() if each not in self._ready]:
+                tenancy.release(slot)
+        elif (
+            self._array.waiting and is_whole and not (self._is_cancelled or self._array.has_failure)
+        ):
+            command = self._plan.command
+            nodes = ",".join(slot.lease.node for slot in idle).encode()
+            command = command._replace(environment=command.environment | {b"RACKBANK_NODES": nodes})
+            for slot in idle:
+                tenancy.order(slot, self._array.take(1), command)
+                self._touched[slot] = None
+
+    def _tend(self, tenancy: Tenancy, slot: Slot, is_stopping: bool) -> None:
+        now = self._context.now
+        if is_stopping:
+            tenancy.wish(slot, list(slot.orders), "kill")
+        elif slot.is_evicted or slot in self._leaving:
+            tenancy.wish(slot, list(slot.orders), "withdraw")
+        elif slot.orders and now - self._ready[slot] > self._context.beat_s / 2:
+            # One task has turned out long, and those behind it may as well run elsewhere.
+            tenancy.wish(slot, list(slot.orders)[1:], "withdraw")
+        elif not (tenancy.is_adopting or self._plan.need.together):
+            self._ready[slot] = self._ready[slot] if slot.orders else now
+            count = self._depth(len(tenancy.slots)) - len(slot.orders)
+            tenancy.order(slot, self._array.take(count), self._plan.command)
+        if slot.orders:
+            self._busy.add(slot)
+            return
+        self._busy.discard(slot)
+        if slot.stored == slot.heard and not tenancy.is_adopting:
+            self._let_go(slot)
+            tenancy.release(slot)
+
+    def _depth(self, leases: int) -> int:
+        if self._mean_s is None:
+            return 1
+        ahead = min(AHEAD_S / max(self._mean_s, 1e-6), AHEAD_MAX, self._array.waiting / leases)
+        return 1 + int(ahead)
+
+    def _let_go(self, slot: Slot) -> None:
+        self._ready.pop(slot, None)
+        self._busy.discard(slot)
+        self._leaving.discard(slot)
+
+    def _finalise(self) -> None:
+        self._is_final = True
+        self._context.soon(self.replicator.push)

@@ -1,0 +1,33 @@
+"""The bounds on what users may ask for. Clients check them too, to word the refusal well."""
+
+import re
+
+from rackbank.topology.inputs import BadInput, quoted
+
+TASKS_MAX = 1_000_000
+RETRIES_MAX = 100
+LEASES_MAX = 100_000
+"""For one request."""
+LEASES_PER_NODE_MAX = 1024
+PLACES_MAX = 10_000
+LABELS_MAX = 32
+LABEL_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.=:/+-]{0,127}$"
+NAME_CHARS_MAX = 100
+COMMAND_BYTES_MAX = 2 << 20
+"""The arguments and the environment together. Linux usually allows no more."""
+SECONDS_MAX = 366 * 86400
+TASK_OUTPUT_BYTES_MAX = 64 << 20
+JOB_OUTPUT_BYTES_MAX = 256 << 20
+UNFINISHED_JOBS_MAX = 20_000
+UNFINISHED_JOBS_PER_USER_MAX = 5000
+REQUESTS_PER_USER_MAX = 32
+"""Of a user's own masters and frameworks, at one member."""
+FINISHED_JOBS_MAX = 1000
+FINISHED_BYTES_MAX = 2 << 30
+"""A holder keeps its latest finished jobs, up to both of these."""
+
+
+def parse_label(text: str) -> str:
+    if not re.fullmatch(LABEL_PATTERN, text):
+        raise BadInput(f"{quoted(text)} is not a label; write a word such as gpu or arch=arm64")
+    return text

@@ -1,0 +1,182 @@
+"""A node's leases. It is the authority on them, so nothing is booked twice, even by two roots.
+
+A lease's CPUs and memory count as taken until its last process has gone.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import assert_never
+
+from rackbank.scheduling import events
+from rackbank.scheduling.context import Context
+from rackbank.scheduling.limits import LEASES_PER_NODE_MAX
+from rackbank.scheduling.node.shift import Outcome, Tidings
+from rackbank.scheduling.resources import NOTHING
+from rackbank.scheduling.wire import leases
+from rackbank.scheduling.wire.links import ToNode
+
+
+@dataclass(slots=True)
+class _Booked:
+    booking: leases.Book
+    expires_at: float
+    owner_address: str | None = None
+    epoch: int = 0
+    evict_at: float = math.inf
+    ending: tuple[Outcome, str] | None = None
+
+
+class Ledger:
+    def __init__(self, context: Context, supply: leases.Supply) -> None:
+        self._context, self.supply = context, supply
+        self._booked: dict[str, _Booked] = {}
+        self._answered: list[str] = []
+        self._fault = ""
+        self._told_at, self._told = -math.inf, ("", "")
+        self._pace_s = context.beat_s
+        self.listed = 0
+        """The serial of this member's last listing of jobs, which its stock carries."""
+
+    @property
+    def held(self) -> tuple[leases.Lease, ...]:
+        return tuple(each.booking.lease for each in self._booked.values())
+
+    def recover(self, booking: leases.Book) -> None:
+        self._booked[booking.lease.id] = _Booked(booking, self._context.now + booking.lifetime_s)
+
+    def tick(self) -> None:
+        context = self._context
+        for booked in self._booked.values():
+            if context.now >= booked.evict_at:
+                self._end(booked, "preempted", "it was preempted")
+            elif context.now >= booked.expires_at:
+                self._end(booked, "lost", "it expired, as nobody renewed it")
+        if (context.member.root, self._why_closed()) != self._told or (
+            context.now - self._told_at >= self._pace_s
+        ):
+            context.soon(self.tell_stock)
+
+    def set_pace(self, pace_s: float) -> None:
+        if pace_s != self._pace_s:
+            self._pace_s = pace_s
+            self._context.soon(self.tell_stock)
+
+    def on_health(self, fault: str) -> None:
+        if fault != self._fault:
+            self._fault = fault
+            self._context.log("unhealthy" if fault else "healthy", warning=bool(fault), why=fault)
+            self._context.soon(self.tell_stock)
+
+    def on_message(self, address: str, message: ToNode) -> None:
+        match message:
+            case leases.Book():
+                self._answered.append(message.lease.id)
+                self._context.soon(self.tell_stock)
+                self._book(message)
+            case leases.Direct():
+                self._direct(address, message)
+            case leases.Release():
+                booked = self._owned(message.lease, message.owner)
+                if booked and message.epoch >= booked.epoch:
+                    booked.owner_address = None
+                    self._end(booked, "killed", "it was released")
+            case leases.Evict():
+                if (booked := self._booked.get(message.lease)) and booked.evict_at == math.inf:
+                    self._evict(booked)
+            case _:
+                assert_never(message)
+
+    def on_tidings(self, lease: str, tidings: Tidings) -> None:
+        self._account(self._booked[lease], tidings)
+
+    def on_runner_ended(self, ended: events.RunnerEnded) -> None:
+        booked = self._booked.pop(ended.lease)
+        if booked.owner_address:
+            outcome, reason = booked.ending or (ended.outcome, ended.reason)
+            over = leases.Over(ended.lease, booked.booking.lease.owner, outcome, reason)
+            self._context.send(booked.owner_address, over)
+        self._context.soon(self.tell_stock)
+
+    def tell_stock(self) -> None:
+        context, closed = self._context, self._why_closed()
+        answered, self._answered = tuple(self._answered), []
+        self._told_at, self._told = context.now, (context.member.root or "", closed)
+        card = context.member.card
+        context.tell_root(
+            leases.Stock(card, self.supply, self.held, self._pace_s, self.listed, answered, closed)
+        )
+
+    def _why_closed(self) -> str:
+        context = self._context
+        if context.name in context.member.shelf.modes.drained:
+            return "it is drained"
+        return self._fault if context.is_enabled else "jobs are off"
+
+    def _book(self, booking: leases.Book) -> None:
+        context, lease = self._context, booking.lease
+        earlier = self._owned(lease.id, lease.owner)
+        if booking.resize != (lease.id in self._booked) or (booking.resize and not earlier):
+            return
+        if objection := self._objection_to(booking, earlier):
+            context.log("lease_refused", lease=lease.id, owner=lease.owner, why=objection)
+        elif earlier:
+            earlier.booking = booking
+            context.effects.append(events.ResizeRunner(lease))
+            self._account(earlier)
+        else:
+            self.recover(booking)
+            context.effects.append(events.StartRunner(booking))
+
+    def _objection_to(self, booking: leases.Book, earlier: _Booked | None) -> str:
+        lease = booking.lease
+        if earlier and lease.size.fits(earlier.booking.lease.size):
+            return ""
+        taken = NOTHING
+        for each in self._booked.values():
+            taken = taken if each is earlier else taken.plus(each.booking.lease.size)
+        if not taken.plus(lease.size).fits(self.supply.capacity):
+            return "there is no room"
+        if not earlier and len(self._booked) >= LEASES_PER_NODE_MAX:
+            return "it has as many leases as it may"
+        if lease.node != self._context.name:
+            return "it is for another node"
+        if self.supply.only_uid not in (None, booking.user.uid):
+            return "this agent can't become another user"
+        return self._why_closed() or self._context.objection_to(booking.user, lease.service_class)
+
+    def _owned(self, lease: str, owner: str) -> _Booked | None:
+        booked = self._booked.get(lease)
+        return booked if booked and booked.booking.lease.owner == owner else None
+
+    def _direct(self, address: str, direct: leases.Direct) -> None:
+        context, instruction = self._context, direct.instruction
+        if (booked := self._owned(direct.lease, direct.owner)) is None:
+            reason = "the node no longer has it"
+            context.send(address, leases.Over(direct.lease, direct.owner, "lost", reason))
+        elif instruction.epoch >= booked.epoch:
+            booked.owner_address, booked.epoch = address, instruction.epoch
+            booked.expires_at = context.now + booked.booking.lifetime_s
+            if not booked.ending:
+                context.effects.append(events.InstructRunner(direct.lease, instruction))
+            if instruction.repeat:  # The runner shares its class's CPU, and may be slow to speak.
+                self._account(booked)
+
+    def _account(self, booked: _Booked, tidings: Tidings | None = None) -> None:
+        if booked.owner_address:
+            lease, evicted = booked.booking.lease, booked.evict_at < math.inf
+            account = leases.Account(lease.id, lease.owner, lease.size, tidings, evicted)
+            self._context.send(booked.owner_address, account)
+
+    def _evict(self, booked: _Booked) -> None:
+        context, lease = self._context, booked.booking.lease
+        grace_s = context.policy.jobs.grace
+        # A beat more, for the task's last words to reach its owner.
+        booked.evict_at = context.now + grace_s + context.beat_s
+        context.log("lease_preempted", lease=lease.id, owner=lease.owner)
+        context.effects.append(events.EvictRunner(lease.id, grace_s))
+        self._account(booked)
+
+    def _end(self, booked: _Booked, outcome: Outcome, reason: str) -> None:
+        if not booked.ending:
+            booked.ending = outcome, reason
+            self._context.effects.append(events.StopRunner(booked.booking.lease.id))

@@ -1,0 +1,196 @@
+"""The work in one lease: what it has been told to run, and the news that nobody has stored yet.
+
+A lease runs one task at a time. Its owner repeats every open order until it hears how that ended,
+and the shift repeats its news until the owner has stored them. So either side may miss a message,
+the agent between them may restart, and another owner may take over.
+
+This runs in the lease's own small process, and so imports next to nothing.
+"""
+
+from collections import deque
+from typing import Literal, NamedTuple
+
+Outcome = Literal[
+    "exited",
+    "signalled",
+    "out_of_memory",
+    "timed_out",
+    "not_started",
+    "killed",
+    "preempted",
+    "withdrawn",
+    "lost",
+]
+Wish = Literal["run", "withdraw", "kill"]
+
+UNSTORED_BYTES_MAX = 1 << 20
+UNSTORED_NEWS_MAX = 4096
+"""Beyond either, the work waits for its owner."""
+GATHER_S = 0.05
+"""News is sent this often while there is more to do. Longer makes brief tasks cheaper."""
+
+
+class Command(NamedTuple):
+    argv: tuple[bytes, ...]
+    environment: dict[bytes, bytes]
+    directory: bytes
+    time_limit_s: float | None = None
+    umask: int = 0o022
+
+
+class Order(NamedTuple):
+    attempt: int
+    """Rises with each order, from one owner to the next too."""
+    task: int
+    wish: Wish = "run"
+    """To withdraw a task leaves it alone if it has begun."""
+
+
+class Printed(NamedTuple):
+    attempt: int
+    task: int
+    stream: int
+    data: bytes
+
+
+class Ended(NamedTuple):
+    attempt: int
+    task: int
+    outcome: Outcome
+    code: int
+    """The exit status, or the signal."""
+    seconds: float = 0.0
+    cpu_s: float = 0.0
+    peak_bytes: int = 0
+    detail: str = ""
+
+    @property
+    def succeeded(self) -> bool:
+        return self.outcome == "exited" and self.code == 0
+
+
+News = Printed | Ended
+
+
+class Instruction(NamedTuple):
+    epoch: int
+    heard: int
+    stored: int
+    """Both count the lease's news from its start."""
+    orders: tuple[Order, ...] = ()
+    command: Command | None = None
+    """For the new orders. Without one, they have that of the last."""
+    repeat: bool = False
+
+
+class Tidings(NamedTuple):
+    highest: int
+    """The last attempt that was taken."""
+    skipped: int
+    """How many news came before these."""
+    news: tuple[News, ...]
+    unended: tuple[Order, ...] | None = None
+    """Only in answer to `repeat`."""
+
+
+class Shift:
+    def __init__(self) -> None:
+        self.running: Order | None = None
+        self.stop_as: Outcome | None = None
+        """Set once the running task is to be ended."""
+        self._queue: deque[tuple[Order, Command]] = deque()
+        self._command: Command | None = None
+        self._news: list[News] = []
+        self._epoch = self._highest = self._stored = self._sent = self._unstored_bytes = 0
+        self._is_evicted = self._owes_answer = self._owes_orders = False
+        self._sent_at = float("-inf")
+
+    @property
+    def is_backed_up(self) -> bool:
+        return self._unstored_bytes > UNSTORED_BYTES_MAX or len(self._news) > UNSTORED_NEWS_MAX
+
+    def instruct(self, instruction: Instruction) -> None:
+        if instruction.epoch < self._epoch:
+            return
+        self._epoch = instruction.epoch
+        self._forget(instruction.stored)
+        if instruction.command:
+            self._command, self._owes_answer = instruction.command, True
+        if instruction.repeat:
+            self._sent = max(self._stored, min(self._sent, instruction.heard))
+            self._owes_answer = self._owes_orders = True
+        unwanted = set()
+        for order in instruction.orders:
+            if order.attempt > self._highest and self._command:
+                self._highest = order.attempt
+                self._queue.append((order, self._command))
+            if order.wish != "run" or self._is_evicted:
+                unwanted.add(order.attempt)
+            if order.wish == "kill" and self.running and self.running.attempt == order.attempt:
+                self.stop("killed")
+        if unwanted:
+            self._withdraw(unwanted)
+
+    def evict(self) -> None:
+        self._is_evicted = True
+        self._withdraw({order.attempt for order, _ in self._queue})
+        self.stop("preempted")
+
+    def stop(self, outcome: Outcome) -> None:
+        if self.running:
+            self.stop_as = self.stop_as or outcome
+
+    def begin(self) -> tuple[Order, Command] | None:
+        """The next task, if one may start now."""
+        if self.running or not self._queue or self.is_backed_up:
+            return None
+        self.running, command = self._queue.popleft()
+        return self.running, command
+
+    def print(self, stream: int, data: bytes) -> None:
+        assert self.running
+        self._news.append(Printed(self.running.attempt, self.running.task, stream, data))
+        self._unstored_bytes += len(data)
+
+    def end(
+        self,
+        outcome: Outcome,
+        code: int,
+        usage: tuple[float, float, int] = (0.0, 0.0, 0),
+        detail: str = "",
+    ) -> None:
+        """A task that was told to stop didn't finish, whatever it exits with."""
+        assert self.running
+        attempt, task, _ = self.running
+        self._news.append(Ended(attempt, task, self.stop_as or outcome, code, *usage, detail))
+        self.running = self.stop_as = None
+
+    def tidings_at(self) -> float:
+        """When there is next something to send."""
+        has_news = self._sent < self._stored + len(self._news)
+        if self._owes_answer or (has_news and (self.is_backed_up or not self.running)):
+            return float("-inf")
+        return self._sent_at + GATHER_S if has_news else float("inf")
+
+    def tidings(self, now: float) -> Tidings:
+        unended = None
+        if self._owes_orders:
+            queued = tuple(order for order, _ in self._queue)
+            unended = (self.running, *queued) if self.running else queued
+        skipped, news = self._sent, tuple(self._news[self._sent - self._stored :])
+        self._sent, self._sent_at = skipped + len(news), now
+        self._owes_answer = self._owes_orders = False
+        return Tidings(self._highest, skipped, news, unended)
+
+    def _forget(self, stored: int) -> None:
+        count = max(0, min(stored - self._stored, len(self._news)))
+        done = self._news[:count]
+        self._unstored_bytes -= sum(len(each.data) for each in done if isinstance(each, Printed))
+        del self._news[:count]
+        self._stored += count
+        self._sent = max(self._sent, self._stored)
+
+    def _withdraw(self, attempts: set[int]) -> None:
+        gone = [order for order, _ in self._queue if order.attempt in attempts]
+        self._news += [Ended(order.attempt, order.task, "withdrawn", 0) for order in gone]
+        self._queue = deque(each for each in self._queue if each[0].attempt not in attempts)

@@ -1,0 +1,1 @@
+"""What schedulers say to each other, and what local users ask of them."""

@@ -1,0 +1,46 @@
+"""All that goes over a link between two members. Messages on it arrive in order, or not at all."""
+
+from dataclasses import dataclass
+
+from rackbank.hierarchy.wire.codec import Codec
+from rackbank.hierarchy.wire.messages import Count
+from rackbank.hierarchy.wire.requests import Done, Problem
+from rackbank.scheduling.wire import jobs, leases
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    id: Count
+    question: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    id: Count
+    reply: bytes
+
+
+ToAllocator = leases.Stock | leases.Ask | leases.Withdraw | leases.Choose | jobs.Listing
+ToNode = leases.Book | leases.Evict | leases.Direct | leases.Release
+ToOwner = leases.Verdict | leases.Account | leases.Over
+ToHolder = jobs.Append | jobs.Appended
+Message = ToAllocator | ToNode | ToOwner | ToHolder | leases.Guidance | Query | Response
+
+AskedOfRoot = jobs.Admit | jobs.Apply | jobs.Find
+AskedOfHolder = jobs.Hold | jobs.Confirm | jobs.Claim | jobs.Watch | jobs.Cancel
+Question = AskedOfRoot | AskedOfHolder
+Reply = (
+    jobs.Admitted
+    | jobs.Appointment
+    | jobs.Vote
+    | jobs.Found
+    | jobs.Seen
+    | jobs.Missing
+    | jobs.NotNow
+    | Done
+    | Problem
+)
+
+MESSAGES: Codec[Message] = Codec(Message)
+QUESTIONS: Codec[Question] = Codec(Question)
+REPLIES: Codec[Reply] = Codec(Reply)

@@ -1,0 +1,1 @@
+"""Real schedulers in the simulated world, beside the members that they wrap."""

@@ -1,0 +1,194 @@
+"""Gives each simulated member a scheduler, feeds it events, and performs the effects."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import assert_never
+
+from rackbank.hierarchy.events import Log, TimerFired, WakeAt
+from rackbank.hierarchy.member import Member
+from rackbank.hierarchy.wire.local import Result
+from rackbank.hierarchy.wire.requests import Problem
+from rackbank.scheduling import events
+from rackbank.scheduling.node.shift import Tidings
+from rackbank.scheduling.resources import Size, millicores_of
+from rackbank.scheduling.scheduler import Scheduler
+from rackbank.scheduling.wire.leases import Supply, User
+from rackbank.scheduling.wire.links import MESSAGES
+from rackbank.scheduling.wire.local import LocalRequest
+from rackbank.sims.cluster.world import Host, World
+from rackbank.sims.jobs.disk import Disk
+from rackbank.sims.jobs.runner import Runner, Script, as_written
+from rackbank.sims.members.agent import Agent
+from rackbank.sims.members.driver import Members
+
+MEMORY_PER_CPU = 4 << 30
+SYNC_S = 0.002
+START_S = 0.002
+"""For a write to reach the disk, and for a runner to start or stop."""
+USER = User(1000, 1000, (1000,), "user", ("user",))
+
+
+def usual_supply(host: Host) -> Supply:
+    cpus = host.machine.cpus
+    return Supply(Size(millicores_of(cpus), int(cpus * MEMORY_PER_CPU)))
+
+
+@dataclass(slots=True, eq=False)
+class Post:
+    """One host's scheduler. Its disk and its runners outlive that."""
+
+    agent: Agent
+    disk: Disk = field(default_factory=Disk)
+    runners: dict[str, Runner] = field(default_factory=dict)
+    member: Member | None = None
+    scheduler: Scheduler | None = None
+    wake_at: float = math.inf
+    timer_at: float = math.inf
+    received: dict[str, int] = field(default_factory=dict)
+    held: list[events.Event] = field(default_factory=list)
+
+    @property
+    def is_up(self) -> bool:
+        return self.member is not None and self.member is self.agent.member
+
+
+class Schedulers:
+    def __init__(
+        self,
+        world: World,
+        members: Members,
+        supply_of: Callable[[Host], Supply] = usual_supply,
+        script: Script = as_written,
+    ) -> None:
+        self._clock, self._network, self._members = world.clock, world.network, members
+        self._rng = world.rng("schedulers")
+        self._supply_of, self._script = supply_of, script
+        self.posts = {name: Post(agent) for name, agent in members.agents.items()}
+        self._answers: dict[int, Callable[[Result | Problem], None]] = {}
+        self._ids = itertools.count(1)
+        self.logged: Counter[str] = Counter()
+        self.after_step: Callable[[Post], None] | None = None
+        members.on_start, members.on_end = self._start, self._end
+        for agent in members.agents.values():
+            if agent.member:
+                self._start(agent)
+
+    def ask(
+        self,
+        name: str,
+        request: LocalRequest,
+        answered: Callable[[Result | Problem], None],
+        user: User = USER,
+    ) -> None:
+        self._answers[request_id := next(self._ids)] = answered
+        self.deliver(self.posts[name], events.Asked(request_id, user, request))
+
+    def crash(self, name: str) -> None:
+        """The whole machine, with its tasks."""
+        self._members.kill(name)
+        for runner in self.posts[name].runners.values():
+            runner.is_over = True
+        self.posts[name].runners = {}
+
+    def deliver(self, post: Post, event: events.Event) -> None:
+        now = self._clock.now
+        if not post.is_up or post.scheduler is None:
+            return
+        if now < post.agent.paused_until or post.held:
+            if not post.held:
+                self._clock.at(post.agent.paused_until, self._resume, post)
+            post.held.append(event)
+            return
+        for effect in post.scheduler.handle(now, event):
+            self._perform(post, effect)
+        if self.after_step:
+            self.after_step(post)
+        if post.wake_at < post.timer_at:
+            post.timer_at = post.wake_at
+            self._clock.at(post.wake_at, self._on_timer, post, post.wake_at)
+
+    def _start(self, agent: Agent) -> None:
+        assert agent.member
+        post = self.posts[agent.host.name]
+        post.member, post.wake_at, post.timer_at = agent.member, math.inf, math.inf
+        post.scheduler = Scheduler(agent.member, self._supply_of(agent.host), self._rng)
+        for runner in post.runners.values():
+            runner.has_agent = True
+        bookings = tuple(runner.booking for runner in post.runners.values())
+        self.deliver(post, events.Started(0.0, bookings, post.disk.kept()))
+
+    def _end(self, agent: Agent) -> None:
+        post = self.posts[agent.host.name]
+        post.scheduler, post.held = None, []
+        for runner in post.runners.values():
+            runner.has_agent = False
+
+    def _perform(self, post: Post, effect: events.Effect) -> None:
+        match effect:
+            case events.Send():
+                self._send(post, effect)
+            case WakeAt():
+                post.wake_at = effect.at
+            case events.Answer():
+                self._clock.at(self._clock.now, self._answers.pop(effect.id), effect.reply)
+            case events.UseDisk():
+                self._clock.at(self._clock.now + SYNC_S, self._use_disk, post, post.member, effect)
+            case Log():
+                self.logged[effect.event] += 1
+            case events.StartRunner(booking):
+                speak = partial(self._on_tidings, post, booking.lease.id)
+                post.runners[booking.lease.id] = Runner(self._clock, booking, self._script, speak)
+            case events.StopRunner():
+                self._clock.at(self._clock.now + START_S, self._remove, post, effect.lease)
+            case events.InstructRunner():
+                if runner := post.runners.get(effect.lease):
+                    runner.instruct(effect.instruction)
+            case events.EvictRunner():
+                if runner := post.runners.get(effect.lease):
+                    runner.evict()
+            case events.ResizeRunner():
+                if runner := post.runners.get(effect.lease.id):
+                    runner.booking = replace(runner.booking, lease=effect.lease)
+            case _:
+                assert_never(effect)
+
+    def _send(self, post: Post, send: events.Send) -> None:
+        if (agent := self._members.transport.by_address.get(send.address)) is None:
+            return
+        target, encoded = self.posts[agent.host.name], [*map(MESSAGES.encode, send.messages)]
+        links, serial = (post.agent.host.link, agent.host.link), next(self._ids)
+        address, size = post.agent.host.address, sum(map(len, encoded))
+        self._network.stream(*links, size, self._arrive, target, address, serial, encoded)
+
+    def _arrive(self, post: Post, address: str, serial: int, encoded: list[bytes]) -> None:
+        """What is overtaken is lost, since a link never delivers out of order."""
+        if serial > post.received.get(address, 0):
+            post.received[address] = serial
+            self.deliver(post, events.Received(address, [*map(MESSAGES.decode, encoded)]))
+
+    def _use_disk(self, post: Post, member: Member | None, use: events.UseDisk) -> None:
+        if post.is_up and post.member is member:
+            data = post.disk.do(use.work, is_full=post.agent.disk_full)
+            self.deliver(post, events.Completed(use.id, data))
+
+    def _on_tidings(self, post: Post, lease: str, tidings: Tidings) -> None:
+        self.deliver(post, events.RunnerSpoke(lease, tidings))
+
+    def _remove(self, post: Post, lease: str) -> None:
+        if runner := post.runners.pop(lease, None):
+            runner.is_over = True
+            self.deliver(post, events.RunnerEnded(lease))
+
+    def _on_timer(self, post: Post, at: float) -> None:
+        if at == post.timer_at:
+            post.timer_at = post.wake_at = math.inf
+            self.deliver(post, TimerFired())
+
+    def _resume(self, post: Post) -> None:
+        held, post.held = post.held, []
+        for event in held:
+            self.deliver(post, event)
