@@ -29,10 +29,11 @@ test: install
 # As root, with iproute2, nftables, and what tests/guest/run lists.
 rigs: install
 	$(BIN)/pytest -m namespaces
-	tests/guest/run dev_cluster root_service
+	tests/guest/run dev_cluster root_service jobs
 
 schedules: install
 	$(BIN)/python -m tests.failures.schedules 10000
+	$(BIN)/python -m tests.failures.job_schedules 10000
 
 fuzz: install
 	$(BIN)/pip install --quiet atheris

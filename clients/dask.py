@@ -9,6 +9,7 @@ with RackbankCluster("research", n_workers=4, memory="2G") as cluster, Client(cl
 
 import asyncio
 import json
+import logging
 import math
 import os
 import sys
@@ -40,10 +41,10 @@ class _Worker(ProcessInterface):
         self, scheduler: str, name: object, cluster: "RackbankCluster", **_: object
     ) -> None:
         super().__init__()
-        self._scheduler, self._name, self._cluster = scheduler, name, cluster
+        self._scheduler, self._name, self._owner = scheduler, name, cluster
 
     async def start(self) -> None:
-        cluster = self._cluster
+        cluster = self._owner
         options = cluster._worker_options | {"name": self._name}
         spec = json.dumps({"cls": "distributed.Worker", "opts": options})
         command = [
@@ -59,7 +60,7 @@ class _Worker(ProcessInterface):
         await super().start()
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._cluster._crew.remove, str(self._name))
+        await asyncio.to_thread(self._owner._crew.remove, str(self._name))
         await super().close()
 
 
@@ -96,12 +97,12 @@ class RackbankCluster(SpecCluster):
             self.status = Status.closed  # So that Dask finds nothing to clear up.
             raise
         size, self._python = request._session.size, python
-        self._crew = Crew(request)
+        self._crew = Crew(request, self._on_lost)
         self._worker_options = {
             "nthreads": threads_per_worker or math.ceil(size.millicores / 1000),
             "memory_limit": size.memory,
             "death_timeout": 60,
-            "dashboard": False,
+            "dashboard_address": "127.0.0.1:0",
             **(worker_options or {}),
         }
         if isinstance(security, bool):
@@ -122,7 +123,7 @@ class RackbankCluster(SpecCluster):
                 scheduler={"cls": Scheduler, "options": scheduler},
                 worker=worker,
                 security=security,
-                **options,
+                **{"silence_logs": logging.WARNING, **options},
             )
         except BaseException:
             self._crew.close()
@@ -141,9 +142,20 @@ class RackbankCluster(SpecCluster):
         # SpecCluster would soon give up on a lost worker, which here waits for another lease.
         _AnyCluster._update_worker_status(self, op, msg)
 
+    def _on_lost(self, name: str) -> None:
+        if self.loop:
+            self.loop.add_callback(self._disown, name)
+
+    async def _disown(self, name: str) -> None:
+        """A worker may outlive its node's agent, and the next one needs its name."""
+        scheduler: Any = self.scheduler
+        for worker in [each for each in scheduler.workers.values() if str(each.name) == name]:
+            await scheduler.remove_worker(worker.address, stimulus_id=f"lease-lost-{name}")
+
     def _environment(self) -> dict[str, str]:
         """Keys go by the environment, which other users can't read, and not by the arguments."""
-        prefix, security = "DASK_DISTRIBUTED__COMM__", self.security
+        prefix = "DASK_DISTRIBUTED__COMM__"
+        security: Any = self.security
         stated = {
             "REQUIRE_ENCRYPTION": security.require_encryption,
             "TLS__CA_FILE": security.tls_ca_file,

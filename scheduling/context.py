@@ -13,6 +13,9 @@ from rackbank.scheduling.wire.leases import User
 from rackbank.scheduling.wire.links import Message
 from rackbank.topology.inputs import BadInput, Failure, quoted
 
+INSTANT_S = 1e-6
+"""A timer may seem this early, from rounding."""
+
 
 class Context:
     def __init__(self, member: Member, rng: random.Random, dev_uid: int | None) -> None:

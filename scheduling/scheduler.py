@@ -17,7 +17,7 @@ from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling import events
 from rackbank.scheduling.allocator.allocator import Allocator
-from rackbank.scheduling.context import Context
+from rackbank.scheduling.context import INSTANT_S, Context
 from rackbank.scheduling.desk.jobs import JobDesk
 from rackbank.scheduling.desk.sessions import SessionDesk
 from rackbank.scheduling.errands import Errand, Errands
@@ -110,7 +110,7 @@ class Scheduler:
 
     def _on_timer(self) -> None:
         context = self._context
-        if context.now >= self._tick_at - 1e-9:
+        if context.now >= self._tick_at - INSTANT_S:
             self._tick_at = context.now + context.beat_s / TICKS_PER_BEAT
             for part in (self.ledger, self._errands, self.holder, self._sessions, self.allocator):
                 if part:

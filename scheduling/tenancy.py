@@ -20,6 +20,7 @@ from rackbank.scheduling.wire.links import ToOwner
 RENEWALS_PER_TIMEOUT = 5
 AVOID_BEATS = 30
 """How long a node that couldn't start a lease is passed over."""
+_REMEMBERED_MAX = 20_000
 
 
 @dataclass(slots=True, eq=False)
@@ -130,7 +131,6 @@ class Tenancy:
             if slot.lease.id not in self.slots:
                 continue
             if now - slot.heard_at > lost_after:
-                self._heard[slot.lease.id] = slot.heard  # Should it come back, it repeats some.
                 self.release(slot)
                 self._tenant.on_lost(slot, "lost", f"node {slot.lease.node} stopped answering")
             elif now - slot.renewed_at >= (renew_s if slot.has_spoken else 0):
@@ -228,6 +228,10 @@ class Tenancy:
     def _drop(self, slot: Slot) -> None:
         self.slots.pop(slot.lease.id, None)
         self._resizes.pop(slot.lease.id, None)
+        # Its node may not hear that it is over. Should it come back, it will repeat its news.
+        self._heard[slot.lease.id] = slot.heard
+        if len(self._heard) > 2 * _REMEMBERED_MAX:
+            self._heard = dict(list(self._heard.items())[-_REMEMBERED_MAX:])
 
     def _release(self, lease: leases.Lease) -> None:
         self._context.send(lease.address, leases.Release(lease.id, lease.owner, self._ask.epoch))

@@ -53,7 +53,7 @@ class JobsSwitch:
 
     async def serve(self, caller: Caller, body: object) -> dict[str, object]:
         self.follow_policy()
-        if self._loaded:
+        if self._loaded is not None:
             await self._loaded.wait()
         if self._service is None:
             raise Failure(JOBS_ARE_OFF)

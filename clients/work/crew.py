@@ -1,9 +1,9 @@
-"""Keeps named commands running, each in a lease of its own, and starts again those that are lost."""
+"""Keeps named commands running, each in a lease of its own. One that ends is started again."""
 
 import contextlib
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -35,7 +35,8 @@ class _Hand:
 
 
 class Crew:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, on_lost: Callable[[str], None]) -> None:
+        self._on_lost = on_lost
         self._request, self._lock = request, request._session.lock
         self._hands: dict[str, _Hand] = {}
         self._trouble = ""
@@ -87,6 +88,8 @@ class Crew:
         result, hand.lease = task.result(), None
         if self._hands.get(hand.name) is not hand:
             return
+        if result.outcome == "lost":
+            self._on_lost(hand.name)
         is_own_fault = result.outcome in ("exited", "not_started", "out_of_memory")
         is_false_start = is_own_fault and not result.succeeded and result.seconds < FALSE_START_S
         hand.false_starts = hand.false_starts + 1 if is_false_start else 0

@@ -69,7 +69,7 @@ class Session:
     def _open(self) -> None:
         self._epoch += 1
         terms = self._terms | {"token": self._token, "epoch": self._epoch}
-        opened = ask_about_jobs(self._folder, "Open", **terms)
+        opened = ask_about_jobs(self._folder, "Open", None, **terms)
         self.size, self.address = Size(*opened["size"]), str(opened["address"])
         self._member: str = opened["member"]
         self._terms["need"]["size"], self._handled = self.size, 0

@@ -17,7 +17,7 @@ from rackbank.scheduling.allocator.offering import Offers
 from rackbank.scheduling.allocator.pool import Node, Pool
 from rackbank.scheduling.allocator.reclaiming import Reclaimer, bid_of
 from rackbank.scheduling.allocator.requests import Request
-from rackbank.scheduling.context import Context
+from rackbank.scheduling.context import INSTANT_S, Context
 from rackbank.scheduling.resources import MEMORY_MIN
 from rackbank.scheduling.wire import jobs, leases
 from rackbank.scheduling.wire.links import AskedOfRoot, Reply, ToAllocator
@@ -58,9 +58,7 @@ class Allocator:
             case leases.Ask():
                 self._on_ask(address, message)
             case leases.Withdraw():
-                request = self._requests.get(message.owner)
-                if request and message.epoch >= request.ask.epoch:
-                    self._forget(request)
+                self._on_withdraw(message)
             case leases.Choose():
                 if request := self._requests.get(message.owner):
                     self._offers.on_choice(request, message)
@@ -107,7 +105,7 @@ class Allocator:
         self.wake_at = math.inf
         if not (self._waiting and self._warm()):
             return
-        if context.now < self._next_pass_at:
+        if context.now + INSTANT_S < self._next_pass_at:
             self.wake_at = self._next_pass_at
             return
         self._next_pass_at = context.now + PASS_S_PER_REQUEST * (len(self._waiting) - 1)
@@ -204,6 +202,14 @@ class Allocator:
             self._tell(request)
         for offer in list(request.offers.values())[ask.more :]:
             self._offers.rescind(request, offer)
+
+    def _on_withdraw(self, withdraw: leases.Withdraw) -> None:
+        owner, request = withdraw.owner, self._requests.get(withdraw.owner)
+        if request and withdraw.epoch >= request.ask.epoch:
+            self._forget(request)
+            for part in self.pool.owned.get(owner, {}).values():  # It may not know of them all.
+                release = leases.Release(part.lease.id, owner, withdraw.epoch)
+                self._context.send(part.lease.address, release)
 
     def _vet(self, request: Request) -> None:
         ask = request.ask

@@ -99,8 +99,13 @@ class Demand(NamedTuple):
 
 def fair_counts(
     policy: Policy, total: Size, free: Size, demands: Mapping[Bid, Demand]
-) -> dict[str, int]:
-    """The leases that each owner would have if all were handed out afresh, on one great node."""
+) -> tuple[dict[str, int], list[str]]:
+    """The leases that each owner would have if all were handed out afresh, on one great node.
+
+    With them come the owners that would get none for their size, while smaller ones went on.
+    """
+    too_large: list[str] = []
+    overtaken = 0
     used: dict[str, Size] = {}
     owned: dict[str, Size] = {}
     counts = {bid.owner: 0 for bid in demands}
@@ -115,9 +120,13 @@ def fair_counts(
         else:
             stride = max(1.0, 1 / (_STEPS * size.share_of(total)))
             step = max(0, int(min(stride, room, wanted - counts[bid.owner])))
+        if step:
+            overtaken = len(too_large)
+        elif not counts[bid.owner] and not size.times(wanted if together else 1).fits(free):
+            too_large.append(bid.owner)
         counts[bid.owner] += step
         free, owned[bid.owner] = free.minus(size.times(step)), size.times(counts[bid.owner])
         for name in ancestry(bid.service_class):
             used[name] = used.get(name, NOTHING).plus(size.times(step))
         queue.served(bid, wants_more=step > 0 and counts[bid.owner] < wanted)
-    return counts
+    return counts, too_large[:overtaken]

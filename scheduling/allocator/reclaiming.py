@@ -18,6 +18,8 @@ from rackbank.scheduling.context import Context
 from rackbank.scheduling.resources import NOTHING, Size
 from rackbank.topology.inputs import listed, quoted
 
+OVERTAKEN_BEATS = 30
+_AGES_S = 1e9
 RESERVATIONS_MAX = 16
 RESERVE_BEATS = 60
 """A reservation may wait on work that never ends. So it lapses after this long and rests for as
@@ -37,7 +39,9 @@ class Reclaimer:
         """Sets each request's due, recalled leases, reserved nodes and reason for waiting."""
         pool, now = self._pool, self._context.now
         demands = self._demands(requests) if any(each.outstanding for each in requests) else {}
-        dues = fair_counts(self._context.policy, pool.total, self._at_stake(demands), demands)
+        at_stake = self._at_stake(demands)
+        dues, overtaken = fair_counts(self._context.policy, pool.total, at_stake, demands)
+        self._promote(requests, set(overtaken))
         short = {
             each: missing
             for each in sorted(requests, key=lambda each: (each.born_at, each.owner))
@@ -60,6 +64,21 @@ class Reclaimer:
         self._recall(requests, short)
         for each in requests:
             each.reason = each.objection or (self._why(each, short) if each.outstanding else "")
+
+    def _promote(self, requests: Collection[Request], overtaken: set[str]) -> None:
+        """One that needs most of the cluster fits only if it comes first, so in time it does."""
+        now, waiting = self._context.now, []
+        for each in requests:
+            is_overtaken = each.owner in overtaken and not self._held(each)
+            each.overtaken_since = min(each.overtaken_since, now) if is_overtaken else math.inf
+            if now - each.overtaken_since > OVERTAKEN_BEATS * self._context.beat_s:
+                waiting += [] if each.is_promoted else [each]
+        if waiting and not any(
+            each.is_promoted and each.short_since < now and not self._held(each)
+            for each in requests
+        ):
+            first = min(waiting, key=lambda each: each.born_at)
+            first.born_at, first.is_promoted = first.born_at - _AGES_S, True
 
     def _held(self, request: Request) -> int:
         return len(self._pool.owned.get(request.owner, ()))

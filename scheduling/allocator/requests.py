@@ -27,6 +27,8 @@ class Request:
     reason: str = ""
     short_since: float = math.inf
     """Since when it has had less than its fair share."""
+    overtaken_since: float = math.inf
+    is_promoted: bool = False
     reserved: list[Node] = field(default_factory=list)
     reserved_until: float = 0.0
     reservations: int = 0

@@ -55,6 +55,10 @@ class Holder:
             ):
                 self._listed[job] = context.now, replica.progress
                 summaries.append(replica.summary())
+        for job, replica in self.unfinished.items():
+            if job not in self._listed and self._is_confirmed(replica):
+                self._listed[job] = context.now, replica.progress
+                summaries.append(replica.summary())
         if summaries:
             self._list(*summaries)
         for job, replica in list(self.unfinished.items()):
@@ -241,7 +245,8 @@ class Holder:
     def _list(
         self, *summaries: jobs.Summary, dropped: tuple[str, ...] = (), whole: bool = False
     ) -> None:
-        self._ledger.listed += 1
+        # From a random start, so that one of an earlier start is never taken for it.
+        self._ledger.listed = (self._ledger.listed or self._context.rng.getrandbits(40)) + 1
         listing = jobs.Listing(self._context.name, self._ledger.listed, summaries, dropped, whole)
         self._context.tell_root(listing)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -29,6 +29,8 @@ MEMORY_PER_CPU = 4 << 30
 SYNC_S = 0.002
 START_S = 0.002
 """For a write to reach the disk, and for a runner to start or stop."""
+BREAKS_PER_LOSS = 0.25
+"""Of the packets that a network loses, this part break a link, and so lose its messages."""
 USER = User(1000, 1000, (1000,), "user", ("user",))
 
 
@@ -48,7 +50,7 @@ class Post:
     scheduler: Scheduler | None = None
     wake_at: float = math.inf
     timer_at: float = math.inf
-    received: dict[str, int] = field(default_factory=dict)
+    inbox: dict[str, deque[tuple[int, list[bytes]]]] = field(default_factory=dict)
     held: list[events.Event] = field(default_factory=list)
 
     @property
@@ -123,7 +125,7 @@ class Schedulers:
 
     def _end(self, agent: Agent) -> None:
         post = self.posts[agent.host.name]
-        post.scheduler, post.held = None, []
+        post.scheduler, post.held, post.inbox = None, [], {}
         for runner in post.runners.values():
             runner.has_agent = False
 
@@ -159,16 +161,27 @@ class Schedulers:
     def _send(self, post: Post, send: events.Send) -> None:
         if (agent := self._members.transport.by_address.get(send.address)) is None:
             return
-        target, encoded = self.posts[agent.host.name], [*map(MESSAGES.encode, send.messages)]
-        links, serial = (post.agent.host.link, agent.host.link), next(self._ids)
-        address, size = post.agent.host.address, sum(map(len, encoded))
-        self._network.stream(*links, size, self._arrive, target, address, serial, encoded)
+        source, target, conditions = post.agent.host, agent.host, self._network.conditions
+        if not (source.link.reaches(target.link) and target.link.reaches(source.link)):
+            return
+        if conditions.loss and self._rng.random() < BREAKS_PER_LOSS * conditions.loss:
+            return
+        receiver, encoded = self.posts[target.name], [*map(MESSAGES.encode, send.messages)]
+        receiver.inbox.setdefault(source.address, deque()).append(
+            (serial := next(self._ids), encoded)
+        )
+        size = sum(map(len, encoded))
+        self._network.stream(
+            source.link, target.link, size, self._arrive, receiver, source.address, serial
+        )
 
-    def _arrive(self, post: Post, address: str, serial: int, encoded: list[bytes]) -> None:
-        """What is overtaken is lost, since a link never delivers out of order."""
-        if serial > post.received.get(address, 0):
-            post.received[address] = serial
-            self.deliver(post, events.Received(address, [*map(MESSAGES.decode, encoded)]))
+    def _arrive(self, post: Post, address: str, serial: int) -> None:
+        """With all that it has overtaken, since a link never delivers out of order."""
+        while (inbox := post.inbox.get(address)) and inbox[0][0] <= serial:
+            messages = [*map(MESSAGES.decode, inbox.popleft()[1])]
+            if not inbox:
+                del post.inbox[address]
+            self.deliver(post, events.Received(address, messages))
 
     def _use_disk(self, post: Post, member: Member | None, use: events.UseDisk) -> None:
         if post.is_up and post.member is member:

@@ -13,6 +13,7 @@ import random
 import sys
 import time
 import traceback
+from functools import partial
 
 from rackbank.hierarchy.signed.history import open_conflicts
 from rackbank.hierarchy.wire.local import Publish, Result
@@ -32,11 +33,13 @@ LAYOUTS = [
 ]
 FAULTS = 10
 MENDING_PERIODS = 30
-WIPES_MAX = 2
-"""Three lost disks may be the three that hold a policy."""
 
 
 class Schedule:
+    wipes_max = 2
+    """Three lost disks may be the three that hold a policy."""
+    policy_end = ""
+
     def __init__(self, seed, tell=lambda line: None):
         self._rng = rng = random.Random(seed)
         self._tell = tell
@@ -47,7 +50,7 @@ class Schedule:
             jitter_s=0.003,
         )
         layout = rng.choice(LAYOUTS)
-        self.cluster = Simulated(layout, seed=seed, network=network, sealed=seed % 4 == 0)
+        self.cluster = self.build(layout, seed=seed, network=network, sealed=seed % 4 == 0)
         self.invariants = Invariants(self.cluster)
         self._members, self._names = self.cluster.members, list(self.cluster.hosts)
         self._locations = list(layout)
@@ -55,15 +58,21 @@ class Schedule:
         self._applying = []
         tell(f"{layout}\n{network}")
 
+    def build(self, layout, **options):
+        return Simulated(layout, **options)
+
+    def faults(self):
+        faults = [self.kill] * 3 + [self.restart, self.apply, self.heal] * 2
+        faults += [self.behead, self.stop, self.pause, self.partition, self.cut]
+        return [*faults, self.wipe, self.move, self.fill_disk]
+
     def run(self):
         cluster, rng = self.cluster, self._rng
         cluster.demand("a", 8)
         cluster.demand("b", 8)
         cluster.demand("c", 8, ",".join(self._names[::3]))
         cluster.run(rng.choice([1, 8]))
-        faults = [self.kill] * 3 + [self.restart, self.apply, self.heal] * 2
-        faults += [self.behead, self.stop, self.pause, self.partition, self.cut]
-        faults += [self.wipe, self.move, self.fill_disk]
+        faults = self.faults()
         for _ in range(FAULTS):
             fault = rng.choice(faults)
             self._tell(f"{cluster.now:6.2f} s  {fault.__name__} {fault(self._victim()) or ''}")
@@ -120,7 +129,7 @@ class Schedule:
         self.cluster.heal()
 
     def wipe(self, name):
-        if self._wipes < WIPES_MAX:
+        if self._wipes < self.wipes_max:
             self._wipes += 1
             self._members.wipe(name)
             self.invariants.forget(name)
@@ -153,11 +162,13 @@ class Schedule:
         version, digest = shelf.stamp_of("policy")
         text = "".join(f"[classes.{c}]\nshare = {self._rng.randint(10, 60)}\n" for c in "abc")
         settled = [each.document.stamp[1] for each in open_conflicts(shelf.history)]
-        policy = self._members.sign("policy", version + 1, text, (digest, *settled))
+        policy = self._members.sign(
+            "policy", version + 1, text + self.policy_end, (digest, *settled)
+        )
 
         def answered(reply):
             self._applying.remove((name, member))
-            if isinstance(reply, Result) and reply.data["copies"] > WIPES_MAX:
+            if isinstance(reply, Result) and reply.data["copies"] > self.wipes_max:
                 self.invariants.acknowledged.append(policy)
 
         member = self._members.agents[name].member
@@ -215,8 +226,8 @@ class Schedule:
         )
 
 
-def _outcome(seed):
-    schedule = Schedule(seed)
+def _outcome(kind, seed):
+    schedule = kind(seed)
     try:
         schedule.run()
     except Exception:
@@ -224,23 +235,23 @@ def _outcome(seed):
     return seed, None, schedule.invariants.steps, schedule.mended_in
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+def main(kind, description, module):
+    parser = argparse.ArgumentParser(description=description.partition("\n")[0])
     parser.add_argument("count", type=int)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int)
     options = parser.parse_args()
     if options.count == 1:
-        Schedule(options.first, print).run()
+        kind(options.first, print).run()
         return
     began, failed, steps, slowest = time.monotonic(), 0, 0, (0, 0)
     with multiprocessing.Pool(options.jobs) as pool:
         seeds = range(options.first, options.first + options.count)
-        for seed, failure, checked, mended_in in pool.imap(_outcome, seeds, 10):
+        for seed, failure, checked, mended_in in pool.imap(partial(_outcome, kind), seeds, 10):
             steps, slowest = steps + checked, max(slowest, (mended_in, seed))
             if failure:
                 failed += 1
-                print(f"{failure}Replay: python -m {__spec__.name} 1 --first {seed}\n", flush=True)
+                print(f"{failure}Replay: python -m {module} 1 --first {seed}\n", flush=True)
     print(
         f"{failed} of {options.count:,} schedules failed; {steps:,} steps checked; the slowest, "
         f"{slowest[1]}, was one tree {slowest[0]:.1f} periods after its faults; "
@@ -250,4 +261,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(Schedule, __doc__, __spec__.name)

@@ -135,13 +135,12 @@ class Runner:
                 self._hang_up()
                 self._agent, self._leave_at = self._listener.accept()[0], _NEVER
                 self._agent.setblocking(False)
-            elif each is agent:
-                if agent and agent is self._agent:
-                    self._hear(agent)
-            elif task:
+            elif each is self._agent:
+                self._hear(each)
+            elif task and each in task.pipes:
                 task.read(each)
 
-    def _hear(self, agent: socket.socket) -> None:
+    def _hear(self, agent: Any) -> None:
         data = b""
         with contextlib.suppress(OSError):
             data = agent.recv(1 << 18)

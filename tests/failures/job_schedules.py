@@ -1,0 +1,137 @@
+"""The seeded schedules of faults, with jobs running through them.
+
+    python -m tests.failures.job_schedules 10000          # that many, on every core
+    python -m tests.failures.job_schedules 1 --first 42   # replays one, and tells its story
+
+No node is ever overbooked. Once the faults stop, every job whose id was given must finish, with one
+counted result for each task, and with every result that a user had already been shown.
+"""
+
+from collections import Counter
+
+from rackbank.hierarchy.wire.local import Result
+from rackbank.scheduling.jobs import journal
+from rackbank.scheduling.wire import local
+from rackbank.scheduling.wire.jobs import Plan
+from rackbank.sims.jobs.disk import Disk
+from tests.failures.schedules import Schedule, main
+from tests.scheduling.cluster import JOBS_ON, G, JobCluster, command, need
+
+FINISHING_S = 600
+
+
+class JobSchedule(Schedule):
+    wipes_max = 1
+    """A job's results are on two disks."""
+    policy_end = JOBS_ON + "grace = 1\n"
+
+    def build(self, layout, **options):
+        self.jobs, self.cancelled, self.shown = {}, set(), {}
+        cluster = JobCluster(layout, cpus=2, **options)
+        rng = cluster.world.rng("failing tasks")
+        cluster.code_of = lambda start: int(rng.random() < 0.03)
+        return cluster
+
+    def faults(self):
+        jobs = [self.submit] * 5 + [self.kill_master] * 3 + [self.crash, self.watch] * 2
+        return [*super().faults(), *jobs, self.cancel, self.linger, self.linger]
+
+    def run(self):
+        for _ in range(2):
+            self.submit(self._victim())
+        super().run()
+
+    def submit(self, name):
+        rng = self._rng
+        together = rng.random() < 0.2
+        wanted = need(
+            rng.choice("abc"), rng.choice([0.5, 1, 2]), rng.choice([G, 3 * G]), together=together
+        )
+        tasks, seconds = (
+            (3, 6) if together else rng.choice([(1, 20), (30, 3), (60, 1), (400, 0.05)])
+        )
+        plan = Plan("sleep", wanted, command(seconds), tasks, retries=rng.choice([0, 2]))
+
+        def answered(reply):
+            if isinstance(reply, Result):
+                self.jobs[reply.data["id"]] = plan, reply.data["holders"]
+                self._tell(
+                    f"{self.cluster.now:6.2f} s    {reply.data['id']} at {reply.data['holders']}"
+                )
+
+        self.cluster.schedulers.ask(name, local.Submit(plan), answered)
+        return f"{tasks} tasks of {seconds} s through {name}: {wanted}"
+
+    def kill_master(self, name):
+        posts = self.cluster.posts.items()
+        masters = [each for each, post in posts if post.is_up and post.scheduler.holder.masters]
+        return self._rng.choice([self.kill, self.crash, self.pause])(
+            self._rng.choice(masters or [name])
+        )
+
+    def crash(self, name):
+        self.cluster.schedulers.crash(name)
+        return f"{name} with its tasks"
+
+    def linger(self, _):
+        """Long enough for leases to be given up, and for masters to be replaced."""
+        self.cluster.sleep(self._rng.uniform(5, 15))
+
+    def cancel(self, name):
+        if self.jobs:
+            self.cancelled.add(job := self._rng.choice(sorted(self.jobs)))
+            self.cluster.schedulers.ask(name, local.CancelJob(job), lambda reply: None)
+            return job
+        return None
+
+    def watch(self, name):
+        for job in self.jobs:
+
+            def answered(reply, job=job):
+                if isinstance(reply, Result) and "data" in reply.data:
+                    self.shown.setdefault(job, []).append(reply.data["data"])
+
+            self.cluster.schedulers.ask(name, local.Follow(job, 0), answered)
+        return f"through {name}"
+
+    def wipe(self, name):
+        # A job that a lone member took, with a warning, goes with that member's disk.
+        if self._wipes < self.wipes_max and all(
+            len(post.disk.records[job].job.holders) == 3
+            for post in [self.cluster.posts[name]]
+            for job in post.disk.records
+        ):
+            self.cluster.posts[name].disk = Disk()
+            return super().wipe(name)
+        return None
+
+    def _check_whole(self):
+        cluster = self.cluster
+        self.mended_in = cluster.periods_until(cluster.is_one_tree)
+        cluster.sleep(25)
+        for job, (plan, _) in list(self.jobs.items()):
+            self._check_job(job, plan)
+        # Jobs whose submitters heard nothing may run too.
+        cluster.seconds_until(lambda: not cluster.leases(), FINISHING_S)
+
+    def _check_job(self, job, plan):
+        cluster = self.cluster
+        found, items = cluster.finish(job, FINISHING_S), cluster.items(job)
+        results = [item.ended for item in items if isinstance(item, journal.Counted)]
+        counted = Counter(each.task for each in results)
+        assert set(counted.values()) <= {1}, f"a task of {job} has several results"
+        assert found["succeeded"] == sum(each.succeeded for each in results), found
+        assert found["succeeded"] + found["failed"] == len(results), found
+        if found["state"] == "cancelled":
+            assert job in self.cancelled
+        elif not (plan.need.together and found["failed"]):
+            assert sorted(counted) == list(range(plan.tasks)), f"a task of {job} has no result"
+        printed = Counter(i[:2] for i in items if isinstance(i, journal.Printed))
+        for each in results:
+            assert not each.succeeded or printed[each[:2]] == 1, "output is lost or repeated"
+        final = cluster.request(local.Follow(job, 0))["data"]
+        assert all(final.startswith(data) for data in self.shown.get(job, ())), "a result changed"
+
+
+if __name__ == "__main__":
+    main(JobSchedule, __doc__, __spec__.name)

@@ -1,0 +1,145 @@
+"""A simulated cluster with jobs on, and the checks that must hold after every step."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from rackbank.hierarchy.wire.requests import Problem
+from rackbank.scheduling.jobs import journal
+from rackbank.scheduling.node.shift import Command
+from rackbank.scheduling.resources import NOTHING, Size
+from rackbank.scheduling.wire import local
+from rackbank.scheduling.wire.jobs import Plan
+from rackbank.scheduling.wire.leases import Need
+from rackbank.sims.jobs.driver import USER, Schedulers, usual_supply
+from rackbank.sims.jobs.runner import Conduct
+from tests.simulated import PERIOD, POLICY, Simulated
+
+G = 1 << 30
+JOBS_ON = "[jobs]\nenabled = true\n"
+
+
+class Refused(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Start:
+    at: float
+    owner: str
+    task: int
+    node: str
+
+
+def need(service_class="a", cpus=1, memory=G, **fields):
+    return Need(service_class, Size(round(1000 * cpus), memory), **fields)
+
+
+def command(seconds, time_limit_s=None):
+    return Command((b"sleep", str(seconds).encode()), {}, b"/", time_limit_s)
+
+
+class JobCluster(Simulated):
+    def __init__(self, layout, policy=POLICY, *, jobs="", supply=usual_supply, **options):
+        super().__init__(layout, f"{policy}\n{JOBS_ON}{jobs}", **{"sealed": False} | options)
+        self.starts = []
+        self.code_of = lambda start: 0
+        self.schedulers = Schedulers(self.world, self.members, supply, self._script)
+        self.schedulers.after_step = self._check
+        self.posts = self.schedulers.posts
+        self.sleep(4)
+
+    def _script(self, booking, task, command):
+        self.starts.append(start := Start(self.now, booking.lease.owner, task, booking.lease.node))
+        return Conduct(float(command.argv[-1]), self.code_of(start), b"%d\n" % task)
+
+    def _check(self, post):
+        taken = NOTHING
+        for runner in post.runners.values():
+            taken = taken.plus(runner.booking.lease.size)
+        assert taken.fits(post.scheduler.ledger.supply.capacity), "a node is overbooked"
+
+    def sleep(self, seconds):
+        self.run(seconds / PERIOD)
+
+    def seconds_until(self, condition, limit=120):
+        return PERIOD * self.periods_until(condition, limit / PERIOD)
+
+    def request(self, request, via=None, user=USER):
+        replies = []
+        self.schedulers.ask(via or self.running()[-1], request, replies.append, user)
+        self.seconds_until(lambda: replies)
+        if isinstance(replies[0], Problem):
+            raise Refused(replies[0].text)
+        return replies[0].data
+
+    def submit(self, wanted, tasks=1, seconds=1000, *, user=USER, time_limit_s=None, **fields):
+        plan = Plan("sleep", wanted, command(seconds, time_limit_s), tasks, **fields)
+        return self.request(local.Submit(plan), user=user)["id"]
+
+    def job(self, job):
+        while "job" not in (reply := self.request(local.Follow(job))):
+            self.sleep(1)
+        return reply["job"]
+
+    def finish(self, job, limit=300):
+        deadline = self.now + limit
+        while (found := self.job(job))["state"] in ("waiting", "running"):
+            assert self.now < deadline, found
+            self.sleep(0.25)
+        return found
+
+    def items(self, job):
+        """What the job's journal holds, as a user would read it."""
+        offset, items = 0, []
+        while True:
+            reply = self.request(local.Follow(job, offset))
+            entries = (entry for _, entry in journal.entries(reply["data"]))
+            items += [i for each in entries if isinstance(each, journal.Heard) for i in each.items]
+            if (offset := offset + len(reply["data"])) >= reply["committed"]:
+                return items
+
+    def leases(self, owner=None):
+        booked = (r.booking.lease for post in self.posts.values() for r in post.runners.values())
+        return [lease for lease in booked if owner in (None, lease.owner)]
+
+    def by_class(self):
+        return Counter(lease.service_class for lease in self.leases())
+
+    def nodes_of(self, owner):
+        return sorted(lease.node for lease in self.leases(owner))
+
+    def times_started(self, job):
+        return Counter(start.task for start in self.starts if start.owner == job)
+
+
+class Program:
+    """A user's own master or framework, which polls by itself until it is told to hang."""
+
+    def __init__(self, cluster, wanted, count, *, via=None, lifetime_s=30, is_framework=False):
+        self._cluster, self._via = cluster, via or cluster.running()[-1]
+        self._token = f"{cluster.world.rng(str(cluster.now)).getrandbits(64):016x}"
+        self.owner = f"{USER.uid}-{self._token}"
+        self.notices, self.state, self.hangs = [], {"offers": []}, False
+        cluster.request(
+            local.Open(self._token, 1, wanted, count, lifetime_s, is_framework), self._via
+        )
+        self._poll()
+
+    def _poll(self):
+        poll = local.Poll(self._token, len(self.notices))
+        self._cluster.schedulers.ask(self._via, poll, self._hear)
+
+    def _hear(self, reply):
+        if not self.hangs and "unknown" not in reply.data:
+            self.state = reply.data
+            self.notices += reply.data["notices"]
+            self._poll()
+
+    def steer(self, **fields):
+        self._cluster.request(local.Steer(self._token, **fields), self._via)
+
+    def noticed(self, kind):
+        return [notice for notice in self.notices if notice["kind"] == kind]
+
+    def offered(self):
+        return sorted(offer["node"] for offer in self.state["offers"])
