@@ -68,7 +68,7 @@ class Lease:
         self.ended: str | None = None
         """Why it is over, once it is."""
         self.is_recalled = False
-        """Whether another request waits for its node. Release it once its task has ended."""
+        """Whether its node is wanted, or takes no more work. Release it once its task has ended."""
         self.is_preempted = False
         self._owner, self._size, self._wanted_size = owner, size, size
         self._task: Task | None = None

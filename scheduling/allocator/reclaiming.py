@@ -168,6 +168,9 @@ class Reclaimer:
                 for part in node.parts.values():
                     if part.lease.owner != request.owner:
                         recalled.setdefault(part.lease.owner, []).append(part.lease.id)
+        for node in (each for each in self._pool.nodes.values() if each.stock.closed):
+            for part in node.parts.values():
+                recalled.setdefault(part.lease.owner, []).append(part.lease.id)
         for request in requests:
             request.recalled = tuple(recalled.get(request.owner, ()))
 

@@ -17,7 +17,7 @@ def start_work(cleanup, name, *flags, prefix=()):
     cleanup.callback(child.wait)
     cleanup.callback(child.kill)
     assert os.WIFSTOPPED(os.waitpid(child.pid, os.WUNTRACED)[1]), "exec failed"
-    assert cgroup_of(child.pid).name == f"class-{name}"
+    assert f"class-{name}" in cgroup_of(child.pid).parts[-2:]
     return child
 
 

@@ -107,6 +107,14 @@ def test_a_node_that_fails_its_health_check_takes_no_work_and_keeps_what_it_has(
     assert cluster.finish(second, limit=3)["state"] == "succeeded"
 
 
+def test_a_job_leaves_an_unhealthy_node_between_tasks(cluster):
+    job = cluster.submit(need(), 1000, seconds=1)
+    cluster.sleep(1)
+    cluster.schedulers.deliver(cluster.posts["r1n1"], HealthChecked("its fan has stopped"))
+    cluster.seconds_until(lambda: "r1n1" not in cluster.nodes_of(job), limit=2)
+    assert set(cluster.times_started(job).values()) == {1}
+
+
 @pytest.mark.parametrize(
     ("wanted", "tasks", "words"),
     [
