@@ -12,15 +12,17 @@ from rackbank.sims.cluster.machine import Flaws
 from rackbank.sims.cluster.network import Conditions
 from rackbank.sims.cluster.world import World
 from rackbank.sims.extras import require
+from rackbank.sims.jobs.workload import Fate, Workload, policy_with_jobs
 from rackbank.sims.judging import ideal_for
 from rackbank.sims.members.driver import Members
 from rackbank.sims.rivals.static import Static
 from rackbank.sims.rivals.stride import Stride
 from rackbank.sims.scenario.faults import strike
-from rackbank.sims.scenario.reading import Scenario
+from rackbank.sims.scenario.reading import STEPS_PER_PERIOD, Scenario
 from rackbank.sims.scenario.tables import Fault
 from rackbank.sims.scenario.workloads import Change, changes_of
 from rackbank.topology.bulk import rare_collections
+from rackbank.topology.inputs import BadInput
 
 Builder = Callable[[World, Scenario], Algorithm]
 
@@ -59,15 +61,19 @@ class Outcome:
     incidents: list[Incident] = field(default_factory=list)
     changed_at: list[float] = field(default_factory=list)
     """When the load changed."""
+    jobs: list[Fate] = field(default_factory=list)
     busiest: Traffic = Traffic("", 0.0, 0.0)
+
+
+def _members(world: World, scenario: Scenario) -> Members:
+    text = (policy_with_jobs if scenario.file.submit else shares_as_toml)(scenario.policy)
+    return Members(world, text, scenario.timing, sealed=scenario.file.network.sealed)
 
 
 def builder_of(algorithm: str) -> Builder:
     """Raises at once if the algorithm can't run here."""
     if algorithm == "banking":
-        return lambda world, s: Members(
-            world, shares_as_toml(s.policy), s.timing, sealed=s.file.network.sealed
-        )
+        return _members
     if algorithm in ("static", "stride"):
         rival = Static if algorithm == "static" else Stride
         return lambda world, s: rival(world, s.policy, s.timing)
@@ -115,6 +121,14 @@ class Run:
         for name in scenario.sites:
             self.algorithm.start(name)
         self._await_change()
+        if file.submit:
+            if not isinstance(self.algorithm, Members):
+                raise BadInput(
+                    "only banking can run a scenario's jobs; leave out [[submit]], or the rest"
+                )
+            step_s = file.period / STEPS_PER_PERIOD
+            workload = Workload(world, self.algorithm, file.submit, step_s, self._change_load)
+            self.outcome.jobs = workload.fates
         for fault in file.faults:
             world.clock.at(fault.at, self._strike, fault)
 
@@ -144,7 +158,11 @@ class Run:
 
     def _await_change(self) -> None:
         if group := next(self._changes, None):
-            self.world.clock.at(round(group[0], 9), self._change_load, list(group[1]))
+            self.world.clock.at(round(group[0], 9), self._on_change, list(group[1]))
+
+    def _on_change(self, changes: list[Change]) -> None:
+        self._change_load(changes)
+        self._await_change()
 
     def _change_load(self, changes: list[Change]) -> None:
         now, hosts = self.world.clock.now, self.world.hosts
@@ -160,7 +178,6 @@ class Run:
         nodes_now = [(hosts[name].machine.cpus, each) for name, each in self._demand.items()]
         self._ideal = ideal_for(self._scenario.policy, nodes_now)
         self.outcome.changed_at.append(now)
-        self._await_change()
 
     def _accrue_ideal(self) -> None:
         elapsed, self._ideal_at = self.world.clock.now - self._ideal_at, self.world.clock.now

@@ -107,4 +107,4 @@ def as_json(outcome: Outcome) -> dict[str, Any]:
         ],
         "faults": [asdict(incident) for incident in outcome.incidents],
         "summary": tidy(asdict(summarise(outcome))),
-    }
+    } | ({"jobs": [fate.as_json() for fate in outcome.jobs]} if outcome.jobs else {})

@@ -177,6 +177,8 @@ def shares_as_toml(policy: Policy) -> str:
                 )
         if each.node_min is not None:
             lines.append(f"node_min = {percentage(each.node_min)}")
+        if each.preempt_after is not None:
+            lines.append(f"preempt_after = {each.preempt_after!r}")
     return "\n".join(lines) + "\n"
 
 

@@ -129,3 +129,22 @@ def _print_summaries(scenario: "Scenario", outcomes: dict[str, "Outcome"]) -> No
     ]
     rows = [[figure, *(column[figure] for column in columns)] for figure in columns[0]]
     print_table(["OVER THE RUN", *outcomes], rows, "<" + ">" * len(outcomes))
+    if first.jobs:
+        click.echo()
+        _print_jobs(first)
+
+
+def _print_jobs(outcome: "Outcome") -> None:
+    rows = [
+        [
+            job.service_class,
+            f"{job.succeeded:,}/{job.tasks:,}",
+            f"{job.attempts:,}",
+            *("-" if t is None else f"{t:.1f}" for t in (job.submitted, job.started, job.finished)),
+            job.state,
+            job.reason,
+        ]
+        for job in outcome.jobs
+    ]
+    header = ["JOB IN", "DONE", "ATTEMPTS", "SUBMITTED", "STARTED", "FINISHED", "STATE", "WHY"]
+    print_table(header, rows, "<>>>>><<")

@@ -74,7 +74,7 @@ class Schedulers:
         self._ids = itertools.count(1)
         self.logged: Counter[str] = Counter()
         self.after_step: Callable[[Post], None] | None = None
-        members.on_start, members.on_end = self._start, self._end
+        members.on_start, members.on_end, members.on_wipe = self._start, self._end, self._wipe
         for agent in members.agents.values():
             if agent.member:
                 self._start(agent)
@@ -128,6 +128,9 @@ class Schedulers:
         post.scheduler, post.held, post.inbox = None, [], {}
         for runner in post.runners.values():
             runner.has_agent = False
+
+    def _wipe(self, agent: Agent) -> None:
+        self.posts[agent.host.name].disk = Disk()
 
     def _perform(self, post: Post, effect: events.Effect) -> None:
         match effect:

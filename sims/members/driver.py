@@ -54,6 +54,7 @@ class Members:
         self.after_step: Callable[[Agent], None] | None = None
         """Called each time that a member has handled an event."""
         self.on_start: Callable[[Agent], None] | None = None
+        self.on_wipe: Callable[[Agent], None] | None = None
         self.on_end: Callable[[Agent], None] | None = None
 
     def sign(self, kind: str, version: int, text: str, parents: tuple[int, ...] = ()) -> Document:
@@ -105,6 +106,8 @@ class Members:
         agent = self.agents[name]
         agent.documents, agent.memory, agent.holdings = (), NO_MEMORY, NO_HOLDINGS
         agent.happenings = ()
+        if self.on_wipe:
+            self.on_wipe(agent)
 
     def pause(self, name: str, seconds: float) -> None:
         agent = self.agents[name]

@@ -60,7 +60,7 @@ class Scenario:
         end_s = self.periods * self.file.period
         return self.topology_warnings + [
             f"{key_path(kind, index, 'at')}: {table.at:g} is not before the end, so it does nothing"
-            for kind in (*LOADS, "faults")
+            for kind in (*LOADS, "submit", "faults")
             for index, table in enumerate(getattr(self.file, kind))
             if table.at >= end_s
         ]
@@ -113,6 +113,9 @@ class _Reader:
         for kind in LOADS:
             for index, load in enumerate(getattr(file, kind)):
                 self._check_load(kind, index, load, policy)
+        for index, submission in enumerate(file.submit):
+            with self._at("submit", index, "class"):
+                policy.require_leaf(submission.service_class)
         known = {domain for site in set(self._sites.values()) for domain in domains(site.location)}
         known.update(d for fault in file.faults if fault.location for d in domains(fault.location))
         for index, fault in enumerate(file.faults):

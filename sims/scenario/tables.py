@@ -7,7 +7,9 @@ from pydantic import Field, model_validator
 
 from rackbank.banking.policy.file import ClassTable
 from rackbank.banking.policy.validation import Rate, Table, checked_by
+from rackbank.scheduling.limits import TASKS_MAX, UNFINISHED_JOBS_PER_USER_MAX
 from rackbank.topology.location import DEFAULT_LOCATION, parse_location
+from rackbank.topology.sizes import parse_size
 
 ACTIONS = "kill", "stop", "restart", "wipe", "pause", "partition", "cut", "loss", "heal"
 
@@ -73,6 +75,21 @@ class Trace(Placed):
     scale: float = Field(default=1.0, gt=0, le=1e6)
 
 
+def _size(text: str) -> str:
+    parse_size(text)
+    return text
+
+
+class Submission(Table):
+    at: Moment = 0.0
+    service_class: str = Field(alias="class")
+    tasks: int = Field(default=1, ge=1, le=TASKS_MAX)
+    seconds: Seconds
+    cpus: float | None = Field(default=None, ge=0.001, le=1e6)
+    memory: Annotated[str, checked_by(_size)] | None = None
+    together: bool = False
+
+
 class Network(Table):
     loss: Part = 0.0
     duplicate: Part = 0.0
@@ -131,6 +148,7 @@ class ScenarioFile(Table):
     shifts: list[Shifts] = Field(default_factory=list)
     bursts: list[Bursts] = Field(default_factory=list)
     traces: list[Trace] = Field(default_factory=list)
+    submit: list[Submission] = Field(default_factory=list, max_length=UNFINISHED_JOBS_PER_USER_MAX)
     network: Network = Field(default_factory=Network)
     machines: Machines = Field(default_factory=Machines)
     faults: list[Fault] = Field(default_factory=list)

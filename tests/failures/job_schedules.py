@@ -13,7 +13,6 @@ from rackbank.hierarchy.wire.local import Result
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.wire import local
 from rackbank.scheduling.wire.jobs import Plan
-from rackbank.sims.jobs.disk import Disk
 from tests.failures.schedules import Schedule, main
 from tests.scheduling.cluster import JOBS_ON, G, JobCluster, command, need
 
@@ -101,7 +100,6 @@ class JobSchedule(Schedule):
             for post in [self.cluster.posts[name]]
             for job in post.disk.records
         ):
-            self.cluster.posts[name].disk = Disk()
             return super().wipe(name)
         return None
 

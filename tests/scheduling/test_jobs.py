@@ -9,7 +9,6 @@ from rackbank.scheduling.jobs.replica import common_length
 from rackbank.scheduling.node.shift import Ended
 from rackbank.scheduling.wire import local
 from rackbank.scheduling.wire.leases import User
-from rackbank.sims.jobs.disk import Disk
 from tests.scheduling.cluster import JobCluster, Refused, need
 from tests.simulated import racks
 
@@ -115,7 +114,7 @@ def test_a_job_outlives_a_power_cut(cluster):
 def test_a_holder_that_lost_its_disk_is_given_the_job_again(cluster):
     job, found = midway(cluster, 400)
     name = next(each for each in found["holders"] if each != found["master"])
-    cluster.posts[name].disk = Disk()
+    cluster.members.wipe(name)
     cluster.members.start(name)
     cluster.sleep(8)
     cluster.schedulers.crash(found["master"])

@@ -48,4 +48,5 @@ def check_jobs(cleanup):
     assert (
         "ran out of memory" in as_user("run", "--class=web", "--memory=32M", *HOG, expect=1).stderr
     )
+    assert work.poll() is None, "systemd stopped the scope"
     assert cgroup_of(start_work(cleanup, "web").pid) == lease.parent / "exec"

@@ -1,0 +1,91 @@
+"""Lease decisions a second, with 10,000 simulated nodes.
+
+Every node runs the real member and scheduler, and every message is encoded and decoded. The root's
+time is all that its scheduler does, with its part of the codec, by this machine's clock.
+"""
+
+import gc
+import time
+
+from rackbank.hierarchy.context import Timing
+from rackbank.hierarchy.wire.local import Result
+from rackbank.scheduling import events
+from rackbank.scheduling.node.shift import Command
+from rackbank.scheduling.resources import Size
+from rackbank.scheduling.wire.jobs import Plan
+from rackbank.scheduling.wire.leases import Book, Need
+from rackbank.scheduling.wire.links import MESSAGES
+from rackbank.scheduling.wire.local import Submit
+from rackbank.sims.cluster.machine import Flaws
+from rackbank.sims.cluster.network import Conditions
+from rackbank.sims.cluster.world import World
+from rackbank.sims.jobs.driver import Schedulers
+from rackbank.sims.members.driver import Members
+
+ROWS, RACKS, NODES, CPUS = 10, 25, 40, 4
+CLASSES, JOBS, TASKS = 20, 200, 400
+G = 1 << 30
+
+
+class Meter:
+    """Stands between the root's scheduler and its driver."""
+
+    def __init__(self, scheduler) -> None:
+        self.seconds, self.longest_s, self.decisions = 0.0, 0.0, 0
+        self._handle, scheduler.handle = scheduler.handle, self.handle
+
+    def handle(self, now, event):
+        arrived = event.messages if isinstance(event, events.Received) else ()
+        payloads = [MESSAGES.encode(message) for message in arrived]
+        began = time.perf_counter()
+        for payload in payloads:
+            MESSAGES.decode(payload)
+        effects = self._handle(now, event)
+        sent = [m for each in effects if isinstance(each, events.Send) for m in each.messages]
+        for message in sent:
+            MESSAGES.encode(message)
+        taken_s = time.perf_counter() - began
+        self.seconds, self.longest_s = self.seconds + taken_s, max(self.longest_s, taken_s)
+        self.decisions += sum(isinstance(message, Book) for message in sent)
+        return effects
+
+
+def measure() -> None:
+    world = World(1, Conditions(jitter_s=0.0001), Flaws())
+    for index in range(ROWS * RACKS * NODES):
+        world.add(f"n{index}", f"/w{index // (RACKS * NODES)}/r{index // NODES}", CPUS)
+    policy = "".join(f"[classes.c{i}]\nshare = {i + 1}\n" for i in range(CLASSES))
+    members = Members(world, policy + "[jobs]\nenabled = true\n", Timing())
+    gc.disable()  # Or the root would be charged for searching 10,000 members' objects.
+    for name in world.hosts:
+        members.start(name)
+    world.clock.run_until(3)
+    schedulers = Schedulers(world, members)
+    world.clock.run_until(6)
+    (root,) = members.holders("/")
+    meter, ids, rng = Meter(schedulers.posts[root].scheduler), [], world.rng("jobs")
+    for index in range(JOBS):
+        size = Size(rng.choice([500, 1000, 2000]), rng.choice([1, 2, 6]) * G)
+        places = (f"/w{(rack := rng.randrange(ROWS * RACKS)) // RACKS}/r{rack}",) * (index % 2)
+        command = Command((b"sleep", b"%d" % rng.randint(2, 4)), {}, b"/")
+        plan = Plan("sleep", Need(f"c{index % CLASSES}", size, places), command, TASKS)
+        schedulers.ask(f"n{index * 50}", Submit(plan), ids.append)
+    began, began_at, peak = time.perf_counter(), world.clock.now, 0
+    while peak == 0 or any(post.scheduler.holder.masters for post in schedulers.posts.values()):
+        world.clock.run_until(world.clock.now + 1)
+        peak = max(peak, sum(len(post.runners) for post in schedulers.posts.values()))
+    assert all(isinstance(each, Result) for each in ids), ids
+    finished = {
+        job: replica.progress.succeeded
+        for post in schedulers.posts.values()
+        for job, replica in post.scheduler.holder.finished.items()
+    }
+    assert sum(finished.values()) == JOBS * TASKS
+    print(
+        f"{len(world.hosts):,} nodes, {JOBS} jobs of {TASKS} tasks in {CLASSES} classes; "
+        f"{peak:,} leases at once; {world.clock.now - began_at:.0f} simulated s, in "
+        f"{time.perf_counter() - began:.0f} s\n"
+        f"the root: {meter.decisions:,} decisions in {meter.seconds:.2f} s, or "
+        f"{meter.decisions / meter.seconds:,.0f} a second; "
+        f"its longest step {meter.longest_s * 1e3:.0f} ms"
+    )

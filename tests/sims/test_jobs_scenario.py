@@ -1,0 +1,34 @@
+import os
+
+import pytest
+
+from tests.real import as_json, rackbank
+
+ONE_NODE = """
+duration = 20
+[classes.a]
+preempt_after = 1
+[classes.b]
+[[nodes]]
+names = "n1"
+cpus = 2
+"""
+
+
+def test_jobs_become_load_and_finish_although_the_root_dies():
+    runs = [rackbank("sim", "jobs", "--json", env=os.environ | {"PYTHONHASHSEED": s}) for s in "12"]
+    assert runs[0].stdout == runs[1].stdout
+    played = as_json("sim", "jobs")
+    assert [job["state"] for job in played["jobs"]] == ["succeeded"] * 3
+    usage = next(each["usage"] for each in played["samples"] if each["t"] == 18)
+    assert usage == pytest.approx({"web": 0, "batch": 36, "research": 12}, abs=2)
+
+
+def test_preemption_and_refusals_are_played(tmp_path):
+    jobs = [("b", 0, "tasks = 2"), ("a", 5, ""), ("a", 5, "cpus = 3")]
+    tables = (f'[[submit]]\nclass = "{c}"\nat = {at}\nseconds = 99\n{key}\n' for c, at, key in jobs)
+    (path := tmp_path / "s.toml").write_text(ONE_NODE + "".join(tables))
+    _, eager, large = as_json("sim", path)["jobs"]
+    assert 6 < eager["started"] < 8
+    assert (large["state"], large["reason"][:21]) == ("refused", "no node can ever hold")
+    assert "only banking" in rackbank("sim", path, "--algorithm=static", expect=2).stderr
