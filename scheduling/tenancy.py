@@ -156,7 +156,7 @@ class Tenancy:
                 )
                 self.trouble = f"node {slot.lease.node} couldn't start a lease: {message.reason}"
                 self._context.soon(self._send_ask)
-            self._tenant.on_lost(slot, message.outcome, f"on {slot.lease.node}, {message.reason}")
+            self._tenant.on_lost(slot, message.outcome, message.reason)
         self._end_adoption()
 
     def _on_verdict(self, verdict: leases.Verdict) -> None:
@@ -172,6 +172,8 @@ class Tenancy:
             for lease in new:  # A node refused its part, or the root died midway.
                 self._release(lease)
         else:
+            if not self._ask.is_framework:
+                self._more = max(0, self._more - len(new))
             for lease in new:
                 heard = self._heard.pop(lease.id, 0)
                 self.slots[lease.id] = slot = Slot(lease, now, now, heard)
@@ -180,8 +182,9 @@ class Tenancy:
 
     def _on_account(self, slot: Slot, account: leases.Account) -> None:
         slot.heard_at = self._context.now
-        if (account.size, account.evicted) != (slot.lease.size, slot.is_evicted):
-            slot.lease, slot.is_evicted = replace(slot.lease, size=account.size), account.evicted
+        if account.size != slot.lease.size or account.evicted > slot.is_evicted:
+            slot.lease = replace(slot.lease, size=account.size)
+            slot.is_evicted |= account.evicted
             self._tenant.on_change(slot)
         if self._resizes.get(account.lease) == account.size:
             del self._resizes[account.lease]
@@ -200,8 +203,9 @@ class Tenancy:
         elif news := tidings.news[slot.heard - tidings.skipped :]:
             slot.heard += len(news)
             for each in news:
-                if isinstance(each, shift.Ended):
-                    slot.orders.pop(each.attempt, None)
+                if isinstance(each, shift.Ended) and (order := slot.orders.pop(each.attempt, None)):
+                    # The runner remembers an eviction that its restarted agent has forgotten.
+                    slot.is_evicted |= each.outcome == "withdrawn" and order.wish == "run"
             self._tenant.on_news(slot, news)
         if is_first:
             self._announce(slot)

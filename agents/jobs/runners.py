@@ -1,6 +1,7 @@
 """The agent's end of each lease's runner: it starts one, passes words both ways, and clears up."""
 
 import contextlib
+import errno
 import resource
 import socket
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from pydantic import TypeAdapter
 
 from rackbank.agents.folders import short_path
 from rackbank.agents.jobs.premises import Estate, Premises, forget, premises_in
+from rackbank.agents.jobs.runner.family import kill_session
 from rackbank.agents.jobs.runner.tasks import KILL_GRACE_S, count_oom_kills
 from rackbank.agents.jobs.spawning import Spawner
 from rackbank.agents.logs import log
@@ -27,6 +29,7 @@ _TIDINGS_BYTES_MAX = 8 << 20
 _BACKLOG_BYTES_MAX = 8 << 20
 """For a runner that its user has stopped. Instructions are repeated, so more can be dropped."""
 _DESCRIPTORS = 65536
+_SHRINKS_MAX = 20
 
 
 class _Line:
@@ -35,6 +38,8 @@ class _Line:
     def __init__(self, booking: Book) -> None:
         self.booking = booking
         self.premises: Premises | None = None
+        self.pid: int | None = None
+        self.is_over = False
         self.backlog = bytearray()
         self.has_backlog = trio.Event()
         self.scope = trio.CancelScope()
@@ -108,7 +113,10 @@ class Runners:
         else:
             with line.scope, contextlib.suppress(*BROKEN):
                 await self._converse(line)
+        line.is_over = True
         if premises := line.premises:
+            if line.pid and not premises.cgroup:
+                await trio.to_thread.run_sync(kill_session, line.pid)
             if line.ended == events.RunnerEnded(lease) and count_oom_kills(premises.oom_file):
                 line.ended = events.RunnerEnded(lease, "out_of_memory", "its runner was killed too")
             pause_s = 0.001
@@ -143,7 +151,7 @@ class Runners:
         with socket.socket(socket.AF_UNIX) as listener, short_path(draft) as address:
             listener.bind(address)
             listener.listen(4)
-            pid = await self._spawner.spawn(terms, listener)
+            pid = line.pid = await self._spawner.spawn(terms, listener)
         if premises.cgroup:
             await trio.to_thread.run_sync(premises.add, pid)
         else:
@@ -182,15 +190,25 @@ class Runners:
     def _resize(self, line: _Line, lease: Lease) -> None:
         line.booking = replace(line.booking, lease=lease)
         line.say("resize", lease.size.memory)
-        if line.premises:
+        self._nursery.start_soon(self._limit_memory, line)
+
+    async def _limit_memory(self, line: _Line) -> None:
+        """v2 kills to get beneath a lower limit. v1 refuses it, so the runner must kill."""
+        for _ in range(_SHRINKS_MAX):
+            if line.premises is None or line.is_over:
+                return
             line.premises = replace(line.premises, booking=line.booking)
             try:
-                line.premises.limit_memory(lease.size.memory)
+                line.premises.limit_memory(line.booking.lease.size.memory)
                 self._estate.save(line.premises)
+                return
             except OSError as error:
                 reason = f"its memory limit couldn't be changed ({error.strerror})"
-                line.ended = events.RunnerEnded(lease.id, "out_of_memory", reason)
-                line.stop()
+                if error.errno == errno.EBUSY:
+                    line.say("overrun")
+            await trio.sleep(0.1)
+        line.ended = events.RunnerEnded(line.booking.lease.id, "lost", reason)
+        line.stop()
 
 
 def _allow_more_descriptors() -> int:

@@ -47,11 +47,13 @@ class Spawner:
     async def spawn(self, terms: dict[str, object], listener: socket.socket) -> int:
         """The runner's pid. Raises `OSError`."""
         async with self._turn:
+            if self._process and self._process.poll() is not None:
+                self.close()  # It keeps no state, so another will do.
             try:
                 return await self._ask(terms, listener)
-            except OSError:  # It keeps no state, so another will do.
+            except OSError:  # It may have forked, so this listener must never be offered again.
                 self.close()
-                return await self._ask(terms, listener)
+                raise
 
     def close(self) -> None:
         """It ends with its input. Runners go on."""

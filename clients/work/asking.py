@@ -92,15 +92,20 @@ def command_of(
     """By default a task has the caller's environment, directory and umask."""
     if isinstance(argv, str | bytes) or not argv:
         raise BadInput('give the command as a list, such as ["echo", "hi"]; no shell will split it')
-    arguments = tuple(map(os.fsencode, argv))
     given = os.environ if environment is None else environment
-    variables = {os.fsencode(name): os.fsencode(value) for name, value in given.items()}
+    try:
+        arguments = tuple(map(os.fsencode, argv))
+        variables = {os.fsencode(name): os.fsencode(value) for name, value in given.items()}
+    except (TypeError, UnicodeError):
+        raise BadInput("a command's arguments and variables must be text or bytes") from None
     for name in (b"RACKBANK_NODES", b""):  # The first would be that of a job that submits another.
         variables.pop(name, None)
     try:
         folder = os.fsencode(Path(os.fsdecode(directory or ".")).absolute())
     except FileNotFoundError:
         raise BadInput("the current directory has been removed; change to another") from None
+    if directory and b"PWD" in variables:
+        variables[b"PWD"] = folder
     texts = [*arguments, *variables, *variables.values(), folder]
     if any(b"\0" in text for text in texts) or any(b"=" in name for name in variables):
         raise BadInput("no command can be given a null character, or a variable with = in its name")
@@ -140,7 +145,11 @@ def _places(given: str | Iterable[str]) -> list[str]:
     for each in _several(given):
         if each.strip().startswith("/"):
             places += map(parse_location, each.split(","))
-        elif names := expand_hostlist(each):
+        elif each.strip() and (names := expand_hostlist(each)):
             places += map(parse_member_name, names)
+        else:
+            raise BadInput(
+                f"{quoted(each)} names no place; give a hostlist, or a domain such as /r1"
+            )
     whole_number("the number of places", len(places), 0, limits.PLACES_MAX)
     return list(dict.fromkeys(places))

@@ -6,16 +6,17 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from rackbank.clients.work.jobs import Output
 from rackbank.clients.work.leases import Lease, Task
 from rackbank.clients.work.masters import Request
-from rackbank.topology.inputs import RackbankError
+from rackbank.topology.inputs import BadInput, Failure
 
 LOG_BYTES_MAX = 64 << 10
-FALSE_STARTS_MAX = 3
 FALSE_START_S = 20.0
-"""A command that fails this soon, so many times in a row, is given up."""
+"""After a command ends this soon by itself, it rests: for twice as long each time in a row."""
+REST_S_MIN, REST_S_MAX = 0.5, 60.0
 
 _log = logging.getLogger("rackbank")
 
@@ -26,25 +27,24 @@ class _Hand:
     command: Sequence[str]
     environment: Mapping[str, str]
     lease: Lease | None = None
-    false_starts: int = 0
+    is_resting: bool = False
+    rest_s: float = 0.0
+    trouble: str = ""
     log: bytearray = field(default_factory=bytearray)
-
-    @property
-    def is_wanted(self) -> bool:
-        return self.false_starts < FALSE_STARTS_MAX
 
 
 class Crew:
     def __init__(self, request: Request, on_lost: Callable[[str], None]) -> None:
-        self._on_lost = on_lost
-        self._request, self._lock = request, request._session.lock
+        self._request, self._lock, self._on_lost = request, request._session.lock, on_lost
+        self._directory = Path.cwd()
         self._hands: dict[str, _Hand] = {}
-        self._trouble = ""
         threading.Thread(target=self._keep_placing, name="rackbank crew", daemon=True).start()
 
     @property
     def reason(self) -> str:
-        return self._trouble or self._request.reason
+        with self._lock:
+            troubles = (hand.trouble for hand in self._hands.values() if hand.is_resting)
+            return next(troubles, self._request._session.ended or self._request.reason)
 
     def logs(self) -> dict[str, str]:
         with self._lock:
@@ -67,38 +67,61 @@ class Crew:
             self._request.close()
 
     def _rescale(self) -> None:
-        self._request.scale(sum(hand.is_wanted for hand in self._hands.values()))
+        self._request.scale(sum(not hand.is_resting for hand in self._hands.values()))
 
     def _keep_placing(self) -> None:
-        with contextlib.suppress(RackbankError), self._lock:  # It ends when the request does.
+        with contextlib.suppress(Failure), self._lock:  # It ends when the request does.
             while True:
                 self._place(self._request.take())
 
     def _place(self, lease: Lease) -> None:
-        idle = (hand for hand in self._hands.values() if hand.is_wanted and not hand.lease)
+        idle = (hand for hand in self._hands.values() if not (hand.is_resting or hand.lease))
         if (hand := next(idle, None)) is None:
             lease.release(replace=True)
             return
-        hand.lease = lease
-        keep = partial(_keep, hand)
-        task = lease.run(hand.command, environment=hand.environment, on_output=keep, unchecked=True)
-        task.add_done_callback(lambda _: self._on_end(hand, task))
+        try:
+            task = lease.run(
+                hand.command,
+                environment=hand.environment,
+                directory=self._directory,
+                on_output=partial(_keep, hand),
+                unchecked=True,
+            )
+        except BadInput as error:
+            self._rest(hand, f"worker {hand.name} couldn't start: {error}")
+            lease.release(replace=True)
+        else:
+            hand.lease = lease
+            task.add_done_callback(lambda _: self._on_end(hand, task))
 
     def _on_end(self, hand: _Hand, task: Task) -> None:
         result, hand.lease = task.result(), None
-        if self._hands.get(hand.name) is not hand:
+        if self._hands.get(hand.name) is not hand or self._request._session.ended:
             return
         if result.outcome == "lost":
             self._on_lost(hand.name)
-        is_own_fault = result.outcome in ("exited", "not_started", "out_of_memory")
-        is_false_start = is_own_fault and not result.succeeded and result.seconds < FALSE_START_S
-        hand.false_starts = hand.false_starts + 1 if is_false_start else 0
-        if not hand.is_wanted:
-            last = hand.log.decode(errors="replace").strip().rpartition("\n")[2]
-            self._trouble = f"worker {hand.name} on {result.node} {result.text}; {last}"
-            _log.error("%s. It isn't started again.", self._trouble.removesuffix("; "))
-        self._rescale()
+        if result.outcome in ("lost", "preempted") or result.seconds >= FALSE_START_S:
+            hand.rest_s = 0.0
+        else:
+            said = hand.log.decode(errors="replace").strip().rpartition("\n")[2]
+            words = f": {said}" if said and result.outcome == "exited" and result.code else ""
+            self._rest(hand, f"worker {hand.name} on {result.node} {result.text}{words}")
         task.lease.release(replace=True)
+
+    def _rest(self, hand: _Hand, trouble: str) -> None:
+        def wake() -> None:
+            with self._lock:
+                hand.is_resting = False
+                self._rescale()
+
+        if hand.rest_s:
+            _log.warning("%s; it will be started again", trouble)
+        hand.rest_s = min(max(REST_S_MIN, 2 * hand.rest_s), REST_S_MAX)
+        hand.is_resting, hand.trouble = True, trouble
+        self._rescale()
+        timer = threading.Timer(hand.rest_s, wake)
+        timer.daemon = True
+        timer.start()
 
 
 def _keep(hand: _Hand, output: Output) -> None:

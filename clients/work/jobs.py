@@ -20,6 +20,8 @@ FINAL = ("succeeded", "failed", "cancelled")
 AGENTLESS_S = 120.0
 """How long a follower waits for this machine's agent to come back."""
 _POLL_S = 0.05
+_HELD_S = 3.0
+"""The longest that a holder keeps a question open while nothing changes."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ class Jobs:
     ) -> Json:
         """Returns the job once it has finished, however; or raises `TimeoutError`."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        for reply in self._replies(job, None, follow=True):
+        for reply in self._replies(job, None, follow=True, until=deadline):
             if progress:
                 progress(reply["job"])
             if reply["job"]["state"] in FINAL:
@@ -153,12 +155,14 @@ class Jobs:
         """Returns the job once its tasks have ended. One that had finished stays as it was."""
         return ask_about_jobs(self.folder, "CancelJob", job=_parse_id(job))
 
-    def _replies(self, job: str, offset: int | None, *, follow: bool) -> Iterator[Json]:
+    def _replies(
+        self, job: str, offset: int | None, *, follow: bool, until: float = math.inf
+    ) -> Iterator[Json]:
         job, last, answered_at = _parse_id(job), None, time.monotonic()
         while True:
             asked_at = time.monotonic()
             try:
-                wait = follow and last is not None
+                wait = follow and last is not None and asked_at + _HELD_S < until
                 reply = ask_about_jobs(self.folder, "Follow", job=job, offset=offset, wait=wait)
             except Failure:
                 if not (follow and last) or time.monotonic() - answered_at > AGENTLESS_S:
@@ -178,7 +182,7 @@ class Jobs:
             if offset is None or offset >= reply["committed"]:
                 if not follow or last["state"] in FINAL:
                     return
-                if last["tasks"] - last["succeeded"] - last["failed"] > last["running"] > 0:
+                if (last["waiting"] and last["running"]) or asked_at + _HELD_S >= until:
                     time.sleep(max(0.0, asked_at + _POLL_S - time.monotonic()))
 
 
@@ -191,7 +195,7 @@ def _shown(item: journal.Item, node: str) -> Output | Result:
 
 
 def _parse_id(text: str) -> str:
-    if not re.fullmatch(r"[0-9a-f]{10}", job := text.strip().lower()):
+    if not re.fullmatch(r"[0-9a-f]{10}", job := str(text).strip().lower()):
         raise BadInput(f"{quoted(text)} is not a job's id; `rackbank jobs` lists them")
     return job
 

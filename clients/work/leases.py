@@ -194,7 +194,8 @@ class Owner:
     def _release(self, lease: Lease, *, replace: bool) -> None:
         with self._session.lock:
             if self._leases.pop(lease.id, None):
-                self._count = max(0, self._count - (not replace and not self._is_framework))
+                if not (replace or self._is_framework) and self._count > len(self._leases):
+                    self._count -= 1
                 self._released.append(lease.id)
                 self._session.steer(releases=[lease.id], count=self._count)
                 lease._end("killed", "it was released")

@@ -42,6 +42,8 @@ class Session:
     def steer(self, **fields: object) -> None:
         """If the member is away, the listener's wishes are sent when it is back."""
         with self.lock:
+            if self.ended:
+                return
             try:
                 self._is_in_doubt |= bool(self._ask("Steer", **fields))
             except Failure:
@@ -75,6 +77,12 @@ class Session:
         self._terms["need"]["size"], self._handled = self.size, 0
 
     def _listen(self) -> None:
+        try:
+            self._keep_polling()
+        except BaseException as error:  # Or whoever waits on it would wait for ever.
+            self.close(f"the thread that renews its leases failed: {error!r}")
+
+    def _keep_polling(self) -> None:
         heard_at = time.monotonic()
         while self.ended is None:
             try:

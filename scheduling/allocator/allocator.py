@@ -15,11 +15,12 @@ from rackbank.scheduling.allocator.directory import Directory
 from rackbank.scheduling.allocator.fairness import Queue, headroom
 from rackbank.scheduling.allocator.offering import Offers
 from rackbank.scheduling.allocator.pool import Node, Pool
-from rackbank.scheduling.allocator.reclaiming import Reclaimer, bid_of
+from rackbank.scheduling.allocator.reclaiming import Reclaimer
 from rackbank.scheduling.allocator.requests import Request
 from rackbank.scheduling.context import INSTANT_S, Context
 from rackbank.scheduling.resources import MEMORY_MIN
 from rackbank.scheduling.wire import jobs, leases
+from rackbank.scheduling.wire.leases import TEXT_CHARS_MAX
 from rackbank.scheduling.wire.links import AskedOfRoot, Reply, ToAllocator
 from rackbank.topology.inputs import BadInput, RackbankError
 
@@ -120,7 +121,7 @@ class Allocator:
         """Whether it got to the end."""
         pool, policy = self.pool, self._context.policy
         waiting = (r for r in self._waiting if r.ask.need.service_class in policy.leaves)
-        bids = (bid_of(request) for request in waiting if request.outstanding)
+        bids = (request.bid for request in waiting if request.outstanding)
         queue = Queue(policy, pool.total, pool.used, pool.owned_size, bids)
         nodes_for: dict[Request, Iterator[Node]] = {}
         left = BOOKINGS_PER_PASS
@@ -151,8 +152,7 @@ class Allocator:
                     request, node, self._bookings.new_lease(request, node, need.size)
                 )
         if nodes and not (request.is_preempting and request.outstanding):
-            request.unreserve()
-            request.reserved_until, request.reservations, request.short_since = 0.0, 0, math.inf
+            request.end_waiting()
         return len(nodes)
 
     def _resize(self, request: Request) -> None:
@@ -235,7 +235,7 @@ class Allocator:
             untold = tuple(lease for lease in each.untold if lease.id in each.unseen)
             offers, refused = tuple(each.offers.values()), tuple(each.refused)
             each.untold, each.refused = [], []
-            reason = each.reason if each.outstanding or each.objection else ""
+            reason = each.reason[:TEXT_CHARS_MAX] if each.outstanding or each.objection else ""
             verdict = leases.Verdict(
                 each.owner, untold, each.due, each.recalled, offers, refused, reason, self._warm()
             )

@@ -2,7 +2,7 @@
 
 At each level the next lease goes to the class whose dominant share is least for its `share`, and
 within a leaf, to the request whose dominant share is least. Classes below their `min` come first,
-those with a share of 0 come last, and the oldest request breaks a tie.
+those with a share of 0 come last, and ties go to the greater share, then to the oldest request.
 """
 
 import heapq
@@ -16,13 +16,16 @@ from rackbank.scheduling.resources import NOTHING, Size, millicores_of
 _STEPS = 1000
 """Fair shares are worked out to about one part in this many."""
 
-_Rank = tuple[int, float, float, str]
+_PROMOTED, _BELOW_MIN, _ORDINARY, _SPARE = range(4)
+_Rank = tuple[int, float, float, float, str]
 
 
 class Bid(NamedTuple):
     owner: str
     service_class: str
     born_at: float
+    is_promoted: bool = False
+    """Its first lease comes before all others."""
 
 
 class Queue:
@@ -67,16 +70,20 @@ class Queue:
             rank = self._rank_of_class(name) if heap and name != TOP else None
 
     def _rank_of_bid(self, bid: Bid) -> _Rank:
-        return 0, self._owned.get(bid.owner, NOTHING).share_of(self._total), bid.born_at, bid.owner
+        share = self._owned.get(bid.owner, NOTHING).share_of(self._total)
+        tier = _PROMOTED if bid.is_promoted and not share else _ORDINARY
+        return tier, share, 0.0, bid.born_at, bid.owner
 
     def _rank_of_class(self, name: str) -> _Rank:
         used, stated = self._used.get(name, NOTHING), self._policy.classes[name]
-        born_at = self._heaps[name][0][2]
-        if stated.min and (floor := 1000 * stated.floor(self._total.millicores / 1000)):  # noqa: SIM102
-            if used.millicores < floor:
-                return 0, used.millicores / floor, born_at, name
-        share = round(used.share_of(self._total) / self._policy.part[name], 12)
-        return 1 if stated.share else 2, share, born_at, name
+        tier, _, _, born_at, _ = self._heaps[name][0]
+        part, floor = self._policy.part[name], 1000 * stated.floor(self._total.millicores / 1000)
+        if tier == _PROMOTED:
+            return tier, 0.0, 0.0, born_at, name
+        if used.millicores < floor:
+            return _BELOW_MIN, used.millicores / floor, -part, born_at, name
+        share = round(used.share_of(self._total) / part, 12)
+        return _ORDINARY if stated.share else _SPARE, share, -part, born_at, name
 
 
 def headroom(policy: Policy, name: str, total: Size, used: Mapping[str, Size]) -> float:
@@ -102,9 +109,10 @@ def fair_counts(
 ) -> tuple[dict[str, int], list[str]]:
     """The leases that each owner would have if all were handed out afresh, on one great node.
 
-    With them come the owners that would get none for their size, while smaller ones went on.
+    With them come the owners that would get none for want of room, although smaller ones went on
+    or their whole class went without.
     """
-    too_large: list[str] = []
+    too_large: list[Bid] = []
     overtaken = 0
     used: dict[str, Size] = {}
     owned: dict[str, Size] = {}
@@ -123,10 +131,11 @@ def fair_counts(
         if step:
             overtaken = len(too_large)
         elif not counts[bid.owner] and not size.times(wanted if together else 1).fits(free):
-            too_large.append(bid.owner)
+            too_large.append(bid)
         counts[bid.owner] += step
         free, owned[bid.owner] = free.minus(size.times(step)), size.times(counts[bid.owner])
         for name in ancestry(bid.service_class):
             used[name] = used.get(name, NOTHING).plus(size.times(step))
         queue.served(bid, wants_more=step > 0 and counts[bid.owner] < wanted)
-    return counts, too_large[:overtaken]
+    unserved = [bid for bid in too_large[overtaken:] if used[bid.service_class] == NOTHING]
+    return counts, [bid.owner for bid in too_large[:overtaken] + unserved]

@@ -80,6 +80,9 @@ class Pool:
     def has_room(self) -> bool:
         return bool(self._shelves)
 
+    def count_of(self, owner: str) -> int:
+        return len(self.owned.get(owner, ()))
+
     def note(self, stock: Stock, now: float) -> Node:
         name = stock.card.name
         if (node := self.nodes.get(name)) is None:

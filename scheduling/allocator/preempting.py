@@ -9,7 +9,6 @@ import math
 from collections.abc import Mapping
 
 from rackbank.scheduling.allocator import placing
-from rackbank.scheduling.allocator.fairness import Bid
 from rackbank.scheduling.allocator.pool import Node, Part, Pool
 from rackbank.scheduling.allocator.requests import Request
 from rackbank.scheduling.context import Context
@@ -25,18 +24,21 @@ class Preempter:
     def __init__(self, context: Context, pool: Pool) -> None:
         self._context, self._pool = context, pool
         self._lost_at: dict[str, float] = {}
+        self._evicted: list[Part] = []
 
-    def serve(self, short: Mapping[Request, int], dues: Mapping[Bid, Size]) -> None:
+    def serve(self, short: Mapping[Request, int], due: Mapping[str, Size]) -> None:
         """`short` says how many leases each request lacks."""
         context, pool = self._context, self._pool
+        self._evicted = [
+            p for p in self._evicted if p.lease.id in pool.owned.get(p.lease.owner, ())
+        ]
+        for part in self._evicted:  # The word may be lost, or the node's agent restart.
+            context.send(part.lease.address, Evict(part.lease.id))
         patient = [request for request in short if self._has_waited(request)]
         if not patient:
             return
-        due: dict[str, Size] = {}
-        for bid, size in dues.items():
-            due[bid.service_class] = due.get(bid.service_class, NOTHING).plus(size)
         kept = dict(pool.used)
-        for part in (p for parts in pool.owned.values() for p in parts.values() if p.is_evicted):
+        for part in self._evicted:
             kept[part.lease.service_class] = kept[part.lease.service_class].minus(part.lease.size)
         for request in (each for each in short if each.is_preempting):
             self._promise(kept, request, short[request])
@@ -117,5 +119,6 @@ class Preempter:
     def _evict(self, victims: list[Part]) -> None:
         for part in victims:
             part.is_evicted = True
+            self._evicted.append(part)
             self._lost_at[part.lease.service_class] = self._context.now
             self._context.send(part.lease.address, Evict(part.lease.id))

@@ -10,24 +10,19 @@ import math
 from collections.abc import Collection, Iterable
 
 from rackbank.scheduling.allocator import placing
-from rackbank.scheduling.allocator.fairness import Bid, Demand, fair_counts, headroom
+from rackbank.scheduling.allocator.dues import Dues, demands_of, dues_of, slots_for
+from rackbank.scheduling.allocator.fairness import headroom
 from rackbank.scheduling.allocator.pool import Node, Pool
 from rackbank.scheduling.allocator.preempting import Preempter
 from rackbank.scheduling.allocator.requests import Request, suits
 from rackbank.scheduling.context import Context
-from rackbank.scheduling.resources import NOTHING, Size
 from rackbank.topology.inputs import listed, quoted
 
-OVERTAKEN_BEATS = 30
-_AGES_S = 1e9
+PASSED_OVER_BEATS = 30
 RESERVATIONS_MAX = 16
 RESERVE_BEATS = 60
 """A reservation may wait on work that never ends. So it lapses after this long and rests for as
 long again, and each one after that is twice as long."""
-
-
-def bid_of(request: Request) -> Bid:
-    return Bid(request.owner, request.ask.need.service_class, request.born_at)
 
 
 class Reclaimer:
@@ -37,91 +32,78 @@ class Reclaimer:
 
     def review(self, requests: Collection[Request]) -> None:
         """Sets each request's due, recalled leases, reserved nodes and reason for waiting."""
-        pool, now = self._pool, self._context.now
-        demands = self._demands(requests) if any(each.outstanding for each in requests) else {}
-        at_stake = self._at_stake(demands)
-        dues, overtaken = fair_counts(self._context.policy, pool.total, at_stake, demands)
-        self._promote(requests, set(overtaken))
-        short = {
-            each: missing
-            for each in sorted(requests, key=lambda each: (each.born_at, each.owner))
-            if (missing := min(each.outstanding, dues.get(each.owner, 0) - self._held(each))) > 0
-        }
+        pool, policy, now = self._pool, self._context.policy, self._context.now
+        is_contended = bool(policy.capped) or any(each.outstanding for each in requests)
+        demands = demands_of(pool, policy, requests) if is_contended else {}
+        owners = {each.owner for each in requests}
+        dues = plain = dues_of(pool, policy, demands, owners, promoting=False)
+        if self._promote(requests, plain.passed_over):
+            dues = dues_of(pool, policy, demands, owners, promoting=True)
+        short, plainly_short = self._short(dues), self._short(plain)
         for each in requests:
-            due = dues.get(each.owner, math.inf)
-            each.due = int(due) if short and due < self._held(each) else None
-            each.short_since = min(each.short_since, now) if each in short else math.inf
-            if each not in short:
-                each.unreserve()
-                each.reserved_until, each.reservations = 0.0, 0
-            elif each.reserved and now >= each.reserved_until:
+            due = dues.counts.get(each, math.inf)
+            is_over = due < self._held(each) and (short or self._headroom(each) < 0)
+            each.due = int(due) if is_over else None
+            if each in short or each in plainly_short:
+                each.short_since = min(each.short_since, now)
+            elif each.passed_over_since == math.inf:
+                each.end_waiting()
+            if each.reserved and now >= each.reserved_until:
                 self._lapse(each)
-        if short:
-            self._preempter.serve(
-                short, {bid: demands[bid].size.times(dues[bid.owner]) for bid in demands}
-            )
-            self._reserve([each for each in short if each.short_since < now])
+            elif each not in short and not each.is_preempting:
+                each.unreserve()
+        # A promotion is only a turn. Were it to preempt, two classes could take turns at that.
+        self._preempter.serve(plainly_short, plain.by_class)
+        self._reserve([r for r in short if r.short_since < now and not self._is_at_max(r)])
         self._recall(requests, short)
         for each in requests:
             each.reason = each.objection or (self._why(each, short) if each.outstanding else "")
 
-    def _promote(self, requests: Collection[Request], overtaken: set[str]) -> None:
-        """One that needs most of the cluster fits only if it comes first, so in time it does."""
-        now, waiting = self._context.now, []
+    def _short(self, dues: Dues) -> dict[Request, int]:
+        """How many leases each lacks, for those that lack any, the oldest first."""
+        return {
+            each: missing
+            for each in sorted(dues.counts, key=lambda each: (each.born_at, each.owner))
+            if (missing := min(each.outstanding, dues.counts[each] - self._held(each))) > 0
+        }
+
+    def _promote(self, requests: Collection[Request], passed_over: list[Request]) -> bool:
+        """Gives a turn at coming first to one that can have nothing otherwise, if none has it."""
+        policy, now = self._context.policy, self._context.now
+        patience_s, waiting = PASSED_OVER_BEATS * self._context.beat_s, set(passed_over)
         for each in requests:
-            is_overtaken = each.owner in overtaken and not self._held(each)
-            each.overtaken_since = min(each.overtaken_since, now) if is_overtaken else math.inf
-            if now - each.overtaken_since > OVERTAKEN_BEATS * self._context.beat_s:
-                waiting += [] if each.is_promoted else [each]
-        if waiting and not any(
-            each.is_promoted and each.short_since < now and not self._held(each)
-            for each in requests
-        ):
-            first = min(waiting, key=lambda each: each.born_at)
-            first.born_at, first.is_promoted = first.born_at - _AGES_S, True
+            name = each.ask.need.service_class
+            is_waiting = each in waiting and not self._held(each) and policy.classes[name].share
+            each.passed_over_since = min(each.passed_over_since, now) if is_waiting else math.inf
+            if each.promoted_until is not None and self._held(each):
+                turn_s = patience_s * policy.part.get(name, 0.0)
+                each.promoted_until = min(each.promoted_until, now + turn_s)
+            if each not in waiting or now >= (each.promoted_until or 0):
+                each.promoted_until = None
+        if any(each.promoted_until for each in requests):
+            return True
+        rested = (each for each in passed_over if now >= each.reserved_until)
+        first = min(rested, key=lambda each: each.passed_over_since, default=None)
+        if first is None or now - first.passed_over_since < patience_s:
+            return False
+        first.promoted_until = math.inf
+        return True
 
     def _held(self, request: Request) -> int:
-        return len(self._pool.owned.get(request.owner, ()))
+        return self._pool.count_of(request.owner)
 
-    def _demands(self, requests: Iterable[Request]) -> dict[Bid, Demand]:
-        demands = {}
-        for each in requests:
-            need, held = each.ask.need, self._held(each)
-            # A framework that declines what it is offered has no use for more.
-            more = 0 if each.filters or not each.outstanding else self._slots(each) - held
-            more = max(0, min(more, each.outstanding))
-            more = 0 if need.together and more < each.outstanding else more
-            if (count := held + more) and not each.objection:
-                whole = self._pool.owned_size.get(each.owner, NOTHING).plus(need.size.times(more))
-                mean = Size(whole.millicores // count, whole.memory // count)
-                demands[bid_of(each)] = Demand(mean, count, need.together)
-        return demands
+    def _headroom(self, request: Request) -> float:
+        name, pool = request.ask.need.service_class, self._pool
+        return headroom(self._context.policy, name, pool.total, pool.used)
 
-    def _at_stake(self, demands: Collection[Bid]) -> Size:
-        """All but what is held by owners that can't be asked for it."""
-        owners, room = {bid.owner for bid in demands}, self._pool.total
-        for owner, size in self._pool.owned_size.items():
-            room = room if owner in owners else room.minus(size)
-        return room
-
-    def _slots(self, request: Request) -> int:
-        """How many of its leases the open nodes could hold, were they empty."""
-        need, uid = request.ask.need, request.ask.user.uid
-        supplies = list(self._pool.supplies.items())
-        if need.strict or request.ask.avoid:
-            nodes = placing.allowed_nodes(self._pool, need)
-            wanted = (node for node in nodes if node.is_open and node.name not in request.ask.avoid)
-            supplies = [(node.stock.supply, 1) for node in wanted]
-        return sum(
-            count * need.size.times_in(supply.capacity)
-            for supply, count in supplies
-            if suits(supply, need.labels, uid)
-        )
+    def _is_at_max(self, request: Request) -> bool:
+        count = request.outstanding if request.ask.need.together else 1
+        return self._headroom(request) < count * request.ask.need.size.millicores
 
     def _lapse(self, request: Request) -> None:
         if not request.is_preempting:
             request.reserved_until = self._context.now + self._term_s(request)
-            request.reservations += 1
+            request.reservations, request.promoted_until = request.reservations + 1, None
         request.unreserve()
 
     def _term_s(self, request: Request) -> float:
@@ -172,15 +154,18 @@ class Reclaimer:
             for part in node.parts.values():
                 recalled.setdefault(part.lease.owner, []).append(part.lease.id)
         for request in requests:
-            request.recalled = tuple(recalled.get(request.owner, ()))
+            held = self._pool.owned.get(request.owner, {})
+            request.recalled = tuple(held if request.objection else recalled.get(request.owner, ()))
 
     def _why(self, request: Request, short: Collection[Request]) -> str:
-        pool, need, policy = self._pool, request.ask.need, self._context.policy
+        pool, need = self._pool, request.ask.need
         count = request.outstanding if need.together else 1
         wanted = f"{count:,} leases of {need.size} at once" if count > 1 else str(need.size)
-        if headroom(policy, need.service_class, pool.total, pool.used) < count * need.size[0]:
+        if self._is_at_max(request):
             return f"class {quoted(need.service_class)} is at its max"
-        if (slots := self._slots(request)) < count:
+        if request.filters and slots_for(pool, request) < count:
+            return "it has declined every node that suits it"
+        if (slots := slots_for(pool, request)) < count:
             return f"no open node can hold {wanted}{self._closures(request)}"
         if slots <= self._held(request):
             return "it has every node that suits it"

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from rackbank.scheduling.allocator.fairness import Bid
 from rackbank.scheduling.allocator.pool import Node
 from rackbank.scheduling.wire.leases import Ask, Lease, Offer, Supply
 
@@ -27,8 +28,8 @@ class Request:
     reason: str = ""
     short_since: float = math.inf
     """Since when it has had less than its fair share."""
-    overtaken_since: float = math.inf
-    is_promoted: bool = False
+    passed_over_since: float = math.inf
+    promoted_until: float | None = None
     reserved: list[Node] = field(default_factory=list)
     reserved_until: float = 0.0
     reservations: int = 0
@@ -38,6 +39,11 @@ class Request:
     @property
     def owner(self) -> str:
         return self.ask.owner
+
+    @property
+    def bid(self) -> Bid:
+        name = self.ask.need.service_class
+        return Bid(self.owner, name, self.born_at, self.promoted_until is not None)
 
     @property
     def outstanding(self) -> int:
@@ -61,6 +67,10 @@ class Request:
         self.reserved, self.reserved_until = nodes, until
         for node in nodes:
             node.reserved_for = self.owner
+
+    def end_waiting(self) -> None:
+        self.unreserve()
+        self.reserved_until, self.reservations, self.short_since = 0.0, 0, math.inf
 
     def unreserve(self) -> None:
         for node in self.reserved:

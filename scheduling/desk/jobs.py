@@ -100,16 +100,19 @@ class JobDesk:
                     f"member keeps the last {FINISHED_JOBS_MAX:,} that it held"
                 )
             self._remember(job, found.summaries[0].holders, found.summaries[0].progress.master)
+        best = None
         for name, address in list(self._holders[job].items()):
             raise_problem(reply := (yield Call(address, question, 2.5)))
             if isinstance(reply, jobs.Seen):
-                progress = reply.summary.progress
+                progress, best = reply.summary.progress, best or reply
+                if not (progress.master or progress.is_final or isinstance(question, jobs.Confirm)):
+                    continue  # It may be the only one that is cut off.
                 # A holder may go on naming a master for a while after that has died.
                 is_tried = progress.master in _before(name, self._holders.get(job, {}))
                 first = name if progress.is_final or is_tried else progress.master or name
                 self._remember(job, reply.summary.holders, first)
                 return reply
-        return None
+        return best
 
     def _remember(self, job: str, holders: dict[str, str], first: str = "") -> None:
         self._holders.pop(job, None)

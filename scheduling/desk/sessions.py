@@ -15,7 +15,7 @@ from rackbank.scheduling.tenancy import Slot, Tenancy
 from rackbank.scheduling.wire import local
 from rackbank.scheduling.wire.jobs import Admit, Admitted
 from rackbank.scheduling.wire.leases import Ask, Choose, User
-from rackbank.topology.inputs import Failure
+from rackbank.topology.inputs import BadInput, Failure
 
 POLL_BEATS = 2.0
 NOTICES_PER_POLL = 64
@@ -56,7 +56,8 @@ class Session:
         tenancy, slots = self.tenancy, self.tenancy.slots
         self._count = self._count if steer.count is None else steer.count
         for lease, (task, command) in steer.runs.items():
-            if lease in self._ready and task > self._last_task.get(lease, -1):
+            is_free = lease in self._ready and not slots[lease].orders
+            if is_free and task > self._last_task.get(lease, -1):
                 self._last_task[lease] = task
                 tenancy.order(slots[lease], [task], command)
         for lease, task in steer.kills.items():
@@ -147,6 +148,8 @@ class SessionDesk:
     def open(self, user: User, request: local.Open) -> Errand[Json]:
         context, owner = self._context, _owner(user, request.token)
         context.require_rights(user, request.need.service_class)
+        if request.is_framework and request.need.together:
+            raise BadInput("offers come one node at a time; ask for leases, to have them together")
         admit = Admit(user, request.need, max(1, request.count))
         need = (yield from ask_root(context, admit, Admitted)).need
         if earlier := self.sessions.pop(owner, None):

@@ -265,7 +265,9 @@ class Master:
         elif slot.orders and now - self._ready[slot] > self._context.beat_s / 2:
             # One task has turned out long, and those behind it may as well run elsewhere.
             tenancy.wish(slot, list(slot.orders)[1:], "withdraw")
-        elif not (tenancy.is_adopting or self._plan.need.together):
+        elif not (tenancy.is_adopting or self._plan.need.together) and (
+            slot in self._busy or len(self._busy) < self._plan.parallel
+        ):
             self._ready[slot] = self._ready[slot] if slot.orders else now
             count = self._depth(len(tenancy.slots)) - len(slot.orders)
             tenancy.order(slot, self._array.take(count), self._plan.command)

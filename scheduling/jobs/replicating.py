@@ -90,7 +90,7 @@ class Replicator:
                 is_cut = len(chunk) == journal.CHUNK_BYTES
                 self._send(peer, offset, journal.whole_entries(chunk) if is_cut else chunk)
             else:
-                reading = self._replica.read(offset, self._base)
+                reading = self._replica.read(offset, self._replica.length)
                 self._errands.start(reading, partial(self._send_read, peer, offset))
 
     def on_appended(self, appended: Appended) -> None:

@@ -23,7 +23,8 @@ def _positive(size: Size) -> Size:
 Id = Annotated[str, Field(pattern=r"^[0-9a-z-]{1,40}$")]
 Piece = Annotated[Size, AfterValidator(_positive)]
 Span = Annotated[float, Field(ge=0, le=limits.SECONDS_MAX)]
-Text = Annotated[str, Field(max_length=2000)]
+TEXT_CHARS_MAX = 2000
+Text = Annotated[str, Field(max_length=TEXT_CHARS_MAX)]
 Label = Annotated[str, Field(pattern=limits.LABEL_PATTERN)]
 Labels = Annotated[tuple[Label, ...], Field(max_length=limits.LABELS_MAX)]
 Places = Annotated[tuple[Name | Location, ...], Field(max_length=limits.PLACES_MAX)]

@@ -87,6 +87,17 @@ def test_tasks_and_leases_survive_their_agents_restart(up, tmp_path, flags):
     assert text_of(job) == f"{pids[0]}\nlate\n"
 
 
+def test_without_cgroups_shared_pages_count_once_and_a_runners_death_leaves_nothing(up, tmp_path):
+    start(up, tmp_path, "--racks=1", "--nodes=1", "--signals")
+    forking = "import os, time; hog = b'x' * (50 << 20); os.fork(); os.fork(); time.sleep(1)"
+    rackbank("run", "--class=web", "--memory=120M", sys.executable, "-c", forking)
+    with Request("web") as request:
+        task = request.take(10).run(["sh", "-c", "echo $$; exec sleep 60"])
+        psutil.Process(pid := int(eventually(lambda: task.stdout))).parent().kill()
+        assert task.result(10).outcome == "lost"
+        eventually(lambda: not is_running(pid), 5)
+
+
 @pytest.mark.cgroups
 def test_preemption_gives_a_grace_period_and_dev_down_leaves_nothing(up, tmp_path):
     policy = "[classes.web]\npreempt_after = 0.5\n[classes.batch]\n" + RULES

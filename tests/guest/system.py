@@ -69,4 +69,4 @@ def cgroup_of(pid):
 
 
 def homes():
-    return list(CGROUPS.glob("**/rackbank-*"))
+    return [each for each in CGROUPS.glob("**/rackbank-*") if "-spawner-" not in each.name]

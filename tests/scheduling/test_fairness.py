@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -5,7 +6,7 @@ from rackbank.banking.policy.file import parse_policy
 from rackbank.scheduling.allocator.fairness import Bid, Demand, fair_counts
 from rackbank.scheduling.resources import Size
 from rackbank.scheduling.wire.leases import Supply
-from tests.scheduling.cluster import G, JobCluster, need
+from tests.scheduling.cluster import JOBS_ON, G, JobCluster, need
 from tests.simulated import POLICY, racks
 
 EQUAL = "[classes.a]\n[classes.b]\n"
@@ -99,3 +100,54 @@ def test_a_max_bounds_leases_on_an_idle_cluster():
     cluster.sleep(3)
     assert len(cluster.leases()) == 2
     assert cluster.job(job)["reason"] == 'class "a" is at its max'
+
+
+def republish(cluster, policy):
+    cluster.publish(cluster.running()[0], "policy", 2, policy + JOBS_ON)
+
+
+@pytest.mark.parametrize("policy", ["[classes.a]\n", EQUAL + 'users = ["another"]\n'])
+def test_a_job_that_loses_its_class_or_its_rights_gives_way(policy):
+    cluster = JobCluster(racks(1, 3), EQUAL, cpus=2)
+    barred = cluster.submit(need("b"), 9999, seconds=1)
+    republish(cluster, policy)
+    cluster.sleep(4)
+    assert cluster.leases() == []
+    assert '"b"' in cluster.job(barred)["reason"]
+
+
+def test_a_lowered_max_shrinks_a_job_and_holds_no_node_idle():
+    cluster = JobCluster(racks(1, 3), EQUAL, cpus=4)
+    cluster.submit(need("b"), 9999, seconds=1)
+    republish(cluster, EQUAL + "max = 2\n")
+    cluster.seconds_until(lambda: cluster.by_class() == {"b": 2}, limit=4)
+    cluster = JobCluster(racks(1, 3), EQUAL + "max = 2\n", cpus=4)
+    for name in "bba":
+        cluster.submit(need(name), 99 if name == "a" else 2, seconds=3 if name == "a" else 999)
+        cluster.sleep(3)
+    assert cluster.by_class() == {"a": 10, "b": 2}
+
+
+@pytest.mark.parametrize(("policy", "part"), [(POLICY, 0.8), ("[classes.a]\n[classes.c]\n", 0.25)])
+def test_whole_node_tasks_and_small_ones_take_turns(policy, part):
+    cluster = JobCluster({"/r1": "n1"}, policy, cpus=4)
+    large = cluster.submit(need("c", 4), 9999, seconds=2)
+    small = cluster.submit(need("a"), 9999, seconds=2)
+    cluster.sleep(200)
+    assert cluster.job(small)["succeeded"] > part * 400
+    assert cluster.job(large)["succeeded"] > 5
+
+
+def test_a_min_does_not_keep_a_gang_from_its_turn():
+    cluster = JobCluster(racks(1, 3), EQUAL + "min = 1\n", cpus=2)
+    cluster.submit(need("b"), 9999, seconds=1)
+    gang = cluster.submit(need("a", 2, together=True), 3, seconds=1)
+    assert cluster.finish(gang, limit=40)["succeeded"] == 3
+
+
+def test_nodes_that_two_classes_are_held_to_are_shared_like_the_cluster():
+    cluster = JobCluster(racks(1, 3), cpus=7)
+    for name in "ca":
+        cluster.submit(need(name, places=("r1n1",), strict=True), 9999, seconds=1)
+    cluster.sleep(8)
+    assert cluster.by_class() == {"a": 6, "c": 1}

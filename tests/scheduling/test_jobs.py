@@ -3,7 +3,7 @@ import tracemalloc
 import pytest
 
 from rackbank.scheduling import limits
-from rackbank.scheduling.jobs import journal
+from rackbank.scheduling.jobs import journal, replicating
 from rackbank.scheduling.jobs.array import Array
 from rackbank.scheduling.jobs.replica import common_length
 from rackbank.scheduling.node.shift import Ended
@@ -141,11 +141,29 @@ def test_retries_and_time_limits(cluster):
     assert "time limit" in cluster.finish(cluster.submit(need(), time_limit_s=2))["failure"]
 
 
-def test_parallel_bounds_the_tasks_at_once(cluster):
-    cluster.submit(need(), 100, seconds=1, parallel=3)
-    for _ in range(5):
-        cluster.sleep(0.7)
-        assert len(cluster.leases()) == 3
+@pytest.mark.parametrize("limit", [3, 10, 20, 50])
+def test_parallel_bounds_the_tasks_at_once(limit):
+    cluster = JobCluster(racks(5, 4), cpus=4)
+    cluster.submit(need(), 100, parallel=limit)
+    cluster.sleep(3)
+    assert len(cluster.starts) == len(cluster.leases()) == limit
+
+
+def test_a_holder_that_is_cut_off_from_the_others_is_not_believed(cluster):
+    job, found = midway(cluster, 400)
+    others = [name for name in found["holders"] if name != found["master"]]
+    cluster.cut([found["master"]], others)
+    assert cluster.finish(job, limit=100)["succeeded"] == 400
+
+
+def test_a_holder_that_is_far_behind_is_served_from_the_disk(cluster, monkeypatch):
+    monkeypatch.setattr(replicating, "_TAIL_BYTES_MAX", 101)
+    job, found = midway(cluster, 400)
+    cluster.members.kill(name := next(n for n in found["holders"] if n != found["master"]))
+    cluster.sleep(5)
+    cluster.members.start(name)
+    cluster.finish(job)
+    assert cluster.schedulers.logged["master_began"] == 1
 
 
 def test_tasks_queued_behind_one_that_turns_out_long_go_elsewhere(cluster):

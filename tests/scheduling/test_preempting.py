@@ -1,3 +1,4 @@
+from rackbank.scheduling.node.ledger import Ledger
 from tests.scheduling.cluster import JobCluster, need
 from tests.simulated import racks
 
@@ -60,3 +61,20 @@ def test_a_large_lease_is_made_room_for_on_one_node():
     job = cluster.submit(need("a", 2), 1)
     cluster.seconds_until(lambda: cluster.leases(job), limit=10)
     assert cluster.schedulers.logged["lease_preempted"] == 2
+
+
+def test_two_classes_do_not_take_turns_at_preempting_for_one_slot():
+    cluster = JobCluster({"/r1": "n1"}, EAGER, cpus=1)
+    for name in "ab":
+        cluster.submit(need(name), 30)
+    cluster.sleep(400)
+    assert not cluster.schedulers.logged["lease_preempted"]
+
+
+def test_an_eviction_that_is_lost_is_repeated(monkeypatch):
+    cluster, _ = full_of("c")
+    cluster.submit(need("a"), 20)
+    with monkeypatch.context() as deaf:
+        deaf.setattr(Ledger, "_evict", lambda *_: None)
+        cluster.sleep(8)
+    cluster.seconds_until(lambda: cluster.by_class() == {"a": 4, "c": 4}, limit=5)

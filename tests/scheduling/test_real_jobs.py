@@ -67,6 +67,7 @@ def test_arguments_environment_and_directory_arrive_as_given(tmp_path):
         (["--tasks=5", "--together", "true"], "can never run together"),
         (["--label=gpu", "true"], "no node is labelled gpu"),
         (["--only=r9n1", "true"], 'the cluster has no "r9n1"'),
+        (["--only=", "true"], "names no place"),
         (["--time-limit=0", "true"], "the time limit"),
     ],
 )
@@ -178,6 +179,26 @@ def test_a_runner_that_is_killed_takes_its_task_along_and_the_task_runs_again(tm
     psutil.Process(pid).parent().kill()
     rackbank("wait", job)
     assert not is_running(pid)
+
+
+def test_run_shows_last_words_after_a_hangup_and_cancels_if_it_can_not_print():
+    script = "trap 'echo bye; exit' TERM; echo hi; sleep 30 & wait"
+    command = [*COMMAND, "run", "--class=web", "sh", "-c", script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"hi\n"
+        process.send_signal(signal.SIGHUP)
+        assert process.stdout.read() == b"bye\n"
+    with Path("/dev/full").open("w") as full:
+        assert subprocess.run(command, stdout=full).returncode != 0
+    assert [job["state"] for job in Jobs().latest()[-2:]] == ["cancelled"] * 2
+    run("echo", "unheard", prefix=["sh", "-c", 'exec "$@" >&-', "-"])
+
+
+def test_a_waiting_job_that_is_cancelled_with_a_running_one_never_starts():
+    first = submit("--tasks=4", "--together", "sleep", "30")
+    eventually(lambda: Jobs().status(first)["running"])
+    ended = as_json("cancel", first, submit("true"))["jobs"]
+    assert [job["state"] for job in ended] == ["cancelled"] * 2
 
 
 def test_unknown_jobs():

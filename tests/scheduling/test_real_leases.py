@@ -6,7 +6,7 @@ import sys
 import time
 
 import pytest
-from distributed import Client
+from distributed import Client, KilledWorker
 
 from rackbank.clients import BadInput, Failure, Framework, Jobs, Request
 from rackbank.clients.dask import RackbankCluster
@@ -24,6 +24,11 @@ def test_a_lease_runs_one_task_after_another_and_changes_its_size():
         assert lease.resize(cpus=0.2, memory="256M")
         assert lease.run(HOG).result(30).succeeded
         assert not lease.resize(cpus=50, timeout=0.3)
+        task = lease.run([*HOG[:2], HOG[2] + "; print(flush=True); time.sleep(60)"])
+        eventually(lambda: task.stdout)
+        assert lease.resize(memory="32M")
+        assert task.result(10).outcome == "out_of_memory"
+        assert lease.run(["true"]).result(10).succeeded
         task = lease.run(["sleep", "600"])
         with pytest.raises(BadInput, match="still runs a task"):
             lease.run(["true"])
@@ -81,8 +86,30 @@ def test_dask_shares_the_cluster_with_an_array_and_loses_a_worker():
     assert Jobs().cancel(array)["failed"] == 0
 
 
-def test_dask_workers_that_can_not_start_are_given_up_with_the_reason():
+def test_dask_says_why_workers_can_not_start():
     with pytest.raises(BadInput, match="no node can ever hold"):
         RackbankCluster("web", cpus=500)
     with RackbankCluster("web", 1, python="/no/such/python") as cluster:
         eventually(lambda: "couldn't start: /no/such/python" in cluster.reason)
+
+
+def test_a_dask_task_that_kills_its_workers_is_blamed_and_the_cluster_goes_on():
+    options = {"allowed_failures": 1}
+    with RackbankCluster("web", 1, scheduler_options=options) as cluster, Client(cluster) as client:
+        with pytest.raises(KilledWorker):
+            client.submit(os.abort).result(60)
+        assert client.submit(abs, -3).result(60) == 3
+
+
+def test_a_callback_that_ends_the_renewing_thread_closes_the_request():
+    with Request("web") as request:
+        request.take(10).run(["sleep", "0.2"]).add_done_callback(sys.exit)
+        with pytest.raises(Failure, match="thread that renews"):
+            request.take(10)
+
+
+def test_releasing_a_lease_beyond_the_count_leaves_the_count():
+    with Request("web", 2) as request:
+        leases = [request.take(10), request.take(10)]
+        request.scale(1)
+        assert [lease.release() or request.count for lease in leases] == [1, 0]

@@ -127,3 +127,12 @@ def test_a_framework_gets_offers_from_a_cluster_that_a_job_keeps_full(cluster):
     cluster.submit(need("b"), 100_000, seconds=1)
     cluster.sleep(2)
     assert cluster.seconds_until(framework(cluster, need("a")).offered) < 3
+
+
+def test_a_framework_that_has_declined_one_node_is_still_due_its_share(cluster):
+    program = framework(cluster, need("a"), count=1)
+    program.steer(count=0, choices={program.state["offers"][0]["id"]: ((), 3600)})
+    cluster.submit(need("c"), 100_000, seconds=1)
+    cluster.sleep(2)
+    program.steer(count=4)
+    assert cluster.seconds_until(program.offered) < 4

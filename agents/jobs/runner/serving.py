@@ -40,6 +40,8 @@ class Runner:
         self._woken, waker = os.pipe()
         os.set_blocking(waker, False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: self._stop("lost"))
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
 
     def run(self) -> None:
@@ -61,9 +63,11 @@ class Runner:
             shift.stop("timed_out")
         if self._oom_file is None and now >= self._watch_at:
             self._watch_at = now + WATCH_S
-            if sum(family.descendants().values()) > self._memory:
+            if family.uses_more_than(self._memory):
                 shift.stop("out_of_memory")
                 task.terminate(0)
+        if self._is_stopping:
+            shift.stop("lost")
         if shift.stop_as:
             task.terminate(self._grace_s)
         elif task.status is not None:  # What it leaves behind ends with it.
@@ -81,10 +85,10 @@ class Runner:
 
     def _begin(self, order: Order, command: Command) -> None:
         try:
+            os.chdir(command.directory)  # Each time, as the last task may have replaced it.
             if self._prepared is None or self._prepared[0] is not command:
                 self._prepared = None
                 os.umask(command.umask)
-                os.chdir(command.directory)
                 variables = command.environment | self._own_variables
                 self._prepared = command, find_program(command), variables
             _, program, variables = self._prepared
@@ -160,8 +164,14 @@ class Runner:
                 case ("resize", memory, *_):
                     self._memory = memory
                 case ("stop", *_):
-                    self._is_stopping, self._grace_s = True, min(self._grace_s, KILL_GRACE_S)
-                    self._shift.stop("killed")
+                    self._stop("killed")
+                case ("overrun", *_) if self._task:
+                    self._shift.stop("out_of_memory")
+                    self._task.terminate(0)
+
+    def _stop(self, outcome: Outcome) -> None:
+        self._is_stopping, self._grace_s = True, min(self._grace_s, KILL_GRACE_S)
+        self._shift.stop(outcome)
 
     def _hang_up(self) -> None:
         if self._agent:

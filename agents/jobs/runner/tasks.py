@@ -24,8 +24,7 @@ _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 def count_oom_kills(path: str | None) -> int:
     with contextlib.suppress(OSError, ValueError):
         if path:
-            with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-                words = file.read(4096).split()
+            words = family.read(path).split()
             return int(words[words.index(b"oom_kill") + 1])
     return 0
 

@@ -13,7 +13,7 @@ from rackbank.clients.cli import options
 from rackbank.clients.cli.output import count, note, print_json, printable
 from rackbank.clients.work.asking import Json
 from rackbank.clients.work.jobs import Jobs, Output, Result
-from rackbank.topology.inputs import Failure
+from rackbank.topology.inputs import BadInput, Failure
 
 PATIENCE_S = 1.0
 """A job that is over this soon shows no progress."""
@@ -202,6 +202,8 @@ def logs(
     Example:
       rackbank logs -f $(rackbank submit --class batch --tasks 3 -- hostname)
     """
+    if task is not None and task >= (tasks := Jobs(folder).status(job)["tasks"]):
+        raise BadInput(f"--task: the job has {count(tasks, 'task')}, numbered from 0")
     if not as_json:
         stream(Jobs(folder), job, follow=follow, tag=tag, task=task)
         return

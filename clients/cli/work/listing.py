@@ -1,6 +1,7 @@
 """`rackbank jobs` and `rackbank cancel`."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import click
 
@@ -10,6 +11,8 @@ from rackbank.clients.work.asking import Json
 from rackbank.clients.work.jobs import Jobs
 from rackbank.scheduling.limits import UNFINISHED_JOBS_MAX
 from rackbank.scheduling.resources import bytes_in_words
+
+_CANCELLED_AT_ONCE = 16
 
 
 @click.command()
@@ -38,10 +41,12 @@ def jobs(job: str | None, limit: int, folder: str | None, as_json: bool) -> None
     if job is not None:
         (one,) = found
         master = "" if not one["master"] else f", with its master on {one['master']}"
-        click.echo(
-            f"\nHeld by {printable(', '.join(one['holders']) + master)}. Its tasks have used "
-            f"{one['cpu_s']:,.1f} CPU-seconds, and at most {bytes_in_words(one['peak_bytes'])}."
-        )
+        click.echo(f"\nHeld by {printable(', '.join(one['holders']) + master)}.")
+        if one["peak_bytes"]:
+            peak = bytes_in_words(one["peak_bytes"])
+            click.echo(
+                f"Tasks that have ended used {one['cpu_s']:,.1f} CPU-seconds, and up to {peak}."
+            )
 
 
 def _row(job: Json) -> list[str]:
@@ -76,9 +81,14 @@ def cancel(ids: tuple[str, ...], folder: str | None, as_json: bool) -> None:
       rackbank cancel $(rackbank submit --class batch -- sleep 600)
     """
     cluster = Jobs(folder)
-    for job in ids:  # So that a slip in one cancels none.
-        cluster.status(job)
-    ended = [cluster.cancel(job) for job in ids]
+    running = {job: cluster.status(job)["running"] for job in ids}  # A slip in one cancels none.
+    with ThreadPoolExecutor(_CANCELLED_AT_ONCE) as pool:
+        # Those that wait go first, or they would start in the room that the others leave.
+        idle = [job for job in running if not running[job]]
+        results = dict(zip(idle, pool.map(cluster.cancel, idle), strict=True))
+        busy = [job for job in running if running[job]]
+        results |= dict(zip(busy, pool.map(cluster.cancel, busy), strict=True))
+    ended = [results[job] for job in running]
     if as_json:
         print_json({"jobs": ended})
     for each in ended:

@@ -1,6 +1,9 @@
 """`rackbank run` and `rackbank submit`."""
 
+import contextlib
+import os
 import signal
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +15,7 @@ from rackbank.clients.cli.output import count, note, print_json, warn
 from rackbank.clients.cli.work.following import DURATION, exit_as, stream, tag_option
 from rackbank.clients.work.jobs import Jobs
 from rackbank.scheduling.limits import LEASES_MAX, RETRIES_MAX, TASKS_MAX
+from rackbank.topology.inputs import RackbankError
 
 _COPIES = 3
 _PLACES = "a hostlist, or a domain such as /dc1/r7"
@@ -81,23 +85,49 @@ def run(folder: str | None, tag: bool, **plan: Any) -> None:
     Example:
       rackbank run --class batch --tasks 4 -- printenv RACKBANK_TASK RACKBANK_NODE
     """
-    jobs, interrupts = Jobs(folder), []
-    stopping = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
-    for number in stopping:  # Until the id is known, there would be nothing to cancel by.
-        signal.signal(number, lambda *_: interrupts.append(True))
-    job = jobs.submit(**plan)
+    jobs, interrupt = Jobs(folder), _Interrupt()
+    job = jobs.submit(**plan)["id"]
+    interrupt.cancels(jobs, job)
     try:
-        for number in stopping:
-            signal.signal(number, signal.default_int_handler)
-        if interrupts:
-            raise KeyboardInterrupt
-        ended = stream(jobs, job["id"], follow=True, tag=tag)
-    except (KeyboardInterrupt, BrokenPipeError) as stop:
-        if isinstance(stop, KeyboardInterrupt):
-            note(f"rackbank: cancelling job {job['id']}")
-        jobs.cancel(job["id"])
+        ended = stream(jobs, job, follow=True, tag=tag)
+    except OSError:  # Its output has nowhere to go.
+        jobs.cancel(job)
         raise
+    if interrupt.has_come:
+        raise click.Abort
     exit_as(ended)
+
+
+class _Interrupt:
+    """The first cancels the job, whose last words are still shown. The second ends the command."""
+
+    def __init__(self) -> None:
+        self._came = threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._on_signal)
+
+    @property
+    def has_come(self) -> bool:
+        return self._came.is_set()
+
+    def cancels(self, jobs: Jobs, job: str) -> None:
+        def cancel() -> None:
+            self._came.wait()
+            with contextlib.suppress(OSError):  # The terminal may have gone.
+                note(f"rackbank: cancelling job {job}")
+            try:
+                jobs.cancel(job)
+            except RackbankError as error:
+                warn(f"job {job} may go on: {error}")
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        threading.Thread(target=cancel, daemon=True).start()
+
+    def _on_signal(self, *_: object) -> None:
+        if self.has_come:
+            raise KeyboardInterrupt
+        self._came.set()
 
 
 @_job_command
