@@ -5,16 +5,18 @@ from typing import NamedTuple
 MEMORY_MIN = 16 << 20
 """A lease's runner lives within its limit too."""
 
+_new = tuple.__new__  # Half the cost of a named tuple's own, on the allocator's busiest path.
+
 
 class Size(NamedTuple):
     millicores: int
     memory: int
 
     def plus(self, other: "Size") -> "Size":
-        return Size(self.millicores + other.millicores, self.memory + other.memory)
+        return _new(Size, (self[0] + other[0], self[1] + other[1]))
 
     def minus(self, other: "Size") -> "Size":
-        return Size(self.millicores - other.millicores, self.memory - other.memory)
+        return _new(Size, (self[0] - other[0], self[1] - other[1]))
 
     def times(self, count: int) -> "Size":
         return Size(self.millicores * count, self.memory * count)

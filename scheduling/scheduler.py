@@ -75,8 +75,9 @@ class Scheduler:
             while context.deferred:
                 del context.deferred[action := next(iter(context.deferred))]
                 action()
-        context.effects += [events.Send(*each) for each in context.outbox.items()]
-        context.outbox = {}
+        if context.outbox:
+            context.effects += [events.Send(*each) for each in context.outbox.items()]
+            context.outbox = {}
 
     def _on_event(self, event: events.Event) -> None:
         context = self._context
@@ -119,15 +120,15 @@ class Scheduler:
             self.allocator.allocate()
 
     def _on_message(self, address: str, message: links.Message) -> None:
-        if isinstance(message, links.ToNode):
+        if isinstance(message, links.ToAllocator):
+            if self.allocator:
+                self.allocator.on_message(address, message)
+        elif isinstance(message, links.ToNode):
             self.ledger.on_message(address, message)
         elif isinstance(message, links.ToOwner):
             self._tell_owner(message)
         elif isinstance(message, links.ToHolder):
             self.holder.on_message(address, message)
-        elif isinstance(message, links.ToAllocator):
-            if self.allocator:
-                self.allocator.on_message(address, message)
         elif isinstance(message, leases.Guidance):
             self.ledger.set_pace(message.pace_s)
             if message.relist:

@@ -83,7 +83,8 @@ class Tenancy:
     def want(self, more: int) -> None:
         self._more = more = max(0, min(more, LEASES_MAX))
         # A long queue shrinks with every task, and the allocator needn't hear of each.
-        if abs(more - self._ask.more) * (math.inf if self._ask.need.together else 8) > more:
+        assumed = max(0, self._ask.more - len(self._seen))
+        if more != assumed and (self._ask.need.together or 8 * abs(more - assumed) > more):
             self._context.soon(self._send_ask)
 
     def order(self, slot: Slot, tasks: Iterable[int], command: shift.Command) -> None:
@@ -164,11 +165,13 @@ class Tenancy:
         self.verdict, self.recalled = verdict, frozenset(verdict.recalled)
         if verdict.settled:
             self._settled_at = min(self._settled_at, now)
-        if verdict.leases:
-            self._seen += [lease.id for lease in verdict.leases]
-            self._context.soon(self._send_ask)
+        self._seen += [lease.id for lease in verdict.leases]
         new = [lease for lease in verdict.leases if lease.id not in self.slots]
-        if self._ask.need.together and not self.is_adopting and len(new) != self._more:
+        ask = self._ask
+        # Otherwise the next ask will do: the allocator takes what it has told of from the last.
+        if self._seen and (ask.need.together or ask.is_framework or len(new) < len(verdict.leases)):
+            self._context.soon(self._send_ask)
+        if ask.need.together and not self.is_adopting and len(new) != self._more:
             for lease in new:  # A node refused its part, or the root died midway.
                 self._release(lease)
         else:
@@ -232,6 +235,8 @@ class Tenancy:
     def _drop(self, slot: Slot) -> None:
         self.slots.pop(slot.lease.id, None)
         self._resizes.pop(slot.lease.id, None)
+        if self._seen:
+            self._context.soon(self._send_ask)
         # Its node may not hear that it is over. Should it come back, it will repeat its news.
         self._heard[slot.lease.id] = slot.heard
         if len(self._heard) > 2 * _REMEMBERED_MAX:

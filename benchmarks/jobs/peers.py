@@ -55,7 +55,7 @@ def hyperqueue(scratch: Path) -> Iterator[Timer]:
             str(tasks),
         ]
         done = subprocess.run(command, cwd=scratch, capture_output=True, check=True, timeout=120)
-        marked_s, waited_s = map(float, done.stdout.split())
+        marked_s, waited_s = map(float, done.stdout.split()[-2:])
         assert waited_s - marked_s < 1.5, "the mark wasn't made last"
         return marked_s
 

@@ -32,7 +32,9 @@ def two_slots() -> Iterator[Path]:
     """Two nodes of one CPU and a manager, so that a job has its three holders."""
     plan = make_plan(1, 2, 1.0, signals=False, pressure=True, managers=True, jobs=True)
     with scratch_cluster(plan, EXAMPLE_POLICY) as (dev, _):
-        time.sleep(3)
+        while {each["member"] for each in Cluster(dev.folder).status()["managers"]} != {"r1m"}:
+            time.sleep(0.2)
+        time.sleep(2)  # A new root waits for about a second, to hear from every node.
         yield dev.folder
 
 

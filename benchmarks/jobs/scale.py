@@ -69,7 +69,7 @@ def measure() -> None:
         places = (f"/w{(rack := rng.randrange(ROWS * RACKS)) // RACKS}/r{rack}",) * (index % 2)
         command = Command((b"sleep", b"%d" % rng.randint(2, 4)), {}, b"/")
         plan = Plan("sleep", Need(f"c{index % CLASSES}", size, places), command, TASKS)
-        schedulers.ask(f"n{index * 50}", Submit(plan), ids.append)
+        schedulers.ask(f"n{index * len(world.hosts) // JOBS}", Submit(plan), ids.append)
     began, began_at, peak = time.perf_counter(), world.clock.now, 0
     while peak == 0 or any(post.scheduler.holder.masters for post in schedulers.posts.values()):
         world.clock.run_until(world.clock.now + 1)

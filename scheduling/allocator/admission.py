@@ -1,5 +1,6 @@
 """Refuses a request that can never be met, and fills in the size of one that can."""
 
+from collections import Counter
 from dataclasses import replace
 
 from rackbank.banking.policy.tree import Policy
@@ -17,8 +18,8 @@ def admitted(pool: Pool, policy: Policy, need: Need, count: int, uid: int) -> Ne
     """Nodes that are down or drained count, since they may come back."""
     sizes = _sizes_of_nodes(pool, need, uid)
     whole = NOTHING
-    for node in pool.nodes.values() if need.service_class in policy.capped else ():
-        whole = whole.plus(node.stock.supply.capacity)
+    for supply, nodes in pool.all_supplies.items():
+        whole = whole.plus(supply.capacity.times(nodes))
     allowed = headroom(policy, need.service_class, whole, {})
     size = _filled_in(need.size, sizes, allowed)
     slots = sum(n * min(size.times_in(each), LEASES_PER_NODE_MAX) for each, n in sizes.items())
@@ -45,8 +46,10 @@ def _sizes_of_nodes(pool: Pool, need: Need, uid: int) -> dict[Size, int]:
         if not pool.in_place(place):
             known = pool.by_domain if place.startswith("/") else pool.nodes
             raise BadInput(f"the cluster has no {quoted(place)}; {suggestion(place, known)}")
-    nodes = named_nodes(pool, need) if need.strict else pool.nodes.values()
-    supplies = [node.stock.supply for node in nodes if min(node.stock.supply.capacity) > 0]
+    counts = pool.all_supplies
+    if need.strict:
+        counts = Counter(node.stock.supply for node in named_nodes(pool, need))
+    supplies = [each for each in counts if min(each.capacity) > 0]
     where = f" in {listed(need.places)}" if need.strict else ""
     if not supplies:
         raise BadInput(f"no member{where} has CPUs to lease; name others, or start a node")
@@ -55,7 +58,7 @@ def _sizes_of_nodes(pool: Pool, need: Need, uid: int) -> dict[Size, int]:
     sizes: dict[Size, int] = {}
     for each in supplies:
         if suits(each, need.labels, uid):
-            sizes[each.capacity] = sizes.get(each.capacity, 0) + 1
+            sizes[each.capacity] = sizes.get(each.capacity, 0) + counts[each]
     if not sizes:
         known_labels = sorted({label for each in supplies for label in each.labels})
         remedy = f"there are {listed(known_labels)}" if known_labels else "no node has any"

@@ -18,7 +18,7 @@ from rackbank.scheduling.allocator.pool import Node, Pool
 from rackbank.scheduling.allocator.reclaiming import Reclaimer
 from rackbank.scheduling.allocator.requests import Request
 from rackbank.scheduling.context import INSTANT_S, Context
-from rackbank.scheduling.resources import MEMORY_MIN
+from rackbank.scheduling.resources import MEMORY_MIN, Size
 from rackbank.scheduling.wire import jobs, leases
 from rackbank.scheduling.wire.leases import TEXT_CHARS_MAX
 from rackbank.scheduling.wire.links import AskedOfRoot, Reply, ToAllocator
@@ -54,6 +54,8 @@ class Allocator:
 
     def on_message(self, address: str, message: ToAllocator) -> None:
         match message:
+            case leases.Turnover():
+                self._bookings.on_turnover(message)
             case leases.Stock():
                 self._on_stock(address, message)
             case leases.Ask():
@@ -124,14 +126,20 @@ class Allocator:
         bids = (request.bid for request in waiting if request.outstanding)
         queue = Queue(policy, pool.total, pool.used, pool.owned_size, bids)
         nodes_for: dict[Request, Iterator[Node]] = {}
+        hopeless: set[Size] = set()
         left = BOOKINGS_PER_PASS
         while left > 0 and pool.has_room and (bid := queue.first()):
             request = self._requests[bid.owner]
+            if request.ask.need.size in hopeless and not request.reserved:
+                queue.served(bid, wants_more=False)
+                continue
             if request not in nodes_for:
                 nodes_for[request] = placing.one_by_one(pool, request)
             served = self._serve(request, nodes_for[request])
             queue.served(bid, wants_more=served > 0 and request.outstanding > 0)
             left -= served
+            if not served and not placing.fits_anywhere(pool, request.ask.need.size):
+                hopeless.add(request.ask.need.size)
         return left > 0
 
     def _serve(self, request: Request, candidates: Iterator[Node]) -> int:
@@ -184,7 +192,9 @@ class Allocator:
         if request and ask.epoch > request.ask.epoch:
             self._forget(request)
         if (request := self._requests.get(ask.owner)) is None:
-            request = self._requests[ask.owner] = Request(ask, address, now - ask.age_s, now)
+            request = self._requests[ask.owner] = Request(
+                self.pool, ask, address, now - ask.age_s, now
+            )
             for part in self.pool.owned.get(ask.owner, {}).values():
                 if part.state == "booking":
                     request.booking.add(part.lease.id)
@@ -264,10 +274,12 @@ class Allocator:
         return self._has_heard_all() or waited_s > SETTLING_BEATS * self._context.beat_s
 
     def _warm(self) -> bool:
+        if self._is_warm:
+            return True
         # A new root's own count of members starts low, and is right after a round of reports.
         is_counted = self._context.now - self._began_at >= self._context.beat_s
         is_cold_start = self._context.member.seats["/"].term <= 1
-        self._is_warm = self._is_warm or ((is_counted or is_cold_start) and self._is_complete())
+        self._is_warm = (is_counted or is_cold_start) and self._is_complete()
         return self._is_warm
 
     def _has_all_listings(self) -> bool:

@@ -8,7 +8,7 @@ from rackbank.scheduling.allocator.pool import Node, Part, Pool
 from rackbank.scheduling.allocator.requests import Request
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.resources import Size
-from rackbank.scheduling.wire.leases import Book, Lease, Stock
+from rackbank.scheduling.wire.leases import Book, Lease, Stock, Turnover
 
 ANSWER_BEATS = 2
 SILENT_PACES = 3
@@ -54,7 +54,12 @@ class Bookings:
             if part.state == "offered" or (part.state == "resizing" and not is_answered):
                 continue
             if lease:
-                self._confirm(node, part, lease)
+                if (
+                    part.state != "held"
+                    or lease.size != part.lease.size
+                    or lease.address != part.lease.address
+                ):
+                    self._confirm(node, part, lease)
             elif part.state != "booking":
                 self.drop(node, part)
             elif is_answered:
@@ -63,6 +68,19 @@ class Bookings:
             if lease.id not in pool.owned.get(lease.owner, ()):
                 pool.add(node, part := Part(lease, "booking", now))
                 self._confirm(node, part, lease)
+
+    def on_turnover(self, turnover: Turnover) -> None:
+        """Whatever else it shows waits for the node's next stock."""
+        if (node := self._pool.nodes.get(turnover.node)) is None:
+            return
+        for lease_id, part in list(node.parts.items()):
+            if lease_id in turnover.leases:
+                if part.state == "booking":
+                    self._confirm(node, part, part.lease)
+            elif part.state == "held":
+                self.drop(node, part)
+            elif part.state == "booking" and lease_id in turnover.answered:
+                self._refuse(node, part)
 
     def tick(self) -> None:
         context, pool, now = self._context, self._pool, self._context.now
@@ -92,7 +110,7 @@ class Bookings:
                 self._tell(request)
 
     def _confirm(self, node: Node, part: Part, lease: Lease) -> None:
-        if lease != part.lease:
+        if lease is not part.lease:
             self._pool.change(
                 node, part, replace(part.lease, size=lease.size, address=lease.address)
             )

@@ -74,8 +74,12 @@ class Directory:
             )
         if self._unfinished.total() >= limits.UNFINISHED_JOBS_MAX:
             raise Failure("the cluster has as many unfinished jobs as it may; try again later")
-        nodes = [n for n in self._pool.nodes.values() if not (n.is_silent or n.name in avoid)]
-        sample = self._context.rng.sample(nodes, min(len(nodes), _SAMPLED))
+        nodes = self._pool.listing
+        for count in (min(len(nodes), _SAMPLED), len(nodes)):
+            drawn = self._context.rng.sample(nodes, count)
+            sample = [node for node in drawn if not (node.is_silent or node.name in avoid)]
+            if len(sample) >= COPIES:
+                break
         chosen: dict[str, str] = {}
         for _ in range(min(COPIES, len(sample))):
             best = min(sample, key=lambda n: (not n.is_open, n.location in chosen.values()))

@@ -1,15 +1,19 @@
 """Chooses the nodes for a request's leases."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from rackbank.scheduling.allocator.pool import Node, Pool
 from rackbank.scheduling.allocator.requests import Request
+from rackbank.scheduling.resources import Size
 from rackbank.scheduling.wire.leases import Need
 from rackbank.topology.location import ROOT, domains
 
 
 def named_nodes(pool: Pool, need: Need) -> list[Node]:
+    if len(need.places) == 1:
+        return pool.in_place(need.places[0])
     return list(dict.fromkeys(node for place in need.places for node in pool.in_place(place)))
 
 
@@ -28,14 +32,22 @@ def one_by_one(pool: Pool, request: Request) -> Iterator[Node]:
         return need.size.fits(node.free) and request.may_use(node)
 
     named = named_nodes(pool, need)
-    racks = () if need.strict else dict.fromkeys(node.location for node in named)
-    for node in (*request.reserved, *named, *(n for rack in racks for n in pool.in_place(rack))):
-        while has_room(node):
+    racks = (
+        () if need.strict else {pool.nodes[p].location: 0 for p in need.places if p in pool.nodes}
+    )
+    nearby = (node for rack in racks if rack not in need.places for node in pool.in_place(rack))
+    for node in itertools.chain(request.reserved, named, nearby):
+        while node.free.millicores and has_room(node):
             yield node
     while not need.strict and (
         found := next(filter(has_room, pool.with_room(need.size, need.labels)), None)
     ):
-        yield found
+        while has_room(found):
+            yield found
+
+
+def fits_anywhere(pool: Pool, size: Size) -> bool:
+    return any(size.fits(node.free) for node in pool.with_room(size, ()))
 
 
 def all_at_once(pool: Pool, request: Request) -> list[Node]:
@@ -43,7 +55,7 @@ def all_at_once(pool: Pool, request: Request) -> list[Node]:
     need, count = request.ask.need, request.outstanding
     choices = [named_nodes(pool, need)]
     if not need.strict:
-        choices.append(list(pool.with_room(need.size, need.labels)))
+        choices.append([*request.reserved, *pool.with_room(need.size, need.labels)])
     for nodes in choices:
         room = {node: need.size.times_in(node.free) for node in nodes if request.may_use(node)}
         if packed := pack(room, count):

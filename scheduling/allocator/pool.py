@@ -33,6 +33,7 @@ class Node:
     heard_at: float
     parts: dict[str, Part] = field(default_factory=dict)
     taken: Size = NOTHING
+    free: Size = NOTHING
     is_silent: bool = False
     shunned_until: float = -math.inf
     """After it refused a booking, or didn't answer."""
@@ -45,18 +46,22 @@ class Node:
         return self.stock.card.location
 
     @property
-    def free(self) -> Size:
-        if len(self.parts) >= LEASES_PER_NODE_MAX:
-            return NOTHING
-        return self.stock.supply.capacity.minus(self.taken)
-
-    @property
     def is_open(self) -> bool:
         return not (self.is_silent or self.stock.closed)
 
     @property
     def takes_bookings(self) -> bool:
         return self.is_open and self.shunned_until == -math.inf
+
+
+def _standing(stock: Stock) -> tuple[object, ...]:
+    return stock.card.location, stock.closed, stock.supply
+
+
+def _count_out(counts: Counter[Supply], supply: Supply) -> None:
+    counts[supply] -= 1
+    if not counts[supply]:
+        del counts[supply]
 
 
 class Pool:
@@ -66,19 +71,23 @@ class Pool:
         self.by_domain: dict[str, dict[str, Node]] = {}
         self.supplies: Counter[Supply] = Counter()
         """Of the nodes that are open."""
+        self.all_supplies: Counter[Supply] = Counter()
+        self.listing: list[Node] = []
+        """The same as `nodes`, to draw from at random."""
         self.total = NOTHING
         """Of the nodes that answer."""
         self.used: dict[str, Size] = {}
         """By class, parents included."""
         self.owned: dict[str, dict[str, Part]] = {}
         self.owned_size: dict[str, Size] = {}
+        self._reserved: set[Node] = set()
         self._sizes: dict[str, Size] = {}
         self._shelves: dict[_Shelf, OrderedDict[str, Node]] = {}
         """Nodes with room, by how much, so that one is found at once among thousands."""
 
     @property
     def has_room(self) -> bool:
-        return bool(self._shelves)
+        return bool(self._shelves or self._reserved)
 
     def count_of(self, owner: str) -> int:
         return len(self.owned.get(owner, ()))
@@ -87,12 +96,14 @@ class Pool:
         name = stock.card.name
         if (node := self.nodes.get(name)) is None:
             node = self.nodes[name] = Node(name, stock, now)
-            self._locate(node)
-        elif node.location != stock.card.location:
+            self.listing.append(node)
+        elif node.takes_bookings and _standing(stock) == _standing(node.stock):
+            node.stock, node.heard_at = stock, now
+            return node
+        else:
             self._unlocate(node)
-            node.stock = stock
-            self._locate(node)
         node.stock, node.heard_at, node.is_silent = stock, now, False
+        self._locate(node)
         if node.shunned_until <= now:
             node.shunned_until = -math.inf
         self.refile(node)
@@ -101,6 +112,7 @@ class Pool:
     def forget(self, node: Node) -> None:
         """It must be silent, and have no parts."""
         self._unlocate(node)
+        self.listing.remove(node)
         del self.nodes[node.name], self._sizes[node.name]
 
     def add(self, node: Node, part: Part) -> None:
@@ -110,15 +122,19 @@ class Pool:
 
     def remove(self, node: Node, part: Part) -> None:
         lease = part.lease
-        self._charge(node, lease, NOTHING.minus(lease.size))
         del node.parts[lease.id], self.owned[lease.owner][lease.id]
+        self._charge(node, lease, NOTHING.minus(lease.size))
         if not self.owned[lease.owner]:
             del self.owned[lease.owner], self.owned_size[lease.owner]
-        self._shelve(node)
 
     def change(self, node: Node, part: Part, lease: Lease) -> None:
         self._charge(node, lease, lease.size.minus(part.lease.size))
         part.lease = lease
+
+    def reserve(self, node: Node, owner: str | None) -> None:
+        node.reserved_for = owner
+        (self._reserved.add if owner else self._reserved.discard)(node)
+        self._shelve(node)
 
     def refile(self, node: Node) -> None:
         """After anything about it has changed, but for its parts."""
@@ -128,7 +144,7 @@ class Pool:
         self._sizes[node.name] = size
         if (counted := supply if node.is_open else None) != node._counted:
             if node._counted:
-                self.supplies -= Counter([node._counted])
+                _count_out(self.supplies, node._counted)
             self.supplies.update([counted] if counted else [])
             node._counted = counted
         self._shelve(node)
@@ -139,7 +155,8 @@ class Pool:
         shelves = [
             (shelf[1] == bits, shelf)
             for shelf in self._shelves
-            if shelf[0] >= size.millicores and shelf[1] >= bits and set(labels) <= set(shelf[2])
+            if shelf[0] >= size.millicores and shelf[1] >= bits
+            if not labels or set(labels) <= set(shelf[2])
         ]
         for _, shelf in sorted(shelves):
             yield from self._shelves[shelf].values()
@@ -157,8 +174,9 @@ class Pool:
         self._shelve(node)
 
     def _shelve(self, node: Node) -> None:
-        free, shelf = node.free, None
-        if node.takes_bookings and min(free) > 0:
+        is_full, shelf = len(node.parts) >= LEASES_PER_NODE_MAX, None
+        free = node.free = NOTHING if is_full else node.stock.supply.capacity.minus(node.taken)
+        if min(free) > 0 and node.takes_bookings and not node.reserved_for:
             shelf = free.millicores, free.memory.bit_length(), node.stock.supply.labels
         if shelf == node._shelf:
             return
@@ -171,10 +189,12 @@ class Pool:
         node._shelf = shelf
 
     def _locate(self, node: Node) -> None:
+        self.all_supplies[node.stock.supply] += 1
         for domain in domains(node.location):
             self.by_domain.setdefault(domain, {})[node.name] = node
 
     def _unlocate(self, node: Node) -> None:
+        _count_out(self.all_supplies, node.stock.supply)
         for domain in domains(node.location):
             del self.by_domain[domain][node.name]
             if not self.by_domain[domain]:

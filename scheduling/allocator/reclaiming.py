@@ -6,6 +6,7 @@
 3. Where the policy asks for it, leases of classes above their share are preempted.
 """
 
+import itertools
 import math
 from collections.abc import Collection, Iterable
 
@@ -20,6 +21,7 @@ from rackbank.topology.inputs import listed, quoted
 
 PASSED_OVER_BEATS = 30
 RESERVATIONS_MAX = 16
+_COMPARED_MAX = 64
 RESERVE_BEATS = 60
 """A reservation may wait on work that never ends. So it lapses after this long and rests for as
 long again, and each one after that is twice as long."""
@@ -120,16 +122,20 @@ class Reclaimer:
             if not request.reserved and 2 * count >= len(pool.nodes):
                 return
             need = request.ask.need
-            room = {
-                node: slots
-                for node in placing.allowed_nodes(pool, need)
+            allowed = placing.allowed_nodes(pool, need)
+            if not need.together:  # Of thousands, the emptiest among some will do.
+                start = self._context.rng.randrange(len(allowed) + 1)
+                allowed = allowed[start:] + allowed[:start]
+            suitable = (
+                (node, slots)
+                for node in allowed
                 if request.may_use(node)
                 and (slots := need.size.times_in(node.stock.supply.capacity))
-            }
+            )
             if need.together:
-                nodes = list(dict.fromkeys(placing.pack(room, request.outstanding)))
+                nodes = list(dict.fromkeys(placing.pack(dict(suitable), request.outstanding)))
             else:
-                nodes = self._emptiest(request, room)
+                nodes = self._emptiest(request, dict(itertools.islice(suitable, _COMPARED_MAX)))
             request.reserve(nodes, now + self._term_s(request) if nodes else 0.0)
             count += len(nodes)
 

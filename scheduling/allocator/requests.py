@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass, field
 
 from rackbank.scheduling.allocator.fairness import Bid
-from rackbank.scheduling.allocator.pool import Node
+from rackbank.scheduling.allocator.pool import Node, Pool
 from rackbank.scheduling.wire.leases import Ask, Lease, Offer, Supply
 
 
 @dataclass(slots=True, eq=False)
 class Request:
+    pool: Pool
     ask: Ask
     address: str
     born_at: float
@@ -66,7 +67,7 @@ class Request:
         self.unreserve()
         self.reserved, self.reserved_until = nodes, until
         for node in nodes:
-            node.reserved_for = self.owner
+            self.pool.reserve(node, self.owner)
 
     def end_waiting(self) -> None:
         self.unreserve()
@@ -74,7 +75,7 @@ class Request:
 
     def unreserve(self) -> None:
         for node in self.reserved:
-            node.reserved_for = None
+            self.pool.reserve(node, None)
         self.reserved, self.is_preempting = [], False
 
 

@@ -71,7 +71,7 @@ class Ledger:
         match message:
             case leases.Book():
                 self._answered.append(message.lease.id)
-                self._context.soon(self.tell_stock)
+                self._context.soon(self.tell_stock if message.resize else self._tell_turnover)
                 self._book(message)
             case leases.Direct():
                 self._direct(address, message)
@@ -95,7 +95,7 @@ class Ledger:
             outcome, reason = booked.ending or (ended.outcome, ended.reason)
             over = leases.Over(ended.lease, booked.booking.lease.owner, outcome, reason)
             self._context.send(booked.owner_address, over)
-        self._context.soon(self.tell_stock)
+        self._context.soon(self._tell_turnover)
 
     def tell_stock(self) -> None:
         context, closed = self._context, self._why_closed()
@@ -105,6 +105,10 @@ class Ledger:
         context.tell_root(
             leases.Stock(card, self.supply, self.held, self._pace_s, self.listed, answered, closed)
         )
+
+    def _tell_turnover(self) -> None:
+        answered, self._answered = tuple(self._answered), []
+        self._context.tell_root(leases.Turnover(self._context.name, tuple(self._booked), answered))
 
     def _why_closed(self) -> str:
         context = self._context

@@ -87,10 +87,19 @@ class Stock:
     pace_s: Span
     listed: Count
     """The serial of its last `Listing`."""
-    answered: tuple[Id, ...] = ()
-    """The bookings that it has seen since the last. Those not among its leases were refused."""
+    answered: tuple[str, ...] = ()
+    """The bookings that it has seen since it last spoke. Any not among its leases was refused."""
     closed: Text = ""
     """Why it takes no work."""
+
+
+@dataclass(slots=True)
+class Turnover:
+    """A short `Stock`, for when leases have only come and gone. It is the root's commonest."""
+
+    node: str
+    leases: tuple[str, ...]
+    answered: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

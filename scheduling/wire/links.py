@@ -20,7 +20,9 @@ class Response:
     reply: bytes
 
 
-ToAllocator = leases.Stock | leases.Ask | leases.Withdraw | leases.Choose | jobs.Listing
+ToAllocator = (
+    leases.Stock | leases.Turnover | leases.Ask | leases.Withdraw | leases.Choose | jobs.Listing
+)
 ToNode = leases.Book | leases.Evict | leases.Direct | leases.Release
 ToOwner = leases.Verdict | leases.Account | leases.Over
 ToHolder = jobs.Append | jobs.Appended
