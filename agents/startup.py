@@ -1,6 +1,7 @@
 """Puts an agent together from its options and folders, runs it, and takes it apart."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import signal
@@ -90,6 +91,7 @@ async def _run(options: Options) -> None:
         history = History(state.path / HISTORY, card, member, enforcer)
         jobs = JobsSwitch(options, member, state, enforcer, endpoint)
         cleanup.callback(jobs.close)
+        _shed_memory()
         gc.freeze()  # What has been loaded so far stays, and need not be searched for garbage.
         gc.set_threshold(50_000)  # A round makes many objects, and next to no cycles.
         async with trio.open_nursery() as nursery:
@@ -107,6 +109,13 @@ async def _run(options: Options) -> None:
         await history.close()
     if daemon.quit_reason:
         raise Failure(daemon.quit_reason)
+
+
+def _shed_memory() -> None:
+    """Gives back what loading and building validators has left free."""
+    gc.collect()
+    with contextlib.suppress(AttributeError):  # Only glibc has this, or needs it.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 async def _stop_on_signal(signals: AsyncIterator[int], daemon: Daemon) -> None:

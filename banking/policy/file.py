@@ -117,7 +117,13 @@ class JobsTable(Table):
 
 class _PolicyFile(Table):
     classes: dict[str, ClassTable] = Field(default_factory=dict)
-    jobs: JobsTable | None = None
+    jobs: Any = None
+
+
+class _JobsFile(Table):
+    """Apart, so that an agent builds no validator for it unless the policy has the table."""
+
+    jobs: JobsTable
 
 
 def parse_policy(text: str, source: str) -> Policy:
@@ -125,7 +131,10 @@ def parse_policy(text: str, source: str) -> Policy:
     if isinstance(tables := data.get("classes"), dict):
         _check_count(len(tables), source)
     file = validate(_PolicyFile, data, source)
-    return build_policy(file.classes, source, file.jobs.rules() if file.jobs else NO_JOBS)
+    if file.jobs is None:
+        return build_policy(file.classes, source)
+    rules = validate(_JobsFile, {"jobs": file.jobs}, source).jobs.rules()
+    return build_policy(file.classes, source, rules)
 
 
 def build_policy(tables: dict[str, ClassTable], source: str, jobs: JobRules = NO_JOBS) -> Policy:

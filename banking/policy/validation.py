@@ -96,7 +96,6 @@ def _keys_at(model: type[BaseModel], path: Sequence[str | int]) -> list[str]:
     for part in path:
         if isinstance(kind, type) and issubclass(kind, BaseModel):
             kind = next(f for n, f in kind.model_fields.items() if part in (n, f.alias)).annotation
-            kind = get_args(kind)[0] if type(None) in get_args(kind) else kind
         else:
             kind = get_args(kind)[-1]  # The values of a dict, or the entries of a list.
     return [field.alias or name for name, field in kind.model_fields.items()]
