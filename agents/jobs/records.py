@@ -4,7 +4,6 @@ jobs/ID.job        msgpack of the format, now 1, and the record; replaced whole
 jobs/ID.journal    entries, as scheduling/jobs/journal.py has them
 """
 
-import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import asdict
@@ -77,7 +76,9 @@ class Records:
         path = self._journal(record.job.id)
         self._folder.mkdir(0o700, exist_ok=True)
         # Made first, so that the folder's one sync serves for both.
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+        # One that a damaged record has left is no part of this.
+        is_new = not path.with_suffix(".job").exists()
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC * is_new, 0o600))
         content = msgpack.packb({"format": stored.FORMAT, "record": asdict(record)})
         write_file(path.with_suffix(".job"), content, 0o600)
 
@@ -103,8 +104,6 @@ class Records:
             return self._scan(record)
         except (OSError, ValueError, TypeError, KeyError):
             stored.set_aside(path)
-            with contextlib.suppress(OSError):
-                self._journal(path.stem).unlink()
             return None
 
     def _scan(self, record: Record) -> events.Kept:

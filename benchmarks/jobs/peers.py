@@ -79,7 +79,7 @@ def dask(_: Path) -> Iterator[Timer]:
 
 @contextlib.contextmanager
 def slurm(scratch: Path) -> Iterator[Timer]:
-    """Tuned to schedule at once. It is the faster of a job array and of `srun`, two at a time."""
+    """Tuned to schedule at once. It is the fastest of a job array and five runs of `srun`."""
     (key := scratch / "munge.key").write_bytes(secrets.token_bytes(128))
     key.chmod(0o600)
     (scratch / "slurm.conf").write_text(f"""
@@ -106,18 +106,26 @@ PartitionName=all Nodes=ALL Default=YES
 
     def run(tasks: int) -> float:
         script = f"#!/bin/sh\nexec {PROGRAM}\n".encode()
-        array = ["sbatch", "--wait", f"--array=1-{tasks}", "--output=/dev/null"]
         sruns = ["xargs", "-P2", "-n1", "srun", "--quiet", PROGRAM]
-        return min(
-            timed(*array, input=script, **options), timed(*sruns, input=b"x\n" * tasks, **options)
+        by_srun_s, began = (
+            min(timed(*sruns, input=b"x\n" * tasks, **options) for _ in range(5)),
+            time.monotonic(),
         )
+        timed("sbatch", f"--array=1-{tasks}", "--output=/dev/null", input=script, **options)
+        # `sbatch --wait` would look only every few seconds.
+        while (by_array_s := time.monotonic() - began) < by_srun_s and subprocess.check_output(
+            ["squeue", "--noheader"], **options
+        ):
+            time.sleep(0.05)
+        timed("scancel", "--partition=all", **options)
+        return min(by_srun_s, by_array_s)
 
     with contextlib.ExitStack() as daemons:
         for command in (munged, ["slurmctld", "-D"], ["slurmd", "-D"]):
             daemon = daemons.enter_context(
                 subprocess.Popen(command, stderr=subprocess.DEVNULL, **options)
             )
-            daemons.callback(daemon.terminate)
+            daemons.callback(daemon.kill)
             time.sleep(1.5)
         timed("srun", PROGRAM, timeout=60, **options)
         yield run

@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.jobs import peers
 from benchmarks.jobs.real import RACKBANK, two_slots
 
-ROUNDS = 5
+ROUNDS = 3
 TASKS = 4000
 SLURM_TASKS = 30
 

@@ -1,4 +1,4 @@
-"""Stored format 1 and wire version 1, as releases 0.1 to 0.3 wrote them."""
+"""Stored format 1 and wire version 1, as releases 0.1 to 0.4 wrote them."""
 
 import json
 
@@ -84,4 +84,4 @@ def test_a_cluster_in_mid_rollout_with_a_recovered_key_opens_whole(tmp_path, mon
 def test_policies_say_nothing_that_the_first_release_cannot_read():
     """It can't be asked, so whoever adds a key must also teach `vet_with` about it."""
     keys = {"share", "min", "max", "node_min", "users", "groups", "match"}
-    assert ClassTable.model_fields.keys() == keys
+    assert ClassTable.model_fields.keys() == keys | {"preempt_after"}  # Which it is spared.

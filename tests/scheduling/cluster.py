@@ -42,6 +42,7 @@ class JobCluster(Simulated):
     def __init__(self, layout, policy=POLICY, *, jobs="", supply=usual_supply, **options):
         super().__init__(layout, f"{policy}\n{JOBS_ON}{jobs}", **{"sealed": False} | options)
         self.starts = []
+        self.seconds_of = lambda command: float(command.argv[-1])
         self.code_of = lambda start: 0
         self.schedulers = Schedulers(self.world, self.members, supply, self._script)
         self.schedulers.after_step = self._check
@@ -50,7 +51,7 @@ class JobCluster(Simulated):
 
     def _script(self, booking, task, command):
         self.starts.append(start := Start(self.now, booking.lease.owner, task, booking.lease.node))
-        return Conduct(float(command.argv[-1]), self.code_of(start), b"%d\n" % task)
+        return Conduct(self.seconds_of(command), self.code_of(start), b"%d\n" % task)
 
     def _check(self, post):
         taken = NOTHING
@@ -88,11 +89,11 @@ class JobCluster(Simulated):
             self.sleep(0.25)
         return found
 
-    def items(self, job):
+    def items(self, job, user=USER):
         """What the job's journal holds, as a user would read it."""
         offset, items = 0, []
         while True:
-            reply = self.request(local.Follow(job, offset))
+            reply = self.request(local.Follow(job, offset), user=user)
             entries = (entry for _, entry in journal.entries(reply["data"]))
             items += [i for each in entries if isinstance(each, journal.Heard) for i in each.items]
             if (offset := offset + len(reply["data"])) >= reply["committed"]:

@@ -3,13 +3,16 @@ import tracemalloc
 import pytest
 
 from rackbank.scheduling import limits
+from rackbank.scheduling.events import Received
 from rackbank.scheduling.jobs import journal, replicating
 from rackbank.scheduling.jobs.array import Array
 from rackbank.scheduling.jobs.replica import common_length
 from rackbank.scheduling.node.shift import Ended
+from rackbank.scheduling.resources import Size
 from rackbank.scheduling.wire import local
-from rackbank.scheduling.wire.leases import User
-from tests.scheduling.cluster import JobCluster, Refused, need
+from rackbank.scheduling.wire.leases import Book, Lease, User
+from rackbank.sims.jobs.driver import USER
+from tests.scheduling.cluster import G, JobCluster, Refused, need
 from tests.simulated import racks
 
 
@@ -88,6 +91,29 @@ def test_only_the_side_with_two_holders_runs_a_job(cluster):
     assert master[:2] != found["master"][:2]
     cluster.heal()
     assert cluster.finish(job)["succeeded"] == 400
+
+
+def test_a_node_refuses_a_second_root_the_room_that_it_gave_the_first(cluster):
+    address = cluster.hosts["r1n2"].address
+    for root in ("r2n1", "r3n1"):
+        lease = Lease(root, "owner", "a", Size(1500, G), "r1n2", address)
+        booking = Received(cluster.hosts[root].address, [Book(lease, USER, 30)])
+        cluster.schedulers.deliver(cluster.posts["r1n2"], booking)
+    assert [lease.id for lease in cluster.leases()] == ["r2n1"]
+
+
+def test_a_holder_that_is_behind_gets_no_vote(cluster, monkeypatch):
+    job, found = midway(cluster, 400)
+    behind, ahead = (name for name in found["holders"] if name != found["master"])
+    cluster.members.kill(behind)
+    cluster.sleep(5)
+    cluster.members.kill(found["master"])
+    cluster.members.start(behind)
+    with monkeypatch.context() as modest:
+        modest.setattr(cluster.posts[ahead].scheduler.holder, "_standing", {job})
+        cluster.sleep(20)
+        assert cluster.schedulers.logged["master_began"] == 1
+    cluster.seconds_until(lambda: cluster.posts[ahead].scheduler.holder.masters, limit=10)
 
 
 def test_a_job_waits_for_a_second_holder_and_says_so(cluster):

@@ -1,0 +1,76 @@
+"""Format 1 of a member's jobs and leases: one job that has finished, and one that is midway."""
+
+import base64
+import zlib
+
+import pytest
+
+from rackbank.agents.jobs.premises import premises_in
+from rackbank.agents.jobs.records import Records
+from rackbank.clients import BadInput
+from rackbank.scheduling.jobs import journal
+from rackbank.scheduling.node.shift import Printed
+from tests.formats.frozen import frozen, unpack_frozen
+from tests.scheduling.cluster import JobCluster
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "jobs").mkdir()
+    for name, text in frozen("jobs-1.json")["zlib_base64"].items():
+        (tmp_path / name).write_bytes(zlib.decompress(base64.b64decode(text)))
+    return tmp_path / "jobs"
+
+
+def kept_in(folder):
+    return {each.record.job.plan.name: each for each in Records(folder).kept()}
+
+
+def test_a_finished_job_is_read_and_one_that_was_midway_goes_on(folder):
+    kept = kept_in(folder)
+    plan = kept["midway"].record.job.plan
+    assert (plan.command.argv[-1], plan.command.time_limit_s) == (b"\xff", 900)
+    assert (plan.need.size, plan.need.places, plan.parallel) == ((200, 64 << 20), ("/r1",), 1)
+    cluster = JobCluster({"/r1": "r1n1"}, "[classes.web]\n[classes.batch]\n", jobs="root = true")
+    cluster.seconds_of = lambda command: 1
+    for record, _, _ in kept.values():
+        cluster.posts["r1n1"].disk.records[record.job.id] = record
+        data = (folder / f"{record.job.id}.journal").read_bytes()
+        cluster.posts["r1n1"].disk.journals[record.job.id] = bytearray(data)
+    cluster.members.start("r1n1")
+    cluster.sleep(3)
+    midway, done = (kept[name].record.job for name in ("midway", "done"))
+    assert cluster.finish(midway.id)["succeeded"] == 4
+    assert cluster.times_started(midway.id) == {2: 1, 3: 1}
+    assert cluster.job(done.id)["failure"] == "task 1 on r1n1 exited with 1"
+    items = cluster.items(done.id, done.user)
+    printed = [item.data for item in items if isinstance(item, Printed) and item.stream == 1]
+    assert printed == [b"out 0\n", b"out 1\n", b"out 1\n"]
+    ends = [type(item) for item in items if not isinstance(item, Printed)]
+    assert ends == [journal.Counted, journal.Retried, journal.Counted]
+
+
+def test_a_torn_journal_is_read_to_its_last_entry_and_a_damaged_record_is_set_aside(folder):
+    before = kept_in(folder)
+    midway, done = (folder / before[name].record.job.id for name in ("midway", "done"))
+    with midway.with_suffix(".journal").open("ab") as file:
+        file.write(journal.encode(journal.Cancelled())[:-1])
+    done.with_suffix(".job").write_bytes(b"\x93junk")
+    assert kept_in(folder) == {"midway": before["midway"]}
+    assert done.with_suffix(".damaged").exists()
+    assert done.with_suffix(".journal").exists()
+
+
+def test_a_later_format_is_refused_and_left(folder):
+    path = next(folder.glob("*.job"))
+    path.write_bytes(later := path.read_bytes().replace(b"format\x01", b"format\x02"))
+    with pytest.raises(BadInput, match="later release"):
+        kept_in(folder)
+    assert path.read_bytes() == later
+
+
+def test_a_lease_is_found_again(tmp_path):
+    unpack_frozen("jobs-1.json", tmp_path)
+    (premises,) = premises_in(tmp_path / "leases")
+    assert (premises.booking.lease.service_class, premises.booking.lease.size[0]) == ("web", 200)
+    assert premises.oom_file.endswith("/memory.events")
