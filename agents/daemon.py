@@ -261,11 +261,8 @@ class Daemon:
             )
         if caller.pid <= 0:
             raise Failure("the agent can't see into your pid namespace; run this outside it")
-        if caller.uid and not policy.admits(name, *await trio.to_thread.run_sync(caller.accounts)):
-            raise Failure(
-                f"class {quoted(name)} isn't open to you; ask the operator to add you to its "
-                "users or groups"
-            )
+        if caller.uid:
+            policy.require_open(name, *await trio.to_thread.run_sync(caller.accounts))
         if not caller.still_owns_pid():
             raise Failure("the process that opened this connection has ended; connect again")
         try:

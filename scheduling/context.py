@@ -11,7 +11,7 @@ from rackbank.scheduling import JOBS_ARE_OFF
 from rackbank.scheduling.events import Effect
 from rackbank.scheduling.wire.leases import User
 from rackbank.scheduling.wire.links import Message
-from rackbank.topology.inputs import BadInput, Failure, quoted
+from rackbank.topology.inputs import BadInput, Failure
 
 INSTANT_S = 1e-6
 """A timer may seem this early, from rounding."""
@@ -74,11 +74,8 @@ class Context:
                     "you may not run jobs; ask the operator to add you to the users or groups "
                     "under [jobs]"
                 )
-        if user.uid and not policy.admits(service_class, names, groups):
-            raise Failure(
-                f"class {quoted(service_class)} isn't open to you; ask the operator to add you to "
-                "its users or groups"
-            )
+        if user.uid:
+            policy.require_open(service_class, names, groups)
 
     def objection_to(self, user: User, service_class: str) -> str:
         try:

@@ -4,6 +4,8 @@ import re
 
 from rackbank.topology.inputs import BadInput, quoted
 
+COPIES = 3
+"""Of each job, where the cluster has so many members."""
 TASKS_MAX = 1_000_000
 RETRIES_MAX = 100
 LEASES_MAX = 100_000

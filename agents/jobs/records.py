@@ -108,13 +108,11 @@ class Records:
 
     def _scan(self, record: Record) -> events.Kept:
         """An entry that a crash cut short was never acknowledged, and is written over."""
-        starts, length = [], 0
+        starts, length = list[tuple[int, int]](), 0
         with self._journal(record.job.id).open("rb") as file:
             while data := journal.whole_entries(
                 os.pread(file.fileno(), journal.CHUNK_BYTES, length)
             ):
-                for offset, entry in journal.entries(data):
-                    if isinstance(entry, journal.Opened):
-                        starts.append((entry.epoch, length + offset))
+                starts += journal.starts_in(data, length)
                 length += len(data)
         return events.Kept(record, tuple(starts), length)

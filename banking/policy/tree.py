@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from rackbank.topology.inputs import BadInput, quoted, suggestion
+from rackbank.topology.inputs import BadInput, Failure, quoted, suggestion
 
 TOP = ""
 """The parent of the classes that have no other."""
@@ -156,6 +156,13 @@ class Policy:
             if (is_listed := lists(each, user, groups)) is not None:
                 return is_listed
         return True
+
+    def require_open(self, name: str, user: Iterable[str], groups: Iterable[str]) -> None:
+        if not self.admits(name, user, groups):
+            raise Failure(
+                f"class {quoted(name)} isn't open to you; ask the operator to add you to its "
+                "users or groups"
+            )
 
     def preempt_after(self, name: str) -> float | None:
         """The nearest class that states it decides."""

@@ -18,6 +18,7 @@ from rackbank.scheduling.allocator.pool import Node, Pool
 from rackbank.scheduling.allocator.reclaiming import Reclaimer
 from rackbank.scheduling.allocator.requests import Request
 from rackbank.scheduling.context import INSTANT_S, Context
+from rackbank.scheduling.limits import COPIES
 from rackbank.scheduling.resources import MEMORY_MIN, Size
 from rackbank.scheduling.wire import jobs, leases
 from rackbank.scheduling.wire.leases import TEXT_CHARS_MAX
@@ -145,7 +146,7 @@ class Allocator:
     def _serve(self, request: Request, candidates: Iterator[Node]) -> int:
         pool, need = self.pool, request.ask.need
         allowed = headroom(self._context.policy, need.service_class, pool.total, pool.used)
-        if need.size.millicores * (request.outstanding if need.together else 1) > allowed:
+        if need.size.millicores * request.at_once > allowed:
             return 0
         if need.together:
             nodes = placing.all_at_once(pool, request)
@@ -261,7 +262,7 @@ class Allocator:
             if not self._is_complete():
                 return jobs.NotNow()
             return Problem(str(error), isinstance(error, BadInput))
-        if admit.is_job and len(holders) < jobs.COPIES and not self._is_complete():
+        if admit.is_job and len(holders) < COPIES and not self._is_complete():
             return jobs.NotNow()
         return jobs.Admitted(need, holders)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from rackbank.scheduling import limits
 from rackbank.scheduling.allocator.pool import Pool
 from rackbank.scheduling.context import Context
-from rackbank.scheduling.wire.jobs import COPIES, Apply, Appointment, Find, Listing, Summary
+from rackbank.scheduling.wire.jobs import Apply, Appointment, Find, Listing, Summary
 from rackbank.topology.inputs import Failure
 
 MASTERLESS_BEATS = 6
@@ -78,10 +78,10 @@ class Directory:
         for count in (min(len(nodes), _SAMPLED), len(nodes)):
             drawn = self._context.rng.sample(nodes, count)
             sample = [node for node in drawn if not (node.is_silent or node.name in avoid)]
-            if len(sample) >= COPIES:
+            if len(sample) >= limits.COPIES:
                 break
         chosen: dict[str, str] = {}
-        for _ in range(min(COPIES, len(sample))):
+        for _ in range(min(limits.COPIES, len(sample))):
             best = min(sample, key=lambda n: (not n.is_open, n.location in chosen.values()))
             chosen[best.name] = best.location
             sample.remove(best)

@@ -39,9 +39,10 @@ class Reclaimer:
         demands = demands_of(pool, policy, requests) if is_contended else {}
         owners = {each.owner for each in requests}
         dues = plain = dues_of(pool, policy, demands, owners, promoting=False)
+        short = plainly_short = self._short(plain)
         if self._promote(requests, plain.passed_over):
             dues = dues_of(pool, policy, demands, owners, promoting=True)
-        short, plainly_short = self._short(dues), self._short(plain)
+            short = self._short(dues)
         for each in requests:
             due = dues.counts.get(each, math.inf)
             is_over = due < self._held(each) and (short or self._headroom(each) < 0)
@@ -99,8 +100,7 @@ class Reclaimer:
         return headroom(self._context.policy, name, pool.total, pool.used)
 
     def _is_at_max(self, request: Request) -> bool:
-        count = request.outstanding if request.ask.need.together else 1
-        return self._headroom(request) < count * request.ask.need.size.millicores
+        return self._headroom(request) < request.at_once * request.ask.need.size.millicores
 
     def _lapse(self, request: Request) -> None:
         if not request.is_preempting:
@@ -165,13 +165,14 @@ class Reclaimer:
 
     def _why(self, request: Request, short: Collection[Request]) -> str:
         pool, need = self._pool, request.ask.need
-        count = request.outstanding if need.together else 1
+        count = request.at_once
         wanted = f"{count:,} leases of {need.size} at once" if count > 1 else str(need.size)
         if self._is_at_max(request):
             return f"class {quoted(need.service_class)} is at its max"
-        if request.filters and slots_for(pool, request) < count:
+        slots = slots_for(pool, request)
+        if slots < count and request.filters:
             return "it has declined every node that suits it"
-        if (slots := slots_for(pool, request)) < count:
+        if slots < count:
             return f"no open node can hold {wanted}{self._closures(request)}"
         if slots <= self._held(request):
             return "it has every node that suits it"

@@ -53,6 +53,11 @@ class Request:
             return 0
         return max(0, self.ask.more - on_the_way)
 
+    @property
+    def at_once(self) -> int:
+        """How many leases its next grant must have."""
+        return self.outstanding if self.ask.need.together else 1
+
     def may_use(self, node: Node) -> bool:
         """Whatever room it has, and wherever it is."""
         return (

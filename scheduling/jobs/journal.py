@@ -103,6 +103,11 @@ def entries(data: bytes) -> Iterator[tuple[int, Entry]]:
                 yield start, Finished()
 
 
+def starts_in(data: bytes, offset: int = 0) -> tuple[tuple[int, int], ...]:
+    """Each epoch that opens in this part of a journal, and where."""
+    return tuple((e.epoch, offset + at) for at, e in entries(data) if isinstance(e, Opened))
+
+
 def _item(fields: Any) -> Item | None:
     match fields:
         case ("Counted", ended, *_):

@@ -19,7 +19,7 @@ from rackbank.scheduling.node.shift import GATHER_S, Ended, News, Outcome, Print
 from rackbank.scheduling.resources import bytes_in_words
 from rackbank.scheduling.tenancy import Slot, Tenancy
 from rackbank.scheduling.wire.jobs import JobState, Progress
-from rackbank.scheduling.wire.leases import Ask
+from rackbank.scheduling.wire.leases import TEXT_CHARS_MAX, Ask
 
 LIFETIMES_PER_LOSS = 3
 """A lease outlives its master by this many times `lost_after`, for the next to take it up."""
@@ -62,7 +62,9 @@ class Master:
             reason = self.tenancy.trouble or self.tenancy.verdict.reason
         running = len(self._busy)
         return self._tally.into(
-            Progress(state, running=running, reason=reason[:2000], master=self._context.name)
+            Progress(
+                state, running=running, reason=reason[:TEXT_CHARS_MAX], master=self._context.name
+            )
         )
 
     def cancel(self) -> None:

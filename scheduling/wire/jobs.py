@@ -10,9 +10,8 @@ from rackbank.scheduling import limits
 from rackbank.scheduling.node.shift import Command
 from rackbank.scheduling.wire.leases import AccountId, Id, Need, Text, User
 
-COPIES = 3
 JobState = Literal["waiting", "running", "succeeded", "failed", "cancelled"]
-Holders = Annotated[dict[Name, Address], Field(min_length=1, max_length=COPIES)]
+Holders = Annotated[dict[Name, Address], Field(min_length=1, max_length=limits.COPIES)]
 Starts = tuple[tuple[Count, Count], ...]
 """Each epoch that has written in a journal, with the offset at which it began."""
 

@@ -37,6 +37,4 @@ class Disk:
 
     def _kept(self, record: Record) -> events.Kept:
         data = bytes(self.journals.get(record.job.id, b""))
-        entries = journal.entries(data)
-        starts = tuple((e.epoch, offset) for offset, e in entries if isinstance(e, journal.Opened))
-        return events.Kept(record, starts, len(data))
+        return events.Kept(record, journal.starts_in(data), len(data))

@@ -14,10 +14,9 @@ from rackbank.clients.cli.completion import class_names
 from rackbank.clients.cli.output import count, note, print_json, warn
 from rackbank.clients.cli.work.following import DURATION, exit_as, stream, tag_option
 from rackbank.clients.work.jobs import Jobs
-from rackbank.scheduling.limits import LEASES_MAX, RETRIES_MAX, TASKS_MAX
+from rackbank.scheduling.limits import COPIES, LEASES_MAX, RETRIES_MAX, TASKS_MAX
 from rackbank.topology.inputs import RackbankError
 
-_COPIES = 3
 _PLACES = "a hostlist, or a domain such as /dc1/r7"
 _FLAGS = [
     click.option(
@@ -144,5 +143,5 @@ def submit(folder: str | None, as_json: bool, **plan: Any) -> None:
         print_json(job)
     else:
         click.echo(job["id"])
-    if len(job["holders"]) < _COPIES:
+    if len(job["holders"]) < COPIES:
         warn(f"only {count(len(job['holders']), 'member')} could store it, so it needs them all")
