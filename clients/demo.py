@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY
+from rackbank.agents.dev.interrupts import undisturbed
 from rackbank.agents.dev.loads import Loads, scratch_cluster
 from rackbank.agents.dev.plan import make_plan
 from rackbank.clients.api import Cluster, Json
@@ -41,10 +42,13 @@ def run_demo(*, signals: bool, to_stderr: bool) -> Json:
             f"{each['member']} manages {each['domain']}" for each in status["managers"]
         )
         console.print(f"They formed a tree over UDP: {seats}.")
-        result: Json = {"enforcer": "signals" if dev.uses_signals() else "cgroups"}
-        if dev.uses_signals():
+        # These import modules and build validators, either of which can swallow an interrupt.
+        with undisturbed():
+            uses_signals = dev.uses_signals()
+            cluster.set_mode("static")
+        result: Json = {"enforcer": "signals" if uses_signals else "cgroups"}
+        if uses_signals:
             console.print(f"Note: {SIGNALS_NOTICE}.", style="yellow")
-        cluster.set_mode("static")
         for member in status["members"]:
             for name in POLICY:
                 if name != LONE_CLASS or member["name"] == LONE_NODE:
