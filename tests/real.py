@@ -90,6 +90,7 @@ def comes_to(loads, expected, tolerance):
         used = {name: seconds - before[name] for name, seconds in loads.used_s().items()}
         parts = {name: seconds / sum(used.values()) for name, seconds in used.items()}
         print(parts)
-        return parts == pytest.approx(expected, abs=tolerance)
+        each = tolerance if isinstance(tolerance, dict) else dict.fromkeys(expected, tolerance)
+        return parts == {name: pytest.approx(expected[name], abs=each[name]) for name in expected}
 
     eventually(holds)
