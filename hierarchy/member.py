@@ -90,6 +90,15 @@ class Member:
         return self._context.shelf
 
     @property
+    def holdings(self) -> Holdings:
+        return self._context.holdings
+
+    @holdings.setter
+    def holdings(self, holdings: Holdings) -> None:
+        """They aren't stored. The manager hears with the next report."""
+        self._context.holdings = holdings
+
+    @property
     def in_tree(self) -> bool:
         return self._position.search is None
 

@@ -10,7 +10,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from rackbank.scheduling.context import Context
-from rackbank.scheduling.events import DiskWork, UseDisk
+from rackbank.scheduling.events import DiskWork, DoChore, UseDisk
+from rackbank.scheduling.staging.chores import Chore
 from rackbank.scheduling.wire.links import QUESTIONS, Query, Question
 
 PATIENCE_BEATS = 2.0
@@ -42,7 +43,7 @@ class Wait:
     signal: Signal | None = None
 
 
-Step = Call | Wait | DiskWork
+Step = Call | Wait | DiskWork | Chore
 Outcome = TypeVar("Outcome")
 Errand = Generator[Step | list[Step], Any, Outcome]
 
@@ -57,6 +58,10 @@ class Errands:
 
     def start(self, errand: Errand[Outcome], done: Callable[[Outcome], None] | None = None) -> None:
         self._resume(errand, done, None)
+
+    def do(self, step: Step) -> None:
+        """For one whose outcome doesn't matter."""
+        self._begin(step, lambda _: None)
 
     def complete(self, step_id: int, outcome: object = None) -> None:
         _, signal = self._deadlines.pop(step_id, (0.0, None))
@@ -103,5 +108,7 @@ class Errands:
             self._deadlines[step_id] = context.now + step.beats * context.beat_s, step.signal
             if step.signal:
                 step.signal.waiters[step_id] = partial(self.complete, step_id)
-        else:
+        elif isinstance(step, DiskWork):
             context.effects.append(UseDisk(step_id, step))
+        else:
+            context.effects.append(DoChore(step_id, step))

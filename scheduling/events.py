@@ -7,6 +7,11 @@ from rackbank.hierarchy.events import Log, TimerFired, WakeAt
 from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling.node.shift import Instruction, Outcome, Tidings
+from rackbank.scheduling.placement.puzzle import Puzzle, Solution
+from rackbank.scheduling.prices import Usage
+from rackbank.scheduling.staging.cache import Copy
+from rackbank.scheduling.staging.chores import Chore
+from rackbank.scheduling.staging.inputs import Supplies
 from rackbank.scheduling.wire.jobs import Record, Starts
 from rackbank.scheduling.wire.leases import Book, Lease, User
 from rackbank.scheduling.wire.links import Message
@@ -27,6 +32,9 @@ class Started:
     bookings: tuple[Book, ...] = ()
     """Leases of an earlier start, whose runners may still be there."""
     jobs: tuple[Kept, ...] = ()
+    copies: tuple[Copy, ...] = ()
+    handouts: tuple[tuple[int, str], ...] = ()
+    """Each with its user."""
 
 
 @dataclass(slots=True)
@@ -46,10 +54,24 @@ class Asked:
 
 @dataclass(frozen=True, slots=True)
 class Completed:
-    """The outcome of a `UseDisk`: what was read, if anything, or None if it failed."""
+    """The outcome of a `DoChore`; or of a `UseDisk`: what was read, or None if it failed."""
 
     id: int
-    data: bytes | None
+    data: object
+
+
+@dataclass(frozen=True, slots=True)
+class Solved:
+    id: int
+    solution: Solution | str
+    """Or why there is none."""
+
+
+@dataclass(frozen=True, slots=True)
+class Measured:
+    """It comes every `MEASURE_S`, or less often while the node's traffic is quiet."""
+
+    usage: Usage
 
 
 @dataclass(slots=True)
@@ -73,7 +95,16 @@ class HealthChecked:
 
 
 Event = (
-    Started | TimerFired | Received | Asked | Completed | RunnerSpoke | RunnerEnded | HealthChecked
+    Started
+    | TimerFired
+    | Received
+    | Asked
+    | Completed
+    | RunnerSpoke
+    | RunnerEnded
+    | HealthChecked
+    | Solved
+    | Measured
 )
 
 
@@ -127,6 +158,22 @@ class UseDisk:
 
 
 @dataclass(frozen=True, slots=True)
+class DoChore:
+    """These are done side by side, and begun in order."""
+
+    id: int
+    chore: Chore
+
+
+@dataclass(frozen=True, slots=True)
+class Solve:
+    """To be met by one `Solved`. Nothing else may wait for that."""
+
+    id: int
+    puzzle: Puzzle
+
+
+@dataclass(frozen=True, slots=True)
 class StartRunner:
     """To be met, some day, by one `RunnerEnded`."""
 
@@ -137,6 +184,13 @@ class StartRunner:
 class InstructRunner:
     lease: str
     instruction: Instruction
+
+
+@dataclass(frozen=True, slots=True)
+class SupplyRunner:
+    lease: str
+    attempt: int
+    supplies: Supplies
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,5 +209,5 @@ class StopRunner:
     lease: str
 
 
-RunnerEffect = StartRunner | InstructRunner | ResizeRunner | EvictRunner | StopRunner
-Effect = Send | WakeAt | Answer | UseDisk | RunnerEffect | Log
+RunnerEffect = StartRunner | InstructRunner | SupplyRunner | ResizeRunner | EvictRunner | StopRunner
+Effect = Send | WakeAt | Answer | UseDisk | DoChore | Solve | RunnerEffect | Log

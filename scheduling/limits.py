@@ -24,6 +24,11 @@ UNFINISHED_JOBS_MAX = 20_000
 UNFINISHED_JOBS_PER_USER_MAX = 5000
 REQUESTS_PER_USER_MAX = 32
 """Of a user's own masters and frameworks, at one member."""
+INPUTS_MAX = 50_000
+INPUTS_BYTES_MAX = 3 << 20
+"""Of one job's inputs: their names, and those of the nodes that have them."""
+CACHED_FILES_MAX = 20_000
+"""On one node."""
 FINISHED_JOBS_MAX = 1000
 FINISHED_BYTES_MAX = 2 << 30
 """A holder keeps its latest finished jobs, up to both of these."""

@@ -22,8 +22,10 @@ from rackbank.scheduling.desk.jobs import JobDesk
 from rackbank.scheduling.desk.sessions import SessionDesk
 from rackbank.scheduling.errands import Errand, Errands
 from rackbank.scheduling.jobs.holder import Holder
+from rackbank.scheduling.methods import USUAL, Methods
 from rackbank.scheduling.node.ledger import Ledger
-from rackbank.scheduling.wire import jobs, leases, links, local
+from rackbank.scheduling.staging.depot import Depot
+from rackbank.scheduling.wire import data, jobs, leases, links, local
 from rackbank.topology.inputs import BadInput, RackbankError
 
 TICKS_PER_BEAT = 2
@@ -31,12 +33,19 @@ TICKS_PER_BEAT = 2
 
 class Scheduler:
     def __init__(
-        self, member: Member, supply: leases.Supply, rng: random.Random, dev_uid: int | None = None
+        self,
+        member: Member,
+        supply: leases.Supply,
+        rng: random.Random,
+        dev_uid: int | None = None,
+        methods: Methods = USUAL,
     ) -> None:
         context = self._context = Context(member, rng, dev_uid)
         self._errands = Errands(context)
-        self.ledger = Ledger(context, supply)
-        self.holder = Holder(context, self._errands, self.ledger)
+        self._methods = methods
+        self.depot = Depot(context, self._errands, supply.cache)
+        self.ledger = Ledger(context, supply, self.depot)
+        self.holder = Holder(context, self._errands, self.ledger, methods.choose_backups)
         self.allocator: Allocator | None = None
         self._jobs, self._sessions = JobDesk(context), SessionDesk(context)
         self._tick_at = self._wake_at = math.inf
@@ -56,7 +65,7 @@ class Scheduler:
         if context.member.root != context.address:
             self.allocator = None
         elif self.allocator is None:
-            self.allocator = Allocator(context)
+            self.allocator = Allocator(context, self._methods.choose_cache)
         self._on_event(event)
         self._settle()
         wake_at = min(self._tick_at, self.allocator.wake_at if self.allocator else math.inf)
@@ -101,7 +110,13 @@ class Scheduler:
                 )
             case events.HealthChecked():
                 self.ledger.on_health(event.fault)
+            case events.Solved():
+                if self.allocator:
+                    self.allocator.on_solved(event)
+            case events.Measured():
+                self.depot.traffic.on_measured(event.usage)
             case events.Started():
+                self.depot.recover(event.copies, event.handouts)
                 for booking in event.bookings:
                     self.ledger.recover(booking)
                 self.holder.recover(event.jobs)
@@ -113,7 +128,8 @@ class Scheduler:
         context = self._context
         if context.now >= self._tick_at - INSTANT_S:
             self._tick_at = context.now + context.beat_s / TICKS_PER_BEAT
-            for part in (self.ledger, self._errands, self.holder, self._sessions, self.allocator):
+            parts = self.ledger, self._errands, self.depot, self.holder, self._sessions
+            for part in (*parts, self.allocator):
                 if part:
                     part.tick()
         elif self.allocator:
@@ -129,6 +145,10 @@ class Scheduler:
             self._tell_owner(message)
         elif isinstance(message, links.ToHolder):
             self.holder.on_message(address, message)
+        elif isinstance(message, data.Stage):
+            self.depot.fetcher.on_stage(message)
+        elif isinstance(message, data.Interest):
+            self.depot.fetcher.on_interest(message)
         elif isinstance(message, leases.Guidance):
             self.ledger.set_pace(message.pace_s)
             if message.relist:
@@ -151,6 +171,8 @@ class Scheduler:
             return Problem(f'member "{self._context.name}" doesn\'t know that request; upgrade it')
         if isinstance(question, links.AskedOfRoot):
             return self.allocator.answer(question) if self.allocator else jobs.NotNow()
+        if isinstance(question, links.AskedOfDepot):
+            return (yield from self.depot.answer(question))
         return (yield from self.holder.answer(question))
 
     def _respond(self, address: str, query_id: int, reply: links.Reply) -> None:

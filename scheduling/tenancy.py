@@ -14,6 +14,7 @@ from rackbank.scheduling.context import Context
 from rackbank.scheduling.limits import LEASES_MAX
 from rackbank.scheduling.node import shift
 from rackbank.scheduling.resources import Size
+from rackbank.scheduling.staging.inputs import Provision
 from rackbank.scheduling.wire import leases
 from rackbank.scheduling.wire.links import ToOwner
 
@@ -41,6 +42,7 @@ class Slot:
     has_spoken: bool = False
     is_ready: bool = False
     is_evicted: bool = False
+    pulse: shift.Pulse | None = None
 
 
 class Tenant(Protocol):
@@ -70,6 +72,8 @@ class Tenancy:
         self.is_adopting = ask.epoch > 1
         """Until it knows what runs already."""
         self.trouble = ""
+        self.backlog = ask.backlog
+        self._unwelcome: tuple[str, ...] = ()
         self._more = 0
         self._seen: list[str] = []
         self._avoid: dict[str, float] = {}
@@ -87,10 +91,21 @@ class Tenancy:
         if more != assumed and (self._ask.need.together or 8 * abs(more - assumed) > more):
             self._context.soon(self._send_ask)
 
-    def order(self, slot: Slot, tasks: Iterable[int], command: shift.Command) -> None:
+    def keep_off(self, nodes: tuple[str, ...]) -> None:
+        if nodes != self._unwelcome:
+            self._unwelcome = nodes
+            self._context.soon(self._send_ask)
+
+    def order(
+        self,
+        slot: Slot,
+        tasks: Iterable[int],
+        command: shift.Command,
+        provision: Provision | None = None,
+    ) -> None:
         for task in tasks:
             attempt = next(self._attempts)
-            slot.orders[attempt] = shift.Order(attempt, task)
+            slot.orders[attempt] = shift.Order(attempt, task, "run", provision)
             if command is not slot.command:
                 slot.command, slot.command_from = command, attempt
             self._touch(slot)
@@ -194,6 +209,8 @@ class Tenancy:
         if (tidings := account.tidings) is None or account.lease not in self.slots:
             return
         is_first = not slot.has_spoken
+        if tidings.pulse and 0 <= tidings.pulse.progress <= 1:
+            slot.pulse = tidings.pulse
         if is_first:
             if tidings.unended is None:
                 return
@@ -274,7 +291,8 @@ class Tenancy:
             more=self._more,
             age_s=context.now - self._born_at,
             seen=tuple(self._seen),
-            avoid=tuple(self._avoid),
+            avoid=(*self._avoid, *(n for n in self._unwelcome if n not in self._avoid)),
+            backlog=self.backlog,
             resizes=dict(self._resizes),
             repeat=repeat,
         )

@@ -18,7 +18,7 @@ from rackbank.sims.members.driver import Members
 from rackbank.sims.rivals.static import Static
 from rackbank.sims.rivals.stride import Stride
 from rackbank.sims.scenario.faults import strike
-from rackbank.sims.scenario.reading import STEPS_PER_PERIOD, Scenario
+from rackbank.sims.scenario.reading import Scenario
 from rackbank.sims.scenario.tables import Fault
 from rackbank.sims.scenario.workloads import Change, changes_of
 from rackbank.topology.bulk import rare_collections
@@ -66,7 +66,7 @@ class Outcome:
 
 
 def _members(world: World, scenario: Scenario) -> Members:
-    text = (policy_with_jobs if scenario.file.submit else shares_as_toml)(scenario.policy)
+    text = policy_with_jobs(scenario) if scenario.file.submit else shares_as_toml(scenario.policy)
     return Members(world, text, scenario.timing, sealed=scenario.file.network.sealed)
 
 
@@ -126,8 +126,7 @@ class Run:
                 raise BadInput(
                     "only banking can run a scenario's jobs; leave out [[submit]], or the rest"
                 )
-            step_s = file.period / STEPS_PER_PERIOD
-            workload = Workload(world, self.algorithm, file.submit, step_s, self._change_load)
+            workload = Workload(world, self.algorithm, scenario, self._change_load)
             self.outcome.jobs = workload.fates
         for fault in file.faults:
             world.clock.at(fault.at, self._strike, fault)

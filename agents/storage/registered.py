@@ -58,9 +58,10 @@ class Registered:
         if offset is not None and (offset < 0 or local.is_dir()):
             raise BadInput("an offset is 0 or more, and goes with one file; leave it out")
         files: list[list[_Row]] = []
-        count, base = 0, offset or 0
+        count, base, on_disk = 0, offset or 0, dict[str, tuple[str, int]]()
         for path, size in files_at(top):
             file = normal_path(normal_path(name or top) + "/" + path.removeprefix(top))
+            on_disk |= {file: (normal_path(path), base)} if (file, base) != (path, 0) else {}
             starts = range(0, size or 1, block_size or size or 1)
             if (count := count + len(starts)) > BLOCKS_MAX or base + size > BYTES_MAX:
                 raise Failure(
@@ -71,7 +72,7 @@ class Registered:
             )
         if not files:
             raise BadInput(f"{local} is no ordinary file, and holds none; name one that is")
-        return self._send(files, node, whole=offset is None) | {
+        return self._send(files, on_disk, node, whole=offset is None) | {
             "files": len(files),
             "blocks": count,
         }
@@ -87,7 +88,12 @@ class Registered:
         return reply
 
     def _send(
-        self, files: Sequence[list[_Row]], node: str | None, *, whole: bool
+        self,
+        files: Sequence[list[_Row]],
+        on_disk: dict[str, tuple[str, int]],
+        node: str | None,
+        *,
+        whole: bool,
     ) -> dict[str, Any]:
         """In as few requests as fit. A file that spans several replaces the old in the first."""
         batches: list[tuple[bool, list[_Row]]] = [(whole, [])]
@@ -99,6 +105,9 @@ class Registered:
                     room = REQUEST_CHARS_MAX
                 batches[-1][1].append(block)
                 room -= max(len(block[0]), _CHARS_PER_BLOCK_MIN)
+                room -= len(block[0]) + len(on_disk[block[0]][0]) if block[0] in on_disk else 0
         for is_whole, batch in batches:
-            node = ask(self._folder, "AddBlocks", member=node, blocks=batch, whole=is_whole)["node"]
+            renamed = {row[0]: on_disk[row[0]] for row in batch if row[0] in on_disk}
+            fields: dict[str, Any] = {"blocks": batch, "whole": is_whole, "on_disk": renamed}
+            node = ask(self._folder, "AddBlocks", member=node, **fields)["node"]
         return {"node": node}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from rackbank.topology.inputs import BadInput, Failure, quoted, suggestion
 
@@ -46,6 +47,9 @@ class ServiceClass:
         return self.max.cpus(capacity) if self.max else math.inf
 
 
+Placement = Literal["Q", "QF", "QP", "QFP", "greedy", "random"]
+
+
 @dataclass(frozen=True, slots=True)
 class JobRules:
     """The `[jobs]` table."""
@@ -60,6 +64,15 @@ class JobRules:
     lost_after: float = 10.0
     """Longer lets an agent restart more slowly, and keeps a dead node's tasks waiting."""
     offer_timeout: float = 5.0
+    placement: Placement = "QF"
+    rack_rate: float = 1e9
+    core_rate: float = 1e8
+    """Bits a second that one task can expect within a rack, and across each switch above."""
+    locality_wait: float = 1.0
+    archive_reads: int = 4
+    archive_timeout: float = 30.0
+    cache_lifetime: float = 86400.0
+    prices: bool = True
 
 
 NO_JOBS = JobRules()

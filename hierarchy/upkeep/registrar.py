@@ -55,7 +55,10 @@ class Registrar:
         before = self._context.holdings
         try:
             if isinstance(request, local.AddBlocks):
-                added = tuple(Held(*block, request.user) for block in request.blocks)
+                added = tuple(
+                    Held(*block, request.user, *request.on_disk.get(block[0], ("", 0)))
+                    for block in request.blocks
+                )
                 after = before.with_blocks(added, request.user, whole_files=request.whole)
                 count = len(request.blocks)
             else:

@@ -1,6 +1,6 @@
 """What local users ask of a member, by its Unix socket."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -121,6 +121,8 @@ class AddBlocks:
     """Whether they replace all that this node had of their files, or just what they overlap."""
     user: int = 0
     """Who asks, which the agent fills in; 0 for one that may change anyone's."""
+    on_disk: dict[FilePath, tuple[FilePath, Bytes]] = field(default_factory=dict)
+    """For files that are called otherwise here: the local one, and the offset that it starts at."""
 
 
 @dataclass(frozen=True, slots=True)

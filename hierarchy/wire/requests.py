@@ -304,6 +304,8 @@ class Link:
     """Asks to keep the connection open, for the caller's messages about jobs."""
 
     address: Address
+    token: Annotated[str, Field(max_length=40)] = ""
+    """Or, with this, for the answerer to send the file that it has lent under that."""
 
 
 PeerRequest = (

@@ -18,9 +18,12 @@ from rackbank.scheduling.allocator.pool import Node, Pool
 from rackbank.scheduling.allocator.reclaiming import Reclaimer
 from rackbank.scheduling.allocator.requests import Request
 from rackbank.scheduling.context import INSTANT_S, Context
+from rackbank.scheduling.events import Solved
 from rackbank.scheduling.limits import COPIES
+from rackbank.scheduling.placement.placer import Placer
 from rackbank.scheduling.resources import MEMORY_MIN, Size
-from rackbank.scheduling.wire import jobs, leases
+from rackbank.scheduling.staging.planning import CacheChoice
+from rackbank.scheduling.wire import data, jobs, leases
 from rackbank.scheduling.wire.leases import TEXT_CHARS_MAX
 from rackbank.scheduling.wire.links import AskedOfRoot, Reply, ToAllocator
 from rackbank.topology.inputs import BadInput, RackbankError
@@ -38,7 +41,7 @@ _RESUME_S = 0.001
 
 
 class Allocator:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, choose_cache: CacheChoice) -> None:
         self._context = context
         self.pool = pool = Pool()
         self._requests: dict[str, Request] = {}
@@ -48,6 +51,7 @@ class Allocator:
         self._offers = Offers(context, pool, self._bookings)
         self._reclaimer = Reclaimer(context, pool)
         self._directory = Directory(context, pool)
+        self.placer = Placer(context, pool, choose_cache)
         self._began_at = self._complete_at = context.now
         self._is_warm = False
         self._next_pass_at = -math.inf
@@ -67,6 +71,12 @@ class Allocator:
                 if request := self._requests.get(message.owner):
                     self._offers.on_choice(request, message)
                     self._tell(request)
+            case data.Backlog():
+                request = self._requests.get(message.owner)
+                if request and request.ask.epoch == message.epoch:
+                    self.placer.on_backlog(request, message)
+            case data.Advert():
+                self.placer.catalogue.on_advert(address, message)
             case jobs.Listing():
                 self._directory.on_listing(message)
                 return
@@ -74,7 +84,14 @@ class Allocator:
                 assert_never(message)
         self._context.soon(self.allocate)
 
+    def on_solved(self, solved: Solved) -> None:
+        self.placer.on_solved(solved)
+        self._next_pass_at = -math.inf
+        self.allocate()
+
     def answer(self, question: AskedOfRoot) -> Reply:
+        if isinstance(question, data.Route):
+            return self.placer.catalogue.route(question) if self._warm() else jobs.NotNow()
         if isinstance(question, jobs.Apply):
             return self._directory.appoint(question)
         if isinstance(question, jobs.Find):
@@ -86,6 +103,7 @@ class Allocator:
     def tick(self) -> None:
         context = self._context
         self._bookings.tick()
+        self.placer.tick()
         if self._has_heard_all():
             self._complete_at = context.now
         for request in list(self._requests.values()):
@@ -107,15 +125,21 @@ class Allocator:
     def allocate(self) -> None:
         context, pool = self._context, self.pool
         self.wake_at = math.inf
-        if not (self._waiting and self._warm()):
+        if not ((self._waiting or self.placer.may_move_tasks) and self._warm()):
+            self.placer.end_pass()
             return
         if context.now + INSTANT_S < self._next_pass_at:
             self.wake_at = self._next_pass_at
             return
         self._next_pass_at = context.now + PASS_S_PER_REQUEST * (len(self._waiting) - 1)
         self._waiting = {each: None for each in self._waiting if each.ask.more or each.ask.resizes}
-        if pool.has_room and not self._serve_in_order():
+        if not self.placer.prepare(self._waiting):
+            self.wake_at = self.placer.wake_at
+        elif pool.has_room and not self._serve_in_order():
             self.wake_at = self._next_pass_at = max(self._next_pass_at, context.now + _RESUME_S)
+        else:
+            self.placer.end_pass()
+            self.wake_at = self.placer.wake_at
         for request in self._waiting:
             if request.ask.resizes:
                 self._resize(request)
@@ -148,17 +172,22 @@ class Allocator:
         allowed = headroom(self._context.policy, need.service_class, pool.total, pool.used)
         if need.size.millicores * request.at_once > allowed:
             return 0
-        if need.together:
+        given = None
+        if request.ask.backlog:
+            planned = self.placer.next_for(request)
+            nodes, given = ([planned[0]], planned[1]) if planned else ([], None)
+        elif need.together:
             nodes = placing.all_at_once(pool, request)
         else:
-            nodes = [node] if (node := next(candidates, None)) else []
+            node = next(candidates, None)
+            nodes = [node] if node and self.placer.spares_one() else []
         for node in nodes:
             if request.ask.is_framework:
                 self._offers.make(request, node, allowed)
                 self._tell(request)
             else:
                 self._bookings.book(
-                    request, node, self._bookings.new_lease(request, node, need.size)
+                    request, node, self._bookings.new_lease(request, node, need.size, given)
                 )
         if nodes and not (request.is_preempting and request.outstanding):
             request.end_waiting()
@@ -230,6 +259,7 @@ class Allocator:
         for offer in list(request.offers.values()):
             self._offers.rescind(request, offer)
         request.unreserve()
+        self.placer.forget(request)
         del self._requests[request.owner]
         self._waiting.pop(request, None)
         self._to_tell.pop(request, None)
@@ -246,9 +276,21 @@ class Allocator:
             untold = tuple(lease for lease in each.untold if lease.id in each.unseen)
             offers, refused = tuple(each.offers.values()), tuple(each.refused)
             each.untold, each.refused = [], []
-            reason = each.reason[:TEXT_CHARS_MAX] if each.outstanding or each.objection else ""
+            reason = (
+                each.reason[:TEXT_CHARS_MAX]
+                if each.outstanding or each.objection or each.staging
+                else ""
+            )
             verdict = leases.Verdict(
-                each.owner, untold, each.due, each.recalled, offers, refused, reason, self._warm()
+                each.owner,
+                untold,
+                each.due,
+                each.recalled,
+                offers,
+                refused,
+                reason,
+                self._warm(),
+                self.placer.lacks_backlog(each),
             )
             self._context.send(each.address, verdict)
 

@@ -28,9 +28,11 @@ class Bookings:
         self._prefix, self._serials = context.new_id(8), itertools.count(1)
         self._unanswered: dict[Part, Node] = {}
 
-    def new_lease(self, request: Request, node: Node, size: Size) -> Lease:
+    def new_lease(
+        self, request: Request, node: Node, size: Size, given: int | None = None
+    ) -> Lease:
         lease_id, name = f"{self._prefix}-{next(self._serials)}", request.ask.need.service_class
-        return Lease(lease_id, request.owner, name, size, node.name, node.stock.card.address)
+        return Lease(lease_id, request.owner, name, size, node.name, node.stock.card.address, given)
 
     def book(self, request: Request, node: Node, lease: Lease) -> None:
         part = Part(lease, "booking", self._context.now)

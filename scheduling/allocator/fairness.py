@@ -105,17 +105,21 @@ class Demand(NamedTuple):
 
 
 def fair_counts(
-    policy: Policy, total: Size, free: Size, demands: Mapping[Bid, Demand]
+    policy: Policy,
+    total: Size,
+    free: Size,
+    demands: Mapping[Bid, Demand],
+    held: tuple[Mapping[str, Size], Mapping[str, Size]] = ({}, {}),
 ) -> tuple[dict[str, int], list[str]]:
     """The leases that each owner would have if all were handed out afresh, on one great node.
 
     With them come the owners that would get none for want of room, although smaller ones went on
-    or their whole class went without.
+    or their whole class went without. Given what is `held`, by class and by owner, it hands out
+    only the rest.
     """
     too_large: list[Bid] = []
     overtaken = 0
-    used: dict[str, Size] = {}
-    owned: dict[str, Size] = {}
+    used, owned = dict(held[0]), {bid.owner: held[1].get(bid.owner, NOTHING) for bid in demands}
     counts = {bid.owner: 0 for bid in demands}
     queue = Queue(policy, total, used, owned, demands)
     while bid := queue.first():
@@ -133,7 +137,10 @@ def fair_counts(
         elif not counts[bid.owner] and not size.times(wanted if together else 1).fits(free):
             too_large.append(bid)
         counts[bid.owner] += step
-        free, owned[bid.owner] = free.minus(size.times(step)), size.times(counts[bid.owner])
+        free, owned[bid.owner] = (
+            free.minus(size.times(step)),
+            owned[bid.owner].plus(size.times(step)),
+        )
         for name in ancestry(bid.service_class):
             used[name] = used.get(name, NOTHING).plus(size.times(step))
         queue.served(bid, wants_more=step > 0 and counts[bid.owner] < wanted)

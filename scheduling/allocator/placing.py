@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from rackbank.scheduling.allocator.pool import Node, Pool
 from rackbank.scheduling.allocator.requests import Request
@@ -19,6 +19,19 @@ def named_nodes(pool: Pool, need: Need) -> list[Node]:
 
 def allowed_nodes(pool: Pool, need: Need) -> list[Node]:
     return named_nodes(pool, need) if need.strict else pool.in_place(ROOT)
+
+
+def might_run_on(pool: Pool, request: Request) -> Callable[[str], bool]:
+    """Whether a node would do, once it has room."""
+    need = request.ask.need
+    named = {node.name for node in named_nodes(pool, need)} if need.strict else pool.nodes
+
+    def would_do(name: str) -> bool:
+        node = pool.nodes[name]
+        fits = name in named and need.size.fits(node.stock.supply.capacity)
+        return fits and request.may_use(node)
+
+    return would_do
 
 
 def one_by_one(pool: Pool, request: Request) -> Iterator[Node]:

@@ -20,6 +20,7 @@ from rackbank.scheduling.context import Context
 from rackbank.topology.inputs import listed, quoted
 
 PASSED_OVER_BEATS = 30
+HOLDING_OUT_BEATS = 10
 RESERVATIONS_MAX = 16
 _COMPARED_MAX = 64
 RESERVE_BEATS = 60
@@ -57,10 +58,10 @@ class Reclaimer:
                 each.unreserve()
         # A promotion is only a turn. Were it to preempt, two classes could take turns at that.
         self._preempter.serve(plainly_short, plain.by_class)
-        self._reserve([r for r in short if r.short_since < now and not self._is_at_max(r)])
+        self._reserve([r for r in short if self._is_overdue(r) and not self._is_at_max(r)])
         self._recall(requests, short)
         for each in requests:
-            each.reason = each.objection or (self._why(each, short) if each.outstanding else "")
+            each.reason = each.objection or self._why(each, short)
 
     def _short(self, dues: Dues) -> dict[Request, int]:
         """How many leases each lacks, for those that lack any, the oldest first."""
@@ -98,6 +99,11 @@ class Reclaimer:
     def _headroom(self, request: Request) -> float:
         name, pool = request.ask.need.service_class, self._pool
         return headroom(self._context.policy, name, pool.total, pool.used)
+
+    def _is_overdue(self, request: Request) -> bool:
+        """A job with inputs may be short by choice, while it waits for a node that has them."""
+        patience_s = HOLDING_OUT_BEATS * self._context.beat_s if request.ask.backlog else 0.0
+        return request.short_since + patience_s < self._context.now
 
     def _is_at_max(self, request: Request) -> bool:
         return self._headroom(request) < request.at_once * request.ask.need.size.millicores
@@ -165,6 +171,9 @@ class Reclaimer:
 
     def _why(self, request: Request, short: Collection[Request]) -> str:
         pool, need = self._pool, request.ask.need
+        if not request.outstanding:
+            inputs = "1 input" if request.staging == 1 else f"{request.staging:,} inputs"
+            return f"{inputs} must first be staged" if request.staging else ""
         count = request.at_once
         wanted = f"{count:,} leases of {need.size} at once" if count > 1 else str(need.size)
         if self._is_at_max(request):
@@ -181,6 +190,8 @@ class Reclaimer:
             return (
                 f"it needs {wanted}, for which {how} {listed([n.name for n in request.reserved])}"
             )
+        if request.ask.backlog and placing.fits_anywhere(pool, need.size):
+            return "it is holding out for nodes that have its inputs"
         if request in short:
             return f"it needs {wanted}, for which other work has to end"
         if self._held(request):

@@ -36,6 +36,9 @@ class Request:
     reservations: int = 0
     """How many in a row have lapsed."""
     is_preempting: bool = False
+    ready: int = 0
+    staging: int = 0
+    """Of a job with inputs: the tasks that could start, and the inputs that are still to come."""
 
     @property
     def owner(self) -> str:
@@ -51,7 +54,8 @@ class Request:
         on_the_way = len(self.booking) + len(self.unseen) + len(self.offers)
         if self.objection or (on_the_way and self.ask.need.together):
             return 0
-        return max(0, self.ask.more - on_the_way)
+        more = self.ask.more - on_the_way
+        return max(0, min(more, self.ready) if self.ask.backlog else more)
 
     @property
     def at_once(self) -> int:

@@ -28,6 +28,10 @@ class JobDesk:
         self._context.require_rights(user, plan.need.service_class)
         if plan.need.together and plan.parallel < plan.tasks:
             raise BadInput("tasks that run together can't be held to fewer at once; drop one")
+        if plan.need.together and (plan.inputs or plan.output or plan.command.is_watched):
+            raise BadInput("--together doesn't go with --input, --output or --speculate; drop one")
+        if plan.inputs and plan.tasks % len(plan.inputs):
+            raise BadInput("each input must have as many tasks as the others")
         job = yield from self._store(user, plan)
         self._remember(job.id, job.holders)
         seen = yield from self._ask_until(job.id, jobs.Confirm(job.id))
@@ -137,6 +141,7 @@ def described(summary: jobs.Summary) -> Json:
         "tasks": summary.tasks,
         "waiting": 0 if progress.is_final else max(0, left - progress.running),
         **asdict(progress),
+        "speculate": summary.speculates,
         "holders": list(summary.holders),
         "submitted_at": summary.submitted_at,
     }

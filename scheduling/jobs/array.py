@@ -3,21 +3,21 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from rackbank.scheduling.jobs.journal import Counted, Heard, Retried, in_words
+from rackbank.scheduling.jobs.journal import Counted, Heard, Outrun, Retried, in_words
 from rackbank.scheduling.node.shift import Ended
 from rackbank.scheduling.wire.jobs import Progress
 
 LOSSES_MAX = 10
 """A task that has gone down with its node this often may well be the cause."""
 
-_WAITING, _ASSIGNED, _DONE = range(3)
+_WAITING, _ASSIGNED, _WRITING, _DONE = range(4)
 _BLAMELESS = ("killed", "preempted", "withdrawn")
 
 
 class Array:
     def __init__(self, tasks: int, retries: int) -> None:
         self._states, self._retries = bytearray(tasks), retries
-        self._counts = [tasks, 0, 0]
+        self._counts = [tasks, 0, 0, 0]
         self._first_waiting = 0
         self._setbacks: Counter[tuple[int, bool]] = Counter()
         """Of tasks that aren't done, by whether they were lost or failed."""
@@ -28,11 +28,20 @@ class Array:
         return self._counts[_WAITING]
 
     @property
+    def writing(self) -> int:
+        """Tasks that have succeeded, and whose outputs are being written back."""
+        return self._counts[_WRITING]
+
+    @property
+    def under_way(self) -> int:
+        return self._counts[_ASSIGNED] + self._counts[_WRITING]
+
+    @property
     def is_done(self) -> bool:
         return self._counts[_DONE] == len(self._states)
 
     def wants(self, task: int) -> bool:
-        return 0 <= task < len(self._states) and self._states[task] != _DONE
+        return 0 <= task < len(self._states) and self._states[task] < _WRITING
 
     def take(self, count: int) -> list[int]:
         taken = []
@@ -41,6 +50,19 @@ class Array:
             self._set(task, _ASSIGNED)
             taken.append(task)
         return taken
+
+    def take_among(self, tasks: range) -> list[int]:
+        """One, if any of them waits."""
+        if (task := self._states.find(_WAITING, tasks.start, tasks.stop)) < 0:
+            return []
+        self._set(task, _ASSIGNED)
+        return [task]
+
+    def unfinished_in(self, tasks: range) -> int:
+        return sum(self._states.count(s, tasks.start, tasks.stop) for s in (_WAITING, _ASSIGNED))
+
+    def set_writing(self, task: int) -> None:
+        self._set(task, _WRITING)
 
     def adopt(self, task: int) -> None:
         self._set(task, _ASSIGNED)
@@ -92,7 +114,7 @@ class Tally:
 
     def add(self, heard: Heard) -> None:
         for item in heard.items:
-            if isinstance(item, Counted | Retried):
+            if isinstance(item, Counted | Retried | Outrun):
                 self.cpu_s += item.ended.cpu_s
                 self.peak_bytes = max(self.peak_bytes, item.ended.peak_bytes)
             if isinstance(item, Counted) and item.ended.succeeded:

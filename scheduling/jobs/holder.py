@@ -10,6 +10,7 @@ from rackbank.scheduling.allocator.directory import masterless
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.errands import Call, Errand, Errands, Wait
 from rackbank.scheduling.events import Erase, Kept, Save
+from rackbank.scheduling.jobs.late import Rule
 from rackbank.scheduling.jobs.master import Master
 from rackbank.scheduling.jobs.replica import LOYAL_BEATS, Replica
 from rackbank.scheduling.node.ledger import Ledger
@@ -23,8 +24,8 @@ WAIT_BEATS = 1.0
 
 
 class Holder:
-    def __init__(self, context: Context, errands: Errands, ledger: Ledger) -> None:
-        self._context, self._errands, self._ledger = context, errands, ledger
+    def __init__(self, context: Context, errands: Errands, ledger: Ledger, rule: Rule) -> None:
+        self._context, self._errands, self._ledger, self._rule = context, errands, ledger, rule
         self.unfinished: dict[str, Replica] = {}
         self.finished: dict[str, Replica] = {}
         """The oldest first."""
@@ -215,7 +216,9 @@ class Holder:
     def _lead(self, replica: Replica, epoch: int) -> None:
         self._context.log("master_began", job=replica.job.id, epoch=epoch)
         self._dismiss(replica.job.id)
-        self.masters[replica.job.id] = Master(self._context, self._errands, replica, epoch)
+        self.masters[replica.job.id] = Master(
+            self._context, self._errands, replica, epoch, self._rule
+        )
         self._list(replica.summary())
 
     def _dismiss(self, job: str) -> None:

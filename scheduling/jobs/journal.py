@@ -56,11 +56,17 @@ class Retried(NamedTuple):
     ended: Ended
 
 
+class Outrun(NamedTuple):
+    """An attempt that ended while another of its task went on, or after that had won."""
+
+    ended: Ended
+
+
 class Remark(NamedTuple):
     text: str
 
 
-Item = Printed | Counted | Retried | Remark
+Item = Printed | Counted | Retried | Outrun | Remark
 Entry = Opened | Heard | Cancelled | Finished
 
 
@@ -116,6 +122,8 @@ def _item(fields: Any) -> Item | None:
             return Printed(attempt, task, stream, data)
         case ("Retried", ended, *_):
             return Retried(Ended(*ended[: len(Ended._fields)]))
+        case ("Outrun", ended, *_):
+            return Outrun(Ended(*ended[: len(Ended._fields)]))
         case ("Remark", text, *_):
             return Remark(text)
     return None
@@ -129,5 +137,6 @@ def in_words(ended: Ended) -> str:
         "out_of_memory": "ran out of memory",
         "timed_out": "reached its time limit",
         "not_started": "couldn't start",
+        "unwritten": "couldn't have its output written",
     }.get(ended.outcome, f"was {ended.outcome}")
     return f"{text}: {ended.detail}" if ended.detail else text

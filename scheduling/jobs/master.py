@@ -12,11 +12,16 @@ from rackbank.scheduling.context import Context
 from rackbank.scheduling.errands import Errand, Errands
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.jobs.array import Array, Tally
+from rackbank.scheduling.jobs.backlog import Backlog
+from rackbank.scheduling.jobs.backups import Backups
+from rackbank.scheduling.jobs.delivering import deliver
+from rackbank.scheduling.jobs.late import Rule
 from rackbank.scheduling.jobs.replica import Replica
 from rackbank.scheduling.jobs.replicating import Replicator
 from rackbank.scheduling.limits import JOB_OUTPUT_BYTES_MAX
 from rackbank.scheduling.node.shift import GATHER_S, Ended, News, Outcome, Printed
 from rackbank.scheduling.resources import bytes_in_words
+from rackbank.scheduling.staging.inputs import Provision, access_in
 from rackbank.scheduling.tenancy import Slot, Tenancy
 from rackbank.scheduling.wire.jobs import JobState, Progress
 from rackbank.scheduling.wire.leases import TEXT_CHARS_MAX, Ask
@@ -32,12 +37,20 @@ _ITEM_BYTES = 1200
 
 
 class Master:
-    def __init__(self, context: Context, errands: Errands, replica: Replica, epoch: int) -> None:
-        self._context, self._replica, self._epoch = context, replica, epoch
+    def __init__(
+        self, context: Context, errands: Errands, replica: Replica, epoch: int, rule: Rule
+    ) -> None:
+        self._context, self._errands, self._replica, self._epoch = context, errands, replica, epoch
         self._plan = plan = replica.job.plan
         self._array, self._tally = Array(plan.tasks, plan.retries), Tally()
         self.replicator = Replicator(context, errands, replica, epoch, self.progress)
         self.tenancy: Tenancy | None = None
+        has_files = plan.inputs or plan.output
+        self._access = access = access_in(plan.command.environment) if has_files else {}
+        self._backlog = (
+            Backlog(context, replica.job, epoch, self._array, access) if plan.inputs else None
+        )
+        self._backups = Backups(context, rule) if plan.command.is_watched else None
         self._heard: dict[str, int] = {}
         self._output_bytes = 0
         self._mean_s: float | None = None
@@ -53,14 +66,14 @@ class Master:
     def progress(self) -> Progress:
         if not self._is_open:
             return replace(self._replica.progress, master=self._context.name)
-        state: JobState = "running" if self._busy else "waiting"
+        state: JobState = "running" if self._busy or self._array.writing else "waiting"
         reason = ""
         if self._is_final:
             state = "failed" if self._tally.failed else "succeeded"
             state = "cancelled" if self._is_cancelled else state
         elif self.tenancy and self._array.waiting:
             reason = self.tenancy.trouble or self.tenancy.verdict.reason
-        running = len(self._busy)
+        running = min(len(self._busy) + self._array.writing, self._array.under_way)
         return self._tally.into(
             Progress(
                 state, running=running, reason=reason[:TEXT_CHARS_MAX], master=self._context.name
@@ -84,6 +97,8 @@ class Master:
         self.replicator.push()
         if self.tenancy:
             self.tenancy.tick()
+            if self._backups:
+                self._backups.review(is_due=not (self._array.waiting or self.tenancy.is_adopting))
             self._touch_all()
 
     def on_ready(self, slot: Slot) -> None:
@@ -92,6 +107,8 @@ class Master:
         for order in list(slot.orders.values()):
             if self._array.wants(order.task):
                 self._array.adopt(order.task)
+                if self._backups:
+                    self._backups.began(slot, order)
             else:
                 self.tenancy.wish(slot, [order.attempt], "kill")
         self._touch(slot)
@@ -111,7 +128,7 @@ class Master:
     def on_lost(self, slot: Slot, outcome: Outcome, reason: str) -> None:
         self._let_go(slot)
         orders = list(slot.orders.values())
-        for order in orders:
+        for order in orders[1:]:
             self._array.put_back(order.task)
         if orders:
             ended = Ended(orders[0].attempt, orders[0].task, outcome, 0, detail=reason[:500])
@@ -122,6 +139,8 @@ class Master:
     def on_change(self, slot: Slot | None) -> None:
         if slot:
             self._touch(slot)
+        elif self._backlog and self.tenancy and self.tenancy.verdict.lacks_backlog:
+            self._backlog.tell_whole()
         self._context.soon(self._dispatch)
         self._context.soon(self.replicator.push)
 
@@ -161,6 +180,7 @@ class Master:
         lifetime_s = max(LIFETIME_S_MIN, LIFETIMES_PER_LOSS * context.policy.jobs.lost_after)
         age_s = max(0.0, context.wall_s - job.submitted_at)
         ask = Ask(job.id, self._epoch, job.user, self._plan.need, 0, lifetime_s, age_s)
+        ask = replace(ask, backlog=self._backlog.serial if self._backlog else 0)
         self.tenancy, self._heard = Tenancy(context, ask, self, self._heard), {}
         self._dispatch()
 
@@ -179,11 +199,44 @@ class Master:
             self._mean_s = mean_s + (ended.seconds - mean_s) / 8
             if self._is_wanted_back(slot):
                 self._leaving.add(slot)
-        if item := self._array.judge(ended):
+        if item := self._settle(slot, ended):
             yield item
         if self._plan.need.together and not isinstance(item, journal.Counted):
             self._is_regrouping = True
             self._touch_all()
+
+    def _settle(self, slot: Slot, ended: Ended) -> journal.Item | None:
+        array, task = self._array, ended.task
+        if self._backlog:
+            self._backlog.touch(task)
+        if self._backups and self.tenancy:
+            rivals = self._backups.ended(ended)
+            if not array.wants(task) or (rivals and not ended.succeeded):
+                return None if ended.outcome == "withdrawn" else journal.Outrun(ended)
+            for attempt, rival in rivals.items():
+                self.tenancy.wish(rival, {attempt} & rival.orders.keys(), "kill")
+        if not (self._plan.output and ended.succeeded and array.wants(task)):
+            return array.judge(ended)
+        array.set_writing(task)
+        errand = deliver(
+            self._context, self._replica.job, self._access, slot.lease, ended, self._urgency
+        )
+        self._errands.start(errand, partial(self._on_delivered, slot))
+        return None
+
+    def _urgency(self) -> bool | None:
+        """Once the job waits for nothing else, its outputs are no longer background work."""
+        if self._is_stopped or self._is_cancelled:
+            return None
+        return not (self._array.waiting or self._busy)
+
+    def _on_delivered(self, slot: Slot, ended: Ended) -> None:
+        if not self._is_stopped:
+            self._array.adopt(ended.task)
+            if self._backlog:
+                self._backlog.touch(ended.task)
+            self._record(slot, slot.heard, list(filter(None, [self._array.judge(ended)])))
+            self._context.soon(self._dispatch)
 
     def _is_wanted_back(self, slot: Slot) -> bool:
         assert self.tenancy
@@ -236,7 +289,12 @@ class Master:
             tenancy.want(0)
         else:
             unready = len(tenancy.slots) - len(self._ready)
-            tenancy.want(min(array.waiting - unready, plan.parallel - len(tenancy.slots)))
+            waiting = array.waiting + (len(self._backups.wanted) if self._backups else 0)
+            tenancy.want(min(waiting - unready, plan.parallel - len(tenancy.slots)))
+            tenancy.keep_off(self._backups.avoid if self._backups and not array.waiting else ())
+            if self._backlog:
+                self._backlog.tell_changes(self._backups.extra_attempts() if self._backups else ())
+                tenancy.backlog = self._backlog.serial
 
     def _keep_gang_whole(self, tenancy: Tenancy) -> None:
         """Tasks that are to run together start together, or all start again."""
@@ -271,8 +329,7 @@ class Master:
             slot in self._busy or len(self._busy) < self._plan.parallel
         ):
             self._ready[slot] = self._ready[slot] if slot.orders else now
-            count = self._depth(len(tenancy.slots)) - len(slot.orders)
-            tenancy.order(slot, self._array.take(count), self._plan.command)
+            self._give_work(tenancy, slot)
         if slot.orders:
             self._busy.add(slot)
             return
@@ -280,6 +337,25 @@ class Master:
         if slot.stored == slot.heard and not tenancy.is_adopting:
             self._let_go(slot)
             tenancy.release(slot)
+
+    def _give_work(self, tenancy: Tenancy, slot: Slot) -> None:
+        array, plan, number = self._array, self._plan, slot.lease.input
+        if not (self._backlog or self._backups or plan.output):
+            count = self._depth(len(tenancy.slots)) - len(slot.orders)
+            tenancy.order(slot, array.take(count), plan.command)
+            return
+        if slot.orders:
+            return
+        among = self._backlog.tasks_of(number) if self._backlog else range(plan.tasks)
+        tasks = array.take_among(among) if self._backlog else array.take(1)
+        if self._backups and not tasks:
+            tasks = self._backups.take(slot.lease.node, among)
+        given = plan.inputs[number] if tasks and number is not None else None
+        provision = Provision(given, self._access, bool(plan.output))
+        tenancy.order(slot, tasks, plan.command, provision if given or plan.output else None)
+        for order in slot.orders.values() if self._backups else ():
+            assert self._backups
+            self._backups.began(slot, order)
 
     def _depth(self, leases: int) -> int:
         if self._mean_s is None:

@@ -75,6 +75,7 @@ class Replica:
             dict(self.addresses),
             self.progress,
             self.record.promised,
+            plan.command.is_watched,
         )
 
     def read(self, offset: int, end: int) -> Errand[bytes]:

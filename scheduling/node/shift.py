@@ -10,6 +10,8 @@ This runs in the lease's own small process, and so imports next to nothing.
 from collections import deque
 from typing import Literal, NamedTuple
 
+from rackbank.scheduling.staging.inputs import Provision, Supplies
+
 Outcome = Literal[
     "exited",
     "signalled",
@@ -20,6 +22,7 @@ Outcome = Literal[
     "preempted",
     "withdrawn",
     "lost",
+    "unwritten",
 ]
 Wish = Literal["run", "withdraw", "kill"]
 
@@ -36,6 +39,8 @@ class Command(NamedTuple):
     directory: bytes
     time_limit_s: float | None = None
     umask: int = 0o022
+    is_watched: bool = False
+    """Whether its tasks' progress is to be told."""
 
 
 class Order(NamedTuple):
@@ -44,6 +49,7 @@ class Order(NamedTuple):
     task: int
     wish: Wish = "run"
     """To withdraw a task leaves it alone if it has begun."""
+    provision: Provision | None = None
 
 
 class Printed(NamedTuple):
@@ -83,6 +89,11 @@ class Instruction(NamedTuple):
     repeat: bool = False
 
 
+class Pulse(NamedTuple):
+    attempt: int
+    progress: float
+
+
 class Tidings(NamedTuple):
     highest: int
     """The last attempt that was taken."""
@@ -91,6 +102,7 @@ class Tidings(NamedTuple):
     news: tuple[News, ...]
     unended: tuple[Order, ...] | None = None
     """Only in answer to `repeat`."""
+    pulse: Pulse | None = None
 
 
 class Shift:
@@ -100,6 +112,8 @@ class Shift:
         """Set once the running task is to be ended."""
         self._queue: deque[tuple[Order, Command]] = deque()
         self._command: Command | None = None
+        self._supplies: dict[int, dict[str, str]] = {}
+        self._pulse: Pulse | None = None
         self._news: list[News] = []
         self._epoch = self._highest = self._stored = self._sent = self._unstored_bytes = 0
         self._is_evicted = self._owes_answer = self._owes_orders = False
@@ -131,6 +145,16 @@ class Shift:
         if unwanted:
             self._withdraw(unwanted)
 
+    def supply(self, attempt: int, supplies: Supplies) -> None:
+        """A task that has a provision waits for this."""
+        for order, command in list(self._queue):
+            if order.attempt == attempt and supplies.fault:
+                self._queue.remove((order, command))
+                outcome: Outcome = "lost" if supplies.is_nodes_fault else "not_started"
+                self._news.append(Ended(attempt, order.task, outcome, 127, detail=supplies.fault))
+            elif order.attempt == attempt:
+                self._supplies[attempt] = supplies.variables
+
     def evict(self) -> None:
         self._is_evicted = True
         self._withdraw({order.attempt for order, _ in self._queue})
@@ -140,12 +164,19 @@ class Shift:
         if self.running:
             self.stop_as = self.stop_as or outcome
 
-    def begin(self) -> tuple[Order, Command] | None:
-        """The next task, if one may start now."""
+    def begin(self) -> tuple[Order, Command, dict[str, str]] | None:
+        """The next task, if one may start now, with the variables that it was supplied."""
         if self.running or not self._queue or self.is_backed_up:
             return None
+        if (first := self._queue[0][0]).provision and first.attempt not in self._supplies:
+            return None
         self.running, command = self._queue.popleft()
-        return self.running, command
+        return self.running, command, self._supplies.pop(first.attempt, {})
+
+    def report(self, progress: float) -> None:
+        assert self.running
+        if (pulse := Pulse(self.running.attempt, progress)) != self._pulse:
+            self._pulse, self._owes_answer = pulse, True
 
     def print(self, stream: int, data: bytes) -> None:
         assert self.running
@@ -161,9 +192,9 @@ class Shift:
     ) -> None:
         """A task that was told to stop didn't finish, whatever it exits with."""
         assert self.running
-        attempt, task, _ = self.running
+        attempt, task = self.running[:2]
         self._news.append(Ended(attempt, task, self.stop_as or outcome, code, *usage, detail))
-        self.running = self.stop_as = None
+        self.running = self.stop_as = self._pulse = None
 
     def tidings_at(self) -> float:
         """When there is next something to send."""
@@ -180,7 +211,7 @@ class Shift:
         skipped, news = self._sent, tuple(self._news[self._sent - self._stored :])
         self._sent, self._sent_at = skipped + len(news), now
         self._owes_answer = self._owes_orders = False
-        return Tidings(self._highest, skipped, news, unended)
+        return Tidings(self._highest, skipped, news, unended, self._pulse)
 
     def _forget(self, stored: int) -> None:
         count = max(0, min(stored - self._stored, len(self._news)))
@@ -194,3 +225,4 @@ class Shift:
         gone = [order for order, _ in self._queue if order.attempt in attempts]
         self._news += [Ended(order.attempt, order.task, "withdrawn", 0) for order in gone]
         self._queue = deque(each for each in self._queue if each[0].attempt not in attempts)
+        self._supplies = {a: each for a, each in self._supplies.items() if a not in attempts}

@@ -8,6 +8,7 @@ from pydantic import Field
 from rackbank.hierarchy.wire.messages import Address, ClassName, Count, Name
 from rackbank.scheduling import limits
 from rackbank.scheduling.node.shift import Command
+from rackbank.scheduling.wire.data import SoundInput, Source
 from rackbank.scheduling.wire.leases import AccountId, Id, Need, Text, User
 
 JobState = Literal["waiting", "running", "succeeded", "failed", "cancelled"]
@@ -26,6 +27,10 @@ class Plan:
     tasks: Annotated[int, Field(ge=1, le=limits.TASKS_MAX)] = 1
     retries: Annotated[int, Field(ge=0, le=limits.RETRIES_MAX)] = 0
     parallel: Annotated[int, Field(ge=1, le=limits.LEASES_MAX)] = limits.LEASES_MAX
+    inputs: Annotated[tuple[SoundInput, ...], Field(max_length=limits.INPUTS_MAX)] = ()
+    """Each has an equal run of the tasks."""
+    output: Source | None = None
+    """The folder that tasks' outputs are written back to."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +80,7 @@ class Summary:
     holders: Holders
     progress: Progress
     epoch: Count = 0
+    speculates: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -65,6 +65,8 @@ class Lease:
     size: Piece
     node: Name
     address: Address
+    input: Count | None = None
+    """The number of the job's input that it was placed for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +77,8 @@ class Supply:
     labels: Labels = ()
     only_uid: AccountId | None = None
     """An agent that isn't root can run tasks only as its own user."""
+    cache: Count = 0
+    """Bytes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +95,7 @@ class Stock:
     """The bookings that it has seen since it last spoke. Any not among its leases was refused."""
     closed: Text = ""
     """Why it takes no work."""
+    price: Annotated[float, Field(ge=0, le=1)] = 0.0
 
 
 @dataclass(slots=True)
@@ -142,6 +147,8 @@ class Ask:
     resizes: dict[Id, Piece] = field(default_factory=dict)
     is_framework: bool = False
     repeat: bool = False
+    backlog: Count = 0
+    """For a job with inputs: the serial of its last `Backlog`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,6 +184,7 @@ class Verdict:
     """Why it waits."""
     settled: bool = True
     """False from a new allocator, which may not have heard of all its leases."""
+    lacks_backlog: bool = False
 
 
 @dataclass(frozen=True, slots=True)

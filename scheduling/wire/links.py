@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rackbank.hierarchy.wire.codec import Codec
 from rackbank.hierarchy.wire.messages import Count
 from rackbank.hierarchy.wire.requests import Done, Problem
-from rackbank.scheduling.wire import jobs, leases
+from rackbank.scheduling.wire import data, jobs, leases
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,16 +21,25 @@ class Response:
 
 
 ToAllocator = (
-    leases.Stock | leases.Turnover | leases.Ask | leases.Withdraw | leases.Choose | jobs.Listing
+    leases.Stock
+    | leases.Turnover
+    | leases.Ask
+    | leases.Withdraw
+    | leases.Choose
+    | jobs.Listing
+    | data.Backlog
+    | data.Advert
 )
 ToNode = leases.Book | leases.Evict | leases.Direct | leases.Release
 ToOwner = leases.Verdict | leases.Account | leases.Over
 ToHolder = jobs.Append | jobs.Appended
-Message = ToAllocator | ToNode | ToOwner | ToHolder | leases.Guidance | Query | Response
+ToDepot = data.Stage | data.Interest
+Message = ToAllocator | ToNode | ToDepot | ToOwner | ToHolder | leases.Guidance | Query | Response
 
-AskedOfRoot = jobs.Admit | jobs.Apply | jobs.Find
+AskedOfRoot = jobs.Admit | jobs.Apply | jobs.Find | data.Route
 AskedOfHolder = jobs.Hold | jobs.Confirm | jobs.Claim | jobs.Watch | jobs.Cancel
-Question = AskedOfRoot | AskedOfHolder
+AskedOfDepot = data.Vouch | data.Borrow | data.Deliver
+Question = AskedOfRoot | AskedOfHolder | AskedOfDepot
 Reply = (
     jobs.Admitted
     | jobs.Appointment
@@ -39,6 +48,9 @@ Reply = (
     | jobs.Seen
     | jobs.Missing
     | jobs.NotNow
+    | data.Directions
+    | data.Sighting
+    | data.Loan
     | Done
     | Problem
 )

@@ -13,15 +13,21 @@ from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling import events
+from rackbank.scheduling.methods import USUAL, Methods
 from rackbank.scheduling.node.shift import Tidings
+from rackbank.scheduling.placement import solver
+from rackbank.scheduling.prices import MEASURE_S
 from rackbank.scheduling.resources import Size, millicores_of
 from rackbank.scheduling.scheduler import Scheduler
-from rackbank.scheduling.wire.leases import Supply, User
+from rackbank.scheduling.wire.leases import Book, Supply, User
 from rackbank.scheduling.wire.links import MESSAGES
 from rackbank.scheduling.wire.local import LocalRequest
+from rackbank.sims.cluster.flows import Flow
 from rackbank.sims.cluster.world import Host, World
 from rackbank.sims.jobs.disk import Disk
+from rackbank.sims.jobs.porter import Porter
 from rackbank.sims.jobs.runner import Runner, Script, as_written
+from rackbank.sims.jobs.storage import USUAL_HARDWARE, Hardware, Storage
 from rackbank.sims.members.agent import Agent
 from rackbank.sims.members.driver import Members
 
@@ -29,6 +35,7 @@ MEMORY_PER_CPU = 4 << 30
 SYNC_S = 0.002
 START_S = 0.002
 """For a write to reach the disk, and for a runner to start or stop."""
+SOLVE_S, SOLVE_S_PER_TASK = 0.002, 30e-6
 BREAKS_PER_LOSS = 0.25
 """Of the packets that a network loses, this part break a link, and so lose its messages."""
 USER = User(1000, 1000, (1000,), "user", ("user",))
@@ -47,6 +54,7 @@ class Post:
     disk: Disk = field(default_factory=Disk)
     runners: dict[str, Runner] = field(default_factory=dict)
     member: Member | None = None
+    porter: Porter | None = None
     scheduler: Scheduler | None = None
     wake_at: float = math.inf
     timer_at: float = math.inf
@@ -65,7 +73,15 @@ class Schedulers:
         members: Members,
         supply_of: Callable[[Host], Supply] = usual_supply,
         script: Script = as_written,
+        hardware: Hardware = USUAL_HARDWARE,
+        methods: Methods = USUAL,
     ) -> None:
+        self.storage, self._methods = Storage(world, hardware), methods
+        self._porters: dict[str, Porter] = {}
+        self._is_measuring = False
+        self.has_solver = True
+        self.on_read: Callable[[Book, int, int], None] | None = None
+        """Is told of each task that opens its input, and which generation of it that finds."""
         self._clock, self._network, self._members = world.clock, world.network, members
         self._rng = world.rng("schedulers")
         self._supply_of, self._script = supply_of, script
@@ -93,7 +109,7 @@ class Schedulers:
         """The whole machine, with its tasks."""
         self._members.kill(name)
         for runner in self.posts[name].runners.values():
-            runner.is_over = True
+            runner.end()
         self.posts[name].runners = {}
 
     def deliver(self, post: Post, event: events.Event) -> None:
@@ -117,20 +133,28 @@ class Schedulers:
         assert agent.member
         post = self.posts[agent.host.name]
         post.member, post.wake_at, post.timer_at = agent.member, math.inf, math.inf
-        post.scheduler = Scheduler(agent.member, self._supply_of(agent.host), self._rng)
+        supply = replace(self._supply_of(agent.host), cache=self.storage.hardware.cache)
+        post.scheduler = Scheduler(agent.member, supply, self._rng, methods=self._methods)
+        post.porter = Porter(self._clock, self.storage, agent.host, self._porters)
         for runner in post.runners.values():
             runner.has_agent = True
         bookings = tuple(runner.booking for runner in post.runners.values())
-        self.deliver(post, events.Started(0.0, bookings, post.disk.kept()))
+        rig = self.storage.rigs[agent.host.name]
+        copies = tuple(cached.copy for cached in rig.cache.values())
+        handouts = tuple((uid, name) for name, (uid, _) in rig.handouts.items())
+        self.deliver(post, events.Started(0.0, bookings, post.disk.kept(), copies, handouts))
 
     def _end(self, agent: Agent) -> None:
         post = self.posts[agent.host.name]
-        post.scheduler, post.held, post.inbox = None, [], {}
+        if post.porter:
+            post.porter.close()
+        post.scheduler, post.porter, post.held, post.inbox = None, None, [], {}
         for runner in post.runners.values():
             runner.has_agent = False
 
     def _wipe(self, agent: Agent) -> None:
         self.posts[agent.host.name].disk = Disk()
+        self.storage.rigs[agent.host.name].cache.clear()
 
     def _perform(self, post: Post, effect: events.Effect) -> None:
         match effect:
@@ -144,9 +168,18 @@ class Schedulers:
                 self._clock.at(self._clock.now + SYNC_S, self._use_disk, post, post.member, effect)
             case Log():
                 self.logged[effect.event] += 1
+            case events.DoChore():
+                self._do_chore(post, effect)
+            case events.Solve():
+                self._solve(post, effect)
+            case events.SupplyRunner():
+                if runner := post.runners.get(effect.lease):
+                    runner.supply(effect.attempt, effect.supplies)
             case events.StartRunner(booking):
                 speak = partial(self._on_tidings, post, booking.lease.id)
-                post.runners[booking.lease.id] = Runner(self._clock, booking, self._script, speak)
+                post.runners[booking.lease.id] = Runner(
+                    self._clock, booking, self._script, speak, self._read
+                )
             case events.StopRunner():
                 self._clock.at(self._clock.now + START_S, self._remove, post, effect.lease)
             case events.InstructRunner():
@@ -191,12 +224,53 @@ class Schedulers:
             data = post.disk.do(use.work, is_full=post.agent.disk_full)
             self.deliver(post, events.Completed(use.id, data))
 
+    def _tell(self, post: Post, member: Member | None, event: events.Event) -> None:
+        if post.member is member:
+            self.deliver(post, event)
+
+    def _do_chore(self, post: Post, do: events.DoChore) -> None:
+        assert post.porter
+        member = post.member
+        post.porter.do(do.chore, lambda end: self._tell(post, member, events.Completed(do.id, end)))
+        if not self._is_measuring:  # A cluster without data is spared this.
+            self._is_measuring = True
+            self._clock.at(self._clock.now, self._measure)
+
+    def _measure(self) -> None:
+        self.storage.flows.catch_up()
+        for post in self.posts.values():
+            if post.porter and post.scheduler:
+                usage = post.porter.usage(MEASURE_S)
+                if any(usage) or not post.scheduler.depot.traffic.is_quiet:
+                    self.deliver(post, events.Measured(usage))
+        self._clock.at(self._clock.now + MEASURE_S, self._measure)
+
+    def _solve(self, post: Post, solve: events.Solve) -> None:
+        solution = solver.solve(solve.puzzle) if self.has_solver else solver.NO_SOLVER
+        solved = events.Solved(solve.id, solution)
+        tasks = sum(len(job.tasks) for group in solve.puzzle.groups for job in group.jobs)
+        at = self._clock.now + SOLVE_S + SOLVE_S_PER_TASK * tasks
+        self._clock.at(at, self._tell, post, post.member, solved)
+
+    def _read(
+        self, booking: Book, task: int, path: str, then: Callable[[], None]
+    ) -> Callable[[], None]:
+        rig, flows = self.storage.rigs[booking.lease.node], self.storage.flows
+        if cached := rig.handouts.get(path, (0, None))[1]:
+            length, generation = 0 if cached.is_in_memory else cached.copy.length, cached.generation
+            cached.is_in_memory = False
+        else:
+            length, generation = rig.files[path].length, rig.files[path].generation
+        if self.on_read:
+            self.on_read(booking, task, generation)
+        return partial(flows.cancel, flows.start(Flow(length, [rig.disk], then)))
+
     def _on_tidings(self, post: Post, lease: str, tidings: Tidings) -> None:
         self.deliver(post, events.RunnerSpoke(lease, tidings))
 
     def _remove(self, post: Post, lease: str) -> None:
         if runner := post.runners.pop(lease, None):
-            runner.is_over = True
+            runner.end()
             self.deliver(post, events.RunnerEnded(lease))
 
     def _on_timer(self, post: Post, at: float) -> None:

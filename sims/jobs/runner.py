@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
-from rackbank.scheduling.node.shift import Command, Instruction, Shift, Tidings
+from rackbank.scheduling.node.shift import Command, Instruction, Order, Shift, Tidings
+from rackbank.scheduling.staging.inputs import Supplies
 from rackbank.scheduling.wire.leases import Book
 from rackbank.sims.cluster.clock import Clock
 
@@ -13,10 +15,18 @@ class Conduct(NamedTuple):
     seconds: float
     code: int = 0
     output: bytes = b""
+    reports: bool = True
+    """Whether it tells of its progress, where that is wanted."""
 
 
 Script = Callable[[Book, int, Command], Conduct]
 """Says what a task does, and so is told of each one that starts."""
+
+
+Read = Callable[[Book, int, str, Callable[[], None]], Callable[[], None]]
+"""Has a task read its input, and then calls back. It returns a way to stop that."""
+
+REPORT_S = 0.25
 
 
 def as_written(booking: Book, task: int, command: Command) -> Conduct:
@@ -26,8 +36,15 @@ def as_written(booking: Book, task: int, command: Command) -> Conduct:
 
 class Runner:
     def __init__(
-        self, clock: Clock, booking: Book, script: Script, speak: Callable[[Tidings], None]
+        self,
+        clock: Clock,
+        booking: Book,
+        script: Script,
+        speak: Callable[[Tidings], None],
+        read: Read,
     ) -> None:
+        self._read = read
+        self._stop_reading: Callable[[], None] = lambda: None
         self._clock, self.booking, self._script, self._speak = clock, booking, script, speak
         self.shift = Shift()
         self.has_agent = True
@@ -38,6 +55,14 @@ class Runner:
         self.shift.instruct(instruction)
         self._step()
 
+    def supply(self, attempt: int, supplies: Supplies) -> None:
+        self.shift.supply(attempt, supplies)
+        self._step()
+
+    def end(self) -> None:
+        self.is_over = True
+        self._stop_reading()
+
     def evict(self) -> None:
         self.shift.evict()
         self._step()
@@ -47,23 +72,45 @@ class Runner:
         if self.is_over:
             return
         if shift.stop_as:
+            self._stop_reading()
             shift.end("signalled", 15)
         if self.has_agent and (begun := shift.begin()):
-            order, command = begun
-            conduct = self._script(self.booking, order.task, command)
-            seconds = min(conduct.seconds, command.time_limit_s or math.inf)
-            self._clock.at(now + seconds, self._finish, order.attempt, conduct, seconds)
+            order, command, variables = begun
+            compute = partial(self._compute, order, command, now)
+            if path := variables.get("RACKBANK_INPUT"):
+                self._stop_reading = self._read(self.booking, order.task, path, compute)
+            else:
+                compute()
         if (at := max(now, shift.tidings_at())) < self._speaks_at:
             self._speaks_at = at
             self._clock.at(at, self._send, at)
 
-    def _finish(self, attempt: int, conduct: Conduct, seconds: float) -> None:
-        if self.shift.running and self.shift.running.attempt == attempt:
+    def _compute(self, order: Order, command: Command, began_at: float) -> None:
+        if self.is_over or self.shift.running is not order:
+            return
+        conduct, now = self._script(self.booking, order.task, command), self._clock.now
+        seconds = min(conduct.seconds, command.time_limit_s or math.inf)
+        self._clock.at(now + seconds, self._finish, order, conduct, seconds, began_at)
+        if command.is_watched and conduct.reports and conduct.seconds:
+            self._clock.at(now + REPORT_S, self._report, order, now, conduct.seconds)
+
+    def _report(self, order: Order, since: float, seconds: float) -> None:
+        if self.shift.running is order and not self.is_over:
+            self.shift.report(min(1.0, (self._clock.now - since) / seconds))
+            self._clock.at(self._clock.now + REPORT_S, self._report, order, since, seconds)
+            self._step()
+
+    def _finish(self, order: Order, conduct: Conduct, seconds: float, began_at: float) -> None:
+        if self.shift.running is order:
             if seconds < conduct.seconds:
                 self.shift.stop("timed_out")
             elif conduct.output:
                 self.shift.print(1, conduct.output)
-            usage = seconds, seconds * self.booking.lease.size.millicores / 1000, 0
+            usage = (
+                self._clock.now - began_at,
+                seconds * self.booking.lease.size.millicores / 1000,
+                0,
+            )
             self.shift.end("exited", conduct.code, usage)
             self._step()
 

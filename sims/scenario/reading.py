@@ -13,6 +13,7 @@ from rackbank.banking.policy.tree import Policy
 from rackbank.banking.policy.validation import key_path, validate
 from rackbank.hierarchy.context import Timing
 from rackbank.hierarchy.tree.roster import CHILDREN_MAX
+from rackbank.scheduling.limits import TASKS_MAX
 from rackbank.sims.scenario import tables
 from rackbank.sims.scenario.traces import Job, read_trace
 from rackbank.topology.hostlist import count_hostlist, expand_hostlist
@@ -39,6 +40,7 @@ _BUILT_IN = Path(__file__).parent.parent / "builtin"
 class Site:
     location: str
     cpus: float
+    slowdown: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,8 @@ class _Reader:
         for index, submission in enumerate(file.submit):
             with self._at("submit", index, "class"):
                 policy.require_leaf(submission.service_class)
+            with self._at("submit", index, "input"):
+                self._check_input(submission)
         known = {domain for site in set(self._sites.values()) for domain in domains(site.location)}
         known.update(d for fault in file.faults if fault.location for d in domains(fault.location))
         for index, fault in enumerate(file.faults):
@@ -178,7 +182,7 @@ class _Reader:
                     if parse_member_name(name) in self._sites:
                         raise BadInput(f"{quoted(name)} is listed twice; list it once")
                     if location not in sites:
-                        sites[location] = Site(location, table.cpus)
+                        sites[location] = Site(location, table.cpus, table.slowdown)
                     self._sites[name] = sites[location]
         self._warnings = [warning for each in topologies.values() for warning in each.warnings]
         children = Counter(site.location for site in self._sites.values())
@@ -207,6 +211,13 @@ class _Reader:
             with self._at(kind, index, "classes"):
                 for name in load.classes:
                     policy.require_leaf(name)
+
+    def _check_input(self, submission: tables.Submission) -> None:
+        name, known = submission.input, self._file.data
+        if name is not None and name not in known:
+            raise BadInput(f"there is no [data] table {quoted(name)}; {suggestion(name, known)}")
+        if name is not None and submission.tasks * known[name].files > TASKS_MAX:
+            raise BadInput(f"tasks × files pass the limit of {TASKS_MAX:,}; have fewer")
 
     def _check_target(self, target: object, known: set[str]) -> None:
         if not isinstance(target, str):

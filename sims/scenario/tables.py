@@ -5,9 +5,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rackbank.banking.policy.file import ClassTable
+from rackbank.banking.policy.file import ClassTable, JobsTable
 from rackbank.banking.policy.validation import Rate, Table, checked_by
-from rackbank.scheduling.limits import TASKS_MAX, UNFINISHED_JOBS_PER_USER_MAX
+from rackbank.scheduling.limits import INPUTS_MAX, TASKS_MAX, UNFINISHED_JOBS_PER_USER_MAX
+from rackbank.sims.jobs.storage import USUAL_HARDWARE
 from rackbank.topology.location import DEFAULT_LOCATION, parse_location
 from rackbank.topology.sizes import parse_size
 
@@ -27,6 +28,7 @@ class Nodes(Table):
     location: Annotated[str, checked_by(parse_location)] = DEFAULT_LOCATION
     cpus: float = Field(default=0.0, ge=0, le=1e6)
     manager_only: bool = False
+    slowdown: float = Field(default=1.0, ge=1, le=1e6)
     fan_out: list[Annotated[int, Field(ge=1)]] = Field(default_factory=list, max_length=8)
 
     @model_validator(mode="after")
@@ -80,14 +82,35 @@ def _size(text: str) -> str:
     return text
 
 
+Size = Annotated[str, checked_by(_size)]
+Speed = Annotated[Rate, Field(ge=1000, le=1e15)]
+
+
 class Submission(Table):
     at: Moment = 0.0
     service_class: str = Field(alias="class")
     tasks: int = Field(default=1, ge=1, le=TASKS_MAX)
     seconds: Seconds
     cpus: float | None = Field(default=None, ge=0.001, le=1e6)
-    memory: Annotated[str, checked_by(_size)] | None = None
+    memory: Size | None = None
     together: bool = False
+    input: str | None = None
+    speculate: bool = False
+
+
+class DataSet(Table):
+    files: int = Field(default=1, ge=1, le=INPUTS_MAX)
+    size: Size
+    copies: int = Field(default=0, ge=0, le=16)
+    """On nodes. With none, the files are in the archive."""
+
+
+class Storage(Table):
+    disk: Speed = 8 * USUAL_HARDWARE.disk
+    port: Speed = 8 * USUAL_HARDWARE.port
+    uplink: Speed = 8 * USUAL_HARDWARE.uplink
+    archive: Speed = 8 * USUAL_HARDWARE.archive
+    cache: Size = str(USUAL_HARDWARE.cache)
 
 
 class Network(Table):
@@ -152,3 +175,6 @@ class ScenarioFile(Table):
     network: Network = Field(default_factory=Network)
     machines: Machines = Field(default_factory=Machines)
     faults: list[Fault] = Field(default_factory=list)
+    jobs: JobsTable | None = None
+    data: dict[str, DataSet] = Field(default_factory=dict, max_length=1000)
+    storage: Storage = Field(default_factory=Storage)

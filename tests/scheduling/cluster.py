@@ -5,16 +5,19 @@ from dataclasses import dataclass
 
 from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling.jobs import journal
+from rackbank.scheduling.methods import USUAL
 from rackbank.scheduling.node.shift import Command
 from rackbank.scheduling.resources import NOTHING, Size
 from rackbank.scheduling.wire import local
 from rackbank.scheduling.wire.jobs import Plan
 from rackbank.scheduling.wire.leases import Need
+from rackbank.sims.jobs.datasets import in_archive, on_nodes
 from rackbank.sims.jobs.driver import USER, Schedulers, usual_supply
 from rackbank.sims.jobs.runner import Conduct
+from rackbank.sims.jobs.storage import USUAL_HARDWARE
 from tests.simulated import PERIOD, POLICY, Simulated
 
-G = 1 << 30
+M, G = 1 << 20, 1 << 30
 JOBS_ON = "[jobs]\nenabled = true\n"
 
 
@@ -39,25 +42,49 @@ def command(seconds, time_limit_s=None):
 
 
 class JobCluster(Simulated):
-    def __init__(self, layout, policy=POLICY, *, jobs="", supply=usual_supply, **options):
+    def __init__(
+        self,
+        layout,
+        policy=POLICY,
+        *,
+        jobs="",
+        supply=usual_supply,
+        hardware=USUAL_HARDWARE,
+        methods=USUAL,
+        **options,
+    ):
         super().__init__(layout, f"{policy}\n{JOBS_ON}{jobs}", **{"sealed": False} | options)
         self.starts = []
         self.seconds_of = lambda command: float(command.argv[-1])
         self.code_of = lambda start: 0
-        self.schedulers = Schedulers(self.world, self.members, supply, self._script)
+        self.schedulers = Schedulers(
+            self.world, self.members, supply, self._script, hardware, methods
+        )
+        self.storage, self.reads, self.slowdown, self.reports = (
+            self.schedulers.storage,
+            [],
+            {},
+            True,
+        )
+        self.schedulers.on_read = lambda booking, task, generation: self.reads.append(
+            (Start(self.now, booking.lease.owner, task, booking.lease.node), generation)
+        )
         self.schedulers.after_step = self._check
         self.posts = self.schedulers.posts
         self.sleep(4)
 
     def _script(self, booking, task, command):
         self.starts.append(start := Start(self.now, booking.lease.owner, task, booking.lease.node))
-        return Conduct(self.seconds_of(command), self.code_of(start), b"%d\n" % task)
+        seconds = self.seconds_of(command) * self.slowdown.get(start.node, 1)
+        return Conduct(seconds, self.code_of(start), b"%d\n" % task, self.reports)
 
     def _check(self, post):
         taken = NOTHING
         for runner in post.runners.values():
             taken = taken.plus(runner.booking.lease.size)
         assert taken.fits(post.scheduler.ledger.supply.capacity), "a node is overbooked"
+        cache = post.scheduler.depot.cache
+        assert sum(copy.length for copy in cache.copies.values()) <= cache.taken <= cache.size
 
     def sleep(self, seconds):
         self.run(seconds / PERIOD)
@@ -73,9 +100,36 @@ class JobCluster(Simulated):
             raise Refused(replies[0].text)
         return replies[0].data
 
-    def submit(self, wanted, tasks=1, seconds=1000, *, user=USER, time_limit_s=None, **fields):
-        plan = Plan("sleep", wanted, command(seconds, time_limit_s), tasks, **fields)
+    def submit(
+        self,
+        wanted,
+        tasks=1,
+        seconds=1000,
+        *,
+        user=USER,
+        time_limit_s=None,
+        speculate=False,
+        **fields,
+    ):
+        task = command(seconds, time_limit_s)._replace(is_watched=speculate)
+        plan = Plan("sleep", wanted, task, tasks * len(fields.get("inputs", "1")), **fields)
         return self.request(local.Submit(plan), user=user)["id"]
+
+    def archived(self, count, length=100 * M, folder="/archive"):
+        return tuple(in_archive(self.schedulers, f"{folder}/{n}", length) for n in range(count))
+
+    def registered(self, homes, length=100 * M, folder="/data"):
+        """One file for each of `homes`, which is a node or several with blanks between."""
+        return tuple(
+            on_nodes(self.schedulers, f"{folder}/{n}", length, tuple(each.split()))
+            for n, each in enumerate(homes)
+        )
+
+    def cached_on(self, given):
+        rigs = self.storage.rigs.items()
+        return [
+            n for n, rig in rigs if any(c.copy.path == given.source for c in rig.cache.values())
+        ]
 
     def job(self, job):
         while "job" not in (reply := self.request(local.Follow(job))):

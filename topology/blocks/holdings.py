@@ -7,7 +7,7 @@ and of each folder above it, which says which nodes are worth asking.
 import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from rackbank.topology.blocks.index import Block, BlockIndex, is_within
@@ -20,6 +20,8 @@ PATH_CHARS_MAX = 16 * 1024 * 1024
 """Of all blocks together."""
 GUESTS_MAX = 1000
 ALIASES_MAX = 16
+CACHED = "cached"
+"""The encoding of a copy in a node's cache."""
 GUESTS = "guests"
 """Stands in a summary for any guest. No path is like it, as each starts with a slash."""
 
@@ -31,6 +33,14 @@ class Held:
     length: int
     encoding: str
     owner: int = 0
+    local: str = ""
+    """The file on the node's disk, if that has another name."""
+    base: int = 0
+    """The offset at which that file starts."""
+
+    @property
+    def on_disk(self) -> tuple[str, int]:
+        return self.local or self.file, self.offset - self.base
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +65,8 @@ def may_hold(summary: bytes, key: int) -> bool:
 class Holdings:
     blocks: tuple[Held, ...] = ()
     guests: tuple[Guest, ...] = ()
+    cached: tuple[Held, ...] = ()
+    """These aren't stored here. The cache lists them again when it starts."""
 
     title = "what is registered on it"
 
@@ -62,14 +74,17 @@ class Holdings:
     def stamp(self) -> int:
         """0 for none."""
         return (
-            sum(zlib.crc32(repr(each).encode()) + 1 for each in (*self.blocks, *self.guests))
+            sum(
+                zlib.crc32(repr(each).encode()) + 1
+                for each in (*self.blocks, *self.guests, *self.cached)
+            )
             % 2**32
         )
 
     @cached_property
     def summary(self) -> bytes:
         paths = {GUESTS} if self.guests else set()
-        for block in self.blocks:
+        for block in (*self.blocks, *self.cached):
             path = block.file
             while path not in paths:
                 paths.add(path)
@@ -81,6 +96,9 @@ class Holdings:
 
     def has(self, path: str) -> bool:
         return self._index.has(path)
+
+    def holding(self, file: str, offset: int, length: int) -> Held | None:
+        return self._by_extent.get((file, offset, length))
 
     def with_blocks(self, added: tuple[Held, ...], user: int, *, whole_files: bool) -> "Holdings":
         """They replace the blocks that they overlap, or with `whole_files`, all of their files'."""
@@ -96,19 +114,19 @@ class Holdings:
             raise Failure(f"a node holds up to {BLOCKS_MAX:,} blocks; remove some, or use larger")
         if user and sum(block.owner == user for block in blocks) > BLOCKS_PER_USER_MAX:
             raise Failure(f"a user has up to {BLOCKS_PER_USER_MAX:,} blocks on a node; remove some")
-        return Holdings(blocks, self.guests)
+        return replace(self, blocks=blocks)
 
     def without_blocks(self, path: str, user: int) -> "Holdings":
-        return Holdings(self._without(lambda block: is_within(block.file, path), user), self.guests)
+        return replace(self, blocks=self._without(lambda block: is_within(block.file, path), user))
 
     def with_guest(self, guest: Guest) -> "Holdings":
         guests = (*self.without_guest(guest.name).guests, guest)
         if len(guests) > GUESTS_MAX:
             raise Failure(f"a node has up to {GUESTS_MAX:,} guests; remove some")
-        return Holdings(self.blocks, guests)
+        return replace(self, guests=guests)
 
     def without_guest(self, name: str) -> "Holdings":
-        return Holdings(self.blocks, tuple(guest for guest in self.guests if guest.name != name))
+        return replace(self, guests=tuple(guest for guest in self.guests if guest.name != name))
 
     def _without(self, goes: Callable[[Held], bool], user: int) -> tuple[Held, ...]:
         kept = []
@@ -126,7 +144,15 @@ class Holdings:
         return {block.file for block in self.blocks}
 
     @cached_property
+    def _by_extent(self) -> dict[tuple[str, int, int], Held]:
+        return {(block.file, block.offset, block.length): block for block in self.blocks}
+
+    @cached_property
     def _index(self) -> BlockIndex:
         return BlockIndex(
-            "", (Block(b.file, b.offset, b.length, b.encoding, ()) for b in self.blocks)
+            "",
+            (
+                Block(b.file, b.offset, b.length, b.encoding, ())
+                for b in (*self.blocks, *self.cached)
+            ),
         )

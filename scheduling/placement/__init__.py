@@ -1,0 +1,1 @@
+"""Says which of the tasks that have inputs run where."""

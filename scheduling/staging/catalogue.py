@@ -1,0 +1,162 @@
+"""The root's picture of the files that jobs want: who has each, and who is getting it."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from rackbank.scheduling.allocator.pool import Node, Pool
+from rackbank.scheduling.context import Context
+from rackbank.scheduling.staging.inputs import Input
+from rackbank.scheduling.wire import data
+from rackbank.scheduling.wire.jobs import NotNow
+from rackbank.topology.location import common_depth, domains
+
+SILENT_BEATS = 3
+"""What a cache hasn't confirmed for this long is taken to be untrue."""
+REST_BEATS = 30
+REMEMBERED_MAX = 100_000
+_PEERS_MAX = 8
+
+
+@dataclass(slots=True, eq=False)
+class File:
+    key: str
+    input: Input
+    reader: data.Reader
+    popularity: int = 0
+    """How many unfinished tasks read it."""
+    users: int = 0
+    """How many inputs of jobs stand for it."""
+    copies: dict[str, float] = field(default_factory=dict)
+    """By node: until when it is only assumed, or infinity once it is advertised."""
+    coming: dict[str, float] = field(default_factory=dict)
+    """By node, until when that is believed."""
+    resting_until: float = -math.inf
+    """After it couldn't be staged. Meanwhile tasks try for themselves, and so learn why."""
+
+
+class Catalogue:
+    def __init__(self, context: Context, pool: Pool) -> None:
+        self._context, self._pool = context, pool
+        self.files: dict[str, File] = {}
+        self.archive_reads: dict[str, tuple[str, float]] = {}
+        """By key: the node that has a turn at the archive, and until when that is believed."""
+        self._adverts: dict[str, data.Advert] = {}
+        self._once_on: dict[str, tuple[str, ...]] = {}
+        """Where files were when they were last wanted."""
+        self._to_ask: dict[str, list[str]] = {}
+        self._began_at = context.now
+
+    def want(self, given: Input, reader: data.Reader) -> File:
+        key = data.key_of(given, reader.user.uid)
+        if (file := self.files.get(key)) is None:
+            file = self.files[key] = File(key, given, reader)
+            if self._is_new():
+                file.copies = {n: math.inf for n, a in self._adverts.items() if key in a.files}
+        for name in (*given.cached_on, *self._once_on.pop(key, ())):
+            if name in self._pool.nodes and name not in file.copies:
+                file.copies[name] = self._soon()
+                self._to_ask.setdefault(name, []).append(key)
+                self._context.soon(self._ask)
+        file.users += 1
+        return file
+
+    def let_go(self, file: File) -> None:
+        file.users -= 1
+        if not file.users:
+            del self.files[file.key]
+            self._remember(file.key, file.copies)
+
+    def places_of(self, file: File) -> tuple[str, ...]:
+        """The live nodes that have it, at home or in their caches."""
+        nodes = self._pool.nodes
+        names = (*file.input.homes, *file.copies) if file.copies else file.input.homes
+        return tuple(name for name in names if name in nodes and not nodes[name].is_silent)
+
+    def expect(self, file: File, node: Node, *, from_archive: bool) -> None:
+        file.coming[node.name] = self._soon()
+        if from_archive:
+            self.archive_reads[file.key] = node.name, self._soon()
+
+    def on_advert(self, address: str, advert: data.Advert) -> None:
+        name, files, now = advert.node, self.files, self._context.now
+        earlier, self._adverts[name] = self._adverts.get(name, data.Advert(name)), advert
+        gone = {*earlier.files} - {*advert.files} | {*advert.lacking}
+        over = {*earlier.coming} - {*advert.coming} | {*advert.failed, *advert.files}
+        for key in gone & files.keys():
+            files[key].copies.pop(name, None)
+        for key in over:
+            if file := files.get(key):
+                file.coming.pop(name, None)
+                if key in advert.failed:
+                    file.resting_until = now + REST_BEATS * self._context.beat_s
+            if self.archive_reads.get(key, ("",))[0] == name:
+                del self.archive_reads[key]
+        for key in filter(files.__contains__, advert.files):
+            files[key].copies[name] = math.inf
+        for key in {*advert.coming} - {*advert.files}:
+            if key in files:
+                files[key].coming[name] = self._soon()
+            if key in advert.from_archive or self.archive_reads.get(key, ("",))[0] == name:
+                self.archive_reads[key] = name, self._soon()
+        unwanted = tuple(key for key in (*advert.files, *advert.coming) if key not in files)
+        if unwanted and not self._is_new():
+            for key in {*unwanted} & {*advert.files}:
+                self._remember(key, [name])
+            self._context.send(address, data.Interest(unwanted=unwanted))
+
+    def route(self, route: data.Route) -> data.Directions | NotNow:
+        """The nearest peers; or else a turn at the archive, for one node at a time."""
+        nodes, file = self._pool.nodes, self.files.get(route.key)
+        if route.node not in nodes or (self._is_new() and not file):
+            return NotNow()
+        names = (*route.homes, *(file.copies if file and not route.only_homes else ()))
+        peers = [nodes[n] for n in names if n in nodes and n not in (route.node, *route.tried)]
+        if peers := self._by_nearness(nodes[route.node], peers)[:_PEERS_MAX]:
+            return data.Directions({peer.name: peer.stock.card.address for peer in peers})
+        if not route.homes:
+            reader, _ = self.archive_reads.get(route.key, (None, 0))
+            if reader != route.node and (reader or not self.archive_has_room()):
+                return NotNow()
+            self.archive_reads[route.key] = route.node, self._soon()
+        return data.Directions()
+
+    def archive_has_room(self) -> bool:
+        return len(self.archive_reads) < self._context.policy.jobs.archive_reads
+
+    def tick(self) -> None:
+        now = self._context.now
+        self.archive_reads = {k: read for k, read in self.archive_reads.items() if read[1] > now}
+        for file in self.files.values():
+            for places in (file.copies, file.coming):
+                if places and min(places.values()) <= now:
+                    for name in [name for name, until in places.items() if until <= now]:
+                        del places[name]
+
+    def _by_nearness(self, asker: Node, peers: Iterable[Node]) -> list[Node]:
+        """Of equals, the cheapest, and then any, so that one copy doesn't serve all."""
+
+        def distance(peer: Node) -> tuple[int, float, float]:
+            hops = len(domains(peer.location)) - 2 * common_depth(asker.location, peer.location)
+            return hops, peer.stock.price, self._context.rng.random()
+
+        return sorted((peer for peer in peers if not peer.is_silent), key=distance)
+
+    def _remember(self, key: str, names: Iterable[str]) -> None:
+        if known := tuple(dict.fromkeys((*self._once_on.pop(key, ()), *names))):
+            self._once_on[key] = known
+        if len(self._once_on) > 2 * REMEMBERED_MAX:
+            self._once_on = dict(list(self._once_on.items())[-REMEMBERED_MAX:])
+
+    def _ask(self) -> None:
+        to_ask, self._to_ask = self._to_ask, {}
+        for name, keys in to_ask.items():
+            address = self._pool.nodes[name].stock.card.address
+            self._context.send(address, data.Interest(tuple(keys)))
+
+    def _soon(self) -> float:
+        return self._context.now + SILENT_BEATS * self._context.beat_s
+
+    def _is_new(self) -> bool:
+        """Whether masters may have yet to say what they want."""
+        return self._context.now - self._began_at < 2 * SILENT_BEATS * self._context.beat_s

@@ -1,0 +1,228 @@
+"""Gets files into a node's cache, each once however many wait for it, and tells the root."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from rackbank.scheduling.context import Context
+from rackbank.scheduling.errands import Call, Errand, Errands, Signal, Wait
+from rackbank.scheduling.prices import URGENT
+from rackbank.scheduling.resources import bytes_in_words
+from rackbank.scheduling.staging.cache import Cache, Copy
+from rackbank.scheduling.staging.chores import Fault, Fetch, FromPeer, FromSource
+from rackbank.scheduling.staging.inputs import Input, located_as
+from rackbank.scheduling.staging.sources import Sight, ask_the_way, sight
+from rackbank.scheduling.staging.traffic import Haul, Traffic
+from rackbank.scheduling.wire import data
+
+FAILURES_MAX = 2
+"""Of the source itself, before a task is failed. Each peer has one try."""
+ROUNDS_MAX = 10
+PEER_SILENT_S = 10.0
+CACHE_IS_FULL = Fault("the node's cache is full of files that tasks are using")
+
+
+@dataclass(slots=True, eq=False)
+class _Order:
+    reader: data.Reader
+    input: Input
+    key: str
+    haul: Haul
+    tried: list[str] = field(default_factory=list)
+    lender: tuple[str, data.Borrow] | None = None
+    is_from_archive: bool = False
+    done: Signal = field(default_factory=Signal)
+
+
+class Fetcher:
+    def __init__(self, context: Context, errands: Errands, cache: Cache, traffic: Traffic) -> None:
+        self._context, self._errands, self._cache, self._traffic = context, errands, cache, traffic
+        self.wanted: set[str] = set()
+        self._under_way: dict[str, _Order] = {}
+        self._staging: dict[str, _Order] = {}
+        self._lacking: list[str] = []
+        self._failed: list[str] = []
+        self._told: tuple[float, str | None, int] = -math.inf, None, 0
+
+    def obtain(self, reader: data.Reader, given: Input) -> Errand[Copy | Sight | Fault]:
+        """For a task: a copy that is current and that it may read, or the file in its place."""
+        order = _Order(reader, given, data.key_of(given, reader.user.uid), Haul(URGENT))
+        return (yield from self._obtain(order, FAILURES_MAX))
+
+    def on_stage(self, stage: data.Stage) -> None:
+        key = data.key_of(stage.input, stage.reader.user.uid)
+        if order := self._under_way.get(key) or self._staging.get(key):
+            self._hurry(order, stage.bid)
+        else:
+            order = self._staging[key] = _Order(stage.reader, stage.input, key, Haul(stage.bid))
+            self._errands.start(self._stage(order))
+
+    def on_interest(self, interest: data.Interest) -> None:
+        self.wanted.update(key for key in interest.wanted if key in self._cache.copies)
+        self._lacking += [key for key in interest.wanted if key not in self._cache.copies]
+        for key in interest.unwanted:
+            self.wanted.discard(key)
+            for order in filter(None, (self._under_way.get(key), self._staging.get(key))):
+                self._traffic.abandon(order.haul)
+        if interest.wanted:
+            self._context.soon(self._advertise)
+
+    def tick(self) -> None:
+        context, (told_at, root, revision) = self._context, self._told
+        is_due = context.now - told_at >= context.beat_s or root != context.member.root
+        has_any = self.wanted or self._under_way or self._staging
+        if has_any and (is_due or revision != self._cache.revision):
+            context.soon(self._advertise)
+
+    def _stage(self, order: _Order) -> Errand[None]:
+        context, reader = self._context, order.reader
+        if objection := context.objection_to(reader.user, reader.service_class):
+            outcome: object = Fault(objection)
+        else:
+            outcome = yield from self._obtain(order, 1)
+        del self._staging[order.key]
+        if isinstance(outcome, Fault) and not order.haul.is_abandoned:
+            context.log("staging_failed", warning=True, file=order.input.shown, why=outcome.text)
+            self._failed.append(order.key)
+        context.soon(self._advertise)
+
+    def _obtain(self, order: _Order, failures_left: int) -> Errand[Copy | Sight | Fault]:
+        """The source is looked at last, however long the copy took to come."""
+        context, cache, key = self._context, self._cache, order.key
+        fault = Fault("it kept changing")
+        for _ in range(ROUNDS_MAX):
+            while other := self._under_way.get(key):
+                self._hurry(other, order.haul.bid)
+                yield Wait(1.0, other.done)
+            known = cache.copies.get(key)
+            seen = yield from sight(
+                context, order.reader, order.input, known.stamp if known else ""
+            )
+            if isinstance(seen, Sight):
+                if seen.is_in_place:
+                    return seen
+                if (copy := cache.copies.get(key)) and copy.stamp == seen.stamp:
+                    self.wanted.add(key)
+                    return copy
+                if key in self._under_way or copy is not known:
+                    continue
+                if copy:
+                    cache.drop(copy)
+                if order.haul.is_abandoned:
+                    return Fault("no job wants it any more")
+            if (
+                failure := seen
+                if isinstance(seen, Fault)
+                else (yield from self._fetch(order, seen))
+            ):
+                fault, failures_left = failure, failures_left - 1
+                if fault.is_lasting or fault is CACHE_IS_FULL or not failures_left:
+                    break
+                yield Wait(1.0)
+        return fault
+
+    def _fetch(self, order: _Order, seen: Sight) -> Errand[Fault | None]:
+        context, cache = self._context, self._cache
+        if seen.length > cache.size:
+            sizes = f"{bytes_in_words(seen.length)}, and the cache {bytes_in_words(cache.size)}"
+            return Fault(f"it has {sizes}; start the agent with a larger --cache-size", True)
+        self._under_way[order.key] = order
+        self.wanted.add(order.key)
+        outcome: Copy | Fault = CACHE_IS_FULL
+        if (yield from self._make_room(order, seen.length)):
+            outcome = yield from self._fetch_from_nearest(order, seen)
+            if isinstance(outcome, Copy):
+                cache.add(outcome, context.now)
+            else:
+                cache.give_back(seen.length)
+        del self._under_way[order.key]
+        context.soon(order.done.fire)
+        context.soon(self._advertise)
+        return outcome if isinstance(outcome, Fault) else None
+
+    def _make_room(self, order: _Order, length: int) -> Errand[bool]:
+        context = self._context
+        deadline = context.now + context.policy.jobs.archive_timeout
+        while not self._cache.make_room(
+            length, self.wanted, may_evict_wanted=order.haul.bid >= URGENT
+        ):
+            if context.now >= deadline or order.haul.is_abandoned:
+                return False
+            yield Wait(0.25)
+        return True
+
+    def _fetch_from_nearest(self, order: _Order, seen: Sight) -> Errand[Copy | Fault]:
+        context, given = self._context, order.input
+        fault = Fault("none of the nodes that have it could send it")
+        # What has homes is no archive's. Its own storage finds the nearest of them.
+        while not (seen.origin and given.homes):
+            homes = given.homes if given.is_registered else ()
+            route = data.Route(context.name, order.key, homes, tuple(order.tried))
+            if isinstance(directions := (yield from ask_the_way(context, route)), Fault):
+                return directions
+            if not directions.peers:
+                break
+            name, address = next(iter(directions.peers.items()))
+            order.tried.append(name)
+            outcome = yield from self._borrow(order, seen, address)
+            if isinstance(outcome, Copy) or order.haul.is_abandoned:
+                return outcome
+            fault = Fault(f"from {name}: {outcome.text}")
+        if seen.origin is None:
+            order.tried.clear()
+            return fault
+        order.is_from_archive = not given.homes
+        outcome = yield from self._move(order, context.new_id(16), seen, seen.origin)
+        order.is_from_archive = False
+        return outcome
+
+    def _borrow(self, order: _Order, seen: Sight, address: str) -> Errand[Copy | Fault]:
+        token = self._context.new_id(16)
+        borrow = data.Borrow(token, order.input, order.reader, seen.stamp, order.haul.bid)
+        if not isinstance(loan := (yield Call(address, borrow, 5.0)), data.Loan):
+            return Fault(getattr(loan, "text", "it didn't answer"))
+        if loan.length != seen.length:
+            return Fault("its copy has another size")
+        order.lender = address, borrow
+        self._hurry(order, order.haul.bid)
+        origin = FromPeer(address, loan.checksum)
+        outcome = yield from self._move(order, token, seen._replace(stamp=loan.stamp), origin)
+        order.lender = None
+        return outcome
+
+    def _move(
+        self, order: _Order, token: str, seen: Sight, origin: FromSource | FromPeer
+    ) -> Errand[Copy | Fault]:
+        if order.haul.is_abandoned:
+            return Fault("no job wants it any more")
+        given, timeout_s = order.input, self._context.policy.jobs.archive_timeout
+        path, offset = located_as(given.source), given.offset or 0
+        copy = Copy(token, order.key, path, offset, seen.length, seen.stamp)
+        patience_s = PEER_SILENT_S if isinstance(origin, FromPeer) else timeout_s
+        fetch = partial(Fetch, token, copy, origin, patience_s=patience_s)
+        outcome = yield from self._traffic.move(order.haul, token, fetch)
+        assert isinstance(outcome, Copy | Fault)
+        return outcome
+
+    def _hurry(self, order: _Order, bid: float) -> None:
+        self._traffic.raise_bid(order.haul, bid)
+        if order.lender and order.lender[1].bid < order.haul.bid:
+            address, borrow = order.lender
+            order.lender = address, replace(borrow, bid=order.haul.bid)
+            self._errands.do(Call(*order.lender))
+
+    def _advertise(self) -> None:
+        context, copies = self._context, self._cache.copies
+        coming = self._staging | self._under_way
+        self.wanted = {key for key in self.wanted if key in copies or key in coming}
+        advert = data.Advert(
+            context.name,
+            tuple(sorted(key for key in self.wanted if key in copies)),
+            tuple(coming),
+            tuple(key for key, order in coming.items() if order.is_from_archive),
+            tuple(self._lacking),
+            tuple(self._failed),
+        )
+        self._lacking, self._failed = [], []
+        self._told = context.now, context.member.root, self._cache.revision
+        context.tell_root(advert)

@@ -1,0 +1,114 @@
+"""Decides which files go to which caches: Condor and SRM's file scheduler.
+
+A cache's popularity is the number of unfinished tasks that read its files. Each missing file,
+and each further copy of a hot one, goes to the cache where that is lowest.
+"""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from rackbank.scheduling import prices
+from rackbank.scheduling.allocator import placing
+from rackbank.scheduling.allocator.pool import Node, Pool
+from rackbank.scheduling.allocator.requests import Request
+from rackbank.scheduling.context import Context
+from rackbank.scheduling.placement.wants import Wants
+from rackbank.scheduling.staging.catalogue import Catalogue, File
+from rackbank.scheduling.wire import data
+
+HOT_TASKS_PER_COPY = 4
+"""A file is hot while more than this many tasks wait for each copy of it."""
+COPIES_PER_PASS = 16
+_TRIES_PER_PASS = 64
+
+CacheChoice = Callable[[Sequence[Node], Mapping[str, float], random.Random], Node]
+
+
+def least_popular(nodes: Sequence[Node], popularity: Mapping[str, float], _: random.Random) -> Node:
+    return min(nodes, key=lambda node: (popularity.get(node.name, 0.0), node.stock.price))
+
+
+class Shortage(NamedTuple):
+    """The files that one job's waiting tasks lack."""
+
+    request: Request
+    wants: Wants
+    missing: list[File]
+    hot: list[File]
+    is_starved: bool
+    """Whether there is room for a task of it, and none can start."""
+
+
+class Planner:
+    def __init__(
+        self, context: Context, pool: Pool, catalogue: Catalogue, choose: CacheChoice
+    ) -> None:
+        self._context, self._pool, self._catalogue, self._choose = context, pool, catalogue, choose
+        self._popularity: dict[str, float] | None = None
+        self._filled: Counter[str] = Counter()
+
+    def plan(self, shortages: Sequence[Shortage]) -> None:
+        """Jobs take turns at the archive, the starved first, each with its most wanted file."""
+        catalogue, self._popularity = self._catalogue, None
+        if any(each.is_starved for each in shortages):
+            self._hurry()
+        queues = [
+            (each, sorted(each.missing, key=lambda file: -file.popularity))
+            for each in sorted(shortages, key=lambda s: (not s.is_starved, s.wants.staged_at))
+            if each.missing and catalogue.archive_has_room()
+        ]
+        for turn in range(_TRIES_PER_PASS):
+            for each, files in queues:
+                if turn < len(files) and not files[turn].coming and catalogue.archive_has_room():
+                    bid = prices.URGENT if each.is_starved else prices.READ_AHEAD_BID
+                    self._send(each, files[turn], bid, from_archive=True)
+        hot = [(file, each) for each in shortages for file in each.hot]
+        hot.sort(key=lambda each: -each[0].popularity / (1 + len(each[0].copies)))
+        for file, each in hot[:COPIES_PER_PASS]:
+            self._send(each, file, prices.REPLICATION_BID, from_archive=False)
+
+    def _hurry(self) -> None:
+        """Even others' reads, as those hold the archive's turns."""
+        for key, (name, _) in self._catalogue.archive_reads.items():
+            if (file := self._catalogue.files.get(key)) and (node := self._pool.nodes.get(name)):
+                stage = data.Stage(file.input, file.reader, prices.URGENT)
+                self._context.send(node.stock.card.address, stage)
+
+    def _send(self, shortage: Shortage, file: File, bid: float, *, from_archive: bool) -> None:
+        request, wants = shortage.request, shortage.wants
+        context, need, length = self._context, request.ask.need, file.input.length
+        popularity = self._weigh()
+        named = [node for node in placing.named_nodes(self._pool, need) if request.may_use(node)]
+        able = [
+            node
+            for node in named or filter(request.may_use, placing.allowed_nodes(self._pool, need))
+            if need.size.fits(node.stock.supply.capacity) and length <= node.stock.supply.cache
+            if node.name not in (*file.copies, *file.coming, *file.input.homes)
+        ]
+        roomy = [n for n in able if self._filled[n.name] + length <= n.stock.supply.cache]
+        if from_archive and not able:
+            file.resting_until = context.now + context.beat_s
+        if not (choices := roomy or (able if bid >= prices.URGENT else [])):
+            return
+        node = self._choose(choices, popularity, context.rng)
+        share = file.popularity / (1 + len(file.copies) + len(file.coming) + len(file.input.homes))
+        popularity[node.name] = popularity.get(node.name, 0.0) + share
+        self._filled[node.name] += length
+        self._catalogue.expect(file, node, from_archive=from_archive)
+        file.reader, wants.staged_at = wants.reader, context.now
+        context.send(node.stock.card.address, data.Stage(file.input, file.reader, bid))
+
+    def _weigh(self) -> dict[str, float]:
+        """A file's tasks are shared among its copies."""
+        if self._popularity is None:
+            popularity, self._filled = dict[str, float](), Counter()
+            for file in self._catalogue.files.values():
+                cached = (*file.copies, *file.coming)
+                for name in cached:
+                    self._filled[name] += file.input.length
+                for name in (places := (*cached, *file.input.homes)):
+                    popularity[name] = popularity.get(name, 0.0) + file.popularity / len(places)
+            self._popularity = popularity
+        return self._popularity

@@ -1,0 +1,91 @@
+"""A node's prices, and the pace of each of its transfers. Both ends of one set their own."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rackbank.scheduling import prices
+from rackbank.scheduling.context import Context
+from rackbank.scheduling.errands import Errand, Errands
+from rackbank.scheduling.staging.chores import SetPace, Transfer
+
+
+@dataclass(slots=True, eq=False)
+class Haul:
+    """One wish to move a file, which may take several transfers."""
+
+    bid: float
+    token: str = ""
+    """Of the transfer under way."""
+    pace: float = 0.0
+    is_abandoned: bool = False
+
+
+class Traffic:
+    def __init__(self, context: Context, errands: Errands) -> None:
+        self._context, self._errands = context, errands
+        self.prices = prices.Prices()
+        self._moving: dict[Haul, None] = {}
+        self._measured_at = self._counted_at = context.now
+        self._awaited_s = 0.0
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether a measurement that found nothing would change nothing."""
+        return not (self._moving or self._awaited_s or self.prices.highest > 0.005)
+
+    def move(self, haul: Haul, token: str, chore: Callable[[float], Transfer]) -> Errand[object]:
+        """`chore` is given the pace to start at."""
+        self._count()
+        haul.token, haul.pace = token, self._next_pace(None, haul.bid)
+        self._moving[haul] = None
+        self._review(may_speed_up=False)
+        outcome = yield chore(haul.pace)
+        self._count()
+        haul.token = ""
+        del self._moving[haul]
+        return outcome
+
+    def raise_bid(self, haul: Haul, bid: float) -> None:
+        if bid > haul.bid:
+            self._count()
+            haul.bid = bid
+            self._review(may_speed_up=False)
+
+    def abandon(self, haul: Haul) -> None:
+        haul.is_abandoned = True
+        if haul.token:
+            self._set(haul, 0.0)
+
+    def on_measured(self, usage: prices.Usage) -> None:
+        """A read that a task waits for takes all that its narrowest link has, wherever that is.
+
+        So the network counts as full for as long as there is one, whatever this node's port says.
+        """
+        self._count()
+        elapsed_s, self._measured_at = self._context.now - self._measured_at, self._context.now
+        if (elapsed_s := min(elapsed_s, 4 * prices.MEASURE_S)) > 0:
+            network, self._awaited_s = max(usage.network, self._awaited_s / elapsed_s), 0.0
+            self.prices.follow(usage._replace(network=network), elapsed_s)
+            self._review(may_speed_up=True)
+
+    def _count(self) -> None:
+        if any(haul.bid >= prices.URGENT for haul in self._moving):
+            self._awaited_s += self._context.now - self._counted_at
+        self._counted_at = self._context.now
+
+    def _review(self, *, may_speed_up: bool) -> None:
+        for haul in (each for each in self._moving if not each.is_abandoned):
+            pace = self._next_pace(haul.pace, haul.bid)
+            if may_speed_up or pace < haul.pace or pace == math.inf:
+                self._set(haul, pace)
+
+    def _next_pace(self, pace: float | None, bid: float) -> float:
+        if not self._context.policy.jobs.prices:
+            return math.inf
+        return prices.next_pace(pace, bid, self.prices.highest)
+
+    def _set(self, haul: Haul, pace: float) -> None:
+        if pace != haul.pace:
+            haul.pace = pace
+            self._errands.do(SetPace(haul.token, pace))

@@ -1,0 +1,89 @@
+"""The simulated cluster's files, and the disks, links and archive that their bytes pass through."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rackbank.scheduling.staging.cache import Copy
+from rackbank.sims.cluster.flows import Flows, Pipe
+from rackbank.sims.cluster.world import World
+from rackbank.topology.location import domains
+
+
+class Hardware(NamedTuple):
+    """Rates are in bytes a second, each way."""
+
+    disk: float = 200e6
+    port: float = 125e6
+    uplink: float = 1250e6
+    """Of each domain, to the one above."""
+    archive: float = 125e6
+    cache: int = 100 << 30
+
+
+USUAL_HARDWARE = Hardware()
+
+
+@dataclass(slots=True)
+class File:
+    length: int
+    generation: int = 1
+    """Whoever changes it raises this."""
+    readers: set[int] | None = None
+    """None for all users."""
+
+
+@dataclass(slots=True)
+class Cached:
+    copy: Copy
+    generation: int
+    """Of the source, when its bytes were read."""
+    is_corrupt: bool = False
+    is_in_memory: bool = True
+    """As it is from its arrival until its first use."""
+
+
+@dataclass(slots=True, eq=False)
+class Rig:
+    """One host's part."""
+
+    location: str
+    disk: Pipe
+    inward: Pipe
+    outward: Pipe
+    files: dict[str, File] = field(default_factory=dict)
+    cache: dict[str, Cached] = field(default_factory=dict)
+    handouts: dict[str, tuple[int, Cached | None]] = field(default_factory=dict)
+    """Each with its user."""
+
+
+class Storage:
+    def __init__(self, world: World, hardware: Hardware) -> None:
+        self.hardware, self.flows = hardware, Flows(world.clock)
+        self.rigs = {
+            name: Rig(host.location, Pipe(hardware.disk), Pipe(hardware.port), Pipe(hardware.port))
+            for name, host in world.hosts.items()
+        }
+        self._uplinks: dict[tuple[str, bool], Pipe] = {}
+        self.archive_pipe = Pipe(hardware.archive)
+        self.archive: dict[str, File] = {}
+        self.archive_reads: Counter[str] = Counter()
+        """Those that were begun."""
+        self.stalls_until = -math.inf
+        self.cross_rack_bytes = 0
+        self.output_bytes = 1 << 20
+        """Of each task that has an output."""
+
+    def between(self, source: Rig, target: Rig) -> list[Pipe]:
+        above, beneath = domains(source.location), domains(target.location)
+        uplinks = [(each, True) for each in above if each not in beneath]
+        uplinks += [(each, False) for each in beneath if each not in above]
+        ends = [source.disk, source.outward, target.inward, target.disk]
+        return ends + [self._uplinks.setdefault(k, Pipe(self.hardware.uplink)) for k in uplinks]
+
+    def to_archive(self, rig: Rig, port: Pipe) -> list[Pipe]:
+        """It is beside the cluster's top switch."""
+        keys = [(each, port is rig.outward) for each in domains(rig.location)[1:]]
+        uplinks = [self._uplinks.setdefault(key, Pipe(self.hardware.uplink)) for key in keys]
+        return [self.archive_pipe, port, rig.disk, *uplinks]

@@ -1,0 +1,68 @@
+"""Congestion prices, and the transfers that wait for them."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rackbank.scheduling import prices
+from rackbank.scheduling.prices import Prices, Usage
+from rackbank.sims.cluster.flows import Flow, Pipe, share
+from tests.scheduling.cluster import G, JobCluster, need
+from tests.simulated import racks
+
+
+def test_the_price_is_the_papers_formula():
+    assert [prices.price_of(u, 9) for u in (0, 0.5, 1, 7)] == pytest.approx([0, 0.25, 1, 1])
+
+
+def test_a_node_advertises_its_highest_price_and_that_follows_smoothly():
+    smoothed = Prices()
+    smoothed.follow(Usage(cpu=0.2, disk=1.0), 0.1)
+    assert 0.2 < smoothed.highest == smoothed.each.disk < 0.8
+    smoothed.follow(Usage(disk=1.0), 10)
+    smoothed.follow(Usage(), 0.25)
+    assert 0.7 < smoothed.highest < 0.9
+
+
+def test_a_background_transfer_speeds_up_below_its_bid_and_waits_above():
+    assert prices.next_pace(1e6, 0.3, 0.2) > 1e6 > prices.next_pace(1e6, 0.3, 0.4) > 0
+    assert prices.next_pace(1e6, prices.URGENT, 1.0) == math.inf
+
+
+def read_beside_writing_back(setting):
+    """How long a task's read of its own disk takes, while its node writes an output back."""
+    cluster = JobCluster(racks(1, 3), jobs=f"prices = {setting}", cpus=2)
+    cluster.storage.output_bytes, here = 8 * G, need(places=("r1n2",), strict=True)
+    writer = cluster.submit(here, 30, 5, output="/results", parallel=1)
+    cluster.sleep(14)
+    assert cluster.storage.archive_pipe.moved > G / 2
+    job = cluster.submit(here, 1, 0, inputs=cluster.registered(["r1n2"], 2 * G))
+    cluster.finish(job)
+    price = cluster.posts[cluster.manager("/")].scheduler.allocator.pool.nodes["r1n2"].stock.price
+    assert price > 0.5
+    assert cluster.job(writer)["state"] == "running"
+    return next(s.at for s in cluster.starts if s.owner == job) - cluster.reads[0][0].at
+
+
+def test_background_transfers_make_way_for_a_tasks_read():
+    alone_s = 2 * G / 200e6
+    assert (
+        read_beside_writing_back("true")
+        < 1.1 * alone_s
+        < 2 * alone_s
+        < read_beside_writing_back("false")
+    )
+
+
+@given(st.lists(st.tuples(st.sets(st.integers(0, 3), min_size=1), st.sampled_from([1, 30, 1e9]))))
+def test_simulated_flows_share_pipes_max_min_fairly(paths):
+    pipes = [Pipe(rate) for rate in (10, 40, 100, 100)]
+    flows = [Flow(1, [pipes[n] for n in sorted(path)], print, pace) for path, pace in paths]
+    share(flows)
+    rates = {pipe: [flow.rate for flow in flows if pipe in flow.pipes] for pipe in pipes}
+    assert all(sum(rates[pipe]) <= pipe.rate + 1e-6 for pipe in pipes)
+    for flow in flows:
+        full = [pipe for pipe in flow.pipes if sum(rates[pipe]) > pipe.rate - 1e-6]
+        assert flow.rate == flow.pace or any(flow.rate > max(rates[p]) - 1e-6 for p in full)
