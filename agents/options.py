@@ -27,6 +27,7 @@ class Options:
     http: str | None = None
     http_token_file: Path | None = None
     memory: int | None = None
+    cache_size: int | None = None
     node_labels: tuple[str, ...] = ()
     health_check: Path | None = None
     dev_uid: int | None = None

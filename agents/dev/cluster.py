@@ -168,6 +168,7 @@ class DevCluster:
                 "cpus": not member.manager_only and plan.cpus,
                 "pin": ",".join(map(str, member.pinned)),
                 "http": member.http,
+                "cache-size": plan.cache_size,
                 "signals": "always" if plan.signals else "fallback",
             }
             command = [sys.executable, "-m", "rackbank", "agent", "--no-adopt"]

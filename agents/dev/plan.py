@@ -34,6 +34,7 @@ class Plan:
     signals: bool = False
     use_pressure: bool = True
     jobs: bool = False
+    cache_size: int | None = None
 
 
 def make_plan(

@@ -59,6 +59,7 @@ class Runners:
     def __init__(
         self,
         estate: Estate,
+        spawner: Spawner,
         enforcer: Enforcer | None,
         pinned: frozenset[int] | None,
         nursery: trio.Nursery,
@@ -69,23 +70,23 @@ class Runners:
         self._nursery, self._handle, self._work_arrived = nursery, handle, work_arrived
         self._lines: dict[str, _Line] = {}
         self._descriptors = _allow_more_descriptors()
-        self._spawner = Spawner(estate.label, by_systemd=bool(estate.home and estate.home.is_scope))
+        self._spawner = spawner
         if enforcer:
             with contextlib.suppress(OSError):  # The first lease will try again, and say why.
-                self._spawner.start()
+                spawner.start()
 
     def recover(self) -> tuple[Book, ...]:
         for premises in premises_in(self._estate.folder):
             self._open(premises.booking).premises = premises
         return tuple(line.booking for line in self._lines.values())
 
-    def close(self) -> None:
-        self._spawner.close()
-
     def perform(self, effect: events.RunnerEffect) -> None:
         match effect:
             case events.InstructRunner():
                 self._lines[effect.lease].say("instruct", effect.instruction)
+            case events.SupplyRunner():
+                if line := self._lines.get(effect.lease):
+                    line.say("supply", effect.attempt, effect.supplies)
             case events.StartRunner():
                 self._open(effect.booking)
             case events.StopRunner():

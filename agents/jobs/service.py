@@ -5,24 +5,31 @@ import itertools
 import math
 import os
 import random
+import shutil
 import time
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 from typing import assert_never
 
 import msgpack
 import trio
 
+from rackbank.agents.jobs.gauge import Gauge
 from rackbank.agents.jobs.health import keep_checking
+from rackbank.agents.jobs.porter.porter import Porter
+from rackbank.agents.jobs.porter.store import Store
 from rackbank.agents.jobs.premises import Estate
 from rackbank.agents.jobs.records import Records
 from rackbank.agents.jobs.runners import Runners
+from rackbank.agents.jobs.solving import Solver
+from rackbank.agents.jobs.spawning import Spawner
 from rackbank.agents.local.callers import Caller
 from rackbank.agents.logs import log
 from rackbank.agents.network.endpoint import Endpoint
 from rackbank.agents.network.links import Links
 from rackbank.agents.options import Options
-from rackbank.agents.state import JOBS, State
+from rackbank.agents.state import CACHE, JOBS, State
 from rackbank.agents.work import Enforcer
 from rackbank.hierarchy.events import Log, TimerFired, WakeAt
 from rackbank.hierarchy.member import Member
@@ -34,10 +41,12 @@ from rackbank.scheduling.resources import NOTHING, Size, millicores_of
 from rackbank.scheduling.scheduler import Scheduler
 from rackbank.scheduling.wire import links, local
 from rackbank.scheduling.wire.leases import Supply, User
+from rackbank.topology.address import split_address
 from rackbank.topology.inputs import BadInput, Failure
 
 LEASED_MEMORY_PART = 0.9
 """The rest is for the system."""
+CACHE_DISK_PART = 0.1
 
 
 def prepare_codecs() -> None:
@@ -64,20 +73,28 @@ class JobService:
         self._records = Records(state.path / JOBS)
         self._links = Links(endpoint.exchanges, nursery, self._on_payloads)
         estate = Estate(state)
+        is_under_systemd = bool(estate.home and estate.home.is_scope)
+        self._spawner = Spawner(estate.label, by_systemd=is_under_systemd)
         self._runners = Runners(
-            estate, enforcer, options.pinned, nursery, self.handle, work_arrived
+            estate, self._spawner, enforcer, options.pinned, nursery, self.handle, work_arrived
         )
-        supply = _supply(options, enforcer, estate)
+        store = Store(state.path.absolute() / CACHE)
+        self._porter = Porter(store, self._spawner, endpoint.exchanges, nursery, self.handle)
+        self._solver = Solver(nursery, self.handle)
+        supply = _supply(options, enforcer, estate, state.path)
         self._scheduler = Scheduler(member, supply, random.SystemRandom(), options.dev_uid)
         log.info("jobs_on", leases_up_to=str(supply.capacity))
         wall_offset_s = time.time() - time.monotonic()
-        self.handle(events.Started(wall_offset_s, self._runners.recover(), self._records.kept()))
+        found = self._runners.recover(), self._records.kept(), store.copies(), store.handouts()
+        self.handle(events.Started(wall_offset_s, *found))
+        gauge = Gauge(split_address(member.card.address)[0], self._porter)
+        nursery.start_soon(gauge.keep_measuring, self._scheduler.depot.traffic, self.handle)
         nursery.start_soon(self._keep_time)
         nursery.start_soon(self._records.run, self.handle)
         nursery.start_soon(keep_checking, state.path, options.health_check, self.handle)
 
     def close(self) -> None:
-        self._runners.close()
+        self._spawner.close()
 
     def handle(self, *happened: events.Event) -> None:
         self._events += happened
@@ -110,6 +127,10 @@ class JobService:
                 self._links.send(effect.address, [*map(links.MESSAGES.encode, effect.messages)])
             case events.UseDisk():
                 self._records.queue(effect)
+            case events.DoChore():
+                self._porter.begin(effect)
+            case events.Solve():
+                self._solver.begin(effect)
             case WakeAt():
                 self._wake_at = effect.at
                 self._timer.deadline = trio.current_time() + (effect.at - time.monotonic())
@@ -136,14 +157,17 @@ class JobService:
             self.handle(TimerFired())
 
 
-def _supply(options: Options, enforcer: Enforcer | None, estate: Estate) -> Supply:
+def _supply(options: Options, enforcer: Enforcer | None, estate: Estate, state: Path) -> Supply:
     if enforcer is None:
         return Supply(NOTHING)
     machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     part = min(1.0, enforcer.cpus / (os.cpu_count() or 1))
     memory = options.memory or int(LEASED_MEMORY_PART * min(part * machine, estate.memory_bound()))
     capacity = Size(millicores_of(enforcer.cpus), memory >> 20 << 20)
-    return Supply(capacity, options.node_labels, os.geteuid() or None)
+    cache = options.cache_size
+    if cache is None:
+        cache = int(CACHE_DISK_PART * shutil.disk_usage(state).total)
+    return Supply(capacity, options.node_labels, os.geteuid() or None, cache)
 
 
 def _user_of(caller: Caller) -> User:

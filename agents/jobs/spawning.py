@@ -1,4 +1,4 @@
-"""The agent's end of the spawner, a small process that forks each lease's runner.
+"""The agent's end of the spawner, a small process that forks runners and proxies.
 
 Forking the agent itself would be slow, and would hand every task a copy of the cluster key. Under
 systemd the spawner is a unit of its own, so that tasks inherit nothing of the agent's sandbox.
@@ -45,15 +45,17 @@ class Spawner:
         return ours
 
     async def spawn(self, terms: dict[str, object], listener: socket.socket) -> int:
-        """The runner's pid. Raises `OSError`."""
+        """The child's pid. Raises `OSError`."""
         async with self._turn:
             if self._process and self._process.poll() is not None:
                 self.close()  # It keeps no state, so another will do.
             try:
-                return await self._ask(terms, listener)
+                with trio.CancelScope(shield=True):  # Or the next caller would get this reply.
+                    pid = await self._ask(terms, listener)
             except OSError:  # It may have forked, so this listener must never be offered again.
                 self.close()
                 raise
+        return pid
 
     def close(self) -> None:
         """It ends with its input. Runners go on."""

@@ -8,7 +8,7 @@ import trio
 from rackbank.agents.local.callers import Caller
 from rackbank.agents.network.endpoint import Endpoint
 from rackbank.agents.options import Options
-from rackbank.agents.state import JOBS, LEASES, State
+from rackbank.agents.state import CACHE, JOBS, LEASES, State
 from rackbank.agents.work import Enforcer
 from rackbank.hierarchy.member import Member
 from rackbank.scheduling import JOBS_ARE_OFF
@@ -42,7 +42,7 @@ class JobsSwitch:
     def attach(self, nursery: trio.Nursery, work_arrived: Callable[[str], None]) -> None:
         """Jobs from before they were turned off can still be read and cancelled."""
         self._nursery, self._work_arrived = nursery, work_arrived
-        has_history = any((self._state.path / name).exists() for name in (JOBS, LEASES))
+        has_history = any((self._state.path / name).exists() for name in (JOBS, LEASES, CACHE))
         if self._options.dev_uid is not None or has_history or self._is_enabled():
             self._start()
 

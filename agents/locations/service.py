@@ -202,6 +202,9 @@ class Locations:
             self._ask_revision, lambda: self._places(path), every_s if elsewhere else math.inf
         )
 
+    def _stated_storage(self, path: str) -> Storage | None:
+        return self._settings.storage_of(path) if self._settings else None
+
     def _places(self, path: str | None) -> Places | None:
         """None if a part of the cluster didn't answer, which would look like much vanishing."""
         self._snapshot = None
@@ -251,7 +254,7 @@ class Locations:
         return self._metrics[metric]
 
     def _storage_of(self, path: str) -> list[Storage]:
-        stated = self._settings.storage_of(path) if self._settings else None
+        stated = self._stated_storage(path)
         candidates = stated or mounted_server(path), None if self._fixed else self._registered
         return [each for each in candidates if each]
 

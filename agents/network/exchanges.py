@@ -58,14 +58,16 @@ class Exchanges:
             split_address(address), family=family_of(address), backlog=4096
         )
         self.take_link: Callable[[str, LinkEnd], None] | None = None
+        self.take_pull: Callable[[str, LinkEnd], None] | None = None
+        """It is given the token, where `take_link` is given the caller's address."""
 
     async def call(self, address: str, request: PeerRequest, silence_s: float) -> PeerReply | None:
         """The peer's reply; None if it is silent, unreachable or not of this cluster."""
         return await self._try(address, request, silence_s, None)
 
-    async def open_link(self, address: str, silence_s: float) -> LinkEnd | None:
+    async def open_link(self, address: str, silence_s: float, token: str = "") -> LinkEnd | None:
         opened: list[LinkEnd] = []
-        await self._try(address, Link(self._address), silence_s, opened.append)
+        await self._try(address, Link(self._address, token), silence_s, opened.append)
         return opened[0] if opened else None
 
     def may_link(self, address: str, frames: streams.ManyFrames) -> bool:
@@ -136,9 +138,11 @@ class Exchanges:
         await stream.send_all(nonce)
         inward, outward = streams.exchange(key, their_nonce, nonce)
         request = REQUESTS.decode(await self._receive_frame(stream, inward))
-        if isinstance(request, Link) and self.take_link:
+        if isinstance(request, Link) and (
+            take := self.take_pull if request.token else self.take_link
+        ):
             await stream.send_all(outward.seal(REPLIES.encode(Done())))
-            self.take_link(request.address, _link_end(stream, key, their_nonce, nonce))
+            take(request.token or request.address, _link_end(stream, key, their_nonce, nonce))
             return
         reply = await answer(request)
         assert not isinstance(reply, Result), "only local requests have results"

@@ -39,7 +39,7 @@ _OLDER_OPS = {"GETFILEBLOCKLOCATIONS": "GET_BLOCK_LOCATIONS", "LISTSTATUS_BATCH"
 _PREFIX = "/webhdfs/v1"
 
 
-class _Unavailable(Failure):
+class Unavailable(Failure):
     """Another name node may do better."""
 
 
@@ -66,6 +66,15 @@ def split_url(url: str) -> tuple[str, str]:
     return base, (beyond.partition("?op=")[0] if is_rest_url else slash + path) or "/"
 
 
+def web_opener() -> urllib.request.OpenerDirector:
+    """It speaks only HTTP, so that a redirect can lead to no file or FTP server."""
+    opener = urllib.request.OpenerDirector()
+    for handler in ("Proxy", "HTTP", "HTTPS", "HTTPRedirect", "HTTPDefaultError", "Unknown"):
+        opener.add_handler(getattr(urllib.request, f"{handler}Handler")())
+    opener.add_handler(urllib.request.HTTPErrorProcessor())
+    return opener
+
+
 class WebHdfs:
     def __init__(self, name_nodes: Sequence[str], user: str | None = None) -> None:
         """`name_nodes` are URLs: one, or each of a highly available set."""
@@ -76,16 +85,12 @@ class WebHdfs:
             self._identity = {"delegation": token}
         else:
             self._identity = {"user.name": user or os.environ.get("HADOOP_USER_NAME") or _login()}
-        # Only these, so that a redirect can lead to no file or FTP server.
-        self._opener = urllib.request.OpenerDirector()
-        for handler in ("Proxy", "HTTP", "HTTPS", "HTTPRedirect", "HTTPDefaultError", "Unknown"):
-            self._opener.add_handler(getattr(urllib.request, f"{handler}Handler")())
-        self._opener.add_handler(urllib.request.HTTPErrorProcessor())
+        self._opener = web_opener()
 
     def get_block_info(self, file: str, byte_range: ByteRange | None = None) -> list[Block]:
         path, (start, end) = normal_path(file), checked_range(byte_range)
         try:
-            files = list(self._files(path, self._get(path, "GETFILESTATUS")["FileStatus"]))
+            files = list(self.files(path))
             with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
                 found = pool.map(lambda each: self._blocks(each[0], each[1], start, end), files)
                 return sorted(block for blocks in found for block in blocks)
@@ -94,8 +99,21 @@ class WebHdfs:
                 f"{self._bases[0]} doesn't answer as WebHDFS does; check the URL"
             ) from None
 
-    def _files(self, path: str, status: Any) -> Iterator[tuple[str, Any]]:
-        pending, seen = [(path, status)], 0
+    def status_of(self, path: str) -> Any:
+        return self._get(path, "GETFILESTATUS")["FileStatus"]
+
+    def url_of(self, path: str) -> str:
+        """At the name node that answered last. `split_url` takes it apart again."""
+        return f"{self._bases[0]}{_PREFIX}{path}"
+
+    def request_to_open(self, path: str, start: int, length: int) -> str:
+        return self._request(
+            self._bases[0], path, {"op": "OPEN", "offset": start, "length": length}
+        )
+
+    def files(self, path: str) -> Iterator[tuple[str, Any]]:
+        """A file, or each beneath a folder, with its status."""
+        pending, seen = [(path, self.status_of(path))], 0
         while pending:
             path, status = pending.pop()
             if status["type"] == "FILE":
@@ -149,19 +167,22 @@ class WebHdfs:
         for base in (bases := self._bases):
             try:
                 reply = self._ask(base, path, parameters)
-            except _Unavailable as error:
+            except Unavailable as error:
                 faults.append(str(error))
             else:
                 self._bases = sorted(bases, key=base.__ne__)
                 return reply
         raise Failure(f"{'; '.join(faults)}; name the active name node, by its HTTP port")
 
-    def _ask(self, base: str, path: str, parameters: dict[str, object]) -> Any:
+    def _request(self, base: str, path: str, parameters: dict[str, object]) -> str:
         query = urlencode(parameters | self._identity, quote_via=quote)
+        return f"{base}{_PREFIX}{quote(path)}?{query}"
+
+    def _ask(self, base: str, path: str, parameters: dict[str, object]) -> Any:
         try:
             try:
                 response = self._opener.open(
-                    f"{base}{_PREFIX}{quote(path)}?{query}", timeout=TIMEOUT_S
+                    self._request(base, path, parameters), timeout=TIMEOUT_S
                 )
             except urllib.error.HTTPError as error:
                 response = error
@@ -170,7 +191,7 @@ class WebHdfs:
         except (OSError, HTTPException) as error:
             cause = getattr(error, "reason", error)
             text = getattr(cause, "strerror", None) or type(cause).__name__
-            raise _Unavailable(f"{base} didn't answer ({text})") from None
+            raise Unavailable(f"{base} didn't answer ({text})") from None
         if len(body) > REPLY_BYTES_MAX:
             raise Failure(f"{base} sent more than {REPLY_BYTES_MAX >> 20}M; ask for less at a time")
         try:
@@ -188,7 +209,7 @@ def _failure(base: str, path: str, status: int, fault: tuple[str, str] | None) -
     if name == "FileNotFoundException":
         return NoSuchFile(f"{base} has no {quoted(path)}; check the path")
     if name in ("StandbyException", "RetriableException", "SafeModeException") or status > 500:
-        return _Unavailable(f"{base} isn't active ({name})")
+        return Unavailable(f"{base} isn't active ({name})")
     if status == 400 or name in ("UnsupportedOperationException", "QueryParamException"):
         return _UnknownOperation(f"{base} refused the request ({name}: {message}); check the URL")
     remedy = "check the URL, and the name node's log"

@@ -106,6 +106,11 @@ def init(
     "--memory", type=options.SIZE, help="For leases. Default: 90% of the machine's, or of its part."
 )
 @click.option(
+    "--cache-size",
+    type=options.SIZE,
+    help="For copies of tasks' inputs. Default: a tenth of the state folder's disk.",
+)
+@click.option(
     "--node-label",
     "node_labels",
     multiple=True,
@@ -152,6 +157,7 @@ def agent(
     pin: str | None,
     no_pressure: bool,
     memory: int | None,
+    cache_size: int | None,
     node_labels: tuple[str, ...],
     health_check: Path | None,
     dev_uid: int | None,
@@ -203,6 +209,7 @@ def agent(
             http=http,
             http_token_file=None if http_token_file is None else Path(http_token_file),
             memory=memory,
+            cache_size=cache_size,
             node_labels=tuple(sorted(set(node_labels))),
             health_check=health_check and health_check.absolute(),
             dev_uid=dev_uid,

@@ -1,6 +1,7 @@
 """`rackbank dev`."""
 
 import shlex
+from dataclasses import replace
 
 import click
 
@@ -45,6 +46,7 @@ for command in faults.COMMANDS:
     metavar="[PORT]",
     help="Serve the page, metrics and the API on 127.0.0.1. Default: at any free port.",
 )
+@click.option("--cache-size", type=options.SIZE, help="For each node's copies of tasks' inputs.")
 @options.first_policy_option
 @options.period_option
 @options.signals_option
@@ -57,6 +59,7 @@ def up(
     cpus: float | None,
     managers: bool,
     http_port: int | None,
+    cache_size: int | None,
     policy_file: str | None,
     period_s: float,
     signals: bool,
@@ -88,7 +91,7 @@ def up(
     )
     cluster = DevCluster(options.dev_folder(folder))
     policy_text = options.first_policy_text(policy_file)
-    cluster.up(plan, policy_text, period_s)
+    cluster.up(replace(plan, cache_size=cache_size), policy_text, period_s)
     if adopts(parse_policy(policy_text, "the policy")):
         warn(DEV_ADOPTS_NOTHING)
     if cluster.kept_policy:

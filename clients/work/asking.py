@@ -23,6 +23,8 @@ Json = dict[str, Any]
 Argument = str | bytes | os.PathLike[str]
 Memory = int | str
 """Bytes, or such as "2G"."""
+_SUPPLIED = [b"RACKBANK_" + name for name in b"NODES INPUT SOURCE OFFSET OUTPUT".split()]
+"""Only some jobs have these, so one that a task submits must not inherit them."""
 
 
 def ask_about_jobs(folder: Path, request: str, member: str | None = None, **fields: object) -> Json:
@@ -98,7 +100,7 @@ def command_of(
         variables = {os.fsencode(name): os.fsencode(value) for name, value in given.items()}
     except (TypeError, UnicodeError):
         raise BadInput("a command's arguments and variables must be text or bytes") from None
-    for name in (b"RACKBANK_NODES", b""):  # The first would be that of a job that submits another.
+    for name in (*_SUPPLIED, b""):
         variables.pop(name, None)
     try:
         folder = os.fsencode(Path(os.fsdecode(directory or ".")).absolute())

@@ -43,8 +43,8 @@ class Result:
     attempt: int
     node: str
     outcome: str
-    """`exited`, `signalled`, `out_of_memory`, `timed_out`, `not_started`, `killed`, `preempted` or
-    `lost`."""
+    """`exited`, `signalled`, `out_of_memory`, `timed_out`, `not_started`, `killed`, `preempted`,
+    `lost` or `unwritten`."""
     code: int
     """The exit status, or the signal."""
     seconds: float
@@ -93,23 +93,34 @@ class Jobs:
         environment: Mapping[str, str] | None = None,
         directory: Argument | None = None,
         unchecked: bool = False,
+        inputs: Argument | Iterable[Argument] | None = None,
+        output: Argument | None = None,
+        speculate: bool = False,
     ) -> Json:
-        """Returns the job, with its `id`, once it is stored. The keywords are `submit`'s flags."""
+        """Returns the job, with its `id`, once it is stored. The keywords are `submit`'s flags.
+
+        It also has `warnings`, about its inputs.
+        """
         checked = asking.command_of(
             command, environment, directory, time_limit, check_program=not unchecked
         )
         size = asking.size_of(cpus, memory)
         shown = os.fsencode(name) if name else checked.argv[0].rpartition(b"/")[2]
         at_once = limits.LEASES_MAX if parallel is None else parallel
-        plan = {
+        plan: Json = {
             "name": shown.decode(errors="replace")[: limits.NAME_CHARS_MAX],
             "need": asking.need_of(service_class, size, prefer, only, labels, together),
-            "command": checked,
+            "command": checked._replace(is_watched=bool(speculate)),
             "tasks": whole_number("tasks", tasks, 1, limits.TASKS_MAX),
             "retries": whole_number("retries", retries, 0, limits.RETRIES_MAX),
             "parallel": whole_number("parallel", at_once, 1, limits.LEASES_MAX),
         }
-        return ask_about_jobs(self.folder, "Submit", plan=plan)
+        warnings: list[str] = []
+        if inputs is not None or output is not None:
+            from rackbank.clients.work.inputs import add_data  # Other jobs start sooner without it.
+
+            warnings = add_data(self.folder, plan, inputs, output, unchecked=unchecked)
+        return ask_about_jobs(self.folder, "Submit", plan=plan) | {"warnings": warnings}
 
     def latest(self, limit: int = 100) -> list[Json]:
         """Those that haven't finished, and the latest that have, the oldest first."""
@@ -139,15 +150,18 @@ class Jobs:
     def logs(
         self, job: str, *, follow: bool = False, progress: Callable[[Json], None] | None = None
     ) -> Iterator[Output | Result]:
-        """All that its tasks have printed, and how each ended; with `follow`, until it finishes."""
-        is_first = True
+        """All that its tasks have printed, and how each ended; with `follow`, until it finishes.
+
+        In a job that speculates, an attempt's output comes when that has ended, unless another won.
+        """
+        is_first, unended = True, dict[int, list[Output]]()
         for reply in self._replies(job, 0, follow=follow):
             if progress and is_first:
                 progress(reply["job"])
             is_first = False
             for _, entry in journal.entries(reply["data"]):
                 if isinstance(entry, journal.Heard):
-                    yield from (_shown(item, entry.node) for item in entry.items)
+                    yield from _shown(entry, unended if reply["job"].get("speculate") else None)
             if progress:
                 progress(reply["job"])
 
@@ -186,12 +200,24 @@ class Jobs:
                     time.sleep(max(0.0, asked_at + _POLL_S - time.monotonic()))
 
 
-def _shown(item: journal.Item, node: str) -> Output | Result:
-    if isinstance(item, Printed):
-        return Output(item.task, item.attempt, node, item.stream, item.data)
-    if isinstance(item, journal.Remark):
-        return Output(-1, 0, node, 2, f"rackbank: {item.text}\n".encode())
-    return result_of(item.ended, node, counts=isinstance(item, journal.Counted))
+def _shown(
+    heard: journal.Heard, unended: dict[int, list[Output]] | None
+) -> Iterator[Output | Result]:
+    """`unended` holds output back, by attempt."""
+    for item in heard.items:
+        if isinstance(item, Printed):
+            output = Output(item.task, item.attempt, heard.node, item.stream, item.data)
+            if unended is None:
+                yield output
+            else:
+                unended.setdefault(item.attempt, []).append(output)
+        elif isinstance(item, journal.Remark):
+            yield Output(-1, 0, heard.node, 2, f"rackbank: {item.text}\n".encode())
+        else:
+            held = unended.pop(item.ended.attempt, []) if unended else []
+            if not isinstance(item, journal.Outrun):
+                yield from held
+                yield result_of(item.ended, heard.node, counts=isinstance(item, journal.Counted))
 
 
 def _parse_id(text: str) -> str:

@@ -16,7 +16,15 @@ from itertools import pairwise
 import numpy
 from ortools.graph.python.min_cost_flow import SimpleMinCostFlow
 
-from rackbank.scheduling.placement.puzzle import Group, Job, Puzzle, Running, Solution, Tasks, solve_in_turn
+from rackbank.scheduling.placement.puzzle import (
+    Group,
+    Job,
+    Puzzle,
+    Running,
+    Solution,
+    Tasks,
+    solve_in_turn,
+)
 from rackbank.topology.location import ROOT, domains
 
 PRICE_MS = 200

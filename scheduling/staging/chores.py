@@ -14,6 +14,8 @@ class Fault:
     text: str
     is_lasting: bool = False
     """Whether trying again is pointless."""
+    is_nodes: bool = False
+    """Whether another node may well do better."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +95,7 @@ class Handed:
 
 @dataclass(frozen=True, slots=True)
 class HandOut:
-    """Ends in `Handed`. The fault is a lasting one, unless the copy fails its checksum."""
+    """Ends in `Handed`. A fault that is neither lasting nor the node's is of a corrupt copy."""
 
     reader: Reader
     handout: str

@@ -14,7 +14,7 @@ from rackbank.scheduling.prices import URGENT, write_back_bid
 from rackbank.scheduling.staging import chores
 from rackbank.scheduling.staging.cache import Cache, Copy
 from rackbank.scheduling.staging.chores import Fault
-from rackbank.scheduling.staging.fetching import CACHE_IS_FULL, FAILURES_MAX, Fetcher
+from rackbank.scheduling.staging.fetching import FAILURES_MAX, Fetcher
 from rackbank.scheduling.staging.inputs import Input, Provision, Supplies
 from rackbank.scheduling.staging.sources import Sight, sight_at_home
 from rackbank.scheduling.staging.traffic import Haul, Traffic
@@ -131,7 +131,7 @@ class Depot:
             return
         if isinstance(outcome, Fault):
             about = f"its input {provision.input.shown[-200:]}: " if provision.input else ""
-            handout.supplies = Supplies({}, about + outcome.text[:280], outcome is CACHE_IS_FULL)
+            handout.supplies = Supplies({}, about + outcome.text[:280], outcome.is_nodes)
         else:
             handout.supplies = Supplies(_variables(provision, outcome))
         self._context.effects.append(SupplyRunner(booking.lease.id, attempt, handout.supplies))
@@ -155,7 +155,7 @@ class Depot:
             )
             if isinstance(handed, chores.Handed):
                 return chores.Handed(in_place or handed.input, handed.output)
-            if handed.is_lasting or not isinstance(got, Copy):
+            if handed.is_lasting or handed.is_nodes or not isinstance(got, Copy):
                 break
             self._discard(got)
             self._unpin(handout)

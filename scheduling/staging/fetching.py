@@ -19,7 +19,7 @@ FAILURES_MAX = 2
 """Of the source itself, before a task is failed. Each peer has one try."""
 ROUNDS_MAX = 10
 PEER_SILENT_S = 10.0
-CACHE_IS_FULL = Fault("the node's cache is full of files that tasks are using")
+CACHE_IS_FULL = Fault("the node's cache is full of files that tasks are using", is_nodes=True)
 
 
 @dataclass(slots=True, eq=False)
@@ -116,7 +116,7 @@ class Fetcher:
                 else (yield from self._fetch(order, seen))
             ):
                 fault, failures_left = failure, failures_left - 1
-                if fault.is_lasting or fault is CACHE_IS_FULL or not failures_left:
+                if fault.is_lasting or fault.is_nodes or not failures_left:
                     break
                 yield Wait(1.0)
         return fault

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+UNVERSIONED = "once:"
+"""Starts the version of a URL whose server tells of no changes. A copy serves only its own job."""
 _ACCESS_PREFIXES = ("AWS_", "AZURE_", "FSSPEC_", "GCSFS_", "GOOGLE_", "HADOOP_", "KRB5", "SSL_")
 _ACCESS_NAMES = ("HOME", "USER", "RACKBANK_HDFS_TOKEN")
 _ACCESS_BYTES_MAX = 64 << 10

@@ -6,12 +6,9 @@ from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.errands import Call, Errand, Wait
 from rackbank.scheduling.staging.chores import Fault, FromSource, Inspect, Seen
-from rackbank.scheduling.staging.inputs import Input
+from rackbank.scheduling.staging.inputs import UNVERSIONED, Input
 from rackbank.scheduling.wire import data
 from rackbank.topology.inputs import listed
-
-UNVERSIONED = "once:"
-"""Starts the version of a URL whose server tells of no changes. A copy serves only its own job."""
 
 
 class Sight(NamedTuple):

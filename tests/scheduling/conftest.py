@@ -1,6 +1,7 @@
 import pytest
 
 from tests.real import rackbank
+from tests.scheduling.archive import serving
 
 
 @pytest.fixture(scope="module")
@@ -14,3 +15,10 @@ def shared_folder(tmp_path_factory):
 @pytest.fixture
 def shared_cluster(shared_folder, monkeypatch, private_environment):
     monkeypatch.setenv("RACKBANK_CLUSTER", str(shared_folder))
+
+
+@pytest.fixture
+def archive(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    with serving() as archive:
+        yield archive

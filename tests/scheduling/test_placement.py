@@ -166,7 +166,9 @@ def test_without_fairness_the_older_job_keeps_most():
 
 
 @pytest.mark.parametrize(("placement", "ends_at_home"), [("QP", True), ("Q", False)])
-def test_preemption_moves_a_task_that_has_long_to_read_once_its_home_has_room(placement, ends_at_home):
+def test_preemption_moves_a_task_that_has_long_to_read_once_its_home_has_room(
+    placement, ends_at_home
+):
     cluster = cluster_with(placement, hardware=Hardware(port=12.5e6))
     blocker = cluster.submit(need(places=("r1n1",), strict=True), 2)
     job = cluster.submit(need(), seconds=1, inputs=cluster.registered(["r1n1"], G))

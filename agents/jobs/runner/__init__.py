@@ -5,6 +5,7 @@ one `posix_spawn`, and its exit status waits for an agent that is restarting. Th
 and all of it before the fork, since the user may not be able to read this code.
 
 An agent and a runner exchange msgpack: ("instruct", Instruction), ("evict", seconds),
-("resize", bytes), ("overrun",) and ("stop",) one way, and Tidings the other. A runner may be of an
-earlier release, so it passes over words and trailing fields that it doesn't know.
+("supply", attempt, Supplies), ("resize", bytes), ("overrun",) and ("stop",) one way, and Tidings
+the other. A runner may be of an earlier release, so it passes over words and trailing fields that
+it doesn't know.
 """

@@ -1,7 +1,8 @@
-"""The spawner: for each line of terms and socket on its input, it forks a runner."""
+"""The spawner: for each line of terms and socket on its input, it forks a runner or a proxy."""
 
 import contextlib
 import gc
+import importlib
 import json
 import os
 import resource
@@ -24,38 +25,53 @@ def main() -> None:
                 line += more
             if not descriptors:
                 return
-            with socket.socket(fileno=descriptors[0]) as listener:
+            with socket.socket(fileno=descriptors[0]) as given:
+                terms = json.loads(line)
+                _import_for(terms)
                 try:
                     if (pid := os.fork()) == 0:
                         channel.detach()
-                        _become_runner(json.loads(line), listener)
+                        _become_child(terms, given)
                     channel.sendall(b"%d" % pid)
                 except BlockingIOError as error:
                     channel.sendall(f"no process could be started: {error.strerror}".encode())
 
 
-def _become_runner(terms: dict[str, Any], listener: socket.socket) -> NoReturn:
+def _import_for(terms: dict[str, Any]) -> None:
+    """Once, and not before it is needed. fsspec's plugins may start threads, so they aren't."""
+    if "errand" in terms:
+        importlib.import_module("rackbank.agents.jobs.runner.proxy")
+        if not terms["source"].startswith("/"):
+            importlib.import_module("rackbank.agents.archives.hdfs")
+
+
+def _become_child(terms: dict[str, Any], given: socket.socket) -> NoReturn:
     try:
         os.setsid()
-        listener.set_inheritable(False)
+        given.set_inheritable(False)
         nothing = os.open(os.devnull, os.O_RDWR)
         os.dup2(nothing, 0)
+        proxy = None
+        if "errand" in terms:
+            from rackbank.agents.jobs.runner.proxy import Proxy
+
+            proxy = Proxy(given, terms)
         _shed_privileges(terms)
         os.dup2(nothing, 2)
         adopt_orphans()
-        Runner(listener, terms).run()
+        (proxy or Runner(given, terms)).run()
     except BaseException as error:
-        os.write(2, f"rackbank: a lease's runner failed: {error!r}\n".encode())
+        os.write(2, f"rackbank: a runner or a proxy failed: {error!r}\n".encode())
     finally:
         os._exit(0)
 
 
 def _shed_privileges(terms: dict[str, Any]) -> None:
-    if terms["pinned"]:
+    if terms.get("pinned"):
         os.sched_setaffinity(0, terms["pinned"])
     with contextlib.suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (terms["descriptors"], hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (terms.get("descriptors", 1024), hard))
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:  # noqa: PTH123
         score.write("0")
     if os.geteuid() == 0:

@@ -12,14 +12,16 @@ from typing import Any
 import msgpack
 
 from rackbank.agents.jobs.runner import family
+from rackbank.agents.jobs.runner.progress import ProgressFile
 from rackbank.agents.jobs.runner.tasks import KILL_GRACE_S, Task, count_oom_kills, find_program
 from rackbank.scheduling.node.shift import Command, Instruction, Order, Outcome, Shift
+from rackbank.scheduling.staging.inputs import Supplies
 
 FIRST_CALL_S = 30.0
 ABANDONED_S = 3600.0
 """With nothing running, it waits this long for an agent to come back."""
 WATCH_S = 0.25
-"""How often memory is looked at, where no cgroup limits it."""
+"""How often progress is looked at, and memory where no cgroup limits it."""
 _RETRY_KILL_S = 0.01
 _UNKILLABLE_S = 5.0
 _NEVER = float("inf")
@@ -33,6 +35,7 @@ class Runner:
         self._agent: socket.socket | None = None
         self._unpacker, self._unsent = msgpack.Unpacker(), bytearray()
         self._task: Task | None = None
+        self._progress, self._is_watched = ProgressFile(), False
         self._prepared: tuple[Command, bytes, dict[bytes, bytes]] | None = None
         self._grace_s, self._oom_kills = KILL_GRACE_S, 0
         self._leave_at, self._watch_at = time.monotonic() + FIRST_CALL_S, 0.0
@@ -61,11 +64,10 @@ class Runner:
         if now >= task.time_out_at:
             task.time_out_at = _NEVER
             shift.stop("timed_out")
-        if self._oom_file is None and now >= self._watch_at:
+        is_watched = self._oom_file is None or self._is_watched
+        if is_watched and now >= self._watch_at:
             self._watch_at = now + WATCH_S
-            if family.uses_more_than(self._memory):
-                shift.stop("out_of_memory")
-                task.terminate(0)
+            self._watch(task)
         if self._is_stopping:
             shift.stop("lost")
         if shift.stop_as:
@@ -81,9 +83,16 @@ class Runner:
         if now >= task.kill_at:
             task.kill()
             return now + _RETRY_KILL_S
-        return min(task.time_out_at, task.kill_at, _NEVER if self._oom_file else self._watch_at)
+        return min(task.time_out_at, task.kill_at, self._watch_at if is_watched else _NEVER)
 
-    def _begin(self, order: Order, command: Command) -> None:
+    def _watch(self, task: Task) -> None:
+        if self._is_watched and (progress := self._progress.read()) is not None:
+            self._shift.report(progress)
+        if self._oom_file is None and family.uses_more_than(self._memory):
+            self._shift.stop("out_of_memory")
+            task.terminate(0)
+
+    def _begin(self, order: Order, command: Command, supplied: dict[str, str]) -> None:
         try:
             os.chdir(command.directory)  # Each time, as the last task may have replaced it.
             if self._prepared is None or self._prepared[0] is not command:
@@ -93,6 +102,10 @@ class Runner:
                 self._prepared = command, find_program(command), variables
             _, program, variables = self._prepared
             variables[b"RACKBANK_TASK"] = b"%d" % order.task
+            variables[b"RACKBANK_PROGRESS"] = self._progress.path
+            self._is_watched = command.is_watched
+            if supplied:
+                variables = variables | {k.encode(): v.encode() for k, v in supplied.items()}
             self._task = Task(program, command, variables, self._shift.print)
         except (OSError, ValueError, IndexError, OverflowError) as error:
             self._shift.end("not_started", 127, detail=_why_not_started(error))
@@ -100,6 +113,7 @@ class Runner:
 
     def _end(self, task: Task) -> None:
         task.finish()
+        self._progress.renew()
         self._task, status = None, task.status
         code = -signal.SIGKILL if status is None else os.waitstatus_to_exitcode(status)
         outcome: Outcome = "exited" if code >= 0 else "signalled"
@@ -155,9 +169,11 @@ class Runner:
         for words in self._unpacker:
             match words:
                 case ("instruct", (epoch, heard, stored, orders, command, repeat, *_)):
-                    known = tuple(Order(*order[: len(Order._fields)]) for order in orders)
+                    known = tuple(map(_order_of, orders))
                     command = command and Command(*command[: len(Command._fields)])
                     self._shift.instruct(Instruction(epoch, heard, stored, known, command, repeat))
+                case ("supply", attempt, supplies, *_):
+                    self._shift.supply(attempt, Supplies(*supplies[: len(Supplies._fields)]))
                 case ("evict", grace_s, *_):
                     self._grace_s = grace_s
                     self._shift.evict()
@@ -178,6 +194,11 @@ class Runner:
             self._agent.close()
         self._agent, self._leave_at = None, time.monotonic() + ABANDONED_S
         self._unpacker, self._unsent = msgpack.Unpacker(use_list=False), bytearray()
+
+
+def _order_of(fields: Any) -> Order:
+    """Its provision stays a plain tuple, as a runner only hands that back."""
+    return Order(*fields[: len(Order._fields)])
 
 
 def _why_not_started(error: Exception) -> str:

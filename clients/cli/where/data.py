@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from rackbank.agents.archives import is_hdfs
 from rackbank.agents.locations import answers
 from rackbank.clients.cli.options import Number, cluster_option, json_option
 from rackbank.clients.cli.output import count, note, print_json, print_table, printable, warn
 from rackbank.clients.cli.where.sources import node_option, open_locations, source_options
+from rackbank.scheduling.staging.inputs import located_as
 from rackbank.topology.inputs import BadInput
 from rackbank.topology.sizes import parse_range, parse_size
 
@@ -26,13 +28,16 @@ if TYPE_CHECKING:
 def locate(path: str, span: str | None, origin: str | None, as_json: bool, **source: Any) -> None:
     """List the blocks of a file, or of each file in a folder, and the nodes that hold them.
 
-    PATH may also be webhdfs://HOST:PORT/PATH. That needs no cluster, and nor does --from.
+    PATH may also be webhdfs://HOST:PORT/PATH. That needs no cluster, and nor does --from. For any
+    other URL, it lists the copies in nodes' caches.
 
     \b
     Example:
       rackbank locate /data/crawl --from fsck.txt --range 0:256M
     """
     byte_range = None if span is None else parse_range(span)
+    if "://" in path and not (origin or is_hdfs(path)):
+        path = located_as(path)
     storage, path = _storage_and_path(origin, path)
     if storage and source["file"] is None:
         blocks = storage.get_block_info(path, byte_range)

@@ -27,7 +27,31 @@ _FLAGS = [
         help="A leaf class.",
         shell_complete=class_names,
     ),
-    click.option("--tasks", type=click.IntRange(1, TASKS_MAX), default=1, metavar="N"),
+    click.option(
+        "--tasks",
+        type=click.IntRange(1, TASKS_MAX),
+        default=1,
+        metavar="N",
+        help="In all, or for each input.",
+    ),
+    click.option(
+        "--input",
+        "inputs",
+        multiple=True,
+        metavar="PATH_OR_URL",
+        callback=lambda _context, _option, given: given or None,
+        help="A file, or a folder of them. Tasks run near theirs, and read $RACKBANK_INPUT.",
+    ),
+    click.option(
+        "--output",
+        metavar="PATH_OR_URL",
+        help="A folder for what each task writes to $RACKBANK_OUTPUT.",
+    ),
+    click.option(
+        "--speculate",
+        is_flag=True,
+        help="Run a straggler a second time elsewhere; the first to finish counts.",
+    ),
     click.option(
         "--cpus",
         type=options.Number(0.001, 1e6),
@@ -59,7 +83,7 @@ _FLAGS = [
     click.option("--name", help="For `jobs` to show. Default: the program's."),
     click.option("--chdir", "directory", metavar="DIR", help="Where tasks run. Default: here."),
     click.option(
-        "--unchecked", is_flag=True, help="The program or the directory is only on the nodes."
+        "--unchecked", is_flag=True, help="The program, directory or data is only on the nodes."
     ),
     options.cluster_option,
     click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED),
@@ -85,8 +109,9 @@ def run(folder: str | None, tag: bool, **plan: Any) -> None:
       rackbank run --class batch --tasks 4 -- printenv RACKBANK_TASK RACKBANK_NODE
     """
     jobs, interrupt = Jobs(folder), _Interrupt()
-    job = jobs.submit(**plan)["id"]
-    interrupt.cancels(jobs, job)
+    submitted = jobs.submit(**plan)
+    interrupt.cancels(jobs, job := submitted["id"])
+    warn(*submitted["warnings"])
     try:
         ended = stream(jobs, job, follow=True, tag=tag)
     except OSError:  # Its output has nowhere to go.
@@ -143,5 +168,6 @@ def submit(folder: str | None, as_json: bool, **plan: Any) -> None:
         print_json(job)
     else:
         click.echo(job["id"])
+    warn(*job["warnings"])
     if len(job["holders"]) < COPIES:
         warn(f"only {count(len(job['holders']), 'member')} could store it, so it needs them all")

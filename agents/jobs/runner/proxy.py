@@ -1,0 +1,109 @@
+"""One errand in an archive, done as the user, so that the archive's own rules decide.
+
+It tells the agent the length (4) of each piece, then 0, then its outcome as JSON. In a read, each
+piece follows its length. In a write, it waits for a byte of leave before each.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from rackbank.agents.archives import (
+    Archive,
+    Refusal,
+    archive_of,
+    as_refusals,
+    pieces_of,
+    read_unchanged,
+)
+from rackbank.agents.archives.paths import open_regular
+
+LENGTH_BYTES = 4
+_LAST_WORDS_S = 2
+
+
+class Proxy:
+    def __init__(self, agent: socket.socket, terms: dict[str, Any]) -> None:
+        """This much is done with the spawner's privileges."""
+        self._agent, self._terms = agent, terms
+        self._archive: Archive | Refusal
+        agent.setblocking(True)
+        try:
+            with as_refusals():
+                self._archive = archive_of(terms["source"], terms["patience_s"])
+                if terms["errand"] == "open_gate":
+                    os.chown(terms["source"], terms["uid"], -1, follow_symlinks=False)
+        except Refusal as refusal:
+            self._archive = refusal
+
+    def run(self) -> None:
+        os.environ.clear()
+        os.environ.update(self._terms["environment"])
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGALRM, _give_up)
+        try:
+            with as_refusals():
+                self._be_patient()
+                outcome = {"found": self._do()}
+        except Refusal as refusal:
+            outcome = {"fault": str(refusal), "is_lasting": refusal.is_lasting}
+        signal.alarm(0)
+        with contextlib.suppress(OSError):
+            self._agent.sendall(bytes(LENGTH_BYTES) + json.dumps(outcome).encode())
+
+    def _do(self) -> object:
+        archive, terms, source = self._archive, self._terms, self._terms["source"]
+        if isinstance(archive, Refusal):
+            raise archive
+        match terms["errand"]:
+            case "look":
+                return archive.look(source)
+            case "read":
+                extent = terms["start"], terms["length"], terms["stamp"]
+                for piece in read_unchanged(archive, source, *extent):
+                    signal.alarm(0)
+                    self._agent.sendall(len(piece).to_bytes(LENGTH_BYTES) + piece)
+                    self._be_patient()
+            case "write":
+                with _open_output(terms["output"]) as file:
+                    archive.write(source, self._paced(file))
+            case "open_gate" if not os.access(source, os.R_OK | os.X_OK):
+                raise Refusal(f"its user can't reach {source}", is_lasting=True)
+            case "clear":
+                shutil.rmtree(source, ignore_errors=True)
+        return None
+
+    def _paced(self, file: BinaryIO) -> Iterator[bytes]:
+        for piece in pieces_of(file, os.fstat(file.fileno()).st_size):
+            signal.alarm(0)
+            self._agent.sendall(len(piece).to_bytes(LENGTH_BYTES))
+            if not self._agent.recv(1):
+                raise Refusal("it was given up")
+            self._be_patient()
+            yield piece
+
+    def _be_patient(self) -> None:
+        """The agent may not signal a user's process, so it must end itself."""
+        signal.setitimer(signal.ITIMER_REAL, self._terms["patience_s"])
+
+
+def _open_output(path: str) -> BinaryIO:
+    """From then on, new files and folders are as private as this is."""
+    try:
+        file = open_regular(path)
+    except (FileNotFoundError, Refusal):
+        raise Refusal("it left no file at $RACKBANK_OUTPUT", is_lasting=True) from None
+    denied = ~os.fstat(file.fileno()).st_mode & 0o066
+    os.umask(denied | (denied & 0o044) >> 2)
+    return file
+
+
+def _give_up(*_: object) -> None:
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(_LAST_WORDS_S)
+    raise TimeoutError

@@ -1,0 +1,93 @@
+"""Has placement solved in a process of its own, so that the root goes on answering meanwhile."""
+
+import contextlib
+import importlib.util
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+
+import trio
+
+from rackbank.agents.network.serving import BROKEN, receive_exactly
+from rackbank.scheduling.events import Solve, Solved
+from rackbank.scheduling.placement.puzzle import Solution
+from rackbank.scheduling.placement.solver import NO_SOLVER
+
+IDLE_S = 600.0
+"""After this long it is let go, with the memory that its libraries take."""
+_LENGTH_BYTES = 8
+_PROGRAM = f"""
+import pickle, socket
+from rackbank.scheduling.placement.solver import solve
+agent = socket.socket(fileno=0).makefile("rwb")
+while agent.peek(1):
+    answer = pickle.dumps(solve(pickle.load(agent)))
+    agent.write(len(answer).to_bytes({_LENGTH_BYTES}) + answer)
+    agent.flush()
+"""
+
+
+class Solver:
+    def __init__(self, nursery: trio.Nursery, handle: Callable[[Solved], None]) -> None:
+        self._handle = handle
+        self._next: Solve | None = None
+        self._has_next = trio.Event()
+        self._solving = trio.CancelScope()
+        nursery.start_soon(self._run)
+
+    def begin(self, solve: Solve) -> None:
+        """Nobody waits for an earlier one any more."""
+        self._next = solve
+        self._has_next.set()
+        self._solving.cancel()
+
+    async def _run(self) -> None:
+        while True:
+            await self._has_next.wait()
+            why = NO_SOLVER
+            if importlib.util.find_spec("ortools"):
+                why = ""
+                try:
+                    await self._keep_a_process()
+                except BROKEN as error:
+                    why = f"the solver's process failed: {error or 'it ended'}"
+            if why and self._next:
+                self._answer(why)
+
+    async def _keep_a_process(self) -> None:
+        ours, theirs = socket.socketpair()
+        async with trio.SocketStream(trio.socket.from_stdlib_socket(ours)) as stream:
+            with theirs:
+                process = await trio.lowlevel.open_process(
+                    [sys.executable, "-P", "-c", _PROGRAM],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                    start_new_session=True,
+                )
+            try:
+                await self._converse(stream)
+            finally:
+                with contextlib.suppress(OSError), trio.CancelScope(shield=True):
+                    process.kill()
+                    await process.wait()
+
+    async def _converse(self, stream: trio.SocketStream) -> None:
+        while self._next:
+            with trio.CancelScope() as self._solving:
+                await stream.send_all(pickle.dumps(self._next.puzzle))
+                length = int.from_bytes(await receive_exactly(stream, _LENGTH_BYTES))
+                solution = pickle.loads(await receive_exactly(stream, length))
+            if self._solving.cancel_called:
+                return
+            self._answer(solution)
+            with trio.move_on_after(IDLE_S):
+                await self._has_next.wait()
+
+    def _answer(self, solution: Solution | str) -> None:
+        assert self._next
+        solve, self._next, self._has_next = self._next, None, trio.Event()
+        self._handle(Solved(solve.id, solution))

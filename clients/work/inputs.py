@@ -1,0 +1,240 @@
+"""Turns the paths and URLs that a user names into a job's inputs: files, or blocks where known."""
+
+import itertools
+import os
+import posixpath
+import re
+import secrets
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from urllib.parse import unquote
+
+import msgpack
+
+from rackbank.agents.archives import Look, Refusal, archive_of, as_refusals, is_hdfs
+from rackbank.agents.local.client import ask
+from rackbank.agents.locations.service import Locations
+from rackbank.agents.storage.disks import CentralServer
+from rackbank.agents.storage.registered import Registered
+from rackbank.agents.storage.webhdfs import WebHdfs, split_url
+from rackbank.clients.work.asking import Argument, Json, whole_number
+from rackbank.scheduling.limits import INPUTS_BYTES_MAX, INPUTS_MAX, TASKS_MAX
+from rackbank.scheduling.staging.inputs import UNVERSIONED, Input, is_url, located_as
+from rackbank.topology.blocks.holdings import CACHED
+from rackbank.topology.blocks.index import (
+    PATH_BYTES_MAX,
+    REPLICATED,
+    Block,
+    BlockIndex,
+    NoSuchFile,
+    Storage,
+    normal_path,
+)
+from rackbank.topology.inputs import BadInput, Failure, listed, quoted
+
+PATIENCE_S = 30.0
+_SIBLINGS_MAX = 16
+"""With more inputs than this in one folder, the cluster is asked about the folder, once."""
+_HINTS_MAX = 8
+"""Of the caches that have an input. The root soon hears from the caches themselves."""
+
+
+def source_of(given: Argument) -> str:
+    """An absolute path, or a URL."""
+    text = os.fsdecode(given)
+    if not (found := re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", text)):
+        if not text:
+            raise BadInput("an empty name is no path or URL; check the variable that it came from")
+        return normal_path(str(Path(text).absolute()))
+    scheme, rest = found[1].lower(), text[found.end() :]
+    if scheme == "file":
+        return normal_path(unquote(rest.removeprefix("localhost")))
+    if not (rest.isprintable() and len(text.encode()) <= PATH_BYTES_MAX):
+        raise BadInput(f"a URL is printable text of up to {PATH_BYTES_MAX:,} bytes; check it")
+    return f"{scheme}://{rest}"
+
+
+def add_data(
+    folder: Path,
+    plan: Json,
+    inputs: Argument | Iterable[Argument] | None,
+    output: Argument | None,
+    *,
+    unchecked: bool,
+) -> list[str]:
+    """Puts them in the plan, and returns any warnings."""
+    if output is not None:
+        plan["output"] = _output_of(output, unchecked=unchecked)
+    if inputs is None:
+        return []
+    given = [inputs] if isinstance(inputs, str | bytes | os.PathLike) else list(inputs)
+    if not given:
+        raise BadInput("the list of inputs is empty; give at least one, or None")
+    resolver = _Resolver(folder)
+    plan["inputs"] = resolver.resolve(given, unchecked=unchecked)
+    plan["tasks"] *= len(plan["inputs"])
+    whole_number("the number of tasks for all inputs", plan["tasks"], 1, TASKS_MAX)
+    return resolver.warnings
+
+
+def _output_of(given: Argument, *, unchecked: bool) -> str:
+    target = source_of(given)
+    if is_url(target):
+        if is_hdfs(target) or target.startswith(("http://", "https://")):
+            raise BadInput("outputs can't be written by HTTP; give a path, or such as s3://bucket")
+    elif not unchecked:
+        nearest = next(p for p in (Path(target), *Path(target).parents) if os.path.lexists(p))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise BadInput(f"outputs need a folder, and {nearest} is none that you may write in")
+    return target
+
+
+class _Resolver:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._locations = folder, Locations(folder)
+        self._answers: dict[str, BlockIndex] = {}
+        self._siblings = Counter[str]()
+        self.warnings: list[str] = []
+
+    def resolve(self, given: Iterable[Argument], *, unchecked: bool) -> list[Input]:
+        """One that can't be read here fails its own tasks alone, as long as another can be."""
+        sources, inputs, faults = [*map(source_of, given)], list[Input](), []
+        self._siblings.update(posixpath.dirname(located_as(source)) for source in sources)
+        for source in sources:
+            try:
+                inputs += itertools.islice(self._inputs_at(source), INPUTS_MAX + 1)
+            except Refusal as refusal:
+                inputs.append(Input(source))
+                faults.append(f"input {Input(source).shown}: {refusal}")
+            if len(inputs) > INPUTS_MAX:
+                raise BadInput(f"a job has up to {INPUTS_MAX:,} inputs; split it into several")
+        if len(faults) == len(sources) and not unchecked:
+            raise BadInput(
+                f"{faults[0]}; if it is only on some nodes' disks, run `rackbank blocks add` "
+                "there; if only the nodes reach it, say so with --unchecked"
+            )
+        if not inputs:
+            raise BadInput(f"there is no file in {listed([Input(s).shown for s in sources])}")
+        if len(msgpack.packb(inputs)) > INPUTS_BYTES_MAX:
+            limit = f"{INPUTS_BYTES_MAX >> 20}M"
+            raise BadInput(f"the inputs' names and places take over {limit}; split the job")
+        self.warnings += [] if unchecked else faults
+        self._warn_of_the_dead(inputs)
+        return inputs
+
+    def _inputs_at(self, source: str) -> Iterator[Input]:
+        storage = None if is_url(source) else self._stated_storage(source)
+        if isinstance(storage, WebHdfs):
+            storage.status_of(source)  # Finds the active name node.
+            source = storage.url_of(source)
+        elif is_hdfs(source):
+            storage = WebHdfs([source])
+            source = storage.url_of(normal_path(split_url(source)[1]))
+        known = self._known_at(source)
+        registered = _by_file(each for each in known if each.encoding != CACHED)
+        cached = {each[:3]: each.nodes[:_HINTS_MAX] for each in known if each.encoding == CACHED}
+        inputs = [each for blocks in registered.values() for each in _registered(blocks)]
+        try:
+            with as_refusals():
+                files = archive_of(source, PATIENCE_S).files(source)
+                looks = dict(itertools.islice(files, INPUTS_MAX + 1))
+        except Refusal:
+            if not inputs:
+                raise
+            looks = {}
+        stored = self._stored_at(source, storage) if looks else {}
+        for file, look in looks.items():
+            if file not in registered:
+                blocks = stored.get(split_url(file)[1] if is_hdfs(file) else file, [])
+                inputs += _archived(source_of(file), look, blocks)
+        for each in sorted(inputs, key=lambda each: (each.source, each.offset or 0)):
+            extent = located_as(each.source), each.offset or 0, each.length
+            yield each._replace(cached_on=cached.get(extent, ()))
+
+    def _stated_storage(self, path: str) -> Storage | None:
+        """A central server is an archive like any, so only storage on the nodes counts."""
+        storage = self._locations._stated_storage(path)
+        return None if isinstance(storage, CentralServer) else storage
+
+    def _known_at(self, source: str) -> list[Block]:
+        """What members have registered or cached."""
+        path = located_as(source)
+        folder = posixpath.dirname(path)
+        asked = folder if self._siblings[folder] > _SIBLINGS_MAX else path
+        if asked not in self._answers:
+            registered = Registered(self._folder)
+            try:
+                blocks = registered.get_block_info(asked)
+            except NoSuchFile:
+                blocks = []
+            if not registered.is_complete and any(each.encoding != CACHED for each in blocks):
+                raise Failure(
+                    f"some members didn't answer, so blocks of {quoted(path)} may be missing; "
+                    "try again in a moment"
+                )
+            self._answers[asked] = BlockIndex("", blocks)
+        found = self._answers[asked].overlapping(path, 0, 2**62)
+        return [each for each in found if each.encoding == CACHED or not is_url(source)]
+
+    def _stored_at(self, source: str, storage: Storage | None) -> dict[str, list[Block]]:
+        if storage is None:
+            return {}
+        path = split_url(source)[1] if is_url(source) else source
+        try:
+            return _by_file(self._locations.get_block_info(path, storage=storage))
+        except NoSuchFile:
+            return {}
+
+    def _warn_of_the_dead(self, inputs: list[Input]) -> None:
+        if any(each.is_registered for each in inputs):
+            members = ask(self._folder, "GetStatus")["members"]
+            if gone := [each["name"] for each in members if each["state"] in ("dead", "left")]:
+                self.warnings.append(f"blocks that only {listed(gone)} had are left out")
+
+
+def _by_file(blocks: Iterable[Block]) -> dict[str, list[Block]]:
+    files: dict[str, list[Block]] = {}
+    for block in blocks:
+        files.setdefault(block.file, []).append(block)
+    return files
+
+
+def _tiling(blocks: list[Block]) -> list[Block] | None:
+    """Blocks that cover the file once, where nodes may have divided it in several ways."""
+    reached: dict[int, Block | None] = {0: None}
+    for block in sorted(blocks, key=lambda each: (each.offset, -len(each.nodes))):
+        if block.offset in reached:
+            reached.setdefault(block.offset + block.length, block)
+    end, tiles = max(block.offset + block.length for block in blocks), []
+    if end not in reached:
+        return None
+    while tile := reached[end]:
+        tiles.append(tile)
+        end = tile.offset
+    return tiles[::-1]
+
+
+def _registered(blocks: list[Block]) -> list[Input]:
+    file, whole = blocks[0].file, [each for each in blocks if each.encoding == REPLICATED]
+    if not whole:
+        raise BadInput(f"{quoted(file)} is registered in coded parts, which tasks can't be given")
+    if (tiles := _tiling(whole)) is None:
+        raise Failure(f"no live member has a part of {quoted(file)}; see `rackbank locate`")
+    offsets = [tile.offset for tile in tiles] if len(tiles) > 1 else [None]
+    return [
+        Input(file, tile.length, "", offset, tile.nodes, is_registered=True)
+        for tile, offset in zip(tiles, offsets, strict=True)
+    ]
+
+
+def _archived(source: str, look: Look, blocks: list[Block]) -> list[Input]:
+    version = look.version or UNVERSIONED + secrets.token_hex(8)
+    tiles = _tiling(blocks) if blocks else None
+    if not tiles or tiles[-1].offset + tiles[-1].length != look.length:  # A listing may be old.
+        return [Input(source, look.length, version)]
+    offsets = [tile.offset for tile in tiles] if len(tiles) > 1 else [None]
+    return [
+        Input(source, tile.length, version, offset, tile.nodes * (tile.encoding == REPLICATED))
+        for tile, offset in zip(tiles, offsets, strict=True)
+    ]

@@ -1,0 +1,231 @@
+"""Jobs with inputs, outputs and backups, on real agents that all stay up."""
+
+import hashlib
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+from rackbank.agents.jobs.runner.progress import parse_progress
+from rackbank.clients import BadInput, Jobs, Locations
+from tests.name_node import content_of, serving_hdfs
+from tests.real import as_json, eventually, rackbank
+
+pytestmark = pytest.mark.usefixtures("shared_cluster")
+NODES = ["r1n1", "r1n2", "r2n1", "r2n2"]
+DIGEST = ["sh", "-c", 'md5sum <"$RACKBANK_INPUT" | cut -c-32']
+CAT = ["sh", "-c", 'cat "$RACKBANK_INPUT"']
+
+
+def run(*arguments, **options):
+    return rackbank("run", "--class", "batch", *arguments, **options)
+
+
+def noise(length, seed=0):
+    return random.Random(seed).randbytes(length)
+
+
+def digest(content):
+    return hashlib.md5(content).hexdigest()
+
+
+def copies_of(content):
+    files = Path(os.environ["RACKBANK_CLUSTER"]).glob("members/*/cache/files/*")
+    return [path for path in files if not path.suffix and path.read_bytes() == content]
+
+
+def test_each_file_of_a_folder_has_its_tasks_and_keeps_its_name(tmp_path):
+    names = ["a b;$x.txt", "empty", "sub/é.gz"]
+    (tmp_path / "in/sub").mkdir(parents=True)
+    for name, text in zip(names, ["one", "", "two"], strict=True):
+        (tmp_path / "in" / name).write_text(text)
+    script = 'echo "$RACKBANK_TASK|$RACKBANK_SOURCE|${RACKBANK_INPUT##*/}|$(cat "$RACKBANK_INPUT")"'
+    done = run("--input=in", "--tasks=2", "sh", "-c", script, cwd=tmp_path)
+    assert sorted(done.stdout.splitlines()) == [
+        f"{2 * place + each}|{tmp_path}/in/{name}|{Path(name).name}|{text}"
+        for place, (name, text) in enumerate(zip(names, ["one", "", "two"], strict=True))
+        for each in (0, 1)
+    ]
+    gates = Path(os.environ["RACKBANK_CLUSTER"]).glob
+    eventually(lambda: not list(gates("members/*/cache/open/*/*")))
+
+
+def test_a_hot_file_leaves_the_archive_once_and_its_copies_are_located(archive):
+    url = archive.put("hot é", content := noise(5_000_000))
+    script = f"{DIGEST[2]}; sleep 0.3"
+    assert run("--input", url, "--tasks=24", "sh", "-c", script).stdout.split() == 24 * [
+        digest(content)
+    ]
+    assert run("--input", url, "--only=r2n2", *DIGEST).stdout.strip() == digest(content)
+    assert archive.reads == {"hot é": 1}
+    eventually(lambda: len(as_json("locate", url)["blocks"][0]["nodes"]) > 1)
+    assert as_json("locate", url)["blocks"][0]["encoding"] == "cached"
+
+
+def test_tasks_go_to_registered_files_and_read_them_in_place(tmp_path):
+    for node in NODES:
+        (tmp_path / node).write_text(node)
+        Locations().add_blocks(tmp_path / node, name=f"/homes/{node}", node=node)
+    eventually(lambda: len(Locations().get_block_info("/homes")) == 4)
+    done = run("--input=/homes", "sh", "-c", "echo $RACKBANK_NODE $RACKBANK_INPUT")
+    assert sorted(done.stdout.splitlines()) == [f"{node} {tmp_path / node}" for node in NODES]
+    assert run("--input=/homes/r1n1", "--only=r2n1", *CAT).stdout == "r1n1"
+    (tmp_path / "r1n1").write_text("R1N1")
+    assert run("--input=/homes/r1n1", "--only=r2n1", *CAT).stdout == "R1N1"
+    (tmp_path / "r1n2").write_text("r1")
+    done = run("--input=/homes", *CAT, expect=1)
+    assert "1 of 4 tasks failed" in done.stderr
+    assert "its size isn't what was registered" in done.stderr
+
+
+def test_a_registered_file_is_split_by_its_blocks_and_a_gap_is_refused(tmp_path):
+    (tmp_path / "whole").write_text("aaaabbbbcc")
+    Locations().add_blocks(tmp_path / "whole", name="/split/x", block_size=4, node="r1n2")
+    Locations().add_blocks(tmp_path / "whole", name="/gap/x", offset=10, node="r1n2")
+    eventually(lambda: Locations().get_block_info("/gap"))
+    done = run("--input=/split", "sh", "-c", 'echo $RACKBANK_OFFSET $(cat "$RACKBANK_INPUT")')
+    assert sorted(done.stdout.splitlines()) == ["0 aaaa", "4 bbbb", "8 cc"]
+    assert "no live member has a part of" in run("--input=/gap", "true", expect=1).stderr
+
+
+def test_a_file_in_hdfs_is_split_by_its_blocks(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    path, script = "/d/a b+c%é?", 'echo $RACKBANK_OFFSET $(cat "$RACKBANK_INPUT")'
+    with serving_hdfs() as hdfs:
+        done = run("--input", hdfs.url.replace("http", "webhdfs") + path, "sh", "-c", script)
+        assert len(run("--input", f"{hdfs.url}/webhdfs/v1/d", "sh", "-c", "echo").stdout) == 7
+    expected = [f"{at} {content_of(path)[at : at + 100]}" for at in (0, 100, 200)]
+    assert sorted(done.stdout.splitlines()) == expected
+
+
+def test_fsspec_reads_and_writes(tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/x").write_text("hello")
+    flags = f"--input=local://{tmp_path}/in", f"--output=local://{tmp_path}/out"
+    run(*flags, "sh", "-c", 'rev "$RACKBANK_INPUT" >"$RACKBANK_OUTPUT"')
+    assert {p.name: p.read_text().strip() for p in (tmp_path / "out").iterdir()} == {"0": "olleh"}
+
+
+def test_a_copy_is_not_used_after_a_change_that_hides_its_tracks(tmp_path):
+    (path := tmp_path / "x").write_text("old")
+    assert run("--input", path, "--only=r1n1", *CAT).stdout == "old"
+    before = path.stat()
+    path.write_text("new")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    for node in ("r1n2", "r1n1"):
+        assert run("--input", path, "--only", node, *CAT).stdout == "new"
+
+
+def test_a_server_that_tells_of_no_changes_is_read_afresh_by_each_job(archive):
+    archive.has_etags = archive.has_ranges = False
+    for text in ("old", "new"):
+        assert run("--input", archive.put("x", text.encode()), *CAT).stdout == text
+
+
+def test_a_urls_secrets_are_sent_and_never_shown(archive):
+    url, archive.secret = archive.put("x", b"hello"), "Basic YW5uOnNAaA=="
+    assert run("--input", url.replace("//", "//ann:s%40h@") + "?key=k3y", *CAT).stdout == "hello"
+    refused = run("--input", url.replace("//", "//ann:wr0ng@") + "?key=k3y", *CAT, expect=2).stderr
+    assert f"{url}: HTTP 401" in refused
+    assert "wr0ng" not in refused
+    assert "k3y" not in refused + str(eventually(lambda: as_json("locate", "/http")))
+
+
+@pytest.mark.parametrize("reader", ["r1n1", "r2n1"])
+def test_a_corrupt_copy_is_neither_used_nor_passed_on(archive, reader):
+    url = archive.put(reader, content := noise(300_000, reader))
+    run("--input", url, "--only=r1n1", "true")
+    for copy in copies_of(content):
+        copy.chmod(0o644)
+        copy.write_bytes(content[:-1] + b"!")
+    assert run("--input", url, "--only", reader, *DIGEST).stdout.strip() == digest(content)
+
+
+def test_a_missing_or_truncated_input_fails_its_own_task_alone(archive):
+    urls = [archive.put(name, noise(600_000, name)) for name in ("sound", "once", "always")]
+    archive.faults = {"once": ["cut"], "always": ["cut"] * 99}
+    flags = [f"--input={url}" for url in (*urls, urls[0] + "-not")]
+    done = run(*flags, *DIGEST, expect=1)
+    assert sorted(done.stdout.split()) == sorted(
+        digest(archive.files[n]) for n in ("sound", "once")
+    )
+    assert "2 of 4 tasks failed" in done.stderr
+    assert "always: it ended after 300,000 of 600,000 bytes" in done.stderr
+    assert "warning: input" in done.stderr
+    assert "couldn't start: its input " + urls[0] + "-not: HTTP 404" in done.stderr
+
+
+def test_outputs_appear_whole_and_only_of_tasks_that_succeed(tmp_path):
+    script = """case $RACKBANK_TASK in
+        1) echo half >"$RACKBANK_OUTPUT"; exit 3;;
+        2) ;;
+        3) mkdir -p "$RACKBANK_OUTPUT/sub";;
+        *) head -c 3M /dev/zero >"$RACKBANK_OUTPUT";;
+    esac"""
+    flags = "--tasks=11", "--output", (out := tmp_path / "new/out")
+    done = run(*flags, "sh", "-c", script, expect=1, umask=0o077)
+    assert done.stderr.count("it left no file at $RACKBANK_OUTPUT") >= 2
+    written = {path.name: (path.stat().st_size, path.stat().st_mode) for path in out.iterdir()}
+    assert written == {f"{task:02}": (3 << 20, 0o100600) for task in (0, *range(4, 11))}
+
+
+@pytest.mark.parametrize("reports", [True, False])
+def test_a_straggler_is_outrun_and_only_the_winner_is_heard(tmp_path, reports):
+    script = f"""
+        if test $RACKBANK_TASK = 2 && mkdir '{tmp_path}/once' 2>/dev/null; then
+            echo loser; {"echo 1% >$RACKBANK_PROGRESS;" * reports} sleep 100
+        fi
+        echo $RACKBANK_TASK"""
+    done = run("--tasks=4", "--speculate", "sh", "-c", script)
+    assert (sorted(done.stdout.split()), done.stderr) == ([*"0123"], "")
+
+
+def test_progress_alone_is_enough_to_be_backed_up(tmp_path):
+    """The others end only after the backup has, so no time that a task took can tell."""
+    script = f"""cd '{tmp_path}'
+        if test $RACKBANK_TASK != 0; then
+            echo 9/10 >$RACKBANK_PROGRESS; until test -e over; do sleep 0.1; done
+        elif mkdir once 2>/dev/null; then echo 0.01 >$RACKBANK_PROGRESS; sleep 100
+        else touch over; fi"""
+    run("--tasks=3", "--speculate", "--time-limit=40", "sh", "-c", script)
+    assert (tmp_path / "over").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "progress"),
+    [
+        *[(text, 0.4) for text in (b"0.4", b"0,4\r\n", b"40%", b"2/5\n", b"0.1\n0.4\n")],
+        *[(text, None) for text in (b"", b"nan", b"1/0", b"-1", b"40", b"half", b"\xff")],
+    ],
+)
+def test_how_progress_is_written(text, progress):
+    assert parse_progress(text) == progress
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--input=/no/such"], "No such file or directory; if it is only on some nodes' disks"),
+        (["--input="], "an empty name"),
+        (["--input=/dev/null"], "no ordinary file"),
+        (["--input=empty"], "there is no file in"),
+        (["--input=nope://x"], "fsspec knows no nope://"),
+        (["--input=http://"], "no host given"),
+        (["--input=http://[x/y"], "Invalid IPv6 URL"),
+        (["--input=webhdfs://"], "write a name node as"),
+        (["--input=file", "--together"], "doesn't go with --input"),
+        (["--input=file", "--input=file", "--tasks=1000000"], "tasks for all inputs"),
+        (["--output=file/x"], "outputs need a folder"),
+        (["--output=http://127.0.0.1/x"], "can't be written by HTTP"),
+    ],
+)
+def test_what_can_never_work_is_refused_at_once(tmp_path, flags, words):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "file").touch()
+    assert words in run(*flags, "true", expect=2, cwd=tmp_path).stderr
+
+
+def test_an_empty_list_of_inputs_is_not_taken_for_none():
+    with pytest.raises(BadInput, match="empty"):
+        Jobs().submit("batch", ["true"], inputs=[])
