@@ -33,6 +33,8 @@ EASE_MS = 40
 """Up to this much, for a task that will have other chances to run where its input is."""
 WORTH_MS = PRICE_MS + EASE_MS + 10
 """Of any task's start, so that neither of those keeps one waiting."""
+HOP_MS = 10
+"""For each level that a transfer crosses, however short the file."""
 STAY_MS = 1000
 """A running task stays unless another is this much better, plus twice the time that it has run."""
 _COST_MAX = 10**10
@@ -137,7 +139,7 @@ class _Network:
     def _costs(self, tasks: Tasks) -> dict[str, float]:
         """The most that reading the input would take in each place, from its nearest copy."""
         costs = {} if tasks.places else {ROOT: 0.0}
-        rack_ms, core_ms = (1000 * tasks.length / rate for rate in self._terms[:2])
+        rack_ms, core_ms = (HOP_MS + 1000 * tasks.length / rate for rate in self._terms[:2])
         for name in tasks.places:
             site, costs[name] = self._sites[name], 0.0
             cost_ms = rack_ms * (1 + site.price)

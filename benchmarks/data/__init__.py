@@ -1,0 +1,1 @@
+"""Work near its data, each method beside its baseline."""

@@ -1,0 +1,48 @@
+"""Backups by LATE, by Hadoop's original rule, and none.
+
+The LATE paper's experiment: of 100 nodes, which differ up to 2.5 times, 8 are far slower. A job
+has one wave of tasks and a part of another. Those that don't report progress are also tried.
+"""
+
+import random
+import statistics
+
+from benchmarks.data.common import Bench, draw_bars
+from benchmarks.simulated.common import in_parallel, print_header, print_row
+from rackbank.scheduling.methods import Methods
+from rackbank.sims.rivals.methods import behind_the_mean
+from tests.simulated import racks
+
+RULES = {"none": None, "Hadoop": Methods(choose_backups=behind_the_mean), "LATE": Methods()}
+SEEDS, TASK_S, SLOTS = range(6), 30, 2
+SCENES = {"stragglers": (2.5, 8), "unlike nodes": (2.5, 0), "like nodes": (1, 0)}
+TASK_COUNTS = (180, 400)
+
+
+def run(scene, tasks, rule, seed):
+    (spread, stragglers), rng = SCENES[scene], random.Random(seed)
+    bench = Bench(racks(5, 20), cpus=SLOTS, methods=RULES[rule] or Methods(), seed=seed)
+    bench.slowdown = {name: rng.uniform(1, spread) for name in bench.hosts}
+    bench.slowdown |= dict.fromkeys(rng.sample([*bench.hosts], stragglers), 10)
+    bench.seconds_of = lambda command: TASK_S * rng.uniform(0.9, 1.1)
+    timed = bench.plan(0, TASK_S, tasks=tasks, speculate=rule != "none")
+    bench.finish_all()
+    return timed.seconds, len(bench.starts) - tasks
+
+
+def compare():
+    print_header("nodes", "tasks", *RULES, "Hadoop ÷ LATE", "backups: Hadoop", "LATE")
+    panels = {}
+    for scene in SCENES:
+        for tasks in TASK_COUNTS:
+            means = {}
+            for rule in RULES:
+                results = in_parallel(run, [(scene, tasks, rule, seed) for seed in SEEDS])
+                means[rule] = [*map(statistics.mean, zip(*results, strict=True))]
+                panel = panels.setdefault(f"a job's seconds, with {scene}", {})
+                panel[f"{rule}, {tasks} tasks"] = means[rule][0]
+            gain = means["Hadoop"][0] / means["LATE"][0]
+            seconds = (f"{means[rule][0]:.1f} s" for rule in RULES)
+            backups = (f"{means[rule][1]:.0f}" for rule in ("Hadoop", "LATE"))
+            print_row(scene, tasks, *seconds, f"{gain:.2f}", *backups)
+    draw_bars("stragglers", panels, "LATE")
