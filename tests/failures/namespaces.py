@@ -28,6 +28,8 @@ def _run(*command, script=None):
 
 
 class Namespaces:
+    policy, flags = EXAMPLE_POLICY, ("--cpus=0.03",)
+
     def __init__(self, path, locations, cleanup):
         """`locations` is by member. Whatever is made is undone by the `ExitStack`."""
         self._path, self.locations = path, locations
@@ -35,12 +37,14 @@ class Namespaces:
         self.ips = {name: f"10.200.0.{place}" for place, name in enumerate(locations, 1)}
         self._agents = {}
         seeds = list(self.ips.values())[:3]
-        self.folder = create_cluster_folder(path / "cluster", EXAMPLE_POLICY, seeds, 0.5)
-        for name in ("router", *locations):
+        self.folder = create_cluster_folder(path / "cluster", self.policy, seeds, 0.5)
+        routers = dict.fromkeys(["router", *map(self._router_of, locations)])
+        for name in (*routers, *locations):
             _run("ip", "netns", "add", self._namespace(name))
             cleanup.callback(_run, "ip", "netns", "delete", self._namespace(name))
         cleanup.callback(self._stop_all)
-        _run(*self._inside("router"), "sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward")
+        for name in routers:
+            _run(*self._inside(name), "sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward")
         for place, name in enumerate(locations):
             self._wire(name, f"to{place}")
 
@@ -50,7 +54,7 @@ class Namespaces:
             batch = names[first : first + os.cpu_count()]
             for name in batch:
                 flags = [f"--cluster={self.folder.path}", f"--state={self._path / name}"]
-                flags += [f"--name={name}", f"--location={self.locations[name]}", "--cpus=0.03"]
+                flags += [f"--name={name}", f"--location={self.locations[name]}", *self.flags]
                 with (self._path / f"{name}.log").open("a") as log:
                     command = [*self._inside(name), *COMMAND, "agent", *flags]
                     self._agents[name] = subprocess.Popen(command, stderr=log)
@@ -126,8 +130,14 @@ class Namespaces:
             link set lo up
             link set eth0 up
             route add default via {GATEWAY}"""
-        for where, script in (("router", at_router), (name, at_host)):
-            _run("ip", "-netns", self._namespace(where), "-batch", "-", script=script + "\n")
+        self._configure(self._router_of(name), at_router)
+        self._configure(name, at_host)
+
+    def _router_of(self, name):
+        return "router"
+
+    def _configure(self, where, script):
+        _run("ip", "-netns", self._namespace(where), "-batch", "-", script=script + "\n")
 
     def _stop_all(self):
         self.kill(*self._agents)
@@ -137,3 +147,36 @@ class Namespaces:
             if home := Home.find(label_of(cluster_id, name), record.work if record else {}):
                 home.destroy()
         shutil.rmtree(socket_folders(self.folder.path)[0], ignore_errors=True)
+
+
+class Racks(Namespaces):
+    """Each rack has a router of its own, with an uplink of so many bits a second each way."""
+
+    policy = "[classes.batch]\n[jobs]\nenabled = true\nroot = true\n"
+    flags = ("--cpus=1", "--no-adopt")
+
+    def __init__(self, path, locations, cleanup, uplink):
+        super().__init__(path, locations, cleanup)
+        shaping = f"root tbf rate {uplink:.0f} burst 64k latency 50ms".split()
+        for number, rack in enumerate(dict.fromkeys(map(self._router_of, locations))):
+            top, low, port = f"10.201.{number}.1", f"10.201.{number}.2", f"down{number}"
+            routes = "".join(
+                f"\nroute add {ip} via {low}"
+                for name, ip in self.ips.items()
+                if self._router_of(name) == rack
+            )
+            at_top = f"""
+                link add {port} type veth peer name up0 netns {self._namespace(rack)}
+                address add {top} peer {low} dev {port}
+                link set {port} up"""
+            at_rack = f"""
+                address add {low} peer {top} dev up0
+                link set up0 up
+                route add default via {top}"""
+            self._configure("router", at_top + routes)
+            self._configure(rack, at_rack)
+            for where, device in (("router", port), (rack, "up0")):
+                _run(*self._inside(where), "tc", "qdisc", "add", "dev", device, *shaping)
+
+    def _router_of(self, name):
+        return "rack" + self.locations[name].replace("/", "-")
