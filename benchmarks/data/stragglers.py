@@ -1,7 +1,7 @@
 """Backups by LATE, by Hadoop's original rule, and none.
 
 The LATE paper's experiment: of 100 nodes, which differ up to 2.5 times, 8 are far slower. A job
-has one wave of tasks and a part of another. Those that don't report progress are also tried.
+fills half of the slots, most of them, or all twice over.
 """
 
 import random
@@ -14,9 +14,9 @@ from rackbank.sims.rivals.methods import behind_the_mean
 from tests.simulated import racks
 
 RULES = {"none": None, "Hadoop": Methods(choose_backups=behind_the_mean), "LATE": Methods()}
-SEEDS, TASK_S, SLOTS = range(6), 30, 2
+SEEDS, TASK_S, SLOTS = range(6), 15, 2
 SCENES = {"stragglers": (2.5, 8), "unlike nodes": (2.5, 0), "like nodes": (1, 0)}
-TASK_COUNTS = (180, 400)
+TASK_COUNTS = (100, 180, 400)
 
 
 def run(scene, tasks, rule, seed):

@@ -10,7 +10,7 @@ from rackbank.scheduling.node.shift import Ended, Order
 from rackbank.scheduling.tenancy import Slot
 
 BACKUPS_PER_TASK_MAX = 2
-"""One after the other, should the first fail."""
+"""The second is for when the first fails, or straggles too."""
 _FINISHED_MAX = 1000
 
 
@@ -35,7 +35,7 @@ class Backups:
 
     def extra_attempts(self) -> Counter[int]:
         """By task: its backups, running or wanted."""
-        return Counter([*self.wanted, *(t for t, runs in self._runs.items() if len(runs) > 1)])
+        return Counter(self.wanted) + Counter({t: len(runs) - 1 for t, runs in self._runs.items()})
 
     def began(self, slot: Slot, order: Order) -> None:
         self._runs.setdefault(order.task, {})[order.attempt] = _Run(slot, self._context.now)
@@ -85,7 +85,7 @@ class Backups:
         now, running, work = self._context.now, [], dict(self._work)
         usual_s = sum(self._finished_s) / len(self._finished_s) if self._finished_s else 0.0
         for task, runs in self._runs.items():
-            is_open = len(runs) == 1 and self._made[task] < BACKUPS_PER_TASK_MAX
+            is_open = self._made[task] < BACKUPS_PER_TASK_MAX
             for attempt, (slot, began_at) in runs.items():
                 node, elapsed_s, progress = (
                     slot.lease.node,

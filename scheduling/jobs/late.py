@@ -1,5 +1,6 @@
 """Which tasks to back up: the Longest Approximate Time to End (Zaharia et al., OSDI 2008)."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from statistics import median_high
 from typing import NamedTuple
@@ -54,21 +55,26 @@ def longest_time_to_end(race: Race) -> Advice:
     if not rates:
         return Advice()
     usual_s, slow_rate = 1 / median_high(rates), _percentile(rates, SLOW_TASK)
-    backup_s, left_s = 1 / _percentile(rates, 1 - SLOW_TASK), {}
-    for each in race.running:
+    backup_s = 1 / _percentile(rates, 1 - SLOW_TASK)
+
+    def time_left(each: Attempt) -> float:
+        """0 for one that needs no backup."""
         if not each.may_be_backed_up or each.elapsed_s < RUN_S_MIN:
-            continue
-        if each.progress:
-            rate = each.progress / each.elapsed_s
-            # A backup starts from nothing, so it can't win against one that is nearly done.
-            least_left_s = (1 - each.progress) / each.progress * (each.elapsed_s - REPORT_AGE_S)
-            if rate <= slow_rate and least_left_s > backup_s:
-                left_s[each.task] = (1 - each.progress) / rate
-        elif each.elapsed_s > OVERDUE * usual_s and 1 / each.elapsed_s <= slow_rate:
-            left_s[each.task] = each.elapsed_s  # Stragglers' times have a long tail.
+            return 0.0
+        if not each.progress:
+            is_slow = each.elapsed_s > OVERDUE * usual_s and 1 / each.elapsed_s <= slow_rate
+            return each.elapsed_s if is_slow else 0.0  # Stragglers' times have a long tail.
+        rate = each.progress / each.elapsed_s
+        # A backup starts from nothing, so it can't win against one that is nearly done.
+        least_left_s = (1 - each.progress) / each.progress * (each.elapsed_s - REPORT_AGE_S)
+        return (1 - each.progress) / rate if rate <= slow_rate and least_left_s > backup_s else 0.0
+
+    left_s: dict[int, float] = {}
+    for each in race.running:
+        left_s[each.task] = min(time_left(each), left_s.get(each.task, math.inf))
     allowed = max(1, int(CAP * race.slots)) - race.backups
-    tasks = sorted(left_s, key=lambda task: -left_s[task])[: max(0, allowed)]
-    return Advice(tasks, _slow_nodes(race.speeds))
+    tasks = sorted(filter(left_s.__getitem__, left_s), key=lambda task: -left_s[task])
+    return Advice(tasks[: max(0, allowed)], _slow_nodes(race.speeds))
 
 
 def _slow_nodes(speeds: Mapping[str, float]) -> list[str]:

@@ -4,10 +4,13 @@
     python -m tests.failures.job_schedules 1 --first 42   # replays one, and tells its story
 
 No node is ever overbooked. Once the faults stop, every job whose id was given must finish, with one
-counted result for each task, and with every result that a user had already been shown.
+counted result for each task, and with every result that a user had already been shown. Some jobs
+have inputs, outputs or backups. Every output that counts is written, and no cache keeps a pin.
 """
 
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 
 from rackbank.hierarchy.wire.local import Result
 from rackbank.scheduling.jobs import journal
@@ -26,14 +29,18 @@ class JobSchedule(Schedule):
 
     def build(self, layout, **options):
         self.jobs, self.cancelled, self.shown = {}, set(), {}
-        cluster = JobCluster(layout, cpus=2, **options)
+        placement = self._rng.choice(["Q", "QF", "QP", "QFP", "greedy"])
+        self.policy_end += f'placement = "{placement}"\n'
+        cluster = JobCluster(layout, cpus=2, jobs=f'placement = "{placement}"', **options)
         rng = cluster.world.rng("failing tasks")
         cluster.code_of = lambda start: int(rng.random() < 0.03)
+        cluster.slowdown = {rng.choice(sorted(cluster.hosts)): 4}
         return cluster
 
     def faults(self):
         jobs = [self.submit] * 5 + [self.kill_master] * 3 + [self.crash, self.watch] * 2
-        return [*super().faults(), *jobs, self.cancel, self.linger, self.linger]
+        data = [self.stall, self.corrupt]
+        return [*super().faults(), *jobs, *data, self.cancel, self.linger, self.linger]
 
     def run(self):
         for _ in range(2):
@@ -50,6 +57,8 @@ class JobSchedule(Schedule):
             (3, 6) if together else rng.choice([(1, 20), (30, 3), (60, 1), (400, 0.05)])
         )
         plan = Plan("sleep", wanted, command(seconds), tasks, retries=rng.choice([0, 2]))
+        if not together and tasks < 100 and rng.random() < 0.6:
+            plan = self._with_data(plan)
 
         def answered(reply):
             if isinstance(reply, Result):
@@ -60,6 +69,25 @@ class JobSchedule(Schedule):
 
         self.cluster.schedulers.ask(name, local.Submit(plan), answered)
         return f"{tasks} tasks of {seconds} s through {name}: {wanted}"
+
+    def _with_data(self, plan):
+        rng, cluster = self._rng, self.cluster
+        count, folder = rng.choice([1, min(10, plan.tasks)]), f"/{rng.getrandbits(32)}"
+        homes = [" ".join(rng.sample(sorted(cluster.hosts), 2)) for _ in range(count)]
+        inputs = rng.choice([(), cluster.archived(count), cluster.registered(homes, folder=folder)])
+        task = plan.command._replace(is_watched=rng.random() < 0.5)
+        return replace(
+            plan, command=task, inputs=inputs, output=rng.choice([None, f"/out{folder}"])
+        )
+
+    def stall(self, _):
+        self.cluster.storage.stalls_until = self.cluster.now + self._rng.uniform(1, 20)
+        return "the archive"
+
+    def corrupt(self, name):
+        for cached in self.cluster.storage.rigs[name].cache.values():
+            cached.is_corrupt = True
+        return f"the cache of {name}"
 
     def kill_master(self, name):
         posts = self.cluster.posts.items()
@@ -111,6 +139,8 @@ class JobSchedule(Schedule):
             self._check_job(job, plan)
         # Jobs whose submitters heard nothing may run too.
         cluster.seconds_until(lambda: not cluster.leases(), FINISHING_S)
+        for cache in (post.scheduler.depot.cache for post in cluster.posts.values()):
+            cluster.seconds_until(partial(cache.make_room, cache.size, (), may_evict_wanted=True))
 
     def _check_job(self, job, plan):
         cluster = self.cluster
@@ -127,6 +157,8 @@ class JobSchedule(Schedule):
         printed = Counter(i[:2] for i in items if isinstance(i, journal.Printed))
         for each in results:
             assert not each.succeeded or printed[each[:2]] == 1, "output is lost or repeated"
+            target = f"{plan.output}/{each.task:0{len(str(plan.tasks - 1))}}"
+            assert not (plan.output and each.succeeded) or target in cluster.storage.archive
         final = cluster.request(local.Follow(job, 0))["data"]
         assert all(final.startswith(data) for data in self.shown.get(job, ())), "a result changed"
 

@@ -74,3 +74,9 @@ def test_no_backup_goes_to_a_slow_node():
     assert cluster.finish(job)["succeeded"] == 24
     assert {start.node for start in cluster.starts[24:]}.isdisjoint(cluster.slowdown)
     assert cluster.starts[24:]
+
+
+@pytest.mark.parametrize(("progress", "tasks"), [(0.01, [1]), (0.2, [])])
+def test_a_task_gets_a_second_backup_only_if_the_first_straggles_too(progress, tasks):
+    both = Attempt(1, "a", 100, 0.1), Attempt(1, "b", 10, progress)
+    assert longest_time_to_end(race(*both, slots=20, backups=1)).tasks == tasks
