@@ -172,10 +172,10 @@ class Placer:
             may_preempt = context.policy.jobs.placement in PREEMPTIVE
             is_waiting = wants.is_holding_out or (may_preempt and is_shut_out)
             wants.waited_s = max(0.0, wants.waited_s + (elapsed_s if is_waiting else -elapsed_s))
-            wants.is_holding_out = False
             if self._is_known(request) and not request.objection:
                 ready[request], shortage = self._sort(request, wants, max(most, 1), method)
                 shortages.append(shortage)
+            wants.is_holding_out = False
         self._planner.plan(shortages)
         return ready
 
@@ -184,7 +184,7 @@ class Placer:
     ) -> tuple[list[Tasks], Shortage]:
         now, parts = self._context.now, self._pool.owned.get(request.owner, {})
         leased = Counter(part.lease.input for part in parts.values())
-        ready, missing, hot, staging = [], [], [], 0
+        ready, missing, hot, spreading, staging = [], [], [], [], 0
         may_run_on = functools.cache(placing.might_run_on(self._pool, request))
         slight = int(SLIGHT_S * self._context.policy.jobs.core_rate / 8)
         for number, want in itertools.islice(wants.by_input.items(), most + len(leased)):
@@ -198,15 +198,19 @@ class Placer:
                 ready.append(Tasks(number, waiting, length, places))
                 is_hot = waiting > HOT_TASKS_PER_COPY * (len(places) + len(file.coming))
                 # Each copy feeds one more at a time.
-                if is_hot and len(file.coming) < len(places) and not is_resting:
-                    hot += [file] * (method != "random")
+                can_spread = len(file.coming) < len(places) and not is_resting
+                if is_hot and can_spread and method != "random":
+                    hot.append(file)
+                if file.coming:
+                    spreading.append(file)
             else:
                 staging += 1
                 missing += [] if file.coming else [file]
         request.ready, request.staging = sum(tasks.number for tasks in ready), staging
         has_room = staging and placing.fits_anywhere(self._pool, request.ask.need.size)
         is_starved = bool(has_room and request.ask.more and not ready)
-        return ready, Shortage(request, wants, missing, hot, is_starved)
+        files = missing, hot, spreading
+        return ready, Shortage(request, wants, *files, is_starved, wants.is_holding_out)
 
     def _adopt(self, solution: Solution) -> None:
         self._plans = {}

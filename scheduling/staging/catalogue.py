@@ -33,6 +33,7 @@ class File:
     """By node, until when that is believed."""
     resting_until: float = -math.inf
     """After it couldn't be staged. Meanwhile tasks try for themselves, and so learn why."""
+    hurried_at: float = -math.inf
 
 
 class Catalogue:

@@ -6,7 +6,7 @@ and each further copy of a hot one, goes to the cache where that is lowest.
 
 import random
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from rackbank.scheduling import prices
@@ -37,8 +37,13 @@ class Shortage(NamedTuple):
     wants: Wants
     missing: list[File]
     hot: list[File]
+    """Those that should have another copy."""
+    spreading: list[File]
+    """Those of which further copies are on their way."""
     is_starved: bool
     """Whether there is room for a task of it, and none can start."""
+    leaves_room_idle: bool
+    """Whether it has passed up free slots, which are then waiting for its copies."""
 
 
 class Planner:
@@ -53,7 +58,10 @@ class Planner:
         """Jobs take turns at the archive, the starved first, each with its most wanted file."""
         catalogue, self._popularity = self._catalogue, None
         if any(each.is_starved for each in shortages):
-            self._hurry()
+            self._hurry_the_archive()
+        for each in shortages:
+            for file in each.spreading if each.leaves_room_idle else ():
+                self._hurry(file, file.coming)
         queues = [
             (each, sorted(each.missing, key=lambda file: -file.popularity))
             for each in sorted(shortages, key=lambda s: (not s.is_starved, s.wants.staged_at))
@@ -67,14 +75,22 @@ class Planner:
         hot = [(file, each) for each in shortages for file in each.hot]
         hot.sort(key=lambda each: -each[0].popularity / (1 + len(each[0].copies)))
         for file, each in hot[:COPIES_PER_PASS]:
-            self._send(each, file, prices.REPLICATION_BID, from_archive=False)
+            bid = prices.URGENT if each.leaves_room_idle else prices.REPLICATION_BID
+            self._send(each, file, bid, from_archive=False)
 
-    def _hurry(self) -> None:
+    def _hurry_the_archive(self) -> None:
         """Even others' reads, as those hold the archive's turns."""
         for key, (name, _) in self._catalogue.archive_reads.items():
-            if (file := self._catalogue.files.get(key)) and (node := self._pool.nodes.get(name)):
-                stage = data.Stage(file.input, file.reader, prices.URGENT)
-                self._context.send(node.stock.card.address, stage)
+            if file := self._catalogue.files.get(key):
+                self._hurry(file, [name])
+
+    def _hurry(self, file: File, names: Iterable[str]) -> None:
+        """Once a beat, as the word may be lost."""
+        context = self._context
+        if context.now - file.hurried_at >= context.beat_s:
+            file.hurried_at, stage = context.now, data.Stage(file.input, file.reader, prices.URGENT)
+            for node in filter(None, map(self._pool.nodes.get, names)):
+                context.send(node.stock.card.address, stage)
 
     def _send(self, shortage: Shortage, file: File, bid: float, *, from_archive: bool) -> None:
         request, wants = shortage.request, shortage.wants

@@ -24,6 +24,12 @@ def test_jobs_become_load_and_finish_although_the_root_dies():
     assert usage == pytest.approx({"web": 0, "batch": 36, "research": 12}, abs=2)
 
 
+def test_a_hot_file_spreads_at_once_to_nodes_that_idle_for_want_of_it():
+    scan, hot = as_json("sim", "locality")["jobs"]
+    assert (scan["state"], hot["state"]) == ("succeeded", "succeeded")
+    assert scan["finished"] - scan["started"] < 20, "the slow node's tasks take 40 s"
+
+
 def test_preemption_and_refusals_are_played(tmp_path):
     jobs = [("b", 0, "tasks = 2"), ("a", 5, ""), ("a", 5, "cpus = 3")]
     tables = (f'[[submit]]\nclass = "{c}"\nat = {at}\nseconds = 99\n{key}\n' for c, at, key in jobs)
