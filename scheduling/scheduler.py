@@ -148,7 +148,7 @@ class Scheduler:
         elif isinstance(message, data.Stage):
             self.depot.fetcher.on_stage(message)
         elif isinstance(message, data.Interest):
-            self.depot.fetcher.on_interest(message)
+            self.depot.on_interest(message)
         elif isinstance(message, leases.Guidance):
             self.ledger.set_pace(message.pace_s)
             if message.relist:

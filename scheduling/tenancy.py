@@ -20,7 +20,7 @@ from rackbank.scheduling.wire.links import ToOwner
 
 RENEWALS_PER_TIMEOUT = 5
 AVOID_BEATS = 30
-"""How long a node that couldn't start a lease is passed over."""
+"""How long a node that couldn't start a lease or a task is passed over."""
 _REMEMBERED_MAX = 20_000
 
 
@@ -96,6 +96,11 @@ class Tenancy:
             self._unwelcome = nodes
             self._context.soon(self._send_ask)
 
+    def shun(self, node: str, fault: str) -> None:
+        self._avoid[node] = self._context.now + AVOID_BEATS * self._context.beat_s
+        self.trouble = f"node {node} {fault}"
+        self._context.soon(self._send_ask)
+
     def order(
         self,
         slot: Slot,
@@ -167,11 +172,7 @@ class Tenancy:
         else:
             self._drop(slot)
             if not slot.has_spoken and not self.is_adopting:
-                self._avoid[slot.lease.node] = (
-                    self._context.now + AVOID_BEATS * self._context.beat_s
-                )
-                self.trouble = f"node {slot.lease.node} couldn't start a lease: {message.reason}"
-                self._context.soon(self._send_ask)
+                self.shun(slot.lease.node, f"couldn't start a lease: {message.reason}")
             self._tenant.on_lost(slot, message.outcome, message.reason)
         self._end_adoption()
 

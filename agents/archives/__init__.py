@@ -31,8 +31,8 @@ class Archive(Protocol):
     def look(self, source: str) -> Look:
         """It fails unless the caller may read the file."""
 
-    def files(self, source: str) -> Iterable[tuple[str, Look]]:
-        """A file, or each beneath a folder."""
+    def files(self, source: str) -> Iterable[tuple[str, Look | Refusal]]:
+        """A file, or each beneath a folder, with any there that can't be looked into."""
 
     def read(self, source: str, start: int, length: int) -> Iterator[bytes]:
         """It may end early."""
@@ -85,7 +85,9 @@ class _Readable(Protocol):
 
 
 def pieces_of(file: _Readable, length: int) -> Iterator[bytes]:
-    while length and (piece := file.read(min(length, PIECE_BYTES))):
+    """Each as soon as it has come, so that a slow source isn't taken for a silent one."""
+    read = getattr(file, "read1", file.read)
+    while length and (piece := read(min(length, PIECE_BYTES))):
         length -= len(piece)
         yield piece
 

@@ -3,9 +3,10 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
-from rackbank.agents.archives import Look, Refusal, pieces_of
+from rackbank.agents.archives import Look, Refusal, as_refusals, pieces_of
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "modify")
 
@@ -39,21 +40,27 @@ class Others:
             system.cat_file(path, 0, 1)  # Those who may list a file may not all read it.
         return look
 
-    def files(self, source: str) -> Iterator[tuple[str, Look]]:
+    def files(self, source: str) -> Iterator[tuple[str, Look | Refusal]]:
         system, top = self._open(source)
         if system.info(top)["type"] != "directory":
             yield source, self.look(source)
             return
         for path in system.find(top):
             # Asked one by one, as a listing may word a version otherwise.
-            beneath = path.removeprefix(top.rstrip("/"))
-            yield source.rstrip("/") + beneath, _look_of(self._fresh_details(system, path))
+            file = source.rstrip("/") + path.removeprefix(top.rstrip("/"))
+            try:
+                with as_refusals(), contextlib.suppress(FileNotFoundError):
+                    if (details := self._fresh_details(system, path))["type"] == "file":
+                        yield file, _look_of(details)
+            except Refusal as refusal:
+                yield file, refusal
 
     def read(self, source: str, start: int, length: int) -> Iterator[bytes]:
         system, path = self._open(source)
         with system.open(path, "rb") as file:
             file.seek(start)
-            yield from pieces_of(file, length)
+            # Its files have a `read1` in name only.
+            yield from pieces_of(SimpleNamespace(read=file.read), length)
 
     def write(self, target: str, pieces: Iterable[bytes]) -> None:
         system, path = self._open(target)

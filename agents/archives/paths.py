@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from rackbank.agents.archives import Look, Refusal, pieces_of
+from rackbank.agents.archives import Look, Refusal, as_refusals, pieces_of
 
 
 def open_regular(path: str) -> BinaryIO:
@@ -24,24 +24,32 @@ def _look_of(status: os.stat_result) -> Look:
     return Look(status.st_size, version, f"{version}:{status.st_ctime_ns}:{status.st_ino}")
 
 
+def _entries_of(folder: str) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        return list(entries)
+
+
 class Paths:
     def look(self, source: str) -> Look:
         with open_regular(source) as file:  # NFS checks a file afresh only when it is opened.
             return _look_of(os.fstat(file.fileno()))
 
-    def files(self, source: str) -> Iterator[tuple[str, Look]]:
+    def files(self, source: str) -> Iterator[tuple[str, Look | Refusal]]:
         """Links to folders beneath aren't followed."""
         if not Path(source).is_dir():
             yield source, self.look(source)
             return
-        pending = [source]
+        pending = _entries_of(source)
         while pending:
-            with os.scandir(pending.pop()) as entries:
-                for entry in entries:
+            entry = pending.pop()
+            try:
+                with as_refusals():
                     if entry.is_dir(follow_symlinks=False):
-                        pending.append(entry.path)
+                        pending += _entries_of(entry.path)
                     elif entry.is_file():
                         yield entry.path, _look_of(entry.stat())
+            except Refusal as refusal:
+                yield entry.path, refusal
 
     def read(self, source: str, start: int, length: int) -> Iterator[bytes]:
         with open_regular(source) as file:

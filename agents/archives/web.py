@@ -16,9 +16,23 @@ from rackbank.agents.storage.webhdfs import web_opener
 _PASSING_STATUSES = (408, 425, 429)
 
 
+class _Identity(urllib.request.BaseHandler):
+    """Goes along with a redirect only within its own origin."""
+
+    def __init__(self, origin: str, authorization: str) -> None:
+        self._origin, self._authorization = origin, authorization
+
+    def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
+        if f"{request.full_url}/".startswith(self._origin):
+            request.add_unredirected_header("Authorization", self._authorization)
+        return request
+
+    https_request = http_request
+
+
 def open_url(url: str, patience_s: float, span: str = "") -> HTTPResponse:
     """`span` is a range of bytes, as HTTP writes it."""
-    parts = urlsplit(url)
+    parts, opener = urlsplit(url), web_opener()
     identity, _, host = parts.netloc.rpartition("@")
     path, query = (quote(each, safe=string.punctuation) for each in (parts.path, parts.query))
     request = urllib.request.Request(parts._replace(netloc=host, path=path, query=query).geturl())
@@ -26,9 +40,9 @@ def open_url(url: str, patience_s: float, span: str = "") -> HTTPResponse:
         request.add_header("Range", f"bytes={span}")
     if identity:
         secret = base64.b64encode(unquote(identity).encode()).decode()
-        request.add_unredirected_header("Authorization", f"Basic {secret}")
+        opener.add_handler(_Identity(f"{parts.scheme}://{host}/", f"Basic {secret}"))
     try:
-        response: HTTPResponse = web_opener().open(request, timeout=patience_s)
+        response: HTTPResponse = opener.open(request, timeout=patience_s)
     except urllib.error.HTTPError as error:
         error.close()
         if span and error.code == 416:  # An empty file has no first byte.

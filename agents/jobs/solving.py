@@ -53,7 +53,7 @@ class Solver:
                 try:
                     await self._keep_a_process()
                 except BROKEN as error:
-                    why = f"the solver's process failed: {error or 'it ended'}"
+                    why = f"the solver's process failed: {str(error) or 'it ended'}"
             if why and self._next:
                 self._answer(why)
 

@@ -46,7 +46,9 @@ def source_of(given: Argument) -> str:
     if not (found := re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", text)):
         if not text:
             raise BadInput("an empty name is no path or URL; check the variable that it came from")
-        return normal_path(str(Path(text).absolute()))
+        above, dots, rest = f"{Path(text).absolute()}/".rpartition("/../")
+        # A link's ".." is not the folder that the link is in.
+        return normal_path(f"{os.path.realpath(above + dots)}/{rest}" if dots else rest)
     scheme, rest = found[1].lower(), text[found.end() :]
     if scheme == "file":
         return normal_path(unquote(rest.removeprefix("localhost")))
@@ -83,6 +85,13 @@ def _output_of(given: Argument, *, unchecked: bool) -> str:
     if is_url(target):
         if is_hdfs(target) or target.startswith(("http://", "https://")):
             raise BadInput("outputs can't be written by HTTP; give a path, or such as s3://bucket")
+        if target.startswith("memory://"):
+            raise BadInput("memory:// would lose every output; give a path, or such as s3://bucket")
+        try:
+            if not unchecked:
+                archive_of(target, PATIENCE_S)
+        except Refusal as refusal:
+            raise BadInput(f"outputs can't be written there: {refusal}") from None
     elif not unchecked:
         nearest = next(p for p in (Path(target), *Path(target).parents) if os.path.lexists(p))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
@@ -95,25 +104,26 @@ class _Resolver:
         self._folder, self._locations = folder, Locations(folder)
         self._answers: dict[str, BlockIndex] = {}
         self._siblings = Counter[str]()
+        self._faults: list[str] = []
+        self._unseen_count = 0
         self.warnings: list[str] = []
 
     def resolve(self, given: Iterable[Argument], *, unchecked: bool) -> list[Input]:
         """One that can't be read here fails its own tasks alone, as long as another can be."""
-        sources, inputs, faults = [*map(source_of, given)], list[Input](), []
+        sources, inputs, faults = [*map(source_of, given)], list[Input](), self._faults
         self._siblings.update(posixpath.dirname(located_as(source)) for source in sources)
         for source in sources:
             try:
                 inputs += itertools.islice(self._inputs_at(source), INPUTS_MAX + 1)
             except Refusal as refusal:
-                inputs.append(Input(source))
-                faults.append(f"input {Input(source).shown}: {refusal}")
+                inputs.append(self._unseen(source, refusal))
             if len(inputs) > INPUTS_MAX:
                 raise BadInput(f"a job has up to {INPUTS_MAX:,} inputs; split it into several")
-        if len(faults) == len(sources) and not unchecked:
-            raise BadInput(
-                f"{faults[0]}; if it is only on some nodes' disks, run `rackbank blocks add` "
-                "there; if only the nodes reach it, say so with --unchecked"
-            )
+        if inputs and self._unseen_count == len(inputs) and not unchecked:
+            remedy = "if only the nodes reach it, say so with --unchecked"
+            if not (is_url(sources[0]) or os.path.lexists(sources[0])):
+                remedy = f"if it is only on some nodes' disks, run `rackbank blocks add`; {remedy}"
+            raise BadInput(f"{faults[0]}; {remedy}")
         if not inputs:
             raise BadInput(f"there is no file in {listed([Input(s).shown for s in sources])}")
         if len(msgpack.packb(inputs)) > INPUTS_BYTES_MAX:
@@ -122,6 +132,12 @@ class _Resolver:
         self.warnings += [] if unchecked else faults
         self._warn_of_the_dead(inputs)
         return inputs
+
+    def _unseen(self, source: str, refusal: Refusal) -> Input:
+        """Its server may turn out to tell of no changes, so it mustn't share another job's copy."""
+        self._unseen_count += 1
+        self._faults.append(f"input {Input(source).shown}: {refusal}")
+        return Input(source, version=_only_once() if is_url(source) else "")
 
     def _inputs_at(self, source: str) -> Iterator[Input]:
         storage = None if is_url(source) else self._stated_storage(source)
@@ -139,13 +155,21 @@ class _Resolver:
             with as_refusals():
                 files = archive_of(source, PATIENCE_S).files(source)
                 looks = dict(itertools.islice(files, INPUTS_MAX + 1))
-        except Refusal:
+        except Refusal as refusal:
             if not inputs:
                 raise
+            if os.path.isdir(source):  # noqa: PTH112  # Path's raises for one that is forbidden.
+                self._faults.append(f"only the registered files in {source} are read: {refusal}")
             looks = {}
         stored = self._stored_at(source, storage) if looks else {}
         for file, look in looks.items():
-            if file not in registered:
+            if not is_url(file) and file.encode(errors="replace").decode() != file:
+                raise BadInput(f"{quoted(file)} isn't named in UTF-8; rename it")
+            if file in registered:
+                continue
+            if isinstance(look, Refusal):
+                inputs.append(self._unseen(source_of(file), look))
+            else:
                 blocks = stored.get(split_url(file)[1] if is_hdfs(file) else file, [])
                 inputs += _archived(source_of(file), look, blocks)
         for each in sorted(inputs, key=lambda each: (each.source, each.offset or 0)):
@@ -228,8 +252,12 @@ def _registered(blocks: list[Block]) -> list[Input]:
     ]
 
 
+def _only_once() -> str:
+    return UNVERSIONED + secrets.token_hex(8)
+
+
 def _archived(source: str, look: Look, blocks: list[Block]) -> list[Input]:
-    version = look.version or UNVERSIONED + secrets.token_hex(8)
+    version = look.version or _only_once()
     tiles = _tiling(blocks) if blocks else None
     if not tiles or tiles[-1].offset + tiles[-1].length != look.length:  # A listing may be old.
         return [Input(source, look.length, version)]

@@ -104,4 +104,5 @@ class Backups:
 
 
 def _progress_of(attempt: int, slot: Slot) -> float | None:
-    return slot.pulse.progress if slot.pulse and slot.pulse.attempt == attempt else None
+    """Rounded, as a task may say anything, and rates are divided by."""
+    return round(slot.pulse.progress, 9) if slot.pulse and slot.pulse.attempt == attempt else None

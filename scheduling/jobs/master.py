@@ -1,7 +1,8 @@
 """The built-in job master: it runs an array of commands in leases, and journals what they do.
 
 It reuses a lease for task after task without asking the root, and sends brief tasks several at a
-time. A runner keeps its news until they are stored, so a master's death repeats no task.
+time. A runner keeps its news until they are stored, so a master's death repeats no task,
+but for one whose output was being written back.
 """
 
 from collections.abc import Iterator
@@ -199,6 +200,9 @@ class Master:
             self._mean_s = mean_s + (ended.seconds - mean_s) / 8
             if self._is_wanted_back(slot):
                 self._leaving.add(slot)
+            if self.tenancy and ended.outcome == "lost" and ended.detail:
+                self.tenancy.shun(slot.lease.node, f"couldn't start a task: {ended.detail}")
+                self._leaving.add(slot)
         if item := self._settle(slot, ended):
             yield item
         if self._plan.need.together and not isinstance(item, journal.Counted):
@@ -213,6 +217,9 @@ class Master:
             rivals = self._backups.ended(ended)
             if not array.wants(task) or (rivals and not ended.succeeded):
                 return None if ended.outcome == "withdrawn" else journal.Outrun(ended)
+            if self.tenancy.is_adopting and not ended.succeeded and ended.outcome != "withdrawn":
+                array.put_back(task)  # It may have a rival, in a lease that is yet to be heard of.
+                return journal.Outrun(ended)
             for attempt, rival in rivals.items():
                 self.tenancy.wish(rival, {attempt} & rival.orders.keys(), "kill")
         if not (self._plan.output and ended.succeeded and array.wants(task)):

@@ -19,6 +19,7 @@ from rackbank.scheduling.placement import queues
 from rackbank.scheduling.placement.posing import PREEMPTIVE, Poser
 from rackbank.scheduling.placement.puzzle import Puzzle, Solution, Tasks
 from rackbank.scheduling.placement.wants import Wants
+from rackbank.scheduling.resources import NOTHING
 from rackbank.scheduling.staging.catalogue import Catalogue
 from rackbank.scheduling.staging.planning import (
     HOT_TASKS_PER_COPY,
@@ -207,10 +208,16 @@ class Placer:
                 staging += 1
                 missing += [] if file.coming else [file]
         request.ready, request.staging = sum(tasks.number for tasks in ready), staging
-        has_room = staging and placing.fits_anywhere(self._pool, request.ask.need.size)
-        is_starved = bool(has_room and request.ask.more and not ready)
+        is_starved = bool(staging and request.ask.more and not ready and self._could_start(request))
         files = missing, hot, spreading
         return ready, Shortage(request, wants, *files, is_starved, wants.is_holding_out)
+
+    def _could_start(self, request: Request) -> bool:
+        """Whether there is room for a task of it, or others would soon have to make some."""
+        pool, need = self._pool, request.ask.need
+        used = pool.used.get(need.service_class, NOTHING).share_of(pool.total)
+        is_due = used < self._context.policy.part[need.service_class]
+        return is_due or not pool.count_of(request.owner) or placing.fits_anywhere(pool, need.size)
 
     def _adopt(self, solution: Solution) -> None:
         self._plans = {}

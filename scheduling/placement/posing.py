@@ -37,7 +37,7 @@ class Poser:
                 kind = ask.need, ask.avoid, tuple(each.reserved), only_uid
                 alike.setdefault(kind, []).append(each)
         roomy = {tuple(requests): self._with_room(requests[0]) for requests in alike.values()}
-        self.admitted = self._admit(roomy, others)
+        self.admitted = self._admit(roomy, others, method)
         groups = [
             group
             for requests in sorted(roomy, key=lambda each: self._neediness(each[0]))
@@ -59,14 +59,17 @@ class Poser:
         return [node for node in nodes if need.size.fits(node.free) and request.may_use(node)]
 
     def _admit(
-        self, roomy: Mapping[tuple[Request, ...], list[Node]], others: Iterable[Request]
+        self,
+        roomy: Mapping[tuple[Request, ...], list[Node]],
+        others: Iterable[Request],
+        method: str,
     ) -> dict[Request, int]:
         """What each would get, were the free room handed out now in DRF order."""
         pool, counts = self._pool, dict[Request, int]()
         for requests, nodes in roomy.items():
             slots = sum(requests[0].ask.need.size.times_in(node.free) for node in nodes)
             counts |= {each: min(each.outstanding, slots) for each in requests}
-        if not any(counts.values()):
+        if not (any(counts.values()) or method in PREEMPTIVE):  # Then nothing will be posed.
             return counts
         for each in others:
             if each.outstanding and not each.ask.need.together and (nodes := self._with_room(each)):

@@ -101,6 +101,7 @@ class HandOut:
     handout: str
     copy: Copy | None
     file_name: str
+    has_output: bool
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import assert_never
+from urllib.parse import unquote
 
 from rackbank.hierarchy.wire.requests import Done, Problem
 from rackbank.scheduling.context import Context
@@ -36,6 +37,7 @@ class _Handout:
     name: str
     uid: int
     has_output: bool
+    key: str | None
     supplies: Supplies | None = None
     copy: Copy | None = None
     is_over: bool = False
@@ -93,7 +95,8 @@ class Depot:
             if provision := order.provision:
                 if (handout := earlier.pop(order.attempt, None)) is None:
                     name = _handout_name(lease.owner, order.attempt)
-                    handout = _Handout(name, booking.user.uid, provision.has_output)
+                    key = provision.input and data.key_of(provision.input, booking.user.uid)
+                    handout = _Handout(name, booking.user.uid, provision.has_output, key)
                     self._unclaimed.pop((handout.uid, name), None)
                     self._errands.start(self._supply(booking, order.attempt, provision, handout))
                 elif handout.supplies:
@@ -105,6 +108,10 @@ class Depot:
             self._handouts[lease.id] = current
         for handout in earlier.values():
             self._take_back(handout)
+
+    def on_interest(self, interest: data.Interest) -> None:
+        handouts = (each for lease in self._handouts.values() for each in lease.values())
+        self.fetcher.on_interest(interest, {h.key for h in handouts if h.key and not h.supplies})
 
     def answer(self, question: AskedOfDepot) -> Errand[Reply]:
         reader = question.reader
@@ -151,7 +158,7 @@ class Depot:
                 handout.copy = got
             name = _file_name(given) if given else ""
             handed: chores.Handed | Fault = yield chores.HandOut(
-                reader, handout.name, handout.copy, name
+                reader, handout.name, handout.copy, name, handout.has_output
             )
             if isinstance(handed, chores.Handed):
                 return chores.Handed(in_place or handed.input, handed.output)
@@ -181,8 +188,9 @@ class Depot:
 
     def _grant(self, borrow: data.Borrow) -> Errand[Reply]:
         given = borrow.input
-        if haul := self._loans.get(borrow.token):
-            self.traffic.raise_bid(haul, borrow.bid)
+        if borrow.is_repeat:
+            if haul := self._loans.get(borrow.token):
+                self.traffic.raise_bid(haul, borrow.bid)
             return Done()
         if given.is_registered and self._context.name in given.homes:
             seen = yield from sight_at_home(self._context, borrow.reader, given)
@@ -248,7 +256,8 @@ def _handout_name(job: str, attempt: int) -> str:
 
 def _file_name(given: Input) -> str:
     """Programs tell a file's kind by its name, so that is kept."""
-    name = given.shown.rstrip("/").rpartition("/")[2].encode()[-200:].decode(errors="ignore")
+    path = unquote(given.shown).replace("\0", "") if given.shown[:4] == "http" else given.shown
+    name = path.rstrip("/").rpartition("/")[2].encode()[-200:].decode(errors="ignore")
     return name if name.strip(".") else "input"
 
 

@@ -1,6 +1,7 @@
 """Gets files into a node's cache, each once however many wait for it, and tells the root."""
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -31,6 +32,8 @@ class _Order:
     tried: list[str] = field(default_factory=list)
     lender: tuple[str, data.Borrow] | None = None
     is_from_archive: bool = False
+    shuns_copies: bool = False
+    """Once one copy has proved stale, the others probably are."""
     done: Signal = field(default_factory=Signal)
 
 
@@ -57,10 +60,11 @@ class Fetcher:
             order = self._staging[key] = _Order(stage.reader, stage.input, key, Haul(stage.bid))
             self._errands.start(self._stage(order))
 
-    def on_interest(self, interest: data.Interest) -> None:
+    def on_interest(self, interest: data.Interest, awaited: Container[str]) -> None:
+        """What a task here waits for is wanted, though its job may be between masters."""
         self.wanted.update(key for key in interest.wanted if key in self._cache.copies)
         self._lacking += [key for key in interest.wanted if key not in self._cache.copies]
-        for key in interest.unwanted:
+        for key in (each for each in interest.unwanted if each not in awaited):
             self.wanted.discard(key)
             for order in filter(None, (self._under_way.get(key), self._staging.get(key))):
                 self._traffic.abandon(order.haul)
@@ -88,16 +92,14 @@ class Fetcher:
 
     def _obtain(self, order: _Order, failures_left: int) -> Errand[Copy | Sight | Fault]:
         """The source is looked at last, however long the copy took to come."""
-        context, cache, key = self._context, self._cache, order.key
+        cache, key = self._cache, order.key
         fault = Fault("it kept changing")
         for _ in range(ROUNDS_MAX):
             while other := self._under_way.get(key):
                 self._hurry(other, order.haul.bid)
                 yield Wait(1.0, other.done)
             known = cache.copies.get(key)
-            seen = yield from sight(
-                context, order.reader, order.input, known.stamp if known else ""
-            )
+            seen = yield from self._sight(order, known)
             if isinstance(seen, Sight):
                 if seen.is_in_place:
                     return seen
@@ -108,6 +110,7 @@ class Fetcher:
                     continue
                 if copy:
                     cache.drop(copy)
+                    order.shuns_copies = order.input.is_registered
                 if order.haul.is_abandoned:
                     return Fault("no job wants it any more")
             if (
@@ -120,6 +123,15 @@ class Fetcher:
                     break
                 yield Wait(1.0)
         return fault
+
+    def _sight(self, order: _Order, known: Copy | None) -> Errand[Sight | Fault]:
+        """The copy is pinned meanwhile, or two tasks could keep evicting each other's."""
+        if known is None:
+            return (yield from sight(self._context, order.reader, order.input))
+        self._cache.pin(known)
+        seen = yield from sight(self._context, order.reader, order.input, known.stamp)
+        self._cache.unpin(known, self._context.now)
+        return seen
 
     def _fetch(self, order: _Order, seen: Sight) -> Errand[Fault | None]:
         context, cache = self._context, self._cache
@@ -157,7 +169,9 @@ class Fetcher:
         # What has homes is no archive's. Its own storage finds the nearest of them.
         while not (seen.origin and given.homes):
             homes = given.homes if given.is_registered else ()
-            route = data.Route(context.name, order.key, homes, tuple(order.tried))
+            route = data.Route(
+                context.name, order.key, homes, tuple(order.tried), order.shuns_copies
+            )
             if isinstance(directions := (yield from ask_the_way(context, route)), Fault):
                 return directions
             if not directions.peers:
@@ -208,7 +222,7 @@ class Fetcher:
         self._traffic.raise_bid(order.haul, bid)
         if order.lender and order.lender[1].bid < order.haul.bid:
             address, borrow = order.lender
-            order.lender = address, replace(borrow, bid=order.haul.bid)
+            order.lender = address, replace(borrow, bid=order.haul.bid, is_repeat=True)
             self._errands.do(Call(*order.lender))
 
     def _advertise(self) -> None:

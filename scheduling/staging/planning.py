@@ -41,7 +41,7 @@ class Shortage(NamedTuple):
     spreading: list[File]
     """Those of which further copies are on their way."""
     is_starved: bool
-    """Whether there is room for a task of it, and none can start."""
+    """Whether a task of it could start, if only one had its input."""
     leaves_room_idle: bool
     """Whether it has passed up free slots, which are then waiting for its copies."""
 

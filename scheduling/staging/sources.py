@@ -83,6 +83,7 @@ def _sight_shared(context: Context, reader: data.Reader, given: Input) -> Errand
     ):
         return Fault("it has changed since the job was submitted", is_lasting=True)
     start, length = given.offset or 0, seen.length if given.offset is None else given.length
-    if seen.length < start + length or (given.version and length != given.length):
+    was_seen = given.length or (given.version and not given.version.startswith(UNVERSIONED))
+    if seen.length < start + length or (was_seen and length != given.length):
         return Fault("its size has changed since the job was submitted", is_lasting=True)
     return Sight(length, seen.stamp, FromSource(reader, given.source, start, seen.stamp))

@@ -127,13 +127,15 @@ class Sighting:
 
 @dataclass(frozen=True, slots=True)
 class Borrow:
-    """Asks a peer to send a file to whoever calls with the token. Said again, it raises the bid."""
+    """Asks a peer to send a file to whoever calls with the token."""
 
     token: Id
     input: SoundInput
     reader: Reader
     stamp: str
     bid: float
+    is_repeat: bool = False
+    """Then it only raises the bid."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 class Archive(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.files, self.reads = {}, Counter()
+        self.files, self.reads, self.redirects = {}, Counter(), {}
         self.faults = {}
         """By name, what becomes of each read in turn: "cut" or "stall"."""
         self.has_etags = self.has_ranges = True
@@ -30,6 +30,10 @@ class Archive(http.server.ThreadingHTTPServer):
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         archive, name = self.server, unquote(self.path[1:].partition("?")[0])
+        if moved := archive.redirects.get(name):
+            self.send_response(302)
+            self.send_header("Location", moved)
+            return self.end_headers()
         if archive.secret != self.headers["Authorization"]:
             return self.send_error(401)
         if name not in archive.files:

@@ -54,7 +54,7 @@ class JobCluster(Simulated):
         **options,
     ):
         super().__init__(layout, f"{policy}\n{JOBS_ON}{jobs}", **{"sealed": False} | options)
-        self.starts = []
+        self.starts, self.via = [], None
         self.seconds_of = lambda command: float(command.argv[-1])
         self.code_of = lambda start: 0
         self.schedulers = Schedulers(
@@ -94,7 +94,7 @@ class JobCluster(Simulated):
 
     def request(self, request, via=None, user=USER):
         replies = []
-        self.schedulers.ask(via or self.running()[-1], request, replies.append, user)
+        self.schedulers.ask(via or self.via or self.running()[-1], request, replies.append, user)
         self.seconds_until(lambda: replies)
         if isinstance(replies[0], Problem):
             raise Refused(replies[0].text)

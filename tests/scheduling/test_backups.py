@@ -4,6 +4,7 @@ import pytest
 
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.jobs.late import Attempt, Race, longest_time_to_end
+from rackbank.scheduling.node.shift import Shift
 from tests.scheduling.cluster import JobCluster, need
 from tests.simulated import racks
 
@@ -80,3 +81,24 @@ def test_no_backup_goes_to_a_slow_node():
 def test_a_task_gets_a_second_backup_only_if_the_first_straggles_too(progress, tasks):
     both = Attempt(1, "a", 100, 0.1), Attempt(1, "b", 10, progress)
     assert longest_time_to_end(race(*both, slots=20, backups=1)).tasks == tasks
+
+
+def test_no_report_of_progress_is_too_small(monkeypatch):
+    report = Shift.report
+    monkeypatch.setattr(Shift, "report", lambda shift, _: report(shift, 5e-324))
+    cluster = JobCluster(racks(2, 3), cpus=1)
+    assert cluster.finish(cluster.submit(need(), 1, 10, speculate=True))["state"] == "succeeded"
+
+
+@pytest.mark.parametrize("seed", [2, 3, 4, 6])
+def test_a_backup_that_fails_between_two_masters_doesnt_fail_its_task(seed):
+    cluster = JobCluster(racks(2, 4), cpus=1, seed=seed)
+    workers = tuple(cluster.seatless()[:4])
+    cluster.slowdown, cluster.code_of = {workers[-1]: 8}, lambda _: int(len(cluster.starts) > 4)
+    job = cluster.submit(need(places=workers, strict=True), 4, 10, speculate=True)
+    cluster.seconds_until(lambda: len(cluster.starts) > 4)
+    master = cluster.job(job)["master"]
+    cluster.sleep(6)
+    cluster.schedulers.crash(master)
+    cluster.sleep(15)
+    assert cluster.finish(job, 900)["state"] == "succeeded"

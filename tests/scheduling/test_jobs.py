@@ -178,6 +178,7 @@ def test_parallel_bounds_the_tasks_at_once(limit):
 def test_a_holder_that_is_cut_off_from_the_others_is_not_believed(cluster):
     job, found = midway(cluster, 400)
     others = [name for name in found["holders"] if name != found["master"]]
+    cluster.via = next(name for name in cluster.hosts if name not in found["holders"])
     cluster.cut([found["master"]], others)
     assert cluster.finish(job, limit=100)["succeeded"] == 400
 

@@ -205,3 +205,11 @@ def test_a_job_with_inputs_outlives_the_root_and_its_master():
         cluster.sleep(5)
         cluster.members.start(name)
     assert cluster.finish(job)["succeeded"] == 90
+
+
+def test_slow_rounds_of_preemption_starve_no_job_without_inputs(monkeypatch):
+    monkeypatch.setattr("rackbank.sims.jobs.driver.SOLVE_S", 0.6)
+    cluster = JobCluster(racks(2, 3), cpus=3, jobs='placement = "QFP"')
+    cluster.submit(need(cpus=2), 10, inputs=cluster.registered(list(cluster.hosts), M))
+    cluster.sleep(10)
+    assert cluster.finish(cluster.submit(need("b"), 1, 1), 10)["state"] == "succeeded"

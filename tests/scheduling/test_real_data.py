@@ -229,3 +229,47 @@ def test_what_can_never_work_is_refused_at_once(tmp_path, flags, words):
 def test_an_empty_list_of_inputs_is_not_taken_for_none():
     with pytest.raises(BadInput, match="empty"):
         Jobs().submit("batch", ["true"], inputs=[])
+
+
+def test_a_path_means_what_it_does_to_the_kernel_and_a_bad_entry_fails_alone(tmp_path):
+    (tmp_path / "real/sub").mkdir(parents=True)
+    (tmp_path / "real/f").write_text("real")
+    (tmp_path / "real/loop").symlink_to("loop")
+    (tmp_path / "link").symlink_to("real/sub")
+    done = run("--input=link/..", *CAT, cwd=tmp_path, expect=1)
+    assert done.stdout == "real"
+    assert f"input {tmp_path}/real/loop: Too many levels" in done.stderr
+
+
+def test_nothing_stays_of_what_a_task_leaves_beside_its_output(tmp_path):
+    script = 'echo hi >"$RACKBANK_OUTPUT"; cp "$RACKBANK_OUTPUT" "$RACKBANK_OUTPUT.tmp"'
+    job = Jobs().submit("batch", ["sh", "-c", script], output=tmp_path)["id"]
+    assert Jobs().wait(job)["state"] == "succeeded"
+    assert (tmp_path / "0").read_text() == "hi\n"
+    gates = Path(os.environ["RACKBANK_CLUSTER"]).glob
+    eventually(lambda: not list(gates(f"members/*/cache/open/*/{job}*")))
+
+
+@pytest.mark.parametrize("url", ["memory://x", "nosuch://x"])
+def test_an_output_that_cant_be_kept_is_refused_at_once(url):
+    assert url[:6] in run("--output", url, "true", expect=2).stderr
+
+
+def test_a_url_that_couldnt_be_seen_at_submission_shares_no_copy(archive):
+    archive.has_etags = False
+    for text in (b"old", b"new"):
+        url = archive.put("late", text)
+        del archive.files["late"]
+        job = Jobs().submit("batch", CAT, inputs=url, unchecked=True, retries=100, only="r1n2")
+        archive.put("late", text)
+        assert rackbank("logs", "-f", job["id"]).stdout == text.decode()
+
+
+def test_a_password_follows_a_redirect_only_within_its_origin(archive):
+    url = archive.put("a%20b.txt", b"").replace("//", "//me:pw@")
+    archive.put("new", b"found")
+    archive.secret, archive.redirects["a b.txt"] = "Basic bWU6cHc=", "/new"
+    script = f'{CAT[2]}; echo " ${{RACKBANK_INPUT##*/}}"'
+    assert run("--input", url, "sh", "-c", script).stdout == "found a b.txt\n"
+    archive.redirects["a b.txt"] = f"http://localhost:{archive.server_port}/new"
+    assert "HTTP 401" in run("--input", url, "true", expect=2).stderr

@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 
 from rackbank.scheduling.jobs import journal
+from rackbank.scheduling.staging import chores
 from rackbank.scheduling.staging.cache import Cache, Copy
 from rackbank.sims.jobs.driver import USER
+from rackbank.sims.jobs.porter import Porter
 from rackbank.sims.jobs.storage import Hardware
 from tests.scheduling.cluster import G, JobCluster, M, Refused, need
 from tests.simulated import racks
@@ -250,3 +252,57 @@ def test_eviction_spares_the_pinned_and_takes_the_unwanted_and_the_oldest_first(
     assert removed == []
     assert cache.make_room(3, {"wanted"}, may_evict_wanted=True)
     assert removed == ["old", "new", "wanted"]
+
+
+def test_a_masters_death_stops_no_transfer_that_a_task_waits_for():
+    cluster = JobCluster(racks(2, 4), cpus=1)
+    home = cluster.seatless()[0]
+    job = cluster.submit(
+        on(*(n for n in cluster.hosts if n != home)), 7, 1, inputs=cluster.registered([home], G)
+    )
+    cluster.seconds_until(lambda: len(cluster.leases(job)) == 7)
+    cluster.sleep(1)
+    master = cluster.job(job)["master"]
+    assert master != home
+    cluster.schedulers.crash(master)
+    cluster.sleep(20)
+    assert cluster.finish(job, 900)["succeeded"] == 7
+
+
+def test_a_node_whose_disk_fails_is_kept_off(monkeypatch):
+    def do(porter, chore, done, as_usual=Porter.do):
+        if isinstance(chore, chores.HandOut) and porter._host.name == "r2n2":
+            porter._clock.at(cluster.now, done, chores.Fault("no space", is_nodes=True))
+        else:
+            as_usual(porter, chore, done)
+
+    monkeypatch.setattr(Porter, "do", do)
+    cluster = small()
+    assert run(cluster, cluster.archived(1), 60, 5, output="/results")["succeeded"] == 60
+
+
+def test_a_job_gets_its_first_input_although_others_keep_every_slot_and_disk_busy():
+    cluster = small()
+    cluster.submit(need("c"), 3000, 0.5, inputs=cluster.registered(list(cluster.hosts)))
+    cluster.sleep(10)
+    assert cluster.finish(cluster.submit(need(), 1, 1, inputs=cluster.archived(1)), 20)["succeeded"]
+
+
+def test_tasks_dont_evict_each_others_copies_while_a_slow_archive_is_asked(monkeypatch):
+    def do(porter, chore, done, as_usual=Porter.do):
+        delay_s = 0.6 * isinstance(chore, chores.Inspect)
+        porter._clock.at(cluster.now + delay_s, as_usual, porter, chore, done)
+
+    monkeypatch.setattr(Porter, "do", do)
+    cluster = small(cache=150 * M)
+    assert run(cluster, cluster.archived(4), 1, 5, on("r1n1"))["succeeded"] == 4
+    assert set(cluster.storage.archive_reads.values()) == {1}
+
+
+def test_a_changed_file_comes_from_its_home_however_many_stale_copies_are_nearer():
+    cluster = JobCluster({"/r1": "r1n[1-2]", "/r2": "r2n[1-12]"}, cpus=1)
+    inputs = cluster.registered(["r1n1"], 10 * M)
+    run(cluster, inputs, 12, 30, on("/r2"))
+    cluster.storage.rigs["r1n1"].files[inputs[0].source].generation = 2
+    assert run(cluster, inputs, wanted=on("r2n1"))["state"] == "succeeded"
+    assert cluster.reads[-1][1] == 2

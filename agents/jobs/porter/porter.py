@@ -168,7 +168,10 @@ class Porter:
                     raise Failed(_CORRUPT)
             where = user.uid, chore.handout, copy, chore.file_name
             path = str(await self._on_disk(store.hand_out, *where))
-        return chores.Handed(path, str(store.output_of(user.uid, chore.handout)))
+        if not chore.has_output:
+            return chores.Handed(path, "")
+        output = await self._on_disk(store.make_room_for_output, user.uid, chore.handout)
+        return chores.Handed(path, str(output))
 
     async def _open_gate(self, user: User) -> None:
         try:

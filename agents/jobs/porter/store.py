@@ -4,7 +4,7 @@
     files/NAME.part            one that is on its way
     open/UID/                  a gate, which only that user can enter
     open/UID/HANDOUT/FILE      a hard link to a copy, for one attempt
-    open/UID/HANDOUT.out       that attempt's output
+    open/UID/HANDOUT.out/      that attempt's output, and whatever it leaves beside that
 
 A gate is its user's to tamper with. So nothing in one is reached through a link, or removed by a
 walk.
@@ -31,6 +31,7 @@ TRUSTED_S = 600.0
 """A copy that seems untouched is checked again only after this long."""
 _HANDOUT = re.compile(r"([0-9a-f]+-[0-9]+)(\.out)?")
 _HANDOUT_MODE = 0o755
+_OUTPUT = "output"
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -124,7 +125,18 @@ class Store:
         return self.gate_of(uid).stat().st_uid == uid
 
     def output_of(self, uid: int, handout: str) -> Path:
-        return self.gate_of(uid) / f"{handout}.out"
+        return self.gate_of(uid) / f"{handout}.out" / _OUTPUT
+
+    def make_room_for_output(self, uid: int, handout: str) -> Path:
+        """The agent may have no right to give a folder away, and the gate keeps others out."""
+        output = self.output_of(uid, handout)
+        with _entered(self.gate_of(uid)) as gate:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(output.parent.name, _HANDOUT_MODE, dir_fd=gate)
+            with _entered(output.parent.name, gate) as folder:
+                if _is_ours(folder):
+                    os.fchmod(folder, 0o777)
+        return output
 
     def hand_out(self, uid: int, handout: str, copy: Copy, file_name: str) -> Path:
         """After a restart it is done again, while the task may be reading."""
@@ -150,6 +162,11 @@ class Store:
                     for name in os.listdir(folder):  # noqa: PTH208  # It is a descriptor.
                         os.unlink(name, dir_fd=folder)
                     os.rmdir(handout, dir_fd=gate)
+            for name in names[1:]:
+                with contextlib.suppress(OSError), _entered(name, gate) as folder:
+                    with contextlib.suppress(FileNotFoundError):
+                        os.unlink(_OUTPUT, dir_fd=folder)
+                    os.rmdir(name, dir_fd=gate)
             for name in names:
                 with contextlib.suppress(OSError):
                     os.unlink(name, dir_fd=gate)

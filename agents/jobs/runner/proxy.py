@@ -94,6 +94,8 @@ class Proxy:
 
 def _open_output(path: str) -> BinaryIO:
     """From then on, new files and folders are as private as this is."""
+    if os.path.islink(path):  # noqa: PTH114  # It may lead to the input, which is taken back.
+        raise Refusal("it left a link at $RACKBANK_OUTPUT, and not a file", is_lasting=True)
     try:
         file = open_regular(path)
     except (FileNotFoundError, Refusal):
