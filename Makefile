@@ -28,12 +28,13 @@ test: install
 
 # As root, with iproute2, nftables, and what tests/guest/run lists.
 rigs: install
-	$(BIN)/pytest -m namespaces
+	$(BIN)/pytest -m 'namespaces or linux_guest'
 	tests/guest/run dev_cluster root_service jobs
 
 schedules: install
 	$(BIN)/python -m tests.failures.schedules 10000
 	$(BIN)/python -m tests.failures.job_schedules 10000
+	$(BIN)/python -m tests.failures.vm_schedules 10000
 
 fuzz: install
 	$(BIN)/pip install --quiet atheris

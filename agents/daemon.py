@@ -96,7 +96,7 @@ class Daemon:
         self.vitals = Vitals(member, endpoint.drops)
 
     def start(self, local: LocalServer) -> None:
-        self._jobs.attach(self._nursery, lambda name: self.handle(events.WorkArrived(name)))
+        self._jobs.attach(self._nursery, self.handle)
         self.handle(events.Started(_wall_offset_s()))
         self._nursery.start_soon(self._listen)
         self._nursery.start_soon(self._exchanges.serve, self._answer)

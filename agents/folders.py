@@ -14,6 +14,7 @@ SYSTEM_SOCKETS = Path("/run/rackbank")
 CONFIGURATION = "cluster.toml"
 LOCATIONS = "locations.toml"
 DEV_PLAN = "dev.json"
+DEV_VMS = "vms"
 DEFAULT_PERIOD_S = 0.5
 PERIOD_S_MIN, PERIOD_S_MAX = 0.05, 60.0
 CLUSTER_ID_PATTERN = r"^[0-9a-f]{16}$"
@@ -26,8 +27,12 @@ def chosen_cluster(given: str | os.PathLike[str] | None) -> Path | None:
     return Path(chosen).absolute() if chosen else None
 
 
+def users_own_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "rackbank"
+
+
 def default_dev_cluster() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "rackbank/dev"
+    return users_own_folder() / "dev"
 
 
 def find_cluster(given: str | os.PathLike[str] | None) -> Path:

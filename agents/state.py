@@ -7,6 +7,7 @@
     originals.json                     others' weights and quotas, from before they were written
     history/minutes.db, hours.db       what this node recorded; copies.db has other nodes' hours
     jobs/ID.job, ID.journal            each job that it holds; leases/ has those that run here
+    vms/ID.json                        the record of each VM that it holds or keeps
     cache/                             copies of tasks' inputs, and outputs not yet written back
     released                           present from `release` until `release --undo`
     documents/policy-7-1a2b….json      every signed document that it has held; of keyrings, the last
@@ -48,6 +49,7 @@ HISTORY = "history"
 JOBS = "jobs"
 LEASES = "leases"
 CACHE = "cache"
+VMS = "vms"
 _DOCUMENT_NAME = re.compile(r"([a-z]+)-([0-9]{1,10})-([0-9a-f]{16})\.json")
 _SAVE_INTERVAL_S = 0.2
 _SAVE_AGAIN_S = 5.0
@@ -224,7 +226,7 @@ def _fields_of(record: Held | Guest | Happening) -> dict[str, object]:
 def erase(path: Path) -> None:
     """As if the disk were new, but for the pids of work held by signals, which nothing else has."""
     record = read_record(path)
-    for folder in (_DOCUMENTS, HISTORY, JOBS, CACHE):
+    for folder in (_DOCUMENTS, HISTORY, JOBS, CACHE, VMS):
         shutil.rmtree(path / folder, ignore_errors=True)
     for name in (_MEMBER, _HOLDINGS, _EVENTS):
         (path / name).unlink(missing_ok=True)

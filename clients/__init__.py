@@ -38,6 +38,7 @@ __all__ = [
     "Storage",
     "Task",
     "Topology",
+    "VirtualMachines",
     "check_policy",
     "import_policy",
     "open_storage",
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
     from rackbank.clients.work.jobs import Jobs, Output, Result
     from rackbank.clients.work.leases import Lease, Task
     from rackbank.clients.work.masters import Framework, Offer, Request
+    from rackbank.clients.work.vms import VirtualMachines
     from rackbank.topology.blocks.index import Block, Storage
     from rackbank.topology.changes import Move
     from rackbank.topology.distances.metrics import Matrix, Metric
@@ -64,6 +66,7 @@ else:
         "clients.work.leases": ["Lease", "Task"],
         "clients.work.masters": ["Framework", "Offer", "Request"],
         "agents.locations.service": ["Locations", "open_storage", "read_topology"],
+        "clients.work.vms": ["VirtualMachines"],
         "topology.blocks.index": ["Block", "Storage"],
         "topology.changes": ["Move"],
         "topology.distances.metrics": ["Matrix", "Metric"],

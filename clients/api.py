@@ -166,7 +166,7 @@ class Cluster:
         return Switchboard.up_to_date(self.folder).set_mode(wanted, nodes)
 
     def drain(self, *hostlists: str) -> Json:
-        """Has members refuse new work and hand over their seats. Running work stays governed."""
+        """Has members refuse new work, and hand over their seats and VMs. Other work stays."""
         from rackbank.clients.modes import Switchboard
 
         return Switchboard.up_to_date(self.folder).drain(hostlists)

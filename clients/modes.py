@@ -9,6 +9,7 @@ from typing import Any
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.local.client import ask, await_tree
 from rackbank.agents.operator.signing import publish
+from rackbank.clients.work.draining import await_departures
 from rackbank.hierarchy.signed.mode import MODES, Mode, Modes, parse_modes
 from rackbank.topology.hostlist import compress_hostlist, expand_hostlist
 from rackbank.topology.inputs import BadInput, listed, quoted, suggestion
@@ -50,7 +51,7 @@ class Switchboard:
         return self._change(self._modes.on(self._members([hostlist]), mode))
 
     def drain(self, hostlists: Sequence[str]) -> Json:
-        """Returns once they manage nothing that another member could."""
+        """Returns once they manage nothing that another member could, and their VMs have left."""
         names = self._members(hostlists)
         result = self._change(replace(self._modes, drained=self._modes.drained | names))
         period_s = ClusterFolder.open(self._folder).configuration.period
@@ -59,6 +60,7 @@ class Switchboard:
             time.sleep(period_s)
         if seated:
             result["warnings"].append(f"{listed(seated)} found nobody steady to hand over to yet")
+        result["warnings"] += await_departures(self._folder, names)
         return result
 
     def undrain(self, hostlists: Sequence[str]) -> Json:

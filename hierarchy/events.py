@@ -36,6 +36,11 @@ class Measured:
 
 
 @dataclass(frozen=True, slots=True)
+class HoldingsChanged:
+    """By another hand than the member's own."""
+
+
+@dataclass(frozen=True, slots=True)
 class WorkArrived:
     """A class has just been given a place on this node, and needs its controls."""
 
@@ -76,6 +81,7 @@ Event = (
     | Received
     | Measured
     | WorkArrived
+    | HoldingsChanged
     | SeedsResolved
     | Asked
     | Completed

@@ -160,6 +160,10 @@ class Member:
         effects, context.effects = context.effects, []
         return effects
 
+    def _advertise(self) -> None:
+        if self._registrar.should_advertise():
+            self._errands.start(self._registrar.advertise())
+
     def _on_event(self, event: events.Event) -> None:
         match event:
             case events.Received():
@@ -175,8 +179,7 @@ class Member:
                 self._node.on_measured(event.measurement, self._position.report_up)
                 if self._spreader.should_store_again():
                     self._errands.start(self._spreader.store_again())
-                if self._registrar.should_advertise():
-                    self._errands.start(self._registrar.advertise())
+                self._advertise()
                 if event.wall_offset_s is not None:
                     self._chronicle(event.wall_offset_s)
             case events.Completed():
@@ -188,6 +191,8 @@ class Member:
                 )
             case events.WorkArrived():
                 self._node.on_work_arrived(event.name)
+            case events.HoldingsChanged():
+                self._advertise()
             case events.SeedsResolved():
                 self._context.seeds = event.seeds
                 self._prober.start_afresh()

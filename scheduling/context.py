@@ -57,6 +57,9 @@ class Context:
     def new_id(self, digits: int) -> str:
         return f"{self.rng.getrandbits(4 * digits):0{digits}x}"
 
+    def is_operator(self, user: User) -> bool:
+        return user.uid in (0, self._dev_uid)
+
     def require_rights(self, user: User, service_class: str) -> None:
         policy = self.policy
         if not self.is_enabled:

@@ -4,14 +4,15 @@ An errand yields what it needs, or a list of such, and is resumed with the outco
 """
 
 import itertools
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 from rackbank.scheduling.context import Context
-from rackbank.scheduling.events import DiskWork, DoChore, UseDisk
+from rackbank.scheduling.events import DiskWork, DoChore, DoVmChore, UseDisk
 from rackbank.scheduling.staging.chores import Chore
+from rackbank.scheduling.vms.chores import VmChore
 from rackbank.scheduling.wire.links import QUESTIONS, Query, Question
 
 PATIENCE_BEATS = 2.0
@@ -43,9 +44,19 @@ class Wait:
     signal: Signal | None = None
 
 
-Step = Call | Wait | DiskWork | Chore
+Step = Call | Wait | DiskWork | Chore | VmChore
+
+
+@dataclass(frozen=True, slots=True)
+class Until:
+    """Like a list of steps, but over once the outcomes so far are enough. The rest are None."""
+
+    steps: Sequence[Step]
+    is_enough: Callable[[Collection[object]], bool] = lambda _: False
+
+
 Outcome = TypeVar("Outcome")
-Errand = Generator[Step | list[Step], Any, Outcome]
+Errand = Generator[Step | list[Step] | Until, Any, Outcome]
 
 
 class Errands:
@@ -82,15 +93,20 @@ class Errands:
                 done(stop.value)
             return
         resume = partial(self._resume, errand, done)
-        if not isinstance(steps, list):
+        if isinstance(steps, list | Until):
+            self._begin_all(Until(steps) if isinstance(steps, list) else steps, resume)
+        else:
             self._begin(steps, resume)
-            return
-        outcomes: dict[int, object] = {}
+
+    def _begin_all(self, until: Until, resume: Callable[[Any], None]) -> None:
+        steps, outcomes, is_over = until.steps, dict[int, object](), False
 
         def note(index: int, outcome: object) -> None:
+            nonlocal is_over
             outcomes[index] = outcome
-            if len(outcomes) == len(steps):
-                resume([outcomes[i] for i in range(len(steps))])
+            if not is_over and (len(outcomes) == len(steps) or until.is_enough(outcomes.values())):
+                is_over = True
+                resume([*map(outcomes.get, range(len(steps)))])
 
         for index, step in enumerate(steps):
             self._begin(step, partial(note, index))
@@ -110,5 +126,7 @@ class Errands:
                 step.signal.waiters[step_id] = partial(self.complete, step_id)
         elif isinstance(step, DiskWork):
             context.effects.append(UseDisk(step_id, step))
+        elif isinstance(step, VmChore):
+            context.effects.append(DoVmChore(step_id, step))
         else:
             context.effects.append(DoChore(step_id, step))

@@ -12,10 +12,12 @@ from rackbank.scheduling.prices import Usage
 from rackbank.scheduling.staging.cache import Copy
 from rackbank.scheduling.staging.chores import Chore
 from rackbank.scheduling.staging.inputs import Supplies
+from rackbank.scheduling.vms.chores import VmChore
 from rackbank.scheduling.wire.jobs import Record, Starts
 from rackbank.scheduling.wire.leases import Book, Lease, User
 from rackbank.scheduling.wire.links import Message
 from rackbank.scheduling.wire.local import LocalRequest
+from rackbank.scheduling.wire.vms import Papers
 
 
 class Kept(NamedTuple):
@@ -35,6 +37,7 @@ class Started:
     copies: tuple[Copy, ...] = ()
     handouts: tuple[tuple[int, str], ...] = ()
     """Each with its user."""
+    vms: tuple[Papers, ...] = ()
 
 
 @dataclass(slots=True)
@@ -54,7 +57,7 @@ class Asked:
 
 @dataclass(frozen=True, slots=True)
 class Completed:
-    """The outcome of a `DoChore`; or of a `UseDisk`: what was read, or None if it failed."""
+    """The outcome of a chore; or of a `UseDisk`: what was read, or None if it failed."""
 
     id: int
     data: object
@@ -90,6 +93,14 @@ class RunnerEnded:
 
 
 @dataclass(frozen=True, slots=True)
+class GuestChanged:
+    """A VM's monitor has stopped its guest, or let it go on."""
+
+    lease: str
+    is_running: bool
+
+
+@dataclass(frozen=True, slots=True)
 class HealthChecked:
     fault: str
 
@@ -102,6 +113,7 @@ Event = (
     | Completed
     | RunnerSpoke
     | RunnerEnded
+    | GuestChanged
     | HealthChecked
     | Solved
     | Measured
@@ -146,7 +158,17 @@ class Erase:
     job: str
 
 
-DiskWork = Save | Write | Read | Erase
+@dataclass(frozen=True, slots=True)
+class SaveVm:
+    papers: Papers
+
+
+@dataclass(frozen=True, slots=True)
+class EraseVm:
+    id: str
+
+
+DiskWork = Save | Write | Read | Erase | SaveVm | EraseVm
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,6 +185,17 @@ class DoChore:
 
     id: int
     chore: Chore
+
+
+@dataclass(frozen=True, slots=True)
+class DoVmChore:
+    id: int
+    chore: VmChore
+
+
+@dataclass(frozen=True, slots=True)
+class Announce:
+    """Has the member tell its manager now of what it holds, and not at its next report."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,4 +243,6 @@ class StopRunner:
 
 
 RunnerEffect = StartRunner | InstructRunner | SupplyRunner | ResizeRunner | EvictRunner | StopRunner
-Effect = Send | WakeAt | Answer | UseDisk | DoChore | Solve | RunnerEffect | Log
+Effect = (
+    Send | WakeAt | Answer | UseDisk | DoChore | DoVmChore | Announce | Solve | RunnerEffect | Log
+)

@@ -32,6 +32,15 @@ CACHED_FILES_MAX = 20_000
 FINISHED_JOBS_MAX = 1000
 FINISHED_BYTES_MAX = 2 << 30
 """A holder keeps its latest finished jobs, up to both of these."""
+VMS_MAX = 20_000
+VMS_PER_USER_MAX = 5000
+VM_NAME_PATTERN = r"^[A-Za-z][A-Za-z0-9_.-]{0,62}$"
+VM_CORES_MAX = 255
+VM_MEMORY_MIN, VM_MEMORY_MAX = 16 << 20, 1 << 44
+VM_PORTS_MAX = 32
+VM_TEXT_BYTES_MAX = 2048
+"""Of a path, or a kernel's command line."""
+VM_CALL_BYTES_MAX = 64 << 10
 
 
 def parse_label(text: str) -> str:

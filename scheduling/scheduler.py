@@ -25,6 +25,7 @@ from rackbank.scheduling.jobs.holder import Holder
 from rackbank.scheduling.methods import USUAL, Methods
 from rackbank.scheduling.node.ledger import Ledger
 from rackbank.scheduling.staging.depot import Depot
+from rackbank.scheduling.vms.office import Office
 from rackbank.scheduling.wire import data, jobs, leases, links, local
 from rackbank.topology.inputs import BadInput, RackbankError
 
@@ -46,6 +47,7 @@ class Scheduler:
         self.depot = Depot(context, self._errands, supply.cache)
         self.ledger = Ledger(context, supply, self.depot)
         self.holder = Holder(context, self._errands, self.ledger, methods.choose_backups)
+        self.office = Office(context, self._errands, self.ledger)
         self.allocator: Allocator | None = None
         self._jobs, self._sessions = JobDesk(context), SessionDesk(context)
         self._tick_at = self._wake_at = math.inf
@@ -103,6 +105,9 @@ class Scheduler:
                 self._on_timer()
             case events.RunnerEnded():
                 self.ledger.on_runner_ended(event)
+                self.office.garage.on_ended(event)
+            case events.GuestChanged():
+                self.office.garage.on_running(event.lease, event.is_running)
             case events.Asked(asked_id, user, request):
                 self._errands.start(
                     self._serve(user, request),
@@ -120,6 +125,7 @@ class Scheduler:
                 for booking in event.bookings:
                     self.ledger.recover(booking)
                 self.holder.recover(event.jobs)
+                self.office.recover(event.vms)
                 self._tick_at = context.now
             case _:
                 assert_never(event)
@@ -129,7 +135,7 @@ class Scheduler:
         if context.now >= self._tick_at - INSTANT_S:
             self._tick_at = context.now + context.beat_s / TICKS_PER_BEAT
             parts = self.ledger, self._errands, self.depot, self.holder, self._sessions
-            for part in (*parts, self.allocator):
+            for part in (*parts, self.office, self.allocator):
                 if part:
                     part.tick()
         elif self.allocator:
@@ -145,6 +151,8 @@ class Scheduler:
             self._tell_owner(message)
         elif isinstance(message, links.ToHolder):
             self.holder.on_message(address, message)
+        elif isinstance(message, links.ToOffice):
+            self.office.on_message(message)
         elif isinstance(message, data.Stage):
             self.depot.fetcher.on_stage(message)
         elif isinstance(message, data.Interest):
@@ -153,6 +161,8 @@ class Scheduler:
             self.ledger.set_pace(message.pace_s)
             if message.relist:
                 self.holder.list_all()
+            if message.recount:
+                self.office.cabinet.tell_all()
         elif isinstance(message, links.Query):
             self._errands.start(self._answer(message), partial(self._respond, address, message.id))
         else:
@@ -163,6 +173,8 @@ class Scheduler:
         owner = self.holder.masters.get(message.owner) or self._sessions.sessions.get(message.owner)
         if owner and owner.tenancy:
             owner.tenancy.on_message(message)
+        elif isinstance(message, leases.Verdict) and message.owner in self.office.seekers:
+            self.office.seekers[message.owner].on_verdict(message)
 
     def _answer(self, query: links.Query) -> Errand[links.Reply]:
         try:
@@ -173,6 +185,8 @@ class Scheduler:
             return self.allocator.answer(question) if self.allocator else jobs.NotNow()
         if isinstance(question, links.AskedOfDepot):
             return (yield from self.depot.answer(question))
+        if isinstance(question, links.AskedOfOffice):
+            return (yield from self.office.answer(question))
         return (yield from self.holder.answer(question))
 
     def _respond(self, address: str, query_id: int, reply: links.Reply) -> None:
@@ -180,6 +194,8 @@ class Scheduler:
 
     def _serve(self, user: leases.User, request: local.LocalRequest) -> Errand[Result | Problem]:
         try:
+            if isinstance(request, local.VmRequest):
+                return (yield from self.office.serve(user, request))
             match request:
                 case local.Submit():
                     return Result((yield from self._jobs.submit(user, request.plan)))

@@ -1,7 +1,7 @@
 """Starts and stops a dev cluster's agents.
 
 Beside the usual files, its folder holds `dev.json` (the plan), `faults.json`, `run/` (the
-sockets) and `members/NAME/` (each member's state, and its `agent.log`).
+sockets), `vms/` (VMs' disks) and `members/NAME/` (each member's state, and its `agent.log`).
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from rackbank.agents import stored
 from rackbank.agents.cluster_folder import FILES, POLICY, ClusterFolder, create_cluster_folder
 from rackbank.agents.dev.interrupts import interruptible, undisturbed
 from rackbank.agents.dev.plan import Plan, PlannedMember
-from rackbank.agents.folders import DEV_PLAN
+from rackbank.agents.folders import DEV_PLAN, DEV_VMS
 from rackbank.agents.jobs.premises import clear_leases
 from rackbank.agents.local.client import ask
 from rackbank.agents.network.faults import FAULTS
@@ -134,7 +134,8 @@ class DevCluster:
                     raise Failure(f"{self.folder} is already up; run `rackbank dev down` first")
                 self.down()
                 self._keep_edited_policy()
-                shutil.rmtree(self.folder / "members", ignore_errors=True)
+                for name in ("members", DEV_VMS):
+                    shutil.rmtree(self.folder / name, ignore_errors=True)
                 for name in (*FILES, DEV_PLAN):
                     (self.folder / name).unlink(missing_ok=True)
             elif self.folder.exists() and any(self.folder.iterdir()):

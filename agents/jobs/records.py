@@ -1,7 +1,8 @@
-"""The jobs that a member holds, on its disk. Only the agent's own user can read them.
+"""The jobs and VMs that a member holds, on its disk. Only the agent's own user can read them.
 
 jobs/ID.job        msgpack of the format, now 1, and the record; replaced whole
 jobs/ID.journal    entries, as scheduling/jobs/journal.py has them
+vms/ID.json        a VM's record, and the last term that this member has promised
 """
 
 import os
@@ -17,23 +18,35 @@ from pydantic import TypeAdapter
 from rackbank.agents import stored
 from rackbank.agents.folders import write_file
 from rackbank.agents.logs import log
+from rackbank.agents.state import JOBS, VMS
 from rackbank.scheduling import events
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.wire.jobs import Record
+from rackbank.scheduling.wire.vms import Papers
 
 _RECORD = TypeAdapter(Record)
 _sync = getattr(os, "fdatasync", os.fsync)
 
 
 class Records:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, state: Path) -> None:
+        self._folder, self._vms = state / JOBS, state / VMS
         self._queue: list[events.UseDisk] = []
         self._has_work = trio.Event()
 
     def kept(self) -> tuple[events.Kept, ...]:
         found = (self._load(path) for path in sorted(self._folder.glob("*.job")))
         return tuple(each for each in found if each)
+
+    def kept_vms(self) -> tuple[Papers, ...]:
+        """The root gives back a record that is damaged."""
+        found = []
+        for path in sorted(self._vms.glob("*.json")):
+            try:
+                found.append(stored.load(path, Papers))
+            except stored.Corrupt:
+                stored.set_aside(path)
+        return tuple(found)
 
     def queue(self, use: events.UseDisk) -> None:
         self._queue.append(use)
@@ -62,10 +75,15 @@ class Records:
                 case events.Erase():
                     self._journal(work.job).with_suffix(".job").unlink(missing_ok=True)
                     self._journal(work.job).unlink(missing_ok=True)
+                case events.SaveVm(papers):
+                    self._vms.mkdir(0o700, exist_ok=True)
+                    stored.save(self._vms / f"{papers.vm.id}.json", asdict(papers), 0o600)
+                case events.EraseVm():
+                    (self._vms / f"{work.id}.json").unlink(missing_ok=True)
                 case _:
                     assert_never(work)
         except OSError as error:
-            log.warning("storing_failed", what="a job", reason=str(error))
+            log.warning("storing_failed", what="a record", reason=str(error))
             return None
         return b""
 

@@ -2,8 +2,6 @@
 
 import contextlib
 import errno
-import resource
-import socket
 from collections.abc import Callable
 from dataclasses import replace
 from typing import assert_never
@@ -12,14 +10,11 @@ import msgpack
 import trio
 from pydantic import TypeAdapter
 
-from rackbank.agents.folders import short_path
-from rackbank.agents.jobs.premises import Estate, Premises, forget, premises_in
-from rackbank.agents.jobs.runner.family import kill_session
+from rackbank.agents.jobs.landlord import Landlord, Lodger
+from rackbank.agents.jobs.premises import Premises
 from rackbank.agents.jobs.runner.tasks import KILL_GRACE_S, count_oom_kills
-from rackbank.agents.jobs.spawning import Spawner
 from rackbank.agents.logs import log
 from rackbank.agents.network.serving import BROKEN
-from rackbank.agents.work import Enforcer
 from rackbank.scheduling import events
 from rackbank.scheduling.node.shift import Tidings
 from rackbank.scheduling.wire.leases import Book, Lease
@@ -28,17 +23,14 @@ _TIDINGS = TypeAdapter(Tidings).validator.validate_python
 _TIDINGS_BYTES_MAX = 8 << 20
 _BACKLOG_BYTES_MAX = 8 << 20
 """For a runner that its user has stopped. Instructions are repeated, so more can be dropped."""
-_DESCRIPTORS = 65536
 _SHRINKS_MAX = 20
 
 
-class _Line:
+class _Line(Lodger):
     """To one runner."""
 
     def __init__(self, booking: Book) -> None:
-        self.booking = booking
-        self.premises: Premises | None = None
-        self.pid: int | None = None
+        super().__init__(booking)
         self.is_over = False
         self.backlog = bytearray()
         self.has_backlog = trio.Event()
@@ -58,27 +50,16 @@ class _Line:
 class Runners:
     def __init__(
         self,
-        estate: Estate,
-        spawner: Spawner,
-        enforcer: Enforcer | None,
-        pinned: frozenset[int] | None,
+        landlord: Landlord,
         nursery: trio.Nursery,
         handle: Callable[[events.Event], None],
-        work_arrived: Callable[[str], None],
     ) -> None:
-        self._estate, self._enforcer, self._pinned = estate, enforcer, pinned
-        self._nursery, self._handle, self._work_arrived = nursery, handle, work_arrived
+        self._landlord, self._estate = landlord, landlord.estate
+        self._nursery, self._handle = nursery, handle
         self._lines: dict[str, _Line] = {}
-        self._descriptors = _allow_more_descriptors()
-        self._spawner = spawner
-        if enforcer:
-            with contextlib.suppress(OSError):  # The first lease will try again, and say why.
-                spawner.start()
 
-    def recover(self) -> tuple[Book, ...]:
-        for premises in premises_in(self._estate.folder):
-            self._open(premises.booking).premises = premises
-        return tuple(line.booking for line in self._lines.values())
+    def recover(self, premises: Premises) -> None:
+        self._open(premises.booking).premises = premises
 
     def perform(self, effect: events.RunnerEffect) -> None:
         match effect:
@@ -115,49 +96,19 @@ class Runners:
             with line.scope, contextlib.suppress(*BROKEN):
                 await self._converse(line)
         line.is_over = True
-        if premises := line.premises:
-            if line.pid and not premises.cgroup:
-                await trio.to_thread.run_sync(kill_session, line.pid)
-            if line.ended == events.RunnerEnded(lease) and count_oom_kills(premises.oom_file):
-                line.ended = events.RunnerEnded(lease, "out_of_memory", "its runner was killed too")
-            pause_s = 0.001
-            while not premises.vacate():  # noqa: ASYNC110  # v1 has nothing to wait on.
-                await trio.sleep(pause_s := min(2 * pause_s, 1.0))
-        forget(self._estate.folder, lease)
+        oom_file = line.premises.oom_file if line.premises else None
+        if line.ended == events.RunnerEnded(lease) and count_oom_kills(oom_file):
+            line.ended = events.RunnerEnded(lease, "out_of_memory", "its runner was killed too")
+        await self._landlord.move_out(line)
         del self._lines[lease]
         self._handle(line.ended)
 
     async def _start(self, line: _Line) -> None:
-        assert self._enforcer, "a member without CPUs has no room for a lease"
-        lease, user = line.booking.lease, line.booking.user
-        self._enforcer.prepare(lease.service_class)
-        self._work_arrived(lease.service_class)
-        premises = line.premises = self._estate.open(line.booking)
-        terms: dict[str, object] = {
-            "uid": user.uid,
-            "gid": user.gid,
-            "gids": user.gids,
-            "pinned": sorted(self._pinned or ()),
-            "descriptors": self._descriptors,
-            "memory": lease.size.memory,
-            "oom_file": premises.oom_file,
-            "environment": {
-                "RACKBANK_JOB": lease.owner,
-                "RACKBANK_NODE": lease.node,
-                "RACKBANK_LEASE": lease.id,
-                "RACKBANK_CLASS": lease.service_class,
-            },
-        }
-        draft = self._estate.socket(lease.id).with_suffix(".new")
-        with socket.socket(socket.AF_UNIX) as listener, short_path(draft) as address:
-            listener.bind(address)
-            listener.listen(4)
-            pid = line.pid = await self._spawner.spawn(terms, listener)
-        if premises.cgroup:
-            await trio.to_thread.run_sync(premises.add, pid)
-        else:
-            await self._enforcer.add(lease.service_class, pid)
-        draft.rename(self._estate.socket(lease.id))
+        lease = line.booking.lease
+        variables = {"JOB": lease.owner, "NODE": lease.node, "LEASE": lease.id}
+        variables["CLASS"] = lease.service_class
+        environment = {f"RACKBANK_{name}": value for name, value in variables.items()}
+        await self._landlord.move_in(line, {"environment": environment})
 
     async def _converse(self, line: _Line) -> None:
         async def speak() -> None:
@@ -167,9 +118,7 @@ class Runners:
                     data, line.backlog, line.has_backlog = line.backlog, bytearray(), trio.Event()
                     await stream.send_all(data)
 
-        lease = line.booking.lease.id
-        with short_path(self._estate.socket(lease)) as address:
-            stream = await trio.open_unix_socket(address)
+        lease, stream = line.booking.lease.id, await self._landlord.connect(line)
         async with stream, trio.open_nursery() as nursery:
             nursery.start_soon(speak)
             await self._listen(lease, stream)
@@ -210,12 +159,3 @@ class Runners:
             await trio.sleep(0.1)
         line.ended = events.RunnerEnded(line.booking.lease.id, "lost", reason)
         line.stop()
-
-
-def _allow_more_descriptors() -> int:
-    """For links and runners. Returns the limit as it was, which is what tasks get."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    return soft

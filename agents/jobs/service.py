@@ -17,9 +17,11 @@ import trio
 
 from rackbank.agents.jobs.gauge import Gauge
 from rackbank.agents.jobs.health import keep_checking
+from rackbank.agents.jobs.landlord import Landlord
+from rackbank.agents.jobs.porter.peers import Peers
 from rackbank.agents.jobs.porter.porter import Porter
 from rackbank.agents.jobs.porter.store import Store
-from rackbank.agents.jobs.premises import Estate
+from rackbank.agents.jobs.premises import Estate, premises_in
 from rackbank.agents.jobs.records import Records
 from rackbank.agents.jobs.runners import Runners
 from rackbank.agents.jobs.solving import Solver
@@ -29,9 +31,10 @@ from rackbank.agents.logs import log
 from rackbank.agents.network.endpoint import Endpoint
 from rackbank.agents.network.links import Links
 from rackbank.agents.options import Options
-from rackbank.agents.state import CACHE, JOBS, State
+from rackbank.agents.state import CACHE, State
+from rackbank.agents.vms.machines import Machines, Site
 from rackbank.agents.work import Enforcer
-from rackbank.hierarchy.events import Log, TimerFired, WakeAt
+from rackbank.hierarchy.events import Event, HoldingsChanged, Log, TimerFired, WakeAt
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.codec import Malformed
 from rackbank.hierarchy.wire.local import Result
@@ -40,7 +43,7 @@ from rackbank.scheduling import events
 from rackbank.scheduling.resources import NOTHING, Size, millicores_of
 from rackbank.scheduling.scheduler import Scheduler
 from rackbank.scheduling.wire import links, local
-from rackbank.scheduling.wire.leases import Supply, User
+from rackbank.scheduling.wire.leases import Book, Supply, User
 from rackbank.topology.address import split_address
 from rackbank.topology.inputs import BadInput, Failure
 
@@ -63,31 +66,33 @@ class JobService:
         enforcer: Enforcer | None,
         endpoint: Endpoint,
         nursery: trio.Nursery,
-        work_arrived: Callable[[str], None],
+        tell_member: Callable[[Event], None],
     ) -> None:
         self._events: deque[events.Event] = deque()
         self._ids = itertools.count()
         self._answers: dict[int, Callable[[Result | Problem], None]] = {}
         self._wake_at, self._timer = math.inf, trio.CancelScope()
-        self._exchanges = endpoint.exchanges
-        self._records = Records(state.path / JOBS)
+        self._exchanges, self._tell_member = endpoint.exchanges, tell_member
+        self._records = Records(state.path)
         self._links = Links(endpoint.exchanges, nursery, self._on_payloads)
         estate = Estate(state)
         is_under_systemd = bool(estate.home and estate.home.is_scope)
         self._spawner = Spawner(estate.label, by_systemd=is_under_systemd)
-        self._runners = Runners(
-            estate, self._spawner, enforcer, options.pinned, nursery, self.handle, work_arrived
-        )
-        store = Store(state.path.absolute() / CACHE)
-        self._porter = Porter(store, self._spawner, endpoint.exchanges, nursery, self.handle)
+        landlord = Landlord(estate, self._spawner, enforcer, options.pinned, tell_member)
+        self._runners = Runners(landlord, nursery, self.handle)
+        store, peers = Store(state.path.absolute() / CACHE), Peers(endpoint.exchanges)
+        self._porter = Porter(store, self._spawner, peers, nursery, self.handle)
+        host = split_address(member.card.address)[0]
+        site = Site(member.card.name, host, str(options.cluster.absolute()))
+        self._machines = Machines(site, landlord, self._spawner, peers, nursery, self.handle)
         self._solver = Solver(nursery, self.handle)
         supply = _supply(options, enforcer, estate, state.path)
         self._scheduler = Scheduler(member, supply, random.SystemRandom(), options.dev_uid)
         log.info("jobs_on", leases_up_to=str(supply.capacity))
         wall_offset_s = time.time() - time.monotonic()
-        found = self._runners.recover(), self._records.kept(), store.copies(), store.handouts()
-        self.handle(events.Started(wall_offset_s, *found))
-        gauge = Gauge(split_address(member.card.address)[0], self._porter)
+        found = self._recover(estate), self._records.kept(), store.copies(), store.handouts()
+        self.handle(events.Started(wall_offset_s, *found, self._records.kept_vms()))
+        gauge = Gauge(host, self._porter)
         nursery.start_soon(gauge.keep_measuring, self._scheduler.depot.traffic, self.handle)
         nursery.start_soon(self._keep_time)
         nursery.start_soon(self._records.run, self.handle)
@@ -109,7 +114,7 @@ class JobService:
         except (Malformed, ValueError):
             raise Failure("this agent doesn't know that request; upgrade it") from None
         user = User(caller.uid, caller.gid)
-        if isinstance(request, local.Submit | local.Open):
+        if isinstance(request, local.Submit | local.Open | local.CreateVm):
             user = await trio.to_thread.run_sync(_user_of, caller)
         sender, receiver = trio.open_memory_channel[Result | Problem](1)
         self._answers[request_id := next(self._ids)] = sender.send_nowait
@@ -117,6 +122,12 @@ class JobService:
         if isinstance(reply := await receiver.receive(), Problem):
             raise (BadInput if reply.is_bad_input else Failure)(reply.text)
         return {"body": base64.b64encode(msgpack.packb(reply.data)).decode()}
+
+    def _recover(self, estate: Estate) -> tuple[Book, ...]:
+        found = list(premises_in(estate.folder))
+        for premises in found:
+            (self._machines if premises.booking.lease.is_vm else self._runners).recover(premises)
+        return tuple(premises.booking for premises in found)
 
     def _perform(self, effect: events.Effect) -> None:
         if isinstance(effect, events.RunnerEffect):
@@ -129,6 +140,10 @@ class JobService:
                 self._records.queue(effect)
             case events.DoChore():
                 self._porter.begin(effect)
+            case events.DoVmChore():
+                self._machines.begin(effect)
+            case events.Announce():
+                self._tell_member(HoldingsChanged())
             case events.Solve():
                 self._solver.begin(effect)
             case WakeAt():

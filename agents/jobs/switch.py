@@ -8,8 +8,9 @@ import trio
 from rackbank.agents.local.callers import Caller
 from rackbank.agents.network.endpoint import Endpoint
 from rackbank.agents.options import Options
-from rackbank.agents.state import CACHE, JOBS, LEASES, State
+from rackbank.agents.state import CACHE, JOBS, LEASES, VMS, State
 from rackbank.agents.work import Enforcer
+from rackbank.hierarchy.events import Event
 from rackbank.hierarchy.member import Member
 from rackbank.scheduling import JOBS_ARE_OFF
 from rackbank.topology.inputs import Failure
@@ -39,10 +40,10 @@ class JobsSwitch:
         self._service: JobService | None = None
         self._loaded: trio.Event | None = None
 
-    def attach(self, nursery: trio.Nursery, work_arrived: Callable[[str], None]) -> None:
+    def attach(self, nursery: trio.Nursery, tell_member: Callable[[Event], None]) -> None:
         """Jobs from before they were turned off can still be read and cancelled."""
-        self._nursery, self._work_arrived = nursery, work_arrived
-        has_history = any((self._state.path / name).exists() for name in (JOBS, LEASES, CACHE))
+        self._nursery, self._tell_member = nursery, tell_member
+        has_history = any((self._state.path / n).exists() for n in (JOBS, LEASES, CACHE, VMS))
         if self._options.dev_uid is not None or has_history or self._is_enabled():
             self._start()
 
@@ -80,5 +81,5 @@ class JobsSwitch:
             self._enforcer,
             self._endpoint,
             self._nursery,
-            self._work_arrived,
+            self._tell_member,
         )

@@ -1,84 +1,28 @@
-"""The JSON API's routes for distances (RTS) and for where data is (DLS)."""
+"""The JSON API's routes for the location services."""
 
-from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
 
 import trio
 
-from rackbank.agents.local.client import ask
-from rackbank.agents.locations import answers
-from rackbank.agents.locations.service import Locations
-from rackbank.agents.storage.disks import CentralServer
-from rackbank.agents.storage.webhdfs import WebHdfs
-from rackbank.agents.web.replies import Json, Query, Reply, Route, as_json
-from rackbank.topology.blocks.index import Storage
-from rackbank.topology.hostlist import count_hostlist
-from rackbank.topology.inputs import BadInput
-from rackbank.topology.sizes import parse_range
-
-CANDIDATES_MAX = 10_000
-HDFS_ENTRIES_MAX = 1000
-
-
-class _Confined(Locations):
-    """The agent may be root, so it lists no folder of this machine's for whoever asks."""
-
-    def _storage_of(self, path: str) -> list[Storage]:
-        stated = self._settings.storage_of(path) if self._settings else None
-        if isinstance(stated, WebHdfs):
-            stated.entries_max = HDFS_ENTRIES_MAX
-        if stated is None or isinstance(stated, CentralServer):
-            return [self._registered]
-        return [stated, self._registered]
+from rackbank.agents.web.questions import Question, Questions
+from rackbank.agents.web.replies import Query, Reply, Route, as_json
 
 
 class Places:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._questions = Questions(folder)
         self._thread = trio.CapacityLimiter(1)
 
     def routes(self) -> dict[str, Route]:
-        return {
-            "/api/v1/topology": self._route(self._topology),
-            "/api/v1/distance": self._route(self._distance, "from", "to", "metric"),
-            "/api/v1/nearest": self._route(self._nearest, "candidates", "to", "metric"),
-            "/api/v1/locate": self._route(self._locate, "path", "range"),
-        }
+        return {path: self._route(each) for path, each in self._questions.by_path().items()}
 
-    @cached_property
-    def _locations(self) -> Locations:
-        return _Confined(self._folder)
-
-    def _route(self, blocking: Callable[[Query], Json], *parameters: str) -> Route:
+    def _route(self, question: Question) -> Route:
         async def answer(query: Query) -> Reply:
             # A thread that is given up on keeps the limiter, so there is never a second.
             return as_json(
                 await trio.to_thread.run_sync(
-                    blocking, query, limiter=self._thread, abandon_on_cancel=True
+                    question.answer, query, limiter=self._thread, abandon_on_cancel=True
                 )
             )
 
-        return Route(answer, parameters, "places")
-
-    def _topology(self, _: Query) -> Json:
-        return answers.topology(self._locations.topology(), ask(self._folder, "GetStatus"))
-
-    def _distance(self, query: Query) -> Json:
-        asked = query.text("from"), query.text("to"), query.text("metric", "hops")
-        return answers.distance(*asked, self._locations.get_metric(*asked))
-
-    def _nearest(self, query: Query) -> Json:
-        hostlists = query.every("candidates") or [query.text("candidates")]
-        to, metric = query.text("to"), query.text("metric", "hops")
-        if sum(1 if ":" in each else count_hostlist(each) for each in hostlists) > CANDIDATES_MAX:
-            raise BadInput(f"candidates: the limit is {CANDIDATES_MAX:,}; name fewer")
-        ranked = self._locations.nearest(answers.hosts_in(hostlists), to, metric)
-        return answers.nearest(to, metric, ranked) | {"warnings": self._locations.warnings}
-
-    def _locate(self, query: Query) -> Json:
-        span = query.text("range", "")
-        found = self._locations.get_block_info(
-            query.text("path"), parse_range(span) if span else None
-        )
-        return answers.blocks(found) | {"warnings": self._locations.warnings}
+        return Route(answer, question.parameters, "places")

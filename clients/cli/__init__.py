@@ -36,6 +36,7 @@ _HOMES = {
     "wait": "work.following.wait",
     "logs": "work.following.logs",
     "cancel": "work.listing.cancel",
+    "vm": "work.vms.vm",
     "policy": "policy.policy",
     "adopt": "adopt.adopt",
     "release": "adopt.release",

@@ -67,8 +67,9 @@ def mode(wanted: str | None, nodes: str | None, folder: str | None, as_json: boo
 def drain(hostlists: tuple[str, ...], folder: str | None, as_json: bool) -> None:
     """Make members ready for maintenance.
 
-    They refuse new work, and hand their seats to others; this returns once they have. What runs
-    there goes on, and is still governed. It lasts through restarts, until `undrain`.
+    They refuse new work, hand their seats to others, and migrate their VMs away; this returns once
+    they have. Other work there goes on, and is still governed. It lasts through restarts, until
+    `undrain`.
 
     \b
     Example:

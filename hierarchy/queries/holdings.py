@@ -23,7 +23,7 @@ REPLICAS_MAX = 200_000
 def look(context: Context, request: Look) -> Found:
     holdings = context.holdings
     if request.path is None:
-        return Found(guests=holdings.guests)
+        return Found(guests=(*holdings.guests, *holdings.vms))
     blocks = holdings.overlapping(request.path, request.start, request.end)
     page = islice(blocks, request.skip, request.skip + BLOCKS_PER_REPLY)
     return Found(tuple(Held(*block[:4]) for block in page), has_path=holdings.has(request.path))

@@ -99,11 +99,14 @@ class Registrar:
             Call(c.address, requests.DropGuest(g.name, g.generation)) for g, c in records
         ]
         if replies.count(Done()) < len(records):
-            return Problem("its host didn't confirm that; try again")
+            problems = (each for each in replies if isinstance(each, Problem))
+            return next(problems, Problem("its host didn't confirm that; try again"))
         return Result({"name": request.name, "host": records[-1][1].name})
 
     def drop_guest(self, request: requests.DropGuest) -> Errand[Done | Problem]:
         holdings = self._context.holdings
+        if any(each.name == request.name for each in holdings.vms):
+            return Problem(f"{quoted(request.name)} is a VM; use `rackbank vm destroy`")
         if any(
             g.name == request.name and g.generation > request.generation for g in holdings.guests
         ):

@@ -10,18 +10,20 @@ from rackbank.scheduling.allocator.pool import Pool
 from rackbank.scheduling.allocator.requests import suits
 from rackbank.scheduling.limits import LEASES_PER_NODE_MAX
 from rackbank.scheduling.resources import MEMORY_MIN, NOTHING, Size, bytes_in_words, cpus_in_words
+from rackbank.scheduling.wire.jobs import Admit
 from rackbank.scheduling.wire.leases import Need
 from rackbank.topology.inputs import BadInput, listed, quoted, suggestion
 
 
-def admitted(pool: Pool, policy: Policy, need: Need, count: int, uid: int) -> Need:
+def admitted(pool: Pool, policy: Policy, admit: Admit) -> Need:
     """Nodes that are down or drained count, since they may come back."""
-    sizes = _sizes_of_nodes(pool, need, uid)
+    need, count = admit.need, admit.count
+    sizes = _sizes_of_nodes(pool, need, admit.user.uid)
     whole = NOTHING
     for supply, nodes in pool.all_supplies.items():
         whole = whole.plus(supply.capacity.times(nodes))
     allowed = headroom(policy, need.service_class, whole, {})
-    size = _filled_in(need.size, sizes, allowed)
+    size = _filled_in(need.size, sizes, min(admit.usual_millicores, allowed))
     slots = sum(n * min(size.times_in(each), LEASES_PER_NODE_MAX) for each, n in sizes.items())
     if not slots:
         largest = min(sizes, key=size.share_of)
@@ -66,11 +68,11 @@ def _sizes_of_nodes(pool: Pool, need: Need, uid: int) -> dict[Size, int]:
     return sizes
 
 
-def _filled_in(asked: Size, sizes: dict[Size, int], allowed: float) -> Size:
-    """One CPU, and as great a part of the memory as of the CPUs on the node that has the least."""
+def _filled_in(asked: Size, sizes: dict[Size, int], usual: float) -> Size:
+    """The usual CPUs, and as great a part of the memory on the node that has the least."""
     if min(asked) < 0 or 0 < asked.memory < MEMORY_MIN:
         raise BadInput(f"a lease needs {bytes_in_words(MEMORY_MIN)} of memory or more")
     largest = max(each.millicores for each in sizes)
-    millicores = asked.millicores or max(1, int(min(1000, largest, allowed)))
+    millicores = asked.millicores or max(1, int(min(usual, largest)))
     parts = [e.memory * millicores // e.millicores for e in sizes if e.millicores >= millicores]
     return Size(millicores, asked.memory or max(MEMORY_MIN, min(parts, default=0) >> 20 << 20))

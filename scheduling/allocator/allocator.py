@@ -4,7 +4,7 @@ It starts knowing nothing, and is told all within a beat or two by nodes, owners
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import assert_never
 
 from rackbank.hierarchy.wire.requests import Problem
@@ -23,7 +23,8 @@ from rackbank.scheduling.limits import COPIES
 from rackbank.scheduling.placement.placer import Placer
 from rackbank.scheduling.resources import MEMORY_MIN, Size
 from rackbank.scheduling.staging.planning import CacheChoice
-from rackbank.scheduling.wire import data, jobs, leases
+from rackbank.scheduling.vms.register import Register
+from rackbank.scheduling.wire import data, jobs, leases, vms
 from rackbank.scheduling.wire.leases import TEXT_CHARS_MAX
 from rackbank.scheduling.wire.links import AskedOfRoot, Reply, ToAllocator
 from rackbank.topology.inputs import BadInput, RackbankError
@@ -51,6 +52,7 @@ class Allocator:
         self._offers = Offers(context, pool, self._bookings)
         self._reclaimer = Reclaimer(context, pool)
         self._directory = Directory(context, pool)
+        self._register = Register(context, pool)
         self.placer = Placer(context, pool, choose_cache)
         self._began_at = self._complete_at = context.now
         self._is_warm = False
@@ -80,6 +82,12 @@ class Allocator:
             case jobs.Listing():
                 self._directory.on_listing(message)
                 return
+            case vms.Census():
+                self._register.on_census(message)
+                return
+            case vms.Rumour():
+                self._register.on_rumour(message.vm)
+                return
             case _:
                 assert_never(message)
         self._context.soon(self.allocate)
@@ -92,6 +100,8 @@ class Allocator:
     def answer(self, question: AskedOfRoot) -> Reply:
         if isinstance(question, data.Route):
             return self.placer.catalogue.route(question) if self._warm() else jobs.NotNow()
+        if isinstance(question, vms.Enrol | vms.Search):
+            return self._look_up(question) if self._has_all_censuses() else jobs.NotNow()
         if isinstance(question, jobs.Apply):
             return self._directory.appoint(question)
         if isinstance(question, jobs.Find):
@@ -104,6 +114,7 @@ class Allocator:
         context = self._context
         self._bookings.tick()
         self.placer.tick()
+        self._register.tick()
         if self._has_heard_all():
             self._complete_at = context.now
         for request in list(self._requests.values()):
@@ -212,8 +223,9 @@ class Allocator:
         self._bookings.on_stock(stock)
         pace_s = max(self._context.beat_s, len(self.pool.nodes) // STOCKS_PER_S)
         relist = self._directory.serials.get(stock.card.name, 0) != stock.listed
-        if relist or pace_s != stock.pace_s:
-            self._context.send(address, leases.Guidance(pace_s, relist))
+        recount = self._register.serials.get(stock.card.name, 0) != stock.counted
+        if relist or recount or pace_s != stock.pace_s:
+            self._context.send(address, leases.Guidance(pace_s, relist, recount))
 
     def _on_ask(self, address: str, ask: leases.Ask) -> None:
         now, request = self._context.now, self._requests.get(ask.owner)
@@ -291,6 +303,7 @@ class Allocator:
                 reason,
                 self._warm(),
                 self.placer.lacks_backlog(each),
+                each.has_no_node,
             )
             self._context.send(each.address, verdict)
 
@@ -298,7 +311,7 @@ class Allocator:
         context, user = self._context, admit.user
         try:
             context.require_rights(user, admit.need.service_class)
-            need = admitted(self.pool, context.policy, admit.need, admit.count, user.uid)
+            need = admitted(self.pool, context.policy, admit)
             holders = self._directory.choose_holders(user.uid, admit.avoid) if admit.is_job else {}
         except RackbankError as error:
             if not self._is_complete():
@@ -307,6 +320,16 @@ class Allocator:
         if admit.is_job and len(holders) < COPIES and not self._is_complete():
             return jobs.NotNow()
         return jobs.Admitted(need, holders)
+
+    def _look_up(self, question: vms.Enrol | vms.Search) -> Reply:
+        if isinstance(question, vms.Search):
+            return self._register.search(question)
+        if len(self.pool.nodes) < COPIES and not self._is_complete():
+            return jobs.NotNow()
+        try:
+            return vms.Enrolled(self._register.enrol(question))
+        except RackbankError as error:
+            return Problem(str(error), isinstance(error, BadInput))
 
     def _has_heard_all(self) -> bool:
         return 0 < self._context.member.cluster_members <= len(self.pool.nodes)
@@ -326,7 +349,13 @@ class Allocator:
         return self._is_warm
 
     def _has_all_listings(self) -> bool:
-        serials = self._directory.serials
-        is_new = self._context.now - self._began_at < 2 * SETTLING_BEATS * self._context.beat_s
-        nodes = self.pool.nodes.values() if is_new else ()
+        serials, nodes = self._directory.serials, self._nodes_to_wait_for()
         return self._warm() and all(n.name in serials or not n.stock.listed for n in nodes)
+
+    def _has_all_censuses(self) -> bool:
+        serials, nodes = self._register.serials, self._nodes_to_wait_for()
+        return self._warm() and all(n.name in serials or not n.stock.counted for n in nodes)
+
+    def _nodes_to_wait_for(self) -> Iterable[Node]:
+        is_new = self._context.now - self._began_at < 2 * SETTLING_BEATS * self._context.beat_s
+        return self.pool.nodes.values() if is_new else ()

@@ -32,7 +32,8 @@ class Bookings:
         self, request: Request, node: Node, size: Size, given: int | None = None
     ) -> Lease:
         lease_id, name = f"{self._prefix}-{next(self._serials)}", request.ask.need.service_class
-        return Lease(lease_id, request.owner, name, size, node.name, node.stock.card.address, given)
+        where = node.name, node.stock.card.address
+        return Lease(lease_id, request.owner, name, size, *where, given, request.ask.is_vm)
 
     def book(self, request: Request, node: Node, lease: Lease) -> None:
         part = Part(lease, "booking", self._context.now)

@@ -2,11 +2,12 @@
 
 import heapq
 import math
+import random
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from rackbank.scheduling import limits
-from rackbank.scheduling.allocator.pool import Pool
+from rackbank.scheduling.allocator.pool import Node, Pool
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.wire.jobs import Apply, Appointment, Find, Listing, Summary
 from rackbank.topology.inputs import Failure
@@ -66,7 +67,6 @@ class Directory:
         return Appointment(granted, self._addresses(apply.holders))
 
     def choose_holders(self, uid: int, avoid: tuple[str, ...]) -> dict[str, str]:
-        """In different racks, where there are enough."""
         if self._unfinished[uid] >= limits.UNFINISHED_JOBS_PER_USER_MAX:
             raise Failure(
                 f"you have {self._unfinished[uid]:,} unfinished jobs, which is the limit; wait for "
@@ -74,20 +74,7 @@ class Directory:
             )
         if self._unfinished.total() >= limits.UNFINISHED_JOBS_MAX:
             raise Failure("the cluster has as many unfinished jobs as it may; try again later")
-        nodes = self._pool.listing
-        for count in (min(len(nodes), _SAMPLED), len(nodes)):
-            drawn = self._context.rng.sample(nodes, count)
-            sample = [node for node in drawn if not (node.is_silent or node.name in avoid)]
-            if len(sample) >= limits.COPIES:
-                break
-        chosen: dict[str, str] = {}
-        for _ in range(min(limits.COPIES, len(sample))):
-            best = min(sample, key=lambda n: (not n.is_open, n.location in chosen.values()))
-            chosen[best.name] = best.location
-            sample.remove(best)
-        if not chosen:
-            raise Failure("no member could store the job; see that their disks have room")
-        return self._addresses(tuple(chosen))
+        return spread_holders(self._pool, self._context.rng, avoid)
 
     def _addresses(self, names: tuple[str, ...]) -> dict[str, str]:
         nodes = self._pool.nodes
@@ -117,6 +104,23 @@ class Directory:
         )
         is_mastered = context.now - entry.mastered_at < MASTERLESS_BEATS * context.beat_s
         return summary if is_mastered or summary.progress.is_final else masterless(summary)
+
+
+def spread_holders(pool: Pool, rng: random.Random, avoid: tuple[str, ...]) -> dict[str, str]:
+    """Members with their addresses: in different racks, where there are enough."""
+    nodes = pool.listing
+    for count in (min(len(nodes), _SAMPLED), len(nodes)):
+        sample = [n for n in rng.sample(nodes, count) if not (n.is_silent or n.name in avoid)]
+        if len(sample) >= limits.COPIES:
+            break
+    chosen: list[Node] = []
+    for _ in range(min(limits.COPIES, len(sample))):
+        taken = {node.location for node in chosen}
+        chosen.append(best := min(sample, key=lambda n: (not n.is_open, n.location in taken)))
+        sample.remove(best)
+    if not chosen:
+        raise Failure("no member could store it; see that their disks have room")
+    return {node.name: node.stock.card.address for node in chosen}
 
 
 def masterless(summary: Summary) -> Summary:

@@ -100,7 +100,7 @@ class Preempter:
                 if (
                     slots < count
                     and part.state == "held"
-                    and not part.is_evicted
+                    and not (part.is_evicted or part.lease.is_vm)
                     and can_spare(part)
                 ):
                     name, size = part.lease.service_class, part.lease.size

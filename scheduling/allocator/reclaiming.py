@@ -62,6 +62,7 @@ class Reclaimer:
         self._recall(requests, short)
         for each in requests:
             each.reason = each.objection or self._why(each, short)
+            each.has_no_node = each.ask.is_vm and each.outstanding > slots_for(pool, each)
 
     def _short(self, dues: Dues) -> dict[Request, int]:
         """How many leases each lacks, for those that lack any, the oldest first."""

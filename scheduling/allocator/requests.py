@@ -27,6 +27,7 @@ class Request:
     due: int | None = None
     recalled: tuple[str, ...] = ()
     reason: str = ""
+    has_no_node: bool = False
     short_since: float = math.inf
     """Since when it has had less than its fair share."""
     passed_over_since: float = math.inf

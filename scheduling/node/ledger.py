@@ -35,19 +35,28 @@ class Ledger:
         self._fault = ""
         self._told_at, self._told = -math.inf, ("", "")
         self._pace_s = context.beat_s
-        self.listed = 0
-        """The serial of this member's last listing of jobs, which its stock carries."""
+        self.listed = self.counted = 0
+        """The serials of this member's last listing of jobs and census of VMs, for its stock."""
 
     @property
     def held(self) -> tuple[leases.Lease, ...]:
         return tuple(each.booking.lease for each in self._booked.values())
 
     def recover(self, booking: leases.Book) -> None:
-        self._booked[booking.lease.id] = _Booked(booking, self._context.now + booking.lifetime_s)
+        self._enter(booking)
+        self.occupy(booking.lease.id, booking.user.uid)
+
+    def occupy(self, lease: str, uid: int) -> leases.Book | None:
+        """Gives a VM's lease to an instance, once. From then on it can't expire or be taken."""
+        booked = self._booked.get(lease)
+        if not (booked and booked.booking.lease.is_vm and booked.booking.user.uid == uid):
+            return None
+        was_occupied, booked.expires_at = booked.expires_at == math.inf, math.inf
+        return None if was_occupied else booked.booking
 
     def tick(self) -> None:
         context = self._context
-        for booked in self._booked.values():
+        for booked in list(self._booked.values()):
             if context.now >= booked.evict_at:
                 self._end(booked, "preempted", "it was preempted")
             elif context.now >= booked.expires_at:
@@ -82,7 +91,8 @@ class Ledger:
                     booked.owner_address = None
                     self._end(booked, "killed", "it was released")
             case leases.Evict():
-                if (booked := self._booked.get(message.lease)) and booked.evict_at == math.inf:
+                booked = self._booked.get(message.lease)
+                if booked and booked.evict_at == math.inf and not booked.booking.lease.is_vm:
                     self._evict(booked)
             case _:
                 assert_never(message)
@@ -104,11 +114,8 @@ class Ledger:
         answered, self._answered = tuple(self._answered), []
         self._told_at, self._told = context.now, (context.member.root or "", closed)
         card, price = context.member.card, round(self._depot.traffic.prices.highest, 2)
-        context.tell_root(
-            leases.Stock(
-                card, self.supply, self.held, self._pace_s, self.listed, answered, closed, price
-            )
-        )
+        standing = card, self.supply, self.held, self._pace_s, self.listed
+        context.tell_root(leases.Stock(*standing, answered, closed, price, self.counted))
 
     def _tell_turnover(self) -> None:
         answered, self._answered = tuple(self._answered), []
@@ -132,8 +139,12 @@ class Ledger:
             context.effects.append(events.ResizeRunner(lease))
             self._account(earlier)
         else:
-            self.recover(booking)
-            context.effects.append(events.StartRunner(booking))
+            self._enter(booking)
+            if not lease.is_vm:
+                context.effects.append(events.StartRunner(booking))
+
+    def _enter(self, booking: leases.Book) -> None:
+        self._booked[booking.lease.id] = _Booked(booking, self._context.now + booking.lifetime_s)
 
     def _objection_to(self, booking: leases.Book, earlier: _Booked | None) -> str:
         lease = booking.lease
@@ -186,6 +197,9 @@ class Ledger:
         self._account(booked)
 
     def _end(self, booked: _Booked, outcome: Outcome, reason: str) -> None:
-        if not booked.ending:
+        if booked.booking.lease.is_vm:
+            if booked.expires_at < math.inf:
+                self.on_runner_ended(events.RunnerEnded(booked.booking.lease.id))
+        elif not booked.ending:
             booked.ending = outcome, reason
             self._context.effects.append(events.StopRunner(booked.booking.lease.id))

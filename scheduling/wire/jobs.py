@@ -143,6 +143,8 @@ class Admit:
     count: Count
     is_job: bool = False
     avoid: tuple[Name, ...] = ()
+    usual_millicores: Count = 1000
+    """For a need that names none."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,6 +67,8 @@ class Lease:
     address: Address
     input: Count | None = None
     """The number of the job's input that it was placed for."""
+    is_vm: bool = False
+    """Then it has no runner. Once an instance is in it, it ends only with that."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +98,8 @@ class Stock:
     closed: Text = ""
     """Why it takes no work."""
     price: Annotated[float, Field(ge=0, le=1)] = 0.0
+    counted: Count = 0
+    """The serial of its last `Census`."""
 
 
 @dataclass(slots=True)
@@ -112,6 +116,7 @@ class Guidance:
     pace_s: Span
     """How often to send a `Stock` when nothing changes."""
     relist: bool = False
+    recount: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,6 +154,7 @@ class Ask:
     repeat: bool = False
     backlog: Count = 0
     """For a job with inputs: the serial of its last `Backlog`."""
+    is_vm: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,6 +191,8 @@ class Verdict:
     settled: bool = True
     """False from a new allocator, which may not have heard of all its leases."""
     lacks_backlog: bool = False
+    has_no_node: bool = False
+    """Whether no open node could hold its lease, even an empty one."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rackbank.hierarchy.wire.codec import Codec
 from rackbank.hierarchy.wire.messages import Count
 from rackbank.hierarchy.wire.requests import Done, Problem
-from rackbank.scheduling.wire import data, jobs, leases
+from rackbank.scheduling.wire import data, jobs, leases, vms
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,17 +29,40 @@ ToAllocator = (
     | jobs.Listing
     | data.Backlog
     | data.Advert
+    | vms.Census
+    | vms.Rumour
 )
 ToNode = leases.Book | leases.Evict | leases.Direct | leases.Release
 ToOwner = leases.Verdict | leases.Account | leases.Over
 ToHolder = jobs.Append | jobs.Appended
 ToDepot = data.Stage | data.Interest
-Message = ToAllocator | ToNode | ToDepot | ToOwner | ToHolder | leases.Guidance | Query | Response
+ToOffice = vms.Update | vms.Forget | vms.Rehold
+Message = (
+    ToAllocator
+    | ToNode
+    | ToDepot
+    | ToOwner
+    | ToHolder
+    | ToOffice
+    | leases.Guidance
+    | Query
+    | Response
+)
 
-AskedOfRoot = jobs.Admit | jobs.Apply | jobs.Find | data.Route
+AskedOfRoot = jobs.Admit | jobs.Apply | jobs.Find | data.Route | vms.Enrol | vms.Search
 AskedOfHolder = jobs.Hold | jobs.Confirm | jobs.Claim | jobs.Watch | jobs.Cancel
 AskedOfDepot = data.Vouch | data.Borrow | data.Deliver
-Question = AskedOfRoot | AskedOfHolder | AskedOfDepot
+AskedOfOffice = (
+    vms.Promise
+    | vms.Accept
+    | vms.Obey
+    | vms.Prepare
+    | vms.Load
+    | vms.Bequeath
+    | vms.Bury
+    | vms.Peek
+)
+Question = AskedOfRoot | AskedOfHolder | AskedOfDepot | AskedOfOffice
 Reply = (
     jobs.Admitted
     | jobs.Appointment
@@ -51,6 +74,12 @@ Reply = (
     | data.Directions
     | data.Sighting
     | data.Loan
+    | vms.Enrolled
+    | vms.Entries
+    | vms.Ballot
+    | vms.Outcome
+    | vms.Excerpt
+    | vms.Unable
     | Done
     | Problem
 )

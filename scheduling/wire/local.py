@@ -1,4 +1,4 @@
-"""What local users ask of their member about jobs and leases."""
+"""What local users ask of their member about jobs, leases and VMs."""
 
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -10,7 +10,8 @@ from rackbank.hierarchy.wire.messages import Count
 from rackbank.scheduling import limits
 from rackbank.scheduling.node.shift import Command
 from rackbank.scheduling.wire.jobs import Plan
-from rackbank.scheduling.wire.leases import Id, Need, Piece, Span
+from rackbank.scheduling.wire.leases import Id, Need, Piece, Span, Text
+from rackbank.scheduling.wire.vms import Design, Lasting, Order
 
 Token = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 Leases = Annotated[int, Field(ge=0, le=limits.LEASES_MAX)]
@@ -77,5 +78,29 @@ class Steer:
     close: bool = False
 
 
-LocalRequest = Submit | ListJobs | Follow | CancelJob | Open | Poll | Steer
+@dataclass(frozen=True, slots=True)
+class CreateVm(Lasting):
+    design: Design
+    order: Order
+
+
+@dataclass(frozen=True, slots=True)
+class OperateVm(Lasting):
+    name: Text
+    order: Order
+
+
+@dataclass(frozen=True, slots=True)
+class ListVms:
+    after: Text = ""
+
+
+@dataclass(frozen=True, slots=True)
+class ReadConsole:
+    name: Text
+    cursor: Text = ""
+
+
+VmRequest = CreateVm | OperateVm | ListVms | ReadConsole
+LocalRequest = Submit | ListJobs | Follow | CancelJob | Open | Poll | Steer | VmRequest
 LOCAL_REQUESTS: Codec[LocalRequest] = Codec(LocalRequest)

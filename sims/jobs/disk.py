@@ -5,12 +5,14 @@ from typing import assert_never
 from rackbank.scheduling import events
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.wire.jobs import Record
+from rackbank.scheduling.wire.vms import Papers
 
 
 class Disk:
     def __init__(self) -> None:
         self.records: dict[str, Record] = {}
         self.journals: dict[str, bytearray] = {}
+        self.vms: dict[str, Papers] = {}
 
     def kept(self) -> tuple[events.Kept, ...]:
         return tuple(self._kept(record) for record in self.records.values())
@@ -31,6 +33,12 @@ class Disk:
                 if is_full:
                     return None
                 self.records[work.record.job.id] = work.record
+            case events.SaveVm():
+                if is_full:
+                    return None
+                self.vms[work.papers.vm.id] = work.papers
+            case events.EraseVm():
+                self.vms.pop(work.id, None)
             case _:
                 assert_never(work)
         return b""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import assert_never
 
-from rackbank.hierarchy.events import Log, TimerFired, WakeAt
+from rackbank.hierarchy.events import HoldingsChanged, Log, TimerFired, WakeAt
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Problem
@@ -25,6 +25,7 @@ from rackbank.scheduling.wire.local import LocalRequest
 from rackbank.sims.cluster.flows import Flow
 from rackbank.sims.cluster.world import Host, World
 from rackbank.sims.jobs.disk import Disk
+from rackbank.sims.jobs.monitors import Monitors
 from rackbank.sims.jobs.porter import Porter
 from rackbank.sims.jobs.runner import Runner, Script, as_written
 from rackbank.sims.jobs.storage import USUAL_HARDWARE, Hardware, Storage
@@ -86,6 +87,7 @@ class Schedulers:
         self._rng = world.rng("schedulers")
         self._supply_of, self._script = supply_of, script
         self.posts = {name: Post(agent) for name, agent in members.agents.items()}
+        self.monitors = Monitors(world, lambda name, event: self.deliver(self.posts[name], event))
         self._answers: dict[int, Callable[[Result | Problem], None]] = {}
         self._ids = itertools.count(1)
         self.logged: Counter[str] = Counter()
@@ -111,6 +113,7 @@ class Schedulers:
         for runner in self.posts[name].runners.values():
             runner.end()
         self.posts[name].runners = {}
+        self.monitors.crash(name)
 
     def deliver(self, post: Post, event: events.Event) -> None:
         now = self._clock.now
@@ -139,15 +142,18 @@ class Schedulers:
         for runner in post.runners.values():
             runner.has_agent = True
         bookings = tuple(runner.booking for runner in post.runners.values())
+        bookings += self.monitors.bookings_on(agent.host.name)
         rig = self.storage.rigs[agent.host.name]
         copies = tuple(cached.copy for cached in rig.cache.values())
         handouts = tuple((uid, name) for name, (uid, _) in rig.handouts.items())
-        self.deliver(post, events.Started(0.0, bookings, post.disk.kept(), copies, handouts))
+        found = bookings, post.disk.kept(), copies, handouts, tuple(post.disk.vms.values())
+        self.deliver(post, events.Started(0.0, *found))
 
     def _end(self, agent: Agent) -> None:
         post = self.posts[agent.host.name]
         if post.porter:
             post.porter.close()
+        self.monitors.lose_agent(agent.host.name)
         post.scheduler, post.porter, post.held, post.inbox = None, None, [], {}
         for runner in post.runners.values():
             runner.has_agent = False
@@ -170,6 +176,10 @@ class Schedulers:
                 self.logged[effect.event] += 1
             case events.DoChore():
                 self._do_chore(post, effect)
+            case events.DoVmChore():
+                self.monitors.do(post.agent.host, effect.chore, self._completer(post, effect.id))
+            case events.Announce():
+                self._clock.at(self._clock.now, self._announce, post)
             case events.Solve():
                 self._solve(post, effect)
             case events.SupplyRunner():
@@ -228,10 +238,17 @@ class Schedulers:
         if post.member is member:
             self.deliver(post, event)
 
+    def _completer(self, post: Post, chore_id: int) -> Callable[[object], None]:
+        member = post.member
+        return lambda outcome: self._tell(post, member, events.Completed(chore_id, outcome))
+
+    def _announce(self, post: Post) -> None:
+        if post.is_up:
+            self._members.deliver(post.agent, HoldingsChanged())
+
     def _do_chore(self, post: Post, do: events.DoChore) -> None:
         assert post.porter
-        member = post.member
-        post.porter.do(do.chore, lambda end: self._tell(post, member, events.Completed(do.id, end)))
+        post.porter.do(do.chore, self._completer(post, do.id))
         if not self._is_measuring:  # A cluster without data is spared this.
             self._is_measuring = True
             self._clock.at(self._clock.now, self._measure)

@@ -23,7 +23,7 @@ def folder(tmp_path):
 
 
 def kept_in(folder):
-    return {each.record.job.plan.name: each for each in Records(folder).kept()}
+    return {each.record.job.plan.name: each for each in Records(folder.parent).kept()}
 
 
 def test_a_finished_job_is_read_and_one_that_was_midway_goes_on(folder):

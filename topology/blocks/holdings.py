@@ -66,7 +66,8 @@ class Holdings:
     blocks: tuple[Held, ...] = ()
     guests: tuple[Guest, ...] = ()
     cached: tuple[Held, ...] = ()
-    """These aren't stored here. The cache lists them again when it starts."""
+    vms: tuple[Guest, ...] = ()
+    """Those two aren't stored here. The scheduler lists them again when it starts."""
 
     title = "what is registered on it"
 
@@ -76,14 +77,14 @@ class Holdings:
         return (
             sum(
                 zlib.crc32(repr(each).encode()) + 1
-                for each in (*self.blocks, *self.guests, *self.cached)
+                for each in (*self.blocks, *self.guests, *self.cached, *self.vms)
             )
             % 2**32
         )
 
     @cached_property
     def summary(self) -> bytes:
-        paths = {GUESTS} if self.guests else set()
+        paths = {GUESTS} if self.guests or self.vms else set()
         for block in (*self.blocks, *self.cached):
             path = block.file
             while path not in paths:

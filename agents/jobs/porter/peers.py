@@ -1,4 +1,6 @@
-"""Files between caches. The borrower calls with a token, and is sent sealed frames.
+"""Files between caches, and guests between monitors.
+
+The borrower calls with a token, and is sent sealed frames.
 
 An empty frame says that all has been sent, and that it was sound.
 """
@@ -36,10 +38,12 @@ class Peers:
             stream.socket.close()
 
     @contextlib.asynccontextmanager
-    async def lending(self, token: str, pacer: Pacer) -> AsyncIterator[Sink]:
+    async def lending(
+        self, token: str, pacer: Pacer, stall_s: float = STALL_S
+    ) -> AsyncIterator[Sink]:
         async def send(piece: bytes) -> None:
             try:
-                with trio.fail_after(STALL_S):
+                with trio.fail_after(stall_s):
                     await stream.send_all(frames.seal(piece))
             except (*BROKEN, trio.TooSlowError):
                 raise Failed("its peer hung up") from None

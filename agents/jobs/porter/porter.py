@@ -16,7 +16,6 @@ from rackbank.agents.jobs.porter.peers import Peers
 from rackbank.agents.jobs.porter.proxies import Proxies, Sink
 from rackbank.agents.jobs.porter.store import Store
 from rackbank.agents.jobs.spawning import Spawner
-from rackbank.agents.network.exchanges import Exchanges
 from rackbank.scheduling.events import Completed, DoChore
 from rackbank.scheduling.staging import chores
 from rackbank.scheduling.staging.cache import Copy
@@ -34,12 +33,12 @@ class Porter:
         self,
         store: Store,
         spawner: Spawner,
-        exchanges: Exchanges,
+        peers: Peers,
         nursery: trio.Nursery,
         handle: Callable[[Completed], None],
     ) -> None:
         self._store, self._nursery, self._handle = store, nursery, handle
-        self._proxies, self._peers = Proxies(spawner), Peers(exchanges)
+        self._proxies, self._peers = Proxies(spawner), peers
         self._on_disk = partial(run_sync, limiter=trio.CapacityLimiter(_DISK_THREADS))
         self._pacers: dict[str, Pacer] = {}
         self._checks = defaultdict[str, trio.Lock](trio.Lock)

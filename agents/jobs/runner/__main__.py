@@ -1,4 +1,7 @@
-"""The spawner: for each line of terms and socket on its input, it forks a runner or a proxy."""
+"""The spawner: for each line of terms and socket on its input, it forks a child.
+
+That is a runner, a proxy, or for a VM a launcher or a valet.
+"""
 
 import contextlib
 import gc
@@ -39,6 +42,9 @@ def main() -> None:
 
 def _import_for(terms: dict[str, Any]) -> None:
     """Once, and not before it is needed. fsspec's plugins may start threads, so they aren't."""
+    if "vm" in terms:
+        importlib.import_module("rackbank.agents.vms.inside.launcher")
+        importlib.import_module("rackbank.agents.vms.inside.valet")
     if "errand" in terms:
         importlib.import_module("rackbank.agents.jobs.runner.proxy")
         if not terms["source"].startswith("/"):
@@ -59,9 +65,14 @@ def _become_child(terms: dict[str, Any], given: socket.socket) -> NoReturn:
         _shed_privileges(terms)
         os.dup2(nothing, 2)
         adopt_orphans()
-        (proxy or Runner(given, terms)).run()
+        if "vm" in terms:
+            from rackbank.agents.vms.inside import launcher, valet
+
+            (launcher if terms["chore"] == "launch" else valet).run(given, terms)
+        else:
+            (proxy or Runner(given, terms)).run()
     except BaseException as error:
-        os.write(2, f"rackbank: a runner or a proxy failed: {error!r}\n".encode())
+        os.write(2, f"rackbank: a child of the spawner failed: {error!r}\n".encode())
     finally:
         os._exit(0)
 

@@ -1,0 +1,50 @@
+"""Answers one HTTP request from inside a VM, about distances and where data is.
+
+The monitor starts it for each connection, which is its standard input. So it asks as the VM's user,
+at the cost of the VM's lease, and of whichever node the VM is on.
+"""
+
+import contextlib
+import os
+import socket
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+
+from rackbank.agents.web.questions import Question, Questions
+from rackbank.agents.web.replies import Query, Refusal, Reply, as_error, as_json
+from rackbank.topology.inputs import RackbankError, quoted, suggestion
+
+
+def _reply_to(target: str) -> Reply:
+    path, _, query = target.partition("?")
+    own = {"name": os.environ["RACKBANK_VM"], "host": os.environ["RACKBANK_NODE"]}
+    questions = Questions(Path(os.environ["RACKBANK_CLUSTER"])).by_path()
+    questions["/api/v1/self"] = Question(lambda _: own)
+    if (question := questions.get(path)) is None:
+        raise Refusal(404, f"there is no {quoted(path)}; {suggestion(path, questions)}")
+    return as_json(question.answer(Query(query.encode("latin-1"), question.parameters)))
+
+
+class _Handler(BaseHTTPRequestHandler):
+    """It has no other method than GET, so any other is refused."""
+
+    timeout = 10
+
+    def do_GET(self) -> None:
+        try:
+            reply = _reply_to(self.path)
+        except RackbankError as error:
+            reply = as_error(error)
+        self.send_response_only(reply.status)
+        self.send_header("Content-Type", reply.media_type)
+        self.send_header("Content-Length", str(len(reply.body)))
+        self.end_headers()
+        self.wfile.write(reply.body)
+
+    def log_message(self, format: str, *args: object) -> None:
+        """Its standard error is the connection too."""
+
+
+if __name__ == "__main__":
+    with socket.socket(fileno=0) as connection, contextlib.suppress(OSError):
+        _Handler(connection, ("", 0), None)  # type: ignore[arg-type]  # It has no server.

@@ -1,0 +1,134 @@
+"""One monitor's process, from its launch, or from the agent's restart, to its end."""
+
+import contextlib
+import os
+from collections.abc import Callable
+
+import trio
+from pydantic import TypeAdapter
+
+from rackbank.agents.jobs.landlord import Landlord, Lodger
+from rackbank.agents.jobs.porter import Failed
+from rackbank.agents.jobs.runner.tasks import count_oom_kills
+from rackbank.agents.network.serving import BROKEN
+from rackbank.agents.vms.monitor import Monitor
+from rackbank.agents.vms.qemu import Qemu
+from rackbank.agents.vms.qmp import ENDED
+from rackbank.agents.vms.valets import Answerer
+from rackbank.scheduling import events
+from rackbank.scheduling.vms.chores import Launched
+
+LAUNCH_S = 120.0
+QUIT_S = 2.0
+_LAST_LINES_S = 0.03
+"""For the launcher to write the end of the console's log."""
+_LOCKED = 'Failed to get "write" lock'
+_PASSED_ON = ("PYTHONPATH", "XDG_RUNTIME_DIR")
+_LAUNCHED = TypeAdapter(Launched).validate_python
+
+
+class Instance:
+    def __init__(
+        self, lodger: Lodger, landlord: Landlord, handle: Callable[[events.Event], None]
+    ) -> None:
+        self._lodger, self._landlord, self._handle = lodger, landlord, handle
+        self._lease = lodger.booking.lease.id
+        self._monitor: Monitor | None = None
+        self._launcher: Answerer | None = None
+        self._launched, self._failure = Launched(0, {}, ()), Failed(ENDED)
+        self._is_ready, self.has_ended = trio.Event(), trio.Event()
+        self._scope = trio.CancelScope()
+
+    async def attend(self, terms: dict[str, object] | None) -> None:
+        """Without terms, it is there already."""
+        with self._scope:
+            try:
+                if terms:
+                    self._scope.relative_deadline = LAUNCH_S
+                    await self._launch(terms)
+                await self._converse()
+            except Failed as failure:
+                self._failure = failure
+            except BROKEN as error:
+                self._failure = Failed(f"it couldn't be started: {error}")
+        reason = self._why_ended()
+        if self._launcher:
+            if not self._is_ready.is_set():
+                self._failure = await self.explained(self._failure)
+            await self._launcher.stream.aclose()
+        await self._landlord.move_out(self._lodger)
+        self._monitor = None
+        self._handle(events.RunnerEnded(self._lease, "lost", reason))
+        self._is_ready.set()
+        self.has_ended.set()
+
+    async def launched(self) -> Launched:
+        await self.monitor()
+        return self._launched
+
+    async def monitor(self) -> Monitor:
+        with trio.move_on_after(2 * LAUNCH_S):
+            await self._is_ready.wait()
+        if not (self._monitor and self._is_ready.is_set()):
+            raise self._failure
+        return self._monitor
+
+    async def explained(self, failure: Failed) -> Failed:
+        """By the monitor's last words, if it has ended."""
+        if failure.fault.text == ENDED and self._launcher:
+            launcher, self._launcher = self._launcher, None
+            async with launcher.stream:
+                words = await launcher.last_words()
+            if _LOCKED in words:
+                return Failed("its disk is in use, so it is still running", is_lasting=True)
+            return Failed(words[-1000:] or self._why_ended() or ENDED)
+        return failure
+
+    async def kill(self) -> None:
+        """It is asked first, so that it leaves its disk in good order."""
+        if self._monitor and self._is_ready.is_set():
+            with trio.move_on_after(QUIT_S):
+                with contextlib.suppress(Failed):
+                    await self._monitor.quit()
+                await self.has_ended.wait()
+        self._scope.cancel()
+        await self.has_ended.wait()
+
+    async def _launch(self, terms: dict[str, object]) -> None:
+        variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+        own = {"path": os.environ.get("PATH", os.defpath), "variables": variables}
+        await self._landlord.move_in(self._lodger, terms | own)
+        self._launcher = Answerer(await self._landlord.connect(self._lodger))
+        await self._launcher.stream.send_all(b".")
+        try:
+            self._launched = _LAUNCHED(await self._launcher.outcome())
+        except ValueError:
+            raise Failed("its launcher made no sense") from None
+
+    async def _converse(self) -> None:
+        async def greet() -> None:
+            with contextlib.suppress(Failed):
+                self._launched.traits.update(await monitor.greet())
+                self._scope.relative_deadline = float("inf")
+                self._is_ready.set()
+
+        try:
+            stream = await self._landlord.connect(self._lodger)
+        except OSError:
+            return
+        async with stream, trio.open_nursery() as nursery:
+            monitor = self._monitor = Qemu(stream, self._on_running)
+            nursery.start_soon(greet)
+            await monitor.listen()
+        await trio.sleep(_LAST_LINES_S)
+
+    def _on_running(self, is_running: bool) -> None:
+        self._handle(events.GuestChanged(self._lease, is_running))
+
+    def _why_ended(self) -> str:
+        premises = self._lodger.premises
+        if premises and count_oom_kills(premises.oom_file):
+            return "its monitor ran out of memory"
+        if self._monitor is None:
+            return "it ended while its node's agent was down"
+        return "" if self._monitor.has_shut_down else "its monitor died; see `rackbank vm console`"

@@ -1,0 +1,152 @@
+"""Checks what a user asks of a VM, and finds the places that it should be near."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from rackbank.agents.archives import Refusal
+from rackbank.agents.folders import DEV_PLAN, DEV_VMS, users_own_folder
+from rackbank.agents.local.client import ask
+from rackbank.agents.vms.inside.disks import inspect_base
+from rackbank.clients.work import asking
+from rackbank.clients.work.asking import Argument, Json, Memory, whole_number
+from rackbank.scheduling import limits
+from rackbank.scheduling.resources import bytes_in_words
+from rackbank.topology.hostlist import count_hostlist, expand_hostlist
+from rackbank.topology.inputs import BadInput, quoted
+from rackbank.topology.location import ROOT, domains, parse_member_name
+from rackbank.topology.sizes import parse_size
+
+MEMORY = "512M"
+NAMES_MAX = limits.VMS_PER_USER_MAX
+_NEAREST_MAX = 100
+
+
+def names_in(hostlists: Iterable[str]) -> list[str]:
+    hostlists = list(hostlists)
+    if not 0 < sum(map(count_hostlist, hostlists)) <= NAMES_MAX:
+        raise BadInput(f"name from 1 to {NAMES_MAX:,} VMs, as in web or web[1-3]")
+    names = (name for each in hostlists for name in expand_hostlist(each))
+    return list(dict.fromkeys(text_of("a VM's name", name, 200) for name in names))
+
+
+def new_names(cluster: Path, names: list[str], count: int | None) -> list[str]:
+    if count is not None:
+        if names[1:]:
+            raise BadInput("a count goes with one name, to which it adds a number; drop one")
+        names = [f"{names[0]}{n + 1}" for n in range(whole_number("count", count, 1, NAMES_MAX))]
+    for name in names:
+        if not re.fullmatch(limits.VM_NAME_PATTERN, name):
+            raise BadInput(
+                f"{quoted(name)} won't do as a VM's name; start with a letter, and use up to 63 "
+                "letters, digits, dots, dashes and underscores"
+            )
+    for guest in ask(cluster, "GetGuests")["guests"]:
+        for name in {guest["name"], *guest["aliases"]} & {*names}:
+            raise BadInput(f"there is already a VM called {quoted(name)}; choose another name")
+    return names
+
+
+def size_of(
+    service_class: str, cores: int, memory: Memory, cpus: float | None, labels: str | Iterable[str]
+) -> Json:
+    need = asking.need_of(service_class, asking.size_of(cpus, None), (), (), labels)
+    count = parse_size(memory) if isinstance(memory, str) else memory
+    if not (isinstance(count, int) and limits.VM_MEMORY_MIN <= count <= limits.VM_MEMORY_MAX):
+        low, high = map(bytes_in_words, (limits.VM_MEMORY_MIN, limits.VM_MEMORY_MAX))
+        raise BadInput(f"memory: {quoted(memory)} won't do; give from {low} to {high}, as in 2G")
+    return {
+        "service_class": need["service_class"],
+        "cores": whole_number("cores", cores, 1, limits.VM_CORES_MAX),
+        "memory": count >> 20 << 20,
+        "millicores": need["size"].millicores,
+        "labels": need["labels"],
+    }
+
+
+def text_of(what: str, text: str, bytes_max: int = limits.VM_TEXT_BYTES_MAX) -> str:
+    encoded = text.encode(errors="replace")
+    if encoded.decode() != text or "\0" in text or len(encoded) > bytes_max:
+        raise BadInput(f"{what} is up to {bytes_max:,} bytes of UTF-8, and {quoted(text)} isn't")
+    return text
+
+
+def path_of(given: Argument) -> str:
+    if not (text := text_of("a path", os.fsdecode(given))):
+        raise BadInput("an empty name is no path; check the variable that it came from")
+    return text_of("a path", str(Path(text).absolute()))
+
+
+def files_of(
+    disk: Argument,
+    kernel: Argument | None,
+    initrd: Argument | None,
+    append: str,
+    *,
+    unchecked: bool,
+) -> Json:
+    """Links are resolved, so that a VM keeps its image when one such as `latest` moves on."""
+    if kernel is None and (initrd is not None or append):
+        raise BadInput("an initrd or a command line is for a kernel; name one with --kernel")
+    given = {"disk": disk, "kernel": kernel, "initrd": initrd}
+    paths = {key: path_of(path) for key, path in given.items() if path is not None}
+    try:
+        for key, path in paths.items() if not unchecked else ():
+            paths[key] = path_of(os.path.realpath(path))
+            if key == "disk":
+                inspect_base(path)
+            else:
+                os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    except Refusal as refusal:
+        raise BadInput(str(refusal)) from None
+    except OSError as error:
+        remedy = "if only the nodes have it, say so with --unchecked"
+        raise BadInput(f"{path}: {error.strerror}; {remedy}") from None
+    return paths | {"append": text_of("a kernel's command line", append)}
+
+
+def folder_of(cluster: Path, directory: Argument | None) -> str:
+    """A home is usually shared among the nodes."""
+    is_dev = (cluster / DEV_PLAN).exists() and os.access(cluster, os.W_OK)
+    usual = cluster / DEV_VMS if is_dev else users_own_folder() / "vms"
+    return path_of(usual if directory is None else directory)
+
+
+def ports_of(given: str | int | Iterable[str | int]) -> list[tuple[int, int]]:
+    ports = []
+    for each in [given] if isinstance(given, str | int) else given:
+        found = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", str(each).strip())
+        if not (found and int(found[1] or 1) < 65536 and 0 < int(found[2]) < 65536):
+            raise BadInput(f"{quoted(each)} is no port to publish; write 22, or 2222:22")
+        ports.append((int(found[1] or 0), int(found[2])))
+    whole_number("the number of ports", len(ports), 0, limits.VM_PORTS_MAX)
+    return ports
+
+
+def places_of(
+    cluster: Path, node: str | None, near: str | None = None, near_data: Argument | None = None
+) -> Json:
+    """The nodes to try first, and then each domain around them, the smallest first."""
+    if sum(each is not None for each in (node, near, near_data)) > 1:
+        raise BadInput("a VM goes on a node, near a host or near data; choose one")
+    if node is not None:
+        return {"places": [parse_member_name(node)], "strict": True}
+    if near is None and near_data is None:
+        return {}
+    from rackbank.agents.locations.service import Locations
+
+    locations, held = Locations(cluster), Counter[str]()
+    topology = locations.topology()
+    for block in locations.get_block_info(path_of(near_data)) if near_data is not None else ():
+        held.update({name: block.length + 1 for name in block.nodes if name in topology.hosts})
+    hosts = [topology.host(name) for name in ([near] if near is not None else held)]
+    if not hosts:
+        raise BadInput(f"no known host has any of {quoted(near_data)}; see `rackbank locate`")
+    hosts = sorted(hosts, key=lambda host: -held[host.name])[:_NEAREST_MAX]
+    alive = [each for each in ask(cluster, "GetStatus")["members"] if each["state"] == "alive"]
+    known = {place for each in alive for place in (each["name"], *domains(each["location"]))}
+    paths = [(host.machine, *reversed(domains(host.location))) for host in hosts]
+    places = (path[step] for step in range(max(map(len, paths))) for path in paths if path[step:])
+    return {"places": [each for each in dict.fromkeys(places) if each in known and each != ROOT]}

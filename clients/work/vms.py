@@ -1,0 +1,225 @@
+"""Virtual machines, with Tashi's commands."""
+
+import contextlib
+import json
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from rackbank.agents.folders import find_cluster
+from rackbank.clients.work import designs
+from rackbank.clients.work.asking import Argument, Json, Memory, ask_about_jobs, seconds
+from rackbank.scheduling.limits import VM_CALL_BYTES_MAX
+from rackbank.topology.inputs import BadInput, Failure, RackbankError, listed, quoted, suggestion
+from rackbank.topology.location import natural_order
+
+WAIT_S = 10.0
+SHUTDOWN_S = 60.0
+_AT_ONCE = 8
+_POLL_S = 0.25
+
+Names = str | Iterable[str]
+"""A name, a hostlist, or several of either."""
+
+
+class VirtualMachines:
+    """A cluster's VMs. Every method returns when it is done, and raises `BadInput` or `Failure`.
+
+    Those that take `names` return a list of the VMs, each as in `rackbank vm list --json`, with
+    `warnings`. Their keywords are the commands' flags.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        self.folder: Path = find_cluster(folder)
+
+    def create(
+        self,
+        names: Names,
+        service_class: str,
+        disk: Argument,
+        *,
+        count: int | None = None,
+        cores: int = 1,
+        memory: Memory = designs.MEMORY,
+        cpus: float | None = None,
+        node: str | None = None,
+        near: str | None = None,
+        near_data: Argument | None = None,
+        labels: str | Iterable[str] = (),
+        publish: str | int | Iterable[str | int] = (),
+        kernel: Argument | None = None,
+        initrd: Argument | None = None,
+        append: str = "",
+        directory: Argument | None = None,
+        wait: float = WAIT_S,
+        unchecked: bool = False,
+    ) -> list[Json]:
+        """If one of several can't be made, none is."""
+        wanted = designs.new_names(self.folder, _expanded(names), count)
+        design = designs.size_of(service_class, cores, memory, cpus, labels)
+        design |= designs.files_of(disk, kernel, initrd, append, unchecked=unchecked)
+        design |= {"folder": designs.folder_of(self.folder, directory)}
+        design |= {"ports": designs.ports_of(publish)}
+        order = _order("start", wait) | designs.places_of(self.folder, node, near, near_data)
+        made: list[str] = []
+
+        def create_one(name: str) -> Json:
+            vm = self._undertake("CreateVm", design=design | {"name": name}, order=order)
+            made.append(vm["id"])
+            return vm
+
+        try:
+            return _for_each(wanted, create_one, gives_up=True)
+        except RackbankError:
+            with contextlib.suppress(RackbankError):
+                _for_each(made, lambda vm_id: self._operate(vm_id, _order("destroy")))
+            raise
+
+    def all(self) -> list[Json]:
+        """Everyone's, by name."""
+        found: list[Json] = []
+        while True:
+            page = ask_about_jobs(self.folder, "ListVms", after=found[-1]["id"] if found else "")
+            found += page["vms"]
+            if not page["more"]:
+                return sorted(found, key=lambda vm: natural_order(vm["name"]))
+
+    def get(self, names: Names) -> list[Json]:
+        """An id serves as a name."""
+        wanted, known = _expanded(names), dict[str, list[Json]]()
+        for vm in (everyones := self.all()):
+            known.setdefault(vm["name"], []).append(vm)
+            known[vm["id"]] = [vm]
+        for name in (each for each in wanted if each not in known):
+            others = [vm["name"] for vm in everyones]
+            remedy = suggestion(name, others) if others else "make one with `rackbank vm create`"
+            raise BadInput(f"there is no VM {quoted(name)}; {remedy}")
+        return [vm for name in wanted for vm in known[name]]
+
+    def migrate(self, names: Names, to: str | None = None, *, wait: float = WAIT_S) -> list[Json]:
+        """Live. Without `to`, to any other node."""
+        return self._each(names, _order("migrate", wait) | designs.places_of(self.folder, to))
+
+    def pause(self, names: Names) -> list[Json]:
+        return self._each(names, _order("pause"))
+
+    def unpause(self, names: Names) -> list[Json]:
+        return self._each(names, _order("unpause"))
+
+    def suspend(self, names: Names, file: Argument | None = None) -> list[Json]:
+        """Writes its memory to a file, by default in its own folder, and gives its lease back."""
+        return self._each(names, _order("suspend") | _file(file))
+
+    def resume(
+        self,
+        names: Names,
+        file: Argument | None = None,
+        *,
+        node: str | None = None,
+        wait: float = WAIT_S,
+    ) -> list[Json]:
+        """`file` is for one that has been moved."""
+        order = _order("resume", wait) | designs.places_of(self.folder, node)
+        return self._each(names, order | _file(file))
+
+    def shutdown(
+        self, names: Names, *, timeout: float = SHUTDOWN_S, force: bool = False
+    ) -> list[Json]:
+        """Presses the power button. Its disk is kept, for `start`."""
+        return self._each(names, _order("shutdown", timeout, force=force))
+
+    def start(
+        self, names: Names, *, node: str | None = None, wait: float = WAIT_S, force: bool = False
+    ) -> list[Json]:
+        order = _order("start", wait, force=force) | designs.places_of(self.folder, node)
+        return self._each(names, order)
+
+    def destroy(self, names: Names, *, force: bool = False) -> list[Json]:
+        """Ends it at once, and removes its files."""
+        return self._each(names, _order("destroy", force=force))
+
+    def call(self, name: str, command: str, arguments: Json | None = None) -> Any:
+        """The monitor's reply. For QEMU, a command of QMP's, or one of the human monitor's."""
+        text = command if arguments is None else f"{command} {json.dumps(arguments)}"
+        text = designs.text_of("a call", text.strip(), VM_CALL_BYTES_MAX)
+        if not text:
+            raise BadInput("the call is empty; name a command, such as query-status")
+        return json.loads(self._operate(_one(name), _order("call") | {"call": text})["reply"])
+
+    def console(self, name: str, *, follow: bool = False) -> Iterator[bytes]:
+        """What the guest has written to its first serial port. It follows until the VM stops."""
+        name, cursor = _one(name), ""
+        while True:
+            page = ask_about_jobs(self.folder, "ReadConsole", name=name, cursor=cursor)
+            if page["data"]:
+                yield page["data"]
+            cursor = page["cursor"]
+            if not page["more"]:
+                if not (follow and page["is_live"]):
+                    return
+                time.sleep(_POLL_S)
+
+    def _each(self, names: Names, order: Json) -> list[Json]:
+        if (wanted := _expanded(names))[1:]:
+            if "file" in order:
+                raise BadInput("one file holds one VM; name one, or leave the file out")
+            self.get(wanted)  # A slip in one does nothing to any.
+        return _for_each(wanted, lambda name: self._operate(name, order))
+
+    def _operate(self, name: str, order: Json) -> Json:
+        return self._undertake("OperateVm", name=name, order=order)
+
+    def _undertake(self, request: str, **fields: object) -> Json:
+        token, member = secrets.token_hex(8), None
+        while True:
+            own = {"token": token, "is_repeat": member is not None}
+            reply = ask_about_jobs(self.folder, request, member, **own, **fields)
+            if (member := reply.get("pending_at")) is None:
+                return reply
+
+
+def _order(verb: str, wait_s: float = 0.0, *, force: bool = False) -> Json:
+    return {"verb": verb, "wait_s": seconds("the time to wait", wait_s, 0), "force": bool(force)}
+
+
+def _expanded(names: Names) -> list[str]:
+    return designs.names_in([names] if isinstance(names, str) else names)
+
+
+def _one(name: str) -> str:
+    if (names := _expanded(name))[1:]:
+        raise BadInput(f"{quoted(name)} names several VMs; name one")
+    return names[0]
+
+
+def _file(file: Argument | None) -> Json:
+    return {} if file is None else {"file": designs.path_of(file)}
+
+
+def _for_each(names: list[str], do: Callable[[str], Json], *, gives_up: bool = False) -> list[Json]:
+    """A few at a time. The first error is raised when all are over."""
+    errors: dict[str, RackbankError] = {}
+
+    def attempt(name: str) -> Json:
+        try:
+            return {} if gives_up and errors else do(name)
+        except RackbankError as error:
+            errors[name] = error
+            return {}
+
+    if len(names) == 1:
+        return [do(names[0])]
+    pool = ThreadPoolExecutor(_AT_ONCE)
+    try:
+        done = list(pool.map(attempt, names))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    if failed := [name for name in names if name in errors]:
+        error, others = errors[failed[0]], f" (and {listed(failed[1:])} failed too)"
+        kind = BadInput if isinstance(error, BadInput) else Failure
+        raise kind(f"{failed[0]}: {error}{others if failed[1:] else ''}")
+    return done

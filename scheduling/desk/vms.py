@@ -1,0 +1,201 @@
+"""What a local user asks about VMs. Orders for a live one go to its keeper."""
+
+from dataclasses import replace
+
+from rackbank.hierarchy.wire.requests import Done
+from rackbank.scheduling import CANT_LEAVE
+from rackbank.scheduling.context import Context
+from rackbank.scheduling.desk.root import ask_root, raise_problem
+from rackbank.scheduling.errands import Call, Errand, Wait
+from rackbank.scheduling.vms import quorum
+from rackbank.scheduling.vms.cabinet import at_rest
+from rackbank.scheduling.vms.garage import Garage
+from rackbank.scheduling.vms.keeper import require_owner
+from rackbank.scheduling.vms.moving import Mover, in_doubt
+from rackbank.scheduling.vms.seeking import admitted_need
+from rackbank.scheduling.vms.undertakings import insist
+from rackbank.scheduling.wire import local, vms
+from rackbank.scheduling.wire.leases import User
+from rackbank.scheduling.wire.vms import Order, Outcome, Vm
+from rackbank.topology.inputs import BadInput, Failure, RackbankError, quoted
+
+ROUNDS_MAX = 6
+_BURYING_BEATS = 20
+
+Json = dict[str, object]
+
+
+class VmDesk:
+    def __init__(self, context: Context, garage: Garage, mover: Mover) -> None:
+        self._context, self._garage, self._mover = context, garage, mover
+        self._cabinet = garage.cabinet
+
+    def create(self, user: User, create: local.CreateVm) -> Errand[Json]:
+        context, design, vm_id = self._context, create.design, self._context.new_id(10)
+        context.require_rights(user, design.service_class)
+        need = yield from admitted_need(context, user, design, create.order)
+        enrolled = yield from ask_root(context, vms.Enrol(vm_id, design.name, user), vms.Enrolled)
+        vm = Vm(vm_id, design, user, context.wall_s, enrolled.holders, context.name)
+        with self._garage.working_on(vm_id):
+            self._cabinet.note(vm)
+            try:
+                vm = yield from self._mover.move(vm, "create", create.order, need)
+            except RackbankError:
+                if (vm := self._cabinet.records[vm_id]).state == "starting" and not vm.heir:
+                    self._cabinet.note(at_rest(context, vm, "destroyed"))
+                raise
+        return self._done(user, Outcome(vm))
+
+    def page(self, user: User, request: local.ListVms) -> Errand[Json]:
+        found = yield from ask_root(self._context, vms.Search(None, request.after), vms.Entries)
+        listed = [described(vm, user, found.addresses) for vm in found.vms]
+        return {"vms": listed, "more": found.has_more}
+
+    def console(self, user: User, request: local.ReadConsole) -> Errand[Json]:
+        vm, addresses = yield from self._find(user, request.name)
+        # Its folder may be shared, and so be here too.
+        address = addresses.get(vm.node, self._context.address)
+        raise_problem(reply := (yield Call(address, vms.Peek(vm, request.cursor), 5.0)))
+        if not isinstance(reply, vms.Excerpt):
+            raise Failure(f"{vm.node} doesn't answer; see `rackbank status`")
+        page: Json = {"data": reply.data, "cursor": reply.cursor, "more": reply.has_more}
+        return page | {"is_live": not vm.is_at_rest}
+
+    def operate(self, user: User, request: local.OperateVm) -> Errand[Json]:
+        context, order, name = self._context, request.order, request.name
+        if order.verb == "start" and order.force and not context.is_operator(user):
+            raise Failure("only root may force a VM to start, as it may still be running")
+        for _ in range(ROUNDS_MAX):
+            vm, addresses = yield from self._find(user, name)
+            if vm.is_at_rest:
+                outcome = yield from self._at_rest(vm, order, addresses)
+            elif vm.keeper in addresses:
+                outcome = yield from self._ask_keeper(user, vm, order, addresses)
+            elif order.force and order.verb in ("start", "destroy"):
+                outcome = yield from self._take_over(vm, order, addresses)
+            else:
+                raise Failure(_unreachable(vm))
+            if outcome:
+                return self._done(user, outcome, is_call=order.verb == "call")
+            name = vm.id
+            yield Wait(0.25)  # The root's record is about to be replaced.
+        raise Failure(f"{request.name} keeps changing hands; try again")
+
+    def _find(self, user: User, name: str) -> Errand[tuple[Vm, dict[str, str]]]:
+        found = yield from ask_root(self._context, vms.Search(name), vms.Entries)
+        if not found.vms:
+            raise BadInput(f"there is no VM {quoted(name)}; see `rackbank vm list`")
+        if found.vms[1:]:  # Each side of a partition made one.
+            ids = ", ".join(vm.id for vm in found.vms)
+            raise BadInput(f"several VMs are called {quoted(name)}; name one by its id: {ids}")
+        require_owner(found.vms[0], user.uid)
+        return found.vms[0], found.addresses
+
+    def _done(self, user: User, outcome: Outcome, *, is_call: bool = False) -> Json:
+        self._context.tell_root(vms.Rumour(outcome.vm))
+        if is_call:
+            return {"reply": outcome.text}
+        return described(outcome.vm, user) | {"warnings": [outcome.text] if outcome.text else []}
+
+    def _ask_keeper(
+        self, user: User, vm: Vm, order: Order, addresses: dict[str, str]
+    ) -> Errand[Outcome | None]:
+        if order.verb == "start" and vm.heir and vm.heir.node in addresses:
+            raise Failure(f"{vm.name} is on its way to {vm.heir.node}; see `rackbank vm list`")
+        obey = vms.Obey(self._context.new_id(16), False, vm.id, user.uid, order)
+        raise_problem(reply := (yield from insist(addresses[vm.keeper], obey)))
+        if reply is None:
+            raise Failure(f"{vm.keeper} stopped answering; see `rackbank vm list` for the outcome")
+        if not isinstance(reply, Outcome):
+            return None
+        if order.verb == "start" and not reply.vm.is_live:  # Its own instance had gone too.
+            self._context.tell_root(vms.Rumour(reply.vm))
+            return None
+        return reply
+
+    def _at_rest(self, vm: Vm, order: Order, addresses: dict[str, str]) -> Errand[Outcome | None]:
+        if (order.verb, vm.state) in (("suspend", "suspended"), ("shutdown", "stopped")):
+            return Outcome(vm)
+        verb = {"suspended": "resume", "stopped": "start"}.get(vm.state)
+        is_dropping_memory = order.force and order.verb in ("start", "shutdown") and verb
+        if not (order.verb in (verb, "destroy") or is_dropping_memory):
+            hint = f"; use `rackbank vm {verb}`" if verb else "; wait until it runs"
+            raise Failure(f"{vm.name} is {vm.state}{hint}")
+        return (yield from self._take_over(vm, order, addresses))
+
+    def _take_over(self, vm: Vm, order: Order, addresses: dict[str, str]) -> Errand[Outcome | None]:
+        context, known = self._context, vm
+        if vm.id in self._garage.busy:
+            raise Failure(f"{vm.name} is starting; wait until it runs")
+        with self._garage.working_on(vm.id):
+            vm = yield from quorum.claim(vm)
+            if (vm.state, vm.keeper, vm.heir) != (known.state, known.keeper, known.heir):
+                return None
+            if order.verb in ("destroy", "shutdown"):
+                return (yield from self._lay_to_rest(vm, order, addresses))
+            if not order.places and vm.node in addresses:
+                order = replace(order, places=(vm.node,))
+            if order.verb == "resume":
+                vm = replace(vm, image=order.file or vm.image)
+                return Outcome((yield from self._mover.move(vm, "resume", order)))
+            vm = at_rest(context, vm, "stopped")
+            return Outcome((yield from self._mover.move(vm, "boot", order)))
+
+    def _lay_to_rest(self, vm: Vm, order: Order, addresses: dict[str, str]) -> Errand[Outcome]:
+        is_destroyed = order.verb == "destroy"
+        last = at_rest(self._context, vm, "destroyed" if is_destroyed else "stopped")
+        if not (yield from quorum.accepted(last)):
+            raise quorum.no_quorum(last)
+        self._cabinet.note(last)
+        return Outcome(last, (yield from self._bury(last, addresses)) if is_destroyed else "")
+
+    def _bury(self, vm: Vm, addresses: dict[str, str]) -> Errand[str]:
+        """Returns a warning, if there is cause."""
+        if not vm.node:
+            return ""
+        if vm.node not in addresses:
+            return f"{vm.node} doesn't answer, and removes {vm.folder} when it is back"
+        reply = yield Call(addresses[vm.node], vms.Bury(vm), _BURYING_BEATS)
+        cause = getattr(reply, "text", f"{vm.node} stopped answering")
+        return "" if reply == Done() else f"{vm.folder} may be left: {cause}"
+
+
+def _unreachable(vm: Vm) -> str:
+    return (
+        f"{vm.name} may be running on {vm.keeper}, which doesn't answer; if that is gone for good, "
+        "use `rackbank vm destroy --force`, or have the operator run `rackbank vm start --force`"
+    )
+
+
+def described(vm: Vm, user: User, addresses: dict[str, str] | None = None) -> Json:
+    """Paths are shown only to its owner and to root."""
+    design, state, reason = vm.design, vm.task or vm.state, vm.reason
+    if vm.heir:
+        state = "migrating" if vm.is_live else "starting"
+    if addresses is not None and not vm.is_at_rest:
+        if vm.keeper not in addresses:
+            state, reason = "unreachable", f"{vm.keeper} doesn't answer"
+        elif vm.heir and vm.heir.node not in addresses:
+            reason = in_doubt(vm)
+    is_own = user.uid in (0, vm.user.uid)
+    if reason == vm.reason and not is_own:  # It may name paths too.
+        reason = f"{CANT_LEAVE}it couldn't be moved" if reason.startswith(CANT_LEAVE) else ""
+    file = vm.image if vm.state == "suspended" else None
+    paths = {"disk": design.disk, "folder": vm.folder, "file": file}
+    return {
+        "name": vm.name,
+        "node": vm.node or None,
+        "state": state,
+        "pid": vm.pid or None,
+        "id": vm.id,
+        "user": vm.user.name or str(vm.user.uid),
+        "class": design.service_class,
+        "cores": design.cores,
+        "memory": design.memory,
+        "ports": [{"node": outer, "guest": inner} for outer, inner in vm.ports],
+        "accelerator": vm.traits.get("accelerator"),
+        "holders": list(vm.holders),
+        "created_at": vm.created_at,
+        "reason": reason,
+        **(paths if is_own else dict.fromkeys(paths)),
+    }

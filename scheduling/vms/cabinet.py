@@ -1,0 +1,135 @@
+"""The VMs' records that a member has, as a keeper or as a holder. It keeps the root told."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from rackbank.scheduling.context import Context
+from rackbank.scheduling.errands import Errand, Errands
+from rackbank.scheduling.events import EraseVm, SaveVm
+from rackbank.scheduling.node.ledger import Ledger
+from rackbank.scheduling.wire import vms
+from rackbank.scheduling.wire.vms import Papers, Vm
+
+FORMERS_MAX = 32
+_RECORDS_PER_CENSUS = 100
+
+
+def successor(context: Context, vm: Vm, **changes: Any) -> Vm:
+    """The next record, as this member writes it."""
+    new = replace(
+        vm, serial=vm.serial + 1, keeper=context.name, changed_at=context.wall_s, **changes
+    )
+    earlier = (*vm.formers, *vm.holders, vm.keeper, vm.heir.node if vm.heir else vm.keeper)
+    formers = dict.fromkeys(n for n in earlier if n != new.keeper and n not in new.holders)
+    return replace(new, formers=tuple(formers)[-FORMERS_MAX:])
+
+
+def at_rest(context: Context, vm: Vm, state: vms.State, **changes: Any) -> Vm:
+    gone = {"lease": "", "heir": None, "pid": 0, "ports": (), "task": "", "reason": ""}
+    return successor(context, vm, state=state, **gone | changes)
+
+
+class Cabinet:
+    def __init__(
+        self,
+        context: Context,
+        errands: Errands,
+        ledger: Ledger,
+        on_change: Callable[[Vm, Vm], None],
+    ) -> None:
+        """`on_change` is given each new record, and the one before."""
+        self._context, self._errands, self._ledger = context, errands, ledger
+        self._on_change = on_change
+        self.records: dict[str, Vm] = {}
+        self._promised: dict[str, int] = {}
+        self._unsure: dict[str, Vm] = {}
+        """Records on their way to the disk, which nobody may hear of before."""
+
+    def recover(self, kept: Iterable[Papers]) -> None:
+        for papers in kept:
+            self.records[papers.vm.id], self._promised[papers.vm.id] = papers.vm, papers.promised
+        if self.records:
+            self.tell_all()
+
+    def note(self, vm: Vm) -> None:
+        """For a record that may be lost in a crash without harm. An outdated one is ignored."""
+        if self._is_news(vm):
+            self._unsure.pop(vm.id, None)
+            self._set(vm)
+            self._errands.do(self._save(vm.id))
+
+    def amend(self, vm_id: str, **changes: Any) -> None:
+        """Unless another member has become its keeper."""
+        if (vm := self.records.get(vm_id)) and vm.keeper == self._context.name:
+            self.note(successor(self._context, vm, **changes))
+
+    def secure(self, vm: Vm) -> Errand[bool]:
+        """Says whether it is on the disk, and still the latest. If not, nobody has heard of it."""
+        if not self._is_news(vm):
+            return False
+        self._unsure[vm.id] = vm
+        is_saved = (yield self._save(vm.id)) is not None
+        if self._unsure.get(vm.id) is not vm:
+            return False
+        del self._unsure[vm.id]
+        if is_saved:
+            self._set(vm)
+        else:
+            self._errands.do(self._save(vm.id))
+        return is_saved
+
+    def promise(self, promise: vms.Promise) -> Errand[vms.Ballot]:
+        """One that lacks the record may have lost its promises with it."""
+        papers = self._papers(promise.id)
+        if papers is None or promise.term <= max(papers.promised, papers.vm.term):
+            return vms.Ballot(False, papers)
+        self._promised[promise.id] = promise.term
+        is_saved = (yield self._save(promise.id)) is not None
+        return vms.Ballot(is_saved, self._papers(promise.id))
+
+    def accept(self, vm: Vm) -> Errand[vms.Ballot]:
+        papers = self._papers(vm.id)
+        if papers and (vm.term < papers.promised or vm.version < papers.vm.version):
+            return vms.Ballot(False, papers)
+        self.note(vm)
+        return vms.Ballot((yield self._save(vm.id)) is not None, self._papers(vm.id))
+
+    def forget(self, forget: vms.Forget) -> None:
+        vm = self.records.get(forget.id)
+        if vm and vm.version == forget.version and vm.id not in self._unsure:
+            del self.records[vm.id]
+            self._promised.pop(vm.id, None)
+            self._errands.do(EraseVm(vm.id))
+            self._tell(dropped=(vm.id,))
+
+    def tell_all(self) -> None:
+        records = tuple(self.records.values())
+        for first in range(0, len(records) or 1, _RECORDS_PER_CENSUS):
+            self._tell(records[first : first + _RECORDS_PER_CENSUS], whole=not first)
+
+    def _papers(self, vm_id: str) -> Papers | None:
+        vm = self.records.get(vm_id)
+        return Papers(vm, self._promised.get(vm_id, 0)) if vm else None
+
+    def _is_news(self, vm: Vm) -> bool:
+        known = self._unsure.get(vm.id) or self.records.get(vm.id)
+        return known is None or vm.version > known.version
+
+    def _set(self, vm: Vm) -> None:
+        earlier, self.records[vm.id] = self.records.get(vm.id, vm), vm
+        self._tell((vm,))
+        self._on_change(vm, earlier)
+
+    def _save(self, vm_id: str) -> SaveVm | EraseVm:
+        vm = self._unsure.get(vm_id) or self.records.get(vm_id)
+        return SaveVm(Papers(vm, self._promised.get(vm_id, 0))) if vm else EraseVm(vm_id)
+
+    def _tell(
+        self, records: tuple[Vm, ...] = (), dropped: tuple[str, ...] = (), *, whole: bool = False
+    ) -> None:
+        context, ledger = self._context, self._ledger
+        whole = whole or not ledger.counted
+        # From a random start, so that one of an earlier start is never taken for it.
+        ledger.counted = (ledger.counted or context.rng.getrandbits(40)) + 1
+        context.tell_root(vms.Census(context.name, ledger.counted, records, dropped, whole))

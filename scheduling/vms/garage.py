@@ -1,0 +1,190 @@
+"""The instances on one node: it prepares them, lets an heir run, and ends those that may not."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from rackbank.hierarchy.wire.requests import Done
+from rackbank.scheduling.context import Context
+from rackbank.scheduling.errands import Errand, Errands, Signal
+from rackbank.scheduling.events import Announce, RunnerEnded
+from rackbank.scheduling.node.ledger import Ledger
+from rackbank.scheduling.staging.chores import Fault
+from rackbank.scheduling.vms import chores
+from rackbank.scheduling.vms.cabinet import Cabinet, successor
+from rackbank.scheduling.wire import vms
+from rackbank.scheduling.wire.vms import Outcome, Unable, Vm
+from rackbank.topology.blocks.holdings import Guest
+
+UNCLAIMED_BEATS = 20
+"""For which an instance waits to be made the heir."""
+
+
+@dataclass(slots=True, eq=False)
+class Instance:
+    lease: str
+    vm_id: str = ""
+    expires_at: float = math.inf
+    launched: chores.Launched | None = None
+    is_loaded: bool = False
+    is_named: bool = False
+    """Whether a record has ever given it the right to run."""
+    is_doomed: bool = False
+    is_running: bool | None = None
+    """Unknown after the agent's restart."""
+
+
+class Garage:
+    def __init__(self, context: Context, errands: Errands, ledger: Ledger) -> None:
+        self._context, self._errands, self._ledger = context, errands, ledger
+        self.cabinet = Cabinet(context, errands, ledger, self._on_record)
+        self.instances: dict[str, Instance] = {}
+        self.endings: dict[str, str] = {}
+        """By VM: why its instance ended, until its record says so."""
+        self.busy: Counter[str] = Counter()
+        """VMs that an errand here is working on."""
+        self.changed = Signal()
+
+    @contextmanager
+    def working_on(self, vm_id: str) -> Iterator[None]:
+        self.busy[vm_id] += 1
+        try:
+            yield
+        finally:
+            self.busy -= Counter([vm_id])
+            self._context.soon(self.changed.fire)
+
+    def recover(self) -> None:
+        """Others' records may be old, so only this node's own can speak for an instance."""
+        self.instances = {each.id: Instance(each.id) for each in self._ledger.held if each.is_vm}
+        for vm in self.cabinet.records.values():
+            self._on_record(vm, vm)
+        for instance in [each for each in self.instances.values() if not each.is_named]:
+            self._errands.start(self.kill(instance.lease))
+
+    def tick(self) -> None:
+        for instance in self.instances.values():
+            if self._context.now >= instance.expires_at and not instance.is_doomed:
+                self._errands.start(self.kill(instance.lease))
+
+    def on_ended(self, ended: RunnerEnded) -> None:
+        if instance := self.instances.pop(ended.lease, None):
+            vm = self.cabinet.records.get(instance.vm_id)
+            if vm and vm.lease == ended.lease:
+                self.endings[vm.id] = ended.reason
+            self._context.soon(self._list_guests)
+            self._context.soon(self.changed.fire)
+
+    def on_running(self, lease: str, is_running: bool) -> None:
+        if (instance := self.instances.get(lease)) and instance.is_running is not None:
+            instance.is_running = is_running
+
+    def prepare(self, prepare: vms.Prepare) -> Errand[Done | Unable]:
+        vm, lease = prepare.vm, prepare.lease
+        # Stored first, so that its files are never forgotten.
+        if prepare.entry == "create" and not (yield from self.cabinet.accept(vm)).granted:
+            return Unable("its record couldn't be stored")
+        if (booking := self._ledger.occupy(lease, vm.user.uid)) is None:
+            return Unable("its lease had expired")
+        instance = self.instances[lease] = Instance(lease, vm.id)
+        outcome = yield chores.Launch(booking, vm, prepare.entry, prepare.mark)
+        if isinstance(outcome, chores.Launched):
+            instance.launched = outcome
+            outcome = (yield chores.Thaw(lease, vm)) if prepare.entry == "resume" else True
+        if isinstance(outcome, Fault):
+            yield from self.kill(lease)
+            if prepare.entry == "create":
+                yield chores.RemoveFiles(vm)
+            return Unable(outcome.text, outcome.is_lasting)
+        instance.is_loaded, instance.expires_at = prepare.entry != "migrate", self._deadline()
+        return Done()
+
+    def load(self, load: vms.Load) -> Errand[Done | Unable]:
+        if (instance := self.instances.get(load.lease)) is None or not instance.launched:
+            return Unable("its instance there has ended")
+        instance.expires_at = math.inf
+        outcome = yield chores.FetchGuest(load.lease, load.token, load.address)
+        if isinstance(outcome, Fault):
+            yield from self.kill(load.lease)
+            return Unable(outcome.text)
+        instance.is_loaded, instance.expires_at = True, self._deadline()
+        return Done()
+
+    def inherit(self, bequeath: vms.Bequeath) -> Errand[Outcome | Unable]:
+        """After `Unable`, the instance has never run and never will."""
+        context, records = self._context, self.cabinet.records
+        instance, vm = self.instances.get(bequeath.lease), bequeath.vm
+        if vm and instance and instance.is_loaded and instance.launched and not instance.is_doomed:
+            instance.expires_at = math.inf
+            pid, traits, ports = instance.launched
+            own = successor(context, vm, node=context.name, lease=instance.lease, heir=None)
+            own = replace(own, pid=pid, traits=traits, ports=ports, task="", reason="")
+            own = replace(own, state="paused" if vm.state == "paused" else "running", image=None)
+            with self.working_on(vm.id):
+                if (yield from self.cabinet.secure(own)):
+                    yield from self._set_going(own, instance)
+                    if vm.image:  # Its disk has moved on, so that file would do harm.
+                        yield chores.RemoveFiles(vm, only_image=True)
+        if instance and not instance.is_named:
+            yield from self.kill(instance.lease)
+        if (known := records.get(bequeath.id)) and known.version > bequeath.version:
+            return Outcome(known, self.endings.get(known.id, ""))
+        return Unable("its instance had ended, or the node's disk is full")
+
+    def settle(self, vm: Vm, *, running: bool) -> Errand[Fault | None]:
+        instance = self.instances.get(vm.lease)
+        if instance is None or instance.is_doomed:
+            return Fault("its instance has ended")
+        if isinstance(outcome := (yield chores.Settle(vm.lease, running)), Fault):
+            return outcome
+        instance.is_running = running
+        return None
+
+    def kill(self, lease: str) -> Errand[None]:
+        if instance := self.instances.get(lease):
+            instance.is_doomed = True
+            yield chores.Kill(lease)
+
+    def bury(self, vm: Vm) -> Errand[Fault | None]:
+        """Removes all that is left here of a VM that is destroyed."""
+        for instance in [each for each in self.instances.values() if each.vm_id == vm.id]:
+            yield from self.kill(instance.lease)
+        outcome = yield chores.RemoveFiles(vm)
+        return outcome if isinstance(outcome, Fault) else None
+
+    def _set_going(self, vm: Vm, instance: Instance) -> Errand[None]:
+        if fault := (yield from self.settle(vm, running=vm.state == "running")):
+            yield from self.kill(instance.lease)
+            self.endings[vm.id] = fault.text
+
+    def _on_record(self, vm: Vm, earlier: Vm) -> None:
+        if vm.lease in self.instances:
+            own = self.instances[vm.lease]
+            own.vm_id, own.is_named, own.expires_at = vm.id, True, math.inf
+        if not (vm.is_live and vm.keeper == self._context.name):
+            self.endings.pop(vm.id, None)
+        for each in list(self.instances.values()):
+            if each.vm_id == vm.id and each.is_named and each.lease != vm.lease:
+                self._errands.start(self.kill(each.lease))
+        if vm.state == "destroyed" and self._context.name in (vm.node, earlier.node):
+            self._errands.start(self.bury(vm))
+        self._context.soon(self._list_guests)
+
+    def _list_guests(self) -> None:
+        """For the location services. The later version is believed."""
+        member, records = self._context.member, self.cabinet.records
+        hosted = (records.get(each.vm_id) for each in self.instances.values() if each.is_named)
+        here = {vm.name: vm for vm in hosted if vm and vm.lease in self.instances}
+        known = {guest.name: guest for guest in member.holdings.vms}
+        if here.keys() != known.keys():
+            guests = tuple(
+                known.get(name) or Guest(name, (), (vm.term << 24) + vm.serial)
+                for name, vm in here.items()
+            )
+            member.holdings = replace(member.holdings, vms=guests)
+            self._context.effects.append(Announce())
+
+    def _deadline(self) -> float:
+        return self._context.now + UNCLAIMED_BEATS * self._context.beat_s

@@ -1,0 +1,169 @@
+"""Gives a VM a new instance. Creating, starting, resuming and migrating are all this.
+
+1. A node grants a lease, and prepares an instance in it, which doesn't run.
+2. In a migration the guest is sent there, which ends with its old instance stopped.
+3. The keeper stores a record that names the heir. For a VM at rest, so does a quorum.
+4. The heir's node stores a record that names the instance, and lets it run.
+
+Up to 3, a failure leaves things as they were. After it, the keeper must first learn whether the
+heir has run, and holds the guest still for as long as that takes.
+"""
+
+from dataclasses import replace
+
+from rackbank.hierarchy.wire.requests import Done, Problem
+from rackbank.scheduling.context import Context
+from rackbank.scheduling.errands import Call, Errand, Errands
+from rackbank.scheduling.staging.chores import Fault
+from rackbank.scheduling.vms import chores, quorum
+from rackbank.scheduling.vms.cabinet import successor
+from rackbank.scheduling.vms.garage import Garage
+from rackbank.scheduling.vms.seeking import NoNode, Seekers, admitted_need
+from rackbank.scheduling.vms.undertakings import SILENCES_MAX, insist
+from rackbank.scheduling.wire import vms
+from rackbank.scheduling.wire.jobs import NotNow
+from rackbank.scheduling.wire.leases import Lease, Need
+from rackbank.scheduling.wire.vms import Entry, Order, Outcome, Unable, Vm
+from rackbank.topology.inputs import BadInput, Failure
+
+NODES_MAX = 4
+"""That are tried in turn."""
+
+
+def _why(reply: object) -> str:
+    return reply.text if isinstance(reply, Unable | Problem | Fault) else "it stopped answering"
+
+
+class Mover:
+    def __init__(self, context: Context, errands: Errands, garage: Garage) -> None:
+        self._context, self._errands = context, errands
+        self._garage, self._cabinet = garage, garage.cabinet
+        self.seekers = Seekers(context)
+
+    def move(self, vm: Vm, entry: Entry, order: Order, need: Need | None = None) -> Errand[Vm]:
+        """This member must be its keeper, or have claimed it."""
+        need = need or (yield from admitted_need(self._context, vm.user, vm.design, order))
+        faults: dict[str, str] = {}
+        while len(faults) < NODES_MAX:
+            avoid = (*faults, *[vm.node] * (entry == "migrate"))
+            with self.seekers.seeker() as seeker:
+                try:
+                    lease = yield from seeker.lease(vm.user, need, avoid, order.wait_s)
+                except NoNode:
+                    if not faults:
+                        raise
+                    break
+                if entry == "create":
+                    self._cabinet.amend(vm.id, node=lease.node)
+                    vm = self._still_own(vm)
+                reply = yield from self._prepare(vm, lease, entry)
+            if reply == Done():
+                return (yield from self._hand_over(vm, lease, entry))
+            if isinstance(reply, Unable) and reply.is_lasting:
+                raise (BadInput if entry == "create" else Failure)(reply.text)
+            self._errands.do(_recall(vm, lease))
+            faults[lease.node] = _why(reply)
+            # A node that is silent may yet make the folder, or remove it.
+            is_unsettled = entry == "create" and not isinstance(reply, Unable)
+            if is_unsettled or (need.strict and need.places == (lease.node,)):
+                break
+        nodes_by_fault: dict[str, list[str]] = {}
+        for node, fault in faults.items():
+            nodes_by_fault.setdefault(fault, []).append(node)
+        raise Failure("; ".join(f"on {', '.join(n)}: {f}" for f, n in nodes_by_fault.items()))
+
+    def resolve(self, vm: Vm, *, is_sure: bool = False) -> Errand[None]:
+        """One try at learning what became of an heir. If it hasn't run by now, it never will."""
+        assert vm.heir
+        heir, holders = vm.heir, vm.holders
+        found = None if is_sure else (yield Call(self._context.member.root, vms.Search(vm.id)))
+        if isinstance(found, vms.Entries) and found.vms:  # Any of them may have a new address.
+            heir = replace(heir, address=found.addresses.get(heir.node, heir.address))
+            holders = {name: found.vms[0].holders.get(name, a) for name, a in holders.items()}
+        reply = yield _recall(vm, heir)
+        if isinstance(reply, Outcome):
+            self._cabinet.note(reply.vm)
+        if not isinstance(reply, Unable):
+            return
+        # That node may have passed the VM on long ago, and forgotten it.
+        if newest := vm if is_sure else (yield from quorum.latest(replace(vm, holders=holders))):
+            self._cabinet.note(newest)
+            yield from self._disinherit(vm)
+
+    def _prepare(self, vm: Vm, lease: Lease, entry: Entry) -> Errand[object]:
+        mark = f"mark-{self._context.new_id(16)}" if entry == "migrate" else ""
+        if mark and isinstance(fault := (yield chores.Mark(vm, mark)), Fault):
+            raise Failure(f"its folder can't be written: {fault.text}")
+        prepare = vms.Prepare(self._context.new_id(16), False, vm, lease.id, entry, mark)
+        return (yield from insist(lease.address, prepare))
+
+    def _hand_over(self, vm: Vm, lease: Lease, entry: Entry) -> Errand[Vm]:
+        context, cabinet = self._context, self._cabinet
+        try:
+            if entry == "migrate":
+                yield from self._send_guest(vm, lease)
+            if entry in ("create", "migrate"):
+                vm = self._still_own(vm)
+            if not (yield from cabinet.secure(will := successor(context, vm, heir=lease))):
+                raise Failure(f"{context.name} couldn't store its record; see its disk")
+        except Failure:
+            yield from self._go_back(vm, lease, entry)
+            raise
+        if entry != "migrate" and not (yield from quorum.accepted(will)):
+            yield from self.resolve(will, is_sure=True)
+            raise quorum.no_quorum(will)
+        return (yield from self._bequeath(will, lease))
+
+    def _still_own(self, vm: Vm) -> Vm:
+        now = self._cabinet.records.get(vm.id)
+        if now is None or (now.term, now.keeper, now.state) != (vm.term, vm.keeper, vm.state):
+            raise Failure("it was destroyed or restarted meanwhile")
+        return now
+
+    def _send_guest(self, vm: Vm, lease: Lease) -> Errand[None]:
+        load = vms.Load(self._context.new_id(16), False, lease.id, self._context.address)
+        sent, loaded = yield [chores.SendGuest(vm.lease, load.token), Call(lease.address, load)]
+        if not isinstance(sent, Fault) and isinstance(loaded, NotNow | None):
+            loaded = yield from insist(lease.address, load)
+        if isinstance(sent, Fault) or loaded != Done():
+            cause = _why(loaded if isinstance(loaded, Unable) or sent is True else sent)
+            raise Failure(f"its migration to {lease.node} failed: {cause}")
+
+    def _go_back(self, vm: Vm, lease: Lease, entry: Entry) -> Errand[None]:
+        """The guest comes first. The other instance doesn't have the disk, and can't run."""
+        now = self._cabinet.records.get(vm.id)
+        if entry == "migrate" and now and now.lease == vm.lease:
+            yield from self._garage.settle(now, running=now.state == "running")
+        yield _recall(vm, lease)
+
+    def _bequeath(self, will: Vm, lease: Lease) -> Errand[Vm]:
+        silences, bequeath = 0, vms.Bequeath(will.id, lease.id, will.version, will)
+        while isinstance(reply := (yield Call(lease.address, bequeath)), NotNow | None):
+            if (silences := 0 if reply else silences + 1) >= SILENCES_MAX:
+                raise Failure(in_doubt(will))
+        if not isinstance(reply, Outcome):
+            yield from self._disinherit(will)
+            raise Failure(f"on {lease.node}: {_why(reply)}")
+        self._cabinet.note(reply.vm)
+        if will.lease != reply.vm.lease:
+            yield from self._garage.kill(will.lease)
+        if reply.text or reply.vm.lease != lease.id:
+            raise Failure(f"on {lease.node}: {reply.text or 'it was destroyed or restarted'}")
+        return reply.vm
+
+    def _disinherit(self, will: Vm) -> Errand[None]:
+        vm = successor(self._context, will, heir=None, task="")
+        if (yield from self._cabinet.secure(vm)) and vm.is_live:
+            yield from self._garage.settle(vm, running=vm.state == "running")
+
+
+def _recall(vm: Vm, lease: Lease) -> Call:
+    return Call(lease.address, vms.Bequeath(vm.id, lease.id, vm.version))
+
+
+def in_doubt(vm: Vm) -> str:
+    assert vm.heir
+    return (
+        f"{vm.heir.node} fell silent while it was taking the VM over, which stands still until "
+        f"that answers; if it is gone for good, the operator can run `rackbank vm start --force`"
+    )

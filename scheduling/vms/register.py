@@ -1,0 +1,168 @@
+"""The root's list of VMs. It stores nothing, and passes the latest records on to who needs them."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from rackbank.scheduling import limits
+from rackbank.scheduling.allocator.directory import spread_holders
+from rackbank.scheduling.allocator.pool import Pool
+from rackbank.scheduling.context import Context
+from rackbank.scheduling.wire import vms
+from rackbank.scheduling.wire.vms import Vm
+from rackbank.topology.inputs import BadInput, Failure, quoted
+
+RESERVED_BEATS = 5
+QUIET_BEATS = 5
+"""A record is forgotten only once it has stood this long, and so every census has come."""
+TOMB_S = 30 * 86400
+"""A destroyed VM is remembered for a member that may still run it, but not for longer."""
+HOLDER_SILENT_BEATS = 300
+REVIEW_BEATS = 30
+PAGE = 200
+
+
+@dataclass(slots=True)
+class _Entry:
+    vm: Vm
+    changed_at: float
+    copies: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The version that each member has."""
+
+
+class Register:
+    def __init__(self, context: Context, pool: Pool) -> None:
+        self._context, self._pool = context, pool
+        self._entries: dict[str, _Entry] = {}
+        self._unsettled: dict[str, None] = {}
+        self._reserved: dict[str, tuple[str, float]] = {}
+        self._began_at = self._reviewed_at = context.now
+        self.serials: dict[str, int] = {}
+        """For each member, that of its last census, unless one was missed."""
+
+    def _has_heard(self, name: str) -> bool:
+        node = self._pool.nodes.get(name)
+        if node is None or node.is_silent:
+            return False
+        # A census may be ahead of the stock, but one of another start is nowhere near.
+        return 0 <= self.serials.get(name, 0) - node.stock.counted < 1 << 20
+
+    def on_census(self, census: vms.Census) -> None:
+        member, dropped = census.member, set(census.dropped)
+        if census.whole or self.serials.get(member) == census.serial - 1:
+            self.serials[member] = census.serial
+        if census.whole:
+            dropped = {each for each, entry in self._entries.items() if member in entry.copies}
+        for vm in census.vms:
+            dropped.discard(vm.id)
+            entry = self._entries.setdefault(vm.id, _Entry(vm, self._context.now))
+            entry.copies[member], self._unsettled[vm.id] = vm.version, None
+            self.on_rumour(vm)
+        for vm_id in sorted(dropped & self._entries.keys()):
+            self._entries[vm_id].copies.pop(member, None)
+            self._unsettled[vm_id] = None
+
+    def on_rumour(self, vm: Vm) -> None:
+        if (entry := self._entries.get(vm.id)) and vm.version > entry.vm.version:
+            entry.vm, entry.changed_at, self._unsettled[vm.id] = vm, self._context.now, None
+            self._spread(entry)
+
+    def enrol(self, enrol: vms.Enrol) -> dict[str, str]:
+        """Its holders."""
+        context, name = self._context, enrol.name
+        others = [each for each in self._listed() if each.id != enrol.id]
+        self._reserved = {n: r for n, r in self._reserved.items() if r[1] > context.now}
+        holder = self._reserved.get(name, (enrol.id,))[0]
+        is_reserved = holder != enrol.id and holder not in self._entries
+        if is_reserved or any(each.name == name for each in others):
+            raise BadInput(f"there is already a VM called {quoted(name)}; choose another name")
+        if name in self._pool.nodes:
+            raise BadInput(f"a member is called {quoted(name)}; choose another name")
+        if Counter(each.user.uid for each in others)[enrol.user.uid] >= limits.VMS_PER_USER_MAX:
+            raise Failure(f"a user has up to {limits.VMS_PER_USER_MAX:,} VMs; destroy some")
+        if len(others) >= limits.VMS_MAX:
+            raise Failure(f"a cluster has up to {limits.VMS_MAX:,} VMs; destroy some")
+        holders = spread_holders(self._pool, context.rng, ())
+        self._reserved[name] = enrol.id, context.now + RESERVED_BEATS * context.beat_s
+        return holders
+
+    def search(self, search: vms.Search) -> vms.Entries:
+        found = [
+            vm
+            for vm in self._listed()
+            if vm.id > search.after and search.name in (None, vm.name, vm.id)
+        ]
+        page = sorted(found, key=lambda vm: vm.id)[:PAGE]
+        names = {n for vm in page for n in (vm.keeper, vm.node, vm.heir.node if vm.heir else "")}
+        addresses = {name: self._address(name) for name in sorted(names) if self._is_up(name)}
+        return vms.Entries(tuple(map(self._current, page)), addresses, len(found) > PAGE)
+
+    def tick(self) -> None:
+        context = self._context
+        if context.now - self._reviewed_at >= REVIEW_BEATS * context.beat_s:
+            self._reviewed_at = context.now
+            self._unsettled.update(dict.fromkeys(self._entries))
+            for entry in self._entries.values():
+                self._mend_holders(entry.vm)
+        for vm_id in list(self._unsettled):
+            entry = self._entries[vm_id]
+            is_quiet = context.now - entry.changed_at >= QUIET_BEATS * context.beat_s
+            if not entry.copies:
+                del self._entries[vm_id], self._unsettled[vm_id]
+            elif not self._spread(entry) and is_quiet and not self._prune(entry):
+                del self._unsettled[vm_id]
+
+    def _listed(self) -> list[Vm]:
+        return [e.vm for e in self._entries.values() if e.copies and e.vm.state != "destroyed"]
+
+    def _is_up(self, name: str) -> bool:
+        return name in self._pool.nodes and not self._pool.nodes[name].is_silent
+
+    def _address(self, name: str) -> str:
+        return self._pool.nodes[name].stock.card.address
+
+    def _current(self, vm: Vm) -> Vm:
+        moved = {name: self._address(name) for name in vm.holders if name in self._pool.nodes}
+        return replace(vm, holders=vm.holders | moved)
+
+    def _needers(self, vm: Vm) -> tuple[str, ...]:
+        return () if vm.state == "destroyed" else (*vm.holders, vm.keeper, vm.node)
+
+    def _spread(self, entry: _Entry) -> bool:
+        """Whether any was behind."""
+        vm, copies = entry.vm, entry.copies
+        names = dict.fromkeys((*copies, *self._needers(vm)))
+        behind = [n for n in names if copies.get(n, (0, 0)) < vm.version and self._is_up(n)]
+        for name in behind:
+            self._context.send(self._address(name), vms.Update(vm))
+        return bool(behind)
+
+    def _prune(self, entry: _Entry) -> bool:
+        """Only once nobody could bring an earlier record back. Says whether any copy is spare."""
+        vm, context = entry.vm, self._context
+        involved = {*vm.holders, *vm.formers, *entry.copies, vm.keeper, vm.node} - {""}
+        is_old = vm.state == "destroyed" and context.wall_s - vm.changed_at > TOMB_S
+        if not (is_old or all(map(self._has_heard, involved))):
+            return False
+        spare = [n for n in entry.copies if n not in self._needers(vm) and self._is_up(n)]
+        for name in spare:
+            context.send(self._address(name), vms.Forget(vm.id, vm.version))
+        return bool(spare)
+
+    def _mend_holders(self, vm: Vm) -> None:
+        """One that has long been silent is dropped, and where there are too few, one is added."""
+        context, nodes = self._context, self._pool.nodes
+        up = {name: self._address(name) for name in vm.holders if self._is_up(name)}
+        writer = vm.keeper if vm.is_live else next(iter(up), "")
+        is_steady = vm.state not in ("starting", "destroyed") and not vm.heir
+        if not (is_steady and vm.quorum <= len(up) < limits.COPIES and self._is_up(writer)):
+            return
+        if silent := [name for name in vm.holders if name not in up]:
+            heard_at = nodes[silent[0]].heard_at if silent[0] in nodes else self._began_at
+            if context.now - heard_at < HOLDER_SILENT_BEATS * context.beat_s:
+                return
+        elif any(name not in up and self._is_up(name) for name in nodes):
+            name = next(iter(spread_holders(self._pool, context.rng, tuple(up))))
+            up[name] = self._address(name)
+        else:
+            return
+        context.send(self._address(writer), vms.Rehold(self._current(vm), up))

@@ -1,0 +1,88 @@
+"""Gets a VM its lease, by the same admission and fairness as any other."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from rackbank.scheduling.context import Context
+from rackbank.scheduling.desk.root import ask_root
+from rackbank.scheduling.errands import Errand, Signal, Wait
+from rackbank.scheduling.resources import Size, bytes_in_words
+from rackbank.scheduling.wire import jobs, leases
+from rackbank.scheduling.wire.vms import Design, Order
+from rackbank.topology.inputs import BadInput, Failure
+
+MONITOR_BYTES = 256 << 20
+"""Beside the guest's memory, and a 256th of that for its page tables."""
+UNUSED_S = 30.0
+"""A lease that no instance has moved into expires after this long."""
+_REASON_BEATS = 1.5
+"""The root has said by then why a request waits."""
+
+
+class NoNode(Failure):
+    """No node would do, however long it waited."""
+
+
+@dataclass(slots=True)
+class Seeker:
+    context: Context
+    owner: str
+    verdict: leases.Verdict
+    decided: Signal = field(default_factory=Signal)
+
+    def on_verdict(self, verdict: leases.Verdict) -> None:
+        if not self.verdict.leases:
+            self.verdict = verdict
+            if verdict.leases or verdict.has_no_node:
+                self.decided.fire()
+
+    def lease(
+        self, user: leases.User, need: leases.Need, avoid: tuple[str, ...], wait_s: float
+    ) -> Errand[leases.Lease]:
+        context, began_at = self.context, self.context.now
+        ask = leases.Ask(self.owner, 1, user, need, 1, UNUSED_S, avoid=avoid, is_vm=True)
+        while not self.verdict.leases:
+            reason = self.verdict.reason or "the root offers it no node"
+            if self.verdict.has_no_node:
+                raise NoNode(reason)
+            if (waited_s := context.now - began_at) > max(wait_s, _REASON_BEATS * context.beat_s):
+                raise Failure(
+                    f"it got no lease in {waited_s:.0f} s: {reason}; ask for less, or use --wait"
+                )
+            context.tell_root(replace(ask, age_s=waited_s, repeat=waited_s > 0))
+            yield Wait(0.5, self.decided)
+        return self.verdict.leases[0]
+
+
+class Seekers:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.by_owner: dict[str, Seeker] = {}
+
+    @contextmanager
+    def seeker(self) -> Iterator[Seeker]:
+        """At the end its lease is given back, unless an instance has moved in."""
+        context = self._context
+        owner = f"vm-{context.new_id(16)}"
+        seeker = self.by_owner[owner] = Seeker(context, owner, leases.Verdict(owner))
+        try:
+            yield seeker
+        finally:
+            del self.by_owner[owner]
+            context.tell_root(leases.Withdraw(owner, 1))
+
+
+def admitted_need(
+    context: Context, user: leases.User, design: Design, order: Order
+) -> Errand[leases.Need]:
+    size = Size(design.millicores, (design.memory * 257 // 256 + MONITOR_BYTES) >> 20 << 20)
+    need = leases.Need(design.service_class, size, order.places, order.strict, design.labels)
+    admit = jobs.Admit(user, need, 1, usual_millicores=1000 * design.cores)
+    try:
+        return (yield from ask_root(context, admit, jobs.Admitted)).need
+    except BadInput as error:
+        if bytes_in_words(size.memory) not in str(error):
+            raise
+        extra = bytes_in_words(size.memory - design.memory)
+        raise BadInput(f"with {extra} of memory for its monitor, {error}") from None

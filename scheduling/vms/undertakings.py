@@ -1,0 +1,66 @@
+"""Work that outlasts a question's patience. The asker repeats the question until it is done."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Generic, TypeVar
+
+from rackbank.hierarchy.wire.requests import Problem
+from rackbank.scheduling.context import Context
+from rackbank.scheduling.errands import Call, Errand, Errands, Signal, Wait
+from rackbank.scheduling.wire import vms
+from rackbank.scheduling.wire.jobs import NotNow
+from rackbank.topology.inputs import BadInput, RackbankError
+
+KEPT_BEATS = 60
+SILENCES_MAX = 3
+"""Of the questions in a row that go unanswered."""
+
+Reply = TypeVar("Reply")
+
+
+@dataclass(slots=True)
+class _Undertaking(Generic[Reply]):
+    reply: Reply | Problem | None = None
+    done: Signal = field(default_factory=Signal)
+
+
+class Undertakings(Generic[Reply]):
+    def __init__(self, context: Context, errands: Errands) -> None:
+        self._context, self._errands = context, errands
+        self._known: dict[str, _Undertaking[Reply]] = {}
+
+    def attend(
+        self, question: vms.Lasting, begin: Callable[[], Errand[Reply]]
+    ) -> Errand[Reply | Problem | NotNow]:
+        if (undertaking := self._known.get(question.token)) is None:
+            if question.is_repeat:
+                name = self._context.name
+                return Problem(f"{name}'s agent restarted meanwhile; see `rackbank vm list`")
+            undertaking = self._known[question.token] = _Undertaking()
+            self._errands.start(self._undertake(question.token, undertaking, begin()))
+        if undertaking.reply is None:
+            yield Wait(1.0, undertaking.done)
+        return NotNow() if undertaking.reply is None else undertaking.reply
+
+    def _undertake(
+        self, token: str, undertaking: _Undertaking[Reply], work: Errand[Reply]
+    ) -> Errand[None]:
+        try:
+            undertaking.reply = yield from work
+        except RackbankError as error:
+            undertaking.reply = Problem(str(error), isinstance(error, BadInput))
+        self._context.soon(undertaking.done.fire)
+        yield Wait(KEPT_BEATS)
+        del self._known[token]
+
+
+def insist(address: str, question: vms.Obey | vms.Prepare | vms.Load) -> Errand[object]:
+    """The reply, or None once the member has fallen silent."""
+    silences = 0
+    while silences < SILENCES_MAX:
+        reply = yield Call(address, question)
+        if not isinstance(reply, NotNow | None):
+            return reply
+        silences = 0 if reply else silences + 1
+        question = replace(question, is_repeat=question.is_repeat or bool(reply))
+    return None

@@ -1,0 +1,160 @@
+"""The simulated cluster's VM monitors. Their files are on one shared store, which has no locks.
+
+So nothing but the protocol keeps a guest from running twice, and that is checked here.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import assert_never
+
+from rackbank.scheduling import events
+from rackbank.scheduling.staging.chores import Fault
+from rackbank.scheduling.vms import chores
+from rackbank.scheduling.wire.leases import Book
+from rackbank.scheduling.wire.vms import Excerpt, Vm
+from rackbank.sims.cluster.world import Host, World
+
+CHORE_S, LAUNCH_S, MIGRATION_S, CALL_S = 0.002, 0.1, 2.5, 15.0
+_STEP_S = 0.25
+
+Done = Callable[[object], None]
+
+
+@dataclass(slots=True, eq=False)
+class Guest:
+    booking: Book
+    vm: Vm
+    host: Host
+    is_running: bool = False
+    memory: int | None = None
+    """Which turn of the VM its memory is from. None before it boots."""
+    transfer: str | None = None
+
+
+class Monitors:
+    def __init__(self, world: World, tell: Callable[[str, events.Event], None]) -> None:
+        self._clock, self._tell = world.clock, tell
+        self.guests: dict[str, Guest] = {}
+        """By lease."""
+        self.turns: dict[str, int] = {}
+        """For each VM that has files, how often an instance has been let run."""
+        self.images: dict[str, int | None] = {}
+        self.faults: dict[str, Fault] = {}
+        """Why a node can launch nothing."""
+        self._fetching: dict[str, tuple[Guest, Done]] = {}
+
+    def bookings_on(self, name: str) -> tuple[Book, ...]:
+        return tuple(each.booking for each in self.guests.values() if each.host.name == name)
+
+    def running(self, name: str) -> list[str]:
+        """The nodes on which a VM of that name runs."""
+        return [g.host.name for g in self.guests.values() if g.vm.name == name and g.is_running]
+
+    def crash(self, name: str) -> None:
+        self.guests = {lease: g for lease, g in self.guests.items() if g.host.name != name}
+
+    def lose_agent(self, name: str) -> None:
+        for guest in (each for each in self.guests.values() if each.host.name == name):
+            guest.transfer = None
+
+    def end(self, lease: str, reason: str = "") -> None:
+        if guest := self.guests.pop(lease, None):
+            self._tell(guest.host.name, events.RunnerEnded(lease, "lost", reason))
+
+    def do(self, host: Host, chore: chores.VmChore, done: Done) -> None:
+        if isinstance(chore, chores.Launch):
+            self.guests[chore.booking.lease.id] = Guest(chore.booking, chore.vm, host)
+            self._clock.at(self._clock.now + LAUNCH_S, self._launch, host, chore, done)
+        else:
+            self._clock.at(self._clock.now + CHORE_S, self._do, chore, done)
+
+    def _launch(self, host: Host, launch: chores.Launch, done: Done) -> None:
+        fault = self.faults.get(host.name)
+        if launch.booking.lease.id not in self.guests:
+            fault = Fault("it ended")
+        elif launch.entry == "create" and not fault:
+            self.turns[launch.vm.id] = 0
+        elif launch.vm.id not in self.turns:
+            fault = fault or Fault("its disk is missing")
+        done(fault or chores.Launched(1, {}, ()))
+
+    def _do(self, chore: chores.Kill | chores.InstanceChore | chores.FileChore, done: Done) -> None:
+        if isinstance(chore, chores.FileChore):
+            if isinstance(chore, chores.RemoveFiles):
+                self.images.pop(chore.vm.image_id, None)
+                if not chore.only_image:
+                    self.turns.pop(chore.vm.id, None)
+            done(Excerpt(b"", "") if isinstance(chore, chores.ReadConsole) else True)
+        elif isinstance(chore, chores.Kill):
+            self.end(chore.lease)
+            done(True)
+        elif (guest := self.guests.get(chore.lease)) is None:
+            done(Fault("it has ended"))
+        elif (outcome := self._do_to(guest, chore, done)) is not None:
+            done(outcome)
+
+    def _do_to(self, guest: Guest, chore: chores.InstanceChore, done: Done) -> object:
+        """None if it takes longer."""
+        match chore:
+            case chores.Settle():
+                guest.transfer = None
+                self._let_run(guest)
+                guest.is_running = chore.running
+            case chores.SendGuest():
+                guest.transfer = chore.token
+                self._send(guest, chore.token, self._clock.now + CALL_S, MIGRATION_S, done)
+                return None
+            case chores.FetchGuest():
+                guest.transfer, self._fetching[chore.token] = chore.token, (guest, done)
+                self._clock.at(self._clock.now + CALL_S, self._end_fetch, chore.token, None)
+                return None
+            case chores.Freeze():
+                guest.is_running, self.images[chore.vm.image_id] = False, guest.memory
+            case chores.Thaw():
+                if chore.vm.image_id not in self.images:
+                    return Fault("its file is missing")
+                guest.memory = self.images[chore.vm.image_id]
+            case chores.PressPower():
+                if guest.is_running:
+                    self._clock.at(self._clock.now + 1, self.end, chore.lease)
+            case chores.CallMonitor():
+                return "{}"
+            case _:
+                assert_never(chore)
+        return True
+
+    def _let_run(self, guest: Guest) -> None:
+        """Even one that is to be paused takes the disk."""
+        vm, turn = guest.vm, self.turns.get(guest.vm.id)
+        others = [g for g in self.guests.values() if g.vm.id == vm.id and g is not guest]
+        assert not any(each.is_running for each in others), f"{vm.name} runs twice"
+        if turn is not None:
+            assert guest.memory in (None, turn), f"{vm.name} runs on from an outdated memory"
+            guest.memory = self.turns[vm.id] = turn + 1
+
+    def _send(self, guest: Guest, token: str, deadline: float, left_s: float, done: Done) -> None:
+        other = self._fetching.get(token, (None,))[0]
+        is_whole = all(
+            each.transfer == token and each.booking.lease.id in self.guests
+            for each in filter(None, (guest, other))
+        )
+        if other and is_whole:
+            here, there = guest.host.link, other.host.link
+            is_whole = here.reaches(there) and there.reaches(here)
+        if not is_whole or self._clock.now > deadline:
+            self._end_fetch(token, None)
+            done(Fault("its peer hung up"))
+        elif other and left_s <= 0:
+            guest.is_running = False
+            self._end_fetch(token, guest)
+            done(True)
+        else:
+            left_s -= _STEP_S * bool(other)
+            at = self._clock.now + _STEP_S
+            self._clock.at(at, self._send, guest, token, deadline, left_s, done)
+
+    def _end_fetch(self, token: str, source: Guest | None) -> None:
+        if token in self._fetching:
+            guest, done = self._fetching.pop(token)
+            guest.memory = source.memory if source else None
+            done(True if source else Fault("it hung up"))

@@ -1,0 +1,22 @@
+"""A few of the seeded schedules of VMs, and proof that their check can fail."""
+
+import pytest
+
+from rackbank.scheduling.vms.moving import Mover
+from tests.failures.vm_schedules import VmSchedule
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_guest_runs_twice_through_random_faults(seed):
+    VmSchedule(seed).run()
+
+
+def test_the_schedules_catch_a_keeper_that_gives_up_on_a_silent_heir(monkeypatch):
+    monkeypatch.setattr(Mover, "resolve", lambda mover, vm, **_: mover._disinherit(vm))
+
+    def run_all():
+        for seed in range(200):
+            VmSchedule(seed).run()
+
+    with pytest.raises(AssertionError, match=r"runs twice|outdated memory"):
+        run_all()

@@ -1,0 +1,130 @@
+"""The seeded schedules of faults, with VMs being made, moved and ended through them.
+
+    python -m tests.failures.vm_schedules 10000          # that many, on every core
+    python -m tests.failures.vm_schedules 1 --first 42   # replays one, and tells its story
+
+No guest ever runs twice, or from an outdated memory. Once the faults stop, every VM is listed as it
+truly is, none has stopped without cause, and all can be destroyed without a trace.
+"""
+
+from rackbank.hierarchy.wire.requests import Problem
+from rackbank.scheduling.wire import local
+from tests.failures.schedules import Schedule, main
+from tests.scheduling.cluster import JOBS_ON
+from tests.vms.cluster import ROOT, VmCluster, on
+
+NAMES = "uvw"
+VERBS = ["migrate"] * 5 + ["suspend", "resume", "resume", "pause", "unpause", "start", "create"]
+
+
+class VmSchedule(Schedule):
+    wipes_max = 1
+    policy_end = JOBS_ON
+
+    def build(self, layout, **options):
+        self.made, self.harmed, self.has_lost_a_node = {}, set(), False
+        return VmCluster(layout, cpus=2, **options)
+
+    def faults(self):
+        vms = [self.order] * 8 + [self.spoil_an_order] * 10 + [self.race] * 2
+        return [*super().faults(), *vms, self.end, self.crash, self.force, self.linger, self.linger]
+
+    def run(self):
+        for name in NAMES:
+            self._begin("create", name, self._victim())
+        self.cluster.sleep(self._rng.choice([0.1, 3, 3]))
+        super().run()
+
+    def _begin(self, verb, name, via, **fields):
+        if verb in ("create", "migrate", "start", "resume") and self._rng.random() < 0.5:
+            fields |= on(self._rng.choice(self._names))
+        replies = self.cluster.begin(verb, name, via=via, **fields)
+        if verb == "create":
+            self.made.setdefault(name, []).append(replies)
+        return f"{verb} {name} through {via} {fields}"
+
+    def order(self, via):
+        return self._begin(self._rng.choice(VERBS), self._rng.choice(NAMES), via)
+
+    def race(self, via):
+        verb, name = self._rng.choice(["resume", "start", "migrate"]), self._rng.choice(NAMES)
+        return [self._begin(verb, name, each) for each in (via, self._victim())]
+
+    def spoil_an_order(self, via):
+        """At a step of its hand-over, one of those that take part fails."""
+        cluster, rng = self.cluster, self._rng
+        told, deadline = self.order(via), cluster.now + rng.choice([0.2, 1, 4, 4, 4])
+
+        def wills():
+            records = (p.vm for post in cluster.posts.values() for p in post.disk.vms.values())
+            return [vm for vm in records if vm.heir]
+
+        while cluster.now < deadline and not wills():
+            cluster.world.clock.run_until(cluster.now + 0.002)
+        cluster.world.clock.run_until(cluster.now + rng.choice([0, 0.012]) * rng.random())
+        parties = [name for vm in wills() for name in (vm.keeper, vm.heir.node)]
+        parties = parties or [via, *(each.host.name for each in cluster.monitors.guests.values())]
+        fault = rng.choice([self.kill, self.crash, self.partition, self.cut, self.pause])
+        return f"{told}; {fault.__name__} {fault(rng.choice(parties))}"
+
+    def end(self, via):
+        self.harmed.add(name := self._rng.choice(NAMES))
+        verb, force = self._rng.choice(["shutdown", "destroy"]), self._rng.random() < 0.5
+        return self._begin(verb, name, via, force=force)
+
+    def force(self, via):
+        """Only a disk's lock could stop an operator who is wrong, so this one is right."""
+        self.cluster.sleep(5)
+        name, guests = self._rng.choice(NAMES), self.cluster.monitors.guests
+        if any(each.vm.name == name for each in guests.values()):
+            return None
+        self.harmed.add(name)
+        replies = self.cluster.begin("start", name, via=via, user=ROOT, force=True)
+        deadline = self.cluster.now + 50
+        self.cluster.seconds_until(lambda: replies or self.cluster.now > deadline)
+        return f"{name} through {via}: {replies}"
+
+    def crash(self, name):
+        self._harm(name)
+        self.cluster.schedulers.crash(name)
+        return f"{name} with its VMs"
+
+    def wipe(self, name):
+        if self._wipes < self.wipes_max:
+            self.crash(name)
+            self.has_lost_a_node = True
+        return super().wipe(name)
+
+    def _harm(self, node):
+        guests = self.cluster.monitors.guests.values()
+        self.harmed |= {each.vm.name for each in guests if each.host.name == node}
+
+    def linger(self, _):
+        self.cluster.sleep(self._rng.uniform(5, 15))
+
+    def _check_whole(self):
+        cluster, monitors = self.cluster, self.cluster.monitors
+        self.mended_in = cluster.periods_until(cluster.is_one_tree)
+        cluster.sleep(60)
+        listed = cluster.request(local.ListVms())["vms"]
+        for vm in listed:
+            self._tell(vm)
+            guests = [each for each in monitors.guests.values() if each.vm.id == vm["id"]]
+            truth = [(g.host.name, "running" if g.is_running else "paused") for g in guests]
+            is_at_rest = vm["state"] in ("stopped", "suspended")
+            assert truth == ([] if is_at_rest else [(vm["node"], vm["state"])]), (vm, truth)
+            assert vm["state"] != "stopped" or vm["name"] in self.harmed, vm
+        for name in self.made.keys() - self.harmed:
+            made = [r[0]["id"] for r in self.made[name] if r and not isinstance(r[0], Problem)]
+            assert {*made} <= {vm["id"] for vm in listed}, f"{name} is lost"
+        for vm in listed:
+            if vm["state"] == "suspended":
+                assert cluster.do("resume", vm["id"])["state"] == "running"
+            cluster.do("destroy", vm["id"])
+        cluster.sleep(45)
+        assert [*monitors.guests, *cluster.vm_leases(), *cluster.vms()] == []
+        assert self.has_lost_a_node or not cluster.leftovers(), cluster.leftovers()
+
+
+if __name__ == "__main__":
+    main(VmSchedule, __doc__, __spec__.name)

@@ -1,0 +1,71 @@
+"""A simulated cluster with VMs. Its monitors fail any step at which a guest would run twice."""
+
+import itertools
+from dataclasses import replace
+
+from rackbank.hierarchy.wire.requests import Problem
+from rackbank.scheduling.wire import local
+from rackbank.scheduling.wire.vms import Design, Order
+from rackbank.sims.jobs.driver import USER
+from tests.scheduling.cluster import G, JobCluster, Refused
+
+ROOT = replace(USER, uid=0, name="root")
+
+
+def on(node):
+    return {"places": (node,), "strict": True}
+
+
+class VmCluster(JobCluster):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.monitors, self._tokens = self.schedulers.monitors, itertools.count()
+
+    def begin(self, verb, name, *, via=None, user=USER, design=(), **fields):
+        """A list, which gets the reply."""
+
+        def answered(reply):
+            if isinstance(reply, Problem) or "pending_at" not in reply.data:
+                replies.append(reply if isinstance(reply, Problem) else reply.data)
+            else:
+                self.schedulers.ask(via, replace(request, is_repeat=True), answered, user)
+
+        via, replies, token = via or self.via or self.running()[-1], [], str(next(self._tokens))
+        order = Order("start" if verb == "create" else verb, **{"wait_s": 10} | fields)
+        request = local.OperateVm(token, False, name, order)
+        if verb == "create":
+            wanted = replace(Design(name, "a", "/disk", "/vms", 1, G), **dict(design))
+            request = local.CreateVm(token, False, wanted, order)
+        self.schedulers.ask(via, request, answered, user)
+        return replies
+
+    def outcome(self, replies):
+        self.seconds_until(lambda: replies)
+        if isinstance(replies[0], Problem):
+            raise Refused(replies[0].text)
+        return replies[0]
+
+    def do(self, verb, name, **fields):
+        return self.outcome(self.begin(verb, name, **fields))
+
+    def vms(self, via=None, user=USER):
+        return {vm["name"]: vm for vm in self.request(local.ListVms(), via, user)["vms"]}
+
+    def step_until(self, condition):
+        """Finely, for a moment within a hand-over."""
+        deadline = self.now + 60
+        while not condition():
+            assert self.now < deadline
+            self.world.clock.run_until(self.now + 0.0002)
+
+    def record(self, node, name):
+        records = (papers.vm for papers in self.posts[node].disk.vms.values())
+        return next((vm for vm in records if vm.name == name), None)
+
+    def vm_leases(self):
+        ledgers = (post.scheduler.ledger for post in self.posts.values() if post.scheduler)
+        return [lease for ledger in ledgers for lease in ledger.held if lease.is_vm]
+
+    def leftovers(self):
+        records = [name for name, post in self.posts.items() if post.disk.vms]
+        return [*records, *self.monitors.guests, *self.monitors.turns, *self.vm_leases()]
