@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import hypothesis
@@ -63,3 +64,25 @@ def up(tmp_path, monkeypatch):
     yield up
     loads.stop()
     rackbank("dev", "down")
+
+
+@pytest.fixture(scope="module")
+def shared_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shared") / "dev"
+    rackbank("dev", "up", "--cluster", folder)
+    yield folder
+    rackbank("dev", "down", "--cluster", folder)
+
+
+@pytest.fixture
+def shared_cluster(shared_folder, monkeypatch, private_environment):
+    monkeypatch.setenv("RACKBANK_CLUSTER", str(shared_folder))
+
+
+@pytest.fixture
+def public_folder():
+    folder = Path(tempfile.mkdtemp())
+    folder.chmod(0o755)
+    yield folder
+    rackbank("dev", "down", "--cluster", folder / "dev")
+    shutil.rmtree(folder)

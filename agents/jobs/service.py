@@ -72,7 +72,7 @@ class JobService:
         self._ids = itertools.count()
         self._answers: dict[int, Callable[[Result | Problem], None]] = {}
         self._wake_at, self._timer = math.inf, trio.CancelScope()
-        self._exchanges, self._tell_member = endpoint.exchanges, tell_member
+        self._exchanges, self._tell_member, self._nursery = endpoint.exchanges, tell_member, nursery
         self._records = Records(state.path)
         self._links = Links(endpoint.exchanges, nursery, self._on_payloads)
         estate = Estate(state)
@@ -143,7 +143,7 @@ class JobService:
             case events.DoVmChore():
                 self._machines.begin(effect)
             case events.Announce():
-                self._tell_member(HoldingsChanged())
+                self._nursery.start_soon(self._announce)
             case events.Solve():
                 self._solver.begin(effect)
             case WakeAt():
@@ -164,6 +164,10 @@ class JobService:
             except Malformed as fault:
                 self._exchanges.note(fault, address)
         self.handle(events.Received(address, messages))
+
+    async def _announce(self) -> None:
+        """Not at once, as the member may have yet to start."""
+        self._tell_member(HoldingsChanged())
 
     async def _keep_time(self) -> None:
         while True:

@@ -53,9 +53,9 @@ class Instance:
                 self._failure = Failed(f"it couldn't be started: {error}")
         reason = self._why_ended()
         if self._launcher:
-            if not self._is_ready.is_set():
-                self._failure = await self.explained(self._failure)
-            await self._launcher.stream.aclose()
+            async with self._launcher.stream:
+                if self._failure.fault.text == ENDED and not self._scope.cancel_called:
+                    self._failure = _failure_in(await self._launcher.last_words())
         await self._landlord.move_out(self._lodger)
         self._monitor = None
         self._handle(events.RunnerEnded(self._lease, "lost", reason))
@@ -75,14 +75,11 @@ class Instance:
 
     async def explained(self, failure: Failed) -> Failed:
         """By the monitor's last words, if it has ended."""
-        if failure.fault.text == ENDED and self._launcher:
-            launcher, self._launcher = self._launcher, None
-            async with launcher.stream:
-                words = await launcher.last_words()
-            if _LOCKED in words:
-                return Failed("its disk is in use, so it is still running", is_lasting=True)
-            return Failed(words[-1000:] or self._why_ended() or ENDED)
-        return failure
+        if failure.fault.text != ENDED:
+            return failure
+        with trio.move_on_after(QUIT_S):
+            await self.has_ended.wait()
+        return self._failure
 
     async def kill(self) -> None:
         """It is asked first, so that it leaves its disk in good order."""
@@ -131,4 +128,10 @@ class Instance:
             return "its monitor ran out of memory"
         if self._monitor is None:
             return "it ended while its node's agent was down"
-        return "" if self._monitor.has_shut_down else "its monitor died; see `rackbank vm console`"
+        return "" if self._monitor.has_shut_down else "its monitor died; see its monitor.log"
+
+
+def _failure_in(last_words: str) -> Failed:
+    if _LOCKED in last_words:
+        return Failed("its disk is in use, so it is still running", is_lasting=True)
+    return Failed(last_words[-1000:] or ENDED)

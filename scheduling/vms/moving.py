@@ -18,7 +18,7 @@ from rackbank.scheduling.staging.chores import Fault
 from rackbank.scheduling.vms import chores, quorum
 from rackbank.scheduling.vms.cabinet import successor
 from rackbank.scheduling.vms.garage import Garage
-from rackbank.scheduling.vms.seeking import NoNode, Seekers, admitted_need
+from rackbank.scheduling.vms.seeking import Seekers, admitted_need
 from rackbank.scheduling.vms.undertakings import SILENCES_MAX, insist
 from rackbank.scheduling.wire import vms
 from rackbank.scheduling.wire.jobs import NotNow
@@ -48,8 +48,10 @@ class Mover:
             avoid = (*faults, *[vm.node] * (entry == "migrate"))
             with self.seekers.seeker() as seeker:
                 try:
-                    lease = yield from seeker.lease(vm.user, need, avoid, order.wait_s)
-                except NoNode:
+                    lease = yield from seeker.lease(
+                        vm.user, need, avoid, 0 if faults else order.wait_s
+                    )
+                except Failure:
                     if not faults:
                         raise
                     break

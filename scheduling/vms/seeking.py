@@ -20,10 +20,6 @@ _REASON_BEATS = 1.5
 """The root has said by then why a request waits."""
 
 
-class NoNode(Failure):
-    """No node would do, however long it waited."""
-
-
 @dataclass(slots=True)
 class Seeker:
     context: Context
@@ -45,7 +41,7 @@ class Seeker:
         while not self.verdict.leases:
             reason = self.verdict.reason or "the root offers it no node"
             if self.verdict.has_no_node:
-                raise NoNode(reason)
+                raise Failure(reason)
             if (waited_s := context.now - began_at) > max(wait_s, _REASON_BEATS * context.beat_s):
                 raise Failure(
                     f"it got no lease in {waited_s:.0f} s: {reason}; ask for less, or use --wait"

@@ -38,6 +38,8 @@ class Undertakings(Generic[Reply]):
                 return Problem(f"{name}'s agent restarted meanwhile; see `rackbank vm list`")
             undertaking = self._known[question.token] = _Undertaking()
             self._errands.start(self._undertake(question.token, undertaking, begin()))
+            if isinstance(question, vms.Obey):  # So that after a restart it isn't done again.
+                return NotNow() if undertaking.reply is None else undertaking.reply
         if undertaking.reply is None:
             yield Wait(1.0, undertaking.done)
         return NotNow() if undertaking.reply is None else undertaking.reply

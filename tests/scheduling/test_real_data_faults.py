@@ -2,10 +2,8 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -80,15 +78,6 @@ def test_a_small_cache_evicts_and_refuses_only_what_can_never_fit(up, archive):
     eventually(lambda: len(in_caches("*.json")) <= 4)
     set_jobs(cache_lifetime=1)
     eventually(lambda: not in_caches("*"))
-
-
-@pytest.fixture
-def public_folder():
-    folder = Path(tempfile.mkdtemp())
-    folder.chmod(0o755)
-    yield folder
-    rackbank("dev", "down", "--cluster", folder / "dev")
-    shutil.rmtree(folder)
 
 
 @pytest.mark.cgroups

@@ -1,11 +1,17 @@
-"""A guest that fits in a boot sector, and counts aloud on its serial port.
+"""A guest that fits in a boot sector and counts aloud on its serial port, and how to watch one.
 
-It starts in a fraction of a second under emulation, where Linux takes fifteen. It prints four
+It starts in a fraction of a second under emulation, where Linux takes several. It prints four
 hexadecimal digits and a newline at each tick of the BIOS's clock, 18 times a second, and powers off
 when ACPI's power button is pressed.
 """
 
 import re
+import time
+
+import psutil
+
+from rackbank.clients import VirtualMachines
+from tests.real import eventually
 
 
 def _boot_sector(*, is_busy, is_deaf):
@@ -52,3 +58,37 @@ def write_counter(path, *, is_busy=False, is_deaf=False):
 
 def counts_in(console):
     return [int(each, 16) for each in re.findall(rb"(?m)^([0-9A-F]{4})\r?\n", console)]
+
+
+def counted(name):
+    return counts_in(b"".join(VirtualMachines().console(name)))
+
+
+def counts_on(name, seconds=30):
+    """Waits for it to count further, and checks that it has never skipped or begun again."""
+    before = len(counted(name))
+    counts = eventually(lambda: (now := counted(name))[before + 1 :] and now, seconds)
+    assert counts == list(range(1, len(counts) + 1))
+
+
+def stands_still(name):
+    time.sleep(0.1)
+    before = counted(name)
+    time.sleep(0.4)
+    assert counted(name) == before
+
+
+def monitors_of(cluster):
+    """The pids of every QEMU that has a disk beneath this folder."""
+    processes = psutil.process_iter(["cmdline"])
+    words = ((each.pid, " ".join(each.info["cmdline"] or ())) for each in processes)
+    return sorted(pid for pid, line in words if "qemu-system" in line and str(cluster) in line)
+
+
+def part_of_first(vms, seconds=3):
+    """Of the CPU time that these VMs' monitors use, by the kernel's count."""
+    monitors = [psutil.Process(vm["pid"]) for vm in vms]
+    before = [sum(each.cpu_times()[:2]) for each in monitors]
+    time.sleep(seconds)
+    used = [sum(m.cpu_times()[:2]) - b for m, b in zip(monitors, before, strict=True)]
+    return used[0] / sum(used)

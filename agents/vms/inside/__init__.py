@@ -5,6 +5,7 @@ Each answers the agent with one line of JSON: {"found": …}, or {"fault": …, 
 
     FOLDER/NAME-ID/disk.qcow2     what the guest has written, over its base image
     FOLDER/NAME-ID/console.log    its serial console; console.log.1 has what came before
+    FOLDER/NAME-ID/monitor.log    the monitor's own complaints, likewise
     FOLDER/NAME-ID/memory         its memory, while it is suspended
     FOLDER/NAME-ID/mark-…         shows a migration's target that it sees the same folder
 """
@@ -16,7 +17,7 @@ from collections.abc import Callable
 
 from rackbank.agents.archives import Refusal
 
-DISK, CONSOLE = "disk.qcow2", "console.log"
+DISK, CONSOLE, COMPLAINTS = "disk.qcow2", "console.log", "monitor.log"
 
 
 def answer(agent: socket.socket, work: Callable[[], object]) -> bool:

@@ -1,4 +1,4 @@
-"""Checks a VM's files, starts its monitor, and keeps its console's log for as long as that lives.
+"""Checks a VM's files, starts its monitor, and keeps its logs for as long as that lives.
 
 The agent's first call shows that the launcher is in the lease's cgroups. It is answered with the
 outcome, and then with the monitor's complaints. Every later call reaches the monitor itself.
@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from rackbank.agents.archives import Refusal
-from rackbank.agents.vms.inside import CONSOLE, DISK, answer, disks, qemu
+from rackbank.agents.vms.inside import COMPLAINTS, CONSOLE, DISK, answer, disks, qemu
 
 FIRST_CALL_S = 30.0
-CONSOLE_BYTES_MAX = 8 << 20
-"""Then the log is set aside, in place of the one before."""
+LOG_BYTES_MAX = 8 << 20
+"""Then a log is set aside, in place of the one before."""
 _UNSHARED = "a VM moves only among nodes that share its folder; see --dir"
 
 
@@ -41,7 +41,7 @@ def run(listener: socket.socket, terms: dict[str, Any]) -> None:
         if not (agent.recv(1) and answer(agent, launch)):
             return
     agent.setblocking(False)
-    _keep_log(folder / CONSOLE, console, errors, agent)
+    _keep_logs(folder, console, errors, agent)
     monitors[0].wait()
 
 
@@ -79,22 +79,20 @@ def _free_port(host: str) -> int:
         return int(probe.getsockname()[1])
 
 
-def _keep_log(
-    path: Path, console: socket.socket, errors: socket.socket, agent: socket.socket
+def _keep_logs(
+    folder: Path, console: socket.socket, errors: socket.socket, agent: socket.socket
 ) -> None:
-    """It is opened for each write, as another node may have had the VM meanwhile."""
-    sources = [console, errors]
-    while sources:
-        for source in select.select(sources, [], [])[0]:
+    """Each is opened for each write, as another node may have had the VM meanwhile."""
+    paths = {console: folder / CONSOLE, errors: folder / COMPLAINTS}
+    while paths:
+        for source in select.select(paths, [], [])[0]:
             if not (data := source.recv(1 << 16)):
-                sources.remove(source)
+                del paths[source]
                 continue
             with contextlib.suppress(OSError):
                 if source is errors:
                     agent.send(data)
-            with contextlib.suppress(OSError), path.open("ab") as log:
+            with contextlib.suppress(OSError), paths[source].open("ab") as log:
                 log.write(data)
-                if log.tell() > CONSOLE_BYTES_MAX:
-                    path.replace(f"{path}.1")
-        # A guest writes a byte at a time. This gathers them, unless it is ending.
-        select.select([errors] if errors in sources else [], [], [], 0.02 * bool(sources))
+                if log.tell() > LOG_BYTES_MAX:
+                    paths[source].replace(f"{paths[source]}.1")

@@ -72,7 +72,7 @@ def arguments(
         *("-S", "-nodefaults", "-no-user-config"),
         *("-chardev", f"socket,id=monitor,fd={monitor},server=on,wait=off"),
         *("-chardev", f"socket,id=console,fd={console}"),
-        *("-device", "virtio-blk-pci,drive=disk"),
+        *("-device", "virtio-blk-pci,id=drive,drive=disk"),
         *("-device", f"virtio-net-pci,netdev=net,mac={mac},romfile="),
         *(word for flag, value in options.items() if value for word in (flag, value)),
     ]

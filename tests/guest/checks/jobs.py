@@ -44,6 +44,12 @@ def check_jobs(cleanup):
     assert as_user("logs", job).stdout.count("nobody") == 1
     eventually(lambda: not lease.exists())
 
+    step("an input is staged and an output written back, both by the user")
+    Path("input").write_text("staged")
+    copying = 'cat "$RACKBANK_INPUT" >"$RACKBANK_OUTPUT"'
+    as_user("run", "--class=web", "--input=input", "--output=out", "sh", "-c", copying)
+    assert (Path("out/0").read_text(), Path("out/0").owner()) == ("staged", "nobody")
+
     step("the kernel ends one that outgrows its lease")
     assert (
         "ran out of memory" in as_user("run", "--class=web", "--memory=32M", *HOG, expect=1).stderr

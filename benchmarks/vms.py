@@ -1,0 +1,164 @@
+"""A VM's creation and its migration, through rackbank and with bare QEMU, in turns.
+
+    python -m benchmarks.vms [ROUNDS]     # as root, with QEMU
+
+Both run the same command line, with the tiny Linux of the tests, on one CPU for each monitor.
+Creation ends when the guest has been let run. Downtime is from the source's STOP event to the
+target's RESUME, as QEMU stamps them; through rackbank, a second monitor socket hears those.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.simulated.common import print_header, print_row
+from rackbank.agents.vms.inside import DISK, disks, qemu
+from rackbank.agents.vms.qemu import BANDWIDTH, DOWNTIME_MS
+from rackbank.clients import VirtualMachines
+from tests.real import eventually, rackbank
+from tests.vms.guests import counts_on, write_counter
+
+LINUX = Path(__file__).parent.parent / "tests/vms/linux"
+MEMORY, APPEND, BOOT_S = 128 << 20, "console=ttyS0 quiet", 120
+
+
+class Line:
+    """A QMP connection."""
+
+    def __init__(self, path):
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.connect(str(path))
+        self._lines, self._events = self._socket.makefile("r"), []
+        self.execute("qmp_capabilities")
+
+    def execute(self, command, **arguments):
+        self._socket.sendall(json.dumps({"execute": command, "arguments": arguments}).encode())
+        while "return" not in (message := json.loads(self._lines.readline())):
+            assert "error" not in message, message
+            self._events.append(message)
+
+    def time_of(self, event):
+        while not (found := [each for each in self._events if each.get("event") == event]):
+            self._events.append(json.loads(self._lines.readline()))
+        return found[-1]["timestamp"]["seconds"] + found[-1]["timestamp"]["microseconds"] / 1e6
+
+
+class Bare:
+    def __init__(self, folder, disk, linux, cleanup):
+        self._folder, self._cleanup = Path(tempfile.mkdtemp(dir=folder)), cleanup
+        design = {"name": "bare", "cores": 1, "memory": MEMORY, "append": APPEND}
+        self._vm, self._disk = {"id": "0123456789", "design": design | linux}, str(disk)
+
+    def create(self):
+        disks.create_overlay(self._folder / DISK, self._disk, disks.inspect_base(self._disk))
+        self._line, self._console = self._launch("create")
+        self._line.execute("cont")
+
+    def await_boot(self):
+        eventually(lambda: b"0003" in self._console.recv(1 << 16, socket.MSG_PEEK), BOOT_S)
+
+    def migrate(self):
+        """Straight over TCP, to a target that runs as soon as it can."""
+        source, (target, _) = self._line, self._launch("migrate")
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            uri = f"tcp:127.0.0.1:{probe.getsockname()[1]}"
+        target.execute("migrate-incoming", uri=uri)
+        target.execute("cont")
+        limits = {"max-bandwidth": BANDWIDTH, "downtime-limit": DOWNTIME_MS}
+        source.execute("migrate-set-parameters", **limits)
+        source.execute("migrate", uri=uri)
+        return target.time_of("RESUME") - source.time_of("STOP")
+
+    def _launch(self, entry):
+        terms = {"vm": self._vm, "folder": self._folder, "site": {"host": ""}, "entry": entry}
+        path, (ours, theirs) = self._folder / entry, socket.socketpair()
+        with socket.create_server(str(path), family=socket.AF_UNIX) as listener, theirs:
+            passed = listener.fileno(), theirs.fileno()
+            command = [qemu.PROGRAM, *qemu.arguments(terms, qemu.traits_here({}), [], *passed)]
+            process = self._cleanup.enter_context(subprocess.Popen(command, pass_fds=passed))
+        os.sched_setaffinity(process.pid, {(entry == "migrate") % os.cpu_count()})
+        self._cleanup.callback(process.kill)
+        return Line(path), self._cleanup.enter_context(ours)
+
+
+def timed(action):
+    began = time.perf_counter()
+    result = action()
+    return time.perf_counter() - began, result
+
+
+def bare_round(folder, disk, linux):
+    with contextlib.ExitStack() as cleanup:
+        vm = Bare(folder, disk, linux, cleanup)
+        creation_s, _ = timed(vm.create)
+        vm.await_boot()
+        return creation_s, *timed(vm.migrate)
+
+
+def listening_qemu(folder):
+    """A QEMU for the agents' PATH, which also has a socket for this program to hear events at."""
+    (folder / "bin").mkdir()
+    (program := folder / "bin" / qemu.PROGRAM).write_text(
+        f'#!/bin/sh\nexec {qemu.find_program()} "$@" '
+        f"-qmp unix:{folder}/$RACKBANK_NODE.qmp,server=on,wait=off\n"
+    )
+    program.chmod(0o755)
+    return os.environ | {"PATH": f"{folder}/bin:{os.environ['PATH']}"}
+
+
+def our_round(folder, disk, linux):
+    def hear_the_target():
+        while not (folder / "r2n1.qmp").exists():
+            time.sleep(0.002)
+        time.sleep(0.01)
+        return Line(folder / "r2n1.qmp")
+
+    vms, keywords = VirtualMachines(), {"node": "r1n1", "memory": MEMORY, "append": APPEND}
+    creation_s, _ = timed(lambda: vms.create("a", "web", disk, **keywords, **linux))
+    counts_on("a", BOOT_S)
+    source = Line(folder / "r1n1.qmp")
+    with ThreadPoolExecutor(1) as pool:
+        target = pool.submit(hear_the_target)
+        migration_s, _ = timed(lambda: vms.migrate("a", "r2n1"))
+    downtime_s = target.result().time_of("RESUME") - source.time_of("STOP")
+    counts_on("a")
+    vms.destroy("a")
+    flags = [f"--{key}={value}" for key, value in (linux | keywords).items()]
+    command_s, _ = timed(
+        lambda: rackbank("vm", "create", "a", "--class=web", "--disk", disk, *flags)
+    )
+    vms.destroy("a")
+    return creation_s, migration_s, downtime_s, command_s
+
+
+def main(rounds):
+    guest = subprocess.check_output([LINUX], text=True).strip()
+    linux = {"kernel": f"{guest}/kernel", "initrd": f"{guest}/initrd"}
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as cleanup:
+        folder, bare, ours = Path(scratch), [], []
+        disk, os.environ["RACKBANK_CLUSTER"] = write_counter(folder / "disk"), f"{folder}/dev"
+        cleanup.callback(rackbank, "dev", "down")
+        flags = "--racks=2", "--nodes=1", "--cpus=1"
+        rackbank("dev", "up", *flags, env=listening_qemu(folder))
+        for _ in range(rounds):
+            bare.append(bare_round(folder, disk, linux))
+            ours.append(our_round(folder, disk, linux))
+    print_header("median (worst)", "bare QEMU", "rackbank", "added")
+    rows = ["creation", "migration, in all", "downtime", "creation, with the command's start-up"]
+    for place, row in enumerate(rows):
+        both = [each[place % 3] for each in bare], [each[place] for each in ours]
+        cells = (f"{1000 * statistics.median(e):.0f} ms ({1000 * max(e):.0f})" for e in both)
+        added_ms = 1000 * (statistics.median(both[1]) - statistics.median(both[0]))
+        print_row(row, *cells, f"{added_ms:.0f} ms")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 9)

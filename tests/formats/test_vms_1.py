@@ -1,0 +1,44 @@
+"""Format 1 of VMs' records, and of a suspended guest's file."""
+
+import socket
+from dataclasses import asdict
+
+import pytest
+
+from rackbank.agents.jobs.records import Records
+from rackbank.agents.vms.inside import valet
+from rackbank.clients import BadInput
+from tests.formats.frozen import unpack_frozen
+
+
+@pytest.fixture
+def kept(tmp_path):
+    unpack_frozen("vms-1.json", tmp_path)
+    return {papers.vm.name: papers for papers in Records(tmp_path).kept_vms()}
+
+
+def test_records_are_read_whole(kept):
+    asleep, off, moving = (kept[name].vm for name in ("asleep", "off", "moving"))
+    assert (asleep.state, asleep.term, kept["asleep"].promised) == ("suspended", 2, 2)
+    assert (asleep.design.disk, asleep.design.ports) == ("/srv/images/é.qcow2", ((0, 22),))
+    assert asleep.image == f"/srv/vms/asleep-{asleep.id}/memory" == f"{asleep.folder}/memory"
+    assert (off.state, off.design.kernel, off.design.append) == ("stopped", "/srv/vmlinuz", "quiet")
+    assert (moving.node, moving.heir.node, moving.traits["accelerator"]) == ("r1n1", "r1n2", "tcg")
+
+
+def test_a_suspended_guests_file_gives_its_stream(kept, tmp_path):
+    vm = asdict(kept["asleep"].vm) | {"image": str(tmp_path / "memory")}
+    (agent, theirs), (monitor, given) = socket.socketpair(), socket.socketpair()
+    with agent, theirs, monitor, given:
+        socket.send_fds(agent, [b"."], [given.fileno()])
+        valet._do(theirs, {"vm": vm, "folder": "/", "chore": "thaw"})
+        assert monitor.recv(100) == b"stream"
+
+
+def test_a_damaged_record_is_set_aside_and_a_later_releases_is_refused(kept, tmp_path):
+    first, second, _ = sorted(tmp_path.glob("vms/*.json"))
+    first.write_text(first.read_text()[:100])
+    assert (len(Records(tmp_path).kept_vms()), first.with_suffix(".damaged").exists()) == (2, True)
+    second.write_text(second.read_text().replace('"format": 1', '"format": 2'))
+    with pytest.raises(BadInput, match="later release"):
+        Records(tmp_path).kept_vms()
