@@ -59,6 +59,8 @@ class Bare:
 
     def create(self):
         disks.create_overlay(self._folder / DISK, self._disk, disks.inspect_base(self._disk))
+        for name in ("kernel", "initrd"):
+            (self._folder / name).symlink_to(self._vm["design"][name])
         self._line, self._console = self._launch("create")
         self._line.execute("cont")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable
 
 import trio
@@ -23,6 +24,7 @@ QUIT_S = 2.0
 _LAST_LINES_S = 0.03
 """For the launcher to write the end of the console's log."""
 _LOCKED = 'Failed to get "write" lock'
+_ECHOED_OPTION = re.compile(r"qemu-system-x86_64: (-blockdev {.*?}}: |-device \S+: )?")
 _PASSED_ON = ("PYTHONPATH", "XDG_RUNTIME_DIR")
 _LAUNCHED = TypeAdapter(Launched).validate_python
 
@@ -55,7 +57,7 @@ class Instance:
         if self._launcher:
             async with self._launcher.stream:
                 if self._failure.fault.text == ENDED and not self._scope.cancel_called:
-                    self._failure = _failure_in(await self._launcher.last_words())
+                    self._failure = _failure_in(await self._launcher.last_words(), reason)
         await self._landlord.move_out(self._lodger)
         self._monitor = None
         self._handle(events.RunnerEnded(self._lease, "lost", reason))
@@ -126,12 +128,13 @@ class Instance:
         premises = self._lodger.premises
         if premises and count_oom_kills(premises.oom_file):
             return "its monitor ran out of memory"
-        if self._monitor is None:
+        if self._monitor is None and self._launcher is None:
             return "it ended while its node's agent was down"
-        return "" if self._monitor.has_shut_down else "its monitor died; see its monitor.log"
+        is_orderly = self._monitor and self._monitor.has_shut_down
+        return "" if is_orderly else "its monitor died; see its monitor.log"
 
 
-def _failure_in(last_words: str) -> Failed:
+def _failure_in(last_words: str, reason: str) -> Failed:
     if _LOCKED in last_words:
         return Failed("its disk is in use, so it is still running", is_lasting=True)
-    return Failed(last_words[-1000:] or ENDED)
+    return Failed(_ECHOED_OPTION.sub("", last_words)[-1000:] or reason or ENDED)

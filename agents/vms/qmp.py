@@ -4,6 +4,7 @@ import array
 import contextlib
 import itertools
 import json
+import re
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ LINE_BYTES_MAX = 2 << 20
 PATIENCE_S = 60.0
 """A monitor shares its class's CPU, which may be next to none."""
 ENDED = "its monitor has ended"
+_CUT = bytearray(b"...")
 
 Json = dict[str, Any]
 
@@ -34,7 +36,8 @@ class Qmp:
         with contextlib.suppress(*BROKEN):
             while more := await self._stream.receive_some(1 << 16):
                 *lines, rest = (data + more).split(b"\n") if b"\n" in more else [data + more]
-                data = rest if len(rest) <= LINE_BYTES_MAX else bytearray()
+                # Of a line that is too long, only the end is kept, which has its id.
+                data = rest if len(rest) <= LINE_BYTES_MAX else _CUT + rest[-100:]
                 for line in lines:
                     self._hear(line)
         self._has_ended = True
@@ -74,9 +77,12 @@ class Qmp:
 
     def _hear(self, line: bytearray) -> None:
         with contextlib.suppress(ValueError, RecursionError, AttributeError, TypeError):
-            message = json.loads(line)
+            if line.startswith(_CUT) and (found := re.search(rb'"id": (\d+)}\s*$', line[-100:])):
+                message: Json = {"id": int(found[1]), "error": {"desc": "its reply is over 2M"}}
+            else:
+                message = json.loads(line)
             if isinstance(event := message.get("event"), str):
                 self._on_event(event)
-            elif waiter := self._waiting.get(message.get("id")):
+            elif waiter := self._waiting.get(message.get("id", -1)):
                 with contextlib.suppress(trio.WouldBlock):
                     waiter.send_nowait(message)

@@ -115,11 +115,13 @@ def folder_of(cluster: Path, directory: Argument | None) -> str:
 
 
 def ports_of(given: str | int | Iterable[str | int]) -> list[tuple[int, int]]:
-    ports = []
+    ports: list[tuple[int, int]] = []
     for each in [given] if isinstance(given, str | int) else given:
         found = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", str(each).strip())
         if not (found and int(found[1] or 1) < 65536 and 0 < int(found[2]) < 65536):
             raise BadInput(f"{quoted(each)} is no port to publish; write 22, or 2222:22")
+        if int(found[1] or 0) in (outer for outer, _ in ports if outer):
+            raise BadInput(f"the node's port {found[1]} is published twice; drop one")
         ports.append((int(found[1] or 0), int(found[2])))
     whole_number("the number of ports", len(ports), 0, limits.VM_PORTS_MAX)
     return ports

@@ -74,7 +74,7 @@ class VirtualMachines:
 
         try:
             return _for_each(wanted, create_one, gives_up=True)
-        except RackbankError:
+        except (RackbankError, KeyboardInterrupt):
             with contextlib.suppress(RackbankError):
                 _for_each(made, lambda vm_id: self._operate(vm_id, _order("destroy")))
             raise
@@ -217,7 +217,7 @@ def _for_each(names: list[str], do: Callable[[str], Json], *, gives_up: bool = F
     try:
         done = list(pool.map(attempt, names))
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        pool.shutdown(wait=gives_up, cancel_futures=True)
     if failed := [name for name in names if name in errors]:
         error, others = errors[failed[0]], f" (and {listed(failed[1:])} failed too)"
         kind = BadInput if isinstance(error, BadInput) else Failure

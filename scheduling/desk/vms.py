@@ -21,6 +21,7 @@ from rackbank.topology.inputs import BadInput, Failure, RackbankError, quoted
 
 ROUNDS_MAX = 6
 _BURYING_BEATS = 20
+_TERMS_OUTBID = 1000
 
 Json = dict[str, object]
 
@@ -125,10 +126,18 @@ class VmDesk:
 
     def _take_over(self, vm: Vm, order: Order, addresses: dict[str, str]) -> Errand[Outcome | None]:
         context, known = self._context, vm
-        if vm.id in self._garage.busy:
+        if vm.id in self._garage.busy and order.verb != "destroy":
             raise Failure(f"{vm.name} is starting; wait until it runs")
         with self._garage.working_on(vm.id):
-            vm = yield from quorum.claim(vm)
+            try:
+                vm = yield from quorum.claim(vm)
+            except Failure:
+                if not (order.verb == "destroy" and order.force):
+                    raise
+                # Its holders may be gone for good, and ending it can't make it run twice.
+                tomb = at_rest(context, vm, "destroyed", term=vm.term + _TERMS_OUTBID)
+                self._cabinet.note(tomb)
+                return Outcome(tomb, (yield from self._bury(tomb, addresses)))
             if (vm.state, vm.keeper, vm.heir) != (known.state, known.keeper, known.heir):
                 return None
             if order.verb in ("destroy", "shutdown"):
@@ -142,22 +151,22 @@ class VmDesk:
             return Outcome((yield from self._mover.move(vm, "boot", order)))
 
     def _lay_to_rest(self, vm: Vm, order: Order, addresses: dict[str, str]) -> Errand[Outcome]:
-        is_destroyed = order.verb == "destroy"
-        last = at_rest(self._context, vm, "destroyed" if is_destroyed else "stopped")
+        last = at_rest(self._context, vm, "destroyed" if order.verb == "destroy" else "stopped")
         if not (yield from quorum.accepted(last)):
             raise quorum.no_quorum(last)
         self._cabinet.note(last)
-        return Outcome(last, (yield from self._bury(last, addresses)) if is_destroyed else "")
+        return Outcome(last, (yield from self._bury(last, addresses)))
 
     def _bury(self, vm: Vm, addresses: dict[str, str]) -> Errand[str]:
         """Returns a warning, if there is cause."""
         if not vm.node:
             return ""
+        left = vm.folder if vm.state == "destroyed" else vm.image
         if vm.node not in addresses:
-            return f"{vm.node} doesn't answer, and removes {vm.folder} when it is back"
+            return f"{vm.node} doesn't answer, so {left} stays until it is back, or is removed"
         reply = yield Call(addresses[vm.node], vms.Bury(vm), _BURYING_BEATS)
         cause = getattr(reply, "text", f"{vm.node} stopped answering")
-        return "" if reply == Done() else f"{vm.folder} may be left: {cause}"
+        return "" if reply == Done() else f"{left} may be left: {cause}"
 
 
 def _unreachable(vm: Vm) -> str:

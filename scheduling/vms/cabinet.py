@@ -13,6 +13,7 @@ from rackbank.scheduling.wire.vms import Papers, Vm
 
 FORMERS_MAX = 32
 _RECORDS_PER_CENSUS = 100
+_SKIPPED = 1000
 
 
 def successor(context: Context, vm: Vm, **changes: Any) -> Vm:
@@ -47,8 +48,14 @@ class Cabinet:
         """Records on their way to the disk, which nobody may hear of before."""
 
     def recover(self, kept: Iterable[Papers]) -> None:
+        """Others may have heard of later records than its disk has, so it skips their serials."""
+        context = self._context
         for papers in kept:
-            self.records[papers.vm.id], self._promised[papers.vm.id] = papers.vm, papers.promised
+            vm = papers.vm
+            if vm.keeper == context.name and not vm.heir and (vm.is_live or vm.state == "starting"):
+                vm = replace(vm, serial=vm.serial + context.rng.randrange(_SKIPPED, 2 * _SKIPPED))
+                self._errands.do(SaveVm(replace(papers, vm=vm)))
+            self.records[vm.id], self._promised[vm.id] = vm, papers.promised
         if self.records:
             self.tell_all()
 

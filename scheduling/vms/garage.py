@@ -31,6 +31,7 @@ class Instance:
     is_loaded: bool = False
     is_named: bool = False
     """Whether a record has ever given it the right to run."""
+    is_orphan: bool = False
     is_doomed: bool = False
     is_running: bool | None = None
     """Unknown after the agent's restart."""
@@ -57,12 +58,13 @@ class Garage:
             self._context.soon(self.changed.fire)
 
     def recover(self) -> None:
-        """Others' records may be old, so only this node's own can speak for an instance."""
-        self.instances = {each.id: Instance(each.id) for each in self._ledger.held if each.is_vm}
+        """An instance whose record was damaged has a while for the root to give that back."""
+        named = {vm.lease for vm in self.cabinet.records.values()}
+        for lease in (each.id for each in self._ledger.held if each.is_vm):
+            self.instances[lease] = Instance(lease, expires_at=self._deadline())
+            self.instances[lease].is_orphan = lease not in named
         for vm in self.cabinet.records.values():
             self._on_record(vm, vm)
-        for instance in [each for each in self.instances.values() if not each.is_named]:
-            self._errands.start(self.kill(instance.lease))
 
     def tick(self) -> None:
         for instance in self.instances.values():
@@ -115,7 +117,7 @@ class Garage:
     def inherit(self, bequeath: vms.Bequeath) -> Errand[Outcome | Unable]:
         """After `Unable`, the instance has never run and never will."""
         context, records = self._context, self.cabinet.records
-        instance, vm = self.instances.get(bequeath.lease), bequeath.vm
+        instance, vm = self.instances.get(bequeath.lease.id), bequeath.vm
         if vm and instance and instance.is_loaded and instance.launched and not instance.is_doomed:
             instance.expires_at = math.inf
             pid, traits, ports = instance.launched
@@ -135,7 +137,7 @@ class Garage:
 
     def settle(self, vm: Vm, *, running: bool) -> Errand[Fault | None]:
         instance = self.instances.get(vm.lease)
-        if instance is None or instance.is_doomed:
+        if instance is None or instance.is_doomed or not instance.is_named:
             return Fault("its instance has ended")
         if isinstance(outcome := (yield chores.Settle(vm.lease, running)), Fault):
             return outcome
@@ -148,10 +150,11 @@ class Garage:
             yield chores.Kill(lease)
 
     def bury(self, vm: Vm) -> Errand[Fault | None]:
-        """Removes all that is left here of a VM that is destroyed."""
-        for instance in [each for each in self.instances.values() if each.vm_id == vm.id]:
-            yield from self.kill(instance.lease)
-        outcome = yield chores.RemoveFiles(vm)
+        """Removes all that is left here of a VM that is destroyed; of another, its memory."""
+        if is_destroyed := vm.state == "destroyed":
+            for instance in [each for each in self.instances.values() if each.vm_id == vm.id]:
+                yield from self.kill(instance.lease)
+        outcome = yield chores.RemoveFiles(vm, only_image=not is_destroyed)
         return outcome if isinstance(outcome, Fault) else None
 
     def _set_going(self, vm: Vm, instance: Instance) -> Errand[None]:
@@ -160,9 +163,10 @@ class Garage:
             self.endings[vm.id] = fault.text
 
     def _on_record(self, vm: Vm, earlier: Vm) -> None:
-        if vm.lease in self.instances:
-            own = self.instances[vm.lease]
+        if (own := self.instances.get(vm.lease)) and not (own.is_orphan and (vm.task or vm.heir)):
             own.vm_id, own.is_named, own.expires_at = vm.id, True, math.inf
+            if own.is_orphan:  # Another's record may be old, so it is left as it is.
+                own.is_orphan, own.is_running = False, vm.state == "running"
         if not (vm.is_live and vm.keeper == self._context.name):
             self.endings.pop(vm.id, None)
         for each in list(self.instances.values()):

@@ -60,17 +60,20 @@ class Keeper:
             return Outcome(vm) if order.verb == "shutdown" and was_live else Missing()
         with garage.working_on(vm.id):
             text = yield from self._carry_out(vm, order)
+        if order.verb == "shutdown":  # Others may be carried out while the guest takes its time.
+            yield from self._shut_down(vm, order)
         self._record_ending(vm.id)
         return Outcome(self._cabinet.records.get(vm.id, vm), text or "")
 
     def tick(self) -> None:
         context, garage = self._context, self._garage
         is_drained = context.name in context.member.shelf.modes.drained
-        self._resting_until = {i: at for i, at in self._resting_until.items() if at > context.now}
-        for vm in [each for each in self._cabinet.records.values() if each.keeper == context.name]:
+        own = [each for each in self._cabinet.records.values() if each.keeper == context.name]
+        rests = self._resting_until = {vm.id: self._resting_until.get(vm.id, 0.0) for vm in own}
+        for vm in sorted(own, key=lambda vm: rests[vm.id]):
             if vm.id in garage.busy or self._record_ending(vm.id):
                 continue
-            instance, is_rested = garage.instances.get(vm.lease), vm.id not in self._resting_until
+            instance, is_rested = garage.instances.get(vm.lease), rests[vm.id] <= context.now
             if vm.heir:
                 if is_rested:
                     self._see_to(vm, self._mover.resolve(vm), 1)
@@ -127,7 +130,8 @@ class Keeper:
             case "suspend":
                 yield from self._suspend(vm, order)
             case "shutdown":
-                yield from self._shut_down(vm, order)
+                if vm.state == "paused":
+                    yield from self._set_running(vm, True)
             case "destroy":
                 return (yield from self._destroy(vm))
             case "call":
@@ -177,8 +181,6 @@ class Keeper:
 
     def _shut_down(self, vm: Vm, order: Order) -> Errand[None]:
         context, garage = self._context, self._garage
-        if vm.state == "paused":
-            yield from self._set_running(vm, True)
         deadline, press_at = context.now + order.wait_s, -math.inf
         while vm.lease in garage.instances:
             if context.now >= press_at:
@@ -191,11 +193,16 @@ class Keeper:
                 )
             else:
                 yield Wait(0.5, garage.changed)
+        yield from self._await_turn(vm)
+        self._record_ending(vm.id)
+        if (now := self._cabinet.records.get(vm.id, vm)).state not in ("stopped", "destroyed"):
+            raise Failure(f"{vm.name} was moved or suspended meanwhile, and is {now.state}")
 
     def _destroy(self, vm: Vm) -> Errand[str]:
         if vm.heir:  # That may have a later record of this term.
             vm = yield from quorum.claim(vm)
-        self._cabinet.note(tomb := at_rest(self._context, vm, "destroyed"))
+        if not (yield from self._cabinet.secure(tomb := at_rest(self._context, vm, "destroyed"))):
+            self._cabinet.note(tomb)  # A full disk is the time to destroy something.
         fault = yield from self._garage.bury(tomb)
         return f"{vm.folder} is left: {fault.text}" if fault else ""
 

@@ -42,14 +42,20 @@ class Mover:
 
     def move(self, vm: Vm, entry: Entry, order: Order, need: Need | None = None) -> Errand[Vm]:
         """This member must be its keeper, or have claimed it."""
+
+        def is_wanted() -> bool:
+            has_ended = entry == "migrate" and vm.lease not in self._garage.instances
+            return not has_ended and self._cabinet.records.get(vm.id, vm).term <= vm.term
+
+        deadline = self._context.now + order.wait_s
         need = need or (yield from admitted_need(self._context, vm.user, vm.design, order))
         faults: dict[str, str] = {}
         while len(faults) < NODES_MAX:
             avoid = (*faults, *[vm.node] * (entry == "migrate"))
-            with self.seekers.seeker() as seeker:
+            with self.seekers.seeker(is_wanted) as seeker:
                 try:
                     lease = yield from seeker.lease(
-                        vm.user, need, avoid, 0 if faults else order.wait_s
+                        vm.user, need, avoid, deadline - self._context.now
                     )
                 except Failure:
                     if not faults:
@@ -139,9 +145,9 @@ class Mover:
         yield _recall(vm, lease)
 
     def _bequeath(self, will: Vm, lease: Lease) -> Errand[Vm]:
-        silences, bequeath = 0, vms.Bequeath(will.id, lease.id, will.version, will)
-        while isinstance(reply := (yield Call(lease.address, bequeath)), NotNow | None):
-            if (silences := 0 if reply else silences + 1) >= SILENCES_MAX:
+        silences, bequeath = 0, vms.Bequeath(will.id, lease, will.version, will)
+        while not isinstance(reply := (yield Call(lease.address, bequeath)), Outcome | Unable):
+            if (silences := 0 if reply == NotNow() else silences + 1) >= SILENCES_MAX:
                 raise Failure(in_doubt(will))
         if not isinstance(reply, Outcome):
             yield from self._disinherit(will)
@@ -160,7 +166,7 @@ class Mover:
 
 
 def _recall(vm: Vm, lease: Lease) -> Call:
-    return Call(lease.address, vms.Bequeath(vm.id, lease.id, vm.version))
+    return Call(lease.address, vms.Bequeath(vm.id, lease, vm.version))
 
 
 def in_doubt(vm: Vm) -> str:

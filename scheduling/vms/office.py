@@ -17,7 +17,7 @@ from rackbank.scheduling.vms.keeper import Keeper
 from rackbank.scheduling.vms.moving import Mover
 from rackbank.scheduling.vms.undertakings import Undertakings
 from rackbank.scheduling.wire import links, local, vms
-from rackbank.scheduling.wire.jobs import NotNow
+from rackbank.scheduling.wire.jobs import Missing, NotNow
 from rackbank.scheduling.wire.leases import User
 
 
@@ -65,8 +65,10 @@ class Office:
                 return (yield from attend(question, partial(garage.prepare, question)))
             case vms.Load():
                 return (yield from attend(question, partial(garage.load, question)))
+            case vms.Bequeath() if question.lease.node != self._context.name:
+                return Missing()  # This member has taken over the heir's address.
             case vms.Bequeath():  # Whichever comes first for a lease decides.
-                once = vms.Lasting(question.lease, False)
+                once = vms.Lasting(question.lease.id, False)
                 return (yield from attend(once, partial(garage.inherit, question)))
             case vms.Bury():
                 self.cabinet.note(question.vm)

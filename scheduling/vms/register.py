@@ -1,6 +1,8 @@
 """The root's list of VMs. It stores nothing, and passes the latest records on to who needs them."""
 
+import heapq
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from rackbank.scheduling import limits
@@ -33,6 +35,10 @@ class Register:
     def __init__(self, context: Context, pool: Pool) -> None:
         self._context, self._pool = context, pool
         self._entries: dict[str, _Entry] = {}
+        self._by_name: dict[str, dict[str, Vm]] = {}
+        self._by_user: Counter[int] = Counter()
+        """Both are of those that aren't destroyed."""
+        self._held: dict[str, set[str]] = {}
         self._unsettled: dict[str, None] = {}
         self._reserved: dict[str, tuple[str, float]] = {}
         self._began_at = self._reviewed_at = context.now
@@ -47,51 +53,58 @@ class Register:
         return 0 <= self.serials.get(name, 0) - node.stock.counted < 1 << 20
 
     def on_census(self, census: vms.Census) -> None:
-        member, dropped = census.member, set(census.dropped)
+        member = census.member
         if census.whole or self.serials.get(member) == census.serial - 1:
             self.serials[member] = census.serial
-        if census.whole:
-            dropped = {each for each, entry in self._entries.items() if member in entry.copies}
+        held = self._held.setdefault(member, set())
+        dropped = (held if census.whole else held & {*census.dropped}) - {v.id for v in census.vms}
         for vm in census.vms:
-            dropped.discard(vm.id)
-            entry = self._entries.setdefault(vm.id, _Entry(vm, self._context.now))
-            entry.copies[member], self._unsettled[vm.id] = vm.version, None
+            if vm.id not in self._entries:
+                self._entries[vm.id] = _Entry(vm, self._context.now)
+                self._list(vm)
+            self._entries[vm.id].copies[member], self._unsettled[vm.id] = vm.version, None
+            held.add(vm.id)
             self.on_rumour(vm)
-        for vm_id in sorted(dropped & self._entries.keys()):
-            self._entries[vm_id].copies.pop(member, None)
+        for vm_id in sorted(dropped):
+            del self._entries[vm_id].copies[member]
             self._unsettled[vm_id] = None
+        held -= dropped
 
     def on_rumour(self, vm: Vm) -> None:
         if (entry := self._entries.get(vm.id)) and vm.version > entry.vm.version:
+            self._unlist(entry.vm)
+            self._list(vm)
             entry.vm, entry.changed_at, self._unsettled[vm.id] = vm, self._context.now, None
             self._spread(entry)
 
     def enrol(self, enrol: vms.Enrol) -> dict[str, str]:
         """Its holders."""
         context, name = self._context, enrol.name
-        others = [each for each in self._listed() if each.id != enrol.id]
         self._reserved = {n: r for n, r in self._reserved.items() if r[1] > context.now}
         holder = self._reserved.get(name, (enrol.id,))[0]
         is_reserved = holder != enrol.id and holder not in self._entries
-        if is_reserved or any(each.name == name for each in others):
+        if is_reserved or self._by_name.get(name, {}).keys() - {enrol.id}:
             raise BadInput(f"there is already a VM called {quoted(name)}; choose another name")
         if name in self._pool.nodes:
             raise BadInput(f"a member is called {quoted(name)}; choose another name")
-        if Counter(each.user.uid for each in others)[enrol.user.uid] >= limits.VMS_PER_USER_MAX:
+        if self._by_user[enrol.user.uid] >= limits.VMS_PER_USER_MAX:
             raise Failure(f"a user has up to {limits.VMS_PER_USER_MAX:,} VMs; destroy some")
-        if len(others) >= limits.VMS_MAX:
+        if self._by_user.total() >= limits.VMS_MAX:
             raise Failure(f"a cluster has up to {limits.VMS_MAX:,} VMs; destroy some")
         holders = spread_holders(self._pool, context.rng, ())
         self._reserved[name] = enrol.id, context.now + RESERVED_BEATS * context.beat_s
         return holders
 
     def search(self, search: vms.Search) -> vms.Entries:
-        found = [
-            vm
-            for vm in self._listed()
-            if vm.id > search.after and search.name in (None, vm.name, vm.id)
-        ]
-        page = sorted(found, key=lambda vm: vm.id)[:PAGE]
+        found: Collection[Vm]
+        if search.name is None:
+            everyones = (vm for named in self._by_name.values() for vm in named.values())
+            found = [vm for vm in everyones if vm.id > search.after]
+        elif (entry := self._entries.get(search.name)) and entry.vm.state != "destroyed":
+            found = [entry.vm]
+        else:
+            found = self._by_name.get(search.name, {}).values()
+        page = heapq.nsmallest(PAGE, found, key=lambda vm: vm.id)
         names = {n for vm in page for n in (vm.keeper, vm.node, vm.heir.node if vm.heir else "")}
         addresses = {name: self._address(name) for name in sorted(names) if self._is_up(name)}
         return vms.Entries(tuple(map(self._current, page)), addresses, len(found) > PAGE)
@@ -107,12 +120,22 @@ class Register:
             entry = self._entries[vm_id]
             is_quiet = context.now - entry.changed_at >= QUIET_BEATS * context.beat_s
             if not entry.copies:
+                self._unlist(entry.vm)
                 del self._entries[vm_id], self._unsettled[vm_id]
             elif not self._spread(entry) and is_quiet and not self._prune(entry):
                 del self._unsettled[vm_id]
 
-    def _listed(self) -> list[Vm]:
-        return [e.vm for e in self._entries.values() if e.copies and e.vm.state != "destroyed"]
+    def _list(self, vm: Vm) -> None:
+        if vm.state != "destroyed":
+            self._by_name.setdefault(vm.name, {})[vm.id] = vm
+            self._by_user[vm.user.uid] += 1
+
+    def _unlist(self, vm: Vm) -> None:
+        if vm.state != "destroyed":
+            self._by_user[vm.user.uid] -= 1
+            del self._by_name[vm.name][vm.id]
+            if not self._by_name[vm.name]:
+                del self._by_name[vm.name]
 
     def _is_up(self, name: str) -> bool:
         return name in self._pool.nodes and not self._pool.nodes[name].is_silent
@@ -156,13 +179,13 @@ class Register:
         is_steady = vm.state not in ("starting", "destroyed") and not vm.heir
         if not (is_steady and vm.quorum <= len(up) < limits.COPIES and self._is_up(writer)):
             return
+        if not any(name not in up and self._is_up(name) for name in nodes):
+            return
         if silent := [name for name in vm.holders if name not in up]:
             heard_at = nodes[silent[0]].heard_at if silent[0] in nodes else self._began_at
             if context.now - heard_at < HOLDER_SILENT_BEATS * context.beat_s:
                 return
-        elif any(name not in up and self._is_up(name) for name in nodes):
+        else:
             name = next(iter(spread_holders(self._pool, context.rng, tuple(up))))
             up[name] = self._address(name)
-        else:
-            return
         context.send(self._address(writer), vms.Rehold(self._current(vm), up))

@@ -1,6 +1,6 @@
 """Gets a VM its lease, by the same admission and fairness as any other."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -12,7 +12,7 @@ from rackbank.scheduling.wire import jobs, leases
 from rackbank.scheduling.wire.vms import Design, Order
 from rackbank.topology.inputs import BadInput, Failure
 
-MONITOR_BYTES = 256 << 20
+MONITOR_BYTES, BYTES_PER_CORE = 252 << 20, 4 << 20
 """Beside the guest's memory, and a 256th of that for its page tables."""
 UNUSED_S = 30.0
 """A lease that no instance has moved into expires after this long."""
@@ -25,6 +25,7 @@ class Seeker:
     context: Context
     owner: str
     verdict: leases.Verdict
+    is_wanted: Callable[[], bool]
     decided: Signal = field(default_factory=Signal)
 
     def on_verdict(self, verdict: leases.Verdict) -> None:
@@ -40,6 +41,8 @@ class Seeker:
         ask = leases.Ask(self.owner, 1, user, need, 1, UNUSED_S, avoid=avoid, is_vm=True)
         while not self.verdict.leases:
             reason = self.verdict.reason or "the root offers it no node"
+            if not self.is_wanted():
+                raise Failure("it ended meanwhile")
             if self.verdict.has_no_node:
                 raise Failure(reason)
             if (waited_s := context.now - began_at) > max(wait_s, _REASON_BEATS * context.beat_s):
@@ -57,11 +60,11 @@ class Seekers:
         self.by_owner: dict[str, Seeker] = {}
 
     @contextmanager
-    def seeker(self) -> Iterator[Seeker]:
+    def seeker(self, is_wanted: Callable[[], bool]) -> Iterator[Seeker]:
         """At the end its lease is given back, unless an instance has moved in."""
         context = self._context
         owner = f"vm-{context.new_id(16)}"
-        seeker = self.by_owner[owner] = Seeker(context, owner, leases.Verdict(owner))
+        seeker = self.by_owner[owner] = Seeker(context, owner, leases.Verdict(owner), is_wanted)
         try:
             yield seeker
         finally:
@@ -72,7 +75,8 @@ class Seekers:
 def admitted_need(
     context: Context, user: leases.User, design: Design, order: Order
 ) -> Errand[leases.Need]:
-    size = Size(design.millicores, (design.memory * 257 // 256 + MONITOR_BYTES) >> 20 << 20)
+    memory = design.memory * 257 // 256 + MONITOR_BYTES + BYTES_PER_CORE * design.cores
+    size = Size(design.millicores, memory >> 20 << 20)
     need = leases.Need(design.service_class, size, order.places, order.strict, design.labels)
     admit = jobs.Admit(user, need, 1, usual_millicores=1000 * design.cores)
     try:

@@ -70,7 +70,7 @@ class Vm:
     ports: Ports = ()
     traits: Traits = field(default_factory=dict)
     """What its first instance was like, and so every later one must be."""
-    image: FilePath | None = None
+    image: Annotated[str, Field(max_length=2 * limits.VM_TEXT_BYTES_MAX)] | None = None
     image_id: str = ""
     """The file that it is suspended to, and what heads that."""
     task: Text = ""
@@ -256,14 +256,14 @@ class Bequeath:
     """With a record that names the heir, has that run. Without, has it never run, if it hasn't."""
 
     id: Id
-    lease: Id
+    lease: Lease
     version: tuple[Count, Count]
     vm: Vm | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Bury:
-    """Answered by `Done` once the node has removed a destroyed VM's files."""
+    """Answered by `Done` once the node has removed a VM's memory, or if destroyed, all files."""
 
     vm: Vm
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from rackbank.hierarchy.signed.mode import Modes
 from rackbank.hierarchy.wire.local import GetGuests
 from rackbank.scheduling.staging.chores import Fault
 from rackbank.sims.jobs.driver import USER
@@ -153,7 +154,7 @@ def test_the_operator_can_overrule_a_target_that_is_gone_for_good(cluster):
 def test_one_that_is_destroyed_by_force_ends_when_its_node_is_back(cluster):
     cluster.partition([SOURCE])
     cluster.sleep(10)
-    assert "when it is back" in cluster.do("destroy", "v", force=True)["warnings"][0]
+    assert "until it is back" in cluster.do("destroy", "v", force=True)["warnings"][0]
     cluster.members.kill("r1n1")
     cluster.sleep(100)
     cluster.members.start("r1n1")
@@ -217,3 +218,64 @@ def test_only_its_owner_and_root_reach_it(cluster, verb):
         cluster.do(verb, "v", user=other)
     assert cluster.vms(user=other)["v"]["disk"] is None
     cluster.do(verb, "v", user=ROOT)
+
+
+def test_a_record_that_was_heard_of_but_never_stored_doesnt_outlast_a_reboot(cluster):
+    cluster.members.agents[SOURCE].disk_full = True
+    cluster.do("pause", "v")
+    cluster.schedulers.crash(SOURCE)
+    cluster.members.agents[SOURCE].disk_full = False
+    cluster.members.start(SOURCE)
+    cluster.sleep(5)
+    assert where(cluster) == ("stopped", SOURCE, [])
+    assert cluster.do("start", "v")["state"] == "running"
+
+
+def test_it_runs_on_when_its_node_finds_its_record_damaged(cluster):
+    cluster.members.kill(SOURCE)
+    cluster.posts[SOURCE].disk.vms.clear()
+    cluster.members.start(SOURCE)
+    cluster.sleep(60)
+    assert where(cluster) == ("running", SOURCE, [SOURCE])
+
+
+@pytest.mark.parametrize(("verb", "name"), [("migrate", "v"), ("create", "w")])
+def test_one_that_waits_for_room_can_be_destroyed(cluster, verb, name):
+    cluster.do("create", "big", design={"cores": 2}, **on(TARGET))
+    waiting = cluster.begin(verb, name, wait_s=600, **on(TARGET))
+    cluster.sleep(3)
+    assert cluster.do("destroy", name)["state"] == "destroyed"
+    with pytest.raises(Refused, match="ended meanwhile"):
+        cluster.outcome(waiting)
+
+
+def test_those_that_cant_leave_a_drained_node_dont_keep_one_that_can():
+    cluster = VmCluster(racks(1, 2), cpus=16)
+    cluster.do("create", "big", design={"millicores": 15_900}, **on("r1n1"))
+    for number, millicores in enumerate([1000] * 10 + [50]):
+        cluster.do("create", f"v{number}", design={"millicores": millicores}, **on("r1n2"))
+    cluster.publish("r1n1", "mode", 9, Modes("banking", drained=frozenset(["r1n2"])).text())
+    cluster.seconds_until(lambda: cluster.monitors.running("v10") == ["r1n1"])
+
+
+def test_it_can_be_destroyed_by_force_although_its_holders_are_gone():
+    cluster = VmCluster(racks(1, 2), cpus=2)
+    cluster.via = "r1n1"
+    cluster.do("create", "v", **on("r1n2"))
+    cluster.members.kill("r1n2")
+    cluster.sleep(10)
+    cluster.do("destroy", "v", force=True)
+    cluster.members.start("r1n2")
+    cluster.sleep(45)
+    assert cluster.leftovers() == []
+
+
+def test_start_waits_for_the_one_node_that_has_its_disk():
+    cluster = VmCluster(racks(1, 2), cpus=1)
+    cluster.do("create", "v", design={"folder": "/" + "d" * 2047}, **on("r1n1"))
+    cluster.do("suspend", "v")
+    cluster.do("shutdown", "v", force=True)
+    assert cluster.monitors.images == {}
+    cluster.monitors.faults["r1n2"] = Fault("its folder isn't there")
+    cluster.submit(need(**on("r1n1")), 1, 20)
+    assert cluster.do("start", "v", wait_s=60)["node"] == "r1n1"

@@ -4,14 +4,16 @@ import gzip
 import json
 import os
 import signal
+import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from rackbank.agents.vms.inside import disks, valet
 from rackbank.clients import BadInput, Cluster, Failure, Locations
-from tests.real import as_json, eventually, is_running, rackbank
+from tests.real import COMMAND, as_json, eventually, is_running, members, rackbank
 from tests.vms.guests import counted, counts_on, monitors_of, stands_still, write_counter
 
 pytestmark = pytest.mark.needs("qemu-system-x86_64")
@@ -140,6 +142,8 @@ def test_calls_reach_the_monitor_and_the_list_follows_what_they_do(vms, disk):
     for call in ['migrate {"uri": "exec:cat"}', "migrate -d exec:cat", "nosuch", "{", "x {1}"]:
         with pytest.raises(Failure, match="the call failed"):
             vms.call("a", call)
+    with pytest.raises(Failure, match="over 2M"):
+        vms.call("a", "xp /500000xb 0")
     vms.call("a", '{"execute": "stop"}')
     eventually(lambda: listed()[0][2] == "paused")
     os.kill(vm["pid"], signal.SIGKILL)
@@ -151,8 +155,11 @@ def test_calls_reach_the_monitor_and_the_list_follows_what_they_do(vms, disk):
 def test_a_guest_that_ignores_the_button_runs_on_unless_the_plug_is_pulled(vms, tmp_path):
     vm = small(vms, "a", write_counter(tmp_path / "deaf", is_deaf=True))
     assert "--force" in rackbank("vm", "shutdown", "a", "--timeout=0.5", expect=1).stderr
-    counts_on("a")
-    assert vms.shutdown("a", force=True)[0]["state"] == "stopped"
+    with ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(vms.shutdown, "a")
+        counts_on("a")
+        assert vms.call("a", "query-status")["running"]
+        assert vms.shutdown("a", force=True)[0]["state"] == asking.result()[0]["state"] == "stopped"
     assert not is_running(vm["pid"])
 
 
@@ -204,6 +211,7 @@ def test_a_base_image_that_has_changed_is_found_out_before_a_migration(vms, disk
         ("b", ["--near=nosuch"], 2, "nosuch"),
         ("b", ["--dir=empty"], 1, "Not a directory"),
         ("b", ["--publish=ssh"], 2, "no port"),
+        ("b", ["--publish=2222:22", "--publish=2222:23"], 2, "twice"),
         ("a", [], 2, "already a VM"),
         ("r1n1", [], 2, "a member is called"),
         ("../b", [], 2, "won't do"),
@@ -217,10 +225,27 @@ def test_a_refusal_is_one_line_and_leaves_nothing(vms, disk, tmp_path, name, fla
     if name == "a":
         vms.suspend("a")
     before = monitors_of(vms.folder), list(vms.folder.glob("vms/*"))
-    (line,) = create(name, disk, *flags, expect=code, cwd=tmp_path).stderr.splitlines()
+    (line,) = create(name, disk, "--wait=0", *flags, expect=code, cwd=tmp_path).stderr.splitlines()
     assert cause in line
     assert [each["name"] for each in vms.all()] == ["a"]
     assert (monitors_of(vms.folder), list(vms.folder.glob("vms/*"))) == before
+
+
+def test_a_port_that_is_taken_at_the_target_keeps_it_where_it_is(vms, disk):
+    with socket.create_server((members()["r2n1"]["address"].partition(":")[0], 0)) as taken:
+        port = taken.getsockname()[1]
+        small(vms, "a", disk, node="r1n1", publish=f"{port}:22")
+        with pytest.raises(Failure, match=f"port {port} can't be published: Address already"):
+            vms.migrate("a", "r2n1")
+    assert vms.migrate("a", "r2n1")[0]["ports"] == [{"node": port, "guest": 22}]
+
+
+def test_an_interrupted_creation_of_several_is_undone(vms, disk):
+    flags = ["--class=web", "--disk", disk, "--memory=32M", "--cpus=0.05", "--count=20"]
+    with subprocess.Popen([*COMMAND, "vm", "create", "m", *flags]) as making:
+        eventually(vms.all)
+        making.send_signal(signal.SIGINT)
+    assert (making.returncode, vms.all(), monitors_of(vms.folder)) == (130, [], [])
 
 
 def test_the_api_checks_what_the_command_line_cant_say(vms, disk):

@@ -6,6 +6,7 @@ Each answers the agent with one line of JSON: {"found": …}, or {"fault": …, 
     FOLDER/NAME-ID/disk.qcow2     what the guest has written, over its base image
     FOLDER/NAME-ID/console.log    its serial console; console.log.1 has what came before
     FOLDER/NAME-ID/monitor.log    the monitor's own complaints, likewise
+    FOLDER/NAME-ID/kernel, initrd copies of those that it boots, if any
     FOLDER/NAME-ID/memory         its memory, while it is suspended
     FOLDER/NAME-ID/mark-…         shows a migration's target that it sees the same folder
 """

@@ -7,6 +7,7 @@ outcome, and then with the monitor's complaints. Every later call reaches the mo
 import contextlib
 import os
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from rackbank.agents.archives import Refusal
+from rackbank.agents.archives.paths import open_regular
 from rackbank.agents.vms.inside import COMPLAINTS, CONSOLE, DISK, answer, disks, qemu
 
 FIRST_CALL_S = 30.0
@@ -24,8 +26,8 @@ _UNSHARED = "a VM moves only among nodes that share its folder; see --dir"
 
 def run(listener: socket.socket, terms: dict[str, Any]) -> None:
     def launch() -> object:
+        ports = [(_free_port(host, outer), inner) for outer, inner in design["ports"]]
         traits = _prepare(terms, folder)
-        ports = [(outer or _free_port(host), inner) for outer, inner in design["ports"]]
         passed = listener.fileno(), their_console.fileno()
         command = [qemu.find_program(), *qemu.arguments(terms, traits, ports, *passed)]
         monitors.append(subprocess.Popen(command, pass_fds=passed, stderr=their_errors.fileno()))
@@ -56,27 +58,32 @@ def _become(terms: dict[str, Any]) -> None:
 
 
 def _prepare(terms: dict[str, Any], folder: Path) -> dict[str, str]:
-    """Returns the instance's traits. All that can be refused is, before anything is made."""
+    """Returns the instance's traits."""
     design, entry, earlier = terms["vm"]["design"], terms["entry"], terms["vm"]["traits"]
     qemu.find_program()
     traits = qemu.traits_here(earlier if entry in ("resume", "migrate") else {})
     base = disks.inspect_base(design["disk"])
-    for path in filter(None, (design["kernel"], design["initrd"])):
-        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
     if earlier.get("base", base.stamp) != base.stamp:
         raise Refusal(f"{design['disk']} is no longer the image that it was made from; put it back")
     if entry == "create":
         folder.mkdir(parents=True)
         disks.create_overlay(folder / DISK, design["disk"], base)
+        for name in filter(design.get, ("kernel", "initrd")):  # An upgrade may remove those.
+            with open_regular(design[name]) as source, (folder / name).open("xb") as copy:
+                shutil.copyfileobj(source, copy)
     elif not (folder / (terms["mark"] or DISK)).exists():
         raise Refusal(f"{folder} isn't there, or is another one; {_UNSHARED}")
     return traits | {"base": base.stamp}
 
 
-def _free_port(host: str) -> int:
-    with socket.socket() as probe:
-        probe.bind(("" if ":" in host else host, 0))
-        return int(probe.getsockname()[1])
+def _free_port(host: str, wanted: int) -> int:
+    try:
+        with socket.create_server(("" if ":" in host else host, wanted)) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        raise Refusal(
+            f"port {wanted} can't be published: {os.strerror(error.errno or 0)}"
+        ) from None
 
 
 def _keep_logs(

@@ -58,13 +58,14 @@ def arguments(
         "-m": f"{design['memory'] >> 20}M",
         "-display": "none",
         "-vga": "std",  # Some boot loaders hang without one.
+        "-global": "PIIX4_PM.disable_s3=1",  # A guest that slept would seem to be running.
         "-mon": "monitor,mode=control",
         "-serial": "chardev:console",
         "-blockdev": json.dumps({"driver": "qcow2", "node-name": "disk", "file": file}),
         "-netdev": _network(terms["site"]["host"], ports),
         "-incoming": "defer" if terms["entry"] in ("resume", "migrate") else None,
-        "-kernel": design["kernel"],
-        "-initrd": design["initrd"],
+        "-kernel": design["kernel"] and f"{terms['folder']}/kernel",
+        "-initrd": design["initrd"] and f"{terms['folder']}/initrd",
         "-append": design["append"],
     }
     mac = ":".join(["52", *(vm["id"][at : at + 2] for at in range(0, 10, 2))])

@@ -250,7 +250,7 @@ def destroy(vms: VirtualMachines, names: tuple[str, ...], **flags: Any) -> list[
     return vms.destroy(names, **flags)
 
 
-@vm.command()
+@vm.command(context_settings={"ignore_unknown_options": True})
 @click.argument("name")
 @click.argument("words", metavar="COMMAND [ARGUMENTS]", nargs=-1, required=True)
 @options.cluster_option
