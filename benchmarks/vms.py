@@ -73,7 +73,6 @@ class Bare:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             uri = f"tcp:127.0.0.1:{probe.getsockname()[1]}"
         target.execute("migrate-incoming", uri=uri)
-        target.execute("cont")
         limits = {"max-bandwidth": BANDWIDTH, "downtime-limit": DOWNTIME_MS}
         source.execute("migrate-set-parameters", **limits)
         source.execute("migrate", uri=uri)
@@ -85,6 +84,8 @@ class Bare:
         with socket.create_server(str(path), family=socket.AF_UNIX) as listener, theirs:
             passed = listener.fileno(), theirs.fileno()
             command = [qemu.PROGRAM, *qemu.arguments(terms, qemu.traits_here({}), [], *passed)]
+            if entry == "migrate":
+                command.remove("-S")
             process = self._cleanup.enter_context(subprocess.Popen(command, pass_fds=passed))
         os.sched_setaffinity(process.pid, {(entry == "migrate") % os.cpu_count()})
         self._cleanup.callback(process.kill)

@@ -85,29 +85,36 @@ def scan():
     draw_bars("scan", {"seconds to scan 1G": {name: medians[name] for name in methods}}, "QF")
 
 
-def prices():
+def read_times(setting, hot_files, seed):
     """Two racks of two nodes, with uplinks of 200 Mbit/s. Tasks in one read 16M from the other."""
+    with contextlib.ExitStack() as cleanup:
+        rig, rng, times = Rig(cleanup, 2, 2, 200e6), random.Random(seed), []
+        rig.set_rules(f"prices = {setting}\n")
+        for number in range(16):
+            rig.make_file(rng.choice(["r1n1", "r1n2"]), f"/read/{number}", 16 * M)
+        for number in range(hot_files):
+            rig.make_file(f"r1n{1 + number % 2}", f"/hot/{number}", 128 * M)
+        if hot_files:
+            hot = {"tasks": 100, "parallel": 1, "cpus": 0.1}
+            rig.jobs.submit("batch", ["sleep", "1000"], inputs="/hot", **hot)
+            time.sleep(5)
+        for number in range(16):
+            reader = rng.choice(["r2n1", "r2n2"])
+            times.append(rig.count_lines(f"/read/{number}", only=reader, cpus=0.5)[1])
+            time.sleep(rng.uniform(0.5, 1.5))
+        for job in rig.jobs.latest():
+            rig.jobs.cancel(job["id"])
+    return times
+
+
+def prices():
     cases = {"no replication": ("true", 0), "no prices": ("false", 8), "prices": ("true", 8)}
-    print_header("", "a read's mean seconds", "worst")
+    rounds = [{n: read_times(*case, seed) for n, case in cases.items()} for seed in range(ROUNDS)]
+    print_header("", "a read's mean seconds", "in each round", "worst")
     means = {}
-    for name, (setting, hot_files) in cases.items():
-        with contextlib.ExitStack() as cleanup:
-            rig, rng, times = Rig(cleanup, 2, 2, 200e6), random.Random(1), []
-            rig.set_rules(f"prices = {setting}\n")
-            for number in range(16):
-                rig.make_file(rng.choice(["r1n1", "r1n2"]), f"/read/{number}", 16 * M)
-            for number in range(hot_files):
-                rig.make_file(f"r1n{1 + number % 2}", f"/hot/{number}", 128 * M)
-            if hot_files:
-                hot = {"tasks": 100, "parallel": 1, "cpus": 0.1}
-                rig.jobs.submit("batch", ["sleep", "1000"], inputs="/hot", **hot)
-                time.sleep(5)
-            for number in range(16):
-                reader = rng.choice(["r2n1", "r2n2"])
-                times.append(rig.count_lines(f"/read/{number}", only=reader, cpus=0.5)[1])
-                time.sleep(rng.uniform(0.5, 1.5))
-            for job in rig.jobs.latest():
-                rig.jobs.cancel(job["id"])
+    for name in cases:
+        times = [seconds for each in rounds for seconds in each[name]]
         means[name] = statistics.mean(times)
-        print_row(name, f"{means[name]:.2f}", f"{max(times):.2f}")
+        by_round = ", ".join(f"{statistics.mean(each[name]):.2f}" for each in rounds)
+        print_row(name, f"{means[name]:.2f}", by_round, f"{max(times):.2f}")
     draw_bars("real-prices", {"a read's mean seconds": means}, "prices")
