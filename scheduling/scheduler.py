@@ -157,6 +157,8 @@ class Scheduler:
             self.depot.fetcher.on_stage(message)
         elif isinstance(message, data.Interest):
             self.depot.on_interest(message)
+        elif isinstance(message, data.MakeWay):
+            self.depot.traffic.make_way(message.seconds)
         elif isinstance(message, leases.Guidance):
             self.ledger.set_pace(message.pace_s)
             if message.relist:

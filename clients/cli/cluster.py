@@ -9,7 +9,7 @@ from collections import Counter
 import click
 
 from rackbank.clients.api import Cluster, Json
-from rackbank.clients.cli.completion import class_names, member_names
+from rackbank.clients.cli.completion import class_option, member_names
 from rackbank.clients.cli.modes import OBSERVING
 from rackbank.clients.cli.options import cluster_option, json_option
 from rackbank.clients.cli.output import (
@@ -98,14 +98,7 @@ def _lags(member: Json, policy: Json) -> bool:
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
-@click.option(
-    "--class",
-    "service_class",
-    required=True,
-    metavar="CLASS",
-    help="A leaf class.",
-    shell_complete=class_names,
-)
+@class_option
 @click.option(
     "--node",
     metavar="NAME",

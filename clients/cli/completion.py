@@ -15,6 +15,16 @@ def member_names(context: click.Context, _parameter: click.Parameter, begun: str
     return _names(context, "status", "members", begun)
 
 
+class_option = click.option(
+    "--class",
+    "service_class",
+    required=True,
+    metavar="CLASS",
+    help="A leaf class.",
+    shell_complete=class_names,
+)
+
+
 def _names(context: click.Context, question: str, key: str, begun: str) -> list[str]:
     try:
         rows = getattr(Cluster(context.params.get("folder")), question)()[key]

@@ -15,6 +15,7 @@ SILENT_BEATS = 3
 """What a cache hasn't confirmed for this long is taken to be untrue."""
 REST_BEATS = 30
 REMEMBERED_MAX = 100_000
+MAKE_WAY_S_MAX = 10.0
 _PEERS_MAX = 8
 
 
@@ -114,7 +115,10 @@ class Catalogue:
         names = (*route.homes, *(file.copies if file and not route.only_homes else ()))
         peers = [nodes[n] for n in names if n in nodes and n not in (route.node, *route.tried)]
         if peers := self._by_nearness(nodes[route.node], peers)[:_PEERS_MAX]:
-            return data.Directions({peer.name: peer.stock.card.address for peer in peers})
+            is_far = peers[0].location != nodes[route.node].location
+            if is_far and route.awaited_bytes:
+                self._clear_uplink(nodes[route.node], route.awaited_bytes)
+            return data.Directions({peer.name: peer.stock.card.address for peer in peers}, is_far)
         if not route.homes:
             reader, _ = self.archive_reads.get(route.key, (None, 0))
             if reader != route.node and (reader or not self.archive_has_room()):
@@ -133,6 +137,13 @@ class Catalogue:
                 if places and min(places.values()) <= now:
                     for name in [name for name, until in places.items() if until <= now]:
                         del places[name]
+
+    def _clear_uplink(self, asker: Node, length: int) -> None:
+        """Its neighbours share that with it, and can't see it fill."""
+        seconds = min(8 * length / self._context.policy.jobs.core_rate, MAKE_WAY_S_MAX)
+        for node in self._pool.in_place(asker.location):
+            if node is not asker and node.name in self._adverts and self._adverts[node.name].coming:
+                self._context.send(node.stock.card.address, data.MakeWay(seconds))
 
     def _by_nearness(self, asker: Node, peers: Iterable[Node]) -> list[Node]:
         """Of equals, the cheapest, and then any, so that one copy doesn't serve all."""

@@ -169,11 +169,13 @@ class Fetcher:
         # What has homes is no archive's. Its own storage finds the nearest of them.
         while not (seen.origin and given.homes):
             homes = given.homes if given.is_registered else ()
+            awaited = seen.length if order.haul.bid >= URGENT else 0
             route = data.Route(
-                context.name, order.key, homes, tuple(order.tried), order.shuns_copies
+                context.name, order.key, homes, tuple(order.tried), order.shuns_copies, awaited
             )
             if isinstance(directions := (yield from ask_the_way(context, route)), Fault):
                 return directions
+            order.haul.is_far = directions.is_far
             if not directions.peers:
                 break
             name, address = next(iter(directions.peers.items()))

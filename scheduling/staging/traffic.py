@@ -18,6 +18,8 @@ class Haul:
     token: str = ""
     """Of the transfer under way."""
     pace: float = 0.0
+    is_far: bool = False
+    """Whether it comes in through the rack's uplink."""
     is_abandoned: bool = False
 
 
@@ -27,7 +29,7 @@ class Traffic:
         self.prices = prices.Prices()
         self._moving: dict[Haul, None] = {}
         self._measured_at = self._counted_at = context.now
-        self._awaited_s = 0.0
+        self._awaited_s, self._uplink_full_until = 0.0, -math.inf
 
     @property
     def is_quiet(self) -> bool:
@@ -37,7 +39,7 @@ class Traffic:
     def move(self, haul: Haul, token: str, chore: Callable[[float], Transfer]) -> Errand[object]:
         """`chore` is given the pace to start at."""
         self._count()
-        haul.token, haul.pace = token, self._next_pace(None, haul.bid)
+        haul.token, haul.pace = token, self._next_pace(haul, None)
         self._moving[haul] = None
         self._review(may_speed_up=False)
         outcome = yield chore(haul.pace)
@@ -51,6 +53,10 @@ class Traffic:
             self._count()
             haul.bid = bid
             self._review(may_speed_up=False)
+
+    def make_way(self, seconds: float) -> None:
+        self._uplink_full_until = max(self._uplink_full_until, self._context.now + seconds)
+        self._review(may_speed_up=False)
 
     def abandon(self, haul: Haul) -> None:
         haul.is_abandoned = True
@@ -76,14 +82,16 @@ class Traffic:
 
     def _review(self, *, may_speed_up: bool) -> None:
         for haul in (each for each in self._moving if not each.is_abandoned):
-            pace = self._next_pace(haul.pace, haul.bid)
+            pace = self._next_pace(haul, haul.pace)
             if may_speed_up or pace < haul.pace or pace == math.inf:
                 self._set(haul, pace)
 
-    def _next_pace(self, pace: float | None, bid: float) -> float:
+    def _next_pace(self, haul: Haul, pace: float | None) -> float:
         if not self._context.policy.jobs.prices:
             return math.inf
-        return prices.next_pace(pace, bid, self.prices.highest)
+        is_shut_out = haul.is_far and self._context.now < self._uplink_full_until
+        price = prices.PRICE_MAX if is_shut_out else self.prices.highest
+        return prices.next_pace(pace, haul.bid, price)
 
     def _set(self, haul: Haul, pace: float) -> None:
         if pace != haul.pace:

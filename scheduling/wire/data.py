@@ -102,12 +102,23 @@ class Route:
     """Of one that is registered."""
     tried: tuple[Name, ...] = ()
     only_homes: bool = False
+    awaited_bytes: Count = 0
+    """Its length, if a task is waiting for it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Directions:
     peers: dict[Name, Address] = field(default_factory=dict)
     """The nearest first. With none, the asker has its turn at the archive."""
+    is_far: bool = False
+    """Whether even that is in another rack."""
+
+
+@dataclass(frozen=True, slots=True)
+class MakeWay:
+    """From the root: for about this long, a task waits for a file from beyond the node's rack."""
+
+    seconds: Annotated[float, Field(ge=0, le=3600)]
 
 
 @dataclass(frozen=True, slots=True)

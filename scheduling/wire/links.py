@@ -35,7 +35,7 @@ ToAllocator = (
 ToNode = leases.Book | leases.Evict | leases.Direct | leases.Release
 ToOwner = leases.Verdict | leases.Account | leases.Over
 ToHolder = jobs.Append | jobs.Appended
-ToDepot = data.Stage | data.Interest
+ToDepot = data.Stage | data.Interest | data.MakeWay
 ToOffice = vms.Update | vms.Forget | vms.Rehold
 Message = (
     ToAllocator

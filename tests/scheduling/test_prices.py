@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from rackbank.scheduling import prices
 from rackbank.scheduling.prices import Prices, Usage
 from rackbank.sims.cluster.flows import Flow, Pipe, share
+from rackbank.sims.jobs.storage import Hardware
 from tests.scheduling.cluster import G, JobCluster, need
 from tests.simulated import racks
 
@@ -54,6 +55,19 @@ def test_background_transfers_make_way_for_a_tasks_read():
         < 2 * alone_s
         < read_beside_writing_back("false")
     )
+
+
+@pytest.mark.parametrize(("setting", "slowdown"), [("true", (0.9, 1.2)), ("false", (2, 9))])
+def test_a_neighbours_replication_makes_way_on_the_racks_uplink(setting, slowdown):
+    hardware = Hardware(uplink=12.5e6)
+    cluster = JobCluster(racks(2, 2), jobs=f"prices = {setting}", cpus=2, hardware=hardware)
+    hot = cluster.registered(["r1n2"] * 3, 8 * G, "/hot")
+    cluster.submit(need(places=("r1n2", "r2n2"), strict=True), 50, inputs=hot, parallel=1)
+    cluster.sleep(10)
+    assert cluster.storage.cross_rack_bytes > 50e6
+    began_at, read = cluster.now, cluster.registered(["r1n1"], 100_000_000)
+    cluster.finish(cluster.submit(need(places=("r2n1",), strict=True), 1, 0, inputs=read))
+    assert slowdown[0] < (cluster.now - began_at) / 8 < slowdown[1]
 
 
 @given(st.lists(st.tuples(st.sets(st.integers(0, 3), min_size=1), st.sampled_from([1, 30, 1e9]))))

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from rackbank.clients.cli import options
-from rackbank.clients.cli.completion import class_names
+from rackbank.clients.cli.completion import class_option
 from rackbank.clients.cli.output import count, note, print_json, warn
 from rackbank.clients.cli.work.following import DURATION, exit_as, stream, tag_option
 from rackbank.clients.work.jobs import Jobs
@@ -19,14 +19,7 @@ from rackbank.topology.inputs import RackbankError
 
 _PLACES = "a hostlist, or a domain such as /dc1/r7"
 _FLAGS = [
-    click.option(
-        "--class",
-        "service_class",
-        required=True,
-        metavar="CLASS",
-        help="A leaf class.",
-        shell_complete=class_names,
-    ),
+    class_option,
     click.option(
         "--tasks",
         type=click.IntRange(1, TASKS_MAX),

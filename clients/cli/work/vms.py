@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from rackbank.clients.cli import options
-from rackbank.clients.cli.completion import class_names, member_names
+from rackbank.clients.cli.completion import class_option, member_names
 from rackbank.clients.cli.output import note, print_json, print_table, printable, warn
 from rackbank.clients.cli.work.following import DURATION
 from rackbank.clients.work import designs
@@ -53,14 +53,7 @@ def _for_names(act: Callable[..., list[Json]]) -> Callable[..., None]:
 
 
 @vm.command()
-@click.option(
-    "--class",
-    "service_class",
-    required=True,
-    metavar="CLASS",
-    help="A leaf class.",
-    shell_complete=class_names,
-)
+@class_option
 @click.option("--disk", required=True, metavar="FILE", help="Raw or qcow2. It is only read.")
 @click.option("--cores", type=click.IntRange(1, VM_CORES_MAX), default=1, metavar="N")
 @click.option("--memory", default=designs.MEMORY, show_default=True, metavar="SIZE")
