@@ -74,7 +74,9 @@ class Master:
             state = "cancelled" if self._is_cancelled else state
         elif self.tenancy and self._array.waiting:
             reason = self.tenancy.trouble or self.tenancy.verdict.reason
-        running = min(len(self._busy) + self._array.writing, self._array.under_way)
+        # A result is told just before its lease has the next task, which counts already.
+        unfinished = self._array.under_way + self._array.waiting
+        running = min(len(self._busy) + self._array.writing, unfinished)
         return self._tally.into(
             Progress(
                 state, running=running, reason=reason[:TEXT_CHARS_MAX], master=self._context.name

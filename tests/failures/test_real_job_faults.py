@@ -41,14 +41,16 @@ def text_of(job):
 
 def test_a_job_finishes_although_the_root_its_master_and_a_worker_die(up, tmp_path):
     start(up, tmp_path, "--racks=3", "--nodes=2")
-    script = f"echo $RACKBANK_TASK >> '{tmp_path}/starts'; sleep 0.2; echo $RACKBANK_TASK"
+    # Tasks are slow until the faults are over, so that the job outlasts them on any machine.
+    nap = f"test -e '{tmp_path}/hurry' || sleep 2"
+    script = f"echo $RACKBANK_TASK >> '{tmp_path}/starts'; {nap}; echo $RACKBANK_TASK"
     job = Jobs().submit("batch", ["sh", "-c", script], tasks=300)
     follower = subprocess.Popen([*COMMAND, "logs", "-f", job["id"]], stdout=subprocess.PIPE)
     worker = next(n for n in ("r3n2", "r3n1") if n not in job["holders"])
     recorded = {}
     for victim in (root, lambda: Jobs().status(job["id"])["master"], lambda: worker):
         done = eventually(lambda: [Jobs().status(job["id"])["succeeded"]])[0]
-        eventually(lambda done=done: Jobs().status(job["id"])["succeeded"] > done + 20)
+        eventually(lambda done=done: Jobs().status(job["id"])["succeeded"] > done + 5)
         results = [each.task for each in Jobs().logs(job["id"]) if isinstance(each, Result)]
         starts = Counter(map(int, (tmp_path / "starts").read_text().split()))
         recorded = {task: starts[task] for task in results} | recorded
@@ -56,6 +58,7 @@ def test_a_job_finishes_although_the_root_its_master_and_a_worker_die(up, tmp_pa
         if name in job["holders"]:  # It needs two of them, and the next victim may be another.
             eventually(lambda name=name: Jobs().status(job["id"])["master"] not in ("", name))
             rackbank("dev", "start", name)
+    (tmp_path / "hurry").touch()
     assert Jobs().wait(job["id"], 90)["succeeded"] == 300
     starts = Counter(map(int, (tmp_path / "starts").read_text().split()))
     assert {task: starts[task] for task in recorded} == recorded

@@ -122,7 +122,7 @@ def test_a_node_without_qemu_says_so_and_is_passed_over(up, disk, tmp_path):
     rackbank("dev", "start", "r1n2", env=os.environ | {"PATH": str(tmp_path)})
     eventually(all_alive)
     vms = VirtualMachines()
-    eventually(lambda: "r1n2" in create(disk, None, "probe")["holders"] and vms.destroy("probe"))
+    eventually(lambda: rackbank("run", "--class=web", "--only=r1n2", "/bin/true"))
     with pytest.raises(Failure, match="on r1n2: qemu-system-x86_64 isn't on the agent's PATH"):
         create(disk, "r1n2")
     assert (vms.all(), list(vms.folder.glob("vms/*"))) == ([], [])

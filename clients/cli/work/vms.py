@@ -255,7 +255,7 @@ def call(name: str, words: tuple[str, ...], folder: str | None, as_json: bool) -
     the human monitor.
 
     \b
-    Examples:
+    Example:
       rackbank vm call web query-status
       rackbank vm call web screendump '{"filename": "/tmp/web.ppm"}'
       rackbank vm call web info block
