@@ -43,7 +43,7 @@ from rackbank.hierarchy.signed.mode import Mode, Modes
 from rackbank.hierarchy.signed.shelf import Shelf
 from rackbank.hierarchy.wire.sealing import ClusterKey
 from rackbank.topology.address import DEFAULT_PORT, check_address
-from rackbank.topology.inputs import BadInput, Failure, read_text
+from rackbank.topology.text.inputs import BadInput, Failure, read_text
 
 SEEDS_MAX = 64
 

@@ -6,7 +6,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from rackbank.topology.inputs import BadInput, Failure, RackbankError, parse_toml, quoted, read_text
+from rackbank.topology.text.inputs import (
+    BadInput,
+    Failure,
+    RackbankError,
+    parse_toml,
+    quoted,
+    read_text,
+)
 
 SYSTEM_CLUSTER = Path("/etc/rackbank")
 SYSTEM_STATE = Path("/var/lib/rackbank")

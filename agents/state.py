@@ -26,8 +26,8 @@ from pathlib import Path
 import trio
 
 from rackbank.agents import stored
+from rackbank.agents.daemon.logs import log
 from rackbank.agents.folders import unusable
-from rackbank.agents.logs import log
 from rackbank.hierarchy.context import PEERS_MAX
 from rackbank.hierarchy.events import Remember
 from rackbank.hierarchy.signed.documents import KINDS, Document, Unsigned
@@ -38,7 +38,7 @@ from rackbank.hierarchy.tree.lineage import after
 from rackbank.hierarchy.wire.messages import Address, Count, Location
 from rackbank.hierarchy.wire.requests import Happening, Told
 from rackbank.topology.blocks.holdings import Guest, Held, Holdings
-from rackbank.topology.inputs import BadInput, Failure
+from rackbank.topology.text.inputs import BadInput, Failure
 
 _LOCK = "lock"
 _MEMBER = "member.json"

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from pydantic import TypeAdapter
 
 from rackbank.agents.folders import write_file
-from rackbank.topology.inputs import BadInput, read_text
+from rackbank.topology.text.inputs import BadInput, read_text
 
 FORMAT = 1
 _BYTES_MAX = 256 * 1024 * 1024
@@ -51,7 +51,7 @@ def load(path: Path, kind: type[Content]) -> Content:
 
 
 def set_aside(path: Path) -> None:
-    from rackbank.agents.logs import log  # Commands that only read need no logger.
+    from rackbank.agents.daemon.logs import log  # Commands that only read need no logger.
 
     log.warning("file_set_aside", path=str(path))
     with contextlib.suppress(OSError):  # It is passed over all the same.

@@ -12,7 +12,7 @@ from typing import Literal
 from rackbank.banking.budgets import entitlements, node_shares
 from rackbank.banking.manager import OTHER_WORK, Squeeze
 from rackbank.banking.policy.tree import Policy, ancestry, parent_of
-from rackbank.topology.inputs import listed
+from rackbank.topology.text.inputs import listed
 
 Limit = Literal["none", "demand", "placement", "max", "node_min", "unmanaged"]
 Cause = Limit | Literal["mode"]

@@ -26,11 +26,11 @@ from unittest import mock
 import structlog
 
 from benchmarks import work
-from rackbank.agents import startup
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY
+from rackbank.agents.daemon import startup
+from rackbank.agents.daemon.options import Options
 from rackbank.agents.dev.loads import scratch_cluster
 from rackbank.agents.dev.plan import make_plan
-from rackbank.agents.options import Options
 from rackbank.banking.node.measuring import Measurement
 from rackbank.banking.node.rule import Controls
 from rackbank.clients import Cluster

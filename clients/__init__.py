@@ -14,7 +14,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from rackbank.clients.api import Cluster, check_policy
-from rackbank.topology.inputs import BadInput, Failure, RackbankError
+from rackbank.topology.text.inputs import BadInput, Failure, RackbankError
 
 __all__ = [
     "AsyncLocations",

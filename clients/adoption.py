@@ -13,7 +13,7 @@ from rackbank.banking.adoption.matching import adopts
 from rackbank.banking.policy.file import parse_policy
 from rackbank.hierarchy.wire.local import CANVASSED_MAX
 from rackbank.topology.hostlist import compress_hostlist, expand_hostlist
-from rackbank.topology.inputs import BadInput, Failure, listed, read_text, suggestion
+from rackbank.topology.text.inputs import BadInput, Failure, listed, read_text, suggestion
 
 Json = dict[str, Any]
 EVERY_NODE = "*"

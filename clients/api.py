@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from rackbank.agents.folders import find_cluster
 from rackbank.agents.local.client import ask, await_tree
-from rackbank.topology.inputs import BadInput, Failure, quoted, read_text
 from rackbank.topology.location import parse_location, parse_member_name, parse_place
+from rackbank.topology.text.inputs import BadInput, Failure, quoted, read_text
 
 if TYPE_CHECKING:
     from rackbank.clients.times import When

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from rackbank.banking.policy.importing import SOURCE_BYTES_MAX, convert
 from rackbank.clients.api import Json, PathLike
-from rackbank.topology.inputs import read_text
+from rackbank.topology.text.inputs import read_text
 
 
 def import_policy(file: PathLike, *, match_users: bool = False) -> Json:

@@ -12,8 +12,8 @@ from rackbank.agents.operator.signing import publish
 from rackbank.clients.work.draining import await_departures
 from rackbank.hierarchy.signed.mode import MODES, Mode, Modes, parse_modes
 from rackbank.topology.hostlist import compress_hostlist, expand_hostlist
-from rackbank.topology.inputs import BadInput, listed, quoted, suggestion
 from rackbank.topology.location import parse_member_name
+from rackbank.topology.text.inputs import BadInput, listed, quoted, suggestion
 
 Json = dict[str, Any]
 HANDOVER_PERIODS = 30

@@ -10,7 +10,7 @@ from typing import Any
 
 from rackbank.agents.history import topics
 from rackbank.agents.local.client import ask
-from rackbank.topology.inputs import BadInput, listed, suggestion
+from rackbank.topology.text.inputs import BadInput, listed, suggestion
 
 Json = dict[str, Any]
 MINUTES_MAX = 31 * 24 * 60

@@ -6,7 +6,7 @@ from typing import Any
 from rackbank.agents.adoption.release import Release
 from rackbank.agents.adoption.uninstall import remove_units, stop_agent
 from rackbank.agents.folders import DEV_PLAN, SYSTEM_STATE
-from rackbank.topology.inputs import BadInput, Failure, listed, quoted, suggestion
+from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted, suggestion
 
 Json = dict[str, Any]
 

@@ -20,7 +20,7 @@ from rackbank.sims.replay.fates import fates_of, followed_matches, rematched
 from rackbank.sims.replay.recording import classes_in
 from rackbank.sims.replay.rounds import Loaded, settle
 from rackbank.topology.hostlist import expand_hostlist
-from rackbank.topology.inputs import BadInput, Failure, listed, quoted
+from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted
 
 Json = dict[str, Any]
 Progress = Callable[[str, int, int], None]

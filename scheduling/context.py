@@ -11,7 +11,7 @@ from rackbank.scheduling import JOBS_ARE_OFF
 from rackbank.scheduling.events import Effect
 from rackbank.scheduling.wire.leases import User
 from rackbank.scheduling.wire.links import Message
-from rackbank.topology.inputs import BadInput, Failure
+from rackbank.topology.text.inputs import BadInput, Failure
 
 INSTANT_S = 1e-6
 """A timer may seem this early, from rounding."""

@@ -2,7 +2,7 @@
 
 import re
 
-from rackbank.topology.inputs import BadInput, quoted
+from rackbank.topology.text.inputs import BadInput, quoted
 
 COPIES = 3
 """Of each job, where the cluster has so many members."""

@@ -27,7 +27,7 @@ from rackbank.scheduling.node.ledger import Ledger
 from rackbank.scheduling.staging.depot import Depot
 from rackbank.scheduling.vms.office import Office
 from rackbank.scheduling.wire import data, jobs, leases, links, local
-from rackbank.topology.inputs import BadInput, RackbankError
+from rackbank.topology.text.inputs import BadInput, RackbankError
 
 TICKS_PER_BEAT = 2
 

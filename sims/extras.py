@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from rackbank.topology.inputs import Failure
+from rackbank.topology.text.inputs import Failure
 
 
 def require(package: str, purpose: str) -> None:

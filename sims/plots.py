@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from rackbank.sims.extras import require
 from rackbank.sims.run import Outcome
-from rackbank.topology.inputs import BadInput
+from rackbank.topology.text.inputs import BadInput
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -22,7 +22,7 @@ from rackbank.sims.scenario.reading import Scenario
 from rackbank.sims.scenario.tables import Fault
 from rackbank.sims.scenario.workloads import Change, changes_of
 from rackbank.topology.bulk import rare_collections
-from rackbank.topology.inputs import BadInput
+from rackbank.topology.text.inputs import BadInput
 
 Builder = Callable[[World, Scenario], Algorithm]
 

@@ -4,7 +4,7 @@ import contextlib
 import ipaddress
 import re
 
-from rackbank.topology.inputs import BadInput, quoted
+from rackbank.topology.text.inputs import BadInput, quoted
 
 DEFAULT_PORT = 7440
 

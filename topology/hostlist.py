@@ -5,8 +5,8 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
-from rackbank.topology.inputs import BadInput, quoted
 from rackbank.topology.location import natural_order
+from rackbank.topology.text.inputs import BadInput, quoted
 
 HOSTS_MAX = 1_000_000
 _LITERAL_CHARS_MAX = 255

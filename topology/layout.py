@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from rackbank.topology.inputs import BadInput, listed, quoted, suggestion
 from rackbank.topology.location import domains, parse_location
+from rackbank.topology.text.inputs import BadInput, listed, quoted, suggestion
 
 GUEST_HOPS = 0.5
 """Between a guest and its host."""

@@ -7,7 +7,7 @@ parts, so the cluster `/` has depth 0.
 import re
 from functools import lru_cache
 
-from rackbank.topology.inputs import BadInput, quoted
+from rackbank.topology.text.inputs import BadInput, quoted
 
 ROOT = "/"
 DEFAULT_LOCATION = "/default-rack"

@@ -11,7 +11,7 @@ import trio
 
 from rackbank.agents.adoption.estate import Estate, Tenant
 from rackbank.agents.adoption.hold import take_lock
-from rackbank.agents.logs import log
+from rackbank.agents.daemon.logs import log
 from rackbank.agents.work import Counters
 from rackbank.agents.work.by_cgroups import CgroupEnforcer, Counts
 from rackbank.banking.adoption.cgroups import name_of
@@ -22,7 +22,7 @@ from rackbank.banking.adoption.turns import QUEUED_WAITING, Turns
 from rackbank.banking.node.measuring import Measurement, Reading, combined
 from rackbank.banking.node.rule import Controls
 from rackbank.hierarchy.signed.shelf import Shelf
-from rackbank.topology.inputs import RackbankError
+from rackbank.topology.text.inputs import RackbankError
 
 NOTICED_CPUS = 0.01
 """Unmanaged work that uses less isn't named."""

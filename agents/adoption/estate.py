@@ -18,7 +18,7 @@ from rackbank.agents.adoption.meter import Meter
 from rackbank.agents.adoption.setter import Setter
 from rackbank.agents.adoption.survey import Site, Surveyor
 from rackbank.agents.adoption.systemd import Knob, Systemd
-from rackbank.agents.logs import log
+from rackbank.agents.daemon.logs import log
 from rackbank.agents.work import Counters
 from rackbank.agents.work.by_cgroups import folder_of
 from rackbank.banking.adoption.cgroups import Found, holds, parent_of

@@ -25,7 +25,7 @@ from rackbank.banking.node.measuring import Measurement, Reading
 from rackbank.banking.node.rule import Controls, scale_weights
 from rackbank.banking.node.strays import plain_controls
 from rackbank.banking.policy.tree import Policy
-from rackbank.topology.inputs import BadInput, Failure, RackbankError
+from rackbank.topology.text.inputs import BadInput, Failure, RackbankError
 
 GLANCES, GLANCE_S = 4, 0.15
 BUSY_CPUS = 0.05

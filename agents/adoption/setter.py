@@ -15,7 +15,7 @@ from rackbank.agents.work.capacity import tightest_quota
 from rackbank.agents.work.cgroup import Cgroup
 from rackbank.banking.adoption.steering import Setting
 from rackbank.banking.node.rule import LEAST_QUOTA_CPUS
-from rackbank.topology.inputs import BadInput, Failure
+from rackbank.topology.text.inputs import BadInput, Failure
 
 Complain = Callable[[str, Exception], None]
 

@@ -8,7 +8,7 @@ import contextlib
 from pathlib import Path
 from typing import Any, Literal
 
-from rackbank.topology.inputs import Failure
+from rackbank.topology.text.inputs import Failure
 
 Knob = Literal["weight", "quota"]
 PATIENCE_S = 10.0

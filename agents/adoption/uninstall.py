@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rackbank.agents.state import running_pid
 from rackbank.agents.work.home import has_systemd
-from rackbank.topology.inputs import Failure
+from rackbank.topology.text.inputs import Failure
 
 UNITS = "rackbank-agent.service", "rackbank-manager.service", "rackbank.slice"
 UNIT_FOLDER = Path("/etc/systemd/system")

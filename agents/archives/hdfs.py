@@ -7,7 +7,7 @@ from typing import Any
 from rackbank.agents.archives import Look, Refusal, pieces_of
 from rackbank.agents.archives.web import open_url
 from rackbank.agents.storage.webhdfs import Unavailable, WebHdfs, split_url
-from rackbank.topology.inputs import RackbankError
+from rackbank.topology.text.inputs import RackbankError
 
 
 def _look_of(status: Any) -> Look:

@@ -26,8 +26,15 @@ from rackbank.agents.network.faults import FAULTS
 from rackbank.agents.state import MemberRecord, erase, read_record, running_pid
 from rackbank.agents.work.home import Home, label_of
 from rackbank.agents.work.processes import kill_recorded
-from rackbank.topology.inputs import BadInput, Failure, RackbankError, quoted, read_text, suggestion
 from rackbank.topology.location import domains
+from rackbank.topology.text.inputs import (
+    BadInput,
+    Failure,
+    RackbankError,
+    quoted,
+    read_text,
+    suggestion,
+)
 
 SEEDS = 3
 _START_S = 60.0

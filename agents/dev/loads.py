@@ -16,7 +16,7 @@ from rackbank.agents.dev.interrupts import interruptible, undisturbed
 from rackbank.agents.dev.plan import Plan
 from rackbank.agents.folders import DEFAULT_PERIOD_S, DEV_PLAN
 from rackbank.agents.work.processes import cpu_time_s
-from rackbank.topology.inputs import Failure
+from rackbank.topology.text.inputs import Failure
 
 SPIN = ("sh", "-c", "while kill -0 $PPID; do :; done")
 """Busy for as long as whoever started it lives."""

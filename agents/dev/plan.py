@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from rackbank.agents.work.capacity import tightest_quota
 from rackbank.agents.work.mounts import find_cgroup
 from rackbank.topology.address import DEFAULT_PORT, join_address, split_address
-from rackbank.topology.inputs import BadInput, Failure
+from rackbank.topology.text.inputs import BadInput, Failure
 
 MEMBERS_MAX = 200
 """Each is a process of about 50 MB."""

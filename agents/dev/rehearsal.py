@@ -9,9 +9,9 @@ from rackbank.agents.dev.cluster import DevCluster
 from rackbank.agents.dev.interrupts import interruptible, undisturbed
 from rackbank.agents.local.client import ask
 from rackbank.agents.network.faults import FAULTS, LOOK_S, FaultsFile, read_faults
-from rackbank.topology.inputs import BadInput, Failure, quoted, suggestion
 from rackbank.topology.location import domains
 from rackbank.topology.targets import domain_in, members_of
+from rackbank.topology.text.inputs import BadInput, Failure, quoted, suggestion
 
 
 class Rehearsal:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rackbank.agents.doctor import CHECKS, files, machine, member, network
 from rackbank.agents.doctor.findings import Finding, failed_with
 from rackbank.agents.doctor.subject import Subject
-from rackbank.topology.inputs import RackbankError
+from rackbank.topology.text.inputs import RackbankError
 
 
 class _Check(NamedTuple):

@@ -10,7 +10,7 @@ from rackbank.agents.doctor.findings import Finding, failed, ok, warning
 from rackbank.agents.doctor.subject import Subject
 from rackbank.agents.folders import CONFIGURATION, DEV_PLAN, SYSTEM_CLUSTER
 from rackbank.agents.state import peek_at_keyring, peek_at_record
-from rackbank.topology.inputs import listed
+from rackbank.topology.text.inputs import listed
 
 
 def cluster_folder(subject: Subject) -> Finding:

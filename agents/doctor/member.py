@@ -2,9 +2,9 @@
 
 from rackbank import __version__
 from rackbank.agents.adoption.hold import Hold
+from rackbank.agents.daemon.placing import look_up
 from rackbank.agents.doctor.findings import Finding, failed, ok, warning
 from rackbank.agents.doctor.subject import Subject
-from rackbank.agents.placing import look_up
 from rackbank.topology.location import DEFAULT_LOCATION
 from rackbank.topology.readers import read_topology
 

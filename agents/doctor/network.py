@@ -12,7 +12,7 @@ from rackbank.agents.network.addresses import family_of, is_loopback, resolve_se
 from rackbank.agents.network.endpoint import cannot_listen
 from rackbank.agents.state import peek_at_keyring
 from rackbank.topology.address import split_address
-from rackbank.topology.inputs import Failure
+from rackbank.topology.text.inputs import Failure
 
 _REMEDIES = {
     Outcome.NO_DATAGRAMS: "let UDP through the firewalls, on the same port as TCP",

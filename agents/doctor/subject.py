@@ -8,7 +8,7 @@ from typing import Any
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.local.client import ask
 from rackbank.agents.network.addresses import choose_address
-from rackbank.topology.inputs import RackbankError
+from rackbank.topology.text.inputs import RackbankError
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import shlex
 import socket
 from pathlib import Path
 
-from rackbank.topology.inputs import BadInput, read_text
+from rackbank.topology.text.inputs import BadInput, read_text
 
 SETTINGS = Path("/etc/default")
 _VARIABLE = "RACKBANK_FLAGS="

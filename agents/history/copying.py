@@ -11,10 +11,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from rackbank.agents.daemon.logs import log
 from rackbank.agents.history import topics
 from rackbank.agents.history.database import read_note, write_note
 from rackbank.agents.history.hours import Hours, Row, sound_rows
-from rackbank.agents.logs import log
 from rackbank.hierarchy.errands import PATIENT_S
 from rackbank.hierarchy.wire.requests import Findings, Inquire, PeerReply
 

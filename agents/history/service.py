@@ -13,6 +13,7 @@ from typing import Any
 
 import trio
 
+from rackbank.agents.daemon.logs import log
 from rackbank.agents.history import topics
 from rackbank.agents.history.books import Books
 from rackbank.agents.history.copying import Caller, Copier, Outcome
@@ -20,14 +21,13 @@ from rackbank.agents.history.database import Unusable
 from rackbank.agents.history.hours import WARDS_MAX, Copies, sound_rows
 from rackbank.agents.history.minutes import Minutes
 from rackbank.agents.history.recorder import Batch, Recorder
-from rackbank.agents.logs import log
 from rackbank.agents.work import Enforcer
 from rackbank.banking.node.measuring import Measurement
 from rackbank.banking.node.rule import Controls
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.messages import Card
 from rackbank.hierarchy.wire.requests import Findings, Inquire, Problem
-from rackbank.topology.inputs import Failure
+from rackbank.topology.text.inputs import Failure
 
 FIRST_SAVE_S = 1.0
 BUSY_SAVE_S = 15.0

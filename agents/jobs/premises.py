@@ -23,7 +23,7 @@ from rackbank.agents.work.cgroup import ENTRANCE, Cgroup, read, write
 from rackbank.agents.work.home import Home, kill_all, label_of
 from rackbank.agents.work.mounts import find_folders
 from rackbank.scheduling.wire.leases import Book
-from rackbank.topology.inputs import Failure
+from rackbank.topology.text.inputs import Failure
 
 _PREFIX = "lease-"
 _CLEARING_S = 10.0

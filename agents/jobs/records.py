@@ -16,8 +16,8 @@ import trio
 from pydantic import TypeAdapter
 
 from rackbank.agents import stored
+from rackbank.agents.daemon.logs import log
 from rackbank.agents.folders import write_file
-from rackbank.agents.logs import log
 from rackbank.agents.state import JOBS, VMS
 from rackbank.scheduling import events
 from rackbank.scheduling.jobs import journal

@@ -10,10 +10,10 @@ import msgpack
 import trio
 from pydantic import TypeAdapter
 
+from rackbank.agents.daemon.logs import log
 from rackbank.agents.jobs.landlord import Landlord, Lodger
 from rackbank.agents.jobs.premises import Premises
 from rackbank.agents.jobs.runner.tasks import KILL_GRACE_S, count_oom_kills
-from rackbank.agents.logs import log
 from rackbank.agents.network.serving import BROKEN
 from rackbank.scheduling import events
 from rackbank.scheduling.node.shift import Tidings

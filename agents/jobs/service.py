@@ -15,6 +15,8 @@ from typing import assert_never
 import msgpack
 import trio
 
+from rackbank.agents.daemon.logs import log
+from rackbank.agents.daemon.options import Options
 from rackbank.agents.jobs.gauge import Gauge
 from rackbank.agents.jobs.health import keep_checking
 from rackbank.agents.jobs.landlord import Landlord
@@ -27,10 +29,8 @@ from rackbank.agents.jobs.runners import Runners
 from rackbank.agents.jobs.solving import Solver
 from rackbank.agents.jobs.spawning import Spawner
 from rackbank.agents.local.callers import Caller
-from rackbank.agents.logs import log
 from rackbank.agents.network.endpoint import Endpoint
 from rackbank.agents.network.links import Links
-from rackbank.agents.options import Options
 from rackbank.agents.state import CACHE, State
 from rackbank.agents.vms.machines import Machines, Site
 from rackbank.agents.work import Enforcer
@@ -45,7 +45,7 @@ from rackbank.scheduling.scheduler import Scheduler
 from rackbank.scheduling.wire import links, local
 from rackbank.scheduling.wire.leases import Book, Supply, User
 from rackbank.topology.address import split_address
-from rackbank.topology.inputs import BadInput, Failure
+from rackbank.topology.text.inputs import BadInput, Failure
 
 LEASED_MEMORY_PART = 0.9
 """The rest is for the system."""

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from rackbank.agents.daemon.options import Options
 from rackbank.agents.local.callers import Caller
 from rackbank.agents.network.endpoint import Endpoint
-from rackbank.agents.options import Options
 from rackbank.agents.state import CACHE, JOBS, LEASES, VMS, State
 from rackbank.agents.work import Enforcer
 from rackbank.hierarchy.events import Event
 from rackbank.hierarchy.member import Member
 from rackbank.scheduling import JOBS_ARE_OFF
-from rackbank.topology.inputs import Failure
+from rackbank.topology.text.inputs import Failure
 
 if TYPE_CHECKING:
     from rackbank.agents.jobs.service import JobService

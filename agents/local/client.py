@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from rackbank.agents.folders import short_path, socket_folders, socket_name
-from rackbank.topology.inputs import BadInput, Failure, quoted, suggestion
 from rackbank.topology.location import natural_order, parse_member_name
+from rackbank.topology.text.inputs import BadInput, Failure, quoted, suggestion
 
 PATIENCE_S = (0.1, 1.0, 4.0)
 """For a greeting, on each pass over the local members: a stalled one is first passed over."""

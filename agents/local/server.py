@@ -14,7 +14,7 @@ from rackbank.agents import local
 from rackbank.agents.folders import short_path, socket_name
 from rackbank.agents.local.callers import Caller, caller_of
 from rackbank.agents.network.serving import LARGE_BYTES, LARGE_FRAMES_MAX, serve
-from rackbank.topology.inputs import BadInput, Failure, RackbankError
+from rackbank.topology.text.inputs import BadInput, Failure, RackbankError
 
 CONNECTIONS_MAX = 256
 CONNECTIONS_PER_USER_MAX = 64

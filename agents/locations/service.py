@@ -29,10 +29,10 @@ from rackbank.topology.blocks.index import (
 )
 from rackbank.topology.changes import Places
 from rackbank.topology.distances.metrics import Hops, Matrix, Metric, by_nearness
-from rackbank.topology.inputs import BadInput, Failure, listed, quoted, suggestion
 from rackbank.topology.layout import Topology
 from rackbank.topology.location import parse_member_name
 from rackbank.topology.readers.findings import is_host
+from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted, suggestion
 
 if TYPE_CHECKING:
     from rackbank.agents.storage.settings import Settings

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from rackbank.agents.locations.live import Snapshot
 from rackbank.topology.blocks.index import Block
 from rackbank.topology.changes import Kind, Move, Places, Tracker
-from rackbank.topology.inputs import Failure
+from rackbank.topology.text.inputs import Failure
 
 ASK_S = 0.25
 PATIENCE_S = 60.0

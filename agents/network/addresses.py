@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rackbank.topology.address import join_address, parse_address, split_address
-from rackbank.topology.inputs import BadInput, quoted
+from rackbank.topology.text.inputs import BadInput, quoted
 
 
 def family_of(address: str) -> socket.AddressFamily:

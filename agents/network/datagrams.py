@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 
-from rackbank.agents.logs import log
+from rackbank.agents.daemon.logs import log
 from rackbank.agents.network.addresses import family_of
 from rackbank.agents.network.faults import Faults
 from rackbank.hierarchy.events import Received

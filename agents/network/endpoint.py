@@ -4,13 +4,13 @@ import errno
 import os
 import secrets
 
-from rackbank.agents.logs import log
+from rackbank.agents.daemon.logs import log
 from rackbank.agents.network.datagrams import Datagrams, Drops
 from rackbank.agents.network.exchanges import Exchanges
 from rackbank.agents.network.faults import Faults
 from rackbank.hierarchy.signed.keyring import Keyring
 from rackbank.hierarchy.wire.sealing import BOOT_ID_BYTES, ClusterKey, Sealer
-from rackbank.topology.inputs import Failure
+from rackbank.topology.text.inputs import Failure
 
 
 class Endpoint:

@@ -14,7 +14,7 @@ from typing import Annotated
 from pydantic import Field
 
 from rackbank.agents import stored
-from rackbank.topology.inputs import BadInput
+from rackbank.topology.text.inputs import BadInput
 
 FAULTS = "faults.json"
 LOOK_S = 0.2

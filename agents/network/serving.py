@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
-from rackbank.agents.logs import log
+from rackbank.agents.daemon.logs import log
 
 BROKEN = (OSError, trio.BrokenResourceError, EOFError)
 """Every way in which a connection can fail."""

@@ -19,7 +19,7 @@ from rackbank.agents.folders import CONFIGURATION, write_file
 from rackbank.agents.local.client import ask, await_tree
 from rackbank.hierarchy.signed.documents import Document
 from rackbank.hierarchy.signed.keyring import encode_key
-from rackbank.topology.inputs import Failure, RackbankError, read_text
+from rackbank.topology.text.inputs import Failure, RackbankError, read_text
 
 
 def recover_operator_key(path: Path, *, force: bool) -> dict[str, Any]:

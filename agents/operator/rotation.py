@@ -34,7 +34,7 @@ from rackbank.hierarchy.signed.keyring import Keyring, parse_keyring
 from rackbank.hierarchy.signed.operator_keys import next_authority, succession_text
 from rackbank.hierarchy.wire.requests import GONE
 from rackbank.hierarchy.wire.sealing import KEYS_MAX, ClusterKey
-from rackbank.topology.inputs import Failure, listed
+from rackbank.topology.text.inputs import Failure, listed
 
 SPREAD_PERIODS = 40
 """How long to wait for every live member to report that it holds a keyring."""

@@ -14,8 +14,8 @@ from rackbank.topology.blocks.index import (
     is_within,
     normal_path,
 )
-from rackbank.topology.inputs import Failure
-from rackbank.topology.sizes import checked_range
+from rackbank.topology.text.inputs import Failure
+from rackbank.topology.text.sizes import checked_range
 
 FILES_MAX = 1_000_000
 _SERVER_IN_SOURCE = {

@@ -14,8 +14,8 @@ from rackbank.topology.blocks.index import (
     normal_path,
     parse_encoding,
 )
-from rackbank.topology.inputs import BadInput, Failure, quoted
-from rackbank.topology.sizes import BYTES_MAX, checked_range
+from rackbank.topology.text.inputs import BadInput, Failure, quoted
+from rackbank.topology.text.sizes import BYTES_MAX, checked_range
 
 REQUEST_CHARS_MAX = 500_000
 """Escaping may make a path twelve times as long, and it must still fit a local request."""

@@ -14,8 +14,8 @@ from rackbank.topology.distances.bandwidth import Bandwidth, Link
 from rackbank.topology.distances.metrics import Metric
 from rackbank.topology.distances.table import TableMetric
 from rackbank.topology.hostlist import expand_hostlist
-from rackbank.topology.inputs import BadInput, parse_toml, read_text
 from rackbank.topology.layout import Topology
+from rackbank.topology.text.inputs import BadInput, parse_toml, read_text
 
 
 def _checked_url(url: str) -> str:

@@ -24,8 +24,8 @@ from rackbank.topology.blocks.index import (
     normal_path,
 )
 from rackbank.topology.blocks.replies import blocks_in, remote_exception
-from rackbank.topology.inputs import BadInput, Failure, quoted
-from rackbank.topology.sizes import checked_range
+from rackbank.topology.text.inputs import BadInput, Failure, quoted
+from rackbank.topology.text.sizes import checked_range
 
 SCHEMES = {"webhdfs": "http", "swebhdfs": "https", "http": "http", "https": "https"}
 TOKEN_VARIABLE = "RACKBANK_HDFS_TOKEN"

@@ -9,10 +9,10 @@ import re
 import socket
 from pathlib import Path
 
-from rackbank.agents.logs import log
+from rackbank.agents.daemon.logs import log
 from rackbank.agents.web.replies import Refusal
 from rackbank.topology.address import parse_address, split_address
-from rackbank.topology.inputs import BadInput, Failure, read_text
+from rackbank.topology.text.inputs import BadInput, Failure, read_text
 
 TOKEN_CHARS_MIN, TOKEN_CHARS_MAX = 16, 1024
 _MAKE_TOKEN = "make one with `(umask 077; openssl rand -hex 32 > FILE)`"

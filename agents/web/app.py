@@ -8,11 +8,11 @@ from functools import partial
 import trio
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, HTTPScope, Scope
 
-from rackbank.agents.logs import log
+from rackbank.agents.daemon.logs import log
 from rackbank.agents.web.access import Access
 from rackbank.agents.web.cache import Cache
 from rackbank.agents.web.replies import Query, Refusal, Reply, Route, as_error
-from rackbank.topology.inputs import RackbankError, quoted, suggestion
+from rackbank.topology.text.inputs import RackbankError, quoted, suggestion
 
 REQUESTS_PER_S = 20
 REQUESTS_BURST = 100

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import trio
 
 from rackbank.agents.web.replies import Lane, Refusal, Reply, as_error
-from rackbank.topology.inputs import RackbankError
+from rackbank.topology.text.inputs import RackbankError
 
 KEPT_S_MIN, KEPT_S_MAX = 1.0, 60.0
 KEPT_PER_COST = 50

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 from urllib.parse import parse_qs
 
 from rackbank.topology.blocks.index import NoSuchFile
-from rackbank.topology.inputs import BadInput, RackbankError, quoted, suggestion
+from rackbank.topology.text.inputs import BadInput, RackbankError, quoted, suggestion
 
 PARAMETERS_MAX = 32
 

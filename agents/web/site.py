@@ -6,16 +6,16 @@ from pathlib import Path
 
 import trio
 
-from rackbank.agents.logs import log
-from rackbank.agents.vitals import Vitals
+from rackbank.agents.daemon.logs import log
+from rackbank.agents.daemon.vitals import Vitals
 from rackbank.agents.web.access import Access
-from rackbank.agents.web.api import Api
 from rackbank.agents.web.app import App
-from rackbank.agents.web.metrics import Metrics
-from rackbank.agents.web.page import Page
-from rackbank.agents.web.places import Places
 from rackbank.agents.web.replies import Ask
-from rackbank.agents.web.series import Series
+from rackbank.agents.web.routes.api import Api
+from rackbank.agents.web.routes.metrics import Metrics
+from rackbank.agents.web.routes.page import Page
+from rackbank.agents.web.routes.places import Places
+from rackbank.agents.web.routes.series import Series
 from rackbank.agents.web.server import Server
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import trio
 
-from rackbank.agents.logs import log
+from rackbank.agents.daemon.logs import log
 from rackbank.agents.work import Counters
 from rackbank.agents.work.capacity import Gauge, Rate, tightest_quota
 from rackbank.agents.work.cgroup import USUAL_PERIOD_USEC, Cgroup
@@ -21,7 +21,7 @@ from rackbank.banking.node.measuring import (
     estimate,
 )
 from rackbank.banking.node.rule import LEAST_QUOTA_CPUS, Controls, scale_weights, worth_writing
-from rackbank.topology.inputs import Failure
+from rackbank.topology.text.inputs import Failure
 
 _PREFIX = "class-"
 """Keeps a class called `cpu.weight` or `tasks` apart from the kernel's files."""

@@ -24,11 +24,11 @@ from typing import Self
 
 from pydantic import TypeAdapter
 
-from rackbank.agents.logs import log
+from rackbank.agents.daemon.logs import log
 from rackbank.agents.work import Record
 from rackbank.agents.work.cgroup import Cgroup
 from rackbank.agents.work.mounts import find_cgroup
-from rackbank.topology.inputs import Failure
+from rackbank.topology.text.inputs import Failure
 
 AGENT_WEIGHT_FACTOR = 10
 _SCOPE_PATIENCE_S = 30.0

@@ -5,7 +5,7 @@ import re
 from pathlib import Path, PurePosixPath
 
 from rackbank.agents.work.cgroup import Cgroup
-from rackbank.topology.inputs import Failure
+from rackbank.topology.text.inputs import Failure
 
 _UNIFIED = ""
 """How `/proc/PID/cgroup` names the v2 hierarchy's controllers."""

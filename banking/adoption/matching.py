@@ -20,7 +20,7 @@ from rackbank.banking.adoption.cgroups import (
 from rackbank.banking.node.strays import heir_of
 from rackbank.banking.policy.tree import Policy, ancestry
 from rackbank.banking.policy.validation import key_path
-from rackbank.topology.inputs import quoted
+from rackbank.topology.text.inputs import quoted
 
 DEFAULT_CLASS = "default"
 KINDS = ("units", "cgroups", "slices", "users", "groups")

@@ -5,7 +5,7 @@ from rackbank.banking.budgets import entitlements
 from rackbank.banking.node.strays import heir_of
 from rackbank.banking.policy.tree import Policy
 from rackbank.banking.policy.validation import key_path
-from rackbank.topology.inputs import quoted
+from rackbank.topology.text.inputs import quoted
 
 
 def warnings_about(policy: Policy, capacity: float | None = None) -> list[str]:

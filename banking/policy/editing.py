@@ -7,7 +7,7 @@ import tomlkit
 import tomlkit.items
 
 from rackbank.banking.policy.file import parse_policy
-from rackbank.topology.inputs import BadInput, parse_toml, quoted, suggestion
+from rackbank.topology.text.inputs import BadInput, parse_toml, quoted, suggestion
 
 Value = float | str | None
 

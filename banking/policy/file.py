@@ -18,7 +18,7 @@ from rackbank.banking.policy.tree import (
     parent_of,
 )
 from rackbank.banking.policy.validation import Rate, Table, key_path, validate
-from rackbank.topology.inputs import BadInput, parse_toml, quoted
+from rackbank.topology.text.inputs import BadInput, parse_toml, quoted
 
 CLASSES_MAX = 2000
 LEVELS_MAX = 8

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from rackbank.topology.inputs import BadInput, Failure, quoted, suggestion
+from rackbank.topology.text.inputs import BadInput, Failure, quoted, suggestion
 
 TOP = ""
 """The parent of the classes that have no other."""

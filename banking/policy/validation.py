@@ -6,8 +6,8 @@ from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from rackbank.topology.inputs import BadInput, quoted, suggestion
-from rackbank.topology.sizes import parse_rate
+from rackbank.topology.text.inputs import BadInput, quoted, suggestion
+from rackbank.topology.text.sizes import parse_rate
 
 _EXPECTED = {
     "dict_type": "a table",

@@ -14,21 +14,21 @@ from typing import Any
 import click
 
 from rackbank import __version__
-from rackbank.topology.inputs import BadInput, RackbankError
+from rackbank.topology.text.inputs import BadInput, RackbankError
 
 _HOMES = {
-    "init": "agent.init",
-    "agent": "agent.agent",
-    "doctor": "doctor.doctor",
+    "init": "operating.agent.init",
+    "agent": "operating.agent.agent",
+    "doctor": "operating.doctor.doctor",
     "status": "cluster.status",
-    "shares": "shares.shares",
-    "top": "top.top",
-    "explain": "explain.explain",
-    "events": "events.events",
-    "usage": "past.usage",
-    "mode": "modes.mode",
-    "drain": "modes.drain",
-    "undrain": "modes.undrain",
+    "shares": "looking.shares.shares",
+    "top": "looking.top.top",
+    "explain": "looking.explain.explain",
+    "events": "looking.events.events",
+    "usage": "looking.past.usage",
+    "mode": "operating.modes.mode",
+    "drain": "operating.modes.drain",
+    "undrain": "operating.modes.undrain",
     "exec": "cluster.exec_in_class",
     "run": "work.submitting.run",
     "submit": "work.submitting.submit",
@@ -37,13 +37,13 @@ _HOMES = {
     "logs": "work.following.logs",
     "cancel": "work.listing.cancel",
     "vm": "work.vms.vm",
-    "policy": "policy.policy",
-    "adopt": "adopt.adopt",
-    "release": "adopt.release",
-    "uninstall": "adopt.uninstall",
+    "policy": "policies.policy.policy",
+    "adopt": "operating.adopt.adopt",
+    "release": "operating.adopt.release",
+    "uninstall": "operating.adopt.uninstall",
     "completion": "completion.completion",
-    "members": "members.members",
-    "keys": "keys.keys",
+    "members": "operating.members.members",
+    "keys": "operating.keys.keys",
     "topology": "where.topology.topology",
     "distance": "where.distances.distance",
     "distances": "where.distances.distances",
@@ -52,10 +52,10 @@ _HOMES = {
     "blocks": "where.data.blocks",
     "guests": "where.data.guests",
     "watch": "where.data.watch",
-    "history": "what_if.history",
-    "sim": "sim.sim",
-    "dev": "dev.dev",
-    "demo": "demo.demo",
+    "history": "policies.what_if.history",
+    "sim": "trying.sim.sim",
+    "dev": "trying.dev.dev",
+    "demo": "trying.demo.demo",
 }
 
 

@@ -10,7 +10,7 @@ import click
 
 from rackbank.clients.api import Cluster, Json
 from rackbank.clients.cli.completion import class_option, member_names
-from rackbank.clients.cli.modes import OBSERVING
+from rackbank.clients.cli.operating.modes import OBSERVING
 from rackbank.clients.cli.options import cluster_option, json_option
 from rackbank.clients.cli.output import (
     count,
@@ -19,7 +19,7 @@ from rackbank.clients.cli.output import (
     print_table,
     warn,
 )
-from rackbank.topology.inputs import BadInput, Failure, listed, quoted
+from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted
 
 
 @click.command()

@@ -4,7 +4,7 @@ import click
 from click.shell_completion import get_completion_class
 
 from rackbank.clients.api import Cluster
-from rackbank.topology.inputs import RackbankError
+from rackbank.topology.text.inputs import RackbankError
 
 
 def class_names(context: click.Context, _parameter: click.Parameter, begun: str) -> list[str]:

@@ -16,8 +16,8 @@ from rackbank.agents.folders import (
     parse_cgroup_path,
 )
 from rackbank.scheduling.limits import parse_label
-from rackbank.topology.inputs import BadInput, quoted, read_text
-from rackbank.topology.sizes import parse_size
+from rackbank.topology.text.inputs import BadInput, quoted, read_text
+from rackbank.topology.text.sizes import parse_size
 
 Value = TypeVar("Value")
 

@@ -12,7 +12,7 @@ from rackbank.banking.policy.file import parse_policy
 from rackbank.banking.policy.tree import ancestry
 from rackbank.clients.recorded import gather, nodes_among
 from rackbank.clients.times import When, describe_zone, moment_of
-from rackbank.topology.inputs import BadInput, Failure, quoted, suggestion
+from rackbank.topology.text.inputs import BadInput, Failure, quoted, suggestion
 
 Json = dict[str, Any]
 NOTICED_PART = 0.1

@@ -13,8 +13,8 @@ from rackbank.clients.past.accounts import Accounts
 from rackbank.clients.recorded import gather
 from rackbank.clients.times import When, describe_zone, moment_of
 from rackbank.topology.hostlist import compress_hostlist
-from rackbank.topology.inputs import BadInput, quoted
 from rackbank.topology.location import natural_order
+from rackbank.topology.text.inputs import BadInput, quoted
 
 Json = dict[str, Any]
 NODE_HOURS_AT_ONCE = 100_000

@@ -15,9 +15,9 @@ from rackbank.scheduling import limits
 from rackbank.scheduling.node.shift import Command
 from rackbank.scheduling.resources import MEMORY_MIN, Size, bytes_in_words, millicores_of
 from rackbank.topology.hostlist import expand_hostlist
-from rackbank.topology.inputs import BadInput, quoted
 from rackbank.topology.location import parse_location, parse_member_name
-from rackbank.topology.sizes import parse_size
+from rackbank.topology.text.inputs import BadInput, quoted
+from rackbank.topology.text.sizes import parse_size
 
 Json = dict[str, Any]
 Argument = str | bytes | os.PathLike[str]

@@ -11,7 +11,7 @@ from pathlib import Path
 from rackbank.clients.work.jobs import Output
 from rackbank.clients.work.leases import Lease, Task
 from rackbank.clients.work.masters import Request
-from rackbank.topology.inputs import BadInput, Failure
+from rackbank.topology.text.inputs import BadInput, Failure
 
 LOG_BYTES_MAX = 64 << 10
 FALSE_START_S = 20.0

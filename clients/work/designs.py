@@ -15,9 +15,9 @@ from rackbank.clients.work.asking import Argument, Json, Memory, whole_number
 from rackbank.scheduling import limits
 from rackbank.scheduling.resources import bytes_in_words
 from rackbank.topology.hostlist import count_hostlist, expand_hostlist
-from rackbank.topology.inputs import BadInput, quoted
 from rackbank.topology.location import ROOT, domains, parse_member_name
-from rackbank.topology.sizes import parse_size
+from rackbank.topology.text.inputs import BadInput, quoted
+from rackbank.topology.text.sizes import parse_size
 
 MEMORY = "512M"
 NAMES_MAX = limits.VMS_PER_USER_MAX

@@ -5,7 +5,7 @@ from collections.abc import Container
 from pathlib import Path
 
 from rackbank.scheduling import CANT_LEAVE, JOBS_ARE_OFF
-from rackbank.topology.inputs import Failure
+from rackbank.topology.text.inputs import Failure
 
 IDLE_S = 20.0
 """For which it waits while no migration is under way."""

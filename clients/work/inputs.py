@@ -31,7 +31,7 @@ from rackbank.topology.blocks.index import (
     Storage,
     normal_path,
 )
-from rackbank.topology.inputs import BadInput, Failure, listed, quoted
+from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted
 
 PATIENCE_S = 30.0
 _SIBLINGS_MAX = 16

@@ -14,7 +14,7 @@ from rackbank.clients.work.asking import Argument, Json, Memory, ask_about_jobs,
 from rackbank.scheduling import limits
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.node.shift import Ended, Printed
-from rackbank.topology.inputs import BadInput, Failure, listed, quoted
+from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted
 
 FINAL = ("succeeded", "failed", "cancelled")
 AGENTLESS_S = 120.0

@@ -14,7 +14,7 @@ from rackbank.clients.work.jobs import Output, Result, result_of
 from rackbank.clients.work.session import Session
 from rackbank.scheduling.node.shift import Command, Ended, Outcome, Printed
 from rackbank.scheduling.resources import Size
-from rackbank.topology.inputs import BadInput
+from rackbank.topology.text.inputs import BadInput
 
 _RELEASED_MAX = 10_000
 

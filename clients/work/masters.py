@@ -11,7 +11,7 @@ from rackbank.clients.work.asking import Json, Memory, seconds, whole_number
 from rackbank.clients.work.leases import Lease, Owner
 from rackbank.scheduling.limits import LEASES_MAX, LEASES_PER_NODE_MAX
 from rackbank.scheduling.resources import Size
-from rackbank.topology.inputs import BadInput
+from rackbank.topology.text.inputs import BadInput
 
 LIFETIME_S = 30.0
 OFFERS_MAX = 16

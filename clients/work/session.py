@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 
 from rackbank.clients.work.asking import Json, ask_about_jobs
 from rackbank.scheduling.resources import Size
-from rackbank.topology.inputs import Failure, RackbankError
+from rackbank.topology.text.inputs import Failure, RackbankError
 
 _RETRY_S = 0.2
 

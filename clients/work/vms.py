@@ -14,8 +14,15 @@ from rackbank.agents.folders import find_cluster
 from rackbank.clients.work import designs
 from rackbank.clients.work.asking import Argument, Json, Memory, ask_about_jobs, seconds
 from rackbank.scheduling.limits import VM_CALL_BYTES_MAX
-from rackbank.topology.inputs import BadInput, Failure, RackbankError, listed, quoted, suggestion
 from rackbank.topology.location import natural_order
+from rackbank.topology.text.inputs import (
+    BadInput,
+    Failure,
+    RackbankError,
+    listed,
+    quoted,
+    suggestion,
+)
 
 WAIT_S = 10.0
 SHUTDOWN_S = 60.0

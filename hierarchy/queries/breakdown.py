@@ -14,8 +14,8 @@ from rackbank.hierarchy.queries.walk import VISITS_MAX
 from rackbank.hierarchy.tree.position import Position
 from rackbank.hierarchy.wire.local import GetBreakdown, GetShares, Result
 from rackbank.hierarchy.wire.requests import GetParts, Part, Parts, Problem, Totals
-from rackbank.topology.inputs import listed, quoted
 from rackbank.topology.location import ROOT, domains, natural_order
+from rackbank.topology.text.inputs import listed, quoted
 
 
 def parts_of(position: Position, request: GetParts) -> Parts | Problem:

@@ -7,8 +7,8 @@ from rackbank.hierarchy.errands import Call, Errand
 from rackbank.hierarchy.queries.walk import Walk, walk
 from rackbank.hierarchy.wire.local import ForgetMembers, Result
 from rackbank.hierarchy.wire.requests import GONE, Done, Forget, Problem
-from rackbank.topology.inputs import listed, quoted
 from rackbank.topology.location import ROOT, domains, natural_order
+from rackbank.topology.text.inputs import listed, quoted
 
 
 def forget_members(context: Context, request: ForgetMembers) -> Errand[Result | Problem]:

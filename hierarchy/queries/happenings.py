@@ -15,7 +15,7 @@ from rackbank.hierarchy.signed.shelf import Shelf, open_document
 from rackbank.hierarchy.wire.local import GetEvents, Result
 from rackbank.hierarchy.wire.requests import HAPPENING_CHARS_MAX, Happening, Tell, Told
 from rackbank.topology.hostlist import compress_hostlist
-from rackbank.topology.inputs import listed
+from rackbank.topology.text.inputs import listed
 
 
 def events(context: Context, request: GetEvents) -> Errand[Result]:

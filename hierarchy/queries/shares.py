@@ -9,8 +9,8 @@ from rackbank.hierarchy.errands import SILENCE_PERIODS, Call, Errand
 from rackbank.hierarchy.tree.seat import Seat
 from rackbank.hierarchy.wire.local import Explain, Result
 from rackbank.hierarchy.wire.requests import GetTotals, Problem, Roll, Totals
-from rackbank.topology.inputs import BadInput
 from rackbank.topology.location import ROOT
+from rackbank.topology.text.inputs import BadInput
 
 NO_ROOT = Problem("the tree has no root with figures just now; try again in a few seconds")
 

@@ -13,7 +13,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from pydantic import Field
 
-from rackbank.topology.inputs import FILE_BYTES_MAX, BadInput
+from rackbank.topology.text.inputs import FILE_BYTES_MAX, BadInput
 
 KINDS = ("operator", "keyring", "policy", "mode")
 """In the order in which to adopt them, since the first says who may sign the others."""

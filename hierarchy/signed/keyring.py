@@ -17,7 +17,7 @@ from pydantic import AfterValidator, Field
 
 from rackbank.banking.policy.validation import Table, validate
 from rackbank.hierarchy.wire.sealing import KEYS_MAX, ClusterKey
-from rackbank.topology.inputs import parse_toml
+from rackbank.topology.text.inputs import parse_toml
 
 
 def encode_key(key: bytes) -> str:

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from rackbank.banking.policy.validation import Table, validate
 from rackbank.topology.hostlist import compress_hostlist, expand_hostlist
-from rackbank.topology.inputs import parse_toml
+from rackbank.topology.text.inputs import parse_toml
 
 Mode = Literal["observe", "static", "banking"]
 MODES: tuple[Mode, ...] = get_args(Mode)

@@ -13,7 +13,7 @@ from pydantic import Field
 from rackbank.banking.policy.validation import Table, validate
 from rackbank.hierarchy.signed.documents import Authority, Document, Stamp, Unsigned, verifies
 from rackbank.hierarchy.signed.keyring import EncodedKey, decode_key, encode_key
-from rackbank.topology.inputs import parse_toml
+from rackbank.topology.text.inputs import parse_toml
 
 ROTATIONS_MAX = 100
 CHARS_MAX = 64 * 1024

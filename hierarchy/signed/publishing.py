@@ -15,7 +15,7 @@ from rackbank.hierarchy.tree.position import Position
 from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.messages import FIRST_RELEASE, Card
 from rackbank.hierarchy.wire.requests import Done, Keep, Overtaken, Problem, Vet
-from rackbank.topology.inputs import BadInput, listed
+from rackbank.topology.text.inputs import BadInput, listed
 
 COPIES = 3
 """`apply` succeeds once this many members have the document on disk."""

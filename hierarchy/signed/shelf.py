@@ -11,7 +11,7 @@ from rackbank.hierarchy.signed.history import with_policy
 from rackbank.hierarchy.signed.keyring import Keyring, parse_keyring
 from rackbank.hierarchy.signed.mode import Modes, parse_modes
 from rackbank.hierarchy.signed.operator_keys import next_authority
-from rackbank.topology.inputs import BadInput
+from rackbank.topology.text.inputs import BadInput
 
 _HISTORY = "history"
 _STAMPED = ("policy", "mode", _HISTORY, "operator", "keyring")

@@ -24,7 +24,7 @@ from rackbank.hierarchy.wire.requests import (
     Overtaken,
     Problem,
 )
-from rackbank.topology.inputs import BadInput
+from rackbank.topology.text.inputs import BadInput
 
 FIRST_RELEASE_KINDS = ("policy", "mode")
 FRUITLESS_PERIODS = 20

@@ -13,7 +13,7 @@ from rackbank.hierarchy.wire import local, requests
 from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Done, Problem
 from rackbank.topology.blocks.holdings import Guest, Held, Holdings
-from rackbank.topology.inputs import Failure, quoted
+from rackbank.topology.text.inputs import Failure, quoted
 
 ADVERTISE_AGAIN_PERIODS = 10
 

@@ -9,7 +9,7 @@ from rackbank.hierarchy.signed.documents import Document
 from rackbank.hierarchy.wire.messages import Address, Count, Location, Name
 from rackbank.hierarchy.wire.requests import Bytes, FilePath, Inquire, PeerReply, PeerRequest
 from rackbank.topology.blocks.holdings import ALIASES_MAX
-from rackbank.topology.inputs import FILE_BYTES_MAX
+from rackbank.topology.text.inputs import FILE_BYTES_MAX
 
 BLOCKS_PER_REQUEST = 10_000
 CANVASSED_MAX = 64

@@ -23,8 +23,8 @@ from rackbank.hierarchy.wire.messages import (
 )
 from rackbank.topology.blocks.holdings import Guest, Held
 from rackbank.topology.blocks.index import PATH_BYTES_MAX
-from rackbank.topology.inputs import FILE_BYTES_MAX
-from rackbank.topology.sizes import BYTES_MAX
+from rackbank.topology.text.inputs import FILE_BYTES_MAX
+from rackbank.topology.text.sizes import BYTES_MAX
 
 State = Literal["alive", "suspect", "dead", "left"]
 GONE = ("dead", "left")

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from rackbank.banking.policy.tree import Policy
-from rackbank.scheduling.allocator.fairness import headroom
+from rackbank.scheduling.allocator.fair.fairness import headroom
 from rackbank.scheduling.allocator.placing import named_nodes
 from rackbank.scheduling.allocator.pool import Pool
 from rackbank.scheduling.allocator.requests import suits
@@ -12,7 +12,7 @@ from rackbank.scheduling.limits import LEASES_PER_NODE_MAX
 from rackbank.scheduling.resources import MEMORY_MIN, NOTHING, Size, bytes_in_words, cpus_in_words
 from rackbank.scheduling.wire.jobs import Admit
 from rackbank.scheduling.wire.leases import Need
-from rackbank.topology.inputs import BadInput, listed, quoted, suggestion
+from rackbank.topology.text.inputs import BadInput, listed, quoted, suggestion
 
 
 def admitted(pool: Pool, policy: Policy, admit: Admit) -> Need:

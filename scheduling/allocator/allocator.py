@@ -12,10 +12,10 @@ from rackbank.scheduling.allocator import placing
 from rackbank.scheduling.allocator.admission import admitted
 from rackbank.scheduling.allocator.bookings import Bookings
 from rackbank.scheduling.allocator.directory import Directory
-from rackbank.scheduling.allocator.fairness import Queue, headroom
+from rackbank.scheduling.allocator.fair.fairness import Queue, headroom
+from rackbank.scheduling.allocator.fair.reclaiming import Reclaimer
 from rackbank.scheduling.allocator.offering import Offers
 from rackbank.scheduling.allocator.pool import Node, Pool
-from rackbank.scheduling.allocator.reclaiming import Reclaimer
 from rackbank.scheduling.allocator.requests import Request
 from rackbank.scheduling.context import INSTANT_S, Context
 from rackbank.scheduling.events import Solved
@@ -27,7 +27,7 @@ from rackbank.scheduling.vms.register import Register
 from rackbank.scheduling.wire import data, jobs, leases, vms
 from rackbank.scheduling.wire.leases import TEXT_CHARS_MAX
 from rackbank.scheduling.wire.links import AskedOfRoot, Reply, ToAllocator
-from rackbank.topology.inputs import BadInput, RackbankError
+from rackbank.topology.text.inputs import BadInput, RackbankError
 
 SETTLING_BEATS = 3
 """The longest that it waits to hear from all the tree's members."""

@@ -10,7 +10,7 @@ from rackbank.scheduling import limits
 from rackbank.scheduling.allocator.pool import Node, Pool
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.wire.jobs import Apply, Appointment, Find, Listing, Summary
-from rackbank.topology.inputs import Failure
+from rackbank.topology.text.inputs import Failure
 
 MASTERLESS_BEATS = 6
 _SAMPLED = 32

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from rackbank.scheduling.allocator.fairness import Bid
+from rackbank.scheduling.allocator.fair.fairness import Bid
 from rackbank.scheduling.allocator.pool import Node, Pool
 from rackbank.scheduling.wire.leases import Ask, Lease, Offer, Supply
 

@@ -9,7 +9,7 @@ from rackbank.scheduling.errands import Call, Errand, Wait
 from rackbank.scheduling.limits import FINISHED_JOBS_MAX
 from rackbank.scheduling.wire import jobs, local
 from rackbank.scheduling.wire.leases import User
-from rackbank.topology.inputs import BadInput, Failure
+from rackbank.topology.text.inputs import BadInput, Failure
 
 ROUNDS_MAX = 4
 STORING_BEATS = 3.0

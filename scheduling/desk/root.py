@@ -6,7 +6,7 @@ from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.errands import Call, Errand, Wait
 from rackbank.scheduling.wire.links import AskedOfRoot
-from rackbank.topology.inputs import BadInput, Failure
+from rackbank.topology.text.inputs import BadInput, Failure
 
 PATIENCE_BEATS = 20
 

@@ -15,7 +15,7 @@ from rackbank.scheduling.tenancy import Slot, Tenancy
 from rackbank.scheduling.wire import local
 from rackbank.scheduling.wire.jobs import Admit, Admitted
 from rackbank.scheduling.wire.leases import Ask, Choose, User
-from rackbank.topology.inputs import BadInput, Failure
+from rackbank.topology.text.inputs import BadInput, Failure
 
 POLL_BEATS = 2.0
 NOTICES_PER_POLL = 64

@@ -17,7 +17,7 @@ from rackbank.scheduling.vms.undertakings import insist
 from rackbank.scheduling.wire import local, vms
 from rackbank.scheduling.wire.leases import User
 from rackbank.scheduling.wire.vms import Order, Outcome, Vm
-from rackbank.topology.inputs import BadInput, Failure, RackbankError, quoted
+from rackbank.topology.text.inputs import BadInput, Failure, RackbankError, quoted
 
 ROUNDS_MAX = 6
 _BURYING_BEATS = 20

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterable, Mapping, Sequence
 
 from rackbank.scheduling.allocator import placing
-from rackbank.scheduling.allocator.fairness import Demand, fair_counts
+from rackbank.scheduling.allocator.fair.fairness import Demand, fair_counts
 from rackbank.scheduling.allocator.pool import Node, Part, Pool
 from rackbank.scheduling.allocator.requests import Request
 from rackbank.scheduling.context import Context

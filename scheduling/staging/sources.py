@@ -8,7 +8,7 @@ from rackbank.scheduling.errands import Call, Errand, Wait
 from rackbank.scheduling.staging.chores import Fault, FromSource, Inspect, Seen
 from rackbank.scheduling.staging.inputs import UNVERSIONED, Input
 from rackbank.scheduling.wire import data
-from rackbank.topology.inputs import listed
+from rackbank.topology.text.inputs import listed
 
 
 class Sight(NamedTuple):

@@ -15,7 +15,7 @@ from rackbank.scheduling.wire import vms
 from rackbank.scheduling.wire.jobs import Missing
 from rackbank.scheduling.wire.leases import TEXT_CHARS_MAX
 from rackbank.scheduling.wire.vms import Order, Outcome, Vm
-from rackbank.topology.inputs import Failure, RackbankError
+from rackbank.topology.text.inputs import Failure, RackbankError
 
 TURN_BEATS = 10
 """For which an order waits while another is being carried out."""

@@ -24,7 +24,7 @@ from rackbank.scheduling.wire import vms
 from rackbank.scheduling.wire.jobs import NotNow
 from rackbank.scheduling.wire.leases import Lease, Need
 from rackbank.scheduling.wire.vms import Entry, Order, Outcome, Unable, Vm
-from rackbank.topology.inputs import BadInput, Failure
+from rackbank.topology.text.inputs import BadInput, Failure
 
 NODES_MAX = 4
 """That are tried in turn."""

@@ -7,7 +7,7 @@ from functools import partial
 from rackbank.scheduling.errands import Call, Errand, Until
 from rackbank.scheduling.wire import vms
 from rackbank.scheduling.wire.vms import Ballot, Vm
-from rackbank.topology.inputs import Failure
+from rackbank.topology.text.inputs import Failure
 
 _ROUNDS_MAX = 4
 

@@ -11,7 +11,7 @@ from rackbank.scheduling.allocator.pool import Pool
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.wire import vms
 from rackbank.scheduling.wire.vms import Vm
-from rackbank.topology.inputs import BadInput, Failure, quoted
+from rackbank.topology.text.inputs import BadInput, Failure, quoted
 
 RESERVED_BEATS = 5
 QUIET_BEATS = 5

@@ -10,7 +10,7 @@ from rackbank.scheduling.errands import Errand, Signal, Wait
 from rackbank.scheduling.resources import Size, bytes_in_words
 from rackbank.scheduling.wire import jobs, leases
 from rackbank.scheduling.wire.vms import Design, Order
-from rackbank.topology.inputs import BadInput, Failure
+from rackbank.topology.text.inputs import BadInput, Failure
 
 MONITOR_BYTES, BYTES_PER_CORE = 252 << 20, 4 << 20
 """Beside the guest's memory, and a 256th of that for its page tables."""

@@ -9,7 +9,7 @@ from rackbank.scheduling.context import Context
 from rackbank.scheduling.errands import Call, Errand, Errands, Signal, Wait
 from rackbank.scheduling.wire import vms
 from rackbank.scheduling.wire.jobs import NotNow
-from rackbank.topology.inputs import BadInput, RackbankError
+from rackbank.topology.text.inputs import BadInput, RackbankError
 
 KEPT_BEATS = 60
 SILENCES_MAX = 3

@@ -24,7 +24,7 @@ from rackbank.sims.members.driver import Members
 from rackbank.sims.scenario.reading import STEPS_PER_PERIOD, Scenario
 from rackbank.sims.scenario.tables import DataSet, Submission
 from rackbank.sims.scenario.workloads import Change
-from rackbank.topology.sizes import parse_size
+from rackbank.topology.text.sizes import parse_size
 
 
 @dataclass(slots=True)

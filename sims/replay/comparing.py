@@ -17,7 +17,7 @@ from rackbank.banking.policy.tree import Policy, ancestry
 from rackbank.sims.replay.recording import LUMPED, NodeMinutes, Recording, classes_in
 from rackbank.sims.replay.stepper import Cpus, settle
 from rackbank.sims.replay.workers import map_in_order
-from rackbank.topology.inputs import BadInput
+from rackbank.topology.text.inputs import BadInput
 
 Json = dict[str, Any]
 

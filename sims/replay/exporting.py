@@ -17,7 +17,7 @@ from rackbank.banking.policy.tree import Policy
 from rackbank.sims.replay.recording import NodeMinutes, Recording, classes_in
 from rackbank.sims.scenario.reading import FIGURES_MAX, PLACEMENTS_MAX
 from rackbank.topology.hostlist import compress_hostlist
-from rackbank.topology.inputs import FILE_BYTES_MAX, BadInput
+from rackbank.topology.text.inputs import FILE_BYTES_MAX, BadInput
 
 PERIOD_S, STEP_S = 0.5, 10
 """Shares settle in the first quarter of a step."""

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import TypeVar
 
-from rackbank.topology.inputs import Failure
+from rackbank.topology.text.inputs import Failure
 
 Given = TypeVar("Given")
 Made = TypeVar("Made")

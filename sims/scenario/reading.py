@@ -17,11 +17,11 @@ from rackbank.scheduling.limits import TASKS_MAX
 from rackbank.sims.scenario import tables
 from rackbank.sims.scenario.traces import Job, read_trace
 from rackbank.topology.hostlist import count_hostlist, expand_hostlist
-from rackbank.topology.inputs import BadInput, parse_toml, quoted, read_text, suggestion
 from rackbank.topology.layout import Topology
 from rackbank.topology.location import domains, parse_location, parse_member_name
 from rackbank.topology.readers import read_topology
 from rackbank.topology.targets import domain_in
+from rackbank.topology.text.inputs import BadInput, parse_toml, quoted, read_text, suggestion
 
 NODES_MAX = 250_000
 PLACEMENTS_MAX = 5_000_000

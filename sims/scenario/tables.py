@@ -10,7 +10,7 @@ from rackbank.banking.policy.validation import Rate, Table, checked_by
 from rackbank.scheduling.limits import INPUTS_MAX, TASKS_MAX, UNFINISHED_JOBS_PER_USER_MAX
 from rackbank.sims.jobs.storage import USUAL_HARDWARE
 from rackbank.topology.location import DEFAULT_LOCATION, parse_location
-from rackbank.topology.sizes import parse_size
+from rackbank.topology.text.sizes import parse_size
 
 ACTIONS = "kill", "stop", "restart", "wipe", "pause", "partition", "cut", "loss", "heal"
 

@@ -11,7 +11,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rackbank.topology.inputs import BadInput, quoted, read_text
+from rackbank.topology.text.inputs import BadInput, quoted, read_text
 
 TRACE_BYTES_MAX = 256 * 1024 * 1024
 JOBS_MAX = 2_000_000

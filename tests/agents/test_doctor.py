@@ -18,7 +18,7 @@ from rackbank.agents.doctor.subject import Subject
 from rackbank.agents.work import home
 from rackbank.agents.work.cgroup import Cgroup
 from rackbank.clients import BadInput, Cluster
-from rackbank.clients.cli.doctor import doctor
+from rackbank.clients.cli.operating.doctor import doctor
 from tests.real import COMMAND, eventually, free_port, rackbank
 
 OF_THE_MACHINE = ("cgroups", "delegation", "pressure", "systemd")

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import trio
 
-from rackbank.agents.notify import Notifier
+from rackbank.agents.daemon.notify import Notifier
 from rackbank.clients import Cluster
 from tests.real import COMMAND, free_port, rackbank
 

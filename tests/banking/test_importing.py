@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rackbank.banking.policy.importing import convert
-from rackbank.topology.inputs import BadInput
+from rackbank.topology.text.inputs import BadInput
 from tests.banking import foreign
 from tests.banking.foreign import capacity, fair
 from tests.fuzz.targets import foreign_policy

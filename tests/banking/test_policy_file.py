@@ -5,7 +5,7 @@ import pytest
 from rackbank.banking.policy.advice import warnings_about
 from rackbank.banking.policy.file import parse_policy
 from rackbank.banking.policy.tree import Amount
-from rackbank.topology.inputs import BadInput, read_text
+from rackbank.topology.text.inputs import BadInput, read_text
 
 FULL = """\
 # Größe

@@ -14,7 +14,7 @@ from rackbank.agents.history.minutes import Minutes
 from rackbank.agents.state import HISTORY
 from rackbank.banking.policy.file import parse_policy
 from rackbank.clients import Cluster, Failure, what_if
-from rackbank.clients.cli.what_if import print_replay
+from rackbank.clients.cli.policies.what_if import print_replay
 from rackbank.sims.replay.recording import LUMPED
 from tests.real import COMMAND, as_json, eventually, rackbank
 

@@ -21,7 +21,7 @@ from rackbank.hierarchy.wire.codec import DATAGRAMS, REPLIES, REQUESTS, Malforme
 from rackbank.hierarchy.wire.local import GetGuests, GetShares, GetStatus, Locate
 from rackbank.hierarchy.wire.messages import Card
 from rackbank.hierarchy.wire.sealing import PAYLOAD_BYTES_MAX, ClusterKey, Rejected, Sealer
-from rackbank.topology.inputs import decode_text
+from rackbank.topology.text.inputs import decode_text
 from tests.formats.frozen import unpack_frozen
 from tests.simulated import Simulated
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rackbank.banking.policy.file import parse_policy
-from rackbank.scheduling.allocator.fairness import Bid, Demand, fair_counts
+from rackbank.scheduling.allocator.fair.fairness import Bid, Demand, fair_counts
 from rackbank.scheduling.resources import Size
 from rackbank.scheduling.wire.leases import Supply
 from tests.scheduling.cluster import JOBS_ON, G, JobCluster, need

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from rackbank.clients import BadInput, Block, Failure, Host, Locations, Topology, open_storage
 from rackbank.topology.blocks.holdings import Held, Holdings, key_of, may_hold
 from rackbank.topology.blocks.index import BlockIndex
-from rackbank.topology.sizes import parse_range
+from rackbank.topology.text.sizes import parse_range
 
 POOL = "BP-1-10.9.9.9-17"
 

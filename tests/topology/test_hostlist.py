@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rackbank.topology.hostlist import compress_hostlist, count_hostlist, expand_hostlist
-from rackbank.topology.inputs import BadInput
+from rackbank.topology.text.inputs import BadInput
 
 
 @pytest.mark.parametrize(

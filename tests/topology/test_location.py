@@ -2,7 +2,7 @@ import pytest
 
 from rackbank.topology import location
 from rackbank.topology.address import join_address, parse_address, split_address
-from rackbank.topology.inputs import BadInput
+from rackbank.topology.text.inputs import BadInput
 
 
 @pytest.mark.parametrize("text", ["/dc1/r7", "dc1/r7", "/dc1/r7/", " //dc1 / r7 "])

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import trio
 
-from rackbank.agents.vitals import Vitals
+from rackbank.agents.daemon.vitals import Vitals
 from rackbank.agents.web.access import Access
 from rackbank.agents.web.site import Site
 from rackbank.clients import BadInput, Failure

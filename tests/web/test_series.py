@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from rackbank.agents.web import series
-from rackbank.agents.web.series import Series
+from rackbank.agents.web.routes import series
+from rackbank.agents.web.routes.series import Series
 from tests.simulated import racks, settled
 from tests.web.sites import Through
 

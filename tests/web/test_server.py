@@ -7,10 +7,11 @@ import socket
 import pytest
 import trio
 
-from rackbank.agents import vitals
-from rackbank.agents.web import api, app, cache, server
+from rackbank.agents.daemon import vitals
+from rackbank.agents.web import app, cache, server
 from rackbank.agents.web.access import Access
 from rackbank.agents.web.replies import Refusal, Reply, Route
+from rackbank.agents.web.routes import api
 from rackbank.clients import BadInput, Failure
 from tests.real import eventually
 from tests.simulated import racks, settled

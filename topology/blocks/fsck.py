@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, field
 
 from rackbank.topology.blocks.index import REPLICATED, Block, BlockIndex, erasure_coded
-from rackbank.topology.inputs import BadInput
+from rackbank.topology.text.inputs import BadInput
 
 _FILE = re.compile(
     r"\.*+(/.*?)\s{1,9}[0-9]++\s++bytes,((?:\s++[\w-]++:\s++[^\s,]++,)?)"

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from rackbank.topology.blocks.index import Block, BlockIndex, is_within
-from rackbank.topology.inputs import Failure, quoted
+from rackbank.topology.text.inputs import Failure, quoted
 
 BLOCKS_MAX = 100_000
 BLOCKS_PER_USER_MAX = BLOCKS_MAX // 4

@@ -8,8 +8,8 @@ from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
-from rackbank.topology.inputs import BadInput, Failure, quoted
-from rackbank.topology.sizes import checked_range
+from rackbank.topology.text.inputs import BadInput, Failure, quoted
+from rackbank.topology.text.sizes import checked_range
 
 REPLICATED = "replicated"
 PATH_BYTES_MAX = 4096

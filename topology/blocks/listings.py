@@ -8,7 +8,7 @@ from rackbank.topology.blocks.fsck import read_fsck
 from rackbank.topology.blocks.index import Block, BlockIndex, ByteRange, Storage, normal_path
 from rackbank.topology.blocks.replies import blocks_in, remote_exception
 from rackbank.topology.bulk import rare_collections
-from rackbank.topology.inputs import BadInput, read_text
+from rackbank.topology.text.inputs import BadInput, read_text
 
 FILE_BYTES_MAX = 1024 * 1024 * 1024
 """About three million blocks."""

@@ -6,9 +6,9 @@ from array import array
 from collections.abc import Sequence
 from typing import Protocol
 
-from rackbank.topology.inputs import BadInput
 from rackbank.topology.layout import Host, Topology
 from rackbank.topology.location import domains
+from rackbank.topology.text.inputs import BadInput
 
 PAIRS_MAX = 100_000_000
 

@@ -9,10 +9,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from rackbank.topology.inputs import BadInput, quoted, read_text
 from rackbank.topology.layout import Host, Topology
 from rackbank.topology.location import DEPTH_MAX, domains
-from rackbank.topology.rows import read_table
+from rackbank.topology.text.inputs import BadInput, quoted, read_text
+from rackbank.topology.text.rows import read_table
 
 FILE_BYTES_MAX = 64 * 1024 * 1024
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?|inf")

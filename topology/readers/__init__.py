@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rackbank.topology.bulk import rare_collections
-from rackbank.topology.inputs import BadInput, read_text
 from rackbank.topology.layout import Topology
 from rackbank.topology.readers.findings import Findings
+from rackbank.topology.text.inputs import BadInput, read_text
 
 FILE_BYTES_MAX = 256 * 1024 * 1024
 """Kubernetes spends about 20K on a node, and allows 5,000."""

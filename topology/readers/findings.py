@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Literal
 
 from rackbank.topology.hostlist import HOSTS_MAX, count_hostlist, expand_hostlist
-from rackbank.topology.inputs import quoted
 from rackbank.topology.layout import Host, Topology, is_ip_address
 from rackbank.topology.location import parse_location
-from rackbank.topology.remarks import Place, Remarks, worded
+from rackbank.topology.text.inputs import quoted
+from rackbank.topology.text.remarks import Place, Remarks, worded
 
 ALIASES_MAX = 64
 _HOST = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")

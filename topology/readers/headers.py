@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from rackbank.topology.rows import Row, Table
+from rackbank.topology.text.rows import Row, Table
 
 HOST_TITLES = ("host", "hostname", "fqdn", "node", "nodename", "server", "machine", "name")
 _ALIAS_TITLES = ("ip", "ipaddress", "address", "ipv4", "ipv6", "alias", "aliases", "internalip")

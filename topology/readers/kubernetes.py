@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rackbank.topology.inputs import BadInput, quoted, suggestion
 from rackbank.topology.location import DEFAULT_LOCATION
 from rackbank.topology.readers.findings import Findings, is_host
 from rackbank.topology.readers.structured import list_at, value_at
-from rackbank.topology.remarks import Place
+from rackbank.topology.text.inputs import BadInput, quoted, suggestion
+from rackbank.topology.text.remarks import Place
 
 REGION, ZONE = "topology.kubernetes.io/region", "topology.kubernetes.io/zone"
 _BEFORE_1_17 = {

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from xml.parsers import expat
 
-from rackbank.topology.remarks import Remarks
+from rackbank.topology.text.remarks import Remarks
 
 DEPTH_MAX = 64
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from rackbank.topology.inputs import quoted, read_text, suggestion
 from rackbank.topology.readers.findings import Findings
 from rackbank.topology.readers.switches import Switch, block_sizes, place_blocks, place_tree
-from rackbank.topology.remarks import Place
+from rackbank.topology.text.inputs import quoted, read_text, suggestion
+from rackbank.topology.text.remarks import Place
 
 INCLUDES_MAX = 200
 _INCLUDED_BYTES_MAX = 16 * 1024 * 1024

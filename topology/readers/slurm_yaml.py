@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from rackbank.topology.inputs import BadInput, listed, quoted, suggestion
 from rackbank.topology.readers.findings import Findings
 from rackbank.topology.readers.structured import list_at, value_at
 from rackbank.topology.readers.switches import Switch, block_sizes, place_blocks, place_tree
+from rackbank.topology.text.inputs import BadInput, listed, quoted, suggestion
 
 _GROUPS = ("block", "blocks", "block"), ("ring", "rings", "ring"), ("torus3d", "toruses", "name")
 

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from rackbank.topology.remarks import Remarks
+from rackbank.topology.text.remarks import Remarks
 
 DEPTH_MAX = 64
 ALIASED_MAX = 1_000_000

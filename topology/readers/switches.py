@@ -8,10 +8,10 @@ cluster itself, `/`; several hang from it.
 import graphlib
 from dataclasses import dataclass, field
 
-from rackbank.topology.inputs import listed, quoted, suggestion
 from rackbank.topology.location import natural_order
 from rackbank.topology.readers.findings import Findings
-from rackbank.topology.remarks import Place
+from rackbank.topology.text.inputs import listed, quoted, suggestion
+from rackbank.topology.text.remarks import Place
 
 _EMPTY = ("", "(null)", "null", "~")
 

@@ -4,12 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from rackbank.topology.inputs import quoted
 from rackbank.topology.layout import is_ip_address, without_port
 from rackbank.topology.readers.aliases import Mention, add_linked
 from rackbank.topology.readers.findings import Findings, is_host
 from rackbank.topology.readers.headers import HOST_TITLES, LEVEL_TITLES, Header, find_header
-from rackbank.topology.rows import Row, Table, read_table
+from rackbank.topology.text.inputs import quoted
+from rackbank.topology.text.rows import Row, Table, read_table
 
 _TITLE_ROWS_MAX = 20
 _SAMPLE_ROWS = 1000

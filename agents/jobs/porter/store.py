@@ -25,7 +25,7 @@ from pathlib import Path
 from rackbank.agents import stored
 from rackbank.agents.archives import pieces_of
 from rackbank.scheduling.staging.cache import Copy
-from rackbank.topology.inputs import BadInput
+from rackbank.topology.text.inputs import BadInput
 
 TRUSTED_S = 600.0
 """A copy that seems untouched is checked again only after this long."""

@@ -10,9 +10,9 @@ import socket
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
-from rackbank.agents.web.questions import Question, Questions
 from rackbank.agents.web.replies import Query, Refusal, Reply, as_error, as_json
-from rackbank.topology.inputs import RackbankError, quoted, suggestion
+from rackbank.agents.web.routes.questions import Question, Questions
+from rackbank.topology.text.inputs import RackbankError, quoted, suggestion
 
 
 def _reply_to(target: str) -> Reply:

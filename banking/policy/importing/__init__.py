@@ -14,8 +14,8 @@ from rackbank.banking.policy.importing.naming import name_classes
 from rackbank.banking.policy.importing.slurm import accounts, dump, listing
 from rackbank.banking.policy.importing.writing import policy_text
 from rackbank.banking.policy.importing.yarn import capacity, fair, properties
-from rackbank.topology.inputs import FILE_BYTES_MAX, BadInput, quoted
 from rackbank.topology.readers.markup import load_xml
+from rackbank.topology.text.inputs import FILE_BYTES_MAX, BadInput, quoted
 
 SOURCE_BYTES_MAX = 16 * 1024 * 1024
 """A dump spends about 100 bytes on a user, of which the policy keeps only the name."""

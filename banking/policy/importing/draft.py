@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from rackbank.banking.policy.file import CLASS_NAME_BYTES_MAX, CLASSES_MAX, LEVELS_MAX
 from rackbank.banking.policy.tree import Amount
-from rackbank.topology.inputs import quoted
-from rackbank.topology.remarks import Place, Remarks
+from rackbank.topology.text.inputs import quoted
+from rackbank.topology.text.remarks import Place, Remarks
 
 LEFT_OUT_NAMED_MAX = 40
 

@@ -1,7 +1,7 @@
 """Chooses the one class that adopts each user's logins, since two would be a conflict."""
 
 from rackbank.banking.policy.importing.draft import Draft, Report
-from rackbank.topology.inputs import listed, quoted
+from rackbank.topology.text.inputs import listed, quoted
 
 _SUPERUSER = "root", "0"
 """Whoever logs in to mend a node must not be held to a class's share."""

@@ -4,7 +4,7 @@ import itertools
 
 from rackbank.banking.policy.file import is_name_part
 from rackbank.banking.policy.importing.draft import Draft, Report
-from rackbank.topology.inputs import quoted
+from rackbank.topology.text.inputs import quoted
 
 
 def name_classes(parent: Draft, report: Report, prefix: str = "") -> dict[str, Draft]:

@@ -5,7 +5,7 @@ import re
 from rackbank.banking.policy.file import CPUS_MAX
 from rackbank.banking.policy.importing.draft import Draft, Report
 from rackbank.banking.policy.tree import Amount
-from rackbank.topology.inputs import BadInput, quoted
+from rackbank.topology.text.inputs import BadInput, quoted
 
 NUMBER_MAX = 1e19
 """Above Java's largest long, which files use for "no limit"."""

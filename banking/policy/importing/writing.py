@@ -7,7 +7,7 @@ from decimal import Decimal
 
 from rackbank.banking.policy.importing.draft import Draft, Report
 from rackbank.banking.policy.tree import Amount
-from rackbank.topology.inputs import quoted
+from rackbank.topology.text.inputs import quoted
 
 _WIDTH = 100
 

@@ -12,8 +12,8 @@ from rackbank.clients.cli.options import Number, cluster_option, json_option
 from rackbank.clients.cli.output import count, note, print_json, print_table, printable, warn
 from rackbank.clients.cli.where.sources import node_option, open_locations, source_options
 from rackbank.scheduling.staging.inputs import located_as
-from rackbank.topology.inputs import BadInput
-from rackbank.topology.sizes import parse_range, parse_size
+from rackbank.topology.text.inputs import BadInput
+from rackbank.topology.text.sizes import parse_range, parse_size
 
 if TYPE_CHECKING:
     from rackbank.clients import Storage

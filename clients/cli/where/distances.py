@@ -9,7 +9,7 @@ from rackbank.agents.locations import answers
 from rackbank.clients.cli.options import json_option
 from rackbank.clients.cli.output import print_json, print_table, warn
 from rackbank.clients.cli.where.sources import open_locations, source_options
-from rackbank.topology.inputs import BadInput
+from rackbank.topology.text.inputs import BadInput
 
 PRINTED_HOSTS_MAX = 2000
 

@@ -13,7 +13,7 @@ from rackbank.clients.cli import options
 from rackbank.clients.cli.output import count, note, print_json, printable
 from rackbank.clients.work.asking import Json
 from rackbank.clients.work.jobs import Jobs, Output, Result
-from rackbank.topology.inputs import BadInput, Failure
+from rackbank.topology.text.inputs import BadInput, Failure
 
 PATIENCE_S = 1.0
 """A job that is over this soon shows no progress."""

@@ -15,7 +15,7 @@ from rackbank.clients.cli.output import count, note, print_json, warn
 from rackbank.clients.cli.work.following import DURATION, exit_as, stream, tag_option
 from rackbank.clients.work.jobs import Jobs
 from rackbank.scheduling.limits import COPIES, LEASES_MAX, RETRIES_MAX, TASKS_MAX
-from rackbank.topology.inputs import RackbankError
+from rackbank.topology.text.inputs import RackbankError
 
 _PLACES = "a hostlist, or a domain such as /dc1/r7"
 _FLAGS = [

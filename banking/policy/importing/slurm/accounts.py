@@ -10,7 +10,7 @@ from rackbank.banking.policy.importing.draft import Draft, Report
 from rackbank.banking.policy.importing.numbers import set_bounds
 from rackbank.banking.policy.importing.slurm.associations import ROOT, Association
 from rackbank.banking.policy.tree import Amount
-from rackbank.topology.inputs import BadInput, quoted
+from rackbank.topology.text.inputs import BadInput, quoted
 
 
 @dataclass(slots=True, eq=False)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rackbank.banking.policy.importing.draft import Report
 from rackbank.banking.policy.importing.numbers import number
-from rackbank.topology.inputs import BadInput, quoted
+from rackbank.topology.text.inputs import BadInput, quoted
 
 ROOT = "root"
 _USE_PARENT = "parent", "2147483647"

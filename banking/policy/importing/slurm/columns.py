@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 
 from rackbank.banking.policy.importing.draft import Report
 from rackbank.banking.policy.importing.slurm.associations import key_of
-from rackbank.topology.inputs import quoted
-from rackbank.topology.rows import LINE_CHARS_MAX, Row
+from rackbank.topology.text.inputs import quoted
+from rackbank.topology.text.rows import LINE_CHARS_MAX, Row
 
 CELLS_MAX = 4_000_000
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rackbank.banking.policy.importing.draft import Report
 from rackbank.banking.policy.importing.slurm.associations import ROOT, Association, associate
 from rackbank.banking.policy.importing.slurm.columns import content
-from rackbank.topology.inputs import quoted, suggestion
+from rackbank.topology.text.inputs import quoted, suggestion
 
 START = re.compile(r"^[ \t]*+(cluster|parent|account|user|qos)[ \t]*+[-–][ \t]*+", re.I | re.M)
 

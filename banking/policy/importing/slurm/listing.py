@@ -12,7 +12,7 @@ from rackbank.banking.policy.importing.slurm.associations import (
     key_of,
 )
 from rackbank.banking.policy.importing.slurm.columns import split_table
-from rackbank.topology.inputs import listed, quoted
+from rackbank.topology.text.inputs import listed, quoted
 
 COMMAND = "sacctmgr -P show assoc format=Account,User,ParentName,Share,GrpTRES"
 HEADER = re.compile(

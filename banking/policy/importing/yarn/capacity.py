@@ -19,7 +19,7 @@ from rackbank.banking.policy.importing.yarn.queues import (
 )
 from rackbank.banking.policy.importing.yarn.resources import CLUSTER, Resources, parse_bound
 from rackbank.banking.policy.tree import Amount
-from rackbank.topology.inputs import BadInput, quoted
+from rackbank.topology.text.inputs import BadInput, quoted
 
 _ON_DEMAND = "auto-create-child-queue.enabled", "auto-queue-creation-v2.enabled"
 _SHOWS_A_QUEUE = re.compile(r"capacity|queues|accessible-node-labels|auto-[\w-]+\.enabled")

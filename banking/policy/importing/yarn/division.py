@@ -18,7 +18,7 @@ from rackbank.banking.policy.importing.yarn.resources import (
     parse_resources,
 )
 from rackbank.banking.policy.tree import Amount
-from rackbank.topology.inputs import BadInput, quoted
+from rackbank.topology.text.inputs import BadInput, quoted
 
 _SLACK_PERCENT = 0.05
 """What YARN lets siblings' percentages miss 100 by."""

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rackbank.banking.policy.importing.draft import Draft, Report
-from rackbank.topology.inputs import quoted
-from rackbank.topology.remarks import Place
+from rackbank.topology.text.inputs import quoted
+from rackbank.topology.text.remarks import Place
 
 ACL_NAMES_MAX = 250_000
 """Over all queues, each of which repeats the names of those above it."""

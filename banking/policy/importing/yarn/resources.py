@@ -6,8 +6,8 @@ from typing import NamedTuple
 from rackbank.banking.policy.importing.draft import Report
 from rackbank.banking.policy.importing.numbers import NUMBER, number
 from rackbank.banking.policy.tree import Amount
-from rackbank.topology.inputs import BadInput, quoted
-from rackbank.topology.remarks import Place
+from rackbank.topology.text.inputs import BadInput, quoted
+from rackbank.topology.text.remarks import Place
 
 PERCENT, WEIGHT, ABSOLUTE = "%", "w", ""
 AMOUNT_CHARS_MAX = 1000

@@ -1,0 +1,139 @@
+"""Prometheus metrics.
+
+`/metrics` has this member's own, which cost no traffic. Only the root's manager adds the
+cluster's, so a scrape of every agent counts nothing twice and asks the root nothing.
+`/metrics/cluster` has the cluster's from any member, for where few agents serve HTTP.
+"""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import get_args
+
+from prometheus_client import Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from rackbank.agents.daemon.vitals import Vitals
+from rackbank.agents.web.replies import Ask, Json, Query, Reply, Route
+from rackbank.hierarchy.wire.requests import State
+from rackbank.topology.text.inputs import Failure
+
+RECOUNT_S_MIN = 10.0
+RECOUNTED_PER_S = 100
+"""Counting members takes a walk of the tree, so a large cluster is counted less often."""
+_MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_CLASS_AMOUNTS = {
+    "target": "What the policy gives a class at the present capacity and demand.",
+    "usage": "What a class used over the last period.",
+    "demand": "An estimate of what a class would have used.",
+    "throttled": "How much a class's max held it back.",
+}
+
+
+@dataclass(frozen=True)
+class _Collected:
+    families: list[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+class Metrics:
+    def __init__(self, ask: Ask, vitals: Vitals, served: Counter[int]) -> None:
+        self._ask, self._vitals, self._served = ask, vitals, served
+        self._process = ProcessCollector(registry=None)
+        self._census: list[Metric] = []
+        self._recount_at = 0.0
+
+    def routes(self) -> dict[str, Route]:
+        return {
+            "/metrics": Route(self._of_member, (), "metrics"),
+            "/metrics/cluster": Route(self._of_cluster, (), "metrics"),
+        }
+
+    async def _of_member(self, _: Query) -> Reply:
+        families = [*self._member(), *self._node(), *self._process.collect()]
+        if "/" in self._vitals.member.seats:
+            with contextlib.suppress(Failure):  # A new root has no figures for a period.
+                families += await self._cluster()
+        return Reply(generate_latest(_Collected(families)), _MEDIA_TYPE)
+
+    async def _of_cluster(self, _: Query) -> Reply:
+        return Reply(generate_latest(_Collected(await self._cluster())), _MEDIA_TYPE)
+
+    def _member(self) -> Iterator[Metric]:
+        vitals, member = self._vitals, self._vitals.member
+        card, shelf = member.card, member.shelf
+        info = GaugeMetricFamily(
+            "rackbank_member_info", "Always 1.", labels=["member", "location", "release", "mode"]
+        )
+        info.add_metric([card.name, card.location, card.release, shelf.modes.of(card.name)], 1)
+        yield info
+        yield _one("member_ready", "Whether /health/ready passes.", not vitals.why_not_ready())
+        yield _one("member_released", "Whether `release` holds.", vitals.measurement.released)
+        yield _one(
+            "member_disk_failing", "Whether a document can't be stored.", bool(shelf.unstored)
+        )
+        yield _one("member_policy_version", "The policy held.", shelf.documents["policy"].version)
+        yield _one("member_children", "Other members that report to this one.", member.children())
+        terms = {domain: seat.term for domain, seat in member.seats.items()}
+        yield _by("domain", "member_seat_term", "The term of each seat held.", terms)
+        yield _by("reason", "member_dropped_total", "Messages dropped.", vitals.drops)
+        served = {str(status): count for status, count in self._served.items()}
+        yield _by("code", "http_requests_total", "HTTP requests answered.", served)
+
+    def _node(self) -> Iterator[Metric]:
+        vitals, card = self._vitals, self._vitals.member.card
+        if card.manager_only:
+            return
+        measurement, controls = vitals.measurement, vitals.controls
+        demand = {name: reading.demand for name, reading in measurement.readings.items()}
+        weights, quotas = (controls.weights, controls.quotas) if controls else ({}, {})
+        yield _one("node_cpus", "What this node has when nothing unmanaged runs.", card.cpus)
+        yield _one("node_capacity_cpus", "Its CPUs, less unmanaged work.", measurement.capacity)
+        yield _by("class", "node_usage_seconds_total", "CPU time used here.", vitals.used_s)
+        yield _by("class", "node_demand_cpus", "An estimate of the demand here.", demand)
+        yield _by("class", "node_weight_ratio", "The weight, as a part of this node.", weights)
+        yield _by("class", "node_quota_cpus", "This node's part of a max.", quotas)
+
+    async def _cluster(self) -> list[Metric]:
+        shares = await self._ask("GetShares")
+        if time.monotonic() >= self._recount_at:
+            status = await self._ask("GetStatus")
+            self._census = list(_census(status))
+            pause_s = max(RECOUNT_S_MIN, len(status["members"]) / RECOUNTED_PER_S)
+            self._recount_at = time.monotonic() + pause_s
+        return [*_shares(shares), *self._census]
+
+
+def _shares(shares: Json) -> Iterator[Metric]:
+    yield _one("cluster_capacity_cpus", "All nodes' CPUs, less unmanaged work.", shares["capacity"])
+    for amount, meaning in _CLASS_AMOUNTS.items():
+        family = GaugeMetricFamily(
+            f"rackbank_class_{amount}_cpus", meaning, labels=["class", "leaf"]
+        )
+        for each in shares["classes"]:
+            family.add_metric([each["name"], str(each["leaf"]).lower()], each[amount])
+        yield family
+
+
+def _census(status: Json) -> Iterator[Metric]:
+    states = Counter(member["state"] for member in status["members"])
+    counts = {state: states[state] for state in get_args(State)} | {"unlisted": status["unlisted"]}
+    yield _by("state", "cluster_members", "Members, by state.", counts)
+    conflicts = len(status["policy"]["conflicts"])
+    yield _one("cluster_policy_conflicts", "Policies that lost to another, unsettled.", conflicts)
+
+
+def _one(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"rackbank_{name}", meaning, value)
+
+
+def _by(label: str, name: str, meaning: str, values: Mapping[str, float]) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"rackbank_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family

@@ -1,0 +1,77 @@
+"""The page's files, and the digests that it reads in place of a row for every node."""
+
+from collections import Counter, defaultdict
+from functools import partial
+from importlib import resources
+from pathlib import PurePath
+
+from rackbank.agents.web.replies import Ask, Json, Query, Reply, Route, as_json
+from rackbank.agents.web.routes.series import Series
+from rackbank.topology.location import domains, natural_order
+from rackbank.topology.text.inputs import BadInput
+
+CHARTS_MAX = 6
+NAMED_MAX = 20
+"""Of one rack's members that aren't alive. The rest are only counted."""
+_MEDIA_TYPES = {
+    ".html": "text/html; charset=utf-8",
+    ".css": "text/css; charset=utf-8",
+    ".js": "text/javascript; charset=utf-8",
+    ".svg": "image/svg+xml",
+}
+
+
+class Page:
+    def __init__(self, ask: Ask, series: Series) -> None:
+        self._ask, self._series = ask, series
+
+    def routes(self) -> dict[str, Route]:
+        routes = {
+            "/page/series": Route(self._recent, ("class",), "sums"),
+            "/page/tree": Route(self._tree, (), "walks"),
+        }
+        for file in (resources.files("rackbank.agents.web") / "static").iterdir():
+            if media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix):
+                path = "/" if file.name == "index.html" else f"/page/{file.name}"
+                routes[path] = Route(partial(_fixed, Reply(file.read_bytes(), media_type)))
+        return routes
+
+    async def _recent(self, query: Query) -> Reply:
+        if len(names := query.every("class")) > CHARTS_MAX:
+            raise BadInput(f"class: the limit is {CHARTS_MAX} at a time; name fewer")
+        return as_json(self._series.read(names))
+
+    async def _tree(self, _: Query) -> Reply:
+        return as_json(_by_domain(await self._ask("GetStatus")))
+
+
+async def _fixed(reply: Reply, _: Query) -> Reply:
+    return reply
+
+
+def _by_domain(status: Json) -> Json:
+    states: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    absent: defaultdict[str, list[Json]] = defaultdict(list)
+    for member in status["members"]:
+        location, state = member["location"], member["state"]
+        for domain in domains(location):
+            states[domain][state] += 1
+        if state != "alive" and len(absent[location]) < NAMED_MAX:
+            absent[location].append({"name": member["name"], "state": state})
+    seats = {each["domain"]: each for each in status["managers"]}
+    rows = [
+        {
+            "domain": domain,
+            "manager": seats.get(domain, {}).get("member"),
+            "term": seats.get(domain, {}).get("term"),
+            "states": states[domain],
+            "absent": absent[domain],
+        }
+        for domain in sorted(states, key=natural_order)
+    ]
+    return {
+        "domains": rows,
+        "unlisted": status["unlisted"],
+        "policy": status["policy"]["version"],
+        "asked": status["asked"]["name"],
+    }

@@ -1,0 +1,108 @@
+"""Each class's target and usage over the last half hour, so that the page opens with a past."""
+
+import math
+import random
+import time
+import traceback
+from array import array
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import trio
+
+from rackbank.agents.daemon.logs import log
+from rackbank.agents.daemon.vitals import Vitals
+from rackbank.agents.web.replies import Ask, Json
+from rackbank.topology.text.inputs import Failure
+
+STEP_S = 2.0
+SAMPLES_MAX = 900
+SPAN_S = STEP_S * SAMPLES_MAX
+WATCHED_S = 3600.0
+"""How long after someone last looked a member goes on sampling at every step."""
+ROOT_ASKS_PER_S = 5
+"""By all the members that nobody is looking at, were every node to serve HTTP."""
+CLASSES_PER_STEP = 500
+"""With more classes than this, steps are longer in proportion, as each costs more."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Sample:
+    time: float
+    pause_s: float
+    """Until the next one is due. If that comes much later, there is a gap."""
+    places: dict[str, int]
+    """Where each class is in the arrays. Samples under one policy share it."""
+    target: "array[float]"
+    usage: "array[float]"
+
+
+class Series:
+    def __init__(self, ask: Ask, vitals: Vitals) -> None:
+        self._ask, self._member = ask, vitals.member
+        self._samples: deque[_Sample] = deque(maxlen=SAMPLES_MAX)
+        self._watched_until = -math.inf
+        self._nodes = 1.0
+
+    async def run(self) -> None:
+        sampled_at = -math.inf
+        while True:
+            # At random, so that agents that start together don't ask together.
+            await trio.sleep(STEP_S * random.uniform(0.9, 1.1))
+            if trio.current_time() - sampled_at < self._pause_s() - STEP_S / 2:
+                continue
+            sampled_at = trio.current_time()
+            try:
+                self.add(time.time(), await self._ask("GetShares"))
+            except Failure:
+                continue  # The gap tells of it.
+            except Exception:
+                log.warning("http_failed", fault=traceback.format_exc())
+
+    def add(self, at: float, shares: Json) -> None:
+        samples, classes, card = self._samples, shares["classes"], self._member.card
+        # No member knows how many there are, so it takes the others to be like itself.
+        self._nodes = shares["capacity"] / card.cpus if card.cpus else 1.0
+        places = {each["name"]: place for place, each in enumerate(classes)}
+        if samples and samples[-1].places == places:
+            places = samples[-1].places
+        while samples and samples[-1].time >= at:  # The clock was set back.
+            samples.pop()
+        target, usage = (array("f", (each[key] for each in classes)) for key in ("target", "usage"))
+        samples.append(_Sample(at, self._pause_s(), places, target, usage))
+        while samples[0].time < at - SPAN_S:
+            samples.popleft()
+
+    def read(self, names: Sequence[str]) -> Json:
+        """Null stands for a time at which a class didn't exist, or nothing was heard."""
+        self._watched_until = time.monotonic() + WATCHED_S
+        points: list[tuple[float, _Sample | None]] = []
+        due_at = math.inf
+        for sample in self._samples:
+            if sample.time > due_at + 2 * STEP_S:
+                points.append((due_at, None))
+            points.append((sample.time, sample))
+            due_at = sample.time + sample.pause_s
+
+        def column(name: str, key: str) -> list[float | None]:
+            return [
+                round(getattr(each, key)[each.places[name]], 4)
+                if each and name in each.places
+                else None
+                for _, each in points
+            ]
+
+        return {
+            "times": [round(at, 1) for at, _ in points],
+            "classes": [
+                {"name": name, "target": column(name, "target"), "usage": column(name, "usage")}
+                for name in names
+            ],
+        }
+
+    def _pause_s(self) -> float:
+        step_s = STEP_S * max(1.0, len(self._member.shelf.policy.classes) / CLASSES_PER_STEP)
+        if "/" in self._member.seats or time.monotonic() < self._watched_until:
+            return step_s
+        return max(step_s, self._nodes / ROOT_ASKS_PER_S)

@@ -1,0 +1,1 @@
+"""Commands that show who gets what, and why."""

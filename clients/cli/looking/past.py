@@ -1,0 +1,132 @@
+"""`rackbank usage`, and `explain` of a time that has passed."""
+
+import io
+import time
+from datetime import datetime, tzinfo
+
+import click
+
+from rackbank.clients.api import Cluster, Json
+from rackbank.clients.cli.options import cluster_option, json_option
+from rackbank.clients.cli.output import note, print_json, print_table, printable, warn
+from rackbank.topology.text.inputs import BadInput
+
+GAPS_SHOWN = 20
+_AMOUNTS = ("cpu_hours", "own", "borrowed")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+@click.command()
+@click.option(
+    "--since",
+    metavar="TIME",
+    default="24h",
+    show_default=True,
+    help='Such as 7d, "yesterday 14:00" or 2026-03-01.',
+)
+@click.option("--until", metavar="TIME", default="now", show_default=True, help="The same.")
+@click.option(
+    "--by",
+    type=click.Choice(["class", "node", "rack"]),
+    default="class",
+    show_default=True,
+    help="What each row sums.",
+)
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@cluster_option
+@json_option
+def usage(since: str, until: str, by: str, as_csv: bool, folder: str | None, as_json: bool) -> None:
+    """Show CPU-hours by the kernel's counters, with own share apart from borrowed.
+
+    Hours are whole UTC hours, and are kept for 13 months. Gaps are listed on stderr.
+
+    \b
+    Example:
+      rackbank usage --since 7d --by rack
+    """
+    from rackbank.clients.times import describe_zone, parse_time
+
+    if as_csv and as_json:
+        raise BadInput("--csv and --json are two forms of the same; give one")
+    data = Cluster(folder).usage(since, until, by)
+    warn(*map(printable, data["warnings"]))
+    if as_json:
+        print_json(data)
+        return
+    # This machine's zone, with its changes of the clocks, unless --since names another.
+    began = parse_time(since, time.time())
+    zone = None if began.utcoffset() == began.astimezone().utcoffset() else began.tzinfo
+    first, end = (_in_zone(data[key], zone) for key in ("since", "until"))
+    zones = " to ".join(dict.fromkeys(map(describe_zone, (first, end))))
+    note(f"CPU-hours from {first:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M} ({zones})")
+    if as_csv:
+        click.echo(to_csv(data, first, end), nl=False)
+    else:
+        rows = [*data["rows"], {"name": "(total)", **data["total"]}]
+        cells = [[row["name"], *(f"{row[key]:,.4f}" for key in _AMOUNTS)] for row in rows]
+        print_table([by.upper(), "CPU-HOURS", "OWN", "BORROWED"], cells, "<>>>")
+    _note_gaps(data["gaps"], zone)
+
+
+def to_csv(data: Json, since: datetime, until: datetime) -> str:
+    import csv
+
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow([data["by"], *_AMOUNTS, "since", "until"])
+    for row in data["rows"]:
+        amounts = (f"{row[key]:.9f}" for key in _AMOUNTS)
+        writer.writerow([_as_text(row["name"]), *amounts, since.isoformat(), until.isoformat()])
+    return text.getvalue()
+
+
+def explain_past(
+    folder: str | None, service_class: str, node: str | None, at: str, as_json: bool
+) -> None:
+    data = Cluster(folder).explain_at(service_class, node, at)
+    if as_json:
+        print_json(data)
+        return
+    click.echo(printable(data["text"]))
+    rows = [
+        [
+            each["name"],
+            f"{each['usage']:.3f}",
+            f"{each['demand']:.3f}",
+            f"{each['weight']:.0%}" if each["weight"] else "-",
+            f"{each['waited']:.1f} s",
+        ]
+        for each in data["classes"]
+    ]
+    rows += [
+        [f"(unmanaged) {each['name']}", f"{each['usage']:.3f}", "-", "-", "-"]
+        for each in data["unmanaged"]
+    ]
+    if rows:
+        click.echo()
+        print_table(["CLASS", "USAGE", "DEMAND", "WEIGHT", "WAITED"], rows, "<>>>>")
+
+
+def _as_text(name: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, quoted or not."""
+    is_risky = name.lstrip().startswith(_FORMULA_STARTS) or name.startswith(("\t", "\r", "\n"))
+    return f"'{name}" if is_risky else name
+
+
+def _in_zone(moment: float, zone: tzinfo | None) -> datetime:
+    return datetime.fromtimestamp(moment, zone).astimezone(zone)
+
+
+def _note_gaps(gaps: list[Json], zone: tzinfo | None) -> None:
+    """Those that lose usage come first. Nodes with the same gap, to the minute, share a line."""
+    from rackbank.topology.hostlist import compress_hostlist
+
+    lines: dict[str, dict[str, None]] = {}
+    for gap in sorted(gaps, key=lambda gap: (gap["counted"], gap["since"])):
+        since, until = (f"{_in_zone(gap[key], zone):%Y-%m-%d %H:%M}" for key in ("since", "until"))
+        span = f"at {since}" if since == until else f"from {since} to {until}"
+        lines.setdefault(f"{span}: {gap['reason']}", {})[gap["node"]] = None
+    for text, nodes in list(lines.items())[:GAPS_SHOWN]:
+        note(printable(f"gap: {compress_hostlist(list(nodes))} {text}"))
+    if len(lines) > GAPS_SHOWN:
+        note(f"and {len(lines) - GAPS_SHOWN:,} more gaps, which --json lists")

@@ -1,0 +1,1 @@
+"""Commands that set a cluster up, look after it, and take it off again."""

@@ -1,0 +1,96 @@
+"""The command that checks a machine."""
+
+import socket
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from rackbank.agents import folders
+from rackbank.agents.doctor import CHECKS
+from rackbank.clients.cli.operating.agent import agent
+from rackbank.clients.cli.options import json_option
+from rackbank.clients.cli.output import print_json, print_table
+from rackbank.topology.location import parse_member_name
+from rackbank.topology.text.inputs import BadInput, Failure, listed
+
+if TYPE_CHECKING:
+    from rackbank.agents.doctor.subject import Subject
+
+
+@click.command(params=[*agent.params])
+@click.option(
+    "--skip", "skipped", multiple=True, type=click.Choice(CHECKS), metavar="CHECK", help="Omit one."
+)
+@json_option
+@click.pass_context
+def doctor(
+    context: click.Context, /, skipped: tuple[str, ...], as_json: bool, **flags: Any
+) -> None:
+    """Check this machine, before or after its agent starts, and name each remedy.
+
+    It takes the flags of `agent`. For the cluster in /etc/rackbank, they default to those of the
+    unit rackbank-agent, or with --manager-only, of rackbank-manager. It changes nothing, and exits
+    with 1 if a check fails.
+
+    \b
+    Example:
+      rackbank doctor
+    """
+    from rackbank.agents.doctor.examination import examine
+
+    if folders.find_cluster(flags["folder"]) == folders.SYSTEM_CLUSTER:
+        flags = _beneath_those_given(context, _flags_of_unit(flags["manager_only"]))
+    findings = examine(_subject(flags), skipped)
+    failures = [name for name, finding in findings.items() if finding.result == "failed"]
+    if as_json:
+        checks = [{"name": name, **asdict(finding)} for name, finding in findings.items()]
+        print_json({"ok": not failures, "checks": checks})
+    else:
+        rows = []
+        for name, finding in findings.items():
+            rows.append([name, finding.result, finding.text])
+            rows += [["", "", f"remedy: {finding.remedy}"]] if finding.remedy else []
+        print_table(["CHECK", "RESULT", "FINDING"], rows, "<<<")
+    if failures:
+        raise Failure(f"{listed(failures)} failed; each finding has its remedy")
+
+
+def _flags_of_unit(manager_only: bool) -> dict[str, Any]:
+    from rackbank.agents.doctor.units import SETTINGS, unit_flags
+
+    try:
+        return agent.make_context("agent", unit_flags(manager_only)).params
+    except click.UsageError as error:
+        message = error.format_message().rstrip(".")
+        raise BadInput(f"RACKBANK_FLAGS: {message}; correct it in {SETTINGS}") from None
+
+
+def _beneath_those_given(context: click.Context, defaults: dict[str, Any]) -> dict[str, Any]:
+    given = click.core.ParameterSource.COMMANDLINE
+    return {
+        name: context.params[name] if context.get_parameter_source(name) is given else default
+        for name, default in defaults.items()
+    }
+
+
+def _subject(flags: dict[str, Any]) -> "Subject":
+    from rackbank.agents.doctor.subject import Subject
+
+    return Subject(
+        cluster=folders.find_cluster(flags["folder"]),
+        state=Path(flags["state"]).absolute(),
+        name=flags["name"] or parse_member_name(socket.gethostname()),
+        is_named=flags["name"] is not None,
+        location=flags["location"],
+        topology=flags["topology"] and Path(flags["topology"]),
+        labels=flags["labels"],
+        address=flags["address"],
+        port=flags["port"],
+        join=flags["join"],
+        manager_only=flags["manager_only"],
+        cgroup=flags["cgroup"],
+        adopts=not flags["no_adopt"],
+        adopt_under=flags["adopt_under"],
+    )

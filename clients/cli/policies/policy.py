@@ -1,0 +1,238 @@
+"""`rackbank policy`."""
+
+import shlex
+
+import click
+
+from rackbank.clients.api import Cluster, Json, check_policy
+from rackbank.clients.cli.completion import class_names
+from rackbank.clients.cli.options import cluster_option, ignored_cluster_option, json_option
+from rackbank.clients.cli.output import indented, note, print_json, print_table, warn
+from rackbank.clients.cli.policies.importing import import_file
+from rackbank.clients.cli.policies.what_if import plan_with_replay, print_classes, print_replay
+from rackbank.topology.text.inputs import BadInput, quoted
+
+_MARKS = {"added": "+", "removed": "-", "changed": "~"}
+_check_version_option = click.option(
+    "--check-version", type=int, metavar="V", help="Fail unless V is still the version in force."
+)
+
+
+@click.group()
+def policy() -> None:
+    """Check, import, plan, apply and roll back the policy."""
+
+
+policy.add_command(import_file)
+
+
+@policy.command()
+@click.argument("file")
+@click.option("--cpus", type=float, default=100, show_default=True, help="The cluster's size.")
+@click.option("--demand", multiple=True, metavar="CLASS=CPUS", help="Default: all that there is.")
+@ignored_cluster_option
+@json_option
+def check(file: str, cpus: float, demand: tuple[str, ...], as_json: bool) -> None:
+    """Check a policy file, and show what each class would get. Needs no cluster.
+
+    \b
+    Example:
+      rackbank policy check policy.toml --cpus 800 --demand web=100
+    """
+    data = check_policy(file, cpus, _demands(demand))
+    warn(*data["warnings"])
+    if as_json:
+        print_json(data)
+        return
+    rows = [
+        [indented(each["name"]), f"{each['fraction']:.1%}", f"{each['cpus']:,.2f}"]
+        for each in data["classes"]
+    ]
+    print_table(["CLASS", "FRACTION", "CPUS"], rows, "<>>")
+
+
+@policy.command()
+@click.argument("file")
+@click.option("--replay", metavar="LENGTH", help="Also try it on so much recorded demand, as 7d.")
+@cluster_option
+@json_option
+def plan(file: str, replay: str | None, folder: str | None, as_json: bool) -> None:
+    """Show what applying a policy file would change, and change nothing.
+
+    FRACTION is a class's part when all are busy. TARGET is its CPUs at the present demand, whatever
+    the placement. PREDICTED is what it would use, with each node's demand as it is now.
+
+    \b
+    Example:
+      rackbank policy plan policy.toml --replay 7d
+    """
+    cluster = Cluster(folder)
+    data = cluster.plan(file) if replay is None else plan_with_replay(cluster, file, replay)
+    warn(*data["warnings"])
+    if as_json:
+        print_json(data)
+        return
+    if data["changed"]:
+        _print_changes(data["changes"])
+    else:
+        click.echo(f"Nothing would change: policy version {data['version']} already says this.")
+    # In observe mode, even the policy in force has yet to be tried.
+    if data["changed"] or (data["prediction"] and data["prediction"]["observing"]):
+        click.echo()
+        print_classes(data)
+    if data["replay"]:
+        click.echo()
+        print_replay(data["replay"])
+    if data["changed"]:
+        command = f"rackbank policy apply {shlex.quote(file)} --check-version {data['version']}"
+        click.echo(f"\nTo apply it, unless someone else gets there first:\n  {command}")
+
+
+@policy.command()
+@click.argument("file")
+@_check_version_option
+@cluster_option
+@json_option
+def apply(file: str, check_version: int | None, folder: str | None, as_json: bool) -> None:
+    """Sign a policy file with the operator key, and spread it to every member.
+
+    \b
+    Example:
+      rackbank policy apply policy.toml
+    """
+    _print_applied(Cluster(folder).apply(file, check_version), as_json)
+
+
+@policy.command("set")
+@click.argument("service_class", metavar="CLASS", shell_complete=class_names)
+@click.option("--share", metavar="NUMBER", help="Relative to its siblings.")
+@click.option("--min", metavar="AMOUNT", help="A floor: CPUs, a percentage, or none.")
+@click.option("--max", metavar="AMOUNT", help="A cap: CPUs, a percentage, or none.")
+@click.option("--node-min", metavar="PERCENTAGE", help="Of every node; or 0, or default.")
+@click.option("--create", is_flag=True, help="Add the class, if there is none.")
+@_check_version_option
+@cluster_option
+@json_option
+def set_keys(
+    service_class: str,
+    create: bool,
+    check_version: int | None,
+    folder: str | None,
+    as_json: bool,
+    **given: str | None,
+) -> None:
+    """Change one class of the policy in force, and keep all else, comments included.
+
+    \b
+    Example:
+      rackbank policy set web --share 70 --max none
+    """
+    keys = {
+        key: None if text.lower() == ("none" if key in ("min", "max") else "default") else text
+        for key, text in given.items()
+        if text is not None
+    }
+    data = Cluster(folder).set_keys(service_class, keys, check_version, create=create)
+    if not as_json:
+        _print_changes(data["changes"])
+    _print_applied(data, as_json)
+    if data["changed"] and not as_json:
+        note("Your own file is now behind it: rackbank policy show > policy.toml")
+
+
+@policy.command()
+@click.argument("version", required=False)
+@cluster_option
+@json_option
+def show(version: str | None, folder: str | None, as_json: bool) -> None:
+    """Print the policy in force, or an earlier VERSION, as it was written.
+
+    \b
+    Example:
+      rackbank policy show > policy.toml
+    """
+    data = Cluster(folder).policy(version)
+    if as_json:
+        print_json(data)
+        return
+    note(f"Version {data['version']}, applied by {data['author']} at {data['signed_at']}")
+    click.echo(data["text"].rstrip("\n").encode())
+
+
+@policy.command()
+@cluster_option
+@json_option
+def history(folder: str | None, as_json: bool) -> None:
+    """List the policies that have been applied, and flag any that lost a conflict.
+
+    \b
+    Example:
+      rackbank policy history
+    """
+    data = Cluster(folder).history()
+    if as_json:
+        print_json(data)
+        return
+    first_with_text: dict[str, int] = {}
+    rows = []
+    for each in data["policies"]:
+        first = first_with_text.setdefault(each["text"], each["version"])
+        remarks = {
+            "in force": each["in_force"],
+            f"same as {first}": first != each["version"],
+            "lost a conflict": each["conflict"],
+            "not yet settled": not each["settled"],
+        }
+        remark = ", ".join(text for text, holds in remarks.items() if holds)
+        rows.append([str(each["version"]), each["id"], each["signed_at"], each["author"], remark])
+    print_table(["VERSION", "ID", "APPLIED", "BY", "NOTE"], rows, "><<<<")
+
+
+@policy.command()
+@click.argument("version")
+@_check_version_option
+@cluster_option
+@json_option
+def rollback(version: str, check_version: int | None, folder: str | None, as_json: bool) -> None:
+    """Apply an earlier policy again, as a new version.
+
+    VERSION is a number or an ID from `policy history`. After a conflict, roll back to the one that
+    you want, even if it is in force already; that settles it.
+
+    \b
+    Example:
+      rackbank policy rollback 1
+    """
+    _print_applied(Cluster(folder).rollback(version, check_version), as_json)
+
+
+def _print_changes(changes: list[Json]) -> None:
+    from rackbank.banking.policy.changes import shift_in_words
+
+    for change in changes:
+        keys = (f"{key} {shift_in_words(**values)}" for key, values in change["keys"].items())
+        details = "" if change["change"] == "removed" else f": {', '.join(keys)}"
+        click.echo(f"{_MARKS[change['change']]} {change['class']}{details}")
+
+
+def _print_applied(data: Json, as_json: bool) -> None:
+    warn(*data["warnings"])
+    if as_json:
+        print_json(data)
+    elif data["changed"]:
+        click.echo(f"Policy version {data['version']} is in force.")
+    else:
+        click.echo(f"Nothing changed: policy version {data['version']} already says this.")
+
+
+def _demands(flags: tuple[str, ...]) -> dict[str, float]:
+    demands = {}
+    for flag in flags:
+        name, _, cpus = (part.strip() for part in flag.partition("="))
+        if name in demands:
+            raise BadInput(f"--demand: {quoted(name)} is given twice; give it once")
+        try:
+            demands[name] = float(cpus)
+        except ValueError:
+            raise BadInput(f"--demand: {quoted(flag)} won't do; write it as web=2.5") from None
+    return demands

@@ -1,0 +1,154 @@
+"""The figures that `rackbank policy plan` prints, and `rackbank history export`."""
+
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+import click
+
+from rackbank.clients.api import Cluster, Json
+from rackbank.clients.cli.completion import member_names
+from rackbank.clients.cli.options import cluster_option, json_option
+from rackbank.clients.cli.output import count, indented, note, print_json, print_table, warn
+from rackbank.topology.text.inputs import read_text
+
+
+@click.group()
+def history() -> None:
+    """Take the nodes' recorded demand elsewhere."""
+
+
+@history.command()
+@click.option("--since", metavar="TIME", default="7d", show_default=True, help="From this time.")
+@click.option("--until", metavar="TIME", default="now", show_default=True, help="To this time.")
+@click.option("--nodes", metavar="HOSTLIST", help="Default: all.", shell_complete=member_names)
+@cluster_option
+@json_option
+def export(since: str, until: str, nodes: str | None, folder: str | None, as_json: bool) -> None:
+    """Print the recorded demand and the policy in force, as a scenario for `rackbank sim`.
+
+    Time is compressed: each 10 s of the scenario is the mean of one or more recorded minutes.
+
+    \b
+    Example:
+      rackbank history export --since "yesterday 14:00" --until "yesterday 16:00" > peak.toml
+    """
+    from rackbank.clients.what_if import describe_length
+
+    data = Cluster(folder).export_history(since, until, nodes)
+    warn(*data["warnings"])
+    if as_json:
+        print_json(data)
+        return
+    click.echo(data["scenario"].encode(), nl=False)
+    note(
+        f"{count(data['nodes'], 'node')}, {_span(data)}, in {data['duration']:,} s; "
+        f"a step of the scenario is the mean of {describe_length(data['step'])}."
+    )
+
+
+def plan_with_replay(cluster: Cluster, file: str, length: str) -> Json:
+    """`Cluster.plan`, with a progress bar and every core. A library can't start processes unasked,
+    since each would import its caller's main module."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from rackbank.clients.policies import Change
+    from rackbank.clients.what_if import Replay
+    from rackbank.sims.replay.workers import usable_cores
+
+    console = Console(stderr=True)
+    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task("planning", total=None)
+
+    def show(stage: str, done: int, total: int) -> None:
+        bar.update(task, description=stage, completed=done, total=total)
+
+    replay = replace(Replay.of(length), progress=show, processes=usable_cores())
+    with bar:
+        return Change(cluster.folder, read_text(Path(file)), file).plan(replay)
+
+
+def print_classes(data: Json) -> None:
+    basis = data["prediction"]
+    rows = [
+        [
+            indented(each["name"]),
+            _shift(each, "fraction", ".1%"),
+            _shift(each, "target", ",.2f"),
+            *(_with_part(each[key], basis["capacity"]) for key in ("usage", "predicted") if basis),
+            _fate(each),
+        ]
+        for each in data["classes"]
+    ]
+    header = ["CLASS", "FRACTION", "TARGET", *(["USAGE", "PREDICTED"] if basis else []), ""]
+    print_table(header, rows, "<" + ">" * (len(header) - 2) + "<")
+    if basis:
+        _print_basis(basis)
+
+
+def print_replay(replay: Json) -> None:
+    from rackbank.clients.what_if import describe_length
+
+    click.echo(
+        f"Replayed with banking on {count(replay['nodes'], 'node')}, {_span(replay)}.\n"
+        f"Shares are of {replay['capacity']:,.2f} CPUs; RECORDED is what was really used.\n"
+    )
+    shares = "demand", "recorded", "before", "after"
+    rows = []
+    for each in replay["classes"]:
+        losses = ["-"] * 5
+        if worst := each["worst"]:
+            losses = [
+                worst["node"],
+                f"{worst['loss']:,.2f}",
+                f"{worst['peak_loss']:,.2f}",
+                describe_length(worst["seconds"]),
+                f"{describe_length(worst['longest_seconds'])} from {_when(worst['longest_since'])}",
+            ]
+        rows.append([indented(each["name"]), *(_figure(each[k], ".1%") for k in shares), *losses])
+    header = ["CLASS", *map(str.upper, shares), "WORST NODE", "CPUS LOST", "PEAK", "FOR", "LONGEST"]
+    print_table(header, rows, "<>>>><>>><")
+
+
+def _print_basis(basis: Json) -> None:
+    remarks = {
+        f"Observe mode is on {count(basis['observing'], 'node')}, where nothing will change; "
+        "PREDICTED is what banking would give.": basis["observing"],
+        f"Static mode is on {count(basis['static'], 'node')}; "
+        "PREDICTED keeps plain weights there.": basis["static"],
+        f"PREDICTED is from a sample of the {count(basis['nodes'], 'node')}.": basis["sampled"],
+    }
+    if lines := [text for text, holds in remarks.items() if holds]:
+        click.echo("\n".join(["", *lines]))
+
+
+def _fate(row: Json) -> str:
+    if row["counts_as"] not in (None, row["name"]):
+        return f"its work counts as {row['counts_as']}"
+    return "its work is left unmanaged" if row["after"] is None and row["predicted"] else ""
+
+
+def _shift(row: Json, key: str, spec: str) -> str:
+    figures = (side and side[key] for side in (row["before"], row["after"]))
+    return " -> ".join(dict.fromkeys(_figure(each, spec) for each in figures))
+
+
+def _with_part(cpus: float | None, capacity: float) -> str:
+    return "-" if cpus is None else f"{cpus:,.2f} {f'({cpus / capacity:.1%})':>7}"
+
+
+def _figure(amount: float | None, spec: str) -> str:
+    return "-" if amount is None else format(amount, spec)
+
+
+def _span(data: Json) -> str:
+    from rackbank.clients.times import describe_zone
+
+    ends = (datetime.fromtimestamp(data[key]).astimezone() for key in ("since", "until"))
+    zone = " to ".join(dict.fromkeys(map(describe_zone, ends)))
+    return f"from {_when(data['since'])} to {_when(data['until'])} ({zone})"
+
+
+def _when(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M")

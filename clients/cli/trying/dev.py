@@ -1,0 +1,144 @@
+"""`rackbank dev`."""
+
+import shlex
+from dataclasses import replace
+
+import click
+
+from rackbank.agents import folders
+from rackbank.clients.api import Cluster
+from rackbank.clients.cli import options
+from rackbank.clients.cli.output import count, note, print_json, warn
+from rackbank.clients.cli.trying import faults
+from rackbank.topology.location import parse_location
+
+SIGNALS_NOTICE = (
+    "shares are enforced by SIGSTOP and SIGCONT, which is coarser than cgroup weights. "
+    "That is the fallback where cgroups can't be written"
+)
+
+
+@click.group()
+def dev() -> None:
+    """Run a cluster of real agents on this machine, and rehearse faults on it."""
+
+
+for command in faults.COMMANDS:
+    dev.add_command(command)
+
+
+@dev.command()
+@click.option("--racks", type=click.IntRange(1), default=2, show_default=True)
+@click.option("--nodes", type=click.IntRange(1), default=2, show_default=True, help="In each rack.")
+@click.option(
+    "--cpus",
+    type=options.Number(0.01, 1e6),
+    help="For each node. Default: one, or an equal part of 80% of the machine if that is less.",
+)
+@click.option(
+    "--managers", is_flag=True, help="Add a manager-only member to each rack: r1m, r2m, …"
+)
+@click.option(
+    "--http",
+    "http_port",
+    type=click.IntRange(0, 65535),
+    is_flag=False,
+    flag_value=0,
+    metavar="[PORT]",
+    help="Serve the page, metrics and the API on 127.0.0.1. Default: at any free port.",
+)
+@click.option("--cache-size", type=options.SIZE, help="For each node's copies of tasks' inputs.")
+@options.first_policy_option
+@options.period_option
+@options.signals_option
+@options.pressure_option
+@options.dev_folder_option
+@options.json_option
+def up(
+    racks: int,
+    nodes: int,
+    cpus: float | None,
+    managers: bool,
+    http_port: int | None,
+    cache_size: int | None,
+    policy_file: str | None,
+    period_s: float,
+    signals: bool,
+    no_pressure: bool,
+    folder: str | None,
+    as_json: bool,
+) -> None:
+    """Start a new dev cluster, and return once its tree has formed.
+
+    \b
+    Example:
+      rackbank dev up --racks 2 --nodes 2
+    """
+    from rackbank.agents.dev.cluster import DevCluster
+    from rackbank.agents.dev.plan import make_plan
+    from rackbank.banking.adoption.matching import adopts
+    from rackbank.banking.policy.file import parse_policy
+    from rackbank.clients.policies import DEV_ADOPTS_NOTHING
+
+    plan = make_plan(
+        racks,
+        nodes,
+        cpus,
+        signals=signals,
+        pressure=not no_pressure,
+        managers=managers,
+        http_port=http_port,
+        jobs=True,
+    )
+    cluster = DevCluster(options.dev_folder(folder))
+    policy_text = options.first_policy_text(policy_file)
+    cluster.up(replace(plan, cache_size=cache_size), policy_text, period_s)
+    if adopts(parse_policy(policy_text, "the policy")):
+        warn(DEV_ADOPTS_NOTHING)
+    if cluster.kept_policy:
+        note(f"The policy that you had edited is kept as {cluster.kept_policy}.")
+    if cluster.uses_signals():
+        warn(SIGNALS_NOTICE)
+    url = next((f"http://{member.http}/" for member in plan.members if member.http), None)
+    if as_json:
+        print_json({"folder": str(cluster.folder), "url": url, **Cluster(cluster.folder).status()})
+        return
+    note(
+        f"Started {count(racks * nodes, 'node')} of {plan.cpus:.3g} CPUs in "
+        f"{count(racks, 'rack')}. Logs are in {cluster.folder / 'members'}."
+    )
+    if url:
+        note(f"The page is at {url}")
+    if folders.find_cluster(None) != cluster.folder:
+        note(f"To reach it: export RACKBANK_CLUSTER={shlex.quote(str(cluster.folder))}")
+
+
+@dev.command()
+@options.dev_folder_option
+def down(folder: str | None) -> None:
+    """Stop the agents and their work, and remove their cgroups. The logs stay.
+
+    \b
+    Example:
+      rackbank dev down
+    """
+    from rackbank.agents.dev.cluster import DevCluster
+
+    DevCluster(options.dev_folder(folder)).down()
+
+
+@dev.command()
+@click.argument("name")
+@click.option("--wipe", is_flag=True, help="With an empty disk, as if it had been installed anew.")
+@click.option("--location", type=options.Parsed("path", parse_location), help="Move it there.")
+@options.dev_folder_option
+def start(name: str, wipe: bool, location: str | None, folder: str | None) -> None:
+    """Start a stopped or killed member again, from its stored state.
+
+    NAME may also be a hostlist, or a domain such as /r1.
+
+    \b
+    Example:
+      rackbank dev start r1n1
+    """
+    faults.rehearsal(folder).start(name, wipe=wipe, location=location)

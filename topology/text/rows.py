@@ -1,0 +1,139 @@
+"""The rows of a table, as a spreadsheet, an INI file or a person's editor left them."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rackbank.topology.text.inputs import BadInput
+
+LINE_CHARS_MAX = 65536
+_LINES_PER_CELL_MAX = 50
+_DELIMITERS = "\t", ";", ",", "|"
+"""Of cells that may hold blanks, as opposed to `=`, `:` and blanks themselves."""
+_SAMPLE_LINES = 200
+_SECTION = re.compile(r"\[([^\[\]]*)\][\s,;]*(?:[#;].*)?")
+_NOT_A_SEPARATOR = re.compile(r'"[^"]*"|\[[^\[\]]*\]|:[0-9A-Fa-f:]|#.*|;\s*$')
+_COMMA_CELL = re.compile(r"((?:[^,\[]|\[[^\[\]]*+\]|\[)*+)(?:,|$)")
+_RULE = re.compile(r"[-=+|:\s]+")
+_REMARK_AFTER_WORD = re.compile(r"\s#+\s*[^\W\d]{2}.*")
+"""Unlike the # in "Rack # 1" or "Rack #A"."""
+_EMPTY = {"<none>", "n/a", "#n/a", "-", "null"}
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+class Table(NamedTuple):
+    rows: list[Row]
+    """Without comments and empty rows, or an INI file's defaults."""
+    heading: Row | None
+    """The last comment above the rows, which may name the columns."""
+    separator: str
+    """Empty for blanks."""
+
+
+def read_table(text: str, source: str) -> Table:
+    lines, heading = _content(text, source)
+    separator = _separator_of([line for _, line in lines[:_SAMPLE_LINES]])
+    rows, remaining = [], iter(lines)
+    is_plain = _plain_rows(separator).fullmatch
+    for number, line in remaining:
+        if is_plain(line):
+            rows.append(Row(number, line.split(separator or None)))
+        elif not (_RULE.fullmatch(line) or (separator != ";" and line.lstrip().startswith(";"))):
+            cells = _cells(line, separator, remaining, f"{source}: line {number}")
+            rows += [Row(number, cells)] if cells else []
+    named = heading and Row(
+        heading[0], _cells(heading[1].replace('"', ""), separator, iter(()), "")
+    )
+    return Table(rows, named, separator)
+
+
+def _plain_rows(separator: str) -> re.Pattern[str]:
+    """Those that need only be split, as nearly all of a large table's do."""
+    cell, between = r"(?!null|n/a)[\w/][\w./-]*+", re.escape(separator) or r"[ \t]++"
+    return re.compile(rf"{cell}(?:{between}{cell})++", re.I | re.A)
+
+
+def _content(text: str, source: str) -> tuple[list[tuple[int, str]], tuple[int, str] | None]:
+    lines: list[tuple[int, str]] = []
+    defaults: list[tuple[int, str]] = []
+    heading, section = None, lines
+    for number, raw in enumerate(text.split("\n"), 1):
+        line = raw.strip()
+        if len(line) > LINE_CHARS_MAX:
+            raise BadInput(f"{source}: line {number}: longer than {LINE_CHARS_MAX:,}; divide it")
+        if line.startswith("[") and (named := _SECTION.fullmatch(line)):
+            section = defaults if named[1].strip().upper() == "DEFAULT" else lines
+        elif line.startswith(("#", "// ", "sep=", '"#')):
+            heading = heading if lines else (number, line.lstrip("#"))
+        elif line:
+            section.append((number, raw))
+    return lines or defaults, heading
+
+
+def _separator_of(lines: list[str]) -> str:
+    """The one that most lines have; nothing, for columns set apart by blanks."""
+    bare = [_NOT_A_SEPARATOR.sub("", line[:4000]).strip() for line in lines]
+    uses = Counter({each: sum(each in line for line in bare) for each in (*_DELIMITERS, "=", ":")})
+    ((best, count),) = uses.most_common(1)
+    return best if count and 2 * count >= sum(" " in line for line in bare) else ""
+
+
+def _cells(
+    line: str, separator: str, remaining: Iterator[tuple[int, str]], place: str
+) -> list[str]:
+    if separator not in _DELIMITERS and ("#" in line or ";" in line):
+        line = re.split(r"[#;]", line, maxsplit=1)[0]
+    if '"' in line:
+        cells = _quoted_cells(line, separator or " ", remaining, place)
+    elif separator == "," and "[" in line:
+        cells = _COMMA_CELL.findall(line)
+    elif not separator or separator not in line or (separator == "\t" and _has_blanks_too(line)):
+        # A row may have been typed in another way than the rest.
+        cells = re.split(r"[\s,;]+", line.strip()) if "/" in line else _words(line, separator)
+    else:
+        cells = line.split(separator)
+    cells = [cell.strip().rstrip(";").strip("'") for cell in cells]
+    if "#" in line:
+        cells = _without_remark(cells)
+    cells = ["" if cell.lower() in _EMPTY else cell for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _words(line: str, separator: str) -> list[str]:
+    return line.split() if separator in ("", "\t") else [line]
+
+
+def _has_blanks_too(line: str) -> bool:
+    return " /" in line and "\t/" not in line and not line.startswith("/")
+
+
+def _without_remark(cells: list[str]) -> list[str]:
+    for at, cell in enumerate(cells):
+        if "#" in cell and cell.startswith("/"):
+            return [*cells[:at], cell.partition("#")[0].rstrip()]
+    return [*cells[:-1], _REMARK_AFTER_WORD.sub("", cells[-1])]
+
+
+def _quoted_cells(
+    line: str, separator: str, remaining: Iterator[tuple[int, str]], place: str
+) -> list[str]:
+    """A quotation mark opens a cell only at its start, and that cell may hold line breaks."""
+    line = line.replace("\t", " ").strip() if separator == " " else line
+    for _ in range(_LINES_PER_CELL_MAX):
+        # A second line lets the reader show that the first has left a cell open.
+        reader = csv.reader([line, ""], delimiter=separator, skipinitialspace=True)
+        cells = next(reader)
+        if reader.line_num == 1:
+            return cells
+        if (following := next(remaining, None)) is None or len(line) > LINE_CHARS_MAX:
+            break
+        line += " " + following[1]
+    raise BadInput(f"{place}: a quotation mark is never closed; close it")
