@@ -1,0 +1,191 @@
+"""Twenty minutes of shifting load, jobs, policy changes and kills: does anything pile up?
+
+    python -m benchmarks.soak [--rounds N]
+
+After each round the cluster is let come to rest, and is measured. One member is never killed,
+since a restart would hide a leak. Seats drift to it, so it soon does the most. Jobs come fast
+enough to fill each holder's store of finished ones in the first half, and the second half is judged.
+"""
+
+import argparse
+import contextlib
+import random
+import signal
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from benchmarks.failures.real import await_whole_tree
+from benchmarks.simulated.common import print_header, print_row
+from rackbank.agents.cluster_folder import EXAMPLE_POLICY, ClusterFolder
+from rackbank.agents.dev.cluster import DevCluster
+from rackbank.agents.dev.loads import Loads, scratch_cluster
+from rackbank.agents.dev.plan import make_plan
+from rackbank.clients import Cluster, Failure, Jobs
+
+ROUND_S = 120
+REST_S = 8
+CLASSES = ("web", "batch", "research")
+SPARED = "r2n2"
+JOBS: list[tuple[list[str], dict[str, Any], str]] = [
+    (["true"], {}, "succeeded"),
+    (["true"], {"tasks": 20, "parallel": 1}, "succeeded"),
+    (["seq", "300"], {"tasks": 2}, "succeeded"),
+    (["sh", "-c", "sleep 600 &"], {}, "succeeded"),
+    (["sleep", "0.1"], {"tasks": 2, "together": True}, "succeeded"),
+    (["true"], {"inputs": [__file__]}, "succeeded"),
+    (["false"], {"retries": 1}, "failed"),
+    (["sleep", "600"], {"time_limit": 0.1}, "failed"),
+    (["sleep", "600"], {}, "cancelled"),
+]
+
+
+class Sample(NamedTuple):
+    spared_mb: float
+    spared_files: int
+    processes: int
+    cgroups: int
+    jobs_kb: int
+    other_kb: int
+    archive_kb: int
+    """Policies, usage, events and logs: what is meant to grow, each to a limit of its own."""
+
+
+MARGINS = {
+    "spared_mb": 2.0,
+    "spared_files": 8,  # Links between members open and close as they are needed.
+    "processes": 4,  # So does each node's spawner.
+    "cgroups": 0,
+    "jobs_kb": 500,
+    "other_kb": 100,
+}
+"""By how much the last round may pass the middle one."""
+ARCHIVES = {"history", "documents", "events.json", "agent.log"}
+
+
+class Soak:
+    def __init__(self, dev: DevCluster, loads: Loads) -> None:
+        self.dev, self.loads = dev, loads
+        self.cluster, self.jobs = Cluster(dev.folder), Jobs(dev.folder)
+        self.names = [member.name for member in dev.plan().members]
+        self.expected: dict[str, str] = {}
+        self.done: Counter[str] = Counter()
+
+    def play_round(self) -> None:
+        until = time.monotonic() + ROUND_S
+        pauses_s = {
+            self.shift_load: 8.0,
+            self.submit_job: 0.15,
+            self.change_policy: 10.0,
+            self.kill_agent: 15.0,
+            self.look: 2.0,
+        }
+        with ThreadPoolExecutor(len(pauses_s)) as pool:
+            for each in [pool.submit(self.repeat, *step, until) for step in pauses_s.items()]:
+                each.result()
+        self.loads.stop()
+        await_whole_tree(self.dev)
+        while self.expected:
+            job, state = self.expected.popitem()
+            ended = self.jobs.wait(job, timeout=120)
+            assert ended["state"] == state, ended
+        time.sleep(REST_S)
+
+    def repeat(self, step: Callable[[], None], pause_s: float, until: float) -> None:
+        while time.monotonic() < until:
+            try:
+                step()
+                self.done[step.__name__] += 1
+            except Failure:  # The member that was asked has just been killed, or the root has.
+                self.done[f"{step.__name__}, refused"] += 1
+            time.sleep(max(0.0, min(random.uniform(0, 2 * pause_s), until - time.monotonic())))
+
+    def shift_load(self) -> None:
+        self.loads.stop()
+        for node in filter(self.dev.pid, random.sample(self.names, 2)):
+            for name in random.sample(CLASSES, 2):
+                self.loads.start(name, node)
+
+    def submit_job(self) -> None:
+        command, flags, state = random.choice(JOBS)
+        job = self.jobs.submit(random.choice(CLASSES), command, cpus=0.03, **flags)["id"]
+        self.expected[job] = state
+        while state == "cancelled":
+            try:
+                self.jobs.cancel(job)
+                return
+            except Failure:
+                time.sleep(0.5)
+
+    def change_policy(self) -> None:
+        keys = {"share": random.randint(5, 80), "max": random.choice([None, "70%"])}
+        self.cluster.set_keys(random.choice(CLASSES), keys)
+
+    def kill_agent(self) -> None:
+        victim = random.choice([name for name in self.names if name != SPARED])
+        self.dev.end([victim], random.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]))
+        time.sleep(random.uniform(0, 5))
+        self.dev.start(victim)
+
+    def look(self) -> None:
+        self.cluster.status()
+        self.cluster.explain(random.choice(CLASSES))
+        self.cluster.usage("1h")
+        self.jobs.latest()
+
+    def sample(self) -> Sample:
+        spared = psutil.Process(self.dev.pid(SPARED))
+        cluster_id = ClusterFolder.open(self.dev.folder).configuration.id
+        homes = list(Path("/sys/fs/cgroup").glob(f"**/rackbank-{cluster_id[:8]}-*"))
+        cgroups = [each.parent for home in homes for each in home.glob("**/cgroup.procs")]
+        pids = {pid for each in cgroups for pid in (each / "cgroup.procs").read_text().split()}
+        pids |= {str(each.pid) for each in psutil.Process().children(recursive=True)}
+        kb: Counter[str] = Counter()
+        for entry in self.dev.folder.glob("members/*/*"):
+            kind = "archive" if entry.name in ARCHIVES else entry.name
+            for each in [entry, *entry.rglob("*")]:
+                with contextlib.suppress(FileNotFoundError):
+                    kb[kind] += each.stat().st_size
+        return Sample(
+            round(spared.memory_info().rss / 1e6, 1),
+            spared.num_fds(),
+            len(pids),
+            len(cgroups),
+            kb.pop("jobs", 0) // 1000,
+            (kb.total() - kb["archive"]) // 1000,
+            kb["archive"] // 1000,
+        )
+
+    def crashes(self) -> int:
+        logs = self.dev.folder.glob("members/*/agent.log")
+        return sum(log.read_text().count("Traceback") for log in logs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--rounds", type=int, default=10, help=f"of {ROUND_S} s each")
+    rounds = parser.parse_args().rounds
+    plan = make_plan(2, 2, None, signals=False, pressure=True, jobs=True)
+    samples = []
+    with scratch_cluster(plan, EXAMPLE_POLICY) as (dev, loads):
+        soak = Soak(dev, loads)
+        print_header("minutes", "jobs", *Sample._fields)
+        for count in range(1, rounds + 1):
+            soak.play_round()
+            samples.append(soak.sample())
+            print_row(count * ROUND_S // 60, soak.done["submit_job"], *samples[-1])
+        print(f"\n{dict(soak.done)}")
+        faults = [f"{crashes} tracebacks"] if (crashes := soak.crashes()) else []
+    middle, last = samples[(rounds - 1) // 2]._asdict(), samples[-1]._asdict()
+    faults += [f"{key} grew" for key, margin in MARGINS.items() if last[key] > middle[key] + margin]
+    sys.exit(", ".join(faults) or None)
+
+
+if __name__ == "__main__":
+    main()
