@@ -4,7 +4,7 @@
 
 After each round the cluster is let come to rest, and is measured. One member is never killed,
 since a restart would hide a leak. Seats drift to it, so it soon does the most. Jobs come fast
-enough to fill each holder's store of finished ones in the first half, and the second half is judged.
+enough to fill each holder's store of finished ones in the first half. The second half is judged.
 """
 
 import argparse

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import threading
 from collections.abc import Callable, Iterator
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
@@ -9,6 +10,9 @@ _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 @contextlib.contextmanager
 def _handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield  # Signals disturb no other thread.
+        return
     before = [signal.signal(number, handler) for number in _SIGNALS]
     try:
         yield
