@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from rackbank.hierarchy.chronicle import Chronicle
 from rackbank.hierarchy.events import Effect, Log, Received, Remember, Send
-from rackbank.hierarchy.journal import Journal
 from rackbank.hierarchy.signed.shelf import Shelf
 from rackbank.hierarchy.tree.detours import Detours
 from rackbank.hierarchy.tree.lineage import Posts
@@ -33,12 +33,12 @@ class Context:
     __slots__ = (
         "address",
         "card",
+        "chronicle",
         "detours",
         "domains",
         "effects",
         "heard_at",
         "holdings",
-        "journal",
         "loopback",
         "now",
         "peers",
@@ -69,7 +69,7 @@ class Context:
         self.period_s = timing.period_s
         self.shelf = shelf
         self.holdings = holdings
-        self.journal = Journal(card.name, happenings)
+        self.chronicle = Chronicle(card.name, happenings)
         self.posts = Posts([dict(memory.terms).get(domain, 0) for domain in self.domains])
         self.detours = Detours(timing.link_period_s(True))
         self.seeds = tuple(seeds)

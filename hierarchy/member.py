@@ -1,7 +1,7 @@
 """One member of a cluster, as a machine: `handle(now, event) -> effects`.
 
 It has no socket, clock, file or random source, and doesn't know whether the daemon or the
-simulator drives it. This module only routes events to the parts that do the work.
+simulator drives it. This module routes events to the parts that do the work.
 """
 
 import math
@@ -21,9 +21,9 @@ from rackbank.hierarchy.tree.detours import RELAYED_BYTES_MAX
 from rackbank.hierarchy.tree.position import Position
 from rackbank.hierarchy.tree.seat import Seat
 from rackbank.hierarchy.upkeep.chronicler import Chronicler
-from rackbank.hierarchy.upkeep.keeper import Keeper
 from rackbank.hierarchy.upkeep.merging import Prober
 from rackbank.hierarchy.upkeep.registrar import Registrar
+from rackbank.hierarchy.upkeep.seats import SeatUpkeep
 from rackbank.hierarchy.wire import messages
 from rackbank.hierarchy.wire.codec import DATAGRAMS, Malformed
 from rackbank.hierarchy.wire.requests import Happening
@@ -38,14 +38,13 @@ class Member:
         "_chronicler",
         "_context",
         "_errands",
-        "_has_joined",
-        "_keeper",
         "_node",
         "_position",
         "_prober",
         "_registrar",
         "_serve",
         "_spreader",
+        "_upkeep",
         "_wake_at",
         "_wall_offset_s",
     )
@@ -72,10 +71,9 @@ class Member:
             serve, context, position, self._spreader, self._registrar, self._chronicler
         )
         self._errands = Errands(context, self._serve)
-        self._keeper = Keeper(context, position, self._errands)
+        self._upkeep = SeatUpkeep(context, position, self._errands)
         self._wake_at = math.inf
         self._wall_offset_s: float | None = None
-        self._has_joined = False
 
     @property
     def card(self) -> messages.Card:
@@ -136,7 +134,7 @@ class Member:
         context = self._context
         context.now = now
         if self._wall_offset_s is not None:
-            context.journal.wall_s = now + self._wall_offset_s
+            context.chronicle.wall_now = now + self._wall_offset_s
         if now - self._wake_at > PAUSE_PERIODS * context.period_s:
             context.log("paused", warning=True, seconds=round(now - self._wake_at, 3))
             self._position.on_pause()
@@ -147,7 +145,7 @@ class Member:
                 received = context.loopback.pop(0)
                 self._on_message(received.address, received.message)
             if self._position.seats:
-                self._keeper.tend()
+                self._upkeep.tend()
             if not context.loopback:
                 break
         self._prober.notice_root()
@@ -181,7 +179,9 @@ class Member:
                     self._errands.start(self._spreader.store_again())
                 self._advertise()
                 if event.wall_offset_s is not None:
-                    self._chronicle(event.wall_offset_s)
+                    self._wall_offset_s = event.wall_offset_s
+                    for errand in self._chronicler.due_errands():
+                        self._errands.start(errand)
             case events.Completed():
                 self._errands.on_completed(event.id, event.reply)
             case events.Asked(asked_id, request):
@@ -205,15 +205,6 @@ class Member:
                 self._position.leave()
             case _:
                 assert_never(event)
-
-    def _chronicle(self, wall_offset_s: float) -> None:
-        self._wall_offset_s, card = wall_offset_s, self._context.card
-        if self.in_tree and not self._has_joined:
-            self._has_joined, again = True, " again" if card.incarnation > 1 else ""
-            text = f"{card.name} joined{again} at {card.location}, with {card.cpus:g} CPUs"
-            self._context.journal.note("join", card.name, text)
-        for chore in self._chronicler.chores():
-            self._errands.start(chore)
 
     def _on_timer(self) -> None:
         self._node.on_timer()

@@ -5,8 +5,8 @@ import contextlib
 from rackbank.banking.policy.file import parse_policy
 from rackbank.hierarchy.context import Context
 from rackbank.hierarchy.errands import Call, Errand
-from rackbank.hierarchy.queries.happenings import signing_of
 from rackbank.hierarchy.queries.walk import walk
+from rackbank.hierarchy.signed.describing import signing_of
 from rackbank.hierarchy.signed.documents import Document
 from rackbank.hierarchy.signed.mode import Modes
 from rackbank.hierarchy.signed.shelf import read_content
@@ -46,8 +46,8 @@ def publish(
     while candidates and (wanted := COPIES - replies.count(Done())):
         batch, candidates = candidates[:wanted], candidates[wanted:]
         replies += yield [Call(address, Keep(document)) for address in batch]
-    if document in context.shelf and context.journal.wall_s is not None:
-        context.journal.add([signing])
+    if document in context.shelf and context.chronicle.wall_now is not None:
+        context.chronicle.add([signing])
     faults = [each.text for each in replies if isinstance(each, Problem)]
     if copies := replies.count(Done()):
         return Result({"version": document.version, "copies": copies, "faults": faults})

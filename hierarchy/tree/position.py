@@ -277,7 +277,7 @@ class Position:
             context.log("seat_taken", domain=seat.domain, term=term)
             if floor > 1 or (self.search and self.search.vacancy):
                 text = f"{context.card.name} took over {seat.domain}, at term {term}"
-                context.journal.note("takeover", seat.domain, text)
+                context.chronicle.note("takeover", seat.domain, text)
 
     def _inherit(self, seat: Seat, roll: CopyRoll) -> None:
         seat.roster.inherit(roll.entries)
@@ -288,7 +288,7 @@ class Position:
         if vacancy and lost and not lost.gone and (lost.domain is None or lost.members <= 1):
             lost.gone = "left" if vacancy.resigned else "dead"
             if not vacancy.resigned:  # One that resigns may only be handing over.
-                self._context.journal.note_child(lost.card.name, "dead")
+                self._context.chronicle.note_child(lost.card.name, "dead")
 
     def _drop_spare_unless_successor(self, depth: int) -> None:
         """It would go stale, and might one day bring back members that have been forgotten."""

@@ -168,7 +168,7 @@ class Roster:
         child.gone, child.allotment = gone, None
         self.revision += 1
         self._context.log(f"child_{gone or 'back'}", warning=gone == "dead", child=child.key)
-        self._context.journal.note_child(child.key, gone or "back")
+        self._context.chronicle.note_child(child.key, gone or "back")
 
     def note_pause(self) -> None:
         """This member wasn't running: for a while, it can't tell which children it still has."""

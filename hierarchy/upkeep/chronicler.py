@@ -13,63 +13,78 @@ TELL_AGAIN_PERIODS = 40
 
 
 class Chronicler:
-    __slots__ = ("_context", "_is_keeper", "_position", "_store_at", "_stored", "_tell_at", "_told")
+    __slots__ = (
+        "_context",
+        "_has_all",
+        "_has_joined",
+        "_position",
+        "_store_at",
+        "_stored",
+        "_tell_at",
+        "_told",
+    )
 
     def __init__(self, context: Context, position: Position) -> None:
         self._context, self._position = context, position
-        self._is_keeper = bool(context.journal.entries)
-        """Whether it has, or has had, the whole cluster's."""
-        self._stored = context.journal.added
+        self._has_all = bool(context.chronicle.entries)
+        """Whether it has, or has had, the whole cluster's happenings."""
+        self._stored = context.chronicle.added
         self._told: dict[str, int] = {}
+        """By listener, how many happenings had been added when it was last told."""
         self._tell_at: dict[str, float] = {}
         self._store_at = 0.0
+        self._has_joined = False
 
-    def chores(self) -> list[Errand[None]]:
+    def due_errands(self) -> list[Errand[None]]:
         """Once a period."""
-        context, position, added = self._context, self._position, self._context.journal.added
+        if not self._has_joined and self._position.search is None:
+            self._note_joining()
+        context, position, added = self._context, self._position, self._context.chronicle.added
         if not added:
             return []
         root = position.seats.get(0)
-        self._is_keeper |= root is not None and root.roster.members() > 1
+        self._has_all |= root is not None and root.roster.members() > 1
         listeners = (
             root.post.successors if root else [position.uplink.address] if position.uplink else []
         )
         self._told = {each: self._told.get(each, 0) for each in listeners}
         self._tell_at = {each: self._tell_at.get(each, 0.0) for each in listeners}
-        chores = [
+        due = [
             self._tell(each, keep=root is not None)
             for each in listeners
             if self._told[each] < added and context.now >= self._tell_at[each]
         ]
-        if (root or self._is_keeper) and self._stored < added and context.now >= self._store_at:
-            chores.append(self._store())
-        return chores
+        if (root or self._has_all) and self._stored < added and context.now >= self._store_at:
+            due.append(self._store())
+        return due
 
     def hear(self, tell: Tell) -> Told:
-        journal, before = self._context.journal, self._context.journal.added
-        journal.add(tell.happenings)
+        chronicle, before = self._context.chronicle, self._context.chronicle.added
+        chronicle.add(tell.happenings)
         if tell.keep:  # It came from above, and needn't go back there.
-            self._is_keeper = True
-            self._told = {a: journal.added if n == before else n for a, n in self._told.items()}
-        return Told(tuple(journal.since(0)[-tell.latest :]) if tell.latest else ())
+            self._has_all = True
+            self._told = {a: chronicle.added if n == before else n for a, n in self._told.items()}
+        return Told(tuple(chronicle.since(0)[-tell.latest :]) if tell.latest else ())
+
+    def _note_joining(self) -> None:
+        self._has_joined, card = True, self._context.card
+        again = " again" if card.incarnation > 1 else ""
+        text = f"{card.name} joined{again} at {card.location}, with {card.cpus:g} CPUs"
+        self._context.chronicle.note("join", card.name, text)
 
     def _tell(self, address: str, *, keep: bool) -> Errand[None]:
-        context, added = self._context, self._context.journal.added
-        news = context.journal.since(self._told[address])
-        if not (self._told[address] or keep or self._is_keeper):
+        context, added = self._context, self._context.chronicle.added
+        news = context.chronicle.since(self._told[address])
+        if not (self._told[address] or keep or self._has_all):
             news = news[-RETOLD_MAX:]
         self._tell_at[address] = context.now + TELL_AGAIN_PERIODS * context.period_s
         (reply,) = yield [Call(address, Tell(tuple(news), keep))]
         if isinstance(reply, Told):
-            self._told[address], self._tell_at[address] = (
-                max(added, self._told.get(address, 0)),
-                0.0,
-            )
+            self._told[address] = max(added, self._told.get(address, 0))
+            self._tell_at[address] = 0.0
 
     def _store(self) -> Errand[None]:
         context = self._context
-        self._stored, self._store_at = (
-            context.journal.added,
-            context.now + STORE_PERIODS * context.period_s,
-        )
-        yield [Told(tuple(context.journal.since(0)))]
+        self._stored = context.chronicle.added
+        self._store_at = context.now + STORE_PERIODS * context.period_s
+        yield [Told(tuple(context.chronicle.since(0)))]

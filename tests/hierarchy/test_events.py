@@ -1,6 +1,6 @@
 from collections import Counter
 
-from rackbank.hierarchy.journal import KEPT_MAX, Journal
+from rackbank.hierarchy.chronicle import KEPT_MAX, Chronicle
 from rackbank.hierarchy.signed.mode import Modes
 from rackbank.hierarchy.wire.local import GetEvents
 from tests.simulated import POLICY, Simulated, racks
@@ -65,11 +65,11 @@ def test_the_operators_changes_say_who_and_what_and_outlast_a_power_cut():
 
 
 def test_a_flood_of_joins_is_bounded_and_pushes_out_no_change_of_policy():
-    journal = Journal("n1")
-    journal.wall_s = 1.0
-    journal.note("policy", "policy version 2", "")
+    chronicle = Chronicle("n1")
+    chronicle.wall_now = 1.0
+    chronicle.note("policy", "policy version 2", "")
     for number in range(KEPT_MAX + 50):
-        journal.wall_s += 1
-        journal.note("join", f"n{number}", "")
-    kept = journal.since(0)
+        chronicle.wall_now += 1
+        chronicle.note("join", f"n{number}", "")
+    kept = chronicle.since(0)
     assert (len(kept), kept[0].kind, kept[1].subject) == (KEPT_MAX + 1, "policy", "n50")

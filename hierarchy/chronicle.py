@@ -8,15 +8,15 @@ KEPT_MAX = 2000
 """Of members' comings and goings. As many of the operator's changes are kept beside them, so that
 a restart of every node can't push those out."""
 BY_OPERATOR = ("policy", "mode", "keys")
-_FATES = {"dead": "stopped answering", "left": "left", "back": "answers again"}
+_WORDS_FOR_FATE = {"dead": "stopped answering", "left": "left", "back": "answers again"}
 
 
-class Journal:
-    __slots__ = ("_name", "added", "entries", "wall_s")
+class Chronicle:
+    __slots__ = ("_name", "added", "entries", "wall_now")
 
     def __init__(self, name: str, earlier: Iterable[Happening] = ()) -> None:
         self._name = name
-        self.wall_s: float | None = None
+        self.wall_now: float | None = None
         """Unix seconds, as the member is handed each event. Without a clock, nothing is noted."""
         self.added = 0
         self.entries: dict[Happening, int] = {}
@@ -24,15 +24,15 @@ class Journal:
         self.add(earlier)
 
     def note(self, kind: str, subject: str, text: str) -> None:
-        if self.wall_s is not None:
-            time = round(max(0.0, self.wall_s), 3)
+        if self.wall_now is not None:
+            time = round(max(0.0, self.wall_now), 3)
             self.add([Happening(time, kind, subject, self._name, text[:HAPPENING_CHARS_MAX])])
 
     def note_child(self, child: str, fate: str) -> None:
         if not child.startswith("/"):
-            self.note(fate, child, f"{child} {_FATES[fate]}")
+            self.note(fate, child, f"{child} {_WORDS_FOR_FATE[fate]}")
         elif fate != "left":  # Only its manager has, and the takeover says so.
-            self.note(fate, child, f"all of {child} {_FATES[fate]}")
+            self.note(fate, child, f"all of {child} {_WORDS_FOR_FATE[fate]}")
 
     def add(self, happenings: Iterable[Happening]) -> None:
         for each in happenings:

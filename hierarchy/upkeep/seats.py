@@ -1,4 +1,8 @@
-"""Does the chores of a member's seats, each time that a round closes."""
+"""What a member does for each of its seats when a round closes.
+
+It hands the seat to a better successor, or else introduces the children, copies the roll and, at
+the root, takes the census.
+"""
 
 from rackbank.hierarchy.context import Context
 from rackbank.hierarchy.errands import Errands
@@ -15,12 +19,12 @@ CALM_PERIODS = 1.5
 """Long enough for every child to have heard who the successors are."""
 
 
-class Keeper:
-    __slots__ = ("_census", "_chores", "_context", "_errands", "_position")
+class SeatUpkeep:
+    __slots__ = ("_by_depth", "_census", "_context", "_errands", "_position")
 
     def __init__(self, context: Context, position: Position, errands: Errands) -> None:
         self._context, self._position, self._errands = context, position, errands
-        self._chores: dict[int, tuple[Seat, RollCopier, Introducer]] = {}
+        self._by_depth: dict[int, tuple[Seat, RollCopier, Introducer]] = {}
         self._census = Census(context)
 
     def tend(self) -> None:
@@ -50,10 +54,10 @@ class Keeper:
 
     def _tend(self, seat: Seat) -> None:
         context = self._context
-        if seat.depth not in self._chores or self._chores[seat.depth][0] is not seat:
+        if seat.depth not in self._by_depth or self._by_depth[seat.depth][0] is not seat:
             copier = RollCopier(context, self._position, seat)
-            self._chores[seat.depth] = seat, copier, Introducer(context, seat.roster)
-        _, copier, introducer = self._chores[seat.depth]
+            self._by_depth[seat.depth] = seat, copier, Introducer(context, seat.roster)
+        _, copier, introducer = self._by_depth[seat.depth]
         introducer.take_turn()
         if copier.is_due():
             self._errands.start(copier.copy())
