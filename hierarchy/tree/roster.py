@@ -20,6 +20,8 @@ CHILDREN_MAX = 20_000
 SUSPECT_PERIODS = 1.9
 NODE_DEAD_PERIODS = 3.0
 DOMAIN_DEAD_PERIODS = 5.0
+DOUBT_PERIODS = 3
+"""After its own pause, how long a manager judges no child by its silence."""
 LINGER_PERIODS = 10.0
 """How long the tally of a child that left still counts. Its work runs on under the last weights,
 so a restart that takes less than this moves no other node's."""
@@ -101,7 +103,9 @@ class Roster:
         self.revision = 0
         """Rises when a child comes or goes."""
         self._digested = -1, 0
-        self._unsure_until = context.now
+        """A revision, and the digest of this roll alone at it."""
+        self._drained = context.shelf.modes.drained
+        self._doubt_ends_at = context.now
 
     def domain_of(self, card: Card) -> str | None:
         """The domain through which a member is a child here; None if it is one itself."""
@@ -117,8 +121,8 @@ class Roster:
         """Puts the child in place of any other under its key, or at its address."""
         if former := self.children.get(child.key):
             self._remove(former)
-        if squatter := self.by_address.get(child.card.address):
-            squatter.gone, squatter.allotment = squatter.gone or "dead", None
+        if displaced := self.by_address.get(child.card.address):
+            displaced.gone, displaced.allotment = displaced.gone or "dead", None
         self.children[child.key] = self.by_address[child.card.address] = child
         self.revision += 1
 
@@ -172,11 +176,18 @@ class Roster:
 
     def note_pause(self) -> None:
         """This member wasn't running: for a while, it can't tell which children it still has."""
-        self._unsure_until = self._context.now + 3 * self._context.timing.link_period_s(True)
+        context = self._context
+        self._doubt_ends_at = context.now + DOUBT_PERIODS * context.timing.link_period_s(True)
 
-    def bury_silent(self) -> None:
+    def notice_drained(self) -> None:
+        """A change of who is drained may change the successors, and a new one needs the roll."""
+        if self._context.shelf.modes.drained != self._drained:
+            self._drained = self._context.shelf.modes.drained
+            self.revision += 1
+
+    def mark_silent_dead(self) -> None:
         now, own = self._context.now, self._context.address
-        if now < self._unsure_until:
+        if now < self._doubt_ends_at:
             return
         for child in self.children.values():
             silent_periods = (now - child.heard_at) / child.period_s
@@ -202,7 +213,7 @@ class Roster:
     def members(self) -> int:
         """Those lately heard from. A manager that was paused claims none, and so loses a merge."""
         now = self._context.now
-        if now < self._unsure_until:
+        if now < self._doubt_ends_at:
             return 1
         heard = sum(c.members for c in self.children.values() if c.state(now) == "alive")
         return min(max(1, heard), COUNT_MAX)

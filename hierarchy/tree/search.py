@@ -7,6 +7,7 @@ becomes a root.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import cycle, islice
 
 from rackbank.hierarchy.context import Context
 from rackbank.hierarchy.tree.vacancy import Vacancy
@@ -23,6 +24,38 @@ that was lost may only be swamped by a cold start, which detours would make wors
 FAN_OUT_MAX = 8
 
 
+class _Patience:
+    """When a search widens from its leads to everyone, and when it gives up."""
+
+    def __init__(self, context: Context, lead_periods: float, alone_periods: float) -> None:
+        self._context = context
+        self.widen_at = context.now + lead_periods * context.period_s
+        self.give_up_at = self.widen_at + alone_periods * context.period_s
+
+    def extend(self) -> None:
+        context = self._context
+        self.give_up_at = min(
+            max(self.give_up_at, context.now + ALONE_PERIODS * context.period_s),
+            self.widen_at + PATIENCE_PERIODS * context.period_s,
+        )
+
+
+class _Sweep:
+    """Goes round everyone that is known, twice as many in each turn until someone answers."""
+
+    def __init__(self, addresses: list[str]) -> None:
+        self._addresses = cycle(addresses)
+        self._fan_out = 1
+
+    def next_turn(self) -> list[str]:
+        turn = list(islice(self._addresses, self._fan_out))
+        self._fan_out = min(2 * self._fan_out, FAN_OUT_MAX)
+        return turn
+
+    def note_answer(self) -> None:
+        self._fan_out = 1
+
+
 class Search:
     def __init__(
         self,
@@ -37,24 +70,24 @@ class Search:
         self.vacancy = vacancy
         self.lost = vacancy.manager if vacancy else None
         self._leads = context.others(context.posts.addresses(depth) if vacancy else leads)
-        self._everyone = context.others([*context.posts.above(depth), *context.contacts()])
+        everyone = context.others([*context.posts.above(depth), *context.contacts()])
+        self._sweep = _Sweep(everyone)
+        self._patience = _Patience(
+            context,
+            lead_periods=len(vacancy.successors) if vacancy else 1 if leads else 0,
+            alone_periods=ALONE_PERIODS if everyone or self._leads else 0,
+        )
         self._asked_at = self.wake_at = context.now
-        lead_periods = len(vacancy.successors) if vacancy else 1 if leads else 0
-        self._widen_at = context.now + lead_periods * context.period_s
-        alone_periods = ALONE_PERIODS if self._everyone or self._leads else 0
-        self._give_up_at = self._widen_at + alone_periods * context.period_s
         self._asked: set[str] = set()
         """In this turn."""
         self._unanswered: Counter[str] = Counter()
-        leads_off = context.address == min(context.seeds, default=None) and not (leads or vacancy)
-        self._doubtful_seeds = set(context.others(context.seeds)) if leads_off else set()
+        goes_first = context.address == min(context.seeds, default=None) and not (leads or vacancy)
+        self._unheard_seeds = set(context.others(context.seeds)) if goes_first else set()
         """For the first seed: once every other has said that it knows no tree, it need not wait."""
-        self._next = 0
-        self._fan_out = 1
 
     @property
     def is_hopeless(self) -> bool:
-        return self._context.now >= self._give_up_at
+        return self._context.now >= self._patience.give_up_at
 
     def ask_around(self) -> None:
         context = self._context
@@ -63,23 +96,21 @@ class Search:
         self.wake_at = context.now + ASK_PERIODS * context.period_s
         for address in self._leads:
             self._ask(address)
-        if context.now >= self._widen_at and self._everyone:
-            for _ in range(self._fan_out):
-                self._ask(self._everyone[self._next % len(self._everyone)])
-                self._next += 1
-            self._fan_out = min(2 * self._fan_out, FAN_OUT_MAX)
+        if context.now >= self._patience.widen_at:
+            for address in self._sweep.next_turn():
+                self._ask(address)
 
     def on_referral(self, address: str, to: str | None) -> None:
         del self._unanswered[address]
-        self._fan_out = 1
+        self._sweep.note_answer()
         if self.vacancy:
             self.vacancy.note_answer(address)
         if to is None:
             self._on_no_tree(address)
             return
-        self._doubtful_seeds.clear()
+        self._unheard_seeds.clear()
         if to != self.lost:
-            self._be_patient()
+            self._patience.extend()
         if to != self._context.address:
             if self._unanswered[to] >= (DETOUR_TO_LOST_AFTER if to == self.lost else DETOUR_AFTER):
                 self._ask_through(address, to)
@@ -88,24 +119,17 @@ class Search:
     def _on_no_tree(self, address: str) -> None:
         """When all start together, the seeds go first, which spares a merge for every member."""
         context = self._context
-        if address in self._doubtful_seeds:
-            self._doubtful_seeds.remove(address)
-            if not self._doubtful_seeds:
-                self._give_up_at = context.now
-        for seed in sorted(self._doubtful_seeds):
+        if address in self._unheard_seeds:
+            self._unheard_seeds.remove(address)
+            if not self._unheard_seeds:
+                self._patience.give_up_at = context.now
+        for seed in sorted(self._unheard_seeds):
             self._ask(seed)
         if context.address not in context.seeds:
             if address in context.seeds:
-                self._be_patient()
+                self._patience.extend()
             if not self._leads:
                 self.wake_at = max(self.wake_at, self._asked_at + context.period_s)
-
-    def _be_patient(self) -> None:
-        context = self._context
-        self._give_up_at = min(
-            max(self._give_up_at, context.now + ALONE_PERIODS * context.period_s),
-            self._widen_at + PATIENCE_PERIODS * context.period_s,
-        )
 
     def _ask_through(self, via: str, address: str) -> None:
         context = self._context

@@ -50,22 +50,24 @@ class Seat:
         self.rounds = Rounds(context, self.roster, depth, due_at)
         self.treasury = Treasury()
         self.total: Tally | None = None
-        self.divided: Allotment | None = None
-        """The grant of which the children's allotments are the parts."""
-        self.round_closed = False
-        """Set once a round, for the member's housekeeping, which clears it."""
+        """The sum of the children's tallies, when the last round closed."""
         self._granted: Allotment | None = None
-        self._learning_until = context.now + LEARNING_PERIODS * context.period_s
+        """The latest from above, or at the root, from the treasury."""
+        self.divided: Allotment | None = None
+        """The grant of which the children's allotments are the parts, which may be an earlier one.
+        The simulated fault schedules check against it that no ticket is made or lost."""
         self._owed: list[Child] = []
         """The children whose round has closed, and who wait for their grants."""
-        self._grant_by = math.inf
-        self._posted_revision = -1
-        self._drained = context.shelf.modes.drained
+        self._grant_at = math.inf
+        """When they are granted, even if nothing has come from above."""
+        self._learning_ends_at = context.now + LEARNING_PERIODS * context.period_s
+        self.needs_upkeep = False
+        """Set when a round closes, and cleared by `SeatUpkeep`."""
         self._renew_post()
 
     @property
     def wake_at(self) -> float:
-        return min(self.rounds.closes_at, self._grant_by)
+        return min(self.rounds.closes_at, self._grant_at)
 
     def raise_term(self, floor: int) -> None:
         if floor > self.term:
@@ -73,7 +75,7 @@ class Seat:
             self._renew_post()
 
     def on_timer(self) -> None:
-        if self._context.now >= self._grant_by:
+        if self._context.now >= self._grant_at:
             self._grant_down()
         if self._context.now >= self.rounds.closes_at:
             self._close_round()
@@ -101,36 +103,38 @@ class Seat:
         self._grant_down()
 
     def _close_round(self) -> None:
-        context, roster, rounds = self._context, self.roster, self.rounds
-        self.round_closed = True
-        roster.bury_silent()
-        if context.shelf.modes.drained != self._drained:
-            self._drained = context.shelf.modes.drained
-            roster.revision += 1  # The successors may change, and a new one needs the roll.
-        if roster.revision != self._posted_revision:
-            self._renew_post()
-        children = roster.present()
+        context, rounds = self._context, self.rounds
+        self.needs_upkeep = True
+        self._review_roster()
+        children = self.roster.present()
         due = list(filter(rounds.is_due, children))
         # A child whose report was lost gets no grant, so that it asks again and is heard.
         self._owed = [c for c in due if context.now - c.heard_at < c.period_s or not c.serial]
-        managers_due, self._grant_by = rounds.managers_are_due, rounds.grants_due_at
+        managers_due, self._grant_at = rounds.managers_are_due, rounds.grants_due_at
         rounds.advance()
-
-        learning = context.now < self._learning_until and any(c.tally is None for c in children)
+        learning = context.now < self._learning_ends_at and any(c.tally is None for c in children)
         if due and not learning:
-            self.total = add_up(list(roster.tallies().values()))
-            if self.depth == 0:
-                steering = context.shelf.modes.usual == "banking"
-                self._granted = self.treasury.issue(
-                    context.shelf.policy, self.total, steering=steering
-                )
+            self._add_up()
         if self.depth and managers_due and self.total and not learning:
             self._report_up(self.depth - 1, self.total)
         else:
             self._grant_down()
 
+    def _review_roster(self) -> None:
+        self.roster.mark_silent_dead()
+        self.roster.notice_drained()
+        if self.roster.revision != self._posted_revision:
+            self._renew_post()
+
+    def _add_up(self) -> None:
+        self.total = add_up(list(self.roster.tallies().values()))
+        if self.depth == 0:
+            shelf = self._context.shelf
+            steering = shelf.modes.usual == "banking"
+            self._granted = self.treasury.issue(shelf.policy, self.total, steering=steering)
+
     def _grant_down(self) -> None:
-        owed, self._owed, self._grant_by = self._owed, [], math.inf
+        owed, self._owed, self._grant_at = self._owed, [], math.inf
         if owed and self._granted and self.total and (tallies := self.roster.tallies()):
             held = [child.allotment for child in tallies]
             allotments = divide_down(self._granted, list(tallies.values()), held)

@@ -29,8 +29,8 @@ class SeatUpkeep:
 
     def tend(self) -> None:
         for seat in self._position.seats.values():
-            if seat.round_closed:
-                seat.round_closed = False
+            if seat.needs_upkeep:
+                seat.needs_upkeep = False
                 if self._is_outranked(seat):
                     self._position.hand_over(seat)
                     return
