@@ -13,7 +13,7 @@ from rackbank.hierarchy import events
 from rackbank.hierarchy.context import Context, Timing
 from rackbank.hierarchy.errands import Errands
 from rackbank.hierarchy.node import Node
-from rackbank.hierarchy.queries.census import outstays
+from rackbank.hierarchy.queries.census import keeps_name
 from rackbank.hierarchy.serving import serve
 from rackbank.hierarchy.signed.shelf import Shelf
 from rackbank.hierarchy.signed.spreading import Spreader
@@ -290,7 +290,7 @@ class Member:
             context.send(
                 namesake.rival, messages.Namesake(namesake.name, context.address, uptime_s)
             )
-        elif not outstays(context, namesake.rival, namesake.uptime_s):
+        elif not keeps_name(context, namesake.rival, namesake.uptime_s):
             self._give_up_name(namesake.rival)
 
     def _give_up_name(self, owner: str) -> None:

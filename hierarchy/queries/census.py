@@ -11,7 +11,7 @@ from rackbank.hierarchy.queries.forgetting import strike_off
 from rackbank.hierarchy.queries.walk import walk
 from rackbank.hierarchy.wire.messages import Namesake
 
-PAUSE_PERIODS = 3
+INTERVAL_PERIODS = 3
 MEMBERS_PER_PERIOD = 50
 """A large cluster is walked less often, so that the root's work doesn't grow with it."""
 
@@ -29,7 +29,7 @@ class Census:
 
     def take(self, rolls_digest: int, members: int) -> Errand[None]:
         context = self._context
-        periods = PAUSE_PERIODS + members / MEMBERS_PER_PERIOD
+        periods = INTERVAL_PERIODS + members / MEMBERS_PER_PERIOD
         self._counted, self._next_at = rolls_digest, context.now + periods * context.period_s
         found = yield from walk(context)
         for address, entry in found.namesakes.items():
@@ -43,7 +43,7 @@ class Census:
             self._counted = None
 
 
-def outstays(context: Context, rival: str, rivals_uptime_s: float) -> bool:
-    """Whether this member keeps the name. The rule never tells both to stop, whatever the delay."""
+def keeps_name(context: Context, rival: str, rivals_uptime_s: float) -> bool:
+    """The one that started first does. The rule never tells both to stop, whatever the delay."""
     lead_s = context.now - context.started_at - rivals_uptime_s
     return lead_s >= (context.period_s if context.address > rival else -context.period_s)

@@ -1,4 +1,4 @@
-"""`status` and `policy history`, as local users are told them."""
+"""`status`, the documents in force and `policy history`, as local users are told them."""
 
 from dataclasses import asdict
 

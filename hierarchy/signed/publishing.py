@@ -42,7 +42,7 @@ def publish(
     if replies == [Overtaken()]:
         yield from spreader.fetch(root)
         return Problem(f"someone else has just changed the {document.kind}; look, and try again")
-    candidates = [each for each in _holders(context, position, alive) if each != root]
+    candidates = [each for each in _copy_candidates(context, position, alive) if each != root]
     while candidates and (wanted := COPIES - replies.count(Done())):
         batch, candidates = candidates[:wanted], candidates[wanted:]
         replies += yield [Call(address, Keep(document)) for address in batch]
@@ -108,7 +108,7 @@ def _ask_any(cards: list[Card], request: Vet) -> Errand[str | None]:
     return None
 
 
-def _holders(context: Context, position: Position, alive: list[Card]) -> list[str]:
+def _copy_candidates(context: Context, position: Position, alive: list[Card]) -> list[str]:
     """Whom to ask for a copy: this member, then one in each other rack, then the rest."""
     by_rack = {card.location: card.address for card in alive}
     by_rack.pop(context.card.location, None)

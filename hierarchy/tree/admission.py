@@ -10,6 +10,8 @@ from rackbank.hierarchy.tree.seat import Seat
 from rackbank.hierarchy.wire.messages import Card, Join, Refer, Refuse, Welcome, Yield
 
 PEERS_OFFERED = 3
+CHALLENGE_PERIODS = 4
+"""A claim to a name that comes this long after the first starts the dispute afresh."""
 
 
 def admit(context: Context, seat: Seat, join: Join) -> None:
@@ -73,7 +75,8 @@ def _displaces(context: Context, seat: Seat, incumbent: Child, join: Join) -> bo
 
 def _dispute_name(context: Context, owner: Child, card: Card) -> None:
     """The newcomer is a duplicate if the owner speaks again; otherwise it has only moved."""
-    if owner.challenged_at is None or context.now - owner.challenged_at > 4 * owner.period_s:
+    lasts_s = CHALLENGE_PERIODS * owner.period_s
+    if owner.challenged_at is None or context.now - owner.challenged_at > lasts_s:
         owner.challenged_at = context.now
     if owner.card.address == context.address or owner.heard_at > owner.challenged_at:
         context.send(card.address, Refuse(owner.card.address))

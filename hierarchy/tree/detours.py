@@ -24,7 +24,7 @@ RELAYED_BYTES_MAX = PAYLOAD_BYTES_MAX - 112
 @dataclass(slots=True)
 class _Detour:
     via: str
-    until: float
+    lapses_at: float
     heard_directly_at: float = -math.inf
 
 
@@ -38,11 +38,11 @@ class Detours:
     def take(self, now: float, peer: str, via: str) -> None:
         if peer != via and (peer in self.open or len(self.open) < DETOURS_MAX):
             detour = self.open.setdefault(peer, _Detour(via, now))
-            detour.via, detour.until = via, now + LASTS_PERIODS * self._period_s
+            detour.via, detour.lapses_at = via, now + LASTS_PERIODS * self._period_s
 
     def via(self, now: float, peer: str) -> str | None:
         detour = self.open.get(peer)
-        return detour.via if detour and now < detour.until else None
+        return detour.via if detour and now < detour.lapses_at else None
 
     def copies(self, now: float, peer: str, message: Message) -> list[Send]:
         if (via := self.via(now, peer)) is None:
@@ -61,7 +61,7 @@ class Detours:
             self.take(now, relay.peer, via)
 
     def prune(self, now: float) -> None:
-        self.open = {peer: detour for peer, detour in self.open.items() if now < detour.until}
+        self.open = {peer: detour for peer, detour in self.open.items() if now < detour.lapses_at}
 
     def _hears(self, now: float, peer: str) -> bool:
         return now - self.open[peer].heard_directly_at < HEARD_PERIODS * self._period_s

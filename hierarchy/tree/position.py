@@ -209,7 +209,7 @@ class Position:
     def _resign(self, depth: int) -> None:
         """Gives up the link upward, and the seats from the top down to this depth.
 
-        Each heir is sent this member's last report, as its work goes on running.
+        Each successor is sent this member's last report, as its work goes on running.
         """
         if self.uplink:
             self._context.send(self.uplink.address, wire.Leave(self.top - 1))
@@ -296,10 +296,10 @@ class Position:
         if context.address not in context.posts.addresses(depth):
             self.spare_rolls.pop(context.domains[depth], None)
 
-    def _drop_top_seat(self, heir: str | None) -> Seat:
+    def _drop_top_seat(self, successor: str | None) -> Seat:
         seat = self.seats.pop(self.top)
         self.top += 1
         for child in seat.roster.others():
-            self._context.send(child.card.address, wire.Leave(seat.depth, heir))
+            self._context.send(child.card.address, wire.Leave(seat.depth, successor))
         self._context.log("seat_given_up", domain=seat.domain, term=seat.term)
         return seat

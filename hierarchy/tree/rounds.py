@@ -10,10 +10,10 @@ from rackbank.hierarchy.context import Context
 from rackbank.hierarchy.tree.roster import Child, Roster
 
 # Moments of a round, in periods after `due_at`. A child asks again only after all of them.
-OPENS = -0.1
-ROOT_DEADLINE = 0.3
+OPENS_PERIODS = -0.1
+ROOT_DEADLINE_PERIODS = 0.3
 DEADLINE_PER_LEVEL = 0.8
-GRANT_DEADLINE = 0.4
+GRANT_DEADLINE_PERIODS = 0.4
 
 
 class Rounds:
@@ -30,7 +30,7 @@ class Rounds:
     def __init__(self, context: Context, roster: Roster, depth: int, due_at: float) -> None:
         self._context = context
         self._roster = roster
-        self._slack_s = context.period_s * ROOT_DEADLINE * DEADLINE_PER_LEVEL**depth
+        self._slack_s = context.period_s * ROOT_DEADLINE_PERIODS * DEADLINE_PER_LEVEL**depth
         self._due_at = self._managers_due_at = due_at
         self._open()
 
@@ -40,7 +40,7 @@ class Rounds:
 
     @property
     def grants_due_at(self) -> float:
-        return self._due_at + GRANT_DEADLINE * self._context.period_s
+        return self._due_at + GRANT_DEADLINE_PERIODS * self._context.period_s
 
     @property
     def is_complete(self) -> bool:
@@ -65,7 +65,7 @@ class Rounds:
     def takes_report(self, child: Child) -> bool:
         """Whether a report that comes now belongs to the open round."""
         context = self._context
-        if context.now < self._due_at + OPENS * context.period_s or not self.is_due(child):
+        if context.now < self._due_at + OPENS_PERIODS * context.period_s or not self.is_due(child):
             return False
         self.has_begun = True
         self._awaited.discard(child)

@@ -18,7 +18,7 @@ class Vacancy:
         self.witnesses: dict[str, Join] = {}
         """Siblings that have lost the same manager."""
         self._noticed_at = context.now
-        self._deferred_until = context.now
+        self._deferral_ends_at = context.now
 
     def is_own_turn(self) -> bool:
         """Each successor has one period."""
@@ -33,13 +33,13 @@ class Vacancy:
             turn += 1
         turn_at = self._noticed_at + turn * context.period_s
         latest_at = turn_at + DEFER_PERIODS * context.period_s
-        return context.now >= max(turn_at, min(self._deferred_until, latest_at))
+        return context.now >= max(turn_at, min(self._deferral_ends_at, latest_at))
 
     def note_answer(self, address: str) -> None:
         """One that is alive may have noticed later than this member, and gets its full period."""
         context, line = self._context, self.successors
         if context.address in line and address in line[: line.index(context.address)]:
-            self._deferred_until = context.now + context.period_s
+            self._deferral_ends_at = context.now + context.period_s
 
     def note_witness(self, address: str, join: Join) -> None:
         if join.lost == self.manager and len(self.witnesses) < WITNESSES_MAX:

@@ -18,6 +18,7 @@ PROBES_PER_TURN = 4
 DEAD_PROBED_MAX = 32
 SLOWEST_TURN_PERIODS = 32
 WARY_PERIODS = 120
+"""How long a root won't yield again to the same winner, unless that shows that it hears it."""
 
 
 class Prober:
@@ -37,6 +38,7 @@ class Prober:
         self._unconfirmed: list[str] = []
         self._was_root = False
         self._yielded = "", 0.0
+        """To whom this member last yielded the root, and when."""
         self._turn_periods = 1
         self.wake_at = math.inf
 

@@ -9,6 +9,7 @@ from rackbank.hierarchy.errands import Call, Errand
 from rackbank.hierarchy.queries.holdings import find_guests
 from rackbank.hierarchy.queries.walk import walk
 from rackbank.hierarchy.tree.position import Position
+from rackbank.hierarchy.tree.seat import Seat
 from rackbank.hierarchy.wire import local, requests
 from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Done, Problem
@@ -42,7 +43,7 @@ class Registrar:
                 self._advertised, self._advertise_at = state, context.now
 
     def keep_summary(self, request: requests.Advertise) -> Done | Problem:
-        seat = self._position.seats.get(len(self._context.domains) - 1)
+        seat = self._rack_seat()
         child = seat.roster.by_address.get(request.address) if seat else None
         if child is None:
             return Problem("that member isn't a child here")
@@ -122,5 +123,7 @@ class Registrar:
 
     def _state(self) -> tuple[object, int]:
         """The link to this node's manager, which is a new object after each join; and the stamp."""
-        own_seat = self._position.seats.get(len(self._context.domains) - 1)
-        return own_seat or self._position.uplink, self._context.holdings.stamp
+        return self._rack_seat() or self._position.uplink, self._context.holdings.stamp
+
+    def _rack_seat(self) -> Seat | None:
+        return self._position.seats.get(len(self._context.domains) - 1)

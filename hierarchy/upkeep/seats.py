@@ -39,15 +39,21 @@ class SeatUpkeep:
     def _is_outranked(self, seat: Seat) -> bool:
         """By a steady first successor that is `--manager-only`, or isn't drained as this is."""
         context, position = self._context, self._position
-        heir = seat.roster.by_address.get(next(iter(seat.post.successors), ""))
-        if position.search or not heir or self._standing(heir.card) <= self._standing(context.card):
+        successor = seat.roster.by_address.get(next(iter(seat.post.successors), ""))
+        if (
+            position.search
+            or not successor
+            or self._standing(successor.card) <= self._standing(context.card)
+        ):
             return False
         # Were a manager and its successors to hand over together, nobody would take its seat.
         line = context.posts.addresses(position.top - 1) if position.top else ()
         turn = line.index(context.address) if context.address in line else 0
         calm_at = context.posts_changed_at + (CALM_PERIODS + turn) * context.period_s
-        steady_at = (heir.joined_at or context.now) + (STEADY_PERIODS + turn) * heir.period_s
-        return context.now >= max(calm_at, steady_at) and heir.state(context.now) == "alive"
+        steady_at = (successor.joined_at or context.now) + (
+            STEADY_PERIODS + turn
+        ) * successor.period_s
+        return context.now >= max(calm_at, steady_at) and successor.state(context.now) == "alive"
 
     def _standing(self, card: Card) -> tuple[bool, bool]:
         return card.name not in self._context.shelf.modes.drained, card.manager_only

@@ -15,7 +15,7 @@ from rackbank.banking.budgets import entitlements
 from rackbank.banking.policy.tree import Policy
 from rackbank.banking.steps import GROWTH
 from rackbank.hierarchy.context import Timing
-from rackbank.hierarchy.tree.rounds import DEADLINE_PER_LEVEL, ROOT_DEADLINE
+from rackbank.hierarchy.tree.rounds import DEADLINE_PER_LEVEL, ROOT_DEADLINE_PERIODS
 from rackbank.sims.algorithm import Seating
 from rackbank.sims.cluster.world import Host, World
 from rackbank.sims.judging import ideal_for
@@ -97,7 +97,7 @@ class Reserves(Static):
             wait = (
                 0.9
                 if len(self._managers) == 1
-                else ROOT_DEADLINE * DEADLINE_PER_LEVEL**manager.depth
+                else ROOT_DEADLINE_PERIODS * DEADLINE_PER_LEVEL**manager.depth
             )
             if manager.awaited:
                 clock.at(clock.now + wait * period_s, self._close, manager)
