@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rackbank.topology.location import domains, parse_location
-from rackbank.topology.text.inputs import BadInput, listed, quoted, suggestion
+from rackbank.topology.text.inputs import SUGGESTED_FROM_MAX, BadInput, listed, quoted, suggestion
 
 GUEST_HOPS = 0.5
 """Between a guest and its host."""
-_SUGGESTED_FROM_MAX = 2000
 _IP_ADDRESS = re.compile(
     r"[0-9]{1,3}(?:\.[0-9]{1,3}){3}|[0-9A-Fa-f]{0,4}(?::[0-9A-Fa-f.]{0,15}){2,7}"
 )
@@ -86,7 +85,7 @@ class Topology:
         """By name, short name, alias or address, in any letter case."""
         if found := self.find(name):
             return found
-        remedy = suggestion(name, list(self.hosts)[:_SUGGESTED_FROM_MAX])
+        remedy = suggestion(name, list(self.hosts)[:SUGGESTED_FROM_MAX])
         raise BadInput(f"{self.source} has no host {quoted(name)}; {remedy}")
 
     def find(self, name: str) -> Host | None:
@@ -103,7 +102,7 @@ class Topology:
         if not name.startswith("/"):
             return self.host(name).name
         if (domain := parse_location(name)) not in self._domains:
-            remedy = suggestion(domain, list(self._domains)[:_SUGGESTED_FROM_MAX])
+            remedy = suggestion(domain, list(self._domains)[:SUGGESTED_FROM_MAX])
             raise BadInput(f"{self.source} has no domain {quoted(domain)}; {remedy}")
         return domain
 

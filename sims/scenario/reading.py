@@ -21,7 +21,14 @@ from rackbank.topology.layout import Topology
 from rackbank.topology.location import domains, parse_location, parse_member_name
 from rackbank.topology.readers import read_topology
 from rackbank.topology.targets import domain_in
-from rackbank.topology.text.inputs import BadInput, parse_toml, quoted, read_text, suggestion
+from rackbank.topology.text.inputs import (
+    SUGGESTED_FROM_MAX,
+    BadInput,
+    parse_toml,
+    quoted,
+    read_text,
+    suggestion,
+)
 
 NODES_MAX = 250_000
 PLACEMENTS_MAX = 5_000_000
@@ -238,7 +245,7 @@ class _Reader:
             raise BadInput("names nobody; write a hostlist such as n[1-4]")
         for name in expand_hostlist(hostlist or ""):
             if name not in self._sites:
-                near = list(self._sites)[:2000]
+                near = list(self._sites)[:SUGGESTED_FROM_MAX]
                 raise BadInput(f"no [[nodes]] table has {quoted(name)}; {suggestion(name, near)}")
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from rackbank.topology.bulk import rare_collections
 from rackbank.topology.layout import Topology
 from rackbank.topology.readers.findings import Findings
+from rackbank.topology.text.forms import HEAD_CHARS, blank_above, first_form
 from rackbank.topology.text.inputs import BadInput, read_text
 
 FILE_BYTES_MAX = 256 * 1024 * 1024
 """Kubernetes spends about 20K on a node, and allows 5,000."""
-_HEAD_CHARS = 1 << 20
 
 _SLURM = re.compile(
     r'^[ \t"]*(?:(?:switch|block|ring)name[ \t]*=|include[ \t]+\S*[./]\S*[ \t]*$)', re.I | re.M
@@ -33,18 +33,17 @@ def read_topology(file: Path, labels: Sequence[str] = (), select: str | None = N
     one of the topologies in a topology.yaml."""
     text, found = read_text(file, FILE_BYTES_MAX), Findings(str(file))
     text = _FENCE.sub("", text) if "```" in text else text
-    head = text[:_HEAD_CHARS]
-    starts = {at.start(): form for form in (_YAML, _JSON, _XML) if (at := form.search(head))}
-    form = starts[min(starts)] if starts else None
-    if form:  # Whatever stands above it is a title, a comment or a shell's prompt.
-        text = "\n" * text.count("\n", 0, min(starts)) + text[min(starts) :]
+    head = text[:HEAD_CHARS]
+    form, start = first_form(head, (_XML, _JSON, _YAML))
+    text = blank_above(text, start)
     # Each reader is imported only for its own files, as an agent keeps what it has loaded.
     if form is _XML:
         from rackbank.topology.readers import cloudera
 
         cloudera.read(text, found)
     elif form:
-        from rackbank.topology.readers import kubernetes, slurm_yaml, structured
+        from rackbank.topology.readers import kubernetes, slurm_yaml
+        from rackbank.topology.text import structured
 
         documents = structured.load(text, found, is_json=form is _JSON)
         if slurm_yaml.recognises(documents):

@@ -3,7 +3,7 @@
 from rackbank.topology.hostlist import HOSTS_MAX
 from rackbank.topology.readers.aliases import Mention, add_linked
 from rackbank.topology.readers.findings import Findings
-from rackbank.topology.readers.markup import load_xml
+from rackbank.topology.text.markup import load_xml
 
 ELEMENTS_MAX = 4 * HOSTS_MAX
 """A host has one for each of its names and addresses."""

@@ -13,7 +13,7 @@ LEVEL_TITLES = (
 )
 """From the widest. Several such columns make one location."""
 _LEVEL_ENDINGS = ("", "id", "name", "path", "location", "number", "no")
-_TITLE_ROWS_MAX = 20
+TITLE_ROWS_MAX = 20
 _SAMPLE_ROWS = 20
 
 
@@ -38,14 +38,14 @@ class Header:
 def find_header(table: Table) -> tuple[Header, list[Row]] | None:
     """With the rows beneath it."""
     rows = [table.heading, *table.rows] if table.heading else table.rows
-    for at, (_, cells) in enumerate(rows[:_TITLE_ROWS_MAX]):
+    for at, (_, cells) in enumerate(rows[:TITLE_ROWS_MAX]):
         if (header := _header_in(cells)) is None:
             continue
         body = [row for row in rows[at + 1 :] if row.cells != cells]
         if table.separator == "\t" and "" in cells[1:]:  # Tabs that only line the columns up.
             header = _header_in(cells := [*filter(None, cells)]) or header
             body = [Row(row.line, [*filter(None, row.cells)]) for row in body]
-        is_last = not any(_header_in(row.cells) for row in body[:_TITLE_ROWS_MAX])
+        is_last = not any(_header_in(row.cells) for row in body[:TITLE_ROWS_MAX])
         if is_last and header.fits(len(cells), body, by_blanks=not table.separator):
             return header, body
     return None

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from rackbank.topology.location import DEFAULT_LOCATION
 from rackbank.topology.readers.findings import Findings, is_host
-from rackbank.topology.readers.structured import list_at, value_at
 from rackbank.topology.text.inputs import BadInput, quoted, suggestion
 from rackbank.topology.text.remarks import Place
+from rackbank.topology.text.structured import list_at, value_at
 
 REGION, ZONE = "topology.kubernetes.io/region", "topology.kubernetes.io/zone"
 _BEFORE_1_17 = {

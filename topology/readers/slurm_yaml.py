@@ -3,9 +3,9 @@
 from typing import Any
 
 from rackbank.topology.readers.findings import Findings
-from rackbank.topology.readers.structured import list_at, value_at
 from rackbank.topology.readers.switches import Switch, block_sizes, place_blocks, place_tree
 from rackbank.topology.text.inputs import BadInput, listed, quoted, suggestion
+from rackbank.topology.text.structured import list_at, value_at
 
 _GROUPS = ("block", "blocks", "block"), ("ring", "rings", "ring"), ("torus3d", "toruses", "name")
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from rackbank.topology.location import natural_order
 from rackbank.topology.readers.findings import Findings
-from rackbank.topology.text.inputs import listed, quoted, suggestion
+from rackbank.topology.text.inputs import SUGGESTED_FROM_MAX, listed, quoted, suggestion
 from rackbank.topology.text.remarks import Place
 
 _EMPTY = ("", "(null)", "null", "~")
@@ -49,7 +49,7 @@ def place_tree(switches: list[Switch], found: Findings) -> None:
                 homes.setdefault(node.lower(), []).append((switch, node))
     # A second rail's switches, whose nodes all have another, don't make a second top.
     used = {each[0][0].standing_for() for each in homes.values()}
-    tops = {_lineage(switch, parents, found)[0] for switch in used}
+    tops = {_path_from_top(switch, parents, found)[0] for switch in used}
     if len(tops) > 1:
         first, *_ = names = sorted(tops, key=lambda top: natural_order(top.name))
         text = f"no switch joins {listed([top.name for top in names])}; they are put under one"
@@ -57,7 +57,7 @@ def place_tree(switches: list[Switch], found: Findings) -> None:
     locations: dict[Switch, str] = {}
     for switch, node in (home for each in homes.values() for home in each):
         if switch not in locations:
-            line = _lineage(switch.standing_for(), parents, found)
+            line = _path_from_top(switch.standing_for(), parents, found)
             parts = line[1:] if line[0] in tops and len(tops) == 1 and line[0].children else line
             path = "/" + "/".join(each.name.replace("/", "-") for each in parts)
             locations[switch] = found.location(switch.place, path)
@@ -107,7 +107,7 @@ def _linked(switches: list[Switch], found: Findings) -> list[Switch]:
     for switch in named.values():
         for name in dict.fromkeys(_expand(switch, switch.switches, found)):
             if (child := named.get(name) or in_lower_case.get(name.lower())) is None:
-                remedy = suggestion(name, list(named)[:2000])
+                remedy = suggestion(name, list(named)[:SUGGESTED_FROM_MAX])
                 raise found.fault(switch.place, f"switch {quoted(name)} is not defined; {remedy}")
             switch.children.append(child)
             child.parents.append(switch)
@@ -158,7 +158,7 @@ def _lowest_as_one(child: Switch, above: list[Switch], found: Findings) -> Switc
     return first
 
 
-def _lineage(switch: Switch, parents: dict[Switch, Switch], found: Findings) -> list[Switch]:
+def _path_from_top(switch: Switch, parents: dict[Switch, Switch], found: Findings) -> list[Switch]:
     line = [switch]
     while line[-1] in parents:
         line.append(parents[line[-1]].standing_for())

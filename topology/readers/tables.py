@@ -7,11 +7,16 @@ from collections.abc import Iterator
 from rackbank.topology.layout import is_ip_address, without_port
 from rackbank.topology.readers.aliases import Mention, add_linked
 from rackbank.topology.readers.findings import Findings, is_host
-from rackbank.topology.readers.headers import HOST_TITLES, LEVEL_TITLES, Header, find_header
+from rackbank.topology.readers.headers import (
+    HOST_TITLES,
+    LEVEL_TITLES,
+    TITLE_ROWS_MAX,
+    Header,
+    find_header,
+)
 from rackbank.topology.text.inputs import quoted
 from rackbank.topology.text.rows import Row, Table, read_table
 
-_TITLE_ROWS_MAX = 20
 _SAMPLE_ROWS = 1000
 _NO_HOSTS = ("total", "totals", "sum", "count", "subtotal", "default", "default_rack")
 _FILE_PATH = re.compile(r"/(etc|usr|opt|home|var|tmp)/|.*\.(data|txt|csv|map|conf)$")
@@ -114,7 +119,7 @@ def _count_titles(rows: list[Row]) -> int:
         is_odd = (len(cells), at) not in shapes
         return at is None and bool(shapes) and (is_odd or is_worded or cells[0] != cells[0].lower())
 
-    data = (at for at, cells in enumerate(sample[:_TITLE_ROWS_MAX]) if not is_title(cells))
+    data = (at for at, cells in enumerate(sample[:TITLE_ROWS_MAX]) if not is_title(cells))
     return next(data, 0)
 
 

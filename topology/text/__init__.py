@@ -1,1 +1,1 @@
-"""Text as users write it: files, rows and sizes, and the errors that name what is wrong in them."""
+"""Text as users write it, in any format, and the errors that name what is wrong in it."""

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 FILE_BYTES_MAX = 2 * 1024 * 1024
+SUGGESTED_FROM_MAX = 2000
+"""Of names that may be very many. Comparing with more would make an error slow."""
 _QUOTED_CHARS_MAX = 60
 _LISTED_MAX = 5
 

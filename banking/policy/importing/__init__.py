@@ -14,14 +14,14 @@ from rackbank.banking.policy.importing.naming import name_classes
 from rackbank.banking.policy.importing.slurm import accounts, dump, listing
 from rackbank.banking.policy.importing.writing import policy_text
 from rackbank.banking.policy.importing.yarn import capacity, fair, properties
-from rackbank.topology.readers.markup import load_xml
+from rackbank.topology.text.forms import blank_above, first_form
 from rackbank.topology.text.inputs import FILE_BYTES_MAX, BadInput, quoted
+from rackbank.topology.text.markup import load_xml
 
 SOURCE_BYTES_MAX = 16 * 1024 * 1024
 """A dump spends about 100 bytes on a user, of which the policy keeps only the name."""
 LINES_MAX = 500_000
 ELEMENTS_MAX = 500_000
-_HEAD_CHARS = 1 << 20
 
 _TITLES = {
     "yarn-fair": "YARN's fair scheduler",
@@ -64,22 +64,17 @@ def convert(text: str, source: str, *, match_users: bool = False) -> Imported:
 
 
 def _read(text: str, report: Report) -> tuple[str, Draft]:
-    forms = _XML, _JSON, properties.LINE, dump.START, listing.HEADER
-    starts = {
-        at.start(): form for form in reversed(forms) if (at := form.search(text, 0, _HEAD_CHARS))
-    }
-    if not starts:
+    form, start = first_form(text, (_XML, _JSON, properties.LINE, dump.START, listing.HEADER))
+    if form is None:
         raise BadInput(
             f"{report.source}: no line names a queue or an account; give YARN's fair-scheduler.xml "
             f"or capacity-scheduler.xml, or what `sacctmgr dump` or `{listing.COMMAND}` writes"
         )
-    form = starts[start := min(starts)]
     if form is dump.START:
         return "slurm-accounts", accounts.build(dump.read(text, report), report)
     if form is properties.LINE:
         return "yarn-capacity", capacity.read(properties.from_lines(text), report)
-    # Whatever stands above is a title, a comment or a shell's prompt.
-    text = "\n" * text.count("\n", 0, start) + text[start:]
+    text = blank_above(text, start)
     if form is listing.HEADER:
         return "slurm-accounts", accounts.build(listing.read(text, report), report)
     if form is _JSON:

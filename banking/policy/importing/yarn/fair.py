@@ -11,8 +11,8 @@ from rackbank.banking.policy.importing.yarn.queues import (
 )
 from rackbank.banking.policy.importing.yarn.resources import CLUSTER, parse_bound
 from rackbank.banking.policy.tree import Amount
-from rackbank.topology.readers.markup import Element
 from rackbank.topology.text.inputs import quoted
+from rackbank.topology.text.markup import Element
 
 _QUEUE = "queue", "pool"
 _OF_A_QUEUE = "weight", "minresources", "maxresources", "aclsubmitapps", "acladministerapps"

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rackbank.banking.policy.importing.draft import Report
-from rackbank.topology.readers.markup import Element
-from rackbank.topology.readers.structured import load, value_at
 from rackbank.topology.text.inputs import quoted
+from rackbank.topology.text.markup import Element
 from rackbank.topology.text.remarks import Place
+from rackbank.topology.text.structured import load, value_at
 
 PREFIX = "yarn.scheduler.capacity."
 LINE = re.compile(rf"^[ \t]*+({re.escape(PREFIX)}[^=\n]*+)=(.*)", re.M)
