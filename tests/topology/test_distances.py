@@ -141,6 +141,11 @@ def test_the_operators_table_goes_by_its_narrowest_row(configured):
         locations.get_metric("b", "c.y.org", "cost")
 
 
+def test_a_first_row_of_infinity_is_not_taken_for_a_header(configured):
+    locations = configured('[metrics.cost]\nfile = "cost.csv"', "a,b,inf\n/dc,/dc,2\n")
+    assert locations.get_metric("a", "b", "cost") == math.inf
+
+
 @pytest.mark.parametrize(
     ("settings", "table", "message"),
     [

@@ -194,6 +194,10 @@ def test_neighbouring_blocks_pair_up(read):
     assert [topology.hops("n0", f"n{i}") for i in range(5)] == [0, 3, 5, 5, 7]
 
 
+def test_block_sizes_may_be_lined_up_with_blanks(read):
+    assert locations(read(CLEAN["blocks"].replace("2,4", "2," + " " * 20 + "4"))) == RACKS
+
+
 def test_includes_are_read_from_the_files_own_folder(read, tmp_path):
     (tmp_path / "leaves").write_text("SwitchName=r1 Nodes=n[1-2]\nSwitchName=r2 Nodes=n3")
     assert locations(read("Include leaves\nSwitchName=t Switches=r[1-2]")) == RACKS
@@ -269,6 +273,7 @@ BOMB = '<!DOCTYPE t [<!ENTITY a0 "x">' + "".join(
             r"line \d+: aliases repeat too much",
         ),
         ("BlockName=a Nodes=n1\nBlockSizes=0", "line 2: block sizes"),
+        ("BlockName=a Nodes=n1\nBlockSizes=000000000001" + "0" * 5000, "line 2: block sizes"),
         (f'\n{BOMB}]><topology><node name="&a11;" rack="/r"/></topology>', "line 2: a DOCTYPE"),
         ('<topology>\n<node name="a"/></topology>', "line 2: a node needs a name and a rack"),
         ("<topology>\n<node", "line 2: bad XML"),

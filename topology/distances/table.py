@@ -24,8 +24,8 @@ class TableMetric:
         self.more_is_nearer = more_is_nearer
         self._values: dict[tuple[str, str], float] = {}
         for line, cells in read_table(read_text(file, FILE_BYTES_MAX), str(file)).rows:
-            if not (self._values or any(map(str.isdigit, "".join(cells[2:3])))):
-                continue  # A title or a header.
+            if not self._values and _is_title(cells):
+                continue
             try:
                 self._add(cells, topology)
             except BadInput as error:
@@ -59,6 +59,12 @@ class TableMetric:
                     if rank > best and pair in self._values:
                         best, value = rank, self._values[pair]
         return value
+
+
+def _is_title(cells: list[str]) -> bool:
+    """Or a header. A value with a digit in it was meant as a number, even if it is none."""
+    value = "".join(cells[2:3])
+    return not (_NUMBER.fullmatch(value) or any(map(str.isdigit, value)))
 
 
 def _ends(host: Host) -> list[tuple[str, int]]:

@@ -6,6 +6,7 @@ cluster itself, `/`; several hang from it.
 """
 
 import graphlib
+import re
 from dataclasses import dataclass, field
 
 from rackbank.topology.location import natural_order
@@ -13,6 +14,7 @@ from rackbank.topology.readers.findings import Findings
 from rackbank.topology.text.inputs import SUGGESTED_FROM_MAX, listed, quoted, suggestion
 from rackbank.topology.text.remarks import Place
 
+_BLOCK_SIZE = re.compile(r"0{0,9}\d{1,9}")
 _EMPTY = ("", "(null)", "null", "~")
 
 
@@ -78,9 +80,9 @@ def place_blocks(blocks: list[Switch], sizes: list[int], found: Findings) -> Non
 
 
 def block_sizes(place: Place, sizes: list[str], found: Findings) -> list[int]:
-    if not all(size.strip().isdecimal() and 0 < int(size[:12]) < 10**9 for size in sizes):
+    if not all(_BLOCK_SIZE.fullmatch(size.strip()) and int(size.strip()) for size in sizes):
         raise found.fault(place, f"block sizes {quoted(sizes)} won't do; write them as 8,16,32")
-    return [int(size) for size in sizes]
+    return [int(size.strip()) for size in sizes]
 
 
 def _expand(switch: Switch, hostlist: str, found: Findings) -> list[str]:
