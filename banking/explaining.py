@@ -152,7 +152,7 @@ class _Case:
             if leaf not in self.leaves and share.node_min > share.fraction
         )
 
-    def _holders(self) -> list[str]:
+    def _others_node_mins(self) -> list[str]:
         """The other busy classes that have a `node_min`, the largest first."""
         shares = node_shares(self.policy, self.capacity)
         others = [
@@ -213,7 +213,7 @@ class _Case:
             case "node_min":
                 return (
                     f"{gets} of the {due} that it is due, because on the {nodes} where it is busy, "
-                    f"other classes keep their node_min ({listed(self._holders())}). Lower those, "
+                    f"other classes keep their node_min ({listed(self._others_node_mins())}). Lower those, "
                     "or run it on more nodes."
                 )
             case "placement" if self.mode == "static" and self.usage < 0.9 * min(

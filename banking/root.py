@@ -30,9 +30,8 @@ class _Lift:
     def after(self, shortfall: float) -> "_Lift":
         """`shortfall` is what the class is owed over what it used."""
         gap, gap_before = shortfall - 1, self.shortfall - 1
-        if (
-            gap * gap_before <= 0
-        ):  # Tickets alone may mend it, and the two together would overshoot.
+        if gap * gap_before <= 0:
+            # Tickets alone may mend it, and the two together would overshoot.
             return _Lift(self.factor, LIFT_GAIN, shortfall)
         stalled = abs(gap) > 0.02 and gap / gap_before > STALLED
         gain = min(2 * self.gain, LIFT_GAIN_MAX) if stalled else LIFT_GAIN

@@ -29,6 +29,8 @@ WRITES_SAVED_MAX, WRITES_OWED_MAX = 6.0, 30.0
 
 
 class Need(IntEnum):
+    """How many of the thresholds an error passes: the tolerance, `PRESSING` and `URGENT`."""
+
     TIDY = 0
     SOON = 1
     PRESSING = 2
@@ -48,7 +50,7 @@ class Dial:
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class Adjustment:
     """New values that belong together, by path."""
 
     need: Need
@@ -78,20 +80,21 @@ def outcome(dials: Sequence[Dial], values: Sequence[float], rate: Rate) -> dict[
     return cpus
 
 
-def turn_for(
+def adjustment_for(
     dials: Sequence[Dial],
     rate: Rate,
     bounds: tuple[int, int],
     tolerance: float,
     *,
     exactly: bool = False,
-) -> Turn:
+) -> Adjustment:
     """`tolerance` is in CPUs."""
     if not dials:
-        return Turn(Need.TIDY, {})
+        return Adjustment(Need.TIDY, {})
     wanted = [dial.wanted for dial in dials]
     marks = [round(clip(each, *bounds)) for each in wanted]
-    values = [mark if d.value is None else d.value for d, mark in zip(dials, marks, strict=True)]
+    in_force = [m if d.value is None else d.value for d, m in zip(dials, marks, strict=True)]
+    values = in_force.copy()
     due = outcome(dials, wanted, rate)
 
     def errors() -> dict[str, float]:
@@ -99,7 +102,7 @@ def turn_for(
 
     def bring_within(band: float, chosen: Callable[[Dial], bool] = lambda _: True) -> None:
         for index, (dial, mark) in enumerate(zip(dials, marks, strict=True)):
-            slack = band is not EXACT  # Small whole numbers must be free to differ by one.
+            slack = band != EXACT  # Small whole numbers must be free to differ by one.
             if chosen(dial) and not mark / band - slack <= values[index] <= mark * band + slack:
                 values[index] = mark
 
@@ -117,16 +120,14 @@ def turn_for(
             if abs(cpus) > tolerance / 3 and worth:
                 _nudge(dials, values, cohort, -cpus / worth, worth, bounds)
         if max(map(abs, errors().values())) > 0.8 * error:  # No whole numbers do much better.
-            values[:] = [
-                m if d.value is None else d.value for d, m in zip(dials, marks, strict=True)
-            ]
+            values[:] = in_force
             error = 0.0
             bring_within(EXACT if exactly else float("inf"))
     elif not is_owed:
         bring_within(FAR)
     need = Need(sum(error > times * tolerance for times in (1.0, PRESSING, URGENT)))
     changed = {d.path: value for d, value in zip(dials, values, strict=True) if value != d.value}
-    return Turn(Need.NOW if is_owed else need, changed)
+    return Adjustment(Need.NOW if is_owed else need, changed)
 
 
 def _nudge(
@@ -167,17 +168,17 @@ class Allowance:
         self._at, self._writes = now, min(WRITES_SAVED_MAX, self._writes + earned)
         self._earlier, self._needs = self._needs, {}
 
-    def grant(self, group: str, turn: Turn) -> dict[str, int]:
-        """The part of a turn to write now."""
-        values = turn.values
-        if turn.need == Need.TIDY:  # It never takes what a later, greater need would.
+    def allow(self, group: str, adjustment: Adjustment) -> dict[str, int]:
+        """The part of an adjustment to write now."""
+        values = adjustment.values
+        if adjustment.need == Need.TIDY:  # It never takes what a later, greater need would.
             values = dict([*values.items()][: max(0, int(self._writes - WRITES_SAVED_MAX / 2))])
-        elif turn.need != Need.NOW:
-            needs = [*self._earlier.get(group, ()), turn.need][-LASTING_ROUNDS:]
+        elif adjustment.need != Need.NOW:
+            needs = [*self._earlier.get(group, ()), adjustment.need][-LASTING_ROUNDS:]
             has_lasted = needs.count(Need.PRESSING) == LASTING_ROUNDS
             # What lasts for one round is mostly noise.
             if len(needs) == 1 or not (has_lasted or self._writes > 0):
                 self._needs[group], values = needs, {}
-        if turn.need != Need.NOW:
+        if adjustment.need != Need.NOW:
             self._writes = max(self._writes - len(values), -WRITES_OWED_MAX)
         return values

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from rackbank.banking.adoption.cgroups import holds
 from rackbank.banking.adoption.dead_band import (
     TOLERANCE,
+    Adjustment,
     Allowance,
     Dial,
-    Turn,
-    turn_for,
+    adjustment_for,
     weight_rate,
 )
 from rackbank.banking.adoption.nesting import Sibling, Work, divide_quota, solve, wanted_weights
@@ -81,8 +81,8 @@ class Steering:
             if units and cpus < self._cpus:
                 quotas = divide_quota(cpus, units, originals)
                 held |= {each.path: quota for each, quota in zip(units, quotas, strict=True)}
-                turn = self._cap(units, quotas, settings, orders, exactly=exactly)
-                orders.quotas |= self._allowance.grant(name, turn)
+                adjustment = self._cap(units, quotas, settings, orders, exactly=exactly)
+                orders.quotas |= self._allowance.allow(name, adjustment)
         # What a quota denies to one unit is there for the others.
         work = [
             replace(w, demand=min(w.demand, held[w.path])) if w.path in held else w for w in work
@@ -96,8 +96,8 @@ class Steering:
             family = [each for each in family if each.path in settings]
             if len(family) > 1:  # A lone one keeps the sum, and so its own weight.
                 orders.governed.update(each.path for each in family)
-                turn = self._weigh(family, settings, capacity, exactly=exactly)
-                orders.weights |= self._allowance.grant(path, turn)
+                adjustment = self._weigh(family, settings, capacity, exactly=exactly)
+                orders.weights |= self._allowance.allow(path, adjustment)
         due, orders.expected = self._foresee(families, settings, orders)
         orders.skew = {
             name: clip(orders.expected[name] / cpus, 0.25, 4.0)
@@ -113,7 +113,7 @@ class Steering:
         capacity: float,
         *,
         exactly: bool,
-    ) -> Turn:
+    ) -> Adjustment:
         dials = [
             Dial(
                 each.path,
@@ -130,7 +130,7 @@ class Steering:
             for dial in dials:
                 dial.wanted *= clip(scale, 1 / SCALE_BAND, SCALE_BAND)
         rate = weight_rate(dials, sum(each.due for each in family))
-        return turn_for(dials, rate, self._bounds, TOLERANCE * capacity, exactly=exactly)
+        return adjustment_for(dials, rate, self._bounds, TOLERANCE * capacity, exactly=exactly)
 
     def _cap(
         self,
@@ -140,7 +140,7 @@ class Steering:
         orders: Orders,
         *,
         exactly: bool,
-    ) -> Turn:
+    ) -> Adjustment:
         dials = []
         for unit, quota in zip(units, quotas, strict=True):
             if self._own and holds(self._own, unit.path):
@@ -152,7 +152,9 @@ class Steering:
         orders.capped.update(dial.path for dial in dials)
         tolerance = min(TOLERANCE * self._cpus, QUOTA_TOLERANCE * sum(quotas))
         tolerance = max(tolerance, 0.75 * LEAST_QUOTA_CPUS)
-        return turn_for(dials, lambda _: LEAST_QUOTA_CPUS, _QUOTA_STEPS, tolerance, exactly=exactly)
+        return adjustment_for(
+            dials, lambda _: LEAST_QUOTA_CPUS, _QUOTA_STEPS, tolerance, exactly=exactly
+        )
 
     def _foresee(
         self, families: Mapping[str, list[Sibling]], settings: Mapping[str, Setting], orders: Orders

@@ -17,7 +17,7 @@ from rackbank.banking.policy.tree import (
     ServiceClass,
     parent_of,
 )
-from rackbank.banking.policy.validation import Rate, Table, key_path, validate
+from rackbank.banking.policy.validation import Speed, Table, key_path, validate
 from rackbank.topology.text.inputs import BadInput, parse_toml, quoted
 
 CLASSES_MAX = 2000
@@ -111,8 +111,8 @@ class JobsTable(Table):
     lost_after: float = Field(default=NO_JOBS.lost_after, ge=3, le=3600)
     offer_timeout: float = Field(default=NO_JOBS.offer_timeout, ge=0.5, le=600)
     placement: Placement = NO_JOBS.placement
-    rack_rate: Annotated[Rate, Field(ge=1000, le=1e15)] = NO_JOBS.rack_rate
-    core_rate: Annotated[Rate, Field(ge=1000, le=1e15)] = NO_JOBS.core_rate
+    rack_rate: Speed = NO_JOBS.rack_rate
+    core_rate: Speed = NO_JOBS.core_rate
     locality_wait: float = Field(default=NO_JOBS.locality_wait, ge=0, le=3600)
     archive_reads: int = Field(default=NO_JOBS.archive_reads, ge=1, le=10_000)
     archive_timeout: float = Field(default=NO_JOBS.archive_timeout, ge=1, le=86400)

@@ -120,10 +120,9 @@ class Policy:
             self.part.update(zip(siblings, parts, strict=True))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Policy) and (self.classes, self.jobs) == (
-            other.classes,
-            other.jobs,
-        )
+        if not isinstance(other, Policy):
+            return False
+        return (self.classes, self.jobs) == (other.classes, other.jobs)
 
     def __hash__(self) -> int:
         return hash(len(self.classes))
@@ -147,8 +146,7 @@ class Policy:
 
     def require_class(self, name: str) -> None:
         if name not in self.classes:
-            remedy = suggestion(name, self.classes)
-            raise BadInput(f"the policy has no class {quoted(name)}; {remedy}")
+            raise _no_such_class(name, self.classes)
 
     def require_leaf(self, name: str) -> None:
         if name in self.children and name != TOP:
@@ -157,8 +155,7 @@ class Policy:
                 f"use one such as {quoted(self.leaves_of(name)[0])}"
             )
         if name not in self.leaves:
-            remedy = suggestion(name, self.leaves)
-            raise BadInput(f"the policy has no class {quoted(name)}; {remedy}")
+            raise _no_such_class(name, self.leaves)
 
     def admits(self, name: str, user: Iterable[str], groups: Iterable[str]) -> bool:
         """Whether a user, given by name and number, may run work in the class.
@@ -193,6 +190,10 @@ class Policy:
             beneath = sum(promised[child] for child in self.children.get(name, ()))
             promised[name] = max(each.node_min or 0.0, beneath)
         return promised
+
+
+def _no_such_class(name: str, known: Iterable[str]) -> BadInput:
+    return BadInput(f"the policy has no class {quoted(name)}; {suggestion(name, known)}")
 
 
 def _parts(shares: list[float]) -> list[float]:

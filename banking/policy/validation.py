@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from rackbank.topology.text.inputs import BadInput, quoted, suggestion
 from rackbank.topology.text.sizes import parse_rate
@@ -38,25 +38,24 @@ AnyTable = TypeVar("AnyTable", bound=Table)
 
 def checked_by(parse: Callable[[str], str]) -> AfterValidator:
     """Lets a parser that raises `BadInput` check a key."""
-
-    def check(text: str) -> str:
-        try:
-            return parse(text)
-        except BadInput as error:
-            raise ValueError(str(error)) from None
-
-    return AfterValidator(check)
+    return AfterValidator(lambda text: _parsed(parse, text))
 
 
 def _rate(value: object) -> object:
+    return _parsed(parse_rate, value) if isinstance(value, str) else value
+
+
+def _parsed(parse: Callable[[str], object], text: str) -> object:
     try:
-        return parse_rate(value) if isinstance(value, str) else value
+        return parse(text)
     except BadInput as error:
         raise ValueError(str(error)) from None
 
 
 Rate = Annotated[float, BeforeValidator(_rate)]
 """Bits a second: a number, or as in "10G"."""
+Speed = Annotated[Rate, Field(ge=1000, le=1e15)]
+"""A rate that is safe to divide by."""
 
 
 def validate(model: type[AnyTable], data: dict[str, Any], source: str) -> AnyTable:

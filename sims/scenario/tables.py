@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from rackbank.banking.policy.file import ClassTable, JobsTable
-from rackbank.banking.policy.validation import Rate, Table, checked_by
+from rackbank.banking.policy.validation import Rate, Speed, Table, checked_by
 from rackbank.scheduling.limits import INPUTS_MAX, TASKS_MAX, UNFINISHED_JOBS_PER_USER_MAX
 from rackbank.sims.jobs.storage import USUAL_HARDWARE
 from rackbank.topology.location import DEFAULT_LOCATION, parse_location
@@ -83,7 +83,6 @@ def _size(text: str) -> str:
 
 
 Size = Annotated[str, checked_by(_size)]
-Speed = Annotated[Rate, Field(ge=1000, le=1e15)]
 
 
 class Submission(Table):

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 
 from rackbank.banking.policy.file import parse_policy
-from rackbank.banking.policy.importing.draft import Draft, Report
+from rackbank.banking.policy.importing.draft import Draft, ImportRemarks
 from rackbank.banking.policy.importing.matching import matched_users
 from rackbank.banking.policy.importing.naming import name_classes
 from rackbank.banking.policy.importing.slurm import accounts, dump, listing
@@ -46,13 +46,13 @@ class Imported:
 
 
 def convert(text: str, source: str, *, match_users: bool = False) -> Imported:
-    report = Report(source)
+    remarks = ImportRemarks(source)
     if text.count("\n") > LINES_MAX:
-        raise report.fault(LINES_MAX + 1, f"more lines than the limit of {LINES_MAX:,}; drop some")
-    kind, root = _read(_PASTED.sub("", text), report)
-    classes = name_classes(root, report)
-    matched = matched_users(classes, report) if match_users else {}
-    policy = policy_text(_TITLES[kind], classes, matched, report)
+        raise remarks.fault(LINES_MAX + 1, f"more lines than the limit of {LINES_MAX:,}; drop some")
+    kind, root = _read(_PASTED.sub("", text), remarks)
+    classes = name_classes(root, remarks)
+    matched = matched_users(classes, remarks) if match_users else {}
+    policy = policy_text(_TITLES[kind], classes, matched, remarks)
     if len(policy.encode()) > FILE_BYTES_MAX:
         raise BadInput(
             f"{source}: its policy would be larger than the limit of {FILE_BYTES_MAX >> 20}M; "
@@ -60,31 +60,31 @@ def convert(text: str, source: str, *, match_users: bool = False) -> Imported:
         )
     parse_policy(policy, f"the policy for {source}")
     origins = {name: draft.origin for name, draft in classes.items()}
-    return Imported(kind, policy, origins, report.warnings())
+    return Imported(kind, policy, origins, remarks.warnings())
 
 
-def _read(text: str, report: Report) -> tuple[str, Draft]:
+def _read(text: str, remarks: ImportRemarks) -> tuple[str, Draft]:
     form, start = first_form(text, (_XML, _JSON, properties.LINE, dump.START, listing.HEADER))
     if form is None:
         raise BadInput(
-            f"{report.source}: no line names a queue or an account; give YARN's fair-scheduler.xml "
+            f"{remarks.source}: no line names a queue or an account; give YARN's fair-scheduler.xml "
             f"or capacity-scheduler.xml, or what `sacctmgr dump` or `{listing.COMMAND}` writes"
         )
     if form is dump.START:
-        return "slurm-accounts", accounts.build(dump.read(text, report), report)
+        return "slurm-accounts", accounts.build(dump.read(text, remarks), remarks)
     if form is properties.LINE:
-        return "yarn-capacity", capacity.read(properties.from_lines(text), report)
+        return "yarn-capacity", capacity.read(properties.from_lines(text), remarks)
     text = blank_above(text, start)
     if form is listing.HEADER:
-        return "slurm-accounts", accounts.build(listing.read(text, report), report)
+        return "slurm-accounts", accounts.build(listing.read(text, remarks), remarks)
     if form is _JSON:
-        return "yarn-capacity", capacity.read(properties.from_json(text, report), report)
-    outer = load_xml(text, report, "allocations", "configuration", elements_max=ELEMENTS_MAX)
+        return "yarn-capacity", capacity.read(properties.from_json(text, remarks), remarks)
+    outer = load_xml(text, remarks, "allocations", "configuration", elements_max=ELEMENTS_MAX)
     if outer.is_a("allocations"):
-        return "yarn-fair", fair.read(outer, report)
+        return "yarn-fair", fair.read(outer, remarks)
     if outer.is_a("configuration"):
-        return "yarn-capacity", capacity.read(properties.from_xml(outer, report), report)
-    raise report.fault(
+        return "yarn-capacity", capacity.read(properties.from_xml(outer, remarks), remarks)
+    raise remarks.fault(
         outer.line,
         f"the outermost element is {quoted(outer.tag)}; give a file of YARN's that starts with "
         "<allocations> or <configuration>",

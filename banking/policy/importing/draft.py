@@ -1,4 +1,4 @@
-"""What every reader makes: a tree of classes-to-be, and a report of what didn't fit into it."""
+"""What every reader makes: a tree of classes-to-be, and remarks on what didn't fit into it."""
 
 from dataclasses import dataclass, field
 
@@ -30,7 +30,7 @@ class Draft:
     children: list["Draft"] = field(default_factory=list)
 
 
-class Report(Remarks):
+class ImportRemarks(Remarks):
     def __init__(self, source: str) -> None:
         super().__init__(source)
         self._left_out: set[str] = set()

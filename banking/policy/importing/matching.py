@@ -1,13 +1,13 @@
 """Chooses the one class that adopts each user's logins, since two would be a conflict."""
 
-from rackbank.banking.policy.importing.draft import Draft, Report
+from rackbank.banking.policy.importing.draft import Draft, ImportRemarks
 from rackbank.topology.text.inputs import listed, quoted
 
 _SUPERUSER = "root", "0"
 """Whoever logs in to mend a node must not be held to a class's share."""
 
 
-def matched_users(classes: dict[str, Draft], report: Report) -> dict[str, list[str]]:
+def matched_users(classes: dict[str, Draft], remarks: ImportRemarks) -> dict[str, list[str]]:
     """The users for the `match` of each leaf that has any."""
     leaves_of: dict[str, list[str]] = {}
     for name, draft in classes.items():
@@ -15,7 +15,7 @@ def matched_users(classes: dict[str, Draft], report: Report) -> dict[str, list[s
             if user not in _SUPERUSER:
                 leaves_of.setdefault(user, []).append(name)
     if not leaves_of:
-        report.warn(
+        remarks.warn(
             "users are not matched",
             "--match-users",
             "no class has users of its own, so none is matched",
@@ -31,5 +31,5 @@ def matched_users(classes: dict[str, Draft], report: Report) -> dict[str, list[s
             matched.setdefault(chosen[0], []).append(user)
             continue
         place = classes[chosen[0]].place
-        report.warn("users are not matched", place, f"{quoted(user)} is not matched, as {cause}")
+        remarks.warn("users are not matched", place, f"{quoted(user)} is not matched, as {cause}")
     return matched

@@ -3,11 +3,11 @@
 import itertools
 
 from rackbank.banking.policy.file import is_name_part
-from rackbank.banking.policy.importing.draft import Draft, Report
+from rackbank.banking.policy.importing.draft import Draft, ImportRemarks
 from rackbank.topology.text.inputs import quoted
 
 
-def name_classes(parent: Draft, report: Report, prefix: str = "") -> dict[str, Draft]:
+def name_classes(parent: Draft, remarks: ImportRemarks, prefix: str = "") -> dict[str, Draft]:
     """All beneath `parent`, depth first."""
     # Sound names are set aside first, so that none is lost to a sibling that is renamed.
     kept = {each.name for each in parent.children if not each.is_added and is_name_part(each.name)}
@@ -16,15 +16,15 @@ def name_classes(parent: Draft, report: Report, prefix: str = "") -> dict[str, D
         part = draft.name
         if draft.is_added or part not in kept:
             taken.add(part := _unused(_allowed(part), taken))
-        report.check_length(draft.place, name := prefix + part)
+        remarks.check_length(draft.place, name := prefix + part)
         if part != draft.name and not draft.is_added:
-            report.warn(
+            remarks.warn(
                 "classes are renamed",
                 draft.place,
                 f"{quoted(draft.origin)} is renamed {quoted(name)}, to be a valid class name",
             )
         classes[name] = draft
-        classes |= name_classes(draft, report, f"{name}/")
+        classes |= name_classes(draft, remarks, f"{name}/")
     return classes
 
 

@@ -3,7 +3,7 @@
 import re
 
 from rackbank.banking.policy.file import CPUS_MAX
-from rackbank.banking.policy.importing.draft import Draft, Report
+from rackbank.banking.policy.importing.draft import Draft, ImportRemarks
 from rackbank.banking.policy.tree import Amount
 from rackbank.topology.text.inputs import BadInput, quoted
 
@@ -23,12 +23,14 @@ def number(text: str, setting: str) -> float:
     return float(found[1])
 
 
-def set_bounds(draft: Draft, low: Amount | None, high: Amount | None, report: Report) -> None:
+def set_bounds(
+    draft: Draft, low: Amount | None, high: Amount | None, remarks: ImportRemarks
+) -> None:
     """Keeps those that can bind."""
     if high and high.value >= (1 if high.relative else CPUS_MAX):
         high = None
     if low and high and low.relative == high.relative and low.value > high.value:
-        report.warn(
+        remarks.warn(
             "minima above their maxima",
             draft.place,
             f"the minimum of {quoted(draft.origin)}, {low}, is lowered to its maximum, {high}",

@@ -5,7 +5,7 @@ import re
 import textwrap
 from decimal import Decimal
 
-from rackbank.banking.policy.importing.draft import Draft, Report
+from rackbank.banking.policy.importing.draft import Draft, ImportRemarks
 from rackbank.banking.policy.tree import Amount
 from rackbank.topology.text.inputs import quoted
 
@@ -13,10 +13,10 @@ _WIDTH = 100
 
 
 def policy_text(
-    title: str, classes: dict[str, Draft], matched: dict[str, list[str]], report: Report
+    title: str, classes: dict[str, Draft], matched: dict[str, list[str]], remarks: ImportRemarks
 ) -> str:
-    lines = _comment(f"Imported from {report.source} ({title}).")
-    if warnings := report.warnings(placed=False):
+    lines = _comment(f"Imported from {remarks.source} ({title}).")
+    if warnings := remarks.warnings(placed=False):
         lines += ["#", "# Where this differs from the source:"]
         for warning in warnings:
             lines += _comment(warning, "# - ", "#   ")

@@ -6,7 +6,7 @@ where an account has both, its users get a leaf of their own, with the sum of th
 
 from dataclasses import dataclass, field
 
-from rackbank.banking.policy.importing.draft import Draft, Report
+from rackbank.banking.policy.importing.draft import Draft, ImportRemarks
 from rackbank.banking.policy.importing.numbers import set_bounds
 from rackbank.banking.policy.importing.slurm.associations import ROOT, Association
 from rackbank.banking.policy.tree import Amount
@@ -28,11 +28,11 @@ class _Account:
         return sum(shares.values())
 
 
-def build(associations: list[Association], report: Report) -> Draft:
-    accounts = _gather(associations, report)
+def build(associations: list[Association], remarks: ImportRemarks) -> Draft:
+    accounts = _gather(associations, remarks)
     top, root = accounts[ROOT], Draft(ROOT, ROOT, 1)
     if top.own.cpus_max is not None:
-        report.leave_out("GrpTRES of root")
+        remarks.leave_out("GrpTRES of root")
     # A file that names no users at all says nothing about who may run work.
     names_users = any(each.users for each in accounts.values())
     leaves: list[tuple[_Account, Draft]] = []
@@ -42,30 +42,32 @@ def build(associations: list[Association], report: Report) -> Draft:
     while pending:
         account, parent = pending.pop()
         del unreached[account]
-        holder, leaf = _place(account, parent, report)
+        holder, leaf = _place(account, parent, remarks)
         leaves += [(account, leaf)] if leaf else []
         pending += [(child, holder) for child in reversed(account.children)]
     if stray := next(iter(unreached), None):
-        raise report.fault(
+        raise remarks.fault(
             stray.own.line,
             f"the parents of {quoted(stray.own.account)} run in a circle; lead them to root",
         )
     if not root.children:
-        raise BadInput(f"{report.source}: there is no account but root; add one, and list it again")
+        raise BadInput(
+            f"{remarks.source}: there is no account but root; add one, and list it again"
+        )
     for account, leaf in leaves if names_users else ():
-        _admit(account, leaf, report)
+        _admit(account, leaf, remarks)
     return root
 
 
-def _gather(associations: list[Association], report: Report) -> dict[str, _Account]:
+def _gather(associations: list[Association], remarks: ImportRemarks) -> dict[str, _Account]:
     """By name in lower case, as Slurm keeps them."""
     accounts: dict[str, _Account] = {}
     for each in associations:
         if not each.user:
             name = each.account.lower()
             earlier = accounts.setdefault(name, _Account(each)).own
-            if name != ROOT and _terms(earlier) != _terms(each):
-                raise report.fault(
+            if name != ROOT and _settings(earlier) != _settings(each):
+                raise remarks.fault(
                     each.line,
                     f"the account {quoted(each.account)} differs from that on line {earlier.line}; "
                     "give it once",
@@ -76,7 +78,7 @@ def _gather(associations: list[Association], report: Report) -> dict[str, _Accou
             accounts[key] = _Account(Association(line, name, "", "", 1.0, None, False))
             if key != ROOT:
                 accounts[ROOT].children.append(accounts[key])
-                report.warn(
+                remarks.warn(
                     "parents have no row",
                     line,
                     f"{quoted(name)} has no row of its own, so it is put at the top with share 1",
@@ -90,7 +92,7 @@ def _gather(associations: list[Association], report: Report) -> dict[str, _Accou
         # Slurm makes this one by itself, and root may run work in any class.
         if each.user and (each.account.lower(), each.user) != (ROOT, ROOT):
             if not (holder := accounts.get(each.account.lower())):
-                raise report.fault(
+                raise remarks.fault(
                     each.line,
                     f"the account {quoted(each.account)} has no row of its own to give its share; "
                     "add one, or correct the name",
@@ -99,19 +101,19 @@ def _gather(associations: list[Association], report: Report) -> dict[str, _Accou
     return accounts
 
 
-def _terms(own: Association) -> tuple[object, ...]:
+def _settings(own: Association) -> tuple[object, ...]:
     return own.parent.lower() or ROOT, own.share, own.cpus_max
 
 
-def _place(account: _Account, parent: Draft, report: Report) -> tuple[Draft, Draft | None]:
+def _place(account: _Account, parent: Draft, remarks: ImportRemarks) -> tuple[Draft, Draft | None]:
     """The class that is to hold its sub-accounts, and the leaf for its users if it needs one."""
     own, name = account.own, quoted(account.own.account)
     cap = None if own.cpus_max is None else Amount(own.cpus_max)
 
     def add(above: Draft, title: str, share: float, high: Amount | None) -> Draft:
-        draft = report.add_class(above, title, own.account, own.line)
+        draft = remarks.add_class(above, title, own.account, own.line)
         draft.share = share
-        set_bounds(draft, None, high, report)
+        set_bounds(draft, None, high, remarks)
         return draft
 
     if own.account.lower() == ROOT:
@@ -124,7 +126,7 @@ def _place(account: _Account, parent: Draft, report: Report) -> tuple[Draft, Dra
         fates += ["are not under its limit on CPUs"] if account.children and cap else []
         fates += [f"its class gets a share of {leaf.share:g}, for its users"] if leaf else []
         text = f"{name} takes its parent's share, so {' and '.join(fates)}"
-        report.warn("accounts take their parent's share", own.line, text)
+        remarks.warn("accounts take their parent's share", own.line, text)
         return parent, leaf
     else:
         holder = add(parent, own.account, own.share, cap)
@@ -134,7 +136,7 @@ def _place(account: _Account, parent: Draft, report: Report) -> tuple[Draft, Dra
         return holder, None
     leaf = add(holder, "users", account.users_share(), None)
     leaf.is_added = True
-    report.warn(
+    remarks.warn(
         "accounts have a class added for their users",
         own.line,
         f"work runs only in leaves, so the users of {name} get a class of their own beneath it",
@@ -142,9 +144,9 @@ def _place(account: _Account, parent: Draft, report: Report) -> tuple[Draft, Dra
     return holder, leaf
 
 
-def _admit(account: _Account, leaf: Draft, report: Report) -> None:
+def _admit(account: _Account, leaf: Draft, remarks: ImportRemarks) -> None:
     for each in account.users:
         leaf.own_users[each.user] = each.is_default or leaf.own_users.get(each.user, False)
     leaf.users = list(leaf.own_users)
     if len(leaf.users) > 1 and any(each.share is not None for each in account.users):
-        report.leave_out("shares among an account's users")
+        remarks.leave_out("shares among an account's users")

@@ -4,7 +4,7 @@ import functools
 import re
 from dataclasses import dataclass
 
-from rackbank.banking.policy.importing.draft import Report
+from rackbank.banking.policy.importing.draft import ImportRemarks
 from rackbank.banking.policy.importing.numbers import number
 from rackbank.topology.text.inputs import BadInput, quoted
 
@@ -38,24 +38,29 @@ def key_of(title: str) -> str:
 
 
 def associate(
-    line: int, account: str, user: str, parent: str, settings: dict[str, str], report: Report
+    line: int,
+    account: str,
+    user: str,
+    parent: str,
+    settings: dict[str, str],
+    remarks: ImportRemarks,
 ) -> Association:
     """`settings` are by title, as the file spells it."""
-    report.check_length(line, max(account, parent, key=len))
+    remarks.check_length(line, max(account, parent, key=len))
     stated = {key_of(title): value for title, value in settings.items()}
     for title, value in settings.items():
         if value and key_of(title) not in NEEDED_KEYS and key_of(title) not in _DESCRIPTIVE_KEYS:
-            report.leave_out(title)
+            remarks.leave_out(title)
     text = next((stated[key] for key in SHARE_KEYS if key in stated), "").lower()
-    with report.at(line):
+    with remarks.at(line):
         share = (
             None if text in _USE_PARENT else 1.0 if text in _UNSET else _whole(text, "the share")
         )
-        cpus_max = _cpus_max(stated, report)
+        cpus_max = _cpus_max(stated, remarks)
     if user and cpus_max is not None:
-        report.leave_out("GrpTRES of users")
+        remarks.leave_out("GrpTRES of users")
     is_default = any(stated.get(key, "").lower() == account.lower() for key in _DEFAULT_KEYS)
-    user = user and report.login(line, user)
+    user = user and remarks.login(line, user)
     return Association(line, account, user, parent, share, cpus_max, is_default)
 
 
@@ -66,7 +71,7 @@ def _whole(text: str, setting: str) -> float:
     return number(text, setting)
 
 
-def _cpus_max(stated: dict[str, str], report: Report) -> float | None:
+def _cpus_max(stated: dict[str, str], remarks: ImportRemarks) -> float | None:
     text = stated.get("grpcpus", "")
     for term in filter(str.strip, stated.get("grptres", "").split(",")):
         name, equals, value = (each.strip() for each in term.lower().partition("="))
@@ -75,7 +80,7 @@ def _cpus_max(stated: dict[str, str], report: Report) -> float | None:
         if name == "cpu":
             text = value
         elif equals:
-            report.leave_out(f"{name} in GrpTRES")
+            remarks.leave_out(f"{name} in GrpTRES")
     if text in _UNSET:
         return None
     return _whole(text.removesuffix("k"), "the limit on CPUs") * (1024 if text[-1] == "k" else 1)

@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Collection, Iterator
 
-from rackbank.banking.policy.importing.draft import Report
+from rackbank.banking.policy.importing.draft import ImportRemarks
 from rackbank.banking.policy.importing.slurm.associations import key_of
 from rackbank.topology.text.inputs import quoted
 from rackbank.topology.text.rows import LINE_CHARS_MAX, Row
@@ -20,40 +20,44 @@ _CUT_CPUS = re.compile(r"^\s*+(?:c|cp|cpu|cpu=[^,]*)?\+$")
 _USE_BARS = "add -P to the command"
 
 
-def content(text: str, report: Report) -> Iterator[tuple[int, str]]:
+def content(text: str, remarks: ImportRemarks) -> Iterator[tuple[int, str]]:
     """Each line that is neither empty nor a comment, with its number."""
     for number, line in enumerate(text.split("\n"), 1):
         if len(line) > LINE_CHARS_MAX:
-            raise report.fault(number, f"longer than the limit of {LINE_CHARS_MAX:,}; shorten it")
+            raise remarks.fault(number, f"longer than the limit of {LINE_CHARS_MAX:,}; shorten it")
         if line.strip() and not line.lstrip().startswith("#"):
             yield number, line
 
 
-def split_table(text: str, needed: Collection[str], report: Report) -> tuple[Row, list[Row]]:
+def split_table(
+    text: str, needed: Collection[str], remarks: ImportRemarks
+) -> tuple[Row, list[Row]]:
     """The header, and rows as long as it. Cells keep their blanks, which may show the tree.
 
     `needed` are the keys of the columns that must be read exactly.
     """
-    lines = list(content(text, report))
+    lines = list(content(text, remarks))
     (first, titles), *rest = lines
     delimiter = next((each for each in _DELIMITERS if each in titles.strip()), "")
     cells = _cells(titles, delimiter) if delimiter else _TWO_WORD_TITLE.findall(titles)
     if len(cells) * len(lines) > CELLS_MAX:
-        raise report.fault(first, f"more cells than the limit of {CELLS_MAX:,}; list fewer columns")
+        raise remarks.fault(
+            first, f"more cells than the limit of {CELLS_MAX:,}; list fewer columns"
+        )
     header = Row(first, [title.strip() for title in cells])
     words = titles.split()  # Joined listings repeat the header.
     body = [each for each in rest if not _RULE.fullmatch(each[1]) and each[1].split() != words]
     if delimiter:
-        return header, _delimited(header, body, delimiter, needed, report)
-    return header, _aligned(header, rest[0][1] if rest else "", body, needed, report)
+        return header, _delimited(header, body, delimiter, needed, remarks)
+    return header, _aligned(header, rest[0][1] if rest else "", body, needed, remarks)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter))
 
 
-def _skip(number: int, line: str, report: Report) -> None:
-    report.warn("lines are skipped", number, f"{quoted(line.strip())} is no row, and is skipped")
+def _skip(number: int, line: str, remarks: ImportRemarks) -> None:
+    remarks.warn("lines are skipped", number, f"{quoted(line.strip())} is no row, and is skipped")
 
 
 def _delimited(
@@ -61,7 +65,7 @@ def _delimited(
     body: list[tuple[int, str]],
     delimiter: str,
     needed: Collection[str],
-    report: Report,
+    remarks: ImportRemarks,
 ) -> list[Row]:
     rows, width = [], len(header.cells)
     least = max(
@@ -69,12 +73,12 @@ def _delimited(
     )
     for number, line in body:
         if delimiter not in line:
-            _skip(number, line, report)
+            _skip(number, line, remarks)
             continue
         cells = _cells(line, delimiter)
         beyond = cells[width - (not header.cells[-1]) :]
         if len(cells) < least or any(map(str.strip, beyond)):
-            raise report.fault(
+            raise remarks.fault(
                 number, f"the row has {len(cells)} cells, and the header {width}; make them agree"
             )
         rows.append(Row(number, (cells + [""] * width)[:width]))
@@ -82,11 +86,15 @@ def _delimited(
 
 
 def _aligned(
-    header: Row, dashes: str, body: list[tuple[int, str]], needed: Collection[str], report: Report
+    header: Row,
+    dashes: str,
+    body: list[tuple[int, str]],
+    needed: Collection[str],
+    remarks: ImportRemarks,
 ) -> list[Row]:
     spans = [each.span() for each in re.finditer("-+", dashes)]
     if len(spans) != len(header.cells):
-        raise report.fault(header.line, f"the titles don't match the dashes beneath; {_USE_BARS}")
+        raise remarks.fault(header.line, f"the titles don't match the dashes beneath; {_USE_BARS}")
     rows = [Row(number, []) for number, _ in body]
     for title, (start, end) in zip(header.cells, spans, strict=True):
         key, cells = key_of(title), [line[start:end].ljust(end - start) for _, line in body]
@@ -97,10 +105,10 @@ def _aligned(
         for (number, line), cell, row in zip(body, cells, rows, strict=True):
             is_astray = cell.strip() and not is_tree and cell[-1 if is_right else 0] == " "
             if line[end : end + 1].strip() or line[start - 1 : start].strip() or is_astray:
-                raise report.fault(number, f"the row is out of line with the dashes; {_USE_BARS}")
+                raise remarks.fault(number, f"the row is out of line with the dashes; {_USE_BARS}")
             is_cut = _CUT_CPUS.search(cell) if key == "grptres" else cell.endswith("+")
             if is_cut and key in needed:
-                raise report.fault(
+                raise remarks.fault(
                     number, f"Slurm has cut the {title} {quoted(cell.strip())} short; {_USE_BARS}"
                 )
             row.cells.append(cell if is_tree else cell.strip())

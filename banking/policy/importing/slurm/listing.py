@@ -2,7 +2,7 @@
 
 import re
 
-from rackbank.banking.policy.importing.draft import Report
+from rackbank.banking.policy.importing.draft import ImportRemarks
 from rackbank.banking.policy.importing.slurm.associations import (
     NEEDED_KEYS,
     ROOT,
@@ -25,16 +25,16 @@ _PARENT_KEYS = "parentname", "parname", "parent"
 _NAMING_KEYS = {"cluster", "account", "user", *_PARENT_KEYS}
 
 
-def read(text: str, report: Report) -> list[Association]:
-    header, rows = split_table(text, (_NAMING_KEYS | NEEDED_KEYS) - {"cluster"}, report)
+def read(text: str, remarks: ImportRemarks) -> list[Association]:
+    header, rows = split_table(text, (_NAMING_KEYS | NEEDED_KEYS) - {"cluster"}, remarks)
     keys = [key_of(title) for title in header.cells]
     if "account" not in keys or not {*keys} & {*SHARE_KEYS}:
-        raise report.fault(header.line, f"Account or Share is not a column; run `{COMMAND}`")
+        raise remarks.fault(header.line, f"Account or Share is not a column; run `{COMMAND}`")
     associations, indents, clusters = [], [], dict[str, int]()
     for line, cells in rows:
         named = {key: cell.strip() for key, cell in zip(keys, cells, strict=True)}
         if not named["account"]:
-            raise report.fault(line, "the row has no account; fill it in, or take the row out")
+            raise remarks.fault(line, "the row has no account; fill it in, or take the row out")
         clusters.setdefault(named.get("cluster", ""), line)
         parent = next((named[key] for key in _PARENT_KEYS if key in named), "")
         settings = {
@@ -43,24 +43,24 @@ def read(text: str, report: Report) -> list[Association]:
             if key and key not in _NAMING_KEYS
         }
         user = named.get("user", "")
-        associations.append(associate(line, named["account"], user, parent, settings, report))
+        associations.append(associate(line, named["account"], user, parent, settings, remarks))
         indents.append(cells[keys.index("account")].index(named["account"]))
     if len(clusters) > 1:
-        raise report.fault(
+        raise remarks.fault(
             [*clusters.values()][1],
             f"there are several clusters, {listed([*map(quoted, clusters)])}; list one, by adding "
             "cluster=NAME to sacctmgr's arguments",
         )
-    _check_accounts(associations, header.line, "user" in keys, report)
+    _check_accounts(associations, header.line, "user" in keys, remarks)
     if any(each.parent for each in associations) or not _take_parents(associations, indents):
-        _warn_of_orphans(associations, report)
+        _warn_of_orphans(associations, remarks)
     return associations
 
 
-def _warn_of_orphans(associations: list[Association], report: Report) -> None:
+def _warn_of_orphans(associations: list[Association], remarks: ImportRemarks) -> None:
     accounts = [each for each in associations if not each.user and each.account.lower() != ROOT]
     if orphans := [each for each in accounts if not each.parent]:
-        report.warn(
+        remarks.warn(
             "accounts have no parent",
             orphans[0].line,
             f"no parent is given for {listed([quoted(each.account) for each in orphans])}; each is "
@@ -69,20 +69,20 @@ def _warn_of_orphans(associations: list[Association], report: Report) -> None:
 
 
 def _check_accounts(
-    associations: list[Association], header_line: int, names_users: bool, report: Report
+    associations: list[Association], header_line: int, names_users: bool, remarks: ImportRemarks
 ) -> None:
     seen = set()
     for each in associations:
         if not each.user:
             if each.account in seen and not names_users:
-                raise report.fault(
+                raise remarks.fault(
                     each.line,
                     f"{quoted(each.account)} has several rows, and no User column tells its own "
                     f"from its users'; run `{COMMAND}`",
                 )
             seen.add(each.account)
     if associations and not seen:
-        raise report.fault(
+        raise remarks.fault(
             header_line,
             "every row is a user's, so no account's share is given; leave out user=, and run "
             f"`{COMMAND}`",

@@ -6,7 +6,7 @@ The tree comes only from the `queues` lists: many other keys look like a queue's
 import re
 from collections.abc import Iterable
 
-from rackbank.banking.policy.importing.draft import Draft, Report
+from rackbank.banking.policy.importing.draft import Draft, ImportRemarks
 from rackbank.banking.policy.importing.numbers import NUMBER, set_bounds
 from rackbank.banking.policy.importing.yarn.division import divide, parse_capacity
 from rackbank.banking.policy.importing.yarn.properties import PREFIX, Property
@@ -26,13 +26,13 @@ _SHOWS_A_QUEUE = re.compile(r"capacity|queues|accessible-node-labels|auto-[\w-]+
 _HOLDS_SETTINGS = re.compile(r"-template$|^accessible-node-labels$")
 
 
-def read(properties: Iterable[Property], report: Report) -> Draft:
-    return _Reader(properties, report).root
+def read(properties: Iterable[Property], remarks: ImportRemarks) -> Draft:
+    return _Reader(properties, remarks).root
 
 
 class _Reader:
-    def __init__(self, properties: Iterable[Property], report: Report) -> None:
-        self._report = report
+    def __init__(self, properties: Iterable[Property], remarks: ImportRemarks) -> None:
+        self._remarks = remarks
         self._unread: dict[str, Property] = {}
         for each in properties:
             if each.name.startswith(PREFIX):
@@ -40,24 +40,24 @@ class _Reader:
         top = self._unread.get("root.queues")
         if not (top and top.value.replace(",", "").strip()):
             raise BadInput(
-                f"{report.source}: {PREFIX}root.queues: missing or empty; give the "
+                f"{remarks.source}: {PREFIX}root.queues: missing or empty; give the "
                 "capacity-scheduler.xml that lists the queues, or the fair scheduler's own file"
             )
         self.root = Draft("root", "root", top.place)
         self._queues = {"root": self.root}
         self._take(self.root, "capacity")  # Always the whole cluster.
         if (cap := self._maximum(self.root, CLUSTER) or CLUSTER) != CLUSTER:
-            report.leave_out("maximum-capacity of root")
+            remarks.leave_out("maximum-capacity of root")
         self._descend(self.root, cap)
         submit, administer = map(self._acls, ("acl_submit_applications", "acl_administer_queue"))
-        admit(self.root, submit, administer, report)
-        self._report_unread()
+        admit(self.root, submit, administer, remarks)
+        self._warn_of_unread()
 
     def _store(self, key: str, stated: Property) -> None:
         earlier = self._unread.get(key, stated)
         self._unread[key] = kept = earlier if earlier.is_final else stated
         if earlier.value.strip() != stated.value.strip():
-            self._report.warn(
+            self._remarks.warn(
                 "settings are repeated",
                 stated.place,
                 f"{quoted(key)} is set twice; {quoted(kept.value.strip())} counts, as in YARN",
@@ -74,20 +74,20 @@ class _Reader:
         if not (listing := self._take(parent, "queues")):
             return
         for name in dict.fromkeys(filter(None, map(str.strip, listing.value.split(",")))):
-            queue = add_queue(parent, name, listing.place, self._report)
+            queue = add_queue(parent, name, listing.place, self._remarks)
             self._queues[queue.origin] = queue
-        divide(parent, {each: self._capacity(each) for each in parent.children}, self._report)
+        divide(parent, {each: self._capacity(each) for each in parent.children}, self._remarks)
         for queue in parent.children:
             own = self._maximum(queue, cap)
-            set_bounds(queue, queue.min, None if own == cap else own, self._report)
+            set_bounds(queue, queue.min, None if own == cap else own, self._remarks)
             self._descend(queue, own or cap)
 
     def _capacity(self, queue: Draft) -> Resources:
         if stated := self._take(queue, "capacity"):
             queue.place = stated.place
-            with self._report.at(stated.place):
-                return parse_capacity(stated.value, self._report)
-        self._report.warn(
+            with self._remarks.at(stated.place):
+                return parse_capacity(stated.value, self._remarks)
+        self._remarks.warn(
             "queues have no capacity",
             queue.place,
             f"{quoted(queue.origin)} has no capacity, so its share is 0",
@@ -101,12 +101,12 @@ class _Reader:
         if re.fullmatch(rf"{NUMBER}\s*%?", text):
             text = text.removesuffix("%") + "%"
         elif not text.startswith("["):
-            raise self._report.fault(
+            raise self._remarks.fault(
                 stated.place,
                 f"maximum-capacity {quoted(text)} won't do; write a percentage such as 80, -1 for "
                 'none, or "[memory=4096,vcores=4]"',
             )
-        return parse_bound(text, "maximum-capacity", stated.place, cap_above, self._report)
+        return parse_bound(text, "maximum-capacity", stated.place, cap_above, self._remarks)
 
     def _note_behaviour(self, queue: Draft) -> None:
         def says(setting: str, value: str) -> bool:
@@ -114,29 +114,29 @@ class _Reader:
             return stated is not None and stated.value.strip().lower() == value
 
         if says("state", "stopped"):
-            self._report.warn(
+            self._remarks.warn(
                 "queues are stopped",
                 queue.place,
                 f"{quoted(queue.origin)} is stopped in YARN, but its class takes new work",
             )
         if [setting for setting in _ON_DEMAND if says(setting, "true")]:
-            warn_of_unlisted_children(queue, self._report)
+            warn_of_unlisted_children(queue, self._remarks)
 
     def _acls(self, setting: str) -> dict[Draft, Acl]:
         acls = {}
         for queue in self._queues.values():
             # Here a blank is a value: it admits nobody.
             if (stated := self._unread.pop(f"{queue.origin}.{setting}", None)) and stated.value:
-                acls[queue] = parse_acl(stated.value, stated.place, self._report)
+                acls[queue] = parse_acl(stated.value, stated.place, self._remarks)
         return acls
 
-    def _report_unread(self) -> None:
+    def _warn_of_unread(self) -> None:
         unlisted: dict[tuple[str, str], Property] = {}
         others = set()
         for key, stated in self._unread.items():
             path, _, setting = key.partition(".")
             if path != "root":
-                self._report.leave_out(path)
+                self._remarks.leave_out(path)
                 continue
             while (part := setting.partition("."))[1] and f"{path}.{part[0]}" in self._queues:
                 path, setting = f"{path}.{part[0]}", part[2]
@@ -147,9 +147,9 @@ class _Reader:
                 others.add((path, name, name if "-" in name else setting))
         for path, name, setting in others:
             if (path, name) not in unlisted:
-                self._report.leave_out(setting)
+                self._remarks.leave_out(setting)
         for (path, name), stated in unlisted.items():
-            self._report.warn(
+            self._remarks.warn(
                 "queues are in no list",
                 stated.place,
                 f"{quoted(f'{path}.{name}')} is left out, as in YARN, since "

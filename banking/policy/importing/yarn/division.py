@@ -7,7 +7,7 @@ divides the rest by weight. A class with a `min` and no share is served first in
 import math
 import re
 
-from rackbank.banking.policy.importing.draft import Draft, Report
+from rackbank.banking.policy.importing.draft import Draft, ImportRemarks
 from rackbank.banking.policy.importing.numbers import NUMBER, number
 from rackbank.banking.policy.importing.yarn.resources import (
     ABSOLUTE,
@@ -24,9 +24,9 @@ _SLACK_PERCENT = 0.05
 """What YARN lets siblings' percentages miss 100 by."""
 
 
-def parse_capacity(text: str, report: Report) -> Resources:
+def parse_capacity(text: str, remarks: ImportRemarks) -> Resources:
     if (text := text.strip()).startswith("["):
-        return parse_resources(text, "capacity", report)
+        return parse_resources(text, "capacity", remarks)
     if plain := re.fullmatch(rf"({NUMBER})\s*([%w]?)", text.lower()):
         quantity = Quantity(number(plain[1], "capacity"), plain[2] or PERCENT)
         if quantity.unit == WEIGHT or quantity.value <= 100:
@@ -37,10 +37,10 @@ def parse_capacity(text: str, report: Report) -> Resources:
     )
 
 
-def divide(parent: Draft, capacities: dict[Draft, Resources], report: Report) -> None:
+def divide(parent: Draft, capacities: dict[Draft, Resources], remarks: ImportRemarks) -> None:
     """Sets each child's share, and its `min` if it has an absolute capacity."""
     by_unit: dict[str, dict[Draft, float]] = {ABSOLUTE: {}, PERCENT: {}, WEIGHT: {}}
-    for queue, quantity in _deciding(parent, capacities, report).items():
+    for queue, quantity in _deciding(parent, capacities, remarks).items():
         queue.share = 0.0
         if quantity and quantity.value:
             by_unit[quantity.unit][queue] = quantity.value
@@ -55,7 +55,7 @@ def divide(parent: Draft, capacities: dict[Draft, Resources], report: Report) ->
         queue.share = share
 
     def warn(kind: str, text: str) -> None:
-        report.warn(kind, parent.children[0].place, f"in {quoted(parent.origin)}, {text}")
+        remarks.warn(kind, parent.children[0].place, f"in {quoted(parent.origin)}, {text}")
 
     if percent and (total - 100 if weight else abs(total - 100)) > _SLACK_PERCENT:
         warn("totals are not 100%", f"capacities add up to {total:g}%, and are scaled to 100%")
@@ -69,13 +69,13 @@ def divide(parent: Draft, capacities: dict[Draft, Resources], report: Report) ->
 
 
 def _deciding(
-    parent: Draft, capacities: dict[Draft, Resources], report: Report
+    parent: Draft, capacities: dict[Draft, Resources], remarks: ImportRemarks
 ) -> dict[Draft, Quantity | None]:
     """The CPU of each; but by default YARN counts only memory, and then files may state no more."""
     stated = [each for each in capacities.values() if each.memory and each.memory.value]
     if all(each.cpu and each.cpu.value for each in stated):
         return {queue: each.cpu for queue, each in capacities.items()}
-    report.warn(
+    remarks.warn(
         "shares follow memory",
         parent.children[0].place,
         f"in {quoted(parent.origin)}, shares follow memory, since not every queue states vcores",

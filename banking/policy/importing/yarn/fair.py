@@ -1,6 +1,6 @@
 """The fair scheduler's allocation file, fair-scheduler.xml."""
 
-from rackbank.banking.policy.importing.draft import Draft, Report
+from rackbank.banking.policy.importing.draft import Draft, ImportRemarks
 from rackbank.banking.policy.importing.numbers import number, set_bounds
 from rackbank.banking.policy.importing.yarn.queues import (
     Acl,
@@ -19,13 +19,13 @@ _OF_A_QUEUE = "weight", "minresources", "maxresources", "aclsubmitapps", "acladm
 _OF_THE_FILE = ("queuemaxresourcesdefault",)
 
 
-def read(allocations: Element, report: Report) -> Draft:
-    return _Reader(allocations, report).root
+def read(allocations: Element, remarks: ImportRemarks) -> Draft:
+    return _Reader(allocations, remarks).root
 
 
 class _Reader:
-    def __init__(self, allocations: Element, report: Report) -> None:
-        self._report = report
+    def __init__(self, allocations: Element, remarks: ImportRemarks) -> None:
+        self._remarks = remarks
         self.root = Draft("root", "root", allocations.line)
         self._queues = {"root": self.root}
         self._settings: dict[Draft, dict[str, Element]] = {self.root: {}}
@@ -33,14 +33,14 @@ class _Reader:
         defaults: dict[str, Element] = {}
         self._gather(allocations, self.root, defaults, _OF_THE_FILE)
         if not self.root.children:
-            raise report.fault(
+            raise remarks.fault(
                 allocations.line,
                 'there is no queue beneath root; add one, as in <queue name="default"/>',
             )
         default_max = self._bound(defaults.get("queuemaxresourcesdefault"))
         for queue in self._settings:
             self._apply(queue, default_max)
-        admit(self.root, self._acls("aclsubmitapps"), self._acls("acladministerapps"), report)
+        admit(self.root, self._acls("aclsubmitapps"), self._acls("acladministerapps"), remarks)
 
     def _gather(
         self, element: Element, queue: Draft, settings: dict[str, Element], known: tuple[str, ...]
@@ -52,14 +52,14 @@ class _Reader:
             elif child.is_a(*known):
                 earlier = settings.get(child.tag.lower(), child)
                 if earlier.text.strip() != child.text.strip():
-                    self._report.warn(
+                    self._remarks.warn(
                         "settings are repeated",
                         child.line,
                         f"{quoted(queue.origin)} has {child.tag} twice; the last counts",
                     )
                 settings[child.tag.lower()] = child
             else:
-                self._report.leave_out(child.tag)
+                self._remarks.leave_out(child.tag)
 
     def _queue_for(self, element: Element, parent: Draft, *, is_outermost: bool) -> Draft:
         name = element.attributes.get("name", "").strip()
@@ -69,7 +69,7 @@ class _Reader:
         path = name.removeprefix(f"{parent.origin}.")
         for part in [name] if path == name else path.split("."):
             if not (queue := self._queues.get(f"{parent.origin}.{part}")) or "." in part:
-                queue = add_queue(parent, part, element.line, self._report)
+                queue = add_queue(parent, part, element.line, self._remarks)
                 self._queues[queue.origin], self._settings[queue] = queue, {}
             parent = queue
         if element.attributes.get("type", "").strip().lower() == "parent":
@@ -79,26 +79,26 @@ class _Reader:
     def _apply(self, queue: Draft, default_max: Amount | None) -> None:
         settings = self._settings[queue]
         if weight := settings.get("weight"):
-            with self._report.at(weight.line):
+            with self._remarks.at(weight.line):
                 queue.share = number(weight.text, weight.tag)
         low, high = (self._bound(settings.get(key)) for key in ("minresources", "maxresources"))
         if queue is not self.root:
             set_bounds(
-                queue, low, high if "maxresources" in settings else default_max, self._report
+                queue, low, high if "maxresources" in settings else default_max, self._remarks
             )
         elif high and high != CLUSTER:
-            self._report.leave_out("maxResources of root")
+            self._remarks.leave_out("maxResources of root")
         if queue in self._declared_parents and not queue.children:
-            warn_of_unlisted_children(queue, self._report)
+            warn_of_unlisted_children(queue, self._remarks)
 
     def _bound(self, setting: Element | None) -> Amount | None:
         if setting is None:
             return None
-        return parse_bound(setting.text, setting.tag, setting.line, CLUSTER, self._report)
+        return parse_bound(setting.text, setting.tag, setting.line, CLUSTER, self._remarks)
 
     def _acls(self, key: str) -> dict[Draft, Acl]:
         return {
-            queue: parse_acl(settings[key].text, settings[key].line, self._report)
+            queue: parse_acl(settings[key].text, settings[key].line, self._remarks)
             for queue, settings in self._settings.items()
             if key in settings
         }

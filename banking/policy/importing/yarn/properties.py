@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rackbank.banking.policy.importing.draft import Report
+from rackbank.banking.policy.importing.draft import ImportRemarks
 from rackbank.topology.text.inputs import quoted
 from rackbank.topology.text.markup import Element
 from rackbank.topology.text.remarks import Place
@@ -22,7 +22,7 @@ class Property(NamedTuple):
     is_final: bool = False
 
 
-def from_xml(configuration: Element, report: Report) -> Iterator[Property]:
+def from_xml(configuration: Element, remarks: ImportRemarks) -> Iterator[Property]:
     for element in configuration.walk():
         if element.is_a("property"):
             stated = element.attributes | {each.tag.lower(): each.text for each in element.children}
@@ -32,7 +32,7 @@ def from_xml(configuration: Element, report: Report) -> Iterator[Property]:
             is_final = stated.get("final", "").strip().lower() == "true"
             yield Property(stated.get("name", "").strip(), stated.get("value", ""), line, is_final)
         elif element.tag.rpartition(":")[2] == "include":
-            report.warn(
+            remarks.warn(
                 "files are included",
                 element.line,
                 f"the included file {quoted(element.attributes.get('href', ''))} is not read; "
@@ -40,9 +40,9 @@ def from_xml(configuration: Element, report: Report) -> Iterator[Property]:
             )
 
 
-def from_json(text: str, report: Report) -> Iterator[Property]:
+def from_json(text: str, remarks: ImportRemarks) -> Iterator[Property]:
     """As the resource manager lists them, or as keys of a table, however deep either lies."""
-    pending = load(text, report, is_json=True)[::-1]
+    pending = load(text, remarks, is_json=True)[::-1]
     while pending:
         item = pending.pop()
         if isinstance(item, list):
@@ -55,7 +55,7 @@ def from_json(text: str, report: Report) -> Iterator[Property]:
                 if isinstance(key, str) and (name := key.strip()).startswith(PREFIX):
                     place = quoted(name.removeprefix(PREFIX))
                     if isinstance(value, list | dict):
-                        raise report.fault(place, "the value is not text; write it in quotes")
+                        raise remarks.fault(place, "the value is not text; write it in quotes")
                     yield Property(name, "" if value is None else str(value), place)
 
 

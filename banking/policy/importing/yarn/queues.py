@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rackbank.banking.policy.importing.draft import Draft, Report
+from rackbank.banking.policy.importing.draft import Draft, ImportRemarks
 from rackbank.topology.text.inputs import quoted
 from rackbank.topology.text.remarks import Place
 
@@ -29,32 +29,32 @@ class Acl:
 Acls = Mapping[Draft, Acl]
 
 
-def add_queue(parent: Draft, name: str, place: Place, report: Report) -> Draft:
+def add_queue(parent: Draft, name: str, place: Place, remarks: ImportRemarks) -> Draft:
     if not name:
-        raise report.fault(place, 'a queue has no name; give it one, as in name="batch"')
+        raise remarks.fault(place, 'a queue has no name; give it one, as in name="batch"')
     if "." in name:
-        raise report.fault(
+        raise remarks.fault(
             place,
             f"the queue name {quoted(name)} has a dot, which YARN keeps for paths; "
             "rename it, or nest one queue in another",
         )
-    return report.add_class(parent, name, f"{parent.origin}.{name}", place)
+    return remarks.add_class(parent, name, f"{parent.origin}.{name}", place)
 
 
-def warn_of_unlisted_children(queue: Draft, report: Report) -> None:
-    report.warn(
+def warn_of_unlisted_children(queue: Draft, remarks: ImportRemarks) -> None:
+    remarks.warn(
         "queues have children made on demand",
         queue.place,
         f"the queues that YARN makes on demand in {quoted(queue.origin)} get no classes",
     )
 
 
-def parse_acl(text: str, place: Place, report: Report) -> Acl:
+def parse_acl(text: str, place: Place, remarks: ImportRemarks) -> Acl:
     """Users, a blank, then groups. So a list of groups alone starts with a blank."""
     words = ",".join(name.strip() for name in text.split(",")).split()
     if len(words) == 1 and words != ["*"] and text[0].isspace():
         if text[-1].isspace():
-            report.warn(
+            remarks.warn(
                 "padded ACLs",
                 place,
                 f"{quoted(words[0])} has blanks on both sides and is taken for users, though YARN "
@@ -63,13 +63,13 @@ def parse_acl(text: str, place: Place, report: Report) -> Acl:
         else:
             words.insert(0, "")
     users, groups = (
-        tuple(report.login(place, name) for name in re.findall("[^,]+", ",".join(lists)))
+        tuple(remarks.login(place, name) for name in re.findall("[^,]+", ",".join(lists)))
         for lists in (words[:1], words[1:])
     )
     return Acl(users, groups)
 
 
-def admit(root: Draft, submit: Acls, administer: Acls, report: Report) -> None:
+def admit(root: Draft, submit: Acls, administer: Acls, remarks: ImportRemarks) -> None:
     """YARN admits whoever may submit to a queue or administer it, or any queue above it. A class
     heeds only the nearest list, so each leaf gets the whole of its own."""
     submit, administer = ({root: Acl(("*",)), **each} for each in (submit, administer))
@@ -81,7 +81,7 @@ def admit(root: Draft, submit: Acls, administer: Acls, report: Report) -> None:
         own = submit.get(queue, Acl())
         allowed = above | own | administer.get(queue, Acl())
         if (names := names + len(allowed.users) + len(allowed.groups)) > ACL_NAMES_MAX:
-            raise report.fault(
+            raise remarks.fault(
                 queue.place,
                 f"the queues' ACLs, with those that they inherit, have more names than the limit "
                 f"of {ACL_NAMES_MAX:,}; use groups",
@@ -89,7 +89,7 @@ def admit(root: Draft, submit: Acls, administer: Acls, report: Report) -> None:
         queue.own_users = {} if own.admits_all else dict.fromkeys(own.users, False)
         if allowed.admits_all:
             if queue in submit and not own.admits_all and queue is not root:
-                report.warn(
+                remarks.warn(
                     "ACLs have no effect",
                     queue.place,
                     f"anyone may use {quoted(queue.origin)}, as in YARN, where an ACL of * on it "

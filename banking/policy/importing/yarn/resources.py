@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from rackbank.banking.policy.importing.draft import Report
+from rackbank.banking.policy.importing.draft import ImportRemarks
 from rackbank.banking.policy.importing.numbers import NUMBER, number
 from rackbank.banking.policy.tree import Amount
 from rackbank.topology.text.inputs import BadInput, quoted
@@ -37,7 +37,7 @@ class Resources(NamedTuple):
 CLUSTER = Amount(1.0, relative=True)
 
 
-def parse_resources(text: str, setting: str, report: Report) -> Resources:
+def parse_resources(text: str, setting: str, remarks: ImportRemarks) -> Resources:
     """`1024 mb, 2 vcores`, `vcores=2, memory-mb=1024`, `50% cpu, 20% memory`, or `50%`."""
     example = "[memory=4096,vcores=4]" if "[" in text else "4096 mb, 4 vcores"
     wrong = BadInput(f'{setting} {quoted(text.strip())} won\'t do; write it as "{example}"')
@@ -61,25 +61,25 @@ def parse_resources(text: str, setting: str, report: Report) -> Resources:
         elif not name and unit == PERCENT and term[0] == rest:
             stated["cpu"] = Quantity(value, unit)
         elif name not in _CPU + _MEMORY and (form is _NAME_FIRST or name == "disks"):
-            report.leave_out(f"{name} in {setting}")
+            remarks.leave_out(f"{name} in {setting}")
         else:
             raise wrong
     if "memory" in stated:
-        report.leave_out(f"memory in {setting}")
+        remarks.leave_out(f"memory in {setting}")
     return Resources(**stated)
 
 
 def parse_bound(
-    text: str, setting: str, place: Place, whole: Amount, report: Report
+    text: str, setting: str, place: Place, whole: Amount, remarks: ImportRemarks
 ) -> Amount | None:
     """The CPUs in a minimum or a maximum, if it has any. A percentage is one of `whole`."""
-    with report.at(place):
-        cpu, memory = parse_resources(text, setting, report)
+    with remarks.at(place):
+        cpu, memory = parse_resources(text, setting, remarks)
     if cpu is None or cpu.unit == WEIGHT:
         return None
     if not cpu.value and memory and memory.value:
         if "max" in setting.lower():
-            report.warn(
+            remarks.warn(
                 "maxima of 0 vcores",
                 place,
                 f"{setting} {quoted(text.strip())} sets no max, since 0 vcores beside some memory "
