@@ -95,8 +95,10 @@ def share(flows: Sequence[Flow]) -> None:
         level, rank, full = heapq.heappop(queue)
         if not rising[full]:
             continue
-        if (now_at := room[full] / len(rising[full])) > level * (1 + 1e-9):
-            heapq.heappush(queue, (now_at, rank, full))  # Some have stopped since, and left room.
+        if (level_now := room[full] / len(rising[full])) > level * (1 + 1e-9):
+            heapq.heappush(
+                queue, (level_now, rank, full)
+            )  # Some have stopped since, and left room.
             continue
         for flow in list(rising[full]):
             flow.rate = level

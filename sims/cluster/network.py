@@ -37,8 +37,8 @@ class Link:
     """The links that what it sends doesn't reach, though theirs may reach it."""
     messages: int = 0
     bytes: int = 0
-    sending_until: float = 0.0
-    receiving_until: float = 0.0
+    sending_ends_at: float = 0.0
+    receiving_ends_at: float = 0.0
 
     def reaches(self, target: "Link") -> bool:
         return self.side == target.side and target not in self.cut_from
@@ -59,13 +59,13 @@ class Network:
         *arguments: *Arguments,
     ) -> None:
         conditions, size = self.conditions, size + UDP_OVERHEAD_BYTES
-        if source.sending_until > self._clock.now + QUEUE_S:
+        if source.sending_ends_at > self._clock.now + QUEUE_S:
             return
         sent_at = self._transmit(source, size)
         if not source.reaches(target) or self._happens(conditions.loss):
             return
         for _ in range(1 + self._happens(conditions.duplicate)):
-            if target.receiving_until <= sent_at + QUEUE_S:
+            if target.receiving_ends_at <= sent_at + QUEUE_S:
                 self._arrive(target, size, sent_at + self._delay_s(), deliver, arguments)
 
     def stream(
@@ -86,9 +86,9 @@ class Network:
     def _transmit(self, source: Link, size: int) -> float:
         source.messages += 1
         source.bytes += size
-        start = max(source.sending_until, self._clock.now)
-        source.sending_until = start + 8 * size / self.conditions.bits_per_s
-        return source.sending_until
+        start = max(source.sending_ends_at, self._clock.now)
+        source.sending_ends_at = start + 8 * size / self.conditions.bits_per_s
+        return source.sending_ends_at
 
     def _arrive(
         self,
@@ -109,9 +109,9 @@ class Network:
     def _receive(
         self, target: Link, size: int, deliver: Callable[..., None], arguments: tuple[object, ...]
     ) -> None:
-        start = max(target.receiving_until, self._clock.now)
-        target.receiving_until = start + 8 * size / self.conditions.bits_per_s
-        self._clock.at(target.receiving_until, deliver, *arguments)
+        start = max(target.receiving_ends_at, self._clock.now)
+        target.receiving_ends_at = start + 8 * size / self.conditions.bits_per_s
+        self._clock.at(target.receiving_ends_at, deliver, *arguments)
 
     def _delay_s(self) -> float:
         delay_s, jitter_s = self.conditions.delay_s, self.conditions.jitter_s

@@ -18,7 +18,7 @@ NO_HOLDINGS = Holdings()
 
 @dataclass(slots=True, eq=False)
 class Agent:
-    """What stands before `member` outlives the process."""
+    """The fields above `member` outlive the process."""
 
     host: Host
     documents: tuple[Document, ...] = ()

@@ -53,12 +53,12 @@ class _Side:
             usage[busy] = demand[busy] * met[places]
         return usage
 
-    def members(self, name: str) -> list[int]:
+    def rows_of(self, name: str) -> list[int]:
         return [row for row, heir in enumerate(self.heirs) if name in ancestry(heir)]
 
     def total(self, name: str, amounts: NDArray[np.float64]) -> float | None:
-        members = self.members(name)
-        return float(amounts[members].sum()) if members or name in self.policy.classes else None
+        rows = self.rows_of(name)
+        return float(amounts[rows].sum()) if rows or name in self.policy.classes else None
 
 
 class _Batch(NamedTuple):
@@ -95,8 +95,8 @@ def compare(
         )
     old = _Side(before, [heir_of(before, name) for name in names])
     new = _Side(after, [fates[name] for name in names])
-    rows = list(after.classes | before.classes)
-    losses = _Losses({name: new.members(name) for name in rows}, len(recording.nodes))
+    shown = list(after.classes | before.classes)
+    losses = _Losses({name: new.rows_of(name) for name in shown}, len(recording.nodes))
     totals, capacity, node_minutes, minutes = np.zeros((4, len(names))), 0.0, 0, []
     if recording.minutes < POOL_MINUTES_MIN and cells < 10 * BATCH_CELLS:
         processes = 1
@@ -128,7 +128,7 @@ def compare(
                 for (key, side), amounts in zip(columns.items(), totals, strict=True)
             }
             | {"worst": losses.worst(name, recording)}
-            for name in rows
+            for name in shown
         ],
     }
 
@@ -177,17 +177,17 @@ def _copy_out(
 class _Losses:
     """For each class and node, the minutes in which the class's work gets less than it did."""
 
-    def __init__(self, members: Mapping[str, list[int]], nodes: int) -> None:
-        self._members = {name: rows for name, rows in members.items() if rows}
-        shape = len(self._members), nodes
+    def __init__(self, rows_of: Mapping[str, list[int]], nodes: int) -> None:
+        self._rows = {name: rows for name, rows in rows_of.items() if rows}
+        shape = len(self._rows), nodes
         self._lost, self._peak = np.zeros((2, *shape))
         self._minutes, self._streak, self._longest, self._ended = np.zeros((4, *shape), np.int64)
         self._last = -1
 
     def add(self, played: _Played) -> None:
-        if not self._members:
+        if not self._rows:
             return
-        by_class = np.array([played.loss[rows].sum(0) for rows in self._members.values()])
+        by_class = np.array([played.loss[rows].sum(0) for rows in self._rows.values()])
         for index, minute in enumerate(played.minutes):
             losing = by_class[:, index] > LOSS_MIN * played.capacity[index]
             loss = by_class[:, index] * losing
@@ -201,9 +201,9 @@ class _Losses:
 
     def worst(self, name: str, recording: Recording) -> Json | None:
         """The node on which the class loses the most CPU time, if it loses any."""
-        if name not in self._members:
+        if name not in self._rows:
             return None
-        row = list(self._members).index(name)
+        row = list(self._rows).index(name)
         at = row, int(self._lost[row].argmax())
         if not (minutes := int(self._minutes[at])):
             return None

@@ -159,7 +159,7 @@ class Reserves(Static):
     def _decide(self, root: _Unit) -> None:
         summary = self._summary(root)
         entitled = entitlements(self._policy, self._capacity, summary.demand)
-        if self._lies(root):
+        if self._misreports(root):
             totals = {name: entitled[name].budget for name in summary.demand}
             used = summary.usage
         else:
@@ -169,16 +169,16 @@ class Reserves(Static):
         # How far a capped class may exceed its allocation: not at all, once the cap binds.
         capped = [name for name in summary.demand if name in self._policy.capped]
         root.cap_room = {n: entitled[n].demand / max(used[n], 1e-9) for n in capped}
-        if self._lies(root):
+        if self._misreports(root):
             totals |= {name: min(totals[name], entitled[name].demand) for name in capped}
         self._divide(root, totals)
 
-    def _lies(self, manager: _Unit) -> bool:
+    def _misreports(self, manager: _Unit) -> bool:
         return self._version == "tree-2" and any(child.children for child in manager.children)
 
     def _divide(self, manager: _Unit, wanted: Amounts) -> None:
         reports = manager.reports
-        if self._lies(manager):
+        if self._misreports(manager):
             power = 1.0 if manager.parent else self._exaggeration
             parts = _misreport(wanted, list(reports.values()), power)
         else:
@@ -196,9 +196,8 @@ class Reserves(Static):
         elif report.capacity:
             weights = {name: cpus / report.capacity for name, cpus in part.items()}
             for name, cpus in part.items():
-                if (
-                    cpus >= 0.999 * report.demand[name]
-                ):  # It has all it wants; leave it room to grow.
+                # One that has all it wants is left room to grow.
+                if cpus >= 0.999 * report.demand[name]:
                     weights[name] = max(weights[name], self._shares[name].fraction)
             basis = (
                 report.usage

@@ -85,10 +85,8 @@ class Stride(Static):
     def _advance(self, node: _Node, sample: list[tuple[Measurement, dict[str, float]]]) -> None:
         # Scaled by the count of nodes, so that the estimate of a sum has no bias.
         scale = len(self._nodes) / len(sample)
-        usage, demand = (
-            dict.fromkeys(self._policy.leaves, 0.0),
-            dict.fromkeys(self._policy.leaves, 0.0),
-        )
+        usage = dict.fromkeys(self._policy.leaves, 0.0)
+        demand = usage.copy()
         for measured, _ in sample:
             for name, reading in measured.readings.items():
                 usage[name] += scale * reading.usage

@@ -57,7 +57,7 @@ class Scenario:
     timing: Timing
     sites: dict[str, Site]
     """By the member's name. A manager-only one has no CPUs."""
-    jobs: list[list[Job]]
+    traced_jobs: list[list[Job]]
     """For each of the file's traces."""
     topology_warnings: list[str]
 

@@ -38,7 +38,7 @@ def changes_of(scenario: Scenario, rng_for: Callable[[str], random.Random]) -> I
         streams.append(
             _bursts(bursts, scenario.nodes_of(bursts), step_s, rng_for(f"bursts {index}"))
         )
-    for index, (trace, jobs) in enumerate(zip(file.traces, scenario.jobs, strict=True)):
+    for index, (trace, jobs) in enumerate(zip(file.traces, scenario.traced_jobs, strict=True)):
         streams.append(_replay(scenario, trace, jobs, step_s, rng_for(f"traces {index}")))
     return heapq.merge(*streams, key=attrgetter("at"))
 
