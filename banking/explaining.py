@@ -213,8 +213,8 @@ class _Case:
             case "node_min":
                 return (
                     f"{gets} of the {due} that it is due, because on the {nodes} where it is busy, "
-                    f"other classes keep their node_min ({listed(self._others_node_mins())}). Lower those, "
-                    "or run it on more nodes."
+                    f"other classes keep their node_min ({listed(self._others_node_mins())}). "
+                    "Lower those, or run it on more nodes."
                 )
             case "placement" if self.mode == "static" and self.usage < 0.9 * min(
                 self.due, self.demand

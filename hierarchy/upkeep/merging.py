@@ -18,7 +18,7 @@ PROBES_PER_TURN = 4
 DEAD_PROBED_MAX = 32
 SLOWEST_TURN_PERIODS = 32
 WARY_PERIODS = 120
-"""How long a root won't yield again to the same winner, unless that shows that it hears it."""
+"""For this long, a root yields again to the same winner only if that has heard its probe."""
 
 
 class Prober:

@@ -96,9 +96,8 @@ def share(flows: Sequence[Flow]) -> None:
         if not rising[full]:
             continue
         if (level_now := room[full] / len(rising[full])) > level * (1 + 1e-9):
-            heapq.heappush(
-                queue, (level_now, rank, full)
-            )  # Some have stopped since, and left room.
+            # Some have stopped since, and left room.
+            heapq.heappush(queue, (level_now, rank, full))
             continue
         for flow in list(rising[full]):
             flow.rate = level

@@ -67,8 +67,9 @@ def _read(text: str, remarks: ImportRemarks) -> tuple[str, Draft]:
     form, start = first_form(text, (_XML, _JSON, properties.LINE, dump.START, listing.HEADER))
     if form is None:
         raise BadInput(
-            f"{remarks.source}: no line names a queue or an account; give YARN's fair-scheduler.xml "
-            f"or capacity-scheduler.xml, or what `sacctmgr dump` or `{listing.COMMAND}` writes"
+            f"{remarks.source}: no line names a queue or an account; give YARN's "
+            "fair-scheduler.xml or capacity-scheduler.xml, or what `sacctmgr dump` or "
+            f"`{listing.COMMAND}` writes"
         )
     if form is dump.START:
         return "slurm-accounts", accounts.build(dump.read(text, remarks), remarks)
