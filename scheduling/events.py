@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rackbank.hierarchy.events import Log, TimerFired, WakeAt
 from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Problem
-from rackbank.scheduling.node.shift import Instruction, Outcome, Tidings
+from rackbank.scheduling.node.task_queue import Instruction, Outcome, Tidings
 from rackbank.scheduling.placement.puzzle import Puzzle, Solution
 from rackbank.scheduling.prices import Usage
 from rackbank.scheduling.staging.cache import Copy

@@ -18,14 +18,14 @@ from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling import events
 from rackbank.scheduling.allocator.allocator import Allocator
 from rackbank.scheduling.context import INSTANT_S, Context
-from rackbank.scheduling.desk.jobs import JobDesk
-from rackbank.scheduling.desk.sessions import SessionDesk
 from rackbank.scheduling.errands import Errand, Errands
 from rackbank.scheduling.jobs.holder import Holder
+from rackbank.scheduling.local.jobs import LocalJobs
+from rackbank.scheduling.local.sessions import LocalSessions
 from rackbank.scheduling.methods import USUAL, Methods
 from rackbank.scheduling.node.ledger import Ledger
-from rackbank.scheduling.staging.depot import Depot
-from rackbank.scheduling.vms.office import Office
+from rackbank.scheduling.staging.stager import Stager
+from rackbank.scheduling.vms.routing import VmRouter
 from rackbank.scheduling.wire import data, jobs, leases, links, local
 from rackbank.topology.text.inputs import BadInput, RackbankError
 
@@ -44,12 +44,12 @@ class Scheduler:
         context = self._context = Context(member, rng, dev_uid)
         self._errands = Errands(context)
         self._methods = methods
-        self.depot = Depot(context, self._errands, supply.cache)
-        self.ledger = Ledger(context, supply, self.depot)
+        self.stager = Stager(context, self._errands, supply.cache)
+        self.ledger = Ledger(context, supply, self.stager)
         self.holder = Holder(context, self._errands, self.ledger, methods.choose_backups)
-        self.office = Office(context, self._errands, self.ledger)
+        self.vms = VmRouter(context, self._errands, self.ledger)
         self.allocator: Allocator | None = None
-        self._jobs, self._sessions = JobDesk(context), SessionDesk(context)
+        self._jobs, self._sessions = LocalJobs(context), LocalSessions(context)
         self._tick_at = self._wake_at = math.inf
         self._paused_s = self._wall_offset_s = 0.0
 
@@ -105,9 +105,9 @@ class Scheduler:
                 self._on_timer()
             case events.RunnerEnded():
                 self.ledger.on_runner_ended(event)
-                self.office.garage.on_ended(event)
+                self.vms.instances.on_ended(event)
             case events.GuestChanged():
-                self.office.garage.on_running(event.lease, event.is_running)
+                self.vms.instances.on_running(event.lease, event.is_running)
             case events.Asked(asked_id, user, request):
                 self._errands.start(
                     self._serve(user, request),
@@ -119,13 +119,13 @@ class Scheduler:
                 if self.allocator:
                     self.allocator.on_solved(event)
             case events.Measured():
-                self.depot.traffic.on_measured(event.usage)
+                self.stager.traffic.on_measured(event.usage)
             case events.Started():
-                self.depot.recover(event.copies, event.handouts)
+                self.stager.recover(event.copies, event.handouts)
                 for booking in event.bookings:
                     self.ledger.recover(booking)
                 self.holder.recover(event.jobs)
-                self.office.recover(event.vms)
+                self.vms.recover(event.vms)
                 self._tick_at = context.now
             case _:
                 assert_never(event)
@@ -134,8 +134,8 @@ class Scheduler:
         context = self._context
         if context.now >= self._tick_at - INSTANT_S:
             self._tick_at = context.now + context.beat_s / TICKS_PER_BEAT
-            parts = self.ledger, self._errands, self.depot, self.holder, self._sessions
-            for part in (*parts, self.office, self.allocator):
+            parts = self.ledger, self._errands, self.stager, self.holder, self._sessions
+            for part in (*parts, self.vms, self.allocator):
                 if part:
                     part.tick()
         elif self.allocator:
@@ -151,20 +151,20 @@ class Scheduler:
             self._tell_owner(message)
         elif isinstance(message, links.ToHolder):
             self.holder.on_message(address, message)
-        elif isinstance(message, links.ToOffice):
-            self.office.on_message(message)
+        elif isinstance(message, links.ToVmRouter):
+            self.vms.on_message(message)
         elif isinstance(message, data.Stage):
-            self.depot.fetcher.on_stage(message)
+            self.stager.fetcher.on_stage(message)
         elif isinstance(message, data.Interest):
-            self.depot.on_interest(message)
+            self.stager.on_interest(message)
         elif isinstance(message, data.MakeWay):
-            self.depot.traffic.make_way(message.seconds)
+            self.stager.traffic.make_way(message.seconds)
         elif isinstance(message, leases.Guidance):
             self.ledger.set_pace(message.pace_s)
             if message.relist:
                 self.holder.list_all()
             if message.recount:
-                self.office.cabinet.tell_all()
+                self.vms.records.tell_all()
         elif isinstance(message, links.Query):
             self._errands.start(self._answer(message), partial(self._respond, address, message.id))
         else:
@@ -172,11 +172,11 @@ class Scheduler:
                 self._errands.complete(message.id, links.REPLIES.decode(message.reply))
 
     def _tell_owner(self, message: links.ToOwner) -> None:
-        owner = self.holder.masters.get(message.owner) or self._sessions.sessions.get(message.owner)
+        owner = self.holder.masters.get(message.owner) or self._sessions.by_owner.get(message.owner)
         if owner and owner.tenancy:
             owner.tenancy.on_message(message)
-        elif isinstance(message, leases.Verdict) and message.owner in self.office.seekers:
-            self.office.seekers[message.owner].on_verdict(message)
+        elif isinstance(message, leases.Verdict) and message.owner in self.vms.seekers:
+            self.vms.seekers[message.owner].on_verdict(message)
 
     def _answer(self, query: links.Query) -> Errand[links.Reply]:
         try:
@@ -185,10 +185,10 @@ class Scheduler:
             return Problem(f'member "{self._context.name}" doesn\'t know that request; upgrade it')
         if isinstance(question, links.AskedOfRoot):
             return self.allocator.answer(question) if self.allocator else jobs.NotNow()
-        if isinstance(question, links.AskedOfDepot):
-            return (yield from self.depot.answer(question))
-        if isinstance(question, links.AskedOfOffice):
-            return (yield from self.office.answer(question))
+        if isinstance(question, links.AskedOfStager):
+            return (yield from self.stager.answer(question))
+        if isinstance(question, links.AskedOfVmRouter):
+            return (yield from self.vms.answer(question))
         return (yield from self.holder.answer(question))
 
     def _respond(self, address: str, query_id: int, reply: links.Reply) -> None:
@@ -197,7 +197,7 @@ class Scheduler:
     def _serve(self, user: leases.User, request: local.LocalRequest) -> Errand[Result | Problem]:
         try:
             if isinstance(request, local.VmRequest):
-                return (yield from self.office.serve(user, request))
+                return (yield from self.vms.serve(user, request))
             match request:
                 case local.Submit():
                     return Result((yield from self._jobs.submit(user, request.plan)))

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.limits import LEASES_MAX
-from rackbank.scheduling.node import shift
+from rackbank.scheduling.node import task_queue
 from rackbank.scheduling.resources import Size
 from rackbank.scheduling.staging.inputs import Provision
 from rackbank.scheduling.wire import leases
@@ -34,25 +34,25 @@ class Slot:
     heard: int = 0
     stored: int = 0
     """Both count the lease's news."""
-    orders: dict[int, shift.Order] = field(default_factory=dict)
-    command: shift.Command | None = None
+    orders: dict[int, task_queue.Order] = field(default_factory=dict)
+    command: task_queue.Command | None = None
     command_from: int = 0
     """The attempt that brought the command, until the runner is known to have that."""
     renewed_at: float = -math.inf
     has_spoken: bool = False
     is_ready: bool = False
     is_evicted: bool = False
-    pulse: shift.Pulse | None = None
+    pulse: task_queue.Pulse | None = None
 
 
 class Tenant(Protocol):
     def on_ready(self, slot: Slot) -> None:
         """Its orders are those that an earlier owner left open."""
 
-    def on_news(self, slot: Slot, news: tuple[shift.News, ...]) -> None:
+    def on_news(self, slot: Slot, news: tuple[task_queue.News, ...]) -> None:
         """Each comes once. It is to be passed to `mark_stored`, when that is true."""
 
-    def on_lost(self, slot: Slot, outcome: shift.Outcome, reason: str) -> None: ...
+    def on_lost(self, slot: Slot, outcome: task_queue.Outcome, reason: str) -> None: ...
 
     def on_change(self, slot: Slot | None) -> None:
         """Of a lease's size or eviction, or without one, of the verdict."""
@@ -105,17 +105,17 @@ class Tenancy:
         self,
         slot: Slot,
         tasks: Iterable[int],
-        command: shift.Command,
+        command: task_queue.Command,
         provision: Provision | None = None,
     ) -> None:
         for task in tasks:
             attempt = next(self._attempts)
-            slot.orders[attempt] = shift.Order(attempt, task, "run", provision)
+            slot.orders[attempt] = task_queue.Order(attempt, task, "run", provision)
             if command is not slot.command:
                 slot.command, slot.command_from = command, attempt
             self._touch(slot)
 
-    def wish(self, slot: Slot, attempts: Iterable[int], wish: shift.Wish) -> None:
+    def wish(self, slot: Slot, attempts: Iterable[int], wish: task_queue.Wish) -> None:
         for attempt in attempts:
             if slot.orders[attempt].wish not in (wish, "kill"):
                 slot.orders[attempt] = slot.orders[attempt]._replace(wish=wish)
@@ -224,7 +224,9 @@ class Tenancy:
         elif news := tidings.news[slot.heard - tidings.skipped :]:
             slot.heard += len(news)
             for each in news:
-                if isinstance(each, shift.Ended) and (order := slot.orders.pop(each.attempt, None)):
+                if isinstance(each, task_queue.Ended) and (
+                    order := slot.orders.pop(each.attempt, None)
+                ):
                     # The runner remembers an eviction that its restarted agent has forgotten.
                     slot.is_evicted |= each.outcome == "withdrawn" and order.wish == "run"
             self._tenant.on_news(slot, news)
@@ -280,7 +282,9 @@ class Tenancy:
     def _direct(self, slot: Slot, *, repeat: bool = False) -> None:
         orders, command = tuple(slot.orders.values()), slot.command if slot.command_from else None
         epoch, lease = self._ask.epoch, slot.lease
-        instruction = shift.Instruction(epoch, slot.heard, slot.stored, orders, command, repeat)
+        instruction = task_queue.Instruction(
+            epoch, slot.heard, slot.stored, orders, command, repeat
+        )
         self._context.send(lease.address, leases.Direct(lease.id, lease.owner, instruction))
 
     def _send_ask(self, *, repeat: bool = False) -> None:

@@ -20,7 +20,7 @@ from rackbank.agents.cluster_folder import FILES, POLICY, ClusterFolder, create_
 from rackbank.agents.dev.interrupts import interruptible, undisturbed
 from rackbank.agents.dev.plan import Plan, PlannedMember
 from rackbank.agents.folders import DEV_PLAN, DEV_VMS
-from rackbank.agents.jobs.premises import clear_leases
+from rackbank.agents.jobs.leases import clear_leases
 from rackbank.agents.local.client import ask
 from rackbank.agents.network.faults import FAULTS
 from rackbank.agents.state import MemberRecord, erase, read_record, running_pid

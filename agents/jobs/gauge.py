@@ -10,7 +10,7 @@ from typing import NamedTuple
 import psutil
 import trio
 
-from rackbank.agents.jobs.porter.porter import Porter
+from rackbank.agents.jobs.staging.driver import StagingDriver
 from rackbank.scheduling.events import Measured
 from rackbank.scheduling.prices import MEASURE_S, Usage, contended
 from rackbank.scheduling.staging.traffic import Traffic
@@ -29,8 +29,8 @@ class _Counter(NamedTuple):
 
 
 class Gauge:
-    def __init__(self, host: str, porter: Porter) -> None:
-        self._porter = porter
+    def __init__(self, host: str, staging: StagingDriver) -> None:
+        self._staging = staging
         self._port, self._port_rate = _port_of(host)
         self._at, self._background = time.monotonic(), 0
         self._counters: dict[tuple[str, str], _Counter] = {}
@@ -39,16 +39,16 @@ class Gauge:
         while True:
             await trio.sleep(MEASURE_S)
             if traffic.is_quiet:
-                self._porter.has_work = trio.Event()
+                self._staging.has_work = trio.Event()
                 with trio.move_on_after(RESTFUL_S - MEASURE_S):
-                    await self._porter.has_work.wait()
+                    await self._staging.has_work.wait()
             with contextlib.suppress(OSError, psutil.Error, NotImplementedError):
                 tell(Measured(self._measure()))
 
     def _measure(self) -> Usage:
         earlier, self._counters = self._counters, self._count()
         then, self._at = self._at, time.monotonic()
-        before, self._background = self._background, self._porter.background_bytes
+        before, self._background = self._background, self._staging.background_bytes
         fullest = {"disk": 0.0, "network": 0.0}
         for key, now in self._counters.items():
             was = earlier.get(key, now)

@@ -11,12 +11,12 @@ import trio
 from pydantic import TypeAdapter
 
 from rackbank.agents.daemon.logs import log
-from rackbank.agents.jobs.landlord import Landlord, Lodger
-from rackbank.agents.jobs.premises import Premises
+from rackbank.agents.jobs.leases import LeaseCgroups
+from rackbank.agents.jobs.processes import LeaseProcess, LeaseProcesses
 from rackbank.agents.jobs.runner.tasks import KILL_GRACE_S, count_oom_kills
 from rackbank.agents.network.serving import BROKEN
 from rackbank.scheduling import events
-from rackbank.scheduling.node.shift import Tidings
+from rackbank.scheduling.node.task_queue import Tidings
 from rackbank.scheduling.wire.leases import Book, Lease
 
 _TIDINGS = TypeAdapter(Tidings).validator.validate_python
@@ -26,9 +26,7 @@ _BACKLOG_BYTES_MAX = 8 << 20
 _SHRINKS_MAX = 20
 
 
-class _Line(Lodger):
-    """To one runner."""
-
+class _Runner(LeaseProcess):
     def __init__(self, booking: Book) -> None:
         super().__init__(booking)
         self.is_over = False
@@ -50,75 +48,79 @@ class _Line(Lodger):
 class Runners:
     def __init__(
         self,
-        landlord: Landlord,
+        processes: LeaseProcesses,
         nursery: trio.Nursery,
         handle: Callable[[events.Event], None],
     ) -> None:
-        self._landlord, self._estate = landlord, landlord.estate
+        self._processes, self._leases = processes, processes.leases
         self._nursery, self._handle = nursery, handle
-        self._lines: dict[str, _Line] = {}
+        self._by_lease: dict[str, _Runner] = {}
 
-    def recover(self, premises: Premises) -> None:
-        self._open(premises.booking).premises = premises
+    def recover(self, cgroups: LeaseCgroups) -> None:
+        self._open(cgroups.booking).cgroups = cgroups
 
     def perform(self, effect: events.RunnerEffect) -> None:
         match effect:
             case events.InstructRunner():
-                self._lines[effect.lease].say("instruct", effect.instruction)
+                self._by_lease[effect.lease].say("instruct", effect.instruction)
             case events.SupplyRunner():
-                if line := self._lines.get(effect.lease):
-                    line.say("supply", effect.attempt, effect.supplies)
+                if runner := self._by_lease.get(effect.lease):
+                    runner.say("supply", effect.attempt, effect.supplies)
             case events.StartRunner():
                 self._open(effect.booking)
             case events.StopRunner():
-                self._lines[effect.lease].stop()
+                self._by_lease[effect.lease].stop()
             case events.EvictRunner():
-                self._lines[effect.lease].say("evict", effect.grace_s)
+                self._by_lease[effect.lease].say("evict", effect.grace_s)
             case events.ResizeRunner():
-                self._resize(self._lines[effect.lease.id], effect.lease)
+                self._resize(self._by_lease[effect.lease.id], effect.lease)
             case _:
                 assert_never(effect)
 
-    def _open(self, booking: Book) -> _Line:
-        line = self._lines[booking.lease.id] = _Line(booking)
-        self._nursery.start_soon(self._attend, line)
-        return line
+    def _open(self, booking: Book) -> _Runner:
+        runner = self._by_lease[booking.lease.id] = _Runner(booking)
+        self._nursery.start_soon(self._attend, runner)
+        return runner
 
-    async def _attend(self, line: _Line) -> None:
-        lease = line.booking.lease.id
+    async def _attend(self, runner: _Runner) -> None:
+        lease = runner.booking.lease.id
         try:
-            if line.premises is None:
-                await self._start(line)
+            if runner.cgroups is None:
+                await self._start(runner)
         except OSError as error:
             log.warning("lease_failed", lease=lease, reason=str(error))
-            line.ended = events.RunnerEnded(lease, "lost", str(error))
+            runner.ended = events.RunnerEnded(lease, "lost", str(error))
         else:
-            with line.scope, contextlib.suppress(*BROKEN):
-                await self._converse(line)
-        line.is_over = True
-        oom_file = line.premises.oom_file if line.premises else None
-        if line.ended == events.RunnerEnded(lease) and count_oom_kills(oom_file):
-            line.ended = events.RunnerEnded(lease, "out_of_memory", "its runner was killed too")
-        await self._landlord.move_out(line)
-        del self._lines[lease]
-        self._handle(line.ended)
+            with runner.scope, contextlib.suppress(*BROKEN):
+                await self._converse(runner)
+        runner.is_over = True
+        oom_file = runner.cgroups.oom_file if runner.cgroups else None
+        if runner.ended == events.RunnerEnded(lease) and count_oom_kills(oom_file):
+            runner.ended = events.RunnerEnded(lease, "out_of_memory", "its runner was killed too")
+        await self._processes.clear_up(runner)
+        del self._by_lease[lease]
+        self._handle(runner.ended)
 
-    async def _start(self, line: _Line) -> None:
-        lease = line.booking.lease
+    async def _start(self, runner: _Runner) -> None:
+        lease = runner.booking.lease
         variables = {"JOB": lease.owner, "NODE": lease.node, "LEASE": lease.id}
         variables["CLASS"] = lease.service_class
         environment = {f"RACKBANK_{name}": value for name, value in variables.items()}
-        await self._landlord.move_in(line, {"environment": environment})
+        await self._processes.start(runner, {"environment": environment})
 
-    async def _converse(self, line: _Line) -> None:
+    async def _converse(self, runner: _Runner) -> None:
         async def speak() -> None:
             with contextlib.suppress(*BROKEN):
                 while True:
-                    await line.has_backlog.wait()
-                    data, line.backlog, line.has_backlog = line.backlog, bytearray(), trio.Event()
+                    await runner.has_backlog.wait()
+                    data, runner.backlog, runner.has_backlog = (
+                        runner.backlog,
+                        bytearray(),
+                        trio.Event(),
+                    )
                     await stream.send_all(data)
 
-        lease, stream = line.booking.lease.id, await self._landlord.connect(line)
+        lease, stream = runner.booking.lease.id, await self._processes.connect(runner)
         async with stream, trio.open_nursery() as nursery:
             nursery.start_soon(speak)
             await self._listen(lease, stream)
@@ -137,25 +139,25 @@ class Runners:
             for tidings in heard:
                 self._handle(events.RunnerSpoke(lease, tidings))
 
-    def _resize(self, line: _Line, lease: Lease) -> None:
-        line.booking = replace(line.booking, lease=lease)
-        line.say("resize", lease.size.memory)
-        self._nursery.start_soon(self._limit_memory, line)
+    def _resize(self, runner: _Runner, lease: Lease) -> None:
+        runner.booking = replace(runner.booking, lease=lease)
+        runner.say("resize", lease.size.memory)
+        self._nursery.start_soon(self._limit_memory, runner)
 
-    async def _limit_memory(self, line: _Line) -> None:
+    async def _limit_memory(self, runner: _Runner) -> None:
         """v2 kills to get beneath a lower limit. v1 refuses it, so the runner must kill."""
         for _ in range(_SHRINKS_MAX):
-            if line.premises is None or line.is_over:
+            if runner.cgroups is None or runner.is_over:
                 return
-            line.premises = replace(line.premises, booking=line.booking)
+            runner.cgroups = replace(runner.cgroups, booking=runner.booking)
             try:
-                line.premises.limit_memory(line.booking.lease.size.memory)
-                self._estate.save(line.premises)
+                runner.cgroups.limit_memory(runner.booking.lease.size.memory)
+                self._leases.save(runner.cgroups)
                 return
             except OSError as error:
                 reason = f"its memory limit couldn't be changed ({error.strerror})"
                 if error.errno == errno.EBUSY:
-                    line.say("overrun")
+                    runner.say("overrun")
             await trio.sleep(0.1)
-        line.ended = events.RunnerEnded(line.booking.lease.id, "lost", reason)
-        line.stop()
+        runner.ended = events.RunnerEnded(runner.booking.lease.id, "lost", reason)
+        runner.stop()

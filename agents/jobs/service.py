@@ -19,20 +19,20 @@ from rackbank.agents.daemon.logs import log
 from rackbank.agents.daemon.options import Options
 from rackbank.agents.jobs.gauge import Gauge
 from rackbank.agents.jobs.health import keep_checking
-from rackbank.agents.jobs.landlord import Landlord
-from rackbank.agents.jobs.porter.peers import Peers
-from rackbank.agents.jobs.porter.porter import Porter
-from rackbank.agents.jobs.porter.store import Store
-from rackbank.agents.jobs.premises import Estate, premises_in
+from rackbank.agents.jobs.leases import LeaseFolder, stored_leases
+from rackbank.agents.jobs.processes import LeaseProcesses
 from rackbank.agents.jobs.records import Records
 from rackbank.agents.jobs.runners import Runners
 from rackbank.agents.jobs.solving import Solver
 from rackbank.agents.jobs.spawning import Spawner
+from rackbank.agents.jobs.staging.driver import StagingDriver
+from rackbank.agents.jobs.staging.peers import Peers
+from rackbank.agents.jobs.staging.store import Store
 from rackbank.agents.local.callers import Caller
 from rackbank.agents.network.endpoint import Endpoint
 from rackbank.agents.network.links import Links
 from rackbank.agents.state import CACHE, State
-from rackbank.agents.vms.machines import Machines, Site
+from rackbank.agents.vms.driver import Site, VmDriver
 from rackbank.agents.work import Enforcer
 from rackbank.hierarchy.events import Event, HoldingsChanged, Log, TimerFired, WakeAt
 from rackbank.hierarchy.member import Member
@@ -75,25 +75,25 @@ class JobService:
         self._exchanges, self._tell_member, self._nursery = endpoint.exchanges, tell_member, nursery
         self._records = Records(state.path)
         self._links = Links(endpoint.exchanges, nursery, self._on_payloads)
-        estate = Estate(state)
-        is_under_systemd = bool(estate.home and estate.home.is_scope)
-        self._spawner = Spawner(estate.label, by_systemd=is_under_systemd)
-        landlord = Landlord(estate, self._spawner, enforcer, options.pinned, tell_member)
-        self._runners = Runners(landlord, nursery, self.handle)
+        leases = LeaseFolder(state)
+        is_under_systemd = bool(leases.home and leases.home.is_scope)
+        self._spawner = Spawner(leases.label, by_systemd=is_under_systemd)
+        processes = LeaseProcesses(leases, self._spawner, enforcer, options.pinned, tell_member)
+        self._runners = Runners(processes, nursery, self.handle)
         store, peers = Store(state.path.absolute() / CACHE), Peers(endpoint.exchanges)
-        self._porter = Porter(store, self._spawner, peers, nursery, self.handle)
+        self._staging = StagingDriver(store, self._spawner, peers, nursery, self.handle)
         host = split_address(member.card.address)[0]
         site = Site(member.card.name, host, str(options.cluster.absolute()))
-        self._machines = Machines(site, landlord, self._spawner, peers, nursery, self.handle)
+        self._vms = VmDriver(site, processes, self._spawner, peers, nursery, self.handle)
         self._solver = Solver(nursery, self.handle)
-        supply = _supply(options, enforcer, estate, state.path)
+        supply = _supply(options, enforcer, leases, state.path)
         self._scheduler = Scheduler(member, supply, random.SystemRandom(), options.dev_uid)
         log.info("jobs_on", leases_up_to=str(supply.capacity))
         wall_offset_s = time.time() - time.monotonic()
-        found = self._recover(estate), self._records.kept(), store.copies(), store.handouts()
+        found = self._recover(leases), self._records.kept(), store.copies(), store.handouts()
         self.handle(events.Started(wall_offset_s, *found, self._records.kept_vms()))
-        gauge = Gauge(host, self._porter)
-        nursery.start_soon(gauge.keep_measuring, self._scheduler.depot.traffic, self.handle)
+        gauge = Gauge(host, self._staging)
+        nursery.start_soon(gauge.keep_measuring, self._scheduler.stager.traffic, self.handle)
         nursery.start_soon(self._keep_time)
         nursery.start_soon(self._records.run, self.handle)
         nursery.start_soon(keep_checking, state.path, options.health_check, self.handle)
@@ -123,11 +123,11 @@ class JobService:
             raise (BadInput if reply.is_bad_input else Failure)(reply.text)
         return {"body": base64.b64encode(msgpack.packb(reply.data)).decode()}
 
-    def _recover(self, estate: Estate) -> tuple[Book, ...]:
-        found = list(premises_in(estate.folder))
-        for premises in found:
-            (self._machines if premises.booking.lease.is_vm else self._runners).recover(premises)
-        return tuple(premises.booking for premises in found)
+    def _recover(self, leases: LeaseFolder) -> tuple[Book, ...]:
+        found = list(stored_leases(leases.path))
+        for cgroups in found:
+            (self._vms if cgroups.booking.lease.is_vm else self._runners).recover(cgroups)
+        return tuple(cgroups.booking for cgroups in found)
 
     def _perform(self, effect: events.Effect) -> None:
         if isinstance(effect, events.RunnerEffect):
@@ -139,9 +139,9 @@ class JobService:
             case events.UseDisk():
                 self._records.queue(effect)
             case events.DoChore():
-                self._porter.begin(effect)
+                self._staging.begin(effect)
             case events.DoVmChore():
-                self._machines.begin(effect)
+                self._vms.begin(effect)
             case events.Announce():
                 self._nursery.start_soon(self._announce)
             case events.Solve():
@@ -176,12 +176,14 @@ class JobService:
             self.handle(TimerFired())
 
 
-def _supply(options: Options, enforcer: Enforcer | None, estate: Estate, state: Path) -> Supply:
+def _supply(
+    options: Options, enforcer: Enforcer | None, leases: LeaseFolder, state: Path
+) -> Supply:
     if enforcer is None:
         return Supply(NOTHING)
     machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     part = min(1.0, enforcer.cpus / (os.cpu_count() or 1))
-    memory = options.memory or int(LEASED_MEMORY_PART * min(part * machine, estate.memory_bound()))
+    memory = options.memory or int(LEASED_MEMORY_PART * min(part * machine, leases.memory_bound()))
     capacity = Size(millicores_of(enforcer.cpus), memory >> 20 << 20)
     cache = options.cache_size
     if cache is None:

@@ -8,14 +8,14 @@ from collections.abc import Callable
 import trio
 from pydantic import TypeAdapter
 
-from rackbank.agents.jobs.landlord import Landlord, Lodger
-from rackbank.agents.jobs.porter import Failed
+from rackbank.agents.jobs.processes import LeaseProcess, LeaseProcesses
 from rackbank.agents.jobs.runner.tasks import count_oom_kills
+from rackbank.agents.jobs.staging import Failed
 from rackbank.agents.network.serving import BROKEN
 from rackbank.agents.vms.monitor import Monitor
+from rackbank.agents.vms.proxies import Answerer
 from rackbank.agents.vms.qemu import Qemu
 from rackbank.agents.vms.qmp import ENDED
-from rackbank.agents.vms.valets import Answerer
 from rackbank.scheduling import events
 from rackbank.scheduling.vms.chores import Launched
 
@@ -31,10 +31,13 @@ _LAUNCHED = TypeAdapter(Launched).validate_python
 
 class Instance:
     def __init__(
-        self, lodger: Lodger, landlord: Landlord, handle: Callable[[events.Event], None]
+        self,
+        process: LeaseProcess,
+        processes: LeaseProcesses,
+        handle: Callable[[events.Event], None],
     ) -> None:
-        self._lodger, self._landlord, self._handle = lodger, landlord, handle
-        self._lease = lodger.booking.lease.id
+        self._process, self._processes, self._handle = process, processes, handle
+        self._lease = process.booking.lease.id
         self._monitor: Monitor | None = None
         self._launcher: Answerer | None = None
         self._launched, self._failure = Launched(0, {}, ()), Failed(ENDED)
@@ -58,7 +61,7 @@ class Instance:
             async with self._launcher.stream:
                 if self._failure.fault.text == ENDED and not self._scope.cancel_called:
                     self._failure = _failure_in(await self._launcher.last_words(), reason)
-        await self._landlord.move_out(self._lodger)
+        await self._processes.clear_up(self._process)
         self._monitor = None
         self._handle(events.RunnerEnded(self._lease, "lost", reason))
         self._is_ready.set()
@@ -96,8 +99,8 @@ class Instance:
     async def _launch(self, terms: dict[str, object]) -> None:
         variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
         own = {"path": os.environ.get("PATH", os.defpath), "variables": variables}
-        await self._landlord.move_in(self._lodger, terms | own)
-        self._launcher = Answerer(await self._landlord.connect(self._lodger))
+        await self._processes.start(self._process, terms | own)
+        self._launcher = Answerer(await self._processes.connect(self._process))
         await self._launcher.stream.send_all(b".")
         try:
             self._launched = _LAUNCHED(await self._launcher.outcome())
@@ -112,7 +115,7 @@ class Instance:
                 self._is_ready.set()
 
         try:
-            stream = await self._landlord.connect(self._lodger)
+            stream = await self._processes.connect(self._process)
         except OSError:
             return
         async with stream, trio.open_nursery() as nursery:
@@ -125,8 +128,8 @@ class Instance:
         self._handle(events.GuestChanged(self._lease, is_running))
 
     def _why_ended(self) -> str:
-        premises = self._lodger.premises
-        if premises and count_oom_kills(premises.oom_file):
+        cgroups = self._process.cgroups
+        if cgroups and count_oom_kills(cgroups.oom_file):
             return "its monitor ran out of memory"
         if self._monitor is None and self._launcher is None:
             return "it ended while its node's agent was down"

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import trio
 
-from rackbank.agents.jobs.porter import Failed
+from rackbank.agents.jobs.staging import Failed
 from rackbank.agents.vms.qmp import Json, Qmp
 
 BANDWIDTH = 1 << 40

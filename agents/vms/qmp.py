@@ -11,7 +11,7 @@ from typing import Any
 
 import trio
 
-from rackbank.agents.jobs.porter import Failed
+from rackbank.agents.jobs.staging import Failed
 from rackbank.agents.network.serving import BROKEN
 
 LINE_BYTES_MAX = 2 << 20

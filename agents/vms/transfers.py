@@ -11,12 +11,12 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
-from rackbank.agents.jobs.porter import Failed
-from rackbank.agents.jobs.porter.pacing import Pacer
-from rackbank.agents.jobs.porter.peers import Peers
+from rackbank.agents.jobs.staging import Failed
+from rackbank.agents.jobs.staging.pacing import Pacer
+from rackbank.agents.jobs.staging.peers import Peers
 from rackbank.agents.network.serving import BROKEN
 from rackbank.agents.vms.monitor import Monitor
-from rackbank.agents.vms.valets import Valets
+from rackbank.agents.vms.proxies import VmProxies
 from rackbank.scheduling.wire.vms import Vm
 
 STALL_S = 10.0
@@ -86,19 +86,19 @@ async def fetch_from_peer(monitor: Monitor, peers: Peers, token: str, address: s
         await _together(relay, lambda: monitor.receive_guest(theirs))
 
 
-async def freeze(monitor: Monitor, valets: Valets, vm: Vm) -> None:
+async def freeze(monitor: Monitor, proxies: VmProxies, vm: Vm) -> None:
     async def send() -> None:
         await monitor.send_guest(theirs, is_live=False)
-        await valet.stream.send_all(b".")
+        await proxy.stream.send_all(b".")
 
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        async with valets.start(vm, "freeze", ours) as valet:
-            await _together(valet.outcome, send)
+        async with proxies.start(vm, "freeze", ours) as proxy:
+            await _together(proxy.outcome, send)
 
 
-async def thaw(monitor: Monitor, valets: Valets, vm: Vm) -> None:
+async def thaw(monitor: Monitor, proxies: VmProxies, vm: Vm) -> None:
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        async with valets.start(vm, "thaw", ours) as valet:
-            await _together(valet.outcome, lambda: monitor.receive_guest(theirs))
+        async with proxies.start(vm, "thaw", ours) as proxy:
+            await _together(proxy.outcome, lambda: monitor.receive_guest(theirs))

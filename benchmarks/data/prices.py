@@ -18,7 +18,7 @@ def run(setting, hot_files, seed):
     if hot_files:
         hot = bench.registered(names[:hot_files], 4 * G, "/hot")
         bench.submit(need("b"), 200, 1000, inputs=hot, parallel=1)
-    moved = sum(rig.inward.moved for rig in bench.storage.rigs.values())
+    moved = sum(host.inward.moved for host in bench.storage.by_host.values())
     began_at = bench.now
     for number in range(READS):
         home, reader = rng.sample(names, 2)
@@ -26,7 +26,7 @@ def run(setting, hot_files, seed):
         there = need(places=(reader,), strict=True)
         reads.append(bench.plan(number * GAP_S + rng.random(), 0, inputs=inputs, wanted=there))
     bench.finish_all(reads)
-    moved = sum(rig.inward.moved for rig in bench.storage.rigs.values()) - moved
+    moved = sum(host.inward.moved for host in bench.storage.by_host.values()) - moved
     replicated = (moved - READS * READ_BYTES) / (bench.now - began_at)
     return statistics.mean(read.seconds for read in reads), max(0.0, replicated / 1e6)
 

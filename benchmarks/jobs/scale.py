@@ -10,7 +10,7 @@ import time
 from rackbank.hierarchy.context import Timing
 from rackbank.hierarchy.wire.local import Result
 from rackbank.scheduling import events
-from rackbank.scheduling.node.shift import Command
+from rackbank.scheduling.node.task_queue import Command
 from rackbank.scheduling.resources import Size
 from rackbank.scheduling.wire.jobs import Plan
 from rackbank.scheduling.wire.leases import Book, Need

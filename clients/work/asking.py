@@ -12,7 +12,7 @@ import msgpack
 
 from rackbank.agents.local.client import ask
 from rackbank.scheduling import limits
-from rackbank.scheduling.node.shift import Command
+from rackbank.scheduling.node.task_queue import Command
 from rackbank.scheduling.resources import MEMORY_MIN, Size, bytes_in_words, millicores_of
 from rackbank.topology.hostlist import expand_hostlist
 from rackbank.topology.location import parse_location, parse_member_name

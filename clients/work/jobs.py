@@ -13,7 +13,7 @@ from rackbank.clients.work import asking
 from rackbank.clients.work.asking import Argument, Json, Memory, ask_about_jobs, whole_number
 from rackbank.scheduling import limits
 from rackbank.scheduling.jobs import journal
-from rackbank.scheduling.node.shift import Ended, Printed
+from rackbank.scheduling.node.task_queue import Ended, Printed
 from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted
 
 FINAL = ("succeeded", "failed", "cancelled")

@@ -12,7 +12,7 @@ from rackbank.clients.work import asking
 from rackbank.clients.work.asking import Argument, Json, Memory
 from rackbank.clients.work.jobs import Output, Result, result_of
 from rackbank.clients.work.session import Session
-from rackbank.scheduling.node.shift import Command, Ended, Outcome, Printed
+from rackbank.scheduling.node.task_queue import Command, Ended, Outcome, Printed
 from rackbank.scheduling.resources import Size
 from rackbank.topology.text.inputs import BadInput
 

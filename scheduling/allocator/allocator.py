@@ -11,7 +11,7 @@ from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling.allocator import placing
 from rackbank.scheduling.allocator.admission import admitted
 from rackbank.scheduling.allocator.bookings import Bookings
-from rackbank.scheduling.allocator.directory import Directory
+from rackbank.scheduling.allocator.directory import JobDirectory
 from rackbank.scheduling.allocator.fair.fairness import Queue, headroom
 from rackbank.scheduling.allocator.fair.reclaiming import Reclaimer
 from rackbank.scheduling.allocator.offering import Offers
@@ -23,7 +23,7 @@ from rackbank.scheduling.limits import COPIES
 from rackbank.scheduling.placement.placer import Placer
 from rackbank.scheduling.resources import MEMORY_MIN, Size
 from rackbank.scheduling.staging.planning import CacheChoice
-from rackbank.scheduling.vms.register import Register
+from rackbank.scheduling.vms.directory import VmDirectory
 from rackbank.scheduling.wire import data, jobs, leases, vms
 from rackbank.scheduling.wire.leases import TEXT_CHARS_MAX
 from rackbank.scheduling.wire.links import AskedOfRoot, Reply, ToAllocator
@@ -51,8 +51,8 @@ class Allocator:
         self._bookings = Bookings(context, pool, self._requests, self._tell)
         self._offers = Offers(context, pool, self._bookings)
         self._reclaimer = Reclaimer(context, pool)
-        self._directory = Directory(context, pool)
-        self._register = Register(context, pool)
+        self._jobs = JobDirectory(context, pool)
+        self._vms = VmDirectory(context, pool)
         self.placer = Placer(context, pool, choose_cache)
         self._began_at = self._complete_at = context.now
         self._is_warm = False
@@ -80,13 +80,13 @@ class Allocator:
             case data.Advert():
                 self.placer.catalogue.on_advert(address, message)
             case jobs.Listing():
-                self._directory.on_listing(message)
+                self._jobs.on_listing(message)
                 return
             case vms.Census():
-                self._register.on_census(message)
+                self._vms.on_census(message)
                 return
             case vms.Rumour():
-                self._register.on_rumour(message.vm)
+                self._vms.on_rumour(message.vm)
                 return
             case _:
                 assert_never(message)
@@ -103,9 +103,9 @@ class Allocator:
         if isinstance(question, vms.Enrol | vms.Search):
             return self._look_up(question) if self._has_all_censuses() else jobs.NotNow()
         if isinstance(question, jobs.Apply):
-            return self._directory.appoint(question)
+            return self._jobs.appoint(question)
         if isinstance(question, jobs.Find):
-            found = self._directory.find(question)
+            found = self._jobs.find(question)
             is_sure = (found and question.job) or self._has_all_listings()
             return jobs.Found(found) if is_sure else jobs.NotNow()
         return self._admit(question) if self._warm() else jobs.NotNow()
@@ -114,7 +114,7 @@ class Allocator:
         context = self._context
         self._bookings.tick()
         self.placer.tick()
-        self._register.tick()
+        self._vms.tick()
         if self._has_heard_all():
             self._complete_at = context.now
         for request in list(self._requests.values()):
@@ -222,8 +222,8 @@ class Allocator:
     def _on_stock(self, address: str, stock: leases.Stock) -> None:
         self._bookings.on_stock(stock)
         pace_s = max(self._context.beat_s, len(self.pool.nodes) // STOCKS_PER_S)
-        relist = self._directory.serials.get(stock.card.name, 0) != stock.listed
-        recount = self._register.serials.get(stock.card.name, 0) != stock.counted
+        relist = self._jobs.serials.get(stock.card.name, 0) != stock.listed
+        recount = self._vms.serials.get(stock.card.name, 0) != stock.counted
         if relist or recount or pace_s != stock.pace_s:
             self._context.send(address, leases.Guidance(pace_s, relist, recount))
 
@@ -312,7 +312,7 @@ class Allocator:
         try:
             context.require_rights(user, admit.need.service_class)
             need = admitted(self.pool, context.policy, admit)
-            holders = self._directory.choose_holders(user.uid, admit.avoid) if admit.is_job else {}
+            holders = self._jobs.choose_holders(user.uid, admit.avoid) if admit.is_job else {}
         except RackbankError as error:
             if not self._is_complete():
                 return jobs.NotNow()
@@ -323,11 +323,11 @@ class Allocator:
 
     def _look_up(self, question: vms.Enrol | vms.Search) -> Reply:
         if isinstance(question, vms.Search):
-            return self._register.search(question)
+            return self._vms.search(question)
         if len(self.pool.nodes) < COPIES and not self._is_complete():
             return jobs.NotNow()
         try:
-            return vms.Enrolled(self._register.enrol(question))
+            return vms.Enrolled(self._vms.enrol(question))
         except RackbankError as error:
             return Problem(str(error), isinstance(error, BadInput))
 
@@ -349,11 +349,11 @@ class Allocator:
         return self._is_warm
 
     def _has_all_listings(self) -> bool:
-        serials, nodes = self._directory.serials, self._nodes_to_wait_for()
+        serials, nodes = self._jobs.serials, self._nodes_to_wait_for()
         return self._warm() and all(n.name in serials or not n.stock.listed for n in nodes)
 
     def _has_all_censuses(self) -> bool:
-        serials, nodes = self._register.serials, self._nodes_to_wait_for()
+        serials, nodes = self._vms.serials, self._nodes_to_wait_for()
         return self._warm() and all(n.name in serials or not n.stock.counted for n in nodes)
 
     def _nodes_to_wait_for(self) -> Iterable[Node]:

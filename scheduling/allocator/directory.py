@@ -24,7 +24,7 @@ class _Entry:
     appointed_at: float = -math.inf
 
 
-class Directory:
+class JobDirectory:
     def __init__(self, context: Context, pool: Pool) -> None:
         self._context, self._pool = context, pool
         self._entries: dict[str, _Entry] = {}

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from rackbank.scheduling.jobs.journal import Counted, Heard, Outrun, Retried, in_words
-from rackbank.scheduling.node.shift import Ended
+from rackbank.scheduling.node.task_queue import Ended
 from rackbank.scheduling.wire.jobs import Progress
 
 LOSSES_MAX = 10

@@ -8,7 +8,7 @@ from rackbank.scheduling.jobs.array import Array
 from rackbank.scheduling.wire import data
 from rackbank.scheduling.wire.jobs import Job
 
-WINDOW = 10_000
+INPUTS_TOLD_MAX = 10_000
 """The root is told of this many unfinished inputs at a time."""
 
 
@@ -48,7 +48,7 @@ class Backlog:
                 counts[number] = self._told[number] = count
                 if not count:
                     del self._told[number]
-        while len(self._told) < WINDOW and self._next < len(self._inputs):
+        while len(self._told) < INPUTS_TOLD_MAX and self._next < len(self._inputs):
             if self._next not in self._told and (count := self._count(self._next)):
                 counts[self._next] = self._told[self._next] = count
                 new.append(self._next)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.jobs.late import Attempt, Race, Rule
-from rackbank.scheduling.node.shift import Ended, Order
+from rackbank.scheduling.node.task_queue import Ended, Order
 from rackbank.scheduling.tenancy import Slot
 
 BACKUPS_PER_TASK_MAX = 2

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from rackbank.hierarchy.wire.requests import Done, Problem
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.errands import Call, Errand
-from rackbank.scheduling.node.shift import Ended
+from rackbank.scheduling.node.task_queue import Ended
 from rackbank.scheduling.wire import data
 from rackbank.scheduling.wire.jobs import Job
 from rackbank.scheduling.wire.leases import Lease

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from rackbank.scheduling.node.shift import Ended, Printed
+from rackbank.scheduling.node.task_queue import Ended, Printed
 
 CHUNK_BYTES = 1 << 20
 """The most that is read or sent at once."""

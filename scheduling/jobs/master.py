@@ -20,7 +20,7 @@ from rackbank.scheduling.jobs.late import Rule
 from rackbank.scheduling.jobs.replica import Replica
 from rackbank.scheduling.jobs.replicating import Replicator
 from rackbank.scheduling.limits import JOB_OUTPUT_BYTES_MAX
-from rackbank.scheduling.node.shift import GATHER_S, Ended, News, Outcome, Printed
+from rackbank.scheduling.node.task_queue import GATHER_S, Ended, News, Outcome, Printed
 from rackbank.scheduling.resources import bytes_in_words
 from rackbank.scheduling.staging.inputs import Provision, access_in
 from rackbank.scheduling.tenancy import Slot, Tenancy

@@ -10,9 +10,9 @@ from typing import assert_never
 from rackbank.scheduling import events
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.limits import LEASES_PER_NODE_MAX
-from rackbank.scheduling.node.shift import Outcome, Tidings
+from rackbank.scheduling.node.task_queue import Outcome, Tidings
 from rackbank.scheduling.resources import NOTHING
-from rackbank.scheduling.staging.depot import Depot
+from rackbank.scheduling.staging.stager import Stager
 from rackbank.scheduling.wire import leases
 from rackbank.scheduling.wire.links import ToNode
 
@@ -28,8 +28,8 @@ class _Booked:
 
 
 class Ledger:
-    def __init__(self, context: Context, supply: leases.Supply, depot: Depot) -> None:
-        self._context, self.supply, self._depot = context, supply, depot
+    def __init__(self, context: Context, supply: leases.Supply, stager: Stager) -> None:
+        self._context, self.supply, self._stager = context, supply, stager
         self._booked: dict[str, _Booked] = {}
         self._answered: list[str] = []
         self._fault = ""
@@ -102,7 +102,7 @@ class Ledger:
 
     def on_runner_ended(self, ended: events.RunnerEnded) -> None:
         booked = self._booked.pop(ended.lease)
-        self._depot.on_orders(booked.booking, ())
+        self._stager.on_orders(booked.booking, ())
         if booked.owner_address:
             outcome, reason = booked.ending or (ended.outcome, ended.reason)
             over = leases.Over(ended.lease, booked.booking.lease.owner, outcome, reason)
@@ -113,7 +113,7 @@ class Ledger:
         context, closed = self._context, self._why_closed()
         answered, self._answered = tuple(self._answered), []
         self._told_at, self._told = context.now, (context.member.root or "", closed)
-        card, price = context.member.card, round(self._depot.traffic.prices.highest, 2)
+        card, price = context.member.card, round(self._stager.traffic.prices.highest, 2)
         standing = card, self.supply, self.held, self._pace_s, self.listed
         context.tell_root(leases.Stock(*standing, answered, closed, price, self.counted))
 
@@ -177,7 +177,7 @@ class Ledger:
             booked.expires_at = context.now + booked.booking.lifetime_s
             if not booked.ending:
                 context.effects.append(events.InstructRunner(direct.lease, instruction))
-                self._depot.on_orders(booked.booking, instruction.orders)
+                self._stager.on_orders(booked.booking, instruction.orders)
             if instruction.repeat:  # The runner shares its class's CPU, and may be slow to speak.
                 self._account(booked)
 

@@ -57,7 +57,7 @@ class Catalogue:
                 file.copies = {n: math.inf for n, a in self._adverts.items() if key in a.files}
         for name in (*given.cached_on, *self._once_on.pop(key, ())):
             if name in self._pool.nodes and name not in file.copies:
-                file.copies[name] = self._soon()
+                file.copies[name] = self._believed_until()
                 self._to_ask.setdefault(name, []).append(key)
                 self._context.soon(self._ask)
         file.users += 1
@@ -76,9 +76,9 @@ class Catalogue:
         return tuple(name for name in names if name in nodes and not nodes[name].is_silent)
 
     def expect(self, file: File, node: Node, *, from_archive: bool) -> None:
-        file.coming[node.name] = self._soon()
+        file.coming[node.name] = self._believed_until()
         if from_archive:
-            self.archive_reads[file.key] = node.name, self._soon()
+            self.archive_reads[file.key] = node.name, self._believed_until()
 
     def on_advert(self, address: str, advert: data.Advert) -> None:
         name, files, now = advert.node, self.files, self._context.now
@@ -98,9 +98,9 @@ class Catalogue:
             files[key].copies[name] = math.inf
         for key in {*advert.coming} - {*advert.files}:
             if key in files:
-                files[key].coming[name] = self._soon()
+                files[key].coming[name] = self._believed_until()
             if key in advert.from_archive or self.archive_reads.get(key, ("",))[0] == name:
-                self.archive_reads[key] = name, self._soon()
+                self.archive_reads[key] = name, self._believed_until()
         unwanted = tuple(key for key in (*advert.files, *advert.coming) if key not in files)
         if unwanted and not self._is_new():
             for key in {*unwanted} & {*advert.files}:
@@ -123,7 +123,7 @@ class Catalogue:
             reader, _ = self.archive_reads.get(route.key, (None, 0))
             if reader != route.node and (reader or not self.archive_has_room()):
                 return NotNow()
-            self.archive_reads[route.key] = route.node, self._soon()
+            self.archive_reads[route.key] = route.node, self._believed_until()
         return data.Directions()
 
     def archive_has_room(self) -> bool:
@@ -166,7 +166,7 @@ class Catalogue:
             address = self._pool.nodes[name].stock.card.address
             self._context.send(address, data.Interest(tuple(keys)))
 
-    def _soon(self) -> float:
+    def _believed_until(self) -> float:
         return self._context.now + SILENT_BEATS * self._context.beat_s
 
     def _is_new(self) -> bool:

@@ -12,7 +12,7 @@ from rackbank.scheduling.resources import bytes_in_words
 from rackbank.scheduling.staging.cache import Cache, Copy
 from rackbank.scheduling.staging.chores import Fault, Fetch, FromPeer, FromSource
 from rackbank.scheduling.staging.inputs import Input, located_as
-from rackbank.scheduling.staging.sources import Sight, ask_the_way, sight
+from rackbank.scheduling.staging.sources import Sight, ask_for_directions, sight
 from rackbank.scheduling.staging.traffic import Haul, Traffic
 from rackbank.scheduling.wire import data
 
@@ -173,7 +173,7 @@ class Fetcher:
             route = data.Route(
                 context.name, order.key, homes, tuple(order.tried), order.shuns_copies, awaited
             )
-            if isinstance(directions := (yield from ask_the_way(context, route)), Fault):
+            if isinstance(directions := (yield from ask_for_directions(context, route)), Fault):
                 return directions
             order.haul.is_far = directions.is_far
             if not directions.peers:

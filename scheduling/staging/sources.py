@@ -31,7 +31,7 @@ def sight(
         if isinstance(here, Sight) or len(given.homes) == 1:
             return here
     route = data.Route(context.name, data.key_of(given, reader.user.uid), given.homes, (), True)
-    if isinstance(directions := (yield from ask_the_way(context, route)), Fault):
+    if isinstance(directions := (yield from ask_for_directions(context, route)), Fault):
         return directions
     fault = Fault(f"none of the nodes that have it answers ({listed(given.homes)})")
     homes = sorted(directions.peers.items(), key=lambda home: home[0] != stamp.partition(" ")[0])
@@ -61,7 +61,7 @@ def sight_at_home(context: Context, reader: data.Reader, given: Input) -> Errand
     return Sight(given.length, f"{context.name} {seen.stamp}", origin, seen.length == given.length)
 
 
-def ask_the_way(context: Context, route: data.Route) -> Errand[data.Directions | Fault]:
+def ask_for_directions(context: Context, route: data.Route) -> Errand[data.Directions | Fault]:
     """It waits for as long as the root says to, which may be for a turn at the archive."""
     answered_at = context.now
     while not isinstance(reply := (yield Call(context.member.root, route)), data.Directions):

@@ -8,9 +8,9 @@ from rackbank.scheduling.context import Context
 from rackbank.scheduling.errands import Errand, Errands, Wait
 from rackbank.scheduling.staging.chores import Fault
 from rackbank.scheduling.vms import chores, quorum
-from rackbank.scheduling.vms.cabinet import at_rest, successor
-from rackbank.scheduling.vms.garage import Garage
+from rackbank.scheduling.vms.instances import Instances
 from rackbank.scheduling.vms.moving import Mover, in_doubt
+from rackbank.scheduling.vms.records import at_rest, successor
 from rackbank.scheduling.wire import vms
 from rackbank.scheduling.wire.jobs import Missing
 from rackbank.scheduling.wire.leases import TEXT_CHARS_MAX
@@ -37,86 +37,89 @@ def _check(outcome: object, failed: str) -> None:
 
 
 class Keeper:
-    def __init__(self, context: Context, errands: Errands, garage: Garage, mover: Mover) -> None:
+    def __init__(
+        self, context: Context, errands: Errands, instances: Instances, mover: Mover
+    ) -> None:
         self._context, self._errands, self._mover = context, errands, mover
-        self._garage, self._cabinet = garage, garage.cabinet
+        self._instances, self._records = instances, instances.records
         self._resting_until: dict[str, float] = {}
         self._draining = 0
 
     def obey(self, obey: vms.Obey) -> Errand[Outcome | Missing]:
         """`Missing` is for a VM that is at rest by now, or has another keeper."""
-        garage, order = self._garage, obey.order
+        instances, order = self._instances, obey.order
         if (vm := self._own(obey.id)) is None:
             return Missing()
         require_owner(vm, obey.uid)
         was_live = vm.is_live
         if order.verb == "destroy" or (order.verb == "shutdown" and order.force):
-            yield from garage.kill("" if vm.heir else vm.lease)  # This ends other work on it too.
+            # This ends other work on it too.
+            yield from instances.kill("" if vm.heir else vm.lease)
         yield from self._await_turn(vm)
         self._record_ending(vm.id)
         if (vm := self._own(vm.id)) is None:
             return Missing()
         if vm.is_at_rest and not (order.verb == "destroy" and was_live):
             return Outcome(vm) if order.verb == "shutdown" and was_live else Missing()
-        with garage.working_on(vm.id):
+        with instances.working_on(vm.id):
             text = yield from self._carry_out(vm, order)
         if order.verb == "shutdown":  # Others may be carried out while the guest takes its time.
             yield from self._shut_down(vm, order)
         self._record_ending(vm.id)
-        return Outcome(self._cabinet.records.get(vm.id, vm), text or "")
+        return Outcome(self._records.by_id.get(vm.id, vm), text or "")
 
     def tick(self) -> None:
-        context, garage = self._context, self._garage
+        context, instances = self._context, self._instances
         is_drained = context.name in context.member.shelf.modes.drained
-        own = [each for each in self._cabinet.records.values() if each.keeper == context.name]
+        own = [each for each in self._records.by_id.values() if each.keeper == context.name]
         rests = self._resting_until = {vm.id: self._resting_until.get(vm.id, 0.0) for vm in own}
         for vm in sorted(own, key=lambda vm: rests[vm.id]):
-            if vm.id in garage.busy or self._record_ending(vm.id):
+            if vm.id in instances.busy or self._record_ending(vm.id):
                 continue
-            instance, is_rested = garage.instances.get(vm.lease), rests[vm.id] <= context.now
+            instance, is_rested = instances.by_lease.get(vm.lease), rests[vm.id] <= context.now
             if vm.heir:
                 if is_rested:
-                    self._see_to(vm, self._mover.resolve(vm), 1)
+                    self._start_upkeep(vm, self._mover.resolve(vm), 1)
             elif vm.state == "starting":  # The agent that was creating it has restarted.
-                self._cabinet.note(at_rest(context, vm, "destroyed"))
+                self._records.note(at_rest(context, vm, "destroyed"))
             elif instance is None or instance.is_doomed:
                 pass
             elif instance.is_running is None or vm.task:
                 if is_rested:
-                    self._see_to(vm, self._take_up(vm), 5)
+                    self._start_upkeep(vm, self._take_up(vm), 5)
             elif instance.is_running != (vm.state == "running"):
                 reason = "" if instance.is_running else "its monitor stopped it"
                 state = "running" if instance.is_running else "paused"
-                self._cabinet.amend(vm.id, state=state, reason=reason)
+                self._records.amend(vm.id, state=state, reason=reason)
             elif is_drained and is_rested and self._draining < DRAINED_AT_ONCE:
-                self._see_to(vm, self._leave(vm), DRAIN_AGAIN_BEATS)
+                self._start_upkeep(vm, self._leave(vm), DRAIN_AGAIN_BEATS)
             elif vm.reason.startswith(CANT_LEAVE) and not is_drained:
                 self._resting_until.pop(vm.id, None)
-                self._cabinet.amend(vm.id, reason="")
+                self._records.amend(vm.id, reason="")
 
     def on_rehold(self, rehold: vms.Rehold) -> None:
-        self._cabinet.note(rehold.vm)
-        if rehold.vm.id not in self._garage.busy:
-            self._see_to(rehold.vm, self._rehold(rehold), 0)
+        self._records.note(rehold.vm)
+        if rehold.vm.id not in self._instances.busy:
+            self._start_upkeep(rehold.vm, self._rehold(rehold), 0)
 
     def _own(self, vm_id: str) -> Vm | None:
-        vm = self._cabinet.records.get(vm_id)
+        vm = self._records.by_id.get(vm_id)
         return vm if vm and vm.keeper == self._context.name else None
 
     def _await_turn(self, vm: Vm) -> Errand[None]:
         deadline = self._context.now + TURN_BEATS * self._context.beat_s
-        while vm.id in self._garage.busy:
+        while vm.id in self._instances.busy:
             if self._context.now > deadline:
-                task = self._cabinet.records.get(vm.id, vm).task or "busy"
+                task = self._records.by_id.get(vm.id, vm).task or "busy"
                 raise Failure(f"{vm.name} is {task}; try again when that is over")
-            yield Wait(1.0, self._garage.changed)
+            yield Wait(1.0, self._instances.changed)
 
     def _record_ending(self, vm_id: str) -> bool:
-        vm, garage = self._own(vm_id), self._garage
-        if not (vm and vm.is_live) or vm.heir or vm.lease in garage.instances:
+        vm, instances = self._own(vm_id), self._instances
+        if not (vm and vm.is_live) or vm.heir or vm.lease in instances.by_lease:
             return False
-        reason = garage.endings.get(vm.id, "it ended while its node's agent was down")
-        self._cabinet.note(at_rest(self._context, vm, "stopped", reason=reason[:TEXT_CHARS_MAX]))
+        reason = instances.endings.get(vm.id, "it ended while its node's agent was down")
+        self._records.note(at_rest(self._context, vm, "stopped", reason=reason[:TEXT_CHARS_MAX]))
         return True
 
     def _carry_out(self, vm: Vm, order: Order) -> Errand[str | None]:
@@ -147,32 +150,32 @@ class Keeper:
         return None
 
     def _set_running(self, vm: Vm, running: bool) -> Errand[None]:
-        fault = yield from self._garage.settle(vm, running=running)
+        fault = yield from self._instances.settle(vm, running=running)
         _check(fault, f"{vm.name} couldn't be {'un' * running}paused")
-        self._cabinet.amend(vm.id, state="running" if running else "paused", task="", reason="")
+        self._records.amend(vm.id, state="running" if running else "paused", task="", reason="")
 
     def _migrate(self, vm: Vm, order: Order) -> Errand[None]:
         if order.strict and order.places == (vm.node,):
             return
-        self._cabinet.amend(vm.id, task="migrating")
+        self._records.amend(vm.id, task="migrating")
         try:
-            yield from self._mover.move(self._cabinet.records[vm.id], "migrate", order)
+            yield from self._mover.move(self._records.by_id[vm.id], "migrate", order)
         except RackbankError as error:
             if (now := self._own(vm.id)) is None or now.heir or now.lease != vm.lease:
                 raise
-            self._cabinet.amend(vm.id, task="")
-            is_here = vm.lease in self._garage.instances
+            self._records.amend(vm.id, task="")
+            is_here = vm.lease in self._instances.by_lease
             raise type(error)(f"{vm.name} stays on {vm.node}: " * is_here + str(error)) from None
 
     def _suspend(self, vm: Vm, order: Order) -> Errand[None]:
-        context, cabinet = self._context, self._cabinet
+        context, records = self._context, self._records
         image = {"image": order.file or f"{vm.folder}/memory", "image_id": context.new_id(16)}
-        cabinet.amend(vm.id, task="suspending")
-        frozen = at_rest(context, cabinet.records[vm.id], "suspended", **image)
+        records.amend(vm.id, task="suspending")
+        frozen = at_rest(context, records.by_id[vm.id], "suspended", **image)
         outcome = yield chores.Freeze(vm.lease, frozen)
         if not isinstance(outcome, Fault):
-            if (yield from cabinet.secure(frozen)):
-                yield from self._garage.kill(vm.lease)
+            if (yield from records.secure(frozen)):
+                yield from self._instances.kill(vm.lease)
                 return
             yield chores.RemoveFiles(frozen, only_image=True)
             outcome = Fault(f"{context.name} couldn't store its record")
@@ -180,9 +183,9 @@ class Keeper:
         _check(outcome, f"{vm.name} couldn't be suspended")
 
     def _shut_down(self, vm: Vm, order: Order) -> Errand[None]:
-        context, garage = self._context, self._garage
+        context, instances = self._context, self._instances
         deadline, press_at = context.now + order.wait_s, -math.inf
-        while vm.lease in garage.instances:
+        while vm.lease in instances.by_lease:
             if context.now >= press_at:
                 press_at = context.now + PRESS_BEATS * context.beat_s
                 yield chores.PressPower(vm.lease)
@@ -192,18 +195,19 @@ class Keeper:
                     "power button, so use --force to pull the plug"
                 )
             else:
-                yield Wait(0.5, garage.changed)
+                yield Wait(0.5, instances.changed)
         yield from self._await_turn(vm)
         self._record_ending(vm.id)
-        if (now := self._cabinet.records.get(vm.id, vm)).state not in ("stopped", "destroyed"):
+        if (now := self._records.by_id.get(vm.id, vm)).state not in ("stopped", "destroyed"):
             raise Failure(f"{vm.name} was moved or suspended meanwhile, and is {now.state}")
 
     def _destroy(self, vm: Vm) -> Errand[str]:
         if vm.heir:  # That may have a later record of this term.
             vm = yield from quorum.claim(vm)
-        if not (yield from self._cabinet.secure(tomb := at_rest(self._context, vm, "destroyed"))):
-            self._cabinet.note(tomb)  # A full disk is the time to destroy something.
-        fault = yield from self._garage.bury(tomb)
+        tombstone = at_rest(self._context, vm, "destroyed")
+        if not (yield from self._records.secure(tombstone)):
+            self._records.note(tombstone)  # A full disk is the time to destroy something.
+        fault = yield from self._instances.bury(tombstone)
         return f"{vm.folder} is left: {fault.text}" if fault else ""
 
     def _overrule_heir(self, vm: Vm) -> Errand[None]:
@@ -211,14 +215,14 @@ class Keeper:
         claimed = yield from quorum.claim(vm)
         if not (claimed.heir and claimed.lease == vm.lease):
             raise Failure(f"{vm.name} has been taken over by {claimed.keeper}")
-        if vm.is_live and vm.lease in self._garage.instances:
-            fault = yield from self._garage.settle(vm, running=vm.state == "running")
+        if vm.is_live and vm.lease in self._instances.by_lease:
+            fault = yield from self._instances.settle(vm, running=vm.state == "running")
             _check(fault, f"{vm.name} may be running on {claimed.heir.node}")
-        self._cabinet.note(successor(self._context, claimed, heir=None, task=""))
+        self._records.note(successor(self._context, claimed, heir=None, task=""))
 
-    def _see_to(self, vm: Vm, errand: Errand[None], rest_beats: float) -> None:
+    def _start_upkeep(self, vm: Vm, errand: Errand[None], rest_beats: float) -> None:
         def guarded() -> Errand[None]:
-            with self._garage.working_on(vm.id):
+            with self._instances.working_on(vm.id):
                 try:
                     yield from errand
                 except RackbankError as error:
@@ -230,9 +234,9 @@ class Keeper:
 
     def _take_up(self, vm: Vm) -> Errand[None]:
         """After work on it was cut short, it goes on as its record says."""
-        fault = yield from self._garage.settle(vm, running=vm.state == "running")
+        fault = yield from self._instances.settle(vm, running=vm.state == "running")
         if (now := self._own(vm.id)) and now.task and not fault:
-            self._cabinet.amend(vm.id, task="")
+            self._records.amend(vm.id, task="")
 
     def _leave(self, vm: Vm) -> Errand[None]:
         location = self._context.member.card.location
@@ -241,18 +245,18 @@ class Keeper:
             yield from self._migrate(vm, Order("migrate", (location,), wait_s=DRAIN_WAIT_S))
         except RackbankError as error:
             if (now := self._own(vm.id)) and now.is_live and not now.heir:
-                self._cabinet.amend(vm.id, reason=f"{CANT_LEAVE}{error}"[:TEXT_CHARS_MAX])
+                self._records.amend(vm.id, reason=f"{CANT_LEAVE}{error}"[:TEXT_CHARS_MAX])
         finally:
             self._draining -= 1
 
     def _rehold(self, rehold: vms.Rehold) -> Errand[None]:
         """One holder comes or goes at a time, so that old and new quorums always meet."""
-        context, cabinet = self._context, self._cabinet
+        context, records = self._context, self._records
         vm = yield from quorum.claim(rehold.vm)
-        known = cabinet.records.get(vm.id, vm)
+        known = records.by_id.get(vm.id, vm)
         if vm.heir or not rehold.vm.serial == vm.serial == known.serial:
             return
         if vm.is_at_rest or vm.keeper == context.name:
             vm = successor(context, vm)
-            if (yield from cabinet.secure(vm)) and (yield from quorum.accepted(vm)):
-                cabinet.note(successor(context, vm, holders=rehold.holders))
+            if (yield from records.secure(vm)) and (yield from quorum.accepted(vm)):
+                records.note(successor(context, vm, holders=rehold.holders))

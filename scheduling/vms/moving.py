@@ -16,10 +16,10 @@ from rackbank.scheduling.context import Context
 from rackbank.scheduling.errands import Call, Errand, Errands
 from rackbank.scheduling.staging.chores import Fault
 from rackbank.scheduling.vms import chores, quorum
-from rackbank.scheduling.vms.cabinet import successor
-from rackbank.scheduling.vms.garage import Garage
+from rackbank.scheduling.vms.instances import Instances
+from rackbank.scheduling.vms.lasting import SILENCES_MAX, insist
+from rackbank.scheduling.vms.records import successor
 from rackbank.scheduling.vms.seeking import Seekers, admitted_need
-from rackbank.scheduling.vms.undertakings import SILENCES_MAX, insist
 from rackbank.scheduling.wire import vms
 from rackbank.scheduling.wire.jobs import NotNow
 from rackbank.scheduling.wire.leases import Lease, Need
@@ -35,17 +35,17 @@ def _why(reply: object) -> str:
 
 
 class Mover:
-    def __init__(self, context: Context, errands: Errands, garage: Garage) -> None:
+    def __init__(self, context: Context, errands: Errands, instances: Instances) -> None:
         self._context, self._errands = context, errands
-        self._garage, self._cabinet = garage, garage.cabinet
+        self._instances, self._records = instances, instances.records
         self.seekers = Seekers(context)
 
     def move(self, vm: Vm, entry: Entry, order: Order, need: Need | None = None) -> Errand[Vm]:
         """This member must be its keeper, or have claimed it."""
 
         def is_wanted() -> bool:
-            has_ended = entry == "migrate" and vm.lease not in self._garage.instances
-            return not has_ended and self._cabinet.records.get(vm.id, vm).term <= vm.term
+            has_ended = entry == "migrate" and vm.lease not in self._instances.by_lease
+            return not has_ended and self._records.by_id.get(vm.id, vm).term <= vm.term
 
         deadline = self._context.now + order.wait_s
         need = need or (yield from admitted_need(self._context, vm.user, vm.design, order))
@@ -62,7 +62,7 @@ class Mover:
                         raise
                     break
                 if entry == "create":
-                    self._cabinet.amend(vm.id, node=lease.node)
+                    self._records.amend(vm.id, node=lease.node)
                     vm = self._still_own(vm)
                 reply = yield from self._prepare(vm, lease, entry)
             if reply == Done():
@@ -90,12 +90,12 @@ class Mover:
             holders = {name: found.vms[0].holders.get(name, a) for name, a in holders.items()}
         reply = yield _recall(vm, heir)
         if isinstance(reply, Outcome):
-            self._cabinet.note(reply.vm)
+            self._records.note(reply.vm)
         if not isinstance(reply, Unable):
             return
         # That node may have passed the VM on long ago, and forgotten it.
         if newest := vm if is_sure else (yield from quorum.latest(replace(vm, holders=holders))):
-            self._cabinet.note(newest)
+            self._records.note(newest)
             yield from self._disinherit(vm)
 
     def _prepare(self, vm: Vm, lease: Lease, entry: Entry) -> Errand[object]:
@@ -106,13 +106,13 @@ class Mover:
         return (yield from insist(lease.address, prepare))
 
     def _hand_over(self, vm: Vm, lease: Lease, entry: Entry) -> Errand[Vm]:
-        context, cabinet = self._context, self._cabinet
+        context, records = self._context, self._records
         try:
             if entry == "migrate":
                 yield from self._send_guest(vm, lease)
             if entry in ("create", "migrate"):
                 vm = self._still_own(vm)
-            if not (yield from cabinet.secure(will := successor(context, vm, heir=lease))):
+            if not (yield from records.secure(will := successor(context, vm, heir=lease))):
                 raise Failure(f"{context.name} couldn't store its record; see its disk")
         except Failure:
             yield from self._go_back(vm, lease, entry)
@@ -123,7 +123,7 @@ class Mover:
         return (yield from self._bequeath(will, lease))
 
     def _still_own(self, vm: Vm) -> Vm:
-        now = self._cabinet.records.get(vm.id)
+        now = self._records.by_id.get(vm.id)
         if now is None or (now.term, now.keeper, now.state) != (vm.term, vm.keeper, vm.state):
             raise Failure("it was destroyed or restarted meanwhile")
         return now
@@ -139,9 +139,9 @@ class Mover:
 
     def _go_back(self, vm: Vm, lease: Lease, entry: Entry) -> Errand[None]:
         """The guest comes first. The other instance doesn't have the disk, and can't run."""
-        now = self._cabinet.records.get(vm.id)
+        now = self._records.by_id.get(vm.id)
         if entry == "migrate" and now and now.lease == vm.lease:
-            yield from self._garage.settle(now, running=now.state == "running")
+            yield from self._instances.settle(now, running=now.state == "running")
         yield _recall(vm, lease)
 
     def _bequeath(self, will: Vm, lease: Lease) -> Errand[Vm]:
@@ -152,17 +152,17 @@ class Mover:
         if not isinstance(reply, Outcome):
             yield from self._disinherit(will)
             raise Failure(f"on {lease.node}: {_why(reply)}")
-        self._cabinet.note(reply.vm)
+        self._records.note(reply.vm)
         if will.lease != reply.vm.lease:
-            yield from self._garage.kill(will.lease)
+            yield from self._instances.kill(will.lease)
         if reply.text or reply.vm.lease != lease.id:
             raise Failure(f"on {lease.node}: {reply.text or 'it was destroyed or restarted'}")
         return reply.vm
 
     def _disinherit(self, will: Vm) -> Errand[None]:
         vm = successor(self._context, will, heir=None, task="")
-        if (yield from self._cabinet.secure(vm)) and vm.is_live:
-            yield from self._garage.settle(vm, running=vm.state == "running")
+        if (yield from self._records.secure(vm)) and vm.is_live:
+            yield from self._instances.settle(vm, running=vm.state == "running")
 
 
 def _recall(vm: Vm, lease: Lease) -> Call:

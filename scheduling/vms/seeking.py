@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from rackbank.scheduling.asking import ask_root
 from rackbank.scheduling.context import Context
-from rackbank.scheduling.desk.root import ask_root
 from rackbank.scheduling.errands import Errand, Signal, Wait
 from rackbank.scheduling.resources import Size, bytes_in_words
 from rackbank.scheduling.wire import jobs, leases

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from rackbank.hierarchy.wire.messages import Address, ClassName, Count, Name
 from rackbank.scheduling import limits
-from rackbank.scheduling.node.shift import Command
+from rackbank.scheduling.node.task_queue import Command
 from rackbank.scheduling.wire.data import SoundInput, Source
 from rackbank.scheduling.wire.leases import AccountId, Id, Need, Text, User
 

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field
 
 from rackbank.hierarchy.wire.messages import Address, Card, ClassName, Count, Location, Name
 from rackbank.scheduling import limits
-from rackbank.scheduling.node.shift import Instruction, Outcome, Tidings
+from rackbank.scheduling.node.task_queue import Instruction, Outcome, Tidings
 from rackbank.scheduling.resources import Size
 
 

@@ -35,15 +35,15 @@ ToAllocator = (
 ToNode = leases.Book | leases.Evict | leases.Direct | leases.Release
 ToOwner = leases.Verdict | leases.Account | leases.Over
 ToHolder = jobs.Append | jobs.Appended
-ToDepot = data.Stage | data.Interest | data.MakeWay
-ToOffice = vms.Update | vms.Forget | vms.Rehold
+ToStager = data.Stage | data.Interest | data.MakeWay
+ToVmRouter = vms.Update | vms.Forget | vms.Rehold
 Message = (
     ToAllocator
     | ToNode
-    | ToDepot
+    | ToStager
     | ToOwner
     | ToHolder
-    | ToOffice
+    | ToVmRouter
     | leases.Guidance
     | Query
     | Response
@@ -51,8 +51,8 @@ Message = (
 
 AskedOfRoot = jobs.Admit | jobs.Apply | jobs.Find | data.Route | vms.Enrol | vms.Search
 AskedOfHolder = jobs.Hold | jobs.Confirm | jobs.Claim | jobs.Watch | jobs.Cancel
-AskedOfDepot = data.Vouch | data.Borrow | data.Deliver
-AskedOfOffice = (
+AskedOfStager = data.Vouch | data.Borrow | data.Deliver
+AskedOfVmRouter = (
     vms.Promise
     | vms.Accept
     | vms.Obey
@@ -62,7 +62,7 @@ AskedOfOffice = (
     | vms.Bury
     | vms.Peek
 )
-Question = AskedOfRoot | AskedOfHolder | AskedOfDepot | AskedOfOffice
+Question = AskedOfRoot | AskedOfHolder | AskedOfStager | AskedOfVmRouter
 Reply = (
     jobs.Admitted
     | jobs.Appointment

@@ -8,7 +8,7 @@ from pydantic import Field
 from rackbank.hierarchy.wire.codec import Codec
 from rackbank.hierarchy.wire.messages import Count
 from rackbank.scheduling import limits
-from rackbank.scheduling.node.shift import Command
+from rackbank.scheduling.node.task_queue import Command
 from rackbank.scheduling.wire.jobs import Plan
 from rackbank.scheduling.wire.leases import Id, Need, Piece, Span, Text
 from rackbank.scheduling.wire.vms import Design, Lasting, Order

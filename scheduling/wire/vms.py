@@ -127,7 +127,7 @@ class Census:
 
 @dataclass(frozen=True, slots=True)
 class Rumour:
-    """To the root from a desk, so that its user's next question finds what the last one did."""
+    """To the root, so that a user's next question finds what the last one did."""
 
     vm: Vm
 

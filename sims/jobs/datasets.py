@@ -18,7 +18,7 @@ def in_archive(schedulers: Schedulers, path: str, length: int) -> Input:
 def on_nodes(schedulers: Schedulers, path: str, length: int, homes: tuple[str, ...]) -> Input:
     for name in homes:
         agent = schedulers.posts[name].agent
-        schedulers.storage.rigs[name].files[path] = File(length)
+        schedulers.storage.by_host[name].files[path] = File(length)
         blocks = (*agent.holdings.blocks, Held(path, 0, length, REPLICATED))
         agent.holdings = replace(agent.holdings, blocks=blocks)
         if agent.member:

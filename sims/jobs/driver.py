@@ -14,7 +14,7 @@ from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling import events
 from rackbank.scheduling.methods import USUAL, Methods
-from rackbank.scheduling.node.shift import Tidings
+from rackbank.scheduling.node.task_queue import Tidings
 from rackbank.scheduling.placement import solver
 from rackbank.scheduling.prices import MEASURE_S
 from rackbank.scheduling.resources import Size, millicores_of
@@ -26,8 +26,8 @@ from rackbank.sims.cluster.flows import Flow
 from rackbank.sims.cluster.world import Host, World
 from rackbank.sims.jobs.disk import Disk
 from rackbank.sims.jobs.monitors import Monitors
-from rackbank.sims.jobs.porter import Porter
 from rackbank.sims.jobs.runner import Runner, Script, as_written
+from rackbank.sims.jobs.staging import StagingDriver
 from rackbank.sims.jobs.storage import USUAL_HARDWARE, Hardware, Storage
 from rackbank.sims.members.agent import Agent
 from rackbank.sims.members.driver import Members
@@ -55,7 +55,7 @@ class Post:
     disk: Disk = field(default_factory=Disk)
     runners: dict[str, Runner] = field(default_factory=dict)
     member: Member | None = None
-    porter: Porter | None = None
+    staging: StagingDriver | None = None
     scheduler: Scheduler | None = None
     wake_at: float = math.inf
     timer_at: float = math.inf
@@ -78,7 +78,7 @@ class Schedulers:
         methods: Methods = USUAL,
     ) -> None:
         self.storage, self._methods = Storage(world, hardware), methods
-        self._porters: dict[str, Porter] = {}
+        self._staging_drivers: dict[str, StagingDriver] = {}
         self._is_measuring = False
         self.has_solver = True
         self.on_read: Callable[[Book, int, int], None] | None = None
@@ -138,29 +138,29 @@ class Schedulers:
         post.member, post.wake_at, post.timer_at = agent.member, math.inf, math.inf
         supply = replace(self._supply_of(agent.host), cache=self.storage.hardware.cache)
         post.scheduler = Scheduler(agent.member, supply, self._rng, methods=self._methods)
-        post.porter = Porter(self._clock, self.storage, agent.host, self._porters)
+        post.staging = StagingDriver(self._clock, self.storage, agent.host, self._staging_drivers)
         for runner in post.runners.values():
             runner.has_agent = True
         bookings = tuple(runner.booking for runner in post.runners.values())
         bookings += self.monitors.bookings_on(agent.host.name)
-        rig = self.storage.rigs[agent.host.name]
-        copies = tuple(cached.copy for cached in rig.cache.values())
-        handouts = tuple((uid, name) for name, (uid, _) in rig.handouts.items())
+        local = self.storage.by_host[agent.host.name]
+        copies = tuple(cached.copy for cached in local.cache.values())
+        handouts = tuple((uid, name) for name, (uid, _) in local.handouts.items())
         found = bookings, post.disk.kept(), copies, handouts, tuple(post.disk.vms.values())
         self.deliver(post, events.Started(0.0, *found))
 
     def _end(self, agent: Agent) -> None:
         post = self.posts[agent.host.name]
-        if post.porter:
-            post.porter.close()
+        if post.staging:
+            post.staging.close()
         self.monitors.lose_agent(agent.host.name)
-        post.scheduler, post.porter, post.held, post.inbox = None, None, [], {}
+        post.scheduler, post.staging, post.held, post.inbox = None, None, [], {}
         for runner in post.runners.values():
             runner.has_agent = False
 
     def _wipe(self, agent: Agent) -> None:
         self.posts[agent.host.name].disk = Disk()
-        self.storage.rigs[agent.host.name].cache.clear()
+        self.storage.by_host[agent.host.name].cache.clear()
 
     def _perform(self, post: Post, effect: events.Effect) -> None:
         match effect:
@@ -247,8 +247,8 @@ class Schedulers:
             self._members.deliver(post.agent, HoldingsChanged())
 
     def _do_chore(self, post: Post, do: events.DoChore) -> None:
-        assert post.porter
-        post.porter.do(do.chore, self._completer(post, do.id))
+        assert post.staging
+        post.staging.do(do.chore, self._completer(post, do.id))
         if not self._is_measuring:  # A cluster without data is spared this.
             self._is_measuring = True
             self._clock.at(self._clock.now, self._measure)
@@ -256,9 +256,9 @@ class Schedulers:
     def _measure(self) -> None:
         self.storage.flows.catch_up()
         for post in self.posts.values():
-            if post.porter and post.scheduler:
-                usage = post.porter.usage(MEASURE_S)
-                if any(usage) or not post.scheduler.depot.traffic.is_quiet:
+            if post.staging and post.scheduler:
+                usage = post.staging.usage(MEASURE_S)
+                if any(usage) or not post.scheduler.stager.traffic.is_quiet:
                     self.deliver(post, events.Measured(usage))
         self._clock.at(self._clock.now + MEASURE_S, self._measure)
 
@@ -272,15 +272,15 @@ class Schedulers:
     def _read(
         self, booking: Book, task: int, path: str, then: Callable[[], None]
     ) -> Callable[[], None]:
-        rig, flows = self.storage.rigs[booking.lease.node], self.storage.flows
-        if cached := rig.handouts.get(path, (0, None))[1]:
+        local, flows = self.storage.by_host[booking.lease.node], self.storage.flows
+        if cached := local.handouts.get(path, (0, None))[1]:
             length, generation = 0 if cached.is_in_memory else cached.copy.length, cached.generation
             cached.is_in_memory = False
         else:
-            length, generation = rig.files[path].length, rig.files[path].generation
+            length, generation = local.files[path].length, local.files[path].generation
         if self.on_read:
             self.on_read(booking, task, generation)
-        return partial(flows.cancel, flows.start(Flow(length, [rig.disk], then)))
+        return partial(flows.cancel, flows.start(Flow(length, [local.disk], then)))
 
     def _on_tidings(self, post: Post, lease: str, tidings: Tidings) -> None:
         self.deliver(post, events.RunnerSpoke(lease, tidings))

@@ -1,11 +1,11 @@
-"""A lease's runner, with the real shift and made-up tasks."""
+"""A lease's runner, with the real task queue and made-up tasks."""
 
 import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from rackbank.scheduling.node.shift import Command, Instruction, Order, Shift, Tidings
+from rackbank.scheduling.node.task_queue import Command, Instruction, Order, TaskQueue, Tidings
 from rackbank.scheduling.staging.inputs import Supplies
 from rackbank.scheduling.wire.leases import Book
 from rackbank.sims.cluster.clock import Clock
@@ -46,17 +46,17 @@ class Runner:
         self._read = read
         self._stop_reading: Callable[[], None] = lambda: None
         self._clock, self.booking, self._script, self._speak = clock, booking, script, speak
-        self.shift = Shift()
+        self.queue = TaskQueue()
         self.has_agent = True
         self.is_over = False
         self._speaks_at = math.inf
 
     def instruct(self, instruction: Instruction) -> None:
-        self.shift.instruct(instruction)
+        self.queue.instruct(instruction)
         self._step()
 
     def supply(self, attempt: int, supplies: Supplies) -> None:
-        self.shift.supply(attempt, supplies)
+        self.queue.supply(attempt, supplies)
         self._step()
 
     def end(self) -> None:
@@ -64,29 +64,29 @@ class Runner:
         self._stop_reading()
 
     def evict(self) -> None:
-        self.shift.evict()
+        self.queue.evict()
         self._step()
 
     def _step(self) -> None:
-        shift, now = self.shift, self._clock.now
+        queue, now = self.queue, self._clock.now
         if self.is_over:
             return
-        if shift.stop_as:
+        if queue.stop_as:
             self._stop_reading()
-            shift.end("signalled", 15)
-        if self.has_agent and (begun := shift.begin()):
+            queue.end("signalled", 15)
+        if self.has_agent and (begun := queue.begin()):
             order, command, variables = begun
             compute = partial(self._compute, order, command, now)
             if path := variables.get("RACKBANK_INPUT"):
                 self._stop_reading = self._read(self.booking, order.task, path, compute)
             else:
                 compute()
-        if (at := max(now, shift.tidings_at())) < self._speaks_at:
+        if (at := max(now, queue.tidings_at())) < self._speaks_at:
             self._speaks_at = at
             self._clock.at(at, self._send, at)
 
     def _compute(self, order: Order, command: Command, began_at: float) -> None:
-        if self.is_over or self.shift.running is not order:
+        if self.is_over or self.queue.running is not order:
             return
         conduct, now = self._script(self.booking, order.task, command), self._clock.now
         seconds = min(conduct.seconds, command.time_limit_s or math.inf)
@@ -95,27 +95,27 @@ class Runner:
             self._clock.at(now + REPORT_S, self._report, order, now, conduct.seconds)
 
     def _report(self, order: Order, since: float, seconds: float) -> None:
-        if self.shift.running is order and not self.is_over:
-            self.shift.report(min(1.0, (self._clock.now - since) / seconds))
+        if self.queue.running is order and not self.is_over:
+            self.queue.report(min(1.0, (self._clock.now - since) / seconds))
             self._clock.at(self._clock.now + REPORT_S, self._report, order, since, seconds)
             self._step()
 
     def _finish(self, order: Order, conduct: Conduct, seconds: float, began_at: float) -> None:
-        if self.shift.running is order:
+        if self.queue.running is order:
             if seconds < conduct.seconds:
-                self.shift.stop("timed_out")
+                self.queue.stop("timed_out")
             elif conduct.output:
-                self.shift.print(1, conduct.output)
+                self.queue.print(1, conduct.output)
             usage = (
                 self._clock.now - began_at,
                 seconds * self.booking.lease.size.millicores / 1000,
                 0,
             )
-            self.shift.end("exited", conduct.code, usage)
+            self.queue.end("exited", conduct.code, usage)
             self._step()
 
     def _send(self, at: float) -> None:
         if at == self._speaks_at:
             self._speaks_at = math.inf
             if self.has_agent and not self.is_over:
-                self._speak(self.shift.tidings(at))
+                self._speak(self.queue.tidings(at))

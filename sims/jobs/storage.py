@@ -45,7 +45,7 @@ class Cached:
 
 
 @dataclass(slots=True, eq=False)
-class Rig:
+class HostStorage:
     """One host's part."""
 
     location: str
@@ -61,8 +61,10 @@ class Rig:
 class Storage:
     def __init__(self, world: World, hardware: Hardware) -> None:
         self.hardware, self.flows = hardware, Flows(world.clock)
-        self.rigs = {
-            name: Rig(host.location, Pipe(hardware.disk), Pipe(hardware.port), Pipe(hardware.port))
+        self.by_host = {
+            name: HostStorage(
+                host.location, Pipe(hardware.disk), Pipe(hardware.port), Pipe(hardware.port)
+            )
             for name, host in world.hosts.items()
         }
         self._uplinks: dict[tuple[str, bool], Pipe] = {}
@@ -75,15 +77,15 @@ class Storage:
         self.output_bytes = 1 << 20
         """Of each task that has an output."""
 
-    def between(self, source: Rig, target: Rig) -> list[Pipe]:
+    def between(self, source: HostStorage, target: HostStorage) -> list[Pipe]:
         above, beneath = domains(source.location), domains(target.location)
         uplinks = [(each, True) for each in above if each not in beneath]
         uplinks += [(each, False) for each in beneath if each not in above]
         ends = [source.disk, source.outward, target.inward, target.disk]
         return ends + [self._uplinks.setdefault(k, Pipe(self.hardware.uplink)) for k in uplinks]
 
-    def to_archive(self, rig: Rig, port: Pipe) -> list[Pipe]:
+    def to_archive(self, local: HostStorage, port: Pipe) -> list[Pipe]:
         """It is beside the cluster's top switch."""
-        keys = [(each, port is rig.outward) for each in domains(rig.location)[1:]]
+        keys = [(each, port is local.outward) for each in domains(local.location)[1:]]
         uplinks = [self._uplinks.setdefault(key, Pipe(self.hardware.uplink)) for key in keys]
-        return [self.archive_pipe, port, rig.disk, *uplinks]
+        return [self.archive_pipe, port, local.disk, *uplinks]

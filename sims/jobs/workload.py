@@ -9,7 +9,7 @@ from functools import partial
 from rackbank.banking.policy.file import shares_as_toml
 from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Problem
-from rackbank.scheduling.node.shift import Command
+from rackbank.scheduling.node.task_queue import Command
 from rackbank.scheduling.resources import Size, millicores_of
 from rackbank.scheduling.staging.inputs import Input
 from rackbank.scheduling.wire.jobs import Plan
@@ -124,7 +124,7 @@ class Workload:
     def _look(self) -> None:
         now, load = self._clock.now, Counter[tuple[str, str]]()
         for name, post in self._schedulers.posts.items():
-            for lease in (r.booking.lease for r in post.runners.values() if r.shift.running):
+            for lease in (r.booking.lease for r in post.runners.values() if r.queue.running):
                 load[name, lease.service_class] += lease.size.millicores
         changes = [
             Change(now, key[1], [key[0]], (load[key] - self._load[key]) / 1000)

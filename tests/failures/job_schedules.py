@@ -85,7 +85,7 @@ class JobSchedule(Schedule):
         return "the archive"
 
     def corrupt(self, name):
-        for cached in self.cluster.storage.rigs[name].cache.values():
+        for cached in self.cluster.storage.by_host[name].cache.values():
             cached.is_corrupt = True
         return f"the cache of {name}"
 
@@ -139,7 +139,7 @@ class JobSchedule(Schedule):
             self._check_job(job, plan)
         # Jobs whose submitters heard nothing may run too.
         cluster.seconds_until(lambda: not cluster.leases(), FINISHING_S)
-        for cache in (post.scheduler.depot.cache for post in cluster.posts.values()):
+        for cache in (post.scheduler.stager.cache for post in cluster.posts.values()):
             cluster.seconds_until(partial(cache.make_room, cache.size, (), may_evict_wanted=True))
 
     def _check_job(self, job, plan):

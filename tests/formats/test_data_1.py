@@ -2,8 +2,8 @@
 
 import base64
 
-from rackbank.agents.jobs.porter.store import Store
 from rackbank.agents.jobs.records import Records
+from rackbank.agents.jobs.staging.store import Store
 from rackbank.scheduling.staging.inputs import Input
 from tests.formats.frozen import frozen, unpack_frozen
 

@@ -5,11 +5,11 @@ import zlib
 
 import pytest
 
-from rackbank.agents.jobs.premises import premises_in
+from rackbank.agents.jobs.leases import stored_leases
 from rackbank.agents.jobs.records import Records
 from rackbank.clients import BadInput
 from rackbank.scheduling.jobs import journal
-from rackbank.scheduling.node.shift import Printed
+from rackbank.scheduling.node.task_queue import Printed
 from tests.formats.frozen import frozen, unpack_frozen
 from tests.scheduling.cluster import JobCluster
 
@@ -71,6 +71,6 @@ def test_a_later_format_is_refused_and_left(folder):
 
 def test_a_lease_is_found_again(tmp_path):
     unpack_frozen("jobs-1.json", tmp_path)
-    (premises,) = premises_in(tmp_path / "leases")
-    assert (premises.booking.lease.service_class, premises.booking.lease.size[0]) == ("web", 200)
-    assert premises.oom_file.endswith("/memory.events")
+    (cgroups,) = stored_leases(tmp_path / "leases")
+    assert (cgroups.booking.lease.service_class, cgroups.booking.lease.size[0]) == ("web", 200)
+    assert cgroups.oom_file.endswith("/memory.events")

@@ -6,7 +6,7 @@ from dataclasses import asdict
 import pytest
 
 from rackbank.agents.jobs.records import Records
-from rackbank.agents.vms.inside import valet
+from rackbank.agents.vms.inside import proxy
 from rackbank.clients import BadInput
 from tests.formats.frozen import unpack_frozen
 
@@ -31,7 +31,7 @@ def test_a_suspended_guests_file_gives_its_stream(kept, tmp_path):
     (agent, theirs), (monitor, given) = socket.socketpair(), socket.socketpair()
     with agent, theirs, monitor, given:
         socket.send_fds(agent, [b"."], [given.fileno()])
-        valet._do(theirs, {"vm": vm, "folder": "/", "chore": "thaw"})
+        proxy._do(theirs, {"vm": vm, "folder": "/", "chore": "thaw"})
         assert monitor.recv(100) == b"stream"
 
 

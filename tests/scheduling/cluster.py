@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.methods import USUAL
-from rackbank.scheduling.node.shift import Command
+from rackbank.scheduling.node.task_queue import Command
 from rackbank.scheduling.resources import NOTHING, Size
 from rackbank.scheduling.wire import local
 from rackbank.scheduling.wire.jobs import Plan
@@ -83,7 +83,7 @@ class JobCluster(Simulated):
         for runner in post.runners.values():
             taken = taken.plus(runner.booking.lease.size)
         assert taken.fits(post.scheduler.ledger.supply.capacity), "a node is overbooked"
-        cache = post.scheduler.depot.cache
+        cache = post.scheduler.stager.cache
         assert sum(copy.length for copy in cache.copies.values()) <= cache.taken <= cache.size
 
     def sleep(self, seconds):
@@ -126,9 +126,9 @@ class JobCluster(Simulated):
         )
 
     def cached_on(self, given):
-        rigs = self.storage.rigs.items()
+        hosts = self.storage.by_host.items()
         return [
-            n for n, rig in rigs if any(c.copy.path == given.source for c in rig.cache.values())
+            n for n, host in hosts if any(c.copy.path == given.source for c in host.cache.values())
         ]
 
     def job(self, job):

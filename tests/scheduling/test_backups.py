@@ -4,7 +4,7 @@ import pytest
 
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.jobs.late import Attempt, Race, longest_time_to_end
-from rackbank.scheduling.node.shift import Shift
+from rackbank.scheduling.node.task_queue import TaskQueue
 from tests.scheduling.cluster import JobCluster, need
 from tests.simulated import racks
 
@@ -84,8 +84,8 @@ def test_a_task_gets_a_second_backup_only_if_the_first_straggles_too(progress, t
 
 
 def test_no_report_of_progress_is_too_small(monkeypatch):
-    report = Shift.report
-    monkeypatch.setattr(Shift, "report", lambda shift, _: report(shift, 5e-324))
+    report = TaskQueue.report
+    monkeypatch.setattr(TaskQueue, "report", lambda queue, _: report(queue, 5e-324))
     cluster = JobCluster(racks(2, 3), cpus=1)
     assert cluster.finish(cluster.submit(need(), 1, 10, speculate=True))["state"] == "succeeded"
 

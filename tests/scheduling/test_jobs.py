@@ -7,7 +7,7 @@ from rackbank.scheduling.events import Received
 from rackbank.scheduling.jobs import journal, replicating
 from rackbank.scheduling.jobs.array import Array
 from rackbank.scheduling.jobs.replica import common_length
-from rackbank.scheduling.node.shift import Ended
+from rackbank.scheduling.node.task_queue import Ended
 from rackbank.scheduling.resources import Size
 from rackbank.scheduling.wire import local
 from rackbank.scheduling.wire.leases import Book, Lease, User

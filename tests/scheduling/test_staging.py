@@ -8,7 +8,7 @@ from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.staging import chores
 from rackbank.scheduling.staging.cache import Cache, Copy
 from rackbank.sims.jobs.driver import USER
-from rackbank.sims.jobs.porter import Porter
+from rackbank.sims.jobs.staging import StagingDriver
 from rackbank.sims.jobs.storage import Hardware
 from tests.scheduling.cluster import G, JobCluster, M, Refused, need
 from tests.simulated import racks
@@ -72,8 +72,8 @@ def test_caches_advertise_only_what_a_job_wants():
     cluster = small()
     run(cluster, cluster.archived(6))
     cluster.sleep(10)
-    assert sum(len(rig.cache) for rig in cluster.storage.rigs.values()) == 6
-    assert not any(post.scheduler.depot.fetcher.wanted for post in cluster.posts.values())
+    assert sum(len(host.cache) for host in cluster.storage.by_host.values()) == 6
+    assert not any(post.scheduler.stager.fetcher.wanted for post in cluster.posts.values())
     assert not cluster.posts[cluster.manager("/")].scheduler.allocator.placer.catalogue.files
 
 
@@ -111,7 +111,7 @@ def test_a_registered_file_that_changed_is_copied_again():
     cluster = small()
     inputs = cluster.registered(["r1n1"])
     run(cluster, inputs, wanted=on("r2n1"))
-    cluster.storage.rigs["r1n1"].files[inputs[0].source].generation = 2
+    cluster.storage.by_host["r1n1"].files[inputs[0].source].generation = 2
     run(cluster, inputs, wanted=on("r2n1"))
     assert [generation for _, generation in cluster.reads] == [1, 2]
 
@@ -138,11 +138,11 @@ def test_a_corrupt_copy_is_dropped_and_fetched_again(node):
     cluster = small()
     inputs = cluster.archived(1)
     run(cluster, inputs, wanted=on("r1n1"))
-    (cached,) = cluster.storage.rigs["r1n1"].cache.values()
+    (cached,) = cluster.storage.by_host["r1n1"].cache.values()
     cached.is_corrupt = True
     assert run(cluster, inputs, wanted=on(node))["succeeded"] == 1
     assert cluster.storage.archive_reads.total() == 2
-    assert cached not in cluster.storage.rigs["r1n1"].cache.values()
+    assert cached not in cluster.storage.by_host["r1n1"].cache.values()
 
 
 @pytest.mark.parametrize(("stall_s", "succeeded"), [(8, 3), (1000, 0)])
@@ -185,7 +185,7 @@ def test_a_node_lost_mid_transfer_costs_only_time(victim):
     cluster.seconds_until(lambda: transfers(cluster))
     cluster.sleep(2)
     disk = transfers(cluster)[0].pipes[0 if victim == "lender" else 3]
-    cluster.schedulers.crash(next(n for n, r in cluster.storage.rigs.items() if r.disk is disk))
+    cluster.schedulers.crash(next(n for n, r in cluster.storage.by_host.items() if r.disk is disk))
     assert cluster.finish(job)["succeeded"] == 1
 
 
@@ -219,7 +219,7 @@ def test_outputs_are_written_back_before_their_tasks_count():
         cluster.sleep(0.5)
     assert sorted(cluster.storage.archive) == [f"/results/{task:02}" for task in range(12)]
     cluster.sleep(2)
-    assert not any(rig.handouts for rig in cluster.storage.rigs.values())
+    assert not any(host.handouts for host in cluster.storage.by_host.values())
 
 
 def test_a_task_whose_node_dies_with_its_output_runs_again():
@@ -270,13 +270,13 @@ def test_a_masters_death_stops_no_transfer_that_a_task_waits_for():
 
 
 def test_a_node_whose_disk_fails_is_kept_off(monkeypatch):
-    def do(porter, chore, done, as_usual=Porter.do):
-        if isinstance(chore, chores.HandOut) and porter._host.name == "r2n2":
-            porter._clock.at(cluster.now, done, chores.Fault("no space", is_nodes=True))
+    def do(driver, chore, done, as_usual=StagingDriver.do):
+        if isinstance(chore, chores.HandOut) and driver._host.name == "r2n2":
+            driver._clock.at(cluster.now, done, chores.Fault("no space", is_nodes=True))
         else:
-            as_usual(porter, chore, done)
+            as_usual(driver, chore, done)
 
-    monkeypatch.setattr(Porter, "do", do)
+    monkeypatch.setattr(StagingDriver, "do", do)
     cluster = small()
     assert run(cluster, cluster.archived(1), 60, 5, output="/results")["succeeded"] == 60
 
@@ -289,11 +289,11 @@ def test_a_job_gets_its_first_input_although_others_keep_every_slot_and_disk_bus
 
 
 def test_tasks_dont_evict_each_others_copies_while_a_slow_archive_is_asked(monkeypatch):
-    def do(porter, chore, done, as_usual=Porter.do):
+    def do(driver, chore, done, as_usual=StagingDriver.do):
         delay_s = 0.6 * isinstance(chore, chores.Inspect)
-        porter._clock.at(cluster.now + delay_s, as_usual, porter, chore, done)
+        driver._clock.at(cluster.now + delay_s, as_usual, driver, chore, done)
 
-    monkeypatch.setattr(Porter, "do", do)
+    monkeypatch.setattr(StagingDriver, "do", do)
     cluster = small(cache=150 * M)
     assert run(cluster, cluster.archived(4), 1, 5, on("r1n1"))["succeeded"] == 4
     assert set(cluster.storage.archive_reads.values()) == {1}
@@ -303,6 +303,6 @@ def test_a_changed_file_comes_from_its_home_however_many_stale_copies_are_nearer
     cluster = JobCluster({"/r1": "r1n[1-2]", "/r2": "r2n[1-12]"}, cpus=1)
     inputs = cluster.registered(["r1n1"], 10 * M)
     run(cluster, inputs, 12, 30, on("/r2"))
-    cluster.storage.rigs["r1n1"].files[inputs[0].source].generation = 2
+    cluster.storage.by_host["r1n1"].files[inputs[0].source].generation = 2
     assert run(cluster, inputs, wanted=on("r2n1"))["state"] == "succeeded"
     assert cluster.reads[-1][1] == 2

@@ -124,7 +124,7 @@ def test_a_migration_that_fails_halfway_leaves_it_running_at_the_source(cluster,
 def test_in_doubt_it_stands_still_at_the_source_until_the_target_answers(cluster, has_run):
     replies = migrate_until_in_doubt(cluster)
     if has_run:
-        cluster.step_until(lambda: cluster.posts[TARGET].scheduler.office.garage.busy)
+        cluster.step_until(lambda: cluster.posts[TARGET].scheduler.vms.instances.busy)
     else:
         cluster.members.kill(TARGET)
     cluster.partition([TARGET])

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from rackbank.agents.vms.inside import disks, valet
+from rackbank.agents.vms.inside import disks, proxy
 from rackbank.clients import BadInput, Cluster, Failure, Locations
 from tests.real import COMMAND, as_json, eventually, is_running, members, rackbank
 from tests.vms.guests import counted, counts_on, monitors_of, stands_still, write_counter
@@ -256,13 +256,13 @@ def test_the_api_checks_what_the_command_line_cant_say(vms, disk):
 
 def test_a_reader_of_the_console_misses_nothing_when_the_log_is_set_aside(tmp_path):
     (log := tmp_path / "console.log").write_bytes(b"a")
-    _, cursor, _ = valet._read_console(tmp_path, "")
+    _, cursor, _ = proxy._read_console(tmp_path, "")
     with log.open("ab") as file:
         file.write(b"bbb")
     log.rename(tmp_path / "console.log.1")
     log.write_bytes(b"ccc")
-    first, cursor, has_more = valet._read_console(tmp_path, cursor)
-    assert (first, has_more, valet._read_console(tmp_path, cursor)[::2]) == (
+    first, cursor, has_more = proxy._read_console(tmp_path, cursor)
+    assert (first, has_more, proxy._read_console(tmp_path, cursor)[::2]) == (
         "YmJi",
         True,
         ("Y2Nj", False),

@@ -1,6 +1,6 @@
 """The spawner: for each line of terms and socket on its input, it forks a child.
 
-That is a runner, a proxy, or for a VM a launcher or a valet.
+That is a runner, a VM's launcher, or a proxy for an archive or for a VM's files.
 """
 
 import contextlib
@@ -44,7 +44,7 @@ def _import_for(terms: dict[str, Any]) -> None:
     """Once, and not before it is needed. fsspec's plugins may start threads, so they aren't."""
     if "vm" in terms:
         importlib.import_module("rackbank.agents.vms.inside.launcher")
-        importlib.import_module("rackbank.agents.vms.inside.valet")
+        importlib.import_module("rackbank.agents.vms.inside.proxy")
     if "errand" in terms:
         importlib.import_module("rackbank.agents.jobs.runner.proxy")
         if not terms["source"].startswith("/"):
@@ -66,9 +66,10 @@ def _become_child(terms: dict[str, Any], given: socket.socket) -> NoReturn:
         os.dup2(nothing, 2)
         adopt_orphans()
         if "vm" in terms:
-            from rackbank.agents.vms.inside import launcher, valet
+            from rackbank.agents.vms.inside import launcher
+            from rackbank.agents.vms.inside import proxy as vm_proxy
 
-            (launcher if terms["chore"] == "launch" else valet).run(given, terms)
+            (launcher if terms["chore"] == "launch" else vm_proxy).run(given, terms)
         else:
             (proxy or Runner(given, terms)).run()
     except BaseException as error:

@@ -1,4 +1,4 @@
-"""A runner's loop: it drives the lease's shift, with real processes and the agent's socket."""
+"""A runner's loop: it drives the lease's task queue, with real processes and the agent's socket."""
 
 import contextlib
 import errno
@@ -14,7 +14,7 @@ import msgpack
 from rackbank.agents.jobs.runner import family
 from rackbank.agents.jobs.runner.progress import ProgressFile
 from rackbank.agents.jobs.runner.tasks import KILL_GRACE_S, Task, count_oom_kills, find_program
-from rackbank.scheduling.node.shift import Command, Instruction, Order, Outcome, Shift
+from rackbank.scheduling.node.task_queue import Command, Instruction, Order, Outcome, TaskQueue
 from rackbank.scheduling.staging.inputs import Supplies
 
 FIRST_CALL_S = 30.0
@@ -31,7 +31,7 @@ class Runner:
     def __init__(self, listener: socket.socket, terms: dict[str, Any]) -> None:
         self._listener, self._oom_file, self._memory = listener, terms["oom_file"], terms["memory"]
         self._own_variables = {k.encode(): v.encode() for k, v in terms["environment"].items()}
-        self._shift = Shift()
+        self._queue = TaskQueue()
         self._agent: socket.socket | None = None
         self._unpacker, self._unsent = msgpack.Unpacker(), bytearray()
         self._task: Task | None = None
@@ -53,24 +53,24 @@ class Runner:
 
     def _tend(self) -> float:
         """Returns when it must next be called."""
-        shift, task = self._shift, self._task
+        queue, task = self._queue, self._task
         if task and task.reap():
             self._end(task)
-        while not (self._task or self._is_stopping) and self._agent and (begun := shift.begin()):
+        while not (self._task or self._is_stopping) and self._agent and (begun := queue.begin()):
             self._begin(*begun)
         if (task := self._task) is None:
             return 0.0 if self._is_stopping else self._leave_at
         now = time.monotonic()
         if now >= task.time_out_at:
             task.time_out_at = _NEVER
-            shift.stop("timed_out")
+            queue.stop("timed_out")
         is_watched = self._oom_file is None or self._is_watched
         if is_watched and now >= self._watch_at:
             self._watch_at = now + WATCH_S
             self._watch(task)
         if self._is_stopping:
-            shift.stop("lost")
-        if shift.stop_as:
+            queue.stop("lost")
+        if queue.stop_as:
             task.terminate(self._grace_s)
         elif task.status is not None:  # What it leaves behind ends with it.
             task.time_out_at = _NEVER
@@ -87,9 +87,9 @@ class Runner:
 
     def _watch(self, task: Task) -> None:
         if self._is_watched and (progress := self._progress.read()) is not None:
-            self._shift.report(progress)
+            self._queue.report(progress)
         if self._oom_file is None and family.uses_more_than(self._memory):
-            self._shift.stop("out_of_memory")
+            self._queue.stop("out_of_memory")
             task.terminate(0)
 
     def _begin(self, order: Order, command: Command, supplied: dict[str, str]) -> None:
@@ -106,9 +106,9 @@ class Runner:
             self._is_watched = command.is_watched
             if supplied:
                 variables = variables | {k.encode(): v.encode() for k, v in supplied.items()}
-            self._task = Task(program, command, variables, self._shift.print)
+            self._task = Task(program, command, variables, self._queue.print)
         except (OSError, ValueError, IndexError, OverflowError) as error:
-            self._shift.end("not_started", 127, detail=_why_not_started(error))
+            self._queue.end("not_started", 127, detail=_why_not_started(error))
         self._watch_at = time.monotonic() + WATCH_S
 
     def _end(self, task: Task) -> None:
@@ -121,15 +121,15 @@ class Runner:
         if code and self._oom_kills > oom_kills:
             outcome = "out_of_memory"
         usage = time.monotonic() - task.began_at, task.cpu_s, task.peak_bytes
-        self._shift.end(outcome, abs(code), usage)
+        self._queue.end(outcome, abs(code), usage)
         if self._agent is None:
             self._leave_at = time.monotonic() + ABANDONED_S
 
     def _speak(self) -> float:
         if self._agent is None:
             return _NEVER
-        if not self._unsent and (now := time.monotonic()) >= self._shift.tidings_at():
-            self._unsent += msgpack.packb(self._shift.tidings(now))
+        if not self._unsent and (now := time.monotonic()) >= self._queue.tidings_at():
+            self._unsent += msgpack.packb(self._queue.tidings(now))
         try:
             if self._unsent:
                 del self._unsent[: self._agent.send(self._unsent)]
@@ -137,12 +137,12 @@ class Runner:
             pass
         except OSError:
             self._hang_up()
-        return _NEVER if self._unsent or self._agent is None else self._shift.tidings_at()
+        return _NEVER if self._unsent or self._agent is None else self._queue.tidings_at()
 
     def _wait(self, until: float) -> None:
         task, agent = self._task, self._agent
         readers: list[Any] = [self._woken, self._listener, *([agent] if agent else [])]
-        readers += task.pipes if task and not self._shift.is_backed_up else ()
+        readers += task.pipes if task and not self._queue.is_backed_up else ()
         timeout_s = min(max(0.0, until - time.monotonic()), ABANDONED_S)
         writers = [agent] if agent and self._unsent else []
         readable, _, _ = select.select(readers, writers, [], timeout_s)
@@ -171,23 +171,23 @@ class Runner:
                 case ("instruct", (epoch, heard, stored, orders, command, repeat, *_)):
                     known = tuple(map(_order_of, orders))
                     command = command and Command(*command[: len(Command._fields)])
-                    self._shift.instruct(Instruction(epoch, heard, stored, known, command, repeat))
+                    self._queue.instruct(Instruction(epoch, heard, stored, known, command, repeat))
                 case ("supply", attempt, supplies, *_):
-                    self._shift.supply(attempt, Supplies(*supplies[: len(Supplies._fields)]))
+                    self._queue.supply(attempt, Supplies(*supplies[: len(Supplies._fields)]))
                 case ("evict", grace_s, *_):
                     self._grace_s = grace_s
-                    self._shift.evict()
+                    self._queue.evict()
                 case ("resize", memory, *_):
                     self._memory = memory
                 case ("stop", *_):
                     self._stop("killed")
                 case ("overrun", *_) if self._task:
-                    self._shift.stop("out_of_memory")
+                    self._queue.stop("out_of_memory")
                     self._task.terminate(0)
 
     def _stop(self, outcome: Outcome) -> None:
         self._is_stopping, self._grace_s = True, min(self._grace_s, KILL_GRACE_S)
-        self._shift.stop(outcome)
+        self._queue.stop(outcome)
 
     def _hang_up(self) -> None:
         if self._agent:

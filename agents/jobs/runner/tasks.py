@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from rackbank.agents.jobs.runner import family
 from rackbank.scheduling.limits import TASK_OUTPUT_BYTES_MAX
-from rackbank.scheduling.node.shift import Command
+from rackbank.scheduling.node.task_queue import Command
 
 KILL_GRACE_S = 3.0
 """From SIGTERM to SIGKILL, for a task that is cancelled or out of time."""

@@ -1,6 +1,6 @@
 """The processes that act for a VM as its user, so that the kernel decides what it may open.
 
-The spawner forks a *launcher* for each instance, and a *valet* for each errand with its files.
+The spawner forks a *launcher* for each instance, and a *proxy* for each errand with its files.
 Each answers the agent with one line of JSON: {"found": …}, or {"fault": …, "is_lasting": …}.
 
     FOLDER/NAME-ID/disk.qcow2     what the guest has written, over its base image

@@ -48,7 +48,7 @@ def run(listener: socket.socket, terms: dict[str, Any]) -> None:
 
 
 def _become(terms: dict[str, Any]) -> None:
-    """The variables are for the window."""
+    """The variables are for `window.py`, which answers the guest."""
     site, path = terms["site"], terms["path"]
     os.environ.clear()
     os.environ.update(PATH=path, RACKBANK_CLUSTER=site["cluster"], RACKBANK_NODE=site["node"])

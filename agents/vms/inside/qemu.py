@@ -13,7 +13,7 @@ from rackbank.agents.archives import Refusal
 from rackbank.agents.vms.inside import DISK
 
 PROGRAM = "qemu-system-x86_64"
-WINDOW_ADDRESS = "10.0.2.100"
+API_ADDRESS = "10.0.2.100"
 _TRANSLATED_MIB = 64
 """For emulated code. QEMU's own default of a gigabyte wouldn't fit in a lease."""
 
@@ -80,9 +80,9 @@ def arguments(
 
 
 def _network(host: str, ports: list[tuple[int, int]]) -> str:
-    window = shlex.join([sys.executable, "-P", "-m", "rackbank.agents.vms.inside.window"])
+    server = shlex.join([sys.executable, "-P", "-m", "rackbank.agents.vms.inside.window"])
     listening = "" if ":" in host else host  # It forwards only from IPv4.
-    settings = ["user", "id=net", f"guestfwd=tcp:{WINDOW_ADDRESS}:80-cmd:{window}"]
+    settings = ["user", "id=net", f"guestfwd=tcp:{API_ADDRESS}:80-cmd:{server}"]
     settings += [f"hostfwd=tcp:{listening}:{outer}-:{inner}" for outer, inner in ports]
     return ",".join(each.replace(",", ",,") for each in settings)
 

@@ -2,6 +2,8 @@
 
 The monitor starts it for each connection, which is its standard input. So it asks as the VM's user,
 at the cost of the VM's lease, and of whichever node the VM is on.
+
+This module's name is on the command line of monitors that outlive an upgrade, so it can't change.
 """
 
 import contextlib

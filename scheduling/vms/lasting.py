@@ -19,39 +19,37 @@ Reply = TypeVar("Reply")
 
 
 @dataclass(slots=True)
-class _Undertaking(Generic[Reply]):
+class _Work(Generic[Reply]):
     reply: Reply | Problem | None = None
     done: Signal = field(default_factory=Signal)
 
 
-class Undertakings(Generic[Reply]):
+class LastingWork(Generic[Reply]):
     def __init__(self, context: Context, errands: Errands) -> None:
         self._context, self._errands = context, errands
-        self._known: dict[str, _Undertaking[Reply]] = {}
+        self._known: dict[str, _Work[Reply]] = {}
 
     def attend(
         self, question: vms.Lasting, begin: Callable[[], Errand[Reply]]
     ) -> Errand[Reply | Problem | NotNow]:
-        if (undertaking := self._known.get(question.token)) is None:
+        if (work := self._known.get(question.token)) is None:
             if question.is_repeat:
                 name = self._context.name
                 return Problem(f"{name}'s agent restarted meanwhile; see `rackbank vm list`")
-            undertaking = self._known[question.token] = _Undertaking()
-            self._errands.start(self._undertake(question.token, undertaking, begin()))
+            work = self._known[question.token] = _Work()
+            self._errands.start(self._carry_out(question.token, work, begin()))
             if isinstance(question, vms.Obey):  # So that after a restart it isn't done again.
-                return NotNow() if undertaking.reply is None else undertaking.reply
-        if undertaking.reply is None:
-            yield Wait(1.0, undertaking.done)
-        return NotNow() if undertaking.reply is None else undertaking.reply
+                return NotNow() if work.reply is None else work.reply
+        if work.reply is None:
+            yield Wait(1.0, work.done)
+        return NotNow() if work.reply is None else work.reply
 
-    def _undertake(
-        self, token: str, undertaking: _Undertaking[Reply], work: Errand[Reply]
-    ) -> Errand[None]:
+    def _carry_out(self, token: str, work: _Work[Reply], errand: Errand[Reply]) -> Errand[None]:
         try:
-            undertaking.reply = yield from work
+            work.reply = yield from errand
         except RackbankError as error:
-            undertaking.reply = Problem(str(error), isinstance(error, BadInput))
-        self._context.soon(undertaking.done.fire)
+            work.reply = Problem(str(error), isinstance(error, BadInput))
+        self._context.soon(work.done.fire)
         yield Wait(KEPT_BEATS)
         del self._known[token]
 

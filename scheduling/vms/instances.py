@@ -13,7 +13,7 @@ from rackbank.scheduling.events import Announce, RunnerEnded
 from rackbank.scheduling.node.ledger import Ledger
 from rackbank.scheduling.staging.chores import Fault
 from rackbank.scheduling.vms import chores
-from rackbank.scheduling.vms.cabinet import Cabinet, successor
+from rackbank.scheduling.vms.records import Records, successor
 from rackbank.scheduling.wire import vms
 from rackbank.scheduling.wire.vms import Outcome, Unable, Vm
 from rackbank.topology.blocks.holdings import Guest
@@ -37,11 +37,11 @@ class Instance:
     """Unknown after the agent's restart."""
 
 
-class Garage:
+class Instances:
     def __init__(self, context: Context, errands: Errands, ledger: Ledger) -> None:
         self._context, self._errands, self._ledger = context, errands, ledger
-        self.cabinet = Cabinet(context, errands, ledger, self._on_record)
-        self.instances: dict[str, Instance] = {}
+        self.records = Records(context, errands, ledger, self._on_record)
+        self.by_lease: dict[str, Instance] = {}
         self.endings: dict[str, str] = {}
         """By VM: why its instance ended, until its record says so."""
         self.busy: Counter[str] = Counter()
@@ -59,38 +59,38 @@ class Garage:
 
     def recover(self) -> None:
         """An instance whose record was damaged has a while for the root to give that back."""
-        named = {vm.lease for vm in self.cabinet.records.values()}
+        named = {vm.lease for vm in self.records.by_id.values()}
         for lease in (each.id for each in self._ledger.held if each.is_vm):
-            self.instances[lease] = Instance(lease, expires_at=self._deadline())
-            self.instances[lease].is_orphan = lease not in named
-        for vm in self.cabinet.records.values():
+            self.by_lease[lease] = Instance(lease, expires_at=self._deadline())
+            self.by_lease[lease].is_orphan = lease not in named
+        for vm in self.records.by_id.values():
             self._on_record(vm, vm)
 
     def tick(self) -> None:
-        for instance in self.instances.values():
+        for instance in self.by_lease.values():
             if self._context.now >= instance.expires_at and not instance.is_doomed:
                 self._errands.start(self.kill(instance.lease))
 
     def on_ended(self, ended: RunnerEnded) -> None:
-        if instance := self.instances.pop(ended.lease, None):
-            vm = self.cabinet.records.get(instance.vm_id)
+        if instance := self.by_lease.pop(ended.lease, None):
+            vm = self.records.by_id.get(instance.vm_id)
             if vm and vm.lease == ended.lease:
                 self.endings[vm.id] = ended.reason
             self._context.soon(self._list_guests)
             self._context.soon(self.changed.fire)
 
     def on_running(self, lease: str, is_running: bool) -> None:
-        if (instance := self.instances.get(lease)) and instance.is_running is not None:
+        if (instance := self.by_lease.get(lease)) and instance.is_running is not None:
             instance.is_running = is_running
 
     def prepare(self, prepare: vms.Prepare) -> Errand[Done | Unable]:
         vm, lease = prepare.vm, prepare.lease
         # Stored first, so that its files are never forgotten.
-        if prepare.entry == "create" and not (yield from self.cabinet.accept(vm)).granted:
+        if prepare.entry == "create" and not (yield from self.records.accept(vm)).granted:
             return Unable("its record couldn't be stored")
         if (booking := self._ledger.occupy(lease, vm.user.uid)) is None:
             return Unable("its lease had expired")
-        instance = self.instances[lease] = Instance(lease, vm.id)
+        instance = self.by_lease[lease] = Instance(lease, vm.id)
         outcome = yield chores.Launch(booking, vm, prepare.entry, prepare.mark)
         if isinstance(outcome, chores.Launched):
             instance.launched = outcome
@@ -104,7 +104,7 @@ class Garage:
         return Done()
 
     def load(self, load: vms.Load) -> Errand[Done | Unable]:
-        if (instance := self.instances.get(load.lease)) is None or not instance.launched:
+        if (instance := self.by_lease.get(load.lease)) is None or not instance.launched:
             return Unable("its instance there has ended")
         instance.expires_at = math.inf
         outcome = yield chores.FetchGuest(load.lease, load.token, load.address)
@@ -116,8 +116,8 @@ class Garage:
 
     def inherit(self, bequeath: vms.Bequeath) -> Errand[Outcome | Unable]:
         """After `Unable`, the instance has never run and never will."""
-        context, records = self._context, self.cabinet.records
-        instance, vm = self.instances.get(bequeath.lease.id), bequeath.vm
+        context, records = self._context, self.records.by_id
+        instance, vm = self.by_lease.get(bequeath.lease.id), bequeath.vm
         if vm and instance and instance.is_loaded and instance.launched and not instance.is_doomed:
             instance.expires_at = math.inf
             pid, traits, ports = instance.launched
@@ -125,7 +125,7 @@ class Garage:
             own = replace(own, pid=pid, traits=traits, ports=ports, task="", reason="")
             own = replace(own, state="paused" if vm.state == "paused" else "running", image=None)
             with self.working_on(vm.id):
-                if (yield from self.cabinet.secure(own)):
+                if (yield from self.records.secure(own)):
                     yield from self._set_going(own, instance)
                     if vm.image:  # Its disk has moved on, so that file would do harm.
                         yield chores.RemoveFiles(vm, only_image=True)
@@ -136,7 +136,7 @@ class Garage:
         return Unable("its instance had ended, or the node's disk is full")
 
     def settle(self, vm: Vm, *, running: bool) -> Errand[Fault | None]:
-        instance = self.instances.get(vm.lease)
+        instance = self.by_lease.get(vm.lease)
         if instance is None or instance.is_doomed or not instance.is_named:
             return Fault("its instance has ended")
         if isinstance(outcome := (yield chores.Settle(vm.lease, running)), Fault):
@@ -145,14 +145,14 @@ class Garage:
         return None
 
     def kill(self, lease: str) -> Errand[None]:
-        if instance := self.instances.get(lease):
+        if instance := self.by_lease.get(lease):
             instance.is_doomed = True
             yield chores.Kill(lease)
 
     def bury(self, vm: Vm) -> Errand[Fault | None]:
         """Removes all that is left here of a VM that is destroyed; of another, its memory."""
         if is_destroyed := vm.state == "destroyed":
-            for instance in [each for each in self.instances.values() if each.vm_id == vm.id]:
+            for instance in [each for each in self.by_lease.values() if each.vm_id == vm.id]:
                 yield from self.kill(instance.lease)
         outcome = yield chores.RemoveFiles(vm, only_image=not is_destroyed)
         return outcome if isinstance(outcome, Fault) else None
@@ -163,13 +163,13 @@ class Garage:
             self.endings[vm.id] = fault.text
 
     def _on_record(self, vm: Vm, earlier: Vm) -> None:
-        if (own := self.instances.get(vm.lease)) and not (own.is_orphan and (vm.task or vm.heir)):
+        if (own := self.by_lease.get(vm.lease)) and not (own.is_orphan and (vm.task or vm.heir)):
             own.vm_id, own.is_named, own.expires_at = vm.id, True, math.inf
             if own.is_orphan:  # Another's record may be old, so it is left as it is.
                 own.is_orphan, own.is_running = False, vm.state == "running"
         if not (vm.is_live and vm.keeper == self._context.name):
             self.endings.pop(vm.id, None)
-        for each in list(self.instances.values()):
+        for each in list(self.by_lease.values()):
             if each.vm_id == vm.id and each.is_named and each.lease != vm.lease:
                 self._errands.start(self.kill(each.lease))
         if vm.state == "destroyed" and self._context.name in (vm.node, earlier.node):
@@ -178,9 +178,9 @@ class Garage:
 
     def _list_guests(self) -> None:
         """For the location services. The later version is believed."""
-        member, records = self._context.member, self.cabinet.records
-        hosted = (records.get(each.vm_id) for each in self.instances.values() if each.is_named)
-        here = {vm.name: vm for vm in hosted if vm and vm.lease in self.instances}
+        member, records = self._context.member, self.records.by_id
+        hosted = (records.get(each.vm_id) for each in self.by_lease.values() if each.is_named)
+        here = {vm.name: vm for vm in hosted if vm and vm.lease in self.by_lease}
         known = {guest.name: guest for guest in member.holdings.vms}
         if here.keys() != known.keys():
             guests = tuple(

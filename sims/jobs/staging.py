@@ -26,7 +26,7 @@ _SILENT = Fault("it sent nothing for too long")
 class _End:
     """Of a transfer."""
 
-    porter: "Porter"
+    driver: "StagingDriver"
     chore: chores.Transfer
     done: Done
     pace: float
@@ -37,30 +37,30 @@ class _End:
 
     @property
     def is_over(self) -> bool:
-        return self.porter._ends.get(self.chore.token) is not self
+        return self.driver._ends.get(self.chore.token) is not self
 
 
-class Porter:
+class StagingDriver:
     def __init__(
-        self, clock: Clock, storage: Storage, host: Host, porters: dict[str, "Porter"]
+        self, clock: Clock, storage: Storage, host: Host, drivers: dict[str, "StagingDriver"]
     ) -> None:
-        """`porters` has those that run, by address."""
-        self._clock, self._storage, self._host, self._porters = clock, storage, host, porters
-        self._rig = storage.rigs[host.name]
+        """`drivers` has those that run, by address."""
+        self._clock, self._storage, self._host, self._drivers = clock, storage, host, drivers
+        self._local = storage.by_host[host.name]
         self._ends: dict[str, _End] = {}
         self._counted: dict[Pipe, tuple[float, float]] = {}
-        porters[host.address] = self
+        drivers[host.address] = self
 
     def close(self) -> None:
-        self._porters.pop(self._host.address, None)
+        self._drivers.pop(self._host.address, None)
         for end in self._ends.values():
             if end.flow:
                 self._storage.flows.cancel(end.flow)
         self._ends = {}
 
     def usage(self, elapsed_s: float) -> Usage:
-        rig, parts = self._rig, []
-        for pipe in (rig.disk, rig.inward, rig.outward):
+        local, parts = self._local, []
+        for pipe in (local.disk, local.inward, local.outward):
             moved, paced = self._counted.get(pipe, (pipe.moved, pipe.moved_paced))
             self._counted[pipe] = pipe.moved, pipe.moved_paced
             moved, paced = pipe.moved - moved, pipe.moved_paced - paced
@@ -76,7 +76,7 @@ class Porter:
             elif isinstance(chore, chores.WriteBack):
                 self._write_back(end, chore)
         elif isinstance(chore, chores.Inspect):
-            is_remote = chore.source not in self._rig.files
+            is_remote = chore.source not in self._local.files
             wait_s = max(CHORE_S, is_remote and self._storage.stalls_until - self._clock.now)
             look = partial(self._inspect, chore) if wait_s < chore.patience_s else lambda: _SILENT
             self._clock.at(self._clock.now + min(wait_s, chore.patience_s), lambda: done(look()))
@@ -86,19 +86,19 @@ class Porter:
     def _do_at_once(
         self, chore: chores.HandOut | chores.TakeBack | chores.Remove | chores.SetPace
     ) -> object:
-        rig = self._rig
+        local = self._local
         match chore:
             case chores.HandOut():
-                cached = rig.cache[chore.copy.name] if chore.copy else None
+                cached = local.cache[chore.copy.name] if chore.copy else None
                 if cached and cached.is_corrupt:
                     return Fault("its copy fails its checksum")
-                rig.handouts[chore.handout] = chore.reader.user.uid, cached
+                local.handouts[chore.handout] = chore.reader.user.uid, cached
                 return chores.Handed(chore.handout, chore.handout)
             case chores.TakeBack():
                 if chore.output_too:
-                    rig.handouts.pop(chore.handout, None)
+                    local.handouts.pop(chore.handout, None)
             case chores.Remove():
-                del rig.cache[chore.copy.name]
+                del local.cache[chore.copy.name]
             case chores.SetPace():
                 if (end := self._ends.get(chore.token)) and chore.pace:
                     end.pace = chore.pace
@@ -110,7 +110,7 @@ class Porter:
         return True
 
     def _open(self, source: str, uid: int, stamp: str = "") -> File | Fault:
-        if (file := self._rig.files.get(source) or self._storage.archive.get(source)) is None:
+        if (file := self._local.files.get(source) or self._storage.archive.get(source)) is None:
             return Fault("No such file or directory", is_lasting=True)
         if file.readers is not None and uid not in file.readers:
             return Fault("Permission denied", is_lasting=True)
@@ -124,22 +124,25 @@ class Porter:
     def _read(self, origin: chores.FromSource | Copy) -> int | Fault:
         """The generation of the bytes."""
         if isinstance(origin, Copy):
-            cached = self._rig.cache[origin.name]
+            cached = self._local.cache[origin.name]
             return Fault("it fails its checksum", True) if cached.is_corrupt else cached.generation
         file = self._open(origin.source, origin.reader.user.uid, origin.stamp)
         return file.generation if isinstance(file, File) else replace(file, is_lasting=False)
 
     def _fetch(self, end: _End, fetch: chores.Fetch) -> None:
-        storage, rig, origin = self._storage, self._rig, fetch.origin
+        storage, local, origin = self._storage, self._local, fetch.origin
         if isinstance(origin, chores.FromSource):
-            read, end.is_archives = partial(self._read, origin), origin.source not in rig.files
-            pipes = storage.to_archive(rig, rig.inward) if end.is_archives else [rig.disk]
+            read, end.is_archives = partial(self._read, origin), origin.source not in local.files
+            pipes = storage.to_archive(local, local.inward) if end.is_archives else [local.disk]
             storage.archive_reads[origin.source] += end.is_archives
-        elif (peer := self._porters.get(origin.address)) and (lent := peer._ends.get(fetch.token)):
+        elif (peer := self._drivers.get(origin.address)) and (lent := peer._ends.get(fetch.token)):
             assert isinstance(lent.chore, chores.Lend)
-            read, pipes = partial(peer._read, lent.chore.origin), storage.between(peer._rig, rig)
+            read, pipes = (
+                partial(peer._read, lent.chore.origin),
+                storage.between(peer._local, local),
+            )
             end.other, lent.other = lent, end
-            storage.cross_rack_bytes += fetch.copy.length * (peer._rig.location != rig.location)
+            storage.cross_rack_bytes += fetch.copy.length * (peer._local.location != local.location)
         else:
             return
 
@@ -147,9 +150,9 @@ class Porter:
             if fetch.token in self._ends and not (end.other and end.other.is_over):
                 outcome = read()
                 if end.other:
-                    end.other.porter._finish(end.other, outcome, alone=True)
+                    end.other.driver._finish(end.other, outcome, alone=True)
                 if isinstance(outcome, int):
-                    rig.cache[fetch.copy.name] = Cached(fetch.copy, outcome)
+                    local.cache[fetch.copy.name] = Cached(fetch.copy, outcome)
                 self._finish(end, fetch.copy if isinstance(outcome, int) else Fault(outcome.text))
 
         self._start(end, Flow(fetch.copy.length, pipes, arrive))
@@ -161,8 +164,8 @@ class Porter:
             storage.archive[write.target] = File(storage.output_bytes)
             self._finish(end, True)
 
-        if write.handout in self._rig.handouts:
-            pipes = storage.to_archive(self._rig, self._rig.outward)
+        if write.handout in self._local.handouts:
+            pipes = storage.to_archive(self._local, self._local.outward)
             self._start(end, Flow(storage.output_bytes, pipes, arrive))
         else:
             self._finish(end, Fault("it is no longer there", is_lasting=True))
@@ -175,7 +178,7 @@ class Porter:
 
     def _is_blocked(self, end: _End) -> bool:
         if other := end.other:
-            here, there = self._host.link, other.porter._host.link
+            here, there = self._host.link, other.driver._host.link
             return other.is_over or not (here.reaches(there) and there.reaches(here))
         return not end.flow or (end.is_archives and self._clock.now < self._storage.stalls_until)
 
@@ -200,4 +203,4 @@ class Porter:
             self._storage.flows.cancel(end.flow)
         self._clock.at(self._clock.now, end.done, outcome)
         if end.other and not alone:
-            end.other.porter._finish(end.other, Fault("its peer hung up"))
+            end.other.driver._finish(end.other, Fault("its peer hung up"))

@@ -1,7 +1,7 @@
 """The work in one lease: what it has been told to run, and the news that nobody has stored yet.
 
 A lease runs one task at a time. Its owner repeats every open order until it hears how that ended,
-and the shift repeats its news until the owner has stored them. So either side may miss a message,
+and the queue repeats its news until the owner has stored them. So either side may miss a message,
 the agent between them may restart, and another owner may take over.
 
 This runs in the lease's own small process, and so imports next to nothing.
@@ -105,12 +105,12 @@ class Tidings(NamedTuple):
     pulse: Pulse | None = None
 
 
-class Shift:
+class TaskQueue:
     def __init__(self) -> None:
         self.running: Order | None = None
         self.stop_as: Outcome | None = None
         """Set once the running task is to be ended."""
-        self._queue: deque[tuple[Order, Command]] = deque()
+        self._waiting: deque[tuple[Order, Command]] = deque()
         self._command: Command | None = None
         self._supplies: dict[int, dict[str, str]] = {}
         self._pulse: Pulse | None = None
@@ -137,7 +137,7 @@ class Shift:
         for order in instruction.orders:
             if order.attempt > self._highest and self._command:
                 self._highest = order.attempt
-                self._queue.append((order, self._command))
+                self._waiting.append((order, self._command))
             if order.wish != "run" or self._is_evicted:
                 unwanted.add(order.attempt)
             if order.wish == "kill" and self.running and self.running.attempt == order.attempt:
@@ -147,9 +147,9 @@ class Shift:
 
     def supply(self, attempt: int, supplies: Supplies) -> None:
         """A task that has a provision waits for this."""
-        for order, command in list(self._queue):
+        for order, command in list(self._waiting):
             if order.attempt == attempt and supplies.fault:
-                self._queue.remove((order, command))
+                self._waiting.remove((order, command))
                 outcome: Outcome = "lost" if supplies.is_nodes_fault else "not_started"
                 self._news.append(Ended(attempt, order.task, outcome, 127, detail=supplies.fault))
             elif order.attempt == attempt:
@@ -157,7 +157,7 @@ class Shift:
 
     def evict(self) -> None:
         self._is_evicted = True
-        self._withdraw({order.attempt for order, _ in self._queue})
+        self._withdraw({order.attempt for order, _ in self._waiting})
         self.stop("preempted")
 
     def stop(self, outcome: Outcome) -> None:
@@ -166,11 +166,11 @@ class Shift:
 
     def begin(self) -> tuple[Order, Command, dict[str, str]] | None:
         """The next task, if one may start now, with the variables that it was supplied."""
-        if self.running or not self._queue or self.is_backed_up:
+        if self.running or not self._waiting or self.is_backed_up:
             return None
-        if (first := self._queue[0][0]).provision and first.attempt not in self._supplies:
+        if (first := self._waiting[0][0]).provision and first.attempt not in self._supplies:
             return None
-        self.running, command = self._queue.popleft()
+        self.running, command = self._waiting.popleft()
         return self.running, command, self._supplies.pop(first.attempt, {})
 
     def report(self, progress: float) -> None:
@@ -206,7 +206,7 @@ class Shift:
     def tidings(self, now: float) -> Tidings:
         unended = None
         if self._owes_orders:
-            queued = tuple(order for order, _ in self._queue)
+            queued = tuple(order for order, _ in self._waiting)
             unended = (self.running, *queued) if self.running else queued
         skipped, news = self._sent, tuple(self._news[self._sent - self._stored :])
         self._sent, self._sent_at = skipped + len(news), now
@@ -222,7 +222,7 @@ class Shift:
         self._sent = max(self._sent, self._stored)
 
     def _withdraw(self, attempts: set[int]) -> None:
-        gone = [order for order, _ in self._queue if order.attempt in attempts]
+        gone = [order for order, _ in self._waiting if order.attempt in attempts]
         self._news += [Ended(order.attempt, order.task, "withdrawn", 0) for order in gone]
-        self._queue = deque(each for each in self._queue if each[0].attempt not in attempts)
+        self._waiting = deque(each for each in self._waiting if each[0].attempt not in attempts)
         self._supplies = {a: each for a, each in self._supplies.items() if a not in attempts}

@@ -10,9 +10,9 @@ from typing import Any
 import trio
 
 from rackbank.agents.archives import PIECE_BYTES
-from rackbank.agents.jobs.porter import Failed
-from rackbank.agents.jobs.porter.pacing import Pacer
 from rackbank.agents.jobs.spawning import Spawner
+from rackbank.agents.jobs.staging import Failed
+from rackbank.agents.jobs.staging.pacing import Pacer
 from rackbank.agents.network.serving import receive_exactly
 from rackbank.scheduling.staging import chores
 from rackbank.scheduling.wire.data import Reader

@@ -6,11 +6,11 @@ session again at a later epoch, here or at another local member, and finds its l
 
 from dataclasses import asdict
 
+from rackbank.scheduling.asking import ask_root
 from rackbank.scheduling.context import Context
-from rackbank.scheduling.desk.root import ask_root
 from rackbank.scheduling.errands import Errand, Signal, Wait
 from rackbank.scheduling.limits import REQUESTS_PER_USER_MAX
-from rackbank.scheduling.node.shift import Ended, News, Outcome
+from rackbank.scheduling.node.task_queue import Ended, News, Outcome
 from rackbank.scheduling.tenancy import Slot, Tenancy
 from rackbank.scheduling.wire import local
 from rackbank.scheduling.wire.jobs import Admit, Admitted
@@ -140,10 +140,10 @@ class Session:
         }
 
 
-class SessionDesk:
+class LocalSessions:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.sessions: dict[str, Session] = {}
+        self.by_owner: dict[str, Session] = {}
 
     def open(self, user: User, request: local.Open) -> Errand[Json]:
         context, owner = self._context, _owner(user, request.token)
@@ -152,39 +152,39 @@ class SessionDesk:
             raise BadInput("offers come one node at a time; ask for leases, to have them together")
         admit = Admit(user, request.need, max(1, request.count))
         need = (yield from ask_root(context, admit, Admitted)).need
-        if earlier := self.sessions.pop(owner, None):
+        if earlier := self.by_owner.pop(owner, None):
             earlier.tenancy.abandon()
-        if sum(s.ask.user.uid == user.uid for s in self.sessions.values()) >= REQUESTS_PER_USER_MAX:
+        if sum(s.ask.user.uid == user.uid for s in self.by_owner.values()) >= REQUESTS_PER_USER_MAX:
             raise Failure(
                 f"you have {REQUESTS_PER_USER_MAX} requests open at this member, which is the "
                 "limit; close some, or ask for more leases in one"
             )
         lifetime_s, is_framework = request.lifetime_s, request.is_framework
         ask = Ask(owner, request.epoch, user, need, 0, lifetime_s, is_framework=is_framework)
-        self.sessions[owner] = Session(context, ask, request.count)
+        self.by_owner[owner] = Session(context, ask, request.count)
         return {"size": need.size, "member": context.name, "address": context.address}
 
     def poll(self, user: User, request: local.Poll) -> Errand[Json]:
-        if session := self.sessions.get(_owner(user, request.token)):
+        if session := self.by_owner.get(_owner(user, request.token)):
             return (yield from session.poll(request.handled))
         return {"unknown": True}
 
     def steer(self, user: User, request: local.Steer) -> Json:
-        if (session := self.sessions.get(owner := _owner(user, request.token))) is None:
+        if (session := self.by_owner.get(owner := _owner(user, request.token))) is None:
             return {"unknown": True}
         if request.close:
-            self.sessions.pop(owner).close()
+            self.by_owner.pop(owner).close()
         else:
             session.steer(request)
         return {}
 
     def tick(self) -> None:
         context = self._context
-        for owner, session in list(self.sessions.items()):
+        for owner, session in list(self.by_owner.items()):
             silence_s = context.now - session.polled_at - POLL_BEATS * context.beat_s
             if silence_s > session.ask.lifetime_s:
                 context.log("request_expired", owner=owner)
-                self.sessions.pop(owner).close()
+                self.by_owner.pop(owner).close()
             else:
                 session.tenancy.tick()
 

@@ -1,4 +1,4 @@
-"""Starts a lease's first process on its premises, as its user, and clears them afterwards."""
+"""Starts a lease's first process in its cgroups, as its user, and clears up afterwards."""
 
 import contextlib
 import resource
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import trio
 
 from rackbank.agents.folders import short_path
-from rackbank.agents.jobs.premises import Estate, Premises, forget
+from rackbank.agents.jobs.leases import LeaseCgroups, LeaseFolder, forget
 from rackbank.agents.jobs.runner.family import kill_session
 from rackbank.agents.jobs.spawning import Spawner
 from rackbank.agents.work import Enforcer
@@ -20,36 +20,36 @@ _DESCRIPTORS = 65536
 
 
 @dataclass(eq=False)
-class Lodger:
+class LeaseProcess:
     booking: Book
-    premises: Premises | None = None
+    cgroups: LeaseCgroups | None = None
     pid: int | None = None
     """Unknown after the agent's restart."""
 
 
-class Landlord:
+class LeaseProcesses:
     def __init__(
         self,
-        estate: Estate,
+        leases: LeaseFolder,
         spawner: Spawner,
         enforcer: Enforcer | None,
         pinned: frozenset[int] | None,
         tell_member: Callable[[WorkArrived], None],
     ) -> None:
-        self.estate, self._spawner, self._enforcer = estate, spawner, enforcer
+        self.leases, self._spawner, self._enforcer = leases, spawner, enforcer
         self._pinned, self._tell_member = pinned, tell_member
         self._descriptors = _allow_more_descriptors()
         if enforcer:
             with contextlib.suppress(OSError):  # The first lease will try again, and say why.
                 spawner.start()
 
-    async def move_in(self, lodger: Lodger, terms: Mapping[str, object]) -> None:
+    async def start(self, process: LeaseProcess, terms: Mapping[str, object]) -> None:
         """The process is given a socket to listen on. Raises `OSError`."""
         assert self._enforcer, "a member without CPUs has no room for a lease"
-        lease, user = lodger.booking.lease, lodger.booking.user
+        lease, user = process.booking.lease, process.booking.user
         self._enforcer.prepare(lease.service_class)
         self._tell_member(WorkArrived(lease.service_class))
-        premises = lodger.premises = self.estate.open(lodger.booking)
+        cgroups = process.cgroups = self.leases.open(process.booking)
         all_terms = {
             "uid": user.uid,
             "gid": user.gid,
@@ -57,33 +57,33 @@ class Landlord:
             "pinned": sorted(self._pinned or ()),
             "descriptors": self._descriptors,
             "memory": lease.size.memory,
-            "oom_file": premises.oom_file,
+            "oom_file": cgroups.oom_file,
             **terms,
         }
-        draft = self.estate.socket(lease.id).with_suffix(".new")
+        draft = self.leases.socket(lease.id).with_suffix(".new")
         with socket.socket(socket.AF_UNIX) as listener, short_path(draft) as address:
             listener.bind(address)
             listener.listen(4)
-            pid = lodger.pid = await self._spawner.spawn(all_terms, listener)
-        if premises.cgroup:
-            await trio.to_thread.run_sync(premises.add, pid)
+            pid = process.pid = await self._spawner.spawn(all_terms, listener)
+        if cgroups.cgroup:
+            await trio.to_thread.run_sync(cgroups.add, pid)
         else:
             await self._enforcer.add(lease.service_class, pid)
-        draft.rename(self.estate.socket(lease.id))
+        draft.rename(self.leases.socket(lease.id))
 
-    async def connect(self, lodger: Lodger) -> trio.SocketStream:
-        with short_path(self.estate.socket(lodger.booking.lease.id)) as address:
+    async def connect(self, process: LeaseProcess) -> trio.SocketStream:
+        with short_path(self.leases.socket(process.booking.lease.id)) as address:
             return await trio.open_unix_socket(address)
 
-    async def move_out(self, lodger: Lodger) -> None:
+    async def clear_up(self, process: LeaseProcess) -> None:
         """Returns once its last process has gone."""
-        if premises := lodger.premises:
-            if lodger.pid and not premises.cgroup:
-                await trio.to_thread.run_sync(kill_session, lodger.pid)
+        if cgroups := process.cgroups:
+            if process.pid and not cgroups.cgroup:
+                await trio.to_thread.run_sync(kill_session, process.pid)
             pause_s = 0.001
-            while not premises.vacate():  # noqa: ASYNC110  # v1 has nothing to wait on.
+            while not cgroups.remove():  # noqa: ASYNC110  # v1 has nothing to wait on.
                 await trio.sleep(pause_s := min(2 * pause_s, 1.0))
-        forget(self.estate.folder, lodger.booking.lease.id)
+        forget(self.leases.path, process.booking.lease.id)
 
 
 def _allow_more_descriptors() -> int:

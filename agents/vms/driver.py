@@ -7,16 +7,16 @@ from typing import NamedTuple, assert_never
 
 import trio
 
-from rackbank.agents.jobs.landlord import Landlord, Lodger
-from rackbank.agents.jobs.porter import Failed
-from rackbank.agents.jobs.porter.peers import Peers
-from rackbank.agents.jobs.premises import Premises
+from rackbank.agents.jobs.leases import LeaseCgroups
+from rackbank.agents.jobs.processes import LeaseProcess, LeaseProcesses
 from rackbank.agents.jobs.spawning import Spawner
+from rackbank.agents.jobs.staging import Failed
+from rackbank.agents.jobs.staging.peers import Peers
 from rackbank.agents.vms import transfers
 from rackbank.agents.vms.instance import Instance
 from rackbank.agents.vms.monitor import Monitor
+from rackbank.agents.vms.proxies import VmProxies, terms_of
 from rackbank.agents.vms.qmp import ENDED
-from rackbank.agents.vms.valets import Valets, terms_of
 from rackbank.scheduling import events
 from rackbank.scheduling.staging.chores import Fault
 from rackbank.scheduling.vms import chores
@@ -30,42 +30,42 @@ class Site(NamedTuple):
     """The cluster folder."""
 
 
-class Machines:
+class VmDriver:
     def __init__(
         self,
         site: Site,
-        landlord: Landlord,
+        processes: LeaseProcesses,
         spawner: Spawner,
         peers: Peers,
         nursery: trio.Nursery,
         handle: Callable[[events.Event], None],
     ) -> None:
-        self._site, self._landlord, self._peers = site, landlord, peers
-        self._valets, self._nursery, self._handle = Valets(spawner), nursery, handle
+        self._site, self._processes, self._peers = site, processes, peers
+        self._proxies, self._nursery, self._handle = VmProxies(spawner), nursery, handle
         self._instances: dict[str, Instance] = {}
 
-    def recover(self, premises: Premises) -> None:
-        self._open(Lodger(premises.booking, premises), None)
+    def recover(self, cgroups: LeaseCgroups) -> None:
+        self._open(LeaseProcess(cgroups.booking, cgroups), None)
 
     def begin(self, order: events.DoVmChore) -> None:
         """What a later chore or a peer may count on is done at once."""
         chore = order.chore
         if isinstance(chore, chores.Launch):
             terms = terms_of(chore.vm, "launch", entry=chore.entry, mark=chore.mark)
-            self._open(Lodger(chore.booking), terms | {"site": self._site._asdict()})
+            self._open(LeaseProcess(chore.booking), terms | {"site": self._site._asdict()})
         if isinstance(chore, chores.SendGuest):
             self._peers.expect(chore.token)
         lease = chore.booking.lease.id if isinstance(chore, chores.Launch) else None
         instance = self._instances.get(lease or getattr(chore, "lease", ""))
         self._nursery.start_soon(self._answer, order, instance)
 
-    def _open(self, lodger: Lodger, terms: dict[str, object] | None) -> None:
+    def _open(self, process: LeaseProcess, terms: dict[str, object] | None) -> None:
         async def attend() -> None:
             await instance.attend(terms)
             del self._instances[lease]
 
-        lease = lodger.booking.lease.id
-        instance = self._instances[lease] = Instance(lodger, self._landlord, self._handle)
+        lease = process.booking.lease.id
+        instance = self._instances[lease] = Instance(process, self._processes, self._handle)
         self._nursery.start_soon(attend)
 
     async def _answer(self, order: events.DoVmChore, instance: Instance | None) -> None:
@@ -96,11 +96,11 @@ class Machines:
     async def _do_with_files(self, chore: chores.FileChore) -> object:
         match chore:
             case chores.Mark():
-                await self._valets.do(chore.vm, "mark", name=chore.name)
+                await self._proxies.do(chore.vm, "mark", name=chore.name)
             case chores.RemoveFiles():
-                await self._valets.do(chore.vm, "remove", only_image=chore.only_image)
+                await self._proxies.do(chore.vm, "remove", only_image=chore.only_image)
             case chores.ReadConsole():
-                found = await self._valets.do(chore.vm, "console", cursor=chore.cursor)
+                found = await self._proxies.do(chore.vm, "console", cursor=chore.cursor)
                 try:
                     data, cursor, has_more = found
                     return Excerpt(base64.b64decode(data), _as_text(str(cursor)), bool(has_more))
@@ -119,9 +119,9 @@ class Machines:
             case chores.FetchGuest():
                 await transfers.fetch_from_peer(monitor, self._peers, chore.token, chore.address)
             case chores.Freeze():
-                await transfers.freeze(monitor, self._valets, chore.vm)
+                await transfers.freeze(monitor, self._proxies, chore.vm)
             case chores.Thaw():
-                await transfers.thaw(monitor, self._valets, chore.vm)
+                await transfers.thaw(monitor, self._proxies, chore.vm)
             case chores.PressPower():
                 await monitor.press_power()
             case chores.CallMonitor():

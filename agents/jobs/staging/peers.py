@@ -10,9 +10,9 @@ from collections.abc import AsyncIterator
 
 import trio
 
-from rackbank.agents.jobs.porter import Failed
-from rackbank.agents.jobs.porter.pacing import Pacer
-from rackbank.agents.jobs.porter.proxies import Sink
+from rackbank.agents.jobs.staging import Failed
+from rackbank.agents.jobs.staging.pacing import Pacer
+from rackbank.agents.jobs.staging.proxies import Sink
 from rackbank.agents.network.exchanges import Exchanges, LinkEnd
 from rackbank.agents.network.serving import BROKEN
 from rackbank.hierarchy.wire import streams

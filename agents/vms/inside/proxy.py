@@ -112,7 +112,7 @@ def _read_console(folder: Path, cursor: str) -> tuple[str, str, bool]:
 
 
 def _remove(folder: Path) -> None:
-    """Another valet may be at it too."""
+    """Another proxy may be at it too."""
     shutil.rmtree(folder, ignore_errors=True)
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         shutil.rmtree(folder)

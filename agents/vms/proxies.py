@@ -1,4 +1,4 @@
-"""The agent's end of each valet, and of a launcher's first words."""
+"""The agent's end of each proxy, and of a launcher's first words."""
 
 import contextlib
 import json
@@ -10,12 +10,12 @@ from typing import Any
 
 import trio
 
-from rackbank.agents.jobs.porter import Failed
 from rackbank.agents.jobs.spawning import Spawner
+from rackbank.agents.jobs.staging import Failed
 from rackbank.agents.network.serving import BROKEN
 from rackbank.scheduling.wire.vms import Vm
 
-VALETS_PER_USER_MAX = 32
+PROXIES_PER_USER_MAX = 32
 ERRAND_S = 60.0
 _LINE_BYTES_MAX = 1 << 20
 
@@ -54,17 +54,19 @@ class Answerer:
         return False
 
 
-class Valets:
+class VmProxies:
     """Each method raises `Failed` or `OSError`."""
 
     def __init__(self, spawner: Spawner) -> None:
         self._spawner = spawner
-        self._places = defaultdict[int, trio.Semaphore](lambda: trio.Semaphore(VALETS_PER_USER_MAX))
+        self._places = defaultdict[int, trio.Semaphore](
+            lambda: trio.Semaphore(PROXIES_PER_USER_MAX)
+        )
 
     async def do(self, vm: Vm, chore: str, **more: object) -> Any:
         with trio.move_on_after(ERRAND_S):
-            async with self.start(vm, chore, None, **more) as valet:
-                return await valet.outcome()
+            async with self.start(vm, chore, None, **more) as proxy:
+                return await proxy.outcome()
         raise Failed(f"{vm.folder} doesn't answer")
 
     @contextlib.asynccontextmanager

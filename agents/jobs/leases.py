@@ -31,7 +31,7 @@ _MOVES_MAX = 20
 
 
 @dataclass(frozen=True)
-class Premises:
+class LeaseCgroups:
     booking: Book
     cgroup: Cgroup | None = None
     memory: str | None = None
@@ -68,7 +68,7 @@ class Premises:
         if self.memory:
             write(f"{self.memory}/cgroup.procs", pid)
 
-    def vacate(self) -> bool:
+    def remove(self) -> bool:
         """Kills whatever is left. Says whether all has gone."""
         if self.cgroup and not self.cgroup.remove():
             kill_all(self.cgroup)
@@ -79,11 +79,11 @@ class Premises:
         return True
 
 
-class Estate:
-    """All of a member's premises."""
+class LeaseFolder:
+    """A member's `leases/`. It makes each lease's cgroups, and stores their names."""
 
     def __init__(self, state: State) -> None:
-        self.folder = state.path / LEASES
+        self.path = state.path / LEASES
         self.label = label_of(state.record.cluster_id, state.record.name)
         self.home = Home.recorded(state.record.work, self.label)
         self._memory_v1 = _memory_v1(self.home) if self.home else None
@@ -98,41 +98,41 @@ class Estate:
         return bound
 
     def socket(self, lease: str) -> Path:
-        return self.folder / f"{lease}.sock"
+        return self.path / f"{lease}.sock"
 
-    def open(self, booking: Book) -> Premises:
+    def open(self, booking: Book) -> LeaseCgroups:
         """Its class must have a cgroup. It blocks."""
-        lease, premises = booking.lease, Premises(booking)
+        lease, cgroups = booking.lease, LeaseCgroups(booking)
         if self.home:
             name = _PREFIX + lease.id
             cgroup = self.home.work.child(folder_of(lease.service_class)).child(name)
             memory = self._memory_v1 and f"{self._memory_v1}/{self.label}-{name}"
             if cgroup.version == 2 and _pass_memory_down(self.home, cgroup.parent()):
                 memory = cgroup.cpu
-            premises = Premises(booking, cgroup, memory)
-        self.save(premises)
-        premises.create()
-        return premises
+            cgroups = LeaseCgroups(booking, cgroup, memory)
+        self.save(cgroups)
+        cgroups.create()
+        return cgroups
 
-    def save(self, premises: Premises) -> None:
+    def save(self, cgroups: LeaseCgroups) -> None:
         """Not synced, as no lease outlives a power cut."""
-        self.folder.mkdir(0o700, exist_ok=True)
-        draft = self.folder / f"{premises.booking.lease.id}.draft"
-        draft.write_text(json.dumps({"format": stored.FORMAT, **asdict(premises)}))
+        self.path.mkdir(0o700, exist_ok=True)
+        draft = self.path / f"{cgroups.booking.lease.id}.draft"
+        draft.write_text(json.dumps({"format": stored.FORMAT, **asdict(cgroups)}))
         draft.replace(draft.with_suffix(".json"))
 
 
-def premises_in(folder: Path) -> Iterator[Premises]:
+def stored_leases(folder: Path) -> Iterator[LeaseCgroups]:
     for path in sorted(folder.glob("*.json")):
         try:
-            premises = stored.load(path, Premises)
+            cgroups = stored.load(path, LeaseCgroups)
         except stored.Corrupt:
             forget(folder, path.stem)
             continue
         # The names are checked, since a damaged file must not lead to another's processes.
-        folders = [*(premises.cgroup.folders if premises.cgroup else ()), premises.memory]
+        folders = [*(cgroups.cgroup.folders if cgroups.cgroup else ()), cgroups.memory]
         if all(str(each).endswith(_PREFIX + path.stem) for each in folders if each):
-            yield premises
+            yield cgroups
 
 
 def forget(folder: Path, lease: str) -> None:
@@ -144,10 +144,10 @@ def forget(folder: Path, lease: str) -> None:
 def clear_leases(state: Path) -> None:
     """Kills their tasks. Only a dev cluster's are ever cleared."""
     deadline = time.monotonic() + _CLEARING_S
-    for premises in premises_in(state / LEASES):
-        while not premises.vacate() and time.monotonic() < deadline:
+    for cgroups in stored_leases(state / LEASES):
+        while not cgroups.remove() and time.monotonic() < deadline:
             time.sleep(0.02)
-        forget(state / LEASES, premises.booking.lease.id)
+        forget(state / LEASES, cgroups.booking.lease.id)
 
 
 def _memory_v1(home: Home) -> str | None:

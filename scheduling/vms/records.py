@@ -31,7 +31,7 @@ def at_rest(context: Context, vm: Vm, state: vms.State, **changes: Any) -> Vm:
     return successor(context, vm, state=state, **gone | changes)
 
 
-class Cabinet:
+class Records:
     def __init__(
         self,
         context: Context,
@@ -42,7 +42,7 @@ class Cabinet:
         """`on_change` is given each new record, and the one before."""
         self._context, self._errands, self._ledger = context, errands, ledger
         self._on_change = on_change
-        self.records: dict[str, Vm] = {}
+        self.by_id: dict[str, Vm] = {}
         self._promised: dict[str, int] = {}
         self._unsure: dict[str, Vm] = {}
         """Records on their way to the disk, which nobody may hear of before."""
@@ -55,8 +55,8 @@ class Cabinet:
             if vm.keeper == context.name and not vm.heir and (vm.is_live or vm.state == "starting"):
                 vm = replace(vm, serial=vm.serial + context.rng.randrange(_SKIPPED, 2 * _SKIPPED))
                 self._errands.do(SaveVm(replace(papers, vm=vm)))
-            self.records[vm.id], self._promised[vm.id] = vm, papers.promised
-        if self.records:
+            self.by_id[vm.id], self._promised[vm.id] = vm, papers.promised
+        if self.by_id:
             self.tell_all()
 
     def note(self, vm: Vm) -> None:
@@ -68,7 +68,7 @@ class Cabinet:
 
     def amend(self, vm_id: str, **changes: Any) -> None:
         """Unless another member has become its keeper."""
-        if (vm := self.records.get(vm_id)) and vm.keeper == self._context.name:
+        if (vm := self.by_id.get(vm_id)) and vm.keeper == self._context.name:
             self.note(successor(self._context, vm, **changes))
 
     def secure(self, vm: Vm) -> Errand[bool]:
@@ -103,33 +103,33 @@ class Cabinet:
         return vms.Ballot((yield self._save(vm.id)) is not None, self._papers(vm.id))
 
     def forget(self, forget: vms.Forget) -> None:
-        vm = self.records.get(forget.id)
+        vm = self.by_id.get(forget.id)
         if vm and vm.version == forget.version and vm.id not in self._unsure:
-            del self.records[vm.id]
+            del self.by_id[vm.id]
             self._promised.pop(vm.id, None)
             self._errands.do(EraseVm(vm.id))
             self._tell(dropped=(vm.id,))
 
     def tell_all(self) -> None:
-        records = tuple(self.records.values())
+        records = tuple(self.by_id.values())
         for first in range(0, len(records) or 1, _RECORDS_PER_CENSUS):
             self._tell(records[first : first + _RECORDS_PER_CENSUS], whole=not first)
 
     def _papers(self, vm_id: str) -> Papers | None:
-        vm = self.records.get(vm_id)
+        vm = self.by_id.get(vm_id)
         return Papers(vm, self._promised.get(vm_id, 0)) if vm else None
 
     def _is_news(self, vm: Vm) -> bool:
-        known = self._unsure.get(vm.id) or self.records.get(vm.id)
+        known = self._unsure.get(vm.id) or self.by_id.get(vm.id)
         return known is None or vm.version > known.version
 
     def _set(self, vm: Vm) -> None:
-        earlier, self.records[vm.id] = self.records.get(vm.id, vm), vm
+        earlier, self.by_id[vm.id] = self.by_id.get(vm.id, vm), vm
         self._tell((vm,))
         self._on_change(vm, earlier)
 
     def _save(self, vm_id: str) -> SaveVm | EraseVm:
-        vm = self._unsure.get(vm_id) or self.records.get(vm_id)
+        vm = self._unsure.get(vm_id) or self.by_id.get(vm_id)
         return SaveVm(Papers(vm, self._promised.get(vm_id, 0))) if vm else EraseVm(vm_id)
 
     def _tell(

@@ -3,8 +3,8 @@
 from dataclasses import asdict, replace
 
 from rackbank.hierarchy.wire.requests import Done
+from rackbank.scheduling.asking import PATIENCE_BEATS, ask_root, raise_problem
 from rackbank.scheduling.context import Context
-from rackbank.scheduling.desk.root import PATIENCE_BEATS, ask_root, raise_problem
 from rackbank.scheduling.errands import Call, Errand, Wait
 from rackbank.scheduling.limits import FINISHED_JOBS_MAX
 from rackbank.scheduling.wire import jobs, local
@@ -18,7 +18,7 @@ _REMEMBERED_MAX = 256
 Json = dict[str, object]
 
 
-class JobDesk:
+class LocalJobs:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._holders: dict[str, dict[str, str]] = {}

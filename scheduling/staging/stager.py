@@ -10,7 +10,7 @@ from rackbank.hierarchy.wire.requests import Done, Problem
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.errands import Errand, Errands, Signal, Wait
 from rackbank.scheduling.events import SupplyRunner
-from rackbank.scheduling.node.shift import Order
+from rackbank.scheduling.node.task_queue import Order
 from rackbank.scheduling.prices import URGENT, write_back_bid
 from rackbank.scheduling.staging import chores
 from rackbank.scheduling.staging.cache import Cache, Copy
@@ -22,7 +22,7 @@ from rackbank.scheduling.staging.traffic import Haul, Traffic
 from rackbank.scheduling.wire import data
 from rackbank.scheduling.wire.jobs import NotNow
 from rackbank.scheduling.wire.leases import Book
-from rackbank.scheduling.wire.links import AskedOfDepot, Reply
+from rackbank.scheduling.wire.links import AskedOfStager, Reply
 from rackbank.topology.blocks.holdings import CACHED, Held
 
 UNCLAIMED_S = 300.0
@@ -51,7 +51,7 @@ class _Delivery:
     done: Signal = field(default_factory=Signal)
 
 
-class Depot:
+class Stager:
     def __init__(self, context: Context, errands: Errands, cache_bytes: int) -> None:
         self._context, self._errands = context, errands
         self.cache = Cache(cache_bytes, lambda copy: errands.do(chores.Remove(copy)))
@@ -113,7 +113,7 @@ class Depot:
         handouts = (each for lease in self._handouts.values() for each in lease.values())
         self.fetcher.on_interest(interest, {h.key for h in handouts if h.key and not h.supplies})
 
-    def answer(self, question: AskedOfDepot) -> Errand[Reply]:
+    def answer(self, question: AskedOfStager) -> Errand[Reply]:
         reader = question.reader
         if objection := self._context.objection_to(reader.user, reader.service_class):
             return Problem(objection)

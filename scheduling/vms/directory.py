@@ -16,7 +16,7 @@ from rackbank.topology.text.inputs import BadInput, Failure, quoted
 RESERVED_BEATS = 5
 QUIET_BEATS = 5
 """A record is forgotten only once it has stood this long, and so every census has come."""
-TOMB_S = 30 * 86400
+TOMBSTONE_S = 30 * 86400
 """A destroyed VM is remembered for a member that may still run it, but not for longer."""
 HOLDER_SILENT_BEATS = 300
 REVIEW_BEATS = 30
@@ -31,7 +31,7 @@ class _Entry:
     """The version that each member has."""
 
 
-class Register:
+class VmDirectory:
     def __init__(self, context: Context, pool: Pool) -> None:
         self._context, self._pool = context, pool
         self._entries: dict[str, _Entry] = {}
@@ -163,7 +163,7 @@ class Register:
         """Only once nobody could bring an earlier record back. Says whether any copy is spare."""
         vm, context = entry.vm, self._context
         involved = {*vm.holders, *vm.formers, *entry.copies, vm.keeper, vm.node} - {""}
-        is_old = vm.state == "destroyed" and context.wall_s - vm.changed_at > TOMB_S
+        is_old = vm.state == "destroyed" and context.wall_s - vm.changed_at > TOMBSTONE_S
         if not (is_old or all(map(self._has_heard, involved))):
             return False
         spare = [n for n in entry.copies if n not in self._needers(vm) and self._is_up(n)]

@@ -10,12 +10,12 @@ import trio
 from trio.to_thread import run_sync
 
 from rackbank.agents.archives import PIECE_BYTES
-from rackbank.agents.jobs.porter import Failed
-from rackbank.agents.jobs.porter.pacing import Pacer
-from rackbank.agents.jobs.porter.peers import Peers
-from rackbank.agents.jobs.porter.proxies import Proxies, Sink
-from rackbank.agents.jobs.porter.store import Store
 from rackbank.agents.jobs.spawning import Spawner
+from rackbank.agents.jobs.staging import Failed
+from rackbank.agents.jobs.staging.pacing import Pacer
+from rackbank.agents.jobs.staging.peers import Peers
+from rackbank.agents.jobs.staging.proxies import Proxies, Sink
+from rackbank.agents.jobs.staging.store import Store
 from rackbank.scheduling.events import Completed, DoChore
 from rackbank.scheduling.staging import chores
 from rackbank.scheduling.staging.cache import Copy
@@ -28,7 +28,7 @@ _DISK_THREADS = 8
 _CORRUPT = "its copy fails its checksum"
 
 
-class Porter:
+class StagingDriver:
     def __init__(
         self,
         store: Store,

@@ -1,4 +1,4 @@
-"""One member's whole part in VMs. It routes each message and question to its piece."""
+"""Routes each message, question and request about VMs to the part that does the work."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -7,72 +7,72 @@ from typing import assert_never
 from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Done, Problem
 from rackbank.scheduling.context import Context
-from rackbank.scheduling.desk.vms import Json, VmDesk
 from rackbank.scheduling.errands import Errand, Errands
+from rackbank.scheduling.local.vms import Json, LocalVms
 from rackbank.scheduling.node.ledger import Ledger
 from rackbank.scheduling.staging.chores import Fault
 from rackbank.scheduling.vms import chores
-from rackbank.scheduling.vms.garage import Garage
+from rackbank.scheduling.vms.instances import Instances
 from rackbank.scheduling.vms.keeper import Keeper
+from rackbank.scheduling.vms.lasting import LastingWork
 from rackbank.scheduling.vms.moving import Mover
-from rackbank.scheduling.vms.undertakings import Undertakings
 from rackbank.scheduling.wire import links, local, vms
 from rackbank.scheduling.wire.jobs import Missing, NotNow
 from rackbank.scheduling.wire.leases import User
 
 
-class Office:
+class VmRouter:
     def __init__(self, context: Context, errands: Errands, ledger: Ledger) -> None:
         self._context = context
-        self.garage = garage = Garage(context, errands, ledger)
-        self.cabinet, mover = garage.cabinet, Mover(context, errands, garage)
+        self.instances = instances = Instances(context, errands, ledger)
+        self.records, mover = instances.records, Mover(context, errands, instances)
         self.seekers = mover.seekers.by_owner
-        self._keeper = Keeper(context, errands, garage, mover)
-        self._desk = VmDesk(context, garage, mover)
-        self._for_members = Undertakings[links.Reply](context, errands)
-        self._for_users = Undertakings[Json](context, errands)
+        self._keeper = Keeper(context, errands, instances, mover)
+        self._local = LocalVms(context, instances, mover)
+        self._for_members = LastingWork[links.Reply](context, errands)
+        self._for_users = LastingWork[Json](context, errands)
 
     def recover(self, kept: Iterable[vms.Papers]) -> None:
-        self.cabinet.recover(kept)
-        self.garage.recover()
+        self.records.recover(kept)
+        self.instances.recover()
 
     def tick(self) -> None:
-        self.garage.tick()
+        self.instances.tick()
         self._keeper.tick()
 
-    def on_message(self, message: links.ToOffice) -> None:
+    def on_message(self, message: links.ToVmRouter) -> None:
         match message:
             case vms.Update():
-                self.cabinet.note(message.vm)
+                self.records.note(message.vm)
             case vms.Forget():
-                if message.id not in self.garage.busy:
-                    self.cabinet.forget(message)
+                if message.id not in self.instances.busy:
+                    self.records.forget(message)
             case vms.Rehold():
                 self._keeper.on_rehold(message)
             case _:
                 assert_never(message)
 
-    def answer(self, question: links.AskedOfOffice) -> Errand[links.Reply]:
-        attend, garage = self._for_members.attend, self.garage
+    def answer(self, question: links.AskedOfVmRouter) -> Errand[links.Reply]:
+        attend, instances = self._for_members.attend, self.instances
         match question:
             case vms.Promise():
-                return (yield from self.cabinet.promise(question))
+                return (yield from self.records.promise(question))
             case vms.Accept():
-                return (yield from self.cabinet.accept(question.vm))
+                return (yield from self.records.accept(question.vm))
             case vms.Obey():
                 return (yield from attend(question, partial(self._keeper.obey, question)))
             case vms.Prepare():
-                return (yield from attend(question, partial(garage.prepare, question)))
+                return (yield from attend(question, partial(instances.prepare, question)))
             case vms.Load():
-                return (yield from attend(question, partial(garage.load, question)))
+                return (yield from attend(question, partial(instances.load, question)))
             case vms.Bequeath() if question.lease.node != self._context.name:
                 return Missing()  # This member has taken over the heir's address.
             case vms.Bequeath():  # Whichever comes first for a lease decides.
                 once = vms.Lasting(question.lease.id, False)
-                return (yield from attend(once, partial(garage.inherit, question)))
+                return (yield from attend(once, partial(instances.inherit, question)))
             case vms.Bury():
-                self.cabinet.note(question.vm)
-                fault = yield from garage.bury(question.vm)
+                self.records.note(question.vm)
+                fault = yield from instances.bury(question.vm)
                 return Problem(fault.text) if fault else Done()
             case vms.Peek():
                 found: vms.Excerpt | Fault = yield chores.ReadConsole(question.vm, question.cursor)
@@ -81,16 +81,15 @@ class Office:
                 assert_never(question)
 
     def serve(self, user: User, request: local.VmRequest) -> Errand[Result | Problem]:
-        desk = self._desk
         match request:
             case local.ListVms():
-                return Result((yield from desk.page(user, request)))
+                return Result((yield from self._local.page(user, request)))
             case local.ReadConsole():
-                return Result((yield from desk.console(user, request)))
+                return Result((yield from self._local.console(user, request)))
             case local.CreateVm():
-                work = partial(desk.create, user, request)
+                work = partial(self._local.create, user, request)
             case local.OperateVm():
-                work = partial(desk.operate, user, request)
+                work = partial(self._local.operate, user, request)
             case _:
                 assert_never(request)
         own = vms.Lasting(f"{user.uid}-{request.token}", request.is_repeat)

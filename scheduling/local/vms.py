@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling import CANT_LEAVE
+from rackbank.scheduling.asking import ask_root, raise_problem
 from rackbank.scheduling.context import Context
-from rackbank.scheduling.desk.root import ask_root, raise_problem
 from rackbank.scheduling.errands import Call, Errand, Wait
 from rackbank.scheduling.vms import quorum
-from rackbank.scheduling.vms.cabinet import at_rest
-from rackbank.scheduling.vms.garage import Garage
+from rackbank.scheduling.vms.instances import Instances
 from rackbank.scheduling.vms.keeper import require_owner
+from rackbank.scheduling.vms.lasting import insist
 from rackbank.scheduling.vms.moving import Mover, in_doubt
+from rackbank.scheduling.vms.records import at_rest
 from rackbank.scheduling.vms.seeking import admitted_need
-from rackbank.scheduling.vms.undertakings import insist
 from rackbank.scheduling.wire import local, vms
 from rackbank.scheduling.wire.leases import User
 from rackbank.scheduling.wire.vms import Order, Outcome, Vm
@@ -26,10 +26,10 @@ _TERMS_OUTBID = 1000
 Json = dict[str, object]
 
 
-class VmDesk:
-    def __init__(self, context: Context, garage: Garage, mover: Mover) -> None:
-        self._context, self._garage, self._mover = context, garage, mover
-        self._cabinet = garage.cabinet
+class LocalVms:
+    def __init__(self, context: Context, instances: Instances, mover: Mover) -> None:
+        self._context, self._instances, self._mover = context, instances, mover
+        self._records = instances.records
 
     def create(self, user: User, create: local.CreateVm) -> Errand[Json]:
         context, design, vm_id = self._context, create.design, self._context.new_id(10)
@@ -37,13 +37,13 @@ class VmDesk:
         need = yield from admitted_need(context, user, design, create.order)
         enrolled = yield from ask_root(context, vms.Enrol(vm_id, design.name, user), vms.Enrolled)
         vm = Vm(vm_id, design, user, context.wall_s, enrolled.holders, context.name)
-        with self._garage.working_on(vm_id):
-            self._cabinet.note(vm)
+        with self._instances.working_on(vm_id):
+            self._records.note(vm)
             try:
                 vm = yield from self._mover.move(vm, "create", create.order, need)
             except RackbankError:
-                if (vm := self._cabinet.records[vm_id]).state == "starting" and not vm.heir:
-                    self._cabinet.note(at_rest(context, vm, "destroyed"))
+                if (vm := self._records.by_id[vm_id]).state == "starting" and not vm.heir:
+                    self._records.note(at_rest(context, vm, "destroyed"))
                 raise
         return self._done(user, Outcome(vm))
 
@@ -126,18 +126,18 @@ class VmDesk:
 
     def _take_over(self, vm: Vm, order: Order, addresses: dict[str, str]) -> Errand[Outcome | None]:
         context, known = self._context, vm
-        if vm.id in self._garage.busy and order.verb != "destroy":
+        if vm.id in self._instances.busy and order.verb != "destroy":
             raise Failure(f"{vm.name} is starting; wait until it runs")
-        with self._garage.working_on(vm.id):
+        with self._instances.working_on(vm.id):
             try:
                 vm = yield from quorum.claim(vm)
             except Failure:
                 if not (order.verb == "destroy" and order.force):
                     raise
                 # Its holders may be gone for good, and ending it can't make it run twice.
-                tomb = at_rest(context, vm, "destroyed", term=vm.term + _TERMS_OUTBID)
-                self._cabinet.note(tomb)
-                return Outcome(tomb, (yield from self._bury(tomb, addresses)))
+                tombstone = at_rest(context, vm, "destroyed", term=vm.term + _TERMS_OUTBID)
+                self._records.note(tombstone)
+                return Outcome(tombstone, (yield from self._bury(tombstone, addresses)))
             if (vm.state, vm.keeper, vm.heir) != (known.state, known.keeper, known.heir):
                 return None
             if order.verb in ("destroy", "shutdown"):
@@ -154,7 +154,7 @@ class VmDesk:
         last = at_rest(self._context, vm, "destroyed" if order.verb == "destroy" else "stopped")
         if not (yield from quorum.accepted(last)):
             raise quorum.no_quorum(last)
-        self._cabinet.note(last)
+        self._records.note(last)
         return Outcome(last, (yield from self._bury(last, addresses)))
 
     def _bury(self, vm: Vm, addresses: dict[str, str]) -> Errand[str]:
