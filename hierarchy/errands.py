@@ -1,12 +1,14 @@
 """Exchanges of several steps, written as generators so that they read from top to bottom.
 
 An errand yields the calls and writes that it needs, and is resumed with their outcomes in the same
-order. It does no I/O: each need leaves as an effect, and comes back as an event.
+order. It does no I/O: each step leaves as an effect, and comes back as an event.
+
+The scheduler's errands have other steps, but are run by the same `advance` and `begin_all`.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -52,9 +54,51 @@ class Echo:
 
 
 Outcome = TypeVar("Outcome")
-Need = Call | Echo | Inquire | Document | Holdings | Told
-Errand = Generator[Sequence[Need], Sequence[PeerReply | None], Outcome]
+Step = Call | Echo | Inquire | Document | Holdings | Told
+Errand = Generator[Sequence[Step], Sequence[PeerReply | None], Outcome]
 """Yields calls to make, echoes to time, inquiries for this machine, and things to store."""
+
+
+Resume = Callable[[Any], None]
+Yielded = TypeVar("Yielded")
+
+
+def advance(
+    errand: Generator[Yielded, Any, Outcome],
+    begin: Callable[[Yielded, Resume], None],
+    done: Callable[[Outcome], None] | None,
+    sent: object = None,
+) -> None:
+    """Runs an errand up to what it next yields, and has that begun."""
+    try:
+        yielded = errand.send(sent)
+    except StopIteration as stop:
+        if done:
+            done(stop.value)
+        return
+    begin(yielded, partial(advance, errand, begin, done))
+
+
+def begin_all(
+    begin: Callable[[Yielded, Resume], None],
+    steps: Sequence[Yielded],
+    resume: Resume,
+    is_enough: Callable[[Collection[object]], bool] = lambda _: False,
+) -> None:
+    """Resumes once, with their outcomes in order. If fewer are enough, the rest are None."""
+    outcomes, is_over = dict[int, object](), False
+
+    def note(index: int, outcome: object) -> None:
+        nonlocal is_over
+        outcomes[index] = outcome
+        if not is_over and (len(outcomes) == len(steps) or is_enough(outcomes.values())):
+            is_over = True
+            resume([*map(outcomes.get, range(len(steps)))])
+
+    for index, step in enumerate(steps):
+        begin(step, partial(note, index))
+    if not steps:
+        resume([])
 
 
 class Errands:
@@ -74,57 +118,41 @@ class Errands:
 
     def on_timer(self) -> None:
         while self._context.now >= self.wake_at:
-            del self._echoes[need_id := next(iter(self._echoes))]
-            self.on_completed(need_id, None)
+            del self._echoes[step_id := next(iter(self._echoes))]
+            self.on_completed(step_id, None)
 
-    def on_pong(self, need_id: int) -> None:
-        if (sent_at := self._echoes.pop(need_id, None)) is not None:
-            self.on_completed(need_id, Soundings((self._context.now - sent_at,)))
+    def on_pong(self, step_id: int) -> None:
+        if (sent_at := self._echoes.pop(step_id, None)) is not None:
+            self.on_completed(step_id, Soundings((self._context.now - sent_at,)))
 
     def start(self, errand: Errand[Outcome], done: Callable[[Outcome], None] | None = None) -> None:
-        self._resume(errand, done, None)
+        advance(errand, partial(begin_all, self._begin), done)
 
-    def on_completed(self, need_id: int, reply: PeerReply | None) -> None:
-        self._waiting.pop(need_id)(None if isinstance(reply, Unanswered) else reply)
+    def on_completed(self, step_id: int, reply: PeerReply | None) -> None:
+        self._waiting.pop(step_id)(None if isinstance(reply, Unanswered) else reply)
 
-    def _resume(self, errand: Errand[Any], done: Callable[[Any], None] | None, sent: Any) -> None:
-        try:
-            needs = errand.send(sent)
-        except StopIteration as stop:
-            if done:
-                done(stop.value)
+    def _begin(self, step: Step, resume: Resume) -> None:
+        if isinstance(step, Call) and step.address == self._context.address:
+            self.start(self._serve(step.request), resume)
             return
-        outcomes: dict[int, object] = {}
+        step_id = next(self._ids)
+        self._waiting[step_id] = resume
+        if isinstance(step, Call):
+            self._context.effects.append(self._ask(step_id, step))
+        elif isinstance(step, Echo):
+            self._echoes[step_id] = self._context.now
+            self._context.send(step.address, Ping(step_id))
+        elif isinstance(step, Inquire):
+            self._context.effects.append(Inspect(step_id, step))
+        else:
+            self._context.effects.append(Store(step_id, step))
 
-        def note(index: int, outcome: object) -> None:
-            outcomes[index] = outcome
-            if len(outcomes) == len(needs):
-                self._resume(errand, done, [outcomes[i] for i in range(len(needs))])
-
-        if not needs:
-            self._resume(errand, done, [])
-        for index, need in enumerate(needs):
-            if isinstance(need, Call) and need.address == self._context.address:
-                self.start(self._serve(need.request), partial(note, index))
-                continue
-            need_id = next(self._ids)
-            self._waiting[need_id] = partial(note, index)
-            if isinstance(need, Call):
-                self._context.effects.append(self._ask(need_id, need))
-            elif isinstance(need, Echo):
-                self._echoes[need_id] = self._context.now
-                self._context.send(need.address, Ping(need_id))
-            elif isinstance(need, Inquire):
-                self._context.effects.append(Inspect(need_id, need))
-            else:
-                self._context.effects.append(Store(need_id, need))
-
-    def _ask(self, need_id: int, call: Call) -> Ask:
+    def _ask(self, step_id: int, call: Call) -> Ask:
         via = self._context.detours.via(self._context.now, call.address)
         if via is None or call.passed_on:
-            return Ask(need_id, call.address, call.request, call.silence_s)
+            return Ask(step_id, call.address, call.request, call.silence_s)
         forward = Forward(call.address, REQUESTS.encode(call.request))
-        return Ask(need_id, via, forward, call.silence_s)
+        return Ask(step_id, via, forward, call.silence_s)
 
 
 def pass_on(forward: Forward, period_s: float) -> Errand[PeerReply]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+from rackbank.hierarchy.errands import Resume, advance, begin_all
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.events import DiskWork, DoChore, DoVmChore, UseDisk
 from rackbank.scheduling.staging.chores import Chore
@@ -52,7 +53,7 @@ class Until:
     """Like a list of steps, but over once the outcomes so far are enough. The rest are None."""
 
     steps: Sequence[Step]
-    is_enough: Callable[[Collection[object]], bool] = lambda _: False
+    is_enough: Callable[[Collection[object]], bool]
 
 
 Outcome = TypeVar("Outcome")
@@ -64,11 +65,11 @@ class Errands:
         self._context = context
         # A reply to an earlier start must not be taken for one to this.
         self._ids = itertools.count(context.rng.getrandbits(46))
-        self._waiting: dict[int, Callable[[Any], None]] = {}
+        self._waiting: dict[int, Resume] = {}
         self._deadlines: dict[int, tuple[float, Signal | None]] = {}
 
     def start(self, errand: Errand[Outcome], done: Callable[[Outcome], None] | None = None) -> None:
-        self._resume(errand, done, None)
+        advance(errand, self._begin_yielded, done)
 
     def do(self, step: Step) -> None:
         """For one whose outcome doesn't matter."""
@@ -85,35 +86,15 @@ class Errands:
         for step_id in [i for i, (at, _) in self._deadlines.items() if at <= self._context.now]:
             self.complete(step_id)
 
-    def _resume(self, errand: Errand[Any], done: Callable[[Any], None] | None, sent: Any) -> None:
-        try:
-            steps = errand.send(sent)
-        except StopIteration as stop:
-            if done:
-                done(stop.value)
-            return
-        resume = partial(self._resume, errand, done)
-        if isinstance(steps, list | Until):
-            self._begin_all(Until(steps) if isinstance(steps, list) else steps, resume)
+    def _begin_yielded(self, yielded: Step | list[Step] | Until, resume: Resume) -> None:
+        if isinstance(yielded, list):
+            begin_all(self._begin, yielded, resume)
+        elif isinstance(yielded, Until):
+            begin_all(self._begin, yielded.steps, resume, yielded.is_enough)
         else:
-            self._begin(steps, resume)
+            self._begin(yielded, resume)
 
-    def _begin_all(self, until: Until, resume: Callable[[Any], None]) -> None:
-        steps, outcomes, is_over = until.steps, dict[int, object](), False
-
-        def note(index: int, outcome: object) -> None:
-            nonlocal is_over
-            outcomes[index] = outcome
-            if not is_over and (len(outcomes) == len(steps) or until.is_enough(outcomes.values())):
-                is_over = True
-                resume([*map(outcomes.get, range(len(steps)))])
-
-        for index, step in enumerate(steps):
-            self._begin(step, partial(note, index))
-        if not steps:
-            resume([])
-
-    def _begin(self, step: Step, resume: Callable[[Any], None]) -> None:
+    def _begin(self, step: Step, resume: Resume) -> None:
         context, step_id = self._context, next(self._ids)
         self._waiting[step_id] = resume
         if isinstance(step, Call):
