@@ -1,4 +1,4 @@
-"""Asks the allocator, and waits while it is being replaced."""
+"""Questions to the root, and errors on their way between members as `Problem`s."""
 
 from typing import TypeVar
 
@@ -6,7 +6,7 @@ from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.errands import Call, Errand, Wait
 from rackbank.scheduling.wire.links import AskedOfRoot
-from rackbank.topology.text.inputs import BadInput, Failure
+from rackbank.topology.text.inputs import BadInput, Failure, RackbankError
 
 PATIENCE_BEATS = 20
 
@@ -14,6 +14,7 @@ Expected = TypeVar("Expected")
 
 
 def ask_root(context: Context, question: AskedOfRoot, kind: type[Expected]) -> Errand[Expected]:
+    """It waits while the root is being replaced."""
     deadline = context.now + PATIENCE_BEATS * context.beat_s
     while context.now < deadline:
         reply = yield Call(context.member.root, question, 1.0)
@@ -26,6 +27,10 @@ def ask_root(context: Context, question: AskedOfRoot, kind: type[Expected]) -> E
         "the root doesn't answer about jobs; see `rackbank status`, and that it runs a release "
         "that has them"
     )
+
+
+def as_problem(error: RackbankError) -> Problem:
+    return Problem(str(error), isinstance(error, BadInput))
 
 
 def raise_problem(reply: object) -> None:

@@ -17,6 +17,7 @@ from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling import events
 from rackbank.scheduling.allocator.allocator import Allocator
+from rackbank.scheduling.asking import as_problem
 from rackbank.scheduling.context import INSTANT_S, Context
 from rackbank.scheduling.errands import Errand, Errands
 from rackbank.scheduling.jobs.holder import Holder
@@ -27,7 +28,7 @@ from rackbank.scheduling.node.ledger import Ledger
 from rackbank.scheduling.staging.stager import Stager
 from rackbank.scheduling.vms.routing import VmRouter
 from rackbank.scheduling.wire import data, jobs, leases, links, local
-from rackbank.topology.text.inputs import BadInput, RackbankError
+from rackbank.topology.text.inputs import RackbankError
 
 TICKS_PER_BEAT = 2
 
@@ -216,4 +217,4 @@ class Scheduler:
                 case _:
                     assert_never(request)
         except RackbankError as error:
-            return Problem(str(error), isinstance(error, BadInput))
+            return as_problem(error)

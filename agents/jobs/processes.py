@@ -51,9 +51,6 @@ class LeaseProcesses:
         self._tell_member(WorkArrived(lease.service_class))
         cgroups = process.cgroups = self.leases.open(process.booking)
         all_terms = {
-            "uid": user.uid,
-            "gid": user.gid,
-            "gids": user.gids,
             "pinned": sorted(self._pinned or ()),
             "descriptors": self._descriptors,
             "memory": lease.size.memory,
@@ -64,7 +61,7 @@ class LeaseProcesses:
         with socket.socket(socket.AF_UNIX) as listener, short_path(draft) as address:
             listener.bind(address)
             listener.listen(4)
-            pid = process.pid = await self._spawner.spawn(all_terms, listener)
+            pid = process.pid = await self._spawner.spawn(user, all_terms, listener)
         if cgroups.cgroup:
             await trio.to_thread.run_sync(cgroups.add, pid)
         else:

@@ -13,6 +13,8 @@ import sys
 
 import trio
 
+from rackbank.scheduling.wire.leases import User
+
 _PATIENCE_S = 30.0
 _COMMAND = [sys.executable, "-P", "-m", "rackbank.agents.jobs.runner"]
 
@@ -44,15 +46,16 @@ class Spawner:
         self._socket = ours
         return ours
 
-    async def spawn(self, terms: dict[str, object], listener: socket.socket) -> int:
-        """The child's pid. Raises `OSError`."""
+    async def spawn(self, user: User, terms: dict[str, object], given: socket.socket) -> int:
+        """The pid of a child that runs as that user, and has the socket. Raises `OSError`."""
+        terms = {"uid": user.uid, "gid": user.gid, "gids": user.gids, **terms}
         async with self._turn:
             if self._process and self._process.poll() is not None:
                 self.close()  # It keeps no state, so another will do.
             try:
                 with trio.CancelScope(shield=True):  # Or the next caller would get this reply.
-                    pid = await self._ask(terms, listener)
-            except OSError:  # It may have forked, so this listener must never be offered again.
+                    pid = await self._ask(terms, given)
+            except OSError:  # It may have forked, so this socket must never be offered again.
                 self.close()
                 raise
         return pid
@@ -66,9 +69,9 @@ class Spawner:
                 self._process.wait(1.0)
         self._socket = self._process = None
 
-    async def _ask(self, terms: dict[str, object], listener: socket.socket) -> int:
+    async def _ask(self, terms: dict[str, object], given: socket.socket) -> int:
         channel = self._socket or self.start()
-        socket.send_fds(channel, [json.dumps(terms).encode() + b"\n"], [listener.fileno()])
+        socket.send_fds(channel, [json.dumps(terms).encode() + b"\n"], [given.fileno()])
         with trio.move_on_after(_PATIENCE_S):
             await trio.lowlevel.wait_readable(channel)
         if not (reply := channel.recv(1000)).isdigit():

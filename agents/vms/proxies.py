@@ -74,11 +74,10 @@ class VmProxies:
         self, vm: Vm, chore: str, given: socket.socket | None = None, **more: object
     ) -> AsyncIterator[Answerer]:
         """`given` is passed on to it, and closed here."""
-        user = {"uid": vm.user.uid, "gid": vm.user.gid, "gids": vm.user.gids}
         async with self._places[vm.user.uid]:
             ours, theirs = socket.socketpair()
             with ours, theirs, given or contextlib.nullcontext():
-                await self._spawner.spawn(terms_of(vm, chore, **user, **more), theirs)
+                await self._spawner.spawn(vm.user, terms_of(vm, chore, **more), theirs)
                 if given:
                     socket.send_fds(ours, [b"."], [given.fileno()])
                 stream = trio.SocketStream(trio.socket.from_stdlib_socket(ours.dup()))

@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import assert_never
 
-from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling.allocator import placing
 from rackbank.scheduling.allocator.admission import admitted
 from rackbank.scheduling.allocator.bookings import Bookings
@@ -17,6 +16,7 @@ from rackbank.scheduling.allocator.fair.reclaiming import Reclaimer
 from rackbank.scheduling.allocator.offering import Offers
 from rackbank.scheduling.allocator.pool import Node, Pool
 from rackbank.scheduling.allocator.requests import Request
+from rackbank.scheduling.asking import as_problem
 from rackbank.scheduling.context import INSTANT_S, Context
 from rackbank.scheduling.events import Solved
 from rackbank.scheduling.limits import COPIES
@@ -27,7 +27,7 @@ from rackbank.scheduling.vms.directory import VmDirectory
 from rackbank.scheduling.wire import data, jobs, leases, vms
 from rackbank.scheduling.wire.leases import TEXT_CHARS_MAX
 from rackbank.scheduling.wire.links import AskedOfRoot, Reply, ToAllocator
-from rackbank.topology.text.inputs import BadInput, RackbankError
+from rackbank.topology.text.inputs import RackbankError
 
 SETTLING_BEATS = 3
 """The longest that it waits to hear from all the tree's members."""
@@ -316,7 +316,7 @@ class Allocator:
         except RackbankError as error:
             if not self._is_complete():
                 return jobs.NotNow()
-            return Problem(str(error), isinstance(error, BadInput))
+            return as_problem(error)
         if admit.is_job and len(holders) < COPIES and not self._is_complete():
             return jobs.NotNow()
         return jobs.Admitted(need, holders)
@@ -329,7 +329,7 @@ class Allocator:
         try:
             return vms.Enrolled(self._vms.enrol(question))
         except RackbankError as error:
-            return Problem(str(error), isinstance(error, BadInput))
+            return as_problem(error)
 
     def _has_heard_all(self) -> bool:
         return 0 < self._context.member.cluster_members <= len(self.pool.nodes)

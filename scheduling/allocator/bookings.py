@@ -32,7 +32,7 @@ class Bookings:
         self, request: Request, node: Node, size: Size, given: int | None = None
     ) -> Lease:
         lease_id, name = f"{self._prefix}-{next(self._serials)}", request.ask.need.service_class
-        where = node.name, node.stock.card.address
+        where = node.name, node.address
         return Lease(lease_id, request.owner, name, size, *where, given, request.ask.is_vm)
 
     def book(self, request: Request, node: Node, lease: Lease) -> None:

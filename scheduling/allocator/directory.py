@@ -78,7 +78,7 @@ class JobDirectory:
 
     def _addresses(self, names: tuple[str, ...]) -> dict[str, str]:
         nodes = self._pool.nodes
-        return {name: nodes[name].stock.card.address for name in names if name in nodes}
+        return {name: nodes[name].address for name in names if name in nodes}
 
     def _note(self, holder: str, summary: Summary) -> None:
         if (entry := self._entries.get(summary.id)) is None:
@@ -120,7 +120,7 @@ def spread_holders(pool: Pool, rng: random.Random, avoid: tuple[str, ...]) -> di
         sample.remove(best)
     if not chosen:
         raise Failure("no member could store it; see that their disks have room")
-    return {node.name: node.stock.card.address for node in chosen}
+    return {node.name: node.address for node in chosen}
 
 
 def masterless(summary: Summary) -> Summary:

@@ -42,6 +42,10 @@ class Node:
     _counted: Supply | None = None
 
     @property
+    def address(self) -> str:
+        return self.stock.card.address
+
+    @property
     def location(self) -> str:
         return self.stock.card.location
 

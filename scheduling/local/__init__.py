@@ -1,1 +1,3 @@
 """What a member does for its local users."""
+
+Json = dict[str, object]

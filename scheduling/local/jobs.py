@@ -7,6 +7,7 @@ from rackbank.scheduling.asking import PATIENCE_BEATS, ask_root, raise_problem
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.errands import Call, Errand, Wait
 from rackbank.scheduling.limits import FINISHED_JOBS_MAX
+from rackbank.scheduling.local import Json
 from rackbank.scheduling.wire import jobs, local
 from rackbank.scheduling.wire.leases import User
 from rackbank.topology.text.inputs import BadInput, Failure
@@ -14,8 +15,6 @@ from rackbank.topology.text.inputs import BadInput, Failure
 ROUNDS_MAX = 4
 STORING_BEATS = 3.0
 _REMEMBERED_MAX = 256
-
-Json = dict[str, object]
 
 
 class LocalJobs:

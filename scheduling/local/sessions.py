@@ -10,6 +10,7 @@ from rackbank.scheduling.asking import ask_root
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.errands import Errand, Signal, Wait
 from rackbank.scheduling.limits import REQUESTS_PER_USER_MAX
+from rackbank.scheduling.local import Json
 from rackbank.scheduling.node.task_queue import Ended, News, Outcome
 from rackbank.scheduling.tenancy import Slot, Tenancy
 from rackbank.scheduling.wire import local
@@ -19,8 +20,6 @@ from rackbank.topology.text.inputs import BadInput, Failure
 
 POLL_BEATS = 2.0
 NOTICES_PER_POLL = 64
-
-Json = dict[str, object]
 
 
 class Session:

@@ -7,6 +7,7 @@ from rackbank.scheduling import CANT_LEAVE
 from rackbank.scheduling.asking import ask_root, raise_problem
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.errands import Call, Errand, Wait
+from rackbank.scheduling.local import Json
 from rackbank.scheduling.vms import quorum
 from rackbank.scheduling.vms.instances import Instances
 from rackbank.scheduling.vms.keeper import require_owner
@@ -22,8 +23,6 @@ from rackbank.topology.text.inputs import BadInput, Failure, RackbankError, quot
 ROUNDS_MAX = 6
 _BURYING_BEATS = 20
 _TERMS_OUTBID = 1000
-
-Json = dict[str, object]
 
 
 class LocalVms:

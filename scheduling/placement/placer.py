@@ -11,7 +11,8 @@ from collections import Counter, deque
 from collections.abc import Collection, Mapping
 
 from rackbank.scheduling.allocator import placing
-from rackbank.scheduling.allocator.pool import Node, Part, Pool
+from rackbank.scheduling.allocator.evictions import Evictions
+from rackbank.scheduling.allocator.pool import Node, Pool
 from rackbank.scheduling.allocator.requests import Request
 from rackbank.scheduling.context import INSTANT_S, Context
 from rackbank.scheduling.events import Solve, Solved
@@ -28,7 +29,6 @@ from rackbank.scheduling.staging.planning import (
     Shortage,
 )
 from rackbank.scheduling.wire import data
-from rackbank.scheduling.wire.leases import Evict
 
 ROUND_S_PER_INPUT = 20e-6
 """Each round looks at every input, so many of them make rounds rarer."""
@@ -51,7 +51,7 @@ class Placer:
         self._ids = itertools.count(context.rng.getrandbits(46))
         self._unsolved: tuple[int, Puzzle, float] | None = None
         self._plans: dict[str, deque[tuple[int, str]]] | None = None
-        self._evicted: list[Part] = []
+        self._evictions = Evictions(context, pool)
         self._round_at = self._next_round_at = context.now
         self._solverless_until = self._preempt_at = -math.inf
         self._is_stale = False
@@ -83,15 +83,10 @@ class Placer:
             wants.clear()
 
     def tick(self) -> None:
-        context, pool = self._context, self._pool
         self.catalogue.tick()
-        if self._unsolved and context.now - self._unsolved[2] > SOLVER_S:
+        if self._unsolved and self._context.now - self._unsolved[2] > SOLVER_S:
             self.on_solved(Solved(self._unsolved[0], "it took too long"))
-        self._evicted = [
-            p for p in self._evicted if p.lease.id in pool.owned.get(p.lease.owner, ())
-        ]
-        for part in self._evicted:  # The word may be lost.
-            context.send(part.lease.address, Evict(part.lease.id))
+        self._evictions.repeat()
 
     def prepare(self, waiting: Collection[Request]) -> bool:
         """Whether the allocator may make a pass now."""
@@ -233,6 +228,5 @@ class Placer:
             wants.is_holding_out = is_room_left and len(placed) < admitted.get(request, 0)
             for part in self._pool.owned.get(request.owner, {}).values() if preempted else ():
                 if part.lease.id in preempted:
-                    part.is_evicted, wants.waited_s = True, 0.0
-                    self._evicted.append(part)
-                    self._context.send(part.lease.address, Evict(part.lease.id))
+                    wants.waited_s = 0.0
+                    self._evictions.evict(part)

@@ -118,7 +118,7 @@ class Catalogue:
             is_far = peers[0].location != nodes[route.node].location
             if is_far and route.awaited_bytes:
                 self._clear_uplink(nodes[route.node], route.awaited_bytes)
-            return data.Directions({peer.name: peer.stock.card.address for peer in peers}, is_far)
+            return data.Directions({peer.name: peer.address for peer in peers}, is_far)
         if not route.homes:
             reader, _ = self.archive_reads.get(route.key, (None, 0))
             if reader != route.node and (reader or not self.archive_has_room()):
@@ -143,7 +143,7 @@ class Catalogue:
         seconds = min(8 * length / self._context.policy.jobs.core_rate, MAKE_WAY_S_MAX)
         for node in self._pool.in_place(asker.location):
             if node is not asker and node.name in self._adverts and self._adverts[node.name].coming:
-                self._context.send(node.stock.card.address, data.MakeWay(seconds))
+                self._context.send(node.address, data.MakeWay(seconds))
 
     def _by_nearness(self, asker: Node, peers: Iterable[Node]) -> list[Node]:
         """Of equals, the cheapest, and then any, so that one copy doesn't serve all."""
@@ -163,7 +163,7 @@ class Catalogue:
     def _ask(self) -> None:
         to_ask, self._to_ask = self._to_ask, {}
         for name, keys in to_ask.items():
-            address = self._pool.nodes[name].stock.card.address
+            address = self._pool.nodes[name].address
             self._context.send(address, data.Interest(tuple(keys)))
 
     def _believed_until(self) -> float:

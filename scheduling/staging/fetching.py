@@ -113,11 +113,8 @@ class Fetcher:
                     order.shuns_copies = order.input.is_registered
                 if order.haul.is_abandoned:
                     return Fault("no job wants it any more")
-            if (
-                failure := seen
-                if isinstance(seen, Fault)
-                else (yield from self._fetch(order, seen))
-            ):
+            failure = seen if isinstance(seen, Fault) else (yield from self._fetch(order, seen))
+            if failure:
                 fault, failures_left = failure, failures_left - 1
                 if fault.is_lasting or fault.is_nodes or not failures_left:
                     break

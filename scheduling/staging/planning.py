@@ -90,7 +90,7 @@ class Planner:
         if context.now - file.hurried_at >= context.beat_s:
             file.hurried_at, stage = context.now, data.Stage(file.input, file.reader, prices.URGENT)
             for node in filter(None, map(self._pool.nodes.get, names)):
-                context.send(node.stock.card.address, stage)
+                context.send(node.address, stage)
 
     def _send(self, shortage: Shortage, file: File, bid: float, *, from_archive: bool) -> None:
         request, wants = shortage.request, shortage.wants
@@ -114,7 +114,7 @@ class Planner:
         self._filled[node.name] += length
         self._catalogue.expect(file, node, from_archive=from_archive)
         file.reader, wants.staged_at = wants.reader, context.now
-        context.send(node.stock.card.address, data.Stage(file.input, file.reader, bid))
+        context.send(node.address, data.Stage(file.input, file.reader, bid))
 
     def _weigh(self) -> dict[str, float]:
         """A file's tasks are shared among its copies."""

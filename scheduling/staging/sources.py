@@ -76,14 +76,11 @@ def _sight_shared(context: Context, reader: data.Reader, given: Input) -> Errand
     seen = yield Inspect(reader, given.source, context.policy.jobs.archive_timeout)
     if isinstance(seen, Fault):
         return seen
-    if (
-        given.version
-        and not given.version.startswith(UNVERSIONED)
-        and seen.version != given.version
-    ):
+    is_versioned = given.version and not given.version.startswith(UNVERSIONED)
+    if is_versioned and seen.version != given.version:
         return Fault("it has changed since the job was submitted", is_lasting=True)
     start, length = given.offset or 0, seen.length if given.offset is None else given.length
-    was_seen = given.length or (given.version and not given.version.startswith(UNVERSIONED))
+    was_seen = given.length or is_versioned
     if seen.length < start + length or (was_seen and length != given.length):
         return Fault("its size has changed since the job was submitted", is_lasting=True)
     return Sight(length, seen.stamp, FromSource(reader, given.source, start, seen.stamp))

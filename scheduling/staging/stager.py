@@ -69,8 +69,8 @@ class Stager:
         for copy in copies:
             self.cache.taken += copy.length
             self.cache.add(copy, self._context.now)
-        if self.cache.make_room(0, (), may_evict_wanted=True):  # It may have been made smaller.
-            self._unclaimed = dict.fromkeys(handouts, self._context.now)
+        self.cache.make_room(0, (), may_evict_wanted=True)  # It may have been made smaller.
+        self._unclaimed = dict.fromkeys(handouts, self._context.now)
 
     def tick(self) -> None:
         context, cache = self._context, self.cache

@@ -141,7 +141,7 @@ class VmDirectory:
         return name in self._pool.nodes and not self._pool.nodes[name].is_silent
 
     def _address(self, name: str) -> str:
-        return self._pool.nodes[name].stock.card.address
+        return self._pool.nodes[name].address
 
     def _current(self, vm: Vm) -> Vm:
         moved = {name: self._address(name) for name in vm.holders if name in self._pool.nodes}

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from rackbank.hierarchy.wire.requests import Problem
+from rackbank.scheduling.asking import as_problem
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.errands import Call, Errand, Errands, Signal, Wait
 from rackbank.scheduling.wire import vms
 from rackbank.scheduling.wire.jobs import NotNow
-from rackbank.topology.text.inputs import BadInput, RackbankError
+from rackbank.topology.text.inputs import RackbankError
 
 KEPT_BEATS = 60
 SILENCES_MAX = 3
@@ -48,7 +49,7 @@ class LastingWork(Generic[Reply]):
         try:
             work.reply = yield from errand
         except RackbankError as error:
-            work.reply = Problem(str(error), isinstance(error, BadInput))
+            work.reply = as_problem(error)
         self._context.soon(work.done.fire)
         yield Wait(KEPT_BEATS)
         del self._known[token]

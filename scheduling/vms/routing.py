@@ -8,7 +8,8 @@ from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Done, Problem
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.errands import Errand, Errands
-from rackbank.scheduling.local.vms import Json, LocalVms
+from rackbank.scheduling.local import Json
+from rackbank.scheduling.local.vms import LocalVms
 from rackbank.scheduling.node.ledger import Ledger
 from rackbank.scheduling.staging.chores import Fault
 from rackbank.scheduling.vms import chores

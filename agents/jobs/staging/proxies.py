@@ -15,7 +15,6 @@ from rackbank.agents.jobs.staging import Failed
 from rackbank.agents.jobs.staging.pacing import Pacer
 from rackbank.agents.network.serving import receive_exactly
 from rackbank.scheduling.staging import chores
-from rackbank.scheduling.wire.data import Reader
 from rackbank.scheduling.wire.leases import User
 
 PROXIES_PER_USER_MAX = 128
@@ -83,7 +82,7 @@ class Proxies:
             await call.outcome()
 
     async def write(self, write: chores.WriteBack, output: str, pacer: Pacer) -> None:
-        reader: Reader = write.reader
+        reader = write.reader
         async with self._call(
             reader.user, reader.access, "write", write.target, write.patience_s, output=output
         ) as call:
@@ -107,14 +106,14 @@ class Proxies:
         patience_s: float,
         **more: object,
     ) -> AsyncIterator[_Call]:
-        terms = {"uid": user.uid, "gid": user.gid, "gids": user.gids, "environment": access}
-        terms |= {"errand": errand, "source": source, "patience_s": patience_s, **more}
+        terms = {"errand": errand, "source": source, "patience_s": patience_s, **more}
+        terms["environment"] = access
         async with self._places[user.uid]:
             try:
                 ours, theirs = socket.socketpair()
                 async with trio.SocketStream(trio.socket.from_stdlib_socket(ours)) as stream:
                     with theirs:
-                        await self._spawner.spawn(terms, theirs)
+                        await self._spawner.spawn(user, terms, theirs)
                     yield _Call(stream, patience_s)
             except trio.TooSlowError:
                 raise Failed("it didn't answer in time") from None

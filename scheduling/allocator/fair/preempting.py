@@ -9,11 +9,11 @@ import math
 from collections.abc import Mapping
 
 from rackbank.scheduling.allocator import placing
+from rackbank.scheduling.allocator.evictions import Evictions
 from rackbank.scheduling.allocator.pool import Node, Part, Pool
 from rackbank.scheduling.allocator.requests import Request
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.resources import NOTHING, Size
-from rackbank.scheduling.wire.leases import Evict
 
 COOLING_BEATS = 60
 CLEARING_BEATS = 5
@@ -24,21 +24,17 @@ class Preempter:
     def __init__(self, context: Context, pool: Pool) -> None:
         self._context, self._pool = context, pool
         self._lost_at: dict[str, float] = {}
-        self._evicted: list[Part] = []
+        self._evictions = Evictions(context, pool)
 
     def serve(self, short: Mapping[Request, int], due: Mapping[str, Size]) -> None:
         """`short` says how many leases each request lacks."""
         context, pool = self._context, self._pool
-        self._evicted = [
-            p for p in self._evicted if p.lease.id in pool.owned.get(p.lease.owner, ())
-        ]
-        for part in self._evicted:  # The word may be lost, or the node's agent restart.
-            context.send(part.lease.address, Evict(part.lease.id))
+        self._evictions.repeat()
         patient = [request for request in short if self._has_waited(request)]
         if not patient:
             return
         kept = dict(pool.used)
-        for part in self._evicted:
+        for part in self._evictions.pending:
             kept[part.lease.service_class] = kept[part.lease.service_class].minus(part.lease.size)
         for request in (each for each in short if each.is_preempting):
             self._promise(kept, request, short[request])
@@ -118,7 +114,5 @@ class Preempter:
 
     def _evict(self, victims: list[Part]) -> None:
         for part in victims:
-            part.is_evicted = True
-            self._evicted.append(part)
             self._lost_at[part.lease.service_class] = self._context.now
-            self._context.send(part.lease.address, Evict(part.lease.id))
+            self._evictions.evict(part)
