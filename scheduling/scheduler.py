@@ -185,7 +185,7 @@ class Scheduler:
         except Malformed:
             return Problem(f'member "{self._context.name}" doesn\'t know that request; upgrade it')
         if isinstance(question, links.AskedOfRoot):
-            return self.allocator.answer(question) if self.allocator else jobs.NotNow()
+            return self.allocator.answers.answer(question) if self.allocator else jobs.NotNow()
         if isinstance(question, links.AskedOfStager):
             return (yield from self.stager.answer(question))
         if isinstance(question, links.AskedOfVmRouter):

@@ -4,33 +4,26 @@ It starts knowing nothing, and is told all within a beat or two by nodes, owners
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import assert_never
 
 from rackbank.scheduling.allocator import placing
-from rackbank.scheduling.allocator.admission import admitted
+from rackbank.scheduling.allocator.answering import Answers
 from rackbank.scheduling.allocator.bookings import Bookings
-from rackbank.scheduling.allocator.directory import JobDirectory
 from rackbank.scheduling.allocator.fair.fairness import Queue, headroom
 from rackbank.scheduling.allocator.fair.reclaiming import Reclaimer
 from rackbank.scheduling.allocator.offering import Offers
 from rackbank.scheduling.allocator.pool import Node, Pool
 from rackbank.scheduling.allocator.requests import Request
-from rackbank.scheduling.asking import as_problem
+from rackbank.scheduling.allocator.settling import Settling
 from rackbank.scheduling.context import INSTANT_S, Context
 from rackbank.scheduling.events import Solved
-from rackbank.scheduling.limits import COPIES
 from rackbank.scheduling.placement.placer import Placer
 from rackbank.scheduling.resources import MEMORY_MIN, Size
 from rackbank.scheduling.staging.planning import CacheChoice
-from rackbank.scheduling.vms.directory import VmDirectory
 from rackbank.scheduling.wire import data, jobs, leases, vms
-from rackbank.scheduling.wire.leases import TEXT_CHARS_MAX
-from rackbank.scheduling.wire.links import AskedOfRoot, Reply, ToAllocator
-from rackbank.topology.text.inputs import RackbankError
+from rackbank.scheduling.wire.links import ToAllocator
 
-SETTLING_BEATS = 3
-"""The longest that it waits to hear from all the tree's members."""
 OWNER_SILENT_BEATS = 8
 STOCKS_PER_S = 1000
 """Nodes report less often in a large cluster, so that the root hears no more than this."""
@@ -51,11 +44,9 @@ class Allocator:
         self._bookings = Bookings(context, pool, self._requests, self._tell)
         self._offers = Offers(context, pool, self._bookings)
         self._reclaimer = Reclaimer(context, pool)
-        self._jobs = JobDirectory(context, pool)
-        self._vms = VmDirectory(context, pool)
         self.placer = Placer(context, pool, choose_cache)
-        self._began_at = self._complete_at = context.now
-        self._is_warm = False
+        self._settling = Settling(context, pool)
+        self.answers = Answers(context, pool, self._settling, self.placer.catalogue)
         self._next_pass_at = -math.inf
         self.wake_at = math.inf
 
@@ -80,13 +71,13 @@ class Allocator:
             case data.Advert():
                 self.placer.catalogue.on_advert(address, message)
             case jobs.Listing():
-                self._jobs.on_listing(message)
+                self.answers.job_directory.on_listing(message)
                 return
             case vms.Census():
-                self._vms.on_census(message)
+                self.answers.vm_directory.on_census(message)
                 return
             case vms.Rumour():
-                self._vms.on_rumour(message.vm)
+                self.answers.vm_directory.on_rumour(message.vm)
                 return
             case _:
                 assert_never(message)
@@ -97,26 +88,12 @@ class Allocator:
         self._next_pass_at = -math.inf
         self.allocate()
 
-    def answer(self, question: AskedOfRoot) -> Reply:
-        if isinstance(question, data.Route):
-            return self.placer.catalogue.route(question) if self._warm() else jobs.NotNow()
-        if isinstance(question, vms.Enrol | vms.Search):
-            return self._look_up(question) if self._has_all_censuses() else jobs.NotNow()
-        if isinstance(question, jobs.Apply):
-            return self._jobs.appoint(question)
-        if isinstance(question, jobs.Find):
-            found = self._jobs.find(question)
-            is_sure = (found and question.job) or self._has_all_listings()
-            return jobs.Found(found) if is_sure else jobs.NotNow()
-        return self._admit(question) if self._warm() else jobs.NotNow()
-
     def tick(self) -> None:
         context = self._context
         self._bookings.tick()
         self.placer.tick()
-        self._vms.tick()
-        if self._has_heard_all():
-            self._complete_at = context.now
+        self.answers.vm_directory.tick()
+        self._settling.tick()
         for request in list(self._requests.values()):
             if context.now - request.heard_at > OWNER_SILENT_BEATS * context.beat_s:
                 self._forget(request)
@@ -124,7 +101,7 @@ class Allocator:
             self._offers.expire(request)
             self._vet(request)
         self.allocate()
-        if self._warm() and self._requests:
+        if self._settling.is_settled() and self._requests:
             before = [
                 (each, each.due, each.recalled, each.reason) for each in self._requests.values()
             ]
@@ -136,7 +113,7 @@ class Allocator:
     def allocate(self) -> None:
         context, pool = self._context, self.pool
         self.wake_at = math.inf
-        if not ((self._waiting or self.placer.may_move_tasks) and self._warm()):
+        if not ((self._waiting or self.placer.may_move_tasks) and self._settling.is_settled()):
             self.placer.end_pass()
             return
         if context.now + INSTANT_S < self._next_pass_at:
@@ -222,8 +199,8 @@ class Allocator:
     def _on_stock(self, address: str, stock: leases.Stock) -> None:
         self._bookings.on_stock(stock)
         pace_s = max(self._context.beat_s, len(self.pool.nodes) // STOCKS_PER_S)
-        relist = self._jobs.serials.get(stock.card.name, 0) != stock.listed
-        recount = self._vms.serials.get(stock.card.name, 0) != stock.counted
+        relist = self.answers.job_directory.serials.get(stock.card.name, 0) != stock.listed
+        recount = self.answers.vm_directory.serials.get(stock.card.name, 0) != stock.counted
         if relist or recount or pace_s != stock.pace_s:
             self._context.send(address, leases.Guidance(pace_s, relist, recount))
 
@@ -285,77 +262,7 @@ class Allocator:
         for each in requests:
             if each.ask.need.together and each.booking:
                 continue
-            untold = tuple(lease for lease in each.untold if lease.id in each.unseen)
-            offers, refused = tuple(each.offers.values()), tuple(each.refused)
-            each.untold, each.refused = [], []
-            reason = (
-                each.reason[:TEXT_CHARS_MAX]
-                if each.outstanding or each.objection or each.staging
-                else ""
-            )
-            verdict = leases.Verdict(
-                each.owner,
-                untold,
-                each.due,
-                each.recalled,
-                offers,
-                refused,
-                reason,
-                self._warm(),
-                self.placer.lacks_backlog(each),
-                each.has_no_node,
+            verdict = each.next_verdict(
+                settled=self._settling.is_settled(), lacks_backlog=self.placer.lacks_backlog(each)
             )
             self._context.send(each.address, verdict)
-
-    def _admit(self, admit: jobs.Admit) -> Reply:
-        context, user = self._context, admit.user
-        try:
-            context.require_rights(user, admit.need.service_class)
-            need = admitted(self.pool, context.policy, admit)
-            holders = self._jobs.choose_holders(user.uid, admit.avoid) if admit.is_job else {}
-        except RackbankError as error:
-            if not self._is_complete():
-                return jobs.NotNow()
-            return as_problem(error)
-        if admit.is_job and len(holders) < COPIES and not self._is_complete():
-            return jobs.NotNow()
-        return jobs.Admitted(need, holders)
-
-    def _look_up(self, question: vms.Enrol | vms.Search) -> Reply:
-        if isinstance(question, vms.Search):
-            return self._vms.search(question)
-        if len(self.pool.nodes) < COPIES and not self._is_complete():
-            return jobs.NotNow()
-        try:
-            return vms.Enrolled(self._vms.enrol(question))
-        except RackbankError as error:
-            return as_problem(error)
-
-    def _has_heard_all(self) -> bool:
-        return 0 < self._context.member.cluster_members <= len(self.pool.nodes)
-
-    def _is_complete(self) -> bool:
-        """Whether no member is still to be heard from, or none is worth waiting for."""
-        waited_s = self._context.now - self._complete_at
-        return self._has_heard_all() or waited_s > SETTLING_BEATS * self._context.beat_s
-
-    def _warm(self) -> bool:
-        if self._is_warm:
-            return True
-        # A new root's own count of members starts low, and is right after a round of reports.
-        is_counted = self._context.now - self._began_at >= self._context.beat_s
-        is_cold_start = self._context.member.seats["/"].term <= 1
-        self._is_warm = (is_counted or is_cold_start) and self._is_complete()
-        return self._is_warm
-
-    def _has_all_listings(self) -> bool:
-        serials, nodes = self._jobs.serials, self._nodes_to_wait_for()
-        return self._warm() and all(n.name in serials or not n.stock.listed for n in nodes)
-
-    def _has_all_censuses(self) -> bool:
-        serials, nodes = self._vms.serials, self._nodes_to_wait_for()
-        return self._warm() and all(n.name in serials or not n.stock.counted for n in nodes)
-
-    def _nodes_to_wait_for(self) -> Iterable[Node]:
-        is_new = self._context.now - self._began_at < 2 * SETTLING_BEATS * self._context.beat_s
-        return self.pool.nodes.values() if is_new else ()

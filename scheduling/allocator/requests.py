@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rackbank.scheduling.allocator.fair.fairness import Bid
 from rackbank.scheduling.allocator.pool import Node, Pool
-from rackbank.scheduling.wire.leases import Ask, Lease, Offer, Supply
+from rackbank.scheduling.wire.leases import TEXT_CHARS_MAX, Ask, Lease, Offer, Supply, Verdict
 
 
 @dataclass(slots=True, eq=False)
@@ -71,6 +71,25 @@ class Request:
             and suits(node.stock.supply, self.ask.need.labels, self.ask.user.uid)
             and node.name not in self.filters
             and node.name not in self.ask.avoid
+        )
+
+    def next_verdict(self, *, settled: bool, lacks_backlog: bool) -> Verdict:
+        """Its new leases and refused offers count as told from then on."""
+        untold = tuple(lease for lease in self.untold if lease.id in self.unseen)
+        offers, refused = tuple(self.offers.values()), tuple(self.refused)
+        self.untold, self.refused = [], []
+        is_waiting = self.outstanding or self.objection or self.staging
+        return Verdict(
+            self.owner,
+            untold,
+            self.due,
+            self.recalled,
+            offers,
+            refused,
+            self.reason[:TEXT_CHARS_MAX] if is_waiting else "",
+            settled,
+            lacks_backlog,
+            self.has_no_node,
         )
 
     def reserve(self, nodes: list[Node], until: float) -> None:

@@ -14,10 +14,10 @@ from rackbank.scheduling.allocator import placing
 from rackbank.scheduling.allocator.fair.dues import Dues, demands_of, dues_of, slots_for
 from rackbank.scheduling.allocator.fair.fairness import headroom
 from rackbank.scheduling.allocator.fair.preempting import Preempter
+from rackbank.scheduling.allocator.fair.reasons import why_waiting
 from rackbank.scheduling.allocator.pool import Node, Pool
-from rackbank.scheduling.allocator.requests import Request, suits
+from rackbank.scheduling.allocator.requests import Request
 from rackbank.scheduling.context import Context
-from rackbank.topology.text.inputs import listed, quoted
 
 PASSED_OVER_BEATS = 30
 HOLDING_OUT_BEATS = 10
@@ -61,7 +61,9 @@ class Reclaimer:
         self._reserve([r for r in short if self._is_overdue(r) and not self._is_at_max(r)])
         self._recall(requests, short)
         for each in requests:
-            each.reason = each.objection or self._why(each, short)
+            each.reason = each.objection or why_waiting(
+                pool, each, self._is_at_max, is_short=each in short
+            )
             each.has_no_node = each.ask.is_vm and each.outstanding > slots_for(pool, each)
 
     def _short(self, dues: Dues) -> dict[Request, int]:
@@ -169,43 +171,3 @@ class Reclaimer:
         for request in requests:
             held = self._pool.owned.get(request.owner, {})
             request.recalled = tuple(held if request.objection else recalled.get(request.owner, ()))
-
-    def _why(self, request: Request, short: Collection[Request]) -> str:
-        pool, need = self._pool, request.ask.need
-        if not request.outstanding:
-            inputs = "1 input" if request.staging == 1 else f"{request.staging:,} inputs"
-            return f"{inputs} must first be staged" if request.staging else ""
-        count = request.at_once
-        wanted = f"{count:,} leases of {need.size} at once" if count > 1 else str(need.size)
-        if self._is_at_max(request):
-            return f"class {quoted(need.service_class)} is at its max"
-        slots = slots_for(pool, request)
-        if slots < count and request.filters:
-            return "it has declined every node that suits it"
-        if slots < count:
-            return f"no open node can hold {wanted}{self._closures(request)}"
-        if slots <= self._held(request):
-            return "it has every node that suits it"
-        if request.reserved:
-            how = "leases are being preempted on" if request.is_preempting else "work has to end on"
-            return (
-                f"it needs {wanted}, for which {how} {listed([n.name for n in request.reserved])}"
-            )
-        if request.ask.backlog and placing.fits_anywhere(pool, need.size):
-            return "it is holding out for nodes that have its inputs"
-        if request in short:
-            return f"it needs {wanted}, for which other work has to end"
-        if self._held(request):
-            return "the cluster is full, and it has its fair share"
-        return "the cluster is full, and others are ahead of it"
-
-    def _closures(self, request: Request) -> str:
-        need = request.ask.need
-        closures = [
-            f"{node.name}: {'it is silent' if node.is_silent else node.stock.closed}"
-            for node in placing.allowed_nodes(self._pool, need)
-            if not node.is_open
-            and need.size.fits(node.stock.supply.capacity)
-            and suits(node.stock.supply, need.labels, request.ask.user.uid)
-        ]
-        return f" ({listed(closures)[:1000]})" if closures else ""

@@ -1,0 +1,43 @@
+"""Whether the root has heard enough to act. Until then, its picture may lack leases or members."""
+
+from collections.abc import Iterable
+
+from rackbank.scheduling.allocator.pool import Node, Pool
+from rackbank.scheduling.context import Context
+
+SETTLING_BEATS = 3
+"""The longest that it waits to hear from all the tree's members."""
+
+
+class Settling:
+    def __init__(self, context: Context, pool: Pool) -> None:
+        self._context, self._pool = context, pool
+        self._began_at = self._complete_at = context.now
+        self._is_settled = False
+
+    def tick(self) -> None:
+        if self._has_heard_all():
+            self._complete_at = self._context.now
+
+    def is_complete(self) -> bool:
+        """Whether no member is still to be heard from, or none is worth waiting for."""
+        waited_s = self._context.now - self._complete_at
+        return self._has_heard_all() or waited_s > SETTLING_BEATS * self._context.beat_s
+
+    def is_settled(self) -> bool:
+        """Once it is, it stays so, whoever joins later."""
+        if self._is_settled:
+            return True
+        # A new root's own count of members starts low, and is right after a round of reports.
+        is_counted = self._context.now - self._began_at >= self._context.beat_s
+        is_cold_start = self._context.member.seats["/"].term <= 1
+        self._is_settled = (is_counted or is_cold_start) and self.is_complete()
+        return self._is_settled
+
+    def nodes_to_wait_for(self) -> Iterable[Node]:
+        """For their lists of jobs and VMs. Only a new root waits."""
+        is_new = self._context.now - self._began_at < 2 * SETTLING_BEATS * self._context.beat_s
+        return self._pool.nodes.values() if is_new else ()
+
+    def _has_heard_all(self) -> bool:
+        return 0 < self._context.member.cluster_members <= len(self._pool.nodes)
