@@ -16,6 +16,7 @@ from rackbank.scheduling.jobs.array import Array, Tally
 from rackbank.scheduling.jobs.backlog import Backlog
 from rackbank.scheduling.jobs.backups import Backups
 from rackbank.scheduling.jobs.delivering import deliver
+from rackbank.scheduling.jobs.gang import Gang
 from rackbank.scheduling.jobs.late import Rule
 from rackbank.scheduling.jobs.replica import Replica
 from rackbank.scheduling.jobs.replicating import Replicator
@@ -52,10 +53,11 @@ class Master:
             Backlog(context, replica.job, epoch, self._array, access) if plan.inputs else None
         )
         self._backups = Backups(context, rule) if plan.command.is_watched else None
+        self._gang = Gang(self._array, plan.command) if plan.need.together else None
         self._heard: dict[str, int] = {}
         self._output_bytes = 0
         self._mean_s: float | None = None
-        self._is_cancelled = self._is_finishing = self._is_stopped = self._is_regrouping = False
+        self._is_cancelled = self._is_finishing = self._is_stopped = False
         self._is_open = self._is_final = False
         self._ready: dict[Slot, float] = {}
         """Each with when a task last began or ended in it."""
@@ -122,7 +124,11 @@ class Master:
         for each in news:
             heard += 1
             size += _ITEM_BYTES + (len(each.data) if isinstance(each, Printed) else 0)
-            items += self._keep(each) if isinstance(each, Printed) else self._judge(slot, each)
+            items += (
+                self._within_output_limit(each)
+                if isinstance(each, Printed)
+                else self._judge(slot, each)
+            )
             if size >= journal.ENTRY_BYTES or heard == slot.heard:
                 self._record(slot, heard, items)
                 items, size = [], 0
@@ -136,7 +142,8 @@ class Master:
         if orders:
             ended = Ended(orders[0].attempt, orders[0].task, outcome, 0, detail=reason[:500])
             self._record(slot, slot.heard, list(self._judge(slot, ended)))
-        self._is_regrouping |= self._plan.need.together and not self._ready
+        if self._gang and not self._ready:
+            self._gang.is_regrouping = True
         self._context.soon(self._dispatch)
 
     def on_change(self, slot: Slot | None) -> None:
@@ -187,7 +194,7 @@ class Master:
         self.tenancy, self._heard = Tenancy(context, ask, self, self._heard), {}
         self._dispatch()
 
-    def _keep(self, printed: Printed) -> Iterator[journal.Item]:
+    def _within_output_limit(self, printed: Printed) -> Iterator[journal.Item]:
         if self._output_bytes < JOB_OUTPUT_BYTES_MAX:
             self._output_bytes += len(printed.data)
             yield printed
@@ -207,8 +214,8 @@ class Master:
                 self._leaving.add(slot)
         if item := self._settle(slot, ended):
             yield item
-        if self._plan.need.together and not isinstance(item, journal.Counted):
-            self._is_regrouping = True
+        if self._gang and not isinstance(item, journal.Counted):
+            self._gang.is_regrouping = True
             self._touch_all()
 
     def _settle(self, slot: Slot, ended: Ended) -> journal.Item | None:
@@ -275,55 +282,39 @@ class Master:
         self._context.soon(self._dispatch)
 
     def _dispatch(self) -> None:
-        tenancy, array, plan = self.tenancy, self._array, self._plan
+        tenancy, array, gang = self.tenancy, self._array, self._gang
         if tenancy is None or self._is_stopped:
             return
-        is_ending = (
-            self._is_cancelled or array.is_done or (plan.need.together and array.has_failure)
-        )
-        if plan.need.together and not tenancy.is_adopting:
-            self._keep_gang_whole(tenancy)
-        if is_ending or self._is_regrouping:
+        is_ending = self._is_cancelled or array.is_done or (gang is not None and array.has_failure)
+        if gang and not tenancy.is_adopting:
+            started = gang.keep_whole(tenancy, self._ready, is_cancelled=self._is_cancelled)
+            self._touched.update(dict.fromkeys(started))
+        if is_stopping := is_ending or (gang is not None and gang.is_regrouping):
             self._touched.update(dict.fromkeys(self._ready))
         touched, self._touched = self._touched, {}
         for slot in touched:
             if slot in self._ready:
-                self._tend(tenancy, slot, is_ending or self._is_regrouping)
-        self._is_regrouping &= bool(tenancy.slots)
+                self._tend(tenancy, slot, is_stopping)
+        if gang and not tenancy.slots:
+            gang.is_regrouping = False
         if is_ending and not (self._busy or tenancy.is_adopting):
             tenancy.close()
             self.tenancy, self._is_finishing = None, True
             self.replicator.append(journal.Finished(), self._finalise)
-        elif is_ending or tenancy.is_adopting or (plan.need.together and tenancy.slots):
+        elif is_ending or tenancy.is_adopting or (gang and tenancy.slots):
             tenancy.want(0)
         else:
-            unready = len(tenancy.slots) - len(self._ready)
-            waiting = array.waiting + (len(self._backups.wanted) if self._backups else 0)
-            tenancy.want(min(waiting - unready, plan.parallel - len(tenancy.slots)))
-            tenancy.keep_off(self._backups.avoid if self._backups and not array.waiting else ())
-            if self._backlog:
-                self._backlog.tell_changes(self._backups.extra_attempts() if self._backups else ())
-                tenancy.backlog = self._backlog.serial
+            self._ask_for_leases(tenancy)
 
-    def _keep_gang_whole(self, tenancy: Tenancy) -> None:
-        """Tasks that are to run together start together, or all start again."""
-        idle = [slot for slot in self._ready if not slot.orders]
-        is_whole = len(idle) == len(tenancy.slots) >= self._array.waiting
-        is_forming = not self._ready and len(tenancy.slots) >= self._array.waiting
-        if self._array.waiting and tenancy.slots and not (is_whole or is_forming):
-            self._is_regrouping = True
-        if self._is_regrouping:
-            for slot in [each for each in tenancy.slots.values() if each not in self._ready]:
-                tenancy.release(slot)
-        elif (
-            self._array.waiting and is_whole and not (self._is_cancelled or self._array.has_failure)
-        ):
-            command = self._plan.command
-            nodes = ",".join(slot.lease.node for slot in idle).encode()
-            command = command._replace(environment=command.environment | {b"RACKBANK_NODES": nodes})
-            for slot in idle:
-                tenancy.order(slot, self._array.take(1), command)
-                self._touched[slot] = None
+    def _ask_for_leases(self, tenancy: Tenancy) -> None:
+        array, plan = self._array, self._plan
+        unready = len(tenancy.slots) - len(self._ready)
+        waiting = array.waiting + (len(self._backups.wanted) if self._backups else 0)
+        tenancy.want(min(waiting - unready, plan.parallel - len(tenancy.slots)))
+        tenancy.keep_off(self._backups.avoid if self._backups and not array.waiting else ())
+        if self._backlog:
+            self._backlog.tell_changes(self._backups.extra_attempts() if self._backups else ())
+            tenancy.backlog = self._backlog.serial
 
     def _tend(self, tenancy: Tenancy, slot: Slot, is_stopping: bool) -> None:
         now = self._context.now
@@ -334,7 +325,7 @@ class Master:
         elif slot.orders and now - self._ready[slot] > self._context.beat_s / 2:
             # One task has turned out long, and those behind it may as well run elsewhere.
             tenancy.wish(slot, list(slot.orders)[1:], "withdraw")
-        elif not (tenancy.is_adopting or self._plan.need.together) and (
+        elif not (tenancy.is_adopting or self._gang) and (
             slot in self._busy or len(self._busy) < self._plan.parallel
         ):
             self._ready[slot] = self._ready[slot] if slot.orders else now
@@ -350,7 +341,7 @@ class Master:
     def _give_work(self, tenancy: Tenancy, slot: Slot) -> None:
         array, plan, number = self._array, self._plan, slot.lease.input
         if not (self._backlog or self._backups or plan.output):
-            count = self._depth(len(tenancy.slots)) - len(slot.orders)
+            count = self._queue_depth(len(tenancy.slots)) - len(slot.orders)
             tenancy.order(slot, array.take(count), plan.command)
             return
         if slot.orders:
@@ -362,11 +353,11 @@ class Master:
         given = plan.inputs[number] if tasks and number is not None else None
         provision = Provision(given, self._access, bool(plan.output))
         tenancy.order(slot, tasks, plan.command, provision if given or plan.output else None)
-        for order in slot.orders.values() if self._backups else ():
-            assert self._backups
-            self._backups.began(slot, order)
+        if self._backups:
+            for order in slot.orders.values():
+                self._backups.began(slot, order)
 
-    def _depth(self, leases: int) -> int:
+    def _queue_depth(self, leases: int) -> int:
         if self._mean_s is None:
             return 1
         ahead = min(AHEAD_S / max(self._mean_s, 1e-6), AHEAD_MAX, self._array.waiting / leases)
