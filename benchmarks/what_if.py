@@ -19,7 +19,7 @@ from rackbank.agents.dev.plan import make_plan
 from rackbank.banking.policy.file import parse_policy
 from rackbank.banking.policy.tree import Policy
 from rackbank.clients import Cluster
-from rackbank.clients.recorded import NodeMinutes, Recording
+from rackbank.clients.past.recorded import NodeMinutes, Recording
 from rackbank.sims.replay.comparing import compare
 from rackbank.sims.replay.workers import usable_cores
 

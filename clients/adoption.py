@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from rackbank.agents.adoption.plan import plan_here
 from rackbank.agents.adoption.survey import Surveyor
@@ -11,11 +10,11 @@ from rackbank.agents.folders import CONFIGURATION, parse_cgroup_path
 from rackbank.agents.local.client import ask
 from rackbank.banking.adoption.matching import adopts
 from rackbank.banking.policy.file import parse_policy
+from rackbank.clients.api import Json
 from rackbank.hierarchy.wire.local import CANVASSED_MAX
 from rackbank.topology.hostlist import compress_hostlist, expand_hostlist
 from rackbank.topology.text.inputs import BadInput, Failure, listed, read_text, suggestion
 
-Json = dict[str, Any]
 EVERY_NODE = "*"
 
 

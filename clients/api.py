@@ -14,7 +14,7 @@ from rackbank.topology.location import parse_location, parse_member_name, parse_
 from rackbank.topology.text.inputs import BadInput, Failure, quoted, read_text
 
 if TYPE_CHECKING:
-    from rackbank.clients.times import When
+    from rackbank.topology.text.times import When
 
 Json = dict[str, Any]
 PathLike = str | os.PathLike[str]

@@ -4,18 +4,17 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.local.client import ask, await_tree
 from rackbank.agents.operator.signing import publish
+from rackbank.clients.api import Json
 from rackbank.clients.work.draining import await_departures
 from rackbank.hierarchy.signed.mode import MODES, Mode, Modes, parse_modes
 from rackbank.topology.hostlist import compress_hostlist, expand_hostlist
 from rackbank.topology.location import parse_member_name
 from rackbank.topology.text.inputs import BadInput, listed, quoted, suggestion
 
-Json = dict[str, Any]
 HANDOVER_PERIODS = 30
 
 

@@ -5,7 +5,7 @@ import difflib
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.folders import DEV_PLAN
@@ -17,12 +17,12 @@ from rackbank.banking.policy.advice import warnings_about, warnings_about_change
 from rackbank.banking.policy.changes import changes_between
 from rackbank.banking.policy.file import CPUS_MAX, parse_policy
 from rackbank.banking.policy.tree import Policy
+from rackbank.clients.api import Json
 from rackbank.topology.text.inputs import BadInput, Failure, RackbankError, quoted, read_text
 
 if TYPE_CHECKING:
     from rackbank.clients.what_if import Replay
 
-Json = dict[str, Any]
 DEV_ADOPTS_NOTHING = "a dev cluster's nodes share one machine, so `match` adopts nothing here"
 
 

@@ -1,14 +1,12 @@
 """`release` and `uninstall`, which act on this machine alone."""
 
 from pathlib import Path
-from typing import Any
 
 from rackbank.agents.adoption.release import Release
 from rackbank.agents.adoption.uninstall import remove_units, stop_agent
 from rackbank.agents.folders import DEV_PLAN, SYSTEM_STATE
+from rackbank.clients.api import Json
 from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted, suggestion
-
-Json = dict[str, Any]
 
 
 def find_states(cluster: Path, state: Path | None, node: str | None) -> list[Path]:

@@ -6,14 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from rackbank.agents.folders import DEFAULT_PERIOD_S, DEV_PLAN
 from rackbank.agents.local.client import ask
 from rackbank.banking.policy.file import parse_policy
 from rackbank.banking.policy.tree import Policy, ancestry
-from rackbank.clients.recorded import Recording, fetch_minutes, nodes_among
-from rackbank.clients.times import When, moment_of, parse_duration
+from rackbank.clients.api import Json
+from rackbank.clients.past.recorded import Recording, fetch_minutes, nodes_among
 from rackbank.sims.extras import require
 from rackbank.sims.replay import thinning
 from rackbank.sims.replay.fates import fates_of, followed_matches, rematched
@@ -21,8 +20,8 @@ from rackbank.sims.replay.recording import classes_in
 from rackbank.sims.replay.rounds import Loaded, settle
 from rackbank.topology.hostlist import expand_hostlist
 from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted
+from rackbank.topology.text.times import When, moment_of, parse_duration
 
-Json = dict[str, Any]
 Progress = Callable[[str, int, int], None]
 """Told the stage, how much of it is done, and its total."""
 

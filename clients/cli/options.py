@@ -59,8 +59,17 @@ class Parsed(click.ParamType[Value]):
             self.fail(f"{error}.", param, ctx)
 
 
+def _parse_duration(text: str) -> float:
+    if text.strip().replace(".", "", 1).isdecimal():
+        return float(text)
+    from rackbank.topology.text.times import parse_duration
+
+    return parse_duration(text)
+
+
 CGROUP = Parsed("path", parse_cgroup_path)
 SIZE = Parsed("size", parse_size)
+DURATION = Parsed("time", _parse_duration)
 LABEL = Parsed("label", parse_label)
 
 cluster_option = click.option(

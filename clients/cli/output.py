@@ -2,15 +2,24 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import click
 
+OBSERVING = "Nothing is enforced yet. To begin: rackbank mode banking [--nodes HOSTLIST]"
 _COLOURS = {"alive": "green", "suspect": "yellow", "dead": "red"}
 
 
 def print_json(data: object) -> None:
     click.echo(json.dumps(data, indent=2))
+
+
+def print_result(data: object, text: str, as_json: bool) -> None:
+    if as_json:
+        print_json(data)
+    else:
+        click.echo(text)
 
 
 def note(message: str) -> None:
@@ -49,3 +58,8 @@ def indented(class_name: str) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def modes_in_words(data: Mapping[str, Any]) -> str:
+    exceptions = (f"; {mode} on {names}" for mode, names in data.get("nodes_by_mode", {}).items())
+    return f"{data['mode']}{''.join(exceptions)}"

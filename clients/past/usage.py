@@ -4,19 +4,18 @@ import math
 import time
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from rackbank.agents.history import topics
 from rackbank.agents.history.hours import HOURS_KEPT, Row
 from rackbank.agents.local.client import ask, await_tree
+from rackbank.clients.api import Json
 from rackbank.clients.past.accounts import Accounts
-from rackbank.clients.recorded import gather
-from rackbank.clients.times import When, describe_zone, moment_of
+from rackbank.clients.past.recorded import gather
 from rackbank.topology.hostlist import compress_hostlist
 from rackbank.topology.location import natural_order
 from rackbank.topology.text.inputs import BadInput, quoted
+from rackbank.topology.text.times import When, describe_zone, moment_of
 
-Json = dict[str, Any]
 NODE_HOURS_AT_ONCE = 100_000
 """A longer span is fetched in parts, which bounds this process's memory."""
 _LAG_S = 90.0

@@ -6,11 +6,11 @@ import os
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import msgpack
 
 from rackbank.agents.local.client import ask
+from rackbank.clients.api import Json
 from rackbank.scheduling import limits
 from rackbank.scheduling.node.task_queue import Command
 from rackbank.scheduling.resources import MEMORY_MIN, Size, bytes_in_words, millicores_of
@@ -19,7 +19,6 @@ from rackbank.topology.location import parse_location, parse_member_name
 from rackbank.topology.text.inputs import BadInput, quoted
 from rackbank.topology.text.sizes import parse_size
 
-Json = dict[str, Any]
 Argument = str | bytes | os.PathLike[str]
 Memory = int | str
 """Bytes, or such as "2G"."""

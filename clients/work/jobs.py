@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rackbank.agents.folders import find_cluster
+from rackbank.clients.api import Json
 from rackbank.clients.work import asking
-from rackbank.clients.work.asking import Argument, Json, Memory, ask_about_jobs, whole_number
+from rackbank.clients.work.asking import Argument, Memory, ask_about_jobs, whole_number
 from rackbank.scheduling import limits
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.node.task_queue import Ended, Printed

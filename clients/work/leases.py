@@ -8,8 +8,9 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from rackbank.agents.folders import find_cluster
+from rackbank.clients.api import Json
 from rackbank.clients.work import asking
-from rackbank.clients.work.asking import Argument, Json, Memory
+from rackbank.clients.work.asking import Argument, Memory
 from rackbank.clients.work.jobs import Output, Result, result_of
 from rackbank.clients.work.session import Session
 from rackbank.scheduling.node.task_queue import Command, Ended, Outcome, Printed

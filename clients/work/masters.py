@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
+from rackbank.clients.api import Json
 from rackbank.clients.work import asking
-from rackbank.clients.work.asking import Json, Memory, seconds, whole_number
+from rackbank.clients.work.asking import Memory, seconds, whole_number
 from rackbank.clients.work.leases import Lease, Owner
 from rackbank.scheduling.limits import LEASES_MAX, LEASES_PER_NODE_MAX
 from rackbank.scheduling.resources import Size

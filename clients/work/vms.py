@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from rackbank.agents.folders import find_cluster
+from rackbank.clients.api import Json
 from rackbank.clients.work import designs
-from rackbank.clients.work.asking import Argument, Json, Memory, ask_about_jobs, seconds
+from rackbank.clients.work.asking import Argument, Memory, ask_about_jobs, seconds
 from rackbank.scheduling.limits import VM_CALL_BYTES_MAX
 from rackbank.topology.location import natural_order
 from rackbank.topology.text.inputs import (

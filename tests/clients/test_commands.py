@@ -94,7 +94,7 @@ def test_every_commands_help_has_an_example():
     ("module", "unwanted"),
     [
         ("clients.cli", "trio pydantic rich cryptography structlog"),
-        ("agents.startup", "rich psutil"),
+        ("agents.daemon.startup", "rich psutil"),
     ],
 )
 def test_what_must_start_quickly_or_stay_small_imports_little(module, unwanted):

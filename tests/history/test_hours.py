@@ -12,7 +12,7 @@ from rackbank.agents.history.counting import used_between
 from rackbank.agents.history.database import Unusable
 from rackbank.agents.work import Counters
 from rackbank.clients import BadInput
-from rackbank.clients.cli.looking.past import to_csv
+from rackbank.clients.cli.looking.usage import to_csv
 from rackbank.clients.past.usage import whole_hours
 from tests.history.nodes import NOON, Node, accounts_of, gaps_of, seconds_in
 

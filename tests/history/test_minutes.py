@@ -13,9 +13,9 @@ from rackbank.agents.history.records import Record
 from rackbank.banking.node.measuring import Measurement, estimate
 from rackbank.banking.node.rule import Controls
 from rackbank.banking.policy.file import parse_policy
-from rackbank.clients import recorded
-from rackbank.clients.past import explaining
-from rackbank.clients.past.explaining import describe_minute, judge
+from rackbank.clients.past import explaining, recorded
+from rackbank.clients.past.explaining import describe_minute
+from rackbank.clients.past.judging import judge
 from rackbank.hierarchy.wire.local import Canvass
 from rackbank.hierarchy.wire.messages import Card
 from rackbank.hierarchy.wire.requests import Inquire

@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from rackbank.clients import BadInput
-from rackbank.clients.times import describe_zone, parse_duration, parse_time
+from rackbank.topology.text.times import describe_zone, parse_duration, parse_time
 
 NOW = datetime.fromisoformat("2026-03-29T12:00+02:00")
 """In Berlin, the clocks went forward ten hours ago."""

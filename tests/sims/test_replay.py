@@ -10,7 +10,7 @@ import pytest
 from rackbank.banking.levels import fill
 from rackbank.banking.policy.file import parse_policy
 from rackbank.clients import BadInput
-from rackbank.clients.recorded import NodeMinutes, Recording
+from rackbank.clients.past.recorded import NodeMinutes, Recording
 from rackbank.sims.replay import comparing, exporting, rounds, stepper, thinning
 from rackbank.sims.replay.fates import fates_of, rematched
 from rackbank.sims.replay.recording import classes_in

@@ -1,1 +1,1 @@
-"""Commands that show who gets what, and why."""
+"""Commands that show the members, who gets what, and why."""

@@ -26,7 +26,7 @@ def events(since: str | None, limit: int | None, folder: str | None, as_json: bo
     Example:
       rackbank events --since 2h
     """
-    from rackbank.clients.times import parse_time
+    from rackbank.topology.text.times import parse_time
 
     began = None if since is None else parse_time(since, time.time()).timestamp()
     data = Cluster(folder).events(began, limit or (50 if since is None else EVENTS_MAX))

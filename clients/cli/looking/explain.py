@@ -4,9 +4,8 @@ import click
 
 from rackbank.clients.api import Cluster
 from rackbank.clients.cli.completion import class_names
-from rackbank.clients.cli.looking.past import explain_past
 from rackbank.clients.cli.options import cluster_option, json_option
-from rackbank.clients.cli.output import print_json, printable
+from rackbank.clients.cli.output import print_json, print_table, printable
 
 
 @click.command()
@@ -27,10 +26,37 @@ def explain(
       rackbank explain research
     """
     if at is not None or node is not None:
-        explain_past(folder, service_class, node, "now" if at is None else at, as_json)
+        _explain_past(folder, service_class, node, "now" if at is None else at, as_json)
         return
     data = Cluster(folder).explain(service_class)
     if as_json:
         print_json(data)
     else:
         click.echo(printable(data["text"]))
+
+
+def _explain_past(
+    folder: str | None, service_class: str, node: str | None, at: str, as_json: bool
+) -> None:
+    data = Cluster(folder).explain_at(service_class, node, at)
+    if as_json:
+        print_json(data)
+        return
+    click.echo(printable(data["text"]))
+    rows = [
+        [
+            each["name"],
+            f"{each['usage']:.3f}",
+            f"{each['demand']:.3f}",
+            f"{each['weight']:.0%}" if each["weight"] else "-",
+            f"{each['waited']:.1f} s",
+        ]
+        for each in data["classes"]
+    ]
+    rows += [
+        [f"(unmanaged) {each['name']}", f"{each['usage']:.3f}", "-", "-", "-"]
+        for each in data["unmanaged"]
+    ]
+    if rows:
+        click.echo()
+        print_table(["CLASS", "USAGE", "DEMAND", "WEIGHT", "WAITED"], rows, "<>>>>")

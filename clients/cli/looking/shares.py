@@ -4,9 +4,17 @@ import click
 
 from rackbank.clients.api import Cluster, Json
 from rackbank.clients.cli.completion import member_names
-from rackbank.clients.cli.operating.modes import OBSERVING, modes_in_words
 from rackbank.clients.cli.options import cluster_option, json_option
-from rackbank.clients.cli.output import indented, note, print_json, print_table, printable, warn
+from rackbank.clients.cli.output import (
+    OBSERVING,
+    indented,
+    modes_in_words,
+    note,
+    print_json,
+    print_table,
+    printable,
+    warn,
+)
 from rackbank.topology.text.inputs import listed
 
 

@@ -16,9 +16,8 @@ from rackbank.clients.api import Cluster, Json
 from rackbank.clients.cli.completion import member_names
 from rackbank.clients.cli.looking.events import moment
 from rackbank.clients.cli.looking.shares import unmanaged_in_words
-from rackbank.clients.cli.operating.modes import modes_in_words
 from rackbank.clients.cli.options import Number, cluster_option, json_option
-from rackbank.clients.cli.output import print_json, printable
+from rackbank.clients.cli.output import modes_in_words, print_json, printable
 from rackbank.topology.text.inputs import RackbankError
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""The command that checks a machine."""
+"""`rackbank doctor`."""
 
 import socket
 from dataclasses import asdict

@@ -5,19 +5,12 @@ import click
 from rackbank.clients.api import Cluster, Json
 from rackbank.clients.cli.completion import member_names
 from rackbank.clients.cli.options import cluster_option, json_option
-from rackbank.clients.cli.output import print_json, warn
+from rackbank.clients.cli.output import modes_in_words, print_json, warn
 from rackbank.topology.text.inputs import BadInput
-
-OBSERVING = "Nothing is enforced yet. To begin: rackbank mode banking [--nodes HOSTLIST]"
 
 _hostlists_argument = click.argument(
     "hostlists", metavar="HOSTLIST...", nargs=-1, required=True, shell_complete=member_names
 )
-
-
-def modes_in_words(data: Json) -> str:
-    exceptions = (f"; {mode} on {names}" for mode, names in data.get("nodes_by_mode", {}).items())
-    return f"{data['mode']}{''.join(exceptions)}"
 
 
 def _mode_names(_context: click.Context, _parameter: click.Parameter, begun: str) -> list[str]:

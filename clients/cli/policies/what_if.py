@@ -1,4 +1,4 @@
-"""The figures that `rackbank policy plan` prints, and `rackbank history export`."""
+"""The figures that `rackbank policy plan` prints."""
 
 from dataclasses import replace
 from datetime import datetime
@@ -7,44 +7,8 @@ from pathlib import Path
 import click
 
 from rackbank.clients.api import Cluster, Json
-from rackbank.clients.cli.completion import member_names
-from rackbank.clients.cli.options import cluster_option, json_option
-from rackbank.clients.cli.output import count, indented, note, print_json, print_table, warn
+from rackbank.clients.cli.output import count, indented, print_table
 from rackbank.topology.text.inputs import read_text
-
-
-@click.group()
-def history() -> None:
-    """Take the nodes' recorded demand elsewhere."""
-
-
-@history.command()
-@click.option("--since", metavar="TIME", default="7d", show_default=True, help="From this time.")
-@click.option("--until", metavar="TIME", default="now", show_default=True, help="To this time.")
-@click.option("--nodes", metavar="HOSTLIST", help="Default: all.", shell_complete=member_names)
-@cluster_option
-@json_option
-def export(since: str, until: str, nodes: str | None, folder: str | None, as_json: bool) -> None:
-    """Print the recorded demand and the policy in force, as a scenario for `rackbank sim`.
-
-    Time is compressed: each 10 s of the scenario is the mean of one or more recorded minutes.
-
-    \b
-    Example:
-      rackbank history export --since "yesterday 14:00" --until "yesterday 16:00" > peak.toml
-    """
-    from rackbank.clients.what_if import describe_length
-
-    data = Cluster(folder).export_history(since, until, nodes)
-    warn(*data["warnings"])
-    if as_json:
-        print_json(data)
-        return
-    click.echo(data["scenario"].encode(), nl=False)
-    note(
-        f"{count(data['nodes'], 'node')}, {_span(data)}, in {data['duration']:,} s; "
-        f"a step of the scenario is the mean of {describe_length(data['step'])}."
-    )
 
 
 def plan_with_replay(cluster: Cluster, file: str, length: str) -> Json:
@@ -91,7 +55,7 @@ def print_replay(replay: Json) -> None:
     from rackbank.clients.what_if import describe_length
 
     click.echo(
-        f"Replayed with banking on {count(replay['nodes'], 'node')}, {_span(replay)}.\n"
+        f"Replayed with banking on {count(replay['nodes'], 'node')}, {span_in_words(replay)}.\n"
         f"Shares are of {replay['capacity']:,.2f} CPUs; RECORDED is what was really used.\n"
     )
     shares = "demand", "recorded", "before", "after"
@@ -142,8 +106,8 @@ def _figure(amount: float | None, spec: str) -> str:
     return "-" if amount is None else format(amount, spec)
 
 
-def _span(data: Json) -> str:
-    from rackbank.clients.times import describe_zone
+def span_in_words(data: Json) -> str:
+    from rackbank.topology.text.times import describe_zone
 
     ends = (datetime.fromtimestamp(data[key]).astimezone() for key in ("since", "until"))
     zone = " to ".join(dict.fromkeys(map(describe_zone, ends)))

@@ -19,7 +19,7 @@ def demo(signals: bool, as_json: bool) -> None:
     Example:
       rackbank demo
     """
-    from rackbank.clients.demo import run_demo
+    from rackbank.clients.cli.trying.demonstration import run_demo
 
     result = run_demo(signals=signals, to_stderr=as_json)
     if as_json:

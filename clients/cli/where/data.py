@@ -1,15 +1,13 @@
-"""`rackbank locate`, `blocks`, `guests` and `watch`."""
+"""`rackbank locate` and `blocks`."""
 
-import json
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from rackbank.agents.archives import is_hdfs
 from rackbank.agents.locations import answers
-from rackbank.clients.cli.options import Number, cluster_option, json_option
-from rackbank.clients.cli.output import count, note, print_json, print_table, printable, warn
+from rackbank.clients.cli.options import cluster_option, json_option
+from rackbank.clients.cli.output import count, print_json, print_result, print_table, warn
 from rackbank.clients.cli.where.sources import node_option, open_locations, source_options
 from rackbank.scheduling.staging.inputs import located_as
 from rackbank.topology.text.inputs import BadInput
@@ -89,7 +87,7 @@ def add_blocks(
         path, name=name, offset=start, block_size=size, encoding=encoding, node=node
     )
     files = count(data["files"], "file")
-    _report(
+    print_result(
         data, f"Registered {count(data['blocks'], 'block')} of {files} on {data['node']}.", as_json
     )
 
@@ -107,97 +105,7 @@ def remove_blocks(path: str, node: str | None, as_json: bool, **source: Any) -> 
       rackbank blocks remove /data/crawl
     """
     data = open_locations(source).remove_blocks(path, node=node)
-    _report(data, f"Took back {count(data['blocks'], 'block')} on {data['node']}.", as_json)
-
-
-@click.group()
-def guests() -> None:
-    """Tell the cluster of VMs and containers. Each is half a hop from its host."""
-
-
-@guests.command("add")
-@click.argument("name")
-@click.option(
-    "--alias", "aliases", multiple=True, metavar="HOST", help="Its address, or another name."
-)
-@node_option
-@cluster_option
-@json_option
-def add_guest(
-    name: str, aliases: tuple[str, ...], node: str | None, as_json: bool, **source: Any
-) -> None:
-    """Register a guest on this machine. One that was elsewhere has moved here.
-
-    \b
-    Example:
-      rackbank guests add vm7 --alias 10.8.0.7
-    """
-    data = open_locations(source).add_guest(name, aliases, node=node)
-    _report(data, f"{name} is a guest of {data['host']}.", as_json)
-
-
-@guests.command("remove")
-@click.argument("name")
-@cluster_option
-@json_option
-def remove_guest(name: str, as_json: bool, **source: Any) -> None:
-    """Take a guest off whichever host has it. Nothing is stopped.
-
-    \b
-    Example:
-      rackbank guests remove vm7
-    """
-    data = open_locations(source).remove_guest(name)
-    _report(data, f"{name} is no longer a guest of {data['host']}.", as_json)
-
-
-@guests.command("list")
-@cluster_option
-@json_option
-def list_guests(as_json: bool, **source: Any) -> None:
-    """List the guests of live members.
-
-    \b
-    Example:
-      rackbank guests list
-    """
-    found = [host for host in open_locations(source).topology().hosts.values() if host.guest_of]
-    if as_json:
-        keys = "name", "host", "location", "aliases"
-        entries = ((h.name, h.machine, h.location, h.aliases) for h in found)
-        print_json({"guests": [dict(zip(keys, entry, strict=True)) for entry in entries]})
-    else:
-        rows = [[h.name, h.machine, h.location, " ".join(h.aliases)] for h in found]
-        print_table(["GUEST", "HOST", "LOCATION", "ALIASES"], rows, "<<<<")
-
-
-@click.command()
-@click.argument("path", required=False)
-@click.option(
-    "--every",
-    type=Number(0.1, 86400),
-    default=5,
-    show_default=True,
-    help="Seconds between readings of HDFS, a listing or a server.",
-)
-@click.option("--count", "limit", type=click.IntRange(1), help="Exit after so many.")
-@cluster_option
-@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each.")
-def watch(path: str | None, every: float, limit: int | None, as_json: bool, **source: Any) -> None:
-    """Print a line when a member, a guest or a block under PATH appears, moves or vanishes.
-
-    \b
-    Example:
-      rackbank watch /data
-    """
-    moves = open_locations(source).watch(path, every_s=every)
-    note("Watching.")
-    for number, move in enumerate(moves, 1):
-        places = " -> ".join(" ".join(each) for each in (move.before, move.after) if each)
-        line = printable(f"{move.kind} {move.name} {move.change}: {places}")
-        click.echo(json.dumps(asdict(move)) if as_json else line)
-        if number == limit:
-            return
+    print_result(data, f"Took back {count(data['blocks'], 'block')} on {data['node']}.", as_json)
 
 
 def _storage_and_path(origin: str | None, path: str) -> tuple["Storage | None", str]:
@@ -212,10 +120,3 @@ def _storage_and_path(origin: str | None, path: str) -> tuple["Storage | None", 
         elif split_url(url)[1] != "/":
             raise BadInput("--from takes just the name node; give the path in HDFS as PATH")
     return None if origin is None else open_storage(origin), path
-
-
-def _report(data: object, text: str, as_json: bool) -> None:
-    if as_json:
-        print_json(data)
-    else:
-        click.echo(text)

@@ -1,156 +1,18 @@
-"""`rackbank wait` and `rackbank logs`, and how a running job is shown."""
+"""`rackbank wait` and `logs`."""
 
 import json
-import os
-import shutil
-import sys
-import time
 from dataclasses import asdict
 
 import click
 
+from rackbank.clients.api import Json
 from rackbank.clients.cli import options
-from rackbank.clients.cli.output import count, note, print_json, printable
-from rackbank.clients.work.asking import Json
-from rackbank.clients.work.jobs import Jobs, Output, Result
+from rackbank.clients.cli.output import count, print_json, printable
+from rackbank.clients.cli.work.showing import ProgressLine, stream
+from rackbank.clients.work.jobs import Jobs, Output
 from rackbank.topology.text.inputs import BadInput, Failure
 
-PATIENCE_S = 1.0
-"""A job that is over this soon shows no progress."""
-COMPLAINTS_MAX = 20
-_REDRAW_S = 0.1
-_BAR_CELLS = 20
-_LINE_BYTES_MAX = 64 << 10
-
-
-def _parse_duration(text: str) -> float:
-    if text.strip().replace(".", "", 1).isdecimal():
-        return float(text)
-    from rackbank.clients.times import parse_duration
-
-    return parse_duration(text)
-
-
-DURATION = options.Parsed("time", _parse_duration)
 tag_option = click.option("--tag", is_flag=True, help="Start each line with its task's number.")
-
-
-class Meter:
-    """On a terminal, a bar beneath the output. Elsewhere, only why a job waits."""
-
-    def __init__(self) -> None:
-        self._is_live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-        self._began_at = self._drawn_at = time.monotonic()
-        self._is_drawn, self._reason = False, ""
-        self.job: Json = {}
-        self.is_mid_line = False
-
-    def show(self, job: Json) -> None:
-        self.job, now = job, time.monotonic()
-        if now - self._began_at < PATIENCE_S:
-            return
-        if not self._is_live:
-            reason = job["reason"] if job["state"] == "waiting" else ""
-            if reason not in ("", self._reason):
-                self._reason = reason
-                note(f"rackbank: job {job['id']} is waiting: {printable(reason)}")
-        elif not self.is_mid_line and (not self._is_drawn or now - self._drawn_at >= _REDRAW_S):
-            width = shutil.get_terminal_size().columns - 1
-            sys.stderr.write(f"\r\x1b[K{_bar(job, now - self._began_at)[:width]}")
-            sys.stderr.flush()
-            self._is_drawn, self._drawn_at = True, now
-
-    def clear(self) -> None:
-        if self._is_drawn:
-            sys.stderr.write("\r\x1b[K")
-            sys.stderr.flush()
-            self._is_drawn = False
-
-
-def _bar(job: Json, elapsed_s: float) -> str:
-    done = job["succeeded"] + job["failed"]
-    cells = "#" * (_BAR_CELLS * done // job["tasks"])
-    parts = [f"[{cells:-<{_BAR_CELLS}}] {done:,}/{job['tasks']:,}", f"{job['running']:,} running"]
-    parts += [f"{job['failed']:,} failed"] if job["failed"] else []
-    parts += [f"{int(elapsed_s) // 60}:{int(elapsed_s) % 60:02}"]
-    return ", ".join(parts) + (f"; {printable(job['reason'])}" if job["reason"] else "")
-
-
-class _Printer:
-    """Writes whole lines, so that those of different tasks never mix."""
-
-    def __init__(self, meter: Meter, *, tag: bool) -> None:
-        self._meter, self._tag = meter, tag
-        self._partial: dict[tuple[int, int, int], bytes] = {}
-        self._complaints = 0
-
-    def output(self, output: Output) -> None:
-        key = output.task, output.attempt, output.stream
-        data = self._partial.pop(key, b"") + output.data
-        end = data.rfind(b"\n") + 1
-        if (self._meter.job["tasks"] == 1 and not self._tag) or len(data) - end > _LINE_BYTES_MAX:
-            end = len(data)
-        self._write(output.task, output.stream, data[:end])
-        if data[end:]:
-            self._partial[key] = data[end:]
-
-    def result(self, result: Result) -> None:
-        for stream in (1, 2):
-            rest = self._partial.pop((result.task, result.attempt, stream), b"")
-            self._write(result.task, stream, rest)
-        is_told_at_the_end = result.counts and self._meter.job["tasks"] == 1
-        if result.succeeded or result.outcome == "killed" or is_told_at_the_end:
-            return
-        self._complaints += 1
-        if self._complaints <= COMPLAINTS_MAX:
-            self._meter.clear()
-            sys.stdout.buffer.flush()
-            again = "" if result.counts else "; it will run again"
-            note(f"rackbank: task {result.task} on {result.node} {printable(result.text)}{again}")
-
-    def finish(self) -> None:
-        for (task, _, stream), rest in self._partial.items():
-            self._write(task, stream, rest)
-        self.flush()
-
-    def flush(self) -> None:
-        sys.stdout.buffer.flush()
-
-    def _write(self, task: int, stream: int, data: bytes) -> None:
-        if not data:
-            return
-        if self._tag:
-            lines = data.removesuffix(b"\n").split(b"\n")
-            data = b"".join(b"%d: %s\n" % (task, line) for line in lines)
-        self._meter.clear()
-        target = sys.stdout if stream == 1 else sys.stderr
-        if stream != 1:
-            self.flush()
-        target.buffer.write(data)
-        if stream != 1:
-            target.buffer.flush()
-        self._meter.is_mid_line = not data.endswith(b"\n") and target.isatty()
-
-
-def stream(jobs: Jobs, job: str, *, follow: bool, tag: bool, task: int | None = None) -> Json:
-    """Prints a job's output, and returns the job as it then is."""
-    meter = Meter()
-    printer = _Printer(meter, tag=tag)
-
-    def progress(state: Json) -> None:
-        printer.flush()
-        meter.job = state
-        if follow:
-            meter.show(state)
-
-    try:
-        for each in jobs.logs(job, follow=follow, progress=progress):
-            if task in (None, each.task):
-                printer.output(each) if isinstance(each, Output) else printer.result(each)
-        printer.finish()
-    finally:
-        meter.clear()
-    return meter.job
 
 
 def exit_as(job: Json) -> None:
@@ -164,7 +26,7 @@ def exit_as(job: Json) -> None:
 
 @click.command()
 @click.argument("job", metavar="ID")
-@click.option("--timeout", type=DURATION, help="Give up after this long. The job goes on.")
+@click.option("--timeout", type=options.DURATION, help="Give up after this long. The job goes on.")
 @options.cluster_option
 @options.json_option
 def wait(job: str, timeout: float | None, folder: str | None, as_json: bool) -> None:
@@ -174,13 +36,13 @@ def wait(job: str, timeout: float | None, folder: str | None, as_json: bool) -> 
     Example:
       rackbank wait $(rackbank submit --class batch -- sleep 2)
     """
-    meter = Meter()
+    progress_line = ProgressLine()
     try:
-        ended = Jobs(folder).wait(job, timeout, meter.show)
+        ended = Jobs(folder).wait(job, timeout, progress_line.show)
     except TimeoutError as error:
         raise Failure(str(error)) from None
     finally:
-        meter.clear()
+        progress_line.clear()
     if as_json:
         print_json(ended)
     exit_as(ended)

@@ -12,7 +12,8 @@ import click
 from rackbank.clients.cli import options
 from rackbank.clients.cli.completion import class_option
 from rackbank.clients.cli.output import count, note, print_json, warn
-from rackbank.clients.cli.work.following import DURATION, exit_as, stream, tag_option
+from rackbank.clients.cli.work.following import exit_as, tag_option
+from rackbank.clients.cli.work.showing import stream
 from rackbank.clients.work.jobs import Jobs
 from rackbank.scheduling.limits import COPIES, LEASES_MAX, RETRIES_MAX, TASKS_MAX
 from rackbank.topology.text.inputs import RackbankError
@@ -60,7 +61,9 @@ _FLAGS = [
         metavar="N",
         help="For each task that fails. One that is lost or preempted always runs again.",
     ),
-    click.option("--time-limit", type=DURATION, help="For each attempt: seconds, or such as 2h."),
+    click.option(
+        "--time-limit", type=options.DURATION, help="For each attempt: seconds, or such as 2h."
+    ),
     click.option(
         "--parallel",
         type=click.IntRange(1, LEASES_MAX),

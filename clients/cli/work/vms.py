@@ -7,12 +7,11 @@ from typing import Any
 
 import click
 
+from rackbank.clients.api import Json
 from rackbank.clients.cli import options
 from rackbank.clients.cli.completion import class_option, member_names
 from rackbank.clients.cli.output import note, print_json, print_table, printable, warn
-from rackbank.clients.cli.work.following import DURATION
 from rackbank.clients.work import designs
-from rackbank.clients.work.asking import Json
 from rackbank.clients.work.vms import SHUTDOWN_S, WAIT_S, VirtualMachines
 from rackbank.scheduling.limits import VM_CORES_MAX
 from rackbank.scheduling.resources import bytes_in_words
@@ -21,7 +20,10 @@ _node_option = click.option(
     "--node", metavar="NAME", help="Run nowhere else.", shell_complete=member_names
 )
 _wait_option = click.option(
-    "--wait", type=DURATION, default=str(WAIT_S), help=f"For room. Default: {WAIT_S:g} seconds."
+    "--wait",
+    type=options.DURATION,
+    default=str(WAIT_S),
+    help=f"For room. Default: {WAIT_S:g} seconds.",
 )
 
 
@@ -201,7 +203,10 @@ def resume(vms: VirtualMachines, names: tuple[str, ...], **flags: Any) -> list[J
 
 @vm.command()
 @click.option(
-    "--timeout", type=DURATION, default=str(SHUTDOWN_S), help=f"Default: {SHUTDOWN_S:g} seconds."
+    "--timeout",
+    type=options.DURATION,
+    default=str(SHUTDOWN_S),
+    help=f"Default: {SHUTDOWN_S:g} seconds.",
 )
 @click.option("--force", is_flag=True, help="Pull the plug; or drop a suspended guest's memory.")
 @_for_names

@@ -1,4 +1,4 @@
-"""`rackbank usage`, and `explain` of a time that has passed."""
+"""`rackbank usage`."""
 
 import io
 import time
@@ -44,7 +44,7 @@ def usage(since: str, until: str, by: str, as_csv: bool, folder: str | None, as_
     Example:
       rackbank usage --since 7d --by rack
     """
-    from rackbank.clients.times import describe_zone, parse_time
+    from rackbank.topology.text.times import describe_zone, parse_time
 
     if as_csv and as_json:
         raise BadInput("--csv and --json are two forms of the same; give one")
@@ -78,33 +78,6 @@ def to_csv(data: Json, since: datetime, until: datetime) -> str:
         amounts = (f"{row[key]:.9f}" for key in _AMOUNTS)
         writer.writerow([_as_text(row["name"]), *amounts, since.isoformat(), until.isoformat()])
     return text.getvalue()
-
-
-def explain_past(
-    folder: str | None, service_class: str, node: str | None, at: str, as_json: bool
-) -> None:
-    data = Cluster(folder).explain_at(service_class, node, at)
-    if as_json:
-        print_json(data)
-        return
-    click.echo(printable(data["text"]))
-    rows = [
-        [
-            each["name"],
-            f"{each['usage']:.3f}",
-            f"{each['demand']:.3f}",
-            f"{each['weight']:.0%}" if each["weight"] else "-",
-            f"{each['waited']:.1f} s",
-        ]
-        for each in data["classes"]
-    ]
-    rows += [
-        [f"(unmanaged) {each['name']}", f"{each['usage']:.3f}", "-", "-", "-"]
-        for each in data["unmanaged"]
-    ]
-    if rows:
-        click.echo()
-        print_table(["CLASS", "USAGE", "DEMAND", "WEIGHT", "WAITED"], rows, "<>>>>")
 
 
 def _as_text(name: str) -> str:

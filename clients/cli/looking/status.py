@@ -1,25 +1,13 @@
-"""Commands that talk to a running cluster."""
+"""`rackbank status`."""
 
-import errno
-import os
-import shutil
-import signal
 from collections import Counter
 
 import click
 
 from rackbank.clients.api import Cluster, Json
-from rackbank.clients.cli.completion import class_option, member_names
-from rackbank.clients.cli.operating.modes import OBSERVING
 from rackbank.clients.cli.options import cluster_option, json_option
-from rackbank.clients.cli.output import (
-    count,
-    note,
-    print_json,
-    print_table,
-    warn,
-)
-from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted
+from rackbank.clients.cli.output import OBSERVING, count, note, print_json, print_table, warn
+from rackbank.topology.text.inputs import listed
 
 
 @click.command()
@@ -47,7 +35,7 @@ def status(folder: str | None, as_json: bool) -> None:
             member["state"],
             member["address"],
             member["release"],
-            _standing(member, data["mode"]),
+            _mode_in_words(member, data["mode"]),
             " ".join(seats.get(member["name"], ())),
         ]
         for member in data["members"]
@@ -87,7 +75,7 @@ def status(folder: str | None, as_json: bool) -> None:
             note("That may be a member with a retired cluster key; the log gives its address.")
 
 
-def _standing(member: Json, usual_mode: str) -> str:
+def _mode_in_words(member: Json, usual_mode: str) -> str:
     mode = "released" if member.get("released") else member.get("mode", usual_mode)
     return ("-" if member["manager_only"] else mode) + (",drained" if member.get("drained") else "")
 
@@ -95,38 +83,3 @@ def _standing(member: Json, usual_mode: str) -> str:
 def _lags(member: Json, policy: Json) -> bool:
     versions = member.get("versions")
     return bool(member["state"] == "alive" and versions and versions["policy"] < policy["version"])
-
-
-@click.command("exec", context_settings={"allow_interspersed_args": False})
-@class_option
-@click.option(
-    "--node",
-    metavar="NAME",
-    help="Which member, if this machine runs several.",
-    shell_complete=member_names,
-)
-@cluster_option
-@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def exec_in_class(
-    service_class: str, node: str | None, folder: str | None, command: tuple[str, ...]
-) -> None:
-    """Become COMMAND, inside a class on this machine.
-
-    The pid stays the same, and all that COMMAND starts is in the class too.
-
-    \b
-    Example:
-      rackbank exec --class batch -- sha256sum /dev/zero
-    """
-    if (program := shutil.which(command[0])) is None:
-        raise BadInput(f"{quoted(command[0])} is not a command; check its path and permissions")
-    Cluster(folder).enter(service_class, node)
-    # Python ignores these, and the command would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    try:
-        os.execv(program, command)
-    except OSError as error:
-        if error.errno == errno.ENOEXEC:  # A script without a #! line, which a shell would run.
-            os.execv("/bin/sh", ["sh", program, *command[1:]])
-        raise Failure(f"{program}: {error.strerror}; check it, and its #! line") from None

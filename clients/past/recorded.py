@@ -6,13 +6,12 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from rackbank.agents.history import topics
 from rackbank.agents.local.client import ask
+from rackbank.clients.api import Json
 from rackbank.topology.text.inputs import BadInput, listed, suggestion
 
-Json = dict[str, Any]
 MINUTES_MAX = 31 * 24 * 60
 
 

@@ -1,0 +1,48 @@
+"""`rackbank exec`."""
+
+import errno
+import os
+import shutil
+import signal
+
+import click
+
+from rackbank.clients.api import Cluster
+from rackbank.clients.cli.completion import class_option, member_names
+from rackbank.clients.cli.options import cluster_option
+from rackbank.topology.text.inputs import BadInput, Failure, quoted
+
+
+@click.command("exec", context_settings={"allow_interspersed_args": False})
+@class_option
+@click.option(
+    "--node",
+    metavar="NAME",
+    help="Which member, if this machine runs several.",
+    shell_complete=member_names,
+)
+@cluster_option
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def exec_in_class(
+    service_class: str, node: str | None, folder: str | None, command: tuple[str, ...]
+) -> None:
+    """Become COMMAND, inside a class on this machine.
+
+    The pid stays the same, and all that COMMAND starts is in the class too.
+
+    \b
+    Example:
+      rackbank exec --class batch -- sha256sum /dev/zero
+    """
+    if (program := shutil.which(command[0])) is None:
+        raise BadInput(f"{quoted(command[0])} is not a command; check its path and permissions")
+    Cluster(folder).enter(service_class, node)
+    # Python ignores these, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execv(program, command)
+    except OSError as error:
+        if error.errno == errno.ENOEXEC:  # A script without a #! line, which a shell would run.
+            os.execv("/bin/sh", ["sh", program, *command[1:]])
+        raise Failure(f"{program}: {error.strerror}; check it, and its #! line") from None
