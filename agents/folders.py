@@ -21,6 +21,7 @@ SYSTEM_SOCKETS = Path("/run/rackbank")
 CONFIGURATION = "cluster.toml"
 LOCATIONS = "locations.toml"
 DEV_PLAN = "dev.json"
+DEV_MEMBERS = "members"
 DEV_VMS = "vms"
 DEFAULT_PERIOD_S = 0.5
 PERIOD_S_MIN, PERIOD_S_MAX = 0.05, 60.0

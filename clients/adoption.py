@@ -7,7 +7,7 @@ from rackbank.agents.adoption.plan import plan_here
 from rackbank.agents.adoption.survey import Surveyor
 from rackbank.agents.cluster_folder import POLICY
 from rackbank.agents.folders import CONFIGURATION, parse_cgroup_path
-from rackbank.agents.local.client import ask
+from rackbank.agents.local.client import ask, is_gone
 from rackbank.banking.adoption.matching import adopts
 from rackbank.banking.policy.file import parse_policy
 from rackbank.clients.api import Json
@@ -68,7 +68,7 @@ def _canvass(folder: Path, hostlist: str, inquiry: Json) -> dict[str, Json]:
     if unknown := [name for name in names if name not in members]:
         raise BadInput(f"no member is called {listed(unknown)}; {suggestion(unknown[0], members)}")
     replies = {name: {"problem": f"it is {members[name]['state']}"} for name in names}
-    living = [name for name in names if members[name]["state"] in ("alive", "suspect")]
+    living = [name for name in names if not is_gone(members[name])]
     for first in range(0, len(living), CANVASSED_MAX):
         batch = living[first : first + CANVASSED_MAX]
         addresses = [members[name]["address"] for name in batch]

@@ -12,7 +12,7 @@ from rackbank.clients.api import Json
 from rackbank.clients.work.draining import await_departures
 from rackbank.hierarchy.signed.mode import MODES, Mode, Modes, parse_modes
 from rackbank.topology.hostlist import compress_hostlist, expand_hostlist
-from rackbank.topology.location import parse_member_name
+from rackbank.topology.location import domains, parse_member_name
 from rackbank.topology.text.inputs import BadInput, listed, quoted, suggestion
 
 HANDOVER_PERIODS = 30
@@ -94,14 +94,7 @@ class Switchboard:
     def _seated(self, names: frozenset[str]) -> list[str]:
         status = ask(self._folder, "GetStatus")
         alive = [each for each in status["members"] if each["state"] == "alive"]
-        heirs = {
-            each["location"] + "/" for each in alive if each["name"] not in self._modes.drained
-        }
-        return sorted(
-            {
-                seat["member"]
-                for seat in status["managers"]
-                if seat["member"] in names
-                and any(heir.startswith(seat["domain"].rstrip("/") + "/") for heir in heirs)
-            }
-        )
+        undrained = [each for each in alive if each["name"] not in self._modes.drained]
+        refillable = {domain for each in undrained for domain in domains(each["location"])}
+        seats = [seat for seat in status["managers"] if seat["domain"] in refillable]
+        return sorted({seat["member"] for seat in seats} & names)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from rackbank.agents.adoption.release import Release
 from rackbank.agents.adoption.uninstall import remove_units, stop_agent
-from rackbank.agents.folders import DEV_PLAN, SYSTEM_STATE
+from rackbank.agents.folders import DEV_MEMBERS, DEV_PLAN, SYSTEM_STATE
 from rackbank.clients.api import Json
 from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted, suggestion
 
@@ -12,7 +12,7 @@ from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted, sug
 def find_states(cluster: Path, state: Path | None, node: str | None) -> list[Path]:
     """The folder that is named; or a dev cluster's members'; or the system's."""
     if state is None and (cluster / DEV_PLAN).exists():
-        members = {path.name: path for path in sorted((cluster / "members").iterdir())}
+        members = {path.name: path for path in sorted((cluster / DEV_MEMBERS).iterdir())}
         if node is not None and node not in members:
             raise BadInput(f"this dev cluster has no {quoted(node)}; {suggestion(node, members)}")
         return [members[node]] if node else list(members.values())

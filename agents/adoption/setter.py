@@ -24,7 +24,6 @@ class Setter:
     def __init__(self, ledger: Ledger, systemd: Systemd, complain: Complain) -> None:
         """`complain` hears of each cgroup that couldn't be set, by its path."""
         self._ledger, self._systemd, self._complain = ledger, systemd, complain
-        self.writes = 0
 
     def setting_of(self, site: Site) -> Setting:
         """As it is now."""
@@ -56,7 +55,6 @@ class Setter:
             if saved := self._saved(site, knob):
                 with self._tolerating(site.path):
                     self._set(saved, site.cgroup, value)
-                    self.writes += 1
                     written.append(site)
         return written
 
@@ -77,7 +75,6 @@ class Setter:
                 self._restore_file(each)  # Without systemd, this holds until it next sets the unit.
                 if bus_fault is None or each.unit is None:
                     restored.append(each)
-        self.writes += len(restored)
         if forget:
             self._ledger.remove(restored)
         return restored

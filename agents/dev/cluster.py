@@ -19,7 +19,7 @@ from rackbank.agents import stored
 from rackbank.agents.cluster_folder import FILES, POLICY, ClusterFolder, create_cluster_folder
 from rackbank.agents.dev.interrupts import interruptible, undisturbed
 from rackbank.agents.dev.plan import Plan, PlannedMember
-from rackbank.agents.folders import DEV_PLAN, DEV_VMS
+from rackbank.agents.folders import DEV_MEMBERS, DEV_PLAN, DEV_VMS
 from rackbank.agents.jobs.leases import clear_leases
 from rackbank.agents.local.client import ask
 from rackbank.agents.network.faults import FAULTS
@@ -131,17 +131,17 @@ class DevCluster:
         return ClusterFolder.open(self.folder).configuration.id
 
     def _state(self, name: str) -> Path:
-        return self.folder / "members" / name
+        return self.folder / DEV_MEMBERS / name
 
     def _clear(self) -> None:
         """Removes an earlier dev cluster's own files, and refuses any other folder."""
         try:
             if (self.folder / DEV_PLAN).exists():
-                if any(running_pid(self._state(member.name)) for member in self.plan().members):
+                if any(self.pid(member.name) for member in self.plan().members):
                     raise Failure(f"{self.folder} is already up; run `rackbank dev down` first")
                 self.down()
                 self._keep_edited_policy()
-                for name in ("members", DEV_VMS):
+                for name in (DEV_MEMBERS, DEV_VMS):
                     shutil.rmtree(self.folder / name, ignore_errors=True)
                 for name in (*FILES, DEV_PLAN):
                     (self.folder / name).unlink(missing_ok=True)
@@ -230,16 +230,14 @@ class DevCluster:
             # A child that is still starting hasn't taken its lock yet.
             if (child := self._children.get(name)) and child.poll() is None:
                 child.send_signal(number)
-            elif pid := running_pid(self._state(name)):
+            elif pid := self.pid(name):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, number)
 
     def _ends_within(self, seconds: float, names: list[str]) -> bool:
         deadline = time.monotonic() + seconds
         children = [self._children[name] for name in names if name in self._children]
-        while [c for c in children if c.poll() is None] or any(
-            running_pid(self._state(name)) for name in names
-        ):
+        while [c for c in children if c.poll() is None] or any(map(self.pid, names)):
             if time.monotonic() > deadline:
                 return False
             time.sleep(_POLL_S)

@@ -70,6 +70,11 @@ def await_tree(folder: Path) -> None:
         time.sleep(0.1)
 
 
+def is_gone(member: dict[str, Any]) -> bool:
+    """Of an entry in `status`. Importing the wire's `GONE` would load pydantic."""
+    return member["state"] in ("dead", "left")
+
+
 @contextlib.contextmanager
 def _connect(folder: Path, member: str | None, preferred: str) -> Iterator[_Connection]:
     paths = _sockets(folder, member)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rackbank.agents.local.client import ask
+from rackbank.agents.local.client import ask, is_gone
 from rackbank.topology.address import split_address
 from rackbank.topology.layout import Host, Topology
 
@@ -14,8 +14,8 @@ class Snapshot:
     def __init__(self, folder: Path, beside: Topology | None) -> None:
         """`beside` gives hosts that aren't members, and members' other names."""
         status, told = ask(folder, "GetStatus"), ask(folder, "GetGuests")
+        self.status: dict[str, Any] = status
         self.members: dict[str, Any] = {each["name"]: each for each in status["members"]}
-        self.managers: list[dict[str, Any]] = status["managers"]
         self.is_complete: bool = told["complete"]
         others = dict(beside.hosts) if beside else {}
         hosts = {}
@@ -39,7 +39,7 @@ class Snapshot:
         )
 
     def gone(self) -> set[str]:
-        return {name for name, each in self.members.items() if each["state"] in ("dead", "left")}
+        return {name for name, each in self.members.items() if is_gone(each)}
 
 
 class Latency:

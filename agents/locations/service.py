@@ -90,7 +90,7 @@ class Locations:
         self._registered = Registered(self._folder)
         self._snapshot: Snapshot | None = None
         self._revision: str | None = None
-        self._fresh_until = 0.0
+        self._stale_at = 0.0
         self._metrics: dict[str, Metric] = {}
 
     def topology(self) -> Topology:
@@ -202,6 +202,10 @@ class Locations:
             self._ask_revision, lambda: self._places(path), every_s if elsewhere else math.inf
         )
 
+    def _status(self) -> Json:
+        """That which the last `topology` was made from. A file has no members."""
+        return self._snapshot.status if self._snapshot else {"members": [], "managers": []}
+
     def _stated_storage(self, path: str) -> Storage | None:
         return self._settings.storage_of(path) if self._settings else None
 
@@ -216,13 +220,13 @@ class Locations:
         return places_in(snapshot, blocks) if is_complete else None
 
     def _look(self) -> Snapshot:
-        if self._snapshot is None or time.monotonic() >= self._fresh_until:
+        if self._snapshot is None or time.monotonic() >= self._stale_at:
             revision = self._ask_revision()
             if self._snapshot is None or revision is None or revision != self._revision:
                 self._snapshot = Snapshot(self._folder, self._other_hosts)
                 self._metrics.clear()
             self._revision = revision if self._snapshot.is_complete else None
-            self._fresh_until = time.monotonic() + FRESH_S
+            self._stale_at = time.monotonic() + FRESH_S
         return self._snapshot
 
     def _ask_revision(self) -> str | None:

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from rackbank.agents.local.client import is_gone
 from rackbank.agents.locations.live import Snapshot
 from rackbank.topology.blocks.index import Block
 from rackbank.topology.changes import Kind, Move, Places, Tracker
@@ -22,7 +23,7 @@ def places_in(snapshot: Snapshot, blocks: Iterable[Block]) -> Places:
     places: dict[tuple[Kind, str], tuple[str, ...]] = {
         ("member", name): (member["location"], member["address"])
         for name, member in snapshot.members.items()
-        if member["state"] in ("alive", "suspect")
+        if not is_gone(member)
     }
     for host in snapshot.topology.hosts.values():
         if host.guest_of:

@@ -79,13 +79,13 @@ def _candidate_hosts(seeds: Sequence[str], port: int) -> Iterator[str]:
     for seed, addresses in resolved.items():
         if addresses and (is_numeric(seed, port) or parse_address(seed, port)[0] == "localhost"):
             yield from filter(None, [_source_towards(addresses[0])])
-    named = [a for a in resolve_own_name(port) if not is_loopback(a) and _is_local(a)]
+    named = [a for a in _resolve_own_name(port) if not is_loopback(a) and _is_local(a)]
     yield from (split_address(address)[0] for address in named)
     yield from filter(None, map(_source_towards, _default_gateways(port)))
     yield "127.0.0.1"
 
 
-def resolve_own_name(port: int) -> list[str]:
+def _resolve_own_name(port: int) -> list[str]:
     try:
         return resolve(socket.gethostname(), port)
     except BadInput:

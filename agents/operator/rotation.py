@@ -27,12 +27,11 @@ from rackbank.agents.cluster_folder import (
     write_key,
 )
 from rackbank.agents.folders import write_file
-from rackbank.agents.local.client import ask, await_tree
+from rackbank.agents.local.client import ask, await_tree, is_gone
 from rackbank.agents.operator.signing import publish
 from rackbank.hierarchy.signed.documents import Document
 from rackbank.hierarchy.signed.keyring import Keyring, parse_keyring
 from rackbank.hierarchy.signed.operator_keys import next_authority, succession_text
-from rackbank.hierarchy.wire.requests import GONE
 from rackbank.hierarchy.wire.sealing import KEYS_MAX, ClusterKey
 from rackbank.topology.text.inputs import Failure, listed
 
@@ -125,11 +124,11 @@ class ClusterKeys:
                 f"{listed(behind)} didn't take the new key in time, so the old one still works; "
                 "see their logs, and run this again"
             )
-        return who_is_away(status, behind)
+        return _who_is_away(status, behind)
 
     def _is_behind(self, member: dict[str, Any]) -> bool:
         holds = (member["versions"] or {}).get("keyring", 0)
-        return member["state"] not in GONE and holds < self._version
+        return not is_gone(member) and holds < self._version
 
     def _saved(self) -> tuple[ClusterKey, ...]:
         path, cluster_id = self._folder.path / KEYRING, self._folder.configuration.id
@@ -139,10 +138,10 @@ class ClusterKeys:
         write_file(self._folder.path / KEYRING, ring.text(), 0o600)
 
 
-def who_is_away(status: dict[str, Any], behind: Sequence[str] = ()) -> str:
+def _who_is_away(status: dict[str, Any], behind: Sequence[str] = ()) -> str:
     """Those that may lack, or lose, what the others are given."""
     members = status["members"]
-    names = [each["name"] for each in members if each["state"] in GONE or each["disk_failing"]]
+    names = [each["name"] for each in members if is_gone(each) or each["disk_failing"]]
     has_root = any(manager["domain"] == "/" for manager in status["managers"])
     unnamed = ["members that can't be reached"] if status["unlisted"] or not has_root else []
     return listed(list(dict.fromkeys([*names, *behind, *unnamed])))
@@ -155,7 +154,7 @@ def rotate_operator_key(path: Path, *, force: bool) -> dict[str, Any]:
     warnings: list[str] = []
     if not (last and _finishes_earlier_rotation(folder, last)):
         old_key, cluster_id = folder.operator_key("operator key"), folder.configuration.id
-        if not force and (away := who_is_away(ask(path, "GetStatus"))):
+        if not force and (away := _who_is_away(ask(path, "GetStatus"))):
             raise Failure(
                 f"this would void any later policy or key that {away} may hold; run it once they "
                 "are back or forgotten, or now with --force"

@@ -86,12 +86,15 @@ dev_folder_option = click.option(
     metavar="DIR",
     help="The dev cluster's folder. Default: $RACKBANK_CLUSTER, or ~/.local/state/rackbank/dev.",
 )
-label_option = click.option(
+topology_label_option = click.option(
     "--label",
     "labels",
     multiple=True,
     metavar="KEY",
     help="A Kubernetes label for each level, the widest first. Default: region and zone.",
+)
+node_label_option = click.option(
+    "--label", "labels", multiple=True, type=LABEL, help="Only on nodes that have it."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 period_option = click.option(

@@ -3,9 +3,12 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 OBSERVING = "Nothing is enforced yet. To begin: rackbank mode banking [--nodes HOSTLIST]"
 _COLOURS = {"alive": "green", "suspect": "yellow", "dead": "red"}
@@ -45,6 +48,15 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str
             cells.append(cell)
         lines.append("  ".join(cells).rstrip())
     click.echo("\n".join(lines))
+
+
+def progress_bar() -> "Progress":
+    """On stderr, and only if that is a terminal."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    return Progress(console=console, transient=True, disable=not console.is_terminal)
 
 
 def printable(text: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rackbank.agents.history import topics
-from rackbank.agents.local.client import ask
+from rackbank.agents.local.client import ask, is_gone
 from rackbank.clients.api import Json
 from rackbank.topology.text.inputs import BadInput, listed, suggestion
 
@@ -85,7 +85,7 @@ def gather(
     """Each member's name with each page of its reply, or with its `problem`."""
     living = []
     for member in members:
-        if member["state"] in ("alive", "suspect"):
+        if not is_gone(member):
             living.append(member)
         else:
             gone = "it has left" if member["state"] == "left" else "it is dead"

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 import msgpack
 
 from rackbank.agents.archives import Look, Refusal, archive_of, as_refusals, is_hdfs
-from rackbank.agents.local.client import ask
+from rackbank.agents.local.client import ask, is_gone
 from rackbank.agents.locations.service import Locations
 from rackbank.agents.storage.disks import CentralServer
 from rackbank.agents.storage.registered import Registered
@@ -214,7 +214,7 @@ class _Resolver:
     def _warn_of_the_dead(self, inputs: list[Input]) -> None:
         if any(each.is_registered for each in inputs):
             members = ask(self._folder, "GetStatus")["members"]
-            if gone := [each["name"] for each in members if each["state"] in ("dead", "left")]:
+            if gone := [each["name"] for each in members if is_gone(each)]:
                 self.warnings.append(f"blocks that only {listed(gone)} had are left out")
 
 

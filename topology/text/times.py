@@ -116,6 +116,11 @@ def describe_zone(moment: datetime) -> str:
     return f"{name}, {offset}" if name.isalpha() and name != "UTC" else offset
 
 
+def describe_zones(*moments: datetime) -> str:
+    """Those of a span's two ends, which differ if the clocks changed within it."""
+    return " to ".join(dict.fromkeys(map(describe_zone, moments)))
+
+
 def _plain(text: str) -> str:
     return " ".join(text.lower().split()) if len(text) <= _CHARS_MAX else ""
 

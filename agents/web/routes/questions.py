@@ -24,7 +24,7 @@ class _Confined(Locations):
     """The agent may be root, so it lists no folder of this machine's for whoever asks."""
 
     def _storage_of(self, path: str) -> list[Storage]:
-        stated = self._settings.storage_of(path) if self._settings else None
+        stated = self._stated_storage(path)
         if isinstance(stated, WebHdfs):
             stated.entries_max = HDFS_ENTRIES_MAX
         if stated is None or isinstance(stated, CentralServer):
@@ -54,6 +54,7 @@ class Questions:
         return _Confined(self._folder)
 
     def _topology(self, _: Query) -> Json:
+        # Asked afresh: the topology is kept between requests, and so would its status be.
         return answers.topology(self._locations.topology(), ask(self._folder, "GetStatus"))
 
     def _distance(self, query: Query) -> Json:

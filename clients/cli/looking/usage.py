@@ -44,7 +44,7 @@ def usage(since: str, until: str, by: str, as_csv: bool, folder: str | None, as_
     Example:
       rackbank usage --since 7d --by rack
     """
-    from rackbank.topology.text.times import describe_zone, parse_time
+    from rackbank.topology.text.times import describe_zones, parse_time
 
     if as_csv and as_json:
         raise BadInput("--csv and --json are two forms of the same; give one")
@@ -57,7 +57,7 @@ def usage(since: str, until: str, by: str, as_csv: bool, folder: str | None, as_
     began = parse_time(since, time.time())
     zone = None if began.utcoffset() == began.astimezone().utcoffset() else began.tzinfo
     first, end = (_in_zone(data[key], zone) for key in ("since", "until"))
-    zones = " to ".join(dict.fromkeys(map(describe_zone, (first, end))))
+    zones = describe_zones(first, end)
     note(f"CPU-hours from {first:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M} ({zones})")
     if as_csv:
         click.echo(to_csv(data, first, end), nl=False)

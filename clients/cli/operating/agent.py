@@ -28,7 +28,7 @@ _ADDRESS = options.Parsed("address", check_address)
 @click.option(
     "--topology", metavar="FILE", help="Look the location up here; --location is for if it isn't."
 )
-@options.label_option
+@options.topology_label_option
 @click.option("--join", multiple=True, type=_ADDRESS, help="Any live member, beside the seeds.")
 @click.option("--manager-only", is_flag=True, help="Manage, but share no CPUs.")
 @click.option(

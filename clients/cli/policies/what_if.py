@@ -7,22 +7,18 @@ from pathlib import Path
 import click
 
 from rackbank.clients.api import Cluster, Json
-from rackbank.clients.cli.output import count, indented, print_table
+from rackbank.clients.cli.output import count, indented, print_table, progress_bar
 from rackbank.topology.text.inputs import read_text
 
 
 def plan_with_replay(cluster: Cluster, file: str, length: str) -> Json:
     """`Cluster.plan`, with a progress bar and every core. A library can't start processes unasked,
     since each would import its caller's main module."""
-    from rich.console import Console
-    from rich.progress import Progress
-
     from rackbank.clients.policies import Change
     from rackbank.clients.what_if import Replay
     from rackbank.sims.replay.workers import usable_cores
 
-    console = Console(stderr=True)
-    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
+    bar = progress_bar()
     task = bar.add_task("planning", total=None)
 
     def show(stage: str, done: int, total: int) -> None:
@@ -107,11 +103,10 @@ def _figure(amount: float | None, spec: str) -> str:
 
 
 def span_in_words(data: Json) -> str:
-    from rackbank.topology.text.times import describe_zone
+    from rackbank.topology.text.times import describe_zones
 
     ends = (datetime.fromtimestamp(data[key]).astimezone() for key in ("since", "until"))
-    zone = " to ".join(dict.fromkeys(map(describe_zone, ends)))
-    return f"from {_when(data['since'])} to {_when(data['until'])} ({zone})"
+    return f"from {_when(data['since'])} to {_when(data['until'])} ({describe_zones(*ends)})"
 
 
 def _when(seconds: float) -> str:

@@ -105,7 +105,7 @@ def up(
         return
     note(
         f"Started {count(racks * nodes, 'node')} of {plan.cpus:.3g} CPUs in "
-        f"{count(racks, 'rack')}. Logs are in {cluster.folder / 'members'}."
+        f"{count(racks, 'rack')}. Logs are in {cluster.folder / folders.DEV_MEMBERS}."
     )
     if url:
         note(f"The page is at {url}")

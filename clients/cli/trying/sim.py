@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from rackbank.clients.cli.options import ignored_cluster_option, json_option
-from rackbank.clients.cli.output import count, indented, print_json, print_table, warn
+from rackbank.clients.cli.output import count, indented, print_json, print_table, progress_bar, warn
 from rackbank.sims.algorithm import ALGORITHMS
 
 if TYPE_CHECKING:
@@ -83,14 +83,11 @@ def sim(
 
 
 def _simulate(scenario: "Scenario", names: list[str], seed: int | None) -> dict[str, "Outcome"]:
-    from rich.console import Console
-    from rich.progress import Progress
-
     from rackbank.sims.run import builder_of, simulate
 
     builders = {name: builder_of(name) for name in names}
-    console, outcomes = Console(stderr=True), {}
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+    outcomes = {}
+    with progress_bar() as progress:
         task = progress.add_task("", total=scenario.periods * len(names))
         for name, build in builders.items():
             progress.update(task, description=name)

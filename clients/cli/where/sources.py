@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rackbank.clients.cli.options import cluster_option, label_option
+from rackbank.clients.cli.options import cluster_option, topology_label_option
 from rackbank.clients.cli.output import warn
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ node_option = click.option(
 )
 _OPTIONS = (
     click.option("--topology", "file", metavar="FILE", help="Use this file, and no cluster."),
-    label_option,
+    topology_label_option,
     select_option,
     click.option("--settings", metavar="FILE", help="Default: the cluster's locations.toml."),
     cluster_option,

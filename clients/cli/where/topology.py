@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rackbank.agents.locations import answers
-from rackbank.clients.api import Cluster, Json
-from rackbank.clients.cli.options import cluster_option, json_option, label_option
+from rackbank.clients.cli.options import cluster_option, json_option, topology_label_option
 from rackbank.clients.cli.output import count, print_json, printable, warn
 from rackbank.clients.cli.where.sources import open_locations, select_option, source_options
 from rackbank.topology.hostlist import compress_hostlist
@@ -23,7 +22,7 @@ def topology() -> None:
 
 @topology.command()
 @click.argument("file", required=False)
-@label_option
+@topology_label_option
 @select_option
 @cluster_option
 @json_option
@@ -37,11 +36,10 @@ def show(as_json: bool, **source: Any) -> None:
     Example:
       rackbank topology show /etc/slurm/topology.conf
     """
-    tree = open_locations(source).topology()
-    status: Json = {"members": [], "managers": []}
+    locations = open_locations(source)
+    tree, status = locations.topology(), locations._status()
     if source["file"] is None:
         warn(*tree.warnings)
-        status = Cluster(source["folder"]).status()
     if as_json:
         print_json(answers.topology(tree, status))
         return
@@ -58,7 +56,7 @@ def show(as_json: bool, **source: Any) -> None:
 @click.option(
     "--format", "form", type=click.Choice(["slurm", "hadoop"]), default="slurm", show_default=True
 )
-@label_option
+@topology_label_option
 @select_option
 @cluster_option
 def export(form: str, **source: Any) -> None:

@@ -73,9 +73,7 @@ _FLAGS = [
     click.option("--together", is_flag=True, help="Start all at once, close together, or none."),
     click.option("--prefer", multiple=True, metavar="PLACE", help=f"Try here first: {_PLACES}."),
     click.option("--only", multiple=True, metavar="PLACE", help="Run nowhere else."),
-    click.option(
-        "--label", "labels", multiple=True, type=options.LABEL, help="Only on nodes that have it."
-    ),
+    options.node_label_option,
     click.option("--name", help="For `jobs` to show. Default: the program's."),
     click.option("--chdir", "directory", metavar="DIR", help="Where tasks run. Default: here."),
     click.option(

@@ -73,9 +73,7 @@ def _for_names(act: Callable[..., list[Json]]) -> Callable[..., None]:
 @_node_option
 @click.option("--near", metavar="VM_OR_HOST", help="Run as near to that as there is room.")
 @click.option("--near-data", metavar="PATH", help="Run near the nodes that have most of that.")
-@click.option(
-    "--label", "labels", multiple=True, type=options.LABEL, help="Only on nodes that have it."
-)
+@options.node_label_option
 @click.option(
     "--publish",
     multiple=True,
