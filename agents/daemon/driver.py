@@ -7,19 +7,18 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, assert_never
+from typing import assert_never
 
 import trio
 
 from rackbank.agents.adoption.hold import Hold
 from rackbank.agents.daemon.inquiries import Inquiries
+from rackbank.agents.daemon.local_requests import LocalRequests
 from rackbank.agents.daemon.logs import log
 from rackbank.agents.daemon.vitals import Vitals
 from rackbank.agents.history import topics
-from rackbank.agents.history.access import Access
 from rackbank.agents.history.service import History
 from rackbank.agents.jobs.switch import JobsSwitch
-from rackbank.agents.local.callers import Caller
 from rackbank.agents.local.server import LocalServer
 from rackbank.agents.network.endpoint import Endpoint
 from rackbank.agents.state import State
@@ -27,39 +26,21 @@ from rackbank.agents.work import Enforcer
 from rackbank.banking.node.measuring import Measurement
 from rackbank.hierarchy import events
 from rackbank.hierarchy.member import Member
-from rackbank.hierarchy.wire.codec import Codec, Malformed
 from rackbank.hierarchy.wire.local import (
-    AddGuest,
-    Canvass,
-    ForgetMembers,
-    GetStatus,
-    LocalRequest,
-    RemoveGuest,
     Reply,
     Request,
-    Result,
-    VetEverywhere,
 )
 from rackbank.hierarchy.wire.requests import Done, Problem
-from rackbank.topology.text.inputs import BadInput, Failure, quoted
+from rackbank.topology.text.inputs import Failure
 
 # Waking costs more than a report does. Once datagrams come as a stream, they are left to gather
 # for a moment and taken together.
 _STREAM_DATAGRAMS = 32
 _GATHER_S = 0.001
 
-_NOBODY = 65534
-_LOCAL_REQUESTS: Codec[LocalRequest] = Codec(LocalRequest)
-
 
 def _wall_offset_s() -> float:
     return time.time() - time.monotonic()
-
-
-def _is_privileged(request: LocalRequest) -> bool:
-    if isinstance(request, Canvass):
-        return bool(request.addresses or request.inquiry.text)
-    return isinstance(request, ForgetMembers | AddGuest | RemoveGuest)
 
 
 class Daemon:
@@ -82,7 +63,7 @@ class Daemon:
         self._hold = Hold(state.path)
         self._enforcer = enforcer
         self._inquiries = inquiries
-        self._history, self._access = history, Access()
+        self._history = history
         self._endpoint, self._jobs = endpoint, jobs
         self._datagrams, self._exchanges = endpoint.datagrams, endpoint.exchanges
         self._nursery = nursery
@@ -94,13 +75,16 @@ class Daemon:
         self._disk, self._looking = trio.CapacityLimiter(1), trio.CapacityLimiter(1)
         self.quit_reason: str | None = None
         self.vitals = Vitals(member, endpoint.drops)
+        self.requests = LocalRequests(
+            name, member, enforcer, jobs, endpoint.drops, self.handle, self._answer
+        )
 
     def start(self, local: LocalServer) -> None:
         self._jobs.attach(self._nursery, self.handle)
         self.handle(events.Started(_wall_offset_s()))
         self._nursery.start_soon(self._listen)
         self._nursery.start_soon(self._exchanges.serve, self._answer)
-        self._nursery.start_soon(local.serve, self._greeting, self._serve_local)
+        self._nursery.start_soon(local.serve, self.requests.greeting, self.requests.serve)
         if self._enforcer:
             self._nursery.start_soon(self._enforcer.run)
             self._nursery.start_soon(self._history.keep_saved)
@@ -208,69 +192,3 @@ class Daemon:
         self._answers[request_id] = sender.send_nowait
         self.handle(events.Asked(request_id, request))
         return await receiver.receive()
-
-    def _greeting(self) -> dict[str, object]:
-        is_node = self._enforcer is not None
-        return {"name": self._name, "node": is_node, "in_tree": self._member.in_tree}
-
-    async def _serve_local(self, caller: Caller, fields: dict[str, Any]) -> dict[str, object]:
-        if fields.get("request") == "Ping":
-            return self._greeting()
-        if fields.get("request") == "Enter":
-            await self._enter(caller, str(fields.get("service_class")))
-            return {"node": self._name}
-        if fields.get("request") == "Jobs":
-            return await self._jobs.serve(caller, fields.get("body"))
-        return await self._serve(0 if caller.runs_the_agent else caller.uid, fields)
-
-    async def ask(self, request: str, /, **fields: object) -> dict[str, Any]:
-        """As a local user without privileges would."""
-        return await self._serve(_NOBODY, {"request": request, **fields})
-
-    async def _serve(self, user: int, fields: dict[str, Any]) -> dict[str, object]:
-        try:
-            request = _LOCAL_REQUESTS.validate(fields.get("request"), fields | {"user": user})
-        except Malformed:
-            raise Failure("this agent doesn't know that request; upgrade it") from None
-        if user and _is_privileged(request) and not self._access.allows(request):
-            raise Failure("only root, or the user that runs this agent, may do that")
-        if isinstance(request, VetEverywhere) and user:
-            return {}  # A text that nobody has signed could be made to take seconds to read.
-        async with self._access.turn_for(request):
-            reply = await self._answer(request)
-        if isinstance(reply, Problem):
-            raise (BadInput if reply.is_bad_input else Failure)(reply.text)
-        assert isinstance(reply, Result)
-        if isinstance(request, GetStatus):
-            self._access.note_status(reply.data)
-            return reply.data | {
-                "asked": {"name": self._name, "dropped": dict(self._endpoint.drops)}
-            }
-        return reply.data
-
-    async def _enter(self, caller: Caller, name: str) -> None:
-        """Moves the caller, and never any other process, into a class."""
-        policy = self._member.shelf.policy
-        policy.require_leaf(name)
-        if self._enforcer is None:
-            raise BadInput(f'member "{self._name}" is manager-only; run work on a node')
-        if self._name in self._member.shelf.modes.drained:
-            raise Failure(
-                f'node "{self._name}" is drained, and takes no new work; use another, or ask the '
-                "operator to run `rackbank undrain`"
-            )
-        if caller.pid <= 0:
-            raise Failure("the agent can't see into your pid namespace; run this outside it")
-        if caller.uid:
-            policy.require_open(name, *await trio.to_thread.run_sync(caller.accounts))
-        if not caller.still_owns_pid():
-            raise Failure("the process that opened this connection has ended; connect again")
-        try:
-            self._enforcer.prepare(name)
-            self.handle(events.WorkArrived(name))
-            await self._enforcer.add(name, caller.pid)
-        except OSError as error:
-            raise Failure(
-                f"the agent couldn't move this process into class {quoted(name)} ({error}); "
-                "run the agent as root, or this command inside the agent's delegated cgroup"
-            ) from None

@@ -103,7 +103,7 @@ async def _run(options: Options) -> None:
             nursery.start_soon(notifier.run)
             nursery.start_soon(book.follow, daemon)
             if serve_http:
-                nursery.start_soon(serve_http, daemon.ask, daemon.vitals)
+                nursery.start_soon(serve_http, daemon.requests.ask, daemon.vitals)
             await _stop_on_signal(signals, daemon)
             nursery.cancel_scope.cancel()
         await history.close()

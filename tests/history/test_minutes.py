@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.history import fill
+from rackbank.agents.daemon.local_requests import HistoryReaders
 from rackbank.agents.history import hours, minutes, recorder, topics
-from rackbank.agents.history.access import Access
 from rackbank.agents.history.database import HEADROOM_BYTES
 from rackbank.agents.history.minutes import Minutes
 from rackbank.agents.history.records import Record
@@ -132,11 +132,11 @@ def test_only_so_many_minutes_are_kept(tmp_path, monkeypatch):
 
 
 def test_any_user_may_read_members_history_but_not_write_it_or_reach_a_stranger():
-    access = Access()
-    access.note_status({"members": [{"address": "127.0.0.2:7440"}]})
+    readers = HistoryReaders()
+    readers.note_status({"members": [{"address": "127.0.0.2:7440"}]})
 
     def allows(topic, address):
-        return access.allows(Canvass(Inquire(topic, "{}"), (address,)))
+        return readers.allows(Canvass(Inquire(topic, "{}"), (address,)))
 
     assert allows(topics.HOURS, "127.0.0.2:7440")
     assert not allows(topics.HOURS, "127.0.0.2:22")
