@@ -1,4 +1,4 @@
-"""The functions behind `rackbank.clients`.
+"""`Cluster` and `check_policy`.
 
 What needs pydantic is imported where it is used, so that `status` and `exec` start quickly.
 """
@@ -151,31 +151,31 @@ class Cluster:
 
     def modes(self) -> Json:
         """The `mode`, the exceptions to it in `nodes_by_mode`, and who is `drained`."""
-        from rackbank.clients.modes import Switchboard
+        from rackbank.clients.modes import ModesInForce
 
-        return Switchboard(self.folder).describe()
+        return ModesInForce(self.folder).describe()
 
     def set_mode(self, mode: str, nodes: str | None = None) -> Json:
         """`observe` only measures, `static` gives plain weights, and `banking` steers them.
 
         It is for the nodes of a hostlist; or without one for all, earlier exceptions included.
         """
-        from rackbank.clients.modes import Switchboard, mode_called
+        from rackbank.clients.modes import ModesInForce, mode_called
 
         wanted = mode_called(mode)
-        return Switchboard.up_to_date(self.folder).set_mode(wanted, nodes)
+        return ModesInForce.up_to_date(self.folder).set_mode(wanted, nodes)
 
     def drain(self, *hostlists: str) -> Json:
         """Has members refuse new work, and hand over their seats and VMs. Other work stays."""
-        from rackbank.clients.modes import Switchboard
+        from rackbank.clients.modes import ModesInForce
 
-        return Switchboard.up_to_date(self.folder).drain(hostlists)
+        return ModesInForce.up_to_date(self.folder).drain(hostlists)
 
     def undrain(self, *hostlists: str) -> Json:
         """Has drained members take work again."""
-        from rackbank.clients.modes import Switchboard
+        from rackbank.clients.modes import ModesInForce
 
-        return Switchboard.up_to_date(self.folder).undrain(hostlists)
+        return ModesInForce.up_to_date(self.folder).undrain(hostlists)
 
     def adoption_plan(
         self, file: PathLike | None = None, nodes: str | None = None, under: str | None = None

@@ -17,8 +17,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rackbank.clients.work.asking import Memory
-from rackbank.clients.work.crew import Crew
 from rackbank.clients.work.masters import Request
+from rackbank.clients.work.supervisor import Supervisor
 from rackbank.topology.address import split_address
 
 try:
@@ -56,11 +56,11 @@ class _Worker(ProcessInterface):
             spec,
         ]
         environment = {**_ONE_THREAD, **os.environ, **cluster._environment()}
-        await asyncio.to_thread(cluster._crew.add, str(self._name), command, environment)
+        await asyncio.to_thread(cluster._supervisor.add, str(self._name), command, environment)
         await super().start()
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._owner._crew.remove, str(self._name))
+        await asyncio.to_thread(self._owner._supervisor.remove, str(self._name))
         await super().close()
 
 
@@ -97,7 +97,7 @@ class RackbankCluster(SpecCluster):
             self.status = Status.closed  # So that Dask finds nothing to clear up.
             raise
         size, self._python = request._session.size, python
-        self._crew = Crew(request, self._on_lost)
+        self._supervisor = Supervisor(request, self._on_lost)
         self._worker_options = {
             "nthreads": threads_per_worker or math.ceil(size.millicores / 1000),
             "memory_limit": size.memory,
@@ -126,17 +126,17 @@ class RackbankCluster(SpecCluster):
                 **{"silence_logs": logging.WARNING, **options},
             )
         except BaseException:
-            self._crew.close()
+            self._supervisor.close()
             raise
 
     @property
     def reason(self) -> str:
         """Why workers that were asked for haven't come, if that is known."""
-        return self._crew.reason
+        return self._supervisor.reason
 
     def worker_logs(self) -> dict[str, str]:
         """The end of what each worker has printed."""
-        return self._crew.logs()
+        return self._supervisor.logs()
 
     def _update_worker_status(self, op: str, msg: Any) -> None:
         # SpecCluster would soon give up on a lost worker, which here waits for another lease.
@@ -171,4 +171,4 @@ class RackbankCluster(SpecCluster):
         try:
             await super()._close()
         finally:
-            await asyncio.to_thread(self._crew.close)
+            await asyncio.to_thread(self._supervisor.close)

@@ -24,7 +24,7 @@ def mode_called(name: str) -> Mode:
     raise BadInput(f"there is no mode {quoted(name)}; {suggestion(name, MODES)}")
 
 
-class Switchboard:
+class ModesInForce:
     """The modes in force, and each way to change them."""
 
     def __init__(self, folder: Path) -> None:
@@ -35,7 +35,7 @@ class Switchboard:
         self._warnings: list[str] = []
 
     @classmethod
-    def up_to_date(cls, folder: Path) -> "Switchboard":
+    def up_to_date(cls, folder: Path) -> "ModesInForce":
         await_tree(folder)
         return cls(folder)
 

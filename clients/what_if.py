@@ -178,14 +178,14 @@ def describe_length(seconds: float) -> str:
 def _live_nodes(folder: Path) -> tuple[list[Json], list[str]]:
     """Each node's mean capacity, demand and usage; and the domains that never answered."""
     readings: defaultdict[str, list[Json]] = defaultdict(list)
-    missed, began = [], time.monotonic()
+    missed, began_at = [], time.monotonic()
     for number in range(READINGS):
-        time.sleep(max(0.0, began + number * DEFAULT_PERIOD_S - time.monotonic()))
+        time.sleep(max(0.0, began_at + number * DEFAULT_PERIOD_S - time.monotonic()))
         live = ask(folder, "GetBreakdown", by="node")
         missed.append(set(live["unreached"]))
         for row in live["rows"]:
             readings[row["name"]].append(row)
-        if time.monotonic() - began > READINGS * DEFAULT_PERIOD_S:
+        if time.monotonic() - began_at > READINGS * DEFAULT_PERIOD_S:
             break
     means = [_mean(rows) for rows in readings.values()]
     return [row for row in means if row["capacity"] > 0], sorted(set.intersection(*missed))

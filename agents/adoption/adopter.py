@@ -9,8 +9,8 @@ from typing import TypeVar
 
 import trio
 
-from rackbank.agents.adoption.estate import Estate, Tenant
 from rackbank.agents.adoption.hold import take_lock
+from rackbank.agents.adoption.subtree import MeteredUnit, Subtree
 from rackbank.agents.daemon.logs import log
 from rackbank.agents.work import Counters
 from rackbank.agents.work.by_cgroups import CgroupEnforcer, Counts
@@ -36,9 +36,9 @@ Outcome = TypeVar("Outcome")
 
 
 class Adopter:
-    def __init__(self, own: CgroupEnforcer, estate: Estate, shelf: Shelf) -> None:
-        self._own, self._estate, self._shelf = own, estate, shelf
-        self._root = os.open(estate.surveyor.root.cpu, os.O_RDONLY)
+    def __init__(self, own: CgroupEnforcer, subtree: Subtree, shelf: Shelf) -> None:
+        self._own, self._subtree, self._shelf = own, subtree, shelf
+        self._root = os.open(subtree.surveyor.root.cpu, os.O_RDONLY)
         self.cpus = own.cpus
         self._latest = Measurement(own.cpus, {})
         """Of rackbank's own cgroups."""
@@ -55,8 +55,8 @@ class Adopter:
 
     def measure(self) -> Measurement:
         is_watching = self._watched_periods > 0 or adopts(self._shelf.policy)
-        tenants = self._estate.measure() if is_watching else {}
-        loads = {name: [e.meter.load for e in each] for name, each in tenants.items() if name}
+        units = self._subtree.measure() if is_watching else {}
+        loads = {name: [e.meter.load for e in each] for name, each in units.items() if name}
         own = self._latest = self._own.measure([_counts(each) for each in loads.values()])
         readings, orders = dict(own.readings), self._orders
         for name, each in loads.items():
@@ -71,11 +71,13 @@ class Adopter:
         self._watched_periods = WATCHED_PERIODS if is_crowded else self._watched_periods - 1
         if is_watching or is_crowded:
             self._ask("refresh", self._refresh)
-        return Measurement(own.capacity, readings, _unmanaged(tenants.get(None, [])))
+        return Measurement(own.capacity, readings, _unmanaged(units.get(None, [])))
 
     def counters(self) -> dict[str, Counters]:
         counters, policy = self._own.counters(), self._shelf.policy
-        return counters | {"adopted": self._estate.counters(policy)} if adopts(policy) else counters
+        return (
+            counters | {"adopted": self._subtree.counters(policy)} if adopts(policy) else counters
+        )
 
     def enforce(self, controls: Controls | None) -> None:
         if self._signed != (signed := self._stamps()):
@@ -87,8 +89,8 @@ class Adopter:
             return
         self._own.enforce(controls)
         self._orders = Orders()
-        if self._estate.may_have_written():
-            self._ask("write", self._estate.let_go)
+        if self._subtree.may_have_written():
+            self._ask("write", self._subtree.let_go)
         else:
             self._chores.pop("write", None)
 
@@ -125,8 +127,8 @@ class Adopter:
             return None
 
     def _refresh(self) -> None:
-        self._estate.refresh(self._shelf.policy)
-        conflicts = set(self._estate.assignment.conflicts)
+        self._subtree.refresh(self._shelf.policy)
+        conflicts = set(self._subtree.assignment.conflicts)
         for conflict in sorted(conflicts - self._told):
             log.warning("matched_twice", conflict=conflict)
         self._told = conflicts
@@ -137,16 +139,16 @@ class Adopter:
             log.warning("adopting_failed", reason="another agent adopts here; use --no-adopt")
             return controls
         own = self._latest
-        work = self._estate.work({name: each.demand for name, each in own.readings.items()})
+        work = self._subtree.work({name: each.demand for name, each in own.readings.items()})
         if any(each.service_class and each.service_class not in controls.weights for each in work):
             return None  # The next measurement will have the new class.
         orders = self._attempt(
-            lambda: self._estate.steer(controls, own.capacity, work, exactly=exactly)
+            lambda: self._subtree.steer(controls, own.capacity, work, exactly=exactly)
         )
         if orders is None:
             return controls
         self._orders = orders
-        return orders.own if self._estate.holds_own_work else controls
+        return orders.own if self._subtree.holds_own_work else controls
 
     def _stamps(self) -> object:
         return self._shelf.stamp_of("policy"), self._shelf.stamp_of("mode")
@@ -160,9 +162,9 @@ def _counts(loads: list[Load]) -> Counts:
     )
 
 
-def _unmanaged(tenants: list[Tenant]) -> dict[str, float]:
+def _unmanaged(units: list[MeteredUnit]) -> dict[str, float]:
     usage: defaultdict[str, float] = defaultdict(float)
-    for tenant in tenants:
-        if tenant.meter.load.usage >= NOTICED_CPUS:
-            usage[name_of(tenant.unit.path)] += tenant.meter.load.usage
+    for metered in units:
+        if metered.meter.load.usage >= NOTICED_CPUS:
+            usage[name_of(metered.unit.path)] += metered.meter.load.usage
     return dict(usage)

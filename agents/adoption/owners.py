@@ -35,7 +35,7 @@ def uid_in(cgroup: Cgroup) -> int | None:
     return users.pop() if len(users) == 1 else None
 
 
-class Accounts:
+class UserDirectory:
     def __init__(self) -> None:
         self._owners: dict[int, Owner] = {}
         self._asked_at: dict[int, float] = {}

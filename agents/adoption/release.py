@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rackbank.agents.adoption.estate import Bounds, Estate
 from rackbank.agents.adoption.hold import Hold
 from rackbank.agents.adoption.setter import restore_all
+from rackbank.agents.adoption.subtree import Bounds, Subtree
 from rackbank.agents.adoption.survey import Surveyor
 from rackbank.agents.adoption.systemd import Systemd
 from rackbank.agents.cluster_folder import ClusterFolder
@@ -107,21 +107,21 @@ class Release:
         own_work = surveyor.path_of(home.work) if home else None
         bounds = Bounds(cpus, cpu_ids, True, own_work, bool(home and not home.is_scope))
         with contextlib.closing(Systemd()) as systemd:
-            estate = Estate(surveyor, bounds, self._state, systemd)
-            estate.refresh(policy)
-            steady = _steady_usage(estate)
-            work = estate.work({name: cpus for name, each in own.items() if _is_occupied(each)})
+            subtree = Subtree(surveyor, bounds, self._state, systemd)
+            subtree.refresh(policy)
+            steady = _steady_usage(subtree)
+            work = subtree.work({name: cpus for name, each in own.items() if _is_occupied(each)})
             # A cgroup can outlast its work, and the others in its slice would take its claim.
             empty = {
                 path
-                for path, each in estate.tenants.items()
+                for path, each in subtree.units.items()
                 if parent_of(path) != surveyor.path and not _is_occupied(each.site.cgroup)
             }
-            work = _as_if_hungry([each for each in work if each.path not in empty], cpus, steady)
+            work = _as_if_needy([each for each in work if each.path not in empty], cpus, steady)
             controls = _plain(
                 policy, idle | {w.service_class: w.demand for w in work if w.service_class}
             )
-            estate.steer(controls, cpus, work, exactly=True)
+            subtree.steer(controls, cpus, work, exactly=True)
         self._weigh_own(controls)
 
     def _weigh_own(self, controls: Controls | None) -> None:
@@ -159,19 +159,19 @@ def _is_occupied(cgroup: Cgroup) -> bool:
     return False
 
 
-def _steady_usage(estate: Estate) -> dict[str, float]:
+def _steady_usage(subtree: Subtree) -> dict[str, float]:
     """The least that each unit uses in a few glances. An agent's end stirs up journald and the
     like for a moment, and that must not be built into weights that stay."""
     least: dict[str, float] = {}
     for _ in range(GLANCES):
         time.sleep(GLANCE_S)
-        estate.measure()
-        for path, each in estate.tenants.items():
+        subtree.measure()
+        for path, each in subtree.units.items():
             least[path] = min(each.meter.load.usage, least.get(path, math.inf))
     return least
 
 
-def _as_if_hungry(work: list[Work], cpus: float, steady: dict[str, float]) -> list[Work]:
+def _as_if_needy(work: list[Work], cpus: float, steady: dict[str, float]) -> list[Work]:
     """These weights must do whatever the load becomes, so every class is taken to want the node:
     through those of its units that are busy now, or else through all. Unmanaged work counts for
     its steady usage, since its waiting is the doing of the weights that are about to go."""
@@ -181,7 +181,7 @@ def _as_if_hungry(work: list[Work], cpus: float, steady: dict[str, float]) -> li
         if not each.service_class:
             usage = steady.get(each.path, 0.0)
             return replace(each, demand=usage, usage=usage)
-        is_hungry = each.demand > BUSY_CPUS or each.service_class not in busy
-        return replace(each, demand=cpus) if is_hungry else each
+        is_needy = each.demand > BUSY_CPUS or each.service_class not in busy
+        return replace(each, demand=cpus) if is_needy else each
 
     return [lasting(each) for each in work]

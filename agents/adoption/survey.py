@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from rackbank.agents.adoption.owners import Accounts, login_uid, uid_in
+from rackbank.agents.adoption.owners import UserDirectory, login_uid, uid_in
 from rackbank.agents.work.cgroup import Cgroup, subfolders
 from rackbank.agents.work.home import has_systemd
 from rackbank.agents.work.mounts import find_cgroup
@@ -54,7 +54,7 @@ class Surveyor:
         self.path, self.root = path, root
         self._has_systemd = has_systemd and root.version == 2
         self._own = [*filter(None, map(self.path_of, own))]
-        self._accounts = Accounts()
+        self._users = UserDirectory()
         self._known: dict[str, _Known] = {}
         self._with_owners = False
         self.is_cut_short = False
@@ -126,7 +126,7 @@ class Surveyor:
         return Found(site.path, children, self._owner(uid), caps_by_child=by_child)
 
     def _owner(self, uid: int | None) -> Owner | None:
-        return self._accounts.owner(uid) if self._with_owners and uid is not None else None
+        return self._users.owner(uid) if self._with_owners and uid is not None else None
 
     def _site(self, path: str, inode: int, cgroup: Cgroup) -> Site:
         *above, name = path.strip("/").split("/")

@@ -1,11 +1,11 @@
-"""Chooses how this agent governs work, and which work."""
+"""Opens the enforcer that the options and the machine allow, adopting work where it may."""
 
 import os
 from functools import partial
 
 from rackbank.agents.adoption.adopter import Adopter
-from rackbank.agents.adoption.estate import Bounds, Estate, log_fault
 from rackbank.agents.adoption.setter import restore_all
+from rackbank.agents.adoption.subtree import Bounds, Subtree, log_fault
 from rackbank.agents.adoption.survey import Surveyor
 from rackbank.agents.adoption.systemd import Systemd
 from rackbank.agents.daemon.inquiries import Inquiries
@@ -81,8 +81,8 @@ def _adopting(
     bounds = Bounds(
         own.cpus, cpu_ids, options.use_pressure, surveyor.path_of(home.work), not home.is_scope
     )
-    estate = Estate(surveyor, bounds, state.path, Systemd())
-    return Adopter(own, estate, shelf), Inquiries(shelf, new_surveyor)
+    subtree = Subtree(surveyor, bounds, state.path, Systemd())
+    return Adopter(own, subtree, shelf), Inquiries(shelf, new_surveyor)
 
 
 def _why_not_adopt(options: Options) -> str | None:

@@ -21,6 +21,7 @@ class Options:
     signals: Literal["never", "fallback", "always"] = "never"
     topology: Path | None = None
     labels: tuple[str, ...] = ()
+    """Kubernetes', for reading `topology`. Those that jobs ask for are `node_labels`."""
     port: int | None = None
     adopt_under: str | None = None
     no_adopt: bool = False

@@ -83,10 +83,10 @@ async def _run(options: Options) -> None:
             __version__,
         )
         log.info("started", name=card.name, address=address, location=card.location, cpus=card.cpus)
-        book = _SeedBook(seeds, configuration.port, address)
+        resolver = _SeedResolver(seeds, configuration.port, address)
         timing, holdings = Timing(configuration.period), state.holdings()
         member = Member(
-            card, timing, shelf, book.resolve(), state.memory(), holdings, state.happenings()
+            card, timing, shelf, resolver.resolve(), state.memory(), holdings, state.happenings()
         )
         history = History(state.path / HISTORY, card, member, enforcer)
         jobs = JobsSwitch(options, member, state, enforcer, endpoint)
@@ -101,7 +101,7 @@ async def _run(options: Options) -> None:
             daemon.start(local)
             nursery.start_soon(state.keep_saved)
             nursery.start_soon(notifier.run)
-            nursery.start_soon(book.follow, daemon)
+            nursery.start_soon(resolver.follow, daemon)
             if serve_http:
                 nursery.start_soon(serve_http, daemon.requests.ask, daemon.vitals)
             await _stop_on_signal(signals, daemon)
@@ -139,12 +139,12 @@ def _open_http(
 def _location(options: Options, address: str) -> str:
     if options.topology is None:
         return options.location or DEFAULT_LOCATION
-    from rackbank.agents.daemon.placing import find_location
+    from rackbank.agents.daemon.locating import find_location
 
     return find_location(options.topology, options.labels, options.name, address, options.location)
 
 
-class _SeedBook:
+class _SeedResolver:
     """Keeps the seeds' addresses current, since a name may come to stand for another."""
 
     def __init__(self, seeds: tuple[str, ...], port: int, own: str) -> None:

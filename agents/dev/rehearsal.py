@@ -77,14 +77,14 @@ class Rehearsal:
         known = sorted({domain for each in locations.values() for domain in domains(each)})
         if (domain := domain_in(target)) not in (None, *known):
             raise BadInput(f"there is no domain {quoted(domain)}; {suggestion(str(domain), known)}")
-        names = members_of(target, locations, self._holders)
+        names = members_of(target, locations, self._managers_of)
         if not names and domain is None:
             raise BadInput(f"{quoted(target)} names nobody; write a hostlist such as r1n[1-2]")
         for name in names:
             self._cluster.member(name)
         return names
 
-    def _holders(self, domain: str) -> list[str]:
+    def _managers_of(self, domain: str) -> list[str]:
         managers = ask(self._cluster.folder, "GetStatus")["managers"]
         if names := [each["member"] for each in managers if each["domain"] == domain]:
             return names

@@ -16,3 +16,4 @@ CHECKS = (
     "mode",
     "release",
 )
+"""In the order that they run. They are named here so that `--help` need not load them."""

@@ -2,7 +2,7 @@
 
 from rackbank import __version__
 from rackbank.agents.adoption.hold import Hold
-from rackbank.agents.daemon.placing import look_up
+from rackbank.agents.daemon.locating import look_up
 from rackbank.agents.doctor.findings import Finding, failed, ok, warning
 from rackbank.agents.doctor.subject import Subject
 from rackbank.topology.location import DEFAULT_LOCATION

@@ -37,7 +37,7 @@ class App:
         """`served` counts replies by their status."""
         self._access, self._routes, self._served = access, routes, served
         self._cache = Cache()
-        self._paid_until: dict[str, float] = {}
+        self._paid_up_at: dict[str, float] = {}
 
     async def __call__(self, scope: Scope, _: ASGIReceiveCallable, send: ASGISendCallable) -> None:
         if scope["type"] != "http":
@@ -85,11 +85,11 @@ class App:
 
     def _charge(self, client: str) -> None:
         now = trio.current_time()
-        paid_until = max(self._paid_until.get(client, now), now) + 1 / REQUESTS_PER_S
-        if paid_until - now > REQUESTS_BURST / REQUESTS_PER_S:
+        paid_up_at = max(self._paid_up_at.get(client, now), now) + 1 / REQUESTS_PER_S
+        if paid_up_at - now > REQUESTS_BURST / REQUESTS_PER_S:
             text = f"that is more than {REQUESTS_PER_S} requests a second; ask less often"
             raise Refusal(429, text, {"retry-after": "1"})
-        self._paid_until.pop(client, None)
-        self._paid_until[client] = paid_until
-        if len(self._paid_until) > CLIENTS_MAX:
-            del self._paid_until[next(iter(self._paid_until))]
+        self._paid_up_at.pop(client, None)
+        self._paid_up_at[client] = paid_up_at
+        if len(self._paid_up_at) > CLIENTS_MAX:
+            del self._paid_up_at[next(iter(self._paid_up_at))]

@@ -9,7 +9,7 @@ from rackbank.banking.node.rule import Controls
 Record = dict[str, object]
 """What a later start, or `dev down`, needs in order to find the work again."""
 
-Recorder = Callable[[Record], None]
+SaveRecord = Callable[[Record], None]
 
 
 class Counters(NamedTuple):

@@ -62,7 +62,7 @@ def _within_reach(classes: Collection[Counts], paused: float) -> float:
     return used + sum(each.throttled for each in classes)
 
 
-class _Place:
+class _Leaf:
     """One class's cgroup, and its counters."""
 
     def __init__(self, cgroup: Cgroup, use_pressure: bool) -> None:
@@ -98,7 +98,7 @@ class CgroupEnforcer:
         self._cpu_ids = pinned or frozenset(os.sched_getaffinity(0))
         self._use_pressure = use_pressure
         self._newest = 0
-        self._places = {name: self._open(name) for name in class_cgroups(home)}
+        self._leaves = {name: self._open(name) for name in class_cgroups(home)}
         self._limit_node(cpus)
         self._gauge = Gauge(home.work, self._cpu_ids, stat_path)
         self.cpus = self._gauge.cpus
@@ -112,11 +112,11 @@ class CgroupEnforcer:
         elapsed_s, self._measured_at = max(now - self._measured_at, 1e-3), now
         self.elapsed_s = elapsed_s
         counted = {}
-        for name, place in list(self._places.items()):
+        for name, leaf in list(self._leaves.items()):
             try:
-                throttled = place.throttled.over(elapsed_s) if place.capped else 0.0
+                throttled = leaf.throttled.over(elapsed_s) if leaf.capped else 0.0
                 counted[name] = Counts(
-                    place.usage.over(elapsed_s), place.waiting(elapsed_s), throttled
+                    leaf.usage.over(elapsed_s), leaf.waiting(elapsed_s), throttled
                 )
             except OSError as error:
                 self._lose(name, error)
@@ -131,48 +131,48 @@ class CgroupEnforcer:
             ) from None
         readings = {}
         for name, counts in counted.items():
-            place = self._places[name]
+            leaf = self._leaves[name]
             if counts.usage or counts.waiting:
-                place.active_at = now
-            elif now - place.active_at > _EMPTY_S:
-                place.active_at = now
-                if place.cgroup.remove_class():
-                    del self._places[name]
+                leaf.active_at = now
+            elif now - leaf.active_at > _EMPTY_S:
+                leaf.active_at = now
+                if leaf.cgroup.remove_class():
+                    del self._leaves[name]
                     continue
             try:
-                readings[name] = self._read(place, counts, capacity, paused)
+                readings[name] = self._read(leaf, counts, capacity, paused)
             except OSError as error:
                 self._lose(name, error)
         return Measurement(capacity, readings)
 
     def counters(self) -> dict[str, Counters]:
-        totals = {place.inode: (name, place.usage.last) for name, place in self._places.items()}
+        totals = {leaf.inode: (name, leaf.usage.last) for name, leaf in self._leaves.items()}
         self._newest = max([self._newest, *totals])
         return {"own": Counters(totals, self._newest)}
 
     def enforce(self, controls: Controls | None) -> None:
         work = self._home.work
-        weights, quotas = dict.fromkeys(self._places, work.ordinary_weight), {}
+        weights, quotas = dict.fromkeys(self._leaves, work.ordinary_weight), {}
         if controls:
             weights, quotas = scale_weights(controls.weights, *work.weight_range), controls.quotas
-        for name in weights.keys() & self._places.keys():
-            place = self._places[name]
+        for name in weights.keys() & self._leaves.keys():
+            leaf = self._leaves[name]
             try:
                 # Compared with the file, so a weight that something else changed is repaired.
-                if worth_writing(place.cgroup.weight(), weights[name]):
-                    place.cgroup.set_weight(weights[name])
-                self._cap(place, quotas.get(name))
+                if worth_writing(leaf.cgroup.weight(), weights[name]):
+                    leaf.cgroup.set_weight(weights[name])
+                self._cap(leaf, quotas.get(name))
             except OSError as error:
                 log.warning("enforcing_failed", service_class=name, reason=str(error))
 
     def prepare(self, name: str) -> None:
-        if name not in self._places or not self._places[name].cgroup.exists():
-            self._places[name] = self._open(name)
-        self._places[name].active_at = time.monotonic()
+        if name not in self._leaves or not self._leaves[name].cgroup.exists():
+            self._leaves[name] = self._open(name)
+        self._leaves[name].active_at = time.monotonic()
 
     async def add(self, name: str, pid: int) -> None:
         # A move waits for every CPU to pass a quiet point, which can take tens of milliseconds.
-        await trio.to_thread.run_sync(self._places[name].cgroup.entrance().add, pid)
+        await trio.to_thread.run_sync(self._leaves[name].cgroup.entrance().add, pid)
         if self._pinned:
             os.sched_setaffinity(pid, self._pinned)
 
@@ -182,44 +182,44 @@ class CgroupEnforcer:
     def close(self) -> None:
         vacate(self._home)
 
-    def _open(self, name: str) -> _Place:
+    def _open(self, name: str) -> _Leaf:
         cgroup = self._home.work.child(folder_of(name))
         cgroup.create()
-        return _Place(cgroup, self._use_pressure)
+        return _Leaf(cgroup, self._use_pressure)
 
     def _limit_node(self, cpus: float | None) -> None:
         available = min(len(self._cpu_ids), tightest_quota(self._home.cgroup)[0])
         wanted = cpus if cpus is not None and cpus < available else None
         if self._home.work.quota() != wanted:
-            for place in self._places.values():
-                if wanted and (place.cgroup.quota() or 0) > wanted:
-                    place.cgroup.set_quota(None)  # v1 refuses a quota below a child's.
+            for leaf in self._leaves.values():
+                if wanted and (leaf.cgroup.quota() or 0) > wanted:
+                    leaf.cgroup.set_quota(None)  # v1 refuses a quota below a child's.
             self._home.work.set_quota(wanted)
 
-    def _read(self, place: _Place, counts: Counts, limit: float, paused: float) -> Reading:
+    def _read(self, leaf: _Leaf, counts: Counts, limit: float, paused: float) -> Reading:
         usage, waiting, throttled = counts
         if waiting > NEEDY_WAITING:
-            if not place.capped and (foreign_quota := place.cgroup.quota()):
+            if not leaf.capped and (foreign_quota := leaf.cgroup.quota()):
                 limit = min(limit, foreign_quota)
             if len(self._cpu_ids) > 1:
-                limit = min(limit, allowed_cpus(place.cgroup.thread_ids(), self._cpu_ids))
+                limit = min(limit, allowed_cpus(leaf.cgroup.thread_ids(), self._cpu_ids))
         # Time under our own quota is waiting, whether or not this kernel's pressure counts it.
         waiting = max(waiting, min(1.0, throttled))
         return estimate(usage, waiting, limit, node_paused=paused, throttled=throttled)
 
-    def _cap(self, place: _Place, quota: float | None) -> None:
+    def _cap(self, leaf: _Leaf, quota: float | None) -> None:
         if quota is not None and quota < self.cpus:
             wanted = max(quota, LEAST_QUOTA_CPUS)
-            if worth_writing(place.cgroup.quota(), wanted):
+            if worth_writing(leaf.cgroup.quota(), wanted):
                 # Beneath another quota, short periods would pass unused while that one is spent.
                 short = wanted >= _SHORT_PERIOD_CPUS_MIN and not self._gauge.is_under_quota
-                place.cgroup.set_quota(wanted, _SHORT_PERIOD_USEC if short else USUAL_PERIOD_USEC)
-            if not place.capped:
-                place.capped, place.throttled = True, Rate(place.cgroup.throttled_s)
-        elif place.capped:
-            place.cgroup.set_quota(None)
-            place.capped = False
+                leaf.cgroup.set_quota(wanted, _SHORT_PERIOD_USEC if short else USUAL_PERIOD_USEC)
+            if not leaf.capped:
+                leaf.capped, leaf.throttled = True, Rate(leaf.cgroup.throttled_s)
+        elif leaf.capped:
+            leaf.cgroup.set_quota(None)
+            leaf.capped = False
 
     def _lose(self, name: str, error: OSError) -> None:
         log.warning("cgroup_vanished", service_class=name, reason=str(error))
-        del self._places[name]
+        del self._leaves[name]

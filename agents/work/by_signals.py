@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import psutil
 import trio
 
-from rackbank.agents.work import Counters, Record, Recorder, processes
+from rackbank.agents.work import Counters, Record, SaveRecord, processes
 from rackbank.banking.node.measuring import Measurement, estimate
 from rackbank.banking.node.rule import Controls
 from rackbank.banking.node.stride import StrideScheduler, Turn
@@ -77,11 +77,11 @@ class _Group:
 
 class SignalEnforcer:
     def __init__(
-        self, cpus: float, pinned: frozenset[int] | None, earlier: Record, recorder: Recorder
+        self, cpus: float, pinned: frozenset[int] | None, earlier: Record, save_record: SaveRecord
     ) -> None:
         self.cpus = cpus
         self._pinned = pinned
-        self._recorder = recorder
+        self._save_record = save_record
         self._scheduler = StrideScheduler(cpus)
         self._groups: dict[str, _Group] = {}
         self._turn = Turn()
@@ -170,4 +170,4 @@ class SignalEnforcer:
         record = processes.record_of({name: g.counted_s for name, g in self._groups.items()})
         if record != self._recorded:
             self._recorded = record
-            self._recorder(record)
+            self._save_record(record)

@@ -57,10 +57,10 @@ class Gauge:
     ) -> None:
         self._idle = Rate(lambda: idle_s(cpu_ids, stat_path))
         self._cpu_count = len(cpu_ids)
-        quota, holder = tightest_quota(work)
+        quota, limiter = tightest_quota(work)
         self.cpus = min(quota, float(len(cpu_ids)))
-        self.is_under_quota = holder is not None
-        self._throttled = Rate(holder.throttled_s) if holder else None
+        self.is_under_quota = limiter is not None
+        self._throttled = Rate(limiter.throttled_s) if limiter else None
         # Others may draw on a quota above, such as a container's.
         self._shared_quota, sharer = tightest_quota(work.parent())
         self._shared_usage = None

@@ -204,7 +204,7 @@ def _open_scope(label: str) -> Cgroup:
     command = ["systemd-run", "--quiet", "--scope", "--collect", f"--unit={unit}"]
     command += ["--property=Delegate=yes", "--description=Work governed by rackbank"]
     command += ["--property=TasksMax=infinity"]  # The default is meant for one service.
-    keeper = subprocess.Popen(
+    sleeper = subprocess.Popen(
         [*command, "sleep", "infinity"],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
@@ -213,14 +213,14 @@ def _open_scope(label: str) -> Cgroup:
         start_new_session=True,
     )
     deadline = time.monotonic() + _SCOPE_PATIENCE_S
-    while keeper.poll() is None and time.monotonic() < deadline:
+    while sleeper.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError, Failure):
             # systemd-run becomes the command only once the scope is complete.
-            if Path(f"/proc/{keeper.pid}/comm").read_text().strip() == "sleep":
-                return find_cgroup(Path(f"/proc/{keeper.pid}"))
+            if Path(f"/proc/{sleeper.pid}/comm").read_text().strip() == "sleep":
+                return find_cgroup(Path(f"/proc/{sleeper.pid}"))
         time.sleep(0.01)
-    keeper.kill()
-    keeper.wait()
+    sleeper.kill()
+    sleeper.wait()
     raise Failure(f"systemd wouldn't start {unit}; see its journal, or name a cgroup with --cgroup")
 
 

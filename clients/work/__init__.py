@@ -1,1 +1,1 @@
-"""Starting work: jobs, and leases for masters and frameworks of one's own."""
+"""Starting work: jobs, VMs, and leases for masters and frameworks of one's own."""

@@ -131,7 +131,7 @@ class _Resolver:
             limit = f"{INPUTS_BYTES_MAX >> 20}M"
             raise BadInput(f"the inputs' names and places take over {limit}; split the job")
         self.warnings += [] if unchecked else faults
-        self._warn_of_the_dead(inputs)
+        self._warn_of_the_gone(inputs)
         return inputs
 
     def _unseen(self, source: str, refusal: Refusal) -> Input:
@@ -211,7 +211,7 @@ class _Resolver:
         except NoSuchFile:
             return {}
 
-    def _warn_of_the_dead(self, inputs: list[Input]) -> None:
+    def _warn_of_the_gone(self, inputs: list[Input]) -> None:
         if any(each.is_registered for each in inputs):
             members = ask(self._folder, "GetStatus")["members"]
             if gone := [each["name"] for each in members if is_gone(each)]:

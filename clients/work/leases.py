@@ -172,7 +172,7 @@ class Owner:
         self._leases: dict[str, Lease] = {}
         self._released: deque[str] = deque(maxlen=_RELEASED_MAX)
         self._numbers = itertools.count()
-        self._session = Session(self.folder, terms, _Ear(self))
+        self._session = Session(self.folder, terms, _OwnerListener(self))
         self._session.start()
 
     @property
@@ -208,7 +208,7 @@ class Owner:
         """After the leases have been brought up to date."""
 
 
-class _Ear:
+class _OwnerListener:
     """Brings an owner up to date with what its member says."""
 
     def __init__(self, owner: Owner) -> None:

@@ -32,7 +32,7 @@ class _Sample:
     time: float
     pause_s: float
     """Until the next one is due. If that comes much later, there is a gap."""
-    places: dict[str, int]
+    indexes: dict[str, int]
     """Where each class is in the arrays. Samples under one policy share it."""
     target: "array[float]"
     usage: "array[float]"
@@ -42,7 +42,7 @@ class Series:
     def __init__(self, ask: Ask, vitals: Vitals) -> None:
         self._ask, self._member = ask, vitals.member
         self._samples: deque[_Sample] = deque(maxlen=SAMPLES_MAX)
-        self._watched_until = -math.inf
+        self._unwatched_at = -math.inf
         self._nodes = 1.0
 
     async def run(self) -> None:
@@ -64,19 +64,19 @@ class Series:
         samples, classes, card = self._samples, shares["classes"], self._member.card
         # No member knows how many there are, so it takes the others to be like itself.
         self._nodes = shares["capacity"] / card.cpus if card.cpus else 1.0
-        places = {each["name"]: place for place, each in enumerate(classes)}
-        if samples and samples[-1].places == places:
-            places = samples[-1].places
+        indexes = {each["name"]: index for index, each in enumerate(classes)}
+        if samples and samples[-1].indexes == indexes:
+            indexes = samples[-1].indexes
         while samples and samples[-1].time >= at:  # The clock was set back.
             samples.pop()
         target, usage = (array("f", (each[key] for each in classes)) for key in ("target", "usage"))
-        samples.append(_Sample(at, self._pause_s(), places, target, usage))
+        samples.append(_Sample(at, self._pause_s(), indexes, target, usage))
         while samples[0].time < at - SPAN_S:
             samples.popleft()
 
     def read(self, names: Sequence[str]) -> Json:
         """Null stands for a time at which a class didn't exist, or nothing was heard."""
-        self._watched_until = time.monotonic() + WATCHED_S
+        self._unwatched_at = time.monotonic() + WATCHED_S
         points: list[tuple[float, _Sample | None]] = []
         due_at = math.inf
         for sample in self._samples:
@@ -87,8 +87,8 @@ class Series:
 
         def column(name: str, key: str) -> list[float | None]:
             return [
-                round(getattr(each, key)[each.places[name]], 4)
-                if each and name in each.places
+                round(getattr(each, key)[each.indexes[name]], 4)
+                if each and name in each.indexes
                 else None
                 for _, each in points
             ]
@@ -103,6 +103,6 @@ class Series:
 
     def _pause_s(self) -> float:
         step_s = STEP_S * max(1.0, len(self._member.shelf.policy.classes) / CLASSES_PER_STEP)
-        if "/" in self._member.seats or time.monotonic() < self._watched_until:
+        if "/" in self._member.seats or time.monotonic() < self._unwatched_at:
             return step_s
         return max(step_s, self._nodes / ROOT_ASKS_PER_S)

@@ -28,8 +28,8 @@ def events(since: str | None, limit: int | None, folder: str | None, as_json: bo
     """
     from rackbank.topology.text.times import parse_time
 
-    began = None if since is None else parse_time(since, time.time()).timestamp()
-    data = Cluster(folder).events(began, limit or (50 if since is None else EVENTS_MAX))
+    since_at = None if since is None else parse_time(since, time.time()).timestamp()
+    data = Cluster(folder).events(since_at, limit or (50 if since is None else EVENTS_MAX))
     if not data["whole"]:
         warn("the root didn't answer, so these are only the events that this member knows of")
     if as_json:

@@ -32,7 +32,7 @@ from rackbank.topology.text.inputs import listed
 @cluster_option
 @json_option
 def shares(of: str, by: str | None, folder: str | None, as_json: bool) -> None:
-    """Show what each class should get, got and wanted.
+    """Show each class's target, usage and demand.
 
     Figures are CPUs over the last period. THROTTLED is the seconds per second for which a `max`
     held the class back, summed over CPUs. In a rack or on a node, TARGET is the class's target

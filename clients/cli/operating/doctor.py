@@ -41,7 +41,7 @@ def doctor(
     from rackbank.agents.doctor.examination import examine
 
     if folders.find_cluster(flags["folder"]) == folders.SYSTEM_CLUSTER:
-        flags = _beneath_those_given(context, _flags_of_unit(flags["manager_only"]))
+        flags = _overridden_by_given(context, _flags_of_unit(flags["manager_only"]))
     findings = examine(_subject(flags), skipped)
     failures = [name for name, finding in findings.items() if finding.result == "failed"]
     if as_json:
@@ -67,7 +67,7 @@ def _flags_of_unit(manager_only: bool) -> dict[str, Any]:
         raise BadInput(f"RACKBANK_FLAGS: {message}; correct it in {SETTINGS}") from None
 
 
-def _beneath_those_given(context: click.Context, defaults: dict[str, Any]) -> dict[str, Any]:
+def _overridden_by_given(context: click.Context, defaults: dict[str, Any]) -> dict[str, Any]:
     given = click.core.ParameterSource.COMMANDLINE
     return {
         name: context.params[name] if context.get_parameter_source(name) is given else default

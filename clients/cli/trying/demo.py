@@ -12,7 +12,7 @@ from rackbank.clients.cli.output import print_json
 def demo(signals: bool, as_json: bool) -> None:
     """Watch shares take hold on real processes. Takes about 20 s, and cleans up after itself.
 
-    Four agents in two racks run busy processes in three classes, with shares of 60, 30 and 10.
+    Four nodes in two racks run busy processes in three classes, with shares of 60, 30 and 10.
     The third runs on one node only. Plain weights give it 2.5% of the cluster; banking, 10%.
 
     \b

@@ -116,7 +116,7 @@ def up(
 @dev.command()
 @options.dev_folder_option
 def down(folder: str | None) -> None:
-    """Stop the agents and their work, and remove their cgroups. The logs stay.
+    """Stop the members and their work, and remove their cgroups. The logs stay.
 
     \b
     Example:

@@ -26,7 +26,7 @@ def rehearsal(folder: str | None) -> "Rehearsal":
 @click.argument("target")
 @options.dev_folder_option
 def kill(target: str, folder: str | None) -> None:
-    """End agents by SIGKILL. Their work runs on.
+    """End members by SIGKILL. Their work runs on.
 
     \b
     Example:
@@ -39,7 +39,7 @@ def kill(target: str, folder: str | None) -> None:
 @click.argument("target")
 @options.dev_folder_option
 def stop(target: str, folder: str | None) -> None:
-    """End agents by SIGTERM, so that they hand over their seats. Their work runs on.
+    """End members by SIGTERM, so that they hand over their seats. Their work runs on.
 
     \b
     Example:
@@ -53,7 +53,7 @@ def stop(target: str, folder: str | None) -> None:
 @click.option("--seconds", type=options.Number(0, 86400), default=5, show_default=True)
 @options.dev_folder_option
 def pause(target: str, seconds: float, folder: str | None) -> None:
-    """Freeze agents by SIGSTOP, and return once they run again.
+    """Freeze members by SIGSTOP, and return once they run again.
 
     \b
     Example:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 select_option = click.option("--select", metavar="NAME", help="One topology of a topology.yaml.")
 node_option = click.option(
-    "--node", metavar="NAME", help="Which member, if this machine has several."
+    "--node", metavar="NAME", help="Which member, if this machine runs several."
 )
 _OPTIONS = (
     click.option("--topology", "file", metavar="FILE", help="Use this file, and no cluster."),

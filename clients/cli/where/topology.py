@@ -103,13 +103,15 @@ class _Drawing:
         manager = self._managers.get(domain)
         yield printable(heading) + (f"  (managed by {manager})" if manager else "")
         children, machines = self._branches[domain]
-        twigs = [*self._leaves(machines), *children]
-        for place, twig in enumerate(twigs, 1):
-            fork, stem = ("`-- ", "    ") if place == len(twigs) else ("|-- ", "|   ")
-            if twig.startswith("/"):
-                yield from self.lines(twig, indent + fork + twig.rpartition("/")[2], indent + stem)
+        entries = [*self._leaves(machines), *children]
+        for place, entry in enumerate(entries, 1):
+            fork, stem = ("`-- ", "    ") if place == len(entries) else ("|-- ", "|   ")
+            if entry.startswith("/"):
+                yield from self.lines(
+                    entry, indent + fork + entry.rpartition("/")[2], indent + stem
+                )
             else:
-                yield indent + fork + twig
+                yield indent + fork + entry
 
     def _leaves(self, machines: list[str]) -> list[str]:
         by_state: dict[str, list[str]] = {"alive": []}

@@ -18,7 +18,7 @@ from rackbank.topology.text.inputs import BadInput, Failure, quoted
 @click.option(
     "--node",
     metavar="NAME",
-    help="Which member, if this machine runs several.",
+    help="Which node, if this machine runs several.",
     shell_complete=member_names,
 )
 @cluster_option

@@ -14,7 +14,7 @@ from rackbank.clients.work.masters import Request
 from rackbank.topology.text.inputs import BadInput, Failure
 
 LOG_BYTES_MAX = 64 << 10
-FALSE_START_S = 20.0
+SHORT_RUN_S = 20.0
 """After a command ends this soon by itself, it rests: for twice as long each time in a row."""
 REST_S_MIN, REST_S_MAX = 0.5, 60.0
 
@@ -22,7 +22,7 @@ _log = logging.getLogger("rackbank")
 
 
 @dataclass(eq=False)
-class _Hand:
+class _Worker:
     name: str
     command: Sequence[str]
     environment: Mapping[str, str]
@@ -33,41 +33,43 @@ class _Hand:
     log: bytearray = field(default_factory=bytearray)
 
 
-class Crew:
+class Supervisor:
     def __init__(self, request: Request, on_lost: Callable[[str], None]) -> None:
         self._request, self._lock, self._on_lost = request, request._session.lock, on_lost
         self._directory = Path.cwd()
-        self._hands: dict[str, _Hand] = {}
-        threading.Thread(target=self._keep_placing, name="rackbank crew", daemon=True).start()
+        self._workers: dict[str, _Worker] = {}
+        threading.Thread(target=self._keep_placing, name="rackbank supervisor", daemon=True).start()
 
     @property
     def reason(self) -> str:
         with self._lock:
-            troubles = (hand.trouble for hand in self._hands.values() if hand.is_resting)
+            troubles = (worker.trouble for worker in self._workers.values() if worker.is_resting)
             return next(troubles, self._request._session.ended or self._request.reason)
 
     def logs(self) -> dict[str, str]:
         with self._lock:
-            return {name: hand.log.decode(errors="replace") for name, hand in self._hands.items()}
+            return {
+                name: worker.log.decode(errors="replace") for name, worker in self._workers.items()
+            }
 
     def add(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
         with self._lock:
-            self._hands[name] = _Hand(name, command, environment)
+            self._workers[name] = _Worker(name, command, environment)
             self._rescale()
 
     def remove(self, name: str) -> None:
         with self._lock:
-            if (hand := self._hands.pop(name, None)) and hand.lease:
-                hand.lease.release()
+            if (worker := self._workers.pop(name, None)) and worker.lease:
+                worker.lease.release()
             self._rescale()
 
     def close(self) -> None:
         with self._lock:
-            self._hands.clear()
+            self._workers.clear()
             self._request.close()
 
     def _rescale(self) -> None:
-        self._request.scale(sum(not hand.is_resting for hand in self._hands.values()))
+        self._request.scale(sum(not worker.is_resting for worker in self._workers.values()))
 
     def _keep_placing(self) -> None:
         with contextlib.suppress(Failure), self._lock:  # It ends when the request does.
@@ -75,55 +77,57 @@ class Crew:
                 self._place(self._request.take())
 
     def _place(self, lease: Lease) -> None:
-        idle = (hand for hand in self._hands.values() if not (hand.is_resting or hand.lease))
-        if (hand := next(idle, None)) is None:
+        idle = (
+            worker for worker in self._workers.values() if not (worker.is_resting or worker.lease)
+        )
+        if (worker := next(idle, None)) is None:
             lease.release(replace=True)
             return
         try:
             task = lease.run(
-                hand.command,
-                environment=hand.environment,
+                worker.command,
+                environment=worker.environment,
                 directory=self._directory,
-                on_output=partial(_keep, hand),
+                on_output=partial(_keep_output, worker),
                 unchecked=True,
             )
         except BadInput as error:
-            self._rest(hand, f"worker {hand.name} couldn't start: {error}")
+            self._rest(worker, f"worker {worker.name} couldn't start: {error}")
             lease.release(replace=True)
         else:
-            hand.lease = lease
-            task.add_done_callback(lambda _: self._on_end(hand, task))
+            worker.lease = lease
+            task.add_done_callback(lambda _: self._on_end(worker, task))
 
-    def _on_end(self, hand: _Hand, task: Task) -> None:
-        result, hand.lease = task.result(), None
-        if self._hands.get(hand.name) is not hand or self._request._session.ended:
+    def _on_end(self, worker: _Worker, task: Task) -> None:
+        result, worker.lease = task.result(), None
+        if self._workers.get(worker.name) is not worker or self._request._session.ended:
             return
         if result.outcome == "lost":
-            self._on_lost(hand.name)
-        if result.outcome in ("lost", "preempted") or result.seconds >= FALSE_START_S:
-            hand.rest_s = 0.0
+            self._on_lost(worker.name)
+        if result.outcome in ("lost", "preempted") or result.seconds >= SHORT_RUN_S:
+            worker.rest_s = 0.0
         else:
-            said = hand.log.decode(errors="replace").strip().rpartition("\n")[2]
+            said = worker.log.decode(errors="replace").strip().rpartition("\n")[2]
             words = f": {said}" if said and result.outcome == "exited" and result.code else ""
-            self._rest(hand, f"worker {hand.name} on {result.node} {result.text}{words}")
+            self._rest(worker, f"worker {worker.name} on {result.node} {result.text}{words}")
         task.lease.release(replace=True)
 
-    def _rest(self, hand: _Hand, trouble: str) -> None:
+    def _rest(self, worker: _Worker, trouble: str) -> None:
         def wake() -> None:
             with self._lock:
-                hand.is_resting = False
+                worker.is_resting = False
                 self._rescale()
 
-        if hand.rest_s:
+        if worker.rest_s:
             _log.warning("%s; it will be started again", trouble)
-        hand.rest_s = min(max(REST_S_MIN, 2 * hand.rest_s), REST_S_MAX)
-        hand.is_resting, hand.trouble = True, trouble
+        worker.rest_s = min(max(REST_S_MIN, 2 * worker.rest_s), REST_S_MAX)
+        worker.is_resting, worker.trouble = True, trouble
         self._rescale()
-        timer = threading.Timer(hand.rest_s, wake)
+        timer = threading.Timer(worker.rest_s, wake)
         timer.daemon = True
         timer.start()
 
 
-def _keep(hand: _Hand, output: Output) -> None:
-    hand.log += output.data
-    del hand.log[:-LOG_BYTES_MAX]
+def _keep_output(worker: _Worker, output: Output) -> None:
+    worker.log += output.data
+    del worker.log[:-LOG_BYTES_MAX]

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from rackbank.agents.daemon.placing import find_location
+from rackbank.agents.daemon.locating import find_location
 from rackbank.clients import BadInput
 
 

@@ -1,7 +1,7 @@
 """The work that lies beneath one cgroup: whose it is, what it uses, and how it is weighted.
 
 `refresh`, `steer` and `let_go` block, and run one at a time, in a thread. `measure` may run beside
-them, so each swaps `tenants` whole.
+them, so each swaps `units` whole.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ CHECKED_PER_REFRESH = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Tenant:
+class MeteredUnit:
     unit: Unit
     site: Site
     meter: Meter
@@ -51,11 +51,11 @@ class Bounds:
     """Whether the agent runs beneath the same weight as they do."""
 
 
-class Estate:
+class Subtree:
     def __init__(self, surveyor: Surveyor, bounds: Bounds, state: Path, systemd: Systemd) -> None:
         self.surveyor, self._bounds = surveyor, bounds
         self._hold, self._ledger = Hold(state), Ledger(state)
-        self.setter = Setter(self._ledger, systemd, log_fault)
+        self._setter = Setter(self._ledger, systemd, log_fault)
         root = surveyor.root
         self._steering = Steering(
             surveyor.path, bounds.own_work, bounds.cpus, root.ordinary_weight, root.weight_range
@@ -65,9 +65,9 @@ class Estate:
         self._sites: dict[str, Site] = {}
         self._checks = itertools.count()
         self._surveyed: tuple[Policy, int] | None = None
-        """The policy that `tenants` follow, and the highest inode seen by then."""
+        """The policy that `units` follow, and the highest inode seen by then."""
         self.assignment = Assignment()
-        self.tenants: dict[str, Tenant] = {}
+        self.units: dict[str, MeteredUnit] = {}
         self.settings: dict[str, Setting] = {}
 
     @property
@@ -84,31 +84,31 @@ class Estate:
         self._read_ledger()
         kept = {p: each for p, each in self.settings.items() if sites.get(p) == self._sites[p]}
         self._sites, self.settings = sites, kept
-        self.tenants = {each.unit.path: each for each in self._tenants()}
+        self.units = {each.unit.path: each for each in self._metered_units()}
         newest = self._surveyed[1] if self._surveyed else 0
         self._surveyed = policy, max([newest, *(site.inode for site in sites.values())])
         known, turn = list(kept), next(self._checks) * CHECKED_PER_REFRESH % (len(kept) or 1)
         new = [path for path in sites if path not in kept]
         self._check(new + (known[turn:] + known[:turn])[:CHECKED_PER_REFRESH])
 
-    def measure(self) -> dict[str | None, list[Tenant]]:
+    def measure(self) -> dict[str | None, list[MeteredUnit]]:
         """By class."""
-        measured: dict[str | None, list[Tenant]] = {}
-        for path, tenant in self.tenants.items():
+        measured: dict[str | None, list[MeteredUnit]] = {}
+        for path, metered in self.units.items():
             setting = self.settings.get(path)
             with contextlib.suppress(OSError):  # The next refresh will see that it has gone.
-                tenant.meter.read(is_capped=bool(setting and setting.quota))
-                measured.setdefault(tenant.unit.service_class, []).append(tenant)
-        for tenants in measured.values():
-            smooth([each.meter.load for each in tenants], self._bounds.cpus)
+                metered.meter.read(is_capped=bool(setting and setting.quota))
+                measured.setdefault(metered.unit.service_class, []).append(metered)
+        for units in measured.values():
+            smooth([each.meter.load for each in units], self._bounds.cpus)
         return measured
 
     def counters(self, policy: Policy) -> Counters:
         """Until a refresh has followed this policy, no cgroup can be known to be new."""
-        surveyed = self._surveyed  # Before the tenants, which a refresh replaces first.
+        surveyed = self._surveyed  # Before the units, which a refresh replaces first.
         totals = {
             each.site.inode: (each.unit.service_class, each.meter.usage.last)
-            for each in self.tenants.values()
+            for each in self.units.values()
             if each.unit.service_class
         }
         return Counters(totals, surveyed[1] if surveyed and surveyed[0] is policy else 2**63)
@@ -122,7 +122,7 @@ class Estate:
                 each.meter.load.mean_demand,
                 each.meter.load.mean_usage,
             )
-            for path, each in self.tenants.items()
+            for path, each in self.units.items()
         ]
         if own := self._bounds.own_work:
             work += [Work(f"{own}/{folder_of(n)}", n, cpus, cpus) for n, cpus in own_demand.items()]
@@ -158,15 +158,15 @@ class Estate:
                 self._read_ledger()
                 self._restore_all_but({"weight": set(), "quota": set()})
 
-    def _tenants(self) -> Iterator[Tenant]:
+    def _metered_units(self) -> Iterator[MeteredUnit]:
         own_work = self._bounds.own_work
         for unit in self.assignment.units:
-            site, known = self._sites.get(unit.path), self.tenants.get(unit.path)
+            site, known = self._sites.get(unit.path), self.units.get(unit.path)
             if known and known.site == site:
-                yield Tenant(unit, known.site, known.meter)
+                yield MeteredUnit(unit, known.site, known.meter)
             elif site and not (own_work and holds(unit.path, own_work)):
                 with contextlib.suppress(OSError):
-                    yield Tenant(unit, site, Meter(site.cgroup, self._bounds.use_pressure))
+                    yield MeteredUnit(unit, site, Meter(site.cgroup, self._bounds.use_pressure))
 
     def _is_known(self, path: str) -> bool:
         """Whether its setting could be read, and that of each cgroup above it."""
@@ -178,21 +178,21 @@ class Estate:
 
     def _write(self, knob: Knob, values: Mapping[str, int]) -> None:
         by_site = {self._sites[path]: value for path, value in values.items()}
-        for site in self.setter.write(knob, by_site):
+        for site in self._setter.write(knob, by_site):
             setattr(self.settings[site.path], knob, by_site[site])
 
     def _restore_all_but(self, kept: Mapping[Knob, set[str]]) -> None:
         originals = [e for e in self._ledger.originals.values() if e.path not in kept[e.knob]]
-        for each in self.setter.restore(originals):
+        for each in self._setter.restore(originals):
             if setting := self.settings.get(each.path):
                 setattr(setting, each.knob, None)
 
     def _check(self, paths: list[str]) -> None:
         for path in paths:
             with contextlib.suppress(OSError):
-                setting = self.settings[path] = self.setter.setting_of(self._sites[path])
-                if (tenant := self.tenants.get(path)) and tenant.unit.service_class:
-                    tenant.meter.find_limit(setting.original_quota, self._bounds.cpu_ids)
+                setting = self.settings[path] = self._setter.setting_of(self._sites[path])
+                if (metered := self.units.get(path)) and metered.unit.service_class:
+                    metered.meter.find_limit(setting.original_quota, self._bounds.cpu_ids)
 
     def _read_ledger(self) -> bool:
         """Whether another process has changed it, which outdates the settings."""
