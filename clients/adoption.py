@@ -27,7 +27,7 @@ def plan(folder: Path, file: Path | None, nodes: str | None, under: str | None) 
         if under:
             raise BadInput("--under is for this machine alone; leave it out, or --nodes")
         replies = _canvass(folder, nodes, inquiry)
-    elif under or not (replies := _ask_own_agent(folder, inquiry)):
+    elif under or not (replies := _ask_own_agent(folder, inquiry, or_do_without=bool(file))):
         policy = policy or parse_policy(*_policy_at_hand(folder))
         surveyor = Surveyor.of_this_machine(parse_cgroup_path(under or "/"))
         if not surveyor.root.exists():
@@ -39,12 +39,14 @@ def plan(folder: Path, file: Path | None, nodes: str | None, under: str | None) 
     return result
 
 
-def _ask_own_agent(folder: Path, inquiry: Json) -> dict[str, Json]:
+def _ask_own_agent(folder: Path, inquiry: Json, *, or_do_without: bool) -> dict[str, Json]:
+    """A file can be tried on this machine even though its agent, a dev cluster's say, can't."""
     try:
         answer = ask(folder, "Canvass", node=True, inquiry=inquiry)
     except (Failure, BadInput):
         return {}
-    return {answer["asked"]: answer["replies"][0]}
+    reply = answer["replies"][0]
+    return {} if or_do_without and "problem" in reply else {answer["asked"]: reply}
 
 
 def _policy_at_hand(folder: Path) -> tuple[str, str]:

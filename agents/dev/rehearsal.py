@@ -48,6 +48,8 @@ class Rehearsal:
         names = self._named(target)
         far = self._named(to) if to else [name for name in self._members if name not in names]
         if not any(source != other for source in names for other in far):
+            if to:
+                raise BadInput(f"both ends of the cut are {names[0]}; name another with --to")
             raise BadInput(f"{quoted(target)} leaves nobody to be cut off from; name fewer")
         faults = read_faults(self._cluster.folder)
         for sources, targets in [(names, far), (far, names)][: 1 + both_ways]:

@@ -1,6 +1,7 @@
 """Checks of what a node needs from the kernel and from systemd."""
 
 import contextlib
+import os
 from pathlib import Path
 
 from rackbank.agents.adoption.systemd import Systemd
@@ -29,6 +30,10 @@ def pressure(subject: Subject) -> Finding:
     cgroup = find_cgroup(path=subject.cgroup)
     if cgroup.waiting_s() is not None:
         return ok("the kernel counts each cgroup's waiting time")
+    if not (cgroup.unified or os.access(cgroup.cpu, os.W_OK)):
+        return warning(
+            "this user can't write cgroups, so can't count their waiting time", "run it as root"
+        )
     remedy = "boot with psi=1" + ("" if cgroup.unified else " systemd.unified_cgroup_hierarchy=1")
     if not _SCHEDSTAT.exists():
         return failed("the kernel counts no waiting time, so no class will seem needy", remedy)

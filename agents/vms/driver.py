@@ -105,7 +105,7 @@ class VmDriver:
                     data, cursor, has_more = found
                     return Excerpt(base64.b64decode(data), _as_text(str(cursor)), bool(has_more))
                 except (ValueError, TypeError):
-                    raise Failed("its valet made no sense") from None
+                    raise Failed("its proxy made no sense") from None
             case _:
                 assert_never(chore)
         return None

@@ -37,7 +37,7 @@ def warnings_about(policy: Policy, capacity: float | None = None) -> list[str]:
 def warnings_about_change(before: Policy, after: Policy) -> list[str]:
     fates = {leaf: heir_of(after, leaf) for leaf in before.leaves if leaf not in after.leaves}
     warnings = [
-        f"work that `exec` started in {quoted(leaf)} now counts as "
+        f"under this policy, any work that `exec` has started in {quoted(leaf)} counts as "
         + ("unmanaged, and gets only what the classes leave" if heir == leaf else quoted(heir))
         for leaf, heir in fates.items()
     ]

@@ -76,9 +76,9 @@ class Transport:
             agent.host.link, target.host.link, size, self._serve, exchange, target, request
         )
 
-    def complete(self, agent: Agent, need_id: int, reply: PeerReply) -> None:
+    def complete(self, agent: Agent, step_id: int, reply: PeerReply) -> None:
         """Ends a need that takes no time, unless the agent ends first."""
-        exchange = _Exchange(agent, agent.member, need_id)
+        exchange = _Exchange(agent, agent.member, step_id)
         self._clock.at(self._clock.now, self._finish, exchange, reply)
 
     def _send_sealed(self, source: Agent, target: Agent, datagrams: list[bytes]) -> None:

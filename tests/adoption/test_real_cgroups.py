@@ -243,6 +243,13 @@ match.cgroups = ["/*/system.slice/slurm*/job_*", "cpu.weight"]
     assert "\x1b" not in rackbank("adopt", "plan", file, "--under", machine.path).stdout
 
 
+def test_a_file_is_planned_beside_an_agent_that_adopts_nothing(up, tmp_path):
+    up("--racks", 1, "--nodes", 1)
+    (file := tmp_path / "plan.toml").write_text('[classes.web]\nmatch.units = ["no-such"]\n')
+    assert "finds nothing" in rackbank("adopt", "plan", file).stderr
+    assert "adopts nothing" in rackbank("adopt", "plan", expect=1).stderr
+
+
 def test_exec_work_without_a_share_doesnt_starve_the_agent_beside_it(trial):
     machine = trial.machine()
     machine.start("web@1.service")

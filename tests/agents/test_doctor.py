@@ -232,6 +232,13 @@ def test_a_kernel_without_pressure_warns_and_without_schedstat_too_fails(
     assert check("pressure").result == "ok"
 
 
+def test_a_user_who_cant_write_cgroups_isnt_told_to_reboot(monkeypatch):
+    theirs = Cgroup(1, "/no/such/cpu", "/no/such/cpuacct", None)
+    monkeypatch.setattr(machine, "find_cgroup", lambda path: theirs)
+    finding = machine.pressure(Subject(Path(), Path(), "n1"))
+    assert re.match("warning: this user can't write cgroups.*as root", told(finding))
+
+
 @pytest.fixture
 def settings(tmp_path, node, monkeypatch):
     monkeypatch.setattr(units, "SETTINGS", tmp_path)

@@ -31,7 +31,7 @@ def status(folder: str | None, as_json: bool) -> None:
         [
             member["name"],
             member["location"],
-            "-" if member["manager_only"] else f"{member['cpus']:g}",
+            "-" if member["manager_only"] else f"{round(member['cpus'], 3):g}",
             member["state"],
             member["address"],
             member["release"],

@@ -48,7 +48,7 @@ def check(file: str, cpus: float, demand: tuple[str, ...], as_json: bool) -> Non
         [indented(each["name"]), f"{each['fraction']:.1%}", f"{each['cpus']:,.2f}"]
         for each in data["classes"]
     ]
-    print_table(["CLASS", "FRACTION", "CPUS"], rows, "<>>")
+    print_table(["CLASS", "PART" if demand else "FRACTION", "CPUS"], rows, "<>>")
 
 
 @policy.command()
