@@ -23,12 +23,13 @@ wheels: install
 	$(BIN)/pip download --quiet --only-binary :all: --constraint constraints.txt $(FOR) \
 		--dest "$(WHEELS)" "$(WHEELS)"/rackbank-*.whl pip
 
+# A file's tests stay in one process, since some share a cluster.
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not (slow or namespaces or linux_guest)' --numprocesses 2 --dist loadfile
 
 # As root, with iproute2, nftables, and what tests/guest/run lists.
 rigs: install
-	$(BIN)/pytest -m 'namespaces or linux_guest'
+	$(BIN)/pytest -m 'slow or namespaces or linux_guest'
 	tests/guest/run dev_cluster root_service jobs
 
 schedules: install

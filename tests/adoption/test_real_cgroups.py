@@ -17,7 +17,7 @@ from rackbank.agents.dev.loads import SPIN
 from tests.adoption.existing import SLEEP, parts, trial_in, used
 from tests.real import COMMAND, eventually, rackbank
 
-pytestmark = pytest.mark.cgroups
+pytestmark = [pytest.mark.slow, pytest.mark.cgroups]
 
 NOBODYS_UID = 61234
 POLICY = f"""

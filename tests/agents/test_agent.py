@@ -14,6 +14,8 @@ from rackbank.agents.local.callers import Caller
 from rackbank.clients import Cluster
 from tests.real import COMMAND, cgroups_of, eventually, free_port, rackbank
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(tmp_path):

@@ -21,6 +21,8 @@ from rackbank.clients import BadInput, Cluster
 from rackbank.clients.cli.operating.doctor import doctor
 from tests.real import COMMAND, eventually, free_port, rackbank
 
+pytestmark = pytest.mark.slow
+
 OF_THE_MACHINE = ("cgroups", "delegation", "pressure", "systemd")
 
 

@@ -32,8 +32,8 @@ CGROUPS = pytest.mark.cgroups
     "flags",
     [
         pytest.param([], marks=CGROUPS),
-        pytest.param(["--no-pressure"], marks=CGROUPS),
-        ["--signals"],
+        pytest.param(["--no-pressure"], marks=[CGROUPS, pytest.mark.slow]),
+        pytest.param(["--signals"], marks=pytest.mark.slow),
     ],
     ids=["pressure", "schedstat", "signals"],
 )
@@ -57,6 +57,7 @@ def test_shares_hold_on_real_processes(up, flags):
 
 
 @CGROUPS
+@pytest.mark.slow
 def test_a_max_holds_with_cpu_to_spare_and_a_share_of_zero_runs(up, tmp_path):
     policy = '[classes."cpu.weight"]\nshare = 1e300\nmax = "15%"\n[classes.tasks]\nshare = 0'
     (tmp_path / "p.toml").write_text(policy)
@@ -116,6 +117,7 @@ def test_a_dev_cluster_from_up_to_down(up, tmp_path):
     eventually(lambda: not cgroups_of(ClusterFolder.open(folder).configuration.id))
 
 
+@pytest.mark.slow
 def test_signals_count_and_hold_work_that_is_all_brief_children(up):
     _, loads = up("--racks", 1, "--nodes", 1, "--cpus", 0.2, "--signals")
     loads.start(
@@ -135,6 +137,7 @@ def test_signals_count_and_hold_work_that_is_all_brief_children(up):
 
 
 @CGROUPS
+@pytest.mark.slow
 def test_down_finds_work_without_its_record_and_up_keeps_an_edited_policy(up):
     _, loads = up("--racks", 1, "--nodes", 1)
     loads.start("web", "r1n1", ["sleep", "600"])
@@ -151,6 +154,7 @@ def test_down_finds_work_without_its_record_and_up_keeps_an_edited_policy(up):
     assert [path.read_text() for path in folder.glob("policy-*.toml")] == ["[classes.mine]"]
 
 
+@pytest.mark.slow
 def test_status_passes_over_a_stalled_local_member(up):
     up()
     stalled = members()["r1n1"]["pid"]
@@ -158,6 +162,7 @@ def test_status_passes_over_a_stalled_local_member(up):
     assert as_json("status")["asked"]["name"] != "r1n1"
 
 
+@pytest.mark.slow
 def test_the_default_dev_cluster_is_found_without_a_flag(tmp_path):
     if Path("/etc/rackbank").exists():
         pytest.skip("this machine has a cluster of its own")
@@ -170,6 +175,7 @@ def test_the_default_dev_cluster_is_found_without_a_flag(tmp_path):
 
 
 @CGROUPS
+@pytest.mark.slow
 def test_where_cgroups_are_read_only_dev_falls_back_and_says_so(up):
     freeze = (
         'for m in $(findmnt -nlo TARGET -t cgroup,cgroup2); do mount -o remount,bind,ro "$m"; done'
@@ -188,6 +194,7 @@ def test_where_cgroups_are_read_only_dev_falls_back_and_says_so(up):
         ("They formed", signal.SIGTERM),
     ],
 )
+@pytest.mark.slow
 def test_an_interrupted_demo_leaves_nothing_behind(tmp_path, line, number):
     scratch = tmp_path / "scratch"
     scratch.mkdir()

@@ -46,6 +46,7 @@ def test_a_scenario_may_name_a_topology_file(racks):
     assert result["samples"][0]["capacity"] == 6
 
 
+@pytest.mark.slow
 def test_an_agent_finds_itself_by_name_short_name_or_address(tmp_path):
     rackbank("init", "--cluster", folder := tmp_path / "cluster", "--period", 0.2)
     (racks := tmp_path / "racks.csv").write_text("a,/r1\nb.x.org,/r2\n127.0.0.3,/r3\n")
@@ -77,6 +78,7 @@ def test_an_agent_finds_itself_by_name_short_name_or_address(tmp_path):
             agent.wait()
 
 
+@pytest.mark.slow
 def test_a_cluster_says_how_far_and_where_and_keeps_it_through_a_restart(up, tmp_path):
     up("--period", 0.2)
     (data := tmp_path / "data").mkdir()
@@ -118,6 +120,7 @@ def test_a_cluster_says_how_far_and_where_and_keeps_it_through_a_restart(up, tmp
     assert "register it" in rackbank("locate", "/nowhere", expect=1).stderr
 
 
+@pytest.mark.slow
 async def test_watchers_are_told_when_a_member_a_guest_or_a_block_moves(up, tmp_path):
     up("--period", 0.2)
     (file := tmp_path / "f").write_text("data")

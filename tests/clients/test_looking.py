@@ -5,8 +5,12 @@ import os
 import pty
 import subprocess
 
+import pytest
+
 from rackbank.clients import Cluster
 from tests.real import COMMAND, as_json, eventually, rackbank, root
+
+pytestmark = pytest.mark.slow
 
 POLICY = """
 [classes.web]

@@ -32,6 +32,7 @@ def test_a_class_is_edited_however_the_policy_is_laid_out(text):
     assert "# Why." in text
 
 
+@pytest.mark.slow
 def test_quick_changes_stages_and_draining(up):
     up(*SMALL)
     assert "~ web: share 60 -> 70" in rackbank("policy", "set", "web", "--share", 70).stdout
@@ -66,6 +67,7 @@ def test_quick_changes_stages_and_draining(up):
     assert "dev down" in rackbank("uninstall", expect=2).stderr
 
 
+@pytest.mark.slow
 def test_a_lost_operator_key_is_replaced_and_the_history_kept(up):
     up(*SMALL)
     folder = Cluster().folder

@@ -50,6 +50,7 @@ def on_a_terminal(*arguments):
     return shown.decode()
 
 
+@pytest.mark.slow
 def test_a_history_from_observe_mode_replays_and_exports(up, file, tmp_path):
     up("--racks", 1, "--nodes", 2, "--period", 0.2)
     cluster = Cluster()

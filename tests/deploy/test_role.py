@@ -12,6 +12,8 @@ import pytest
 from rackbank.agents import cluster_folder
 from tests.real import rackbank
 
+pytestmark = pytest.mark.slow
+
 ROLES = Path(__file__).parents[2] / "deploy/ansible/roles"
 FOR_THE_OPERATOR = ("operator/", cluster_folder.POLICY)
 

@@ -11,6 +11,8 @@ from rackbank.agents.cluster_folder import EXAMPLE_POLICY
 from rackbank.clients import Cluster, Jobs, Output, Request, Result
 from tests.real import COMMAND, cgroups_of, eventually, is_running, rackbank, root
 
+pytestmark = pytest.mark.slow
+
 RULES = "\n[jobs]\nlost_after = 3\ngrace = 1\n"
 
 

@@ -21,6 +21,8 @@ from tests.real import (
     states,
 )
 
+pytestmark = pytest.mark.slow
+
 QUICK = "--period", 0.2
 
 

@@ -19,7 +19,7 @@ from tests.real import (
     states,
 )
 
-pytestmark = pytest.mark.cgroups
+pytestmark = [pytest.mark.slow, pytest.mark.cgroups]
 NODES = ["r1n1", "r1n2", "r2n1", "r2n2"]
 POLICY = {"web": 6 / 7, "research": 1 / 7}
 """Research runs on one node of four, where plain weights would give it 3.6%."""
@@ -85,6 +85,7 @@ def test_a_dev_cluster_rehearses_one_way_links_loss_and_a_move(up):
     up("--racks", 1, "--nodes", 3, "--managers", "--period", 0.25)
     eventually(lambda: root() == "r1m" and all_alive())
     seats = managers()
+    assert "both ends" in rackbank("dev", "cut", "r1m", "--to", "manager:/r1", expect=2).stderr
     rackbank("dev", "cut", "r1n3", "--to", "manager:/r1")
     log = Cluster().folder / "members/r1n3/agent.log"
     eventually(lambda: "event=joined" in log.read_text().partition("manager_silent")[2])

@@ -6,6 +6,8 @@ from benchmarks.history import through_restarts
 from rackbank.clients import Cluster
 from tests.real import as_json, eventually, rackbank, states
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.cgroups
 def test_usage_agrees_with_the_kernel_through_restarts():

@@ -12,6 +12,8 @@ from rackbank.clients import Cluster, Jobs, Output
 from tests.real import all_alive, as_json, eventually, rackbank
 from tests.scheduling.test_real_data import CAT, DIGEST, digest, noise, run
 
+pytestmark = pytest.mark.slow
+
 NOBODY = 65534
 AS_NOBODY = f"""
 import os, sys

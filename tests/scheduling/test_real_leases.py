@@ -12,7 +12,7 @@ from rackbank.clients import BadInput, Failure, Framework, Jobs, Request
 from rackbank.clients.dask import RackbankCluster
 from tests.real import eventually, is_running
 
-pytestmark = pytest.mark.usefixtures("shared_cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_cluster")]
 HOG = [sys.executable, "-c", "hog = bytearray(100 << 20); import time; time.sleep(0.6)"]
 
 

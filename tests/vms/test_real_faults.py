@@ -17,7 +17,7 @@ from rackbank.clients import Cluster, Failure, VirtualMachines
 from tests.real import all_alive, eventually, rackbank, root
 from tests.vms.guests import counted, counts_on, monitors_of, part_of_first, write_counter
 
-pytestmark = pytest.mark.needs("qemu-system-x86_64")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("qemu-system-x86_64")]
 
 NOBODY = 65534
 AS_NOBODY = f"""

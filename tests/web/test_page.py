@@ -11,7 +11,7 @@ from tests.simulated import settled
 from tests.web.browser import VIEWPORT, chromium
 from tests.web.sites import ODD, MadeUp, Through, running, site_of, with_a_past
 
-pytestmark = pytest.mark.needs("chromium")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("chromium")]
 expect.set_options(timeout=30_000)
 
 
