@@ -34,7 +34,7 @@ from rackbank.hierarchy.signed.documents import KINDS, Document, Unsigned
 from rackbank.hierarchy.signed.history import POLICIES_MAX
 from rackbank.hierarchy.signed.keyring import Keyring, parse_keyring
 from rackbank.hierarchy.signed.shelf import Shelf
-from rackbank.hierarchy.tree.lineage import after
+from rackbank.hierarchy.tree.lineage import next_count
 from rackbank.hierarchy.wire.messages import Address, Count, Location
 from rackbank.hierarchy.wire.requests import Happening, Told
 from rackbank.topology.blocks.holdings import Guest, Held, Holdings
@@ -88,7 +88,7 @@ class State:
         except BadInput:
             self.close()
             raise
-        self.record.incarnation = after(self.record.incarnation)
+        self.record.incarnation = next_count(self.record.incarnation)
         self._changed = trio.Event()
 
     def close(self) -> None:

@@ -35,4 +35,4 @@ def as_problem(error: RackbankError) -> Problem:
 
 def raise_problem(reply: object) -> None:
     if isinstance(reply, Problem):
-        raise (BadInput if reply.is_bad_input else Failure)(reply.text)
+        raise reply.as_error()

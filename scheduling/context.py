@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable
 
 from rackbank.banking.levels import clip
-from rackbank.banking.policy.tree import Policy, lists
+from rackbank.banking.policy.tree import Policy, admits_by_name
 from rackbank.hierarchy.events import Log
 from rackbank.hierarchy.member import Member
 from rackbank.scheduling import JOBS_ARE_OFF
@@ -72,7 +72,7 @@ class Context:
                     "tasks may not run as root; use another account, or ask the operator to set "
                     "root = true under [jobs]"
                 )
-            if user.uid and lists(policy.jobs, names, groups) is False:
+            if user.uid and admits_by_name(policy.jobs, names, groups) is False:
                 raise Failure(
                     "you may not run jobs; ask the operator to add you to the users or groups "
                     "under [jobs]"

@@ -43,7 +43,7 @@ def error_of(sample: Sample, capacity: float) -> float:
     )
 
 
-def stretches(outcome: Outcome) -> list[list[float]]:
+def errors_by_change(outcome: Outcome) -> list[list[float]]:
     """The errors after each change of load or fault, up to the next."""
     times = [sample.t for sample in outcome.samples]
     began = min(outcome.changed_at, default=math.inf)
@@ -59,7 +59,7 @@ def periods_to_settle(errors: Sequence[float]) -> int | None:
 
 
 def summarise(outcome: Outcome) -> Summary:
-    after_changes = stretches(outcome)
+    after_changes = errors_by_change(outcome)
     errors = [error for stretch in after_changes for error in stretch] or [0.0]
     samples = outcome.samples[-len(errors) :]
     last = max(1, round(FINAL_PART * len(errors)))

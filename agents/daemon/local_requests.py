@@ -116,7 +116,7 @@ class LocalRequests:
         async with self._readers.turn_for(request):
             reply = await self._answer(request)
         if isinstance(reply, Problem):
-            raise (BadInput if reply.is_bad_input else Failure)(reply.text)
+            raise reply.as_error()
         assert isinstance(reply, Result)
         if isinstance(request, GetStatus):
             self._readers.note_status(reply.data)

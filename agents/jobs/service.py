@@ -45,7 +45,7 @@ from rackbank.scheduling.scheduler import Scheduler
 from rackbank.scheduling.wire import links, local
 from rackbank.scheduling.wire.leases import Book, Supply, User
 from rackbank.topology.address import split_address
-from rackbank.topology.text.inputs import BadInput, Failure
+from rackbank.topology.text.inputs import Failure
 
 LEASED_MEMORY_PART = 0.9
 """The rest is for the system."""
@@ -120,7 +120,7 @@ class JobService:
         self._answers[request_id := next(self._ids)] = sender.send_nowait
         self.handle(events.Asked(request_id, user, request))
         if isinstance(reply := await receiver.receive(), Problem):
-            raise (BadInput if reply.is_bad_input else Failure)(reply.text)
+            raise reply.as_error()
         return {"body": base64.b64encode(msgpack.packb(reply.data)).decode()}
 
     def _recover(self, leases: LeaseFolder) -> tuple[Book, ...]:

@@ -78,7 +78,9 @@ class JobRules:
 NO_JOBS = JobRules()
 
 
-def lists(rule: ServiceClass | JobRules, user: Iterable[str], groups: Iterable[str]) -> bool | None:
+def admits_by_name(
+    rule: ServiceClass | JobRules, user: Iterable[str], groups: Iterable[str]
+) -> bool | None:
     """Whether its `users` or `groups` take a user in; None if it states neither."""
     if rule.users is None and rule.groups is None:
         return None
@@ -163,7 +165,7 @@ class Policy:
         The nearest class that states `users` or `groups` decides; if none does, anyone may.
         """
         for each in map(self.classes.__getitem__, ancestry(name)):
-            if (is_listed := lists(each, user, groups)) is not None:
+            if (is_listed := admits_by_name(each, user, groups)) is not None:
                 return is_listed
         return True
 

@@ -12,7 +12,7 @@ from rackbank.sims.algorithm import ALGORITHMS
 from rackbank.sims.plots import plot_shares
 from rackbank.sims.run import Outcome, builder_of, simulate
 from rackbank.sims.scenario.reading import load_scenario
-from rackbank.sims.summary import stretches, summarise
+from rackbank.sims.summary import errors_by_change, summarise
 
 TESTS = ["paper-example", *(f"paper-{number}" for number in range(1, 6))]
 ALLOWED_PERIODS = 5
@@ -31,7 +31,7 @@ def main() -> None:
     )
     for name in TESTS:
         allowed = ALLOWED_PERIODS * load_scenario(name).timing.manager_rounds
-        after = stretches(outcomes[name, "banking"])
+        after = errors_by_change(outcomes[name, "banking"])
         print_row(
             name,
             ", ".join(figure(settling(errors), 0) for errors in after),
@@ -41,7 +41,7 @@ def main() -> None:
 
     print_header("periods to settle; final error", *ALGORITHMS)
     for name in TESTS:
-        runs = [stretches(outcomes[name, algorithm]) for algorithm in ALGORITHMS]
+        runs = [errors_by_change(outcomes[name, algorithm]) for algorithm in ALGORITHMS]
         cells = [f"{figure(max(map(settling, r)), 0)}; {max(e[-1] for e in r):.2f}" for r in runs]
         print_row(name, *cells)
     bursty = [summarise(outcomes["bursty", algorithm]) for algorithm in ALGORITHMS]

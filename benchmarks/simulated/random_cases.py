@@ -12,7 +12,7 @@ from rackbank.banking.budgets import node_shares
 from rackbank.sims.algorithm import ALGORITHMS
 from rackbank.sims.run import Builder, Outcome
 from rackbank.sims.scenario.reading import parse_scenario
-from rackbank.sims.summary import stretches, summarise
+from rackbank.sims.summary import errors_by_change, summarise
 
 CASES = 200
 FEWER = 40
@@ -85,7 +85,7 @@ def score(text: str, algorithm: str | Builder = "banking") -> Score:
 
 
 def score_of(outcome: Outcome) -> Score:
-    errors, last = stretches(outcome)[-1], outcome.samples[-FINAL_PERIODS:]
+    errors, last = errors_by_change(outcome)[-1], outcome.samples[-FINAL_PERIODS:]
     usages = [[sample.usage[name] for sample in last] for name in last[0].usage]
     swing = max(max(usage) - min(usage) for usage in usages) / outcome.capacity * 100
     return Score(settling(errors), max(errors[-FINAL_PERIODS:]), swing, statistics.fmean(errors))
@@ -120,7 +120,7 @@ def rivals() -> None:
 
 def first_class_after_shift(outcome: Outcome) -> tuple[list[float], float]:
     """Its usage in each period, and its ideal, in points."""
-    samples, points = outcome.samples[-len(stretches(outcome)[-1]) :], 100 / outcome.capacity
+    samples, points = outcome.samples[-len(errors_by_change(outcome)[-1]) :], 100 / outcome.capacity
     return [sample.usage["c0"] * points for sample in samples], samples[-1].ideal["c0"] * points
 
 

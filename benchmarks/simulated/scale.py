@@ -13,7 +13,7 @@ from rackbank.sims.judging import ideal_for
 from rackbank.sims.rivals.optimiser import spread
 from rackbank.sims.run import Run, builder_of, rare_collections
 from rackbank.sims.scenario.reading import parse_scenario
-from rackbank.sims.summary import stretches
+from rackbank.sims.summary import errors_by_change
 
 POLICY = "[classes.a]\nshare = 60\n[classes.b]\nshare = 30\n[classes.c]\nshare = 10\n"
 SIZES = {
@@ -48,7 +48,7 @@ def measure(nodes: int, fan_out: list[int]) -> list[str]:
                 seats = Counter(domain for member in members for domain in member.seats)
                 formed = period if max(seats.values()) == 1 else None
     seconds, outcome = time.monotonic() - began, played.outcome
-    (errors,) = stretches(outcome)
+    (errors,) = errors_by_change(outcome)
     busiest = played.algorithm.agents[outcome.busiest.member].member
     traffic = outcome.busiest
     return [
@@ -94,5 +94,5 @@ def optimiser() -> None:
     for nodes in (100, 1_000, 3_000, 10_000, 30_000, 100_000):
         outcome = run(second_test(nodes, [40], 7 if nodes > 10_000 else 12), "reserves")
         traffic = f"{outcome.busiest.messages:,.0f}; {outcome.busiest.bytes / 1000:,.0f}"
-        settled = figure(settling(stretches(outcome)[0]), 0)
+        settled = figure(settling(errors_by_change(outcome)[0]), 0)
         print_row(f"{nodes:,}", settled, traffic, figure(solve_s(nodes), 3))

@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import islice
 
 from rackbank.hierarchy.context import Context
-from rackbank.hierarchy.tree.lineage import after
+from rackbank.hierarchy.tree.lineage import next_count
 from rackbank.hierarchy.tree.roster import Child
 from rackbank.hierarchy.tree.seat import Seat
 from rackbank.hierarchy.wire.messages import Card, Join, Refer, Refuse, Welcome, Yield
@@ -53,12 +53,12 @@ def _carry_over(incumbent: Child, child: Child, *, holds_seat: bool) -> None:
     child.summary = incumbent.summary
     if child.domain:
         kept_seat = holds_seat and incumbent.card.address == card.address
-        child.term = max(child.term, incumbent.term if kept_seat else after(incumbent.term))
+        child.term = max(child.term, incumbent.term if kept_seat else next_count(incumbent.term))
         child.sample, child.sample_tenure = incumbent.sample, incumbent.sample_tenure
     for known in (incumbent.card, *(each.card for each in incumbent.sample)):
         if known.name == card.name:
             is_this_start = (known.pid, known.address) == (card.pid, card.address)
-            least = known.incarnation if is_this_start else after(known.incarnation)
+            least = known.incarnation if is_this_start else next_count(known.incarnation)
             child.card = replace(card, incarnation=max(least, card.incarnation))
             return
 

@@ -8,8 +8,9 @@ REMINDERS = 6
 """How often to tell a manager that its term is too low. Release 0.1 never listens."""
 
 
-def after(term: int) -> int:
-    return min(term + 1, COUNT_MAX)
+def next_count(count: int) -> int:
+    """The next term or incarnation, within what the wire carries."""
+    return min(count + 1, COUNT_MAX)
 
 
 class Posts:
@@ -43,7 +44,7 @@ class Posts:
     def term_floor(self, depth: int, holder: str) -> int:
         """The least term at which that member may hold the seat, so that terms only rise."""
         term, last_holder = self._highest[depth]
-        return term if last_holder in (None, holder) else after(term)
+        return term if last_holder in (None, holder) else next_count(term)
 
     def outdated(self) -> list[tuple[int, str]]:
         """The depths and holders of posts whose terms are too low. Asked once a period."""

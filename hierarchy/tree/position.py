@@ -15,7 +15,7 @@ from rackbank.banking.manager import Tally
 from rackbank.banking.root import Treasury
 from rackbank.hierarchy.context import Context
 from rackbank.hierarchy.tree.admission import admit
-from rackbank.hierarchy.tree.lineage import after
+from rackbank.hierarchy.tree.lineage import next_count
 from rackbank.hierarchy.tree.reporting import Reporter
 from rackbank.hierarchy.tree.search import Search
 from rackbank.hierarchy.tree.seat import Seat
@@ -263,7 +263,7 @@ class Position:
         while self.top > top:
             self.top -= 1
             floor = top_term if self.top == top else 0
-            term = max(after(context.posts.highest_term(self.top)), floor)
+            term = max(next_count(context.posts.highest_term(self.top)), floor)
             once_known = context.others([*context.posts.addresses(self.top), *context.peers])
             seat = Seat(context, self.top, term, self._next_report_at(), self.report_up)
             self.seats[self.top] = seat

@@ -23,7 +23,7 @@ from rackbank.hierarchy.wire.messages import (
 )
 from rackbank.topology.blocks.holdings import Guest, Held
 from rackbank.topology.blocks.index import PATH_BYTES_MAX
-from rackbank.topology.text.inputs import FILE_BYTES_MAX
+from rackbank.topology.text.inputs import FILE_BYTES_MAX, BadInput, Failure, RackbankError
 from rackbank.topology.text.sizes import BYTES_MAX
 
 State = Literal["alive", "suspect", "dead", "left"]
@@ -239,6 +239,9 @@ class Done:
 class Problem:
     text: str
     is_bad_input: bool = False
+
+    def as_error(self) -> RackbankError:
+        return (BadInput if self.is_bad_input else Failure)(self.text)
 
 
 @dataclass(frozen=True, slots=True)

@@ -119,9 +119,9 @@ class Schedulers:
         now = self._clock.now
         if not post.is_up or post.scheduler is None:
             return
-        if now < post.agent.paused_until or post.held:
+        if now < post.agent.resumes_at or post.held:
             if not post.held:
-                self._clock.at(post.agent.paused_until, self._resume, post)
+                self._clock.at(post.agent.resumes_at, self._resume, post)
             post.held.append(event)
             return
         for effect in post.scheduler.handle(now, event):

@@ -34,5 +34,5 @@ class Agent:
     wake_at: float = math.inf
     timer_at: float = math.inf
     """The earliest timer in the clock's heap. Most are overtaken, so few are ever put there."""
-    paused_until: float = 0.0
+    resumes_at: float = 0.0
     held: list[events.Event] = field(default_factory=list)

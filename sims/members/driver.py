@@ -111,8 +111,8 @@ class Members:
 
     def pause(self, name: str, seconds: float) -> None:
         agent = self.agents[name]
-        agent.paused_until = max(agent.paused_until, self._clock.now + seconds)
-        self._clock.at(agent.paused_until, self._resume, agent)
+        agent.resumes_at = max(agent.resumes_at, self._clock.now + seconds)
+        self._clock.at(agent.resumes_at, self._resume, agent)
 
     def work_arrived(self, name: str, service_class: str) -> None:
         self.deliver(self.agents[name], events.WorkArrived(service_class))
@@ -126,7 +126,7 @@ class Members:
         return [name for name, agent in agents if agent.member and domain in agent.member.seats]
 
     def _end(self, agent: Agent) -> None:
-        agent.member, agent.wake_at, agent.paused_until, agent.held = None, math.inf, 0.0, []
+        agent.member, agent.wake_at, agent.resumes_at, agent.held = None, math.inf, 0.0, []
         self.transport.by_address.pop(agent.host.address, None)
         if self.on_end:
             self.on_end(agent)
@@ -140,7 +140,7 @@ class Members:
         now, member = self._clock.now, agent.member
         if member is None:
             return
-        if now < agent.paused_until:
+        if now < agent.resumes_at:
             if len(agent.held) < _HELD_MAX or not isinstance(event, events.Received):
                 agent.held.append(event)
             return

@@ -100,7 +100,7 @@ class Transport:
             self._handle(target, events.Received(address, codec.DATAGRAMS.decode(payload)))
 
     def _serve(self, exchange: _Exchange, target: Agent, request: Request) -> None:
-        if exchange.over or target.member is None or self._clock.now < target.paused_until:
+        if exchange.over or target.member is None or self._clock.now < target.resumes_at:
             return
         exchange.heard = True
 

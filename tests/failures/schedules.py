@@ -189,7 +189,7 @@ class Schedule:
             agent.disk_full = False
             if agent.member is None:
                 self._members.start(name)
-        awake_at = max(agent.paused_until for agent in self._members.agents.values())
+        awake_at = max(agent.resumes_at for agent in self._members.agents.values())
         cluster.run(max(0.01, (awake_at - cluster.now) / PERIOD))
 
     def _check_whole(self):

@@ -28,7 +28,7 @@ def storing_nothing(self, documents):
     ("owner", "name", "broken", "complaint"),
     [
         (seat, "divide_down", inflating(seat.divide_down), "made tickets"),
-        (position, "after", lambda term: 1, "the term fell"),
+        (position, "next_count", lambda term: 1, "the term fell"),
         (Spreader, "_store", storing_nothing, "is lost"),
     ],
     ids=["tickets", "terms", "policies"],

@@ -11,7 +11,7 @@ from rackbank.sims.algorithm import ALGORITHMS
 from rackbank.sims.judging import by_minimum_cut
 from rackbank.sims.run import builder_of, simulate
 from rackbank.sims.scenario.reading import built_in_scenarios, load_scenario, parse_scenario
-from rackbank.sims.summary import periods_to_settle, stretches, summarise
+from rackbank.sims.summary import errors_by_change, periods_to_settle, summarise
 from tests.banking import strategies
 from tests.real import as_json, rackbank
 from tests.simulated import POLICY
@@ -71,7 +71,7 @@ def played(text, algorithm="banking"):
 
 @pytest.mark.parametrize("name", ["paper-example", *(f"paper-{number}" for number in range(1, 6))])
 def test_the_papers_tests_settle_within_five_periods_and_end_within_a_fifth_of_a_point(name):
-    for errors in stretches(built_in(name)):
+    for errors in errors_by_change(built_in(name)):
         assert periods_to_settle(errors) <= 5 * load_scenario(name).timing.manager_rounds
         assert errors[-1] < 0.2
 
@@ -116,7 +116,7 @@ ALL_SHARE = (
 @pytest.mark.parametrize("a", ["share = 8", "share = 1\nmin = 10", 'share = 1\nmin = "40%"'])
 def test_classes_that_share_all_their_nodes_do_not_ring(a):
     text = ALL_SHARE.replace('class = "a"', 'at = 4.25\nclass = "a"')
-    errors = stretches(played(f"{text}[classes.a]\n{a}\n[classes.b]\nshare = 30"))[-1]
+    errors = errors_by_change(played(f"{text}[classes.a]\n{a}\n[classes.b]\nshare = 30"))[-1]
     assert periods_to_settle(errors) <= 5
     assert max(errors[8:]) < 0.2
 

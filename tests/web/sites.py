@@ -14,7 +14,6 @@ import trio
 from rackbank.agents.daemon.vitals import Vitals
 from rackbank.agents.web.access import Access
 from rackbank.agents.web.site import Site
-from rackbank.clients import BadInput, Failure
 from rackbank.hierarchy.wire import local
 from rackbank.hierarchy.wire.requests import Problem
 from tests.simulated import racks, settled
@@ -34,7 +33,7 @@ class Through:
     def answer(self, request, **fields):
         reply = self.cluster.ask(self.name, getattr(local, request)(**fields))
         if isinstance(reply, Problem):
-            raise (BadInput if reply.is_bad_input else Failure)(reply.text)
+            raise reply.as_error()
         return reply.data | ({"asked": {"name": self.name}} if request == "GetStatus" else {})
 
     async def ask(self, request, /, **fields):
