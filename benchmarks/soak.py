@@ -28,6 +28,7 @@ from rackbank.agents.dev.cluster import DevCluster
 from rackbank.agents.dev.loads import Loads, scratch_cluster
 from rackbank.agents.dev.plan import make_plan
 from rackbank.clients import Cluster, Failure, Jobs
+from rackbank.clients.work.jobs import FINAL
 
 ROUND_S = 120
 REST_S = 8
@@ -95,6 +96,9 @@ class Soak:
             job, state = self.expected.popitem()
             ended = self.jobs.wait(job, timeout=120)
             assert ended["state"] == state, ended
+        for unacknowledged in self.jobs.latest():  # Its member died between storing and answering.
+            if unacknowledged["state"] not in FINAL:
+                self.jobs.cancel(unacknowledged["id"])
         time.sleep(REST_S)
 
     def repeat(self, step: Callable[[], None], pause_s: float, until: float) -> None:

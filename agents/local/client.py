@@ -49,15 +49,24 @@ class _Connection:
 
 
 def ask(
-    folder: Path, request: str, *, member: str | None = None, node: bool = False, **fields: object
+    folder: Path,
+    request: str,
+    *,
+    member: str | None = None,
+    node: bool = False,
+    if_unanswered: str = "try again",
+    **fields: object,
 ) -> Any:
-    """Puts a request to the named local member, or to any; with `node`, to one that has CPUs."""
+    """Puts a request to the named local member, or to any; with `node`, to one that has CPUs.
+
+    `if_unanswered` is the advice for a request that isn't safe to repeat.
+    """
     with _connect(folder, member, "node" if node else "in_tree") as connection:
         try:
             reply = connection.request({"request": request, **fields})
         except OSError as error:
             name = connection.greeting["name"]
-            raise Failure(f'member "{name}" didn\'t answer ({error}); try again') from None
+            raise Failure(f'member "{name}" didn\'t answer ({error}); {if_unanswered}') from None
     if "error" in reply:
         raise (BadInput if reply["bad_input"] else Failure)(reply["error"])
     return reply["data"]

@@ -24,13 +24,16 @@ Memory = int | str
 """Bytes, or such as "2G"."""
 _SUPPLIED = [b"RACKBANK_" + name for name in b"NODES INPUT SOURCE OFFSET OUTPUT".split()]
 """Only some jobs have these, so one that a task submits must not inherit them."""
+_UNSAFE_TO_REPEAT = {
+    "Submit": "the job may yet run, so see `rackbank jobs` before you submit it again"
+}
 
 
 def ask_about_jobs(folder: Path, request: str, member: str | None = None, **fields: object) -> Json:
     body = base64.b64encode(msgpack.packb((request, fields))).decode()
-    reply: Json = msgpack.unpackb(
-        base64.b64decode(ask(folder, "Jobs", member=member, body=body)["body"])
-    )
+    advice = _UNSAFE_TO_REPEAT.get(request, "try again")
+    answer = ask(folder, "Jobs", member=member, if_unanswered=advice, body=body)
+    reply: Json = msgpack.unpackb(base64.b64decode(answer["body"]))
     return reply
 
 
