@@ -8,18 +8,17 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-# structlog imports rich if it can, for tracebacks; that would cost every agent 5 MB.
-_rich_is_unloaded = "rich" not in sys.modules
-if _rich_is_unloaded:
-    sys.modules["rich"] = None  # type: ignore[assignment]
+# structlog imports these if it can, for features that we don't use; that would cost an agent 6 MB.
+_kept_out = {"rich", "greenlet"} - sys.modules.keys()
+sys.modules.update(dict.fromkeys(_kept_out))  # type: ignore[arg-type]
 # It imports asyncio too, only for its `await` methods, which don't work under Trio.
 _asyncio_is_unloaded = "asyncio" not in sys.modules
 if _asyncio_is_unloaded:
     _deferred = sys.modules["asyncio"] = ModuleType("asyncio")
 import structlog  # noqa: E402
 
-if _rich_is_unloaded:
-    del sys.modules["rich"]
+for _name in _kept_out:
+    del sys.modules[_name]
 if _asyncio_is_unloaded:
     del sys.modules["asyncio"]
     vars(_deferred)["__getattr__"] = lambda name: getattr(import_module("asyncio"), name)

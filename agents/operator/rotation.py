@@ -124,7 +124,7 @@ class ClusterKeys:
                 f"{listed(behind)} didn't take the new key in time, so the old one still works; "
                 "see their logs, and run this again"
             )
-        return _who_is_away(status, behind)
+        return who_is_away(status, behind)
 
     def _is_behind(self, member: dict[str, Any]) -> bool:
         holds = (member["versions"] or {}).get("keyring", 0)
@@ -138,7 +138,7 @@ class ClusterKeys:
         write_file(self._folder.path / KEYRING, ring.text(), 0o600)
 
 
-def _who_is_away(status: dict[str, Any], behind: Sequence[str] = ()) -> str:
+def who_is_away(status: dict[str, Any], behind: Sequence[str] = ()) -> str:
     """Those that may lack, or lose, what the others are given."""
     members = status["members"]
     names = [each["name"] for each in members if is_gone(each) or each["disk_failing"]]
@@ -154,7 +154,7 @@ def rotate_operator_key(path: Path, *, force: bool) -> dict[str, Any]:
     warnings: list[str] = []
     if not (last and _finishes_earlier_rotation(folder, last)):
         old_key, cluster_id = folder.operator_key("operator key"), folder.configuration.id
-        if not force and (away := _who_is_away(ask(path, "GetStatus"))):
+        if not force and (away := who_is_away(ask(path, "GetStatus"))):
             raise Failure(
                 f"this would void any later policy or key that {away} may hold; run it once they "
                 "are back or forgotten, or now with --force"
