@@ -1,20 +1,20 @@
 """Twenty minutes of shifting load, jobs, policy changes and kills: does anything pile up?
 
-    python -m benchmarks.soak [--rounds N]
+    python -m benchmarks.soak     # as root
 
 After each round the cluster is let come to rest, and is measured. One member is never killed,
 since a restart would hide a leak. Seats drift to it, so it soon does the most. Jobs come fast
 enough to fill each holder's store of finished ones in the first half. The second half is judged.
 """
 
-import argparse
 import contextlib
+import os
 import random
 import signal
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,43 +30,48 @@ from rackbank.agents.dev.plan import make_plan
 from rackbank.clients import Cluster, Failure, Jobs
 from rackbank.clients.work.jobs import FINAL
 
-ROUND_S = 120
+ROUNDS, ROUND_S = 10, 120
 REST_S = 8
 CLASSES = ("web", "batch", "research")
 SPARED = "r2n2"
+FOREVER = f"86400.{os.getpid()}"
+"""A sleep that outlasts the soak, and that can be told from any other process."""
 JOBS: list[tuple[list[str], dict[str, Any], str]] = [
     (["true"], {}, "succeeded"),
     (["true"], {"tasks": 20, "parallel": 1}, "succeeded"),
     (["seq", "300"], {"tasks": 2}, "succeeded"),
-    (["sh", "-c", "sleep 600 &"], {}, "succeeded"),
+    (["sh", "-c", f"sleep {FOREVER} &"], {}, "succeeded"),
     (["sleep", "0.1"], {"tasks": 2, "together": True}, "succeeded"),
     (["true"], {"inputs": [__file__]}, "succeeded"),
     (["false"], {"retries": 1}, "failed"),
-    (["sleep", "600"], {"time_limit": 0.1}, "failed"),
-    (["sleep", "600"], {}, "cancelled"),
+    (["sleep", FOREVER], {"time_limit": 0.1}, "failed"),
+    (["sleep", FOREVER], {}, "cancelled"),
 ]
 
 
 class Sample(NamedTuple):
-    spared_mb: float
-    spared_files: int
-    processes: int
+    memory_mb: float
+    open_files: int
+    """Both of the spared agent, with its spawner."""
     cgroups: int
+    strays: int
+    """Tasks, and leases' files and cgroups, of which a cluster at rest has none."""
     jobs_kb: int
     other_kb: int
     archive_kb: int
-    """Policies, usage, events and logs: what is meant to grow, each to a limit of its own."""
+    """Policies, usage, events and logs, which are meant to grow."""
 
 
 MARGINS = {
-    "spared_mb": 2.0,
-    "spared_files": 8,  # Links between members open and close as they are needed.
-    "processes": 4,  # So does each node's spawner.
+    "memory_mb": 2.0,
+    "open_files": 4,
     "cgroups": 0,
     "jobs_kb": 500,
     "other_kb": 100,
+    "archive_kb": 1000,
 }
-"""By how much the last round may pass the middle one."""
+"""By how much the second half's peak may pass the first's."""
+REFUSED_PART_MAX = 0.2
 ARCHIVES = {"history", "documents", "events.json", "agent.log"}
 
 
@@ -77,6 +82,7 @@ class Soak:
         self.names = [member.name for member in dev.plan().members]
         self.expected: dict[str, str] = {}
         self.done: Counter[str] = Counter()
+        self.refused: Counter[str] = Counter()
 
     def play_round(self) -> None:
         until = time.monotonic() + ROUND_S
@@ -107,7 +113,7 @@ class Soak:
                 step()
                 self.done[step.__name__] += 1
             except Failure:  # The member that was asked has just been killed, or the root has.
-                self.done[f"{step.__name__}, refused"] += 1
+                self.refused[step.__name__] += 1
             time.sleep(max(0.0, min(random.uniform(0, 2 * pause_s), until - time.monotonic())))
 
     def shift_load(self) -> None:
@@ -144,12 +150,16 @@ class Soak:
         self.jobs.latest()
 
     def sample(self) -> Sample:
-        spared = psutil.Process(self.dev.pid(SPARED))
+        agent = psutil.Process(self.dev.pid(SPARED))
+        spared = [agent, *agent.children()]
         cluster_id = ClusterFolder.open(self.dev.folder).configuration.id
         homes = list(Path("/sys/fs/cgroup").glob(f"**/rackbank-{cluster_id[:8]}-*"))
         cgroups = [each.parent for home in homes for each in home.glob("**/cgroup.procs")]
-        pids = {pid for each in cgroups for pid in (each / "cgroup.procs").read_text().split()}
-        pids |= {str(each.pid) for each in psutil.Process().children(recursive=True)}
+        strays = [
+            *(each for each in cgroups if "lease-" in each.name),
+            *self.dev.folder.glob("members/*/leases/*"),
+            *(p for p in psutil.process_iter(["cmdline"]) if FOREVER in (p.info["cmdline"] or ())),
+        ]
         kb: Counter[str] = Counter()
         for entry in self.dev.folder.glob("members/*/*"):
             kind = "archive" if entry.name in ARCHIVES else entry.name
@@ -157,38 +167,49 @@ class Soak:
                 with contextlib.suppress(FileNotFoundError):
                     kb[kind] += each.stat().st_size
         return Sample(
-            round(spared.memory_info().rss / 1e6, 1),
-            spared.num_fds(),
-            len(pids),
+            round(sum(each.memory_info().rss for each in spared) / 1e6, 1),
+            sum(each.num_fds() for each in spared),
             len(cgroups),
+            len(strays),
             kb.pop("jobs", 0) // 1000,
             (kb.total() - kb["archive"]) // 1000,
             kb["archive"] // 1000,
         )
 
-    def crashes(self) -> int:
-        logs = self.dev.folder.glob("members/*/agent.log")
-        return sum(log.read_text().count("Traceback") for log in logs)
+    def faults(self) -> Iterator[str]:
+        for log in self.dev.folder.glob("members/*/agent.log"):
+            if "Traceback" in (text := log.read_text()):
+                yield f"{log.parent.name} crashed: {text[text.index('Traceback') :][:2000]}"
+        for step, count in self.refused.items():
+            if count > REFUSED_PART_MAX * self.done[step]:
+                yield f"{step} was refused {count} times"
+
+
+def growth(samples: list[Sample]) -> Iterator[str]:
+    half = len(samples) // 2
+    for key, margin in MARGINS.items():
+        figures = [getattr(each, key) for each in samples]
+        if max(figures[half:]) > max(figures[:half]) + margin:
+            yield f"{key} grew"
+    if any(each.strays for each in samples):
+        yield "a task or a lease was left behind"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--rounds", type=int, default=10, help=f"of {ROUND_S} s each")
-    rounds = parser.parse_args().rounds
     plan = make_plan(2, 2, None, signals=False, pressure=True, jobs=True)
     samples = []
     with scratch_cluster(plan, EXAMPLE_POLICY) as (dev, loads):
+        if dev.uses_signals():
+            sys.exit("the soak counts cgroups, so run it as root")
         soak = Soak(dev, loads)
         print_header("minutes", "jobs", *Sample._fields)
-        for count in range(1, rounds + 1):
+        for count in range(1, ROUNDS + 1):
             soak.play_round()
             samples.append(soak.sample())
             print_row(count * ROUND_S // 60, soak.done["submit_job"], *samples[-1])
-        print(f"\n{dict(soak.done)}")
-        faults = [f"{crashes} tracebacks"] if (crashes := soak.crashes()) else []
-    middle, last = samples[(rounds - 1) // 2]._asdict(), samples[-1]._asdict()
-    faults += [f"{key} grew" for key, margin in MARGINS.items() if last[key] > middle[key] + margin]
-    sys.exit(", ".join(faults) or None)
+        print(f"\ndone: {dict(soak.done)}\nrefused: {dict(soak.refused)}")
+        faults = [*soak.faults(), *growth(samples)]
+    sys.exit("\n".join(faults) or None)
 
 
 if __name__ == "__main__":

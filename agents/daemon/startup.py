@@ -93,7 +93,9 @@ async def _run(options: Options) -> None:
         cleanup.callback(jobs.close)
         _shed_memory()
         gc.freeze()  # What has been loaded so far stays, and need not be searched for garbage.
-        gc.set_threshold(50_000)  # A round makes many objects, and next to no cycles.
+        # A round makes many objects and next to no cycles, so young ones are seldom searched.
+        # The usual tenfold steps would then let old garbage grow a hundred times as large.
+        gc.set_threshold(50_000, 1, 1)
         async with trio.open_nursery() as nursery:
             daemon = Daemon(
                 card.name, member, state, enforcer, inquiries, history, endpoint, jobs, nursery

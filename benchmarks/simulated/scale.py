@@ -38,7 +38,7 @@ def second_test(nodes: int, fan_out: list[int], duration_s: float = 12) -> str:
 
 
 def measure(nodes: int, fan_out: list[int]) -> list[str]:
-    began, formed = time.monotonic(), None
+    began, formed = time.process_time(), None
     scenario = parse_scenario(second_test(nodes, fan_out), "benchmark")
     with rare_collections():
         played = Run(scenario, builder_of("banking"))
@@ -47,7 +47,7 @@ def measure(nodes: int, fan_out: list[int]) -> list[str]:
             if formed is None and all(member.in_tree for member in members):
                 seats = Counter(domain for member in members for domain in member.seats)
                 formed = period if max(seats.values()) == 1 else None
-    seconds, outcome = time.monotonic() - began, played.outcome
+    seconds, outcome = time.process_time() - began, played.outcome
     (errors,) = errors_by_change(outcome)
     busiest = played.algorithm.agents[outcome.busiest.member].member
     traffic = outcome.busiest
@@ -68,7 +68,7 @@ def sizes() -> None:
         "periods to settle",
         "final error",
         "busiest member: children; messages/s; kB/s",
-        "simulating 12 s: seconds; MB",
+        "simulating 12 s: CPU seconds; MB",
     )
     for size in SIZES.items():
         with multiprocessing.get_context("spawn").Pool(1) as fresh:

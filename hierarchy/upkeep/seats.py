@@ -50,9 +50,8 @@ class SeatUpkeep:
         line = context.posts.addresses(position.top - 1) if position.top else ()
         turn = line.index(context.address) if context.address in line else 0
         calm_at = context.posts_changed_at + (CALM_PERIODS + turn) * context.period_s
-        steady_at = (successor.joined_at or context.now) + (
-            STEADY_PERIODS + turn
-        ) * successor.period_s
+        joined_at = successor.joined_at or context.now
+        steady_at = joined_at + (STEADY_PERIODS + turn) * successor.period_s
         return context.now >= max(calm_at, steady_at) and successor.state(context.now) == "alive"
 
     def _standing(self, card: Card) -> tuple[bool, bool]:

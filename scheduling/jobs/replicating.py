@@ -69,6 +69,9 @@ class Replicator:
 
     def stop(self) -> None:
         self._is_deposed = True
+        # These refer back to the master, which would otherwise wait long for the collector.
+        self._progress = Progress
+        self._waiting.clear()
 
     def push(self) -> None:
         """Sends whatever is due: entries, a sign of life, or something that went unanswered."""

@@ -21,8 +21,6 @@ from rackbank.clients import BadInput, Cluster
 from rackbank.clients.cli.operating.doctor import doctor
 from tests.real import COMMAND, eventually, free_port, rackbank
 
-pytestmark = pytest.mark.slow
-
 OF_THE_MACHINE = ("cgroups", "delegation", "pressure", "systemd")
 
 
@@ -73,6 +71,7 @@ def told(finding):
     return f"{finding.result}: {finding.text}; {finding.remedy}"
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes_and_is_left_as_it_was(operator, node, seed, tmp_path):
     flags = [f"--cluster={node}", f"--state={tmp_path}/state", "--manager-only", "--location=/r1"]
     flags += ["--name=n1", f"--address=127.0.0.1:{free_port()}"]
@@ -86,6 +85,7 @@ def test_a_sound_machine_passes_and_is_left_as_it_was(operator, node, seed, tmp_
     assert not (tmp_path / "state").exists()
 
 
+@pytest.mark.slow
 def test_a_failure_names_its_remedy_and_exits_with_1_unless_skipped(node, tmp_path):
     flags = [f"--cluster={node}", f"--state={tmp_path}/state", "--manager-only"]
     flags.append(f"--address=127.0.0.1:{free_port()}")
@@ -143,6 +143,7 @@ def test_a_port_in_use_fails(check, seed, kind):
     assert check("ports", address=seed).result == "ok"
 
 
+@pytest.mark.slow
 def test_a_seed_that_is_down_fails_unless_another_answers_or_this_is_one(check, operator, seed):
     other = f"127.0.0.1:{free_port()}"
     assert check("seeds").result == "failed"
@@ -152,12 +153,14 @@ def test_a_seed_that_is_down_fails_unless_another_answers_or_this_is_one(check, 
         assert told(check("seeds", join=(other,))).startswith(f"warning: {seed} refuses")
 
 
+@pytest.mark.slow
 def test_a_seed_of_another_cluster_is_told_from_one_that_is_down(check, seed, tmp_path):
     rackbank("init", "--cluster", other := tmp_path / "other", "--period", 0.2)
     with running(other, "seed", seed, "--manager-only"):
         assert re.match("failed: .*this cluster key; copy", told(check("seeds")))
 
 
+@pytest.mark.slow
 def test_a_seed_whose_datagrams_are_dropped_is_told_from_a_silent_one(check, seed):
     def greet():
         with listener.accept()[0] as connection:
@@ -169,6 +172,7 @@ def test_a_seed_whose_datagrams_are_dropped_is_told_from_a_silent_one(check, see
         assert re.match("failed: .*is silent", told(check("seeds")))
 
 
+@pytest.mark.slow
 def test_a_retired_key_warns_while_the_state_has_its_successor(check, operator, seed, tmp_path):
     with running(operator, "seed", seed, "--manager-only"):
         rackbank("keys", "rotate", "--cluster", operator)
@@ -186,6 +190,7 @@ def test_the_location_is_looked_up_as_the_agent_would(check, tmp_path):
     assert check("location", topology=tmp_path / "none").result == "failed"
 
 
+@pytest.mark.slow
 def test_a_running_node_says_what_keeps_it_from_enforcing(check, operator, seed, tmp_path):
     state = tmp_path / "n1"
     with running(operator, "n1", seed, "--signals=always", "--location=/r1"):

@@ -1,3 +1,4 @@
+import gc
 import tracemalloc
 
 import pytest
@@ -6,6 +7,7 @@ from rackbank.scheduling import limits
 from rackbank.scheduling.events import Received
 from rackbank.scheduling.jobs import journal, replicating
 from rackbank.scheduling.jobs.array import Array
+from rackbank.scheduling.jobs.master import Master
 from rackbank.scheduling.jobs.replica import common_length
 from rackbank.scheduling.node.task_queue import Ended
 from rackbank.scheduling.resources import Size
@@ -34,6 +36,23 @@ def holding(cluster, job):
 def test_a_job_is_on_three_disks_in_three_racks_before_its_id_is_given(cluster):
     job = cluster.submit(need())
     assert {name[:2] for name in holding(cluster, job)} == {"r1", "r2", "r3"}
+
+
+def test_a_finished_jobs_master_is_freed_without_the_collector(cluster):
+    def masters():
+        return sum(isinstance(each, Master) for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = masters()
+        job, _ = midway(cluster, tasks=60)
+        assert masters() == before + 1
+        cluster.finish(job)
+        cluster.sleep(10)
+        assert masters() == before
+    finally:
+        gc.enable()
 
 
 def test_a_member_that_has_just_died_or_has_a_full_disk_is_passed_over(cluster):

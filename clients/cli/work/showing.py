@@ -70,9 +70,8 @@ class _Printer:
         key = output.task, output.attempt, output.stream
         data = self._partial.pop(key, b"") + output.data
         end = data.rfind(b"\n") + 1
-        if (self._progress_line.job["tasks"] == 1 and not self._tag) or len(
-            data
-        ) - end > _LINE_BYTES_MAX:
+        is_alone = self._progress_line.job["tasks"] == 1 and not self._tag
+        if is_alone or len(data) - end > _LINE_BYTES_MAX:
             end = len(data)
         self._write(output.task, output.stream, data[:end])
         if data[end:]:
