@@ -132,6 +132,8 @@ def test_drain_moves_vms_away_and_says_which_couldnt_go(vms, disk):
         assert any("a hasn't left" in each and "no open node" in each for each in warnings)
     finally:
         Cluster().undrain("r[1-2]n[1-2]")
+        # Nodes hear of that over a period or two. This job needs all four, and so waits for them.
+        rackbank("run", "--class", "web", "--tasks", 4, "--together", "true")
 
 
 def test_calls_reach_the_monitor_and_the_list_follows_what_they_do(vms, disk):
