@@ -50,9 +50,10 @@ JOBS: list[tuple[list[str], dict[str, Any], str]] = [
 
 
 class Sample(NamedTuple):
-    memory_mb: float
+    agent_mb: float
+    helpers_mb: float
     open_files: int
-    """Both of the spared agent, with its spawner."""
+    """Those three are of the spared agent. Its helpers are its spawner and its solver."""
     cgroups: int
     strays: int
     """Tasks, and leases' files and cgroups, of which a cluster at rest has none."""
@@ -63,7 +64,8 @@ class Sample(NamedTuple):
 
 
 MARGINS = {
-    "memory_mb": 2.0,
+    "agent_mb": 2.0,
+    "helpers_mb": 2.0,
     "open_files": 4,
     "cgroups": 0,
     "jobs_kb": 500,
@@ -151,7 +153,7 @@ class Soak:
 
     def sample(self) -> Sample:
         agent = psutil.Process(self.dev.pid(SPARED))
-        spared = [agent, *agent.children()]
+        helpers = agent.children()
         cluster_id = ClusterFolder.open(self.dev.folder).configuration.id
         homes = list(Path("/sys/fs/cgroup").glob(f"**/rackbank-{cluster_id[:8]}-*"))
         cgroups = [each.parent for home in homes for each in home.glob("**/cgroup.procs")]
@@ -160,6 +162,8 @@ class Soak:
             *self.dev.folder.glob("members/*/leases/*"),
             *(p for p in psutil.process_iter(["cmdline"]) if FOREVER in (p.info["cmdline"] or ())),
         ]
+        for stray in strays:
+            print(f"left behind: {stray}", file=sys.stderr)
         kb: Counter[str] = Counter()
         for entry in self.dev.folder.glob("members/*/*"):
             kind = "archive" if entry.name in ARCHIVES else entry.name
@@ -167,8 +171,9 @@ class Soak:
                 with contextlib.suppress(FileNotFoundError):
                     kb[kind] += each.stat().st_size
         return Sample(
-            round(sum(each.memory_info().rss for each in spared) / 1e6, 1),
-            sum(each.num_fds() for each in spared),
+            round(agent.memory_info().rss / 1e6, 1),
+            round(sum(each.memory_info().rss for each in helpers) / 1e6, 1),
+            sum(each.num_fds() for each in (agent, *helpers)),
             len(cgroups),
             len(strays),
             kb.pop("jobs", 0) // 1000,

@@ -123,6 +123,10 @@ class LeaseFolder:
 
 
 def stored_leases(folder: Path) -> Iterator[LeaseCgroups]:
+    """Only while no agent is making one: it removes what a killed agent left half made."""
+    for path in list(folder.glob("*.*")):
+        if not path.with_suffix(".json").exists():
+            forget(folder, path.stem)
     for path in sorted(folder.glob("*.json")):
         try:
             cgroups = stored.load(path, LeaseCgroups)
