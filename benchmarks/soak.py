@@ -16,7 +16,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -29,6 +28,7 @@ from rackbank.agents.dev.loads import Loads, scratch_cluster
 from rackbank.agents.dev.plan import make_plan
 from rackbank.clients import Cluster, Failure, Jobs
 from rackbank.clients.work.jobs import FINAL
+from tests.real import cgroups_of
 
 ROUNDS, ROUND_S = 10, 120
 REST_S = 8
@@ -154,8 +154,7 @@ class Soak:
     def sample(self) -> Sample:
         agent = psutil.Process(self.dev.pid(SPARED))
         helpers = agent.children()
-        cluster_id = ClusterFolder.open(self.dev.folder).configuration.id
-        homes = list(Path("/sys/fs/cgroup").glob(f"**/rackbank-{cluster_id[:8]}-*"))
+        homes = cgroups_of(ClusterFolder.open(self.dev.folder).configuration.id)
         cgroups = [each.parent for home in homes for each in home.glob("**/cgroup.procs")]
         strays = [
             *(each for each in cgroups if "lease-" in each.name),

@@ -1,6 +1,7 @@
 """Runs the real command, as a user would."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -51,7 +52,9 @@ def free_port(host="127.0.0.1"):
 
 
 def cgroups_of(cluster_id):
-    return sorted(Path("/sys/fs/cgroup").glob(f"**/rackbank-{cluster_id[:8]}-*"))
+    """Unlike a glob, a walk passes over others' cgroups that vanish meanwhile."""
+    folders = (Path(folder) for folder, _, _ in os.walk("/sys/fs/cgroup"))
+    return sorted(each for each in folders if each.name.startswith(f"rackbank-{cluster_id[:8]}-"))
 
 
 def is_running(pid):
