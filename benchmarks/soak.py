@@ -170,8 +170,8 @@ class Soak:
                 with contextlib.suppress(FileNotFoundError):
                     kb[kind] += each.stat().st_size
         return Sample(
-            round(agent.memory_info().rss / 1e6, 1),
-            round(sum(each.memory_info().rss for each in helpers) / 1e6, 1),
+            round(private_mb(agent), 1),
+            round(sum(map(private_mb, helpers)), 1),
             sum(each.num_fds() for each in (agent, *helpers)),
             len(cgroups),
             len(strays),
@@ -187,6 +187,12 @@ class Soak:
         for step, count in self.refused.items():
             if count > REFUSED_PART_MAX * self.done[step]:
                 yield f"{step} was refused {count} times"
+
+
+def private_mb(process: psutil.Process) -> float:
+    """Without libraries' pages, whose eviction would hide a leak."""
+    memory = process.memory_info()
+    return (memory.rss - memory.shared) / 1e6
 
 
 def growth(samples: list[Sample]) -> Iterator[str]:
