@@ -132,6 +132,7 @@ def test_drain_moves_vms_away_and_says_which_couldnt_go(vms, disk):
         assert any("a hasn't left" in each and "no open node" in each for each in warnings)
     finally:
         Cluster().undrain("r[1-2]n[1-2]")
+        vms.destroy("a")
         # Nodes hear of that over a period or two. This job needs all four, and so waits for them.
         rackbank("run", "--class", "web", "--tasks", 4, "--together", "true")
 
