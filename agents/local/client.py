@@ -54,7 +54,7 @@ def ask(
     *,
     member: str | None = None,
     node: bool = False,
-    if_unanswered: str = "try again",
+    if_unanswered: str | None = None,
     **fields: object,
 ) -> Any:
     """Puts a request to the named local member, or to any; with `node`, to one that has CPUs.
@@ -65,8 +65,8 @@ def ask(
         try:
             reply = connection.request({"request": request, **fields})
         except OSError as error:
-            name = connection.greeting["name"]
-            raise Failure(f'member "{name}" didn\'t answer ({error}); {if_unanswered}') from None
+            name, advice = connection.greeting["name"], if_unanswered or "try again"
+            raise Failure(f'member "{name}" didn\'t answer ({error}); {advice}') from None
     if "error" in reply:
         raise (BadInput if reply["bad_input"] else Failure)(reply["error"])
     return reply["data"]

@@ -31,7 +31,7 @@ _UNSAFE_TO_REPEAT = {
 
 def ask_about_jobs(folder: Path, request: str, member: str | None = None, **fields: object) -> Json:
     body = base64.b64encode(msgpack.packb((request, fields))).decode()
-    advice = _UNSAFE_TO_REPEAT.get(request, "try again")
+    advice = _UNSAFE_TO_REPEAT.get(request)
     answer = ask(folder, "Jobs", member=member, if_unanswered=advice, body=body)
     reply: Json = msgpack.unpackb(base64.b64decode(answer["body"]))
     return reply
