@@ -7,7 +7,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from rackbank.agents.cluster_folder import EXAMPLE_POLICY
+from rackbank.agents.cluster_folder import EXAMPLE_POLICY, ClusterFolder
 from rackbank.clients import Cluster, Jobs, Output, Request, Result
 from tests.real import COMMAND, cgroups_of, eventually, is_running, rackbank, root
 
@@ -153,5 +153,7 @@ def test_jobs_are_off_until_the_policy_says_so_and_run_as_their_submitter(tmp_pa
             eventually(lambda: "fan has stopped" in Jobs().status(job)["reason"])
             (tmp_path / "fault").unlink()
             eventually(lambda: {each["state"] for each in Jobs().latest()} == {"succeeded"})
+            eventually(lambda: not list(tmp_path.glob("state/leases/*")))
         finally:
             agent.terminate()
+    assert not cgroups_of(ClusterFolder.open(folder).configuration.id)
