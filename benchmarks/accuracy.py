@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from benchmarks import work
+from benchmarks.common import accept_any_of
 from rackbank.agents.dev.loads import SPIN, Loads, scratch_cluster
 from rackbank.agents.dev.plan import Plan, make_plan
 from rackbank.agents.work.capacity import idle_s
@@ -187,12 +188,12 @@ def run(case: Case, flags: argparse.Namespace) -> tuple[float, float, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    accept_any_of(parser, "CASE", CASES)
     for flag in ("--signals", "--no-pressure", "--static"):
         parser.add_argument(flag, action="store_true")
     flags = parser.parse_args()
     print(f"{'case':24} points off  in use  each class's usage, of its ideal")
-    for name in flags.cases or CASES:
+    for name in flags.chosen:
         error, in_use, detail = run(CASES[name], flags)
         print(f"{name:24} {error:10.2f}  {in_use:6.1%}  {detail}", flush=True)
 

@@ -6,7 +6,7 @@ Real members answer, in the simulator, with its clock held so that no report is 
 import statistics
 import time
 
-from benchmarks.simulated.common import print_header, print_row
+from benchmarks.common import print_header, print_row
 from rackbank.hierarchy import events
 from rackbank.hierarchy.wire.codec import REPLIES
 from rackbank.hierarchy.wire.local import Explain, GetShares

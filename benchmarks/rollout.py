@@ -5,6 +5,7 @@ python -m benchmarks.rollout [changes] [units]
 Both go by the kernel's own files, and not by what the agents say.
 """
 
+import argparse
 import contextlib
 import ctypes
 import itertools
@@ -12,7 +13,6 @@ import os
 import signal
 import statistics
 import struct
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +20,7 @@ from collections.abc import Callable, Sequence
 import psutil
 
 from benchmarks import work
+from benchmarks.common import accept_any_of
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY
 from rackbank.agents.dev.interrupts import interruptible
 from rackbank.agents.dev.loads import SPIN, scratch_cluster
@@ -171,5 +172,8 @@ class Writes:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["changes", "units"]:
-        {"changes": changes, "units": units}[name]()
+    sections = {"changes": changes, "units": units}
+    parser = argparse.ArgumentParser(description=__doc__)
+    accept_any_of(parser, "SECTION", sections)
+    for name in parser.parse_args().chosen:
+        sections[name]()

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from benchmarks.common import print_header, print_row
 from benchmarks.failures.real import await_whole_tree
-from benchmarks.simulated.common import print_header, print_row
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY, ClusterFolder
 from rackbank.agents.dev.cluster import DevCluster
 from rackbank.agents.dev.loads import Loads, scratch_cluster

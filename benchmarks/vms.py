@@ -7,19 +7,19 @@ Creation ends when the guest has been let run. Downtime is from the source's STO
 target's RESUME, as QEMU stamps them; through rackbank, a second monitor socket hears those.
 """
 
+import argparse
 import contextlib
 import json
 import os
 import socket
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.simulated.common import print_header, print_row
+from benchmarks.common import print_header, print_row
 from rackbank.agents.vms.inside import DISK, disks, qemu
 from rackbank.agents.vms.qemu import BANDWIDTH, DOWNTIME_MS
 from rackbank.clients import VirtualMachines
@@ -164,4 +164,6 @@ def main(rounds):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 9)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rounds", nargs="?", type=int, default=9)
+    main(parser.parse_args().rounds)

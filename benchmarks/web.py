@@ -6,10 +6,10 @@ The agent is the root of a dev cluster of two. The clients come from eight loopb
 for something new each time so that nothing is cached, and some never finish their requests.
 """
 
+import argparse
 import contextlib
 import itertools
 import socket
-import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -52,7 +52,9 @@ def pester(address: str, client: int, until: float) -> Counter[str]:
 
 
 def main() -> None:
-    seconds = float(sys.argv[1]) if sys.argv[1:] else 30.0
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seconds", nargs="?", type=float, default=30.0)
+    seconds = parser.parse_args().seconds
     plan = make_plan(1, 2, None, signals=False, pressure=True, http_port=0)
     first, last = plan.members
     assert last.http

@@ -14,6 +14,7 @@ from array import array
 import numpy as np
 
 from benchmarks.accuracy import ABC, AVERAGE_S, SETTLE_S
+from benchmarks.common import accept_any_of
 from rackbank.agents.dev.loads import scratch_cluster
 from rackbank.agents.dev.plan import make_plan
 from rackbank.banking.policy.file import parse_policy
@@ -91,7 +92,7 @@ def predict(flags: argparse.Namespace) -> None:
             for place in places:
                 loads.start(name, plan.members[int(place)].name)
         loads.wait_until_running()
-        for name in flags.policies or POLICIES:
+        for name in flags.chosen:
             time.sleep(SETTLE_S)
             file.write_text(POLICIES[name])
             planned = cluster.plan(file)
@@ -116,7 +117,7 @@ def main() -> None:
     replaying, predicting = commands.add_parser("replay"), commands.add_parser("predict")
     for flag, default in (("--nodes", 300), ("--minutes", 1440), ("--processes", usable_cores())):
         replaying.add_argument(flag, type=int, default=default)
-    predicting.add_argument("policies", nargs="*", metavar="POLICY", help=", ".join(POLICIES))
+    accept_any_of(predicting, "POLICY", POLICIES)
     predicting.add_argument("--cpus", type=float, help="of each node, as for `dev up`")
     replaying.set_defaults(run=replay)
     predicting.set_defaults(run=predict)

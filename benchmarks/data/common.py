@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from matplotlib.figure import Figure
 
-from benchmarks.simulated.common import CHARTS
+from benchmarks.common import CHARTS
 from rackbank.scheduling.wire.jobs import Plan
 from rackbank.scheduling.wire.local import Submit
 from tests.scheduling.cluster import JobCluster, command, need

@@ -6,8 +6,8 @@ import random
 import statistics
 import time
 
+from benchmarks.common import in_parallel, print_header, print_row
 from benchmarks.data.common import Bench, draw_bars
-from benchmarks.simulated.common import in_parallel, print_header, print_row
 from rackbank.scheduling.placement import queues, solver
 from rackbank.scheduling.placement.puzzle import Group, Job, Puzzle, Site, Tasks, Terms
 from rackbank.scheduling.resources import Size

@@ -3,8 +3,8 @@
 import random
 import statistics
 
+from benchmarks.common import in_parallel, print_header, print_row
 from benchmarks.data.common import Bench, draw_bars
-from benchmarks.simulated.common import in_parallel, print_header, print_row
 from tests.scheduling.cluster import G, M, need
 from tests.simulated import racks
 

@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.common import print_header, print_row
 from benchmarks.data.common import draw_bars
-from benchmarks.simulated.common import print_header, print_row
 from rackbank.clients import Cluster, Jobs, Locations, Output
 from tests.failures.namespaces import Racks
 from tests.real import eventually

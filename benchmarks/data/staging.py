@@ -4,8 +4,8 @@ import random
 import statistics
 from collections import Counter
 
+from benchmarks.common import in_parallel, print_header, print_row
 from benchmarks.data.common import Bench, draw_bars
-from benchmarks.simulated.common import in_parallel, print_header, print_row
 from rackbank.scheduling.methods import Methods
 from rackbank.sims.jobs.storage import Hardware
 from rackbank.sims.rivals.methods import any_cache

@@ -7,8 +7,8 @@ fills half of the slots, most of them, or all twice over.
 import random
 import statistics
 
+from benchmarks.common import in_parallel, print_header, print_row
 from benchmarks.data.common import Bench, draw_bars
-from benchmarks.simulated.common import in_parallel, print_header, print_row
 from rackbank.scheduling.methods import Methods
 from rackbank.sims.rivals.methods import behind_the_mean
 from tests.simulated import racks

@@ -9,8 +9,8 @@ import random
 import statistics
 from pathlib import Path
 
+from benchmarks.common import in_parallel, print_header, print_row
 from benchmarks.data.common import Bench, draw_bars
-from benchmarks.simulated.common import in_parallel, print_header, print_row
 from rackbank.sims.jobs.datasets import Scatter, on_nodes
 from rackbank.sims.jobs.storage import Hardware
 from tests.scheduling.cluster import M

@@ -2,6 +2,7 @@
 
 import argparse
 
+from benchmarks.common import accept_any_of
 from benchmarks.failures import real, serf, simulated
 
 SECTIONS = {
@@ -17,10 +18,10 @@ SECTIONS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
-    parser.add_argument("--trials", type=int, default=100, help="for each level; a tenth for some")
+    accept_any_of(parser, "SECTION", SECTIONS)
+    parser.add_argument("--trials", type=int, default=100, help="for each level; a fifth for some")
     options = parser.parse_args()
-    for name in options.sections or SECTIONS:
+    for name in options.chosen:
         print(f"\n## {name}", flush=True)
         SECTIONS[name](options.trials)
 

@@ -7,6 +7,7 @@ import argparse
 import time
 from pathlib import Path
 
+from benchmarks.common import accept_any_of
 from benchmarks.simulated import paper, random_cases, reality, replays, scale, tuning
 
 SECTIONS = {
@@ -23,13 +24,11 @@ SECTIONS = {
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "sections", nargs="*", metavar="SECTION", help=", ".join([*SECTIONS, "replays"])
-    )
+    accept_any_of(parser, "SECTION", [*SECTIONS, "replays"])
     parser.add_argument("--trace", action="append", type=Path, default=[], help="a log to replay")
     flags = parser.parse_args()
     SECTIONS["replays"] = lambda: replays.main(flags.trace)
-    for name in flags.sections or SECTIONS:
+    for name in flags.chosen:
         began = time.monotonic()
         print(f"\n## {name}", flush=True)
         SECTIONS[name]()

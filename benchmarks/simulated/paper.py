@@ -1,13 +1,7 @@
 """The paper's tests, under every algorithm."""
 
-from benchmarks.simulated.common import (
-    CHARTS,
-    figure,
-    in_parallel,
-    print_header,
-    print_row,
-    settling,
-)
+from benchmarks.common import CHARTS, in_parallel, print_header, print_row
+from benchmarks.simulated.common import figure, settling
 from rackbank.sims.algorithm import ALGORITHMS
 from rackbank.sims.plots import plot_shares
 from rackbank.sims.run import Outcome, builder_of, simulate

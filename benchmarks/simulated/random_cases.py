@@ -7,7 +7,8 @@ import random
 import statistics
 from dataclasses import dataclass
 
-from benchmarks.simulated.common import in_parallel, print_header, print_row, run, settling, spread
+from benchmarks.common import in_parallel, print_header, print_row
+from benchmarks.simulated.common import run, settling, spread
 from rackbank.banking.budgets import node_shares
 from rackbank.sims.algorithm import ALGORITHMS
 from rackbank.sims.run import Builder, Outcome

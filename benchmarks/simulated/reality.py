@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from matplotlib.figure import Figure
 
-from benchmarks.simulated.common import CHARTS, print_header, print_row
+from benchmarks.common import CHARTS, print_header, print_row
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY
 from rackbank.agents.dev.loads import scratch_cluster
 from rackbank.agents.dev.plan import Plan, make_plan

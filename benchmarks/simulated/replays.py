@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from benchmarks.simulated.common import in_parallel, print_header, print_row, run
+from benchmarks.common import in_parallel, print_header, print_row
+from benchmarks.simulated.common import run
 from benchmarks.simulated.scale import POLICY
 from rackbank.sims.scenario.traces import read_trace
 from rackbank.sims.summary import summarise

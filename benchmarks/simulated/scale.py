@@ -6,7 +6,8 @@ import resource
 import time
 from collections import Counter
 
-from benchmarks.simulated.common import figure, print_header, print_row, run, settling
+from benchmarks.common import print_header, print_row
+from benchmarks.simulated.common import figure, run, settling
 from rackbank.banking.budgets import node_shares
 from rackbank.banking.policy.file import parse_policy
 from rackbank.sims.judging import ideal_for

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 
-from benchmarks.simulated.common import in_parallel, print_header, print_row
+from benchmarks.common import in_parallel, print_header, print_row
 from benchmarks.simulated.random_cases import case, score
 from rackbank.sims.rivals.reserves import Reserves
 from rackbank.sims.rivals.stride import Stride, Tuning
