@@ -1,8 +1,6 @@
 """Puts an agent together from its options and folders, runs it, and takes it apart."""
 
 import contextlib
-import ctypes
-import gc
 import os
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -15,6 +13,7 @@ from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.daemon.driver import Daemon
 from rackbank.agents.daemon.enforcing import open_enforcer
 from rackbank.agents.daemon.logs import log
+from rackbank.agents.daemon.memory import keep_trimmed, settle_in
 from rackbank.agents.daemon.notify import Notifier
 from rackbank.agents.daemon.options import Options
 from rackbank.agents.folders import DEV_PLAN, socket_folders
@@ -91,17 +90,14 @@ async def _run(options: Options) -> None:
         history = History(state.path / HISTORY, card, member, enforcer)
         jobs = JobsSwitch(options, member, state, enforcer, endpoint)
         cleanup.callback(jobs.close)
-        _shed_memory()
-        gc.freeze()  # What has been loaded so far stays, and need not be searched for garbage.
-        # A round makes many objects and next to no cycles, so young ones are seldom searched.
-        # The usual tenfold steps would then let old garbage grow a hundred times as large.
-        gc.set_threshold(50_000, 1, 1)
+        settle_in()
         async with trio.open_nursery() as nursery:
             daemon = Daemon(
                 card.name, member, state, enforcer, inquiries, history, endpoint, jobs, nursery
             )
             daemon.start(local)
             nursery.start_soon(state.keep_saved)
+            nursery.start_soon(keep_trimmed)
             nursery.start_soon(notifier.run)
             nursery.start_soon(resolver.follow, daemon)
             if serve_http:
@@ -111,13 +107,6 @@ async def _run(options: Options) -> None:
         await history.close()
     if daemon.quit_reason:
         raise Failure(daemon.quit_reason)
-
-
-def _shed_memory() -> None:
-    """Gives back what loading and building validators has left free."""
-    gc.collect()
-    with contextlib.suppress(AttributeError):  # Only glibc has this, or needs it.
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 async def _stop_on_signal(signals: AsyncIterator[int], daemon: Daemon) -> None:
