@@ -131,3 +131,10 @@ def write_file(path: Path, content: str | bytes, mode: int = 0o644) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those of `write_file`, which a crash leaves. Nobody may be writing in the folder."""
+    for draft in folder.glob(".*.new"):
+        with contextlib.suppress(OSError):
+            draft.unlink()

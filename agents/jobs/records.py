@@ -5,6 +5,7 @@ jobs/ID.journal    entries, as scheduling/jobs/journal.py has them
 vms/ID.json        a VM's record, and the last term that this member has promised
 """
 
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import asdict
@@ -17,7 +18,7 @@ from pydantic import TypeAdapter
 
 from rackbank.agents import stored
 from rackbank.agents.daemon.logs import log
-from rackbank.agents.folders import write_file
+from rackbank.agents.folders import remove_drafts, write_file
 from rackbank.agents.state import JOBS, VMS
 from rackbank.scheduling import events
 from rackbank.scheduling.jobs import journal
@@ -37,6 +38,15 @@ class Records:
     def kept(self) -> tuple[events.Kept, ...]:
         found = (self._load(path) for path in sorted(self._folder.glob("*.job")))
         return tuple(each for each in found if each)
+
+    def sweep(self) -> None:
+        """Removes what a crash left of a record that was being saved or erased."""
+        for folder in (self._folder, self._vms):
+            remove_drafts(folder)
+        for path in self._folder.glob("*.journal"):
+            if not any(path.with_suffix(each).exists() for each in (".job", ".damaged")):
+                with contextlib.suppress(OSError):
+                    path.unlink()
 
     def kept_vms(self) -> tuple[Papers, ...]:
         """The root gives back a record that is damaged."""

@@ -90,6 +90,7 @@ class JobService:
         self._scheduler = Scheduler(member, supply, random.SystemRandom(), options.dev_uid)
         log.info("jobs_on", leases_up_to=str(supply.capacity))
         wall_offset_s = time.time() - time.monotonic()
+        self._records.sweep()
         found = self._recover(leases), self._records.kept(), store.copies(), store.handouts()
         self.handle(events.Started(wall_offset_s, *found, self._records.kept_vms()))
         gauge = Gauge(host, self._staging)

@@ -61,6 +61,16 @@ def test_a_torn_journal_is_read_to_its_last_entry_and_a_damaged_record_is_set_as
     assert done.with_suffix(".journal").exists()
 
 
+def test_what_a_crash_left_is_swept_but_not_the_output_of_a_damaged_record(folder):
+    next(folder.glob("*.job")).write_bytes(b"\x93junk")
+    kept_in(folder)
+    before = set(folder.iterdir())
+    for name in (".unsaved.job.new", "unsaved.journal"):
+        (folder / name).touch()
+    Records(folder.parent).sweep()
+    assert set(folder.iterdir()) == before
+
+
 def test_a_later_format_is_refused_and_left(folder):
     path = next(folder.glob("*.job"))
     path.write_bytes(later := path.read_bytes().replace(b"format\x01", b"format\x02"))
