@@ -11,6 +11,7 @@ def test_no_guest_runs_twice_through_random_faults(seed):
     VmSchedule(seed).run()
 
 
+@pytest.mark.slow
 def test_the_schedules_catch_a_keeper_that_gives_up_on_a_silent_heir(monkeypatch):
     monkeypatch.setattr(Mover, "resolve", lambda mover, vm, **_: mover._disinherit(vm))
 

@@ -12,7 +12,7 @@ from rackbank.clients import BadInput, Jobs, Locations
 from tests.name_node import content_of, serving_hdfs
 from tests.real import as_json, eventually, rackbank
 
-pytestmark = pytest.mark.usefixtures("shared_cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_cluster")]
 NODES = ["r1n1", "r1n2", "r2n1", "r2n2"]
 DIGEST = ["sh", "-c", 'md5sum <"$RACKBANK_INPUT" | cut -c-32']
 CAT = ["sh", "-c", 'cat "$RACKBANK_INPUT"']

@@ -16,7 +16,7 @@ from rackbank.clients import BadInput, Cluster, Failure, Locations
 from tests.real import COMMAND, as_json, eventually, is_running, members, rackbank
 from tests.vms.guests import counted, counts_on, monitors_of, stands_still, write_counter
 
-pytestmark = pytest.mark.needs("qemu-system-x86_64")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("qemu-system-x86_64")]
 
 
 def create(name, disk, *flags, **options):
