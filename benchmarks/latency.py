@@ -73,6 +73,9 @@ class RestOfCluster:
     def measure(self) -> Measurement:
         return self._machine.measure(time.monotonic())
 
+    def counters(self) -> dict[str, object]:
+        return {}
+
     def enforce(self, controls: Controls) -> None:
         self._machine.enforce(time.monotonic(), controls)
 
@@ -96,6 +99,7 @@ def rest_of_cluster(folder: Path, beside: str) -> Iterator[None]:
     agent.start()
     try:
         while Cluster(folder).shares()["capacity"] < RestOfCluster.cpus:
+            assert agent.is_alive(), "the agent for the rest of the cluster has stopped"
             time.sleep(0.1)
         yield
     finally:
