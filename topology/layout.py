@@ -18,7 +18,7 @@ _WITH_PORT = re.compile(r"\[([^\]]+)\](?::[0-9]+)?|([^:]+):[0-9]+")
 
 
 def is_ip_address(host: str) -> bool:
-    return _IP_ADDRESS.fullmatch(host) is not None
+    return ("." in host or ":" in host) and _IP_ADDRESS.fullmatch(host) is not None
 
 
 def without_port(host: str) -> str:

@@ -23,7 +23,8 @@ class TableMetric:
     def __init__(self, file: Path, topology: Topology, *, more_is_nearer: bool = False) -> None:
         self.more_is_nearer = more_is_nearer
         self._values: dict[tuple[str, str], float] = {}
-        for line, cells in read_table(read_text(file, FILE_BYTES_MAX), str(file)).rows:
+        for row in read_table(read_text(file, FILE_BYTES_MAX), str(file)).rows:
+            line, cells = row.line, row.cells
             if not self._values and _is_title(cells):
                 continue
             try:

@@ -27,7 +27,8 @@ def add_linked(mentions: list[Mention], found: Findings) -> None:
         found.add(each.line, each.host, each.location, each.aliases)
     for each in mentions:
         for alias in each.aliases:
-            _absorb(alias, each, found)
+            if alias.lower() in found.hosts:
+                _absorb(alias, each, found)
 
 
 def _spell_racks_alike(mentions: list[Mention], found: Findings) -> None:
@@ -47,8 +48,8 @@ def _spell_racks_alike(mentions: list[Mention], found: Findings) -> None:
 
 def _absorb(alias: str, owner: Mention, found: Findings) -> None:
     """An alias that also has a line of its own is no second host."""
-    twin, host = found.hosts.get(alias.lower()), found.hosts.get(owner.host.lower())
-    if twin and host and twin is not host:
+    twin, host = found.hosts[alias.lower()], found.hosts.get(owner.host.lower())
+    if host and twin is not host:
         del found.hosts[alias.lower()]
         if twin[0].location != host[0].location:
             text = f"{alias} is in {twin[0].location}, but stands for {owner.host}; left out"
@@ -88,19 +89,27 @@ def _with_addresses_linked(mentions: list[Mention], found: Findings) -> list[Men
             and mentions[at].location == mentions[at + step].location
         ]
 
-    sides = {step: linkable(step) for step in ((1, -1) if is_address[0] else (-1, 1))}
-    step, linked = max(sides.items(), key=lambda side: len(side[1]))
+    step = 1 if is_address[0] else -1
+    linked = linkable(step)
+    if len(linked) < addresses and len(other_way := linkable(-step)) > len(linked):
+        step, linked = -step, other_way
     if 4 * len(linked) <= len(mentions) or 2 * len(linked) <= addresses:
         linked = []
     for at in linked:
         mentions[at + step].aliases += (mentions[at].host,)
     gone = set(linked)
+    kept = [each for at, each in enumerate(mentions) if at not in gone]
+    if len(linked) < addresses:
+        _warn_of_loose_addresses(kept, found)
+    return kept
+
+
+def _warn_of_loose_addresses(mentions: list[Mention], found: Findings) -> None:
     known = {alias for each in mentions for alias in each.aliases}
-    if loose := [m for m, a in zip(mentions, is_address, strict=True) if a and m.host not in known]:
+    if loose := [m for m in mentions if m.host not in known and is_ip_address(m.host)]:
         found.warn(
             "",
             loose[0].line,
             f"nothing says whose address {loose[0].host} is, so it counts as a host of its own"
             + (f", as do {len(loose) - 1:,} more" if len(loose) > 1 else ""),
         )
-    return [each for at, each in enumerate(mentions) if at not in gone]

@@ -13,7 +13,8 @@ def read(text: str, found: Findings) -> None:
     mentions = []
     for element in load_xml(text, found, "topology", elements_max=ELEMENTS_MAX).walk():
         if element.is_a("node"):
-            name, rack = (element.attributes.get(key, "").strip() for key in ("name", "rack"))
+            name = element.attributes.get("name", "").strip()
+            rack = element.attributes.get("rack", "").strip()
             if not (name and rack):
                 raise found.fault(element.line, "a node needs a name and a rack; give it both")
             mentions.append(Mention(element.line, name, found.location(element.line, rack)))

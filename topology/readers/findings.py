@@ -1,7 +1,7 @@
 """What a reader has found in a file so far: hosts, and things to warn of."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Literal
 
 from rackbank.topology.hostlist import HOSTS_MAX, count_hostlist, expand_hostlist
@@ -48,7 +48,7 @@ class Findings(Remarks):
         place: Place,
         name: str,
         location: str,
-        aliases: Iterable[str] = (),
+        aliases: Sequence[str] = (),
         *,
         keep: Literal["first", "last"] = "last",
     ) -> None:
@@ -70,7 +70,10 @@ class Findings(Remarks):
                 place, location = (earlier_place if keep == "first" else place), kept
         elif len(self.hosts) == HOSTS_MAX:
             raise self.fault(place, f"more hosts than the limit of {HOSTS_MAX:,}; list fewer")
-        others = tuple([each for each in dict.fromkeys(aliases) if each.lower() != key])
+        others: tuple[str, ...] = ()
+        for alias in aliases:
+            if len(others) <= ALIASES_MAX and alias not in others and alias.lower() != key:
+                others += (alias,)
         if len(others) > ALIASES_MAX:
             self.warn(
                 "hosts with many aliases", place, f"{name} keeps its first {ALIASES_MAX} aliases"

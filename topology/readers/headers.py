@@ -38,7 +38,7 @@ class Header:
 def find_header(table: Table) -> tuple[Header, list[Row]] | None:
     """With the rows beneath it."""
     rows = [table.heading, *table.rows] if table.heading else table.rows
-    for at, (_, cells) in enumerate(rows[:TITLE_ROWS_MAX]):
+    for at, cells in enumerate(row.cells for row in rows[:TITLE_ROWS_MAX]):
         if (header := _header_in(cells)) is None:
             continue
         body = [row for row in rows[at + 1 :] if row.cells != cells]

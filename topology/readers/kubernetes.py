@@ -1,7 +1,8 @@
 """What `kubectl get nodes` prints with `-o json`, `-o yaml` or `--show-labels`."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from rackbank.topology.location import DEFAULT_LOCATION
 from rackbank.topology.readers.findings import Findings, is_host
@@ -17,7 +18,8 @@ _BEFORE_1_17 = {
 _HOST_NAME = "kubernetes.io/hostname"
 
 
-class _Node(NamedTuple):
+@dataclass(slots=True)
+class _Node:
     place: Place
     name: str
     labels: dict[str, str]
@@ -32,13 +34,16 @@ def read(documents: list[Any], found: Findings, levels: Sequence[str]) -> None:
     ]
     nodes = []
     for index, item in enumerate(items):
-        name, kind = value_at(item, "metadata", "name"), value_at(item, "kind") or "node"
+        metadata, kind = value_at(item, "metadata"), value_at(item, "kind") or "node"
+        name = value_at(metadata, "name")
         if isinstance(name, str) and isinstance(kind, str) and kind.lower() == "node":
-            stated = value_at(item, "metadata", "labels")
+            stated = value_at(metadata, "labels")
             pairs = stated.items() if isinstance(stated, dict) else ()
             labels = {key.lower(): value for key, value in pairs if isinstance(value, str)}
-            told = (value_at(each, "address") for each in list_at(item, "status", "addresses"))
-            addresses = [each for each in told if isinstance(each, str)]
+            addresses = []
+            for each in list_at(item, "status", "addresses"):
+                if isinstance(address := value_at(each, "address"), str):
+                    addresses.append(address)
             nodes.append(_Node(getattr(item, "line", f"items[{index}]"), name, labels, addresses))
     _place(nodes, found, levels)
 
@@ -54,24 +59,30 @@ def read_table(text: str, found: Findings, levels: Sequence[str]) -> None:
 
 
 def _place(nodes: list[_Node], found: Findings, levels: Sequence[str]) -> None:
-    for node in nodes:
-        for label, older in _BEFORE_1_17.items():
+    for label, older in _BEFORE_1_17.items():
+        for node in nodes:
             if older in node.labels:
                 node.labels.setdefault(label, node.labels[older])
     # A zone's name is unique, so one node's labels give the region for another that lacks it.
-    regions = {n.labels[ZONE]: n.labels[REGION] for n in nodes if {ZONE, REGION} <= n.labels.keys()}
+    regions = {
+        n.labels[ZONE]: n.labels[REGION] for n in nodes if REGION in n.labels and ZONE in n.labels
+    }
     known = {label for node in nodes for label in node.labels}
     for level in levels:
         if nodes and level.lower() not in known:
             remedy = suggestion(level, sorted(known))
             raise BadInput(f"{found.source}: no node has the label {quoted(level)}; {remedy}")
-    used = [level.lower() for level in levels or (REGION, ZONE) if level.lower() in known]
-    for place, name, labels, addresses in nodes:
+    used = [level.lower() for level in levels or (REGION, ZONE) if level.lower() in known] or [ZONE]
+    for node in nodes:
+        place, name, labels, addresses = node.place, node.name, node.labels, node.addresses
         if labels.get(ZONE) in regions:
             labels.setdefault(REGION, regions[labels[ZONE]])
-        path = "/".join(labels.get(level, "").replace("/", "-") for level in used).strip("/")
-        location = found.location(place, path or DEFAULT_LOCATION)
-        if missing := [level for level in used or [ZONE] if not labels.get(level)]:
-            text = f"{name} lacks the label {missing[0]}, and is taken to be in {location}"
+        parts = [labels.get(level, "").replace("/", "-") for level in used]
+        location = found.location(place, "/".join(parts).strip("/") or DEFAULT_LOCATION)
+        if "" in parts:
+            missing = used[parts.index("")]
+            text = f"{name} lacks the label {missing}, and is taken to be in {location}"
             found.warn("nodes that lack a label", place, text)
-        found.add(place, name, location, filter(is_host, [*addresses, labels.get(_HOST_NAME, "")]))
+        if _HOST_NAME in labels:
+            addresses.append(labels[_HOST_NAME])
+        found.add(place, name, location, [*filter(is_host, addresses)])

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rackbank.topology.layout import is_ip_address, without_port
 from rackbank.topology.readers.aliases import Mention, add_linked
@@ -20,7 +20,7 @@ from rackbank.topology.text.rows import Row, Table, read_table
 _SAMPLE_ROWS = 1000
 _NO_HOSTS = ("total", "totals", "sum", "count", "subtotal", "default", "default_rack")
 _FILE_PATH = re.compile(r"/(etc|usr|opt|home|var|tmp)/|.*\.(data|txt|csv|map|conf)$")
-_PLAIN_HOST = re.compile(r"(?=.*[0-9])\w[\w.-]*+(?<!\.)", re.A)
+_PLAIN_HOST = re.compile(r"(?=[^0-9]*+[0-9])\w[\w.-]*+(?<!\.)", re.A)
 _PRINTED_HOST = re.compile(r"\s+(\S+)(?:\s+\((\S+)\))?")
 
 _Entry = tuple[Row, list[str], str]
@@ -46,11 +46,11 @@ def read_printed(text: str, found: Findings) -> None:
     _add(entries, found)
 
 
-def _by_header(header: Header, row: Row, found: Findings) -> _Entry:
+def _by_header(header: Header, row: Row, found: Findings) -> _Entry | Mention:
     if len(header.hosts) == len(header.levels) == 1 and len(row.cells) == 2 and all(row.cells):
         (host,), (level,) = header.hosts, header.levels
         if host + level == 1:  # The usual table, in a third of the time.
-            return row, [row.cells[host]], row.cells[level]
+            return _pair(row, row.cells[host], row.cells[level], found)
     hosts, parts = (
         [row.cells[at] for at in columns if at < len(row.cells) and row.cells[at]]
         for columns in (header.hosts, header.levels)
@@ -64,11 +64,20 @@ def _by_header(header: Header, row: Row, found: Findings) -> _Entry:
             path, is_whole = piece, True  # It holds the wider columns already.
         elif not (is_whole and f"{piece}/" in f"{path}/"):
             path += piece
+    if len(hosts) == 1 and path:
+        return _pair(row, hosts[0], path, found)
     others = [alias for cell in hosts[1:] for alias in re.split(r"[\s,;]+", cell)]
     return row, [*hosts[:1], *others], path
 
 
-def _by_shape(table: Table, found: Findings) -> Iterator[_Entry]:
+def _pair(row: Row, name: str, path: str, found: Findings) -> _Entry | Mention:
+    """Nearly every row of a large table has one plain name, which needs no more work."""
+    if _PLAIN_HOST.fullmatch(name):
+        return Mention(row.line, name, found.location(row.line, path))
+    return row, [name], path
+
+
+def _by_shape(table: Table, found: Findings) -> Iterator[_Entry | Mention]:
     """The location is the cell that starts with a slash, or in a row without one, the last."""
     rows = [r if all(r.cells) else Row(r.line, [*filter(None, r.cells)]) for r in table.rows]
     has_paths = 2 * sum(_path_at(row.cells) is not None for row in rows[:_SAMPLE_ROWS]) >= min(
@@ -80,10 +89,10 @@ def _by_shape(table: Table, found: Findings) -> Iterator[_Entry]:
     for row in rows[:titles]:
         found.warn("titles", row.line, f"{_text_of(row)} is taken for a title")
     for row in rows[titles:]:
-        cells, at = row.cells, _path_at(row.cells)
-        if at == 1 and len(cells) == 2 and " " not in cells[0]:
-            yield row, cells[:1], cells[1]
-        elif at is None:
+        cells = row.cells
+        if len(cells) == 2 and cells[1][0] == "/" != cells[0][0] and " " not in cells[0]:
+            yield _pair(row, cells[0], cells[1], found)
+        elif (at := _path_at(cells)) is None:
             is_clear = sum(not is_ip_address(cell) for cell in cells[:-1]) <= 1
             if not (is_clear or has_paths):
                 raise found.fault(
@@ -139,16 +148,16 @@ def _text_of(row: Row) -> str:
     return quoted(" ".join(filter(None, row.cells)))
 
 
-def _add(entries: list[_Entry], found: Findings) -> None:
-    for row, names, _ in entries:
+def _add(entries: Sequence[_Entry | Mention], found: Findings) -> None:
+    for row, names, _ in [each for each in entries if isinstance(each, tuple)]:
         if names and "[" in names[0] and ":" not in names[0]:
             found.count(row.line, names[0])
-    mentions = []
-    for row, names, path in entries:
-        if len(names) == 1 and path and _PLAIN_HOST.fullmatch(names[0]):
-            mentions.append(Mention(row.line, names[0], found.location(row.line, path)))
+    mentions: list[Mention] = []
+    for each in entries:
+        if isinstance(each, tuple):
+            mentions += _mentions(*each, found)
         else:
-            mentions += _mentions(row, names, path, found)
+            mentions.append(each)
     add_linked(mentions, found)
 
 

@@ -118,7 +118,7 @@ def decode_text(data: bytes, source: str) -> str:
         if "\0" not in text:
             # Joining files leaves byte order marks inside; pasting from a page, no-break spaces.
             text = text.replace("\ufeff", "").replace("\xa0", " ")
-            return re.sub(r"\r+\n|\r", "\n", text)
+            return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
     raise BadInput(f"{source}: not a text file; save it as UTF-8")
 
 

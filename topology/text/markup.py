@@ -71,4 +71,6 @@ def load_xml(text: str, found: Remarks, *outer_tags: str, elements_max: int) -> 
     except expat.ExpatError as error:
         cause = expat.ErrorString(error.code)
         raise found.fault(error.lineno, f"bad XML ({cause}); correct it") from None
-    return document.children[0]
+    return (
+        document.children.pop()
+    )  # The parser is in a cycle, and would keep it all until collected.

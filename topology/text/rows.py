@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from rackbank.topology.text.inputs import BadInput
@@ -22,7 +23,8 @@ _REMARK_AFTER_WORD = re.compile(r"\s#+\s*[^\W\d]{2}.*")
 _EMPTY = {"<none>", "n/a", "#n/a", "-", "null"}
 
 
-class Row(NamedTuple):
+@dataclass(slots=True)
+class Row:
     line: int
     cells: list[str]
 
@@ -67,7 +69,7 @@ def _content(text: str, source: str) -> tuple[list[tuple[int, str]], tuple[int, 
         line = raw.strip()
         if len(line) > LINE_CHARS_MAX:
             raise BadInput(f"{source}: line {number}: longer than {LINE_CHARS_MAX:,}; divide it")
-        if line.startswith("[") and (named := _SECTION.fullmatch(line)):
+        if line[:1] == "[" and (named := _SECTION.fullmatch(line)):
             section = defaults if named[1].strip().upper() == "DEFAULT" else lines
         elif line.startswith(("#", "// ", "sep=", '"#')):
             heading = heading if lines else (number, line.lstrip("#"))

@@ -26,8 +26,15 @@ def value_at(table: object, *keys: str) -> Any:
     for key in keys:
         if not isinstance(table, dict):
             return None
-        table = table.get(key) or {k.lower(): v for k, v in table.items()}.get(key)
+        table = table.get(key) or _in_any_case(table, key)
     return table
+
+
+def _in_any_case(table: dict[str, Any], key: str) -> Any:
+    for spelt in reversed(table):
+        if spelt.lower() == key:
+            return table[spelt]
+    return None
 
 
 def list_at(table: object, *keys: str) -> list[Any]:

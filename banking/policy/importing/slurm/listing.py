@@ -31,7 +31,8 @@ def read(text: str, remarks: ImportRemarks) -> list[Association]:
     if "account" not in keys or not {*keys} & {*SHARE_KEYS}:
         raise remarks.fault(header.line, f"Account or Share is not a column; run `{COMMAND}`")
     associations, indents, clusters = [], [], dict[str, int]()
-    for line, cells in rows:
+    for row in rows:
+        line, cells = row.line, row.cells
         named = {key: cell.strip() for key, cell in zip(keys, cells, strict=True)}
         if not named["account"]:
             raise remarks.fault(line, "the row has no account; fill it in, or take the row out")
