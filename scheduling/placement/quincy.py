@@ -25,6 +25,7 @@ from rackbank.scheduling.placement.puzzle import (
     Tasks,
     solve_in_turn,
 )
+from rackbank.topology.bulk import rare_collections
 from rackbank.topology.location import ROOT, domains
 
 PRICE_MS = 200
@@ -42,6 +43,7 @@ _COST_MAX = 10**10
 _SOURCE, _SINK, _UNSCHEDULED = range(3)
 
 
+@rare_collections()
 def solve(puzzle: Puzzle) -> Solution:
     return solve_in_turn(puzzle, lambda *each: _Network(*each).solve())
 
@@ -49,7 +51,8 @@ def solve(puzzle: Puzzle) -> Solution:
 class _Network:
     def __init__(self, puzzle: Puzzle, group: Group, slots: dict[str, int]) -> None:
         self._sites, self._terms, self._slots = puzzle.sites, puzzle.terms, slots
-        self._arcs: list[tuple[int, int, int, int]] = []
+        self._arcs: list[tuple[int, int, int]] = []
+        self._costs_ms: list[float] = []
         self._vertices = _UNSCHEDULED + 1
         self._places: dict[str, int] = {}
         """The vertex of each node and domain that has room."""
@@ -71,7 +74,8 @@ class _Network:
 
     def solve(self) -> Solution:
         solver = SimpleMinCostFlow()
-        tails, heads, capacities, costs = numpy.array(self._arcs, dtype=numpy.int64).T
+        tails, heads, capacities = numpy.array(self._arcs, dtype=numpy.int64).T
+        costs = numpy.clip(self._costs_ms, -_COST_MAX, _COST_MAX).astype(numpy.int64)
         arcs = solver.add_arcs_with_capacity_and_unit_cost(
             tails.astype(numpy.int32), heads.astype(numpy.int32), capacities, costs
         )
@@ -82,7 +86,8 @@ class _Network:
         return self._read(solver.flows(arcs).tolist())
 
     def _add(self, tail: int, head: int, capacity: int, cost_ms: float) -> int:
-        self._arcs.append((tail, head, capacity, int(max(-_COST_MAX, min(cost_ms, _COST_MAX)))))
+        self._arcs.append((tail, head, capacity))
+        self._costs_ms.append(cost_ms)
         return len(self._arcs) - 1
 
     def _vertex(self) -> int:
