@@ -55,7 +55,8 @@ class Topology:
     def __init__(self, hosts: Iterable[Host], source: str, warnings: Sequence[str] = ()) -> None:
         self.hosts: dict[str, Host] = {host.name: host for host in hosts}
         """By name, guests included."""
-        if stray := next((h for h in self.hosts.values() if h.machine not in self.hosts), None):
+        guests = [host for host in self.hosts.values() if host.guest_of]
+        if stray := next((guest for guest in guests if guest.machine not in self.hosts), None):
             raise BadInput(f"{source}: guest {stray.name} is on no known host; add {stray.machine}")
         self.source = source
         self.warnings = tuple(warnings)

@@ -27,10 +27,10 @@ class Findings(Remarks):
         self._counted = 0
 
     def location(self, place: Place, text: str) -> str:
-        if text not in self._locations:
+        if (location := self._locations.get(text)) is None:
             with self.at(place):
-                self._locations[text] = parse_location(text)
-        return self._locations[text]
+                location = self._locations[text] = parse_location(text)
+        return location
 
     def count(self, place: Place, hostlist: str) -> None:
         """Readers count every hostlist first, so that too many are refused before any is made."""

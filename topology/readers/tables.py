@@ -149,15 +149,15 @@ def _text_of(row: Row) -> str:
 
 
 def _add(entries: Sequence[_Entry | Mention], found: Findings) -> None:
-    for row, names, _ in [each for each in entries if isinstance(each, tuple)]:
+    for row, names, _ in [each for each in entries if not isinstance(each, Mention)]:
         if names and "[" in names[0] and ":" not in names[0]:
             found.count(row.line, names[0])
     mentions: list[Mention] = []
     for each in entries:
-        if isinstance(each, tuple):
-            mentions += _mentions(*each, found)
-        else:
+        if isinstance(each, Mention):
             mentions.append(each)
+        else:
+            mentions += _mentions(*each, found)
     add_linked(mentions, found)
 
 

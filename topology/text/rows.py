@@ -69,11 +69,13 @@ def _content(text: str, source: str) -> tuple[list[tuple[int, str]], tuple[int, 
         line = raw.strip()
         if len(line) > LINE_CHARS_MAX:
             raise BadInput(f"{source}: line {number}: longer than {LINE_CHARS_MAX:,}; divide it")
-        if line[:1] == "[" and (named := _SECTION.fullmatch(line)):
+        if not line:
+            continue
+        if line[0] == "[" and (named := _SECTION.fullmatch(line)):
             section = defaults if named[1].strip().upper() == "DEFAULT" else lines
         elif line.startswith(("#", "// ", "sep=", '"#')):
             heading = heading if lines else (number, line.lstrip("#"))
-        elif line:
+        else:
             section.append((number, raw))
     return lines or defaults, heading
 
