@@ -122,6 +122,11 @@ class Member:
         return root.roster.members() if root else 0
 
     @property
+    def joins_heard(self) -> int:
+        """Requests to join, those that it referred elsewhere included."""
+        return self._position.joins_heard
+
+    @property
     def seats(self) -> dict[str, Seat]:
         """Those that this member holds, by domain."""
         return {seat.domain: seat for seat in self._position.seats.values()}

@@ -36,6 +36,7 @@ class Position:
         self.search: Search | None = None
         self.spare_rolls: dict[str, CopyRoll] = {}
         """By domain, the rolls of managers that this member may have to succeed."""
+        self.joins_heard = 0
         self._reporter = Reporter(context)
 
     @property
@@ -137,6 +138,7 @@ class Position:
         context, card = self._context, join.claim.card
         if card.address != address or not 0 < join.top <= len(domains(card.location)):
             return
+        self.joins_heard += 1
         depth = min(common_depth(context.card.location, card.location), join.top - 1)
         if depth >= self.top:
             admit(context, self.seats[depth], join)

@@ -45,9 +45,7 @@ class Answers:
                 self.job_directory.choose_holders(user.uid, admit.avoid) if admit.is_job else {}
             )
         except RackbankError as error:
-            if not self._settling.is_complete():
-                return jobs.NotNow()
-            return as_problem(error)
+            return as_problem(error) if self._settling.may_refuse() else jobs.NotNow()
         if admit.is_job and len(holders) < COPIES and not self._settling.is_complete():
             return jobs.NotNow()
         return jobs.Admitted(need, holders)

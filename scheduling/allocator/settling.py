@@ -7,6 +7,8 @@ from rackbank.scheduling.context import Context
 
 SETTLING_BEATS = 3
 """The longest that it waits to hear from all the tree's members."""
+JOINING_BEATS = 10
+"""The longest that a stream of requests to join puts refusals off."""
 
 
 class Settling:
@@ -14,10 +16,19 @@ class Settling:
         self._context, self._pool = context, pool
         self._began_at = self._complete_at = context.now
         self._is_settled = False
+        self._joins_heard, self._joined_at, self._quiet_at = 0, context.now, context.now
 
     def tick(self) -> None:
         if self._has_heard_all():
             self._complete_at = self._context.now
+        if self._is_quiet():
+            self._quiet_at = self._context.now
+
+    def may_refuse(self) -> bool:
+        """A newcomer may be just what is asked for, and is counted only a round after it joins."""
+        waited_s = self._context.now - self._quiet_at
+        is_quiet = self._is_quiet() or waited_s > JOINING_BEATS * self._context.beat_s
+        return is_quiet and self.is_complete()
 
     def is_complete(self) -> bool:
         """Whether no member is still to be heard from, or none is worth waiting for."""
@@ -38,6 +49,12 @@ class Settling:
         """For their lists of jobs and VMs. Only a new root waits."""
         is_new = self._context.now - self._began_at < 2 * SETTLING_BEATS * self._context.beat_s
         return self._pool.nodes.values() if is_new else ()
+
+    def _is_quiet(self) -> bool:
+        context = self._context
+        if context.member.joins_heard != self._joins_heard:
+            self._joins_heard, self._joined_at = context.member.joins_heard, context.now
+        return context.now - self._joined_at >= context.beat_s
 
     def _has_heard_all(self) -> bool:
         return 0 < self._context.member.cluster_members <= len(self._pool.nodes)

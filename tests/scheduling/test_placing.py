@@ -136,6 +136,36 @@ def test_what_can_never_be_met_is_refused_at_once(cluster, wanted, tasks, words)
     assert cluster.now - began < 0.1
 
 
+@pytest.mark.parametrize("phase_s", [0.0, 0.2, 0.4])
+@pytest.mark.parametrize("newcomer", ["r1n2", "r2n2"])
+def test_a_node_can_be_asked_for_as_soon_as_status_shows_it(newcomer, phase_s):
+    cluster = JobCluster(racks(2, 2), start=False)
+    for name in sorted({*cluster.hosts} - {newcomer}):
+        cluster.members.start(name)
+    cluster.sleep(6 + phase_s)
+    cluster.members.start(newcomer)
+    cluster.via = "r1n1"
+    while cluster.states().get(newcomer) != "alive":
+        assert cluster.now < 20
+    job = cluster.submit(need(places=(newcomer,), strict=True))
+    cluster.seconds_until(lambda: cluster.nodes_of(job) == [newcomer], limit=2)
+
+
+def test_a_member_that_keeps_joining_puts_a_refusal_off_only_for_a_while():
+    cluster = JobCluster(racks(2, 2))
+    for turn in range(60):
+        for step, at in (
+            (cluster.members.kill, 0.5 * turn),
+            (cluster.members.start, 0.5 * turn + 0.1),
+        ):
+            cluster.world.clock.at(cluster.now + at, step, "r2n2")
+    cluster.sleep(1)
+    began, cluster.via = cluster.now, "r1n1"
+    with pytest.raises(Refused, match="the cluster has no"):
+        cluster.submit(need(places=("r9n9",)))
+    assert 5 < cluster.now - began < 11
+
+
 @pytest.mark.parametrize(
     ("rules", "user", "words"),
     [
