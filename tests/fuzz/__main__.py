@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-NAMES = "datagram", "stream", "state_file", "foreign_policy"
+NAMES = "datagram", "stream", "state_file", "foreign_policy", "job_request"
 UNWATCHED = ["rackbank.sims", "rackbank.banking"]
 """They have few branches on the input, and watching them halves the speed."""
 

@@ -7,6 +7,7 @@ from rackbank.hierarchy.wire import messages, requests
 from rackbank.hierarchy.wire.codec import DATAGRAMS, REPLIES, REQUESTS
 from tests.banking.foreign import FILES
 from tests.formats.frozen import unpack_frozen
+from tests.fuzz.jobs import job_requests
 from tests.fuzz.targets import LAYOUT, POLICY, STATE_FILES
 from tests.simulated import Simulated
 
@@ -63,4 +64,9 @@ def files():
 
 
 def examples():
-    return traffic() | {"state_file": files(), "foreign_policy": [*map(str.encode, FILES.values())]}
+    foreign = [*map(str.encode, FILES.values())]
+    return traffic() | {
+        "state_file": files(),
+        "foreign_policy": foreign,
+        "job_request": job_requests(),
+    }

@@ -9,17 +9,19 @@ import random
 
 import msgpack
 
-from tests.fuzz.targets import SEPARATOR
-
+SEPARATOR = b"\xc1\xc1"
+"""Between the messages of one input. msgpack never uses this byte to start a value."""
 ADDRESSES = [*(f"10.0.0.{n}:7440" for n in range(1, 6)), f"[{'f' * 61}]:99999", "9999999:0"]
 ODD = {
     int: [0, 1, 2, 3, 16, 17, 2**31 - 1, 2**48 - 1, 2**63 - 1, 2**64 - 1, -1],
-    float: [0.0, 5e-324, 1e-38, 1e-9, 1.0, 86400.0, 1e15, 1e30, float("inf"), float("nan")],
+    float: [0.0, 5e-324, 1e-38, 1e-9, 1.0, 86400.0, 1e15, 1e30, -1.0, float("inf"), float("nan")],
     str: ["", "a", "b", "c", "n" * 128, "é" * 200, "/", "/r1", "/r2", "/r1/x", "/" + "𝒙" * 254],
     bool: [True, False],
+    bytes: [b"", b"\0", b"a=b", b"\xff", b"/", b"x" * 4000],
 }
 ODD[str] += [*ADDRESSES, "/x" * 16, "policy", "mode", "keyring", "operator", "\ud800"]
 ODD[str] += ["alive", "suspect", "dead", "left", "echo", "forwarded"]
+ODD[str] += ["n1", "n3", "vm", "/archive/0", "/data/0", "http://[", "x://", "resume", "\0"]
 ANY = [None, [], {}, ["", None], ["a", "b"], *(each for kind in ODD.values() for each in kind)]
 OPTIONAL = ["span", "lost", "to", "domain", "manager_only", "members", "rolls", "lifts", "passed"]
 

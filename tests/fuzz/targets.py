@@ -23,13 +23,13 @@ from rackbank.hierarchy.wire.messages import Card
 from rackbank.hierarchy.wire.sealing import PAYLOAD_BYTES_MAX, ClusterKey, Rejected, Sealer
 from rackbank.topology.text.inputs import decode_text
 from tests.formats.frozen import unpack_frozen
+from tests.fuzz.jobs import job_request
+from tests.fuzz.mutating import SEPARATOR
 from tests.simulated import Simulated
 
 KEY = ClusterKey("fuzzed", bytes(32))
 LAYOUT = {"/r1": "a,b", "/r2": "c,d"}
 POLICY = '[classes.a]\nmax = "50%"\n[classes.b]\nmin = 1\n'
-SEPARATOR = b"\xc1\xc1"
-"""Between the messages of one input. msgpack never uses this byte to start a value."""
 STATE_FILES = (
     "state/member.json",
     "state/holdings.json",
@@ -153,4 +153,6 @@ def foreign_policy(data):
     assert all(line.startswith("file: ") and line.isprintable() for line in said), said
 
 
-TARGETS = {target.__name__: target for target in (datagram, stream, state_file, foreign_policy)}
+TARGETS = {
+    each.__name__: each for each in (datagram, stream, state_file, foreign_policy, job_request)
+}

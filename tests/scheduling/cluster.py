@@ -172,16 +172,16 @@ class Program:
 
     def __init__(self, cluster, wanted, count, *, via=None, lifetime_s=30, is_framework=False):
         self._cluster, self._via = cluster, via or cluster.running()[-1]
-        self._token = f"{cluster.world.rng(str(cluster.now)).getrandbits(64):016x}"
-        self.owner = f"{USER.uid}-{self._token}"
+        self.token = f"{cluster.world.rng(str(cluster.now)).getrandbits(64):016x}"
+        self.owner = f"{USER.uid}-{self.token}"
         self.notices, self.state, self.hangs = [], {"offers": []}, False
         cluster.request(
-            local.Open(self._token, 1, wanted, count, lifetime_s, is_framework), self._via
+            local.Open(self.token, 1, wanted, count, lifetime_s, is_framework), self._via
         )
         self._poll()
 
     def _poll(self):
-        poll = local.Poll(self._token, len(self.notices))
+        poll = local.Poll(self.token, len(self.notices))
         self._cluster.schedulers.ask(self._via, poll, self._hear)
 
     def _hear(self, reply):
@@ -191,7 +191,7 @@ class Program:
             self._poll()
 
     def steer(self, **fields):
-        self._cluster.request(local.Steer(self._token, **fields), self._via)
+        self._cluster.request(local.Steer(self.token, **fields), self._via)
 
     def noticed(self, kind):
         return [notice for notice in self.notices if notice["kind"] == kind]
