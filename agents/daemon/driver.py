@@ -74,7 +74,7 @@ class Daemon:
         self._answers: dict[int, Callable[[Reply], None]] = {}
         self._disk, self._looking = trio.CapacityLimiter(1), trio.CapacityLimiter(1)
         self.quit_reason: str | None = None
-        self.vitals = Vitals(member, endpoint.drops)
+        self.vitals = Vitals(member, endpoint.drops, jobs.ledger)
         self.requests = LocalRequests(
             name, member, enforcer, jobs, endpoint.drops, self.handle, self._answer
         )

@@ -92,7 +92,8 @@ class LocalRequests:
 
     async def serve(self, caller: Caller, fields: dict[str, Any]) -> dict[str, object]:
         if fields.get("request") == "Ping":
-            return self.greeting()
+            ledger = self._jobs.ledger()
+            return self.greeting() | ({"fault": ledger.fault} if ledger else {})
         if fields.get("request") == "Enter":
             await self._enter(caller, str(fields.get("service_class")))
             return {"node": self._name}

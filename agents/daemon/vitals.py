@@ -1,19 +1,26 @@
 """What an agent knows of itself without asking anyone, for health checks and metrics."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from rackbank.banking.node.measuring import Measurement
 from rackbank.banking.node.rule import Controls
 from rackbank.hierarchy.member import Member
+
+if TYPE_CHECKING:
+    from rackbank.scheduling.node.ledger import Ledger
 
 STALLED_PERIODS = 10
 STALLED_S_MIN = 5.0
 
 
 class Vitals:
-    def __init__(self, member: Member, drops: Mapping[str, int]) -> None:
-        self.member, self.drops = member, drops
+    def __init__(
+        self, member: Member, drops: Mapping[str, int], ledger: "Callable[[], Ledger | None]"
+    ) -> None:
+        """There is no ledger until jobs have been turned on."""
+        self.member, self.drops, self.ledger = member, drops, ledger
         self.measurement = Measurement(0.0, {})
         self.measured_at = time.monotonic()
         self.used_s: dict[str, float] = {}

@@ -15,5 +15,6 @@ CHECKS = (
     "agent",
     "mode",
     "release",
+    "health",
 )
 """In the order that they run. They are named here so that `--help` need not load them."""

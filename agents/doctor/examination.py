@@ -31,6 +31,7 @@ _CHECKS = {
     "agent": _Check(member.agent, ("cluster_folder",)),
     "mode": _Check(member.mode, ("cluster_folder",), for_nodes=True),
     "release": _Check(member.release, ("cluster_folder",), for_nodes=True),
+    "health": _Check(member.health, ("cluster_folder",), for_nodes=True),
 }
 
 

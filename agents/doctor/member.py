@@ -1,4 +1,4 @@
-"""Checks of the member's place in the cluster, and of whether it enforces anything."""
+"""Checks of the member's place in the cluster, and of whether it does its work."""
 
 from rackbank import __version__
 from rackbank.agents.adoption.hold import Hold
@@ -80,3 +80,15 @@ def release(subject: Subject) -> Finding:
             "when you are ready, run `rackbank release --undo` here",
         )
     return ok("this node isn't released")
+
+
+def health(subject: Subject) -> Finding | None:
+    """Only an agent with jobs on checks it."""
+    if not subject.greeting or (fault := subject.greeting.get("fault")) is None:
+        return None
+    if fault:
+        return warning(
+            f"this node takes no new leases, as {fault}",
+            "mend that; the agent looks again every few seconds",
+        )
+    return ok("this node is fit for jobs")

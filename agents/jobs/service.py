@@ -88,6 +88,7 @@ class JobService:
         self._solver = Solver(nursery, self.handle)
         supply = _supply(options, enforcer, leases, state.path)
         self._scheduler = Scheduler(member, supply, random.SystemRandom(), options.dev_uid)
+        self.ledger = self._scheduler.ledger
         log.info("jobs_on", leases_up_to=str(supply.capacity))
         wall_offset_s = time.time() - time.monotonic()
         self._records.sweep()

@@ -17,6 +17,7 @@ from rackbank.topology.text.inputs import Failure
 
 if TYPE_CHECKING:
     from rackbank.agents.jobs.service import JobService
+    from rackbank.scheduling.node.ledger import Ledger
 
 
 def _load() -> "type[JobService]":
@@ -59,6 +60,9 @@ class JobsSwitch:
         if self._service is None:
             raise Failure(JOBS_ARE_OFF)
         return await self._service.serve(caller, body)
+
+    def ledger(self) -> "Ledger | None":
+        return self._service.ledger if self._service else None
 
     def close(self) -> None:
         if self._service:

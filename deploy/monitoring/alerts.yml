@@ -89,6 +89,14 @@ groups:
           summary: "{{ $labels.instance }} can't store what the operator has signed."
           description: It goes on enforcing. Free or mend the disk of its state folder.
 
+      - alert: RackbankNodeUnhealthy
+        expr: rackbank_node_unhealthy == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} takes no new jobs or VMs."
+          description: Its health check fails, or its disk is nearly full. Run `rackbank doctor` there.
+
       - alert: RackbankTrafficRejected
         expr: rate(rackbank_member_dropped_total{reason=~"forged|other_cluster|other_version"}[5m]) > 0.1
         for: 10m

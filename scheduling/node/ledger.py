@@ -32,7 +32,8 @@ class Ledger:
         self._context, self.supply, self._stager = context, supply, stager
         self._booked: dict[str, _Booked] = {}
         self._answered: list[str] = []
-        self._fault = ""
+        self.fault = ""
+        """Why the node is unfit for new work, if it is."""
         self._told_at, self._told = -math.inf, ("", "")
         self._pace_s = context.beat_s
         self.listed = self.counted = 0
@@ -72,8 +73,8 @@ class Ledger:
             self._context.soon(self.tell_stock)
 
     def on_health(self, fault: str) -> None:
-        if fault != self._fault:
-            self._fault = fault
+        if fault != self.fault:
+            self.fault = fault
             self._context.log("unhealthy" if fault else "healthy", warning=bool(fault), why=fault)
             self._context.soon(self.tell_stock)
 
@@ -125,7 +126,7 @@ class Ledger:
         context = self._context
         if context.name in context.member.shelf.modes.drained:
             return "it is drained"
-        return self._fault if context.is_enabled else "jobs are off"
+        return self.fault if context.is_enabled else "jobs are off"
 
     def _book(self, booking: leases.Book) -> None:
         context, lease = self._context, booking.lease

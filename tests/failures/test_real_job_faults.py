@@ -8,6 +8,9 @@ import psutil
 import pytest
 
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY, ClusterFolder
+from rackbank.agents.doctor import CHECKS
+from rackbank.agents.doctor.examination import examine
+from rackbank.agents.doctor.subject import Subject
 from rackbank.clients import Cluster, Jobs, Output, Request, Result
 from tests.real import COMMAND, cgroups_of, eventually, is_running, rackbank, root
 
@@ -131,6 +134,11 @@ def test_jobs_are_off_until_the_policy_says_so_and_run_as_their_submitter(tmp_pa
     rackbank("init")
     flags = [f"--state={tmp_path}/state", "--name=n1", "--address=127.0.0.77", "--no-adopt"]
     flags += ["--node-label=gpu", f"--health-check={check}", "--memory=1G"]
+
+    def health():
+        subject = Subject(folder, tmp_path / "state", "n1")
+        return examine(subject, set(CHECKS) - {"health"}).get("health")
+
     with (
         (tmp_path / "log").open("w") as log,
         subprocess.Popen([*COMMAND, "agent", *flags], stderr=log) as agent,
@@ -139,6 +147,7 @@ def test_jobs_are_off_until_the_policy_says_so_and_run_as_their_submitter(tmp_pa
             eventually(lambda: Cluster().status()["managers"])
             assert "jobs are off" in rackbank("run", "--class=web", "true", expect=1).stderr
             assert not psutil.Process(agent.pid).children()
+            assert health() is None
             (tmp_path / "on.toml").write_text(EXAMPLE_POLICY + "[jobs]\nenabled = true\n")
             assert "enabled" in rackbank("policy", "plan", tmp_path / "on.toml").stdout
             rackbank("policy", "apply", tmp_path / "on.toml")
@@ -147,8 +156,11 @@ def test_jobs_are_off_until_the_policy_says_so_and_run_as_their_submitter(tmp_pa
             job = submit_as_another_user()
             Jobs().wait(job, 30)
             assert text_of(job) == "uid=4321 gid=4321 groups=4321\n"
+            assert health().result == "ok"
             (tmp_path / "fault").write_text("the fan has stopped\n")
             eventually(lambda: "unhealthy" in (tmp_path / "log").read_text())
+            assert health().result == "warning"
+            assert health().text.endswith("the fan has stopped")
             job = submit_as_another_user()
             eventually(lambda: "fan has stopped" in Jobs().status(job)["reason"])
             (tmp_path / "fault").unlink()

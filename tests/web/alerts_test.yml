@@ -54,6 +54,7 @@ tests:
       - { series: 'rackbank_member_seat_term{job="rackbank",instance="b",domain="/"}', values: 1x20 2+1x20 }
       - { series: 'rackbank_member_ready{job="rackbank",instance="b"}', values: 1x20 0x20 }
       - { series: 'rackbank_member_disk_failing{job="rackbank",instance="b"}', values: 0x20 1x20 }
+      - { series: 'rackbank_node_unhealthy{job="rackbank",instance="b"}', values: 0x20 1x20 }
       - { series: 'rackbank_member_policy_version{job="rackbank",instance="b"}', values: 1x40 }
       - { series: 'rackbank_member_policy_version{job="rackbank",instance="c"}', values: 1x20 2x20 }
       - { series: 'rackbank_member_dropped_total{job="rackbank",instance="b",reason="forged"}', values: 1x20 1+60x20 }
@@ -66,6 +67,7 @@ tests:
           - { labels: '{alertname="RackbankDiskFailing"}', value: 1 }
           - { labels: '{alertname="RackbankMemberNotReady"}', value: 1 }
           - { labels: '{alertname="RackbankNoClusterFigures"}', value: 1 }
+          - { labels: '{alertname="RackbankNodeUnhealthy"}', value: 1 }
           - { labels: '{alertname="RackbankPolicyBehind"}', value: 1 }
           - { labels: '{alertname="RackbankPolicyConflict"}', value: 1 }
           - { labels: '{alertname="RackbankRootFlapping"}', value: 1 }

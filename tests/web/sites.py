@@ -27,8 +27,10 @@ class Through:
 
     def __init__(self, cluster, name):
         self.cluster, self.name, self.asked = cluster, name, []
-        self.vitals = Vitals(cluster.members.agents[name].member, {"forged": 1})
-        self.fault = None
+        self.vitals = Vitals(
+            cluster.members.agents[name].member, {"forged": 1}, lambda: self.ledger
+        )
+        self.fault = self.ledger = None
 
     def answer(self, request, **fields):
         reply = self.cluster.ask(self.name, getattr(local, request)(**fields))

@@ -11,7 +11,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from rackbank.banking.node.measuring import Measurement, Reading
 from rackbank.banking.node.rule import Controls
+from rackbank.scheduling.events import HealthChecked
+from tests.scheduling.cluster import G, M, need
 from tests.simulated import racks, settled
+from tests.vms.cluster import VmCluster
 from tests.web.sites import ODD, Through, fetch, running, site_of
 
 REPOSITORY = Path(__file__).parents[2]
@@ -29,11 +32,19 @@ def samples(text):
     return [each for family in text_string_to_metric_families(text) for each in family.samples]
 
 
+def leasing(cluster, name):
+    source = Through(cluster, name)
+    source.ledger = cluster.posts[name].scheduler.ledger
+    return source
+
+
 @pytest.fixture(scope="module")
 def everything():
     """From the root, with a value for each metric, and odd text in its labels."""
-    cluster = settled({f"/{ODD}": "n[1-2]"})
-    source, odd = Through(cluster, cluster.manager("/")), 'a"\n\\<script>'
+    cluster = VmCluster({f"/{ODD}": "n[1-2]"})
+    cluster.submit(need(), 16)
+    cluster.sleep(1)
+    source, odd = leasing(cluster, cluster.manager("/")), 'a"\n\\<script>'
     source.vitals.note(Measurement(8, {odd: Reading(1, 2)}))
     source.vitals.controls = Controls({odd: 0.5}, {odd: 3})
     return scrape(source)
@@ -61,6 +72,26 @@ def test_any_member_gives_the_clusters_series_alone_when_asked():
     cluster = settled(racks(2, 2))
     found = samples(scrape(Through(cluster, cluster.seatless()[0]), "/metrics/cluster"))
     assert {each.name.split("_")[1] for each in found} == {"class", "cluster"}
+
+
+def test_a_node_gives_what_each_class_has_leased_and_whether_it_is_unhealthy():
+    cluster = VmCluster(racks(1, 1))
+    cluster.submit(need("a", 0.5, G), 3)
+    cluster.submit(need("b", 2, 3 * G))
+    cluster.do("create", "guest")
+    cluster.sleep(1)
+
+    def of_node(name):
+        found = samples(scrape(leasing(cluster, "r1n1")))
+        return {s.labels.get("class"): s.value for s in found if s.name == f"rackbank_node_{name}"}
+
+    assert of_node("leased_cpus") == {"a": 2.5, "b": 2}
+    assert of_node("leased_bytes") == {"a": 4 * G + 260 * M, "b": 3 * G}  # 260M is for QEMU.
+    assert of_node("vms") == {None: 1}
+    assert of_node("unhealthy") == {None: 0}
+    cluster.schedulers.deliver(cluster.posts["r1n1"], HealthChecked("its fan has stopped"))
+    cluster.sleep(1)
+    assert of_node("unhealthy") == {None: 1}
 
 
 def test_names_stay_text_in_labels(everything):

@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -19,6 +19,9 @@ from rackbank.agents.daemon.vitals import Vitals
 from rackbank.agents.web.replies import Ask, Json, Query, Reply, Route
 from rackbank.hierarchy.wire.requests import State
 from rackbank.topology.text.inputs import Failure
+
+if TYPE_CHECKING:
+    from rackbank.scheduling.node.ledger import Ledger
 
 RECOUNT_S_MIN = 10.0
 RECOUNTED_PER_S = 100
@@ -97,6 +100,8 @@ class Metrics:
         yield _by("class", "node_demand_cpus", "An estimate of the demand here.", demand)
         yield _by("class", "node_weight_ratio", "The weight, as a part of this node.", weights)
         yield _by("class", "node_quota_cpus", "This node's part of a max.", quotas)
+        if ledger := vitals.ledger():
+            yield from _leases(ledger)
 
     async def _cluster(self) -> list[Metric]:
         shares = await self._ask("GetShares")
@@ -106,6 +111,20 @@ class Metrics:
             pause_s = max(RECOUNT_S_MIN, len(status["members"]) / RECOUNTED_PER_S)
             self._recount_at = time.monotonic() + pause_s
         return [*_shares(shares), *self._census]
+
+
+def _leases(ledger: "Ledger") -> Iterator[Metric]:
+    millicores: Counter[str] = Counter()
+    memory: Counter[str] = Counter()
+    for lease in ledger.held:
+        millicores[lease.service_class] += lease.size.millicores
+        memory[lease.service_class] += lease.size.memory
+    cpus = {name: amount / 1000 for name, amount in millicores.items()}
+    yield _by("class", "node_leased_cpus", "CPUs leased here, to jobs and VMs.", cpus)
+    yield _by("class", "node_leased_bytes", "Memory leased here.", memory)
+    yield _one("node_leasable_bytes", "Memory for leases.", ledger.supply.capacity.memory)
+    yield _one("node_vms", "Leases here that are for VMs.", sum(each.is_vm for each in ledger.held))
+    yield _one("node_unhealthy", "Whether a fault keeps new leases away.", bool(ledger.fault))
 
 
 def _shares(shares: Json) -> Iterator[Metric]:
