@@ -287,6 +287,7 @@ BOMB = '<!DOCTYPE t [<!ENTITY a0 "x">' + "".join(
         ('n1,/a\n"n2,/a', "line 2: a quotation mark"),
         ("host,rack\nn 1,/a", "line 2: .* not a host name"),
         ("n1 /a/../b", "line 1: location"),
+        ("n1,/a\nhead,/..\nn2,/..", "line 2: location"),
         ("n1\nn2", "line 1: .* lacks a host or a location"),
         ("", "nothing gives a host's location"),
     ],

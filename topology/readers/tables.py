@@ -14,7 +14,7 @@ from rackbank.topology.readers.headers import (
     Header,
     find_header,
 )
-from rackbank.topology.text.inputs import quoted
+from rackbank.topology.text.inputs import BadInput, quoted
 from rackbank.topology.text.rows import Row, Table, read_table
 
 _SAMPLE_ROWS = 1000
@@ -73,7 +73,10 @@ def _by_header(header: Header, row: Row, found: Findings) -> _Entry | Mention:
 def _pair(row: Row, name: str, path: str, found: Findings) -> _Entry | Mention:
     """Nearly every row of a large table has one plain name, which needs no more work."""
     if _PLAIN_HOST.fullmatch(name):
-        return Mention(row.line, name, found.location(row.line, path))
+        try:
+            return Mention(row.line, name, found.location(row.line, path))
+        except BadInput:
+            pass  # It is raised again in its turn, so that the first bad line is the one named.
     return row, [name], path
 
 

@@ -71,6 +71,5 @@ def load_xml(text: str, found: Remarks, *outer_tags: str, elements_max: int) -> 
     except expat.ExpatError as error:
         cause = expat.ErrorString(error.code)
         raise found.fault(error.lineno, f"bad XML ({cause}); correct it") from None
-    return (
-        document.children.pop()
-    )  # The parser is in a cycle, and would keep it all until collected.
+    # The parser is in a cycle, and would keep it all until collected.
+    return document.children.pop()
