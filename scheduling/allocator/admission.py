@@ -46,7 +46,8 @@ def _sizes_of_nodes(pool: Pool, need: Need, uid: int) -> dict[Size, int]:
     """How many nodes of each size could serve it."""
     for place in need.places:
         if not pool.in_place(place):
-            known = pool.by_domain if place.startswith("/") else pool.nodes
+            racks = [each for each in pool.by_domain if each.endswith(f"/{place}")]
+            known = pool.by_domain if place.startswith("/") else racks or pool.nodes
             raise BadInput(f"the cluster has no {quoted(place)}; {suggestion(place, known)}")
     counts = pool.all_supplies
     if need.strict:

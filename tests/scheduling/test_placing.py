@@ -125,6 +125,7 @@ def test_a_job_leaves_an_unhealthy_node_between_tasks(cluster):
         (need(labels=("fpga",)), 1, "no node is labelled fpga; there are gpu"),
         (need(labels=("gpu",), places=("r1n1",), strict=True), 1, "no node in r1n1 is labelled"),
         (need(places=("r1n3",)), 1, 'the cluster has no "r1n3"; did you mean'),
+        (need(places=("r1",)), 1, 'the cluster has no "r1"; did you mean "/r1"'),
         (need(places=("/r9",)), 1, 'the cluster has no "/r9"'),
         (need("d"), 1, 'the policy has no class "d"'),
     ],
