@@ -4,6 +4,7 @@ What needs pydantic is imported where it is used, so that `status` and `exec` st
 """
 
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -74,10 +75,14 @@ class Cluster:
 
         return usage(self.folder, since, until, by)
 
-    def events(self, since: float | None = None, limit: int = 200) -> Json:
-        """The latest `events`, the oldest first. `since` is in Unix seconds."""
+    def events(self, since: "When | None" = None, limit: int = 200) -> Json:
+        """The latest `events`, the oldest first. `since` is a time, as in `explain_at`."""
+        from rackbank.topology.text.times import moment_of
+
         if not 1 <= limit <= EVENTS_MAX:
             raise BadInput(f"a limit of {limit} won't do; give one from 1 to {EVENTS_MAX:,}")
+        if not isinstance(since, int | float | None):
+            since = moment_of(since, time.time()).timestamp()
         return self._ask("GetEvents", since=since or 0.0, limit=limit)
 
     def policy(self, version: int | str | None = None) -> Json:
@@ -115,7 +120,7 @@ class Cluster:
 
         return export_history(self.folder, since, until, nodes)
 
-    def apply(self, file: PathLike, check_version: int | None = None) -> Json:
+    def apply(self, file: PathLike, check_version: int | str | None = None) -> Json:
         """Signs a policy file and puts it in force, unless it says what is in force already.
 
         With `check_version`, it fails unless that is still the version in force.
@@ -128,7 +133,7 @@ class Cluster:
         self,
         service_class: str,
         keys: Mapping[str, float | str | None],
-        check_version: int | None = None,
+        check_version: int | str | None = None,
         *,
         create: bool = False,
     ) -> Json:
@@ -137,7 +142,7 @@ class Cluster:
 
         return set_keys(self.folder, service_class, keys, check_version, create=create)
 
-    def rollback(self, version: int | str, check_version: int | None = None) -> Json:
+    def rollback(self, version: int | str, check_version: int | str | None = None) -> Json:
         """Applies an earlier policy again, as a new version. `version` may be an `id`."""
         from rackbank.clients.policies import Change
 

@@ -82,10 +82,10 @@ class Change:
             "warnings": warnings,
         }
 
-    def apply(self, check_version: int | None, *, settling: bool = False) -> Json:
+    def apply(self, check_version: int | str | None, *, settling: bool = False) -> Json:
         """With `settling`, an unchanged policy is signed anew if that closes a conflict."""
         held, version = self._held, self._held["version"]
-        if check_version not in (None, version):
+        if check_version not in (None, version, str(version)):
             raise Failure(
                 f"the policy is at version {version}, not {check_version}: {held['author']} "
                 "applied it; run `rackbank policy plan` again"
@@ -116,7 +116,7 @@ def set_keys(
     folder: Path,
     name: str,
     keys: Mapping[str, float | str | None],
-    check_version: int | None,
+    check_version: int | str | None,
     *,
     create: bool,
 ) -> Json:

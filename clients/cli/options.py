@@ -60,11 +60,9 @@ class Parsed(click.ParamType[Value]):
 
 
 def _parse_duration(text: str) -> float:
-    if text.strip().replace(".", "", 1).isdecimal():
-        return float(text)
-    from rackbank.topology.text.times import parse_duration
+    from rackbank.topology.text.times import parse_seconds
 
-    return parse_duration(text)
+    return parse_seconds(text)
 
 
 CGROUP = Parsed("path", parse_cgroup_path)

@@ -22,6 +22,8 @@ from rackbank.topology.text.sizes import parse_size
 Argument = str | bytes | os.PathLike[str]
 Memory = int | str
 """Bytes, or such as "2G"."""
+Duration = float | str
+"""Seconds, or such as "2h"."""
 _SUPPLIED = [b"RACKBANK_" + name for name in b"NODES INPUT SOURCE OFFSET OUTPUT".split()]
 """Only some jobs have these, so one that a task submits must not inherit them."""
 _UNSAFE_TO_REPEAT = {
@@ -43,10 +45,23 @@ def whole_number(name: str, value: object, low: int, high: int) -> int:
     raise BadInput(f"{name}: {quoted(value)} won't do; give a whole number from {low} to {high:,}")
 
 
-def seconds(name: str, value: float, low: float, high: float = limits.SECONDS_MAX) -> float:
-    if isinstance(value, int | float) and low <= value <= high:
-        return float(value)
+def seconds(name: str, value: Duration, low: float, high: float = limits.SECONDS_MAX) -> float:
+    count = _in_seconds(value)
+    if isinstance(count, int | float) and low <= count <= high:
+        return float(count)
     raise BadInput(f"{name}: {quoted(value)} won't do; give seconds, from {low:g} to {high:,.0f}")
+
+
+def timeout_s(timeout: Duration | None) -> float | None:
+    return None if timeout is None else _in_seconds(timeout)
+
+
+def _in_seconds(value: Duration) -> float:
+    if not isinstance(value, str):
+        return value
+    from rackbank.topology.text.times import parse_seconds  # Jobs start sooner without it.
+
+    return parse_seconds(value)
 
 
 def size_of(cpus: float | None, memory: Memory | None) -> Size:
@@ -89,7 +104,7 @@ def command_of(
     argv: Sequence[Argument],
     environment: Mapping[str, str] | None,
     directory: Argument | None,
-    time_limit_s: float | None,
+    time_limit: Duration | None,
     *,
     check_program: bool,
 ) -> Command:
@@ -118,7 +133,7 @@ def command_of(
         raise BadInput(f"the command and its environment are over {limit}; pass a file instead")
     if check_program:
         _check_program(os.fsdecode(arguments[0]), os.fsdecode(folder), given.get("PATH"))
-    limit_s = None if time_limit_s is None else seconds("the time limit", time_limit_s, 0.001)
+    limit_s = None if time_limit is None else seconds("the time limit", time_limit, 0.001)
     return Command(arguments, variables, folder, limit_s, _umask())
 
 

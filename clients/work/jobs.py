@@ -11,7 +11,7 @@ from pathlib import Path
 from rackbank.agents.folders import find_cluster
 from rackbank.clients.api import Json
 from rackbank.clients.work import asking
-from rackbank.clients.work.asking import Argument, Memory, ask_about_jobs, whole_number
+from rackbank.clients.work.asking import Argument, Duration, Memory, ask_about_jobs, whole_number
 from rackbank.scheduling import limits
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.node.task_queue import Ended, Printed
@@ -84,7 +84,7 @@ class Jobs:
         cpus: float | None = None,
         memory: Memory | None = None,
         retries: int = 0,
-        time_limit: float | None = None,
+        time_limit: Duration | None = None,
         parallel: int | None = None,
         together: bool = False,
         prefer: str | Iterable[str] = (),
@@ -135,10 +135,14 @@ class Jobs:
         return dict(reply["job"])
 
     def wait(
-        self, job: str, timeout: float | None = None, progress: Callable[[Json], None] | None = None
+        self,
+        job: str,
+        timeout: Duration | None = None,
+        progress: Callable[[Json], None] | None = None,
     ) -> Json:
         """Returns the job once it has finished, however; or raises `TimeoutError`."""
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        timeout_s = asking.timeout_s(timeout)
+        deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
         for reply in self._replies(job, None, follow=True, until=deadline):
             if progress:
                 progress(reply["job"])

@@ -10,7 +10,7 @@ from pathlib import Path
 from rackbank.agents.folders import find_cluster
 from rackbank.clients.api import Json
 from rackbank.clients.work import asking
-from rackbank.clients.work.asking import Argument, Memory
+from rackbank.clients.work.asking import Argument, Duration, Memory
 from rackbank.clients.work.jobs import Output, Result, result_of
 from rackbank.clients.work.session import Session
 from rackbank.scheduling.node.task_queue import Command, Ended, Outcome, Printed
@@ -92,7 +92,7 @@ class Lease:
         *,
         environment: Mapping[str, str] | None = None,
         directory: Argument | None = None,
-        time_limit: float | None = None,
+        time_limit: Duration | None = None,
         on_output: Callable[[Output], None] | None = None,
         unchecked: bool = False,
     ) -> Task:
@@ -115,14 +115,18 @@ class Lease:
         return task
 
     def resize(
-        self, cpus: float | None = None, memory: Memory | None = None, timeout: float | None = 10.0
+        self,
+        cpus: float | None = None,
+        memory: Memory | None = None,
+        timeout: Duration | None = 10.0,
     ) -> bool:
         """Says whether it has the new size. To grow, it waits for room on its node."""
         asked, session = asking.size_of(cpus, memory), self._owner._session
         wanted = Size(asked.millicores or self._size.millicores, asked.memory or self._size.memory)
+        timeout_s = asking.timeout_s(timeout)
         with session.lock:
             self._ask_for(wanted)
-            session.wait_for(lambda: self._size == wanted or self.ended, timeout)
+            session.wait_for(lambda: self._size == wanted or self.ended, timeout_s)
             if self._size != wanted:
                 self._ask_for(self._size)
             return self._size == wanted and not self.ended

@@ -8,7 +8,7 @@ from typing import Self
 
 from rackbank.clients.api import Json
 from rackbank.clients.work import asking
-from rackbank.clients.work.asking import Memory, seconds, whole_number
+from rackbank.clients.work.asking import Duration, Memory, seconds, whole_number
 from rackbank.clients.work.leases import Lease, Owner
 from rackbank.scheduling.limits import LEASES_MAX, LEASES_PER_NODE_MAX
 from rackbank.scheduling.resources import Size
@@ -38,7 +38,7 @@ class Request(Owner):
         prefer: str | Iterable[str] = (),
         only: str | Iterable[str] = (),
         labels: str | Iterable[str] = (),
-        lifetime: float = LIFETIME_S,
+        lifetime: Duration = LIFETIME_S,
         folder: str | os.PathLike[str] | None = None,
     ) -> None:
         size = asking.size_of(cpus, memory)
@@ -53,7 +53,7 @@ class Request(Owner):
     def count(self) -> int:
         return self._count
 
-    def take(self, timeout: float | None = None) -> Lease:
+    def take(self, timeout: Duration | None = None) -> Lease:
         """The next lease that it is granted. Raises `TimeoutError`, with the reason."""
 
         def first() -> Lease | None:
@@ -62,7 +62,7 @@ class Request(Owner):
             return self._untaken[0] if self._untaken else None
 
         with self._session.lock:
-            if self._session.wait_for(first, timeout) is None:
+            if self._session.wait_for(first, asking.timeout_s(timeout)) is None:
                 raise TimeoutError(f"no lease came: {self.reason or 'none is due yet'}")
             return self._untaken.popleft()
 
@@ -94,7 +94,7 @@ class Offer:
         *,
         cpus: float | None = None,
         memory: Memory | None = None,
-        refuse: float = 0.0,
+        refuse: Duration = 0.0,
     ) -> list[Lease]:
         """Takes leases, by default of the framework's size; none, if the offer has expired.
 
@@ -107,7 +107,7 @@ class Offer:
             raise BadInput(f"{count} × {size} is more than the offer of {whole}; take less")
         return self._framework._choose(self, [size] * count, refuse)
 
-    def decline(self, refuse: float = 5.0) -> None:
+    def decline(self, refuse: Duration = 5.0) -> None:
         """This node isn't offered again for `refuse` seconds."""
         self._framework._choose(self, [], refuse)
 
@@ -128,7 +128,7 @@ class Framework(Owner):
         prefer: str | Iterable[str] = (),
         only: str | Iterable[str] = (),
         labels: str | Iterable[str] = (),
-        lifetime: float = LIFETIME_S,
+        lifetime: Duration = LIFETIME_S,
         folder: str | os.PathLike[str] | None = None,
     ) -> None:
         need = asking.need_of(service_class, asking.size_of(cpus, memory), prefer, only, labels)
@@ -140,11 +140,11 @@ class Framework(Owner):
     def __enter__(self) -> Self:
         return self
 
-    def next_offer(self, timeout: float | None = None) -> Offer:
+    def next_offer(self, timeout: Duration | None = None) -> Offer:
         """Raises `TimeoutError`, with the reason."""
         with self._session.lock:
             offer = self._session.wait_for(
-                lambda: next(filter(None, self._offers.values()), None), timeout
+                lambda: next(filter(None, self._offers.values()), None), asking.timeout_s(timeout)
             )
             if offer is None:
                 raise TimeoutError(f"no offer came: {self.reason or 'none is due yet'}")
@@ -164,8 +164,8 @@ class Framework(Owner):
             self._offers = self._offers if count else dict.fromkeys(self._offers)
             self._session.steer(count=count)
 
-    def _choose(self, offer: Offer, sizes: list[Size], refuse_s: float) -> list[Lease]:
-        session, choice = self._session, (sizes, seconds("refuse", refuse_s, 0))
+    def _choose(self, offer: Offer, sizes: list[Size], refuse: Duration) -> list[Lease]:
+        session, choice = self._session, (sizes, seconds("refuse", refuse, 0))
         with session.lock:
             granted: list[Lease] = []
             self._accepting[offer.id] = granted
@@ -200,7 +200,7 @@ class Framework(Owner):
         return Offer(fields["id"], *place, fields["size"][0] / 1000, fields["size"][1], self)
 
 
-def _terms(need: Json, count: int, lifetime: float, *, is_framework: bool) -> Json:
+def _terms(need: Json, count: int, lifetime: Duration, *, is_framework: bool) -> Json:
     return {
         "need": need,
         "count": whole_number("count", count, 0, LEASES_MAX),

@@ -13,7 +13,7 @@ from typing import Any
 from rackbank.agents.folders import find_cluster
 from rackbank.clients.api import Json
 from rackbank.clients.work import designs
-from rackbank.clients.work.asking import Argument, Memory, ask_about_jobs, seconds
+from rackbank.clients.work.asking import Argument, Duration, Memory, ask_about_jobs, seconds
 from rackbank.scheduling.limits import VM_CALL_BYTES_MAX
 from rackbank.topology.location import natural_order
 from rackbank.topology.text.inputs import (
@@ -63,7 +63,7 @@ class VirtualMachines:
         initrd: Argument | None = None,
         append: str = "",
         directory: Argument | None = None,
-        wait: float = WAIT_S,
+        wait: Duration = WAIT_S,
         unchecked: bool = False,
     ) -> list[Json]:
         """If one of several can't be made, none is."""
@@ -108,7 +108,9 @@ class VirtualMachines:
             raise BadInput(f"there is no VM {quoted(name)}; {remedy}")
         return [vm for name in wanted for vm in known[name]]
 
-    def migrate(self, names: Names, to: str | None = None, *, wait: float = WAIT_S) -> list[Json]:
+    def migrate(
+        self, names: Names, to: str | None = None, *, wait: Duration = WAIT_S
+    ) -> list[Json]:
         """Live. Without `to`, to any other node."""
         return self._each(names, _order("migrate", wait) | designs.places_of(self.folder, to))
 
@@ -128,20 +130,20 @@ class VirtualMachines:
         file: Argument | None = None,
         *,
         node: str | None = None,
-        wait: float = WAIT_S,
+        wait: Duration = WAIT_S,
     ) -> list[Json]:
         """`file` is for one that has been moved."""
         order = _order("resume", wait) | designs.places_of(self.folder, node)
         return self._each(names, order | _file(file))
 
     def shutdown(
-        self, names: Names, *, timeout: float = SHUTDOWN_S, force: bool = False
+        self, names: Names, *, timeout: Duration = SHUTDOWN_S, force: bool = False
     ) -> list[Json]:
         """Presses the power button. Its disk is kept, for `start`."""
         return self._each(names, _order("shutdown", timeout, force=force))
 
     def start(
-        self, names: Names, *, node: str | None = None, wait: float = WAIT_S, force: bool = False
+        self, names: Names, *, node: str | None = None, wait: Duration = WAIT_S, force: bool = False
     ) -> list[Json]:
         order = _order("start", wait, force=force) | designs.places_of(self.folder, node)
         return self._each(names, order)
@@ -190,8 +192,8 @@ class VirtualMachines:
                 return reply
 
 
-def _order(verb: str, wait_s: float = 0.0, *, force: bool = False) -> Json:
-    return {"verb": verb, "wait_s": seconds("the time to wait", wait_s, 0), "force": bool(force)}
+def _order(verb: str, wait: Duration = 0.0, *, force: bool = False) -> Json:
+    return {"verb": verb, "wait_s": seconds("the time to wait", wait, 0), "force": bool(force)}
 
 
 def _expanded(names: Names) -> list[str]:

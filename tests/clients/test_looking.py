@@ -4,6 +4,8 @@ import contextlib
 import os
 import pty
 import subprocess
+import time
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -47,6 +49,10 @@ def test_an_operator_finds_out_why(up, tmp_path):
     rackbank("policy", "set", "web", "--share=50", env=os.environ | {"SUDO_USER": "a\x1b[2J\n[b]"})
     rackbank("dev", "kill", root())
     eventually(lambda: any(each["kind"] == "takeover" for each in Cluster().events()["events"]))
+    for since in ("1h", datetime.now().astimezone() - timedelta(hours=1), time.time() - 3600):
+        assert "takeover" in {each["kind"] for each in Cluster().events(since)["events"]}
+    assert not Cluster().events(datetime.now().astimezone() + timedelta(hours=1))["events"]
+    assert Cluster().rollback("1", check_version=str(Cluster().policy()["version"]))["changed"]
     listing = rackbank("events", "--since=1h").stdout
     assert all(
         said in listing for said in ("r2n2 joined at /r2", "web share 45 -> 50", "took over /")

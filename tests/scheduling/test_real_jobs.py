@@ -100,6 +100,16 @@ def test_a_task_is_retried_and_wait_exits_as_run_would(tmp_path):
     assert sorted(results) == [(task, counts) for task in range(4) for counts in (False, True)]
 
 
+def test_python_takes_lengths_of_time_as_the_flags_do():
+    job = Jobs().submit("batch", ["sleep", "600"], time_limit="1.5s")["id"]
+    with pytest.raises(TimeoutError):
+        Jobs().wait(job, "0.01")
+    with pytest.raises(BadInput, match="not a length of time"):
+        Jobs().wait(job, "soon")
+    assert Jobs().wait(job, "1m")["state"] == "failed"
+    assert [each.outcome for each in Jobs().logs(job)] == ["timed_out"]
+
+
 def test_usage_is_reported():
     script = "import time\nhog = bytearray(80 << 20)\nwhile time.process_time() < 0.3: pass"
     job = Jobs().wait(Jobs().submit("web", [sys.executable, "-c", script])["id"])

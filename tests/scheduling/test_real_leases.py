@@ -17,13 +17,13 @@ HOG = [sys.executable, "-c", "hog = bytearray(100 << 20); import time; time.slee
 
 
 def test_a_lease_runs_one_task_after_another_and_changes_its_size():
-    with Request("web", cpus=0.1, memory="64M", only="r2n1") as request:
-        lease = request.take(10)
+    with Request("web", cpus=0.1, memory="64M", only="r2n1", lifetime="1m") as request:
+        lease = request.take("10s")
         assert (lease.node, lease.cpus, lease.memory) == ("r2n1", 0.1, 64 << 20)
         assert lease.run(HOG).result(30).outcome == "out_of_memory"
         assert lease.resize(cpus=0.2, memory="256M")
         assert lease.run(HOG).result(30).succeeded
-        assert not lease.resize(cpus=50, timeout=0.3)
+        assert not lease.resize(cpus=50, timeout="0.3s")
         task = lease.run([*HOG[:2], HOG[2] + "; print(flush=True); time.sleep(60)"])
         eventually(lambda: task.stdout)
         assert lease.resize(memory="32M")

@@ -69,6 +69,11 @@ def parse_duration(text: str) -> float:
     return seconds
 
 
+def parse_seconds(text: str) -> float:
+    """A duration, or a bare number of seconds."""
+    return float(text) if text.strip().replace(".", "", 1).isdecimal() else parse_duration(text)
+
+
 def parse_time(text: str, now: datetime | float, zone: tzinfo | None = None) -> datetime:
     """An instant, in `zone` unless the text names an offset.
 

@@ -1,6 +1,5 @@
 """`rackbank events`."""
 
-import time
 from datetime import datetime
 
 import click
@@ -26,10 +25,7 @@ def events(since: str | None, limit: int | None, folder: str | None, as_json: bo
     Example:
       rackbank events --since 2h
     """
-    from rackbank.topology.text.times import parse_time
-
-    since_at = None if since is None else parse_time(since, time.time()).timestamp()
-    data = Cluster(folder).events(since_at, limit or (50 if since is None else EVENTS_MAX))
+    data = Cluster(folder).events(since, limit or (50 if since is None else EVENTS_MAX))
     if not data["whole"]:
         warn("the root didn't answer, so these are only the events that this member knows of")
     if as_json:
