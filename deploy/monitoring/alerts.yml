@@ -9,7 +9,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: No agent of {{ $labels.job }} exports the cluster's figures.
-          description: The tree has no root, or the root's manager isn't scraped. Run `rackbank status`.
+          description: The tree has no root, or the root isn't scraped. Run `rackbank status`.
 
       - alert: RackbankPartitioned
         expr: count by (job) (rackbank_member_seat_term{domain="/"}) > 1

@@ -1,6 +1,6 @@
 """Prometheus metrics.
 
-`/metrics` has this member's own, which cost no traffic. Only the root's manager adds the
+`/metrics` has this member's own, which cost no traffic. Only the root adds the
 cluster's, so a scrape of every agent counts nothing twice and asks the root nothing.
 `/metrics/cluster` has the cluster's from any member, for where few agents serve HTTP.
 """

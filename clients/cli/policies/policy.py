@@ -137,7 +137,7 @@ def set_keys(
         _print_changes(data["changes"])
     _print_applied(data, as_json)
     if data["changed"] and not as_json:
-        note("Your own file is now behind it: rackbank policy show > policy.toml")
+        note("If you keep the policy in a file, renew it: rackbank policy show > policy.toml")
 
 
 @policy.command()

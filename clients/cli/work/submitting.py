@@ -59,7 +59,7 @@ _FLAGS = [
         type=click.IntRange(0, RETRIES_MAX),
         default=0,
         metavar="N",
-        help="For each task that fails. One that is lost or preempted always runs again.",
+        help="For each task that fails. Being preempted or lost with a node uses none.",
     ),
     click.option(
         "--time-limit", type=options.DURATION, help="For each attempt: seconds, or such as 2h."
