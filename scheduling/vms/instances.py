@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling.context import Context
-from rackbank.scheduling.errands import Errand, Errands, Signal
+from rackbank.scheduling.errands import Errand, Errands, Signal, Wait
 from rackbank.scheduling.events import Announce, RunnerEnded
 from rackbank.scheduling.node.ledger import Ledger
 from rackbank.scheduling.staging.chores import Fault
@@ -157,6 +157,18 @@ class Instances:
         outcome = yield chores.RemoveFiles(vm, only_image=not is_destroyed)
         return outcome if isinstance(outcome, Fault) else None
 
+    def _clear_away(self, vm: Vm) -> Errand[None]:
+        """A launch from before the agent's restart goes on, and may yet make this VM's folder."""
+        yield from self.bury(vm)
+        if self._has_strays():
+            with self.working_on(vm.id):  # So that its record isn't forgotten meanwhile.
+                while self._has_strays():
+                    yield Wait(1.0, self.changed)
+                yield from self.bury(vm)
+
+    def _has_strays(self) -> bool:
+        return any(not each.vm_id for each in self.by_lease.values())
+
     def _set_going(self, vm: Vm, instance: Instance) -> Errand[None]:
         if fault := (yield from self.settle(vm, running=vm.state == "running")):
             yield from self.kill(instance.lease)
@@ -173,7 +185,7 @@ class Instances:
             if each.vm_id == vm.id and each.is_named and each.lease != vm.lease:
                 self._errands.start(self.kill(each.lease))
         if vm.state == "destroyed" and self._context.name in (vm.node, earlier.node):
-            self._errands.start(self.bury(vm))
+            self._errands.start(self._clear_away(vm))
         self._context.soon(self._list_guests)
 
     def _list_guests(self) -> None:

@@ -279,3 +279,14 @@ def test_start_waits_for_the_one_node_that_has_its_disk():
     cluster.monitors.faults["r1n2"] = Fault("its folder isn't there")
     cluster.submit(need(**on("r1n1")), 1, 20)
     assert cluster.do("start", "v", wait_s=60)["node"] == "r1n1"
+
+
+@pytest.mark.parametrize("via", [TARGET, "r1n3"])
+def test_a_launch_that_outlives_its_agent_leaves_no_folder(cluster, via):
+    cluster.do("destroy", "v")
+    cluster.begin("create", "w", via=via, **on(TARGET))
+    cluster.step_until(lambda: cluster.monitors.guests)
+    cluster.members.kill(TARGET)
+    cluster.members.start(TARGET)
+    cluster.sleep(45)
+    assert cluster.leftovers() == []
