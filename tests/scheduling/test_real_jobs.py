@@ -30,9 +30,11 @@ def printed(job):
     return b"".join(each.data for each in Jobs().logs(job) if isinstance(each, Output)).decode()
 
 
-def test_each_task_runs_once_and_knows_who_it_is():
-    script = 'echo "$RACKBANK_TASK $RACKBANK_NODE $RACKBANK_JOB"; echo warning >&2'
-    done = run("--tasks", 200, "--", "sh", "-c", script)
+def test_each_task_runs_once_and_knows_who_it_is(tmp_path):
+    # They wait for every node, or all could be over before the last one's runner has started.
+    script = ': >"$RACKBANK_NODE"; until set -- *; [ $# = 4 ]; do sleep 0.05; done; '
+    script += 'echo "$RACKBANK_TASK $RACKBANK_NODE $RACKBANK_JOB"; echo warning >&2'
+    done = run("--tasks=200", "--time-limit=20", "--chdir", tmp_path, "--", "sh", "-c", script)
     tasks, nodes, jobs = zip(*map(str.split, done.stdout.splitlines()), strict=True)
     assert sorted(map(int, tasks)) == list(range(200))
     assert set(nodes) == {"r1n1", "r1n2", "r2n1", "r2n2"}
