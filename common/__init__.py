@@ -1,0 +1,1 @@
+"""Code that every package uses: errors, parsing of text, serialization and RPC."""
