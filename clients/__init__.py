@@ -59,22 +59,31 @@ if TYPE_CHECKING:
     from rackbank.topology.layout import Host, Topology
 else:
     # Loaded on first use, so that `status` and `exec` start quickly.
-    _HOMES = {
-        "clients.importing": ["import_policy"],
-        "clients.async_locations": ["AsyncLocations"],
-        "clients.work.jobs": ["Jobs", "Output", "Result"],
-        "clients.work.leases": ["Lease", "Task"],
-        "clients.work.masters": ["Framework", "Offer", "Request"],
-        "agents.locations.service": ["Locations", "open_storage", "read_topology"],
-        "clients.work.vms": ["VirtualMachines"],
-        "topology.blocks.index": ["Block", "Storage"],
-        "topology.changes": ["Move"],
-        "topology.distances.metrics": ["Matrix", "Metric"],
-        "topology.layout": ["Host", "Topology"],
+    _MODULES = {
+        "import_policy": "rackbank.clients.importing",
+        "AsyncLocations": "rackbank.clients.async_locations",
+        "Jobs": "rackbank.clients.work.jobs",
+        "Output": "rackbank.clients.work.jobs",
+        "Result": "rackbank.clients.work.jobs",
+        "Lease": "rackbank.clients.work.leases",
+        "Task": "rackbank.clients.work.leases",
+        "Framework": "rackbank.clients.work.masters",
+        "Offer": "rackbank.clients.work.masters",
+        "Request": "rackbank.clients.work.masters",
+        "Locations": "rackbank.agents.locations.service",
+        "open_storage": "rackbank.agents.locations.service",
+        "read_topology": "rackbank.agents.locations.service",
+        "VirtualMachines": "rackbank.clients.work.vms",
+        "Block": "rackbank.topology.blocks.index",
+        "Storage": "rackbank.topology.blocks.index",
+        "Move": "rackbank.topology.changes",
+        "Matrix": "rackbank.topology.distances.metrics",
+        "Metric": "rackbank.topology.distances.metrics",
+        "Host": "rackbank.topology.layout",
+        "Topology": "rackbank.topology.layout",
     }
 
     def __getattr__(name):
-        for module, names in _HOMES.items():
-            if name in names:
-                return getattr(importlib.import_module(f"rackbank.{module}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_MODULES[name]), name)

@@ -10,7 +10,7 @@ from rackbank.agents.folders import CONFIGURATION, parse_cgroup_path
 from rackbank.agents.local.client import ask, is_gone
 from rackbank.banking.adoption.matching import adopts
 from rackbank.banking.policy.file import parse_policy
-from rackbank.clients.api import Json
+from rackbank.common.aliases import Json
 from rackbank.hierarchy.wire.local import CANVASSED_MAX
 from rackbank.topology.hostlist import compress_hostlist, expand_hostlist
 from rackbank.topology.text.inputs import BadInput, Failure, listed, read_text, suggestion

@@ -3,7 +3,6 @@
 What needs pydantic is imported where it is used, so that `status` and `exec` start quickly.
 """
 
-import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,14 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from rackbank.agents.folders import find_cluster
 from rackbank.agents.local.client import ask, await_tree
+from rackbank.common.aliases import Json, PathLike
 from rackbank.topology.location import parse_location, parse_member_name, parse_place
 from rackbank.topology.text.inputs import BadInput, Failure, quoted, read_text
 
 if TYPE_CHECKING:
     from rackbank.topology.text.times import When
 
-Json = dict[str, Any]
-PathLike = str | os.PathLike[str]
 EVENTS_MAX = 4000
 
 

@@ -8,7 +8,7 @@ import trio
 
 from rackbank.agents.locations.service import Locations
 from rackbank.agents.locations.watching import ASK_S, Watch
-from rackbank.clients.api import PathLike
+from rackbank.common.aliases import PathLike
 from rackbank.topology.changes import Move
 from rackbank.topology.layout import Topology
 

@@ -1,6 +1,7 @@
 """Dask, with each worker in a lease. It needs the `dask` extra.
 
 from distributed import Client
+from rackbank.common.aliases import PathLike
 from rackbank.clients.dask import RackbankCluster
 
 with RackbankCluster("research", n_workers=4, memory="2G") as cluster, Client(cluster) as client:
@@ -87,7 +88,7 @@ class RackbankCluster(SpecCluster):
         security: Security | bool = True,
         scheduler_options: Mapping[str, Any] | None = None,
         worker_options: Mapping[str, Any] | None = None,
-        folder: str | os.PathLike[str] | None = None,
+        folder: PathLike | None = None,
         **options: Any,
     ) -> None:
         places: dict[str, Any] = {"prefer": prefer, "only": only, "labels": labels}

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rackbank.banking.policy.importing import SOURCE_BYTES_MAX, convert
-from rackbank.clients.api import Json, PathLike
+from rackbank.common.aliases import Json, PathLike
 from rackbank.topology.text.inputs import read_text
 
 

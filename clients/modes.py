@@ -8,8 +8,8 @@ from pathlib import Path
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.local.client import ask, await_tree
 from rackbank.agents.operator.signing import publish
-from rackbank.clients.api import Json
 from rackbank.clients.work.draining import await_departures
+from rackbank.common.aliases import Json
 from rackbank.hierarchy.signed.mode import MODES, Mode, Modes, parse_modes
 from rackbank.topology.hostlist import compress_hostlist, expand_hostlist
 from rackbank.topology.location import domains, parse_member_name

@@ -17,7 +17,7 @@ from rackbank.banking.policy.advice import warnings_about, warnings_about_change
 from rackbank.banking.policy.changes import changes_between
 from rackbank.banking.policy.file import CPUS_MAX, parse_policy
 from rackbank.banking.policy.tree import Policy
-from rackbank.clients.api import Json
+from rackbank.common.aliases import Json
 from rackbank.topology.text.inputs import BadInput, Failure, RackbankError, quoted, read_text
 
 if TYPE_CHECKING:

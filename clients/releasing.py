@@ -5,7 +5,7 @@ from pathlib import Path
 from rackbank.agents.adoption.release import Release
 from rackbank.agents.adoption.uninstall import remove_units, stop_agent
 from rackbank.agents.folders import DEV_MEMBERS, DEV_PLAN, SYSTEM_STATE
-from rackbank.clients.api import Json
+from rackbank.common.aliases import Json
 from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted, suggestion
 
 

@@ -11,8 +11,8 @@ from rackbank.agents.folders import DEFAULT_PERIOD_S, DEV_PLAN
 from rackbank.agents.local.client import ask
 from rackbank.banking.policy.file import parse_policy
 from rackbank.banking.policy.tree import Policy, ancestry
-from rackbank.clients.api import Json
 from rackbank.clients.past.recorded import Recording, fetch_minutes, nodes_among
+from rackbank.common.aliases import Json
 from rackbank.sims.extras import require
 from rackbank.sims.replay import thinning
 from rackbank.sims.replay.fates import fates_of, followed_matches, rematched

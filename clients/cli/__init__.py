@@ -16,46 +16,46 @@ import click
 from rackbank import __version__
 from rackbank.topology.text.inputs import BadInput, RackbankError
 
-_HOMES = {
-    "init": "operating.init.init",
-    "agent": "operating.agent.agent",
-    "doctor": "operating.doctor.doctor",
-    "status": "looking.status.status",
-    "shares": "looking.shares.shares",
-    "top": "looking.top.top",
-    "explain": "looking.explain.explain",
-    "events": "looking.events.events",
-    "usage": "looking.usage.usage",
-    "mode": "operating.modes.mode",
-    "drain": "operating.modes.drain",
-    "undrain": "operating.modes.undrain",
-    "exec": "work.entering.exec_in_class",
-    "run": "work.submitting.run",
-    "submit": "work.submitting.submit",
-    "jobs": "work.listing.jobs",
-    "wait": "work.following.wait",
-    "logs": "work.following.logs",
-    "cancel": "work.listing.cancel",
-    "vm": "work.vms.vm",
-    "policy": "policies.policy.policy",
-    "adopt": "operating.adopt.adopt",
-    "release": "operating.release.release",
-    "uninstall": "operating.release.uninstall",
-    "completion": "completion.completion",
-    "members": "operating.members.members",
-    "keys": "operating.keys.keys",
-    "topology": "where.topology.topology",
-    "distance": "where.distances.distance",
-    "distances": "where.distances.distances",
-    "nearest": "where.distances.nearest",
-    "locate": "where.data.locate",
-    "blocks": "where.data.blocks",
-    "guests": "where.guests.guests",
-    "watch": "where.watch.watch",
-    "history": "policies.history.history",
-    "sim": "trying.sim.sim",
-    "dev": "trying.dev.dev",
-    "demo": "trying.demo.demo",
+_MODULES = {
+    "init": "rackbank.clients.cli.operating.init",
+    "agent": "rackbank.clients.cli.operating.agent",
+    "doctor": "rackbank.clients.cli.operating.doctor",
+    "status": "rackbank.clients.cli.looking.status",
+    "shares": "rackbank.clients.cli.looking.shares",
+    "top": "rackbank.clients.cli.looking.top",
+    "explain": "rackbank.clients.cli.looking.explain",
+    "events": "rackbank.clients.cli.looking.events",
+    "usage": "rackbank.clients.cli.looking.usage",
+    "mode": "rackbank.clients.cli.operating.modes",
+    "drain": "rackbank.clients.cli.operating.modes",
+    "undrain": "rackbank.clients.cli.operating.modes",
+    "exec": "rackbank.clients.cli.work.entering",
+    "run": "rackbank.clients.cli.work.submitting",
+    "submit": "rackbank.clients.cli.work.submitting",
+    "jobs": "rackbank.clients.cli.work.listing",
+    "wait": "rackbank.clients.cli.work.following",
+    "logs": "rackbank.clients.cli.work.following",
+    "cancel": "rackbank.clients.cli.work.listing",
+    "vm": "rackbank.clients.cli.work.vms",
+    "policy": "rackbank.clients.cli.policies.policy",
+    "adopt": "rackbank.clients.cli.operating.adopt",
+    "release": "rackbank.clients.cli.operating.release",
+    "uninstall": "rackbank.clients.cli.operating.release",
+    "completion": "rackbank.clients.cli.completion",
+    "members": "rackbank.clients.cli.operating.members",
+    "keys": "rackbank.clients.cli.operating.keys",
+    "topology": "rackbank.clients.cli.where.topology",
+    "distance": "rackbank.clients.cli.where.distances",
+    "distances": "rackbank.clients.cli.where.distances",
+    "nearest": "rackbank.clients.cli.where.distances",
+    "locate": "rackbank.clients.cli.where.data",
+    "blocks": "rackbank.clients.cli.where.data",
+    "guests": "rackbank.clients.cli.where.guests",
+    "watch": "rackbank.clients.cli.where.watch",
+    "history": "rackbank.clients.cli.policies.history",
+    "sim": "rackbank.clients.cli.trying.sim",
+    "dev": "rackbank.clients.cli.trying.dev",
+    "demo": "rackbank.clients.cli.trying.demo",
 }
 
 
@@ -63,12 +63,11 @@ class _Commands(UserDict[str, Any]):
     """Loads each on first use, so that an agent doesn't hold them all in memory."""
 
     def __getitem__(self, name: str) -> Any:
-        module, _, attribute = self.data[name].rpartition(".")
-        return getattr(import_module(f"{__name__}.{module}"), attribute)
+        return getattr(import_module(self.data[name]), name)
 
 
 @click.group(
-    commands=_Commands(_HOMES),
+    commands=_Commands(_MODULES),
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, message="rackbank %(version)s")

@@ -7,9 +7,9 @@ from pathlib import Path
 from rackbank.agents.history import records, topics
 from rackbank.agents.local.client import ask
 from rackbank.banking.policy.file import parse_policy
-from rackbank.clients.api import Json
 from rackbank.clients.past.judging import judge, leaves_within, sum_of
 from rackbank.clients.past.recorded import gather, nodes_among
+from rackbank.common.aliases import Json
 from rackbank.topology.text.inputs import BadInput, Failure, quoted, suggestion
 from rackbank.topology.text.times import When, describe_zone, moment_of
 

@@ -3,7 +3,7 @@
 from rackbank.agents.history import records
 from rackbank.banking.node.measuring import NEEDY_WAITING
 from rackbank.banking.policy.tree import ancestry
-from rackbank.clients.api import Json
+from rackbank.common.aliases import Json
 
 NOTICED_PART = 0.1
 """Of a node, for unmanaged work; of a `node_min`, for a class that is held at it."""

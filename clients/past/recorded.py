@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rackbank.agents.history import topics
 from rackbank.agents.local.client import ask, is_gone
-from rackbank.clients.api import Json
+from rackbank.common.aliases import Json
 from rackbank.topology.text.inputs import BadInput, listed, suggestion
 
 MINUTES_MAX = 31 * 24 * 60

@@ -8,9 +8,9 @@ from pathlib import Path
 from rackbank.agents.history import topics
 from rackbank.agents.history.hours import HOURS_KEPT, Row
 from rackbank.agents.local.client import ask, await_tree
-from rackbank.clients.api import Json
 from rackbank.clients.past.accounts import Accounts
 from rackbank.clients.past.recorded import gather
+from rackbank.common.aliases import Json
 from rackbank.topology.hostlist import compress_hostlist
 from rackbank.topology.location import natural_order
 from rackbank.topology.text.inputs import BadInput, quoted

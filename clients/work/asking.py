@@ -10,7 +10,7 @@ from pathlib import Path
 import msgpack
 
 from rackbank.agents.local.client import ask
-from rackbank.clients.api import Json
+from rackbank.common.aliases import Json
 from rackbank.scheduling import limits
 from rackbank.scheduling.node.task_queue import Command
 from rackbank.scheduling.resources import MEMORY_MIN, Size, bytes_in_words, millicores_of

@@ -10,9 +10,9 @@ from rackbank.agents.archives import Refusal
 from rackbank.agents.folders import DEV_PLAN, DEV_VMS, users_own_folder
 from rackbank.agents.local.client import ask
 from rackbank.agents.vms.inside.disks import inspect_base
-from rackbank.clients.api import Json
 from rackbank.clients.work import asking
 from rackbank.clients.work.asking import Argument, Memory, whole_number
+from rackbank.common.aliases import Json
 from rackbank.scheduling import limits
 from rackbank.scheduling.resources import bytes_in_words
 from rackbank.topology.hostlist import count_hostlist, expand_hostlist

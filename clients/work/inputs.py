@@ -18,8 +18,8 @@ from rackbank.agents.locations.service import Locations
 from rackbank.agents.storage.disks import CentralServer
 from rackbank.agents.storage.registered import Registered
 from rackbank.agents.storage.webhdfs import WebHdfs, split_url
-from rackbank.clients.api import Json
 from rackbank.clients.work.asking import Argument, whole_number
+from rackbank.common.aliases import Json
 from rackbank.scheduling.limits import INPUTS_BYTES_MAX, INPUTS_MAX, TASKS_MAX
 from rackbank.scheduling.staging.inputs import UNVERSIONED, Input, is_url, located_as
 from rackbank.topology.blocks.holdings import CACHED

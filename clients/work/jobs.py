@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rackbank.agents.folders import find_cluster
-from rackbank.clients.api import Json
 from rackbank.clients.work import asking
 from rackbank.clients.work.asking import Argument, Duration, Memory, ask_about_jobs, whole_number
+from rackbank.common.aliases import Json, PathLike
 from rackbank.scheduling import limits
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.node.task_queue import Ended, Printed
@@ -72,7 +72,7 @@ class Jobs:
     A job is described by the same keys as in `rackbank jobs --json`.
     """
 
-    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, folder: PathLike | None = None) -> None:
         self.folder: Path = find_cluster(folder)
 
     def submit(

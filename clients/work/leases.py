@@ -1,18 +1,17 @@
 """A lease, and the tasks in it, as a user's own master or framework sees them."""
 
 import itertools
-import os
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
 from rackbank.agents.folders import find_cluster
-from rackbank.clients.api import Json
 from rackbank.clients.work import asking
 from rackbank.clients.work.asking import Argument, Duration, Memory
 from rackbank.clients.work.jobs import Output, Result, result_of
 from rackbank.clients.work.session import Session
+from rackbank.common.aliases import Json, PathLike
 from rackbank.scheduling.node.task_queue import Command, Ended, Outcome, Printed
 from rackbank.scheduling.resources import Size
 from rackbank.topology.text.inputs import BadInput
@@ -166,7 +165,7 @@ class Lease:
 class Owner:
     """What a request and a framework have in common."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None, terms: Json) -> None:
+    def __init__(self, folder: PathLike | None, terms: Json) -> None:
         self.folder: Path = find_cluster(folder)
         self.reason = ""
         """Why it waits, if it does."""

@@ -1,15 +1,14 @@
 """The two ways to get leases: ask for them, as in YARN, or choose among offers, as in Mesos."""
 
-import os
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
-from rackbank.clients.api import Json
 from rackbank.clients.work import asking
 from rackbank.clients.work.asking import Duration, Memory, seconds, whole_number
 from rackbank.clients.work.leases import Lease, Owner
+from rackbank.common.aliases import Json, PathLike
 from rackbank.scheduling.limits import LEASES_MAX, LEASES_PER_NODE_MAX
 from rackbank.scheduling.resources import Size
 from rackbank.topology.text.inputs import BadInput
@@ -39,7 +38,7 @@ class Request(Owner):
         only: str | Iterable[str] = (),
         labels: str | Iterable[str] = (),
         lifetime: Duration = LIFETIME_S,
-        folder: str | os.PathLike[str] | None = None,
+        folder: PathLike | None = None,
     ) -> None:
         size = asking.size_of(cpus, memory)
         need = asking.need_of(service_class, size, prefer, only, labels, together)
@@ -129,7 +128,7 @@ class Framework(Owner):
         only: str | Iterable[str] = (),
         labels: str | Iterable[str] = (),
         lifetime: Duration = LIFETIME_S,
-        folder: str | os.PathLike[str] | None = None,
+        folder: PathLike | None = None,
     ) -> None:
         need = asking.need_of(service_class, asking.size_of(cpus, memory), prefer, only, labels)
         self._offers: dict[str, Offer | None] = {}

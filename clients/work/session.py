@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from rackbank.clients.api import Json
 from rackbank.clients.work.asking import ask_about_jobs
+from rackbank.common.aliases import Json
 from rackbank.scheduling.resources import Size
 from rackbank.topology.text.inputs import Failure, RackbankError
 

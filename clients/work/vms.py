@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -11,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from rackbank.agents.folders import find_cluster
-from rackbank.clients.api import Json
 from rackbank.clients.work import designs
 from rackbank.clients.work.asking import Argument, Duration, Memory, ask_about_jobs, seconds
+from rackbank.common.aliases import Json, PathLike
 from rackbank.scheduling.limits import VM_CALL_BYTES_MAX
 from rackbank.topology.location import natural_order
 from rackbank.topology.text.inputs import (
@@ -41,7 +40,7 @@ class VirtualMachines:
     `warnings`. Their keywords are the commands' flags.
     """
 
-    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, folder: PathLike | None = None) -> None:
         self.folder: Path = find_cluster(folder)
 
     def create(

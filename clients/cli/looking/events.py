@@ -4,9 +4,10 @@ from datetime import datetime
 
 import click
 
-from rackbank.clients.api import EVENTS_MAX, Cluster, Json
+from rackbank.clients.api import EVENTS_MAX, Cluster
 from rackbank.clients.cli.options import cluster_option, json_option
 from rackbank.clients.cli.output import print_json, print_table, warn
+from rackbank.common.aliases import Json
 
 
 @click.command()

@@ -2,7 +2,7 @@
 
 import click
 
-from rackbank.clients.api import Cluster, Json
+from rackbank.clients.api import Cluster
 from rackbank.clients.cli.completion import member_names
 from rackbank.clients.cli.options import cluster_option, json_option
 from rackbank.clients.cli.output import (
@@ -15,6 +15,7 @@ from rackbank.clients.cli.output import (
     printable,
     warn,
 )
+from rackbank.common.aliases import Json
 from rackbank.topology.text.inputs import listed
 
 

@@ -4,9 +4,10 @@ from collections import Counter
 
 import click
 
-from rackbank.clients.api import Cluster, Json
+from rackbank.clients.api import Cluster
 from rackbank.clients.cli.options import cluster_option, json_option
 from rackbank.clients.cli.output import OBSERVING, count, note, print_json, print_table, warn
+from rackbank.common.aliases import Json
 from rackbank.topology.text.inputs import listed
 
 

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from rackbank.clients.api import Cluster, Json
+from rackbank.clients.api import Cluster
 from rackbank.clients.cli.completion import member_names
 from rackbank.clients.cli.looking.events import moment
 from rackbank.clients.cli.looking.shares import unmanaged_in_words
 from rackbank.clients.cli.options import Number, cluster_option, json_option
 from rackbank.clients.cli.output import modes_in_words, print_json, printable
+from rackbank.common.aliases import Json
 from rackbank.topology.text.inputs import RackbankError
 
 if TYPE_CHECKING:

@@ -6,9 +6,10 @@ from datetime import datetime, tzinfo
 
 import click
 
-from rackbank.clients.api import Cluster, Json
+from rackbank.clients.api import Cluster
 from rackbank.clients.cli.options import cluster_option, json_option
 from rackbank.clients.cli.output import note, print_json, print_table, printable, warn
+from rackbank.common.aliases import Json
 from rackbank.topology.text.inputs import BadInput
 
 GAPS_SHOWN = 20

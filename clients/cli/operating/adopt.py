@@ -2,10 +2,11 @@
 
 import click
 
-from rackbank.clients.api import Cluster, Json
+from rackbank.clients.api import Cluster
 from rackbank.clients.cli.completion import member_names
 from rackbank.clients.cli.options import CGROUP, cluster_option, json_option
 from rackbank.clients.cli.output import print_json, print_table, warn
+from rackbank.common.aliases import Json
 
 
 @click.group()

@@ -2,10 +2,11 @@
 
 import click
 
-from rackbank.clients.api import Cluster, Json
+from rackbank.clients.api import Cluster
 from rackbank.clients.cli.completion import member_names
 from rackbank.clients.cli.options import cluster_option, json_option
 from rackbank.clients.cli.output import modes_in_words, print_json, warn
+from rackbank.common.aliases import Json
 from rackbank.topology.text.inputs import BadInput
 
 _hostlists_argument = click.argument(

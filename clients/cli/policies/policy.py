@@ -4,12 +4,13 @@ import shlex
 
 import click
 
-from rackbank.clients.api import Cluster, Json, check_policy
+from rackbank.clients.api import Cluster, check_policy
 from rackbank.clients.cli.completion import class_names
 from rackbank.clients.cli.options import cluster_option, ignored_cluster_option, json_option
 from rackbank.clients.cli.output import indented, note, print_json, print_table, warn
 from rackbank.clients.cli.policies.importing import import_file
 from rackbank.clients.cli.policies.what_if import plan_with_replay, print_classes, print_replay
+from rackbank.common.aliases import Json
 from rackbank.topology.text.inputs import BadInput, quoted
 
 _MARKS = {"added": "+", "removed": "-", "changed": "~"}

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import click
 
-from rackbank.clients.api import Cluster, Json
+from rackbank.clients.api import Cluster
 from rackbank.clients.cli.output import count, indented, print_table, progress_bar
+from rackbank.common.aliases import Json
 from rackbank.topology.text.inputs import read_text
 
 

@@ -12,8 +12,9 @@ from rackbank.agents.cluster_folder import EXAMPLE_POLICY
 from rackbank.agents.dev.interrupts import undisturbed
 from rackbank.agents.dev.loads import Loads, scratch_cluster
 from rackbank.agents.dev.plan import make_plan
-from rackbank.clients.api import Cluster, Json
+from rackbank.clients.api import Cluster
 from rackbank.clients.cli.trying.dev import SIGNALS_NOTICE
+from rackbank.common.aliases import Json
 
 POLICY = {"web": 0.6, "batch": 0.3, "research": 0.1}
 LONE_CLASS, LONE_NODE = "research", "r2n2"

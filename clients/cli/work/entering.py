@@ -13,7 +13,7 @@ from rackbank.clients.cli.options import cluster_option
 from rackbank.topology.text.inputs import BadInput, Failure, quoted
 
 
-@click.command("exec", context_settings={"allow_interspersed_args": False})
+@click.command(context_settings={"allow_interspersed_args": False})
 @class_option
 @click.option(
     "--node",
@@ -23,7 +23,7 @@ from rackbank.topology.text.inputs import BadInput, Failure, quoted
 )
 @cluster_option
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def exec_in_class(
+def exec(
     service_class: str, node: str | None, folder: str | None, command: tuple[str, ...]
 ) -> None:
     """Become COMMAND, inside a class on this machine.

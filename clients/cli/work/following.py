@@ -5,11 +5,11 @@ from dataclasses import asdict
 
 import click
 
-from rackbank.clients.api import Json
 from rackbank.clients.cli import options
 from rackbank.clients.cli.output import count, print_json, printable
 from rackbank.clients.cli.work.showing import ProgressLine, stream
 from rackbank.clients.work.jobs import Jobs, Output
+from rackbank.common.aliases import Json
 from rackbank.topology.text.inputs import BadInput, Failure
 
 tag_option = click.option("--tag", is_flag=True, help="Start each line with its task's number.")

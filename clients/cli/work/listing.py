@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import click
 
-from rackbank.clients.api import Json
 from rackbank.clients.cli import options
 from rackbank.clients.cli.output import note, print_json, print_table, printable
 from rackbank.clients.work.jobs import Jobs
+from rackbank.common.aliases import Json
 from rackbank.scheduling.limits import UNFINISHED_JOBS_MAX
 from rackbank.scheduling.resources import bytes_in_words
 

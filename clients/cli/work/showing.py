@@ -5,9 +5,9 @@ import shutil
 import sys
 import time
 
-from rackbank.clients.api import Json
 from rackbank.clients.cli.output import note, printable
 from rackbank.clients.work.jobs import Jobs, Output, Result
+from rackbank.common.aliases import Json
 
 PATIENCE_S = 1.0
 """A job that is over this soon shows no progress."""

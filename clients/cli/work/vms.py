@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
-from rackbank.clients.api import Json
 from rackbank.clients.cli import options
 from rackbank.clients.cli.completion import class_option, member_names
 from rackbank.clients.cli.output import note, print_json, print_table, printable, warn
 from rackbank.clients.work import designs
 from rackbank.clients.work.vms import SHUTDOWN_S, WAIT_S, VirtualMachines
+from rackbank.common.aliases import Json
 from rackbank.scheduling.limits import VM_CORES_MAX
 from rackbank.scheduling.resources import bytes_in_words
 
