@@ -1,7 +1,6 @@
 """Dask, with each worker in a lease. It needs the `dask` extra.
 
 from distributed import Client
-from rackbank.common.aliases import PathLike
 from rackbank.clients.dask import RackbankCluster
 
 with RackbankCluster("research", n_workers=4, memory="2G") as cluster, Client(cluster) as client:
@@ -20,6 +19,7 @@ from typing import Any
 from rackbank.clients.work.asking import Memory
 from rackbank.clients.work.masters import Request
 from rackbank.clients.work.supervisor import Supervisor
+from rackbank.common.aliases import PathLike
 from rackbank.topology.address import split_address
 
 try:
