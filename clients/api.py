@@ -12,7 +12,7 @@ from rackbank.agents.folders import find_cluster
 from rackbank.agents.local.client import ask, await_tree
 from rackbank.common.aliases import Json, PathLike
 from rackbank.topology.location import parse_location, parse_member_name, parse_place
-from rackbank.topology.text.inputs import BadInput, Failure, quoted, read_text
+from rackbank.topology.text.inputs import BadInput, quoted, read_text
 
 if TYPE_CHECKING:
     from rackbank.topology.text.times import When
@@ -39,10 +39,7 @@ class Cluster:
 
         `of` is the cluster, a domain such as `/dc1/r7`, or a node.
         """
-        shares = self._ask("GetShares", of=(of := parse_place(of)))
-        if shares.get("of", "/") != of:
-            raise Failure("the agent here knows only the whole cluster's shares; upgrade it")
-        return shares
+        return self._ask("GetShares", of=parse_place(of))
 
     def breakdown(self, by: str, of: str = "/") -> Json:
         """The `rows` of a domain's shares, one for each `rack` or each `node`."""

@@ -59,8 +59,7 @@ def mode(subject: Subject) -> Finding | None:
     if not (running := subject.running):
         return None
     name = running["name"]
-    # An agent of an earlier release knows only the whole cluster's mode.
-    in_force = running.get("mode", subject.status["mode"])
+    in_force = running["mode"]
     if running.get("drained"):
         return warning(
             f"{in_force}, but drained, so it refuses new work", f"run `rackbank undrain {name}`"

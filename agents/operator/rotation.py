@@ -176,8 +176,6 @@ def rotate_operator_key(path: Path, *, force: bool) -> dict[str, Any]:
 def _documents(path: Path) -> dict[str, Any]:
     await_tree(path)
     held: dict[str, Any] = ask(path, "GetDocuments")
-    if "stamp" not in held["policy"]:
-        raise Failure("the agent here is of release 0.1, which can't rotate keys; upgrade them all")
     return held
 
 

@@ -181,10 +181,6 @@ class Policy:
         stated = (self.classes[each].preempt_after for each in ancestry(name))
         return next((seconds for seconds in stated if seconds is not None), None)
 
-    def speaks_of_jobs(self) -> bool:
-        preempts = any(each.preempt_after is not None for each in self.classes.values())
-        return preempts or self.jobs != NO_JOBS
-
     def stated_node_mins(self) -> dict[str, float]:
         """The part of a node that `node_min` keys promise to each class and those beneath it."""
         promised: dict[str, float] = {}

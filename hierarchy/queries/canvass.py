@@ -15,5 +15,5 @@ def canvass(context: Context, request: Canvass) -> Errand[Result]:
 def _describe(reply: PeerReply | None) -> dict[str, str]:
     if isinstance(reply, Findings):
         return {"json": reply.json}
-    silent = "it didn't answer, or is of an earlier release"
+    silent = "it didn't answer"
     return {"problem": reply.text if isinstance(reply, Problem) else silent}

@@ -7,7 +7,7 @@ from rackbank.hierarchy.context import Context
 from rackbank.hierarchy.errands import Call, Errand
 from rackbank.hierarchy.queries.walk import walk
 from rackbank.hierarchy.wire.local import Locate, Result
-from rackbank.hierarchy.wire.messages import FIRST_RELEASE, Card
+from rackbank.hierarchy.wire.messages import Card
 from rackbank.hierarchy.wire.requests import GONE, Found, Look, Problem
 from rackbank.topology.blocks.holdings import GUESTS, Guest, Held, key_of
 from rackbank.topology.blocks.index import Block, merged
@@ -80,5 +80,4 @@ def guests(context: Context) -> Errand[Result]:
 
 def _worth_asking(context: Context, path: str) -> Errand[tuple[Sequence[Card], bool]]:
     found = yield from walk(context, key_of(path))
-    present = (entry.card for entry in found.members() if entry.state not in GONE)
-    return [card for card in present if card.release != FIRST_RELEASE], ROOT in found.rolls
+    return [entry.card for entry in found.members() if entry.state not in GONE], ROOT in found.rolls

@@ -42,7 +42,7 @@ class Document:
         tuple[Annotated[int, Field(ge=0, lt=2**63)], ...], Field(max_length=PARENTS_MAX)
     ] = field(default=(), compare=False)
     """The hash of the document that this replaced, then those of the conflicts that it settled.
-    They only label the history, and stay outside the signature so that release 0.1 can check it."""
+    They only label the history, and the signature doesn't cover them."""
 
     @property
     def stamp(self) -> Stamp:
@@ -51,7 +51,7 @@ class Document:
 
     @property
     def fingerprint(self) -> int:
-        """Differs if release 0.1 has dropped the parents, so that a whole copy is fetched."""
+        """Names the document in a `Fetch`. The wire format mixes in whether it has parents."""
         return self.stamp[1] ^ bool(self.parents)
 
     @property

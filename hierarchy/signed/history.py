@@ -42,7 +42,7 @@ def revisions(history: dict[int, Document]) -> list[Revision]:
     for digest, document in history.items():
         named = [h for h in document.parents if h in history]
         if not named or named[0] != document.parents[0]:
-            # Release 0.1 named no parents.
+            # The parent is unknown or was trimmed from the history: assume the version below.
             below = (h for h, other in history.items() if other.version < document.version)
             named = [next(below, digest), *named]
         if digest in on_line:

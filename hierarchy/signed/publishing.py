@@ -1,19 +1,15 @@
 """Puts the operator's document in force: checked, then ordered by the root, then stored thrice."""
 
-import contextlib
-
-from rackbank.banking.policy.file import parse_policy
 from rackbank.hierarchy.context import Context
 from rackbank.hierarchy.errands import Call, Errand
 from rackbank.hierarchy.queries.walk import walk
 from rackbank.hierarchy.signed.describing import signing_of
 from rackbank.hierarchy.signed.documents import Document
-from rackbank.hierarchy.signed.mode import Modes
 from rackbank.hierarchy.signed.shelf import read_content
-from rackbank.hierarchy.signed.spreading import FIRST_RELEASE_KINDS, Spreader
+from rackbank.hierarchy.signed.spreading import Spreader
 from rackbank.hierarchy.tree.position import Position
 from rackbank.hierarchy.wire.local import Result
-from rackbank.hierarchy.wire.messages import FIRST_RELEASE, Card
+from rackbank.hierarchy.wire.messages import Card
 from rackbank.hierarchy.wire.requests import Done, Keep, Overtaken, Problem, Vet
 from rackbank.topology.text.inputs import BadInput, listed
 
@@ -21,7 +17,6 @@ COPIES = 3
 """`apply` succeeds once this many members have the document on disk."""
 CANDIDATES_MAX = 12
 ASKED_PER_RELEASE = 3
-_FIRST_RELEASE_MODES = Modes("static").text(), Modes("banking").text()
 
 
 def publish(
@@ -75,27 +70,11 @@ def vet_with(context: Context, alive: list[Card], request: Vet) -> Errand[Proble
         if card != context.card:
             by_release.setdefault(card.release, []).append(card)
     for release, cards in sorted(by_release.items()):
-        if release == FIRST_RELEASE:
-            fault = _fault_in_first_release(context, request)
-        else:
-            fault = yield from _ask_any(cards, request)
-        if fault:
+        if fault := (yield from _ask_any(cards, request)):
             return Problem(
                 f"release {release} can't read this ({fault.partition(';')[0]}); "
                 f"first upgrade {listed([card.name for card in cards])}"
             )
-    return None
-
-
-def _fault_in_first_release(context: Context, request: Vet) -> str | None:
-    """It can't be asked."""
-    if request.kind not in FIRST_RELEASE_KINDS or len(context.shelf.authority.public_keys) > 1:
-        return "it knows nothing of rotated keys"
-    if request.kind == "mode" and request.text not in _FIRST_RELEASE_MODES:
-        return "it knows only `static` and `banking`, for the whole cluster"
-    with contextlib.suppress(BadInput):  # This member's own release will say why.
-        if request.kind == "policy" and parse_policy(request.text, "").speaks_of_jobs():
-            return "it knows nothing of jobs"
     return None
 
 

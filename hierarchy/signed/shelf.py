@@ -88,14 +88,10 @@ class Shelf:
         """Whether the document is new, and now held. A bad one raises `BadInput`."""
         if document.stamp > self.stamp_of(document.kind):
             self._put_in_force(document)
-        elif document.kind != "policy":
+        elif document.kind != "policy" or document.stamp[1] in self.history:
             return False
-        elif (held := self.history.get(document.stamp[1])) is None:
+        else:
             self.authority.check(document)
-        elif held != document or held.parents or not document.parents:
-            return False
-        elif held is self.documents["policy"]:
-            self.documents["policy"] = document
         if document.kind == "policy":
             self.history = with_policy(self.history, document)
         self._stamp()

@@ -26,7 +26,6 @@ from rackbank.hierarchy.wire.requests import (
 )
 from rackbank.topology.text.inputs import BadInput
 
-FIRST_RELEASE_KINDS = ("policy", "mode")
 FRUITLESS_PERIODS = 20
 """How long to leave off asking for the same, after an answer with nothing new and sound in it."""
 STORE_AGAIN_PERIODS = 10
@@ -77,9 +76,6 @@ class Spreader:
 
     def documents_for(self, fetch: Fetch) -> Documents:
         shelf = self._context.shelf
-        if not fetch.have:
-            in_force = shelf.documents.values()
-            return Documents(tuple(each for each in in_force if each.kind in FIRST_RELEASE_KINDS))
         return Documents(tuple(islice(shelf.others_than(set(fetch.have)), DOCUMENTS_MAX)))
 
     def keep(self, keep: Keep) -> Errand[Done | Overtaken | Problem]:

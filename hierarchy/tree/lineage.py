@@ -5,7 +5,7 @@ import zlib
 from rackbank.hierarchy.wire.messages import COUNT_MAX, Lineage, Post
 
 REMINDERS = 6
-"""How often to tell a manager that its term is too low. Release 0.1 never listens."""
+"""How often to tell a manager that its term is too low."""
 
 
 def next_count(count: int) -> int:

@@ -9,7 +9,7 @@ RETOLD_MAX = 100
 """To a new manager, whom all its children tell at once."""
 STORE_PERIODS = 4
 TELL_AGAIN_PERIODS = 40
-"""After silence, as from a manager of an earlier release."""
+"""After the manager has failed to answer."""
 
 
 class Chronicler:

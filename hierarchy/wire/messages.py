@@ -13,7 +13,6 @@ from pydantic import Field
 from rackbank.banking.policy.file import CLASS_NAME_BYTES_MAX
 from rackbank.topology import location
 
-FIRST_RELEASE = "0.1.0"
 SUCCESSORS_MAX = 3
 INTRODUCED_MAX = 8
 

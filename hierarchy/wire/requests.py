@@ -187,7 +187,7 @@ class Fetch:
     """Asks for `Documents` that the receiver holds, and the sender doesn't."""
 
     have: tuple[int, ...] = ()
-    """By fingerprint. Release 0.1 gives none, and gets just the policy and the mode in force."""
+    """By fingerprint."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,10 @@
 """Policies through partitions, full disks and mixed releases, in the simulator."""
 
-from dataclasses import replace
-
 import pytest
 
 from rackbank.hierarchy.signed import history, publishing
 from rackbank.hierarchy.wire.local import GetDocuments, GetHistory, Publish, VetEverywhere
-from rackbank.hierarchy.wire.requests import Fetch, Keep, Overtaken, Problem
+from rackbank.hierarchy.wire.requests import Keep, Overtaken, Problem
 from tests.simulated import racks, settled
 
 
@@ -109,17 +107,17 @@ def test_an_apply_that_no_disk_takes_fails():
 
 def test_a_policy_that_a_live_members_release_cannot_read_is_refused(monkeypatch):
     def vet_as_each_release_would(context, request):
-        is_old = context.card.release == "0.1.5" and "max" in request.text
+        is_old = context.card.release == "0.5.1" and "max" in request.text
         return Problem("max: unknown key; mend it") if is_old else vet(context, request)
 
     vet = publishing.vet
     monkeypatch.setattr(publishing, "vet", vet_as_each_release_would)
     cluster = settled(racks(2, 3))
-    cluster.members.agents["r2n3"].release = "0.1.5"
+    cluster.members.agents["r2n3"].release = "0.5.1"
     cluster.members.start("r2n3")
     cluster.run(4)
     capped = "[classes.x]\nmax = 1"
-    refusal = "release 0.1.5 can't read this (max: unknown key); first upgrade r2n3"
+    refusal = "release 0.5.1 can't read this (max: unknown key); first upgrade r2n3"
     assert cluster.ask("r1n1", VetEverywhere(capped)).text == refusal
     assert cluster.publish("r1n1", "policy", 2, capped).text == refusal
     assert {cluster.shelf(name).stamp_of("policy")[0] for name in cluster.hosts} == {1}
@@ -128,25 +126,9 @@ def test_a_policy_that_a_live_members_release_cannot_read_is_refused(monkeypatch
     assert cluster.publish("r1n1", "policy", 2, capped).data["copies"] == 3
 
 
-def test_the_first_release_is_sent_only_what_it_knows():
-    cluster = settled(racks(1, 3))
-    apply(cluster, "r1n1", "x")
-    assert [each.version for each in cluster.ask("r1n1", Fetch()).documents] == [2]
-
-
 def test_a_policy_that_goes_only_into_the_history_is_not_acknowledged():
     cluster = settled(racks(1, 5))
     policies = [cluster.members.sign("policy", 2, f"[classes.{leaf}]") for leaf in "xy"]
     loser, winner = sorted(policies, key=lambda policy: policy.stamp)
     cluster.ask("r1n3", Keep(winner))
     assert cluster.ask("r1n3", Keep(loser)) == Overtaken()
-
-
-def test_parents_that_the_first_release_dropped_are_fetched_again():
-    cluster = settled(racks(1, 3))
-    whole = cluster.members.sign("policy", 2, "[classes.x]", (cluster.shelf("r1n1").stamps[1],))
-    cluster.ask("r1n1", Keep(replace(whole, parents=())))
-    cluster.run(1)
-    cluster.ask("r1n3", Keep(whole))
-    cluster.run(2)
-    assert {cluster.shelf(n).documents["policy"].parents for n in cluster.hosts} == {whole.parents}

@@ -1,4 +1,4 @@
-"""Stored format 1 and wire version 1, as releases 0.1 to 0.4 wrote them."""
+"""Stored format 1 and wire version 1, as released."""
 
 import json
 
@@ -7,7 +7,6 @@ import pytest
 from rackbank.agents.adoption import ledger
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.state import State
-from rackbank.banking.policy.file import ClassTable
 from rackbank.banking.policy.tree import Amount
 from rackbank.hierarchy.signed.history import revisions
 from rackbank.hierarchy.signed.mode import Modes
@@ -79,9 +78,3 @@ def test_a_cluster_in_mid_rollout_with_a_recovered_key_opens_whole(tmp_path, mon
         ("weight", 300),
         ("weight", 1024),
     ]
-
-
-def test_policies_say_nothing_that_the_first_release_cannot_read():
-    """It can't be asked, so whoever adds a key must also teach `vet_with` about it."""
-    keys = {"share", "min", "max", "node_min", "users", "groups", "match"}
-    assert ClassTable.model_fields.keys() == keys | {"preempt_after"}  # Which it is spared.

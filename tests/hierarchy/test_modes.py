@@ -4,9 +4,8 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 from rackbank.hierarchy.signed.mode import Modes, parse_modes
-from rackbank.hierarchy.wire.messages import FIRST_RELEASE
 from rackbank.topology.hostlist import expand_hostlist
-from tests.simulated import POLICY, Simulated, racks, settled
+from tests.simulated import POLICY, racks, settled
 
 FIRST_RACK = expand_hostlist("r1n[1-10]")
 
@@ -85,16 +84,3 @@ def test_a_rack_that_is_all_drained_keeps_its_manager():
     cluster.run(30)
     cluster.assert_one_tree()
     assert (cluster.manager("/r2"), cluster.term("/r2")) == seated
-
-
-@pytest.mark.parametrize(
-    "modes", [Modes("observe"), Modes().on(["r1n1"], "static"), Modes(drained=frozenset({"r1n1"}))]
-)
-def test_what_the_first_release_cannot_read_is_refused_while_it_runs(modes):
-    cluster = Simulated(racks(1, 3), start=False)
-    cluster.members.agents["r1n3"].release = FIRST_RELEASE
-    for name in cluster.hosts:
-        cluster.members.start(name)
-    cluster.run(12)
-    assert "first upgrade r1n3" in set_modes(cluster, modes).text
-    assert set_modes(cluster, Modes("static")).data["version"] == 1
