@@ -16,7 +16,7 @@ import os
 import secrets
 import socket
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Literal
@@ -37,6 +37,7 @@ from rackbank.agents.folders import (
 )
 from rackbank.banking.policy.file import parse_policy
 from rackbank.banking.policy.validation import Table, checked_by, validate
+from rackbank.common.serialization import as_dict
 from rackbank.hierarchy.signed.documents import PARENTS_MAX, Authority, Document, Unsigned
 from rackbank.hierarchy.signed.keyring import EncodedKey, decode_key, encode_key
 from rackbank.hierarchy.signed.mode import Mode, Modes
@@ -187,10 +188,10 @@ seeds = [{", ".join(f'"{seed}"' for seed in seeds)}]
         (path / OPERATOR_KEY).parent.mkdir(mode=0o700, exist_ok=True)
         write_key(path / CLUSTER_KEY, secrets.token_bytes(32))
         write_key(path / OPERATOR_KEY, operator_key.private_bytes_raw())
-        stored.save(path / FIRST_POLICY, asdict(first))
+        stored.save(path / FIRST_POLICY, as_dict(first))
         if (modes := Modes(mode)) != Modes():
             first = new_document("mode", 1, modes.text()).signed(cluster_id, operator_key)
-            stored.save(path / FIRST_MODE, asdict(first))
+            stored.save(path / FIRST_MODE, as_dict(first))
         if path / POLICY in ours:
             write_file(path / POLICY, policy_text)
         write_file(path / CONFIGURATION, configuration)

@@ -20,7 +20,7 @@ import fcntl
 import os
 import re
 import shutil
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import trio
@@ -28,6 +28,7 @@ import trio
 from rackbank.agents import stored
 from rackbank.agents.daemon.logs import log
 from rackbank.agents.folders import unusable
+from rackbank.common.serialization import as_dict
 from rackbank.hierarchy.context import PEERS_MAX
 from rackbank.hierarchy.events import Remember
 from rackbank.hierarchy.signed.documents import KINDS, Document, Unsigned
@@ -37,7 +38,7 @@ from rackbank.hierarchy.signed.shelf import Shelf
 from rackbank.hierarchy.tree.lineage import next_count
 from rackbank.hierarchy.wire.messages import Address, Count, Location
 from rackbank.hierarchy.wire.requests import Happening, Told
-from rackbank.topology.blocks.holdings import Guest, Held, Holdings
+from rackbank.topology.blocks.holdings import Holdings
 from rackbank.topology.text.inputs import BadInput, Failure
 
 _LOCK = "lock"
@@ -109,13 +110,13 @@ class State:
         self._changed.set()
 
     def save_record(self) -> None:
-        self._save(asdict(self.record))
+        self._save(as_dict(self.record))
 
     async def keep_saved(self) -> None:
         while True:
             await self._changed.wait()
             self._changed = trio.Event()
-            if not (saved := await trio.to_thread.run_sync(self._save, asdict(self.record))):
+            if not (saved := await trio.to_thread.run_sync(self._save, as_dict(self.record))):
                 self._changed.set()
             await trio.sleep(_SAVE_INTERVAL_S if saved else _SAVE_AGAIN_S)
 
@@ -135,13 +136,13 @@ class State:
 
     def store(self, item: Document | Holdings | Told) -> None:
         if isinstance(item, Told):
-            happenings = [*map(_fields_of, item.happenings)]
+            happenings = [*map(as_dict, item.happenings)]
             stored.save(self.path / _EVENTS, {"happenings": happenings}, compact=True)
             return
         if isinstance(item, Document):
             self._store_document(item)
             return
-        blocks, guests = ([*map(_fields_of, each)] for each in (item.blocks, item.guests))
+        blocks, guests = ([*map(as_dict, each)] for each in (item.blocks, item.guests))
         stored.save(self.path / _HOLDINGS, {"blocks": blocks, "guests": guests}, compact=True)
 
     def _store_document(self, document: Document) -> None:
@@ -149,7 +150,7 @@ class State:
         path = self.path / _DOCUMENTS / f"{document.kind}-{version}-{digest:016x}.json"
         path.parent.mkdir(exist_ok=True)
         is_secret = document.kind == "keyring"
-        stored.save(path, asdict(document), 0o600 if is_secret else 0o644)
+        stored.save(path, as_dict(document), 0o600 if is_secret else 0o644)
         if is_secret:  # A retired key would open traffic that someone has recorded.
             for other in set(_paths(self.path, "keyring")) - {path}:
                 other.unlink(missing_ok=True)
@@ -218,11 +219,6 @@ def _read(path: Path, kind: type[stored.Content]) -> stored.Content | None:
         return None
 
 
-def _fields_of(record: Held | Guest | Happening) -> dict[str, object]:
-    """`asdict` would take ten times as long, over as many as a node may hold."""
-    return {name: getattr(record, name) for name in record.__slots__}
-
-
 def erase(path: Path) -> None:
     """As if the disk were new, but for the pids of work held by signals, which nothing else has."""
     record = read_record(path)
@@ -231,7 +227,7 @@ def erase(path: Path) -> None:
     for name in (_MEMBER, _HOLDINGS, _EVENTS):
         (path / name).unlink(missing_ok=True)
     if record and record.work.get("enforcer") == "signals":
-        stored.save(path / _MEMBER, asdict(MemberRecord(record.cluster_id, work=record.work)))
+        stored.save(path / _MEMBER, as_dict(MemberRecord(record.cluster_id, work=record.work)))
 
 
 def running_pid(path: Path) -> int | None:

@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+from rackbank.common.codec import Malformed
 from rackbank.hierarchy.context import Context
 from rackbank.hierarchy.events import Ask, Inspect, Store
 from rackbank.hierarchy.signed.documents import Document
-from rackbank.hierarchy.wire.codec import REQUESTS, Malformed
+from rackbank.hierarchy.wire.codec import REQUESTS
 from rackbank.hierarchy.wire.local import Reply, Request
 from rackbank.hierarchy.wire.messages import Ping
 from rackbank.hierarchy.wire.requests import (

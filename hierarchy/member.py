@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import assert_never
 
+from rackbank.common.codec import Malformed
 from rackbank.hierarchy import events
 from rackbank.hierarchy.context import Context, Timing
 from rackbank.hierarchy.errands import Errands
@@ -25,7 +26,7 @@ from rackbank.hierarchy.upkeep.merging import Prober
 from rackbank.hierarchy.upkeep.registrar import Registrar
 from rackbank.hierarchy.upkeep.seats import SeatUpkeep
 from rackbank.hierarchy.wire import messages
-from rackbank.hierarchy.wire.codec import DATAGRAMS, Malformed
+from rackbank.hierarchy.wire.codec import DATAGRAMS
 from rackbank.hierarchy.wire.requests import Happening
 from rackbank.topology.blocks.holdings import Holdings
 

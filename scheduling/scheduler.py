@@ -10,9 +10,9 @@ import random
 from functools import partial
 from typing import assert_never
 
+from rackbank.common.codec import Malformed
 from rackbank.hierarchy.events import TimerFired, WakeAt
 from rackbank.hierarchy.member import Member
-from rackbank.hierarchy.wire.codec import Malformed
 from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling import events

@@ -9,9 +9,10 @@ import itertools
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
+from rackbank.common.serialization import as_dict
 from rackbank.sims.run import Outcome, Sample
 
 SETTLED_POINTS = 1.0
@@ -105,6 +106,6 @@ def as_json(outcome: Outcome) -> dict[str, Any]:
             }
             for each in outcome.seatings
         ],
-        "faults": [asdict(incident) for incident in outcome.incidents],
-        "summary": tidy(asdict(summarise(outcome))),
+        "faults": [as_dict(incident) for incident in outcome.incidents],
+        "summary": tidy(as_dict(summarise(outcome))),
     } | ({"jobs": [fate.as_json() for fate in outcome.jobs]} if outcome.jobs else {})

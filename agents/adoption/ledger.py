@@ -2,12 +2,13 @@
 
 import contextlib
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from rackbank.agents import stored
 from rackbank.agents.adoption.systemd import Knob
 from rackbank.agents.work.cgroup import Cgroup, read
+from rackbank.common.serialization import as_dict
 
 ORIGINALS = "originals.json"
 
@@ -90,7 +91,7 @@ class Ledger:
 
     def _save(self, originals: dict[tuple[str, Knob], Original]) -> None:
         if originals:
-            stored.save(self.path, asdict(_File(_boot_id(), tuple(originals.values()))))
+            stored.save(self.path, as_dict(_File(_boot_id(), tuple(originals.values()))))
         else:
             self.path.unlink(missing_ok=True)
         self.originals, self._seen = originals, self._stamp()

@@ -10,9 +10,9 @@ from rackbank.agents.history import topics
 from rackbank.agents.jobs.switch import JobsSwitch
 from rackbank.agents.local.callers import Caller
 from rackbank.agents.work import Enforcer
+from rackbank.common.codec import Codec, Malformed
 from rackbank.hierarchy import events
 from rackbank.hierarchy.member import Member
-from rackbank.hierarchy.wire.codec import Codec, Malformed
 from rackbank.hierarchy.wire.local import (
     AddGuest,
     Canvass,

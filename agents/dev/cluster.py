@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from rackbank.agents import stored
@@ -26,6 +26,7 @@ from rackbank.agents.network.faults import FAULTS
 from rackbank.agents.state import MemberRecord, erase, read_record, running_pid
 from rackbank.agents.work.home import Home, label_of
 from rackbank.agents.work.processes import kill_recorded
+from rackbank.common.serialization import as_dict
 from rackbank.topology.location import domains
 from rackbank.topology.text.inputs import (
     BadInput,
@@ -63,7 +64,7 @@ class DevCluster:
         seeds = [member.address for member in plan.members[:SEEDS]]
         with undisturbed():
             create_cluster_folder(self.folder, policy_text, seeds, period_s)
-            stored.save(self.folder / DEV_PLAN, asdict(plan))
+            stored.save(self.folder / DEV_PLAN, as_dict(plan))
         with interruptible():
             try:
                 # A few at a time: a machine that is busy starting agents starves those it has.
@@ -96,7 +97,7 @@ class DevCluster:
         if location:
             member = replace(member, location=location)
             members = tuple(member if each.name == name else each for each in plan.members)
-            stored.save(self.folder / DEV_PLAN, asdict(replace(plan, members=members)))
+            stored.save(self.folder / DEV_PLAN, as_dict(replace(plan, members=members)))
         self._launch(plan, (member,))
 
     def end(self, names: list[str], number: int) -> None:

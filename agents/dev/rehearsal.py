@@ -2,13 +2,13 @@
 
 import signal
 import time
-from dataclasses import asdict
 
 from rackbank.agents import stored
 from rackbank.agents.dev.cluster import DevCluster
 from rackbank.agents.dev.interrupts import interruptible, undisturbed
 from rackbank.agents.local.client import ask
 from rackbank.agents.network.faults import FAULTS, LOOK_S, FaultsFile, read_faults
+from rackbank.common.serialization import as_dict
 from rackbank.topology.location import domains
 from rackbank.topology.targets import domain_in, members_of
 from rackbank.topology.text.inputs import BadInput, Failure, quoted, suggestion
@@ -66,7 +66,7 @@ class Rehearsal:
         self._enact(FaultsFile())
 
     def _enact(self, faults: FaultsFile) -> None:
-        stored.save(self._cluster.folder / FAULTS, asdict(faults))
+        stored.save(self._cluster.folder / FAULTS, as_dict(faults))
         time.sleep(LOOK_S)
 
     def _running(self, target: str) -> list[str]:

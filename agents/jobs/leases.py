@@ -13,7 +13,7 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from rackbank.agents import stored
@@ -22,6 +22,7 @@ from rackbank.agents.work.by_cgroups import folder_of
 from rackbank.agents.work.cgroup import ENTRANCE, Cgroup, read, write
 from rackbank.agents.work.home import Home, kill_all, label_of
 from rackbank.agents.work.mounts import find_folders
+from rackbank.common.serialization import as_dict
 from rackbank.scheduling.wire.leases import Book
 from rackbank.topology.text.inputs import Failure
 
@@ -118,7 +119,7 @@ class LeaseFolder:
         """Not synced, as no lease outlives a power cut."""
         self.path.mkdir(0o700, exist_ok=True)
         draft = self.path / f"{cgroups.booking.lease.id}.draft"
-        draft.write_text(json.dumps({"format": stored.FORMAT, **asdict(cgroups)}))
+        draft.write_text(json.dumps({"format": stored.FORMAT, **as_dict(cgroups)}))
         draft.replace(draft.with_suffix(".json"))
 
 

@@ -8,7 +8,6 @@ vms/ID.json        a VM's record, and the last term that this member has promise
 import contextlib
 import os
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import assert_never
 
@@ -20,6 +19,7 @@ from rackbank.agents import stored
 from rackbank.agents.daemon.logs import log
 from rackbank.agents.folders import remove_drafts, write_file
 from rackbank.agents.state import JOBS, VMS
+from rackbank.common.serialization import as_dict
 from rackbank.scheduling import events
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.wire.jobs import Record
@@ -87,7 +87,7 @@ class Records:
                     self._journal(work.job).unlink(missing_ok=True)
                 case events.SaveVm(papers):
                     self._vms.mkdir(0o700, exist_ok=True)
-                    stored.save(self._vms / f"{papers.vm.id}.json", asdict(papers), 0o600)
+                    stored.save(self._vms / f"{papers.vm.id}.json", as_dict(papers), 0o600)
                 case events.EraseVm():
                     (self._vms / f"{work.id}.json").unlink(missing_ok=True)
                 case _:
@@ -107,7 +107,7 @@ class Records:
         # One that a damaged record has left is no part of this.
         is_new = not path.with_suffix(".job").exists()
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC * is_new, 0o600))
-        content = msgpack.packb({"format": stored.FORMAT, "record": asdict(record)})
+        content = msgpack.packb({"format": stored.FORMAT, "record": as_dict(record)})
         write_file(path.with_suffix(".job"), content, 0o600)
 
     def _write(self, write: events.Write) -> None:

@@ -34,9 +34,9 @@ from rackbank.agents.network.links import Links
 from rackbank.agents.state import CACHE, State
 from rackbank.agents.vms.driver import Site, VmDriver
 from rackbank.agents.work import Enforcer
+from rackbank.common.codec import Malformed
 from rackbank.hierarchy.events import Event, HoldingsChanged, Log, TimerFired, WakeAt
 from rackbank.hierarchy.member import Member
-from rackbank.hierarchy.wire.codec import Malformed
 from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling import events

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rackbank.common.serialization import as_dict
 from rackbank.topology.blocks.index import Block
 from rackbank.topology.hostlist import expand_hostlist
 from rackbank.topology.layout import Topology
@@ -30,7 +31,7 @@ def nearest(to: str, metric: str, ranked: Iterable[tuple[str, float]]) -> Json:
 
 
 def blocks(found: Iterable[Block]) -> Json:
-    return {"blocks": [block._asdict() for block in found]}
+    return {"blocks": [*map(as_dict, found)]}
 
 
 def topology(tree: Topology, status: Mapping[str, Any]) -> Json:

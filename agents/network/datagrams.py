@@ -9,8 +9,9 @@ from functools import lru_cache
 from rackbank.agents.daemon.logs import log
 from rackbank.agents.network.addresses import family_of
 from rackbank.agents.network.faults import Faults
+from rackbank.common.codec import Malformed
 from rackbank.hierarchy.events import Received
-from rackbank.hierarchy.wire.codec import DATAGRAMS, Malformed, encode_parts
+from rackbank.hierarchy.wire.codec import DATAGRAMS, encode_parts
 from rackbank.hierarchy.wire.messages import Message
 from rackbank.hierarchy.wire.sealing import (
     DATAGRAM_BYTES_MAX,

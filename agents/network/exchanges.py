@@ -17,8 +17,9 @@ from rackbank.agents.network.serving import (
     receive_exactly,
     serve,
 )
+from rackbank.common.codec import Malformed
 from rackbank.hierarchy.wire import streams
-from rackbank.hierarchy.wire.codec import REPLIES, REQUESTS, Malformed
+from rackbank.hierarchy.wire.codec import REPLIES, REQUESTS
 from rackbank.hierarchy.wire.local import Reply, Request, Result
 from rackbank.hierarchy.wire.requests import Done, Link, PeerReply, PeerRequest
 from rackbank.hierarchy.wire.sealing import ClusterKey, Rejected, Sealer

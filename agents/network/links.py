@@ -14,8 +14,8 @@ import trio
 
 from rackbank.agents.network.exchanges import Exchanges, LinkEnd
 from rackbank.agents.network.serving import BROKEN
+from rackbank.common.codec import Malformed
 from rackbank.hierarchy.wire import streams
-from rackbank.hierarchy.wire.codec import Malformed
 from rackbank.hierarchy.wire.sealing import Rejected
 
 LINKS_MAX = 20_000

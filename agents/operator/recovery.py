@@ -5,7 +5,6 @@ new folder in place. Until then, both kinds obey the same policy under different
 """
 
 import contextlib
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from rackbank.agents import stored
 from rackbank.agents.cluster_folder import ClusterFolder, new_document, write_key
 from rackbank.agents.folders import CONFIGURATION, write_file
 from rackbank.agents.local.client import ask, await_tree
+from rackbank.common.serialization import as_dict
 from rackbank.hierarchy.signed.documents import Document
 from rackbank.hierarchy.signed.keyring import encode_key
 from rackbank.topology.text.inputs import Failure, RackbankError, read_text
@@ -35,7 +35,7 @@ def recover_operator_key(path: Path, *, force: bool) -> dict[str, Any]:
     key = Ed25519PrivateKey.generate()
 
     def signed(document: Document) -> dict[str, object]:
-        return asdict(document.signed(folder.configuration.id, key))
+        return as_dict(document.signed(folder.configuration.id, key))
 
     (path / files.OPERATOR_KEY).parent.mkdir(mode=0o700, exist_ok=True)
     write_key(path / files.OPERATOR_KEY, key.private_bytes_raw())

@@ -6,7 +6,6 @@ A new key is on this disk before any member hears of it, so no interruption can 
 import secrets
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +28,7 @@ from rackbank.agents.cluster_folder import (
 from rackbank.agents.folders import write_file
 from rackbank.agents.local.client import ask, await_tree, is_gone
 from rackbank.agents.operator.signing import publish
+from rackbank.common.serialization import as_dict
 from rackbank.hierarchy.signed.documents import Document
 from rackbank.hierarchy.signed.keyring import Keyring, parse_keyring
 from rackbank.hierarchy.signed.operator_keys import next_authority, succession_text
@@ -168,7 +168,7 @@ def rotate_operator_key(path: Path, *, force: bool) -> dict[str, Any]:
         version = last.version + 1 if last else 1
         last = new_document("operator", version, text).signed(cluster_id, new_key)
         warnings = publish(path, last)["warnings"]
-    stored.save(path / OPERATOR_KEYS, asdict(last))
+    stored.save(path / OPERATOR_KEYS, as_dict(last))
     (path / NEXT_OPERATOR_KEY).replace(path / OPERATOR_KEY)
     return {"rotations": last.version, "warnings": warnings}
 

@@ -17,6 +17,7 @@ from rackbank.agents.vms.instance import Instance
 from rackbank.agents.vms.monitor import Monitor
 from rackbank.agents.vms.proxies import VmProxies, terms_of
 from rackbank.agents.vms.qmp import ENDED
+from rackbank.common.serialization import as_dict
 from rackbank.scheduling import events
 from rackbank.scheduling.staging.chores import Fault
 from rackbank.scheduling.vms import chores
@@ -52,7 +53,7 @@ class VmDriver:
         chore = order.chore
         if isinstance(chore, chores.Launch):
             terms = terms_of(chore.vm, "launch", entry=chore.entry, mark=chore.mark)
-            self._open(LeaseProcess(chore.booking), terms | {"site": self._site._asdict()})
+            self._open(LeaseProcess(chore.booking), terms | {"site": as_dict(self._site)})
         if isinstance(chore, chores.SendGuest):
             self._peers.expect(chore.token)
         lease = chore.booking.lease.id if isinstance(chore, chores.Launch) else None

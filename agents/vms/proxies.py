@@ -5,7 +5,6 @@ import json
 import socket
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from dataclasses import asdict
 from typing import Any
 
 import trio
@@ -13,6 +12,7 @@ import trio
 from rackbank.agents.jobs.spawning import Spawner
 from rackbank.agents.jobs.staging import Failed
 from rackbank.agents.network.serving import BROKEN
+from rackbank.common.serialization import as_dict
 from rackbank.scheduling.wire.vms import Vm
 
 PROXIES_PER_USER_MAX = 32
@@ -21,7 +21,7 @@ _LINE_BYTES_MAX = 1 << 20
 
 
 def terms_of(vm: Vm, chore: str, **more: object) -> dict[str, object]:
-    return {"vm": asdict(vm), "folder": vm.folder, "chore": chore, **more}
+    return {"vm": as_dict(vm), "folder": vm.folder, "chore": chore, **more}
 
 
 class Answerer:

@@ -18,7 +18,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -28,6 +28,7 @@ from rackbank.agents.daemon.logs import log
 from rackbank.agents.work import Record
 from rackbank.agents.work.cgroup import Cgroup
 from rackbank.agents.work.mounts import find_cgroup
+from rackbank.common.serialization import as_dict
 from rackbank.topology.text.inputs import Failure
 
 AGENT_WEIGHT_FACTOR = 10
@@ -51,7 +52,7 @@ class Home:
         return self.cgroup.child("work")
 
     def record(self) -> Record:
-        return {"enforcer": "cgroups", "cgroup": asdict(self.cgroup), "is_scope": self.is_scope}
+        return {"enforcer": "cgroups", "cgroup": as_dict(self.cgroup), "is_scope": self.is_scope}
 
     @classmethod
     def recorded(cls, record: Record, label_start: str) -> Self | None:

@@ -1,7 +1,6 @@
 """`events`: what has happened in the cluster, the oldest first."""
 
-from dataclasses import asdict
-
+from rackbank.common.serialization import as_dict
 from rackbank.hierarchy.chronicle import KEPT_MAX, in_order
 from rackbank.hierarchy.context import Context
 from rackbank.hierarchy.errands import SILENCE_PERIODS, Call, Errand
@@ -24,5 +23,5 @@ def events(context: Context, request: GetEvents) -> Errand[Result]:
     signed = signings_on(context.shelf)
     known.update(each for each in signed if (each.kind, each.subject, each.time) not in noted)
     ordered = in_order(sorted(known, key=lambda each: (len(each.subject), each.subject, each.kind)))
-    recent = [asdict(each) for each in ordered if each.time >= request.since]
+    recent = [as_dict(each) for each in ordered if each.time >= request.since]
     return Result({"events": recent[max(0, len(recent) - limit) :], "whole": is_whole})

@@ -1,7 +1,6 @@
 """`status`, the documents in force and `policy history`, as local users are told them."""
 
-from dataclasses import asdict
-
+from rackbank.common.serialization import as_dict
 from rackbank.hierarchy.context import Context
 from rackbank.hierarchy.errands import Errand
 from rackbank.hierarchy.queries.walk import walk
@@ -45,7 +44,7 @@ def status(context: Context) -> Errand[Result]:
 
 def documents(shelf: Shelf) -> Result:
     """Those in force, by kind. Of the keyring, which is secret, only the keys' ids."""
-    told = {kind: asdict(each) | {"stamp": each.stamp} for kind, each in shelf.documents.items()}
+    told = {kind: as_dict(each) | {"stamp": each.stamp} for kind, each in shelf.documents.items()}
     if "keyring" in told:
         ids = [key.id for key in shelf.keyring.keys]
         told["keyring"] |= {"text": "", "ids": ids, "retired": shelf.keyring.retired}

@@ -1,19 +1,15 @@
-"""Messages as msgpack: `[kind, {field: value}]`, checked by pydantic on the way in."""
+"""The codecs of the tree's messages, and the splitting of a large message into datagrams."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from functools import cache
-from typing import Any, Generic, TypeVar, get_args
-
-import msgpack
-from pydantic import TypeAdapter
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from rackbank.banking.policy.file import CLASSES_MAX
+from rackbank.common.codec import Codec
 from rackbank.hierarchy.wire.messages import Grant, Lineage, Message, Report, Span
 from rackbank.hierarchy.wire.requests import PeerReply, PeerRequest
 from rackbank.hierarchy.wire.sealing import PAYLOAD_BYTES_MAX
 
-Kind = TypeVar("Kind")
 Row = TypeVar("Row")
 
 _TABLES = {Report: ("loads", "capped", "unmanaged", "squeezed"), Grant: ("tickets", "quotas")}
@@ -22,66 +18,6 @@ _PART_HEADER_BYTES = 692
 """Room for a part's fixed fields, and a span of the two longest names."""
 _ROW_BYTES = 23
 """A row of four floats, with the lengths of its name and its array."""
-
-
-class Malformed(Exception):
-    """A peer sent something that isn't a message. That is its fault, and never a bug here."""
-
-
-class Codec(Generic[Kind]):
-    """Encodes and decodes the dataclasses of one union."""
-
-    def __init__(self, union: object, *, single_floats: bool = False) -> None:
-        self._kinds = {kind.__name__: kind for kind in get_args(union)}
-        self._packer = msgpack.Packer(default=_fields, use_single_float=single_floats)
-
-    def prepare(self) -> None:
-        """Does now what would otherwise delay the first message of each kind."""
-        for kind in self._kinds.values():
-            _validator(kind)
-
-    def encode(self, message: Kind) -> bytes:
-        return self._packer.pack((type(message).__name__, _fields(message)))
-
-    def decode(self, data: bytes) -> Kind:
-        try:
-            kind, fields = msgpack.unpackb(data, use_list=False)
-        except (ValueError, TypeError) as error:
-            raise Malformed("not msgpack of a kind and its fields") from error
-        return self.validate(kind, fields)
-
-    def validate(self, kind: object, fields: object) -> Kind:
-        if not isinstance(kind, str) or kind not in self._kinds:
-            raise Malformed("unknown kind")
-        try:
-            message: Kind = _validator(self._kinds[kind])(fields)
-        except ValueError as error:
-            raise Malformed(f"bad {kind}") from error
-        return message
-
-
-@cache
-def _validator(kind: type) -> Callable[[object], Any]:
-    # Built on first use, and called without the adapter's Python wrapper.
-    return TypeAdapter(kind).validator.validate_python
-
-
-@cache
-def _layout(kind: type) -> list[tuple[str, object]]:
-    """Each field's name and default."""
-    return [
-        (f.name, f.default if f.default_factory is dataclasses.MISSING else f.default_factory())
-        for f in dataclasses.fields(kind)
-    ]
-
-
-def _fields(message: Any) -> dict[str, object]:
-    kind: type = type(message)
-    return {
-        name: value
-        for name, default in _layout(kind)
-        if (value := getattr(message, name)) != default
-    }
 
 
 # Seven digits are more than any measurement has, and nearly halve a report.

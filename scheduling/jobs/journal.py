@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
+from rackbank.common.serialization import tag_of
 from rackbank.scheduling.node.task_queue import Ended, Printed
 
 CHUNK_BYTES = 1 << 20
@@ -73,8 +74,8 @@ Entry = Opened | Heard | Cancelled | Finished
 def encode(entry: Entry) -> bytes:
     fields: tuple[object, ...] = entry
     if isinstance(entry, Heard):
-        fields = (*entry[:3], [(type(item).__name__, *item) for item in entry.items])
-    payload: bytes = msgpack.packb((type(entry).__name__, *fields))
+        fields = (*entry[:3], [(tag_of(type(item)), *item) for item in entry.items])
+    payload: bytes = msgpack.packb((tag_of(type(entry)), *fields))
     return _HEADER.pack(len(payload), zlib.crc32(payload)) + payload
 
 

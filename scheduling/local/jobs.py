@@ -1,7 +1,8 @@
 """Submits, lists, follows and cancels jobs, for a local user."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
+from rackbank.common.serialization import as_dict
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling.asking import PATIENCE_BEATS, ask_root, raise_problem
 from rackbank.scheduling.context import Context
@@ -139,7 +140,7 @@ def described(summary: jobs.Summary) -> Json:
         "class": summary.service_class,
         "tasks": summary.tasks,
         "waiting": 0 if progress.is_final else max(0, left - progress.running),
-        **asdict(progress),
+        **as_dict(progress),
         "speculate": summary.speculates,
         "holders": list(summary.holders),
         "submitted_at": summary.submitted_at,

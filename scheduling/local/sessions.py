@@ -4,8 +4,7 @@ The user's program has all the state that matters. If this member restarts, the 
 session again at a later epoch, here or at another local member, and finds its leases still there.
 """
 
-from dataclasses import asdict
-
+from rackbank.common.serialization import as_dict
 from rackbank.scheduling.asking import ask_root
 from rackbank.scheduling.context import Context
 from rackbank.scheduling.errands import Errand, Signal, Wait
@@ -131,7 +130,7 @@ class Session:
     def _state(self) -> Json:
         tenancy, verdict = self.tenancy, self.tenancy.verdict
         return {
-            "offers": [asdict(offer) for offer in verdict.offers],
+            "offers": [as_dict(offer) for offer in verdict.offers],
             "due": verdict.due,
             "recalled": verdict.recalled,
             "reason": tenancy.trouble or verdict.reason,

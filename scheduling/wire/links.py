@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rackbank.hierarchy.wire.codec import Codec
+from rackbank.common.codec import Codec
 from rackbank.hierarchy.wire.messages import Count
 from rackbank.hierarchy.wire.requests import Done, Problem
 from rackbank.scheduling.wire import data, jobs, leases, vms

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rackbank.hierarchy.wire.codec import Codec
+from rackbank.common.codec import Codec
 from rackbank.hierarchy.wire.messages import Count
 from rackbank.scheduling import limits
 from rackbank.scheduling.node.task_queue import Command

@@ -3,10 +3,11 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 
 from rackbank.banking.policy.file import shares_as_toml
+from rackbank.common.serialization import as_dict
 from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling.node.task_queue import Command
@@ -40,14 +41,14 @@ class Fate:
     reason: str = ""
 
     def as_json(self) -> dict[str, object]:
-        fields = {k: round(v, 6) if isinstance(v, float) else v for k, v in asdict(self).items()}
+        fields = {k: round(v, 6) if isinstance(v, float) else v for k, v in as_dict(self).items()}
         return {"class": fields.pop("service_class"), **fields}
 
 
 def policy_with_jobs(scenario: Scenario) -> str:
     """They are on, and open to the simulated user, whatever the policy says."""
     table = scenario.file.jobs
-    rules = asdict(scenario.policy.jobs) | (table.model_dump(exclude_unset=True) if table else {})
+    rules = as_dict(scenario.policy.jobs) | (table.model_dump(exclude_unset=True) if table else {})
     rules |= {"enabled": True, "users": None, "groups": None}
     lines = [f"{key} = {json.dumps(value)}\n" for key, value in rules.items() if value is not None]
     return f"{shares_as_toml(scenario.policy)}[jobs]\n{''.join(lines)}"

@@ -2,11 +2,11 @@
 
 import contextlib
 import time
-from dataclasses import asdict
 
 import pytest
 
 from rackbank.clients import Cluster
+from rackbank.common.serialization import as_dict
 from tests.failures.namespaces import Namespaces
 from tests.real import eventually
 
@@ -49,7 +49,7 @@ def test_both_sides_of_a_partition_go_on_then_merge_and_flag_their_conflict(rig,
     rig.partition(sides[0])
     terms = [eventually(lambda side=side: rig.seats(side))["/"][1] for side in sides]
     for side, leaf in zip(sides, "xy", strict=True):
-        document = asdict(rig.folder.sign("policy", 2, f"[classes.{leaf}]"))
+        document = as_dict(rig.folder.sign("policy", 2, f"[classes.{leaf}]"))
         assert rig.ask(side[-2], "Publish", document=document)["copies"] == 3
     rig.drop()
     assert rig.steady_seats()["/"][1] > max(terms)

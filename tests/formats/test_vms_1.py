@@ -1,13 +1,13 @@
 """Format 1 of VMs' records, and of a suspended guest's file."""
 
 import socket
-from dataclasses import asdict
 
 import pytest
 
 from rackbank.agents.jobs.records import Records
 from rackbank.agents.vms.inside import proxy
 from rackbank.clients import BadInput
+from rackbank.common.serialization import as_dict
 from tests.formats.frozen import unpack_frozen
 
 
@@ -27,7 +27,7 @@ def test_records_are_read_whole(kept):
 
 
 def test_a_suspended_guests_file_gives_its_stream(kept, tmp_path):
-    vm = asdict(kept["asleep"].vm) | {"image": str(tmp_path / "memory")}
+    vm = as_dict(kept["asleep"].vm) | {"image": str(tmp_path / "memory")}
     (agent, theirs), (monitor, given) = socket.socketpair(), socket.socketpair()
     with agent, theirs, monitor, given:
         socket.send_fds(agent, [b"."], [given.fileno()])

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import msgpack
 
-from rackbank.hierarchy.wire.codec import Malformed
+from rackbank.common.codec import Malformed
 from rackbank.hierarchy.wire.local import Result
 from rackbank.scheduling.resources import Size
 from rackbank.scheduling.staging.inputs import Input

@@ -13,11 +13,12 @@ from rackbank.agents.state import State
 from rackbank.banking.policy.file import parse_policy
 from rackbank.banking.policy.importing import convert
 from rackbank.clients import BadInput
+from rackbank.common.codec import Malformed
 from rackbank.hierarchy import events
 from rackbank.hierarchy.context import Timing
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire import streams
-from rackbank.hierarchy.wire.codec import DATAGRAMS, REPLIES, REQUESTS, Malformed
+from rackbank.hierarchy.wire.codec import DATAGRAMS, REPLIES, REQUESTS
 from rackbank.hierarchy.wire.local import GetGuests, GetShares, GetStatus, Locate
 from rackbank.hierarchy.wire.messages import Card
 from rackbank.hierarchy.wire.sealing import PAYLOAD_BYTES_MAX, ClusterKey, Rejected, Sealer

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rackbank.common.codec import Malformed
 from rackbank.hierarchy.tree.detours import RELAYED_BYTES_MAX
 from rackbank.hierarchy.wire import messages as wire
 from rackbank.hierarchy.wire import sealing, streams
-from rackbank.hierarchy.wire.codec import DATAGRAMS, Malformed, encode_parts, merge_part
+from rackbank.hierarchy.wire.codec import DATAGRAMS, encode_parts, merge_part
 from rackbank.hierarchy.wire.sealing import ClusterKey, Rejected, Sealer
 
 KEY = ClusterKey("ours", bytes(32))

@@ -19,11 +19,12 @@ import stat
 import time
 import zlib
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from rackbank.agents import stored
 from rackbank.agents.archives import pieces_of
+from rackbank.common.serialization import as_dict
 from rackbank.scheduling.staging.cache import Copy
 from rackbank.topology.text.inputs import BadInput
 
@@ -87,7 +88,7 @@ class Store:
         copy, path = replace(copy, checksum=draft.checksum), self._files / copy.name
         draft.file.close()
         draft.path.chmod(0o444)
-        path.with_suffix(".json").write_text(json.dumps({"format": stored.FORMAT, **asdict(copy)}))
+        path.with_suffix(".json").write_text(json.dumps({"format": stored.FORMAT, **as_dict(copy)}))
         draft.path.rename(path)
         self._trusted[copy.name] = self._state_of(copy), time.monotonic()
         return copy

@@ -1,7 +1,6 @@
 """`rackbank doctor`."""
 
 import socket
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ from rackbank.agents.doctor import CHECKS
 from rackbank.clients.cli.operating.agent import agent
 from rackbank.clients.cli.options import json_option
 from rackbank.clients.cli.output import print_json, print_table
+from rackbank.common.serialization import as_dict
 from rackbank.topology.location import parse_member_name
 from rackbank.topology.text.inputs import BadInput, Failure, listed
 
@@ -45,7 +45,7 @@ def doctor(
     findings = examine(_subject(flags), skipped)
     failures = [name for name, finding in findings.items() if finding.result == "failed"]
     if as_json:
-        checks = [{"name": name, **asdict(finding)} for name, finding in findings.items()]
+        checks = [{"name": name, **as_dict(finding)} for name, finding in findings.items()]
         print_json({"ok": not failures, "checks": checks})
     else:
         rows = []

@@ -1,7 +1,6 @@
 """`rackbank watch`."""
 
 import json
-from dataclasses import asdict
 from typing import Any
 
 import click
@@ -12,6 +11,7 @@ from rackbank.clients.cli.output import (
     printable,
 )
 from rackbank.clients.cli.where.sources import open_locations
+from rackbank.common.serialization import as_dict
 
 
 @click.command()
@@ -38,6 +38,6 @@ def watch(path: str | None, every: float, limit: int | None, as_json: bool, **so
     for number, move in enumerate(moves, 1):
         places = " -> ".join(" ".join(each) for each in (move.before, move.after) if each)
         line = printable(f"{move.kind} {move.name} {move.change}: {places}")
-        click.echo(json.dumps(asdict(move)) if as_json else line)
+        click.echo(json.dumps(as_dict(move)) if as_json else line)
         if number == limit:
             return

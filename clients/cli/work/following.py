@@ -1,7 +1,6 @@
 """`rackbank wait` and `logs`."""
 
 import json
-from dataclasses import asdict
 
 import click
 
@@ -10,6 +9,7 @@ from rackbank.clients.cli.output import count, print_json, printable
 from rackbank.clients.cli.work.showing import ProgressLine, stream
 from rackbank.clients.work.jobs import Jobs, Output
 from rackbank.common.aliases import Json
+from rackbank.common.serialization import as_dict, tag_of
 from rackbank.topology.text.inputs import BadInput, Failure
 
 tag_option = click.option("--tag", is_flag=True, help="Start each line with its task's number.")
@@ -71,7 +71,7 @@ def logs(
         return
     for each in Jobs(folder).logs(job, follow=follow):
         if task in (None, each.task):
-            line = {"kind": type(each).__name__.lower(), **asdict(each)}
+            line = {"kind": tag_of(type(each)).lower(), **as_dict(each)}
             if isinstance(each, Output):
                 line["text"] = line.pop("data").decode(errors="surrogateescape")
             click.echo(json.dumps(line))
