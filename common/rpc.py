@@ -172,9 +172,12 @@ class HandlerTable(Generic[ReplyT]):
         mismatched = self._handlers.keys() ^ get_args(requests)
         assert not mismatched, f"requests without a handler, or the reverse: {mismatched}"
 
+    def call(self, request: object, *leading: object) -> Any:
+        """Returns `handler(*leading, request)` as it is, for a server outside a state machine."""
+        return self._handlers[type(request)](*leading, request)
+
     def dispatch(self, request: object, *leading: object) -> Coroutine[ReplyT]:
-        """A coroutine that returns the reply of `handler(*leading, request)`."""
-        reply: Any = self._handlers[type(request)](*leading, request)
-        if isinstance(reply, GeneratorType):
-            reply = yield from reply
-        return reply  # type: ignore[no-any-return]
+        """A coroutine that calls the request's handler, and returns the reply."""
+        reply = self.call(request, *leading)
+        result: ReplyT = (yield from reply) if isinstance(reply, GeneratorType) else reply
+        return result

@@ -178,7 +178,7 @@ class Daemon:
         self.handle(events.Completed(store.id, outcome))
 
     async def _inspect(self, inspect: events.Inspect) -> None:
-        if inspect.inquiry.topic in topics.ALL:
+        if inspect.inquiry.topic in topics.TOPICS:
             self.handle(events.Completed(inspect.id, await self._history.answer(inspect.inquiry)))
             return
         findings = await trio.to_thread.run_sync(

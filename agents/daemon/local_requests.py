@@ -1,8 +1,12 @@
-"""What local users ask of their agent, and who may ask what."""
+"""Serves the requests that local users send to their agent, and checks who may ask what.
+
+The agent answers `PingAgent` and `EnterClass` itself, passes `JobsRequest` to the job service, and
+passes every other request to the member state machine.
+"""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from dataclasses import dataclass
 
 import trio
 
@@ -10,7 +14,10 @@ from rackbank.agents.history import topics
 from rackbank.agents.jobs.switch import JobsSwitch
 from rackbank.agents.local.callers import Caller
 from rackbank.agents.work import Enforcer
+from rackbank.common.aliases import Json
 from rackbank.common.codec import Codec, Malformed
+from rackbank.common.rpc import HandlerTable
+from rackbank.common.serialization import serialized_as
 from rackbank.hierarchy import events
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.local import (
@@ -29,9 +36,47 @@ from rackbank.hierarchy.wire.requests import Problem
 from rackbank.topology.text.inputs import BadInput, Failure, quoted
 
 READERS_MAX = 2
-"""At once. Each holds a page from every member that it asks."""
+"""Concurrent reads of history. Each holds a page in memory from every member that it asks."""
 _NOBODY = 65534
-_LOCAL_REQUESTS: Codec[LocalRequest] = Codec(LocalRequest)
+
+
+@serialized_as("Ping")
+@dataclass(frozen=True, slots=True)
+class PingAgent:
+    """Asks for the agent's greeting, and for any fault that keeps jobs off the node."""
+
+
+@serialized_as("Enter")
+@dataclass(frozen=True, slots=True)
+class EnterClass:
+    """Asks the agent to move the calling process, and never any other, into a leaf class."""
+
+    service_class: object = None
+    """The class's name. Any other value is reported as a class that doesn't exist."""
+
+
+@serialized_as("Jobs")
+@dataclass(frozen=True, slots=True)
+class JobsRequest:
+    """Wraps a request about jobs, leases or VMs, which only the job service can decode."""
+
+    body: str
+
+
+_AnyRequest = PingAgent | EnterClass | JobsRequest | LocalRequest
+_REQUESTS: Codec[_AnyRequest] = Codec(_AnyRequest)
+
+
+def _decode(fields: Json, user: int) -> _AnyRequest:
+    try:
+        return _REQUESTS.validate(fields.get("request"), fields | {"user": user})
+    except Malformed:
+        raise Failure("this agent doesn't know that request; upgrade it") from None
+
+
+def _user_of(caller: Caller) -> int:
+    """The caller's uid, or 0 for a caller with root's rights over this agent."""
+    return 0 if caller.runs_the_agent else caller.uid
 
 
 def _is_privileged(request: LocalRequest) -> bool:
@@ -49,27 +94,29 @@ class HistoryReaders:
         be able to have the agent connect to any other."""
         self._turns = trio.CapacityLimiter(READERS_MAX)
 
-    def note_status(self, status: dict[str, Any]) -> None:
+    def note_status(self, status: Json) -> None:
         listed = {member["address"] for member in status["members"]}
         # A walk that misses some members must not cut off a reader that is still at work.
-        is_modest = len(self._members) < 2 * len(listed) + topics.ASKED_AT_ONCE
+        is_modest = len(self._members) < 2 * len(listed) + topics.MEMBERS_PER_QUERY_MAX
         self._members = frozenset(listed | self._members if is_modest else listed)
 
     def allows(self, request: LocalRequest) -> bool:
         return (
             isinstance(request, Canvass)
-            and request.inquiry.topic in topics.READING
-            and len(request.inquiry.text) <= topics.QUESTION_CHARS_MAX
-            and len(request.addresses) <= topics.ASKED_AT_ONCE
+            and request.inquiry.topic in topics.READ_TOPICS
+            and len(request.inquiry.text) <= topics.QUERY_CHARS_MAX
+            and len(request.addresses) <= topics.MEMBERS_PER_QUERY_MAX
             and self._members.issuperset(request.addresses)
         )
 
     def turn_for(self, request: LocalRequest) -> contextlib.AbstractAsyncContextManager[None]:
-        is_reading = isinstance(request, Canvass) and request.inquiry.topic in topics.READING
+        is_reading = isinstance(request, Canvass) and request.inquiry.topic in topics.READ_TOPICS
         return self._turns if is_reading else contextlib.nullcontext()
 
 
 class LocalRequests:
+    """The handlers of local requests. A handler returns a JSON object, or raises an error."""
+
     def __init__(
         self,
         name: str,
@@ -85,31 +132,35 @@ class LocalRequests:
         self._jobs, self._drops = jobs, drops
         self._handle, self._answer = handle, answer
         self._readers = HistoryReaders()
+        self._handlers = HandlerTable[Awaitable[Json]](
+            _AnyRequest,
+            {
+                PingAgent: self._ping,
+                EnterClass: self._enter,
+                JobsRequest: lambda caller, request: jobs.serve(caller, request.body),
+                LocalRequest: lambda caller, request: self._ask_member(_user_of(caller), request),
+            },
+        )
 
-    def greeting(self) -> dict[str, object]:
+    def greeting(self) -> Json:
         is_node = self._enforcer is not None
         return {"name": self._name, "node": is_node, "in_tree": self._member.in_tree}
 
-    async def serve(self, caller: Caller, fields: dict[str, Any]) -> dict[str, object]:
-        if fields.get("request") == "Ping":
-            ledger = self._jobs.ledger()
-            return self.greeting() | ({"fault": ledger.fault} if ledger else {})
-        if fields.get("request") == "Enter":
-            await self._enter(caller, str(fields.get("service_class")))
-            return {"node": self._name}
-        if fields.get("request") == "Jobs":
-            return await self._jobs.serve(caller, fields.get("body"))
-        return await self._serve_as(0 if caller.runs_the_agent else caller.uid, fields)
+    async def serve(self, caller: Caller, fields: Json) -> Json:
+        reply: Json = await self._handlers.call(_decode(fields, _user_of(caller)), caller)
+        return reply
 
-    async def ask(self, request: str, /, **fields: object) -> dict[str, Any]:
-        """As a local user without privileges would."""
-        return await self._serve_as(_NOBODY, {"request": request, **fields})
+    async def ask(self, request: str, /, **fields: object) -> Json:
+        """Sends a request to the member as an unprivileged user. The web server uses this."""
+        decoded = _decode({"request": request, **fields}, _NOBODY)
+        assert isinstance(decoded, LocalRequest)
+        return await self._ask_member(_NOBODY, decoded)
 
-    async def _serve_as(self, user: int, fields: dict[str, Any]) -> dict[str, object]:
-        try:
-            request = _LOCAL_REQUESTS.validate(fields.get("request"), fields | {"user": user})
-        except Malformed:
-            raise Failure("this agent doesn't know that request; upgrade it") from None
+    async def _ping(self, _caller: Caller, _request: PingAgent) -> Json:
+        ledger = self._jobs.ledger()
+        return self.greeting() | ({"fault": ledger.fault} if ledger else {})
+
+    async def _ask_member(self, user: int, request: LocalRequest) -> Json:
         if user and _is_privileged(request) and not self._readers.allows(request):
             raise Failure("only root, or the user that runs this agent, may do that")
         if isinstance(request, VetEverywhere) and user:
@@ -124,9 +175,8 @@ class LocalRequests:
             return reply.data | {"asked": {"name": self._name, "dropped": dict(self._drops)}}
         return reply.data
 
-    async def _enter(self, caller: Caller, name: str) -> None:
-        """Moves the caller, and never any other process, into a class."""
-        policy = self._member.shelf.policy
+    async def _enter(self, caller: Caller, request: EnterClass) -> Json:
+        name, policy = str(request.service_class), self._member.shelf.policy
         policy.require_leaf(name)
         if self._enforcer is None:
             raise BadInput(f'member "{self._name}" is manager-only; run work on a node')
@@ -150,3 +200,4 @@ class LocalRequests:
                 f"the agent couldn't move this process into class {quoted(name)} ({error}); "
                 "run the agent as root, or this command inside the agent's delegated cgroup"
             ) from None
+        return {"node": self._name}

@@ -15,6 +15,7 @@ from rackbank.agents.daemon.logs import log
 from rackbank.agents.history import topics
 from rackbank.agents.history.database import read_note, write_note
 from rackbank.agents.history.hours import Hours, Row, sound_rows
+from rackbank.common.aliases import Json
 from rackbank.hierarchy.errands import PATIENT_S
 from rackbank.hierarchy.wire.requests import Findings, Inquire, PeerReply
 
@@ -25,7 +26,6 @@ RECLAIMING_S = 3600.0
 FORMER_KEEPERS_MAX = 8
 _END_OF_TIME = 2**40
 
-Json = dict[str, Any]
 Outcome = TypeVar("Outcome")
 Caller = Callable[[str, Inquire, float], Awaitable[PeerReply | None]]
 
@@ -84,14 +84,15 @@ class Copier:
     async def _reclaim(self, peers: Sequence[str]) -> None:
         """Every peer is asked, as one may have only an old part."""
         for peer in peers:
-            question = {"node": self._node, "since": 0, "until": _END_OF_TIME}
-            while peer not in self._asked and (
-                page := await self._ask(peer, topics.HOURS, question)
-            ):
+            since = 0
+            while peer not in self._asked:
+                query = topics.GetHours(node=self._node, since=since, until=_END_OF_TIME)
+                if not (page := await self._ask(peer, query)):
+                    break
                 await self._take_back(peer, page["rows"])
                 if "next" not in page:
                     self._asked.add(peer)
-                question["since"] = page.get("next")
+                since = page.get("next", 0)
         self._is_reclaiming = time.monotonic() - self._opened_at < RECLAIMING_S
 
     async def _take_back(self, peer: str, sent: list[list[Any]]) -> None:
@@ -113,11 +114,10 @@ class Copier:
             if not rows and last == after:
                 self._copied_to = {peer: after}
                 return True
-            question = {"node": self._node, "volume": self._volume, "after": after, "last": last}
-            reply = await self._ask(
-                peer, topics.KEEP, question | {"rows": [*map(Row.to_json, rows)]}
+            query = topics.StoreHours(
+                self._node, self._volume, after, last, [*map(Row.to_json, rows)]
             )
-            if reply:
+            if reply := await self._ask(peer, query):
                 # It has more than there is, if this file was restored from a backup.
                 after = reply["serial"] if reply["serial"] <= last else 0
         return False
@@ -128,14 +128,14 @@ class Copier:
         former = [
             peer
             for peer in self._keepers[:FORMER_KEEPERS_MAX]
-            if peer != keeper and not await self._ask(peer, topics.DROP, {"volume": self._volume})
+            if peer != keeper and not await self._ask(peer, topics.DropHours(self._volume))
         ]
         self._keepers = [keeper, *former]
 
-    async def _ask(self, peer: str, topic: str, question: Json) -> Json | None:
+    async def _ask(self, peer: str, query: topics.HistoryQuery) -> Json | None:
         if peer in self._shunned:
             return None
-        reply = await self._call(peer, Inquire(topic, json.dumps(question)), PATIENT_S)
+        reply = await self._call(peer, Inquire(**topics.encode_query(query)), PATIENT_S)
         if not isinstance(reply, Findings):
             self._shunned[peer] = time.monotonic()
             return None

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import trio
 
@@ -24,6 +23,9 @@ from rackbank.agents.history.recorder import Batch, Recorder
 from rackbank.agents.work import Enforcer
 from rackbank.banking.node.measuring import Measurement
 from rackbank.banking.node.rule import Controls
+from rackbank.common.aliases import Json
+from rackbank.common.codec import Codec, Malformed
+from rackbank.common.rpc import HandlerTable
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.messages import Card
 from rackbank.hierarchy.wire.requests import Findings, Inquire, Problem
@@ -36,7 +38,8 @@ IDLE_SAVE_S = 60.0
 """While classes have used under `BUSY_CPU_S` since the last."""
 BUSY_CPU_S = 1.0
 CLOSING_S = 3.0
-_NONSENSE = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
+_QUERIES: Codec[topics.HistoryQuery] = Codec(topics.HistoryQuery)
+_NONSENSE = (Malformed, ValueError, KeyError, TypeError, OverflowError, RecursionError)
 """What a peer's or a user's JSON can raise, or a file that is damaged in a way no check finds."""
 
 
@@ -53,6 +56,16 @@ class History:
         """A thread keeps its place here until it ends, even if nobody waits for it any more."""
         self._controls: Controls | None = None
         self._fault: str | None = None
+        self._handlers = HandlerTable[Json](
+            topics.HistoryQuery,
+            {
+                topics.GetSeries: lambda query: self._minutes.series(query.since, query.until),
+                topics.GetMinute: lambda query: self._minutes.at(query.at),
+                topics.GetHours: self._get_hours,
+                topics.StoreHours: self._store_hours,
+                topics.DropHours: self._drop_hours,
+            },
+        )
 
     def note(self, measurement: Measurement, controls: Controls | None) -> None:
         self._controls = controls
@@ -94,11 +107,12 @@ class History:
 
     async def answer(self, inquiry: Inquire) -> Findings | Problem:
         try:
-            question = json.loads(inquiry.text)
-            if inquiry.topic in topics.READING and "node" not in question:
+            query = _QUERIES.validate(inquiry.topic, json.loads(inquiry.text))
+            is_for_one_node = isinstance(query, topics.GetHours) and query.node is not None
+            if isinstance(query, topics.HistoryRead) and not is_for_one_node:
                 await self._save()
-            return await self._on_disk(partial(self._reply, inquiry.topic, question))
-        except Unusable as error:
+            return await self._on_disk(lambda: Findings(json.dumps(self._handlers.call(query))))
+        except (Unusable, Failure) as error:
             return Problem(str(error))
         except _NONSENSE:
             return Problem("it couldn't read the question")
@@ -133,34 +147,25 @@ class History:
                 self._fault = self._fault or str(error)
                 log.warning("storing_failed", kind="history", reason=str(error))
 
-    def _reply(self, topic: str, question: dict[str, Any]) -> Findings | Problem:
-        reply: dict[str, Any] = {"dropped": True}
-        if topic == topics.SERIES:
-            reply = self._minutes.series(int(question["since"]), int(question["until"]))
-        elif topic == topics.MINUTE:
-            reply = self._minutes.at(int(question["at"]))
-        elif topic == topics.HOURS:
-            reply = self._hours(
-                int(question["since"]), int(question["until"]), question.get("node")
-            )
-        elif topic == topics.DROP:
-            self._copies.drop(str(question["volume"]))
-        else:
-            rows, span = [*sound_rows(question["rows"])], (question["after"], question["last"])
-            node, volume = str(question["node"]), str(question["volume"])
-            reply = {"serial": self._copies.keep(node, volume, rows, *map(int, span))}
-            if reply["serial"] is None:
-                return Problem(f"it keeps copies for {WARDS_MAX} nodes already")
-        return Findings(json.dumps(reply))
+    def _store_hours(self, query: topics.StoreHours) -> Json:
+        rows = [*sound_rows(query.rows)]
+        serial = self._copies.keep(query.node, query.volume, rows, query.after, query.last)
+        if serial is None:
+            raise Failure(f"it keeps copies for {WARDS_MAX} nodes already")
+        return {"serial": serial}
 
-    def _hours(self, since: int, until: int, node: str | None) -> dict[str, Any]:
+    def _drop_hours(self, query: topics.DropHours) -> Json:
+        self._copies.drop(query.volume)
+        return {"dropped": True}
+
+    def _get_hours(self, query: topics.GetHours) -> Json:
         """One file that can't be read doesn't withhold the other."""
-        rows, end, faults = [], until, [self._fault] if self._fault else []
+        rows, end, faults = [], query.until, [self._fault] if self._fault else []
         for hours in (self._books.hours, self._copies) if self._books else (self._copies,):
             try:
-                found, end = hours.between(since, end, node and str(node))
+                found, end = hours.between(query.since, end, query.node)
                 rows += found
             except Unusable as error:
                 faults.append(str(error))
         page = {"rows": [row.to_json() for row in rows if row.time < end], "faults": faults}
-        return page | {"next": end} if end < until else page
+        return page | {"next": end} if end < query.until else page

@@ -1,31 +1,83 @@
-"""The inquiries that history answers. The text of each is a JSON object, and so is the reply.
+"""The requests that a member answers about its history, from users' commands and from peers.
 
-A reply with `next` is a page: the same question, with that as `since`, gives the one after.
+A request travels between members as a topic, which is its tag, and its fields as JSON text. The
+reply is a JSON object. A reply that has `next` is one page: repeat the request with that value as
+`since` to get the next page. Times are Unix seconds. Clients import this module, so it stays light.
 """
 
 import base64
+import json
 import sys
 import zlib
 from array import array
+from dataclasses import dataclass
+from typing import Any, get_args
 
-SERIES = "history.series"
-"""{since, until}: capacity, and each class's usage and demand, minute by minute."""
-MINUTE = "history.minute"
-"""{at}: all that is known of one minute."""
-HOURS = "history.hours"
-"""{since, until, node?}: the hours that a member has, its own and its copies of others'."""
-KEEP = "history.keep"
-"""{node, volume, after, last, rows}: asks a member to keep a copy of these hours."""
-DROP = "history.drop"
-"""{volume}: the copy is no longer needed, as another member has a whole one."""
+from rackbank.common.serialization import as_dict, serialized_as, tag_of
 
-READING = frozenset({SERIES, MINUTE, HOURS})
-ALL = READING | {KEEP, DROP}
-
-ASKED_AT_ONCE = 16
-QUESTION_CHARS_MAX = 1000
+MEMBERS_PER_QUERY_MAX = 16
+QUERY_CHARS_MAX = 1000
 PAGE_BYTES = 512 * 1024
-"""A page ends with the minute or the hour that passes this."""
+"""A page ends with the minute or the hour that takes it past this size."""
+
+
+@serialized_as("history.series")
+@dataclass(frozen=True, slots=True)
+class GetSeries:
+    """Asks a node for its capacity, and each class's usage and demand, minute by minute."""
+
+    since: int
+    until: int
+
+
+@serialized_as("history.minute")
+@dataclass(frozen=True, slots=True)
+class GetMinute:
+    """Asks a node for its whole record of one minute."""
+
+    at: int
+
+
+@serialized_as("history.hours")
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GetHours:
+    """Asks a member for hourly rows: its own and those that it replicates, or only one node's."""
+
+    node: str | None = None
+    since: int
+    until: int
+
+
+@serialized_as("history.keep")
+@dataclass(frozen=True, slots=True)
+class StoreHours:
+    """Asks a peer to replicate the rows of a volume with serials above `after`, up to `last`."""
+
+    node: str
+    volume: str
+    after: int
+    last: int
+    rows: list[list[Any]]
+
+
+@serialized_as("history.drop")
+@dataclass(frozen=True, slots=True)
+class DropHours:
+    """Asks a peer to delete its replica of a volume, because another peer has a complete one."""
+
+    volume: str
+
+
+HistoryRead = GetSeries | GetMinute | GetHours
+HistoryQuery = HistoryRead | StoreHours | DropHours
+READ_TOPICS = frozenset(map(tag_of, get_args(HistoryRead)))
+TOPICS = frozenset(map(tag_of, get_args(HistoryQuery)))
+
+
+def encode_query(query: HistoryQuery) -> dict[str, str]:
+    """The topic and the text that carry a request."""
+    fields = {key: value for key, value in as_dict(query).items() if value is not None}
+    return {"topic": tag_of(type(query)), "text": json.dumps(fields)}
 
 
 def pack_series(values: "array[float]") -> str:

@@ -1,4 +1,8 @@
-"""The caller's end of the Unix socket. It blocks, and imports little."""
+"""The client end of the agent's Unix socket. Calls block.
+
+Commands must start without pydantic, which the request classes need. So a caller names a request
+by its tag and gives its fields as keywords, and the agent validates them.
+"""
 
 import contextlib
 import json
@@ -9,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rackbank.agents.folders import short_path, socket_folders, socket_name
+from rackbank.common.aliases import Json
 from rackbank.topology.location import natural_order, parse_member_name
 from rackbank.topology.text.inputs import BadInput, Failure, quoted, suggestion
 
@@ -16,6 +21,9 @@ PATIENCE_S = (0.1, 1.0, 4.0)
 """For a greeting, on each pass over the local members: a stalled one is first passed over."""
 REPLY_S = 130.0
 JOINING_S = 15.0
+_ADVICE_IF_UNANSWERED = {
+    "Submit": "the job may yet run, so see `rackbank jobs` before you submit it again"
+}
 
 
 class _Connection:
@@ -31,7 +39,7 @@ class _Connection:
             self.close()
             raise
 
-    def request(self, message: dict[str, object]) -> dict[str, Any]:
+    def request(self, message: dict[str, object]) -> Json:
         self._socket.settimeout(REPLY_S)
         self._socket.sendall(json.dumps(message, ensure_ascii=True).encode() + b"\n")
         return self._receive()
@@ -40,11 +48,11 @@ class _Connection:
         self._lines.close()
         self._socket.close()
 
-    def _receive(self) -> dict[str, Any]:
+    def _receive(self) -> Json:
         line = self._lines.readline()
         if not line.endswith(b"\n"):
             raise ConnectionResetError("it closed the connection")
-        message: dict[str, Any] = json.loads(line)
+        message: Json = json.loads(line)
         return message
 
 
@@ -72,6 +80,19 @@ def ask(
     return reply["data"]
 
 
+def ask_about_jobs(folder: Path, request: str, member: str | None = None, **fields: object) -> Json:
+    """Like `ask`, for a request about jobs, leases or VMs, whose fields may be bytes."""
+    import base64  # Other commands start sooner without these two.
+
+    import msgpack
+
+    body = base64.b64encode(msgpack.packb((request, fields))).decode()
+    advice = _ADVICE_IF_UNANSWERED.get(request)
+    answer = ask(folder, "Jobs", member=member, if_unanswered=advice, body=body)
+    reply: Json = msgpack.unpackb(base64.b64decode(answer["body"]))
+    return reply
+
+
 def await_tree(folder: Path) -> None:
     """A member that has just started may not know the latest documents."""
     deadline = time.monotonic() + JOINING_S
@@ -79,7 +100,7 @@ def await_tree(folder: Path) -> None:
         time.sleep(0.1)
 
 
-def is_gone(member: dict[str, Any]) -> bool:
+def is_gone(member: Json) -> bool:
     """Of an entry in `status`. Importing the wire's `GONE` would load pydantic."""
     return member["state"] in ("dead", "left")
 

@@ -26,11 +26,11 @@ def explain_at(folder: Path, service_class: str, node: str | None, at: When) -> 
     nodes = nodes_among(ask(folder, "GetStatus")["members"], None if node is None else [node])
     if len(nodes) != 1:
         raise BadInput("each node has its own history; name one with --node")
-    node, page = next(gather(folder, nodes, topics.MINUTE, {"at": int(moment.timestamp())}))
+    node, page = next(gather(folder, nodes, topics.GetMinute(int(moment.timestamp()))))
     if "problem" in page:
         raise Failure(f'only "{node}" has its minutes, and {page["problem"]}; try again later')
     if _has_just_begun(page, now, asks_now=abs(moment.timestamp() - now) < 1):
-        node, page = next(gather(folder, nodes, topics.MINUTE, {"at": page["before"]}))
+        node, page = next(gather(folder, nodes, topics.GetMinute(page["before"])))
     if not page.get("record"):
         raise Failure(_nothing_recorded(node, moment, page))
     minute = describe_minute(page["record"])

@@ -4,7 +4,7 @@ import json
 import math
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rackbank.agents.history import topics
@@ -59,8 +59,7 @@ def fetch_minutes(
         for each in members
     }
     unreached, done = set(), 0
-    question = {"since": first, "until": first + 60 * minutes}
-    for name, page in gather(folder, members, topics.SERIES, question):
+    for name, page in gather(folder, members, topics.GetSeries(first, first + 60 * minutes)):
         if "problem" in page:
             unreached.add(name)
         else:
@@ -80,7 +79,7 @@ def nodes_among(members: list[Json], names: Sequence[str] | None) -> list[Json]:
 
 
 def gather(
-    folder: Path, members: list[Json], topic: str, question: Json
+    folder: Path, members: list[Json], query: topics.HistoryRead
 ) -> Iterator[tuple[str, Json]]:
     """Each member's name with each page of its reply, or with its `problem`."""
     living = []
@@ -90,16 +89,16 @@ def gather(
         else:
             gone = "it has left" if member["state"] == "left" else "it is dead"
             yield member["name"], {"problem": gone}
-    for first in range(0, len(living), topics.ASKED_AT_ONCE):
-        waiting = {json.dumps(question): living[first : first + topics.ASKED_AT_ONCE]}
+    for first in range(0, len(living), topics.MEMBERS_PER_QUERY_MAX):
+        waiting = {query: living[first : first + topics.MEMBERS_PER_QUERY_MAX]}
         while waiting:
-            text, batch = waiting.popitem()
-            inquiry, addresses = {"topic": topic, "text": text}, [m["address"] for m in batch]
+            asked, batch = waiting.popitem()
+            inquiry, addresses = topics.encode_query(asked), [m["address"] for m in batch]
             replies = ask(folder, "Canvass", inquiry=inquiry, addresses=addresses)["replies"]
             for member, reply in zip(batch, replies, strict=True):
                 page = json.loads(reply["json"]) if "json" in reply else reply
-                if "next" in page:
-                    following = json.dumps(question | {"since": page["next"]})
+                if "next" in page and not isinstance(query, topics.GetMinute):
+                    following = replace(query, since=page["next"])
                     waiting.setdefault(following, []).append(member)
                 yield member["name"], page
 

@@ -38,8 +38,8 @@ def usage(folder: Path, since: When, until: When, by: str) -> Json:
     for start in range(first, end, step_s):
         rows: list[Row] = []
         asked = [each for each in members if each["name"] not in unreached]
-        question = {"since": start, "until": min(start + step_s, end)}
-        for name, page in gather(folder, asked, topics.HOURS, question):
+        query = topics.GetHours(since=start, until=min(start + step_s, end))
+        for name, page in gather(folder, asked, query):
             if "problem" in page:
                 unreached[name] = page["problem"]
             else:

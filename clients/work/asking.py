@@ -1,15 +1,11 @@
-"""Checks what a user asks for, and puts it to the local member."""
+"""Checks what a user asks for, and turns it into the fields of a request."""
 
-import base64
 import math
 import os
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-import msgpack
-
-from rackbank.agents.local.client import ask
 from rackbank.common.aliases import Json
 from rackbank.scheduling import limits
 from rackbank.scheduling.node.task_queue import Command
@@ -26,17 +22,6 @@ Duration = float | str
 """Seconds, or such as "2h"."""
 _SUPPLIED = [b"RACKBANK_" + name for name in b"NODES INPUT SOURCE OFFSET OUTPUT".split()]
 """Only some jobs have these, so one that a task submits must not inherit them."""
-_UNSAFE_TO_REPEAT = {
-    "Submit": "the job may yet run, so see `rackbank jobs` before you submit it again"
-}
-
-
-def ask_about_jobs(folder: Path, request: str, member: str | None = None, **fields: object) -> Json:
-    body = base64.b64encode(msgpack.packb((request, fields))).decode()
-    advice = _UNSAFE_TO_REPEAT.get(request)
-    answer = ask(folder, "Jobs", member=member, if_unanswered=advice, body=body)
-    reply: Json = msgpack.unpackb(base64.b64decode(answer["body"]))
-    return reply
 
 
 def whole_number(name: str, value: object, low: int, high: int) -> int:

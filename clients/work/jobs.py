@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rackbank.agents.folders import find_cluster
+from rackbank.agents.local.client import ask_about_jobs
 from rackbank.clients.work import asking
-from rackbank.clients.work.asking import Argument, Duration, Memory, ask_about_jobs, whole_number
+from rackbank.clients.work.asking import Argument, Duration, Memory, whole_number
 from rackbank.common.aliases import Json, PathLike
 from rackbank.scheduling import limits
 from rackbank.scheduling.jobs import journal

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from rackbank.clients.work.asking import ask_about_jobs
+from rackbank.agents.local.client import ask_about_jobs
 from rackbank.common.aliases import Json
 from rackbank.scheduling.resources import Size
 from rackbank.topology.text.inputs import Failure, RackbankError

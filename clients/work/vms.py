@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from rackbank.agents.folders import find_cluster
+from rackbank.agents.local.client import ask_about_jobs
 from rackbank.clients.work import designs
-from rackbank.clients.work.asking import Argument, Duration, Memory, ask_about_jobs, seconds
+from rackbank.clients.work.asking import Argument, Duration, Memory, seconds
 from rackbank.common.aliases import Json, PathLike
 from rackbank.scheduling.limits import VM_CALL_BYTES_MAX
 from rackbank.topology.location import natural_order

@@ -37,7 +37,7 @@ class Peers:
         for name, member in self.members.items():
             question = {"since": 0, "until": 2**40}
             while question["since"] is not None:
-                reply = await member.answer(Inquire(topics.HOURS, json.dumps(question)))
+                reply = await member.answer(Inquire("history.hours", json.dumps(question)))
                 page = json.loads(reply.json)
                 for row in page["rows"]:
                     held.setdefault(name, []).append(Row.from_json(row))
@@ -114,7 +114,7 @@ async def test_a_member_keeps_copies_for_only_so_many(tmp_path):
     assert len({row.node for row in (await peers.held())["a"]}) == WARDS_MAX
 
 
-@pytest.mark.parametrize("topic", sorted(topics.ALL))
+@pytest.mark.parametrize("topic", sorted(topics.TOPICS))
 @pytest.mark.parametrize(
     "text", ["", "[]", "7", "{}", '{"since": 1e999, "at": 1e30, "rows": [1]}', "[" * 1000]
 )

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.history import fill
 from rackbank.agents.daemon.local_requests import HistoryReaders
-from rackbank.agents.history import hours, minutes, recorder, topics
+from rackbank.agents.history import hours, minutes, recorder
 from rackbank.agents.history.database import HEADROOM_BYTES
 from rackbank.agents.history.minutes import Minutes
 from rackbank.agents.history.records import Record
@@ -138,9 +138,11 @@ def test_any_user_may_read_members_history_but_not_write_it_or_reach_a_stranger(
     def allows(topic, address):
         return readers.allows(Canvass(Inquire(topic, "{}"), (address,)))
 
-    assert allows(topics.HOURS, "127.0.0.2:7440")
-    assert not allows(topics.HOURS, "127.0.0.2:22")
-    assert not any(allows(t, "127.0.0.2:7440") for t in (topics.KEEP, topics.DROP, "adoption"))
+    assert allows("history.hours", "127.0.0.2:7440")
+    assert not allows("history.hours", "127.0.0.2:22")
+    assert not any(
+        allows(t, "127.0.0.2:7440") for t in ("history.keep", "history.drop", "adoption")
+    )
 
 
 @pytest.mark.parametrize(
@@ -162,5 +164,5 @@ def test_now_is_the_last_minute_while_this_one_has_only_just_begun(
     status = {"members": [{"name": "n1", "manager_only": False}]}
     monkeypatch.setattr(explaining, "time", SimpleNamespace(time=lambda: NOON + 60 + seconds))
     monkeypatch.setattr(explaining, "ask", lambda *_: status)
-    monkeypatch.setattr(explaining, "gather", lambda *a: iter([("n1", store.at(a[-1]["at"]))]))
+    monkeypatch.setattr(explaining, "gather", lambda *a: iter([("n1", store.at(a[-1].at))]))
     assert told in explaining.explain_at(tmp_path, "web", "n1", at)["text"]
