@@ -13,7 +13,7 @@ with `rackbank.clients.dask.RackbankCluster`.
 import importlib
 from typing import TYPE_CHECKING
 
-from rackbank.clients.api import Cluster, check_policy
+from rackbank.clients.api import Cluster, check_policy, import_policy
 from rackbank.topology.text.inputs import BadInput, Failure, RackbankError
 
 __all__ = [
@@ -48,7 +48,6 @@ __all__ = [
 if TYPE_CHECKING:
     from rackbank.agents.locations.service import Locations, open_storage, read_topology
     from rackbank.clients.async_locations import AsyncLocations
-    from rackbank.clients.importing import import_policy
     from rackbank.clients.work.jobs import Jobs, Output, Result
     from rackbank.clients.work.leases import Lease, Task
     from rackbank.clients.work.masters import Framework, Offer, Request
@@ -60,7 +59,6 @@ if TYPE_CHECKING:
 else:
     # Loaded on first use, so that `status` and `exec` start quickly.
     _MODULES = {
-        "import_policy": "rackbank.clients.importing",
         "AsyncLocations": "rackbank.clients.async_locations",
         "Jobs": "rackbank.clients.work.jobs",
         "Output": "rackbank.clients.work.jobs",

@@ -41,7 +41,7 @@ _MODULES = {
     "adopt": "rackbank.clients.cli.operating.adopt",
     "release": "rackbank.clients.cli.operating.release",
     "uninstall": "rackbank.clients.cli.operating.release",
-    "completion": "rackbank.clients.cli.completion",
+    "completion": "rackbank.clients.cli.operating.init",
     "members": "rackbank.clients.cli.operating.members",
     "keys": "rackbank.clients.cli.operating.keys",
     "topology": "rackbank.clients.cli.where.topology",

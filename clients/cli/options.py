@@ -15,6 +15,7 @@ from rackbank.agents.folders import (
     default_dev_cluster,
     parse_cgroup_path,
 )
+from rackbank.clients.cli.output import warn
 from rackbank.scheduling.limits import parse_label
 from rackbank.topology.text.inputs import BadInput, quoted, read_text
 from rackbank.topology.text.sizes import parse_size
@@ -125,7 +126,6 @@ def first_policy_text(policy_file: str | None) -> str:
     from rackbank.agents.cluster_folder import EXAMPLE_POLICY
     from rackbank.banking.policy.advice import warnings_about
     from rackbank.banking.policy.file import parse_policy
-    from rackbank.clients.cli.output import warn
 
     if policy_file is None:
         return EXAMPLE_POLICY

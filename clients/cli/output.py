@@ -2,15 +2,22 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING
 
 import click
+
+from rackbank.common.aliases import Json
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
 OBSERVING = "Nothing is enforced yet. To begin: rackbank mode banking [--nodes HOSTLIST]"
+SIGNALS_NOTICE = (
+    "shares are enforced by SIGSTOP and SIGCONT, which is coarser than cgroup weights. "
+    "That is the fallback where cgroups can't be written"
+)
 _COLOURS = {"alive": "green", "suspect": "yellow", "dead": "red"}
 
 
@@ -72,6 +79,19 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
-def modes_in_words(data: Mapping[str, Any]) -> str:
+def modes_in_words(data: Json) -> str:
     exceptions = (f"; {mode} on {names}" for mode, names in data.get("nodes_by_mode", {}).items())
     return f"{data['mode']}{''.join(exceptions)}"
+
+
+def format_span(data: Json) -> str:
+    """The `since` and `until` of a result, in local time."""
+    from rackbank.topology.text.times import describe_zones
+
+    ends = (datetime.fromtimestamp(data[key]).astimezone() for key in ("since", "until"))
+    since, until = format_minute(data["since"]), format_minute(data["until"])
+    return f"from {since} to {until} ({describe_zones(*ends)})"
+
+
+def format_minute(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M")

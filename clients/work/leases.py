@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Self
 
 from rackbank.agents.folders import find_cluster
 from rackbank.clients.work import asking
@@ -191,6 +192,9 @@ class Owner:
     def close(self) -> None:
         """Releases every lease, and kills what runs in them."""
         self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

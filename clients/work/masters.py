@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Self
 
 from rackbank.clients.work import asking
 from rackbank.clients.work.asking import Duration, Memory, seconds, whole_number
@@ -44,9 +43,6 @@ class Request(Owner):
         need = asking.need_of(service_class, size, prefer, only, labels, together)
         self._untaken: deque[Lease] = deque()
         super().__init__(folder, _terms(need, count, lifetime, is_framework=False))
-
-    def __enter__(self) -> Self:
-        return self
 
     @property
     def count(self) -> int:
@@ -135,9 +131,6 @@ class Framework(Owner):
         """None stands for one that has been handed out."""
         self._accepting: dict[str, list[Lease] | None] = {}
         super().__init__(folder, _terms(need, OFFERS_MAX, lifetime, is_framework=True))
-
-    def __enter__(self) -> Self:
-        return self
 
     def next_offer(self, timeout: Duration | None = None) -> Offer:
         """Raises `TimeoutError`, with the reason."""

@@ -5,7 +5,7 @@ import click
 from rackbank.clients.api import Cluster
 from rackbank.clients.cli.completion import class_names
 from rackbank.clients.cli.options import cluster_option, json_option
-from rackbank.clients.cli.output import print_json, print_table, printable
+from rackbank.clients.cli.output import print_json, print_result, print_table, printable
 
 
 @click.command()
@@ -29,10 +29,7 @@ def explain(
         _explain_past(folder, service_class, node, "now" if at is None else at, as_json)
         return
     data = Cluster(folder).explain(service_class)
-    if as_json:
-        print_json(data)
-    else:
-        click.echo(printable(data["text"]))
+    print_result(data, printable(data["text"]), as_json)
 
 
 def _explain_past(

@@ -69,3 +69,20 @@ def init(
             "  4. The mode is observe, so nodes measure and change nothing. Look at\n"
             "     `rackbank adopt plan` and `rackbank shares`, then: rackbank mode banking"
         )
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print the script by which a shell completes commands, flags, classes and nodes.
+
+    \b
+    Example:
+      rackbank completion bash > /etc/bash_completion.d/rackbank
+    """
+    from click.shell_completion import get_completion_class
+
+    kind = get_completion_class(shell)
+    assert kind, "click knows each of the choices"
+    click.echo(kind(context.find_root().command, {}, "rackbank", "_RACKBANK_COMPLETE").source())

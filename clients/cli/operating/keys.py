@@ -4,7 +4,7 @@ import click
 
 from rackbank.clients.api import Cluster
 from rackbank.clients.cli.options import cluster_option, json_option
-from rackbank.clients.cli.output import note, print_json, warn
+from rackbank.clients.cli.output import note, print_json, print_result, warn
 
 _force_option = click.option(
     "--force",
@@ -87,7 +87,4 @@ def retire(force: bool, folder: str | None, as_json: bool) -> None:
     """
     data = Cluster(folder).retire_keys(force=force)
     warn(*data["warnings"])
-    if as_json:
-        print_json(data)
-    else:
-        click.echo(f"Only cluster key {data['key']} works.")
+    print_result(data, f"Only cluster key {data['key']} works.", as_json)

@@ -4,7 +4,7 @@ import click
 
 from rackbank.clients.api import Cluster
 from rackbank.clients.cli.options import cluster_option, json_option
-from rackbank.clients.cli.output import print_json
+from rackbank.clients.cli.output import print_result
 from rackbank.topology.text.inputs import listed
 
 
@@ -28,7 +28,5 @@ def forget(targets: tuple[str, ...], folder: str | None, as_json: bool) -> None:
       rackbank members forget n[101-104]
     """
     data = Cluster(folder).forget(*targets)
-    if as_json:
-        print_json(data)
-    else:
-        click.echo(f"Forgot {listed(data['forgotten']) or 'nobody, as nobody there is gone'}.")
+    names = listed(data["forgotten"]) or "nobody, as nobody there is gone"
+    print_result(data, f"Forgot {names}.", as_json)

@@ -5,7 +5,7 @@ import click
 from rackbank.clients.api import Cluster
 from rackbank.clients.cli.completion import member_names
 from rackbank.clients.cli.options import cluster_option, json_option
-from rackbank.clients.cli.output import modes_in_words, print_json, warn
+from rackbank.clients.cli.output import modes_in_words, print_json, print_result, warn
 from rackbank.common.aliases import Json
 from rackbank.topology.text.inputs import BadInput
 
@@ -88,9 +88,5 @@ def undrain(hostlists: tuple[str, ...], folder: str | None, as_json: bool) -> No
 
 def _print_drained(data: Json, as_json: bool) -> None:
     warn(*data["warnings"])
-    if as_json:
-        print_json(data)
-    else:
-        click.echo(
-            f"Drained {'now' if data['changed'] else 'as before'}: {data['drained'] or 'nobody'}."
-        )
+    when = "now" if data["changed"] else "as before"
+    print_result(data, f"Drained {when}: {data['drained'] or 'nobody'}.", as_json)

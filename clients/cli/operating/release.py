@@ -6,7 +6,7 @@ import click
 
 from rackbank.agents.folders import find_cluster
 from rackbank.clients.cli.options import cluster_option, json_option
-from rackbank.clients.cli.output import note, print_json
+from rackbank.clients.cli.output import note, print_json, print_result
 from rackbank.topology.text.inputs import BadInput
 
 _state_option = click.option(
@@ -51,10 +51,7 @@ def release(
     else:
         data = releasing.release(states)
         text = "This node has its original weights and quotas, until `rackbank release --undo`."
-    if as_json:
-        print_json(data)
-    else:
-        click.echo(text)
+    print_result(data, text, as_json)
 
 
 @click.command()

@@ -5,8 +5,7 @@ import click
 from rackbank.clients.api import Cluster
 from rackbank.clients.cli.completion import member_names
 from rackbank.clients.cli.options import cluster_option, json_option
-from rackbank.clients.cli.output import count, note, print_json, warn
-from rackbank.clients.cli.policies.what_if import span_in_words
+from rackbank.clients.cli.output import count, format_span, note, print_json, warn
 
 
 @click.group()
@@ -38,6 +37,6 @@ def export(since: str, until: str, nodes: str | None, folder: str | None, as_jso
         return
     click.echo(data["scenario"].encode(), nl=False)
     note(
-        f"{count(data['nodes'], 'node')}, {span_in_words(data)}, in {data['duration']:,} s; "
+        f"{count(data['nodes'], 'node')}, {format_span(data)}, in {data['duration']:,} s; "
         f"a step of the scenario is the mean of {describe_length(data['step'])}."
     )

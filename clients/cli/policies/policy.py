@@ -4,11 +4,10 @@ import shlex
 
 import click
 
-from rackbank.clients.api import Cluster, check_policy
+from rackbank.clients.api import Cluster, check_policy, import_policy
 from rackbank.clients.cli.completion import class_names
 from rackbank.clients.cli.options import cluster_option, ignored_cluster_option, json_option
-from rackbank.clients.cli.output import indented, note, print_json, print_table, warn
-from rackbank.clients.cli.policies.importing import import_file
+from rackbank.clients.cli.output import indented, note, print_json, print_result, print_table, warn
 from rackbank.clients.cli.policies.what_if import plan_with_replay, print_classes, print_replay
 from rackbank.common.aliases import Json
 from rackbank.topology.text.inputs import BadInput, quoted
@@ -24,7 +23,27 @@ def policy() -> None:
     """Check, import, plan, apply and roll back the policy."""
 
 
-policy.add_command(import_file)
+@policy.command("import")
+@click.argument("file")
+@click.option("--match-users", is_flag=True, help="Also adopt each user's logins, in one class.")
+@ignored_cluster_option
+@json_option
+def import_file(file: str, match_users: bool, as_json: bool) -> None:
+    """Print the policy for a YARN or Slurm file. Needs no cluster.
+
+    FILE is a fair-scheduler.xml, a capacity-scheduler.xml, or what `sacctmgr dump` or `sacctmgr
+    show assoc` wrote. Warnings say what can't be carried over.
+
+    \b
+    Example:
+      rackbank policy import /etc/hadoop/conf/fair-scheduler.xml > policy.toml
+    """
+    data = import_policy(file, match_users=match_users)
+    warn(*data["warnings"])
+    if as_json:
+        print_json(data)
+    else:
+        click.echo(data["text"].encode(), nl=False)  # As UTF-8, whatever the locale.
 
 
 @policy.command()
@@ -218,12 +237,9 @@ def _print_changes(changes: list[Json]) -> None:
 
 def _print_applied(data: Json, as_json: bool) -> None:
     warn(*data["warnings"])
-    if as_json:
-        print_json(data)
-    elif data["changed"]:
-        click.echo(f"Policy version {data['version']} is in force.")
-    else:
-        click.echo(f"Nothing changed: policy version {data['version']} already says this.")
+    applied = f"Policy version {data['version']} is in force."
+    unchanged = f"Nothing changed: policy version {data['version']} already says this."
+    print_result(data, applied if data["changed"] else unchanged, as_json)
 
 
 def _demands(flags: tuple[str, ...]) -> dict[str, float]:

@@ -1,13 +1,19 @@
 """The figures that `rackbank policy plan` prints."""
 
 from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
 
 import click
 
 from rackbank.clients.api import Cluster
-from rackbank.clients.cli.output import count, indented, print_table, progress_bar
+from rackbank.clients.cli.output import (
+    count,
+    format_minute,
+    format_span,
+    indented,
+    print_table,
+    progress_bar,
+)
 from rackbank.common.aliases import Json
 from rackbank.topology.text.inputs import read_text
 
@@ -52,7 +58,7 @@ def print_replay(replay: Json) -> None:
     from rackbank.clients.what_if import describe_length
 
     click.echo(
-        f"Replayed with banking on {count(replay['nodes'], 'node')}, {span_in_words(replay)}.\n"
+        f"Replayed with banking on {count(replay['nodes'], 'node')}, {format_span(replay)}.\n"
         f"Shares are of {replay['capacity']:,.2f} CPUs; RECORDED is what was really used.\n"
     )
     shares = "demand", "recorded", "before", "after"
@@ -60,12 +66,13 @@ def print_replay(replay: Json) -> None:
     for each in replay["classes"]:
         losses = ["-"] * 5
         if worst := each["worst"]:
+            since = format_minute(worst["longest_since"])
             losses = [
                 worst["node"],
                 f"{worst['loss']:,.2f}",
                 f"{worst['peak_loss']:,.2f}",
                 describe_length(worst["seconds"]),
-                f"{describe_length(worst['longest_seconds'])} from {_when(worst['longest_since'])}",
+                f"{describe_length(worst['longest_seconds'])} from {since}",
             ]
         rows.append([indented(each["name"]), *(_figure(each[k], ".1%") for k in shares), *losses])
     header = ["CLASS", *map(str.upper, shares), "WORST NODE", "CPUS LOST", "PEAK", "FOR", "LONGEST"]
@@ -101,14 +108,3 @@ def _with_part(cpus: float | None, capacity: float) -> str:
 
 def _figure(amount: float | None, spec: str) -> str:
     return "-" if amount is None else format(amount, spec)
-
-
-def span_in_words(data: Json) -> str:
-    from rackbank.topology.text.times import describe_zones
-
-    ends = (datetime.fromtimestamp(data[key]).astimezone() for key in ("since", "until"))
-    return f"from {_when(data['since'])} to {_when(data['until'])} ({describe_zones(*ends)})"
-
-
-def _when(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M")

@@ -13,7 +13,7 @@ from rackbank.agents.dev.interrupts import undisturbed
 from rackbank.agents.dev.loads import Loads, scratch_cluster
 from rackbank.agents.dev.plan import make_plan
 from rackbank.clients.api import Cluster
-from rackbank.clients.cli.trying.dev import SIGNALS_NOTICE
+from rackbank.clients.cli.output import SIGNALS_NOTICE
 from rackbank.common.aliases import Json
 
 POLICY = {"web": 0.6, "batch": 0.3, "research": 0.1}

@@ -1,30 +1,28 @@
 """`rackbank dev`."""
 
 import shlex
+import signal
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import click
 
 from rackbank.agents import folders
 from rackbank.clients.api import Cluster
 from rackbank.clients.cli import options
-from rackbank.clients.cli.output import count, note, print_json, warn
-from rackbank.clients.cli.trying import faults
+from rackbank.clients.cli.output import SIGNALS_NOTICE, count, note, print_json, warn
 from rackbank.topology.location import parse_location
+from rackbank.topology.text.inputs import listed
 
-SIGNALS_NOTICE = (
-    "shares are enforced by SIGSTOP and SIGCONT, which is coarser than cgroup weights. "
-    "That is the fallback where cgroups can't be written"
-)
+if TYPE_CHECKING:
+    from rackbank.agents.dev.rehearsal import Rehearsal
+
+_TARGETS = "TARGET is a hostlist, a domain such as /r1, or manager:DOMAIN."
 
 
 @click.group()
 def dev() -> None:
     """Run a cluster of real agents on this machine, and rehearse faults on it."""
-
-
-for command in faults.COMMANDS:
-    dev.add_command(command)
 
 
 @dev.command()
@@ -141,4 +139,103 @@ def start(name: str, wipe: bool, location: str | None, folder: str | None) -> No
     Example:
       rackbank dev start r1n1
     """
-    faults.rehearsal(folder).start(name, wipe=wipe, location=location)
+    _rehearsal(folder).start(name, wipe=wipe, location=location)
+
+
+@dev.command(epilog=_TARGETS)
+@click.argument("target")
+@options.dev_folder_option
+def kill(target: str, folder: str | None) -> None:
+    """End members by SIGKILL. Their work runs on.
+
+    \b
+    Example:
+      rackbank dev kill manager:/
+    """
+    note(f"Killed {listed(_rehearsal(folder).end(target, signal.SIGKILL))}.")
+
+
+@dev.command(epilog=_TARGETS)
+@click.argument("target")
+@options.dev_folder_option
+def stop(target: str, folder: str | None) -> None:
+    """End members by SIGTERM, so that they hand over their seats. Their work runs on.
+
+    \b
+    Example:
+      rackbank dev stop r1n1
+    """
+    note(f"Stopped {listed(_rehearsal(folder).end(target, signal.SIGTERM))}.")
+
+
+@dev.command(epilog=_TARGETS)
+@click.argument("target")
+@click.option("--seconds", type=options.Number(0, 86400), default=5, show_default=True)
+@options.dev_folder_option
+def pause(target: str, seconds: float, folder: str | None) -> None:
+    """Freeze members by SIGSTOP, and return once they run again.
+
+    \b
+    Example:
+      rackbank dev pause manager:/r1 --seconds 3
+    """
+    note(f"Paused {listed(_rehearsal(folder).pause(target, seconds))} for {seconds:g} s.")
+
+
+@dev.command(epilog=_TARGETS)
+@click.argument("target")
+@options.dev_folder_option
+def partition(target: str, folder: str | None) -> None:
+    """Cut members off from the rest, until `dev heal`.
+
+    \b
+    Example:
+      rackbank dev partition /r2
+    """
+    note(f"Cut off {listed(_rehearsal(folder).cut(target, both_ways=True))}.")
+
+
+@dev.command(epilog=_TARGETS)
+@click.argument("target")
+@click.option("--to", metavar="TARGET", help="Default: everyone else.")
+@options.dev_folder_option
+def cut(target: str, to: str | None, folder: str | None) -> None:
+    """Drop what members send, but not what they are sent, until `dev heal`.
+
+    \b
+    Example:
+      rackbank dev cut r1n2 --to manager:/r1
+    """
+    note(f"Dropping what {listed(_rehearsal(folder).cut(target, to))} sends to {to or 'the rest'}.")
+
+
+@dev.command()
+@click.argument("part", type=options.Number(0, 1))
+@options.dev_folder_option
+def loss(part: float, folder: str | None) -> None:
+    """Drop this PART of all datagrams, until `dev heal`.
+
+    \b
+    Example:
+      rackbank dev loss 0.1
+    """
+    _rehearsal(folder).lose(part)
+
+
+@dev.command()
+@options.dev_folder_option
+def heal(folder: str | None) -> None:
+    """End every partition, cut and loss.
+
+    \b
+    Example:
+      rackbank dev heal
+    """
+    _rehearsal(folder).heal()
+
+
+def _rehearsal(folder: str | None) -> "Rehearsal":
+    from rackbank.agents.dev.cluster import DevCluster
+    from rackbank.agents.dev.rehearsal import Rehearsal
+
+    return Rehearsal(DevCluster(options.dev_folder(folder)))

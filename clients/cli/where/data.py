@@ -4,12 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rackbank.agents.archives import is_hdfs
 from rackbank.agents.locations import answers
 from rackbank.clients.cli.options import cluster_option, json_option
 from rackbank.clients.cli.output import count, print_json, print_result, print_table, warn
 from rackbank.clients.cli.where.sources import node_option, open_locations, source_options
-from rackbank.scheduling.staging.inputs import located_as
 from rackbank.topology.text.inputs import BadInput
 from rackbank.topology.text.sizes import parse_range, parse_size
 
@@ -33,6 +31,9 @@ def locate(path: str, span: str | None, origin: str | None, as_json: bool, **sou
     Example:
       rackbank locate /data/crawl --from fsck.txt --range 0:256M
     """
+    from rackbank.agents.archives import is_hdfs
+    from rackbank.scheduling.staging.inputs import located_as
+
     byte_range = None if span is None else parse_range(span)
     if "://" in path and not (origin or is_hdfs(path)):
         path = located_as(path)

@@ -7,7 +7,7 @@ import click
 
 from rackbank.agents.locations import answers
 from rackbank.clients.cli.options import json_option
-from rackbank.clients.cli.output import print_json, print_table, warn
+from rackbank.clients.cli.output import print_json, print_result, print_table, warn
 from rackbank.clients.cli.where.sources import open_locations, source_options
 from rackbank.topology.text.inputs import BadInput
 
@@ -36,10 +36,7 @@ def distance(a: str, b: str, metric: str, as_json: bool, **source: Any) -> None:
       rackbank distance r1n1 r2n1
     """
     value = open_locations(source).get_metric(a, b, metric)
-    if as_json:
-        print_json(answers.distance(a, b, metric, value))
-    else:
-        click.echo(_for_text(value))
+    print_result(answers.distance(a, b, metric, value), _for_text(value), as_json)
 
 
 @click.command()
@@ -87,10 +84,8 @@ def nearest(
     locations = open_locations(source)
     ranked = locations.nearest(answers.hosts_in(candidates), to, metric)
     warn(*locations.warnings)
-    if as_json:
-        print_json(answers.nearest(to, metric, ranked))
-    else:
-        click.echo("\n".join(f"{name} {_for_text(value)}" for name, value in ranked))
+    text = "\n".join(f"{name} {_for_text(value)}" for name, value in ranked)
+    print_result(answers.nearest(to, metric, ranked), text, as_json)
 
 
 def _for_text(value: float) -> str:

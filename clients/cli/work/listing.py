@@ -1,7 +1,6 @@
 """`rackbank jobs` and `rackbank cancel`."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import click
 
@@ -80,6 +79,8 @@ def cancel(ids: tuple[str, ...], folder: str | None, as_json: bool) -> None:
     Example:
       rackbank cancel $(rackbank submit --class batch -- sleep 600)
     """
+    from concurrent.futures import ThreadPoolExecutor
+
     cluster = Jobs(folder)
     running = {job: cluster.status(job)["running"] for job in ids}  # A slip in one cancels none.
     with ThreadPoolExecutor(_CANCELLED_AT_ONCE) as pool:

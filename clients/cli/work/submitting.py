@@ -11,7 +11,7 @@ import click
 
 from rackbank.clients.cli import options
 from rackbank.clients.cli.completion import class_option
-from rackbank.clients.cli.output import count, note, print_json, warn
+from rackbank.clients.cli.output import count, note, print_result, warn
 from rackbank.clients.cli.work.following import exit_as, tag_option
 from rackbank.clients.cli.work.showing import stream
 from rackbank.clients.work.jobs import Jobs
@@ -158,10 +158,7 @@ def submit(folder: str | None, as_json: bool, **plan: Any) -> None:
       rackbank submit --class batch --tasks 100 -- sleep 1
     """
     job = Jobs(folder).submit(**plan)
-    if as_json:
-        print_json(job)
-    else:
-        click.echo(job["id"])
+    print_result(job, job["id"], as_json)
     warn(*job["warnings"])
     if len(job["holders"]) < COPIES:
         warn(f"only {count(len(job['holders']), 'member')} could store it, so it needs them all")
