@@ -20,8 +20,8 @@ from rackbank.agents.dev.plan import make_plan
 from rackbank.banking.policy.file import parse_policy
 from rackbank.banking.policy.tree import Policy
 from rackbank.clients import Cluster
-from rackbank.clients.past.recorded import NodeMinutes, Recording
 from rackbank.sims.replay.comparing import compare
+from rackbank.sims.replay.recording import NodeMinutes, Recording
 from rackbank.sims.replay.workers import usable_cores
 
 CPUS = 16

@@ -11,12 +11,12 @@ from rackbank.agents.folders import DEFAULT_PERIOD_S, DEV_PLAN
 from rackbank.agents.local.client import ask
 from rackbank.banking.policy.file import parse_policy
 from rackbank.banking.policy.tree import Policy, ancestry
-from rackbank.clients.past.recorded import Recording, fetch_minutes, nodes_among
+from rackbank.clients.past.recorded import fetch_minutes, nodes_among
 from rackbank.common.aliases import Json
 from rackbank.sims.extras import require
 from rackbank.sims.replay import thinning
 from rackbank.sims.replay.fates import fates_of, followed_matches, rematched
-from rackbank.sims.replay.recording import classes_in
+from rackbank.sims.replay.recording import Recording, classes_in
 from rackbank.sims.replay.rounds import Loaded, settle
 from rackbank.topology.hostlist import expand_hostlist
 from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted

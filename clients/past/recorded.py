@@ -4,39 +4,16 @@ import json
 import math
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from rackbank.agents.history import topics
 from rackbank.agents.local.client import ask, is_gone
 from rackbank.common.aliases import Json
+from rackbank.sims.replay.recording import NodeMinutes, Recording
 from rackbank.topology.text.inputs import BadInput, listed, suggestion
 
 MINUTES_MAX = 31 * 24 * 60
-
-
-@dataclass
-class NodeMinutes:
-    """Means over each minute, in CPUs. Where nothing was recorded, capacity is NaN and the rest 0.
-
-    Classes that were too small to keep apart are summed as `(other)`.
-    """
-
-    name: str
-    location: str
-    cpus: float
-    capacity: "array[float]"
-    usage: dict[str, "array[float]"] = field(default_factory=dict)
-    demand: dict[str, "array[float]"] = field(default_factory=dict)
-
-
-@dataclass
-class Recording:
-    first_minute: int
-    """In Unix seconds."""
-    minutes: int
-    nodes: list[NodeMinutes]
-    unreached: list[str]
 
 
 def fetch_minutes(

@@ -1,33 +1,37 @@
 """What a replay and an export need of nodes' history."""
 
 from array import array
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from dataclasses import dataclass, field
 
 LUMPED = "(other)"
 """Classes that a node found too small to record apart. They keep what they used."""
 
 
-class NodeMinutes(Protocol):
-    """Means over each minute, in CPUs. Where nothing was recorded, capacity is NaN."""
+@dataclass
+class NodeMinutes:
+    """One node's recorded history: for each minute, the mean capacity, usage and demand in CPUs.
+
+    In a minute without a record, capacity is NaN and the rest is 0.
+    """
 
     name: str
     location: str
     cpus: float
     capacity: "array[float]"
-
-    @property
-    def usage(self) -> Mapping[str, "array[float]"]: ...
-    @property
-    def demand(self) -> Mapping[str, "array[float]"]: ...
+    usage: dict[str, "array[float]"] = field(default_factory=dict)
+    demand: dict[str, "array[float]"] = field(default_factory=dict)
 
 
-class Recording(Protocol):
+@dataclass
+class Recording:
+    """The history of several nodes over the same run of minutes."""
+
     first_minute: int
+    """In Unix seconds."""
     minutes: int
-
-    @property
-    def nodes(self) -> Sequence[NodeMinutes]: ...
+    nodes: list[NodeMinutes]
+    unreached: list[str]
+    """The nodes whose history couldn't be fetched."""
 
 
 def classes_in(recording: Recording) -> list[str]:

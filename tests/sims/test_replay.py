@@ -10,10 +10,9 @@ import pytest
 from rackbank.banking.levels import fill
 from rackbank.banking.policy.file import parse_policy
 from rackbank.clients import BadInput
-from rackbank.clients.past.recorded import NodeMinutes, Recording
 from rackbank.sims.replay import comparing, exporting, rounds, stepper, thinning
 from rackbank.sims.replay.fates import fates_of, rematched
-from rackbank.sims.replay.recording import classes_in
+from rackbank.sims.replay.recording import NodeMinutes, Recording, classes_in
 from rackbank.sims.replay.rounds import Loaded
 from rackbank.sims.run import builder_of, simulate
 from rackbank.sims.scenario.reading import parse_scenario
