@@ -20,15 +20,15 @@ from rackbank.agents.work import Counters
 from rackbank.hierarchy.wire.messages import Card
 
 LATE_S = 300.0
-"""A longer stretch than this wasn't saved when it should have been."""
+"""An interval longer than this is marked "late": it wasn't saved when it should have been."""
 
 Classifier = Callable[[str], tuple[str, float]]
-"""Gives the leaf that a cgroup's class counts as, and its fraction."""
+"""Maps a cgroup's class to the leaf that it counts as, and that leaf's fraction."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
-    """Usage that is taken to be even over a span."""
+    """Usage that is assumed to be spread evenly over a span of time."""
 
     end_at: float
     seconds: float
@@ -38,53 +38,57 @@ class _Entry:
 
 
 class Books:
+    """Adds intervals of usage to the node's own file, `hours.db`. Every call blocks."""
+
     def __init__(
         self, folder: Path, card: Card, first: Look, bytes_max: int = OWN_BYTES_MAX
     ) -> None:
-        """`first` is where this start's own counting begins."""
+        """`first` is the snapshot from which this run of the agent counts."""
         self.hours = Hours(folder / "hours.db", bytes_max)
         self.volume: str | None = None
-        """As of the last entry."""
+        """The file's volume, as of the last write."""
         self._card, self._first = card, first
-        self._start = secrets.token_hex(8)
+        self._run_id = secrets.token_hex(8)
         self._unsaved: list[Stretch] = []
-        """The first may be on disk after all, if its commit failed late."""
+        """The first interval may be on disk after all, if its commit failed late."""
 
-    def enter(self, stretch: Stretch, classify: Classifier) -> None:
-        """If it raises `Unusable`, the stretch is entered with the next."""
+    def enter(self, interval: Stretch, classify: Classifier) -> None:
+        """Stores an interval. If the database is unavailable, the next call stores it too."""
         if len(self._unsaved) < 2:
-            self._unsaved.append(stretch)
+            self._unsaved.append(interval)
         else:
-            self._unsaved[-1].extend(stretch)
+            self._unsaved[-1].extend(interval)
         with self.hours.database.transaction() as sql:
             saved = read_note(sql, "counters")
-            is_mine = saved.get("start") == self._start
-            whole, *later = (s for s in self._unsaved if not is_mine or s.serial > saved["serial"])
+            is_this_run = saved.get("start") == self._run_id
+            merged, *later = (
+                s for s in self._unsaved if not is_this_run or s.serial > saved["serial"]
+            )
             for each in later:
-                whole.extend(each)
-            self._unsaved = [whole]
+                merged.extend(each)
+            self._unsaved = [merged]
             volume = saved.get("volume") or secrets.token_hex(8)
-            for entry in self._entries(whole, _look_from(saved) if saved else None, is_mine):
-                self.hours.put(sql, self._rows(sql, volume, entry, classify))
-            place = {"volume": volume, "start": self._start, "serial": whole.serial}
-            write_note(sql, "counters", place | _fields_of(whole.end))
+            for usage in self._spans(merged, _snapshot_from(saved) if saved else None, is_this_run):
+                self.hours.put(sql, self._rows(sql, volume, usage, classify))
+            position = {"volume": volume, "start": self._run_id, "serial": merged.serial}
+            write_note(sql, "counters", position | _fields_of(merged.end))
         self._unsaved, self.volume = [], volume
 
-    def _entries(self, stretch: Stretch, saved: Look | None, is_mine: bool) -> Iterator[_Entry]:
-        end = stretch.end
-        seconds = end.uptime_s - stretch.began_uptime_s
-        if saved and not is_mine and (absence := self._absence(saved, end.at - seconds)):
-            yield absence
+    def _spans(self, interval: Stretch, saved: Look | None, is_this_run: bool) -> Iterator[_Entry]:
+        end = interval.end
+        seconds = end.uptime_s - interval.began_uptime_s
+        if saved and not is_this_run and (downtime := self._downtime(saved, end.at - seconds)):
+            yield downtime
         if saved and saved.boot == end.boot:
             step_s = (end.at - saved.at) - (end.uptime_s - saved.uptime_s)
             if abs(step_s) > records.JOINED_S:
                 kind = "clock_forward" if step_s > 0 else "clock_back"
                 yield _Entry(end.at - seconds, 0.0, kind, 0.0, {})
         kind = records.MEASURED if seconds < LATE_S else "late"
-        yield _Entry(end.at, seconds, kind, stretch.capacity_s, stretch.used_s)
+        yield _Entry(end.at, seconds, kind, interval.capacity_s, interval.used_s)
 
-    def _absence(self, saved: Look, end_at: float) -> _Entry | None:
-        """From the last start's last entry to this start."""
+    def _downtime(self, saved: Look, end_at: float) -> _Entry | None:
+        """The usage between the previous agent's last write and this agent's start."""
         first, before = self._first, saved.counters
         if saved.boot == first.boot and saved.uptime_s <= first.uptime_s:
             seconds = first.uptime_s - saved.uptime_s
@@ -93,35 +97,40 @@ class Books:
             seconds, kind = first.uptime_s, "booting"
             before = {source: Counters({}, 0) for source in before}
         else:
-            return None  # The counters may hold time that has been entered, as on another machine.
+            return None  # The counters may include time already stored, as on another machine.
         used_s = used_between(before, first.counters)
         return _Entry(end_at, seconds, kind, self._card.cpus * seconds, used_s)
 
     def _rows(
-        self, sql: sqlite3.Connection, volume: str, entry: _Entry, classify: Classifier
+        self, sql: sqlite3.Connection, volume: str, usage: _Entry, classify: Classifier
     ) -> Iterator[Row]:
         card = self._card
-        used = [(*classify(name), used_s) for name, used_s in entry.used_s.items()]
-        start_at = entry.end_at - min(entry.seconds, HOURS_KEPT * 3600)
-        for hour, start, end in records.slots(start_at, entry.end_at, 3600):
+        used = [(*classify(name), used_s) for name, used_s in usage.used_s.items()]
+        start_at = usage.end_at - min(usage.seconds, HOURS_KEPT * 3600)
+        for hour, start, end in records.slots(start_at, usage.end_at, 3600):
             # The wall clock's floats are too coarse to divide a very short stretch by.
-            part = 1.0 if end - start >= entry.seconds - 1e-3 else (end - start) / entry.seconds
+            part = 1.0 if end - start >= usage.seconds - 1e-3 else (end - start) / usage.seconds
             added = Record(card.location, end - start, card.cpus * (end - start))
-            added.capacity, added.spans = entry.capacity_s * part, [(start, end, entry.kind)]
+            added.capacity, added.spans = usage.capacity_s * part, [(start, end, usage.kind)]
             for name, fraction, used_s in used:
                 added.count(name, (used_s * part, used_s * part * fraction))
             known = self.hours.find(sql, hour, card.name, volume)
             record = Record.decode(known.data) if known else Record()
             record.add(added)
             # By the clock too, so that a file restored from a backup overtakes its copy.
-            revision = max(known.revision + 1 if known else 0, int(entry.end_at * 1000))
+            revision = max(known.revision + 1 if known else 0, int(usage.end_at * 1000))
             yield Row(hour, card.name, volume, revision, record.encode())
 
 
-def _fields_of(look: Look) -> dict[str, Any]:
-    return {"at": look.at, "uptime_s": look.uptime_s, "boot": look.boot, "counters": look.counters}
+def _fields_of(snapshot: Look) -> dict[str, Any]:
+    return {
+        "at": snapshot.at,
+        "uptime_s": snapshot.uptime_s,
+        "boot": snapshot.boot,
+        "counters": snapshot.counters,
+    }
 
 
-def _look_from(saved: dict[str, Any]) -> Look:
+def _snapshot_from(saved: dict[str, Any]) -> Look:
     counters = {source: Counters(*each) for source, each in saved["counters"].items()}
     return Look(saved["at"], saved["uptime_s"], saved["boot"], counters)

@@ -1,7 +1,8 @@
-"""Keeps a copy of a node's hours on one other member, and gets them back after a loss.
+"""Replicates a node's hourly usage to one other member, and restores it after a disk is lost.
 
-The keeper is one of the peers that the member already knows, so nobody needs the whole list. It
-stays the same for as long as it answers. It says how much it has, and is sent the rest.
+The replica is one of the peers that the node already knows, so nobody needs the full member list.
+The node keeps the same replica for as long as that peer answers. The replica says how much it has,
+and is sent the rest.
 """
 
 import json
@@ -20,82 +21,87 @@ from rackbank.hierarchy.errands import PATIENT_S
 from rackbank.hierarchy.wire.requests import Findings, Inquire, PeerReply
 
 SHUNNED_S = 60.0
-"""How long a peer that was silent, or refused, is left alone; unless it is the keeper."""
+"""How long a peer that was silent or refused is left alone, unless it is the current replica."""
 RECLAIMING_S = 3600.0
-"""How long a new volume goes on asking peers for earlier ones, if none has any."""
+"""How long a new volume keeps asking peers for the node's earlier volumes."""
 FORMER_KEEPERS_MAX = 8
 _END_OF_TIME = 2**40
 
 Outcome = TypeVar("Outcome")
 Caller = Callable[[str, Inquire, float], Awaitable[PeerReply | None]]
+"""Sends a query to an address, with a timeout in seconds. None means that no reply came."""
 
 
 class OnDisk(Protocol):
-    def __call__(self, chore: Callable[[], Outcome], /) -> Awaitable[Outcome]:
-        """Does it in a thread."""
+    """Runs a blocking function in the history's disk thread."""
+
+    def __call__(self, function: Callable[[], Outcome], /) -> Awaitable[Outcome]: ...
 
 
 class Copier:
+    """The sending side of one node's replication."""
+
     def __init__(self, node: str, hours: Hours, call: Caller, on_disk: OnDisk) -> None:
         self._node, self._hours, self._call, self._on_disk = node, hours, call, on_disk
-        self._shunned: dict[str, float] = {}
+        self._failed_at: dict[str, float] = {}
         self._volume = ""
 
     async def take_turn(self, volume: str, peers: Sequence[str]) -> None:
+        """Restores earlier volumes if this one is new, and brings one replica up to date."""
         if volume != self._volume:
             await self._open(volume)
         now = time.monotonic()
-        self._shunned = {
+        self._failed_at = {
             peer: at
-            for peer, at in self._shunned.items()
-            if now - at < SHUNNED_S and peer not in self._keepers[:1]
+            for peer, at in self._failed_at.items()
+            if now - at < SHUNNED_S and peer not in self._replicas[:1]
         }
         # Each node has its own order, which spreads the copies.
         peers = sorted(peers, key=lambda peer: zlib.crc32(f"{peer} {self._node}".encode()))
-        before = self._keepers, self._is_reclaiming
-        if self._is_reclaiming:
-            await self._reclaim(peers)
-        for peer in dict.fromkeys([*self._keepers[:1], *peers]):
+        before = self._replicas, self._is_restoring
+        if self._is_restoring:
+            await self._restore(peers)
+        for peer in dict.fromkeys([*self._replicas[:1], *peers]):
             if await self._copy_to(peer):
-                await self._settle_on(peer)
+                await self._switch_to(peer)
                 break
-        if (self._keepers, self._is_reclaiming) != before:
-            await self._on_disk(self._remember)
+        if (self._replicas, self._is_restoring) != before:
+            await self._on_disk(self._save_state)
 
     async def _open(self, volume: str) -> None:
-        def recall() -> Json:
+        def load_state() -> Json:
             with self._hours.database.transaction() as sql:
                 return read_note(sql, "copying")
 
-        remembered = await self._on_disk(recall)
-        self._keepers: list[str] = remembered.get("keepers", [])
-        """The present one, then any that have yet to be told to drop their copy."""
-        self._is_reclaiming: bool = remembered.get("reclaiming", True)
+        state = await self._on_disk(load_state)
+        self._replicas: list[str] = state.get("keepers", [])
+        """The current replica's address, then former ones that have yet to drop their copy."""
+        self._is_restoring: bool = state.get("reclaiming", True)
         self._asked: set[str] = set()
         self._copied_to: dict[str, int] = {}
         self._volume, self._opened_at = volume, time.monotonic()
 
-    def _remember(self) -> None:
+    def _save_state(self) -> None:
         with self._hours.database.transaction() as sql:
             write_note(
-                sql, "copying", {"keepers": self._keepers, "reclaiming": self._is_reclaiming}
+                sql, "copying", {"keepers": self._replicas, "reclaiming": self._is_restoring}
             )
 
-    async def _reclaim(self, peers: Sequence[str]) -> None:
-        """Every peer is asked, as one may have only an old part."""
+    async def _restore(self, peers: Sequence[str]) -> None:
+        """Asks every peer for this node's hours, because one peer may have only an old part."""
         for peer in peers:
             since = 0
             while peer not in self._asked:
                 query = topics.GetHours(node=self._node, since=since, until=_END_OF_TIME)
                 if not (page := await self._ask(peer, query)):
                     break
-                await self._take_back(peer, page["rows"])
+                await self._store_restored(peer, page["rows"])
                 if "next" not in page:
                     self._asked.add(peer)
                 since = page.get("next", 0)
-        self._is_reclaiming = time.monotonic() - self._opened_at < RECLAIMING_S
+        self._is_restoring = time.monotonic() - self._opened_at < RECLAIMING_S
 
-    async def _take_back(self, peer: str, sent: list[list[Any]]) -> None:
+    async def _store_restored(self, peer: str, sent: list[list[Any]]) -> None:
         def store() -> int:
             rows = [row for row in sound_rows(sent) if row.volume != self._volume]
             with self._hours.database.transaction() as sql:
@@ -106,10 +112,10 @@ class Copier:
             log.info("hours_handed_back", by=peer, hours=count)
 
     async def _copy_to(self, peer: str) -> bool:
-        """Whether it now has a whole copy."""
-        # At first it is told nothing new, and says how much it has.
+        """Sends a peer the rows that it lacks. True if its replica is then complete."""
+        # The first request carries no rows, and the reply says how much the peer has.
         after = self._copied_to.pop(peer, _END_OF_TIME)
-        while peer not in self._shunned:
+        while peer not in self._failed_at:
             rows, last = await self._on_disk(partial(self._hours.changed_after, after))
             if not rows and last == after:
                 self._copied_to = {peer: after}
@@ -118,26 +124,27 @@ class Copier:
                 self._node, self._volume, after, last, [*map(Row.to_json, rows)]
             )
             if reply := await self._ask(peer, query):
-                # It has more than there is, if this file was restored from a backup.
+                # The peer is ahead of this file if the file was restored from a backup.
                 after = reply["serial"] if reply["serial"] <= last else 0
         return False
 
-    async def _settle_on(self, keeper: str) -> None:
-        if [keeper] != self._keepers[:1]:
-            log.info("hours_copied", to=keeper)
+    async def _switch_to(self, replica: str) -> None:
+        """Makes a peer the replica, and asks the former replicas to drop their copies."""
+        if [replica] != self._replicas[:1]:
+            log.info("hours_copied", to=replica)
         former = [
             peer
-            for peer in self._keepers[:FORMER_KEEPERS_MAX]
-            if peer != keeper and not await self._ask(peer, topics.DropHours(self._volume))
+            for peer in self._replicas[:FORMER_KEEPERS_MAX]
+            if peer != replica and not await self._ask(peer, topics.DropHours(self._volume))
         ]
-        self._keepers = [keeper, *former]
+        self._replicas = [replica, *former]
 
     async def _ask(self, peer: str, query: topics.HistoryQuery) -> Json | None:
-        if peer in self._shunned:
+        if peer in self._failed_at:
             return None
         reply = await self._call(peer, Inquire(**topics.encode_query(query)), PATIENT_S)
         if not isinstance(reply, Findings):
-            self._shunned[peer] = time.monotonic()
+            self._failed_at[peer] = time.monotonic()
             return None
         answer: Json = json.loads(reply.json)
         return answer

@@ -1,4 +1,10 @@
-"""CPU time by class, from two looks at the kernel's cumulative counters."""
+"""Turns a node's measurements and cgroup counters into minute and hour records.
+
+`UsageRecorder` sums each period in memory. Every so often the service takes the sums as a
+`UsageBatch`, and a disk thread stores them. `HourWriter` counts usage exactly once: it saves the
+counters' values in the same transaction as the hours that they were turned into, so after a crash
+the next agent continues from exactly where the hours end.
+"""
 
 from dataclasses import dataclass, field
 
@@ -8,16 +14,19 @@ from rackbank.agents.work import Counters
 
 @dataclass(frozen=True, slots=True)
 class Look:
+    """The kernel's cumulative CPU counters at one moment."""
+
     at: float
-    """By the wall clock, which only says which hour the usage belongs to."""
+    """Wall-clock time, which is used only to choose the hour that usage belongs to."""
     uptime_s: float
     boot: str
+    """The kernel's boot id."""
     counters: dict[str, Counters]
 
 
 @dataclass(slots=True)
 class Stretch:
-    """The time between two looks."""
+    """The usage between two snapshots. An agent numbers its intervals from 1, by `serial`."""
 
     serial: int
     began_uptime_s: float
@@ -32,9 +41,10 @@ class Stretch:
 
 
 def used_between(before: dict[str, Counters], after: dict[str, Counters]) -> dict[str, float]:
-    """A cgroup that wasn't there before counts in full only if it was made since.
+    """CPU-seconds by class between two snapshots of the counters.
 
-    An older one has just been given a class, and what it used until now was no class's.
+    A cgroup that is missing from `before` counts in full only if it was created since then. An
+    older cgroup has just been given a class, and its earlier usage belongs to no class.
     """
     used_s: dict[str, float] = {}
     for source, now in after.items():
@@ -50,7 +60,7 @@ def used_between(before: dict[str, Counters], after: dict[str, Counters]) -> dic
 
 
 def is_complete(before: dict[str, Counters], after: dict[str, Counters]) -> bool:
-    """Whether every counter is still there, so that nothing that ran in between is missed."""
+    """Whether every counter still exists, so that no usage in between is missed."""
     return all(
         source in after and each.totals.keys() <= after[source].totals.keys()
         for source, each in before.items()

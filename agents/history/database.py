@@ -1,7 +1,7 @@
-"""One SQLite file of records, within a size. Everything here blocks.
+"""A size-limited SQLite file of usage records. Every call blocks.
 
-It is opened for each transaction, so an idle agent holds no pages in memory, and a file that was
-removed or set aside is simply made again. `user_version` is the version of the format.
+The file is opened for each transaction. So an idle agent holds no pages in memory, and a file that
+was removed or set aside is simply created again. `user_version` holds the format's version.
 """
 
 import contextlib
@@ -16,27 +16,31 @@ from rackbank.agents.stored import set_aside
 FORMAT = 1
 PAGE_BYTES = 4096
 HEADROOM_BYTES = 1_000_000
-"""Above the size at which records are thinned, SQLite itself refuses to grow by more than this."""
+"""How far SQLite lets the file grow beyond the size at which records are thinned."""
 _THINNED_AT_ONCE = 128
 _DROPPED_AT_ONCE = 24
 _SPARED = 8
-"""The latest records are still being added to, and aren't thinned."""
-_SIGNS_OF_DAMAGE = (
+"""The number of latest records that are never thinned, because they are still being added to."""
+_DAMAGE_CODES = (
     sqlite3.SQLITE_CORRUPT,
     sqlite3.SQLITE_NOTADB,
     sqlite3.SQLITE_ERROR,
     sqlite3.SQLITE_CONSTRAINT,
     sqlite3.SQLITE_MISMATCH,
 )
-"""No statement here gives any of these on a sound file."""
+"""No statement in this package gives any of these errors on an intact file."""
 
 
 class Unusable(Exception):
-    """For now. The message says why."""
+    """The file can't be used at present. The message says why."""
 
 
 class Database:
-    """Its table `records` has an integer primary key, and the columns `time` and `data`."""
+    """One history file.
+
+    The table `records` has an integer primary key and the columns `time` and `data`. The table
+    `notes` holds metadata by name.
+    """
 
     def __init__(self, path: Path, columns: str, bytes_max: int, times_max: int) -> None:
         self.path = path
@@ -46,7 +50,7 @@ class Database:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
-        """Once it has ended without `Unusable`, what it wrote will survive a power cut."""
+        """Once a transaction ends without raising, its writes will survive a power cut."""
         try:
             self.path.parent.mkdir(exist_ok=True)
             with contextlib.closing(sqlite3.connect(self.path, isolation_level=None)) as sql:
@@ -55,22 +59,22 @@ class Database:
                 sql.execute("COMMIT")
         except (Damaged, UnicodeDecodeError, sqlite3.Error, OSError) as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-            if not isinstance(error, Damaged | UnicodeDecodeError) and code not in _SIGNS_OF_DAMAGE:
+            if not isinstance(error, Damaged | UnicodeDecodeError) and code not in _DAMAGE_CODES:
                 raise Unusable(f"{self.path}: {error}") from None
             set_aside(self.path)
-            with contextlib.suppress(OSError):  # It would be played back into the next file.
+            with contextlib.suppress(OSError):  # SQLite would replay it into the next file.
                 Path(f"{self.path}-journal").unlink()
             raise Unusable(f"{self.path} was damaged, and has been set aside") from None
 
     def expire(self, sql: sqlite3.Connection) -> None:
-        """By count and not by age, so that a clock that is far ahead erases nothing."""
+        """Deletes old records by count, not by age, so a clock that is far ahead erases nothing."""
         # Not as a subquery, where SQLite 3.40 gives a row although the offset has passed them all.
         query = "SELECT DISTINCT time FROM records ORDER BY time DESC LIMIT 1 OFFSET ?"
         if latest_to_go := sql.execute(query, (self._times_max,)).fetchone():
             sql.execute("DELETE FROM records WHERE time <= ?", latest_to_go)
 
     def make_room(self, sql: sqlite3.Connection) -> None:
-        """The largest records lose their smallest classes. Only then do the oldest go."""
+        """Thins the largest records until the file fits. Drops the oldest only as a last resort."""
         while _pragma(sql, "page_count") - _pragma(sql, "freelist_count") > self._pages_max:
             if not (_thin(sql) or _drop_oldest(sql)):
                 return
@@ -107,6 +111,7 @@ def _pragma(sql: sqlite3.Connection, name: str) -> int:
 
 
 def _thin(sql: sqlite3.Connection) -> bool:
+    """Merges the smaller classes of the largest records. False if nothing could be merged."""
     (spared,) = sql.execute(
         "SELECT min(key) FROM (SELECT rowid AS key FROM records ORDER BY rowid DESC LIMIT ?)",
         (_SPARED,),

@@ -1,9 +1,11 @@
-"""Files of hours: a node's own, and the copies that a member keeps for others. It all blocks.
+"""Stores hourly usage: a node's own, and the replicas that a member keeps for other nodes.
 
-A *volume* is one life of a node's own file, and has a random name. A new one counts only what is
-used after it began, so the volumes of a node never overlap, and add up. Two rows with the same
-node, volume and hour are the same record, and the higher revision is the one to believe. So rows
-may be copied, handed back and read any number of times, and are never counted twice.
+A *volume* is one lifetime of a node's own file, and has a random name. A new volume counts only
+usage after its creation, so a node's volumes never overlap and can be added up. Two rows with the
+same node, volume and hour are the same record, and the higher revision wins. So rows can be
+replicated, restored and read any number of times without being counted twice.
+
+Every call blocks.
 """
 
 import base64
@@ -22,7 +24,7 @@ HOURS_KEPT = 400 * 24
 OWN_BYTES_MAX = 11_000_000
 COPIES_BYTES_MAX = 17_000_000
 WARDS_MAX = 3
-"""The nodes for which one member keeps copies. One that has been silent for a day doesn't count."""
+"""How many nodes one member keeps replicas for, not counting those silent for a day."""
 _SILENT_S = 86_400
 _COLUMNS = (
     "serial INTEGER PRIMARY KEY AUTOINCREMENT, time INTEGER NOT NULL, node TEXT NOT NULL, "
@@ -33,6 +35,8 @@ _FIELDS = "time, node, volume, revision, data"
 
 
 class Row(NamedTuple):
+    """One node's usage in one hour. `data` is an encoded usage record."""
+
     time: int
     node: str
     volume: str
@@ -49,6 +53,8 @@ class Row(NamedTuple):
 
 
 class Hours:
+    """A file of hourly rows. Each write gives its row a higher *serial*, for replication."""
+
     def __init__(self, path: Path, bytes_max: int) -> None:
         self.database = Database(path, _COLUMNS, bytes_max, HOURS_KEPT)
 
@@ -58,7 +64,7 @@ class Hours:
         return _checked(row) if row else None
 
     def put(self, sql: sqlite3.Connection, rows: Iterable[Row]) -> None:
-        """Those that are newer than what is here. Each gets a new serial."""
+        """Stores the rows that are newer than the stored ones. Each gets a new serial."""
         has_grown = False
         for row in rows:
             known = self.find(sql, row.time, row.node, row.volume)
@@ -70,7 +76,7 @@ class Hours:
             self.database.expire(sql)
 
     def between(self, since: int, until: int, node: str | None) -> tuple[list[Row], int]:
-        """A page of whole hours, and the time at which it ends."""
+        """One page of complete hours, and the time at which the page ends."""
         rows: list[Row] = []
         if not self.database.path.exists():
             return rows, until
@@ -88,7 +94,7 @@ class Hours:
         return rows, until
 
     def changed_after(self, serial: int) -> tuple[list[Row], int]:
-        """A page, and the serial of its last row. Without rows, the latest serial of all."""
+        """One page of rows above a serial, and the last serial that the page covers."""
         rows: list[Row] = []
         with self.database.transaction() as sql:
             (latest,) = sql.execute("SELECT coalesce(max(serial), 0) FROM records").fetchone()
@@ -102,38 +108,44 @@ class Hours:
 
 
 class Copies(Hours):
+    """The file `copies.db`, with the replicas of other nodes' hours."""
+
     def __init__(self, folder: Path, bytes_max: int = COPIES_BYTES_MAX) -> None:
         super().__init__(folder / "copies.db", bytes_max)
 
     def keep(self, node: str, volume: str, rows: list[Row], after: int, last: int) -> int | None:
-        """Takes a volume's changes from one serial to another.
+        """Stores a volume's changes with serials above `after`, up to `last`.
 
-        It returns the serial up to which the copy is whole; None if there is no room for it.
+        Returns the serial up to which the replica is complete, or None if this member already has
+        replicas for too many nodes.
         """
         now = time.time()
         with self.database.transaction() as sql:
-            wards = read_note(sql, "wards")
-            wards = {name: w for name, w in wards.items() if abs(now - w["at"]) < _SILENT_S}
-            if node not in wards and len(wards) >= WARDS_MAX:
+            sources = read_note(sql, "wards")
+            sources = {name: w for name, w in sources.items() if abs(now - w["at"]) < _SILENT_S}
+            if node not in sources and len(sources) >= WARDS_MAX:
                 return None
-            ward = wards.get(node, {})
-            whole_to: int = ward["serial"] if ward.get("volume") == volume else 0
-            if after <= whole_to:
+            source = sources.get(node, {})
+            complete_to: int = source["serial"] if source.get("volume") == volume else 0
+            if after <= complete_to:
                 self.put(sql, rows)
-                whole_to = last
-            wards[node] = {"volume": volume, "serial": whole_to, "at": now}
-            write_note(sql, "wards", wards)
-        return whole_to
+                complete_to = last
+            sources[node] = {"volume": volume, "serial": complete_to, "at": now}
+            write_note(sql, "wards", sources)
+        return complete_to
 
     def drop(self, volume: str) -> None:
         with self.database.transaction() as sql:
             sql.execute("DELETE FROM records WHERE volume = ?", (volume,))
-            wards = read_note(sql, "wards")
-            write_note(sql, "wards", {n: w for n, w in wards.items() if w["volume"] != volume})
+            sources = read_note(sql, "wards")
+            write_note(sql, "wards", {n: w for n, w in sources.items() if w["volume"] != volume})
 
 
 def sound_rows(rows: list[list[Any]]) -> Iterator[Row]:
-    """Of those that a peer sent. A bad one, once stored, would have the whole file set aside."""
+    """The valid rows among those that a peer sent.
+
+    A bad row, once stored, would cause the whole file to be set aside.
+    """
     for row in map(Row.from_json, rows):
         try:
             Record.decode(row.data)
@@ -144,7 +156,7 @@ def sound_rows(rows: list[list[Any]]) -> Iterator[Row]:
 
 
 def _checked(stored: Sequence[Any]) -> Row:
-    """Damage must be found here, where it can be mended, and not spread to a copy."""
+    """Detects damage on reading, where it can be repaired, before it spreads to a replica."""
     if [*map(type, stored)] != [int, str, str, int, bytes]:
         raise Damaged
     unpack(stored[-1])

@@ -1,4 +1,4 @@
-"""The last week of one node, by the minute. Everything here blocks."""
+"""Stores and reads a node's last week of usage, by the minute. Every call blocks."""
 
 import math
 from array import array
@@ -12,17 +12,20 @@ from rackbank.agents.history.records import Record
 from rackbank.banking.manager import largest_few
 
 MINUTES_KEPT = 7 * 24 * 60 + 60
-"""With an hour to spare, so that "7d" is still whole when it has been fetched."""
+"""A week and a spare hour, so that "7d" is still complete by the time it has been fetched."""
 BYTES_MAX = 14_000_000
 _COLUMNS = "time INTEGER PRIMARY KEY, data BLOB NOT NULL"
 _PAGE_VALUES = topics.PAGE_BYTES // 4
 
 
 class Minutes:
+    """The file `minutes.db`, with one record for each minute."""
+
     def __init__(self, folder: Path, bytes_max: int = BYTES_MAX) -> None:
         self.database = Database(folder / "minutes.db", _COLUMNS, bytes_max, MINUTES_KEPT)
 
     def add(self, parts: Mapping[int, Record]) -> None:
+        """Adds each partial record to its minute's stored record."""
         with self.database.transaction() as sql:
             for minute, part in parts.items():
                 row = sql.execute("SELECT data FROM records WHERE time = ?", (minute,)).fetchone()
@@ -31,11 +34,11 @@ class Minutes:
                 record.unmanaged = largest_few(record.unmanaged)
                 sql.execute("REPLACE INTO records VALUES (?, ?)", (minute, record.encode()))
                 self.database.make_room(sql)
-                if not row and minute % 600 == 0:  # It reads every page.
+                if not row and minute % 600 == 0:  # Seldom, as expiry reads every page.
                     self.database.expire(sql)
 
     def at(self, moment: int) -> dict[str, Any]:
-        """The minute's record, if there is one; and the nearest minutes that have one."""
+        """The minute's record, if any, and the nearest earlier and later minutes with a record."""
         minute = moment // 60 * 60
         with self.database.transaction() as sql:
             data, before, after = sql.execute(
@@ -48,7 +51,7 @@ class Minutes:
         return {"minute": minute, "record": record, "before": before, "after": after}
 
     def series(self, since: int, until: int) -> dict[str, Any]:
-        """A page, from the first minute that has a record."""
+        """One page of time series, which starts at the first minute that has a record."""
         page: dict[str, Any] = {"since": since}
         capacity = array("f")
         usage: dict[str, array[float]] = {}

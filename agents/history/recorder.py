@@ -18,14 +18,16 @@ from rackbank.banking.policy.tree import Policy
 from rackbank.hierarchy.wire.messages import Card
 
 MINUTES_HELD = 30
-"""While the disk doesn't answer. Older ones are lost, though their usage reaches the hours."""
+"""Minutes kept in memory while the disk is stalled. Older ones reach only the hourly records."""
 _LONGEST_PERIOD_S = 120.0
-"""After a longer pause, one mean says nothing about each minute."""
+"""After a longer pause, one mean says nothing about each of the minutes."""
 _UPTIME = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Usage that is ready to be saved, with the policy that was in force when it was taken."""
+
     stretch: Stretch
     minutes: dict[int, Record]
     policy: Policy
@@ -36,7 +38,7 @@ class Batch:
         return leaf, share.fraction
 
     def finished_minutes(self) -> dict[int, Record]:
-        """By leaf, with what the policy promised each."""
+        """The minute records by leaf class, with each leaf's fraction and `node_min` added."""
         for record in self.minutes.values():
             measured, record.classes = record.classes, {}
             for name, amounts in measured.items():
@@ -53,12 +55,14 @@ class Batch:
 
 
 class Recorder:
+    """Sums each period's measurement in memory, until `take` removes the sums for saving."""
+
     def __init__(self, card: Card, enforcer: Enforcer) -> None:
         self._card, self._enforcer = card, enforcer
         self._boot = ""
         with contextlib.suppress(OSError):
             self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        self.first = self._look()
+        self.first = self._snapshot()
         self.stretch = Stretch(1, self.first.uptime_s, self.first)
         self._minutes: dict[int, Record] = {}
 
@@ -67,16 +71,16 @@ class Recorder:
         return self.stretch.end.uptime_s - self.stretch.began_uptime_s
 
     def note(self, measurement: Measurement, controls: Controls | None, mode: str) -> None:
-        """`controls` are those that were in force while it was measured."""
-        stretch, look = self.stretch, self._look()
-        elapsed_s = look.uptime_s - stretch.end.uptime_s
-        add_to(stretch.used_s, used_between(stretch.end.counters, look.counters))
-        stretch.capacity_s += measurement.capacity * elapsed_s
-        stretch.end = look
-        start_at = look.at - min(elapsed_s, _LONGEST_PERIOD_S)
-        for minute, start, end in records.slots(start_at, look.at, 60):
+        """Adds one period. `controls` are the weights that were in force during the period."""
+        interval, snapshot = self.stretch, self._snapshot()
+        elapsed_s = snapshot.uptime_s - interval.end.uptime_s
+        add_to(interval.used_s, used_between(interval.end.counters, snapshot.counters))
+        interval.capacity_s += measurement.capacity * elapsed_s
+        interval.end = snapshot
+        start_at = snapshot.at - min(elapsed_s, _LONGEST_PERIOD_S)
+        for minute, start, end in records.slots(start_at, snapshot.at, 60):
             if end > start:
-                self._note_minute(minute, end - start, measurement, controls, mode)
+                self._add_to_minute(minute, end - start, measurement, controls, mode)
 
     def take(self, policy: Policy, cluster_capacity: float) -> Batch:
         batch = Batch(self.stretch, self._minutes, policy, cluster_capacity)
@@ -84,10 +88,10 @@ class Recorder:
         self.stretch, self._minutes = Stretch(self.stretch.serial + 1, end.uptime_s, end), {}
         return batch
 
-    def _look(self) -> Look:
+    def _snapshot(self) -> Look:
         return Look(time.time(), time.clock_gettime(_UPTIME), self._boot, self._enforcer.counters())
 
-    def _note_minute(
+    def _add_to_minute(
         self,
         minute: int,
         seconds: float,
@@ -106,7 +110,7 @@ class Recorder:
         add_to(record.unmanaged, largest_few(measurement.unmanaged), seconds)
         active = {name: each for name, each in measurement.readings.items() if each.active}
         weights = controls.weights if controls else {}
-        # A weight means something only beside those of the others that want the CPU.
+        # A weight means something only relative to the other classes that want the CPU.
         total = sum([weights.get(name, 0.0) for name in active]) or 1.0
         for name, each in active.items():
             weight = weights.get(name, 0.0) / total

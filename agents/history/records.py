@@ -1,7 +1,8 @@
-"""One node's minute or hour, and its stored form.
+"""The usage record for one node's minute or hour, and its stored form.
 
-Every amount is a sum over time, in seconds or CPU-seconds, so two parts of one minute or hour
-add up to the whole. It is stored as a zlib-compressed msgpack map; zlib's checksum shows damage.
+Every amount is a sum over time, in seconds or CPU-seconds, so two parts of a minute or an hour add
+up to the whole. A record is stored as a zlib-compressed msgpack map, and zlib's checksum reveals
+damage.
 """
 
 import zlib
@@ -13,38 +14,43 @@ from typing import Any, Self
 import msgpack
 
 OTHER = "(other)"
-"""The sum of what was too small to keep apart. No class can have this name."""
+"""The name for the sum of classes that are too small to keep apart. No real class can have it."""
 RECORD_BYTES_MAX = 64 * 1024
 UNPACKED_BYTES_MAX = 16 * 1024 * 1024
 SPANS_MAX = 32
 JOINED_S = 2.0
-"""Spans that are this close count as one, since clocks are slewed."""
+"""Spans with a smaller gap than this are joined, because clocks are slewed."""
 
 USAGE = 0
-"""The first of a class's amounts, in both kinds of record."""
+"""The index of usage in a class's amounts, in both minute and hour records."""
 DEMAND, WAITING, THROTTLED, ACTIVE, WEIGHT, FRACTION, NODE_MIN = range(1, 8)
-"""A minute's others. The last three are summed over the seconds in which it was `ACTIVE`."""
+"""The other indexes in a minute record. The last three are summed over the `ACTIVE` seconds."""
 USAGE_BY_FRACTION = 1
-"""An hour's other: usage × the class's fraction at the time."""
+"""The other index in an hour record: usage × the class's fraction at the time."""
 
 MEASURED = "measured"
 Span = tuple[float, float, str]
-"""From and to, in seconds into the hour, with how its usage is known."""
+"""A start and an end, in seconds into the hour, and how the usage between them is known."""
 
 
 class Damaged(Exception):
-    pass
+    """Stored or received bytes are not a valid record."""
 
 
 @dataclass(slots=True)
 class Record:
+    """What one node used in one minute or hour. The field names are the stored keys."""
+
     location: str = ""
     seconds: float = 0.0
+    """How much of the minute or hour was recorded."""
     cpus: float = 0.0
     capacity: float = 0.0
     classes: dict[str, list[float]] = field(default_factory=dict)
+    """Each class's amounts, indexed by `USAGE` and the constants after it."""
     unmanaged: dict[str, float] = field(default_factory=dict)
     modes: dict[str, float] = field(default_factory=dict)
+    """The seconds spent in each mode."""
     spans: list[Span] = field(default_factory=list)
 
     def add(self, later: "Record") -> None:
@@ -64,7 +70,7 @@ class Record:
         self.classes[name] = [known + more for known, more in pairs]
 
     def halve(self) -> bool:
-        """Sums the smaller half of the classes as one. False if none is left to sum."""
+        """Merges the smaller half of the classes into `OTHER`. False if no class is left."""
         names = sorted(self.classes.keys() - {OTHER}, key=lambda n: (-self.classes[n][USAGE], n))
         for name in names[len(names) // 2 :]:
             self.count(OTHER, self.classes.pop(name))
@@ -103,12 +109,12 @@ def append_span(spans: list[Span], start: float, end: float, kind: str) -> None:
     spans.append((start, end, kind))
 
 
-def slots(start: float, end: float, slot_s: int) -> Iterator[tuple[int, float, float]]:
-    """Each minute or hour that a span touches, with where in it the span begins and ends."""
-    slot = int(start // slot_s) * slot_s
+def slots(start: float, end: float, bucket_s: int) -> Iterator[tuple[int, float, float]]:
+    """Each minute or hour that a span overlaps, with the overlap's start and end within it."""
+    bucket = int(start // bucket_s) * bucket_s
     while True:
-        yield slot, max(start - slot, 0.0), min(end - slot, slot_s)
-        if (slot := slot + slot_s) >= end:
+        yield bucket, max(start - bucket, 0.0), min(end - bucket, bucket_s)
+        if (bucket := bucket + bucket_s) >= end:
             return
 
 

@@ -1,6 +1,6 @@
-"""The agent's side of history: when to save, when to copy, and the answers to inquiries.
+"""The agent's history service: decides when to save and replicate, and answers queries.
 
-All disk work is done in one thread at a time, and no fault of a disk reaches the agent's loop.
+Disk work runs in one thread at a time, and no disk fault reaches the agent's event loop.
 """
 
 import contextlib
@@ -33,27 +33,29 @@ from rackbank.topology.text.inputs import Failure
 
 FIRST_SAVE_S = 1.0
 BUSY_SAVE_S = 15.0
-"""The most that a power cut loses. Shorter costs more writes, here and on the copy's keeper."""
+"""The most that a power cut loses. A shorter time costs more writes, here and on the replica."""
 IDLE_SAVE_S = 60.0
-"""While classes have used under `BUSY_CPU_S` since the last."""
+"""The interval between saves while classes have used under `BUSY_CPU_S` since the last save."""
 BUSY_CPU_S = 1.0
 CLOSING_S = 3.0
 _QUERIES: Codec[topics.HistoryQuery] = Codec(topics.HistoryQuery)
-_NONSENSE = (Malformed, ValueError, KeyError, TypeError, OverflowError, RecursionError)
-"""What a peer's or a user's JSON can raise, or a file that is damaged in a way no check finds."""
+_BAD_DATA_ERRORS = (Malformed, ValueError, KeyError, TypeError, OverflowError, RecursionError)
+"""What bad JSON from a peer or a user can raise, or file damage that no check detects."""
 
 
 class History:
+    """One member's history: its recorder, its three files, and its replication."""
+
     def __init__(self, folder: Path, card: Card, member: Member, enforcer: Enforcer | None) -> None:
-        """A manager-only member has no enforcer, and only keeps copies for others."""
+        """A manager-only member has no enforcer, and only keeps replicas for other nodes."""
         self._name, self._member, self._enforcer = card.name, member, enforcer
-        self._minutes, self._copies = Minutes(folder), Copies(folder)
+        self._minutes, self._replicas = Minutes(folder), Copies(folder)
         self._recorder = Recorder(card, enforcer) if enforcer else None
-        self._books = Books(folder, card, self._recorder.first) if self._recorder else None
+        self._writer = Books(folder, card, self._recorder.first) if self._recorder else None
         self._due, self._saved = trio.Event(), trio.Event()
         self._batches: deque[Batch] = deque()
         self._disk = trio.CapacityLimiter(1)
-        """A thread keeps its place here until it ends, even if nobody waits for it any more."""
+        """A thread holds this limiter until it ends, even if its caller has been cancelled."""
         self._controls: Controls | None = None
         self._fault: str | None = None
         self._handlers = HandlerTable[Json](
@@ -68,6 +70,7 @@ class History:
         )
 
     def note(self, measurement: Measurement, controls: Controls | None) -> None:
+        """Records one period, and wakes the saving task when a save is due."""
         self._controls = controls
         if not (recorder := self._recorder):
             return
@@ -85,40 +88,41 @@ class History:
             self._due = trio.Event()
 
     async def keep_copied(self, call: Caller, peers: Callable[[], Sequence[str]]) -> None:
-        if not (books := self._books):
+        if not (writer := self._writer):
             return
-        copier = Copier(self._name, books.hours, call, self._on_disk)
+        replicator = Copier(self._name, writer.hours, call, self._on_disk)
         while True:
             await self._saved.wait()
             self._saved = trio.Event()
             try:
-                if books.volume:
-                    await copier.take_turn(books.volume, peers())
-            except (Unusable, *_NONSENSE) as error:
+                if writer.volume:
+                    await replicator.take_turn(writer.volume, peers())
+            except (Unusable, *_BAD_DATA_ERRORS) as error:
                 log.warning("copying_hours_failed", reason=str(error))
 
     async def close(self) -> None:
-        """Before the cgroups of work that has ended are removed, and their counters with them."""
+        """Saves a last time. Call this before finished work's cgroups and counters are removed."""
         if self._enforcer:
             with contextlib.suppress(Failure):
                 self.note(self._enforcer.measure(), self._controls)
             with trio.move_on_after(CLOSING_S):
                 await self._save()
 
-    async def answer(self, inquiry: Inquire) -> Findings | Problem:
+    async def answer(self, request: Inquire) -> Findings | Problem:
+        """Answers a history query. A read first saves, so that it includes the latest usage."""
         try:
-            query = _QUERIES.validate(inquiry.topic, json.loads(inquiry.text))
+            query = _QUERIES.validate(request.topic, json.loads(request.text))
             is_for_one_node = isinstance(query, topics.GetHours) and query.node is not None
             if isinstance(query, topics.HistoryRead) and not is_for_one_node:
                 await self._save()
             return await self._on_disk(lambda: Findings(json.dumps(self._handlers.call(query))))
         except (Unusable, Failure) as error:
             return Problem(str(error))
-        except _NONSENSE:
+        except _BAD_DATA_ERRORS:
             return Problem("it couldn't read the question")
 
     async def _save(self) -> None:
-        """Whoever asks may stop waiting, so a batch stays in the queue until it is written."""
+        """The caller may be cancelled, so a batch stays queued until it has been written."""
         recorder, member = self._recorder, self._member
         if recorder and recorder.unsaved_s and len(self._batches) < 2:
             self._batches.append(recorder.take(member.shelf.policy, member.cluster_capacity))
@@ -126,8 +130,8 @@ class History:
             await self._on_disk(self._write_batches)
             self._saved.set()
 
-    async def _on_disk(self, chore: Callable[[], Outcome]) -> Outcome:
-        return await trio.to_thread.run_sync(chore, limiter=self._disk, abandon_on_cancel=True)
+    async def _on_disk(self, function: Callable[[], Outcome]) -> Outcome:
+        return await trio.to_thread.run_sync(function, limiter=self._disk, abandon_on_cancel=True)
 
     def _write_batches(self) -> None:
         while self._batches:
@@ -135,33 +139,33 @@ class History:
             self._batches.popleft()
 
     def _write(self, batch: Batch) -> None:
-        assert self._books
+        assert self._writer
         self._fault = None
         for write in (
-            partial(self._books.enter, batch.stretch, batch.classify),
+            partial(self._writer.enter, batch.stretch, batch.classify),
             partial(self._minutes.add, batch.finished_minutes()),
         ):
             try:
                 write()
-            except (Unusable, *_NONSENSE) as error:
+            except (Unusable, *_BAD_DATA_ERRORS) as error:
                 self._fault = self._fault or str(error)
                 log.warning("storing_failed", kind="history", reason=str(error))
 
     def _store_hours(self, query: topics.StoreHours) -> Json:
         rows = [*sound_rows(query.rows)]
-        serial = self._copies.keep(query.node, query.volume, rows, query.after, query.last)
+        serial = self._replicas.keep(query.node, query.volume, rows, query.after, query.last)
         if serial is None:
             raise Failure(f"it keeps copies for {WARDS_MAX} nodes already")
         return {"serial": serial}
 
     def _drop_hours(self, query: topics.DropHours) -> Json:
-        self._copies.drop(query.volume)
+        self._replicas.drop(query.volume)
         return {"dropped": True}
 
     def _get_hours(self, query: topics.GetHours) -> Json:
-        """One file that can't be read doesn't withhold the other."""
+        """If one of the two files can't be read, the other's rows are still returned."""
         rows, end, faults = [], query.until, [self._fault] if self._fault else []
-        for hours in (self._books.hours, self._copies) if self._books else (self._copies,):
+        for hours in (self._writer.hours, self._replicas) if self._writer else (self._replicas,):
             try:
                 found, end = hours.between(query.since, end, query.node)
                 rows += found

@@ -20,8 +20,8 @@ class Node:
 
     def start(self):
         """The agent starts. Whatever an earlier one hadn't saved is gone."""
-        self._last, self._serial = self._look(), 0
-        self.books = Books(self.folder, self.card, self._last)
+        self._last, self._serial = self._snapshot(), 0
+        self.writer = Books(self.folder, self.card, self._last)
 
     def run(self, seconds, **cpus):
         self.at += seconds
@@ -33,12 +33,12 @@ class Node:
             self.cgroups[name][1] += amount * seconds
 
     def save(self):
-        before, self._last = self._last, self._look()
+        before, self._last = self._last, self._snapshot()
         self._serial += 1
         capacity_s = self.card.cpus * (self._last.uptime_s - before.uptime_s)
         used_s = used_between(before.counters, self._last.counters)
-        stretch = Stretch(self._serial, before.uptime_s, self._last, capacity_s, used_s)
-        self.books.enter(stretch, lambda name: (name, FRACTIONS.get(name, 0.0)))
+        interval = Stretch(self._serial, before.uptime_s, self._last, capacity_s, used_s)
+        self.writer.enter(interval, lambda name: (name, FRACTIONS.get(name, 0.0)))
 
     def work(self, seconds, **cpus):
         for _ in range(seconds // 200):
@@ -50,9 +50,9 @@ class Node:
         self.uptime_s, self.boot, self.cgroups, self._newest = 0.0, f"{self.at}", {}, 0
 
     def rows(self):
-        return self.books.hours.between(0, 2**40, None)[0]
+        return self.writer.hours.between(0, 2**40, None)[0]
 
-    def _look(self):
+    def _snapshot(self):
         totals = {inode: (name, used_s) for name, (inode, used_s) in self.cgroups.items()}
         counters = {"own": Counters(totals, self._newest)}
         return Look(self.at, self.uptime_s, self.boot, counters)

@@ -21,27 +21,27 @@ class Peers:
         }
         self.silent, self.rows_sent = set(), 0
 
-    async def call(self, address, inquiry, _silence_s):
-        self.rows_sent += len(json.loads(inquiry.text).get("rows", ()))
-        return None if address in self.silent else await self.members[address].answer(inquiry)
+    async def call(self, address, request, _silence_s):
+        self.rows_sent += len(json.loads(request.text).get("rows", ()))
+        return None if address in self.silent else await self.members[address].answer(request)
 
-    def copier(self, node):
-        async def at_once(chore):
-            return chore()
+    def replicator(self, node):
+        async def at_once(function):
+            return function()
 
-        copier = Copier(node.card.name, node.books.hours, self.call, at_once)
-        return lambda: copier.take_turn(node.books.volume, list(self.members))
+        replicator = Copier(node.card.name, node.writer.hours, self.call, at_once)
+        return lambda: replicator.take_turn(node.writer.volume, list(self.members))
 
     async def held(self):
         held = {}
         for name, member in self.members.items():
-            question = {"since": 0, "until": 2**40}
-            while question["since"] is not None:
-                reply = await member.answer(Inquire("history.hours", json.dumps(question)))
+            query = {"since": 0, "until": 2**40}
+            while query["since"] is not None:
+                reply = await member.answer(Inquire("history.hours", json.dumps(query)))
                 page = json.loads(reply.json)
                 for row in page["rows"]:
                     held.setdefault(name, []).append(Row.from_json(row))
-                question["since"] = page.get("next")
+                query["since"] = page.get("next")
         return held
 
 
@@ -57,17 +57,17 @@ def node(tmp_path, monkeypatch):
 
 async def test_one_peer_keeps_a_copy_and_is_sent_only_what_has_changed(node, tmp_path):
     peers = Peers(tmp_path, "a", "b")
-    await peers.copier(node)()
+    await peers.replicator(node)()
     node.start()
     node.work(200, web=1)
-    await peers.copier(node)()
+    await peers.replicator(node)()
     (rows,) = (await peers.held()).values()
     assert (seconds_in(rows), peers.rows_sent) == ({"web": 18_200}, 6)
 
 
-async def test_the_copy_moves_when_its_keeper_is_silent_and_the_old_one_is_dropped(node, tmp_path):
+async def test_the_copy_moves_when_its_replica_is_silent_and_the_old_one_is_dropped(node, tmp_path):
     peers = Peers(tmp_path, "a", "b")
-    await (turn := peers.copier(node))()
+    await (turn := peers.replicator(node))()
     peers.silent = set(await peers.held())
     node.work(200, web=1)
     await turn()
@@ -75,14 +75,14 @@ async def test_the_copy_moves_when_its_keeper_is_silent_and_the_old_one_is_dropp
     (former,) = peers.silent
     peers.silent = set()
     await turn()
-    ((keeper, rows),) = (await peers.held()).items()
-    assert keeper != former
+    ((replica, rows),) = (await peers.held()).items()
+    assert replica != former
     assert seconds_in(rows) == {"web": 18_200}
 
 
-async def test_a_keeper_that_lost_its_disk_is_sent_everything_again(node, tmp_path):
+async def test_a_replica_that_lost_its_disk_is_sent_everything_again(node, tmp_path):
     peers = Peers(tmp_path, "a")
-    await (turn := peers.copier(node))()
+    await (turn := peers.replicator(node))()
     shutil.rmtree(tmp_path / "a")
     node.work(200, web=1)
     await turn()
@@ -91,15 +91,15 @@ async def test_a_keeper_that_lost_its_disk_is_sent_everything_again(node, tmp_pa
 
 async def test_a_node_with_an_empty_disk_gets_its_hours_back_and_counts_none_twice(node, tmp_path):
     peers = Peers(tmp_path, "a", "b")
-    await peers.copier(node)()
+    await peers.replicator(node)()
     shutil.rmtree(node.folder)
     node.run(100, web=1)
     node.start()
     node.work(200, web=1)
-    await peers.copier(node)()
+    await peers.replicator(node)()
     rows, since = [], 0
     while since < 2**40:
-        page, since = node.books.hours.between(since, 2**40, None)
+        page, since = node.writer.hours.between(since, 2**40, None)
         rows += page
     everywhere = [row for held in (await peers.held()).values() for row in held] + rows
     assert seconds_in(rows) == seconds_in(everywhere) == {"web": 18_200}
@@ -110,7 +110,7 @@ async def test_a_member_keeps_copies_for_only_so_many(tmp_path):
     peers = Peers(tmp_path, "a")
     for index in range(WARDS_MAX + 1):
         (node := Node(tmp_path, f"n{index}")).work(200, web=1)
-        await peers.copier(node)()
+        await peers.replicator(node)()
     assert len({row.node for row in (await peers.held())["a"]}) == WARDS_MAX
 
 
@@ -118,5 +118,5 @@ async def test_a_member_keeps_copies_for_only_so_many(tmp_path):
 @pytest.mark.parametrize(
     "text", ["", "[]", "7", "{}", '{"since": 1e999, "at": 1e30, "rows": [1]}', "[" * 1000]
 )
-async def test_a_nonsensical_question_is_only_refused(tmp_path, topic, text):
+async def test_a_nonsensical_query_is_only_refused(tmp_path, topic, text):
     assert isinstance(await Peers(tmp_path, "a").members["a"].answer(Inquire(topic, text)), Problem)

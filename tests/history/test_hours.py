@@ -114,7 +114,7 @@ def test_a_disk_that_takes_no_more_is_not_taken_for_damage(node):
 
 
 def test_a_commit_that_seemed_to_fail_is_not_entered_again(node, monkeypatch):
-    sound = node.books.hours.database.transaction
+    sound = node.writer.hours.database.transaction
 
     @contextlib.contextmanager
     def failing_late():
@@ -123,7 +123,7 @@ def test_a_commit_that_seemed_to_fail_is_not_entered_again(node, monkeypatch):
         raise Unusable
 
     with monkeypatch.context() as patch:
-        patch.setattr(node.books.hours.database, "transaction", failing_late)
+        patch.setattr(node.writer.hours.database, "transaction", failing_late)
         with pytest.raises(Unusable):
             node.work(200, web=1)
     node.work(200, web=1)
