@@ -4,13 +4,9 @@ Until its first grant a member enforces nothing, unless new work arrives or no g
 so a restart doesn't disturb running work.
 """
 
-from dataclasses import replace
-
 from rackbank.banking.manager import Allotment
-from rackbank.banking.node import strays
-from rackbank.banking.node.measuring import Measurement, Reading
-from rackbank.banking.node.rule import WeightRule
-from rackbank.banking.node.squeeze import squeezes
+from rackbank.banking.node.measuring import Measurement
+from rackbank.banking.node.step import NodeController, ReportBasis
 from rackbank.hierarchy.context import Context
 from rackbank.hierarchy.events import Enforce, Measure
 from rackbank.hierarchy.signed.mode import Mode
@@ -30,21 +26,18 @@ class Node:
     __slots__ = (
         "_allotment",
         "_context",
+        "_controller",
         "_granted_at",
-        "_latest",
         "_measured_at",
         "_reported",
-        "_rule",
         "wake_at",
     )
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._rule = WeightRule()
-        self._latest = Measurement(context.card.cpus, {})
-        self._reported: dict[int, tuple[Measurement, bool]] = {}
-        """By the report's serial, since a grant may answer an earlier one than the last; with
-        whether it asked for tickets."""
+        self._controller = NodeController(context.card.cpus)
+        self._reported: dict[int, ReportBasis] = {}
+        """By the report's serial, since a grant may answer an earlier one than the last."""
         self._allotment: Allotment | None = None
 
     @property
@@ -69,22 +62,20 @@ class Node:
 
     def on_measured(self, measurement: Measurement, report_up: ReportUp) -> None:
         context = self._context
-        policy = context.shelf.policy
-        self._latest, context.released = measurement, measurement.released
-        measurement = strays.fold(policy, measurement)
-        if context.now - self._granted_at > HOLD_PERIODS * context.period_s:
-            self._rule.ease(policy, measurement)
-            self._enforce()
-        else:
-            self._rule.observe(measurement)
-        # In a rollout by stages, the nodes that bank share the tickets among themselves.
+        context.released = measurement.released
         mode, modes = self.mode, context.shelf.modes
-        asks = mode == "banking" or not (modes.exceptions or context.released)
-        tally = self._rule.tally(policy, measurement, asks=asks, caps=mode != "observe")
-        if tally.loads:
-            shares = self._rule.shares(policy)
-            tally.squeezed = squeezes(shares, measurement, tally.capacity, context.card.cpus)
-        self._reported[report_up(len(context.domains) - 1, tally)] = measurement, asks
+        grants_overdue = context.now - self._granted_at > HOLD_PERIODS * context.period_s
+        report, basis = self._controller.report(
+            context.shelf.policy,
+            measurement,
+            # In a rollout by stages, the nodes that bank share the tickets among themselves.
+            wants_tickets=mode == "banking" or not (modes.exceptions or context.released),
+            wants_quotas=mode != "observe",
+            grants_overdue=grants_overdue,
+        )
+        if grants_overdue:
+            self._enforce()
+        self._reported[report_up(len(context.domains) - 1, report)] = basis
         if len(self._reported) > REPORTS_KEPT:
             del self._reported[next(iter(self._reported))]
 
@@ -92,21 +83,17 @@ class Node:
         context = self._context
         self._measure_at(context.now + grant.wait_s)
         allotment = self._allotment = merge_grant(self._allotment, grant)
-        answered, asked = self._reported.get(grant.answers, (None, False))
-        if grant.cluster_capacity is None or not (allotment and answered):
+        basis = self._reported.get(grant.answers)
+        if grant.cluster_capacity is None or not (allotment and basis):
             return
         if is_last_part(grant.span):
             self._granted_at = context.now
-            if asked and self.mode == "banking":
-                self._rule.steer(context.shelf.policy, allotment, answered)
-            else:
-                self._rule.stay_plain(allotment, answered)
+            banking = self.mode == "banking"
+            self._controller.apply_grant(context.shelf.policy, allotment, basis, banking=banking)
             self._enforce()
 
     def on_work_arrived(self, name: str) -> None:
-        latest = self._latest
-        if name not in latest.readings:
-            self._latest = replace(latest, readings=latest.readings | {name: Reading(0.0, 0.0)})
+        self._controller.add_class(name)
         self._enforce()
 
     def _measure_at(self, at: float) -> None:
@@ -116,9 +103,6 @@ class Node:
         self.wake_at = at
 
     def _enforce(self) -> None:
-        if self.mode == "observe":
-            self._context.effects.append(Enforce(None))
-            return
-        policy, latest = self._context.shelf.policy, self._latest
-        controls = self._rule.controls(policy, strays.fold(policy, latest))
-        self._context.effects.append(Enforce(strays.unfold(policy, controls, latest.readings)))
+        policy = self._context.shelf.policy
+        controls = None if self.mode == "observe" else self._controller.controls(policy)
+        self._context.effects.append(Enforce(controls))

@@ -6,17 +6,15 @@ part of the node; shelter, which protects a light service's latency; and the tri
 a kernel that doesn't follow weights exactly.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from rackbank.banking.budgets import NodeShare, node_shares
+from rackbank.banking.budgets import NodeShare
 from rackbank.banking.levels import clip, level_reaching
-from rackbank.banking.manager import Allotment, Tally, largest_few
-from rackbank.banking.node.caps import QuotaRule
+from rackbank.banking.manager import Allotment
 from rackbank.banking.node.corrections import Stretch, Trim
 from rackbank.banking.node.measuring import IDLE_CPUS, Measurement, Reading
 from rackbank.banking.policy.tree import Policy
-from rackbank.banking.steps import ask_for
 
 LIGHT_USE = 0.05
 """A class that uses less of a node than this, and isn't starved, keeps its whole fraction."""
@@ -47,16 +45,7 @@ class Controls:
 class WeightRule:
     """One node's weights, and the little that they depend on beside the latest grant."""
 
-    __slots__ = (
-        "_caps",
-        "_cluster_capacity",
-        "_intended",
-        "_modest",
-        "_policy",
-        "_stretch",
-        "_trim",
-        "_when_needy",
-    )
+    __slots__ = ("_intended", "_modest", "_policy", "_stretch", "_trim", "_when_needy")
 
     def __init__(self) -> None:
         self._intended: dict[str, float] = {}
@@ -66,28 +55,7 @@ class WeightRule:
         """The one under which those weights were earned."""
         self._modest: dict[str, tuple[int, float]] = {}
         """For how many rounds each class has stayed within its `node_min`, and its mean usage."""
-        self._stretch, self._trim, self._caps = Stretch(), Trim(), QuotaRule()
-        self._cluster_capacity = 0.0
-
-    def shares(self, policy: Policy) -> Mapping[str, NodeShare]:
-        return node_shares(policy, self._cluster_capacity)
-
-    def tally(
-        self, policy: Policy, measurement: Measurement, *, asks: bool = True, caps: bool = True
-    ) -> Tally:
-        """A node that would ignore its tickets or quotas leaves them to the others."""
-        capacity = measurement.capacity
-        tally = Tally(capacity, unmanaged=largest_few(measurement.unmanaged))
-        for name, reading in measurement.readings.items():
-            if name not in policy.leaves:
-                tally.capacity = max(0.0, tally.capacity - reading.usage)  # Now unmanaged work.
-            elif reading.active:
-                ask = ask_for(reading.usage, reading.needy, capacity) if asks else 0.0
-                tally.loads[name] = reading.usage, reading.demand, ask
-                if caps and name in policy.capped:
-                    kept = node_shares(policy, self._cluster_capacity)[name].node_min * capacity
-                    tally.capped[name] = self._caps.claim(name, reading, capacity, kept)
-        return tally
+        self._stretch, self._trim = Stretch(), Trim()
 
     def observe(self, measurement: Measurement) -> None:
         """Learns how the kernel followed the controls that were in force meanwhile."""
@@ -101,14 +69,16 @@ class WeightRule:
             and not (reading.throttled or name in self._modest or _is_light(reading, capacity))
         }
         self._trim.update(due, measurement.readings)
-        self._caps.observe(measurement)
 
-    def steer(self, policy: Policy, allotment: Allotment, answered: Measurement) -> None:
+    def steer(
+        self,
+        policy: Policy,
+        shares: Mapping[str, NodeShare],
+        allotment: Allotment,
+        answered: Measurement,
+    ) -> None:
         """Follows a grant. `answered` is the measurement in the report that it answers."""
-        self._cluster_capacity = allotment.cluster_capacity
-        self._caps.follow(allotment, answered, steering=True)
         capacity = max(answered.capacity, IDLE_CPUS)
-        shares = node_shares(policy, self._cluster_capacity)
         readings = {name: each for name, each in answered.readings.items() if name in shares}
         tickets = self._stretch.apply(allotment.tickets, answered.readings)
         bids = [
@@ -140,17 +110,14 @@ class WeightRule:
             self._intended[name] = weight
         self._shelter(shares, readings, capacity)
 
-    def stay_plain(self, allotment: Allotment, answered: Measurement) -> None:
-        """Takes only the quotas of a grant."""
-        self._cluster_capacity = allotment.cluster_capacity
-        self._caps.follow(allotment, answered, steering=False)
+    def stay_plain(self) -> None:
+        """Returns to plain weights at once."""
         self._intended.clear()
         self._when_needy.clear()
         self._trim.factors.clear()
 
-    def ease(self, policy: Policy, latest: Measurement) -> None:
+    def ease(self, shares: Mapping[str, NodeShare], latest: Measurement) -> None:
         """Takes one period's step towards plain weights."""
-        shares = node_shares(policy, self._cluster_capacity)
         self._trim.update({}, latest.readings)
         self._intended = {
             name: weight + EASING * (shares[name].fraction - weight)
@@ -158,22 +125,19 @@ class WeightRule:
             if name in shares
         }
 
-    def controls(self, policy: Policy, latest: Measurement) -> Controls:
-        """The controls for the classes that have a place on this node."""
-        shares = node_shares(policy, self._cluster_capacity)
-        weights, quotas = {}, {}
-        for name, reading in latest.readings.items():
+    def weights(self, shares: Mapping[str, NodeShare], names: Iterable[str]) -> dict[str, float]:
+        """The weights of the named classes, from 0 to 1."""
+        weights = {}
+        for name in names:
             if name not in shares:
                 weights[name] = ORPHAN_PART
             elif name in self._intended:
                 weights[name] = self._intended[name] * self._trim.factors.get(name, 1.0)
             else:
                 weights[name] = shares[name].fraction
-            if name in policy.capped:
-                quotas[name] = self._caps.quota(name, reading)
         if (largest := max(weights.values(), default=0.0)) > 1:
             weights = {name: weight / largest for name, weight in weights.items()}
-        return Controls(weights, quotas)
+        return weights
 
     def _shelter(
         self, shares: Mapping[str, NodeShare], readings: Mapping[str, Reading], capacity: float

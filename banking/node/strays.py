@@ -9,6 +9,7 @@ its path remains, it runs on as unmanaged work, at a small weight.
 from collections.abc import Mapping
 from dataclasses import replace
 
+from rackbank.banking.budgets import node_shares
 from rackbank.banking.node.measuring import Measurement, Reading, combined
 from rackbank.banking.node.rule import Controls, WeightRule
 from rackbank.banking.policy.tree import Policy, ancestry
@@ -51,5 +52,5 @@ def unfold(policy: Policy, controls: Controls, readings: Mapping[str, Reading]) 
 
 def plain_controls(policy: Policy, measurement: Measurement) -> Controls:
     """Each class's fraction, and no quota."""
-    weights = WeightRule().controls(policy, fold(policy, measurement)).weights
+    weights = WeightRule().weights(node_shares(policy, 0.0), fold(policy, measurement).readings)
     return unfold(policy, Controls(weights, {}), measurement.readings)

@@ -1,6 +1,6 @@
 """Banking on steady demand, by the code that members run, without the network or the tree.
 
-Sums nest, so one manager gives what a deep tree would. The calls are those of `hierarchy.node`.
+Sums nest, so one manager gives what a deep tree would.
 """
 
 import random
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from rackbank.banking.manager import Allotment, add_up, divide_down
 from rackbank.banking.node.measuring import Measurement
-from rackbank.banking.node.rule import WeightRule
+from rackbank.banking.node.step import NodeController
 from rackbank.banking.policy.tree import Policy
 from rackbank.banking.root import Treasury
 from rackbank.sims.cluster.machine import Flaws, Machine
@@ -35,14 +35,15 @@ def settle(policy: Policy, nodes: Sequence[Loaded]) -> dict[str, float]:
     """The usage over the cluster that each name with a demand comes to."""
     rng, treasury = random.Random(0), Treasury()
     machines = [Machine(node.capacity, Flaws(), rng) for node in nodes]
-    rules = [WeightRule() for _ in nodes]
-    known = Allotment(sum(node.capacity for node in nodes))
-    for node, machine, rule in zip(nodes, machines, rules, strict=True):
+    controllers = [NodeController(node.capacity) for node in nodes]
+    # A grant that tells only the cluster's capacity starts every node on plain weights.
+    empty_grant = Allotment(sum(node.capacity for node in nodes))
+    for node, machine, controller in zip(nodes, machines, controllers, strict=True):
         for name, cpus in node.demand.items():
             machine.set_demand(0.0, name, cpus)
-        idle = machine.measure(0.0)
-        rule.stay_plain(known, idle)
-        controls = rule.controls(policy, idle)
+        _, basis = controller.report(policy, machine.measure(0.0))
+        controller.apply_grant(policy, empty_grant, basis, banking=False)
+        controls = controller.leaf_controls(policy)
         controls.quotas.clear()
         machine.enforce(0.0, controls)
 
@@ -51,20 +52,20 @@ def settle(policy: Policy, nodes: Sequence[Loaded]) -> dict[str, float]:
     latest: deque[list[Measurement]] = deque(maxlen=ROUNDS_AVERAGED)
     for now in range(1, ROUNDS + 1):
         latest.append(measured := [machine.measure(now) for machine in machines])
-        tallies = []
-        for node, rule, measurement in zip(nodes, rules, measured, strict=True):
-            rule.observe(measurement)
-            tallies.append(rule.tally(policy, measurement, asks=not (steering and node.static)))
-        issued = treasury.issue(policy, add_up(tallies), steering=steering)
-        held = granted = divide_down(issued, tallies, held)
-        for node, machine, rule, measurement, allotment in zip(
-            nodes, machines, rules, measured, granted, strict=True
+        sent = [
+            controller.report(
+                policy, each, wants_tickets=not (steering and node.static), with_contention=False
+            )
+            for node, controller, each in zip(nodes, controllers, measured, strict=True)
+        ]
+        reports = [report for report, _ in sent]
+        issued = treasury.issue(policy, add_up(reports), steering=steering)
+        held = granted = divide_down(issued, reports, held)
+        for node, machine, controller, (_, basis), allocation in zip(
+            nodes, machines, controllers, sent, granted, strict=True
         ):
-            if node.static:
-                rule.stay_plain(allotment, measurement)
-            else:
-                rule.steer(policy, allotment, measurement)
-            machine.enforce(now, rule.controls(policy, measurement))
+            controller.apply_grant(policy, allocation, basis, banking=not node.static)
+            machine.enforce(now, controller.leaf_controls(policy))
 
     usage: defaultdict[str, float] = defaultdict(float)
     for measured in latest:

@@ -14,7 +14,7 @@ from rackbank.banking.adoption.steering import Orders, Setting, Steering
 from rackbank.banking.adoption.turns import TURN_S, Turns
 from rackbank.banking.manager import add_up, divide_down
 from rackbank.banking.node.measuring import Measurement, Reading
-from rackbank.banking.node.rule import WeightRule
+from rackbank.banking.node.step import NodeController
 from rackbank.banking.policy.file import parse_policy
 from rackbank.banking.root import Treasury
 from tests.simulated import POLICY
@@ -33,7 +33,8 @@ class Node:
         self.settings = {each.path: Setting(1024) for each in self.work}
         self.queue = [(0.0, each.path, each.service_class) for each in self.work]
         heapq.heapify(self.queue)
-        self.rule, self.steering = WeightRule(), Steering("/", None, 1.0, 1024, (2, 262_144))
+        self.controller = NodeController(1.0)
+        self.steering = Steering("/", None, 1.0, 1024, (2, 262_144))
         self.counts, self.rng, self.turns, self.orders = counts, rng, Turns(), Orders()
         self.used, self.writes = Counter(), 0
 
@@ -59,10 +60,13 @@ class Node:
             1.0, self.turns.evened(readings, self.orders.expected, self.counts, PERIOD)
         )
 
-    def follow(self, now, allotment, measurement):
-        self.rule.observe(measurement)
-        self.rule.steer(ABC, allotment, measurement)
-        controls = self.rule.controls(ABC, measurement)
+    def report(self):
+        report, self.basis = self.controller.report(ABC, self.measure())
+        return report
+
+    def follow(self, now, allotment):
+        self.controller.apply_grant(ABC, allotment, self.basis)
+        controls = self.controller.controls(ABC)
         orders = self.orders = self.steering.orders(now, controls, 1.0, self.work, self.settings)
         for path, weight in orders.weights.items():
             self.settings[path].weight = weight
@@ -77,11 +81,10 @@ def run(places, seed, seconds=60):
         if period == 0:
             for node in nodes:
                 node.used, node.writes = Counter(), 0
-        measured = [node.measure() for node in nodes]
-        tallies = [node.rule.tally(ABC, each) for node, each in zip(nodes, measured, strict=True)]
+        tallies = [node.report() for node in nodes]
         held = divide_down(treasury.issue(ABC, add_up(tallies)), tallies, held)
-        for node, allotment, each in zip(nodes, held, measured, strict=True):
-            node.follow(period * PERIOD, allotment, each)
+        for node, allotment in zip(nodes, held, strict=True):
+            node.follow(period * PERIOD, allotment)
     used = sum((node.used for node in nodes), Counter())
     parts = {name: ticks / used.total() for name, ticks in used.items()}
     return max(node.writes for node in nodes) / seconds, parts

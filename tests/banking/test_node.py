@@ -7,7 +7,8 @@ from pytest import approx  # noqa: PT013
 from rackbank.banking.budgets import node_shares
 from rackbank.banking.manager import Allotment, add_up, divide_down
 from rackbank.banking.node.measuring import Measurement, Reading, estimate
-from rackbank.banking.node.rule import WeightRule, scale_weights, worth_writing
+from rackbank.banking.node.rule import scale_weights, worth_writing
+from rackbank.banking.node.step import NodeController
 from rackbank.banking.policy.file import parse_policy
 from rackbank.banking.root import Treasury
 from rackbank.sims.cluster.machine import Flaws, Machine
@@ -21,19 +22,22 @@ def starved(usage):
     return Reading(usage, 10, needy=True, starved=True)
 
 
+def period(node, tickets, policy=ABC, **readings):
+    """Runs one period on a node of 10 CPUs that is granted these tickets; returns the weights."""
+    _, basis = node.report(policy, Measurement(10, readings))
+    node.apply_grant(policy, Allotment(100, tickets), basis)
+    return node.controls(policy).weights
+
+
 def weights_after(tickets, **readings):
-    rule, measurement = WeightRule(), Measurement(10, readings)
-    rule.steer(ABC, Allotment(100, tickets), measurement)
-    return rule.controls(ABC, measurement).weights
+    return period(NodeController(10), tickets, **readings)
 
 
 def test_an_idle_class_keeps_the_weight_that_it_earned_until_the_policy_changes():
-    rule, idle = WeightRule(), Measurement(10, {"a": Reading(0, 0), "c": Reading(0, 0)})
-    busy = Measurement(10, {"a": starved(3), "c": starved(7)})
-    rule.steer(ABC, Allotment(100, {"a": 3, "c": 7}), busy)
+    node = NodeController(10)
+    period(node, {"a": 3, "c": 7}, a=starved(3), c=starved(7))
     for policy, weight in [(ABC, 0.7), (parse_policy(POLICY + "node_min = 0", "new"), 0.1)]:
-        rule.steer(policy, Allotment(100), idle)
-        assert rule.controls(policy, idle).weights["c"] == approx(weight)
+        assert period(node, {}, policy, a=Reading(0, 0), c=Reading(0, 0))["c"] == approx(weight)
 
 
 def rounds(policy, nodes, count):
@@ -42,16 +46,16 @@ def rounds(policy, nodes, count):
     for machine, (_, demand) in zip(machines, nodes, strict=True):
         for name, cpus in demand.items():
             machine.set_demand(0, name, cpus)
-    rules, treasury = [WeightRule() for _ in nodes], Treasury()
+    controllers, treasury = [NodeController(cpus) for cpus, _ in nodes], Treasury()
     for now in range(1, count + 1):
         measurements = [machine.measure(now) for machine in machines]
         yield measurements
-        tallies = [rule.tally(policy, m) for rule, m in zip(rules, measurements, strict=True)]
-        parts = divide_down(treasury.issue(policy, add_up(tallies)), tallies, [None] * len(nodes))
-        for rule, machine, measured, part in zip(rules, machines, measurements, parts, strict=True):
-            rule.observe(measured)
-            rule.steer(policy, part, measured)
-            controls = rule.controls(policy, measured)
+        sent = [each.report(policy, m) for each, m in zip(controllers, measurements, strict=True)]
+        reports, bases = zip(*sent, strict=True)
+        parts = divide_down(treasury.issue(policy, add_up(reports)), reports, [None] * len(nodes))
+        for node, machine, basis, part in zip(controllers, machines, bases, parts, strict=True):
+            node.apply_grant(policy, part, basis)
+            controls = node.controls(policy)
             assert all(0 <= weight <= 1 for weight in controls.weights.values())
             assert controls.quotas.keys() == policy.capped & controls.weights.keys()
             machine.enforce(now, controls)
@@ -79,9 +83,8 @@ def test_every_class_gets_its_node_min_whenever_it_wants_it(policy, nodes):
 def test_a_max_is_passed_by_no_more_than_the_kernels_least_quotas(policy, nodes):
     capacity = sum(cpus for cpus, _ in nodes)
     *_, last = rounds(policy, nodes, 4)
-    usage = policy.roll_up(
-        {n: v[0] for n, v in add_up([WeightRule().tally(policy, m) for m in last]).loads.items()}
-    )
+    total = add_up([NodeController(each.capacity).report(policy, each)[0] for each in last])
+    usage = policy.roll_up({name: load[0] for name, load in total.loads.items()})
     for name, each in policy.classes.items():
         least = 0.01 * len(nodes) * len(policy.leaves_of(name))
         assert usage[name] <= each.cap(capacity) * 1.006 + least + 1e-9
@@ -101,28 +104,29 @@ def test_an_idle_or_light_class_keeps_its_whole_fraction():
 
 
 def test_the_trim_makes_up_for_a_kernel_that_shorts_a_class():
-    rule, even = WeightRule(), Measurement(10, {"a": starved(5), "b": starved(5)})
-    rule.steer(ABC, Allotment(100, {"a": 5, "b": 5}), even)
-    rule.observe(Measurement(10, {"a": starved(4), "b": starved(6)}))
-    weights = rule.controls(ABC, even).weights
+    node = NodeController(10)
+    period(node, {"a": 5, "b": 5}, a=starved(5), b=starved(5))
+    node.report(ABC, Measurement(10, {"a": starved(4), "b": starved(6)}))
+    weights = node.controls(ABC).weights
     assert weights["a"] / weights["b"] == approx(1.5**0.3)
 
 
 def test_without_a_manager_weights_ease_to_plain():
-    rule, measured = WeightRule(), Measurement(10, {"a": starved(3), "c": starved(7)})
-    rule.steer(ABC, Allotment(100, {"a": 3, "c": 7}), measured)
-    rule.ease(ABC, measured)
-    assert 0.5 < rule.controls(ABC, measured).weights["c"] < 0.7
+    node, measured = NodeController(10), Measurement(10, {"a": starved(3), "c": starved(7)})
+    period(node, {"a": 3, "c": 7}, **measured.readings)
+    node.report(ABC, measured, grants_overdue=True)
+    assert 0.5 < node.controls(ABC).weights["c"] < 0.7
     for _ in range(50):
-        rule.ease(ABC, measured)
-    assert rule.controls(ABC, measured).weights == approx({"a": 0.6, "c": 0.1}, abs=1e-4)
+        node.report(ABC, measured, grants_overdue=True)
+    assert node.controls(ABC).weights == approx({"a": 0.6, "c": 0.1}, abs=1e-4)
 
 
 def test_work_whose_class_has_left_the_policy_runs_on_as_unmanaged():
     measured = Measurement(10, {"a": starved(7), "gone": starved(3)})
-    tally = WeightRule().tally(ABC, measured)
+    node = NodeController(10)
+    tally, _ = node.report(ABC, measured)
     assert (tally.capacity, list(tally.loads)) == (7, ["a"])
-    assert WeightRule().controls(ABC, measured).weights["gone"] == 0.01
+    assert node.controls(ABC).weights["gone"] == 0.01
 
 
 @pytest.mark.parametrize("kernel", [(1, 10_000), (2, 262_144)])
@@ -154,10 +158,8 @@ def test_a_class_within_its_node_min_has_the_standing_that_plain_weights_give():
 
 
 def test_one_period_over_node_min_keeps_the_shelter_and_a_lasting_rise_loses_it():
-    rule, sheltered = WeightRule(), []
+    node, sheltered = NodeController(10), []
     for usage in (2.5, 2.5, 3.2, 2.5, 3.3, 3.3, 3.3):
-        measured = Measurement(10, {"a": Reading(usage, usage), "c": starved(10 - usage)})
-        rule.steer(ABC, Allotment(100, {"a": 0.1, "c": 500}), measured)
-        weights = rule.controls(ABC, measured).weights
+        weights = period(node, {"a": 0.1, "c": 500}, a=Reading(usage, usage), c=starved(10 - usage))
         sheltered.append(weights["a"] > weights["c"])
     assert sheltered == [True] * 5 + [False] * 2

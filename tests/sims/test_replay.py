@@ -111,6 +111,13 @@ def test_both_shortcuts_are_within_a_point_of_the_whole_simulator(case, seed):
     assert_within(1, stepped(tried, list(tried.leaves), nodes), expected, nodes)
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_the_numpy_model_is_within_a_point_of_the_node_controller(case):
+    tried = policy(CASES[case])
+    nodes = scattered(names := list(tried.leaves), 20, 3)
+    assert_within(1, stepped(tried, names, nodes), rounds.settle(tried, nodes), nodes)
+
+
 @pytest.mark.parametrize("case", ["placement", "share of 0", "min", "max"])
 def test_both_shortcuts_agree_on_work_that_has_no_class(case):
     tried = policy(CASES[case])
