@@ -41,7 +41,8 @@ def keys_of(kind: Any) -> dict[str, str]:
 
 def as_dict(record: object) -> dict[str, Any]:
     """Like `dataclasses.asdict`, but by serialized key, and without copying values."""
-    return {key: _plain(getattr(record, name)) for name, key in keys_of(type(record)).items()}
+    kind: type = type(record)
+    return {key: _plain(getattr(record, name)) for name, key in keys_of(kind).items()}
 
 
 def _plain(value: object) -> object:
