@@ -44,7 +44,7 @@ from rackbank.hierarchy.signed.mode import Mode, Modes
 from rackbank.hierarchy.signed.shelf import Shelf
 from rackbank.hierarchy.wire.sealing import ClusterKey
 from rackbank.topology.address import DEFAULT_PORT, check_address
-from rackbank.topology.text.inputs import BadInput, Failure, read_text
+from rackbank.topology.text.inputs import BadInput, Failure, read_text, read_utf8
 
 SEEDS_MAX = 64
 
@@ -238,7 +238,7 @@ def read_key(path: Path) -> bytes:
 
 
 def read_secret(path: Path) -> str:
-    text = read_text(path)
+    text = read_utf8(path)
     if path.stat().st_mode & 0o007:
         raise BadInput(f"{path}: every user here has access to this key; run chmod 600 on it")
     return text

@@ -12,7 +12,7 @@ from rackbank.topology.text.inputs import (
     RackbankError,
     parse_toml,
     quoted,
-    read_text,
+    read_utf8,
 )
 
 SYSTEM_CLUSTER = Path("/etc/rackbank")
@@ -58,7 +58,7 @@ def read_configuration(folder: Path) -> dict[str, object]:
                 f"{folder} is not a cluster folder, as it has no {CONFIGURATION}; name one with "
                 "--cluster, or make one with `rackbank init` or `rackbank dev up`"
             )
-    return parse_toml(read_text(path), str(path))
+    return parse_toml(read_utf8(path), str(path))
 
 
 def socket_folders(folder: Path) -> list[Path]:

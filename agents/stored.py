@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from pydantic import TypeAdapter
 
 from rackbank.agents.folders import write_file
-from rackbank.topology.text.inputs import BadInput, read_text
+from rackbank.topology.text.inputs import BadInput, read_utf8
 
 FORMAT = 1
 _BYTES_MAX = 256 * 1024 * 1024
@@ -36,7 +36,7 @@ def save(
 def load(path: Path, kind: type[Content]) -> Content:
     damaged = Corrupt(f"{path}: damaged; restore it from a copy")
     try:
-        data = json.loads(read_text(path, _BYTES_MAX))
+        data = json.loads(read_utf8(path, _BYTES_MAX))
     except (ValueError, RecursionError):
         raise damaged from None
     except BadInput as error:

@@ -19,7 +19,7 @@ from rackbank.agents.local.client import ask, await_tree
 from rackbank.common.serialization import as_dict
 from rackbank.hierarchy.signed.documents import Document
 from rackbank.hierarchy.signed.keyring import encode_key
-from rackbank.topology.text.inputs import Failure, RackbankError, read_text
+from rackbank.topology.text.inputs import Failure, RackbankError, read_utf8
 
 
 def recover_operator_key(path: Path, *, force: bool) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def recover_operator_key(path: Path, *, force: bool) -> dict[str, Any]:
     stored.save(path / files.EARLIER_POLICIES, {"policies": earlier})
     for name in (files.OPERATOR_KEYS, files.NEXT_OPERATOR_KEY):
         (path / name).unlink(missing_ok=True)
-    configuration = tomlkit.parse(read_text(path / CONFIGURATION))
+    configuration = tomlkit.parse(read_utf8(path / CONFIGURATION))
     configuration["operator_public_key"] = encode_key(key.public_key().public_bytes_raw())
     write_file(path / CONFIGURATION, configuration.as_string())
     return {"version": held["policy"]["version"] + 1}

@@ -12,7 +12,7 @@ from pathlib import Path
 from rackbank.agents.daemon.logs import log
 from rackbank.agents.web.replies import Refusal
 from rackbank.topology.address import parse_address, split_address
-from rackbank.topology.text.inputs import BadInput, Failure, read_text
+from rackbank.topology.text.inputs import BadInput, Failure, read_utf8
 
 TOKEN_CHARS_MIN, TOKEN_CHARS_MAX = 16, 1024
 _MAKE_TOKEN = "make one with `(umask 077; openssl rand -hex 32 > FILE)`"
@@ -93,7 +93,7 @@ def _digest(token: str) -> bytes:
 
 
 def _read_token(path: Path) -> str:
-    token = read_text(path).strip()
+    token = read_utf8(path).strip()
     if not re.fullmatch(rf"[!-~]{{{TOKEN_CHARS_MIN},{TOKEN_CHARS_MAX}}}", token):
         raise BadInput(
             f"{path}: a token is one word of {TOKEN_CHARS_MIN} to {TOKEN_CHARS_MAX:,} ASCII "

@@ -5,7 +5,7 @@ import pytest
 from rackbank.banking.policy.advice import warnings_about
 from rackbank.banking.policy.file import parse_policy
 from rackbank.banking.policy.tree import Amount
-from rackbank.topology.text.inputs import BadInput, read_text
+from rackbank.topology.text.inputs import BadInput, read_text, read_utf8
 
 FULL = """\
 # Größe
@@ -131,6 +131,22 @@ def test_what_is_not_a_small_text_file_is_refused(content, cause, tmp_path):
     (tmp_path / "p").write_bytes(content)
     with pytest.raises(BadInput, match=cause):
         read_text(tmp_path / "p")
+
+
+@pytest.mark.parametrize(
+    "text", ["n1,/dc/физика\n", "Account|Share\nمختبر|1\n", "```\n$ cat it\n\n"]
+)
+def test_short_utf8_is_not_taken_for_another_encoding(text, tmp_path):
+    (tmp_path / "p").write_bytes(text.encode())
+    assert read_text(tmp_path / "p") == text
+
+
+def test_rackbanks_own_files_are_utf8_from_any_editor(tmp_path):
+    (tmp_path / "p").write_bytes(codecs.BOM_UTF8 + "# é\r\n".encode())
+    assert read_utf8(tmp_path / "p") == "# é\n"
+    (tmp_path / "p").write_bytes("# é\n".encode("utf-16"))
+    with pytest.raises(BadInput, match="save it as UTF-8"):
+        read_utf8(tmp_path / "p")
 
 
 def test_the_largest_policy_is_accepted():

@@ -90,11 +90,14 @@ def test_every_commands_help_has_an_example():
             assert "Example:\n" in command.help
 
 
+LOADED_ON_USE = "charset_normalizer dateparser httpx starlette tomlkit"
+
+
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
-        ("clients.cli", "trio pydantic rich cryptography structlog"),
-        ("agents.daemon.startup", "rich psutil"),
+        ("clients.cli", f"trio pydantic rich cryptography structlog {LOADED_ON_USE}"),
+        ("agents.daemon.startup", f"rich psutil {LOADED_ON_USE}"),
     ],
 )
 def test_what_must_start_quickly_or_stay_small_imports_little(module, unwanted):

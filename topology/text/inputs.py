@@ -4,7 +4,6 @@ Every reader of a user's file starts here, so that each accepts the same encodin
 errors the same way: the place, the cause, the remedy.
 """
 
-import codecs
 import re
 import tomllib
 from collections.abc import Iterable, Sequence
@@ -17,6 +16,11 @@ SUGGESTED_FROM_MAX = 2000
 """Of names that may be very many. Comparing with more would make an error slow."""
 _QUOTED_CHARS_MAX = 60
 _LISTED_MAX = 5
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+"""Without this list, charset_normalizer can take a short Windows-1252 line for Big5. With "ascii"
+in it, the library accepts plausible UTF-8 without comparing it to the rest."""
+_MESS_MAX = 0.05
+"""How implausible a decoding may look. The library's default misreads some short UTF-8."""
 
 # tomllib takes quadratic time over the parts of one dotted key.
 _ENDLESS_KEY = re.compile(
@@ -69,7 +73,22 @@ def suggestion(wrong: str, valid: Iterable[str]) -> str:
 
 
 def read_text(path: Path, bytes_max: int = FILE_BYTES_MAX) -> str:
-    """The text of a file, whichever way an editor saved it."""
+    """The text of a user's file, in whichever encoding an editor saved it. It may be gzipped."""
+    return decode_text(_read_bytes(path, bytes_max), str(path))
+
+
+def read_utf8(path: Path, bytes_max: int = FILE_BYTES_MAX) -> str:
+    """The text of a key, a token, or a file that rackbank wrote and a user may have edited.
+
+    The agent reads its own files with this, so that it never loads charset_normalizer for them.
+    """
+    try:
+        return _normalize(_read_bytes(path, bytes_max).decode(), str(path))
+    except UnicodeDecodeError:
+        raise BadInput(f"{path}: not UTF-8 text; save it as UTF-8") from None
+
+
+def _read_bytes(path: Path, bytes_max: int) -> bytes:
     try:
         with path.open("rb") as file:
             is_gzip = file.peek(2)[:2] == b"\x1f\x8b"
@@ -80,7 +99,7 @@ def read_text(path: Path, bytes_max: int = FILE_BYTES_MAX) -> str:
         raise BadInput(f"{quoted(str(path))} is not a path; take out its null character") from None
     if len(data) > bytes_max:
         raise BadInput(f"{path}: larger than the limit of {bytes_max >> 20}M; shorten it")
-    return decode_text(data, str(path))
+    return data
 
 
 def _read(file: BufferedIOBase, count: int) -> bytes:
@@ -104,22 +123,18 @@ def _gunzip(file: BufferedIOBase, count: int, path: Path) -> bytes:
 
 def decode_text(data: bytes, source: str) -> str:
     """UTF-8, UTF-16 or Windows-1252, with any line ends, as plain text with newlines."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in data[:2]:
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            # Joining files leaves byte order marks inside; pasting from a page, no-break spaces.
-            text = text.replace("\ufeff", "").replace("\xa0", " ")
-            return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
-    raise BadInput(f"{source}: not a text file; save it as UTF-8")
+    from charset_normalizer import from_bytes
+
+    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=_MESS_MAX).best()
+    return _normalize(None if match is None else str(match), source)
+
+
+def _normalize(text: str | None, source: str) -> str:
+    if text is None or "\0" in text:
+        raise BadInput(f"{source}: not a text file; save it as UTF-8")
+    # Joining files leaves byte order marks inside; pasting from a page, no-break spaces.
+    text = text.replace("\ufeff", "").replace("\xa0", " ")
+    return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
 
 
 def parse_toml(text: str, source: str) -> dict[str, Any]:
