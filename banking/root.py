@@ -10,7 +10,8 @@ from rackbank.banking.manager import Allotment, Quota, Tally
 from rackbank.banking.policy.tree import TOP, Policy, ancestry
 
 LIFT_MAX = 100.0
-LIFT_GAIN, LIFT_GAIN_MAX = 0.5, 8.0
+BOOST_GAIN = 0.5
+BOOST_GAIN_MAX = 8.0
 STALLED = 0.8
 """A round that leaves this much of the shortfall has changed nothing to speak of."""
 
@@ -24,7 +25,7 @@ class _Lift:
     """
 
     factor: float = 1.0
-    gain: float = LIFT_GAIN
+    gain: float = BOOST_GAIN
     shortfall: float = 1.0
 
     def after(self, shortfall: float) -> "_Lift":
@@ -32,9 +33,9 @@ class _Lift:
         gap, gap_before = shortfall - 1, self.shortfall - 1
         if gap * gap_before <= 0:
             # Tickets alone may mend it, and the two together would overshoot.
-            return _Lift(self.factor, LIFT_GAIN, shortfall)
+            return _Lift(self.factor, BOOST_GAIN, shortfall)
         stalled = abs(gap) > 0.02 and gap / gap_before > STALLED
-        gain = min(2 * self.gain, LIFT_GAIN_MAX) if stalled else LIFT_GAIN
+        gain = min(2 * self.gain, BOOST_GAIN_MAX) if stalled else BOOST_GAIN
         step = clip(shortfall**gain, 0.5, 2.0)
         return _Lift(clip(self.factor * step, 1.0, LIFT_MAX), gain, shortfall)
 

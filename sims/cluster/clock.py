@@ -17,6 +17,11 @@ class Clock:
         self._sequence += 1
         heapq.heappush(self._heap, (max(time, self.now), self._sequence, action, arguments))
 
+    def after(
+        self, seconds: float, action: Callable[[*Arguments], None], *arguments: *Arguments
+    ) -> None:
+        self.at(self.now + seconds, action, *arguments)
+
     def run_until(self, time: float) -> None:
         """Does everything that is due before `time`."""
         heap = self._heap

@@ -75,7 +75,7 @@ class Flows:
         self._step_at, self._shared_at = math.inf, self._clock.now
         for flow in [each for each in self._flows if each.left < 0.5]:
             del self._flows[flow]
-            self._clock.at(self._clock.now, flow.done)
+            self._clock.after(0.0, flow.done)
         share(list(self._flows))
         ends = (flow.left / flow.rate for flow in self._flows if flow.rate)
         self._step_by(self._clock.now + min(ends, default=math.inf))

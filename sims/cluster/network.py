@@ -4,11 +4,8 @@ import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVarTuple
 
-from rackbank.sims.cluster.clock import Clock
-
-Arguments = TypeVarTuple("Arguments")
+from rackbank.sims.cluster.clock import Arguments, Clock
 
 UDP_OVERHEAD_BYTES = 28
 TCP_OVERHEAD_BYTES = 40
@@ -42,6 +39,10 @@ class Link:
 
     def reaches(self, target: "Link") -> bool:
         return self.side == target.side and target not in self.cut_from
+
+    def connects(self, other: "Link") -> bool:
+        """Whether traffic passes in both directions, as a TCP connection needs."""
+        return self.reaches(other) and other.reaches(self)
 
 
 class Network:
@@ -79,7 +80,7 @@ class Network:
         """One direction of a TCP exchange, with its handshake. Loss only delays it."""
         size += TCP_OVERHEAD_BYTES * (4 + size // SEGMENT_BYTES)
         at = self._transmit(source, size) + 3 * self._delay_s()
-        if source.reaches(target) and target.reaches(source):
+        if source.connects(target):
             at += RETRANSMIT_S * self._happens(self.conditions.loss)
             self._arrive(target, size, at, deliver, arguments)
 

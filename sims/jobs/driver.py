@@ -169,9 +169,9 @@ class Schedulers:
             case WakeAt():
                 post.wake_at = effect.at
             case events.Answer():
-                self._clock.at(self._clock.now, self._answers.pop(effect.id), effect.reply)
+                self._clock.after(0.0, self._answers.pop(effect.id), effect.reply)
             case events.UseDisk():
-                self._clock.at(self._clock.now + SYNC_S, self._use_disk, post, post.member, effect)
+                self._clock.after(SYNC_S, self._use_disk, post, post.member, effect)
             case Log():
                 self.logged[effect.event] += 1
             case events.DoChore():
@@ -179,7 +179,7 @@ class Schedulers:
             case events.DoVmChore():
                 self.monitors.do(post.agent.host, effect.chore, self._completer(post, effect.id))
             case events.Announce():
-                self._clock.at(self._clock.now, self._announce, post)
+                self._clock.after(0.0, self._announce, post)
             case events.Solve():
                 self._solve(post, effect)
             case events.SupplyRunner():
@@ -191,7 +191,7 @@ class Schedulers:
                     self._clock, booking, self._script, speak, self._read
                 )
             case events.StopRunner():
-                self._clock.at(self._clock.now + START_S, self._remove, post, effect.lease)
+                self._clock.after(START_S, self._remove, post, effect.lease)
             case events.InstructRunner():
                 if runner := post.runners.get(effect.lease):
                     runner.instruct(effect.instruction)
@@ -208,7 +208,7 @@ class Schedulers:
         if (agent := self._members.transport.by_address.get(send.address)) is None:
             return
         source, target, conditions = post.agent.host, agent.host, self._network.conditions
-        if not (source.link.reaches(target.link) and target.link.reaches(source.link)):
+        if not source.link.connects(target.link):
             return
         if conditions.loss and self._rng.random() < BREAKS_PER_LOSS * conditions.loss:
             return
@@ -251,7 +251,7 @@ class Schedulers:
         post.staging.do(do.chore, self._completer(post, do.id))
         if not self._is_measuring:  # A cluster without data is spared this.
             self._is_measuring = True
-            self._clock.at(self._clock.now, self._measure)
+            self._clock.after(0.0, self._measure)
 
     def _measure(self) -> None:
         self.storage.flows.catch_up()
@@ -260,7 +260,7 @@ class Schedulers:
                 usage = post.staging.usage(MEASURE_S)
                 if any(usage) or not post.scheduler.stager.traffic.is_quiet:
                     self.deliver(post, events.Measured(usage))
-        self._clock.at(self._clock.now + MEASURE_S, self._measure)
+        self._clock.after(MEASURE_S, self._measure)
 
     def _solve(self, post: Post, solve: events.Solve) -> None:
         solution = solver.solve(solve.puzzle) if self.has_solver else solver.NO_SOLVER

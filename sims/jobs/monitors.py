@@ -64,9 +64,9 @@ class Monitors:
     def do(self, host: Host, chore: chores.VmChore, done: Done) -> None:
         if isinstance(chore, chores.Launch):
             self.guests[chore.booking.lease.id] = Guest(chore.booking, chore.vm, host)
-            self._clock.at(self._clock.now + LAUNCH_S, self._launch, host, chore, done)
+            self._clock.after(LAUNCH_S, self._launch, host, chore, done)
         else:
-            self._clock.at(self._clock.now + CHORE_S, self._do, chore, done)
+            self._clock.after(CHORE_S, self._do, chore, done)
 
     def _launch(self, host: Host, launch: chores.Launch, done: Done) -> None:
         fault = self.faults.get(host.name)
@@ -106,7 +106,7 @@ class Monitors:
                 return None
             case chores.FetchGuest():
                 guest.transfer, self._fetching[chore.token] = chore.token, (guest, done)
-                self._clock.at(self._clock.now + CALL_S, self._end_fetch, chore.token, None)
+                self._clock.after(CALL_S, self._end_fetch, chore.token, None)
                 return None
             case chores.Freeze():
                 guest.is_running, self.images[chore.vm.image_id] = False, guest.memory
@@ -116,7 +116,7 @@ class Monitors:
                 guest.memory = self.images[chore.vm.image_id]
             case chores.PressPower():
                 if guest.is_running:
-                    self._clock.at(self._clock.now + 1, self.end, chore.lease)
+                    self._clock.after(1, self.end, chore.lease)
             case chores.CallMonitor():
                 return "{}"
             case _:
@@ -139,8 +139,7 @@ class Monitors:
             for each in filter(None, (guest, other))
         )
         if other and is_whole:
-            here, there = guest.host.link, other.host.link
-            is_whole = here.reaches(there) and there.reaches(here)
+            is_whole = guest.host.link.connects(other.host.link)
         if not is_whole or self._clock.now > deadline:
             self._end_fetch(token, None)
             done(Fault("its peer hung up"))
@@ -150,8 +149,7 @@ class Monitors:
             done(True)
         else:
             left_s -= _STEP_S * bool(other)
-            at = self._clock.now + _STEP_S
-            self._clock.at(at, self._send, guest, token, deadline, left_s, done)
+            self._clock.after(_STEP_S, self._send, guest, token, deadline, left_s, done)
 
     def _end_fetch(self, token: str, source: Guest | None) -> None:
         if token in self._fetching:

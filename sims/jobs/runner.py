@@ -97,7 +97,7 @@ class Runner:
     def _report(self, order: Order, since: float, seconds: float) -> None:
         if self.queue.running is order and not self.is_over:
             self.queue.report(min(1.0, (self._clock.now - since) / seconds))
-            self._clock.at(self._clock.now + REPORT_S, self._report, order, since, seconds)
+            self._clock.after(REPORT_S, self._report, order, since, seconds)
             self._step()
 
     def _finish(self, order: Order, conduct: Conduct, seconds: float, began_at: float) -> None:

@@ -70,7 +70,7 @@ class StagingDriver:
     def do(self, chore: chores.Chore, done: Done) -> None:
         if isinstance(chore, chores.Transfer):
             end = self._ends[chore.token] = _End(self, chore, done, chore.pace)
-            self._clock.at(self._clock.now + _WATCH_S, self._watch, end)
+            self._clock.after(_WATCH_S, self._watch, end)
             if isinstance(chore, chores.Fetch):
                 self._fetch(end, chore)
             elif isinstance(chore, chores.WriteBack):
@@ -79,9 +79,9 @@ class StagingDriver:
             is_remote = chore.source not in self._local.files
             wait_s = max(CHORE_S, is_remote and self._storage.stalls_until - self._clock.now)
             look = partial(self._inspect, chore) if wait_s < chore.patience_s else lambda: _SILENT
-            self._clock.at(self._clock.now + min(wait_s, chore.patience_s), lambda: done(look()))
+            self._clock.after(min(wait_s, chore.patience_s), lambda: done(look()))
         else:
-            self._clock.at(self._clock.now + CHORE_S, done, self._do_at_once(chore))
+            self._clock.after(CHORE_S, done, self._do_at_once(chore))
 
     def _do_at_once(
         self, chore: chores.HandOut | chores.TakeBack | chores.Remove | chores.SetPace
@@ -178,8 +178,7 @@ class StagingDriver:
 
     def _is_blocked(self, end: _End) -> bool:
         if other := end.other:
-            here, there = self._host.link, other.driver._host.link
-            return other.is_over or not (here.reaches(there) and there.reaches(here))
+            return other.is_over or not self._host.link.connects(other.driver._host.link)
         return not end.flow or (end.is_archives and self._clock.now < self._storage.stalls_until)
 
     def _regulate(self, end: _End) -> None:
@@ -193,7 +192,7 @@ class StagingDriver:
             end.silent_s = end.silent_s + _WATCH_S if self._is_blocked(end) else 0.0
             if end.silent_s >= end.chore.patience_s:
                 self._finish(end, _SILENT, alone=True)
-            self._clock.at(self._clock.now + _WATCH_S, self._watch, end)
+            self._clock.after(_WATCH_S, self._watch, end)
 
     def _finish(self, end: _End, outcome: object, *, alone: bool = False) -> None:
         if end.is_over:
@@ -201,6 +200,6 @@ class StagingDriver:
         del self._ends[end.chore.token]
         if end.flow:
             self._storage.flows.cancel(end.flow)
-        self._clock.at(self._clock.now, end.done, outcome)
+        self._clock.after(0.0, end.done, outcome)
         if end.other and not alone:
             end.other.driver._finish(end.other, Fault("its peer hung up"))

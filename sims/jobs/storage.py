@@ -1,7 +1,7 @@
 """The simulated cluster's files, and the disks, links and archive that their bytes pass through."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -67,7 +67,7 @@ class Storage:
             )
             for name, host in world.hosts.items()
         }
-        self._uplinks: dict[tuple[str, bool], Pipe] = {}
+        self._uplinks = defaultdict[tuple[str, bool], Pipe](lambda: Pipe(hardware.uplink))
         self.archive_pipe = Pipe(hardware.archive)
         self.archive: dict[str, File] = {}
         self.archive_reads: Counter[str] = Counter()
@@ -82,10 +82,9 @@ class Storage:
         uplinks = [(each, True) for each in above if each not in beneath]
         uplinks += [(each, False) for each in beneath if each not in above]
         ends = [source.disk, source.outward, target.inward, target.disk]
-        return ends + [self._uplinks.setdefault(k, Pipe(self.hardware.uplink)) for k in uplinks]
+        return ends + [self._uplinks[key] for key in uplinks]
 
     def to_archive(self, local: HostStorage, port: Pipe) -> list[Pipe]:
         """It is beside the cluster's top switch."""
         keys = [(each, port is local.outward) for each in domains(local.location)[1:]]
-        uplinks = [self._uplinks.setdefault(key, Pipe(self.hardware.uplink)) for key in keys]
-        return [self.archive_pipe, port, local.disk, *uplinks]
+        return [self.archive_pipe, port, local.disk, *(self._uplinks[key] for key in keys)]

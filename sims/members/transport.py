@@ -62,7 +62,7 @@ class Transport:
 
     def call(self, agent: Agent, ask: events.Ask) -> None:
         exchange = _Exchange(agent, agent.member, ask.id)
-        self._clock.at(self._clock.now + ask.silence_s, self._give_up_if_silent, exchange)
+        self._clock.after(ask.silence_s, self._give_up_if_silent, exchange)
         if (target := self.by_address.get(ask.address)) is None:
             return
         encoded, request = codec.REQUESTS.encode(ask.request), ask.request
@@ -79,7 +79,7 @@ class Transport:
     def complete(self, agent: Agent, step_id: int, reply: PeerReply) -> None:
         """Ends a need that takes no time, unless the agent ends first."""
         exchange = _Exchange(agent, agent.member, step_id)
-        self._clock.at(self._clock.now, self._finish, exchange, reply)
+        self._clock.after(0.0, self._finish, exchange, reply)
 
     def _send_sealed(self, source: Agent, target: Agent, datagrams: list[bytes]) -> None:
         links, address = (source.host.link, target.host.link), source.host.address
@@ -119,7 +119,7 @@ class Transport:
         if not exchange.heard:
             self._finish(exchange, None)
         elif not exchange.over:
-            self._clock.at(self._clock.now + _REPLY_PATIENCE_S, self._finish, exchange, None)
+            self._clock.after(_REPLY_PATIENCE_S, self._finish, exchange, None)
 
     def _finish(self, exchange: _Exchange, reply: PeerReply | None) -> None:
         if not exchange.over and exchange.caller.member is exchange.member:

@@ -100,7 +100,7 @@ class Reserves(Static):
                 else ROOT_DEADLINE_PERIODS * DEADLINE_PER_LEVEL**manager.depth
             )
             if manager.awaited:
-                clock.at(clock.now + wait * period_s, self._close, manager)
+                clock.after(wait * period_s, self._close, manager)
         for node in self._nodes:
             if self._is_awake(node.host):
                 measured = node.host.machine.measure(clock.now)
@@ -110,7 +110,7 @@ class Reserves(Static):
                 }
                 usage = {n: each.usage for n, each in active.items() if self._version == "tree-2"}
                 self._report(node, _Report(measured.capacity, demand, usage))
-        clock.at(clock.now + period_s, self._begin_round)
+        clock.after(period_s, self._begin_round)
 
     def _managers_report(self) -> bool:
         return (self._round - 1) % self._timing.manager_rounds == 0

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import TypeVarTuple
 
 import msgpack
 
@@ -12,9 +11,8 @@ from rackbank.banking.policy.tree import Policy, ancestry
 from rackbank.hierarchy.context import Timing
 from rackbank.hierarchy.wire.sealing import SEAL_BYTES
 from rackbank.sims.algorithm import Seating
+from rackbank.sims.cluster.clock import Arguments
 from rackbank.sims.cluster.world import Host, World
-
-Arguments = TypeVarTuple("Arguments")
 
 
 class Static:
@@ -92,7 +90,7 @@ class Static:
                 deliver(*arguments)
 
         if source is target:
-            self._world.clock.at(self._world.clock.now, arrive)
+            self._world.clock.after(0.0, arrive)
         else:
             size = len(msgpack.packb(content, use_single_float=True)) + SEAL_BYTES
             self._world.network.datagram(source.link, target.link, size, arrive)

@@ -64,13 +64,10 @@ class Stride(Static):
                 for place in self._rng.sample(range(len(self._nodes) - 1), count):
                     peer = self._nodes[place + (place >= index)]
                     self._send(node.host, peer.host, None, self._answer, peer, node)
-        round_trip_s = 2 * (
-            self._world.network.conditions.delay_s + self._world.network.conditions.jitter_s
-        )
-        clock.at(
-            clock.now + min(0.9 * period_s, ANSWER_PERIODS * period_s + round_trip_s), self._decide
-        )
-        clock.at(clock.now + period_s, self._probe)
+        conditions = self._world.network.conditions
+        round_trip_s = 2 * (conditions.delay_s + conditions.jitter_s)
+        clock.after(min(0.9 * period_s, ANSWER_PERIODS * period_s + round_trip_s), self._decide)
+        clock.after(period_s, self._probe)
 
     def _answer(self, peer: _Node, asker: _Node) -> None:
         rows = {name: (r.usage, r.demand) for name, r in peer.measured.readings.items() if r.demand}
