@@ -9,8 +9,10 @@ import re
 import socket
 from pathlib import Path
 
+from starlette.requests import Request
+
 from rackbank.agents.daemon.logs import log
-from rackbank.agents.web.replies import Refusal
+from rackbank.agents.web.queries import Refusal
 from rackbank.topology.address import parse_address, split_address
 from rackbank.topology.text.inputs import BadInput, Failure, read_utf8
 
@@ -48,7 +50,7 @@ class Access:
                 "machine's addresses, and a port above 1023"
             ) from None
 
-    def check_host(self, header: str) -> None:
+    def check_host(self, request: Request) -> None:
         """A page from elsewhere can point its own name at loopback, but that name shows here.
 
         With a token any name will do, as a browser sends the token only where it was typed.
@@ -56,7 +58,7 @@ class Access:
         if self._token_digest:
             return
         try:
-            host = parse_address(header, 80)[0].lower()
+            host = parse_address(request.headers.get("host", ""), 80)[0].lower()
         except BadInput:
             host = ""
         if host not in ("localhost", self._host.lower()) and not _is_loopback(host):
@@ -66,9 +68,9 @@ class Access:
                 "the agent with --http-token-file",
             )
 
-    def check_token(self, header: str) -> None:
+    def check_token(self, request: Request) -> None:
         # Digests are compared, so that the time taken doesn't tell the token's length either.
-        expected = self._token_digest
+        expected, header = self._token_digest, request.headers.get("authorization", "")
         if expected and not hmac.compare_digest(expected, _digest(_offered(header))):
             raise Refusal(
                 401,

@@ -1,17 +1,24 @@
-"""The ASGI application: it checks a request, finds its route, and turns any fault into a reply."""
+"""The ASGI application: Starlette's router, behind middleware that checks each request."""
 
 import traceback
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 
 import trio
-from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, HTTPScope, Scope
+from starlette import routing
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
 
 from rackbank.agents.daemon.logs import log
 from rackbank.agents.web.access import Access
 from rackbank.agents.web.cache import Cache
-from rackbank.agents.web.replies import Query, Refusal, Reply, Route, as_error
+from rackbank.agents.web.queries import Query, Refusal
+from rackbank.agents.web.replies import Route, as_error
 from rackbank.topology.text.inputs import RackbankError, quoted, suggestion
 
 REQUESTS_PER_S = 20
@@ -32,64 +39,104 @@ _HEADERS = {
 }
 
 
-class App:
-    def __init__(self, access: Access, routes: Mapping[str, Route], served: Counter[int]) -> None:
-        """`served` counts replies by their status."""
-        self._access, self._routes, self._served = access, routes, served
-        self._cache = Cache()
-        self._paid_up_at: dict[str, float] = {}
+def build_app(access: Access, routes: Mapping[str, Route], statuses: Counter[int]) -> ASGIApp:
+    """`statuses` is where the application counts its responses, for the metrics."""
+    cache = Cache()
+    # Health checks skip the rate limit too, so that a busy client can't get the agent restarted.
+    public = frozenset(path for path, route in routes.items() if not route.needs_token)
 
-    async def __call__(self, scope: Scope, _: ASGIReceiveCallable, send: ASGISendCallable) -> None:
-        if scope["type"] != "http":
-            await send({"type": "websocket.close", "code": 1008, "reason": None})
-            return
-        try:
-            reply = await self._answer(scope)
-        except RackbankError as error:
-            reply = as_error(error)
-        except Exception:
-            log.warning("http_failed", path=scope["path"][:200], fault=traceback.format_exc())
-            reply = as_error(Refusal(500, "the agent failed to answer; its log has the cause"))
-        self._served[reply.status] += 1
-        described = {"content-type": reply.media_type, "content-length": str(len(reply.body))}
-        headers = [
-            (k.encode(), v.encode()) for k, v in {**_HEADERS, **described, **reply.headers}.items()
-        ]
-        await send(
-            {
-                "type": "http.response.start",
-                "status": reply.status,
-                "headers": headers,
-                "trailers": False,
-            }
-        )
-        await send({"type": "http.response.body", "body": reply.body, "more_body": False})
-
-    async def _answer(self, scope: HTTPScope) -> Reply:
-        headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
-        path, route = scope["path"], self._routes.get(scope["path"])
-        self._access.check_host(headers.get(b"host", ""))
-        if route is None or route.needs_token:
-            # Health checks are free, so that a greedy neighbour can't get the agent restarted.
-            self._charge(scope["client"][0] if scope["client"] else "")
-            self._access.check_token(headers.get(b"authorization", ""))
-        if scope["method"] not in ("GET", "HEAD"):
-            raise Refusal(405, "this server is read-only; use GET", {"allow": "GET, HEAD"})
-        if route is None:
-            raise Refusal(404, f"there is no {quoted(path)}; {suggestion(path, self._routes)}")
-        query = Query(scope["query_string"], route.parameters)
+    async def respond(path: str, request: Request) -> Response:
+        route = routes[path]
+        query = Query(request.scope["query_string"], route.parameters)
         if route.lane is None:
             return await route.answer(query)
-        lane = route.lane(query) if callable(route.lane) else route.lane
-        return await self._cache.get((path, query.key), lane, partial(route.answer, query))
+        queue = route.lane(query) if callable(route.lane) else route.lane
+        return await cache.get((path, query.key), queue, partial(route.answer, query))
 
-    def _charge(self, client: str) -> None:
-        now = trio.current_time()
-        paid_up_at = max(self._paid_up_at.get(client, now), now) + 1 / REQUESTS_PER_S
-        if paid_up_at - now > REQUESTS_BURST / REQUESTS_PER_S:
+    async def not_found(scope: Scope, _receive: Receive, _send: Send) -> None:
+        path = scope["path"]
+        raise Refusal(404, f"there is no {quoted(path)}; {suggestion(path, routes)}")
+
+    return routing.Router(
+        [routing.Route(path, partial(respond, path)) for path in routes],
+        redirect_slashes=False,
+        default=not_found,
+        middleware=[
+            Middleware(_ResponseMiddleware, statuses),
+            Middleware(_CheckMiddleware, access.check_host),
+            Middleware(_CheckMiddleware, _RateLimiter().check, exempt=public),
+            Middleware(_CheckMiddleware, access.check_token, exempt=public),
+            Middleware(_CheckMiddleware, _check_method),
+        ],
+    )
+
+
+@dataclass
+class _ResponseMiddleware:
+    """Turns errors into JSON responses, and counts every response and adds the standard headers."""
+
+    app: ASGIApp
+    statuses: Counter[int]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await WebSocketClose(1008)(scope, receive, send)
+            return
+        has_started = False
+
+        async def send_with_headers(message: Message) -> None:
+            nonlocal has_started
+            if message["type"] == "http.response.start":
+                has_started = True
+                self.statuses[message["status"]] += 1
+                standard = [(name.encode(), value.encode()) for name, value in _HEADERS.items()]
+                message = {**message, "headers": [*standard, *message["headers"]]}
+            await send(message)
+
+        try:
+            await self.app(scope, receive, send_with_headers)
+        except RackbankError as error:
+            await as_error(error)(scope, receive, send_with_headers)
+        except Exception:
+            if has_started:  # The connection broke, which the server logs.
+                raise
+            log.warning("http_failed", path=scope["path"][:200], fault=traceback.format_exc())
+            failure = Refusal(500, "the agent failed to answer; its log has the cause")
+            await as_error(failure)(scope, receive, send_with_headers)
+
+
+@dataclass
+class _CheckMiddleware:
+    """Runs one check on each request, except for exempt paths. The check raises to refuse."""
+
+    app: ASGIApp
+    check: Callable[[Request], None]
+    exempt: frozenset[str] = frozenset()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] not in self.exempt:
+            self.check(Request(scope))
+        await self.app(scope, receive, send)
+
+
+def _check_method(request: Request) -> None:
+    if request.method not in ("GET", "HEAD"):
+        raise Refusal(405, "this server is read-only; use GET", {"allow": "GET, HEAD"})
+
+
+class _RateLimiter:
+    """A leaky bucket for each client address, for the clients that were seen most recently."""
+
+    def __init__(self) -> None:
+        self._empty_at: dict[str, float] = {}
+
+    def check(self, request: Request) -> None:
+        now, client = trio.current_time(), request.client.host if request.client else ""
+        empty_at = max(self._empty_at.get(client, now), now) + 1 / REQUESTS_PER_S
+        if empty_at - now > REQUESTS_BURST / REQUESTS_PER_S:
             text = f"that is more than {REQUESTS_PER_S} requests a second; ask less often"
             raise Refusal(429, text, {"retry-after": "1"})
-        self._paid_up_at.pop(client, None)
-        self._paid_up_at[client] = paid_up_at
-        if len(self._paid_up_at) > CLIENTS_MAX:
-            del self._paid_up_at[next(iter(self._paid_up_at))]
+        self._empty_at.pop(client, None)
+        self._empty_at[client] = empty_at
+        if len(self._empty_at) > CLIENTS_MAX:
+            del self._empty_at[next(iter(self._empty_at))]

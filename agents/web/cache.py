@@ -7,11 +7,13 @@ as it is, and a large one is walked seldom, with nothing to configure.
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import trio
+from starlette.responses import Response
 
-from rackbank.agents.web.replies import Lane, Refusal, Reply, as_error
+from rackbank.agents.web.queries import Refusal
+from rackbank.agents.web.replies import Lane, as_error
 from rackbank.topology.text.inputs import RackbankError
 
 KEPT_S_MIN, KEPT_S_MAX = 1.0, 60.0
@@ -26,7 +28,7 @@ PATIENCE_S = 15.0
 
 @dataclass(frozen=True)
 class _Kept:
-    reply: Reply
+    reply: Response
     made_at: float
     expires_at: float
 
@@ -42,7 +44,9 @@ class Cache:
         self._kept: dict[Hashable, _Kept] = {}
         self._lanes: defaultdict[Lane, _Turns] = defaultdict(_Turns)
 
-    async def get(self, key: Hashable, lane: Lane, make: Callable[[], Awaitable[Reply]]) -> Reply:
+    async def get(
+        self, key: Hashable, lane: Lane, make: Callable[[], Awaitable[Response]]
+    ) -> Response:
         if reply := self._fresh(key):
             return reply
         turns = self._lanes[lane]
@@ -52,8 +56,8 @@ class Cache:
         raise Refusal(503, "no answer came in time; try again", {"retry-after": "5"})
 
     async def _make(
-        self, key: Hashable, turns: _Turns, make: Callable[[], Awaitable[Reply]]
-    ) -> Reply:
+        self, key: Hashable, turns: _Turns, make: Callable[[], Awaitable[Response]]
+    ) -> Response:
         await trio.sleep_until(turns.rested_at)
         spent_s = time.process_time()
         try:
@@ -63,17 +67,16 @@ class Cache:
         finally:
             now, cost_s = trio.current_time(), time.process_time() - spent_s
             turns.rested_at = now + REST_PER_COST * cost_s
-        kept_s = min(KEPT_PER_COST * cost_s, KEPT_S_MAX) if reply.status == 200 else 0.0
+        kept_s = min(KEPT_PER_COST * cost_s, KEPT_S_MAX) if reply.status_code == 200 else 0.0
         self._keep(key, _Kept(reply, now, now + max(KEPT_S_MIN, kept_s)))
         return reply
 
-    def _fresh(self, key: Hashable) -> Reply | None:
+    def _fresh(self, key: Hashable) -> Response | None:
         kept, now = self._kept.get(key), trio.current_time()
         if kept is None or now >= kept.expires_at:
             return None
-        return replace(
-            kept.reply, headers={**kept.reply.headers, "age": f"{now - kept.made_at:.0f}"}
-        )
+        headers = {**kept.reply.headers, "age": f"{now - kept.made_at:.0f}"}
+        return Response(kept.reply.body, kept.reply.status_code, headers)
 
     def _keep(self, key: Hashable, new: _Kept) -> None:
         """The newest is kept whatever its size, since it would cost the most to make again."""

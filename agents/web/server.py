@@ -16,10 +16,10 @@ from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
-from hypercorn.typing import ConnectionState
+from hypercorn.typing import ASGIFramework, ConnectionState
+from starlette.types import ASGIApp
 
 from rackbank.agents.daemon.logs import log
-from rackbank.agents.web.app import App
 
 CONNECTIONS_MAX = 64
 CONNECTIONS_PER_CLIENT_MAX = 24
@@ -33,8 +33,8 @@ READS_MAX = 64
 
 
 class Server:
-    def __init__(self, app: App) -> None:
-        self._app = ASGIWrapper(app)
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = ASGIWrapper(cast(ASGIFramework, app))
         config = self._config = Config()
         config.keep_alive_timeout, config.keep_alive_max_requests = REQUEST_S, 1
         config.h11_max_incomplete_size = REQUEST_BYTES_MAX

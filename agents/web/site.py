@@ -9,7 +9,7 @@ import trio
 from rackbank.agents.daemon.logs import log
 from rackbank.agents.daemon.vitals import Vitals
 from rackbank.agents.web.access import Access
-from rackbank.agents.web.app import App
+from rackbank.agents.web.app import build_app
 from rackbank.agents.web.replies import Ask
 from rackbank.agents.web.routes.api import Api
 from rackbank.agents.web.routes.metrics import Metrics
@@ -28,18 +28,19 @@ async def serve_site(
 
 class Site:
     def __init__(self, access: Access, folder: Path, ask: Ask, vitals: Vitals) -> None:
-        served: Counter[int] = Counter()
+        self._access = access
+        self._statuses: Counter[int] = Counter()
         self.series = Series(ask, vitals)
         parts = (
             Api(ask, vitals),
             Places(folder),
-            Metrics(ask, vitals, served),
+            Metrics(ask, vitals, self._statuses),
             Page(ask, self.series),
         )
         self.routes = {path: route for part in parts for path, route in part.routes().items()}
-        self._server = Server(App(access, self.routes, served))
 
     async def run(self, listener: socket.socket) -> None:
+        server = Server(build_app(self._access, self.routes, self._statuses))
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.series.run)
-            nursery.start_soon(self._server.serve, listener)
+            nursery.start_soon(server.serve, listener)

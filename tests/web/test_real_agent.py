@@ -76,5 +76,5 @@ def test_bad_flags_stop_the_agent_before_it_stores_anything(tmp_path, flags, cod
 def test_an_agent_without_http_loads_none_of_it():
     script = "import sys, rackbank.clients.cli, rackbank.agents.daemon.startup; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"hypercorn", "prometheus_client", "rackbank.agents.web"} & set(loaded)
+    assert not {"hypercorn", "prometheus_client", "starlette", "rackbank.agents.web"} & set(loaded)
     assert not {"rich", "greenlet", "asyncio"} & set(loaded)

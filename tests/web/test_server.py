@@ -6,11 +6,13 @@ import socket
 
 import pytest
 import trio
+from starlette.responses import Response
 
 from rackbank.agents.daemon import vitals
 from rackbank.agents.web import app, cache, server
 from rackbank.agents.web.access import Access
-from rackbank.agents.web.replies import Refusal, Reply, Route
+from rackbank.agents.web.queries import Refusal
+from rackbank.agents.web.replies import Route
 from rackbank.agents.web.routes import api
 from rackbank.clients import BadInput, Failure
 from tests.real import eventually
@@ -168,7 +170,7 @@ def test_a_client_that_does_not_read_is_dropped_and_delays_no_stop(
     site, access = site_of(source)
 
     async def large(_):
-        return Reply(bytes(64 << 20))
+        return Response(bytes(64 << 20))
 
     site.routes["/large"] = Route(large)
     with (
@@ -192,7 +194,7 @@ class Costly:
     async def __call__(self):
         await trio.sleep(self.cost_s)
         self.made += 1
-        return Reply(b"1")
+        return Response(b"1")
 
 
 async def test_many_readers_share_one_answer_which_is_kept_longer_if_it_cost_more(
@@ -203,7 +205,7 @@ async def test_many_readers_share_one_answer_which_is_kept_longer_if_it_cost_mor
         for _ in range(50):
             nursery.start_soon(kept.get, "status", "walks", make)
     await trio.sleep(19)
-    assert ((await kept.get("status", "walks", make)).headers, make.made) == ({"age": "19"}, 1)
+    assert ((await kept.get("status", "walks", make)).headers["age"], make.made) == ("19", 1)
     await trio.sleep(2)
     await kept.get("status", "walks", make)
     assert make.made == 2

@@ -12,19 +12,19 @@ import socket
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
-from rackbank.agents.web.replies import Query, Refusal, Reply, as_error, as_json
+from rackbank.agents.web.queries import Query, Refusal, error_status, json_body
 from rackbank.agents.web.routes.questions import Question, Questions
 from rackbank.topology.text.inputs import RackbankError, quoted, suggestion
 
 
-def _reply_to(target: str) -> Reply:
+def _reply_to(target: str) -> bytes:
     path, _, query = target.partition("?")
     own = {"name": os.environ["RACKBANK_VM"], "host": os.environ["RACKBANK_NODE"]}
     questions = Questions(Path(os.environ["RACKBANK_CLUSTER"])).by_path()
     questions["/api/v1/self"] = Question(lambda _: own)
     if (question := questions.get(path)) is None:
         raise Refusal(404, f"there is no {quoted(path)}; {suggestion(path, questions)}")
-    return as_json(question.answer(Query(query.encode("latin-1"), question.parameters)))
+    return json_body(question.answer(Query(query.encode("latin-1"), question.parameters)))
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -34,14 +34,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         try:
-            reply = _reply_to(self.path)
+            status, body = 200, _reply_to(self.path)
         except RackbankError as error:
-            reply = as_error(error)
-        self.send_response_only(reply.status)
-        self.send_header("Content-Type", reply.media_type)
-        self.send_header("Content-Length", str(len(reply.body)))
+            status, body = error_status(error), json_body({"error": str(error)})
+        self.send_response_only(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(reply.body)
+        self.wfile.write(body)
 
     def log_message(self, format: str, *args: object) -> None:
         """Its standard error is the connection too."""

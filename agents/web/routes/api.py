@@ -1,7 +1,10 @@
 """The JSON API's routes about the tree. Each answers as its command does with `--json`."""
 
+from starlette.responses import Response
+
 from rackbank.agents.daemon.vitals import Vitals
-from rackbank.agents.web.replies import Ask, Lane, Query, Refusal, Reply, Route, as_json
+from rackbank.agents.web.queries import Query, Refusal
+from rackbank.agents.web.replies import Ask, Lane, Route, as_json
 from rackbank.topology.location import parse_location, parse_place
 from rackbank.topology.text.inputs import BadInput, Failure, quoted, suggestion
 
@@ -27,19 +30,19 @@ class Api:
             "/api/v1/policy": Route(self._policy, (), "sums"),
         }
 
-    async def _live(self, _: Query) -> Reply:
+    async def _live(self, _: Query) -> Response:
         return _health(self._vitals.why_not_live())
 
-    async def _ready(self, _: Query) -> Reply:
+    async def _ready(self, _: Query) -> Response:
         return _health(self._vitals.why_not_ready())
 
-    async def _status(self, _: Query) -> Reply:
+    async def _status(self, _: Query) -> Response:
         return as_json(await self._ask("GetStatus"))
 
-    async def _shares(self, query: Query) -> Reply:
+    async def _shares(self, query: Query) -> Response:
         return as_json(await self._ask("GetShares", of=parse_place(query.text("of", "/"))))
 
-    async def _breakdown(self, query: Query) -> Reply:
+    async def _breakdown(self, query: Query) -> Response:
         if (by := query.text("by", "rack")) not in ("rack", "node"):
             raise BadInput(f"by: {quoted(by)} won't do; give rack or node")
         of = parse_location(query.text("of", "/"))
@@ -53,18 +56,18 @@ class Api:
             )
         return as_json(await self._ask("GetBreakdown", by="node", of=of))
 
-    async def _explain(self, query: Query) -> Reply:
+    async def _explain(self, query: Query) -> Response:
         name, classes = query.text("class"), self._vitals.member.shelf.policy.classes
         if name not in classes:
             raise Refusal(404, f"there is no class {quoted(name)}; {suggestion(name, classes)}")
         return as_json(await self._ask("Explain", service_class=name))
 
-    async def _events(self, query: Query) -> Reply:
+    async def _events(self, query: Query) -> Response:
         since = query.number("since", 0, 0, _UNIX_TIME_MAX)
         limit = int(query.number("limit", 200, 1, EVENTS_MAX))
         return as_json(await self._ask("GetEvents", since=since, limit=limit))
 
-    async def _policy(self, _: Query) -> Reply:
+    async def _policy(self, _: Query) -> Response:
         document = (await self._ask("GetDocuments"))["policy"]
         return as_json({key: document[key] for key in ("version", "text", "author", "signed_at")})
 
@@ -73,7 +76,7 @@ def _lane_of_shares(query: Query) -> Lane:
     return "sums" if query.text("of", "/") == "/" else "walks"
 
 
-def _health(trouble: str | None) -> Reply:
+def _health(trouble: str | None) -> Response:
     if trouble:
         raise Failure(trouble)
     return as_json({"ok": True})

@@ -14,9 +14,12 @@ from typing import TYPE_CHECKING, get_args
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from starlette.responses import Response
 
 from rackbank.agents.daemon.vitals import Vitals
-from rackbank.agents.web.replies import Ask, Json, Query, Reply, Route
+from rackbank.agents.web.queries import Query
+from rackbank.agents.web.replies import Ask, Route
+from rackbank.common.aliases import Json
 from rackbank.hierarchy.wire.requests import State
 from rackbank.topology.text.inputs import Failure
 
@@ -56,15 +59,15 @@ class Metrics:
             "/metrics/cluster": Route(self._of_cluster, (), "metrics"),
         }
 
-    async def _of_member(self, _: Query) -> Reply:
+    async def _of_member(self, _: Query) -> Response:
         families = [*self._member(), *self._node(), *self._process.collect()]
         if "/" in self._vitals.member.seats:
             with contextlib.suppress(Failure):  # A new root has no figures for a period.
                 families += await self._cluster()
-        return Reply(generate_latest(_Collected(families)), _MEDIA_TYPE)
+        return Response(generate_latest(_Collected(families)), media_type=_MEDIA_TYPE)
 
-    async def _of_cluster(self, _: Query) -> Reply:
-        return Reply(generate_latest(_Collected(await self._cluster())), _MEDIA_TYPE)
+    async def _of_cluster(self, _: Query) -> Response:
+        return Response(generate_latest(_Collected(await self._cluster())), media_type=_MEDIA_TYPE)
 
     def _member(self) -> Iterator[Metric]:
         vitals, member = self._vitals, self._vitals.member

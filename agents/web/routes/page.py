@@ -5,8 +5,12 @@ from functools import partial
 from importlib import resources
 from pathlib import PurePath
 
-from rackbank.agents.web.replies import Ask, Json, Query, Reply, Route, as_json
+from starlette.responses import Response
+
+from rackbank.agents.web.queries import Query
+from rackbank.agents.web.replies import Ask, Route, as_json
 from rackbank.agents.web.routes.series import Series
+from rackbank.common.aliases import Json
 from rackbank.topology.location import domains, natural_order
 from rackbank.topology.text.inputs import BadInput
 
@@ -33,19 +37,20 @@ class Page:
         for file in (resources.files("rackbank.agents.web") / "static").iterdir():
             if media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix):
                 path = "/" if file.name == "index.html" else f"/page/{file.name}"
-                routes[path] = Route(partial(_fixed, Reply(file.read_bytes(), media_type)))
+                response = Response(file.read_bytes(), media_type=media_type)
+                routes[path] = Route(partial(_fixed, response))
         return routes
 
-    async def _recent(self, query: Query) -> Reply:
+    async def _recent(self, query: Query) -> Response:
         if len(names := query.every("class")) > CHARTS_MAX:
             raise BadInput(f"class: the limit is {CHARTS_MAX} at a time; name fewer")
         return as_json(self._series.read(names))
 
-    async def _tree(self, _: Query) -> Reply:
+    async def _tree(self, _: Query) -> Response:
         return as_json(_by_domain(await self._ask("GetStatus")))
 
 
-async def _fixed(reply: Reply, _: Query) -> Reply:
+async def _fixed(reply: Response, _: Query) -> Response:
     return reply
 
 

@@ -3,8 +3,10 @@
 from pathlib import Path
 
 import trio
+from starlette.responses import Response
 
-from rackbank.agents.web.replies import Query, Reply, Route, as_json
+from rackbank.agents.web.queries import Query
+from rackbank.agents.web.replies import Route, as_json
 from rackbank.agents.web.routes.questions import Question, Questions
 
 
@@ -17,7 +19,7 @@ class Places:
         return {path: self._route(each) for path, each in self._questions.by_path().items()}
 
     def _route(self, question: Question) -> Route:
-        async def answer(query: Query) -> Reply:
+        async def answer(query: Query) -> Response:
             # A thread that is given up on keeps the limiter, so there is never a second.
             return as_json(
                 await trio.to_thread.run_sync(

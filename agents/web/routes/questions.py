@@ -10,7 +10,8 @@ from rackbank.agents.locations import answers
 from rackbank.agents.locations.service import Locations
 from rackbank.agents.storage.disks import CentralServer
 from rackbank.agents.storage.webhdfs import WebHdfs
-from rackbank.agents.web.replies import Json, Query
+from rackbank.agents.web.queries import Query
+from rackbank.common.aliases import Json
 from rackbank.topology.blocks.index import Storage
 from rackbank.topology.hostlist import count_hostlist
 from rackbank.topology.text.inputs import BadInput

@@ -13,7 +13,8 @@ import trio
 
 from rackbank.agents.daemon.logs import log
 from rackbank.agents.daemon.vitals import Vitals
-from rackbank.agents.web.replies import Ask, Json
+from rackbank.agents.web.replies import Ask
+from rackbank.common.aliases import Json
 from rackbank.topology.text.inputs import Failure
 
 STEP_S = 2.0

@@ -1,0 +1,77 @@
+"""Query strings, JSON bodies and error statuses: the parts of HTTP that need no framework.
+
+The agent's HTTP server and a VM's metadata server share them. The metadata server starts afresh
+for each request, so this module must stay quick to import.
+"""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from urllib.parse import parse_qs
+
+from rackbank.topology.blocks.index import NoSuchFile
+from rackbank.topology.text.inputs import BadInput, RackbankError, quoted, suggestion
+
+PARAMETERS_MAX = 32
+
+
+class Refusal(RackbankError):
+    """An error that is sent with a given HTTP status and headers."""
+
+    def __init__(self, status: int, text: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(text)
+        self.status, self.headers = status, headers or {}
+
+
+def error_status(error: RackbankError) -> int:
+    if isinstance(error, Refusal):
+        return error.status
+    if isinstance(error, NoSuchFile):
+        return 404
+    return 400 if isinstance(error, BadInput) else 503
+
+
+def json_body(data: object) -> bytes:
+    return json.dumps(data, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+
+
+class Query:
+    """A URL's parameters. One that the route doesn't know is an error, as it may be a slip."""
+
+    def __init__(self, raw: bytes, known: Sequence[str]) -> None:
+        try:
+            self._values = parse_qs(
+                raw.decode(), keep_blank_values=True, errors="strict", max_num_fields=PARAMETERS_MAX
+            )
+        except ValueError:
+            raise BadInput(
+                f"the query can't be read; give up to {PARAMETERS_MAX} parameters, in UTF-8"
+            ) from None
+        for name in self._values.keys() - known:
+            remedy = suggestion(name, known) if known else "this route takes none"
+            raise BadInput(f"there is no parameter {quoted(name)}; {remedy}")
+        self.key = tuple(sorted((name, *values) for name, values in self._values.items()))
+
+    def every(self, name: str) -> list[str]:
+        return self._values.get(name, [])
+
+    def text(self, name: str, default: str | None = None) -> str:
+        """Without a default, it is required."""
+        values = self.every(name)
+        if not values and default is not None:
+            return default
+        if len(values) != 1 or not values[0]:
+            raise BadInput(f"{name}: give it once, with a value, as in ?{name}=VALUE")
+        return values[0]
+
+    def number(self, name: str, default: float, low: float, high: float) -> float:
+        text = self.text(name, str(default))
+        try:
+            number = float(text)
+        except ValueError:
+            number = math.nan
+        if not low <= number <= high:
+            raise BadInput(
+                f"{name}: {quoted(text)} won't do; give a number from {low:,.0f} to {high:,.0f}"
+            )
+        return number
