@@ -161,20 +161,7 @@ def create_cluster_folder(
     cluster_id, operator_key = secrets.token_hex(8), Ed25519PrivateKey.generate()
     public_key = encode_key(operator_key.public_key().public_bytes_raw())
     first = new_document("policy", 1, policy_text).signed(cluster_id, operator_key)
-    configuration = f"""\
-format = {stored.FORMAT}
-id = "{cluster_id}"
-operator_public_key = "{public_key}"
-
-# Seconds between reports. Every member needs the same.
-period = {period_s}
-
-# UDP and TCP, for any address that doesn't give one.
-port = {port}
-
-# Members that others join through. Any one that is up will do.
-seeds = [{", ".join(f'"{seed}"' for seed in seeds)}]
-"""
+    configuration = _config_text(cluster_id, public_key, period_s, port, seeds)
     ours: list[Path] = []
     try:
         present = [name for name in FILES if (path / name).exists()]
@@ -201,6 +188,22 @@ seeds = [{", ".join(f'"{seed}"' for seed in seeds)}]
                 file.unlink()
         raise unusable(path, error, "--cluster") from None
     return ClusterFolder.open(path)
+
+
+def _config_text(
+    cluster_id: str, public_key: str, period_s: float, port: int, seeds: Sequence[str]
+) -> str:
+    import tomlkit  # The agent loads this module, and never writes TOML.
+
+    config = tomlkit.document()
+    config.update(format=stored.FORMAT, id=cluster_id, operator_public_key=public_key)
+    for key, value, comment in (
+        ("period", period_s, "Seconds between reports. Every member needs the same."),
+        ("port", port, "UDP and TCP, for any address that doesn't give one."),
+        ("seeds", list(seeds), "Members that others join through. Any one that is up will do."),
+    ):
+        config.add(tomlkit.nl()).add(tomlkit.comment(comment)).add(key, value)
+    return config.as_string()
 
 
 def new_document(kind: str, version: int, text: str, parents: Sequence[int] = ()) -> Document:
