@@ -3,8 +3,12 @@
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from rackbank.agents.doctor import CHECKS, files, machine, member, network
+from rackbank.agents.doctor import CHECKS
+from rackbank.agents.doctor.files import cluster_folder, cluster_key, operator_key, state
 from rackbank.agents.doctor.findings import Finding, failed_with
+from rackbank.agents.doctor.machine import cgroups, delegation, pressure, systemd
+from rackbank.agents.doctor.member import agent, health, location, mode, release
+from rackbank.agents.doctor.network import ports, seeds
 from rackbank.agents.doctor.subject import Subject
 from rackbank.topology.text.inputs import RackbankError
 
@@ -17,21 +21,21 @@ class _Check(NamedTuple):
 
 
 _CHECKS = {
-    "cluster_folder": _Check(files.cluster_folder),
-    "cluster_key": _Check(files.cluster_key, ("cluster_folder",)),
-    "operator_key": _Check(files.operator_key),
-    "state": _Check(files.state, ("cluster_folder",)),
-    "cgroups": _Check(machine.cgroups, for_nodes=True),
-    "delegation": _Check(machine.delegation, ("cgroups",), for_nodes=True),
-    "pressure": _Check(machine.pressure, ("cgroups", "delegation"), for_nodes=True),
-    "systemd": _Check(machine.systemd, ("cgroups",), for_nodes=True),
-    "ports": _Check(network.ports, ("cluster_folder",)),
-    "seeds": _Check(network.seeds, ("cluster_folder", "cluster_key", "ports")),
-    "location": _Check(member.location, ("cluster_folder",)),
-    "agent": _Check(member.agent, ("cluster_folder",)),
-    "mode": _Check(member.mode, ("cluster_folder",), for_nodes=True),
-    "release": _Check(member.release, ("cluster_folder",), for_nodes=True),
-    "health": _Check(member.health, ("cluster_folder",), for_nodes=True),
+    "cluster_folder": _Check(cluster_folder),
+    "cluster_key": _Check(cluster_key, ("cluster_folder",)),
+    "operator_key": _Check(operator_key),
+    "state": _Check(state, ("cluster_folder",)),
+    "cgroups": _Check(cgroups, for_nodes=True),
+    "delegation": _Check(delegation, ("cgroups",), for_nodes=True),
+    "pressure": _Check(pressure, ("cgroups", "delegation"), for_nodes=True),
+    "systemd": _Check(systemd, ("cgroups",), for_nodes=True),
+    "ports": _Check(ports, ("cluster_folder",)),
+    "seeds": _Check(seeds, ("cluster_folder", "cluster_key", "ports")),
+    "location": _Check(location, ("cluster_folder",)),
+    "agent": _Check(agent, ("cluster_folder",)),
+    "mode": _Check(mode, ("cluster_folder",), for_nodes=True),
+    "release": _Check(release, ("cluster_folder",), for_nodes=True),
+    "health": _Check(health, ("cluster_folder",), for_nodes=True),
 }
 
 

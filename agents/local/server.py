@@ -10,8 +10,8 @@ from typing import Any
 
 import trio
 
-from rackbank.agents import local
 from rackbank.agents.folders import short_path, socket_name
+from rackbank.agents.local import VERSION
 from rackbank.agents.local.callers import Caller, caller_of
 from rackbank.agents.network.serving import LARGE_BYTES, LARGE_FRAMES_MAX, serve
 from rackbank.topology.text.inputs import BadInput, Failure, RackbankError
@@ -70,7 +70,7 @@ class LocalServer:
             self._open[caller.uid] += 1
             try:
                 with trio.move_on_after(REPLY_S):
-                    await _send(stream, {"version": local.VERSION, **greeting()})
+                    await _send(stream, {"version": VERSION, **greeting()})
                     await _send(stream, await self._reply(stream, caller, handler))
             finally:
                 self._open -= Counter([caller.uid])

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 import psutil
 import trio
 
-from rackbank.agents.work import Counters, Record, SaveRecord, processes
+from rackbank.agents.work import Counters, Record, SaveRecord
+from rackbank.agents.work.processes import descendants, family_time_s, record_of, recorded
 from rackbank.banking.node.measuring import Measurement, estimate
 from rackbank.banking.node.rule import Controls
 from rackbank.banking.node.stride import StrideScheduler, Turn
@@ -39,7 +40,7 @@ class _Group:
         for process, before in list(self.counted_s.items()):
             try:
                 with process.oneshot():
-                    self.counted_s[process] = after = processes.family_time_s(process)
+                    self.counted_s[process] = after = family_time_s(process)
                     runnable += process.status() == psutil.STATUS_RUNNING
             except psutil.Error:
                 del self.counted_s[process]
@@ -57,7 +58,7 @@ class _Group:
     def take(self, process: psutil.Process, *, is_new: bool = False) -> None:
         """All of a new process's time counts, since it began in the class."""
         with contextlib.suppress(psutil.Error):
-            self.counted_s[process] = 0.0 if is_new else processes.family_time_s(process)
+            self.counted_s[process] = 0.0 if is_new else family_time_s(process)
             self._signal(process)
 
     def set_stopped(self, stopped: bool) -> None:
@@ -91,7 +92,7 @@ class SignalEnforcer:
         self._recorded: Record = {}
         self._source = f"signals-{os.urandom(4).hex()}"
         """These counts end with the agent, so no later start may take them for its own."""
-        for name, process in processes.recorded(earlier):
+        for name, process in recorded(earlier):
             self.prepare(name)
             self._groups[name].take(process)
         self._record()
@@ -100,7 +101,7 @@ class SignalEnforcer:
         now = time.monotonic()
         elapsed_s, self._measured_at = max(now - self._measured_at, 1e-3), now
         owners = {process: group for group in self._groups.values() for process in group.counted_s}
-        for process, ancestor in processes.descendants(owners).items():
+        for process, ancestor in descendants(owners).items():
             owners[ancestor].take(process, is_new=True)
         self._record()
         readings = {}
@@ -167,7 +168,7 @@ class SignalEnforcer:
             group.set_stopped(name in self._turn.stopped)
 
     def _record(self) -> None:
-        record = processes.record_of({name: g.counted_s for name, g in self._groups.items()})
+        record = record_of({name: g.counted_s for name, g in self._groups.items()})
         if record != self._recorded:
             self._recorded = record
             self._save_record(record)
