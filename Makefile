@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo wheels test rigs schedules fuzz lint
+.PHONY: install demo wheels test rigs upgrade schedules fuzz lint
 
 install: .venv/installed
 
@@ -31,6 +31,10 @@ test: install
 rigs: install
 	$(BIN)/pytest -m 'slow or namespaces or linux_guest'
 	tests/guest/run dev_cluster root_service jobs
+
+# As root, with QEMU and the git history. `make rigs` runs it too.
+upgrade: install
+	$(BIN)/pytest tests/upgrade
 
 schedules: install
 	$(BIN)/python -m tests.failures.schedules 10000
