@@ -9,7 +9,7 @@ from rackbank.hierarchy.signed.keyring import Keyring
 from rackbank.hierarchy.wire.local import Reply, Request
 from rackbank.hierarchy.wire.messages import Message
 from rackbank.hierarchy.wire.requests import Inquire, PeerReply, PeerRequest, Told
-from rackbank.topology.blocks.holdings import Holdings
+from rackbank.topology.blocks.holdings import Guest, Held, Holdings
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,15 @@ class Measured:
 
 @dataclass(frozen=True, slots=True)
 class HoldingsChanged:
-    """By another hand than the member's own."""
+    """Replaces parts of the member's inventory, without storing them. None leaves a part as it is.
+
+    The scheduler emits this as an effect, and the driver passes it on to the member.
+    """
+
+    blocks: tuple[Held, ...] | None = None
+    cached: tuple[Held, ...] | None = None
+    vms: tuple[Guest, ...] | None = None
+    """The manager is told of VMs at once, and of the other parts with the next report."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -92,11 +92,6 @@ class Member:
     def holdings(self) -> Holdings:
         return self._context.holdings
 
-    @holdings.setter
-    def holdings(self, holdings: Holdings) -> None:
-        """They aren't stored. The manager hears with the next report."""
-        self._context.holdings = holdings
-
     @property
     def in_tree(self) -> bool:
         return self._position.search is None
@@ -198,7 +193,9 @@ class Member:
             case events.WorkArrived():
                 self._node.on_work_arrived(event.name)
             case events.HoldingsChanged():
-                self._advertise()
+                self._registrar.on_changed(event)
+                if event.vms is not None:
+                    self._advertise()
             case events.SeedsResolved():
                 self._context.seeds = event.seeds
                 self._prober.start_afresh()

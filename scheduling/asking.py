@@ -1,10 +1,15 @@
 """Questions to the root, and errors on their way between members as `Problem`s."""
 
+import random
 from typing import TypeVar
 
+from rackbank.common.rpc import Coroutine
 from rackbank.hierarchy.wire.requests import Problem
-from rackbank.scheduling.context import Context
-from rackbank.scheduling.errands import Call, Errand, Wait
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+)
+from rackbank.scheduling.errands import Call, Wait
 from rackbank.scheduling.wire.links import AskedOfRoot
 from rackbank.topology.text.inputs import BadInput, Failure, RackbankError
 
@@ -13,11 +18,13 @@ PATIENCE_BEATS = 20
 Expected = TypeVar("Expected")
 
 
-def ask_root(context: Context, question: AskedOfRoot, kind: type[Expected]) -> Errand[Expected]:
+def ask_root(
+    clock: SchedulerClock, member: MemberView, question: AskedOfRoot, kind: type[Expected]
+) -> Coroutine[Expected]:
     """It waits while the root is being replaced."""
-    deadline = context.now + PATIENCE_BEATS * context.beat_s
-    while context.now < deadline:
-        reply = yield Call(context.member.root, question, 1.0)
+    deadline = clock.now + PATIENCE_BEATS * clock.heartbeat_s
+    while clock.now < deadline:
+        reply = yield Call(member.root, question, 1.0)
         if isinstance(reply, kind):
             return reply
         raise_problem(reply)
@@ -27,6 +34,11 @@ def ask_root(context: Context, question: AskedOfRoot, kind: type[Expected]) -> E
         "the root doesn't answer about jobs; see `rackbank status`, and that it runs a release "
         "that has them"
     )
+
+
+def new_id(rng: random.Random, digits: int) -> str:
+    """A random hexadecimal id, for a request or for the thing that it creates."""
+    return f"{rng.getrandbits(4 * digits):0{digits}x}"
 
 
 def as_problem(error: RackbankError) -> Problem:

@@ -1,113 +1,64 @@
-"""Exchanges of several steps, written as generators, as the member's own errands are.
+"""The scheduler's transport for `common/rpc.py`: the steps that its coroutines may yield.
 
-An errand yields what it needs, or a list of such, and is resumed with the outcome.
+A step is a `Call` to another member, a `Wait`, or an I/O request for the driver. A call travels on
+the link to the peer as a `Query`, and its reply comes back as a `Response` with the same id.
 """
 
-import itertools
-from collections.abc import Callable, Collection, Generator, Sequence
+import random
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
 
-from rackbank.hierarchy.errands import Resume, advance, begin_all
-from rackbank.scheduling.context import Context
+from rackbank.common.rpc import CoroutineRunner, Resume, Signal
+from rackbank.scheduling.environment import SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.events import DiskWork, DoChore, DoVmChore, UseDisk
 from rackbank.scheduling.staging.chores import Chore
 from rackbank.scheduling.vms.chores import VmChore
 from rackbank.scheduling.wire.links import QUESTIONS, Query, Question
 
-PATIENCE_BEATS = 2.0
-
-
-class Signal:
-    """Wakes the errands that wait for something to change."""
-
-    def __init__(self) -> None:
-        self.waiters: dict[int, Callable[[], None]] = {}
-
-    def fire(self) -> None:
-        for wake in list(self.waiters.values()):
-            wake()
-
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """Its outcome is the reply, or None if there was none in time."""
+    """Sends a request to a member. The result is the reply, or None after the timeout."""
 
     address: str | None
-    question: Question
-    beats: float = PATIENCE_BEATS
+    """With None, as when no root is known, nothing is sent and the call times out."""
+    request: Question
+    timeout_heartbeats: float = 2.0
 
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    beats: float
+    """Sleeps for some heartbeats, or until the signal fires."""
+
+    heartbeats: float
     signal: Signal | None = None
 
 
 Step = Call | Wait | DiskWork | Chore | VmChore
 
 
-@dataclass(frozen=True, slots=True)
-class Until:
-    """Like a list of steps, but over once the outcomes so far are enough. The rest are None."""
+class SchedulerRpc(CoroutineRunner[Step]):
+    """Runs a scheduler's coroutines, and turns their steps into messages and effects."""
 
-    steps: Sequence[Step]
-    is_enough: Callable[[Collection[object]], bool]
+    def __init__(self, clock: SchedulerClock, outbox: SchedulerOutbox, rng: random.Random) -> None:
+        # Ids start at random, so that a reply from before a restart matches no new call.
+        super().__init__(rng.getrandbits(46))
+        self._clock, self._outbox = clock, outbox
 
+    def submit(self, step: Step) -> None:
+        """Begins a step whose result nobody waits for."""
+        self.begin_step(step, lambda _: None)
 
-Outcome = TypeVar("Outcome")
-Errand = Generator[Step | list[Step] | Until, Any, Outcome]
-
-
-class Errands:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        # A reply to an earlier start must not be taken for one to this.
-        self._ids = itertools.count(context.rng.getrandbits(46))
-        self._waiting: dict[int, Resume] = {}
-        self._deadlines: dict[int, tuple[float, Signal | None]] = {}
-
-    def start(self, errand: Errand[Outcome], done: Callable[[Outcome], None] | None = None) -> None:
-        advance(errand, self._begin_yielded, done)
-
-    def do(self, step: Step) -> None:
-        """For one whose outcome doesn't matter."""
-        self._begin(step, lambda _: None)
-
-    def complete(self, step_id: int, outcome: object = None) -> None:
-        _, signal = self._deadlines.pop(step_id, (0.0, None))
-        if signal:
-            del signal.waiters[step_id]
-        if resume := self._waiting.pop(step_id, None):
-            resume(outcome)
-
-    def tick(self) -> None:
-        for step_id in [i for i, (at, _) in self._deadlines.items() if at <= self._context.now]:
-            self.complete(step_id)
-
-    def _begin_yielded(self, yielded: Step | list[Step] | Until, resume: Resume) -> None:
-        if isinstance(yielded, list):
-            begin_all(self._begin, yielded, resume)
-        elif isinstance(yielded, Until):
-            begin_all(self._begin, yielded.steps, resume, yielded.is_enough)
-        else:
-            self._begin(yielded, resume)
-
-    def _begin(self, step: Step, resume: Resume) -> None:
-        context, step_id = self._context, next(self._ids)
-        self._waiting[step_id] = resume
+    def begin_step(self, step: Step, resume: Resume) -> None:
+        now, heartbeat_s = self._clock.now, self._clock.heartbeat_s
         if isinstance(step, Call):
-            self._deadlines[step_id] = context.now + step.beats * context.beat_s, None
+            step_id = self.add_pending(resume, now + step.timeout_heartbeats * heartbeat_s)
             if step.address:
-                context.send(step.address, Query(step_id, QUESTIONS.encode(step.question)))
+                self._outbox.send(step.address, Query(step_id, QUESTIONS.encode(step.request)))
         elif isinstance(step, Wait):
-            self._deadlines[step_id] = context.now + step.beats * context.beat_s, step.signal
-            if step.signal:
-                step.signal.waiters[step_id] = partial(self.complete, step_id)
+            self.add_pending(resume, now + step.heartbeats * heartbeat_s, step.signal)
         elif isinstance(step, DiskWork):
-            context.effects.append(UseDisk(step_id, step))
+            self._outbox.emit(UseDisk(self.add_pending(resume), step))
         elif isinstance(step, VmChore):
-            context.effects.append(DoVmChore(step_id, step))
+            self._outbox.emit(DoVmChore(self.add_pending(resume), step))
         else:
-            context.effects.append(DoChore(step_id, step))
+            self._outbox.emit(DoChore(self.add_pending(resume), step))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rackbank.hierarchy.events import Log, TimerFired, WakeAt
+from rackbank.hierarchy.events import HoldingsChanged, Log, TimerFired, WakeAt
 from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling.node.task_queue import Instruction, Outcome, Tidings
@@ -194,11 +194,6 @@ class DoVmChore:
 
 
 @dataclass(frozen=True, slots=True)
-class Announce:
-    """Has the member tell its manager now of what it holds, and not at its next report."""
-
-
-@dataclass(frozen=True, slots=True)
 class Solve:
     """To be met by one `Solved`. Nothing else may wait for that."""
 
@@ -244,5 +239,14 @@ class StopRunner:
 
 RunnerEffect = StartRunner | InstructRunner | SupplyRunner | ResizeRunner | EvictRunner | StopRunner
 Effect = (
-    Send | WakeAt | Answer | UseDisk | DoChore | DoVmChore | Announce | Solve | RunnerEffect | Log
+    Send
+    | WakeAt
+    | Answer
+    | UseDisk
+    | DoChore
+    | DoVmChore
+    | HoldingsChanged
+    | Solve
+    | RunnerEffect
+    | Log
 )

@@ -11,16 +11,25 @@ from functools import partial
 from typing import assert_never
 
 from rackbank.common.codec import Malformed
+from rackbank.common.rpc import Coroutine, HandlerTable
 from rackbank.hierarchy.events import TimerFired, WakeAt
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling import events
+from rackbank.scheduling.access import AccessControl
 from rackbank.scheduling.allocator.allocator import Allocator
 from rackbank.scheduling.asking import as_problem
-from rackbank.scheduling.context import INSTANT_S, Context
-from rackbank.scheduling.errands import Errand, Errands
+from rackbank.scheduling.directory_sync import SyncSender
+from rackbank.scheduling.environment import (
+    TIMER_SLACK_S,
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
+from rackbank.scheduling.errands import SchedulerRpc
 from rackbank.scheduling.jobs.holder import Holder
+from rackbank.scheduling.local import Json
 from rackbank.scheduling.local.jobs import LocalJobs
 from rackbank.scheduling.local.sessions import LocalSessions
 from rackbank.scheduling.methods import USUAL, Methods
@@ -42,57 +51,67 @@ class Scheduler:
         dev_uid: int | None = None,
         methods: Methods = USUAL,
     ) -> None:
-        context = self._context = Context(member, rng, dev_uid)
-        self._errands = Errands(context)
-        self._methods = methods
-        self.stager = Stager(context, self._errands, supply.cache)
-        self.ledger = Ledger(context, supply, self.stager)
-        self.holder = Holder(context, self._errands, self.ledger, methods.choose_backups)
-        self.vms = VmRouter(context, self._errands, self.ledger)
+        clock = self._clock = SchedulerClock(member.period_s)
+        view = self._member = MemberView(member)
+        outbox = self._outbox = SchedulerOutbox(view)
+        rpc = self._rpc = SchedulerRpc(clock, outbox, rng)
+        permissions = AccessControl(view, dev_uid)
+        job_sync, vm_sync = SyncSender(rng), SyncSender(rng)
+        self.stager = Stager(clock, outbox, view, permissions, rng, rpc, supply.cache)
+        self.ledger = Ledger(
+            clock, outbox, view, permissions, supply, self.stager, job_sync, vm_sync
+        )
+        self.holder = Holder(clock, outbox, view, rng, rpc, job_sync, methods.choose_backups)
+        self.vms = VmRouter(clock, outbox, view, permissions, rng, rpc, self.ledger, vm_sync)
         self.allocator: Allocator | None = None
-        self._jobs, self._sessions = LocalJobs(context), LocalSessions(context)
+        self._new_allocator = partial(
+            Allocator, clock, outbox, view, permissions, rng, methods.choose_cache
+        )
+        self._sessions = LocalSessions(clock, outbox, view, permissions)
+        frontend = LocalJobs(clock, view, permissions, rng)
+        self._peer_handlers = HandlerTable[links.Reply](
+            links.Question,
+            {
+                links.AskedOfRoot: self._answer_as_root,
+                links.AskedOfStager: self.stager.answer,
+                links.AskedOfVmRouter: self.vms.answer,
+                links.AskedOfHolder: self.holder.answer,
+            },
+        )
+        self._user_handlers = HandlerTable[Json | Result | Problem](
+            local.LocalRequest,
+            {
+                local.Submit: lambda user, request: frontend.submit(user, request.plan),
+                local.ListJobs: lambda _, request: frontend.latest(request.limit),
+                local.Follow: frontend.follow,
+                local.CancelJob: lambda user, request: frontend.cancel(user, request.job),
+                local.Open: self._sessions.open,
+                local.Poll: self._sessions.poll,
+                local.Steer: self._sessions.steer,
+                local.VmRequest: self.vms.serve,
+            },
+        )
         self._tick_at = self._wake_at = math.inf
-        self._paused_s = self._wall_offset_s = 0.0
 
     def handle(self, now: float, event: events.Event) -> list[events.Effect]:
-        context = self._context
+        clock = self._clock
         if isinstance(event, events.Started):
-            self._wall_offset_s = event.wall_offset_s
-        if (late_s := now - self._paused_s - self._tick_at) > context.beat_s:
-            self._paused_s += late_s
-            self.allocator = None  # Another member may have been the root meanwhile.
-        context.now, context.wall_s = (
-            max(context.now, now - self._paused_s),
-            now + self._wall_offset_s,
-        )
-        if context.member.root != context.address:
+            clock.wall_offset_s = event.wall_offset_s
+        if clock.advance(now, self._tick_at):
+            self.allocator = None  # Another member may have been the root during the pause.
+        if self._member.root != self._member.address:
             self.allocator = None
         elif self.allocator is None:
-            self.allocator = Allocator(context, self._methods.choose_cache)
+            self.allocator = self._new_allocator()
         self._on_event(event)
-        self._settle()
+        effects = self._outbox.drain(self._on_message)
         wake_at = min(self._tick_at, self.allocator.wake_at if self.allocator else math.inf)
-        if wake_at + self._paused_s != self._wake_at:
-            self._wake_at = wake_at + self._paused_s
-            context.effects.append(WakeAt(self._wake_at))
-        effects, context.effects = context.effects, []
+        if wake_at + clock.paused_s != self._wake_at:
+            self._wake_at = wake_at + clock.paused_s
+            effects.append(WakeAt(self._wake_at))
         return effects
 
-    def _settle(self) -> None:
-        """Messages between this member's own parts take the same code as any."""
-        context = self._context
-        while context.deferred or context.address in context.outbox:
-            for message in context.outbox.pop(context.address, ()):
-                self._on_message(context.address, message)
-            while context.deferred:
-                del context.deferred[action := next(iter(context.deferred))]
-                action()
-        if context.outbox:
-            context.effects += [events.Send(*each) for each in context.outbox.items()]
-            context.outbox = {}
-
     def _on_event(self, event: events.Event) -> None:
-        context = self._context
         match event:
             case events.Received():
                 for message in event.messages:
@@ -100,7 +119,7 @@ class Scheduler:
             case events.RunnerSpoke():
                 self.ledger.on_tidings(event.lease, event.tidings)
             case events.Completed():
-                self._errands.complete(event.id, event.data)
+                self._rpc.complete(event.id, event.data)
             case TimerFired():
                 self._wake_at = math.inf
                 self._on_timer()
@@ -110,9 +129,9 @@ class Scheduler:
             case events.GuestChanged():
                 self.vms.instances.on_running(event.lease, event.is_running)
             case events.Asked(asked_id, user, request):
-                self._errands.start(
+                self._rpc.start(
                     self._serve(user, request),
-                    lambda reply: context.effects.append(events.Answer(asked_id, reply)),
+                    lambda reply: self._outbox.emit(events.Answer(asked_id, reply)),
                 )
             case events.HealthChecked():
                 self.ledger.on_health(event.fault)
@@ -127,16 +146,17 @@ class Scheduler:
                     self.ledger.recover(booking)
                 self.holder.recover(event.jobs)
                 self.vms.recover(event.vms)
-                self._tick_at = context.now
+                self._tick_at = self._clock.now
             case _:
                 assert_never(event)
 
     def _on_timer(self) -> None:
-        context = self._context
-        if context.now >= self._tick_at - INSTANT_S:
-            self._tick_at = context.now + context.beat_s / TICKS_PER_BEAT
-            parts = self.ledger, self._errands, self.stager, self.holder, self._sessions
-            for part in (*parts, self.vms, self.allocator):
+        now = self._clock.now
+        if now >= self._tick_at - TIMER_SLACK_S:
+            self._tick_at = now + self._clock.heartbeat_s / TICKS_PER_BEAT
+            self.ledger.tick()
+            self._rpc.expire(now)
+            for part in (self.stager, self.holder, self._sessions, self.vms, self.allocator):
                 if part:
                     part.tick()
         elif self.allocator:
@@ -167,10 +187,10 @@ class Scheduler:
             if message.recount:
                 self.vms.records.tell_all()
         elif isinstance(message, links.Query):
-            self._errands.start(self._answer(message), partial(self._respond, address, message.id))
+            self._rpc.start(self._answer(message), partial(self._respond, address, message.id))
         else:
             with contextlib.suppress(Malformed):
-                self._errands.complete(message.id, links.REPLIES.decode(message.reply))
+                self._rpc.complete(message.id, links.REPLIES.decode(message.reply))
 
     def _tell_owner(self, message: links.ToOwner) -> None:
         owner = self.holder.masters.get(message.owner) or self._sessions.by_owner.get(message.owner)
@@ -179,42 +199,22 @@ class Scheduler:
         elif isinstance(message, leases.Verdict) and message.owner in self.vms.seekers:
             self.vms.seekers[message.owner].on_verdict(message)
 
-    def _answer(self, query: links.Query) -> Errand[links.Reply]:
+    def _answer(self, query: links.Query) -> Coroutine[links.Reply]:
         try:
             question = links.QUESTIONS.decode(query.question)
         except Malformed:
-            return Problem(f'member "{self._context.name}" doesn\'t know that request; upgrade it')
-        if isinstance(question, links.AskedOfRoot):
-            return self.allocator.answers.answer(question) if self.allocator else jobs.NotNow()
-        if isinstance(question, links.AskedOfStager):
-            return (yield from self.stager.answer(question))
-        if isinstance(question, links.AskedOfVmRouter):
-            return (yield from self.vms.answer(question))
-        return (yield from self.holder.answer(question))
+            return Problem(f'member "{self._member.name}" doesn\'t know that request; upgrade it')
+        return (yield from self._peer_handlers.dispatch(question))
+
+    def _answer_as_root(self, request: links.AskedOfRoot) -> links.Reply:
+        return self.allocator.answers.answer(request) if self.allocator else jobs.NotNow()
 
     def _respond(self, address: str, query_id: int, reply: links.Reply) -> None:
-        self._context.send(address, links.Response(query_id, links.REPLIES.encode(reply)))
+        self._outbox.send(address, links.Response(query_id, links.REPLIES.encode(reply)))
 
-    def _serve(self, user: leases.User, request: local.LocalRequest) -> Errand[Result | Problem]:
+    def _serve(self, user: leases.User, request: local.LocalRequest) -> Coroutine[Result | Problem]:
         try:
-            if isinstance(request, local.VmRequest):
-                return (yield from self.vms.serve(user, request))
-            match request:
-                case local.Submit():
-                    return Result((yield from self._jobs.submit(user, request.plan)))
-                case local.ListJobs():
-                    return Result((yield from self._jobs.latest(request.limit)))
-                case local.Follow():
-                    return Result((yield from self._jobs.follow(user, request)))
-                case local.CancelJob():
-                    return Result((yield from self._jobs.cancel(user, request.job)))
-                case local.Open():
-                    return Result((yield from self._sessions.open(user, request)))
-                case local.Poll():
-                    return Result((yield from self._sessions.poll(user, request)))
-                case local.Steer():
-                    return Result(self._sessions.steer(user, request))
-                case _:
-                    assert_never(request)
+            reply = yield from self._user_handlers.dispatch(request, user)
         except RackbankError as error:
             return as_problem(error)
+        return Result(reply) if isinstance(reply, dict) else reply

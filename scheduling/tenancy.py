@@ -10,7 +10,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from rackbank.scheduling.context import Context
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
 from rackbank.scheduling.limits import LEASES_MAX
 from rackbank.scheduling.node import task_queue
 from rackbank.scheduling.resources import Size
@@ -60,11 +64,18 @@ class Tenant(Protocol):
 
 class Tenancy:
     def __init__(
-        self, context: Context, ask: leases.Ask, tenant: Tenant, heard: Mapping[str, int] = {}
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        ask: leases.Ask,
+        tenant: Tenant,
+        heard: Mapping[str, int] = {},
     ) -> None:
         """`heard` says how many news of each lease an earlier owner has stored."""
-        self._context, self._ask, self._tenant, self._heard = context, ask, tenant, dict(heard)
-        self._born_at = context.now - ask.age_s
+        self._clock, self._outbox, self._member, self._ask = clock, outbox, member, ask
+        self._tenant, self._heard = tenant, dict(heard)
+        self._born_at = clock.now - ask.age_s
         self._attempts = itertools.count(ask.epoch << 32)
         self.slots: dict[str, Slot] = {}
         self.verdict = leases.Verdict(ask.owner, settled=False)
@@ -78,28 +89,28 @@ class Tenancy:
         self._seen: list[str] = []
         self._avoid: dict[str, float] = {}
         self._resizes: dict[str, Size] = {}
-        self._asked_at, self._asked_root = -math.inf, context.member.root
+        self._asked_at, self._asked_root = -math.inf, member.root
         self._settled_at = math.inf
         self._changed: dict[Slot, None] = {}
         self._is_closed = False
-        context.soon(self._send_ask)
+        outbox.defer(self._send_ask)
 
     def want(self, more: int) -> None:
         self._more = more = max(0, min(more, LEASES_MAX))
         # A long queue shrinks with every task, and the allocator needn't hear of each.
         assumed = max(0, self._ask.more - len(self._seen))
         if more != assumed and (self._ask.need.together or 8 * abs(more - assumed) > more):
-            self._context.soon(self._send_ask)
+            self._outbox.defer(self._send_ask)
 
     def keep_off(self, nodes: tuple[str, ...]) -> None:
         if nodes != self._unwelcome:
             self._unwelcome = nodes
-            self._context.soon(self._send_ask)
+            self._outbox.defer(self._send_ask)
 
     def shun(self, node: str, fault: str) -> None:
-        self._avoid[node] = self._context.now + AVOID_BEATS * self._context.beat_s
+        self._avoid[node] = self._clock.now + AVOID_BEATS * self._clock.heartbeat_s
         self.trouble = f"node {node} {fault}"
-        self._context.soon(self._send_ask)
+        self._outbox.defer(self._send_ask)
 
     def order(
         self,
@@ -128,14 +139,14 @@ class Tenancy:
 
     def resize(self, slot: Slot, size: Size) -> None:
         self._resizes[slot.lease.id] = size
-        self._context.soon(self._send_ask)
+        self._outbox.defer(self._send_ask)
 
     def release(self, slot: Slot) -> None:
         self._drop(slot)
         self._release(slot.lease)
 
     def close(self) -> None:
-        self._context.tell_root(leases.Withdraw(self._ask.owner, self._ask.epoch))
+        self._outbox.send_to_root(leases.Withdraw(self._ask.owner, self._ask.epoch))
         for slot in list(self.slots.values()):
             self.release(slot)
         self.abandon()
@@ -145,8 +156,8 @@ class Tenancy:
         self._is_closed = True
 
     def tick(self) -> None:
-        context, now = self._context, self._context.now
-        lost_after = max(context.policy.jobs.lost_after, 3 * context.beat_s)
+        clock, now = self._clock, self._clock.now
+        lost_after = max(self._member.policy.jobs.lost_after, 3 * clock.heartbeat_s)
         renew_s = min(lost_after, self._ask.lifetime_s) / RENEWALS_PER_TIMEOUT
         for slot in list(self.slots.values()):
             if slot.lease.id not in self.slots:
@@ -158,7 +169,7 @@ class Tenancy:
                 self._renew(slot)
         self._avoid = {node: until for node, until in self._avoid.items() if until > now}
         self.trouble = self.trouble if self._avoid else ""
-        if now - self._asked_at >= context.beat_s or context.member.root != self._asked_root:
+        if now - self._asked_at >= clock.heartbeat_s or self._member.root != self._asked_root:
             self._send_ask(repeat=True)
         self._end_adoption()
 
@@ -177,7 +188,7 @@ class Tenancy:
         self._end_adoption()
 
     def _on_verdict(self, verdict: leases.Verdict) -> None:
-        now = self._context.now
+        now = self._clock.now
         self.verdict, self.recalled = verdict, frozenset(verdict.recalled)
         if verdict.settled:
             self._settled_at = min(self._settled_at, now)
@@ -186,7 +197,7 @@ class Tenancy:
         ask = self._ask
         # Otherwise the next ask will do: the allocator takes what it has told of from the last.
         if self._seen and (ask.need.together or ask.is_framework or len(new) < len(verdict.leases)):
-            self._context.soon(self._send_ask)
+            self._outbox.defer(self._send_ask)
         if ask.need.together and not self.is_adopting and len(new) != self._more:
             for lease in new:  # A node refused its part, or the root died midway.
                 self._release(lease)
@@ -200,7 +211,7 @@ class Tenancy:
         self._tenant.on_change(None)
 
     def _on_account(self, slot: Slot, account: leases.Account) -> None:
-        slot.heard_at = self._context.now
+        slot.heard_at = self._clock.now
         if account.size != slot.lease.size or account.evicted > slot.is_evicted:
             slot.lease = replace(slot.lease, size=account.size)
             slot.is_evicted |= account.evicted
@@ -245,10 +256,10 @@ class Tenancy:
                 self._tenant.on_ready(each)
 
     def _end_adoption(self) -> None:
-        if self.is_adopting and (waited_s := self._context.now - self._settled_at) >= 0:
+        if self.is_adopting and (waited_s := self._clock.now - self._settled_at) >= 0:
             has_all = all(slot.has_spoken for slot in self.slots.values())
             # A silent node may be restarting, and a gang can't go on without knowing.
-            if has_all or (waited_s > 3 * self._context.beat_s and not self._ask.need.together):
+            if has_all or (waited_s > 3 * self._clock.heartbeat_s and not self._ask.need.together):
                 self.is_adopting = False
                 self._tenant.on_change(None)
 
@@ -256,18 +267,18 @@ class Tenancy:
         self.slots.pop(slot.lease.id, None)
         self._resizes.pop(slot.lease.id, None)
         if self._seen:
-            self._context.soon(self._send_ask)
+            self._outbox.defer(self._send_ask)
         # Its node may not hear that it is over. Should it come back, it will repeat its news.
         self._heard[slot.lease.id] = slot.heard
         if len(self._heard) > 2 * _REMEMBERED_MAX:
             self._heard = dict(list(self._heard.items())[-_REMEMBERED_MAX:])
 
     def _release(self, lease: leases.Lease) -> None:
-        self._context.send(lease.address, leases.Release(lease.id, lease.owner, self._ask.epoch))
+        self._outbox.send(lease.address, leases.Release(lease.id, lease.owner, self._ask.epoch))
 
     def _touch(self, slot: Slot) -> None:
         self._changed[slot] = None
-        self._context.soon(self._direct_changed)
+        self._outbox.defer(self._direct_changed)
 
     def _direct_changed(self) -> None:
         changed, self._changed = self._changed, {}
@@ -276,7 +287,7 @@ class Tenancy:
                 self._direct(slot)
 
     def _renew(self, slot: Slot) -> None:
-        slot.renewed_at = self._context.now
+        slot.renewed_at = self._clock.now
         self._direct(slot, repeat=True)
 
     def _direct(self, slot: Slot, *, repeat: bool = False) -> None:
@@ -285,16 +296,15 @@ class Tenancy:
         instruction = task_queue.Instruction(
             epoch, slot.heard, slot.stored, orders, command, repeat
         )
-        self._context.send(lease.address, leases.Direct(lease.id, lease.owner, instruction))
+        self._outbox.send(lease.address, leases.Direct(lease.id, lease.owner, instruction))
 
     def _send_ask(self, *, repeat: bool = False) -> None:
         if self._is_closed:
             return
-        context = self._context
         self._ask = replace(
             self._ask,
             more=self._more,
-            age_s=context.now - self._born_at,
+            age_s=self._clock.now - self._born_at,
             seen=tuple(self._seen),
             avoid=(*self._avoid, *(n for n in self._unwelcome if n not in self._avoid)),
             backlog=self.backlog,
@@ -303,5 +313,5 @@ class Tenancy:
         )
         self._seen = []
         if repeat:
-            self._asked_at, self._asked_root = context.now, context.member.root
-        context.tell_root(self._ask)
+            self._asked_at, self._asked_root = self._clock.now, self._member.root
+        self._outbox.send_to_root(self._ask)

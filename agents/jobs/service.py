@@ -69,6 +69,7 @@ class JobService:
         tell_member: Callable[[Event], None],
     ) -> None:
         self._events: deque[events.Event] = deque()
+        self._inventory_changes: deque[HoldingsChanged] = deque()
         self._ids = itertools.count()
         self._answers: dict[int, Callable[[Result | Problem], None]] = {}
         self._wake_at, self._timer = math.inf, trio.CancelScope()
@@ -144,7 +145,8 @@ class JobService:
                 self._staging.begin(effect)
             case events.DoVmChore():
                 self._vms.begin(effect)
-            case events.Announce():
+            case HoldingsChanged():
+                self._inventory_changes.append(effect)
                 self._nursery.start_soon(self._announce)
             case events.Solve():
                 self._solver.begin(effect)
@@ -168,8 +170,8 @@ class JobService:
         self.handle(events.Received(address, messages))
 
     async def _announce(self) -> None:
-        """Not at once, as the member may have yet to start."""
-        self._tell_member(HoldingsChanged())
+        """Not at once, as the member may have yet to start. Tasks start in any order."""
+        self._tell_member(self._inventory_changes.popleft())
 
     async def _keep_time(self) -> None:
         while True:

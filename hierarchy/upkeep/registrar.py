@@ -4,8 +4,12 @@ Reports carry the holdings' stamp. While a manager's summary has another, it tak
 anything, so a lost or late summary costs a needless question and never a wrong answer.
 """
 
+from dataclasses import replace
+from typing import Any
+
 from rackbank.hierarchy.context import Context
 from rackbank.hierarchy.errands import Call, Errand
+from rackbank.hierarchy.events import HoldingsChanged
 from rackbank.hierarchy.queries.holdings import find_guests
 from rackbank.hierarchy.queries.walk import walk
 from rackbank.hierarchy.tree.position import Position
@@ -26,6 +30,11 @@ class Registrar:
         self._context, self._position = context, position
         self._advertised: tuple[object, int] | None = None
         self._advertise_at = 0.0
+
+    def on_changed(self, change: HoldingsChanged) -> None:
+        parts = {"blocks": change.blocks, "cached": change.cached, "vms": change.vms}
+        given: dict[str, Any] = {name: part for name, part in parts.items() if part is not None}
+        self._context.holdings = replace(self._context.holdings, **given)
 
     def should_advertise(self) -> bool:
         context = self._context

@@ -4,9 +4,11 @@ It starts knowing nothing, and is told all within a beat or two by nodes, owners
 """
 
 import math
+import random
 from collections.abc import Iterator
 from typing import assert_never
 
+from rackbank.scheduling.access import AccessControl
 from rackbank.scheduling.allocator import placing
 from rackbank.scheduling.allocator.answering import Answers
 from rackbank.scheduling.allocator.bookings import Bookings
@@ -16,7 +18,12 @@ from rackbank.scheduling.allocator.offering import Offers
 from rackbank.scheduling.allocator.pool import Node, Pool
 from rackbank.scheduling.allocator.requests import Request
 from rackbank.scheduling.allocator.settling import Settling
-from rackbank.scheduling.context import INSTANT_S, Context
+from rackbank.scheduling.environment import (
+    TIMER_SLACK_S,
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
 from rackbank.scheduling.events import Solved
 from rackbank.scheduling.placement.placer import Placer
 from rackbank.scheduling.resources import MEMORY_MIN, Size
@@ -35,18 +42,29 @@ _RESUME_S = 0.001
 
 
 class Allocator:
-    def __init__(self, context: Context, choose_cache: CacheChoice) -> None:
-        self._context = context
+    def __init__(
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        permissions: AccessControl,
+        rng: random.Random,
+        choose_cache: CacheChoice,
+    ) -> None:
+        self._clock, self._outbox, self._member = clock, outbox, member
+        self._permissions = permissions
         self.pool = pool = Pool()
         self._requests: dict[str, Request] = {}
         self._waiting: dict[Request, None] = {}
         self._to_tell: dict[Request, None] = {}
-        self._bookings = Bookings(context, pool, self._requests, self._tell)
-        self._offers = Offers(context, pool, self._bookings)
-        self._reclaimer = Reclaimer(context, pool)
-        self.placer = Placer(context, pool, choose_cache)
-        self._settling = Settling(context, pool)
-        self.answers = Answers(context, pool, self._settling, self.placer.catalogue)
+        self._bookings = Bookings(clock, outbox, member, rng, pool, self._requests, self._tell)
+        self._offers = Offers(clock, member, pool, self._bookings)
+        self._reclaimer = Reclaimer(clock, outbox, member, rng, pool)
+        self.placer = Placer(clock, outbox, member, rng, pool, choose_cache)
+        self._settling = Settling(clock, member, pool)
+        self.answers = Answers(
+            clock, outbox, member, permissions, rng, pool, self._settling, self.placer.catalogue
+        )
         self._next_pass_at = -math.inf
         self.wake_at = math.inf
 
@@ -81,7 +99,7 @@ class Allocator:
                 return
             case _:
                 assert_never(message)
-        self._context.soon(self.allocate)
+        self._outbox.defer(self.allocate)
 
     def on_solved(self, solved: Solved) -> None:
         self.placer.on_solved(solved)
@@ -89,13 +107,12 @@ class Allocator:
         self.allocate()
 
     def tick(self) -> None:
-        context = self._context
         self._bookings.tick()
         self.placer.tick()
         self.answers.vm_directory.tick()
         self._settling.tick()
         for request in list(self._requests.values()):
-            if context.now - request.heard_at > OWNER_SILENT_BEATS * context.beat_s:
+            if self._clock.now - request.heard_at > OWNER_SILENT_BEATS * self._clock.heartbeat_s:
                 self._forget(request)
                 continue
             self._offers.expire(request)
@@ -111,20 +128,20 @@ class Allocator:
                     self._tell(request)
 
     def allocate(self) -> None:
-        context, pool = self._context, self.pool
+        clock, pool = self._clock, self.pool
         self.wake_at = math.inf
         if not ((self._waiting or self.placer.may_move_tasks) and self._settling.is_settled()):
             self.placer.end_pass()
             return
-        if context.now + INSTANT_S < self._next_pass_at:
+        if clock.now + TIMER_SLACK_S < self._next_pass_at:
             self.wake_at = self._next_pass_at
             return
-        self._next_pass_at = context.now + PASS_S_PER_REQUEST * (len(self._waiting) - 1)
+        self._next_pass_at = clock.now + PASS_S_PER_REQUEST * (len(self._waiting) - 1)
         self._waiting = {each: None for each in self._waiting if each.ask.more or each.ask.resizes}
         if not self.placer.prepare(self._waiting):
             self.wake_at = self.placer.wake_at
         elif pool.has_room and not self._serve_in_order():
-            self.wake_at = self._next_pass_at = max(self._next_pass_at, context.now + _RESUME_S)
+            self.wake_at = self._next_pass_at = max(self._next_pass_at, clock.now + _RESUME_S)
         else:
             self.placer.end_pass()
             self.wake_at = self.placer.wake_at
@@ -134,7 +151,7 @@ class Allocator:
 
     def _serve_in_order(self) -> bool:
         """Whether it got to the end."""
-        pool, policy = self.pool, self._context.policy
+        pool, policy = self.pool, self._member.policy
         waiting = (r for r in self._waiting if r.ask.need.service_class in policy.leaves)
         bids = (request.bid for request in waiting if request.outstanding)
         queue = Queue(policy, pool.total, pool.used, pool.owned_size, bids)
@@ -157,7 +174,7 @@ class Allocator:
 
     def _serve(self, request: Request, candidates: Iterator[Node]) -> int:
         pool, need = self.pool, request.ask.need
-        allowed = headroom(self._context.policy, need.service_class, pool.total, pool.used)
+        allowed = headroom(self._member.policy, need.service_class, pool.total, pool.used)
         if need.size.millicores * request.at_once > allowed:
             return 0
         given = None
@@ -183,7 +200,7 @@ class Allocator:
 
     def _resize(self, request: Request) -> None:
         """A lease grows only into what no waiting request could use."""
-        pool, policy = self.pool, self._context.policy
+        pool, policy = self.pool, self._member.policy
         for lease_id, size in request.ask.resizes.items():
             part = pool.owned.get(request.owner, {}).get(lease_id)
             if not part or part.state != "held" or size == part.lease.size or request.objection:
@@ -198,14 +215,14 @@ class Allocator:
 
     def _on_stock(self, address: str, stock: leases.Stock) -> None:
         self._bookings.on_stock(stock)
-        pace_s = max(self._context.beat_s, len(self.pool.nodes) // STOCKS_PER_S)
-        relist = self.answers.job_directory.serials.get(stock.card.name, 0) != stock.listed
-        recount = self.answers.vm_directory.serials.get(stock.card.name, 0) != stock.counted
+        pace_s = max(self._clock.heartbeat_s, len(self.pool.nodes) // STOCKS_PER_S)
+        relist = self.answers.job_directory.sync.serial_of(stock.card.name) != stock.listed
+        recount = self.answers.vm_directory.sync.serial_of(stock.card.name) != stock.counted
         if relist or recount or pace_s != stock.pace_s:
-            self._context.send(address, leases.Guidance(pace_s, relist, recount))
+            self._outbox.send(address, leases.Guidance(pace_s, relist, recount))
 
     def _on_ask(self, address: str, ask: leases.Ask) -> None:
-        now, request = self._context.now, self._requests.get(ask.owner)
+        now, request = self._clock.now, self._requests.get(ask.owner)
         if min(ask.need.size) <= 0 or (request and ask.epoch < request.ask.epoch):
             return
         if request and ask.epoch > request.ask.epoch:
@@ -238,11 +255,11 @@ class Allocator:
             self._forget(request)
             for part in self.pool.owned.get(owner, {}).values():  # It may not know of them all.
                 release = leases.Release(part.lease.id, owner, withdraw.epoch)
-                self._context.send(part.lease.address, release)
+                self._outbox.send(part.lease.address, release)
 
     def _vet(self, request: Request) -> None:
         ask = request.ask
-        request.objection = self._context.objection_to(ask.user, ask.need.service_class)
+        request.objection = self._permissions.denial(ask.user, ask.need.service_class)
 
     def _forget(self, request: Request) -> None:
         for offer in list(request.offers.values()):
@@ -255,7 +272,7 @@ class Allocator:
 
     def _tell(self, request: Request) -> None:
         self._to_tell[request] = None
-        self._context.soon(self._send_verdicts)
+        self._outbox.defer(self._send_verdicts)
 
     def _send_verdicts(self) -> None:
         requests, self._to_tell = self._to_tell, {}
@@ -265,4 +282,4 @@ class Allocator:
             verdict = each.next_verdict(
                 settled=self._settling.is_settled(), lacks_backlog=self.placer.lacks_backlog(each)
             )
-            self._context.send(each.address, verdict)
+            self._outbox.send(each.address, verdict)

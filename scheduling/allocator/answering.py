@@ -1,11 +1,18 @@
 """The root's answers to questions. It says `NotNow` while it may have yet to hear the truth."""
 
+import random
+
+from rackbank.scheduling.access import AccessControl
 from rackbank.scheduling.allocator.admission import admitted
 from rackbank.scheduling.allocator.directory import JobDirectory
 from rackbank.scheduling.allocator.pool import Pool
 from rackbank.scheduling.allocator.settling import Settling
 from rackbank.scheduling.asking import as_problem
-from rackbank.scheduling.context import Context
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
 from rackbank.scheduling.limits import COPIES
 from rackbank.scheduling.staging.catalogue import Catalogue
 from rackbank.scheduling.vms.directory import VmDirectory
@@ -16,12 +23,20 @@ from rackbank.topology.text.inputs import RackbankError
 
 class Answers:
     def __init__(
-        self, context: Context, pool: Pool, settling: Settling, catalogue: Catalogue
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        permissions: AccessControl,
+        rng: random.Random,
+        pool: Pool,
+        settling: Settling,
+        catalogue: Catalogue,
     ) -> None:
-        self._context, self._pool = context, pool
+        self._member, self._permissions, self._pool = member, permissions, pool
         self._settling, self._catalogue = settling, catalogue
-        self.job_directory = JobDirectory(context, pool)
-        self.vm_directory = VmDirectory(context, pool)
+        self.job_directory = JobDirectory(clock, rng, pool)
+        self.vm_directory = VmDirectory(clock, outbox, rng, pool)
 
     def answer(self, question: AskedOfRoot) -> Reply:
         if isinstance(question, data.Route):
@@ -37,10 +52,10 @@ class Answers:
         return self._admit(question) if self._settling.is_settled() else jobs.NotNow()
 
     def _admit(self, admit: jobs.Admit) -> Reply:
-        context, user = self._context, admit.user
+        user = admit.user
         try:
-            context.require_rights(user, admit.need.service_class)
-            need = admitted(self._pool, context.policy, admit)
+            self._permissions.check(user, admit.need.service_class)
+            need = admitted(self._pool, self._member.policy, admit)
             holders = (
                 self.job_directory.choose_holders(user.uid, admit.avoid) if admit.is_job else {}
             )
@@ -61,13 +76,13 @@ class Answers:
             return as_problem(error)
 
     def _has_all_listings(self) -> bool:
-        serials, nodes = self.job_directory.serials, self._settling.nodes_to_wait_for()
+        sync, nodes = self.job_directory.sync, self._settling.nodes_to_wait_for()
         return self._settling.is_settled() and all(
-            n.name in serials or not n.stock.listed for n in nodes
+            sync.serial_of(n.name) or not n.stock.listed for n in nodes
         )
 
     def _has_all_censuses(self) -> bool:
-        serials, nodes = self.vm_directory.serials, self._settling.nodes_to_wait_for()
+        sync, nodes = self.vm_directory.sync, self._settling.nodes_to_wait_for()
         return self._settling.is_settled() and all(
-            n.name in serials or not n.stock.counted for n in nodes
+            sync.serial_of(n.name) or not n.stock.counted for n in nodes
         )

@@ -1,12 +1,18 @@
 """Keeps the pool in step with the nodes, which have the last word on what is booked."""
 
 import itertools
+import random
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from rackbank.scheduling.allocator.pool import Node, Part, Pool
 from rackbank.scheduling.allocator.requests import Request
-from rackbank.scheduling.context import Context
+from rackbank.scheduling.asking import new_id
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
 from rackbank.scheduling.resources import Size
 from rackbank.scheduling.wire.leases import Book, Lease, Stock, Turnover
 
@@ -19,13 +25,17 @@ FORGET_S = 86400.0
 class Bookings:
     def __init__(
         self,
-        context: Context,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        rng: random.Random,
         pool: Pool,
         requests: Mapping[str, Request],
         tell: Callable[[Request], None],
     ) -> None:
-        self._context, self._pool, self._requests, self._tell = context, pool, requests, tell
-        self._prefix, self._serials = context.new_id(8), itertools.count(1)
+        self._clock, self._outbox, self._member, self._pool = clock, outbox, member, pool
+        self._requests, self._tell = requests, tell
+        self._prefix, self._serials = new_id(rng, 8), itertools.count(1)
         self._unanswered: dict[Part, Node] = {}
 
     def new_lease(
@@ -36,20 +46,20 @@ class Bookings:
         return Lease(lease_id, request.owner, name, size, *where, given, request.ask.is_vm)
 
     def book(self, request: Request, node: Node, lease: Lease) -> None:
-        part = Part(lease, "booking", self._context.now)
+        part = Part(lease, "booking", self._clock.now)
         self._pool.add(node, part)
         self._unanswered[part] = node
         request.booking.add(lease.id)
-        self._context.send(lease.address, Book(lease, request.ask.user, request.ask.lifetime_s))
+        self._outbox.send(lease.address, Book(lease, request.ask.user, request.ask.lifetime_s))
 
     def resize(self, request: Request, node: Node, part: Part, size: Size) -> None:
         lease, ask = replace(part.lease, size=size), request.ask
         self._pool.change(node, part, replace(lease, size=Size(*map(max, size, part.lease.size))))
-        part.state, part.since, self._unanswered[part] = "resizing", self._context.now, node
-        self._context.send(lease.address, Book(lease, ask.user, ask.lifetime_s, resize=True))
+        part.state, part.since, self._unanswered[part] = "resizing", self._clock.now, node
+        self._outbox.send(lease.address, Book(lease, ask.user, ask.lifetime_s, resize=True))
 
     def on_stock(self, stock: Stock) -> None:
-        pool, now = self._pool, self._context.now
+        pool, now = self._pool, self._clock.now
         node = pool.note(stock, now)
         held = {lease.id: lease for lease in stock.leases if lease.node == node.name}
         for part in list(node.parts.values()):
@@ -86,11 +96,11 @@ class Bookings:
                 self._refuse(node, part)
 
     def tick(self) -> None:
-        context, pool, now = self._context, self._pool, self._context.now
+        pool, now = self._pool, self._clock.now
         for part, node in list(self._unanswered.items()):
-            if now - part.since > ANSWER_BEATS * context.beat_s:
+            if now - part.since > ANSWER_BEATS * self._clock.heartbeat_s:
                 self._refuse(node, part)
-        lost_after = context.policy.jobs.lost_after
+        lost_after = self._member.policy.jobs.lost_after
         for node in [
             n for n in pool.nodes.values() if now - n.heard_at > SILENT_PACES * n.stock.pace_s
         ]:
@@ -126,7 +136,7 @@ class Bookings:
             self._tell(request)
 
     def _refuse(self, node: Node, part: Part) -> None:
-        node.shunned_until = self._context.now + self._context.beat_s
+        node.shunned_until = self._clock.now + self._clock.heartbeat_s
         self._pool.refile(node)
         if part.state == "resizing":  # The node's next stock gives the true size.
             part.state = "held"

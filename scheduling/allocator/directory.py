@@ -8,7 +8,10 @@ from dataclasses import dataclass, field, replace
 
 from rackbank.scheduling import limits
 from rackbank.scheduling.allocator.pool import Node, Pool
-from rackbank.scheduling.context import Context
+from rackbank.scheduling.directory_sync import SyncReceiver
+from rackbank.scheduling.environment import (
+    SchedulerClock,
+)
 from rackbank.scheduling.wire.jobs import Apply, Appointment, Find, Listing, Summary
 from rackbank.topology.text.inputs import Failure
 
@@ -25,23 +28,19 @@ class _Entry:
 
 
 class JobDirectory:
-    def __init__(self, context: Context, pool: Pool) -> None:
-        self._context, self._pool = context, pool
+    def __init__(self, clock: SchedulerClock, rng: random.Random, pool: Pool) -> None:
+        self._clock, self._rng, self._pool = clock, rng, pool
         self._entries: dict[str, _Entry] = {}
         self._unfinished: Counter[int] = Counter()
-        self.serials: dict[str, int] = {}
-        """For each holder, that of its last listing, unless one was missed."""
+        self.sync = SyncReceiver()
 
     def on_listing(self, listing: Listing) -> None:
-        holder, dropped = listing.holder, set(listing.dropped)
-        if listing.whole or self.serials.get(holder) == listing.serial - 1:
-            self.serials[holder] = listing.serial
-        if listing.whole:
-            dropped = {job for job, entry in self._entries.items() if holder in entry.holders}
+        holder, ids = listing.holder, (summary.id for summary in listing.summaries)
         for summary in listing.summaries:
-            dropped.discard(summary.id)
             self._note(holder, summary)
-        for job in dropped & self._entries.keys():
+        for job in self.sync.apply(
+            holder, listing.serial, ids, listing.dropped, whole=listing.whole
+        ):
             (entry := self._entries[job]).holders.discard(holder)
             if not entry.holders:
                 self._count(self._entries.pop(job).summary, -1)
@@ -60,8 +59,8 @@ class JobDirectory:
 
     def appoint(self, apply: Apply) -> Appointment:
         """One at a time, lest two spoil each other's votes. Safety rests on those alone."""
-        now, entry = self._context.now, self._entries.get(apply.job)
-        granted = entry is None or now - entry.appointed_at >= self._context.beat_s
+        now, entry = self._clock.now, self._entries.get(apply.job)
+        granted = entry is None or now - entry.appointed_at >= self._clock.heartbeat_s
         if entry and granted:
             entry.appointed_at = now
         return Appointment(granted, self._addresses(apply.holders))
@@ -74,7 +73,7 @@ class JobDirectory:
             )
         if self._unfinished.total() >= limits.UNFINISHED_JOBS_MAX:
             raise Failure("the cluster has as many unfinished jobs as it may; try again later")
-        return spread_holders(self._pool, self._context.rng, avoid)
+        return spread_holders(self._pool, self._rng, avoid)
 
     def _addresses(self, names: tuple[str, ...]) -> dict[str, str]:
         nodes = self._pool.nodes
@@ -82,7 +81,7 @@ class JobDirectory:
 
     def _note(self, holder: str, summary: Summary) -> None:
         if (entry := self._entries.get(summary.id)) is None:
-            entry = self._entries[summary.id] = _Entry(summary, mastered_at=self._context.now)
+            entry = self._entries[summary.id] = _Entry(summary, mastered_at=self._clock.now)
             self._count(summary, 1)
         entry.holders.add(holder)
         known, is_master = entry.summary, summary.progress.master == holder
@@ -92,17 +91,19 @@ class JobDirectory:
             self._count(known, -1)
             self._count(summary, 1)
             entry.summary = summary
-            entry.mastered_at = self._context.now if is_master else entry.mastered_at
+            entry.mastered_at = self._clock.now if is_master else entry.mastered_at
 
     def _count(self, summary: Summary, change: int) -> None:
         self._unfinished[summary.uid] += 0 if summary.progress.is_final else change
 
     def _current(self, entry: _Entry) -> Summary:
-        summary, context = entry.summary, self._context
+        summary = entry.summary
         summary = replace(
             summary, holders=summary.holders | self._addresses(tuple(summary.holders))
         )
-        is_mastered = context.now - entry.mastered_at < MASTERLESS_BEATS * context.beat_s
+        is_mastered = (
+            self._clock.now - entry.mastered_at < MASTERLESS_BEATS * self._clock.heartbeat_s
+        )
         return summary if is_mastered or summary.progress.is_final else masterless(summary)
 
 

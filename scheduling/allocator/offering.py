@@ -8,19 +8,24 @@ from dataclasses import replace
 from rackbank.scheduling.allocator.bookings import Bookings
 from rackbank.scheduling.allocator.pool import Node, Part, Pool
 from rackbank.scheduling.allocator.requests import Request
-from rackbank.scheduling.context import Context
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+)
 from rackbank.scheduling.resources import MEMORY_MIN, NOTHING, Size
 from rackbank.scheduling.wire.leases import Choose, Offer
 
 
 class Offers:
-    def __init__(self, context: Context, pool: Pool, bookings: Bookings) -> None:
-        self._context, self._pool, self._bookings = context, pool, bookings
+    def __init__(
+        self, clock: SchedulerClock, member: MemberView, pool: Pool, bookings: Bookings
+    ) -> None:
+        self._clock, self._member, self._pool, self._bookings = clock, member, pool, bookings
 
     def make(self, request: Request, node: Node, millicores_max: float) -> None:
         size = Size(int(min(node.free.millicores, millicores_max)), node.free.memory)
         lease = self._bookings.new_lease(request, node, size)
-        self._pool.add(node, Part(lease, "offered", self._context.now))
+        self._pool.add(node, Part(lease, "offered", self._clock.now))
         labels = node.stock.supply.labels
         request.offers[lease.id] = Offer(lease.id, node.name, node.location, labels, size)
 
@@ -41,7 +46,7 @@ class Offers:
             self._bookings.book(request, self._pool.nodes[offer.node], lease)
 
     def expire(self, request: Request) -> None:
-        now, timeout_s = self._context.now, self._context.policy.jobs.offer_timeout
+        now, timeout_s = self._clock.now, self._member.policy.jobs.offer_timeout
         request.filters = {node: until for node, until in request.filters.items() if until > now}
         for offer in list(request.offers.values()):
             if now - self._pool.owned[request.owner][offer.id].since >= timeout_s:
@@ -52,5 +57,5 @@ class Offers:
         node = self._pool.nodes[offer.node]
         self._bookings.drop(node, part := node.parts[offer.id])
         if refuse_s:
-            request.filters[node.name] = self._context.now + refuse_s
+            request.filters[node.name] = self._clock.now + refuse_s
         return part

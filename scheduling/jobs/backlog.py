@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from rackbank.scheduling.context import Context
+from rackbank.scheduling.environment import (
+    SchedulerOutbox,
+)
 from rackbank.scheduling.jobs.array import Array
 from rackbank.scheduling.wire import data
 from rackbank.scheduling.wire.jobs import Job
@@ -14,9 +16,9 @@ INPUTS_TOLD_MAX = 10_000
 
 class Backlog:
     def __init__(
-        self, context: Context, job: Job, epoch: int, array: Array, access: dict[str, str]
+        self, outbox: SchedulerOutbox, job: Job, epoch: int, array: Array, access: dict[str, str]
     ) -> None:
-        self._context, self._job, self._epoch, self._array = context, job, epoch, array
+        self._outbox, self._job, self._epoch, self._array = outbox, job, epoch, array
         self._inputs, self._access = job.plan.inputs, access
         self._tasks_each = job.plan.tasks // len(self._inputs)
         self.serial = 1
@@ -67,6 +69,6 @@ class Backlog:
         self, counts: dict[int, int], new: Iterable[int], access: dict[str, str] | None
     ) -> None:
         inputs = tuple((number, self._inputs[number]) for number in new)
-        self._context.tell_root(
+        self._outbox.send_to_root(
             data.Backlog(self._job.id, self._epoch, self.serial, (*counts.items(),), inputs, access)
         )

@@ -4,7 +4,9 @@ from collections import Counter, deque
 from collections.abc import Container
 from typing import NamedTuple
 
-from rackbank.scheduling.context import Context
+from rackbank.scheduling.environment import (
+    SchedulerClock,
+)
 from rackbank.scheduling.jobs.late import Attempt, Race, Rule
 from rackbank.scheduling.node.task_queue import Ended, Order
 from rackbank.scheduling.tenancy import Slot
@@ -20,8 +22,8 @@ class _Run(NamedTuple):
 
 
 class Backups:
-    def __init__(self, context: Context, rule: Rule) -> None:
-        self._context, self._rule = context, rule
+    def __init__(self, clock: SchedulerClock, rule: Rule) -> None:
+        self._clock, self._rule = clock, rule
         self._runs: dict[int, dict[int, _Run]] = {}
         """By task and attempt."""
         self._made: Counter[int] = Counter()
@@ -38,13 +40,13 @@ class Backups:
         return Counter(self.wanted) + Counter({t: len(runs) - 1 for t, runs in self._runs.items()})
 
     def began(self, slot: Slot, order: Order) -> None:
-        self._runs.setdefault(order.task, {})[order.attempt] = _Run(slot, self._context.now)
+        self._runs.setdefault(order.task, {})[order.attempt] = _Run(slot, self._clock.now)
 
     def ended(self, ended: Ended) -> dict[int, Slot]:
         """The task's other attempts."""
         runs = self._runs.get(ended.task, {})
         if run := runs.pop(ended.attempt, None):
-            seconds = self._context.now - run.began_at
+            seconds = self._clock.now - run.began_at
             if ended.succeeded:
                 self._finished_s.append(seconds)
                 self._finished += 1
@@ -82,7 +84,7 @@ class Backups:
         return [run.slot.lease.node for run in self._runs[task].values()]
 
     def _race(self) -> Race:
-        now, running, work = self._context.now, [], dict(self._work)
+        now, running, work = self._clock.now, [], dict(self._work)
         usual_s = sum(self._finished_s) / len(self._finished_s) if self._finished_s else 0.0
         for task, runs in self._runs.items():
             is_open = self._made[task] < BACKUPS_PER_TASK_MAX

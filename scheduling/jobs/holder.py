@@ -1,19 +1,25 @@
 """The jobs that one member holds. It stands in for a master that has gone, and answers for them."""
 
+import random
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import assert_never
 
+from rackbank.common.rpc import Coroutine
 from rackbank.hierarchy.wire.requests import Done, Problem
 from rackbank.scheduling import limits
 from rackbank.scheduling.allocator.directory import masterless
-from rackbank.scheduling.context import Context
-from rackbank.scheduling.errands import Call, Errand, Errands, Wait
+from rackbank.scheduling.directory_sync import SyncSender
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
+from rackbank.scheduling.errands import Call, SchedulerRpc, Wait
 from rackbank.scheduling.events import Erase, Kept, Save
 from rackbank.scheduling.jobs.late import Rule
 from rackbank.scheduling.jobs.master import Master
 from rackbank.scheduling.jobs.replica import LOYAL_BEATS, Replica
-from rackbank.scheduling.node.ledger import Ledger
 from rackbank.scheduling.wire import jobs
 from rackbank.scheduling.wire.links import AskedOfHolder, Reply, ToHolder
 
@@ -24,8 +30,18 @@ WAIT_BEATS = 1.0
 
 
 class Holder:
-    def __init__(self, context: Context, errands: Errands, ledger: Ledger, rule: Rule) -> None:
-        self._context, self._errands, self._ledger, self._rule = context, errands, ledger, rule
+    def __init__(
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        rng: random.Random,
+        rpc: SchedulerRpc,
+        sync: SyncSender,
+        rule: Rule,
+    ) -> None:
+        self._clock, self._outbox, self._member, self._rng = clock, outbox, member, rng
+        self._rpc, self._sync, self._rule = rpc, sync, rule
         self.unfinished: dict[str, Replica] = {}
         self.finished: dict[str, Replica] = {}
         """The oldest first."""
@@ -43,50 +59,52 @@ class Holder:
             self.list_all()
 
     def tick(self) -> None:
-        context, summaries = self._context, []
+        clock, summaries = self._clock, []
         for job, master in list(self.masters.items()):
             if master.replicator.has_lost_post:
-                context.log("master_resigned", warning=True, job=job)
+                self._outbox.log("master_resigned", warning=True, job=job)
                 self._dismiss(job)
                 continue
             master.tick()
             listed_at, listed = self._listed.get(job, (0.0, None))
             if (replica := self.unfinished[job]).progress != listed or (
-                context.now - listed_at >= 2 * context.beat_s
+                clock.now - listed_at >= 2 * clock.heartbeat_s
             ):
-                self._listed[job] = context.now, replica.progress
+                self._listed[job] = clock.now, replica.progress
                 summaries.append(replica.summary())
         for job, replica in self.unfinished.items():
             if job not in self._listed and self._is_confirmed(replica):
-                self._listed[job] = context.now, replica.progress
+                self._listed[job] = clock.now, replica.progress
                 summaries.append(replica.summary())
         if summaries:
             self._list(*summaries)
         for job, replica in list(self.unfinished.items()):
-            silence_s = context.now - max(replica.heard_at, replica.born_at)
+            silence_s = clock.now - max(replica.heard_at, replica.born_at)
             if job in self.masters or job in self._standing:
                 continue
-            if self._is_confirmed(replica) and silence_s > ORPHAN_BEATS * context.beat_s:
-                self._errands.start(self._stand(replica))
+            if self._is_confirmed(replica) and silence_s > ORPHAN_BEATS * clock.heartbeat_s:
+                self._rpc.start(self._stand(replica))
             elif silence_s > UNCONFIRMED_S:
-                self._errands.start(self._erase(self.unfinished.pop(job)))
+                self._rpc.start(self._erase(self.unfinished.pop(job)))
 
     def list_all(self) -> None:
         replicas = (*filter(self._is_confirmed, self.unfinished.values()), *self.finished.values())
         self._list(*(each.summary() for each in replicas), whole=True)
 
     def on_message(self, address: str, message: ToHolder) -> None:
-        context, replica = self._context, self._replica(message.job)
+        replica = self._replica(message.job)
         if replica is None:
             if isinstance(message, jobs.Append):
-                missing = jobs.Appended(message.job, context.name, message.epoch, None, "missing")
-                context.send(address, missing)
+                missing = jobs.Appended(
+                    message.job, self._member.name, message.epoch, None, "missing"
+                )
+                self._outbox.send(address, missing)
             return
         if message.sender not in replica.addresses:
             return
         replica.addresses[message.sender] = address
         if isinstance(message, jobs.Append):
-            if message.sender != context.name and (
+            if message.sender != self._member.name and (
                 message.progress.is_final or message.epoch > replica.record.promised
             ):
                 self._dismiss(message.job)
@@ -97,7 +115,7 @@ class Holder:
             is_behind = message.length is not None and message.length < replica.length
             replica.share(message.sender, message.length if is_behind else None)
 
-    def answer(self, question: AskedOfHolder) -> Errand[Reply]:
+    def answer(self, question: AskedOfHolder) -> Coroutine[Reply]:
         if isinstance(question, jobs.Hold):
             return (yield from self._hold(question.record))
         if (replica := self._replica(question.job)) is None:
@@ -126,11 +144,13 @@ class Holder:
         return bool(replica.length or replica.record.whole_at) or replica.job.id in self._confirmed
 
     def _add(self, kept: Kept) -> None:
-        replica = Replica(self._context, self._errands, kept, self._on_concluded)
+        replica = Replica(
+            self._clock, self._outbox, self._member, self._rpc, kept, self._on_concluded
+        )
         (self.finished if kept.record.final else self.unfinished)[replica.job.id] = replica
 
-    def _hold(self, record: jobs.Record) -> Errand[Reply]:
-        job, name = record.job, self._context.name
+    def _hold(self, record: jobs.Record) -> Coroutine[Reply]:
+        job, name = record.job, self._member.name
         if known := self._replica(job.id):
             return Done() if known.job == job else Problem("another job has that id")
         if name not in job.holders:
@@ -142,22 +162,22 @@ class Holder:
             self._fresh.update([] if record.whole_at else [job.id])
         return Done()
 
-    def _confirm(self, replica: Replica) -> Errand[Reply]:
+    def _confirm(self, replica: Replica) -> Coroutine[Reply]:
         job = replica.job
         if not replica.record.final:
             self._confirmed.add(job.id)
-        is_first = next(iter(job.holders)) == self._context.name
+        is_first = next(iter(job.holders)) == self._member.name
         if is_first and job.id in self._fresh and replica.record.promised == 1:
             self._lead(replica, 1)
         self._fresh.discard(job.id)
-        deadline = self._context.now + WAIT_BEATS * self._context.beat_s
-        while not replica.committed and self._context.now < deadline:
+        deadline = self._clock.now + WAIT_BEATS * self._clock.heartbeat_s
+        while not replica.committed and self._clock.now < deadline:
             yield Wait(WAIT_BEATS, replica.changed)
         return (
             jobs.Seen(replica.summary(), replica.committed) if replica.committed else jobs.NotNow()
         )
 
-    def _watch(self, replica: Replica, watch: jobs.Watch) -> Errand[Reply]:
+    def _watch(self, replica: Replica, watch: jobs.Watch) -> Coroutine[Reply]:
         offset = watch.offset
         if offset is not None and watch.uid not in (0, replica.job.user.uid):
             return _not_yours(replica, "read its output")
@@ -175,25 +195,25 @@ class Holder:
             return jobs.NotNow()
         return jobs.Seen(summary, committed, data)
 
-    def _stand(self, replica: Replica) -> Errand[None]:
+    def _stand(self, replica: Replica) -> Coroutine[None]:
         job = replica.job.id
         self._standing.add(job)
         yield from self._campaign(replica)
-        yield Wait(self._context.rng.uniform(0.5, 2.5))
+        yield Wait(self._rng.uniform(0.5, 2.5))
         self._standing.discard(job)
 
-    def _campaign(self, replica: Replica) -> Errand[None]:
-        context, job = self._context, replica.job
-        apply = jobs.Apply(job.id, context.name, tuple(job.holders))
-        if not isinstance(reply := (yield Call(context.member.root, apply)), jobs.Appointment):
+    def _campaign(self, replica: Replica) -> Coroutine[None]:
+        member, job = self._member, replica.job
+        apply = jobs.Apply(job.id, member.name, tuple(job.holders))
+        if not isinstance(reply := (yield Call(member.root, apply)), jobs.Appointment):
             return
         replica.addresses |= {n: a for n, a in reply.addresses.items() if n in job.holders}
-        others = [address for name, address in replica.addresses.items() if name != context.name]
+        others = [address for name, address in replica.addresses.items() if name != member.name]
         for address in others:  # This member may have moved, and its master not know where.
-            context.send(address, jobs.Appended(job.id, context.name, 0, None))
+            self._outbox.send(address, jobs.Appended(job.id, member.name, 0, None))
         epoch = replica.record.promised + 1
         for _ in range(2 if reply.granted else 0):
-            claim = jobs.Claim(job.id, context.name, epoch, replica.position)
+            claim = jobs.Claim(job.id, member.name, epoch, replica.position)
             replies = yield [Call(address, claim, 1.0) for address in others]
             votes = [each for each in replies if isinstance(each, jobs.Vote)]
             # Its own vote comes last, so that one that is cut off never raises its epoch.
@@ -207,17 +227,17 @@ class Holder:
                 return
             epoch = highest + 1
 
-    def _give_up(self, replica: Replica) -> Errand[None]:
+    def _give_up(self, replica: Replica) -> Coroutine[None]:
         if not replica.record.final:
             failure = "its other holders no longer have it, so what became of it isn't known"
             final = replace(replica.progress, state="failed", running=0, reason="", failure=failure)
             yield from replica.conclude(final)
 
     def _lead(self, replica: Replica, epoch: int) -> None:
-        self._context.log("master_began", job=replica.job.id, epoch=epoch)
+        self._outbox.log("master_began", job=replica.job.id, epoch=epoch)
         self._dismiss(replica.job.id)
         self.masters[replica.job.id] = Master(
-            self._context, self._errands, replica, epoch, self._rule
+            self._clock, self._outbox, self._member, self._rpc, replica, epoch, self._rule
         )
         self._list(replica.summary())
 
@@ -238,20 +258,20 @@ class Holder:
             oldest = self.finished.pop(next(iter(self.finished)))
             size -= oldest.length
             dropped.append(oldest.job.id)
-            self._errands.start(self._erase(oldest))
+            self._rpc.start(self._erase(oldest))
         self._list(replica.summary(), dropped=tuple(dropped))
 
-    def _erase(self, replica: Replica) -> Errand[None]:
+    def _erase(self, replica: Replica) -> Coroutine[None]:
         self._fresh.discard(replica.job.id)
         yield Erase(replica.job.id)
 
     def _list(
         self, *summaries: jobs.Summary, dropped: tuple[str, ...] = (), whole: bool = False
     ) -> None:
-        # From a random start, so that one of an earlier start is never taken for it.
-        self._ledger.listed = (self._ledger.listed or self._context.rng.getrandbits(40)) + 1
-        listing = jobs.Listing(self._context.name, self._ledger.listed, summaries, dropped, whole)
-        self._context.tell_root(listing)
+        listing = jobs.Listing(
+            self._member.name, self._sync.next_serial(), summaries, dropped, whole
+        )
+        self._outbox.send_to_root(listing)
 
 
 def _not_yours(replica: Replica, action: str) -> Problem:

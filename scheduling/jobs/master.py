@@ -9,8 +9,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from rackbank.scheduling.context import Context
-from rackbank.scheduling.errands import Errand, Errands
+from rackbank.common.rpc import Coroutine
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
+from rackbank.scheduling.errands import SchedulerRpc
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.jobs.array import Array, Tally
 from rackbank.scheduling.jobs.backlog import Backlog
@@ -40,19 +45,27 @@ _ITEM_BYTES = 1200
 
 class Master:
     def __init__(
-        self, context: Context, errands: Errands, replica: Replica, epoch: int, rule: Rule
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        rpc: SchedulerRpc,
+        replica: Replica,
+        epoch: int,
+        rule: Rule,
     ) -> None:
-        self._context, self._errands, self._replica, self._epoch = context, errands, replica, epoch
+        self._clock, self._outbox, self._member, self._rpc = clock, outbox, member, rpc
+        self._replica, self._epoch = replica, epoch
         self._plan = plan = replica.job.plan
         self._array, self._tally = Array(plan.tasks, plan.retries), Tally()
-        self.replicator = Replicator(context, errands, replica, epoch, self.progress)
+        self.replicator = Replicator(clock, outbox, member, rpc, replica, epoch, self.progress)
         self.tenancy: Tenancy | None = None
         has_files = plan.inputs or plan.output
         self._access = access = access_in(plan.command.environment) if has_files else {}
         self._backlog = (
-            Backlog(context, replica.job, epoch, self._array, access) if plan.inputs else None
+            Backlog(outbox, replica.job, epoch, self._array, access) if plan.inputs else None
         )
-        self._backups = Backups(context, rule) if plan.command.is_watched else None
+        self._backups = Backups(clock, rule) if plan.command.is_watched else None
         self._gang = Gang(self._array, plan.command) if plan.need.together else None
         self._heard: dict[str, int] = {}
         self._output_bytes = 0
@@ -64,11 +77,11 @@ class Master:
         self._busy: set[Slot] = set()
         self._leaving: set[Slot] = set()
         self._touched: dict[Slot, None] = {}
-        errands.start(self._open())
+        rpc.start(self._open())
 
     def progress(self) -> Progress:
         if not self._is_open:
-            return replace(self._replica.progress, master=self._context.name)
+            return replace(self._replica.progress, master=self._member.name)
         state: JobState = "running" if self._busy or self._array.writing else "waiting"
         reason = ""
         if self._is_final:
@@ -81,7 +94,7 @@ class Master:
         running = min(len(self._busy) + self._array.writing, unfinished)
         return self._tally.into(
             Progress(
-                state, running=running, reason=reason[:TEXT_CHARS_MAX], master=self._context.name
+                state, running=running, reason=reason[:TEXT_CHARS_MAX], master=self._member.name
             )
         )
 
@@ -108,7 +121,7 @@ class Master:
 
     def on_ready(self, slot: Slot) -> None:
         assert self.tenancy
-        self._ready[slot] = self._context.now
+        self._ready[slot] = self._clock.now
         for order in list(slot.orders.values()):
             if self._array.wants(order.task):
                 self._array.adopt(order.task)
@@ -144,17 +157,17 @@ class Master:
             self._record(slot, slot.heard, list(self._judge(slot, ended)))
         if self._gang and not self._ready:
             self._gang.is_regrouping = True
-        self._context.soon(self._dispatch)
+        self._outbox.defer(self._dispatch)
 
     def on_change(self, slot: Slot | None) -> None:
         if slot:
             self._touch(slot)
         elif self._backlog and self.tenancy and self.tenancy.verdict.lacks_backlog:
             self._backlog.tell_whole()
-        self._context.soon(self._dispatch)
-        self._context.soon(self.replicator.push)
+        self._outbox.defer(self._dispatch)
+        self._outbox.defer(self.replicator.push)
 
-    def _open(self) -> Errand[None]:
+    def _open(self) -> Coroutine[None]:
         offset, length = 0, self._replica.length
         while offset < length:
             if not (data := (yield from self._replica.read(offset, length))):
@@ -186,12 +199,15 @@ class Master:
         if self._is_finishing:
             self._finalise()
             return
-        context, job = self._context, self._replica.job
-        lifetime_s = max(LIFETIME_S_MIN, LIFETIMES_PER_LOSS * context.policy.jobs.lost_after)
-        age_s = max(0.0, context.wall_s - job.submitted_at)
+        job = self._replica.job
+        lifetime_s = max(LIFETIME_S_MIN, LIFETIMES_PER_LOSS * self._member.policy.jobs.lost_after)
+        age_s = max(0.0, self._clock.wall_s - job.submitted_at)
         ask = Ask(job.id, self._epoch, job.user, self._plan.need, 0, lifetime_s, age_s)
         ask = replace(ask, backlog=self._backlog.serial if self._backlog else 0)
-        self.tenancy, self._heard = Tenancy(context, ask, self, self._heard), {}
+        self.tenancy, self._heard = (
+            Tenancy(self._clock, self._outbox, self._member, ask, self, self._heard),
+            {},
+        )
         self._dispatch()
 
     def _within_output_limit(self, printed: Printed) -> Iterator[journal.Item]:
@@ -204,7 +220,7 @@ class Master:
 
     def _judge(self, slot: Slot, ended: Ended) -> Iterator[journal.Item]:
         if ended.outcome != "withdrawn" and slot in self._ready:
-            self._ready[slot] = self._context.now
+            self._ready[slot] = self._clock.now
             mean_s = ended.seconds if self._mean_s is None else self._mean_s
             self._mean_s = mean_s + (ended.seconds - mean_s) / 8
             if self._is_wanted_back(slot):
@@ -234,10 +250,16 @@ class Master:
         if not (self._plan.output and ended.succeeded and array.wants(task)):
             return array.judge(ended)
         array.set_writing(task)
-        errand = deliver(
-            self._context, self._replica.job, self._access, slot.lease, ended, self._urgency
+        coroutine = deliver(
+            self._clock,
+            self._member,
+            self._replica.job,
+            self._access,
+            slot.lease,
+            ended,
+            self._urgency,
         )
-        self._errands.start(errand, partial(self._on_delivered, slot))
+        self._rpc.start(coroutine, partial(self._on_delivered, slot))
         return None
 
     def _urgency(self) -> bool | None:
@@ -252,14 +274,14 @@ class Master:
             if self._backlog:
                 self._backlog.touch(ended.task)
             self._record(slot, slot.heard, list(filter(None, [self._array.judge(ended)])))
-            self._context.soon(self._dispatch)
+            self._outbox.defer(self._dispatch)
 
     def _is_wanted_back(self, slot: Slot) -> bool:
         assert self.tenancy
         due = self.tenancy.verdict.due
         is_spare = due is not None and len(self.tenancy.slots) - len(self._leaving) > due
         # A lease that nobody else could use comes straight back, and each new one has a cost.
-        has_had_turn = self._context.now - slot.granted_at >= self._context.beat_s
+        has_had_turn = self._clock.now - slot.granted_at >= self._clock.heartbeat_s
         return slot.lease.id in self.tenancy.recalled or (is_spare and has_had_turn)
 
     def _record(self, slot: Slot, heard: int, items: list[journal.Item]) -> None:
@@ -275,11 +297,11 @@ class Master:
 
     def _touch(self, slot: Slot) -> None:
         self._touched[slot] = None
-        self._context.soon(self._dispatch)
+        self._outbox.defer(self._dispatch)
 
     def _touch_all(self) -> None:
         self._touched.update(dict.fromkeys(self._ready))
-        self._context.soon(self._dispatch)
+        self._outbox.defer(self._dispatch)
 
     def _dispatch(self) -> None:
         tenancy, array, gang = self.tenancy, self._array, self._gang
@@ -317,12 +339,12 @@ class Master:
             tenancy.backlog = self._backlog.serial
 
     def _tend(self, tenancy: Tenancy, slot: Slot, is_stopping: bool) -> None:
-        now = self._context.now
+        now = self._clock.now
         if is_stopping:
             tenancy.wish(slot, list(slot.orders), "kill")
         elif slot.is_evicted or slot in self._leaving:
             tenancy.wish(slot, list(slot.orders), "withdraw")
-        elif slot.orders and now - self._ready[slot] > self._context.beat_s / 2:
+        elif slot.orders and now - self._ready[slot] > self._clock.heartbeat_s / 2:
             # One task has turned out long, and those behind it may as well run elsewhere.
             tenancy.wish(slot, list(slot.orders)[1:], "withdraw")
         elif not (tenancy.is_adopting or self._gang) and (
@@ -370,4 +392,4 @@ class Master:
 
     def _finalise(self) -> None:
         self._is_final = True
-        self._context.soon(self.replicator.push)
+        self._outbox.defer(self.replicator.push)

@@ -9,8 +9,13 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from rackbank.scheduling.context import Context
-from rackbank.scheduling.errands import Errand, Errands, Signal
+from rackbank.common.rpc import Coroutine, Signal
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
+from rackbank.scheduling.errands import SchedulerRpc
 from rackbank.scheduling.events import Kept, Read, Save, Write
 from rackbank.scheduling.jobs.journal import CHUNK_BYTES, whole_entries
 from rackbank.scheduling.wire.jobs import (
@@ -40,15 +45,22 @@ def common_length(ours: Starts, length: int, theirs: Starts) -> int:
 
 class Replica:
     def __init__(
-        self, context: Context, errands: Errands, kept: Kept, concluded: Callable[["Replica"], None]
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        rpc: SchedulerRpc,
+        kept: Kept,
+        concluded: Callable[["Replica"], None],
     ) -> None:
-        self._context, self._errands, self._concluded = context, errands, concluded
+        self._clock, self._outbox, self._member, self._rpc = clock, outbox, member, rpc
+        self._concluded = concluded
         self.record, self.starts, self.length = kept
         self.job = self.record.job
-        self.addresses = dict(self.job.holders) | {context.name: context.address}
+        self.addresses = dict(self.job.holders) | {member.name: member.address}
         self.progress = self.record.final or Progress()
         self.committed = self.length if self.record.final else 0
-        self.born_at = context.now
+        self.born_at = clock.now
         self.heard_at = -math.inf
         """From a master, or from a candidate that it voted for."""
         self.changed = Signal()
@@ -60,7 +72,7 @@ class Replica:
 
     @property
     def is_loyal(self) -> bool:
-        return self._context.now - self.heard_at < LOYAL_BEATS * self._context.beat_s
+        return self._clock.now - self.heard_at < LOYAL_BEATS * self._clock.heartbeat_s
 
     def summary(self) -> Summary:
         job, plan = self.job, self.job.plan
@@ -78,7 +90,7 @@ class Replica:
             plan.command.is_watched,
         )
 
-    def read(self, offset: int, end: int) -> Errand[bytes]:
+    def read(self, offset: int, end: int) -> Coroutine[bytes]:
         """Whole entries, a chunk at most."""
         if offset >= end:
             return b""
@@ -92,12 +104,12 @@ class Replica:
                 self.share(append.sender, None)
         elif append.epoch < self.record.promised and not append.progress.is_final:
             self._tell(
-                append.sender, Appended(self.job.id, self._context.name, self.record.promised, None)
+                append.sender, Appended(self.job.id, self._member.name, self.record.promised, None)
             )
         else:
-            self.heard_at = self._context.now
+            self.heard_at = self._clock.now
             if not self._is_busy:
-                self._errands.start(self._append(append))
+                self._rpc.start(self._append(append))
 
     def share(self, name: str, offset: int | None) -> None:
         """Passes a finished journal on, a chunk at a time, to a holder that missed its end."""
@@ -105,18 +117,18 @@ class Replica:
         def send(data: bytes) -> None:
             if data or offset is None:
                 epoch, start = self.record.promised, self.length if offset is None else offset
-                me, length = self._context.name, self.length
+                me, length = self._member.name, self.length
                 self._tell(
                     name,
                     Append(self.job.id, me, epoch, self.starts, start, length, self.progress, data),
                 )
 
-        self._errands.start(self.read(self.length if offset is None else offset, self.length), send)
+        self._rpc.start(self.read(self.length if offset is None else offset, self.length), send)
 
-    def vote(self, claim: Claim) -> Errand[Vote]:
+    def vote(self, claim: Claim) -> Coroutine[Vote]:
         if self.record.final:
             self.share(claim.candidate, None)
-        is_own = claim.candidate == self._context.name
+        is_own = claim.candidate == self._member.name
         if (
             self.record.final
             or self._is_busy
@@ -129,10 +141,10 @@ class Replica:
         self._is_busy = True
         granted = yield from self._save(replace(self.record, promised=claim.epoch))
         self._is_busy = False
-        self.heard_at = self._context.now if granted else self.heard_at
+        self.heard_at = self._clock.now if granted else self.heard_at
         return Vote(granted, self.record.promised)
 
-    def conclude(self, final: Progress) -> Errand[None]:
+    def conclude(self, final: Progress) -> Coroutine[None]:
         """Even if the disk fails now, the job is over."""
         plan = self.job.plan  # Its environment may hold secrets, and is of no more use.
         plan = replace(plan, command=plan.command._replace(environment={}))
@@ -143,7 +155,7 @@ class Replica:
         self._concluded(self)
         self.changed.fire()
 
-    def _append(self, append: Append) -> Errand[None]:
+    def _append(self, append: Append) -> Coroutine[None]:
         self._is_busy = True
         is_stored = yield from self._store(append)
         if is_stored and append.progress.is_final and self.length == append.committed:
@@ -156,10 +168,10 @@ class Replica:
             if (progress, committed) != (self.progress, self.committed):
                 self.progress, self.committed = progress, committed
                 self.changed.fire()
-        reply = Appended(self.job.id, self._context.name, append.epoch, self.length)
+        reply = Appended(self.job.id, self._member.name, append.epoch, self.length)
         self._tell(append.sender, reply if is_stored else replace(reply, length=None, fault="disk"))
 
-    def _store(self, append: Append) -> Errand[bool]:
+    def _store(self, append: Append) -> Coroutine[bool]:
         if append.epoch > self.record.promised:  # noqa: SIM102
             if not (yield from self._save(replace(self.record, promised=append.epoch))):
                 return False
@@ -172,10 +184,10 @@ class Replica:
         self.starts = tuple(start for start in append.starts if start[1] < self.length)
         return is_stored
 
-    def _save(self, record: Record) -> Errand[bool]:
+    def _save(self, record: Record) -> Coroutine[bool]:
         if is_saved := (yield Save(record)) is not None:
             self.record = record
         return is_saved
 
     def _tell(self, name: str, message: Append | Appended) -> None:
-        self._context.send(self.addresses[name], message)
+        self._outbox.send(self.addresses[name], message)

@@ -10,8 +10,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from rackbank.scheduling.context import Context
-from rackbank.scheduling.errands import Call, Errand, Errands
+from rackbank.common.rpc import Coroutine
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
+from rackbank.scheduling.errands import Call, SchedulerRpc
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.jobs.replica import LOYAL_BEATS, Replica
 from rackbank.scheduling.wire.jobs import Append, Appended, Hold, Progress, Record
@@ -34,21 +39,24 @@ class _Peer:
 class Replicator:
     def __init__(
         self,
-        context: Context,
-        errands: Errands,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        rpc: SchedulerRpc,
         replica: Replica,
         epoch: int,
         progress: Callable[[], Progress],
     ) -> None:
-        self._context, self._errands, self._replica = context, errands, replica
+        self._clock, self._outbox, self._member, self._rpc = clock, outbox, member, rpc
+        self._replica = replica
         self._epoch, self._progress = epoch, progress
         self._base = self._opened_at = replica.length
         self._starts = (*replica.starts, (epoch, replica.length))
         self._tail = bytearray()
         self._committed = 0
         self._waiting: deque[tuple[int, Callable[[], None]]] = deque()
-        self._peers = {name: _Peer(name, context.now) for name in replica.job.holders}
-        self._own = self._peers[context.name]
+        self._peers = {name: _Peer(name, clock.now) for name in replica.job.holders}
+        self._own = self._peers[member.name]
         self._is_deposed = False
 
     @property
@@ -58,14 +66,14 @@ class Replicator:
     @property
     def has_lost_post(self) -> bool:
         heard = sorted((peer.heard_at for peer in self._peers.values()), reverse=True)
-        silence_s = self._context.now - heard[self._replica.job.quorum - 1]
+        silence_s = self._clock.now - heard[self._replica.job.quorum - 1]
         is_overtaken = self._replica.record.promised > self._epoch or self._is_deposed
-        return is_overtaken or silence_s > LOYAL_BEATS * self._context.beat_s
+        return is_overtaken or silence_s > LOYAL_BEATS * self._clock.heartbeat_s
 
     def append(self, entry: journal.Entry, stored: Callable[[], None]) -> None:
         self._tail += journal.encode(entry)
         self._waiting.append((self._length, stored))
-        self._context.soon(self.push)
+        self._outbox.defer(self.push)
 
     def stop(self) -> None:
         self._is_deposed = True
@@ -75,16 +83,16 @@ class Replicator:
 
     def push(self) -> None:
         """Sends whatever is due: entries, a sign of life, or something that went unanswered."""
-        context, state = self._context, (self._committed, self._progress())
+        clock, state = self._clock, (self._committed, self._progress())
         for peer in () if self._is_deposed else self._peers.values():
             offset = max(self._base, self._opened_at) if peer.length is None else peer.length
             # Other holders can wait for the next batch to hear what counts, unless it is the last.
             is_news = peer.told != state and (peer is self._own or state[1].is_final)
-            is_due = context.now - peer.sent_at >= context.beat_s
+            is_due = clock.now - peer.sent_at >= clock.heartbeat_s
             if not is_due and (peer.is_awaited or not (offset < self._length or is_news)):
                 continue
             is_repeat = peer.is_awaited
-            peer.sent_at, peer.is_awaited, peer.told = context.now, True, state
+            peer.sent_at, peer.is_awaited, peer.told = clock.now, True, state
             if is_repeat:  # It may be dead, and is sent no data until it answers.
                 self._send(peer, offset, b"")
             elif offset >= self._base:
@@ -94,10 +102,10 @@ class Replicator:
                 self._send(peer, offset, journal.whole_entries(chunk) if is_cut else chunk)
             else:
                 reading = self._replica.read(offset, self._replica.length)
-                self._errands.start(reading, partial(self._send_read, peer, offset))
+                self._rpc.start(reading, partial(self._send_read, peer, offset))
 
     def on_appended(self, appended: Appended) -> None:
-        peer, now = self._peers[appended.sender], self._context.now
+        peer, now = self._peers[appended.sender], self._clock.now
         if appended.epoch > self._epoch or (appended.fault and peer is self._own):
             self._is_deposed = True
         if appended.epoch != self._epoch or self._is_deposed:
@@ -110,7 +118,7 @@ class Replicator:
         peer.length, peer.heard_at, peer.is_awaited = appended.length, now, False
         peer.missing_since = math.inf
         self._commit()
-        self._context.soon(self.push)
+        self._outbox.defer(self.push)
 
     def _send_read(self, peer: _Peer, offset: int, data: bytes) -> None:
         self._is_deposed |= not data  # Its own disk has failed.
@@ -119,10 +127,8 @@ class Replicator:
     def _send(self, peer: _Peer, offset: int, data: bytes) -> None:
         if not self._is_deposed:
             job, state = self._replica.job.id, (self._committed, self._progress())
-            append = Append(
-                job, self._context.name, self._epoch, self._starts, offset, *state, data
-            )
-            self._context.send(self._replica.addresses[peer.name], append)
+            append = Append(job, self._member.name, self._epoch, self._starts, offset, *state, data)
+            self._outbox.send(self._replica.addresses[peer.name], append)
 
     def _commit(self) -> None:
         lengths = sorted((peer.length or 0 for peer in self._peers.values()), reverse=True)
@@ -138,13 +144,13 @@ class Replicator:
 
     def _restore(self, peer: _Peer) -> None:
         """A holder that lost its disk lost its promises too, so all the others must vouch anew."""
-        context = self._context
-        peer.missing_since = min(peer.missing_since, context.now)
+        clock = self._clock
+        peer.missing_since = min(peer.missing_since, clock.now)
         others = (each for each in self._peers.values() if each is not peer)
-        if all(each.heard_at > peer.missing_since + context.beat_s for each in others):
-            peer.missing_since = context.now
-            self._errands.start(self._hand_record(peer))
+        if all(each.heard_at > peer.missing_since + clock.heartbeat_s for each in others):
+            peer.missing_since = clock.now
+            self._rpc.start(self._hand_record(peer))
 
-    def _hand_record(self, peer: _Peer) -> Errand[None]:
+    def _hand_record(self, peer: _Peer) -> Coroutine[None]:
         record = Record(self._replica.job, self._epoch, whole_at=self._length)
         yield Call(self._replica.addresses[peer.name], Hold(record))

@@ -1,12 +1,18 @@
 """Submits, lists, follows and cancels jobs, for a local user."""
 
+import random
 from dataclasses import replace
 
+from rackbank.common.rpc import Coroutine
 from rackbank.common.serialization import as_dict
 from rackbank.hierarchy.wire.requests import Done
-from rackbank.scheduling.asking import PATIENCE_BEATS, ask_root, raise_problem
-from rackbank.scheduling.context import Context
-from rackbank.scheduling.errands import Call, Errand, Wait
+from rackbank.scheduling.access import AccessControl
+from rackbank.scheduling.asking import PATIENCE_BEATS, ask_root, new_id, raise_problem
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+)
+from rackbank.scheduling.errands import Call, Wait
 from rackbank.scheduling.limits import FINISHED_JOBS_MAX
 from rackbank.scheduling.local import Json
 from rackbank.scheduling.wire import jobs, local
@@ -19,13 +25,19 @@ _REMEMBERED_MAX = 256
 
 
 class LocalJobs:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(
+        self,
+        clock: SchedulerClock,
+        member: MemberView,
+        permissions: AccessControl,
+        rng: random.Random,
+    ) -> None:
+        self._clock, self._member, self._permissions, self._rng = clock, member, permissions, rng
         self._holders: dict[str, dict[str, str]] = {}
         """Of the jobs last asked about, the one to try first at the front."""
 
-    def submit(self, user: User, plan: jobs.Plan) -> Errand[Json]:
-        self._context.require_rights(user, plan.need.service_class)
+    def submit(self, user: User, plan: jobs.Plan) -> Coroutine[Json]:
+        self._permissions.check(user, plan.need.service_class)
         if plan.need.together and plan.parallel < plan.tasks:
             raise BadInput("tasks that run together can't be held to fewer at once; drop one")
         if plan.need.together and (plan.inputs or plan.output or plan.command.is_watched):
@@ -43,12 +55,12 @@ class LocalJobs:
         size = job.plan.need.size
         return described(seen.summary) | {"cpus": size.millicores / 1000, "memory": size.memory}
 
-    def latest(self, limit: int) -> Errand[Json]:
-        found = yield from ask_root(self._context, jobs.Find(None, limit), jobs.Found)
+    def latest(self, limit: int) -> Coroutine[Json]:
+        found = yield from ask_root(self._clock, self._member, jobs.Find(None, limit), jobs.Found)
         summaries = sorted(found.summaries, key=lambda each: (each.submitted_at, each.id))
         return {"jobs": [described(each) for each in summaries]}
 
-    def follow(self, user: User, follow: local.Follow) -> Errand[Json]:
+    def follow(self, user: User, follow: local.Follow) -> Coroutine[Json]:
         """Without a `job` in it, the answer says that none of the holders could be reached."""
         watch = jobs.Watch(follow.job, user.uid, follow.offset, follow.wait)
         if (seen := (yield from self._ask_any(follow.job, watch))) is None:
@@ -57,22 +69,22 @@ class LocalJobs:
             return {"holders": holders}
         return {"job": described(seen.summary), "committed": seen.committed, "data": seen.data}
 
-    def cancel(self, user: User, job: str) -> Errand[Json]:
-        deadline = self._context.now + 2 * PATIENCE_BEATS * self._context.beat_s
-        while self._context.now < deadline:
+    def cancel(self, user: User, job: str) -> Coroutine[Json]:
+        deadline = self._clock.now + 2 * PATIENCE_BEATS * self._clock.heartbeat_s
+        while self._clock.now < deadline:
             seen = yield from self._ask_until(job, jobs.Cancel(job, user.uid))
             if seen and seen.summary.progress.is_final:
                 return described(seen.summary)
         raise Failure(f"job {job} hasn't stopped yet; see `rackbank jobs {job}`, and try again")
 
-    def _store(self, user: User, plan: jobs.Plan) -> Errand[jobs.Job]:
+    def _store(self, user: User, plan: jobs.Plan) -> Coroutine[jobs.Job]:
         """Until all its holders have it, nothing runs, so each round can start afresh."""
-        context, avoid = self._context, list[str]()
+        avoid = list[str]()
         for _ in range(ROUNDS_MAX):
             admit = jobs.Admit(user, plan.need, plan.tasks, is_job=True, avoid=tuple(avoid))
-            admitted = yield from ask_root(context, admit, jobs.Admitted)
+            admitted = yield from ask_root(self._clock, self._member, admit, jobs.Admitted)
             filled, holders = replace(plan, need=admitted.need), admitted.holders
-            job = jobs.Job(context.new_id(10), filled, user, holders, context.wall_s)
+            job = jobs.Job(new_id(self._rng, 10), filled, user, holders, self._clock.wall_s)
             hold = jobs.Hold(jobs.Record(job))
             replies = yield [Call(address, hold, STORING_BEATS) for address in holders.values()]
             failing = [
@@ -85,9 +97,9 @@ class LocalJobs:
 
     def _ask_until(
         self, job: str, question: jobs.Confirm | jobs.Cancel
-    ) -> Errand[jobs.Seen | None]:
-        deadline = self._context.now + PATIENCE_BEATS * self._context.beat_s
-        while self._context.now < deadline:
+    ) -> Coroutine[jobs.Seen | None]:
+        deadline = self._clock.now + PATIENCE_BEATS * self._clock.heartbeat_s
+        while self._clock.now < deadline:
             if seen := (yield from self._ask_any(job, question)):
                 return seen
             yield Wait(0.5)
@@ -95,9 +107,9 @@ class LocalJobs:
 
     def _ask_any(
         self, job: str, question: jobs.Confirm | jobs.Cancel | jobs.Watch
-    ) -> Errand[jobs.Seen | None]:
+    ) -> Coroutine[jobs.Seen | None]:
         if job not in self._holders:
-            found = yield from ask_root(self._context, jobs.Find(job), jobs.Found)
+            found = yield from ask_root(self._clock, self._member, jobs.Find(job), jobs.Found)
             if not found.summaries:
                 raise BadInput(
                     f"there is no job {job}; `rackbank jobs` lists those that there are, and each "

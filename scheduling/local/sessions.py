@@ -4,10 +4,16 @@ The user's program has all the state that matters. If this member restarts, the 
 session again at a later epoch, here or at another local member, and finds its leases still there.
 """
 
+from rackbank.common.rpc import Coroutine, Signal
 from rackbank.common.serialization import as_dict
+from rackbank.scheduling.access import AccessControl
 from rackbank.scheduling.asking import ask_root
-from rackbank.scheduling.context import Context
-from rackbank.scheduling.errands import Errand, Signal, Wait
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
+from rackbank.scheduling.errands import Wait
 from rackbank.scheduling.limits import REQUESTS_PER_USER_MAX
 from rackbank.scheduling.local import Json
 from rackbank.scheduling.node.task_queue import Ended, News, Outcome
@@ -22,10 +28,17 @@ NOTICES_PER_POLL = 64
 
 
 class Session:
-    def __init__(self, context: Context, ask: Ask, count: int) -> None:
-        self._context, self.ask, self._count = context, ask, count
-        self.tenancy = Tenancy(context, ask, self)
-        self.polled_at = context.now
+    def __init__(
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        ask: Ask,
+        count: int,
+    ) -> None:
+        self._clock, self._outbox, self.ask, self._count = clock, outbox, ask, count
+        self.tenancy = Tenancy(clock, outbox, member, ask, self)
+        self.polled_at = clock.now
         self._notices: list[tuple[Json, Slot | None, int]] = []
         """Each with the news that is stored once the program has handled it."""
         self._handled = 0
@@ -35,8 +48,8 @@ class Session:
         self._changed = Signal()
         self._want()
 
-    def poll(self, handled: int) -> Errand[Json]:
-        self.polled_at = self._context.now
+    def poll(self, handled: int) -> Coroutine[Json]:
+        self.polled_at = self._clock.now
         count = max(0, min(handled - self._handled, len(self._notices)))
         for _, slot, heard in self._notices[:count]:
             if slot:
@@ -65,7 +78,7 @@ class Session:
             if slot := slots.get(lease):
                 tenancy.resize(slot, size)
         for offer, (sizes, refuse_s) in steer.choices.items():
-            self._context.tell_root(Choose(self.ask.owner, offer, sizes, refuse_s))
+            self._outbox.send_to_root(Choose(self.ask.owner, offer, sizes, refuse_s))
         for lease in steer.releases:
             if slot := slots.get(lease):
                 tenancy.release(slot)
@@ -106,7 +119,7 @@ class Session:
         elif refused := self.tenancy.verdict.refused:
             self._notify({"kind": "refused", "offers": refused})
         self._want()
-        self._context.soon(self._wake_if_changed)
+        self._outbox.defer(self._wake_if_changed)
 
     def _note_tasks(self, lease: str, tasks: list[int]) -> None:
         self._last_task[lease] = max([self._last_task.get(lease, -1), *tasks])
@@ -121,7 +134,7 @@ class Session:
 
     def _notify(self, notice: Json, slot: Slot | None = None) -> None:
         self._notices.append((notice, slot, slot.heard if slot else 0))
-        self._context.soon(self._changed.fire)
+        self._outbox.defer(self._changed.fire)
 
     def _wake_if_changed(self) -> None:
         if self._state() != self._told:
@@ -139,17 +152,24 @@ class Session:
 
 
 class LocalSessions:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        permissions: AccessControl,
+    ) -> None:
+        self._clock, self._outbox, self._member = clock, outbox, member
+        self._permissions = permissions
         self.by_owner: dict[str, Session] = {}
 
-    def open(self, user: User, request: local.Open) -> Errand[Json]:
-        context, owner = self._context, _owner(user, request.token)
-        context.require_rights(user, request.need.service_class)
+    def open(self, user: User, request: local.Open) -> Coroutine[Json]:
+        member, owner = self._member, _owner(user, request.token)
+        self._permissions.check(user, request.need.service_class)
         if request.is_framework and request.need.together:
             raise BadInput("offers come one node at a time; ask for leases, to have them together")
         admit = Admit(user, request.need, max(1, request.count))
-        need = (yield from ask_root(context, admit, Admitted)).need
+        need = (yield from ask_root(self._clock, member, admit, Admitted)).need
         if earlier := self.by_owner.pop(owner, None):
             earlier.tenancy.abandon()
         if sum(s.ask.user.uid == user.uid for s in self.by_owner.values()) >= REQUESTS_PER_USER_MAX:
@@ -159,10 +179,10 @@ class LocalSessions:
             )
         lifetime_s, is_framework = request.lifetime_s, request.is_framework
         ask = Ask(owner, request.epoch, user, need, 0, lifetime_s, is_framework=is_framework)
-        self.by_owner[owner] = Session(context, ask, request.count)
-        return {"size": need.size, "member": context.name, "address": context.address}
+        self.by_owner[owner] = Session(self._clock, self._outbox, member, ask, request.count)
+        return {"size": need.size, "member": member.name, "address": member.address}
 
-    def poll(self, user: User, request: local.Poll) -> Errand[Json]:
+    def poll(self, user: User, request: local.Poll) -> Coroutine[Json]:
         if session := self.by_owner.get(_owner(user, request.token)):
             return (yield from session.poll(request.handled))
         return {"unknown": True}
@@ -177,11 +197,10 @@ class LocalSessions:
         return {}
 
     def tick(self) -> None:
-        context = self._context
         for owner, session in list(self.by_owner.items()):
-            silence_s = context.now - session.polled_at - POLL_BEATS * context.beat_s
+            silence_s = self._clock.now - session.polled_at - POLL_BEATS * self._clock.heartbeat_s
             if silence_s > session.ask.lifetime_s:
-                context.log("request_expired", owner=owner)
+                self._outbox.log("request_expired", owner=owner)
                 self.by_owner.pop(owner).close()
             else:
                 session.tenancy.tick()

@@ -1,12 +1,19 @@
 """What a local user asks about VMs. Orders for a live one go to its keeper."""
 
+import random
 from dataclasses import replace
 
+from rackbank.common.rpc import Coroutine
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling import CANT_LEAVE
-from rackbank.scheduling.asking import ask_root, raise_problem
-from rackbank.scheduling.context import Context
-from rackbank.scheduling.errands import Call, Errand, Wait
+from rackbank.scheduling.access import AccessControl
+from rackbank.scheduling.asking import ask_root, new_id, raise_problem
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
+from rackbank.scheduling.errands import Call, Wait
 from rackbank.scheduling.local import Json
 from rackbank.scheduling.vms import quorum
 from rackbank.scheduling.vms.instances import Instances
@@ -26,44 +33,60 @@ _TERMS_OUTBID = 1000
 
 
 class LocalVms:
-    def __init__(self, context: Context, instances: Instances, mover: Mover) -> None:
-        self._context, self._instances, self._mover = context, instances, mover
+    def __init__(
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        permissions: AccessControl,
+        rng: random.Random,
+        instances: Instances,
+        mover: Mover,
+    ) -> None:
+        self._clock, self._outbox, self._member = clock, outbox, member
+        self._permissions, self._rng, self._instances = permissions, rng, instances
+        self._mover = mover
         self._records = instances.records
 
-    def create(self, user: User, create: local.CreateVm) -> Errand[Json]:
-        context, design, vm_id = self._context, create.design, self._context.new_id(10)
-        context.require_rights(user, design.service_class)
-        need = yield from admitted_need(context, user, design, create.order)
-        enrolled = yield from ask_root(context, vms.Enrol(vm_id, design.name, user), vms.Enrolled)
-        vm = Vm(vm_id, design, user, context.wall_s, enrolled.holders, context.name)
+    def create(self, user: User, create: local.CreateVm) -> Coroutine[Json]:
+        clock, member, design = self._clock, self._member, create.design
+        vm_id = new_id(self._rng, 10)
+        self._permissions.check(user, design.service_class)
+        need = yield from admitted_need(clock, member, user, design, create.order)
+        enrolled = yield from ask_root(
+            clock, member, vms.Enrol(vm_id, design.name, user), vms.Enrolled
+        )
+        vm = Vm(vm_id, design, user, clock.wall_s, enrolled.holders, member.name)
         with self._instances.working_on(vm_id):
             self._records.note(vm)
             try:
                 vm = yield from self._mover.move(vm, "create", create.order, need)
             except RackbankError:
                 if (vm := self._records.by_id[vm_id]).state == "starting" and not vm.heir:
-                    self._records.note(at_rest(context, vm, "destroyed"))
+                    self._records.note(at_rest(clock, member, vm, "destroyed"))
                 raise
         return self._done(user, Outcome(vm))
 
-    def page(self, user: User, request: local.ListVms) -> Errand[Json]:
-        found = yield from ask_root(self._context, vms.Search(None, request.after), vms.Entries)
+    def page(self, user: User, request: local.ListVms) -> Coroutine[Json]:
+        found = yield from ask_root(
+            self._clock, self._member, vms.Search(None, request.after), vms.Entries
+        )
         listed = [described(vm, user, found.addresses) for vm in found.vms]
         return {"vms": listed, "more": found.has_more}
 
-    def console(self, user: User, request: local.ReadConsole) -> Errand[Json]:
+    def console(self, user: User, request: local.ReadConsole) -> Coroutine[Json]:
         vm, addresses = yield from self._find(user, request.name)
         # Its folder may be shared, and so be here too.
-        address = addresses.get(vm.node, self._context.address)
+        address = addresses.get(vm.node, self._member.address)
         raise_problem(reply := (yield Call(address, vms.Peek(vm, request.cursor), 5.0)))
         if not isinstance(reply, vms.Excerpt):
             raise Failure(f"{vm.node} doesn't answer; see `rackbank status`")
         page: Json = {"data": reply.data, "cursor": reply.cursor, "more": reply.has_more}
         return page | {"is_live": not vm.is_at_rest}
 
-    def operate(self, user: User, request: local.OperateVm) -> Errand[Json]:
-        context, order, name = self._context, request.order, request.name
-        if order.verb == "start" and order.force and not context.is_operator(user):
+    def operate(self, user: User, request: local.OperateVm) -> Coroutine[Json]:
+        order, name = request.order, request.name
+        if order.verb == "start" and order.force and not self._permissions.is_operator(user):
             raise Failure("only root may force a VM to start, as it may still be running")
         for _ in range(ROUNDS_MAX):
             vm, addresses = yield from self._find(user, name)
@@ -81,8 +104,8 @@ class LocalVms:
             yield Wait(0.25)  # The root's record is about to be replaced.
         raise Failure(f"{request.name} keeps changing hands; try again")
 
-    def _find(self, user: User, name: str) -> Errand[tuple[Vm, dict[str, str]]]:
-        found = yield from ask_root(self._context, vms.Search(name), vms.Entries)
+    def _find(self, user: User, name: str) -> Coroutine[tuple[Vm, dict[str, str]]]:
+        found = yield from ask_root(self._clock, self._member, vms.Search(name), vms.Entries)
         if not found.vms:
             raise BadInput(f"there is no VM {quoted(name)}; see `rackbank vm list`")
         if found.vms[1:]:  # Each side of a partition made one.
@@ -92,28 +115,30 @@ class LocalVms:
         return found.vms[0], found.addresses
 
     def _done(self, user: User, outcome: Outcome, *, is_call: bool = False) -> Json:
-        self._context.tell_root(vms.Rumour(outcome.vm))
+        self._outbox.send_to_root(vms.Rumour(outcome.vm))
         if is_call:
             return {"reply": outcome.text}
         return described(outcome.vm, user) | {"warnings": [outcome.text] if outcome.text else []}
 
     def _ask_keeper(
         self, user: User, vm: Vm, order: Order, addresses: dict[str, str]
-    ) -> Errand[Outcome | None]:
+    ) -> Coroutine[Outcome | None]:
         if order.verb == "start" and vm.heir and vm.heir.node in addresses:
             raise Failure(f"{vm.name} is on its way to {vm.heir.node}; see `rackbank vm list`")
-        obey = vms.Obey(self._context.new_id(16), False, vm.id, user.uid, order)
+        obey = vms.Obey(new_id(self._rng, 16), False, vm.id, user.uid, order)
         raise_problem(reply := (yield from insist(addresses[vm.keeper], obey)))
         if reply is None:
             raise Failure(f"{vm.keeper} stopped answering; see `rackbank vm list` for the outcome")
         if not isinstance(reply, Outcome):
             return None
         if order.verb == "start" and not reply.vm.is_live:  # Its own instance had gone too.
-            self._context.tell_root(vms.Rumour(reply.vm))
+            self._outbox.send_to_root(vms.Rumour(reply.vm))
             return None
         return reply
 
-    def _at_rest(self, vm: Vm, order: Order, addresses: dict[str, str]) -> Errand[Outcome | None]:
+    def _at_rest(
+        self, vm: Vm, order: Order, addresses: dict[str, str]
+    ) -> Coroutine[Outcome | None]:
         if (order.verb, vm.state) in (("suspend", "suspended"), ("shutdown", "stopped")):
             return Outcome(vm)
         verb = {"suspended": "resume", "stopped": "start"}.get(vm.state)
@@ -123,8 +148,10 @@ class LocalVms:
             raise Failure(f"{vm.name} is {vm.state}{hint}")
         return (yield from self._take_over(vm, order, addresses))
 
-    def _take_over(self, vm: Vm, order: Order, addresses: dict[str, str]) -> Errand[Outcome | None]:
-        context, known = self._context, vm
+    def _take_over(
+        self, vm: Vm, order: Order, addresses: dict[str, str]
+    ) -> Coroutine[Outcome | None]:
+        known = vm
         if vm.id in self._instances.busy and order.verb != "destroy":
             raise Failure(f"{vm.name} is starting; wait until it runs")
         with self._instances.working_on(vm.id):
@@ -134,7 +161,9 @@ class LocalVms:
                 if not (order.verb == "destroy" and order.force):
                     raise
                 # Its holders may be gone for good, and ending it can't make it run twice.
-                tombstone = at_rest(context, vm, "destroyed", term=vm.term + _TERMS_OUTBID)
+                tombstone = at_rest(
+                    self._clock, self._member, vm, "destroyed", term=vm.term + _TERMS_OUTBID
+                )
                 self._records.note(tombstone)
                 return Outcome(tombstone, (yield from self._bury(tombstone, addresses)))
             if (vm.state, vm.keeper, vm.heir) != (known.state, known.keeper, known.heir):
@@ -146,17 +175,19 @@ class LocalVms:
             if order.verb == "resume":
                 vm = replace(vm, image=order.file or vm.image)
                 return Outcome((yield from self._mover.move(vm, "resume", order)))
-            vm = at_rest(context, vm, "stopped")
+            vm = at_rest(self._clock, self._member, vm, "stopped")
             return Outcome((yield from self._mover.move(vm, "boot", order)))
 
-    def _lay_to_rest(self, vm: Vm, order: Order, addresses: dict[str, str]) -> Errand[Outcome]:
-        last = at_rest(self._context, vm, "destroyed" if order.verb == "destroy" else "stopped")
+    def _lay_to_rest(self, vm: Vm, order: Order, addresses: dict[str, str]) -> Coroutine[Outcome]:
+        last = at_rest(
+            self._clock, self._member, vm, "destroyed" if order.verb == "destroy" else "stopped"
+        )
         if not (yield from quorum.accepted(last)):
             raise quorum.no_quorum(last)
         self._records.note(last)
         return Outcome(last, (yield from self._bury(last, addresses)))
 
-    def _bury(self, vm: Vm, addresses: dict[str, str]) -> Errand[str]:
+    def _bury(self, vm: Vm, addresses: dict[str, str]) -> Coroutine[str]:
         """Returns a warning, if there is cause."""
         if not vm.node:
             return ""

@@ -8,7 +8,13 @@ from dataclasses import dataclass
 from typing import assert_never
 
 from rackbank.scheduling import events
-from rackbank.scheduling.context import Context
+from rackbank.scheduling.access import AccessControl
+from rackbank.scheduling.directory_sync import SyncSender
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
 from rackbank.scheduling.limits import LEASES_PER_NODE_MAX
 from rackbank.scheduling.node.task_queue import Outcome, Tidings
 from rackbank.scheduling.resources import NOTHING
@@ -28,16 +34,26 @@ class _Booked:
 
 
 class Ledger:
-    def __init__(self, context: Context, supply: leases.Supply, stager: Stager) -> None:
-        self._context, self.supply, self._stager = context, supply, stager
+    def __init__(
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        permissions: AccessControl,
+        supply: leases.Supply,
+        stager: Stager,
+        job_sync: SyncSender,
+        vm_sync: SyncSender,
+    ) -> None:
+        self._clock, self._outbox, self._member = clock, outbox, member
+        self._permissions, self.supply, self._stager = permissions, supply, stager
         self._booked: dict[str, _Booked] = {}
         self._answered: list[str] = []
         self.fault = ""
         """Why the node is unfit for new work, if it is."""
         self._told_at, self._told = -math.inf, ("", "")
-        self._pace_s = context.beat_s
-        self.listed = self.counted = 0
-        """The serials of this member's last listing of jobs and census of VMs, for its stock."""
+        self._pace_s = clock.heartbeat_s
+        self._job_sync, self._vm_sync = job_sync, vm_sync
 
     @property
     def held(self) -> tuple[leases.Lease, ...]:
@@ -56,33 +72,33 @@ class Ledger:
         return None if was_occupied else booked.booking
 
     def tick(self) -> None:
-        context = self._context
+        clock = self._clock
         for booked in list(self._booked.values()):
-            if context.now >= booked.evict_at:
+            if clock.now >= booked.evict_at:
                 self._end(booked, "preempted", "it was preempted")
-            elif context.now >= booked.expires_at:
+            elif clock.now >= booked.expires_at:
                 self._end(booked, "lost", "it expired, as nobody renewed it")
-        if (context.member.root, self._why_closed()) != self._told or (
-            context.now - self._told_at >= self._pace_s
+        if (self._member.root, self._why_closed()) != self._told or (
+            clock.now - self._told_at >= self._pace_s
         ):
-            context.soon(self.tell_stock)
+            self._outbox.defer(self.tell_stock)
 
     def set_pace(self, pace_s: float) -> None:
         if pace_s != self._pace_s:
             self._pace_s = pace_s
-            self._context.soon(self.tell_stock)
+            self._outbox.defer(self.tell_stock)
 
     def on_health(self, fault: str) -> None:
         if fault != self.fault:
             self.fault = fault
-            self._context.log("unhealthy" if fault else "healthy", warning=bool(fault), why=fault)
-            self._context.soon(self.tell_stock)
+            self._outbox.log("unhealthy" if fault else "healthy", warning=bool(fault), why=fault)
+            self._outbox.defer(self.tell_stock)
 
     def on_message(self, address: str, message: ToNode) -> None:
         match message:
             case leases.Book():
                 self._answered.append(message.lease.id)
-                self._context.soon(self.tell_stock if message.resize else self._tell_turnover)
+                self._outbox.defer(self.tell_stock if message.resize else self._tell_turnover)
                 self._book(message)
             case leases.Direct():
                 self._direct(address, message)
@@ -107,45 +123,46 @@ class Ledger:
         if booked.owner_address:
             outcome, reason = booked.ending or (ended.outcome, ended.reason)
             over = leases.Over(ended.lease, booked.booking.lease.owner, outcome, reason)
-            self._context.send(booked.owner_address, over)
-        self._context.soon(self._tell_turnover)
+            self._outbox.send(booked.owner_address, over)
+        self._outbox.defer(self._tell_turnover)
 
     def tell_stock(self) -> None:
-        context, closed = self._context, self._why_closed()
+        closed = self._why_closed()
         answered, self._answered = tuple(self._answered), []
-        self._told_at, self._told = context.now, (context.member.root or "", closed)
-        card, price = context.member.card, round(self._stager.traffic.prices.highest, 2)
-        standing = card, self.supply, self.held, self._pace_s, self.listed
-        context.tell_root(leases.Stock(*standing, answered, closed, price, self.counted))
+        self._told_at, self._told = self._clock.now, (self._member.root or "", closed)
+        card, price = self._member.info, round(self._stager.traffic.prices.highest, 2)
+        standing = card, self.supply, self.held, self._pace_s, self._job_sync.serial
+        self._outbox.send_to_root(
+            leases.Stock(*standing, answered, closed, price, self._vm_sync.serial)
+        )
 
     def _tell_turnover(self) -> None:
         answered, self._answered = tuple(self._answered), []
-        self._context.tell_root(leases.Turnover(self._context.name, tuple(self._booked), answered))
+        self._outbox.send_to_root(leases.Turnover(self._member.name, tuple(self._booked), answered))
 
     def _why_closed(self) -> str:
-        context = self._context
-        if context.name in context.member.shelf.modes.drained:
+        if self._member.is_drained:
             return "it is drained"
-        return self.fault if context.is_enabled else "jobs are off"
+        return self.fault if self._permissions.jobs_enabled else "jobs are off"
 
     def _book(self, booking: leases.Book) -> None:
-        context, lease = self._context, booking.lease
+        outbox, lease = self._outbox, booking.lease
         earlier = self._owned(lease.id, lease.owner)
         if booking.resize != (lease.id in self._booked) or (booking.resize and not earlier):
             return
         if objection := self._objection_to(booking, earlier):
-            context.log("lease_refused", lease=lease.id, owner=lease.owner, why=objection)
+            outbox.log("lease_refused", lease=lease.id, owner=lease.owner, why=objection)
         elif earlier:
             earlier.booking = booking
-            context.effects.append(events.ResizeRunner(lease))
+            outbox.emit(events.ResizeRunner(lease))
             self._account(earlier)
         else:
             self._enter(booking)
             if not lease.is_vm:
-                context.effects.append(events.StartRunner(booking))
+                outbox.emit(events.StartRunner(booking))
 
     def _enter(self, booking: leases.Book) -> None:
-        self._booked[booking.lease.id] = _Booked(booking, self._context.now + booking.lifetime_s)
+        self._booked[booking.lease.id] = _Booked(booking, self._clock.now + booking.lifetime_s)
 
     def _objection_to(self, booking: leases.Book, earlier: _Booked | None) -> str:
         lease = booking.lease
@@ -158,26 +175,26 @@ class Ledger:
             return "there is no room"
         if not earlier and len(self._booked) >= LEASES_PER_NODE_MAX:
             return "it has as many leases as it may"
-        if lease.node != self._context.name:
+        if lease.node != self._member.name:
             return "it is for another node"
         if self.supply.only_uid not in (None, booking.user.uid):
             return "this agent can't become another user"
-        return self._why_closed() or self._context.objection_to(booking.user, lease.service_class)
+        return self._why_closed() or self._permissions.denial(booking.user, lease.service_class)
 
     def _owned(self, lease: str, owner: str) -> _Booked | None:
         booked = self._booked.get(lease)
         return booked if booked and booked.booking.lease.owner == owner else None
 
     def _direct(self, address: str, direct: leases.Direct) -> None:
-        context, instruction = self._context, direct.instruction
+        instruction = direct.instruction
         if (booked := self._owned(direct.lease, direct.owner)) is None:
             reason = "the node no longer has it"
-            context.send(address, leases.Over(direct.lease, direct.owner, "lost", reason))
+            self._outbox.send(address, leases.Over(direct.lease, direct.owner, "lost", reason))
         elif instruction.epoch >= booked.epoch:
             booked.owner_address, booked.epoch = address, instruction.epoch
-            booked.expires_at = context.now + booked.booking.lifetime_s
+            booked.expires_at = self._clock.now + booked.booking.lifetime_s
             if not booked.ending:
-                context.effects.append(events.InstructRunner(direct.lease, instruction))
+                self._outbox.emit(events.InstructRunner(direct.lease, instruction))
                 self._stager.on_orders(booked.booking, instruction.orders)
             if instruction.repeat:  # The runner shares its class's CPU, and may be slow to speak.
                 self._account(booked)
@@ -186,15 +203,15 @@ class Ledger:
         if booked.owner_address:
             lease, evicted = booked.booking.lease, booked.evict_at < math.inf
             account = leases.Account(lease.id, lease.owner, lease.size, tidings, evicted)
-            self._context.send(booked.owner_address, account)
+            self._outbox.send(booked.owner_address, account)
 
     def _evict(self, booked: _Booked) -> None:
-        context, lease = self._context, booked.booking.lease
-        grace_s = context.policy.jobs.grace
+        lease = booked.booking.lease
+        grace_s = self._member.policy.jobs.grace
         # A beat more, for the task's last words to reach its owner.
-        booked.evict_at = context.now + grace_s + context.beat_s
-        context.log("lease_preempted", lease=lease.id, owner=lease.owner)
-        context.effects.append(events.EvictRunner(lease.id, grace_s))
+        booked.evict_at = self._clock.now + grace_s + self._clock.heartbeat_s
+        self._outbox.log("lease_preempted", lease=lease.id, owner=lease.owner)
+        self._outbox.emit(events.EvictRunner(lease.id, grace_s))
         self._account(booked)
 
     def _end(self, booked: _Booked, outcome: Outcome, reason: str) -> None:
@@ -203,4 +220,4 @@ class Ledger:
                 self.on_runner_ended(events.RunnerEnded(booked.booking.lease.id))
         elif not booked.ending:
             booked.ending = outcome, reason
-            self._context.effects.append(events.StopRunner(booked.booking.lease.id))
+            self._outbox.emit(events.StopRunner(booked.booking.lease.id))

@@ -7,6 +7,7 @@ elsewhere, and until it has, the allocator books nothing, so that no slot goes o
 import functools
 import itertools
 import math
+import random
 from collections import Counter, deque
 from collections.abc import Collection, Mapping
 
@@ -14,7 +15,12 @@ from rackbank.scheduling.allocator import placing
 from rackbank.scheduling.allocator.evictions import Evictions
 from rackbank.scheduling.allocator.pool import Node, Pool
 from rackbank.scheduling.allocator.requests import Request
-from rackbank.scheduling.context import INSTANT_S, Context
+from rackbank.scheduling.environment import (
+    TIMER_SLACK_S,
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
 from rackbank.scheduling.events import Solve, Solved
 from rackbank.scheduling.placement import queues
 from rackbank.scheduling.placement.posing import PREEMPTIVE, Poser
@@ -42,17 +48,26 @@ PREEMPTING_BEATS = 0.5
 
 
 class Placer:
-    def __init__(self, context: Context, pool: Pool, choose_cache: CacheChoice) -> None:
-        self._context, self._pool = context, pool
-        self.catalogue = Catalogue(context, pool)
-        self._planner = Planner(context, pool, self.catalogue, choose_cache)
+    def __init__(
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        rng: random.Random,
+        pool: Pool,
+        choose_cache: CacheChoice,
+    ) -> None:
+        self._clock, self._outbox, self._member, self._rng = clock, outbox, member, rng
+        self._pool = pool
+        self.catalogue = Catalogue(clock, outbox, member, rng, pool)
+        self._planner = Planner(clock, outbox, rng, pool, self.catalogue, choose_cache)
         self._wants: dict[Request, Wants] = {}
-        self._poser = Poser(context, pool, self.catalogue, self._wants)
-        self._ids = itertools.count(context.rng.getrandbits(46))
+        self._poser = Poser(clock, member, pool, self.catalogue, self._wants)
+        self._ids = itertools.count(rng.getrandbits(46))
         self._unsolved: tuple[int, Puzzle, float] | None = None
         self._plans: dict[str, deque[tuple[int, str]]] | None = None
-        self._evictions = Evictions(context, pool)
-        self._round_at = self._next_round_at = context.now
+        self._evictions = Evictions(outbox, pool)
+        self._round_at = self._next_round_at = clock.now
         self._solverless_until = self._preempt_at = -math.inf
         self._is_stale = False
         self._spare = 0
@@ -64,7 +79,7 @@ class Placer:
     @property
     def may_move_tasks(self) -> bool:
         """Then rounds go on although nothing waits."""
-        return bool(self._wants) and self._context.policy.jobs.placement in PREEMPTIVE
+        return bool(self._wants) and self._member.policy.jobs.placement in PREEMPTIVE
 
     def on_backlog(self, request: Request, backlog: data.Backlog) -> None:
         ask, wants = request.ask, self._wants.get(request)
@@ -84,17 +99,18 @@ class Placer:
 
     def tick(self) -> None:
         self.catalogue.tick()
-        if self._unsolved and self._context.now - self._unsolved[2] > SOLVER_S:
+        if self._unsolved and self._clock.now - self._unsolved[2] > SOLVER_S:
             self.on_solved(Solved(self._unsolved[0], "it took too long"))
         self._evictions.repeat()
 
     def prepare(self, waiting: Collection[Request]) -> bool:
         """Whether the allocator may make a pass now."""
-        context = self._context
         if self._plans is not None or not (self._wants or self._unsolved):
             self._is_stale &= bool(self._wants)
             return True
-        self._is_stale = bool(self._unsolved) or context.now + INSTANT_S < self._next_round_at
+        self._is_stale = (
+            bool(self._unsolved) or self._clock.now + TIMER_SLACK_S < self._next_round_at
+        )
         if self._is_stale:
             return not (self._unsolved or any(each.outstanding for each in self._wants))
         method = self._method()
@@ -103,10 +119,10 @@ class Placer:
             if method == "greedy":
                 self._adopt(queues.greedy(puzzle))
             elif method == "random":
-                self._adopt(queues.at_random(puzzle, context.rng))
+                self._adopt(queues.at_random(puzzle, self._rng))
             else:
-                self._unsolved = next(self._ids), puzzle, context.now
-                context.effects.append(Solve(self._unsolved[0], puzzle))
+                self._unsolved = next(self._ids), puzzle, self._clock.now
+                self._outbox.emit(Solve(self._unsolved[0], puzzle))
         return not self._unsolved
 
     def on_solved(self, solved: Solved) -> None:
@@ -114,8 +130,8 @@ class Placer:
             return
         (_, puzzle, _), self._unsolved = self._unsolved, None
         if isinstance(solution := solved.solution, str):
-            self._solverless_until = self._context.now + SOLVERLESS_S
-            self._context.log("placing_greedily", why=solution)
+            self._solverless_until = self._clock.now + SOLVERLESS_S
+            self._outbox.log("placing_greedily", why=solution)
             solution = queues.greedy(puzzle)
         self._adopt(solution)
 
@@ -142,30 +158,30 @@ class Placer:
         self._plans = None
 
     def _is_known(self, request: Request) -> bool:
-        return request.ask.need.service_class in self._context.policy.leaves
+        return request.ask.need.service_class in self._member.policy.leaves
 
     def _method(self) -> str:
-        context, method = self._context, self._context.policy.jobs.placement
+        clock, method = self._clock, self._member.policy.jobs.placement
         if method in ("greedy", "random"):
             return method
-        if context.now < self._solverless_until:
+        if clock.now < self._solverless_until:
             return "greedy"
-        if method in PREEMPTIVE and context.now < self._preempt_at:
+        if method in PREEMPTIVE and clock.now < self._preempt_at:
             return method.removesuffix("P")
-        self._preempt_at = context.now + PREEMPTING_BEATS * context.beat_s - INSTANT_S
+        self._preempt_at = clock.now + PREEMPTING_BEATS * clock.heartbeat_s - TIMER_SLACK_S
         return method
 
     def _survey(self, method: str) -> Mapping[Request, list[Tasks]]:
         """The tasks that can start. The inputs of the others are sent for."""
-        context, pool = self._context, self._pool
-        elapsed_s, self._round_at = context.now - self._round_at, context.now
+        clock, pool = self._clock, self._pool
+        elapsed_s, self._round_at = clock.now - self._round_at, clock.now
         inputs = sum(len(wants.by_input) for wants in self._wants.values())
-        self._next_round_at = context.now + ROUND_S_PER_INPUT * min(inputs, INPUTS_PER_ROUND)
+        self._next_round_at = clock.now + ROUND_S_PER_INPUT * min(inputs, INPUTS_PER_ROUND)
         most = INPUTS_PER_ROUND // len(self._wants) if inputs > INPUTS_PER_ROUND else inputs
         ready, shortages = {}, []
         for request, wants in self._wants.items():
             is_shut_out = request.outstanding and not pool.count_of(request.owner)
-            may_preempt = context.policy.jobs.placement in PREEMPTIVE
+            may_preempt = self._member.policy.jobs.placement in PREEMPTIVE
             is_waiting = wants.is_holding_out or (may_preempt and is_shut_out)
             wants.waited_s = max(0.0, wants.waited_s + (elapsed_s if is_waiting else -elapsed_s))
             if self._is_known(request) and not request.objection:
@@ -178,11 +194,11 @@ class Placer:
     def _sort(
         self, request: Request, wants: Wants, most: int, method: str
     ) -> tuple[list[Tasks], Shortage]:
-        now, parts = self._context.now, self._pool.owned.get(request.owner, {})
+        now, parts = self._clock.now, self._pool.owned.get(request.owner, {})
         leased = Counter(part.lease.input for part in parts.values())
         ready, missing, hot, spreading, staging = [], [], [], [], 0
         may_run_on = functools.cache(placing.might_run_on(self._pool, request))
-        slight = int(SLIGHT_S * self._context.policy.jobs.core_rate / 8)
+        slight = int(SLIGHT_S * self._member.policy.jobs.core_rate / 8)
         for number, want in itertools.islice(wants.by_input.items(), most + len(leased)):
             if (waiting := want.count - leased.get(number, 0)) <= 0:
                 continue
@@ -211,7 +227,7 @@ class Placer:
         """Whether there is room for a task of it, or others would soon have to make some."""
         pool, need = self._pool, request.ask.need
         used = pool.used.get(need.service_class, NOTHING).share_of(pool.total)
-        is_due = used < self._context.policy.part[need.service_class]
+        is_due = used < self._member.policy.part[need.service_class]
         return is_due or not pool.count_of(request.owner) or placing.fits_anywhere(pool, need.size)
 
     def _adopt(self, solution: Solution) -> None:

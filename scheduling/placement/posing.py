@@ -7,7 +7,10 @@ from rackbank.scheduling.allocator import placing
 from rackbank.scheduling.allocator.fair.fairness import Demand, fair_counts
 from rackbank.scheduling.allocator.pool import Node, Part, Pool
 from rackbank.scheduling.allocator.requests import Request
-from rackbank.scheduling.context import Context
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+)
 from rackbank.scheduling.placement.puzzle import Group, Job, Puzzle, Running, Site, Tasks, Terms
 from rackbank.scheduling.placement.wants import Wants
 from rackbank.scheduling.resources import NOTHING
@@ -19,16 +22,22 @@ PREEMPTIVE = "QP", "QFP"
 
 class Poser:
     def __init__(
-        self, context: Context, pool: Pool, catalogue: Catalogue, wants: Mapping[Request, Wants]
+        self,
+        clock: SchedulerClock,
+        member: MemberView,
+        pool: Pool,
+        catalogue: Catalogue,
+        wants: Mapping[Request, Wants],
     ) -> None:
-        self._context, self._pool, self._catalogue, self._wants = context, pool, catalogue, wants
+        self._clock, self._member, self._pool, self._catalogue = clock, member, pool, catalogue
+        self._wants = wants
         self.admitted: dict[Request, int] = {}
         """In the last puzzle."""
 
     def pose(
         self, ready: Mapping[Request, list[Tasks]], others: Iterable[Request], method: str
     ) -> Puzzle | None:
-        pool, rules = self._pool, self._context.policy.jobs
+        pool, rules = self._pool, self._member.policy.jobs
         alike: dict[object, list[Request]] = {}
         for each in sorted(ready, key=lambda each: (each.born_at, each.owner)):
             ask = each.ask
@@ -79,7 +88,7 @@ class Poser:
         for node in (each for each in pool.nodes.values() if each.takes_bookings):
             free = free.plus(node.free)
         demands = {each.bid: Demand(each.ask.need.size, n) for each, n in counts.items() if n}
-        policy, held = self._context.policy, (pool.used, pool.owned_size)
+        policy, held = self._member.policy, (pool.used, pool.owned_size)
         admitted, _ = fair_counts(policy, pool.total, free, demands, held)
         return {each: admitted.get(each.owner, 0) for each in counts}
 
@@ -119,7 +128,7 @@ class Poser:
         """The youngest first."""
         running, wants = [], self._wants[request].by_input
         for part in sorted(self._parts(request), key=lambda part: -part.since):
-            lease, ran_s = part.lease, self._context.now - part.since
+            lease, ran_s = part.lease, self._clock.now - part.since
             if lease.input in wants and request.may_use(self._pool.nodes[lease.node]):
                 file = wants[lease.input].file
                 places = self._catalogue.places_of(file)
@@ -129,7 +138,7 @@ class Poser:
     def _neediness(self, request: Request) -> tuple[float, float]:
         pool, name = self._pool, request.ask.need.service_class
         own = pool.owned_size.get(request.owner, NOTHING).share_of(pool.total)
-        part = self._context.policy.part[name]
+        part = self._member.policy.part[name]
         return pool.used.get(name, NOTHING).share_of(pool.total) / part, own
 
 

@@ -1,11 +1,16 @@
 """The root's picture of the files that jobs want: who has each, and who is getting it."""
 
 import math
+import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from rackbank.scheduling.allocator.pool import Node, Pool
-from rackbank.scheduling.context import Context
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
 from rackbank.scheduling.staging.inputs import Input
 from rackbank.scheduling.wire import data
 from rackbank.scheduling.wire.jobs import NotNow
@@ -38,8 +43,16 @@ class File:
 
 
 class Catalogue:
-    def __init__(self, context: Context, pool: Pool) -> None:
-        self._context, self._pool = context, pool
+    def __init__(
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        rng: random.Random,
+        pool: Pool,
+    ) -> None:
+        self._clock, self._outbox, self._member, self._rng = clock, outbox, member, rng
+        self._pool = pool
         self.files: dict[str, File] = {}
         self.archive_reads: dict[str, tuple[str, float]] = {}
         """By key: the node that has a turn at the archive, and until when that is believed."""
@@ -47,7 +60,7 @@ class Catalogue:
         self._once_on: dict[str, tuple[str, ...]] = {}
         """Where files were when they were last wanted."""
         self._to_ask: dict[str, list[str]] = {}
-        self._began_at = context.now
+        self._began_at = clock.now
 
     def want(self, given: Input, reader: data.Reader) -> File:
         key = data.key_of(given, reader.user.uid)
@@ -59,7 +72,7 @@ class Catalogue:
             if name in self._pool.nodes and name not in file.copies:
                 file.copies[name] = self._believed_until()
                 self._to_ask.setdefault(name, []).append(key)
-                self._context.soon(self._ask)
+                self._outbox.defer(self._ask)
         file.users += 1
         return file
 
@@ -81,7 +94,7 @@ class Catalogue:
             self.archive_reads[file.key] = node.name, self._believed_until()
 
     def on_advert(self, address: str, advert: data.Advert) -> None:
-        name, files, now = advert.node, self.files, self._context.now
+        name, files, now = advert.node, self.files, self._clock.now
         earlier, self._adverts[name] = self._adverts.get(name, data.Advert(name)), advert
         gone = {*earlier.files} - {*advert.files} | {*advert.lacking}
         over = {*earlier.coming} - {*advert.coming} | {*advert.failed, *advert.files}
@@ -91,7 +104,7 @@ class Catalogue:
             if file := files.get(key):
                 file.coming.pop(name, None)
                 if key in advert.failed:
-                    file.resting_until = now + REST_BEATS * self._context.beat_s
+                    file.resting_until = now + REST_BEATS * self._clock.heartbeat_s
             if self.archive_reads.get(key, ("",))[0] == name:
                 del self.archive_reads[key]
         for key in filter(files.__contains__, advert.files):
@@ -105,7 +118,7 @@ class Catalogue:
         if unwanted and not self._is_new():
             for key in {*unwanted} & {*advert.files}:
                 self._remember(key, [name])
-            self._context.send(address, data.Interest(unwanted=unwanted))
+            self._outbox.send(address, data.Interest(unwanted=unwanted))
 
     def route(self, route: data.Route) -> data.Directions | NotNow:
         """The nearest peers; or else a turn at the archive, for one node at a time."""
@@ -127,10 +140,10 @@ class Catalogue:
         return data.Directions()
 
     def archive_has_room(self) -> bool:
-        return len(self.archive_reads) < self._context.policy.jobs.archive_reads
+        return len(self.archive_reads) < self._member.policy.jobs.archive_reads
 
     def tick(self) -> None:
-        now = self._context.now
+        now = self._clock.now
         self.archive_reads = {k: read for k, read in self.archive_reads.items() if read[1] > now}
         for file in self.files.values():
             for places in (file.copies, file.coming):
@@ -140,17 +153,17 @@ class Catalogue:
 
     def _clear_uplink(self, asker: Node, length: int) -> None:
         """Its neighbours share that with it, and can't see it fill."""
-        seconds = min(8 * length / self._context.policy.jobs.core_rate, MAKE_WAY_S_MAX)
+        seconds = min(8 * length / self._member.policy.jobs.core_rate, MAKE_WAY_S_MAX)
         for node in self._pool.in_place(asker.location):
             if node is not asker and node.name in self._adverts and self._adverts[node.name].coming:
-                self._context.send(node.address, data.MakeWay(seconds))
+                self._outbox.send(node.address, data.MakeWay(seconds))
 
     def _by_nearness(self, asker: Node, peers: Iterable[Node]) -> list[Node]:
         """Of equals, the cheapest, and then any, so that one copy doesn't serve all."""
 
         def distance(peer: Node) -> tuple[int, float, float]:
             hops = len(domains(peer.location)) - 2 * common_depth(asker.location, peer.location)
-            return hops, peer.stock.price, self._context.rng.random()
+            return hops, peer.stock.price, self._rng.random()
 
         return sorted((peer for peer in peers if not peer.is_silent), key=distance)
 
@@ -164,11 +177,11 @@ class Catalogue:
         to_ask, self._to_ask = self._to_ask, {}
         for name, keys in to_ask.items():
             address = self._pool.nodes[name].address
-            self._context.send(address, data.Interest(tuple(keys)))
+            self._outbox.send(address, data.Interest(tuple(keys)))
 
     def _believed_until(self) -> float:
-        return self._context.now + SILENT_BEATS * self._context.beat_s
+        return self._clock.now + SILENT_BEATS * self._clock.heartbeat_s
 
     def _is_new(self) -> bool:
         """Whether masters may have yet to say what they want."""
-        return self._context.now - self._began_at < 2 * SILENT_BEATS * self._context.beat_s
+        return self._clock.now - self._began_at < 2 * SILENT_BEATS * self._clock.heartbeat_s

@@ -13,7 +13,10 @@ from rackbank.scheduling import prices
 from rackbank.scheduling.allocator import placing
 from rackbank.scheduling.allocator.pool import Node, Pool
 from rackbank.scheduling.allocator.requests import Request
-from rackbank.scheduling.context import Context
+from rackbank.scheduling.environment import (
+    SchedulerClock,
+    SchedulerOutbox,
+)
 from rackbank.scheduling.placement.wants import Wants
 from rackbank.scheduling.staging.catalogue import Catalogue, File
 from rackbank.scheduling.wire import data
@@ -48,9 +51,16 @@ class Shortage(NamedTuple):
 
 class Planner:
     def __init__(
-        self, context: Context, pool: Pool, catalogue: Catalogue, choose: CacheChoice
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        rng: random.Random,
+        pool: Pool,
+        catalogue: Catalogue,
+        choose: CacheChoice,
     ) -> None:
-        self._context, self._pool, self._catalogue, self._choose = context, pool, catalogue, choose
+        self._clock, self._outbox, self._rng, self._pool = clock, outbox, rng, pool
+        self._catalogue, self._choose = catalogue, choose
         self._popularity: dict[str, float] | None = None
         self._filled: Counter[str] = Counter()
 
@@ -86,15 +96,15 @@ class Planner:
 
     def _hurry(self, file: File, names: Iterable[str]) -> None:
         """Once a beat, as the word may be lost."""
-        context = self._context
-        if context.now - file.hurried_at >= context.beat_s:
-            file.hurried_at, stage = context.now, data.Stage(file.input, file.reader, prices.URGENT)
+        clock = self._clock
+        if clock.now - file.hurried_at >= clock.heartbeat_s:
+            file.hurried_at, stage = clock.now, data.Stage(file.input, file.reader, prices.URGENT)
             for node in filter(None, map(self._pool.nodes.get, names)):
-                context.send(node.address, stage)
+                self._outbox.send(node.address, stage)
 
     def _send(self, shortage: Shortage, file: File, bid: float, *, from_archive: bool) -> None:
         request, wants = shortage.request, shortage.wants
-        context, need, length = self._context, request.ask.need, file.input.length
+        clock, need, length = self._clock, request.ask.need, file.input.length
         popularity = self._weigh()
         named = [node for node in placing.named_nodes(self._pool, need) if request.may_use(node)]
         able = [
@@ -105,16 +115,16 @@ class Planner:
         ]
         roomy = [n for n in able if self._filled[n.name] + length <= n.stock.supply.cache]
         if from_archive and not able:
-            file.resting_until = context.now + context.beat_s
+            file.resting_until = clock.now + clock.heartbeat_s
         if not (choices := roomy or (able if bid >= prices.URGENT else [])):
             return
-        node = self._choose(choices, popularity, context.rng)
+        node = self._choose(choices, popularity, self._rng)
         share = file.popularity / (1 + len(file.copies) + len(file.coming) + len(file.input.homes))
         popularity[node.name] = popularity.get(node.name, 0.0) + share
         self._filled[node.name] += length
         self._catalogue.expect(file, node, from_archive=from_archive)
-        file.reader, wants.staged_at = wants.reader, context.now
-        context.send(node.address, data.Stage(file.input, file.reader, bid))
+        file.reader, wants.staged_at = wants.reader, clock.now
+        self._outbox.send(node.address, data.Stage(file.input, file.reader, bid))
 
     def _weigh(self) -> dict[str, float]:
         """A file's tasks are shared among its copies."""

@@ -1,14 +1,23 @@
 """A node's part in staging: it supplies its own tasks, lends to peers, and writes outputs back."""
 
+import random
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import assert_never
 from urllib.parse import unquote
 
+from rackbank.common.rpc import Coroutine, Signal
+from rackbank.hierarchy.events import HoldingsChanged
 from rackbank.hierarchy.wire.requests import Done, Problem
-from rackbank.scheduling.context import Context
-from rackbank.scheduling.errands import Errand, Errands, Signal, Wait
+from rackbank.scheduling.access import AccessControl
+from rackbank.scheduling.asking import new_id
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
+from rackbank.scheduling.errands import SchedulerRpc, Wait
 from rackbank.scheduling.events import SupplyRunner
 from rackbank.scheduling.node.task_queue import Order
 from rackbank.scheduling.prices import URGENT, write_back_bid
@@ -52,11 +61,23 @@ class _Delivery:
 
 
 class Stager:
-    def __init__(self, context: Context, errands: Errands, cache_bytes: int) -> None:
-        self._context, self._errands = context, errands
-        self.cache = Cache(cache_bytes, lambda copy: errands.do(chores.Remove(copy)))
-        self.traffic = Traffic(context, errands)
-        self.fetcher = Fetcher(context, errands, self.cache, self.traffic)
+    def __init__(
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        permissions: AccessControl,
+        rng: random.Random,
+        rpc: SchedulerRpc,
+        cache_bytes: int,
+    ) -> None:
+        self._clock, self._outbox, self._member = clock, outbox, member
+        self._permissions, self._rng, self._rpc = permissions, rng, rpc
+        self.cache = Cache(cache_bytes, lambda copy: rpc.submit(chores.Remove(copy)))
+        self.traffic = Traffic(clock, member, rpc)
+        self.fetcher = Fetcher(
+            clock, outbox, member, permissions, rng, rpc, self.cache, self.traffic
+        )
         self._handouts: dict[str, dict[int, _Handout]] = {}
         """By lease and attempt."""
         self._loans: dict[str, Haul] = {}
@@ -68,24 +89,24 @@ class Stager:
     def recover(self, copies: Iterable[Copy], handouts: Iterable[tuple[int, str]]) -> None:
         for copy in copies:
             self.cache.taken += copy.length
-            self.cache.add(copy, self._context.now)
+            self.cache.add(copy, self._clock.now)
         self.cache.make_room(0, (), may_evict_wanted=True)  # It may have been made smaller.
-        self._unclaimed = dict.fromkeys(handouts, self._context.now)
+        self._unclaimed = dict.fromkeys(handouts, self._clock.now)
 
     def tick(self) -> None:
-        context, cache = self._context, self.cache
-        cache.expire(context.now - context.policy.jobs.cache_lifetime, self.fetcher.wanted)
+        cache = self.cache
+        cache.expire(self._clock.now - self._member.policy.jobs.cache_lifetime, self.fetcher.wanted)
         self.fetcher.tick()
         if self._listed != cache.revision:
             self._listed = cache.revision
             held = tuple(Held(c.path, c.offset, c.length, CACHED) for c in cache.copies.values())
-            context.member.holdings = replace(context.member.holdings, cached=held)
+            self._outbox.emit(HoldingsChanged(cached=held))
         for (uid, name), since in list(self._unclaimed.items()):
-            if context.now - since > UNCLAIMED_S:
+            if self._clock.now - since > UNCLAIMED_S:
                 del self._unclaimed[uid, name]
                 if delivery := self._deliveries.pop(name, None):
                     self.traffic.abandon(delivery.haul)
-                self._errands.do(chores.TakeBack(uid, name, output_too=True))
+                self._rpc.submit(chores.TakeBack(uid, name, output_too=True))
 
     def on_orders(self, booking: Book, orders: Iterable[Order]) -> None:
         """All that are open in a lease. They are repeated, so a restarted agent learns of them."""
@@ -98,11 +119,9 @@ class Stager:
                     key = provision.input and data.key_of(provision.input, booking.user.uid)
                     handout = _Handout(name, booking.user.uid, provision.has_output, key)
                     self._unclaimed.pop((handout.uid, name), None)
-                    self._errands.start(self._supply(booking, order.attempt, provision, handout))
+                    self._rpc.start(self._supply(booking, order.attempt, provision, handout))
                 elif handout.supplies:
-                    self._context.effects.append(
-                        SupplyRunner(lease.id, order.attempt, handout.supplies)
-                    )
+                    self._outbox.emit(SupplyRunner(lease.id, order.attempt, handout.supplies))
                 current[order.attempt] = handout
         if current:
             self._handouts[lease.id] = current
@@ -113,13 +132,13 @@ class Stager:
         handouts = (each for lease in self._handouts.values() for each in lease.values())
         self.fetcher.on_interest(interest, {h.key for h in handouts if h.key and not h.supplies})
 
-    def answer(self, question: AskedOfStager) -> Errand[Reply]:
+    def answer(self, question: AskedOfStager) -> Coroutine[Reply]:
         reader = question.reader
-        if objection := self._context.objection_to(reader.user, reader.service_class):
+        if objection := self._permissions.denial(reader.user, reader.service_class):
             return Problem(objection)
         match question:
             case data.Vouch():
-                seen = yield from sight_at_home(self._context, reader, question.input)
+                seen = yield from sight_at_home(self._member, reader, question.input)
                 return Problem(seen.text) if isinstance(seen, Fault) else data.Sighting(*seen[:2])
             case data.Borrow():
                 return (yield from self._grant(question))
@@ -130,7 +149,7 @@ class Stager:
 
     def _supply(
         self, booking: Book, attempt: int, provision: Provision, handout: _Handout
-    ) -> Errand[None]:
+    ) -> Coroutine[None]:
         reader = data.Reader(booking.user, booking.lease.service_class, provision.access)
         outcome = yield from self._prepare(reader, provision.input, handout)
         if handout.is_over:
@@ -141,11 +160,11 @@ class Stager:
             handout.supplies = Supplies({}, about + outcome.text[:280], outcome.is_nodes)
         else:
             handout.supplies = Supplies(_variables(provision, outcome))
-        self._context.effects.append(SupplyRunner(booking.lease.id, attempt, handout.supplies))
+        self._outbox.emit(SupplyRunner(booking.lease.id, attempt, handout.supplies))
 
     def _prepare(
         self, reader: data.Reader, given: Input | None, handout: _Handout
-    ) -> Errand[chores.Handed | Fault]:
+    ) -> Coroutine[chores.Handed | Fault]:
         for _ in range(_CORRUPTIONS_MAX + 1):
             got = (yield from self.fetcher.obtain(reader, given)) if given else None
             if isinstance(got, Fault):
@@ -170,47 +189,47 @@ class Stager:
         return handed
 
     def _take_back(self, handout: _Handout) -> None:
-        if handout.supplies or handout.is_over:  # Otherwise its errand comes back here.
+        if handout.supplies or handout.is_over:  # Otherwise its coroutine comes back here.
             self._unpin(handout)
-            self._errands.do(chores.TakeBack(handout.uid, handout.name, output_too=False))
+            self._rpc.submit(chores.TakeBack(handout.uid, handout.name, output_too=False))
             if handout.has_output:
-                self._unclaimed[handout.uid, handout.name] = self._context.now
+                self._unclaimed[handout.uid, handout.name] = self._clock.now
         handout.is_over = True
 
     def _unpin(self, handout: _Handout) -> None:
         if handout.copy:
-            self.cache.unpin(handout.copy, self._context.now)
+            self.cache.unpin(handout.copy, self._clock.now)
         handout.copy = None
 
     def _discard(self, copy: Copy) -> None:
-        self._context.log("cached_file_corrupt", warning=True, file=copy.path)
+        self._outbox.log("cached_file_corrupt", warning=True, file=copy.path)
         self.cache.drop(copy)
 
-    def _grant(self, borrow: data.Borrow) -> Errand[Reply]:
+    def _grant(self, borrow: data.Borrow) -> Coroutine[Reply]:
         given = borrow.input
         if borrow.is_repeat:
             if haul := self._loans.get(borrow.token):
                 self.traffic.raise_bid(haul, borrow.bid)
             return Done()
-        if given.is_registered and self._context.name in given.homes:
-            seen = yield from sight_at_home(self._context, borrow.reader, given)
+        if given.is_registered and self._member.name in given.homes:
+            seen = yield from sight_at_home(self._member, borrow.reader, given)
             if isinstance(seen, Fault):
                 return Problem(seen.text)
             assert seen.origin
-            self._errands.start(self._lend(borrow, seen.origin, seen.length))
+            self._rpc.start(self._lend(borrow, seen.origin, seen.length))
             return data.Loan(seen.length, seen.stamp)
         copy = self.cache.copies.get(data.key_of(given, borrow.reader.user.uid))
         # A registered file's stamp is of one home, and the borrower will ask that one.
         if copy is None or not (given.is_registered or copy.stamp == borrow.stamp):
             return Problem("it has no current copy")
-        self._errands.start(self._lend(borrow, copy, copy.length))
+        self._rpc.start(self._lend(borrow, copy, copy.length))
         return data.Loan(copy.length, copy.stamp, copy.checksum)
 
     def _lend(
         self, borrow: data.Borrow, origin: chores.FromSource | Copy, length: int
-    ) -> Errand[None]:
+    ) -> Coroutine[None]:
         haul = self._loans[borrow.token] = Haul(borrow.bid)
-        timeout_s = self._context.policy.jobs.archive_timeout
+        timeout_s = self._member.policy.jobs.archive_timeout
         if isinstance(origin, Copy):
             self.cache.pin(origin)
         lend = partial(chores.Lend, borrow.token, origin, length, patience_s=timeout_s)
@@ -219,35 +238,35 @@ class Stager:
         if isinstance(origin, Copy):
             if isinstance(outcome, Fault) and outcome.is_lasting:
                 self._discard(origin)
-            self.cache.unpin(origin, self._context.now)
+            self.cache.unpin(origin, self._clock.now)
 
-    def _deliver(self, deliver: data.Deliver) -> Errand[Reply]:
-        now, name = self._context.now, _handout_name(deliver.job, deliver.attempt)
+    def _deliver(self, deliver: data.Deliver) -> Coroutine[Reply]:
+        now, name = self._clock.now, _handout_name(deliver.job, deliver.attempt)
         self._unclaimed[deliver.reader.user.uid, name] = now
         if (delivery := self._deliveries.get(name)) is None:
             bid = URGENT if deliver.is_urgent else write_back_bid(0)
             delivery = self._deliveries[name] = _Delivery(Haul(bid), now)
-            self._errands.start(self._write_back(deliver, name, delivery))
+            self._rpc.start(self._write_back(deliver, name, delivery))
         bid = URGENT if deliver.is_urgent else write_back_bid(now - delivery.began_at)
         self.traffic.raise_bid(delivery.haul, bid)
         if delivery.reply is None:
             yield Wait(0.5, delivery.done)
         return delivery.reply or NotNow()
 
-    def _write_back(self, deliver: data.Deliver, name: str, delivery: _Delivery) -> Errand[None]:
-        context, reader = self._context, deliver.reader
-        timeout_s = context.policy.jobs.archive_timeout
+    def _write_back(self, deliver: data.Deliver, name: str, delivery: _Delivery) -> Coroutine[None]:
+        reader = deliver.reader
+        timeout_s = self._member.policy.jobs.archive_timeout
         for _ in range(FAILURES_MAX):
-            token = context.new_id(16)
+            token = new_id(self._rng, 16)
             write = partial(
                 chores.WriteBack, token, reader, name, deliver.target, patience_s=timeout_s
             )
             outcome = yield from self.traffic.move(delivery.haul, token, write)
             if not isinstance(outcome, Fault) or outcome.is_lasting or delivery.haul.is_abandoned:
                 break
-        self._errands.do(chores.TakeBack(reader.user.uid, name, output_too=True))
+        self._rpc.submit(chores.TakeBack(reader.user.uid, name, output_too=True))
         delivery.reply = Problem(outcome.text) if isinstance(outcome, Fault) else Done()
-        context.soon(delivery.done.fire)
+        self._outbox.defer(delivery.done.fire)
 
 
 def _handout_name(job: str, attempt: int) -> str:

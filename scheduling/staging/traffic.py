@@ -4,9 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rackbank.common.rpc import Coroutine
 from rackbank.scheduling import prices
-from rackbank.scheduling.context import Context
-from rackbank.scheduling.errands import Errand, Errands
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+)
+from rackbank.scheduling.errands import SchedulerRpc
 from rackbank.scheduling.staging.chores import SetPace, Transfer
 
 
@@ -24,11 +28,11 @@ class Haul:
 
 
 class Traffic:
-    def __init__(self, context: Context, errands: Errands) -> None:
-        self._context, self._errands = context, errands
+    def __init__(self, clock: SchedulerClock, member: MemberView, rpc: SchedulerRpc) -> None:
+        self._clock, self._member, self._rpc = clock, member, rpc
         self.prices = prices.Prices()
         self._moving: dict[Haul, None] = {}
-        self._measured_at = self._counted_at = context.now
+        self._measured_at = self._counted_at = clock.now
         self._awaited_s, self._uplink_full_until = 0.0, -math.inf
 
     @property
@@ -36,7 +40,7 @@ class Traffic:
         """Whether a measurement that found nothing would change nothing."""
         return not (self._moving or self._awaited_s or self.prices.highest > 0.005)
 
-    def move(self, haul: Haul, token: str, chore: Callable[[float], Transfer]) -> Errand[object]:
+    def move(self, haul: Haul, token: str, chore: Callable[[float], Transfer]) -> Coroutine[object]:
         """`chore` is given the pace to start at."""
         self._count()
         haul.token, haul.pace = token, self._next_pace(haul, None)
@@ -55,7 +59,7 @@ class Traffic:
             self._review(may_speed_up=False)
 
     def make_way(self, seconds: float) -> None:
-        self._uplink_full_until = max(self._uplink_full_until, self._context.now + seconds)
+        self._uplink_full_until = max(self._uplink_full_until, self._clock.now + seconds)
         self._review(may_speed_up=False)
 
     def abandon(self, haul: Haul) -> None:
@@ -69,7 +73,7 @@ class Traffic:
         So the network counts as full for as long as there is one, whatever this node's port says.
         """
         self._count()
-        elapsed_s, self._measured_at = self._context.now - self._measured_at, self._context.now
+        elapsed_s, self._measured_at = self._clock.now - self._measured_at, self._clock.now
         if (elapsed_s := min(elapsed_s, 4 * prices.MEASURE_S)) > 0:
             network, self._awaited_s = max(usage.network, self._awaited_s / elapsed_s), 0.0
             self.prices.follow(usage._replace(network=network), elapsed_s)
@@ -77,8 +81,8 @@ class Traffic:
 
     def _count(self) -> None:
         if any(haul.bid >= prices.URGENT for haul in self._moving):
-            self._awaited_s += self._context.now - self._counted_at
-        self._counted_at = self._context.now
+            self._awaited_s += self._clock.now - self._counted_at
+        self._counted_at = self._clock.now
 
     def _review(self, *, may_speed_up: bool) -> None:
         for haul in (each for each in self._moving if not each.is_abandoned):
@@ -87,13 +91,13 @@ class Traffic:
                 self._set(haul, pace)
 
     def _next_pace(self, haul: Haul, pace: float | None) -> float:
-        if not self._context.policy.jobs.prices:
+        if not self._member.policy.jobs.prices:
             return math.inf
-        is_shut_out = haul.is_far and self._context.now < self._uplink_full_until
+        is_shut_out = haul.is_far and self._clock.now < self._uplink_full_until
         price = prices.PRICE_MAX if is_shut_out else self.prices.highest
         return prices.next_pace(pace, haul.bid, price)
 
     def _set(self, haul: Haul, pace: float) -> None:
         if pace != haul.pace:
             haul.pace = pace
-            self._errands.do(SetPace(haul.token, pace))
+            self._rpc.submit(SetPace(haul.token, pace))

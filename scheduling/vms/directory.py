@@ -1,6 +1,7 @@
 """The root's list of VMs. It stores nothing, and passes the latest records on to who needs them."""
 
 import heapq
+import random
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -8,7 +9,11 @@ from dataclasses import dataclass, field, replace
 from rackbank.scheduling import limits
 from rackbank.scheduling.allocator.directory import spread_holders
 from rackbank.scheduling.allocator.pool import Pool
-from rackbank.scheduling.context import Context
+from rackbank.scheduling.directory_sync import SyncReceiver
+from rackbank.scheduling.environment import (
+    SchedulerClock,
+    SchedulerOutbox,
+)
 from rackbank.scheduling.wire import vms
 from rackbank.scheduling.wire.vms import Vm
 from rackbank.topology.text.inputs import BadInput, Failure, quoted
@@ -32,55 +37,51 @@ class _Entry:
 
 
 class VmDirectory:
-    def __init__(self, context: Context, pool: Pool) -> None:
-        self._context, self._pool = context, pool
+    def __init__(
+        self, clock: SchedulerClock, outbox: SchedulerOutbox, rng: random.Random, pool: Pool
+    ) -> None:
+        self._clock, self._outbox, self._rng, self._pool = clock, outbox, rng, pool
         self._entries: dict[str, _Entry] = {}
         self._by_name: dict[str, dict[str, Vm]] = {}
         self._by_user: Counter[int] = Counter()
         """Both are of those that aren't destroyed."""
-        self._held: dict[str, set[str]] = {}
         self._unsettled: dict[str, None] = {}
         self._reserved: dict[str, tuple[str, float]] = {}
-        self._began_at = self._reviewed_at = context.now
-        self.serials: dict[str, int] = {}
-        """For each member, that of its last census, unless one was missed."""
+        self._began_at = self._reviewed_at = clock.now
+        self.sync = SyncReceiver()
 
     def _has_heard(self, name: str) -> bool:
         node = self._pool.nodes.get(name)
         if node is None or node.is_silent:
             return False
         # A census may be ahead of the stock, but one of another start is nowhere near.
-        return 0 <= self.serials.get(name, 0) - node.stock.counted < 1 << 20
+        return 0 <= self.sync.serial_of(name) - node.stock.counted < 1 << 20
 
     def on_census(self, census: vms.Census) -> None:
-        member = census.member
-        if census.whole or self.serials.get(member) == census.serial - 1:
-            self.serials[member] = census.serial
-        held = self._held.setdefault(member, set())
-        dropped = (held if census.whole else held & {*census.dropped}) - {v.id for v in census.vms}
+        member, ids = census.member, (vm.id for vm in census.vms)
         for vm in census.vms:
             if vm.id not in self._entries:
-                self._entries[vm.id] = _Entry(vm, self._context.now)
+                self._entries[vm.id] = _Entry(vm, self._clock.now)
                 self._list(vm)
             self._entries[vm.id].copies[member], self._unsettled[vm.id] = vm.version, None
-            held.add(vm.id)
             self.on_rumour(vm)
-        for vm_id in sorted(dropped):
+        for vm_id in self.sync.apply(
+            member, census.serial, ids, census.dropped, whole=census.whole
+        ):
             del self._entries[vm_id].copies[member]
             self._unsettled[vm_id] = None
-        held -= dropped
 
     def on_rumour(self, vm: Vm) -> None:
         if (entry := self._entries.get(vm.id)) and vm.version > entry.vm.version:
             self._unlist(entry.vm)
             self._list(vm)
-            entry.vm, entry.changed_at, self._unsettled[vm.id] = vm, self._context.now, None
+            entry.vm, entry.changed_at, self._unsettled[vm.id] = vm, self._clock.now, None
             self._spread(entry)
 
     def enrol(self, enrol: vms.Enrol) -> dict[str, str]:
         """Its holders."""
-        context, name = self._context, enrol.name
-        self._reserved = {n: r for n, r in self._reserved.items() if r[1] > context.now}
+        clock, name = self._clock, enrol.name
+        self._reserved = {n: r for n, r in self._reserved.items() if r[1] > clock.now}
         holder = self._reserved.get(name, (enrol.id,))[0]
         is_reserved = holder != enrol.id and holder not in self._entries
         if is_reserved or self._by_name.get(name, {}).keys() - {enrol.id}:
@@ -91,8 +92,8 @@ class VmDirectory:
             raise Failure(f"a user has up to {limits.VMS_PER_USER_MAX:,} VMs; destroy some")
         if self._by_user.total() >= limits.VMS_MAX:
             raise Failure(f"a cluster has up to {limits.VMS_MAX:,} VMs; destroy some")
-        holders = spread_holders(self._pool, context.rng, ())
-        self._reserved[name] = enrol.id, context.now + RESERVED_BEATS * context.beat_s
+        holders = spread_holders(self._pool, self._rng, ())
+        self._reserved[name] = enrol.id, clock.now + RESERVED_BEATS * clock.heartbeat_s
         return holders
 
     def search(self, search: vms.Search) -> vms.Entries:
@@ -110,15 +111,15 @@ class VmDirectory:
         return vms.Entries(tuple(map(self._current, page)), addresses, len(found) > PAGE)
 
     def tick(self) -> None:
-        context = self._context
-        if context.now - self._reviewed_at >= REVIEW_BEATS * context.beat_s:
-            self._reviewed_at = context.now
+        clock = self._clock
+        if clock.now - self._reviewed_at >= REVIEW_BEATS * clock.heartbeat_s:
+            self._reviewed_at = clock.now
             self._unsettled.update(dict.fromkeys(self._entries))
             for entry in self._entries.values():
                 self._mend_holders(entry.vm)
         for vm_id in list(self._unsettled):
             entry = self._entries[vm_id]
-            is_quiet = context.now - entry.changed_at >= QUIET_BEATS * context.beat_s
+            is_quiet = clock.now - entry.changed_at >= QUIET_BEATS * clock.heartbeat_s
             if not entry.copies:
                 self._unlist(entry.vm)
                 del self._entries[vm_id], self._unsettled[vm_id]
@@ -156,24 +157,24 @@ class VmDirectory:
         names = dict.fromkeys((*copies, *self._needers(vm)))
         behind = [n for n in names if copies.get(n, (0, 0)) < vm.version and self._is_up(n)]
         for name in behind:
-            self._context.send(self._address(name), vms.Update(vm))
+            self._outbox.send(self._address(name), vms.Update(vm))
         return bool(behind)
 
     def _prune(self, entry: _Entry) -> bool:
         """Only once nobody could bring an earlier record back. Says whether any copy is spare."""
-        vm, context = entry.vm, self._context
+        vm = entry.vm
         involved = {*vm.holders, *vm.formers, *entry.copies, vm.keeper, vm.node} - {""}
-        is_old = vm.state == "destroyed" and context.wall_s - vm.changed_at > TOMBSTONE_S
+        is_old = vm.state == "destroyed" and self._clock.wall_s - vm.changed_at > TOMBSTONE_S
         if not (is_old or all(map(self._has_heard, involved))):
             return False
         spare = [n for n in entry.copies if n not in self._needers(vm) and self._is_up(n)]
         for name in spare:
-            context.send(self._address(name), vms.Forget(vm.id, vm.version))
+            self._outbox.send(self._address(name), vms.Forget(vm.id, vm.version))
         return bool(spare)
 
     def _mend_holders(self, vm: Vm) -> None:
         """One that has long been silent is dropped, and where there are too few, one is added."""
-        context, nodes = self._context, self._pool.nodes
+        nodes = self._pool.nodes
         up = {name: self._address(name) for name in vm.holders if self._is_up(name)}
         writer = vm.keeper if vm.is_live else next(iter(up), "")
         is_steady = vm.state not in ("starting", "destroyed") and not vm.heir
@@ -183,9 +184,9 @@ class VmDirectory:
             return
         if silent := [name for name in vm.holders if name not in up]:
             heard_at = nodes[silent[0]].heard_at if silent[0] in nodes else self._began_at
-            if context.now - heard_at < HOLDER_SILENT_BEATS * context.beat_s:
+            if self._clock.now - heard_at < HOLDER_SILENT_BEATS * self._clock.heartbeat_s:
                 return
         else:
-            name = next(iter(spread_holders(self._pool, context.rng, tuple(up))))
+            name = next(iter(spread_holders(self._pool, self._rng, tuple(up))))
             up[name] = self._address(name)
-        context.send(self._address(writer), vms.Rehold(self._current(vm), up))
+        self._outbox.send(self._address(writer), vms.Rehold(self._current(vm), up))

@@ -1,15 +1,23 @@
 """The instances on one node: it prepares them, lets an heir run, and ends those that may not."""
 
 import math
+import random
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from rackbank.common.rpc import Coroutine, Signal
+from rackbank.hierarchy.events import HoldingsChanged
 from rackbank.hierarchy.wire.requests import Done
-from rackbank.scheduling.context import Context
-from rackbank.scheduling.errands import Errand, Errands, Signal, Wait
-from rackbank.scheduling.events import Announce, RunnerEnded
+from rackbank.scheduling.directory_sync import SyncSender
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
+from rackbank.scheduling.errands import SchedulerRpc, Wait
+from rackbank.scheduling.events import RunnerEnded
 from rackbank.scheduling.node.ledger import Ledger
 from rackbank.scheduling.staging.chores import Fault
 from rackbank.scheduling.vms import chores
@@ -38,15 +46,26 @@ class Instance:
 
 
 class Instances:
-    def __init__(self, context: Context, errands: Errands, ledger: Ledger) -> None:
-        self._context, self._errands, self._ledger = context, errands, ledger
-        self.records = Records(context, errands, ledger, self._on_record)
+    def __init__(
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        rng: random.Random,
+        rpc: SchedulerRpc,
+        ledger: Ledger,
+        sync: SyncSender,
+    ) -> None:
+        self._clock, self._outbox, self._member, self._rpc = clock, outbox, member, rpc
+        self._ledger = ledger
+        self.records = Records(clock, outbox, member, rng, rpc, sync, self._on_record)
         self.by_lease: dict[str, Instance] = {}
         self.endings: dict[str, str] = {}
         """By VM: why its instance ended, until its record says so."""
         self.busy: Counter[str] = Counter()
-        """VMs that an errand here is working on."""
+        """VMs that a coroutine here is working on."""
         self.changed = Signal()
+        self._guests = member.inventory.vms
 
     @contextmanager
     def working_on(self, vm_id: str) -> Iterator[None]:
@@ -55,7 +74,7 @@ class Instances:
             yield
         finally:
             self.busy -= Counter([vm_id])
-            self._context.soon(self.changed.fire)
+            self._outbox.defer(self.changed.fire)
 
     def recover(self) -> None:
         """An instance whose record was damaged has a while for the root to give that back."""
@@ -68,22 +87,22 @@ class Instances:
 
     def tick(self) -> None:
         for instance in self.by_lease.values():
-            if self._context.now >= instance.expires_at and not instance.is_doomed:
-                self._errands.start(self.kill(instance.lease))
+            if self._clock.now >= instance.expires_at and not instance.is_doomed:
+                self._rpc.start(self.kill(instance.lease))
 
     def on_ended(self, ended: RunnerEnded) -> None:
         if instance := self.by_lease.pop(ended.lease, None):
             vm = self.records.by_id.get(instance.vm_id)
             if vm and vm.lease == ended.lease:
                 self.endings[vm.id] = ended.reason
-            self._context.soon(self._list_guests)
-            self._context.soon(self.changed.fire)
+            self._outbox.defer(self._list_guests)
+            self._outbox.defer(self.changed.fire)
 
     def on_running(self, lease: str, is_running: bool) -> None:
         if (instance := self.by_lease.get(lease)) and instance.is_running is not None:
             instance.is_running = is_running
 
-    def prepare(self, prepare: vms.Prepare) -> Errand[Done | Unable]:
+    def prepare(self, prepare: vms.Prepare) -> Coroutine[Done | Unable]:
         vm, lease = prepare.vm, prepare.lease
         # Stored first, so that its files are never forgotten.
         if prepare.entry == "create" and not (yield from self.records.accept(vm)).granted:
@@ -103,7 +122,7 @@ class Instances:
         instance.is_loaded, instance.expires_at = prepare.entry != "migrate", self._deadline()
         return Done()
 
-    def load(self, load: vms.Load) -> Errand[Done | Unable]:
+    def load(self, load: vms.Load) -> Coroutine[Done | Unable]:
         if (instance := self.by_lease.get(load.lease)) is None or not instance.launched:
             return Unable("its instance there has ended")
         instance.expires_at = math.inf
@@ -114,14 +133,21 @@ class Instances:
         instance.is_loaded, instance.expires_at = True, self._deadline()
         return Done()
 
-    def inherit(self, bequeath: vms.Bequeath) -> Errand[Outcome | Unable]:
+    def inherit(self, bequeath: vms.Bequeath) -> Coroutine[Outcome | Unable]:
         """After `Unable`, the instance has never run and never will."""
-        context, records = self._context, self.records.by_id
+        records = self.records.by_id
         instance, vm = self.by_lease.get(bequeath.lease.id), bequeath.vm
         if vm and instance and instance.is_loaded and instance.launched and not instance.is_doomed:
             instance.expires_at = math.inf
             pid, traits, ports = instance.launched
-            own = successor(context, vm, node=context.name, lease=instance.lease, heir=None)
+            own = successor(
+                self._clock,
+                self._member,
+                vm,
+                node=self._member.name,
+                lease=instance.lease,
+                heir=None,
+            )
             own = replace(own, pid=pid, traits=traits, ports=ports, task="", reason="")
             own = replace(own, state="paused" if vm.state == "paused" else "running", image=None)
             with self.working_on(vm.id):
@@ -135,7 +161,7 @@ class Instances:
             return Outcome(known, self.endings.get(known.id, ""))
         return Unable("its instance had ended, or the node's disk is full")
 
-    def settle(self, vm: Vm, *, running: bool) -> Errand[Fault | None]:
+    def settle(self, vm: Vm, *, running: bool) -> Coroutine[Fault | None]:
         instance = self.by_lease.get(vm.lease)
         if instance is None or instance.is_doomed or not instance.is_named:
             return Fault("its instance has ended")
@@ -144,12 +170,12 @@ class Instances:
         instance.is_running = running
         return None
 
-    def kill(self, lease: str) -> Errand[None]:
+    def kill(self, lease: str) -> Coroutine[None]:
         if instance := self.by_lease.get(lease):
             instance.is_doomed = True
             yield chores.Kill(lease)
 
-    def bury(self, vm: Vm) -> Errand[Fault | None]:
+    def bury(self, vm: Vm) -> Coroutine[Fault | None]:
         """Removes all that is left here of a VM that is destroyed; of another, its memory."""
         if is_destroyed := vm.state == "destroyed":
             for instance in [each for each in self.by_lease.values() if each.vm_id == vm.id]:
@@ -157,7 +183,7 @@ class Instances:
         outcome = yield chores.RemoveFiles(vm, only_image=not is_destroyed)
         return outcome if isinstance(outcome, Fault) else None
 
-    def _clear_away(self, vm: Vm) -> Errand[None]:
+    def _clear_away(self, vm: Vm) -> Coroutine[None]:
         """A launch from before the agent's restart goes on, and may yet make this VM's folder."""
         yield from self.bury(vm)
         if self._has_strays():
@@ -169,7 +195,7 @@ class Instances:
     def _has_strays(self) -> bool:
         return any(not each.vm_id for each in self.by_lease.values())
 
-    def _set_going(self, vm: Vm, instance: Instance) -> Errand[None]:
+    def _set_going(self, vm: Vm, instance: Instance) -> Coroutine[None]:
         if fault := (yield from self.settle(vm, running=vm.state == "running")):
             yield from self.kill(instance.lease)
             self.endings[vm.id] = fault.text
@@ -179,28 +205,27 @@ class Instances:
             own.vm_id, own.is_named, own.expires_at = vm.id, True, math.inf
             if own.is_orphan:  # Another's record may be old, so it is left as it is.
                 own.is_orphan, own.is_running = False, vm.state == "running"
-        if not (vm.is_live and vm.keeper == self._context.name):
+        if not (vm.is_live and vm.keeper == self._member.name):
             self.endings.pop(vm.id, None)
         for each in list(self.by_lease.values()):
             if each.vm_id == vm.id and each.is_named and each.lease != vm.lease:
-                self._errands.start(self.kill(each.lease))
-        if vm.state == "destroyed" and self._context.name in (vm.node, earlier.node):
-            self._errands.start(self._clear_away(vm))
-        self._context.soon(self._list_guests)
+                self._rpc.start(self.kill(each.lease))
+        if vm.state == "destroyed" and self._member.name in (vm.node, earlier.node):
+            self._rpc.start(self._clear_away(vm))
+        self._outbox.defer(self._list_guests)
 
     def _list_guests(self) -> None:
         """For the location services. The later version is believed."""
-        member, records = self._context.member, self.records.by_id
+        records = self.records.by_id
         hosted = (records.get(each.vm_id) for each in self.by_lease.values() if each.is_named)
         here = {vm.name: vm for vm in hosted if vm and vm.lease in self.by_lease}
-        known = {guest.name: guest for guest in member.holdings.vms}
+        known = {guest.name: guest for guest in self._guests}
         if here.keys() != known.keys():
-            guests = tuple(
+            self._guests = tuple(
                 known.get(name) or Guest(name, (), (vm.term << 24) + vm.serial)
                 for name, vm in here.items()
             )
-            member.holdings = replace(member.holdings, vms=guests)
-            self._context.effects.append(Announce())
+            self._outbox.emit(HoldingsChanged(vms=self._guests))
 
     def _deadline(self) -> float:
-        return self._context.now + UNCLAIMED_BEATS * self._context.beat_s
+        return self._clock.now + UNCLAIMED_BEATS * self._clock.heartbeat_s

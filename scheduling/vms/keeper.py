@@ -1,11 +1,18 @@
 """What a keeper does to its live VMs: their users' orders, and its own upkeep."""
 
 import math
+import random
 from typing import assert_never
 
+from rackbank.common.rpc import Coroutine
 from rackbank.scheduling import CANT_LEAVE
-from rackbank.scheduling.context import Context
-from rackbank.scheduling.errands import Errand, Errands, Wait
+from rackbank.scheduling.asking import new_id
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
+from rackbank.scheduling.errands import SchedulerRpc, Wait
 from rackbank.scheduling.staging.chores import Fault
 from rackbank.scheduling.vms import chores, quorum
 from rackbank.scheduling.vms.instances import Instances
@@ -38,14 +45,22 @@ def _check(outcome: object, failed: str) -> None:
 
 class Keeper:
     def __init__(
-        self, context: Context, errands: Errands, instances: Instances, mover: Mover
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        rng: random.Random,
+        rpc: SchedulerRpc,
+        instances: Instances,
+        mover: Mover,
     ) -> None:
-        self._context, self._errands, self._mover = context, errands, mover
+        self._clock, self._outbox, self._member, self._rng = clock, outbox, member, rng
+        self._rpc, self._mover = rpc, mover
         self._instances, self._records = instances, instances.records
         self._resting_until: dict[str, float] = {}
         self._draining = 0
 
-    def obey(self, obey: vms.Obey) -> Errand[Outcome | Missing]:
+    def obey(self, obey: vms.Obey) -> Coroutine[Outcome | Missing]:
         """`Missing` is for a VM that is at rest by now, or has another keeper."""
         instances, order = self._instances, obey.order
         if (vm := self._own(obey.id)) is None:
@@ -69,19 +84,19 @@ class Keeper:
         return Outcome(self._records.by_id.get(vm.id, vm), text or "")
 
     def tick(self) -> None:
-        context, instances = self._context, self._instances
-        is_drained = context.name in context.member.shelf.modes.drained
-        own = [each for each in self._records.by_id.values() if each.keeper == context.name]
+        member, instances = self._member, self._instances
+        is_drained = member.is_drained
+        own = [each for each in self._records.by_id.values() if each.keeper == member.name]
         rests = self._resting_until = {vm.id: self._resting_until.get(vm.id, 0.0) for vm in own}
         for vm in sorted(own, key=lambda vm: rests[vm.id]):
             if vm.id in instances.busy or self._record_ending(vm.id):
                 continue
-            instance, is_rested = instances.by_lease.get(vm.lease), rests[vm.id] <= context.now
+            instance, is_rested = instances.by_lease.get(vm.lease), rests[vm.id] <= self._clock.now
             if vm.heir:
                 if is_rested:
                     self._start_upkeep(vm, self._mover.resolve(vm), 1)
             elif vm.state == "starting":  # The agent that was creating it has restarted.
-                self._records.note(at_rest(context, vm, "destroyed"))
+                self._records.note(at_rest(self._clock, member, vm, "destroyed"))
             elif instance is None or instance.is_doomed:
                 pass
             elif instance.is_running is None or vm.task:
@@ -104,12 +119,12 @@ class Keeper:
 
     def _own(self, vm_id: str) -> Vm | None:
         vm = self._records.by_id.get(vm_id)
-        return vm if vm and vm.keeper == self._context.name else None
+        return vm if vm and vm.keeper == self._member.name else None
 
-    def _await_turn(self, vm: Vm) -> Errand[None]:
-        deadline = self._context.now + TURN_BEATS * self._context.beat_s
+    def _await_turn(self, vm: Vm) -> Coroutine[None]:
+        deadline = self._clock.now + TURN_BEATS * self._clock.heartbeat_s
         while vm.id in self._instances.busy:
-            if self._context.now > deadline:
+            if self._clock.now > deadline:
                 task = self._records.by_id.get(vm.id, vm).task or "busy"
                 raise Failure(f"{vm.name} is {task}; try again when that is over")
             yield Wait(1.0, self._instances.changed)
@@ -119,10 +134,12 @@ class Keeper:
         if not (vm and vm.is_live) or vm.heir or vm.lease in instances.by_lease:
             return False
         reason = instances.endings.get(vm.id, "it ended while its node's agent was down")
-        self._records.note(at_rest(self._context, vm, "stopped", reason=reason[:TEXT_CHARS_MAX]))
+        self._records.note(
+            at_rest(self._clock, self._member, vm, "stopped", reason=reason[:TEXT_CHARS_MAX])
+        )
         return True
 
-    def _carry_out(self, vm: Vm, order: Order) -> Errand[str | None]:
+    def _carry_out(self, vm: Vm, order: Order) -> Coroutine[str | None]:
         if vm.heir and not (order.force and order.verb in ("start", "destroy")):
             raise Failure(in_doubt(vm))
         match order.verb:
@@ -149,12 +166,12 @@ class Keeper:
                 assert_never(order.verb)
         return None
 
-    def _set_running(self, vm: Vm, running: bool) -> Errand[None]:
+    def _set_running(self, vm: Vm, running: bool) -> Coroutine[None]:
         fault = yield from self._instances.settle(vm, running=running)
         _check(fault, f"{vm.name} couldn't be {'un' * running}paused")
         self._records.amend(vm.id, state="running" if running else "paused", task="", reason="")
 
-    def _migrate(self, vm: Vm, order: Order) -> Errand[None]:
+    def _migrate(self, vm: Vm, order: Order) -> Coroutine[None]:
         if order.strict and order.places == (vm.node,):
             return
         self._records.amend(vm.id, task="migrating")
@@ -167,29 +184,29 @@ class Keeper:
             is_here = vm.lease in self._instances.by_lease
             raise type(error)(f"{vm.name} stays on {vm.node}: " * is_here + str(error)) from None
 
-    def _suspend(self, vm: Vm, order: Order) -> Errand[None]:
-        context, records = self._context, self._records
-        image = {"image": order.file or f"{vm.folder}/memory", "image_id": context.new_id(16)}
+    def _suspend(self, vm: Vm, order: Order) -> Coroutine[None]:
+        records = self._records
+        image = {"image": order.file or f"{vm.folder}/memory", "image_id": new_id(self._rng, 16)}
         records.amend(vm.id, task="suspending")
-        frozen = at_rest(context, records.by_id[vm.id], "suspended", **image)
+        frozen = at_rest(self._clock, self._member, records.by_id[vm.id], "suspended", **image)
         outcome = yield chores.Freeze(vm.lease, frozen)
         if not isinstance(outcome, Fault):
             if (yield from records.secure(frozen)):
                 yield from self._instances.kill(vm.lease)
                 return
             yield chores.RemoveFiles(frozen, only_image=True)
-            outcome = Fault(f"{context.name} couldn't store its record")
+            outcome = Fault(f"{self._member.name} couldn't store its record")
         yield from self._take_up(vm)
         _check(outcome, f"{vm.name} couldn't be suspended")
 
-    def _shut_down(self, vm: Vm, order: Order) -> Errand[None]:
-        context, instances = self._context, self._instances
-        deadline, press_at = context.now + order.wait_s, -math.inf
+    def _shut_down(self, vm: Vm, order: Order) -> Coroutine[None]:
+        clock, instances = self._clock, self._instances
+        deadline, press_at = clock.now + order.wait_s, -math.inf
         while vm.lease in instances.by_lease:
-            if context.now >= press_at:
-                press_at = context.now + PRESS_BEATS * context.beat_s
+            if clock.now >= press_at:
+                press_at = clock.now + PRESS_BEATS * clock.heartbeat_s
                 yield chores.PressPower(vm.lease)
-            elif context.now > deadline:
+            elif clock.now > deadline:
                 raise Failure(
                     f"{vm.name} hasn't shut down in {order.wait_s:g} s; its guest may ignore the "
                     "power button, so use --force to pull the plug"
@@ -201,16 +218,16 @@ class Keeper:
         if (now := self._records.by_id.get(vm.id, vm)).state not in ("stopped", "destroyed"):
             raise Failure(f"{vm.name} was moved or suspended meanwhile, and is {now.state}")
 
-    def _destroy(self, vm: Vm) -> Errand[str]:
+    def _destroy(self, vm: Vm) -> Coroutine[str]:
         if vm.heir:  # That may have a later record of this term.
             vm = yield from quorum.claim(vm)
-        tombstone = at_rest(self._context, vm, "destroyed")
+        tombstone = at_rest(self._clock, self._member, vm, "destroyed")
         if not (yield from self._records.secure(tombstone)):
             self._records.note(tombstone)  # A full disk is the time to destroy something.
         fault = yield from self._instances.bury(tombstone)
         return f"{vm.folder} is left: {fault.text}" if fault else ""
 
-    def _overrule_heir(self, vm: Vm) -> Errand[None]:
+    def _overrule_heir(self, vm: Vm) -> Coroutine[None]:
         """Should the heir be running after all, it has the disk's lock, and this fails."""
         claimed = yield from quorum.claim(vm)
         if not (claimed.heir and claimed.lease == vm.lease):
@@ -218,28 +235,27 @@ class Keeper:
         if vm.is_live and vm.lease in self._instances.by_lease:
             fault = yield from self._instances.settle(vm, running=vm.state == "running")
             _check(fault, f"{vm.name} may be running on {claimed.heir.node}")
-        self._records.note(successor(self._context, claimed, heir=None, task=""))
+        self._records.note(successor(self._clock, self._member, claimed, heir=None, task=""))
 
-    def _start_upkeep(self, vm: Vm, errand: Errand[None], rest_beats: float) -> None:
-        def guarded() -> Errand[None]:
+    def _start_upkeep(self, vm: Vm, coroutine: Coroutine[None], rest_beats: float) -> None:
+        def guarded() -> Coroutine[None]:
             with self._instances.working_on(vm.id):
                 try:
-                    yield from errand
+                    yield from coroutine
                 except RackbankError as error:
-                    context.log("vm_upkeep_failed", warning=True, vm=vm.name, why=str(error))
-            self._resting_until[vm.id] = context.now + rest_beats * context.beat_s
+                    self._outbox.log("vm_upkeep_failed", warning=True, vm=vm.name, why=str(error))
+            self._resting_until[vm.id] = self._clock.now + rest_beats * self._clock.heartbeat_s
 
-        context = self._context
-        self._errands.start(guarded())
+        self._rpc.start(guarded())
 
-    def _take_up(self, vm: Vm) -> Errand[None]:
+    def _take_up(self, vm: Vm) -> Coroutine[None]:
         """After work on it was cut short, it goes on as its record says."""
         fault = yield from self._instances.settle(vm, running=vm.state == "running")
         if (now := self._own(vm.id)) and now.task and not fault:
             self._records.amend(vm.id, task="")
 
-    def _leave(self, vm: Vm) -> Errand[None]:
-        location = self._context.member.card.location
+    def _leave(self, vm: Vm) -> Coroutine[None]:
+        location = self._member.info.location
         self._draining += 1
         try:
             yield from self._migrate(vm, Order("migrate", (location,), wait_s=DRAIN_WAIT_S))
@@ -249,14 +265,14 @@ class Keeper:
         finally:
             self._draining -= 1
 
-    def _rehold(self, rehold: vms.Rehold) -> Errand[None]:
+    def _rehold(self, rehold: vms.Rehold) -> Coroutine[None]:
         """One holder comes or goes at a time, so that old and new quorums always meet."""
-        context, records = self._context, self._records
+        member, records = self._member, self._records
         vm = yield from quorum.claim(rehold.vm)
         known = records.by_id.get(vm.id, vm)
         if vm.heir or not rehold.vm.serial == vm.serial == known.serial:
             return
-        if vm.is_at_rest or vm.keeper == context.name:
-            vm = successor(context, vm)
+        if vm.is_at_rest or vm.keeper == member.name:
+            vm = successor(self._clock, member, vm)
             if (yield from records.secure(vm)) and (yield from quorum.accepted(vm)):
-                records.note(successor(context, vm, holders=rehold.holders))
+                records.note(successor(self._clock, member, vm, holders=rehold.holders))

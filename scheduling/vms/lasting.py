@@ -4,10 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
+from rackbank.common.rpc import Coroutine, Signal
 from rackbank.hierarchy.wire.requests import Problem
 from rackbank.scheduling.asking import as_problem
-from rackbank.scheduling.context import Context
-from rackbank.scheduling.errands import Call, Errand, Errands, Signal, Wait
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerOutbox,
+)
+from rackbank.scheduling.errands import Call, SchedulerRpc, Wait
 from rackbank.scheduling.wire import vms
 from rackbank.scheduling.wire.jobs import NotNow
 from rackbank.topology.text.inputs import RackbankError
@@ -26,36 +30,38 @@ class _Work(Generic[Reply]):
 
 
 class LastingWork(Generic[Reply]):
-    def __init__(self, context: Context, errands: Errands) -> None:
-        self._context, self._errands = context, errands
+    def __init__(self, outbox: SchedulerOutbox, member: MemberView, rpc: SchedulerRpc) -> None:
+        self._outbox, self._member, self._rpc = outbox, member, rpc
         self._known: dict[str, _Work[Reply]] = {}
 
     def attend(
-        self, question: vms.Lasting, begin: Callable[[], Errand[Reply]]
-    ) -> Errand[Reply | Problem | NotNow]:
+        self, question: vms.Lasting, begin: Callable[[], Coroutine[Reply]]
+    ) -> Coroutine[Reply | Problem | NotNow]:
         if (work := self._known.get(question.token)) is None:
             if question.is_repeat:
-                name = self._context.name
+                name = self._member.name
                 return Problem(f"{name}'s agent restarted meanwhile; see `rackbank vm list`")
             work = self._known[question.token] = _Work()
-            self._errands.start(self._carry_out(question.token, work, begin()))
+            self._rpc.start(self._carry_out(question.token, work, begin()))
             if isinstance(question, vms.Obey):  # So that after a restart it isn't done again.
                 return NotNow() if work.reply is None else work.reply
         if work.reply is None:
             yield Wait(1.0, work.done)
         return NotNow() if work.reply is None else work.reply
 
-    def _carry_out(self, token: str, work: _Work[Reply], errand: Errand[Reply]) -> Errand[None]:
+    def _carry_out(
+        self, token: str, work: _Work[Reply], coroutine: Coroutine[Reply]
+    ) -> Coroutine[None]:
         try:
-            work.reply = yield from errand
+            work.reply = yield from coroutine
         except RackbankError as error:
             work.reply = as_problem(error)
-        self._context.soon(work.done.fire)
+        self._outbox.defer(work.done.fire)
         yield Wait(KEPT_BEATS)
         del self._known[token]
 
 
-def insist(address: str, question: vms.Obey | vms.Prepare | vms.Load) -> Errand[object]:
+def insist(address: str, question: vms.Obey | vms.Prepare | vms.Load) -> Coroutine[object]:
     """The reply, or None once the member has fallen silent."""
     silences = 0
     while silences < SILENCES_MAX:

@@ -9,11 +9,18 @@ Up to 3, a failure leaves things as they were. After it, the keeper must first l
 heir has run, and holds the guest still for as long as that takes.
 """
 
+import random
 from dataclasses import replace
 
+from rackbank.common.rpc import Coroutine
 from rackbank.hierarchy.wire.requests import Done, Problem
-from rackbank.scheduling.context import Context
-from rackbank.scheduling.errands import Call, Errand, Errands
+from rackbank.scheduling.asking import new_id
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
+from rackbank.scheduling.errands import Call, SchedulerRpc
 from rackbank.scheduling.staging.chores import Fault
 from rackbank.scheduling.vms import chores, quorum
 from rackbank.scheduling.vms.instances import Instances
@@ -35,27 +42,37 @@ def _why(reply: object) -> str:
 
 
 class Mover:
-    def __init__(self, context: Context, errands: Errands, instances: Instances) -> None:
-        self._context, self._errands = context, errands
+    def __init__(
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        rng: random.Random,
+        rpc: SchedulerRpc,
+        instances: Instances,
+    ) -> None:
+        self._clock, self._member, self._rng, self._rpc = clock, member, rng, rpc
         self._instances, self._records = instances, instances.records
-        self.seekers = Seekers(context)
+        self.seekers = Seekers(clock, outbox, rng)
 
-    def move(self, vm: Vm, entry: Entry, order: Order, need: Need | None = None) -> Errand[Vm]:
+    def move(self, vm: Vm, entry: Entry, order: Order, need: Need | None = None) -> Coroutine[Vm]:
         """This member must be its keeper, or have claimed it."""
 
         def is_wanted() -> bool:
             has_ended = entry == "migrate" and vm.lease not in self._instances.by_lease
             return not has_ended and self._records.by_id.get(vm.id, vm).term <= vm.term
 
-        deadline = self._context.now + order.wait_s
-        need = need or (yield from admitted_need(self._context, vm.user, vm.design, order))
+        deadline = self._clock.now + order.wait_s
+        need = need or (
+            yield from admitted_need(self._clock, self._member, vm.user, vm.design, order)
+        )
         faults: dict[str, str] = {}
         while len(faults) < NODES_MAX:
             avoid = (*faults, *[vm.node] * (entry == "migrate"))
             with self.seekers.seeker(is_wanted) as seeker:
                 try:
                     lease = yield from seeker.lease(
-                        vm.user, need, avoid, deadline - self._context.now
+                        vm.user, need, avoid, deadline - self._clock.now
                     )
                 except Failure:
                     if not faults:
@@ -69,7 +86,7 @@ class Mover:
                 return (yield from self._hand_over(vm, lease, entry))
             if isinstance(reply, Unable) and reply.is_lasting:
                 raise (BadInput if entry == "create" else Failure)(reply.text)
-            self._errands.do(_recall(vm, lease))
+            self._rpc.submit(_recall(vm, lease))
             faults[lease.node] = _why(reply)
             # A node that is silent may yet make the folder, or remove it.
             is_unsettled = entry == "create" and not isinstance(reply, Unable)
@@ -80,11 +97,11 @@ class Mover:
             nodes_by_fault.setdefault(fault, []).append(node)
         raise Failure("; ".join(f"on {', '.join(n)}: {f}" for f, n in nodes_by_fault.items()))
 
-    def resolve(self, vm: Vm, *, is_sure: bool = False) -> Errand[None]:
+    def resolve(self, vm: Vm, *, is_sure: bool = False) -> Coroutine[None]:
         """One try at learning what became of an heir. If it hasn't run by now, it never will."""
         assert vm.heir
         heir, holders = vm.heir, vm.holders
-        found = None if is_sure else (yield Call(self._context.member.root, vms.Search(vm.id)))
+        found = None if is_sure else (yield Call(self._member.root, vms.Search(vm.id)))
         if isinstance(found, vms.Entries) and found.vms:  # Any of them may have a new address.
             heir = replace(heir, address=found.addresses.get(heir.node, heir.address))
             holders = {name: found.vms[0].holders.get(name, a) for name, a in holders.items()}
@@ -98,22 +115,26 @@ class Mover:
             self._records.note(newest)
             yield from self._disinherit(vm)
 
-    def _prepare(self, vm: Vm, lease: Lease, entry: Entry) -> Errand[object]:
-        mark = f"mark-{self._context.new_id(16)}" if entry == "migrate" else ""
+    def _prepare(self, vm: Vm, lease: Lease, entry: Entry) -> Coroutine[object]:
+        mark = f"mark-{new_id(self._rng, 16)}" if entry == "migrate" else ""
         if mark and isinstance(fault := (yield chores.Mark(vm, mark)), Fault):
             raise Failure(f"its folder can't be written: {fault.text}")
-        prepare = vms.Prepare(self._context.new_id(16), False, vm, lease.id, entry, mark)
+        prepare = vms.Prepare(new_id(self._rng, 16), False, vm, lease.id, entry, mark)
         return (yield from insist(lease.address, prepare))
 
-    def _hand_over(self, vm: Vm, lease: Lease, entry: Entry) -> Errand[Vm]:
-        context, records = self._context, self._records
+    def _hand_over(self, vm: Vm, lease: Lease, entry: Entry) -> Coroutine[Vm]:
+        records = self._records
         try:
             if entry == "migrate":
                 yield from self._send_guest(vm, lease)
             if entry in ("create", "migrate"):
                 vm = self._still_own(vm)
-            if not (yield from records.secure(will := successor(context, vm, heir=lease))):
-                raise Failure(f"{context.name} couldn't store its record; see its disk")
+            if not (
+                yield from records.secure(
+                    will := successor(self._clock, self._member, vm, heir=lease)
+                )
+            ):
+                raise Failure(f"{self._member.name} couldn't store its record; see its disk")
         except Failure:
             yield from self._go_back(vm, lease, entry)
             raise
@@ -128,8 +149,8 @@ class Mover:
             raise Failure("it was destroyed or restarted meanwhile")
         return now
 
-    def _send_guest(self, vm: Vm, lease: Lease) -> Errand[None]:
-        load = vms.Load(self._context.new_id(16), False, lease.id, self._context.address)
+    def _send_guest(self, vm: Vm, lease: Lease) -> Coroutine[None]:
+        load = vms.Load(new_id(self._rng, 16), False, lease.id, self._member.address)
         sent, loaded = yield [chores.SendGuest(vm.lease, load.token), Call(lease.address, load)]
         if not isinstance(sent, Fault) and isinstance(loaded, NotNow | None):
             loaded = yield from insist(lease.address, load)
@@ -137,14 +158,14 @@ class Mover:
             cause = _why(loaded if isinstance(loaded, Unable) or sent is True else sent)
             raise Failure(f"its migration to {lease.node} failed: {cause}")
 
-    def _go_back(self, vm: Vm, lease: Lease, entry: Entry) -> Errand[None]:
+    def _go_back(self, vm: Vm, lease: Lease, entry: Entry) -> Coroutine[None]:
         """The guest comes first. The other instance doesn't have the disk, and can't run."""
         now = self._records.by_id.get(vm.id)
         if entry == "migrate" and now and now.lease == vm.lease:
             yield from self._instances.settle(now, running=now.state == "running")
         yield _recall(vm, lease)
 
-    def _bequeath(self, will: Vm, lease: Lease) -> Errand[Vm]:
+    def _bequeath(self, will: Vm, lease: Lease) -> Coroutine[Vm]:
         silences, bequeath = 0, vms.Bequeath(will.id, lease, will.version, will)
         while not isinstance(reply := (yield Call(lease.address, bequeath)), Outcome | Unable):
             if (silences := 0 if reply == NotNow() else silences + 1) >= SILENCES_MAX:
@@ -159,8 +180,8 @@ class Mover:
             raise Failure(f"on {lease.node}: {reply.text or 'it was destroyed or restarted'}")
         return reply.vm
 
-    def _disinherit(self, will: Vm) -> Errand[None]:
-        vm = successor(self._context, will, heir=None, task="")
+    def _disinherit(self, will: Vm) -> Coroutine[None]:
+        vm = successor(self._clock, self._member, will, heir=None, task="")
         if (yield from self._records.secure(vm)) and vm.is_live:
             yield from self._instances.settle(vm, running=vm.state == "running")
 

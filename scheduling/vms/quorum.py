@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
-from rackbank.scheduling.errands import Call, Errand, Until
+from rackbank.common.rpc import Coroutine, Until
+from rackbank.scheduling.errands import Call
 from rackbank.scheduling.wire import vms
 from rackbank.scheduling.wire.vms import Ballot, Vm
 from rackbank.topology.text.inputs import Failure
@@ -16,7 +17,7 @@ def _is_won(vm: Vm, replies: Collection[object]) -> bool:
     return sum(isinstance(each, Ballot) and each.granted for each in replies) >= vm.quorum
 
 
-def _poll(vm: Vm, question: vms.Promise | vms.Accept) -> Errand[list[Ballot]]:
+def _poll(vm: Vm, question: vms.Promise | vms.Accept) -> Coroutine[list[Ballot]]:
     """Returns as soon as it is won, so that a dead holder delays nothing."""
     calls = [Call(address, question) for address in vm.holders.values()]
     replies = yield Until(calls, partial(_is_won, vm))
@@ -34,7 +35,7 @@ def no_quorum(vm: Vm) -> Failure:
     )
 
 
-def claim(vm: Vm) -> Errand[Vm]:
+def claim(vm: Vm) -> Coroutine[Vm]:
     """The latest record, in a term that is this member's alone. It writes nothing yet."""
     term = vm.term + 1
     for _ in range(_ROUNDS_MAX):
@@ -50,11 +51,11 @@ def claim(vm: Vm) -> Errand[Vm]:
     raise no_quorum(vm)
 
 
-def accepted(vm: Vm) -> Errand[bool]:
+def accepted(vm: Vm) -> Coroutine[bool]:
     return _is_won(vm, (yield from _poll(vm, vms.Accept(vm))))
 
 
-def latest(vm: Vm) -> Errand[Vm | None]:
+def latest(vm: Vm) -> Coroutine[Vm | None]:
     """As a quorum knows it. Nobody promises term 0, so this only reads."""
     ballots = yield from _poll(vm, vms.Promise(vm.id, 0))
     return _newest(vm, ballots) if len(ballots) >= vm.quorum else None

@@ -1,13 +1,19 @@
 """The VMs' records that a member has, as a keeper or as a holder. It keeps the root told."""
 
+import random
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from rackbank.scheduling.context import Context
-from rackbank.scheduling.errands import Errand, Errands
+from rackbank.common.rpc import Coroutine
+from rackbank.scheduling.directory_sync import SyncSender
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
+from rackbank.scheduling.errands import SchedulerRpc
 from rackbank.scheduling.events import EraseVm, SaveVm
-from rackbank.scheduling.node.ledger import Ledger
 from rackbank.scheduling.wire import vms
 from rackbank.scheduling.wire.vms import Papers, Vm
 
@@ -16,31 +22,35 @@ _RECORDS_PER_CENSUS = 100
 _SKIPPED = 1000
 
 
-def successor(context: Context, vm: Vm, **changes: Any) -> Vm:
+def successor(clock: SchedulerClock, member: MemberView, vm: Vm, **changes: Any) -> Vm:
     """The next record, as this member writes it."""
-    new = replace(
-        vm, serial=vm.serial + 1, keeper=context.name, changed_at=context.wall_s, **changes
-    )
+    new = replace(vm, serial=vm.serial + 1, keeper=member.name, changed_at=clock.wall_s, **changes)
     earlier = (*vm.formers, *vm.holders, vm.keeper, vm.heir.node if vm.heir else vm.keeper)
     formers = dict.fromkeys(n for n in earlier if n != new.keeper and n not in new.holders)
     return replace(new, formers=tuple(formers)[-FORMERS_MAX:])
 
 
-def at_rest(context: Context, vm: Vm, state: vms.State, **changes: Any) -> Vm:
+def at_rest(
+    clock: SchedulerClock, member: MemberView, vm: Vm, state: vms.State, **changes: Any
+) -> Vm:
     gone = {"lease": "", "heir": None, "pid": 0, "ports": (), "task": "", "reason": ""}
-    return successor(context, vm, state=state, **gone | changes)
+    return successor(clock, member, vm, state=state, **gone | changes)
 
 
 class Records:
     def __init__(
         self,
-        context: Context,
-        errands: Errands,
-        ledger: Ledger,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        rng: random.Random,
+        rpc: SchedulerRpc,
+        sync: SyncSender,
         on_change: Callable[[Vm, Vm], None],
     ) -> None:
         """`on_change` is given each new record, and the one before."""
-        self._context, self._errands, self._ledger = context, errands, ledger
+        self._clock, self._outbox, self._member, self._rng = clock, outbox, member, rng
+        self._rpc, self._sync = rpc, sync
         self._on_change = on_change
         self.by_id: dict[str, Vm] = {}
         self._promised: dict[str, int] = {}
@@ -49,12 +59,15 @@ class Records:
 
     def recover(self, kept: Iterable[Papers]) -> None:
         """Others may have heard of later records than its disk has, so it skips their serials."""
-        context = self._context
         for papers in kept:
             vm = papers.vm
-            if vm.keeper == context.name and not vm.heir and (vm.is_live or vm.state == "starting"):
-                vm = replace(vm, serial=vm.serial + context.rng.randrange(_SKIPPED, 2 * _SKIPPED))
-                self._errands.do(SaveVm(replace(papers, vm=vm)))
+            if (
+                vm.keeper == self._member.name
+                and not vm.heir
+                and (vm.is_live or vm.state == "starting")
+            ):
+                vm = replace(vm, serial=vm.serial + self._rng.randrange(_SKIPPED, 2 * _SKIPPED))
+                self._rpc.submit(SaveVm(replace(papers, vm=vm)))
             self.by_id[vm.id], self._promised[vm.id] = vm, papers.promised
         if self.by_id:
             self.tell_all()
@@ -64,14 +77,14 @@ class Records:
         if self._is_news(vm):
             self._unsure.pop(vm.id, None)
             self._set(vm)
-            self._errands.do(self._save(vm.id))
+            self._rpc.submit(self._save(vm.id))
 
     def amend(self, vm_id: str, **changes: Any) -> None:
         """Unless another member has become its keeper."""
-        if (vm := self.by_id.get(vm_id)) and vm.keeper == self._context.name:
-            self.note(successor(self._context, vm, **changes))
+        if (vm := self.by_id.get(vm_id)) and vm.keeper == self._member.name:
+            self.note(successor(self._clock, self._member, vm, **changes))
 
-    def secure(self, vm: Vm) -> Errand[bool]:
+    def secure(self, vm: Vm) -> Coroutine[bool]:
         """Says whether it is on the disk, and still the latest. If not, nobody has heard of it."""
         if not self._is_news(vm):
             return False
@@ -83,10 +96,10 @@ class Records:
         if is_saved:
             self._set(vm)
         else:
-            self._errands.do(self._save(vm.id))
+            self._rpc.submit(self._save(vm.id))
         return is_saved
 
-    def promise(self, promise: vms.Promise) -> Errand[vms.Ballot]:
+    def promise(self, promise: vms.Promise) -> Coroutine[vms.Ballot]:
         """One that lacks the record may have lost its promises with it."""
         papers = self._papers(promise.id)
         if papers is None or promise.term <= max(papers.promised, papers.vm.term):
@@ -95,7 +108,7 @@ class Records:
         is_saved = (yield self._save(promise.id)) is not None
         return vms.Ballot(is_saved, self._papers(promise.id))
 
-    def accept(self, vm: Vm) -> Errand[vms.Ballot]:
+    def accept(self, vm: Vm) -> Coroutine[vms.Ballot]:
         papers = self._papers(vm.id)
         if papers and (vm.term < papers.promised or vm.version < papers.vm.version):
             return vms.Ballot(False, papers)
@@ -107,7 +120,7 @@ class Records:
         if vm and vm.version == forget.version and vm.id not in self._unsure:
             del self.by_id[vm.id]
             self._promised.pop(vm.id, None)
-            self._errands.do(EraseVm(vm.id))
+            self._rpc.submit(EraseVm(vm.id))
             self._tell(dropped=(vm.id,))
 
     def tell_all(self) -> None:
@@ -135,8 +148,6 @@ class Records:
     def _tell(
         self, records: tuple[Vm, ...] = (), dropped: tuple[str, ...] = (), *, whole: bool = False
     ) -> None:
-        context, ledger = self._context, self._ledger
-        whole = whole or not ledger.counted
-        # From a random start, so that one of an earlier start is never taken for it.
-        ledger.counted = (ledger.counted or context.rng.getrandbits(40)) + 1
-        context.tell_root(vms.Census(context.name, ledger.counted, records, dropped, whole))
+        whole = whole or not self._sync.serial
+        serial = self._sync.next_serial()
+        self._outbox.send_to_root(vms.Census(self._member.name, serial, records, dropped, whole))

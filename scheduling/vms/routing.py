@@ -1,13 +1,21 @@
 """Routes each message, question and request about VMs to the part that does the work."""
 
+import random
 from collections.abc import Iterable
 from functools import partial
 from typing import assert_never
 
+from rackbank.common.rpc import Coroutine
 from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Done, Problem
-from rackbank.scheduling.context import Context
-from rackbank.scheduling.errands import Errand, Errands
+from rackbank.scheduling.access import AccessControl
+from rackbank.scheduling.directory_sync import SyncSender
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
+from rackbank.scheduling.errands import SchedulerRpc
 from rackbank.scheduling.local import Json
 from rackbank.scheduling.local.vms import LocalVms
 from rackbank.scheduling.node.ledger import Ledger
@@ -23,15 +31,25 @@ from rackbank.scheduling.wire.leases import User
 
 
 class VmRouter:
-    def __init__(self, context: Context, errands: Errands, ledger: Ledger) -> None:
-        self._context = context
-        self.instances = instances = Instances(context, errands, ledger)
-        self.records, mover = instances.records, Mover(context, errands, instances)
+    def __init__(
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        permissions: AccessControl,
+        rng: random.Random,
+        rpc: SchedulerRpc,
+        ledger: Ledger,
+        sync: SyncSender,
+    ) -> None:
+        self._member = member
+        self.instances = instances = Instances(clock, outbox, member, rng, rpc, ledger, sync)
+        self.records, mover = instances.records, Mover(clock, outbox, member, rng, rpc, instances)
         self.seekers = mover.seekers.by_owner
-        self._keeper = Keeper(context, errands, instances, mover)
-        self._local = LocalVms(context, instances, mover)
-        self._for_members = LastingWork[links.Reply](context, errands)
-        self._for_users = LastingWork[Json](context, errands)
+        self._keeper = Keeper(clock, outbox, member, rng, rpc, instances, mover)
+        self._local = LocalVms(clock, outbox, member, permissions, rng, instances, mover)
+        self._for_members = LastingWork[links.Reply](outbox, member, rpc)
+        self._for_users = LastingWork[Json](outbox, member, rpc)
 
     def recover(self, kept: Iterable[vms.Papers]) -> None:
         self.records.recover(kept)
@@ -53,7 +71,7 @@ class VmRouter:
             case _:
                 assert_never(message)
 
-    def answer(self, question: links.AskedOfVmRouter) -> Errand[links.Reply]:
+    def answer(self, question: links.AskedOfVmRouter) -> Coroutine[links.Reply]:
         attend, instances = self._for_members.attend, self.instances
         match question:
             case vms.Promise():
@@ -66,7 +84,7 @@ class VmRouter:
                 return (yield from attend(question, partial(instances.prepare, question)))
             case vms.Load():
                 return (yield from attend(question, partial(instances.load, question)))
-            case vms.Bequeath() if question.lease.node != self._context.name:
+            case vms.Bequeath() if question.lease.node != self._member.name:
                 return Missing()  # This member has taken over the heir's address.
             case vms.Bequeath():  # Whichever comes first for a lease decides.
                 once = vms.Lasting(question.lease.id, False)
@@ -81,7 +99,7 @@ class VmRouter:
             case _:
                 assert_never(question)
 
-    def serve(self, user: User, request: local.VmRequest) -> Errand[Result | Problem]:
+    def serve(self, user: User, request: local.VmRequest) -> Coroutine[Result | Problem]:
         match request:
             case local.ListVms():
                 return Result((yield from self._local.page(user, request)))
@@ -96,5 +114,5 @@ class VmRouter:
         own = vms.Lasting(f"{user.uid}-{request.token}", request.is_repeat)
         reply = yield from self._for_users.attend(own, work)
         if isinstance(reply, NotNow):
-            return Result({"pending_at": self._context.name})
+            return Result({"pending_at": self._member.name})
         return reply if isinstance(reply, Problem) else Result(reply)

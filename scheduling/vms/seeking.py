@@ -1,12 +1,18 @@
 """Gets a VM its lease, by the same admission and fairness as any other."""
 
+import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from rackbank.scheduling.asking import ask_root
-from rackbank.scheduling.context import Context
-from rackbank.scheduling.errands import Errand, Signal, Wait
+from rackbank.common.rpc import Coroutine, Signal
+from rackbank.scheduling.asking import ask_root, new_id
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
+from rackbank.scheduling.errands import Wait
 from rackbank.scheduling.resources import Size, bytes_in_words
 from rackbank.scheduling.wire import jobs, leases
 from rackbank.scheduling.wire.vms import Design, Order
@@ -20,13 +26,17 @@ _REASON_BEATS = 1.5
 """The root has said by then why a request waits."""
 
 
-@dataclass(slots=True)
 class Seeker:
-    context: Context
-    owner: str
-    verdict: leases.Verdict
-    is_wanted: Callable[[], bool]
-    decided: Signal = field(default_factory=Signal)
+    def __init__(
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        owner: str,
+        is_wanted: Callable[[], bool],
+    ) -> None:
+        self._clock, self._outbox = clock, outbox
+        self.owner, self.is_wanted = owner, is_wanted
+        self.verdict, self.decided = leases.Verdict(owner), Signal()
 
     def on_verdict(self, verdict: leases.Verdict) -> None:
         if not self.verdict.leases:
@@ -36,8 +46,8 @@ class Seeker:
 
     def lease(
         self, user: leases.User, need: leases.Need, avoid: tuple[str, ...], wait_s: float
-    ) -> Errand[leases.Lease]:
-        context, began_at = self.context, self.context.now
+    ) -> Coroutine[leases.Lease]:
+        clock, began_at = self._clock, self._clock.now
         ask = leases.Ask(self.owner, 1, user, need, 1, UNUSED_S, avoid=avoid, is_vm=True)
         while not self.verdict.leases:
             reason = self.verdict.reason or "the root offers it no node"
@@ -45,42 +55,41 @@ class Seeker:
                 raise Failure("it ended meanwhile")
             if self.verdict.has_no_node:
                 raise Failure(reason)
-            if (waited_s := context.now - began_at) > max(wait_s, _REASON_BEATS * context.beat_s):
+            if (waited_s := clock.now - began_at) > max(wait_s, _REASON_BEATS * clock.heartbeat_s):
                 raise Failure(
                     f"it got no lease in {waited_s:.0f} s: {reason}; ask for less, or use --wait"
                 )
-            context.tell_root(replace(ask, age_s=waited_s, repeat=waited_s > 0))
+            self._outbox.send_to_root(replace(ask, age_s=waited_s, repeat=waited_s > 0))
             yield Wait(0.5, self.decided)
         return self.verdict.leases[0]
 
 
 class Seekers:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, clock: SchedulerClock, outbox: SchedulerOutbox, rng: random.Random) -> None:
+        self._clock, self._outbox, self._rng = clock, outbox, rng
         self.by_owner: dict[str, Seeker] = {}
 
     @contextmanager
     def seeker(self, is_wanted: Callable[[], bool]) -> Iterator[Seeker]:
         """At the end its lease is given back, unless an instance has moved in."""
-        context = self._context
-        owner = f"vm-{context.new_id(16)}"
-        seeker = self.by_owner[owner] = Seeker(context, owner, leases.Verdict(owner), is_wanted)
+        owner = f"vm-{new_id(self._rng, 16)}"
+        seeker = self.by_owner[owner] = Seeker(self._clock, self._outbox, owner, is_wanted)
         try:
             yield seeker
         finally:
             del self.by_owner[owner]
-            context.tell_root(leases.Withdraw(owner, 1))
+            self._outbox.send_to_root(leases.Withdraw(owner, 1))
 
 
 def admitted_need(
-    context: Context, user: leases.User, design: Design, order: Order
-) -> Errand[leases.Need]:
+    clock: SchedulerClock, member: MemberView, user: leases.User, design: Design, order: Order
+) -> Coroutine[leases.Need]:
     memory = design.memory * 257 // 256 + MONITOR_BYTES + BYTES_PER_CORE * design.cores
     size = Size(design.millicores, memory >> 20 << 20)
     need = leases.Need(design.service_class, size, order.places, order.strict, design.labels)
     admit = jobs.Admit(user, need, 1, usual_millicores=1000 * design.cores)
     try:
-        return (yield from ask_root(context, admit, jobs.Admitted)).need
+        return (yield from ask_root(clock, member, admit, jobs.Admitted)).need
     except BadInput as error:
         if bytes_in_words(size.memory) not in str(error):
             raise

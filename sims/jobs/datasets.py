@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+from rackbank.hierarchy.events import HoldingsChanged
 from rackbank.scheduling.staging.inputs import Input
 from rackbank.sims.jobs.driver import Schedulers
 from rackbank.sims.jobs.storage import File
@@ -21,8 +22,7 @@ def on_nodes(schedulers: Schedulers, path: str, length: int, homes: tuple[str, .
         schedulers.storage.by_host[name].files[path] = File(length)
         blocks = (*agent.holdings.blocks, Held(path, 0, length, REPLICATED))
         agent.holdings = replace(agent.holdings, blocks=blocks)
-        if agent.member:
-            agent.member.holdings = replace(agent.member.holdings, blocks=blocks)
+        schedulers.members.deliver(agent, HoldingsChanged(blocks))
     return Input(path, length, homes=homes, is_registered=True)
 
 

@@ -83,7 +83,7 @@ class Schedulers:
         self.has_solver = True
         self.on_read: Callable[[Book, int, int], None] | None = None
         """Is told of each task that opens its input, and which generation of it that finds."""
-        self._clock, self._network, self._members = world.clock, world.network, members
+        self._clock, self._network, self.members = world.clock, world.network, members
         self._rng = world.rng("schedulers")
         self._supply_of, self._script = supply_of, script
         self.posts = {name: Post(agent) for name, agent in members.agents.items()}
@@ -109,7 +109,7 @@ class Schedulers:
 
     def crash(self, name: str) -> None:
         """The whole machine, with its tasks."""
-        self._members.kill(name)
+        self.members.kill(name)
         for runner in self.posts[name].runners.values():
             runner.end()
         self.posts[name].runners = {}
@@ -178,8 +178,8 @@ class Schedulers:
                 self._do_chore(post, effect)
             case events.DoVmChore():
                 self.monitors.do(post.agent.host, effect.chore, self._completer(post, effect.id))
-            case events.Announce():
-                self._clock.after(0.0, self._announce, post)
+            case HoldingsChanged():
+                self._clock.after(0.0, self._announce, post, post.member, effect)
             case events.Solve():
                 self._solve(post, effect)
             case events.SupplyRunner():
@@ -205,7 +205,7 @@ class Schedulers:
                 assert_never(effect)
 
     def _send(self, post: Post, send: events.Send) -> None:
-        if (agent := self._members.transport.by_address.get(send.address)) is None:
+        if (agent := self.members.transport.by_address.get(send.address)) is None:
             return
         source, target, conditions = post.agent.host, agent.host, self._network.conditions
         if not source.link.connects(target.link):
@@ -242,9 +242,9 @@ class Schedulers:
         member = post.member
         return lambda outcome: self._tell(post, member, events.Completed(chore_id, outcome))
 
-    def _announce(self, post: Post) -> None:
-        if post.is_up:
-            self._members.deliver(post.agent, HoldingsChanged())
+    def _announce(self, post: Post, member: Member | None, change: HoldingsChanged) -> None:
+        if post.agent.member is member:
+            self.members.deliver(post.agent, change)
 
     def _do_chore(self, post: Post, do: events.DoChore) -> None:
         assert post.staging

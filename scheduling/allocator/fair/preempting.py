@@ -12,7 +12,11 @@ from rackbank.scheduling.allocator import placing
 from rackbank.scheduling.allocator.evictions import Evictions
 from rackbank.scheduling.allocator.pool import Node, Part, Pool
 from rackbank.scheduling.allocator.requests import Request
-from rackbank.scheduling.context import Context
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
 from rackbank.scheduling.resources import NOTHING, Size
 
 COOLING_BEATS = 60
@@ -21,14 +25,16 @@ CLEARING_BEATS = 5
 
 
 class Preempter:
-    def __init__(self, context: Context, pool: Pool) -> None:
-        self._context, self._pool = context, pool
+    def __init__(
+        self, clock: SchedulerClock, outbox: SchedulerOutbox, member: MemberView, pool: Pool
+    ) -> None:
+        self._clock, self._member, self._pool = clock, member, pool
         self._lost_at: dict[str, float] = {}
-        self._evictions = Evictions(context, pool)
+        self._evictions = Evictions(outbox, pool)
 
     def serve(self, short: Mapping[Request, int], due: Mapping[str, Size]) -> None:
         """`short` says how many leases each request lacks."""
-        context, pool = self._context, self._pool
+        pool = self._pool
         self._evictions.repeat()
         patient = [request for request in short if self._has_waited(request)]
         if not patient:
@@ -51,18 +57,18 @@ class Preempter:
                 kept = after
                 self._promise(kept, request, sum(gains.values()))
                 self._evict(victims)
-                seconds = context.policy.jobs.grace + CLEARING_BEATS * context.beat_s
-                request.reserve(list(gains), context.now + seconds)
+                seconds = self._member.policy.jobs.grace + CLEARING_BEATS * self._clock.heartbeat_s
+                request.reserve(list(gains), self._clock.now + seconds)
                 request.is_preempting = True
 
     def _has_waited(self, request: Request) -> bool:
-        context, name = self._context, request.ask.need.service_class
-        patience_s = context.policy.preempt_after(name)
+        clock, name = self._clock, request.ask.need.service_class
+        patience_s = self._member.policy.preempt_after(name)
         return (
             patience_s is not None
             and not (request.is_preempting or request.ask.is_framework)
-            and context.now - request.short_since >= patience_s
-            and context.now - self._lost_at.get(name, -math.inf) > COOLING_BEATS * context.beat_s
+            and clock.now - request.short_since >= patience_s
+            and clock.now - self._lost_at.get(name, -math.inf) > COOLING_BEATS * clock.heartbeat_s
         )
 
     @staticmethod
@@ -114,5 +120,5 @@ class Preempter:
 
     def _evict(self, victims: list[Part]) -> None:
         for part in victims:
-            self._lost_at[part.lease.service_class] = self._context.now
+            self._lost_at[part.lease.service_class] = self._clock.now
             self._evictions.evict(part)

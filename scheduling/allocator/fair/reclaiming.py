@@ -8,6 +8,7 @@
 
 import itertools
 import math
+import random
 from collections.abc import Collection, Iterable
 
 from rackbank.scheduling.allocator import placing
@@ -17,7 +18,11 @@ from rackbank.scheduling.allocator.fair.preempting import Preempter
 from rackbank.scheduling.allocator.fair.reasons import why_waiting
 from rackbank.scheduling.allocator.pool import Node, Pool
 from rackbank.scheduling.allocator.requests import Request
-from rackbank.scheduling.context import Context
+from rackbank.scheduling.environment import (
+    MemberView,
+    SchedulerClock,
+    SchedulerOutbox,
+)
 
 PASSED_OVER_BEATS = 30
 HOLDING_OUT_BEATS = 10
@@ -29,13 +34,20 @@ long again, and each one after that is twice as long."""
 
 
 class Reclaimer:
-    def __init__(self, context: Context, pool: Pool) -> None:
-        self._context, self._pool = context, pool
-        self._preempter = Preempter(context, pool)
+    def __init__(
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        rng: random.Random,
+        pool: Pool,
+    ) -> None:
+        self._clock, self._member, self._rng, self._pool = clock, member, rng, pool
+        self._preempter = Preempter(clock, outbox, member, pool)
 
     def review(self, requests: Collection[Request]) -> None:
         """Sets each request's due, recalled leases, reserved nodes and reason for waiting."""
-        pool, policy, now = self._pool, self._context.policy, self._context.now
+        pool, policy, now = self._pool, self._member.policy, self._clock.now
         is_contended = bool(policy.capped) or any(each.outstanding for each in requests)
         demands = demands_of(pool, policy, requests) if is_contended else {}
         owners = {each.owner for each in requests}
@@ -76,8 +88,8 @@ class Reclaimer:
 
     def _promote(self, requests: Collection[Request], passed_over: list[Request]) -> bool:
         """Gives a turn at coming first to one that can have nothing otherwise, if none has it."""
-        policy, now = self._context.policy, self._context.now
-        patience_s, waiting = PASSED_OVER_BEATS * self._context.beat_s, set(passed_over)
+        policy, now = self._member.policy, self._clock.now
+        patience_s, waiting = PASSED_OVER_BEATS * self._clock.heartbeat_s, set(passed_over)
         for each in requests:
             name = each.ask.need.service_class
             is_waiting = each in waiting and not self._held(each) and policy.classes[name].share
@@ -101,27 +113,27 @@ class Reclaimer:
 
     def _headroom(self, request: Request) -> float:
         name, pool = request.ask.need.service_class, self._pool
-        return headroom(self._context.policy, name, pool.total, pool.used)
+        return headroom(self._member.policy, name, pool.total, pool.used)
 
     def _is_overdue(self, request: Request) -> bool:
         """A job with inputs may be short by choice, while it waits for a node that has them."""
-        patience_s = HOLDING_OUT_BEATS * self._context.beat_s if request.ask.backlog else 0.0
-        return request.short_since + patience_s < self._context.now
+        patience_s = HOLDING_OUT_BEATS * self._clock.heartbeat_s if request.ask.backlog else 0.0
+        return request.short_since + patience_s < self._clock.now
 
     def _is_at_max(self, request: Request) -> bool:
         return self._headroom(request) < request.at_once * request.ask.need.size.millicores
 
     def _lapse(self, request: Request) -> None:
         if not request.is_preempting:
-            request.reserved_until = self._context.now + self._term_s(request)
+            request.reserved_until = self._clock.now + self._term_s(request)
             request.reservations, request.promoted_until = request.reservations + 1, None
         request.unreserve()
 
     def _term_s(self, request: Request) -> float:
-        return RESERVE_BEATS * self._context.beat_s * 2.0 ** min(request.reservations, 20)
+        return RESERVE_BEATS * self._clock.heartbeat_s * 2.0 ** min(request.reservations, 20)
 
     def _reserve(self, short: list[Request]) -> None:
-        pool, now = self._pool, self._context.now
+        pool, now = self._pool, self._clock.now
         count = sum(len(each.reserved) for each in short)
         for request in [each for each in short if now >= each.reserved_until or each.reserved][
             :RESERVATIONS_MAX
@@ -133,7 +145,7 @@ class Reclaimer:
             need = request.ask.need
             allowed = placing.allowed_nodes(pool, need)
             if not need.together:  # Of thousands, the emptiest among some will do.
-                start = self._context.rng.randrange(len(allowed) + 1)
+                start = self._rng.randrange(len(allowed) + 1)
                 allowed = allowed[start:] + allowed[:start]
             suitable = (
                 (node, slots)

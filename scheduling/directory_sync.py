@@ -1,0 +1,48 @@
+"""The protocol that keeps the root's directories, of jobs and of VMs, in step with the members.
+
+The root stores nothing on disk. Each member sends it numbered sync messages, which list records
+that have changed and ids that were dropped; a *whole* sync lists every record. The member's
+heartbeat carries the serial of its last sync. If that isn't the serial that the root has reached,
+the root is new or a sync was lost, and the root asks for a whole one.
+"""
+
+import random
+from collections.abc import Iterable
+
+
+class SyncSender:
+    """A member's end of one directory's sync. It numbers the messages."""
+
+    def __init__(self, rng: random.Random) -> None:
+        self._rng = rng
+        self.serial = 0
+        """The serial of the last sync, or 0 before the first."""
+
+    def next_serial(self) -> int:
+        # The first is random, so that a sync from before a restart is never taken for a new one.
+        self.serial = (self.serial or self._rng.getrandbits(40)) + 1
+        return self.serial
+
+
+class SyncReceiver:
+    """The root's end of one directory's sync. It tracks which records each member stores."""
+
+    def __init__(self) -> None:
+        self._serials: dict[str, int] = {}
+        self._ids: dict[str, set[str]] = {}
+
+    def serial_of(self, member: str) -> int:
+        """The serial up to which no sync from the member was missed, or 0."""
+        return self._serials.get(member, 0)
+
+    def apply(
+        self, member: str, serial: int, ids: Iterable[str], dropped: Iterable[str], *, whole: bool
+    ) -> list[str]:
+        """Takes in one sync, and returns the ids of the records that the member no longer has."""
+        if whole or self._serials.get(member) == serial - 1:
+            self._serials[member] = serial
+        stored, listed = self._ids.setdefault(member, set()), set(ids)
+        gone = (stored if whole else stored.intersection(dropped)) - listed
+        stored |= listed
+        stored -= gone
+        return sorted(gone)

@@ -1,0 +1,132 @@
+"""The three things through which the parts of a scheduler meet the outside world.
+
+A part reads the time from the `SchedulerClock`, reads the policy and the tree from the
+`MemberView`, and writes to the `SchedulerOutbox`. Each part is handed only the ones that it needs.
+Only the `Scheduler` advances the clock and drains the outbox.
+"""
+
+from collections.abc import Callable
+
+from rackbank.banking.levels import clip
+from rackbank.banking.policy.tree import Policy
+from rackbank.hierarchy.events import Log
+from rackbank.hierarchy.member import Member
+from rackbank.hierarchy.wire.messages import Card
+from rackbank.scheduling.events import Effect, Send
+from rackbank.scheduling.wire.links import Message
+from rackbank.topology.blocks.holdings import Holdings
+
+TIMER_SLACK_S = 1e-6
+"""A timer may seem to fire this early, from rounding."""
+
+
+class SchedulerClock:
+    """The time of the event that is being handled, and the unit in which timeouts are counted."""
+
+    def __init__(self, period_s: float) -> None:
+        self.heartbeat_s = clip(2 * period_s, 0.5, 2.0)
+        """The interval at which messages are repeated. Most timeouts are a few heartbeats."""
+        self.now = 0.0
+        """Monotonic seconds, less `paused_s`, so that no peer is blamed for this member's pause."""
+        self.paused_s = 0.0
+        self.wall_s = 0.0
+        self.wall_offset_s = 0.0
+        """The wall clock minus the driver's monotonic clock."""
+
+    def advance(self, driver_now: float, tick_at: float) -> bool:
+        """Returns whether the member was paused: the tick due at `tick_at` is a heartbeat late."""
+        late_s = driver_now - self.paused_s - tick_at
+        if was_paused := late_s > self.heartbeat_s:
+            self.paused_s += late_s
+        self.now = max(self.now, driver_now - self.paused_s)
+        self.wall_s = driver_now + self.wall_offset_s
+        return was_paused
+
+
+class MemberView:
+    """Read-only access to the member (`hierarchy/`) that a scheduler runs on top of."""
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self.name, self.address = member.card.name, member.card.address
+
+    @property
+    def info(self) -> Card:
+        return self._member.card
+
+    @property
+    def policy(self) -> Policy:
+        return self._member.shelf.policy
+
+    @property
+    def is_drained(self) -> bool:
+        return self.name in self._member.shelf.modes.drained
+
+    @property
+    def inventory(self) -> Holdings:
+        return self._member.holdings
+
+    @property
+    def root(self) -> str | None:
+        """The root's address, as last heard."""
+        return self._member.root
+
+    @property
+    def root_term(self) -> int:
+        """Only for the root itself."""
+        return self._member.seats["/"].term
+
+    @property
+    def cluster_members(self) -> int:
+        """The number of live members, if this member is the root; otherwise 0."""
+        return self._member.cluster_members
+
+    @property
+    def joins_received(self) -> int:
+        return self._member.joins_heard
+
+
+class SchedulerOutbox:
+    """Collects the messages, effects and deferred calls that the handling of one event produces."""
+
+    def __init__(self, member: MemberView) -> None:
+        self._member = member
+        self._effects: list[Effect] = []
+        self._messages: dict[str, list[Message]] = {}
+        self._deferred: dict[Callable[[], None], None] = {}
+
+    def emit(self, effect: Effect) -> None:
+        self._effects.append(effect)
+
+    def log(self, event: str, *, warning: bool = False, **fields: object) -> None:
+        self._effects.append(Log(event, fields, warning))
+
+    def send(self, address: str, message: Message) -> None:
+        self._messages.setdefault(address, []).append(message)
+
+    def send_to_root(self, message: Message) -> None:
+        """Drops the message if no root is known."""
+        if root := self._member.root:
+            self.send(root, message)
+
+    def defer(self, action: Callable[[], None]) -> None:
+        """Calls `action` once after the present event, however often it is deferred meanwhile."""
+        self._deferred[action] = None
+
+    def drain(self, receive: Callable[[str, Message], None]) -> list[Effect]:
+        """Makes the deferred calls, and returns all effects, with one `Send` for each peer.
+
+        Messages to this member's own address go straight to `receive`, as if from the network.
+        """
+        own, deferred = self._member.address, self._deferred
+        while deferred or own in self._messages:
+            for message in self._messages.pop(own, ()):
+                receive(own, message)
+            while deferred:
+                del deferred[action := next(iter(deferred))]
+                action()
+        effects, self._effects = self._effects, []
+        if self._messages:
+            effects += [Send(*each) for each in self._messages.items()]
+            self._messages = {}
+        return effects
