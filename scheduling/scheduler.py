@@ -10,6 +10,7 @@ import random
 from functools import partial
 from typing import assert_never
 
+from rackbank.common.aliases import Json
 from rackbank.common.codec import Malformed
 from rackbank.common.rpc import Coroutine, HandlerTable
 from rackbank.hierarchy.events import TimerFired, WakeAt
@@ -29,7 +30,6 @@ from rackbank.scheduling.environment import (
 )
 from rackbank.scheduling.errands import SchedulerRpc
 from rackbank.scheduling.jobs.holder import Holder
-from rackbank.scheduling.local import Json
 from rackbank.scheduling.local.jobs import LocalJobs
 from rackbank.scheduling.local.sessions import LocalSessions
 from rackbank.scheduling.methods import USUAL, Methods

@@ -1,3 +1,1 @@
 """What a member does for its local users."""
-
-Json = dict[str, object]

@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+from rackbank.common.aliases import Json
 from rackbank.common.rpc import Coroutine
 from rackbank.common.serialization import as_dict
 from rackbank.hierarchy.wire.requests import Done
@@ -14,7 +15,6 @@ from rackbank.scheduling.environment import (
 )
 from rackbank.scheduling.errands import Call, Wait
 from rackbank.scheduling.limits import FINISHED_JOBS_MAX
-from rackbank.scheduling.local import Json
 from rackbank.scheduling.wire import jobs, local
 from rackbank.scheduling.wire.leases import User
 from rackbank.topology.text.inputs import BadInput, Failure

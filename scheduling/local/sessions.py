@@ -4,6 +4,7 @@ The user's program has all the state that matters. If this member restarts, the 
 session again at a later epoch, here or at another local member, and finds its leases still there.
 """
 
+from rackbank.common.aliases import Json
 from rackbank.common.rpc import Coroutine, Signal
 from rackbank.common.serialization import as_dict
 from rackbank.scheduling.access import AccessControl
@@ -15,7 +16,6 @@ from rackbank.scheduling.environment import (
 )
 from rackbank.scheduling.errands import Wait
 from rackbank.scheduling.limits import REQUESTS_PER_USER_MAX
-from rackbank.scheduling.local import Json
 from rackbank.scheduling.node.task_queue import Ended, News, Outcome
 from rackbank.scheduling.tenancy import Slot, Tenancy
 from rackbank.scheduling.wire import local

@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+from rackbank.common.aliases import Json
 from rackbank.common.rpc import Coroutine
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling import CANT_LEAVE
@@ -14,7 +15,6 @@ from rackbank.scheduling.environment import (
     SchedulerOutbox,
 )
 from rackbank.scheduling.errands import Call, Wait
-from rackbank.scheduling.local import Json
 from rackbank.scheduling.vms import quorum
 from rackbank.scheduling.vms.instances import Instances
 from rackbank.scheduling.vms.keeper import require_owner

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import assert_never
 
+from rackbank.common.aliases import Json
 from rackbank.common.rpc import Coroutine
 from rackbank.hierarchy.wire.local import Result
 from rackbank.hierarchy.wire.requests import Done, Problem
@@ -16,7 +17,6 @@ from rackbank.scheduling.environment import (
     SchedulerOutbox,
 )
 from rackbank.scheduling.errands import SchedulerRpc
-from rackbank.scheduling.local import Json
 from rackbank.scheduling.local.vms import LocalVms
 from rackbank.scheduling.node.ledger import Ledger
 from rackbank.scheduling.staging.chores import Fault
