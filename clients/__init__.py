@@ -1,5 +1,4 @@
-"""The public Python API, on which the command line is built. Only `__all__` is public,
-with `rackbank.clients.dask.RackbankCluster`.
+"""The public Python API of rackbank. The command line, in `cli/`, is built on it.
 
     from rackbank.clients import Cluster, Locations
 
@@ -7,7 +6,8 @@ with `rackbank.clients.dask.RackbankCluster`.
         print(each["name"], each["usage"], each["target"])
     print(Locations().get_metric("n1", "n2"))
 
-`Cluster`'s results are what the matching command prints with `--json`. Later releases may add keys.
+Only the names in `__all__` and `rackbank.clients.dask.RackbankCluster` are public. They are
+documented in docs/python-api.md.
 """
 
 import importlib
@@ -57,7 +57,7 @@ if TYPE_CHECKING:
     from rackbank.topology.distances.metrics import Matrix, Metric
     from rackbank.topology.layout import Host, Topology
 else:
-    # Loaded on first use, so that `status` and `exec` start quickly.
+    # Each name's module is imported on first use, so that `status` and `exec` start quickly.
     _MODULES = {
         "AsyncLocations": "rackbank.clients.async_locations",
         "Jobs": "rackbank.clients.work.jobs",

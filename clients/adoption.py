@@ -1,4 +1,8 @@
-"""`adopt plan`, for this machine or through it for others. `api` loads this only when needed."""
+"""The implementation of `adopt plan`, which lists each running unit with its class.
+
+A unit is an existing cgroup, such as a systemd service or a container. Each node's agent surveys
+its own machine. Where no agent runs, this process does the survey.
+"""
 
 import json
 from pathlib import Path
@@ -19,38 +23,42 @@ EVERY_NODE = "*"
 
 
 def plan(folder: Path, file: Path | None, nodes: str | None, under: str | None) -> Json:
-    """By the agent's eyes where there is one, so that the plan is what it would do."""
+    """Asks an agent wherever there is one, so that the plan shows what the agent would do."""
     text = read_text(file) if file else ""
     policy = parse_policy(text, str(file)) if file else None
     inquiry = {"topic": "adoption", "text": text}
     if nodes is not None:
         if under:
             raise BadInput("--under is for this machine alone; leave it out, or --nodes")
-        replies = _canvass(folder, nodes, inquiry)
-    elif under or not (replies := _ask_own_agent(folder, inquiry, or_do_without=bool(file))):
-        policy = policy or parse_policy(*_policy_at_hand(folder))
+        replies = _query_nodes(folder, nodes, inquiry)
+    elif under or not (replies := _query_local_agent(folder, inquiry, optional=bool(file))):
+        policy = policy or parse_policy(*_current_policy(folder))
         surveyor = Surveyor.of_this_machine(parse_cgroup_path(under or "/"))
         if not surveyor.root.exists():
             raise BadInput(f"--under: there is no cgroup {under}; name another")
         replies = {"": {"json": json.dumps(plan_here(policy, surveyor))}}
-    result = _merged(replies)
-    if not adopts(policy or parse_policy(*_policy_at_hand(folder))):
+    result = _merge_plans(replies)
+    if not adopts(policy or parse_policy(*_current_policy(folder))):
         result["warnings"].append("no class has a `match` table, so nothing is adopted")
     return result
 
 
-def _ask_own_agent(folder: Path, inquiry: Json, *, or_do_without: bool) -> dict[str, Json]:
-    """A file can be tried on this machine even though its agent, a dev cluster's say, can't."""
+def _query_local_agent(folder: Path, inquiry: Json, *, optional: bool) -> dict[str, Json]:
+    """Returns the local agent's reply under its name, or nothing if no agent answers.
+
+    If `optional`, an agent that can't make a plan, such as a dev cluster's, counts as none. A
+    policy file can then still be tried on this machine.
+    """
     try:
         answer = ask(folder, "Canvass", node=True, inquiry=inquiry)
     except (Failure, BadInput):
         return {}
     reply = answer["replies"][0]
-    return {} if or_do_without and "problem" in reply else {answer["asked"]: reply}
+    return {} if optional and "problem" in reply else {answer["asked"]: reply}
 
 
-def _policy_at_hand(folder: Path) -> tuple[str, str]:
-    """The one in force; before any agent runs, the one that the operator is editing."""
+def _current_policy(folder: Path) -> tuple[str, str]:
+    """Returns a policy's text and its source: the policy in force, or else the folder's file."""
     if (folder / CONFIGURATION).exists():
         try:
             return ask(folder, "GetDocuments")["policy"]["text"], "the policy in force"
@@ -60,7 +68,8 @@ def _policy_at_hand(folder: Path) -> tuple[str, str]:
     raise BadInput("no agent here has a policy; name a file, as in `adopt plan policy.toml`")
 
 
-def _canvass(folder: Path, hostlist: str, inquiry: Json) -> dict[str, Json]:
+def _query_nodes(folder: Path, hostlist: str, inquiry: Json) -> dict[str, Json]:
+    """Sends a query to the nodes of a hostlist, and returns their replies by name."""
     members = {each["name"]: each for each in ask(folder, "GetStatus")["members"]}
     names = [name for name, each in members.items() if not each["manager_only"]]
     if hostlist != EVERY_NODE:
@@ -70,25 +79,25 @@ def _canvass(folder: Path, hostlist: str, inquiry: Json) -> dict[str, Json]:
     if unknown := [name for name in names if name not in members]:
         raise BadInput(f"no member is called {listed(unknown)}; {suggestion(unknown[0], members)}")
     replies = {name: {"problem": f"it is {members[name]['state']}"} for name in names}
-    living = [name for name in names if not is_gone(members[name])]
-    for first in range(0, len(living), CANVASSED_MAX):
-        batch = living[first : first + CANVASSED_MAX]
+    alive = [name for name in names if not is_gone(members[name])]
+    for first in range(0, len(alive), CANVASSED_MAX):
+        batch = alive[first : first + CANVASSED_MAX]
         addresses = [members[name]["address"] for name in batch]
         answer = ask(folder, "Canvass", inquiry=inquiry, addresses=addresses)
         replies.update(zip(batch, answer["replies"], strict=True))
     return replies
 
 
-def _merged(replies: dict[str, Json]) -> Json:
-    """A match that finds nothing is worth a warning only if that is so on every node."""
+def _merge_plans(replies: dict[str, Json]) -> Json:
+    """Merges the nodes' plans. A `match` gets a warning only if it finds nothing on every node."""
     plans = {node: json.loads(reply["json"]) for node, reply in replies.items() if "json" in reply}
-    said: dict[str, list[str]] = {}
+    nodes_by_warning: dict[str, list[str]] = {}
     for node, reply in replies.items():
         for warning in plans[node]["warnings"] if node in plans else [reply["problem"]]:
-            said.setdefault(warning, []).append(node)
+            nodes_by_warning.setdefault(warning, []).append(node)
     warnings = [
         f"{compress_hostlist(nodes)}: {text}" if any(nodes) else text
-        for text, nodes in said.items()
+        for text, nodes in nodes_by_warning.items()
     ]
     if not plans:
         raise Failure(warnings[0])

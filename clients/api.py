@@ -1,6 +1,7 @@
-"""`Cluster` and `check_policy`.
+"""`Cluster`, the Python API for inspecting and operating a cluster, and two policy-file tools.
 
-What needs pydantic is imported where it is used, so that `status` and `exec` start quickly.
+Every command loads this module. So a method that needs more than one request to the local agent
+imports its implementation when it is called, and `status` and `exec` start without pydantic.
 """
 
 import time
@@ -21,28 +22,29 @@ EVENTS_MAX = 4000
 
 
 class Cluster:
-    """A cluster, reached through any of its members on this machine.
+    """A client of one cluster, which talks to any of the cluster's agents on this machine.
 
-    `folder` is the cluster folder, found as the command line finds it when none is given. Every
-    method blocks, and raises `BadInput` or `Failure`.
+    `folder` is the cluster folder; by default it is found as the command line finds it. Every
+    method blocks, and may raise `BadInput` or `Failure`. A method returns what the matching command
+    prints with `--json`, and later releases may add keys.
     """
 
     def __init__(self, folder: PathLike | None = None) -> None:
         self.folder: Path = find_cluster(folder)
 
     def status(self) -> Json:
-        """The members, the managers and the policy's version."""
+        """Returns the members, the managers and the policy's version."""
         return self._ask("GetStatus")
 
     def shares(self, of: str = "/") -> Json:
-        """Each class's target, usage and demand over the last period, in CPUs.
+        """Returns each class's target, usage and demand over the last period, in CPUs.
 
-        `of` is the cluster, a domain such as `/dc1/r7`, or a node.
+        `of` is `/` for the whole cluster, a domain such as `/dc1/r7`, or a node.
         """
         return self._ask("GetShares", of=parse_place(of))
 
     def breakdown(self, by: str, of: str = "/") -> Json:
-        """The `rows` of a domain's shares, one for each `rack` or each `node`."""
+        """Returns a domain's shares as `rows`, one for each rack or each node."""
         if by not in ("rack", "node"):
             raise BadInput(f"shares can't be broken down by {quoted(by)}; use rack or node")
         if not (of := parse_place(of)).startswith("/"):
@@ -50,28 +52,28 @@ class Cluster:
         return self._ask("GetBreakdown", by=by, of=of)
 
     def explain(self, service_class: str) -> Json:
-        """What is the `limit` of a class now, and a `text` that says what would help."""
+        """Returns the `limit` that holds a class back now, and a `text` on what would help."""
         name = service_class.strip()[:1000].encode(errors="replace").decode()
         return self._ask("Explain", service_class=name)
 
     def explain_at(self, service_class: str, node: str | None, at: "When") -> Json:
-        """Who had a node's CPU in one minute of the last week, and how long a class `waited`.
+        """Says who had a node's CPU in one minute of the last week, and how long a class waited.
 
         `at` is a time as it would be typed, a `datetime`, or Unix seconds. `node` may be None if
-        there is only one.
+        the cluster has only one node.
         """
         from rackbank.clients.past.explaining import explain_at
 
         return explain_at(self.folder, service_class.strip(), node, at)
 
     def usage(self, since: "When" = "24h", until: "When" = "now", by: str = "class") -> Json:
-        """The `rows` of CPU-hours by `class`, `node` or `rack`, and the `gaps` in them."""
+        """Returns `rows` of CPU-hours by class, node or rack, and the `gaps` in the records."""
         from rackbank.clients.past.usage import usage
 
         return usage(self.folder, since, until, by)
 
     def events(self, since: "When | None" = None, limit: int = 200) -> Json:
-        """The latest `events`, the oldest first. `since` is a time, as in `explain_at`."""
+        """Returns the latest `events`, the oldest first. `since` is a time, as in `explain_at`."""
         from rackbank.topology.text.times import moment_of
 
         if not 1 <= limit <= EVENTS_MAX:
@@ -81,7 +83,7 @@ class Cluster:
         return self._ask("GetEvents", since=since or 0.0, limit=limit)
 
     def policy(self, version: int | str | None = None) -> Json:
-        """The policy in force, or an earlier one: `version`, `text`, `author` and `signed_at`."""
+        """Returns the policy in force, or an earlier version, with its author and signing time."""
         if version is None:
             document = self._ask("GetDocuments")["policy"]
         else:
@@ -91,34 +93,34 @@ class Cluster:
         return {key: document[key] for key in ("version", "text", "author", "signed_at")}
 
     def history(self) -> Json:
-        """The `policies` that have been applied, the oldest first."""
+        """Returns the `policies` that have been applied, the oldest first."""
         await_tree(self.folder)
         return self._ask("GetHistory")
 
     def plan(self, file: PathLike, replay: str | float | None = None) -> Json:
-        """What applying a policy file would change, and the usage that is predicted.
+        """Returns what applying a policy file would change, and the usage predicted under it.
 
-        `replay` is how much recorded demand to try it on too: seconds, or such as "7d". It needs
-        no operator key.
+        With `replay`, the file is also tried on that much recorded demand: seconds, or text such as
+        "7d". Planning needs no operator key.
         """
         from rackbank.clients.policies import Change
         from rackbank.clients.what_if import Replay
 
-        asked = None if replay is None else Replay.of(replay)
-        return Change(self.folder, read_text(Path(file)), str(file)).plan(asked)
+        options = None if replay is None else Replay.of(replay)
+        return Change(self.folder, read_text(Path(file)), str(file)).plan(options)
 
     def export_history(
         self, since: "When" = "7d", until: "When" = "now", nodes: str | None = None
     ) -> Json:
-        """The recorded demand of a hostlist, or of all nodes, as a `scenario` for the simulator."""
+        """Returns the recorded demand of a hostlist, or of all nodes, as a simulator `scenario`."""
         from rackbank.clients.what_if import export_history
 
         return export_history(self.folder, since, until, nodes)
 
     def apply(self, file: PathLike, check_version: int | str | None = None) -> Json:
-        """Signs a policy file and puts it in force, unless it says what is in force already.
+        """Signs a policy file and puts it in force, unless it matches the policy in force.
 
-        With `check_version`, it fails unless that is still the version in force.
+        With `check_version`, the call fails unless that version is still in force.
         """
         from rackbank.clients.policies import Change
 
@@ -132,33 +134,34 @@ class Cluster:
         *,
         create: bool = False,
     ) -> Json:
-        """Applies the policy in force with some of one class's keys changed; None removes one."""
+        """Changes some keys of one class in the policy in force. A value of None removes a key."""
         from rackbank.clients.policies import set_keys
 
         return set_keys(self.folder, service_class, keys, check_version, create=create)
 
     def rollback(self, version: int | str, check_version: int | str | None = None) -> Json:
-        """Applies an earlier policy again, as a new version. `version` may be an `id`."""
+        """Applies an earlier policy again, as a new version. `version` is a number or an `id`."""
         from rackbank.clients.policies import Change
 
         earlier = self.policy(version)
         change = Change(self.folder, earlier["text"], f"policy version {earlier['version']}")
-        return change.apply(check_version, settling=True)
+        return change.apply(check_version, resolve_conflicts=True)
 
     def mode(self) -> str:
-        """`observe`, `static` or `banking`: the mode of every node that `modes` doesn't name."""
+        """Returns the default mode, which holds on every node that has no mode of its own."""
         return str(self.modes()["mode"])
 
     def modes(self) -> Json:
-        """The `mode`, the exceptions to it in `nodes_by_mode`, and who is `drained`."""
+        """Returns the default `mode`, the exceptions in `nodes_by_mode`, and who is `drained`."""
         from rackbank.clients.modes import ModesInForce
 
         return ModesInForce(self.folder).describe()
 
     def set_mode(self, mode: str, nodes: str | None = None) -> Json:
-        """`observe` only measures, `static` gives plain weights, and `banking` steers them.
+        """Sets the mode of the nodes in a hostlist; or without one, of every node.
 
-        It is for the nodes of a hostlist; or without one for all, earlier exceptions included.
+        `observe` only measures, `static` gives plain weights, and `banking` steers the weights.
+        Setting the mode of every node removes all earlier exceptions.
         """
         from rackbank.clients.modes import ModesInForce, mode_called
 
@@ -166,13 +169,13 @@ class Cluster:
         return ModesInForce.up_to_date(self.folder).set_mode(wanted, nodes)
 
     def drain(self, *hostlists: str) -> Json:
-        """Has members refuse new work, and hand over their seats and VMs. Other work stays."""
+        """Makes members refuse new work and hand over their seats and VMs. Other work stays."""
         from rackbank.clients.modes import ModesInForce
 
         return ModesInForce.up_to_date(self.folder).drain(hostlists)
 
     def undrain(self, *hostlists: str) -> Json:
-        """Has drained members take work again."""
+        """Lets drained members take work again."""
         from rackbank.clients.modes import ModesInForce
 
         return ModesInForce.up_to_date(self.folder).undrain(hostlists)
@@ -180,9 +183,10 @@ class Cluster:
     def adoption_plan(
         self, file: PathLike | None = None, nodes: str | None = None, under: str | None = None
     ) -> Json:
-        """Each of the `units` on this machine, with the class that a policy gives it.
+        """Lists the `units` running on this machine, each with the class that a policy gives it.
 
-        `nodes` is a hostlist to ask instead, or `*` for all. `under` is a cgroup to look beneath.
+        The policy is `file`, or else the one in force. `nodes` is a hostlist to ask in place of
+        this machine, or `*` for all nodes. `under` limits the search to one cgroup's subtree.
         """
         from rackbank.clients.adoption import plan
 
@@ -191,7 +195,7 @@ class Cluster:
     def forget(self, *targets: str) -> Json:
         """Stops listing members that are dead or have left.
 
-        A target is a hostlist, or a domain such as `/dc1/r7`, for all in it that are gone.
+        A target is a hostlist, or a domain such as `/dc1/r7` for all such members in that domain.
         """
         from rackbank.topology.hostlist import expand_hostlist
 
@@ -203,7 +207,7 @@ class Cluster:
         return self._ask("ForgetMembers", names=names, domains=domains)
 
     def rotate_key(self, *, force: bool = False) -> Json:
-        """Replaces the cluster key. While members are away the old one works too, unless forced."""
+        """Replaces the cluster key. Unless forced, the old key works while members are away."""
         from rackbank.agents.operator.rotation import ClusterKeys
 
         return ClusterKeys(self.folder).rotate(force=force)
@@ -215,13 +219,13 @@ class Cluster:
         return ClusterKeys(self.folder).retire(force=force)
 
     def rotate_operator_key(self, *, force: bool = False) -> Json:
-        """Replaces the operator key. While members are away it fails, unless forced."""
+        """Replaces the operator key. Unless forced, the call fails while members are away."""
         from rackbank.agents.operator.rotation import rotate_operator_key
 
         return rotate_operator_key(self.folder, force=force)
 
     def recover_operator_key(self, *, force: bool = False) -> Json:
-        """Makes a new operator key for this folder, which must then be put on every machine."""
+        """Makes a new operator key in this folder. Then copy the folder to every machine."""
         from rackbank.agents.operator.recovery import recover_operator_key
 
         return recover_operator_key(self.folder, force=force)
@@ -229,7 +233,7 @@ class Cluster:
     def enter(self, service_class: str, node: str | None = None) -> None:
         """Moves the calling process, and whatever it starts from now on, into a leaf class.
 
-        `node` picks among several members on this machine.
+        `node` says which member to use, if this machine runs several.
         """
         ask(self.folder, "Enter", member=node, node=True, service_class=service_class)
 
@@ -241,9 +245,10 @@ class Cluster:
 def check_policy(
     file: PathLike, cpus: float = 100.0, demand: Mapping[str, float] | None = None
 ) -> Json:
-    """What each class of a policy file would get of so many CPUs, whatever the placement.
+    """Checks a policy file, and returns what each class would get in a cluster of `cpus` CPUs.
 
-    A leaf that `demand` doesn't name wants everything. No cluster is needed.
+    Placement is ignored, and a leaf class that `demand` doesn't name wants everything. No cluster
+    is needed.
     """
     from rackbank.clients.policies import check
 
@@ -251,11 +256,11 @@ def check_policy(
 
 
 def import_policy(file: PathLike, *, match_users: bool = False) -> Json:
-    """The policy for a file of YARN's fair or capacity scheduler, or of Slurm's accounts.
+    """Converts a file of YARN's fair or capacity scheduler, or of Slurm's accounts, to a policy.
 
-    The result has the policy's `text`, the `format` that the file was found to be in, `classes`
-    with the `name` and `origin` of each, and `warnings` of what was not carried over. With
-    `match_users`, classes also adopt their users' logins. No cluster is needed. Raises `BadInput`.
+    The result has the policy's `text`, the detected `format`, `classes` with the `name` and
+    `origin` of each, and `warnings` about what was not carried over. With `match_users`, classes
+    also adopt their users' logins. No cluster is needed. Raises `BadInput`.
     """
     from rackbank.banking.policy.importing import SOURCE_BYTES_MAX, convert
 

@@ -1,4 +1,4 @@
-"""`Locations`, for programs that run under Trio."""
+"""An asynchronous wrapper of `Locations`, for programs that run under Trio."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial, wraps
@@ -13,16 +13,18 @@ from rackbank.topology.changes import Move
 from rackbank.topology.layout import Topology
 
 Arguments = ParamSpec("Arguments")
-Answer = TypeVar("Answer")
+Returned = TypeVar("Returned")
 
 
 def _in_thread(
-    method: Callable[Concatenate[Locations, Arguments], Answer],
-) -> Callable[Concatenate["AsyncLocations", Arguments], Awaitable[Answer]]:
+    method: Callable[Concatenate[Locations, Arguments], Returned],
+) -> Callable[Concatenate["AsyncLocations", Arguments], Awaitable[Returned]]:
+    """Turns a blocking method of `Locations` into an async method that runs in a thread."""
+
     @wraps(method)
     async def call(
         self: "AsyncLocations", /, *args: Arguments.args, **kwargs: Arguments.kwargs
-    ) -> Answer:
+    ) -> Returned:
         work = partial(method, self._locations, *args, **kwargs)
         return await trio.to_thread.run_sync(work, abandon_on_cancel=True)
 
@@ -30,7 +32,7 @@ def _in_thread(
 
 
 class AsyncLocations:
-    """The same methods, to be awaited. Each runs in a thread, and may be cancelled."""
+    """`Locations` with methods to await. Each call runs in a thread, and may be cancelled."""
 
     def __init__(
         self,
@@ -56,12 +58,14 @@ class AsyncLocations:
     remove_guest = _in_thread(Locations.remove_guest)
 
     async def watch(self, path: str | None = None, *, every_s: float = 5.0) -> "AsyncWatch":
-        """`async for move in await locations.watch(): …`"""
+        """Subscribes to moves: `async for move in await locations.watch(): …`"""
         subscribe = partial(self._locations.watch, path, every_s=every_s)
         return AsyncWatch(await trio.to_thread.run_sync(subscribe, abandon_on_cancel=True))
 
 
 class AsyncWatch:
+    """The async iterator of `Move`s that `AsyncLocations.watch` returns."""
+
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
         self._moves: list[Move] = []

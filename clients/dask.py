@@ -1,4 +1,4 @@
-"""Dask, with each worker in a lease. It needs the `dask` extra.
+"""A Dask cluster whose workers run in rackbank leases. It needs the `dask` extra.
 
 from distributed import Client
 from rackbank.clients.dask import RackbankCluster
@@ -36,7 +36,7 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM
 
 
 class _Worker(ProcessInterface):
-    """It counts as started once it is asked for, as a batch system's job does."""
+    """Dask's handle on one worker. As in a batch system, it counts as started once requested."""
 
     def __init__(
         self, scheduler: str, name: object, cluster: "RackbankCluster", **_: object
@@ -66,11 +66,11 @@ class _Worker(ProcessInterface):
 
 
 class RackbankCluster(SpecCluster):
-    """Runs Dask's scheduler in this process, and its workers in leases of a class.
+    """A Dask cluster with its scheduler in this process, and its workers in leases of one class.
 
     `cpus`, `memory`, `prefer`, `only` and `labels` are as for `Request`. A worker that is lost or
-    preempted is started again. Traffic is sealed by TLS unless `security` is False. Other keywords,
-    such as `asynchronous`, go to Dask's `SpecCluster`.
+    preempted is started again. Traffic is encrypted with TLS unless `security` is False. Other
+    keywords, such as `asynchronous`, go to Dask's `SpecCluster`.
     """
 
     def __init__(
@@ -132,11 +132,11 @@ class RackbankCluster(SpecCluster):
 
     @property
     def reason(self) -> str:
-        """Why workers that were asked for haven't come, if that is known."""
+        """Why requested workers haven't started, if that is known."""
         return self._supervisor.reason
 
     def worker_logs(self) -> dict[str, str]:
-        """The end of what each worker has printed."""
+        """Returns the last 64K that each worker has printed."""
         return self._supervisor.logs()
 
     def _update_worker_status(self, op: str, msg: Any) -> None:
@@ -145,16 +145,16 @@ class RackbankCluster(SpecCluster):
 
     def _on_lost(self, name: str) -> None:
         if self.loop:
-            self.loop.add_callback(self._disown, name)
+            self.loop.add_callback(self._remove_worker, name)
 
-    async def _disown(self, name: str) -> None:
-        """A worker may outlive its node's agent, and the next one needs its name."""
+    async def _remove_worker(self, name: str) -> None:
+        """Removes a lost worker, which may still run, so that its replacement can use its name."""
         scheduler: Any = self.scheduler
         for worker in [each for each in scheduler.workers.values() if str(each.name) == name]:
             await scheduler.remove_worker(worker.address, stimulus_id=f"lease-lost-{name}")
 
     def _environment(self) -> dict[str, str]:
-        """Keys go by the environment, which other users can't read, and not by the arguments."""
+        """Dask's settings for a worker. Other users can read arguments, so the keys go here."""
         prefix = "DASK_DISTRIBUTED__COMM__"
         security: Any = self.security
         stated = {

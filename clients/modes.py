@@ -16,6 +16,7 @@ from rackbank.topology.location import domains, parse_member_name
 from rackbank.topology.text.inputs import BadInput, listed, quoted, suggestion
 
 HANDOVER_PERIODS = 30
+"""How long `drain` waits for drained managers to hand over their seats."""
 
 
 def mode_called(name: str) -> Mode:
@@ -25,17 +26,21 @@ def mode_called(name: str) -> Mode:
 
 
 class ModesInForce:
-    """The modes in force, and each way to change them."""
+    """Reads and changes the mode document, which holds the nodes' modes and the drained members.
+
+    Each change is signed with the operator key, and published as the document's next version.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        held = ask(folder, "GetDocuments").get("mode")
-        self._modes = parse_modes(held["text"], "the mode") if held else Modes()
-        self._version: int = held["version"] if held else 0
+        document = ask(folder, "GetDocuments").get("mode")
+        self._modes = parse_modes(document["text"], "the mode") if document else Modes()
+        self._version: int = document["version"] if document else 0
         self._warnings: list[str] = []
 
     @classmethod
     def up_to_date(cls, folder: Path) -> "ModesInForce":
+        """Waits for the local agent to join the tree, so that it has the latest document."""
         await_tree(folder)
         return cls(folder)
 
@@ -46,27 +51,27 @@ class ModesInForce:
 
     def set_mode(self, mode: Mode, hostlist: str | None) -> Json:
         if hostlist is None or hostlist.strip() == "*":
-            return self._change(self._modes.everywhere(mode))
-        return self._change(self._modes.on(self._members([hostlist]), mode))
+            return self._publish(self._modes.everywhere(mode))
+        return self._publish(self._modes.on(self._member_names([hostlist]), mode))
 
     def drain(self, hostlists: Sequence[str]) -> Json:
-        """Returns once they manage nothing that another member could, and their VMs have left."""
-        names = self._members(hostlists)
-        result = self._change(replace(self._modes, drained=self._modes.drained | names))
+        """Drains members, then waits for them to hand over their seats and migrate their VMs."""
+        names = self._member_names(hostlists)
+        result = self._publish(replace(self._modes, drained=self._modes.drained | names))
         period_s = ClusterFolder.open(self._folder).configuration.period
         deadline = time.monotonic() + HANDOVER_PERIODS * period_s
-        while (seated := self._seated(names)) and time.monotonic() < deadline:
+        while (managing := self._still_managing(names)) and time.monotonic() < deadline:
             time.sleep(period_s)
-        if seated:
-            result["warnings"].append(f"{listed(seated)} found nobody steady to hand over to yet")
+        if managing:
+            result["warnings"].append(f"{listed(managing)} found nobody steady to hand over to yet")
         result["warnings"] += await_departures(self._folder, names)
         return result
 
     def undrain(self, hostlists: Sequence[str]) -> Json:
-        names = self._members(hostlists)
-        return self._change(replace(self._modes, drained=self._modes.drained - names))
+        names = self._member_names(hostlists)
+        return self._publish(replace(self._modes, drained=self._modes.drained - names))
 
-    def _change(self, modes: Modes) -> Json:
+    def _publish(self, modes: Modes) -> Json:
         result: Json = {"version": self._version, "changed": modes != self._modes, "warnings": []}
         if result["changed"]:
             document = ClusterFolder.open(self._folder).sign(
@@ -76,8 +81,8 @@ class ModesInForce:
             self._modes = modes
         return self.describe() | result | {"warnings": self._warnings + result["warnings"]}
 
-    def _members(self, hostlists: Sequence[str]) -> frozenset[str]:
-        """Some may have yet to join; but if all have, it is likelier a slip."""
+    def _member_names(self, hostlists: Sequence[str]) -> frozenset[str]:
+        """Expands hostlists. Unknown names may yet join, but if all are unknown it is a mistake."""
         names = [parse_member_name(name) for each in hostlists for name in expand_hostlist(each)]
         if not names:
             raise BadInput("the hostlist is empty; name some members, as in n[1-4]")
@@ -91,10 +96,11 @@ class ModesInForce:
             self._warnings.append(f"no member is called {listed(unknown)} yet")
         return frozenset(names)
 
-    def _seated(self, names: frozenset[str]) -> list[str]:
+    def _still_managing(self, names: frozenset[str]) -> list[str]:
+        """Those of `names` that still manage a domain that an undrained member could manage."""
         status = ask(self._folder, "GetStatus")
         alive = [each for each in status["members"] if each["state"] == "alive"]
         undrained = [each for each in alive if each["name"] not in self._modes.drained]
-        refillable = {domain for each in undrained for domain in domains(each["location"])}
-        seats = [seat for seat in status["managers"] if seat["domain"] in refillable]
+        covered = {domain for each in undrained for domain in domains(each["location"])}
+        seats = [seat for seat in status["managers"] if seat["domain"] in covered]
         return sorted({seat["member"] for seat in seats} & names)

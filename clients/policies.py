@@ -1,4 +1,7 @@
-"""Checking, planning and applying policies. `api` loads this only when it is needed."""
+"""The implementation of checking, planning, applying and editing a policy.
+
+`Cluster` imports this module on first use. The predictions in a plan come from `what_if.py`.
+"""
 
 import contextlib
 import difflib
@@ -27,44 +30,49 @@ DEV_ADOPTS_NOTHING = "a dev cluster's nodes share one machine, so `match` adopts
 
 
 class Change:
-    """From the policy in force to another."""
+    """A proposed change from the policy in force to a new one, which can be planned or applied."""
 
     def __init__(self, folder: Path, text: str, source: str) -> None:
         self._folder, self._text, self._source = folder, text, source
         self._after = parse_policy(text, source)
         await_tree(folder)
-        self._held = ask(folder, "GetDocuments")["policy"]
-        self._before = parse_policy(self._held["text"], "the policy in force")
+        self._in_force = ask(folder, "GetDocuments")["policy"]
+        self._before = parse_policy(self._in_force["text"], "the policy in force")
 
     def changes(self) -> list[Json]:
         return changes_between(self._before, self._after)
 
     def plan(self, replay: "Replay | None" = None) -> Json:
+        """Returns what `policy plan --json` prints. A failed prediction becomes a warning."""
         from rackbank.clients.what_if import Trial
 
-        version, shares = self._held["version"], self._shares()
+        version, shares = self._in_force["version"], self._shares()
         warnings = self._warnings(shares)
         try:
             ask(self._folder, "VetEverywhere", text=self._text)
         except Failure as error:
             warnings.append(str(error))
-        trial = Trial(self._folder, self._before, self._after, warnings)
+        comparison = Trial(self._folder, self._before, self._after, warnings)
         prediction = replayed = None
         figures: dict[str, Json] = {}
         try:
-            prediction, figures = trial.predict(shares)
+            prediction, figures = comparison.predict(shares)
         except RackbankError as error:
             warnings.append(f"usage can't be predicted: {error}")
         try:
-            replayed = trial.replay(replay) if replay else None
+            replayed = comparison.replay(replay) if replay else None
         except Failure as error:
             warnings.append(f"nothing can be replayed: {error}")
-        heirs = {
-            n: f for n, f in trial.fates(self._before.leaves).items() if f in self._after.leaves
+        counts_as = {
+            n: f
+            for n, f in comparison.fates(self._before.leaves).items()
+            if f in self._after.leaves
         }
-        before, after = (_amounts(policy, shares) for policy in (self._before, self._after))
+        before, after = (
+            _fractions_and_targets(policy, shares) for policy in (self._before, self._after)
+        )
         old, new = (
-            f"{text.rstrip()}\n".splitlines(True) for text in (self._held["text"], self._text)
+            f"{text.rstrip()}\n".splitlines(True) for text in (self._in_force["text"], self._text)
         )
         return {
             "version": version,
@@ -73,7 +81,7 @@ class Change:
             "classes": [
                 {"name": name, "before": before.get(name), "after": after.get(name)}
                 | figures.get(name, dict.fromkeys(("demand", "usage", "predicted")))
-                | {"counts_as": heirs.get(name)}
+                | {"counts_as": counts_as.get(name)}
                 for name in after | before
             ],
             "diff": "".join(difflib.unified_diff(old, new, f"version {version}", self._source)),
@@ -82,24 +90,29 @@ class Change:
             "warnings": warnings,
         }
 
-    def apply(self, check_version: int | str | None, *, settling: bool = False) -> Json:
-        """With `settling`, an unchanged policy is signed anew if that closes a conflict."""
-        held, version = self._held, self._held["version"]
+    def apply(self, check_version: int | str | None, *, resolve_conflicts: bool = False) -> Json:
+        """Signs and publishes the new policy, unless it equals the policy in force.
+
+        With `resolve_conflicts`, an equal policy is signed again if that resolves a conflict
+        between two policies of one version.
+        """
+        in_force, version = self._in_force, self._in_force["version"]
         if check_version not in (None, version, str(version)):
             raise Failure(
-                f"the policy is at version {version}, not {check_version}: {held['author']} "
+                f"the policy is at version {version}, not {check_version}: {in_force['author']} "
                 "applied it; run `rackbank policy plan` again"
             )
-        conflicts = held.get("conflicts", [])
-        if self._before == self._after and not (settling and conflicts):
+        conflicts = in_force.get("conflicts", [])
+        if self._before == self._after and not (resolve_conflicts and conflicts):
             return {"version": version, "changed": False, "warnings": []}
         warnings = self._warnings(self._shares())
-        parents = [*held.get("stamp", ())[1:], *conflicts]
+        parents = [*in_force.get("stamp", ())[1:], *conflicts]
         document = ClusterFolder.open(self._folder).sign("policy", version + 1, self._text, parents)
         result = publish(self._folder, document)
         return result | {"changed": True, "warnings": result["warnings"] + warnings}
 
     def _shares(self) -> Json | None:
+        """The cluster's present shares, or None if the tree has no figures."""
         with contextlib.suppress(Failure):
             if (shares := ask(self._folder, "GetShares"))["capacity"]:
                 return dict(shares)
@@ -120,20 +133,23 @@ def set_keys(
     *,
     create: bool,
 ) -> Json:
+    """Edits one class in the text of the policy in force, and applies the result."""
     from rackbank.banking.policy.editing import with_keys
 
     if not (keys or create):
         raise BadInput("there is nothing to set; give --share, --min, --max or --node-min")
     await_tree(folder)
-    held = ask(folder, "GetDocuments")["policy"]
-    change = Change(folder, with_keys(held["text"], name, keys, create=create), "the new policy")
-    # What is edited is this version, so nobody's change in between may be lost.
-    applied = change.apply(held["version"] if check_version is None else check_version)
+    in_force = ask(folder, "GetDocuments")["policy"]
+    change = Change(
+        folder, with_keys(in_force["text"], name, keys, create=create), "the new policy"
+    )
+    # Check against the version that was edited, so that a concurrent change isn't overwritten.
+    applied = change.apply(in_force["version"] if check_version is None else check_version)
     return applied | {"changes": change.changes()}
 
 
 def revision(history: list[Json], wanted: int | str) -> Json:
-    """By its id, or by its version, which means the one that didn't lose a conflict."""
+    """Finds a policy by id or by version. Of two with one version, it takes the winner."""
     for each in sorted(history, key=lambda each: each["conflict"]):
         if str(wanted).strip() in (each["id"], str(each["version"])):
             return each
@@ -144,6 +160,7 @@ def revision(history: list[Json], wanted: int | str) -> Json:
 
 
 def check(file: Path, cpus: float, demand: Mapping[str, float]) -> Json:
+    """The implementation of `check_policy`."""
     policy = parse_policy(read_text(file), str(file))
     if not 0 < cpus <= CPUS_MAX:
         raise BadInput(f"--cpus: {cpus:g} won't do; give a number above 0, up to {CPUS_MAX:,.0f}")
@@ -155,34 +172,34 @@ def check(file: Path, cpus: float, demand: Mapping[str, float]) -> Json:
         {
             "name": name,
             "leaf": name in policy.leaves,
-            "fraction": _tidy(target / cpus),
-            "cpus": _tidy(target),
+            "fraction": _round(target / cpus),
+            "cpus": _round(target),
         }
         for name, target in _targets(policy, cpus, demand).items()
     ]
     return {"classes": classes, "warnings": warnings_about(policy, cpus)}
 
 
-def _amounts(policy: Policy, shares: Json | None) -> dict[str, Json]:
+def _fractions_and_targets(policy: Policy, shares: Json | None) -> dict[str, Json]:
     """Each class's fraction, and its target at the present demand if that is known."""
     capacity = shares["capacity"] if shares else 100.0
     demand = {each["name"]: each["demand"] for each in shares["classes"]} if shares else {}
     targets = _targets(policy, capacity, {name: demand.get(name, 0.0) for name in policy.leaves})
     return {
         name: {
-            "fraction": _tidy(cpus / capacity),
-            "target": _tidy(targets[name]) if shares else None,
+            "fraction": _round(cpus / capacity),
+            "target": _round(targets[name]) if shares else None,
         }
         for name, cpus in _targets(policy, capacity, {}).items()
     }
 
 
 def _targets(policy: Policy, cpus: float, demand: Mapping[str, float]) -> dict[str, float]:
-    """A leaf that `demand` doesn't name wants everything."""
+    """Each class's target in CPUs. A leaf that `demand` doesn't name wants everything."""
     entitled = entitlements(policy, cpus, dict.fromkeys(policy.leaves, math.inf) | dict(demand))
     return {name: each.target for name, each in entitled.items()}
 
 
-def _tidy(amount: float) -> float:
-    """Without the dust of floating point, so that 60 isn't 59.99999999999999."""
+def _round(amount: float) -> float:
+    """Rounds floating-point noise away, so that 60 isn't printed as 59.99999999999999."""
     return float(f"{amount:.13g}") if amount > 1e-15 else 0.0

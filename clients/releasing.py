@@ -1,4 +1,7 @@
-"""`release` and `uninstall`, which act on this machine alone."""
+"""The implementation of `release` and `uninstall`, which restore the original cgroup settings.
+
+Both work from the agent's state folder, so they need no running agent, key or network.
+"""
 
 from pathlib import Path
 
@@ -10,7 +13,7 @@ from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted, sug
 
 
 def find_states(cluster: Path, state: Path | None, node: str | None) -> list[Path]:
-    """The folder that is named; or a dev cluster's members'; or the system's."""
+    """The state folders to act on: `state`, or else a dev cluster's, or else the system's."""
     if state is None and (cluster / DEV_PLAN).exists():
         members = {path.name: path for path in sorted((cluster / DEV_MEMBERS).iterdir())}
         if node is not None and node not in members:
@@ -26,6 +29,7 @@ def find_states(cluster: Path, state: Path | None, node: str | None) -> list[Pat
 
 
 def release(states: list[Path]) -> Json:
+    """Restores the original weights and quotas, and stops the agent from changing them again."""
     outcomes = [Release(state).hold() for state in states]
     if faults := [fault for each in outcomes for fault in each.faults]:
         raise Failure(
@@ -35,8 +39,8 @@ def release(states: list[Path]) -> Json:
 
 
 def undo_release(states: list[Path]) -> Json:
-    lifted = [Release(state).undo() for state in states]
-    return {"released": False, "changed": any(lifted)}
+    undone = [Release(state).undo() for state in states]
+    return {"released": False, "changed": any(undone)}
 
 
 def leave_plain(states: list[Path], cluster: Path) -> Json:
@@ -45,6 +49,7 @@ def leave_plain(states: list[Path], cluster: Path) -> Json:
 
 
 def uninstall(cluster: Path, state: Path | None) -> Json:
+    """Releases the node, removes rackbank's systemd units, and stops the agent."""
     if state is None and (cluster / DEV_PLAN).exists():
         raise BadInput(f"{cluster} is a dev cluster; end it with `rackbank dev down`")
     has_run = state is not None or SYSTEM_STATE.is_dir()

@@ -1,4 +1,8 @@
-"""Fetches demand, live or recorded, and has `sims.replay` try policies on it."""
+"""Predictions for `policy plan`, and `history export`.
+
+This module fetches the nodes' demand, live or recorded, from the cluster. `sims.replay` then works
+out what a policy would do with that demand.
+"""
 
 import math
 import time
@@ -23,21 +27,25 @@ from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted
 from rackbank.topology.text.times import When, moment_of, parse_duration
 
 Progress = Callable[[str, int, int], None]
-"""Told the stage, how much of it is done, and its total."""
+"""Called with the name of the stage, the amount done, and the total."""
 
 READINGS = 5
-"""One period is points off on a small cluster. A large one is slower to ask, and needs fewer."""
+"""Periods to average.
+
+In a small cluster, a single period can be several points off. A large cluster answers more slowly,
+and so gets fewer readings, but it also needs fewer.
+"""
 SPAN_S_MAX = 8 * 86_400
-"""Nodes keep a week, so there is no more to fetch."""
+"""Nodes keep their minutes for a week, so there is no more to fetch."""
 NODE_MINUTES_MAX = 25_000_000
-"""With ten classes on each node, it takes 2G of memory."""
+"""Bounds a fetch. With ten classes on each node, a recording of this size takes 2G of memory."""
 COVERAGE_MIN = 0.99
-"""Restarts leave gaps that aren't worth a warning."""
+"""Warn if less of the history is recorded. Restarts leave gaps that aren't worth a warning."""
 
 
 @dataclass(frozen=True)
 class Replay:
-    """What is asked of a replay."""
+    """How much recorded history to replay, on how many processes, and where to report progress."""
 
     seconds: float
     progress: Progress = lambda stage, done, total: None
@@ -45,7 +53,7 @@ class Replay:
 
     @classmethod
     def of(cls, length: str | float) -> "Replay":
-        """Raises at once if it couldn't run."""
+        """Parses a length of time. Raises at once if NumPy, which a replay needs, is missing."""
         seconds = parse_duration(length if isinstance(length, str) else f"{length:f}s")
         require("numpy", "--replay")
         return cls(seconds)
@@ -53,7 +61,10 @@ class Replay:
 
 @dataclass
 class Trial:
-    """A new policy beside the one in force. What limits the answers gathers in `warnings`."""
+    """Compares a new policy, `after`, with the policy in force, `before`, on real demand.
+
+    Anything that limits the accuracy of the answers is appended to `warnings`.
+    """
 
     folder: Path
     before: Policy
@@ -76,13 +87,17 @@ class Trial:
             )
 
     def fates(self, names: Iterable[str]) -> dict[str, str]:
+        """Maps each class that has work now to the class that gets that work under `after`."""
         return fates_of(names, self.before, self.after, adopting=self._adopting)
 
     def predict(self, shares: Json | None) -> tuple[Json, dict[str, Json]]:
-        """What the prediction rests on; and by class, its `demand`, `usage` and `predicted`."""
+        """Predicts each class's usage if every node's demand stayed as it is now.
+
+        Returns the basis of the prediction, and each class's `demand`, `usage` and `predicted`.
+        """
         if shares is None:
             raise Failure("the tree has no figures just now; try again in a few seconds")
-        rows, unreached = _live_nodes(self.folder)
+        rows, unreached = _read_live_demand(self.folder)
         if not rows:
             raise Failure("no node has reported any CPUs yet")
         if unreached:
@@ -95,14 +110,14 @@ class Trial:
         fates = self.fates({name for row in rows for name in row["demand"]})
         nodes = thinning.merge_alike(
             self.after,
-            (_loaded(row, fates, mode) for row, mode in zip(rows, modes, strict=True)),
+            (_node_demand(row, fates, mode) for row, mode in zip(rows, modes, strict=True)),
         )
         sampled = thinning.too_many(nodes)
         predicted = settle(self.after, thinning.sample(nodes) if sampled else nodes)
         columns = {
-            key: _rolled_up(self.before, (item for row in rows for item in row[key].items()))
+            key: _roll_up(self.before, (item for row in rows for item in row[key].items()))
             for key in ("demand", "usage")
-        } | {"predicted": _rolled_up(self.after, predicted.items())}
+        } | {"predicted": _roll_up(self.after, predicted.items())}
         basis = {
             "capacity": round(math.fsum(row["capacity"] for row in rows), 6),
             "nodes": len(rows),
@@ -113,25 +128,28 @@ class Trial:
         names = self.after.classes | self.before.classes
         return basis, {n: {key: by.get(n) for key, by in columns.items()} for n in names}
 
-    def replay(self, asked: Replay) -> Json:
+    def replay(self, options: Replay) -> Json:
+        """Runs both policies on the recorded demand, and returns how each class fares."""
         from rackbank.sims.replay.comparing import compare
 
         now = time.time()
-        recording = _fetch(self.folder, now - asked.seconds, now, None, asked.progress)
-        self.warnings += _left_out(recording)
+        recording = _fetch_recording(
+            self.folder, now - options.seconds, now, None, options.progress
+        )
+        self.warnings += _unreached_warnings(recording)
         result = compare(
             recording,
             self.before,
             self.after,
             self.fates(classes_in(recording)),
-            lambda done, total: asked.progress("replaying", done, total),
-            asked.processes,
+            lambda done, total: options.progress("replaying", done, total),
+            options.processes,
         )
         # The span asked for begins and ends within a minute.
-        if result["until"] - result["since"] < asked.seconds - 120:
+        if result["until"] - result["since"] < options.seconds - 120:
             self.warnings.append(
                 f"the history holds only {describe_length(result['until'] - result['since'])} "
-                f"of the {describe_length(asked.seconds)} asked for"
+                f"of the {describe_length(options.seconds)} asked for"
             )
         if result["coverage"] < COVERAGE_MIN:
             self.warnings.append(
@@ -142,6 +160,7 @@ class Trial:
 
 
 def export_history(folder: Path, since: When, until: When, hostlist: str | None) -> Json:
+    """Converts the recorded demand and the policy in force to a scenario for the simulator."""
     from rackbank.sims.replay.exporting import STEP_S, export
 
     now = time.time()
@@ -152,8 +171,10 @@ def export_history(folder: Path, since: When, until: When, hostlist: str | None)
     if names == []:
         raise BadInput("--nodes names nobody; write a hostlist such as n[1-4]")
     policy = parse_policy(ask(folder, "GetDocuments")["policy"]["text"], "the policy in force")
-    recording = _fetch(folder, start, min(end, now), names, lambda stage, done, total: None)
-    scenario, warnings = export(recording, policy), _left_out(recording)
+    recording = _fetch_recording(
+        folder, start, min(end, now), names, lambda stage, done, total: None
+    )
+    scenario, warnings = export(recording, policy), _unreached_warnings(recording)
     if scenario.left_out:
         gone = listed([*map(quoted, scenario.left_out)])
         warnings.append(f"the policy in force has no class for {gone}, which is left out")
@@ -169,14 +190,14 @@ def export_history(folder: Path, since: When, until: When, hostlist: str | None)
 
 
 def describe_length(seconds: float) -> str:
-    """Such as `2d 5h` or `12m`: the two largest units."""
+    """Formats a length of time in its two largest units, such as `2d 5h` or `12m`."""
     hours, minutes = divmod(round(seconds / 60), 60)
     parts = zip((*divmod(hours, 24), minutes), "dhm", strict=True)
     return " ".join([f"{number}{unit}" for number, unit in parts if number][:2]) or "0m"
 
 
-def _live_nodes(folder: Path) -> tuple[list[Json], list[str]]:
-    """Each node's mean capacity, demand and usage; and the domains that never answered."""
+def _read_live_demand(folder: Path) -> tuple[list[Json], list[str]]:
+    """Returns each node's mean capacity, demand and usage, and the domains that never answered."""
     readings: defaultdict[str, list[Json]] = defaultdict(list)
     missed, began_at = [], time.monotonic()
     for number in range(READINGS):
@@ -199,10 +220,10 @@ def _mean(rows: list[Json]) -> Json:
     return mean
 
 
-def _fetch(
+def _fetch_recording(
     folder: Path, since: float, until: float, names: list[str] | None, progress: Progress
 ) -> Recording:
-    """Of those nodes that recorded anything in the span."""
+    """Fetches the recorded minutes, and leaves out nodes that have none in the span."""
     since = max(since, until - SPAN_S_MAX)
     count = len(nodes_among(ask(folder, "GetStatus")["members"], names))
     if count * (until - since) / 60 > NODE_MINUTES_MAX:
@@ -220,13 +241,14 @@ def _fetch(
     raise Failure("no node has a record of that time; each keeps a week, by whole minutes")
 
 
-def _left_out(recording: Recording) -> list[str]:
+def _unreached_warnings(recording: Recording) -> list[str]:
     if not recording.unreached:
         return []
     return [f"no history came from {listed(recording.unreached)}, so the figures are for the rest"]
 
 
-def _loaded(row: Json, fates: Mapping[str, str], mode: str) -> Loaded:
+def _node_demand(row: Json, fates: Mapping[str, str], mode: str) -> Loaded:
+    """One node's capacity and demand, with the demand moved to the new policy's classes."""
     demand: defaultdict[str, float] = defaultdict(float)
     for name, cpus in row["demand"].items():
         if cpus > 0:
@@ -234,8 +256,8 @@ def _loaded(row: Json, fates: Mapping[str, str], mode: str) -> Loaded:
     return Loaded(row["capacity"], dict(demand), static=mode == "static")
 
 
-def _rolled_up(policy: Policy, amounts: Iterable[tuple[str, float]]) -> dict[str, float]:
-    """Unlike `Policy.roll_up`, it keeps work that has no class, under its old name."""
+def _roll_up(policy: Policy, amounts: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """Sums leaves into their ancestors. Unlike `Policy.roll_up`, it keeps unknown classes."""
     totals = dict.fromkeys(policy.classes, 0.0)
     for leaf, cpus in amounts:
         for name in ancestry(leaf):

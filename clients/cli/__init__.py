@@ -1,7 +1,11 @@
-"""The `rackbank` command.
+"""The `rackbank` command: its table of subcommands, and its handling of errors.
 
-Data goes to stdout, and all else to stderr. It exits with 0 on success, 1 when the operation
-failed, and 2 for bad usage or a bad file. Each command imports what it needs when it runs.
+Data goes to stdout, and everything else to stderr. The exit code is 0 on success, 1 when the
+operation failed, and 2 for bad usage or a bad file.
+
+To add a command, write a click command of that name in one of this package's modules, and list it
+in `_MODULES`. `--help` loads every module, and a command loads all of its own, so import anything
+slow inside the command's function.
 """
 
 import io
@@ -60,7 +64,10 @@ _MODULES = {
 
 
 class _Commands(UserDict[str, Any]):
-    """Loads each on first use, so that an agent doesn't hold them all in memory."""
+    """Maps a command's name to the command, and imports the command's module on first use.
+
+    So a command starts quickly, and a running agent doesn't keep the others in memory.
+    """
 
     def __getitem__(self, name: str) -> Any:
         return getattr(import_module(self.data[name]), name)
@@ -81,6 +88,7 @@ def rackbank() -> None:
 
 
 def main() -> None:
+    """Runs the command line, and turns each expected error into one line and an exit code."""
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # It was closed.
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115, PTH123
@@ -93,17 +101,17 @@ def main() -> None:
         code = 2
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else "rackbank"
-        code = _complain(f"{' '.join(error.format_message().split())} See `{path} --help`.", 2)
+        code = _print_error(f"{' '.join(error.format_message().split())} See `{path} --help`.", 2)
     except RackbankError as error:
-        code = _complain(str(error), 2 if isinstance(error, BadInput) else 1)
+        code = _print_error(str(error), 2 if isinstance(error, BadInput) else 1)
     except click.Abort:
-        code = _complain("interrupted", 130)
+        code = _print_error("interrupted", 130)
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        code = _complain(f"{place}{os.strerror(error.errno) if error.errno else error}", 1)
+        code = _print_error(f"{place}{os.strerror(error.errno) if error.errno else error}", 1)
     sys.exit(code)
 
 
-def _complain(message: str, code: int) -> int:
+def _print_error(message: str, code: int) -> int:
     click.echo(f"rackbank: {message}", err=True)
     return code

@@ -6,12 +6,12 @@ from rackbank.clients.api import Cluster
 from rackbank.topology.text.inputs import RackbankError
 
 
-def class_names(context: click.Context, _parameter: click.Parameter, begun: str) -> list[str]:
-    return _names(context, "shares", "classes", begun)
+def class_names(context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:
+    return _complete_from_cluster(context, "shares", "classes", prefix)
 
 
-def member_names(context: click.Context, _parameter: click.Parameter, begun: str) -> list[str]:
-    return _names(context, "status", "members", begun)
+def member_names(context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:
+    return _complete_from_cluster(context, "status", "members", prefix)
 
 
 class_option = click.option(
@@ -24,9 +24,10 @@ class_option = click.option(
 )
 
 
-def _names(context: click.Context, question: str, key: str, begun: str) -> list[str]:
+def _complete_from_cluster(context: click.Context, method: str, key: str, prefix: str) -> list[str]:
+    """Names for shell completion, from the rows under `key` that a method of `Cluster` returns."""
     try:
-        rows = getattr(Cluster(context.params.get("folder")), question)()[key]
+        rows = getattr(Cluster(context.params.get("folder")), method)()[key]
     except RackbankError:
         return []
-    return [row["name"] for row in rows if row["name"].startswith(begun)]
+    return [row["name"] for row in rows if row["name"].startswith(prefix)]

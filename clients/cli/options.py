@@ -24,7 +24,7 @@ Value = TypeVar("Value")
 
 
 class Number(click.ParamType[float]):
-    """Like click's own range, which lets "nan" through."""
+    """A number within a range. Unlike `click.FloatRange`, it refuses "nan"."""
 
     name = "number"
 
@@ -45,7 +45,7 @@ class Number(click.ParamType[float]):
 
 
 class Parsed(click.ParamType[Value]):
-    """Text that one of rackbank's own parsers checks."""
+    """An option's value that one of rackbank's own parsers checks and converts."""
 
     def __init__(self, name: str, parse: Callable[[str], Value]) -> None:
         self.name = name
@@ -123,6 +123,7 @@ def dev_folder(given: str | None) -> Path:
 
 
 def first_policy_text(policy_file: str | None) -> str:
+    """The text of a new cluster's policy: the file, once checked, or else the example."""
     from rackbank.agents.cluster_folder import EXAMPLE_POLICY
     from rackbank.banking.policy.advice import warnings_about
     from rackbank.banking.policy.file import parse_policy

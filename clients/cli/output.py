@@ -1,4 +1,4 @@
-"""How the command line prints."""
+"""Helpers with which commands print: JSON and tables to stdout, notes and warnings to stderr."""
 
 import json
 import os
@@ -26,6 +26,7 @@ def print_json(data: object) -> None:
 
 
 def print_result(data: object, text: str, as_json: bool) -> None:
+    """Prints `data` as JSON if `--json` was given, and otherwise `text`."""
     if as_json:
         print_json(data)
     else:
@@ -33,6 +34,7 @@ def print_result(data: object, text: str, as_json: bool) -> None:
 
 
 def note(message: str) -> None:
+    """Prints a message for the user on stderr, apart from the data."""
     click.echo(message, err=True)
 
 
@@ -58,7 +60,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str
 
 
 def progress_bar() -> "Progress":
-    """On stderr, and only if that is a terminal."""
+    """A progress bar that is drawn on stderr, and only if that is a terminal."""
     from rich.console import Console
     from rich.progress import Progress
 
@@ -67,19 +69,22 @@ def progress_bar() -> "Progress":
 
 
 def printable(text: str) -> str:
-    """Others' text must not steer the terminal."""
+    """Escapes control characters, so that text from other users can't control the terminal."""
     return text if text.isprintable() else repr(text)[1:-1]
 
 
 def indented(class_name: str) -> str:
+    """A class's name, indented by its depth in the share tree."""
     return "  " * class_name.count("/") + class_name
 
 
 def count(number: int, noun: str) -> str:
+    """A number with its noun, such as `1 node` or `1,200 nodes`."""
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
 def modes_in_words(data: Json) -> str:
+    """The default mode and its exceptions, such as `banking; observe on n[1-4]`."""
     exceptions = (f"; {mode} on {names}" for mode, names in data.get("nodes_by_mode", {}).items())
     return f"{data['mode']}{''.join(exceptions)}"
 

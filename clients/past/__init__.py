@@ -1,1 +1,4 @@
-"""What nodes recorded, put together for a reader. `api` loads this only when needed."""
+"""Reads the usage history that nodes record, for `usage`, `explain --at` and replays.
+
+`agents/history/` writes the records. `Cluster` imports these modules on first use.
+"""

@@ -13,7 +13,7 @@ from rackbank.agents.history.hours import Row
 from rackbank.agents.history.records import Damaged, Record
 from rackbank.topology.location import natural_order
 
-_REASONS = {
+_GAP_REASONS = {
     "down": ("the agent was down, and the kernel's counters gave the total", True),
     "booting": ("the machine had just started, and the kernel's counters gave the total", True),
     "late": ("the agent couldn't save, and the kernel's counters gave the total", True),
@@ -22,11 +22,19 @@ _REASONS = {
     "clock_forward": ("the clock was set forward, so no usage belongs to the time skipped", True),
     "clock_back": ("the clock was set back, so the time repeated has the usage of both", True),
 }
-"""Each with whether all usage is counted, though perhaps in a neighbouring hour."""
-_MISSING = "nothing was recorded, or the record is lost or out of reach", False
+"""By kind of gap: a description, and whether the usage is still counted in some hour."""
+_NO_RECORD = "nothing was recorded, or the record is lost or out of reach", False
 
 
 class Accounts:
+    """Sums nodes' hourly records by class, node or rack, and splits usage into own and borrowed.
+
+    In each UTC hour a class is entitled to its fraction of the whole cluster's capacity. Usage up
+    to that amount is the class's own, on whichever nodes it ran, and the rest is borrowed. Each
+    node's usage is split in the same proportion, so the figures add up over classes, nodes, racks
+    and hours alike.
+    """
+
     def __init__(self, by: str) -> None:
         self._by = by
         self._used_s: defaultdict[str, float] = defaultdict(float)
@@ -38,15 +46,15 @@ class Accounts:
         return set(self._spans)
 
     def enter(self, rows: Iterable[Row]) -> None:
-        """Every row of some hours, in any order, and each as often as it is held."""
+        """Adds all rows of some hours, in any order. Of a row's copies, the best one counts."""
         best: defaultdict[int, dict[tuple[str, str], Row]] = defaultdict(dict)
         for row in rows:
             known = best[row.time].setdefault((row.node, row.volume), row)
-            # Of two that differ only in having been thinned, the longer names more classes.
+            # Of two copies of one revision, the longer has had fewer classes merged into (other).
             if (row.revision, len(row.data)) > (known.revision, len(known.data)):
                 best[row.time][row.node, row.volume] = row
         for hour in sorted(best):
-            self._enter_hour(hour, [*_decoded(best.pop(hour).values())])
+            self._add_hour(hour, [*_decode_rows(best.pop(hour).values())])
 
     def rows(self) -> list[dict[str, object]]:
         names = sorted(self._used_s, key=lambda name: (name == records.OTHER, natural_order(name)))
@@ -56,15 +64,16 @@ class Accounts:
         return _in_hours(sum(self._used_s.values()), sum(self._own_s.values()))
 
     def gaps(self, node: str, since: float, until: float) -> Iterator[dict[str, object]]:
+        """Yields each span of time in which a node's usage wasn't measured normally."""
         covered_to = since
         for start, end, kind in [*sorted(self._spans.get(node, ())), (until, until, "")]:
             if min(start, until) - covered_to > records.JOINED_S:
-                yield _gap(node, covered_to, min(start, until), *_MISSING)
+                yield _gap(node, covered_to, min(start, until), *_NO_RECORD)
             if kind not in ("", records.MEASURED):
-                yield _gap(node, start, end, *_REASONS.get(kind, (kind, False)))
+                yield _gap(node, start, end, *_GAP_REASONS.get(kind, (kind, False)))
             covered_to = max(covered_to, end)
 
-    def _enter_hour(self, hour: int, found: list[tuple[str, Record]]) -> None:
+    def _add_hour(self, hour: int, found: list[tuple[str, Record]]) -> None:
         capacity_s = sum(record.capacity for _, record in found)
         used_s, by_fraction = defaultdict[str, float](float), defaultdict[str, float](float)
         for _, record in found:
@@ -88,12 +97,12 @@ class Accounts:
                 records.append_span(spans, hour + start, hour + end, kind)
 
 
-def _decoded(rows: Iterable[Row]) -> Iterator[tuple[str, Record]]:
+def _decode_rows(rows: Iterable[Row]) -> Iterator[tuple[str, Record]]:
     for row in rows:
         try:
             yield row.node, Record.decode(row.data)
         except Damaged:
-            continue  # It will be listed as a gap.
+            continue  # The hour will be listed as a gap.
 
 
 def _in_hours(used_s: float, own_s: float) -> dict[str, float]:

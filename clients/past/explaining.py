@@ -13,15 +13,17 @@ from rackbank.common.aliases import Json
 from rackbank.topology.text.inputs import BadInput, Failure, quoted, suggestion
 from rackbank.topology.text.times import When, describe_zone, moment_of
 
-_AHEAD_S = 60
-_TELLING_S = 5.0
-"""Less of a minute is a few periods, which say little about who had the CPU."""
+_FUTURE_S_MAX = 60
+"""How far in the future `--at` may be."""
+_RECORDED_S_MIN = 5.0
+"""A shorter record has only a few periods, which say little about who had the CPU."""
 
 
 def explain_at(folder: Path, service_class: str, node: str | None, at: When) -> Json:
+    """Returns what `rackbank explain --at --json` prints."""
     now = time.time()
     moment = moment_of(at, now)
-    if moment.timestamp() > now + _AHEAD_S:
+    if moment.timestamp() > now + _FUTURE_S_MAX:
         raise BadInput(f"{moment:%Y-%m-%d %H:%M %Z} is yet to come; give a time in the last week")
     nodes = nodes_among(ask(folder, "GetStatus")["members"], None if node is None else [node])
     if len(nodes) != 1:
@@ -32,7 +34,7 @@ def explain_at(folder: Path, service_class: str, node: str | None, at: When) -> 
     if _has_just_begun(page, now, asks_now=abs(moment.timestamp() - now) < 1):
         node, page = next(gather(folder, nodes, topics.GetMinute(page["before"])))
     if not page.get("record"):
-        raise Failure(_nothing_recorded(node, moment, page))
+        raise Failure(_no_record_message(node, moment, page))
     minute = describe_minute(page["record"])
     _require_class(folder, service_class, minute)
     began = datetime.fromtimestamp(page["minute"], moment.tzinfo)
@@ -50,7 +52,10 @@ def explain_at(folder: Path, service_class: str, node: str | None, at: When) -> 
 
 
 def describe_minute(record: Json) -> Json:
-    """Amounts are means, in CPUs; `waited` is in seconds. There is no weight in observe mode."""
+    """Converts a minute's record from sums to means in CPUs. `waited` is in seconds.
+
+    A class's `weight` is None if the node spent the whole minute in observe mode or released.
+    """
     seconds, modes = record["seconds"], record["modes"]
     governed = sum(s for mode, s in modes.items() if mode not in ("observe", "released")) / seconds
     classes = []
@@ -79,21 +84,24 @@ def describe_minute(record: Json) -> Json:
 
 
 def _has_just_begun(page: Json, now: float, *, asks_now: bool) -> bool:
-    """Whether the minute before answers better. Asking makes a node save, however little it has."""
+    """Whether the minute has barely begun, so that the previous minute is a better answer.
+
+    A query makes the node save the current minute, however little of it has passed.
+    """
     if not (page["before"] and now - page["before"] < 120):
         return False
-    return not page["record"] or (asks_now and page["record"]["seconds"] < _TELLING_S)
+    return not page["record"] or (asks_now and page["record"]["seconds"] < _RECORDED_S_MIN)
 
 
 def _require_class(folder: Path, name: str, minute: Json) -> None:
-    """One that ran then need not be in the policy now."""
+    """Raises unless the class ran in that minute or is in the policy in force."""
     if not leaves_within(name, minute):
         text = ask(folder, "GetDocuments")["policy"]["text"]
         if name not in (classes := parse_policy(text, "the policy in force").classes):
             raise BadInput(f"the policy has no class {quoted(name)}; {suggestion(name, classes)}")
 
 
-def _nothing_recorded(node: str, moment: datetime, page: Json) -> str:
+def _no_record_message(node: str, moment: datetime, page: Json) -> str:
     nearest = [
         f"{datetime.fromtimestamp(page[side], moment.tzinfo):%Y-%m-%d %H:%M}"
         for side in ("before", "after")

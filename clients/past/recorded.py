@@ -1,4 +1,4 @@
-"""Fetches what members have recorded, through any member on this machine."""
+"""Fetches recorded history from the members that store it, through an agent on this machine."""
 
 import json
 import math
@@ -23,7 +23,7 @@ def fetch_minutes(
     nodes: Sequence[str] | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Recording:
-    """Every minute that the span touches. `progress` is told the nodes done, and their total."""
+    """Fetches every minute that the span touches. `progress` gets the nodes done and the total."""
     first = int(since // 60) * 60
     minutes = max(0, math.ceil((until - first) / 60))
     if minutes > MINUTES_MAX:
@@ -48,7 +48,7 @@ def fetch_minutes(
 
 
 def nodes_among(members: list[Json], names: Sequence[str] | None) -> list[Json]:
-    """Of the members that `status` lists; all that have CPUs, unless some are named."""
+    """Picks the named nodes, or all nodes, from the members that `status` lists."""
     nodes = {each["name"]: each for each in members if not each["manager_only"]}
     if unknown := [name for name in names or () if name not in nodes]:
         raise BadInput(f"no node is called {listed(unknown)}; {suggestion(unknown[0], nodes)}")
@@ -58,29 +58,33 @@ def nodes_among(members: list[Json], names: Sequence[str] | None) -> list[Json]:
 def gather(
     folder: Path, members: list[Json], query: topics.HistoryRead
 ) -> Iterator[tuple[str, Json]]:
-    """Each member's name with each page of its reply, or with its `problem`."""
-    living = []
+    """Sends a history query to members, and yields (member's name, page) for each page of a reply.
+
+    For a member that can't answer, the page is `{"problem": reason}`.
+    """
+    alive = []
     for member in members:
         if not is_gone(member):
-            living.append(member)
+            alive.append(member)
         else:
             gone = "it has left" if member["state"] == "left" else "it is dead"
             yield member["name"], {"problem": gone}
-    for first in range(0, len(living), topics.MEMBERS_PER_QUERY_MAX):
-        waiting = {query: living[first : first + topics.MEMBERS_PER_QUERY_MAX]}
-        while waiting:
-            asked, batch = waiting.popitem()
+    for first in range(0, len(alive), topics.MEMBERS_PER_QUERY_MAX):
+        pending = {query: alive[first : first + topics.MEMBERS_PER_QUERY_MAX]}
+        while pending:
+            asked, batch = pending.popitem()
             inquiry, addresses = topics.encode_query(asked), [m["address"] for m in batch]
             replies = ask(folder, "Canvass", inquiry=inquiry, addresses=addresses)["replies"]
             for member, reply in zip(batch, replies, strict=True):
                 page = json.loads(reply["json"]) if "json" in reply else reply
                 if "next" in page and not isinstance(query, topics.GetMinute):
                     following = replace(query, since=page["next"])
-                    waiting.setdefault(following, []).append(member)
+                    pending.setdefault(following, []).append(member)
                 yield member["name"], page
 
 
 def _fill(node: NodeMinutes, start: int, page: Json) -> None:
+    """Copies one page of series into a node's arrays, from the index `start`."""
     capacity = topics.unpack_series(page["capacity"])
     span = slice(start, start + len(capacity))
     node.capacity[span] = capacity

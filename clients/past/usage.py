@@ -19,11 +19,12 @@ from rackbank.topology.text.times import When, describe_zone, moment_of
 NODE_HOURS_AT_ONCE = 100_000
 """A longer span is fetched in parts, which bounds this process's memory."""
 _LAG_S = 90.0
-"""A sound node's latest record may seem this old, by its period and its clock."""
+"""A healthy node's latest record may seem this old, because of its period and its clock."""
 _JUST_NOW_S = 10.0
 
 
 def usage(folder: Path, since: When, until: When, by: str) -> Json:
+    """Returns what `rackbank usage --json` prints."""
     if by not in ("class", "node", "rack"):
         raise BadInput(f"usage can't be summed by {quoted(by)}; use class, node or rack")
     now = time.time()
@@ -31,7 +32,7 @@ def usage(folder: Path, since: When, until: When, by: str) -> Json:
     first, end = whole_hours(began, ended, now)
     await_tree(folder)
     status = ask(folder, "GetStatus")
-    members, accounts = status["members"], Accounts(by)
+    members, totals = status["members"], Accounts(by)
     unreached: dict[str, str] = {}
     faults: dict[str, str] = {}
     step_s = 3600 * max(1, NODE_HOURS_AT_ONCE // len(members))
@@ -45,14 +46,14 @@ def usage(folder: Path, since: When, until: When, by: str) -> Json:
             else:
                 rows += map(Row.from_json, page["rows"])
                 faults |= dict.fromkeys([name] if page["faults"] else [], "; ".join(page["faults"]))
-        accounts.enter(rows)
+        totals.enter(rows)
     nodes = {each["name"] for each in members if not each["manager_only"]}
-    sound = nodes - unreached.keys() - faults.keys()
+    healthy = nodes - unreached.keys() - faults.keys()
     gaps = [
         gap
-        for node in sorted(nodes | accounts.nodes, key=natural_order)
-        for gap in accounts.gaps(node, first, min(end, now))
-        if not (node in sound and _is_lag(gap, now))
+        for node in sorted(nodes | totals.nodes, key=natural_order)
+        for gap in totals.gaps(node, first, min(end, now))
+        if not (node in healthy and _is_lag(gap, now))
     ]
     warnings = _warnings(unreached | faults, status["unlisted"])
     if ended.timestamp() < end <= now:
@@ -62,8 +63,8 @@ def usage(folder: Path, since: When, until: When, by: str) -> Json:
         "until": end,
         "zone": describe_zone(began),
         "by": by,
-        "rows": accounts.rows(),
-        "total": accounts.total(),
+        "rows": totals.rows(),
+        "total": totals.total(),
         "gaps": gaps,
         "unreached": sorted(unreached, key=natural_order),
         "warnings": warnings,
@@ -71,9 +72,10 @@ def usage(folder: Path, since: When, until: When, by: str) -> Json:
 
 
 def whole_hours(since: datetime, until: datetime, now: float) -> tuple[int, int]:
-    """Both are rounded down, so two spans that meet never share an hour.
+    """Rounds a span to whole UTC hours, in Unix seconds.
 
-    A span that ends now has the hour that is still running, and every span has at least one.
+    Both ends are rounded down, so two spans that meet never share an hour. A span that ends now
+    includes the current hour, and every span has at least one hour.
     """
     start, stop = since.timestamp(), until.timestamp()
     if start >= stop:
@@ -87,19 +89,21 @@ def whole_hours(since: datetime, until: datetime, now: float) -> tuple[int, int]
         day = datetime.fromtimestamp(oldest * 3600, UTC)
         raise BadInput(f"hours are kept for 13 months; give an --until after {day:%Y-%m-%d}")
     first = max(int(start // 3600), oldest)
-    # A caller's own "now" is a moment old. A whole minute is a boundary, where another span begins.
+    # A caller's "now" is slightly in the past. But a time on the minute is where a span begins.
     ends_now = abs(now - stop) < _JUST_NOW_S and stop % 60
     end = math.ceil(stop / 3600) if ends_now else int(stop // 3600)
     return first * 3600, max(min(end, this_hour + HOURS_KEPT), first + 1) * 3600
 
 
 def _is_lag(gap: Json, now: float) -> bool:
+    """Whether a gap is only the time since the node last saved a record."""
     return bool(gap["until"] == round(now, 3) and gap["since"] > now - _LAG_S)
 
 
-def _warnings(troubles: dict[str, str], unlisted: int) -> list[str]:
+def _warnings(problems: dict[str, str], unlisted: int) -> list[str]:
+    """One warning for each problem, with the members that have it as a hostlist."""
     names_by_text: dict[str, list[str]] = {}
-    for name, text in troubles.items():
+    for name, text in problems.items():
         names_by_text.setdefault(text, []).append(name)
     warnings = [f"{compress_hostlist(names)}: {text}" for text, names in names_by_text.items()]
     if unlisted:

@@ -1,1 +1,1 @@
-"""Starting work: jobs, VMs, and leases for masters and frameworks of one's own."""
+"""The Python API for work that rackbank starts: jobs, VMs, and leases for users' own programs."""

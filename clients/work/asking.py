@@ -1,4 +1,7 @@
-"""Checks what a user asks for, and turns it into the fields of a request."""
+"""Checks the arguments of jobs, leases and VMs, and converts them to the fields of a request.
+
+Each check raises `BadInput` with a message that names the argument and says what to give.
+"""
 
 import math
 import os
@@ -16,12 +19,13 @@ from rackbank.topology.text.inputs import BadInput, quoted
 from rackbank.topology.text.sizes import parse_size
 
 Argument = str | bytes | os.PathLike[str]
+"""A command's argument, or a path."""
 Memory = int | str
-"""Bytes, or such as "2G"."""
+"""Bytes, or text such as "2G"."""
 Duration = float | str
-"""Seconds, or such as "2h"."""
-_SUPPLIED = [b"RACKBANK_" + name for name in b"NODES INPUT SOURCE OFFSET OUTPUT".split()]
-"""Only some jobs have these, so one that a task submits must not inherit them."""
+"""Seconds, or text such as "2h"."""
+_PER_JOB_VARIABLES = [b"RACKBANK_" + name for name in b"NODES INPUT SOURCE OFFSET OUTPUT".split()]
+"""Variables that only some tasks are given. A job that a task submits must not inherit them."""
 
 
 def whole_number(name: str, value: object, low: int, high: int) -> int:
@@ -50,7 +54,7 @@ def _in_seconds(value: Duration) -> float:
 
 
 def size_of(cpus: float | None, memory: Memory | None) -> Size:
-    """With 0 for what isn't given."""
+    """Returns the size of a lease. An amount that isn't given is 0, which asks for the default."""
     if cpus is not None and not (isinstance(cpus, int | float) and 0.001 <= cpus <= 1e6):
         raise BadInput(f"cpus: {quoted(cpus)} won't do; give a number from 0.001 to 1,000,000")
     count = parse_size(memory) if isinstance(memory, str) else memory
@@ -68,10 +72,11 @@ def need_of(
     labels: str | Iterable[str],
     together: bool = False,
 ) -> Json:
-    preferred, required = _places(prefer), _places(only)
+    """The fields that say which leases are wanted: their class, size, places and node labels."""
+    preferred, required = _parse_places(prefer), _parse_places(only)
     if preferred and required:
         raise BadInput("places may be preferred or required, but not both; drop one")
-    wanted = sorted({limits.parse_label(label) for label in _several(labels)})
+    wanted = sorted({limits.parse_label(label) for label in _as_list(labels)})
     whole_number("the number of labels", len(wanted), 0, limits.LABELS_MAX)
     return {
         "service_class": service_class.strip()
@@ -93,7 +98,7 @@ def command_of(
     *,
     check_program: bool,
 ) -> Command:
-    """By default a task has the caller's environment, directory and umask."""
+    """Builds a task's command. By default it has the caller's environment, directory and umask."""
     if isinstance(argv, str | bytes) or not argv:
         raise BadInput('give the command as a list, such as ["echo", "hi"]; no shell will split it')
     given = os.environ if environment is None else environment
@@ -102,7 +107,7 @@ def command_of(
         variables = {os.fsencode(name): os.fsencode(value) for name, value in given.items()}
     except (TypeError, UnicodeError):
         raise BadInput("a command's arguments and variables must be text or bytes") from None
-    for name in (*_SUPPLIED, b""):
+    for name in (*_PER_JOB_VARIABLES, b""):
         variables.pop(name, None)
     try:
         folder = os.fsencode(Path(os.fsdecode(directory or ".")).absolute())
@@ -134,19 +139,20 @@ def _check_program(name: str, folder: str, path: str | None) -> None:
 
 
 def _umask() -> int:
-    try:  # Setting it in order to read it would race with the caller's other threads.
+    try:  # os.umask() reads it by setting it, which would race with the caller's other threads.
         return int(Path("/proc/self/status").read_bytes().partition(b"\nUmask:")[2].split()[0], 8)
     except (OSError, IndexError):
         return 0o022
 
 
-def _several(given: str | Iterable[str]) -> list[str]:
+def _as_list(given: str | Iterable[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
-def _places(given: str | Iterable[str]) -> list[str]:
+def _parse_places(given: str | Iterable[str]) -> list[str]:
+    """Expands hostlists and comma-separated domains to a list of node names and domains."""
     places: list[str] = []
-    for each in _several(given):
+    for each in _as_list(given):
         if each.strip().startswith("/"):
             places += map(parse_location, each.split(","))
         elif each.strip() and (names := expand_hostlist(each)):

@@ -1,4 +1,4 @@
-"""Checks what a user asks of a VM, and finds the places that it should be near."""
+"""Checks the arguments of `VirtualMachines`, and converts them to the fields of VM requests."""
 
 import os
 import re
@@ -23,9 +23,11 @@ from rackbank.topology.text.sizes import parse_size
 MEMORY = "512M"
 NAMES_MAX = limits.VMS_PER_USER_MAX
 _NEAREST_MAX = 100
+"""For `near_data`, only this many of the hosts that store the data are considered."""
 
 
 def names_in(hostlists: Iterable[str]) -> list[str]:
+    """Expands hostlists of VM names, and drops repeats."""
     hostlists = list(hostlists)
     if not 0 < sum(map(count_hostlist, hostlists)) <= NAMES_MAX:
         raise BadInput(f"name from 1 to {NAMES_MAX:,} VMs, as in web or web[1-3]")
@@ -34,6 +36,7 @@ def names_in(hostlists: Iterable[str]) -> list[str]:
 
 
 def new_names(cluster: Path, names: list[str], count: int | None) -> list[str]:
+    """The names for new VMs, numbered if `count` is given. None may be in use by a guest."""
     if count is not None:
         if names[1:]:
             raise BadInput("a count goes with one name, to which it adds a number; drop one")
@@ -53,6 +56,7 @@ def new_names(cluster: Path, names: list[str], count: int | None) -> list[str]:
 def size_of(
     service_class: str, cores: int, memory: Memory, cpus: float | None, labels: str | Iterable[str]
 ) -> Json:
+    """The fields of a VM's spec that size its lease. Memory is rounded down to whole MiB."""
     need = asking.need_of(service_class, asking.size_of(cpus, None), (), (), labels)
     count = parse_size(memory) if isinstance(memory, str) else memory
     if not (isinstance(count, int) and limits.VM_MEMORY_MIN <= count <= limits.VM_MEMORY_MAX):
@@ -88,7 +92,10 @@ def files_of(
     *,
     unchecked: bool,
 ) -> Json:
-    """Links are resolved, so that a VM keeps its image when one such as `latest` moves on."""
+    """The fields of a VM's spec that say what it boots: disk, kernel, initrd and command line.
+
+    Symbolic links are resolved, so that a VM keeps its image when a link such as `latest` changes.
+    """
     if kernel is None and (initrd is not None or append):
         raise BadInput("an initrd or a command line is for a kernel; name one with --kernel")
     given = {"disk": disk, "kernel": kernel, "initrd": initrd}
@@ -109,19 +116,20 @@ def files_of(
 
 
 def folder_of(cluster: Path, directory: Argument | None) -> str:
-    """A home is usually shared among the nodes."""
+    """The folder for a VM's files. The default is in the user's home, which nodes usually share."""
     is_dev = (cluster / DEV_PLAN).exists() and os.access(cluster, os.W_OK)
-    usual = cluster / DEV_VMS if is_dev else users_own_folder() / "vms"
-    return path_of(usual if directory is None else directory)
+    default = cluster / DEV_VMS if is_dev else users_own_folder() / "vms"
+    return path_of(default if directory is None else directory)
 
 
 def ports_of(given: str | int | Iterable[str | int]) -> list[tuple[int, int]]:
+    """Parses `[NODE_PORT:]PORT` to (node's port, guest's port). A node's port of 0 means any."""
     ports: list[tuple[int, int]] = []
     for each in [given] if isinstance(given, str | int) else given:
         found = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", str(each).strip())
         if not (found and int(found[1] or 1) < 65536 and 0 < int(found[2]) < 65536):
             raise BadInput(f"{quoted(each)} is no port to publish; write 22, or 2222:22")
-        if int(found[1] or 0) in (outer for outer, _ in ports if outer):
+        if int(found[1] or 0) in (node_port for node_port, _ in ports if node_port):
             raise BadInput(f"the node's port {found[1]} is published twice; drop one")
         ports.append((int(found[1] or 0), int(found[2])))
     whole_number("the number of ports", len(ports), 0, limits.VM_PORTS_MAX)
@@ -131,7 +139,11 @@ def ports_of(given: str | int | Iterable[str | int]) -> list[tuple[int, int]]:
 def places_of(
     cluster: Path, node: str | None, near: str | None = None, near_data: Argument | None = None
 ) -> Json:
-    """The nodes to try first, and then each domain around them, the smallest first."""
+    """The fields that say where a VM should run.
+
+    For `near` and `near_data`, the places are the best nodes, and then each domain around them, the
+    smallest domain first.
+    """
     if sum(each is not None for each in (node, near, near_data)) > 1:
         raise BadInput("a VM goes on a node, near a host or near data; choose one")
     if node is not None:
@@ -140,14 +152,16 @@ def places_of(
         return {}
     from rackbank.agents.locations.service import Locations
 
-    locations, held = Locations(cluster), Counter[str]()
+    locations, bytes_by_host = Locations(cluster), Counter[str]()
     topology = locations.topology()
     for block in locations.get_block_info(path_of(near_data)) if near_data is not None else ():
-        held.update({name: block.length + 1 for name in block.nodes if name in topology.hosts})
-    hosts = [topology.host(name) for name in ([near] if near is not None else held)]
+        bytes_by_host.update(
+            {name: block.length + 1 for name in block.nodes if name in topology.hosts}
+        )
+    hosts = [topology.host(name) for name in ([near] if near is not None else bytes_by_host)]
     if not hosts:
         raise BadInput(f"no known host has any of {quoted(near_data)}; see `rackbank locate`")
-    hosts = sorted(hosts, key=lambda host: -held[host.name])[:_NEAREST_MAX]
+    hosts = sorted(hosts, key=lambda host: -bytes_by_host[host.name])[:_NEAREST_MAX]
     alive = [each for each in ask(cluster, "GetStatus")["members"] if each["state"] == "alive"]
     known = {place for each in alive for place in (each["name"], *domains(each["location"]))}
     paths = [(host.machine, *reversed(domains(host.location))) for host in hosts]

@@ -1,4 +1,9 @@
-"""Turns the paths and URLs that a user names into a job's inputs: files, or blocks where known."""
+"""Resolves the paths and URLs that a user names into a job's inputs and output folder.
+
+An input is a whole file, or one block of a file where the blocks' locations are known. Each input
+lists the nodes that store or cache it, so that the scheduler can place its tasks nearby. This code
+runs in the submitting process, with the user's own permissions.
+"""
 
 import itertools
 import os
@@ -38,17 +43,17 @@ PATIENCE_S = 30.0
 _SIBLINGS_MAX = 16
 """With more inputs than this in one folder, the cluster is asked about the folder, once."""
 _HINTS_MAX = 8
-"""Of the caches that have an input. The root soon hears from the caches themselves."""
+"""How many caching nodes an input lists. The root soon learns of the rest from the nodes."""
 
 
 def source_of(given: Argument) -> str:
-    """An absolute path, or a URL."""
+    """Converts what a user typed to a normalized absolute path, or a URL."""
     text = os.fsdecode(given)
     if not (found := re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", text)):
         if not text:
             raise BadInput("an empty name is no path or URL; check the variable that it came from")
         above, dots, rest = f"{Path(text).absolute()}/".rpartition("/../")
-        # A link's ".." is not the folder that the link is in.
+        # After a symbolic link, ".." means the parent of the link's target.
         return normal_path(f"{os.path.realpath(above + dots)}/{rest}" if dots else rest)
     scheme, rest = found[1].lower(), text[found.end() :]
     if scheme == "file":
@@ -60,28 +65,28 @@ def source_of(given: Argument) -> str:
 
 def add_data(
     folder: Path,
-    plan: Json,
+    spec: Json,
     inputs: Argument | Iterable[Argument] | None,
     output: Argument | None,
     *,
     unchecked: bool,
 ) -> list[str]:
-    """Puts them in the plan, and returns any warnings."""
+    """Adds the inputs and the output folder to a job's spec. Returns any warnings."""
     if output is not None:
-        plan["output"] = _output_of(output, unchecked=unchecked)
+        spec["output"] = _check_output(output, unchecked=unchecked)
     if inputs is None:
         return []
     given = [inputs] if isinstance(inputs, str | bytes | os.PathLike) else list(inputs)
     if not given:
         raise BadInput("the list of inputs is empty; give at least one, or None")
-    resolver = _Resolver(folder)
-    plan["inputs"] = resolver.resolve(given, unchecked=unchecked)
-    plan["tasks"] *= len(plan["inputs"])
-    whole_number("the number of tasks for all inputs", plan["tasks"], 1, TASKS_MAX)
+    resolver = _InputResolver(folder)
+    spec["inputs"] = resolver.resolve(given, unchecked=unchecked)
+    spec["tasks"] *= len(spec["inputs"])
+    whole_number("the number of tasks for all inputs", spec["tasks"], 1, TASKS_MAX)
     return resolver.warnings
 
 
-def _output_of(given: Argument, *, unchecked: bool) -> str:
+def _check_output(given: Argument, *, unchecked: bool) -> str:
     target = source_of(given)
     if is_url(target):
         if is_hdfs(target) or target.startswith(("http://", "https://")):
@@ -91,8 +96,8 @@ def _output_of(given: Argument, *, unchecked: bool) -> str:
         try:
             if not unchecked:
                 archive_of(target, PATIENCE_S)
-        except Refusal as refusal:
-            raise BadInput(f"outputs can't be written there: {refusal}") from None
+        except Refusal as error:
+            raise BadInput(f"outputs can't be written there: {error}") from None
     elif not unchecked:
         nearest = next(p for p in (Path(target), *Path(target).parents) if os.path.lexists(p))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
@@ -100,47 +105,54 @@ def _output_of(given: Argument, *, unchecked: bool) -> str:
     return target
 
 
-class _Resolver:
+class _InputResolver:
+    """Expands one job's sources into inputs, and collects warnings about those it can't read."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._locations = folder, Locations(folder)
-        self._answers: dict[str, BlockIndex] = {}
+        self._indexes: dict[str, BlockIndex] = {}
         self._siblings = Counter[str]()
-        self._faults: list[str] = []
-        self._unseen_count = 0
+        self._problems: list[str] = []
+        self._unreadable_count = 0
         self.warnings: list[str] = []
 
     def resolve(self, given: Iterable[Argument], *, unchecked: bool) -> list[Input]:
-        """One that can't be read here fails its own tasks alone, as long as another can be."""
-        sources, inputs, faults = [*map(source_of, given)], list[Input](), self._faults
+        """A source that can't be read here fails only its own tasks, unless none can be read."""
+        sources, inputs, problems = [*map(source_of, given)], list[Input](), self._problems
         self._siblings.update(posixpath.dirname(located_as(source)) for source in sources)
         for source in sources:
             try:
                 inputs += itertools.islice(self._inputs_at(source), INPUTS_MAX + 1)
-            except Refusal as refusal:
-                inputs.append(self._unseen(source, refusal))
+            except Refusal as error:
+                inputs.append(self._unreadable(source, error))
             if len(inputs) > INPUTS_MAX:
                 raise BadInput(f"a job has up to {INPUTS_MAX:,} inputs; split it into several")
-        if inputs and self._unseen_count == len(inputs) and not unchecked:
+        if inputs and self._unreadable_count == len(inputs) and not unchecked:
             remedy = "if only the nodes reach it, say so with --unchecked"
             if not (is_url(sources[0]) or os.path.lexists(sources[0])):
                 remedy = f"if it is only on some nodes' disks, run `rackbank blocks add`; {remedy}"
-            raise BadInput(f"{faults[0]}; {remedy}")
+            raise BadInput(f"{problems[0]}; {remedy}")
         if not inputs:
             raise BadInput(f"there is no file in {listed([Input(s).shown for s in sources])}")
         if len(msgpack.packb(inputs)) > INPUTS_BYTES_MAX:
             limit = f"{INPUTS_BYTES_MAX >> 20}M"
             raise BadInput(f"the inputs' names and places take over {limit}; split the job")
-        self.warnings += [] if unchecked else faults
-        self._warn_of_the_gone(inputs)
+        self.warnings += [] if unchecked else problems
+        self._warn_of_missing_members(inputs)
         return inputs
 
-    def _unseen(self, source: str, refusal: Refusal) -> Input:
-        """Its server may turn out to tell of no changes, so it mustn't share another job's copy."""
-        self._unseen_count += 1
-        self._faults.append(f"input {Input(source).shown}: {refusal}")
-        return Input(source, version=_only_once() if is_url(source) else "")
+    def _unreadable(self, source: str, error: Refusal) -> Input:
+        """The input for a source that can't be read from this machine.
+
+        A URL gets a unique version. Its server may not report changes, and then a copy cached for
+        another job could be stale.
+        """
+        self._unreadable_count += 1
+        self._problems.append(f"input {Input(source).shown}: {error}")
+        return Input(source, version=_unique_version() if is_url(source) else "")
 
     def _inputs_at(self, source: str) -> Iterator[Input]:
+        """Yields the inputs for one file, or for each file beneath a folder."""
         storage = None if is_url(source) else self._stated_storage(source)
         if isinstance(storage, WebHdfs):
             storage.status_of(source)  # Finds the active name node.
@@ -148,46 +160,46 @@ class _Resolver:
         elif is_hdfs(source):
             storage = WebHdfs([source])
             source = storage.url_of(normal_path(split_url(source)[1]))
-        known = self._known_at(source)
+        known = self._cluster_blocks(source)
         registered = _by_file(each for each in known if each.encoding != CACHED)
         cached = {each[:3]: each.nodes[:_HINTS_MAX] for each in known if each.encoding == CACHED}
-        inputs = [each for blocks in registered.values() for each in _registered(blocks)]
+        inputs = [each for blocks in registered.values() for each in _registered_inputs(blocks)]
         try:
             with as_refusals():
                 files = archive_of(source, PATIENCE_S).files(source)
-                looks = dict(itertools.islice(files, INPUTS_MAX + 1))
-        except Refusal as refusal:
+                infos = dict(itertools.islice(files, INPUTS_MAX + 1))
+        except Refusal as error:
             if not inputs:
                 raise
-            if os.path.isdir(source):  # noqa: PTH112  # Path's raises for one that is forbidden.
-                self._faults.append(f"only the registered files in {source} are read: {refusal}")
-            looks = {}
-        stored = self._stored_at(source, storage) if looks else {}
-        for file, look in looks.items():
+            if os.path.isdir(source):  # noqa: PTH112  # Path.is_dir raises if access is denied.
+                self._problems.append(f"only the registered files in {source} are read: {error}")
+            infos = {}
+        stored = self._storage_blocks(source, storage) if infos else {}
+        for file, info in infos.items():
             if not is_url(file) and file.encode(errors="replace").decode() != file:
                 raise BadInput(f"{quoted(file)} isn't named in UTF-8; rename it")
             if file in registered:
                 continue
-            if isinstance(look, Refusal):
-                inputs.append(self._unseen(source_of(file), look))
+            if isinstance(info, Refusal):
+                inputs.append(self._unreadable(source_of(file), info))
             else:
                 blocks = stored.get(split_url(file)[1] if is_hdfs(file) else file, [])
-                inputs += _archived(source_of(file), look, blocks)
+                inputs += _remote_inputs(source_of(file), info, blocks)
         for each in sorted(inputs, key=lambda each: (each.source, each.offset or 0)):
             extent = located_as(each.source), each.offset or 0, each.length
             yield each._replace(cached_on=cached.get(extent, ()))
 
     def _stated_storage(self, path: str) -> Storage | None:
-        """A central server is an archive like any, so only storage on the nodes counts."""
+        """The path's storage in locations.toml, unless that is a central server, near no node."""
         storage = self._locations._stated_storage(path)
         return None if isinstance(storage, CentralServer) else storage
 
-    def _known_at(self, source: str) -> list[Block]:
-        """What members have registered or cached."""
+    def _cluster_blocks(self, source: str) -> list[Block]:
+        """The blocks of a source that members have registered or cached."""
         path = located_as(source)
         folder = posixpath.dirname(path)
         asked = folder if self._siblings[folder] > _SIBLINGS_MAX else path
-        if asked not in self._answers:
+        if asked not in self._indexes:
             registered = Registered(self._folder)
             try:
                 blocks = registered.get_block_info(asked)
@@ -198,11 +210,12 @@ class _Resolver:
                     f"some members didn't answer, so blocks of {quoted(path)} may be missing; "
                     "try again in a moment"
                 )
-            self._answers[asked] = BlockIndex("", blocks)
-        found = self._answers[asked].overlapping(path, 0, 2**62)
+            self._indexes[asked] = BlockIndex("", blocks)
+        found = self._indexes[asked].overlapping(path, 0, 2**62)
         return [each for each in found if each.encoding == CACHED or not is_url(source)]
 
-    def _stored_at(self, source: str, storage: Storage | None) -> dict[str, list[Block]]:
+    def _storage_blocks(self, source: str, storage: Storage | None) -> dict[str, list[Block]]:
+        """The blocks of a source, by file, as HDFS or a listing reports them."""
         if storage is None:
             return {}
         path = split_url(source)[1] if is_url(source) else source
@@ -211,7 +224,7 @@ class _Resolver:
         except NoSuchFile:
             return {}
 
-    def _warn_of_the_gone(self, inputs: list[Input]) -> None:
+    def _warn_of_missing_members(self, inputs: list[Input]) -> None:
         if any(each.is_registered for each in inputs):
             members = ask(self._folder, "GetStatus")["members"]
             if gone := [each["name"] for each in members if is_gone(each)]:
@@ -226,7 +239,7 @@ def _by_file(blocks: Iterable[Block]) -> dict[str, list[Block]]:
 
 
 def _tiling(blocks: list[Block]) -> list[Block] | None:
-    """Blocks that cover the file once, where nodes may have divided it in several ways."""
+    """Picks blocks that cover a file exactly once. Nodes may have divided it in different ways."""
     reached: dict[int, Block | None] = {0: None}
     for block in sorted(blocks, key=lambda each: (each.offset, -len(each.nodes))):
         if block.offset in reached:
@@ -240,7 +253,8 @@ def _tiling(blocks: list[Block]) -> list[Block] | None:
     return tiles[::-1]
 
 
-def _registered(blocks: list[Block]) -> list[Input]:
+def _registered_inputs(blocks: list[Block]) -> list[Input]:
+    """The inputs for a file whose blocks are registered on nodes' disks."""
     file, whole = blocks[0].file, [each for each in blocks if each.encoding == REPLICATED]
     if not whole:
         raise BadInput(f"{quoted(file)} is registered in coded parts, which tasks can't be given")
@@ -253,15 +267,16 @@ def _registered(blocks: list[Block]) -> list[Input]:
     ]
 
 
-def _only_once() -> str:
+def _unique_version() -> str:
     return UNVERSIONED + secrets.token_hex(8)
 
 
-def _archived(source: str, look: Look, blocks: list[Block]) -> list[Input]:
-    version = look.version or _only_once()
+def _remote_inputs(source: str, info: Look, blocks: list[Block]) -> list[Input]:
+    """The inputs for a file in remote storage: one for each block, or else the whole file."""
+    version = info.version or _unique_version()
     tiles = _tiling(blocks) if blocks else None
-    if not tiles or tiles[-1].offset + tiles[-1].length != look.length:  # A listing may be old.
-        return [Input(source, look.length, version)]
+    if not tiles or tiles[-1].offset + tiles[-1].length != info.length:  # A listing may be old.
+        return [Input(source, info.length, version)]
     offsets = [tile.offset for tile in tiles] if len(tiles) > 1 else [None]
     return [
         Input(source, tile.length, version, offset, tile.nodes * (tile.encoding == REPLICATED))

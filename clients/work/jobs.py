@@ -1,4 +1,8 @@
-"""Arrays of commands, which the built-in job master runs."""
+"""`Jobs`, the Python API for submitting jobs and following their progress and output.
+
+A job is an array of tasks that run one command. The cluster stores the job on several members, and
+runs it whether or not the submitting program stays.
+"""
 
 import math
 import os
@@ -20,15 +24,15 @@ from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted
 
 FINAL = ("succeeded", "failed", "cancelled")
 AGENTLESS_S = 120.0
-"""How long a follower waits for this machine's agent to come back."""
+"""How long `wait` and `logs` keep trying while this machine's agent is down."""
 _POLL_S = 0.05
-_HELD_S = 3.0
-"""The longest that a holder keeps a question open while nothing changes."""
+_LONG_POLL_S = 3.0
+"""The longest that a job's replica delays its reply while nothing changes."""
 
 
 @dataclass(frozen=True)
 class Output:
-    """Some of what a task printed. `stream` is 1 for its stdout, and 2 for its stderr."""
+    """A piece of what a task printed. `stream` is 1 for stdout, and 2 for stderr."""
 
     task: int
     attempt: int
@@ -53,8 +57,9 @@ class Result:
     cpu_seconds: float
     peak_memory: int
     text: str
+    """The outcome in words, for messages."""
     counts: bool = True
-    """False for an attempt that another follows."""
+    """False if the task will be attempted again."""
 
     @property
     def succeeded(self) -> bool:
@@ -62,15 +67,16 @@ class Result:
 
 
 def result_of(ended: Ended, node: str, *, counts: bool = True) -> Result:
+    """Converts a node's report of a task's end to the public `Result`."""
     usage = ended.seconds, ended.cpu_s, ended.peak_bytes
     text = journal.in_words(ended)
     return Result(ended.task, ended.attempt, node, ended.outcome, ended.code, *usage, text, counts)
 
 
 class Jobs:
-    """A cluster's jobs. Every method blocks, and raises `BadInput` or `Failure`.
+    """A client for a cluster's jobs. Every method blocks, and may raise `BadInput` or `Failure`.
 
-    A job is described by the same keys as in `rackbank jobs --json`.
+    A job is returned as a dict, with the same keys as in `rackbank jobs --json`.
     """
 
     def __init__(self, folder: PathLike | None = None) -> None:
@@ -99,18 +105,19 @@ class Jobs:
         output: Argument | None = None,
         speculate: bool = False,
     ) -> Json:
-        """Returns the job, with its `id`, once it is stored. The keywords are `submit`'s flags.
+        """Submits a job, and returns it once the cluster has stored it.
 
-        It also has `warnings`, about its inputs.
+        The keywords are the flags of `rackbank submit`. The job has an `id`, and `warnings` about
+        its inputs.
         """
         checked = asking.command_of(
             command, environment, directory, time_limit, check_program=not unchecked
         )
         size = asking.size_of(cpus, memory)
-        shown = os.fsencode(name) if name else checked.argv[0].rpartition(b"/")[2]
+        job_name = os.fsencode(name) if name else checked.argv[0].rpartition(b"/")[2]
         at_once = limits.LEASES_MAX if parallel is None else parallel
-        plan: Json = {
-            "name": shown.decode(errors="replace")[: limits.NAME_CHARS_MAX],
+        spec: Json = {
+            "name": job_name.decode(errors="replace")[: limits.NAME_CHARS_MAX],
             "need": asking.need_of(service_class, size, prefer, only, labels, together),
             "command": checked._replace(is_watched=bool(speculate)),
             "tasks": whole_number("tasks", tasks, 1, limits.TASKS_MAX),
@@ -121,18 +128,18 @@ class Jobs:
         if inputs is not None or output is not None:
             from rackbank.clients.work.inputs import add_data  # Other jobs start sooner without it.
 
-            warnings = add_data(self.folder, plan, inputs, output, unchecked=unchecked)
-        return ask_about_jobs(self.folder, "Submit", plan=plan) | {"warnings": warnings}
+            warnings = add_data(self.folder, spec, inputs, output, unchecked=unchecked)
+        return ask_about_jobs(self.folder, "Submit", plan=spec) | {"warnings": warnings}
 
     def latest(self, limit: int = 100) -> list[Json]:
-        """Those that haven't finished, and the latest that have, the oldest first."""
+        """Returns the unfinished jobs and the most recently finished, the oldest first."""
         whole_number("the limit", limit, 1, limits.UNFINISHED_JOBS_MAX)
         return list(ask_about_jobs(self.folder, "ListJobs", limit=limit)["jobs"])
 
     def status(self, job: str) -> Json:
         reply = ask_about_jobs(self.folder, "Follow", job=_parse_id(job))
         if "job" not in reply:
-            raise Failure(_unreachable(job, reply))
+            raise Failure(_unreachable_message(job, reply))
         return dict(reply["job"])
 
     def wait(
@@ -141,10 +148,10 @@ class Jobs:
         timeout: Duration | None = None,
         progress: Callable[[Json], None] | None = None,
     ) -> Json:
-        """Returns the job once it has finished, however; or raises `TimeoutError`."""
+        """Returns the job once it has finished, even if it failed; or raises `TimeoutError`."""
         timeout_s = asking.timeout_s(timeout)
         deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
-        for reply in self._replies(job, None, follow=True, until=deadline):
+        for reply in self._poll(job, None, follow=True, until=deadline):
             if progress:
                 progress(reply["job"])
             if reply["job"]["state"] in FINAL:
@@ -156,33 +163,40 @@ class Jobs:
     def logs(
         self, job: str, *, follow: bool = False, progress: Callable[[Json], None] | None = None
     ) -> Iterator[Output | Result]:
-        """All that its tasks have printed, and how each ended; with `follow`, until it finishes.
+        """Yields the tasks' output and results so far; with `follow`, until the job finishes.
 
-        In a job that speculates, an attempt's output comes when that has ended, unless another won.
+        In a job that speculates, an attempt's output comes only when the attempt has ended, and is
+        dropped if another attempt won.
         """
-        is_first, unended = True, dict[int, list[Output]]()
-        for reply in self._replies(job, 0, follow=follow):
+        is_first, buffered = True, dict[int, list[Output]]()
+        for reply in self._poll(job, 0, follow=follow):
             if progress and is_first:
                 progress(reply["job"])
             is_first = False
             for _, entry in journal.entries(reply["data"]):
                 if isinstance(entry, journal.Heard):
-                    yield from _shown(entry, unended if reply["job"].get("speculate") else None)
+                    yield from _outputs_and_results(
+                        entry, buffered if reply["job"].get("speculate") else None
+                    )
             if progress:
                 progress(reply["job"])
 
     def cancel(self, job: str) -> Json:
-        """Returns the job once its tasks have ended. One that had finished stays as it was."""
+        """Cancels a job, and returns it once its tasks have ended. A finished job is unchanged."""
         return ask_about_jobs(self.folder, "CancelJob", job=_parse_id(job))
 
-    def _replies(
+    def _poll(
         self, job: str, offset: int | None, *, follow: bool, until: float = math.inf
     ) -> Iterator[Json]:
+        """Polls a job. Each reply has its state, and the next part of its journal from `offset`.
+
+        With an `offset` of None, the journal isn't read.
+        """
         job, last, answered_at = _parse_id(job), None, time.monotonic()
         while True:
             asked_at = time.monotonic()
             try:
-                wait = follow and last is not None and asked_at + _HELD_S < until
+                wait = follow and last is not None and asked_at + _LONG_POLL_S < until
                 reply = ask_about_jobs(self.folder, "Follow", job=job, offset=offset, wait=wait)
             except Failure:
                 if not (follow and last) or time.monotonic() - answered_at > AGENTLESS_S:
@@ -192,8 +206,12 @@ class Jobs:
             answered_at = time.monotonic()
             if "job" not in reply:
                 if not (follow and last):
-                    raise Failure(_unreachable(job, reply))
-                waiting = {"state": "waiting", "running": 0, "reason": _unreachable(job, reply)}
+                    raise Failure(_unreachable_message(job, reply))
+                waiting = {
+                    "state": "waiting",
+                    "running": 0,
+                    "reason": _unreachable_message(job, reply),
+                }
                 yield {"job": last | waiting, "data": b""}
                 continue
             last = reply["job"]
@@ -202,28 +220,31 @@ class Jobs:
             if offset is None or offset >= reply["committed"]:
                 if not follow or last["state"] in FINAL:
                     return
-                if (last["waiting"] and last["running"]) or asked_at + _HELD_S >= until:
+                if (last["waiting"] and last["running"]) or asked_at + _LONG_POLL_S >= until:
                     time.sleep(max(0.0, asked_at + _POLL_S - time.monotonic()))
 
 
-def _shown(
-    heard: journal.Heard, unended: dict[int, list[Output]] | None
+def _outputs_and_results(
+    entry: journal.Heard, buffered: dict[int, list[Output]] | None
 ) -> Iterator[Output | Result]:
-    """`unended` holds output back, by attempt."""
-    for item in heard.items:
+    """Converts a journal entry to output and results.
+
+    If `buffered` is given, each attempt's output waits there until the attempt has ended.
+    """
+    for item in entry.items:
         if isinstance(item, Printed):
-            output = Output(item.task, item.attempt, heard.node, item.stream, item.data)
-            if unended is None:
+            output = Output(item.task, item.attempt, entry.node, item.stream, item.data)
+            if buffered is None:
                 yield output
             else:
-                unended.setdefault(item.attempt, []).append(output)
+                buffered.setdefault(item.attempt, []).append(output)
         elif isinstance(item, journal.Remark):
-            yield Output(-1, 0, heard.node, 2, f"rackbank: {item.text}\n".encode())
+            yield Output(-1, 0, entry.node, 2, f"rackbank: {item.text}\n".encode())
         else:
-            held = unended.pop(item.ended.attempt, []) if unended else []
+            earlier = buffered.pop(item.ended.attempt, []) if buffered else []
             if not isinstance(item, journal.Outrun):
-                yield from held
-                yield result_of(item.ended, heard.node, counts=isinstance(item, journal.Counted))
+                yield from earlier
+                yield result_of(item.ended, entry.node, counts=isinstance(item, journal.Counted))
 
 
 def _parse_id(text: str) -> str:
@@ -232,5 +253,5 @@ def _parse_id(text: str) -> str:
     return job
 
 
-def _unreachable(job: str, reply: Json) -> str:
+def _unreachable_message(job: str, reply: Json) -> str:
     return f"none of the members that hold job {job} answers ({listed(reply['holders'])})"

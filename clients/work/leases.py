@@ -1,4 +1,9 @@
-"""A lease, and the tasks in it, as a user's own master or framework sees them."""
+"""`Lease` and `Task`, as a user's own master or framework sees them.
+
+A lease is CPUs and memory reserved on one node, and a task is a command that runs in a lease.
+Programs get leases from a `Request` or a `Framework` (`masters.py`), whose common base is here. The
+lock of the owner's session (`session.py`) guards all the state in this module.
+"""
 
 import itertools
 from collections import deque
@@ -18,10 +23,11 @@ from rackbank.scheduling.resources import Size
 from rackbank.topology.text.inputs import BadInput
 
 _RELEASED_MAX = 10_000
+"""How many released leases an owner remembers, in order to release them again after a restart."""
 
 
 class Task(Future[Result]):
-    """One command in a lease. Its result says how it ended, even if the lease was lost."""
+    """One command running in a lease: a future of its `Result`, even if the lease is lost."""
 
     def __init__(
         self,
@@ -39,7 +45,7 @@ class Task(Future[Result]):
 
     @property
     def stdout(self) -> bytes:
-        """So far. It stays empty where `on_output` was given."""
+        """What the task has printed so far. It stays empty if `on_output` was given."""
         return bytes(self._streams[1])
 
     @property
@@ -47,33 +53,34 @@ class Task(Future[Result]):
         return bytes(self._streams[2])
 
     def kill(self) -> None:
-        """All its processes get SIGTERM, and SIGKILL three seconds later."""
+        """Sends SIGTERM to all the task's processes, and SIGKILL three seconds later."""
         self._is_killed = True
         self.lease._owner._session.steer(kills={self.lease.id: self.number})
 
-    def _print(self, printed: Printed) -> None:
+    def _on_printed(self, printed: Printed) -> None:
         if self._on_output is None:
             self._streams[printed.stream] += printed.data
             return
         output = Output(self.number, printed.attempt, self.lease.node, printed.stream, printed.data)
-        called: Future[None] = Future()  # As with any callback, an error is logged and passed over.
+        called: Future[None] = Future()  # A future logs its callbacks' errors, and goes on.
         called.add_done_callback(lambda _: self._on_output and self._on_output(output))
         called.set_result(None)
 
 
 class Lease:
-    """CPUs and memory on one node. It is renewed for as long as its request is open."""
+    """CPUs and memory reserved on one node, renewed while its request or framework is open."""
 
     def __init__(self, owner: "Owner", lease_id: str, node: str, size: Size) -> None:
         self.id, self.node = lease_id, node
         self.ended: str | None = None
-        """Why it is over, once it is."""
+        """Why the lease ended, or None while it lasts."""
         self.is_recalled = False
-        """Whether its node is wanted, or takes no more work. Release it once its task has ended."""
+        """Whether its node is needed, or takes no more work. Release it when its task ends."""
         self.is_preempted = False
+        """Whether the lease is being taken back, and its task has been sent SIGTERM."""
         self._owner, self._size, self._wanted_size = owner, size, size
         self._task: Task | None = None
-        self._heard = 0
+        self._updates_applied = 0
 
     def __repr__(self) -> str:
         return f"<Lease of {self._size} on {self.node}>"
@@ -96,9 +103,9 @@ class Lease:
         on_output: Callable[[Output], None] | None = None,
         unchecked: bool = False,
     ) -> Task:
-        """Starts a command. A lease runs one at a time.
+        """Starts a command. A lease runs one task at a time.
 
-        Callbacks are called in the thread that renews the leases, and must not block.
+        Callbacks run in the thread that renews the leases, so they must not block.
         """
         checked = asking.command_of(
             command, environment, directory, time_limit, check_program=not unchecked
@@ -107,7 +114,7 @@ class Lease:
         with session.lock:
             if self._task:
                 raise BadInput(f"{self} still runs a task; wait for that, or use another lease")
-            task = self._task = Task(self, next(self._owner._numbers), checked, on_output)
+            task = self._task = Task(self, next(self._owner._task_numbers), checked, on_output)
             if self.ended:
                 self._end_task("lost", self.ended)
             else:
@@ -120,38 +127,42 @@ class Lease:
         memory: Memory | None = None,
         timeout: Duration | None = 10.0,
     ) -> bool:
-        """Says whether it has the new size. To grow, it waits for room on its node."""
+        """Changes the lease's size, and returns whether that worked. Growing waits for room."""
         asked, session = asking.size_of(cpus, memory), self._owner._session
         wanted = Size(asked.millicores or self._size.millicores, asked.memory or self._size.memory)
         timeout_s = asking.timeout_s(timeout)
         with session.lock:
-            self._ask_for(wanted)
+            self._request_size(wanted)
             session.wait_for(lambda: self._size == wanted or self.ended, timeout_s)
             if self._size != wanted:
-                self._ask_for(self._size)
+                self._request_size(self._size)
             return self._size == wanted and not self.ended
 
     def release(self, *, replace: bool = False) -> None:
-        """Gives it back, and kills what runs in it. With `replace`, another is asked for."""
+        """Gives the lease back, and kills its task. With `replace`, another is requested."""
         self._owner._release(self, replace=replace)
 
-    def _ask_for(self, size: Size) -> None:
+    def _request_size(self, size: Size) -> None:
         self._wanted_size = size
         self._owner._session.steer(resizes={self.id: size})
 
-    def _hear(self, heard: int, news: list[list[object]]) -> None:
-        for is_end, *fields in news[max(0, len(news) - (heard - self._heard)) :]:
+    def _apply_updates(self, total: int, updates: list[list[object]]) -> None:
+        """Applies a batch of task updates, and skips those that were applied before.
+
+        `total` counts the lease's updates from its start to the end of this batch.
+        """
+        for is_end, *fields in updates[max(0, len(updates) - (total - self._updates_applied)) :]:
             item = Ended._make(fields[: len(Ended._fields)]) if is_end else Printed._make(fields)
             if (task := self._task) is None or task.number != item.task:
                 continue
             if isinstance(item, Printed):
-                task._print(item)
+                task._on_printed(item)
                 continue
             if item.outcome == "withdrawn":
                 item = item._replace(outcome="killed" if task._is_killed else "preempted")
             self._task = None
             task.set_result(result_of(item, self.node))
-        self._heard = max(self._heard, heard)
+        self._updates_applied = max(self._updates_applied, total)
 
     def _end(self, outcome: Outcome, reason: str) -> None:
         self.ended = reason
@@ -164,18 +175,19 @@ class Lease:
 
 
 class Owner:
-    """What a request and a framework have in common."""
+    """The base of `Request` and `Framework`: a set of leases, and the session that renews them."""
 
     def __init__(self, folder: PathLike | None, terms: Json) -> None:
         self.folder: Path = find_cluster(folder)
         self.reason = ""
-        """Why it waits, if it does."""
+        """Why no more leases are being granted, if that is known."""
         self._count: int = terms["count"]
         self._is_framework: bool = terms["is_framework"]
-        self._due: int | None = None
+        self._fair_count: int | None = None
+        """The number of leases that is its fair share, while others are waiting."""
         self._leases: dict[str, Lease] = {}
         self._released: deque[str] = deque(maxlen=_RELEASED_MAX)
-        self._numbers = itertools.count()
+        self._task_numbers = itertools.count()
         self._session = Session(self.folder, terms, _OwnerListener(self))
         self._session.start()
 
@@ -186,11 +198,11 @@ class Owner:
 
     @property
     def surplus(self) -> int:
-        """How many leases it holds beyond its fair share, while others wait for theirs."""
-        return 0 if self._due is None else max(0, len(self._leases) - self._due)
+        """How many leases it has beyond its fair share, while others wait for theirs."""
+        return 0 if self._fair_count is None else max(0, len(self._leases) - self._fair_count)
 
     def close(self) -> None:
-        """Releases every lease, and kills what runs in them."""
+        """Releases every lease, and kills their tasks."""
         self._session.close()
 
     def __enter__(self) -> Self:
@@ -209,19 +221,19 @@ class Owner:
                 lease._end("killed", "it was released")
 
     def _on_granted(self, lease: Lease) -> None:
-        """A lease that is new."""
+        """Called with each new lease."""
 
     def _on_reply(self, reply: Json) -> None:
-        """After the leases have been brought up to date."""
+        """Called with each reply of the agent, after the leases have been updated."""
 
 
 class _OwnerListener:
-    """Brings an owner up to date with what its member says."""
+    """Applies the agent's replies to a `LeaseOwner`, whose public API thus lacks these methods."""
 
     def __init__(self, owner: Owner) -> None:
         self._owner, self._leases = owner, owner._leases
 
-    def hear(self, reply: Json) -> None:
+    def on_reply(self, reply: Json) -> None:
         owner = self._owner
         for notice in reply["notices"]:
             lease = self._leases.get(notice.get("lease"))
@@ -229,7 +241,7 @@ class _OwnerListener:
                 case "granted":
                     self._on_granted(notice, lease)
                 case "news" if lease:
-                    lease._hear(notice["heard"], notice["news"])
+                    lease._apply_updates(notice["heard"], notice["news"])
                 case "changed" if lease:
                     lease._size, lease.is_preempted = Size(*notice["size"]), notice["evicted"]
                 case "lost" if lease:
@@ -238,18 +250,22 @@ class _OwnerListener:
             for lease_id in self._leases.keys() - set(reply["leases"]):
                 if lease := self._leases.pop(lease_id, None):
                     lease._end("lost", "it ended while this machine's agent was away")
-        owner.reason, owner._due, recalled = reply["reason"], reply["due"], set(reply["recalled"])
+        owner.reason, owner._fair_count, recalled = (
+            reply["reason"],
+            reply["due"],
+            set(reply["recalled"]),
+        )
         for lease in self._leases.values():
             lease.is_recalled = lease.id in recalled
         owner._on_reply(reply)
 
-    def wishes(self) -> Json:
-        return _wishes_for(list(self._leases.values())) | {
+    def desired_state(self) -> Json:
+        return _pending_changes(list(self._leases.values())) | {
             "count": self._owner._count,
             "releases": list(self._owner._released),
         }
 
-    def end(self, reason: str) -> None:
+    def on_close(self, reason: str) -> None:
         while self._leases:
             self._leases.popitem()[1]._end("killed", reason)
 
@@ -257,8 +273,8 @@ class _OwnerListener:
         owner, size = self._owner, Size(*notice["size"])
         if known:
             known._size = size
-            owner._session.steer(**_wishes_for([known]))
-        elif notice["busy"] or notice["lease"] in owner._released:  # It has been given up.
+            owner._session.steer(**_pending_changes([known]))
+        elif notice["busy"] or notice["lease"] in owner._released:  # This owner no longer wants it.
             owner._session.steer(releases=[notice["lease"]])
         else:
             lease = Lease(owner, notice["lease"], notice["node"], size)
@@ -266,7 +282,8 @@ class _OwnerListener:
             owner._on_granted(lease)
 
 
-def _wishes_for(leases: list[Lease]) -> Json:
+def _pending_changes(leases: list[Lease]) -> Json:
+    """The tasks to run and to kill, and the sizes to change, that these leases still wait for."""
     tasks = {lease.id: lease._task for lease in leases if lease._task}
     return {
         "runs": {lease: (task.number, task._command) for lease, task in tasks.items()},

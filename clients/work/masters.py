@@ -1,4 +1,4 @@
-"""The two ways to get leases: ask for them, as in YARN, or choose among offers, as in Mesos."""
+"""Two ways for a program to get leases: a `Request`, as in YARN, or a `Framework`, as in Mesos."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -14,14 +14,15 @@ from rackbank.topology.text.inputs import BadInput
 
 LIFETIME_S = 30.0
 OFFERS_MAX = 16
-"""That one framework has at a time."""
-_ACCEPTING_S = 15.0
+"""The most offers that one framework has at a time."""
+_ACCEPT_TIMEOUT_S = 15.0
+"""How long `Offer.accept` waits for its leases."""
 
 
 class Request(Owner):
-    """Asks for so many leases, and keeps that number: one that is lost is replaced.
+    """A standing request for `count` leases. A lease that is lost is replaced.
 
-    The keywords are those of `Jobs.submit`. Should this program die, its leases expire after
+    The keywords are those of `Jobs.submit`. If this program dies, its leases expire after
     `lifetime` seconds. A request that can never be met raises `BadInput` at once.
     """
 
@@ -49,7 +50,7 @@ class Request(Owner):
         return self._count
 
     def take(self, timeout: Duration | None = None) -> Lease:
-        """The next lease that it is granted. Raises `TimeoutError`, with the reason."""
+        """Returns the next lease that is granted; or raises `TimeoutError`, with the reason."""
 
         def first() -> Lease | None:
             while self._untaken and self._untaken[0].ended:
@@ -62,7 +63,7 @@ class Request(Owner):
             return self._untaken.popleft()
 
     def scale(self, count: int) -> None:
-        """Changes how many it wants in all. Leases that it has stay until they are released."""
+        """Changes the total number of leases wanted. Existing leases stay until released."""
         with self._session.lock:
             self._count = whole_number("count", count, 0, LEASES_MAX)
             self._session.steer(count=count)
@@ -73,7 +74,7 @@ class Request(Owner):
 
 @dataclass(frozen=True)
 class Offer:
-    """All that is free on one node. Unanswered, it expires after the policy's `offer_timeout`."""
+    """The free CPUs and memory of one node, offered to a framework until `offer_timeout` passes."""
 
     id: str
     node: str
@@ -91,27 +92,27 @@ class Offer:
         memory: Memory | None = None,
         refuse: Duration = 0.0,
     ) -> list[Lease]:
-        """Takes leases, by default of the framework's size; none, if the offer has expired.
+        """Takes `count` leases, by default of the framework's size; none if the offer has expired.
 
-        The rest goes back, and this node isn't offered again for `refuse` seconds.
+        The rest of the offer is returned, and this node isn't offered again for `refuse` seconds.
         """
-        asked, least = asking.size_of(cpus, memory), self._framework._session.size
-        size = Size(asked.millicores or least.millicores, asked.memory or least.memory)
-        whole = Size(round(1000 * self.cpus), self.memory)
-        if not size.times(whole_number("count", count, 1, LEASES_PER_NODE_MAX)).fits(whole):
-            raise BadInput(f"{count} × {size} is more than the offer of {whole}; take less")
-        return self._framework._choose(self, [size] * count, refuse)
+        asked, default = asking.size_of(cpus, memory), self._framework._session.size
+        size = Size(asked.millicores or default.millicores, asked.memory or default.memory)
+        offered = Size(round(1000 * self.cpus), self.memory)
+        if not size.times(whole_number("count", count, 1, LEASES_PER_NODE_MAX)).fits(offered):
+            raise BadInput(f"{count} × {size} is more than the offer of {offered}; take less")
+        return self._framework._answer_offer(self, [size] * count, refuse)
 
     def decline(self, refuse: Duration = 5.0) -> None:
-        """This node isn't offered again for `refuse` seconds."""
-        self._framework._choose(self, [], refuse)
+        """Returns the offer. This node isn't offered again for `refuse` seconds."""
+        self._framework._answer_offer(self, [], refuse)
 
 
 class Framework(Owner):
-    """Registers for offers, which come in fair order.
+    """A program's registration for offers of free resources, which it accepts or declines.
 
-    The keywords are filters: it is offered only nodes that have at least `cpus` and `memory` free,
-    that have these `labels`, and that are among the places in `only`.
+    Frameworks get offers in fair order. The keywords are filters: a node is offered only if it has
+    at least `cpus` and `memory` free, has all the `labels`, and is among the places in `only`.
     """
 
     def __init__(
@@ -128,12 +129,13 @@ class Framework(Owner):
     ) -> None:
         need = asking.need_of(service_class, asking.size_of(cpus, memory), prefer, only, labels)
         self._offers: dict[str, Offer | None] = {}
-        """None stands for one that has been handed out."""
+        """The open offers by id. The value is None once `next_offer` has returned the offer."""
         self._accepting: dict[str, list[Lease] | None] = {}
+        """By offer, the leases granted so far to a waiting `accept`; None if it was refused."""
         super().__init__(folder, _terms(need, OFFERS_MAX, lifetime, is_framework=True))
 
     def next_offer(self, timeout: Duration | None = None) -> Offer:
-        """Raises `TimeoutError`, with the reason."""
+        """Waits for an offer; or raises `TimeoutError`, with the reason."""
         with self._session.lock:
             offer = self._session.wait_for(
                 lambda: next(filter(None, self._offers.values()), None), asking.timeout_s(timeout)
@@ -144,19 +146,20 @@ class Framework(Owner):
             return offer
 
     def suppress(self) -> None:
-        """Gives back its open offers, and gets no more until `revive`."""
-        self._want(0)
+        """Returns all open offers, and stops new ones until `revive`."""
+        self._set_offer_limit(0)
 
     def revive(self) -> None:
-        self._want(OFFERS_MAX)
+        """Resumes offers after `suppress`."""
+        self._set_offer_limit(OFFERS_MAX)
 
-    def _want(self, count: int) -> None:
+    def _set_offer_limit(self, count: int) -> None:
         with self._session.lock:
             self._count = count
             self._offers = self._offers if count else dict.fromkeys(self._offers)
             self._session.steer(count=count)
 
-    def _choose(self, offer: Offer, sizes: list[Size], refuse: Duration) -> list[Lease]:
+    def _answer_offer(self, offer: Offer, sizes: list[Size], refuse: Duration) -> list[Lease]:
         session, choice = self._session, (sizes, seconds("refuse", refuse, 0))
         with session.lock:
             granted: list[Lease] = []
@@ -165,7 +168,7 @@ class Framework(Owner):
                 session.steer(choices={offer.id: choice})
                 session.wait_for(
                     lambda: self._accepting[offer.id] is None or len(granted) >= len(sizes),
-                    _ACCEPTING_S,
+                    _ACCEPT_TIMEOUT_S,
                 )
             finally:
                 del self._accepting[offer.id]
@@ -193,6 +196,7 @@ class Framework(Owner):
 
 
 def _terms(need: Json, count: int, lifetime: Duration, *, is_framework: bool) -> Json:
+    """The fields of the request that opens a session."""
     return {
         "need": need,
         "count": whole_number("count", count, 0, LEASES_MAX),

@@ -1,4 +1,8 @@
-"""A program's line to the local member that holds its leases. A thread keeps it open."""
+"""The session between a user's program and the local agent that renews the program's leases.
+
+The program has all the state that matters. If the agent restarts, the session is opened again at a
+later epoch, and the program sends its desired state again.
+"""
 
 import contextlib
 import secrets
@@ -19,38 +23,45 @@ Value = TypeVar("Value")
 
 
 class Listener(Protocol):
-    def hear(self, reply: Json) -> None: ...
+    """What a session needs from the owner of its leases. Each method is called under the lock."""
 
-    def wishes(self) -> Json:
-        """All that it has asked for and not yet got, as the fields of a `Steer`."""
+    def on_reply(self, reply: Json) -> None: ...
 
-    def end(self, reason: str) -> None: ...
+    def desired_state(self) -> Json:
+        """Everything that the owner has requested and not yet got, as the fields of an update."""
+
+    def on_close(self, reason: str) -> None: ...
 
 
 class Session:
+    """An open request for leases at a local agent. A background thread polls it for changes."""
+
     def __init__(self, folder: Path, terms: Json, listener: Listener) -> None:
         self._folder, self._terms, self._listener = folder, terms, listener
         self._token, self._epoch, self._handled = secrets.token_hex(8), 0, 0
-        self._is_in_doubt = False
+        self._needs_resync = False
+        """Whether the agent may have missed an update."""
         self.lock = threading.Condition()
-        """Guards the listener's state too."""
+        """Guards the listener's state too, and is notified after each reply."""
         self.ended: str | None = None
+        """Why the session ended, or None while it is open."""
         self._open()
 
     def start(self) -> None:
-        threading.Thread(target=self._listen, name="rackbank leases", daemon=True).start()
+        threading.Thread(target=self._run, name="rackbank leases", daemon=True).start()
 
     def steer(self, **fields: object) -> None:
-        """If the member is away, the listener's wishes are sent when it is back."""
+        """Sends changes to the agent. If it is down, the desired state is sent when it is back."""
         with self.lock:
             if self.ended:
                 return
             try:
-                self._is_in_doubt |= bool(self._ask("Steer", **fields))
+                self._needs_resync |= bool(self._ask("Steer", **fields))
             except Failure:
-                self._is_in_doubt = True
+                self._needs_resync = True
 
     def wait_for(self, ready: Callable[[], Value | None], timeout: float | None) -> Value | None:
+        """Returns the first true value of `ready`, or None on timeout. Raises once closed."""
         with self.lock:
             found = self.lock.wait_for(lambda: ready() or self.ended, timeout)
             if self.ended and found is self.ended:
@@ -61,9 +72,9 @@ class Session:
         with self.lock:
             if self.ended is None:
                 self.ended = reason
-                with contextlib.suppress(RackbankError):  # Then they expire.
+                with contextlib.suppress(RackbankError):  # Then the leases expire.
                     self._ask("Steer", close=True)
-                self._listener.end(reason)
+                self._listener.on_close(reason)
                 self.lock.notify_all()
 
     def _ask(self, request: str, **fields: object) -> Json:
@@ -77,20 +88,20 @@ class Session:
         self._member: str = opened["member"]
         self._terms["need"]["size"], self._handled = self.size, 0
 
-    def _listen(self) -> None:
+    def _run(self) -> None:
         try:
             self._keep_polling()
-        except BaseException as error:  # Or whoever waits on it would wait for ever.
+        except BaseException as error:  # Otherwise, threads in `wait_for` would wait for ever.
             self.close(f"the thread that renews its leases failed: {error!r}")
 
     def _keep_polling(self) -> None:
-        heard_at = time.monotonic()
+        answered_at = time.monotonic()
         while self.ended is None:
             try:
                 self._poll()
-                heard_at = time.monotonic()
+                answered_at = time.monotonic()
             except RackbankError as error:
-                if time.monotonic() - heard_at > self._terms["lifetime_s"]:
+                if time.monotonic() - answered_at > self._terms["lifetime_s"]:
                     self.close(f"its leases expired: {error}")
                 time.sleep(_RETRY_S)
 
@@ -103,13 +114,13 @@ class Session:
             if self.ended:
                 return
             if "unknown" in reply:
-                self._terms["count"] = self._listener.wishes()["count"]
+                self._terms["count"] = self._listener.desired_state()["count"]
                 self._open()
-                self._is_in_doubt = True
+                self._needs_resync = True
                 return
             self._handled += len(reply["notices"])
-            self._listener.hear(reply)
-            if self._is_in_doubt and reply["leases"] is not None:
-                self._is_in_doubt = False
-                self.steer(**self._listener.wishes())
+            self._listener.on_reply(reply)
+            if self._needs_resync and reply["leases"] is not None:
+                self._needs_resync = False
+                self.steer(**self._listener.desired_state())
             self.lock.notify_all()

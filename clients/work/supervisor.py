@@ -15,25 +15,32 @@ from rackbank.topology.text.inputs import BadInput, Failure
 
 LOG_BYTES_MAX = 64 << 10
 SHORT_RUN_S = 20.0
-"""After a command ends this soon by itself, it rests: for twice as long each time in a row."""
-REST_S_MIN, REST_S_MAX = 0.5, 60.0
+"""A command that exits sooner than this is restarted after a backoff, which doubles each time."""
+BACKOFF_S_MIN, BACKOFF_S_MAX = 0.5, 60.0
 
 _log = logging.getLogger("rackbank")
 
 
 @dataclass(eq=False)
 class _Worker:
+    """A command that the supervisor keeps running, with its lease, its backoff and its log."""
+
     name: str
     command: Sequence[str]
     environment: Mapping[str, str]
     lease: Lease | None = None
-    is_resting: bool = False
-    rest_s: float = 0.0
-    trouble: str = ""
+    is_backing_off: bool = False
+    backoff_s: float = 0.0
+    problem: str = ""
     log: bytearray = field(default_factory=bytearray)
 
 
 class Supervisor:
+    """Keeps named commands running, each in a lease of its own, and restarts any that ends.
+
+    `on_lost` is called with the name of a command whose lease was lost.
+    """
+
     def __init__(self, request: Request, on_lost: Callable[[str], None]) -> None:
         self._request, self._lock, self._on_lost = request, request._session.lock, on_lost
         self._directory = Path.cwd()
@@ -42,9 +49,12 @@ class Supervisor:
 
     @property
     def reason(self) -> str:
+        """Why some command isn't running, if that is known."""
         with self._lock:
-            troubles = (worker.trouble for worker in self._workers.values() if worker.is_resting)
-            return next(troubles, self._request._session.ended or self._request.reason)
+            problems = (
+                worker.problem for worker in self._workers.values() if worker.is_backing_off
+            )
+            return next(problems, self._request._session.ended or self._request.reason)
 
     def logs(self) -> dict[str, str]:
         with self._lock:
@@ -69,16 +79,18 @@ class Supervisor:
             self._request.close()
 
     def _rescale(self) -> None:
-        self._request.scale(sum(not worker.is_resting for worker in self._workers.values()))
+        self._request.scale(sum(not worker.is_backing_off for worker in self._workers.values()))
 
     def _keep_placing(self) -> None:
-        with contextlib.suppress(Failure), self._lock:  # It ends when the request does.
+        with contextlib.suppress(Failure), self._lock:  # `take` raises when the request closes.
             while True:
                 self._place(self._request.take())
 
     def _place(self, lease: Lease) -> None:
         idle = (
-            worker for worker in self._workers.values() if not (worker.is_resting or worker.lease)
+            worker
+            for worker in self._workers.values()
+            if not (worker.is_backing_off or worker.lease)
         )
         if (worker := next(idle, None)) is None:
             lease.release(replace=True)
@@ -92,7 +104,7 @@ class Supervisor:
                 unchecked=True,
             )
         except BadInput as error:
-            self._rest(worker, f"worker {worker.name} couldn't start: {error}")
+            self._back_off(worker, f"worker {worker.name} couldn't start: {error}")
             lease.release(replace=True)
         else:
             worker.lease = lease
@@ -105,25 +117,27 @@ class Supervisor:
         if result.outcome == "lost":
             self._on_lost(worker.name)
         if result.outcome in ("lost", "preempted") or result.seconds >= SHORT_RUN_S:
-            worker.rest_s = 0.0
+            worker.backoff_s = 0.0
         else:
-            said = worker.log.decode(errors="replace").strip().rpartition("\n")[2]
-            words = f": {said}" if said and result.outcome == "exited" and result.code else ""
-            self._rest(worker, f"worker {worker.name} on {result.node} {result.text}{words}")
+            last_line = worker.log.decode(errors="replace").strip().rpartition("\n")[2]
+            detail = (
+                f": {last_line}" if last_line and result.outcome == "exited" and result.code else ""
+            )
+            self._back_off(worker, f"worker {worker.name} on {result.node} {result.text}{detail}")
         task.lease.release(replace=True)
 
-    def _rest(self, worker: _Worker, trouble: str) -> None:
+    def _back_off(self, worker: _Worker, problem: str) -> None:
         def wake() -> None:
             with self._lock:
-                worker.is_resting = False
+                worker.is_backing_off = False
                 self._rescale()
 
-        if worker.rest_s:
-            _log.warning("%s; it will be started again", trouble)
-        worker.rest_s = min(max(REST_S_MIN, 2 * worker.rest_s), REST_S_MAX)
-        worker.is_resting, worker.trouble = True, trouble
+        if worker.backoff_s:
+            _log.warning("%s; it will be started again", problem)
+        worker.backoff_s = min(max(BACKOFF_S_MIN, 2 * worker.backoff_s), BACKOFF_S_MAX)
+        worker.is_backing_off, worker.problem = True, problem
         self._rescale()
-        timer = threading.Timer(worker.rest_s, wake)
+        timer = threading.Timer(worker.backoff_s, wake)
         timer.daemon = True
         timer.start()
 

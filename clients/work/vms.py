@@ -1,4 +1,4 @@
-"""Virtual machines, with Tashi's commands."""
+"""`VirtualMachines`, the Python API for creating and operating VMs. Its verbs follow Tashi's."""
 
 import contextlib
 import json
@@ -28,6 +28,7 @@ from rackbank.topology.text.inputs import (
 WAIT_S = 10.0
 SHUTDOWN_S = 60.0
 _AT_ONCE = 8
+"""How many VMs one call operates on at a time."""
 _POLL_S = 0.25
 
 Names = str | Iterable[str]
@@ -35,10 +36,10 @@ Names = str | Iterable[str]
 
 
 class VirtualMachines:
-    """A cluster's VMs. Every method returns when it is done, and raises `BadInput` or `Failure`.
+    """A client for a cluster's VMs. Every method blocks, and may raise `BadInput` or `Failure`.
 
-    Those that take `names` return a list of the VMs, each as in `rackbank vm list --json`, with
-    `warnings`. Their keywords are the commands' flags.
+    A method that takes `names` returns a list of those VMs, each as in `rackbank vm list --json`,
+    with `warnings`. The keywords are the flags of the matching `rackbank vm` command.
     """
 
     def __init__(self, folder: PathLike | None = None) -> None:
@@ -66,29 +67,29 @@ class VirtualMachines:
         wait: Duration = WAIT_S,
         unchecked: bool = False,
     ) -> list[Json]:
-        """If one of several can't be made, none is."""
+        """Creates VMs and starts them. If one of several can't be created, none is."""
         wanted = designs.new_names(self.folder, _expanded(names), count)
         design = designs.size_of(service_class, cores, memory, cpus, labels)
         design |= designs.files_of(disk, kernel, initrd, append, unchecked=unchecked)
         design |= {"folder": designs.folder_of(self.folder, directory)}
         design |= {"ports": designs.ports_of(publish)}
-        order = _order("start", wait) | designs.places_of(self.folder, node, near, near_data)
-        made: list[str] = []
+        order = _operation("start", wait) | designs.places_of(self.folder, node, near, near_data)
+        created: list[str] = []
 
         def create_one(name: str) -> Json:
-            vm = self._undertake("CreateVm", design=design | {"name": name}, order=order)
-            made.append(vm["id"])
+            vm = self._run_operation("CreateVm", design=design | {"name": name}, order=order)
+            created.append(vm["id"])
             return vm
 
         try:
-            return _for_each(wanted, create_one, gives_up=True)
+            return _for_each(wanted, create_one, stop_on_error=True)
         except (RackbankError, KeyboardInterrupt):
             with contextlib.suppress(RackbankError):
-                _for_each(made, lambda vm_id: self._operate(vm_id, _order("destroy")))
+                _for_each(created, lambda vm_id: self._operate(vm_id, _operation("destroy")))
             raise
 
     def all(self) -> list[Json]:
-        """Everyone's, by name."""
+        """Returns every user's VMs, sorted by name."""
         found: list[Json] = []
         while True:
             page = ask_about_jobs(self.folder, "ListVms", after=found[-1]["id"] if found else "")
@@ -97,13 +98,13 @@ class VirtualMachines:
                 return sorted(found, key=lambda vm: natural_order(vm["name"]))
 
     def get(self, names: Names) -> list[Json]:
-        """An id serves as a name."""
+        """Returns the named VMs. An id may be given in place of a name."""
         wanted, known = _expanded(names), dict[str, list[Json]]()
-        for vm in (everyones := self.all()):
+        for vm in (all_vms := self.all()):
             known.setdefault(vm["name"], []).append(vm)
             known[vm["id"]] = [vm]
         for name in (each for each in wanted if each not in known):
-            others = [vm["name"] for vm in everyones]
+            others = [vm["name"] for vm in all_vms]
             remedy = suggestion(name, others) if others else "make one with `rackbank vm create`"
             raise BadInput(f"there is no VM {quoted(name)}; {remedy}")
         return [vm for name in wanted for vm in known[name]]
@@ -111,18 +112,20 @@ class VirtualMachines:
     def migrate(
         self, names: Names, to: str | None = None, *, wait: Duration = WAIT_S
     ) -> list[Json]:
-        """Live. Without `to`, to any other node."""
-        return self._each(names, _order("migrate", wait) | designs.places_of(self.folder, to))
+        """Migrates running VMs live, to the node `to`, or else to any other node."""
+        return self._operate_on_all(
+            names, _operation("migrate", wait) | designs.places_of(self.folder, to)
+        )
 
     def pause(self, names: Names) -> list[Json]:
-        return self._each(names, _order("pause"))
+        return self._operate_on_all(names, _operation("pause"))
 
     def unpause(self, names: Names) -> list[Json]:
-        return self._each(names, _order("unpause"))
+        return self._operate_on_all(names, _operation("unpause"))
 
     def suspend(self, names: Names, file: Argument | None = None) -> list[Json]:
-        """Writes its memory to a file, by default in its own folder, and gives its lease back."""
-        return self._each(names, _order("suspend") | _file(file))
+        """Saves a VM's memory to a file, by default in its own folder, and releases its lease."""
+        return self._operate_on_all(names, _operation("suspend") | _file_field(file))
 
     def resume(
         self,
@@ -132,37 +135,40 @@ class VirtualMachines:
         node: str | None = None,
         wait: Duration = WAIT_S,
     ) -> list[Json]:
-        """`file` is for one that has been moved."""
-        order = _order("resume", wait) | designs.places_of(self.folder, node)
-        return self._each(names, order | _file(file))
+        """Resumes suspended VMs. Give `file` if the memory file has been moved."""
+        order = _operation("resume", wait) | designs.places_of(self.folder, node)
+        return self._operate_on_all(names, order | _file_field(file))
 
     def shutdown(
         self, names: Names, *, timeout: Duration = SHUTDOWN_S, force: bool = False
     ) -> list[Json]:
-        """Presses the power button. Its disk is kept, for `start`."""
-        return self._each(names, _order("shutdown", timeout, force=force))
+        """Presses a VM's power button, and waits until it is off. Its disk is kept for `start`."""
+        return self._operate_on_all(names, _operation("shutdown", timeout, force=force))
 
     def start(
         self, names: Names, *, node: str | None = None, wait: Duration = WAIT_S, force: bool = False
     ) -> list[Json]:
-        order = _order("start", wait, force=force) | designs.places_of(self.folder, node)
-        return self._each(names, order)
+        """Boots stopped VMs from their disks."""
+        order = _operation("start", wait, force=force) | designs.places_of(self.folder, node)
+        return self._operate_on_all(names, order)
 
     def destroy(self, names: Names, *, force: bool = False) -> list[Json]:
-        """Ends it at once, and removes its files."""
-        return self._each(names, _order("destroy", force=force))
+        """Stops VMs at once, and removes their files."""
+        return self._operate_on_all(names, _operation("destroy", force=force))
 
     def call(self, name: str, command: str, arguments: Json | None = None) -> Any:
-        """The monitor's reply. For QEMU, a command of QMP's, or one of the human monitor's."""
+        """Sends a command of QMP or the human monitor to a VM's QEMU, and returns the reply."""
         text = command if arguments is None else f"{command} {json.dumps(arguments)}"
         text = designs.text_of("a call", text.strip(), VM_CALL_BYTES_MAX)
         if not text:
             raise BadInput("the call is empty; name a command, such as query-status")
-        return json.loads(self._operate(_one(name), _order("call") | {"call": text})["reply"])
+        return json.loads(
+            self._operate(_single_name(name), _operation("call") | {"call": text})["reply"]
+        )
 
     def console(self, name: str, *, follow: bool = False) -> Iterator[bytes]:
-        """What the guest has written to its first serial port. It follows until the VM stops."""
-        name, cursor = _one(name), ""
+        """Yields the output of a VM's first serial port; with `follow`, until the VM stops."""
+        name, cursor = _single_name(name), ""
         while True:
             page = ask_about_jobs(self.folder, "ReadConsole", name=name, cursor=cursor)
             if page["data"]:
@@ -173,26 +179,27 @@ class VirtualMachines:
                     return
                 time.sleep(_POLL_S)
 
-    def _each(self, names: Names, order: Json) -> list[Json]:
+    def _operate_on_all(self, names: Names, order: Json) -> list[Json]:
         if (wanted := _expanded(names))[1:]:
             if "file" in order:
                 raise BadInput("one file holds one VM; name one, or leave the file out")
-            self.get(wanted)  # A slip in one does nothing to any.
+            self.get(wanted)  # Check all names first, so that a typo changes nothing.
         return _for_each(wanted, lambda name: self._operate(name, order))
 
     def _operate(self, name: str, order: Json) -> Json:
-        return self._undertake("OperateVm", name=name, order=order)
+        return self._run_operation("OperateVm", name=name, order=order)
 
-    def _undertake(self, request: str, **fields: object) -> Json:
+    def _run_operation(self, request: str, **fields: object) -> Json:
+        """Starts a long operation, and polls the same member, by a token, until it is done."""
         token, member = secrets.token_hex(8), None
         while True:
-            own = {"token": token, "is_repeat": member is not None}
-            reply = ask_about_jobs(self.folder, request, member, **own, **fields)
+            identity = {"token": token, "is_repeat": member is not None}
+            reply = ask_about_jobs(self.folder, request, member, **identity, **fields)
             if (member := reply.get("pending_at")) is None:
                 return reply
 
 
-def _order(verb: str, wait: Duration = 0.0, *, force: bool = False) -> Json:
+def _operation(verb: str, wait: Duration = 0.0, *, force: bool = False) -> Json:
     return {"verb": verb, "wait_s": seconds("the time to wait", wait, 0), "force": bool(force)}
 
 
@@ -200,23 +207,28 @@ def _expanded(names: Names) -> list[str]:
     return designs.names_in([names] if isinstance(names, str) else names)
 
 
-def _one(name: str) -> str:
+def _single_name(name: str) -> str:
     if (names := _expanded(name))[1:]:
         raise BadInput(f"{quoted(name)} names several VMs; name one")
     return names[0]
 
 
-def _file(file: Argument | None) -> Json:
+def _file_field(file: Argument | None) -> Json:
     return {} if file is None else {"file": designs.path_of(file)}
 
 
-def _for_each(names: list[str], do: Callable[[str], Json], *, gives_up: bool = False) -> list[Json]:
-    """A few at a time. The first error is raised when all are over."""
+def _for_each(
+    names: list[str], do: Callable[[str], Json], *, stop_on_error: bool = False
+) -> list[Json]:
+    """Calls `do` for each name, a few at a time, and raises the first error when all are done.
+
+    With `stop_on_error`, no more calls start after one has failed.
+    """
     errors: dict[str, RackbankError] = {}
 
     def attempt(name: str) -> Json:
         try:
-            return {} if gives_up and errors else do(name)
+            return {} if stop_on_error and errors else do(name)
         except RackbankError as error:
             errors[name] = error
             return {}
@@ -227,7 +239,7 @@ def _for_each(names: list[str], do: Callable[[str], Json], *, gives_up: bool = F
     try:
         done = list(pool.map(attempt, names))
     finally:
-        pool.shutdown(wait=gives_up, cancel_futures=True)
+        pool.shutdown(wait=stop_on_error, cancel_futures=True)
     if failed := [name for name in names if name in errors]:
         error, others = errors[failed[0]], f" (and {listed(failed[1:])} failed too)"
         kind = BadInput if isinstance(error, BadInput) else Failure

@@ -50,7 +50,7 @@ def shares(of: str, by: str | None, folder: str | None, as_json: bool) -> None:
     elif by:
         _print_breakdown(data)
     else:
-        _print_tree(data)
+        _print_shares(data)
     if data.get("unreached"):
         warn(f"the manager of {listed(data['unreached'])} didn't answer, so that is left out")
 
@@ -60,9 +60,9 @@ def unmanaged_in_words(data: Json) -> str:
     return ", ".join(named)
 
 
-def _print_tree(data: Json) -> None:
-    rows = [[indented(e["name"]), *_figures(e, data["capacity"])] for e in data["classes"]]
-    print_table(["CLASS", *_COLUMNS], rows, "<>>>>")
+def _print_shares(data: Json) -> None:
+    rows = [[indented(e["name"]), *_share_cells(e, data["capacity"])] for e in data["classes"]]
+    print_table(["CLASS", *_SHARE_COLUMNS], rows, "<>>>>")
     where = "" if data.get("of", "/") == "/" else f"{printable(data['of'])}: "
     click.echo(f"\n{where}capacity {data['capacity']:,.2f} CPUs, mode {modes_in_words(data)}")
     if unmanaged := unmanaged_in_words(data):
@@ -75,17 +75,22 @@ def _print_breakdown(data: Json) -> None:
     rows = []
     for row in data["rows"]:
         for name in sorted(row["usage"]) or ["-"]:
-            figures = {key.lower(): row[key.lower()].get(name, 0.0) for key in _COLUMNS}
+            figures = {key.lower(): row[key.lower()].get(name, 0.0) for key in _SHARE_COLUMNS}
             rows.append(
-                [row["name"], f"{row['capacity']:,.2f}", name, *_figures(figures, row["capacity"])]
+                [
+                    row["name"],
+                    f"{row['capacity']:,.2f}",
+                    name,
+                    *_share_cells(figures, row["capacity"]),
+                ]
             )
-    print_table([data["by"].upper(), "CAPACITY", "CLASS", *_COLUMNS], rows, "<><>>>>")
+    print_table([data["by"].upper(), "CAPACITY", "CLASS", *_SHARE_COLUMNS], rows, "<><>>>>")
 
 
-_COLUMNS = "TARGET", "USAGE", "DEMAND", "THROTTLED"
+_SHARE_COLUMNS = "TARGET", "USAGE", "DEMAND", "THROTTLED"
 
 
-def _figures(each: Json, capacity: float) -> list[str]:
+def _share_cells(each: Json, capacity: float) -> list[str]:
     return [
         *(f"{each[key]:,.2f} {each[key] / (capacity or 1):6.1%}" for key in ("target", "usage")),
         f"{each['demand']:,.2f}",

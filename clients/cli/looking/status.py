@@ -36,7 +36,7 @@ def status(folder: str | None, as_json: bool) -> None:
             member["state"],
             member["address"],
             member["release"],
-            _mode_in_words(member, data["mode"]),
+            _format_member_mode(member, data["mode"]),
             " ".join(seats.get(member["name"], ())),
         ]
         for member in data["members"]
@@ -63,7 +63,9 @@ def status(folder: str | None, as_json: bool) -> None:
         warn(f"{listed(failing)} can't store what the operator signs; free or mend the disk")
     if conflicts := data["policy"].get("conflicts"):
         warn(f"policy {listed(conflicts)} lost a conflict; settle it with `policy rollback`")
-    if behind := [each["name"] for each in data["members"] if _lags(each, data["policy"])]:
+    if behind := [
+        each["name"] for each in data["members"] if _has_old_policy(each, data["policy"])
+    ]:
         warn(f"{listed(behind)} still obey an earlier policy; see their logs, or upgrade them")
     if data.get("keys", {}).get("rotating"):
         warn("an old cluster key still works; end the rotation with `rackbank keys retire`")
@@ -76,11 +78,11 @@ def status(folder: str | None, as_json: bool) -> None:
             note("That may be a member with a retired cluster key; the log gives its address.")
 
 
-def _mode_in_words(member: Json, usual_mode: str) -> str:
-    mode = "released" if member.get("released") else member.get("mode", usual_mode)
+def _format_member_mode(member: Json, default_mode: str) -> str:
+    mode = "released" if member.get("released") else member.get("mode", default_mode)
     return ("-" if member["manager_only"] else mode) + (",drained" if member.get("drained") else "")
 
 
-def _lags(member: Json, policy: Json) -> bool:
+def _has_old_policy(member: Json, policy: Json) -> bool:
     versions = member.get("versions")
     return bool(member["state"] == "alive" and versions and versions["policy"] < policy["version"])

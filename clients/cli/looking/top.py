@@ -1,4 +1,4 @@
-"""`rackbank top`."""
+"""`rackbank top`, a live view of the classes' usage."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
 EXPLAINED_MAX = 12
-"""Each costs the root a question."""
+"""How many classes show their limit. Each costs a request to the root at every refresh."""
 EVENTS_SHOWN = 4
 _BAR_CHARS = 20
 _OTHER_LINES = 6 + EVENTS_SHOWN
@@ -60,23 +60,24 @@ def top(of: str, interval: float, folder: str | None, as_json: bool) -> None:
     from rich.live import Live
 
     if not (sys.stdout.isatty() and sys.stdin.isatty()):
-        Console(width=200, color_system=None).print(_view(data, len(data["classes"])))
+        Console(width=200, color_system=None).print(_render(data, len(data["classes"])))
         return
-    fault = ""
-    with _single_keys(), Live(screen=True, auto_refresh=False) as live:
+    problem = ""
+    with _unbuffered_keys(), Live(screen=True, auto_refresh=False) as live:
         while True:
             rows = max(1, shutil.get_terminal_size().lines - _OTHER_LINES)
-            live.update(_view(data, rows, fault or "q quits"), refresh=True)
-            if _key_within(interval) in (b"q", b"Q", b"\x04", b""):
+            live.update(_render(data, rows, problem or "q quits"), refresh=True)
+            if _read_key(interval) in (b"q", b"Q", b"\x04", b""):
                 return
             try:
-                data, fault = _snapshot(cluster, of), ""
+                data, problem = _snapshot(cluster, of), ""
             except RackbankError as error:
-                # A takeover or a death is just when someone is watching.
-                fault = f"STALE: {error}"
+                # Keep the view up: people watch it during takeovers and failures.
+                problem = f"STALE: {error}"
 
 
 def _snapshot(cluster: Cluster, of: str) -> Json:
+    """The shares of the leaf classes, busiest first, with their limits and the latest events."""
     data = cluster.shares(of)
     leaves = [each for each in data["classes"] if each["leaf"]]
     leaves.sort(key=lambda each: -each["usage"])
@@ -86,7 +87,7 @@ def _snapshot(cluster: Cluster, of: str) -> Json:
     return data | {"classes": leaves, "events": cluster.events(limit=EVENTS_SHOWN)["events"]}
 
 
-def _view(data: Json, rows: int, footer: str = "") -> "RenderableType":
+def _render(data: Json, rows: int, footer: str = "") -> "RenderableType":
     from rich.console import Group
     from rich.table import Column, Table
     from rich.text import Text
@@ -132,7 +133,8 @@ def _bar(usage: float, target: float) -> str:
 
 
 @contextlib.contextmanager
-def _single_keys() -> Iterator[None]:
+def _unbuffered_keys() -> Iterator[None]:
+    """Makes the terminal pass on each key as it is pressed."""
     before = termios.tcgetattr(sys.stdin)
     tty.setcbreak(sys.stdin)
     try:
@@ -142,7 +144,7 @@ def _single_keys() -> Iterator[None]:
             termios.tcsetattr(sys.stdin, termios.TCSADRAIN, before)
 
 
-def _key_within(seconds: float) -> bytes | None:
+def _read_key(seconds: float) -> bytes | None:
     return (
         os.read(sys.stdin.fileno(), 1) if select.select([sys.stdin], [], [], seconds)[0] else None
     )

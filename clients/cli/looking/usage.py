@@ -54,7 +54,7 @@ def usage(since: str, until: str, by: str, as_csv: bool, folder: str | None, as_
     if as_json:
         print_json(data)
         return
-    # This machine's zone, with its changes of the clocks, unless --since names another.
+    # Use this machine's time zone, with daylight saving, unless --since names another zone.
     began = parse_time(since, time.time())
     zone = None if began.utcoffset() == began.astimezone().utcoffset() else began.tzinfo
     first, end = (_in_zone(data[key], zone) for key in ("since", "until"))
@@ -66,7 +66,7 @@ def usage(since: str, until: str, by: str, as_csv: bool, folder: str | None, as_
         rows = [*data["rows"], {"name": "(total)", **data["total"]}]
         cells = [[row["name"], *(f"{row[key]:,.4f}" for key in _AMOUNTS)] for row in rows]
         print_table([by.upper(), "CPU-HOURS", "OWN", "BORROWED"], cells, "<>>>")
-    _note_gaps(data["gaps"], zone)
+    _print_gaps(data["gaps"], zone)
 
 
 def to_csv(data: Json, since: datetime, until: datetime) -> str:
@@ -77,11 +77,13 @@ def to_csv(data: Json, since: datetime, until: datetime) -> str:
     writer.writerow([data["by"], *_AMOUNTS, "since", "until"])
     for row in data["rows"]:
         amounts = (f"{row[key]:.9f}" for key in _AMOUNTS)
-        writer.writerow([_as_text(row["name"]), *amounts, since.isoformat(), until.isoformat()])
+        writer.writerow(
+            [_escape_formula(row["name"]), *amounts, since.isoformat(), until.isoformat()]
+        )
     return text.getvalue()
 
 
-def _as_text(name: str) -> str:
+def _escape_formula(name: str) -> str:
     """A spreadsheet runs a cell that starts like a formula, quoted or not."""
     is_risky = name.lstrip().startswith(_FORMULA_STARTS) or name.startswith(("\t", "\r", "\n"))
     return f"'{name}" if is_risky else name
@@ -91,8 +93,8 @@ def _in_zone(moment: float, zone: tzinfo | None) -> datetime:
     return datetime.fromtimestamp(moment, zone).astimezone(zone)
 
 
-def _note_gaps(gaps: list[Json], zone: tzinfo | None) -> None:
-    """Those that lose usage come first. Nodes with the same gap, to the minute, share a line."""
+def _print_gaps(gaps: list[Json], zone: tzinfo | None) -> None:
+    """Gaps that lose usage come first. Nodes with the same gap, to the minute, share a line."""
     from rackbank.topology.hostlist import compress_hostlist
 
     lines: dict[str, dict[str, None]] = {}

@@ -1,4 +1,7 @@
-"""`rackbank agent`."""
+"""`rackbank agent`, which checks its flags and runs the daemon in `agents/daemon/`.
+
+This module stays loaded in every running agent, so it holds no other command.
+"""
 
 import os
 import socket
@@ -163,6 +166,7 @@ def agent(
 
 
 def _cpu_ids(text: str) -> frozenset[int]:
+    """Parses the list of `--pin`, such as 0-3,8."""
     allowed = os.sched_getaffinity(0)
     try:
         wanted = frozenset(map(int, expand_hostlist(f"[{text}]")))

@@ -1,4 +1,4 @@
-"""`rackbank doctor`."""
+"""`rackbank doctor`, which runs the checks in `agents/doctor/` with the flags of `agent`."""
 
 import socket
 from pathlib import Path
@@ -58,6 +58,7 @@ def doctor(
 
 
 def _flags_of_unit(manager_only: bool) -> dict[str, Any]:
+    """The flags with which the installed systemd unit starts the agent."""
     from rackbank.agents.doctor.units import SETTINGS, unit_flags
 
     try:
@@ -68,6 +69,7 @@ def _flags_of_unit(manager_only: bool) -> dict[str, Any]:
 
 
 def _overridden_by_given(context: click.Context, defaults: dict[str, Any]) -> dict[str, Any]:
+    """`defaults`, with each flag that was given on the command line put in its place."""
     given = click.core.ParameterSource.COMMANDLINE
     return {
         name: context.params[name] if context.get_parameter_source(name) is given else default

@@ -14,8 +14,8 @@ _hostlists_argument = click.argument(
 )
 
 
-def _mode_names(_context: click.Context, _parameter: click.Parameter, begun: str) -> list[str]:
-    return [mode for mode in ("observe", "static", "banking") if mode.startswith(begun)]
+def _mode_names(_context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:
+    return [mode for mode in ("observe", "static", "banking") if mode.startswith(prefix)]
 
 
 @click.command()

@@ -59,7 +59,7 @@ def check(file: str, cpus: float, demand: tuple[str, ...], as_json: bool) -> Non
     Example:
       rackbank policy check policy.toml --cpus 800 --demand web=100
     """
-    data = check_policy(file, cpus, _demands(demand))
+    data = check_policy(file, cpus, _parse_demands(demand))
     warn(*data["warnings"])
     if as_json:
         print_json(data)
@@ -203,7 +203,7 @@ def history(folder: str | None, as_json: bool) -> None:
             "lost a conflict": each["conflict"],
             "not yet settled": not each["settled"],
         }
-        remark = ", ".join(text for text, holds in remarks.items() if holds)
+        remark = ", ".join(text for text, applies in remarks.items() if applies)
         rows.append([str(each["version"]), each["id"], each["signed_at"], each["author"], remark])
     print_table(["VERSION", "ID", "APPLIED", "BY", "NOTE"], rows, "><<<<")
 
@@ -242,7 +242,7 @@ def _print_applied(data: Json, as_json: bool) -> None:
     print_result(data, applied if data["changed"] else unchanged, as_json)
 
 
-def _demands(flags: tuple[str, ...]) -> dict[str, float]:
+def _parse_demands(flags: tuple[str, ...]) -> dict[str, float]:
     demands = {}
     for flag in flags:
         name, _, cpus = (part.strip() for part in flag.partition("="))

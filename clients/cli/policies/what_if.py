@@ -19,8 +19,10 @@ from rackbank.topology.text.inputs import read_text
 
 
 def plan_with_replay(cluster: Cluster, file: str, length: str) -> Json:
-    """`Cluster.plan`, with a progress bar and every core. A library can't start processes unasked,
-    since each would import its caller's main module."""
+    """`Cluster.plan`, but with a progress bar, and on every core.
+
+    The Python API can't start processes unasked, since each would import the caller's main module.
+    """
     from rackbank.clients.policies import Change
     from rackbank.clients.what_if import Replay
     from rackbank.sims.replay.workers import usable_cores
@@ -41,10 +43,14 @@ def print_classes(data: Json) -> None:
     rows = [
         [
             indented(each["name"]),
-            _shift(each, "fraction", ".1%"),
-            _shift(each, "target", ",.2f"),
-            *(_with_part(each[key], basis["capacity"]) for key in ("usage", "predicted") if basis),
-            _fate(each),
+            _before_and_after(each, "fraction", ".1%"),
+            _before_and_after(each, "target", ",.2f"),
+            *(
+                _cpus_and_percent(each[key], basis["capacity"])
+                for key in ("usage", "predicted")
+                if basis
+            ),
+            _reassignment(each),
         ]
         for each in data["classes"]
     ]
@@ -87,22 +93,24 @@ def _print_basis(basis: Json) -> None:
         "PREDICTED keeps plain weights there.": basis["static"],
         f"PREDICTED is from a sample of the {count(basis['nodes'], 'node')}.": basis["sampled"],
     }
-    if lines := [text for text, holds in remarks.items() if holds]:
+    if lines := [text for text, applies in remarks.items() if applies]:
         click.echo("\n".join(["", *lines]))
 
 
-def _fate(row: Json) -> str:
+def _reassignment(row: Json) -> str:
+    """A remark on where a removed or split class's work goes."""
     if row["counts_as"] not in (None, row["name"]):
         return f"its work counts as {row['counts_as']}"
     return "its work is left unmanaged" if row["after"] is None and row["predicted"] else ""
 
 
-def _shift(row: Json, key: str, spec: str) -> str:
+def _before_and_after(row: Json, key: str, spec: str) -> str:
+    """A figure as `before -> after`, or just once if it doesn't change."""
     figures = (side and side[key] for side in (row["before"], row["after"]))
     return " -> ".join(dict.fromkeys(_figure(each, spec) for each in figures))
 
 
-def _with_part(cpus: float | None, capacity: float) -> str:
+def _cpus_and_percent(cpus: float | None, capacity: float) -> str:
     return "-" if cpus is None else f"{cpus:,.2f} {f'({cpus / capacity:.1%})':>7}"
 
 

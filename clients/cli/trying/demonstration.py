@@ -1,4 +1,8 @@
-"""The first test of the banking paper, on real processes, drawn as it runs."""
+"""The body of `rackbank demo`: the first test of the banking paper, on real processes.
+
+It starts a temporary dev cluster, and charts each class's CPU time under plain weights and then
+under banking. The command itself is in `dev.py`, which loads this module only to run it.
+"""
 
 import time
 from collections import deque
@@ -29,10 +33,11 @@ _BAR_CELLS = 50
 _COLOURS = {"web": "blue", "batch": "magenta", "research": "green"}
 
 Parts = dict[str, float]
+"""A number for each class: its CPU-seconds, or its part of all of them."""
 
 
 def run_demo(*, signals: bool, to_stderr: bool) -> Json:
-    """Each class's part of the CPU time used under each mode, by the kernel's counters."""
+    """Returns each class's part of the CPU time under each mode, by the kernel's counters."""
     console = Console(stderr=to_stderr, highlight=False, markup=False, soft_wrap=True)
     console.print("Starting four agents in two racks...")
     plan = make_plan(2, 2, None, signals=signals, pressure=True)

@@ -1,4 +1,4 @@
-"""`rackbank sim`."""
+"""`rackbank sim`, which runs a scenario in the simulator and prints a summary."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -51,13 +51,15 @@ def sim(
     from rackbank.sims.scenario.reading import built_in_scenarios, load_scenario
 
     if list_built_in:
-        about = {
+        descriptions = {
             name: load_scenario(str(p)).file.description for name, p in built_in_scenarios().items()
         }
         if as_json:
-            print_json({"scenarios": [{"name": n, "description": d} for n, d in about.items()]})
+            print_json(
+                {"scenarios": [{"name": n, "description": d} for n, d in descriptions.items()]}
+            )
         else:
-            print_table(["SCENARIO", "ABOUT"], list(about.items()), "<<")
+            print_table(["SCENARIO", "ABOUT"], list(descriptions.items()), "<<")
         return
     if file is None:
         raise click.UsageError("Name a scenario; --list shows the built-in ones.")

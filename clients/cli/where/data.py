@@ -110,6 +110,7 @@ def remove_blocks(path: str, node: str | None, as_json: bool, **source: Any) -> 
 
 
 def _storage_and_path(origin: str | None, path: str) -> tuple["Storage | None", str]:
+    """The storage that `--from` or a WebHDFS URL names, if any, and the path within it."""
     from rackbank.clients import open_storage
 
     url = origin or ("" if path.startswith("/") else path)

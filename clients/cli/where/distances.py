@@ -36,7 +36,7 @@ def distance(a: str, b: str, metric: str, as_json: bool, **source: Any) -> None:
       rackbank distance r1n1 r2n1
     """
     value = open_locations(source).get_metric(a, b, metric)
-    print_result(answers.distance(a, b, metric, value), _for_text(value), as_json)
+    print_result(answers.distance(a, b, metric, value), _format_distance(value), as_json)
 
 
 @click.command()
@@ -61,7 +61,8 @@ def distances(hosts: tuple[str, ...], metric: str, as_json: bool, **source: Any)
         print_json({"metric": metric, "hosts": matrix.hosts, "rows": rows})
         return
     cells = [
-        [name, *map(_for_text, row)] for name, row in zip(matrix.hosts, matrix.rows, strict=True)
+        [name, *map(_format_distance, row)]
+        for name, row in zip(matrix.hosts, matrix.rows, strict=True)
     ]
     print_table(["FROM", *matrix.hosts], cells, "<" + ">" * len(cells))
 
@@ -84,11 +85,11 @@ def nearest(
     locations = open_locations(source)
     ranked = locations.nearest(answers.hosts_in(candidates), to, metric)
     warn(*locations.warnings)
-    text = "\n".join(f"{name} {_for_text(value)}" for name, value in ranked)
+    text = "\n".join(f"{name} {_format_distance(value)}" for name, value in ranked)
     print_result(answers.nearest(to, metric, ranked), text, as_json)
 
 
-def _for_text(value: float) -> str:
+def _format_distance(value: float) -> str:
     if math.isnan(value):
         return "-"
     return f"{value:.0f}" if abs(value) >= 1e6 else f"{value:.9f}".rstrip("0").rstrip(".")

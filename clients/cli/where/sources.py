@@ -15,7 +15,7 @@ select_option = click.option("--select", metavar="NAME", help="One topology of a
 node_option = click.option(
     "--node", metavar="NAME", help="Which member, if this machine runs several."
 )
-_OPTIONS = (
+_SOURCE_OPTIONS = (
     click.option("--topology", "file", metavar="FILE", help="Use this file, and no cluster."),
     topology_label_option,
     select_option,
@@ -25,13 +25,13 @@ _OPTIONS = (
 
 
 def source_options(command: Callable[..., None]) -> Callable[..., None]:
-    """They reach the command as keywords, for `open_locations`."""
-    for option in reversed(_OPTIONS):
+    """Adds the flags that choose a topology. They reach the command as `**source`."""
+    for option in reversed(_SOURCE_OPTIONS):
         command = option(command)
     return command
 
 
-def read_file(file: str, labels: tuple[str, ...], select: str | None) -> "Topology":
+def _read_topology_file(file: str, labels: tuple[str, ...], select: str | None) -> "Topology":
     from rackbank.clients import read_topology
 
     topology = read_topology(file, labels=labels, select=select)
@@ -40,8 +40,11 @@ def read_file(file: str, labels: tuple[str, ...], select: str | None) -> "Topolo
 
 
 def open_locations(source: dict[str, Any]) -> "Locations":
+    """The `Locations` for a command's flags: of a topology file, or else of the cluster."""
     from rackbank.clients import Locations
 
     file = source.get("file")
-    topology = None if file is None else read_file(file, source["labels"], source["select"])
+    topology = (
+        None if file is None else _read_topology_file(file, source["labels"], source["select"])
+    )
     return Locations(source["folder"], topology=topology, settings=source.get("settings"))

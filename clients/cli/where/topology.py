@@ -1,4 +1,4 @@
-"""`rackbank topology`."""
+"""`rackbank topology`, which draws the racks, or exports them for Slurm or Hadoop."""
 
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -90,6 +90,8 @@ def script(hosts: tuple[str, ...], **source: Any) -> None:
 
 
 class _Drawing:
+    """Draws a topology as a tree of text, with each domain's manager and each member's state."""
+
     def __init__(self, tree: "Topology", states: Mapping[str, str], managers: Mapping[str, str]):
         from rackbank.topology.export import branches
 
@@ -114,6 +116,7 @@ class _Drawing:
                 yield indent + fork + entry
 
     def _leaves(self, machines: list[str]) -> list[str]:
+        """The lines for a domain's own machines, as hostlists by state, and for their guests."""
         by_state: dict[str, list[str]] = {"alive": []}
         for name in machines:
             by_state.setdefault(self._states.get(name, "alive"), []).append(name)

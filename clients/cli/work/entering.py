@@ -1,4 +1,4 @@
-"""`rackbank exec`."""
+"""`rackbank exec`, which moves this process into a class and replaces it with a command."""
 
 import errno
 import os

@@ -54,12 +54,12 @@ def _row(job: Json) -> list[str]:
         f"{job['succeeded'] + job['failed']}/{job['tasks']}",
         str(job["failed"]),
         str(job["running"]),
-        _age(time.time() - job["submitted_at"]),
+        _format_age(time.time() - job["submitted_at"]),
         job["reason"] or job["failure"],
     ]
 
 
-def _age(seconds: float) -> str:
+def _format_age(seconds: float) -> str:
     for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= 2 * length:
             return f"{seconds // length:.0f}{unit}"
@@ -81,14 +81,14 @@ def cancel(ids: tuple[str, ...], folder: str | None, as_json: bool) -> None:
     """
     from concurrent.futures import ThreadPoolExecutor
 
-    cluster = Jobs(folder)
-    running = {job: cluster.status(job)["running"] for job in ids}  # A slip in one cancels none.
+    client = Jobs(folder)
+    running = {job: client.status(job)["running"] for job in ids}  # A bad id cancels nothing.
     with ThreadPoolExecutor(_CANCELLED_AT_ONCE) as pool:
-        # Those that wait go first, or they would start in the room that the others leave.
+        # Cancel waiting jobs first, or they would start in the room that the others leave.
         idle = [job for job in running if not running[job]]
-        results = dict(zip(idle, pool.map(cluster.cancel, idle), strict=True))
+        results = dict(zip(idle, pool.map(client.cancel, idle), strict=True))
         busy = [job for job in running if running[job]]
-        results |= dict(zip(busy, pool.map(cluster.cancel, busy), strict=True))
+        results |= dict(zip(busy, pool.map(client.cancel, busy), strict=True))
     ended = [results[job] for job in running]
     if as_json:
         print_json({"jobs": ended})

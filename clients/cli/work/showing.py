@@ -1,4 +1,4 @@
-"""How a job's output and progress are shown."""
+"""Prints a job's output and progress, for `run`, `wait` and `logs`."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from rackbank.clients.work.jobs import Jobs, Output, Result
 from rackbank.common.aliases import Json
 
 PATIENCE_S = 1.0
-"""A job that is over this soon shows no progress."""
+"""A job that finishes within this time shows no progress."""
 COMPLAINTS_MAX = 20
 _REDRAW_S = 0.1
 _BAR_CELLS = 20
@@ -18,7 +18,7 @@ _LINE_BYTES_MAX = 64 << 10
 
 
 class ProgressLine:
-    """On a terminal, a bar beneath the output. Elsewhere, only why a job waits."""
+    """Shows a job's progress on stderr: a bar on a terminal, or else only why the job waits."""
 
     def __init__(self) -> None:
         self._is_live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
@@ -59,19 +59,19 @@ def _bar(job: Json, elapsed_s: float) -> str:
 
 
 class _Printer:
-    """Writes whole lines, so that those of different tasks never mix."""
+    """Prints tasks' output in whole lines, so that the lines of different tasks never mix."""
 
     def __init__(self, progress_line: ProgressLine, *, tag: bool) -> None:
         self._progress_line, self._tag = progress_line, tag
         self._partial: dict[tuple[int, int, int], bytes] = {}
-        self._complaints = 0
+        self._failures = 0
 
     def output(self, output: Output) -> None:
         key = output.task, output.attempt, output.stream
         data = self._partial.pop(key, b"") + output.data
         end = data.rfind(b"\n") + 1
-        is_alone = self._progress_line.job["tasks"] == 1 and not self._tag
-        if is_alone or len(data) - end > _LINE_BYTES_MAX:
+        is_only_task = self._progress_line.job["tasks"] == 1 and not self._tag
+        if is_only_task or len(data) - end > _LINE_BYTES_MAX:
             end = len(data)
         self._write(output.task, output.stream, data[:end])
         if data[end:]:
@@ -81,11 +81,11 @@ class _Printer:
         for stream in (1, 2):
             rest = self._partial.pop((result.task, result.attempt, stream), b"")
             self._write(result.task, stream, rest)
-        is_told_at_the_end = result.counts and self._progress_line.job["tasks"] == 1
-        if result.succeeded or result.outcome == "killed" or is_told_at_the_end:
+        is_reported_at_exit = result.counts and self._progress_line.job["tasks"] == 1
+        if result.succeeded or result.outcome == "killed" or is_reported_at_exit:
             return
-        self._complaints += 1
-        if self._complaints <= COMPLAINTS_MAX:
+        self._failures += 1
+        if self._failures <= COMPLAINTS_MAX:
             self._progress_line.clear()
             sys.stdout.buffer.flush()
             again = "" if result.counts else "; it will run again"

@@ -19,7 +19,7 @@ from rackbank.scheduling.limits import COPIES, LEASES_MAX, RETRIES_MAX, TASKS_MA
 from rackbank.topology.text.inputs import RackbankError
 
 _PLACES = "a hostlist, or a domain such as /dc1/r7"
-_FLAGS = [
+_JOB_FLAGS = [
     class_option,
     click.option(
         "--tasks",
@@ -85,14 +85,15 @@ _FLAGS = [
 
 
 def _job_command(function: Callable[..., None]) -> click.Command:
-    for flag in reversed(_FLAGS):
+    """Makes a command that takes all the flags of a job, as `run` and `submit` do."""
+    for flag in reversed(_JOB_FLAGS):
         function = flag(function)
     return click.command(context_settings={"allow_interspersed_args": False})(function)
 
 
 @_job_command
 @tag_option
-def run(folder: str | None, tag: bool, **plan: Any) -> None:
+def run(folder: str | None, tag: bool, **flags: Any) -> None:
     """Run COMMAND as tasks on the cluster, and show their output.
 
     It exits with 0 if all succeed. Each task has your environment, with its number, from 0, in
@@ -102,36 +103,42 @@ def run(folder: str | None, tag: bool, **plan: Any) -> None:
     Example:
       rackbank run --class batch --tasks 4 -- printenv RACKBANK_TASK RACKBANK_NODE
     """
-    jobs, interrupt = Jobs(folder), _Interrupt()
-    submitted = jobs.submit(**plan)
-    interrupt.cancels(jobs, job := submitted["id"])
+    jobs, interrupt = Jobs(folder), _InterruptHandler()
+    submitted = jobs.submit(**flags)
+    interrupt.cancel_on_signal(jobs, job := submitted["id"])
     warn(*submitted["warnings"])
     try:
         ended = stream(jobs, job, follow=True, tag=tag)
     except OSError:  # Its output has nowhere to go.
         jobs.cancel(job)
         raise
-    if interrupt.has_come:
+    if interrupt.was_received:
         raise click.Abort
     exit_as(ended)
 
 
-class _Interrupt:
-    """The first cancels the job, whose last words are still shown. The second ends the command."""
+class _InterruptHandler:
+    """Handles interrupts of `run`.
+
+    The first signal cancels the job, whose remaining output is still shown. The second ends the
+    command.
+    """
 
     def __init__(self) -> None:
-        self._came = threading.Event()
+        self._received = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._on_signal)
 
     @property
-    def has_come(self) -> bool:
-        return self._came.is_set()
+    def was_received(self) -> bool:
+        return self._received.is_set()
 
-    def cancels(self, jobs: Jobs, job: str) -> None:
+    def cancel_on_signal(self, jobs: Jobs, job: str) -> None:
+        """Starts a thread that cancels the job once a signal has been received."""
+
         def cancel() -> None:
-            self._came.wait()
+            self._received.wait()
             with contextlib.suppress(OSError):  # The terminal may have gone.
                 note(f"rackbank: cancelling job {job}")
             try:
@@ -143,21 +150,21 @@ class _Interrupt:
         threading.Thread(target=cancel, daemon=True).start()
 
     def _on_signal(self, *_: object) -> None:
-        if self.has_come:
+        if self.was_received:
             raise KeyboardInterrupt
-        self._came.set()
+        self._received.set()
 
 
 @_job_command
 @options.json_option
-def submit(folder: str | None, as_json: bool, **plan: Any) -> None:
+def submit(folder: str | None, as_json: bool, **flags: Any) -> None:
     """Store a job for the cluster to run, and print its id.
 
     \b
     Example:
       rackbank submit --class batch --tasks 100 -- sleep 1
     """
-    job = Jobs(folder).submit(**plan)
+    job = Jobs(folder).submit(**flags)
     print_result(job, job["id"], as_json)
     warn(*job["warnings"])
     if len(job["holders"]) < COPIES:

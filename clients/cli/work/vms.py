@@ -1,4 +1,4 @@
-"""`rackbank vm`."""
+"""`rackbank vm`, the commands that create and operate virtual machines."""
 
 import functools
 import sys
@@ -36,7 +36,7 @@ def vm() -> None:
 
 
 def _for_names(act: Callable[..., list[Json]]) -> Callable[..., None]:
-    """Makes a command of a function of the VMs, the names, and its own flags."""
+    """Wraps `act(vms, names, **flags)` as a command that takes VM names and prints their states."""
 
     @click.argument("names", metavar="NAME...", nargs=-1, required=True)
     @options.cluster_option
