@@ -1,6 +1,6 @@
-"""What `shares` and `explain` cost as the cluster grows: python -m benchmarks.looking
+"""Measures what `shares` and `explain` cost as the cluster grows: python -m benchmarks.queries
 
-Real members answer, in the simulator, with its clock held so that no report is counted.
+The real member code answers, in the simulator. The clock stands still, so no reports are counted.
 """
 
 import statistics
@@ -12,12 +12,13 @@ from rackbank.hierarchy.wire.codec import REPLIES
 from rackbank.hierarchy.wire.local import Explain, GetShares
 from tests.simulated import Simulated, racks
 
-ASKED = 200
+REPEATS = 200
 
 
 def cost(cluster: Simulated, request: GetShares | Explain) -> str:
+    """The calls between members, the bytes of their replies, and the microseconds for a request."""
     members = {agent.host.address: agent.member for agent in cluster.members.agents.values()}
-    asker = members[cluster.hosts[cluster.seatless()[-1]].address]
+    client_member = members[cluster.hosts[cluster.seatless()[-1]].address]
     calls = sent_bytes = 0
 
     def answer(member, asked):
@@ -35,11 +36,13 @@ def cost(cluster: Simulated, request: GetShares | Explain) -> str:
         raise SystemExit("no answer")
 
     seconds = []
-    for _ in range(ASKED):
+    for _ in range(REPEATS):
         began = time.process_time()
-        assert answer(asker, request).data
+        assert answer(client_member, request).data
         seconds.append(time.process_time() - began)
-    return f"{calls / ASKED:g}; {sent_bytes / ASKED:.0f}; {statistics.median(seconds) * 1e6:.0f}"
+    return (
+        f"{calls / REPEATS:g}; {sent_bytes / REPEATS:.0f}; {statistics.median(seconds) * 1e6:.0f}"
+    )
 
 
 def main() -> None:

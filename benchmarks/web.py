@@ -1,9 +1,9 @@
-"""What HTTP costs an agent: idle, and under clients that ask as fast as they can.
+"""Measures what HTTP costs an agent: idle, and under a flood of requests.
 
     python -m benchmarks.web [SECONDS]
 
-The agent is the root of a dev cluster of two. The clients come from eight loopback addresses, ask
-for something new each time so that nothing is cached, and some never finish their requests.
+The agent is the root of a dev cluster of two. The clients use eight loopback addresses, and vary
+each request so that no reply is cached. Some clients never finish their requests.
 """
 
 import argparse
@@ -35,7 +35,8 @@ PATHS = [
 ]
 
 
-def pester(address: str, client: int, until: float) -> Counter[str]:
+def flood(address: str, client: int, until: float) -> Counter[str]:
+    """Sends requests until the deadline, and counts the replies by status."""
     statuses: Counter[str] = Counter()
     source = f"127.0.0.{2 + client % 8}", 0
     for number, path in enumerate(itertools.cycle(PATHS), client * 10**6 + 1):
@@ -44,10 +45,10 @@ def pester(address: str, client: int, until: float) -> Counter[str]:
         request = f"GET {path.format(number)} HTTP/1.1\r\nHost: localhost\r\n"
         with (
             contextlib.suppress(OSError),
-            socket.create_connection(split_address(address), 20, source) as link,
+            socket.create_connection(split_address(address), 20, source) as connection,
         ):
-            link.sendall((request + "\r\n" * (client >= SILENT_CLIENTS)).encode())
-            statuses[link.makefile("rb").read()[9:12].decode() or "closed"] += 1
+            connection.sendall((request + "\r\n" * (client >= SILENT_CLIENTS)).encode())
+            statuses[connection.makefile("rb").read()[9:12].decode() or "closed"] += 1
     return statuses
 
 
@@ -75,17 +76,17 @@ def main() -> None:
         start, waits = (cpu_time_s(agent), time.monotonic()), []
         with ThreadPoolExecutor(CLIENTS + SILENT_CLIENTS) as pool:
             clients = [
-                pool.submit(pester, last.http, client, start[1] + seconds)
+                pool.submit(flood, last.http, client, start[1] + seconds)
                 for client in range(CLIENTS + SILENT_CLIENTS)
             ]
             while (asked_at := time.monotonic()) < start[1] + seconds:
                 cluster.shares()
                 waits.append(time.monotonic() - asked_at)
                 time.sleep(0.1)
-            report("pestered", *start)
+            report("flooded", *start)
         print("replies:", dict(sum((each.result() for each in clients), Counter[str]())))
         print(f"the slowest `shares` meanwhile: {max(waits) * 1000:.0f} ms")
-        print("seats changed hands:", cluster.status()["managers"] != before["managers"])
+        print("managers changed:", cluster.status()["managers"] != before["managers"])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Programs for the benchmarks to run in classes: `python work.py NAME ARGUMENT…`."""
+"""Synthetic workloads for the benchmarks to run in classes. `command` gives the argv of one."""
 
 import hashlib
 import random
@@ -17,7 +17,7 @@ def burn(cpu_s: float) -> None:
 
 
 def threads(count: str) -> None:
-    """Always busy on so many threads. Hashing lets go of the interpreter's lock."""
+    """Keeps `count` threads busy. Hashing releases the GIL, so they run in parallel."""
 
     def hash_forever() -> None:
         block = _BLOCK * 1024
@@ -29,7 +29,7 @@ def threads(count: str) -> None:
 
 
 def naps(awake_s: str, asleep_s: str = "") -> None:
-    """Awake and asleep by turns, by the wall clock; for as long, unless both are given."""
+    """Alternates between running and sleeping, by the wall clock. The default is equal times."""
     while True:
         until = time.monotonic() + float(awake_s)
         while time.monotonic() < until:
@@ -38,7 +38,7 @@ def naps(awake_s: str, asleep_s: str = "") -> None:
 
 
 def paced(cpus: str) -> None:
-    """Is handed so much work a second, in pieces, and sleeps when it has none."""
+    """Uses `cpus` CPUs on average: work arrives in pieces at a steady rate."""
     piece_s, due_at = 0.01, time.monotonic()
     while True:
         burn(piece_s)
@@ -47,7 +47,7 @@ def paced(cpus: str) -> None:
 
 
 def requests(cpus: str) -> None:
-    """Is handed pieces of work at random, so that copies of it don't fall into step."""
+    """Uses `cpus` CPUs on average: work arrives at random, so that copies don't fall into step."""
     piece_s = 0.002
     while True:
         time.sleep(random.expovariate(float(cpus) / piece_s))
@@ -55,7 +55,7 @@ def requests(cpus: str) -> None:
 
 
 def server(port: str, cpu_s: str) -> None:
-    """Echoes each datagram on the loopback interface, after so much work."""
+    """Echoes each datagram on loopback, after using `cpu_s` of CPU time."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as listener:
         listener.bind(("127.0.0.1", int(port)))
         while True:

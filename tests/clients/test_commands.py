@@ -1,4 +1,4 @@
-"""Commands that need no running cluster."""
+"""Tests of the commands that need no running cluster, and of what the command line imports."""
 
 import subprocess
 import sys
@@ -41,7 +41,7 @@ def test_policy_check_prints_what_each_class_would_get():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"),
+    ("arguments", "message"),
     [
         ("policy check bad.toml", 'bad.toml: classes.web.shar: unknown key; did you mean "share"?'),
         ("policy check none.toml", "none.toml: No such file"),
@@ -68,9 +68,9 @@ def test_policy_check_prints_what_each_class_would_get():
         ("exec -- true", "--class"),
     ],
 )
-def test_bad_input_gets_one_line_and_exit_2_and_changes_nothing(arguments, said, tmp_path):
+def test_bad_input_gets_one_line_and_exit_2_and_changes_nothing(arguments, message, tmp_path):
     done = rackbank(*arguments.split(), expect=2)
-    assert said in done.stderr
+    assert message in done.stderr
     assert (done.stdout, done.stderr.count("\n")) == ("", 1)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["bad.toml", "good.toml"]
 

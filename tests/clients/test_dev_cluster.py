@@ -1,4 +1,4 @@
-"""Real agents, real processes and the kernel's counters."""
+"""Tests of dev clusters, with real agents, real processes and the kernel's counters."""
 
 import json
 import os
@@ -155,7 +155,7 @@ def test_down_finds_work_without_its_record_and_up_keeps_an_edited_policy(up):
 
 
 @pytest.mark.slow
-def test_status_passes_over_a_stalled_local_member(up):
+def test_status_skips_a_stalled_local_member(up):
     up()
     stalled = members()["r1n1"]["pid"]
     os.kill(stalled, signal.SIGSTOP)

@@ -79,7 +79,7 @@ def test_an_agent_finds_itself_by_name_short_name_or_address(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_cluster_says_how_far_and_where_and_keeps_it_through_a_restart(up, tmp_path):
+def test_blocks_guests_and_distances_survive_a_restart(up, tmp_path):
     up("--period", 0.2)
     (data := tmp_path / "data").mkdir()
     (data / "f").write_bytes(bytes(2500))
@@ -121,7 +121,7 @@ def test_a_cluster_says_how_far_and_where_and_keeps_it_through_a_restart(up, tmp
 
 
 @pytest.mark.slow
-async def test_watchers_are_told_when_a_member_a_guest_or_a_block_moves(up, tmp_path):
+async def test_watchers_are_notified_when_a_member_a_guest_or_a_block_moves(up, tmp_path):
     up("--period", 0.2)
     (file := tmp_path / "f").write_text("data")
     locations = AsyncLocations()
@@ -129,7 +129,7 @@ async def test_watchers_are_told_when_a_member_a_guest_or_a_block_moves(up, tmp_
     await locations.add_blocks(file, name="/d/f", node="r1n2")
     moves = await locations.watch("/d")
 
-    async def told(kind, change):
+    async def next_move(kind, change):
         with trio.fail_after(30):
             while (move := await anext(moves)).kind != kind or move.change != change:
                 pass
@@ -140,14 +140,14 @@ async def test_watchers_are_told_when_a_member_a_guest_or_a_block_moves(up, tmp_
         watcher.stderr.readline()
         await locations.add_guest("vm", node="r2n1")
         moved = Move("guest", "vm", "moved", ("r1n2", "/r1"), ("r2n1", "/r2"))
-        assert await told("guest", "moved") == moved
+        assert await next_move("guest", "moved") == moved
         assert json.loads(watcher.communicate(timeout=30)[0])["after"] == ["r2n1", "/r2"]
     await locations.add_blocks(file, name="/d/f", node="r2n1")
-    assert await told("block", "moved") == Move(
+    assert await next_move("block", "moved") == Move(
         "block", "/d/f:0:4", "moved", ("r1n2",), ("r1n2", "r2n1")
     )
     rackbank("dev", "stop", "r1n1")
     rackbank("dev", "start", "r1n1", "--location", "/r3")
-    move = await told("member", "moved")
+    move = await next_move("member", "moved")
     assert (move.name, move.before[0], move.after[0]) == ("r1n1", "/r1", "/r3")
     assert await locations.get_metric("r1n1", "r1n2") == 3

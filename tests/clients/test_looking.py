@@ -27,7 +27,7 @@ share = 5
 """
 
 
-def test_an_operator_finds_out_why(up, tmp_path):
+def test_explain_shares_and_events_show_what_limits_a_class_and_what_happened(up, tmp_path):
     (policy := tmp_path / "policy.toml").write_text(POLICY)
     _, loads = up("--racks", 2, "--nodes", 2, "--policy", policy, "--cpus", 0.2)
     for node in ("r1n1", "r1n2", "r2n1", "r2n2"):
@@ -55,7 +55,7 @@ def test_an_operator_finds_out_why(up, tmp_path):
     assert Cluster().rollback("1", check_version=str(Cluster().policy()["version"]))["changed"]
     listing = rackbank("events", "--since=1h").stdout
     assert all(
-        said in listing for said in ("r2n2 joined at /r2", "web share 45 -> 50", "took over /")
+        text in listing for text in ("r2n2 joined at /r2", "web share 45 -> 50", "took over /")
     )
     assert "a\\x1b[2J\\n[b]@" in listing
 

@@ -1,4 +1,4 @@
-"""The operator's everyday changes, on real agents."""
+"""Tests of an operator's everyday commands on real agents: policy edits, modes, drains and keys."""
 
 import os
 import shutil
@@ -33,31 +33,31 @@ def test_a_class_is_edited_however_the_policy_is_laid_out(text):
 
 
 @pytest.mark.slow
-def test_quick_changes_stages_and_draining(up):
+def test_policy_edits_modes_by_node_draining_and_release(up):
     up(*SMALL)
     assert "~ web: share 60 -> 70" in rackbank("policy", "set", "web", "--share", 70).stdout
     assert as_json("policy", "set", "web", "--share", 70)["changed"] is False
-    for flags, said in [
+    for flags, message in [
         (["wbe", "--share=1"], 'did you mean "web"'),
         (["web", "--share=lots"], "classes.web.share"),
         (["web", "--max=120%"], "classes.web.max"),
         (['x"]\n[classes.y', "--create"], "not a class name"),
         (["web"], "nothing to set"),
     ]:
-        assert said in rackbank("policy", "set", *flags, expect=2).stderr
+        assert message in rackbank("policy", "set", *flags, expect=2).stderr
     assert Cluster().policy()["version"] == 2
 
     assert "banking; observe on r1n[2-3]" in rackbank("mode", "observe", "--nodes=r1n[2-3]").stdout
     assert "did you mean" in rackbank("mode", "static", "--nodes=r1m2", expect=2).stderr
-    seated = managers()["/"]["member"]
-    assert as_json("drain", seated)["warnings"] == []
-    assert seated not in {each["member"] for each in managers().values()}
-    rackbank("dev", "kill", seated)
-    rackbank("dev", "start", seated)
-    entering = "exec", "--class=web", f"--node={seated}", "--", "true"
+    root = managers()["/"]["member"]
+    assert as_json("drain", root)["warnings"] == []
+    assert root not in {each["member"] for each in managers().values()}
+    rackbank("dev", "kill", root)
+    rackbank("dev", "start", root)
+    entering = "exec", "--class=web", f"--node={root}", "--", "true"
     assert "is drained" in rackbank(*entering, expect=1).stderr
-    rackbank("undrain", seated)
-    eventually(lambda: not members()[seated]["drained"] and all_alive())
+    rackbank("undrain", root)
+    eventually(lambda: not members()[root]["drained"] and all_alive())
     rackbank(*entering)
     assert [each["mode"] for each in members().values()] == ["banking", "observe", "observe"]
 

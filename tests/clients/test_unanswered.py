@@ -1,3 +1,5 @@
+"""Tests of the advice that a user gets when the local agent dies before it replies."""
+
 import json
 import socket
 import threading
@@ -10,7 +12,7 @@ from rackbank.clients import Failure, Jobs
 
 @pytest.fixture
 def jobs(tmp_path, monkeypatch):
-    """Of a member that dies once it has read a request."""
+    """A client whose agent closes the connection once it has read a request."""
 
     def serve():
         with listener.accept()[0] as connection, connection.makefile("rwb", 0) as lines:

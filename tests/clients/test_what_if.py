@@ -28,14 +28,14 @@ def file(tmp_path):
 
 
 def record(node, minutes, usage):
-    """Of 8 CPUs, on which each class wanted all."""
+    """Stores minutes of history for a node of 8 CPUs, on which each class wanted all 8."""
     classes = {name: [60.0 * cpus, 60.0 * 8] for name, cpus in usage.items()}
     minute = records.Record("/r1", 60.0, 60.0 * 8, 60.0 * 8, classes)
     Minutes(Cluster().folder / "members" / node / HISTORY).add(dict.fromkeys(minutes, minute))
 
 
 def on_a_terminal(*arguments):
-    """What the command shows on stderr."""
+    """Runs a command with a terminal as its stderr, and returns what it printed there."""
     ours, theirs = pty.openpty()
     command, shown = [*COMMAND, *map(str, arguments)], b""
     environment = os.environ | {"TERM": "xterm"}
@@ -44,7 +44,7 @@ def on_a_terminal(*arguments):
         try:
             while chunk := os.read(ours, 4096):
                 shown += chunk
-        except OSError:  # That is how Linux ends a terminal.
+        except OSError:  # Linux reports a closed terminal as an error.
             pass
     os.close(ours)
     return shown.decode()
@@ -70,9 +70,9 @@ def test_a_history_from_observe_mode_replays_and_exports(up, file, tmp_path):
     assert any("of the 7d asked for" in warning for warning in plan["warnings"])
     assert plan["prediction"]["observing"] == plan["prediction"]["nodes"]
     assert "replaying" in on_a_terminal("policy", "plan", file, "--replay", "2d")
-    # The instants that a result gives can be handed back.
-    spell = cluster.export_history(web["worst"]["longest_since"], start + 600)
-    assert (spell["since"], spell["until"]) == (start, start + 600)
+    # The times in a result are accepted as arguments.
+    exported = cluster.export_history(web["worst"]["longest_since"], start + 600)
+    assert (exported["since"], exported["until"]) == (start, start + 600)
 
     done = rackbank("history", "export", "--since", "25h", "--until", "1430m", "--nodes", "r1n2")
     (tmp_path / "day.toml").write_text(done.stdout)
@@ -108,7 +108,7 @@ def test_a_replay_knows_the_name_for_small_classes():
     assert LUMPED == records.OTHER
 
 
-def trial(folder, before, after):
+def compare(folder, before, after):
     return what_if.Trial(folder, parse_policy(before, "before"), parse_policy(after, "after"))
 
 
@@ -120,23 +120,23 @@ def test_a_prediction_goes_node_by_node_and_by_mode(monkeypatch, tmp_path, mode,
     ]
     monkeypatch.setattr(what_if, "READINGS", 1)
     monkeypatch.setattr(what_if, "ask", lambda *_, **__: {"rows": rows, "unreached": ["/r9"]})
-    tried = trial(tmp_path, "[classes.web]\n[classes.batch]", NEW)
-    _, figures = tried.predict({"mode": "banking", "nodes_by_mode": {mode: "n[1-2]"}})
+    comparison = compare(tmp_path, "[classes.web]\n[classes.batch]", NEW)
+    _, figures = comparison.predict({"mode": "banking", "nodes_by_mode": {mode: "n[1-2]"}})
     assert figures["batch"] == pytest.approx(
         {"demand": 8, "usage": 8, "predicted": batch}, abs=0.05
     )
-    assert "/r9" in tried.warnings[0]
+    assert "/r9" in comparison.warnings[0]
 
 
-def test_a_changed_match_is_warned_of(tmp_path):
+def test_a_changed_match_gives_a_warning(tmp_path):
     old = '[classes.web]\nmatch = { units = ["nginx.service"] }'
-    (moved,) = trial(tmp_path, old, old.replace("web", "www")).warnings
+    (moved,) = compare(tmp_path, old, old.replace("web", "www")).warnings
     assert '"web" to "www"' in moved
-    (changed,) = trial(tmp_path, old, old.replace("nginx", "*")).warnings
+    (changed,) = compare(tmp_path, old, old.replace("nginx", "*")).warnings
     assert "work may change class" in changed
 
 
-def test_the_plan_stands_without_demand_or_history(up, file, monkeypatch):
+def test_a_plan_is_still_made_without_demand_or_history(up, file, monkeypatch):
     def refuse(*_, **__):
         raise Failure("it didn't answer")
 
@@ -158,5 +158,5 @@ def test_a_replay_across_a_change_of_the_clocks_names_both_zones(monkeypatch, ca
         time.tzset()
         print_replay(span | {"nodes": 1, "capacity": 8.0, "classes": []})
     time.tzset()
-    said = "from 2026-03-28 12:00 to 2026-03-29 13:00 (CET, UTC+01:00 to CEST, UTC+02:00)"
-    assert said in capsys.readouterr().out
+    expected = "from 2026-03-28 12:00 to 2026-03-29 13:00 (CET, UTC+01:00 to CEST, UTC+02:00)"
+    assert expected in capsys.readouterr().out
