@@ -20,6 +20,7 @@ the agent and in the simulator.
 
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -65,7 +66,7 @@ class Signal:
             wake()
 
 
-class CoroutineRunner(Generic[StepT]):
+class CoroutineRunner(ABC, Generic[StepT]):
     """Runs coroutines, and tracks the steps that they are waiting for.
 
     A subclass defines `begin_step`. The state machine calls `complete` when a step's result
@@ -90,9 +91,9 @@ class CoroutineRunner(Generic[StepT]):
         """Runs a coroutine up to its first step. `done` later gets the value that it returns."""
         self._advance(coroutine, done, None)
 
+    @abstractmethod
     def begin_step(self, step: StepT, resume: Resume) -> None:
         """Emits the effect for a step, under an id from `add_pending`."""
-        raise NotImplementedError
 
     def add_pending(
         self, resume: Resume, deadline: float | None = None, signal: Signal | None = None

@@ -5,14 +5,19 @@ the link to the peer as a `Query`, and its reply comes back as a `Response` with
 """
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rackbank.common.rpc import CoroutineRunner, Resume, Signal
+from rackbank.common.rpc import Coroutine, CoroutineRunner, Resume, Signal
 from rackbank.scheduling.environment import SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.events import DiskWork, DoChore, DoVmChore, UseDisk
 from rackbank.scheduling.staging.chores import Chore
 from rackbank.scheduling.vms.chores import VmChore
+from rackbank.scheduling.wire.jobs import NotNow
 from rackbank.scheduling.wire.links import QUESTIONS, Query, Question
+from rackbank.scheduling.wire.vms import Lasting
+
+TIMEOUTS_MAX = 3
+"""A repeated call is given up after this many timeouts in a row."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +28,8 @@ class Call:
     """With None, as when no root is known, nothing is sent and the call times out."""
     request: Question
     timeout_heartbeats: float = 2.0
+    until_done: bool = False
+    """Whether to repeat a `LongRunningOperation` for as long as the reply is `RetryLater`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +41,18 @@ class Wait:
 
 
 Step = Call | Wait | DiskWork | Chore | VmChore
+
+
+def _repeat_until_done(call: Call) -> Coroutine[object]:
+    timeouts, request = 0, call.request
+    assert isinstance(request, Lasting)
+    while timeouts < TIMEOUTS_MAX:
+        reply = yield Call(call.address, request, call.timeout_heartbeats)
+        if not isinstance(reply, NotNow | None):
+            return reply
+        timeouts = 0 if reply else timeouts + 1
+        request = replace(request, is_repeat=request.is_repeat or bool(reply))
+    return None
 
 
 class SchedulerRpc(CoroutineRunner[Step]):
@@ -50,7 +69,9 @@ class SchedulerRpc(CoroutineRunner[Step]):
 
     def begin_step(self, step: Step, resume: Resume) -> None:
         now, heartbeat_s = self._clock.now, self._clock.heartbeat_s
-        if isinstance(step, Call):
+        if isinstance(step, Call) and step.until_done:
+            self.start(_repeat_until_done(step), resume)
+        elif isinstance(step, Call):
             step_id = self.add_pending(resume, now + step.timeout_heartbeats * heartbeat_s)
             if step.address:
                 self._outbox.send(step.address, Query(step_id, QUESTIONS.encode(step.request)))

@@ -18,7 +18,6 @@ from rackbank.scheduling.errands import Call, Wait
 from rackbank.scheduling.vms import quorum
 from rackbank.scheduling.vms.instances import Instances
 from rackbank.scheduling.vms.keeper import require_owner
-from rackbank.scheduling.vms.lasting import insist
 from rackbank.scheduling.vms.moving import Mover, in_doubt
 from rackbank.scheduling.vms.records import at_rest
 from rackbank.scheduling.vms.seeking import admitted_need
@@ -126,7 +125,7 @@ class LocalVms:
         if order.verb == "start" and vm.heir and vm.heir.node in addresses:
             raise Failure(f"{vm.name} is on its way to {vm.heir.node}; see `rackbank vm list`")
         obey = vms.Obey(new_id(self._rng, 16), False, vm.id, user.uid, order)
-        raise_problem(reply := (yield from insist(addresses[vm.keeper], obey)))
+        raise_problem(reply := (yield Call(addresses[vm.keeper], obey, until_done=True)))
         if reply is None:
             raise Failure(f"{vm.keeper} stopped answering; see `rackbank vm list` for the outcome")
         if not isinstance(reply, Outcome):

@@ -1,7 +1,7 @@
 """Work that outlasts a question's patience. The asker repeats the question until it is done."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from rackbank.common.rpc import Coroutine, Signal
@@ -11,14 +11,12 @@ from rackbank.scheduling.environment import (
     MemberView,
     SchedulerOutbox,
 )
-from rackbank.scheduling.errands import Call, SchedulerRpc, Wait
+from rackbank.scheduling.errands import SchedulerRpc, Wait
 from rackbank.scheduling.wire import vms
 from rackbank.scheduling.wire.jobs import NotNow
 from rackbank.topology.text.inputs import RackbankError
 
 KEPT_BEATS = 60
-SILENCES_MAX = 3
-"""Of the questions in a row that go unanswered."""
 
 Reply = TypeVar("Reply")
 
@@ -59,15 +57,3 @@ class LastingWork(Generic[Reply]):
         self._outbox.defer(work.done.fire)
         yield Wait(KEPT_BEATS)
         del self._known[token]
-
-
-def insist(address: str, question: vms.Obey | vms.Prepare | vms.Load) -> Coroutine[object]:
-    """The reply, or None once the member has fallen silent."""
-    silences = 0
-    while silences < SILENCES_MAX:
-        reply = yield Call(address, question)
-        if not isinstance(reply, NotNow | None):
-            return reply
-        silences = 0 if reply else silences + 1
-        question = replace(question, is_repeat=question.is_repeat or bool(reply))
-    return None

@@ -20,11 +20,10 @@ from rackbank.scheduling.environment import (
     SchedulerClock,
     SchedulerOutbox,
 )
-from rackbank.scheduling.errands import Call, SchedulerRpc
+from rackbank.scheduling.errands import TIMEOUTS_MAX, Call, SchedulerRpc
 from rackbank.scheduling.staging.chores import Fault
 from rackbank.scheduling.vms import chores, quorum
 from rackbank.scheduling.vms.instances import Instances
-from rackbank.scheduling.vms.lasting import SILENCES_MAX, insist
 from rackbank.scheduling.vms.records import successor
 from rackbank.scheduling.vms.seeking import Seekers, admitted_need
 from rackbank.scheduling.wire import vms
@@ -120,7 +119,7 @@ class Mover:
         if mark and isinstance(fault := (yield chores.Mark(vm, mark)), Fault):
             raise Failure(f"its folder can't be written: {fault.text}")
         prepare = vms.Prepare(new_id(self._rng, 16), False, vm, lease.id, entry, mark)
-        return (yield from insist(lease.address, prepare))
+        return (yield Call(lease.address, prepare, until_done=True))
 
     def _hand_over(self, vm: Vm, lease: Lease, entry: Entry) -> Coroutine[Vm]:
         records = self._records
@@ -153,7 +152,7 @@ class Mover:
         load = vms.Load(new_id(self._rng, 16), False, lease.id, self._member.address)
         sent, loaded = yield [chores.SendGuest(vm.lease, load.token), Call(lease.address, load)]
         if not isinstance(sent, Fault) and isinstance(loaded, NotNow | None):
-            loaded = yield from insist(lease.address, load)
+            loaded = yield Call(lease.address, load, until_done=True)
         if isinstance(sent, Fault) or loaded != Done():
             cause = _why(loaded if isinstance(loaded, Unable) or sent is True else sent)
             raise Failure(f"its migration to {lease.node} failed: {cause}")
@@ -168,7 +167,7 @@ class Mover:
     def _bequeath(self, will: Vm, lease: Lease) -> Coroutine[Vm]:
         silences, bequeath = 0, vms.Bequeath(will.id, lease, will.version, will)
         while not isinstance(reply := (yield Call(lease.address, bequeath)), Outcome | Unable):
-            if (silences := 0 if reply == NotNow() else silences + 1) >= SILENCES_MAX:
+            if (silences := 0 if reply == NotNow() else silences + 1) >= TIMEOUTS_MAX:
                 raise Failure(in_doubt(will))
         if not isinstance(reply, Outcome):
             yield from self._disinherit(will)
