@@ -1,53 +1,62 @@
-"""What a member has seen happen, or been told of, for `rackbank events`."""
+"""The cluster events that one member knows of, as `rackbank events` shows them."""
 
 from collections.abc import Iterable
 
+from rackbank.hierarchy.clock import MemberClock
 from rackbank.hierarchy.wire.requests import HAPPENING_CHARS_MAX, Happening
 
 KEPT_MAX = 2000
-"""Of members' comings and goings. As many of the operator's changes are kept beside them, so that
-a restart of every node can't push those out."""
-BY_OPERATOR = ("policy", "mode", "keys")
-_WORDS_FOR_FATE = {"dead": "stopped answering", "left": "left", "back": "answers again"}
+"""How many membership events are kept. As many of the operator's changes are kept beside them, so
+that a restart of every node can't push the operator's changes out."""
+OPERATOR_KINDS = ("policy", "mode", "keys")
+_CHANGE_TEXTS = {"dead": "stopped answering", "left": "left", "back": "answers again"}
 
 
 class Chronicle:
-    __slots__ = ("_name", "added", "entries", "wall_now")
+    """A bounded log, without duplicates, of the events that a member saw or was sent."""
 
-    def __init__(self, name: str, earlier: Iterable[Happening] = ()) -> None:
-        self._name = name
-        self.wall_now: float | None = None
-        """Unix seconds, as the member is handed each event. Without a clock, nothing is noted."""
+    __slots__ = ("_clock", "_name", "added", "entries")
+
+    def __init__(self, name: str, clock: MemberClock, stored: Iterable[Happening] = ()) -> None:
+        self._name, self._clock = name, clock
         self.added = 0
+        """How many events were ever added, which is the next event's sequence number."""
         self.entries: dict[Happening, int] = {}
-        """Each with how many had been added before it."""
-        self.add(earlier)
+        """Each event, with its sequence number."""
+        self.add(stored)
+
+    @property
+    def is_recording(self) -> bool:
+        return self._clock.wall_now is not None
 
     def note(self, kind: str, subject: str, text: str) -> None:
-        if self.wall_now is not None:
-            time = round(max(0.0, self.wall_now), 3)
+        """Adds an event that this member has just seen. Without a wall clock, adds nothing."""
+        if self._clock.wall_now is not None:
+            time = round(max(0.0, self._clock.wall_now), 3)
             self.add([Happening(time, kind, subject, self._name, text[:HAPPENING_CHARS_MAX])])
 
-    def note_child(self, child: str, fate: str) -> None:
+    def note_child(self, child: str, change: str) -> None:
+        """Records that a child, which is a member or a domain, is dead, has left or is back."""
         if not child.startswith("/"):
-            self.note(fate, child, f"{child} {_WORDS_FOR_FATE[fate]}")
-        elif fate != "left":  # Only its manager has, and the takeover says so.
-            self.note(fate, child, f"all of {child} {_WORDS_FOR_FATE[fate]}")
+            self.note(change, child, f"{child} {_CHANGE_TEXTS[change]}")
+        elif change != "left":  # Only the domain's manager left, and the takeover event says so.
+            self.note(change, child, f"all of {child} {_CHANGE_TEXTS[change]}")
 
-    def add(self, happenings: Iterable[Happening]) -> None:
-        for each in happenings:
-            if each not in self.entries:
-                self.entries[each] = self.added
+    def add(self, events: Iterable[Happening]) -> None:
+        for event in events:
+            if event not in self.entries:
+                self.entries[event] = self.added
                 self.added += 1
         if len(self.entries) > KEPT_MAX:
             for by_operator in (True, False):
-                kin = [each for each in self.entries if (each.kind in BY_OPERATOR) == by_operator]
-                for each in in_order(kin)[:-KEPT_MAX]:
-                    del self.entries[each]
+                group = [e for e in self.entries if (e.kind in OPERATOR_KINDS) == by_operator]
+                for event in in_order(group)[:-KEPT_MAX]:
+                    del self.entries[event]
 
-    def since(self, added: int) -> list[Happening]:
-        return in_order(each for each, before in self.entries.items() if before >= added)
+    def since(self, sequence: int) -> list[Happening]:
+        """The events from this sequence number on, the oldest first."""
+        return in_order(event for event, number in self.entries.items() if number >= sequence)
 
 
-def in_order(happenings: Iterable[Happening]) -> list[Happening]:
-    return sorted(happenings, key=lambda each: each.time)
+def in_order(events: Iterable[Happening]) -> list[Happening]:
+    return sorted(events, key=lambda event: event.time)

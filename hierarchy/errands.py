@@ -1,31 +1,26 @@
-"""Exchanges of several steps, written as generators so that they read from top to bottom.
+"""The steps that a member's coroutines can wait for, and the runner that turns them into effects.
 
-An errand yields the calls and writes that it needs, and is resumed with their outcomes in the same
-order. It does no I/O: each step leaves as an effect, and comes back as an event.
-
-The scheduler's errands have other steps, but are run by the same `advance` and `begin_all`.
+`common/rpc.py` explains the coroutines. A call to another member is one request and one reply over
+a TCP connection of its own, which the driver makes.
 """
 
-import itertools
-import math
-from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
 
 from rackbank.common.codec import Malformed
-from rackbank.hierarchy.context import Context
+from rackbank.common.rpc import Coroutine, CoroutineRunner, HandlerTable, Resume
+from rackbank.hierarchy.clock import MemberClock
+from rackbank.hierarchy.context import MemberSettings
 from rackbank.hierarchy.events import Ask, Inspect, Store
+from rackbank.hierarchy.outbox import MemberOutbox
 from rackbank.hierarchy.signed.documents import Document
 from rackbank.hierarchy.wire.codec import REQUESTS
-from rackbank.hierarchy.wire.local import Reply, Request
+from rackbank.hierarchy.wire.local import Reply
 from rackbank.hierarchy.wire.messages import Ping
 from rackbank.hierarchy.wire.requests import (
     Forward,
     Inquire,
     PeerReply,
     PeerRequest,
-    Soundings,
     Told,
     Unanswered,
 )
@@ -33,135 +28,83 @@ from rackbank.topology.blocks.holdings import Holdings
 
 SILENCE_PERIODS = 0.5
 """How long a query waits for a manager before it turns to the successors."""
-ECHO_S = 1.0
 PATIENT_S = 2.0
-"""How long to wait for a peer when nobody else will do."""
+"""How long to wait for a peer when no other member could answer in its place."""
+ECHO_TIMEOUT_S = 1.0
 
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """A step that sends a request to a member. The result is the reply, or None on a timeout."""
+
     address: str
     request: PeerRequest
-    silence_s: float = PATIENT_S
-    passed_on: bool = False
-    """Such a call takes no detour, so that none goes in a circle."""
+    timeout_s: float = PATIENT_S
+    direct: bool = False
+    """Whether to ignore relay routes. A forwarded call does, so that it can't go in a circle."""
 
 
 @dataclass(frozen=True, slots=True)
 class Echo:
-    """One datagram there and back. Its outcome is `Soundings` of the time that it took."""
+    """A step that pings a member. The result is the round trip in seconds, or None on a timeout."""
 
     address: str
 
 
-Outcome = TypeVar("Outcome")
 Step = Call | Echo | Inquire | Document | Holdings | Told
-Errand = Generator[Sequence[Step], Sequence[PeerReply | None], Outcome]
-"""Yields calls to make, echoes to time, inquiries for this machine, and things to store."""
+"""A `NodeQuery` is put to this member's machine. The last three kinds are written to its disk."""
 
 
-Resume = Callable[[Any], None]
-Yielded = TypeVar("Yielded")
+class MemberRunner(CoroutineRunner[Step]):
+    """Runs a member's coroutines. A call to the member itself goes straight to its handlers."""
 
+    __slots__ = ("_address", "_clock", "_handlers", "_outbox")
 
-def advance(
-    errand: Generator[Yielded, Any, Outcome],
-    begin: Callable[[Yielded, Resume], None],
-    done: Callable[[Outcome], None] | None,
-    sent: object = None,
-) -> None:
-    """Runs an errand up to what it next yields, and has that begun."""
-    try:
-        yielded = errand.send(sent)
-    except StopIteration as stop:
-        if done:
-            done(stop.value)
-        return
-    begin(yielded, partial(advance, errand, begin, done))
+    def __init__(
+        self, address: str, clock: MemberClock, outbox: MemberOutbox, handlers: HandlerTable[Reply]
+    ) -> None:
+        super().__init__()
+        self._address, self._clock, self._outbox, self._handlers = address, clock, outbox, handlers
 
-
-def begin_all(
-    begin: Callable[[Yielded, Resume], None],
-    steps: Sequence[Yielded],
-    resume: Resume,
-    is_enough: Callable[[Collection[object]], bool] = lambda _: False,
-) -> None:
-    """Resumes once, with their outcomes in order. If fewer are enough, the rest are None."""
-    outcomes, is_over = dict[int, object](), False
-
-    def note(index: int, outcome: object) -> None:
-        nonlocal is_over
-        outcomes[index] = outcome
-        if not is_over and (len(outcomes) == len(steps) or is_enough(outcomes.values())):
-            is_over = True
-            resume([*map(outcomes.get, range(len(steps)))])
-
-    for index, step in enumerate(steps):
-        begin(step, partial(note, index))
-    if not steps:
-        resume([])
-
-
-class Errands:
-    __slots__ = ("_context", "_echoes", "_ids", "_serve", "_waiting")
-
-    def __init__(self, context: Context, serve: Callable[[Request], Errand[Reply]]) -> None:
-        self._context = context
-        self._serve = serve
-        self._ids = itertools.count()
-        self._waiting: dict[int, Callable[[PeerReply | None], None]] = {}
-        self._echoes: dict[int, float] = {}
-        """When each was sent, the oldest first."""
-
-    @property
-    def wake_at(self) -> float:
-        return next(iter(self._echoes.values())) + ECHO_S if self._echoes else math.inf
-
-    def on_timer(self) -> None:
-        while self._context.now >= self.wake_at:
-            del self._echoes[step_id := next(iter(self._echoes))]
-            self.on_completed(step_id, None)
-
-    def on_pong(self, step_id: int) -> None:
-        if (sent_at := self._echoes.pop(step_id, None)) is not None:
-            self.on_completed(step_id, Soundings((self._context.now - sent_at,)))
-
-    def start(self, errand: Errand[Outcome], done: Callable[[Outcome], None] | None = None) -> None:
-        advance(errand, partial(begin_all, self._begin), done)
+    def serve(self, request: object, reply: Resume) -> None:
+        self.start(self._handlers.dispatch(request), reply)
 
     def on_completed(self, step_id: int, reply: PeerReply | None) -> None:
-        self._waiting.pop(step_id)(None if isinstance(reply, Unanswered) else reply)
+        self.complete(step_id, None if isinstance(reply, Unanswered) else reply)
 
-    def _begin(self, step: Step, resume: Resume) -> None:
-        if isinstance(step, Call) and step.address == self._context.address:
-            self.start(self._serve(step.request), resume)
-            return
-        step_id = next(self._ids)
-        self._waiting[step_id] = resume
-        if isinstance(step, Call):
-            self._context.effects.append(self._ask(step_id, step))
-        elif isinstance(step, Echo):
-            self._echoes[step_id] = self._context.now
-            self._context.send(step.address, Ping(step_id))
-        elif isinstance(step, Inquire):
-            self._context.effects.append(Inspect(step_id, step))
-        else:
-            self._context.effects.append(Store(step_id, step))
+    def on_ping_reply(self, step_id: int) -> None:
+        if self.has_deadline(step_id):  # Only echoes have one, so a peer can't end another step.
+            self.complete(step_id, self._clock.now)
 
-    def _ask(self, step_id: int, call: Call) -> Ask:
-        via = self._context.detours.via(self._context.now, call.address)
-        if via is None or call.passed_on:
-            return Ask(step_id, call.address, call.request, call.silence_s)
-        forward = Forward(call.address, REQUESTS.encode(call.request))
-        return Ask(step_id, via, forward, call.silence_s)
+    def begin_step(self, step: Step, resume: Resume) -> None:
+        match step:
+            case Call() if step.address == self._address:
+                self.serve(step.request, resume)
+            case Call():
+                address, request = step.address, step.request
+                if not step.direct and (via := self._outbox.routes.via(address)):
+                    address, request = via, Forward(address, REQUESTS.encode(request))
+                self._outbox.emit(Ask(self.add_pending(resume), address, request, step.timeout_s))
+            case Echo():
+                sent_at = self._clock.now
+                step_id = self.add_pending(
+                    lambda replied_at: resume(None if replied_at is None else replied_at - sent_at),
+                    sent_at + ECHO_TIMEOUT_S,
+                )
+                self._outbox.send(step.address, Ping(step_id))
+            case Inquire():
+                self._outbox.emit(Inspect(self.add_pending(resume), step))
+            case _:
+                self._outbox.emit(Store(self.add_pending(resume), step))
 
 
-def pass_on(forward: Forward, period_s: float) -> Errand[PeerReply]:
+def forward_request(settings: MemberSettings, forward: Forward) -> Coroutine[PeerReply]:
+    """Makes a call on behalf of a member that can't reach the target directly."""
     try:
         request = REQUESTS.decode(forward.request)
     except Malformed:
         return Unanswered()
     if isinstance(request, Forward):
         return Unanswered()
-    (reply,) = yield [Call(forward.to, request, SILENCE_PERIODS * period_s, passed_on=True)]
+    reply = yield Call(forward.to, request, SILENCE_PERIODS * settings.period_s, direct=True)
     return reply or Unanswered()

@@ -1,25 +1,28 @@
-"""One member of a cluster, as a machine: `handle(now, event) -> effects`.
+"""One member of a cluster, as a state machine: `handle(now, event) -> effects`.
 
-It has no socket, clock, file or random source, and doesn't know whether the daemon or the
-simulator drives it. This module routes events to the parts that do the work.
+A member has no socket, clock, file or random source, and doesn't know whether the agent or the
+simulator drives it. This module builds the member's parts, and routes each event to its part.
 """
 
 import math
 from collections.abc import Iterable
-from functools import partial
 from typing import assert_never
 
 from rackbank.common.codec import Malformed
 from rackbank.hierarchy import events
-from rackbank.hierarchy.context import Context, Timing
-from rackbank.hierarchy.errands import Errands
+from rackbank.hierarchy.chronicle import Chronicle
+from rackbank.hierarchy.clock import MemberClock
+from rackbank.hierarchy.context import MemberSettings, Timing
+from rackbank.hierarchy.errands import MemberRunner
 from rackbank.hierarchy.node import Node
-from rackbank.hierarchy.queries.census import keeps_name
-from rackbank.hierarchy.serving import serve
+from rackbank.hierarchy.outbox import MemberOutbox
+from rackbank.hierarchy.serving import handler_table
 from rackbank.hierarchy.signed.shelf import Shelf
 from rackbank.hierarchy.signed.spreading import Spreader
 from rackbank.hierarchy.tree.detours import RELAYED_BYTES_MAX
+from rackbank.hierarchy.tree.lineage import TreeView
 from rackbank.hierarchy.tree.position import Position
+from rackbank.hierarchy.tree.reporting import ReportBuilder
 from rackbank.hierarchy.tree.seat import Seat
 from rackbank.hierarchy.upkeep.chronicler import Chronicler
 from rackbank.hierarchy.upkeep.merging import Prober
@@ -35,272 +38,261 @@ PAUSE_PERIODS = 1.0
 
 
 class Member:
-    __slots__ = (
-        "_chronicler",
-        "_context",
-        "_errands",
-        "_node",
-        "_position",
-        "_prober",
-        "_registrar",
-        "_serve",
-        "_spreader",
-        "_upkeep",
-        "_wake_at",
-        "_wall_offset_s",
-    )
+    """The protocol logic of one `rackbank agent`: a node, and the manager of any number of domains.
+
+    Each piece of state belongs to one part, and the other parts only read it or call its methods.
+    """
 
     def __init__(
         self,
-        card: messages.Card,
+        info: messages.Card,
         timing: Timing,
-        shelf: Shelf,
+        documents: Shelf,
         seeds: Iterable[str],
-        memory: events.Remember,
-        holdings: Holdings,
-        happenings: Iterable[Happening] = (),
+        saved: events.Remember,
+        inventory: Holdings,
+        stored_events: Iterable[Happening] = (),
     ) -> None:
-        """`memory` is what an earlier start last asked to have kept."""
-        context = self._context = Context(card, timing, shelf, seeds, memory, holdings, happenings)
-        node = self._node = Node(context)
-        position = self._position = Position(context, lambda: node.wake_at)
-        self._prober = Prober(context, position)
-        self._spreader = Spreader(context, position)
-        self._registrar = Registrar(context, position)
-        self._chronicler = Chronicler(context, position)
-        self._serve = partial(
-            serve, context, position, self._spreader, self._registrar, self._chronicler
+        """`saved`, `inventory` and `stored_events` are what the member's last run left on disk."""
+        settings = self._settings = MemberSettings.of(info, timing)
+        clock = self._clock = MemberClock()
+        outbox = self._outbox = MemberOutbox(settings, clock)
+        self.shelf = documents
+        view = self._view = TreeView(settings, clock, outbox, info, seeds, saved)
+        event_log = Chronicle(info.name, clock, stored_events)
+        node = self._node = Node(settings, clock, outbox, documents)
+        reports = ReportBuilder(view.ancestors, documents, node, lambda: self.holdings.stamp)
+        membership = self._membership = Position(
+            view, clock, outbox, documents, event_log, reports, lambda: node.wake_at
         )
-        self._errands = Errands(context, self._serve)
-        self._upkeep = SeatUpkeep(context, position, self._errands)
+        self._prober = Prober(view, clock, outbox, membership)
+        self._sync = Spreader(settings, clock, outbox, documents, membership)
+        self._registry = Registrar(view, clock, membership, inventory)
+        self._replicator = Chronicler(view, clock, event_log, membership)
+        handlers = handler_table(
+            view, documents, event_log, membership, self._sync, self._registry, self._replicator
+        )
+        self._runner = MemberRunner(settings.address, clock, outbox, handlers)
+        self._maintenance = SeatUpkeep(view, clock, outbox, documents, membership, self._runner)
         self._wake_at = math.inf
         self._wall_offset_s: float | None = None
 
     @property
     def card(self) -> messages.Card:
-        return self._context.card
+        return self._view.member
 
     @property
     def period_s(self) -> float:
-        return self._context.period_s
-
-    @property
-    def shelf(self) -> Shelf:
-        return self._context.shelf
+        return self._settings.period_s
 
     @property
     def holdings(self) -> Holdings:
-        return self._context.holdings
+        return self._registry.holdings
 
     @property
     def in_tree(self) -> bool:
-        return self._position.search is None
+        return self._membership.search is None
 
     @property
     def cluster_capacity(self) -> float:
-        """As the last grant had it; 0 before the first."""
+        """The cluster's CPUs, according to the last grant; 0 before the first."""
         return self._node.cluster_capacity
 
     @property
     def manager(self) -> str | None:
         """The address that this member reports to."""
-        return self._position.uplink.address if self._position.uplink else None
+        return self._membership.uplink.address if self._membership.uplink else None
 
     @property
     def root(self) -> str | None:
         """The address of the cluster's manager, as last heard."""
-        return self._position.manager_of(0)
+        return self._membership.manager_of(0)
 
     @property
     def cluster_members(self) -> int:
-        """How many are alive, if this member is the root; otherwise 0."""
-        root = self._position.seats.get(0)
+        """How many members are alive, if this member is the root; otherwise 0."""
+        root = self._membership.seats.get(0)
         return root.roster.members() if root else 0
 
     @property
     def joins_heard(self) -> int:
-        """Requests to join, those that it referred elsewhere included."""
-        return self._position.joins_heard
+        """How many `Join`s have arrived, including those that were redirected."""
+        return self._membership.joins_heard
 
     @property
     def seats(self) -> dict[str, Seat]:
-        """Those that this member holds, by domain."""
-        return {seat.domain: seat for seat in self._position.seats.values()}
+        """The seats that this member holds, by domain."""
+        return {seat.domain: seat for seat in self._membership.seats.values()}
 
     def children(self) -> int:
-        """How many other members report to this one."""
-        return sum(1 for seat in self._position.seats.values() for _ in seat.roster.others())
+        """How many other members report to this member."""
+        return sum(1 for seat in self._membership.seats.values() for _ in seat.roster.others())
 
     def handle(self, now: float, event: events.Event) -> list[events.Effect]:
-        context = self._context
-        context.now = now
+        """Handles one event, and returns the effects that the driver must perform, in order."""
+        outbox, membership = self._outbox, self._membership
+        self._clock.now = now
         if self._wall_offset_s is not None:
-            context.chronicle.wall_now = now + self._wall_offset_s
-        if now - self._wake_at > PAUSE_PERIODS * context.period_s:
-            context.log("paused", warning=True, seconds=round(now - self._wake_at, 3))
-            self._position.on_pause()
+            self._clock.wall_now = now + self._wall_offset_s
+        if now - self._wake_at > PAUSE_PERIODS * self._settings.period_s:
+            outbox.log("paused", warning=True, seconds=round(now - self._wake_at, 3))
+            membership.on_pause()
             self._on_timer()
         self._on_event(event)
         while True:
-            while context.loopback:
-                received = context.loopback.pop(0)
-                self._on_message(received.address, received.message)
-            if self._position.seats:
-                self._upkeep.tend()
-            if not context.loopback:
+            while outbox.loopback:
+                self._on_message(self._settings.address, outbox.loopback.pop(0))
+            if membership.seats:
+                self._maintenance.run()
+            if not outbox.loopback:
                 break
-        self._prober.notice_root()
+        self._prober.check_role()
         wake_at = min(
-            self._node.wake_at, self._position.wake_at, self._prober.wake_at, self._errands.wake_at
+            self._node.wake_at, membership.wake_at, self._prober.wake_at, self._runner.wake_at
         )
         if wake_at != self._wake_at:
             self._wake_at = wake_at
-            context.effects.append(events.WakeAt(wake_at))
-        effects, context.effects = context.effects, []
-        return effects
-
-    def _advertise(self) -> None:
-        if self._registrar.should_advertise():
-            self._errands.start(self._registrar.advertise())
+            outbox.emit(events.WakeAt(wake_at))
+        return outbox.drain()
 
     def _on_event(self, event: events.Event) -> None:
         match event:
             case events.Received():
-                context = self._context
-                context.heard_at = context.now
-                if context.detours.open:
-                    context.detours.note_direct(context.now, event.address)
+                self._clock.received_at = self._clock.now
+                if self._outbox.routes.by_peer:
+                    self._outbox.routes.on_direct(event.address)
                 self._on_message(event.address, event.message)
             case events.TimerFired():
                 self._wake_at = math.inf
                 self._on_timer()
             case events.Measured():
-                self._node.on_measured(event.measurement, self._position.report_up)
-                if self._spreader.should_store_again():
-                    self._errands.start(self._spreader.store_again())
-                self._advertise()
+                self._node.on_measured(event.measurement, self._membership.report_up)
+                if self._sync.should_retry_store():
+                    self._runner.start(self._sync.retry_store())
+                self._send_summary_if_due()
                 if event.wall_offset_s is not None:
                     self._wall_offset_s = event.wall_offset_s
-                    for errand in self._chronicler.due_errands():
-                        self._errands.start(errand)
+                    for coroutine in self._replicator.due_coroutines():
+                        self._runner.start(coroutine)
             case events.Completed():
-                self._errands.on_completed(event.id, event.reply)
-            case events.Asked(asked_id, request):
-                self._errands.start(
-                    self._serve(request),
-                    lambda reply: self._context.effects.append(events.Answer(asked_id, reply)),
-                )
+                self._runner.on_completed(event.id, event.reply)
+            case events.Asked(request_id, request):
+                emit = self._outbox.emit
+                self._runner.serve(request, lambda reply: emit(events.Answer(request_id, reply)))
             case events.WorkArrived():
                 self._node.on_work_arrived(event.name)
             case events.HoldingsChanged():
-                self._registrar.on_changed(event)
+                self._registry.on_changed(event)
                 if event.vms is not None:
-                    self._advertise()
+                    self._send_summary_if_due()
             case events.SeedsResolved():
-                self._context.seeds = event.seeds
-                self._prober.start_afresh()
+                self._view.set_seeds(event.seeds)
+                self._prober.restart()
             case events.Started():
-                self._context.started_at = self._context.heard_at = self._context.now
+                self._clock.started_at = self._clock.received_at = self._clock.now
                 self._wall_offset_s = event.wall_offset_s
                 self._node.start()
-                self._position.start()
+                self._membership.start()
             case events.Stopped():
-                self._position.leave()
+                self._membership.leave()
             case _:
                 assert_never(event)
 
     def _on_timer(self) -> None:
         self._node.on_timer()
-        self._position.on_timer()
+        self._membership.on_timer()
         self._prober.on_timer()
-        self._errands.on_timer()
-        if self._context.detours.open:
-            self._context.detours.prune(self._context.now)
+        self._runner.expire(self._clock.now)
+        if self._outbox.routes.by_peer:
+            self._outbox.routes.prune()
 
-    def _on_message(self, address: str, message: messages.Message) -> None:
-        position = self._position
+    def _on_message(self, sender: str, message: messages.Message) -> None:
+        membership = self._membership
         match message:
             case messages.Report():
-                position.on_report(address, message)
-                self._compare_stamps(address, message.stamps)
+                membership.on_report(sender, message)
+                self._fetch_if_behind(sender, message.stamps)
             case messages.Grant():
-                if position.follows(address, message):
-                    (position.seats.get(message.depth + 1) or self._node).on_grant(message)
-                self._compare_stamps(address, message.stamps)
+                if membership.accepts_grant(sender, message):
+                    (membership.seats.get(message.depth + 1) or self._node).on_grant(message)
+                self._fetch_if_behind(sender, message.stamps)
             case messages.Lineage():
-                position.on_lineage(address, message)
+                membership.on_ancestors(sender, message)
             case messages.Join():
-                position.on_join(address, message)
+                membership.on_join(sender, message)
             case messages.Welcome():
-                position.on_welcome(address, message)
+                membership.on_join_accepted(sender, message)
             case messages.Refer():
-                position.on_refer(address, message)
+                membership.on_redirect(sender, message)
             case messages.Refuse():
-                if position.search:
+                if membership.search:
                     self._give_up_name(message.owner)
             case messages.Namesake():
-                self._on_namesake(message)
+                self._on_name_conflict(message)
             case messages.Introduction():
-                self._context.remember([*self._context.posts.above(position.top), *message.peers])
+                self._view.add_peers([*self._view.ancestors.above(membership.top), *message.peers])
             case messages.Outdated():
-                if seat := position.seat_of(message.domain):
+                if seat := membership.seat_of(message.domain):
                     seat.raise_term(message.term_floor)
             case messages.Ping():
                 if message.returning:
-                    self._errands.on_pong(message.id)
+                    self._runner.on_ping_reply(message.id)
                 else:
-                    self._context.send(address, messages.Ping(message.id, returning=True))
+                    self._outbox.send(sender, messages.Ping(message.id, returning=True))
             case messages.Relay():
-                self._on_relay(address, message)
+                self._on_relay(sender, message)
             case messages.Yield():
-                position.on_yield(address, message)
+                membership.on_step_down(sender, message)
             case messages.Leave():
-                position.on_leave(address, message)
+                membership.on_leave(sender, message)
             case messages.Probe():
-                self._prober.on_probe(address, message)
+                self._prober.on_probe(sender, message)
             case messages.Announce():
-                position.on_announce(address, message)
-                self._compare_stamps(address, message.stamps)
+                membership.on_documents_changed(sender, message)
+                self._fetch_if_behind(sender, message.stamps)
             case _:
                 assert_never(message)
 
-    def _compare_stamps(self, address: str, stamps: tuple[int, ...]) -> None:
-        if stamps != self._context.shelf.stamps and self._spreader.should_fetch(address, stamps):
-            self._errands.start(self._spreader.fetch(address, stamps))
+    def _send_summary_if_due(self) -> None:
+        if self._registry.is_summary_due():
+            self._runner.start(self._registry.send_summary())
 
-    def _on_relay(self, address: str, relay: messages.Relay) -> None:
-        context = self._context
-        if relay.peer == context.address or len(relay.payload) > RELAYED_BYTES_MAX:
+    def _fetch_if_behind(self, sender: str, versions: tuple[int, ...]) -> None:
+        if versions != self.shelf.stamps and self._sync.should_fetch(sender, versions):
+            self._runner.start(self._sync.fetch(sender, versions))
+
+    def _on_relay(self, sender: str, relay: messages.Relay) -> None:
+        """Forwards a message between two other members, or unwraps a message for this member."""
+        if relay.peer == self._settings.address or len(relay.payload) > RELAYED_BYTES_MAX:
             return
         if not relay.passed:
-            passed = messages.Relay(address, relay.payload, relay.heard, passed=True)
-            context.effects.append(events.Send(relay.peer, passed))
+            forwarded = messages.Relay(sender, relay.payload, relay.heard, passed=True)
+            self._outbox.emit(events.Send(relay.peer, forwarded))
             return
         try:
             message = DATAGRAMS.decode(relay.payload)
         except Malformed:
             return
         if not isinstance(message, messages.Relay):
-            context.detours.note_relayed(context.now, address, relay)
+            self._outbox.routes.on_relayed(sender, relay)
             self._on_message(relay.peer, message)
 
-    def _on_namesake(self, namesake: messages.Namesake) -> None:
-        context = self._context
-        if namesake.rival == context.address or namesake.name != context.card.name:
+    def _on_name_conflict(self, conflict: messages.Namesake) -> None:
+        """Two members with one name exchange uptimes, and the member that started later quits."""
+        own, other, period_s = self._settings.address, conflict.rival, self._settings.period_s
+        if other == own or conflict.name != self._settings.name:
             return
-        if namesake.uptime_s is None:
-            uptime_s = context.now - context.started_at
-            context.send(
-                namesake.rival, messages.Namesake(namesake.name, context.address, uptime_s)
-            )
-        elif not keeps_name(context, namesake.rival, namesake.uptime_s):
-            self._give_up_name(namesake.rival)
+        uptime_s = self._clock.now - self._clock.started_at
+        if conflict.uptime_s is None:
+            self._outbox.send(other, messages.Namesake(conflict.name, own, uptime_s))
+        # The margin breaks ties by address, so that no delay can make both members quit.
+        elif uptime_s - conflict.uptime_s < (period_s if own > other else -period_s):
+            self._give_up_name(other)
 
     def _give_up_name(self, owner: str) -> None:
-        card = self._context.card
-        self._position.leave()
+        self._membership.leave()
         reason = (
-            f'the name "{card.name}" belongs to a live member at {owner}, '
-            f"so the one at {card.address} can't use it; give it another with --name"
+            f'the name "{self._settings.name}" belongs to a live member at {owner}, '
+            f"so the one at {self._settings.address} can't use it; give it another with --name"
         )
-        self._context.effects.append(events.Quit(reason))
+        self._outbox.emit(events.Quit(reason))

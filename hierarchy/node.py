@@ -1,95 +1,106 @@
-"""A member's own CPUs: measure each period, report, and enforce what the grant says.
-
-Until its first grant a member enforces nothing, unless new work arrives or no grant comes at all,
-so a restart doesn't disturb running work.
-"""
+"""The bottom of the tree, where each period starts and ends: one member's own CPUs."""
 
 from rackbank.banking.manager import Allotment
 from rackbank.banking.node.measuring import Measurement
 from rackbank.banking.node.step import NodeController, ReportBasis
-from rackbank.hierarchy.context import Context
+from rackbank.hierarchy.clock import MemberClock
+from rackbank.hierarchy.context import MemberSettings
 from rackbank.hierarchy.events import Enforce, Measure
+from rackbank.hierarchy.outbox import MemberOutbox
 from rackbank.hierarchy.signed.mode import Mode
+from rackbank.hierarchy.signed.shelf import Shelf
 from rackbank.hierarchy.tree.seat import ReportUp, merge_grant
 from rackbank.hierarchy.wire.codec import is_last_part
 from rackbank.hierarchy.wire.messages import Grant
 
 HOLD_PERIODS = 8
-"""Without tickets a node keeps its weights this long, which outlasts a takeover. Then it eases
-to plain weights."""
+"""Without tickets a node keeps its weights this long, which outlasts a takeover. Then it moves
+gradually to plain weights."""
 SHORTEST_PERIODS = 0.5
 """A change of phase must not leave a measurement so short that it is mostly noise."""
 REPORTS_KEPT = 4
 
 
 class Node:
+    """Has the CPUs measured each period, reports their usage, and enforces the grant that follows.
+
+    `NodeController` does the arithmetic, and this class decides when. Until its first grant a node
+    enforces nothing, unless new work arrives or no grant comes at all, so that a restart doesn't
+    disturb running work.
+    """
+
     __slots__ = (
-        "_allotment",
-        "_context",
+        "_allocation",
+        "_clock",
         "_controller",
+        "_documents",
         "_granted_at",
         "_measured_at",
+        "_outbox",
         "_reported",
+        "_settings",
+        "released",
         "wake_at",
     )
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._controller = NodeController(context.card.cpus)
+    def __init__(
+        self, settings: MemberSettings, clock: MemberClock, outbox: MemberOutbox, documents: Shelf
+    ) -> None:
+        self._settings, self._clock, self._outbox = settings, clock, outbox
+        self._documents = documents
+        self.released = False
+        """Whether the operator has released this node, as of the latest measurement."""
+        self._controller = NodeController(settings.cpus)
         self._reported: dict[int, ReportBasis] = {}
-        """By the report's serial, since a grant may answer an earlier one than the last."""
-        self._allotment: Allotment | None = None
+        """By the report's serial, since a grant may answer an earlier report than the last."""
+        self._allocation: Allotment | None = None
 
     @property
     def mode(self) -> Mode:
-        context = self._context
-        return "observe" if context.released else context.shelf.modes.of(context.card.name)
+        return "observe" if self.released else self._documents.modes.of(self._settings.name)
 
     @property
     def cluster_capacity(self) -> float:
-        return self._allotment.cluster_capacity if self._allotment else 0.0
+        return self._allocation.cluster_capacity if self._allocation else 0.0
 
     def start(self) -> None:
-        self._measured_at = self._granted_at = self._context.now
-        self.wake_at = self._context.now + self._context.period_s
+        self._measured_at = self._granted_at = self._clock.now
+        self.wake_at = self._clock.now + self._settings.period_s
 
     def on_timer(self) -> None:
-        context = self._context
-        if context.now >= self.wake_at:
-            self._measured_at = context.now
-            self._measure_at(self.wake_at + context.period_s)
-            context.effects.append(Measure())
+        if self._clock.now >= self.wake_at:
+            self._measured_at = self._clock.now
+            self._measure_at(self.wake_at + self._settings.period_s)
+            self._outbox.emit(Measure())
 
     def on_measured(self, measurement: Measurement, report_up: ReportUp) -> None:
-        context = self._context
-        context.released = measurement.released
-        mode, modes = self.mode, context.shelf.modes
-        grants_overdue = context.now - self._granted_at > HOLD_PERIODS * context.period_s
+        self.released = measurement.released
+        mode, modes = self.mode, self._documents.modes
+        grants_overdue = self._clock.now - self._granted_at > HOLD_PERIODS * self._settings.period_s
         report, basis = self._controller.report(
-            context.shelf.policy,
+            self._documents.policy,
             measurement,
             # In a rollout by stages, the nodes that bank share the tickets among themselves.
-            wants_tickets=mode == "banking" or not (modes.exceptions or context.released),
+            wants_tickets=mode == "banking" or not (modes.exceptions or self.released),
             wants_quotas=mode != "observe",
             grants_overdue=grants_overdue,
         )
         if grants_overdue:
             self._enforce()
-        self._reported[report_up(len(context.domains) - 1, report)] = basis
+        self._reported[report_up(self._settings.rack_depth, report)] = basis
         if len(self._reported) > REPORTS_KEPT:
             del self._reported[next(iter(self._reported))]
 
     def on_grant(self, grant: Grant) -> None:
-        context = self._context
-        self._measure_at(context.now + grant.wait_s)
-        allotment = self._allotment = merge_grant(self._allotment, grant)
+        self._measure_at(self._clock.now + grant.wait_s)
+        allocation = self._allocation = merge_grant(self._allocation, grant)
         basis = self._reported.get(grant.answers)
-        if grant.cluster_capacity is None or not (allotment and basis):
+        if grant.cluster_capacity is None or not (allocation and basis):
             return
         if is_last_part(grant.span):
-            self._granted_at = context.now
+            self._granted_at = self._clock.now
             banking = self.mode == "banking"
-            self._controller.apply_grant(context.shelf.policy, allotment, basis, banking=banking)
+            self._controller.apply_grant(self._documents.policy, allocation, basis, banking=banking)
             self._enforce()
 
     def on_work_arrived(self, name: str) -> None:
@@ -97,12 +108,12 @@ class Node:
         self._enforce()
 
     def _measure_at(self, at: float) -> None:
-        period_s = self._context.period_s
+        period_s = self._settings.period_s
         while at < self._measured_at + SHORTEST_PERIODS * period_s:
             at += period_s
         self.wake_at = at
 
     def _enforce(self) -> None:
-        policy = self._context.shelf.policy
+        policy = self._documents.policy
         controls = None if self.mode == "observe" else self._controller.controls(policy)
-        self._context.effects.append(Enforce(controls))
+        self._outbox.emit(Enforce(controls))

@@ -1,113 +1,82 @@
-"""Routes each request, from a peer or a local user, to what answers it."""
+"""The table of every request that a member answers, from a peer or from a local user."""
 
-from typing import assert_never
+from functools import partial
 
-from rackbank.hierarchy.context import Context
-from rackbank.hierarchy.errands import Errand, pass_on
-from rackbank.hierarchy.queries import (
-    breakdown,
-    canvass,
-    forgetting,
-    happenings,
-    holdings,
-    latency,
-    shares,
-    status,
-)
-from rackbank.hierarchy.queries.walk import walk
-from rackbank.hierarchy.signed import publishing
+from rackbank.common.rpc import Coroutine, HandlerTable
+from rackbank.hierarchy.chronicle import Chronicle
+from rackbank.hierarchy.errands import forward_request
+from rackbank.hierarchy.queries.breakdown import get_breakdown, get_shares, get_subtotals
+from rackbank.hierarchy.queries.canvass import query_nodes
+from rackbank.hierarchy.queries.forgetting import forget_members
+from rackbank.hierarchy.queries.happenings import get_events
+from rackbank.hierarchy.queries.holdings import get_guests, locate
+from rackbank.hierarchy.queries.latency import get_latency, measure_rtt
+from rackbank.hierarchy.queries.shares import explain_class, get_revision, get_totals
+from rackbank.hierarchy.queries.status import get_documents, get_history, get_status
+from rackbank.hierarchy.signed.publishing import DocumentPublisher
+from rackbank.hierarchy.signed.shelf import Shelf
 from rackbank.hierarchy.signed.spreading import Spreader
+from rackbank.hierarchy.tree.lineage import TreeView
 from rackbank.hierarchy.tree.position import Position
-from rackbank.hierarchy.upkeep import rolls
 from rackbank.hierarchy.upkeep.chronicler import Chronicler
 from rackbank.hierarchy.upkeep.registrar import Registrar
+from rackbank.hierarchy.upkeep.rolls import forget_children, list_members, store_member_list
 from rackbank.hierarchy.wire import local, requests
 
 
-def serve(
-    context: Context,
-    position: Position,
-    spreader: Spreader,
-    registrar: Registrar,
-    chronicler: Chronicler,
-    request: local.Request,
-) -> Errand[local.Reply]:
-    match request:
-        case requests.Survey():
-            return rolls.roll_of(context, position, request)
-        case requests.CopyRoll():
-            return rolls.keep_roll(context, position, request)
-        case requests.Forget():
-            return (yield from rolls.forget(context, position, request))
-        case requests.GetTotals():
-            if (root := position.seats.get(0)) and root.total:
-                return shares.totals_of(root.total, root)
-            return requests.Roll(position.manager_of(0), 0, ())
-        case requests.GetParts():
-            return breakdown.parts_of(position, request)
-        case requests.Tell():
-            return chronicler.hear(request)
-        case requests.Fetch():
-            return spreader.documents_for(request)
-        case requests.Keep():
-            return (yield from spreader.keep(request))
-        case requests.Vet():
-            return publishing.vet(context, request)
-        case requests.Forward():
-            return (yield from pass_on(request, context.period_s))
-        case requests.Advertise():
-            return registrar.keep_summary(request)
-        case requests.Look():
-            return holdings.look(context, request)
-        case requests.DropGuest():
-            return (yield from registrar.drop_guest(request))
-        case requests.Sound():
-            return (yield from latency.sound(context, position, request))
-        case requests.Inquire():
-            (findings,) = yield [request]
-            return findings or requests.Unanswered()
-        case requests.Link():  # Where jobs are on, the driver takes this itself.
-            return requests.Unanswered()
-        case local.Canvass():
-            return (yield from canvass.canvass(context, request))
-        case local.GetStatus():
-            return (yield from status.status(context))
-        case local.GetShares(of="/"):
-            return (yield from shares.shares(context))
-        case local.GetShares():
-            return (yield from breakdown.shares_of(context, request))
-        case local.GetBreakdown():
-            return (yield from breakdown.breakdown(context, request))
-        case local.Explain():
-            return (yield from shares.explanation(context, request))
-        case local.GetEvents():
-            return (yield from happenings.events(context, request))
-        case local.GetDocuments():
-            yield from spreader.catch_up()
-            return status.documents(context.shelf)
-        case local.GetHistory():
-            yield from spreader.catch_up()
-            return status.history(context.shelf)
-        case local.VetEverywhere():
-            alive, vet = (yield from walk(context)).alive(), requests.Vet("policy", request.text)
-            return (yield from publishing.vet_with(context, alive, vet)) or local.Result({})
-        case local.Publish():
-            return (yield from publishing.publish(context, position, spreader, request.document))
-        case local.ForgetMembers():
-            return (yield from forgetting.forget_members(context, request))
-        case local.GetRevision():
-            return (yield from shares.revision(context))
-        case local.GetLatency():
-            return (yield from latency.latency(context, request))
-        case local.GetGuests():
-            return (yield from holdings.guests(context))
-        case local.Locate():
-            return (yield from holdings.locate(context, request))
-        case local.AddBlocks() | local.RemoveBlocks():
-            return (yield from registrar.change_blocks(request))
-        case local.AddGuest():
-            return (yield from registrar.add_guest(request))
-        case local.RemoveGuest():
-            return (yield from registrar.remove_guest(request))
-        case _:
-            assert_never(request)
+def handler_table(
+    view: TreeView,
+    documents: Shelf,
+    event_log: Chronicle,
+    membership: Position,
+    sync: Spreader,
+    registry: Registrar,
+    replicator: Chronicler,
+) -> HandlerTable[local.Reply]:
+    """Binds each handler to the parts of one member that the handler needs."""
+    settings = view.settings
+    publisher = DocumentPublisher(view, documents, event_log, membership, sync)
+    return HandlerTable(
+        local.Request,
+        {
+            requests.Survey: partial(list_members, settings, membership),
+            requests.CopyRoll: partial(store_member_list, settings, membership),
+            requests.Forget: partial(forget_children, membership),
+            requests.GetTotals: partial(get_totals, membership),
+            requests.GetParts: partial(get_subtotals, membership),
+            requests.Tell: replicator.on_push,
+            requests.Fetch: sync.on_fetch,
+            requests.Keep: sync.on_store,
+            requests.Vet: publisher.validate,
+            requests.Forward: partial(forward_request, settings),
+            requests.Advertise: registry.store_summary,
+            requests.Look: registry.list_inventory,
+            requests.DropGuest: registry.drop_guest,
+            requests.Sound: partial(measure_rtt, settings.address, membership),
+            requests.Inquire: _query_machine,
+            # Where jobs are enabled, the driver takes this request before the member sees it.
+            requests.Link: lambda _: requests.Unanswered(),
+            local.Canvass: partial(query_nodes, settings),
+            local.GetStatus: partial(get_status, view, documents),
+            local.GetShares: partial(get_shares, view, documents),
+            local.GetBreakdown: partial(get_breakdown, view, documents),
+            local.Explain: partial(explain_class, view, documents),
+            local.GetEvents: partial(get_events, view, documents, event_log),
+            local.GetDocuments: partial(get_documents, documents, sync),
+            local.GetHistory: partial(get_history, documents, sync),
+            local.VetEverywhere: publisher.validate_policy,
+            local.Publish: publisher.publish,
+            local.ForgetMembers: partial(forget_members, view),
+            local.GetRevision: partial(get_revision, view),
+            local.GetLatency: partial(get_latency, view),
+            local.GetGuests: partial(get_guests, view),
+            local.Locate: partial(locate, view),
+            local.AddBlocks | local.RemoveBlocks: registry.change_blocks,
+            local.AddGuest: registry.add_guest,
+            local.RemoveGuest: registry.remove_guest,
+        },
+    )
+
+
+def _query_machine(query: requests.Inquire) -> Coroutine[requests.PeerReply]:
+    return (yield query) or requests.Unanswered()

@@ -1,49 +1,45 @@
-"""The root's check that each name is on one roll, which no rack's manager can tell alone.
+"""The check for duplicate names."""
 
-Reports carry a sum over the rolls beneath, so the root walks the tree only after one has changed.
-Two live members of one name are introduced, and the one that started later stops. A member that
-has moved is struck off where it was.
-"""
-
-from rackbank.hierarchy.context import Context
-from rackbank.hierarchy.errands import Errand
-from rackbank.hierarchy.queries.forgetting import strike_off
+from rackbank.common.rpc import Coroutine
+from rackbank.hierarchy.clock import MemberClock
+from rackbank.hierarchy.outbox import MemberOutbox
+from rackbank.hierarchy.queries.forgetting import remove_from_lists
 from rackbank.hierarchy.queries.walk import walk
+from rackbank.hierarchy.tree.lineage import TreeView
 from rackbank.hierarchy.wire.messages import Namesake
 
-INTERVAL_PERIODS = 3
+NAME_CHECK_PERIODS = 3
 MEMBERS_PER_PERIOD = 50
-"""A large cluster is walked less often, so that the root's work doesn't grow with it."""
+"""A large cluster is checked less often, so that the root's work doesn't grow with its size."""
 
 
 class Census:
-    __slots__ = ("_context", "_counted", "_next_at")
+    """The root's check that each name is in only one rack, which no rack's manager can tell.
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._counted: int | None = None
+    Reports carry a digest of the member lists beneath, so the root walks the tree only after a list
+    has changed. Two live members with one name are told of each other, and the member that started
+    later quits. A member that has moved is removed from its old rack's list.
+    """
+
+    def __init__(self, view: TreeView, clock: MemberClock, outbox: MemberOutbox) -> None:
+        self._view, self._clock, self._outbox = view, clock, outbox
+        self._checked_digest: int | None = None
         self._next_at = 0.0
 
-    def is_due(self, rolls_digest: int) -> bool:
-        return rolls_digest != self._counted and self._context.now >= self._next_at
+    def is_due(self, members_digest: int) -> bool:
+        return members_digest != self._checked_digest and self._clock.now >= self._next_at
 
-    def take(self, rolls_digest: int, members: int) -> Errand[None]:
-        context = self._context
-        periods = INTERVAL_PERIODS + members / MEMBERS_PER_PERIOD
-        self._counted, self._next_at = rolls_digest, context.now + periods * context.period_s
-        found = yield from walk(context)
+    def run(self, members_digest: int, members: int) -> Coroutine[None]:
+        periods = NAME_CHECK_PERIODS + members / MEMBERS_PER_PERIOD
+        self._checked_digest = members_digest
+        self._next_at = self._clock.now + periods * self._view.settings.period_s
+        found = yield from walk(self._view)
         for address, entry in found.namesakes.items():
             if other := found.member(entry.card.name):
-                context.send(address, Namesake(entry.card.name, other.card.address))
-                context.send(other.card.address, Namesake(entry.card.name, address))
-        # One that is back where it was may be listed as gone there by a roll read a moment before.
-        # Striking it off does nothing then, as only the gone are forgotten.
-        yield from strike_off(found, {card.name for card in found.alive()})
+                self._outbox.send(address, Namesake(entry.card.name, other.card.address))
+                self._outbox.send(other.card.address, Namesake(entry.card.name, address))
+        # A member that has just come back may be marked as gone in a list read a moment earlier.
+        # Removing it does nothing then, since a manager forgets only the children that are gone.
+        yield from remove_from_lists(found, {member.name for member in found.alive()})
         if found.namesakes:
-            self._counted = None
-
-
-def keeps_name(context: Context, rival: str, rivals_uptime_s: float) -> bool:
-    """The one that started first does. The rule never tells both to stop, whatever the delay."""
-    lead_s = context.now - context.started_at - rivals_uptime_s
-    return lead_s >= (context.period_s if context.address > rival else -context.period_s)
+            self._checked_digest = None

@@ -6,50 +6,56 @@ it is asked for. The least of several is taken, since all that disturbs a sample
 
 import math
 
-from rackbank.hierarchy.context import Context
-from rackbank.hierarchy.errands import Call, Echo, Errand
+from rackbank.common.rpc import Coroutine
+from rackbank.hierarchy.errands import Call, Echo
 from rackbank.hierarchy.queries.walk import walk
+from rackbank.hierarchy.tree.lineage import TreeView
 from rackbank.hierarchy.tree.position import Position
 from rackbank.hierarchy.wire.local import GetLatency, Result
 from rackbank.hierarchy.wire.requests import SOUNDED_MAX, Problem, Sound, Soundings
 
-PROBES = 5
+PINGS = 5
 PAIRS_MAX = 10_000
 SOURCES_AT_ONCE = 16
 
 
-def sound(context: Context, position: Position, request: Sound) -> Errand[Soundings]:
-    known = {context.address: 0.0}
-    if position.uplink and (passive := position.uplink.round_trip_s()) is not None:
-        known[position.uplink.address] = passive
-    to_probe = [address for address in request.targets if address not in known]
-    for turn in range(PROBES):
-        for address, reply in zip(to_probe, (yield [*map(Echo, to_probe)]), strict=True):
-            if isinstance(reply, Soundings):
-                known[address] = min(known.get(address, math.inf), reply.seconds[0] or 0.0)
-        if turn:  # Twice silent is enough.
-            to_probe = [address for address in to_probe if address in known]
+def measure_rtt(own_address: str, membership: Position, request: Sound) -> Coroutine[Soundings]:
+    """Times this member's round trips to the targets.
+
+    The round trip to the manager is known from reports and their grants. Any other target is pinged
+    several times, and the shortest time counts, since whatever disturbs a sample lengthens it.
+    """
+    known = {own_address: 0.0}
+    if membership.uplink and (passive := membership.uplink.round_trip_s()) is not None:
+        known[membership.uplink.address] = passive
+    to_ping = [address for address in request.targets if address not in known]
+    for attempt in range(PINGS):
+        for address, seconds in zip(to_ping, (yield [*map(Echo, to_ping)]), strict=True):
+            if seconds is not None:
+                known[address] = min(known.get(address, math.inf), seconds)
+        if attempt:  # A target that has been silent twice is given up.
+            to_ping = [address for address in to_ping if address in known]
     return Soundings(tuple(known.get(address) for address in request.targets))
 
 
-def latency(context: Context, request: GetLatency) -> Errand[Result | Problem]:
-    """A row for each source. None stands for a pair that isn't two live members in touch."""
+def get_latency(view: TreeView, request: GetLatency) -> Coroutine[Result | Problem]:
+    """A row of round trips for each source, with None for a pair that couldn't be measured."""
     if len(request.sources) * len(request.targets) > PAIRS_MAX:
         return Problem(f"latency is probed for up to {PAIRS_MAX:,} pairs at a time; name fewer")
-    addresses = {card.name: card.address for card in (yield from walk(context)).alive()}
+    addresses = {each.name: each.address for each in (yield from walk(view)).alive()}
     sources, targets = (
         list(dict.fromkeys(addresses[name] for name in names if name in addresses))
         for names in (request.sources, request.targets)
     )
     seconds: dict[tuple[str | None, str | None], float | None] = {}
     for first_target in range(0, len(targets), SOUNDED_MAX):
-        some = tuple(targets[first_target : first_target + SOUNDED_MAX])
+        batch = tuple(targets[first_target : first_target + SOUNDED_MAX])
         for first_source in range(0, len(sources), SOURCES_AT_ONCE):
             asked = sources[first_source : first_source + SOURCES_AT_ONCE]
-            replies = yield [Call(source, Sound(some)) for source in asked]
+            replies = yield [Call(source, Sound(batch)) for source in asked]
             for source, reply in zip(asked, replies, strict=True):
                 found = reply.seconds if isinstance(reply, Soundings) else ()
-                seconds |= {(source, to): each for to, each in zip(some, found, strict=False)}
+                seconds |= {(source, to): each for to, each in zip(batch, found, strict=False)}
     rows = [
         [seconds.get((addresses.get(source), addresses.get(to))) for to in request.targets]
         for source in request.sources

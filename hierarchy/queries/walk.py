@@ -1,23 +1,28 @@
-"""A walk down the tree, a level at a time. Only the member that walks sees everyone."""
+"""A walk down the tree that collects every manager's member list.
+
+No manager knows more than its own children, so every query that needs all the members walks the
+tree, a level at a time. The walk also gives its best answer while managers are dead or cut off.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from rackbank.hierarchy.context import Context
-from rackbank.hierarchy.errands import SILENCE_PERIODS, Call, Errand
+from rackbank.common.rpc import Coroutine
+from rackbank.hierarchy.errands import SILENCE_PERIODS, Call
+from rackbank.hierarchy.tree.lineage import TreeView
 from rackbank.hierarchy.wire.messages import SUCCESSORS_MAX, Card
 from rackbank.hierarchy.wire.requests import Entry, Roll, State, Survey
 from rackbank.topology.location import domains
 
 VISITS_MAX = 256
-"""At a time, so that reading their rolls never keeps reports waiting for long."""
+"""How many domains are asked at a time, so that reading the replies never delays reports long."""
 _CERTAINTY: dict[State, int] = {"suspect": 0, "dead": 1, "left": 2, "alive": 3}
 
 
 @dataclass(slots=True)
 class _Visit:
-    """The attempt to get one domain's roll: from its manager, or else from a successor."""
+    """The attempt to get one domain's member list: from its manager, or else from a successor."""
 
     domain: str
     to_ask: list[str]
@@ -26,32 +31,36 @@ class _Visit:
     """What the manager above knows of the domain, for when nobody answers."""
     asked: set[str] = field(default_factory=set)
     copy: Sequence[Entry] = ()
+    """A successor's copy of the list."""
 
 
 class Walk:
-    def __init__(self, context: Context, holding: int | None) -> None:
-        self._context = context
-        self._holding = holding
+    """One walk of the tree, and the members that the walk has found."""
+
+    def __init__(self, view: TreeView, inventory_key: int | None) -> None:
+        self._view = view
+        self._inventory_key = inventory_key
         self._best: dict[str, tuple[tuple[bool, int, bool, int], Entry]] = {}
+        """By name, the most reliable entry so far, after its weight."""
         self._silent_domains: dict[str, int] = {}
-        """How many members each last had."""
+        """The domains that couldn't be reached, with how many members each last had."""
         self._visited: set[str] = set()
-        self._answered = {context.address}
+        self._answered = {view.settings.address}
         self.namesakes: dict[str, Entry] = {}
         """By address, live members whose name another live member has."""
         self.rolls: dict[str, Roll] = {}
-        """By domain, from its manager."""
+        """By domain, the lists that came from the managers themselves."""
 
-    def run(self) -> Errand[None]:
-        context = self._context
+    def run(self) -> Coroutine[None]:
+        view = self._view
         # The lower domains matter only while the way down from the root is broken.
-        for depth, domain in enumerate(context.domains):
+        for depth, domain in enumerate(view.settings.domains):
             if domain not in self._visited:
-                known = context.posts.addresses(depth)
-                visits = [_Visit(domain, [*known[:1]], [*known[1:], context.address])]
+                known = view.ancestors.addresses(depth)
+                visits = [_Visit(domain, [*known[:1]], [*known[1:], view.settings.address])]
                 while visits:
-                    visits = visits[VISITS_MAX:] + (yield from self._step(visits[:VISITS_MAX]))
-        self._see(Entry(context.card, "alive"))
+                    visits = visits[VISITS_MAX:] + (yield from self._visit(visits[:VISITS_MAX]))
+        self._add(Entry(view.member, "alive"))
 
     def members(self) -> list[Entry]:
         return [*(entry for _, entry in self._best.values()), *self.namesakes.values()]
@@ -63,32 +72,34 @@ class Walk:
         return [entry.card for entry in self.members() if entry.state == "alive"]
 
     def unlisted(self) -> int:
-        """Members whose names are known only to managers that can't be reached."""
+        """The number of members whose names are known only to managers that can't be reached."""
         listed = Counter(d for each in self.members() for d in domains(each.card.location))
         unnamed = sum(max(0, had - listed[domain]) for domain, had in self._silent_domains.items())
         return unnamed + len(self.missing())
 
     def missing(self) -> set[str]:
-        """The addresses of members that the root once knew of, and that are on no roll."""
-        once_known = {address for roll in self.rolls.values() for address in roll.missing}
+        """The addresses of members that the root once knew of, and that are in no list."""
+        once_known = {address for each in self.rolls.values() for address in each.missing}
         return once_known and once_known - {each.card.address for each in self.members()}
 
-    def _step(self, visits: list[_Visit]) -> Errand[list[_Visit]]:
-        silence_s = SILENCE_PERIODS * self._context.period_s
+    def _visit(self, visits: list[_Visit]) -> Coroutine[list[_Visit]]:
+        timeout_s = SILENCE_PERIODS * self._view.settings.period_s
         asks = [(visit, address) for visit in visits for address in visit.to_ask]
-        replies = yield [Call(to, Survey(v.domain, self._holding), silence_s) for v, to in asks]
+        replies = yield [
+            Call(to, Survey(v.domain, self._inventory_key), timeout_s) for v, to in asks
+        ]
         following: list[_Visit] = []
-        for (visit, address), roll in zip(asks, replies, strict=True):
+        for (visit, address), reply in zip(asks, replies, strict=True):
             visit.asked.add(address)
-            if not isinstance(roll, Roll) or visit.domain in self.rolls:
+            if not isinstance(reply, Roll) or visit.domain in self.rolls:
                 continue
             self._answered.add(address)
-            if roll.holder == address:
-                self.rolls[visit.domain] = roll
-                following += self._read(visit.domain, roll.entries, hearsay=False)
+            if reply.holder == address:
+                self.rolls[visit.domain] = reply
+                following += self._read_list(visit.domain, reply.entries, indirect=False)
             else:
-                visit.copy = visit.copy or roll.entries
-                visit.fallbacks += [roll.holder] if roll.holder else []
+                visit.copy = visit.copy or reply.entries
+                visit.fallbacks += [reply.holder] if reply.holder else []
         for visit in visits:
             self._visited.add(visit.domain)
             if visit.domain in self.rolls:
@@ -97,18 +108,18 @@ class Walk:
             if visit.to_ask:
                 following.append(visit)
                 continue
-            following += self._read(visit.domain, visit.copy, hearsay=True)
+            following += self._read_list(visit.domain, visit.copy, indirect=True)
             if visit.listing:
-                self._see_silent(visit.domain, visit.listing, counted=not visit.copy)
+                self._add_silent_domain(visit.domain, visit.listing, counted=not visit.copy)
         return following
 
-    def _read(self, parent: str, entries: Sequence[Entry], *, hearsay: bool) -> list[_Visit]:
+    def _read_list(self, parent: str, entries: Sequence[Entry], *, indirect: bool) -> list[_Visit]:
         visits = []
         for entry in entries:
             if entry.domain is None:
-                self._see(entry, hearsay=hearsay)
+                self._add(entry, indirect=indirect)
             elif entry.state == "dead":
-                self._see_silent(entry.domain, entry, counted=True)
+                self._add_silent_domain(entry.domain, entry, counted=True)
             elif len(entry.domain) > len(parent):
                 alive = [each.card.address for each in entry.sample if each.state == "alive"]
                 visits.append(
@@ -116,33 +127,36 @@ class Walk:
                 )
         return visits
 
-    def _see_silent(self, domain: str, listing: Entry, *, counted: bool) -> None:
+    def _add_silent_domain(self, domain: str, listing: Entry, *, counted: bool) -> None:
         if counted:
             self._silent_domains[domain] = listing.members
-        self._see(Entry(listing.card, listing.state), hearsay=True)
+        self._add(Entry(listing.card, listing.state), indirect=True)
         for each in listing.sample:
             died_too = listing.state == "dead" and each.state != "left"
-            self._see(Entry(each.card, "dead" if died_too else each.state), hearsay=True)
+            self._add(Entry(each.card, "dead" if died_too else each.state), indirect=True)
 
-    def _see(self, entry: Entry, *, hearsay: bool = False) -> None:
-        """A member that moved or restarted is on several rolls; the best evidence is kept."""
-        card = entry.card
-        if hearsay and entry.state == "alive" and card.address not in self._answered:
+    def _add(self, entry: Entry, *, indirect: bool = False) -> None:
+        """Keeps the most reliable entry, as a member that moved or restarted is in several lists.
+
+        An entry is `indirect` unless it came from the member's own manager.
+        """
+        member = entry.card
+        if indirect and entry.state == "alive" and member.address not in self._answered:
             entry = replace(entry, state="suspect")
-        weight = entry.state == "alive", card.incarnation, not hearsay, _CERTAINTY[entry.state]
-        best = self._best.get(card.name)
+        weight = entry.state == "alive", member.incarnation, not indirect, _CERTAINTY[entry.state]
+        best = self._best.get(member.name)
         if (
             best
             and entry.state == best[1].state == "alive"
-            and card.address != best[1].card.address
+            and member.address != best[1].card.address
         ):
-            self.namesakes.setdefault(card.address, entry)
+            self.namesakes.setdefault(member.address, entry)
         elif best is None or weight > best[0]:
-            self._best[card.name] = weight, entry
+            self._best[member.name] = weight, entry
 
 
-def walk(context: Context, holding: int | None = None) -> Errand[Walk]:
-    """With `holding`, managers leave out the nodes whose summaries lack that key."""
-    found = Walk(context, holding)
+def walk(view: TreeView, inventory_key: int | None = None) -> Coroutine[Walk]:
+    """Walks the tree. With a key, managers leave out the nodes whose summaries lack the key."""
+    found = Walk(view, inventory_key)
     yield from found.run()
     return found

@@ -1,14 +1,15 @@
-"""Puts the operator's document in force: checked, then ordered by the root, then stored thrice."""
+"""Publishing."""
 
-from rackbank.hierarchy.context import Context
-from rackbank.hierarchy.errands import Call, Errand
+from rackbank.common.rpc import Coroutine
+from rackbank.hierarchy.chronicle import Chronicle
+from rackbank.hierarchy.errands import Call
 from rackbank.hierarchy.queries.walk import walk
 from rackbank.hierarchy.signed.describing import signing_of
-from rackbank.hierarchy.signed.documents import Document
-from rackbank.hierarchy.signed.shelf import read_content
+from rackbank.hierarchy.signed.shelf import Shelf, read_content
 from rackbank.hierarchy.signed.spreading import Spreader
+from rackbank.hierarchy.tree.lineage import TreeView
 from rackbank.hierarchy.tree.position import Position
-from rackbank.hierarchy.wire.local import Result
+from rackbank.hierarchy.wire.local import Publish, Result, VetEverywhere
 from rackbank.hierarchy.wire.messages import Card
 from rackbank.hierarchy.wire.requests import Done, Keep, Overtaken, Problem, Vet
 from rackbank.topology.text.inputs import BadInput, listed
@@ -19,78 +20,89 @@ CANDIDATES_MAX = 12
 ASKED_PER_RELEASE = 3
 
 
-def publish(
-    context: Context, position: Position, spreader: Spreader, document: Document
-) -> Errand[Result | Problem]:
-    try:
-        signing = signing_of(document, context.shelf)
-    except BadInput as error:
-        return Problem(str(error))
-    if position.search:
-        return Problem("this member is still looking for the tree; try again in a few seconds")
-    alive = (yield from walk(context)).alive()
-    if problem := (yield from vet_with(context, alive, Vet(document.kind, document.text))):
-        return problem
-    # The root hears first, so that of two at once, one fails.
-    root = position.manager_of(0) or context.address
-    replies = [*(yield [Call(root, Keep(document, first=True))])]
-    if replies == [Overtaken()]:
-        yield from spreader.fetch(root)
-        return Problem(f"someone else has just changed the {document.kind}; look, and try again")
-    candidates = [each for each in _copy_candidates(context, position, alive) if each != root]
-    while candidates and (wanted := COPIES - replies.count(Done())):
-        batch, candidates = candidates[:wanted], candidates[wanted:]
-        replies += yield [Call(address, Keep(document)) for address in batch]
-    if document in context.shelf and context.chronicle.wall_now is not None:
-        context.chronicle.add([signing])
-    faults = [each.text for each in replies if isinstance(each, Problem)]
-    if copies := replies.count(Done()):
-        return Result({"version": document.version, "copies": copies, "faults": faults})
-    return Problem(
-        f"no member has the {document.kind} on disk, so it may not last: "
-        + (faults[0] if faults else "try again")
-    )
+class DocumentPublisher:
+    """Puts in force the document that an operator hands to this member."""
 
+    def __init__(
+        self,
+        view: TreeView,
+        documents: Shelf,
+        event_log: Chronicle,
+        membership: Position,
+        sync: Spreader,
+    ) -> None:
+        self._view, self._documents, self._event_log = view, documents, event_log
+        self._membership, self._sync = membership, sync
 
-def vet(context: Context, request: Vet) -> Done | Problem:
-    """Whether this release can read a text. The operator's keys are read alike by all."""
-    try:
-        if request.kind != "operator":
-            cluster_id = context.shelf.authority.cluster_id
-            read_content(cluster_id, request.kind, request.text, f"the {request.kind}")
-    except BadInput as error:
-        return Problem(str(error))
-    return Done()
+    def publish(self, request: Publish) -> Coroutine[Result | Problem]:
+        document, kind = request.document, request.document.kind
+        try:
+            event = signing_of(document, self._documents)
+        except BadInput as error:
+            return Problem(str(error))
+        if self._membership.search:
+            return Problem("this member is still looking for the tree; try again in a few seconds")
+        alive = (yield from walk(self._view)).alive()
+        if refusal := (yield from self._validate_on_each_release(alive, Vet(kind, document.text))):
+            return refusal
+        root = self._membership.manager_of(0) or self._view.settings.address
+        replies = [(yield Call(root, Keep(document, first=True)))]
+        if replies == [Overtaken()]:
+            yield from self._sync.fetch(root)
+            return Problem(f"someone else has just changed the {kind}; look, and try again")
+        candidates = [address for address in self._copy_candidates(alive) if address != root]
+        while candidates and (wanted := COPIES - replies.count(Done())):
+            batch, candidates = candidates[:wanted], candidates[wanted:]
+            replies += yield [Call(address, Keep(document)) for address in batch]
+        if document in self._documents and self._event_log.is_recording:
+            self._event_log.add([event])
+        faults = [each.text for each in replies if isinstance(each, Problem)]
+        if copies := replies.count(Done()):
+            return Result({"version": document.version, "copies": copies, "faults": faults})
+        reason = faults[0] if faults else "try again"
+        return Problem(f"no member has the {kind} on disk, so it may not last: {reason}")
 
+    def validate_policy(self, request: VetEverywhere) -> Coroutine[Result | Problem]:
+        alive = (yield from walk(self._view)).alive()
+        refusal = yield from self._validate_on_each_release(alive, Vet("policy", request.text))
+        return refusal or Result({})
 
-def vet_with(context: Context, alive: list[Card], request: Vet) -> Errand[Problem | None]:
-    """Has a member of each release that is running read the text."""
-    by_release: dict[str, list[Card]] = {context.card.release: [context.card]}
-    for card in alive:
-        if card != context.card:
-            by_release.setdefault(card.release, []).append(card)
-    for release, cards in sorted(by_release.items()):
-        if fault := (yield from _ask_any(cards, request)):
-            return Problem(
-                f"release {release} can't read this ({fault.partition(';')[0]}); "
-                f"first upgrade {listed([card.name for card in cards])}"
-            )
-    return None
+    def validate(self, request: Vet) -> Done | Problem:
+        """Whether this release can read a text. All releases read the operator's keys alike."""
+        try:
+            if request.kind != "operator":
+                cluster_id = self._documents.authority.cluster_id
+                read_content(cluster_id, request.kind, request.text, f"the {request.kind}")
+        except BadInput as error:
+            return Problem(str(error))
+        return Done()
 
+    def _validate_on_each_release(
+        self, alive: list[Card], request: Vet
+    ) -> Coroutine[Problem | None]:
+        own = self._view.member
+        by_release = {own.release: [own]}
+        for member in alive:
+            if member != own:
+                by_release.setdefault(member.release, []).append(member)
+        for release, members in sorted(by_release.items()):
+            # If none answers, they count as dead, since the operator must not be kept waiting.
+            for member in members[:ASKED_PER_RELEASE]:
+                reply = yield Call(member.address, request)
+                if isinstance(reply, Problem) and reply.text:
+                    return Problem(
+                        f"release {release} can't read this ({reply.text.partition(';')[0]}); "
+                        f"first upgrade {listed([each.name for each in members])}"
+                    )
+                if reply is not None:
+                    break
+        return None
 
-def _ask_any(cards: list[Card], request: Vet) -> Errand[str | None]:
-    """If none answers, they are as good as dead, and the operator must not be kept waiting."""
-    for card in cards[:ASKED_PER_RELEASE]:
-        (reply,) = yield [Call(card.address, request)]
-        if reply is not None:
-            return reply.text if isinstance(reply, Problem) else None
-    return None
-
-
-def _copy_candidates(context: Context, position: Position, alive: list[Card]) -> list[str]:
-    """Whom to ask for a copy: this member, then one in each other rack, then the rest."""
-    by_rack = {card.location: card.address for card in alive}
-    by_rack.pop(context.card.location, None)
-    known = [context.address, *by_rack.values(), *(card.address for card in alive)]
-    known += [*position.neighbours(), *context.peers]
-    return list(dict.fromkeys(known))[:CANDIDATES_MAX]
+    def _copy_candidates(self, alive: list[Card]) -> list[str]:
+        """Whom to ask to store a copy: this member, then one in each other rack, then the rest."""
+        own = self._view.member
+        by_rack = {member.location: member.address for member in alive}
+        by_rack.pop(own.location, None)
+        known = [own.address, *by_rack.values(), *(member.address for member in alive)]
+        known += [*self._membership.neighbours(), *self._view.peers]
+        return list(dict.fromkeys(known))[:CANDIDATES_MAX]

@@ -1,67 +1,78 @@
-"""Ways round links that carry nothing, or carry in one direction only.
-
-A member that others refer to a manager that never answers sends its `Join` through one of them as
-well. Whoever gets a relayed message answers both directly and by the same way, which is harmless,
-as messages carry state. Once each hears the other directly, the detour lapses. So a broken link
-between two members that a third can reach costs no seat, and no node its tickets.
-"""
+"""Relay routes."""
 
 import math
 from dataclasses import dataclass
 
+from rackbank.hierarchy.clock import MemberClock
 from rackbank.hierarchy.events import Send
 from rackbank.hierarchy.wire.codec import encode_parts
 from rackbank.hierarchy.wire.messages import Message, Relay
 from rackbank.hierarchy.wire.sealing import PAYLOAD_BYTES_MAX
 
-LASTS_PERIODS = 3.0
+ROUTE_TTL_PERIODS = 3.0
 HEARD_PERIODS = 1.5
-DETOURS_MAX = 4096
+"""How long the direct path counts as working after a datagram has arrived over it."""
+ROUTES_MAX = 4096
 RELAYED_BYTES_MAX = PAYLOAD_BYTES_MAX - 112
-"""Leaves room for a relay's own fields, with the longest address."""
+"""Leaves room for a `Relay`'s own fields, with the longest address."""
 
 
 @dataclass(slots=True)
-class _Detour:
+class _Route:
+    """The third member through which one peer is reached."""
+
     via: str
-    lapses_at: float
+    expires_at: float
     heard_directly_at: float = -math.inf
 
 
 class Detours:
-    __slots__ = ("_period_s", "open")
+    """Routes through a third member, to peers whose direct path is broken in either direction.
 
-    def __init__(self, period_s: float) -> None:
-        self._period_s = period_s
-        self.open: dict[str, _Detour] = {}
+    A member that is redirected to a manager that never answers also sends its `Join` through the
+    member that redirected it. The receiver of a relayed message answers both directly and through
+    the relay. The duplicates are harmless, because messages carry state. Once both ends hear each
+    other directly, the route expires. So one broken link costs no seat, and no node its tickets.
+    """
 
-    def take(self, now: float, peer: str, via: str) -> None:
-        if peer != via and (peer in self.open or len(self.open) < DETOURS_MAX):
-            detour = self.open.setdefault(peer, _Detour(via, now))
-            detour.via, detour.lapses_at = via, now + LASTS_PERIODS * self._period_s
+    __slots__ = ("_clock", "_period_s", "by_peer")
 
-    def via(self, now: float, peer: str) -> str | None:
-        detour = self.open.get(peer)
-        return detour.via if detour and now < detour.lapses_at else None
+    def __init__(self, clock: MemberClock, period_s: float) -> None:
+        self._clock, self._period_s = clock, period_s
+        self.by_peer: dict[str, _Route] = {}
 
-    def copies(self, now: float, peer: str, message: Message) -> list[Send]:
-        if (via := self.via(now, peer)) is None:
+    def add(self, peer: str, via: str) -> None:
+        """Adds or renews the route to a peer."""
+        if peer != via and (peer in self.by_peer or len(self.by_peer) < ROUTES_MAX):
+            expires_at = self._clock.now + ROUTE_TTL_PERIODS * self._period_s
+            route = self.by_peer.setdefault(peer, _Route(via, expires_at))
+            route.via, route.expires_at = via, expires_at
+
+    def via(self, peer: str) -> str | None:
+        route = self.by_peer.get(peer)
+        return route.via if route and self._clock.now < route.expires_at else None
+
+    def wrap(self, peer: str, message: Message) -> list[Send]:
+        """The datagrams that carry a message along the route to a peer, if there is a route."""
+        if (via := self.via(peer)) is None:
             return []
-        heard = self._hears(now, peer)
+        heard = self._hears_directly(peer)
         payloads = encode_parts(message, RELAYED_BYTES_MAX)
         return [Send(via, Relay(peer, payload, heard)) for payload in payloads]
 
-    def note_direct(self, now: float, peer: str) -> None:
-        if detour := self.open.get(peer):
-            detour.heard_directly_at = now
+    def on_direct(self, peer: str) -> None:
+        if route := self.by_peer.get(peer):
+            route.heard_directly_at = self._clock.now
 
-    def note_relayed(self, now: float, via: str, relay: Relay) -> None:
-        mended = relay.heard and (relay.peer not in self.open or self._hears(now, relay.peer))
-        if not mended:
-            self.take(now, relay.peer, via)
+    def on_relayed(self, via: str, relay: Relay) -> None:
+        peer = relay.peer
+        works_directly = relay.heard and (peer not in self.by_peer or self._hears_directly(peer))
+        if not works_directly:
+            self.add(peer, via)
 
-    def prune(self, now: float) -> None:
-        self.open = {peer: detour for peer, detour in self.open.items() if now < detour.lapses_at}
+    def prune(self) -> None:
+        self.by_peer = {peer: route for peer, route in self.by_peer.items() if self.via(peer)}
 
-    def _hears(self, now: float, peer: str) -> bool:
-        return now - self.open[peer].heard_directly_at < HEARD_PERIODS * self._period_s
+    def _hears_directly(self, peer: str) -> bool:
+        silence_s = self._clock.now - self.by_peer[peer].heard_directly_at
+        return silence_s < HEARD_PERIODS * self._period_s

@@ -4,7 +4,7 @@ A member is in one of three states:
 
     searching   `search` is set    it looks for the manager at depth `top − 1`
     attached    `uplink` is set    it reports to that manager
-    root        neither            `top` is 0
+    root        neither is set     `top` is 0
 """
 
 import math
@@ -13,10 +13,14 @@ from dataclasses import replace
 
 from rackbank.banking.manager import Tally
 from rackbank.banking.root import Treasury
-from rackbank.hierarchy.context import Context
+from rackbank.hierarchy.chronicle import Chronicle
+from rackbank.hierarchy.clock import MemberClock
+from rackbank.hierarchy.outbox import MemberOutbox
+from rackbank.hierarchy.signed.shelf import Shelf
 from rackbank.hierarchy.tree.admission import admit
-from rackbank.hierarchy.tree.lineage import next_count
-from rackbank.hierarchy.tree.reporting import Reporter
+from rackbank.hierarchy.tree.lineage import TreeView, next_count
+from rackbank.hierarchy.tree.reporting import ReportBuilder
+from rackbank.hierarchy.tree.roster import Roster
 from rackbank.hierarchy.tree.search import Search
 from rackbank.hierarchy.tree.seat import Seat
 from rackbank.hierarchy.tree.uplink import LOST_PERIODS, Uplink
@@ -27,17 +31,30 @@ from rackbank.topology.location import common_depth, domains
 
 
 class Position:
-    def __init__(self, context: Context, next_report_at: Callable[[], float]) -> None:
-        self._context = context
-        self._next_report_at = next_report_at
-        self.top = len(context.domains)
+    """The seats that a member holds, and its link to the manager above or its search for one."""
+
+    def __init__(
+        self,
+        view: TreeView,
+        clock: MemberClock,
+        outbox: MemberOutbox,
+        documents: Shelf,
+        event_log: Chronicle,
+        reports: ReportBuilder,
+        next_report_at: Callable[[], float],
+    ) -> None:
+        self._settings, self._view, self._clock, self._outbox = view.settings, view, clock, outbox
+        self._documents, self._event_log = documents, event_log
+        self._reports, self._next_report_at = reports, next_report_at
+        self.top = len(view.settings.domains)
+        """The depth of the member's highest seat; without a seat, one more than its rack's."""
         self.seats: dict[int, Seat] = {}
+        """By depth."""
         self.uplink: Uplink | None = None
         self.search: Search | None = None
-        self.spare_rolls: dict[str, CopyRoll] = {}
-        """By domain, the rolls of managers that this member may have to succeed."""
+        self.standby_lists: dict[str, CopyRoll] = {}
+        """By domain, the member lists of the managers that this member may have to succeed."""
         self.joins_heard = 0
-        self._reporter = Reporter(context)
 
     @property
     def wake_at(self) -> float:
@@ -48,20 +65,21 @@ class Position:
         return at
 
     def claim(self) -> wire.Claim:
-        """One that hears nobody claims no members, since it couldn't hear that it had won."""
-        context, seat = self._context, self.seats.get(self.top)
+        """A member that hears nobody claims no members, since it couldn't hear that it had won."""
+        seat = self.seats.get(self.top)
         term, members = (seat.term, seat.roster.members()) if seat else (0, 1)
-        hears = context.now - context.heard_at < LOST_PERIODS * context.timing.link_period_s(True)
-        return wire.Claim(context.card, term, members if hears else 0)
+        silence_s = self._clock.now - self._clock.received_at
+        hears = silence_s < LOST_PERIODS * self._settings.timing.link_period_s(True)
+        return wire.Claim(self._view.member, term, members if hears else 0)
 
     def seat_of(self, domain: str) -> Seat | None:
         return next((seat for seat in self.seats.values() if seat.domain == domain), None)
 
     def manager_of(self, depth: int) -> str | None:
-        """Who to send others to for this member's domain at that depth."""
-        holder = self._context.posts.holder(depth)
-        lost = self.search.lost if self.search else None
-        return None if depth < self.top and holder in (lost, self._context.address) else holder
+        """The address of the manager of this member's domain at a depth, unless that is stale."""
+        manager = self._view.ancestors.manager(depth)
+        is_stale = depth < self.top and manager in (self._lost_manager(), self._settings.address)
+        return None if is_stale else manager
 
     def neighbours(self) -> list[str]:
         """The manager above, and every child."""
@@ -69,239 +87,258 @@ class Position:
         return [self.uplink.address, *children] if self.uplink else children
 
     def start(self) -> None:
-        self._seek()
+        self._start_search()
 
     def leave(self) -> None:
-        self._resign(len(self._context.domains) - 1)
+        self._resign(self._settings.rack_depth)
 
     def on_pause(self) -> None:
-        """This member was not running, so it accuses nobody of the silence."""
+        """This member wasn't running, so it blames nobody else for the silence."""
         if self.uplink:
             self.uplink.renew()
         elif self.search:
-            self._seek(self._context.posts.addresses(self.top - 1))
+            self._start_search(self._view.ancestors.addresses(self.top - 1))
         for seat in self.seats.values():
-            seat.roster.note_pause()
+            seat.roster.on_pause()
 
     def on_timer(self) -> None:
-        now = self._context.now
+        now = self._clock.now
         for seat in list(self.seats.values()):
             seat.on_timer()
         if self.uplink and now >= self.uplink.lost_at:
-            self._context.log("manager_silent", warning=True, manager=self.uplink.address)
-            self._seek_successor_of(self.uplink.address, resigned=False)
+            self._outbox.log("manager_silent", warning=True, manager=self.uplink.address)
+            self._start_failover(self.uplink.address, resigned=False)
         elif self.uplink:
             self.uplink.on_timer()
         elif self.search and now >= self.search.wake_at:
-            self._pursue(self.search)
+            self._continue_search(self.search)
 
-    def report_up(self, depth: int, tally: Tally) -> int:
-        report = self._reporter.make(depth, tally, self.seats.get(depth + 1))
+    def report_up(self, depth: int, usage: Tally) -> int:
+        """Sends usage to the manager at a depth, which may be this member. Returns the serial."""
+        report = self._reports.build(depth, usage, self.seats.get(depth + 1))
         if depth >= self.top:
-            self._context.send(self._context.address, report)
+            self._outbox.send(self._settings.address, report)
         elif self.uplink:
             self.uplink.send(report)
-            self._reporter.report_outdated_terms()
+            for level, manager in self._view.ancestors.take_stale():
+                floor = self._view.ancestors.term_floor(level, manager)
+                self._outbox.send(manager, wire.Outdated(self._settings.domains[level], floor))
         return report.serial
 
-    def on_report(self, address: str, report: wire.Report) -> None:
-        if self._uplink_to(address) and report.depth == self.top - 1:
-            # Its parting report has overtaken its `Leave`.
-            self._seek_successor_of(address, resigned=True)
+    def on_report(self, sender: str, report: wire.Report) -> None:
+        if self._uplink_to(sender) and report.depth == self.top - 1:
+            # The manager has resigned, and its last report has overtaken its `Leave`.
+            self._start_failover(sender, resigned=True)
         seat = self.seats.get(report.depth)
-        child = seat.roster.by_address.get(address) if seat else None
+        child = seat.roster.by_address.get(sender) if seat else None
         if seat and child and child.joined_at is not None and child.gone != "left":
             seat.on_report(child, report)
-        elif address != self._context.address and report.depth < len(self._context.domains):
+        elif sender != self._settings.address and report.depth <= self._settings.rack_depth:
             if child and report.serial >= child.serial:
-                child.note(self._context.now, report)
-            self._context.send(address, wire.Leave(report.depth, self.manager_of(report.depth)))
+                child.note(self._clock.now, report)
+            self._outbox.send(sender, wire.Leave(report.depth, self.manager_of(report.depth)))
 
-    def follows(self, address: str, grant: wire.Grant) -> bool:
-        """Whether a grant comes from the present manager. A replaced one's can arrive late."""
-        if address == self._context.address:
+    def accepts_grant(self, sender: str, grant: wire.Grant) -> bool:
+        """Whether a grant comes from the present manager. A replaced manager's can arrive late."""
+        if sender == self._settings.address:
             return grant.depth >= self.top
-        uplink = self._uplink_to(address)
+        uplink = self._uplink_to(sender)
         return uplink is not None and grant.depth == self.top - 1 and uplink.accepts(grant)
 
-    def on_lineage(self, address: str, lineage: wire.Lineage) -> None:
-        if self._uplink_to(address):
-            context = self._context
-            for depth, post in zip(range(lineage.start, self.top), lineage.posts, strict=False):
-                before = context.posts.addresses(depth)
-                context.note_post(depth, post)
-                if context.address in before and before[0] == context.posts.holder(depth):
-                    self._drop_spare_unless_successor(depth)
-            context.remember(context.posts.above(self.top))
+    def on_ancestors(self, sender: str, message: wire.Lineage) -> None:
+        if not self._uplink_to(sender):
+            return
+        own, ancestors = self._settings.address, self._view.ancestors
+        for depth, manager in zip(range(message.start, self.top), message.posts, strict=False):
+            before = ancestors.addresses(depth)
+            self._view.set_manager(depth, manager)
+            was_dropped = own in before and own not in ancestors.addresses(depth)
+            if was_dropped and before[0] == ancestors.manager(depth):
+                # The list would go stale, and might one day bring back forgotten members.
+                self.standby_lists.pop(self._settings.domains[depth], None)
+        self._view.add_peers(ancestors.above(self.top))
 
-    def on_join(self, address: str, join: wire.Join) -> None:
-        context, card = self._context, join.claim.card
-        if card.address != address or not 0 < join.top <= len(domains(card.location)):
+    def keep_standby_list(self, copy: CopyRoll) -> CopyRoll | None:
+        """Keeps a manager's member list for a takeover, and returns the list that it replaces."""
+        earlier = self.standby_lists.get(copy.domain)
+        self.standby_lists[copy.domain] = copy
+        return earlier
+
+    def on_join(self, sender: str, join: wire.Join) -> None:
+        joiner = join.claim.card
+        if joiner.address != sender or not 0 < join.top <= len(domains(joiner.location)):
             return
         self.joins_heard += 1
-        depth = min(common_depth(context.card.location, card.location), join.top - 1)
+        depth = min(common_depth(self._view.member.location, joiner.location), join.top - 1)
         if depth >= self.top:
-            admit(context, self.seats[depth], join)
+            admit(self._view, self._clock, self._outbox, self.seats[depth], join)
             return
-        context.send(address, wire.Refer(self.manager_of(depth)))
+        self._outbox.send(sender, wire.Refer(self.manager_of(depth)))
         if self.search and self.search.vacancy and depth + 1 == self.top == join.top:
-            self.search.vacancy.note_witness(address, join)
-            self._settle(self.search)
+            self.search.vacancy.add_witness(sender, join)
+            self._take_over_if_due(self.search)
 
-    def on_welcome(self, address: str, welcome: wire.Welcome) -> None:
-        context, depth = self._context, welcome.depth
+    def on_join_accepted(self, sender: str, accepted: wire.Welcome) -> None:
+        depth = accepted.depth
         if self.search is None or depth >= self.top:
-            if not (self._uplink_to(address) and depth == self.top - 1):
-                context.send(address, wire.Leave(depth))  # Or it would keep the place for nothing.
+            if not (self._uplink_to(sender) and depth == self.top - 1):
+                self._outbox.send(sender, wire.Leave(depth))  # Or it would wait for this member.
             return
-        if welcome.incarnation > context.card.incarnation:
-            context.card = replace(context.card, incarnation=welcome.incarnation)
-            context.save()
-        self._take_seats(depth + 1, welcome.child_term)
+        self._view.raise_incarnation(accepted.incarnation)
+        self._take_seats(depth + 1, accepted.child_term)
         if seat := self.seats.get(self.top):
-            seat.raise_term(welcome.child_term)
+            seat.raise_term(accepted.child_term)
         self.search = None
-        self.uplink = Uplink(context, address, from_manager=bool(self.seats))
-        context.note_post(depth, welcome.post)
-        context.remember([address, *welcome.peers])
-        context.log("joined", domain=context.domains[depth], manager=address)
-        if report := self._reporter.latest.get(depth):
+        self.uplink = Uplink(
+            self._settings, self._clock, self._outbox, sender, from_manager=bool(self.seats)
+        )
+        self._view.set_manager(depth, accepted.post)
+        self._view.add_peers([sender, *accepted.peers])
+        self._outbox.log("joined", domain=self._settings.domains[depth], manager=sender)
+        if report := self._reports.latest.get(depth):
             self.uplink.send(replace(report, term=seat.term if seat else 0))
 
-    def on_refer(self, address: str, refer: wire.Refer) -> None:
+    def on_redirect(self, sender: str, redirect: wire.Refer) -> None:
         if self.search:
-            self.search.on_referral(address, refer.to)
-            self._settle(self.search)
+            self.search.on_redirect(sender, redirect.to)
+            self._take_over_if_due(self.search)
 
-    def on_announce(self, address: str, announce: wire.Announce) -> None:
+    def on_documents_changed(self, sender: str, message: wire.Announce) -> None:
         for seat in self.seats.values():
-            if child := seat.roster.by_address.get(address):
-                child.stamps = announce.stamps
+            if child := seat.roster.by_address.get(sender):
+                child.stamps = message.stamps
 
-    def on_yield(self, address: str, order: wire.Yield) -> None:
-        heeded = self.search is not None or self._uplink_to(address) is not None
-        if heeded and order.depth == self.top and self.top in self.seats:
-            self.yield_to(order.winner, order.term)
+    def on_step_down(self, sender: str, order: wire.Yield) -> None:
+        is_from_above = self.search is not None or self._uplink_to(sender) is not None
+        if is_from_above and order.depth == self.top and self.top in self.seats:
+            self.step_down(order.winner, order.term)
 
-    def on_leave(self, address: str, leave: wire.Leave) -> None:
+    def on_leave(self, sender: str, leave: wire.Leave) -> None:
         seat = self.seats.get(leave.depth)
-        child = seat.roster.by_address.get(address) if seat else None
+        child = seat.roster.by_address.get(sender) if seat else None
         if seat and child and not child.gone:
             seat.roster.mark(child, "left")
-        elif self._uplink_to(address) and leave.depth == self.top - 1:
-            if leave.to is None or leave.to == self._context.address:
-                self._seek_successor_of(address, resigned=True)
+        elif self._uplink_to(sender) and leave.depth == self.top - 1:
+            if leave.to is None or leave.to == self._settings.address:
+                self._start_failover(sender, resigned=True)
             else:
-                self._seek([leave.to])
+                self._start_search([leave.to])
 
-    def yield_to(self, winner: str, winner_term: int) -> None:
-        """Gives up the top seat after a merge, and sends its children to the winner."""
+    def step_down(self, winner: str, winner_term: int) -> None:
+        """Gives up the top seat after a merge, and sends the seat's children to the winner."""
         seat = self._drop_top_seat(winner)
-        # As if it had held the higher of the two terms, so that the winner goes on above both.
-        context = self._context
-        context.note_post(seat.depth, wire.Post(context.address, max(seat.term, winner_term)))
-        context.note_post(seat.depth, wire.Post(winner, winner_term))
-        self._seek([winner])
+        # As if this member had held the higher term, so that the winner continues above both.
+        highest = wire.Post(self._settings.address, max(seat.term, winner_term))
+        self._view.set_manager(seat.depth, highest)
+        self._view.set_manager(seat.depth, wire.Post(winner, winner_term))
+        self._start_search([winner])
 
     def hand_over(self, seat: Seat) -> None:
-        """Gives this seat, and those above it, to their successors, and joins as a child."""
+        """Gives this seat, and the seats above it, to their successors, and joins as a child."""
         self._resign(seat.depth)
-        self._seek_successor_of(self._context.address, resigned=True)
+        self._start_failover(self._settings.address, resigned=True)
 
     def _resign(self, depth: int) -> None:
         """Gives up the link upward, and the seats from the top down to this depth.
 
-        Each successor is sent this member's last report, as its work goes on running.
+        Each seat's first successor is sent this member's last report, as the work keeps running.
         """
         if self.uplink:
-            self._context.send(self.uplink.address, wire.Leave(self.top - 1))
+            self._outbox.send(self.uplink.address, wire.Leave(self.top - 1))
         while self.top <= depth:
             seat = self._drop_top_seat(None)
-            if seat.post.successors and (report := self._reporter.latest.get(seat.depth)):
-                self._context.send(seat.post.successors[0], report)
+            if seat.post.successors and (report := self._reports.latest.get(seat.depth)):
+                self._outbox.send(seat.post.successors[0], report)
 
     def _uplink_to(self, address: str) -> Uplink | None:
         return self.uplink if self.uplink and self.uplink.address == address else None
 
-    def _seek(self, leads: Sequence[str] = (), vacancy: Vacancy | None = None) -> None:
-        self.uplink = None
-        self.search = Search(self._context, self.top - 1, self._join_for, leads, vacancy)
-        self._pursue(self.search)
+    def _lost_manager(self) -> str | None:
+        return self.search.lost_manager if self.search else None
 
-    def _seek_successor_of(self, manager: str, *, resigned: bool) -> None:
-        self._seek(vacancy=Vacancy(self._context, self.top - 1, manager, resigned=resigned))
+    def _start_search(self, likely: Sequence[str] = (), vacancy: Vacancy | None = None) -> None:
+        self.uplink = None
+        self.search = Search(
+            self._view, self._clock, self._outbox, self.top - 1, self._join_for, likely, vacancy
+        )
+        self._continue_search(self.search)
+
+    def _start_failover(self, manager: str, *, resigned: bool) -> None:
+        """Searches for the successor of the manager above, which may be this member."""
+        vacancy = Vacancy(self._view, self._clock, self.top - 1, manager, resigned=resigned)
+        self._start_search(vacancy=vacancy)
 
     def _join_for(self, address: str) -> wire.Join:
-        floor = self._context.posts.term_floor(self.top - 1, address)
-        return wire.Join(self.claim(), self.top, floor, self.search.lost if self.search else None)
+        floor = self._view.ancestors.term_floor(self.top - 1, address)
+        return wire.Join(self.claim(), self.top, floor, self._lost_manager())
 
-    def _pursue(self, search: Search) -> None:
-        if not self._settle(search):
-            search.ask_around()
+    def _continue_search(self, search: Search) -> None:
+        if not self._take_over_if_due(search):
+            search.send_round()
 
-    def _settle(self, search: Search) -> bool:
-        """Takes one seat, or all, if the search has come to that."""
-        context, depth, vacancy = self._context, self.top - 1, search.vacancy
+    def _take_over_if_due(self, search: Search) -> bool:
+        """Takes the vacant seat if it is this member's turn, or all seats if there is no tree."""
+        view, clock, depth, vacancy = self._view, self._clock, self.top - 1, search.vacancy
         if vacancy and vacancy.is_own_turn():
             self._take_seats(depth)
-        elif search.is_hopeless:
-            if context.contacts() and context.heard_at == context.started_at:
-                context.log("nobody_answers", warning=True, check="seeds, ports and cluster.key")
+        elif search.has_timed_out:
+            if view.contacts() and clock.received_at == clock.started_at:
+                self._outbox.log(
+                    "nobody_answers", warning=True, check="seeds, ports and cluster.key"
+                )
             self._take_seats(0)
         else:
             return False
         self.search = None
         for join in vacancy.witnesses.values() if vacancy else ():
-            admit(context, self.seats[depth], join)
-        # The lost member's higher seats are refilled at the same time, by their own successors.
-        if self.top and vacancy and context.posts.holder(self.top - 1) == vacancy.manager:
-            self._seek_successor_of(vacancy.manager, resigned=vacancy.resigned)
+            admit(view, clock, self._outbox, self.seats[depth], join)
+        # The lost manager's higher seats are refilled at the same time, by their own successors.
+        if self.top and vacancy and view.ancestors.manager(self.top - 1) == vacancy.manager:
+            self._start_failover(vacancy.manager, resigned=vacancy.resigned)
         elif self.top:
-            self._seek(context.posts.addresses(self.top - 1))
+            self._start_search(view.ancestors.addresses(self.top - 1))
         return True
 
     def _take_seats(self, top: int, top_term: int = 0) -> None:
-        context = self._context
+        """Takes every seat up to depth `top`, and that seat at a term of at least `top_term`."""
+        settings, view, clock, outbox = self._settings, self._view, self._clock, self._outbox
         while self.top > top:
             self.top -= 1
             floor = top_term if self.top == top else 0
-            term = max(next_count(context.posts.highest_term(self.top)), floor)
-            once_known = context.others([*context.posts.addresses(self.top), *context.peers])
-            seat = Seat(context, self.top, term, self._next_report_at(), self.report_up)
-            self.seats[self.top] = seat
-            if roll := self.spare_rolls.pop(seat.domain, None):
-                self._inherit(seat, roll)
+            term = max(next_count(view.ancestors.highest_term(self.top)), floor)
+            once_known = settings.others([*view.ancestors.addresses(self.top), *view.peers])
+            children = Roster(settings, clock, outbox, self._documents, self._event_log, self.top)
+            due_at = self._next_report_at()
+            seat = self.seats[self.top] = Seat(
+                view, clock, outbox, self._documents, children, term, due_at, self.report_up
+            )
+            if copy := self.standby_lists.pop(seat.domain, None):
+                self._inherit(seat, copy)
             elif self.top == 0:
-                seat.roster.missing = tuple(once_known)
-            own = seat.roster.new_child(context.card)
-            seat.roster.add(own)
+                children.missing = tuple(once_known)
+            own = children.new_child(view.member)
+            children.add(own)
             seat.rounds.expect(own)
-            context.log("seat_taken", domain=seat.domain, term=term)
+            outbox.log("seat_taken", domain=seat.domain, term=term)
             if floor > 1 or (self.search and self.search.vacancy):
-                text = f"{context.card.name} took over {seat.domain}, at term {term}"
-                context.chronicle.note("takeover", seat.domain, text)
+                text = f"{settings.name} took over {seat.domain}, at term {term}"
+                self._event_log.note("takeover", seat.domain, text)
 
-    def _inherit(self, seat: Seat, roll: CopyRoll) -> None:
-        seat.roster.inherit(roll.entries)
-        seat.roster.missing, seat.treasury = roll.missing, Treasury(roll.lifts)
+    def _inherit(self, seat: Seat, copy: CopyRoll) -> None:
+        seat.roster.inherit(copy.entries)
+        seat.roster.missing, seat.treasury = copy.missing, Treasury(copy.lifts)
         vacancy = self.search.vacancy if self.search else None
         lost = seat.roster.by_address.get(vacancy.manager) if vacancy else None
         # A domain that has other members is waited for, as they are refilling its seat right now.
         if vacancy and lost and not lost.gone and (lost.domain is None or lost.members <= 1):
             lost.gone = "left" if vacancy.resigned else "dead"
-            if not vacancy.resigned:  # One that resigns may only be handing over.
-                self._context.chronicle.note_child(lost.card.name, "dead")
-
-    def _drop_spare_unless_successor(self, depth: int) -> None:
-        """It would go stale, and might one day bring back members that have been forgotten."""
-        context = self._context
-        if context.address not in context.posts.addresses(depth):
-            self.spare_rolls.pop(context.domains[depth], None)
+            if not vacancy.resigned:  # A manager that resigns may only be handing over.
+                self._event_log.note_child(lost.card.name, "dead")
 
     def _drop_top_seat(self, successor: str | None) -> Seat:
         seat = self.seats.pop(self.top)
         self.top += 1
         for child in seat.roster.others():
-            self._context.send(child.card.address, wire.Leave(seat.depth, successor))
-        self._context.log("seat_given_up", domain=seat.domain, term=seat.term)
+            self._outbox.send(child.card.address, wire.Leave(seat.depth, successor))
+        self._outbox.log("seat_given_up", domain=seat.domain, term=seat.term)
         return seat

@@ -1,45 +1,47 @@
 """The reports that a member's node and seats make, each to the manager one level up."""
 
+from collections.abc import Callable
+
 from rackbank.banking.manager import Tally
-from rackbank.hierarchy.context import Context
+from rackbank.hierarchy.node import Node
+from rackbank.hierarchy.signed.shelf import Shelf
+from rackbank.hierarchy.tree.lineage import Posts
 from rackbank.hierarchy.tree.seat import Seat
-from rackbank.hierarchy.wire.messages import Outdated, Report
+from rackbank.hierarchy.wire.messages import Report
 
 
-class Reporter:
-    __slots__ = ("_context", "_serial", "latest")
+class ReportBuilder:
+    """Wraps usage in a numbered `Report`, with the digests that show what a manager must sync."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    __slots__ = ("_ancestors", "_documents", "_inventory_digest", "_node", "_serial", "latest")
+
+    def __init__(
+        self, ancestors: Posts, documents: Shelf, node: Node, inventory_digest: Callable[[], int]
+    ) -> None:
+        self._ancestors, self._documents, self._node = ancestors, documents, node
+        self._inventory_digest = inventory_digest
         self._serial = 0
         self.latest: dict[int, Report] = {}
-        """By the depth of the manager that it was for."""
+        """By the depth of the manager that the report was for."""
 
-    def make(self, depth: int, tally: Tally, seat: Seat | None) -> Report:
-        """A seat's, or without one, the node's."""
-        context = self._context
+    def build(self, depth: int, usage: Tally, seat: Seat | None) -> Report:
+        """The report of a seat, or without a seat, of this member's own node."""
         self._serial += 1
         report = self.latest[depth] = Report(
             depth,
             self._serial,
             seat.term if seat else 0,
             seat.roster.members() if seat else 1,
-            context.posts.digest(depth),
-            context.shelf.stamps,
-            tally.capacity,
-            tally.loads,
-            tally.capped,
+            self._ancestors.digest(depth),
+            self._documents.stamps,
+            usage.capacity,
+            usage.loads,
+            usage.capped,
             rolls=seat.roster.digest() if seat else 0,
-            holdings=seat.roster.holdings_stamp() if seat else context.holdings.stamp,
-            disk_failing=bool(context.shelf.unstored),
-            released=context.released,
-            unmanaged=tally.unmanaged,
-            squeezed=tally.squeezed,
+            holdings=seat.roster.holdings_stamp() if seat else self._inventory_digest(),
+            disk_failing=bool(self._documents.unstored),
+            released=self._node.released,
+            unmanaged=usage.unmanaged,
+            squeezed=usage.squeezed,
         )
         return report
-
-    def report_outdated_terms(self) -> None:
-        context = self._context
-        for depth, holder in context.posts.outdated():
-            floor = context.posts.term_floor(depth, holder)
-            context.send(holder, Outdated(context.domains[depth], floor))

@@ -1,4 +1,4 @@
-"""A manager's children, the dead included."""
+"""A manager's table of its children, the dead included, with the last report of each."""
 
 import heapq
 import zlib
@@ -6,7 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from rackbank.banking.manager import Allotment, Tally
-from rackbank.hierarchy.context import Context
+from rackbank.hierarchy.chronicle import Chronicle
+from rackbank.hierarchy.clock import MemberClock
+from rackbank.hierarchy.context import MemberSettings
+from rackbank.hierarchy.outbox import MemberOutbox
+from rackbank.hierarchy.signed.shelf import Shelf
 from rackbank.hierarchy.wire.codec import merge_part
 from rackbank.hierarchy.wire.messages import COUNT_MAX, SUCCESSORS_MAX, Card, Claim, Report
 from rackbank.hierarchy.wire.requests import GONE, Entry, Forget, Sighting, State
@@ -15,45 +19,51 @@ from rackbank.topology.location import domains
 
 CHILDREN_MAX = 20_000
 
-# Silence, in periods of the child's link. A domain outlasts a node, so that its tally still
-# counts while a successor takes its seat.
+# How long a child may be silent, in periods of its link. A domain gets longer than a node, so that
+# its usage still counts while a successor takes its seat.
 SUSPECT_PERIODS = 1.9
 NODE_DEAD_PERIODS = 3.0
 DOMAIN_DEAD_PERIODS = 5.0
-DOUBT_PERIODS = 3
-"""After its own pause, how long a manager judges no child by its silence."""
+GRACE_PERIODS = 3
+"""How long a manager that was itself paused waits before it declares any child dead."""
 LINGER_PERIODS = 10.0
-"""How long the tally of a child that left still counts. Its work runs on under the last weights,
-so a restart that takes less than this moves no other node's."""
+"""How long the usage of a child that left still counts. Its work keeps running under the last
+weights, so a restart that takes less than this changes no other node's weights."""
 
 
 @dataclass(slots=True, eq=False)
 class Child:
-    """A member at the manager's own location, or a domain one level down with its manager."""
+    """One child of a manager: a node at the manager's own location, or a domain one level down."""
 
     card: Card
+    """The node, or the domain's manager."""
     domain: str | None
+    """None for a node."""
     period_s: float
     heard_at: float
-    """When it last spoke, or was inherited from the last manager."""
+    """When the child last reported, or was inherited from the previous manager."""
     joined_at: float | None
-    """None while it is inherited, and hasn't spoken to this manager."""
+    """None while the child is only inherited, and hasn't joined this manager."""
     gone: State | None = None
+    """Either "dead" or "left", once the child is gone."""
     term: int = 0
     members: int = 1
     sample: tuple[Sighting, ...] = ()
+    """Some of a domain's members, to name them if the whole domain dies."""
     sample_tenure: int = 0
+    """The first term of the manager that sent the sample."""
     challenged_at: float | None = None
-    """When another address first asked to join under its name."""
+    """When another address first asked to join under this child's name."""
     serial: int = 0
     lineage: int = 0
     stamps: tuple[int, ...] = ()
     report: Report | None = None
     summary: tuple[int, bytes] = 0, b""
-    """Of a node's holdings, with their stamp."""
+    """The digest of a node's inventory, and a summary of the inventory with that digest."""
     tally: Tally | None = None
     allotment: Allotment | None = None
     allotted_serial: int = 0
+    """The serial of the report that the allocation was computed from."""
 
     @property
     def key(self) -> str:
@@ -70,11 +80,13 @@ class Child:
         return Claim(self.card, self.term, self.members if self.state(now) == "alive" else 0)
 
     def may_hold(self, key: int) -> bool:
-        stamp, summary = self.summary
-        is_current = self.report is not None and self.report.holdings == stamp
+        """False only for a node whose summary is current, and lacks this inventory key."""
+        digest, summary = self.summary
+        is_current = self.report is not None and self.report.holdings == digest
         return self.domain is not None or not is_current or may_hold(summary, key)
 
     def note(self, now: float, report: Report) -> None:
+        """Records a report, or one part of a large report."""
         self.report, self.heard_at, self.serial = report, now, report.serial
         self.term, self.members, self.lineage = report.term, report.members, report.lineage
         self.stamps = report.stamps
@@ -94,31 +106,43 @@ class Child:
 
 
 class Roster:
-    def __init__(self, context: Context, depth: int) -> None:
-        self._context = context
-        self._depth = depth
+    """The children of one seat. Detects their failures, and picks the seat's successors.
+
+    A child that is gone stays listed until the operator forgets it, so that `status` can show it.
+    """
+
+    def __init__(
+        self,
+        settings: MemberSettings,
+        clock: MemberClock,
+        outbox: MemberOutbox,
+        documents: Shelf,
+        event_log: Chronicle,
+        depth: int,
+    ) -> None:
+        self._settings, self._clock, self._outbox = settings, clock, outbox
+        self._documents, self._event_log = documents, event_log
+        self.depth = depth
         self.children: dict[str, Child] = {}
         self.by_address: dict[str, Child] = {}
         self.missing: tuple[str, ...] = ()
+        """The members that a root knew of, if it took the seat without a copy of the table."""
         self.revision = 0
-        """Rises when a child comes or goes."""
-        self._digested = -1, 0
-        """A revision, and the digest of this roll alone at it."""
-        self._drained = context.shelf.modes.drained
-        self._doubt_ends_at = context.now
+        """Rises whenever the copies of the table, or the choice of successors, may be stale."""
+        self._cached_digest = -1, 0
+        """A revision, and the digest of this table alone at that revision."""
+        self._drained = documents.modes.drained
+        self._grace_ends_at = clock.now
 
-    def domain_of(self, card: Card) -> str | None:
-        """The domain through which a member is a child here; None if it is one itself."""
-        path = domains(card.location)
-        return path[self._depth + 1] if self._depth + 1 < len(path) else None
-
-    def new_child(self, card: Card) -> Child:
-        domain, now = self.domain_of(card), self._context.now
-        period_s = self._context.timing.link_period_s(domain is not None)
-        return Child(card, domain, period_s, heard_at=now, joined_at=now)
+    def new_child(self, member: Card) -> Child:
+        """The child that a member would be here: itself, or the next domain on the way to it."""
+        path, now = domains(member.location), self._clock.now
+        domain = path[self.depth + 1] if self.depth + 1 < len(path) else None
+        period_s = self._settings.timing.link_period_s(domain is not None)
+        return Child(member, domain, period_s, heard_at=now, joined_at=now)
 
     def add(self, child: Child) -> None:
-        """Puts the child in place of any other under its key, or at its address."""
+        """Adds a child, in place of any other under the same key or at the same address."""
         if former := self.children.get(child.key):
             self._remove(former)
         if displaced := self.by_address.get(child.card.address):
@@ -127,8 +151,8 @@ class Roster:
         self.revision += 1
 
     def inherit(self, entries: Iterable[Entry]) -> None:
-        """Adds those of an earlier manager's children that aren't known, as not yet heard from."""
-        own_domain = self._context.domains[self._depth]
+        """Adds the children of a previous manager that aren't known here, as not yet heard from."""
+        own_domain = self._settings.domains[self.depth]
         for entry in entries:
             child = self.new_child(entry.card)
             is_new = child.key not in self.children and len(self.children) < CHILDREN_MAX
@@ -142,6 +166,7 @@ class Roster:
                 self.revision += 1
 
     def forget(self, request: Forget) -> None:
+        """Drops the named members and domains, as far as they are gone."""
         names, whole_domains = set(request.names), set(request.children)
         if request.missing:
             self.missing = tuple(each for each in self.missing if each not in request.missing)
@@ -161,7 +186,7 @@ class Roster:
                 self.children[child.key] = child
 
     def make_room(self) -> bool:
-        """Whether another child fits, if need be in place of one that is gone."""
+        """Whether another child fits, if necessary after dropping a child that is gone."""
         if len(self.children) < CHILDREN_MAX:
             return True
         if gone := next((child for child in self.children.values() if child.gone), None):
@@ -169,91 +194,88 @@ class Roster:
         return gone is not None
 
     def mark(self, child: Child, gone: State | None) -> None:
+        """Records that a child is dead or has left, or with None, that it is back."""
         child.gone, child.allotment = gone, None
         self.revision += 1
-        self._context.log(f"child_{gone or 'back'}", warning=gone == "dead", child=child.key)
-        self._context.chronicle.note_child(child.key, gone or "back")
+        self._outbox.log(f"child_{gone or 'back'}", warning=gone == "dead", child=child.key)
+        self._event_log.note_child(child.key, gone or "back")
 
-    def note_pause(self) -> None:
-        """This member wasn't running: for a while, it can't tell which children it still has."""
-        context = self._context
-        self._doubt_ends_at = context.now + DOUBT_PERIODS * context.timing.link_period_s(True)
+    def on_pause(self) -> None:
+        """This member wasn't running, so for a while it can't tell which children it still has."""
+        grace_s = GRACE_PERIODS * self._settings.timing.link_period_s(True)
+        self._grace_ends_at = self._clock.now + grace_s
 
-    def notice_drained(self) -> None:
-        """A change of who is drained may change the successors, and a new one needs the roll."""
-        if self._context.shelf.modes.drained != self._drained:
-            self._drained = self._context.shelf.modes.drained
-            self.revision += 1
-
-    def mark_silent_dead(self) -> None:
-        now, own = self._context.now, self._context.address
-        if now < self._doubt_ends_at:
-            return
-        for child in self.children.values():
+    def refresh(self) -> None:
+        """Declares silent children dead, and notices drained members. Called once a round."""
+        now = self._clock.now
+        for child in self.children.values() if now >= self._grace_ends_at else ():
             silent_periods = (now - child.heard_at) / child.period_s
             if child.gone == "left" and silent_periods > LINGER_PERIODS:
                 child.tally = child.allotment = None
-            elif not child.gone and child.card.address != own:
+            elif not child.gone and child.card.address != self._settings.address:
                 limit = DOMAIN_DEAD_PERIODS if child.domain else NODE_DEAD_PERIODS
                 if silent_periods > limit:
                     self.mark(child, "dead")
+        # Draining may change the successors, and a new successor needs a copy of the table.
+        if self._documents.modes.drained != self._drained:
+            self._drained = self._documents.modes.drained
+            self.revision += 1
 
     def present(self) -> list[Child]:
         return [child for child in self.children.values() if not child.gone]
 
     def tallies(self) -> dict[Child, Tally]:
-        """Those that count."""
+        """The usage that counts. A silent child's last report counts until the child is dead."""
         return {c: c.tally for c in self.children.values() if c.tally and c.gone != "dead"}
 
     def others(self) -> Iterator[Child]:
-        """The children that aren't gone, but for this member itself; the latest first."""
-        own = self._context.address
+        """The children that aren't gone, except this member itself; the latest to join first."""
+        own = self._settings.address
         return (c for c in reversed(self.children.values()) if not c.gone and c.card.address != own)
 
     def members(self) -> int:
-        """Those lately heard from. A manager that was paused claims none, and so loses a merge."""
-        now = self._context.now
-        if now < self._doubt_ends_at:
+        """The live members in the domain. A paused manager counts only itself, and loses merges."""
+        now = self._clock.now
+        if now < self._grace_ends_at:
             return 1
         heard = sum(c.members for c in self.children.values() if c.state(now) == "alive")
         return min(max(1, heard), COUNT_MAX)
 
     def digest(self) -> int:
-        """Of this roll, and all beneath it."""
+        """A checksum of this table and of all the tables beneath it."""
         children = self.children.values()
-        if self._digested[0] != self.revision:
+        if self._cached_digest[0] != self.revision:
             lines = (f"{c.key} {c.card.address} {c.gone}" for c in children)
-            self._digested = self.revision, sum(zlib.crc32(line.encode()) for line in lines)
-        return (self._digested[1] + sum(c.report.rolls for c in children if c.report)) % 2**32
+            self._cached_digest = self.revision, sum(zlib.crc32(line.encode()) for line in lines)
+        return (self._cached_digest[1] + sum(c.report.rolls for c in children if c.report)) % 2**32
 
     def holdings_stamp(self) -> int:
-        reports = ((c, c.report) for c in self.children.values() if c.report and c.report.holdings)
-        # With the child's name, or a block that moved between two children would change nothing.
-        return (
-            sum(zlib.crc32(c.key.encode(), report.holdings % 2**32) for c, report in reports)
-            % 2**32
-        )
+        """A checksum of the inventories of all the nodes in the domain."""
+        digests = ((c.key, c.report.holdings) for c in self.children.values() if c.report)
+        # Without the child's key, a block that moved between two children would change nothing.
+        return sum(zlib.crc32(key.encode(), each % 2**32) for key, each in digests if each) % 2**32
 
     def successors(self) -> list[Child]:
         joined = (child for child in self.others() if child.joined_at is not None)
-        drained = self._context.shelf.modes.drained
+        drained = self._documents.modes.drained
         return heapq.nsmallest(
             SUCCESSORS_MAX, joined, key=lambda c: (c.card.name in drained, c.card.rank)
         )
 
     def entries(
-        self, *, with_documents: bool = False, holding: int | None = None
+        self, *, with_documents: bool = False, inventory_key: int | None = None
     ) -> tuple[Entry, ...]:
-        now, own = self._context.now, self._context.address
+        """The table as it is sent to others, without the nodes that surely lack `inventory_key`."""
+        now, own = self._clock.now, self._settings.address
         entries = []
         for c in self.children.values():
-            if holding is not None and not c.may_hold(holding):
+            if inventory_key is not None and not c.may_hold(inventory_key):
                 continue
             state = "alive" if c.card.address == own and not c.gone else c.state(now)
             report = c.report if with_documents and c.domain is None else None
-            stamps = self._context.shelf.stamps if c.card.address == own else c.stamps
-            told = (stamps[::2], report.disk_failing, report.released) if report else ((), False)
-            entries.append(Entry(c.card, state, c.domain, c.term, c.members, c.sample, *told))
+            versions = self._documents.stamps if c.card.address == own else c.stamps
+            extra = (versions[::2], report.disk_failing, report.released) if report else ((), False)
+            entries.append(Entry(c.card, state, c.domain, c.term, c.members, c.sample, *extra))
         return tuple(entries)
 
     def _remove(self, child: Child) -> None:

@@ -1,144 +1,119 @@
-"""A member's search for the manager above it.
-
-It asks its leads first: a member that it was referred to, or a lost manager's successors. After
-that it asks everyone it knows of, and if that too gets it nowhere, it takes all its own seats and
-becomes a root.
-"""
+"""A member's search for the manager above it."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 
-from rackbank.hierarchy.context import Context
+from rackbank.hierarchy.clock import MemberClock
+from rackbank.hierarchy.outbox import MemberOutbox
+from rackbank.hierarchy.tree.lineage import TreeView
 from rackbank.hierarchy.tree.vacancy import Vacancy
 from rackbank.hierarchy.wire.messages import Join
 
-ASK_PERIODS = 0.25
+JOIN_RETRY_PERIODS = 0.25
 ALONE_PERIODS = 3.0
 """Without a useful answer for this long, a member concludes that there is no tree to join."""
-PATIENCE_PERIODS = 8.0
-"""The longest that answers can put that off, since they may lead nowhere."""
-DETOUR_TO_LOST_AFTER, DETOUR_AFTER = 2, 8
-"""Unanswered asks, after which a manager is asked through whoever refers to it. Any but the one
-that was lost may only be swamped by a cold start, which detours would make worse."""
+SEARCH_PERIODS_MAX = 8.0
+"""The longest that answers can delay that conclusion, since redirects may lead nowhere."""
+RELAY_TO_LOST_AFTER, RELAY_AFTER = 2, 8
+"""How many joins go unanswered before a manager is also asked through a relay. Any manager but the
+lost one may only be overloaded by a cold start, which relayed copies would make worse."""
 FAN_OUT_MAX = 8
 
 
-class _Patience:
-    """When a search widens from its leads to everyone, and when it gives up."""
-
-    def __init__(self, context: Context, lead_periods: float, alone_periods: float) -> None:
-        self._context = context
-        self.widen_at = context.now + lead_periods * context.period_s
-        self.give_up_at = self.widen_at + alone_periods * context.period_s
-
-    def extend(self) -> None:
-        context = self._context
-        self.give_up_at = min(
-            max(self.give_up_at, context.now + ALONE_PERIODS * context.period_s),
-            self.widen_at + PATIENCE_PERIODS * context.period_s,
-        )
-
-
-class _Sweep:
-    """Goes round everyone that is known, twice as many in each turn until someone answers."""
-
-    def __init__(self, addresses: list[str]) -> None:
-        self._addresses = cycle(addresses)
-        self._fan_out = 1
-
-    def next_turn(self) -> list[str]:
-        turn = list(islice(self._addresses, self._fan_out))
-        self._fan_out = min(2 * self._fan_out, FAN_OUT_MAX)
-        return turn
-
-    def note_answer(self) -> None:
-        self._fan_out = 1
-
-
 class Search:
+    """Sends `Join`s in rounds, until a manager accepts this member or the search times out.
+
+    The first rounds go only to the likely managers: the target of a redirect, or a lost manager's
+    successors. Later rounds also cycle through every known address, twice as many each time until
+    someone answers.
+    """
+
     def __init__(
         self,
-        context: Context,
+        view: TreeView,
+        clock: MemberClock,
+        outbox: MemberOutbox,
         depth: int,
         join_for: Callable[[str], Join],
-        leads: Sequence[str],
+        likely: Sequence[str],
         vacancy: Vacancy | None,
     ) -> None:
-        self._context = context
-        self._join_for = join_for
+        settings = self._settings = view.settings
+        self._view, self._clock, self._outbox, self._join_for = view, clock, outbox, join_for
         self.vacancy = vacancy
-        self.lost = vacancy.manager if vacancy else None
-        self._leads = context.others(context.posts.addresses(depth) if vacancy else leads)
-        everyone = context.others([*context.posts.above(depth), *context.contacts()])
-        self._sweep = _Sweep(everyone)
-        self._patience = _Patience(
-            context,
-            lead_periods=len(vacancy.successors) if vacancy else 1 if leads else 0,
-            alone_periods=ALONE_PERIODS if everyone or self._leads else 0,
-        )
-        self._asked_at = self.wake_at = context.now
-        self._asked: set[str] = set()
-        """In this turn."""
+        self.lost_manager = vacancy.manager if vacancy else None
+        self._likely = settings.others(view.ancestors.addresses(depth) if vacancy else likely)
+        everyone = settings.others([*view.ancestors.above(depth), *view.contacts()])
+        self._everyone, self._fan_out = cycle(everyone), 1
+        likely_periods = len(vacancy.successors) if vacancy else 1 if likely else 0
+        alone_periods = ALONE_PERIODS if everyone or self._likely else 0
+        self._widen_at = clock.now + likely_periods * settings.period_s
+        self._give_up_at = self._widen_at + alone_periods * settings.period_s
+        self._round_at = self.wake_at = clock.now
+        self._asked_this_round: set[str] = set()
         self._unanswered: Counter[str] = Counter()
-        goes_first = context.address == min(context.seeds, default=None) and not (leads or vacancy)
-        self._unheard_seeds = set(context.others(context.seeds)) if goes_first else set()
-        """For the first seed: once every other has said that it knows no tree, it need not wait."""
+        goes_first = settings.address == min(view.seeds, default=None) and not (likely or vacancy)
+        self._unheard_seeds = set(settings.others(view.seeds)) if goes_first else set()
+        """The first seed need not wait, once every other seed has said that it knows no tree."""
 
     @property
-    def is_hopeless(self) -> bool:
-        return self._context.now >= self._patience.give_up_at
+    def has_timed_out(self) -> bool:
+        return self._clock.now >= self._give_up_at
 
-    def ask_around(self) -> None:
-        context = self._context
-        self._asked.clear()
-        self._asked_at = context.now
-        self.wake_at = context.now + ASK_PERIODS * context.period_s
-        for address in self._leads:
+    def send_round(self) -> None:
+        self._asked_this_round.clear()
+        now = self._round_at = self._clock.now
+        self.wake_at = now + JOIN_RETRY_PERIODS * self._settings.period_s
+        for address in self._likely:
             self._ask(address)
-        if context.now >= self._patience.widen_at:
-            for address in self._sweep.next_turn():
+        if now >= self._widen_at:
+            for address in islice(self._everyone, self._fan_out):
                 self._ask(address)
+            self._fan_out = min(2 * self._fan_out, FAN_OUT_MAX)
 
-    def on_referral(self, address: str, to: str | None) -> None:
-        del self._unanswered[address]
-        self._sweep.note_answer()
+    def on_redirect(self, sender: str, to: str | None) -> None:
+        del self._unanswered[sender]
+        self._fan_out = 1
         if self.vacancy:
-            self.vacancy.note_answer(address)
+            self.vacancy.on_answer(sender)
         if to is None:
-            self._on_no_tree(address)
+            self._on_no_tree(sender)
             return
         self._unheard_seeds.clear()
-        if to != self.lost:
-            self._patience.extend()
-        if to != self._context.address:
-            if self._unanswered[to] >= (DETOUR_TO_LOST_AFTER if to == self.lost else DETOUR_AFTER):
-                self._ask_through(address, to)
+        is_lost = to == self.lost_manager
+        if not is_lost:
+            self._extend_deadline()
+        if to != self._settings.address:
+            if self._unanswered[to] >= (RELAY_TO_LOST_AFTER if is_lost else RELAY_AFTER):
+                self._outbox.routes.add(to, via=sender)
+                self._outbox.send_relayed(to, self._join_for(to))
             self._ask(to)
 
-    def _on_no_tree(self, address: str) -> None:
-        """When all start together, the seeds go first, which spares a merge for every member."""
-        context = self._context
-        if address in self._unheard_seeds:
-            self._unheard_seeds.remove(address)
+    def _on_no_tree(self, sender: str) -> None:
+        """When all members start together, the seeds go first, which saves a merge per member."""
+        if sender in self._unheard_seeds:
+            self._unheard_seeds.remove(sender)
             if not self._unheard_seeds:
-                self._patience.give_up_at = context.now
+                self._give_up_at = self._clock.now
         for seed in sorted(self._unheard_seeds):
             self._ask(seed)
-        if context.address not in context.seeds:
-            if address in context.seeds:
-                self._patience.extend()
-            if not self._leads:
-                self.wake_at = max(self.wake_at, self._asked_at + context.period_s)
+        if self._settings.address not in self._view.seeds:
+            if sender in self._view.seeds:
+                self._extend_deadline()
+            if not self._likely:
+                self.wake_at = max(self.wake_at, self._round_at + self._settings.period_s)
 
-    def _ask_through(self, via: str, address: str) -> None:
-        context = self._context
-        context.detours.take(context.now, address, via)
-        context.effects += context.detours.copies(context.now, address, self._join_for(address))
+    def _extend_deadline(self) -> None:
+        period_s = self._settings.period_s
+        self._give_up_at = min(
+            max(self._give_up_at, self._clock.now + ALONE_PERIODS * period_s),
+            self._widen_at + SEARCH_PERIODS_MAX * period_s,
+        )
 
     def _ask(self, address: str) -> None:
-        # Once a turn, so that members who refer to each other can't make a storm.
-        if address not in self._asked:
-            self._asked.add(address)
+        # Once a round, so that members that redirect to each other can't cause a storm.
+        if address not in self._asked_this_round:
+            self._asked_this_round.add(address)
             self._unanswered[address] += 1
-            self._context.send(address, self._join_for(address))
+            self._outbox.send(address, self._join_for(address))

@@ -1,42 +1,56 @@
-"""A member's one link upward, while the manager there answers."""
+"""The way up the tree: building a member's reports, and delivering them to the manager above."""
 
 import math
 
-from rackbank.hierarchy.context import Context
+from rackbank.hierarchy.clock import MemberClock
+from rackbank.hierarchy.context import MemberSettings
+from rackbank.hierarchy.outbox import MemberOutbox
 from rackbank.hierarchy.wire.messages import Grant, Report
 
 FIRST_RETRY_PERIODS = 0.5
-"""By then a manager has granted, whether or not it heard from above."""
+"""By then a manager has sent its grants, whether or not it heard from above."""
 RETRY_PERIODS = 0.25
 LAST_RETRY_PERIODS = 0.125
-"""In the last period before the manager counts as lost."""
+"""The retry interval in the last period before the manager counts as lost."""
 LOST_PERIODS = 3.0
 """Ten reports or their grants must go missing in a row, so loss alone doesn't depose a manager."""
-TIMINGS_MIN, TIMINGS_MAX = 3, 8
+RTT_SAMPLES_MIN, RTT_SAMPLES_MAX = 3, 8
 
 
 class Uplink:
+    """A member's one link upward. Resends each report until a grant comes, and detects silence."""
+
     __slots__ = (
-        "_answered",
-        "_context",
+        "_clock",
+        "_granted_serial",
+        "_outbox",
         "_period_s",
         "_report",
         "_retry_at",
         "_round_trips",
         "_sent_at",
+        "_timeout_s",
         "address",
         "lost_at",
     )
 
-    def __init__(self, context: Context, address: str, *, from_manager: bool) -> None:
-        self._context = context
-        self._period_s = context.timing.link_period_s(from_manager)
+    def __init__(
+        self,
+        settings: MemberSettings,
+        clock: MemberClock,
+        outbox: MemberOutbox,
+        address: str,
+        *,
+        from_manager: bool,
+    ) -> None:
+        self._clock, self._outbox, self._period_s = clock, outbox, settings.period_s
+        self._timeout_s = LOST_PERIODS * settings.timing.link_period_s(from_manager)
         self.address = address
         self._report: Report | None = None
         self._retry_at = math.inf
-        self._answered = 0
+        self._granted_serial = 0
         self._sent_at: float | None = None
-        """None for a report that was sent twice, since a grant may answer either."""
+        """None for a report that was sent twice, since a grant may answer either copy."""
         self._round_trips: tuple[float, ...] = ()
         self.renew()
 
@@ -45,37 +59,39 @@ class Uplink:
         return min(self._retry_at, self.lost_at)
 
     def renew(self) -> None:
-        self.lost_at = self._context.now + LOST_PERIODS * self._period_s
+        """Restarts the timeout after which the manager counts as lost."""
+        self.lost_at = self._clock.now + self._timeout_s
 
     def send(self, report: Report, retry_periods: float = FIRST_RETRY_PERIODS) -> None:
-        self._sent_at = None if report is self._report else self._context.now
+        now = self._clock.now
+        self._sent_at = None if report is self._report else now
         self._report = report
-        if self.lost_at - self._context.now < (1 + RETRY_PERIODS) * self._context.period_s:
+        if self.lost_at - now < (1 + RETRY_PERIODS) * self._period_s:
             retry_periods = LAST_RETRY_PERIODS
-        self._retry_at = self._context.now + retry_periods * self._context.period_s
-        self._context.send(self.address, report)
+        self._retry_at = now + retry_periods * self._period_s
+        self._outbox.send(self.address, report)
 
     def on_timer(self) -> None:
-        if self._report and self._context.now >= self._retry_at:
+        if self._report and self._clock.now >= self._retry_at:
             self.send(self._report, RETRY_PERIODS)
 
     def round_trip_s(self) -> float | None:
-        return min(self._round_trips) if len(self._round_trips) >= TIMINGS_MIN else None
+        return min(self._round_trips) if len(self._round_trips) >= RTT_SAMPLES_MIN else None
 
     def accepts(self, grant: Grant) -> bool:
-        """Notes a grant, and says whether to follow it. An overtaken one is only a sign of life."""
+        """Records a grant, and says whether to follow it. A stale grant is only a sign of life."""
         self.renew()
         if grant.held_s is not None:
-            self._time(grant.answers, grant.held_s)
+            self._sample_round_trip(grant.answers, grant.held_s)
         if grant.cluster_capacity is not None:
-            if grant.answers < self._answered:
+            if grant.answers < self._granted_serial:
                 return False
-            self._answered = grant.answers
+            self._granted_serial = grant.answers
         self._retry_at = math.inf
         return True
 
-    def _time(self, serial: int, held_s: float) -> None:
+    def _sample_round_trip(self, serial: int, held_s: float) -> None:
         if self._sent_at is not None and self._report and self._report.serial == serial:
-            seconds = max(0.0, self._context.now - self._sent_at - held_s)
-            self._round_trips = (seconds, *self._round_trips)[:TIMINGS_MAX]
+            seconds = max(0.0, self._clock.now - self._sent_at - held_s)
+            self._round_trips = (seconds, *self._round_trips)[:RTT_SAMPLES_MAX]
             self._sent_at = None

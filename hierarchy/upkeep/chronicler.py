@@ -1,90 +1,83 @@
-"""Passes what has happened up to the root, which stores it and copies it to its successors."""
+"""Gathers the cluster's events at the root, and answers `rackbank events` from there."""
 
-from rackbank.hierarchy.context import Context
-from rackbank.hierarchy.errands import Call, Errand
+from rackbank.common.rpc import Coroutine
+from rackbank.hierarchy.chronicle import Chronicle
+from rackbank.hierarchy.clock import MemberClock
+from rackbank.hierarchy.errands import Call
+from rackbank.hierarchy.tree.lineage import TreeView
 from rackbank.hierarchy.tree.position import Position
 from rackbank.hierarchy.wire.requests import Tell, Told
 
-RETOLD_MAX = 100
-"""To a new manager, whom all its children tell at once."""
+FIRST_PUSH_MAX = 100
+"""How many events a new manager is sent at first, since all its children push at once."""
 STORE_PERIODS = 4
-TELL_AGAIN_PERIODS = 40
-"""After the manager has failed to answer."""
+PUSH_RETRY_PERIODS = 40
 
 
 class Chronicler:
-    __slots__ = (
-        "_context",
-        "_has_all",
-        "_has_joined",
-        "_position",
-        "_store_at",
-        "_stored",
-        "_tell_at",
-        "_told",
-    )
+    """Pushes a member's new events to its manager, or at the root, to the root's successors.
 
-    def __init__(self, context: Context, position: Position) -> None:
-        self._context, self._position = context, position
-        self._has_all = bool(context.chronicle.entries)
-        """Whether it has, or has had, the whole cluster's happenings."""
-        self._stored = context.chronicle.added
-        self._told: dict[str, int] = {}
-        """By listener, how many happenings had been added when it was last told."""
-        self._tell_at: dict[str, float] = {}
+    The root and its successors also store the events on disk.
+    """
+
+    def __init__(
+        self, view: TreeView, clock: MemberClock, event_log: Chronicle, membership: Position
+    ) -> None:
+        self._view, self._clock, self._log, self._membership = view, clock, event_log, membership
+        self._has_all = bool(event_log.entries)
+        """Whether this member has, or once had, the whole cluster's events."""
+        self._stored = event_log.added
+        self._pushed: dict[str, int] = {}
+        """By receiver, the sequence number of the first event that the receiver may lack."""
+        self._push_at: dict[str, float] = {}
         self._store_at = 0.0
         self._has_joined = False
 
-    def due_errands(self) -> list[Errand[None]]:
-        """Once a period."""
-        if not self._has_joined and self._position.search is None:
-            self._note_joining()
-        context, position, added = self._context, self._position, self._context.chronicle.added
+    def due_coroutines(self) -> list[Coroutine[None]]:
+        """The pushes and the write that are due. Called once a period."""
+        if not self._has_joined and self._membership.search is None:
+            self._record_join()
+        now, added = self._clock.now, self._log.added
         if not added:
             return []
-        root = position.seats.get(0)
+        root, uplink = self._membership.seats.get(0), self._membership.uplink
         self._has_all |= root is not None and root.roster.members() > 1
-        listeners = (
-            root.post.successors if root else [position.uplink.address] if position.uplink else []
-        )
-        self._told = {each: self._told.get(each, 0) for each in listeners}
-        self._tell_at = {each: self._tell_at.get(each, 0.0) for each in listeners}
+        receivers = root.post.successors if root else [uplink.address] if uplink else []
+        self._pushed = {address: self._pushed.get(address, 0) for address in receivers}
+        self._push_at = {address: self._push_at.get(address, 0.0) for address in receivers}
         due = [
-            self._tell(each, keep=root is not None)
-            for each in listeners
-            if self._told[each] < added and context.now >= self._tell_at[each]
+            self._push(address, store=root is not None)
+            for address in receivers
+            if self._pushed[address] < added and now >= self._push_at[address]
         ]
-        if (root or self._has_all) and self._stored < added and context.now >= self._store_at:
+        if (root or self._has_all) and self._stored < added and now >= self._store_at:
             due.append(self._store())
         return due
 
-    def hear(self, tell: Tell) -> Told:
-        chronicle, before = self._context.chronicle, self._context.chronicle.added
-        chronicle.add(tell.happenings)
-        if tell.keep:  # It came from above, and needn't go back there.
+    def on_push(self, push: Tell) -> Told:
+        log, before = self._log, self._log.added
+        log.add(push.happenings)
+        if push.keep:  # The events came from the root, and needn't go back up.
             self._has_all = True
-            self._told = {a: chronicle.added if n == before else n for a, n in self._told.items()}
-        return Told(tuple(chronicle.since(0)[-tell.latest :]) if tell.latest else ())
+            self._pushed = {a: log.added if n == before else n for a, n in self._pushed.items()}
+        return Told(tuple(log.since(0)[-push.latest :]) if push.latest else ())
 
-    def _note_joining(self) -> None:
-        self._has_joined, card = True, self._context.card
-        again = " again" if card.incarnation > 1 else ""
-        text = f"{card.name} joined{again} at {card.location}, with {card.cpus:g} CPUs"
-        self._context.chronicle.note("join", card.name, text)
+    def _record_join(self) -> None:
+        self._has_joined, member = True, self._view.member
+        again = " again" if member.incarnation > 1 else ""
+        text = f"{member.name} joined{again} at {member.location}, with {member.cpus:g} CPUs"
+        self._log.note("join", member.name, text)
 
-    def _tell(self, address: str, *, keep: bool) -> Errand[None]:
-        context, added = self._context, self._context.chronicle.added
-        news = context.chronicle.since(self._told[address])
-        if not (self._told[address] or keep or self._has_all):
-            news = news[-RETOLD_MAX:]
-        self._tell_at[address] = context.now + TELL_AGAIN_PERIODS * context.period_s
-        (reply,) = yield [Call(address, Tell(tuple(news), keep))]
-        if isinstance(reply, Told):
-            self._told[address] = max(added, self._told.get(address, 0))
-            self._tell_at[address] = 0.0
+    def _push(self, address: str, *, store: bool) -> Coroutine[None]:
+        added, events = self._log.added, self._log.since(self._pushed[address])
+        if not (self._pushed[address] or store or self._has_all):
+            events = events[-FIRST_PUSH_MAX:]
+        self._push_at[address] = self._clock.now + PUSH_RETRY_PERIODS * self._view.settings.period_s
+        if isinstance((yield Call(address, Tell(tuple(events), store))), Told):
+            self._pushed[address] = max(added, self._pushed.get(address, 0))
+            self._push_at[address] = 0.0
 
-    def _store(self) -> Errand[None]:
-        context = self._context
-        self._stored = context.chronicle.added
-        self._store_at = context.now + STORE_PERIODS * context.period_s
-        yield [Told(tuple(context.chronicle.since(0)))]
+    def _store(self) -> Coroutine[None]:
+        self._stored = self._log.added
+        self._store_at = self._clock.now + STORE_PERIODS * self._view.settings.period_s
+        yield Told(tuple(self._log.since(0)))

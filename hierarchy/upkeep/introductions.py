@@ -1,12 +1,8 @@
-"""Tells a manager's children of each other, for the day that it dies with all its successors.
-
-They stand on a ring in no meaningful order, and each is told of those 1, 2, 4, … places on. Such a
-graph stays connected when many die, and it takes only one of two members to know the other.
-"""
+"""Sibling lists."""
 
 import zlib
 
-from rackbank.hierarchy.context import Context
+from rackbank.hierarchy.outbox import MemberOutbox
 from rackbank.hierarchy.tree.roster import Roster
 from rackbank.hierarchy.wire.messages import INTRODUCED_MAX, SUCCESSORS_MAX, Introduction
 
@@ -14,26 +10,28 @@ CHILDREN_PER_ROUND = 16
 
 
 class Introducer:
-    """One seat's."""
+    """Tells a seat's children about each other, in case the manager dies with all its successors.
 
-    __slots__ = ("_context", "_revision", "_ring", "_roster", "_told")
+    The children are placed on a ring by hash, and each learns of the children 1, 2, 4, … places on.
+    Such a graph stays connected when many die, and only one of two members need know the other.
+    """
 
-    def __init__(self, context: Context, roster: Roster) -> None:
-        self._context, self._roster = context, roster
+    def __init__(self, outbox: MemberOutbox, children: Roster) -> None:
+        self._outbox, self._children = outbox, children
         self._revision = -1
         self._ring: list[str] = []
-        self._told = 0
+        self._sent = 0
 
-    def take_turn(self) -> None:
-        if self._told >= len(self._ring) and self._revision != self._roster.revision:
-            self._revision = self._roster.revision
-            addresses = [child.card.address for child in self._roster.others()]
+    def send_some(self) -> None:
+        if self._sent >= len(self._ring) and self._revision != self._children.revision:
+            self._revision = self._children.revision
+            addresses = [child.card.address for child in self._children.others()]
             ring = sorted(addresses, key=lambda address: zlib.crc32(address.encode()))
             if ring != self._ring and len(ring) > SUCCESSORS_MAX + 1:
-                self._ring, self._told = ring, 0
+                self._ring, self._sent = ring, 0
         ring = self._ring
         steps = [2**power for power in range(INTRODUCED_MAX) if 2**power < len(ring)]
-        for place in range(self._told, min(len(ring), self._told + CHILDREN_PER_ROUND)):
+        for place in range(self._sent, min(len(ring), self._sent + CHILDREN_PER_ROUND)):
             peers = tuple(ring[(place + step) % len(ring)] for step in steps)
-            self._context.send(ring[place], Introduction(peers))
-            self._told += 1
+            self._outbox.send(ring[place], Introduction(peers))
+            self._sent += 1

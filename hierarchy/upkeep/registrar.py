@@ -1,70 +1,86 @@
-"""Changes what is registered on this node, and keeps its manager's summary of that current.
+"""Inventories: the blocks and guests that are registered on each node, and queries over them.
 
-Reports carry the holdings' stamp. While a manager's summary has another, it takes the node to hold
-anything, so a lost or late summary costs a needless question and never a wrong answer.
+A node is the authority on its own inventory. It sends its manager a summary, and its reports carry
+the inventory's digest. A query asks the managers which nodes may have a match, and then asks those
+nodes. While a summary's digest differs from the reported one, the manager names the node for every
+query. So a lost or late summary costs a needless request, and never a wrong answer.
 """
 
 from dataclasses import replace
-from typing import Any
+from itertools import islice
 
-from rackbank.hierarchy.context import Context
-from rackbank.hierarchy.errands import Call, Errand
+from rackbank.common.rpc import Coroutine
+from rackbank.hierarchy.clock import MemberClock
+from rackbank.hierarchy.errands import Call
 from rackbank.hierarchy.events import HoldingsChanged
-from rackbank.hierarchy.queries.holdings import find_guests
+from rackbank.hierarchy.queries.holdings import BLOCKS_PER_REPLY, find_guests
 from rackbank.hierarchy.queries.walk import walk
+from rackbank.hierarchy.tree.lineage import TreeView
 from rackbank.hierarchy.tree.position import Position
-from rackbank.hierarchy.tree.seat import Seat
-from rackbank.hierarchy.wire import local, requests
-from rackbank.hierarchy.wire.local import Result
-from rackbank.hierarchy.wire.requests import Done, Problem
+from rackbank.hierarchy.wire.local import AddBlocks, AddGuest, RemoveBlocks, RemoveGuest, Result
+from rackbank.hierarchy.wire.requests import Advertise, Done, DropGuest, Found, Look, Problem
 from rackbank.topology.blocks.holdings import Guest, Held, Holdings
 from rackbank.topology.text.inputs import Failure, quoted
 
-ADVERTISE_AGAIN_PERIODS = 10
+SUMMARY_RETRY_PERIODS = 10
 
 
 class Registrar:
-    __slots__ = ("_advertise_at", "_advertised", "_context", "_position")
+    """Owns this node's inventory, and keeps the manager's summary of the inventory current."""
 
-    def __init__(self, context: Context, position: Position) -> None:
-        self._context, self._position = context, position
-        self._advertised: tuple[object, int] | None = None
-        self._advertise_at = 0.0
+    def __init__(
+        self, view: TreeView, clock: MemberClock, membership: Position, inventory: Holdings
+    ) -> None:
+        self._settings, self._view, self._clock = view.settings, view, clock
+        self._membership = membership
+        self.holdings = inventory
+        self._sent_state: tuple[object, int] | None = None
+        self._send_at = 0.0
 
     def on_changed(self, change: HoldingsChanged) -> None:
-        parts = {"blocks": change.blocks, "cached": change.cached, "vms": change.vms}
-        given: dict[str, Any] = {name: part for name, part in parts.items() if part is not None}
-        self._context.holdings = replace(self._context.holdings, **given)
-
-    def should_advertise(self) -> bool:
-        context = self._context
-        return bool(context.holdings.stamp) and (
-            self._advertised != self._state() and context.now >= self._advertise_at
+        old = self.holdings
+        self.holdings = replace(
+            old,
+            blocks=old.blocks if change.blocks is None else change.blocks,
+            cached=old.cached if change.cached is None else change.cached,
+            vms=old.vms if change.vms is None else change.vms,
         )
 
-    def advertise(self) -> Errand[None]:
-        context, state = self._context, self._state()
-        self._advertise_at = context.now + ADVERTISE_AGAIN_PERIODS * context.period_s
-        if manager := self._position.manager_of(len(context.domains) - 1):
-            holdings = context.holdings
-            summary = requests.Advertise(context.address, holdings.stamp, holdings.summary)
-            if (yield [Call(manager, summary)]) == [Done()]:
-                self._advertised, self._advertise_at = state, context.now
+    def is_summary_due(self) -> bool:
+        return bool(self.holdings.stamp) and (
+            self._sent_state != self._state() and self._clock.now >= self._send_at
+        )
 
-    def keep_summary(self, request: requests.Advertise) -> Done | Problem:
-        seat = self._rack_seat()
+    def send_summary(self) -> Coroutine[None]:
+        settings, state = self._settings, self._state()
+        self._send_at = self._clock.now + SUMMARY_RETRY_PERIODS * settings.period_s
+        if manager := self._membership.manager_of(settings.rack_depth):
+            summary = Advertise(settings.address, self.holdings.stamp, self.holdings.summary)
+            if (yield Call(manager, summary)) == Done():
+                self._sent_state, self._send_at = state, self._clock.now
+
+    def store_summary(self, request: Advertise) -> Done | Problem:
+        """As a rack's manager, keeps the summary that a node has sent."""
+        seat = self._membership.seats.get(self._settings.rack_depth)
         child = seat.roster.by_address.get(request.address) if seat else None
         if child is None:
             return Problem("that member isn't a child here")
         child.summary = request.stamp, request.summary
         return Done()
 
-    def change_blocks(
-        self, request: local.AddBlocks | local.RemoveBlocks
-    ) -> Errand[Result | Problem]:
-        before = self._context.holdings
+    def list_inventory(self, request: Look) -> Found:
+        inventory = self.holdings
+        if request.path is None:
+            return Found(guests=(*inventory.guests, *inventory.vms))
+        blocks = inventory.overlapping(request.path, request.start, request.end)
+        page = islice(blocks, request.skip, request.skip + BLOCKS_PER_REPLY)
+        has_path = inventory.has(request.path)
+        return Found(tuple(Held(*block[:4]) for block in page), has_path=has_path)
+
+    def change_blocks(self, request: AddBlocks | RemoveBlocks) -> Coroutine[Result | Problem]:
+        before = self.holdings
         try:
-            if isinstance(request, local.AddBlocks):
+            if isinstance(request, AddBlocks):
                 added = tuple(
                     Held(*block, request.user, *request.on_disk.get(block[0], ("", 0)))
                     for block in request.blocks
@@ -76,63 +92,56 @@ class Registrar:
                 count = len(before.blocks) - len(after.blocks)
         except Failure as error:
             return Problem(str(error))
-        done = Result({"node": self._context.card.name, "blocks": count})
-        return (yield from self._hold(after)) or done
+        done = Result({"node": self._settings.name, "blocks": count})
+        return (yield from self._commit(after)) or done
 
-    def add_guest(self, request: local.AddGuest) -> Errand[Result | Problem]:
-        """One that is registered elsewhere moves here."""
-        context, name = self._context, request.name
-        if (yield from walk(context)).member(name):
+    def add_guest(self, request: AddGuest) -> Coroutine[Result | Problem]:
+        """Registers a guest on this node. A guest that is registered elsewhere moves here."""
+        name = request.name
+        if (yield from walk(self._view)).member(name):
             return Problem(f"a member is called {quoted(name)}; give the guest another name")
-        earlier = [each for each in (yield from find_guests(context))[0] if each[0].name == name]
+        earlier = [each for each in (yield from find_guests(self._view))[0] if each[0].name == name]
         last = earlier[-1][0] if earlier else Guest(name, generation=0)
         guest = Guest(
             name, request.aliases or last.aliases, max(last.generation + 1, request.moved_at)
         )
         try:
-            if problem := (yield from self._hold(context.holdings.with_guest(guest))):
-                return problem
+            if failure := (yield from self._commit(self.holdings.with_guest(guest))):
+                return failure
         except Failure as error:
             return Problem(str(error))
-        elsewhere = [card.address for _, card in earlier if card.address != context.address]
-        yield [Call(address, requests.DropGuest(name, last.generation)) for address in elsewhere]
-        return Result({"name": name, "host": context.card.name})
+        elsewhere = [host.address for _, host in earlier if host.address != self._settings.address]
+        yield [Call(address, DropGuest(name, last.generation)) for address in elsewhere]
+        return Result({"name": name, "host": self._settings.name})
 
-    def remove_guest(self, request: local.RemoveGuest) -> Errand[Result | Problem]:
-        """From whichever hosts have it."""
-        records = [
-            e for e in (yield from find_guests(self._context))[0] if e[0].name == request.name
-        ]
+    def remove_guest(self, request: RemoveGuest) -> Coroutine[Result | Problem]:
+        """Removes a guest from every node that has it."""
+        name = request.name
+        records = [each for each in (yield from find_guests(self._view))[0] if each[0].name == name]
         if not records:
-            return Problem(f"no live member has a guest {quoted(request.name)}; see `guests list`")
-        replies = yield [
-            Call(c.address, requests.DropGuest(g.name, g.generation)) for g, c in records
-        ]
+            return Problem(f"no live member has a guest {quoted(name)}; see `guests list`")
+        replies = yield [Call(host.address, DropGuest(name, g.generation)) for g, host in records]
         if replies.count(Done()) < len(records):
-            problems = (each for each in replies if isinstance(each, Problem))
-            return next(problems, Problem("its host didn't confirm that; try again"))
-        return Result({"name": request.name, "host": records[-1][1].name})
+            errors = (each for each in replies if isinstance(each, Problem))
+            return next(errors, Problem("its host didn't confirm that; try again"))
+        return Result({"name": name, "host": records[-1][1].name})
 
-    def drop_guest(self, request: requests.DropGuest) -> Errand[Done | Problem]:
-        holdings = self._context.holdings
-        if any(each.name == request.name for each in holdings.vms):
-            return Problem(f"{quoted(request.name)} is a VM; use `rackbank vm destroy`")
-        if any(
-            g.name == request.name and g.generation > request.generation for g in holdings.guests
-        ):
-            return Done()  # It has come back since.
-        return (yield from self._hold(holdings.without_guest(request.name))) or Done()
+    def drop_guest(self, request: DropGuest) -> Coroutine[Done | Problem]:
+        inventory, name = self.holdings, request.name
+        if any(each.name == name for each in inventory.vms):
+            return Problem(f"{quoted(name)} is a VM; use `rackbank vm destroy`")
+        if any(g.name == name and g.generation > request.generation for g in inventory.guests):
+            return Done()  # The guest has come back since.
+        return (yield from self._commit(inventory.without_guest(name))) or Done()
 
-    def _hold(self, holdings: Holdings) -> Errand[Problem | None]:
-        """Once this is over, a query through any member sees the change."""
-        self._context.holdings = holdings
-        (stored,) = yield [holdings]
-        yield from self.advertise()
+    def _commit(self, inventory: Holdings) -> Coroutine[Problem | None]:
+        """Stores a new inventory. Once this returns, a query through any member sees the change."""
+        self.holdings = inventory
+        stored = yield inventory
+        yield from self.send_summary()
         return stored if isinstance(stored, Problem) else None
 
     def _state(self) -> tuple[object, int]:
-        """The link to this node's manager, which is a new object after each join; and the stamp."""
-        return self._rack_seat() or self._position.uplink, self._context.holdings.stamp
-
-    def _rack_seat(self) -> Seat | None:
-        return self._position.seats.get(len(self._context.domains) - 1)
+        """The link to the manager, which is a new object after each join; and the digest."""
+        seat = self._membership.seats.get(self._settings.rack_depth)
+        return seat or self._membership.uplink, self.holdings.stamp

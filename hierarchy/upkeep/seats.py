@@ -1,70 +1,78 @@
-"""What a member does for each of its seats when a round closes.
+"""A manager's background work, which lets the tree recover when the manager is gone."""
 
-It hands the seat to a better successor, or else introduces the children, copies the roll and, at
-the root, takes the census.
-"""
-
-from rackbank.hierarchy.context import Context
-from rackbank.hierarchy.errands import Errands
+from rackbank.hierarchy.clock import MemberClock
+from rackbank.hierarchy.errands import MemberRunner
+from rackbank.hierarchy.outbox import MemberOutbox
 from rackbank.hierarchy.queries.census import Census
+from rackbank.hierarchy.signed.shelf import Shelf
+from rackbank.hierarchy.tree.lineage import TreeView
 from rackbank.hierarchy.tree.position import Position
 from rackbank.hierarchy.tree.seat import Seat
 from rackbank.hierarchy.upkeep.introductions import Introducer
 from rackbank.hierarchy.upkeep.rolls import RollCopier
 from rackbank.hierarchy.wire.messages import Card
 
-STEADY_PERIODS = 6
+HEALTHY_PERIODS = 6
 """How long a better child must stay healthy before it is handed the seat."""
-CALM_PERIODS = 1.5
+STABLE_PERIODS = 1.5
 """Long enough for every child to have heard who the successors are."""
 
 
 class SeatUpkeep:
-    __slots__ = ("_by_depth", "_census", "_context", "_errands", "_position")
+    """Runs the background work of each of a member's seats, after the seat's round has closed.
 
-    def __init__(self, context: Context, position: Position, errands: Errands) -> None:
-        self._context, self._position, self._errands = context, position, errands
+    It hands the seat to a better successor if there is one. Otherwise it sends sibling lists,
+    replicates the member list and, at the root, checks for duplicate names.
+    """
+
+    def __init__(
+        self,
+        view: TreeView,
+        clock: MemberClock,
+        outbox: MemberOutbox,
+        documents: Shelf,
+        membership: Position,
+        runner: MemberRunner,
+    ) -> None:
+        self._view, self._clock, self._outbox, self._documents = view, clock, outbox, documents
+        self._membership, self._runner = membership, runner
         self._by_depth: dict[int, tuple[Seat, RollCopier, Introducer]] = {}
-        self._census = Census(context)
+        self._name_check = Census(view, clock, outbox)
 
-    def tend(self) -> None:
-        for seat in self._position.seats.values():
-            if seat.needs_upkeep:
-                seat.needs_upkeep = False
-                if self._is_outranked(seat):
-                    self._position.hand_over(seat)
+    def run(self) -> None:
+        for seat in self._membership.seats.values():
+            if seat.needs_maintenance:
+                seat.needs_maintenance = False
+                if self._should_hand_over(seat):
+                    self._membership.hand_over(seat)
                     return
-                self._tend(seat)
+                self._maintain(seat)
 
-    def _is_outranked(self, seat: Seat) -> bool:
-        """By a steady first successor that is `--manager-only`, or isn't drained as this is."""
-        context, position = self._context, self._position
+    def _should_hand_over(self, seat: Seat) -> bool:
+        """Whether the first successor is healthy, and suits the seat better than this member."""
+        view, membership, now = self._view, self._membership, self._clock.now
         successor = seat.roster.by_address.get(next(iter(seat.post.successors), ""))
-        if (
-            position.search
-            or not successor
-            or self._standing(successor.card) <= self._standing(context.card)
-        ):
+        if membership.search or not successor:
             return False
-        # Were a manager and its successors to hand over together, nobody would take its seat.
-        line = context.posts.addresses(position.top - 1) if position.top else ()
-        turn = line.index(context.address) if context.address in line else 0
-        calm_at = context.posts_changed_at + (CALM_PERIODS + turn) * context.period_s
-        joined_at = successor.joined_at or context.now
-        steady_at = joined_at + (STEADY_PERIODS + turn) * successor.period_s
-        return context.now >= max(calm_at, steady_at) and successor.state(context.now) == "alive"
+        if self._suitability(successor.card) <= self._suitability(view.member):
+            return False
+        # If a manager and its successors all handed over at once, nobody would take its seat.
+        in_line = view.ancestors.addresses(membership.top - 1) if membership.top else ()
+        turn = in_line.index(view.settings.address) if view.settings.address in in_line else 0
+        stable_at = view.changed_at + (STABLE_PERIODS + turn) * view.settings.period_s
+        healthy_at = (successor.joined_at or now) + (HEALTHY_PERIODS + turn) * successor.period_s
+        return now >= max(stable_at, healthy_at) and successor.state(now) == "alive"
 
-    def _standing(self, card: Card) -> tuple[bool, bool]:
-        return card.name not in self._context.shelf.modes.drained, card.manager_only
+    def _suitability(self, member: Card) -> tuple[bool, bool]:
+        return member.name not in self._documents.modes.drained, member.manager_only
 
-    def _tend(self, seat: Seat) -> None:
-        context = self._context
+    def _maintain(self, seat: Seat) -> None:
         if seat.depth not in self._by_depth or self._by_depth[seat.depth][0] is not seat:
-            copier = RollCopier(context, self._position, seat)
-            self._by_depth[seat.depth] = seat, copier, Introducer(context, seat.roster)
-        _, copier, introducer = self._by_depth[seat.depth]
-        introducer.take_turn()
-        if copier.is_due():
-            self._errands.start(copier.copy())
-        if seat.depth == 0 and self._census.is_due(digest := seat.roster.digest()):
-            self._errands.start(self._census.take(digest, seat.roster.members()))
+            replicator = RollCopier(self._view.settings, self._clock, self._membership, seat)
+            self._by_depth[seat.depth] = seat, replicator, Introducer(self._outbox, seat.roster)
+        _, replicator, sibling_lists = self._by_depth[seat.depth]
+        sibling_lists.send_some()
+        if replicator.is_due():
+            self._runner.start(replicator.replicate())
+        if seat.depth == 0 and self._name_check.is_due(digest := seat.roster.digest()):
+            self._runner.start(self._name_check.run(digest, seat.roster.members()))

@@ -1,7 +1,7 @@
 """The codecs of the tree's messages, and the splitting of a large message into datagrams."""
 
-import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from rackbank.banking.policy.file import CLASSES_MAX
@@ -12,7 +12,6 @@ from rackbank.hierarchy.wire.sealing import PAYLOAD_BYTES_MAX
 
 Row = TypeVar("Row")
 
-_TABLES = {Report: ("loads", "capped", "unmanaged", "squeezed"), Grant: ("tickets", "quotas")}
 _POSTS_PER_PART = 3
 _PART_HEADER_BYTES = 692
 """Room for a part's fixed fields, and a span of the two longest names."""
@@ -36,10 +35,19 @@ def encode_parts(message: Message, bytes_max: int = PAYLOAD_BYTES_MAX) -> list[b
 
 def split(message: Message, bytes_max: int = PAYLOAD_BYTES_MAX) -> list[Message]:
     match message:
-        case Report() | Grant():
-            tables = {key: getattr(message, key) for key in _TABLES[type(message)]}
-            parts = _by_span(tables, bytes_max)
-            return [dataclasses.replace(message, span=span, **rows) for span, rows in parts]
+        case Report():
+            tables = message.loads, message.capped, message.unmanaged, message.squeezed
+            return [
+                replace(message, span=span, loads=loads, capped=caps, unmanaged=rest, squeezed=lost)
+                for span, (loads, caps, rest, lost) in _by_span(tables, bytes_max)
+            ]
+        case Grant():
+            return [
+                replace(message, span=span, tickets=tickets, quotas=quotas)
+                for span, (tickets, quotas) in _by_span(
+                    (message.tickets, message.quotas), bytes_max
+                )
+            ]
         case Lineage(start, posts):
             return [
                 Lineage(start + offset, posts[offset : offset + _POSTS_PER_PART])
@@ -49,18 +57,18 @@ def split(message: Message, bytes_max: int = PAYLOAD_BYTES_MAX) -> list[Message]
 
 
 def _by_span(
-    tables: Mapping[str, Mapping[str, Any]], bytes_max: int
-) -> list[tuple[Span, dict[str, Any]]]:
+    tables: Sequence[Mapping[str, Any]], bytes_max: int
+) -> list[tuple[Span, list[dict[str, Any]]]]:
     starts: list[str] = []
-    parts: list[dict[str, dict[str, Any]]] = []
+    parts: list[list[dict[str, Any]]] = []
     room, whole = 0, bytes_max - _PART_HEADER_BYTES
-    for name in sorted({name for table in tables.values() for name in table}):
+    for name in sorted({name for table in tables for name in table}):
         row_bytes = len(name.encode()) + _ROW_BYTES
         # A very long name fits only twice, and does without the rows that just describe it.
-        keys = [key for key, table in tables.items() if name in table][: max(2, whole // row_bytes)]
+        keys = [i for i, table in enumerate(tables) if name in table][: max(2, whole // row_bytes)]
         if row_bytes * len(keys) > room:
             starts.append(name)
-            parts.append({key: {} for key in tables})
+            parts.append([{} for _ in tables])
             room = whole
         for key in keys:
             parts[-1][key][name] = tables[key][name]

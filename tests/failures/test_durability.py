@@ -2,7 +2,8 @@
 
 import pytest
 
-from rackbank.hierarchy.signed import history, publishing
+from rackbank.hierarchy.signed import history
+from rackbank.hierarchy.signed.publishing import DocumentPublisher
 from rackbank.hierarchy.wire.local import GetDocuments, GetHistory, Publish, VetEverywhere
 from rackbank.hierarchy.wire.requests import Keep, Overtaken, Problem
 from tests.simulated import racks, settled
@@ -106,12 +107,12 @@ def test_an_apply_that_no_disk_takes_fails():
 
 
 def test_a_policy_that_a_live_members_release_cannot_read_is_refused(monkeypatch):
-    def vet_as_each_release_would(context, request):
-        is_old = context.card.release == "0.5.1" and "max" in request.text
-        return Problem("max: unknown key; mend it") if is_old else vet(context, request)
+    def validate_as_each_release_would(publisher, request):
+        is_old = publisher._view.member.release == "0.5.1" and "max" in request.text
+        return Problem("max: unknown key; mend it") if is_old else validate(publisher, request)
 
-    vet = publishing.vet
-    monkeypatch.setattr(publishing, "vet", vet_as_each_release_would)
+    validate = DocumentPublisher.validate
+    monkeypatch.setattr(DocumentPublisher, "validate", validate_as_each_release_would)
     cluster = settled(racks(2, 3))
     cluster.members.agents["r2n3"].release = "0.5.1"
     cluster.members.start("r2n3")

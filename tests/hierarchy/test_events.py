@@ -1,6 +1,7 @@
 from collections import Counter
 
 from rackbank.hierarchy.chronicle import KEPT_MAX, Chronicle
+from rackbank.hierarchy.clock import MemberClock
 from rackbank.hierarchy.signed.mode import Modes
 from rackbank.hierarchy.wire.local import GetEvents
 from tests.simulated import POLICY, Simulated, racks
@@ -65,11 +66,11 @@ def test_the_operators_changes_say_who_and_what_and_outlast_a_power_cut():
 
 
 def test_a_flood_of_joins_is_bounded_and_pushes_out_no_change_of_policy():
-    chronicle = Chronicle("n1")
-    chronicle.wall_now = 1.0
+    clock = MemberClock(wall_now=1.0)
+    chronicle = Chronicle("n1", clock)
     chronicle.note("policy", "policy version 2", "")
     for number in range(KEPT_MAX + 50):
-        chronicle.wall_now += 1
+        clock.wall_now += 1
         chronicle.note("join", f"n{number}", "")
     kept = chronicle.since(0)
     assert (len(kept), kept[0].kind, kept[1].subject) == (KEPT_MAX + 1, "policy", "n50")
