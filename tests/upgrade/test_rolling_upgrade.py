@@ -135,8 +135,8 @@ class ClusterRecords:
 
         usage = eventually(lambda: len((u := cli.json("usage", "--by=node"))["rows"]) == 3 and u)
         assert (usage["unreached"], usage["warnings"]) == ([], [])
-        # An agent that had lost its history would report a gap up to its restart.
-        assert [g for g in usage["gaps"] if not g["counted"] and g["until"] > self._began_at] == []
+        # An agent that had lost its history would report a gap from the beginning to its restart.
+        assert [g for g in usage["gaps"] if g["since"] < self._began_at < g["until"]] == []
         cpu_hours = {row["name"]: row["cpu_hours"] for row in usage["rows"]}
         assert all(cpu_hours[name] >= before for name, before in self._cpu_hours.items())
         self._cpu_hours = cpu_hours
