@@ -20,12 +20,14 @@ BUDGET_MIN = 1e-20
 
 @dataclass(frozen=True, slots=True)
 class Entitlement:
+    """What the policy gives one class at the present capacity and demand, in CPUs."""
+
     demand: float
-    """Cut by its own `max`, and by those beneath and above it."""
+    """The class's demand, limited by its own `max` and by every `max` beneath and above it."""
     floor: float
-    """The `min`, shrunk if the floors exceed their parent's budget."""
+    """The class's `min`, scaled down if the siblings' floors exceed their parent's budget."""
     budget: float
-    """The claim on the cluster. It exceeds capacity when others leave much unused."""
+    """The class's claim on the cluster. It exceeds the capacity when others leave much unused."""
 
     @property
     def target(self) -> float:
@@ -35,20 +37,20 @@ class Entitlement:
 def entitlements(
     policy: Policy, capacity: float, demand: Mapping[str, float]
 ) -> dict[str, Entitlement]:
-    """Every class's entitlement. `demand` is by leaf, and a leaf that it omits is idle."""
+    """Every class's entitlement. `demand` is by leaf, and a leaf that isn't in it is idle."""
     wanted = cut_demand(policy, capacity, demand)
     result = {TOP: Entitlement(math.inf, 0.0, capacity)}
     for parent in (TOP, *policy.classes):
         if children := policy.children.get(parent):
-            if sum(wanted[name] for name in children) > (most := result[parent].demand):
-                within = divide(policy, parent, most, capacity, wanted)
+            if sum(wanted[name] for name in children) > (limit := result[parent].demand):
+                within = divide(policy, parent, limit, capacity, wanted)
                 wanted |= {name: each.target for name, each in within.items()}
             result |= divide(policy, parent, result[parent].budget, capacity, wanted)
     return {name: result[name] for name in policy.classes}
 
 
 def cut_demand(policy: Policy, capacity: float, demand: Mapping[str, float]) -> dict[str, float]:
-    """Every class's demand: the sum of its children's, at most its `max` and the cluster."""
+    """Every class's demand: the sum of its children's, limited to its `max` and to the capacity."""
     wanted = dict.fromkeys((TOP, *policy.classes), 0.0)
     for name, each in reversed(policy.classes.items()):
         own = demand.get(name, 0.0) if name in policy.leaves else wanted[name]
@@ -80,18 +82,21 @@ def divide(
 
 @dataclass(frozen=True, slots=True)
 class NodeShare:
-    """What a leaf may count on, as parts of one node."""
+    """What a leaf class may count on at any node, as parts of that node."""
 
     fraction: float
+    """The class's part of the cluster when every class is busy, which is its plain weight."""
     node_min: float
+    """The part that the class keeps under any weights. By default, half of its fraction."""
 
 
 def node_shares(policy: Policy, capacity: float) -> dict[str, NodeShare]:
     """Each leaf's fraction and `node_min`, in a cluster of this capacity.
 
-    While that isn't known, it is 0, and amounts that are stated in CPUs are left aside.
+    Pass 0 while the capacity is unknown. Any `min` or `max` that is stated in CPUs is then ignored.
     """
-    # Every node asks each period, while capacity wavers; three digits keep the cache warm.
+    # Every node calls this each period, and the capacity varies a little. Rounding it to three
+    # digits keeps the cache useful.
     return _node_shares(policy, float(f"{capacity:.3g}"))
 
 
@@ -107,15 +112,15 @@ def _node_shares(policy: Policy, capacity: float) -> dict[str, NodeShare]:
     for parent in (TOP, *policy.classes):
         children = policy.children.get(parent, [])
         spare = max(0.0, (stated[parent] or 0.0) - sum(promised[name] for name in children))
-        heirs = {name for name in children if policy.classes[name].node_min is None}
-        heirs_part = math.fsum(policy.part[name] for name in heirs)
+        inheriting = {name for name in children if policy.classes[name].node_min is None}
+        inheriting_part = math.fsum(policy.part[name] for name in inheriting)
         for name in children:
-            if name not in heirs:
+            if name not in inheriting:
                 stated[name] = promised[name]
             elif stated[parent] is None:
                 stated[name] = None
             else:
-                stated[name] = promised[name] + spare * policy.part[name] / heirs_part
+                stated[name] = promised[name] + spare * policy.part[name] / inheriting_part
     defaults = {leaf: fraction[leaf] / 2 for leaf in policy.leaves if stated[leaf] is None}
     room = max(0.0, 1 - sum(stated[leaf] or 0.0 for leaf in policy.leaves))
     shrink = min(1.0, room / (sum(defaults.values()) or 1.0))
@@ -126,5 +131,6 @@ def _node_shares(policy: Policy, capacity: float) -> dict[str, NodeShare]:
 
 
 def _without_cpus(each: ServiceClass) -> ServiceClass:
+    """The class without any `min` or `max` that is stated in CPUs."""
     low, high = (amount if amount and amount.relative else None for amount in (each.min, each.max))
     return replace(each, min=low, max=high)

@@ -1,12 +1,13 @@
-"""The ideal allocation, by which results are judged. Nothing that enforces shares uses it.
+"""The ideal allocation, against which simulations and benchmarks measure error.
 
-It is the weighted max-min fair allocation, with budgets as weights, that placement and
-`node_min` allow. With `kept = min(demand, node_min)`, a set S of classes can have at most
+Nothing that enforces shares uses it. It is the weighted max-min fair allocation, with budgets as
+weights, that placement and `node_min` allow. On each node a class has `reserved = min(demand,
+node_min)`, so a set S of classes can have at most
 
-    Σ over nodes of min(capacity − kept by the others, demand of S)
+    Σ over nodes of min(capacity − reserved for the others, demand of S)
 
-A class's total is also at most its `max`. One with a `min` first gets as much of it as it can,
-and the fair filling goes on from there.
+A class's total is also at most its `max`. A class with a `min` first gets as much of the `min` as
+it can, and progressive filling goes on from there.
 """
 
 import itertools
@@ -23,31 +24,33 @@ NodeDemand = tuple[float, Mapping[str, float]]
 """A node's capacity, and each leaf's demand there."""
 
 _Bound = tuple[list[str], float]
+"""Some leaves, and the most CPUs that they may have together."""
 
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    """The CPUs left to share once `node_min` is met, with like nodes taken together."""
+    """The limits that placement sets on any allocation. Identical nodes form one group."""
 
     kept: dict[str, float]
-    """By class, over the cluster."""
+    """By class: the CPUs that `node_min` reserves for it, over the cluster."""
     room: list[float]
-    """By group of nodes."""
+    """By group of nodes: the CPUs that are not reserved."""
     wanted: dict[str, list[float]]
-    """By class and group: demand beyond what is kept."""
+    """By class and group of nodes: the demand beyond what is reserved."""
 
     def most(self, names: list[str]) -> float:
-        """What these classes can have between them."""
+        """The most CPUs that these classes can have together."""
         wanted = map(sum, zip(*(self.wanted[name] for name in names), strict=True))
         return math.fsum([*map(min, self.room, wanted), *(self.kept[name] for name in names)])
 
 
 Overfull = Callable[[Mapping[str, float]], list[str]]
-"""Given an allocation, the set of classes that most exceeds what it can have; empty if none."""
+"""Given an allocation, finds the set of classes that most exceeds its limit; empty if none does."""
 
 
 def try_every_set(placement: Placement) -> Overfull:
-    """The work doubles with each busy class. Past ten or so, pass in a flow solver instead."""
+    """Finds overfull sets by brute force. The work doubles with each busy class, so beyond about
+    ten classes use a minimum-cut solver."""
     names = list(placement.kept)
     sets = [[*s] for size in range(len(names)) for s in itertools.combinations(names, size + 1)]
     bounds = [(each, placement.most(each)) for each in sets]
@@ -76,26 +79,26 @@ def ideal_allocation(
     ]
     capacity = math.fsum(cpus for cpus, _ in groups)
     demand = {leaf: math.fsum(each.get(leaf, 0.0) for _, each in groups) for leaf in policy.leaves}
-    beneath: dict[str, list[str]] = {}
+    leaves_under: dict[str, list[str]] = {}
     for leaf in filter(demand.__getitem__, policy.leaves):
         for name in reversed([*ancestry(leaf)]):
-            beneath.setdefault(name, []).append(leaf)
+            leaves_under.setdefault(name, []).append(leaf)
     caps = [
         (leaves, policy.classes[name].cap(capacity))
-        for name, leaves in beneath.items()
+        for name, leaves in leaves_under.items()
         if policy.classes[name].max
     ]
-    active = [name for name in beneath if name in policy.leaves]
+    active = [name for name in leaves_under if name in policy.leaves]
     placement = _place(policy, active, groups, caps, capacity)
     filling = _Filling(placement, search(placement))
 
     entitled = entitlements(policy, capacity, demand)
     budgets = {leaf: entitled[leaf].budget for leaf in active}
     # Floors come first, the innermost before the others, as meeting those helps to meet these.
-    for depth in sorted({name.count("/") for name in beneath}, reverse=True):
+    for depth in sorted({name.count("/") for name in leaves_under}, reverse=True):
         weights: dict[str, float] = {}
         floors = []
-        for name, leaves in beneath.items():
+        for name, leaves in leaves_under.items():
             if name.count("/") == depth and (floor := entitled[name].floor) > 1e-12:
                 total = sum(budgets[leaf] for leaf in leaves)
                 weights |= {leaf: floor * budgets[leaf] / total for leaf in leaves}
@@ -129,13 +132,15 @@ def _place(
 
 
 class _Filling:
+    """An allocation under construction by progressive filling. It starts from what is reserved."""
+
     def __init__(self, placement: Placement, overfull: Overfull) -> None:
         self._placement = placement
         self._overfull = overfull
         self.allocation = dict(placement.kept)
 
     def rise(self, weights: Mapping[str, float], bounds: list[_Bound]) -> None:
-        """Raises the weighted classes together, and stops each at the first bound that holds it."""
+        """Raises the classes together by their weights, and stops each at its first bound."""
         rising = dict(weights)
         everyone = list(self.allocation)
         bounds = [*bounds, *((s, self._placement.most(s)) for s in ([n] for n in rising))]

@@ -1,11 +1,15 @@
-"""Water-filling, the one calculation beneath budgets, quotas, weights and the ideal."""
+"""Water-filling: weighted max-min fair division of an amount among bidders with floors and limits.
+
+A common level rises until the bidders together take the whole amount. Budgets, quotas, weights and
+the ideal allocation are all computed this way.
+"""
 
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
 
 Bid = tuple[float, float, float]
-"""(weight, floor, demand). At a level, a bid takes `min(demand, max(weight × level, floor))`."""
+"""(weight, floor, demand). At a level, a bidder takes `min(demand, max(weight × level, floor))`."""
 
 
 def clip(value: float, low: float, high: float) -> float:
@@ -13,7 +17,7 @@ def clip(value: float, low: float, high: float) -> float:
 
 
 def level_reaching(total: float, bids: Sequence[Bid]) -> float | None:
-    """The lowest level at which the bids take `total`, or None if they never do."""
+    """The lowest level at which the bidders take `total`, or None if they want less than that."""
     fixed = 0.0
     rising = []
     for weight, floor, demand in bids:
@@ -43,7 +47,7 @@ def level_reaching(total: float, bids: Sequence[Bid]) -> float | None:
 
 
 def fill(total: float, bids: Sequence[Bid]) -> list[float]:
-    """What each bid takes of `total`; its whole demand, where there is enough for all."""
+    """Divides `total` among the bidders. If there is enough for all, each gets its whole demand."""
     level = level_reaching(total, bids)
     if level is None:
         return [demand if weight else min(floor, demand) for weight, floor, demand in bids]

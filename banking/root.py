@@ -10,18 +10,19 @@ from rackbank.banking.manager import Allotment, Quota, Tally
 from rackbank.banking.policy.tree import TOP, Policy, ancestry
 
 LIFT_MAX = 100.0
+"""The largest factor by which a min boost multiplies a budget."""
 BOOST_GAIN = 0.5
 BOOST_GAIN_MAX = 8.0
 STALLED = 0.8
-"""A round that leaves this much of the shortfall has changed nothing to speak of."""
+"""A boost has stalled if a round leaves more than this part of the shortfall."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Lift:
-    """On crowded nodes a budget alone doesn't deliver a `min`, so it is lifted until it does.
+    """The factor that raises one class's budget until the class receives its `min`.
 
-    A lift does nothing until it outbids the next class, which may be far ahead; so while it does
-    nothing, it moves ever faster.
+    On crowded nodes a budget alone doesn't deliver a `min`. A boost has no effect until it outbids
+    the next class, which may be far ahead, so its gain doubles in each round in which it stalls.
     """
 
     factor: float = 1.0
@@ -29,10 +30,10 @@ class _Lift:
     shortfall: float = 1.0
 
     def after(self, shortfall: float) -> "_Lift":
-        """`shortfall` is what the class is owed over what it used."""
+        """The boost for the next round. `shortfall` is the CPUs owed over the CPUs used."""
         gap, gap_before = shortfall - 1, self.shortfall - 1
         if gap * gap_before <= 0:
-            # Tickets alone may mend it, and the two together would overshoot.
+            # The gap is new. Tickets alone may close it, and a boost as well would overshoot.
             return _Lift(self.factor, BOOST_GAIN, shortfall)
         stalled = abs(gap) > 0.02 and gap / gap_before > STALLED
         gain = min(2 * self.gain, BOOST_GAIN_MAX) if stalled else BOOST_GAIN
@@ -44,59 +45,69 @@ _NO_LIFT = _Lift()
 
 
 class Treasury:
-    """Issues the cluster's tickets. Without the last root's lifts, it finds them again."""
+    """Computes each class's budget and quota at the root, once a period.
 
-    def __init__(self, lifts: Mapping[str, float] | None = None) -> None:
-        self._lifts = {name: _Lift(clip(by, 1.0, LIFT_MAX)) for name, by in (lifts or {}).items()}
+    Its only lasting state is the min boosts. A new root that lacks the old root's boosts starts
+    them at 1, and finds them again.
+    """
+
+    def __init__(self, boosts: Mapping[str, float] | None = None) -> None:
+        self._boosts = {
+            name: _Lift(clip(factor, 1.0, LIFT_MAX)) for name, factor in (boosts or {}).items()
+        }
         self._entitled_for: object = None
         self._entitled: dict[str, Entitlement] = {}
 
     def lifts(self) -> dict[str, float]:
-        """By how much each class's budget is multiplied, where it is."""
-        return {name: lift.factor for name, lift in self._lifts.items() if lift.factor > 1}
+        """The factor on each class's budget, for the classes where it is above 1."""
+        return {name: boost.factor for name, boost in self._boosts.items() if boost.factor > 1}
 
-    def issue(self, policy: Policy, tally: Tally, *, steering: bool = True) -> Allotment:
-        demand = {name: load[1] for name, load in tally.loads.items()}
-        # A replay issues many rounds on one demand.
-        if (inputs := (policy, tally.capacity, demand)) != self._entitled_for:
+    def issue(self, policy: Policy, report: Tally, *, steering: bool = True) -> Allotment:
+        """The whole cluster's tickets and quotas, given the sum of all reports.
+
+        `banking` says whether the nodes follow their tickets.
+        """
+        demand = {name: load[1] for name, load in report.loads.items()}
+        # Cached, because a replay runs many rounds on the same demand.
+        if (inputs := (policy, report.capacity, demand)) != self._entitled_for:
             self._entitled_for, self._entitled = inputs, entitlements(*inputs)
         entitled = self._entitled
-        # While nodes ignore their tickets, a lift would only wind up.
-        self._lifts = self._next_lifts(policy, tally, entitled) if steering else {}
+        # While nodes ignore their tickets, a boost would only wind up.
+        self._boosts = self._next_boosts(policy, report, entitled) if steering else {}
         tickets = {
             name: entitled[name].budget
-            * max(self._lifts.get(each, _NO_LIFT).factor for each in ancestry(name))
-            for name in tally.loads
+            * max(self._boosts.get(each, _NO_LIFT).factor for each in ancestry(name))
+            for name in report.loads
             if name in policy.leaves
         }
-        return Allotment(tally.capacity, tickets, _quotas(policy, tally))
+        return Allotment(report.capacity, tickets, _quotas(policy, report))
 
-    def _next_lifts(
-        self, policy: Policy, tally: Tally, entitled: Mapping[str, Entitlement]
+    def _next_boosts(
+        self, policy: Policy, report: Tally, entitled: Mapping[str, Entitlement]
     ) -> dict[str, _Lift]:
         owed = {name: min(each.floor, each.demand) for name, each in entitled.items() if each.floor}
         if not owed:
             return {}
-        usage = policy.roll_up({name: load[0] for name, load in tally.loads.items()})
-        lifts = {}
+        usage = policy.roll_up({name: load[0] for name, load in report.loads.items()})
+        boosts = {}
         for name, cpus in owed.items():
             if cpus > 0:
                 shortfall = clip(cpus / usage[name], 0.25, 4.0) if usage[name] else 4.0
-                lifts[name] = self._lifts.get(name, _NO_LIFT).after(shortfall)
-        return lifts
+                boosts[name] = self._boosts.get(name, _NO_LIFT).after(shortfall)
+        return boosts
 
 
-def _quotas(policy: Policy, tally: Tally) -> dict[str, Quota]:
+def _quotas(policy: Policy, report: Tally) -> dict[str, Quota]:
     """Divides each `max` among the active leaves beneath it.
 
-    A binding `max` goes by shares, as far as each leaf claims it. What nobody claims is handed
+    A `max` that binds is divided by shares, up to each leaf's claim. The unclaimed rest is handed
     out too, so that a cap that doesn't bind leaves room to grow.
     """
     if not policy.capped:
         return {}
-    capacity = tally.capacity
-    # A leaf that is being throttled could use more than it claims, and may grow by half a round.
-    wanted = {name: row[0] + min(row[1], row[0] / 2) for name, row in tally.capped.items()}
+    capacity = report.capacity
+    # A leaf that is being throttled could use more than it claims, and may grow by half in a round.
+    wanted = {name: row[0] + min(row[1], row[0] / 2) for name, row in report.capped.items()}
     claimed = cut_demand(policy, capacity, wanted)
     allowed = {TOP: math.inf}
     for parent in (TOP, *policy.classes):
@@ -113,6 +124,6 @@ def _quotas(policy: Policy, tally: Tally) -> dict[str, Quota]:
         allowed |= {n: min(part, policy.classes[n].cap(capacity)) for n, part in parts.items()}
     return {
         name: (allowed.get(name, 0.0), cost / movable if movable else 0.0)
-        for name, (_, _, movable, cost) in tally.capped.items()
+        for name, (_, _, movable, cost) in report.capped.items()
         if name in policy.capped
     }

@@ -1,7 +1,8 @@
-"""The six steps of ticket banking, which every manager runs for every class, once a period.
+"""Ticket banking: how a manager divides each class's tickets among its children, once a period.
 
-They follow Li and Parker, "Cluster Resource Management: A Scalable Approach", which names the
-steps and gives no formulas. The net effect here is proportional response:
+A ticket is a claim on one CPU. The six steps follow Li and Parker, "Cluster Resource Management: A
+Scalable Approach", which names the steps and gives no formulas. Their net effect here is
+proportional response:
 
     tickets = ask × granted / Σ asks
 
@@ -14,64 +15,66 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 GROWTH = 0.001
-"""The paper's k, as a part of a node. It lets a class that gets nothing ask for something. It
-also biases the result: at 0.01, shares settle three points off."""
+"""The paper's k: the part of a node that a needy class asks for beyond its usage. It lets a class
+that gets nothing ask for something. It also biases the result: at 0.01, shares settle three points
+off."""
 
 
 @dataclass(slots=True)
 class Ledger:
-    """One class at one manager."""
+    """One class's tickets at one manager: those that the children hold, and the manager's
+    balance."""
 
     tickets: list[float]
-    """What each child holds."""
+    """By child."""
     account: float = 0.0
 
 
 def ask_for(usage: float, needy: bool, capacity: float) -> float:
-    """A node's side of step 2.
+    """The tickets that a node asks for on behalf of a class. Step 2 uses the asks.
 
     The paper has a class that isn't needy ask for `usage − k`. Moving tickets by a fixed amount
-    each round never settles, so here it asks for its usage.
+    each round never settles, so here such a class asks for its usage.
     """
     return usage + GROWTH * capacity if needy else usage
 
 
-def deposit(ledger: Ledger, usage: Sequence[float]) -> None:
+def deposit(account: Ledger, usage: Sequence[float]) -> None:
     """Step 1: the tickets that a child didn't use go to the class's account."""
-    _move(ledger, list(map(min, ledger.tickets, usage)))
+    _move(account, list(map(min, account.tickets, usage)))
 
 
-def reallocate(ledger: Ledger, asks: Sequence[float]) -> None:
+def reallocate(account: Ledger, asks: Sequence[float]) -> None:
     """Step 2: each child gets what it asks, even if that overdraws the account."""
-    _move(ledger, list(asks))
+    _move(account, list(asks))
 
 
-def compare(ledger: Ledger, granted: float) -> None:
+def compare(account: Ledger, granted: float) -> None:
     """Step 3: if the class is over-allocated, every child gives back in proportion to its ask."""
-    allocated = math.fsum(ledger.tickets)
+    allocated = math.fsum(account.tickets)
     if allocated > granted:
         kept = granted / allocated
-        _move(ledger, [tickets * kept for tickets in ledger.tickets])
+        _move(account, [tickets * kept for tickets in account.tickets])
 
 
-def settle(ledger: Ledger, granted: float) -> None:
-    """Step 4: withdraw or deposit until the account and the children hold just what was granted."""
-    # Stated as the outcome. Adding the difference would lose a tiny grant beside a large balance.
-    ledger.account = max(0.0, granted - math.fsum(ledger.tickets))
+def settle(account: Ledger, granted: float) -> None:
+    """Step 4: withdraw or deposit until the account and the children hold exactly the grant."""
+    # Assigned outright: adding the difference would lose a tiny grant beside a large balance.
+    account.account = max(0.0, granted - math.fsum(account.tickets))
 
 
-def reward(ledger: Ledger, asks: Sequence[float], capacities: Sequence[float]) -> None:
-    """Step 5: pay the account out by the asks, in which needy children have put k."""
+def reward(account: Ledger, asks: Sequence[float], capacities: Sequence[float]) -> None:
+    """Step 5: pay the balance out in proportion to the asks, which favour needy children by k."""
     basis = asks if any(asks) else capacities if any(capacities) else [1.0] * len(asks)
-    total, account = math.fsum(basis), ledger.account
-    paid = zip(ledger.tickets, basis, strict=True)
-    _move(ledger, [tickets + account * (part / total) for tickets, part in paid])
+    total, balance = math.fsum(basis), account.account
+    paid = zip(account.tickets, basis, strict=True)
+    _move(account, [tickets + balance * (part / total) for tickets, part in paid])
 
 
-def clear(ledger: Ledger, granted: float) -> None:
+def clear(account: Ledger, granted: float) -> None:
     """Step 6: close the account, which must hold no more than rounding error."""
-    assert math.isclose(math.fsum(ledger.tickets), granted, rel_tol=1e-9, abs_tol=1e-30), ledger
-    ledger.account = 0.0
+    assert math.isclose(math.fsum(account.tickets), granted, rel_tol=1e-9, abs_tol=1e-30), account
+    account.account = 0.0
 
 
 def bank(
@@ -81,18 +84,18 @@ def bank(
     asks: Sequence[float],
     capacities: Sequence[float],
 ) -> list[float]:
-    """Divides one class's tickets among one or more children, which now hold `held`."""
-    ledger = Ledger(held)
-    deposit(ledger, usage)
-    reallocate(ledger, asks)
-    compare(ledger, granted)
-    settle(ledger, granted)
-    reward(ledger, asks, capacities)
-    clear(ledger, granted)
-    return ledger.tickets
+    """Divides one class's `granted` tickets among one or more children, which now hold `held`."""
+    account = Ledger(held)
+    deposit(account, usage)
+    reallocate(account, asks)
+    compare(account, granted)
+    settle(account, granted)
+    reward(account, asks, capacities)
+    clear(account, granted)
+    return account.tickets
 
 
-def _move(ledger: Ledger, tickets: list[float]) -> None:
-    """Changes the children's holdings, through the account."""
-    ledger.account += math.fsum(ledger.tickets) - math.fsum(tickets)
-    ledger.tickets = tickets
+def _move(account: Ledger, tickets: list[float]) -> None:
+    """Sets the children's tickets, and books the difference to the balance."""
+    account.account += math.fsum(account.tickets) - math.fsum(tickets)
+    account.tickets = tickets

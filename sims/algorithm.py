@@ -1,4 +1,7 @@
-"""What the simulator needs of a way to share a cluster: rackbank's own, or a rival."""
+"""The interface between the simulator and a CPU-sharing algorithm: rackbank's, or a baseline.
+
+The command line imports this module at start-up, so it must stay light.
+"""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -8,6 +11,8 @@ ALGORITHMS = ("banking", "static", "stride", "reserves", "reserves-tree-1", "res
 
 @dataclass(frozen=True, slots=True)
 class Seating:
+    """A record that a member became the manager of a domain, at a simulated time."""
+
     at: float
     domain: str
     member: str
@@ -15,10 +20,9 @@ class Seating:
 
 
 class Algorithm(Protocol):
-    """An agent on every host of a world. Hosts go by name."""
+    """A CPU-sharing algorithm, run by one agent on each simulated host. Hosts go by name."""
 
     seatings: list[Seating]
-    """Each time that a member has taken a seat."""
 
     def start(self, name: str) -> None: ...
 
@@ -26,15 +30,15 @@ class Algorithm(Protocol):
         """Ends the agent. Its machine's work runs on under the last weights."""
 
     def stop(self, name: str) -> None:
-        """Like `kill`, but it may say goodbye."""
+        """Like `kill`, but the agent may first announce that it is leaving."""
 
     def wipe(self, name: str) -> None:
-        """Like `kill`, and it loses all that it had stored."""
+        """Like `kill`, and the agent also loses all that it had stored."""
 
     def pause(self, name: str, seconds: float) -> None: ...
 
     def work_arrived(self, name: str, service_class: str) -> None:
-        """The class is new on this host, and has no weight yet."""
+        """Tells the agent that a class is new on its host, and has no weight yet."""
 
     def holders(self, domain: str) -> list[str]:
-        """Who manages the domain now."""
+        """The hosts that manage the domain now. During a partition there may be several."""

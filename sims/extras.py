@@ -1,4 +1,4 @@
-"""NumPy, SciPy and matplotlib are an extra, as an agent needs none of them."""
+"""The check for NumPy, SciPy and matplotlib, which are optional because no agent needs them."""
 
 import importlib.util
 

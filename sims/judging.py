@@ -1,4 +1,4 @@
-"""The ideal allocation for any number of classes."""
+"""Computes the ideal allocation for any number of classes, with SciPy where there are many."""
 
 from collections.abc import Iterable, Mapping
 
@@ -7,11 +7,14 @@ from rackbank.banking.policy.tree import Policy
 from rackbank.sims.extras import require
 
 FEW_CLASSES = 8
+"""Up to this many busy classes, trying every set is fast enough, and SciPy isn't needed."""
 _UNITS = 2**30
 """SciPy's flows are 32-bit integers, so the cluster is cut into this many parts."""
 
 
 def ideal_for(policy: Policy, nodes: Iterable[ideal.NodeDemand]) -> dict[str, float]:
+    """The CPUs that each leaf should have, given each node's capacity and demand."""
+
     def search(placement: ideal.Placement) -> ideal.Overfull:
         few = len(placement.kept) <= FEW_CLASSES
         return ideal.try_every_set(placement) if few else by_minimum_cut(placement)
@@ -20,7 +23,11 @@ def ideal_for(policy: Policy, nodes: Iterable[ideal.NodeDemand]) -> dict[str, fl
 
 
 def by_minimum_cut(placement: ideal.Placement) -> ideal.Overfull:
-    """An allocation fits if it can flow through classes to nodes; if not, the cut shows why."""
+    """Finds overfull sets of classes by maximum flow.
+
+    An allocation fits if it can flow through the classes to the nodes. If it can't, the minimum cut
+    is the overfull set.
+    """
     require("scipy", f"judging more than {FEW_CLASSES} busy classes")
     import numpy as np
     from scipy.sparse import csr_array

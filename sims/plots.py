@@ -20,7 +20,7 @@ _PANELS_ACROSS = 3
 
 
 def check_plot_path(path: Path) -> None:
-    """Before the run, so that a slip doesn't cost its time."""
+    """Rejects a bad `--plot` path before the run, so that a typo doesn't waste the run."""
     if path.suffix.lower() not in FORMATS:
         raise BadInput(f"--plot: {path} has no known ending; use {', '.join(FORMATS)}")
     if not path.parent.is_dir() or path.is_dir():
@@ -28,21 +28,22 @@ def check_plot_path(path: Path) -> None:
     require("matplotlib", "--plot")
 
 
-def plot_shares(outcomes: Mapping[str, Outcome], path: Path) -> None:
+def plot_shares(results: Mapping[str, Outcome], path: Path) -> None:
+    """Writes a chart with one panel for each result, titled by its key."""
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-    first = next(iter(outcomes.values()))
+    first = next(iter(results.values()))
     weight = {n: sum(each.ideal[n] for each in first.samples) for n in first.samples[0].ideal}
     largest = sorted(weight, key=weight.__getitem__, reverse=True)[:CLASSES_DRAWN]
     names = [name for name in weight if name in largest]
-    across = min(len(outcomes), _PANELS_ACROSS)
-    down = math.ceil(len(outcomes) / across)
+    across = min(len(results), _PANELS_ACROSS)
+    down = math.ceil(len(results) / across)
     figure = Figure(figsize=(max(8, 4.6 * across), 0.6 + 3.4 * down), layout="constrained")
     panels = list(figure.subplots(down, across, sharey=True, squeeze=False).flat)
-    for axes, (title, outcome) in zip(panels, outcomes.items(), strict=False):
-        _draw(axes, title, outcome, names)
-    for axes in panels[len(outcomes) :]:
+    for axes, (title, result) in zip(panels, results.items(), strict=False):
+        _draw(axes, title, result, names)
+    for axes in panels[len(results) :]:
         axes.set_visible(False)
     for axes in panels[::across]:
         axes.set_ylabel("% of the cluster")
@@ -62,20 +63,20 @@ def plot_shares(outcomes: Mapping[str, Outcome], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _draw(axes: "Axes", title: str, outcome: Outcome, names: list[str]) -> None:
+def _draw(axes: "Axes", title: str, result: Outcome, names: list[str]) -> None:
     # A sample stands for the period before it, so it is drawn as a step.
-    edges = [0.0, *(sample.t for sample in outcome.samples)]
-    points = 100 / outcome.capacity
+    edges = [0.0, *(sample.t for sample in result.samples)]
+    points = 100 / result.capacity
     for index, name in enumerate(names):
-        usage = [sample.usage[name] * points for sample in outcome.samples]
-        ideal = [sample.ideal[name] * points for sample in outcome.samples]
+        usage = [sample.usage[name] * points for sample in result.samples]
+        ideal = [sample.ideal[name] * points for sample in result.samples]
         axes.stairs(usage, edges, baseline=None, color=f"C{index}", linewidth=2, alpha=0.85)
         axes.stairs(ideal, edges, baseline=None, color=f"C{index}", linewidth=1, linestyle="--")
-    struck = [incident for incident in outcome.incidents if incident.members]
-    for t, together in itertools.groupby(struck, attrgetter("t")):
+    faults = [fault for fault in result.incidents if fault.members]
+    for t, together in itertools.groupby(faults, attrgetter("t")):
         axes.axvline(t, color="0.5", linewidth=0.8)
         axes.annotate(
-            ", ".join(dict.fromkeys(incident.action for incident in together)),
+            ", ".join(dict.fromkeys(fault.action for fault in together)),
             (t, 1),
             (-2, -2),
             xycoords=("data", "axes fraction"),
@@ -87,6 +88,6 @@ def _draw(axes: "Axes", title: str, outcome: Outcome, names: list[str]) -> None:
             color="0.3",
         )
     axes.set(title=title, xlabel="seconds", xlim=(0, edges[-1]))
-    axes.margins(y=0.2 if outcome.incidents else 0.05)
+    axes.margins(y=0.2 if result.incidents else 0.05)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.2)

@@ -1,4 +1,4 @@
-"""Plays a scenario under one algorithm, and samples what the machines really ran."""
+"""Runs a scenario under one algorithm, and samples the CPU that each class really got."""
 
 import itertools
 import math
@@ -25,11 +25,12 @@ from rackbank.topology.bulk import rare_collections
 from rackbank.topology.text.inputs import BadInput
 
 Builder = Callable[[World, Scenario], Algorithm]
+"""Puts an algorithm's agents on the hosts of a world."""
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """CPUs by leaf, averaged over the period that ends at `t`."""
+    """Actual and ideal CPUs by leaf, averaged over the period that ends at time `t`."""
 
     t: float
     usage: dict[str, float]
@@ -38,6 +39,8 @@ class Sample:
 
 @dataclass(frozen=True, slots=True)
 class Incident:
+    """A fault that was injected at time `t`, and the members that it hit."""
+
     t: float
     action: str
     members: list[str]
@@ -45,7 +48,7 @@ class Incident:
 
 @dataclass(frozen=True, slots=True)
 class Traffic:
-    """One member's, in and out, each second of the run's second half."""
+    """One member's messages and bytes a second, in and out, over the run's second half."""
 
     member: str
     messages: float
@@ -54,29 +57,31 @@ class Traffic:
 
 @dataclass
 class Outcome:
+    """Everything that one run of a scenario recorded."""
+
     capacity: float
     period_s: float
     samples: list[Sample] = field(default_factory=list)
     seatings: list[Seating] = field(default_factory=list)
     incidents: list[Incident] = field(default_factory=list)
     changed_at: list[float] = field(default_factory=list)
-    """When the load changed."""
+    """The times at which the load changed."""
     jobs: list[Fate] = field(default_factory=list)
     busiest: Traffic = Traffic("", 0.0, 0.0)
 
 
-def _members(world: World, scenario: Scenario) -> Members:
+def _real_members(world: World, scenario: Scenario) -> Members:
     text = policy_with_jobs(scenario) if scenario.file.submit else shares_as_toml(scenario.policy)
     return Members(world, text, scenario.timing, sealed=scenario.file.network.sealed)
 
 
 def builder_of(algorithm: str) -> Builder:
-    """Raises at once if the algorithm can't run here."""
+    """The factory for the named algorithm. Raises at once if a package for it is missing."""
     if algorithm == "banking":
-        return _members
+        return _real_members
     if algorithm in ("static", "stride"):
-        rival = Static if algorithm == "static" else Stride
-        return lambda world, s: rival(world, s.policy, s.timing)
+        baseline = Static if algorithm == "static" else Stride
+        return lambda world, s: baseline(world, s.policy, s.timing)
     require("scipy", algorithm)
     from rackbank.sims.rivals.reserves import VERSIONS, Reserves
 
@@ -89,6 +94,7 @@ def simulate(
     seed: int | None = None,
     on_period: Callable[[], None] = lambda: None,
 ) -> Outcome:
+    """Runs a scenario to its end. `seed` overrides the scenario's own."""
     with rare_collections():
         run = Run(scenario, build, seed)
         for _ in run.periods():
@@ -97,6 +103,8 @@ def simulate(
 
 
 class Run:
+    """One run of a scenario: the world, the algorithm on it, and the result so far."""
+
     def __init__(self, scenario: Scenario, build: Builder, seed: int | None = None) -> None:
         self._scenario = scenario
         file, network = scenario.file, scenario.file.network
@@ -107,10 +115,10 @@ class Run:
             ),
             Flaws(file.machines.noise, file.machines.inexactness),
         )
-        for name, site in scenario.sites.items():
-            world.add(name, site.location, site.cpus, manager_only=not site.cpus)
+        for name, spec in scenario.sites.items():
+            world.add(name, spec.location, spec.cpus, manager_only=not spec.cpus)
         self.algorithm = build(world, scenario)
-        capacity = math.fsum(site.cpus for site in scenario.sites.values())
+        capacity = math.fsum(spec.cpus for spec in scenario.sites.values())
         self.outcome = Outcome(capacity, file.period, seatings=self.algorithm.seatings)
         self._changes = itertools.groupby(changes_of(scenario, world.rng), attrgetter("at"))
         self._demand: dict[str, dict[str, float]] = {name: {} for name in scenario.sites}
@@ -120,7 +128,7 @@ class Run:
         self._ideal_at = 0.0
         for name in scenario.sites:
             self.algorithm.start(name)
-        self._await_change()
+        self._schedule_next_change()
         if file.submit:
             if not isinstance(self.algorithm, Members):
                 raise BadInput(
@@ -129,9 +137,10 @@ class Run:
             workload = Workload(world, self.algorithm, scenario, self._change_load)
             self.outcome.jobs = workload.fates
         for fault in file.faults:
-            world.clock.at(fault.at, self._strike, fault)
+            world.clock.at(fault.at, self._inject, fault)
 
     def periods(self) -> Iterator[Sample]:
+        """Advances the simulation by one period at a time, and yields each period's sample."""
         world, period_s, count = self.world, self.outcome.period_s, self._scenario.periods
         used: dict[str, float] = {}
         for period in range(count):
@@ -155,13 +164,13 @@ class Run:
             host.name, host.link.messages / seconds, host.link.bytes / seconds
         )
 
-    def _await_change(self) -> None:
+    def _schedule_next_change(self) -> None:
         if group := next(self._changes, None):
             self.world.clock.at(round(group[0], 9), self._on_change, list(group[1]))
 
     def _on_change(self, changes: list[Change]) -> None:
         self._change_load(changes)
-        self._await_change()
+        self._schedule_next_change()
 
     def _change_load(self, changes: list[Change]) -> None:
         now, hosts = self.world.clock.now, self.world.hosts
@@ -183,7 +192,7 @@ class Run:
         for name, cpus in self._ideal.items():
             self._ideal_s[name] += cpus * elapsed
 
-    def _strike(self, fault: Fault) -> None:
+    def _inject(self, fault: Fault) -> None:
         (action,) = fault.actions()
         number = len(self.outcome.incidents) + 1
         names = strike(self.world, self.algorithm, fault, number, self._scenario.file.network.loss)

@@ -1,6 +1,6 @@
-"""What a run came to, as figures and as the JSON that `rackbank sim` prints.
+"""Summarises a run's result, as figures and as the JSON that `rackbank sim` prints.
 
-A sample's error is the worst class's distance from the ideal, in points. A run has settled once
+A sample's *error* is the worst class's distance from the ideal, in points. A run has *settled* once
 its error stays within one point until the load next changes.
 """
 
@@ -21,14 +21,16 @@ FINAL_PART = 0.2
 
 @dataclass(frozen=True, slots=True)
 class Summary:
+    """The headline figures of one run. Errors are in points, and the field names are JSON keys."""
+
     mean_error: float
-    """Over the samples since the load began."""
+    """The mean over the samples since the load began."""
     long_run_error: float
     """The error of those samples' average: what a monthly bill would show."""
     final_error: float
-    """The mean over the last fifth of them."""
+    """The mean over the last fifth of those samples."""
     settle_periods: int | None
-    """The longest after any change of load, or fault. None if it didn't settle before the next."""
+    """The most after any change of load or fault. None if the next change came first."""
     unsteadiness: float
     """The standard deviation of the worst class's distance from the ideal, over the last fifth."""
     utilisation: float
@@ -44,31 +46,32 @@ def error_of(sample: Sample, capacity: float) -> float:
     )
 
 
-def errors_by_change(outcome: Outcome) -> list[list[float]]:
+def errors_by_change(result: Outcome) -> list[list[float]]:
     """The errors after each change of load or fault, up to the next."""
-    times = [sample.t for sample in outcome.samples]
-    began = min(outcome.changed_at, default=math.inf)
-    moments = [*outcome.changed_at, *(each.t for each in outcome.incidents if each.t > began)]
+    times = [sample.t for sample in result.samples]
+    began = min(result.changed_at, default=math.inf)
+    moments = [*result.changed_at, *(each.t for each in result.incidents if each.t > began)]
     starts = sorted({bisect.bisect_right(times, at + 1e-9) for at in moments})
-    errors = [error_of(sample, outcome.capacity) for sample in outcome.samples]
+    errors = [error_of(sample, result.capacity) for sample in result.samples]
     return [errors[a:b] for a, b in itertools.pairwise([*starts, len(errors)]) if a < b]
 
 
 def periods_to_settle(errors: Sequence[float]) -> int | None:
+    """The number of periods until the errors stay within a point. None if they never do."""
     unsettled = [index for index, error in enumerate(errors, 1) if error > SETTLED_POINTS]
     return None if unsettled[-1:] == [len(errors)] else max(unsettled, default=0)
 
 
-def summarise(outcome: Outcome) -> Summary:
-    after_changes = errors_by_change(outcome)
-    errors = [error for stretch in after_changes for error in stretch] or [0.0]
-    samples = outcome.samples[-len(errors) :]
+def summarise(result: Outcome) -> Summary:
+    after_changes = errors_by_change(result)
+    errors = [error for span in after_changes for error in span] or [0.0]
+    samples = result.samples[-len(errors) :]
     last = max(1, round(FINAL_PART * len(errors)))
     distances = [
-        [(each.usage[name] - each.ideal[name]) / outcome.capacity * 100 for each in samples]
+        [(each.usage[name] - each.ideal[name]) / result.capacity * 100 for each in samples]
         for name in samples[0].usage
     ]
-    settles = [periods_to_settle(stretch) for stretch in after_changes]
+    settles = [periods_to_settle(span) for span in after_changes]
     ideal = math.fsum(sum(each.ideal.values()) for each in samples)
     return Summary(
         statistics.fmean(errors),
@@ -77,25 +80,25 @@ def summarise(outcome: Outcome) -> Summary:
         None if None in settles else max(filter(None, settles), default=0),
         max(statistics.pstdev(each[-last:]) for each in distances),
         math.fsum(sum(each.usage.values()) for each in samples) / ideal if ideal else 1.0,
-        outcome.busiest.member,
-        outcome.busiest.messages,
-        outcome.busiest.bytes,
+        result.busiest.member,
+        result.busiest.messages,
+        result.busiest.bytes,
     )
 
 
-def as_json(outcome: Outcome) -> dict[str, Any]:
-    def tidy(values: dict[str, Any]) -> dict[str, Any]:
+def as_json(result: Outcome) -> dict[str, Any]:
+    def rounded(values: dict[str, Any]) -> dict[str, Any]:
         return {k: round(v, 6) + 0.0 if isinstance(v, float) else v for k, v in values.items()}
 
     return {
         "samples": [
             {
                 "t": sample.t,
-                "capacity": outcome.capacity,
-                "usage": tidy(sample.usage),
-                "ideal": tidy(sample.ideal),
+                "capacity": result.capacity,
+                "usage": rounded(sample.usage),
+                "ideal": rounded(sample.ideal),
             }
-            for sample in outcome.samples
+            for sample in result.samples
         ],
         "managers": [
             {
@@ -104,8 +107,8 @@ def as_json(outcome: Outcome) -> dict[str, Any]:
                 "member": each.member,
                 "term": each.term,
             }
-            for each in outcome.seatings
+            for each in result.seatings
         ],
-        "faults": [as_dict(incident) for incident in outcome.incidents],
-        "summary": tidy(as_dict(summarise(outcome))),
-    } | ({"jobs": [fate.as_json() for fate in outcome.jobs]} if outcome.jobs else {})
+        "faults": [as_dict(fault) for fault in result.incidents],
+        "summary": rounded(as_dict(summarise(result))),
+    } | ({"jobs": [job.as_json() for job in result.jobs]} if result.jobs else {})

@@ -1,1 +1,6 @@
-"""Governing work where others started it: whose it is, and what weights give it its part."""
+"""The arithmetic for adopted work: cgroups that systemd, a container runtime or a user created.
+
+A *unit* is one such cgroup that is matched to a class as a whole. `measure` reads a class's load
+from its units. `planner` turns class weights into writes, using `claims` for the wanted values and
+`dead_band` to skip the writes that don't matter.
+"""

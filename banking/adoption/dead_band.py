@@ -1,8 +1,8 @@
-"""Which of the wanted weights and quotas are worth a write.
+"""Decides which of the wanted weights and quotas are worth writing to adopted cgroups.
 
 A write through systemd costs PID 1 a millisecond or two, and a class may have hundreds of units. So
-units may stray from their wanted values, as long as each class gets its due. When one doesn't, a
-few of its units are moved past their mark, and not all of them a little.
+units may drift from their wanted values, as long as each class gets its due. When a class doesn't,
+a few of its units are moved past their wanted values, instead of all of them a little.
 """
 
 from collections import defaultdict
@@ -13,25 +13,28 @@ from enum import IntEnum
 from rackbank.banking.levels import clip, level_reaching
 
 TOLERANCE = 0.0075
-"""Of a node: how far a class may be from its due before anything is written."""
+"""The part of a node by which a class may miss its due before anything is written."""
 PRESSING, URGENT = 2.5, 10.0
-"""In tolerances. However much has been written lately, an error of the first size is mended if it
-lasts, and one of the second at once."""
+"""Multiples of the tolerance. However much has been written lately, a pressing error is corrected
+if it lasts for `LASTING_ROUNDS`, and an urgent one at once."""
 LASTING_ROUNDS = 8
 NEAR = 1.25
-"""How far one unit may be put from its wanted value, as a factor."""
+"""The factor by which a correction may put one unit away from its wanted value."""
 FAR = 2.0
-"""How far it may stray while that changes no class's total."""
+"""The factor by which a unit may drift, as long as no class's total changes."""
 EXACT = 1.05
-"""The same, just after the policy or the mode has changed."""
+"""The factor by which a unit may drift just after the policy or the mode has changed."""
 WRITES_PER_S = 0.5
 WRITES_SAVED_MAX, WRITES_OWED_MAX = 6.0, 30.0
 
 
 class Need(IntEnum):
-    """How many of the thresholds an error passes: the tolerance, `PRESSING` and `URGENT`."""
+    """How soon an adjustment must be written: the number of error thresholds that it passes.
 
-    TIDY = 0
+    The thresholds are the tolerance, `PRESSING` and `URGENT`.
+    """
+
+    OPTIONAL = 0
     SOON = 1
     PRESSING = 2
     NOW = 3
@@ -39,113 +42,139 @@ class Need(IntEnum):
 
 @dataclass(slots=True)
 class Dial:
-    """One cgroup's weight or quota, in the whole numbers that are written."""
+    """One cgroup's weight or quota, wanted and actual, in the integer steps that are written."""
 
     path: str
     cohort: str
+    """Settings in one group are judged by their total, so their errors may cancel."""
     demand: float
     wanted: float
     value: int | None
-    """None until rackbank has set it."""
+    """The value in force. None until rackbank has set it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Adjustment:
-    """New values that belong together, by path."""
+    """New values for some cgroups, by path, which correct one error together."""
 
     need: Need
     values: dict[str, int]
 
 
 Rate = Callable[[Sequence[float]], float]
-"""The CPUs that one step of a dial is worth, were the dials to have these values."""
+"""Given a value for each setting, returns the CPUs that one step of a value is worth."""
 
 
-def weight_rate(dials: Sequence[Dial], cpus: float) -> Rate:
-    """For siblings that share so many CPUs."""
+def weight_rate(settings: Sequence[Dial], cpus: float) -> Rate:
+    """The worth of a step of weight, among siblings that share `cpus`."""
 
-    def rate(values: Sequence[float]) -> float:
-        bids = [(value, 0.0, dial.demand) for value, dial in zip(values, dials, strict=True)]
+    def cpus_per_step(values: Sequence[float]) -> float:
+        bids = [
+            (value, 0.0, setting.demand) for value, setting in zip(values, settings, strict=True)
+        ]
         return level_reaching(cpus * (1 - 1e-9), bids) or 0.0
 
-    return rate
+    return cpus_per_step
 
 
-def outcome(dials: Sequence[Dial], values: Sequence[float], rate: Rate) -> dict[str, float]:
-    """The CPUs that each cohort would get."""
-    each_step = rate(values)
+def outcome(
+    settings: Sequence[Dial], values: Sequence[float], cpus_per_step: Rate
+) -> dict[str, float]:
+    """The CPUs that each group would get with these values."""
+    each_step = cpus_per_step(values)
     cpus: defaultdict[str, float] = defaultdict(float)
-    for dial, value in zip(dials, values, strict=True):
-        cpus[dial.cohort] += min(dial.demand, value * each_step)
+    for setting, value in zip(settings, values, strict=True):
+        cpus[setting.cohort] += min(setting.demand, value * each_step)
     return cpus
 
 
 def adjustment_for(
-    dials: Sequence[Dial],
-    rate: Rate,
+    settings: Sequence[Dial],
+    cpus_per_step: Rate,
     bounds: tuple[int, int],
     tolerance: float,
     *,
     exactly: bool = False,
 ) -> Adjustment:
-    """`tolerance` is in CPUs."""
-    if not dials:
-        return Adjustment(Need.TIDY, {})
-    wanted = [dial.wanted for dial in dials]
-    marks = [round(clip(each, *bounds)) for each in wanted]
-    in_force = [m if d.value is None else d.value for d, m in zip(dials, marks, strict=True)]
+    """The few new values that bring every group within `tolerance` CPUs of its due.
+
+    `bounds` is the range of values that can be written. With `exactly`, every setting is also
+    brought close to its wanted value.
+    """
+    if not settings:
+        return Adjustment(Need.OPTIONAL, {})
+    wanted = [setting.wanted for setting in settings]
+    targets = [round(clip(each, *bounds)) for each in wanted]
+    in_force = [
+        m if each.value is None else each.value for each, m in zip(settings, targets, strict=True)
+    ]
     values = in_force.copy()
-    due = outcome(dials, wanted, rate)
+    due = outcome(settings, wanted, cpus_per_step)
 
     def errors() -> dict[str, float]:
-        return {name: cpus - due[name] for name, cpus in outcome(dials, values, rate).items()}
+        return {
+            name: cpus - due[name]
+            for name, cpus in outcome(settings, values, cpus_per_step).items()
+        }
 
     def bring_within(band: float, chosen: Callable[[Dial], bool] = lambda _: True) -> None:
-        for index, (dial, mark) in enumerate(zip(dials, marks, strict=True)):
+        for index, (setting, target) in enumerate(zip(settings, targets, strict=True)):
             slack = band != EXACT  # Small whole numbers must be free to differ by one.
-            if chosen(dial) and not mark / band - slack <= values[index] <= mark * band + slack:
-                values[index] = mark
+            if (
+                chosen(setting)
+                and not target / band - slack <= values[index] <= target * band + slack
+            ):
+                values[index] = target
 
-    is_owed = exactly or any(dial.value is None for dial in dials)
+    is_forced = exactly or any(setting.value is None for setting in settings)
     if exactly:
         bring_within(EXACT)
     error = max(map(abs, errors().values()))
     if error > tolerance:
-        worth, worth_now = rate(wanted), rate(values)
+        step_cpus, step_cpus_now = cpus_per_step(wanted), cpus_per_step(values)
         bring_within(
-            NEAR * 1.1, lambda d: d.demand > min(d.wanted * worth, (d.value or 0) * worth_now)
+            NEAR * 1.1,
+            lambda each: (
+                each.demand > min(each.wanted * step_cpus, (each.value or 0) * step_cpus_now)
+            ),
         )
-        worth = rate(values)
-        for cohort, cpus in errors().items():
-            if abs(cpus) > tolerance / 3 and worth:
-                _nudge(dials, values, cohort, -cpus / worth, worth, bounds)
-        if max(map(abs, errors().values())) > 0.8 * error:  # No whole numbers do much better.
+        step_cpus = cpus_per_step(values)
+        for group, cpus in errors().items():
+            if abs(cpus) > tolerance / 3 and step_cpus:
+                _nudge(settings, values, group, -cpus / step_cpus, step_cpus, bounds)
+        if max(map(abs, errors().values())) > 0.8 * error:  # No integers do much better.
             values[:] = in_force
             error = 0.0
             bring_within(EXACT if exactly else float("inf"))
-    elif not is_owed:
+    elif not is_forced:
         bring_within(FAR)
-    need = Need(sum(error > times * tolerance for times in (1.0, PRESSING, URGENT)))
-    changed = {d.path: value for d, value in zip(dials, values, strict=True) if value != d.value}
-    return Adjustment(Need.NOW if is_owed else need, changed)
+    urgency = Need(sum(error > times * tolerance for times in (1.0, PRESSING, URGENT)))
+    changed = {
+        each.path: value
+        for each, value in zip(settings, values, strict=True)
+        if value != each.value
+    }
+    return Adjustment(Need.NOW if is_forced else urgency, changed)
 
 
 def _nudge(
-    dials: Sequence[Dial],
+    settings: Sequence[Dial],
     values: list[int],
-    cohort: str,
+    group: str,
     steps: float,
-    worth: float,
+    step_cpus: float,
     bounds: tuple[int, int],
 ) -> None:
-    """Moves as few of a cohort's hungry dials as can take up so many steps."""
+    """Adds `steps` to a group's values, in as few settings as it can, where more CPU is wanted."""
     room = {}
-    for index, dial in enumerate(dials):
-        if dial.cohort == cohort and dial.demand > values[index] * worth:
+    for index, setting in enumerate(settings):
+        if setting.cohort == group and setting.demand > values[index] * step_cpus:
             if steps > 0:
-                limit = min(max(dial.wanted * NEAR, dial.wanted + 1), dial.demand / worth)
+                limit = min(
+                    max(setting.wanted * NEAR, setting.wanted + 1), setting.demand / step_cpus
+                )
             else:
-                limit = min(dial.wanted / NEAR, dial.wanted - 1)
+                limit = min(setting.wanted / NEAR, setting.wanted - 1)
             room[index] = int(clip(limit, *bounds) - values[index])
     for index in sorted(room, key=lambda index: -room[index] * steps):
         move = round(clip(steps, min(0, room[index]), max(0, room[index])))
@@ -154,31 +183,31 @@ def _nudge(
 
 
 class Allowance:
-    """Keeps the writes that could wait to a steady trickle, however noisy the load is."""
+    """A token bucket that limits the rate of non-urgent writes, however noisy the load is."""
 
     def __init__(self) -> None:
-        self._writes = WRITES_SAVED_MAX
+        self._tokens = WRITES_SAVED_MAX
         self._at: float | None = None
-        self._needs: dict[str, list[Need]] = {}
-        """Each group's, in the latest rounds since it was last put right."""
+        self._urgencies: dict[str, list[Need]] = {}
+        """By key: the urgencies in the latest rounds, since its last adjustment was written."""
         self._earlier: dict[str, list[Need]] = {}
 
     def begin_round(self, now: float) -> None:
         earned = WRITES_PER_S * (now - self._at) if self._at is not None else 0.0
-        self._at, self._writes = now, min(WRITES_SAVED_MAX, self._writes + earned)
-        self._earlier, self._needs = self._needs, {}
+        self._at, self._tokens = now, min(WRITES_SAVED_MAX, self._tokens + earned)
+        self._earlier, self._urgencies = self._urgencies, {}
 
-    def allow(self, group: str, adjustment: Adjustment) -> dict[str, int]:
-        """The part of an adjustment to write now."""
+    def allow(self, key: str, adjustment: Adjustment) -> dict[str, int]:
+        """The part of an adjustment to write now. `key` names it from one round to the next."""
         values = adjustment.values
-        if adjustment.need == Need.TIDY:  # It never takes what a later, greater need would.
-            values = dict([*values.items()][: max(0, int(self._writes - WRITES_SAVED_MAX / 2))])
+        if adjustment.need == Need.OPTIONAL:  # Leave half of the tokens for real errors.
+            values = dict([*values.items()][: max(0, int(self._tokens - WRITES_SAVED_MAX / 2))])
         elif adjustment.need != Need.NOW:
-            needs = [*self._earlier.get(group, ()), adjustment.need][-LASTING_ROUNDS:]
-            has_lasted = needs.count(Need.PRESSING) == LASTING_ROUNDS
-            # What lasts for one round is mostly noise.
-            if len(needs) == 1 or not (has_lasted or self._writes > 0):
-                self._needs[group], values = needs, {}
+            urgencies = [*self._earlier.get(key, ()), adjustment.need][-LASTING_ROUNDS:]
+            has_lasted = urgencies.count(Need.PRESSING) == LASTING_ROUNDS
+            # An error that has lasted only one round is mostly noise.
+            if len(urgencies) == 1 or not (has_lasted or self._tokens > 0):
+                self._urgencies[key], values = urgencies, {}
         if adjustment.need != Need.NOW:
-            self._writes = max(self._writes - len(values), -WRITES_OWED_MAX)
+            self._tokens = max(self._tokens - len(values), -WRITES_OWED_MAX)
         return values

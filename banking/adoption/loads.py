@@ -6,31 +6,31 @@ from dataclasses import dataclass
 from rackbank.banking.node.measuring import Reading, estimate
 
 SMOOTHING = 0.15
-"""The part of each period that goes into a unit's means. Among hundreds of units, a busy one may
-get no turn in a period, and a light one may wait for all of it."""
+"""The weight of each period in a unit's moving averages. Among hundreds of units, a busy one may
+get no CPU in a period, and a light one may wait for all of it."""
 UNIT_JUMP = 0.04
-"""Of a node. A unit that uses this much is believed at once, when its demand halves or doubles."""
+"""A unit that uses this part of a node skips the averaging when its demand halves or doubles."""
 CLASS_JUMP = 0.15
-"""The same for the units of a class together, when their usage changes by this much."""
+"""So do a class's smaller units, when their total usage changes by this part of a node."""
 ALWAYS_WAITING = 0.9
 
 
 @dataclass(slots=True)
 class Load:
-    """One unit's. The first three are of the last period."""
+    """One unit's CPU use: the last period's usage, waiting and throttling, and moving averages."""
 
     usage: float = 0.0
     waiting: float = 0.0
     throttled: float = 0.0
     limit: float = float("inf")
-    """The most that it could use, under the quota and cpuset that others have set."""
+    """The most CPUs that the unit could use, under the quota and cpuset that others have set."""
     mean_usage: float = 0.0
     mean_waiting: float = 0.0
     is_new: bool = True
 
     def note(self, usage: float, waiting: float, throttled: float) -> None:
         self.usage, self.throttled = usage, throttled
-        # Time under our own quota is waiting, whether or not this kernel's pressure counts it.
+        # Time throttled by our quota is waiting, whether or not this kernel's pressure counts it.
         self.waiting = min(1.0, max(waiting, throttled))
 
     @property
@@ -42,8 +42,11 @@ class Load:
         return self._demand(self.mean_usage, self.mean_waiting)
 
     def _demand(self, usage: float, waiting: float) -> float:
-        """Waiting counts as demand only where it never ends. A hundred light services that each
-        wait a little would otherwise pass for hungry, and claim what they can't use."""
+        """Estimates demand. Waiting adds to it directly only if the unit nearly always waits.
+
+        Otherwise a hundred light services that each wait a little would look busy, and claim CPU
+        that they can't use.
+        """
         demand = usage / max(1.0 - waiting, 0.001)
         if waiting > ALWAYS_WAITING:
             demand = max(demand, usage + waiting)
@@ -51,7 +54,7 @@ class Load:
 
 
 def smooth(loads: Sequence[Load], cpus: float) -> None:
-    """Takes the last period of one class's units into their means."""
+    """Adds the last period to the moving averages of one class's units."""
     has_shifted = abs(sum(each.usage - each.mean_usage for each in loads)) > CLASS_JUMP * cpus
     for each in loads:
         low, high = sorted((each.demand, each.mean_demand))
@@ -64,7 +67,7 @@ def smooth(loads: Sequence[Load], cpus: float) -> None:
 
 
 def reading_of(loads: Sequence[Load], capacity: float) -> Reading:
-    """Of the class that these units make up."""
+    """The reading of the class that these units make up."""
     usage, demand = sum(each.usage for each in loads), sum(each.demand for each in loads)
     return estimate(
         usage,

@@ -1,8 +1,9 @@
-"""From classes' weights to the weights of cgroups that lie at any depth.
+"""Converts the weights of classes into the weights of cgroups that lie at any depth.
 
-The kernel compares a weight only with its siblings'. So each unit gets a *claim*, in CPUs: its part
-of what its class is due, in proportion to the weight that it had before. A branch, such as a slice,
-claims what is due beneath it. Among siblings, weights are then claims times a scale.
+The kernel compares a cgroup's weight only with its siblings'. So each unit gets a *claim*, in CPUs:
+its part of what its class is due, in proportion to the weight that it had before adoption. A
+*branch*, such as a systemd slice, claims what is due to the cgroups beneath it. Among siblings,
+weights are then proportional to claims.
 """
 
 from collections import defaultdict
@@ -13,19 +14,21 @@ from rackbank.banking.adoption.cgroups import SLICES_TO_LOG_IN, parent_of
 from rackbank.banking.levels import clip, fill, level_reaching
 
 BYSTANDER_PART = 0.1
-"""Of a node: the most that a branch claims for unmanaged work beyond what that work is using."""
+"""The largest part of a node that a branch claims for unmanaged work, unless the work uses more."""
 BYSTANDER_PART_MIN = 0.02
-"""The least that a branch with unmanaged work claims, so that a login is never slow to begin."""
+"""The least part that a branch with unmanaged work claims, so that a login is never slow to
+begin."""
 HEADROOM = 4.0
+"""A cgroup's claim is never limited to less than this multiple of what it is due."""
 LEAD_MAX = 10.0
-"""Work that is sated may outweigh its hungriest sibling by this much. More would leave the hungry
-too few of the kernel's whole numbers to tell them apart."""
+"""A cgroup that has all it wants may outweigh by this factor the heaviest sibling that wants more.
+A larger factor would leave the busy siblings too few integer weights to tell them apart."""
 _SOME = 1e-3
 
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """One unit's, in CPUs."""
+    """One unit's demand and usage, in CPUs. A unit without a class is unmanaged."""
 
     path: str
     service_class: str | None
@@ -35,14 +38,17 @@ class Work:
 
 @dataclass(slots=True)
 class Sibling:
-    """A unit that is in a class, or a branch that has one beneath it."""
+    """The claim of one managed cgroup: a unit in a class, or a branch with such a unit beneath
+    it."""
 
     path: str
     cohort: str
-    """Its class, or a branch's own path. Errors within one cohort cancel."""
+    """A unit's class, or a branch's own path. Errors within one group cancel each other."""
     original: float
+    """The weight before adoption, as a multiple of the default weight."""
     demand: float
     due: float
+    """The CPUs that the cgroup should get, which are at most its demand."""
     claim: float
 
     @property
@@ -57,55 +63,58 @@ def solve(
     originals: Mapping[str, float],
     root: str,
 ) -> dict[str, list[Sibling]]:
-    """The managed children of each branch, the root included, by the branch's path.
+    """The claims of each branch's managed children, by the branch's path. The root is a branch.
 
-    `weights` are by class. `originals` are by path, as multiples of the ordinary weight.
+    `weights` are by class. `originals` are the weights before adoption, by path, as multiples of
+    the default weight.
     """
     by_class: defaultdict[str, list[Work]] = defaultdict(list)
-    bystanders: defaultdict[str, list[Work]] = defaultdict(list)
+    unmanaged: defaultdict[str, list[Work]] = defaultdict(list)
     for each in work:
         if each.service_class and each.service_class in weights:
             by_class[each.service_class].append(each)
             continue
         path = each.path
         while (path := parent_of(path)) != root:
-            bystanders[path].append(each)
+            unmanaged[path].append(each)
     demands = {n: min(capacity, sum(w.demand for w in units)) for n, units in by_class.items()}
     level = level_reaching(capacity, [(weights[n], 0.0, demand) for n, demand in demands.items()])
     if level is None:
         level = capacity / (max((weights[name] for name in by_class), default=0.0) or 1.0)
 
-    families: dict[str, list[Sibling]] = {}
+    children_of: dict[str, list[Sibling]] = {}
     for name, units in by_class.items():
         entitled = clip(level * weights[name], 1e-9, LEAD_MAX * capacity)
         for sibling in _divide(name, entitled, units, originals):
-            families.setdefault(parent_of(sibling.path), []).append(sibling)
-    for depth in range(max((path.count("/") for path in families), default=0), 0, -1):
-        for path in [each for each in families if each.count("/") == depth and each != root]:
-            branch = _branch(path, families[path], bystanders[path], originals[path], capacity)
-            families.setdefault(parent_of(path), []).append(branch)
-    return families
+            children_of.setdefault(parent_of(sibling.path), []).append(sibling)
+    for depth in range(max((path.count("/") for path in children_of), default=0), 0, -1):
+        for path in [each for each in children_of if each.count("/") == depth and each != root]:
+            branch = _branch(path, children_of[path], unmanaged[path], originals[path], capacity)
+            children_of.setdefault(parent_of(path), []).append(branch)
+    return children_of
 
 
-def wanted_weights(family: Sequence[Sibling]) -> list[float]:
-    """As multiples of the ordinary weight.
+def wanted_weights(siblings: Sequence[Sibling]) -> list[float]:
+    """The weights for one branch's children, as multiples of the default weight.
 
-    They add up to no more than they did before, and nor do those of the busy ones. So an unmanaged
-    sibling, such as sshd, keeps its standing.
+    They sum to no more than they did before adoption, and so do those of the busy children alone.
+    An unmanaged sibling, such as sshd, therefore keeps its share.
     """
-    hungriest = max((each.claim for each in family if each.is_hungry), default=float("inf"))
-    claims = [min(e.claim, max(HEADROOM * e.due, LEAD_MAX * hungriest)) for e in family]
-    busy = [min(1.0, each.demand) + _SOME for each in family]
+    heaviest_wanting = max(
+        (each.claim for each in siblings if each.is_hungry), default=float("inf")
+    )
+    claims = [min(e.claim, max(HEADROOM * e.due, LEAD_MAX * heaviest_wanting)) for e in siblings]
+    busy = [min(1.0, each.demand) + _SOME for each in siblings]
     scale = min(
-        sum(each.original for each in family) / sum(claims),
-        sum(each.original * part for each, part in zip(family, busy, strict=True))
+        sum(each.original for each in siblings) / sum(claims),
+        sum(each.original * part for each, part in zip(siblings, busy, strict=True))
         / sum(claim * part for claim, part in zip(claims, busy, strict=True)),
     )
     return [scale * claim for claim in claims]
 
 
 def divide_quota(cpus: float, units: Sequence[Work], originals: Mapping[str, float]) -> list[float]:
-    """A class's quota, by unit. Each has room to grow, and what is spare is spread evenly."""
+    """Divides a class's quota among its units. Each has room to grow, and the rest goes evenly."""
     parts = fill(cpus, [(originals[each.path], 0.0, 1.25 * each.demand) for each in units])
     spare = max(0.0, cpus - sum(parts)) / len(units)
     return [part + spare for part in parts]
@@ -114,11 +123,12 @@ def divide_quota(cpus: float, units: Sequence[Work], originals: Mapping[str, flo
 def _divide(
     name: str, entitled: float, units: Sequence[Work], originals: Mapping[str, float]
 ) -> list[Sibling]:
+    """Divides the CPUs that a class is entitled to among its units."""
     bids = [(originals[each.path], 0.0, each.demand) for each in units]
     level = level_reaching(entitled, bids)
     if level is None:
-        # All get what they want. To answer promptly, those that run at one instant must together
-        # weigh what the class does.
+        # Every unit gets its demand. For low latency, the units that run at any one instant must
+        # together weigh as much as the class.
         at_once = sum(original * min(1.0, demand) for original, _, demand in bids)
         level = max(
             entitled / max(at_once, min(original for original, _, _ in bids)),
@@ -138,15 +148,16 @@ def _divide(
 
 
 def _branch(
-    path: str, family: list[Sibling], bystanders: list[Work], original: float, capacity: float
+    path: str, siblings: list[Sibling], unmanaged: list[Work], original: float, capacity: float
 ) -> Sibling:
-    """Whatever it claims beyond what is due, a hungry child would take."""
-    wanted = min(sum(each.demand for each in bystanders), BYSTANDER_PART * capacity)
-    allowance = max(sum(each.usage for each in bystanders), wanted)
-    due = sum(each.due for each in family) + allowance
-    claim = max(due, BYSTANDER_PART_MIN * capacity * bool(bystanders or path in SLICES_TO_LOG_IN))
-    if not any(each.is_hungry for each in family):
-        claim = max(claim, max(each.claim for each in family) + allowance)
+    """A branch's claim. It exceeds the due only if no child wants more, and would take the
+    extra."""
+    wanted = min(sum(each.demand for each in unmanaged), BYSTANDER_PART * capacity)
+    allowance = max(sum(each.usage for each in unmanaged), wanted)
+    due = sum(each.due for each in siblings) + allowance
+    claim = max(due, BYSTANDER_PART_MIN * capacity * bool(unmanaged or path in SLICES_TO_LOG_IN))
+    if not any(each.is_hungry for each in siblings):
+        claim = max(claim, max(each.claim for each in siblings) + allowance)
     return Sibling(
-        path, path, original, sum(each.demand for each in family) + allowance, due, claim
+        path, path, original, sum(each.demand for each in siblings) + allowance, due, claim
     )

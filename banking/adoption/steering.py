@@ -1,4 +1,4 @@
-"""A node's controls, by class, become the few writes that bring its cgroups into line."""
+"""Plans the few cgroup writes that make adopted work follow a node's weights and quotas."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -18,46 +18,55 @@ from rackbank.banking.levels import clip, fill
 from rackbank.banking.node.rule import LEAST_QUOTA_CPUS, Controls
 
 SCALE_BAND = 1.15
-"""How far siblings' weights may together stray from their scale, which moves only bystanders."""
+"""The factor by which siblings' weights may drift together, which affects only unmanaged work."""
 QUOTA_TOLERANCE = 0.03
-"""Of a class's quota, where that is less than the usual tolerance."""
+"""The part of a class's quota that it may be off by, where that is less than `TOLERANCE`."""
 _QUOTA_STEPS = 1, 10**7
 
 
 @dataclass(slots=True)
 class Setting:
-    """What rackbank knows of one cgroup's controls. Weights are the kernel's numbers."""
+    """One adopted cgroup's original and current weight and quota. Weights are the kernel's."""
 
     original_weight: int
     original_quota: float | None = None
     weight: int | None = None
     quota: int | None = None
-    """In steps of the least quota. Like the weight, it is None while rackbank hasn't set it."""
+    """In steps of `QUOTA_CPUS_MIN`. Like the weight, it is None until rackbank has set it."""
 
 
 @dataclass(slots=True)
 class Orders:
+    """One round's writes, by cgroup path, and their expected effect."""
+
     weights: dict[str, int] = field(default_factory=dict)
     quotas: dict[str, int] = field(default_factory=dict)
     governed: set[str] = field(default_factory=set)
+    """The cgroups whose weights rackbank sets. Any other gets its original weight back."""
     capped: set[str] = field(default_factory=set)
-    """Any other cgroup is to have its own quota back, and one that isn't governed, its weight."""
+    """The cgroups whose quotas rackbank sets. Any other gets its original quota back."""
     own: Controls = field(default_factory=lambda: Controls({}, {}))
     """By class, for rackbank's own cgroups, whose writes cost nothing."""
     expected: dict[str, float] = field(default_factory=dict)
-    """The CPUs that each class will get by these weights."""
+    """The CPUs that each class will get with these weights."""
     skew: dict[str, float] = field(default_factory=dict)
-    """What the dead band makes of each class's due, which the trim must not fight."""
+    """By class: the expected CPUs over those due. The integral correction must not fight this
+    deliberate error."""
 
 
 class Steering:
+    """Turns a node's controls, which are by class, into a `WritePlan` for its adopted cgroups."""
+
     def __init__(
-        self, root: str, own: str | None, cpus: float, ordinary: int, bounds: tuple[int, int]
+        self, root: str, own: str | None, cpus: float, default_weight: int, bounds: tuple[int, int]
     ) -> None:
-        """`own` is the parent of rackbank's own cgroups, if that lies beneath the root."""
+        """`own` is the parent of rackbank's own cgroups, if that lies beneath `root`.
+
+        `default_weight` and `bounds` are the kernel's default weight and its range of weights.
+        """
         self._root, self._own, self._cpus = root, own, cpus
-        self._ordinary, self._bounds = ordinary, bounds
-        self._allowance = Allowance()
+        self._default_weight, self._bounds = default_weight, bounds
+        self._limiter = Allowance()
 
     def orders(
         self,
@@ -65,120 +74,125 @@ class Steering:
         controls: Controls,
         capacity: float,
         work: Sequence[Work],
-        settings: Mapping[str, Setting],
+        states: Mapping[str, Setting],
         *,
         exactly: bool = False,
     ) -> Orders:
+        """Plans one round. With `exactly`, as after a change of policy, no drift is tolerated."""
         originals: defaultdict[str, float] = defaultdict(lambda: 1.0)
         originals |= {
-            path: each.original_weight / self._ordinary for path, each in settings.items()
+            path: each.original_weight / self._default_weight for path, each in states.items()
         }
-        self._allowance.begin_round(now)
-        orders = Orders()
+        self._limiter.begin_round(now)
+        plan = Orders()
         held: dict[str, float] = {}
         for name, cpus in controls.quotas.items():
             units = [each for each in work if each.service_class == name]
             if units and cpus < self._cpus:
                 quotas = divide_quota(cpus, units, originals)
                 held |= {each.path: quota for each, quota in zip(units, quotas, strict=True)}
-                adjustment = self._cap(units, quotas, settings, orders, exactly=exactly)
-                orders.quotas |= self._allowance.allow(name, adjustment)
+                adjustment = self._adjust_quotas(units, quotas, states, plan, exactly=exactly)
+                plan.quotas |= self._limiter.allow(name, adjustment)
         # What a quota denies to one unit is there for the others.
         work = [
             replace(w, demand=min(w.demand, held[w.path])) if w.path in held else w for w in work
         ]
-        families = solve(controls.weights, capacity, work, originals, self._root)
-        for path, family in families.items():
+        children_of = solve(controls.weights, capacity, work, originals, self._root)
+        for path, siblings in children_of.items():
             if path == self._own:
-                largest = max(each.claim for each in family)
-                orders.own.weights = {each.cohort: each.claim / largest for each in family}
+                largest = max(each.claim for each in siblings)
+                plan.own.weights = {each.cohort: each.claim / largest for each in siblings}
                 continue
-            family = [each for each in family if each.path in settings]
-            if len(family) > 1:  # A lone one keeps the sum, and so its own weight.
-                orders.governed.update(each.path for each in family)
-                adjustment = self._weigh(family, settings, capacity, exactly=exactly)
-                orders.weights |= self._allowance.allow(path, adjustment)
-        due, orders.expected = self._foresee(families, settings, orders)
-        orders.skew = {
-            name: clip(orders.expected[name] / cpus, 0.25, 4.0)
-            for name, cpus in due.items()
-            if cpus
+            siblings = [each for each in siblings if each.path in states]
+            if len(siblings) > 1:  # The sum is kept, so an only child keeps its weight.
+                plan.governed.update(each.path for each in siblings)
+                adjustment = self._adjust_weights(siblings, states, capacity, exactly=exactly)
+                plan.weights |= self._limiter.allow(path, adjustment)
+        due, plan.expected = self._predict(children_of, states, plan)
+        plan.skew = {
+            name: clip(plan.expected[name] / cpus, 0.25, 4.0) for name, cpus in due.items() if cpus
         }
-        return orders
+        return plan
 
-    def _weigh(
+    def _adjust_weights(
         self,
-        family: list[Sibling],
-        settings: Mapping[str, Setting],
+        siblings: list[Sibling],
+        states: Mapping[str, Setting],
         capacity: float,
         *,
         exactly: bool,
     ) -> Adjustment:
-        dials = [
+        settings = [
             Dial(
                 each.path,
                 each.cohort,
                 each.demand,
-                wanted * self._ordinary,
-                settings[each.path].weight,
+                wanted * self._default_weight,
+                states[each.path].weight,
             )
-            for each, wanted in zip(family, wanted_weights(family), strict=True)
+            for each, wanted in zip(siblings, wanted_weights(siblings), strict=True)
         ]
-        hungry = [d for d, each in zip(dials, family, strict=True) if each.is_hungry and d.value]
-        if hungry and not exactly:
-            scale = sum(dial.value or 0 for dial in hungry) / sum(dial.wanted for dial in hungry)
-            for dial in dials:
-                dial.wanted *= clip(scale, 1 / SCALE_BAND, SCALE_BAND)
-        rate = weight_rate(dials, sum(each.due for each in family))
-        return adjustment_for(dials, rate, self._bounds, TOLERANCE * capacity, exactly=exactly)
+        wanting = [
+            d for d, each in zip(settings, siblings, strict=True) if each.is_hungry and d.value
+        ]
+        if wanting and not exactly:
+            scale = sum(setting.value or 0 for setting in wanting) / sum(
+                setting.wanted for setting in wanting
+            )
+            for setting in settings:
+                setting.wanted *= clip(scale, 1 / SCALE_BAND, SCALE_BAND)
+        cpus_per_step = weight_rate(settings, sum(each.due for each in siblings))
+        return adjustment_for(
+            settings, cpus_per_step, self._bounds, TOLERANCE * capacity, exactly=exactly
+        )
 
-    def _cap(
+    def _adjust_quotas(
         self,
         units: list[Work],
         quotas: list[float],
-        settings: Mapping[str, Setting],
-        orders: Orders,
+        states: Mapping[str, Setting],
+        plan: Orders,
         *,
         exactly: bool,
     ) -> Adjustment:
-        dials = []
+        settings = []
         for unit, quota in zip(units, quotas, strict=True):
             if self._own and holds(self._own, unit.path):
-                orders.own.quotas[str(unit.service_class)] = quota
-            elif quota < ((setting := settings[unit.path]).original_quota or self._cpus):
-                dials.append(
-                    Dial(unit.path, "", unit.demand, quota / LEAST_QUOTA_CPUS, setting.quota)
+                plan.own.quotas[str(unit.service_class)] = quota
+            elif quota < ((state := states[unit.path]).original_quota or self._cpus):
+                settings.append(
+                    Dial(unit.path, "", unit.demand, quota / LEAST_QUOTA_CPUS, state.quota)
                 )
-        orders.capped.update(dial.path for dial in dials)
+        plan.capped.update(setting.path for setting in settings)
         tolerance = min(TOLERANCE * self._cpus, QUOTA_TOLERANCE * sum(quotas))
         tolerance = max(tolerance, 0.75 * LEAST_QUOTA_CPUS)
         return adjustment_for(
-            dials, lambda _: LEAST_QUOTA_CPUS, _QUOTA_STEPS, tolerance, exactly=exactly
+            settings, lambda _: LEAST_QUOTA_CPUS, _QUOTA_STEPS, tolerance, exactly=exactly
         )
 
-    def _foresee(
-        self, families: Mapping[str, list[Sibling]], settings: Mapping[str, Setting], orders: Orders
+    def _predict(
+        self, children_of: Mapping[str, list[Sibling]], states: Mapping[str, Setting], plan: Orders
     ) -> tuple[dict[str, float], dict[str, float]]:
         """The CPUs that each class is due, and those that it will be given."""
         due: defaultdict[str, float] = defaultdict(float)
         given: defaultdict[str, float] = defaultdict(float)
 
         def weight(each: Sibling) -> float:
-            if each.path not in orders.governed:
+            if each.path not in plan.governed:
                 return each.claim
-            return orders.weights.get(each.path) or settings[each.path].weight or self._ordinary
+            return plan.weights.get(each.path) or states[each.path].weight or self._default_weight
 
         def descend(path: str, surplus: float) -> None:
-            family = families[path]
-            cpus = max(0.0, sum(each.due for each in family) + surplus)
-            parts = fill(cpus, [(weight(each), 0.0, each.demand) for each in family])
-            for each, part in zip(family, parts, strict=True):
-                if each.path in families:
+            siblings = children_of[path]
+            cpus = max(0.0, sum(each.due for each in siblings) + surplus)
+            parts = fill(cpus, [(weight(each), 0.0, each.demand) for each in siblings])
+            for each, part in zip(siblings, parts, strict=True):
+                if each.path in children_of:
                     descend(each.path, part - each.due)
                 else:
                     due[each.cohort] += each.due
                     given[each.cohort] += part
 
-        if families:
+        if children_of:
             descend(self._root, 0.0)
         return dict(due), dict(given)

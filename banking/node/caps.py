@@ -1,9 +1,10 @@
-"""A node's side of `max`: what it claims of a class's cap, and the quota that it then sets.
+"""A node's part in enforcing `max`: what it claims of a class's cap, and the quota that it sets.
 
 A cap is divided among nodes in proportion to their claims, which are a little above their usage.
 That alone would leave a capped class wherever it began, even on the one node that another class
-can't do without. So where the class is throttled, its claim also moves from nodes whose CPU is
-dearer than its average to those where it is cheaper. The moves add up to nothing.
+depends on. So each node has a *cost*, which says how much other classes want its CPU. Where a class
+is throttled, its claim moves from nodes that cost more than the class's mean to nodes that cost
+less. The moves sum to zero.
 """
 
 from collections.abc import Mapping
@@ -14,43 +15,48 @@ from rackbank.banking.node.measuring import IDLE_CPUS, Measurement, Reading
 from rackbank.banking.steps import ask_for
 
 GROWTH = 0.05
-"""By which every claim exceeds usage. A fixed amount would level the nodes, and undo the moves."""
+"""The part of its usage by which every claim exceeds that usage. A fixed margin would even out the
+nodes, and undo the moves."""
 HEADROOM = 0.005
-"""The part of a node that a class claims beyond that, where its quota isn't what holds it."""
+"""The further part of a node that a class claims where it isn't throttled."""
 SEED = 0.002
-"""The same where it is, so that a claim can grow from nothing."""
+"""The further part of a node that a throttled class claims, so that a claim can grow from zero."""
 MOVABLE_MIN = 0.03
-"""The part of a node that counts as movable in any case, or the last of a move would crawl."""
+"""The part of a node that always counts as movable. Without it, the end of a move would be slow."""
 MOVE_GAIN = 1.25
-"""Higher moves a cap sooner, and swings when grants are late."""
+"""A higher gain moves a cap sooner, and oscillates when grants are late."""
 PAYBACK = 0.7
 """The part of a period's overrun that is taken off the quota."""
 
 
 class QuotaRule:
-    __slots__ = ("_cost", "_granted", "_overrun", "_rival_cpus")
+    """Computes one node's claims and quotas for the classes that are under a `max`."""
+
+    __slots__ = ("_cost", "_cpus_at_cost", "_granted", "_overrun")
 
     def __init__(self) -> None:
         self._granted: Mapping[str, Quota] = {}
         self._overrun: dict[str, float] = {}
         self._cost = 0.0
         """How much others want this node's CPU: 0 if it is idle, ½ if they are at their budgets."""
-        self._rival_cpus = 0.0
+        self._cpus_at_cost = 0.0
+        """The CPUs to which that cost applies, which limit how much of a claim may move."""
 
     def observe(self, measurement: Measurement) -> None:
-        """The kernel refills a quota whenever it is written, so a class can run over it."""
+        """Tracks how far each class overran its quota, which the kernel refills at every write."""
         self._overrun = {
             name: clip(self._overrun.get(name, 0.0) + PAYBACK * (reading.usage - cpus), 0, cpus / 2)
             for name, (cpus, _) in self._granted.items()
             if (reading := measurement.readings.get(name))
         }
 
-    def follow(self, allotment: Allotment, answered: Measurement, *, steering: bool) -> None:
-        self._granted = allotment.quotas
-        self._cost, self._rival_cpus = 0.0, answered.capacity * steering
-        if allotment.quotas and steering:
+    def follow(self, allocation: Allotment, answered: Measurement, *, banking: bool) -> None:
+        """Takes a grant's quotas, and updates this node's cost from the grant's tickets."""
+        self._granted = allocation.quotas
+        self._cost, self._cpus_at_cost = 0.0, answered.capacity * banking
+        if allocation.quotas and banking:
             # The needy class with the most tickets for its ask would get any CPU that is freed.
-            rivals = [
+            competitors = [
                 (
                     tickets / (tickets + ask_for(reading.usage, True, answered.capacity)),
                     reading.usage,
@@ -58,28 +64,29 @@ class QuotaRule:
                 for name, reading in answered.readings.items()
                 if reading.needy
                 and not reading.throttled
-                and (tickets := allotment.tickets.get(name))
+                and (tickets := allocation.tickets.get(name))
             ]
-            # With no such class, only what is idle is free: any more would make one needy.
+            # Without a needy class, only idle CPU is free: taking more would make a class needy.
             idle = answered.capacity - sum(each.usage for each in answered.readings.values())
-            self._cost, self._rival_cpus = max(rivals, default=(0.0, max(idle, IDLE_CPUS)))
+            self._cost, self._cpus_at_cost = max(competitors, default=(0.0, max(idle, IDLE_CPUS)))
 
-    def claim(self, name: str, reading: Reading, capacity: float, kept_cpus: float) -> CapLoad:
-        """`kept_cpus` is the class's `node_min` here, which is never moved away."""
+    def claim(self, name: str, reading: Reading, capacity: float, node_min_cpus: float) -> CapLoad:
+        """A class's claim. `node_min_cpus` is its `node_min` here, which never moves away."""
         if not reading.throttled:
-            # Never quite nothing is movable, so that there is a mean cost from the start.
+            # A trace is always movable, so that the mean cost is defined from the start.
             claim, movable = (1 + GROWTH) * reading.usage + HEADROOM * capacity, capacity * 1e-5
         else:
-            spare = max(0.0, reading.usage - kept_cpus)
-            movable = min(spare, self._rival_cpus) + MOVABLE_MIN * capacity
-            if self._rival_cpus and name in self._granted:
+            spare = max(0.0, reading.usage - node_min_cpus)
+            movable = min(spare, self._cpus_at_cost) + MOVABLE_MIN * capacity
+            if self._cpus_at_cost and name in self._granted:
                 spare = max(
                     0.0, spare + MOVE_GAIN * (self._granted[name][1] - self._cost) * movable
                 )
-            claim = (1 + GROWTH) * (kept_cpus + spare) + SEED * capacity
+            claim = (1 + GROWTH) * (node_min_cpus + spare) + SEED * capacity
         return min(reading.demand, claim), reading.throttled, movable, movable * self._cost
 
     def quota(self, name: str, reading: Reading) -> float:
+        """The CPUs that the class may use here: its grant, less its recent overruns."""
         if name not in self._granted:
             return reading.usage  # Until a new `max` has been divided, its class is held as it is.
         cpus = self._granted[name][0]

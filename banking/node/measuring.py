@@ -1,26 +1,36 @@
-"""What a node's counters say about a class: how much it wanted, and whether it went short."""
+"""A node's measurement of one period: the CPU that each class used, and the CPU that it wanted.
+
+The agent fills these records from cgroup counters, and the simulator from its model of a machine.
+"""
 
 from dataclasses import dataclass, field
 
 IDLE_CPUS = 1e-6
+"""A class that wants no more than this is idle."""
 NEEDY_WAITING = 0.02
+"""A class that waits for a CPU for more than this part of a period is needy."""
 STARVED_WAITING = 0.25
+"""A class that waits for more than this part is also starved."""
 
 
 @dataclass(slots=True)
 class Reading:
-    """One class on one node, over one period. Amounts are CPUs."""
+    """The CPU use of one class on one node, over one period. Amounts are CPUs."""
 
     usage: float
     demand: float
+    """What the class would have used without competition. On a real node it is an estimate."""
     needy: bool = False
+    """Whether the class would have used more CPU than it got."""
     starved: bool = False
+    """Whether it would have used much more."""
     throttled: float = 0.0
     """Seconds per second that the class's own quota held it back, summed over CPUs."""
     skew: float = 1.0
-    """What the weights in force were to give it, over what was asked of them: a dead band."""
+    """The CPUs that the written weights give the class, divided by those that the wanted weights
+    would give. It differs from 1 where a dead band has skipped writes."""
     waiting: float = field(default=0.0, compare=False)
-    """The part of the period in which it had a task waiting. Only history reads it."""
+    """The part of the period in which the class had a task waiting. Only history reads it."""
 
     @property
     def active(self) -> bool:
@@ -29,18 +39,20 @@ class Reading:
 
 @dataclass(slots=True)
 class Measurement:
+    """The readings of all classes on one node, over one period."""
+
     capacity: float
-    """What classes could really have had: the node's CPUs, less unmanaged work."""
+    """The CPUs that classes could really have had: the node's CPUs, less unmanaged work."""
     readings: dict[str, Reading]
-    """Every class that has a place on this node, idle or not."""
+    """By name, for every class that has a cgroup on this node, idle or not."""
     unmanaged: dict[str, float] = field(default_factory=dict)
     """The usage of work that is in no class, by name, as far as that is known."""
     released: bool = False
-    """Whether the machine's own root has told rackbank to leave it alone."""
+    """Whether the machine's root user has told rackbank to leave the machine alone."""
 
 
 def combined(one: Reading, other: Reading, capacity: float) -> Reading:
-    """Of two lots of work that count as one class."""
+    """Adds the readings of two groups of processes that count as one class."""
     usage = one.usage + other.usage
     return Reading(
         usage,
@@ -55,17 +67,18 @@ def combined(one: Reading, other: Reading, capacity: float) -> Reading:
 def estimate(
     usage: float, waiting: float, limit: float, *, node_paused: float = 0.0, throttled: float = 0.0
 ) -> Reading:
-    """Estimates demand, to within a factor of about two, which is all that banking needs.
+    """Makes a reading from a class's counters.
 
-    `waiting` is the part of the period in which the class had a task waiting for a CPU. `limit`
-    is the most that it could use: the node's capacity, or a quota or cpuset that others set.
-    `node_paused` is the part in which a quota over the whole node stopped every class; the kernel
-    counts that as waiting, but no weight would have shortened it.
+    Demand is estimated to within a factor of about two, which is all that banking needs. `waiting`
+    is the part of the period in which the class had a task waiting for a CPU. `limit` is the most
+    that the class could use: the node's capacity, or a quota or cpuset that others set.
+    `node_paused` is the part of the period in which a quota on the whole node stopped every class;
+    the kernel counts that time as waiting, but no weight would have shortened it.
     """
     waited = max(0.0, min(waiting, 1.0) - node_paused)
     pressure = min(waited / max(1.0 - node_paused, 0.01), 0.999)
     demand = max(usage, min(limit, max(usage + waited, usage / (1.0 - pressure))))
     if usage >= 0.95 * limit:
-        pressure = 0.0  # It waits only for itself, and more weight would get it nothing.
+        pressure = 0.0  # Its tasks wait only for each other, so more weight wouldn't help.
     needy, starved = pressure > NEEDY_WAITING, pressure > STARVED_WAITING
     return Reading(usage, demand, needy, starved, throttled, waiting=waited)

@@ -86,7 +86,7 @@ class NodeController:
         """Applies the answer to a report. Without `banking`, only its quotas take effect."""
         use_tickets = banking and basis.asked_for_tickets
         self._cluster_capacity = allocation.cluster_capacity
-        self._quota_rule.follow(allocation, basis.measurement, steering=use_tickets)
+        self._quota_rule.follow(allocation, basis.measurement, banking=use_tickets)
         if use_tickets:
             self._weight_rule.steer(policy, self._shares(policy), allocation, basis.measurement)
         else:

@@ -24,33 +24,37 @@ def heir_of(policy: Policy, name: str) -> str:
 
 
 def fold(policy: Policy, measurement: Measurement) -> Measurement:
-    """The measurement, with each stray counted as its heir."""
+    """The measurement, with each orphaned class counted in the leaf that inherits its work."""
     if measurement.readings.keys() <= policy.leaves.keys():
         return measurement
     readings: dict[str, Reading] = {}
-    for name, stray in measurement.readings.items():
-        known = readings.get(heir := heir_of(policy, name), Reading(0.0, 0.0))
-        readings[heir] = combined(known, stray, measurement.capacity)
+    for name, reading in measurement.readings.items():
+        known = readings.get(leaf := heir_of(policy, name), Reading(0.0, 0.0))
+        readings[leaf] = combined(known, reading, measurement.capacity)
     return replace(measurement, readings=readings)
 
 
 def unfold(policy: Policy, controls: Controls, readings: Mapping[str, Reading]) -> Controls:
-    """Divides each heir's controls among those that count as it, by their demand."""
+    """Divides each leaf's weight and quota among the classes that count as that leaf, by demand."""
     if readings.keys() <= policy.leaves.keys():
         return controls
-    heirs = {name: heir_of(policy, name) for name in readings}
+    leaves = {name: heir_of(policy, name) for name in readings}
     wanted = {name: reading.demand + 0.01 for name, reading in readings.items()}
-    totals = dict.fromkeys(heirs.values(), 0.0)
-    for name, heir in heirs.items():
-        totals[heir] += wanted[name]
+    totals = dict.fromkeys(leaves.values(), 0.0)
+    for name, leaf in leaves.items():
+        totals[leaf] += wanted[name]
 
     def divided(amounts: Mapping[str, float]) -> dict[str, float]:
-        return {n: amounts[h] * wanted[n] / totals[h] for n, h in heirs.items() if h in amounts}
+        return {
+            n: amounts[leaf] * wanted[n] / totals[leaf]
+            for n, leaf in leaves.items()
+            if leaf in amounts
+        }
 
     return Controls(divided(controls.weights), divided(controls.quotas))
 
 
 def plain_controls(policy: Policy, measurement: Measurement) -> Controls:
-    """Each class's fraction, and no quota."""
+    """Plain weights, which are each class's fraction, and no quotas."""
     weights = WeightRule().weights(node_shares(policy, 0.0), fold(policy, measurement).readings)
     return unfold(policy, Controls(weights, {}), measurement.readings)

@@ -1,8 +1,9 @@
 """Stride scheduling (Waldspurger and Weihl, 1995), for a node whose cgroups can't be written.
 
-Each class has a pass, which advances by the CPU time that it uses over its weight. Of the classes
-that want CPU, those with the lowest pass run, and the others are stopped. A class that is asleep
-is left alone, so that it can wake without waiting for a turn.
+The agent enforces its decisions by stopping and continuing processes. Each class has a *pass*,
+which advances by the CPU time that the class uses divided by its weight. Of the classes that want
+CPU, those with the lowest pass run, and the others are stopped. A sleeping class is never stopped
+for its pass, so that it can wake without waiting for a time slice.
 """
 
 import math
@@ -12,28 +13,35 @@ from dataclasses import dataclass
 from rackbank.banking.node.rule import LEAST_QUOTA_CPUS, Controls
 
 BURST_S = 0.05
-"""How far ahead of its quota a class, or the node, may save up."""
+"""The seconds of unused quota that a class, or the whole node, may save up."""
 WEIGHT_MIN = 1e-4
 
 
 @dataclass(slots=True)
 class _Strider:
+    """One class's pass (`progress`), and the CPU-seconds left in its quota's token bucket."""
+
     progress: float
     credit_s: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
 class Turn:
+    """The scheduler's decision for the next time slice: which classes are stopped, and why."""
+
     stopped: frozenset[str] = frozenset()
     throttled: frozenset[str] = frozenset()
-    """Those stopped by their own quotas."""
+    """The classes that are stopped by their own quotas."""
     node_paused: bool = False
+    """Whether every class is stopped because the node as a whole has used up its CPUs."""
 
 
 class StrideScheduler:
+    """Decides which classes may run in each time slice, so that usage follows `controls`."""
+
     def __init__(self, cpus: float) -> None:
         self._cpus = cpus
-        self._striders: dict[str, _Strider] = {}
+        self._classes: dict[str, _Strider] = {}
         self._progress = 0.0
         self._credit_s = 0.0
         self.controls = Controls({}, {})
@@ -41,29 +49,30 @@ class StrideScheduler:
     def next_turn(
         self, elapsed_s: float, used_s: Mapping[str, float], wanted: Mapping[str, int]
     ) -> Turn:
-        """`used_s` is each class's CPU time in the last turn; `wanted`, the CPUs it could use."""
+        """Decides the next slice. By class, `used_s` is the CPU time used in the last slice, and
+        `wanted` is the number of CPUs that the class could use."""
         self._credit_s = _refill(self._credit_s, self._cpus, elapsed_s, sum(used_s.values()))
         throttled = set()
         for name, seconds in used_s.items():
-            strider = self._striders.setdefault(name, _Strider(self._progress))
+            state = self._classes.setdefault(name, _Strider(self._progress))
             weight = max(self.controls.weights.get(name, 1.0), WEIGHT_MIN)
-            # A class that slept may catch up a little, but not on all the time that it missed;
-            # and one whose weight has risen must not pay for long at the old one.
+            # A class that slept may catch up a little, but not on all the time that it missed.
+            # A class whose weight has risen must not pay for long at its old weight.
             lead = BURST_S / weight
-            progress = strider.progress + seconds / weight
-            strider.progress = min(max(progress, self._progress - lead), self._progress + 2 * lead)
+            progress = state.progress + seconds / weight
+            state.progress = min(max(progress, self._progress - lead), self._progress + 2 * lead)
             if (quota := self.controls.quotas.get(name)) is not None:
                 quota = max(quota, LEAST_QUOTA_CPUS)
-                strider.credit_s = _refill(strider.credit_s, quota, elapsed_s, seconds)
-                if strider.credit_s < 0:
+                state.credit_s = _refill(state.credit_s, quota, elapsed_s, seconds)
+                if state.credit_s < 0:
                     throttled.add(name)
         if self._credit_s < 0:
             return Turn(frozenset(used_s), frozenset(throttled), node_paused=True)
 
         queue = [name for name in used_s if wanted[name] and name not in throttled]
-        queue.sort(key=lambda name: self._striders[name].progress)
+        queue.sort(key=lambda name: self._classes[name].progress)
         if queue:
-            self._progress = max(self._progress, self._striders[queue[0]].progress)
+            self._progress = max(self._progress, self._classes[queue[0]].progress)
         stopped, free = set(throttled), math.ceil(self._cpus)
         for name in queue:
             if free <= 0:

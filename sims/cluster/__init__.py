@@ -1,1 +1,1 @@
-"""What is simulated: time, machines and their network."""
+"""The simulated cluster: its clock, machines and network, and the real members that run on them."""

@@ -1,4 +1,4 @@
-"""Simulated time: a heap of things to do. The order of scheduling breaks ties."""
+"""Simulated time, as a discrete-event queue."""
 
 import heapq
 from collections.abc import Callable
@@ -8,6 +8,8 @@ Arguments = TypeVarTuple("Arguments")
 
 
 class Clock:
+    """Runs callbacks in order of their time. Ties run in the order in which they were scheduled."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self._heap: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
@@ -23,7 +25,7 @@ class Clock:
         self.at(self.now + seconds, action, *arguments)
 
     def run_until(self, time: float) -> None:
-        """Does everything that is due before `time`."""
+        """Runs every callback that is due before `time`, and then sets the clock to it."""
         heap = self._heap
         while heap and heap[0][0] < time:
             self.now, _, action, arguments = heapq.heappop(heap)

@@ -9,20 +9,24 @@ from rackbank.sims.cluster.clock import Clock
 
 STEP_S = 0.002
 STEP_S_PER_FLOW = 20e-6
-"""Rates are worked out no more often than this, so a flow may end that much too late."""
+"""Rates are recomputed no more often than these two allow, so a flow may end that much too late."""
 
 
 @dataclass(slots=True, eq=False)
 class Pipe:
+    """A disk or link with limited bandwidth, and a count of the bytes that have passed through."""
+
     rate: float
     """Bytes a second."""
     moved: float = 0.0
     moved_paced: float = 0.0
-    """The part that flows with a pace of their own have moved."""
+    """The part of `moved` that came from flows with a rate limit of their own."""
 
 
 @dataclass(slots=True, eq=False)
 class Flow:
+    """A bulk transfer through some pipes. `done` is called when no bytes are `left`."""
+
     left: float
     pipes: Sequence[Pipe]
     done: Callable[[], None]
@@ -31,6 +35,8 @@ class Flow:
 
 
 class Flows:
+    """Moves bulk data as a fluid: flows share each pipe that they pass, max-min fairly."""
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._flows: dict[Flow, None] = {}
@@ -42,9 +48,9 @@ class Flows:
         self._step_by(self._clock.now)
         return flow
 
-    def set_pace(self, flow: Flow, pace: float) -> None:
-        if pace != flow.pace:
-            flow.pace = pace
+    def set_pace(self, flow: Flow, rate_limit: float) -> None:
+        if rate_limit != flow.pace:
+            flow.pace = rate_limit
             self._step_by(self._clock.now)
 
     def cancel(self, flow: Flow) -> None:
@@ -52,7 +58,7 @@ class Flows:
         self._step_by(self._clock.now)
 
     def catch_up(self) -> None:
-        """Brings the pipes' counts up to now."""
+        """Brings the pipes' byte counts up to the present."""
         elapsed_s, self._moved_at = self._clock.now - self._moved_at, self._clock.now
         for flow in self._flows:
             if flow.rate:
@@ -82,7 +88,7 @@ class Flows:
 
 
 def share(flows: Sequence[Flow]) -> None:
-    """Sets their rates. All rise together, and each stops when one of its pipes is full."""
+    """Sets the flows' rates. All rise together, and each stops when one of its pipes is full."""
     rising: dict[Pipe, dict[Flow, None]] = {}
     paths = {flow: [*flow.pipes, Pipe(min(flow.pace, 1e15))] for flow in flows}
     for flow, path in paths.items():
@@ -96,7 +102,7 @@ def share(flows: Sequence[Flow]) -> None:
         if not rising[full]:
             continue
         if (level_now := room[full] / len(rising[full])) > level * (1 + 1e-9):
-            # Some have stopped since, and left room.
+            # Some of this pipe's flows have since stopped rising, and left room for the others.
             heapq.heappush(queue, (level_now, rank, full))
             continue
         for flow in list(rising[full]):

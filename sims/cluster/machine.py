@@ -7,15 +7,16 @@ from rackbank.banking.levels import fill
 from rackbank.banking.node.measuring import Measurement, Reading
 from rackbank.banking.node.rule import LEAST_QUOTA_CPUS, Controls, scale_weights, worth_writing
 
-# cgroup v2's figures, as its weights are the coarser.
 WEIGHT_RANGE = 1, 10_000
+"""That of cgroup v2, whose weights are coarser than those of v1."""
 DEFAULT_WEIGHT = 100
 STARVED_BELOW = 0.75
+"""A class that gets less than this part of its demand is starved."""
 
 
 @dataclass(frozen=True, slots=True)
 class Flaws:
-    """How far a machine falls short of a perfect one. Both are standard deviations."""
+    """How far a simulated machine departs from a perfect one, as two standard deviations."""
 
     noise: float = 0.0
     """Of each measured usage and demand, relative to the true one."""
@@ -25,9 +26,10 @@ class Flaws:
 
 @dataclass(slots=True)
 class _Group:
-    """One class on one machine. The last four are CPU-seconds."""
+    """One class on one machine. `rate` is the CPUs that it gets; later fields are CPU-seconds."""
 
     bias: float
+    """The factor by which this machine's kernel mistakes the class's weight."""
     demand: float = 0.0
     weight: int = DEFAULT_WEIGHT
     quota: float | None = None
@@ -39,71 +41,74 @@ class _Group:
 
 
 class Machine:
-    __slots__ = ("_advanced_at", "_flaws", "_groups", "_measured_at", "_rng", "_stale", "cpus")
+    """The CPUs and kernel scheduler of one simulated host. No CPU idles while a class wants it."""
 
-    def __init__(self, cpus: float, flaws: Flaws, rng: random.Random) -> None:
+    __slots__ = ("_advanced_at", "_cgroups", "_errors", "_measured_at", "_rng", "_stale", "cpus")
+
+    def __init__(self, cpus: float, errors: Flaws, rng: random.Random) -> None:
         self.cpus = cpus
-        self._flaws = flaws
+        self._errors = errors
         self._rng = rng
-        self._groups: dict[str, _Group] = {}
+        self._cgroups: dict[str, _Group] = {}
         self._advanced_at = self._measured_at = 0.0
         self._stale = False
 
     def demand(self) -> dict[str, float]:
-        return {name: group.demand for name, group in self._groups.items()}
+        return {name: cgroup.demand for name, cgroup in self._cgroups.items()}
 
     def used(self, now: float) -> dict[str, float]:
         """Each class's CPU-seconds so far."""
         self._advance(now)
-        return {name: group.used for name, group in self._groups.items()}
+        return {name: cgroup.used for name, cgroup in self._cgroups.items()}
 
     def set_demand(self, now: float, name: str, cpus: float) -> bool:
-        """Says whether the class is new here."""
+        """Sets the CPUs that a class wants, and returns whether the class is new here."""
         self._advance(now)
-        is_new = name not in self._groups
+        is_new = name not in self._cgroups
         if is_new:
-            spread = self._flaws.inexactness
-            self._groups[name] = _Group(self._rng.lognormvariate(0, spread) if spread else 1.0)
-        self._groups[name].demand = min(cpus, self.cpus)
+            spread = self._errors.inexactness
+            self._cgroups[name] = _Group(self._rng.lognormvariate(0, spread) if spread else 1.0)
+        self._cgroups[name].demand = min(cpus, self.cpus)
         self._stale = True
         return is_new
 
     def enforce(self, now: float, controls: Controls | None) -> None:
+        """Applies weights and quotas as an agent would. None restores the kernel's defaults."""
         self._advance(now)
         if controls is None:
-            for group in self._groups.values():
-                group.weight, group.quota, self._stale = DEFAULT_WEIGHT, None, True
+            for cgroup in self._cgroups.values():
+                cgroup.weight, cgroup.quota, self._stale = DEFAULT_WEIGHT, None, True
             return
         for name, weight in scale_weights(controls.weights, *WEIGHT_RANGE).items():
-            group = self._groups[name]
-            if worth_writing(group.weight, weight):
-                group.weight, self._stale = weight, True
+            cgroup = self._cgroups[name]
+            if worth_writing(cgroup.weight, weight):
+                cgroup.weight, self._stale = weight, True
             quota = controls.quotas.get(name)
             quota = None if quota is None else max(quota, LEAST_QUOTA_CPUS)
-            if quota != group.quota and (quota is None or worth_writing(group.quota, quota)):
-                group.quota, self._stale = quota, True
+            if quota != cgroup.quota and (quota is None or worth_writing(cgroup.quota, quota)):
+                cgroup.quota, self._stale = quota, True
 
     def measure(self, now: float) -> Measurement:
-        """Since the last measurement."""
+        """Measures the time since the last measurement."""
         self._advance(now)
         elapsed, self._measured_at = now - self._measured_at or 1.0, now
         readings = {}
-        for name, group in self._groups.items():
-            usage = (group.used - group.used_when_measured) / elapsed
-            demand = group.wanted_since_measured / elapsed
+        for name, cgroup in self._cgroups.items():
+            usage = (cgroup.used - cgroup.used_when_measured) / elapsed
+            demand = cgroup.wanted_since_measured / elapsed
             reading = readings[name] = Reading(
                 usage,
                 max(usage, demand),
                 needy=usage < demand * (1 - 1e-6),
                 starved=usage < demand * STARVED_BELOW,
-                throttled=group.throttled_since_measured / elapsed,
+                throttled=cgroup.throttled_since_measured / elapsed,
             )
-            if noise := self._flaws.noise:
+            if noise := self._errors.noise:
                 reading.usage *= max(0.0, self._rng.gauss(1, noise))
                 noisy_demand = min(self.cpus, demand * self._rng.gauss(1, noise))
                 reading.demand = max(reading.usage, noisy_demand)
-            group.used_when_measured = group.used
-            group.wanted_since_measured = group.throttled_since_measured = 0.0
+            cgroup.used_when_measured = cgroup.used
+            cgroup.wanted_since_measured = cgroup.throttled_since_measured = 0.0
         return Measurement(self.cpus, readings)
 
     def _advance(self, now: float) -> None:
@@ -111,17 +116,17 @@ class Machine:
         if elapsed <= 0:
             return
         self._advanced_at = now
-        groups = self._groups.values()
+        cgroups = self._cgroups.values()
         if self._stale:
             self._stale = False
             bids = [
                 (g.weight * g.bias, 0.0, g.demand if g.quota is None else min(g.demand, g.quota))
-                for g in groups
+                for g in cgroups
             ]
-            for group, rate in zip(groups, fill(self.cpus, bids), strict=True):
-                group.rate = rate
-        for group in groups:
-            group.used += group.rate * elapsed
-            group.wanted_since_measured += group.demand * elapsed
-            if group.rate == group.quota:
-                group.throttled_since_measured += (group.demand - group.rate) * elapsed
+            for cgroup, rate in zip(cgroups, fill(self.cpus, bids), strict=True):
+                cgroup.rate = rate
+        for cgroup in cgroups:
+            cgroup.used += cgroup.rate * elapsed
+            cgroup.wanted_since_measured += cgroup.demand * elapsed
+            if cgroup.rate == cgroup.quota:
+                cgroup.throttled_since_measured += (cgroup.demand - cgroup.rate) * elapsed

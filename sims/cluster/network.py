@@ -17,6 +17,8 @@ QUEUE_S = 1.0
 
 @dataclass(frozen=True, slots=True)
 class Conditions:
+    """The quality of the network. `loss` and `duplicate` are probabilities for each packet."""
+
     loss: float = 0.0
     duplicate: float = 0.0
     delay_s: float = 0.0002
@@ -26,12 +28,12 @@ class Conditions:
 
 @dataclass(slots=True, eq=False)
 class Link:
-    """A host's link, and the traffic that has crossed it in both directions."""
+    """One host's link to the switch, with counts of its traffic in both directions."""
 
     side: int = 0
-    """Of a partition. Only links on the same side reach each other."""
+    """The side of a partition that the link is on. Only links on the same side reach each other."""
     cut_from: frozenset["Link"] = frozenset()
-    """The links that what it sends doesn't reach, though theirs may reach it."""
+    """The links that this link's packets don't reach, although theirs may reach it."""
     messages: int = 0
     bytes: int = 0
     sending_ends_at: float = 0.0
@@ -46,6 +48,8 @@ class Link:
 
 
 class Network:
+    """Delivers datagrams and TCP transfers between links, with delay, loss and queueing."""
+
     def __init__(self, clock: Clock, conditions: Conditions, rng: random.Random) -> None:
         self._clock = clock
         self.conditions = conditions
@@ -59,6 +63,7 @@ class Network:
         deliver: Callable[[*Arguments], None],
         *arguments: *Arguments,
     ) -> None:
+        """Sends a UDP payload of `size` bytes. Each copy that arrives calls `deliver`."""
         conditions, size = self.conditions, size + UDP_OVERHEAD_BYTES
         if source.sending_ends_at > self._clock.now + QUEUE_S:
             return

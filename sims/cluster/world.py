@@ -1,4 +1,4 @@
-"""The simulated cluster: machines, their network and the time. Agents are added on top."""
+"""The hardware of a simulated cluster: its hosts, network and clock. Agents are added on top."""
 
 import ipaddress
 import random
@@ -14,6 +14,8 @@ _FIRST_ADDRESS = ipaddress.IPv4Address("10.0.0.1")
 
 @dataclass(slots=True, eq=False)
 class Host:
+    """One simulated host: its name and place, its CPUs, and its network link."""
+
     name: str
     location: str
     address: str
@@ -23,6 +25,8 @@ class Host:
 
 
 class World:
+    """All the hosts of one simulation, with their clock, their network and the random seed."""
+
     def __init__(self, seed: int, conditions: Conditions, flaws: Flaws) -> None:
         self.seed = seed
         self.clock = Clock()
@@ -32,7 +36,7 @@ class World:
         self._machines_rng = self.rng("machines")
 
     def rng(self, purpose: str) -> random.Random:
-        """A source for one purpose, so that drawing more for one doesn't change the others."""
+        """A generator for one purpose, so that more draws for one purpose don't affect another."""
         return random.Random(f"{self.seed} {purpose}")
 
     def add(self, name: str, location: str, cpus: float, *, manager_only: bool = False) -> Host:

@@ -1,6 +1,6 @@
-"""Plays a recording under two policies, and sums up who gains and who loses.
+"""Replays a recording under two policies, and sums up which classes gain and which lose.
 
-Arrays are indexed by recorded class, minute and node, as in `stepper`.
+Arrays are indexed by recorded class, minute and node, as in `vectorized`.
 """
 
 import functools
@@ -22,30 +22,32 @@ from rackbank.topology.text.inputs import BadInput
 Json = dict[str, Any]
 
 CELLS_MAX = 1_000_000_000
-"""Classes × minutes × nodes. Some hours of one core."""
+"""The limit on classes × minutes × nodes, which takes some hours of one core."""
 BATCH_CELLS = 75_000
-"""Settled together. More falls out of the CPU's cache, and fewer spends the time in Python."""
+"""Cells settled together. More overflow the CPU's cache, and fewer spend the time in Python."""
 BATCH_MINUTES_MAX = 60
 BLOCK_CELLS = 4_000_000
-"""Copied out of the recording together."""
+"""Cells copied out of the recording together."""
 POOL_MINUTES_MIN = 200
-"""Fewer of a small cluster are done before other processes would have started."""
+"""A small cluster replays fewer minutes than this before worker processes would have started."""
 LOSS_MIN = 0.01
 """The part of a node that a class must lose for the minute to count."""
 
 
 @dataclass(frozen=True)
 class _Side:
+    """One of the two policies under comparison."""
+
     policy: Policy
-    heirs: list[str]
-    """What each recorded class counts as."""
+    leaves: list[str]
+    """The leaf that each recorded class counts as under this policy."""
 
     def usage(self, capacity: Cpus, demand: Cpus) -> Cpus:
-        """Classes with one heir divide its usage by their demand, as on a node."""
+        """The settled usage. Classes that count as one leaf share it by demand, as on a node."""
         busy = np.flatnonzero(demand.any((1, 2))).tolist()
         usage = np.zeros_like(demand)
-        if names := list(dict.fromkeys(self.heirs[row] for row in busy)):
-            places = [names.index(self.heirs[row]) for row in busy]
+        if names := list(dict.fromkeys(self.leaves[row] for row in busy)):
+            places = [names.index(self.leaves[row]) for row in busy]
             folded = np.zeros((len(names), *capacity.shape), np.float32)
             for row, place in zip(busy, places, strict=True):
                 folded[place] += demand[row]
@@ -54,7 +56,7 @@ class _Side:
         return usage
 
     def rows_of(self, name: str) -> list[int]:
-        return [row for row, heir in enumerate(self.heirs) if name in ancestry(heir)]
+        return [row for row, leaf in enumerate(self.leaves) if name in ancestry(leaf)]
 
     def total(self, name: str, amounts: NDArray[np.float64]) -> float | None:
         rows = self.rows_of(name)
@@ -62,14 +64,18 @@ class _Side:
 
 
 class _Batch(NamedTuple):
+    """Some minutes of the recording, as arrays."""
+
     minutes: list[int]
-    """Counted from the recording's first. Those of which no node has a record are left out."""
+    """Counted from the recording's first. Minutes that no node recorded are left out."""
     capacity: Cpus
     demand: Cpus
     usage: Cpus
 
 
-class _Played(NamedTuple):
+class _BatchResult(NamedTuple):
+    """The result of replaying one batch. `loss` is the usage before less the usage after."""
+
     minutes: list[int]
     capacity: Cpus
     loss: Cpus
@@ -81,12 +87,15 @@ def compare(
     recording: Recording,
     before: Policy,
     after: Policy,
-    fates: Mapping[str, str],
+    leaf_after: Mapping[str, str],
     progress: Callable[[int, int], None] = lambda done, total: None,
     processes: int = 1,
 ) -> Json:
-    """`fates` says what each recorded class counts as under `after`. Shares are parts of the
-    capacity that was recorded, of which there must be some."""
+    """Replays a recording, and returns the `replay` object of `rackbank policy plan --json`.
+
+    `leaf_after` says which leaf each recorded class counts as under `after`. Shares are parts of
+    the recorded capacity, which must not be zero.
+    """
     names = classes_in(recording)
     cells = len(names) * recording.minutes * len(recording.nodes)
     if cells > CELLS_MAX:
@@ -94,19 +103,19 @@ def compare(
             f"classes × minutes × nodes pass the limit of {CELLS_MAX:,}; replay a shorter time"
         )
     old = _Side(before, [heir_of(before, name) for name in names])
-    new = _Side(after, [fates[name] for name in names])
+    new = _Side(after, [leaf_after[name] for name in names])
     shown = list(after.classes | before.classes)
     losses = _Losses({name: new.rows_of(name) for name in shown}, len(recording.nodes))
     totals, capacity, node_minutes, minutes = np.zeros((4, len(names))), 0.0, 0, []
     if recording.minutes < POOL_MINUTES_MIN and cells < 10 * BATCH_CELLS:
         processes = 1
-    play = functools.partial(_play, old, new)
-    for played in map_in_order(play, _batches(recording, names), processes):
-        totals += played.totals
-        capacity += float(played.capacity.sum(dtype=np.float64))
-        node_minutes += int(np.count_nonzero(played.capacity))
-        minutes += played.minutes
-        losses.add(played)
+    replay = functools.partial(_replay_batch, old, new)
+    for result in map_in_order(replay, _batches(recording, names), processes):
+        totals += result.totals
+        capacity += float(result.capacity.sum(dtype=np.float64))
+        node_minutes += int(np.count_nonzero(result.capacity))
+        minutes += result.minutes
+        losses.add(result)
         progress(minutes[-1] + 1, recording.minutes)
 
     def share(side: _Side, name: str, amounts: NDArray[np.float64]) -> float | None:
@@ -133,12 +142,12 @@ def compare(
     }
 
 
-def _play(old: _Side, new: _Side, batch: _Batch) -> _Played:
+def _replay_batch(old: _Side, new: _Side, batch: _Batch) -> _BatchResult:
     before = old.usage(batch.capacity, batch.demand)
     after = before if new == old else new.usage(batch.capacity, batch.demand)
     amounts = batch.demand, batch.usage, before, after
     totals = np.array([each.sum((1, 2), dtype=np.float64) for each in amounts])
-    return _Played(batch.minutes, batch.capacity, before - after, totals)
+    return _BatchResult(batch.minutes, batch.capacity, before - after, totals)
 
 
 def _batches(recording: Recording, names: Sequence[str]) -> Iterator[_Batch]:
@@ -158,7 +167,7 @@ def _batches(recording: Recording, names: Sequence[str]) -> Iterator[_Batch]:
 def _copy_out(
     nodes: Sequence[NodeMinutes], names: Sequence[str], span: range
 ) -> tuple[Cpus, Cpus, Cpus]:
-    """A node has no capacity and no demand in a minute of which it has no record."""
+    """Capacity, demand and usage. All are 0 for a minute that a node didn't record."""
     rows, part = {name: row for row, name in enumerate(names)}, slice(span.start, span.stop)
     capacity = np.zeros((len(span), len(nodes)), np.float32)
     demand, usage = np.zeros((2, len(names), *capacity.shape), np.float32)
@@ -175,7 +184,7 @@ def _copy_out(
 
 
 class _Losses:
-    """For each class and node, the minutes in which the class's work gets less than it did."""
+    """Tracks, for each class and node, the minutes in which the new policy gives it less CPU."""
 
     def __init__(self, rows_of: Mapping[str, list[int]], nodes: int) -> None:
         self._rows = {name: rows for name, rows in rows_of.items() if rows}
@@ -184,12 +193,12 @@ class _Losses:
         self._minutes, self._streak, self._longest, self._ended = np.zeros((4, *shape), np.int64)
         self._last = -1
 
-    def add(self, played: _Played) -> None:
+    def add(self, result: _BatchResult) -> None:
         if not self._rows:
             return
-        by_class = np.array([played.loss[rows].sum(0) for rows in self._rows.values()])
-        for index, minute in enumerate(played.minutes):
-            losing = by_class[:, index] > LOSS_MIN * played.capacity[index]
+        by_class = np.array([result.loss[rows].sum(0) for rows in self._rows.values()])
+        for index, minute in enumerate(result.minutes):
+            losing = by_class[:, index] > LOSS_MIN * result.capacity[index]
             loss = by_class[:, index] * losing
             self._lost += loss
             self._peak = np.maximum(self._peak, loss)

@@ -1,7 +1,7 @@
-"""Writes a recording as a scenario.
+"""Writes a recording of real demand as a scenario file, for `rackbank history export`.
 
-A week by the minute is far beyond a scenario's limits, so time is compressed: each step of
-`STEP_S` holds the mean demand of one or more recorded minutes, as few as the limits allow.
+A week by the minute is far beyond a scenario's limits, so time is compressed: each step of `STEP_S`
+holds the mean demand of one or more recorded minutes, as few as the limits allow.
 """
 
 import json
@@ -22,13 +22,15 @@ from rackbank.topology.text.inputs import FILE_BYTES_MAX, BadInput
 PERIOD_S, STEP_S = 0.5, 10
 """Shares settle in the first quarter of a step."""
 NODE_PERIODS_MAX = 300_000
-"""Some minutes of simulating. The reader allows hours, which few would wait for."""
+"""This takes some minutes to simulate. The reader allows hours, which few would wait for."""
 LEVELS = 50
 """Amounts are rounded to about one part in so many of the node, so that nodes share lines."""
 
 
 @dataclass(frozen=True)
 class Export:
+    """A scenario's text, and what it covers. Each of its `steps` stands for `step_minutes`."""
+
     text: str
     since: int
     until: int
@@ -39,7 +41,7 @@ class Export:
 
 
 def export(recording: Recording, policy: Policy) -> Export:
-    """Every node must have recorded some minute."""
+    """Makes a scenario of a recording, in which every node must have recorded some minute."""
     nodes = [_Node(node, policy) for node in recording.nodes]
     minutes = sorted(set().union(*(node.minutes() for node in nodes)))
     span = range(minutes[0], minutes[-1] + 1)
@@ -76,10 +78,12 @@ def export(recording: Recording, policy: Policy) -> Export:
 
 
 class _Node:
+    """One node's recording, with its classes mapped to the policy's leaves and amounts rounded."""
+
     def __init__(self, recorded: NodeMinutes, policy: Policy) -> None:
         self.recorded = recorded
-        heirs = {name: heir_of(policy, name) for name in recorded.demand}
-        self._heirs = {name: heir for name, heir in heirs.items() if heir in policy.leaves}
+        leaves = {name: heir_of(policy, name) for name in recorded.demand}
+        self._leaves = {name: leaf for name, leaf in leaves.items() if leaf in policy.leaves}
         capacities = [cpus for cpus in recorded.capacity if not math.isnan(cpus)]
         self._level = float(f"{max(recorded.cpus, 0.05) / LEVELS:.1g}")
         self.cpus = max(self._rounded(math.fsum(capacities) / len(capacities)), self._level)
@@ -92,8 +96,8 @@ class _Node:
         capacities = self.recorded.capacity[step]
         count = len(capacities) - sum(map(math.isnan, capacities))
         total: defaultdict[str, float] = defaultdict(float)
-        for name, heir in self._heirs.items() if count else ():
-            total[heir] += sum(self.recorded.demand[name][step]) / count
+        for name, leaf in self._leaves.items() if count else ():
+            total[leaf] += sum(self.recorded.demand[name][step]) / count
         return {name: self._rounded(cpus) for name, cpus in total.items()}
 
     def _rounded(self, cpus: float) -> float:
@@ -103,10 +107,10 @@ class _Node:
 
 
 def _node_lines(nodes: list[_Node]) -> Iterator[str]:
-    sites: defaultdict[tuple[str, float], list[str]] = defaultdict(list)
+    groups: defaultdict[tuple[str, float], list[str]] = defaultdict(list)
     for node in nodes:
-        sites[node.recorded.location, node.cpus].append(node.recorded.name)
-    for (location, cpus), names in sites.items():
+        groups[node.recorded.location, node.cpus].append(node.recorded.name)
+    for (location, cpus), names in groups.items():
         hostlist = _string(compress_hostlist(names))
         yield f"  {{ names = {hostlist}, location = {_string(location)}, cpus = {cpus:g} }},"
 

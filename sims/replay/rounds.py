@@ -16,24 +16,26 @@ from rackbank.banking.root import Treasury
 from rackbank.sims.cluster.machine import Flaws, Machine
 
 ROUNDS = 40
-"""A crowded `min`, or a `max` that must move to other nodes, takes up to thirty."""
+"""A crowded `min`, or a `max` that must move to other nodes, takes up to thirty rounds to
+settle."""
 ROUNDS_AVERAGED = 8
-"""Lifts and quotas never come quite to rest."""
+"""The result is the mean of the last few rounds, as min boosts and quotas never quite rest."""
 
 
 @dataclass(frozen=True, slots=True)
 class Loaded:
-    """A node, or several like ones added up. Amounts are CPUs."""
+    """The capacity and steady demand of one node, or of several similar nodes added up, in CPUs."""
 
     capacity: float
     demand: Mapping[str, float]
     """By leaf. Any other name is work that no class inherits."""
     static: bool = False
+    """Whether the node is in static mode, and so keeps plain weights."""
 
 
 def settle(policy: Policy, nodes: Sequence[Loaded]) -> dict[str, float]:
-    """The usage over the cluster that each name with a demand comes to."""
-    rng, treasury = random.Random(0), Treasury()
+    """The cluster-wide usage at which banking settles, for each name that has demand."""
+    rng, root = random.Random(0), Treasury()
     machines = [Machine(node.capacity, Flaws(), rng) for node in nodes]
     controllers = [NodeController(node.capacity) for node in nodes]
     # A grant that tells only the cluster's capacity starts every node on plain weights.
@@ -47,20 +49,20 @@ def settle(policy: Policy, nodes: Sequence[Loaded]) -> dict[str, float]:
         controls.quotas.clear()
         machine.enforce(0.0, controls)
 
-    steering = not all(node.static for node in nodes)
+    banking = not all(node.static for node in nodes)
     held: Sequence[Allotment | None] = [None] * len(nodes)
     latest: deque[list[Measurement]] = deque(maxlen=ROUNDS_AVERAGED)
     for now in range(1, ROUNDS + 1):
         latest.append(measured := [machine.measure(now) for machine in machines])
         sent = [
             controller.report(
-                policy, each, wants_tickets=not (steering and node.static), with_contention=False
+                policy, each, wants_tickets=not (banking and node.static), with_contention=False
             )
             for node, controller, each in zip(nodes, controllers, measured, strict=True)
         ]
         reports = [report for report, _ in sent]
-        issued = treasury.issue(policy, add_up(reports), steering=steering)
-        held = granted = divide_down(issued, reports, held)
+        total = root.issue(policy, add_up(reports), steering=banking)
+        held = granted = divide_down(total, reports, held)
         for node, machine, controller, (_, basis), allocation in zip(
             nodes, machines, controllers, sent, granted, strict=True
         ):

@@ -8,13 +8,13 @@ from rackbank.banking.policy.tree import Policy
 from rackbank.sims.replay.rounds import Loaded
 
 LOADS_MAX = 2500
-"""Busy classes, counted node by node. Each costs about a millisecond."""
+"""Beyond this many nodes and busy classes on nodes, a prediction samples. Each costs about 1 ms."""
 STEPS = 50
-"""Nodes are alike if every class wants the same of them, to one part in so many."""
+"""Nodes are similar if each class wants the same part of them, to one part in this many."""
 
 
 def merge_alike(policy: Policy, nodes: Iterable[Loaded]) -> list[Loaded]:
-    """Like nodes behave as one large node. So do all those on which weights decide nothing."""
+    """Merges similar nodes into one large node, and likewise all the nodes with room to spare."""
     kinds: defaultdict[Hashable, list[Loaded]] = defaultdict(list)
     for node in nodes:
         has_room = sum(node.demand.values()) <= node.capacity
@@ -34,9 +34,9 @@ def too_many(nodes: Sequence[Loaded]) -> bool:
 
 
 def sample(nodes: Sequence[Loaded]) -> list[Loaded]:
-    """An even sample, scaled to have the cluster's capacity and each class's demand.
+    """A stratified sample of the nodes, scaled to the cluster's capacity and each class's demand.
 
-    Nodes are sampled by their rarest class, so that a class that runs on few isn't missed.
+    Nodes are stratified by their rarest class, so that a class that runs on few nodes isn't missed.
     """
     wanted = _total_demand(nodes)
     strata: defaultdict[Hashable, list[Loaded]] = defaultdict(list)
@@ -58,7 +58,7 @@ def sample(nodes: Sequence[Loaded]) -> list[Loaded]:
 
 
 def _pick(nodes: list[Loaded], picks_per_cpu: float) -> list[Loaded]:
-    """Cuts the nodes into equal lots of CPUs, and takes the node at the middle of each."""
+    """Systematic sampling: cuts the nodes into equal lots of CPUs, and picks each lot's middle."""
     capacity = sum(node.capacity for node in nodes)
     lot = capacity / max(1, round(capacity * picks_per_cpu))
     picked, passed = [], 0.0
@@ -72,7 +72,7 @@ def _pick(nodes: list[Loaded], picks_per_cpu: float) -> list[Loaded]:
 
 
 def _shape(node: Loaded) -> tuple[list[str], float]:
-    """Sorts like nodes together: by the classes that want much of them, and then by load."""
+    """A key that sorts similar nodes together: by their heavy classes, and then by load."""
     heavy = sorted(name for name, cpus in node.demand.items() if cpus > node.capacity / 4)
     return heavy, sum(node.demand.values()) / node.capacity
 

@@ -1,4 +1,4 @@
-"""Spreads calls over processes, and keeps their order."""
+"""An ordered, lazy `map` over a pool of worker processes, which a long replay uses."""
 
 import contextlib
 import multiprocessing
@@ -13,8 +13,8 @@ from typing import TypeVar
 
 from rackbank.topology.text.inputs import Failure
 
-Given = TypeVar("Given")
-Made = TypeVar("Made")
+Item = TypeVar("Item")
+Output = TypeVar("Output")
 
 PROCESSES_MAX = 8
 
@@ -25,16 +25,16 @@ def usable_cores() -> int:
 
 
 def map_in_order(
-    function: Callable[[Given], Made], items: Iterable[Given], processes: int
-) -> Iterator[Made]:
-    """Only a few items are taken ahead, so that they need not all be in memory."""
+    function: Callable[[Item], Output], items: Iterable[Item], processes: int
+) -> Iterator[Output]:
+    """Like `map`. Only a few items are read ahead, so that they need not all be in memory."""
     if (pool := _pool(processes)) is None:
         yield from map(function, items)
         return
-    running: deque[Future[Made]] = deque()
+    running: deque[Future[Output]] = deque()
     try:
         for item in items:
-            with _deaf_children():
+            with _sigint_blocked():
                 running.append(pool.submit(function, item))
             if len(running) > 2 * processes:
                 yield running.popleft().result()
@@ -61,8 +61,8 @@ def _pool(processes: int) -> ProcessPoolExecutor | None:
 
 
 @contextlib.contextmanager
-def _deaf_children() -> Iterator[None]:
-    """A process started meanwhile inherits the mask, and so leaves Ctrl-C to its parent."""
+def _sigint_blocked() -> Iterator[None]:
+    """Blocks SIGINT. A process started meanwhile inherits that, and leaves Ctrl-C to its parent."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         yield
@@ -71,6 +71,8 @@ def _deaf_children() -> Iterator[None]:
 
 
 def _end_with_parent() -> None:
+    """Makes this worker exit when its parent does, even if the parent is killed."""
+
     def follow() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()

@@ -1,6 +1,7 @@
-"""The other ways to share a cluster that the banking paper compares itself with.
+"""The other ways to share a cluster, which rackbank is compared with in the simulator.
 
-The paper only outlines them, so docs/simulator.md says what is assumed. Each is given all that
-helps banking: the same measurements, budgets and `node_min`. Each is also spared what banking
-pays for: its tree is configured and not formed, and its computing takes no time.
+The banking paper only outlines its baselines, so docs/simulator.md says what is assumed. Each
+baseline gets everything that helps banking: the same measurements, budgets and `node_min`. Each is
+also spared some of banking's costs: its tree is configured instead of elected, and its computing
+takes no time.
 """

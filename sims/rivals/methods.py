@@ -1,4 +1,4 @@
-"""What staging and backups are measured against: chance, and Hadoop's rule as it was in 2008."""
+"""Baselines for the job scheduler: Hadoop's speculation rule of 2008, and random staging."""
 
 import random
 from collections import Counter
@@ -10,20 +10,21 @@ from rackbank.scheduling.jobs.late import RUN_S_MIN, Advice, Race
 BEHIND = 0.2
 
 
-def behind_the_mean(race: Race) -> Advice:
-    """Any task whose progress is that far below the mean, in their order, on any node, uncapped.
+def behind_the_mean(snapshot: Race) -> Advice:
+    """Speculates on every task whose progress is `PROGRESS_GAP` below the mean, in task order.
 
-    A task has one backup at a time.
+    Any node will do, and there is no overall limit. A task has one speculative attempt at a time.
     """
     best: dict[int, float] = {}
-    for each in race.running:
+    for each in snapshot.running:
         best[each.task] = max(best.get(each.task, 0.0), each.progress or 0.0)
-    mean = (race.finished + sum(best.values())) / (race.finished + len(best))
-    attempts = Counter(each.task for each in race.running)
-    alone = (each for each in race.running if attempts[each.task] == 1)
-    open_to_it = (each for each in alone if each.may_be_backed_up and each.elapsed_s >= RUN_S_MIN)
-    return Advice(sorted(each.task for each in open_to_it if best[each.task] < mean - BEHIND))
+    mean = (snapshot.finished + sum(best.values())) / (snapshot.finished + len(best))
+    attempts = Counter(each.task for each in snapshot.running)
+    alone = (each for each in snapshot.running if attempts[each.task] == 1)
+    eligible = (each for each in alone if each.may_be_backed_up and each.elapsed_s >= RUN_S_MIN)
+    return Advice(sorted(each.task for each in eligible if best[each.task] < mean - BEHIND))
 
 
 def any_cache(nodes: Sequence[Node], _: Mapping[str, float], rng: random.Random) -> Node:
+    """Stages a file to a random node."""
     return rng.choice(nodes)

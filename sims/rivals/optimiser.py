@@ -20,7 +20,7 @@ from rackbank.sims.judging import ideal_for
 def nearest_totals(
     wanted: Mapping[str, float], shares: Mapping[str, NodeShare], nodes: Sequence[NodeDemand]
 ) -> dict[str, float]:
-    """The totals that these nodes can deliver, as nearly in the wanted proportions as may be."""
+    """The totals that these nodes can deliver, as close to the wanted proportions as possible."""
     # Numbered, since a policy would read a slash in a leaf's name as a parent.
     number = {name: str(index) for index, name in enumerate(shares)}
     policy = Policy(
@@ -34,17 +34,20 @@ def nearest_totals(
 def spread(
     totals: Mapping[str, float], shares: Mapping[str, NodeShare], nodes: Sequence[NodeDemand]
 ) -> list[dict[str, float]]:
-    """Each node's CPUs by class."""
+    """Divides each class's total among the nodes, and returns each node's CPUs by class.
+
+    It solves a linear programme, by SciPy's HiGHS, that keeps the shares alike on all nodes.
+    """
     names = list(shares)
     cpus = np.array([size for size, _ in nodes])
     demand = np.array([[wanted.get(name, 0.0) for name in names] for _, wanted in nodes])
     total = np.array([totals.get(name, 0.0) for name in names])
-    kept = np.minimum(demand, np.outer(cpus, [shares[name].node_min for name in names]))
-    kept *= np.minimum(1.0, total / np.maximum(kept.sum(axis=0), 1e-12))
-    even = np.clip(np.outer(cpus, total / max(total.sum(), 1e-12)), kept, demand)
+    reserved = np.minimum(demand, np.outer(cpus, [shares[name].node_min for name in names]))
+    reserved *= np.minimum(1.0, total / np.maximum(reserved.sum(axis=0), 1e-12))
+    even = np.clip(np.outer(cpus, total / max(total.sum(), 1e-12)), reserved, demand)
 
-    # Two variables wherever a class wants more than is kept: up to an even share, and beyond it.
-    node, kind = np.nonzero(demand > kept)
+    # Two variables wherever a class wants more than is reserved: up to an even share, and beyond.
+    node, kind = np.nonzero(demand > reserved)
     if len(node):
         count = 2 * len(node)
         rows = np.concatenate([node, node, len(nodes) + kind, len(nodes) + kind])
@@ -52,17 +55,17 @@ def spread(
             (np.ones(2 * count), (rows, np.tile(np.arange(count), 2))),
             shape=(len(nodes) + len(names), count),
         )
-        limits = np.concatenate([cpus - kept.sum(axis=1), total - kept.sum(axis=0)]).clip(0)
-        upper = np.concatenate([(even - kept)[node, kind], (demand - even)[node, kind]])
-        # Evenness counts for too little ever to be bought with idle CPU.
+        limits = np.concatenate([cpus - reserved.sum(axis=1), total - reserved.sum(axis=0)]).clip(0)
+        upper = np.concatenate([(even - reserved)[node, kind], (demand - even)[node, kind]])
+        # Evenness is worth too little for the solver ever to leave CPU idle for it.
         gains = np.repeat([1 + 0.5 / len(names), 1.0], len(node))
         bounds = np.column_stack([np.zeros(count), upper])
         # The stubs don't know that linprog takes a sparse matrix.
         result = linprog(-gains, matrix, limits, bounds=bounds, method="highs-ipm")  # type: ignore[call-overload]
         solution = result.x
         assert solution is not None, "nothing at all is always feasible"
-        kept[node, kind] += solution[: len(node)] + solution[len(node) :]
+        reserved[node, kind] += solution[: len(node)] + solution[len(node) :]
     return [
         {name: amount for name, amount in zip(names, row, strict=True) if name in wanted}
-        for row, (_, wanted) in zip(kept.tolist(), nodes, strict=True)
+        for row, (_, wanted) in zip(reserved.tolist(), nodes, strict=True)
     ]

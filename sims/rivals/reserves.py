@@ -32,11 +32,14 @@ VERSIONS: dict[str, Version] = {
 Amounts = dict[str, float]
 
 EXAGGERATION = 1.6
-"""How far version 2 exaggerates. `python -m benchmarks.simulated tuning` searches it."""
+"""The power to which tree-2 raises a shortfall. `python -m benchmarks.simulated tuning` tunes
+it."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Report:
+    """What a node or domain reports to its manager, in CPUs by class."""
+
     capacity: float
     demand: Amounts
     usage: Amounts
@@ -44,7 +47,7 @@ class _Report:
 
 @dataclass(slots=True, eq=False)
 class _Unit:
-    """A node, or the manager of a domain."""
+    """One vertex of the configured tree: a node, or the manager of a domain."""
 
     host: Host
     depth: int
@@ -55,10 +58,14 @@ class _Unit:
     closed_round: int = 0
     granted: Amounts | None = None
     cap_room: Amounts = field(default_factory=dict)
+    """By capped class: the factor by which its quota may exceed its allocation."""
 
 
 class Reserves(Static):
-    """A dead manager isn't replaced; its nodes keep their last weights."""
+    """Runs one version of Cluster Reserves on all hosts.
+
+    A dead manager isn't replaced, and its nodes keep their last weights.
+    """
 
     def __init__(
         self,
@@ -93,7 +100,7 @@ class Reserves(Static):
             manager.awaited = {
                 c for c in manager.children if not c.children or self._managers_report()
             }
-            # A lone manager has nobody to keep waiting, so it gives a crowded link all it can.
+            # A lone manager keeps nobody waiting, so it gives a crowded link as long as it can.
             wait = (
                 0.9
                 if len(self._managers) == 1
@@ -115,10 +122,12 @@ class Reserves(Static):
     def _managers_report(self) -> bool:
         return (self._round - 1) % self._timing.manager_rounds == 0
 
-    def _report(self, unit: _Unit, report: _Report) -> None:
-        assert unit.parent
+    def _report(self, vertex: _Unit, report: _Report) -> None:
+        assert vertex.parent
         content = report.capacity, report.demand, [*report.usage.values()]
-        self._send(unit.host, unit.parent.host, content, self._on_report, unit.parent, unit, report)
+        self._send(
+            vertex.host, vertex.parent.host, content, self._on_report, vertex.parent, vertex, report
+        )
 
     def _on_report(self, manager: _Unit, child: _Unit, report: _Report) -> None:
         manager.reports[child] = report
@@ -143,15 +152,15 @@ class Reserves(Static):
         demand: Amounts = {}
         usage: Amounts = {}
         for child, report in manager.reports.items():
-            kept = {
+            reserved = {
                 n: min(d, self._shares[n].node_min * report.capacity)
                 for n, d in report.demand.items()
             }
             # Version 1 asks only for what a node could give, or the level above would promise more.
             trims = self._version == "tree-1" and not child.children
-            room = report.capacity - sum(kept.values()) if trims else math.inf
+            room = report.capacity - sum(reserved.values()) if trims else math.inf
             for name, cpus in report.demand.items():
-                demand[name] = demand.get(name, 0.0) + min(cpus, room + kept[name])
+                demand[name] = demand.get(name, 0.0) + min(cpus, room + reserved[name])
                 usage[name] = usage.get(name, 0.0) + report.usage.get(name, 0.0)
         capacity = sum(report.capacity for report in manager.reports.values())
         return _Report(capacity, demand, usage if self._version == "tree-2" else {})
@@ -189,33 +198,33 @@ class Reserves(Static):
             content = part, manager.cap_room
             self._send(manager.host, child.host, content, self._on_grant, child, report, *content)
 
-    def _on_grant(self, unit: _Unit, report: _Report, part: Amounts, cap_room: Amounts) -> None:
-        if unit.children:
-            unit.granted, unit.cap_room = part, cap_room
-            self._divide(unit, part)
+    def _on_grant(self, vertex: _Unit, report: _Report, part: Amounts, cap_room: Amounts) -> None:
+        if vertex.children:
+            vertex.granted, vertex.cap_room = part, cap_room
+            self._divide(vertex, part)
         elif report.capacity:
             weights = {name: cpus / report.capacity for name, cpus in part.items()}
             for name, cpus in part.items():
-                # One that has all it wants is left room to grow.
+                # A class that has all it wants is left room to grow.
                 if cpus >= 0.999 * report.demand[name]:
                     weights[name] = max(weights[name], self._shares[name].fraction)
             basis = (
                 report.usage
-                if self._version == "tree-2" and unit.parent and unit.parent.parent
+                if self._version == "tree-2" and vertex.parent and vertex.parent.parent
                 else part
             )
             quotas = {n: (basis[n] + 1e-3) * room for n, room in cap_room.items() if n in part}
-            self._enforce(unit.host, weights, quotas)
+            self._enforce(vertex.host, weights, quotas)
 
 
-def _attach(unit: _Unit) -> _Unit:
-    if unit.parent:
-        unit.parent.children.append(unit)
-    return unit
+def _attach(vertex: _Unit) -> _Unit:
+    if vertex.parent:
+        vertex.parent.children.append(vertex)
+    return vertex
 
 
 def _misreport(wanted: Amounts, reports: list[_Report], power: float) -> list[Amounts]:
-    """Each child's usage, scaled by as much as the whole falls short."""
+    """The shares that tree-2 sends down: each child's usage, scaled by the whole's shortfall."""
     asks = [
         {n: cpus + GROWTH * each.capacity for n, cpus in each.usage.items()} for each in reports
     ]

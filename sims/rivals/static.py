@@ -1,4 +1,4 @@
-"""The same weights on every node. Every rival starts from these, and is built on this."""
+"""The static baseline: plain weights on every node. The other baselines extend it."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ from rackbank.sims.cluster.world import Host, World
 
 
 class Static:
-    """It sends nothing. A `max` is divided among the nodes by their size."""
+    """Sets plain weights and sends no messages. A `max` is divided among nodes by their size."""
 
     def __init__(self, world: World, policy: Policy, timing: Timing) -> None:
         self.seatings: list[Seating] = []
@@ -66,7 +66,7 @@ class Static:
         *,
         only: str | None = None,
     ) -> None:
-        """Weights are parts of the node. A class without one gets its plain weight."""
+        """Sets a host's controls. Weights are parts of the node, and default to plain weights."""
         names = [only] if only else list(host.machine.demand())
         caps = {n: self._cap_parts[n] * host.machine.cpus for n in names if n in self._cap_parts}
         controls = Controls(
@@ -83,7 +83,7 @@ class Static:
         deliver: Callable[[*Arguments], None],
         *arguments: *Arguments,
     ) -> None:
-        """`content` is only weighed: as bare msgpack, with no header but the seal."""
+        """Sends a datagram. `content` only sets its size: bare msgpack, plus encryption."""
 
         def arrive() -> None:
             if self._is_awake(target):

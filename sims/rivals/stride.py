@@ -1,8 +1,8 @@
-"""Stride scheduling across nodes, with no manager: each node probes k others at random.
+"""The stride baseline: stride scheduling across nodes, in which each node probes k random others.
 
-A node keeps a pass for each class, which advances by the class's usage over its budget, as the
-probes estimate them. Classes whose pass lags get more weight. A node also averages its passes with
-those that it hears, without which they would wander apart.
+There is no manager. A node keeps a *pass* for each class, which advances by the class's usage over
+its budget, as the probes estimate them. Classes whose pass lags get more weight. A node also
+averages its passes with those of the nodes that it probes, or they would drift apart.
 """
 
 import math
@@ -23,7 +23,7 @@ ANSWER_PERIODS = 0.05
 
 @dataclass(frozen=True, slots=True)
 class Tuning:
-    """`python -m benchmarks.simulated tuning` searches these."""
+    """The stride baseline's parameters. `python -m benchmarks.simulated tuning` tunes them."""
 
     probes: int = 16
     gain: float = 1.2
@@ -34,13 +34,17 @@ class Tuning:
 
 @dataclass(slots=True)
 class _Node:
+    """One node's state: its latest measurement, each class's lag, and this period's answers."""
+
     host: Host
     measured: Measurement
     lags: dict[str, float] = field(default_factory=dict)
-    heard: list[tuple[Measurement, dict[str, float]]] = field(default_factory=list)
+    answers: list[tuple[Measurement, dict[str, float]]] = field(default_factory=list)
 
 
 class Stride(Static):
+    """Runs stride scheduling on all hosts."""
+
     def __init__(
         self, world: World, policy: Policy, timing: Timing, tuning: Tuning | None = None
     ) -> None:
@@ -59,7 +63,7 @@ class Stride(Static):
         for index, node in enumerate(self._nodes):
             if self._is_awake(node.host):
                 node.measured = node.host.machine.measure(clock.now)
-                node.heard = []
+                node.answers = []
                 count = min(self._tuning.probes, len(self._nodes) - 1)
                 for place in self._rng.sample(range(len(self._nodes) - 1), count):
                     peer = self._nodes[place + (place >= index)]
@@ -72,12 +76,12 @@ class Stride(Static):
     def _answer(self, peer: _Node, asker: _Node) -> None:
         rows = {name: (r.usage, r.demand) for name, r in peer.measured.readings.items() if r.demand}
         content = peer.measured.capacity, rows, peer.lags
-        self._send(peer.host, asker.host, content, asker.heard.append, (peer.measured, peer.lags))
+        self._send(peer.host, asker.host, content, asker.answers.append, (peer.measured, peer.lags))
 
     def _decide(self) -> None:
         for node in self._nodes:
             if self._is_awake(node.host):
-                self._advance(node, [(node.measured, node.lags), *node.heard])
+                self._advance(node, [(node.measured, node.lags), *node.answers])
 
     def _advance(self, node: _Node, sample: list[tuple[Measurement, dict[str, float]]]) -> None:
         # Scaled by the count of nodes, so that the estimate of a sum has no bias.
@@ -91,15 +95,17 @@ class Stride(Static):
         entitled = entitlements(self._policy, self._capacity, demand)
         strides = {name: usage[name] / entitled[name].budget for name in self._policy.leaves}
 
-        # A class falls behind only those that it contends with. Otherwise one that has nodes to
-        # itself would stay ahead for ever, and push all the others to the bound.
+        # A class lags only behind the classes that it competes with. Otherwise a class with nodes
+        # to itself would stay ahead for ever, and push all the others to the bound.
         behind: dict[str, list[float]] = {name: [] for name in strides}
         for measured, _ in sample:
-            rivals = {n: each.usage for n, each in measured.readings.items() if each.needy}
-            if len(rivals) > 1 and (pace := sum(strides[n] * cpus for n, cpus in rivals.items())):
-                for name in rivals:
+            competing = {n: each.usage for n, each in measured.readings.items() if each.needy}
+            if len(competing) > 1 and (
+                total_stride := sum(strides[n] * cpus for n, cpus in competing.items())
+            ):
+                for name in competing:
                     behind[name].append(
-                        clip(1 - strides[name] * sum(rivals.values()) / pace, -1, 1)
+                        clip(1 - strides[name] * sum(competing.values()) / total_stride, -1, 1)
                     )
         bound, gain = self._tuning.lag_max, self._tuning.gain
         node.lags = {

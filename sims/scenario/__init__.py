@@ -1,1 +1,1 @@
-"""Scenario files: what they may say, and the load that they describe."""
+"""Scenario files: their schema, their reader, and the load and faults that they describe."""

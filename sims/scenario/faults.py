@@ -11,7 +11,10 @@ from rackbank.topology.targets import members_of
 def strike(
     world: World, algorithm: Algorithm, fault: Fault, number: int, usual_loss: float
 ) -> list[str]:
-    """Returns the members that it struck. `number` tells one partition from another."""
+    """Applies a `[[faults]]` table to the world, and returns the members that it hit.
+
+    `number` tells one partition from another. `usual_loss` is the loss that `heal` restores.
+    """
     (action,), hosts, network = fault.actions(), world.hosts, world.network
     if fault.heal or fault.loss is not None:
         loss = usual_loss if fault.loss is None else fault.loss

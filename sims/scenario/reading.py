@@ -1,4 +1,4 @@
-"""Reads a scenario, and checks all that could go wrong before anything is simulated."""
+"""Reads a scenario file, and checks everything that could go wrong before the run starts."""
 
 import contextlib
 import functools
@@ -32,12 +32,13 @@ from rackbank.topology.text.inputs import (
 
 NODES_MAX = 250_000
 PLACEMENTS_MAX = 5_000_000
-"""Nodes named by all the tables of load and faults together."""
+"""The limit on the nodes named by all the tables of load and faults together."""
 FIGURES_MAX = 2_000_000
-"""Periods × classes, each of which is a usage and an ideal in the result."""
+"""The limit on periods × classes, each of which is a usage and an ideal in the result."""
 NODE_PERIODS_MAX = 50_000_000
-"""Some hours of simulating."""
+"""The limit on nodes × periods, which takes some hours to simulate."""
 STEPS_PER_PERIOD = 4
+"""Generated load changes on a grid of this many steps a period."""
 LOADS = "demand", "shifts", "bursts", "traces"
 
 _BUILT_IN = Path(__file__).parent.parent / "builtin"
@@ -45,6 +46,8 @@ _BUILT_IN = Path(__file__).parent.parent / "builtin"
 
 @dataclass(frozen=True, slots=True)
 class Site:
+    """The location and size of a host. `slowdown` multiplies the run time of its tasks."""
+
     location: str
     cpus: float
     slowdown: float = 1.0
@@ -52,13 +55,15 @@ class Site:
 
 @dataclass(frozen=True)
 class Scenario:
+    """A scenario that has been read and checked, with the files that it names loaded."""
+
     file: tables.ScenarioFile
     policy: Policy
     timing: Timing
     sites: dict[str, Site]
-    """By the member's name. A manager-only one has no CPUs."""
+    """By the member's name. A manager-only member has no CPUs."""
     traced_jobs: list[list[Job]]
-    """For each of the file's traces."""
+    """The jobs of each `[[traces]]` table, in order."""
     topology_warnings: list[str]
 
     @property
@@ -75,6 +80,7 @@ class Scenario:
         ]
 
     def nodes_of(self, load: tables.Placed) -> list[str]:
+        """The hosts with CPUs that a table of load applies to."""
         names = self.sites if load.nodes is None else dict.fromkeys(expand_hostlist(load.nodes))
         return [name for name in names if self.sites[name].cpus]
 
@@ -94,7 +100,7 @@ def load_scenario(file: str) -> Scenario:
 
 
 def parse_scenario(text: str, source: str, folder: Path = Path()) -> Scenario:
-    """Files that the scenario names are found from `folder`."""
+    """Parses and checks a scenario. The paths in it are relative to `folder`."""
     file = validate(tables.ScenarioFile, parse_toml(text, source), source)
     return _Reader(file, source, folder).read()
 
@@ -104,9 +110,11 @@ def _periods(file: tables.ScenarioFile) -> int:
 
 
 class _Reader:
+    """Checks what the schema can't, such as limits and references, and builds the `Scenario`."""
+
     def __init__(self, file: tables.ScenarioFile, source: str, folder: Path) -> None:
         self._file, self._source, self._folder = file, source, folder
-        self._sites: dict[str, Site] = {}
+        self._hosts: dict[str, Site] = {}
         self._placements = 0
         self._warnings: list[str] = []
 
@@ -118,7 +126,7 @@ class _Reader:
                 raise BadInput(f"shorter than one period of {file.period:g} s; lengthen it")
             if _periods(file) * len(policy.classes) > FIGURES_MAX:
                 raise BadInput(f"periods × classes pass the limit of {FIGURES_MAX:,}; shorten it")
-        self._lay_out()
+        self._read_hosts()
         for kind in LOADS:
             for index, load in enumerate(getattr(file, kind)):
                 self._check_load(kind, index, load, policy)
@@ -127,17 +135,18 @@ class _Reader:
                 policy.require_leaf(submission.service_class)
             with self._at("submit", index, "input"):
                 self._check_input(submission)
-        known = {domain for site in set(self._sites.values()) for domain in domains(site.location)}
+        known = {domain for spec in set(self._hosts.values()) for domain in domains(spec.location)}
         known.update(d for fault in file.faults if fault.location for d in domains(fault.location))
         for index, fault in enumerate(file.faults):
             for key in (*fault.actions(), "to"):
                 with self._at("faults", index, key):
                     self._check_target(getattr(fault, key), known)
         jobs = [read_trace(self._folder / trace.file) for trace in file.traces]
-        return Scenario(file, policy, timing, self._sites, jobs, self._warnings)
+        return Scenario(file, policy, timing, self._hosts, jobs, self._warnings)
 
     @contextlib.contextmanager
     def _at(self, *key: str | int) -> Iterator[None]:
+        """Prefixes any `BadInput` with the file and key that caused it."""
         try:
             yield
         except BadInput as error:
@@ -160,7 +169,7 @@ class _Reader:
                 raise BadInput(f"managers report in whole periods; use a multiple of {period:g}")
         return Timing(period, round(rounds))
 
-    def _lay_out(self) -> None:
+    def _read_hosts(self) -> None:
         count = 0
         topologies = {}
         for index, table in enumerate(self._file.nodes):
@@ -184,15 +193,15 @@ class _Reader:
                 )
         for index, table in enumerate(self._file.nodes):
             with self._at("nodes", index, "names"):
-                sites: dict[str, Site] = {}
-                for name, location in _placed(table, topologies.get(index)):
-                    if parse_member_name(name) in self._sites:
+                specs: dict[str, Site] = {}
+                for name, location in _host_locations(table, topologies.get(index)):
+                    if parse_member_name(name) in self._hosts:
                         raise BadInput(f"{quoted(name)} is listed twice; list it once")
-                    if location not in sites:
-                        sites[location] = Site(location, table.cpus, table.slowdown)
-                    self._sites[name] = sites[location]
+                    if location not in specs:
+                        specs[location] = Site(location, table.cpus, table.slowdown)
+                    self._hosts[name] = specs[location]
         self._warnings = [warning for each in topologies.values() for warning in each.warnings]
-        children = Counter(site.location for site in self._sites.values())
+        children = Counter(spec.location for spec in self._hosts.values())
         children += Counter(path[-2] for each in list(children) if (path := domains(each))[1:])
         ((location, most),) = children.most_common(1)
         with self._at("nodes"):
@@ -201,7 +210,7 @@ class _Reader:
                     f"{location} has {most:,} children, and a manager takes {CHILDREN_MAX:,}; "
                     "divide them with fan_out"
                 )
-            if not any(site.cpus for site in self._sites.values()):
+            if not any(spec.cpus for spec in self._hosts.values()):
                 raise BadInput("every member is manager-only; add some with cpus")
 
     def _check_load(self, kind: str, index: int, load: tables.Placed, policy: Policy) -> None:
@@ -237,20 +246,20 @@ class _Reader:
             )
 
     def _check_hostlist(self, hostlist: str | None) -> None:
-        count = len(self._sites) if hostlist is None else count_hostlist(hostlist)
+        count = len(self._hosts) if hostlist is None else count_hostlist(hostlist)
         self._placements += count
         if self._placements > PLACEMENTS_MAX:
             raise BadInput(f"the tables name more than {PLACEMENTS_MAX:,} nodes in all; name fewer")
         if not count:
             raise BadInput("names nobody; write a hostlist such as n[1-4]")
         for name in expand_hostlist(hostlist or ""):
-            if name not in self._sites:
-                near = list(self._sites)[:SUGGESTED_FROM_MAX]
+            if name not in self._hosts:
+                near = list(self._hosts)[:SUGGESTED_FROM_MAX]
                 raise BadInput(f"no [[nodes]] table has {quoted(name)}; {suggestion(name, near)}")
 
 
-def _placed(table: tables.Nodes, topology: Topology | None) -> Iterator[tuple[str, str]]:
-    """Each member's name and location."""
+def _host_locations(table: tables.Nodes, topology: Topology | None) -> Iterator[tuple[str, str]]:
+    """The name and location of each member in a `[[nodes]]` table."""
     names = (
         topology.hosts if topology and table.names is None else expand_hostlist(table.names or "")
     )
@@ -261,7 +270,7 @@ def _placed(table: tables.Nodes, topology: Topology | None) -> Iterator[tuple[st
 
 
 def _location(table: tables.Nodes, rack: int) -> str:
-    """Beneath the table's location, by `fan_out`: nodes to a rack, racks to a row, and so on."""
+    """A rack's location. `fan_out` gives the nodes in a rack, the racks in a row, and so on."""
     parts = [f"r{rack + 1}"] if table.fan_out else []
     for size in table.fan_out[1:]:
         rack //= size

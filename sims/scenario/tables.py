@@ -1,4 +1,4 @@
-"""The keys of a scenario file, and what each may hold."""
+"""The schema of a scenario file: one model for each TOML table. docs/simulator.md has the keys."""
 
 import math
 from typing import Annotated, Literal, Self
@@ -22,6 +22,8 @@ Part = Annotated[float, Field(ge=0, le=1)]
 
 
 class Nodes(Table):
+    """`[[nodes]]`: some hosts of one size, and where they are."""
+
     names: str | None = None
     topology: str | None = None
     labels: list[str] = Field(default_factory=list)
@@ -45,7 +47,7 @@ class Nodes(Table):
 
 
 class Placed(Table):
-    """What every kind of load has."""
+    """The keys that every kind of load has."""
 
     at: Moment = 0.0
     nodes: str | None = None
@@ -53,22 +55,30 @@ class Placed(Table):
 
 
 class Demand(Placed):
+    """`[[demand]]`: a class's steady demand on each of some nodes."""
+
     service_class: str = Field(alias="class")
     cpus: Cpus
 
 
 class Shifts(Demand):
+    """`[[shifts]]`: demand that moves to a new random part of the nodes at fixed intervals."""
+
     every: Seconds
     part: Part
 
 
 class Bursts(Demand):
+    """`[[bursts]]`: demand that is on and off by turns, for random times with these means."""
+
     busy: Seconds
     idle: Seconds
     together: bool = False
 
 
 class Trace(Placed):
+    """`[[traces]]`: demand that is replayed from a log of jobs."""
+
     file: str
     classes: list[str] = Field(default_factory=list)
     by: Literal["user", "group", "queue", "job"] = "user"
@@ -86,6 +96,8 @@ Size = Annotated[str, checked_by(_size)]
 
 
 class Submission(Table):
+    """`[[submit]]`: a job that is submitted to the real scheduler."""
+
     at: Moment = 0.0
     service_class: str = Field(alias="class")
     tasks: int = Field(default=1, ge=1, le=TASKS_MAX)
@@ -98,13 +110,17 @@ class Submission(Table):
 
 
 class DataSet(Table):
+    """`[data.NAME]`: input files for jobs."""
+
     files: int = Field(default=1, ge=1, le=INPUTS_MAX)
     size: Size
     copies: int = Field(default=0, ge=0, le=16)
-    """On nodes. With none, the files are in the archive."""
+    """The replicas of each file on nodes. With none, the files are in remote storage."""
 
 
 class Storage(Table):
+    """`[storage]`: the speeds of disks and links in bits a second, and each node's cache size."""
+
     disk: Speed = 8 * USUAL_HARDWARE.disk
     port: Speed = 8 * USUAL_HARDWARE.port
     uplink: Speed = 8 * USUAL_HARDWARE.uplink
@@ -113,6 +129,8 @@ class Storage(Table):
 
 
 class Network(Table):
+    """`[network]`: the quality of the network, and whether messages are really encrypted."""
+
     loss: Part = 0.0
     duplicate: Part = 0.0
     delay: float = Field(default=0.0002, ge=0, le=60)
@@ -122,11 +140,15 @@ class Network(Table):
 
 
 class Machines(Table):
+    """`[machines]`: the errors of the machines' measurements and kernels."""
+
     noise: Part = 0.0
     inexactness: Part = 0.0
 
 
 class Fault(Table):
+    """`[[faults]]`: one fault, given by exactly one of the keys in `ACTIONS`."""
+
     at: Moment
     kill: str | None = None
     stop: str | None = None
@@ -158,6 +180,8 @@ class Fault(Table):
 
 
 class ScenarioFile(Table):
+    """The top level of a scenario file."""
+
     description: str = ""
     duration: Seconds
     period: float = Field(default=0.5, ge=0.01, le=3600)

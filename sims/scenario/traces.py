@@ -30,7 +30,7 @@ _NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """One that never ran has no seconds or no CPUs."""
+    """One job in a trace. A job that never ran has no seconds or no CPUs; -1 means unknown."""
 
     start_s: float
     seconds: float
@@ -41,7 +41,7 @@ class Job:
 
 
 def read_trace(path: Path) -> list[Job]:
-    """Every job, in order of its start, which is counted from the first that ran."""
+    """Reads every job, in order of start time, which is counted from the first job that ran."""
     jobs: list[Job] = []
     read = None
     for number, line in enumerate(read_text(path, TRACE_BYTES_MAX).split("\n"), 1):
@@ -70,7 +70,7 @@ def read_trace(path: Path) -> list[Job]:
 
 
 def _cells(line: str) -> list[str]:
-    """The first cell, a job's number or name, ends at whatever parts the columns."""
+    """Splits a line. The separator is whatever ends the first cell, a job's number or name."""
     found = _SEPARATOR.search(line)
     separator = found[0].strip(" ") if found else ""
     if line.count("\t") >= SWIM_COLUMNS - 1 and not _NUMBER.fullmatch(line.split()[0]):

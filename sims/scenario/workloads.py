@@ -19,6 +19,8 @@ from rackbank.sims.scenario.traces import Job
 
 
 class Change(NamedTuple):
+    """A change in one class's demand on some nodes, at a simulated time."""
+
     at: float
     service_class: str
     nodes: Sequence[str]
@@ -27,7 +29,7 @@ class Change(NamedTuple):
 
 
 def changes_of(scenario: Scenario, rng_for: Callable[[str], random.Random]) -> Iterator[Change]:
-    """In order of time. Some kinds of load never end."""
+    """All the scenario's changes of demand, lazily and in order of time. They may never end."""
     file, step_s = scenario.file, scenario.timing.period_s / STEPS_PER_PERIOD
     streams = [_demand(scenario)]
     for index, shifts in enumerate(file.shifts):
@@ -39,7 +41,7 @@ def changes_of(scenario: Scenario, rng_for: Callable[[str], random.Random]) -> I
             _bursts(bursts, scenario.nodes_of(bursts), step_s, rng_for(f"bursts {index}"))
         )
     for index, (trace, jobs) in enumerate(zip(file.traces, scenario.traced_jobs, strict=True)):
-        streams.append(_replay(scenario, trace, jobs, step_s, rng_for(f"traces {index}")))
+        streams.append(_trace(scenario, trace, jobs, step_s, rng_for(f"traces {index}")))
     return heapq.merge(*streams, key=attrgetter("at"))
 
 
@@ -93,7 +95,7 @@ def _bursts(
         heapq.heapreplace(due, (after(at, table.busy if begins else table.idle), index, not begins))
 
 
-def _replay(
+def _trace(
     scenario: Scenario, trace: tables.Trace, jobs: list[Job], step_s: float, rng: random.Random
 ) -> Iterator[Change]:
     """Each job is busy from its start to its end, on a run of neighbouring nodes."""
@@ -122,12 +124,15 @@ def _replay(
 
 
 def _deal(jobs: list[Job], by: str, classes: list[str]) -> list[str]:
-    """Deals owners to the classes in turn, the heaviest first; or jobs, if all have one owner."""
+    """Each job's class. Owners go to the classes in turn, the heaviest first.
+
+    If all the jobs have one owner, the jobs themselves go to the classes in turn.
+    """
     owners: list[float] = [] if by == "job" else [getattr(job, by) for job in jobs]
     if len(set(owners)) < 2:
         return [classes[index % len(classes)] for index in range(len(jobs))]
     work: Counter[float] = Counter()
     for owner, job in zip(owners, jobs, strict=True):
         work[owner] += round(job.seconds * job.cpus)
-    dealt = {owner: classes[i % len(classes)] for i, (owner, _) in enumerate(work.most_common())}
-    return [dealt[owner] for owner in owners]
+    class_of = {owner: classes[i % len(classes)] for i, (owner, _) in enumerate(work.most_common())}
+    return [class_of[owner] for owner in owners]
