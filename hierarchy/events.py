@@ -1,4 +1,8 @@
-"""All that passes between a member and its driver: events go in, and effects come out."""
+"""The interface between a member and its driver: events go in, and effects come out.
+
+The driver is the agent's daemon or the simulator. It passes each event to `Member.handle`, and
+performs the effects that the call returns.
+"""
 
 from dataclasses import dataclass
 
@@ -14,23 +18,29 @@ from rackbank.topology.blocks.holdings import Guest, Held, Holdings
 
 @dataclass(frozen=True, slots=True)
 class Started:
+    """The first event that a member gets."""
+
     wall_offset_s: float | None = None
-    """What makes Unix time of `now`. It dates events for people; without it there are none."""
+    """Unix time minus `now`, for dating cluster events. Without it, none are recorded."""
 
 
 @dataclass(frozen=True, slots=True)
 class TimerFired:
-    pass
+    """The time of the latest `WakeAt` has come."""
 
 
 @dataclass(slots=True)  # Freezing would triple the cost of making one, on the busiest path.
 class Received:
+    """A datagram has arrived from another member, and has been decrypted and decoded."""
+
     address: str
     message: Message
 
 
 @dataclass(frozen=True, slots=True)
 class Measured:
+    """The result of a `Measure`: how this node's CPUs were used since the last measurement."""
+
     measurement: Measurement
     wall_offset_s: float | None = None
 
@@ -50,21 +60,21 @@ class HoldingsChanged:
 
 @dataclass(frozen=True, slots=True)
 class WorkArrived:
-    """A class has just been given a place on this node, and needs its controls."""
+    """The named class has just been given a cgroup on this node, which needs its controls."""
 
     name: str
 
 
 @dataclass(frozen=True, slots=True)
 class SeedsResolved:
-    """The seeds' names now stand for these addresses."""
+    """The seeds' host names now resolve to these addresses."""
 
     seeds: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Asked:
-    """To be met by one `Answer` with the same id."""
+    """A peer or a local user has sent a request. One `SendReply` with the same id answers it."""
 
     id: int
     request: Request
@@ -72,7 +82,7 @@ class Asked:
 
 @dataclass(frozen=True, slots=True)
 class Completed:
-    """The outcome of an `Ask`, a `Store` or an `Inspect`. None if the peer was silent."""
+    """The result of a `SendRequest`, `WriteToDisk` or `QueryMachine`; None after a timeout."""
 
     id: int
     reply: PeerReply | None
@@ -80,7 +90,7 @@ class Completed:
 
 @dataclass(frozen=True, slots=True)
 class Stopped:
-    pass
+    """The agent is shutting down, so the member hands over its seats and leaves the tree."""
 
 
 Event = (
@@ -99,46 +109,54 @@ Event = (
 
 @dataclass(slots=True)
 class Send:
+    """Send a datagram."""
+
     address: str
     message: Message
 
 
 @dataclass(frozen=True, slots=True)
 class WakeAt:
-    """Replaces the earlier timer."""
+    """Deliver `TimerFired` at this time, in place of any earlier timer."""
 
     at: float
 
 
 @dataclass(frozen=True, slots=True)
 class Measure:
-    """To be met by `Measured`."""
+    """Measure this node's CPU usage, and deliver `Measured`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Enforce:
+    """Write these weights and quotas to the node's cgroups."""
+
     controls: Controls | None
     """None gives all work the weights and quotas that it would have without rackbank."""
 
 
 @dataclass(frozen=True, slots=True)
 class Ask:
+    """Send a request to another member over TCP, and deliver its reply as `Completed`."""
+
     id: int
     address: str
     request: PeerRequest
     silence_s: float
-    """How long to wait for the peer's first word. A long reply may take longer."""
+    """How long to wait for the peer's first byte. A long reply may take longer."""
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """Send the reply to the `RequestReceived` with this id."""
+
     id: int
     reply: Reply
 
 
 @dataclass(frozen=True, slots=True)
 class Store:
-    """Completes with `Done` once the item is on disk, or with a `Problem`."""
+    """Write an item to the state folder, and complete with `Done` or an `ErrorReply`."""
 
     id: int
     item: Document | Holdings | Told
@@ -146,7 +164,7 @@ class Store:
 
 @dataclass(frozen=True, slots=True)
 class Inspect:
-    """Completes with `Findings`, or with a `Problem`."""
+    """Answer a query about this machine, and complete with a `NodeReply` or an `ErrorReply`."""
 
     id: int
     inquiry: Inquire
@@ -154,21 +172,25 @@ class Inspect:
 
 @dataclass(frozen=True, slots=True)
 class Remember:
-    """Keep this for the next start."""
+    """Save this state to disk. The next run of the member is constructed with it."""
 
     incarnation: int = 0
     peers: tuple[str, ...] = ()
     terms: tuple[tuple[str, int], ...] = ()
-    """The highest known, by domain."""
+    """The highest term known for each of the member's domains."""
 
 
 @dataclass(frozen=True, slots=True)
 class UseKeys:
+    """Encrypt and decrypt all traffic with these cluster keys from now on."""
+
     keyring: Keyring
 
 
 @dataclass(frozen=True, slots=True)
 class Log:
+    """Write a line to the log: a fixed event name, with fields."""
+
     event: str
     fields: dict[str, object]
     warning: bool = False
@@ -176,6 +198,8 @@ class Log:
 
 @dataclass(frozen=True, slots=True)
 class Quit:
+    """Exit with this error message."""
+
     reason: str
 
 

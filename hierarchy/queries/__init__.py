@@ -1,1 +1,1 @@
-"""What any member answers, or does, by asking the managers."""
+"""Queries about the whole cluster, which any member answers by asking the managers."""

@@ -1,1 +1,1 @@
-"""What the operator signs, and how it reaches every member."""
+"""The documents that the operator signs (policy, mode and keys), and how members get them."""

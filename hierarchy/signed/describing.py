@@ -1,4 +1,4 @@
-"""What the operator has signed, in words, for `rackbank events`."""
+"""Events."""
 
 import contextlib
 from datetime import datetime
@@ -14,24 +14,24 @@ from rackbank.topology.text.inputs import listed
 
 
 def signing_of(document: Document, before: Shelf) -> Happening:
-    """For a document that is about to be put in force."""
+    """The cluster event for a document that is about to be put in force, with what it changes."""
     match after := open_document(before.authority, document):
         case Policy():
             detail = listed([in_words(each) for each in changes_between(before.policy, after)])
         case Modes():
-            detail = _modes_in_words(before.modes, after)
+            detail = _describe_modes(before.modes, after)
         case _:
             detail = ""
-    return _signing(document, detail)
+    return _event_for(document, detail)
 
 
-def signings_on(shelf: Shelf) -> list[Happening]:
-    """For the documents that are held. What each changed is no longer known."""
-    modes = _modes_in_words(None, shelf.modes)
-    return [_signing(each, modes if each.kind == "mode" else "") for each in shelf]
+def signings_on(documents: Shelf) -> list[Happening]:
+    """A cluster event for each document that is held. What each changed is no longer known."""
+    modes = _describe_modes(None, documents.modes)
+    return [_event_for(each, modes if each.kind == "mode" else "") for each in documents]
 
 
-def _signing(document: Document, detail: str) -> Happening:
+def _event_for(document: Document, detail: str) -> Happening:
     time = 0.0
     with contextlib.suppress(ValueError, OverflowError):
         time = min(max(0.0, datetime.fromisoformat(document.signed_at).timestamp()), 2e11)
@@ -41,11 +41,14 @@ def _signing(document: Document, detail: str) -> Happening:
     return Happening(time, kind, title, document.author, text[:HAPPENING_CHARS_MAX])
 
 
-def _modes_in_words(before: Modes | None, after: Modes) -> str:
-    said = []
+def _describe_modes(before: Modes | None, after: Modes) -> str:
+    phrases = []
     if not before or (before.usual, before.exceptions) != (after.usual, after.exceptions):
-        said += [after.usual, *(f"{mode} on {names}" for mode, names in after.hostlists().items())]
+        phrases += [
+            after.usual,
+            *(f"{mode} on {names}" for mode, names in after.hostlists().items()),
+        ]
     was = before.drained if before else frozenset[str]()
     for verb, names in (("drained", after.drained - was), ("undrained", was - after.drained)):
-        said += [f"{verb} {compress_hostlist(names)}"] if names else []
-    return "; ".join(said)
+        phrases += [f"{verb} {compress_hostlist(names)}"] if names else []
+    return "; ".join(phrases)

@@ -1,7 +1,7 @@
-"""A signed document, and whose signature counts.
+"""A signed document, and the operator keys whose signatures a member accepts.
 
 Members hold only the public half of the operator key, so a stolen node can sign nothing. Of two
-documents of one kind, the greater (version, hash) is in force.
+documents of one kind, the document with the greater (version, hash) is in force.
 """
 
 import hashlib
@@ -16,33 +16,35 @@ from pydantic import Field
 from rackbank.topology.text.inputs import FILE_BYTES_MAX, BadInput
 
 KINDS = ("operator", "keyring", "policy", "mode")
-"""In the order in which to adopt them, since the first says who may sign the others."""
+"""In the order in which to adopt them, since the first kind says who may sign the others."""
 PARENTS_MAX = 16
 
 Stamp = tuple[int, int]
-"""A version, and a hash of 63 bits."""
+"""A version number, and a hash of 63 bits that tells apart documents with the same number."""
 NO_STAMP = (0, 0)
 
 
 class Unsigned(BadInput):
-    """The document isn't the operator's, as opposed to one that this release can't read."""
+    """The operator didn't sign the document. Other `BadInput` means that it can't be read."""
 
 
 @dataclass(frozen=True, slots=True)
 class Document:
+    """A text that the operator has signed: a policy, a mode, or a set of keys."""
+
     kind: Annotated[str, Field(pattern=r"^[a-z]{1,32}$")]
     version: Annotated[int, Field(ge=1, lt=2**31)]
     text: Annotated[str, Field(max_length=FILE_BYTES_MAX)]
     """TOML, as the operator wrote it."""
     author: Annotated[str, Field(max_length=512)]
     signed_at: Annotated[str, Field(max_length=64)]
-    """For people to read. Nothing is ordered by it."""
+    """An ISO 8601 time, for display. Nothing is ordered by it."""
     signature: Annotated[str, Field(pattern=r"^[0-9a-f]{128}$")] = ""
     parents: Annotated[
         tuple[Annotated[int, Field(ge=0, lt=2**63)], ...], Field(max_length=PARENTS_MAX)
     ] = field(default=(), compare=False)
-    """The hash of the document that this replaced, then those of the conflicts that it settled.
-    They only label the history, and the signature doesn't cover them."""
+    """The hash of the document that this replaced, then those of the conflicts that it settled. The
+    hashes only label the history, and the signature doesn't cover them."""
 
     @property
     def stamp(self) -> Stamp:
@@ -51,7 +53,7 @@ class Document:
 
     @property
     def fingerprint(self) -> int:
-        """Names the document in a `Fetch`. The wire format mixes in whether it has parents."""
+        """Names the document in a fetch. The wire format mixes in whether it has parents."""
         return self.stamp[1] ^ bool(self.parents)
 
     @property
@@ -73,15 +75,15 @@ class Document:
 
 @dataclass(frozen=True, slots=True)
 class Authority:
-    """Whose documents a member obeys."""
+    """The operator's public keys, current and retired, against which documents are checked."""
 
     cluster_id: str
     public_keys: tuple[bytes, ...]
-    """The one that `init` made, then each that took its place."""
+    """The key that `init` made, then each key that replaced the one before."""
     last_by_retired_keys: tuple[tuple[str, Stamp], ...] = ()
-    """By kind, what was in force at the last rotation. A retired key signs nothing greater."""
+    """By kind, the version in force at the last rotation. A retired key can sign nothing later."""
     policies_by_retired_keys: frozenset[int] = frozenset()
-    """By hash, the history at the last rotation, so that a retired key can't add to it."""
+    """The hashes in the history at the last rotation, so that a retired key can't add to it."""
 
     def may_be_by_retired_key(self, document: Document) -> bool:
         if document.kind == "policy":

@@ -1,9 +1,13 @@
-"""The `keyring` document: which cluster keys seal traffic, once the first has been rotated.
+"""The two documents by which keys are rotated: `keyring` and `operator`.
 
-A rotation is three keyrings, each held by every live member before the next is signed:
-[old, new], [new, old], [new]. So no member is ever sent a key that it lacks.
+The `keyring` document lists the cluster keys that encrypt traffic, once the first has been rotated.
+A rotation is three keyrings, each held by every live member before the next is signed: [old, new],
+[new, old], [new]. So no member is ever sent traffic under a key that it lacks. This is the only
+secret document. It travels only encrypted, and no local user is shown it.
 
-It is the one document that is secret. It travels only sealed, and no local user is shown it.
+The `operator` document lists each operator key since the first, endorsed by the key before. It
+holds the whole chain, so a member that has only the key in `cluster.toml` can verify it. A member
+accepts only a chain that extends its own, so a retired key can't start another.
 """
 
 import base64
@@ -35,19 +39,23 @@ EncodedKey = Annotated[str, AfterValidator(lambda text: encode_key(decode_key(te
 
 
 class _KeyringFile(Table):
+    """The schema of the `keyring` document."""
+
     keys: list[EncodedKey] = Field(min_length=1, max_length=KEYS_MAX)
     retired: list[str]
 
 
 @dataclass(frozen=True, slots=True)
 class Keyring:
+    """The parsed `keyring` document: the cluster keys in use, and the retired keys' ids."""
+
     keys: tuple[ClusterKey, ...] = ()
-    """Members accept them all, and prefer the first. None, until the first rotation."""
+    """Members accept all of these, and prefer the first. Empty until the first rotation."""
     retired: tuple[str, ...] = ()
-    """By id, so that a copy left in a cluster folder isn't used again."""
+    """Listed so that a copy of a retired key, left in a cluster folder, isn't used again."""
 
     def beside(self, folder_key: ClusterKey) -> tuple[ClusterKey, ...]:
-        """The keys to use. One in the folder that this doesn't know is from a later rotation."""
+        """The keys to use. A folder's key that isn't listed here is from a later rotation."""
         known = folder_key in self.keys or folder_key.id in self.retired
         return self.keys if known else (folder_key, *self.keys)
 

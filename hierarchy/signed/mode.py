@@ -1,10 +1,12 @@
 """The `mode` document: what each node does with its tickets, and which members are drained.
 
-mode = "observe"
-drained = "n7"
+For example:
 
-[nodes]
-banking = "n[1-4]"
+    mode = "observe"
+    drained = "n7"
+
+    [nodes]
+    banking = "n[1-4]"
 """
 
 from collections.abc import Iterable, Mapping
@@ -23,8 +25,10 @@ MODES: tuple[Mode, ...] = get_args(Mode)
 
 @dataclass(frozen=True)
 class Modes:
+    """The parsed `mode` document."""
+
     usual: Mode = "banking"
-    """Of every node that is no exception. Banking is what a cluster without the document does."""
+    """The mode of every node without an override. A cluster without the document banks."""
     exceptions: Mapping[str, Mode] = field(default_factory=dict)
     drained: frozenset[str] = frozenset()
 
@@ -39,12 +43,12 @@ class Modes:
         return replace(self, exceptions={n: m for n, m in stated.items() if m != self.usual})
 
     def hostlists(self) -> dict[str, str]:
-        """The exceptions, by mode."""
+        """The nodes that have overrides, as a hostlist for each mode."""
         names = {mode: [n for n, m in self.exceptions.items() if m == mode] for mode in MODES}
         return {mode: compress_hostlist(each) for mode, each in names.items() if each}
 
     def text(self) -> str:
-        """It has only the keys that it needs, so that earlier releases read it when they can."""
+        """The document's TOML. It has only the keys that it needs, for earlier releases' sake."""
         lines = [f'mode = "{self.usual}"']
         if self.drained:
             lines.append(f'drained = "{compress_hostlist(self.drained)}"')
@@ -54,6 +58,8 @@ class Modes:
 
 
 class _ModeFile(Table):
+    """The schema of the `mode` document."""
+
     mode: Mode
     drained: str = ""
     nodes: dict[Mode, str] = Field(default_factory=dict)

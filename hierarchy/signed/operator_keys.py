@@ -1,8 +1,4 @@
-"""The `operator` document: each operator key since the first, endorsed by the one before.
-
-It holds the whole chain, so a member that has only the key in `cluster.toml` can check it. A member
-accepts only a chain that extends its own, so a retired key can't start another.
-"""
+"""Operator keys."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -17,32 +13,40 @@ from rackbank.topology.text.inputs import parse_toml
 
 ROTATIONS_MAX = 100
 CHARS_MAX = 64 * 1024
-"""It is read before any signature can be checked, so it must be quick to read."""
+"""The `operator` document is parsed before any signature can be checked, so it must be short."""
 
 
 class _Successor(Table):
+    """An operator key, with the previous key's signature over it."""
+
     key: EncodedKey
     endorsement: str = Field(pattern=r"^[0-9a-f]{128}$")
 
 
 class _InForce(Table):
+    """The document of one kind that was in force when the operator key was rotated."""
+
     version: int
     hash: int
 
 
 class _OperatorFile(Table):
+    """The schema of the `operator` document."""
+
     successors: list[_Successor] = Field(min_length=1, max_length=ROTATIONS_MAX)
     in_force: dict[str, _InForce]
     policies: list[int]
 
 
 def next_authority(held: Authority, document: Document) -> Authority:
-    """Who signs once this document is adopted."""
-    file = _parse(document)
+    """Verifies an `operator` document, and returns the keys that count once it is adopted."""
+    file = _parse_operator(document)
     keys = [held.public_keys[0]]
     for successor in file.successors:
         key = decode_key(successor.key)
-        if not verifies(keys[-1], successor.endorsement, _claim(held.cluster_id, len(keys), key)):
+        if not verifies(
+            keys[-1], successor.endorsement, _endorsed_bytes(held.cluster_id, len(keys), key)
+        ):
             break
         keys.append(key)
     is_whole = len(keys) - 1 == len(file.successors) == document.version
@@ -62,9 +66,13 @@ def succession_text(
     policies: Iterable[int],
 ) -> str:
     """The document by which `new_key`, which is to sign it, takes over from `old_key`."""
-    chain = [(each.key, each.endorsement) for each in _parse(before).successors] if before else []
+    chain = (
+        [(each.key, each.endorsement) for each in _parse_operator(before).successors]
+        if before
+        else []
+    )
     public_key = new_key.public_key().public_bytes_raw()
-    endorsement = old_key.sign(_claim(cluster_id, len(chain) + 1, public_key))
+    endorsement = old_key.sign(_endorsed_bytes(cluster_id, len(chain) + 1, public_key))
     chain.append((encode_key(public_key), endorsement.hex()))
     tables = [f"policies = {sorted(set(policies))}\n"]
     tables += [f'[[successors]]\nkey = "{key}"\nendorsement = "{by}"\n' for key, by in chain]
@@ -72,11 +80,11 @@ def succession_text(
     return "\n".join(tables)
 
 
-def _parse(document: Document) -> _OperatorFile:
+def _parse_operator(document: Document) -> _OperatorFile:
     if len(document.text) > CHARS_MAX:
         raise Unsigned(f"{document.title}: longer than any chain of keys can be")
     return validate(_OperatorFile, parse_toml(document.text, document.title), document.title)
 
 
-def _claim(cluster_id: str, place: int, key: bytes) -> bytes:
+def _endorsed_bytes(cluster_id: str, place: int, key: bytes) -> bytes:
     return json.dumps(["rackbank operator key 1", cluster_id, place, key.hex()]).encode()

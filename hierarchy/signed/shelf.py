@@ -1,4 +1,9 @@
-"""The documents that one member holds, and what those in force say."""
+"""The signed documents that one member holds: those in force, and the history of policies.
+
+Each policy names the policy that it replaced. The chain back from the policy in force is the main
+line. Any other policy was applied in another partition, and lost. Such a conflict is open until a
+later policy names the loser too, which shows that the operator could see it.
+"""
 
 import contextlib
 from collections.abc import Collection, Iterable, Iterator
@@ -14,12 +19,13 @@ from rackbank.hierarchy.signed.operator_keys import next_authority
 from rackbank.topology.text.inputs import BadInput
 
 _HISTORY = "history"
-_STAMPED = ("policy", "mode", _HISTORY, "operator", "keyring")
-"""The order on the wire, so a new one goes last. The history's is a count and a sum of hashes."""
+_VERSION_ORDER = ("policy", "mode", _HISTORY, "operator", "keyring")
+"""The order of `DocumentVersions`, so a new kind goes last. The history's version is a count and a
+sum of hashes."""
 
 
 def read_content(cluster_id: str, kind: str, text: str, source: str) -> Policy | Modes | Keyring:
-    """Raises `BadInput` if this release can't read it."""
+    """Parses a document's text. Raises `BadInput` if this release can't read the text."""
     if kind == "policy":
         return parse_policy(text, source)
     if kind == "mode":
@@ -29,9 +35,9 @@ def read_content(cluster_id: str, kind: str, text: str, source: str) -> Policy |
     raise BadInput(f"{source}: unknown to this release; upgrade this member")
 
 
-@lru_cache(maxsize=8)  # Simulated members share one process, and so one reading.
+@lru_cache(maxsize=8)  # Simulated members share one process, and so parse a document once.
 def open_document(authority: Authority, document: Document) -> Policy | Modes | Keyring | Authority:
-    """What a document says, if the operator signed it and this release can read it."""
+    """A document's content. Raises `BadInput` unless the document is signed and readable."""
     if document.kind == "operator":
         return next_authority(authority, document)
     authority.check(document)
@@ -39,11 +45,14 @@ def open_document(authority: Authority, document: Document) -> Policy | Modes | 
 
 
 def versions_in(numbers: tuple[int, ...]) -> dict[str, int]:
-    """By kind, from every second number of a member's stamps."""
-    return {kind: dict(zip(_STAMPED, numbers, strict=False)).get(kind, 0) for kind in KINDS}
+    """The version of each kind of document, from a `MemberEntry.versions`."""
+    return {kind: dict(zip(_VERSION_ORDER, numbers, strict=False)).get(kind, 0) for kind in KINDS}
 
 
 class Shelf:
+    """A member's documents in memory, with the parsed policy, modes and keyring that are in
+    force."""
+
     __slots__ = (
         "_first",
         "authority",
@@ -57,21 +66,23 @@ class Shelf:
     )
 
     documents: dict[str, Document]
-    """Those in force, by kind."""
+    """By kind."""
     history: dict[int, Document]
+    """The latest policies by hash, the policy in force first."""
     policy: Policy
     modes: Modes
     keyring: Keyring
     stamps: tuple[int, ...]
+    """The `DocumentVersions` that this member's reports and grants carry."""
 
     def __init__(self, authority: Authority, *first: Document) -> None:
-        """`first` are the cluster folder's documents, a policy among them."""
+        """`first` are the documents in the cluster folder, which include a policy."""
         self.authority = authority
         self._first = first
         self.keyring = Keyring()
         self.unstored: list[Document] = []
-        """Held, but not on disk, as writing them failed."""
-        self._restock(())
+        """Documents that are held but aren't on disk, because writing them failed."""
+        self._reload(())
 
     def __iter__(self) -> Iterator[Document]:
         """Every document, in an order in which they can be added."""
@@ -85,7 +96,7 @@ class Shelf:
         return self.documents[kind].stamp if kind in self.documents else NO_STAMP
 
     def add(self, document: Document) -> bool:
-        """Whether the document is new, and now held. A bad one raises `BadInput`."""
+        """Returns whether the document was new and is now held. Raises `BadInput` if invalid."""
         if document.stamp > self.stamp_of(document.kind):
             self._put_in_force(document)
         elif document.kind != "policy" or document.stamp[1] in self.history:
@@ -94,17 +105,17 @@ class Shelf:
             self.authority.check(document)
         if document.kind == "policy":
             self.history = with_policy(self.history, document)
-        self._stamp()
+        self._update_versions()
         return document in self
 
     def load(self, documents: Iterable[Document]) -> None:
-        """Adds those that are sound."""
+        """Adds the valid documents, and skips the rest."""
         for document in sorted(documents, key=lambda each: each.kind != "operator"):
             with contextlib.suppress(BadInput):
                 self.add(document)
 
     def would_void(self, document: Document) -> bool:
-        """Whether it retires the key of a document in force that its author hadn't seen."""
+        """Whether a document retires the key of a document in force that its author hadn't seen."""
         after = open_document(self.authority, document)
         if not isinstance(after, Authority):
             return False
@@ -112,29 +123,29 @@ class Shelf:
         return not all(map(after.may_be_by_retired_key, in_force))
 
     def borrow_keys(self, document: Document) -> None:
-        """From a stored keyring that can't be checked: they may be the only way to ask anyone."""
+        """Uses a stored keyring that can't be verified: it may be the only way to reach a peer."""
         with contextlib.suppress(BadInput):
             self.keyring = parse_keyring(document.text, document.title, self.authority.cluster_id)
 
     def others_than(self, fingerprints: Collection[int]) -> Iterator[Document]:
         return (document for document in self if document.fingerprint not in fingerprints)
 
-    def is_behind(self, stamps: tuple[int, ...]) -> bool:
+    def is_behind(self, versions: tuple[int, ...]) -> bool:
         return any(
-            stamps[2 * place : 2 * place + 2] > self.stamp_of(kind)
-            for place, kind in enumerate(_STAMPED)
+            versions[2 * place : 2 * place + 2] > self.stamp_of(kind)
+            for place, kind in enumerate(_VERSION_ORDER)
             if kind != _HISTORY
         )
 
-    def may_lack_history_of(self, stamps: tuple[int, ...]) -> bool:
-        place = 2 * _STAMPED.index(_HISTORY)
-        return stamps[place : place + 2] not in ((), NO_STAMP, self.stamps[place : place + 2])
+    def may_lack_history_of(self, versions: tuple[int, ...]) -> bool:
+        place = 2 * _VERSION_ORDER.index(_HISTORY)
+        return versions[place : place + 2] not in ((), NO_STAMP, self.stamps[place : place + 2])
 
     def _put_in_force(self, document: Document) -> None:
         match content := open_document(self.authority, document):
             case Authority():
                 self.authority = content
-                self._restock([each for each in self if each.kind != document.kind])
+                self._reload([each for each in self if each.kind != document.kind])
             case Policy():
                 self.policy = content
             case Keyring():
@@ -143,10 +154,10 @@ class Shelf:
                 self.modes = content
         self.documents[document.kind] = document
 
-    def _restock(self, documents: Iterable[Document]) -> None:
-        """Starts again from the first documents, and those of these that the authority accepts.
+    def _reload(self, documents: Iterable[Document]) -> None:
+        """Starts again from the first documents, plus those given that the authority accepts.
 
-        The keys stay as they are until another keyring comes, lest a retired one be used again.
+        The keys stay until another keyring comes, so that a retired key isn't used again.
         """
         self.documents, self.history = {}, {}
         self.modes = Modes()
@@ -154,10 +165,10 @@ class Shelf:
             self.add(document)
         self.load(documents)
 
-    def _stamp(self) -> None:
+    def _update_versions(self) -> None:
         total = sum(digest ^ bool(each.parents) for digest, each in self.history.items()) % 2**32
         history = (len(self.history) - 1, total) if len(self.history) > 1 else NO_STAMP
-        stamps = [history if kind == _HISTORY else self.stamp_of(kind) for kind in _STAMPED]
-        while len(stamps) > 2 and stamps[-1] == NO_STAMP:  # Every report and grant carries these.
-            stamps.pop()
-        self.stamps = tuple(number for stamp in stamps for number in stamp)
+        pairs = [history if kind == _HISTORY else self.stamp_of(kind) for kind in _VERSION_ORDER]
+        while len(pairs) > 2 and pairs[-1] == NO_STAMP:  # Every report and grant carries these.
+            pairs.pop()
+        self.stamps = tuple(number for pair in pairs for number in pair)

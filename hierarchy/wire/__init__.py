@@ -1,1 +1,1 @@
-"""What members say to each other, and how it is encoded and sealed."""
+"""The messages that members exchange, and how the messages are encoded and encrypted."""

@@ -12,7 +12,7 @@ from rackbank.hierarchy.wire.sealing import PAYLOAD_BYTES_MAX
 
 Row = TypeVar("Row")
 
-_POSTS_PER_PART = 3
+_MANAGERS_PER_PART = 3
 _PART_HEADER_BYTES = 692
 """Room for a part's fixed fields, and a span of the two longest names."""
 _ROW_BYTES = 23
@@ -26,7 +26,7 @@ REPLIES: Codec[PeerReply] = Codec(PeerReply)
 
 
 def encode_parts(message: Message, bytes_max: int = PAYLOAD_BYTES_MAX) -> list[bytes]:
-    """One payload, or several that each fit a datagram and are useful alone."""
+    """Encodes a message as one payload, or as several that each fit a datagram."""
     whole = DATAGRAMS.encode(message)
     if len(whole) <= bytes_max:
         return [whole]
@@ -34,6 +34,7 @@ def encode_parts(message: Message, bytes_max: int = PAYLOAD_BYTES_MAX) -> list[b
 
 
 def split(message: Message, bytes_max: int = PAYLOAD_BYTES_MAX) -> list[Message]:
+    """Splits a large message into parts that are each useful alone."""
     match message:
         case Report():
             tables = message.loads, message.capped, message.unmanaged, message.squeezed
@@ -48,10 +49,10 @@ def split(message: Message, bytes_max: int = PAYLOAD_BYTES_MAX) -> list[Message]
                     (message.tickets, message.quotas), bytes_max
                 )
             ]
-        case Lineage(start, posts):
+        case Lineage(start, managers):
             return [
-                Lineage(start + offset, posts[offset : offset + _POSTS_PER_PART])
-                for offset in range(0, len(posts), _POSTS_PER_PART)
+                Lineage(start + offset, managers[offset : offset + _MANAGERS_PER_PART])
+                for offset in range(0, len(managers), _MANAGERS_PER_PART)
             ]
     raise AssertionError(f"the limits on its fields should keep a {type(message)} small")
 
@@ -59,12 +60,13 @@ def split(message: Message, bytes_max: int = PAYLOAD_BYTES_MAX) -> list[Message]
 def _by_span(
     tables: Sequence[Mapping[str, Any]], bytes_max: int
 ) -> list[tuple[Span, list[dict[str, Any]]]]:
+    """Divides tables that are keyed by class name into parts, each for one range of names."""
     starts: list[str] = []
     parts: list[list[dict[str, Any]]] = []
     room, whole = 0, bytes_max - _PART_HEADER_BYTES
     for name in sorted({name for table in tables for name in table}):
         row_bytes = len(name.encode()) + _ROW_BYTES
-        # A very long name fits only twice, and does without the rows that just describe it.
+        # A very long name fits only twice, so it loses its rows in the informational tables.
         keys = [i for i, table in enumerate(tables) if name in table][: max(2, whole // row_bytes)]
         if row_bytes * len(keys) > room:
             starts.append(name)
@@ -78,7 +80,7 @@ def _by_span(
 
 
 def merge_part(known: Mapping[str, Row], part: dict[str, Row], span: Span | None) -> dict[str, Row]:
-    """The rows that are known once a part has replaced those in its span."""
+    """The rows that are known once a part has replaced the rows in its span."""
     if span is None:
         return part
     low, high = span

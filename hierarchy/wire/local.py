@@ -1,4 +1,7 @@
-"""What local users ask of a member, by its Unix socket."""
+"""The requests that local users send to a member over its Unix socket.
+
+The reply to each is a `LocalReply` or an `ErrorReply`.
+"""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -18,39 +21,47 @@ _Names = Annotated[tuple[str, ...], Field(max_length=10_000)]
 
 @dataclass(frozen=True, slots=True)
 class GetStatus:
-    pass
+    """Asks for every member and manager, for `rackbank status`."""
 
 
 @dataclass(frozen=True, slots=True)
 class GetShares:
+    """Asks for each class's target and usage in a domain or on a node, for `rackbank shares`."""
+
     of: Name | Location = "/"
 
 
 @dataclass(frozen=True, slots=True)
 class GetBreakdown:
+    """Asks for targets and usage in each rack or on each node of a domain."""
+
     by: Literal["rack", "node"]
     of: Location = "/"
 
 
 @dataclass(frozen=True, slots=True)
 class Explain:
+    """Asks what keeps a class from getting more CPU, for `rackbank explain`."""
+
     service_class: Annotated[str, Field(max_length=1000)]
 
 
 @dataclass(frozen=True, slots=True)
 class GetEvents:
+    """Asks for the latest cluster events after a Unix time, for `rackbank events`."""
+
     since: float = 0.0
     limit: Count = 200
 
 
 @dataclass(frozen=True, slots=True)
 class GetDocuments:
-    """Like `Fetch`, but the member first catches up with the one above."""
+    """Asks for the documents in force. The member first catches up with its manager."""
 
 
 @dataclass(frozen=True, slots=True)
 class GetHistory:
-    pass
+    """Asks for the policy history. The member first catches up with its manager."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,49 +73,61 @@ class VetEverywhere:
 
 @dataclass(frozen=True, slots=True)
 class Publish:
+    """Asks the member to put a signed document in force throughout the cluster."""
+
     document: Document
 
 
 @dataclass(frozen=True, slots=True)
 class ForgetMembers:
+    """Asks to remove members that are dead or have left from their managers' lists."""
+
     names: tuple[Name, ...] = ()
     domains: tuple[Location, ...] = ()
-    """Whoever in these is gone."""
+    """Every member in these domains that is gone is removed too."""
 
 
 @dataclass(frozen=True, slots=True)
 class GetRevision:
-    pass
+    """Asks for a token that changes whenever any member list or inventory does."""
 
 
 @dataclass(frozen=True, slots=True)
 class GetLatency:
+    """Asks for the round-trip time from each source to each target, by member name."""
+
     sources: _Names
     targets: _Names
 
 
 @dataclass(frozen=True, slots=True)
 class GetGuests:
-    pass
+    """Asks for every guest in the cluster, with its host."""
 
 
 @dataclass(frozen=True, slots=True)
 class AddGuest:
+    """Registers a VM or container as a guest of this node."""
+
     name: Name
     aliases: Annotated[
         tuple[Annotated[str, Field(max_length=255)], ...], Field(max_length=ALIASES_MAX)
     ] = ()
     moved_at: Count = 0
-    """Milliseconds by the caller's wall clock, to order this after a record on a dead host."""
+    """Unix milliseconds by the caller's clock, to order this after a record on a dead host."""
 
 
 @dataclass(frozen=True, slots=True)
 class RemoveGuest:
+    """Removes a guest from whichever nodes have it."""
+
     name: Name
 
 
 @dataclass(frozen=True, slots=True)
 class Locate:
+    """Asks which nodes hold the registered blocks of a path, within a byte range."""
+
     path: FilePath
     start: Bytes
     end: Bytes
@@ -112,28 +135,35 @@ class Locate:
 
 @dataclass(frozen=True, slots=True)
 class AddBlocks:
+    """Registers blocks of files as being on this node."""
+
     blocks: Annotated[
         tuple[tuple[FilePath, Bytes, Bytes, Annotated[str, Field(max_length=16)]], ...],
         Field(max_length=BLOCKS_PER_REQUEST),
     ]
-    """Each a file, an offset, a length and an encoding."""
+    """Each block is a file, an offset, a length and an encoding."""
     whole: bool = True
-    """Whether they replace all that this node had of their files, or just what they overlap."""
+    """Whether the blocks replace all that the node had of their files, or only what they
+    overlap."""
     user: int = 0
-    """Who asks, which the agent fills in; 0 for one that may change anyone's."""
+    """The caller's uid, which the agent fills in; 0 for a caller that may change anyone's
+    blocks."""
     on_disk: dict[FilePath, tuple[FilePath, Bytes]] = field(default_factory=dict)
-    """For files that are called otherwise here: the local one, and the offset that it starts at."""
+    """For a file that has another path on this node: that path, and the offset that it starts
+    at."""
 
 
 @dataclass(frozen=True, slots=True)
 class RemoveBlocks:
+    """Removes this node's registered blocks under a path. `user` is as in `AddBlocks`."""
+
     path: FilePath
     user: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Canvass:
-    """Puts an inquiry to members, by address; or without any, to this one."""
+    """Sends a `NodeQuery` to the members at these addresses, or without any, to this member."""
 
     inquiry: Inquire
     addresses: Annotated[tuple[Address, ...], Field(max_length=CANVASSED_MAX)] = ()
@@ -141,7 +171,7 @@ class Canvass:
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """The reply to a local user."""
+    """The reply to a local user's request, as data that can be printed as JSON."""
 
     data: dict[str, object]
 

@@ -1,8 +1,8 @@
-"""The datagrams.
+"""The messages that members send each other as UDP datagrams.
 
-Each carries state and not a change, so loss, duplication and reordering cost only time. pydantic
-checks the annotations on receipt. Unknown fields and kinds are ignored so that releases can mix,
-which means that a new field needs a default. Nothing changes a message once it is made.
+Each message carries state and not a change, so loss, duplication and reordering cost only time.
+pydantic checks the annotations on receipt. Unknown fields and kinds are ignored so that releases
+can mix, which means that a new field needs a default. A message is never changed once it is sent.
 """
 
 from dataclasses import dataclass, field
@@ -30,35 +30,36 @@ Tickets = Annotated[float, Field(ge=0, le=1e30, allow_inf_nan=False)]
 Seconds = Annotated[float, Field(ge=0, le=86400, allow_inf_nan=False)]
 
 Stamps = Annotated[tuple[Annotated[int, Field(ge=0, lt=2**63)], ...], Field(max_length=32)]
-"""The version and hash of each signed document that the sender holds, in a row."""
+"""The version and hash of each kind of signed document that the sender holds, flattened."""
 
 Span = tuple[ClassName, ClassName | None]
-"""Marks one part of a large message: it is complete for the classes whose names sort from the
-first of these up to, but not including, the second. The last part has no second."""
+"""Marks one part of a large message. The part is complete for the classes whose names sort from the
+first name up to, but not including, the second. The last part has no second name."""
 
 
 @dataclass(frozen=True, slots=True)
 class Card:
-    """Who a member is."""
+    """A member's identity, address, location and size."""
 
     name: Name
     address: Address
     location: Location
     cpus: Cpus
     incarnation: Count = 1
+    """Rises each time that the member starts."""
     manager_only: bool = False
     pid: Count = 0
     release: Annotated[str, Field(max_length=32)] = ""
 
     @property
     def rank(self) -> tuple[bool, str, str]:
-        """The lower comes first."""
+        """The order of preference for a seat: the member with the lower rank comes first."""
         return not self.manager_only, self.name, self.address
 
 
 @dataclass(frozen=True, slots=True)
 class Post:
-    """Who holds a domain's seat, and who is next."""
+    """The manager of a domain, its term, and the members that are next in line for the seat."""
 
     holder: Address
     term: Count
@@ -67,40 +68,43 @@ class Post:
 
 @dataclass(frozen=True, slots=True)
 class Claim:
-    """A member's case for holding a seat."""
+    """What is compared when two members hold the same seat: their terms and member counts."""
 
     card: Card
     term: Count
     members: Count
 
-    def beats(self, rival: "Claim") -> bool:
-        """Members come first, so that one that was cut off alone never deposes a healthy root."""
-        ours, theirs = (self.members, self.term), (rival.members, rival.term)
-        return ours > theirs or (ours == theirs and self.card.rank < rival.card.rank)
+    def beats(self, other: "Claim") -> bool:
+        """Member counts come first, so that an isolated member never deposes a healthy root."""
+        ours, theirs = (self.members, self.term), (other.members, other.term)
+        return ours > theirs or (ours == theirs and self.card.rank < other.card.rank)
 
 
 @dataclass(slots=True)
 class Report:
-    """Up the tree, once a period: a node's tally, or the sum of a domain's."""
+    """Up the tree, once a period: a node's CPU usage and demand, or a domain's sums of those.
+
+    `capacity`, `loads`, `capped`, `unmanaged` and `contention` are the fields of a `UsageReport`.
+    """
 
     depth: Depth
-    """Of the manager's domain."""
+    """The depth of the receiving manager's domain."""
     serial: Count
     term: Count
-    """Of the seat that reports; 0 from a node."""
+    """The term of the seat that reports; 0 from a node."""
     members: Count
     lineage: int
-    """A digest of the sender's lineage. The manager sends its own whenever they differ."""
+    """A digest of the sender's `AncestorTable`. If it differs, the manager sends its own table."""
     stamps: Stamps
     capacity: Cpus
     loads: dict[ClassName, tuple[Cpus, Cpus, Cpus]]
     capped: dict[ClassName, tuple[Cpus, Cpus, Cpus, Cpus]] = field(default_factory=dict)
     span: Span | None = None
     rolls: Count = 0
-    """From a manager: a sum that changes whenever a roll at or beneath it does."""
+    """From a manager: a sum that changes whenever a member list at or beneath it does."""
     disk_failing: bool = False
     holdings: Count = 0
-    """The stamp of what is registered on a node, or the sum of those beneath a manager."""
+    """The digest of a node's inventory, or a sum of the digests beneath a manager."""
     released: bool = False
     unmanaged: Annotated[dict[ClassName, Cpus], Field(max_length=32)] = field(default_factory=dict)
     squeezed: dict[ClassName, tuple[Cpus, Cpus, Cpus, Cpus]] = field(default_factory=dict)
@@ -108,27 +112,29 @@ class Report:
 
 @dataclass(slots=True)
 class Grant:
-    """Down the tree, once a period."""
+    """Down the tree, once a period: the tickets and quotas for a child, by class."""
 
     depth: Depth
     term: Count
     answers: Count
-    """The serial of the report that the tickets were worked out from."""
+    """The serial of the report that the tickets were computed from."""
     wait_s: Seconds
-    """Until the next report, which brings the whole tree into the root's phase."""
+    """The time until the next report is due, which brings the whole tree into the root's phase."""
     stamps: Stamps
     cluster_capacity: Cpus | None = None
-    """None while the manager has nothing to grant; the child goes on as it was."""
+    """None while the manager has nothing to grant; the child then keeps its last allocation."""
     tickets: dict[ClassName, Tickets] = field(default_factory=dict)
     quotas: dict[ClassName, tuple[Cpus, Cpus]] = field(default_factory=dict)
     span: Span | None = None
     held_s: Seconds | None = None
-    """Now and then: how long ago the report arrived, so that the child can time the round trip."""
+    """In some grants: how long ago the report arrived, so that the child can time the round
+    trip."""
 
 
 @dataclass(frozen=True, slots=True)
 class Lineage:
-    """Ahead of a grant: the posts of the manager's domain and those above, from depth `start`."""
+    """From a manager to a child: the managers of the domains above the child, from depth
+    `start`."""
 
     start: Depth
     posts: tuple[Post | None, ...]
@@ -136,41 +142,41 @@ class Lineage:
 
 @dataclass(frozen=True, slots=True)
 class Join:
-    """To any member: the sender seeks the manager of its domain at depth `top − 1`."""
+    """To any member: the sender is looking for the manager of its domain at depth `top − 1`."""
 
     claim: Claim
-    """To the seat at depth `top`, if the sender holds any."""
+    """For the seat at depth `top`, if the sender holds any seat."""
     top: Depth
     term_floor: Count
-    """The least term that the manager may go on with, so that terms only rise."""
+    """The lowest term that the manager may continue with, so that terms only rise."""
     lost: Address | None = None
-    """The manager that the sender believes dead."""
+    """The manager that the sender believes to be dead."""
 
 
 @dataclass(frozen=True, slots=True)
 class Welcome:
-    """The sender manages the domain at `depth`. Any seat below that is the receiver's."""
+    """Answers a `Join`: the sender manages the domain at `depth`, and the receiver any below."""
 
     depth: Depth
     post: Post
     child_term: Count
-    """The least term for the seat at `depth + 1`."""
+    """The lowest term for the seat at `depth + 1`."""
     peers: Annotated[tuple[Address, ...], Field(max_length=INTRODUCED_MAX)] = ()
-    """Siblings to remember until an `Introduction` comes."""
+    """Siblings to remember until a `SiblingList` comes."""
     incarnation: Count = 0
-    """The least that the receiver may go on with. It has a lower one if it lost its disk."""
+    """The lowest incarnation for the receiver, whose own is lower if it has lost its disk."""
 
 
 @dataclass(frozen=True, slots=True)
 class Introduction:
-    """Siblings, by which to find the others if the manager and all its successors die."""
+    """From a manager to a child: siblings to turn to if the manager and all its successors die."""
 
     peers: Annotated[tuple[Address, ...], Field(max_length=INTRODUCED_MAX)]
 
 
 @dataclass(frozen=True, slots=True)
 class Outdated:
-    """To a manager further up: the sender has known a higher term for its domain."""
+    """To a manager further up: the sender has seen a higher term for the manager's domain."""
 
     domain: Location
     term_floor: Count
@@ -178,21 +184,24 @@ class Outdated:
 
 @dataclass(frozen=True, slots=True)
 class Refer:
-    """Answers a `Join`: ask that member instead. Without one, the sender knows of no manager."""
+    """Answers a `Join`: ask this other member. With None, the sender knows of no manager."""
 
     to: Address | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Refuse:
-    """The receiver's name belongs to a live member at another address."""
+    """Answers a `Join`: the receiver's name belongs to a live member at another address."""
 
     owner: Address
 
 
 @dataclass(frozen=True, slots=True)
 class Namesake:
-    """From the root: `rival` has this name too. From the rival: how long it has been up."""
+    """Tells a member that the member at address `other` has the same name.
+
+    The root sends the message to both, and each then sends it to the other with its uptime.
+    """
 
     name: Name
     rival: Address
@@ -201,7 +210,7 @@ class Namesake:
 
 @dataclass(frozen=True, slots=True)
 class Yield:
-    """From the manager above: the receiver has lost the seat at `depth` to a rival."""
+    """From the manager above: the receiver has lost the seat at `depth` to another member."""
 
     depth: Depth
     winner: Address
@@ -210,36 +219,38 @@ class Yield:
 
 @dataclass(frozen=True, slots=True)
 class Probe:
-    """Tells which tree the sender is in, so that two trees find each other."""
+    """Says which tree the sender is in, so that two trees of one cluster find each other."""
 
     root: Address
     claim: Claim | None = None
-    """Present when the root itself sends it."""
+    """Present when the root itself sends the probe."""
     step: Literal["first", "forwarded", "echo"] = "first"
+    """A member of another tree forwards a probe to its root. A member of the same tree echoes
+    it."""
     heard: bool = False
-    """Whether it answers a probe of the receiver's, whose datagrams therefore get through."""
+    """Whether this answers a probe from the receiver, whose datagrams therefore get through."""
 
 
 @dataclass(frozen=True, slots=True)
 class Leave:
-    """The sender gives up its link with the receiver, who need not wait for it to time out."""
+    """The sender ends its link with the receiver, which need not wait for the link to time out."""
 
     depth: Depth
-    """Of the domain at the link's upper end."""
+    """The depth of the domain at the link's upper end."""
     to: Address | None = None
-    """From above: the manager to join instead. Without one, the seat is vacant."""
+    """From a manager: the manager to join instead, or None if the seat is vacant."""
 
 
 @dataclass(frozen=True, slots=True)
 class Announce:
-    """The sender has just adopted a document, which the receiver need not wait a period for."""
+    """The sender has just adopted a document, which the receiver can fetch at once."""
 
     stamps: Stamps
 
 
 @dataclass(frozen=True, slots=True)
 class Ping:
-    """To be sent straight back."""
+    """An echo request, or its reply, by which a member times a round trip."""
 
     id: Count
     returning: bool = False
@@ -247,13 +258,13 @@ class Ping:
 
 @dataclass(frozen=True, slots=True)
 class Relay:
-    """Another message, on its way round a broken link through a third member."""
+    """Wraps another message, which goes around a broken link through a third member."""
 
     peer: Address
-    """Whom it is for; or once it is `passed` on, whom it is from."""
+    """The addressee on the way to the third member; the author once `forwarded` is set."""
     payload: bytes
     heard: bool = False
-    """Whether its author has lately heard its addressee directly."""
+    """Whether the author has recently heard from the addressee directly."""
     passed: bool = False
 
 

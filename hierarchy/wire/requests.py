@@ -1,6 +1,7 @@
-"""Requests and their replies: what is too large for a datagram, or needs an answer.
+"""The requests that members send each other over TCP, and their replies.
 
-Members exchange them over TCP.
+Whatever needs an answer, or is too large for a datagram, is a request. `handlers.py` maps each
+request to the function that answers it. As with datagrams, a new field needs a default.
 """
 
 from dataclasses import dataclass, field
@@ -29,26 +30,28 @@ from rackbank.topology.text.sizes import BYTES_MAX
 State = Literal["alive", "suspect", "dead", "left"]
 GONE = ("dead", "left")
 Missing = Annotated[tuple[Address, ...], Field(max_length=64)]
-"""Members that a root knew of when it took the seat with no roll. They stand for all that may be
-beyond a partition."""
+"""The addresses that a root knew when it took its seat without a member list. They stand for all
+the members that may be beyond a partition."""
 FilePath = Annotated[str, Field(pattern=r"^(/|(/[^/\x00]+)+)$", max_length=PATH_BYTES_MAX)]
 Bytes = Annotated[int, Field(ge=0, le=BYTES_MAX)]
 SOUNDED_MAX = 16
-"""At once, as more would queue behind each other and seem far."""
+"""How many members are pinged at once. More pings would queue, and inflate the times."""
 HAPPENING_CHARS_MAX = 1000
 DOCUMENTS_MAX = 16
-"""In one reply."""
+"""The most documents in one reply."""
 
 
 @dataclass(frozen=True, slots=True)
 class Sighting:
+    """One member of a child domain, with the state that the domain's manager last gave it."""
+
     card: Card
     state: State
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """One child of a manager."""
+    """One child in a manager's member list: a node, or a domain with its manager."""
 
     card: Card
     state: State
@@ -57,46 +60,48 @@ class Entry:
     term: Count = 0
     members: Count = 1
     sample: tuple[Sighting, ...] = ()
-    """Some of a domain's members, its successors first, for when its manager is silent."""
+    """Some of a domain's members, its successors first, to ask when its manager is silent."""
     versions: Stamps = ()
-    """Of the documents that a node last reported, in the order of their stamps."""
+    """The version numbers of the documents that a node last reported, without the hashes."""
     disk_failing: bool = False
     released: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Survey:
-    """Asks for a domain's `Roll`."""
+    """Asks for a domain's `MemberList`."""
 
     domain: Location
     holding: Annotated[int, Field(ge=0, lt=2**32)] | None = None
-    """Asks to leave out the nodes whose summaries lack this key."""
+    """Asks to leave out the nodes whose inventory summaries lack this key."""
 
 
 @dataclass(frozen=True, slots=True)
 class Roll:
+    """The children of one domain's manager."""
+
     holder: Address | None
-    """Who manages the domain, as far as the sender knows."""
+    """The domain's manager, as far as the sender knows."""
     term: Count
     entries: tuple[Entry, ...]
-    """From a member other than the holder, these are a successor's copy, or none."""
+    """From a member other than the manager, these are a successor's copy, or empty."""
     missing: Missing = ()
 
 
 @dataclass(frozen=True, slots=True)
 class CopyRoll:
-    """A manager's roll for a successor to keep, or the start of it for the manager above.
+    """A manager's member list for a successor to keep, or a sample of it for the manager above.
 
-    If the receiver had one from an earlier manager, it answers with that, as a `Roll`.
+    The reply is `Done`, or the `MemberList` that the receiver had from a previous manager.
     """
 
     domain: Location
     holder: Address
     entries: tuple[Entry, ...]
     tenure: Count = 0
-    """The term at which the holder took the seat."""
+    """The term at which the manager took the seat."""
     lifts: dict[ClassName, Tickets] = field(default_factory=dict)
-    """The root's, so that a crowded `min` doesn't lapse while its successor finds them again."""
+    """The root's boosts, so that a `min` is still delivered right after a takeover."""
     missing: Missing = ()
 
 
@@ -112,69 +117,82 @@ class Forget:
 
 @dataclass(frozen=True, slots=True)
 class GetTotals:
-    """Asks the root for its `Totals`; any other member answers with a `Roll` that names it."""
+    """Asks the root for `UsageTotals`. Any other member names the root in a `MemberList`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Totals:
+    """The capacity of the cluster or of a part of it, and each class's use of that, in CPUs."""
+
     capacity: Cpus
     usage: dict[ClassName, Cpus]
     demand: dict[ClassName, Cpus]
     throttled: dict[ClassName, Cpus]
     revision: str | None = None
+    """From the root: a token that changes whenever any member list or inventory does."""
     unmanaged: dict[ClassName, Cpus] = field(default_factory=dict)
     squeezed: dict[ClassName, tuple[Cpus, Cpus, Cpus, Cpus]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class GetParts:
-    """Asks a domain's manager for its `Parts`."""
+    """Asks a domain's manager for `Subtotals`."""
 
     domain: Location
     by_node: bool = False
-    """Otherwise the nodes that it manages itself come as one part."""
+    """Whether each of the manager's own nodes gets a subtotal. Otherwise they share one."""
     node: Name | None = None
-    """Asks to leave out every other."""
+    """Asks to leave out every other node."""
 
 
 @dataclass(frozen=True, slots=True)
 class Part:
+    """The totals of one child domain, of one node, or of all a manager's own nodes."""
+
     name: Name | Location
     members: Count
     totals: Totals
     manager: Address | None = None
-    """Of a domain further down."""
+    """The manager of a child domain."""
 
 
 @dataclass(frozen=True, slots=True)
 class Parts:
+    """A domain's totals, broken down by its manager's children."""
+
     parts: tuple[Part, ...]
     dead: tuple[Location, ...] = ()
-    """Domains further down that have stopped answering, and so have no part."""
+    """Child domains that have stopped answering, and so have no subtotal."""
 
 
 @dataclass(frozen=True, slots=True)
 class Happening:
+    """One line of `rackbank events`, such as a join, a failure or a change of policy."""
+
     time: Annotated[float, Field(ge=0, le=2e11)]
-    """Unix seconds, by the clock of the member that saw it. It is for people, and times nothing."""
+    """Unix seconds, by the clock of the member that saw the event. No timeout depends on it."""
     kind: Annotated[str, Field(max_length=32)]
     subject: Annotated[str, Field(max_length=255)]
     by: Annotated[str, Field(max_length=512)]
+    """The member that saw the event, or the author of a document."""
     text: Annotated[str, Field(max_length=HAPPENING_CHARS_MAX)]
 
 
 @dataclass(frozen=True, slots=True)
 class Tell:
-    """Passes happenings on. The receiver answers with the `Told` that are asked for."""
+    """Gives the receiver events for its log. The reply is an `EventList`."""
 
     happenings: Annotated[tuple[Happening, ...], Field(max_length=10_000)] = ()
     keep: bool = False
-    """From the root to a successor, which is to store them."""
+    """Set from the root to a successor, which must store the events on disk."""
     latest: Count = 0
+    """How many of the receiver's latest events the reply should contain."""
 
 
 @dataclass(frozen=True, slots=True)
 class Told:
+    """Cluster events, the oldest first: the reply to `PushEvents`, and the form stored on disk."""
+
     happenings: Annotated[tuple[Happening, ...], Field(max_length=10_000)]
 
     @property
@@ -184,29 +202,31 @@ class Told:
 
 @dataclass(frozen=True, slots=True)
 class Fetch:
-    """Asks for `Documents` that the receiver holds, and the sender doesn't."""
+    """Asks for a `DocumentList` of the documents that the receiver holds and the sender lacks."""
 
     have: tuple[int, ...] = ()
-    """By fingerprint."""
+    """The fingerprints of the sender's documents."""
 
 
 @dataclass(frozen=True, slots=True)
 class Documents:
+    """The reply to `FetchDocuments`. If the list is full, there may be more to fetch."""
+
     documents: Annotated[tuple[Document, ...], Field(max_length=DOCUMENTS_MAX)]
 
 
 @dataclass(frozen=True, slots=True)
 class Keep:
-    """Asks the receiver to adopt a document, and to say `Done` once it is on disk."""
+    """Asks the receiver to adopt a document, and to reply `Done` once the document is on disk."""
 
     document: Document
     first: bool = False
-    """Asks the root to say `Overtaken`, and adopt nothing, unless the version is new."""
+    """Asks the root to reply `VersionConflict`, and adopt nothing, unless the version is new."""
 
 
 @dataclass(frozen=True, slots=True)
 class Vet:
-    """Asks whether the receiver's release can read a text: `Done`, or a `Problem`."""
+    """Asks whether the receiver's release can read a text. The reply is `Done` or an error."""
 
     kind: str
     text: Annotated[str, Field(max_length=FILE_BYTES_MAX)]
@@ -214,7 +234,7 @@ class Vet:
 
 @dataclass(frozen=True, slots=True)
 class Forward:
-    """Asks the receiver to put a request to a member that the sender can't reach."""
+    """Asks the receiver to send an encoded request to a member that the sender can't reach."""
 
     to: Address
     request: bytes
@@ -222,17 +242,17 @@ class Forward:
 
 @dataclass(frozen=True, slots=True)
 class Unanswered:
-    """The member that a request was forwarded to was silent."""
+    """The reply when the real addressee of a request, such as a forwarded one, didn't answer."""
 
 
 @dataclass(frozen=True, slots=True)
 class Overtaken:
-    pass
+    """The reply to `StoreDocument` when another document of that version or later came first."""
 
 
 @dataclass(frozen=True, slots=True)
 class Done:
-    pass
+    """The reply to a request that succeeded and has nothing to return."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -246,7 +266,7 @@ class Problem:
 
 @dataclass(frozen=True, slots=True)
 class Advertise:
-    """To a node's manager: the summary of what is registered on it."""
+    """From a node to its manager: a summary of the node's inventory, and the inventory's digest."""
 
     address: Address
     stamp: Count
@@ -255,43 +275,51 @@ class Advertise:
 
 @dataclass(frozen=True, slots=True)
 class Look:
-    """Asks a node for its blocks under a path, or without one, for its guests."""
+    """Asks a node for its blocks under a path and in a byte range, or with no path, its guests."""
 
     path: FilePath | None = None
     start: Bytes = 0
     end: Bytes = 0
     skip: Count = 0
+    """How many blocks the earlier pages have returned."""
 
 
 @dataclass(frozen=True, slots=True)
 class Found:
+    """The reply to `ListInventory`."""
+
     blocks: tuple[Held, ...] = ()
     guests: tuple[Guest, ...] = ()
     has_path: bool = False
+    """Whether the node has any block under the path, even outside the byte range."""
 
 
 @dataclass(frozen=True, slots=True)
 class DropGuest:
+    """Asks a node to remove a guest from its inventory."""
+
     name: Name
     generation: int
-    """The latest to drop."""
+    """The latest generation to remove. A guest that was registered again since then stays."""
 
 
 @dataclass(frozen=True, slots=True)
 class Sound:
-    """Asks the receiver for its round trip to each of these."""
+    """Asks the receiver to time its round trip to each of these members."""
 
     targets: Annotated[tuple[Address, ...], Field(max_length=SOUNDED_MAX)]
 
 
 @dataclass(frozen=True, slots=True)
 class Soundings:
+    """The reply to `MeasureRtt`: a time for each target, or None if the target was silent."""
+
     seconds: tuple[Seconds | None, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Inquire:
-    """Asks for `Findings` about the receiver's machine. The protocol only carries them."""
+    """Asks about the receiver's machine. The agent answers, and the tree only carries the text."""
 
     topic: Annotated[str, Field(max_length=32)]
     text: Annotated[str, Field(max_length=FILE_BYTES_MAX)] = ""
@@ -299,6 +327,8 @@ class Inquire:
 
 @dataclass(frozen=True, slots=True)
 class Findings:
+    """The reply to a `NodeQuery`."""
+
     json: str
 
 
@@ -308,7 +338,7 @@ class Link:
 
     address: Address
     token: Annotated[str, Field(max_length=40)] = ""
-    """Or, with this, for the answerer to send the file that it has lent under that."""
+    """If set, the receiver instead sends the file that it has offered under this token."""
 
 
 PeerRequest = (

@@ -1,16 +1,24 @@
-"""Seals datagrams with the cluster key. There is no unsealed mode.
+"""Encryption of all traffic between members, under the cluster key. There is no plaintext mode.
+
+A UDP datagram is:
 
     version (1) | key id (4) | sender's boot id (16) | receiver's boot id (16) | counter (8)
     | ChaCha20-Poly1305 of the payload, with the header as associated data
 
-Each start of an agent draws a random boot id. Its sending key is HKDF(cluster key, cluster id,
-boot id) and its nonce the counter, so no nonce is ever used twice under one key. A datagram acts
-only if it names the receiver's current boot id and its counter is new, so a replay fails even
-across restarts, with nothing stored. An authentic datagram that names another boot id is answered
-by a hello: an empty payload, which tells the sender the right one.
+Each start of an agent draws a random boot id. The sending key is HKDF(cluster key, cluster id, boot
+id) and the nonce is the counter, so no nonce is ever used twice under one key. A datagram is
+accepted only if it names the receiver's current boot id and its counter is new, so a replay fails
+even across restarts, with nothing stored. An authentic datagram that names another boot id is
+answered by a hello: an empty payload, which tells the sender the right boot id.
 
-While the cluster key is rotated a member has several. It sends under the one that it prefers,
-except to a peer that keeps using another, and says hello under each.
+A TCP connection carries one request and its reply, or as a link, any number of the caller's frames:
+
+    caller:   version (1) | key id (4) | nonce (16) | proof that it has the key (16)
+    answerer: nonce (16)
+    each, in turn: length (4) | ChaCha20-Poly1305 of the payload
+
+Both nonces go into each direction's key, so a recorded exchange can't be replayed. A caller without
+the cluster key is sent nothing.
 """
 
 import struct
@@ -26,7 +34,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 WIRE_VERSION = 1
 DATAGRAM_BYTES_MAX = 1200
-"""Below the MTU of tunnels and VPNs, which drop what is larger without a word."""
+"""Below the MTU of tunnels and VPNs, which silently drop larger datagrams."""
 BOOT_ID_BYTES = 16
 TAG_BYTES = 16
 
@@ -36,13 +44,13 @@ PAYLOAD_BYTES_MAX = DATAGRAM_BYTES_MAX - SEAL_BYTES
 
 KEYS_MAX = 8
 PEERS_MAX = 65536
-_HELD_PEERS_MAX = 256
-_HELD_PAYLOADS_MAX = 4
+_QUEUED_PEERS_MAX = 256
+_QUEUED_PAYLOADS_MAX = 4
 _RECENT_MAX = 64
 _LATE_MAX = 3
 _UNKNOWN_BOOT = bytes(BOOT_ID_BYTES)
 
-Found = TypeVar("Found")
+Value = TypeVar("Value")
 
 
 class Rejected(Exception):
@@ -51,6 +59,8 @@ class Rejected(Exception):
 
 @dataclass(frozen=True)
 class ClusterKey:
+    """The secret that all members share, from which every encryption key is derived."""
+
     cluster_id: str
     secret: bytes = field(repr=False)
 
@@ -68,7 +78,8 @@ class ClusterKey:
         return self.prefix[1:].hex()
 
 
-def by_prefix(known: Mapping[bytes, Found], prefix: bytes) -> Found:
+def by_prefix(known: Mapping[bytes, Value], prefix: bytes) -> Value:
+    """Looks up a key by the version and key id that a peer sent."""
     try:
         return known[prefix]
     except KeyError:
@@ -77,18 +88,20 @@ def by_prefix(known: Mapping[bytes, Found], prefix: bytes) -> Found:
 
 @dataclass(slots=True)
 class _Sender:
-    """One boot of a peer: its ciphers, and a sliding window over the counters that it has used."""
+    """One run of a peer: its ciphers, and a sliding window over the counters that it has used."""
 
     boot_id: bytes
     ciphers: dict[bytes, ChaCha20Poly1305] = field(default_factory=dict)
     prefix: bytes | None = None
-    """Of the key to answer it in."""
+    """The prefix of the key in which to answer the peer."""
     others_in_a_row: int = 0
-    """Datagrams under another key than the preferred. The first few may only be late."""
+    """Consecutive datagrams under another key than the preferred. The first few may only be
+    late."""
     floor: int = 0
     recent: list[int] = field(default_factory=list)
 
     def admit(self, counter: int) -> bool:
+        """Whether a counter is new, in which case it is recorded."""
         if counter <= self.floor or counter in self.recent:
             return False
         self.recent.append(counter)
@@ -100,14 +113,18 @@ class _Sender:
 
 
 class Sealer:
-    """One agent's end of all its datagram traffic."""
+    """Encrypts and decrypts all the datagrams of one agent, and rejects replays.
+
+    While the cluster key is being rotated, an agent has several keys. It sends under the key that
+    it prefers, except to a peer that keeps using another, and sends a hello under each.
+    """
 
     def __init__(self, keys: Sequence[ClusterKey], boot_id: bytes) -> None:
-        self._held: dict[str, list[bytes]] = {}
+        self._queued: dict[str, list[bytes]] = {}
         """Payloads for peers whose hello is awaited."""
-        self._begin(keys, boot_id)
+        self._reset(keys, boot_id)
 
-    def _begin(self, keys: Sequence[ClusterKey], boot_id: bytes) -> None:
+    def _reset(self, keys: Sequence[ClusterKey], boot_id: bytes) -> None:
         self._boot_id = boot_id
         self._counter = 0
         self._senders: dict[bytes, _Sender] = {}
@@ -115,7 +132,7 @@ class Sealer:
         self.use(keys)
 
     def use(self, keys: Sequence[ClusterKey]) -> None:
-        """Accepts just these from now on, and prefers the first."""
+        """Accepts only these keys from now on, and prefers the first."""
         self.keys = {key.prefix: key for key in keys}
         self._preferred = keys[0].prefix
         self._ciphers = {key.prefix: _cipher_of(key, self._boot_id) for key in keys}
@@ -128,32 +145,32 @@ class Sealer:
         return self.keys[(peer and peer.prefix) or self._preferred]
 
     def seal(self, address: str, payload: bytes) -> list[bytes]:
-        """The datagram to send. To a stranger it is hellos, and the payload follows the answer."""
+        """The datagrams to send. A new peer is sent hellos, and the payload after it answers."""
         if peer := self._peers.get(address):
-            return [self._seal(peer.prefix or self._preferred, peer.boot_id, payload)]
-        held = self._held.pop(address, [])
-        self._held[address] = [*held, payload][-_HELD_PAYLOADS_MAX:]
-        if len(self._held) > _HELD_PEERS_MAX:
-            del self._held[next(iter(self._held))]
-        return [self._seal(prefix, _UNKNOWN_BOOT, b"") for prefix in self.keys]
+            return [self._encrypt(peer.prefix or self._preferred, peer.boot_id, payload)]
+        queued = self._queued.pop(address, [])
+        self._queued[address] = [*queued, payload][-_QUEUED_PAYLOADS_MAX:]
+        if len(self._queued) > _QUEUED_PEERS_MAX:
+            del self._queued[next(iter(self._queued))]
+        return [self._encrypt(prefix, _UNKNOWN_BOOT, b"") for prefix in self.keys]
 
     def open(self, address: str, datagram: bytes) -> tuple[bytes, list[bytes]]:
-        """The payload to act on, which may be empty, and datagrams to send back to the address."""
+        """Returns the payload, which may be empty, and any datagrams to send back."""
         if not SEAL_BYTES <= len(datagram) <= DATAGRAM_BYTES_MAX:
             raise Rejected("wrong_size")
         prefix, sender_id, receiver_id, counter = _HEADER.unpack_from(datagram)
         sender = self._senders.get(sender_id) or _Sender(sender_id)
         if (cipher := sender.ciphers.get(prefix)) is None:
             cipher = sender.ciphers[prefix] = _cipher_of(by_prefix(self.keys, prefix), sender_id)
-        header, sealed = datagram[: _HEADER.size], datagram[_HEADER.size :]
+        header, ciphertext = datagram[: _HEADER.size], datagram[_HEADER.size :]
         try:
-            payload = cipher.decrypt(b"\0\0\0\0" + counter, sealed, header)
+            payload = cipher.decrypt(b"\0\0\0\0" + counter, ciphertext, header)
         except InvalidTag:
             raise Rejected("forged") from None
         if sender_id == self._boot_id:
             raise Rejected("own")
         if receiver_id != self._boot_id:
-            return b"", [self._seal(prefix, sender_id, b"")]
+            return b"", [self._encrypt(prefix, sender_id, b"")]
         if not sender.admit(int.from_bytes(counter)):
             raise Rejected("repeated")
         sender.others_in_a_row = 0 if prefix == self._preferred else sender.others_in_a_row + 1
@@ -162,14 +179,14 @@ class Sealer:
         self._senders[sender_id] = self._peers[address] = sender
         if len(self._senders) > PEERS_MAX or len(self._peers) > PEERS_MAX:
             # Forgetting one window would let its datagrams be replayed. Under a new boot id,
-            # none of them acts.
+            # none of the earlier datagrams is accepted.
             keys = list(self.keys.values())
-            self._begin(keys, keys[0].derive(b"next boot", self._boot_id, BOOT_ID_BYTES))
-        if address in self._held:
-            return payload, [self._seal(prefix, sender_id, p) for p in self._held.pop(address)]
+            self._reset(keys, keys[0].derive(b"next boot", self._boot_id, BOOT_ID_BYTES))
+        if address in self._queued:
+            return payload, [self._encrypt(prefix, sender_id, p) for p in self._queued.pop(address)]
         return payload, []
 
-    def _seal(self, prefix: bytes, receiver_id: bytes, payload: bytes) -> bytes:
+    def _encrypt(self, prefix: bytes, receiver_id: bytes, payload: bytes) -> bytes:
         self._counter += 1
         counter = self._counter.to_bytes(8)
         header = prefix + self._boot_id + receiver_id + counter

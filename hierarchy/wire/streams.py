@@ -1,12 +1,4 @@
-"""Seals one request and its reply over TCP.
-
-    caller:   version (1) | key id (4) | nonce (16) | proof that it has the key (16)
-    answerer: nonce (16)
-    each, in turn: length (4) | ChaCha20-Poly1305 of the payload
-
-Both nonces go into each direction's key, so a recorded exchange can't be played again. A caller
-without the key is told nothing. On a link, the caller then goes on sending frames.
-"""
+"""TCP."""
 
 import hmac
 from collections.abc import Mapping
@@ -24,11 +16,12 @@ FRAME_BYTES_MAX = 16 * 1024 * 1024
 
 
 def greeting(key: ClusterKey, nonce: bytes) -> bytes:
+    """The first bytes that a caller sends over TCP."""
     return key.prefix + nonce + key.derive(b"greeting", nonce, length=16)
 
 
 def check_greeting(keys: Mapping[bytes, ClusterKey], received: bytes) -> tuple[ClusterKey, bytes]:
-    """The caller's key and nonce."""
+    """Verifies a greeting, and returns the caller's key and nonce."""
     key = by_prefix(keys, received[:5])
     nonce = received[5 : 5 + NONCE_BYTES]
     if not hmac.compare_digest(received, greeting(key, nonce)):
@@ -45,23 +38,23 @@ def frame_length(header: bytes) -> int:
 
 @dataclass(frozen=True)
 class OneFrame:
-    """One direction of one exchange. Its key seals a single frame, so the nonce is constant."""
+    """Encrypts a request or its reply. The key is used for one frame, so the nonce is constant."""
 
     cipher: ChaCha20Poly1305
 
     def seal(self, payload: bytes) -> bytes:
-        sealed = self.cipher.encrypt(bytes(12), payload, None)
-        return len(sealed).to_bytes(LENGTH_BYTES) + sealed
+        ciphertext = self.cipher.encrypt(bytes(12), payload, None)
+        return len(ciphertext).to_bytes(LENGTH_BYTES) + ciphertext
 
-    def open(self, sealed: bytes) -> bytes:
+    def open(self, ciphertext: bytes) -> bytes:
         try:
-            return self.cipher.decrypt(bytes(12), sealed, None)
+            return self.cipher.decrypt(bytes(12), ciphertext, None)
         except InvalidTag:
             raise Rejected("forged") from None
 
 
 class ManyFrames:
-    """One end of a link. The nonce counts its frames, so none can be dropped or repeated."""
+    """Encrypts one end of a link. The nonce counts frames, so none can be dropped or repeated."""
 
     def __init__(self, key: ClusterKey, caller: bytes, answerer: bytes) -> None:
         self.key = key
@@ -70,18 +63,18 @@ class ManyFrames:
 
     def seal(self, payload: bytes) -> bytes:
         self._count += 1
-        sealed = self._cipher.encrypt(self._count.to_bytes(12), payload, None)
-        return len(sealed).to_bytes(LENGTH_BYTES) + sealed
+        ciphertext = self._cipher.encrypt(self._count.to_bytes(12), payload, None)
+        return len(ciphertext).to_bytes(LENGTH_BYTES) + ciphertext
 
-    def open(self, sealed: bytes) -> bytes:
+    def open(self, ciphertext: bytes) -> bytes:
         self._count += 1
         try:
-            return self._cipher.decrypt(self._count.to_bytes(12), sealed, None)
+            return self._cipher.decrypt(self._count.to_bytes(12), ciphertext, None)
         except InvalidTag:
             raise Rejected("forged") from None
 
 
 def exchange(key: ClusterKey, caller: bytes, answerer: bytes) -> tuple[OneFrame, OneFrame]:
-    """The seals of the request and of the reply, from the two nonces."""
+    """The ciphers for a request and for its reply, from the two ends' nonces."""
     keys = key.derive(b"stream", caller + answerer, length=64)
     return OneFrame(ChaCha20Poly1305(keys[:32])), OneFrame(ChaCha20Poly1305(keys[32:]))
