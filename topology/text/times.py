@@ -3,7 +3,6 @@
 A `zone` of None is this machine's, which `TZ` overrides.
 """
 
-import calendar
 import re
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 
@@ -25,14 +24,10 @@ _UNITS_S = {
 }
 _TERM = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?([a-z]+) ?")
 _MONTHS = re.compile(r"([0-9]+) ?(?:(mo|months?)|y|years?)")
-_WEEKDAYS = {
-    spelling: number
-    for number, name in enumerate(
-        ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
-    )
-    for spelling in (name, name[:3])
-}
-_NAMED_DAY = "|".join(["today", "yesterday", *_WEEKDAYS])
+_NAMED_DAY = (
+    "today|yesterday|monday|tuesday|wednesday|thursday|friday|saturday|sunday"
+    "|mon|tue|wed|thu|fri|sat|sun"
+)
 _RESPELLINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
@@ -137,11 +132,26 @@ def _refuse_capital_m(text: str) -> None:
 
 
 def _months_before(now: datetime, months: int, zone: tzinfo | None) -> datetime:
-    """On the same day of the month, or on its last if it has no such day."""
-    here = now.astimezone(zone).replace(tzinfo=None)
-    year, month = divmod(here.year * 12 + here.month - 1 - months, 12)
-    day = min(here.day, calendar.monthrange(year, month + 1)[1])
-    return _readings(here.replace(year, month + 1, day), zone)[0]
+    """On the same day of the month, or on the month's last day if it has no such day."""
+    return _readings(_parse_phrase(f"{months} months ago", now.astimezone(zone)), zone)[0]
+
+
+def _parse_phrase(phrase: str, base: datetime) -> datetime:
+    """The wall-clock time that an English phrase means when it is said at `base`."""
+    import dateparser  # It takes 13 MB and a third of a second.
+
+    parsed = dateparser.parse(
+        phrase,
+        languages=["en"],
+        settings={
+            "RELATIVE_BASE": base.replace(tzinfo=None),
+            "PREFER_DATES_FROM": "past",
+            "TIMEZONE": "UTC",  # No offset is applied here, so any fixed zone will do.
+        },
+    )
+    if parsed is None:
+        raise ValueError(phrase)
+    return parsed.replace(tzinfo=None)
 
 
 def _seconds_in(plain: str) -> float | None:
@@ -164,14 +174,14 @@ def _on_the_calendar(text: str, now: datetime, zone: tzinfo | None) -> datetime:
             raise ValueError(offset)  # In 2026-03-01-14:05, it is more likely the time of day.
         zone = UTC if offset.isalpha() else time.fromisoformat(f"00:00{offset}").tzinfo
     clock, here = _time_of_day(found), now.astimezone(zone)
-    if found["day"] in (None, "today", "yesterday"):
-        is_earlier = found["day"] == "yesterday" if found["day"] else clock > here.time()
-        day = here.date() - timedelta(days=is_earlier)
-    elif (weekday := _WEEKDAYS.get(found["day"])) is not None:
-        days = (here.weekday() - weekday) % 7 or 7 * (clock > here.time())
-        day = here.date() - timedelta(days=days)
+    has_passed = clock <= here.time()
+    day_text = found["day"] or ("today" if has_passed else "yesterday")
+    if day_text[0].isdigit():
+        day = date(*map(int, re.split("[-/]", day_text)))
     else:
-        day = date(*map(int, re.split("[-/]", found["day"])))
+        # To dateparser, a past weekday is never the day of `base`.
+        may_be_today = has_passed and day_text not in ("today", "yesterday")
+        day = _parse_phrase(day_text, here + timedelta(days=may_be_today)).date()
     if found["hour"] is None:
         # Some zones skip or repeat midnight, and the day begins all the same.
         readings = _readings(datetime.combine(day, clock), zone)
