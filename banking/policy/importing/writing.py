@@ -1,9 +1,10 @@
 """Writes imported classes as a policy file that a person will want to keep and edit."""
 
-import json
-import re
 import textwrap
 from decimal import Decimal
+
+import tomlkit
+from tomlkit.items import Array, Item, Trivia
 
 from rackbank.banking.policy.importing.draft import Draft, ImportRemarks
 from rackbank.banking.policy.tree import Amount
@@ -26,14 +27,7 @@ def policy_text(
             lines += _comment(f"The users of {quoted(draft.origin)} itself.")
         elif name.rpartition("/")[2] != draft.name:
             lines += _comment(f"Renamed from {quoted(draft.origin)}.")
-        lines.append(f"[classes.{name if re.fullmatch(r'[A-Za-z0-9_-]+', name) else _text(name)}]")
-        lines.append(f"share = {draft.share:.12g}")
-        for key, amount in (("min", draft.min), ("max", draft.max)):
-            lines += [f"{key} = {_amount(amount)}"] if amount else []
-        for key, names in (("users", draft.users), ("groups", draft.groups)):
-            lines += [] if names is None else [f"{key} = {_list(names)}"]
-        if name in matched:
-            lines.append(f"match = {{ users = {_list(matched[name])} }}")
+        lines.append(tomlkit.dumps({"classes": {name: _class_keys(draft, matched.get(name))}})[:-1])
     return "\n".join(lines) + "\n"
 
 
@@ -50,25 +44,43 @@ def _comment(text: str, first: str = "# ", later: str = "# ") -> list[str]:
     )
 
 
-def _amount(amount: Amount) -> str:
+def _class_keys(draft: Draft, matched_users: list[str] | None) -> dict[str, Item]:
+    keys = {"share": _number(draft.share)}
+    for key, amount in (("min", draft.min), ("max", draft.max)):
+        if amount:
+            keys[key] = _amount(amount)
+    for key, names in (("users", draft.users), ("groups", draft.groups)):
+        if names is not None:
+            keys[key] = _array(names)
+    if matched_users:
+        match = tomlkit.inline_table()
+        match.add(tomlkit.ws(" ")).add("users", _array(matched_users)).add(tomlkit.ws(" "))
+        keys["match"] = match
+    return keys
+
+
+def _number(value: float) -> Item:
+    return tomlkit.value(f"{value:.12g}")
+
+
+def _amount(amount: Amount) -> Item:
     if not amount.relative:
-        return f"{amount.value:.12g}"
+        return _number(amount.value)
     # A percentage may have no exponent.
-    return f'"{Decimal(f"{amount.value * 100:.12g}"):f}%"'
+    return tomlkit.string(f"{Decimal(f'{amount.value * 100:.12g}'):f}%")
 
 
-def _text(printable: str) -> str:
-    """JSON and TOML quote printable text alike."""
-    return json.dumps(printable, ensure_ascii=False)
-
-
-def _list(names: list[str]) -> str:
-    items = [_text(name) for name in names]
-    if len(joined := ", ".join(items)) <= _WIDTH - len("match = { users = [] }"):
-        return f"[{joined}]"
-    rows = ["   "]
-    for item in items:
-        if len(rows[-1]) + len(item) + 2 > _WIDTH and rows[-1].strip():
-            rows.append("   ")
-        rows[-1] += f" {item},"
-    return "\n".join(["[", *rows, "]"])
+def _array(names: list[str]) -> Item:
+    """On one line if it fits, and otherwise with as many names on each line as fit."""
+    strings = [tomlkit.string(name) for name in names]
+    widths = [len(each.as_string()) + len(", ") for each in strings]
+    if sum(widths) - len(", ") <= _WIDTH - len("match = { users = [] }"):
+        return tomlkit.item(strings)
+    # Built in one go, because `Array.add_line` takes quadratic time.
+    items: list[Item] = []
+    column = _WIDTH
+    for string, width in zip(strings, widths, strict=True):
+        gap, column = ("\n    ", 3) if column + width > _WIDTH else (" ", column)
+        items += [tomlkit.ws(gap), string, tomlkit.ws(",")]
+        column += width
+    return Array([*items, tomlkit.ws("\n")], Trivia())
