@@ -30,9 +30,11 @@ ABC = "[classes.a]\nshare = 60\n[classes.b]\nshare = 30\n[classes.c]\nshare = 10
 
 @dataclass(frozen=True)
 class Load:
+    """One process of a class, on each of some nodes."""
+
     service_class: str
     nodes: str
-    """A digit for each node's place in the plan."""
+    """A digit for each node, which is its index in the dev cluster."""
     command: Sequence[str] = SPIN
     demand: float = 1.0
     late: bool = False
@@ -40,6 +42,8 @@ class Load:
 
 @dataclass(frozen=True)
 class Case:
+    """One benchmark case: a policy, a dev cluster, and the loads to run on it."""
+
     policy: str
     loads: list[Load]
     nodes: int = 4

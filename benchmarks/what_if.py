@@ -41,7 +41,7 @@ POLICIES = {
 }
 
 
-def made_up(nodes: int, minutes: int, *, restless: bool) -> Recording:
+def synthetic_recording(nodes: int, minutes: int, *, restless: bool) -> Recording:
     """Each class runs on most nodes. Calm demand follows the day; restless is new every minute."""
     rng = np.random.default_rng(1)
     recorded = []
@@ -72,11 +72,11 @@ def replay(flags: argparse.Namespace) -> None:
     print(f"{flags.nodes} nodes, {flags.minutes} minutes, {flags.processes} processes")
     print(f"{'demand':10} {'policies':16} seconds  largest change, points")
     for demand in ("calm", "restless"):
-        recording = made_up(flags.nodes, flags.minutes, restless=demand == "restless")
+        recording = synthetic_recording(flags.nodes, flags.minutes, restless=demand == "restless")
         for kind, bounds in (("shares alone", {}), ("with min and max", BOUNDS)):
             policies = policy_of(range(1, 16), bounds), policy_of(range(15, 0, -1), bounds)
-            began, fates = time.monotonic(), {name: name for name in LEAVES}
-            result = compare(recording, *policies, fates, processes=flags.processes)
+            began, leaf_after = time.monotonic(), {name: name for name in LEAVES}
+            result = compare(recording, *policies, leaf_after, processes=flags.processes)
             change = max(abs(each["after"] - each["before"]) for each in result["classes"]) * 100
             print(
                 f"{demand:10} {kind:16} {time.monotonic() - began:7.1f}  {change:.1f}", flush=True

@@ -34,6 +34,8 @@ def settled(layout, **options):
 
 
 class Simulated:
+    """A simulated cluster of running members, with methods to load, break and inspect it."""
+
     def __init__(
         self,
         layout,

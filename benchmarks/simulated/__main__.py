@@ -15,7 +15,7 @@ SECTIONS = {
     "random": random_cases.banking,
     "caps": random_cases.floors_and_caps,
     "bursty": random_cases.bursty,
-    "rivals": random_cases.rivals,
+    "baselines": random_cases.baselines,
     "tuning": tuning.main,
     "scale": scale.sizes,
     "optimiser": scale.optimiser,

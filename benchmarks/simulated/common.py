@@ -1,4 +1,4 @@
-"""What the sections share."""
+"""Helpers that the sections share: running a scenario, and formatting figures."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ def run(text: str, algorithm: str | Builder = "banking") -> Outcome:
 
 
 def settling(errors: Sequence[float]) -> float:
-    """In periods, that of the change included; infinite if it never settles."""
+    """The periods to settle, counting that of the change. Infinite if the run never settles."""
     periods = periods_to_settle(errors)
     return math.inf if periods is None else periods
 

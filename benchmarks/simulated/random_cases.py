@@ -40,7 +40,7 @@ def case(
     more: str = "",
     bursts_s: float = 0,
 ) -> str:
-    """With `bursts_s`, each class is instead busy and idle on each node for about so long."""
+    """The text of a random scenario. With `bursts_s`, load comes in bursts of about that length."""
     rng = random.Random(seed)
     parents = ["", "p/", "q/"] if nested else [""]
     leaves = [f"{rng.choice(parents)}c{index}" for index in range(rng.randint(3, 6))]
@@ -73,11 +73,13 @@ def case(
 
 @dataclass(frozen=True)
 class Score:
+    """How one run did after its last change of load. Errors are in points."""
+
     settling: float
     final: float
     """The worst error of the last periods."""
     swing: float
-    """The most that any class's usage varied in them, in points."""
+    """The most that any class's usage varied in the last periods."""
     mean: float
 
 
@@ -85,10 +87,10 @@ def score(text: str, algorithm: str | Builder = "banking") -> Score:
     return score_of(run(text, algorithm))
 
 
-def score_of(outcome: Outcome) -> Score:
-    errors, last = errors_by_change(outcome)[-1], outcome.samples[-FINAL_PERIODS:]
+def score_of(result: Outcome) -> Score:
+    errors, last = errors_by_change(result)[-1], result.samples[-FINAL_PERIODS:]
     usages = [[sample.usage[name] for sample in last] for name in last[0].usage]
-    swing = max(max(usage) - min(usage) for usage in usages) / outcome.capacity * 100
+    swing = max(max(usage) - min(usage) for usage in usages) / result.capacity * 100
     return Score(settling(errors), max(errors[-FINAL_PERIODS:]), swing, statistics.fmean(errors))
 
 
@@ -113,32 +115,36 @@ def banking() -> None:
         print_scores(title, in_parallel(score, [(case(seed, **variant),) for seed in range(FEWER)]))
 
 
-def rivals() -> None:
+def baselines() -> None:
     print_titles()
     for algorithm in ALGORITHMS:
         print_scores(algorithm, in_parallel(score, [(case(s), algorithm) for s in range(FEWER)]))
 
 
-def first_class_after_shift(outcome: Outcome) -> tuple[list[float], float]:
-    """Its usage in each period, and its ideal, in points."""
-    samples, points = outcome.samples[-len(errors_by_change(outcome)[-1]) :], 100 / outcome.capacity
+def first_class_after_shift(result: Outcome) -> tuple[list[float], float]:
+    """The first class's usage in each period after the shift, and its ideal, in points."""
+    samples, points = result.samples[-len(errors_by_change(result)[-1]) :], 100 / result.capacity
     return [sample.usage["c0"] * points for sample in samples], samples[-1].ideal["c0"] * points
 
 
 def floor_case(seed: int) -> tuple[Score, float | None]:
-    """And the periods until the `min` is met to a quarter of a point, if it can be, and matters."""
+    """A case with a `min`: its score, and the periods until a binding `min` is within ¼ point."""
     floor = 15 + seed % 20
-    outcome = run(case(seed, first_class=f'min = "{floor}%"'))
-    usage, ideal = first_class_after_shift(outcome)
+    result = run(case(seed, first_class=f'min = "{floor}%"'))
+    usage, ideal = first_class_after_shift(result)
     matters = abs(ideal - floor) < 1e-6
-    return score_of(outcome), settling([4 * (floor - each) for each in usage]) if matters else None
+    return score_of(result), settling([4 * (floor - each) for each in usage]) if matters else None
 
 
 def cap_case(seed: int) -> tuple[Score, float | None, float, float | None]:
-    """And the points short of a binding `max`, those past it, and what a loose one changes."""
+    """A case with a `max`: its score, and three figures in points.
+
+    They are the shortfall from a binding `max`, the excess over it, and the change that a loose
+    `max` makes.
+    """
     cap = 5 + seed % 20
-    outcome = run(case(seed, first_class=f'max = "{cap}%"'))
-    usage, ideal = first_class_after_shift(outcome)
+    result = run(case(seed, first_class=f'max = "{cap}%"'))
+    usage, ideal = first_class_after_shift(result)
     short = cap - min(usage[-FINAL_PERIODS:]) if abs(ideal - cap) < 1e-6 else None
     free = run(case(seed))
     # Above its fraction too, since a lower `max` changes every default `node_min`.
@@ -149,7 +155,7 @@ def cap_case(seed: int) -> tuple[Score, float | None, float, float | None]:
         capped = run(case(seed, first_class=f'max = "{loose:.3f}%"')).samples[-1].usage
         change = max(abs(capped[n] - cpus) for n, cpus in free.samples[-1].usage.items())
         change *= 100 / free.capacity
-    return score_of(outcome), short, max(0.0, max(usage) - cap), change
+    return score_of(result), short, max(0.0, max(usage) - cap), change
 
 
 def floors_and_caps() -> None:

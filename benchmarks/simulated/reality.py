@@ -18,7 +18,7 @@ from rackbank.sims.scenario.reading import parse_scenario
 
 PERIOD_S = 0.5
 WARM, STATIC, BANKING = 6, 8, 20
-"""Periods."""
+"""The length of each phase, in periods."""
 PLACED = {"web": "r1n1,r1n2,r2n1,r2n2", "batch": "r1n1,r1n2,r2n1,r2n2", "research": "r2n2"}
 
 Curve = list[dict[str, float]]
@@ -55,16 +55,16 @@ def simulated(plan: Plan) -> Curve:
         text += f"cpus = {plan.cpus}\n"
     for name, nodes in PLACED.items():
         text += f'[[demand]]\nat = 2\nclass = "{name}"\nnodes = "{nodes}"\ncpus = 1\n'
-    played = Run(parse_scenario(text, "benchmark"), builder_of("banking"))
-    members = played.algorithm
+    simulation = Run(parse_scenario(text, "benchmark"), builder_of("banking"))
+    members = simulation.algorithm
     # A real switch falls anywhere in the tree's period; the middle is the fair guess.
     for version, (at, mode) in enumerate(
         [(1.5, "static"), ((WARM + STATIC - 0.5) * PERIOD_S, "banking")], 1
     ):
         request = Publish(members.sign("mode", version, Modes(mode).text()))
-        played.world.clock.at(at, members.ask, "r1n1", request, lambda _: None)
-    points = 100 / played.outcome.capacity
-    return [{n: cpus * points for n, cpus in each.usage.items()} for each in played.periods()][
+        simulation.world.clock.at(at, members.ask, "r1n1", request, lambda _: None)
+    points = 100 / simulation.outcome.capacity
+    return [{n: cpus * points for n, cpus in each.usage.items()} for each in simulation.periods()][
         WARM:
     ]
 

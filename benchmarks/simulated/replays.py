@@ -1,4 +1,4 @@
-"""Real job logs, replayed on 30 nodes of 8 CPUs. They are others' work: name your copies."""
+"""Real job logs, replayed on 30 nodes of 8 CPUs. The logs aren't shipped: pass your own copies."""
 
 from pathlib import Path
 

@@ -42,16 +42,16 @@ def measure(nodes: int, fan_out: list[int]) -> list[str]:
     began, formed = time.process_time(), None
     scenario = parse_scenario(second_test(nodes, fan_out), "benchmark")
     with rare_collections():
-        played = Run(scenario, builder_of("banking"))
-        members = [agent.member for agent in played.algorithm.agents.values()]
-        for period, _ in enumerate(played.periods(), 1):
+        simulation = Run(scenario, builder_of("banking"))
+        members = [agent.member for agent in simulation.algorithm.agents.values()]
+        for period, _ in enumerate(simulation.periods(), 1):
             if formed is None and all(member.in_tree for member in members):
                 seats = Counter(domain for member in members for domain in member.seats)
                 formed = period if max(seats.values()) == 1 else None
-    seconds, outcome = time.process_time() - began, played.outcome
-    (errors,) = errors_by_change(outcome)
-    busiest = played.algorithm.agents[outcome.busiest.member].member
-    traffic = outcome.busiest
+    seconds, result = time.process_time() - began, simulation.outcome
+    (errors,) = errors_by_change(result)
+    busiest = simulation.algorithm.agents[result.busiest.member].member
+    traffic = result.busiest
     return [
         f"{nodes:,}",
         str(formed),
@@ -93,7 +93,7 @@ def optimiser() -> None:
     print_header("nodes", "periods to settle", "manager: messages/s; kB/s", "seconds to solve")
     solve_s(10)  # Loads the solver.
     for nodes in (100, 1_000, 3_000, 10_000, 30_000, 100_000):
-        outcome = run(second_test(nodes, [40], 7 if nodes > 10_000 else 12), "reserves")
-        traffic = f"{outcome.busiest.messages:,.0f}; {outcome.busiest.bytes / 1000:,.0f}"
-        settled = figure(settling(errors_by_change(outcome)[0]), 0)
+        result = run(second_test(nodes, [40], 7 if nodes > 10_000 else 12), "reserves")
+        traffic = f"{result.busiest.messages:,.0f}; {result.busiest.bytes / 1000:,.0f}"
+        settled = figure(settling(errors_by_change(result)[0]), 0)
         print_row(f"{nodes:,}", settled, traffic, figure(solve_s(nodes), 3))

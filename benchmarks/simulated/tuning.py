@@ -1,4 +1,4 @@
-"""The rivals' settings, searched on seeds that no result uses. The best of each is shipped."""
+"""Searches the baselines' settings, on seeds that no result uses. The best of each is shipped."""
 
 import itertools
 import statistics

@@ -23,7 +23,7 @@ class Kernel:
     def __init__(self, units, cpus=1.0, originals=None):
         """`units` maps paths to a class and a demand."""
         self.units, self.cpus, self.now, self.writes = dict(units), cpus, 0.0, 0
-        self.steering = Steering("/", None, cpus, 100, (1, 10_000))
+        self.planner = Steering("/", None, cpus, 100, (1, 10_000))
         self.settings = {}
         for path in units:
             while path != "/":
@@ -57,18 +57,16 @@ class Kernel:
         work = [Work(path, *stated, usage[path]) for path, stated in self.units.items()]
         capacity = self.cpus - self.by_class()[None]
         self.now += PERIOD
-        orders = self.steering.orders(
+        plan = self.planner.orders(
             self.now, Controls(weights, quotas or {}), capacity, work, self.settings, **options
         )
         for path, setting in self.settings.items():
-            setting.weight = orders.weights.get(
-                path, setting.weight if path in orders.governed else None
+            setting.weight = plan.weights.get(
+                path, setting.weight if path in plan.governed else None
             )
-            setting.quota = orders.quotas.get(
-                path, setting.quota if path in orders.capped else None
-            )
-        self.writes += len(orders.weights) + len(orders.quotas)
-        return orders
+            setting.quota = plan.quotas.get(path, setting.quota if path in plan.capped else None)
+        self.writes += len(plan.weights) + len(plan.quotas)
+        return plan
 
 
 def crowd(demand=lambda _: 1.0):
@@ -100,9 +98,9 @@ def test_nested_units_get_what_flat_classes_would(drawn, cpus):
         flat, abs=0.015 * cpus
     )
     for parent in {parent_of(path) for path in kernel.settings}:
-        family = [each for path, each in kernel.settings.items() if parent_of(path) == parent]
-        written = sum(each.weight or each.original_weight for each in family)
-        assert written <= 1.02 * sum(each.original_weight for each in family) + len(family)
+        siblings = [each for path, each in kernel.settings.items() if parent_of(path) == parent]
+        written = sum(each.weight or each.original_weight for each in siblings)
+        assert written <= 1.02 * sum(each.original_weight for each in siblings) + len(siblings)
 
 
 def test_busy_units_keep_their_sum_and_their_proportions_within_a_class():
@@ -167,28 +165,28 @@ def test_a_small_change_moves_a_few_units_and_a_large_one_is_never_put_off():
         assert kernel.by_class()["web"] == pytest.approx(web, abs=0.01)
 
 
-def test_what_the_dead_band_lets_pass_is_told_to_the_trim():
+def test_what_the_dead_band_lets_pass_is_reported_to_the_integral_correction():
     kernel = Kernel({"/s/web": ("web", 1), "/s/batch": ("batch", 1)})
     kernel.step({"web": 0.5, "batch": 0.5})
-    orders = kernel.step({"web": 0.505, "batch": 0.495})
-    assert not orders.weights
-    assert orders.skew == pytest.approx({"web": 0.5 / 0.505, "batch": 0.5 / 0.495})
+    plan = kernel.step({"web": 0.505, "batch": 0.495})
+    assert not plan.weights
+    assert plan.skew == pytest.approx({"web": 0.5 / 0.505, "batch": 0.5 / 0.495})
 
 
-def test_what_the_dead_band_lets_pass_isnt_stretched():
+def test_what_the_dead_band_lets_pass_gains_no_momentum():
     got = {"web": 0.59, "batch": 0.31, "research": 0.1}
-    stretch = Stretch()
+    momentum = Stretch()
     for _ in range(10):
         readings = {n: Reading(got[n], 1.0, needy=True, skew=got[n] / SHARES[n]) for n in SHARES}
-        assert stretch.apply(SHARES, readings) == pytest.approx(SHARES)
+        assert momentum.apply(SHARES, readings) == pytest.approx(SHARES)
 
 
 def test_a_cap_is_divided_by_need_and_never_loosens_a_units_own():
     kernel = Kernel({"/a": ("web", 4), "/b": ("web", 4), "/c": ("web", 0.1)}, cpus=8.0)
     kernel.settings["/b"].original_quota = kernel.units["/b"][1] / 8
     kernel.units["/b"] = "web", 0.5
-    orders = kernel.step(quotas={"web": 2.0})
-    assert "/b" not in orders.capped
+    plan = kernel.step(quotas={"web": 2.0})
+    assert "/b" not in plan.capped
     assert 1.85 <= kernel.by_class()["web"] <= 2.0
     assert kernel.step().capped == set()
 

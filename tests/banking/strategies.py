@@ -1,3 +1,5 @@
+"""Hypothesis strategies for policies, demand and nodes."""
+
 from hypothesis import strategies as st
 
 from rackbank.banking.policy.tree import Amount, Policy, ServiceClass

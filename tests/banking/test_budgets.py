@@ -1,3 +1,5 @@
+"""Targets, budgets and node minimums, against published examples and invariants."""
+
 import math
 
 import pytest

@@ -1,3 +1,5 @@
+"""The ideal allocation, on placements that can be worked out by hand."""
+
 from hypothesis import given
 from pytest import approx  # noqa: PT013
 

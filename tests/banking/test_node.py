@@ -1,3 +1,5 @@
+"""One node's controller: its demand estimates, reports, weights and quotas."""
+
 import random
 
 import pytest
@@ -46,13 +48,13 @@ def rounds(policy, nodes, count):
     for machine, (_, demand) in zip(machines, nodes, strict=True):
         for name, cpus in demand.items():
             machine.set_demand(0, name, cpus)
-    controllers, treasury = [NodeController(cpus) for cpus, _ in nodes], Treasury()
+    controllers, root = [NodeController(cpus) for cpus, _ in nodes], Treasury()
     for now in range(1, count + 1):
         measurements = [machine.measure(now) for machine in machines]
         yield measurements
         sent = [each.report(policy, m) for each, m in zip(controllers, measurements, strict=True)]
         reports, bases = zip(*sent, strict=True)
-        parts = divide_down(treasury.issue(policy, add_up(reports)), reports, [None] * len(nodes))
+        parts = divide_down(root.issue(policy, add_up(reports)), reports, [None] * len(nodes))
         for node, machine, basis, part in zip(controllers, machines, bases, parts, strict=True):
             node.apply_grant(policy, part, basis)
             controls = node.controls(policy)
@@ -103,7 +105,7 @@ def test_an_idle_or_light_class_keeps_its_whole_fraction():
     assert weights["b"] / weights["c"] >= 0.3 / 0.98
 
 
-def test_the_trim_makes_up_for_a_kernel_that_shorts_a_class():
+def test_the_integral_correction_makes_up_for_a_kernel_that_shorts_a_class():
     node = NodeController(10)
     period(node, {"a": 5, "b": 5}, a=starved(5), b=starved(5))
     node.report(ABC, Measurement(10, {"a": starved(4), "b": starved(6)}))
@@ -111,7 +113,7 @@ def test_the_trim_makes_up_for_a_kernel_that_shorts_a_class():
     assert weights["a"] / weights["b"] == approx(1.5**0.3)
 
 
-def test_without_a_manager_weights_ease_to_plain():
+def test_without_a_manager_weights_decay_to_plain():
     node, measured = NodeController(10), Measurement(10, {"a": starved(3), "c": starved(7)})
     period(node, {"a": 3, "c": 7}, **measured.readings)
     node.report(ABC, measured, grants_overdue=True)
@@ -124,8 +126,8 @@ def test_without_a_manager_weights_ease_to_plain():
 def test_work_whose_class_has_left_the_policy_runs_on_as_unmanaged():
     measured = Measurement(10, {"a": starved(7), "gone": starved(3)})
     node = NodeController(10)
-    tally, _ = node.report(ABC, measured)
-    assert (tally.capacity, list(tally.loads)) == (7, ["a"])
+    report, _ = node.report(ABC, measured)
+    assert (report.capacity, list(report.loads)) == (7, ["a"])
     assert node.controls(ABC).weights["gone"] == 0.01
 
 
@@ -157,9 +159,9 @@ def test_a_class_within_its_node_min_has_the_standing_that_plain_weights_give():
     assert weights["a"] / weights["c"] == approx(6)
 
 
-def test_one_period_over_node_min_keeps_the_shelter_and_a_lasting_rise_loses_it():
-    node, sheltered = NodeController(10), []
+def test_one_period_over_node_min_keeps_the_latency_boost_and_a_lasting_rise_loses_it():
+    node, boosted = NodeController(10), []
     for usage in (2.5, 2.5, 3.2, 2.5, 3.3, 3.3, 3.3):
         weights = period(node, {"a": 0.1, "c": 500}, a=Reading(usage, usage), c=starved(10 - usage))
-        sheltered.append(weights["a"] > weights["c"])
-    assert sheltered == [True] * 5 + [False] * 2
+        boosted.append(weights["a"] > weights["c"])
+    assert boosted == [True] * 5 + [False] * 2

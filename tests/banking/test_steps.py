@@ -1,3 +1,5 @@
+"""The six steps of ticket banking, and the division of an allocation down a tree."""
+
 import math
 
 from hypothesis import given
@@ -10,7 +12,7 @@ from tests.banking.strategies import CPUS
 
 NAMES = st.sampled_from("abc")
 BUSY = st.floats(0.001, 64)
-tallies = st.lists(
+reports = st.lists(
     st.builds(
         Tally,
         CPUS,
@@ -32,25 +34,25 @@ def divide(granted, children):
 
 def test_the_six_steps_on_a_worked_example():
     usage, asks = [1.0, 4.0], [1.0, 5.0]
-    ledger = steps.Ledger([3.0, 4.0])
-    steps.deposit(ledger, usage)
-    assert ledger == steps.Ledger([1, 4], account=2)
-    steps.reallocate(ledger, asks)
-    assert ledger == steps.Ledger([1, 5], account=1)
-    steps.compare(ledger, granted=12)
-    assert ledger == steps.Ledger([1, 5], account=1)
-    steps.settle(ledger, granted=12)
-    assert ledger.account == 6
-    steps.reward(ledger, asks, capacities=[8, 8])
-    assert ledger.tickets == approx([2, 10])
-    steps.clear(ledger, granted=12)
-    assert ledger.account == 0
+    account = steps.Ledger([3.0, 4.0])
+    steps.deposit(account, usage)
+    assert account == steps.Ledger([1, 4], account=2)
+    steps.reallocate(account, asks)
+    assert account == steps.Ledger([1, 5], account=1)
+    steps.compare(account, granted=12)
+    assert account == steps.Ledger([1, 5], account=1)
+    steps.settle(account, granted=12)
+    assert account.account == 6
+    steps.reward(account, asks, capacities=[8, 8])
+    assert account.tickets == approx([2, 10])
+    steps.clear(account, granted=12)
+    assert account.account == 0
 
 
 def test_when_over_allocated_every_child_gives_back_in_proportion():
-    ledger = steps.Ledger([2.0, 6.0])
-    steps.compare(ledger, granted=4)
-    assert ledger == steps.Ledger([1, 3], account=4)
+    account = steps.Ledger([2.0, 6.0])
+    steps.compare(account, granted=4)
+    assert account == steps.Ledger([1, 3], account=4)
 
 
 def test_tickets_that_nobody_asks_for_go_by_capacity():
@@ -62,19 +64,19 @@ def test_only_a_needy_class_asks_for_more_than_it_used():
     assert steps.ask_for(2, needy=False, capacity=8) == 2
 
 
-@given(grants, grants, tallies)
+@given(grants, grants, reports)
 def test_tickets_are_conserved_whatever_was_held_before(earlier, granted, children):
-    allotments = divide_down(granted, children, divide(earlier, children))
+    allocations = divide_down(granted, children, divide(earlier, children))
     for name, total in granted.tickets.items():
-        tickets = [allotment.tickets.get(name, 0.0) for allotment in allotments]
+        tickets = [allocation.tickets.get(name, 0.0) for allocation in allocations]
         assert math.fsum(tickets) == approx(total, rel=1e-9, abs=0)
         assert min(tickets) >= 0
     for name, (quota, _) in granted.quotas.items():
         claimed = any(name in child.capped for child in children)
-        assert sum(a.quotas.get(name, [0])[0] for a in allotments) == approx(quota * claimed)
+        assert sum(a.quotas.get(name, [0])[0] for a in allocations) == approx(quota * claimed)
 
 
-@given(grants, tallies, st.randoms(use_true_random=False))
+@given(grants, reports, st.randoms(use_true_random=False))
 def test_a_tree_gives_what_one_manager_gives(granted, nodes, rng):
     def through_a_tree(granted, nodes):
         if len(nodes) == 1:
@@ -92,10 +94,10 @@ def test_a_tree_gives_what_one_manager_gives(granted, nodes, rng):
         assert deep.quotas == {name: approx(row) for name, row in flat.quotas.items()}
 
 
-@given(grants, tallies, st.randoms(use_true_random=False))
+@given(grants, reports, st.randoms(use_true_random=False))
 def test_the_order_of_children_does_not_matter(granted, children, rng):
     order = rng.sample(range(len(children)), len(children))
     shuffled = [children[index] for index in order]
-    allotments = divide(granted, children)
-    assert divide(granted, shuffled) == [allotments[index] for index in order]
+    allocations = divide(granted, children)
+    assert divide(granted, shuffled) == [allocations[index] for index in order]
     assert add_up(shuffled) == add_up(children)

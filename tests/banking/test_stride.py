@@ -1,3 +1,5 @@
+"""Stride scheduling, on classes that use every time slice that they are given."""
+
 from pytest import approx  # noqa: PT013
 
 from rackbank.banking.node.rule import Controls

@@ -103,7 +103,7 @@ CASES = {
 
 @pytest.mark.parametrize("seed", [1, 2])
 @pytest.mark.parametrize("case", CASES)
-def test_both_shortcuts_are_within_a_point_of_the_whole_simulator(case, seed):
+def test_prediction_and_replay_are_within_a_point_of_the_whole_simulator(case, seed):
     tried = policy(CASES[case])
     nodes = scattered(tried.leaves, 12, seed)
     expected = simulated(CASES[case], nodes)
@@ -119,7 +119,7 @@ def test_the_numpy_model_is_within_a_point_of_the_node_controller(case):
 
 
 @pytest.mark.parametrize("case", ["placement", "share of 0", "min", "max"])
-def test_both_shortcuts_agree_on_work_that_has_no_class(case):
+def test_prediction_and_replay_agree_on_work_that_has_no_class(case):
     tried = policy(CASES[case])
     nodes = scattered(names := [*tried.leaves, "gone"], 12, 4)
     assert_within(1, stepped(tried, names, nodes), rounds.settle(tried, nodes), nodes)
@@ -157,13 +157,13 @@ def test_a_sample_stands_for_a_large_cluster_and_keeps_a_rare_class():
     assert found["rare"] == pytest.approx(2)
 
 
-def test_work_follows_its_heir_or_its_match():
+def test_work_follows_the_leaf_that_inherits_it_or_its_match():
     match = 'match = { units = ["nginx.service"] }'
     before = policy({"web": match, "b": "", "b/x": "", "b/y": "", "split": "", "gone": ""})
     after = policy({"www": match, "b": "", "b/x": "", "split": "", "split/p": "", "split/q": ""})
-    fates = {"web": "www", "b/x": "b/x", "b/y": "b/x", "split": "split/p", "gone": "gone"}
-    assert fates_of(before.leaves, before, after, adopting=True) == fates
-    assert fates_of(before.leaves, before, after, adopting=False) == fates | {"web": "web"}
+    leaves = {"web": "www", "b/x": "b/x", "b/y": "b/x", "split": "split/p", "gone": "gone"}
+    assert fates_of(before.leaves, before, after, adopting=True) == leaves
+    assert fates_of(before.leaves, before, after, adopting=False) == leaves | {"web": "web"}
     assert rematched(before, after) == []
     assert rematched(before, policy({"web": match.replace("nginx", "*")})) == ["web"]
 
@@ -187,8 +187,8 @@ def recording(*nodes):
 
 
 def replayed(recorded, before, after, **options):
-    fates = fates_of(classes_in(recorded), before, after, adopting=False)
-    result = comparing.compare(recorded, before, after, fates, **options)
+    leaves = fates_of(classes_in(recorded), before, after, adopting=False)
+    result = comparing.compare(recorded, before, after, leaves, **options)
     return result, {each["name"]: each for each in result["classes"]}
 
 
@@ -218,7 +218,7 @@ def test_a_replay_finds_who_loses_where_and_for_how_long():
     assert (result["capacity"], result["coverage"], steps[-1]) == (16, 1, (8, 8))
 
 
-def test_gaps_count_for_nothing_and_break_a_spell():
+def test_gaps_count_for_nothing_and_break_a_run_of_losses():
     recorded = recording(
         node("early", GAP, BOTH, BOTH, GAP, BOTH, GAP, GAP),
         node("late", GAP, GAP, GAP, GAP, BOTH, BOTH, GAP),
@@ -258,7 +258,7 @@ def test_idle_and_classless_minutes_replay(minute, used):
     assert rows["a"]["after"] == pytest.approx(used)
 
 
-def restless(nodes, minutes):
+def random_demand(nodes, minutes):
     rng = random.Random(1)
     return recording(
         *(
@@ -269,7 +269,7 @@ def restless(nodes, minutes):
 
 
 def test_processes_and_blocks_change_nothing(monkeypatch):
-    arguments = restless(3, 240), shares(a=1, b=2, c=3), shares(a=3, b=2, c=1)
+    arguments = random_demand(3, 240), shares(a=1, b=2, c=3), shares(a=3, b=2, c=1)
     alone, _ = replayed(*arguments)
     monkeypatch.setattr(comparing, "BLOCK_CELLS", 9 * 120)
     assert replayed(*arguments, processes=2)[0] == alone
@@ -290,7 +290,7 @@ def test_an_export_plays_as_it_replays():
 
 def test_an_export_merges_minutes_to_fit_and_keeps_the_mean(monkeypatch):
     monkeypatch.setattr(exporting, "FILE_BYTES_MAX", 20_000)
-    recorded = restless(10, 120)
+    recorded = random_demand(10, 120)
     scenario = exporting.export(recorded, shares(a=1, b=1, c=1))
     assert len(scenario.text) < 20_000
     assert 1 < scenario.step_minutes < 30

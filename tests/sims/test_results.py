@@ -88,7 +88,7 @@ def test_plain_weights_give_what_arithmetic_says():
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS[2:])
-def test_every_rival_finds_the_ideal_in_earnest(algorithm):
+def test_every_baseline_really_finds_the_ideal(algorithm):
     summary = summarise(built_in("paper-2", algorithm))
     assert summary.final_error < (1 if algorithm == "stride" else 0.2)
     assert summary.utilisation == approx(1)
@@ -114,7 +114,7 @@ ALL_SHARE = (
 
 
 @pytest.mark.parametrize("a", ["share = 8", "share = 1\nmin = 10", 'share = 1\nmin = "40%"'])
-def test_classes_that_share_all_their_nodes_do_not_ring(a):
+def test_classes_that_share_all_their_nodes_do_not_oscillate(a):
     text = ALL_SHARE.replace('class = "a"', 'at = 4.25\nclass = "a"')
     errors = errors_by_change(played(f"{text}[classes.a]\n{a}\n[classes.b]\nshare = 30"))[-1]
     assert periods_to_settle(errors) <= 5
@@ -156,7 +156,7 @@ def test_a_change_in_mid_period_is_averaged_into_its_sample():
     assert (sample.usage["c"], sample.ideal["c"]) == approx((1.6 / 4, 4.8 / 4))
 
 
-def test_sealing_changes_only_the_speed():
+def test_encryption_changes_only_the_speed():
     plain, sealed = played(SMALL), played(SMALL + "[network]\nsealed = true")
     assert sealed.samples[-1].usage == approx(plain.samples[-1].usage, abs=0.1)
     assert sealed.busiest.bytes == approx(plain.busiest.bytes, rel=0.1)

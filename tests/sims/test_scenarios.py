@@ -167,7 +167,7 @@ def test_bursts_are_busy_for_their_part_of_the_time():
     assert seconds / 2000 == approx(3, abs=0.1)
 
 
-def test_a_traces_jobs_run_from_start_to_end_and_its_users_are_dealt_to_classes(tmp_path):
+def test_a_traces_jobs_run_from_start_to_end_and_its_users_are_assigned_to_classes(tmp_path):
     (tmp_path / "t.swf").write_text(SWF)
     history = totals('[[traces]]\nfile = "t.swf"\nat = 1\nspeed = 2\n', 99, tmp_path)
     assert history == {1: (0, 4), 6: (12, 4), 16.25: (0, 4), 26: (0, 0)}
