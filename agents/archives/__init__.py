@@ -46,24 +46,6 @@ def is_hdfs(url: str) -> bool:
     return is_rest_url or url.startswith(("webhdfs://", "swebhdfs://"))
 
 
-def archive_of(source: str, patience_s: float) -> Archive:
-    if source.startswith("/"):
-        from rackbank.agents.archives.paths import Paths
-
-        return Paths()
-    if is_hdfs(source):
-        from rackbank.agents.archives.hdfs import Hdfs
-
-        return Hdfs(patience_s)
-    if source.startswith(("http://", "https://")):
-        from rackbank.agents.archives.web import Web
-
-        return Web(patience_s)
-    from rackbank.agents.archives.others import Others
-
-    return Others(source)
-
-
 def read_unchanged(
     archive: Archive, source: str, start: int, length: int, stamp: str
 ) -> Iterator[bytes]:

@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rackbank.agents.archives import Look, Refusal, pieces_of
-from rackbank.agents.archives.web import open_url
+from rackbank.agents.archives import Look, Refusal
 from rackbank.agents.storage.webhdfs import Unavailable, WebHdfs, split_url
 from rackbank.topology.text.inputs import RackbankError
 
@@ -42,10 +41,12 @@ class Hdfs:
                 yield hdfs.url_of(path), _look_of(status)
 
     def read(self, source: str, start: int, length: int) -> Iterator[bytes]:
+        from rackbank.agents.archives.web import body_chunks, open_url
+
         with _asking(source) as (hdfs, path):
             url = hdfs.request_to_open(path, start, length)
         with open_url(url, self._patience_s) as response:
-            yield from pieces_of(response, length)
+            yield from body_chunks(response, 0, length)
 
     def write(self, target: str, pieces: Iterable[bytes]) -> None:
         raise Refusal("WebHDFS is only read; use a mount, or hdfs://", is_lasting=True)

@@ -6,9 +6,25 @@ from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from rackbank.agents.archives import Look, Refusal, as_refusals, pieces_of
+from rackbank.agents.archives import Archive, Look, Refusal, as_refusals, is_hdfs, pieces_of
+from rackbank.agents.archives.paths import Paths
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "modify")
+
+
+def archive_of(source: str, patience_s: float) -> Archive:
+    """The backend for a path or URL. The HTTP client is imported only if it is needed."""
+    if source.startswith("/"):
+        return Paths()
+    if is_hdfs(source):
+        from rackbank.agents.archives.hdfs import Hdfs
+
+        return Hdfs(patience_s)
+    if source.startswith(("http://", "https://")):
+        from rackbank.agents.archives.web import Web
+
+        return Web(patience_s)
+    return Others(source)
 
 
 def _look_of(details: dict[str, Any]) -> Look:

@@ -6,14 +6,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import assert_never
 
-import msgpack
 import trio
 from pydantic import TypeAdapter
 
+from rackbank.agents.children.protocol import encode
 from rackbank.agents.daemon.logs import log
 from rackbank.agents.jobs.leases import LeaseCgroups
 from rackbank.agents.jobs.processes import LeaseProcess, LeaseProcesses
 from rackbank.agents.jobs.runner.tasks import KILL_GRACE_S, count_oom_kills
+from rackbank.agents.jobs.spawning import ChildConnection
 from rackbank.agents.network.serving import BROKEN
 from rackbank.scheduling import events
 from rackbank.scheduling.node.task_queue import Tidings
@@ -37,7 +38,7 @@ class _Runner(LeaseProcess):
 
     def say(self, *words: object) -> None:
         if len(self.backlog) < _BACKLOG_BYTES_MAX:
-            self.backlog += msgpack.packb(words)
+            self.backlog += encode(*words)
             self.has_backlog.set()
 
     def stop(self) -> None:
@@ -106,7 +107,7 @@ class Runners:
         variables = {"JOB": lease.owner, "NODE": lease.node, "LEASE": lease.id}
         variables["CLASS"] = lease.service_class
         environment = {f"RACKBANK_{name}": value for name, value in variables.items()}
-        await self._processes.start(runner, {"environment": environment})
+        await self._processes.start(runner, {"role": "runner", "environment": environment})
 
     async def _converse(self, runner: _Runner) -> None:
         async def speak() -> None:
@@ -127,17 +128,13 @@ class Runners:
             nursery.cancel_scope.cancel()
 
     async def _listen(self, lease: str, stream: trio.SocketStream) -> None:
-        unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=_TIDINGS_BYTES_MAX)
+        connection = ChildConnection(stream, bytes_max=_TIDINGS_BYTES_MAX)
         while True:
             try:
-                if not (data := await stream.receive_some(1 << 18)):
-                    return
-                unpacker.feed(data)
-                heard = [_TIDINGS(each) for each in unpacker]
-            except (*BROKEN, ValueError, msgpack.UnpackException):
+                updates = _TIDINGS(await connection.receive())
+            except (*BROKEN, ValueError):
                 return
-            for tidings in heard:
-                self._handle(events.RunnerSpoke(lease, tidings))
+            self._handle(events.RunnerSpoke(lease, updates))
 
     def _resize(self, runner: _Runner, lease: Lease) -> None:
         runner.booking = replace(runner.booking, lease=lease)

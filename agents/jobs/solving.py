@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import os
-import pickle
 import socket
 import subprocess
 import sys
@@ -11,23 +10,16 @@ from collections.abc import Callable
 
 import trio
 
-from rackbank.agents.network.serving import BROKEN, receive_exactly
+from rackbank.agents.jobs.spawning import ChildConnection, stream_of
+from rackbank.agents.jobs.staging import Failed
+from rackbank.agents.network.serving import BROKEN
 from rackbank.scheduling.events import Solve, Solved
 from rackbank.scheduling.placement.puzzle import Solution
 from rackbank.scheduling.placement.solver import NO_SOLVER
 
 IDLE_S = 600.0
 """After this long it is let go, with the memory that its libraries take."""
-_LENGTH_BYTES = 8
-_PROGRAM = f"""
-import pickle, socket
-from rackbank.scheduling.placement.solver import solve
-agent = socket.socket(fileno=0).makefile("rwb")
-while agent.peek(1):
-    answer = pickle.dumps(solve(pickle.load(agent)))
-    agent.write(len(answer).to_bytes({_LENGTH_BYTES}) + answer)
-    agent.flush()
-"""
+_SOLUTION_BYTES_MAX = 256 << 20
 
 
 class Solver:
@@ -59,28 +51,31 @@ class Solver:
 
     async def _keep_a_process(self) -> None:
         ours, theirs = socket.socketpair()
-        async with trio.SocketStream(trio.socket.from_stdlib_socket(ours)) as stream:
+        async with stream_of(ours) as stream:
             with theirs:
                 process = await trio.lowlevel.open_process(
-                    [sys.executable, "-P", "-c", _PROGRAM],
+                    [sys.executable, "-P", "-m", "rackbank.agents.children.solver"],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
                     start_new_session=True,
                 )
             try:
-                await self._converse(stream)
+                await self._converse(ChildConnection(stream, bytes_max=_SOLUTION_BYTES_MAX))
             finally:
                 with contextlib.suppress(OSError), trio.CancelScope(shield=True):
                     process.kill()
                     await process.wait()
 
-    async def _converse(self, stream: trio.SocketStream) -> None:
+    async def _converse(self, solver: ChildConnection) -> None:
+        solution: Solution | str
         while self._next:
             with trio.CancelScope() as self._solving:
-                await stream.send_all(pickle.dumps(self._next.puzzle))
-                length = int.from_bytes(await receive_exactly(stream, _LENGTH_BYTES))
-                solution = pickle.loads(await receive_exactly(stream, length))
+                await solver.send("solve", self._next.puzzle)
+                try:
+                    solution = Solution(*map(list, await solver.result()))
+                except Failed as failure:
+                    solution = failure.fault.text
             if self._solving.cancel_called:
                 return
             self._answer(solution)

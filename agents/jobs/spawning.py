@@ -1,32 +1,99 @@
-"""The agent's end of the spawner, a small process that forks runners and proxies.
-
-Forking the agent itself would be slow, and would hand every task a copy of the cluster key. Under
-systemd the spawner is a unit of its own, so that tasks inherit nothing of the agent's sandbox.
-"""
+"""The agent's side of its child processes: the spawner, connections to children, and proxies."""
 
 import contextlib
-import json
+import math
 import secrets
 import socket
 import subprocess
 import sys
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from typing import Any
 
+import msgpack
 import trio
 
+from rackbank.agents.children.protocol import READ_BYTES, agent_decoder, encode
+from rackbank.agents.jobs.staging import Failed
+from rackbank.agents.network.serving import BROKEN
 from rackbank.scheduling.wire.leases import User
 
-_PATIENCE_S = 30.0
-_COMMAND = [sys.executable, "-P", "-m", "rackbank.agents.jobs.runner"]
+_SPAWN_TIMEOUT_S = 30.0
+_COMMAND = [sys.executable, "-P", "-m", "rackbank.agents.children.spawner"]
+
+
+class ChildConnection:
+    """The agent's connection to one child process, which may be a user's and so isn't trusted.
+
+    Receiving raises `EOFError` if the child has exited or broken the protocol, and
+    `trio.TooSlowError` if its next message takes longer than `timeout_s`.
+    """
+
+    def __init__(
+        self, stream: trio.SocketStream, *, bytes_max: int = 1 << 20, timeout_s: float = math.inf
+    ) -> None:
+        self.stream, self._decoder, self._timeout_s = stream, agent_decoder(bytes_max), timeout_s
+
+    async def send(self, *message: object, passed: socket.socket | None = None) -> None:
+        """The child gets its own descriptor for the `passed` socket."""
+        await send_with_socket(self.stream, encode(*message), passed)
+
+    async def receive(self) -> Any:
+        try:
+            while (message := next(self._decoder, None)) is None:
+                with trio.fail_after(self._timeout_s):
+                    data = await self.stream.receive_some(READ_BYTES)
+                if not data:
+                    raise EOFError
+                self._decoder.feed(data)
+        except (ValueError, msgpack.UnpackException, trio.BrokenResourceError):
+            raise EOFError from None
+        return message
+
+    async def result(self) -> Any:
+        """The value in the child's reply. Raises `Failed` if the child replies with an error."""
+        return result_in(await self.receive())
+
+
+def result_in(reply: object) -> Any:
+    match reply:
+        case ("result", value, *_):
+            return value
+        case ("error", str(text), is_permanent, *_):
+            raise Failed(text, is_lasting=bool(is_permanent))
+    raise EOFError
+
+
+def stream_of(connection: socket.socket) -> trio.SocketStream:
+    return trio.SocketStream(trio.socket.from_stdlib_socket(connection))
+
+
+async def send_with_socket(
+    stream: trio.SocketStream, data: bytes, passed: socket.socket | None
+) -> None:
+    """Sends the data, and with its first byte the descriptor of `passed`, if that is given."""
+    sent = 0
+    if passed:
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, passed.fileno().to_bytes(4, sys.byteorder)
+        sent = await stream.socket.sendmsg([data], [rights])
+    if data[sent:]:
+        await stream.send_all(data[sent:])
 
 
 class Spawner:
+    """Starts the spawner process, and asks it to fork children.
+
+    Forking the agent itself would be slow, and would hand every task a copy of the cluster key.
+    Under systemd the spawner is a unit of its own, so that tasks don't inherit the agent's sandbox.
+    """
+
     def __init__(self, label: str, *, by_systemd: bool) -> None:
         self._label, self._by_systemd = label, by_systemd
         self._turn = trio.Lock()
-        self._socket: socket.socket | None = None
+        self._connection: ChildConnection | None = None
         self._process: subprocess.Popen[bytes] | None = None
 
-    def start(self) -> socket.socket:
+    def start(self) -> ChildConnection:
         command = _COMMAND
         if self._by_systemd:
             unit = f"--unit={self._label}-spawner-{secrets.token_hex(4)}"
@@ -42,9 +109,8 @@ class Spawner:
                 cwd="/",
                 start_new_session=True,
             )
-        ours.setblocking(False)
-        self._socket = ours
-        return ours
+        self._connection = ChildConnection(stream_of(ours))
+        return self._connection
 
     async def spawn(self, user: User, terms: dict[str, object], given: socket.socket) -> int:
         """The pid of a child that runs as that user, and has the socket. Raises `OSError`."""
@@ -52,30 +118,45 @@ class Spawner:
         async with self._turn:
             if self._process and self._process.poll() is not None:
                 self.close()  # It keeps no state, so another will do.
-            try:
-                with trio.CancelScope(shield=True):  # Or the next caller would get this reply.
-                    pid = await self._ask(terms, given)
-            except OSError:  # It may have forked, so this socket must never be offered again.
-                self.close()
-                raise
-        return pid
+            reason = "the spawner ended; see the agent's log"
+            # Shielded, or the next caller would get this reply.
+            with trio.move_on_after(_SPAWN_TIMEOUT_S, shield=True):
+                try:
+                    connection = self._connection or self.start()
+                    await connection.send("spawn", terms, passed=given)
+                    return int(await connection.result())
+                except Failed as failure:
+                    reason = failure.fault.text
+                except BROKEN as error:
+                    reason = str(error) or reason
+            self.close()  # It may have forked, so the socket must never be offered again.
+            raise OSError(reason)
 
     def close(self) -> None:
         """It ends with its input. Runners go on."""
-        if self._socket:
-            self._socket.close()
+        if self._connection:
+            self._connection.stream.socket.close()
         if self._process:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(1.0)
-        self._socket = self._process = None
+        self._connection = self._process = None
 
-    async def _ask(self, terms: dict[str, object], given: socket.socket) -> int:
-        channel = self._socket or self.start()
-        socket.send_fds(channel, [json.dumps(terms).encode() + b"\n"], [given.fileno()])
-        with trio.move_on_after(_PATIENCE_S):
-            await trio.lowlevel.wait_readable(channel)
-        if not (reply := channel.recv(1000)).isdigit():
-            raise OSError(
-                reply.decode(errors="replace") or "the spawner ended; see the agent's log"
-            )
-        return int(reply)
+
+class ProxyPool:
+    """Starts proxies, each of which does one operation as a user, up to a limit for each user."""
+
+    def __init__(self, spawner: Spawner, per_user_max: int) -> None:
+        self._spawner = spawner
+        self._slots = defaultdict[int, trio.Semaphore](lambda: trio.Semaphore(per_user_max))
+
+    @contextlib.asynccontextmanager
+    async def start(
+        self, user: User, spec: dict[str, object], timeout_s: float = math.inf
+    ) -> AsyncIterator[ChildConnection]:
+        """`timeout_s` bounds each wait for the proxy. Raises `OSError` if none can be started."""
+        async with self._slots[user.uid]:
+            ours, theirs = socket.socketpair()
+            async with stream_of(ours) as stream:
+                with theirs:
+                    await self._spawner.spawn(user, spec, theirs)
+                yield ChildConnection(stream, timeout_s=timeout_s)

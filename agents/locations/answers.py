@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rackbank.common.aliases import Json
 from rackbank.common.serialization import as_dict
 from rackbank.topology.blocks.index import Block
 from rackbank.topology.hostlist import expand_hostlist
 from rackbank.topology.layout import Topology
-
-Json = dict[str, Any]
 
 
 def hosts_in(hostlists: Iterable[str]) -> list[str]:

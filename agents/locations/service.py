@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from rackbank.agents.folders import LOCATIONS, find_cluster
 from rackbank.agents.local.client import ask
-from rackbank.agents.locations.answers import Json
 from rackbank.agents.locations.live import Latency, Snapshot
 from rackbank.agents.locations.watching import Watch, places_in
 from rackbank.agents.storage.disks import mounted_server
 from rackbank.agents.storage.registered import Registered
+from rackbank.common.aliases import Json, PathLike
 from rackbank.topology import readers
 from rackbank.topology.blocks.holdings import ALIASES_MAX
 from rackbank.topology.blocks.index import (
@@ -37,7 +37,6 @@ from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted, sug
 if TYPE_CHECKING:
     from rackbank.agents.storage.settings import Settings
 
-PathLike = str | os.PathLike[str]
 
 FRESH_S = 0.5
 """How long a look at the cluster is trusted before the root is asked if anything has changed."""

@@ -7,11 +7,8 @@ then asked GET_BLOCK_LOCATIONS and LISTSTATUS. A standby one answers with a Stan
 import getpass
 import json
 import os
-import urllib.error
-import urllib.request
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPException
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -66,15 +63,6 @@ def split_url(url: str) -> tuple[str, str]:
     return base, (beyond.partition("?op=")[0] if is_rest_url else slash + path) or "/"
 
 
-def web_opener() -> urllib.request.OpenerDirector:
-    """It speaks only HTTP, so that a redirect can lead to no file or FTP server."""
-    opener = urllib.request.OpenerDirector()
-    for handler in ("Proxy", "HTTP", "HTTPS", "HTTPRedirect", "HTTPDefaultError", "Unknown"):
-        opener.add_handler(getattr(urllib.request, f"{handler}Handler")())
-    opener.add_handler(urllib.request.HTTPErrorProcessor())
-    return opener
-
-
 class WebHdfs:
     def __init__(self, name_nodes: Sequence[str], user: str | None = None) -> None:
         """`name_nodes` are URLs: one, or each of a highly available set."""
@@ -85,7 +73,6 @@ class WebHdfs:
             self._identity = {"delegation": token}
         else:
             self._identity = {"user.name": user or os.environ.get("HADOOP_USER_NAME") or _login()}
-        self._opener = web_opener()
 
     def get_block_info(self, file: str, byte_range: ByteRange | None = None) -> list[Block]:
         path, (start, end) = normal_path(file), checked_range(byte_range)
@@ -179,21 +166,20 @@ class WebHdfs:
         return f"{base}{_PREFIX}{quote(path)}?{query}"
 
     def _ask(self, base: str, path: str, parameters: dict[str, object]) -> Any:
+        from rackbank.agents.archives.web import http_get
+
+        body = bytearray()
         try:
-            try:
-                response = self._opener.open(
-                    self._request(base, path, parameters), timeout=TIMEOUT_S
-                )
-            except urllib.error.HTTPError as error:
-                response = error
-            with response:
-                status, body = response.status, response.read(REPLY_BYTES_MAX + 1)
-        except (OSError, HTTPException) as error:
-            cause = getattr(error, "reason", error)
-            text = getattr(cause, "strerror", None) or type(cause).__name__
-            raise Unavailable(f"{base} didn't answer ({text})") from None
-        if len(body) > REPLY_BYTES_MAX:
-            raise Failure(f"{base} sent more than {REPLY_BYTES_MAX >> 20}M; ask for less at a time")
+            with http_get(self._request(base, path, parameters), TIMEOUT_S) as response:
+                for chunk in response.iter_raw():
+                    body += chunk
+                    if len(body) > REPLY_BYTES_MAX:
+                        limit = f"{REPLY_BYTES_MAX >> 20}M"
+                        raise Failure(f"{base} sent more than {limit}; ask for less at a time")
+        except OSError as error:
+            reason = error.strerror or type(error).__name__
+            raise Unavailable(f"{base} didn't answer ({reason})") from None
+        status = response.status_code
         try:
             reply = json.loads(body)
         except (ValueError, RecursionError):

@@ -1,6 +1,5 @@
 """Takes each chore of a VM, and answers it."""
 
-import base64
 import json
 from collections.abc import Callable
 from typing import NamedTuple, assert_never
@@ -17,7 +16,6 @@ from rackbank.agents.vms.instance import Instance
 from rackbank.agents.vms.monitor import Monitor
 from rackbank.agents.vms.proxies import VmProxies, terms_of
 from rackbank.agents.vms.qmp import ENDED
-from rackbank.common.serialization import as_dict
 from rackbank.scheduling import events
 from rackbank.scheduling.staging.chores import Fault
 from rackbank.scheduling.vms import chores
@@ -52,8 +50,8 @@ class VmDriver:
         """What a later chore or a peer may count on is done at once."""
         chore = order.chore
         if isinstance(chore, chores.Launch):
-            terms = terms_of(chore.vm, "launch", entry=chore.entry, mark=chore.mark)
-            self._open(LeaseProcess(chore.booking), terms | {"site": as_dict(self._site)})
+            terms = terms_of(chore.vm, "vm_launcher", entry=chore.entry, mark=chore.mark)
+            self._open(LeaseProcess(chore.booking), terms | {"site": self._site._asdict()})
         if isinstance(chore, chores.SendGuest):
             self._peers.expect(chore.token)
         lease = chore.booking.lease.id if isinstance(chore, chores.Launch) else None
@@ -102,11 +100,10 @@ class VmDriver:
                 await self._proxies.do(chore.vm, "remove", only_image=chore.only_image)
             case chores.ReadConsole():
                 found = await self._proxies.do(chore.vm, "console", cursor=chore.cursor)
-                try:
-                    data, cursor, has_more = found
-                    return Excerpt(base64.b64decode(data), _as_text(str(cursor)), bool(has_more))
-                except (ValueError, TypeError):
-                    raise Failed("its proxy made no sense") from None
+                match found:
+                    case (bytes(data), str(cursor), bool(has_more)):
+                        return Excerpt(data, _as_text(cursor), has_more)
+                raise Failed("its proxy made no sense")
             case _:
                 assert_never(chore)
         return None

@@ -10,10 +10,11 @@ from pydantic import TypeAdapter
 
 from rackbank.agents.jobs.processes import LeaseProcess, LeaseProcesses
 from rackbank.agents.jobs.runner.tasks import count_oom_kills
+from rackbank.agents.jobs.spawning import ChildConnection
 from rackbank.agents.jobs.staging import Failed
 from rackbank.agents.network.serving import BROKEN
 from rackbank.agents.vms.monitor import Monitor
-from rackbank.agents.vms.proxies import Answerer
+from rackbank.agents.vms.proxies import result_of
 from rackbank.agents.vms.qemu import Qemu
 from rackbank.agents.vms.qmp import ENDED
 from rackbank.scheduling import events
@@ -23,6 +24,7 @@ LAUNCH_S = 120.0
 QUIT_S = 2.0
 _LAST_LINES_S = 0.03
 """For the launcher to write the end of the console's log."""
+_STDERR_BYTES_MAX = 1 << 20
 _LOCKED = 'Failed to get "write" lock'
 _ECHOED_OPTION = re.compile(r"qemu-system-x86_64: (-blockdev {.*?}}: |-device \S+: )?")
 _PASSED_ON = ("PYTHONPATH", "XDG_RUNTIME_DIR")
@@ -39,7 +41,7 @@ class Instance:
         self._process, self._processes, self._handle = process, processes, handle
         self._lease = process.booking.lease.id
         self._monitor: Monitor | None = None
-        self._launcher: Answerer | None = None
+        self._launcher: ChildConnection | None = None
         self._launched, self._failure = Launched(0, {}, ()), Failed(ENDED)
         self._is_ready, self.has_ended = trio.Event(), trio.Event()
         self._scope = trio.CancelScope()
@@ -60,7 +62,7 @@ class Instance:
         if self._launcher:
             async with self._launcher.stream:
                 if self._failure.fault.text == ENDED and not self._scope.cancel_called:
-                    self._failure = _failure_in(await self._launcher.last_words(), reason)
+                    self._failure = _failure_in(await _stderr_of(self._launcher), reason)
         await self._processes.clear_up(self._process)
         self._monitor = None
         self._handle(events.RunnerEnded(self._lease, "lost", reason))
@@ -100,10 +102,10 @@ class Instance:
         variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
         own = {"path": os.environ.get("PATH", os.defpath), "variables": variables}
         await self._processes.start(self._process, terms | own)
-        self._launcher = Answerer(await self._processes.connect(self._process))
-        await self._launcher.stream.send_all(b".")
+        self._launcher = ChildConnection(await self._processes.connect(self._process))
+        await self._launcher.send("continue")
         try:
-            self._launched = _LAUNCHED(await self._launcher.outcome())
+            self._launched = _LAUNCHED(await result_of(self._launcher))
         except ValueError:
             raise Failed("its launcher made no sense") from None
 
@@ -135,6 +137,17 @@ class Instance:
             return "it ended while its node's agent was down"
         is_orderly = self._monitor and self._monitor.has_shut_down
         return "" if is_orderly else "its monitor died; see its monitor.log"
+
+
+async def _stderr_of(launcher: ChildConnection) -> str:
+    """What QEMU wrote to its standard error, as far as the launcher passes it on in a second."""
+    stderr = b""
+    with trio.move_on_after(1.0), contextlib.suppress(EOFError):
+        while len(stderr) < _STDERR_BYTES_MAX:
+            match await launcher.receive():
+                case ("stderr", bytes(data)):
+                    stderr += data
+    return " ".join(stderr.decode(errors="replace").split())
 
 
 def _failure_in(last_words: str, reason: str) -> Failed:

@@ -9,7 +9,8 @@ from collections.abc import Callable
 import trio
 
 from rackbank.agents.jobs.staging import Failed
-from rackbank.agents.vms.qmp import Json, Qmp
+from rackbank.agents.vms.qmp import Qmp
+from rackbank.common.aliases import Json
 
 BANDWIDTH = 1 << 40
 """Bytes a second. QEMU's own limit, of 128M, would hold a fast link back."""

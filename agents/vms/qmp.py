@@ -1,6 +1,5 @@
 """QEMU's machine protocol: lines of JSON. The process at the other end is a user's."""
 
-import array
 import contextlib
 import itertools
 import json
@@ -11,16 +10,16 @@ from typing import Any
 
 import trio
 
+from rackbank.agents.jobs.spawning import send_with_socket
 from rackbank.agents.jobs.staging import Failed
 from rackbank.agents.network.serving import BROKEN
+from rackbank.common.aliases import Json
 
 LINE_BYTES_MAX = 2 << 20
 PATIENCE_S = 60.0
 """A monitor shares its class's CPU, which may be next to none."""
 ENDED = "its monitor has ended"
 _CUT = bytearray(b"...")
-
-Json = dict[str, Any]
 
 
 class Qmp:
@@ -69,11 +68,7 @@ class Qmp:
         async with self._turn:
             if self._has_ended:
                 raise EOFError
-            sent = 0
-            if given:
-                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [given.fileno()])
-                sent = await self._stream.socket.sendmsg([line], [rights])
-            await self._stream.send_all(line[sent:])
+            await send_with_socket(self._stream, line, given)
 
     def _hear(self, line: bytearray) -> None:
         with contextlib.suppress(ValueError, RecursionError, AttributeError, TypeError):

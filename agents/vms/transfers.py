@@ -11,12 +11,13 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from rackbank.agents.jobs.spawning import stream_of
 from rackbank.agents.jobs.staging import Failed
 from rackbank.agents.jobs.staging.pacing import Pacer
 from rackbank.agents.jobs.staging.peers import Peers
 from rackbank.agents.network.serving import BROKEN
 from rackbank.agents.vms.monitor import Monitor
-from rackbank.agents.vms.proxies import VmProxies
+from rackbank.agents.vms.proxies import VmProxies, result_of
 from rackbank.scheduling.wire.vms import Vm
 
 STALL_S = 10.0
@@ -48,14 +49,10 @@ async def _together(*parts: Callable[[], Awaitable[None]]) -> None:
         raise failures[min(failures)] if failures else Failed("it took more than an hour")
 
 
-def _as_stream(end: socket.socket) -> trio.SocketStream:
-    return trio.SocketStream(trio.socket.from_stdlib_socket(end))
-
-
 async def send_to_peer(monitor: Monitor, peers: Peers, token: str) -> None:
     async def relay() -> None:
         async with (
-            _as_stream(ours) as stream,
+            stream_of(ours) as stream,
             peers.lending(token, Pacer(math.inf), STALL_S) as sink,
         ):
             has_called.set()
@@ -78,7 +75,7 @@ async def fetch_from_peer(monitor: Monitor, peers: Peers, token: str, address: s
             with contextlib.suppress(trio.BrokenResourceError):
                 await stream.send_all(piece)
 
-        async with _as_stream(ours) as stream:
+        async with stream_of(ours) as stream:
             await peers.borrow(address, token, Pacer(math.inf), 3 * STALL_S, sink)
 
     ours, theirs = socket.socketpair()
@@ -89,16 +86,16 @@ async def fetch_from_peer(monitor: Monitor, peers: Peers, token: str, address: s
 async def freeze(monitor: Monitor, proxies: VmProxies, vm: Vm) -> None:
     async def send() -> None:
         await monitor.send_guest(theirs, is_live=False)
-        await proxy.stream.send_all(b".")
+        await proxy.send("continue")
 
     ours, theirs = socket.socketpair()
     with ours, theirs:
         async with proxies.start(vm, "freeze", ours) as proxy:
-            await _together(proxy.outcome, send)
+            await _together(lambda: result_of(proxy), send)
 
 
 async def thaw(monitor: Monitor, proxies: VmProxies, vm: Vm) -> None:
     ours, theirs = socket.socketpair()
     with ours, theirs:
         async with proxies.start(vm, "thaw", ours) as proxy:
-            await _together(proxy.outcome, lambda: monitor.receive_guest(theirs))
+            await _together(lambda: result_of(proxy), lambda: monitor.receive_guest(theirs))

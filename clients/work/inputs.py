@@ -17,7 +17,8 @@ from urllib.parse import unquote
 
 import msgpack
 
-from rackbank.agents.archives import Look, Refusal, archive_of, as_refusals, is_hdfs
+from rackbank.agents.archives import Look, Refusal, as_refusals, is_hdfs
+from rackbank.agents.archives.others import archive_of
 from rackbank.agents.local.client import ask, is_gone
 from rackbank.agents.locations.service import Locations
 from rackbank.agents.storage.disks import CentralServer

@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from rackbank.agents.children.protocol import AgentConnection, encode
 from rackbank.agents.jobs.records import Records
 from rackbank.agents.vms.inside import proxy
 from rackbank.clients import BadInput
@@ -30,8 +31,8 @@ def test_a_suspended_guests_file_gives_its_stream(kept, tmp_path):
     vm = as_dict(kept["asleep"].vm) | {"image": str(tmp_path / "memory")}
     (agent, theirs), (monitor, given) = socket.socketpair(), socket.socketpair()
     with agent, theirs, monitor, given:
-        socket.send_fds(agent, [b"."], [given.fileno()])
-        proxy._do(theirs, {"vm": vm, "folder": "/", "chore": "thaw"})
+        socket.send_fds(agent, [encode("stream")], [given.fileno()])
+        proxy._do(AgentConnection(theirs), {"vm": vm, "folder": "/", "operation": "thaw"})
         assert monitor.recv(100) == b"stream"
 
 

@@ -266,7 +266,7 @@ def test_a_reader_of_the_console_misses_nothing_when_the_log_is_set_aside(tmp_pa
     log.write_bytes(b"ccc")
     first, cursor, has_more = proxy._read_console(tmp_path, cursor)
     assert (first, has_more, proxy._read_console(tmp_path, cursor)[::2]) == (
-        "YmJi",
+        b"bbb",
         True,
-        ("Y2Nj", False),
+        (b"ccc", False),
     )

@@ -1,11 +1,5 @@
-"""One errand in an archive, done as the user, so that the archive's own rules decide.
+"""One errand in an archive, done as the user, so that the archive's own rules decide."""
 
-It tells the agent the length (4) of each piece, then 0, then its outcome as JSON. In a read, each
-piece follows its length. In a write, it waits for a byte of leave before each.
-"""
-
-import contextlib
-import json
 import os
 import shutil
 import signal
@@ -16,27 +10,26 @@ from typing import Any, BinaryIO
 from rackbank.agents.archives import (
     Archive,
     Refusal,
-    archive_of,
     as_refusals,
     pieces_of,
     read_unchanged,
 )
+from rackbank.agents.archives.others import archive_of
 from rackbank.agents.archives.paths import open_regular
+from rackbank.agents.children.protocol import AgentConnection
 
-LENGTH_BYTES = 4
 _LAST_WORDS_S = 2
 
 
 class Proxy:
     def __init__(self, agent: socket.socket, terms: dict[str, Any]) -> None:
         """This much is done with the spawner's privileges."""
-        self._agent, self._terms = agent, terms
+        self._agent, self._terms = AgentConnection(agent), terms
         self._archive: Archive | Refusal
-        agent.setblocking(True)
         try:
             with as_refusals():
-                self._archive = archive_of(terms["source"], terms["patience_s"])
-                if terms["errand"] == "open_gate":
+                self._archive = archive_of(terms["source"], terms["timeout_s"])
+                if terms["operation"] == "open_gate":
                     os.chown(terms["source"], terms["uid"], -1, follow_symlinks=False)
         except Refusal as refusal:
             self._archive = refusal
@@ -49,25 +42,24 @@ class Proxy:
         try:
             with as_refusals():
                 self._be_patient()
-                outcome = {"found": self._do()}
+                reply: tuple[object, ...] = "result", self._do()
         except Refusal as refusal:
-            outcome = {"fault": str(refusal), "is_lasting": refusal.is_lasting}
+            reply = "error", str(refusal), refusal.is_lasting
         signal.alarm(0)
-        with contextlib.suppress(OSError):
-            self._agent.sendall(bytes(LENGTH_BYTES) + json.dumps(outcome).encode())
+        self._agent.reply(*reply)
 
     def _do(self) -> object:
         archive, terms, source = self._archive, self._terms, self._terms["source"]
         if isinstance(archive, Refusal):
             raise archive
-        match terms["errand"]:
+        match terms["operation"]:
             case "look":
                 return archive.look(source)
             case "read":
                 extent = terms["start"], terms["length"], terms["stamp"]
                 for piece in read_unchanged(archive, source, *extent):
                     signal.alarm(0)
-                    self._agent.sendall(len(piece).to_bytes(LENGTH_BYTES) + piece)
+                    self._agent.send("data", piece)
                     self._be_patient()
             case "write":
                 with _open_output(terms["output"]) as file:
@@ -81,15 +73,15 @@ class Proxy:
     def _paced(self, file: BinaryIO) -> Iterator[bytes]:
         for piece in pieces_of(file, os.fstat(file.fileno()).st_size):
             signal.alarm(0)
-            self._agent.sendall(len(piece).to_bytes(LENGTH_BYTES))
-            if not self._agent.recv(1):
+            self._agent.send("ready", len(piece))
+            if not self._agent.receive():
                 raise Refusal("it was given up")
             self._be_patient()
             yield piece
 
     def _be_patient(self) -> None:
         """The agent may not signal a user's process, so it must end itself."""
-        signal.setitimer(signal.ITIMER_REAL, self._terms["patience_s"])
+        signal.setitimer(signal.ITIMER_REAL, self._terms["timeout_s"])
 
 
 def _open_output(path: str) -> BinaryIO:

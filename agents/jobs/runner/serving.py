@@ -9,8 +9,7 @@ import socket
 import time
 from typing import Any
 
-import msgpack
-
+from rackbank.agents.children.protocol import READ_BYTES, child_decoder, encode
 from rackbank.agents.jobs.runner import family
 from rackbank.agents.jobs.runner.progress import ProgressFile
 from rackbank.agents.jobs.runner.tasks import KILL_GRACE_S, Task, count_oom_kills, find_program
@@ -33,7 +32,7 @@ class Runner:
         self._own_variables = {k.encode(): v.encode() for k, v in terms["environment"].items()}
         self._queue = TaskQueue()
         self._agent: socket.socket | None = None
-        self._unpacker, self._unsent = msgpack.Unpacker(), bytearray()
+        self._unpacker, self._unsent = child_decoder(), bytearray()
         self._task: Task | None = None
         self._progress, self._is_watched = ProgressFile(), False
         self._prepared: tuple[Command, bytes, dict[bytes, bytes]] | None = None
@@ -129,7 +128,7 @@ class Runner:
         if self._agent is None:
             return _NEVER
         if not self._unsent and (now := time.monotonic()) >= self._queue.tidings_at():
-            self._unsent += msgpack.packb(self._queue.tidings(now))
+            self._unsent += encode(*self._queue.tidings(now))
         try:
             if self._unsent:
                 del self._unsent[: self._agent.send(self._unsent)]
@@ -161,7 +160,7 @@ class Runner:
     def _hear(self, agent: Any) -> None:
         data = b""
         with contextlib.suppress(OSError):
-            data = agent.recv(1 << 18)
+            data = agent.recv(READ_BYTES)
         if not data:
             self._hang_up()
             return
@@ -193,7 +192,7 @@ class Runner:
         if self._agent:
             self._agent.close()
         self._agent, self._leave_at = None, time.monotonic() + ABANDONED_S
-        self._unpacker, self._unsent = msgpack.Unpacker(use_list=False), bytearray()
+        self._unpacker, self._unsent = child_decoder(), bytearray()
 
 
 def _order_of(fields: Any) -> Order:

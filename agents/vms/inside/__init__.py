@@ -1,7 +1,6 @@
 """The processes that act for a VM as its user, so that the kernel decides what it may open.
 
 The spawner forks a *launcher* for each instance, and a *proxy* for each errand with its files.
-Each answers the agent with one line of JSON: {"found": …}, or {"fault": …, "is_lasting": …}.
 
     FOLDER/NAME-ID/disk.qcow2     what the guest has written, over its base image
     FOLDER/NAME-ID/console.log    its serial console; console.log.1 has what came before
@@ -11,25 +10,22 @@ Each answers the agent with one line of JSON: {"found": …}, or {"fault": …, 
     FOLDER/NAME-ID/mark-…         shows a migration's target that it sees the same folder
 """
 
-import contextlib
-import json
-import socket
 from collections.abc import Callable
 
 from rackbank.agents.archives import Refusal
+from rackbank.agents.children.protocol import AgentConnection
 
 DISK, CONSOLE, COMPLAINTS = "disk.qcow2", "console.log", "monitor.log"
 
 
-def answer(agent: socket.socket, work: Callable[[], object]) -> bool:
-    """Says whether it went well."""
+def answer(agent: AgentConnection, work: Callable[[], object]) -> bool:
+    """Does the work, and sends the agent its result or its error. Returns whether it succeeded."""
     try:
-        outcome = {"found": work()}
+        agent.reply("result", work())
+        return True
     except Refusal as refusal:
-        outcome = {"fault": str(refusal), "is_lasting": refusal.is_lasting}
+        agent.reply("error", str(refusal), refusal.is_lasting)
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        outcome = {"fault": f"{place}{error.strerror or error}", "is_lasting": False}
-    with contextlib.suppress(OSError):
-        agent.sendall(json.dumps(outcome).encode() + b"\n")
-    return "found" in outcome
+        agent.reply("error", f"{place}{error.strerror or error}", False)
+    return False

@@ -16,6 +16,7 @@ from typing import Any
 
 from rackbank.agents.archives import Refusal
 from rackbank.agents.archives.paths import open_regular
+from rackbank.agents.children.protocol import AgentConnection, encode
 from rackbank.agents.vms.inside import COMPLAINTS, CONSOLE, DISK, answer, disks, qemu
 
 FIRST_CALL_S = 30.0
@@ -24,27 +25,34 @@ LOG_BYTES_MAX = 8 << 20
 _UNSHARED = "a VM moves only among nodes that share its folder; see --dir"
 
 
-def run(listener: socket.socket, terms: dict[str, Any]) -> None:
-    def launch() -> object:
-        ports = [(_free_port(host, outer), inner) for outer, inner in design["ports"]]
-        traits = _prepare(terms, folder)
-        passed = listener.fileno(), their_console.fileno()
-        command = [qemu.find_program(), *qemu.arguments(terms, traits, ports, *passed)]
-        monitors.append(subprocess.Popen(command, pass_fds=passed, stderr=their_errors.fileno()))
-        return monitors[0].pid, traits, ports
+class VmLauncher:
+    """The parent process of one QEMU instance."""
 
-    folder, design, host = Path(terms["folder"]), terms["vm"]["design"], terms["site"]["host"]
-    _become(terms)
-    if not select.select([listener], [], [], FIRST_CALL_S)[0]:
-        return
-    agent, monitors = listener.accept()[0], list[subprocess.Popen[bytes]]()
-    (console, their_console), (errors, their_errors) = socket.socketpair(), socket.socketpair()
-    with listener, their_console, their_errors:
-        if not (agent.recv(1) and answer(agent, launch)):
+    def __init__(self, listener: socket.socket, terms: dict[str, Any]) -> None:
+        self._listener, self._terms, self._folder = listener, terms, Path(terms["folder"])
+
+    def run(self) -> None:
+        _become(self._terms)
+        if not select.select([self._listener], [], [], FIRST_CALL_S)[0]:
             return
-    agent.setblocking(False)
-    _keep_logs(folder, console, errors, agent)
-    monitors[0].wait()
+        agent = AgentConnection(connection := self._listener.accept()[0])
+        (console, qemu_console), (errors, qemu_errors) = socket.socketpair(), socket.socketpair()
+        with self._listener, qemu_console, qemu_errors:
+            is_ready = agent.receive() == ("continue",)
+            if not (is_ready and answer(agent, lambda: self._launch(qemu_console, qemu_errors))):
+                return
+        connection.setblocking(False)
+        _keep_logs(self._folder, console, errors, connection)
+        self._qemu.wait()
+
+    def _launch(self, console: socket.socket, errors: socket.socket) -> object:
+        terms, wanted_ports = self._terms, self._terms["vm"]["design"]["ports"]
+        ports = [(_free_port(terms["site"]["host"], outer), inner) for outer, inner in wanted_ports]
+        traits = _prepare(terms, self._folder)
+        passed = self._listener.fileno(), console.fileno()
+        command = [qemu.find_program(), *qemu.arguments(terms, traits, ports, *passed)]
+        self._qemu = subprocess.Popen(command, pass_fds=passed, stderr=errors.fileno())
+        return self._qemu.pid, traits, ports
 
 
 def _become(terms: dict[str, Any]) -> None:
@@ -98,7 +106,7 @@ def _keep_logs(
                 continue
             with contextlib.suppress(OSError):
                 if source is errors:
-                    agent.send(data)
+                    agent.send(encode("stderr", data))
             with contextlib.suppress(OSError), paths[source].open("ab") as log:
                 log.write(data)
                 if log.tell() > LOG_BYTES_MAX:

@@ -4,33 +4,37 @@ A suspended guest's file starts with one line: "rackbank-vm", the format, now 1,
 file's own. The monitor's stream follows.
 """
 
-import base64
 import contextlib
 import os
 import shutil
 import socket
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rackbank.agents.archives import Refusal
 from rackbank.agents.archives.paths import open_regular
+from rackbank.agents.children.protocol import AgentConnection
 from rackbank.agents.vms.inside import CONSOLE, answer
 
 EXCERPT_BYTES_MAX = 256 << 10
 _PIECE_BYTES = 1 << 20
 
 
-def run(agent: socket.socket, terms: dict[str, Any]) -> None:
-    agent.setblocking(True)
-    os.umask(0o077)
-    answer(agent, partial(_do, agent, terms))
+class VmProxy:
+    """A process that does one operation on a VM's files, as the VM's user."""
+
+    def __init__(self, connection: socket.socket, terms: dict[str, Any]) -> None:
+        self._agent, self._terms = AgentConnection(connection), terms
+
+    def run(self) -> None:
+        os.umask(0o077)
+        answer(self._agent, lambda: _do(self._agent, self._terms))
 
 
-def _do(agent: socket.socket, terms: dict[str, Any]) -> object:
+def _do(agent: AgentConnection, terms: dict[str, Any]) -> object:
     vm, folder = terms["vm"], Path(terms["folder"])
     heading = f"rackbank-vm 1 {vm['id']} {vm['image_id']}\n".encode()
-    match terms["chore"]:
+    match terms["operation"]:
         case "freeze":
             _freeze(agent, Path(vm["image"]), heading)
         case "thaw":
@@ -49,14 +53,15 @@ def _do(agent: socket.socket, terms: dict[str, Any]) -> object:
     return None
 
 
-def _stream_from(agent: socket.socket) -> socket.socket:
-    stream = socket.socket(fileno=socket.recv_fds(agent, 1, 1)[1][0])
+def _stream_from(agent: AgentConnection) -> socket.socket:
+    agent.receive()
+    stream = agent.take_socket()
     stream.setblocking(True)
     return stream
 
 
-def _freeze(agent: socket.socket, path: Path, heading: bytes) -> None:
-    """The agent says with one more byte that the stream was whole."""
+def _freeze(agent: AgentConnection, path: Path, heading: bytes) -> None:
+    """The agent says with one more message that the stream was whole."""
     draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.part")
     try:
         with _stream_from(agent) as stream:
@@ -68,7 +73,7 @@ def _freeze(agent: socket.socket, path: Path, heading: bytes) -> None:
                     file.write(piece)
                 file.flush()
                 os.fsync(file.fileno())
-        if not agent.recv(1):
+        if not agent.receive():
             raise Refusal("it was given up")
         draft.replace(path)
     except OSError as error:
@@ -78,7 +83,7 @@ def _freeze(agent: socket.socket, path: Path, heading: bytes) -> None:
             draft.unlink()
 
 
-def _thaw(agent: socket.socket, path: str, heading: bytes) -> None:
+def _thaw(agent: AgentConnection, path: str, heading: bytes) -> None:
     with _stream_from(agent) as stream, open_regular(path) as file:
         if file.read(len(heading)) != heading:
             raise Refusal(f"{path} isn't the file that it was last suspended to", is_lasting=True)
@@ -92,7 +97,7 @@ def _starts_with(path: str, heading: bytes) -> bool:
     return False
 
 
-def _read_console(folder: Path, cursor: str) -> tuple[str, str, bool]:
+def _read_console(folder: Path, cursor: str) -> tuple[bytes, str, bool]:
     """A cursor is a file's inode and an offset, so it follows a log that is set aside."""
     inode, _, offset = cursor.partition(":")
     folder.stat()
@@ -107,8 +112,8 @@ def _read_console(folder: Path, cursor: str) -> tuple[str, str, bool]:
             start = int(offset) if name == inode and offset.isdecimal() else 0
             if data := os.pread(logs[name].fileno(), EXCERPT_BYTES_MAX, start):
                 has_more = len(data) == EXCERPT_BYTES_MAX or name != names[-1]
-                return base64.b64encode(data).decode(), f"{name}:{start + len(data)}", has_more
-    return "", cursor, False
+                return data, f"{name}:{start + len(data)}", has_more
+    return b"", cursor, False
 
 
 def _remove(folder: Path) -> None:
