@@ -117,7 +117,7 @@ class Forget:
 
 @dataclass(frozen=True, slots=True)
 class GetTotals:
-    """Asks the root for `UsageTotals`. Any other member names the root in a `MemberList`."""
+    """Asks the root for `DomainTotals`. Any other member names the root in a `MemberList`."""
 
 
 @dataclass(frozen=True, slots=True)
