@@ -1,1 +1,1 @@
-"""Where things are: locations, domains and hostlists, and the reading of users' files. Private."""
+"""Where hosts and data are: locations, distances, blocks, and readers of topology files."""

@@ -1,4 +1,4 @@
-"""Network addresses as text: `10.0.0.1:7440`, `[fd00::1]:7440` or `head1:7440`."""
+"""Parses and formats network addresses: `10.0.0.1:7440`, `[fd00::1]:7440` or `head1:7440`."""
 
 import contextlib
 import ipaddress
@@ -16,10 +16,10 @@ def parse_address(text: str, default_port: int) -> tuple[str, int]:
     text = text.strip()
     if _is_ipv6(text):
         return text, default_port
-    if found := _HOST_AND_PORT.fullmatch(text):
-        port = int(found[3] or default_port)
-        if 0 < port < 65536 and (_is_host(found[2]) if found[2] else _is_ipv6(found[1])):
-            return found[1] or found[2], port
+    if match := _HOST_AND_PORT.fullmatch(text):
+        port = int(match[3] or default_port)
+        if 0 < port < 65536 and (_is_host(match[2]) if match[2] else _is_ipv6(match[1])):
+            return match[1] or match[2], port
     raise BadInput(
         f"{quoted(text)} is not an address; write HOST, HOST:PORT or [IPV6]:PORT, "
         "with a port from 1 to 65535"
@@ -27,12 +27,13 @@ def parse_address(text: str, default_port: int) -> tuple[str, int]:
 
 
 def check_address(text: str) -> str:
+    """Returns the text unchanged, if it is a valid address."""
     parse_address(text, 1)
     return text
 
 
 def parse_listening(text: str) -> str:
-    """`[HOST:]PORT`, as HOST:PORT. A port alone is on loopback."""
+    """Parses `[HOST:]PORT` and returns HOST:PORT. A port alone means loopback."""
     with contextlib.suppress(BadInput):
         host, port = parse_address(f"127.0.0.1:{text}" if text.isdigit() else text, 0)
         if port:

@@ -1,4 +1,4 @@
-"""For work that makes very many objects, and next to no cycles."""
+"""Tunes the garbage collector for code that makes very many objects and almost no cycles."""
 
 import contextlib
 import gc
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def rare_collections() -> Iterator[None]:
-    """A full collection walks every object, and would otherwise take a third of the time."""
+    """Makes collections rare. They walk every object, and would take a third of the time."""
     thresholds = gc.get_threshold()
     gc.set_threshold(1_000_000, 50, 50)
     try:

@@ -1,4 +1,4 @@
-"""What has moved between two looks at a cluster."""
+"""Compares snapshots of where members, guests and blocks are, for `rackbank watch`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,41 +6,51 @@ from typing import Literal
 
 Kind = Literal["member", "guest", "block"]
 Places = Mapping[tuple[Kind, str], tuple[str, ...]]
+"""A snapshot: the position of each member, guest or block, keyed by its kind and name."""
 
 
 @dataclass(frozen=True, slots=True)
 class Move:
-    """A member is at (location, address), a guest at (host, location), and a block on its nodes."""
+    """A change in the position of one member, guest or block.
+
+    A member's position is (location, address), a guest's is (host, location), and a block's is its
+    nodes.
+    """
 
     kind: Kind
     name: str
-    """A block's is `FILE:START:END`."""
+    """For a block, `FILE:START:END`."""
     change: Literal["appeared", "moved", "vanished"]
     before: tuple[str, ...]
     after: tuple[str, ...]
 
 
 class Tracker:
-    """What vanishes and then appears elsewhere has moved, as a member does by restarting."""
+    """Turns successive snapshots into moves.
+
+    Something that vanishes and later appears elsewhere is reported as moved. That is how a member
+    moves, since it must restart.
+    """
 
     VANISHED_MAX = 100_000
 
-    def __init__(self, places: Places) -> None:
-        self._places = places
+    def __init__(self, positions: Places) -> None:
+        self._positions = positions
         self._vanished: dict[tuple[Kind, str], tuple[str, ...]] = {}
 
-    def moves_to(self, places: Places) -> list[Move]:
+    def moves_to(self, positions: Places) -> list[Move]:
+        """Takes the next snapshot, and returns the moves since the previous one."""
         moves = []
-        for key, after in places.items():
-            before = self._places.get(key) or self._vanished.pop(key, ())
+        for key, after in positions.items():
+            before = self._positions.get(key) or self._vanished.pop(key, ())
             if before and before != after:
                 moves.append(Move(*key, "moved", before, after))
-            elif key not in self._places:
+            elif key not in self._positions:
                 moves.append(Move(*key, "appeared", (), after))
-        for key, before in self._places.items():
-            if key not in places:
+        for key, before in self._positions.items():
+            if key not in positions:
                 moves.append(Move(*key, "vanished", before, ()))
                 if len(self._vanished) < self.VANISHED_MAX:
                     self._vanished[key] = before
-        self._places = places
+        self._positions = positions
         return moves

@@ -1,4 +1,4 @@
-"""A topology, as Slurm and Hadoop want it."""
+"""Writes a topology as Slurm's topology.conf or as Hadoop's rack table."""
 
 import hashlib
 import re
@@ -14,7 +14,7 @@ SWITCH_NAME_CHARS_MAX = 64
 
 
 def branches(topology: Topology) -> dict[str, tuple[list[str], list[str]]]:
-    """Each domain's child domains and its own machines, a parent before its children."""
+    """Each domain's child domains and its own machines. A parent comes before its children."""
     tree: dict[str, tuple[list[str], list[str]]] = {ROOT: ([], [])}
     machines: dict[str, list[str]] = {}
     for host in topology.hosts.values():
@@ -31,7 +31,8 @@ def branches(topology: Topology) -> dict[str, tuple[list[str], list[str]]]:
 
 
 def as_slurm(topology: Topology) -> str:
-    """A topology.conf. A switch has nodes or switches, so one with both gets an extra leaf."""
+    """A topology.conf. A Slurm switch can't list both nodes and switches, so a domain with both
+    gets an extra leaf switch."""
     tree = branches(topology)
     for domain, (children, machines) in list(tree.items()):
         if children and machines:
@@ -47,15 +48,16 @@ def as_slurm(topology: Topology) -> str:
 
 
 def _switch_names(paths: list[str]) -> dict[str, str]:
-    """The last part of each, or where that isn't its own, the whole path, or else a hash of it."""
+    """Names each switch by its path's last part. If that isn't unique, the name is the whole path,
+    and failing that, the path with a hash."""
 
-    def spelt(text: str) -> str:
+    def sanitize(text: str) -> str:
         return re.sub(r"[^A-Za-z0-9_.-]", "-", text.strip("/\0")) or "root"
 
-    names = {path: spelt(path.rpartition("/")[2]) for path in paths}
+    names = {path: sanitize(path.rpartition("/")[2]) for path in paths}
     for longer in (
-        spelt,
-        lambda p: f"{spelt(p)[-50:]}-{hashlib.sha256(p.encode()).hexdigest()[:8]}",
+        sanitize,
+        lambda p: f"{sanitize(p)[-50:]}-{hashlib.sha256(p.encode()).hexdigest()[:8]}",
     ):
         uses = Counter(name.lower() for name in names.values())
         for path, name in names.items():
@@ -76,7 +78,7 @@ def as_hadoop(topology: Topology) -> str:
 
 
 def hadoop_racks(topology: Topology, hosts: Sequence[str]) -> list[str]:
-    """One for each host. Hadoop splits the answer at blanks, and needs all racks equally deep."""
+    """Each host's rack. Hadoop splits the output at spaces, and needs all racks equally deep."""
     locations = {host.location for host in topology.hosts.values()}
     depth = max((len(domains(location)) - 1 for location in locations), default=1)
     racks = []

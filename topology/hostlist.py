@@ -1,4 +1,4 @@
-"""Slurm's hostlists: `r[1-2]n[01-03],login` stands for seven names."""
+"""Expands and compresses Slurm hostlists: `r[1-2]n[01-03],login` stands for seven names."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ _Bracket = list[tuple[range, int]]
 
 
 def count_hostlist(hostlist: str) -> int:
-    """How many names there are, without making any."""
+    """Counts the names without expanding the hostlist."""
     return sum(
         math.prod(sum(len(numbers) for numbers, _ in bracket) for bracket in brackets)
         for _, brackets in _patterns(hostlist)
@@ -51,7 +51,7 @@ def _patterns(hostlist: str) -> Iterator[tuple[list[str], list[_Bracket]]]:
     for pattern in _PATTERN.findall(hostlist):
         if len(pattern) - sum(map(len, re.findall(r"(?<=\[)[^\]]*", pattern))) > _LITERAL_CHARS_MAX:
             raise BadInput(f"hostlist {quoted(hostlist)} has a name that is too long; shorten it")
-        # Splitting on brackets leaves literal text at even places and ranges at odd ones.
+        # Splitting on brackets leaves literal text at even indexes and ranges at odd ones.
         pieces = re.split(r"[\[\]]", pattern)
         yield pieces, [_ranges(text, hostlist) for text in pieces[1::2]]
 
@@ -59,21 +59,21 @@ def _patterns(hostlist: str) -> Iterator[tuple[list[str], list[_Bracket]]]:
 def _ranges(bracket: str, hostlist: str) -> _Bracket:
     ranges = []
     for item in bracket.split(","):
-        found = _RANGE.fullmatch(item.strip())
-        if found is None or int(found[1]) > int(found[2] or found[1]):
+        match = _RANGE.fullmatch(item.strip())
+        if match is None or int(match[1]) > int(match[2] or match[1]):
             raise BadInput(
                 f"hostlist {quoted(hostlist)} has the bad range {quoted(item)}; "
                 "write a number, or the lower one first as in 1-4"
             )
-        ranges.append((range(int(found[1]), int(found[2] or found[1]) + 1), len(found[1])))
+        ranges.append((range(int(match[1]), int(match[2] or match[1]) + 1), len(match[1])))
     return ranges
 
 
 def compress_hostlist(names: Iterable[str], *, before_domains: bool = False) -> str:
-    """A hostlist for just these names.
+    """A hostlist for exactly these names.
 
-    Only a number that ends a name is bracketed, which every Slurm can read; or with
-    `before_domains`, one that ends its first part, as in n[1-4].example.org.
+    Only a number at the end of a name is bracketed, which every Slurm release can read. With
+    `before_domains`, a number before the first dot is bracketed instead: n[1-4].example.org.
     """
     by_prefix: dict[tuple[str, str], list[str]] = {}
     plain = []

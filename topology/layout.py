@@ -1,4 +1,4 @@
-"""Where each host stands, under any of its names, and how many switches lie between two."""
+"""`Host` and `Topology`: a cluster's hosts, their locations, and the hops between them."""
 
 import re
 import sys
@@ -10,7 +10,7 @@ from rackbank.topology.location import domains, parse_location
 from rackbank.topology.text.inputs import SUGGESTED_FROM_MAX, BadInput, listed, quoted, suggestion
 
 GUEST_HOPS = 0.5
-"""Between a guest and its host."""
+"""The distance between a guest and the machine that it runs on."""
 _IP_ADDRESS = re.compile(
     r"[0-9]{1,3}(?:\.[0-9]{1,3}){3}|[0-9A-Fa-f]{0,4}(?::[0-9A-Fa-f.]{0,15}){2,7}"
 )
@@ -22,8 +22,8 @@ def is_ip_address(host: str) -> bool:
 
 
 def without_port(host: str) -> str:
-    found = _WITH_PORT.fullmatch(host) if ":" in host else None
-    return (found[1] or found[2]) if found else host
+    match = _WITH_PORT.fullmatch(host) if ":" in host else None
+    return (match[1] or match[2]) if match else host
 
 
 def short_name(host: str) -> str:
@@ -32,13 +32,14 @@ def short_name(host: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Host:
-    """A machine, or a guest on one, which has its location."""
+    """A machine, or a guest such as a VM. A guest has the location of its machine."""
 
     name: str
     location: str
     aliases: tuple[str, ...] = ()
-    """Its addresses and other names."""
+    """The host's addresses and other names."""
     guest_of: str | None = None
+    """For a guest, the name of its machine."""
 
     @property
     def machine(self) -> str:
@@ -50,17 +51,19 @@ class Host:
 
 
 class Topology:
-    """A snapshot: it never changes, and answers without I/O."""
+    """An immutable snapshot of hosts and their locations. No method does I/O."""
 
     def __init__(self, hosts: Iterable[Host], source: str, warnings: Sequence[str] = ()) -> None:
         self.hosts: dict[str, Host] = {host.name: host for host in hosts}
-        """By name, guests included."""
+        """Keyed by name, guests included."""
         guests = [host for host in self.hosts.values() if host.guest_of]
-        if stray := next((guest for guest in guests if guest.machine not in self.hosts), None):
-            raise BadInput(f"{source}: guest {stray.name} is on no known host; add {stray.machine}")
+        if orphan := next((guest for guest in guests if guest.machine not in self.hosts), None):
+            raise BadInput(
+                f"{source}: guest {orphan.name} is on no known host; add {orphan.machine}"
+            )
         self.source = source
         self.warnings = tuple(warnings)
-        """What the reader dropped, or had to decide."""
+        """What the file's reader left out, or had to guess."""
         # Machines of one rack share one path, and paths share their domains, so that `hops` reads
         # little memory and can compare by identity.
         locations = {host.location for host in self.hosts.values()}
@@ -68,7 +71,8 @@ class Topology:
         self._paths = {n: paths[h.location] for n, h in self.hosts.items() if h.guest_of is None}
 
     def hops(self, first: str, second: str) -> float:
-        """Switches on the way: 0 to oneself, 1 within a rack, 3 across one switch above that."""
+        """The number of switches between two hosts: 0 from a host to itself, 1 within a rack, and 3
+        between racks under one switch."""
         try:
             path, other_path = self._paths[first], self._paths[second]
         except KeyError:
@@ -83,14 +87,14 @@ class Topology:
         return depth + other_depth - 2 * shared + 1.0
 
     def host(self, name: str) -> Host:
-        """By name, short name, alias or address, in any letter case."""
+        """Looks a host up by name, short name, alias or address, in any letter case."""
         if found := self.find(name):
             return found
         remedy = suggestion(name, list(self.hosts)[:SUGGESTED_FROM_MAX])
         raise BadInput(f"{self.source} has no host {quoted(name)}; {remedy}")
 
     def find(self, name: str) -> Host | None:
-        """Like `host`, but None for one that is unknown."""
+        """Like `host`, but returns None for an unknown host."""
         matches = self._matches(name)
         if len(matches) > 1:
             raise BadInput(
@@ -99,7 +103,7 @@ class Topology:
         return self.hosts[matches[0]] if matches else None
 
     def place(self, name: str) -> str:
-        """A host's name, or a domain that has a host in it."""
+        """The canonical name of a host, or of a domain that contains a host."""
         if not name.startswith("/"):
             return self.host(name).name
         if (domain := parse_location(name)) not in self._domains:
@@ -108,17 +112,17 @@ class Topology:
         return domain
 
     def name_for(self, host: str) -> str:
-        """Its name here if it has just one, and otherwise what it was called."""
+        """The name that this topology has for a host, or `host` itself if unknown or ambiguous."""
         matches = self._matches(host)
         return matches[0] if len(matches) == 1 else host
 
     def _matches(self, name: str) -> list[str]:
         if name in self.hosts:
             return [name]
-        spelt = name.strip().lower()
-        bare = without_port(spelt).rstrip(".")
+        spelling = name.strip().lower()
+        bare = without_port(spelling).rstrip(".")
         full, short = self._index
-        if found := full.get(spelt) or full.get(bare) or short.get(bare):
+        if found := full.get(spelling) or full.get(bare) or short.get(bare):
             return found
         # A host may be listed without its domain, but n1.a.org is not n1.b.org.
         return [each for each in full.get(short_name(bare), ()) if "." not in each]
@@ -129,6 +133,7 @@ class Topology:
 
     @cached_property
     def _index(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+        """Host names, keyed by each lower-case spelling in full, and by each short name."""
         full: dict[str, list[str]] = {}
         short: dict[str, list[str]] = {}
         for host in self.hosts.values():

@@ -1,7 +1,7 @@
-"""Locations such as `/dc1/row2/rack7`, and their domains.
+"""Locations such as `/dc1/row2/rack7`, their domains, and members' names.
 
-A domain is a prefix of a location, and stands for one switch. Its depth is the number of its
-parts, so the cluster `/` has depth 0.
+A domain is a prefix of a location, and stands for one switch. Its depth is the number of its parts,
+so the whole cluster, `/`, has depth 0.
 """
 
 import re
@@ -24,16 +24,16 @@ def parse_location(text: str) -> str:
     parts = [part.strip() for part in text.split("/") if part.strip()]
     location = "/" + "/".join(parts)
     if not text.strip():
-        fault = "is empty; write a path such as /dc1/rack7"
+        problem = "is empty; write a path such as /dc1/rack7"
     elif len(parts) > DEPTH_MAX:
-        fault = f"has more than {DEPTH_MAX} levels; leave some out"
+        problem = f"has more than {DEPTH_MAX} levels; leave some out"
     elif not location.isprintable() or {".", ".."} & set(parts):
-        fault = 'holds a control character, "." or ".."; write a path such as /dc1/rack7'
+        problem = 'holds a control character, "." or ".."; write a path such as /dc1/rack7'
     elif len(location.encode()) > LOCATION_BYTES_MAX:
-        fault = f"is longer than {LOCATION_BYTES_MAX} bytes; shorten it"
+        problem = f"is longer than {LOCATION_BYTES_MAX} bytes; shorten it"
     else:
         return location
-    raise BadInput(f"location {quoted(text)} {fault}")
+    raise BadInput(f"location {quoted(text)} {problem}")
 
 
 def parse_member_name(text: str) -> str:
@@ -46,7 +46,6 @@ def parse_member_name(text: str) -> str:
 
 
 def parse_place(text: str) -> str:
-    """A domain, or a member's name."""
     return parse_location(text) if text.strip().startswith("/") else parse_member_name(text)
 
 

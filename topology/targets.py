@@ -1,4 +1,8 @@
-"""Whom a fault strikes: a hostlist, everyone in a domain such as `/r1`, or `manager:/r1`."""
+"""Parses the target of an injected fault, in a scenario or a dev cluster.
+
+A target is a hostlist, a domain such as `/r1` for all of its members, or `manager:/r1` for that
+domain's manager.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -9,18 +13,18 @@ MANAGER_PREFIX = "manager:"
 
 
 def domain_in(target: str) -> str | None:
-    """None if the target is a hostlist."""
+    """The domain that a target names, or None if the target is a hostlist."""
     domain = target.removeprefix(MANAGER_PREFIX).strip()
     is_domain = target.startswith(MANAGER_PREFIX) or domain.startswith("/")
     return parse_location(domain) if is_domain else None
 
 
 def members_of(
-    target: str, locations: Mapping[str, str], holders: Callable[[str], list[str]]
+    target: str, locations: Mapping[str, str], managers_of: Callable[[str], list[str]]
 ) -> list[str]:
-    """`locations` is by member, and `holders` says who manages a domain."""
+    """The members that a target names. `locations` is keyed by member name."""
     if (domain := domain_in(target)) is None:
         return list(dict.fromkeys(expand_hostlist(target)))
     if target.startswith(MANAGER_PREFIX):
-        return holders(domain)
+        return managers_of(domain)
     return [name for name, location in locations.items() if domain in domains(location)]

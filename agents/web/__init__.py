@@ -1,4 +1,5 @@
-"""The agent's read-only HTTP side: metrics, health checks, a JSON API and one page.
+"""The agent's read-only HTTP server: metrics, health checks, a JSON API and a status page.
 
-It is imported only by an agent that was started with `--http`, and in part by a VM's window.
+Only an agent that was started with `--http` imports it. A VM's metadata server also uses
+`queries.py` and `locations.py`. Start reading at `app.py`.
 """

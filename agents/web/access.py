@@ -1,4 +1,4 @@
-"""Where HTTP listens, and whom it answers."""
+"""Access control for the agent's HTTP server: the address that it listens on, and its token."""
 
 import base64
 import errno
@@ -21,17 +21,22 @@ _MAKE_TOKEN = "make one with `(umask 077; openssl rand -hex 32 > FILE)`"
 
 
 class Access:
+    """Opens the listening socket, and checks each request's Host header and token.
+
+    Without a token, the server may listen only on loopback.
+    """
+
     def __init__(self, address: str, token_file: Path | None) -> None:
         """`address` is HOST:PORT. Nothing is bound until `listen`."""
         self.address = address
         self._host, port = split_address(address)
         try:
-            found = socket.getaddrinfo(self._host, port, type=socket.SOCK_STREAM)
+            resolved = socket.getaddrinfo(self._host, port, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError):
             raise BadInput(
                 f"--http: {self._host} doesn't resolve; give one of this machine's addresses"
             ) from None
-        self._family, self._socket_address = found[0][0], found[0][4]
+        self._family, self._socket_address = resolved[0][0], resolved[0][4]
         self._token_digest = None if token_file is None else _digest(_read_token(token_file))
         if not (self._token_digest or _is_loopback(str(self._socket_address[0]))):
             raise BadInput(
@@ -51,9 +56,10 @@ class Access:
             ) from None
 
     def check_host(self, request: Request) -> None:
-        """A page from elsewhere can point its own name at loopback, but that name shows here.
+        """Stops DNS rebinding: a web page can point its own name at loopback, but sends that name.
 
-        With a token any name will do, as a browser sends the token only where it was typed.
+        With a token any name will do, as a browser sends the token only to the site where it was
+        typed.
         """
         if self._token_digest:
             return
@@ -69,9 +75,9 @@ class Access:
             )
 
     def check_token(self, request: Request) -> None:
-        # Digests are compared, so that the time taken doesn't tell the token's length either.
+        # Digests are compared, so that the time taken doesn't reveal the token's length either.
         expected, header = self._token_digest, request.headers.get("authorization", "")
-        if expected and not hmac.compare_digest(expected, _digest(_offered(header))):
+        if expected and not hmac.compare_digest(expected, _digest(_token_in(header))):
             raise Refusal(
                 401,
                 "the token is missing or wrong; send it as a bearer token, or as the password "
@@ -80,7 +86,9 @@ class Access:
             )
 
 
-def _offered(header: str) -> str:
+def _token_in(header: str) -> str:
+    """The token in an Authorization header: a bearer token, or the password of basic
+    authentication."""
     scheme, _, value = header.partition(" ")
     if scheme.lower() == "basic":
         try:

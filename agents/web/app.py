@@ -23,7 +23,7 @@ from rackbank.topology.text.inputs import RackbankError, quoted, suggestion
 
 REQUESTS_PER_S = 20
 REQUESTS_BURST = 100
-"""Both for each client's address."""
+"""The rate and the burst apply to each client address separately."""
 CLIENTS_MAX = 1024
 
 _HEADERS = {

@@ -1,7 +1,8 @@
-"""Keeps answers, and paces the making of new ones, so that readers can't starve enforcement.
+"""Caches HTTP responses and throttles new ones, so that HTTP clients can't starve the agent.
 
-Both go by the CPU time that the agent spent while an answer was made. So a small cluster is shown
-as it is, and a large one is walked seldom, with nothing to configure.
+Both the cache time and the throttling follow the CPU time that a response took to compute. So a
+small cluster's figures are always fresh, and a large cluster is queried seldom, with nothing to
+configure.
 """
 
 import time
@@ -16,74 +17,82 @@ from rackbank.agents.web.queries import Refusal
 from rackbank.agents.web.replies import Lane, as_error
 from rackbank.topology.text.inputs import RackbankError
 
-KEPT_S_MIN, KEPT_S_MAX = 1.0, 60.0
-KEPT_PER_COST = 50
-"""So an answer that is asked for all the time takes 2% of a core."""
-REST_PER_COST = 4
-"""So a lane that is asked something new all the time takes a fifth of a core."""
-ANSWERS_MAX = 256
+TTL_S_MIN, TTL_S_MAX = 1.0, 60.0
+TTL_PER_COST = 50
+"""A response that is requested all the time then takes 2% of a core."""
+PAUSE_PER_COST = 4
+"""A queue that gets new requests all the time then takes a fifth of a core."""
+ENTRIES_MAX = 256
 BYTES_MAX = 32 * 1024 * 1024
 PATIENCE_S = 15.0
 
 
 @dataclass(frozen=True)
-class _Kept:
-    reply: Response
-    made_at: float
+class _Entry:
+    """A cached response, with when it was computed and when it expires."""
+
+    response: Response
+    computed_at: float
     expires_at: float
 
 
 @dataclass
-class _Turns:
+class _QueueState:
+    """The state of one work queue: its lock, and the time until which it pauses."""
+
     lock: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
-    rested_at: float = 0.0
+    paused_until: float = 0.0
 
 
 class Cache:
+    """Returns cached responses, and computes missing ones one at a time in each work queue."""
+
     def __init__(self) -> None:
-        self._kept: dict[Hashable, _Kept] = {}
-        self._lanes: defaultdict[Lane, _Turns] = defaultdict(_Turns)
+        self._entries: dict[Hashable, _Entry] = {}
+        self._queues: defaultdict[Lane, _QueueState] = defaultdict(_QueueState)
 
     async def get(
-        self, key: Hashable, lane: Lane, make: Callable[[], Awaitable[Response]]
+        self, key: Hashable, queue: Lane, compute: Callable[[], Awaitable[Response]]
     ) -> Response:
-        if reply := self._fresh(key):
-            return reply
-        turns = self._lanes[lane]
+        if response := self._lookup(key):
+            return response
+        state = self._queues[queue]
         with trio.move_on_after(PATIENCE_S):
-            async with turns.lock:
-                return self._fresh(key) or await self._make(key, turns, make)
+            async with state.lock:
+                return self._lookup(key) or await self._compute(key, state, compute)
         raise Refusal(503, "no answer came in time; try again", {"retry-after": "5"})
 
-    async def _make(
-        self, key: Hashable, turns: _Turns, make: Callable[[], Awaitable[Response]]
+    async def _compute(
+        self, key: Hashable, state: _QueueState, compute: Callable[[], Awaitable[Response]]
     ) -> Response:
-        await trio.sleep_until(turns.rested_at)
-        spent_s = time.process_time()
+        await trio.sleep_until(state.paused_until)
+        started_s = time.process_time()
         try:
-            reply = await make()
+            response = await compute()
         except RackbankError as error:
-            reply = as_error(error)  # Kept too: a tree that is mending needs no more questions.
+            response = as_error(error)  # Cached too, to spare a tree that is recovering.
         finally:
-            now, cost_s = trio.current_time(), time.process_time() - spent_s
-            turns.rested_at = now + REST_PER_COST * cost_s
-        kept_s = min(KEPT_PER_COST * cost_s, KEPT_S_MAX) if reply.status_code == 200 else 0.0
-        self._keep(key, _Kept(reply, now, now + max(KEPT_S_MIN, kept_s)))
-        return reply
+            now, cost_s = trio.current_time(), time.process_time() - started_s
+            state.paused_until = now + PAUSE_PER_COST * cost_s
+        ttl_s = min(TTL_PER_COST * cost_s, TTL_S_MAX) if response.status_code == 200 else 0.0
+        self._store(key, _Entry(response, now, now + max(TTL_S_MIN, ttl_s)))
+        return response
 
-    def _fresh(self, key: Hashable) -> Response | None:
-        kept, now = self._kept.get(key), trio.current_time()
-        if kept is None or now >= kept.expires_at:
+    def _lookup(self, key: Hashable) -> Response | None:
+        entry, now = self._entries.get(key), trio.current_time()
+        if entry is None or now >= entry.expires_at:
             return None
-        headers = {**kept.reply.headers, "age": f"{now - kept.made_at:.0f}"}
-        return Response(kept.reply.body, kept.reply.status_code, headers)
+        headers = {**entry.response.headers, "age": f"{now - entry.computed_at:.0f}"}
+        return Response(entry.response.body, entry.response.status_code, headers)
 
-    def _keep(self, key: Hashable, new: _Kept) -> None:
-        """The newest is kept whatever its size, since it would cost the most to make again."""
-        kept = {k: each for k, each in self._kept.items() if each.expires_at > new.made_at}
-        size = len(new.reply.body) + sum(len(each.reply.body) for each in kept.values())
-        while kept and (size > BYTES_MAX or len(kept) >= ANSWERS_MAX):
-            # The cheapest go first, so that a stream of small questions can't force a walk.
-            cheapest = min(kept, key=lambda k: kept[k].expires_at - kept[k].made_at)
-            size -= len(kept.pop(cheapest).reply.body)
-        self._kept = kept | {key: new}
+    def _store(self, key: Hashable, new: _Entry) -> None:
+        """Stores a response whatever its size, evicting others to make room."""
+        entries = {
+            k: each for k, each in self._entries.items() if each.expires_at > new.computed_at
+        }
+        size = len(new.response.body) + sum(len(each.response.body) for each in entries.values())
+        while entries and (size > BYTES_MAX or len(entries) >= ENTRIES_MAX):
+            # The cheapest go first, so that a stream of small requests can't evict a costly one.
+            cheapest = min(entries, key=lambda k: entries[k].expires_at - entries[k].computed_at)
+            size -= len(entries.pop(cheapest).response.body)
+        self._entries = entries | {key: new}

@@ -36,7 +36,8 @@ def json_body(data: object) -> bytes:
 
 
 class Query:
-    """A URL's parameters. One that the route doesn't know is an error, as it may be a slip."""
+    """The parameters of a URL. A parameter that the route doesn't know is an error, as it may be a
+    typo."""
 
     def __init__(self, raw: bytes, known: Sequence[str]) -> None:
         try:
@@ -56,7 +57,7 @@ class Query:
         return self._values.get(name, [])
 
     def text(self, name: str, default: str | None = None) -> str:
-        """Without a default, it is required."""
+        """The single value of a parameter. Without a default, the parameter is required."""
         values = self.every(name)
         if not values and default is not None:
             return default

@@ -1,8 +1,8 @@
-"""Hands connections to Hypercorn, within limits that it doesn't have.
+"""Accepts HTTP connections and hands them to Hypercorn, within limits that Hypercorn lacks.
 
-Its own accept loop takes any number, lets a fault in one end them all, and waits without end for a
-client that doesn't read, even when cancelled. So connections are accepted here, and each is given
-to its `TCPServer` for one request and a bounded time.
+Hypercorn's own accept loop takes any number of connections, lets an error in one end them all, and
+waits forever for a client that doesn't read, even when cancelled. So connections are accepted here,
+and each is given to Hypercorn's `TCPServer` for one request and a bounded time.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from rackbank.agents.daemon.logs import log
 CONNECTIONS_MAX = 64
 CONNECTIONS_PER_CLIENT_MAX = 24
 CONNECTIONS_PER_S = 50
-"""Further ones wait in the kernel's queue, where they cost the agent nothing."""
+"""Further connections wait in the kernel's queue, where they cost the agent nothing."""
 REQUEST_BYTES_MAX = 16 * 1024
 REQUEST_S = 5.0
 CONNECTION_S = 30.0
@@ -33,6 +33,8 @@ READS_MAX = 64
 
 
 class Server:
+    """Serves an ASGI application on a listening socket, with one task for each connection."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = ASGIWrapper(cast(ASGIFramework, app))
         config = self._config = Config()
@@ -41,7 +43,7 @@ class Server:
         config.h2_max_concurrent_streams = 1
         config.include_server_header = False
         config.errorlog = logging.Logger("hypercorn")
-        config.errorlog.addHandler(_ToAgentLog())
+        config.errorlog.addHandler(_AgentLogHandler())
         self._open: Counter[str] = Counter()
 
     async def serve(self, listener: socket.socket) -> None:
@@ -56,18 +58,18 @@ class Server:
                         slots.release()
                         log.warning("accept_failed", reason=str(error))
                     else:
-                        nursery.start_soon(self._attend, connection, client, slots)
+                        nursery.start_soon(self._serve_connection, connection, client, slots)
                     await trio.sleep(1 / CONNECTIONS_PER_S)
 
-    async def _attend(
+    async def _serve_connection(
         self, connection: trio.socket.SocketType, client: str, slots: trio.Semaphore
     ) -> None:
         self._open[client] += 1
         try:
             if self._open[client] <= CONNECTIONS_PER_CLIENT_MAX:
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(_close_in_time, connection, nursery.cancel_scope)
-                    stream = cast(Any, _Bounded(trio.SocketStream(connection)))
+                    nursery.start_soon(_close_at_deadline, connection, nursery.cancel_scope)
+                    stream = cast(Any, _BoundedStream(trio.SocketStream(connection)))
                     context, state = WorkerContext(None), ConnectionState({})
                     await TCPServer(self._app, self._config, context, state, stream).run()
                     nursery.cancel_scope.cancel()
@@ -79,32 +81,35 @@ class Server:
             slots.release()
 
 
-async def _close_in_time(connection: trio.socket.SocketType, scope: trio.CancelScope) -> None:
-    """Closing wakes a write that is shielded from cancellation."""
+async def _close_at_deadline(connection: trio.socket.SocketType, scope: trio.CancelScope) -> None:
+    """Closes a connection at its deadline. Closing wakes a write that is shielded from
+    cancellation."""
     with contextlib.closing(connection):
         await trio.sleep(CONNECTION_S)
     scope.cancel()
 
 
-class _Bounded:
-    """A stream that breaks once more has come than a request needs."""
+class _BoundedStream:
+    """A socket stream that breaks after more bytes, or more reads, than a request needs."""
 
     def __init__(self, stream: trio.SocketStream) -> None:
         self.socket, self.aclose = stream.socket, stream.aclose
         self.send_all, self.send_eof = stream.send_all, stream.send_eof
         self._stream, self._reads = stream, 0
-        self._room = REQUEST_BYTES_MAX + 1  # The byte too many has Hypercorn answer 431.
+        self._bytes_left = REQUEST_BYTES_MAX + 1  # One byte more makes Hypercorn answer 431.
 
     async def receive_some(self, max_bytes: int) -> bytes:
         self._reads += 1
-        if not self._room or self._reads > READS_MAX:
+        if not self._bytes_left or self._reads > READS_MAX:
             raise trio.BrokenResourceError
-        data = await self._stream.receive_some(min(max_bytes, self._room))
-        self._room -= len(data)
+        data = await self._stream.receive_some(min(max_bytes, self._bytes_left))
+        self._bytes_left -= len(data)
         return data
 
 
-class _ToAgentLog(logging.Handler):
+class _AgentLogHandler(logging.Handler):
+    """Forwards Hypercorn's error log to the agent's log."""
+
     def emit(self, record: logging.LogRecord) -> None:
         cause = repr(record.exc_info[1])[:300] if record.exc_info else ""
         log.warning("http_connection_failed", fault=f"{record.getMessage()} {cause}")

@@ -20,22 +20,25 @@ from rackbank.agents.web.server import Server
 
 
 async def serve_site(
-    listener: socket.socket, access: Access, folder: Path, ask: Ask, vitals: Vitals
+    listener: socket.socket, access: Access, folder: Path, call: Ask, vitals: Vitals
 ) -> None:
     log.info("http_started", url=f"http://{access.address}/")
-    await Site(access, folder, ask, vitals).run(listener)
+    await Site(access, folder, call, vitals).run(listener)
 
 
 class Site:
-    def __init__(self, access: Access, folder: Path, ask: Ask, vitals: Vitals) -> None:
+    """The agent's whole HTTP service: the table of routes, the server, and the page's usage
+    sampler."""
+
+    def __init__(self, access: Access, folder: Path, call: Ask, vitals: Vitals) -> None:
         self._access = access
         self._statuses: Counter[int] = Counter()
-        self.series = Series(ask, vitals)
+        self.series = Series(call, vitals)
         parts = (
-            Api(ask, vitals),
+            Api(call, vitals),
             Places(folder),
-            Metrics(ask, vitals, self._statuses),
-            Page(ask, self.series),
+            Metrics(call, vitals, self._statuses),
+            Page(call, self.series),
         )
         self.routes = {path: route for part in parts for path, route in part.routes().items()}
 

@@ -1,7 +1,7 @@
-"""Which class each cgroup belongs to, by the policy's `match` tables.
+"""Decides which class each existing cgroup belongs to, by the policy's `match` tables.
 
-A match on a cgroup itself comes before one on what encloses it. Among those on one cgroup, an exact
-name comes before a glob; then the order of `KINDS` decides, then the deeper class, then the first.
+A match on a cgroup itself beats a match on an ancestor. Among matches on one cgroup, an exact name
+beats a glob; then the order of `MATCH_KINDS` decides, then the deeper class, then the first listed.
 """
 
 import fnmatch
@@ -33,14 +33,14 @@ SYSTEM_SERVICES = [
     *("rpcbind", "rpc-*", "nfs-*", "autofs", "watchdog", "corosync", "pacemaker"),
     *("docker", "containerd", "crio", "kubelet", "libvirtd", "virtqemud", "slurmd", "slurmctld"),
 ]
-"""What a machine needs in order to be reached and mended. Only its exact name adopts one."""
-_SPARED = re.compile(
+"""The services needed to log in to a machine and repair it. Only an exact name adopts one."""
+_PROTECTED = re.compile(
     "|".join(
         fnmatch.translate(pattern)
         for pattern in (
             *(f"{name}.service" for name in SYSTEM_SERVICES),
             *("user-0.slice", "*.socket", "*.mount", "*.swap"),
-            # Empty between logins, when they would pass for any other work.
+            # These are empty between logins, and would then look like any other slice.
             *(f"system-{name}.slice" for name in ("ssh", "sshd", "getty", r"serial\x2dgetty")),
         )
     )
@@ -49,7 +49,7 @@ _SPARED = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Rule:
-    """One entry of a `match` table."""
+    """One entry of a class's `match` table, such as `units = ["nginx"]`."""
 
     service_class: str
     kind: str
@@ -64,10 +64,11 @@ class Rule:
 
     @property
     def pattern(self) -> str:
-        """With what people leave out, or paste along, put right."""
+        """The entry in normal form: with any missing unit suffix, and without a /sys/fs/cgroup
+        prefix."""
         text = self.written.strip()
         if self.kind == "cgroups":
-            # A blank must not come to stand for the root, and so for the whole machine.
+            # An empty entry must not become the root, which would match the whole machine.
             return text and "/" + f"{text}/".removeprefix("/sys/fs/cgroup/").strip("/")
         suffix = {"units": ".service", "slices": ".slice"}.get(self.kind, "")
         return text if text.endswith((*UNIT_KINDS, "*")) else text + suffix
@@ -79,84 +80,94 @@ class Rule:
 
 @dataclass(frozen=True, slots=True)
 class Unit:
-    """A cgroup that is weighted as one thing, or left alone as one."""
+    """A cgroup that, with everything beneath it, either belongs to one class or is left alone."""
 
     path: str
     service_class: str | None
-    """A leaf."""
+    """A leaf class, or None for a cgroup that is left alone."""
     reason: str
+    """The rule that matched, or why none applies, in words."""
 
 
 @dataclass(slots=True)
 class Assignment:
+    """The result of matching a machine's cgroups: the units, and what to warn the operator of."""
+
     units: list[Unit] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)
     unmatched: dict[Rule, str] = field(default_factory=dict)
-    """The rules that found nothing, each with what to say of it."""
+    """The rules that matched no cgroup, each with its warning."""
 
 
 def adopts(policy: Policy) -> bool:
-    """A class that is merely called `default` takes nothing, until some class has a match."""
+    """Whether the policy adopts any work. Without a `match`, even a class named `default` takes
+    none."""
     return any(each.match for each in policy.classes.values())
 
 
 def doubled_rules(policy: Policy) -> list[str]:
-    """The conflicts that show without a look at any machine."""
+    """Warns of each pattern that two unrelated classes list. This needs no cgroups."""
     first: dict[tuple[str, str], Rule] = {}
     return [
-        f"{rule.key}: {quoted(rule.written)} is also matched by {quoted(rival.service_class)}; "
+        f"{rule.key}: {quoted(rule.written)} is also matched by {quoted(other.service_class)}; "
         "list it once"
         for rule in _rules_of(policy)
-        if not _are_kin(rule, rival := first.setdefault((rule.kind, rule.pattern), rule))
+        if not _are_related(rule, other := first.setdefault((rule.kind, rule.pattern), rule))
     ]
 
 
 class Matcher:
+    """Applies a policy's `match` rules to a machine's cgroups, with a cache for each cgroup."""
+
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self._rules = _rules_of(policy)
-        self._place = {rule: place for place, rule in enumerate(self._rules)}
+        self._order = {rule: index for index, rule in enumerate(self._rules)}
         self._exact: dict[tuple[str, str], list[Rule]] = {}
         self._globs = [(rule, rule.pattern) for rule in self._rules if not rule.is_exact]
         for rule in self._rules:
             if rule.is_exact:
                 self._exact.setdefault((rule.kind, rule.pattern), []).append(rule)
-        self._known: dict[tuple[str, Owner | None], list[Rule]] = {}
+        self._cache: dict[tuple[str, Owner | None], list[Rule]] = {}
         self.needs_owners = any(rule.kind in ("users", "groups") for rule in self._rules)
 
     def assign(self, root: Found) -> Assignment:
-        # Only cgroups that are still there stay known, as containers come and go without end.
-        keys = [(found.path, found.owner) for found in root]
-        self._known = {k: self._known[k] if k in self._known else self._on(*k) for k in keys}
+        # The cache keeps only cgroups that still exist, as containers come and go all the time.
+        keys = [(cgroup.path, cgroup.owner) for cgroup in root]
+        self._cache = {k: self._cache[k] if k in self._cache else self._rules_for(*k) for k in keys}
         assignment = Assignment()
         for child in root.children:
-            assignment.units += self._units(child, self._known[keys[0]], assignment.conflicts)
-        used = {rule for rules in self._known.values() for rule in rules}
-        closed = [path for path, _ in keys if is_closed(path)]
-        assignment.unmatched = {r: _why_unmatched(r, closed) for r in self._rules if r not in used}
+            assignment.units += self._units(child, self._cache[keys[0]], assignment.conflicts)
+        used = {rule for rules in self._cache.values() for rule in rules}
+        indivisible = [path for path, _ in keys if is_closed(path)]
+        assignment.unmatched = {
+            r: _why_unmatched(r, indivisible) for r in self._rules if r not in used
+        }
         return assignment
 
-    def _units(self, found: Found, above: list[Rule], conflicts: list[str]) -> list[Unit]:
-        own = self._known[found.path, found.owner]
-        if found.obstacle:
-            return [Unit(found.path, None, found.obstacle)]
-        if _SPARED.match(name := name_of(found.path)):
-            own, above = [rule for rule in own if _names(rule, name)], []
+    def _units(self, cgroup: Found, above: list[Rule], conflicts: list[str]) -> list[Unit]:
+        """Divides a cgroup into as few units as possible. `above` are the rules that match its
+        ancestors."""
+        own = self._cache[cgroup.path, cgroup.owner]
+        if cgroup.obstacle:
+            return [Unit(cgroup.path, None, cgroup.obstacle)]
+        if _PROTECTED.match(name := name_of(cgroup.path)):
+            own, above = [rule for rule in own if _names_explicitly(rule, name)], []
             if not own:
-                return [Unit(found.path, None, "the machine needs it, so it keeps its weight")]
+                return [Unit(cgroup.path, None, "the machine needs it, so it keeps its weight")]
         rules = [*own, *above]
-        if own and (rival := next((r for r in rules if not _are_kin(r, own[0])), None)):
+        if own and (other_rule := next((r for r in rules if not _are_related(r, own[0])), None)):
             conflicts.append(
-                f"{found.path} is matched by {quoted(own[0].service_class)} ({own[0]}) and by "
-                f"{quoted(rival.service_class)} ({rival}); it goes to the first"
+                f"{cgroup.path} is matched by {quoted(own[0].service_class)} ({own[0]}) and by "
+                f"{quoted(other_rule.service_class)} ({other_rule}); it goes to the first"
             )
-        whole = self._unit(found.path, rules)
-        parts = [u for each in found.children for u in self._units(each, rules[:1], conflicts)]
-        # One weight does for all that is beneath, and needs no write as units come and go.
+        whole = self._unit(cgroup.path, rules)
+        parts = [u for each in cgroup.children for u in self._units(each, rules[:1], conflicts)]
+        # One weight then covers the whole subtree, and needs no write as units come and go.
         is_uniform = all(part.service_class == whole.service_class for part in parts)
-        if found.path in SLICES_TO_LOG_IN:
+        if cgroup.path in SLICES_TO_LOG_IN:
             return parts
-        if found.caps_by_child and whole.service_class in self.policy.capped:
+        if cgroup.caps_by_child and whole.service_class in self.policy.capped:
             return parts
         return [whole] if is_uniform and (whole.service_class or not parts) else parts
 
@@ -169,12 +180,12 @@ class Matcher:
             replace(unit, service_class=heir_of(self.policy, DEFAULT_CLASS)) if takes_rest else unit
         )
 
-    def _on(self, path: str, owner: Owner | None) -> list[Rule]:
-        """The rules that match this very cgroup, the strongest first."""
-        facts = set(_facts(path, owner))
-        rules = {rule for fact in facts for rule in self._exact.get(fact, ())}
+    def _rules_for(self, path: str, owner: Owner | None) -> list[Rule]:
+        """The rules that match this cgroup itself, the strongest first."""
+        identities = set(_identities(path, owner))
+        rules = {rule for identity in identities for rule in self._exact.get(identity, ())}
         for rule, pattern in self._globs:
-            if any(kind == rule.kind and _fits(text, pattern) for kind, text in facts):
+            if any(kind == rule.kind and _glob_matches(text, pattern) for kind, text in identities):
                 rules.add(rule)
         return sorted(
             rules,
@@ -182,7 +193,7 @@ class Matcher:
                 not r.is_exact,
                 KINDS.index(r.kind),
                 -r.service_class.count("/"),
-                self._place[r],
+                self._order[r],
             ),
         )
 
@@ -196,7 +207,8 @@ def _rules_of(policy: Policy) -> list[Rule]:
     ]
 
 
-def _facts(path: str, owner: Owner | None) -> Iterator[tuple[str, str]]:
+def _identities(path: str, owner: Owner | None) -> Iterator[tuple[str, str]]:
+    """The (kind, name) pairs by which a rule can match a cgroup."""
     yield "cgroups", path
     if (name := name_of(path)).endswith(UNIT_KINDS):
         yield "slices" if name.endswith(".slice") else "units", name
@@ -205,27 +217,31 @@ def _facts(path: str, owner: Owner | None) -> Iterator[tuple[str, str]]:
         yield from (("groups", each) for each in owner.groups)
 
 
-def _fits(text: str, pattern: str) -> bool:
-    """As in a shell, a glob doesn't reach across a slash."""
+def _glob_matches(text: str, pattern: str) -> bool:
+    """As in a shell, a glob doesn't match across a slash."""
     parts, globs = text.split("/"), pattern.split("/")
     return len(parts) == len(globs) and all(map(fnmatch.fnmatchcase, parts, globs))
 
 
-def _names(rule: Rule, name: str) -> bool:
+def _names_explicitly(rule: Rule, name: str) -> bool:
+    """Whether a rule names a protected cgroup explicitly enough to adopt it."""
     is_roots_login = name == "user-0.slice" and rule.kind == "users"
     return rule.is_exact and (is_roots_login or rule.kind not in ("users", "groups"))
 
 
-def _are_kin(one: Rule, other: Rule) -> bool:
+def _are_related(one: Rule, other: Rule) -> bool:
+    """Whether the rules have the same class, or one's class is an ancestor of the other's."""
     first, second = one.service_class, other.service_class
     return first in ancestry(second) or second in ancestry(first)
 
 
-def _why_unmatched(rule: Rule, closed: Iterable[str]) -> str:
-    said, globs = f"{rule.key}: {quoted(rule.written)}", rule.pattern.split("/")
+def _why_unmatched(rule: Rule, indivisible: Iterable[str]) -> str:
+    subject, globs = f"{rule.key}: {quoted(rule.written)}", rule.pattern.split("/")
     if rule.kind == "units" and rule.pattern.endswith(".slice"):
-        return f"{said} is a slice; list it under slices"
-    for path in closed if rule.kind == "cgroups" else ():
-        if _fits(path, "/".join(globs[: path.count("/") + 1])):
-            return f"{said} lies inside {path}, which sets its own weights; match that as a whole"
-    return f"{said} finds nothing; check its spelling, unless that work isn't running"
+        return f"{subject} is a slice; list it under slices"
+    for path in indivisible if rule.kind == "cgroups" else ():
+        if _glob_matches(path, "/".join(globs[: path.count("/") + 1])):
+            return (
+                f"{subject} lies inside {path}, which sets its own weights; match that as a whole"
+            )
+    return f"{subject} finds nothing; check its spelling, unless that work isn't running"

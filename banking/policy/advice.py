@@ -1,4 +1,8 @@
-"""Warnings about policies that are sound, but may not do what their author thinks."""
+"""Warnings about a policy that is valid but may not do what its author intends.
+
+The `rackbank policy` commands show them. They live here, not in `policy`, because some need the
+targets that banking computes.
+"""
 
 from rackbank.banking.adoption.matching import doubled_rules
 from rackbank.banking.budgets import entitlements
@@ -9,6 +13,7 @@ from rackbank.topology.text.inputs import quoted
 
 
 def warnings_about(policy: Policy, capacity: float | None = None) -> list[str]:
+    """Given the cluster's `capacity` in CPUs, it also warns of minimums that can't be met."""
     warnings = [
         f"{key_path('classes', name, 'match')}: work runs only in leaves, so what this matches "
         f"and no class beneath does counts as {quoted(heir_of(policy, name))}"
@@ -20,13 +25,13 @@ def warnings_about(policy: Policy, capacity: float | None = None) -> list[str]:
         for name, each in entitlements(
             policy, capacity, dict.fromkeys(policy.leaves, capacity)
         ).items():
-            stated = policy.classes[name]
-            if stated.min and each.target < 0.999 * stated.min.cpus(capacity):
+            service_class = policy.classes[name]
+            if service_class.min and each.target < 0.999 * service_class.min.cpus(capacity):
                 warnings.append(
                     f"{key_path('classes', name, 'min')}: of {capacity:g} CPUs, only "
-                    f"{each.target:.4g} are left for this min of {stated.min}"
+                    f"{each.target:.4g} are left for this min of {service_class.min}"
                 )
-            if stated.node_min and each.target < 0.999 * stated.node_min * capacity:
+            if service_class.node_min and each.target < 0.999 * service_class.node_min * capacity:
                 warnings.append(
                     f"{key_path('classes', name, 'node_min')}: this is above the class's fraction "
                     "and comes first, so a class that is busy everywhere gets more than is shown"
@@ -35,10 +40,15 @@ def warnings_about(policy: Policy, capacity: float | None = None) -> list[str]:
 
 
 def warnings_about_change(before: Policy, after: Policy) -> list[str]:
-    fates = {leaf: heir_of(after, leaf) for leaf in before.leaves if leaf not in after.leaves}
+    """Says what becomes of running work in each class that stops being a leaf."""
+    new_leaves = {leaf: heir_of(after, leaf) for leaf in before.leaves if leaf not in after.leaves}
     warnings = [
         f"under this policy, any work that `exec` has started in {quoted(leaf)} counts as "
-        + ("unmanaged, and gets only what the classes leave" if heir == leaf else quoted(heir))
-        for leaf, heir in fates.items()
+        + (
+            "unmanaged, and gets only what the classes leave"
+            if new_leaf == leaf
+            else quoted(new_leaf)
+        )
+        for leaf, new_leaf in new_leaves.items()
     ]
     return warnings if len(warnings) <= 5 else [*warnings[:4], f"so for {len(warnings) - 4:,} more"]

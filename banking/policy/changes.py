@@ -1,4 +1,4 @@
-"""How one policy differs from another, class by class."""
+"""Compares two policies class by class, and describes the differences in words."""
 
 import json
 from dataclasses import fields
@@ -7,7 +7,7 @@ from typing import Any
 from rackbank.banking.policy.tree import Amount, JobRules, Policy, ServiceClass
 
 JOBS = "[jobs]"
-"""Stands for that table among the changes. No class can have this name."""
+"""The name under which changes to the `[jobs]` table are listed. No class can have this name."""
 
 
 def changes_between(before: Policy, after: Policy) -> list[dict[str, Any]]:
@@ -18,38 +18,41 @@ def changes_between(before: Policy, after: Policy) -> list[dict[str, Any]]:
     for name in later | earlier:
         old, new = earlier.get(name), later.get(name)
         if old != new:
-            was, now = _stated(old), _stated(new)
-            keys = [key for key in now | was if was.get(key) != now.get(key)]
+            old_keys, new_keys = _keys_of(old), _keys_of(new)
+            keys = [key for key in new_keys | old_keys if old_keys.get(key) != new_keys.get(key)]
             changes.append(
                 {
                     "class": name,
                     "change": "changed" if old and new else "added" if new else "removed",
-                    "keys": {key: {"before": was.get(key), "after": now.get(key)} for key in keys},
+                    "keys": {
+                        key: {"before": old_keys.get(key), "after": new_keys.get(key)}
+                        for key in keys
+                    },
                 }
             )
     return changes
 
 
-def _stated(table: ServiceClass | JobRules | None) -> dict[str, object]:
-    """Its keys, much as a file would give them."""
-    stated: dict[str, object] = {}
+def _keys_of(table: ServiceClass | JobRules | None) -> dict[str, object]:
+    """The keys that a table sets, with values much as a file would write them."""
+    keys: dict[str, object] = {}
     for key in [each.name for each in fields(table) if each.name != "name"] if table else ():
         match value := getattr(table, key):
             case None:
                 pass
             case Amount(amount, relative):
-                stated[key] = f"{amount * 100:.12g}%" if relative else amount
+                keys[key] = f"{amount * 100:.12g}%" if relative else amount
             case float() if key == "node_min":
-                stated[key] = f"{value * 100:.12g}%"
+                keys[key] = f"{value * 100:.12g}%"
             case tuple() if key == "match":
-                stated |= {f"match.{kind}": list(patterns) for kind, patterns in value}
+                keys |= {f"match.{kind}": list(patterns) for kind, patterns in value}
             case _:
-                stated[key] = list(value) if isinstance(value, tuple) else value
-    return stated
+                keys[key] = list(value) if isinstance(value, tuple) else value
+    return keys
 
 
 def in_words(change: dict[str, Any]) -> str:
-    """One entry of `changes_between`."""
+    """One entry of `changes_between`, as a line of text."""
     if change["change"] != "changed":
         return f"{change['class']} {change['change']}"
     keys = (f"{key} {shift_in_words(**values)}" for key, values in change["keys"].items())

@@ -13,7 +13,10 @@ Value = float | str | None
 
 
 def with_keys(text: str, name: str, keys: Mapping[str, Value], *, create: bool) -> str:
-    """None takes a key out. Whether the values are sound is for `parse_policy` to say."""
+    """Returns the text with class `name`'s keys set. A value of None removes the key.
+
+    The values aren't checked here: pass the result to `parse_policy`.
+    """
     known = parse_policy(text, "the policy in force").classes
     if name not in known and not create:
         remedy = f"add it with --create, or {suggestion(name, known)}"
@@ -27,17 +30,18 @@ def with_keys(text: str, name: str, keys: Mapping[str, Value], *, create: bool) 
         document = tomlkit.parse(text)
     for key, value in keys.items():
         if value is not None:
-            document["classes"][name][key] = _as_written(value)
+            document["classes"][name][key] = _toml_value(value)
         elif key in document["classes"][name]:
             del document["classes"][name][key]
     edited: str = document.as_string()
-    if name not in parse_toml(edited, "the new policy").get("classes", ()):  # Its last key went.
+    # A class that is written with dotted keys disappears along with its last key.
+    if name not in parse_toml(edited, "the new policy").get("classes", ()):
         return with_keys(edited, name, {}, create=True)
     return edited
 
 
-def _as_written(value: float | str) -> float | str:
-    """A number that came as text becomes one, and 60.0 is written 60."""
+def _toml_value(value: float | str) -> float | str:
+    """Turns a numeric string into a number, and 60.0 into 60."""
     try:
         number = float(value)
     except ValueError:

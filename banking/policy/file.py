@@ -1,4 +1,9 @@
-"""The policy as TOML: its keys, its limits, and an error for each way to get it wrong."""
+"""The policy file: its TOML keys and limits, and `parse_policy`, which turns it into a `Policy`.
+
+A new key for a class is a field of `ClassTable` here and of `ServiceClass` in `classes.py`;
+`build_policy` copies it across. A new key for `[jobs]` is a field of `JobsTable` and of `JobRules`.
+docs/policy.md describes the keys for operators.
+"""
 
 import re
 import unicodedata
@@ -30,10 +35,10 @@ _PERCENTAGE = re.compile(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*%\s*")
 
 
 def _percentage(value: object) -> float | None:
-    found = _PERCENTAGE.fullmatch(value) if isinstance(value, str) else None
-    if found and float(found[1]) > 100:
+    match = _PERCENTAGE.fullmatch(value) if isinstance(value, str) else None
+    if match and float(match[1]) > 100:
         raise ValueError(f"{quoted(value)} is more than there is; write at most 100%")
-    return float(found[1]) / 100 if found else None
+    return float(match[1]) / 100 if match else None
 
 
 def _amount(value: Any) -> Amount:
@@ -47,7 +52,7 @@ def _amount(value: Any) -> Amount:
     )
 
 
-def _node_part(value: object) -> float:
+def _node_min(value: object) -> float:
     if (part := _percentage(value)) is not None:
         return part
     if value == 0 and value is not False:
@@ -62,9 +67,12 @@ def _account(value: object) -> str:
 
 
 _Accounts = list[Annotated[str, PlainValidator(_account)]]
+"""Users or groups, by name or by numeric id."""
 
 
 class _MatchTable(Table):
+    """A class's `match` table: which existing cgroups the class adopts."""
+
     slices: list[str] = Field(default_factory=list)
     units: list[str] = Field(default_factory=list)
     cgroups: list[str] = Field(default_factory=list)
@@ -73,10 +81,12 @@ class _MatchTable(Table):
 
 
 class ClassTable(Table):
+    """The keys of one `[classes.NAME]` table. `ServiceClass` says what each means."""
+
     share: float = Field(default=1.0, ge=0)
     min: Annotated[Amount | None, PlainValidator(_amount)] = None
     max: Annotated[Amount | None, PlainValidator(_amount)] = None
-    node_min: Annotated[float | None, PlainValidator(_node_part)] = None
+    node_min: Annotated[float | None, PlainValidator(_node_min)] = None
     users: _Accounts | None = None
     groups: _Accounts | None = None
     match: _MatchTable = Field(default_factory=_MatchTable)
@@ -103,6 +113,8 @@ class ClassTable(Table):
 
 
 class JobsTable(Table):
+    """The keys of the `[jobs]` table. `JobRules` says what each means."""
+
     enabled: bool | None = None
     users: _Accounts | None = None
     groups: _Accounts | None = None
@@ -120,22 +132,25 @@ class JobsTable(Table):
     prices: bool = NO_JOBS.prices
 
     def rules(self) -> JobRules:
-        stated: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in self}
-        return JobRules(**stated)
+        values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in self}
+        return JobRules(**values)
 
 
 class _PolicyFile(Table):
+    """The top level of a policy file."""
+
     classes: dict[str, ClassTable] = Field(default_factory=dict)
     jobs: Any = None
 
 
 class _JobsFile(Table):
-    """Apart, so that an agent builds no validator for it unless the policy has the table."""
+    """The `[jobs]` table alone, so that an agent builds its validator only when needed."""
 
     jobs: JobsTable
 
 
 def parse_policy(text: str, source: str) -> Policy:
+    """Parses and checks a policy's text. `source` names the file in errors."""
     data = parse_toml(text, source)
     if isinstance(tables := data.get("classes"), dict):
         _check_count(len(tables), source)
@@ -147,13 +162,13 @@ def parse_policy(text: str, source: str) -> Policy:
 
 
 def build_policy(tables: dict[str, ClassTable], source: str, jobs: JobRules = NO_JOBS) -> Policy:
-    """The policy that checked tables describe, if they make a sound tree."""
+    """Builds a policy from validated tables, after checking that they form a valid tree."""
     if not tables:
         raise BadInput(f"{source}: classes: there are none; add a table such as [classes.web]")
     _check_count(len(tables), source)
     for name in tables:
-        if fault := _name_fault(name, tables):
-            raise BadInput(f"{source}: {key_path('classes', name)}: {fault}")
+        if problem := _name_problem(name, tables):
+            raise BadInput(f"{source}: {key_path('classes', name)}: {problem}")
     classes = (
         ServiceClass(
             name,
@@ -169,8 +184,8 @@ def build_policy(tables: dict[str, ClassTable], source: str, jobs: JobRules = NO
         for name, table in tables.items()
     )
     policy = Policy(classes, jobs)
-    promised = policy.stated_node_mins()
-    if (total := sum(promised[name] for name in policy.children[TOP])) > 1 + 1e-9:
+    node_mins = policy.stated_node_mins()
+    if (total := sum(node_mins[name] for name in policy.children[TOP])) > 1 + 1e-9:
         largest = max(tables, key=lambda name: tables[name].node_min or 0)
         raise BadInput(
             f"{source}: {key_path('classes', largest, 'node_min')}: the node_min keys add up to "
@@ -208,12 +223,13 @@ def _check_count(count: int, source: str) -> None:
 
 
 def is_name_part(text: str) -> bool:
+    """Whether the text is valid between two slashes of a class name."""
     # Many scripts need combining marks, which a regular expression doesn't count as letters.
     letters = "".join(c for c in text if unicodedata.category(c)[0] != "M")
     return _NAME_PART.fullmatch(letters) is not None
 
 
-def _name_fault(name: str, tables: dict[str, ClassTable]) -> str | None:
+def _name_problem(name: str, tables: dict[str, ClassTable]) -> str | None:
     parts = name.split("/")
     if len(parts) > LEVELS_MAX:
         return f"{len(parts)} levels are more than the limit of {LEVELS_MAX}; flatten the tree"

@@ -1,4 +1,8 @@
-"""The share tree: service classes, with their shares, floors and caps."""
+"""`Policy`: the tree of service classes, with their shares and limits, and the rules for jobs.
+
+`file.py` builds a policy from TOML. Banking and the scheduler only read it. A class is named by its
+path, such as `batch/etl`, and work runs only in the leaves.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,15 +12,15 @@ from typing import Literal
 from rackbank.topology.text.inputs import BadInput, Failure, quoted, suggestion
 
 TOP = ""
-"""The parent of the classes that have no other."""
+"""The name that stands for the parent of the top-level classes."""
 
 ZERO_SHARE = 1e-9
-"""What a share of 0 counts as, among its siblings: it gets only what the others leave."""
+"""The relative share of a class whose share is 0, so that it gets only what its siblings leave."""
 
 
 @dataclass(frozen=True, slots=True)
 class Amount:
-    """CPUs, or a part of the cluster."""
+    """A number of CPUs or, if `relative`, a fraction of the cluster's capacity."""
 
     value: float
     relative: bool = False
@@ -30,15 +34,23 @@ class Amount:
 
 @dataclass(frozen=True, slots=True)
 class ServiceClass:
+    """One class of work in the policy, with the keys of its table. An unset key is None."""
+
     name: str
     share: float = 1.0
+    """The class's weight relative to its siblings."""
     min: Amount | None = None
     max: Amount | None = None
+    """`min` and `max` are the floor and the hard cap on the class's CPUs across the cluster."""
     node_min: float | None = None
+    """The fraction of every node that the class gets whenever it wants it."""
     users: tuple[str, ...] | None = None
     groups: tuple[str, ...] | None = None
+    """`users` and `groups` say who may run work in the class."""
     match: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    """The existing cgroups to adopt, as pairs such as `("units", ("nginx",))`."""
     preempt_after: float | None = None
+    """Seconds that the class's jobs wait for their share before other jobs are preempted."""
 
     def floor(self, capacity: float) -> float:
         return min(self.min.cpus(capacity), self.cap(capacity)) if self.min else 0.0
@@ -48,26 +60,32 @@ class ServiceClass:
 
 
 Placement = Literal["Q", "QF", "QP", "QFP", "greedy", "random"]
+"""How tasks are placed: by a variant of Quincy (F for fair, P for preemptive), or by a baseline."""
 
 
 @dataclass(frozen=True, slots=True)
 class JobRules:
-    """The `[jobs]` table."""
+    """The policy's `[jobs]` table: who may run jobs, and the scheduler's settings.
+
+    Times are in seconds. docs/scheduling.md describes each key.
+    """
 
     enabled: bool | None = None
-    """Unstated, it is on only in a dev cluster."""
+    """If this isn't set, jobs are on only in a dev cluster."""
     users: tuple[str, ...] | None = None
     groups: tuple[str, ...] | None = None
     root: bool = False
     grace: float = 10.0
     """Seconds from SIGTERM to SIGKILL, for a task that is preempted."""
     lost_after: float = 10.0
-    """Longer lets an agent restart more slowly, and keeps a dead node's tasks waiting."""
+    """How long a silent node keeps its tasks. A longer time lets an agent restart more slowly, but
+    delays rerunning a dead node's tasks."""
     offer_timeout: float = 5.0
     placement: Placement = "QF"
     rack_rate: float = 1e9
     core_rate: float = 1e8
-    """Bits a second that one task can expect within a rack, and across each switch above."""
+    """Bits per second that one task can expect within a rack, and across each switch above the
+    rack."""
     locality_wait: float = 1.0
     archive_reads: int = 4
     archive_timeout: float = 30.0
@@ -79,12 +97,12 @@ NO_JOBS = JobRules()
 
 
 def admits_by_name(
-    rule: ServiceClass | JobRules, user: Iterable[str], groups: Iterable[str]
+    table: ServiceClass | JobRules, user: Iterable[str], groups: Iterable[str]
 ) -> bool | None:
-    """Whether its `users` or `groups` take a user in; None if it states neither."""
-    if rule.users is None and rule.groups is None:
+    """Whether the table's `users` or `groups` include a user, or None if it sets neither key."""
+    if table.users is None and table.groups is None:
         return None
-    return bool({*user} & {*(rule.users or ())} or {*groups} & {*(rule.groups or ())})
+    return bool({*user} & {*(table.users or ())} or {*groups} & {*(table.groups or ())})
 
 
 def parent_of(name: str) -> str:
@@ -99,26 +117,27 @@ def ancestry(name: str) -> Iterator[str]:
 
 
 class Policy:
-    """An immutable share tree. Every parent must be among the classes."""
+    """An immutable tree of service classes, and the rules for jobs. Every parent must be among
+    `classes`."""
 
     def __init__(self, classes: Iterable[ServiceClass], jobs: JobRules = NO_JOBS) -> None:
         self.jobs = jobs
-        stated = {each.name: each for each in classes}
+        by_name = {each.name: each for each in classes}
         self.children: dict[str, list[str]] = {}
         """The children of each parent, `TOP` included. A leaf has no entry."""
-        for name in stated:
+        for name in by_name:
             self.children.setdefault(parent_of(name), []).append(name)
-        self.classes = {name: stated[name] for name in self._descend(TOP)}
+        self.classes = {name: by_name[name] for name in self._descendants(TOP)}
         """Depth first, so that a parent comes before its children."""
         self.leaves = dict.fromkeys(name for name in self.classes if name not in self.children)
         self.capped = frozenset(
-            leaf for leaf in self.leaves if any(stated[name].max for name in ancestry(leaf))
+            leaf for leaf in self.leaves if any(by_name[name].max for name in ancestry(leaf))
         )
         """The leaves that have a `max`, or lie beneath one."""
         self.part: dict[str, float] = {}
-        """Each class's share as a part of its siblings' total."""
+        """Each class's share, divided by the total of its own and its siblings' shares."""
         for siblings in self.children.values():
-            parts = _parts([stated[name].share for name in siblings])
+            parts = _relative_shares([by_name[name].share for name in siblings])
             self.part.update(zip(siblings, parts, strict=True))
 
     def __eq__(self, other: object) -> bool:
@@ -129,13 +148,13 @@ class Policy:
     def __hash__(self) -> int:
         return hash(len(self.classes))
 
-    def _descend(self, parent: str) -> Iterator[str]:
+    def _descendants(self, parent: str) -> Iterator[str]:
         for name in self.children.get(parent, ()):
             yield name
-            yield from self._descend(name)
+            yield from self._descendants(name)
 
     def leaves_of(self, name: str) -> list[str]:
-        return [each for each in (name, *self._descend(name)) if each in self.leaves]
+        return [each for each in (name, *self._descendants(name)) if each in self.leaves]
 
     def roll_up(self, by_leaf: Mapping[str, float]) -> dict[str, float]:
         """An amount for every class, each parent's being the sum of its leaves'."""
@@ -160,9 +179,10 @@ class Policy:
             raise _no_such_class(name, self.leaves)
 
     def admits(self, name: str, user: Iterable[str], groups: Iterable[str]) -> bool:
-        """Whether a user, given by name and number, may run work in the class.
+        """Whether a user may run work in the class. The user and groups are given by name and by
+        id.
 
-        The nearest class that states `users` or `groups` decides; if none does, anyone may.
+        The nearest class that sets `users` or `groups` decides. If none does, anyone may.
         """
         for each in map(self.classes.__getitem__, ancestry(name)):
             if (is_listed := admits_by_name(each, user, groups)) is not None:
@@ -177,24 +197,24 @@ class Policy:
             )
 
     def preempt_after(self, name: str) -> float | None:
-        """The nearest class that states it decides."""
-        stated = (self.classes[each].preempt_after for each in ancestry(name))
-        return next((seconds for seconds in stated if seconds is not None), None)
+        """The class's `preempt_after`, or else that of its nearest ancestor that sets one."""
+        values = (self.classes[each].preempt_after for each in ancestry(name))
+        return next((seconds for seconds in values if seconds is not None), None)
 
     def stated_node_mins(self) -> dict[str, float]:
-        """The part of a node that `node_min` keys promise to each class and those beneath it."""
-        promised: dict[str, float] = {}
+        """The fraction of a node that `node_min` reserves for each class and its descendants."""
+        reserved: dict[str, float] = {}
         for name, each in reversed(self.classes.items()):
-            beneath = sum(promised[child] for child in self.children.get(name, ()))
-            promised[name] = max(each.node_min or 0.0, beneath)
-        return promised
+            beneath = sum(reserved[child] for child in self.children.get(name, ()))
+            reserved[name] = max(each.node_min or 0.0, beneath)
+        return reserved
 
 
 def _no_such_class(name: str, known: Iterable[str]) -> BadInput:
     return BadInput(f"the policy has no class {quoted(name)}; {suggestion(name, known)}")
 
 
-def _parts(shares: list[float]) -> list[float]:
+def _relative_shares(shares: list[float]) -> list[float]:
     largest = max(shares)
     # Scaled first, since the sum of two huge shares would overflow.
     scaled = [share / largest if largest else 1.0 for share in shares]

@@ -1,4 +1,7 @@
-"""Checks a TOML document against a pydantic model, and words the first fault for a person."""
+"""Checks a TOML document against a pydantic model, and reports the first error in plain words.
+
+Policies, scenarios and configuration files are all checked this way.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -28,7 +31,8 @@ _EXPECTED = {
 
 
 class Table(BaseModel):
-    """A TOML table. A misspelt key is an error, and so is a value of the wrong type."""
+    """The base of the models of TOML tables. An unknown key, or a value of the wrong type, is an
+    error."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
 
@@ -53,34 +57,35 @@ def _parsed(parse: Callable[[str], object], text: str) -> object:
 
 
 Rate = Annotated[float, BeforeValidator(_rate)]
-"""Bits a second: a number, or as in "10G"."""
+"""Bits per second: a number, or text such as "10G"."""
 Speed = Annotated[Rate, Field(ge=1000, le=1e15)]
 """A rate that is safe to divide by."""
 
 
 def validate(model: type[AnyTable], data: dict[str, Any], source: str) -> AnyTable:
+    """Returns the model, or raises `BadInput` that names `source`, the key and a remedy."""
     try:
         return model.model_validate(data)
     except ValidationError as error:
         # A misspelt key also makes the right one missing; the misspelling is the cause.
-        fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-    path, kind, context = fault["loc"], fault["type"], fault.get("ctx", {})
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    path, kind, context = first["loc"], first["type"], first.get("ctx", {})
     if kind == "extra_forbidden":
         text = f"unknown key; {suggestion(str(path[-1]), _keys_at(model, path[:-1]))}"
     elif kind == "missing":
         text = "missing; add this key"
-    elif kind == "list_type" and isinstance(fault["input"], dict) and len(path) == 1:
+    elif kind == "list_type" and isinstance(first["input"], dict) and len(path) == 1:
         text = f"there may be several of these tables; write [[{path[0]}]]"
     elif kind == "value_error":
         text = str(context["error"])
     else:
         expected = _EXPECTED[kind].format(**context) if kind in _EXPECTED else "another value"
-        text = f"{quoted(fault['input'])} won't do; write {expected.replace('True', 'true')}"
+        text = f"{quoted(first['input'])} won't do; write {expected.replace('True', 'true')}"
     raise BadInput(f"{source}: {key_path(*path)}: {text}")
 
 
 def key_path(*parts: str | int) -> str:
-    """A key as TOML spells it. Entries of a list count from 1."""
+    """A dotted key as TOML writes it. The entries of a list count from 1."""
     path = ""
     for part in parts:
         if isinstance(part, int):

@@ -1,1 +1,1 @@
-"""The Data Location Service of Tashi: which nodes hold which bytes of a file."""
+"""Which nodes hold which bytes of a file. Tashi calls this the Data Location Service."""

@@ -32,6 +32,8 @@ _REMEDY = "run `hdfs fsck PATH -files -blocks -locations`"
 
 @dataclass(slots=True)
 class _File:
+    """One file in fsck's output, with the blocks that have been read for it so far."""
+
     line: int
     path: str
     encoding: str
@@ -40,52 +42,59 @@ class _File:
 
 
 def read_fsck(text: str, source: str) -> BlockIndex:
+    """Parses the output of `hdfs fsck PATH -files -blocks -locations` or `-racks`, Hadoop 1 to 3.
+
+    The format has no specification. A file's line is followed, after any error lines, by a line for
+    each block. A block's offset is the sum of the lengths before it.
+    """
     files: list[_File] = []
     folders = []
-    shared: dict[tuple[str, ...], tuple[str, ...]] = {}
+    interned: dict[tuple[str, ...], tuple[str, ...]] = {}
     for number, raw in enumerate(text.split("\n"), 1):
         line = raw.strip()[:_LINE_CHARS_MAX]
-        if line[:1].isdigit() and (found := _BLOCK.match(line)):
-            if not files or int(found[1]) != len(blocks := files[-1].blocks):
+        if line[:1].isdigit() and (match := _BLOCK.match(line)):
+            if not files or int(match[1]) != len(blocks := files[-1].blocks):
                 raise _cut(
                     source, number, "the line of this block's file, or of the block before it"
                 )
-            if (nodes := _replicas(found[3], found[4])) is not None:
+            if (nodes := _replicas(match[3], match[4])) is not None:
                 offset = blocks[-1].offset + blocks[-1].length if blocks else 0
-                file, nodes = files[-1], shared.setdefault(nodes, nodes)
-                blocks.append(Block(file.path, offset, int(found[2]), file.encoding, nodes))
-            elif found[4]:
+                file, nodes = files[-1], interned.setdefault(nodes, nodes)
+                blocks.append(Block(file.path, offset, int(match[2]), file.encoding, nodes))
+            elif match[4]:
                 raise _cut(source, number, "a replica of this block")
             else:
                 raise BadInput(
                     f"{source}: line {number}: doesn't say where the block is; {_REMEDY}"
                 )
         elif line.lstrip(".").startswith("/"):
-            if found := _FILE.match(line):
-                policy = _POLICY.search(found[2])
+            if match := _FILE.match(line):
+                policy = _POLICY.search(match[2])
                 # A block that is being written need not be listed.
-                expected = int(found[3]) - ("OPENFORWRITE" in line[found.end() :])
+                expected = int(match[3]) - ("OPENFORWRITE" in line[match.end() :])
                 encoding = erasure_coded(policy[1]) if policy else REPLICATED
-                files.append(_File(number, found[1], encoding, expected))
-            elif found := _FOLDER.match(line):
-                folders.append(found[1])
-    return _index(files, folders, source)
+                files.append(_File(number, match[1], encoding, expected))
+            elif match := _FOLDER.match(line):
+                folders.append(match[1])
+    return _build_index(files, folders, source)
 
 
-def _replicas(remarks: str, places: str) -> tuple[str, ...] | None:
-    """None unless the list is whole."""
-    if not places:
-        return () if "missing" in remarks.lower() else None
-    found, live = _REPLICA.findall(places), _LIVE.search(remarks)
-    if places.count("[") != places.count("]") or (live and len(found) < int(live[1])):
+def _replicas(notes: str, replica_list: str) -> tuple[str, ...] | None:
+    """The nodes with a sound replica of a block, or None if the list is cut short or absent."""
+    if not replica_list:
+        return () if "missing" in notes.lower() else None
+    replicas, live = _REPLICA.findall(replica_list), _LIVE.search(notes)
+    if replica_list.count("[") != replica_list.count("]") or (
+        live and len(replicas) < int(live[1])
+    ):
         return None
-    return tuple(dict.fromkeys(v6 or host for v6, host, corrupt in found if not corrupt))
+    return tuple(dict.fromkeys(v6 or host for v6, host, corrupt in replicas if not corrupt))
 
 
-def _index(files: list[_File], folders: list[str], source: str) -> BlockIndex:
+def _build_index(files: list[_File], folders: list[str], source: str) -> BlockIndex:
     if not (files or folders):
         raise BadInput(f"{source}: lists no file; {_REMEDY}, or save a WebHDFS reply")
-    # Listings may have been joined. The last that has a file's blocks holds.
+    # Listings may have been joined. For each file, the last entry with blocks wins.
     latest = {file.path: file for file in sorted(files, key=lambda file: bool(file.blocks))}
     has_blocks = any(file.blocks for file in files)
     for file in latest.values():

@@ -1,7 +1,7 @@
-"""What has been registered on one node: blocks on its own disks, and guests.
+"""A node's inventory: the blocks on its own disks, and its guests.
 
-The node is the authority. Its manager holds only a summary, the sorted 32-bit hashes of every path
-and of each folder above it, which says which nodes are worth asking.
+The node is the authority. Its manager keeps only a summary, which tells it which nodes a query must
+ask: the sorted 32-bit hashes of every path and of each folder above it.
 """
 
 import zlib
@@ -15,65 +15,79 @@ from rackbank.topology.text.inputs import Failure, quoted
 
 BLOCKS_MAX = 100_000
 BLOCKS_PER_USER_MAX = BLOCKS_MAX // 4
-"""But for root, so that no one user can fill the node."""
+"""So that no user can fill the node. It doesn't apply to root."""
 PATH_CHARS_MAX = 16 * 1024 * 1024
-"""Of all blocks together."""
+"""The total length of all blocks' paths."""
 GUESTS_MAX = 1000
 ALIASES_MAX = 16
 CACHED = "cached"
 """The encoding of a copy in a node's cache."""
 GUESTS = "guests"
-"""Stands in a summary for any guest. No path is like it, as each starts with a slash."""
+"""The entry in a summary that means "has guests". No real path equals it: all start with a slash.
+"""
 
 
 @dataclass(frozen=True, slots=True)
 class Held:
+    """A block of a file that is stored on this node's disk."""
+
     file: str
     offset: int
     length: int
     encoding: str
     owner: int = 0
+    """The id of the user who registered the block."""
     local: str = ""
-    """The file on the node's disk, if that has another name."""
+    """The path on the node's disk, if it differs from `file`."""
     base: int = 0
-    """The offset at which that file starts."""
+    """The offset within `file` at which the file on disk starts."""
 
     @property
     def on_disk(self) -> tuple[str, int]:
+        """The path on the node's disk, and the block's offset within that file."""
         return self.local or self.file, self.offset - self.base
 
 
 @dataclass(frozen=True, slots=True)
 class Guest:
+    """A guest, such as a VM, that is registered on a node so that it has the node's location."""
+
     name: str
     aliases: tuple[str, ...] = ()
     generation: int = 1
-    """Rises at each move. If the old host missed the news, the higher is believed."""
+    """Rises each time the guest moves. If two nodes list the guest, the higher generation wins."""
 
 
 def key_of(path: str) -> int:
+    """The hash that stands for a path in a summary."""
     return zlib.crc32(path.encode(errors="replace"))
 
 
 def may_hold(summary: bytes, key: int) -> bool:
+    """Whether a summary has the key. Hashes can collide, so True means only "ask that node"."""
     wanted, count = key.to_bytes(4), len(summary) // 4
-    at = bisect_left(range(count), wanted, key=lambda place: summary[4 * place : 4 * place + 4])
-    return summary[4 * at : 4 * at + 4] == wanted
+    index = bisect_left(
+        range(count), wanted, key=lambda position: summary[4 * position : 4 * position + 4]
+    )
+    return summary[4 * index : 4 * index + 4] == wanted
 
 
 @dataclass(frozen=True)
 class Holdings:
+    """An immutable record of the blocks and guests on one node."""
+
     blocks: tuple[Held, ...] = ()
     guests: tuple[Guest, ...] = ()
     cached: tuple[Held, ...] = ()
     vms: tuple[Guest, ...] = ()
-    """Those two aren't stored here. The scheduler lists them again when it starts."""
+    """`cached` and `vms` aren't saved with the rest. The scheduler lists them again when it starts.
+    """
 
     title = "what is registered on it"
 
     @cached_property
     def stamp(self) -> int:
-        """0 for none."""
+        """A checksum that shows a manager whether its summary is current. It is 0 when empty."""
         return (
             sum(
                 zlib.crc32(repr(each).encode()) + 1
@@ -102,7 +116,8 @@ class Holdings:
         return self._by_extent.get((file, offset, length))
 
     def with_blocks(self, added: tuple[Held, ...], user: int, *, whole_files: bool) -> "Holdings":
-        """They replace the blocks that they overlap, or with `whole_files`, all of their files'."""
+        """Adds blocks, replacing those that they overlap, or with `whole_files`, all blocks of the
+        same files."""
         new = Holdings(added)
 
         def is_replaced(block: Held) -> bool:
@@ -129,10 +144,11 @@ class Holdings:
     def without_guest(self, name: str) -> "Holdings":
         return replace(self, guests=tuple(guest for guest in self.guests if guest.name != name))
 
-    def _without(self, goes: Callable[[Held], bool], user: int) -> tuple[Held, ...]:
+    def _without(self, is_removed: Callable[[Held], bool], user: int) -> tuple[Held, ...]:
+        """The blocks that remain after a removal. Only a block's owner, or root, may remove it."""
         kept = []
         for block in self.blocks:
-            if not goes(block):
+            if not is_removed(block):
                 kept.append(block)
             elif user not in (0, block.owner):
                 raise Failure(

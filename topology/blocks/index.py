@@ -1,4 +1,4 @@
-"""Blocks, the interface of every kind of storage, and an index of blocks in memory."""
+"""`Block`, the `Storage` interface that finds a file's blocks, and an in-memory implementation."""
 
 import posixpath
 import re
@@ -14,19 +14,21 @@ from rackbank.topology.text.sizes import checked_range
 REPLICATED = "replicated"
 PATH_BYTES_MAX = 4096
 ByteRange = tuple[int, int | None]
-"""From the first byte up to, but not including, the second; or to the end, for None."""
+"""A start offset and an exclusive end offset. An end of None means the end of the file."""
 
 
 class NoSuchFile(Failure):
-    pass
+    """The storage has no file or folder at that path."""
 
 
 class Block(NamedTuple):
+    """A range of a file's bytes, and the nodes that store it."""
+
     file: str
     offset: int
     length: int
     encoding: str
-    """`replicated`: each node has all of it. `3 of 5`: any three of five parts give it."""
+    """`replicated`: each node has the whole block. `3 of 5`: any three of five parts rebuild it."""
     nodes: tuple[str, ...]
 
     def overlaps(self, start: int, end: int) -> bool:
@@ -34,6 +36,8 @@ class Block(NamedTuple):
 
 
 class Storage(Protocol):
+    """Anything that can say where a file's blocks are, such as HDFS or a saved listing."""
+
     def get_block_info(self, file: str, byte_range: ByteRange | None = None) -> list[Block]:
         """The blocks that overlap the range, of a file or of each file in a folder, in order.
 
@@ -59,34 +63,34 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def erasure_coded(policy: str) -> str:
-    """From the name of an HDFS policy, such as RS-6-3-1024k."""
-    found = re.search(r"-([0-9]{1,3})-([0-9]{1,3})(?:-|$)", policy)
-    return f"{found[1]} of {int(found[1]) + int(found[2])}" if found else "erasure-coded"
+    """The encoding of blocks under an HDFS erasure coding policy, such as RS-6-3-1024k."""
+    match = re.search(r"-([0-9]{1,3})-([0-9]{1,3})(?:-|$)", policy)
+    return f"{match[1]} of {int(match[1]) + int(match[2])}" if match else "erasure-coded"
 
 
 def parse_encoding(text: str) -> str:
     if text.strip().lower() == REPLICATED:
         return REPLICATED
-    found = re.fullmatch(r"\s*([0-9]{1,3})[\s-]*of[\s-]*([0-9]{1,3})\s*", text, re.I)
-    if not (found and 0 < int(found[1]) <= int(found[2])):
+    match = re.fullmatch(r"\s*([0-9]{1,3})[\s-]*of[\s-]*([0-9]{1,3})\s*", text, re.I)
+    if not (match and 0 < int(match[1]) <= int(match[2])):
         raise BadInput(f'{quoted(text)} is not an encoding; write "replicated", or as in "3 of 5"')
-    return f"{int(found[1])} of {int(found[2])}"
+    return f"{int(match[1])} of {int(match[2])}"
 
 
 class BlockIndex:
-    """A range is found by bisection, however many blocks there are."""
+    """A `Storage` in memory. It finds a byte range by binary search."""
 
     def __init__(self, source: str, blocks: Iterable[Block], empty: Iterable[str] = ()) -> None:
-        """`empty` are files and folders that are there, and have no block."""
+        """`empty` lists the files and folders that exist and have no blocks."""
         self._source = source
         self._blocks: dict[str, list[Block]] = {path: [] for path in empty}
         for block in blocks:
             self._blocks.setdefault(block.file, []).append(block)
-        self._reach: dict[str, list[int]] = {}
-        """By file, how far each block or any before it reaches, as blocks may overlap."""
+        self._max_ends: dict[str, list[int]] = {}
+        """For each file, the running maximum of its blocks' end offsets, as blocks may overlap."""
         for file, each in self._blocks.items():
             each.sort(key=attrgetter("offset", "length"))
-            self._reach[file] = list(accumulate((b.offset + b.length for b in each), max))
+            self._max_ends[file] = list(accumulate((b.offset + b.length for b in each), max))
         self._files = sorted(self._blocks)
 
     def get_block_info(self, file: str, byte_range: ByteRange | None = None) -> list[Block]:
@@ -96,26 +100,26 @@ class BlockIndex:
         return list(self.overlapping(path, *checked_range(byte_range)))
 
     def has(self, path: str) -> bool:
-        return any(self._within(path))
+        return any(self._files_within(path))
 
     def overlapping(self, path: str, start: int, end: int) -> Iterator[Block]:
-        for file in self._within(path):
+        for file in self._files_within(path):
             blocks = self._blocks[file]
-            first = bisect_right(self._reach[file], start)
+            first = bisect_right(self._max_ends[file], start)
             last = bisect_left(blocks, end, first, key=attrgetter("offset"))
             yield from (block for block in blocks[first:last] if block.overlaps(start, end))
 
-    def _within(self, path: str) -> Iterator[str]:
+    def _files_within(self, path: str) -> Iterator[str]:
         folder, files = path.rstrip("/") + "/", self._files
         if path != folder and path in self._blocks:
             yield path
         # "0" is the character after the slash.
-        for at in range(bisect_left(files, folder), bisect_left(files, folder[:-1] + "0")):
-            yield files[at]
+        for index in range(bisect_left(files, folder), bisect_left(files, folder[:-1] + "0")):
+            yield files[index]
 
 
 def merged(blocks: Iterable[Block]) -> list[Block]:
-    """In order, with the nodes of equal blocks gathered into one."""
+    """Sorts blocks, and combines those that differ only in their nodes."""
     nodes: dict[tuple[str, int, int, str], set[str]] = {}
     for block in blocks:
         nodes.setdefault(block[:4], set()).update(block.nodes)

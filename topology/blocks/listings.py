@@ -17,14 +17,17 @@ UNNAMED = "/unnamed"
 
 @rare_collections()
 def read_listing(file: Path) -> Storage:
+    """Reads saved fsck output or a saved WebHDFS reply, telling them apart by content."""
     text = read_text(file, FILE_BYTES_MAX)
     # `curl -i` leaves the headers above the reply.
     if (start := re.search(r"^[ \t]*+\{", text[:65536], re.M)) is None:
         return read_fsck(text, str(file))
     try:
         reply, _ = json.JSONDecoder().raw_decode(text, start.end() - 1)
-        if fault := remote_exception(reply):
-            raise BadInput(f"{file}: holds WebHDFS's {fault[0]} ({fault[1]}); fetch it again")
+        if exception := remote_exception(reply):
+            raise BadInput(
+                f"{file}: holds WebHDFS's {exception[0]} ({exception[1]}); fetch it again"
+            )
         return _OneFile(BlockIndex(str(file), blocks_in(reply, UNNAMED), [UNNAMED]))
     except json.JSONDecodeError as error:
         raise BadInput(
@@ -35,7 +38,7 @@ def read_listing(file: Path) -> Storage:
 
 
 class _OneFile:
-    """A WebHDFS reply doesn't name its file, so that is whichever is asked for."""
+    """The blocks of a saved WebHDFS reply. It names no file, so it answers for any path."""
 
     def __init__(self, index: BlockIndex) -> None:
         self._index = index

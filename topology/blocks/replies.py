@@ -11,11 +11,15 @@ from rackbank.topology.layout import without_port
 
 
 def blocks_in(reply: Any, file: str, encoding: str = REPLICATED) -> list[Block]:
-    """Raises `ValueError` if the reply is of neither kind."""
+    """The blocks in a WebHDFS reply. Raises `ValueError` if the reply is of neither known kind.
+
+    GETFILEBLOCKLOCATIONS returns `BlockLocations`. Older Hadoop releases have only
+    GET_BLOCK_LOCATIONS, which returns `LocatedBlocks`. Neither names the file.
+    """
     try:
         if "LocatedBlocks" in reply:
             located = (reply["LocatedBlocks"] or {}).get("locatedBlocks") or []
-            found = [
+            entries = [
                 (
                     each["startOffset"],
                     each["block"]["numBytes"],
@@ -25,7 +29,7 @@ def blocks_in(reply: Any, file: str, encoding: str = REPLICATED) -> list[Block]:
                 for each in located
             ]
         else:
-            found = [
+            entries = [
                 (
                     each["offset"],
                     each["length"],
@@ -35,23 +39,29 @@ def blocks_in(reply: Any, file: str, encoding: str = REPLICATED) -> list[Block]:
                 for each in reply["BlockLocations"]["BlockLocation"]
             ]
         return [
-            Block(file, _count(offset), _count(length), encoding, () if corrupt else _nodes(hosts))
-            for offset, length, hosts, corrupt in found
+            Block(
+                file,
+                _byte_count(offset),
+                _byte_count(length),
+                encoding,
+                () if corrupt else _nodes(hosts),
+            )
+            for offset, length, hosts, corrupt in entries
         ]
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError("not a list of blocks") from error
 
 
 def remote_exception(reply: Any) -> tuple[str, str] | None:
-    """Its name, and the first line of its message."""
-    fault = reply.get("RemoteException") if isinstance(reply, dict) else None
-    if not isinstance(fault, dict):
+    """If a WebHDFS reply is an error: the exception's name and its message's first line."""
+    exception = reply.get("RemoteException") if isinstance(reply, dict) else None
+    if not isinstance(exception, dict):
         return None
-    message = str(fault.get("message") or "").partition("\n")[0][:300]
-    return str(fault.get("exception"))[:100], "".join(filter(str.isprintable, message))
+    message = str(exception.get("message") or "").partition("\n")[0][:300]
+    return str(exception.get("exception"))[:100], "".join(filter(str.isprintable, message))
 
 
-def _count(value: object) -> int:
+def _byte_count(value: object) -> int:
     if type(value) is not int or value < 0:
         raise TypeError(value)
     return value

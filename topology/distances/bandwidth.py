@@ -10,7 +10,7 @@ from rackbank.topology.location import common_depth, domains
 
 
 class Link(NamedTuple):
-    """From a machine or a domain to the switch above it."""
+    """The bits per second, each way, between a machine or a domain and the switch above it."""
 
     up: float = math.inf
     down: float = math.inf
@@ -18,10 +18,12 @@ class Link(NamedTuple):
 
 @dataclass(frozen=True)
 class Bandwidth:
+    """Nominal bandwidth: the speed of the slowest link between two hosts, in bits per second."""
+
     node: Link
     uplink: Link
     links: Mapping[str, Link] = field(default_factory=dict)
-    """By machine or domain, where it differs from those two."""
+    """The links that differ from `node` and `uplink`, keyed by machine or domain."""
     more_is_nearer = True
 
     def measure(self, sources: Sequence[Host], targets: Sequence[Host]) -> list[Sequence[float]]:
@@ -45,5 +47,5 @@ class Bandwidth:
         downs = [self._link(domain, self.uplink).down for domain in domains(target)[below:]]
         return min(ups + downs, default=math.inf)
 
-    def _link(self, name: str, usual: Link) -> Link:
-        return self.links.get(name, usual)
+    def _link(self, name: str, default: Link) -> Link:
+        return self.links.get(name, default)

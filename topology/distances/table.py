@@ -20,6 +20,12 @@ _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
 
 
 class TableMetric:
+    """The operator's own metric, read from a table of from, to and a value.
+
+    Either end of a row may be a host or a domain. The row with the most specific ends wins. A row
+    also applies in the other direction, unless an equally specific row says otherwise.
+    """
+
     def __init__(self, file: Path, topology: Topology, *, more_is_nearer: bool = False) -> None:
         self.more_is_nearer = more_is_nearer
         self._values: dict[tuple[str, str], float] = {}
@@ -53,23 +59,23 @@ class TableMetric:
         best, value = (-1, False), math.nan
         if source.machine == target.machine:
             best, value = (2 * DEPTH_MAX + 1, False), math.inf if self.more_is_nearer else 0.0
-        for ours, narrowness in _ends(source):
-            for theirs, their_narrowness in _ends(target):
+        for ours, specificity in _names_for(source):
+            for theirs, their_specificity in _names_for(target):
                 for pair, is_forward in (((ours, theirs), True), ((theirs, ours), False)):
-                    rank = narrowness + their_narrowness, is_forward
+                    rank = specificity + their_specificity, is_forward
                     if rank > best and pair in self._values:
                         best, value = rank, self._values[pair]
         return value
 
 
 def _is_title(cells: list[str]) -> bool:
-    """Or a header. A value with a digit in it was meant as a number, even if it is none."""
+    """Whether a row is a title or a header. A value with a digit in it was meant as a number."""
     value = "".join(cells[2:3])
     return not (_NUMBER.fullmatch(value) or any(map(str.isdigit, value)))
 
 
-def _ends(host: Host) -> list[tuple[str, int]]:
-    """What a row may call it, and how narrow that is."""
+def _names_for(host: Host) -> list[tuple[str, int]]:
+    """The names by which a row can refer to a host, each with how specific it is."""
     named = [(host.name, DEPTH_MAX + 2)] if host.guest_of else []
     wider = [(domain, depth) for depth, domain in enumerate(domains(host.location))]
     return [*named, (host.machine, DEPTH_MAX + 1), *reversed(wider)]

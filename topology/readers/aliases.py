@@ -1,8 +1,9 @@
-"""Hadoop's tables list one host under several names, and only their order says which.
+"""Works out which lines of a rack table name the same host.
 
-A short name joins the full name that it starts. An address joins the name beside it, if that is how
-the file goes as a rule. A file of all the names and then all the addresses doesn't say which is
-whose, so there each counts as a host.
+Hadoop's tables list one host under several names, and only their order shows which belong together.
+A short name becomes an alias of the full name that starts with it. An address becomes an alias of
+the name next to it, if most of the file follows that pattern. A file that lists all the names and
+then all the addresses doesn't show whose each is, so each address counts as a host.
 """
 
 from collections import Counter
@@ -14,57 +15,60 @@ from rackbank.topology.readers.findings import ALIASES_MAX, Findings
 
 @dataclass(slots=True)
 class Mention:
+    """One line of a rack table: a host name or address, and its location."""
+
     line: int
     host: str
     location: str
     aliases: tuple[str, ...] = ()
 
 
-def add_linked(mentions: list[Mention], found: Findings) -> None:
-    _spell_racks_alike(mentions, found)
-    mentions = _with_addresses_linked(_with_short_names_linked(mentions), found)
-    for each in mentions:
-        found.add(each.line, each.host, each.location, each.aliases)
-    for each in mentions:
+def add_linked(entries: list[Mention], builder: Findings) -> None:
+    """Adds the entries to the topology, merging those that name the same host."""
+    _unify_case(entries, builder)
+    entries = _with_addresses_linked(_with_short_names_linked(entries), builder)
+    for each in entries:
+        builder.add(each.line, each.host, each.location, each.aliases)
+    for each in entries:
         for alias in each.aliases:
-            if alias.lower() in found.hosts:
-                _absorb(alias, each, found)
+            if alias.lower() in builder.hosts:
+                _remove_duplicate(alias, each, builder)
 
 
-def _spell_racks_alike(mentions: list[Mention], found: Findings) -> None:
-    """Domains that differ only in letter case are one, spelt as it first was."""
-    first_spelt: dict[str, str] = {}
-    respelt: dict[str, str] = {}
-    for each in mentions:
-        if each.location not in respelt:
+def _unify_case(entries: list[Mention], builder: Findings) -> None:
+    """Makes domains that differ only in letter case one domain, with the first spelling seen."""
+    first_spellings: dict[str, str] = {}
+    unified: dict[str, str] = {}
+    for each in entries:
+        if each.location not in unified:
             path = ""
             for part in each.location.split("/")[1:]:
-                path = first_spelt.setdefault(f"{path}/{part}".lower(), f"{path}/{part}")
-            respelt[each.location] = path
+                path = first_spellings.setdefault(f"{path}/{part}".lower(), f"{path}/{part}")
+            unified[each.location] = path
             if path != each.location:
-                found.warn("respelt racks", each.line, f"{each.location} is taken to be {path}")
-        each.location = respelt[each.location]
+                builder.warn("respelt racks", each.line, f"{each.location} is taken to be {path}")
+        each.location = unified[each.location]
 
 
-def _absorb(alias: str, owner: Mention, found: Findings) -> None:
-    """An alias that also has a line of its own is no second host."""
-    twin, host = found.hosts[alias.lower()], found.hosts.get(owner.host.lower())
-    if host and twin is not host:
-        del found.hosts[alias.lower()]
-        if twin[0].location != host[0].location:
-            text = f"{alias} is in {twin[0].location}, but stands for {owner.host}; left out"
-            found.warn("hosts in two places", twin[1], text)
+def _remove_duplicate(alias: str, owner: Mention, builder: Findings) -> None:
+    """Removes a host that has its own line but is really an alias of `owner`."""
+    duplicate, host = builder.hosts[alias.lower()], builder.hosts.get(owner.host.lower())
+    if host and duplicate is not host:
+        del builder.hosts[alias.lower()]
+        if duplicate[0].location != host[0].location:
+            text = f"{alias} is in {duplicate[0].location}, but stands for {owner.host}; left out"
+            builder.warn("hosts in two places", duplicate[1], text)
 
 
-def _with_short_names_linked(mentions: list[Mention]) -> list[Mention]:
+def _with_short_names_linked(entries: list[Mention]) -> list[Mention]:
     # No top-level domain ends in a digit, and every IPv4 address does.
-    full = {m.host.lower(): m for m in mentions if "." in m.host and not m.host[-1].isdigit()}
-    if len(full) in (0, len(mentions)):
-        return mentions
+    full = {m.host.lower(): m for m in entries if "." in m.host and not m.host[-1].isdigit()}
+    if len(full) in (0, len(entries)):
+        return entries
     uses = Counter(map(short_name, full))
     owners = {short_name(name): each for name, each in full.items() if uses[short_name(name)] == 1}
     kept = []
-    for each in mentions:
+    for each in entries:
         owner = owners.get(each.host.lower()) if "." not in each.host else None
         if owner and owner.location == each.location:
             owner.aliases = (*owner.aliases, each.host, *each.aliases)[: ALIASES_MAX + 1]
@@ -73,43 +77,43 @@ def _with_short_names_linked(mentions: list[Mention]) -> list[Mention]:
     return kept
 
 
-def _with_addresses_linked(mentions: list[Mention], found: Findings) -> list[Mention]:
-    is_address = [is_ip_address(each.host) for each in mentions]
+def _with_addresses_linked(entries: list[Mention], builder: Findings) -> list[Mention]:
+    is_address = [is_ip_address(each.host) for each in entries]
     addresses = sum(is_address)
-    if addresses in (0, len(mentions)):
-        return mentions
+    if addresses in (0, len(entries)):
+        return entries
 
     def linkable(step: int) -> list[int]:
         """Addresses whose neighbour on that side is a name in the same rack."""
         return [
-            at
-            for at in range(max(0, -step), len(mentions) - max(0, step))
-            if is_address[at]
-            and not is_address[at + step]
-            and mentions[at].location == mentions[at + step].location
+            index
+            for index in range(max(0, -step), len(entries) - max(0, step))
+            if is_address[index]
+            and not is_address[index + step]
+            and entries[index].location == entries[index + step].location
         ]
 
     step = 1 if is_address[0] else -1
     linked = linkable(step)
     if len(linked) < addresses and len(other_way := linkable(-step)) > len(linked):
         step, linked = -step, other_way
-    if 4 * len(linked) <= len(mentions) or 2 * len(linked) <= addresses:
+    if 4 * len(linked) <= len(entries) or 2 * len(linked) <= addresses:
         linked = []
-    for at in linked:
-        mentions[at + step].aliases += (mentions[at].host,)
+    for index in linked:
+        entries[index + step].aliases += (entries[index].host,)
     gone = set(linked)
-    kept = [each for at, each in enumerate(mentions) if at not in gone]
+    kept = [each for index, each in enumerate(entries) if index not in gone]
     if len(linked) < addresses:
-        _warn_of_loose_addresses(kept, found)
+        _warn_of_unlinked_addresses(kept, builder)
     return kept
 
 
-def _warn_of_loose_addresses(mentions: list[Mention], found: Findings) -> None:
-    known = {alias for each in mentions for alias in each.aliases}
-    if loose := [m for m in mentions if m.host not in known and is_ip_address(m.host)]:
-        found.warn(
+def _warn_of_unlinked_addresses(entries: list[Mention], builder: Findings) -> None:
+    known = {alias for each in entries for alias in each.aliases}
+    if unlinked := [m for m in entries if m.host not in known and is_ip_address(m.host)]:
+        builder.warn(
             "",
-            loose[0].line,
-            f"nothing says whose address {loose[0].host} is, so it counts as a host of its own"
-            + (f", as do {len(loose) - 1:,} more" if len(loose) > 1 else ""),
+            unlinked[0].line,
+            f"nothing says whose address {unlinked[0].host} is, so it counts as a host of its own"
+            + (f", as do {len(unlinked) - 1:,} more" if len(unlinked) > 1 else ""),
         )

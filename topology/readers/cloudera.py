@@ -1,4 +1,4 @@
-"""Cloudera Manager's topology.map."""
+"""Reads Cloudera Manager's topology.map, an XML list of hosts and racks."""
 
 from rackbank.topology.hostlist import HOSTS_MAX
 from rackbank.topology.readers.aliases import Mention, add_linked
@@ -6,16 +6,16 @@ from rackbank.topology.readers.findings import Findings
 from rackbank.topology.text.markup import load_xml
 
 ELEMENTS_MAX = 4 * HOSTS_MAX
-"""A host has one for each of its names and addresses."""
+"""A host has an element for each of its names and addresses."""
 
 
-def read(text: str, found: Findings) -> None:
-    mentions = []
-    for element in load_xml(text, found, "topology", elements_max=ELEMENTS_MAX).walk():
+def read(text: str, builder: Findings) -> None:
+    entries = []
+    for element in load_xml(text, builder, "topology", elements_max=ELEMENTS_MAX).walk():
         if element.is_a("node"):
             name = element.attributes.get("name", "").strip()
             rack = element.attributes.get("rack", "").strip()
             if not (name and rack):
-                raise found.fault(element.line, "a node needs a name and a rack; give it both")
-            mentions.append(Mention(element.line, name, found.location(element.line, rack)))
-    add_linked(mentions, found)
+                raise builder.fault(element.line, "a node needs a name and a rack; give it both")
+            entries.append(Mention(element.line, name, builder.location(element.line, rack)))
+    add_linked(entries, builder)

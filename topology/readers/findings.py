@@ -1,4 +1,4 @@
-"""What a reader has found in a file so far: hosts, and things to warn of."""
+"""`TopologyBuilder`, to which the reader of each file format adds hosts and warnings."""
 
 import re
 from collections.abc import Sequence
@@ -19,67 +19,71 @@ def is_host(text: str) -> bool:
 
 
 class Findings(Remarks):
+    """Collects the hosts of one topology file, checks them against the limits, and builds the
+    `Topology`."""
+
     def __init__(self, source: str) -> None:
         super().__init__(source)
         self.hosts: dict[str, tuple[Host, Place]] = {}
-        """By name in lower case."""
+        """Each host and where the file lists it, keyed by name in lower case."""
         self._locations: dict[str, str] = {}
         self._counted = 0
 
-    def location(self, place: Place, text: str) -> str:
+    def location(self, position: Place, text: str) -> str:
         if (location := self._locations.get(text)) is None:
-            with self.at(place):
+            with self.at(position):
                 location = self._locations[text] = parse_location(text)
         return location
 
-    def count(self, place: Place, hostlist: str) -> None:
-        """Readers count every hostlist first, so that too many are refused before any is made."""
-        with self.at(place):
+    def count(self, position: Place, hostlist: str) -> None:
+        """Readers call this for every hostlist first, to refuse too many before expanding any."""
+        with self.at(position):
             self._counted += count_hostlist(hostlist)
         if self._counted > HOSTS_MAX:
-            raise self.fault(place, f"hostlists name more than {HOSTS_MAX:,} hosts; narrow them")
+            raise self.fault(position, f"hostlists name more than {HOSTS_MAX:,} hosts; narrow them")
 
-    def expand(self, place: Place, hostlist: str) -> list[str]:
-        with self.at(place):
+    def expand(self, position: Place, hostlist: str) -> list[str]:
+        with self.at(position):
             return expand_hostlist(hostlist)
 
     def add(
         self,
-        place: Place,
+        position: Place,
         name: str,
         location: str,
         aliases: Sequence[str] = (),
         *,
         keep: Literal["first", "last"] = "last",
     ) -> None:
-        """`location` is in normal form. `keep` decides for a host that is in two places."""
+        """`location` must be in normal form. If the host is listed twice, `keep` says which
+        location wins."""
         if not is_host(name):
-            raise self.fault(place, f"{quoted(name)} is not a host name or address; correct it")
+            raise self.fault(position, f"{quoted(name)} is not a host name or address; correct it")
         key = name.lower()
         if key in self.hosts:
-            earlier, earlier_place = self.hosts[key]
+            earlier, earlier_position = self.hosts[key]
             name, aliases = earlier.name, (*earlier.aliases, *aliases)
             if earlier.location != location:
                 kept = earlier.location if keep == "first" else location
                 self.warn(
                     "hosts in two places",
-                    place,
-                    f"{name} is in {location}, and by {worded(earlier_place)} in "
+                    position,
+                    f"{name} is in {location}, and by {worded(earlier_position)} in "
                     f"{earlier.location}; it is taken to be in {kept}",
                 )
-                place, location = (earlier_place if keep == "first" else place), kept
+                position, location = (earlier_position if keep == "first" else position), kept
         elif len(self.hosts) == HOSTS_MAX:
-            raise self.fault(place, f"more hosts than the limit of {HOSTS_MAX:,}; list fewer")
+            raise self.fault(position, f"more hosts than the limit of {HOSTS_MAX:,}; list fewer")
         others: tuple[str, ...] = ()
         for alias in aliases:
             if len(others) <= ALIASES_MAX and alias not in others and alias.lower() != key:
                 others += (alias,)
         if len(others) > ALIASES_MAX:
             self.warn(
-                "hosts with many aliases", place, f"{name} keeps its first {ALIASES_MAX} aliases"
+                "hosts with many aliases", position, f"{name} keeps its first {ALIASES_MAX} aliases"
             )
             others = others[:ALIASES_MAX]
-        self.hosts[key] = Host(name, location, others), place
+        self.hosts[key] = Host(name, location, others), position
 
     def topology(self) -> Topology:
         return Topology((host for host, _ in self.hosts.values()), self.source, self.warnings())

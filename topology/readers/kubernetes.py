@@ -1,4 +1,4 @@
-"""What `kubectl get nodes` prints with `-o json`, `-o yaml` or `--show-labels`."""
+"""Reads what `kubectl get nodes` prints with `-o json`, `-o yaml` or `--show-labels`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,13 +20,16 @@ _HOST_NAME = "kubernetes.io/hostname"
 
 @dataclass(slots=True)
 class _Node:
-    place: Place
+    """A Kubernetes node as the file lists it. Its label names are in lower case."""
+
+    position: Place
     name: str
     labels: dict[str, str]
     addresses: list[str]
 
 
-def read(documents: list[Any], found: Findings, levels: Sequence[str]) -> None:
+def read(documents: list[Any], builder: Findings, levels: Sequence[str]) -> None:
+    """Reads JSON or YAML. `levels` are the labels that make a location, the widest first."""
     items = [
         item
         for each in documents
@@ -37,28 +40,29 @@ def read(documents: list[Any], found: Findings, levels: Sequence[str]) -> None:
         metadata, kind = value_at(item, "metadata"), value_at(item, "kind") or "node"
         name = value_at(metadata, "name")
         if isinstance(name, str) and isinstance(kind, str) and kind.lower() == "node":
-            stated = value_at(metadata, "labels")
-            pairs = stated.items() if isinstance(stated, dict) else ()
+            raw_labels = value_at(metadata, "labels")
+            pairs = raw_labels.items() if isinstance(raw_labels, dict) else ()
             labels = {key.lower(): value for key, value in pairs if isinstance(value, str)}
             addresses = []
             for each in list_at(item, "status", "addresses"):
                 if isinstance(address := value_at(each, "address"), str):
                     addresses.append(address)
             nodes.append(_Node(getattr(item, "line", f"items[{index}]"), name, labels, addresses))
-    _place(nodes, found, levels)
+    _add_nodes(nodes, builder, levels)
 
 
-def read_table(text: str, found: Findings, levels: Sequence[str]) -> None:
+def read_table(text: str, builder: Findings, levels: Sequence[str]) -> None:
+    """Reads the table that `--show-labels` prints."""
     nodes = []
     for number, line in enumerate(text.split("\n"), 1):
         cells = line.partition("#")[0].split()
         if cells[1:] and "kubernetes.io/" in cells[-1].lower() and "=" in cells[-1]:
             pairs = (label.partition("=") for label in cells[-1].split(","))
             nodes.append(_Node(number, cells[0], {k.lower(): value for k, _, value in pairs}, []))
-    _place(nodes, found, levels)
+    _add_nodes(nodes, builder, levels)
 
 
-def _place(nodes: list[_Node], found: Findings, levels: Sequence[str]) -> None:
+def _add_nodes(nodes: list[_Node], builder: Findings, levels: Sequence[str]) -> None:
     for label, older in _BEFORE_1_17.items():
         for node in nodes:
             if older in node.labels:
@@ -71,18 +75,18 @@ def _place(nodes: list[_Node], found: Findings, levels: Sequence[str]) -> None:
     for level in levels:
         if nodes and level.lower() not in known:
             remedy = suggestion(level, sorted(known))
-            raise BadInput(f"{found.source}: no node has the label {quoted(level)}; {remedy}")
+            raise BadInput(f"{builder.source}: no node has the label {quoted(level)}; {remedy}")
     used = [level.lower() for level in levels or (REGION, ZONE) if level.lower() in known] or [ZONE]
     for node in nodes:
-        place, name, labels, addresses = node.place, node.name, node.labels, node.addresses
+        position, name, labels, addresses = node.position, node.name, node.labels, node.addresses
         if labels.get(ZONE) in regions:
             labels.setdefault(REGION, regions[labels[ZONE]])
         parts = [labels.get(level, "").replace("/", "-") for level in used]
-        location = found.location(place, "/".join(parts).strip("/") or DEFAULT_LOCATION)
+        location = builder.location(position, "/".join(parts).strip("/") or DEFAULT_LOCATION)
         if "" in parts:
             missing = used[parts.index("")]
             text = f"{name} lacks the label {missing}, and is taken to be in {location}"
-            found.warn("nodes that lack a label", place, text)
+            builder.warn("nodes that lack a label", position, text)
         if _HOST_NAME in labels:
             addresses.append(labels[_HOST_NAME])
-        found.add(place, name, location, [*filter(is_host, addresses)])
+        builder.add(position, name, location, [*filter(is_host, addresses)])

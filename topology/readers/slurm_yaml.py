@@ -8,40 +8,54 @@ from rackbank.topology.text.inputs import BadInput, listed, quoted, suggestion
 from rackbank.topology.text.structured import list_at, value_at
 
 _GROUPS = ("block", "blocks", "block"), ("ring", "rings", "ring"), ("torus3d", "toruses", "name")
+"""For each topology type but the tree: its key, the key of its list, and the key of an item's name.
+"""
 
 
 def recognises(documents: list[Any]) -> bool:
-    return any(value_at(item, "topology") for item in _items(documents))
+    return any(value_at(item, "topology") for item in _topologies(documents))
 
 
-def read(documents: list[Any], found: Findings, select: str | None) -> None:
-    chosen = _choose([item for item in _items(documents) if isinstance(item, dict)], found, select)
+def read(documents: list[Any], builder: Findings, select: str | None) -> None:
+    """Reads a topology.yaml, which may hold several topologies. `select` names the one to use."""
+    chosen = _choose_topology(
+        [item for item in _topologies(documents) if isinstance(item, dict)], builder, select
+    )
     if switches := list_at(chosen, "tree", "switches"):
-        place_tree([_switch(each, "switch", found) for each in switches], found)
+        place_tree([_yaml_switch(each, "switch", builder) for each in switches], builder)
         return
     for kind, plural, name_key in _GROUPS:
         if groups := list_at(chosen, kind, plural):
             if kind == "torus3d":
-                found.warn("", _line(chosen), "each torus counts as one rack, whatever its shape")
-            stated = _text(value_at(chosen, kind, "block_sizes"), chosen, found)
-            sizes = block_sizes(_line(chosen), stated.split(",") if stated else [], found)
-            place_blocks([_switch(each, name_key, found) for each in groups], sizes, found)
+                builder.warn(
+                    "", _yaml_line(chosen), "each torus counts as one rack, whatever its shape"
+                )
+            sizes_text = _yaml_text(value_at(chosen, kind, "block_sizes"), chosen, builder)
+            sizes = block_sizes(
+                _yaml_line(chosen), sizes_text.split(",") if sizes_text else [], builder
+            )
+            place_blocks([_yaml_switch(each, name_key, builder) for each in groups], sizes, builder)
             return
-    raise found.fault(
-        _line(chosen),
-        f"topology {quoted(_name(chosen))} is flat or empty, and so names no node; select another",
+    name = quoted(_topology_name(chosen))
+    raise builder.fault(
+        _yaml_line(chosen),
+        f"topology {name} is flat or empty, and so names no node; select another",
     )
 
 
-def _choose(items: list[Any], found: Findings, select: str | None) -> Any:
-    names = [_name(item) for item in items]
+def _choose_topology(items: list[Any], builder: Findings, select: str | None) -> Any:
+    names = [_topology_name(item) for item in items]
     if select is not None:
         if select not in names:
-            raise BadInput(f"{found.source} has no {quoted(select)}; {suggestion(select, names)}")
+            raise BadInput(f"{builder.source} has no {quoted(select)}; {suggestion(select, names)}")
         return items[names.index(select)]
     chosen = next(filter(_is_default, items), items[0])
-    if others := [name for name in names if name != _name(chosen)]:
-        found.warn("", _line(chosen), f"{_name(chosen)} is read, and {listed(others)} left out")
+    if others := [name for name in names if name != _topology_name(chosen)]:
+        builder.warn(
+            "",
+            _yaml_line(chosen),
+            f"{_topology_name(chosen)} is read, and {listed(others)} left out",
+        )
     return chosen
 
 
@@ -50,30 +64,34 @@ def _is_default(item: Any) -> bool:
     return _is_scalar(value) and str(value).lower() in ("true", "yes", "on", "1")
 
 
-def _switch(table: Any, name_key: str, found: Findings) -> Switch:
+def _yaml_switch(table: Any, name_key: str, builder: Findings) -> Switch:
     for key in table if isinstance(table, dict) and name_key != "name" else ():
         if key.lower() not in (known := (name_key, "nodes", "children")):
             text = f"{quoted(key)} is left out; {suggestion(key, known)}"
-            found.warn("unknown keys", _line(table), text)
-    holders = [table, *list_at(table, "regions")]
-    nodes = ",".join(filter(None, (_text(value_at(h, "nodes"), table, found) for h in holders)))
-    name, children = (_text(value_at(table, key), table, found) for key in (name_key, "children"))
-    return Switch(_line(table), name, nodes, children)
+            builder.warn("unknown keys", _yaml_line(table), text)
+    sections = [table, *list_at(table, "regions")]
+    nodes = ",".join(
+        filter(None, (_yaml_text(value_at(h, "nodes"), table, builder) for h in sections))
+    )
+    name, children = (
+        _yaml_text(value_at(table, key), table, builder) for key in (name_key, "children")
+    )
+    return Switch(_yaml_line(table), name, nodes, children)
 
 
-def _text(value: Any, table: Any, found: Findings) -> str:
-    """Of a scalar, or of a list of them, joined by commas."""
+def _yaml_text(value: Any, table: Any, builder: Findings) -> str:
+    """A scalar as text, or a list of scalars joined by commas."""
     parts = value if isinstance(value, list) else [value or ""]
     if not all(map(_is_scalar, parts)):
-        raise found.fault(_line(table), "a name or hostlist is not text; write it as n[1-4]")
+        raise builder.fault(_yaml_line(table), "a name or hostlist is not text; write it as n[1-4]")
     return ",".join(map(str, parts))
 
 
-def _items(documents: list[Any]) -> list[Any]:
+def _topologies(documents: list[Any]) -> list[Any]:
     return [item for each in documents for item in (each if isinstance(each, list) else [each])]
 
 
-def _name(item: Any) -> str:
+def _topology_name(item: Any) -> str:
     name = value_at(item, "topology")
     return str(name) if _is_scalar(name) else ""
 
@@ -82,5 +100,5 @@ def _is_scalar(value: Any) -> bool:
     return isinstance(value, str | int)
 
 
-def _line(table: Any) -> int:
+def _yaml_line(table: Any) -> int:
     return getattr(table, "line", 1)

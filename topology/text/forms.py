@@ -4,15 +4,25 @@ import re
 from collections.abc import Sequence
 
 HEAD_CHARS = 1 << 20
-"""A file is recognised by this much of it."""
+"""A file's format is detected from this many characters at its start."""
 
 
-def first_form(text: str, forms: Sequence[re.Pattern[str]]) -> tuple[re.Pattern[str] | None, int]:
-    """The form that is found earliest, and where. Of two at one place, the first listed."""
-    starts = [(form, at.start()) for form in forms if (at := form.search(text, 0, HEAD_CHARS))]
+def first_form(
+    text: str, patterns: Sequence[re.Pattern[str]]
+) -> tuple[re.Pattern[str] | None, int]:
+    """The pattern that matches earliest in the text, and the offset of its match.
+
+    This skips any title, comment or shell prompt above the content. In a tie, the first pattern
+    listed wins.
+    """
+    starts = [
+        (pattern, match.start())
+        for pattern in patterns
+        if (match := pattern.search(text, 0, HEAD_CHARS))
+    ]
     return min(starts, key=lambda each: each[1]) if starts else (None, 0)
 
 
 def blank_above(text: str, start: int) -> str:
-    """The lines stay, so that errors give the right numbers."""
+    """Empties the lines before offset `start`, so that errors still give the right line numbers."""
     return "\n" * text.count("\n", 0, start) + text[start:]

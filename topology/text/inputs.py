@@ -13,7 +13,7 @@ from typing import Any
 
 FILE_BYTES_MAX = 2 * 1024 * 1024
 SUGGESTED_FROM_MAX = 2000
-"""Of names that may be very many. Comparing with more would make an error slow."""
+"""The most names that a caller should pass to `suggestion`. More would make an error slow."""
 _QUOTED_CHARS_MAX = 60
 _LISTED_MAX = 5
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
@@ -23,7 +23,7 @@ _MESS_MAX = 0.05
 """How implausible a decoding may look. The library's default misreads some short UTF-8."""
 
 # tomllib takes quadratic time over the parts of one dotted key.
-_ENDLESS_KEY = re.compile(
+_DEEP_KEY = re.compile(
     r"""^[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){32}""", re.M
 )
 
@@ -37,7 +37,7 @@ _TOML_REMEDIES = [
 
 
 class RackbankError(Exception):
-    """Something that a user can understand and mend. The message is one line."""
+    """An error that a user can understand and fix. Its message is one line."""
 
 
 class BadInput(RackbankError):
@@ -57,14 +57,14 @@ def quoted(value: object) -> str:
 
 
 def listed(names: Sequence[str]) -> str:
-    """The first few, and a count of the rest."""
+    """The first few names, joined by commas, and a count of the rest."""
     shown = ", ".join(names[:_LISTED_MAX])
     return shown if len(names) <= _LISTED_MAX else f"{shown} and {len(names) - _LISTED_MAX:,} more"
 
 
 def suggestion(wrong: str, valid: Iterable[str]) -> str:
-    """The remedy for a name that is not among the valid ones."""
-    import difflib  # Only errors pay for it.
+    """The remedy for an unknown name: the closest valid name, or else a list of valid names."""
+    import difflib  # Imported here, since only errors need it.
 
     names = list(valid)
     if close := difflib.get_close_matches(wrong.lower()[:200], names, n=1, cutoff=0.5):
@@ -103,7 +103,7 @@ def _read_bytes(path: Path, bytes_max: int) -> bytes:
 
 
 def _read(file: BufferedIOBase, count: int) -> bytes:
-    """A piece at a time, since one large read would first reserve all that it might need."""
+    """Reads up to `count` bytes in pieces, since one large read would allocate them all at once."""
     pieces = []
     while count > 0 and (piece := file.read(min(count, 1 << 20))):
         pieces.append(piece)
@@ -122,7 +122,7 @@ def _gunzip(file: BufferedIOBase, count: int, path: Path) -> bytes:
 
 
 def decode_text(data: bytes, source: str) -> str:
-    """UTF-8, UTF-16 or Windows-1252, with any line ends, as plain text with newlines."""
+    """Decodes UTF-8, UTF-16 or Windows-1252, with any line ends. `source` names the file."""
     from charset_normalizer import from_bytes
 
     match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=_MESS_MAX).best()
@@ -132,14 +132,15 @@ def decode_text(data: bytes, source: str) -> str:
 def _normalize(text: str | None, source: str) -> str:
     if text is None or "\0" in text:
         raise BadInput(f"{source}: not a text file; save it as UTF-8")
-    # Joining files leaves byte order marks inside; pasting from a page, no-break spaces.
+    # Concatenated files have byte order marks inside, and pasted text has no-break spaces.
     text = text.replace("\ufeff", "").replace("\xa0", " ")
     return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
 
 
 def parse_toml(text: str, source: str) -> dict[str, Any]:
+    """Parses TOML. A syntax error becomes `BadInput` with the line and a likely remedy."""
     too_deep = BadInput(f"{source}: keys or values are nested too deeply; flatten them")
-    if _ENDLESS_KEY.search(text):
+    if _DEEP_KEY.search(text):
         raise too_deep
     try:
         return tomllib.loads(text)
@@ -150,14 +151,16 @@ def parse_toml(text: str, source: str) -> dict[str, Any]:
 
 
 def _explain_toml(message: str, text: str) -> str:
-    place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)$", message)
-    if place is None:
+    position = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)$", message)
+    if position is None:
         return "a number has too many digits; shorten it"
     lines = text.split("\n")
-    number = int(place[1]) if place[1] else len(text.rstrip().split("\n"))
-    line, cause = lines[number - 1], message[: place.start()][:200]
+    number = int(position[1]) if position[1] else len(text.rstrip().split("\n"))
+    line, cause = lines[number - 1], message[: position.start()][:200]
     remedy = "correct its TOML syntax"
     if "twice" in cause or "overwrite" in cause:
         remedy = "give each table and key once"
-    remedy = next((mend for fault, mend in _TOML_REMEDIES if re.search(fault, line[:500])), remedy)
+    remedy = next(
+        (advice for pattern, advice in _TOML_REMEDIES if re.search(pattern, line[:500])), remedy
+    )
     return f"line {number}: {cause[0].lower()}{cause[1:]} in {quoted(line.strip())}; {remedy}"

@@ -12,16 +12,18 @@ DEPTH_MAX = 64
 
 @dataclass(slots=True)
 class Element:
+    """An XML element, with the line on which it starts."""
+
     tag: str
     attributes: dict[str, str]
-    """By name in lower case."""
+    """Keyed by name in lower case."""
     line: int
     children: list["Element"] = field(default_factory=list)
     text: str = ""
-    """Its own, blanks and all."""
+    """The text directly inside the element, with its whitespace."""
 
     def is_a(self, *tags: str) -> bool:
-        """`tags` are in lower case."""
+        """Whether the element has one of these tags, which must be given in lower case."""
         return self.tag.lower() in tags
 
     def walk(self) -> Iterator["Element"]:
@@ -30,14 +32,17 @@ class Element:
             yield from child.walk()
 
 
-def load_xml(text: str, found: Remarks, *outer_tags: str, elements_max: int) -> Element:
-    """The outermost element. Plain text may follow it, if it is one of `outer_tags`."""
+def load_xml(text: str, diagnostics: Remarks, *outer_tags: str, elements_max: int) -> Element:
+    """Parses XML and returns the root element. No entity is expanded, and no other file is opened.
+
+    Plain text may follow the root element if its tag is one of `outer_tags`.
+    """
     # The text is decoded already, and a declaration would be refused anywhere but at the very top.
     text = re.sub(
-        r"<\?xml\s[^<>]*>", lambda at: "\n" * at[0].count("\n"), text, count=1, flags=re.I
+        r"<\?xml\s[^<>]*>", lambda match: "\n" * match[0].count("\n"), text, count=1, flags=re.I
     )
     if end := re.search(rf"</(?:{'|'.join(outer_tags)})\s*>(?![^<]*+<)", text, re.I):
-        text = text[: end.end()]  # Whatever follows is a remark, or a shell's prompt.
+        text = text[: end.end()]  # Whatever follows is a comment or a shell prompt.
     parser, document, count = expat.ParserCreate("utf-8"), Element("", {}, 1), 0
     unclosed: list[tuple[Element, list[str]]] = [(document, [])]
 
@@ -45,9 +50,13 @@ def load_xml(text: str, found: Remarks, *outer_tags: str, elements_max: int) -> 
         nonlocal count
         line, count = parser.CurrentLineNumber, count + 1
         if len(unclosed) > DEPTH_MAX:
-            raise found.fault(line, f"nested deeper than the limit of {DEPTH_MAX}; flatten it")
+            raise diagnostics.fault(
+                line, f"nested deeper than the limit of {DEPTH_MAX}; flatten it"
+            )
         if count > elements_max:
-            raise found.fault(line, f"more elements than the limit of {elements_max:,}; drop some")
+            raise diagnostics.fault(
+                line, f"more elements than the limit of {elements_max:,}; drop some"
+            )
         element = Element(tag, {key.lower(): value for key, value in attributes.items()}, line)
         unclosed[-1][0].children.append(element)
         unclosed.append((element, []))
@@ -57,8 +66,8 @@ def load_xml(text: str, found: Remarks, *outer_tags: str, elements_max: int) -> 
         element.text = "".join(pieces)
 
     def on_doctype(_name: str, _system: str | None, _public: str | None, has_subset: bool) -> None:
-        if has_subset:  # Only there can entities be declared, which may expand without end.
-            raise found.fault(
+        if has_subset:  # The subset can declare entities, which may expand without limit.
+            raise diagnostics.fault(
                 parser.CurrentLineNumber, "a DOCTYPE that declares entities is refused; take it out"
             )
 
@@ -70,6 +79,6 @@ def load_xml(text: str, found: Remarks, *outer_tags: str, elements_max: int) -> 
         parser.Parse(text.encode(), True)
     except expat.ExpatError as error:
         cause = expat.ErrorString(error.code)
-        raise found.fault(error.lineno, f"bad XML ({cause}); correct it") from None
-    # The parser is in a cycle, and would keep it all until collected.
+        raise diagnostics.fault(error.lineno, f"bad XML ({cause}); correct it") from None
+    # Popped, because the parser is in a reference cycle that would keep the whole tree alive.
     return document.children.pop()

@@ -1,4 +1,4 @@
-"""A reader's errors and warnings, each of which names the file and a place in it."""
+"""Errors and warnings from reading a user's file. Each names the file and a position in it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,40 +6,48 @@ from collections.abc import Iterator
 from rackbank.topology.text.inputs import BadInput
 
 WARNINGS_MAX = 5
-"""Of one kind. The rest are counted."""
+"""How many warnings of one kind are shown. The rest are only counted."""
 
 Place = int | str
-"""A line of the file, or a place already worded."""
+"""A line number, or a position that is already in words, such as `items[3]`."""
 
 
 class Remarks:
+    """Makes the errors, and collects the warnings, for one file.
+
+    `source` names the file.
+    """
+
     def __init__(self, source: str) -> None:
         self.source = source
         self._warnings: dict[str, list[tuple[Place, str]]] = {}
 
-    def fault(self, place: Place, text: str) -> BadInput:
-        return BadInput(f"{self.source}: {worded(place)}: {text}")
+    def fault(self, position: Place, text: str) -> BadInput:
+        """Returns the error, for the caller to raise."""
+        return BadInput(f"{self.source}: {worded(position)}: {text}")
 
     @contextlib.contextmanager
-    def at(self, place: Place) -> Iterator[None]:
+    def at(self, position: Place) -> Iterator[None]:
+        """Adds the file and the position to any `BadInput` that is raised in the block."""
         try:
             yield
         except BadInput as error:
-            raise self.fault(place, str(error)) from None
+            raise self.fault(position, str(error)) from None
 
-    def warn(self, kind: str, place: Place, text: str) -> None:
-        self._warnings.setdefault(kind, []).append((place, text))
+    def warn(self, kind: str, position: Place, text: str) -> None:
+        """`kind` groups similar warnings, and completes the phrase "12 more ..."."""
+        self._warnings.setdefault(kind, []).append((position, text))
 
-    def warnings(self, *, placed: bool = True) -> list[str]:
-        """Unless `placed`, without the file and the line."""
-        lead, lines = f"{self.source}: " if placed else "", []
-        for kind, each in self._warnings.items():
-            for place, text in each[:WARNINGS_MAX]:
-                lines.append(f"{lead}{worded(place)}: {text}" if placed else text)
-            if len(each) > WARNINGS_MAX:
-                lines.append(f"{lead}{len(each) - WARNINGS_MAX:,} more {kind}")
+    def warnings(self, *, with_positions: bool = True) -> list[str]:
+        """One line for each warning. Without `with_positions`, the file and line are left out."""
+        prefix, lines = f"{self.source}: " if with_positions else "", []
+        for kind, entries in self._warnings.items():
+            for position, text in entries[:WARNINGS_MAX]:
+                lines.append(f"{prefix}{worded(position)}: {text}" if with_positions else text)
+            if len(entries) > WARNINGS_MAX:
+                lines.append(f"{prefix}{len(entries) - WARNINGS_MAX:,} more {kind}")
         return lines
 
 
-def worded(place: Place) -> str:
-    return f"line {place}" if isinstance(place, int) else place
+def worded(position: Place) -> str:
+    return f"line {position}" if isinstance(position, int) else position

@@ -1,4 +1,8 @@
-"""The rows of a table, as a spreadsheet, an INI file or a person's editor left them."""
+"""Splits a text table into rows and cells, for the readers of host tables and metric tables.
+
+The table may come from a spreadsheet, an INI file or a text editor, so the separator is detected,
+and comments, rules and empty rows are dropped.
+"""
 
 import csv
 import re
@@ -12,41 +16,47 @@ from rackbank.topology.text.inputs import BadInput
 LINE_CHARS_MAX = 65536
 _LINES_PER_CELL_MAX = 50
 _DELIMITERS = "\t", ";", ",", "|"
-"""Of cells that may hold blanks, as opposed to `=`, `:` and blanks themselves."""
+"""The separators whose cells may contain spaces, unlike `=`, `:` and whitespace."""
 _SAMPLE_LINES = 200
 _SECTION = re.compile(r"\[([^\[\]]*)\][\s,;]*(?:[#;].*)?")
 _NOT_A_SEPARATOR = re.compile(r'"[^"]*"|\[[^\[\]]*\]|:[0-9A-Fa-f:]|#.*|;\s*$')
 _COMMA_CELL = re.compile(r"((?:[^,\[]|\[[^\[\]]*+\]|\[)*+)(?:,|$)")
-_RULE = re.compile(r"[-=+|:\s]+")
-_REMARK_AFTER_WORD = re.compile(r"\s#+\s*[^\W\d]{2}.*")
-"""Unlike the # in "Rack # 1" or "Rack #A"."""
+_HORIZONTAL_RULE = re.compile(r"[-=+|:\s]+")
+_TRAILING_COMMENT = re.compile(r"\s#+\s*[^\W\d]{2}.*")
+"""A trailing comment. The # in "Rack # 1" or "Rack #A" doesn't start one."""
 _EMPTY = {"<none>", "n/a", "#n/a", "-", "null"}
 
 
 @dataclass(slots=True)
 class Row:
+    """One row of a text table: its line number and its cells."""
+
     line: int
     cells: list[str]
 
 
 class Table(NamedTuple):
+    """A text table that has been split into rows."""
+
     rows: list[Row]
-    """Without comments and empty rows, or an INI file's defaults."""
+    """An INI file's [DEFAULT] section is left out, unless the file has nothing else."""
     heading: Row | None
     """The last comment above the rows, which may name the columns."""
     separator: str
-    """Empty for blanks."""
+    """Empty if the columns are separated by whitespace."""
 
 
 def read_table(text: str, source: str) -> Table:
-    lines, heading = _content(text, source)
-    separator = _separator_of([line for _, line in lines[:_SAMPLE_LINES]])
+    lines, heading = _data_lines(text, source)
+    separator = _detect_separator([line for _, line in lines[:_SAMPLE_LINES]])
     rows, remaining = [], iter(lines)
-    is_plain = _plain_rows(separator).fullmatch
+    is_plain = _plain_row_pattern(separator).fullmatch
     for number, line in remaining:
         if is_plain(line):
             rows.append(Row(number, line.split(separator or None)))
-        elif not (_RULE.fullmatch(line) or (separator != ";" and line.lstrip().startswith(";"))):
+        elif not (
+            _HORIZONTAL_RULE.fullmatch(line) or (separator != ";" and line.lstrip().startswith(";"))
+        ):
             cells = _cells(line, separator, remaining, f"{source}: line {number}")
             rows += [Row(number, cells)] if cells else []
     named = heading and Row(
@@ -55,13 +65,14 @@ def read_table(text: str, source: str) -> Table:
     return Table(rows, named, separator)
 
 
-def _plain_rows(separator: str) -> re.Pattern[str]:
-    """Those that need only be split, as nearly all of a large table's do."""
+def _plain_row_pattern(separator: str) -> re.Pattern[str]:
+    """Matches a row that only needs splitting, as nearly all rows of a large table do."""
     cell, between = r"(?!null|n/a)[\w/][\w./-]*+", re.escape(separator) or r"[ \t]++"
     return re.compile(rf"{cell}(?:{between}{cell})++", re.I | re.A)
 
 
-def _content(text: str, source: str) -> tuple[list[tuple[int, str]], tuple[int, str] | None]:
+def _data_lines(text: str, source: str) -> tuple[list[tuple[int, str]], tuple[int, str] | None]:
+    """The numbered lines that hold data, and the last comment above them."""
     lines: list[tuple[int, str]] = []
     defaults: list[tuple[int, str]] = []
     heading, section = None, lines
@@ -80,8 +91,8 @@ def _content(text: str, source: str) -> tuple[list[tuple[int, str]], tuple[int, 
     return lines or defaults, heading
 
 
-def _separator_of(lines: list[str]) -> str:
-    """The one that most lines have; nothing, for columns set apart by blanks."""
+def _detect_separator(lines: list[str]) -> str:
+    """The separator that most lines have, or "" for whitespace."""
     bare = [_NOT_A_SEPARATOR.sub("", line[:4000]).strip() for line in lines]
     uses = Counter({each: sum(each in line for line in bare) for each in (*_DELIMITERS, "=", ":")})
     ((best, count),) = uses.most_common(1)
@@ -89,22 +100,26 @@ def _separator_of(lines: list[str]) -> str:
 
 
 def _cells(
-    line: str, separator: str, remaining: Iterator[tuple[int, str]], place: str
+    line: str, separator: str, remaining: Iterator[tuple[int, str]], position: str
 ) -> list[str]:
     if separator not in _DELIMITERS and ("#" in line or ";" in line):
         line = re.split(r"[#;]", line, maxsplit=1)[0]
     if '"' in line:
-        cells = _quoted_cells(line, separator or " ", remaining, place)
+        cells = _quoted_cells(line, separator or " ", remaining, position)
     elif separator == "," and "[" in line:
         cells = _COMMA_CELL.findall(line)
-    elif not separator or separator not in line or (separator == "\t" and _has_blanks_too(line)):
-        # A row may have been typed in another way than the rest.
+    elif (
+        not separator
+        or separator not in line
+        or (separator == "\t" and _has_space_before_path(line))
+    ):
+        # A row may use a different separator from the rest.
         cells = re.split(r"[\s,;]+", line.strip()) if "/" in line else _words(line, separator)
     else:
         cells = line.split(separator)
     cells = [cell.strip().rstrip(";").strip("'") for cell in cells]
     if "#" in line:
-        cells = _without_remark(cells)
+        cells = _without_comment(cells)
     cells = ["" if cell.lower() in _EMPTY else cell for cell in cells]
     while cells and not cells[-1]:
         cells.pop()
@@ -115,19 +130,19 @@ def _words(line: str, separator: str) -> list[str]:
     return line.split() if separator in ("", "\t") else [line]
 
 
-def _has_blanks_too(line: str) -> bool:
+def _has_space_before_path(line: str) -> bool:
     return " /" in line and "\t/" not in line and not line.startswith("/")
 
 
-def _without_remark(cells: list[str]) -> list[str]:
-    for at, cell in enumerate(cells):
+def _without_comment(cells: list[str]) -> list[str]:
+    for index, cell in enumerate(cells):
         if "#" in cell and cell.startswith("/"):
-            return [*cells[:at], cell.partition("#")[0].rstrip()]
-    return [*cells[:-1], _REMARK_AFTER_WORD.sub("", cells[-1])]
+            return [*cells[:index], cell.partition("#")[0].rstrip()]
+    return [*cells[:-1], _TRAILING_COMMENT.sub("", cells[-1])]
 
 
 def _quoted_cells(
-    line: str, separator: str, remaining: Iterator[tuple[int, str]], place: str
+    line: str, separator: str, remaining: Iterator[tuple[int, str]], position: str
 ) -> list[str]:
     """A quotation mark opens a cell only at its start, and that cell may hold line breaks."""
     line = line.replace("\t", " ").strip() if separator == " " else line
@@ -140,4 +155,4 @@ def _quoted_cells(
         if (following := next(remaining, None)) is None or len(line) > LINE_CHARS_MAX:
             break
         line += " " + following[1]
-    raise BadInput(f"{place}: a quotation mark is never closed; close it")
+    raise BadInput(f"{position}: a quotation mark is never closed; close it")

@@ -8,21 +8,22 @@ from rackbank.topology.text.remarks import Remarks
 
 DEPTH_MAX = 64
 ALIASED_MAX = 1_000_000
+"""How many values YAML aliases may add to a document, beyond one for each character of its text."""
 
 
 class Table(dict[str, Any]):
-    """A YAML mapping, which knows where it began."""
+    """A YAML mapping, with the line on which it starts."""
 
     line = 1
 
 
-def load(text: str, found: Remarks, *, is_json: bool) -> list[Any]:
-    """Each document of the file."""
-    return _load_json(text, found) if is_json else _load_yaml(text, found)
+def load(text: str, diagnostics: Remarks, *, is_json: bool) -> list[Any]:
+    """Parses JSON or YAML, and returns the file's documents as plain lists, dicts and scalars."""
+    return _load_json(text, diagnostics) if is_json else _load_yaml(text, diagnostics)
 
 
 def value_at(table: object, *keys: str) -> Any:
-    """None unless each key, in whatever letter case, leads on to the next."""
+    """The value at a path of keys, which may be in any letter case, or None if there is none."""
     for key in keys:
         if not isinstance(table, dict):
             return None
@@ -31,9 +32,9 @@ def value_at(table: object, *keys: str) -> Any:
 
 
 def _in_any_case(table: dict[str, Any], key: str) -> Any:
-    for spelt in reversed(table):
-        if spelt.lower() == key:
-            return table[spelt]
+    for spelling in reversed(table):
+        if spelling.lower() == key:
+            return table[spelling]
     return None
 
 
@@ -42,36 +43,42 @@ def list_at(table: object, *keys: str) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _load_json(text: str, found: Remarks) -> list[Any]:
-    """Several may follow one another, as `jq` prints them."""
+def _load_json(text: str, diagnostics: Remarks) -> list[Any]:
+    """Several documents may follow one another, as `jq` prints them."""
     documents, decoder, gap = [], json.JSONDecoder(), re.compile(r"(?:\s|#[^\n]*+)*+")
-    at = 0
+    offset = 0
     try:
-        while (blank := gap.match(text, at)) and blank.end() < len(text):
-            document, at = decoder.raw_decode(text, blank.end())
+        while (blank := gap.match(text, offset)) and blank.end() < len(text):
+            document, offset = decoder.raw_decode(text, blank.end())
             documents.append(document)
     except json.JSONDecodeError as error:
-        raise found.fault(error.lineno, f"bad JSON ({error.msg}); save the file again") from None
+        raise diagnostics.fault(
+            error.lineno, f"bad JSON ({error.msg}); save the file again"
+        ) from None
     except (RecursionError, ValueError):
-        raise found.fault(1, "the JSON is nested too deeply, or has an endless number") from None
+        raise diagnostics.fault(
+            1, "the JSON is nested too deeply, or has an endless number"
+        ) from None
     return documents
 
 
-def _load_yaml(text: str, found: Remarks) -> list[Any]:
-    """Built from the parser's events, which keeps line numbers and bounds the depth. Every scalar
-    stays text, so that a rack called 010 or no isn't turned into something else."""
+def _load_yaml(text: str, diagnostics: Remarks) -> list[Any]:
+    """Builds documents from the parser's events, which keeps line numbers and bounds the depth.
+
+    Every scalar stays a string, so that a rack called 010 or no isn't turned into something else.
+    """
     import yaml
 
     open_items: list[tuple[list[Any], Any, int]] = [([], None, 0)]
     anchored: dict[str | None, tuple[Any, int]] = {}
     size = 0
-    """Values so far, an alias counting as all that it stands for."""
+    """The number of values so far. An alias counts as all the values that it repeats."""
     try:
         for event in yaml.parse(text, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
             if isinstance(event, yaml.CollectionStartEvent):
                 open_items.append(([], event, size))
                 if len(open_items) > DEPTH_MAX:
-                    raise found.fault(_line_of(event), "nested too deeply; flatten it")
+                    raise diagnostics.fault(_line_of(event), "nested too deeply; flatten it")
                 continue
             value: Any
             size_before, size = size, size + 1
@@ -84,14 +91,16 @@ def _load_yaml(text: str, found: Remarks) -> list[Any]:
             elif isinstance(event, yaml.AliasEvent):
                 value, more = anchored.get(event.anchor, (None, 0))
                 if (size := size + more) > len(text) + ALIASED_MAX:
-                    raise found.fault(_line_of(event), "aliases repeat too much; write it out")
+                    raise diagnostics.fault(
+                        _line_of(event), "aliases repeat too much; write it out"
+                    )
             else:
                 continue
             anchored[event.anchor] = value, size - size_before
             open_items[-1][0].append(value)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", "bad text")
-        raise found.fault(
+        raise diagnostics.fault(
             mark.line + 1 if mark else 1, f"bad YAML ({problem}); correct it"
         ) from None
     return open_items[0][0]

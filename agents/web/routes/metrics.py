@@ -1,8 +1,9 @@
-"""Prometheus metrics.
+"""The Prometheus metrics that an agent serves.
 
-`/metrics` has this member's own, which cost no traffic. Only the root adds the
-cluster's, so a scrape of every agent counts nothing twice and asks the root nothing.
-`/metrics/cluster` has the cluster's from any member, for where few agents serve HTTP.
+`/metrics` has this member's own series, which cost no network traffic. Only the root adds the
+cluster's series, so scraping every agent counts nothing twice and sends the root no requests.
+`/metrics/cluster` has the cluster's series from any member, for clusters where few agents serve
+HTTP.
 """
 
 import contextlib
@@ -40,6 +41,8 @@ _CLASS_AMOUNTS = {
 
 @dataclass(frozen=True)
 class _Collected:
+    """Ready-made metric families, in the form of the collector that `generate_latest` expects."""
+
     families: list[Metric]
 
     def collect(self) -> Iterable[Metric]:
@@ -47,26 +50,28 @@ class _Collected:
 
 
 class Metrics:
-    def __init__(self, ask: Ask, vitals: Vitals, served: Counter[int]) -> None:
-        self._ask, self._vitals, self._served = ask, vitals, served
+    """The `/metrics` routes. They read the agent's state afresh for each response."""
+
+    def __init__(self, call: Ask, vitals: Vitals, statuses: Counter[int]) -> None:
+        self._call, self._vitals, self._statuses = call, vitals, statuses
         self._process = ProcessCollector(registry=None)
-        self._census: list[Metric] = []
+        self._member_counts: list[Metric] = []
         self._recount_at = 0.0
 
     def routes(self) -> dict[str, Route]:
         return {
-            "/metrics": Route(self._of_member, (), "metrics"),
-            "/metrics/cluster": Route(self._of_cluster, (), "metrics"),
+            "/metrics": Route(self._serve_member, (), "metrics"),
+            "/metrics/cluster": Route(self._serve_cluster, (), "metrics"),
         }
 
-    async def _of_member(self, _: Query) -> Response:
+    async def _serve_member(self, _: Query) -> Response:
         families = [*self._member(), *self._node(), *self._process.collect()]
         if "/" in self._vitals.member.seats:
             with contextlib.suppress(Failure):  # A new root has no figures for a period.
                 families += await self._cluster()
         return Response(generate_latest(_Collected(families)), media_type=_MEDIA_TYPE)
 
-    async def _of_cluster(self, _: Query) -> Response:
+    async def _serve_cluster(self, _: Query) -> Response:
         return Response(generate_latest(_Collected(await self._cluster())), media_type=_MEDIA_TYPE)
 
     def _member(self) -> Iterator[Metric]:
@@ -77,18 +82,18 @@ class Metrics:
         )
         info.add_metric([card.name, card.location, card.release, shelf.modes.of(card.name)], 1)
         yield info
-        yield _one("member_ready", "Whether /health/ready passes.", not vitals.why_not_ready())
-        yield _one("member_released", "Whether `release` holds.", vitals.measurement.released)
-        yield _one(
+        yield _gauge("member_ready", "Whether /health/ready passes.", not vitals.why_not_ready())
+        yield _gauge("member_released", "Whether `release` holds.", vitals.measurement.released)
+        yield _gauge(
             "member_disk_failing", "Whether a document can't be stored.", bool(shelf.unstored)
         )
-        yield _one("member_policy_version", "The policy held.", shelf.documents["policy"].version)
-        yield _one("member_children", "Other members that report to this one.", member.children())
+        yield _gauge("member_policy_version", "The policy held.", shelf.documents["policy"].version)
+        yield _gauge("member_children", "Other members that report to this one.", member.children())
         terms = {domain: seat.term for domain, seat in member.seats.items()}
-        yield _by("domain", "member_seat_term", "The term of each seat held.", terms)
-        yield _by("reason", "member_dropped_total", "Messages dropped.", vitals.drops)
-        served = {str(status): count for status, count in self._served.items()}
-        yield _by("code", "http_requests_total", "HTTP requests answered.", served)
+        yield _labelled("domain", "member_seat_term", "The term of each seat held.", terms)
+        yield _labelled("reason", "member_dropped_total", "Messages dropped.", vitals.drops)
+        statuses = {str(status): count for status, count in self._statuses.items()}
+        yield _labelled("code", "http_requests_total", "HTTP requests answered.", statuses)
 
     def _node(self) -> Iterator[Metric]:
         vitals, card = self._vitals, self._vitals.member.card
@@ -97,23 +102,25 @@ class Metrics:
         measurement, controls = vitals.measurement, vitals.controls
         demand = {name: reading.demand for name, reading in measurement.readings.items()}
         weights, quotas = (controls.weights, controls.quotas) if controls else ({}, {})
-        yield _one("node_cpus", "What this node has when nothing unmanaged runs.", card.cpus)
-        yield _one("node_capacity_cpus", "Its CPUs, less unmanaged work.", measurement.capacity)
-        yield _by("class", "node_usage_seconds_total", "CPU time used here.", vitals.used_s)
-        yield _by("class", "node_demand_cpus", "An estimate of the demand here.", demand)
-        yield _by("class", "node_weight_ratio", "The weight, as a part of this node.", weights)
-        yield _by("class", "node_quota_cpus", "This node's part of a max.", quotas)
+        yield _gauge("node_cpus", "What this node has when nothing unmanaged runs.", card.cpus)
+        yield _gauge("node_capacity_cpus", "Its CPUs, less unmanaged work.", measurement.capacity)
+        yield _labelled("class", "node_usage_seconds_total", "CPU time used here.", vitals.used_s)
+        yield _labelled("class", "node_demand_cpus", "An estimate of the demand here.", demand)
+        yield _labelled(
+            "class", "node_weight_ratio", "The weight, as a part of this node.", weights
+        )
+        yield _labelled("class", "node_quota_cpus", "This node's part of a max.", quotas)
         if ledger := vitals.ledger():
             yield from _leases(ledger)
 
     async def _cluster(self) -> list[Metric]:
-        shares = await self._ask("GetShares")
+        shares = await self._call("GetShares")
         if time.monotonic() >= self._recount_at:
-            status = await self._ask("GetStatus")
-            self._census = list(_census(status))
+            status = await self._call("GetStatus")
+            self._member_counts = list(_member_counts(status))
             pause_s = max(RECOUNT_S_MIN, len(status["members"]) / RECOUNTED_PER_S)
             self._recount_at = time.monotonic() + pause_s
-        return [*_shares(shares), *self._census]
+        return [*_shares(shares), *self._member_counts]
 
 
 def _leases(ledger: "Ledger") -> Iterator[Metric]:
@@ -123,39 +130,43 @@ def _leases(ledger: "Ledger") -> Iterator[Metric]:
         millicores[lease.service_class] += lease.size.millicores
         memory[lease.service_class] += lease.size.memory
     cpus = {name: amount / 1000 for name, amount in millicores.items()}
-    yield _by("class", "node_leased_cpus", "CPUs leased here, to jobs and VMs.", cpus)
-    yield _by("class", "node_leased_bytes", "Memory leased here.", memory)
-    yield _one("node_leasable_bytes", "Memory for leases.", ledger.supply.capacity.memory)
-    yield _one("node_vms", "Leases here that are for VMs.", sum(each.is_vm for each in ledger.held))
-    yield _one("node_unhealthy", "Whether a fault keeps new leases away.", bool(ledger.fault))
+    yield _labelled("class", "node_leased_cpus", "CPUs leased here, to jobs and VMs.", cpus)
+    yield _labelled("class", "node_leased_bytes", "Memory leased here.", memory)
+    yield _gauge("node_leasable_bytes", "Memory for leases.", ledger.supply.capacity.memory)
+    yield _gauge(
+        "node_vms", "Leases here that are for VMs.", sum(each.is_vm for each in ledger.held)
+    )
+    yield _gauge("node_unhealthy", "Whether a fault keeps new leases away.", bool(ledger.fault))
 
 
 def _shares(shares: Json) -> Iterator[Metric]:
-    yield _one("cluster_capacity_cpus", "All nodes' CPUs, less unmanaged work.", shares["capacity"])
-    for amount, meaning in _CLASS_AMOUNTS.items():
+    yield _gauge(
+        "cluster_capacity_cpus", "All nodes' CPUs, less unmanaged work.", shares["capacity"]
+    )
+    for amount, help_text in _CLASS_AMOUNTS.items():
         family = GaugeMetricFamily(
-            f"rackbank_class_{amount}_cpus", meaning, labels=["class", "leaf"]
+            f"rackbank_class_{amount}_cpus", help_text, labels=["class", "leaf"]
         )
         for each in shares["classes"]:
             family.add_metric([each["name"], str(each["leaf"]).lower()], each[amount])
         yield family
 
 
-def _census(status: Json) -> Iterator[Metric]:
+def _member_counts(status: Json) -> Iterator[Metric]:
     states = Counter(member["state"] for member in status["members"])
     counts = {state: states[state] for state in get_args(State)} | {"unlisted": status["unlisted"]}
-    yield _by("state", "cluster_members", "Members, by state.", counts)
+    yield _labelled("state", "cluster_members", "Members, by state.", counts)
     conflicts = len(status["policy"]["conflicts"])
-    yield _one("cluster_policy_conflicts", "Policies that lost to another, unsettled.", conflicts)
+    yield _gauge("cluster_policy_conflicts", "Policies that lost to another, unsettled.", conflicts)
 
 
-def _one(name: str, meaning: str, value: float) -> Metric:
-    return GaugeMetricFamily(f"rackbank_{name}", meaning, value)
+def _gauge(name: str, help_text: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"rackbank_{name}", help_text, value)
 
 
-def _by(label: str, name: str, meaning: str, values: Mapping[str, float]) -> Metric:
+def _labelled(label: str, name: str, help_text: str, values: Mapping[str, float]) -> Metric:
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = kind(f"rackbank_{name}", meaning, labels=[label])
+    family = kind(f"rackbank_{name}", help_text, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)
     return family

@@ -16,7 +16,7 @@ from rackbank.topology.text.inputs import BadInput
 
 CHARTS_MAX = 6
 NAMED_MAX = 20
-"""Of one rack's members that aren't alive. The rest are only counted."""
+"""How many of a rack's members that aren't alive are named. The rest are only counted."""
 _MEDIA_TYPES = {
     ".html": "text/html; charset=utf-8",
     ".css": "text/css; charset=utf-8",
@@ -26,8 +26,11 @@ _MEDIA_TYPES = {
 
 
 class Page:
-    def __init__(self, ask: Ask, series: Series) -> None:
-        self._ask, self._series = ask, series
+    """The status page's static files, and the summaries that it reads instead of a row for every
+    node."""
+
+    def __init__(self, call: Ask, series: Series) -> None:
+        self._call, self._series = call, series
 
     def routes(self) -> dict[str, Route]:
         routes = {
@@ -38,7 +41,7 @@ class Page:
             if media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix):
                 path = "/" if file.name == "index.html" else f"/page/{file.name}"
                 response = Response(file.read_bytes(), media_type=media_type)
-                routes[path] = Route(partial(_fixed, response))
+                routes[path] = Route(partial(_static, response))
         return routes
 
     async def _recent(self, query: Query) -> Response:
@@ -47,14 +50,15 @@ class Page:
         return as_json(self._series.read(names))
 
     async def _tree(self, _: Query) -> Response:
-        return as_json(_by_domain(await self._ask("GetStatus")))
+        return as_json(_by_domain(await self._call("GetStatus")))
 
 
-async def _fixed(reply: Response, _: Query) -> Response:
-    return reply
+async def _static(response: Response, _: Query) -> Response:
+    return response
 
 
 def _by_domain(status: Json) -> Json:
+    """Summarizes the cluster's status: each domain's manager, and its members counted by state."""
     states: defaultdict[str, Counter[str]] = defaultdict(Counter)
     absent: defaultdict[str, list[Json]] = defaultdict(list)
     for member in status["members"]:

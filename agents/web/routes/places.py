@@ -11,20 +11,22 @@ from rackbank.agents.web.routes.questions import Question, Questions
 
 
 class Places:
+    """The routes about distances and blocks. Their handlers block, so they run in one thread."""
+
     def __init__(self, folder: Path) -> None:
-        self._questions = Questions(folder)
+        self._handlers = Questions(folder)
         self._thread = trio.CapacityLimiter(1)
 
     def routes(self) -> dict[str, Route]:
-        return {path: self._route(each) for path, each in self._questions.by_path().items()}
+        return {path: self._route(each) for path, each in self._handlers.by_path().items()}
 
-    def _route(self, question: Question) -> Route:
-        async def answer(query: Query) -> Response:
-            # A thread that is given up on keeps the limiter, so there is never a second.
+    def _route(self, handler: Question) -> Route:
+        async def respond(query: Query) -> Response:
+            # An abandoned thread keeps the limiter, so there is never a second.
             return as_json(
                 await trio.to_thread.run_sync(
-                    question.answer, query, limiter=self._thread, abandon_on_cancel=True
+                    handler.answer, query, limiter=self._thread, abandon_on_cancel=True
                 )
             )
 
-        return Route(answer, question.parameters, "places")
+        return Route(respond, handler.parameters, "places")

@@ -1,4 +1,7 @@
-"""The JSON API's questions about distances (RTS) and where data is (DLS). Each blocks."""
+"""The HTTP API's handlers for distances between hosts and the locations of blocks.
+
+The agent's HTTP server and a VM's metadata server both serve them. Every handler blocks.
+"""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -21,24 +24,29 @@ CANDIDATES_MAX = 10_000
 HDFS_ENTRIES_MAX = 1000
 
 
-class _Confined(Locations):
-    """The agent may be root, so it lists no folder of this machine's for whoever asks."""
+class _ConfinedLocations(Locations):
+    """`Locations` that lists none of this machine's folders for a client, since the agent may be
+    root."""
 
     def _storage_of(self, path: str) -> list[Storage]:
-        stated = self._stated_storage(path)
-        if isinstance(stated, WebHdfs):
-            stated.entries_max = HDFS_ENTRIES_MAX
-        if stated is None or isinstance(stated, CentralServer):
+        configured = self._stated_storage(path)
+        if isinstance(configured, WebHdfs):
+            configured.entries_max = HDFS_ENTRIES_MAX
+        if configured is None or isinstance(configured, CentralServer):
             return [self._registered]
-        return [stated, self._registered]
+        return [configured, self._registered]
 
 
 class Question(NamedTuple):
+    """A function from a query to its JSON reply, and the names of the parameters that it takes."""
+
     answer: Callable[[Query], Json]
     parameters: tuple[str, ...] = ()
 
 
 class Questions:
+    """The handlers for one cluster folder. They share one `Locations`, opened on first use."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -52,15 +60,15 @@ class Questions:
 
     @cached_property
     def _locations(self) -> Locations:
-        return _Confined(self._folder)
+        return _ConfinedLocations(self._folder)
 
     def _topology(self, _: Query) -> Json:
         # Asked afresh: the topology is kept between requests, and so would its status be.
         return answers.topology(self._locations.topology(), ask(self._folder, "GetStatus"))
 
     def _distance(self, query: Query) -> Json:
-        asked = query.text("from"), query.text("to"), query.text("metric", "hops")
-        return answers.distance(*asked, self._locations.get_metric(*asked))
+        arguments = query.text("from"), query.text("to"), query.text("metric", "hops")
+        return answers.distance(*arguments, self._locations.get_metric(*arguments))
 
     def _nearest(self, query: Query) -> Json:
         hostlists = query.every("candidates") or [query.text("candidates")]
@@ -72,7 +80,7 @@ class Questions:
 
     def _locate(self, query: Query) -> Json:
         span = query.text("range", "")
-        found = self._locations.get_block_info(
+        blocks = self._locations.get_block_info(
             query.text("path"), parse_range(span) if span else None
         )
-        return answers.blocks(found) | {"warnings": self._locations.warnings}
+        return answers.blocks(blocks) | {"warnings": self._locations.warnings}

@@ -21,27 +21,31 @@ STEP_S = 2.0
 SAMPLES_MAX = 900
 SPAN_S = STEP_S * SAMPLES_MAX
 WATCHED_S = 3600.0
-"""How long after someone last looked a member goes on sampling at every step."""
-ROOT_ASKS_PER_S = 5
-"""By all the members that nobody is looking at, were every node to serve HTTP."""
+"""How long a member goes on sampling at every step after the page was last open."""
+ROOT_REQUESTS_PER_S = 5
+"""The total rate for all members whose page isn't open, if every node served HTTP."""
 CLASSES_PER_STEP = 500
-"""With more classes than this, steps are longer in proportion, as each costs more."""
+"""With more classes than this, each sample costs more, so steps are longer in proportion."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Sample:
+    """Every class's target and usage, in CPUs, at one time."""
+
     time: float
     pause_s: float
-    """Until the next one is due. If that comes much later, there is a gap."""
+    """The time until the next sample is due. If that comes much later, the chart has a gap."""
     indexes: dict[str, int]
-    """Where each class is in the arrays. Samples under one policy share it."""
+    """Each class's index in the arrays. Samples taken under one policy share this dict."""
     target: "array[float]"
     usage: "array[float]"
 
 
 class Series:
-    def __init__(self, ask: Ask, vitals: Vitals) -> None:
-        self._ask, self._member = ask, vitals.member
+    """Samples each class's target and usage, and keeps half an hour for the page's charts."""
+
+    def __init__(self, call: Ask, vitals: Vitals) -> None:
+        self._call, self._member = call, vitals.member
         self._samples: deque[_Sample] = deque(maxlen=SAMPLES_MAX)
         self._unwatched_at = -math.inf
         self._nodes = 1.0
@@ -55,15 +59,15 @@ class Series:
                 continue
             sampled_at = trio.current_time()
             try:
-                self.add(time.time(), await self._ask("GetShares"))
+                self.add(time.time(), await self._call("GetShares"))
             except Failure:
-                continue  # The gap tells of it.
+                continue  # The chart shows a gap.
             except Exception:
                 log.warning("http_failed", fault=traceback.format_exc())
 
     def add(self, at: float, shares: Json) -> None:
         samples, classes, card = self._samples, shares["classes"], self._member.card
-        # No member knows how many there are, so it takes the others to be like itself.
+        # No member knows the number of nodes, so assume that all are the size of this one.
         self._nodes = shares["capacity"] / card.cpus if card.cpus else 1.0
         indexes = {each["name"]: index for index, each in enumerate(classes)}
         if samples and samples[-1].indexes == indexes:
@@ -76,7 +80,8 @@ class Series:
             samples.popleft()
 
     def read(self, names: Sequence[str]) -> Json:
-        """Null stands for a time at which a class didn't exist, or nothing was heard."""
+        """The charts' data for these classes. Null means that the class didn't exist, or sampling
+        failed."""
         self._unwatched_at = time.monotonic() + WATCHED_S
         points: list[tuple[float, _Sample | None]] = []
         due_at = math.inf
@@ -106,4 +111,4 @@ class Series:
         step_s = STEP_S * max(1.0, len(self._member.shelf.policy.classes) / CLASSES_PER_STEP)
         if "/" in self._member.seats or time.monotonic() < self._unwatched_at:
             return step_s
-        return max(step_s, self._nodes / ROOT_ASKS_PER_S)
+        return max(step_s, self._nodes / ROOT_REQUESTS_PER_S)

@@ -1,7 +1,8 @@
-"""Turns another scheduler's share tree into a policy, recognising its file by content.
+"""Converts the share tree of YARN or Slurm into a policy, for `rackbank policy import`.
 
-A reader makes a tree of `Draft`s under the scheduler's own names. These are then named as classes
-and written out, and the text is read back, so that only a sound policy ever leaves.
+`convert` detects the file's format. That format's reader builds a tree of `DraftClass` objects
+under the scheduler's own names. `output.py` gives them valid class names and writes the TOML, which
+is then parsed again so that only a valid policy is ever returned.
 """
 
 import re
@@ -19,7 +20,7 @@ from rackbank.topology.text.inputs import FILE_BYTES_MAX, BadInput, quoted
 from rackbank.topology.text.markup import load_xml
 
 SOURCE_BYTES_MAX = 16 * 1024 * 1024
-"""A dump spends about 100 bytes on a user, of which the policy keeps only the name."""
+"""A Slurm dump takes about 100 bytes for a user, of which the policy keeps only the name."""
 LINES_MAX = 500_000
 ELEMENTS_MAX = 500_000
 
@@ -31,13 +32,15 @@ _TITLES = {
 _PASTED = re.compile(
     r"^(?:```.*|(?:[\w@:~/.-]*+|\[[\w@~/. -]*+\])[$#] *+$|PS .*> *+$)|\x1b\[[0-9;]*+[mK]", re.M
 )
-"""What comes along from a page or a terminal: a fence, a shell's idle prompt, or colours."""
+"""What gets copied along from a web page or a terminal: code fences, empty prompts and colours."""
 _XML = re.compile(r"^[ \t]*+<[?!A-Za-z]", re.M)
 _JSON = re.compile(r'^[ \t]*+(?:\[\s*+)?\{\s*+"', re.M)
 
 
 @dataclass(frozen=True, slots=True)
 class Imported:
+    """The result of an import: the source's format, the policy's TOML text, and the warnings."""
+
     format: str
     text: str
     origins: dict[str, str]
@@ -46,13 +49,16 @@ class Imported:
 
 
 def convert(text: str, source: str, *, match_users: bool = False) -> Imported:
-    remarks = ImportRemarks(source)
+    """`source` names the file. With `match_users`, each class also adopts its users' logins."""
+    diagnostics = ImportRemarks(source)
     if text.count("\n") > LINES_MAX:
-        raise remarks.fault(LINES_MAX + 1, f"more lines than the limit of {LINES_MAX:,}; drop some")
-    kind, root = _read(_PASTED.sub("", text), remarks)
-    classes = name_classes(root, remarks)
-    matched = matched_users(classes, remarks) if match_users else {}
-    policy = policy_text(_TITLES[kind], classes, matched, remarks)
+        raise diagnostics.fault(
+            LINES_MAX + 1, f"more lines than the limit of {LINES_MAX:,}; drop some"
+        )
+    kind, root = _read(_PASTED.sub("", text), diagnostics)
+    classes = name_classes(root, diagnostics)
+    matched = matched_users(classes, diagnostics) if match_users else {}
+    policy = policy_text(_TITLES[kind], classes, matched, diagnostics)
     if len(policy.encode()) > FILE_BYTES_MAX:
         raise BadInput(
             f"{source}: its policy would be larger than the limit of {FILE_BYTES_MAX >> 20}M; "
@@ -60,32 +66,32 @@ def convert(text: str, source: str, *, match_users: bool = False) -> Imported:
         )
     parse_policy(policy, f"the policy for {source}")
     origins = {name: draft.origin for name, draft in classes.items()}
-    return Imported(kind, policy, origins, remarks.warnings())
+    return Imported(kind, policy, origins, diagnostics.warnings())
 
 
-def _read(text: str, remarks: ImportRemarks) -> tuple[str, Draft]:
-    form, start = first_form(text, (_XML, _JSON, properties.LINE, dump.START, listing.HEADER))
-    if form is None:
+def _read(text: str, diagnostics: ImportRemarks) -> tuple[str, Draft]:
+    detected, start = first_form(text, (_XML, _JSON, properties.LINE, dump.START, listing.HEADER))
+    if detected is None:
         raise BadInput(
-            f"{remarks.source}: no line names a queue or an account; give YARN's "
+            f"{diagnostics.source}: no line names a queue or an account; give YARN's "
             "fair-scheduler.xml or capacity-scheduler.xml, or what `sacctmgr dump` or "
             f"`{listing.COMMAND}` writes"
         )
-    if form is dump.START:
-        return "slurm-accounts", accounts.build(dump.read(text, remarks), remarks)
-    if form is properties.LINE:
-        return "yarn-capacity", capacity.read(properties.from_lines(text), remarks)
+    if detected is dump.START:
+        return "slurm-accounts", accounts.build(dump.read(text, diagnostics), diagnostics)
+    if detected is properties.LINE:
+        return "yarn-capacity", capacity.read(properties.from_lines(text), diagnostics)
     text = blank_above(text, start)
-    if form is listing.HEADER:
-        return "slurm-accounts", accounts.build(listing.read(text, remarks), remarks)
-    if form is _JSON:
-        return "yarn-capacity", capacity.read(properties.from_json(text, remarks), remarks)
-    outer = load_xml(text, remarks, "allocations", "configuration", elements_max=ELEMENTS_MAX)
+    if detected is listing.HEADER:
+        return "slurm-accounts", accounts.build(listing.read(text, diagnostics), diagnostics)
+    if detected is _JSON:
+        return "yarn-capacity", capacity.read(properties.from_json(text, diagnostics), diagnostics)
+    outer = load_xml(text, diagnostics, "allocations", "configuration", elements_max=ELEMENTS_MAX)
     if outer.is_a("allocations"):
-        return "yarn-fair", fair.read(outer, remarks)
+        return "yarn-fair", fair.read(outer, diagnostics)
     if outer.is_a("configuration"):
-        return "yarn-capacity", capacity.read(properties.from_xml(outer, remarks), remarks)
-    raise remarks.fault(
+        return "yarn-capacity", capacity.read(properties.from_xml(outer, diagnostics), diagnostics)
+    raise diagnostics.fault(
         outer.line,
         f"the outermost element is {quoted(outer.tag)}; give a file of YARN's that starts with "
         "<allocations> or <configuration>",

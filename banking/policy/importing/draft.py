@@ -7,15 +7,17 @@ from rackbank.banking.policy.tree import Amount
 from rackbank.topology.text.inputs import quoted
 from rackbank.topology.text.remarks import Place, Remarks
 
-LEFT_OUT_NAMED_MAX = 40
+UNSUPPORTED_NAMED_MAX = 40
 
 
 @dataclass(slots=True, eq=False)
 class Draft:
+    """A class being imported: one YARN queue or Slurm account, not yet given a valid class name."""
+
     name: str
-    """Among its siblings, as the file has it. It may be any text."""
+    """The last part of the name, as the source file has it. It may be any text."""
     origin: str
-    """What the scheduler calls it, such as root.a.b."""
+    """The scheduler's full name for the queue or account, such as root.a.b."""
     place: Place
     level: int = 0
     share: float = 1.0
@@ -24,62 +26,67 @@ class Draft:
     users: list[str] | None = None
     groups: list[str] | None = None
     own_users: dict[str, bool] = field(default_factory=dict)
-    """Those named for this very class, and for each, whether it is their default."""
+    """The users listed for this class itself, each with whether it is their default account."""
     is_added: bool = False
-    """The file has no such name, so it yields to any sibling's."""
+    """Whether the importer made the class up. If so, a sibling with the same name keeps that name.
+    """
     children: list["Draft"] = field(default_factory=list)
 
 
 class ImportRemarks(Remarks):
+    """The errors and warnings of one import. It also enforces a policy's limits as classes are
+    added."""
+
     def __init__(self, source: str) -> None:
         super().__init__(source)
-        self._left_out: set[str] = set()
-        self._classes = 0
+        self._unsupported: set[str] = set()
+        self._class_count = 0
 
-    def add_class(self, parent: Draft, name: str, origin: str, place: Place) -> Draft:
+    def add_class(self, parent: Draft, name: str, origin: str, position: Place) -> Draft:
         """Every class is made here, so that the limits stop a reader before it has run far."""
-        self.check_length(place, name)
-        self._classes += 1
-        if self._classes > CLASSES_MAX:
+        self.check_length(position, name)
+        self._class_count += 1
+        if self._class_count > CLASSES_MAX:
             raise self.fault(
-                place, f"more classes than the limit of {CLASSES_MAX:,}; merge or drop some"
+                position, f"more classes than the limit of {CLASSES_MAX:,}; merge or drop some"
             )
         if parent.level == LEVELS_MAX:
             raise self.fault(
-                place,
+                position,
                 f"{quoted(origin)} lies deeper than the limit of {LEVELS_MAX} levels; "
                 "flatten the tree",
             )
-        parent.children.append(child := Draft(name, origin, place, parent.level + 1))
+        parent.children.append(child := Draft(name, origin, position, parent.level + 1))
         return child
 
-    def check_length(self, place: Place, name: str) -> None:
+    def check_length(self, position: Place, name: str) -> None:
         if len(name.encode(errors="replace")) > CLASS_NAME_BYTES_MAX:
             raise self.fault(
-                place,
+                position,
                 f"{quoted(name)} is longer than a class name's limit of {CLASS_NAME_BYTES_MAX} "
                 "bytes; shorten it",
             )
 
     def leave_out(self, setting: str) -> None:
-        self._left_out.add(
+        """Records a setting that a policy has no equivalent for. One warning lists them all."""
+        self._unsupported.add(
             setting if setting.isprintable() and len(setting) <= 80 else quoted(setting)
         )
 
-    def login(self, place: Place, name: str) -> str:
-        """A user's or a group's name, which unlike a class's can't be changed to suit."""
+    def login(self, position: Place, name: str) -> str:
+        """Returns a valid user or group name. Unlike a class name, a bad one can't be repaired."""
         if not (name.isprintable() and name.strip()):
-            raise self.fault(place, f"{quoted(name)} can't be a user or a group; correct it")
+            raise self.fault(position, f"{quoted(name)} can't be a user or a group; correct it")
         return name
 
-    def warnings(self, *, placed: bool = True) -> list[str]:
-        warnings = super().warnings(placed=placed)
-        if settings := sorted(self._left_out, key=lambda each: (each.lower(), each)):
-            unnamed = len(settings) - LEFT_OUT_NAMED_MAX
+    def warnings(self, *, with_positions: bool = True) -> list[str]:
+        warnings = super().warnings(with_positions=with_positions)
+        if settings := sorted(self._unsupported, key=lambda each: (each.lower(), each)):
+            unnamed = len(settings) - UNSUPPORTED_NAMED_MAX
             warnings.append(
-                (f"{self.source}: " if placed else "")
+                (f"{self.source}: " if with_positions else "")
                 + "left out, as a policy has nothing like them: "
-                + ", ".join(settings[:LEFT_OUT_NAMED_MAX])
+                + ", ".join(settings[:UNSUPPORTED_NAMED_MAX])
                 + (f" and {unnamed:,} more" if unnamed > 0 else "")
             )
         return warnings

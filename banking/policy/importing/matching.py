@@ -4,18 +4,18 @@ from rackbank.banking.policy.importing.draft import Draft, ImportRemarks
 from rackbank.topology.text.inputs import listed, quoted
 
 _SUPERUSER = "root", "0"
-"""Whoever logs in to mend a node must not be held to a class's share."""
+"""Root is never matched: whoever logs in to repair a node must not be held to a class's share."""
 
 
-def matched_users(classes: dict[str, Draft], remarks: ImportRemarks) -> dict[str, list[str]]:
-    """The users for the `match` of each leaf that has any."""
+def matched_users(classes: dict[str, Draft], diagnostics: ImportRemarks) -> dict[str, list[str]]:
+    """The users for each leaf's `match`. A user goes in one class at most, to avoid conflicts."""
     leaves_of: dict[str, list[str]] = {}
     for name, draft in classes.items():
         for user in () if draft.children else draft.own_users:
             if user not in _SUPERUSER:
                 leaves_of.setdefault(user, []).append(name)
     if not leaves_of:
-        remarks.warn(
+        diagnostics.warn(
             "users are not matched",
             "--match-users",
             "no class has users of its own, so none is matched",
@@ -30,6 +30,8 @@ def matched_users(classes: dict[str, Draft], remarks: ImportRemarks) -> dict[str
         else:
             matched.setdefault(chosen[0], []).append(user)
             continue
-        place = classes[chosen[0]].place
-        remarks.warn("users are not matched", place, f"{quoted(user)} is not matched, as {cause}")
+        position = classes[chosen[0]].place
+        diagnostics.warn(
+            "users are not matched", position, f"{quoted(user)} is not matched, as {cause}"
+        )
     return matched

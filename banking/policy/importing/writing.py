@@ -14,10 +14,11 @@ _WIDTH = 100
 
 
 def policy_text(
-    title: str, classes: dict[str, Draft], matched: dict[str, list[str]], remarks: ImportRemarks
+    title: str, classes: dict[str, Draft], matched: dict[str, list[str]], diagnostics: ImportRemarks
 ) -> str:
-    lines = _comment(f"Imported from {remarks.source} ({title}).")
-    if warnings := remarks.warnings(placed=False):
+    """The policy as TOML, laid out for editing, with the warnings in a comment at the top."""
+    lines = _comment(f"Imported from {diagnostics.source} ({title}).")
+    if warnings := diagnostics.warnings(with_positions=False):
         lines += ["#", "# Where this differs from the source:"]
         for warning in warnings:
             lines += _comment(warning, "# - ", "#   ")
@@ -32,7 +33,7 @@ def policy_text(
 
 
 def _comment(text: str, first: str = "# ", later: str = "# ") -> list[str]:
-    """A line break in a file's name must not end the comment."""
+    """Wraps text as a comment, escaping line breaks so that a file name can't end the comment."""
     text = "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
     return textwrap.wrap(
         text,
@@ -44,7 +45,7 @@ def _comment(text: str, first: str = "# ", later: str = "# ") -> list[str]:
     )
 
 
-def _class_keys(draft: Draft, matched_users: list[str] | None) -> dict[str, Item]:
+def _class_keys(draft: Draft, users_to_match: list[str] | None) -> dict[str, Item]:
     keys = {"share": _number(draft.share)}
     for key, amount in (("min", draft.min), ("max", draft.max)):
         if amount:
@@ -52,9 +53,9 @@ def _class_keys(draft: Draft, matched_users: list[str] | None) -> dict[str, Item
     for key, names in (("users", draft.users), ("groups", draft.groups)):
         if names is not None:
             keys[key] = _array(names)
-    if matched_users:
+    if users_to_match:
         match = tomlkit.inline_table()
-        match.add(tomlkit.ws(" ")).add("users", _array(matched_users)).add(tomlkit.ws(" "))
+        match.add(tomlkit.ws(" ")).add("users", _array(users_to_match)).add(tomlkit.ws(" "))
         keys["match"] = match
     return keys
 

@@ -15,9 +15,11 @@ from rackbank.topology.text.inputs import BadInput, quoted
 
 @dataclass(slots=True, eq=False)
 class _Account:
+    """A Slurm account, with its own association, its users' associations and its sub-accounts."""
+
     own: Association
     users: list[Association] = field(default_factory=list)
-    """A user has one for each partition."""
+    """A user has one association for each partition."""
     children: list["_Account"] = field(default_factory=list)
 
     def users_share(self) -> float:
@@ -28,11 +30,12 @@ class _Account:
         return sum(shares.values())
 
 
-def build(associations: list[Association], remarks: ImportRemarks) -> Draft:
-    accounts = _gather(associations, remarks)
+def build(associations: list[Association], diagnostics: ImportRemarks) -> Draft:
+    """Builds the tree of classes, and returns its root."""
+    accounts = _link_accounts(associations, diagnostics)
     top, root = accounts[ROOT], Draft(ROOT, ROOT, 1)
     if top.own.cpus_max is not None:
-        remarks.leave_out("GrpTRES of root")
+        diagnostics.leave_out("GrpTRES of root")
     # A file that names no users at all says nothing about who may run work.
     names_users = any(each.users for each in accounts.values())
     leaves: list[tuple[_Account, Draft]] = []
@@ -42,32 +45,34 @@ def build(associations: list[Association], remarks: ImportRemarks) -> Draft:
     while pending:
         account, parent = pending.pop()
         del unreached[account]
-        holder, leaf = _place(account, parent, remarks)
+        container, leaf = _add_account(account, parent, diagnostics)
         leaves += [(account, leaf)] if leaf else []
-        pending += [(child, holder) for child in reversed(account.children)]
-    if stray := next(iter(unreached), None):
-        raise remarks.fault(
-            stray.own.line,
-            f"the parents of {quoted(stray.own.account)} run in a circle; lead them to root",
+        pending += [(child, container) for child in reversed(account.children)]
+    if in_cycle := next(iter(unreached), None):
+        raise diagnostics.fault(
+            in_cycle.own.line,
+            f"the parents of {quoted(in_cycle.own.account)} run in a circle; lead them to root",
         )
     if not root.children:
         raise BadInput(
-            f"{remarks.source}: there is no account but root; add one, and list it again"
+            f"{diagnostics.source}: there is no account but root; add one, and list it again"
         )
     for account, leaf in leaves if names_users else ():
-        _admit(account, leaf, remarks)
+        _set_users(account, leaf, diagnostics)
     return root
 
 
-def _gather(associations: list[Association], remarks: ImportRemarks) -> dict[str, _Account]:
-    """By name in lower case, as Slurm keeps them."""
+def _link_accounts(
+    associations: list[Association], diagnostics: ImportRemarks
+) -> dict[str, _Account]:
+    """Links the associations into accounts, keyed by name in lower case as in Slurm."""
     accounts: dict[str, _Account] = {}
     for each in associations:
         if not each.user:
             name = each.account.lower()
             earlier = accounts.setdefault(name, _Account(each)).own
             if name != ROOT and _settings(earlier) != _settings(each):
-                raise remarks.fault(
+                raise diagnostics.fault(
                     each.line,
                     f"the account {quoted(each.account)} differs from that on line {earlier.line}; "
                     "give it once",
@@ -78,7 +83,7 @@ def _gather(associations: list[Association], remarks: ImportRemarks) -> dict[str
             accounts[key] = _Account(Association(line, name, "", "", 1.0, None, False))
             if key != ROOT:
                 accounts[ROOT].children.append(accounts[key])
-                remarks.warn(
+                diagnostics.warn(
                     "parents have no row",
                     line,
                     f"{quoted(name)} has no row of its own, so it is put at the top with share 1",
@@ -91,13 +96,13 @@ def _gather(associations: list[Association], remarks: ImportRemarks) -> dict[str
     for each in associations:
         # Slurm makes this one by itself, and root may run work in any class.
         if each.user and (each.account.lower(), each.user) != (ROOT, ROOT):
-            if not (holder := accounts.get(each.account.lower())):
-                raise remarks.fault(
+            if not (owner := accounts.get(each.account.lower())):
+                raise diagnostics.fault(
                     each.line,
                     f"the account {quoted(each.account)} has no row of its own to give its share; "
                     "add one, or correct the name",
                 )
-            holder.users.append(each)
+            owner.users.append(each)
     return accounts
 
 
@@ -105,48 +110,51 @@ def _settings(own: Association) -> tuple[object, ...]:
     return own.parent.lower() or ROOT, own.share, own.cpus_max
 
 
-def _place(account: _Account, parent: Draft, remarks: ImportRemarks) -> tuple[Draft, Draft | None]:
-    """The class that is to hold its sub-accounts, and the leaf for its users if it needs one."""
+def _add_account(
+    account: _Account, parent: Draft, diagnostics: ImportRemarks
+) -> tuple[Draft, Draft | None]:
+    """Adds an account's classes. Returns the class for its sub-accounts, and any leaf for its
+    users."""
     own, name = account.own, quoted(account.own.account)
     cap = None if own.cpus_max is None else Amount(own.cpus_max)
 
     def add(above: Draft, title: str, share: float, high: Amount | None) -> Draft:
-        draft = remarks.add_class(above, title, own.account, own.line)
+        draft = diagnostics.add_class(above, title, own.account, own.line)
         draft.share = share
-        set_bounds(draft, None, high, remarks)
+        set_bounds(draft, None, high, diagnostics)
         return draft
 
     if own.account.lower() == ROOT:
-        holder = parent
+        container = parent
     elif own.share is None:
         leaf = None
         if account.users or not account.children:
             leaf = add(parent, own.account, account.users_share() if account.users else 1.0, cap)
-        fates = ["its sub-accounts move up a level"] if account.children else []
-        fates += ["are not under its limit on CPUs"] if account.children and cap else []
-        fates += [f"its class gets a share of {leaf.share:g}, for its users"] if leaf else []
-        text = f"{name} takes its parent's share, so {' and '.join(fates)}"
-        remarks.warn("accounts take their parent's share", own.line, text)
+        effects = ["its sub-accounts move up a level"] if account.children else []
+        effects += ["are not under its limit on CPUs"] if account.children and cap else []
+        effects += [f"its class gets a share of {leaf.share:g}, for its users"] if leaf else []
+        text = f"{name} takes its parent's share, so {' and '.join(effects)}"
+        diagnostics.warn("accounts take their parent's share", own.line, text)
         return parent, leaf
     else:
-        holder = add(parent, own.account, own.share, cap)
+        container = add(parent, own.account, own.share, cap)
         if not account.children:
-            return holder, holder
+            return container, container
     if not account.users:
-        return holder, None
-    leaf = add(holder, "users", account.users_share(), None)
+        return container, None
+    leaf = add(container, "users", account.users_share(), None)
     leaf.is_added = True
-    remarks.warn(
+    diagnostics.warn(
         "accounts have a class added for their users",
         own.line,
         f"work runs only in leaves, so the users of {name} get a class of their own beneath it",
     )
-    return holder, leaf
+    return container, leaf
 
 
-def _admit(account: _Account, leaf: Draft, remarks: ImportRemarks) -> None:
+def _set_users(account: _Account, leaf: Draft, diagnostics: ImportRemarks) -> None:
     for each in account.users:
         leaf.own_users[each.user] = each.is_default or leaf.own_users.get(each.user, False)
     leaf.users = list(leaf.own_users)
     if len(leaf.users) > 1 and any(each.share is not None for each in account.users):
-        remarks.leave_out("shares among an account's users")
+        diagnostics.leave_out("shares among an account's users")

@@ -22,62 +22,72 @@ _MISSPELT = re.compile(
 )
 
 
-def read(text: str, remarks: ImportRemarks) -> list[Association]:
+def read(text: str, diagnostics: ImportRemarks) -> list[Association]:
+    """Reads the flat file that `sacctmgr dump` writes and `sacctmgr load` reads."""
     associations, cluster, parent = [], "", ROOT
     parents: dict[str, int] = {}
-    for line, title, name, settings in _entries(text, remarks):
+    for line, title, name, settings in _dump_entries(text, diagnostics):
         if title == "cluster":
             if (cluster := cluster or name).lower() != name.lower():
-                raise remarks.fault(
+                raise diagnostics.fault(
                     line, f"{quoted(name)} is a second cluster; give each a file of its own"
                 )
-            associations.append(associate(line, ROOT, "", "", settings, remarks))
+            associations.append(associate(line, ROOT, "", "", settings, diagnostics))
         elif title == "parent":
-            remarks.check_length(line, name)
+            diagnostics.check_length(line, name)
             parents.setdefault(parent := name, line)
         elif title == "account":
-            associations.append(associate(line, name, "", parent, settings, remarks))
+            associations.append(associate(line, name, "", parent, settings, diagnostics))
         elif title == "user":
-            associations.append(associate(line, parent, name, "", settings, remarks))
+            associations.append(associate(line, parent, name, "", settings, diagnostics))
         else:
-            remarks.leave_out("QOS")
+            diagnostics.leave_out("QOS")
     accounts = dict.fromkeys(
         [ROOT, *(each.account.lower() for each in associations if not each.user)]
     )
     for name, line in parents.items():
         if name.lower() not in accounts:
             remedy = suggestion(name, filter(str.isprintable, accounts))
-            raise remarks.fault(line, f"the parent {quoted(name)} has no Account line; {remedy}")
+            raise diagnostics.fault(
+                line, f"the parent {quoted(name)} has no Account line; {remedy}"
+            )
     return associations
 
 
-def _entries(text: str, remarks: ImportRemarks) -> Iterator[tuple[int, str, str, dict[str, str]]]:
-    for number, raw in content(text, remarks):
+def _dump_entries(
+    text: str, diagnostics: ImportRemarks
+) -> Iterator[tuple[int, str, str, dict[str, str]]]:
+    """Each entry's line number, kind (such as "account"), name and settings."""
+    for number, raw in content(text, diagnostics):
         line = raw.strip()
         if start := START.match(line):
-            name, at = _value(line, start.end(), number, remarks)
+            name, offset = _dump_value(line, start.end(), number, diagnostics)
             if not name:
-                raise remarks.fault(number, f"the {start[1]} has no name; give it one")
+                raise diagnostics.fault(number, f"the {start[1]} has no name; give it one")
             settings = {}
-            while (key := _KEY.match(line, at)) and key[1]:
-                settings[key[1]], at = _value(line, key.end(), number, remarks)
+            while (key := _KEY.match(line, offset)) and key[1]:
+                settings[key[1]], offset = _dump_value(line, key.end(), number, diagnostics)
             if not key:
-                raise remarks.fault(
-                    number, f"{quoted(line[at:])} won't do; write settings as in :Fairshare=10"
+                raise diagnostics.fault(
+                    number, f"{quoted(line[offset:])} won't do; write settings as in :Fairshare=10"
                 )
             yield number, start[1].lower(), name, settings
         elif _MISSPELT.match(line):
             # To skip a misspelt entry would put those after it under the wrong parent.
-            raise remarks.fault(
+            raise diagnostics.fault(
                 number,
                 f"{quoted(line)} won't do; start it with Cluster, Parent, Account, User or QOS, "
                 "then a hyphen",
             )
         else:
-            remarks.warn("lines are skipped", number, f"{quoted(line)} is no entry, and is skipped")
+            diagnostics.warn(
+                "lines are skipped", number, f"{quoted(line)} is no entry, and is skipped"
+            )
 
 
-def _value(line: str, at: int, number: int, remarks: ImportRemarks) -> tuple[str, int]:
-    if not (found := _VALUE.match(line, at)):
-        raise remarks.fault(number, f"the quote in {quoted(line[at:])} is never closed; close it")
-    return (found["quoted"] or found["curly"] or found["bare"] or "").strip(), found.end()
+def _dump_value(line: str, offset: int, number: int, diagnostics: ImportRemarks) -> tuple[str, int]:
+    if not (match := _VALUE.match(line, offset)):
+        raise diagnostics.fault(
+            number, f"the quote in {quoted(line[offset:])} is never closed; close it"
+        )
+    return (match["quoted"] or match["curly"] or match["bare"] or "").strip(), match.end()

@@ -21,12 +21,12 @@ from rackbank.banking.policy.tree import Amount
 from rackbank.topology.text.inputs import BadInput, quoted
 
 _SLACK_PERCENT = 0.05
-"""What YARN lets siblings' percentages miss 100 by."""
+"""How far YARN lets the sum of siblings' percentages be from 100."""
 
 
-def parse_capacity(text: str, remarks: ImportRemarks) -> Resources:
+def parse_capacity(text: str, diagnostics: ImportRemarks) -> Resources:
     if (text := text.strip()).startswith("["):
-        return parse_resources(text, "capacity", remarks)
+        return parse_resources(text, "capacity", diagnostics)
     if plain := re.fullmatch(rf"({NUMBER})\s*([%w]?)", text.lower()):
         quantity = Quantity(number(plain[1], "capacity"), plain[2] or PERCENT)
         if quantity.unit == WEIGHT or quantity.value <= 100:
@@ -37,10 +37,15 @@ def parse_capacity(text: str, remarks: ImportRemarks) -> Resources:
     )
 
 
-def divide(parent: Draft, capacities: dict[Draft, Resources], remarks: ImportRemarks) -> None:
-    """Sets each child's share, and its `min` if it has an absolute capacity."""
+def divide(parent: Draft, capacities: dict[Draft, Resources], diagnostics: ImportRemarks) -> None:
+    """Turns sibling queues' capacities into shares, and absolute capacities into a `min` too.
+
+    Where kinds are mixed, YARN serves absolute amounts first, takes percentages of what is left,
+    and divides the rest by weight. A class with a `min` and no share is served first in the same
+    way.
+    """
     by_unit: dict[str, dict[Draft, float]] = {ABSOLUTE: {}, PERCENT: {}, WEIGHT: {}}
-    for queue, quantity in _deciding(parent, capacities, remarks).items():
+    for queue, quantity in _share_quantities(parent, capacities, diagnostics).items():
         queue.share = 0.0
         if quantity and quantity.value:
             by_unit[quantity.unit][queue] = quantity.value
@@ -55,7 +60,7 @@ def divide(parent: Draft, capacities: dict[Draft, Resources], remarks: ImportRem
         queue.share = share
 
     def warn(kind: str, text: str) -> None:
-        remarks.warn(kind, parent.children[0].place, f"in {quoted(parent.origin)}, {text}")
+        diagnostics.warn(kind, parent.children[0].place, f"in {quoted(parent.origin)}, {text}")
 
     if percent and (total - 100 if weight else abs(total - 100)) > _SLACK_PERCENT:
         warn("totals are not 100%", f"capacities add up to {total:g}%, and are scaled to 100%")
@@ -68,14 +73,17 @@ def divide(parent: Draft, capacities: dict[Draft, Resources], remarks: ImportRem
         )
 
 
-def _deciding(
-    parent: Draft, capacities: dict[Draft, Resources], remarks: ImportRemarks
+def _share_quantities(
+    parent: Draft, capacities: dict[Draft, Resources], diagnostics: ImportRemarks
 ) -> dict[Draft, Quantity | None]:
-    """The CPU of each; but by default YARN counts only memory, and then files may state no more."""
-    stated = [each for each in capacities.values() if each.memory and each.memory.value]
-    if all(each.cpu and each.cpu.value for each in stated):
+    """The quantity that decides each queue's share: its CPU, or else its memory.
+
+    By default YARN counts only memory, so a file may give nothing else.
+    """
+    with_memory = [each for each in capacities.values() if each.memory and each.memory.value]
+    if all(each.cpu and each.cpu.value for each in with_memory):
         return {queue: each.cpu for queue, each in capacities.items()}
-    remarks.warn(
+    diagnostics.warn(
         "shares follow memory",
         parent.children[0].place,
         f"in {quoted(parent.origin)}, shares follow memory, since not every queue states vcores",

@@ -1,4 +1,4 @@
-"""The fair scheduler's allocation file, fair-scheduler.xml."""
+"""Imports fair-scheduler.xml, the allocation file of YARN's fair scheduler."""
 
 from rackbank.banking.policy.importing.draft import Draft, ImportRemarks
 from rackbank.banking.policy.importing.numbers import number, set_bounds
@@ -14,52 +14,54 @@ from rackbank.banking.policy.tree import Amount
 from rackbank.topology.text.inputs import quoted
 from rackbank.topology.text.markup import Element
 
-_QUEUE = "queue", "pool"
-_OF_A_QUEUE = "weight", "minresources", "maxresources", "aclsubmitapps", "acladministerapps"
-_OF_THE_FILE = ("queuemaxresourcesdefault",)
+_QUEUE_TAGS = "queue", "pool"
+_QUEUE_SETTINGS = "weight", "minresources", "maxresources", "aclsubmitapps", "acladministerapps"
+_FILE_SETTINGS = ("queuemaxresourcesdefault",)
 
 
-def read(allocations: Element, remarks: ImportRemarks) -> Draft:
-    return _Reader(allocations, remarks).root
+def read(allocations: Element, diagnostics: ImportRemarks) -> Draft:
+    return _FairReader(allocations, diagnostics).root
 
 
-class _Reader:
-    def __init__(self, allocations: Element, remarks: ImportRemarks) -> None:
-        self._remarks = remarks
+class _FairReader:
+    """Builds the tree of classes: first it collects each queue's settings, then it applies them."""
+
+    def __init__(self, allocations: Element, diagnostics: ImportRemarks) -> None:
+        self._diagnostics = diagnostics
         self.root = Draft("root", "root", allocations.line)
         self._queues = {"root": self.root}
         self._settings: dict[Draft, dict[str, Element]] = {self.root: {}}
         self._declared_parents: set[Draft] = set()
         defaults: dict[str, Element] = {}
-        self._gather(allocations, self.root, defaults, _OF_THE_FILE)
+        self._collect(allocations, self.root, defaults, _FILE_SETTINGS)
         if not self.root.children:
-            raise remarks.fault(
+            raise diagnostics.fault(
                 allocations.line,
                 'there is no queue beneath root; add one, as in <queue name="default"/>',
             )
         default_max = self._bound(defaults.get("queuemaxresourcesdefault"))
         for queue in self._settings:
             self._apply(queue, default_max)
-        admit(self.root, self._acls("aclsubmitapps"), self._acls("acladministerapps"), remarks)
+        admit(self.root, self._acls("aclsubmitapps"), self._acls("acladministerapps"), diagnostics)
 
-    def _gather(
+    def _collect(
         self, element: Element, queue: Draft, settings: dict[str, Element], known: tuple[str, ...]
     ) -> None:
         for child in element.children:
-            if child.is_a(*_QUEUE):
-                inner = self._queue_for(child, queue, is_outermost=known is _OF_THE_FILE)
-                self._gather(child, inner, self._settings[inner], _OF_A_QUEUE)
+            if child.is_a(*_QUEUE_TAGS):
+                inner = self._queue_for(child, queue, is_outermost=known is _FILE_SETTINGS)
+                self._collect(child, inner, self._settings[inner], _QUEUE_SETTINGS)
             elif child.is_a(*known):
                 earlier = settings.get(child.tag.lower(), child)
                 if earlier.text.strip() != child.text.strip():
-                    self._remarks.warn(
+                    self._diagnostics.warn(
                         "settings are repeated",
                         child.line,
                         f"{quoted(queue.origin)} has {child.tag} twice; the last counts",
                     )
                 settings[child.tag.lower()] = child
             else:
-                self._remarks.leave_out(child.tag)
+                self._diagnostics.leave_out(child.tag)
 
     def _queue_for(self, element: Element, parent: Draft, *, is_outermost: bool) -> Draft:
         name = element.attributes.get("name", "").strip()
@@ -69,7 +71,7 @@ class _Reader:
         path = name.removeprefix(f"{parent.origin}.")
         for part in [name] if path == name else path.split("."):
             if not (queue := self._queues.get(f"{parent.origin}.{part}")) or "." in part:
-                queue = add_queue(parent, part, element.line, self._remarks)
+                queue = add_queue(parent, part, element.line, self._diagnostics)
                 self._queues[queue.origin], self._settings[queue] = queue, {}
             parent = queue
         if element.attributes.get("type", "").strip().lower() == "parent":
@@ -79,26 +81,26 @@ class _Reader:
     def _apply(self, queue: Draft, default_max: Amount | None) -> None:
         settings = self._settings[queue]
         if weight := settings.get("weight"):
-            with self._remarks.at(weight.line):
+            with self._diagnostics.at(weight.line):
                 queue.share = number(weight.text, weight.tag)
         low, high = (self._bound(settings.get(key)) for key in ("minresources", "maxresources"))
         if queue is not self.root:
             set_bounds(
-                queue, low, high if "maxresources" in settings else default_max, self._remarks
+                queue, low, high if "maxresources" in settings else default_max, self._diagnostics
             )
         elif high and high != CLUSTER:
-            self._remarks.leave_out("maxResources of root")
+            self._diagnostics.leave_out("maxResources of root")
         if queue in self._declared_parents and not queue.children:
-            warn_of_unlisted_children(queue, self._remarks)
+            warn_of_unlisted_children(queue, self._diagnostics)
 
     def _bound(self, setting: Element | None) -> Amount | None:
         if setting is None:
             return None
-        return parse_bound(setting.text, setting.tag, setting.line, CLUSTER, self._remarks)
+        return parse_bound(setting.text, setting.tag, setting.line, CLUSTER, self._diagnostics)
 
     def _acls(self, key: str) -> dict[Draft, Acl]:
         return {
-            queue: parse_acl(settings[key].text, settings[key].line, self._remarks)
+            queue: parse_acl(settings[key].text, settings[key].line, self._diagnostics)
             for queue, settings in self._settings.items()
             if key in settings
         }

@@ -15,24 +15,27 @@ LINE = re.compile(rf"^[ \t]*+({re.escape(PREFIX)}[^=\n]*+)=(.*)", re.M)
 
 
 class Property(NamedTuple):
+    """One name and value of a Hadoop configuration."""
+
     name: str
     value: str
-    """With its blanks, which mean something in an ACL."""
+    """With its spaces, which are significant in an ACL."""
     place: Place
     is_final: bool = False
+    """Whether the property is marked final, so that a later one can't override it."""
 
 
-def from_xml(configuration: Element, remarks: ImportRemarks) -> Iterator[Property]:
+def from_xml(configuration: Element, diagnostics: ImportRemarks) -> Iterator[Property]:
     for element in configuration.walk():
         if element.is_a("property"):
-            stated = element.attributes | {each.tag.lower(): each.text for each in element.children}
+            fields = element.attributes | {each.tag.lower(): each.text for each in element.children}
             line = next(
                 (each.line for each in element.children if each.is_a("value")), element.line
             )
-            is_final = stated.get("final", "").strip().lower() == "true"
-            yield Property(stated.get("name", "").strip(), stated.get("value", ""), line, is_final)
+            is_final = fields.get("final", "").strip().lower() == "true"
+            yield Property(fields.get("name", "").strip(), fields.get("value", ""), line, is_final)
         elif element.tag.rpartition(":")[2] == "include":
-            remarks.warn(
+            diagnostics.warn(
                 "files are included",
                 element.line,
                 f"the included file {quoted(element.attributes.get('href', ''))} is not read; "
@@ -40,9 +43,9 @@ def from_xml(configuration: Element, remarks: ImportRemarks) -> Iterator[Propert
             )
 
 
-def from_json(text: str, remarks: ImportRemarks) -> Iterator[Property]:
-    """As the resource manager lists them, or as keys of a table, however deep either lies."""
-    pending = load(text, remarks, is_json=True)[::-1]
+def from_json(text: str, diagnostics: ImportRemarks) -> Iterator[Property]:
+    """Finds properties at any depth: as the resource manager lists them, or as an object's keys."""
+    pending = load(text, diagnostics, is_json=True)[::-1]
     while pending:
         item = pending.pop()
         if isinstance(item, list):
@@ -53,13 +56,15 @@ def from_json(text: str, remarks: ImportRemarks) -> Iterator[Property]:
             values = [value for key, value in item.items() if key.lower() == "value"]
             for key, value in [*item.items(), *((named, each) for each in values)]:
                 if isinstance(key, str) and (name := key.strip()).startswith(PREFIX):
-                    place = quoted(name.removeprefix(PREFIX))
+                    position = quoted(name.removeprefix(PREFIX))
                     if isinstance(value, list | dict):
-                        raise remarks.fault(place, "the value is not text; write it in quotes")
-                    yield Property(name, "" if value is None else str(value), place)
+                        raise diagnostics.fault(
+                            position, "the value is not text; write it in quotes"
+                        )
+                    yield Property(name, "" if value is None else str(value), position)
 
 
 def from_lines(text: str) -> Iterator[Property]:
     for number, line in enumerate(text.split("\n"), 1):
-        if stated := LINE.match(line):
-            yield Property(stated[1].strip(), stated[2], number)
+        if match := LINE.match(line):
+            yield Property(match[1].strip(), match[2], number)

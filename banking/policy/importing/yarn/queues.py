@@ -9,11 +9,13 @@ from rackbank.topology.text.inputs import quoted
 from rackbank.topology.text.remarks import Place
 
 ACL_NAMES_MAX = 250_000
-"""Over all queues, each of which repeats the names of those above it."""
+"""The limit over all queues, each of which repeats the names of its ancestors' ACLs."""
 
 
 @dataclass(frozen=True, slots=True)
 class Acl:
+    """A YARN access control list: the users and groups that it admits."""
+
     users: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
 
@@ -29,49 +31,52 @@ class Acl:
 Acls = Mapping[Draft, Acl]
 
 
-def add_queue(parent: Draft, name: str, place: Place, remarks: ImportRemarks) -> Draft:
+def add_queue(parent: Draft, name: str, position: Place, diagnostics: ImportRemarks) -> Draft:
     if not name:
-        raise remarks.fault(place, 'a queue has no name; give it one, as in name="batch"')
+        raise diagnostics.fault(position, 'a queue has no name; give it one, as in name="batch"')
     if "." in name:
-        raise remarks.fault(
-            place,
+        raise diagnostics.fault(
+            position,
             f"the queue name {quoted(name)} has a dot, which YARN keeps for paths; "
             "rename it, or nest one queue in another",
         )
-    return remarks.add_class(parent, name, f"{parent.origin}.{name}", place)
+    return diagnostics.add_class(parent, name, f"{parent.origin}.{name}", position)
 
 
-def warn_of_unlisted_children(queue: Draft, remarks: ImportRemarks) -> None:
-    remarks.warn(
+def warn_of_unlisted_children(queue: Draft, diagnostics: ImportRemarks) -> None:
+    diagnostics.warn(
         "queues have children made on demand",
         queue.place,
         f"the queues that YARN makes on demand in {quoted(queue.origin)} get no classes",
     )
 
 
-def parse_acl(text: str, place: Place, remarks: ImportRemarks) -> Acl:
-    """Users, a blank, then groups. So a list of groups alone starts with a blank."""
+def parse_acl(text: str, position: Place, diagnostics: ImportRemarks) -> Acl:
+    """An ACL is users, a space, then groups. So an ACL of only groups starts with a space."""
     words = ",".join(name.strip() for name in text.split(",")).split()
     if len(words) == 1 and words != ["*"] and text[0].isspace():
         if text[-1].isspace():
-            remarks.warn(
+            diagnostics.warn(
                 "padded ACLs",
-                place,
+                position,
                 f"{quoted(words[0])} has blanks on both sides and is taken for users, though YARN "
                 "takes what follows a blank for groups",
             )
         else:
             words.insert(0, "")
     users, groups = (
-        tuple(remarks.login(place, name) for name in re.findall("[^,]+", ",".join(lists)))
+        tuple(diagnostics.login(position, name) for name in re.findall("[^,]+", ",".join(lists)))
         for lists in (words[:1], words[1:])
     )
     return Acl(users, groups)
 
 
-def admit(root: Draft, submit: Acls, administer: Acls, remarks: ImportRemarks) -> None:
-    """YARN admits whoever may submit to a queue or administer it, or any queue above it. A class
-    heeds only the nearest list, so each leaf gets the whole of its own."""
+def admit(root: Draft, submit: Acls, administer: Acls, diagnostics: ImportRemarks) -> None:
+    """Sets each leaf's `users` and `groups` from the ACLs.
+
+    YARN admits whoever may submit to or administer a queue or any ancestor. A policy uses only the
+    nearest list, so each leaf gets the union of them all.
+    """
     submit, administer = ({root: Acl(("*",)), **each} for each in (submit, administer))
 
     names = 0
@@ -81,7 +86,7 @@ def admit(root: Draft, submit: Acls, administer: Acls, remarks: ImportRemarks) -
         own = submit.get(queue, Acl())
         allowed = above | own | administer.get(queue, Acl())
         if (names := names + len(allowed.users) + len(allowed.groups)) > ACL_NAMES_MAX:
-            raise remarks.fault(
+            raise diagnostics.fault(
                 queue.place,
                 f"the queues' ACLs, with those that they inherit, have more names than the limit "
                 f"of {ACL_NAMES_MAX:,}; use groups",
@@ -89,7 +94,7 @@ def admit(root: Draft, submit: Acls, administer: Acls, remarks: ImportRemarks) -
         queue.own_users = {} if own.admits_all else dict.fromkeys(own.users, False)
         if allowed.admits_all:
             if queue in submit and not own.admits_all and queue is not root:
-                remarks.warn(
+                diagnostics.warn(
                     "ACLs have no effect",
                     queue.place,
                     f"anyone may use {quoted(queue.origin)}, as in YARN, where an ACL of * on it "

@@ -24,64 +24,68 @@ _MEGABYTES = {"": 1.0} | {
 
 
 class Quantity(NamedTuple):
+    """An amount of one resource. Its `unit` is `PERCENT`, `WEIGHT` or `ABSOLUTE`."""
+
     value: float
     unit: str
 
 
 class Resources(NamedTuple):
+    """The CPU and the memory in one YARN setting, such as a capacity or a maximum."""
+
     cpu: Quantity | None = None
     memory: Quantity | None = None
-    """An absolute one is in megabytes."""
+    """An absolute amount is in megabytes."""
 
 
 CLUSTER = Amount(1.0, relative=True)
 
 
-def parse_resources(text: str, setting: str, remarks: ImportRemarks) -> Resources:
-    """`1024 mb, 2 vcores`, `vcores=2, memory-mb=1024`, `50% cpu, 20% memory`, or `50%`."""
+def parse_resources(text: str, setting: str, diagnostics: ImportRemarks) -> Resources:
+    """Parses `1024 mb, 2 vcores`, `vcores=2, memory-mb=1024`, `50% cpu, 20% memory` or `50%`."""
     example = "[memory=4096,vcores=4]" if "[" in text else "4096 mb, 4 vcores"
-    wrong = BadInput(f'{setting} {quoted(text.strip())} won\'t do; write it as "{example}"')
-    rest, at = text.strip().lower().removeprefix("[").removesuffix("]").strip(), 0
+    invalid = BadInput(f'{setting} {quoted(text.strip())} won\'t do; write it as "{example}"')
+    rest, offset = text.strip().lower().removeprefix("[").removesuffix("]").strip(), 0
     if len(rest) > AMOUNT_CHARS_MAX:
         raise BadInput(f"{setting} is longer than the limit of {AMOUNT_CHARS_MAX:,}; shorten it")
-    form, stated = _NAME_FIRST if "=" in rest else _NAME_LAST, {}
-    while at < len(rest) or not at:
-        if not (term := form.match(rest, at)):
-            raise wrong
-        name, digits, unit = term.groups() if form is _NAME_FIRST else term.group(3, 1, 2)
-        at, value = term.end(), number(digits, setting)
+    pattern, quantities = _NAME_FIRST if "=" in rest else _NAME_LAST, {}
+    while offset < len(rest) or not offset:
+        if not (term := pattern.match(rest, offset)):
+            raise invalid
+        name, digits, unit = term.groups() if pattern is _NAME_FIRST else term.group(3, 1, 2)
+        offset, value = term.end(), number(digits, setting)
         if unit == PERCENT and value > 100:
             raise BadInput(f"{setting} {quoted(text.strip())} is above 100%; lower it")
         if name in _CPU and unit in (PERCENT, WEIGHT, ABSOLUTE):
-            stated["cpu"] = Quantity(value, unit)
+            quantities["cpu"] = Quantity(value, unit)
         elif name in _MEMORY and unit in (PERCENT, WEIGHT):
-            stated["memory"] = Quantity(value, unit)
+            quantities["memory"] = Quantity(value, unit)
         elif name in _MEMORY and unit in _MEGABYTES:
-            stated["memory"] = Quantity(value * _MEGABYTES[unit], ABSOLUTE)
+            quantities["memory"] = Quantity(value * _MEGABYTES[unit], ABSOLUTE)
         elif not name and unit == PERCENT and term[0] == rest:
-            stated["cpu"] = Quantity(value, unit)
-        elif name not in _CPU + _MEMORY and (form is _NAME_FIRST or name == "disks"):
-            remarks.leave_out(f"{name} in {setting}")
+            quantities["cpu"] = Quantity(value, unit)
+        elif name not in _CPU + _MEMORY and (pattern is _NAME_FIRST or name == "disks"):
+            diagnostics.leave_out(f"{name} in {setting}")
         else:
-            raise wrong
-    if "memory" in stated:
-        remarks.leave_out(f"memory in {setting}")
-    return Resources(**stated)
+            raise invalid
+    if "memory" in quantities:
+        diagnostics.leave_out(f"memory in {setting}")
+    return Resources(**quantities)
 
 
 def parse_bound(
-    text: str, setting: str, place: Place, whole: Amount, remarks: ImportRemarks
+    text: str, setting: str, position: Place, whole: Amount, diagnostics: ImportRemarks
 ) -> Amount | None:
-    """The CPUs in a minimum or a maximum, if it has any. A percentage is one of `whole`."""
-    with remarks.at(place):
-        cpu, memory = parse_resources(text, setting, remarks)
+    """The CPUs in a minimum or a maximum, if it gives any. A percentage is relative to `whole`."""
+    with diagnostics.at(position):
+        cpu, memory = parse_resources(text, setting, diagnostics)
     if cpu is None or cpu.unit == WEIGHT:
         return None
     if not cpu.value and memory and memory.value:
         if "max" in setting.lower():
-            remarks.warn(
+            diagnostics.warn(
                 "maxima of 0 vcores",
-                place,
+                position,
                 f"{setting} {quoted(text.strip())} sets no max, since 0 vcores beside some memory "
                 "usually means that only memory counts",
             )
