@@ -20,7 +20,7 @@ RULES = "\n[jobs]\nlost_after = 3\ngrace = 1\n"
 
 
 SUBMIT_AS = """
-import os, sys
+import base64, os, sys
 from rackbank.clients import Jobs
 from rackbank.agents.local import client
 

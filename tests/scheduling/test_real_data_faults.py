@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 NOBODY = 65534
 AS_NOBODY = f"""
-import os, sys
+import base64, os, sys
 import rackbank.agents.archives.paths, rackbank.clients.work.inputs
 from rackbank.clients import Jobs
 os.setgroups([]); os.setgid({NOBODY}); os.setuid({NOBODY})

@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.needs("qemu-system-x86_64")]
 
 NOBODY = 65534
 AS_NOBODY = f"""
-import os, sys
+import base64, os, sys
 import concurrent.futures.thread
 from rackbank.clients import RackbankError, VirtualMachines
 os.setgroups([]); os.setgid({NOBODY}); os.setuid({NOBODY})
