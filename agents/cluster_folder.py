@@ -24,27 +24,28 @@ from typing import Annotated, Literal
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import Field
 
-from rackbank.agents import stored
+from rackbank.agents import json_files
 from rackbank.agents.folders import (
     CLUSTER_ID_PATTERN,
     CONFIGURATION,
     DEFAULT_PERIOD_S,
     PERIOD_S_MAX,
     PERIOD_S_MIN,
+    folder_error,
     read_configuration,
-    unusable,
     write_file,
 )
-from rackbank.banking.policy.file import parse_policy
-from rackbank.banking.policy.validation import Table, checked_by, validate
+from rackbank.common.errors import BadInput, Failure
 from rackbank.common.serialization import as_dict
-from rackbank.hierarchy.signed.documents import PARENTS_MAX, Authority, Document, Unsigned
-from rackbank.hierarchy.signed.keyring import EncodedKey, decode_key, encode_key
-from rackbank.hierarchy.signed.mode import Mode, Modes
-from rackbank.hierarchy.signed.shelf import Shelf
-from rackbank.hierarchy.wire.sealing import ClusterKey
+from rackbank.common.text import read_text, read_utf8
+from rackbank.common.validation import TomlTable, checked_by, validate
+from rackbank.hierarchy.documents.document import PARENTS_MAX, Authority, BadSignature, Document
+from rackbank.hierarchy.documents.keys import EncodedKey, decode_key, encode_key
+from rackbank.hierarchy.documents.modes import Mode, Modes
+from rackbank.hierarchy.documents.store import DocumentStore
+from rackbank.hierarchy.wire.encryption import ClusterKey
+from rackbank.policy.file import parse_policy
 from rackbank.topology.address import DEFAULT_PORT, check_address
-from rackbank.topology.text.inputs import BadInput, Failure, read_text, read_utf8
 
 SEEDS_MAX = 64
 
@@ -75,7 +76,7 @@ share = 10
 """
 
 
-class Configuration(Table):
+class ClusterConfig(TomlTable):
     format: Literal[1]
     id: str = Field(pattern=CLUSTER_ID_PATTERN)
     operator_public_key: EncodedKey
@@ -94,31 +95,33 @@ class EarlierPolicies:
 @dataclass(frozen=True)
 class ClusterFolder:
     path: Path
-    configuration: Configuration
+    configuration: ClusterConfig
 
     @classmethod
     def open(cls, path: Path) -> "ClusterFolder":
         data = read_configuration(path)
-        stored.check_format(data.get("format"), path / CONFIGURATION)
-        return cls(path, validate(Configuration, data, str(path / CONFIGURATION)))
+        json_files.check_format(data.get("format"), path / CONFIGURATION)
+        return cls(path, validate(ClusterConfig, data, str(path / CONFIGURATION)))
 
     def cluster_key(self) -> ClusterKey:
         return ClusterKey(self.configuration.id, read_key(self.path / CLUSTER_KEY))
 
-    def shelf(self) -> Shelf:
+    def load_documents(self) -> DocumentStore:
         """What a member starts from."""
         first_key = decode_key(self.configuration.operator_public_key)
         authority = Authority(self.configuration.id, (first_key,))
         path = self.path / FIRST_POLICY
         try:
-            authority.check(policy := _load(path, "policy"))
-            modes = [_load(path, "mode")] if (path := self.path / FIRST_MODE).exists() else []
-            shelf = Shelf(authority, policy, *modes)
+            authority.check(policy := _load_document(path, "policy"))
+            modes = (
+                [_load_document(path, "mode")] if (path := self.path / FIRST_MODE).exists() else []
+            )
+            shelf = DocumentStore(authority, policy, *modes)
             if (path := self.path / EARLIER_POLICIES).exists():
-                shelf.load(stored.load(path, EarlierPolicies).policies)
+                shelf.load(json_files.load(path, EarlierPolicies).policies)
             if (path := self.path / OPERATOR_KEYS).exists():
-                shelf.add(_load(path, "operator"))
-        except Unsigned as error:
+                shelf.add(_load_document(path, "operator"))
+        except BadSignature as error:
             raise BadInput(f"{path}: {error}") from None
         return shelf
 
@@ -130,7 +133,7 @@ class ClusterFolder:
                 "run this where `init` ran, as the same user"
             )
         key = Ed25519PrivateKey.from_private_bytes(read_key(path))
-        public_keys = self.shelf().authority.public_keys
+        public_keys = self.load_documents().authority.public_keys
         if key.public_key().public_bytes_raw() in public_keys[:-1]:
             raise BadInput(
                 f"{path}: this operator key has been retired; use the new one, or if "
@@ -175,10 +178,10 @@ def create_cluster_folder(
         (path / OPERATOR_KEY).parent.mkdir(mode=0o700, exist_ok=True)
         write_key(path / CLUSTER_KEY, secrets.token_bytes(32))
         write_key(path / OPERATOR_KEY, operator_key.private_bytes_raw())
-        stored.save(path / FIRST_POLICY, as_dict(first))
+        json_files.save(path / FIRST_POLICY, as_dict(first))
         if (modes := Modes(mode)) != Modes():
             first = new_document("mode", 1, modes.text()).signed(cluster_id, operator_key)
-            stored.save(path / FIRST_MODE, as_dict(first))
+            json_files.save(path / FIRST_MODE, as_dict(first))
         if path / POLICY in ours:
             write_file(path / POLICY, policy_text)
         write_file(path / CONFIGURATION, configuration)
@@ -186,7 +189,7 @@ def create_cluster_folder(
         for file in ours:
             with contextlib.suppress(OSError):
                 file.unlink()
-        raise unusable(path, error, "--cluster") from None
+        raise folder_error(path, error, "--cluster") from None
     return ClusterFolder.open(path)
 
 
@@ -196,7 +199,7 @@ def _config_text(
     import tomlkit  # The agent loads this module, and never writes TOML.
 
     config = tomlkit.document()
-    config.update(format=stored.FORMAT, id=cluster_id, operator_public_key=public_key)
+    config.update(format=json_files.FORMAT, id=cluster_id, operator_public_key=public_key)
     for key, value, comment in (
         ("period", period_s, "Seconds between reports. Every member needs the same."),
         ("port", port, "UDP and TCP, for any address that doesn't give one."),
@@ -216,10 +219,12 @@ def new_document(kind: str, version: int, text: str, parents: Sequence[int] = ()
     return Document(kind, version, text, author, signed_at, parents=tuple(parents[:PARENTS_MAX]))
 
 
-def _load(path: Path, kind: str) -> Document:
-    document = stored.load(path, Document)
+def _load_document(path: Path, kind: str) -> Document:
+    document = json_files.load(path, Document)
     if document.kind != kind:
-        raise stored.Corrupt(f"{path}: holds another kind of document; restore it from a copy")
+        raise json_files.CorruptFile(
+            f"{path}: holds another kind of document; restore it from a copy"
+        )
     return document
 
 

@@ -6,14 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from rackbank.topology.text.inputs import (
-    BadInput,
-    Failure,
-    RackbankError,
-    parse_toml,
-    quoted,
-    read_utf8,
-)
+from rackbank.common.errors import BadInput, Failure, RackbankError, quoted
+from rackbank.common.text import parse_toml, read_utf8
 
 SYSTEM_CLUSTER = Path("/etc/rackbank")
 SYSTEM_STATE = Path("/var/lib/rackbank")
@@ -35,12 +29,12 @@ def chosen_cluster(given: str | os.PathLike[str] | None) -> Path | None:
     return Path(chosen).absolute() if chosen else None
 
 
-def users_own_folder() -> Path:
+def user_state_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "rackbank"
 
 
 def default_dev_cluster() -> Path:
-    return users_own_folder() / "dev"
+    return user_state_folder() / "dev"
 
 
 def find_cluster(given: str | os.PathLike[str] | None) -> Path:
@@ -103,7 +97,7 @@ def parse_cgroup_path(text: str) -> str:
     return "/" + "/".join(part for part in text.split("/") if part not in ("", "."))
 
 
-def unusable(path: Path, error: OSError, flag: str) -> RackbankError:
+def folder_error(path: Path, error: OSError, flag: str) -> RackbankError:
     """A file where a folder should be is the user's slip; anything else, the machine's fault."""
     is_file = isinstance(error, NotADirectoryError | FileExistsError)
     cause = "a file is in the way" if is_file else error.strerror
@@ -133,7 +127,7 @@ def write_file(path: Path, content: str | bytes, mode: int = 0o644) -> None:
         os.close(folder)
 
 
-def remove_drafts(folder: Path) -> None:
+def remove_temp_files(folder: Path) -> None:
     """Those of `write_file`, which a crash leaves. Nobody may be writing in the folder."""
     for draft in folder.glob(".*.new"):
         with contextlib.suppress(OSError):

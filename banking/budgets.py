@@ -4,6 +4,8 @@ Among siblings, budget = share × level, raised to `min`. The level is the one a
 demands just absorb the parent's budget, so what a class can't use goes to its siblings first.
 A `max` cuts a class's demand and never its budget; otherwise a cap that doesn't bind would cost
 the class CPU.
+
+The root's decision: the cluster's tally becomes each class's budget and quota.
 """
 
 import math
@@ -11,11 +13,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from rackbank.banking.levels import level_reaching
-from rackbank.banking.policy.tree import TOP, Policy, ServiceClass, parent_of
+from rackbank.banking.reports import Allocation, QuotaGrant, UsageReport
+from rackbank.banking.water_filling import clamp, water_level
+from rackbank.policy.classes import TOP, Policy, ServiceClass, ancestry, parent_of
 
 BUDGET_MIN = 1e-20
 """Nested shares of 0 multiply, and a ticket must stay above 0 as a 32-bit float."""
+
+BOOST_MAX = 100.0
+"""The largest factor by which a min boost multiplies a budget."""
+BOOST_GAIN = 0.5
+BOOST_GAIN_MAX = 8.0
+STALLED_RATIO = 0.8
+"""A boost has stalled if a round leaves more than this part of the shortfall."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,18 +48,18 @@ def entitlements(
     policy: Policy, capacity: float, demand: Mapping[str, float]
 ) -> dict[str, Entitlement]:
     """Every class's entitlement. `demand` is by leaf, and a leaf that isn't in it is idle."""
-    wanted = cut_demand(policy, capacity, demand)
+    wanted = capped_demand(policy, capacity, demand)
     result = {TOP: Entitlement(math.inf, 0.0, capacity)}
     for parent in (TOP, *policy.classes):
         if children := policy.children.get(parent):
             if sum(wanted[name] for name in children) > (limit := result[parent].demand):
-                within = divide(policy, parent, limit, capacity, wanted)
+                within = divide_budget(policy, parent, limit, capacity, wanted)
                 wanted |= {name: each.target for name, each in within.items()}
-            result |= divide(policy, parent, result[parent].budget, capacity, wanted)
+            result |= divide_budget(policy, parent, result[parent].budget, capacity, wanted)
     return {name: result[name] for name in policy.classes}
 
 
-def cut_demand(policy: Policy, capacity: float, demand: Mapping[str, float]) -> dict[str, float]:
+def capped_demand(policy: Policy, capacity: float, demand: Mapping[str, float]) -> dict[str, float]:
     """Every class's demand: the sum of its children's, limited to its `max` and to the capacity."""
     wanted = dict.fromkeys((TOP, *policy.classes), 0.0)
     for name, each in reversed(policy.classes.items()):
@@ -59,22 +69,28 @@ def cut_demand(policy: Policy, capacity: float, demand: Mapping[str, float]) -> 
     return wanted
 
 
-def divide(
+def divide_budget(
     policy: Policy, parent: str, budget: float, capacity: float, wanted: Mapping[str, float]
 ) -> dict[str, Entitlement]:
     """Divides a parent's budget among its children."""
     names = policy.children[parent]
     floors = {name: policy.classes[name].floor(capacity) for name in names}
     if sum(min(floors[name], wanted[name]) for name in names) > budget:
-        shrink = level_reaching(budget, [(floors[name], 0.0, wanted[name]) for name in names])
+        shrink = water_level(budget, [(floors[name], 0.0, wanted[name]) for name in names])
         floors = {name: floor * (shrink or 0.0) for name, floor in floors.items()}
-    level = level_reaching(budget, [(policy.part[n], floors[n], wanted[n]) for n in names])
+    level = water_level(budget, [(policy.relative_share[n], floors[n], wanted[n]) for n in names])
     if level is None:
-        unmet = [wanted[name] / policy.part[name] for name in names if wanted[name] > floors[name]]
+        unmet = [
+            wanted[name] / policy.relative_share[name]
+            for name in names
+            if wanted[name] > floors[name]
+        ]
         level = max([budget, *unmet])
     return {
         name: Entitlement(
-            wanted[name], floors[name], max(policy.part[name] * level, floors[name], BUDGET_MIN)
+            wanted[name],
+            floors[name],
+            max(policy.relative_share[name] * level, floors[name], BUDGET_MIN),
         )
         for name in names
     }
@@ -106,21 +122,23 @@ def _node_shares(policy: Policy, capacity: float) -> dict[str, NodeShare]:
         capacity, policy = 1.0, Policy(map(_without_cpus, policy.classes.values()))
     busy = entitlements(policy, capacity, dict.fromkeys(policy.leaves, math.inf))
     fraction = {name: each.target / capacity for name, each in busy.items()}
-    promised = policy.stated_node_mins()
+    promised = policy.node_mins()
     # A parent's node_min, beyond what its children state, goes to them by their shares.
     stated: dict[str, float | None] = {TOP: None}
     for parent in (TOP, *policy.classes):
         children = policy.children.get(parent, [])
         spare = max(0.0, (stated[parent] or 0.0) - sum(promised[name] for name in children))
         inheriting = {name for name in children if policy.classes[name].node_min is None}
-        inheriting_part = math.fsum(policy.part[name] for name in inheriting)
+        inheriting_part = math.fsum(policy.relative_share[name] for name in inheriting)
         for name in children:
             if name not in inheriting:
                 stated[name] = promised[name]
             elif stated[parent] is None:
                 stated[name] = None
             else:
-                stated[name] = promised[name] + spare * policy.part[name] / inheriting_part
+                stated[name] = (
+                    promised[name] + spare * policy.relative_share[name] / inheriting_part
+                )
     defaults = {leaf: fraction[leaf] / 2 for leaf in policy.leaves if stated[leaf] is None}
     room = max(0.0, 1 - sum(stated[leaf] or 0.0 for leaf in policy.leaves))
     shrink = min(1.0, room / (sum(defaults.values()) or 1.0))
@@ -134,3 +152,119 @@ def _without_cpus(each: ServiceClass) -> ServiceClass:
     """The class without any `min` or `max` that is stated in CPUs."""
     low, high = (amount if amount and amount.relative else None for amount in (each.min, each.max))
     return replace(each, min=low, max=high)
+
+
+@dataclass(frozen=True, slots=True)
+class _MinBoost:
+    """The factor that raises one class's budget until the class receives its `min`.
+
+    On crowded nodes a budget alone doesn't deliver a `min`. A boost has no effect until it outbids
+    the next class, which may be far ahead, so its gain doubles in each round in which it stalls.
+    """
+
+    factor: float = 1.0
+    gain: float = BOOST_GAIN
+    shortfall: float = 1.0
+
+    def after(self, shortfall: float) -> "_MinBoost":
+        """The boost for the next round. `shortfall` is the CPUs owed over the CPUs used."""
+        gap, gap_before = shortfall - 1, self.shortfall - 1
+        if gap * gap_before <= 0:
+            # The gap is new. Tickets alone may close it, and a boost as well would overshoot.
+            return _MinBoost(self.factor, BOOST_GAIN, shortfall)
+        stalled = abs(gap) > 0.02 and gap / gap_before > STALLED_RATIO
+        gain = min(2 * self.gain, BOOST_GAIN_MAX) if stalled else BOOST_GAIN
+        step = clamp(shortfall**gain, 0.5, 2.0)
+        return _MinBoost(clamp(self.factor * step, 1.0, BOOST_MAX), gain, shortfall)
+
+
+_NO_BOOST = _MinBoost()
+
+
+class BudgetController:
+    """Computes each class's budget and quota at the root, once a period.
+
+    Its only lasting state is the min boosts. A new root that lacks the old root's boosts starts
+    them at 1, and finds them again.
+    """
+
+    def __init__(self, boosts: Mapping[str, float] | None = None) -> None:
+        self._boosts = {
+            name: _MinBoost(clamp(factor, 1.0, BOOST_MAX))
+            for name, factor in (boosts or {}).items()
+        }
+        self._entitled_for: object = None
+        self._entitled: dict[str, Entitlement] = {}
+
+    def min_boosts(self) -> dict[str, float]:
+        """The factor on each class's budget, for the classes where it is above 1."""
+        return {name: boost.factor for name, boost in self._boosts.items() if boost.factor > 1}
+
+    def allocate(self, policy: Policy, report: UsageReport, *, steering: bool = True) -> Allocation:
+        """The whole cluster's tickets and quotas, given the sum of all reports.
+
+        `banking` says whether the nodes follow their tickets.
+        """
+        demand = {name: load[1] for name, load in report.loads.items()}
+        # Cached, because a replay runs many rounds on the same demand.
+        if (inputs := (policy, report.capacity, demand)) != self._entitled_for:
+            self._entitled_for, self._entitled = inputs, entitlements(*inputs)
+        entitled = self._entitled
+        # While nodes ignore their tickets, a boost would only wind up.
+        self._boosts = self._next_boosts(policy, report, entitled) if steering else {}
+        tickets = {
+            name: entitled[name].budget
+            * max(self._boosts.get(each, _NO_BOOST).factor for each in ancestry(name))
+            for name in report.loads
+            if name in policy.leaves
+        }
+        return Allocation(report.capacity, tickets, _divide_caps(policy, report))
+
+    def _next_boosts(
+        self, policy: Policy, report: UsageReport, entitled: Mapping[str, Entitlement]
+    ) -> dict[str, _MinBoost]:
+        owed = {name: min(each.floor, each.demand) for name, each in entitled.items() if each.floor}
+        if not owed:
+            return {}
+        usage = policy.roll_up({name: load[0] for name, load in report.loads.items()})
+        boosts = {}
+        for name, cpus in owed.items():
+            if cpus > 0:
+                shortfall = clamp(cpus / usage[name], 0.25, 4.0) if usage[name] else 4.0
+                boosts[name] = self._boosts.get(name, _NO_BOOST).after(shortfall)
+        return boosts
+
+
+def _divide_caps(policy: Policy, report: UsageReport) -> dict[str, QuotaGrant]:
+    """Divides each `max` among the active leaves beneath it.
+
+    A `max` that binds is divided by shares, up to each leaf's claim. The unclaimed rest is handed
+    out too, so that a cap that doesn't bind leaves room to grow.
+    """
+    if not policy.capped:
+        return {}
+    capacity = report.capacity
+    # A leaf that is being throttled could use more than it claims, and may grow by half in a round.
+    wanted = {name: row[0] + min(row[1], row[0] / 2) for name, row in report.quota_claims.items()}
+    claimed = capped_demand(policy, capacity, wanted)
+    allowed = {TOP: math.inf}
+    for parent in (TOP, *policy.classes):
+        if parent not in allowed or parent not in policy.children:
+            continue
+        active = [name for name in policy.children[parent] if claimed[name] > 0]
+        if allowed[parent] == math.inf:
+            parts = dict.fromkeys(active, math.inf)
+        else:
+            entitled = divide_budget(policy, parent, allowed[parent], capacity, claimed)
+            spare = max(0.0, allowed[parent] - math.fsum(e.target for e in entitled.values()))
+            active_part = math.fsum(policy.relative_share[name] for name in active)
+            parts = {
+                n: entitled[n].target + spare * policy.relative_share[n] / active_part
+                for n in active
+            }
+        allowed |= {n: min(part, policy.classes[n].cap(capacity)) for n, part in parts.items()}
+    return {
+        name: (allowed.get(name, 0.0), cost / movable if movable else 0.0)
+        for name, (_, _, movable, cost) in report.quota_claims.items()
+        if name in policy.capped
+    }

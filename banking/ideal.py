@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from rackbank.banking.budgets import entitlements, node_shares
-from rackbank.banking.levels import level_reaching
-from rackbank.banking.policy.tree import Policy, ancestry
+from rackbank.banking.water_filling import water_level
+from rackbank.policy.classes import Policy, ancestry
 
 NodeDemand = tuple[float, Mapping[str, float]]
 """A node's capacity, and each leaf's demand there."""
@@ -28,32 +28,32 @@ _Bound = tuple[list[str], float]
 
 
 @dataclass(frozen=True, slots=True)
-class Placement:
+class PlacementLimits:
     """The limits that placement sets on any allocation. Identical nodes form one group."""
 
-    kept: dict[str, float]
+    reserved: dict[str, float]
     """By class: the CPUs that `node_min` reserves for it, over the cluster."""
     room: list[float]
     """By group of nodes: the CPUs that are not reserved."""
     wanted: dict[str, list[float]]
     """By class and group of nodes: the demand beyond what is reserved."""
 
-    def most(self, names: list[str]) -> float:
+    def max_cpus(self, names: list[str]) -> float:
         """The most CPUs that these classes can have together."""
         wanted = map(sum, zip(*(self.wanted[name] for name in names), strict=True))
-        return math.fsum([*map(min, self.room, wanted), *(self.kept[name] for name in names)])
+        return math.fsum([*map(min, self.room, wanted), *(self.reserved[name] for name in names)])
 
 
-Overfull = Callable[[Mapping[str, float]], list[str]]
+OverfullSetFinder = Callable[[Mapping[str, float]], list[str]]
 """Given an allocation, finds the set of classes that most exceeds its limit; empty if none does."""
 
 
-def try_every_set(placement: Placement) -> Overfull:
+def try_every_set(placement: PlacementLimits) -> OverfullSetFinder:
     """Finds overfull sets by brute force. The work doubles with each busy class, so beyond about
     ten classes use a minimum-cut solver."""
-    names = list(placement.kept)
+    names = list(placement.reserved)
     sets = [[*s] for size in range(len(names)) for s in itertools.combinations(names, size + 1)]
-    bounds = [(each, placement.most(each)) for each in sets]
+    bounds = [(each, placement.max_cpus(each)) for each in sets]
 
     def overfull(allocation: Mapping[str, float]) -> list[str]:
         excess, worst = max((sum(map(allocation.__getitem__, s)) - most, s) for s, most in bounds)
@@ -65,7 +65,7 @@ def try_every_set(placement: Placement) -> Overfull:
 def ideal_allocation(
     policy: Policy,
     nodes: Iterable[NodeDemand],
-    search: Callable[[Placement], Overfull] = try_every_set,
+    search: Callable[[PlacementLimits], OverfullSetFinder] = try_every_set,
 ) -> dict[str, float]:
     """The CPUs that each leaf should have."""
     kinds = Counter(
@@ -89,8 +89,8 @@ def ideal_allocation(
         if policy.classes[name].max
     ]
     active = [name for name in leaves_under if name in policy.leaves]
-    placement = _place(policy, active, groups, caps, capacity)
-    filling = _Filling(placement, search(placement))
+    placement = _placement_limits(policy, active, groups, caps, capacity)
+    filling = _ProgressiveFilling(placement, search(placement))
 
     entitled = entitlements(policy, capacity, demand)
     budgets = {leaf: entitled[leaf].budget for leaf in active}
@@ -108,13 +108,13 @@ def ideal_allocation(
     return {leaf: filling.allocation.get(leaf, 0.0) for leaf in policy.leaves}
 
 
-def _place(
+def _placement_limits(
     policy: Policy,
     active: list[str],
     groups: list[tuple[float, dict[str, float]]],
     caps: list[_Bound],
     capacity: float,
-) -> Placement:
+) -> PlacementLimits:
     shares = node_shares(policy, capacity)
     kept = {
         name: [min(demand.get(name, 0.0), shares[name].node_min * cpus) for cpus, demand in groups]
@@ -124,27 +124,27 @@ def _place(
         # A quota holds against any weight.
         if (total := sum(sum(kept[leaf]) for leaf in leaves)) > cap:
             kept |= {leaf: [cpus * cap / total for cpus in kept[leaf]] for leaf in leaves}
-    return Placement(
+    return PlacementLimits(
         {name: math.fsum(kept[name]) for name in active},
         [max(0.0, cpus - sum(kept[n][i] for n in active)) for i, (cpus, _) in enumerate(groups)],
         {n: [each.get(n, 0.0) - kept[n][i] for i, (_, each) in enumerate(groups)] for n in active},
     )
 
 
-class _Filling:
+class _ProgressiveFilling:
     """An allocation under construction by progressive filling. It starts from what is reserved."""
 
-    def __init__(self, placement: Placement, overfull: Overfull) -> None:
+    def __init__(self, placement: PlacementLimits, overfull: OverfullSetFinder) -> None:
         self._placement = placement
         self._overfull = overfull
-        self.allocation = dict(placement.kept)
+        self.allocation = dict(placement.reserved)
 
     def rise(self, weights: Mapping[str, float], bounds: list[_Bound]) -> None:
         """Raises the classes together by their weights, and stops each at its first bound."""
         rising = dict(weights)
         everyone = list(self.allocation)
-        bounds = [*bounds, *((s, self._placement.most(s)) for s in ([n] for n in rising))]
-        bounds += [(everyone, self._placement.most(everyone))] if rising else []
+        bounds = [*bounds, *((s, self._placement.max_cpus(s)) for s in ([n] for n in rising))]
+        bounds += [(everyone, self._placement.max_cpus(everyone))] if rising else []
         while rising:
             level, stopped = min(
                 (self._level(rising, names, most), names)
@@ -153,7 +153,7 @@ class _Filling:
             )
             # Newton's method: each set that is overfull at this level gives a lower one.
             while not rising.keys().isdisjoint(names := self._overfull(self._at(rising, level))):
-                lower = self._level(rising, names, self._placement.most(names))
+                lower = self._level(rising, names, self._placement.max_cpus(names))
                 if lower >= level:
                     break
                 level, stopped = lower, names
@@ -162,7 +162,7 @@ class _Filling:
 
     def _level(self, rising: Mapping[str, float], names: list[str], most: float) -> float:
         bids = [(rising.get(name, 0.0), self.allocation[name], math.inf) for name in names]
-        return level_reaching(most, bids) or 0.0
+        return water_level(most, bids) or 0.0
 
     def _at(self, rising: Mapping[str, float], level: float) -> dict[str, float]:
         return {n: max(cpus, rising.get(n, 0.0) * level) for n, cpus in self.allocation.items()}

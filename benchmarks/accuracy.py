@@ -15,14 +15,14 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from benchmarks import work
+from benchmarks import workloads
 from benchmarks.common import accept_any_of
-from rackbank.agents.dev.loads import SPIN, Loads, scratch_cluster
-from rackbank.agents.dev.plan import Plan, make_plan
-from rackbank.agents.work.capacity import idle_s
+from rackbank.agents.cgroups.meters import idle_s
+from rackbank.agents.dev.loads import SPIN, DevLoads, scratch_cluster
+from rackbank.agents.dev.plan import DevPlan, make_plan
 from rackbank.banking.ideal import ideal_allocation
-from rackbank.banking.policy.file import parse_policy
 from rackbank.clients import Cluster
+from rackbank.policy.file import parse_policy
 
 SETTLE_S, AVERAGE_S, LATE_S = 5, 10, 6
 ABC = "[classes.a]\nshare = 60\n[classes.b]\nshare = 30\n[classes.c]\nshare = 10\n"
@@ -83,9 +83,9 @@ CASES = {
     "threads-two-cpus": Case(
         ABC,
         [
-            Load("a", "0", work.command("threads", 2), 2),
-            Load("b", "0", work.command("threads", 8), 8),
-            Load("c", "0", work.command("threads", 3), 3),
+            Load("a", "0", workloads.command("threads", 2), 2),
+            Load("b", "0", workloads.command("threads", 8), 8),
+            Load("c", "0", workloads.command("threads", 3), 3),
         ],
         nodes=1,
         cpus=2,
@@ -93,32 +93,36 @@ CASES = {
     "threads-two-nodes": Case(
         ABC,
         [
-            Load("a", "01", work.command("threads", 4), 4),
-            Load("b", "01", work.command("threads", 2), 2),
-            Load("c", "1", work.command("threads", 8), 8),
+            Load("a", "01", workloads.command("threads", 4), 4),
+            Load("b", "01", workloads.command("threads", 2), 2),
+            Load("c", "1", workloads.command("threads", 8), 8),
         ],
         nodes=2,
         spread=True,
     ),
     "one-thread-two-cpus": Case(
         ABC,
-        [Load("a", "0"), Load("b", "0", work.command("threads", 4), 4), Load("c", "0")],
+        [Load("a", "0"), Load("b", "0", workloads.command("threads", 4), 4), Load("c", "0")],
         nodes=1,
         cpus=2,
     ),
     "sleeps-half": Case(
         ABC,
-        [Load("a", "01"), Load("b", "01", work.command("naps", 0.035), 0.5), Load("c", "1")],
+        [Load("a", "01"), Load("b", "01", workloads.command("naps", 0.035), 0.5), Load("c", "1")],
         nodes=2,
         cpus=1,
     ),
     "sleeps-half-small-nodes": Case(
         ABC,
-        [Load("a", "0123"), Load("b", "0123", work.command("naps", 0.035), 0.2), Load("c", "3")],
+        [
+            Load("a", "0123"),
+            Load("b", "0123", workloads.command("naps", 0.035), 0.2),
+            Load("c", "3"),
+        ],
     ),
     "wants-half": Case(
         ABC,
-        [Load("a", "01", work.command("paced", 0.5), 0.5), Load("b", "01"), Load("c", "1")],
+        [Load("a", "01", workloads.command("paced", 0.5), 0.5), Load("b", "01"), Load("c", "1")],
         nodes=2,
         cpus=1,
     ),
@@ -138,7 +142,7 @@ def hog_on(cpu_ids: Sequence[int]) -> Iterator[None]:
             hog.kill()
 
 
-def counters(plan: Plan, loads: Loads) -> list[tuple[dict[str, float], float]]:
+def counters(plan: DevPlan, loads: DevLoads) -> list[tuple[dict[str, float], float]]:
     return [(loads.used_s(m.name), idle_s(frozenset(m.pinned))) for m in plan.members]
 
 

@@ -19,12 +19,12 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from rackbank.agents.dev.loads import Loads
+from rackbank.agents.cgroups.cgroup_enforcer import class_cgroups
+from rackbank.agents.cgroups.home import HomeCgroup, home_name
+from rackbank.agents.dev.loads import DevLoads
 from rackbank.agents.history import hours, minutes
-from rackbank.agents.history.records import MEASURED, OTHER, Record
-from rackbank.agents.state import read_record
-from rackbank.agents.work.by_cgroups import class_cgroups
-from rackbank.agents.work.home import Home, label_of
+from rackbank.agents.history.records import MEASURED, OTHER, UsageRecord
+from rackbank.agents.state_folder import read_record
 from rackbank.clients import Cluster
 from tests.adoption.existing import trial_in
 from tests.real import eventually
@@ -50,7 +50,7 @@ def through_restarts(
         for name, machine in machines.items():
             trial.start(name, machine)
         _await_saves(trial.cluster, machines)
-        loads, adopted = Loads(trial.folder), []
+        loads, adopted = DevLoads(trial.folder), []
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(loads.stop)
             for name, machine in machines.items():
@@ -73,7 +73,7 @@ def through_restarts(
         kernel = Counter({"web": sum(m.cgroup(path).usage_s() for m, path, _ in adopted)})
         for name in machines:
             record = read_record(trial.state(name))
-            home = Home.find(label_of(record.cluster_id, name), record.work)
+            home = HomeCgroup.find(home_name(record.cluster_id, name), record.work)
             kernel["batch"] += class_cgroups(home)["batch"].usage_s()
         _await_saves(trial.cluster, machines)
         usage = trial.cluster.usage("2h")
@@ -101,23 +101,23 @@ def fill(folder: Path, classes: int, part: float) -> dict[str, tuple[int, int, i
     rng = random.Random(1)
     names = [f"dept{rng.randrange(40)}/{rng.randbytes(5).hex()}" for _ in range(classes)]
 
-    def record(seconds: int, columns: int) -> Record:
+    def record(seconds: int, columns: int) -> UsageRecord:
         amounts = {name: [rng.random() * seconds for _ in range(columns)] for name in names}
-        return Record("/dc1/r1", seconds, 64 * seconds, 60 * seconds, amounts)
+        return UsageRecord("/dc1/r1", seconds, 64 * seconds, 60 * seconds, amounts)
 
-    week = minutes.Minutes(folder, int(minutes.BYTES_MAX * part))
+    week = minutes.MinuteStore(folder, int(minutes.BYTES_MAX * part))
     minute, count = record(60, 8), int(minutes.MINUTES_KEPT * part)
     for first in range(0, count, 60):
         week.add({_BEGAN + 60 * index: minute for index in range(first, min(first + 60, count))})
-    own = hours.Hours(folder / "hours.db", int(hours.OWN_BYTES_MAX * part))
-    copies = hours.Copies(folder, int(hours.COPIES_BYTES_MAX * part))
+    own = hours.HourStore(folder / "hours.db", int(hours.OWN_BYTES_MAX * part))
+    copies = hours.HourReplicaStore(folder, int(hours.REPLICAS_BYTES_MAX * part))
     hour = record(3600, 2)
     hour.spans = [(0, 3600, MEASURED)]
     data = hour.encode()
-    for store, wards in ((own, 1), (copies, hours.WARDS_MAX)):
+    for store, wards in ((own, 1), (copies, hours.REPLICATED_NODES_MAX)):
         for day in range(int(hours.HOURS_KEPT * part) // 24):
             rows = (
-                hours.Row(
+                hours.HourRow(
                     _BEGAN + 3600 * (24 * day + index), f"node{ward:04}", f"{ward:016}", 1, data
                 )
                 for index in range(24)
@@ -128,7 +128,9 @@ def fill(folder: Path, classes: int, part: float) -> dict[str, tuple[int, int, i
     found = {}
     for database in (week.database, own.database, copies.database):
         with database.transaction() as sql:
-            stored = (Record.decode(data) for (data,) in sql.execute("SELECT data FROM records"))
+            stored = (
+                UsageRecord.decode(data) for (data,) in sql.execute("SELECT data FROM records")
+            )
             named = [len(each.classes.keys() - {OTHER}) for each in stored]
         found[database.path.name] = database.path.stat().st_size, len(named), min(named)
     return found

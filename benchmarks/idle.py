@@ -13,10 +13,10 @@ from pathlib import Path
 
 import psutil
 
+from rackbank.agents.cgroups.signal_enforcer import cpu_time_s
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY
 from rackbank.agents.dev.loads import scratch_cluster
 from rackbank.agents.dev.plan import make_plan
-from rackbank.agents.work.processes import cpu_time_s
 from rackbank.clients import Cluster
 
 IDLE_S = 30

@@ -25,16 +25,16 @@ from unittest import mock
 
 import structlog
 
-from benchmarks import work
+from benchmarks import workloads
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY
 from rackbank.agents.daemon import startup
-from rackbank.agents.daemon.options import Options
+from rackbank.agents.daemon.options import AgentOptions
 from rackbank.agents.dev.loads import scratch_cluster
 from rackbank.agents.dev.plan import make_plan
-from rackbank.banking.node.measuring import Measurement
-from rackbank.banking.node.rule import Controls
+from rackbank.banking.measure import Measurement
+from rackbank.banking.weights import Controls
 from rackbank.clients import Cluster
-from rackbank.sims.cluster.machine import Flaws, Machine
+from rackbank.sims.cluster.machine import MachineErrors, SimMachine
 from rackbank.topology.address import split_address
 
 REQUEST_CPU_S = 0.0005
@@ -66,7 +66,7 @@ class RestOfCluster:
     cpus = 99.0
 
     def __init__(self) -> None:
-        self._machine = Machine(self.cpus, Flaws(), random.Random(0))
+        self._machine = SimMachine(self.cpus, MachineErrors(), random.Random(0))
         for name in ("web", "batch"):
             self._machine.set_demand(time.monotonic(), name, self.cpus)
 
@@ -89,7 +89,7 @@ class RestOfCluster:
 def run_rest(folder: Path, address: str) -> None:
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
     with mock.patch.object(startup, "open_enforcer", return_value=(RestOfCluster(), None)):
-        startup.run_agent(Options(folder, folder / "rest", "rest", "/rest", address))
+        startup.run_agent(AgentOptions(folder, folder / "rest", "rest", "/rest", address))
 
 
 @contextlib.contextmanager
@@ -122,7 +122,7 @@ def main() -> None:
         scratch_cluster(plan, policy) as (dev, loads),
         rest_of_cluster(dev.folder, plan.members[0].address),
     ):
-        loads.start("web", "r1n1", work.command("server", port, REQUEST_CPU_S))
+        loads.start("web", "r1n1", workloads.command("server", port, REQUEST_CPU_S))
         loads.start("research", "r1n1")
         loads.wait_until_running()
         time.sleep(2)  # For the server to start listening.

@@ -28,14 +28,22 @@ import msgpack
 import psutil
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
+from rackbank.agents.cgroups.signal_enforcer import cpu_time_s
 from rackbank.agents.cluster_folder import ClusterFolder, create_cluster_folder
-from rackbank.agents.network.datagrams import Datagrams, Drops
-from rackbank.agents.work.processes import cpu_time_s
+from rackbank.agents.network.endpoint import DropCounter, UdpTransport
 from rackbank.clients import Cluster
-from rackbank.hierarchy.tree.lineage import Posts
+from rackbank.hierarchy.tree.view import AncestorTable
 from rackbank.hierarchy.wire.codec import DATAGRAMS
-from rackbank.hierarchy.wire.messages import Card, Claim, Grant, Join, Lineage, Report, Welcome
-from rackbank.hierarchy.wire.sealing import ClusterKey, Sealer
+from rackbank.hierarchy.wire.encryption import ClusterKey, DatagramCipher
+from rackbank.hierarchy.wire.messages import (
+    AncestorManagers,
+    Candidacy,
+    Grant,
+    Join,
+    JoinAccepted,
+    MemberInfo,
+    Report,
+)
 
 PERIOD_S = 0.5
 WARM_S, MEASURED_S = 6, 20
@@ -48,8 +56,8 @@ NONCE = bytes(12)
 
 @dataclass
 class Child:
-    card: Card
-    link: Datagrams
+    card: MemberInfo
+    link: UdpTransport
     joined: bool = False
     serial: int = 0
     lineage: int = 0
@@ -68,7 +76,7 @@ def report(serial: int, lineage: int, stamps: tuple[int, ...]) -> Report:
         stamps,
         8.0,
         loads,
-        squeezed=dict.fromkeys(loads, (1.0, 0.0, 0.1, 0.0)),
+        contention=dict.fromkeys(loads, (1.0, 0.0, 0.1, 0.0)),
     )
 
 
@@ -76,13 +84,15 @@ class Crowd:
     """Children that do as little as the protocol allows."""
 
     def __init__(self, folder: ClusterFolder, count: int) -> None:
-        self._stamps = folder.shelf().stamps
+        self._stamps = folder.load_documents().versions
         self._selector = selectors.DefaultSelector()
         self._children = []
         for index in range(count):
             address = f"127.99.{1 + index // 250}.{1 + index % 250}:7440"
-            link = Datagrams(address, Sealer([folder.cluster_key()], os.urandom(16)), Drops())
-            child = Child(Card(f"n{index}", address, "/rack", 8.0), link)
+            link = UdpTransport(
+                address, DatagramCipher([folder.cluster_key()], os.urandom(16)), DropCounter()
+            )
+            child = Child(MemberInfo(f"n{index}", address, "/rack", 8.0), link)
             self._selector.register(link.socket, selectors.EVENT_READ, index)
             self._children.append(child)
         self._timers = [(0.0, index) for index in range(count)]
@@ -105,20 +115,20 @@ class Crowd:
             self.reports += 1
             child.link.send(MANAGER, report(child.serial, child.lineage, self._stamps))
         else:
-            child.link.send(MANAGER, Join(Claim(child.card, 0, 1), 2, 0))
+            child.link.send(MANAGER, Join(Candidacy(child.card, 0, 1), 2, 0))
         self._schedule(index, PERIOD_S)
 
     def _receive(self, index: int) -> None:
         child = self._children[index]
         for received in child.link.receive():
             match received.message:
-                case Welcome():
+                case JoinAccepted():
                     child.joined = True
                 case Grant(wait_s=wait_s, tickets=tickets):
                     self.grants += len(tickets) == len(CLASSES)
                     self._schedule(index, wait_s)
-                case Lineage(posts=posts):
-                    known = Posts([0] * len(posts))
+                case AncestorManagers(managers=posts):
+                    known = AncestorTable([0] * len(posts))
                     for depth, post in enumerate(posts):
                         known[depth] = post
                     child.lineage = known.digest(1)
@@ -166,7 +176,7 @@ def floor_us(count: int) -> float:
     payload = DATAGRAMS.encode(report(9, 2**31, (1, 2**62, 0, 0)))
     datagram = HEADER + ChaCha20Poly1305(key).encrypt(NONCE, payload, HEADER)
     listener, client = (
-        Datagrams(f"{FLOOR[0]}:{port}", ClusterKey("floor", key), Drops()).socket
+        UdpTransport(f"{FLOOR[0]}:{port}", ClusterKey("floor", key), DropCounter()).socket
         for port in (FLOOR[1], FLOOR[1] + 1)
     )
     listener.setblocking(True)

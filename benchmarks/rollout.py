@@ -19,15 +19,15 @@ from collections.abc import Callable, Sequence
 
 import psutil
 
-from benchmarks import work
+from benchmarks import workloads
 from benchmarks.common import accept_any_of
+from rackbank.agents.cgroups.cgroup_enforcer import class_cgroups
+from rackbank.agents.cgroups.home import HomeCgroup
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY
-from rackbank.agents.dev.interrupts import interruptible
+from rackbank.agents.dev.cluster import interruptible
 from rackbank.agents.dev.loads import SPIN, scratch_cluster
 from rackbank.agents.dev.plan import make_plan
-from rackbank.agents.state import read_record
-from rackbank.agents.work.by_cgroups import class_cgroups
-from rackbank.agents.work.home import Home
+from rackbank.agents.state_folder import read_record
 from rackbank.clients import Cluster
 from tests.adoption.existing import SLEEP, trial_in, used
 from tests.real import rackbank
@@ -38,7 +38,7 @@ SHARES = {"web": 0.6, "batch": 0.3, "research": 0.1}
 CASES = [
     ("all busy", [UNITS], SPIN, ""),
     ("all busy, on two nodes", [UNITS, {"web": 120, "batch": 80}], SPIN, ""),
-    ("a tenth busy, the rest light", [UNITS], work.command("requests", 0.002), ""),
+    ("a tenth busy, the rest light", [UNITS], workloads.command("requests", 0.002), ""),
     ("a tenth busy, the rest idle", [UNITS], SLEEP, ""),
     ("a tenth busy, the rest idle", [UNITS], SLEEP, 'max = "5%"'),
 ]
@@ -63,7 +63,7 @@ def changes() -> None:
                 loads.start(name, member.name, SLEEP)
             loads.wait_until_running()
             record = read_record(dev.folder / "members" / member.name)
-            nodes.append(class_cgroups(Home.recorded(record.work, "rackbank-")))
+            nodes.append(class_cgroups(HomeCgroup.from_record(record.work, "rackbank-")))
 
         def timed(ratio: float, *command: object) -> float:
             began_at = time.monotonic()
@@ -138,7 +138,7 @@ def units() -> None:
             due = {"web": 0.95 * 2 / 3, "batch": 0.95 / 3, "research": 0.05} if cap else SHARES
             error = max(abs(cpus[name] / sum(cpus.values()) - due[name]) for name in due)
             began_at, late = time.monotonic(), first.cgroup("system.slice/web@late.service")
-            late_s = seconds_until(began_at, [lambda c=late: c.weight() != c.ordinary_weight])
+            late_s = seconds_until(began_at, [lambda c=late: c.weight() != c.default_weight])
             print(f"{title} | {cap} | {rate:.2f} | {100 * error:.2f} | {cost:.1f} | {late_s:.2f}")
 
 

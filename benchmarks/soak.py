@@ -24,10 +24,10 @@ from benchmarks.common import print_header, print_row
 from benchmarks.failures.real import await_whole_tree
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY, ClusterFolder
 from rackbank.agents.dev.cluster import DevCluster
-from rackbank.agents.dev.loads import Loads, scratch_cluster
+from rackbank.agents.dev.loads import DevLoads, scratch_cluster
 from rackbank.agents.dev.plan import make_plan
 from rackbank.clients import Cluster, Failure, Jobs
-from rackbank.clients.work.jobs import FINAL
+from rackbank.clients.work.jobs import FINAL_STATES
 from tests.real import cgroups_of
 
 ROUNDS, ROUND_S = 10, 120
@@ -78,7 +78,7 @@ ARCHIVES = {"history", "documents", "events.json", "agent.log"}
 
 
 class Soak:
-    def __init__(self, dev: DevCluster, loads: Loads) -> None:
+    def __init__(self, dev: DevCluster, loads: DevLoads) -> None:
         self.dev, self.loads = dev, loads
         self.cluster, self.jobs = Cluster(dev.folder), Jobs(dev.folder)
         self.names = [member.name for member in dev.plan().members]
@@ -105,7 +105,7 @@ class Soak:
             ended = self.jobs.wait(job, timeout=120)
             assert ended["state"] == state, ended
         for unacknowledged in self.jobs.latest():  # Its member died between storing and answering.
-            if unacknowledged["state"] not in FINAL:
+            if unacknowledged["state"] not in FINAL_STATES:
                 self.jobs.cancel(unacknowledged["id"])
         time.sleep(REST_S)
 

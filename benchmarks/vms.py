@@ -20,8 +20,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.common import print_header, print_row
-from rackbank.agents.vms.inside import DISK, disks, qemu
-from rackbank.agents.vms.qemu import BANDWIDTH, DOWNTIME_MS
+from rackbank.agents.vms.inside import DISK, disks, launcher
+from rackbank.agents.vms.monitor import BANDWIDTH, DOWNTIME_MS
 from rackbank.clients import VirtualMachines
 from tests.real import eventually, rackbank
 from tests.vms.guests import counts_on, write_counter
@@ -83,7 +83,10 @@ class Bare:
         path, (ours, theirs) = self._folder / entry, socket.socketpair()
         with socket.create_server(str(path), family=socket.AF_UNIX) as listener, theirs:
             passed = listener.fileno(), theirs.fileno()
-            command = [qemu.PROGRAM, *qemu.arguments(terms, qemu.traits_here({}), [], *passed)]
+            command = [
+                launcher.QEMU,
+                *launcher.qemu_arguments(terms, launcher.host_traits({}), [], *passed),
+            ]
             if entry == "migrate":
                 command.remove("-S")
             process = self._cleanup.enter_context(subprocess.Popen(command, pass_fds=passed))
@@ -109,8 +112,8 @@ def bare_round(folder, disk, linux):
 def listening_qemu(folder):
     """A QEMU for the agents' PATH, which also has a socket for this program to hear events at."""
     (folder / "bin").mkdir()
-    (program := folder / "bin" / qemu.PROGRAM).write_text(
-        f'#!/bin/sh\nexec {qemu.find_program()} "$@" '
+    (program := folder / "bin" / launcher.QEMU).write_text(
+        f'#!/bin/sh\nexec {launcher.find_qemu()} "$@" '
         f"-qmp unix:{folder}/$RACKBANK_NODE.qmp,server=on,wait=off\n"
     )
     program.chmod(0o755)

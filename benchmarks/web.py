@@ -17,10 +17,10 @@ from dataclasses import replace
 
 import psutil
 
+from rackbank.agents.cgroups.signal_enforcer import cpu_time_s
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY
 from rackbank.agents.dev.loads import scratch_cluster
 from rackbank.agents.dev.plan import make_plan
-from rackbank.agents.work.processes import cpu_time_s
 from rackbank.clients import Cluster
 from rackbank.topology.address import split_address
 

@@ -17,10 +17,10 @@ from benchmarks.accuracy import ABC, AVERAGE_S, SETTLE_S
 from benchmarks.common import accept_any_of
 from rackbank.agents.dev.loads import scratch_cluster
 from rackbank.agents.dev.plan import make_plan
-from rackbank.banking.policy.file import parse_policy
-from rackbank.banking.policy.tree import Policy
 from rackbank.clients import Cluster
-from rackbank.sims.replay.comparing import compare
+from rackbank.policy.classes import Policy
+from rackbank.policy.file import parse_policy
+from rackbank.sims.replay.comparison import compare_policies
 from rackbank.sims.replay.recording import NodeMinutes, Recording
 from rackbank.sims.replay.workers import usable_cores
 
@@ -76,7 +76,7 @@ def replay(flags: argparse.Namespace) -> None:
         for kind, bounds in (("shares alone", {}), ("with min and max", BOUNDS)):
             policies = policy_of(range(1, 16), bounds), policy_of(range(15, 0, -1), bounds)
             began, leaf_after = time.monotonic(), {name: name for name in LEAVES}
-            result = compare(recording, *policies, leaf_after, processes=flags.processes)
+            result = compare_policies(recording, *policies, leaf_after, processes=flags.processes)
             change = max(abs(each["after"] - each["before"]) for each in result["classes"]) * 100
             print(
                 f"{demand:10} {kind:16} {time.monotonic() - began:7.1f}  {change:.1f}", flush=True

@@ -13,8 +13,8 @@ documented in docs/python-api.md.
 import importlib
 from typing import TYPE_CHECKING
 
-from rackbank.clients.api import Cluster, check_policy, import_policy
-from rackbank.topology.text.inputs import BadInput, Failure, RackbankError
+from rackbank.clients.cluster import Cluster, check_policy, import_policy
+from rackbank.common.errors import BadInput, Failure, RackbankError
 
 __all__ = [
     "AsyncLocations",
@@ -54,7 +54,7 @@ if TYPE_CHECKING:
     from rackbank.clients.work.vms import VirtualMachines
     from rackbank.topology.blocks.index import Block, Storage
     from rackbank.topology.changes import Move
-    from rackbank.topology.distances.metrics import Matrix, Metric
+    from rackbank.topology.distances import Matrix, Metric
     from rackbank.topology.layout import Host, Topology
 else:
     # Each name's module is imported on first use, so that `status` and `exec` start quickly.
@@ -75,8 +75,8 @@ else:
         "Block": "rackbank.topology.blocks.index",
         "Storage": "rackbank.topology.blocks.index",
         "Move": "rackbank.topology.changes",
-        "Matrix": "rackbank.topology.distances.metrics",
-        "Metric": "rackbank.topology.distances.metrics",
+        "Matrix": "rackbank.topology.distances",
+        "Metric": "rackbank.topology.distances",
         "Host": "rackbank.topology.layout",
         "Topology": "rackbank.topology.layout",
     }

@@ -7,22 +7,23 @@ its own machine. Where no agent runs, this process does the survey.
 import json
 from pathlib import Path
 
-from rackbank.agents.adoption.plan import plan_here
-from rackbank.agents.adoption.survey import Surveyor
+from rackbank.agents.adoption.plan import local_adoption_plan
+from rackbank.agents.adoption.scanner import CgroupScanner
 from rackbank.agents.cluster_folder import POLICY
 from rackbank.agents.folders import CONFIGURATION, parse_cgroup_path
-from rackbank.agents.local.client import ask, is_gone
-from rackbank.banking.adoption.matching import adopts
-from rackbank.banking.policy.file import parse_policy
+from rackbank.agents.network.local_client import ask, is_gone
 from rackbank.common.aliases import Json
-from rackbank.hierarchy.wire.local import CANVASSED_MAX
+from rackbank.common.errors import BadInput, Failure, listed, suggestion
+from rackbank.common.text import read_text
+from rackbank.hierarchy.wire.local import QUERIED_NODES_MAX
+from rackbank.policy.file import parse_policy
+from rackbank.policy.matching import has_match_rules
 from rackbank.topology.hostlist import compress_hostlist, expand_hostlist
-from rackbank.topology.text.inputs import BadInput, Failure, listed, read_text, suggestion
 
 EVERY_NODE = "*"
 
 
-def plan(folder: Path, file: Path | None, nodes: str | None, under: str | None) -> Json:
+def adoption_plan(folder: Path, file: Path | None, nodes: str | None, under: str | None) -> Json:
     """Asks an agent wherever there is one, so that the plan shows what the agent would do."""
     text = read_text(file) if file else ""
     policy = parse_policy(text, str(file)) if file else None
@@ -33,12 +34,12 @@ def plan(folder: Path, file: Path | None, nodes: str | None, under: str | None) 
         replies = _query_nodes(folder, nodes, inquiry)
     elif under or not (replies := _query_local_agent(folder, inquiry, optional=bool(file))):
         policy = policy or parse_policy(*_current_policy(folder))
-        surveyor = Surveyor.of_this_machine(parse_cgroup_path(under or "/"))
+        surveyor = CgroupScanner.of_this_machine(parse_cgroup_path(under or "/"))
         if not surveyor.root.exists():
             raise BadInput(f"--under: there is no cgroup {under}; name another")
-        replies = {"": {"json": json.dumps(plan_here(policy, surveyor))}}
+        replies = {"": {"json": json.dumps(local_adoption_plan(policy, surveyor))}}
     result = _merge_plans(replies)
-    if not adopts(policy or parse_policy(*_current_policy(folder))):
+    if not has_match_rules(policy or parse_policy(*_current_policy(folder))):
         result["warnings"].append("no class has a `match` table, so nothing is adopted")
     return result
 
@@ -80,8 +81,8 @@ def _query_nodes(folder: Path, hostlist: str, inquiry: Json) -> dict[str, Json]:
         raise BadInput(f"no member is called {listed(unknown)}; {suggestion(unknown[0], members)}")
     replies = {name: {"problem": f"it is {members[name]['state']}"} for name in names}
     alive = [name for name in names if not is_gone(members[name])]
-    for first in range(0, len(alive), CANVASSED_MAX):
-        batch = alive[first : first + CANVASSED_MAX]
+    for first in range(0, len(alive), QUERIED_NODES_MAX):
+        batch = alive[first : first + QUERIED_NODES_MAX]
         addresses = [members[name]["address"] for name in batch]
         answer = ask(folder, "Canvass", inquiry=inquiry, addresses=addresses)
         replies.update(zip(batch, answer["replies"], strict=True))

@@ -6,8 +6,8 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import trio
 
+from rackbank.agents.locations.cluster import POLL_S, MoveWatcher
 from rackbank.agents.locations.service import Locations
-from rackbank.agents.locations.watching import ASK_S, Watch
 from rackbank.common.aliases import PathLike
 from rackbank.topology.changes import Move
 from rackbank.topology.layout import Topology
@@ -66,7 +66,7 @@ class AsyncLocations:
 class AsyncWatch:
     """The async iterator of `Move`s that `AsyncLocations.watch` returns."""
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: MoveWatcher) -> None:
         self._watch = watch
         self._moves: list[Move] = []
 
@@ -79,5 +79,5 @@ class AsyncWatch:
             # A cancellation waits for the poll, so that no move is lost.
             self._moves = (await trio.to_thread.run_sync(self._watch.poll))[::-1]
             if not self._moves:
-                await trio.sleep(ASK_S)
+                await trio.sleep(POLL_S)
         return self._moves.pop()

@@ -1,31 +1,38 @@
-"""Changing modes, and draining. `api` loads this only when it is needed."""
+"""Changing modes, and draining. `api` loads this only when it is needed.
+
+Waits while drained nodes migrate their VMs away, which they do by themselves.
+"""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from rackbank.agents.cluster_folder import ClusterFolder
-from rackbank.agents.local.client import ask, await_tree
-from rackbank.agents.operator.signing import publish
-from rackbank.clients.work.draining import await_departures
+from rackbank.agents.network.local_client import ask, await_tree
+from rackbank.agents.operator import publish
 from rackbank.common.aliases import Json
-from rackbank.hierarchy.signed.mode import MODES, Mode, Modes, parse_modes
+from rackbank.common.errors import BadInput, Failure, listed, quoted, suggestion
+from rackbank.hierarchy.documents.modes import MODES, Mode, Modes, parse_modes
+from rackbank.scheduling import DRAIN_FAILED_PREFIX, JOBS_ARE_OFF
 from rackbank.topology.hostlist import compress_hostlist, expand_hostlist
 from rackbank.topology.location import domains, parse_member_name
-from rackbank.topology.text.inputs import BadInput, listed, quoted, suggestion
 
 HANDOVER_PERIODS = 30
 """How long `drain` waits for drained managers to hand over their seats."""
 
+MIGRATION_IDLE_S = 20.0
+"""`drain` stops waiting for VMs after this long without a migration under way."""
+_POLL_S = 0.1
 
-def mode_called(name: str) -> Mode:
+
+def parse_mode(name: str) -> Mode:
     if mode := next((each for each in MODES if each == name), None):
         return mode
     raise BadInput(f"there is no mode {quoted(name)}; {suggestion(name, MODES)}")
 
 
-class ModesInForce:
+class ModeEditor:
     """Reads and changes the mode document, which holds the nodes' modes and the drained members.
 
     Each change is signed with the operator key, and published as the document's next version.
@@ -39,7 +46,7 @@ class ModesInForce:
         self._warnings: list[str] = []
 
     @classmethod
-    def up_to_date(cls, folder: Path) -> "ModesInForce":
+    def after_joining(cls, folder: Path) -> "ModeEditor":
         """Waits for the local agent to join the tree, so that it has the latest document."""
         await_tree(folder)
         return cls(folder)
@@ -47,12 +54,12 @@ class ModesInForce:
     def describe(self) -> Json:
         modes = self._modes
         drained = compress_hostlist(modes.drained)
-        return {"mode": modes.usual, "nodes_by_mode": modes.hostlists(), "drained": drained}
+        return {"mode": modes.default, "nodes_by_mode": modes.hostlists(), "drained": drained}
 
     def set_mode(self, mode: Mode, hostlist: str | None) -> Json:
         if hostlist is None or hostlist.strip() == "*":
             return self._publish(self._modes.everywhere(mode))
-        return self._publish(self._modes.on(self._member_names([hostlist]), mode))
+        return self._publish(self._modes.with_override(self._member_names([hostlist]), mode))
 
     def drain(self, hostlists: Sequence[str]) -> Json:
         """Drains members, then waits for them to hand over their seats and migrate their VMs."""
@@ -64,7 +71,7 @@ class ModesInForce:
             time.sleep(period_s)
         if managing:
             result["warnings"].append(f"{listed(managing)} found nobody steady to hand over to yet")
-        result["warnings"] += await_departures(self._folder, names)
+        result["warnings"] += wait_for_migrations(self._folder, names)
         return result
 
     def undrain(self, hostlists: Sequence[str]) -> Json:
@@ -87,7 +94,7 @@ class ModesInForce:
         if not names:
             raise BadInput("the hostlist is empty; name some members, as in n[1-4]")
         known = {member["name"] for member in ask(self._folder, "GetStatus")["members"]}
-        known |= {*self._modes.exceptions, *self._modes.drained}
+        known |= {*self._modes.overrides, *self._modes.drained}
         unknown = [name for name in names if name not in known]
         if unknown == names:
             remedy = suggestion(names[0], sorted(known))
@@ -104,3 +111,27 @@ class ModesInForce:
         covered = {domain for each in undrained for domain in domains(each["location"])}
         seats = [seat for seat in status["managers"] if seat["domain"] in covered]
         return sorted({seat["member"] for seat in seats} & names)
+
+
+def wait_for_migrations(folder: Path, nodes: Container[str]) -> list[str]:
+    """Waits while drained nodes migrate their VMs. Returns a warning for each VM that stays."""
+    from rackbank.clients.work.vms import VirtualMachines
+
+    deadline = time.monotonic() + MIGRATION_IDLE_S
+    while True:
+        try:
+            vms = VirtualMachines(folder).all()
+        except Failure as error:
+            return [] if str(error) == JOBS_ARE_OFF else [f"its VMs can't be listed: {error}"]
+        remaining = [vm for vm in vms if vm["node"] in nodes and vm["pid"]]
+        if any(vm["state"] == "migrating" and not vm["reason"] for vm in remaining):
+            deadline = time.monotonic() + MIGRATION_IDLE_S
+        is_stuck = (
+            vm["reason"].startswith(DRAIN_FAILED_PREFIX) or vm["state"] == "unreachable"
+            for vm in remaining
+        )
+        if all(is_stuck) or time.monotonic() > deadline:
+            return [
+                f"VM {vm['name']} hasn't left: {vm['reason'] or vm['state']}" for vm in remaining
+            ]
+        time.sleep(_POLL_S)

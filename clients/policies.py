@@ -12,24 +12,25 @@ from typing import TYPE_CHECKING
 
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.folders import DEV_PLAN
-from rackbank.agents.local.client import ask, await_tree
-from rackbank.agents.operator.signing import publish
-from rackbank.banking.adoption.matching import adopts
+from rackbank.agents.network.local_client import ask, await_tree
+from rackbank.agents.operator import publish
 from rackbank.banking.budgets import entitlements
-from rackbank.banking.policy.advice import warnings_about, warnings_about_change
-from rackbank.banking.policy.changes import changes_between
-from rackbank.banking.policy.file import CPUS_MAX, parse_policy
-from rackbank.banking.policy.tree import Policy
+from rackbank.banking.policy_warnings import change_warnings, policy_warnings
 from rackbank.common.aliases import Json
-from rackbank.topology.text.inputs import BadInput, Failure, RackbankError, quoted, read_text
+from rackbank.common.errors import BadInput, Failure, RackbankError, quoted
+from rackbank.common.text import read_text
+from rackbank.policy.changes import changes_between
+from rackbank.policy.classes import Policy
+from rackbank.policy.file import CPUS_MAX, parse_policy
+from rackbank.policy.matching import has_match_rules
 
 if TYPE_CHECKING:
-    from rackbank.clients.what_if import Replay
+    from rackbank.clients.what_if import ReplayOptions
 
-DEV_ADOPTS_NOTHING = "a dev cluster's nodes share one machine, so `match` adopts nothing here"
+DEV_ADOPTION_WARNING = "a dev cluster's nodes share one machine, so `match` adopts nothing here"
 
 
-class Change:
+class PolicyChange:
     """A proposed change from the policy in force to a new one, which can be planned or applied."""
 
     def __init__(self, folder: Path, text: str, source: str) -> None:
@@ -42,9 +43,9 @@ class Change:
     def changes(self) -> list[Json]:
         return changes_between(self._before, self._after)
 
-    def plan(self, replay: "Replay | None" = None) -> Json:
+    def plan(self, replay: "ReplayOptions | None" = None) -> Json:
         """Returns what `policy plan --json` prints. A failed prediction becomes a warning."""
-        from rackbank.clients.what_if import Trial
+        from rackbank.clients.what_if import PolicyComparison
 
         version, shares = self._in_force["version"], self._shares()
         warnings = self._warnings(shares)
@@ -52,7 +53,7 @@ class Change:
             ask(self._folder, "VetEverywhere", text=self._text)
         except Failure as error:
             warnings.append(str(error))
-        comparison = Trial(self._folder, self._before, self._after, warnings)
+        comparison = PolicyComparison(self._folder, self._before, self._after, warnings)
         prediction = replayed = None
         figures: dict[str, Json] = {}
         try:
@@ -65,7 +66,7 @@ class Change:
             warnings.append(f"nothing can be replayed: {error}")
         counts_as = {
             n: f
-            for n, f in comparison.fates(self._before.leaves).items()
+            for n, f in comparison.class_mapping(self._before.leaves).items()
             if f in self._after.leaves
         }
         before, after = (
@@ -119,10 +120,10 @@ class Change:
         return None
 
     def _warnings(self, shares: Json | None) -> list[str]:
-        about_policy = warnings_about(self._after, shares["capacity"] if shares else None)
-        if adopts(self._after) and (self._folder / DEV_PLAN).exists():
-            about_policy.append(DEV_ADOPTS_NOTHING)
-        return about_policy + warnings_about_change(self._before, self._after)
+        about_policy = policy_warnings(self._after, shares["capacity"] if shares else None)
+        if has_match_rules(self._after) and (self._folder / DEV_PLAN).exists():
+            about_policy.append(DEV_ADOPTION_WARNING)
+        return about_policy + change_warnings(self._before, self._after)
 
 
 def set_keys(
@@ -134,21 +135,21 @@ def set_keys(
     create: bool,
 ) -> Json:
     """Edits one class in the text of the policy in force, and applies the result."""
-    from rackbank.banking.policy.editing import with_keys
+    from rackbank.policy.editing import set_class_keys
 
     if not (keys or create):
         raise BadInput("there is nothing to set; give --share, --min, --max or --node-min")
     await_tree(folder)
     in_force = ask(folder, "GetDocuments")["policy"]
-    change = Change(
-        folder, with_keys(in_force["text"], name, keys, create=create), "the new policy"
+    change = PolicyChange(
+        folder, set_class_keys(in_force["text"], name, keys, create=create), "the new policy"
     )
     # Check against the version that was edited, so that a concurrent change isn't overwritten.
     applied = change.apply(in_force["version"] if check_version is None else check_version)
     return applied | {"changes": change.changes()}
 
 
-def revision(history: list[Json], wanted: int | str) -> Json:
+def find_version(history: list[Json], wanted: int | str) -> Json:
     """Finds a policy by id or by version. Of two with one version, it takes the winner."""
     for each in sorted(history, key=lambda each: each["conflict"]):
         if str(wanted).strip() in (each["id"], str(each["version"])):
@@ -177,7 +178,7 @@ def check(file: Path, cpus: float, demand: Mapping[str, float]) -> Json:
         }
         for name, target in _targets(policy, cpus, demand).items()
     ]
-    return {"classes": classes, "warnings": warnings_about(policy, cpus)}
+    return {"classes": classes, "warnings": policy_warnings(policy, cpus)}
 
 
 def _fractions_and_targets(policy: Policy, shares: Json | None) -> dict[str, Json]:

@@ -12,21 +12,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rackbank.agents.folders import DEFAULT_PERIOD_S, DEV_PLAN
-from rackbank.agents.local.client import ask
-from rackbank.banking.policy.file import parse_policy
-from rackbank.banking.policy.tree import Policy, ancestry
-from rackbank.clients.past.recorded import fetch_minutes, nodes_among
+from rackbank.agents.network.local_client import ask
+from rackbank.clients.history.recordings import fetch_minutes, select_nodes
 from rackbank.common.aliases import Json
-from rackbank.sims.extras import require
-from rackbank.sims.replay import thinning
-from rackbank.sims.replay.fates import fates_of, followed_matches, rematched
+from rackbank.common.errors import BadInput, Failure, listed, quoted
+from rackbank.common.times import TimeLike, parse_duration, to_datetime
+from rackbank.policy.classes import Policy, ancestry
+from rackbank.policy.file import parse_policy
+from rackbank.sims.extras import require_package
+from rackbank.sims.replay import prediction
+from rackbank.sims.replay.class_mapping import changed_matches, map_classes, moved_matches
+from rackbank.sims.replay.prediction import NodeLoad, predict_usage
 from rackbank.sims.replay.recording import Recording, classes_in
-from rackbank.sims.replay.rounds import Loaded, settle
 from rackbank.topology.hostlist import expand_hostlist
-from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted
-from rackbank.topology.text.times import When, moment_of, parse_duration
 
-Progress = Callable[[str, int, int], None]
+ProgressCallback = Callable[[str, int, int], None]
 """Called with the name of the stage, the amount done, and the total."""
 
 READINGS = 5
@@ -44,23 +44,23 @@ COVERAGE_MIN = 0.99
 
 
 @dataclass(frozen=True)
-class Replay:
+class ReplayOptions:
     """How much recorded history to replay, on how many processes, and where to report progress."""
 
     seconds: float
-    progress: Progress = lambda stage, done, total: None
+    progress: ProgressCallback = lambda stage, done, total: None
     processes: int = 1
 
     @classmethod
-    def of(cls, length: str | float) -> "Replay":
+    def of(cls, length: str | float) -> "ReplayOptions":
         """Parses a length of time. Raises at once if NumPy, which a replay needs, is missing."""
         seconds = parse_duration(length if isinstance(length, str) else f"{length:f}s")
-        require("numpy", "--replay")
+        require_package("numpy", "--replay")
         return cls(seconds)
 
 
 @dataclass
-class Trial:
+class PolicyComparison:
     """Compares a new policy, `after`, with the policy in force, `before`, on real demand.
 
     Anything that limits the accuracy of the answers is appended to `warnings`.
@@ -75,20 +75,20 @@ class Trial:
         self._adopting = not (self.folder / DEV_PLAN).exists()
         if not self._adopting:
             return
-        moved = followed_matches(self.before, self.after).items()
+        moved = moved_matches(self.before, self.after).items()
         if moves := [f"{quoted(old)} to {quoted(new)}" for old, new in moved]:
             self.warnings.append(
                 f"a `match` moves, and the figures take all its class's work along: {listed(moves)}"
             )
-        if names := rematched(self.before, self.after):
+        if names := changed_matches(self.before, self.after):
             self.warnings.append(
                 f"`match` changes for {listed([*map(quoted, names)])}, so work may change class, "
                 "which the figures can't foresee; `rackbank adopt plan FILE` shows where it goes"
             )
 
-    def fates(self, names: Iterable[str]) -> dict[str, str]:
+    def class_mapping(self, names: Iterable[str]) -> dict[str, str]:
         """Maps each class that has work now to the class that gets that work under `after`."""
-        return fates_of(names, self.before, self.after, adopting=self._adopting)
+        return map_classes(names, self.before, self.after, adopting=self._adopting)
 
     def predict(self, shares: Json | None) -> tuple[Json, dict[str, Json]]:
         """Predicts each class's usage if every node's demand stayed as it is now.
@@ -107,13 +107,13 @@ class Trial:
         exceptions = shares.get("nodes_by_mode", {}).items()
         mode_of = {name: mode for mode, names in exceptions for name in expand_hostlist(names)}
         modes = [mode_of.get(row["name"], str(shares["mode"])) for row in rows]
-        fates = self.fates({name for row in rows for name in row["demand"]})
-        nodes = thinning.merge_alike(
+        fates = self.class_mapping({name for row in rows for name in row["demand"]})
+        nodes = prediction.merge_similar_nodes(
             self.after,
             (_node_demand(row, fates, mode) for row, mode in zip(rows, modes, strict=True)),
         )
-        sampled = thinning.too_many(nodes)
-        predicted = settle(self.after, thinning.sample(nodes) if sampled else nodes)
+        sampled = prediction.needs_sampling(nodes)
+        predicted = predict_usage(self.after, prediction.sample_nodes(nodes) if sampled else nodes)
         columns = {
             key: _roll_up(self.before, (item for row in rows for item in row[key].items()))
             for key in ("demand", "usage")
@@ -128,28 +128,28 @@ class Trial:
         names = self.after.classes | self.before.classes
         return basis, {n: {key: by.get(n) for key, by in columns.items()} for n in names}
 
-    def replay(self, options: Replay) -> Json:
+    def replay(self, options: ReplayOptions) -> Json:
         """Runs both policies on the recorded demand, and returns how each class fares."""
-        from rackbank.sims.replay.comparing import compare
+        from rackbank.sims.replay.comparison import compare_policies
 
         now = time.time()
         recording = _fetch_recording(
             self.folder, now - options.seconds, now, None, options.progress
         )
         self.warnings += _unreached_warnings(recording)
-        result = compare(
+        result = compare_policies(
             recording,
             self.before,
             self.after,
-            self.fates(classes_in(recording)),
+            self.class_mapping(classes_in(recording)),
             lambda done, total: options.progress("replaying", done, total),
             options.processes,
         )
         # The span asked for begins and ends within a minute.
         if result["until"] - result["since"] < options.seconds - 120:
             self.warnings.append(
-                f"the history holds only {describe_length(result['until'] - result['since'])} "
-                f"of the {describe_length(options.seconds)} asked for"
+                f"the history holds only {format_duration(result['until'] - result['since'])} "
+                f"of the {format_duration(options.seconds)} asked for"
             )
         if result["coverage"] < COVERAGE_MIN:
             self.warnings.append(
@@ -159,12 +159,12 @@ class Trial:
         return result | {"unreached": recording.unreached}
 
 
-def export_history(folder: Path, since: When, until: When, hostlist: str | None) -> Json:
+def export_history(folder: Path, since: TimeLike, until: TimeLike, hostlist: str | None) -> Json:
     """Converts the recorded demand and the policy in force to a scenario for the simulator."""
-    from rackbank.sims.replay.exporting import STEP_S, export
+    from rackbank.sims.replay.export import STEP_S, export_scenario
 
     now = time.time()
-    start, end = (moment_of(each, now).timestamp() for each in (since, until))
+    start, end = (to_datetime(each, now).timestamp() for each in (since, until))
     if start >= min(end, now):
         raise BadInput(f"--since {quoted(str(since))} must be in the past, and before --until")
     names = None if hostlist is None else expand_hostlist(hostlist)
@@ -174,7 +174,7 @@ def export_history(folder: Path, since: When, until: When, hostlist: str | None)
     recording = _fetch_recording(
         folder, start, min(end, now), names, lambda stage, done, total: None
     )
-    scenario, warnings = export(recording, policy), _unreached_warnings(recording)
+    scenario, warnings = export_scenario(recording, policy), _unreached_warnings(recording)
     if scenario.left_out:
         gone = listed([*map(quoted, scenario.left_out)])
         warnings.append(f"the policy in force has no class for {gone}, which is left out")
@@ -189,7 +189,7 @@ def export_history(folder: Path, since: When, until: When, hostlist: str | None)
     }
 
 
-def describe_length(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Formats a length of time in its two largest units, such as `2d 5h` or `12m`."""
     hours, minutes = divmod(round(seconds / 60), 60)
     parts = zip((*divmod(hours, 24), minutes), "dhm", strict=True)
@@ -221,15 +221,15 @@ def _mean(rows: list[Json]) -> Json:
 
 
 def _fetch_recording(
-    folder: Path, since: float, until: float, names: list[str] | None, progress: Progress
+    folder: Path, since: float, until: float, names: list[str] | None, progress: ProgressCallback
 ) -> Recording:
     """Fetches the recorded minutes, and leaves out nodes that have none in the span."""
     since = max(since, until - SPAN_S_MAX)
-    count = len(nodes_among(ask(folder, "GetStatus")["members"], names))
+    count = len(select_nodes(ask(folder, "GetStatus")["members"], names))
     if count * (until - since) / 60 > NODE_MINUTES_MAX:
         raise BadInput(
             f"nodes × minutes pass the limit of {NODE_MINUTES_MAX:,}; for {count:,} nodes, "
-            f"ask for at most {describe_length(NODE_MINUTES_MAX // count * 60)}"
+            f"ask for at most {format_duration(NODE_MINUTES_MAX // count * 60)}"
         )
     found = fetch_minutes(
         folder, since, until, names, lambda done, total: progress("fetching", done, total)
@@ -247,13 +247,13 @@ def _unreached_warnings(recording: Recording) -> list[str]:
     return [f"no history came from {listed(recording.unreached)}, so the figures are for the rest"]
 
 
-def _node_demand(row: Json, fates: Mapping[str, str], mode: str) -> Loaded:
+def _node_demand(row: Json, fates: Mapping[str, str], mode: str) -> NodeLoad:
     """One node's capacity and demand, with the demand moved to the new policy's classes."""
     demand: defaultdict[str, float] = defaultdict(float)
     for name, cpus in row["demand"].items():
         if cpus > 0:
             demand[fates[name]] = min(demand[fates[name]] + cpus, row["capacity"])
-    return Loaded(row["capacity"], dict(demand), static=mode == "static")
+    return NodeLoad(row["capacity"], dict(demand), static=mode == "static")
 
 
 def _roll_up(policy: Policy, amounts: Iterable[tuple[str, float]]) -> dict[str, float]:

@@ -27,6 +27,8 @@ from functools import partial
 from types import GeneratorType
 from typing import Any, Generic, TypeVar, get_args
 
+from rackbank.common.errors import BadInput, Failure, RackbankError
+
 Returned = TypeVar("Returned")
 StepT = TypeVar("StepT")
 ReplyT = TypeVar("ReplyT")
@@ -182,3 +184,21 @@ class HandlerTable(Generic[ReplyT]):
         reply = self.call(request, *leading)
         result: ReplyT = (yield from reply) if isinstance(reply, GeneratorType) else reply
         return result
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    text: str
+    is_bad_input: bool = False
+
+    def as_error(self) -> RackbankError:
+        return (BadInput if self.is_bad_input else Failure)(self.text)
+
+
+def error_reply(error: RackbankError) -> Problem:
+    return Problem(str(error), isinstance(error, BadInput))
+
+
+def raise_if_error(reply: object) -> None:
+    if isinstance(reply, Problem):
+        raise reply.as_error()

@@ -6,14 +6,14 @@ performs the effects that the call returns.
 
 from dataclasses import dataclass
 
-from rackbank.banking.node.measuring import Measurement
-from rackbank.banking.node.rule import Controls
-from rackbank.hierarchy.signed.documents import Document
-from rackbank.hierarchy.signed.keyring import Keyring
+from rackbank.banking.measure import Measurement
+from rackbank.banking.weights import Controls
+from rackbank.hierarchy.documents.document import Document
+from rackbank.hierarchy.documents.keys import Keyring
 from rackbank.hierarchy.wire.local import Reply, Request
 from rackbank.hierarchy.wire.messages import Message
-from rackbank.hierarchy.wire.requests import Inquire, PeerReply, PeerRequest, Told
-from rackbank.topology.blocks.holdings import Guest, Held, Holdings
+from rackbank.hierarchy.wire.requests import EventList, NodeQuery, PeerReply, PeerRequest
+from rackbank.topology.blocks.inventory import Guest, Inventory, LocalBlock
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,14 +46,14 @@ class Measured:
 
 
 @dataclass(frozen=True, slots=True)
-class HoldingsChanged:
+class InventoryChanged:
     """Replaces parts of the member's inventory, without storing them. None leaves a part as it is.
 
     The scheduler emits this as an effect, and the driver passes it on to the member.
     """
 
-    blocks: tuple[Held, ...] | None = None
-    cached: tuple[Held, ...] | None = None
+    blocks: tuple[LocalBlock, ...] | None = None
+    cached: tuple[LocalBlock, ...] | None = None
     vms: tuple[Guest, ...] | None = None
     """The manager is told of VMs at once, and of the other parts with the next report."""
 
@@ -73,7 +73,7 @@ class SeedsResolved:
 
 
 @dataclass(frozen=True, slots=True)
-class Asked:
+class RequestReceived:
     """A peer or a local user has sent a request. One `SendReply` with the same id answers it."""
 
     id: int
@@ -99,9 +99,9 @@ Event = (
     | Received
     | Measured
     | WorkArrived
-    | HoldingsChanged
+    | InventoryChanged
     | SeedsResolved
-    | Asked
+    | RequestReceived
     | Completed
     | Stopped
 )
@@ -136,18 +136,18 @@ class Enforce:
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class SendRequest:
     """Send a request to another member over TCP, and deliver its reply as `Completed`."""
 
     id: int
     address: str
     request: PeerRequest
-    silence_s: float
+    timeout_s: float
     """How long to wait for the peer's first byte. A long reply may take longer."""
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class SendReply:
     """Send the reply to the `RequestReceived` with this id."""
 
     id: int
@@ -155,23 +155,23 @@ class Answer:
 
 
 @dataclass(frozen=True, slots=True)
-class Store:
+class WriteToDisk:
     """Write an item to the state folder, and complete with `Done` or an `ErrorReply`."""
 
     id: int
-    item: Document | Holdings | Told
+    item: Document | Inventory | EventList
 
 
 @dataclass(frozen=True, slots=True)
-class Inspect:
+class QueryMachine:
     """Answer a query about this machine, and complete with a `NodeReply` or an `ErrorReply`."""
 
     id: int
-    inquiry: Inquire
+    query: NodeQuery
 
 
 @dataclass(frozen=True, slots=True)
-class Remember:
+class SaveState:
     """Save this state to disk. The next run of the member is constructed with it."""
 
     incarnation: int = 0
@@ -208,11 +208,11 @@ Effect = (
     | WakeAt
     | Measure
     | Enforce
-    | Ask
-    | Answer
-    | Store
-    | Inspect
-    | Remember
+    | SendRequest
+    | SendReply
+    | WriteToDisk
+    | QueryMachine
+    | SaveState
     | UseKeys
     | Log
     | Quit

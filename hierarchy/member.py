@@ -10,28 +10,27 @@ from typing import assert_never
 
 from rackbank.common.codec import Malformed
 from rackbank.hierarchy import events
-from rackbank.hierarchy.chronicle import Chronicle
 from rackbank.hierarchy.clock import MemberClock
-from rackbank.hierarchy.context import MemberSettings, Timing
-from rackbank.hierarchy.errands import MemberRunner
-from rackbank.hierarchy.node import Node
-from rackbank.hierarchy.outbox import MemberOutbox
-from rackbank.hierarchy.serving import handler_table
-from rackbank.hierarchy.signed.shelf import Shelf
-from rackbank.hierarchy.signed.spreading import Spreader
-from rackbank.hierarchy.tree.detours import RELAYED_BYTES_MAX
-from rackbank.hierarchy.tree.lineage import TreeView
-from rackbank.hierarchy.tree.position import Position
-from rackbank.hierarchy.tree.reporting import ReportBuilder
-from rackbank.hierarchy.tree.seat import Seat
-from rackbank.hierarchy.upkeep.chronicler import Chronicler
-from rackbank.hierarchy.upkeep.merging import Prober
-from rackbank.hierarchy.upkeep.registrar import Registrar
-from rackbank.hierarchy.upkeep.seats import SeatUpkeep
+from rackbank.hierarchy.documents.distribution import DocumentSync
+from rackbank.hierarchy.documents.store import DocumentStore
+from rackbank.hierarchy.event_log import EventLog
+from rackbank.hierarchy.event_replication import EventReplicator
+from rackbank.hierarchy.handlers import handler_table
+from rackbank.hierarchy.inventory import InventoryRegistry
+from rackbank.hierarchy.node import LocalNode
+from rackbank.hierarchy.outbox import RELAYED_BYTES_MAX, MemberOutbox
+from rackbank.hierarchy.rpc import MemberRunner
+from rackbank.hierarchy.settings import MemberSettings, Timing
+from rackbank.hierarchy.tree.maintenance import SeatMaintenance
+from rackbank.hierarchy.tree.manager import Seat
+from rackbank.hierarchy.tree.membership import Membership
+from rackbank.hierarchy.tree.merge import MergeProber
+from rackbank.hierarchy.tree.uplink import ReportBuilder
+from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire import messages
 from rackbank.hierarchy.wire.codec import DATAGRAMS
-from rackbank.hierarchy.wire.requests import Happening
-from rackbank.topology.blocks.holdings import Holdings
+from rackbank.hierarchy.wire.requests import ClusterEvent
+from rackbank.topology.blocks.inventory import Inventory
 
 PAUSE_PERIODS = 1.0
 """A timer that is this late shows that the member itself wasn't running."""
@@ -45,40 +44,42 @@ class Member:
 
     def __init__(
         self,
-        info: messages.Card,
+        info: messages.MemberInfo,
         timing: Timing,
-        documents: Shelf,
+        documents: DocumentStore,
         seeds: Iterable[str],
-        saved: events.Remember,
-        inventory: Holdings,
-        stored_events: Iterable[Happening] = (),
+        saved: events.SaveState,
+        inventory: Inventory,
+        stored_events: Iterable[ClusterEvent] = (),
     ) -> None:
         """`saved`, `inventory` and `stored_events` are what the member's last run left on disk."""
         settings = self._settings = MemberSettings.of(info, timing)
         clock = self._clock = MemberClock()
         outbox = self._outbox = MemberOutbox(settings, clock)
-        self.shelf = documents
+        self.documents = documents
         view = self._view = TreeView(settings, clock, outbox, info, seeds, saved)
-        event_log = Chronicle(info.name, clock, stored_events)
-        node = self._node = Node(settings, clock, outbox, documents)
-        reports = ReportBuilder(view.ancestors, documents, node, lambda: self.holdings.stamp)
-        membership = self._membership = Position(
+        event_log = EventLog(info.name, clock, stored_events)
+        node = self._node = LocalNode(settings, clock, outbox, documents)
+        reports = ReportBuilder(view.ancestors, documents, node, lambda: self.inventory.digest)
+        membership = self._membership = Membership(
             view, clock, outbox, documents, event_log, reports, lambda: node.wake_at
         )
-        self._prober = Prober(view, clock, outbox, membership)
-        self._sync = Spreader(settings, clock, outbox, documents, membership)
-        self._registry = Registrar(view, clock, membership, inventory)
-        self._replicator = Chronicler(view, clock, event_log, membership)
+        self._prober = MergeProber(view, clock, outbox, membership)
+        self._sync = DocumentSync(settings, clock, outbox, documents, membership)
+        self._registry = InventoryRegistry(view, clock, membership, inventory)
+        self._replicator = EventReplicator(view, clock, event_log, membership)
         handlers = handler_table(
             view, documents, event_log, membership, self._sync, self._registry, self._replicator
         )
         self._runner = MemberRunner(settings.address, clock, outbox, handlers)
-        self._maintenance = SeatUpkeep(view, clock, outbox, documents, membership, self._runner)
+        self._maintenance = SeatMaintenance(
+            view, clock, outbox, documents, membership, self._runner
+        )
         self._wake_at = math.inf
         self._wall_offset_s: float | None = None
 
     @property
-    def card(self) -> messages.Card:
+    def info(self) -> messages.MemberInfo:
         return self._view.member
 
     @property
@@ -86,8 +87,8 @@ class Member:
         return self._settings.period_s
 
     @property
-    def holdings(self) -> Holdings:
-        return self._registry.holdings
+    def inventory(self) -> Inventory:
+        return self._registry.inventory
 
     @property
     def in_tree(self) -> bool:
@@ -112,12 +113,12 @@ class Member:
     def cluster_members(self) -> int:
         """How many members are alive, if this member is the root; otherwise 0."""
         root = self._membership.seats.get(0)
-        return root.roster.members() if root else 0
+        return root.children.members() if root else 0
 
     @property
-    def joins_heard(self) -> int:
+    def joins_received(self) -> int:
         """How many `Join`s have arrived, including those that were redirected."""
-        return self._membership.joins_heard
+        return self._membership.joins_received
 
     @property
     def seats(self) -> dict[str, Seat]:
@@ -126,7 +127,7 @@ class Member:
 
     def children(self) -> int:
         """How many other members report to this member."""
-        return sum(1 for seat in self._membership.seats.values() for _ in seat.roster.others())
+        return sum(1 for seat in self._membership.seats.values() for _ in seat.children.others())
 
     def handle(self, now: float, event: events.Event) -> list[events.Effect]:
         """Handles one event, and returns the effects that the driver must perform, in order."""
@@ -176,12 +177,12 @@ class Member:
                         self._runner.start(coroutine)
             case events.Completed():
                 self._runner.on_completed(event.id, event.reply)
-            case events.Asked(request_id, request):
+            case events.RequestReceived(request_id, request):
                 emit = self._outbox.emit
-                self._runner.serve(request, lambda reply: emit(events.Answer(request_id, reply)))
+                self._runner.serve(request, lambda reply: emit(events.SendReply(request_id, reply)))
             case events.WorkArrived():
                 self._node.on_work_arrived(event.name)
-            case events.HoldingsChanged():
+            case events.InventoryChanged():
                 self._registry.on_changed(event)
                 if event.vms is not None:
                     self._send_summary_if_due()
@@ -211,45 +212,45 @@ class Member:
         match message:
             case messages.Report():
                 membership.on_report(sender, message)
-                self._fetch_if_behind(sender, message.stamps)
+                self._fetch_if_behind(sender, message.document_versions)
             case messages.Grant():
                 if membership.accepts_grant(sender, message):
                     (membership.seats.get(message.depth + 1) or self._node).on_grant(message)
-                self._fetch_if_behind(sender, message.stamps)
-            case messages.Lineage():
+                self._fetch_if_behind(sender, message.document_versions)
+            case messages.AncestorManagers():
                 membership.on_ancestors(sender, message)
             case messages.Join():
                 membership.on_join(sender, message)
-            case messages.Welcome():
+            case messages.JoinAccepted():
                 membership.on_join_accepted(sender, message)
-            case messages.Refer():
+            case messages.Redirect():
                 membership.on_redirect(sender, message)
-            case messages.Refuse():
+            case messages.NameTaken():
                 if membership.search:
                     self._give_up_name(message.owner)
-            case messages.Namesake():
+            case messages.NameConflict():
                 self._on_name_conflict(message)
-            case messages.Introduction():
+            case messages.SiblingList():
                 self._view.add_peers([*self._view.ancestors.above(membership.top), *message.peers])
-            case messages.Outdated():
+            case messages.StaleTerm():
                 if seat := membership.seat_of(message.domain):
                     seat.raise_term(message.term_floor)
             case messages.Ping():
-                if message.returning:
+                if message.is_reply:
                     self._runner.on_ping_reply(message.id)
                 else:
-                    self._outbox.send(sender, messages.Ping(message.id, returning=True))
+                    self._outbox.send(sender, messages.Ping(message.id, is_reply=True))
             case messages.Relay():
                 self._on_relay(sender, message)
-            case messages.Yield():
+            case messages.StepDown():
                 membership.on_step_down(sender, message)
             case messages.Leave():
                 membership.on_leave(sender, message)
             case messages.Probe():
                 self._prober.on_probe(sender, message)
-            case messages.Announce():
+            case messages.DocumentsChanged():
                 membership.on_documents_changed(sender, message)
-                self._fetch_if_behind(sender, message.stamps)
+                self._fetch_if_behind(sender, message.document_versions)
             case _:
                 assert_never(message)
 
@@ -258,15 +259,15 @@ class Member:
             self._runner.start(self._registry.send_summary())
 
     def _fetch_if_behind(self, sender: str, versions: tuple[int, ...]) -> None:
-        if versions != self.shelf.stamps and self._sync.should_fetch(sender, versions):
+        if versions != self.documents.versions and self._sync.should_fetch(sender, versions):
             self._runner.start(self._sync.fetch(sender, versions))
 
     def _on_relay(self, sender: str, relay: messages.Relay) -> None:
         """Forwards a message between two other members, or unwraps a message for this member."""
         if relay.peer == self._settings.address or len(relay.payload) > RELAYED_BYTES_MAX:
             return
-        if not relay.passed:
-            forwarded = messages.Relay(sender, relay.payload, relay.heard, passed=True)
+        if not relay.forwarded:
+            forwarded = messages.Relay(sender, relay.payload, relay.heard, forwarded=True)
             self._outbox.emit(events.Send(relay.peer, forwarded))
             return
         try:
@@ -277,14 +278,14 @@ class Member:
             self._outbox.routes.on_relayed(sender, relay)
             self._on_message(relay.peer, message)
 
-    def _on_name_conflict(self, conflict: messages.Namesake) -> None:
+    def _on_name_conflict(self, conflict: messages.NameConflict) -> None:
         """Two members with one name exchange uptimes, and the member that started later quits."""
-        own, other, period_s = self._settings.address, conflict.rival, self._settings.period_s
+        own, other, period_s = self._settings.address, conflict.other, self._settings.period_s
         if other == own or conflict.name != self._settings.name:
             return
         uptime_s = self._clock.now - self._clock.started_at
         if conflict.uptime_s is None:
-            self._outbox.send(other, messages.Namesake(conflict.name, own, uptime_s))
+            self._outbox.send(other, messages.NameConflict(conflict.name, own, uptime_s))
         # The margin breaks ties by address, so that no delay can make both members quit.
         elif uptime_s - conflict.uptime_s < (period_s if own > other else -period_s):
             self._give_up_name(other)

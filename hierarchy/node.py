@@ -1,15 +1,15 @@
 """The bottom of the tree, where each period starts and ends: one member's own CPUs."""
 
-from rackbank.banking.manager import Allotment
-from rackbank.banking.node.measuring import Measurement
-from rackbank.banking.node.step import NodeController, ReportBasis
+from rackbank.banking.measure import Measurement
+from rackbank.banking.node import NodeController, ReportBasis
+from rackbank.banking.reports import Allocation
 from rackbank.hierarchy.clock import MemberClock
-from rackbank.hierarchy.context import MemberSettings
+from rackbank.hierarchy.documents.modes import Mode
+from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.events import Enforce, Measure
 from rackbank.hierarchy.outbox import MemberOutbox
-from rackbank.hierarchy.signed.mode import Mode
-from rackbank.hierarchy.signed.shelf import Shelf
-from rackbank.hierarchy.tree.seat import ReportUp, merge_grant
+from rackbank.hierarchy.settings import MemberSettings
+from rackbank.hierarchy.tree.manager import ReportUp, merge_grant
 from rackbank.hierarchy.wire.codec import is_last_part
 from rackbank.hierarchy.wire.messages import Grant
 
@@ -21,7 +21,7 @@ SHORTEST_PERIODS = 0.5
 REPORTS_KEPT = 4
 
 
-class Node:
+class LocalNode:
     """Has the CPUs measured each period, reports their usage, and enforces the grant that follows.
 
     `NodeController` does the arithmetic, and this class decides when. Until its first grant a node
@@ -44,7 +44,11 @@ class Node:
     )
 
     def __init__(
-        self, settings: MemberSettings, clock: MemberClock, outbox: MemberOutbox, documents: Shelf
+        self,
+        settings: MemberSettings,
+        clock: MemberClock,
+        outbox: MemberOutbox,
+        documents: DocumentStore,
     ) -> None:
         self._settings, self._clock, self._outbox = settings, clock, outbox
         self._documents = documents
@@ -53,7 +57,7 @@ class Node:
         self._controller = NodeController(settings.cpus)
         self._reported: dict[int, ReportBasis] = {}
         """By the report's serial, since a grant may answer an earlier report than the last."""
-        self._allocation: Allotment | None = None
+        self._allocation: Allocation | None = None
 
     @property
     def mode(self) -> Mode:
@@ -81,7 +85,7 @@ class Node:
             self._documents.policy,
             measurement,
             # In a rollout by stages, the nodes that bank share the tickets among themselves.
-            wants_tickets=mode == "banking" or not (modes.exceptions or self.released),
+            wants_tickets=mode == "banking" or not (modes.overrides or self.released),
             wants_quotas=mode != "observe",
             grants_overdue=grants_overdue,
         )
@@ -94,7 +98,7 @@ class Node:
     def on_grant(self, grant: Grant) -> None:
         self._measure_at(self._clock.now + grant.wait_s)
         allocation = self._allocation = merge_grant(self._allocation, grant)
-        basis = self._reported.get(grant.answers)
+        basis = self._reported.get(grant.report_serial)
         if grant.cluster_capacity is None or not (allocation and basis):
             return
         if is_last_part(grant.span):

@@ -3,5 +3,5 @@
 JOBS_ARE_OFF = (
     "jobs are off; the operator can turn them on with enabled = true under [jobs] in the policy"
 )
-CANT_LEAVE = "its node is drained, but "
+DRAIN_FAILED_PREFIX = "its node is drained, but "
 """Starts the reason of a VM whose migration away has failed."""

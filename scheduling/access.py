@@ -4,11 +4,11 @@ The member that takes a request, the root and the node all check, each against i
 policy.
 """
 
-from rackbank.banking.policy.tree import admits_by_name
+from rackbank.common.errors import BadInput, Failure
+from rackbank.policy.classes import lists_user
 from rackbank.scheduling import JOBS_ARE_OFF
 from rackbank.scheduling.environment import MemberView
-from rackbank.scheduling.wire.leases import User
-from rackbank.topology.text.inputs import BadInput, Failure
+from rackbank.scheduling.leases.messages import User
 
 
 class AccessControl:
@@ -39,13 +39,13 @@ class AccessControl:
                     "tasks may not run as root; use another account, or ask the operator to set "
                     "root = true under [jobs]"
                 )
-            if user.uid and admits_by_name(policy.jobs, names, groups) is False:
+            if user.uid and lists_user(policy.jobs, names, groups) is False:
                 raise Failure(
                     "you may not run jobs; ask the operator to add you to the users or groups "
                     "under [jobs]"
                 )
         if user.uid:
-            policy.require_open(service_class, names, groups)
+            policy.require_access(service_class, names, groups)
 
     def denial(self, user: User, service_class: str) -> str:
         """The reason why `check` would fail, or "" if it would pass."""

@@ -7,14 +7,14 @@ Only the `Scheduler` advances the clock and drains the outbox.
 
 from collections.abc import Callable
 
-from rackbank.banking.levels import clip
-from rackbank.banking.policy.tree import Policy
+from rackbank.banking.water_filling import clamp
 from rackbank.hierarchy.events import Log
 from rackbank.hierarchy.member import Member
-from rackbank.hierarchy.wire.messages import Card
-from rackbank.scheduling.events import Effect, Send
-from rackbank.scheduling.wire.links import Message
-from rackbank.topology.blocks.holdings import Holdings
+from rackbank.hierarchy.wire.messages import MemberInfo
+from rackbank.policy.classes import Policy
+from rackbank.scheduling.events import SchedulerEffect, SendMessages
+from rackbank.scheduling.links import LinkMessage
+from rackbank.topology.blocks.inventory import Inventory
 
 TIMER_SLACK_S = 1e-6
 """A timer may seem to fire this early, from rounding."""
@@ -24,7 +24,7 @@ class SchedulerClock:
     """The time of the event that is being handled, and the unit in which timeouts are counted."""
 
     def __init__(self, period_s: float) -> None:
-        self.heartbeat_s = clip(2 * period_s, 0.5, 2.0)
+        self.heartbeat_s = clamp(2 * period_s, 0.5, 2.0)
         """The interval at which messages are repeated. Most timeouts are a few heartbeats."""
         self.now = 0.0
         """Monotonic seconds, less `paused_s`, so that no peer is blamed for this member's pause."""
@@ -48,23 +48,23 @@ class MemberView:
 
     def __init__(self, member: Member) -> None:
         self._member = member
-        self.name, self.address = member.card.name, member.card.address
+        self.name, self.address = member.info.name, member.info.address
 
     @property
-    def info(self) -> Card:
-        return self._member.card
+    def info(self) -> MemberInfo:
+        return self._member.info
 
     @property
     def policy(self) -> Policy:
-        return self._member.shelf.policy
+        return self._member.documents.policy
 
     @property
     def is_drained(self) -> bool:
-        return self.name in self._member.shelf.modes.drained
+        return self.name in self._member.documents.modes.drained
 
     @property
-    def inventory(self) -> Holdings:
-        return self._member.holdings
+    def inventory(self) -> Inventory:
+        return self._member.inventory
 
     @property
     def root(self) -> str | None:
@@ -83,7 +83,7 @@ class MemberView:
 
     @property
     def joins_received(self) -> int:
-        return self._member.joins_heard
+        return self._member.joins_received
 
 
 class SchedulerOutbox:
@@ -91,20 +91,20 @@ class SchedulerOutbox:
 
     def __init__(self, member: MemberView) -> None:
         self._member = member
-        self._effects: list[Effect] = []
-        self._messages: dict[str, list[Message]] = {}
+        self._effects: list[SchedulerEffect] = []
+        self._messages: dict[str, list[LinkMessage]] = {}
         self._deferred: dict[Callable[[], None], None] = {}
 
-    def emit(self, effect: Effect) -> None:
+    def emit(self, effect: SchedulerEffect) -> None:
         self._effects.append(effect)
 
     def log(self, event: str, *, warning: bool = False, **fields: object) -> None:
         self._effects.append(Log(event, fields, warning))
 
-    def send(self, address: str, message: Message) -> None:
+    def send(self, address: str, message: LinkMessage) -> None:
         self._messages.setdefault(address, []).append(message)
 
-    def send_to_root(self, message: Message) -> None:
+    def send_to_root(self, message: LinkMessage) -> None:
         """Drops the message if no root is known."""
         if root := self._member.root:
             self.send(root, message)
@@ -113,8 +113,8 @@ class SchedulerOutbox:
         """Calls `action` once after the present event, however often it is deferred meanwhile."""
         self._deferred[action] = None
 
-    def drain(self, receive: Callable[[str, Message], None]) -> list[Effect]:
-        """Makes the deferred calls, and returns all effects, with one `Send` for each peer.
+    def drain(self, receive: Callable[[str, LinkMessage], None]) -> list[SchedulerEffect]:
+        """Makes the deferred calls, and returns all effects, with one `SendMessages` for each peer.
 
         Messages to this member's own address go straight to `receive`, as if from the network.
         """
@@ -127,6 +127,6 @@ class SchedulerOutbox:
                 action()
         effects, self._effects = self._effects, []
         if self._messages:
-            effects += [Send(*each) for each in self._messages.items()]
+            effects += [SendMessages(*each) for each in self._messages.items()]
             self._messages = {}
         return effects

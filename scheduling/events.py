@@ -3,84 +3,84 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rackbank.hierarchy.events import HoldingsChanged, Log, TimerFired, WakeAt
-from rackbank.hierarchy.wire.local import Result
-from rackbank.hierarchy.wire.requests import Problem
-from rackbank.scheduling.node.task_queue import Instruction, Outcome, Tidings
-from rackbank.scheduling.placement.puzzle import Puzzle, Solution
-from rackbank.scheduling.prices import Usage
-from rackbank.scheduling.staging.cache import Copy
-from rackbank.scheduling.staging.chores import Chore
-from rackbank.scheduling.staging.inputs import Supplies
-from rackbank.scheduling.vms.chores import VmChore
-from rackbank.scheduling.wire.jobs import Record, Starts
-from rackbank.scheduling.wire.leases import Book, Lease, User
-from rackbank.scheduling.wire.links import Message
-from rackbank.scheduling.wire.local import LocalRequest
-from rackbank.scheduling.wire.vms import Papers
+from rackbank.common.rpc import Problem
+from rackbank.hierarchy.events import InventoryChanged, Log, TimerFired, WakeAt
+from rackbank.hierarchy.wire.local import LocalReply
+from rackbank.scheduling.jobs.messages import EpochStarts, JobRecord
+from rackbank.scheduling.leases.messages import CreateLease, Lease, User
+from rackbank.scheduling.leases.task_queue import RunnerInstruction, TaskOutcome, TaskUpdates
+from rackbank.scheduling.links import LinkMessage
+from rackbank.scheduling.local_requests import UserRequest
+from rackbank.scheduling.placement.problem import PlacementProblem, PlacementSolution
+from rackbank.scheduling.staging.cache import CachedFile
+from rackbank.scheduling.staging.inputs import StagingResult
+from rackbank.scheduling.staging.io_requests import StagingIo
+from rackbank.scheduling.staging.prices import Utilization
+from rackbank.scheduling.vms.io_requests import VmIo
+from rackbank.scheduling.vms.messages import StoredVm
 
 
-class Kept(NamedTuple):
+class StoredJob(NamedTuple):
     """A job, as a holder finds it on its disk."""
 
-    record: Record
-    starts: Starts
+    record: JobRecord
+    epoch_starts: EpochStarts
     length: int
 
 
 @dataclass(frozen=True, slots=True)
-class Started:
+class SchedulerStarted:
     wall_offset_s: float
-    bookings: tuple[Book, ...] = ()
+    leases: tuple[CreateLease, ...] = ()
     """Leases of an earlier start, whose runners may still be there."""
-    jobs: tuple[Kept, ...] = ()
-    copies: tuple[Copy, ...] = ()
-    handouts: tuple[tuple[int, str], ...] = ()
+    jobs: tuple[StoredJob, ...] = ()
+    cached_files: tuple[CachedFile, ...] = ()
+    task_folders: tuple[tuple[int, str], ...] = ()
     """Each with its user."""
-    vms: tuple[Papers, ...] = ()
+    vms: tuple[StoredVm, ...] = ()
 
 
 @dataclass(slots=True)
-class Received:
+class MessagesReceived:
     address: str
-    messages: list[Message]
+    messages: list[LinkMessage]
 
 
 @dataclass(frozen=True, slots=True)
-class Asked:
-    """To be met by one `Answer` with the same id."""
+class UserRequestReceived:
+    """To be met by one `ReplyToUser` with the same id."""
 
     id: int
     user: User
-    request: LocalRequest
+    request: UserRequest
 
 
 @dataclass(frozen=True, slots=True)
-class Completed:
-    """The outcome of a chore; or of a `UseDisk`: what was read, or None if it failed."""
+class IoCompleted:
+    """The outcome of a chore; or of a `DoDiskIo`: what was read, or None if it failed."""
 
     id: int
-    data: object
+    result: object
 
 
 @dataclass(frozen=True, slots=True)
-class Solved:
+class PlacementSolved:
     id: int
-    solution: Solution | str
+    solution: PlacementSolution | str
     """Or why there is none."""
 
 
 @dataclass(frozen=True, slots=True)
-class Measured:
+class UtilizationMeasured:
     """It comes every `MEASURE_S`, or less often while the node's traffic is quiet."""
 
-    usage: Usage
+    utilization: Utilization
 
 
 @dataclass(slots=True)
-class RunnerSpoke:
+class RunnerReported:
     lease: str
-    tidings: Tidings
+    updates: TaskUpdates
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,12 +88,12 @@ class RunnerEnded:
     """Nothing runs in the lease any more."""
 
     lease: str
-    outcome: Outcome = "lost"
+    outcome: TaskOutcome = "lost"
     reason: str = "its runner ended"
 
 
 @dataclass(frozen=True, slots=True)
-class GuestChanged:
+class GuestStateChanged:
     """A VM's monitor has stopped its guest, or let it go on."""
 
     lease: str
@@ -105,40 +105,40 @@ class HealthChecked:
     fault: str
 
 
-Event = (
-    Started
+SchedulerEvent = (
+    SchedulerStarted
     | TimerFired
-    | Received
-    | Asked
-    | Completed
-    | RunnerSpoke
+    | MessagesReceived
+    | UserRequestReceived
+    | IoCompleted
+    | RunnerReported
     | RunnerEnded
-    | GuestChanged
+    | GuestStateChanged
     | HealthChecked
-    | Solved
-    | Measured
+    | PlacementSolved
+    | UtilizationMeasured
 )
 
 
 @dataclass(slots=True)
-class Send:
+class SendMessages:
     address: str
-    messages: list[Message]
+    messages: list[LinkMessage]
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class ReplyToUser:
     id: int
-    reply: Result | Problem
+    reply: LocalReply | Problem
 
 
 @dataclass(frozen=True, slots=True)
-class Save:
-    record: Record
+class SaveJob:
+    record: JobRecord
 
 
 @dataclass(frozen=True, slots=True)
-class Write:
+class WriteJournal:
     """Cuts a journal off at the offset, and goes on from there."""
 
     job: str
@@ -147,20 +147,20 @@ class Write:
 
 
 @dataclass(frozen=True, slots=True)
-class Read:
+class ReadJournal:
     job: str
     offset: int
     count: int
 
 
 @dataclass(frozen=True, slots=True)
-class Erase:
+class EraseJob:
     job: str
 
 
 @dataclass(frozen=True, slots=True)
 class SaveVm:
-    papers: Papers
+    stored: StoredVm
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,57 +168,57 @@ class EraseVm:
     id: str
 
 
-DiskWork = Save | Write | Read | Erase | SaveVm | EraseVm
+DiskIo = SaveJob | WriteJournal | ReadJournal | EraseJob | SaveVm | EraseVm
 
 
 @dataclass(frozen=True, slots=True)
-class UseDisk:
+class DoDiskIo:
     """These are done in order, and complete only once a power cut would spare them."""
 
     id: int
-    work: DiskWork
+    request: DiskIo
 
 
 @dataclass(frozen=True, slots=True)
-class DoChore:
+class DoStagingIo:
     """These are done side by side, and begun in order."""
 
     id: int
-    chore: Chore
+    request: StagingIo
 
 
 @dataclass(frozen=True, slots=True)
-class DoVmChore:
+class DoVmIo:
     id: int
-    chore: VmChore
+    request: VmIo
 
 
 @dataclass(frozen=True, slots=True)
-class Solve:
-    """To be met by one `Solved`. Nothing else may wait for that."""
+class SolvePlacement:
+    """To be met by one `PlacementSolved`. Nothing else may wait for that."""
 
     id: int
-    puzzle: Puzzle
+    problem: PlacementProblem
 
 
 @dataclass(frozen=True, slots=True)
 class StartRunner:
     """To be met, some day, by one `RunnerEnded`."""
 
-    booking: Book
+    grant: CreateLease
 
 
 @dataclass(slots=True)
 class InstructRunner:
     lease: str
-    instruction: Instruction
+    instruction: RunnerInstruction
 
 
 @dataclass(frozen=True, slots=True)
-class SupplyRunner:
+class PassStagingResult:
     lease: str
     attempt: int
-    supplies: Supplies
+    result: StagingResult
 
 
 @dataclass(frozen=True, slots=True)
@@ -237,16 +237,18 @@ class StopRunner:
     lease: str
 
 
-RunnerEffect = StartRunner | InstructRunner | SupplyRunner | ResizeRunner | EvictRunner | StopRunner
-Effect = (
-    Send
+RunnerEffect = (
+    StartRunner | InstructRunner | PassStagingResult | ResizeRunner | EvictRunner | StopRunner
+)
+SchedulerEffect = (
+    SendMessages
     | WakeAt
-    | Answer
-    | UseDisk
-    | DoChore
-    | DoVmChore
-    | HoldingsChanged
-    | Solve
+    | ReplyToUser
+    | DoDiskIo
+    | DoStagingIo
+    | DoVmIo
+    | InventoryChanged
+    | SolvePlacement
     | RunnerEffect
     | Log
 )

@@ -2,9 +2,9 @@
 
 import re
 
-from rackbank.topology.text.inputs import BadInput, quoted
+from rackbank.common.errors import BadInput, quoted
 
-COPIES = 3
+REPLICAS = 3
 """Of each job, where the cluster has so many members."""
 TASKS_MAX = 1_000_000
 RETRIES_MAX = 100

@@ -8,34 +8,34 @@ MEMORY_MIN = 16 << 20
 _new = tuple.__new__  # Half the cost of a named tuple's own, on the allocator's busiest path.
 
 
-class Size(NamedTuple):
+class Resources(NamedTuple):
     millicores: int
     memory: int
 
-    def plus(self, other: "Size") -> "Size":
-        return _new(Size, (self[0] + other[0], self[1] + other[1]))
+    def plus(self, other: "Resources") -> "Resources":
+        return _new(Resources, (self[0] + other[0], self[1] + other[1]))
 
-    def minus(self, other: "Size") -> "Size":
-        return _new(Size, (self[0] - other[0], self[1] - other[1]))
+    def minus(self, other: "Resources") -> "Resources":
+        return _new(Resources, (self[0] - other[0], self[1] - other[1]))
 
-    def times(self, count: int) -> "Size":
-        return Size(self.millicores * count, self.memory * count)
+    def times(self, count: int) -> "Resources":
+        return Resources(self.millicores * count, self.memory * count)
 
-    def fits(self, room: "Size") -> bool:
+    def fits(self, room: "Resources") -> bool:
         return self.millicores <= room.millicores and self.memory <= room.memory
 
-    def times_in(self, room: "Size") -> int:
+    def count_in(self, room: "Resources") -> int:
         return max(0, min(room.millicores // self.millicores, room.memory // self.memory))
 
-    def share_of(self, total: "Size") -> float:
+    def dominant_share(self, total: "Resources") -> float:
         """The dominant share: the greater of its two parts."""
         return max(self.millicores / (total.millicores or 1), self.memory / (total.memory or 1))
 
     def __str__(self) -> str:
-        return f"{cpus_in_words(self.millicores)} and {bytes_in_words(self.memory)}"
+        return f"{format_cpus(self.millicores)} and {format_bytes(self.memory)}"
 
 
-NOTHING = Size(0, 0)
+NO_RESOURCES = Resources(0, 0)
 
 
 def millicores_of(cpus: float) -> int:
@@ -43,11 +43,11 @@ def millicores_of(cpus: float) -> int:
     return int(cpus * 1000 + 1e-6)
 
 
-def cpus_in_words(millicores: int) -> str:
+def format_cpus(millicores: int) -> str:
     return f"{millicores / 1000:g} CPU" + ("" if millicores == 1000 else "s")
 
 
-def bytes_in_words(count: float) -> str:
+def format_bytes(count: float) -> str:
     for unit in ("", "K", "M", "G"):
         if count < 1024:
             return f"{count:.4g}{unit}"

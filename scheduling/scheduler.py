@@ -1,4 +1,6 @@
-"""One member's part in running work, as a machine: `handle(now, event) -> effects`.
+"""The choices that the simulator's baselines make otherwise.
+
+One member's part in running work, as a machine: `handle(now, event) -> effects`.
 
 It wraps the member, from which it reads the policy and who the root is, and exists only while jobs
 are on. This module only routes events to the parts that do the work.
@@ -8,19 +10,18 @@ import contextlib
 import math
 import random
 from functools import partial
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 from rackbank.common.aliases import Json
 from rackbank.common.codec import Malformed
-from rackbank.common.rpc import Coroutine, HandlerTable
+from rackbank.common.errors import RackbankError
+from rackbank.common.rpc import Coroutine, HandlerTable, Problem, error_reply
 from rackbank.hierarchy.events import TimerFired, WakeAt
 from rackbank.hierarchy.member import Member
-from rackbank.hierarchy.wire.local import Result
-from rackbank.hierarchy.wire.requests import Problem
-from rackbank.scheduling import events
+from rackbank.hierarchy.wire.local import LocalReply
+from rackbank.scheduling import events, links, local_requests
 from rackbank.scheduling.access import AccessControl
 from rackbank.scheduling.allocator.allocator import Allocator
-from rackbank.scheduling.asking import as_problem
 from rackbank.scheduling.directory_sync import SyncSender
 from rackbank.scheduling.environment import (
     TIMER_SLACK_S,
@@ -28,28 +29,38 @@ from rackbank.scheduling.environment import (
     SchedulerClock,
     SchedulerOutbox,
 )
-from rackbank.scheduling.errands import SchedulerRpc
-from rackbank.scheduling.jobs.holder import Holder
-from rackbank.scheduling.local.jobs import LocalJobs
-from rackbank.scheduling.local.sessions import LocalSessions
-from rackbank.scheduling.methods import USUAL, Methods
-from rackbank.scheduling.node.ledger import Ledger
+from rackbank.scheduling.jobs.frontend import JobFrontend
+from rackbank.scheduling.jobs.messages import RetryLater
+from rackbank.scheduling.jobs.server import JobServer
+from rackbank.scheduling.jobs.speculation import SpeculationRule, longest_time_to_end
+from rackbank.scheduling.leases.messages import AllocateResponse, HeartbeatResponse, NodeSpec, User
+from rackbank.scheduling.leases.sessions import SessionTable
+from rackbank.scheduling.leases.table import LeaseTable
+from rackbank.scheduling.rpc import SchedulerRpc
+from rackbank.scheduling.staging.messages import StageFile, ThrottleUplink, WantedFiles
+from rackbank.scheduling.staging.planner import CacheChoice, least_popular
 from rackbank.scheduling.staging.stager import Stager
-from rackbank.scheduling.vms.routing import VmRouter
-from rackbank.scheduling.wire import data, jobs, leases, links, local
-from rackbank.topology.text.inputs import RackbankError
+from rackbank.scheduling.vms.server import VmServer
 
-TICKS_PER_BEAT = 2
+TICKS_PER_HEARTBEAT = 2
+
+
+class Strategies(NamedTuple):
+    choose_cache: CacheChoice = least_popular
+    choose_speculative: SpeculationRule = longest_time_to_end
+
+
+DEFAULT_STRATEGIES = Strategies()
 
 
 class Scheduler:
     def __init__(
         self,
         member: Member,
-        supply: leases.Supply,
+        supply: NodeSpec,
         rng: random.Random,
         dev_uid: int | None = None,
-        methods: Methods = USUAL,
+        methods: Strategies = DEFAULT_STRATEGIES,
     ) -> None:
         clock = self._clock = SchedulerClock(member.period_s)
         view = self._member = MemberView(member)
@@ -57,45 +68,47 @@ class Scheduler:
         rpc = self._rpc = SchedulerRpc(clock, outbox, rng)
         permissions = AccessControl(view, dev_uid)
         job_sync, vm_sync = SyncSender(rng), SyncSender(rng)
-        self.stager = Stager(clock, outbox, view, permissions, rng, rpc, supply.cache)
-        self.ledger = Ledger(
+        self.stager = Stager(clock, outbox, view, permissions, rng, rpc, supply.cache_bytes)
+        self.lease_table = LeaseTable(
             clock, outbox, view, permissions, supply, self.stager, job_sync, vm_sync
         )
-        self.holder = Holder(clock, outbox, view, rng, rpc, job_sync, methods.choose_backups)
-        self.vms = VmRouter(clock, outbox, view, permissions, rng, rpc, self.ledger, vm_sync)
+        self.job_server = JobServer(
+            clock, outbox, view, rng, rpc, job_sync, methods.choose_speculative
+        )
+        self.vms = VmServer(clock, outbox, view, permissions, rng, rpc, self.lease_table, vm_sync)
         self.allocator: Allocator | None = None
         self._new_allocator = partial(
             Allocator, clock, outbox, view, permissions, rng, methods.choose_cache
         )
-        self._sessions = LocalSessions(clock, outbox, view, permissions)
-        frontend = LocalJobs(clock, view, permissions, rng)
-        self._peer_handlers = HandlerTable[links.Reply](
-            links.Question,
+        self._sessions = SessionTable(clock, outbox, view, permissions)
+        frontend = JobFrontend(clock, view, permissions, rng)
+        self._peer_handlers = HandlerTable[links.PeerReply](
+            links.PeerRequest,
             {
-                links.AskedOfRoot: self._answer_as_root,
-                links.AskedOfStager: self.stager.answer,
-                links.AskedOfVmRouter: self.vms.answer,
-                links.AskedOfHolder: self.holder.answer,
+                links.RootRequest: self._answer_as_root,
+                links.StagerRequest: self.stager.answer,
+                links.VmServerRequest: self.vms.answer,
+                links.JobServerRequest: self.job_server.answer,
             },
         )
-        self._user_handlers = HandlerTable[Json | Result | Problem](
-            local.LocalRequest,
+        self._user_handlers = HandlerTable[Json | LocalReply | Problem](
+            local_requests.UserRequest,
             {
-                local.Submit: lambda user, request: frontend.submit(user, request.plan),
-                local.ListJobs: lambda _, request: frontend.latest(request.limit),
-                local.Follow: frontend.follow,
-                local.CancelJob: lambda user, request: frontend.cancel(user, request.job),
-                local.Open: self._sessions.open,
-                local.Poll: self._sessions.poll,
-                local.Steer: self._sessions.steer,
-                local.VmRequest: self.vms.serve,
+                local_requests.SubmitJob: lambda user, request: frontend.submit(user, request.spec),
+                local_requests.ListJobs: lambda _, request: frontend.latest(request.limit),
+                local_requests.FollowJob: frontend.follow,
+                local_requests.CancelJob: lambda user, request: frontend.cancel(user, request.job),
+                local_requests.OpenSession: self._sessions.open,
+                local_requests.PollSession: self._sessions.poll,
+                local_requests.UpdateSession: self._sessions.update,
+                local_requests.VmRequest: self.vms.serve,
             },
         )
         self._tick_at = self._wake_at = math.inf
 
-    def handle(self, now: float, event: events.Event) -> list[events.Effect]:
+    def handle(self, now: float, event: events.SchedulerEvent) -> list[events.SchedulerEffect]:
         clock = self._clock
-        if isinstance(event, events.Started):
+        if isinstance(event, events.SchedulerStarted):
             clock.wall_offset_s = event.wall_offset_s
         if clock.advance(now, self._tick_at):
             self.allocator = None  # Another member may have been the root during the pause.
@@ -111,40 +124,40 @@ class Scheduler:
             effects.append(WakeAt(self._wake_at))
         return effects
 
-    def _on_event(self, event: events.Event) -> None:
+    def _on_event(self, event: events.SchedulerEvent) -> None:
         match event:
-            case events.Received():
+            case events.MessagesReceived():
                 for message in event.messages:
                     self._on_message(event.address, message)
-            case events.RunnerSpoke():
-                self.ledger.on_tidings(event.lease, event.tidings)
-            case events.Completed():
-                self._rpc.complete(event.id, event.data)
+            case events.RunnerReported():
+                self.lease_table.on_updates(event.lease, event.updates)
+            case events.IoCompleted():
+                self._rpc.complete(event.id, event.result)
             case TimerFired():
                 self._wake_at = math.inf
                 self._on_timer()
             case events.RunnerEnded():
-                self.ledger.on_runner_ended(event)
+                self.lease_table.on_runner_ended(event)
                 self.vms.instances.on_ended(event)
-            case events.GuestChanged():
+            case events.GuestStateChanged():
                 self.vms.instances.on_running(event.lease, event.is_running)
-            case events.Asked(asked_id, user, request):
+            case events.UserRequestReceived(asked_id, user, request):
                 self._rpc.start(
                     self._serve(user, request),
-                    lambda reply: self._outbox.emit(events.Answer(asked_id, reply)),
+                    lambda reply: self._outbox.emit(events.ReplyToUser(asked_id, reply)),
                 )
             case events.HealthChecked():
-                self.ledger.on_health(event.fault)
-            case events.Solved():
+                self.lease_table.on_health(event.fault)
+            case events.PlacementSolved():
                 if self.allocator:
                     self.allocator.on_solved(event)
-            case events.Measured():
-                self.stager.traffic.on_measured(event.usage)
-            case events.Started():
-                self.stager.recover(event.copies, event.handouts)
-                for booking in event.bookings:
-                    self.ledger.recover(booking)
-                self.holder.recover(event.jobs)
+            case events.UtilizationMeasured():
+                self.stager.throttle.on_measured(event.utilization)
+            case events.SchedulerStarted():
+                self.stager.recover(event.cached_files, event.task_folders)
+                for booking in event.leases:
+                    self.lease_table.recover(booking)
+                self.job_server.recover(event.jobs)
                 self.vms.recover(event.vms)
                 self._tick_at = self._clock.now
             case _:
@@ -153,68 +166,72 @@ class Scheduler:
     def _on_timer(self) -> None:
         now = self._clock.now
         if now >= self._tick_at - TIMER_SLACK_S:
-            self._tick_at = now + self._clock.heartbeat_s / TICKS_PER_BEAT
-            self.ledger.tick()
+            self._tick_at = now + self._clock.heartbeat_s / TICKS_PER_HEARTBEAT
+            self.lease_table.tick()
             self._rpc.expire(now)
-            for part in (self.stager, self.holder, self._sessions, self.vms, self.allocator):
+            for part in (self.stager, self.job_server, self._sessions, self.vms, self.allocator):
                 if part:
                     part.tick()
         elif self.allocator:
             self.allocator.allocate()
 
-    def _on_message(self, address: str, message: links.Message) -> None:
+    def _on_message(self, address: str, message: links.LinkMessage) -> None:
         if isinstance(message, links.ToAllocator):
             if self.allocator:
                 self.allocator.on_message(address, message)
         elif isinstance(message, links.ToNode):
-            self.ledger.on_message(address, message)
+            self.lease_table.on_message(address, message)
         elif isinstance(message, links.ToOwner):
             self._tell_owner(message)
-        elif isinstance(message, links.ToHolder):
-            self.holder.on_message(address, message)
-        elif isinstance(message, links.ToVmRouter):
+        elif isinstance(message, links.ToJobServer):
+            self.job_server.on_message(address, message)
+        elif isinstance(message, links.ToVmServer):
             self.vms.on_message(message)
-        elif isinstance(message, data.Stage):
+        elif isinstance(message, StageFile):
             self.stager.fetcher.on_stage(message)
-        elif isinstance(message, data.Interest):
-            self.stager.on_interest(message)
-        elif isinstance(message, data.MakeWay):
-            self.stager.traffic.make_way(message.seconds)
-        elif isinstance(message, leases.Guidance):
-            self.ledger.set_pace(message.pace_s)
-            if message.relist:
-                self.holder.list_all()
-            if message.recount:
-                self.vms.records.tell_all()
-        elif isinstance(message, links.Query):
+        elif isinstance(message, WantedFiles):
+            self.stager.on_wanted_files(message)
+        elif isinstance(message, ThrottleUplink):
+            self.stager.throttle.throttle_uplink(message.seconds)
+        elif isinstance(message, HeartbeatResponse):
+            self.lease_table.set_interval(message.interval_s)
+            if message.resync_jobs:
+                self.job_server.send_full_sync()
+            if message.resync_vms:
+                self.vms.records.send_full_sync()
+        elif isinstance(message, links.RpcRequest):
             self._rpc.start(self._answer(message), partial(self._respond, address, message.id))
         else:
             with contextlib.suppress(Malformed):
-                self._rpc.complete(message.id, links.REPLIES.decode(message.reply))
+                self._rpc.complete(message.id, links.PEER_REPLIES.decode(message.reply))
 
     def _tell_owner(self, message: links.ToOwner) -> None:
-        owner = self.holder.masters.get(message.owner) or self._sessions.by_owner.get(message.owner)
-        if owner and owner.tenancy:
-            owner.tenancy.on_message(message)
-        elif isinstance(message, leases.Verdict) and message.owner in self.vms.seekers:
-            self.vms.seekers[message.owner].on_verdict(message)
+        owner = self.job_server.masters.get(message.owner) or self._sessions.by_owner.get(
+            message.owner
+        )
+        if owner and owner.lease_client:
+            owner.lease_client.on_message(message)
+        elif isinstance(message, AllocateResponse) and message.owner in self.vms.pending_leases:
+            self.vms.pending_leases[message.owner].on_response(message)
 
-    def _answer(self, query: links.Query) -> Coroutine[links.Reply]:
+    def _answer(self, query: links.RpcRequest) -> Coroutine[links.PeerReply]:
         try:
-            question = links.QUESTIONS.decode(query.question)
+            question = links.PEER_REQUESTS.decode(query.request)
         except Malformed:
             return Problem(f'member "{self._member.name}" doesn\'t know that request; upgrade it')
         return (yield from self._peer_handlers.dispatch(question))
 
-    def _answer_as_root(self, request: links.AskedOfRoot) -> links.Reply:
-        return self.allocator.answers.answer(request) if self.allocator else jobs.NotNow()
+    def _answer_as_root(self, request: links.RootRequest) -> links.PeerReply:
+        return self.allocator.handlers.answer(request) if self.allocator else RetryLater()
 
-    def _respond(self, address: str, query_id: int, reply: links.Reply) -> None:
-        self._outbox.send(address, links.Response(query_id, links.REPLIES.encode(reply)))
+    def _respond(self, address: str, query_id: int, reply: links.PeerReply) -> None:
+        self._outbox.send(address, links.RpcResponse(query_id, links.PEER_REPLIES.encode(reply)))
 
-    def _serve(self, user: leases.User, request: local.LocalRequest) -> Coroutine[Result | Problem]:
+    def _serve(
+        self, user: User, request: local_requests.UserRequest
+    ) -> Coroutine[LocalReply | Problem]:
         try:
             reply = yield from self._user_handlers.dispatch(request, user)
         except RackbankError as error:
-            return as_problem(error)
-        return Result(reply) if isinstance(reply, dict) else reply
+            return error_reply(error)
+        return LocalReply(reply) if isinstance(reply, dict) else reply

@@ -10,7 +10,7 @@ ALGORITHMS = ("banking", "static", "stride", "reserves", "reserves-tree-1", "res
 
 
 @dataclass(frozen=True, slots=True)
-class Seating:
+class ManagerChange:
     """A record that a member became the manager of a domain, at a simulated time."""
 
     at: float
@@ -22,7 +22,7 @@ class Seating:
 class Algorithm(Protocol):
     """A CPU-sharing algorithm, run by one agent on each simulated host. Hosts go by name."""
 
-    seatings: list[Seating]
+    manager_changes: list[ManagerChange]
 
     def start(self, name: str) -> None: ...
 
@@ -40,5 +40,5 @@ class Algorithm(Protocol):
     def work_arrived(self, name: str, service_class: str) -> None:
         """Tells the agent that a class is new on its host, and has no weight yet."""
 
-    def holders(self, domain: str) -> list[str]:
+    def managers_of(self, domain: str) -> list[str]:
         """The hosts that manage the domain now. During a partition there may be several."""

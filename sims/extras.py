@@ -2,10 +2,10 @@
 
 import importlib.util
 
-from rackbank.topology.text.inputs import Failure
+from rackbank.common.errors import Failure
 
 
-def require(package: str, purpose: str) -> None:
+def require_package(package: str, purpose: str) -> None:
     if importlib.util.find_spec(package) is None:
         raise Failure(
             f"{purpose} needs {package}; in rackbank's source folder, pip install '.[sim]'"

@@ -7,9 +7,9 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rackbank.sims.extras import require
-from rackbank.sims.run import Outcome
-from rackbank.topology.text.inputs import BadInput
+from rackbank.common.errors import BadInput
+from rackbank.sims.extras import require_package
+from rackbank.sims.run import RunResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,10 +25,10 @@ def check_plot_path(path: Path) -> None:
         raise BadInput(f"--plot: {path} has no known ending; use {', '.join(FORMATS)}")
     if not path.parent.is_dir() or path.is_dir():
         raise BadInput(f"--plot: {path} can't be written; name a file in a folder that exists")
-    require("matplotlib", "--plot")
+    require_package("matplotlib", "--plot")
 
 
-def plot_shares(results: Mapping[str, Outcome], path: Path) -> None:
+def plot_shares(results: Mapping[str, RunResult], path: Path) -> None:
     """Writes a chart with one panel for each result, titled by its key."""
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
@@ -63,7 +63,7 @@ def plot_shares(results: Mapping[str, Outcome], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _draw(axes: "Axes", title: str, result: Outcome, names: list[str]) -> None:
+def _draw(axes: "Axes", title: str, result: RunResult, names: list[str]) -> None:
     # A sample stands for the period before it, so it is drawn as a step.
     edges = [0.0, *(sample.t for sample in result.samples)]
     points = 100 / result.capacity
@@ -72,7 +72,7 @@ def _draw(axes: "Axes", title: str, result: Outcome, names: list[str]) -> None:
         ideal = [sample.ideal[name] * points for sample in result.samples]
         axes.stairs(usage, edges, baseline=None, color=f"C{index}", linewidth=2, alpha=0.85)
         axes.stairs(ideal, edges, baseline=None, color=f"C{index}", linewidth=1, linestyle="--")
-    faults = [fault for fault in result.incidents if fault.members]
+    faults = [fault for fault in result.faults if fault.members]
     for t, together in itertools.groupby(faults, attrgetter("t")):
         axes.axvline(t, color="0.5", linewidth=0.8)
         axes.annotate(
@@ -88,6 +88,6 @@ def _draw(axes: "Axes", title: str, result: Outcome, names: list[str]) -> None:
             color="0.3",
         )
     axes.set(title=title, xlabel="seconds", xlim=(0, edges[-1]))
-    axes.margins(y=0.2 if result.incidents else 0.05)
+    axes.margins(y=0.2 if result.faults else 0.05)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.2)

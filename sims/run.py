@@ -6,30 +6,29 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from rackbank.banking.policy.file import shares_as_toml
-from rackbank.sims.algorithm import Algorithm, Seating
-from rackbank.sims.cluster.machine import Flaws
-from rackbank.sims.cluster.network import Conditions
+from rackbank.common.errors import BadInput
+from rackbank.common.gc_tuning import infrequent_gc
+from rackbank.policy.file import shares_as_toml
+from rackbank.sims.algorithm import Algorithm, ManagerChange
+from rackbank.sims.baselines.static import StaticBaseline
+from rackbank.sims.baselines.stride import StrideBaseline
+from rackbank.sims.cluster.machine import MachineErrors
+from rackbank.sims.cluster.members import MemberDriver
+from rackbank.sims.cluster.network import NetworkConditions
 from rackbank.sims.cluster.world import World
-from rackbank.sims.extras import require
-from rackbank.sims.jobs.workload import Fate, Workload, policy_with_jobs
-from rackbank.sims.judging import ideal_for
-from rackbank.sims.members.driver import Members
-from rackbank.sims.rivals.static import Static
-from rackbank.sims.rivals.stride import Stride
-from rackbank.sims.scenario.faults import strike
-from rackbank.sims.scenario.reading import Scenario
-from rackbank.sims.scenario.tables import Fault
-from rackbank.sims.scenario.workloads import Change, changes_of
-from rackbank.topology.bulk import rare_collections
-from rackbank.topology.text.inputs import BadInput
+from rackbank.sims.extras import require_package
+from rackbank.sims.ideal import solve_ideal
+from rackbank.sims.jobs.workload import JobWorkload, SimJobStatus, policy_with_jobs
+from rackbank.sims.scenario.reader import Scenario
+from rackbank.sims.scenario.tables import FaultTable
+from rackbank.sims.scenario.timeline import DemandChange, demand_changes, inject_fault
 
-Builder = Callable[[World, Scenario], Algorithm]
+AlgorithmFactory = Callable[[World, Scenario], Algorithm]
 """Puts an algorithm's agents on the hosts of a world."""
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
+class PeriodSample:
     """Actual and ideal CPUs by leaf, averaged over the period that ends at time `t`."""
 
     t: float
@@ -38,7 +37,7 @@ class Sample:
 
 
 @dataclass(frozen=True, slots=True)
-class Incident:
+class InjectedFault:
     """A fault that was injected at time `t`, and the members that it hit."""
 
     t: float
@@ -47,7 +46,7 @@ class Incident:
 
 
 @dataclass(frozen=True, slots=True)
-class Traffic:
+class MemberTraffic:
     """One member's messages and bytes a second, in and out, over the run's second half."""
 
     member: str
@@ -56,92 +55,96 @@ class Traffic:
 
 
 @dataclass
-class Outcome:
+class RunResult:
     """Everything that one run of a scenario recorded."""
 
     capacity: float
     period_s: float
-    samples: list[Sample] = field(default_factory=list)
-    seatings: list[Seating] = field(default_factory=list)
-    incidents: list[Incident] = field(default_factory=list)
+    samples: list[PeriodSample] = field(default_factory=list)
+    manager_changes: list[ManagerChange] = field(default_factory=list)
+    faults: list[InjectedFault] = field(default_factory=list)
     changed_at: list[float] = field(default_factory=list)
     """The times at which the load changed."""
-    jobs: list[Fate] = field(default_factory=list)
-    busiest: Traffic = Traffic("", 0.0, 0.0)
+    jobs: list[SimJobStatus] = field(default_factory=list)
+    busiest: MemberTraffic = MemberTraffic("", 0.0, 0.0)
 
 
-def _real_members(world: World, scenario: Scenario) -> Members:
+def _real_members(world: World, scenario: Scenario) -> MemberDriver:
     text = policy_with_jobs(scenario) if scenario.file.submit else shares_as_toml(scenario.policy)
-    return Members(world, text, scenario.timing, sealed=scenario.file.network.sealed)
+    return MemberDriver(world, text, scenario.timing, sealed=scenario.file.network.sealed)
 
 
-def builder_of(algorithm: str) -> Builder:
+def algorithm_factory(algorithm: str) -> AlgorithmFactory:
     """The factory for the named algorithm. Raises at once if a package for it is missing."""
     if algorithm == "banking":
         return _real_members
     if algorithm in ("static", "stride"):
-        baseline = Static if algorithm == "static" else Stride
+        baseline = StaticBaseline if algorithm == "static" else StrideBaseline
         return lambda world, s: baseline(world, s.policy, s.timing)
-    require("scipy", algorithm)
-    from rackbank.sims.rivals.reserves import VERSIONS, Reserves
+    require_package("scipy", algorithm)
+    from rackbank.sims.baselines.reserves import VERSIONS, ReservesBaseline
 
-    return lambda world, s: Reserves(world, s.policy, s.timing, VERSIONS[algorithm])
+    return lambda world, s: ReservesBaseline(world, s.policy, s.timing, VERSIONS[algorithm])
 
 
 def simulate(
     scenario: Scenario,
-    build: Builder,
+    build: AlgorithmFactory,
     seed: int | None = None,
     on_period: Callable[[], None] = lambda: None,
-) -> Outcome:
+) -> RunResult:
     """Runs a scenario to its end. `seed` overrides the scenario's own."""
-    with rare_collections():
-        run = Run(scenario, build, seed)
+    with infrequent_gc():
+        run = Simulation(scenario, build, seed)
         for _ in run.periods():
             on_period()
-    return run.outcome
+    return run.result
 
 
-class Run:
+class Simulation:
     """One run of a scenario: the world, the algorithm on it, and the result so far."""
 
-    def __init__(self, scenario: Scenario, build: Builder, seed: int | None = None) -> None:
+    def __init__(
+        self, scenario: Scenario, build: AlgorithmFactory, seed: int | None = None
+    ) -> None:
         self._scenario = scenario
         file, network = scenario.file, scenario.file.network
         self.world = world = World(
             file.seed if seed is None else seed,
-            Conditions(
+            NetworkConditions(
                 network.loss, network.duplicate, network.delay, network.jitter, network.rate
             ),
-            Flaws(file.machines.noise, file.machines.inexactness),
+            MachineErrors(file.machines.noise, file.machines.inexactness),
         )
-        for name, spec in scenario.sites.items():
+        for name, spec in scenario.hosts.items():
             world.add(name, spec.location, spec.cpus, manager_only=not spec.cpus)
         self.algorithm = build(world, scenario)
-        capacity = math.fsum(spec.cpus for spec in scenario.sites.values())
-        self.outcome = Outcome(capacity, file.period, seatings=self.algorithm.seatings)
-        self._changes = itertools.groupby(changes_of(scenario, world.rng), attrgetter("at"))
-        self._demand: dict[str, dict[str, float]] = {name: {} for name in scenario.sites}
+        capacity = math.fsum(spec.cpus for spec in scenario.hosts.values())
+        self.result = RunResult(
+            capacity, file.period, manager_changes=self.algorithm.manager_changes
+        )
+        self._changes = itertools.groupby(demand_changes(scenario, world.rng), attrgetter("at"))
+        self._demand: dict[str, dict[str, float]] = {name: {} for name in scenario.hosts}
         self._ideal = dict.fromkeys(scenario.policy.leaves, 0.0)
         self._ideal_s = dict(self._ideal)
         """The ideal's CPU-seconds in this period, up to `_ideal_at`."""
         self._ideal_at = 0.0
-        for name in scenario.sites:
+        for name in scenario.hosts:
             self.algorithm.start(name)
         self._schedule_next_change()
         if file.submit:
-            if not isinstance(self.algorithm, Members):
+            if not isinstance(self.algorithm, MemberDriver):
                 raise BadInput(
                     "only banking can run a scenario's jobs; leave out [[submit]], or the rest"
                 )
-            workload = Workload(world, self.algorithm, scenario, self._change_load)
-            self.outcome.jobs = workload.fates
+            workload = JobWorkload(world, self.algorithm, scenario, self._change_load)
+            self.result.jobs = workload.statuses
         for fault in file.faults:
             world.clock.at(fault.at, self._inject, fault)
 
-    def periods(self) -> Iterator[Sample]:
+    def periods(self) -> Iterator[PeriodSample]:
         """Advances the simulation by one period at a time, and yields each period's sample."""
-        world, period_s, count = self.world, self.outcome.period_s, self._scenario.periods
+        world, period_s, count = self.world, self.result.period_s, self._scenario.periods
         used: dict[str, float] = {}
         for period in range(count):
             if period == count // 2:
@@ -150,17 +153,17 @@ class Run:
             world.clock.run_until(round((period + 1) * period_s, 9))
             before, used = used, world.used()
             self._accrue_ideal()
-            sample = Sample(
+            sample = PeriodSample(
                 world.clock.now,
                 {n: (used.get(n, 0.0) - before.get(n, 0.0)) / period_s for n in self._ideal},
                 {name: seconds / period_s for name, seconds in self._ideal_s.items()},
             )
             self._ideal_s = dict.fromkeys(self._ideal, 0.0)
-            self.outcome.samples.append(sample)
+            self.result.samples.append(sample)
             yield sample
         host = max(world.hosts.values(), key=lambda host: host.link.bytes)
         seconds = (count - count // 2) * period_s
-        self.outcome.busiest = Traffic(
+        self.result.busiest = MemberTraffic(
             host.name, host.link.messages / seconds, host.link.bytes / seconds
         )
 
@@ -168,11 +171,11 @@ class Run:
         if group := next(self._changes, None):
             self.world.clock.at(round(group[0], 9), self._on_change, list(group[1]))
 
-    def _on_change(self, changes: list[Change]) -> None:
+    def _on_change(self, changes: list[DemandChange]) -> None:
         self._change_load(changes)
         self._schedule_next_change()
 
-    def _change_load(self, changes: list[Change]) -> None:
+    def _change_load(self, changes: list[DemandChange]) -> None:
         now, hosts = self.world.clock.now, self.world.hosts
         for _, service_class, nodes, cpus in changes:
             for name in nodes:
@@ -184,16 +187,18 @@ class Run:
                     self.algorithm.work_arrived(name, service_class)
         self._accrue_ideal()
         nodes_now = [(hosts[name].machine.cpus, each) for name, each in self._demand.items()]
-        self._ideal = ideal_for(self._scenario.policy, nodes_now)
-        self.outcome.changed_at.append(now)
+        self._ideal = solve_ideal(self._scenario.policy, nodes_now)
+        self.result.changed_at.append(now)
 
     def _accrue_ideal(self) -> None:
         elapsed, self._ideal_at = self.world.clock.now - self._ideal_at, self.world.clock.now
         for name, cpus in self._ideal.items():
             self._ideal_s[name] += cpus * elapsed
 
-    def _inject(self, fault: Fault) -> None:
+    def _inject(self, fault: FaultTable) -> None:
         (action,) = fault.actions()
-        number = len(self.outcome.incidents) + 1
-        names = strike(self.world, self.algorithm, fault, number, self._scenario.file.network.loss)
-        self.outcome.incidents.append(Incident(self.world.clock.now, action, names))
+        number = len(self.result.faults) + 1
+        names = inject_fault(
+            self.world, self.algorithm, fault, number, self._scenario.file.network.loss
+        )
+        self.result.faults.append(InjectedFault(self.world.clock.now, action, names))

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from rackbank.common.serialization import as_dict
-from rackbank.sims.run import Outcome, Sample
+from rackbank.sims.run import PeriodSample, RunResult
 
 SETTLED_POINTS = 1.0
 FINAL_PART = 0.2
 
 
 @dataclass(frozen=True, slots=True)
-class Summary:
+class RunSummary:
     """The headline figures of one run. Errors are in points, and the field names are JSON keys."""
 
     mean_error: float
@@ -40,17 +40,17 @@ class Summary:
     bytes_per_s: float
 
 
-def error_of(sample: Sample, capacity: float) -> float:
+def error_of(sample: PeriodSample, capacity: float) -> float:
     return (
         max(abs(cpus - sample.ideal[name]) for name, cpus in sample.usage.items()) / capacity * 100
     )
 
 
-def errors_by_change(result: Outcome) -> list[list[float]]:
+def errors_by_change(result: RunResult) -> list[list[float]]:
     """The errors after each change of load or fault, up to the next."""
     times = [sample.t for sample in result.samples]
     began = min(result.changed_at, default=math.inf)
-    moments = [*result.changed_at, *(each.t for each in result.incidents if each.t > began)]
+    moments = [*result.changed_at, *(each.t for each in result.faults if each.t > began)]
     starts = sorted({bisect.bisect_right(times, at + 1e-9) for at in moments})
     errors = [error_of(sample, result.capacity) for sample in result.samples]
     return [errors[a:b] for a, b in itertools.pairwise([*starts, len(errors)]) if a < b]
@@ -62,7 +62,7 @@ def periods_to_settle(errors: Sequence[float]) -> int | None:
     return None if unsettled[-1:] == [len(errors)] else max(unsettled, default=0)
 
 
-def summarise(result: Outcome) -> Summary:
+def summarise(result: RunResult) -> RunSummary:
     after_changes = errors_by_change(result)
     errors = [error for span in after_changes for error in span] or [0.0]
     samples = result.samples[-len(errors) :]
@@ -73,7 +73,7 @@ def summarise(result: Outcome) -> Summary:
     ]
     settles = [periods_to_settle(span) for span in after_changes]
     ideal = math.fsum(sum(each.ideal.values()) for each in samples)
-    return Summary(
+    return RunSummary(
         statistics.fmean(errors),
         max(abs(statistics.fmean(each)) for each in distances),
         statistics.fmean(errors[-last:]),
@@ -86,7 +86,7 @@ def summarise(result: Outcome) -> Summary:
     )
 
 
-def as_json(result: Outcome) -> dict[str, Any]:
+def as_json(result: RunResult) -> dict[str, Any]:
     def rounded(values: dict[str, Any]) -> dict[str, Any]:
         return {k: round(v, 6) + 0.0 if isinstance(v, float) else v for k, v in values.items()}
 
@@ -107,8 +107,8 @@ def as_json(result: Outcome) -> dict[str, Any]:
                 "member": each.member,
                 "term": each.term,
             }
-            for each in result.seatings
+            for each in result.manager_changes
         ],
-        "faults": [as_dict(fault) for fault in result.incidents],
+        "faults": [as_dict(fault) for fault in result.faults],
         "summary": rounded(as_dict(summarise(result))),
     } | ({"jobs": [job.as_json() for job in result.jobs]} if result.jobs else {})

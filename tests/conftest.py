@@ -7,8 +7,8 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from rackbank.agents.dev.loads import Loads
-from rackbank.agents.work.mounts import find_cgroup
+from rackbank.agents.cgroups.cgroup import find_cgroup
+from rackbank.agents.dev.loads import DevLoads
 from rackbank.clients import Failure
 from tests.real import rackbank
 
@@ -26,7 +26,7 @@ def why_no_cgroups():
     if os.geteuid() or not all(os.access(folder, os.W_OK) for folder in own.folders):
         return f"{own.cpu} can't be written, or this isn't root"
     has_systemd = os.access("/run/systemd/system", os.F_OK)
-    if not (has_systemd or (own.offers_cpu() and own.may_hold_processes_and_children())):
+    if not (has_systemd or (own.has_cpu_controller() and own.may_hold_processes_and_children())):
         return f"{own.cpu} can't pass the cpu controller down"
     return None
 
@@ -56,7 +56,7 @@ def up(tmp_path, monkeypatch):
     # Deeper than a socket's address can be.
     folder = tmp_path / ("deep " * 20 if Path("/proc/self/fd").exists() else "dev")
     monkeypatch.setenv("RACKBANK_CLUSTER", str(folder))
-    loads = Loads(folder)
+    loads = DevLoads(folder)
 
     def up(*flags, **options):
         return rackbank("dev", "up", *flags, **options), loads

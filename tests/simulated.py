@@ -1,13 +1,13 @@
 """A cluster of real members in the simulator, with the checks that many tests share."""
 
 from rackbank.banking.ideal import ideal_allocation
-from rackbank.banking.policy.file import parse_policy
-from rackbank.hierarchy.context import Timing
+from rackbank.hierarchy.settings import Timing
 from rackbank.hierarchy.wire.local import GetStatus, Publish
-from rackbank.sims.cluster.machine import Flaws
-from rackbank.sims.cluster.network import Conditions
+from rackbank.policy.file import parse_policy
+from rackbank.sims.cluster.machine import MachineErrors
+from rackbank.sims.cluster.members import MemberDriver
+from rackbank.sims.cluster.network import NetworkConditions
 from rackbank.sims.cluster.world import World
-from rackbank.sims.members.driver import Members
 from rackbank.topology.hostlist import expand_hostlist
 from rackbank.topology.location import domains
 
@@ -51,13 +51,17 @@ class Simulated:
     ):
         """`layout` maps locations to hostlists. Names that start with "m" are manager-only."""
         self.policy = parse_policy(policy, "test")
-        self.world = World(seed, network or Conditions(jitter_s=0.0001), flaws or Flaws())
+        self.world = World(
+            seed, network or NetworkConditions(jitter_s=0.0001), flaws or MachineErrors()
+        )
         for location, names in layout.items():
             for name in expand_hostlist(names):
                 size = cpus(name) if callable(cpus) else cpus
                 self.world.add(name, location, size, manager_only=name.startswith("m"))
         self.hosts = self.world.hosts
-        self.members = Members(self.world, policy, Timing(PERIOD, manager_rounds), sealed=sealed)
+        self.members = MemberDriver(
+            self.world, policy, Timing(PERIOD, manager_rounds), sealed=sealed
+        )
         for name in self.hosts if start else ():
             self.members.start(name)
 
@@ -106,8 +110,8 @@ class Simulated:
     def publish(self, name, kind, version, text):
         return self.ask(name, Publish(self.members.sign(kind, version, text)))
 
-    def shelf(self, name):
-        return self.members.agents[name].member.shelf
+    def documents(self, name):
+        return self.members.agents[name].member.documents
 
     def seats(self, name):
         return self.members.agents[name].member.seats
@@ -145,7 +149,7 @@ class Simulated:
 
     def _is_child(self, address, manager):
         seats = manager.seats.values() if manager else ()
-        children = (seat.roster.by_address.get(address) for seat in seats)
+        children = (seat.children.by_address.get(address) for seat in seats)
         return any(child and child.state(self.now) == "alive" for child in children)
 
     def periods_until(self, condition, limit=60):
@@ -159,7 +163,7 @@ class Simulated:
         return [name for name, agent in self.members.agents.items() if agent.member]
 
     def manager(self, domain):
-        (name,) = self.members.holders(domain)
+        (name,) = self.members.managers_of(domain)
         return name
 
     def term(self, domain):

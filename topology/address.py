@@ -4,7 +4,7 @@ import contextlib
 import ipaddress
 import re
 
-from rackbank.topology.text.inputs import BadInput, quoted
+from rackbank.common.errors import BadInput, quoted
 
 DEFAULT_PORT = 7440
 
@@ -32,7 +32,7 @@ def check_address(text: str) -> str:
     return text
 
 
-def parse_listening(text: str) -> str:
+def parse_listen_address(text: str) -> str:
     """Parses `[HOST:]PORT` and returns HOST:PORT. A port alone means loopback."""
     with contextlib.suppress(BadInput):
         host, port = parse_address(f"127.0.0.1:{text}" if text.isdigit() else text, 0)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["member", "guest", "block"]
-Places = Mapping[tuple[Kind, str], tuple[str, ...]]
+MoveKind = Literal["member", "guest", "block"]
+Positions = Mapping[tuple[MoveKind, str], tuple[str, ...]]
 """A snapshot: the position of each member, guest or block, keyed by its kind and name."""
 
 
@@ -17,7 +17,7 @@ class Move:
     nodes.
     """
 
-    kind: Kind
+    kind: MoveKind
     name: str
     """For a block, `FILE:START:END`."""
     change: Literal["appeared", "moved", "vanished"]
@@ -25,7 +25,7 @@ class Move:
     after: tuple[str, ...]
 
 
-class Tracker:
+class MoveTracker:
     """Turns successive snapshots into moves.
 
     Something that vanishes and later appears elsewhere is reported as moved. That is how a member
@@ -34,11 +34,11 @@ class Tracker:
 
     VANISHED_MAX = 100_000
 
-    def __init__(self, positions: Places) -> None:
+    def __init__(self, positions: Positions) -> None:
         self._positions = positions
-        self._vanished: dict[tuple[Kind, str], tuple[str, ...]] = {}
+        self._vanished: dict[tuple[MoveKind, str], tuple[str, ...]] = {}
 
-    def moves_to(self, positions: Places) -> list[Move]:
+    def update(self, positions: Positions) -> list[Move]:
         """Takes the next snapshot, and returns the moves since the previous one."""
         moves = []
         for key, after in positions.items():

@@ -8,19 +8,19 @@ from itertools import pairwise
 
 from rackbank.topology.hostlist import compress_hostlist
 from rackbank.topology.layout import Topology, without_port
-from rackbank.topology.location import DEFAULT_LOCATION, ROOT, domains, natural_order
+from rackbank.topology.location import DEFAULT_LOCATION, ROOT, domains, natural_sort_key
 
 SWITCH_NAME_CHARS_MAX = 64
 
 
-def branches(topology: Topology) -> dict[str, tuple[list[str], list[str]]]:
+def domain_tree(topology: Topology) -> dict[str, tuple[list[str], list[str]]]:
     """Each domain's child domains and its own machines. A parent comes before its children."""
     tree: dict[str, tuple[list[str], list[str]]] = {ROOT: ([], [])}
     machines: dict[str, list[str]] = {}
     for host in topology.hosts.values():
         if host.guest_of is None:
             machines.setdefault(host.location, []).append(host.name)
-    for location in sorted(machines, key=lambda each: [*map(natural_order, each.split("/"))]):
+    for location in sorted(machines, key=lambda each: [*map(natural_sort_key, each.split("/"))]):
         path = domains(location)
         for parent, child in pairwise(path):
             if child not in tree:
@@ -33,7 +33,7 @@ def branches(topology: Topology) -> dict[str, tuple[list[str], list[str]]]:
 def as_slurm(topology: Topology) -> str:
     """A topology.conf. A Slurm switch can't list both nodes and switches, so a domain with both
     gets an extra leaf switch."""
-    tree = branches(topology)
+    tree = domain_tree(topology)
     for domain, (children, machines) in list(tree.items()):
         if children and machines:
             leaf = f"{domain.rstrip('/')}/nodes\0"
@@ -83,7 +83,7 @@ def hadoop_racks(topology: Topology, hosts: Sequence[str]) -> list[str]:
     depth = max((len(domains(location)) - 1 for location in locations), default=1)
     racks = []
     for name in hosts:
-        host = topology.hosts.get(topology.name_for(name))
+        host = topology.hosts.get(topology.canonical_name(name))
         location = host.location if host and host.location != ROOT else DEFAULT_LOCATION
         racks.append("/default" * (depth - location.count("/")) + re.sub(r"\s", "_", location))
     return racks

@@ -5,8 +5,8 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
-from rackbank.topology.location import natural_order
-from rackbank.topology.text.inputs import BadInput, quoted
+from rackbank.common.errors import BadInput, quoted
+from rackbank.topology.location import natural_sort_key
 
 HOSTS_MAX = 1_000_000
 _LITERAL_CHARS_MAX = 255
@@ -93,4 +93,4 @@ def compress_hostlist(names: Iterable[str], *, before_domains: bool = False) -> 
                 runs.append([number, number])
         ranges = ",".join(low if low == high else f"{low}-{high}" for low, high in runs)
         plain.append(prefix + (f"[{ranges}]" if len(numbers) > 1 else ranges) + suffix)
-    return ",".join(sorted(plain, key=natural_order))
+    return ",".join(sorted(plain, key=natural_sort_key))

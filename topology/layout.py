@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from rackbank.common.errors import SUGGESTION_CANDIDATES_MAX, BadInput, listed, quoted, suggestion
 from rackbank.topology.location import domains, parse_location
-from rackbank.topology.text.inputs import SUGGESTED_FROM_MAX, BadInput, listed, quoted, suggestion
 
 GUEST_HOPS = 0.5
 """The distance between a guest and the machine that it runs on."""
@@ -90,7 +90,7 @@ class Topology:
         """Looks a host up by name, short name, alias or address, in any letter case."""
         if found := self.find(name):
             return found
-        remedy = suggestion(name, list(self.hosts)[:SUGGESTED_FROM_MAX])
+        remedy = suggestion(name, list(self.hosts)[:SUGGESTION_CANDIDATES_MAX])
         raise BadInput(f"{self.source} has no host {quoted(name)}; {remedy}")
 
     def find(self, name: str) -> Host | None:
@@ -102,16 +102,16 @@ class Topology:
             )
         return self.hosts[matches[0]] if matches else None
 
-    def place(self, name: str) -> str:
+    def resolve_host_or_domain(self, name: str) -> str:
         """The canonical name of a host, or of a domain that contains a host."""
         if not name.startswith("/"):
             return self.host(name).name
         if (domain := parse_location(name)) not in self._domains:
-            remedy = suggestion(domain, list(self._domains)[:SUGGESTED_FROM_MAX])
+            remedy = suggestion(domain, list(self._domains)[:SUGGESTION_CANDIDATES_MAX])
             raise BadInput(f"{self.source} has no domain {quoted(domain)}; {remedy}")
         return domain
 
-    def name_for(self, host: str) -> str:
+    def canonical_name(self, host: str) -> str:
         """The name that this topology has for a host, or `host` itself if unknown or ambiguous."""
         matches = self._matches(host)
         return matches[0] if len(matches) == 1 else host

@@ -7,7 +7,7 @@ so the whole cluster, `/`, has depth 0.
 import re
 from functools import lru_cache
 
-from rackbank.topology.text.inputs import BadInput, quoted
+from rackbank.common.errors import BadInput, quoted
 
 ROOT = "/"
 DEFAULT_LOCATION = "/default-rack"
@@ -45,7 +45,7 @@ def parse_member_name(text: str) -> str:
     return text
 
 
-def parse_place(text: str) -> str:
+def parse_domain_or_member(text: str) -> str:
     return parse_location(text) if text.strip().startswith("/") else parse_member_name(text)
 
 
@@ -61,7 +61,7 @@ def common_depth(first: str, second: str) -> int:
     return sum(a == b for a, b in zip(domains(first), domains(second), strict=False)) - 1
 
 
-def natural_order(name: str) -> list[tuple[int, str]]:
+def natural_sort_key(name: str) -> list[tuple[int, str]]:
     """A sort key that puts `n9` before `n10`."""
     runs = re.findall(r"[0-9]+|[^0-9]+", name)
     return [(len(run) if run.isdigit() else 0, run) for run in runs]

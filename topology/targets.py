@@ -12,18 +12,18 @@ from rackbank.topology.location import domains, parse_location
 MANAGER_PREFIX = "manager:"
 
 
-def domain_in(target: str) -> str | None:
+def target_domain(target: str) -> str | None:
     """The domain that a target names, or None if the target is a hostlist."""
     domain = target.removeprefix(MANAGER_PREFIX).strip()
     is_domain = target.startswith(MANAGER_PREFIX) or domain.startswith("/")
     return parse_location(domain) if is_domain else None
 
 
-def members_of(
+def target_members(
     target: str, locations: Mapping[str, str], managers_of: Callable[[str], list[str]]
 ) -> list[str]:
     """The members that a target names. `locations` is keyed by member name."""
-    if (domain := domain_in(target)) is None:
+    if (domain := target_domain(target)) is None:
         return list(dict.fromkeys(expand_hostlist(target)))
     if target.startswith(MANAGER_PREFIX):
         return managers_of(domain)

@@ -8,10 +8,10 @@ import contextlib
 from pathlib import Path
 from typing import Any, Literal
 
-from rackbank.topology.text.inputs import Failure
+from rackbank.common.errors import Failure
 
-Knob = Literal["weight", "quota"]
-PATIENCE_S = 10.0
+SettingKind = Literal["weight", "quota"]
+BUS_TIMEOUT_S = 10.0
 
 _PROPERTIES = {"weight": "CPUWeight", "quota": "CPUQuotaPerSecUSec"}
 _DROP_INS = {"weight": "50-CPUWeight.conf", "quota": "50-CPUQuota.conf"}
@@ -20,11 +20,11 @@ _MANAGER = "/org/freedesktop/systemd1", f"{_SERVICE}.Manager"
 _UNKNOWN_UNIT = f"{_SERVICE}.NoSuchUnit", "org.freedesktop.DBus.Error.UnknownObject"
 
 
-class Refused(Failure):
+class SystemdRefused(Failure):
     """systemd answered, but wouldn't do it for this unit."""
 
 
-class NoSuchUnit(Refused):
+class NoSuchUnit(SystemdRefused):
     pass
 
 
@@ -37,7 +37,7 @@ class Systemd:
         """Raises `Failure` unless systemd answers."""
         self.get("system.slice", "weight")
 
-    def get(self, unit: str, knob: Knob) -> int:
+    def get(self, unit: str, knob: SettingKind) -> int:
         """A weight, or microseconds a second; the greatest 64-bit number stands for unset."""
         (path,) = self._call(*_MANAGER, "GetUnit", "s", unit)
         interface = f"{_SERVICE}.{unit.rpartition('.')[2].title()}"
@@ -45,15 +45,15 @@ class Systemd:
         ((_, value),) = self._call(path, properties, "Get", "ss", interface, _PROPERTIES[knob])
         return int(value)
 
-    def set(self, unit: str, knob: Knob, value: int) -> None:
+    def set(self, unit: str, knob: SettingKind, value: int) -> None:
         properties = [(_PROPERTIES[knob], ("t", value))]
         self._call(*_MANAGER, "SetUnitProperties", "sba(sv)", unit, True, properties)
 
-    def has_drop_in(self, unit: str, knob: Knob) -> bool:
+    def has_drop_in(self, unit: str, knob: SettingKind) -> bool:
         """Whether something has set this for the runtime, which systemd notes in a file."""
         return any(path.exists() for path in self._drop_ins(unit, knob))
 
-    def remove_drop_in(self, unit: str, knob: Knob) -> None:
+    def remove_drop_in(self, unit: str, knob: SettingKind) -> None:
         """Left there, it would override the unit's own file until the next boot."""
         for path in self._drop_ins(unit, knob):
             with contextlib.suppress(OSError):
@@ -65,7 +65,7 @@ class Systemd:
             self._connection.close()
         self._connection = None
 
-    def _drop_ins(self, unit: str, knob: Knob) -> list[Path]:
+    def _drop_ins(self, unit: str, knob: SettingKind) -> list[Path]:
         folders = "system.control", "transient"
         return [self._runtime / each / f"{unit}.d" / _DROP_INS[knob] for each in folders]
 
@@ -77,9 +77,9 @@ class Systemd:
         message = jeepney.new_method_call(address, method, signature, body)
         try:
             self._connection = self._connection or open_dbus_connection(
-                "SYSTEM", auth_timeout=PATIENCE_S
+                "SYSTEM", auth_timeout=BUS_TIMEOUT_S
             )
-            reply = self._connection.send_and_get_reply(message, timeout=PATIENCE_S)
+            reply = self._connection.send_and_get_reply(message, timeout=BUS_TIMEOUT_S)
         except (OSError, ValueError, RuntimeError, jeepney.DBusErrorResponse) as error:
             self.close()
             reason = str(error) or "it is silent"
@@ -90,5 +90,5 @@ class Systemd:
         if reply.header.message_type != jeepney.MessageType.error:
             return reply.body
         name = reply.header.fields.get(jeepney.HeaderFields.error_name)
-        kind = NoSuchUnit if name in _UNKNOWN_UNIT else Refused
+        kind = NoSuchUnit if name in _UNKNOWN_UNIT else SystemdRefused
         raise kind(f"systemd refused {method}: {' '.join(map(str, reply.body))}")

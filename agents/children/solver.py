@@ -5,7 +5,7 @@ import socket
 from pydantic import validate_call
 
 from rackbank.agents.children.protocol import AgentConnection
-from rackbank.scheduling.placement.solver import solve
+from rackbank.scheduling.placement.solvers import solve
 
 if __name__ == "__main__":
     agent = AgentConnection(socket.socket(fileno=0))

@@ -15,8 +15,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
 from rackbank.agents.children.protocol import AgentConnection
-from rackbank.agents.jobs.runner.family import adopt_orphans
-from rackbank.agents.jobs.runner.serving import Runner
+from rackbank.agents.children.runner import Runner
+from rackbank.agents.children.tasks import become_subreaper
 
 
 class _Child(Protocol):
@@ -57,12 +57,12 @@ def _load_child_class(spec: dict[str, Any]) -> _ChildClass:
     survive a fork, so a storage proxy imports those itself, before it drops its privileges.
     """
     if spec["role"] == "storage_proxy":
-        from rackbank.agents.jobs.runner.proxy import Proxy
+        from rackbank.agents.children.storage_proxy import StorageProxy
 
         if spec["source"].startswith(("http://", "https://", "webhdfs://", "swebhdfs://")):
-            from rackbank.agents.archives.hdfs import Hdfs  # noqa: F401
-            from rackbank.agents.archives.web import Web  # noqa: F401
-        return Proxy
+            from rackbank.agents.storage.web import HttpStorage  # noqa: F401
+            from rackbank.agents.storage.webhdfs import HdfsStorage  # noqa: F401
+        return StorageProxy
     if spec["role"] == "vm_launcher":
         from rackbank.agents.vms.inside.launcher import VmLauncher
 
@@ -83,7 +83,7 @@ def _run_child(
         child = child_class(child_socket, spec)
         _drop_privileges(spec)
         os.dup2(0, 2)  # /dev/null, so that a user's process can't write to the agent's log.
-        adopt_orphans()
+        become_subreaper()
         child.run()
     except BaseException as error:
         os.write(2, f"rackbank: a child of the spawner failed: {error!r}\n".encode())

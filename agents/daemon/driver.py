@@ -11,27 +11,25 @@ from typing import assert_never
 
 import trio
 
-from rackbank.agents.adoption.hold import Hold
-from rackbank.agents.daemon.inquiries import Inquiries
-from rackbank.agents.daemon.local_requests import LocalRequests
-from rackbank.agents.daemon.logs import log
-from rackbank.agents.daemon.vitals import Vitals
-from rackbank.agents.history import topics
-from rackbank.agents.history.service import History
-from rackbank.agents.jobs.switch import JobsSwitch
-from rackbank.agents.local.server import LocalServer
+from rackbank.agents.adoption.plan import AdoptionPlanHandler
+from rackbank.agents.adoption.settings import ReleaseMarker
+from rackbank.agents.cgroups.enforcer import Enforcer
+from rackbank.agents.daemon.health import AgentHealth
+from rackbank.agents.daemon.local_requests import LocalRequestHandlers
+from rackbank.agents.history import queries
+from rackbank.agents.history.service import HistoryService
+from rackbank.agents.jobs.loader import JobServiceLoader
+from rackbank.agents.logs import log
 from rackbank.agents.network.endpoint import Endpoint
-from rackbank.agents.state import State
-from rackbank.agents.work import Enforcer
-from rackbank.banking.node.measuring import Measurement
+from rackbank.agents.network.local_server import LocalServer
+from rackbank.agents.state_folder import StateFolder
+from rackbank.banking.measure import Measurement
+from rackbank.common.errors import Failure
+from rackbank.common.rpc import Problem
 from rackbank.hierarchy import events
 from rackbank.hierarchy.member import Member
-from rackbank.hierarchy.wire.local import (
-    Reply,
-    Request,
-)
-from rackbank.hierarchy.wire.requests import Done, Problem
-from rackbank.topology.text.inputs import Failure
+from rackbank.hierarchy.wire.local import Reply, Request
+from rackbank.hierarchy.wire.requests import Done
 
 # Waking costs more than a report does. Once datagrams come as a stream, they are left to gather
 # for a moment and taken together.
@@ -48,24 +46,24 @@ class Daemon:
         self,
         name: str,
         member: Member,
-        state: State,
+        state: StateFolder,
         enforcer: Enforcer | None,
-        inquiries: Inquiries,
-        history: History,
+        inquiries: AdoptionPlanHandler,
+        history: HistoryService,
         endpoint: Endpoint,
-        jobs: JobsSwitch,
+        jobs: JobServiceLoader,
         nursery: trio.Nursery,
     ) -> None:
         """A manager-only member has no enforcer."""
         self._name = name
         self._member = member
         self._state = state
-        self._hold = Hold(state.path)
+        self._hold = ReleaseMarker(state.path)
         self._enforcer = enforcer
         self._inquiries = inquiries
         self._history = history
         self._endpoint, self._jobs = endpoint, jobs
-        self._datagrams, self._exchanges = endpoint.datagrams, endpoint.exchanges
+        self._datagrams, self._exchanges = endpoint.udp, endpoint.tcp
         self._nursery = nursery
         self._events: deque[events.Event] = deque()
         self._wake_at = math.inf
@@ -74,8 +72,8 @@ class Daemon:
         self._answers: dict[int, Callable[[Reply], None]] = {}
         self._disk, self._looking = trio.CapacityLimiter(1), trio.CapacityLimiter(1)
         self.quit_reason: str | None = None
-        self.vitals = Vitals(member, endpoint.drops, jobs.ledger)
-        self.requests = LocalRequests(
+        self.health = AgentHealth(member, endpoint.drops, jobs.lease_table)
+        self.requests = LocalRequestHandlers(
             name, member, enforcer, jobs, endpoint.drops, self.handle, self._answer
         )
 
@@ -87,9 +85,11 @@ class Daemon:
         self._nursery.start_soon(local.serve, self.requests.greeting, self.requests.serve)
         if self._enforcer:
             self._nursery.start_soon(self._enforcer.run)
-            self._nursery.start_soon(self._history.keep_saved)
+            self._nursery.start_soon(self._history.save_forever)
             self._nursery.start_soon(
-                self._history.keep_copied, self._exchanges.call, lambda: self._state.record.peers
+                self._history.replicate_forever,
+                self._exchanges.call,
+                lambda: self._state.record.peers,
             )
 
     def handle(self, *happened: events.Event) -> None:
@@ -110,27 +110,27 @@ class Daemon:
                 self._set_timer()
             case events.Measure():
                 measurement = self._enforcer.measure() if self._enforcer else Measurement(0.0, {})
-                measurement.released = self._hold.is_on()
-                self.vitals.note(measurement)
-                self._history.note(measurement, self.vitals.controls)
+                measurement.released = self._hold.is_set()
+                self.health.record(measurement)
+                self._history.record(measurement, self.health.controls)
                 self._events.append(events.Measured(measurement, _wall_offset_s()))
-                self._jobs.follow_policy()
+                self._jobs.start_if_enabled()
             case events.Enforce():
                 if self._enforcer:
-                    self.vitals.controls = None if self._hold.is_on() else effect.controls
-                    self._enforcer.enforce(self.vitals.controls)
-            case events.Ask():
+                    self.health.controls = None if self._hold.is_set() else effect.controls
+                    self._enforcer.enforce(self.health.controls)
+            case events.SendRequest():
                 self._nursery.start_soon(self._call, effect)
-            case events.Answer():
+            case events.SendReply():
                 self._answers.pop(effect.id)(effect.reply)
-            case events.Store():
+            case events.WriteToDisk():
                 self._nursery.start_soon(self._store, effect)
-            case events.Inspect():
+            case events.QueryMachine():
                 self._nursery.start_soon(self._inspect, effect)
-            case events.Remember():
-                self._state.remember(effect)
+            case events.SaveState():
+                self._state.update_state(effect)
             case events.UseKeys():
-                self._endpoint.use(effect.keyring)
+                self._endpoint.use_keys(effect.keyring)
             case events.Log():
                 (log.warning if effect.warning else log.info)(effect.event, **effect.fields)
             case events.Quit():
@@ -161,11 +161,11 @@ class Daemon:
             elif since_lull > _STREAM_DATAGRAMS:
                 await trio.sleep(_GATHER_S)
 
-    async def _call(self, ask: events.Ask) -> None:
-        reply = await self._exchanges.call(ask.address, ask.request, ask.silence_s)
+    async def _call(self, ask: events.SendRequest) -> None:
+        reply = await self._exchanges.call(ask.address, ask.request, ask.timeout_s)
         self.handle(events.Completed(ask.id, reply))
 
-    async def _store(self, store: events.Store) -> None:
+    async def _store(self, store: events.WriteToDisk) -> None:
         outcome: Done | Problem = Done()
         try:
             await trio.to_thread.run_sync(self._state.store, store.item, limiter=self._disk)
@@ -177,12 +177,12 @@ class Daemon:
             )
         self.handle(events.Completed(store.id, outcome))
 
-    async def _inspect(self, inspect: events.Inspect) -> None:
-        if inspect.inquiry.topic in topics.TOPICS:
-            self.handle(events.Completed(inspect.id, await self._history.answer(inspect.inquiry)))
+    async def _inspect(self, inspect: events.QueryMachine) -> None:
+        if inspect.query.topic in queries.TOPICS:
+            self.handle(events.Completed(inspect.id, await self._history.answer(inspect.query)))
             return
         findings = await trio.to_thread.run_sync(
-            self._inquiries.answer, inspect.inquiry, limiter=self._looking, abandon_on_cancel=True
+            self._inquiries.answer, inspect.query, limiter=self._looking, abandon_on_cancel=True
         )
         self.handle(events.Completed(inspect.id, findings))
 
@@ -190,5 +190,5 @@ class Daemon:
         sender, receiver = trio.open_memory_channel[Reply](1)
         request_id = next(self._ids)
         self._answers[request_id] = sender.send_nowait
-        self.handle(events.Asked(request_id, request))
+        self.handle(events.RequestReceived(request_id, request))
         return await receiver.receive()

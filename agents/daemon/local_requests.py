@@ -10,30 +10,29 @@ from dataclasses import dataclass
 
 import trio
 
-from rackbank.agents.history import topics
-from rackbank.agents.jobs.switch import JobsSwitch
-from rackbank.agents.local.callers import Caller
-from rackbank.agents.work import Enforcer
+from rackbank.agents.cgroups.enforcer import Enforcer
+from rackbank.agents.history import queries
+from rackbank.agents.jobs.loader import JobServiceLoader
+from rackbank.agents.network.local_server import Caller
 from rackbank.common.aliases import Json
 from rackbank.common.codec import Codec, Malformed
-from rackbank.common.rpc import HandlerTable
+from rackbank.common.errors import BadInput, Failure, quoted
+from rackbank.common.rpc import HandlerTable, Problem
 from rackbank.common.serialization import serialized_as
 from rackbank.hierarchy import events
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.local import (
     AddGuest,
-    Canvass,
     ForgetMembers,
     GetStatus,
+    LocalReply,
     LocalRequest,
+    QueryNodes,
     RemoveGuest,
     Reply,
     Request,
-    Result,
-    VetEverywhere,
+    ValidatePolicy,
 )
-from rackbank.hierarchy.wire.requests import Problem
-from rackbank.topology.text.inputs import BadInput, Failure, quoted
 
 READERS_MAX = 2
 """Concurrent reads of history. Each holds a page in memory from every member that it asks."""
@@ -80,8 +79,8 @@ def _user_of(caller: Caller) -> int:
 
 
 def _is_privileged(request: LocalRequest) -> bool:
-    if isinstance(request, Canvass):
-        return bool(request.addresses or request.inquiry.text)
+    if isinstance(request, QueryNodes):
+        return bool(request.addresses or request.query.text)
     return isinstance(request, ForgetMembers | AddGuest | RemoveGuest)
 
 
@@ -97,24 +96,24 @@ class HistoryReaders:
     def note_status(self, status: Json) -> None:
         listed = {member["address"] for member in status["members"]}
         # A walk that misses some members must not cut off a reader that is still at work.
-        is_modest = len(self._members) < 2 * len(listed) + topics.MEMBERS_PER_QUERY_MAX
+        is_modest = len(self._members) < 2 * len(listed) + queries.MEMBERS_PER_QUERY_MAX
         self._members = frozenset(listed | self._members if is_modest else listed)
 
     def allows(self, request: LocalRequest) -> bool:
         return (
-            isinstance(request, Canvass)
-            and request.inquiry.topic in topics.READ_TOPICS
-            and len(request.inquiry.text) <= topics.QUERY_CHARS_MAX
-            and len(request.addresses) <= topics.MEMBERS_PER_QUERY_MAX
+            isinstance(request, QueryNodes)
+            and request.query.topic in queries.READ_TOPICS
+            and len(request.query.text) <= queries.QUERY_CHARS_MAX
+            and len(request.addresses) <= queries.MEMBERS_PER_QUERY_MAX
             and self._members.issuperset(request.addresses)
         )
 
     def turn_for(self, request: LocalRequest) -> contextlib.AbstractAsyncContextManager[None]:
-        is_reading = isinstance(request, Canvass) and request.inquiry.topic in topics.READ_TOPICS
+        is_reading = isinstance(request, QueryNodes) and request.query.topic in queries.READ_TOPICS
         return self._turns if is_reading else contextlib.nullcontext()
 
 
-class LocalRequests:
+class LocalRequestHandlers:
     """The handlers of local requests. A handler returns a JSON object, or raises an error."""
 
     def __init__(
@@ -122,7 +121,7 @@ class LocalRequests:
         name: str,
         member: Member,
         enforcer: Enforcer | None,
-        jobs: JobsSwitch,
+        jobs: JobServiceLoader,
         drops: Mapping[str, int],
         handle: Callable[[events.Event], None],
         answer: Callable[[Request], Awaitable[Reply]],
@@ -157,30 +156,30 @@ class LocalRequests:
         return await self._ask_member(_NOBODY, decoded)
 
     async def _ping(self, _caller: Caller, _request: PingAgent) -> Json:
-        ledger = self._jobs.ledger()
+        ledger = self._jobs.lease_table()
         return self.greeting() | ({"fault": ledger.fault} if ledger else {})
 
     async def _ask_member(self, user: int, request: LocalRequest) -> Json:
         if user and _is_privileged(request) and not self._readers.allows(request):
             raise Failure("only root, or the user that runs this agent, may do that")
-        if isinstance(request, VetEverywhere) and user:
+        if isinstance(request, ValidatePolicy) and user:
             return {}  # A text that nobody has signed could be made to take seconds to read.
         async with self._readers.turn_for(request):
             reply = await self._answer(request)
         if isinstance(reply, Problem):
             raise reply.as_error()
-        assert isinstance(reply, Result)
+        assert isinstance(reply, LocalReply)
         if isinstance(request, GetStatus):
             self._readers.note_status(reply.data)
             return reply.data | {"asked": {"name": self._name, "dropped": dict(self._drops)}}
         return reply.data
 
     async def _enter(self, caller: Caller, request: EnterClass) -> Json:
-        name, policy = str(request.service_class), self._member.shelf.policy
+        name, policy = str(request.service_class), self._member.documents.policy
         policy.require_leaf(name)
         if self._enforcer is None:
             raise BadInput(f'member "{self._name}" is manager-only; run work on a node')
-        if self._name in self._member.shelf.modes.drained:
+        if self._name in self._member.documents.modes.drained:
             raise Failure(
                 f'node "{self._name}" is drained, and takes no new work; use another, or ask the '
                 "operator to run `rackbank undrain`"
@@ -188,7 +187,7 @@ class LocalRequests:
         if caller.pid <= 0:
             raise Failure("the agent can't see into your pid namespace; run this outside it")
         if caller.uid:
-            policy.require_open(name, *await trio.to_thread.run_sync(caller.accounts))
+            policy.require_access(name, *await trio.to_thread.run_sync(caller.accounts))
         if not caller.still_owns_pid():
             raise Failure("the process that opened this connection has ended; connect again")
         try:

@@ -6,7 +6,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Options:
+class AgentOptions:
     cluster: Path
     state: Path
     name: str

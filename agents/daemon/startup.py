@@ -1,6 +1,16 @@
-"""Puts an agent together from its options and folders, runs it, and takes it apart."""
+"""Puts an agent together from its options and folders, runs it, and takes it apart.
+
+Opens the enforcer that the options and the machine allow, adopting work where it may.
+
+Keeps an agent's memory close to what it has in use.
+
+Tells systemd that the agent is ready, and then that it still runs. See sd_notify(3).
+"""
 
 import contextlib
+import ctypes
+import gc
+import math
 import os
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -9,48 +19,64 @@ from functools import partial
 import trio
 
 from rackbank import __version__
+from rackbank.agents.adoption.enforcer import AdoptingEnforcer
+from rackbank.agents.adoption.plan import AdoptionPlanHandler
+from rackbank.agents.adoption.scanner import CgroupScanner
+from rackbank.agents.adoption.settings import restore_all
+from rackbank.agents.adoption.subtree import AdoptedSubtree, NodeResources, log_cgroup_error
+from rackbank.agents.adoption.systemd import Systemd
+from rackbank.agents.cgroups.cgroup import find_cgroup
+from rackbank.agents.cgroups.cgroup_enforcer import CgroupEnforcer
+from rackbank.agents.cgroups.enforcer import Enforcer
+from rackbank.agents.cgroups.home import HomeCgroup, home_name, leave_home, set_up_home
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.daemon.driver import Daemon
-from rackbank.agents.daemon.enforcing import open_enforcer
-from rackbank.agents.daemon.logs import log
-from rackbank.agents.daemon.memory import keep_trimmed, settle_in
-from rackbank.agents.daemon.notify import Notifier
-from rackbank.agents.daemon.options import Options
+from rackbank.agents.daemon.options import AgentOptions
 from rackbank.agents.folders import DEV_PLAN, socket_folders
-from rackbank.agents.history.service import History
-from rackbank.agents.jobs.switch import JobsSwitch
-from rackbank.agents.local.server import LocalServer
+from rackbank.agents.history.service import HistoryService
+from rackbank.agents.jobs.loader import JobServiceLoader
+from rackbank.agents.logs import log
 from rackbank.agents.network.addresses import choose_address, is_numeric, resolve_seeds
 from rackbank.agents.network.endpoint import Endpoint
-from rackbank.agents.network.faults import Faults
-from rackbank.agents.state import HISTORY, State
-from rackbank.agents.work.mounts import find_cgroup
+from rackbank.agents.network.faults import NetworkFaults
+from rackbank.agents.network.local_server import LocalServer
+from rackbank.agents.state_folder import HISTORY, StateFolder
+from rackbank.common.errors import BadInput, Failure
 from rackbank.hierarchy import events
-from rackbank.hierarchy.context import Timing
+from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.member import Member
-from rackbank.hierarchy.wire.messages import Card
+from rackbank.hierarchy.settings import Timing
+from rackbank.hierarchy.wire.messages import MemberInfo
+from rackbank.policy.matching import has_match_rules
 from rackbank.topology.location import DEFAULT_LOCATION
-from rackbank.topology.text.inputs import BadInput, Failure
 
 RESOLVE_S = 30.0
 RESOLVE_AGAIN_S = 3.0
 """While some seed's name doesn't resolve."""
 
+TRIM_S = 5.0
 
-def run_agent(options: Options) -> None:
+_PINGS_PER_DEADLINE = 3
+
+
+def run_agent(options: AgentOptions) -> None:
     """Runs until SIGTERM or SIGINT."""
     trio.run(_run, options)
 
 
-async def _run(options: Options) -> None:
-    notifier = Notifier()
+async def _run(options: AgentOptions) -> None:
+    notifier = SystemdNotifier()
     # Signals are caught before anything is made, so that whatever is made is taken apart again.
     with (
         trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals,
         contextlib.ExitStack() as cleanup,
     ):
         folder = ClusterFolder.open(options.cluster)
-        configuration, key, shelf = folder.configuration, folder.cluster_key(), folder.shelf()
+        configuration, key, shelf = (
+            folder.configuration,
+            folder.cluster_key(),
+            folder.load_documents(),
+        )
         seeds = (*options.join, *configuration.seeds)
         address = choose_address(options.address, seeds, options.port or configuration.port)
         location = _location(options, address)
@@ -58,9 +84,9 @@ async def _run(options: Options) -> None:
             if path and not find_cgroup(path=path).exists():
                 raise BadInput(f"{flag}: there is no cgroup {path}; make it, or name another")
         serve_http = _open_http(options, cleanup)
-        state = State(options.state, configuration.id)
-        state.fill(shelf)
-        faults = Faults(folder.path, address) if (folder.path / DEV_PLAN).exists() else None
+        state = StateFolder(options.state, configuration.id)
+        state.load_documents(shelf)
+        faults = NetworkFaults(folder.path, address) if (folder.path / DEV_PLAN).exists() else None
         endpoint = Endpoint(address, key, shelf.keyring, faults)
         local = LocalServer(socket_folders(options.cluster), options.name)
         cleanup.callback(local.close)
@@ -71,7 +97,7 @@ async def _run(options: Options) -> None:
         state.save_record()
         cleanup.callback(state.save_record)
 
-        card = Card(
+        card = MemberInfo(
             options.name,
             address,
             location,
@@ -83,25 +109,31 @@ async def _run(options: Options) -> None:
         )
         log.info("started", name=card.name, address=address, location=card.location, cpus=card.cpus)
         resolver = _SeedResolver(seeds, configuration.port, address)
-        timing, holdings = Timing(configuration.period), state.holdings()
+        timing, holdings = Timing(configuration.period), state.load_inventory()
         member = Member(
-            card, timing, shelf, resolver.resolve(), state.memory(), holdings, state.happenings()
+            card,
+            timing,
+            shelf,
+            resolver.resolve(),
+            state.saved_state(),
+            holdings,
+            state.load_events(),
         )
-        history = History(state.path / HISTORY, card, member, enforcer)
-        jobs = JobsSwitch(options, member, state, enforcer, endpoint)
+        history = HistoryService(state.path / HISTORY, card, member, enforcer)
+        jobs = JobServiceLoader(options, member, state, enforcer, endpoint)
         cleanup.callback(jobs.close)
-        settle_in()
+        tune_garbage_collector()
         async with trio.open_nursery() as nursery:
             daemon = Daemon(
                 card.name, member, state, enforcer, inquiries, history, endpoint, jobs, nursery
             )
             daemon.start(local)
-            nursery.start_soon(state.keep_saved)
-            nursery.start_soon(keep_trimmed)
+            nursery.start_soon(state.save_on_change)
+            nursery.start_soon(trim_heap_periodically)
             nursery.start_soon(notifier.run)
             nursery.start_soon(resolver.follow, daemon)
             if serve_http:
-                nursery.start_soon(serve_http, daemon.requests.ask, daemon.vitals)
+                nursery.start_soon(serve_http, daemon.requests.ask, daemon.health)
             await _stop_on_signal(signals, daemon)
             nursery.cancel_scope.cancel()
         await history.close()
@@ -115,22 +147,22 @@ async def _stop_on_signal(signals: AsyncIterator[int], daemon: Daemon) -> None:
 
 
 def _open_http(
-    options: Options, cleanup: contextlib.ExitStack
+    options: AgentOptions, cleanup: contextlib.ExitStack
 ) -> Callable[..., Awaitable[None]] | None:
     """It listens at once, so that a bad flag or a port in use stops the agent before it joins."""
     if options.http is None:
         return None
-    from rackbank.agents.web.access import Access
-    from rackbank.agents.web.site import serve_site
+    from rackbank.agents.web.access import HttpAccess
+    from rackbank.agents.web.app import serve_http
 
-    access = Access(options.http, options.http_token_file)
-    return partial(serve_site, cleanup.enter_context(access.listen()), access, options.cluster)
+    access = HttpAccess(options.http, options.http_token_file)
+    return partial(serve_http, cleanup.enter_context(access.listen()), access, options.cluster)
 
 
-def _location(options: Options, address: str) -> str:
+def _location(options: AgentOptions, address: str) -> str:
     if options.topology is None:
         return options.location or DEFAULT_LOCATION
-    from rackbank.agents.daemon.locating import find_location
+    from rackbank.agents.daemon.location import find_location
 
     return find_location(options.topology, options.labels, options.name, address, options.location)
 
@@ -159,3 +191,130 @@ class _SeedResolver:
             addresses = await trio.to_thread.run_sync(self.resolve, abandon_on_cancel=True)
             if set(addresses) != before:
                 daemon.handle(events.SeedsResolved(addresses))
+
+
+def open_enforcer(
+    options: AgentOptions, state: StateFolder, shelf: DocumentStore
+) -> tuple[Enforcer | None, AdoptionPlanHandler]:
+    if options.manager_only:
+        return None, AdoptionPlanHandler(shelf, "it is manager-only")
+    reason = "asked for"
+    if options.signals != "always":
+        try:
+            own, home = _open_cgroups(options, state)
+        except Failure as error:
+            if options.signals == "never":
+                raise
+            reason = str(error).partition(";")[0]
+        else:
+            return _adopting(own, home, options, state, shelf)
+    from rackbank.agents.cgroups.signal_enforcer import SignalEnforcer  # Only this needs psutil.
+
+    log.warning("enforcing_by_signals", reason=reason)
+    cpus = options.cpus or float(os.cpu_count() or 1)
+    enforcer = SignalEnforcer(cpus, options.pinned, state.record.work, state.record_work)
+    return enforcer, AdoptionPlanHandler(shelf, "it has no cgroups")
+
+
+def _open_cgroups(options: AgentOptions, state: StateFolder) -> tuple[CgroupEnforcer, HomeCgroup]:
+    label = home_name(state.record.cluster_id, options.name)
+    home = set_up_home(label, options.cgroup, HomeCgroup.find(label, state.record.work))
+    try:
+        enforcer = CgroupEnforcer(
+            home, cpus=options.cpus, pinned=options.pinned, use_pressure=options.use_pressure
+        )
+    except OSError as error:
+        leave_home(home)
+        raise Failure(f"{home.work.cpu}: {error}; see that the agent may write there") from None
+    state.record_work(home.record())
+    has_pressure = options.use_pressure and home.work.waiting_s() is not None
+    log.info(
+        "enforcing_by_cgroups",
+        version=home.cgroup.version,
+        path=home.work.cpu,
+        waiting_from="pressure" if has_pressure else "schedstat",
+    )
+    return enforcer, home
+
+
+def _adopting(
+    own: CgroupEnforcer,
+    home: HomeCgroup,
+    options: AgentOptions,
+    state: StateFolder,
+    shelf: DocumentStore,
+) -> tuple[Enforcer, AdoptionPlanHandler]:
+    if excuse := _why_not_adopt(options):
+        state.record.adopts_under = None
+        if has_match_rules(shelf.policy):
+            log.warning("not_adopting", reason=excuse)
+        restore_all(state.path, log_cgroup_error)  # An earlier start may have adopted.
+        return own, AdoptionPlanHandler(shelf, excuse)
+    root = state.record.adopts_under = options.adopt_under or "/"
+    new_surveyor = partial(CgroupScanner.of_this_machine, root, [home.cgroup, find_cgroup()])
+    surveyor = new_surveyor()
+    cpu_ids = options.pinned or frozenset(os.sched_getaffinity(0))
+    bounds = NodeResources(
+        own.cpus, cpu_ids, options.use_pressure, surveyor.path_of(home.work), not home.is_scope
+    )
+    subtree = AdoptedSubtree(surveyor, bounds, state.path, Systemd())
+    return AdoptingEnforcer(own, subtree, shelf), AdoptionPlanHandler(shelf, new_surveyor)
+
+
+def _why_not_adopt(options: AgentOptions) -> str | None:
+    if options.no_adopt:
+        return "it was started with --no-adopt, or by `dev up`"
+    if options.adopt_under:
+        return None
+    if options.cpus or options.pinned:
+        return "--cpus or --pin gives it only a part of the machine; name that with --adopt-under"
+    if os.geteuid():
+        return "it doesn't run as root"
+    try:
+        find_cgroup(path="/")
+    except Failure:
+        return "it can't see the root cgroup; name one that it can with --adopt-under"
+    return None
+
+
+def tune_garbage_collector() -> None:
+    """For when all is loaded. That stays, and need not be searched for garbage again."""
+    gc.collect()
+    gc.freeze()
+    # A round makes many objects and next to no cycles, so young ones are seldom searched.
+    # The usual tenfold steps would then let old garbage grow a hundred times as large.
+    gc.set_threshold(50_000, 1, 1)
+
+
+async def trim_heap_periodically() -> None:
+    """Unless it is told, glibc keeps every free page that lies beneath one in use."""
+    trim: Callable[[int], int] | None = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    while trim:
+        trim(0)
+        await trio.sleep(TRIM_S)
+
+
+class SystemdNotifier:
+    def __init__(self) -> None:
+        """Takes systemd's variables out of the environment, so that no child speaks for us."""
+        address = os.environ.pop("NOTIFY_SOCKET", "")
+        deadline_usec = os.environ.pop("WATCHDOG_USEC", "")
+        watched_pid = os.environ.pop("WATCHDOG_PID", str(os.getpid()))
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        self._beat_s = math.inf
+        if deadline_usec.isdecimal() and int(deadline_usec) and watched_pid == str(os.getpid()):
+            self._beat_s = int(deadline_usec) / 1e6 / _PINGS_PER_DEADLINE
+
+    async def run(self) -> None:
+        """It shares the agent's one thread, so whatever hangs the agent stops the beat."""
+        if not self._address:
+            return
+        with trio.socket.socket(trio.socket.AF_UNIX, trio.socket.SOCK_DGRAM) as channel:
+            message = b"READY=1"
+            while True:
+                try:
+                    await channel.sendto(message, self._address)
+                except OSError as error:
+                    log.warning("notifying_failed", reason=str(error))
+                await trio.sleep(self._beat_s)
+                message = b"WATCHDOG=1"

@@ -1,4 +1,6 @@
-"""Starts and stops a dev cluster's agents.
+"""Lets Ctrl-C stop a command at any moment without leaving anything half made.
+
+Starts and stops a dev cluster's agents.
 
 Beside the usual files, its folder holds `dev.json` (the plan), `faults.json`, `run/` (the
 sockets), `vms/` (VMs' disks) and `members/NAME/` (each member's state, and its `agent.log`).
@@ -10,37 +12,71 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from rackbank.agents import stored
+from rackbank.agents import json_files
+from rackbank.agents.cgroups.home import HomeCgroup, home_name
+from rackbank.agents.cgroups.signal_enforcer import kill_recorded
 from rackbank.agents.cluster_folder import FILES, POLICY, ClusterFolder, create_cluster_folder
-from rackbank.agents.dev.interrupts import interruptible, undisturbed
-from rackbank.agents.dev.plan import Plan, PlannedMember
+from rackbank.agents.dev.plan import DevPlan, PlannedMember
 from rackbank.agents.folders import DEV_MEMBERS, DEV_PLAN, DEV_VMS
 from rackbank.agents.jobs.leases import clear_leases
-from rackbank.agents.local.client import ask
 from rackbank.agents.network.faults import FAULTS
-from rackbank.agents.state import MemberRecord, erase, read_record, running_pid
-from rackbank.agents.work.home import Home, label_of
-from rackbank.agents.work.processes import kill_recorded
+from rackbank.agents.network.local_client import ask
+from rackbank.agents.state_folder import MemberRecord, read_record, running_pid, wipe_state
+from rackbank.common.errors import BadInput, Failure, RackbankError, quoted, suggestion
 from rackbank.common.serialization import as_dict
+from rackbank.common.text import read_text
 from rackbank.topology.location import domains
-from rackbank.topology.text.inputs import (
-    BadInput,
-    Failure,
-    RackbankError,
-    quoted,
-    read_text,
-    suggestion,
-)
+
+_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 SEEDS = 3
 _START_S = 60.0
 _STOP_S = 5.0
 _POLL_S = 0.05
+
+
+@contextlib.contextmanager
+def _handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield  # Signals disturb no other thread.
+        return
+    before = [signal.signal(number, handler) for number in _SIGNALS]
+    try:
+        yield
+    finally:
+        for number, earlier in zip(_SIGNALS, before, strict=True):
+            signal.signal(number, earlier)
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Being told to end raises KeyboardInterrupt, once, so the cleaning up runs undisturbed."""
+    raised = False
+
+    def interrupt(_number: int, _frame: object) -> None:
+        nonlocal raised
+        if not raised:
+            raised = True
+            raise KeyboardInterrupt
+
+    with _handled_by(interrupt):
+        yield
+
+
+@contextlib.contextmanager
+def uninterruptible() -> Iterator[None]:
+    """Holds those signals back until the block ends. A mask would be inherited by children."""
+    held: list[int] = []
+    with _handled_by(lambda number, _frame: held.append(number)):
+        yield
+    for number in held[:1]:
+        signal.raise_signal(number)
 
 
 class DevCluster:
@@ -50,21 +86,21 @@ class DevCluster:
         """Where `up` has put an earlier cluster's `policy.toml`, which had been edited."""
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
-    def plan(self) -> Plan:
+    def plan(self) -> DevPlan:
         if not (self.folder / DEV_PLAN).exists():
             raise BadInput(
                 f"{self.folder} is not a dev cluster; make one with `rackbank dev up`, "
                 "or name its folder with --cluster"
             )
-        return stored.load(self.folder / DEV_PLAN, Plan)
+        return json_files.load(self.folder / DEV_PLAN, DevPlan)
 
-    def up(self, plan: Plan, policy_text: str, period_s: float) -> None:
+    def up(self, plan: DevPlan, policy_text: str, period_s: float) -> None:
         """Returns once the tree has formed. If it doesn't, nothing is left running."""
         self._clear()
         seeds = [member.address for member in plan.members[:SEEDS]]
-        with undisturbed():
+        with uninterruptible():
             create_cluster_folder(self.folder, policy_text, seeds, period_s)
-            stored.save(self.folder / DEV_PLAN, as_dict(plan))
+            json_files.save(self.folder / DEV_PLAN, as_dict(plan))
         with interruptible():
             try:
                 # A few at a time: a machine that is busy starting agents starves those it has.
@@ -93,16 +129,16 @@ class DevCluster:
                 f'member "{name}" is already running, as process {self.pid(name)}; end that first'
             )
         if wipe:
-            erase(self._state(name))
+            wipe_state(self._state(name))
         if location:
             member = replace(member, location=location)
             members = tuple(member if each.name == name else each for each in plan.members)
-            stored.save(self.folder / DEV_PLAN, as_dict(replace(plan, members=members)))
+            json_files.save(self.folder / DEV_PLAN, as_dict(replace(plan, members=members)))
         self._launch(plan, (member,))
 
     def end(self, names: list[str], number: int) -> None:
         """Ends agents, by force if the signal doesn't, and leaves their work running."""
-        with undisturbed():
+        with uninterruptible():
             self.signal(names, number)
             self.signal(names, signal.SIGCONT)
             if not self._ends_within(_STOP_S + 0.1 * len(names), names):
@@ -111,14 +147,14 @@ class DevCluster:
 
     def down(self) -> None:
         names = [member.name for member in self.plan().members]
-        with undisturbed():
+        with uninterruptible():
             self.end(names, signal.SIGTERM)
             for name in names:
                 record = MemberRecord(self._cluster_id())
                 with contextlib.suppress(BadInput):
                     record = read_record(self._state(name)) or record
                 kill_recorded(record.work)
-                if home := Home.find(label_of(record.cluster_id, name), record.work):
+                if home := HomeCgroup.find(home_name(record.cluster_id, name), record.work):
                     home.destroy()
                 clear_leases(self._state(name))
             shutil.rmtree(self.folder / "run", ignore_errors=True)
@@ -159,12 +195,15 @@ class DevCluster:
     def _keep_edited_policy(self) -> None:
         path = self.folder / POLICY
         with contextlib.suppress(BadInput):
-            if read_text(path) == ClusterFolder.open(self.folder).shelf().documents["policy"].text:
+            if (
+                read_text(path)
+                == ClusterFolder.open(self.folder).load_documents().in_force["policy"].text
+            ):
                 return
         if path.exists():
             self.kept_policy = path.replace(self.folder / f"policy-{int(time.time())}.toml")
 
-    def _launch(self, plan: Plan, members: tuple[PlannedMember, ...]) -> None:
+    def _launch(self, plan: DevPlan, members: tuple[PlannedMember, ...]) -> None:
         for member in members:
             state = self._state(member.name)
             state.mkdir(parents=True, exist_ok=True)
@@ -185,7 +224,7 @@ class DevCluster:
             command += [] if plan.use_pressure else ["--no-pressure"]
             command += [f"--dev-uid={os.geteuid()}"] if plan.jobs else []
             command += ["--manager-only"] if member.manager_only else []
-            with undisturbed(), (state / "agent.log").open("ab") as log:
+            with uninterruptible(), (state / "agent.log").open("ab") as log:
                 self._children[member.name] = subprocess.Popen(
                     command,
                     stdin=subprocess.DEVNULL,
@@ -203,7 +242,7 @@ class DevCluster:
             return False
         return True
 
-    def _has_formed(self, plan: Plan) -> bool:
+    def _has_formed(self, plan: DevPlan) -> bool:
         """Every member is in one tree, and the root has heard a round of reports."""
         try:
             status = ask(self.folder, "GetStatus")

@@ -11,12 +11,11 @@ from typing import NamedTuple
 
 import psutil
 
-from rackbank.agents.dev.cluster import DevCluster
-from rackbank.agents.dev.interrupts import interruptible, undisturbed
-from rackbank.agents.dev.plan import Plan
+from rackbank.agents.cgroups.signal_enforcer import cpu_time_s
+from rackbank.agents.dev.cluster import DevCluster, interruptible, uninterruptible
+from rackbank.agents.dev.plan import DevPlan
 from rackbank.agents.folders import DEFAULT_PERIOD_S, DEV_PLAN
-from rackbank.agents.work.processes import cpu_time_s
-from rackbank.topology.text.inputs import Failure
+from rackbank.common.errors import Failure
 
 SPIN = ("sh", "-c", "while kill -0 $PPID; do :; done")
 """Busy for as long as whoever started it lives."""
@@ -30,7 +29,7 @@ class _Load(NamedTuple):
     process: psutil.Process
 
 
-class Loads:
+class DevLoads:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._running: list[_Load] = []
@@ -38,7 +37,7 @@ class Loads:
     def start(self, service_class: str, node: str, command: Sequence[str] = SPIN) -> None:
         enter = [sys.executable, "-m", "rackbank", "exec", f"--cluster={self._folder}"]
         enter += [f"--class={service_class}", f"--node={node}", "--"]
-        with undisturbed():
+        with uninterruptible():
             child = subprocess.Popen(
                 [*enter, *command], stdin=subprocess.DEVNULL, start_new_session=True
             )
@@ -71,7 +70,7 @@ class Loads:
         return used
 
     def stop(self) -> None:
-        with undisturbed():
+        with uninterruptible():
             for load in self._running:
                 load.child.kill()
             for load in self._running:
@@ -81,18 +80,18 @@ class Loads:
 
 @contextlib.contextmanager
 def scratch_cluster(
-    plan: Plan, policy_text: str, period_s: float = DEFAULT_PERIOD_S
-) -> Iterator[tuple[DevCluster, Loads]]:
+    plan: DevPlan, policy_text: str, period_s: float = DEFAULT_PERIOD_S
+) -> Iterator[tuple[DevCluster, DevLoads]]:
     """A dev cluster that leaves no process, cgroup or file behind, however the block ends."""
     with interruptible():
         scratch = tempfile.TemporaryDirectory(prefix="rackbank-")
         dev = DevCluster(Path(scratch.name))
-        loads = Loads(dev.folder)
+        loads = DevLoads(dev.folder)
         try:
             dev.up(plan, policy_text, period_s)
             yield dev, loads
         finally:
-            with undisturbed(), scratch:
+            with uninterruptible(), scratch:
                 loads.stop()
                 if (dev.folder / DEV_PLAN).exists():
                     dev.down()

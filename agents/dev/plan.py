@@ -6,14 +6,13 @@ import random
 import socket
 from dataclasses import dataclass, replace
 
-from rackbank.agents.work.capacity import tightest_quota
-from rackbank.agents.work.mounts import find_cgroup
+from rackbank.agents.cgroups.cgroup import find_cgroup, tightest_quota
+from rackbank.common.errors import BadInput, Failure
 from rackbank.topology.address import DEFAULT_PORT, join_address, split_address
-from rackbank.topology.text.inputs import BadInput, Failure
 
 MEMBERS_MAX = 200
 """Each is a process of about 50 MB."""
-MACHINE_PART = 0.8
+MACHINE_FRACTION = 0.8
 """The rest is for the agents themselves, and for whatever else the machine is doing."""
 
 
@@ -28,7 +27,7 @@ class PlannedMember:
 
 
 @dataclass(frozen=True)
-class Plan:
+class DevPlan:
     members: tuple[PlannedMember, ...]
     cpus: float
     signals: bool = False
@@ -47,7 +46,7 @@ def make_plan(
     managers: bool = False,
     http_port: int | None = None,
     jobs: bool = False,
-) -> Plan:
+) -> DevPlan:
     count, dedicated = racks * nodes, racks * managers
     if count + dedicated > MEMBERS_MAX:
         raise BadInput(
@@ -57,7 +56,7 @@ def make_plan(
     cpu_ids = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     machine = min(len(cpu_ids) or os.cpu_count() or 1, _own_quota())
     if cpus is None:
-        cpus = min(1.0, round(MACHINE_PART * machine / count, 6))
+        cpus = min(1.0, round(MACHINE_FRACTION * machine / count, 6))
     elif cpus > machine:
         raise BadInput(f"--cpus {cpus:g} is more than this machine's {machine:g}; ask for fewer")
     # Unpinned, a node's classes would each find a free CPU, and weights would decide nothing.
@@ -79,7 +78,7 @@ def make_plan(
         PlannedMember(f"r{rack}m", f"/r{rack}", address, (), manager_only=True)
         for rack, address in enumerate(addresses[count:], 1)
     ]
-    return Plan(tuple(members), cpus, signals, pressure, jobs)
+    return DevPlan(tuple(members), cpus, signals, pressure, jobs)
 
 
 def _http_address(port: int) -> str:

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rackbank.agents.history.records import Damaged, Record, pack, unpack
-from rackbank.agents.stored import set_aside
+from rackbank.agents.history.records import DamagedRecord, UsageRecord, pack, unpack
+from rackbank.agents.json_files import set_aside
 
 FORMAT = 1
 PAGE_BYTES = 4096
@@ -31,11 +31,11 @@ _DAMAGE_CODES = (
 """No statement in this package gives any of these errors on an intact file."""
 
 
-class Unusable(Exception):
+class DatabaseUnavailable(Exception):
     """The file can't be used at present. The message says why."""
 
 
-class Database:
+class HistoryDatabase:
     """One history file.
 
     The table `records` has an integer primary key and the columns `time` and `data`. The table
@@ -57,14 +57,17 @@ class Database:
                 self._begin(sql)
                 yield sql
                 sql.execute("COMMIT")
-        except (Damaged, UnicodeDecodeError, sqlite3.Error, OSError) as error:
+        except (DamagedRecord, UnicodeDecodeError, sqlite3.Error, OSError) as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-            if not isinstance(error, Damaged | UnicodeDecodeError) and code not in _DAMAGE_CODES:
-                raise Unusable(f"{self.path}: {error}") from None
+            if (
+                not isinstance(error, DamagedRecord | UnicodeDecodeError)
+                and code not in _DAMAGE_CODES
+            ):
+                raise DatabaseUnavailable(f"{self.path}: {error}") from None
             set_aside(self.path)
             with contextlib.suppress(OSError):  # SQLite would replay it into the next file.
                 Path(f"{self.path}-journal").unlink()
-            raise Unusable(f"{self.path} was damaged, and has been set aside") from None
+            raise DatabaseUnavailable(f"{self.path} was damaged, and has been set aside") from None
 
     def expire(self, sql: sqlite3.Connection) -> None:
         """Deletes old records by count, not by age, so a clock that is far ahead erases nothing."""
@@ -82,7 +85,9 @@ class Database:
     def _begin(self, sql: sqlite3.Connection) -> None:
         sql.text_factory = bytes.decode  # The default reports damaged text as it would a lock.
         if (found := _pragma(sql, "user_version")) > FORMAT:
-            raise Unusable(f"{self.path}: format {found} is from a later release; upgrade rackbank")
+            raise DatabaseUnavailable(
+                f"{self.path}: format {found} is from a later release; upgrade rackbank"
+            )
         sql.execute(f"PRAGMA page_size = {PAGE_BYTES}")
         sql.execute(f"PRAGMA max_page_count = {self._pages_max + HEADROOM_BYTES // PAGE_BYTES}")
         sql.execute("PRAGMA cache_size = 32")
@@ -97,12 +102,12 @@ class Database:
             sql.execute(f"PRAGMA user_version = {FORMAT}")
 
 
-def read_note(sql: sqlite3.Connection, name: str) -> dict[str, Any]:
+def read_metadata(sql: sqlite3.Connection, name: str) -> dict[str, Any]:
     row = sql.execute("SELECT data FROM notes WHERE name = ?", (name,)).fetchone()
     return unpack(row[0]) if row else {}
 
 
-def write_note(sql: sqlite3.Connection, name: str, content: dict[str, Any]) -> None:
+def write_metadata(sql: sqlite3.Connection, name: str, content: dict[str, Any]) -> None:
     sql.execute("REPLACE INTO notes VALUES (?, ?)", (name, pack(content)))
 
 
@@ -125,7 +130,7 @@ def _thin(sql: sqlite3.Connection) -> bool:
     has_thinned = False
     for key in sorted(largest):
         *others, data = sql.execute("SELECT * FROM records WHERE rowid = ?", key).fetchone()
-        if (record := Record.decode(data)).halve():
+        if (record := UsageRecord.decode(data)).merge_smaller_half():
             has_thinned = True
             # An UPDATE would leave the page as it is, half empty; a DELETE merges pages.
             sql.execute("DELETE FROM records WHERE rowid = ?", key)

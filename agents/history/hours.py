@@ -15,15 +15,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from rackbank.agents.history import topics
-from rackbank.agents.history.database import Database, read_note, write_note
-from rackbank.agents.history.records import RECORD_BYTES_MAX, Damaged, Record, unpack
+from rackbank.agents.history import queries
+from rackbank.agents.history.database import HistoryDatabase, read_metadata, write_metadata
+from rackbank.agents.history.records import RECORD_BYTES_MAX, DamagedRecord, UsageRecord, unpack
 
 HOURS_KEPT = 400 * 24
 """No 13 months have more than 397 days."""
 OWN_BYTES_MAX = 11_000_000
-COPIES_BYTES_MAX = 17_000_000
-WARDS_MAX = 3
+REPLICAS_BYTES_MAX = 17_000_000
+REPLICATED_NODES_MAX = 3
 """How many nodes one member keeps replicas for, not counting those silent for a day."""
 _SILENT_S = 86_400
 _COLUMNS = (
@@ -34,7 +34,7 @@ _COLUMNS = (
 _FIELDS = "time, node, volume, revision, data"
 
 
-class Row(NamedTuple):
+class HourRow(NamedTuple):
     """One node's usage in one hour. `data` is an encoded usage record."""
 
     time: int
@@ -52,18 +52,18 @@ class Row(NamedTuple):
         return cls(int(hour), str(node), str(volume), int(revision), base64.b64decode(text))
 
 
-class Hours:
+class HourStore:
     """A file of hourly rows. Each write gives its row a higher *serial*, for replication."""
 
     def __init__(self, path: Path, bytes_max: int) -> None:
-        self.database = Database(path, _COLUMNS, bytes_max, HOURS_KEPT)
+        self.database = HistoryDatabase(path, _COLUMNS, bytes_max, HOURS_KEPT)
 
-    def find(self, sql: sqlite3.Connection, hour: int, node: str, volume: str) -> Row | None:
+    def find(self, sql: sqlite3.Connection, hour: int, node: str, volume: str) -> HourRow | None:
         query = f"SELECT {_FIELDS} FROM records WHERE time = ? AND node = ? AND volume = ?"
         row = sql.execute(query, (hour, node, volume)).fetchone()
         return _checked(row) if row else None
 
-    def put(self, sql: sqlite3.Connection, rows: Iterable[Row]) -> None:
+    def put(self, sql: sqlite3.Connection, rows: Iterable[HourRow]) -> None:
         """Stores the rows that are newer than the stored ones. Each gets a new serial."""
         has_grown = False
         for row in rows:
@@ -75,9 +75,9 @@ class Hours:
         if has_grown:
             self.database.expire(sql)
 
-    def between(self, since: int, until: int, node: str | None) -> tuple[list[Row], int]:
+    def between(self, since: int, until: int, node: str | None) -> tuple[list[HourRow], int]:
         """One page of complete hours, and the time at which the page ends."""
-        rows: list[Row] = []
+        rows: list[HourRow] = []
         if not self.database.path.exists():
             return rows, until
         with self.database.transaction() as sql:
@@ -87,33 +87,35 @@ class Hours:
             )
             size = 0
             for row in map(_checked, sql.execute(query, (since, until, node))):
-                if size > topics.PAGE_BYTES // 2 and row.time > rows[-1].time:
+                if size > queries.PAGE_BYTES // 2 and row.time > rows[-1].time:
                     return rows, row.time
                 rows.append(row)
                 size += _size_of(row)
         return rows, until
 
-    def changed_after(self, serial: int) -> tuple[list[Row], int]:
+    def changed_after(self, serial: int) -> tuple[list[HourRow], int]:
         """One page of rows above a serial, and the last serial that the page covers."""
-        rows: list[Row] = []
+        rows: list[HourRow] = []
         with self.database.transaction() as sql:
             (latest,) = sql.execute("SELECT coalesce(max(serial), 0) FROM records").fetchone()
             query = f"SELECT serial, {_FIELDS} FROM records WHERE serial > ? ORDER BY serial"
             size = 0
             for last, *row in sql.execute(query, (serial,)):
                 rows.append(_checked(row))
-                if (size := size + _size_of(rows[-1])) > topics.PAGE_BYTES:
+                if (size := size + _size_of(rows[-1])) > queries.PAGE_BYTES:
                     return rows, last
         return rows, latest
 
 
-class Copies(Hours):
+class HourReplicaStore(HourStore):
     """The file `copies.db`, with the replicas of other nodes' hours."""
 
-    def __init__(self, folder: Path, bytes_max: int = COPIES_BYTES_MAX) -> None:
+    def __init__(self, folder: Path, bytes_max: int = REPLICAS_BYTES_MAX) -> None:
         super().__init__(folder / "copies.db", bytes_max)
 
-    def keep(self, node: str, volume: str, rows: list[Row], after: int, last: int) -> int | None:
+    def store(
+        self, node: str, volume: str, rows: list[HourRow], after: int, last: int
+    ) -> int | None:
         """Stores a volume's changes with serials above `after`, up to `last`.
 
         Returns the serial up to which the replica is complete, or None if this member already has
@@ -121,9 +123,9 @@ class Copies(Hours):
         """
         now = time.time()
         with self.database.transaction() as sql:
-            sources = read_note(sql, "wards")
+            sources = read_metadata(sql, "wards")
             sources = {name: w for name, w in sources.items() if abs(now - w["at"]) < _SILENT_S}
-            if node not in sources and len(sources) >= WARDS_MAX:
+            if node not in sources and len(sources) >= REPLICATED_NODES_MAX:
                 return None
             source = sources.get(node, {})
             complete_to: int = source["serial"] if source.get("volume") == volume else 0
@@ -131,37 +133,39 @@ class Copies(Hours):
                 self.put(sql, rows)
                 complete_to = last
             sources[node] = {"volume": volume, "serial": complete_to, "at": now}
-            write_note(sql, "wards", sources)
+            write_metadata(sql, "wards", sources)
         return complete_to
 
     def drop(self, volume: str) -> None:
         with self.database.transaction() as sql:
             sql.execute("DELETE FROM records WHERE volume = ?", (volume,))
-            sources = read_note(sql, "wards")
-            write_note(sql, "wards", {n: w for n, w in sources.items() if w["volume"] != volume})
+            sources = read_metadata(sql, "wards")
+            write_metadata(
+                sql, "wards", {n: w for n, w in sources.items() if w["volume"] != volume}
+            )
 
 
-def sound_rows(rows: list[list[Any]]) -> Iterator[Row]:
+def valid_rows(rows: list[list[Any]]) -> Iterator[HourRow]:
     """The valid rows among those that a peer sent.
 
     A bad row, once stored, would cause the whole file to be set aside.
     """
-    for row in map(Row.from_json, rows):
+    for row in map(HourRow.from_json, rows):
         try:
-            Record.decode(row.data)
-        except Damaged:
+            UsageRecord.decode(row.data)
+        except DamagedRecord:
             continue
         if _size_of(row) < 2 * RECORD_BYTES_MAX:
             yield row
 
 
-def _checked(stored: Sequence[Any]) -> Row:
+def _checked(stored: Sequence[Any]) -> HourRow:
     """Detects damage on reading, where it can be repaired, before it spreads to a replica."""
     if [*map(type, stored)] != [int, str, str, int, bytes]:
-        raise Damaged
+        raise DamagedRecord
     unpack(stored[-1])
-    return Row(*stored)
+    return HourRow(*stored)
 
 
-def _size_of(row: Row) -> int:
+def _size_of(row: HourRow) -> int:
     return len(row.data) + len(row.node) + len(row.volume) + 32

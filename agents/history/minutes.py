@@ -6,32 +6,32 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rackbank.agents.history import records, topics
-from rackbank.agents.history.database import Database
-from rackbank.agents.history.records import Record
-from rackbank.banking.manager import largest_few
+from rackbank.agents.history import queries, records
+from rackbank.agents.history.database import HistoryDatabase
+from rackbank.agents.history.records import UsageRecord
+from rackbank.banking.reports import largest_unmanaged
 
 MINUTES_KEPT = 7 * 24 * 60 + 60
 """A week and a spare hour, so that "7d" is still complete by the time it has been fetched."""
 BYTES_MAX = 14_000_000
 _COLUMNS = "time INTEGER PRIMARY KEY, data BLOB NOT NULL"
-_PAGE_VALUES = topics.PAGE_BYTES // 4
+_PAGE_VALUES = queries.PAGE_BYTES // 4
 
 
-class Minutes:
+class MinuteStore:
     """The file `minutes.db`, with one record for each minute."""
 
     def __init__(self, folder: Path, bytes_max: int = BYTES_MAX) -> None:
-        self.database = Database(folder / "minutes.db", _COLUMNS, bytes_max, MINUTES_KEPT)
+        self.database = HistoryDatabase(folder / "minutes.db", _COLUMNS, bytes_max, MINUTES_KEPT)
 
-    def add(self, parts: Mapping[int, Record]) -> None:
+    def add(self, parts: Mapping[int, UsageRecord]) -> None:
         """Adds each partial record to its minute's stored record."""
         with self.database.transaction() as sql:
             for minute, part in parts.items():
                 row = sql.execute("SELECT data FROM records WHERE time = ?", (minute,)).fetchone()
-                record = Record.decode(row[0]) if row else Record()
+                record = UsageRecord.decode(row[0]) if row else UsageRecord()
                 record.add(part)
-                record.unmanaged = largest_few(record.unmanaged)
+                record.unmanaged = largest_unmanaged(record.unmanaged)
                 sql.execute("REPLACE INTO records VALUES (?, ?)", (minute, record.encode()))
                 self.database.make_room(sql)
                 if not row and minute % 600 == 0:  # Seldom, as expiry reads every page.
@@ -61,7 +61,7 @@ class Minutes:
             for minute, data in sql.execute(query, (since, until)):
                 if not capacity:
                     page["since"] = minute
-                record, index = Record.decode(data), (minute - page["since"]) // 60
+                record, index = UsageRecord.decode(data), (minute - page["since"]) // 60
                 if index * (1 + 2 * len(usage.keys() | record.classes)) > _PAGE_VALUES:
                     page["next"] = minute
                     break
@@ -72,10 +72,10 @@ class Minutes:
                         _padded(values, index, 0.0).append(amounts[column] / record.seconds)
         for key, series in (("usage", usage), ("demand", demand)):
             page[key] = {
-                name: topics.pack_series(_padded(values, len(capacity), 0.0))
+                name: queries.pack_series(_padded(values, len(capacity), 0.0))
                 for name, values in series.items()
             }
-        return page | {"capacity": topics.pack_series(capacity)}
+        return page | {"capacity": queries.pack_series(capacity)}
 
 
 def _padded(values: "array[float]", length: int, filler: float) -> "array[float]":

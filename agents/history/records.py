@@ -29,16 +29,16 @@ USAGE_BY_FRACTION = 1
 """The other index in an hour record: usage × the class's fraction at the time."""
 
 MEASURED = "measured"
-Span = tuple[float, float, str]
+CoveredSpan = tuple[float, float, str]
 """A start and an end, in seconds into the hour, and how the usage between them is known."""
 
 
-class Damaged(Exception):
+class DamagedRecord(Exception):
     """Stored or received bytes are not a valid record."""
 
 
 @dataclass(slots=True)
-class Record:
+class UsageRecord:
     """What one node used in one minute or hour. The field names are the stored keys."""
 
     location: str = ""
@@ -51,34 +51,37 @@ class Record:
     unmanaged: dict[str, float] = field(default_factory=dict)
     modes: dict[str, float] = field(default_factory=dict)
     """The seconds spent in each mode."""
-    spans: list[Span] = field(default_factory=list)
+    spans: list[CoveredSpan] = field(default_factory=list)
 
-    def add(self, later: "Record") -> None:
+    def add(self, later: "UsageRecord") -> None:
         self.location = later.location
         self.seconds += later.seconds
         self.cpus += later.cpus
         self.capacity += later.capacity
         for name, amounts in later.classes.items():
-            self.count(name, amounts)
+            self.add_class(name, amounts)
         add_to(self.unmanaged, later.unmanaged)
         add_to(self.modes, later.modes)
         for span in later.spans:
             self._cover(*span)
 
-    def count(self, name: str, amounts: Sequence[float]) -> None:
+    def add_class(self, name: str, amounts: Sequence[float]) -> None:
         pairs = zip_longest(self.classes.get(name, ()), amounts, fillvalue=0.0)
         self.classes[name] = [known + more for known, more in pairs]
 
-    def halve(self) -> bool:
+    def merge_smaller_half(self) -> bool:
         """Merges the smaller half of the classes into `OTHER`. False if no class is left."""
         names = sorted(self.classes.keys() - {OTHER}, key=lambda n: (-self.classes[n][USAGE], n))
         for name in names[len(names) // 2 :]:
-            self.count(OTHER, self.classes.pop(name))
+            self.add_class(OTHER, self.classes.pop(name))
         return bool(names)
 
     def encode(self) -> bytes:
         content = {key: getattr(self, key) for key in _KEYS}
-        while len(data := pack(content, use_single_float=True)) > RECORD_BYTES_MAX and self.halve():
+        while (
+            len(data := pack(content, use_single_float=True)) > RECORD_BYTES_MAX
+            and self.merge_smaller_half()
+        ):
             pass
         return data
 
@@ -95,7 +98,7 @@ class Record:
             spans[:2] = [(min(one[0], other[0]), max(one[1], other[1]), "patchy")]
 
 
-_KEYS = [each.name for each in fields(Record)]
+_KEYS = [each.name for each in fields(UsageRecord)]
 
 
 def add_to(sums: dict[str, float], more: Mapping[str, float], factor: float = 1.0) -> None:
@@ -103,13 +106,13 @@ def add_to(sums: dict[str, float], more: Mapping[str, float], factor: float = 1.
         sums[name] = sums.get(name, 0.0) + amount * factor
 
 
-def append_span(spans: list[Span], start: float, end: float, kind: str) -> None:
+def append_span(spans: list[CoveredSpan], start: float, end: float, kind: str) -> None:
     if spans and spans[-1][2] == kind and abs(start - spans[-1][1]) < JOINED_S:
         start = spans.pop()[0]
     spans.append((start, end, kind))
 
 
-def slots(start: float, end: float, bucket_s: int) -> Iterator[tuple[int, float, float]]:
+def time_buckets(start: float, end: float, bucket_s: int) -> Iterator[tuple[int, float, float]]:
     """Each minute or hour that a span overlaps, with the overlap's start and end within it."""
     bucket = int(start // bucket_s) * bucket_s
     while True:
@@ -131,7 +134,7 @@ def unpack(data: bytes) -> dict[str, Any]:
         plain = unpacker.decompress(data, UNPACKED_BYTES_MAX)
         content = msgpack.unpackb(plain, strict_map_key=False)
     except (zlib.error, ValueError, TypeError):
-        raise Damaged from None
+        raise DamagedRecord from None
     if not (unpacker.eof and isinstance(content, dict)):
-        raise Damaged
+        raise DamagedRecord
     return content

@@ -12,24 +12,23 @@ from pathlib import Path
 
 import trio
 
-from rackbank.agents.daemon.logs import log
-from rackbank.agents.history import topics
-from rackbank.agents.history.books import Books
-from rackbank.agents.history.copying import Caller, Copier, Outcome
-from rackbank.agents.history.database import Unusable
-from rackbank.agents.history.hours import WARDS_MAX, Copies, sound_rows
-from rackbank.agents.history.minutes import Minutes
-from rackbank.agents.history.recorder import Batch, Recorder
-from rackbank.agents.work import Enforcer
-from rackbank.banking.node.measuring import Measurement
-from rackbank.banking.node.rule import Controls
+from rackbank.agents.cgroups.enforcer import Enforcer
+from rackbank.agents.history import queries
+from rackbank.agents.history.database import DatabaseUnavailable
+from rackbank.agents.history.hours import REPLICATED_NODES_MAX, HourReplicaStore, valid_rows
+from rackbank.agents.history.minutes import MinuteStore
+from rackbank.agents.history.recorder import HourWriter, UsageBatch, UsageRecorder
+from rackbank.agents.history.replication import CallPeer, HourReplicator, Outcome
+from rackbank.agents.logs import log
+from rackbank.banking.measure import Measurement
+from rackbank.banking.weights import Controls
 from rackbank.common.aliases import Json
 from rackbank.common.codec import Codec, Malformed
-from rackbank.common.rpc import HandlerTable
+from rackbank.common.errors import Failure
+from rackbank.common.rpc import HandlerTable, Problem
 from rackbank.hierarchy.member import Member
-from rackbank.hierarchy.wire.messages import Card
-from rackbank.hierarchy.wire.requests import Findings, Inquire, Problem
-from rackbank.topology.text.inputs import Failure
+from rackbank.hierarchy.wire.messages import MemberInfo
+from rackbank.hierarchy.wire.requests import NodeQuery, NodeReply
 
 FIRST_SAVE_S = 1.0
 BUSY_SAVE_S = 15.0
@@ -38,85 +37,87 @@ IDLE_SAVE_S = 60.0
 """The interval between saves while classes have used under `BUSY_CPU_S` since the last save."""
 BUSY_CPU_S = 1.0
 CLOSING_S = 3.0
-_QUERIES: Codec[topics.HistoryQuery] = Codec(topics.HistoryQuery)
+_QUERIES: Codec[queries.HistoryQuery] = Codec(queries.HistoryQuery)
 _BAD_DATA_ERRORS = (Malformed, ValueError, KeyError, TypeError, OverflowError, RecursionError)
 """What bad JSON from a peer or a user can raise, or file damage that no check detects."""
 
 
-class History:
+class HistoryService:
     """One member's history: its recorder, its three files, and its replication."""
 
-    def __init__(self, folder: Path, card: Card, member: Member, enforcer: Enforcer | None) -> None:
+    def __init__(
+        self, folder: Path, card: MemberInfo, member: Member, enforcer: Enforcer | None
+    ) -> None:
         """A manager-only member has no enforcer, and only keeps replicas for other nodes."""
         self._name, self._member, self._enforcer = card.name, member, enforcer
-        self._minutes, self._replicas = Minutes(folder), Copies(folder)
-        self._recorder = Recorder(card, enforcer) if enforcer else None
-        self._writer = Books(folder, card, self._recorder.first) if self._recorder else None
+        self._minutes, self._replicas = MinuteStore(folder), HourReplicaStore(folder)
+        self._recorder = UsageRecorder(card, enforcer) if enforcer else None
+        self._writer = HourWriter(folder, card, self._recorder.first) if self._recorder else None
         self._due, self._saved = trio.Event(), trio.Event()
-        self._batches: deque[Batch] = deque()
+        self._batches: deque[UsageBatch] = deque()
         self._disk = trio.CapacityLimiter(1)
         """A thread holds this limiter until it ends, even if its caller has been cancelled."""
         self._controls: Controls | None = None
         self._fault: str | None = None
         self._handlers = HandlerTable[Json](
-            topics.HistoryQuery,
+            queries.HistoryQuery,
             {
-                topics.GetSeries: lambda query: self._minutes.series(query.since, query.until),
-                topics.GetMinute: lambda query: self._minutes.at(query.at),
-                topics.GetHours: self._get_hours,
-                topics.StoreHours: self._store_hours,
-                topics.DropHours: self._drop_hours,
+                queries.GetSeries: lambda query: self._minutes.series(query.since, query.until),
+                queries.GetMinute: lambda query: self._minutes.at(query.at),
+                queries.GetHours: self._get_hours,
+                queries.StoreHours: self._store_hours,
+                queries.DropHours: self._drop_hours,
             },
         )
 
-    def note(self, measurement: Measurement, controls: Controls | None) -> None:
+    def record(self, measurement: Measurement, controls: Controls | None) -> None:
         """Records one period, and wakes the saving task when a save is due."""
         self._controls = controls
         if not (recorder := self._recorder):
             return
-        mode = "released" if measurement.released else self._member.shelf.modes.of(self._name)
-        recorder.note(measurement, controls, mode)
-        is_busy = sum(recorder.stretch.used_s.values()) >= BUSY_CPU_S
+        mode = "released" if measurement.released else self._member.documents.modes.of(self._name)
+        recorder.record(measurement, controls, mode)
+        is_busy = sum(recorder.interval.used_s.values()) >= BUSY_CPU_S
         wait_s = BUSY_SAVE_S if is_busy else IDLE_SAVE_S
-        if recorder.unsaved_s >= (FIRST_SAVE_S if recorder.stretch.serial == 1 else wait_s):
+        if recorder.unsaved_s >= (FIRST_SAVE_S if recorder.interval.serial == 1 else wait_s):
             self._due.set()
 
-    async def keep_saved(self) -> None:
+    async def save_forever(self) -> None:
         while True:
             await self._due.wait()
             await self._save()
             self._due = trio.Event()
 
-    async def keep_copied(self, call: Caller, peers: Callable[[], Sequence[str]]) -> None:
+    async def replicate_forever(self, call: CallPeer, peers: Callable[[], Sequence[str]]) -> None:
         if not (writer := self._writer):
             return
-        replicator = Copier(self._name, writer.hours, call, self._on_disk)
+        replicator = HourReplicator(self._name, writer.hours, call, self._on_disk)
         while True:
             await self._saved.wait()
             self._saved = trio.Event()
             try:
                 if writer.volume:
-                    await replicator.take_turn(writer.volume, peers())
-            except (Unusable, *_BAD_DATA_ERRORS) as error:
+                    await replicator.sync(writer.volume, peers())
+            except (DatabaseUnavailable, *_BAD_DATA_ERRORS) as error:
                 log.warning("copying_hours_failed", reason=str(error))
 
     async def close(self) -> None:
         """Saves a last time. Call this before finished work's cgroups and counters are removed."""
         if self._enforcer:
             with contextlib.suppress(Failure):
-                self.note(self._enforcer.measure(), self._controls)
+                self.record(self._enforcer.measure(), self._controls)
             with trio.move_on_after(CLOSING_S):
                 await self._save()
 
-    async def answer(self, request: Inquire) -> Findings | Problem:
+    async def answer(self, request: NodeQuery) -> NodeReply | Problem:
         """Answers a history query. A read first saves, so that it includes the latest usage."""
         try:
             query = _QUERIES.validate(request.topic, json.loads(request.text))
-            is_for_one_node = isinstance(query, topics.GetHours) and query.node is not None
-            if isinstance(query, topics.HistoryRead) and not is_for_one_node:
+            is_for_one_node = isinstance(query, queries.GetHours) and query.node is not None
+            if isinstance(query, queries.HistoryRead) and not is_for_one_node:
                 await self._save()
-            return await self._on_disk(lambda: Findings(json.dumps(self._handlers.call(query))))
-        except (Unusable, Failure) as error:
+            return await self._on_disk(lambda: NodeReply(json.dumps(self._handlers.call(query))))
+        except (DatabaseUnavailable, Failure) as error:
             return Problem(str(error))
         except _BAD_DATA_ERRORS:
             return Problem("it couldn't read the question")
@@ -125,7 +126,7 @@ class History:
         """The caller may be cancelled, so a batch stays queued until it has been written."""
         recorder, member = self._recorder, self._member
         if recorder and recorder.unsaved_s and len(self._batches) < 2:
-            self._batches.append(recorder.take(member.shelf.policy, member.cluster_capacity))
+            self._batches.append(recorder.take(member.documents.policy, member.cluster_capacity))
         if self._batches:
             await self._on_disk(self._write_batches)
             self._saved.set()
@@ -138,38 +139,38 @@ class History:
             self._write(self._batches[0])
             self._batches.popleft()
 
-    def _write(self, batch: Batch) -> None:
+    def _write(self, batch: UsageBatch) -> None:
         assert self._writer
         self._fault = None
         for write in (
-            partial(self._writer.enter, batch.stretch, batch.classify),
+            partial(self._writer.write, batch.interval, batch.classify),
             partial(self._minutes.add, batch.finished_minutes()),
         ):
             try:
                 write()
-            except (Unusable, *_BAD_DATA_ERRORS) as error:
+            except (DatabaseUnavailable, *_BAD_DATA_ERRORS) as error:
                 self._fault = self._fault or str(error)
                 log.warning("storing_failed", kind="history", reason=str(error))
 
-    def _store_hours(self, query: topics.StoreHours) -> Json:
-        rows = [*sound_rows(query.rows)]
-        serial = self._replicas.keep(query.node, query.volume, rows, query.after, query.last)
+    def _store_hours(self, query: queries.StoreHours) -> Json:
+        rows = [*valid_rows(query.rows)]
+        serial = self._replicas.store(query.node, query.volume, rows, query.after, query.last)
         if serial is None:
-            raise Failure(f"it keeps copies for {WARDS_MAX} nodes already")
+            raise Failure(f"it keeps copies for {REPLICATED_NODES_MAX} nodes already")
         return {"serial": serial}
 
-    def _drop_hours(self, query: topics.DropHours) -> Json:
+    def _drop_hours(self, query: queries.DropHours) -> Json:
         self._replicas.drop(query.volume)
         return {"dropped": True}
 
-    def _get_hours(self, query: topics.GetHours) -> Json:
+    def _get_hours(self, query: queries.GetHours) -> Json:
         """If one of the two files can't be read, the other's rows are still returned."""
         rows, end, faults = [], query.until, [self._fault] if self._fault else []
         for hours in (self._writer.hours, self._replicas) if self._writer else (self._replicas,):
             try:
                 found, end = hours.between(query.since, end, query.node)
                 rows += found
-            except Unusable as error:
+            except DatabaseUnavailable as error:
                 faults.append(str(error))
         page = {"rows": [row.to_json() for row in rows if row.time < end], "faults": faults}
         return page | {"next": end} if end < query.until else page

@@ -5,35 +5,48 @@
 
 A lease's cgroup lies beneath its class's, and has the memory limit. On v1, memory is a hierarchy of
 its own, where the lease has one more folder.
+
+Starts a lease's first process in its cgroups, as its user, and clears up afterwards.
 """
 
 import contextlib
 import json
 import math
 import os
+import resource
+import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from rackbank.agents import stored
-from rackbank.agents.state import LEASES, State
-from rackbank.agents.work.by_cgroups import folder_of
-from rackbank.agents.work.cgroup import ENTRANCE, Cgroup, read, write
-from rackbank.agents.work.home import Home, kill_all, label_of
-from rackbank.agents.work.mounts import find_folders
-from rackbank.common.serialization import as_dict
-from rackbank.scheduling.wire.leases import Book
-from rackbank.topology.text.inputs import Failure
+import trio
+
+from rackbank.agents import json_files
+from rackbank.agents.cgroups.cgroup import EXEC_CGROUP, Cgroup, find_folders, read, write
+from rackbank.agents.cgroups.cgroup_enforcer import class_cgroup_name
+from rackbank.agents.cgroups.enforcer import Enforcer
+from rackbank.agents.cgroups.home import HomeCgroup, home_name, kill_all
+from rackbank.agents.children.tasks import kill_session
+from rackbank.agents.folders import short_path
+from rackbank.agents.jobs.children import Spawner
+from rackbank.agents.state_folder import LEASES, StateFolder
+from rackbank.common.errors import Failure
+from rackbank.common.serialization import as_dict, serialized_as
+from rackbank.hierarchy.events import WorkArrived
+from rackbank.scheduling.leases.messages import CreateLease
 
 _PREFIX = "lease-"
 _CLEARING_S = 10.0
 _MOVES_MAX = 20
 
+_DESCRIPTORS = 65536
 
+
+@serialized_as(grant="booking")
 @dataclass(frozen=True)
 class LeaseCgroups:
-    booking: Book
+    grant: CreateLease
     cgroup: Cgroup | None = None
     memory: str | None = None
     """The folder with its memory limit. Without one, its runner watches that itself."""
@@ -48,7 +61,7 @@ class LeaseCgroups:
             self.cgroup.create()
         if self.memory:
             Path(self.memory).mkdir(exist_ok=True)
-            self.limit_memory(self.booking.lease.size.memory)
+            self.limit_memory(self.grant.lease.size.memory)
 
     def limit_memory(self, limit: int) -> None:
         """Swap counts too, or a task that outgrew its lease would crawl instead of ending."""
@@ -83,10 +96,10 @@ class LeaseCgroups:
 class LeaseFolder:
     """A member's `leases/`. It makes each lease's cgroups, and stores their names."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: StateFolder) -> None:
         self.path = state.path / LEASES
-        self.label = label_of(state.record.cluster_id, state.record.name)
-        self.home = Home.recorded(state.record.work, self.label)
+        self.label = home_name(state.record.cluster_id, state.record.name)
+        self.home = HomeCgroup.from_record(state.record.work, self.label)
         self._memory_v1 = _memory_v1(self.home) if self.home else None
 
     def memory_bound(self) -> float:
@@ -101,12 +114,12 @@ class LeaseFolder:
     def socket(self, lease: str) -> Path:
         return self.path / f"{lease}.sock"
 
-    def open(self, booking: Book) -> LeaseCgroups:
+    def open(self, booking: CreateLease) -> LeaseCgroups:
         """Its class must have a cgroup. It blocks."""
         lease, cgroups = booking.lease, LeaseCgroups(booking)
         if self.home:
             name = _PREFIX + lease.id
-            cgroup = self.home.work.child(folder_of(lease.service_class)).child(name)
+            cgroup = self.home.work.child(class_cgroup_name(lease.service_class)).child(name)
             memory = self._memory_v1 and f"{self._memory_v1}/{self.label}-{name}"
             if cgroup.version == 2 and _pass_memory_down(self.home, cgroup.parent()):
                 memory = cgroup.cpu
@@ -118,8 +131,8 @@ class LeaseFolder:
     def save(self, cgroups: LeaseCgroups) -> None:
         """Not synced, as no lease outlives a power cut."""
         self.path.mkdir(0o700, exist_ok=True)
-        draft = self.path / f"{cgroups.booking.lease.id}.draft"
-        draft.write_text(json.dumps({"format": stored.FORMAT, **as_dict(cgroups)}))
+        draft = self.path / f"{cgroups.grant.lease.id}.draft"
+        draft.write_text(json.dumps({"format": json_files.FORMAT, **as_dict(cgroups)}))
         draft.replace(draft.with_suffix(".json"))
 
 
@@ -127,12 +140,12 @@ def stored_leases(folder: Path) -> Iterator[LeaseCgroups]:
     """Only while no agent is making one: it removes what a killed agent left half made."""
     for path in list(folder.glob("*.*")):
         if not path.with_suffix(".json").exists():
-            forget(folder, path.stem)
+            remove_lease_files(folder, path.stem)
     for path in sorted(folder.glob("*.json")):
         try:
-            cgroups = stored.load(path, LeaseCgroups)
-        except stored.Corrupt:
-            forget(folder, path.stem)
+            cgroups = json_files.load(path, LeaseCgroups)
+        except json_files.CorruptFile:
+            remove_lease_files(folder, path.stem)
             continue
         # The names are checked, since a damaged file must not lead to another's processes.
         folders = [*(cgroups.cgroup.folders if cgroups.cgroup else ()), cgroups.memory]
@@ -140,7 +153,7 @@ def stored_leases(folder: Path) -> Iterator[LeaseCgroups]:
             yield cgroups
 
 
-def forget(folder: Path, lease: str) -> None:
+def remove_lease_files(folder: Path, lease: str) -> None:
     for suffix in ("sock", "new", "draft", "json"):
         with contextlib.suppress(OSError):
             (folder / f"{lease}.{suffix}").unlink()
@@ -152,10 +165,10 @@ def clear_leases(state: Path) -> None:
     for cgroups in stored_leases(state / LEASES):
         while not cgroups.remove() and time.monotonic() < deadline:
             time.sleep(0.02)
-        forget(state / LEASES, cgroups.booking.lease.id)
+        remove_lease_files(state / LEASES, cgroups.grant.lease.id)
 
 
-def _memory_v1(home: Home) -> str | None:
+def _memory_v1(home: HomeCgroup) -> str | None:
     with contextlib.suppress(Failure):
         path = f"/system.slice/{Path(home.cgroup.cpu).name}" if home.is_scope else None
         if (folder := find_folders(path=path).get("memory")) and os.access(folder, os.W_OK):
@@ -163,14 +176,14 @@ def _memory_v1(home: Home) -> str | None:
     return None
 
 
-def _pass_memory_down(home: Home, service_class: Cgroup) -> bool:
+def _pass_memory_down(home: HomeCgroup, service_class: Cgroup) -> bool:
     if "memory" in read(f"{service_class.cpu}/cgroup.subtree_control").split():
         return True
     if "memory" not in read(f"{home.cgroup.cpu}/cgroup.controllers").split():
         return False
     for cgroup in (home.cgroup, home.work):
         write(f"{cgroup.cpu}/cgroup.subtree_control", "+memory")
-    (entrance := service_class.child(ENTRANCE)).create()
+    (entrance := service_class.child(EXEC_CGROUP)).create()
     for _ in range(_MOVES_MAX):  # They may be forking meanwhile.
         for pid in service_class.pids():
             with contextlib.suppress(ProcessLookupError):
@@ -179,3 +192,76 @@ def _pass_memory_down(home: Home, service_class: Cgroup) -> bool:
             write(f"{service_class.cpu}/cgroup.subtree_control", "+memory")
             return True
     return False
+
+
+@dataclass(eq=False)
+class LeaseProcess:
+    grant: CreateLease
+    cgroups: LeaseCgroups | None = None
+    pid: int | None = None
+    """Unknown after the agent's restart."""
+
+
+class LeaseProcesses:
+    def __init__(
+        self,
+        leases: LeaseFolder,
+        spawner: Spawner,
+        enforcer: Enforcer | None,
+        pinned: frozenset[int] | None,
+        tell_member: Callable[[WorkArrived], None],
+    ) -> None:
+        self.leases, self._spawner, self._enforcer = leases, spawner, enforcer
+        self._pinned, self._tell_member = pinned, tell_member
+        self._descriptors = _allow_more_descriptors()
+        if enforcer:
+            with contextlib.suppress(OSError):  # The first lease will try again, and say why.
+                spawner.start()
+
+    async def start(self, process: LeaseProcess, terms: Mapping[str, object]) -> None:
+        """The process is given a socket to listen on. Raises `OSError`."""
+        assert self._enforcer, "a member without CPUs has no room for a lease"
+        lease, user = process.grant.lease, process.grant.user
+        self._enforcer.prepare(lease.service_class)
+        self._tell_member(WorkArrived(lease.service_class))
+        cgroups = process.cgroups = self.leases.open(process.grant)
+        all_terms = {
+            "pinned": sorted(self._pinned or ()),
+            "descriptors": self._descriptors,
+            "memory": lease.size.memory,
+            "oom_file": cgroups.oom_file,
+            **terms,
+        }
+        draft = self.leases.socket(lease.id).with_suffix(".new")
+        with socket.socket(socket.AF_UNIX) as listener, short_path(draft) as address:
+            listener.bind(address)
+            listener.listen(4)
+            pid = process.pid = await self._spawner.spawn(user, all_terms, listener)
+        if cgroups.cgroup:
+            await trio.to_thread.run_sync(cgroups.add, pid)
+        else:
+            await self._enforcer.add(lease.service_class, pid)
+        draft.rename(self.leases.socket(lease.id))
+
+    async def connect(self, process: LeaseProcess) -> trio.SocketStream:
+        with short_path(self.leases.socket(process.grant.lease.id)) as address:
+            return await trio.open_unix_socket(address)
+
+    async def clean_up(self, process: LeaseProcess) -> None:
+        """Returns once its last process has gone."""
+        if cgroups := process.cgroups:
+            if process.pid and not cgroups.cgroup:
+                await trio.to_thread.run_sync(kill_session, process.pid)
+            pause_s = 0.001
+            while not cgroups.remove():  # noqa: ASYNC110  # v1 has nothing to wait on.
+                await trio.sleep(pause_s := min(2 * pause_s, 1.0))
+        remove_lease_files(self.leases.path, process.grant.lease.id)
+
+
+def _allow_more_descriptors() -> int:
+    """For links and runners. Returns the limit as it was, which is what tasks get."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    return soft

@@ -15,79 +15,79 @@ import msgpack
 import trio
 from pydantic import TypeAdapter
 
-from rackbank.agents import stored
-from rackbank.agents.daemon.logs import log
-from rackbank.agents.folders import remove_drafts, write_file
-from rackbank.agents.state import JOBS, VMS
+from rackbank.agents import json_files
+from rackbank.agents.folders import remove_temp_files, write_file
+from rackbank.agents.logs import log
+from rackbank.agents.state_folder import JOBS, VMS
 from rackbank.common.serialization import as_dict
 from rackbank.scheduling import events
 from rackbank.scheduling.jobs import journal
-from rackbank.scheduling.wire.jobs import Record
-from rackbank.scheduling.wire.vms import Papers
+from rackbank.scheduling.jobs.messages import JobRecord
+from rackbank.scheduling.vms.messages import StoredVm
 
-_RECORD = TypeAdapter(Record)
+_RECORD = TypeAdapter(JobRecord)
 _sync = getattr(os, "fdatasync", os.fsync)
 
 
-class Records:
+class RecordFiles:
     def __init__(self, state: Path) -> None:
         self._folder, self._vms = state / JOBS, state / VMS
-        self._queue: list[events.UseDisk] = []
+        self._queue: list[events.DoDiskIo] = []
         self._has_work = trio.Event()
 
-    def kept(self) -> tuple[events.Kept, ...]:
+    def load_jobs(self) -> tuple[events.StoredJob, ...]:
         found = (self._load(path) for path in sorted(self._folder.glob("*.job")))
         return tuple(each for each in found if each)
 
-    def sweep(self) -> None:
+    def remove_leftovers(self) -> None:
         """Removes what a crash left of a record that was being saved or erased."""
         for folder in (self._folder, self._vms):
-            remove_drafts(folder)
+            remove_temp_files(folder)
         for path in self._folder.glob("*.journal"):
             if not any(path.with_suffix(each).exists() for each in (".job", ".damaged")):
                 with contextlib.suppress(OSError):
                     path.unlink()
 
-    def kept_vms(self) -> tuple[Papers, ...]:
+    def load_vms(self) -> tuple[StoredVm, ...]:
         """The root gives back a record that is damaged."""
         found = []
         for path in sorted(self._vms.glob("*.json")):
             try:
-                found.append(stored.load(path, Papers))
-            except stored.Corrupt:
-                stored.set_aside(path)
+                found.append(json_files.load(path, StoredVm))
+            except json_files.CorruptFile:
+                json_files.set_aside(path)
         return tuple(found)
 
-    def queue(self, use: events.UseDisk) -> None:
+    def queue(self, use: events.DoDiskIo) -> None:
         self._queue.append(use)
         self._has_work.set()
 
     async def run(self, handle: Callable[..., None]) -> None:
-        def do_all(batch: list[events.UseDisk]) -> list[events.Completed]:
-            return [events.Completed(use.id, self.do(use.work)) for use in batch]
+        def do_all(batch: list[events.DoDiskIo]) -> list[events.IoCompleted]:
+            return [events.IoCompleted(use.id, self.perform(use.request)) for use in batch]
 
         while True:
             await self._has_work.wait()
             batch, self._queue, self._has_work = self._queue, [], trio.Event()
             handle(*await trio.to_thread.run_sync(do_all, batch))
 
-    def do(self, work: events.DiskWork) -> bytes | None:
+    def perform(self, work: events.DiskIo) -> bytes | None:
         """It blocks."""
         try:
             match work:
-                case events.Write():
+                case events.WriteJournal():
                     self._write(work)
-                case events.Read():
+                case events.ReadJournal():
                     with self._journal(work.job).open("rb", buffering=0) as file:
                         return os.pread(file.fileno(), work.count, work.offset)
-                case events.Save():
+                case events.SaveJob():
                     self._save(work.record)
-                case events.Erase():
+                case events.EraseJob():
                     self._journal(work.job).with_suffix(".job").unlink(missing_ok=True)
                     self._journal(work.job).unlink(missing_ok=True)
                 case events.SaveVm(papers):
                     self._vms.mkdir(0o700, exist_ok=True)
-                    stored.save(self._vms / f"{papers.vm.id}.json", as_dict(papers), 0o600)
+                    json_files.save(self._vms / f"{papers.vm.id}.json", as_dict(papers), 0o600)
                 case events.EraseVm():
                     (self._vms / f"{work.id}.json").unlink(missing_ok=True)
                 case _:
@@ -100,17 +100,17 @@ class Records:
     def _journal(self, job: str) -> Path:
         return self._folder / f"{job}.journal"
 
-    def _save(self, record: Record) -> None:
+    def _save(self, record: JobRecord) -> None:
         path = self._journal(record.job.id)
         self._folder.mkdir(0o700, exist_ok=True)
         # Made first, so that the folder's one sync serves for both.
         # One that a damaged record has left is no part of this.
         is_new = not path.with_suffix(".job").exists()
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC * is_new, 0o600))
-        content = msgpack.packb({"format": stored.FORMAT, "record": as_dict(record)})
+        content = msgpack.packb({"format": json_files.FORMAT, "record": as_dict(record)})
         write_file(path.with_suffix(".job"), content, 0o600)
 
-    def _write(self, write: events.Write) -> None:
+    def _write(self, write: events.WriteJournal) -> None:
         with self._journal(write.job).open("r+b") as file:
             if (size := os.fstat(file.fileno()).st_size) < write.offset:
                 raise OSError(f"{file.name} has been cut short")
@@ -121,26 +121,28 @@ class Records:
             file.flush()
             _sync(file.fileno())
 
-    def _load(self, path: Path) -> events.Kept | None:
+    def _load(self, path: Path) -> events.StoredJob | None:
         """A damaged job is set aside, and its master hands this member another copy."""
         try:
             content = msgpack.unpackb(path.read_bytes(), use_list=False)
-            stored.check_format(content["format"], path)
+            json_files.check_format(content["format"], path)
             record = _RECORD.validate_python(content["record"])
             if record.final:
-                return events.Kept(record, record.starts, self._journal(path.stem).stat().st_size)
+                return events.StoredJob(
+                    record, record.epoch_starts, self._journal(path.stem).stat().st_size
+                )
             return self._scan(record)
         except (OSError, ValueError, TypeError, KeyError):
-            stored.set_aside(path)
+            json_files.set_aside(path)
             return None
 
-    def _scan(self, record: Record) -> events.Kept:
+    def _scan(self, record: JobRecord) -> events.StoredJob:
         """An entry that a crash cut short was never acknowledged, and is written over."""
         starts, length = list[tuple[int, int]](), 0
         with self._journal(record.job.id).open("rb") as file:
             while data := journal.whole_entries(
                 os.pread(file.fileno(), journal.CHUNK_BYTES, length)
             ):
-                starts += journal.starts_in(data, length)
+                starts += journal.epoch_starts_in(data, length)
                 length += len(data)
-        return events.Kept(record, tuple(starts), length)
+        return events.StoredJob(record, tuple(starts), length)

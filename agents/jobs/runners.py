@@ -10,25 +10,24 @@ import trio
 from pydantic import TypeAdapter
 
 from rackbank.agents.children.protocol import encode
-from rackbank.agents.daemon.logs import log
-from rackbank.agents.jobs.leases import LeaseCgroups
-from rackbank.agents.jobs.processes import LeaseProcess, LeaseProcesses
-from rackbank.agents.jobs.runner.tasks import KILL_GRACE_S, count_oom_kills
-from rackbank.agents.jobs.spawning import ChildConnection
-from rackbank.agents.network.serving import BROKEN
+from rackbank.agents.children.tasks import KILL_GRACE_S, count_oom_kills
+from rackbank.agents.jobs.children import ChildConnection
+from rackbank.agents.jobs.leases import LeaseCgroups, LeaseProcess, LeaseProcesses
+from rackbank.agents.logs import log
+from rackbank.agents.network.connections import CONNECTION_ERRORS
 from rackbank.scheduling import events
-from rackbank.scheduling.node.task_queue import Tidings
-from rackbank.scheduling.wire.leases import Book, Lease
+from rackbank.scheduling.leases.messages import CreateLease, Lease
+from rackbank.scheduling.leases.task_queue import TaskUpdates
 
-_TIDINGS = TypeAdapter(Tidings).validator.validate_python
+_TIDINGS = TypeAdapter(TaskUpdates).validator.validate_python
 _TIDINGS_BYTES_MAX = 8 << 20
 _BACKLOG_BYTES_MAX = 8 << 20
 """For a runner that its user has stopped. Instructions are repeated, so more can be dropped."""
 _SHRINKS_MAX = 20
 
 
-class _Runner(LeaseProcess):
-    def __init__(self, booking: Book) -> None:
+class _RunnerHandle(LeaseProcess):
+    def __init__(self, booking: CreateLease) -> None:
         super().__init__(booking)
         self.is_over = False
         self.backlog = bytearray()
@@ -46,29 +45,29 @@ class _Runner(LeaseProcess):
         self.scope.deadline = min(self.scope.deadline, trio.current_time() + KILL_GRACE_S + 1)
 
 
-class Runners:
+class RunnerDriver:
     def __init__(
         self,
         processes: LeaseProcesses,
         nursery: trio.Nursery,
-        handle: Callable[[events.Event], None],
+        handle: Callable[[events.SchedulerEvent], None],
     ) -> None:
         self._processes, self._leases = processes, processes.leases
         self._nursery, self._handle = nursery, handle
-        self._by_lease: dict[str, _Runner] = {}
+        self._by_lease: dict[str, _RunnerHandle] = {}
 
     def recover(self, cgroups: LeaseCgroups) -> None:
-        self._open(cgroups.booking).cgroups = cgroups
+        self._open(cgroups.grant).cgroups = cgroups
 
     def perform(self, effect: events.RunnerEffect) -> None:
         match effect:
             case events.InstructRunner():
                 self._by_lease[effect.lease].say("instruct", effect.instruction)
-            case events.SupplyRunner():
+            case events.PassStagingResult():
                 if runner := self._by_lease.get(effect.lease):
-                    runner.say("supply", effect.attempt, effect.supplies)
+                    runner.say("supply", effect.attempt, effect.result)
             case events.StartRunner():
-                self._open(effect.booking)
+                self._open(effect.grant)
             case events.StopRunner():
                 self._by_lease[effect.lease].stop()
             case events.EvictRunner():
@@ -78,13 +77,13 @@ class Runners:
             case _:
                 assert_never(effect)
 
-    def _open(self, booking: Book) -> _Runner:
-        runner = self._by_lease[booking.lease.id] = _Runner(booking)
+    def _open(self, booking: CreateLease) -> _RunnerHandle:
+        runner = self._by_lease[booking.lease.id] = _RunnerHandle(booking)
         self._nursery.start_soon(self._attend, runner)
         return runner
 
-    async def _attend(self, runner: _Runner) -> None:
-        lease = runner.booking.lease.id
+    async def _attend(self, runner: _RunnerHandle) -> None:
+        lease = runner.grant.lease.id
         try:
             if runner.cgroups is None:
                 await self._start(runner)
@@ -92,26 +91,26 @@ class Runners:
             log.warning("lease_failed", lease=lease, reason=str(error))
             runner.ended = events.RunnerEnded(lease, "lost", str(error))
         else:
-            with runner.scope, contextlib.suppress(*BROKEN):
+            with runner.scope, contextlib.suppress(*CONNECTION_ERRORS):
                 await self._converse(runner)
         runner.is_over = True
         oom_file = runner.cgroups.oom_file if runner.cgroups else None
         if runner.ended == events.RunnerEnded(lease) and count_oom_kills(oom_file):
             runner.ended = events.RunnerEnded(lease, "out_of_memory", "its runner was killed too")
-        await self._processes.clear_up(runner)
+        await self._processes.clean_up(runner)
         del self._by_lease[lease]
         self._handle(runner.ended)
 
-    async def _start(self, runner: _Runner) -> None:
-        lease = runner.booking.lease
+    async def _start(self, runner: _RunnerHandle) -> None:
+        lease = runner.grant.lease
         variables = {"JOB": lease.owner, "NODE": lease.node, "LEASE": lease.id}
         variables["CLASS"] = lease.service_class
         environment = {f"RACKBANK_{name}": value for name, value in variables.items()}
         await self._processes.start(runner, {"role": "runner", "environment": environment})
 
-    async def _converse(self, runner: _Runner) -> None:
+    async def _converse(self, runner: _RunnerHandle) -> None:
         async def speak() -> None:
-            with contextlib.suppress(*BROKEN):
+            with contextlib.suppress(*CONNECTION_ERRORS):
                 while True:
                     await runner.has_backlog.wait()
                     data, runner.backlog, runner.has_backlog = (
@@ -121,7 +120,7 @@ class Runners:
                     )
                     await stream.send_all(data)
 
-        lease, stream = runner.booking.lease.id, await self._processes.connect(runner)
+        lease, stream = runner.grant.lease.id, await self._processes.connect(runner)
         async with stream, trio.open_nursery() as nursery:
             nursery.start_soon(speak)
             await self._listen(lease, stream)
@@ -132,23 +131,23 @@ class Runners:
         while True:
             try:
                 updates = _TIDINGS(await connection.receive())
-            except (*BROKEN, ValueError):
+            except (*CONNECTION_ERRORS, ValueError):
                 return
-            self._handle(events.RunnerSpoke(lease, updates))
+            self._handle(events.RunnerReported(lease, updates))
 
-    def _resize(self, runner: _Runner, lease: Lease) -> None:
-        runner.booking = replace(runner.booking, lease=lease)
+    def _resize(self, runner: _RunnerHandle, lease: Lease) -> None:
+        runner.grant = replace(runner.grant, lease=lease)
         runner.say("resize", lease.size.memory)
         self._nursery.start_soon(self._limit_memory, runner)
 
-    async def _limit_memory(self, runner: _Runner) -> None:
+    async def _limit_memory(self, runner: _RunnerHandle) -> None:
         """v2 kills to get beneath a lower limit. v1 refuses it, so the runner must kill."""
         for _ in range(_SHRINKS_MAX):
             if runner.cgroups is None or runner.is_over:
                 return
-            runner.cgroups = replace(runner.cgroups, booking=runner.booking)
+            runner.cgroups = replace(runner.cgroups, grant=runner.grant)
             try:
-                runner.cgroups.limit_memory(runner.booking.lease.size.memory)
+                runner.cgroups.limit_memory(runner.grant.lease.size.memory)
                 self._leases.save(runner.cgroups)
                 return
             except OSError as error:
@@ -156,5 +155,5 @@ class Runners:
                 if error.errno == errno.EBUSY:
                     runner.say("overrun")
             await trio.sleep(0.1)
-        runner.ended = events.RunnerEnded(runner.booking.lease.id, "lost", reason)
+        runner.ended = events.RunnerEnded(runner.grant.lease.id, "lost", reason)
         runner.stop()

@@ -10,32 +10,30 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rackbank.agents.folders import LOCATIONS, find_cluster
-from rackbank.agents.local.client import ask
-from rackbank.agents.locations.live import Latency, Snapshot
-from rackbank.agents.locations.watching import Watch, places_in
-from rackbank.agents.storage.disks import mounted_server
-from rackbank.agents.storage.registered import Registered
+from rackbank.agents.locations.cluster import ClusterSnapshot, LatencyMetric, MoveWatcher, places_in
+from rackbank.agents.network.local_client import ask
+from rackbank.agents.storage.blocks import RegisteredBlocks, mounted_server
 from rackbank.common.aliases import Json, PathLike
+from rackbank.common.errors import BadInput, Failure, listed, quoted, suggestion
 from rackbank.topology import readers
-from rackbank.topology.blocks.holdings import ALIASES_MAX
 from rackbank.topology.blocks.index import (
     REPLICATED,
     Block,
     ByteRange,
     NoSuchFile,
     Storage,
-    merged,
-    normal_path,
+    merge_replicas,
+    normalize_path,
 )
-from rackbank.topology.changes import Places
-from rackbank.topology.distances.metrics import Hops, Matrix, Metric, by_nearness
+from rackbank.topology.blocks.inventory import ALIASES_MAX
+from rackbank.topology.changes import Positions
+from rackbank.topology.distances import HopsMetric, Matrix, Metric, rank_by_distance
 from rackbank.topology.layout import Topology
 from rackbank.topology.location import parse_member_name
-from rackbank.topology.readers.findings import is_host
-from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted, suggestion
+from rackbank.topology.readers.builder import is_host
 
 if TYPE_CHECKING:
-    from rackbank.agents.storage.settings import Settings
+    from rackbank.agents.locations.settings import LocationSettings
 
 
 FRESH_S = 0.5
@@ -56,10 +54,10 @@ def read_topology(
 def open_storage(source: PathLike) -> Storage:
     """A saved `hdfs fsck` listing or WebHDFS reply, or a name node as `webhdfs://HOST:PORT`."""
     if "://" in os.fspath(source):
-        from rackbank.agents.storage.webhdfs import WebHdfs
+        from rackbank.agents.storage.webhdfs import WebHdfsClient
 
-        return WebHdfs([os.fspath(source)])
-    from rackbank.topology.blocks.listings import read_listing
+        return WebHdfsClient([os.fspath(source)])
+    from rackbank.topology.blocks.hdfs import read_listing
 
     return read_listing(Path(source))
 
@@ -86,8 +84,8 @@ class Locations:
         self._settings_path = Path(settings) if settings else None
         if not (settings or topology) and os.access(self._folder / LOCATIONS, os.F_OK):
             self._settings_path = self._folder / LOCATIONS
-        self._registered = Registered(self._folder)
-        self._snapshot: Snapshot | None = None
+        self._registered = RegisteredBlocks(self._folder)
+        self._snapshot: ClusterSnapshot | None = None
         self._revision: str | None = None
         self._stale_at = 0.0
         self._metrics: dict[str, Metric] = {}
@@ -122,7 +120,7 @@ class Locations:
         """Each candidate's name and its value to that host: the nearest first, the dead last."""
         topology = self.topology()
         hosts = [topology.host(name) for name in candidates]
-        ranked = by_nearness(self._metric(metric), hosts, topology.host(to))
+        ranked = rank_by_distance(self._metric(metric), hosts, topology.host(to))
         gone = self._snapshot.gone() if self._snapshot else set()
         named = [name for name, _ in ranked if name in gone]
         self.warnings = (f"dead or left, and so put last: {listed(named)}",) if named else ()
@@ -137,7 +135,7 @@ class Locations:
         path is on. Nodes go by their names in the topology, where they are in it.
         """
         topology, file, blocks, missing = self.topology(), os.fspath(file), [], []
-        sources = [storage] if storage else self._storage_of(normal_path(file))
+        sources = [storage] if storage else self._storage_of(normalize_path(file))
         for each in sources:
             try:
                 blocks += each.get_block_info(file, byte_range)
@@ -147,8 +145,10 @@ class Locations:
         self.warnings = ("some members didn't answer, so blocks may be missing",) * is_partial
         if len(missing) == len(sources):
             raise missing[0] if missing else BadInput("no storage is known; name one with --from")
-        names = {node: topology.name_for(node) for node in {n for b in blocks for n in b.nodes}}
-        return merged(
+        names = {
+            node: topology.canonical_name(node) for node in {n for b in blocks for n in b.nodes}
+        }
+        return merge_replicas(
             block._replace(nodes=tuple(map(names.__getitem__, block.nodes))) for block in blocks
         )
 
@@ -179,7 +179,7 @@ class Locations:
             raise BadInput(f"give a guest up to {ALIASES_MAX} aliases, each a host name or address")
         topology = self.topology()
         for each in (name, *aliases):
-            other = topology.hosts.get(topology.name_for(each))
+            other = topology.hosts.get(topology.canonical_name(each))
             if other and not (other.guest_of and other.name == name):
                 raise BadInput(f"{quoted(each)} already stands for {other.name}; choose another")
         fields = {"name": parse_member_name(name), "aliases": aliases}
@@ -187,17 +187,19 @@ class Locations:
 
     def remove_guest(self, name: str) -> Json:
         """From whichever host has it."""
-        return self._change("RemoveGuest", name=parse_member_name(self.topology().name_for(name)))
+        return self._change(
+            "RemoveGuest", name=parse_member_name(self.topology().canonical_name(name))
+        )
 
-    def watch(self, path: str | None = None, *, every_s: float = 5.0) -> Watch:
+    def watch(self, path: str | None = None, *, every_s: float = 5.0) -> MoveWatcher:
         """An iterator of each `Move` from now on: of members, guests, and the blocks under `path`.
 
         The cluster's own are told within a few periods. Other storage is read `every_s` seconds.
         """
         if self._fixed:
             raise BadInput("a topology file doesn't move; watch a cluster")
-        elsewhere = path is not None and len(self._storage_of(normal_path(path))) > 1
-        return Watch(
+        elsewhere = path is not None and len(self._storage_of(normalize_path(path))) > 1
+        return MoveWatcher(
             self._ask_revision, lambda: self._places(path), every_s if elsewhere else math.inf
         )
 
@@ -205,10 +207,10 @@ class Locations:
         """That which the last `topology` was made from. A file has no members."""
         return self._snapshot.status if self._snapshot else {"members": [], "managers": []}
 
-    def _stated_storage(self, path: str) -> Storage | None:
+    def _configured_storage(self, path: str) -> Storage | None:
         return self._settings.storage_of(path) if self._settings else None
 
-    def _places(self, path: str | None) -> Places | None:
+    def _places(self, path: str | None) -> Positions | None:
         """None if a part of the cluster didn't answer, which would look like much vanishing."""
         self._snapshot = None
         snapshot, blocks = self._look(), []
@@ -218,11 +220,11 @@ class Locations:
         is_complete = snapshot.is_complete and (path is None or self._registered.is_complete)
         return places_in(snapshot, blocks) if is_complete else None
 
-    def _look(self) -> Snapshot:
+    def _look(self) -> ClusterSnapshot:
         if self._snapshot is None or time.monotonic() >= self._stale_at:
             revision = self._ask_revision()
             if self._snapshot is None or revision is None or revision != self._revision:
-                self._snapshot = Snapshot(self._folder, self._other_hosts)
+                self._snapshot = ClusterSnapshot(self._folder, self._other_hosts)
                 self._metrics.clear()
             self._revision = revision if self._snapshot.is_complete else None
             self._stale_at = time.monotonic() + FRESH_S
@@ -241,11 +243,11 @@ class Locations:
         if not isinstance(metric, str):
             return metric
         if metric == "hops":
-            return Hops()
+            return HopsMetric()
         if metric == "latency":
             if self._fixed:
                 raise BadInput("latency is measured between live members; leave out the topology")
-            return Latency(self._folder)
+            return LatencyMetric(self._folder)
         known = self._settings.metrics if self._settings else []
         if not (self._settings and metric in known):
             remedy = suggestion(metric, ["hops", "latency", *known])
@@ -257,17 +259,19 @@ class Locations:
         return self._metrics[metric]
 
     def _storage_of(self, path: str) -> list[Storage]:
-        stated = self._stated_storage(path)
+        stated = self._configured_storage(path)
         candidates = stated or mounted_server(path), None if self._fixed else self._registered
         return [each for each in candidates if each]
 
     @cached_property
-    def _settings(self) -> "Settings | None":
+    def _settings(self) -> "LocationSettings | None":
         if self._settings_path is None:
             return None
-        from rackbank.agents.storage.settings import Settings  # It needs pydantic, which is slow.
+        from rackbank.agents.locations.settings import (
+            LocationSettings,  # It needs pydantic, which is slow.
+        )
 
-        return Settings(self._settings_path)
+        return LocationSettings(self._settings_path)
 
     @cached_property
     def _other_hosts(self) -> Topology | None:

@@ -10,8 +10,8 @@ import socket
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from rackbank.common.errors import BadInput, quoted
 from rackbank.topology.address import join_address, parse_address, split_address
-from rackbank.topology.text.inputs import BadInput, quoted
 
 
 def family_of(address: str) -> socket.AddressFamily:

@@ -13,11 +13,11 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rackbank.agents import stored
-from rackbank.topology.text.inputs import BadInput
+from rackbank.agents import json_files
+from rackbank.common.errors import BadInput
 
 FAULTS = "faults.json"
-LOOK_S = 0.2
+RELOAD_S = 0.2
 
 
 @dataclass
@@ -28,10 +28,12 @@ class FaultsFile:
 
 
 def read_faults(folder: Path) -> FaultsFile:
-    return stored.load(folder / FAULTS, FaultsFile) if (folder / FAULTS).exists() else FaultsFile()
+    return (
+        json_files.load(folder / FAULTS, FaultsFile) if (folder / FAULTS).exists() else FaultsFile()
+    )
 
 
-class Faults:
+class NetworkFaults:
     """As they bear on one member."""
 
     def __init__(self, folder: Path, address: str) -> None:
@@ -48,7 +50,7 @@ class Faults:
 
     def _is_cut(self, source: str, target: str) -> bool:
         if time.monotonic() >= self._look_at:  # On use, as a timer would wake an idle agent.
-            self._look_at = time.monotonic() + LOOK_S
+            self._look_at = time.monotonic() + RELOAD_S
             self._look()
         return target in self._file.cuts.get(source, ())
 

@@ -2,27 +2,31 @@
 
 An old name node refuses GETFILEBLOCKLOCATIONS and LISTSTATUS_BATCH as bad values of `op`, and is
 then asked GET_BLOCK_LOCATIONS and LISTSTATUS. A standby one answers with a StandbyException.
+
+Files in HDFS, through WebHDFS, which are only read.
 """
 
+import contextlib
 import getpass
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
+from rackbank.agents.storage.remote import FileStat, OperationError
+from rackbank.common.errors import BadInput, Failure, RackbankError, quoted
+from rackbank.common.sizes import checked_range
+from rackbank.topology.blocks.hdfs import parse_block_locations, remote_exception
 from rackbank.topology.blocks.index import (
     REPLICATED,
     Block,
     ByteRange,
     NoSuchFile,
-    erasure_coded,
-    normal_path,
+    erasure_encoding,
+    normalize_path,
 )
-from rackbank.topology.blocks.replies import blocks_in, remote_exception
-from rackbank.topology.text.inputs import BadInput, Failure, quoted
-from rackbank.topology.text.sizes import checked_range
 
 SCHEMES = {"webhdfs": "http", "swebhdfs": "https", "http": "http", "https": "https"}
 TOKEN_VARIABLE = "RACKBANK_HDFS_TOKEN"
@@ -36,7 +40,7 @@ _OLDER_OPS = {"GETFILEBLOCKLOCATIONS": "GET_BLOCK_LOCATIONS", "LISTSTATUS_BATCH"
 _PREFIX = "/webhdfs/v1"
 
 
-class Unavailable(Failure):
+class NameNodeUnavailable(Failure):
     """Another name node may do better."""
 
 
@@ -63,7 +67,7 @@ def split_url(url: str) -> tuple[str, str]:
     return base, (beyond.partition("?op=")[0] if is_rest_url else slash + path) or "/"
 
 
-class WebHdfs:
+class WebHdfsClient:
     def __init__(self, name_nodes: Sequence[str], user: str | None = None) -> None:
         """`name_nodes` are URLs: one, or each of a highly available set."""
         self._bases = [split_url(url)[0] for url in name_nodes]
@@ -75,7 +79,7 @@ class WebHdfs:
             self._identity = {"user.name": user or os.environ.get("HADOOP_USER_NAME") or _login()}
 
     def get_block_info(self, file: str, byte_range: ByteRange | None = None) -> list[Block]:
-        path, (start, end) = normal_path(file), checked_range(byte_range)
+        path, (start, end) = normalize_path(file), checked_range(byte_range)
         try:
             files = list(self.files(path))
             with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
@@ -134,12 +138,16 @@ class WebHdfs:
         if (end := min(end, status["length"])) <= start:
             return []
         is_coded = status.get("ecPolicy") or status.get("ecBit")
-        encoding = erasure_coded(status.get("ecPolicy", "")) if is_coded else REPLICATED
+        encoding = erasure_encoding(status.get("ecPolicy", "")) if is_coded else REPLICATED
         try:
             reply = self._get(path, "GETFILEBLOCKLOCATIONS", offset=start, length=end - start)
         except NoSuchFile:
             return []
-        return [block for block in blocks_in(reply, path, encoding) if block.overlaps(start, end)]
+        return [
+            block
+            for block in parse_block_locations(reply, path, encoding)
+            if block.overlaps(start, end)
+        ]
 
     def _get(self, path: str, op: str, **parameters: object) -> Any:
         if op in _OLDER_OPS and op not in self._unknown_ops:
@@ -154,7 +162,7 @@ class WebHdfs:
         for base in (bases := self._bases):
             try:
                 reply = self._ask(base, path, parameters)
-            except Unavailable as error:
+            except NameNodeUnavailable as error:
                 faults.append(str(error))
             else:
                 self._bases = sorted(bases, key=base.__ne__)
@@ -166,7 +174,7 @@ class WebHdfs:
         return f"{base}{_PREFIX}{quote(path)}?{query}"
 
     def _ask(self, base: str, path: str, parameters: dict[str, object]) -> Any:
-        from rackbank.agents.archives.web import http_get
+        from rackbank.agents.storage.web import http_get
 
         body = bytearray()
         try:
@@ -178,7 +186,7 @@ class WebHdfs:
                         raise Failure(f"{base} sent more than {limit}; ask for less at a time")
         except OSError as error:
             reason = error.strerror or type(error).__name__
-            raise Unavailable(f"{base} didn't answer ({reason})") from None
+            raise NameNodeUnavailable(f"{base} didn't answer ({reason})") from None
         status = response.status_code
         try:
             reply = json.loads(body)
@@ -195,7 +203,7 @@ def _failure(base: str, path: str, status: int, fault: tuple[str, str] | None) -
     if name == "FileNotFoundException":
         return NoSuchFile(f"{base} has no {quoted(path)}; check the path")
     if name in ("StandbyException", "RetriableException", "SafeModeException") or status > 500:
-        return Unavailable(f"{base} isn't active ({name})")
+        return NameNodeUnavailable(f"{base} isn't active ({name})")
     if status == 400 or name in ("UnsupportedOperationException", "QueryParamException"):
         return _UnknownOperation(f"{base} refused the request ({name}: {message}); check the URL")
     remedy = "check the URL, and the name node's log"
@@ -211,3 +219,48 @@ def _login() -> str:
         return getpass.getuser()
     except (KeyError, OSError):
         return str(os.getuid())
+
+
+def _look_of(status: Any) -> FileStat:
+    version = f"{status['length']}:{status.get('modificationTime')}:{status.get('fileId')}"
+    return FileStat(status["length"], version, version)
+
+
+@contextlib.contextmanager
+def _asking(url: str) -> Iterator[tuple[WebHdfsClient, str]]:
+    try:
+        yield WebHdfsClient([url]), split_url(url)[1]
+    except RackbankError as error:
+        raise OperationError(
+            str(error), is_lasting=not isinstance(error, NameNodeUnavailable)
+        ) from None
+
+
+class HdfsStorage:
+    def __init__(self, patience_s: float) -> None:
+        self._patience_s = patience_s
+
+    def stat(self, source: str) -> FileStat:
+        with _asking(source) as (hdfs, path):
+            status = hdfs.status_of(path)
+        if status["type"] != "FILE":
+            raise OperationError("it is no ordinary file", is_lasting=True)
+        for _ in self.read(source, 0, min(1, status["length"])):  # Anyone may see a status.
+            pass
+        return _look_of(status)
+
+    def files(self, source: str) -> Iterator[tuple[str, FileStat]]:
+        with _asking(source) as (hdfs, top):
+            for path, status in hdfs.files(top):
+                yield hdfs.url_of(path), _look_of(status)
+
+    def read(self, source: str, start: int, length: int) -> Iterator[bytes]:
+        from rackbank.agents.storage.web import body_chunks, open_url
+
+        with _asking(source) as (hdfs, path):
+            url = hdfs.request_to_open(path, start, length)
+        with open_url(url, self._patience_s) as response:
+            yield from body_chunks(response, 0, length)
+
+    def write(self, target: str, pieces: Iterable[bytes]) -> None:
+        raise OperationError("WebHDFS is only read; use a mount, or hdfs://", is_lasting=True)

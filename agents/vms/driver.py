@@ -6,23 +6,21 @@ from typing import NamedTuple, assert_never
 
 import trio
 
-from rackbank.agents.jobs.leases import LeaseCgroups
-from rackbank.agents.jobs.processes import LeaseProcess, LeaseProcesses
-from rackbank.agents.jobs.spawning import Spawner
-from rackbank.agents.jobs.staging import Failed
-from rackbank.agents.jobs.staging.peers import Peers
+from rackbank.agents.jobs.children import Spawner
+from rackbank.agents.jobs.errors import IoRequestError
+from rackbank.agents.jobs.leases import LeaseCgroups, LeaseProcess, LeaseProcesses
+from rackbank.agents.jobs.peers import PeerTransfers
 from rackbank.agents.vms import transfers
-from rackbank.agents.vms.instance import Instance
-from rackbank.agents.vms.monitor import Monitor
-from rackbank.agents.vms.proxies import VmProxies, terms_of
-from rackbank.agents.vms.qmp import ENDED
+from rackbank.agents.vms.instance import MonitorProcess
+from rackbank.agents.vms.monitor import MONITOR_ENDED, VmMonitor
+from rackbank.agents.vms.transfers import VmProxies, vm_spec
 from rackbank.scheduling import events
-from rackbank.scheduling.staging.chores import Fault
-from rackbank.scheduling.vms import chores
-from rackbank.scheduling.wire.vms import Excerpt
+from rackbank.scheduling.staging.io_requests import IoFailure
+from rackbank.scheduling.vms import io_requests
+from rackbank.scheduling.vms.messages import ConsoleChunk
 
 
-class Site(NamedTuple):
+class VmHost(NamedTuple):
     node: str
     host: str
     cluster: str
@@ -32,97 +30,97 @@ class Site(NamedTuple):
 class VmDriver:
     def __init__(
         self,
-        site: Site,
+        site: VmHost,
         processes: LeaseProcesses,
         spawner: Spawner,
-        peers: Peers,
+        peers: PeerTransfers,
         nursery: trio.Nursery,
-        handle: Callable[[events.Event], None],
+        handle: Callable[[events.SchedulerEvent], None],
     ) -> None:
         self._site, self._processes, self._peers = site, processes, peers
         self._proxies, self._nursery, self._handle = VmProxies(spawner), nursery, handle
-        self._instances: dict[str, Instance] = {}
+        self._instances: dict[str, MonitorProcess] = {}
 
     def recover(self, cgroups: LeaseCgroups) -> None:
-        self._open(LeaseProcess(cgroups.booking, cgroups), None)
+        self._open(LeaseProcess(cgroups.grant, cgroups), None)
 
-    def begin(self, order: events.DoVmChore) -> None:
+    def begin(self, order: events.DoVmIo) -> None:
         """What a later chore or a peer may count on is done at once."""
-        chore = order.chore
-        if isinstance(chore, chores.Launch):
-            terms = terms_of(chore.vm, "vm_launcher", entry=chore.entry, mark=chore.mark)
+        chore = order.request
+        if isinstance(chore, io_requests.LaunchInstance):
+            terms = vm_spec(chore.vm, "vm_launcher", entry=chore.mode, mark=chore.marker)
             self._open(LeaseProcess(chore.booking), terms | {"site": self._site._asdict()})
-        if isinstance(chore, chores.SendGuest):
+        if isinstance(chore, io_requests.SendGuest):
             self._peers.expect(chore.token)
-        lease = chore.booking.lease.id if isinstance(chore, chores.Launch) else None
+        lease = chore.booking.lease.id if isinstance(chore, io_requests.LaunchInstance) else None
         instance = self._instances.get(lease or getattr(chore, "lease", ""))
         self._nursery.start_soon(self._answer, order, instance)
 
     def _open(self, process: LeaseProcess, terms: dict[str, object] | None) -> None:
         async def attend() -> None:
-            await instance.attend(terms)
+            await instance.run(terms)
             del self._instances[lease]
 
-        lease = process.booking.lease.id
-        instance = self._instances[lease] = Instance(process, self._processes, self._handle)
+        lease = process.grant.lease.id
+        instance = self._instances[lease] = MonitorProcess(process, self._processes, self._handle)
         self._nursery.start_soon(attend)
 
-    async def _answer(self, order: events.DoVmChore, instance: Instance | None) -> None:
+    async def _answer(self, order: events.DoVmIo, instance: MonitorProcess | None) -> None:
         try:
-            outcome = await self._do(order.chore, instance)
-        except Failed as failure:
-            fault = (await instance.explained(failure) if instance else failure).fault
-            outcome = Fault(_as_text(fault.text), fault.is_lasting)
+            outcome = await self._do(order.request, instance)
+        except IoRequestError as failure:
+            fault = (await instance.explained(failure) if instance else failure).failure
+            outcome = IoFailure(_as_text(fault.text), fault.is_permanent)
         except OSError as error:
-            outcome = Fault(error.strerror or str(error))
-        if isinstance(order.chore, chores.SendGuest):
-            self._peers.forget(order.chore.token)
-        self._handle(events.Completed(order.id, True if outcome is None else outcome))
+            outcome = IoFailure(error.strerror or str(error))
+        if isinstance(order.request, io_requests.SendGuest):
+            self._peers.forget(order.request.token)
+        self._handle(events.IoCompleted(order.id, True if outcome is None else outcome))
 
-    async def _do(self, chore: chores.VmChore, instance: Instance | None) -> object:
-        if isinstance(chore, chores.FileChore):
+    async def _do(self, chore: io_requests.VmIo, instance: MonitorProcess | None) -> object:
+        if isinstance(chore, io_requests.VmFileIo):
             return await self._do_with_files(chore)
-        if isinstance(chore, chores.Kill):
+        if isinstance(chore, io_requests.KillInstance):
             if instance:
                 await instance.kill()
             return None
         if instance is None:
-            raise Failed(ENDED)
-        if isinstance(chore, chores.Launch):
+            raise IoRequestError(MONITOR_ENDED)
+        if isinstance(chore, io_requests.LaunchInstance):
             return await instance.launched()
         return await self._do_with_monitor(chore, await instance.monitor())
 
-    async def _do_with_files(self, chore: chores.FileChore) -> object:
+    async def _do_with_files(self, chore: io_requests.VmFileIo) -> object:
         match chore:
-            case chores.Mark():
+            case io_requests.WriteMarker():
                 await self._proxies.do(chore.vm, "mark", name=chore.name)
-            case chores.RemoveFiles():
+            case io_requests.RemoveVmFiles():
                 await self._proxies.do(chore.vm, "remove", only_image=chore.only_image)
-            case chores.ReadConsole():
+            case io_requests.ReadConsoleFile():
                 found = await self._proxies.do(chore.vm, "console", cursor=chore.cursor)
                 match found:
                     case (bytes(data), str(cursor), bool(has_more)):
-                        return Excerpt(data, _as_text(cursor), has_more)
-                raise Failed("its proxy made no sense")
+                        return ConsoleChunk(data, _as_text(cursor), has_more)
+                raise IoRequestError("its proxy made no sense")
             case _:
                 assert_never(chore)
         return None
 
-    async def _do_with_monitor(self, chore: chores.InstanceChore, monitor: Monitor) -> object:
+    async def _do_with_monitor(self, chore: io_requests.InstanceIo, monitor: VmMonitor) -> object:
         match chore:
-            case chores.Settle():
-                await monitor.settle(running=chore.running)
-            case chores.SendGuest():
+            case io_requests.SetRunState():
+                await monitor.set_run_state(running=chore.running)
+            case io_requests.SendGuest():
                 await transfers.send_to_peer(monitor, self._peers, chore.token)
-            case chores.FetchGuest():
+            case io_requests.FetchGuest():
                 await transfers.fetch_from_peer(monitor, self._peers, chore.token, chore.address)
-            case chores.Freeze():
-                await transfers.freeze(monitor, self._proxies, chore.vm)
-            case chores.Thaw():
-                await transfers.thaw(monitor, self._proxies, chore.vm)
-            case chores.PressPower():
+            case io_requests.SaveMemory():
+                await transfers.save_memory(monitor, self._proxies, chore.vm)
+            case io_requests.RestoreMemory():
+                await transfers.restore_memory(monitor, self._proxies, chore.vm)
+            case io_requests.PressPowerButton():
                 await monitor.press_power()
-            case chores.CallMonitor():
+            case io_requests.CallMonitor():
                 return json.dumps(await monitor.call(chore.call))
             case _:
                 assert_never(chore)

@@ -11,16 +11,17 @@ from pathlib import Path
 
 from starlette.requests import Request
 
-from rackbank.agents.daemon.logs import log
-from rackbank.agents.web.queries import Refusal
+from rackbank.agents.logs import log
+from rackbank.agents.web.queries import HttpError
+from rackbank.common.errors import BadInput, Failure
+from rackbank.common.text import read_utf8
 from rackbank.topology.address import parse_address, split_address
-from rackbank.topology.text.inputs import BadInput, Failure, read_utf8
 
 TOKEN_CHARS_MIN, TOKEN_CHARS_MAX = 16, 1024
 _MAKE_TOKEN = "make one with `(umask 077; openssl rand -hex 32 > FILE)`"
 
 
-class Access:
+class HttpAccess:
     """Opens the listening socket, and checks each request's Host header and token.
 
     Without a token, the server may listen only on loopback.
@@ -68,7 +69,7 @@ class Access:
         except BadInput:
             host = ""
         if host not in ("localhost", self._host.lower()) and not _is_loopback(host):
-            raise Refusal(
+            raise HttpError(
                 403,
                 "the Host header doesn't name loopback; use 127.0.0.1 or localhost, or start "
                 "the agent with --http-token-file",
@@ -78,7 +79,7 @@ class Access:
         # Digests are compared, so that the time taken doesn't reveal the token's length either.
         expected, header = self._token_digest, request.headers.get("authorization", "")
         if expected and not hmac.compare_digest(expected, _digest(_token_in(header))):
-            raise Refusal(
+            raise HttpError(
                 401,
                 "the token is missing or wrong; send it as a bearer token, or as the password "
                 "of any user",

@@ -1,10 +1,15 @@
-"""The ASGI application: Starlette's router, behind middleware that checks each request."""
+"""Puts the HTTP side together, and runs it.
 
+The ASGI application: Starlette's router, behind middleware that checks each request.
+"""
+
+import socket
 import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import trio
 from starlette import routing
@@ -14,12 +19,17 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from rackbank.agents.daemon.logs import log
-from rackbank.agents.web.access import Access
-from rackbank.agents.web.cache import Cache
-from rackbank.agents.web.queries import Query, Refusal
-from rackbank.agents.web.replies import Route, as_error
-from rackbank.topology.text.inputs import RackbankError, quoted, suggestion
+from rackbank.agents.daemon.health import AgentHealth
+from rackbank.agents.logs import log
+from rackbank.agents.web.access import HttpAccess
+from rackbank.agents.web.api import ClusterRoutes, LocationRoutes
+from rackbank.agents.web.cache import ResponseCache
+from rackbank.agents.web.metrics import MetricsRoutes
+from rackbank.agents.web.page import PageRoutes, UsageSeries
+from rackbank.agents.web.queries import HttpError, QueryParameters
+from rackbank.agents.web.routes import HttpRoute, LocalCaller, error_response
+from rackbank.agents.web.server import HttpServer
+from rackbank.common.errors import RackbankError, quoted, suggestion
 
 REQUESTS_PER_S = 20
 REQUESTS_BURST = 100
@@ -39,23 +49,61 @@ _HEADERS = {
 }
 
 
-def build_app(access: Access, routes: Mapping[str, Route], statuses: Counter[int]) -> ASGIApp:
+async def serve_http(
+    listener: socket.socket,
+    access: HttpAccess,
+    folder: Path,
+    call: LocalCaller,
+    vitals: AgentHealth,
+) -> None:
+    log.info("http_started", url=f"http://{access.address}/")
+    await HttpService(access, folder, call, vitals).run(listener)
+
+
+class HttpService:
+    """The agent's whole HTTP service: the table of routes, the server, and the page's usage
+    sampler."""
+
+    def __init__(
+        self, access: HttpAccess, folder: Path, call: LocalCaller, vitals: AgentHealth
+    ) -> None:
+        self._access = access
+        self._statuses: Counter[int] = Counter()
+        self.series = UsageSeries(call, vitals)
+        parts = (
+            ClusterRoutes(call, vitals),
+            LocationRoutes(folder),
+            MetricsRoutes(call, vitals, self._statuses),
+            PageRoutes(call, self.series),
+        )
+        self.routes = {path: route for part in parts for path, route in part.routes().items()}
+
+    async def run(self, listener: socket.socket) -> None:
+        server = HttpServer(build_app(self._access, self.routes, self._statuses))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.series.run)
+            nursery.start_soon(server.serve, listener)
+
+
+def build_app(
+    access: HttpAccess, routes: Mapping[str, HttpRoute], statuses: Counter[int]
+) -> ASGIApp:
     """`statuses` is where the application counts its responses, for the metrics."""
-    cache = Cache()
+    cache = ResponseCache()
     # Health checks skip the rate limit too, so that a busy client can't get the agent restarted.
     public = frozenset(path for path, route in routes.items() if not route.needs_token)
 
     async def respond(path: str, request: Request) -> Response:
         route = routes[path]
-        query = Query(request.scope["query_string"], route.parameters)
-        if route.lane is None:
-            return await route.answer(query)
-        queue = route.lane(query) if callable(route.lane) else route.lane
-        return await cache.get((path, query.key), queue, partial(route.answer, query))
+        query = QueryParameters(request.scope["query_string"], route.parameters)
+        if route.queue is None:
+            return await route.handler(query)
+        queue = route.queue(query) if callable(route.queue) else route.queue
+        return await cache.get((path, query.key), queue, partial(route.handler, query))
 
     async def not_found(scope: Scope, _receive: Receive, _send: Send) -> None:
         path = scope["path"]
-        raise Refusal(404, f"there is no {quoted(path)}; {suggestion(path, routes)}")
+        raise HttpError(404, f"there is no {quoted(path)}; {suggestion(path, routes)}")
 
     return routing.Router(
         [routing.Route(path, partial(respond, path)) for path in routes],
@@ -96,13 +144,13 @@ class _ResponseMiddleware:
         try:
             await self.app(scope, receive, send_with_headers)
         except RackbankError as error:
-            await as_error(error)(scope, receive, send_with_headers)
+            await error_response(error)(scope, receive, send_with_headers)
         except Exception:
             if has_started:  # The connection broke, which the server logs.
                 raise
             log.warning("http_failed", path=scope["path"][:200], fault=traceback.format_exc())
-            failure = Refusal(500, "the agent failed to answer; its log has the cause")
-            await as_error(failure)(scope, receive, send_with_headers)
+            failure = HttpError(500, "the agent failed to answer; its log has the cause")
+            await error_response(failure)(scope, receive, send_with_headers)
 
 
 @dataclass
@@ -121,7 +169,7 @@ class _CheckMiddleware:
 
 def _check_method(request: Request) -> None:
     if request.method not in ("GET", "HEAD"):
-        raise Refusal(405, "this server is read-only; use GET", {"allow": "GET, HEAD"})
+        raise HttpError(405, "this server is read-only; use GET", {"allow": "GET, HEAD"})
 
 
 class _RateLimiter:
@@ -135,7 +183,7 @@ class _RateLimiter:
         empty_at = max(self._empty_at.get(client, now), now) + 1 / REQUESTS_PER_S
         if empty_at - now > REQUESTS_BURST / REQUESTS_PER_S:
             text = f"that is more than {REQUESTS_PER_S} requests a second; ask less often"
-            raise Refusal(429, text, {"retry-after": "1"})
+            raise HttpError(429, text, {"retry-after": "1"})
         self._empty_at.pop(client, None)
         self._empty_at[client] = empty_at
         if len(self._empty_at) > CLIENTS_MAX:

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 import trio
 from starlette.responses import Response
 
-from rackbank.agents.web.queries import Refusal
-from rackbank.agents.web.replies import Lane, as_error
-from rackbank.topology.text.inputs import RackbankError
+from rackbank.agents.web.queries import HttpError
+from rackbank.agents.web.routes import WorkQueue, error_response
+from rackbank.common.errors import RackbankError
 
 TTL_S_MIN, TTL_S_MAX = 1.0, 60.0
 TTL_PER_COST = 50
@@ -24,7 +24,7 @@ PAUSE_PER_COST = 4
 """A queue that gets new requests all the time then takes a fifth of a core."""
 ENTRIES_MAX = 256
 BYTES_MAX = 32 * 1024 * 1024
-PATIENCE_S = 15.0
+TIMEOUT_S = 15.0
 
 
 @dataclass(frozen=True)
@@ -44,23 +44,23 @@ class _QueueState:
     paused_until: float = 0.0
 
 
-class Cache:
+class ResponseCache:
     """Returns cached responses, and computes missing ones one at a time in each work queue."""
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, _Entry] = {}
-        self._queues: defaultdict[Lane, _QueueState] = defaultdict(_QueueState)
+        self._queues: defaultdict[WorkQueue, _QueueState] = defaultdict(_QueueState)
 
     async def get(
-        self, key: Hashable, queue: Lane, compute: Callable[[], Awaitable[Response]]
+        self, key: Hashable, queue: WorkQueue, compute: Callable[[], Awaitable[Response]]
     ) -> Response:
         if response := self._lookup(key):
             return response
         state = self._queues[queue]
-        with trio.move_on_after(PATIENCE_S):
+        with trio.move_on_after(TIMEOUT_S):
             async with state.lock:
                 return self._lookup(key) or await self._compute(key, state, compute)
-        raise Refusal(503, "no answer came in time; try again", {"retry-after": "5"})
+        raise HttpError(503, "no answer came in time; try again", {"retry-after": "5"})
 
     async def _compute(
         self, key: Hashable, state: _QueueState, compute: Callable[[], Awaitable[Response]]
@@ -70,7 +70,7 @@ class Cache:
         try:
             response = await compute()
         except RackbankError as error:
-            response = as_error(error)  # Cached too, to spare a tree that is recovering.
+            response = error_response(error)  # Cached too, to spare a tree that is recovering.
         finally:
             now, cost_s = trio.current_time(), time.process_time() - started_s
             state.paused_until = now + PAUSE_PER_COST * cost_s

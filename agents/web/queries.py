@@ -9,13 +9,13 @@ import math
 from collections.abc import Mapping, Sequence
 from urllib.parse import parse_qs
 
+from rackbank.common.errors import BadInput, RackbankError, quoted, suggestion
 from rackbank.topology.blocks.index import NoSuchFile
-from rackbank.topology.text.inputs import BadInput, RackbankError, quoted, suggestion
 
 PARAMETERS_MAX = 32
 
 
-class Refusal(RackbankError):
+class HttpError(RackbankError):
     """An error that is sent with a given HTTP status and headers."""
 
     def __init__(self, status: int, text: str, headers: Mapping[str, str] | None = None) -> None:
@@ -24,7 +24,7 @@ class Refusal(RackbankError):
 
 
 def error_status(error: RackbankError) -> int:
-    if isinstance(error, Refusal):
+    if isinstance(error, HttpError):
         return error.status
     if isinstance(error, NoSuchFile):
         return 404
@@ -35,7 +35,7 @@ def json_body(data: object) -> bytes:
     return json.dumps(data, separators=(",", ":"), allow_nan=False).encode() + b"\n"
 
 
-class Query:
+class QueryParameters:
     """The parameters of a URL. A parameter that the route doesn't know is an error, as it may be a
     typo."""
 
@@ -53,12 +53,12 @@ class Query:
             raise BadInput(f"there is no parameter {quoted(name)}; {remedy}")
         self.key = tuple(sorted((name, *values) for name, values in self._values.items()))
 
-    def every(self, name: str) -> list[str]:
+    def get_all(self, name: str) -> list[str]:
         return self._values.get(name, [])
 
     def text(self, name: str, default: str | None = None) -> str:
         """The single value of a parameter. Without a default, the parameter is required."""
-        values = self.every(name)
+        values = self.get_all(name)
         if not values and default is not None:
             return default
         if len(values) != 1 or not values[0]:

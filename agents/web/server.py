@@ -19,7 +19,7 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ASGIFramework, ConnectionState
 from starlette.types import ASGIApp
 
-from rackbank.agents.daemon.logs import log
+from rackbank.agents.logs import log
 
 CONNECTIONS_MAX = 64
 CONNECTIONS_PER_CLIENT_MAX = 24
@@ -32,7 +32,7 @@ READS_MAX = 64
 """A request that comes a byte at a time would otherwise wake the agent for each."""
 
 
-class Server:
+class HttpServer:
     """Serves an ASGI application on a listening socket, with one task for each connection."""
 
     def __init__(self, app: ASGIApp) -> None:

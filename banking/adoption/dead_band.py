@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from rackbank.banking.levels import clip, level_reaching
+from rackbank.banking.water_filling import clamp, water_level
 
 TOLERANCE = 0.0075
 """The part of a node by which a class may miss its due before anything is written."""
@@ -18,17 +18,17 @@ PRESSING, URGENT = 2.5, 10.0
 """Multiples of the tolerance. However much has been written lately, a pressing error is corrected
 if it lasts for `LASTING_ROUNDS`, and an urgent one at once."""
 LASTING_ROUNDS = 8
-NEAR = 1.25
+NUDGE_BAND = 1.25
 """The factor by which a correction may put one unit away from its wanted value."""
-FAR = 2.0
+DRIFT_BAND = 2.0
 """The factor by which a unit may drift, as long as no class's total changes."""
-EXACT = 1.05
+EXACT_BAND = 1.05
 """The factor by which a unit may drift just after the policy or the mode has changed."""
 WRITES_PER_S = 0.5
 WRITES_SAVED_MAX, WRITES_OWED_MAX = 6.0, 30.0
 
 
-class Need(IntEnum):
+class Urgency(IntEnum):
     """How soon an adjustment must be written: the number of error thresholds that it passes.
 
     The thresholds are the tolerance, `PRESSING` and `URGENT`.
@@ -41,11 +41,11 @@ class Need(IntEnum):
 
 
 @dataclass(slots=True)
-class Dial:
+class CgroupSetting:
     """One cgroup's weight or quota, wanted and actual, in the integer steps that are written."""
 
     path: str
-    cohort: str
+    group: str
     """Settings in one group are judged by their total, so their errors may cancel."""
     demand: float
     wanted: float
@@ -57,40 +57,40 @@ class Dial:
 class Adjustment:
     """New values for some cgroups, by path, which correct one error together."""
 
-    need: Need
+    urgency: Urgency
     values: dict[str, int]
 
 
-Rate = Callable[[Sequence[float]], float]
+CpusPerStep = Callable[[Sequence[float]], float]
 """Given a value for each setting, returns the CPUs that one step of a value is worth."""
 
 
-def weight_rate(settings: Sequence[Dial], cpus: float) -> Rate:
+def cpus_per_weight(settings: Sequence[CgroupSetting], cpus: float) -> CpusPerStep:
     """The worth of a step of weight, among siblings that share `cpus`."""
 
     def cpus_per_step(values: Sequence[float]) -> float:
         bids = [
             (value, 0.0, setting.demand) for value, setting in zip(values, settings, strict=True)
         ]
-        return level_reaching(cpus * (1 - 1e-9), bids) or 0.0
+        return water_level(cpus * (1 - 1e-9), bids) or 0.0
 
     return cpus_per_step
 
 
-def outcome(
-    settings: Sequence[Dial], values: Sequence[float], cpus_per_step: Rate
+def predicted_cpus(
+    settings: Sequence[CgroupSetting], values: Sequence[float], cpus_per_step: CpusPerStep
 ) -> dict[str, float]:
     """The CPUs that each group would get with these values."""
     each_step = cpus_per_step(values)
     cpus: defaultdict[str, float] = defaultdict(float)
     for setting, value in zip(settings, values, strict=True):
-        cpus[setting.cohort] += min(setting.demand, value * each_step)
+        cpus[setting.group] += min(setting.demand, value * each_step)
     return cpus
 
 
 def adjustment_for(
-    settings: Sequence[Dial],
-    cpus_per_step: Rate,
+    settings: Sequence[CgroupSetting],
+    cpus_per_step: CpusPerStep,
     bounds: tuple[int, int],
     tolerance: float,
     *,
@@ -102,24 +102,24 @@ def adjustment_for(
     brought close to its wanted value.
     """
     if not settings:
-        return Adjustment(Need.OPTIONAL, {})
+        return Adjustment(Urgency.OPTIONAL, {})
     wanted = [setting.wanted for setting in settings]
-    targets = [round(clip(each, *bounds)) for each in wanted]
+    targets = [round(clamp(each, *bounds)) for each in wanted]
     in_force = [
         m if each.value is None else each.value for each, m in zip(settings, targets, strict=True)
     ]
     values = in_force.copy()
-    due = outcome(settings, wanted, cpus_per_step)
+    due = predicted_cpus(settings, wanted, cpus_per_step)
 
     def errors() -> dict[str, float]:
         return {
             name: cpus - due[name]
-            for name, cpus in outcome(settings, values, cpus_per_step).items()
+            for name, cpus in predicted_cpus(settings, values, cpus_per_step).items()
         }
 
-    def bring_within(band: float, chosen: Callable[[Dial], bool] = lambda _: True) -> None:
+    def bring_within(band: float, chosen: Callable[[CgroupSetting], bool] = lambda _: True) -> None:
         for index, (setting, target) in enumerate(zip(settings, targets, strict=True)):
-            slack = band != EXACT  # Small whole numbers must be free to differ by one.
+            slack = band != EXACT_BAND  # Small whole numbers must be free to differ by one.
             if (
                 chosen(setting)
                 and not target / band - slack <= values[index] <= target * band + slack
@@ -128,12 +128,12 @@ def adjustment_for(
 
     is_forced = exactly or any(setting.value is None for setting in settings)
     if exactly:
-        bring_within(EXACT)
+        bring_within(EXACT_BAND)
     error = max(map(abs, errors().values()))
     if error > tolerance:
         step_cpus, step_cpus_now = cpus_per_step(wanted), cpus_per_step(values)
         bring_within(
-            NEAR * 1.1,
+            NUDGE_BAND * 1.1,
             lambda each: (
                 each.demand > min(each.wanted * step_cpus, (each.value or 0) * step_cpus_now)
             ),
@@ -145,20 +145,20 @@ def adjustment_for(
         if max(map(abs, errors().values())) > 0.8 * error:  # No integers do much better.
             values[:] = in_force
             error = 0.0
-            bring_within(EXACT if exactly else float("inf"))
+            bring_within(EXACT_BAND if exactly else float("inf"))
     elif not is_forced:
-        bring_within(FAR)
-    urgency = Need(sum(error > times * tolerance for times in (1.0, PRESSING, URGENT)))
+        bring_within(DRIFT_BAND)
+    urgency = Urgency(sum(error > times * tolerance for times in (1.0, PRESSING, URGENT)))
     changed = {
         each.path: value
         for each, value in zip(settings, values, strict=True)
         if value != each.value
     }
-    return Adjustment(Need.NOW if is_forced else urgency, changed)
+    return Adjustment(Urgency.NOW if is_forced else urgency, changed)
 
 
 def _nudge(
-    settings: Sequence[Dial],
+    settings: Sequence[CgroupSetting],
     values: list[int],
     group: str,
     steps: float,
@@ -168,29 +168,29 @@ def _nudge(
     """Adds `steps` to a group's values, in as few settings as it can, where more CPU is wanted."""
     room = {}
     for index, setting in enumerate(settings):
-        if setting.cohort == group and setting.demand > values[index] * step_cpus:
+        if setting.group == group and setting.demand > values[index] * step_cpus:
             if steps > 0:
                 limit = min(
-                    max(setting.wanted * NEAR, setting.wanted + 1), setting.demand / step_cpus
+                    max(setting.wanted * NUDGE_BAND, setting.wanted + 1), setting.demand / step_cpus
                 )
             else:
-                limit = min(setting.wanted / NEAR, setting.wanted - 1)
-            room[index] = int(clip(limit, *bounds) - values[index])
+                limit = min(setting.wanted / NUDGE_BAND, setting.wanted - 1)
+            room[index] = int(clamp(limit, *bounds) - values[index])
     for index in sorted(room, key=lambda index: -room[index] * steps):
-        move = round(clip(steps, min(0, room[index]), max(0, room[index])))
+        move = round(clamp(steps, min(0, room[index]), max(0, room[index])))
         values[index] += move
         steps -= move
 
 
-class Allowance:
+class WriteLimiter:
     """A token bucket that limits the rate of non-urgent writes, however noisy the load is."""
 
     def __init__(self) -> None:
         self._tokens = WRITES_SAVED_MAX
         self._at: float | None = None
-        self._urgencies: dict[str, list[Need]] = {}
+        self._urgencies: dict[str, list[Urgency]] = {}
         """By key: the urgencies in the latest rounds, since its last adjustment was written."""
-        self._earlier: dict[str, list[Need]] = {}
+        self._earlier: dict[str, list[Urgency]] = {}
 
     def begin_round(self, now: float) -> None:
         earned = WRITES_PER_S * (now - self._at) if self._at is not None else 0.0
@@ -200,14 +200,14 @@ class Allowance:
     def allow(self, key: str, adjustment: Adjustment) -> dict[str, int]:
         """The part of an adjustment to write now. `key` names it from one round to the next."""
         values = adjustment.values
-        if adjustment.need == Need.OPTIONAL:  # Leave half of the tokens for real errors.
+        if adjustment.urgency == Urgency.OPTIONAL:  # Leave half of the tokens for real errors.
             values = dict([*values.items()][: max(0, int(self._tokens - WRITES_SAVED_MAX / 2))])
-        elif adjustment.need != Need.NOW:
-            urgencies = [*self._earlier.get(key, ()), adjustment.need][-LASTING_ROUNDS:]
-            has_lasted = urgencies.count(Need.PRESSING) == LASTING_ROUNDS
+        elif adjustment.urgency != Urgency.NOW:
+            urgencies = [*self._earlier.get(key, ()), adjustment.urgency][-LASTING_ROUNDS:]
+            has_lasted = urgencies.count(Urgency.PRESSING) == LASTING_ROUNDS
             # An error that has lasted only one round is mostly noise.
             if len(urgencies) == 1 or not (has_lasted or self._tokens > 0):
                 self._urgencies[key], values = urgencies, {}
-        if adjustment.need != Need.NOW:
+        if adjustment.urgency != Urgency.NOW:
             self._tokens = max(self._tokens - len(values), -WRITES_OWED_MAX)
         return values

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from matplotlib.figure import Figure
 
 from benchmarks.common import CHARTS
-from rackbank.scheduling.wire.jobs import Plan
-from rackbank.scheduling.wire.local import Submit
+from rackbank.scheduling.jobs.messages import JobSpec
+from rackbank.scheduling.local_requests import SubmitJob
 from tests.scheduling.cluster import JobCluster, command, need
 
 OURS, BASELINE = "#1f6fb2", "#a6a6a6"
@@ -33,9 +33,9 @@ class Bench(JobCluster):
             self._holders[timed.id] = timed, reply.data["holders"]
 
         task = command(seconds)._replace(is_watched=speculate)
-        plan = Plan("task", wanted or need(), task, tasks * (len(inputs) or 1), inputs=inputs)
+        plan = JobSpec("task", wanted or need(), task, tasks * (len(inputs) or 1), inputs=inputs)
         self.timed.append(timed := Timed(self.now + after_s))
-        asking = self.schedulers.ask, self.running()[-1], Submit(plan), answered
+        asking = self.schedulers.ask, self.running()[-1], SubmitJob(plan), answered
         self.world.clock.at(timed.submitted_at, *asking)
         return timed
 
@@ -44,7 +44,7 @@ class Bench(JobCluster):
             self.world.clock.run_until(self.now + _LOOK_S)
             for job, (timed, holders) in list(self._holders.items()):
                 for name in holders:
-                    if kept := self.posts[name].scheduler.holder.finished.get(job):
+                    if kept := self.posts[name].scheduler.job_server.finished.get(job):
                         assert kept.progress.state == "succeeded", kept.progress
                         timed.seconds = self.now - timed.submitted_at
                         del self._holders[job]

@@ -8,10 +8,17 @@ import time
 
 from benchmarks.common import in_parallel, print_header, print_row
 from benchmarks.data.common import Bench, draw_bars
-from rackbank.scheduling.placement import queues, solver
-from rackbank.scheduling.placement.puzzle import Group, Job, Puzzle, Site, Tasks, Terms
-from rackbank.scheduling.resources import Size
-from rackbank.sims.jobs.storage import Hardware
+from rackbank.scheduling.placement import solvers
+from rackbank.scheduling.placement.problem import (
+    CostModel,
+    JobGroup,
+    PlacementJob,
+    PlacementNode,
+    PlacementProblem,
+    WaitingTasks,
+)
+from rackbank.scheduling.resources import Resources
+from rackbank.sims.jobs.storage import StorageHardware
 from tests.scheduling.cluster import G, M
 from tests.simulated import racks
 
@@ -21,7 +28,7 @@ BLOCKS_PER_NODE, BLOCK_BYTES = 8, G
 
 def scan_rate(disk, placement):
     """Bytes a second, from submission to the last result. A node has a slot for each disk."""
-    hardware = Hardware(disk=DISKS * disk, port=1250e6, uplink=UPLINK)
+    hardware = StorageHardware(disk=DISKS * disk, port=1250e6, uplink=UPLINK)
     jobs = f'placement = "{placement}"'
     bench = Bench(racks(RACKS, NODES), jobs=jobs, hardware=hardware, cpus=DISKS)
     inputs = bench.registered([*bench.hosts] * BLOCKS_PER_NODE, BLOCK_BYTES)
@@ -46,36 +53,40 @@ def tashi():
 
 def puzzle_of(slots, rng):
     """2,000 empty nodes in 50 racks, and 100 jobs of 100 tasks with three copies of each block."""
-    size, names = Size(1000, G), [f"n{number}" for number in range(2000)]
+    size, names = Resources(1000, G), [f"n{number}" for number in range(2000)]
     sites = {
-        name: Site(f"/r{number // 40}", Size(1000 * slots, G * slots), rng.random() / 2)
+        name: PlacementNode(
+            f"/r{number // 40}", Resources(1000 * slots, G * slots), rng.random() / 2
+        )
         for number, name in enumerate(names)
     }
     admitted = min(10_000, slots * len(names))
     jobs = [
-        Job(
+        PlacementJob(
             f"j{job}",
             admitted // 100,
             rng.uniform(0, 20),
-            [Tasks(each, 1, 128 * M, tuple(rng.sample(names, 3))) for each in range(100)],
+            [WaitingTasks(each, 1, 128 * M, tuple(rng.sample(names, 3))) for each in range(100)],
             [],
         )
         for job in range(100)
     ]
-    return Puzzle(sites, [Group(size, admitted, names, jobs)], Terms(125e6, 12.5e6, 1.0))
+    return PlacementProblem(
+        sites, [JobGroup(size, admitted, names, jobs)], CostModel(125e6, 12.5e6, 1.0)
+    )
 
 
 def one_round():
     """From the puzzle to the solution, with the copying to and from the solver's process."""
 
     def flow(puzzle):
-        return pickle.loads(pickle.dumps(solver.solve(pickle.loads(pickle.dumps(puzzle)))))
+        return pickle.loads(pickle.dumps(solvers.solve(pickle.loads(pickle.dumps(puzzle)))))
 
     flow(puzzle_of(1, random.Random(0)))
     print_header("slots", "method", "median", "worst of 9", "placed", "on a node with its block")
     panel = {}
     for slots in (1, 5, 8):
-        for name, solve in (("flow", flow), ("greedy", queues.greedy)):
+        for name, solve in (("flow", flow), ("greedy", solvers.greedy)):
             times = []
             for seed in range(9):
                 puzzle = puzzle_of(slots, random.Random(seed))

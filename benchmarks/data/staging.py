@@ -6,9 +6,9 @@ from collections import Counter
 
 from benchmarks.common import in_parallel, print_header, print_row
 from benchmarks.data.common import Bench, draw_bars
-from rackbank.scheduling.methods import Methods
-from rackbank.sims.jobs.storage import Hardware
-from rackbank.sims.rivals.methods import any_cache
+from rackbank.scheduling.scheduler import Strategies
+from rackbank.sims.baselines.scheduling import random_cache
+from rackbank.sims.jobs.storage import StorageHardware
 from tests.scheduling.cluster import M
 from tests.simulated import racks
 
@@ -16,16 +16,16 @@ RACKS, NODES, SLOTS = 4, 8, 2
 FILES, FILE_BYTES, JOBS, DRAWS, TASK_S = 200, 256 * M, 10, 100, 10
 SEEDS = range(4)
 METHODS = {
-    "least popular cache": (Methods(), "QF"),
-    "random cache": (Methods(choose_cache=any_cache), "QF"),
-    "random cache and node": (Methods(choose_cache=any_cache), "random"),
+    "least popular cache": (Strategies(), "QF"),
+    "random cache": (Strategies(choose_cache=random_cache), "QF"),
+    "random cache and node": (Strategies(choose_cache=random_cache), "random"),
 }
 
 
 def run(method, seed):
     """Each job's tasks read files drawn by Zipf's law."""
     (methods, placement), rng = METHODS[method], random.Random(seed)
-    jobs, hardware = f'placement = "{placement}"', Hardware(archive=250e6, uplink=250e6)
+    jobs, hardware = f'placement = "{placement}"', StorageHardware(remote=250e6, uplink=250e6)
     options = {"hardware": hardware, "methods": methods, "cpus": SLOTS, "seed": seed}
     bench = Bench(racks(RACKS, NODES), jobs=jobs, **options)
     files, weights = bench.archived(FILES, FILE_BYTES), [1 / (1 + n) for n in range(FILES)]
@@ -38,7 +38,7 @@ def run(method, seed):
     submitted_at = {job.id: job.submitted_at for job in bench.timed}
     busy = JOBS * DRAWS * TASK_S / ((bench.now - began_at) * RACKS * NODES * SLOTS)
     wait_s = statistics.mean(start.at - submitted_at[start.owner] for start in bench.starts)
-    reads = Counter(bench.storage.archive_reads).total() / len(wanted)
+    reads = Counter(bench.storage.remote_reads).total() / len(wanted)
     return reads, 100 * busy, wait_s, bench.storage.cross_rack_bytes / 1e9
 
 

@@ -9,11 +9,15 @@ import statistics
 
 from benchmarks.common import in_parallel, print_header, print_row
 from benchmarks.data.common import Bench, draw_bars
-from rackbank.scheduling.methods import Methods
-from rackbank.sims.rivals.methods import behind_the_mean
+from rackbank.scheduling.scheduler import Strategies
+from rackbank.sims.baselines.scheduling import hadoop_speculation
 from tests.simulated import racks
 
-RULES = {"none": None, "Hadoop": Methods(choose_backups=behind_the_mean), "LATE": Methods()}
+RULES = {
+    "none": None,
+    "Hadoop": Strategies(choose_speculative=hadoop_speculation),
+    "LATE": Strategies(),
+}
 SEEDS, TASK_S, SLOTS = range(6), 15, 2
 SCENES = {"stragglers": (2.5, 8), "unlike nodes": (2.5, 0), "like nodes": (1, 0)}
 TASK_COUNTS = (100, 180, 400)
@@ -21,7 +25,7 @@ TASK_COUNTS = (100, 180, 400)
 
 def run(scene, tasks, rule, seed):
     (spread, stragglers), rng = SCENES[scene], random.Random(seed)
-    bench = Bench(racks(5, 20), cpus=SLOTS, methods=RULES[rule] or Methods(), seed=seed)
+    bench = Bench(racks(5, 20), cpus=SLOTS, methods=RULES[rule] or Strategies(), seed=seed)
     bench.slowdown = {name: rng.uniform(1, spread) for name in bench.hosts}
     bench.slowdown |= dict.fromkeys(rng.sample([*bench.hosts], stragglers), 10)
     bench.seconds_of = lambda command: TASK_S * rng.uniform(0.9, 1.1)

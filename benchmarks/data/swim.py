@@ -11,15 +11,15 @@ from pathlib import Path
 
 from benchmarks.common import in_parallel, print_header, print_row
 from benchmarks.data.common import Bench, draw_bars
-from rackbank.sims.jobs.datasets import Scatter, on_nodes
-from rackbank.sims.jobs.storage import Hardware
+from rackbank.sims.jobs.storage import StorageHardware
+from rackbank.sims.jobs.workload import ReplicaPlacer, add_node_file
 from tests.scheduling.cluster import M
 from tests.simulated import racks
 
 RACKS, NODES, SLOTS = 10, 8, 2
 SCALE, SPEED_UP = RACKS * NODES / 3000, 5
 BLOCK_BYTES, CPU_RATE, LEAST_S = 128 * M, 16 * M, 1.0
-HARDWARE = Hardware(port=125e6, uplink=125e6)
+HARDWARE = StorageHardware(port=125e6, uplink=125e6)
 METHODS = {
     **{
         f"greedy, {wait:g} s": f'placement = "greedy"\nlocality_wait = {wait}'
@@ -31,7 +31,7 @@ METHODS = {
 
 def replay(trace, rules):
     bench = Bench(racks(RACKS, NODES), jobs=rules, hardware=HARDWARE, cpus=SLOTS)
-    scatter, files, ideal_s = Scatter(bench.schedulers, random.Random(1)), {}, []
+    scatter, files, ideal_s = ReplicaPlacer(bench.schedulers, random.Random(1)), {}, []
     rng = random.Random(2)
     bench.seconds_of = lambda command: float(command.argv[-1]) * rng.uniform(0.8, 1.2)
     for name, at, _, length, _, _, *more in map(str.split, Path(trace).read_text().splitlines()):
@@ -40,7 +40,7 @@ def replay(trace, rules):
         if (key, length) not in files:
             paths = (f"/{len(files)}/{block}" for block in range(count))
             files[key, length] = tuple(
-                on_nodes(bench.schedulers, path, length // count, scatter.homes(3))
+                add_node_file(bench.schedulers, path, length // count, scatter.homes(3))
                 for path in paths
             )
         seconds = max(LEAST_S, length / count / CPU_RATE)

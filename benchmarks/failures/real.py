@@ -13,9 +13,9 @@ from dataclasses import replace
 from benchmarks.failures.figures import spread, within
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY
 from rackbank.agents.dev.cluster import DevCluster
-from rackbank.agents.dev.loads import SPIN, Loads, scratch_cluster
+from rackbank.agents.dev.faults import FaultInjector
+from rackbank.agents.dev.loads import SPIN, DevLoads, scratch_cluster
 from rackbank.agents.dev.plan import make_plan
-from rackbank.agents.dev.rehearsal import Rehearsal
 from rackbank.clients import Cluster, Failure
 from rackbank.topology.location import domains
 
@@ -26,7 +26,7 @@ SATURATED_S = 300
 
 
 @contextlib.contextmanager
-def two_rows(cpus: float | None = None) -> Iterator[tuple[DevCluster, Loads]]:
+def two_rows(cpus: float | None = None) -> Iterator[tuple[DevCluster, DevLoads]]:
     """Two rows of two racks of three nodes. Research runs on every third, and the rest on all."""
     plan = make_plan(4, 3, cpus, signals=False, pressure=True)
     members = tuple(
@@ -64,7 +64,7 @@ def await_whole_tree(dev: DevCluster, but_for: str = "") -> dict[str, str]:
     return seats
 
 
-def parts_since(loads: Loads, before: dict[str, float]) -> dict[str, float]:
+def parts_since(loads: DevLoads, before: dict[str, float]) -> dict[str, float]:
     used = {name: seconds - before[name] for name, seconds in loads.used_s().items()}
     return {name: 100 * seconds / sum(used.values()) for name, seconds in used.items()}
 
@@ -107,7 +107,7 @@ def partition(trials: int) -> None:
     """From the heal until `status` shows a whole tree, after 3 to 8 s apart."""
     taken = []
     with two_rows() as (dev, _):
-        rehearsal = Rehearsal(dev)
+        rehearsal = FaultInjector(dev)
         for trial in range(max(3, trials // 5)):
             names = [member.name for member in dev.plan().members]
             side = ["/w1", "/w2/r3", ",".join(random.sample(names, 6))][trial % 3]

@@ -3,15 +3,15 @@
 import random
 
 from benchmarks.failures.figures import spread, within
-from rackbank.sims.cluster.network import Conditions
-from rackbank.topology.bulk import rare_collections
+from rackbank.common.gc_tuning import infrequent_gc
+from rackbank.sims.cluster.network import NetworkConditions
 from tests.simulated import PERIOD, Simulated, rows
 
 LEVELS = {"root": 0, "row": 1, "rack": 2}
 
 
-def network(loss: float) -> Conditions:
-    return Conditions(loss=loss, delay_s=0.001, jitter_s=0.0005)
+def network(loss: float) -> NetworkConditions:
+    return NetworkConditions(loss=loss, delay_s=0.001, jitter_s=0.0005)
 
 
 def loaded(layout: dict[str, str], seed: int, loss: float) -> Simulated:
@@ -74,13 +74,13 @@ def partition(trials: int) -> None:
 
 def lossy_hour(_: int) -> None:
     """1,000 nodes in 5 rows of 10 racks, with a tenth of all datagrams lost."""
-    with rare_collections():
+    with infrequent_gc():
         cluster = loaded(rows(5, 10, 20), 1, 0.1)
         cluster.periods_until(cluster.is_one_tree)
-        before = len(cluster.members.seatings)
+        before = len(cluster.members.manager_changes)
         cluster.members.logged.clear()
         errors = [cluster.error(120) for _ in range(round(3600 / PERIOD / 120))]
     print(
-        f"{len(cluster.members.seatings) - before} takeovers; all that was logged: "
+        f"{len(cluster.members.manager_changes) - before} takeovers; all that was logged: "
         f"{dict(cluster.members.logged)}; the worst minute was {max(errors):.2f} points off"
     )

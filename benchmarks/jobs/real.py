@@ -21,7 +21,7 @@ STARTS = 30
 TIMED_RUN = """
 import sys, time
 from rackbank.clients.cli import main
-import rackbank.clients.cli.work.submitting
+import rackbank.clients.cli.jobs
 print(time.time_ns(), flush=True)
 main()
 """

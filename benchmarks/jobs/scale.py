@@ -7,20 +7,20 @@ time is all that its scheduler does, with its part of the codec, by this machine
 import gc
 import time
 
-from rackbank.hierarchy.context import Timing
-from rackbank.hierarchy.wire.local import Result
+from rackbank.hierarchy.settings import Timing
+from rackbank.hierarchy.wire.local import LocalReply
 from rackbank.scheduling import events
-from rackbank.scheduling.node.task_queue import Command
-from rackbank.scheduling.resources import Size
-from rackbank.scheduling.wire.jobs import Plan
-from rackbank.scheduling.wire.leases import Book, Need
-from rackbank.scheduling.wire.links import MESSAGES
-from rackbank.scheduling.wire.local import Submit
-from rackbank.sims.cluster.machine import Flaws
-from rackbank.sims.cluster.network import Conditions
+from rackbank.scheduling.jobs.messages import JobSpec
+from rackbank.scheduling.leases.messages import CreateLease, ResourceRequest
+from rackbank.scheduling.leases.task_queue import TaskCommand
+from rackbank.scheduling.links import LINK_MESSAGES
+from rackbank.scheduling.local_requests import SubmitJob
+from rackbank.scheduling.resources import Resources
+from rackbank.sims.cluster.machine import MachineErrors
+from rackbank.sims.cluster.members import MemberDriver
+from rackbank.sims.cluster.network import NetworkConditions
 from rackbank.sims.cluster.world import World
-from rackbank.sims.jobs.driver import Schedulers
-from rackbank.sims.members.driver import Members
+from rackbank.sims.jobs.schedulers import SchedulerDriver
 
 ROWS, RACKS, NODES, CPUS = 10, 25, 40, 4
 CLASSES, JOBS, TASKS = 20, 200, 400
@@ -35,50 +35,54 @@ class Meter:
         self._handle, scheduler.handle = scheduler.handle, self.handle
 
     def handle(self, now, event):
-        arrived = event.messages if isinstance(event, events.Received) else ()
-        payloads = [MESSAGES.encode(message) for message in arrived]
+        arrived = event.messages if isinstance(event, events.MessagesReceived) else ()
+        payloads = [LINK_MESSAGES.encode(message) for message in arrived]
         began = time.perf_counter()
         for payload in payloads:
-            MESSAGES.decode(payload)
+            LINK_MESSAGES.decode(payload)
         effects = self._handle(now, event)
-        sent = [m for each in effects if isinstance(each, events.Send) for m in each.messages]
+        sent = [
+            m for each in effects if isinstance(each, events.SendMessages) for m in each.messages
+        ]
         for message in sent:
-            MESSAGES.encode(message)
+            LINK_MESSAGES.encode(message)
         taken_s = time.perf_counter() - began
         self.seconds, self.longest_s = self.seconds + taken_s, max(self.longest_s, taken_s)
-        self.decisions += sum(isinstance(message, Book) for message in sent)
+        self.decisions += sum(isinstance(message, CreateLease) for message in sent)
         return effects
 
 
 def measure() -> None:
-    world = World(1, Conditions(jitter_s=0.0001), Flaws())
+    world = World(1, NetworkConditions(jitter_s=0.0001), MachineErrors())
     for index in range(ROWS * RACKS * NODES):
         world.add(f"n{index}", f"/w{index // (RACKS * NODES)}/r{index // NODES}", CPUS)
     policy = "".join(f"[classes.c{i}]\nshare = {i + 1}\n" for i in range(CLASSES))
-    members = Members(world, policy + "[jobs]\nenabled = true\n", Timing())
+    members = MemberDriver(world, policy + "[jobs]\nenabled = true\n", Timing())
     gc.disable()  # Or the root would be charged for searching 10,000 members' objects.
     for name in world.hosts:
         members.start(name)
     world.clock.run_until(3)
-    schedulers = Schedulers(world, members)
+    schedulers = SchedulerDriver(world, members)
     world.clock.run_until(6)
-    (root,) = members.holders("/")
-    meter, ids, rng = Meter(schedulers.posts[root].scheduler), [], world.rng("jobs")
+    (root,) = members.managers_of("/")
+    meter, ids, rng = Meter(schedulers.hosts[root].scheduler), [], world.rng("jobs")
     for index in range(JOBS):
-        size = Size(rng.choice([500, 1000, 2000]), rng.choice([1, 2, 6]) * G)
+        size = Resources(rng.choice([500, 1000, 2000]), rng.choice([1, 2, 6]) * G)
         places = (f"/w{(rack := rng.randrange(ROWS * RACKS)) // RACKS}/r{rack}",) * (index % 2)
-        command = Command((b"sleep", b"%d" % rng.randint(2, 4)), {}, b"/")
-        plan = Plan("sleep", Need(f"c{index % CLASSES}", size, places), command, TASKS)
-        schedulers.ask(f"n{index * len(world.hosts) // JOBS}", Submit(plan), ids.append)
+        command = TaskCommand((b"sleep", b"%d" % rng.randint(2, 4)), {}, b"/")
+        plan = JobSpec(
+            "sleep", ResourceRequest(f"c{index % CLASSES}", size, places), command, TASKS
+        )
+        schedulers.ask(f"n{index * len(world.hosts) // JOBS}", SubmitJob(plan), ids.append)
     began, began_at, peak = time.perf_counter(), world.clock.now, 0
-    while peak == 0 or any(post.scheduler.holder.masters for post in schedulers.posts.values()):
+    while peak == 0 or any(post.scheduler.job_server.masters for post in schedulers.hosts.values()):
         world.clock.run_until(world.clock.now + 1)
-        peak = max(peak, sum(len(post.runners) for post in schedulers.posts.values()))
-    assert all(isinstance(each, Result) for each in ids), ids
+        peak = max(peak, sum(len(post.runners) for post in schedulers.hosts.values()))
+    assert all(isinstance(each, LocalReply) for each in ids), ids
     finished = {
         job: replica.progress.succeeded
-        for post in schedulers.posts.values()
-        for job, replica in post.scheduler.holder.finished.items()
+        for post in schedulers.hosts.values()
+        for job, replica in post.scheduler.job_server.finished.items()
     }
     assert sum(finished.values()) == JOBS * TASKS
     print(

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from rackbank.sims.run import Builder, Outcome, builder_of, simulate
-from rackbank.sims.scenario.reading import parse_scenario
+from rackbank.sims.run import AlgorithmFactory, RunResult, algorithm_factory, simulate
+from rackbank.sims.scenario.reader import parse_scenario
 from rackbank.sims.summary import periods_to_settle
 
 
-def run(text: str, algorithm: str | Builder = "banking") -> Outcome:
-    build = builder_of(algorithm) if isinstance(algorithm, str) else algorithm
+def run(text: str, algorithm: str | AlgorithmFactory = "banking") -> RunResult:
+    build = algorithm_factory(algorithm) if isinstance(algorithm, str) else algorithm
     return simulate(parse_scenario(text, "benchmark"), build)
 
 

@@ -4,16 +4,16 @@ from benchmarks.common import CHARTS, in_parallel, print_header, print_row
 from benchmarks.simulated.common import figure, settling
 from rackbank.sims.algorithm import ALGORITHMS
 from rackbank.sims.plots import plot_shares
-from rackbank.sims.run import Outcome, builder_of, simulate
-from rackbank.sims.scenario.reading import load_scenario
+from rackbank.sims.run import RunResult, algorithm_factory, simulate
+from rackbank.sims.scenario.reader import load_scenario
 from rackbank.sims.summary import errors_by_change, summarise
 
 TESTS = ["paper-example", *(f"paper-{number}" for number in range(1, 6))]
 ALLOWED_PERIODS = 5
 
 
-def result_of(name: str, algorithm: str) -> Outcome:
-    return simulate(load_scenario(name), builder_of(algorithm))
+def result_of(name: str, algorithm: str) -> RunResult:
+    return simulate(load_scenario(name), algorithm_factory(algorithm))
 
 
 def main() -> None:

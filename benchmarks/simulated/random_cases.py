@@ -11,8 +11,8 @@ from benchmarks.common import in_parallel, print_header, print_row
 from benchmarks.simulated.common import run, settling, spread
 from rackbank.banking.budgets import node_shares
 from rackbank.sims.algorithm import ALGORITHMS
-from rackbank.sims.run import Builder, Outcome
-from rackbank.sims.scenario.reading import parse_scenario
+from rackbank.sims.run import AlgorithmFactory, RunResult
+from rackbank.sims.scenario.reader import parse_scenario
 from rackbank.sims.summary import errors_by_change, summarise
 
 CASES = 200
@@ -83,11 +83,11 @@ class Score:
     mean: float
 
 
-def score(text: str, algorithm: str | Builder = "banking") -> Score:
+def score(text: str, algorithm: str | AlgorithmFactory = "banking") -> Score:
     return score_of(run(text, algorithm))
 
 
-def score_of(result: Outcome) -> Score:
+def score_of(result: RunResult) -> Score:
     errors, last = errors_by_change(result)[-1], result.samples[-FINAL_PERIODS:]
     usages = [[sample.usage[name] for sample in last] for name in last[0].usage]
     swing = max(max(usage) - min(usage) for usage in usages) / result.capacity * 100
@@ -121,7 +121,7 @@ def baselines() -> None:
         print_scores(algorithm, in_parallel(score, [(case(s), algorithm) for s in range(FEWER)]))
 
 
-def first_class_after_shift(result: Outcome) -> tuple[list[float], float]:
+def first_class_after_shift(result: RunResult) -> tuple[list[float], float]:
     """The first class's usage in each period after the shift, and its ideal, in points."""
     samples, points = result.samples[-len(errors_by_change(result)[-1]) :], 100 / result.capacity
     return [sample.usage["c0"] * points for sample in samples], samples[-1].ideal["c0"] * points

@@ -9,12 +9,12 @@ from matplotlib.figure import Figure
 from benchmarks.common import CHARTS, print_header, print_row
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY
 from rackbank.agents.dev.loads import scratch_cluster
-from rackbank.agents.dev.plan import Plan, make_plan
+from rackbank.agents.dev.plan import DevPlan, make_plan
 from rackbank.clients import Cluster
-from rackbank.hierarchy.signed.mode import Modes
+from rackbank.hierarchy.documents.modes import Modes
 from rackbank.hierarchy.wire.local import Publish
-from rackbank.sims.run import Run, builder_of
-from rackbank.sims.scenario.reading import parse_scenario
+from rackbank.sims.run import Simulation, algorithm_factory
+from rackbank.sims.scenario.reader import parse_scenario
 
 PERIOD_S = 0.5
 WARM, STATIC, BANKING = 6, 8, 20
@@ -25,7 +25,7 @@ Curve = list[dict[str, float]]
 """Each class's points, period by period."""
 
 
-def real(plan: Plan) -> Curve:
+def real(plan: DevPlan) -> Curve:
     with scratch_cluster(plan, EXAMPLE_POLICY, PERIOD_S) as (dev, loads):
         if dev.uses_signals():
             raise SystemExit("cgroups can't be written here; run as root")
@@ -48,14 +48,14 @@ def real(plan: Plan) -> Curve:
     ]
 
 
-def simulated(plan: Plan) -> Curve:
+def simulated(plan: DevPlan) -> Curve:
     text = f"duration = {(WARM + STATIC + BANKING) * PERIOD_S}\n{EXAMPLE_POLICY}"
     for member in plan.members:
         text += f'[[nodes]]\nnames = "{member.name}"\nlocation = "{member.location}"\n'
         text += f"cpus = {plan.cpus}\n"
     for name, nodes in PLACED.items():
         text += f'[[demand]]\nat = 2\nclass = "{name}"\nnodes = "{nodes}"\ncpus = 1\n'
-    simulation = Run(parse_scenario(text, "benchmark"), builder_of("banking"))
+    simulation = Simulation(parse_scenario(text, "benchmark"), algorithm_factory("banking"))
     members = simulation.algorithm
     # A real switch falls anywhere in the tree's period; the middle is the fair guess.
     for version, (at, mode) in enumerate(
@@ -63,7 +63,7 @@ def simulated(plan: Plan) -> Curve:
     ):
         request = Publish(members.sign("mode", version, Modes(mode).text()))
         simulation.world.clock.at(at, members.ask, "r1n1", request, lambda _: None)
-    points = 100 / simulation.outcome.capacity
+    points = 100 / simulation.result.capacity
     return [{n: cpus * points for n, cpus in each.usage.items()} for each in simulation.periods()][
         WARM:
     ]

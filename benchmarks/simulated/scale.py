@@ -9,11 +9,12 @@ from collections import Counter
 from benchmarks.common import print_header, print_row
 from benchmarks.simulated.common import figure, run, settling
 from rackbank.banking.budgets import node_shares
-from rackbank.banking.policy.file import parse_policy
-from rackbank.sims.judging import ideal_for
-from rackbank.sims.rivals.optimiser import spread
-from rackbank.sims.run import Run, builder_of, rare_collections
-from rackbank.sims.scenario.reading import parse_scenario
+from rackbank.common.gc_tuning import infrequent_gc
+from rackbank.policy.file import parse_policy
+from rackbank.sims.baselines.reserves import divide_among_nodes
+from rackbank.sims.ideal import solve_ideal
+from rackbank.sims.run import Simulation, algorithm_factory
+from rackbank.sims.scenario.reader import parse_scenario
 from rackbank.sims.summary import errors_by_change
 
 POLICY = "[classes.a]\nshare = 60\n[classes.b]\nshare = 30\n[classes.c]\nshare = 10\n"
@@ -41,14 +42,14 @@ def second_test(nodes: int, fan_out: list[int], duration_s: float = 12) -> str:
 def measure(nodes: int, fan_out: list[int]) -> list[str]:
     began, formed = time.process_time(), None
     scenario = parse_scenario(second_test(nodes, fan_out), "benchmark")
-    with rare_collections():
-        simulation = Run(scenario, builder_of("banking"))
+    with infrequent_gc():
+        simulation = Simulation(scenario, algorithm_factory("banking"))
         members = [agent.member for agent in simulation.algorithm.agents.values()]
         for period, _ in enumerate(simulation.periods(), 1):
             if formed is None and all(member.in_tree for member in members):
                 seats = Counter(domain for member in members for domain in member.seats)
                 formed = period if max(seats.values()) == 1 else None
-    seconds, result = time.process_time() - began, simulation.outcome
+    seconds, result = time.process_time() - began, simulation.result
     (errors,) = errors_by_change(result)
     busiest = simulation.algorithm.agents[result.busiest.member].member
     traffic = result.busiest
@@ -84,7 +85,7 @@ def solve_s(nodes: int) -> float:
         for index in range(nodes)
     ]
     began = time.monotonic()
-    spread(ideal_for(policy, reports), node_shares(policy, 8.0 * nodes), reports)
+    divide_among_nodes(solve_ideal(policy, reports), node_shares(policy, 8.0 * nodes), reports)
     return time.monotonic() - began
 
 

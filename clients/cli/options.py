@@ -1,4 +1,7 @@
-"""Flags that several commands share."""
+"""Flags that several commands share.
+
+`rackbank completion`, and the words that it gets from the cluster.
+"""
 
 import math
 from collections.abc import Callable
@@ -16,11 +19,48 @@ from rackbank.agents.folders import (
     parse_cgroup_path,
 )
 from rackbank.clients.cli.output import warn
+from rackbank.clients.cluster import Cluster
+from rackbank.common.errors import BadInput, RackbankError, quoted
+from rackbank.common.sizes import parse_size
+from rackbank.common.text import read_text
 from rackbank.scheduling.limits import parse_label
-from rackbank.topology.text.inputs import BadInput, quoted, read_text
-from rackbank.topology.text.sizes import parse_size
 
 Value = TypeVar("Value")
+
+cluster_option = click.option(
+    "--cluster",
+    "folder",
+    metavar="DIR",
+    help="The cluster folder. Default: $RACKBANK_CLUSTER, /etc/rackbank, or your dev cluster.",
+)
+# For commands that need no cluster, since scripts pass the flag to every one.
+ignored_cluster_option = click.option("--cluster", hidden=True, expose_value=False)
+dev_folder_option = click.option(
+    "--cluster",
+    "folder",
+    metavar="DIR",
+    help="The dev cluster's folder. Default: $RACKBANK_CLUSTER, or ~/.local/state/rackbank/dev.",
+)
+topology_label_option = click.option(
+    "--label",
+    "labels",
+    multiple=True,
+    metavar="KEY",
+    help="A Kubernetes label for each level, the widest first. Default: region and zone.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+first_policy_option = click.option(
+    "--policy",
+    "policy_file",
+    metavar="FILE",
+    help="The first policy. Default: web 60, batch 30, research 10.",
+)
+signals_option = click.option(
+    "--signals", is_flag=True, help="Enforce by SIGSTOP and SIGCONT, even where cgroups would work."
+)
+pressure_option = click.option(
+    "--no-pressure", is_flag=True, help="Sample threads' waiting time, and ignore cpu.pressure."
+)
 
 
 class Number(click.ParamType[float]):
@@ -61,7 +101,7 @@ class Parsed(click.ParamType[Value]):
 
 
 def _parse_duration(text: str) -> float:
-    from rackbank.topology.text.times import parse_seconds
+    from rackbank.common.times import parse_seconds
 
     return parse_seconds(text)
 
@@ -70,32 +110,9 @@ CGROUP = Parsed("path", parse_cgroup_path)
 SIZE = Parsed("size", parse_size)
 DURATION = Parsed("time", _parse_duration)
 LABEL = Parsed("label", parse_label)
-
-cluster_option = click.option(
-    "--cluster",
-    "folder",
-    metavar="DIR",
-    help="The cluster folder. Default: $RACKBANK_CLUSTER, /etc/rackbank, or your dev cluster.",
-)
-# For commands that need no cluster, since scripts pass the flag to every one.
-ignored_cluster_option = click.option("--cluster", hidden=True, expose_value=False)
-dev_folder_option = click.option(
-    "--cluster",
-    "folder",
-    metavar="DIR",
-    help="The dev cluster's folder. Default: $RACKBANK_CLUSTER, or ~/.local/state/rackbank/dev.",
-)
-topology_label_option = click.option(
-    "--label",
-    "labels",
-    multiple=True,
-    metavar="KEY",
-    help="A Kubernetes label for each level, the widest first. Default: region and zone.",
-)
 node_label_option = click.option(
     "--label", "labels", multiple=True, type=LABEL, help="Only on nodes that have it."
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 period_option = click.option(
     "--period",
     "period_s",
@@ -103,18 +120,6 @@ period_option = click.option(
     default=DEFAULT_PERIOD_S,
     show_default=True,
     help="Seconds between reports.",
-)
-first_policy_option = click.option(
-    "--policy",
-    "policy_file",
-    metavar="FILE",
-    help="The first policy. Default: web 60, batch 30, research 10.",
-)
-signals_option = click.option(
-    "--signals", is_flag=True, help="Enforce by SIGSTOP and SIGCONT, even where cgroups would work."
-)
-pressure_option = click.option(
-    "--no-pressure", is_flag=True, help="Sample threads' waiting time, and ignore cpu.pressure."
 )
 
 
@@ -125,11 +130,38 @@ def dev_folder(given: str | None) -> Path:
 def first_policy_text(policy_file: str | None) -> str:
     """The text of a new cluster's policy: the file, once checked, or else the example."""
     from rackbank.agents.cluster_folder import EXAMPLE_POLICY
-    from rackbank.banking.policy.advice import warnings_about
-    from rackbank.banking.policy.file import parse_policy
+    from rackbank.banking.policy_warnings import policy_warnings
+    from rackbank.policy.file import parse_policy
 
     if policy_file is None:
         return EXAMPLE_POLICY
     text = read_text(Path(policy_file))
-    warn(*warnings_about(parse_policy(text, policy_file)))
+    warn(*policy_warnings(parse_policy(text, policy_file)))
     return text
+
+
+def class_names(context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:
+    return _complete_from_cluster(context, "shares", "classes", prefix)
+
+
+def member_names(context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:
+    return _complete_from_cluster(context, "status", "members", prefix)
+
+
+class_option = click.option(
+    "--class",
+    "service_class",
+    required=True,
+    metavar="CLASS",
+    help="A leaf class.",
+    shell_complete=class_names,
+)
+
+
+def _complete_from_cluster(context: click.Context, method: str, key: str, prefix: str) -> list[str]:
+    """Names for shell completion, from the rows under `key` that a method of `Cluster` returns."""
+    try:
+        rows = getattr(Cluster(context.params.get("folder")), method)()[key]
+    except RackbankError:
+        return []
+    return [row["name"] for row in rows if row["name"].startswith(prefix)]

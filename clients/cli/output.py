@@ -13,7 +13,7 @@ from rackbank.common.aliases import Json
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-OBSERVING = "Nothing is enforced yet. To begin: rackbank mode banking [--nodes HOSTLIST]"
+OBSERVE_MODE_HINT = "Nothing is enforced yet. To begin: rackbank mode banking [--nodes HOSTLIST]"
 SIGNALS_NOTICE = (
     "shares are enforced by SIGSTOP and SIGCONT, which is coarser than cgroup weights. "
     "That is the fallback where cgroups can't be written"
@@ -78,12 +78,12 @@ def indented(class_name: str) -> str:
     return "  " * class_name.count("/") + class_name
 
 
-def count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     """A number with its noun, such as `1 node` or `1,200 nodes`."""
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
-def modes_in_words(data: Json) -> str:
+def format_modes(data: Json) -> str:
     """The default mode and its exceptions, such as `banking; observe on n[1-4]`."""
     exceptions = (f"; {mode} on {names}" for mode, names in data.get("nodes_by_mode", {}).items())
     return f"{data['mode']}{''.join(exceptions)}"
@@ -91,7 +91,7 @@ def modes_in_words(data: Json) -> str:
 
 def format_span(data: Json) -> str:
     """The `since` and `until` of a result, in local time."""
-    from rackbank.topology.text.times import describe_zones
+    from rackbank.common.times import describe_zones
 
     ends = (datetime.fromtimestamp(data[key]).astimezone() for key in ("since", "until"))
     since, until = format_minute(data["since"]), format_minute(data["until"])

@@ -17,18 +17,17 @@ from urllib.parse import unquote
 
 import msgpack
 
-from rackbank.agents.archives import Look, Refusal, as_refusals, is_hdfs
-from rackbank.agents.archives.others import archive_of
-from rackbank.agents.local.client import ask, is_gone
 from rackbank.agents.locations.service import Locations
-from rackbank.agents.storage.disks import CentralServer
-from rackbank.agents.storage.registered import Registered
-from rackbank.agents.storage.webhdfs import WebHdfs, split_url
-from rackbank.clients.work.asking import Argument, whole_number
+from rackbank.agents.network.local_client import ask, is_gone
+from rackbank.agents.storage.backends import remote_storage_for
+from rackbank.agents.storage.blocks import CentralServer, RegisteredBlocks
+from rackbank.agents.storage.remote import FileStat, OperationError, as_operation_errors, is_hdfs
+from rackbank.agents.storage.webhdfs import WebHdfsClient, split_url
+from rackbank.clients.work.arguments import Argument, check_integer
 from rackbank.common.aliases import Json
+from rackbank.common.errors import BadInput, Failure, listed, quoted
 from rackbank.scheduling.limits import INPUTS_BYTES_MAX, INPUTS_MAX, TASKS_MAX
-from rackbank.scheduling.staging.inputs import UNVERSIONED, Input, is_url, located_as
-from rackbank.topology.blocks.holdings import CACHED
+from rackbank.scheduling.staging.inputs import UNVERSIONED, TaskInput, is_url, location_path
 from rackbank.topology.blocks.index import (
     PATH_BYTES_MAX,
     REPLICATED,
@@ -36,18 +35,18 @@ from rackbank.topology.blocks.index import (
     BlockIndex,
     NoSuchFile,
     Storage,
-    normal_path,
+    normalize_path,
 )
-from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted
+from rackbank.topology.blocks.inventory import CACHED
 
-PATIENCE_S = 30.0
+STORAGE_TIMEOUT_S = 30.0
 _SIBLINGS_MAX = 16
 """With more inputs than this in one folder, the cluster is asked about the folder, once."""
 _HINTS_MAX = 8
 """How many caching nodes an input lists. The root soon learns of the rest from the nodes."""
 
 
-def source_of(given: Argument) -> str:
+def normalize_source(given: Argument) -> str:
     """Converts what a user typed to a normalized absolute path, or a URL."""
     text = os.fsdecode(given)
     if not (found := re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", text)):
@@ -55,10 +54,10 @@ def source_of(given: Argument) -> str:
             raise BadInput("an empty name is no path or URL; check the variable that it came from")
         above, dots, rest = f"{Path(text).absolute()}/".rpartition("/../")
         # After a symbolic link, ".." means the parent of the link's target.
-        return normal_path(f"{os.path.realpath(above + dots)}/{rest}" if dots else rest)
+        return normalize_path(f"{os.path.realpath(above + dots)}/{rest}" if dots else rest)
     scheme, rest = found[1].lower(), text[found.end() :]
     if scheme == "file":
-        return normal_path(unquote(rest.removeprefix("localhost")))
+        return normalize_path(unquote(rest.removeprefix("localhost")))
     if not (rest.isprintable() and len(text.encode()) <= PATH_BYTES_MAX):
         raise BadInput(f"a URL is printable text of up to {PATH_BYTES_MAX:,} bytes; check it")
     return f"{scheme}://{rest}"
@@ -83,12 +82,12 @@ def add_data(
     resolver = _InputResolver(folder)
     spec["inputs"] = resolver.resolve(given, unchecked=unchecked)
     spec["tasks"] *= len(spec["inputs"])
-    whole_number("the number of tasks for all inputs", spec["tasks"], 1, TASKS_MAX)
+    check_integer("the number of tasks for all inputs", spec["tasks"], 1, TASKS_MAX)
     return resolver.warnings
 
 
 def _check_output(given: Argument, *, unchecked: bool) -> str:
-    target = source_of(given)
+    target = normalize_source(given)
     if is_url(target):
         if is_hdfs(target) or target.startswith(("http://", "https://")):
             raise BadInput("outputs can't be written by HTTP; give a path, or such as s3://bucket")
@@ -96,8 +95,8 @@ def _check_output(given: Argument, *, unchecked: bool) -> str:
             raise BadInput("memory:// would lose every output; give a path, or such as s3://bucket")
         try:
             if not unchecked:
-                archive_of(target, PATIENCE_S)
-        except Refusal as error:
+                remote_storage_for(target, STORAGE_TIMEOUT_S)
+        except OperationError as error:
             raise BadInput(f"outputs can't be written there: {error}") from None
     elif not unchecked:
         nearest = next(p for p in (Path(target), *Path(target).parents) if os.path.lexists(p))
@@ -117,14 +116,18 @@ class _InputResolver:
         self._unreadable_count = 0
         self.warnings: list[str] = []
 
-    def resolve(self, given: Iterable[Argument], *, unchecked: bool) -> list[Input]:
+    def resolve(self, given: Iterable[Argument], *, unchecked: bool) -> list[TaskInput]:
         """A source that can't be read here fails only its own tasks, unless none can be read."""
-        sources, inputs, problems = [*map(source_of, given)], list[Input](), self._problems
-        self._siblings.update(posixpath.dirname(located_as(source)) for source in sources)
+        sources, inputs, problems = (
+            [*map(normalize_source, given)],
+            list[TaskInput](),
+            self._problems,
+        )
+        self._siblings.update(posixpath.dirname(location_path(source)) for source in sources)
         for source in sources:
             try:
                 inputs += itertools.islice(self._inputs_at(source), INPUTS_MAX + 1)
-            except Refusal as error:
+            except OperationError as error:
                 inputs.append(self._unreadable(source, error))
             if len(inputs) > INPUTS_MAX:
                 raise BadInput(f"a job has up to {INPUTS_MAX:,} inputs; split it into several")
@@ -134,7 +137,9 @@ class _InputResolver:
                 remedy = f"if it is only on some nodes' disks, run `rackbank blocks add`; {remedy}"
             raise BadInput(f"{problems[0]}; {remedy}")
         if not inputs:
-            raise BadInput(f"there is no file in {listed([Input(s).shown for s in sources])}")
+            raise BadInput(
+                f"there is no file in {listed([TaskInput(s).redacted for s in sources])}"
+            )
         if len(msgpack.packb(inputs)) > INPUTS_BYTES_MAX:
             limit = f"{INPUTS_BYTES_MAX >> 20}M"
             raise BadInput(f"the inputs' names and places take over {limit}; split the job")
@@ -142,34 +147,34 @@ class _InputResolver:
         self._warn_of_missing_members(inputs)
         return inputs
 
-    def _unreadable(self, source: str, error: Refusal) -> Input:
+    def _unreadable(self, source: str, error: OperationError) -> TaskInput:
         """The input for a source that can't be read from this machine.
 
         A URL gets a unique version. Its server may not report changes, and then a copy cached for
         another job could be stale.
         """
         self._unreadable_count += 1
-        self._problems.append(f"input {Input(source).shown}: {error}")
-        return Input(source, version=_unique_version() if is_url(source) else "")
+        self._problems.append(f"input {TaskInput(source).redacted}: {error}")
+        return TaskInput(source, version=_unique_version() if is_url(source) else "")
 
-    def _inputs_at(self, source: str) -> Iterator[Input]:
+    def _inputs_at(self, source: str) -> Iterator[TaskInput]:
         """Yields the inputs for one file, or for each file beneath a folder."""
         storage = None if is_url(source) else self._stated_storage(source)
-        if isinstance(storage, WebHdfs):
+        if isinstance(storage, WebHdfsClient):
             storage.status_of(source)  # Finds the active name node.
             source = storage.url_of(source)
         elif is_hdfs(source):
-            storage = WebHdfs([source])
-            source = storage.url_of(normal_path(split_url(source)[1]))
+            storage = WebHdfsClient([source])
+            source = storage.url_of(normalize_path(split_url(source)[1]))
         known = self._cluster_blocks(source)
         registered = _by_file(each for each in known if each.encoding != CACHED)
         cached = {each[:3]: each.nodes[:_HINTS_MAX] for each in known if each.encoding == CACHED}
         inputs = [each for blocks in registered.values() for each in _registered_inputs(blocks)]
         try:
-            with as_refusals():
-                files = archive_of(source, PATIENCE_S).files(source)
+            with as_operation_errors():
+                files = remote_storage_for(source, STORAGE_TIMEOUT_S).files(source)
                 infos = dict(itertools.islice(files, INPUTS_MAX + 1))
-        except Refusal as error:
+        except OperationError as error:
             if not inputs:
                 raise
             if os.path.isdir(source):  # noqa: PTH112  # Path.is_dir raises if access is denied.
@@ -181,27 +186,27 @@ class _InputResolver:
                 raise BadInput(f"{quoted(file)} isn't named in UTF-8; rename it")
             if file in registered:
                 continue
-            if isinstance(info, Refusal):
-                inputs.append(self._unreadable(source_of(file), info))
+            if isinstance(info, OperationError):
+                inputs.append(self._unreadable(normalize_source(file), info))
             else:
                 blocks = stored.get(split_url(file)[1] if is_hdfs(file) else file, [])
-                inputs += _remote_inputs(source_of(file), info, blocks)
+                inputs += _remote_inputs(normalize_source(file), info, blocks)
         for each in sorted(inputs, key=lambda each: (each.source, each.offset or 0)):
-            extent = located_as(each.source), each.offset or 0, each.length
+            extent = location_path(each.source), each.offset or 0, each.length
             yield each._replace(cached_on=cached.get(extent, ()))
 
     def _stated_storage(self, path: str) -> Storage | None:
         """The path's storage in locations.toml, unless that is a central server, near no node."""
-        storage = self._locations._stated_storage(path)
+        storage = self._locations._configured_storage(path)
         return None if isinstance(storage, CentralServer) else storage
 
     def _cluster_blocks(self, source: str) -> list[Block]:
         """The blocks of a source that members have registered or cached."""
-        path = located_as(source)
+        path = location_path(source)
         folder = posixpath.dirname(path)
         asked = folder if self._siblings[folder] > _SIBLINGS_MAX else path
         if asked not in self._indexes:
-            registered = Registered(self._folder)
+            registered = RegisteredBlocks(self._folder)
             try:
                 blocks = registered.get_block_info(asked)
             except NoSuchFile:
@@ -225,7 +230,7 @@ class _InputResolver:
         except NoSuchFile:
             return {}
 
-    def _warn_of_missing_members(self, inputs: list[Input]) -> None:
+    def _warn_of_missing_members(self, inputs: list[TaskInput]) -> None:
         if any(each.is_registered for each in inputs):
             members = ask(self._folder, "GetStatus")["members"]
             if gone := [each["name"] for each in members if is_gone(each)]:
@@ -254,7 +259,7 @@ def _tiling(blocks: list[Block]) -> list[Block] | None:
     return tiles[::-1]
 
 
-def _registered_inputs(blocks: list[Block]) -> list[Input]:
+def _registered_inputs(blocks: list[Block]) -> list[TaskInput]:
     """The inputs for a file whose blocks are registered on nodes' disks."""
     file, whole = blocks[0].file, [each for each in blocks if each.encoding == REPLICATED]
     if not whole:
@@ -263,7 +268,7 @@ def _registered_inputs(blocks: list[Block]) -> list[Input]:
         raise Failure(f"no live member has a part of {quoted(file)}; see `rackbank locate`")
     offsets = [tile.offset for tile in tiles] if len(tiles) > 1 else [None]
     return [
-        Input(file, tile.length, "", offset, tile.nodes, is_registered=True)
+        TaskInput(file, tile.length, "", offset, tile.nodes, is_registered=True)
         for tile, offset in zip(tiles, offsets, strict=True)
     ]
 
@@ -272,14 +277,14 @@ def _unique_version() -> str:
     return UNVERSIONED + secrets.token_hex(8)
 
 
-def _remote_inputs(source: str, info: Look, blocks: list[Block]) -> list[Input]:
+def _remote_inputs(source: str, info: FileStat, blocks: list[Block]) -> list[TaskInput]:
     """The inputs for a file in remote storage: one for each block, or else the whole file."""
     version = info.version or _unique_version()
     tiles = _tiling(blocks) if blocks else None
     if not tiles or tiles[-1].offset + tiles[-1].length != info.length:  # A listing may be old.
-        return [Input(source, info.length, version)]
+        return [TaskInput(source, info.length, version)]
     offsets = [tile.offset for tile in tiles] if len(tiles) > 1 else [None]
     return [
-        Input(source, tile.length, version, offset, tile.nodes * (tile.encoding == REPLICATED))
+        TaskInput(source, tile.length, version, offset, tile.nodes * (tile.encoding == REPLICATED))
         for tile, offset in zip(tiles, offsets, strict=True)
     ]

@@ -13,17 +13,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rackbank.agents.folders import find_cluster
-from rackbank.agents.local.client import ask_about_jobs
-from rackbank.clients.work import asking
-from rackbank.clients.work.asking import Argument, Duration, Memory, whole_number
+from rackbank.agents.network.local_client import ask_about_jobs
+from rackbank.clients.work import arguments
+from rackbank.clients.work.arguments import Argument, Duration, Memory, check_integer
 from rackbank.common.aliases import Json, PathLike
+from rackbank.common.errors import BadInput, Failure, listed, quoted
 from rackbank.scheduling import limits
 from rackbank.scheduling.jobs import journal
-from rackbank.scheduling.node.task_queue import Ended, Printed
-from rackbank.topology.text.inputs import BadInput, Failure, listed, quoted
+from rackbank.scheduling.leases.task_queue import TaskEnded, TaskOutput
 
-FINAL = ("succeeded", "failed", "cancelled")
-AGENTLESS_S = 120.0
+FINAL_STATES = ("succeeded", "failed", "cancelled")
+AGENT_RETURN_TIMEOUT_S = 120.0
 """How long `wait` and `logs` keep trying while this machine's agent is down."""
 _POLL_S = 0.05
 _LONG_POLL_S = 3.0
@@ -66,10 +66,10 @@ class Result:
         return self.outcome == "exited" and self.code == 0
 
 
-def result_of(ended: Ended, node: str, *, counts: bool = True) -> Result:
+def result_of(ended: TaskEnded, node: str, *, counts: bool = True) -> Result:
     """Converts a node's report of a task's end to the public `Result`."""
     usage = ended.seconds, ended.cpu_s, ended.peak_bytes
-    text = journal.in_words(ended)
+    text = journal.describe_outcome(ended)
     return Result(ended.task, ended.attempt, node, ended.outcome, ended.code, *usage, text, counts)
 
 
@@ -110,19 +110,19 @@ class Jobs:
         The keywords are the flags of `rackbank submit`. The job has an `id`, and `warnings` about
         its inputs.
         """
-        checked = asking.command_of(
+        checked = arguments.build_command(
             command, environment, directory, time_limit, check_program=not unchecked
         )
-        size = asking.size_of(cpus, memory)
+        size = arguments.check_size(cpus, memory)
         job_name = os.fsencode(name) if name else checked.argv[0].rpartition(b"/")[2]
         at_once = limits.LEASES_MAX if parallel is None else parallel
         spec: Json = {
             "name": job_name.decode(errors="replace")[: limits.NAME_CHARS_MAX],
-            "need": asking.need_of(service_class, size, prefer, only, labels, together),
+            "need": arguments.resource_request(service_class, size, prefer, only, labels, together),
             "command": checked._replace(is_watched=bool(speculate)),
-            "tasks": whole_number("tasks", tasks, 1, limits.TASKS_MAX),
-            "retries": whole_number("retries", retries, 0, limits.RETRIES_MAX),
-            "parallel": whole_number("parallel", at_once, 1, limits.LEASES_MAX),
+            "tasks": check_integer("tasks", tasks, 1, limits.TASKS_MAX),
+            "retries": check_integer("retries", retries, 0, limits.RETRIES_MAX),
+            "parallel": check_integer("parallel", at_once, 1, limits.LEASES_MAX),
         }
         warnings: list[str] = []
         if inputs is not None or output is not None:
@@ -133,7 +133,7 @@ class Jobs:
 
     def latest(self, limit: int = 100) -> list[Json]:
         """Returns the unfinished jobs and the most recently finished, the oldest first."""
-        whole_number("the limit", limit, 1, limits.UNFINISHED_JOBS_MAX)
+        check_integer("the limit", limit, 1, limits.UNFINISHED_JOBS_MAX)
         return list(ask_about_jobs(self.folder, "ListJobs", limit=limit)["jobs"])
 
     def status(self, job: str) -> Json:
@@ -149,12 +149,12 @@ class Jobs:
         progress: Callable[[Json], None] | None = None,
     ) -> Json:
         """Returns the job once it has finished, even if it failed; or raises `TimeoutError`."""
-        timeout_s = asking.timeout_s(timeout)
+        timeout_s = arguments.timeout_seconds(timeout)
         deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
         for reply in self._poll(job, None, follow=True, until=deadline):
             if progress:
                 progress(reply["job"])
-            if reply["job"]["state"] in FINAL:
+            if reply["job"]["state"] in FINAL_STATES:
                 break
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"job {job} is still {reply['job']['state']}")
@@ -174,7 +174,7 @@ class Jobs:
                 progress(reply["job"])
             is_first = False
             for _, entry in journal.entries(reply["data"]):
-                if isinstance(entry, journal.Heard):
+                if isinstance(entry, journal.UpdatesReceived):
                     yield from _outputs_and_results(
                         entry, buffered if reply["job"].get("speculate") else None
                     )
@@ -199,7 +199,7 @@ class Jobs:
                 wait = follow and last is not None and asked_at + _LONG_POLL_S < until
                 reply = ask_about_jobs(self.folder, "Follow", job=job, offset=offset, wait=wait)
             except Failure:
-                if not (follow and last) or time.monotonic() - answered_at > AGENTLESS_S:
+                if not (follow and last) or time.monotonic() - answered_at > AGENT_RETURN_TIMEOUT_S:
                     raise
                 time.sleep(10 * _POLL_S)
                 continue
@@ -218,33 +218,33 @@ class Jobs:
             yield reply
             offset = None if offset is None else offset + len(reply["data"])
             if offset is None or offset >= reply["committed"]:
-                if not follow or last["state"] in FINAL:
+                if not follow or last["state"] in FINAL_STATES:
                     return
                 if (last["waiting"] and last["running"]) or asked_at + _LONG_POLL_S >= until:
                     time.sleep(max(0.0, asked_at + _POLL_S - time.monotonic()))
 
 
 def _outputs_and_results(
-    entry: journal.Heard, buffered: dict[int, list[Output]] | None
+    entry: journal.UpdatesReceived, buffered: dict[int, list[Output]] | None
 ) -> Iterator[Output | Result]:
     """Converts a journal entry to output and results.
 
     If `buffered` is given, each attempt's output waits there until the attempt has ended.
     """
     for item in entry.items:
-        if isinstance(item, Printed):
+        if isinstance(item, TaskOutput):
             output = Output(item.task, item.attempt, entry.node, item.stream, item.data)
             if buffered is None:
                 yield output
             else:
                 buffered.setdefault(item.attempt, []).append(output)
-        elif isinstance(item, journal.Remark):
+        elif isinstance(item, journal.JobNote):
             yield Output(-1, 0, entry.node, 2, f"rackbank: {item.text}\n".encode())
         else:
             earlier = buffered.pop(item.ended.attempt, []) if buffered else []
-            if not isinstance(item, journal.Outrun):
+            if not isinstance(item, journal.AttemptSuperseded):
                 yield from earlier
-                yield result_of(item.ended, entry.node, counts=isinstance(item, journal.Counted))
+                yield result_of(item.ended, entry.node, counts=isinstance(item, journal.TaskResult))
 
 
 def _parse_id(text: str) -> str:

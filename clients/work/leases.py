@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Self
 
 from rackbank.agents.folders import find_cluster
-from rackbank.clients.work import asking
-from rackbank.clients.work.asking import Argument, Duration, Memory
+from rackbank.clients.work import arguments
+from rackbank.clients.work.arguments import Argument, Duration, Memory
 from rackbank.clients.work.jobs import Output, Result, result_of
-from rackbank.clients.work.session import Session
+from rackbank.clients.work.session import AgentSession
 from rackbank.common.aliases import Json, PathLike
-from rackbank.scheduling.node.task_queue import Command, Ended, Outcome, Printed
-from rackbank.scheduling.resources import Size
-from rackbank.topology.text.inputs import BadInput
+from rackbank.common.errors import BadInput
+from rackbank.scheduling.leases.task_queue import TaskCommand, TaskEnded, TaskOutcome, TaskOutput
+from rackbank.scheduling.resources import Resources
 
 _RELEASED_MAX = 10_000
 """How many released leases an owner remembers, in order to release them again after a restart."""
@@ -33,7 +33,7 @@ class Task(Future[Result]):
         self,
         lease: "Lease",
         number: int,
-        command: Command,
+        command: TaskCommand,
         on_output: Callable[[Output], None] | None,
     ) -> None:
         super().__init__()
@@ -55,9 +55,9 @@ class Task(Future[Result]):
     def kill(self) -> None:
         """Sends SIGTERM to all the task's processes, and SIGKILL three seconds later."""
         self._is_killed = True
-        self.lease._owner._session.steer(kills={self.lease.id: self.number})
+        self.lease._owner._session.update(kills={self.lease.id: self.number})
 
-    def _on_printed(self, printed: Printed) -> None:
+    def _on_printed(self, printed: TaskOutput) -> None:
         if self._on_output is None:
             self._streams[printed.stream] += printed.data
             return
@@ -70,7 +70,7 @@ class Task(Future[Result]):
 class Lease:
     """CPUs and memory reserved on one node, renewed while its request or framework is open."""
 
-    def __init__(self, owner: "Owner", lease_id: str, node: str, size: Size) -> None:
+    def __init__(self, owner: "LeaseOwner", lease_id: str, node: str, size: Resources) -> None:
         self.id, self.node = lease_id, node
         self.ended: str | None = None
         """Why the lease ended, or None while it lasts."""
@@ -107,7 +107,7 @@ class Lease:
 
         Callbacks run in the thread that renews the leases, so they must not block.
         """
-        checked = asking.command_of(
+        checked = arguments.build_command(
             command, environment, directory, time_limit, check_program=not unchecked
         )
         session = self._owner._session
@@ -118,7 +118,7 @@ class Lease:
             if self.ended:
                 self._end_task("lost", self.ended)
             else:
-                session.steer(runs={self.id: (task.number, checked)})
+                session.update(runs={self.id: (task.number, checked)})
         return task
 
     def resize(
@@ -128,9 +128,11 @@ class Lease:
         timeout: Duration | None = 10.0,
     ) -> bool:
         """Changes the lease's size, and returns whether that worked. Growing waits for room."""
-        asked, session = asking.size_of(cpus, memory), self._owner._session
-        wanted = Size(asked.millicores or self._size.millicores, asked.memory or self._size.memory)
-        timeout_s = asking.timeout_s(timeout)
+        asked, session = arguments.check_size(cpus, memory), self._owner._session
+        wanted = Resources(
+            asked.millicores or self._size.millicores, asked.memory or self._size.memory
+        )
+        timeout_s = arguments.timeout_seconds(timeout)
         with session.lock:
             self._request_size(wanted)
             session.wait_for(lambda: self._size == wanted or self.ended, timeout_s)
@@ -142,9 +144,9 @@ class Lease:
         """Gives the lease back, and kills its task. With `replace`, another is requested."""
         self._owner._release(self, replace=replace)
 
-    def _request_size(self, size: Size) -> None:
+    def _request_size(self, size: Resources) -> None:
         self._wanted_size = size
-        self._owner._session.steer(resizes={self.id: size})
+        self._owner._session.update(resizes={self.id: size})
 
     def _apply_updates(self, total: int, updates: list[list[object]]) -> None:
         """Applies a batch of task updates, and skips those that were applied before.
@@ -152,10 +154,14 @@ class Lease:
         `total` counts the lease's updates from its start to the end of this batch.
         """
         for is_end, *fields in updates[max(0, len(updates) - (total - self._updates_applied)) :]:
-            item = Ended._make(fields[: len(Ended._fields)]) if is_end else Printed._make(fields)
+            item = (
+                TaskEnded._make(fields[: len(TaskEnded._fields)])
+                if is_end
+                else TaskOutput._make(fields)
+            )
             if (task := self._task) is None or task.number != item.task:
                 continue
-            if isinstance(item, Printed):
+            if isinstance(item, TaskOutput):
                 task._on_printed(item)
                 continue
             if item.outcome == "withdrawn":
@@ -164,17 +170,19 @@ class Lease:
             task.set_result(result_of(item, self.node))
         self._updates_applied = max(self._updates_applied, total)
 
-    def _end(self, outcome: Outcome, reason: str) -> None:
+    def _end(self, outcome: TaskOutcome, reason: str) -> None:
         self.ended = reason
         self._end_task(outcome, reason)
 
-    def _end_task(self, outcome: Outcome, reason: str) -> None:
+    def _end_task(self, outcome: TaskOutcome, reason: str) -> None:
         if task := self._task:
             self._task = None
-            task.set_result(result_of(Ended(0, task.number, outcome, 0, detail=reason), self.node))
+            task.set_result(
+                result_of(TaskEnded(0, task.number, outcome, 0, detail=reason), self.node)
+            )
 
 
-class Owner:
+class LeaseOwner:
     """The base of `Request` and `Framework`: a set of leases, and the session that renews them."""
 
     def __init__(self, folder: PathLike | None, terms: Json) -> None:
@@ -188,7 +196,7 @@ class Owner:
         self._leases: dict[str, Lease] = {}
         self._released: deque[str] = deque(maxlen=_RELEASED_MAX)
         self._task_numbers = itertools.count()
-        self._session = Session(self.folder, terms, _OwnerListener(self))
+        self._session = AgentSession(self.folder, terms, _OwnerListener(self))
         self._session.start()
 
     @property
@@ -217,7 +225,7 @@ class Owner:
                 if not (replace or self._is_framework) and self._count > len(self._leases):
                     self._count -= 1
                 self._released.append(lease.id)
-                self._session.steer(releases=[lease.id], count=self._count)
+                self._session.update(releases=[lease.id], count=self._count)
                 lease._end("killed", "it was released")
 
     def _on_granted(self, lease: Lease) -> None:
@@ -230,7 +238,7 @@ class Owner:
 class _OwnerListener:
     """Applies the agent's replies to a `LeaseOwner`, whose public API thus lacks these methods."""
 
-    def __init__(self, owner: Owner) -> None:
+    def __init__(self, owner: LeaseOwner) -> None:
         self._owner, self._leases = owner, owner._leases
 
     def on_reply(self, reply: Json) -> None:
@@ -243,7 +251,7 @@ class _OwnerListener:
                 case "news" if lease:
                     lease._apply_updates(notice["heard"], notice["news"])
                 case "changed" if lease:
-                    lease._size, lease.is_preempted = Size(*notice["size"]), notice["evicted"]
+                    lease._size, lease.is_preempted = Resources(*notice["size"]), notice["evicted"]
                 case "lost" if lease:
                     self._leases.pop(lease.id)._end(notice["outcome"], notice["why"])
         if reply["leases"] is not None and not reply["partial"]:
@@ -270,12 +278,12 @@ class _OwnerListener:
             self._leases.popitem()[1]._end("killed", reason)
 
     def _on_granted(self, notice: Json, known: Lease | None) -> None:
-        owner, size = self._owner, Size(*notice["size"])
+        owner, size = self._owner, Resources(*notice["size"])
         if known:
             known._size = size
-            owner._session.steer(**_pending_changes([known]))
+            owner._session.update(**_pending_changes([known]))
         elif notice["busy"] or notice["lease"] in owner._released:  # This owner no longer wants it.
-            owner._session.steer(releases=[notice["lease"]])
+            owner._session.update(releases=[notice["lease"]])
         else:
             lease = Lease(owner, notice["lease"], notice["node"], size)
             self._leases[lease.id] = lease

@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from rackbank.clients.work import asking
-from rackbank.clients.work.asking import Duration, Memory, seconds, whole_number
-from rackbank.clients.work.leases import Lease, Owner
+from rackbank.clients.work import arguments
+from rackbank.clients.work.arguments import Duration, Memory, check_integer, check_seconds
+from rackbank.clients.work.leases import Lease, LeaseOwner
 from rackbank.common.aliases import Json, PathLike
+from rackbank.common.errors import BadInput
 from rackbank.scheduling.limits import LEASES_MAX, LEASES_PER_NODE_MAX
-from rackbank.scheduling.resources import Size
-from rackbank.topology.text.inputs import BadInput
+from rackbank.scheduling.resources import Resources
 
 LIFETIME_S = 30.0
 OFFERS_MAX = 16
@@ -19,7 +19,7 @@ _ACCEPT_TIMEOUT_S = 15.0
 """How long `Offer.accept` waits for its leases."""
 
 
-class Request(Owner):
+class Request(LeaseOwner):
     """A standing request for `count` leases. A lease that is lost is replaced.
 
     The keywords are those of `Jobs.submit`. If this program dies, its leases expire after
@@ -40,8 +40,8 @@ class Request(Owner):
         lifetime: Duration = LIFETIME_S,
         folder: PathLike | None = None,
     ) -> None:
-        size = asking.size_of(cpus, memory)
-        need = asking.need_of(service_class, size, prefer, only, labels, together)
+        size = arguments.check_size(cpus, memory)
+        need = arguments.resource_request(service_class, size, prefer, only, labels, together)
         self._untaken: deque[Lease] = deque()
         super().__init__(folder, _terms(need, count, lifetime, is_framework=False))
 
@@ -58,15 +58,15 @@ class Request(Owner):
             return self._untaken[0] if self._untaken else None
 
         with self._session.lock:
-            if self._session.wait_for(first, asking.timeout_s(timeout)) is None:
+            if self._session.wait_for(first, arguments.timeout_seconds(timeout)) is None:
                 raise TimeoutError(f"no lease came: {self.reason or 'none is due yet'}")
             return self._untaken.popleft()
 
     def scale(self, count: int) -> None:
         """Changes the total number of leases wanted. Existing leases stay until released."""
         with self._session.lock:
-            self._count = whole_number("count", count, 0, LEASES_MAX)
-            self._session.steer(count=count)
+            self._count = check_integer("count", count, 0, LEASES_MAX)
+            self._session.update(count=count)
 
     def _on_granted(self, lease: Lease) -> None:
         self._untaken.append(lease)
@@ -96,10 +96,10 @@ class Offer:
 
         The rest of the offer is returned, and this node isn't offered again for `refuse` seconds.
         """
-        asked, default = asking.size_of(cpus, memory), self._framework._session.size
-        size = Size(asked.millicores or default.millicores, asked.memory or default.memory)
-        offered = Size(round(1000 * self.cpus), self.memory)
-        if not size.times(whole_number("count", count, 1, LEASES_PER_NODE_MAX)).fits(offered):
+        asked, default = arguments.check_size(cpus, memory), self._framework._session.size
+        size = Resources(asked.millicores or default.millicores, asked.memory or default.memory)
+        offered = Resources(round(1000 * self.cpus), self.memory)
+        if not size.times(check_integer("count", count, 1, LEASES_PER_NODE_MAX)).fits(offered):
             raise BadInput(f"{count} × {size} is more than the offer of {offered}; take less")
         return self._framework._answer_offer(self, [size] * count, refuse)
 
@@ -108,7 +108,7 @@ class Offer:
         self._framework._answer_offer(self, [], refuse)
 
 
-class Framework(Owner):
+class Framework(LeaseOwner):
     """A program's registration for offers of free resources, which it accepts or declines.
 
     Frameworks get offers in fair order. The keywords are filters: a node is offered only if it has
@@ -127,7 +127,9 @@ class Framework(Owner):
         lifetime: Duration = LIFETIME_S,
         folder: PathLike | None = None,
     ) -> None:
-        need = asking.need_of(service_class, asking.size_of(cpus, memory), prefer, only, labels)
+        need = arguments.resource_request(
+            service_class, arguments.check_size(cpus, memory), prefer, only, labels
+        )
         self._offers: dict[str, Offer | None] = {}
         """The open offers by id. The value is None once `next_offer` has returned the offer."""
         self._accepting: dict[str, list[Lease] | None] = {}
@@ -138,7 +140,8 @@ class Framework(Owner):
         """Waits for an offer; or raises `TimeoutError`, with the reason."""
         with self._session.lock:
             offer = self._session.wait_for(
-                lambda: next(filter(None, self._offers.values()), None), asking.timeout_s(timeout)
+                lambda: next(filter(None, self._offers.values()), None),
+                arguments.timeout_seconds(timeout),
             )
             if offer is None:
                 raise TimeoutError(f"no offer came: {self.reason or 'none is due yet'}")
@@ -157,15 +160,15 @@ class Framework(Owner):
         with self._session.lock:
             self._count = count
             self._offers = self._offers if count else dict.fromkeys(self._offers)
-            self._session.steer(count=count)
+            self._session.update(count=count)
 
-    def _answer_offer(self, offer: Offer, sizes: list[Size], refuse: Duration) -> list[Lease]:
-        session, choice = self._session, (sizes, seconds("refuse", refuse, 0))
+    def _answer_offer(self, offer: Offer, sizes: list[Resources], refuse: Duration) -> list[Lease]:
+        session, choice = self._session, (sizes, check_seconds("refuse", refuse, 0))
         with session.lock:
             granted: list[Lease] = []
             self._accepting[offer.id] = granted
             try:
-                session.steer(choices={offer.id: choice})
+                session.update(choices={offer.id: choice})
                 session.wait_for(
                     lambda: self._accepting[offer.id] is None or len(granted) >= len(sizes),
                     _ACCEPT_TIMEOUT_S,
@@ -199,7 +202,7 @@ def _terms(need: Json, count: int, lifetime: Duration, *, is_framework: bool) ->
     """The fields of the request that opens a session."""
     return {
         "need": need,
-        "count": whole_number("count", count, 0, LEASES_MAX),
-        "lifetime_s": seconds("lifetime", lifetime, 5, 86400),
+        "count": check_integer("count", count, 0, LEASES_MAX),
+        "lifetime_s": check_seconds("lifetime", lifetime, 5, 86400),
         "is_framework": is_framework,
     }

@@ -12,17 +12,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from rackbank.agents.local.client import ask_about_jobs
+from rackbank.agents.network.local_client import ask_about_jobs
 from rackbank.common.aliases import Json
-from rackbank.scheduling.resources import Size
-from rackbank.topology.text.inputs import Failure, RackbankError
+from rackbank.common.errors import Failure, RackbankError
+from rackbank.scheduling.resources import Resources
 
 _RETRY_S = 0.2
 
 Value = TypeVar("Value")
 
 
-class Listener(Protocol):
+class SessionListener(Protocol):
     """What a session needs from the owner of its leases. Each method is called under the lock."""
 
     def on_reply(self, reply: Json) -> None: ...
@@ -33,10 +33,10 @@ class Listener(Protocol):
     def on_close(self, reason: str) -> None: ...
 
 
-class Session:
+class AgentSession:
     """An open request for leases at a local agent. A background thread polls it for changes."""
 
-    def __init__(self, folder: Path, terms: Json, listener: Listener) -> None:
+    def __init__(self, folder: Path, terms: Json, listener: SessionListener) -> None:
         self._folder, self._terms, self._listener = folder, terms, listener
         self._token, self._epoch, self._handled = secrets.token_hex(8), 0, 0
         self._needs_resync = False
@@ -50,7 +50,7 @@ class Session:
     def start(self) -> None:
         threading.Thread(target=self._run, name="rackbank leases", daemon=True).start()
 
-    def steer(self, **fields: object) -> None:
+    def update(self, **fields: object) -> None:
         """Sends changes to the agent. If it is down, the desired state is sent when it is back."""
         with self.lock:
             if self.ended:
@@ -84,7 +84,7 @@ class Session:
         self._epoch += 1
         terms = self._terms | {"token": self._token, "epoch": self._epoch}
         opened = ask_about_jobs(self._folder, "Open", None, **terms)
-        self.size, self.address = Size(*opened["size"]), str(opened["address"])
+        self.size, self.address = Resources(*opened["size"]), str(opened["address"])
         self._member: str = opened["member"]
         self._terms["need"]["size"], self._handled = self.size, 0
 
@@ -122,5 +122,5 @@ class Session:
             self._listener.on_reply(reply)
             if self._needs_resync and reply["leases"] is not None:
                 self._needs_resync = False
-                self.steer(**self._listener.desired_state())
+                self.update(**self._listener.desired_state())
             self.lock.notify_all()

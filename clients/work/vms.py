@@ -10,20 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from rackbank.agents.folders import find_cluster
-from rackbank.agents.local.client import ask_about_jobs
-from rackbank.clients.work import designs
-from rackbank.clients.work.asking import Argument, Duration, Memory, seconds
+from rackbank.agents.network.local_client import ask_about_jobs
+from rackbank.clients.work import vm_arguments
+from rackbank.clients.work.arguments import Argument, Duration, Memory, check_seconds
 from rackbank.common.aliases import Json, PathLike
+from rackbank.common.errors import BadInput, Failure, RackbankError, listed, quoted, suggestion
 from rackbank.scheduling.limits import VM_CALL_BYTES_MAX
-from rackbank.topology.location import natural_order
-from rackbank.topology.text.inputs import (
-    BadInput,
-    Failure,
-    RackbankError,
-    listed,
-    quoted,
-    suggestion,
-)
+from rackbank.topology.location import natural_sort_key
 
 WAIT_S = 10.0
 SHUTDOWN_S = 60.0
@@ -53,7 +46,7 @@ class VirtualMachines:
         *,
         count: int | None = None,
         cores: int = 1,
-        memory: Memory = designs.MEMORY,
+        memory: Memory = vm_arguments.DEFAULT_MEMORY,
         cpus: float | None = None,
         node: str | None = None,
         near: str | None = None,
@@ -68,12 +61,14 @@ class VirtualMachines:
         unchecked: bool = False,
     ) -> list[Json]:
         """Creates VMs and starts them. If one of several can't be created, none is."""
-        wanted = designs.new_names(self.folder, _expanded(names), count)
-        design = designs.size_of(service_class, cores, memory, cpus, labels)
-        design |= designs.files_of(disk, kernel, initrd, append, unchecked=unchecked)
-        design |= {"folder": designs.folder_of(self.folder, directory)}
-        design |= {"ports": designs.ports_of(publish)}
-        order = _operation("start", wait) | designs.places_of(self.folder, node, near, near_data)
+        wanted = vm_arguments.new_names(self.folder, _expanded(names), count)
+        design = vm_arguments.resource_fields(service_class, cores, memory, cpus, labels)
+        design |= vm_arguments.boot_fields(disk, kernel, initrd, append, unchecked=unchecked)
+        design |= {"folder": vm_arguments.vm_folder(self.folder, directory)}
+        design |= {"ports": vm_arguments.parse_ports(publish)}
+        order = _operation("start", wait) | vm_arguments.placement_fields(
+            self.folder, node, near, near_data
+        )
         created: list[str] = []
 
         def create_one(name: str) -> Json:
@@ -95,7 +90,7 @@ class VirtualMachines:
             page = ask_about_jobs(self.folder, "ListVms", after=found[-1]["id"] if found else "")
             found += page["vms"]
             if not page["more"]:
-                return sorted(found, key=lambda vm: natural_order(vm["name"]))
+                return sorted(found, key=lambda vm: natural_sort_key(vm["name"]))
 
     def get(self, names: Names) -> list[Json]:
         """Returns the named VMs. An id may be given in place of a name."""
@@ -114,7 +109,7 @@ class VirtualMachines:
     ) -> list[Json]:
         """Migrates running VMs live, to the node `to`, or else to any other node."""
         return self._operate_on_all(
-            names, _operation("migrate", wait) | designs.places_of(self.folder, to)
+            names, _operation("migrate", wait) | vm_arguments.placement_fields(self.folder, to)
         )
 
     def pause(self, names: Names) -> list[Json]:
@@ -136,7 +131,7 @@ class VirtualMachines:
         wait: Duration = WAIT_S,
     ) -> list[Json]:
         """Resumes suspended VMs. Give `file` if the memory file has been moved."""
-        order = _operation("resume", wait) | designs.places_of(self.folder, node)
+        order = _operation("resume", wait) | vm_arguments.placement_fields(self.folder, node)
         return self._operate_on_all(names, order | _file_field(file))
 
     def shutdown(
@@ -149,7 +144,9 @@ class VirtualMachines:
         self, names: Names, *, node: str | None = None, wait: Duration = WAIT_S, force: bool = False
     ) -> list[Json]:
         """Boots stopped VMs from their disks."""
-        order = _operation("start", wait, force=force) | designs.places_of(self.folder, node)
+        order = _operation("start", wait, force=force) | vm_arguments.placement_fields(
+            self.folder, node
+        )
         return self._operate_on_all(names, order)
 
     def destroy(self, names: Names, *, force: bool = False) -> list[Json]:
@@ -159,7 +156,7 @@ class VirtualMachines:
     def call(self, name: str, command: str, arguments: Json | None = None) -> Any:
         """Sends a command of QMP or the human monitor to a VM's QEMU, and returns the reply."""
         text = command if arguments is None else f"{command} {json.dumps(arguments)}"
-        text = designs.text_of("a call", text.strip(), VM_CALL_BYTES_MAX)
+        text = vm_arguments.check_text("a call", text.strip(), VM_CALL_BYTES_MAX)
         if not text:
             raise BadInput("the call is empty; name a command, such as query-status")
         return json.loads(
@@ -200,11 +197,15 @@ class VirtualMachines:
 
 
 def _operation(verb: str, wait: Duration = 0.0, *, force: bool = False) -> Json:
-    return {"verb": verb, "wait_s": seconds("the time to wait", wait, 0), "force": bool(force)}
+    return {
+        "verb": verb,
+        "wait_s": check_seconds("the time to wait", wait, 0),
+        "force": bool(force),
+    }
 
 
 def _expanded(names: Names) -> list[str]:
-    return designs.names_in([names] if isinstance(names, str) else names)
+    return vm_arguments.expand_names([names] if isinstance(names, str) else names)
 
 
 def _single_name(name: str) -> str:
@@ -214,7 +215,7 @@ def _single_name(name: str) -> str:
 
 
 def _file_field(file: Argument | None) -> Json:
-    return {} if file is None else {"file": designs.path_of(file)}
+    return {} if file is None else {"file": vm_arguments.absolute_path(file)}
 
 
 def _for_each(

@@ -3,49 +3,65 @@
 The cluster's totals come from the root alone, so they cost the same at any size of cluster. Totals
 by rack or by node come from the managers further down. A class's target in a part of the cluster is
 its cluster-wide target, divided among the nodes by the class's demand on each.
+
+Shares by rack and by node, from the sums that their managers hold.
+
+A class's target there is its cluster-wide target, spread over the nodes by its demand on each.
 """
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
 from rackbank.banking.budgets import entitlements
-from rackbank.banking.explaining import Sums, explain
-from rackbank.banking.manager import OTHER_WORK, Tally
-from rackbank.banking.policy.tree import Policy
-from rackbank.common.rpc import Coroutine
-from rackbank.hierarchy.errands import SILENCE_PERIODS, Call
-from rackbank.hierarchy.signed.shelf import Shelf
-from rackbank.hierarchy.tree.lineage import TreeView
-from rackbank.hierarchy.tree.position import Position
-from rackbank.hierarchy.tree.seat import Seat
-from rackbank.hierarchy.wire.local import Explain, GetRevision, Result
-from rackbank.hierarchy.wire.requests import GetTotals, Problem, Roll, Totals
-from rackbank.topology.text.inputs import BadInput
+from rackbank.banking.explanation import ClusterTotals, explain
+from rackbank.banking.reports import OTHER_WORK, UsageReport, sum_reports
+from rackbank.common.errors import BadInput, listed, quoted
+from rackbank.common.rpc import Coroutine, Problem
+from rackbank.hierarchy.documents.store import DocumentStore
+from rackbank.hierarchy.queries.walk import VISITS_MAX
+from rackbank.hierarchy.rpc import QUERY_TIMEOUT_PERIODS, Call
+from rackbank.hierarchy.tree.manager import Seat
+from rackbank.hierarchy.tree.membership import Membership
+from rackbank.hierarchy.tree.view import TreeView
+from rackbank.hierarchy.wire.local import Explain, GetBreakdown, GetRevision, GetShares, LocalReply
+from rackbank.hierarchy.wire.requests import (
+    DomainTotals,
+    GetSubtotals,
+    GetTotals,
+    MemberList,
+    Subtotal,
+    Subtotals,
+)
+from rackbank.policy.classes import Policy
+from rackbank.topology.location import ROOT, domains, natural_sort_key
 
 NO_ROOT = Problem("the tree has no root with figures just now; try again in a few seconds")
 
 
-def get_totals(membership: Position, _: GetTotals) -> Totals | Roll:
+def get_totals(membership: Membership, _: GetTotals) -> DomainTotals | MemberList:
     """The root replies with the cluster's totals. Any other member names the root."""
     if (root := membership.seats.get(0)) and root.total:
         return totals_of(root.total, root)
-    return Roll(membership.manager_of(0), 0, ())
+    return MemberList(membership.manager_of(0), 0, ())
 
 
-def totals_of(report: Tally, root: Seat | None = None) -> Totals:
-    return Totals(
+def totals_of(report: UsageReport, root: Seat | None = None) -> DomainTotals:
+    return DomainTotals(
         report.capacity,
         usage={name: load[0] for name, load in report.loads.items()},
         demand={name: load[1] for name, load in report.loads.items()},
-        throttled={name: row[1] for name, row in report.capped.items()},
-        revision=f"{root.term} {root.roster.digest()} {root.roster.holdings_stamp()}"
+        throttled={name: row[1] for name, row in report.quota_claims.items()},
+        revision=f"{root.term} {root.children.digest()} {root.children.inventory_digest()}"
         if root
         else None,
         unmanaged=report.unmanaged,
-        squeezed=report.squeezed if root else {},
+        contention=report.contention if root else {},
     )
 
 
 def explain_class(
-    view: TreeView, documents: Shelf, request: Explain
-) -> Coroutine[Result | Problem]:
+    view: TreeView, documents: DocumentStore, request: Explain
+) -> Coroutine[LocalReply | Problem]:
     """Says what keeps a class from getting more CPU."""
     if (totals := (yield from cluster_totals(view))) is None:
         return NO_ROOT
@@ -54,10 +70,12 @@ def explain_class(
         policy.require_class(name)
     except BadInput as error:
         return Problem(str(error), is_bad_input=True)
-    sums = Sums(totals.capacity, totals.usage, totals.demand, totals.squeezed, totals.unmanaged)
-    found = explain(policy, name, sums, modes.usual)
+    sums = ClusterTotals(
+        totals.capacity, totals.usage, totals.demand, totals.contention, totals.unmanaged
+    )
+    found = explain(policy, name, sums, modes.default)
     overrides = "".join(f" The mode is {m} on {names}." for m, names in modes.hostlists().items())
-    return Result(
+    return LocalReply(
         {
             "name": name,
             "limit": found.limit,
@@ -70,30 +88,32 @@ def explain_class(
     )
 
 
-def get_revision(view: TreeView, _: GetRevision) -> Coroutine[Result]:
+def get_revision(view: TreeView, _: GetRevision) -> Coroutine[LocalReply]:
     """A token that changes soon after any member list or inventory does; None without a root."""
     totals = yield from cluster_totals(view)
-    return Result({"revision": totals.revision if totals else None})
+    return LocalReply({"revision": totals.revision if totals else None})
 
 
-def cluster_totals(view: TreeView) -> Coroutine[Totals | None]:
+def cluster_totals(view: TreeView) -> Coroutine[DomainTotals | None]:
     """Asks the root, then its successors, then any new root that they name."""
     to_ask = list(view.ancestors.addresses(0))
     for address in to_ask:
-        reply = yield Call(address, GetTotals(), SILENCE_PERIODS * view.settings.period_s)
-        if isinstance(reply, Totals):
+        reply = yield Call(address, GetTotals(), QUERY_TIMEOUT_PERIODS * view.settings.period_s)
+        if isinstance(reply, DomainTotals):
             return reply
-        if isinstance(reply, Roll) and reply.holder and reply.holder not in to_ask:
-            to_ask.append(reply.holder)
+        if isinstance(reply, MemberList) and reply.manager and reply.manager not in to_ask:
+            to_ask.append(reply.manager)
     return None
 
 
-def targets(policy: Policy, cluster: Totals) -> dict[str, float]:
+def targets(policy: Policy, cluster: DomainTotals) -> dict[str, float]:
     entitled = entitlements(policy, cluster.capacity, cluster.demand)
     return {name: each.target for name, each in entitled.items()}
 
 
-def shares_table(documents: Shelf, of: str, totals: Totals, target: dict[str, float]) -> Result:
+def shares_table(
+    documents: DocumentStore, of: str, totals: DomainTotals, target: dict[str, float]
+) -> LocalReply:
     policy = documents.policy
     usage, demand, throttled = map(policy.roll_up, (totals.usage, totals.demand, totals.throttled))
     classes = [
@@ -108,13 +128,146 @@ def shares_table(documents: Shelf, of: str, totals: Totals, target: dict[str, fl
         for name in policy.classes
     ]
     unmanaged = sorted(totals.unmanaged.items(), key=lambda row: (row[0] == OTHER_WORK, -row[1]))
-    return Result(
+    return LocalReply(
         {
             "of": of,
             "capacity": round(totals.capacity, 6),
             "classes": classes,
             "unmanaged": [{"name": name, "usage": round(cpus, 6)} for name, cpus in unmanaged],
-            "mode": documents.modes.usual,
+            "mode": documents.modes.default,
             "nodes_by_mode": documents.modes.hostlists(),
         }
     )
+
+
+def get_subtotals(membership: Membership, request: GetSubtotals) -> Subtotals | Problem:
+    """A manager's totals for each child domain, and for its own nodes."""
+    if (seat := membership.seat_of(request.domain)) is None:
+        return Problem("this member no longer manages that domain")
+    reports = seat.children.usage_reports().items()
+    parts = [
+        Subtotal(child.domain, child.members, totals_of(usage), child.member.address)
+        for child, usage in reports
+        if child.domain
+    ]
+    nodes = {c.key: usage for c, usage in reports if not (c.domain or c.member.manager_only)}
+    if request.by_node:
+        asked = (name for name in nodes if request.node in (None, name))
+        parts += [Subtotal(name, 1, totals_of(nodes[name])) for name in asked]
+    elif nodes:
+        parts.append(Subtotal(seat.domain, len(nodes), totals_of(sum_reports([*nodes.values()]))))
+    children = seat.children.by_key.values()
+    return Subtotals(
+        tuple(parts), tuple(c.domain for c in children if c.domain and c.gone == "dead")
+    )
+
+
+@dataclass
+class _Descent:
+    """The subtotals that were gathered on one way down the tree."""
+
+    leaves: list[tuple[str, Subtotal]] = field(default_factory=list)
+    """Nodes or racks, each with its location."""
+    domains: dict[str, Subtotal] = field(default_factory=dict)
+    unreached: list[str] = field(default_factory=list)
+    dead: list[str] = field(default_factory=list)
+
+    def not_found(self, name: str) -> Problem:
+        if self.unreached:
+            return Problem(f"the manager of {listed(self.unreached)} didn't answer; try again")
+        kind = "domain" if name.startswith("/") else "node"
+        return Problem(f"no live {kind} is called {quoted(name)}; see `rackbank status`", True)
+
+
+def _descend(
+    view: TreeView,
+    within: str,
+    *,
+    by_node: bool = False,
+    node: str | None = None,
+    enter: bool = True,
+) -> Coroutine[_Descent]:
+    """Asks the managers on the path to one domain and, if `enter`, every manager within it."""
+    found, path = _Descent(), domains(within)
+    visits = [(ROOT, view.ancestors.manager(0) or view.settings.address)]
+    timeout_s = 2 * QUERY_TIMEOUT_PERIODS * view.settings.period_s
+    while visits:
+        batch, visits = visits[:VISITS_MAX], visits[VISITS_MAX:]
+        replies = yield [
+            Call(to, GetSubtotals(domain, by_node, node), timeout_s) for domain, to in batch
+        ]
+        for (domain, _), reply in zip(batch, replies, strict=True):
+            if not isinstance(reply, Subtotals):
+                found.unreached.append(domain)
+                continue
+            found.dead += [each for each in reply.dead if within in domains(each)]
+            for part in reply.subtotals:
+                if part.manager is None:
+                    found.leaves += [(domain, part)] if within in domains(domain) else []
+                elif domains(part.name)[:-1] == domains(domain):
+                    found.domains[part.name] = part
+                    if part.name in path[:-1] or (enter and within in domains(part.name)):
+                        visits.append((part.name, part.manager))
+    return found
+
+
+def get_shares(
+    view: TreeView, documents: DocumentStore, request: GetShares
+) -> Coroutine[LocalReply | Problem]:
+    """Each class's target and usage in the cluster, in one domain or on one node."""
+    if (cluster := (yield from cluster_totals(view))) is None:
+        return NO_ROOT
+    if request.of == ROOT:
+        return shares_table(documents, ROOT, cluster, targets(documents.policy, cluster))
+    if request.of.startswith("/"):
+        found = yield from _descend(view, request.of, enter=False)
+        part = found.domains.get(request.of)
+    else:
+        found = yield from _descend(view, ROOT, by_node=True, node=request.of)
+        part = next((each for _, each in found.leaves), None)
+    if part is None:
+        return found.not_found(request.of)
+    policy = documents.policy
+    target = policy.roll_up(_local_targets(targets(policy, cluster), cluster, part.totals))
+    return shares_table(documents, request.of, part.totals, target)
+
+
+def get_breakdown(
+    view: TreeView, documents: DocumentStore, request: GetBreakdown
+) -> Coroutine[LocalReply | Problem]:
+    """A row of targets and usage for each rack, or each node, of a domain."""
+    if (cluster := (yield from cluster_totals(view))) is None:
+        return NO_ROOT
+    found = yield from _descend(view, request.of, by_node=request.by == "node")
+    if request.of != ROOT and request.of not in found.domains:
+        return found.not_found(request.of)
+    target = targets(documents.policy, cluster)
+    found.leaves.sort(key=lambda leaf: (natural_sort_key(leaf[0]), natural_sort_key(leaf[1].name)))
+    rows = [
+        {
+            "name": part.name,
+            "location": location,
+            "members": part.members,
+            "capacity": round(part.totals.capacity, 6),
+            "target": _rounded(_local_targets(target, cluster, part.totals)),
+            "usage": _rounded(part.totals.usage),
+            "demand": _rounded(part.totals.demand),
+            "throttled": _rounded(part.totals.throttled),
+        }
+        for location, part in found.leaves
+    ]
+    return LocalReply({"by": request.by, "rows": rows, "unreached": found.unreached + found.dead})
+
+
+def _local_targets(
+    target: Mapping[str, float], cluster: DomainTotals, part: DomainTotals
+) -> dict[str, float]:
+    # The two were read at different moments, so the part may exceed the whole.
+    return {
+        name: target.get(name, 0.0) * cpus / max(cpus, cluster.demand.get(name, 0.0), 1e-9)
+        for name, cpus in part.demand.items()
+    }
+
+
+def _rounded(amounts: Mapping[str, float]) -> dict[str, float]:
+    return {name: round(cpus, 6) for name, cpus in amounts.items()}

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from rackbank.common.rpc import Coroutine
-from rackbank.hierarchy.errands import SILENCE_PERIODS, Call
-from rackbank.hierarchy.tree.lineage import TreeView
-from rackbank.hierarchy.wire.messages import SUCCESSORS_MAX, Card
-from rackbank.hierarchy.wire.requests import Entry, Roll, State, Survey
+from rackbank.hierarchy.rpc import QUERY_TIMEOUT_PERIODS, Call
+from rackbank.hierarchy.tree.view import TreeView
+from rackbank.hierarchy.wire.messages import SUCCESSORS_MAX, MemberInfo
+from rackbank.hierarchy.wire.requests import ListMembers, MemberEntry, MemberList, MemberState
 from rackbank.topology.location import domains
 
 VISITS_MAX = 256
 """How many domains are asked at a time, so that reading the replies never delays reports long."""
-_CERTAINTY: dict[State, int] = {"suspect": 0, "dead": 1, "left": 2, "alive": 3}
+_CERTAINTY: dict[MemberState, int] = {"suspect": 0, "dead": 1, "left": 2, "alive": 3}
 
 
 @dataclass(slots=True)
@@ -27,28 +27,28 @@ class _Visit:
     domain: str
     to_ask: list[str]
     fallbacks: list[str]
-    listing: Entry | None = None
+    listing: MemberEntry | None = None
     """What the manager above knows of the domain, for when nobody answers."""
     asked: set[str] = field(default_factory=set)
-    copy: Sequence[Entry] = ()
+    copy: Sequence[MemberEntry] = ()
     """A successor's copy of the list."""
 
 
-class Walk:
+class TreeWalk:
     """One walk of the tree, and the members that the walk has found."""
 
     def __init__(self, view: TreeView, inventory_key: int | None) -> None:
         self._view = view
         self._inventory_key = inventory_key
-        self._best: dict[str, tuple[tuple[bool, int, bool, int], Entry]] = {}
+        self._best: dict[str, tuple[tuple[bool, int, bool, int], MemberEntry]] = {}
         """By name, the most reliable entry so far, after its weight."""
         self._silent_domains: dict[str, int] = {}
         """The domains that couldn't be reached, with how many members each last had."""
         self._visited: set[str] = set()
         self._answered = {view.settings.address}
-        self.namesakes: dict[str, Entry] = {}
+        self.duplicates: dict[str, MemberEntry] = {}
         """By address, live members whose name another live member has."""
-        self.rolls: dict[str, Roll] = {}
+        self.member_lists: dict[str, MemberList] = {}
         """By domain, the lists that came from the managers themselves."""
 
     def run(self) -> Coroutine[None]:
@@ -60,49 +60,49 @@ class Walk:
                 visits = [_Visit(domain, [*known[:1]], [*known[1:], view.settings.address])]
                 while visits:
                     visits = visits[VISITS_MAX:] + (yield from self._visit(visits[:VISITS_MAX]))
-        self._add(Entry(view.member, "alive"))
+        self._add(MemberEntry(view.member, "alive"))
 
-    def members(self) -> list[Entry]:
-        return [*(entry for _, entry in self._best.values()), *self.namesakes.values()]
+    def members(self) -> list[MemberEntry]:
+        return [*(entry for _, entry in self._best.values()), *self.duplicates.values()]
 
-    def member(self, name: str) -> Entry | None:
+    def member(self, name: str) -> MemberEntry | None:
         return self._best[name][1] if name in self._best else None
 
-    def alive(self) -> list[Card]:
-        return [entry.card for entry in self.members() if entry.state == "alive"]
+    def alive(self) -> list[MemberInfo]:
+        return [entry.member for entry in self.members() if entry.state == "alive"]
 
     def unlisted(self) -> int:
         """The number of members whose names are known only to managers that can't be reached."""
-        listed = Counter(d for each in self.members() for d in domains(each.card.location))
+        listed = Counter(d for each in self.members() for d in domains(each.member.location))
         unnamed = sum(max(0, had - listed[domain]) for domain, had in self._silent_domains.items())
         return unnamed + len(self.missing())
 
     def missing(self) -> set[str]:
         """The addresses of members that the root once knew of, and that are in no list."""
-        once_known = {address for each in self.rolls.values() for address in each.missing}
-        return once_known and once_known - {each.card.address for each in self.members()}
+        once_known = {address for each in self.member_lists.values() for address in each.missing}
+        return once_known and once_known - {each.member.address for each in self.members()}
 
     def _visit(self, visits: list[_Visit]) -> Coroutine[list[_Visit]]:
-        timeout_s = SILENCE_PERIODS * self._view.settings.period_s
+        timeout_s = QUERY_TIMEOUT_PERIODS * self._view.settings.period_s
         asks = [(visit, address) for visit in visits for address in visit.to_ask]
         replies = yield [
-            Call(to, Survey(v.domain, self._inventory_key), timeout_s) for v, to in asks
+            Call(to, ListMembers(v.domain, self._inventory_key), timeout_s) for v, to in asks
         ]
         following: list[_Visit] = []
         for (visit, address), reply in zip(asks, replies, strict=True):
             visit.asked.add(address)
-            if not isinstance(reply, Roll) or visit.domain in self.rolls:
+            if not isinstance(reply, MemberList) or visit.domain in self.member_lists:
                 continue
             self._answered.add(address)
-            if reply.holder == address:
-                self.rolls[visit.domain] = reply
+            if reply.manager == address:
+                self.member_lists[visit.domain] = reply
                 following += self._read_list(visit.domain, reply.entries, indirect=False)
             else:
                 visit.copy = visit.copy or reply.entries
-                visit.fallbacks += [reply.holder] if reply.holder else []
+                visit.fallbacks += [reply.manager] if reply.manager else []
         for visit in visits:
             self._visited.add(visit.domain)
-            if visit.domain in self.rolls:
+            if visit.domain in self.member_lists:
                 continue
             visit.to_ask = [a for a in dict.fromkeys(visit.fallbacks) if a not in visit.asked]
             if visit.to_ask:
@@ -113,7 +113,9 @@ class Walk:
                 self._add_silent_domain(visit.domain, visit.listing, counted=not visit.copy)
         return following
 
-    def _read_list(self, parent: str, entries: Sequence[Entry], *, indirect: bool) -> list[_Visit]:
+    def _read_list(
+        self, parent: str, entries: Sequence[MemberEntry], *, indirect: bool
+    ) -> list[_Visit]:
         visits = []
         for entry in entries:
             if entry.domain is None:
@@ -121,26 +123,26 @@ class Walk:
             elif entry.state == "dead":
                 self._add_silent_domain(entry.domain, entry, counted=True)
             elif len(entry.domain) > len(parent):
-                alive = [each.card.address for each in entry.sample if each.state == "alive"]
+                alive = [each.member.address for each in entry.sample if each.state == "alive"]
                 visits.append(
-                    _Visit(entry.domain, [entry.card.address], alive[:SUCCESSORS_MAX], entry)
+                    _Visit(entry.domain, [entry.member.address], alive[:SUCCESSORS_MAX], entry)
                 )
         return visits
 
-    def _add_silent_domain(self, domain: str, listing: Entry, *, counted: bool) -> None:
+    def _add_silent_domain(self, domain: str, listing: MemberEntry, *, counted: bool) -> None:
         if counted:
             self._silent_domains[domain] = listing.members
-        self._add(Entry(listing.card, listing.state), indirect=True)
+        self._add(MemberEntry(listing.member, listing.state), indirect=True)
         for each in listing.sample:
             died_too = listing.state == "dead" and each.state != "left"
-            self._add(Entry(each.card, "dead" if died_too else each.state), indirect=True)
+            self._add(MemberEntry(each.member, "dead" if died_too else each.state), indirect=True)
 
-    def _add(self, entry: Entry, *, indirect: bool = False) -> None:
+    def _add(self, entry: MemberEntry, *, indirect: bool = False) -> None:
         """Keeps the most reliable entry, as a member that moved or restarted is in several lists.
 
         An entry is `indirect` unless it came from the member's own manager.
         """
-        member = entry.card
+        member = entry.member
         if indirect and entry.state == "alive" and member.address not in self._answered:
             entry = replace(entry, state="suspect")
         weight = entry.state == "alive", member.incarnation, not indirect, _CERTAINTY[entry.state]
@@ -148,15 +150,15 @@ class Walk:
         if (
             best
             and entry.state == best[1].state == "alive"
-            and member.address != best[1].card.address
+            and member.address != best[1].member.address
         ):
-            self.namesakes.setdefault(member.address, entry)
+            self.duplicates.setdefault(member.address, entry)
         elif best is None or weight > best[0]:
             self._best[member.name] = weight, entry
 
 
-def walk(view: TreeView, inventory_key: int | None = None) -> Coroutine[Walk]:
+def walk_tree(view: TreeView, inventory_key: int | None = None) -> Coroutine[TreeWalk]:
     """Walks the tree. With a key, managers leave out the nodes whose summaries lack the key."""
-    found = Walk(view, inventory_key)
+    found = TreeWalk(view, inventory_key)
     yield from found.run()
     return found

@@ -1,10 +1,19 @@
-"""The way up the tree: building a member's reports, and delivering them to the manager above."""
+"""The way up the tree: building a member's reports, and delivering them to the manager above.
+
+The reports that a member's node and seats make, each to the manager one level up.
+"""
 
 import math
+from collections.abc import Callable
 
+from rackbank.banking.reports import UsageReport
 from rackbank.hierarchy.clock import MemberClock
-from rackbank.hierarchy.context import MemberSettings
+from rackbank.hierarchy.documents.store import DocumentStore
+from rackbank.hierarchy.node import LocalNode
 from rackbank.hierarchy.outbox import MemberOutbox
+from rackbank.hierarchy.settings import MemberSettings
+from rackbank.hierarchy.tree.manager import Seat
+from rackbank.hierarchy.tree.view import AncestorTable
 from rackbank.hierarchy.wire.messages import Grant, Report
 
 FIRST_RETRY_PERIODS = 0.5
@@ -82,11 +91,11 @@ class Uplink:
         """Records a grant, and says whether to follow it. A stale grant is only a sign of life."""
         self.renew()
         if grant.held_s is not None:
-            self._sample_round_trip(grant.answers, grant.held_s)
+            self._sample_round_trip(grant.report_serial, grant.held_s)
         if grant.cluster_capacity is not None:
-            if grant.answers < self._granted_serial:
+            if grant.report_serial < self._granted_serial:
                 return False
-            self._granted_serial = grant.answers
+            self._granted_serial = grant.report_serial
         self._retry_at = math.inf
         return True
 
@@ -95,3 +104,44 @@ class Uplink:
             seconds = max(0.0, self._clock.now - self._sent_at - held_s)
             self._round_trips = (seconds, *self._round_trips)[:RTT_SAMPLES_MAX]
             self._sent_at = None
+
+
+class ReportBuilder:
+    """Wraps usage in a numbered `Report`, with the digests that show what a manager must sync."""
+
+    __slots__ = ("_ancestors", "_documents", "_inventory_digest", "_node", "_serial", "latest")
+
+    def __init__(
+        self,
+        ancestors: AncestorTable,
+        documents: DocumentStore,
+        node: LocalNode,
+        inventory_digest: Callable[[], int],
+    ) -> None:
+        self._ancestors, self._documents, self._node = ancestors, documents, node
+        self._inventory_digest = inventory_digest
+        self._serial = 0
+        self.latest: dict[int, Report] = {}
+        """By the depth of the manager that the report was for."""
+
+    def build(self, depth: int, usage: UsageReport, seat: Seat | None) -> Report:
+        """The report of a seat, or without a seat, of this member's own node."""
+        self._serial += 1
+        report = self.latest[depth] = Report(
+            depth,
+            self._serial,
+            seat.term if seat else 0,
+            seat.children.members() if seat else 1,
+            self._ancestors.digest(depth),
+            self._documents.versions,
+            usage.capacity,
+            usage.loads,
+            usage.quota_claims,
+            members_digest=seat.children.digest() if seat else 0,
+            inventory_digest=seat.children.inventory_digest() if seat else self._inventory_digest(),
+            disk_failing=bool(self._documents.unstored),
+            released=self._node.released,
+            unmanaged=usage.unmanaged,
+            contention=usage.contention,
+        )
+        return report

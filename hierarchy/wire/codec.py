@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from rackbank.banking.policy.file import CLASSES_MAX
 from rackbank.common.codec import Codec
-from rackbank.hierarchy.wire.messages import Grant, Lineage, Message, Report, Span
+from rackbank.hierarchy.wire.encryption import PAYLOAD_BYTES_MAX
+from rackbank.hierarchy.wire.messages import AncestorManagers, Grant, Message, Report, Span
 from rackbank.hierarchy.wire.requests import PeerReply, PeerRequest
-from rackbank.hierarchy.wire.sealing import PAYLOAD_BYTES_MAX
+from rackbank.policy.file import CLASSES_MAX
 
 Row = TypeVar("Row")
 
@@ -37,9 +37,11 @@ def split(message: Message, bytes_max: int = PAYLOAD_BYTES_MAX) -> list[Message]
     """Splits a large message into parts that are each useful alone."""
     match message:
         case Report():
-            tables = message.loads, message.capped, message.unmanaged, message.squeezed
+            tables = message.loads, message.capped, message.unmanaged, message.contention
             return [
-                replace(message, span=span, loads=loads, capped=caps, unmanaged=rest, squeezed=lost)
+                replace(
+                    message, span=span, loads=loads, capped=caps, unmanaged=rest, contention=lost
+                )
                 for span, (loads, caps, rest, lost) in _by_span(tables, bytes_max)
             ]
         case Grant():
@@ -49,9 +51,9 @@ def split(message: Message, bytes_max: int = PAYLOAD_BYTES_MAX) -> list[Message]
                     (message.tickets, message.quotas), bytes_max
                 )
             ]
-        case Lineage(start, managers):
+        case AncestorManagers(start, managers):
             return [
-                Lineage(start + offset, managers[offset : offset + _MANAGERS_PER_PART])
+                AncestorManagers(start + offset, managers[offset : offset + _MANAGERS_PER_PART])
                 for offset in range(0, len(managers), _MANAGERS_PER_PART)
             ]
     raise AssertionError(f"the limits on its fields should keep a {type(message)} small")

@@ -8,14 +8,15 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rackbank.hierarchy.signed.documents import Document
+from rackbank.common.serialization import serialized_as
+from rackbank.common.text import FILE_BYTES_MAX
+from rackbank.hierarchy.documents.document import Document
 from rackbank.hierarchy.wire.messages import Address, Count, Location, Name
-from rackbank.hierarchy.wire.requests import Bytes, FilePath, Inquire, PeerReply, PeerRequest
-from rackbank.topology.blocks.holdings import ALIASES_MAX
-from rackbank.topology.text.inputs import FILE_BYTES_MAX
+from rackbank.hierarchy.wire.requests import Bytes, FilePath, NodeQuery, PeerReply, PeerRequest
+from rackbank.topology.blocks.inventory import ALIASES_MAX
 
 BLOCKS_PER_REQUEST = 10_000
-CANVASSED_MAX = 64
+QUERIED_NODES_MAX = 64
 _Names = Annotated[tuple[str, ...], Field(max_length=10_000)]
 
 
@@ -64,8 +65,9 @@ class GetHistory:
     """Asks for the policy history. The member first catches up with its manager."""
 
 
+@serialized_as("VetEverywhere")
 @dataclass(frozen=True, slots=True)
-class VetEverywhere:
+class ValidatePolicy:
     """Asks whether every release that is running can read a policy."""
 
     text: Annotated[str, Field(max_length=FILE_BYTES_MAX)]
@@ -161,16 +163,17 @@ class RemoveBlocks:
     user: int = 0
 
 
+@serialized_as("Canvass", query="inquiry")
 @dataclass(frozen=True, slots=True)
-class Canvass:
+class QueryNodes:
     """Sends a `NodeQuery` to the members at these addresses, or without any, to this member."""
 
-    inquiry: Inquire
-    addresses: Annotated[tuple[Address, ...], Field(max_length=CANVASSED_MAX)] = ()
+    query: NodeQuery
+    addresses: Annotated[tuple[Address, ...], Field(max_length=QUERIED_NODES_MAX)] = ()
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class LocalReply:
     """The reply to a local user's request, as data that can be printed as JSON."""
 
     data: dict[str, object]
@@ -184,7 +187,7 @@ LocalRequest = (
     | GetEvents
     | GetDocuments
     | GetHistory
-    | VetEverywhere
+    | ValidatePolicy
     | Publish
     | ForgetMembers
     | GetRevision
@@ -195,7 +198,7 @@ LocalRequest = (
     | Locate
     | AddBlocks
     | RemoveBlocks
-    | Canvass
+    | QueryNodes
 )
 Request = PeerRequest | LocalRequest
-Reply = PeerReply | Result
+Reply = PeerReply | LocalReply

@@ -10,11 +10,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rackbank.banking.policy.file import CLASS_NAME_BYTES_MAX
+from rackbank.common.serialization import serialized_as
+from rackbank.policy.file import CLASS_NAME_BYTES_MAX
 from rackbank.topology import location
 
 SUCCESSORS_MAX = 3
-INTRODUCED_MAX = 8
+SIBLINGS_MAX = 8
 
 Address = Annotated[str, Field(pattern=r"^(\[[0-9A-Za-z:.%_-]{2,61}\]|[0-9.]{7,15}):[0-9]{1,5}$")]
 Name = Annotated[str, Field(pattern=location.NAME_PATTERN, max_length=location.NAME_CHARS_MAX)]
@@ -29,7 +30,9 @@ Cpus = Annotated[float, Field(ge=0, le=1e15, allow_inf_nan=False)]
 Tickets = Annotated[float, Field(ge=0, le=1e30, allow_inf_nan=False)]
 Seconds = Annotated[float, Field(ge=0, le=86400, allow_inf_nan=False)]
 
-Stamps = Annotated[tuple[Annotated[int, Field(ge=0, lt=2**63)], ...], Field(max_length=32)]
+DocumentVersions = Annotated[
+    tuple[Annotated[int, Field(ge=0, lt=2**63)], ...], Field(max_length=32)
+]
 """The version and hash of each kind of signed document that the sender holds, flattened."""
 
 Span = tuple[ClassName, ClassName | None]
@@ -38,7 +41,7 @@ first name up to, but not including, the second. The last part has no second nam
 
 
 @dataclass(frozen=True, slots=True)
-class Card:
+class MemberInfo:
     """A member's identity, address, location and size."""
 
     name: Name
@@ -57,29 +60,38 @@ class Card:
         return not self.manager_only, self.name, self.address
 
 
+@serialized_as(address="holder")
 @dataclass(frozen=True, slots=True)
-class Post:
+class ManagerInfo:
     """The manager of a domain, its term, and the members that are next in line for the seat."""
 
-    holder: Address
+    address: Address
     term: Count
     successors: Annotated[tuple[Address, ...], Field(max_length=SUCCESSORS_MAX)] = ()
 
 
+@serialized_as(member="card")
 @dataclass(frozen=True, slots=True)
-class Claim:
+class Candidacy:
     """What is compared when two members hold the same seat: their terms and member counts."""
 
-    card: Card
+    member: MemberInfo
     term: Count
     members: Count
 
-    def beats(self, other: "Claim") -> bool:
+    def beats(self, other: "Candidacy") -> bool:
         """Member counts come first, so that an isolated member never deposes a healthy root."""
         ours, theirs = (self.members, self.term), (other.members, other.term)
-        return ours > theirs or (ours == theirs and self.card.rank < other.card.rank)
+        return ours > theirs or (ours == theirs and self.member.rank < other.member.rank)
 
 
+@serialized_as(
+    ancestors_digest="lineage",
+    document_versions="stamps",
+    members_digest="rolls",
+    inventory_digest="holdings",
+    contention="squeezed",
+)
 @dataclass(slots=True)
 class Report:
     """Up the tree, once a period: a node's CPU usage and demand, or a domain's sums of those.
@@ -93,34 +105,35 @@ class Report:
     term: Count
     """The term of the seat that reports; 0 from a node."""
     members: Count
-    lineage: int
+    ancestors_digest: int
     """A digest of the sender's `AncestorTable`. If it differs, the manager sends its own table."""
-    stamps: Stamps
+    document_versions: DocumentVersions
     capacity: Cpus
     loads: dict[ClassName, tuple[Cpus, Cpus, Cpus]]
     capped: dict[ClassName, tuple[Cpus, Cpus, Cpus, Cpus]] = field(default_factory=dict)
     span: Span | None = None
-    rolls: Count = 0
+    members_digest: Count = 0
     """From a manager: a sum that changes whenever a member list at or beneath it does."""
     disk_failing: bool = False
-    holdings: Count = 0
+    inventory_digest: Count = 0
     """The digest of a node's inventory, or a sum of the digests beneath a manager."""
     released: bool = False
     unmanaged: Annotated[dict[ClassName, Cpus], Field(max_length=32)] = field(default_factory=dict)
-    squeezed: dict[ClassName, tuple[Cpus, Cpus, Cpus, Cpus]] = field(default_factory=dict)
+    contention: dict[ClassName, tuple[Cpus, Cpus, Cpus, Cpus]] = field(default_factory=dict)
 
 
+@serialized_as(report_serial="answers", document_versions="stamps")
 @dataclass(slots=True)
 class Grant:
     """Down the tree, once a period: the tickets and quotas for a child, by class."""
 
     depth: Depth
     term: Count
-    answers: Count
+    report_serial: Count
     """The serial of the report that the tickets were computed from."""
     wait_s: Seconds
     """The time until the next report is due, which brings the whole tree into the root's phase."""
-    stamps: Stamps
+    document_versions: DocumentVersions
     cluster_capacity: Cpus | None = None
     """None while the manager has nothing to grant; the child then keeps its last allocation."""
     tickets: dict[ClassName, Tickets] = field(default_factory=dict)
@@ -131,85 +144,94 @@ class Grant:
     trip."""
 
 
+@serialized_as("Lineage", managers="posts")
 @dataclass(frozen=True, slots=True)
-class Lineage:
+class AncestorManagers:
     """From a manager to a child: the managers of the domains above the child, from depth
     `start`."""
 
     start: Depth
-    posts: tuple[Post | None, ...]
+    managers: tuple[ManagerInfo | None, ...]
 
 
+@serialized_as(candidacy="claim", lost_manager="lost")
 @dataclass(frozen=True, slots=True)
 class Join:
     """To any member: the sender is looking for the manager of its domain at depth `top − 1`."""
 
-    claim: Claim
+    candidacy: Candidacy
     """For the seat at depth `top`, if the sender holds any seat."""
     top: Depth
     term_floor: Count
     """The lowest term that the manager may continue with, so that terms only rise."""
-    lost: Address | None = None
+    lost_manager: Address | None = None
     """The manager that the sender believes to be dead."""
 
 
+@serialized_as("Welcome", manager="post")
 @dataclass(frozen=True, slots=True)
-class Welcome:
+class JoinAccepted:
     """Answers a `Join`: the sender manages the domain at `depth`, and the receiver any below."""
 
     depth: Depth
-    post: Post
+    manager: ManagerInfo
     child_term: Count
     """The lowest term for the seat at `depth + 1`."""
-    peers: Annotated[tuple[Address, ...], Field(max_length=INTRODUCED_MAX)] = ()
+    peers: Annotated[tuple[Address, ...], Field(max_length=SIBLINGS_MAX)] = ()
     """Siblings to remember until a `SiblingList` comes."""
     incarnation: Count = 0
     """The lowest incarnation for the receiver, whose own is lower if it has lost its disk."""
 
 
+@serialized_as("Introduction")
 @dataclass(frozen=True, slots=True)
-class Introduction:
+class SiblingList:
     """From a manager to a child: siblings to turn to if the manager and all its successors die."""
 
-    peers: Annotated[tuple[Address, ...], Field(max_length=INTRODUCED_MAX)]
+    peers: Annotated[tuple[Address, ...], Field(max_length=SIBLINGS_MAX)]
 
 
+@serialized_as("Outdated")
 @dataclass(frozen=True, slots=True)
-class Outdated:
+class StaleTerm:
     """To a manager further up: the sender has seen a higher term for the manager's domain."""
 
     domain: Location
     term_floor: Count
 
 
+@serialized_as("Refer")
 @dataclass(frozen=True, slots=True)
-class Refer:
+class Redirect:
     """Answers a `Join`: ask this other member. With None, the sender knows of no manager."""
 
     to: Address | None = None
 
 
+@serialized_as("Refuse")
 @dataclass(frozen=True, slots=True)
-class Refuse:
+class NameTaken:
     """Answers a `Join`: the receiver's name belongs to a live member at another address."""
 
     owner: Address
 
 
+@serialized_as("Namesake", other="rival")
 @dataclass(frozen=True, slots=True)
-class Namesake:
+class NameConflict:
     """Tells a member that the member at address `other` has the same name.
 
     The root sends the message to both, and each then sends it to the other with its uptime.
     """
 
     name: Name
-    rival: Address
+    other: Address
     uptime_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
 
 
+@serialized_as("Yield")
 @dataclass(frozen=True, slots=True)
-class Yield:
+class StepDown:
     """From the manager above: the receiver has lost the seat at `depth` to another member."""
 
     depth: Depth
@@ -217,12 +239,13 @@ class Yield:
     term: Count
 
 
+@serialized_as(candidacy="claim")
 @dataclass(frozen=True, slots=True)
 class Probe:
     """Says which tree the sender is in, so that two trees of one cluster find each other."""
 
     root: Address
-    claim: Claim | None = None
+    candidacy: Candidacy | None = None
     """Present when the root itself sends the probe."""
     step: Literal["first", "forwarded", "echo"] = "first"
     """A member of another tree forwards a probe to its root. A member of the same tree echoes
@@ -241,21 +264,24 @@ class Leave:
     """From a manager: the manager to join instead, or None if the seat is vacant."""
 
 
+@serialized_as("Announce", document_versions="stamps")
 @dataclass(frozen=True, slots=True)
-class Announce:
+class DocumentsChanged:
     """The sender has just adopted a document, which the receiver can fetch at once."""
 
-    stamps: Stamps
+    document_versions: DocumentVersions
 
 
+@serialized_as(is_reply="returning")
 @dataclass(frozen=True, slots=True)
 class Ping:
     """An echo request, or its reply, by which a member times a round trip."""
 
     id: Count
-    returning: bool = False
+    is_reply: bool = False
 
 
+@serialized_as(forwarded="passed")
 @dataclass(frozen=True, slots=True)
 class Relay:
     """Wraps another message, which goes around a broken link through a third member."""
@@ -265,24 +291,24 @@ class Relay:
     payload: bytes
     heard: bool = False
     """Whether the author has recently heard from the addressee directly."""
-    passed: bool = False
+    forwarded: bool = False
 
 
 Message = (
     Report
     | Grant
-    | Lineage
+    | AncestorManagers
     | Join
-    | Welcome
-    | Introduction
-    | Outdated
-    | Refer
-    | Refuse
-    | Namesake
-    | Yield
+    | JoinAccepted
+    | SiblingList
+    | StaleTerm
+    | Redirect
+    | NameTaken
+    | NameConflict
+    | StepDown
     | Probe
     | Leave
-    | Announce
+    | DocumentsChanged
     | Ping
     | Relay
 )

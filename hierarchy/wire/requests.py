@@ -9,104 +9,112 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rackbank.hierarchy.signed.documents import Document
+from rackbank.common.rpc import Problem
+from rackbank.common.serialization import serialized_as
+from rackbank.common.sizes import BYTES_MAX
+from rackbank.common.text import FILE_BYTES_MAX
+from rackbank.hierarchy.documents.document import Document
 from rackbank.hierarchy.wire.messages import (
     Address,
-    Card,
     ClassName,
     Count,
     Cpus,
+    DocumentVersions,
     Location,
+    MemberInfo,
     Name,
     Seconds,
-    Stamps,
     Tickets,
 )
-from rackbank.topology.blocks.holdings import Guest, Held
 from rackbank.topology.blocks.index import PATH_BYTES_MAX
-from rackbank.topology.text.inputs import FILE_BYTES_MAX, BadInput, Failure, RackbankError
-from rackbank.topology.text.sizes import BYTES_MAX
+from rackbank.topology.blocks.inventory import Guest, LocalBlock
 
-State = Literal["alive", "suspect", "dead", "left"]
+MemberState = Literal["alive", "suspect", "dead", "left"]
 GONE = ("dead", "left")
 Missing = Annotated[tuple[Address, ...], Field(max_length=64)]
 """The addresses that a root knew when it took its seat without a member list. They stand for all
 the members that may be beyond a partition."""
 FilePath = Annotated[str, Field(pattern=r"^(/|(/[^/\x00]+)+)$", max_length=PATH_BYTES_MAX)]
 Bytes = Annotated[int, Field(ge=0, le=BYTES_MAX)]
-SOUNDED_MAX = 16
+RTT_TARGETS_MAX = 16
 """How many members are pinged at once. More pings would queue, and inflate the times."""
-HAPPENING_CHARS_MAX = 1000
+EVENT_CHARS_MAX = 1000
 DOCUMENTS_MAX = 16
 """The most documents in one reply."""
 
 
+@serialized_as(member="card")
 @dataclass(frozen=True, slots=True)
-class Sighting:
+class SampledMember:
     """One member of a child domain, with the state that the domain's manager last gave it."""
 
-    card: Card
-    state: State
+    member: MemberInfo
+    state: MemberState
 
 
+@serialized_as(member="card")
 @dataclass(frozen=True, slots=True)
-class Entry:
+class MemberEntry:
     """One child in a manager's member list: a node, or a domain with its manager."""
 
-    card: Card
-    state: State
+    member: MemberInfo
+    state: MemberState
     domain: Location | None = None
     """None for a node."""
     term: Count = 0
     members: Count = 1
-    sample: tuple[Sighting, ...] = ()
+    sample: tuple[SampledMember, ...] = ()
     """Some of a domain's members, its successors first, to ask when its manager is silent."""
-    versions: Stamps = ()
+    versions: DocumentVersions = ()
     """The version numbers of the documents that a node last reported, without the hashes."""
     disk_failing: bool = False
     released: bool = False
 
 
+@serialized_as("Survey", inventory_key="holding")
 @dataclass(frozen=True, slots=True)
-class Survey:
+class ListMembers:
     """Asks for a domain's `MemberList`."""
 
     domain: Location
-    holding: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    inventory_key: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     """Asks to leave out the nodes whose inventory summaries lack this key."""
 
 
+@serialized_as("Roll", manager="holder")
 @dataclass(frozen=True, slots=True)
-class Roll:
+class MemberList:
     """The children of one domain's manager."""
 
-    holder: Address | None
+    manager: Address | None
     """The domain's manager, as far as the sender knows."""
     term: Count
-    entries: tuple[Entry, ...]
+    entries: tuple[MemberEntry, ...]
     """From a member other than the manager, these are a successor's copy, or empty."""
     missing: Missing = ()
 
 
+@serialized_as("CopyRoll", manager="holder", first_term="tenure", min_boosts="lifts")
 @dataclass(frozen=True, slots=True)
-class CopyRoll:
+class MemberListCopy:
     """A manager's member list for a successor to keep, or a sample of it for the manager above.
 
     The reply is `Done`, or the `MemberList` that the receiver had from a previous manager.
     """
 
     domain: Location
-    holder: Address
-    entries: tuple[Entry, ...]
-    tenure: Count = 0
+    manager: Address
+    entries: tuple[MemberEntry, ...]
+    first_term: Count = 0
     """The term at which the manager took the seat."""
-    lifts: dict[ClassName, Tickets] = field(default_factory=dict)
+    min_boosts: dict[ClassName, Tickets] = field(default_factory=dict)
     """The root's boosts, so that a `min` is still delivered right after a takeover."""
     missing: Missing = ()
 
 
+@serialized_as("Forget")
 @dataclass(frozen=True, slots=True)
-class Forget:
+class ForgetChildren:
     """Asks a domain's manager to drop these members and child domains, if they are gone."""
 
     domain: Location
@@ -120,8 +128,9 @@ class GetTotals:
     """Asks the root for `DomainTotals`. Any other member names the root in a `MemberList`."""
 
 
+@serialized_as("Totals", contention="squeezed")
 @dataclass(frozen=True, slots=True)
-class Totals:
+class DomainTotals:
     """The capacity of the cluster or of a part of it, and each class's use of that, in CPUs."""
 
     capacity: Cpus
@@ -131,11 +140,12 @@ class Totals:
     revision: str | None = None
     """From the root: a token that changes whenever any member list or inventory does."""
     unmanaged: dict[ClassName, Cpus] = field(default_factory=dict)
-    squeezed: dict[ClassName, tuple[Cpus, Cpus, Cpus, Cpus]] = field(default_factory=dict)
+    contention: dict[ClassName, tuple[Cpus, Cpus, Cpus, Cpus]] = field(default_factory=dict)
 
 
+@serialized_as("GetParts")
 @dataclass(frozen=True, slots=True)
-class GetParts:
+class GetSubtotals:
     """Asks a domain's manager for `Subtotals`."""
 
     domain: Location
@@ -146,27 +156,28 @@ class GetParts:
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class Subtotal:
     """The totals of one child domain, of one node, or of all a manager's own nodes."""
 
     name: Name | Location
     members: Count
-    totals: Totals
+    totals: DomainTotals
     manager: Address | None = None
     """The manager of a child domain."""
 
 
+@serialized_as("Parts", subtotals="parts")
 @dataclass(frozen=True, slots=True)
-class Parts:
+class Subtotals:
     """A domain's totals, broken down by its manager's children."""
 
-    parts: tuple[Part, ...]
+    subtotals: tuple[Subtotal, ...]
     dead: tuple[Location, ...] = ()
     """Child domains that have stopped answering, and so have no subtotal."""
 
 
 @dataclass(frozen=True, slots=True)
-class Happening:
+class ClusterEvent:
     """One line of `rackbank events`, such as a join, a failure or a change of policy."""
 
     time: Annotated[float, Field(ge=0, le=2e11)]
@@ -175,57 +186,63 @@ class Happening:
     subject: Annotated[str, Field(max_length=255)]
     by: Annotated[str, Field(max_length=512)]
     """The member that saw the event, or the author of a document."""
-    text: Annotated[str, Field(max_length=HAPPENING_CHARS_MAX)]
+    text: Annotated[str, Field(max_length=EVENT_CHARS_MAX)]
 
 
+@serialized_as("Tell", events="happenings", store="keep")
 @dataclass(frozen=True, slots=True)
-class Tell:
+class PushEvents:
     """Gives the receiver events for its log. The reply is an `EventList`."""
 
-    happenings: Annotated[tuple[Happening, ...], Field(max_length=10_000)] = ()
-    keep: bool = False
+    events: Annotated[tuple[ClusterEvent, ...], Field(max_length=10_000)] = ()
+    store: bool = False
     """Set from the root to a successor, which must store the events on disk."""
     latest: Count = 0
     """How many of the receiver's latest events the reply should contain."""
 
 
+@serialized_as("Told", events="happenings")
 @dataclass(frozen=True, slots=True)
-class Told:
+class EventList:
     """Cluster events, the oldest first: the reply to `PushEvents`, and the form stored on disk."""
 
-    happenings: Annotated[tuple[Happening, ...], Field(max_length=10_000)]
+    events: Annotated[tuple[ClusterEvent, ...], Field(max_length=10_000)]
 
     @property
     def title(self) -> str:
         return "the events"
 
 
+@serialized_as("Fetch")
 @dataclass(frozen=True, slots=True)
-class Fetch:
+class FetchDocuments:
     """Asks for a `DocumentList` of the documents that the receiver holds and the sender lacks."""
 
     have: tuple[int, ...] = ()
     """The fingerprints of the sender's documents."""
 
 
+@serialized_as("Documents")
 @dataclass(frozen=True, slots=True)
-class Documents:
+class DocumentList:
     """The reply to `FetchDocuments`. If the list is full, there may be more to fetch."""
 
     documents: Annotated[tuple[Document, ...], Field(max_length=DOCUMENTS_MAX)]
 
 
+@serialized_as("Keep", only_if_new="first")
 @dataclass(frozen=True, slots=True)
-class Keep:
+class StoreDocument:
     """Asks the receiver to adopt a document, and to reply `Done` once the document is on disk."""
 
     document: Document
-    first: bool = False
+    only_if_new: bool = False
     """Asks the root to reply `VersionConflict`, and adopt nothing, unless the version is new."""
 
 
+@serialized_as("Vet")
 @dataclass(frozen=True, slots=True)
-class Vet:
+class ValidateDocument:
     """Asks whether the receiver's release can read a text. The reply is `Done` or an error."""
 
     kind: str
@@ -245,8 +262,9 @@ class Unanswered:
     """The reply when the real addressee of a request, such as a forwarded one, didn't answer."""
 
 
+@serialized_as("Overtaken")
 @dataclass(frozen=True, slots=True)
-class Overtaken:
+class VersionConflict:
     """The reply to `StoreDocument` when another document of that version or later came first."""
 
 
@@ -255,26 +273,19 @@ class Done:
     """The reply to a request that succeeded and has nothing to return."""
 
 
+@serialized_as("Advertise", digest="stamp")
 @dataclass(frozen=True, slots=True)
-class Problem:
-    text: str
-    is_bad_input: bool = False
-
-    def as_error(self) -> RackbankError:
-        return (BadInput if self.is_bad_input else Failure)(self.text)
-
-
-@dataclass(frozen=True, slots=True)
-class Advertise:
+class InventorySummary:
     """From a node to its manager: a summary of the node's inventory, and the inventory's digest."""
 
     address: Address
-    stamp: Count
+    digest: Count
     summary: bytes
 
 
+@serialized_as("Look")
 @dataclass(frozen=True, slots=True)
-class Look:
+class ListInventory:
     """Asks a node for its blocks under a path and in a byte range, or with no path, its guests."""
 
     path: FilePath | None = None
@@ -284,11 +295,12 @@ class Look:
     """How many blocks the earlier pages have returned."""
 
 
+@serialized_as("Found")
 @dataclass(frozen=True, slots=True)
-class Found:
+class InventoryPage:
     """The reply to `ListInventory`."""
 
-    blocks: tuple[Held, ...] = ()
+    blocks: tuple[LocalBlock, ...] = ()
     guests: tuple[Guest, ...] = ()
     has_path: bool = False
     """Whether the node has any block under the path, even outside the byte range."""
@@ -303,37 +315,42 @@ class DropGuest:
     """The latest generation to remove. A guest that was registered again since then stays."""
 
 
+@serialized_as("Sound")
 @dataclass(frozen=True, slots=True)
-class Sound:
+class MeasureRtt:
     """Asks the receiver to time its round trip to each of these members."""
 
-    targets: Annotated[tuple[Address, ...], Field(max_length=SOUNDED_MAX)]
+    targets: Annotated[tuple[Address, ...], Field(max_length=RTT_TARGETS_MAX)]
 
 
+@serialized_as("Soundings")
 @dataclass(frozen=True, slots=True)
-class Soundings:
+class RttResults:
     """The reply to `MeasureRtt`: a time for each target, or None if the target was silent."""
 
     seconds: tuple[Seconds | None, ...]
 
 
+@serialized_as("Inquire")
 @dataclass(frozen=True, slots=True)
-class Inquire:
+class NodeQuery:
     """Asks about the receiver's machine. The agent answers, and the tree only carries the text."""
 
     topic: Annotated[str, Field(max_length=32)]
     text: Annotated[str, Field(max_length=FILE_BYTES_MAX)] = ""
 
 
+@serialized_as("Findings")
 @dataclass(frozen=True, slots=True)
-class Findings:
+class NodeReply:
     """The reply to a `NodeQuery`."""
 
     json: str
 
 
+@serialized_as("Link")
 @dataclass(frozen=True, slots=True)
-class Link:
+class OpenLink:
     """Asks to keep the connection open, for the caller's messages about jobs."""
 
     address: Address
@@ -342,34 +359,34 @@ class Link:
 
 
 PeerRequest = (
-    Survey
-    | CopyRoll
-    | Forget
+    ListMembers
+    | MemberListCopy
+    | ForgetChildren
     | GetTotals
-    | GetParts
-    | Tell
-    | Fetch
-    | Keep
-    | Vet
+    | GetSubtotals
+    | PushEvents
+    | FetchDocuments
+    | StoreDocument
+    | ValidateDocument
     | Forward
-    | Advertise
-    | Look
+    | InventorySummary
+    | ListInventory
     | DropGuest
-    | Sound
-    | Inquire
-    | Link
+    | MeasureRtt
+    | NodeQuery
+    | OpenLink
 )
 PeerReply = (
-    Roll
-    | Totals
-    | Documents
+    MemberList
+    | DomainTotals
+    | DocumentList
     | Done
-    | Overtaken
+    | VersionConflict
     | Problem
     | Unanswered
-    | Found
-    | Soundings
-    | Findings
-    | Parts
-    | Told
+    | InventoryPage
+    | RttResults
+    | NodeReply
+    | Subtotals
+    | EventList
 )

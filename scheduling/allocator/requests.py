@@ -2,39 +2,54 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from rackbank.scheduling.allocator.fair.fairness import Bid
-from rackbank.scheduling.allocator.pool import Node, Pool
-from rackbank.scheduling.wire.leases import TEXT_CHARS_MAX, Ask, Lease, Offer, Supply, Verdict
+from rackbank.scheduling.allocator.pool import NodePool, PoolNode
+from rackbank.scheduling.leases.messages import (
+    TEXT_CHARS_MAX,
+    AllocateRequest,
+    AllocateResponse,
+    Lease,
+    NodeSpec,
+    Offer,
+)
+
+
+class QueueEntry(NamedTuple):
+    owner: str
+    service_class: str
+    created_at: float
+    is_promoted: bool = False
+    """Its first lease comes before all others."""
 
 
 @dataclass(slots=True, eq=False)
-class Request:
-    pool: Pool
-    ask: Ask
+class LeaseRequest:
+    pool: NodePool
+    latest: AllocateRequest
     address: str
-    born_at: float
+    created_at: float
     heard_at: float
-    objection: str = ""
+    denial: str = ""
     """Why the policy no longer lets it have anything."""
-    booking: set[str] = field(default_factory=set)
+    creating: set[str] = field(default_factory=set)
     unseen: dict[str, Lease] = field(default_factory=dict)
-    untold: list[Lease] = field(default_factory=list)
+    unsent: list[Lease] = field(default_factory=list)
     offers: dict[str, Offer] = field(default_factory=dict)
     refused: list[str] = field(default_factory=list)
-    filters: dict[str, float] = field(default_factory=dict)
+    declined_until: dict[str, float] = field(default_factory=dict)
     """Nodes that a framework has declined, and until when."""
-    due: int | None = None
+    fair_share: int | None = None
     recalled: tuple[str, ...] = ()
     reason: str = ""
     has_no_node: bool = False
-    short_since: float = math.inf
+    below_share_since: float = math.inf
     """Since when it has had less than its fair share."""
     passed_over_since: float = math.inf
     promoted_until: float | None = None
-    reserved: list[Node] = field(default_factory=list)
+    reserved: list[PoolNode] = field(default_factory=list)
     reserved_until: float = 0.0
-    reservations: int = 0
+    expired_reservations: int = 0
     """How many in a row have lapsed."""
     is_preempting: bool = False
     ready: int = 0
@@ -43,46 +58,48 @@ class Request:
 
     @property
     def owner(self) -> str:
-        return self.ask.owner
+        return self.latest.owner
 
     @property
-    def bid(self) -> Bid:
-        name = self.ask.need.service_class
-        return Bid(self.owner, name, self.born_at, self.promoted_until is not None)
+    def queue_entry(self) -> QueueEntry:
+        name = self.latest.resources.service_class
+        return QueueEntry(self.owner, name, self.created_at, self.promoted_until is not None)
 
     @property
     def outstanding(self) -> int:
-        on_the_way = len(self.booking) + len(self.unseen) + len(self.offers)
-        if self.objection or (on_the_way and self.ask.need.together):
+        on_the_way = len(self.creating) + len(self.unseen) + len(self.offers)
+        if self.denial or (on_the_way and self.latest.resources.together):
             return 0
-        more = self.ask.more - on_the_way
-        return max(0, min(more, self.ready) if self.ask.backlog else more)
+        more = self.latest.more - on_the_way
+        return max(0, min(more, self.ready) if self.latest.backlog_serial else more)
 
     @property
-    def at_once(self) -> int:
+    def next_grant_count(self) -> int:
         """How many leases its next grant must have."""
-        return self.outstanding if self.ask.need.together else 1
+        return self.outstanding if self.latest.resources.together else 1
 
-    def may_use(self, node: Node) -> bool:
+    def may_use(self, node: PoolNode) -> bool:
         """Whatever room it has, and wherever it is."""
         return (
             node.reserved_for in (None, self.owner)
-            and node.takes_bookings
-            and suits(node.stock.supply, self.ask.need.labels, self.ask.user.uid)
-            and node.name not in self.filters
-            and node.name not in self.ask.avoid
+            and node.accepts_leases
+            and spec_matches(
+                node.heartbeat.spec, self.latest.resources.labels, self.latest.user.uid
+            )
+            and node.name not in self.declined_until
+            and node.name not in self.latest.avoid
         )
 
-    def next_verdict(self, *, settled: bool, lacks_backlog: bool) -> Verdict:
+    def next_response(self, *, settled: bool, lacks_backlog: bool) -> AllocateResponse:
         """Its new leases and refused offers count as told from then on."""
-        untold = tuple(lease for lease in self.untold if lease.id in self.unseen)
+        untold = tuple(lease for lease in self.unsent if lease.id in self.unseen)
         offers, refused = tuple(self.offers.values()), tuple(self.refused)
-        self.untold, self.refused = [], []
-        is_waiting = self.outstanding or self.objection or self.staging
-        return Verdict(
+        self.unsent, self.refused = [], []
+        is_waiting = self.outstanding or self.denial or self.staging
+        return AllocateResponse(
             self.owner,
             untold,
-            self.due,
+            self.fair_share,
             self.recalled,
             offers,
             refused,
@@ -92,7 +109,7 @@ class Request:
             self.has_no_node,
         )
 
-    def reserve(self, nodes: list[Node], until: float) -> None:
+    def reserve(self, nodes: list[PoolNode], until: float) -> None:
         self.unreserve()
         self.reserved, self.reserved_until = nodes, until
         for node in nodes:
@@ -100,7 +117,7 @@ class Request:
 
     def end_waiting(self) -> None:
         self.unreserve()
-        self.reserved_until, self.reservations, self.short_since = 0.0, 0, math.inf
+        self.reserved_until, self.expired_reservations, self.below_share_since = 0.0, 0, math.inf
 
     def unreserve(self) -> None:
         for node in self.reserved:
@@ -108,5 +125,5 @@ class Request:
         self.reserved, self.is_preempting = [], False
 
 
-def suits(supply: Supply, labels: tuple[str, ...], uid: int) -> bool:
+def spec_matches(supply: NodeSpec, labels: tuple[str, ...], uid: int) -> bool:
     return supply.only_uid in (None, uid) and all(label in supply.labels for label in labels)

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from rackbank.common.serialization import tag_of
-from rackbank.scheduling.node.task_queue import Ended, Printed
+from rackbank.common.serialization import serialized_as, tag_of
+from rackbank.scheduling.leases.task_queue import TaskEnded, TaskOutput
 
 CHUNK_BYTES = 1 << 20
 """The most that is read or sent at once."""
@@ -25,55 +25,63 @@ ENTRY_BYTES = 256 << 10
 _HEADER = struct.Struct(">II")
 
 
-class Opened(NamedTuple):
+@serialized_as("Opened")
+class EpochStarted(NamedTuple):
     """A master's first entry."""
 
     epoch: int
 
 
-class Heard(NamedTuple):
+@serialized_as("Heard")
+class UpdatesReceived(NamedTuple):
     lease: str
     node: str
-    count_heard: int
+    updates_received: int
     """Of the lease's news so far, so that a later master takes none of them twice."""
-    items: tuple["Item", ...]
+    items: tuple["JournalItem", ...]
 
 
-class Cancelled(NamedTuple):
+@serialized_as("Cancelled")
+class JobCancelled(NamedTuple):
     pass
 
 
-class Finished(NamedTuple):
+@serialized_as("Finished")
+class JobFinished(NamedTuple):
     pass
 
 
-class Counted(NamedTuple):
+@serialized_as("Counted")
+class TaskResult(NamedTuple):
     """A task's one result."""
 
-    ended: Ended
+    ended: TaskEnded
 
 
-class Retried(NamedTuple):
-    ended: Ended
+@serialized_as("Retried")
+class AttemptRetried(NamedTuple):
+    ended: TaskEnded
 
 
-class Outrun(NamedTuple):
+@serialized_as("Outrun")
+class AttemptSuperseded(NamedTuple):
     """An attempt that ended while another of its task went on, or after that had won."""
 
-    ended: Ended
+    ended: TaskEnded
 
 
-class Remark(NamedTuple):
+@serialized_as("Remark")
+class JobNote(NamedTuple):
     text: str
 
 
-Item = Printed | Counted | Retried | Outrun | Remark
-Entry = Opened | Heard | Cancelled | Finished
+JournalItem = TaskOutput | TaskResult | AttemptRetried | AttemptSuperseded | JobNote
+JournalEntry = EpochStarted | UpdatesReceived | JobCancelled | JobFinished
 
 
-def encode(entry: Entry) -> bytes:
+def encode(entry: JournalEntry) -> bytes:
     fields: tuple[object, ...] = entry
-    if isinstance(entry, Heard):
+    if isinstance(entry, UpdatesReceived):
         fields = (*entry[:3], [(tag_of(type(item)), *item) for item in entry.items])
     payload: bytes = msgpack.packb((tag_of(type(entry)), *fields))
     return _HEADER.pack(len(payload), zlib.crc32(payload)) + payload
@@ -95,42 +103,42 @@ def whole_entries(data: bytes) -> bytes:
     return data[: max((end for _, end in spans(data)), default=0)]
 
 
-def entries(data: bytes) -> Iterator[tuple[int, Entry]]:
+def entries(data: bytes) -> Iterator[tuple[int, JournalEntry]]:
     """Each with its offset."""
     for start, end in spans(data):
         match msgpack.unpackb(data[start + _HEADER.size : end], use_list=False):
             case ("Heard", lease, node, count, items, *_):
                 known = tuple(item for each in items if (item := _item(each)))
-                yield start, Heard(lease, node, count, known)
+                yield start, UpdatesReceived(lease, node, count, known)
             case ("Opened", epoch, *_):
-                yield start, Opened(epoch)
+                yield start, EpochStarted(epoch)
             case ("Cancelled", *_):
-                yield start, Cancelled()
+                yield start, JobCancelled()
             case ("Finished", *_):
-                yield start, Finished()
+                yield start, JobFinished()
 
 
-def starts_in(data: bytes, offset: int = 0) -> tuple[tuple[int, int], ...]:
+def epoch_starts_in(data: bytes, offset: int = 0) -> tuple[tuple[int, int], ...]:
     """Each epoch that opens in this part of a journal, and where."""
-    return tuple((e.epoch, offset + at) for at, e in entries(data) if isinstance(e, Opened))
+    return tuple((e.epoch, offset + at) for at, e in entries(data) if isinstance(e, EpochStarted))
 
 
-def _item(fields: Any) -> Item | None:
+def _item(fields: Any) -> JournalItem | None:
     match fields:
         case ("Counted", ended, *_):
-            return Counted(Ended(*ended[: len(Ended._fields)]))
+            return TaskResult(TaskEnded(*ended[: len(TaskEnded._fields)]))
         case ("Printed", attempt, task, stream, data, *_):
-            return Printed(attempt, task, stream, data)
+            return TaskOutput(attempt, task, stream, data)
         case ("Retried", ended, *_):
-            return Retried(Ended(*ended[: len(Ended._fields)]))
+            return AttemptRetried(TaskEnded(*ended[: len(TaskEnded._fields)]))
         case ("Outrun", ended, *_):
-            return Outrun(Ended(*ended[: len(Ended._fields)]))
+            return AttemptSuperseded(TaskEnded(*ended[: len(TaskEnded._fields)]))
         case ("Remark", text, *_):
-            return Remark(text)
+            return JobNote(text)
     return None
 
 
-def in_words(ended: Ended) -> str:
+def describe_outcome(ended: TaskEnded) -> str:
     """What became of a task, to follow its name."""
     text = {
         "exited": f"exited with {ended.code}",

@@ -11,39 +11,38 @@ import random
 from collections import Counter, deque
 from collections.abc import Collection, Mapping
 
-from rackbank.scheduling.allocator import placing
-from rackbank.scheduling.allocator.evictions import Evictions
-from rackbank.scheduling.allocator.pool import Node, Pool
-from rackbank.scheduling.allocator.requests import Request
+from rackbank.scheduling.allocator import node_selection
+from rackbank.scheduling.allocator.lease_tracker import EvictionTracker
+from rackbank.scheduling.allocator.pool import NodePool, PoolNode
+from rackbank.scheduling.allocator.requests import LeaseRequest
 from rackbank.scheduling.environment import (
     TIMER_SLACK_S,
     MemberView,
     SchedulerClock,
     SchedulerOutbox,
 )
-from rackbank.scheduling.events import Solve, Solved
-from rackbank.scheduling.placement import queues
-from rackbank.scheduling.placement.posing import PREEMPTIVE, Poser
-from rackbank.scheduling.placement.puzzle import Puzzle, Solution, Tasks
-from rackbank.scheduling.placement.wants import Wants
-from rackbank.scheduling.resources import NOTHING
-from rackbank.scheduling.staging.catalogue import Catalogue
-from rackbank.scheduling.staging.planning import (
+from rackbank.scheduling.events import PlacementSolved, SolvePlacement
+from rackbank.scheduling.placement import solvers
+from rackbank.scheduling.placement.builder import PREEMPTIVE_METHODS, JobBacklog, ProblemBuilder
+from rackbank.scheduling.placement.problem import PlacementProblem, PlacementSolution, WaitingTasks
+from rackbank.scheduling.resources import NO_RESOURCES
+from rackbank.scheduling.staging import messages
+from rackbank.scheduling.staging.catalog import FileCatalog
+from rackbank.scheduling.staging.planner import (
     HOT_TASKS_PER_COPY,
     CacheChoice,
-    Planner,
-    Shortage,
+    InputShortage,
+    StagingPlanner,
 )
-from rackbank.scheduling.wire import data
 
 ROUND_S_PER_INPUT = 20e-6
 """Each round looks at every input, so many of them make rounds rarer."""
 INPUTS_PER_ROUND = 20_000
-SOLVER_S = 10.0
-SOLVERLESS_S = 60.0
+SOLVER_TIMEOUT_S = 10.0
+GREEDY_FALLBACK_S = 60.0
 """After the solver failed or took that long, the greedy queues serve for this long."""
-SLIGHT_S = 0.2
-PREEMPTING_BEATS = 0.5
+NEGLIGIBLE_READ_S = 0.2
+PREEMPTION_HEARTBEATS = 0.5
 """With no room, a round can only preempt, and there is no hurry for that."""
 
 
@@ -54,19 +53,19 @@ class Placer:
         outbox: SchedulerOutbox,
         member: MemberView,
         rng: random.Random,
-        pool: Pool,
+        pool: NodePool,
         choose_cache: CacheChoice,
     ) -> None:
         self._clock, self._outbox, self._member, self._rng = clock, outbox, member, rng
         self._pool = pool
-        self.catalogue = Catalogue(clock, outbox, member, rng, pool)
-        self._planner = Planner(clock, outbox, rng, pool, self.catalogue, choose_cache)
-        self._wants: dict[Request, Wants] = {}
-        self._poser = Poser(clock, member, pool, self.catalogue, self._wants)
+        self.catalog = FileCatalog(clock, outbox, member, rng, pool)
+        self._planner = StagingPlanner(clock, outbox, rng, pool, self.catalog, choose_cache)
+        self._wants: dict[LeaseRequest, JobBacklog] = {}
+        self._poser = ProblemBuilder(clock, member, pool, self.catalog, self._wants)
         self._ids = itertools.count(rng.getrandbits(46))
-        self._unsolved: tuple[int, Puzzle, float] | None = None
+        self._unsolved: tuple[int, PlacementProblem, float] | None = None
         self._plans: dict[str, deque[tuple[int, str]]] | None = None
-        self._evictions = Evictions(outbox, pool)
+        self._evictions = EvictionTracker(outbox, pool)
         self._round_at = self._next_round_at = clock.now
         self._solverless_until = self._preempt_at = -math.inf
         self._is_stale = False
@@ -79,31 +78,31 @@ class Placer:
     @property
     def may_move_tasks(self) -> bool:
         """Then rounds go on although nothing waits."""
-        return bool(self._wants) and self._member.policy.jobs.placement in PREEMPTIVE
+        return bool(self._wants) and self._member.policy.jobs.placement in PREEMPTIVE_METHODS
 
-    def on_backlog(self, request: Request, backlog: data.Backlog) -> None:
-        ask, wants = request.ask, self._wants.get(request)
+    def on_backlog(self, request: LeaseRequest, backlog: messages.InputBacklog) -> None:
+        ask, wants = request.latest, self._wants.get(request)
         if backlog.access is not None and wants is None:
-            reader = data.Reader(ask.user, ask.need.service_class, backlog.access)
-            wants = self._wants[request] = Wants(self.catalogue, reader)
+            reader = messages.Credentials(ask.user, ask.resources.service_class, backlog.access)
+            wants = self._wants[request] = JobBacklog(self.catalog, reader)
         if wants and (backlog.access is not None or backlog.serial == wants.serial + 1):
             wants.apply(backlog)
 
-    def lacks_backlog(self, request: Request) -> bool:
+    def lacks_backlog(self, request: LeaseRequest) -> bool:
         wants = self._wants.get(request)
-        return request.ask.backlog > (wants.serial if wants else 0)
+        return request.latest.backlog_serial > (wants.serial if wants else 0)
 
-    def forget(self, request: Request) -> None:
+    def forget(self, request: LeaseRequest) -> None:
         if wants := self._wants.pop(request, None):
             wants.clear()
 
     def tick(self) -> None:
-        self.catalogue.tick()
-        if self._unsolved and self._clock.now - self._unsolved[2] > SOLVER_S:
-            self.on_solved(Solved(self._unsolved[0], "it took too long"))
-        self._evictions.repeat()
+        self.catalog.tick()
+        if self._unsolved and self._clock.now - self._unsolved[2] > SOLVER_TIMEOUT_S:
+            self.on_solved(PlacementSolved(self._unsolved[0], "it took too long"))
+        self._evictions.resend()
 
-    def prepare(self, waiting: Collection[Request]) -> bool:
+    def prepare(self, waiting: Collection[LeaseRequest]) -> bool:
         """Whether the allocator may make a pass now."""
         if self._plans is not None or not (self._wants or self._unsolved):
             self._is_stale &= bool(self._wants)
@@ -114,39 +113,41 @@ class Placer:
         if self._is_stale:
             return not (self._unsolved or any(each.outstanding for each in self._wants))
         method = self._method()
-        others = (each for each in waiting if not each.ask.backlog and self._is_known(each))
-        if puzzle := self._poser.pose(self._survey(method), others, method):
+        others = (
+            each for each in waiting if not each.latest.backlog_serial and self._is_known(each)
+        )
+        if puzzle := self._poser.build(self._survey(method), others, method):
             if method == "greedy":
-                self._adopt(queues.greedy(puzzle))
+                self._adopt(solvers.greedy(puzzle))
             elif method == "random":
-                self._adopt(queues.at_random(puzzle, self._rng))
+                self._adopt(solvers.at_random(puzzle, self._rng))
             else:
                 self._unsolved = next(self._ids), puzzle, self._clock.now
-                self._outbox.emit(Solve(self._unsolved[0], puzzle))
+                self._outbox.emit(SolvePlacement(self._unsolved[0], puzzle))
         return not self._unsolved
 
-    def on_solved(self, solved: Solved) -> None:
+    def on_solved(self, solved: PlacementSolved) -> None:
         if self._unsolved is None or self._unsolved[0] != solved.id:
             return
         (_, puzzle, _), self._unsolved = self._unsolved, None
         if isinstance(solution := solved.solution, str):
-            self._solverless_until = self._clock.now + SOLVERLESS_S
+            self._solverless_until = self._clock.now + GREEDY_FALLBACK_S
             self._outbox.log("placing_greedily", why=solution)
-            solution = queues.greedy(puzzle)
+            solution = solvers.greedy(puzzle)
         self._adopt(solution)
 
-    def next_for(self, request: Request) -> tuple[Node, int] | None:
+    def next_for(self, request: LeaseRequest) -> tuple[PoolNode, int] | None:
         """A node, and the input of the task that is to run there."""
         plan = self._plans.get(request.owner) if self._plans else None
         while plan:
             number, name = plan.popleft()
             node = self._pool.nodes.get(name)
-            if node and request.ask.need.size.fits(node.free) and request.may_use(node):
+            if node and request.latest.resources.size.fits(node.free) and request.may_use(node):
                 request.ready -= 1
                 return node, number
         return None
 
-    def spares_one(self) -> bool:
+    def take_spare_slot(self) -> bool:
         """For a request without inputs. Room that came during the solving is for the next round."""
         if self._plans is None:
             return True
@@ -157,8 +158,8 @@ class Placer:
     def end_pass(self) -> None:
         self._plans = None
 
-    def _is_known(self, request: Request) -> bool:
-        return request.ask.need.service_class in self._member.policy.leaves
+    def _is_known(self, request: LeaseRequest) -> bool:
+        return request.latest.resources.service_class in self._member.policy.leaves
 
     def _method(self) -> str:
         clock, method = self._clock, self._member.policy.jobs.placement
@@ -166,12 +167,12 @@ class Placer:
             return method
         if clock.now < self._solverless_until:
             return "greedy"
-        if method in PREEMPTIVE and clock.now < self._preempt_at:
+        if method in PREEMPTIVE_METHODS and clock.now < self._preempt_at:
             return method.removesuffix("P")
-        self._preempt_at = clock.now + PREEMPTING_BEATS * clock.heartbeat_s - TIMER_SLACK_S
+        self._preempt_at = clock.now + PREEMPTION_HEARTBEATS * clock.heartbeat_s - TIMER_SLACK_S
         return method
 
-    def _survey(self, method: str) -> Mapping[Request, list[Tasks]]:
+    def _survey(self, method: str) -> Mapping[LeaseRequest, list[WaitingTasks]]:
         """The tasks that can start. The inputs of the others are sent for."""
         clock, pool = self._clock, self._pool
         elapsed_s, self._round_at = clock.now - self._round_at, clock.now
@@ -180,57 +181,65 @@ class Placer:
         most = INPUTS_PER_ROUND // len(self._wants) if inputs > INPUTS_PER_ROUND else inputs
         ready, shortages = {}, []
         for request, wants in self._wants.items():
-            is_shut_out = request.outstanding and not pool.count_of(request.owner)
-            may_preempt = self._member.policy.jobs.placement in PREEMPTIVE
-            is_waiting = wants.is_holding_out or (may_preempt and is_shut_out)
+            is_shut_out = request.outstanding and not pool.lease_count(request.owner)
+            may_preempt = self._member.policy.jobs.placement in PREEMPTIVE_METHODS
+            is_waiting = wants.is_waiting_for_locality or (may_preempt and is_shut_out)
             wants.waited_s = max(0.0, wants.waited_s + (elapsed_s if is_waiting else -elapsed_s))
-            if self._is_known(request) and not request.objection:
+            if self._is_known(request) and not request.denial:
                 ready[request], shortage = self._sort(request, wants, max(most, 1), method)
                 shortages.append(shortage)
-            wants.is_holding_out = False
+            wants.is_waiting_for_locality = False
         self._planner.plan(shortages)
         return ready
 
     def _sort(
-        self, request: Request, wants: Wants, most: int, method: str
-    ) -> tuple[list[Tasks], Shortage]:
-        now, parts = self._clock.now, self._pool.owned.get(request.owner, {})
+        self, request: LeaseRequest, wants: JobBacklog, most: int, method: str
+    ) -> tuple[list[WaitingTasks], InputShortage]:
+        now, parts = self._clock.now, self._pool.by_owner.get(request.owner, {})
         leased = Counter(part.lease.input for part in parts.values())
         ready, missing, hot, spreading, staging = [], [], [], [], 0
-        may_run_on = functools.cache(placing.might_run_on(self._pool, request))
-        slight = int(SLIGHT_S * self._member.policy.jobs.core_rate / 8)
+        may_run_on = functools.cache(node_selection.might_run_on(self._pool, request))
+        slight = int(NEGLIGIBLE_READ_S * self._member.policy.jobs.core_rate / 8)
         for number, want in itertools.islice(wants.by_input.items(), most + len(leased)):
             if (waiting := want.count - leased.get(number, 0)) <= 0:
                 continue
             file, given = want.file, want.file.input
-            places, is_resting = self.catalogue.places_of(file), now < file.resting_until
+            places, is_resting = self.catalog.nodes_with(file), now < file.backoff_until
             if places or is_resting or given.homes:
                 # With no hope of a local start it still likes the nearest, but won't wait for that.
                 length = given.length if any(map(may_run_on, places)) else min(given.length, slight)
-                ready.append(Tasks(number, waiting, length, places))
-                is_hot = waiting > HOT_TASKS_PER_COPY * (len(places) + len(file.coming))
+                ready.append(WaitingTasks(number, waiting, length, places))
+                is_hot = waiting > HOT_TASKS_PER_COPY * (len(places) + len(file.incoming))
                 # Each copy feeds one more at a time.
-                can_spread = len(file.coming) < len(places) and not is_resting
+                can_spread = len(file.incoming) < len(places) and not is_resting
                 if is_hot and can_spread and method != "random":
                     hot.append(file)
-                if file.coming:
+                if file.incoming:
                     spreading.append(file)
             else:
                 staging += 1
-                missing += [] if file.coming else [file]
+                missing += [] if file.incoming else [file]
         request.ready, request.staging = sum(tasks.number for tasks in ready), staging
-        is_starved = bool(staging and request.ask.more and not ready and self._could_start(request))
+        is_starved = bool(
+            staging and request.latest.more and not ready and self._could_start(request)
+        )
         files = missing, hot, spreading
-        return ready, Shortage(request, wants, *files, is_starved, wants.is_holding_out)
+        return ready, InputShortage(
+            request, wants, *files, is_starved, wants.is_waiting_for_locality
+        )
 
-    def _could_start(self, request: Request) -> bool:
+    def _could_start(self, request: LeaseRequest) -> bool:
         """Whether there is room for a task of it, or others would soon have to make some."""
-        pool, need = self._pool, request.ask.need
-        used = pool.used.get(need.service_class, NOTHING).share_of(pool.total)
-        is_due = used < self._member.policy.part[need.service_class]
-        return is_due or not pool.count_of(request.owner) or placing.fits_anywhere(pool, need.size)
+        pool, need = self._pool, request.latest.resources
+        used = pool.used_by_class.get(need.service_class, NO_RESOURCES).dominant_share(pool.total)
+        is_due = used < self._member.policy.relative_share[need.service_class]
+        return (
+            is_due
+            or not pool.lease_count(request.owner)
+            or node_selection.fits_anywhere(pool, need.size)
+        )
 
-    def _adopt(self, solution: Solution) -> None:
+    def _adopt(self, solution: PlacementSolution) -> None:
         self._plans = {}
         for owner, number, node in solution.placed:
             self._plans.setdefault(owner, deque()).append((number, node))
@@ -241,8 +250,8 @@ class Placer:
         preempted = set(solution.preempted)
         for request, wants in self._wants.items():
             placed, admitted = self._plans.get(request.owner, ()), self._poser.admitted
-            wants.is_holding_out = is_room_left and len(placed) < admitted.get(request, 0)
-            for part in self._pool.owned.get(request.owner, {}).values() if preempted else ():
+            wants.is_waiting_for_locality = is_room_left and len(placed) < admitted.get(request, 0)
+            for part in self._pool.by_owner.get(request.owner, {}).values() if preempted else ():
                 if part.lease.id in preempted:
                     wants.waited_s = 0.0
                     self._evictions.evict(part)

@@ -16,23 +16,23 @@ from itertools import pairwise
 import numpy
 from ortools.graph.python.min_cost_flow import SimpleMinCostFlow
 
-from rackbank.scheduling.placement.puzzle import (
-    Group,
-    Job,
-    Puzzle,
-    Running,
-    Solution,
-    Tasks,
-    solve_in_turn,
+from rackbank.common.gc_tuning import infrequent_gc
+from rackbank.scheduling.placement.problem import (
+    JobGroup,
+    PlacementJob,
+    PlacementProblem,
+    PlacementSolution,
+    RunningTask,
+    WaitingTasks,
+    solve_by_group,
 )
-from rackbank.topology.bulk import rare_collections
 from rackbank.topology.location import ROOT, domains
 
 PRICE_MS = 200
 """For a node at the highest price."""
-EASE_MS = 40
+FLEXIBILITY_MS = 40
 """Up to this much, for a task that will have other chances to run where its input is."""
-WORTH_MS = PRICE_MS + EASE_MS + 10
+START_REWARD_MS = PRICE_MS + FLEXIBILITY_MS + 10
 """Of any task's start, so that neither of those keeps one waiting."""
 HOP_MS = 10
 """For each level that a transfer crosses, however short the file."""
@@ -43,14 +43,14 @@ _COST_MAX = 10**10
 _SOURCE, _SINK, _UNSCHEDULED = range(3)
 
 
-@rare_collections()
-def solve(puzzle: Puzzle) -> Solution:
-    return solve_in_turn(puzzle, lambda *each: _Network(*each).solve())
+@infrequent_gc()
+def solve(puzzle: PlacementProblem) -> PlacementSolution:
+    return solve_by_group(puzzle, lambda *each: _FlowNetwork(*each).solve())
 
 
-class _Network:
-    def __init__(self, puzzle: Puzzle, group: Group, slots: dict[str, int]) -> None:
-        self._sites, self._terms, self._slots = puzzle.sites, puzzle.terms, slots
+class _FlowNetwork:
+    def __init__(self, puzzle: PlacementProblem, group: JobGroup, slots: dict[str, int]) -> None:
+        self._sites, self._terms, self._slots = puzzle.nodes, puzzle.costs, slots
         self._arcs: list[tuple[int, int, int]] = []
         self._costs_ms: list[float] = []
         self._vertices = _UNSCHEDULED + 1
@@ -62,7 +62,7 @@ class _Network:
         self._stays: list[tuple[int, str, str]] = []
         self._moves: list[tuple[int, str, str]] = []
         """The arcs of running tasks: each with its lease and the node that it leads to."""
-        self._paths = {site.location: domains(site.location) for site in puzzle.sites.values()}
+        self._paths = {site.location: domains(site.location) for site in puzzle.nodes.values()}
         running = Counter(each.node for job in group.jobs for each in job.running)
         self._supply = group.admitted + running.total()
         self._add_nodes(Counter(slots) + running)
@@ -72,7 +72,7 @@ class _Network:
         for rank, job in enumerate(group.jobs):
             self._add_job(job, rank / len(group.jobs), queues)
 
-    def solve(self) -> Solution:
+    def solve(self) -> PlacementSolution:
         solver = SimpleMinCostFlow()
         tails, heads, capacities = numpy.array(self._arcs, dtype=numpy.int64).T
         costs = numpy.clip(self._costs_ms, -_COST_MAX, _COST_MAX).astype(numpy.int64)
@@ -106,7 +106,7 @@ class _Network:
                     self._downward.append((arc, above, beneath))
             self._add(places[name], _SINK, count, PRICE_MS * site.price)
 
-    def _queues(self, jobs: list[Job]) -> dict[str, float]:
+    def _queues(self, jobs: list[PlacementJob]) -> dict[str, float]:
         """For each node, its part of the tasks that would like to run there, the most being 1."""
         queues: dict[str, float] = {}
         for tasks in (each for job in jobs for each in job.tasks):
@@ -115,13 +115,13 @@ class _Network:
         longest = max(queues.values(), default=1.0)
         return {name: length / longest for name, length in queues.items()}
 
-    def _add_job(self, job: Job, youth: float, queues: dict[str, float]) -> None:
+    def _add_job(self, job: PlacementJob, youth: float, queues: dict[str, float]) -> None:
         vertex = self._vertex()
-        self._add(_SOURCE, vertex, job.most, 5 * youth - WORTH_MS - 1000 * job.waited_s)
+        self._add(_SOURCE, vertex, job.limit, 5 * youth - START_REWARD_MS - 1000 * job.waited_s)
         for tasks in job.tasks:
             task = self._vertex()
             ease = 1 - min(map(queues.__getitem__, tasks.places), default=0.0)
-            self._add(vertex, task, tasks.number, EASE_MS * ease)
+            self._add(vertex, task, tasks.number, FLEXIBILITY_MS * ease)
             for place, cost_ms in self._costs(tasks).items():
                 if place in self._places:
                     arc = self._add(task, self._places[place], tasks.number, cost_ms)
@@ -130,8 +130,8 @@ class _Network:
             self._add(vertex, task := self._vertex(), 1, 0)
             self._add_running(task, each)
 
-    def _add_running(self, task: int, running: Running) -> None:
-        costs = self._costs(Tasks(0, 1, running.length, running.places))
+    def _add_running(self, task: int, running: RunningTask) -> None:
+        costs = self._costs(WaitingTasks(0, 1, running.length, running.places))
         path = (*self._paths[self._sites[running.node].location], running.node)
         # What it has had time to read costs no more.
         unread_ms = max(0.0, min(costs[p] for p in path if p in costs) - 1000 * running.ran_s)
@@ -141,7 +141,7 @@ class _Network:
         for name in filter(self._slots.__contains__, running.places) if cost_ms > 0 else ():
             self._moves.append((self._add(task, self._places[name], 1, 0), running.lease, name))
 
-    def _costs(self, tasks: Tasks) -> dict[str, float]:
+    def _costs(self, tasks: WaitingTasks) -> dict[str, float]:
         """The most that reading the input would take in each place, from its nearest copy."""
         costs = {} if tasks.places else {ROOT: 0.0}
         rack_ms, core_ms = (HOP_MS + 1000 * tasks.length / rate for rate in self._terms[:2])
@@ -154,7 +154,7 @@ class _Network:
                 cost_ms += core_ms
         return costs
 
-    def _read(self, flows: list[int]) -> Solution:
+    def _read(self, flows: list[int]) -> PlacementSolution:
         """Follows the units down from each domain. All that enter one are alike from there on."""
         units: dict[str, list[tuple[str, int]]] = {place: [] for place in self._places}
         for arc, owner, number, place in self._entries:
@@ -175,4 +175,4 @@ class _Network:
             if not flows[arc] and short[name] > 0 and lease not in preempted:
                 short[name] -= 1
                 preempted.append(lease)
-        return Solution(placed, preempted)
+        return PlacementSolution(placed, preempted)

@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
+from rackbank.common.serialization import serialized_as
 from rackbank.scheduling.limits import CACHED_FILES_MAX
 
 
+@serialized_as(fingerprint="stamp")
 @dataclass(frozen=True, slots=True)
-class Copy:
+class CachedFile:
     name: str
     """Of its file. It is never used again, so a late removal can't hit a later copy."""
     key: str
@@ -16,27 +18,30 @@ class Copy:
     """As the data location service lists it."""
     offset: int
     length: int
-    stamp: str
+    fingerprint: str
     checksum: int = 0
 
 
-class Cache:
-    def __init__(self, size: int, remove: Callable[[Copy], None]) -> None:
+class FileCache:
+    def __init__(self, size: int, remove: Callable[[CachedFile], None]) -> None:
         self.size, self._remove = size, remove
-        self.copies: dict[str, Copy] = {}
+        self.files: dict[str, CachedFile] = {}
         """By key, the longest unused first."""
         self._used_at: dict[str, float] = {}
-        self._pins: Counter[Copy] = Counter()
-        self.taken = 0
+        self._pins: Counter[CachedFile] = Counter()
+        self.used_bytes = 0
         """By copies, by those on their way, and by dropped ones that are still pinned."""
         self.revision = 0
 
     def make_room(self, length: int, wanted: Container[str], *, may_evict_wanted: bool) -> bool:
-        """Sets that much aside, for `add` or `give_back`. It evicts nothing if that is in vain."""
-        short, surplus = self.taken + length - self.size, len(self.copies) + 1 - CACHED_FILES_MAX
+        """Sets that much aside, for `add` or `cancel_reservation`. It evicts nothing if that is in vain."""
+        short, surplus = (
+            self.used_bytes + length - self.size,
+            len(self.files) + 1 - CACHED_FILES_MAX,
+        )
         victims = []
         if short > 0 or surplus > 0:
-            unpinned = (copy for copy in self.copies.values() if copy not in self._pins)
+            unpinned = (copy for copy in self.files.values() if copy not in self._pins)
             for copy in sorted(unpinned, key=lambda copy: copy.key in wanted):
                 if (short > 0 or surplus > 0) and (may_evict_wanted or copy.key not in wanted):
                     victims.append(copy)
@@ -45,40 +50,40 @@ class Cache:
             return False
         for copy in victims:
             self.drop(copy)
-        self.taken += length
+        self.used_bytes += length
         return True
 
-    def give_back(self, length: int) -> None:
-        self.taken -= length
+    def cancel_reservation(self, length: int) -> None:
+        self.used_bytes -= length
 
-    def add(self, copy: Copy, now: float) -> None:
-        if earlier := self.copies.get(copy.key):
+    def add(self, copy: CachedFile, now: float) -> None:
+        if earlier := self.files.get(copy.key):
             self.drop(earlier)
-        self.copies[copy.key], self._used_at[copy.key] = copy, now
+        self.files[copy.key], self._used_at[copy.key] = copy, now
         self.revision += 1
 
-    def drop(self, copy: Copy) -> None:
+    def drop(self, copy: CachedFile) -> None:
         """Nobody is given it from now on. Those who have it keep it."""
-        if self.copies.get(copy.key) is copy:
-            del self.copies[copy.key], self._used_at[copy.key]
+        if self.files.get(copy.key) is copy:
+            del self.files[copy.key], self._used_at[copy.key]
             self.revision += 1
             self._free_if_unused(copy)
 
-    def pin(self, copy: Copy) -> None:
+    def pin(self, copy: CachedFile) -> None:
         self._pins[copy] += 1
 
-    def unpin(self, copy: Copy, now: float) -> None:
+    def unpin(self, copy: CachedFile, now: float) -> None:
         self._pins[copy] -= 1
         if not self._pins[copy]:
             del self._pins[copy]
-        if self.copies.get(copy.key) is copy:
-            self.copies[copy.key], self._used_at[copy.key] = self.copies.pop(copy.key), now
+        if self.files.get(copy.key) is copy:
+            self.files[copy.key], self._used_at[copy.key] = self.files.pop(copy.key), now
         else:
             self._free_if_unused(copy)
 
     def expire(self, unused_since: float, wanted: Container[str]) -> None:
         expired = []
-        for key, copy in self.copies.items():
+        for key, copy in self.files.items():
             if self._used_at[key] > unused_since:
                 break
             if key not in wanted and copy not in self._pins:
@@ -86,7 +91,7 @@ class Cache:
         for copy in expired:
             self.drop(copy)
 
-    def _free_if_unused(self, copy: Copy) -> None:
+    def _free_if_unused(self, copy: CachedFile) -> None:
         if copy not in self._pins:
-            self.taken -= copy.length
+            self.used_bytes -= copy.length
             self._remove(copy)

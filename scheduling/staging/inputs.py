@@ -10,7 +10,7 @@ _ACCESS_NAMES = ("HOME", "USER", "RACKBANK_HDFS_TOKEN")
 _ACCESS_BYTES_MAX = 64 << 10
 
 
-class Input(NamedTuple):
+class TaskInput(NamedTuple):
     """A file, or one block of it."""
 
     source: str
@@ -28,7 +28,7 @@ class Input(NamedTuple):
     """At submission."""
 
     @property
-    def shown(self) -> str:
+    def redacted(self) -> str:
         """Without the parts of a URL that may be secret."""
         if not is_url(self.source):
             return self.source
@@ -37,16 +37,16 @@ class Input(NamedTuple):
         return f"{scheme}://{authority.rpartition('@')[2]}{slash}{path}"
 
 
-class Provision(NamedTuple):
+class StagingRequest(NamedTuple):
     """What the node must see to before a task may start."""
 
-    input: Input | None
+    input: TaskInput | None
     access: dict[str, str]
     has_output: bool = False
 
 
-class Supplies(NamedTuple):
-    """The node's answer to a `Provision`."""
+class StagingResult(NamedTuple):
+    """The node's answer to a `StagingRequest`."""
 
     variables: dict[str, str]
     fault: str = ""
@@ -58,7 +58,7 @@ def is_url(source: str) -> bool:
     return not source.startswith("/")
 
 
-def access_in(environment: Mapping[bytes, bytes]) -> dict[str, str]:
+def access_variables(environment: Mapping[bytes, bytes]) -> dict[str, str]:
     """The variables that say how to reach an archive, and as whom."""
     access, room = {}, _ACCESS_BYTES_MAX
     for raw_name, value in environment.items():
@@ -70,6 +70,6 @@ def access_in(environment: Mapping[bytes, bytes]) -> dict[str, str]:
     return access
 
 
-def located_as(source: str) -> str:
+def location_path(source: str) -> str:
     """The path under which the data location service lists its cached copies."""
-    return "/" + Input(source).shown.replace("://", "/", 1) if is_url(source) else source
+    return "/" + TaskInput(source).redacted.replace("://", "/", 1) if is_url(source) else source

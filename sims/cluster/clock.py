@@ -7,7 +7,7 @@ from typing import Any, TypeVarTuple
 Arguments = TypeVarTuple("Arguments")
 
 
-class Clock:
+class SimClock:
     """Runs callbacks in order of their time. Ties run in the order in which they were scheduled."""
 
     def __init__(self) -> None:

@@ -3,9 +3,9 @@
 import random
 from dataclasses import dataclass
 
-from rackbank.banking.levels import fill
-from rackbank.banking.node.measuring import Measurement, Reading
-from rackbank.banking.node.rule import LEAST_QUOTA_CPUS, Controls, scale_weights, worth_writing
+from rackbank.banking.measure import ClassReading, Measurement
+from rackbank.banking.water_filling import water_fill
+from rackbank.banking.weights import QUOTA_CPUS_MIN, Controls, scale_weights, worth_writing
 
 WEIGHT_RANGE = 1, 10_000
 """That of cgroup v2, whose weights are coarser than those of v1."""
@@ -15,7 +15,7 @@ STARVED_BELOW = 0.75
 
 
 @dataclass(frozen=True, slots=True)
-class Flaws:
+class MachineErrors:
     """How far a simulated machine departs from a perfect one, as two standard deviations."""
 
     noise: float = 0.0
@@ -25,7 +25,7 @@ class Flaws:
 
 
 @dataclass(slots=True)
-class _Group:
+class _Cgroup:
     """One class on one machine. `rate` is the CPUs that it gets; later fields are CPU-seconds."""
 
     bias: float
@@ -40,16 +40,16 @@ class _Group:
     throttled_since_measured: float = 0.0
 
 
-class Machine:
+class SimMachine:
     """The CPUs and kernel scheduler of one simulated host. No CPU idles while a class wants it."""
 
     __slots__ = ("_advanced_at", "_cgroups", "_errors", "_measured_at", "_rng", "_stale", "cpus")
 
-    def __init__(self, cpus: float, errors: Flaws, rng: random.Random) -> None:
+    def __init__(self, cpus: float, errors: MachineErrors, rng: random.Random) -> None:
         self.cpus = cpus
         self._errors = errors
         self._rng = rng
-        self._cgroups: dict[str, _Group] = {}
+        self._cgroups: dict[str, _Cgroup] = {}
         self._advanced_at = self._measured_at = 0.0
         self._stale = False
 
@@ -67,7 +67,7 @@ class Machine:
         is_new = name not in self._cgroups
         if is_new:
             spread = self._errors.inexactness
-            self._cgroups[name] = _Group(self._rng.lognormvariate(0, spread) if spread else 1.0)
+            self._cgroups[name] = _Cgroup(self._rng.lognormvariate(0, spread) if spread else 1.0)
         self._cgroups[name].demand = min(cpus, self.cpus)
         self._stale = True
         return is_new
@@ -84,7 +84,7 @@ class Machine:
             if worth_writing(cgroup.weight, weight):
                 cgroup.weight, self._stale = weight, True
             quota = controls.quotas.get(name)
-            quota = None if quota is None else max(quota, LEAST_QUOTA_CPUS)
+            quota = None if quota is None else max(quota, QUOTA_CPUS_MIN)
             if quota != cgroup.quota and (quota is None or worth_writing(cgroup.quota, quota)):
                 cgroup.quota, self._stale = quota, True
 
@@ -96,7 +96,7 @@ class Machine:
         for name, cgroup in self._cgroups.items():
             usage = (cgroup.used - cgroup.used_when_measured) / elapsed
             demand = cgroup.wanted_since_measured / elapsed
-            reading = readings[name] = Reading(
+            reading = readings[name] = ClassReading(
                 usage,
                 max(usage, demand),
                 needy=usage < demand * (1 - 1e-6),
@@ -123,7 +123,7 @@ class Machine:
                 (g.weight * g.bias, 0.0, g.demand if g.quota is None else min(g.demand, g.quota))
                 for g in cgroups
             ]
-            for cgroup, rate in zip(cgroups, fill(self.cpus, bids), strict=True):
+            for cgroup, rate in zip(cgroups, water_fill(self.cpus, bids), strict=True):
                 cgroup.rate = rate
         for cgroup in cgroups:
             cgroup.used += cgroup.rate * elapsed

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import TypeVar
 
-from rackbank.topology.text.inputs import Failure
+from rackbank.common.errors import Failure
 
 Item = TypeVar("Item")
 Output = TypeVar("Output")

@@ -5,23 +5,23 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rackbank.banking.policy.file import ClassTable, JobsTable
-from rackbank.banking.policy.validation import Rate, Speed, Table, checked_by
+from rackbank.common.sizes import parse_size
+from rackbank.common.validation import PositiveRate, Rate, TomlTable, checked_by
+from rackbank.policy.file import ClassTable, JobsTable
 from rackbank.scheduling.limits import INPUTS_MAX, TASKS_MAX, UNFINISHED_JOBS_PER_USER_MAX
-from rackbank.sims.jobs.storage import USUAL_HARDWARE
+from rackbank.sims.jobs.storage import DEFAULT_HARDWARE
 from rackbank.topology.location import DEFAULT_LOCATION, parse_location
-from rackbank.topology.text.sizes import parse_size
 
 ACTIONS = "kill", "stop", "restart", "wipe", "pause", "partition", "cut", "loss", "heal"
 
 
-Moment = Annotated[float, Field(ge=0, le=1e9)]
+Instant = Annotated[float, Field(ge=0, le=1e9)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Cpus = Annotated[float, Field(ge=0, le=1e9)]
 Part = Annotated[float, Field(ge=0, le=1)]
 
 
-class Nodes(Table):
+class NodesTable(TomlTable):
     """`[[nodes]]`: some hosts of one size, and where they are."""
 
     names: str | None = None
@@ -46,29 +46,29 @@ class Nodes(Table):
         return self
 
 
-class Placed(Table):
+class LoadTable(TomlTable):
     """The keys that every kind of load has."""
 
-    at: Moment = 0.0
+    at: Instant = 0.0
     nodes: str | None = None
     """A hostlist. By default, every node."""
 
 
-class Demand(Placed):
+class DemandTable(LoadTable):
     """`[[demand]]`: a class's steady demand on each of some nodes."""
 
     service_class: str = Field(alias="class")
     cpus: Cpus
 
 
-class Shifts(Demand):
+class ShiftsTable(DemandTable):
     """`[[shifts]]`: demand that moves to a new random part of the nodes at fixed intervals."""
 
     every: Seconds
     part: Part
 
 
-class Bursts(Demand):
+class BurstsTable(DemandTable):
     """`[[bursts]]`: demand that is on and off by turns, for random times with these means."""
 
     busy: Seconds
@@ -76,13 +76,13 @@ class Bursts(Demand):
     together: bool = False
 
 
-class Trace(Placed):
+class TraceTable(LoadTable):
     """`[[traces]]`: demand that is replayed from a log of jobs."""
 
     file: str
     classes: list[str] = Field(default_factory=list)
     by: Literal["user", "group", "queue", "job"] = "user"
-    skip: Moment = 0.0
+    skip: Instant = 0.0
     speed: float = Field(default=1.0, ge=1e-3, le=1e9)
     scale: float = Field(default=1.0, gt=0, le=1e6)
 
@@ -92,43 +92,43 @@ def _size(text: str) -> str:
     return text
 
 
-Size = Annotated[str, checked_by(_size)]
+SizeText = Annotated[str, checked_by(_size)]
 
 
-class Submission(Table):
+class SubmitTable(TomlTable):
     """`[[submit]]`: a job that is submitted to the real scheduler."""
 
-    at: Moment = 0.0
+    at: Instant = 0.0
     service_class: str = Field(alias="class")
     tasks: int = Field(default=1, ge=1, le=TASKS_MAX)
     seconds: Seconds
     cpus: float | None = Field(default=None, ge=0.001, le=1e6)
-    memory: Size | None = None
+    memory: SizeText | None = None
     together: bool = False
     input: str | None = None
     speculate: bool = False
 
 
-class DataSet(Table):
+class DataTable(TomlTable):
     """`[data.NAME]`: input files for jobs."""
 
     files: int = Field(default=1, ge=1, le=INPUTS_MAX)
-    size: Size
+    size: SizeText
     copies: int = Field(default=0, ge=0, le=16)
     """The replicas of each file on nodes. With none, the files are in remote storage."""
 
 
-class Storage(Table):
+class StorageTable(TomlTable):
     """`[storage]`: the speeds of disks and links in bits a second, and each node's cache size."""
 
-    disk: Speed = 8 * USUAL_HARDWARE.disk
-    port: Speed = 8 * USUAL_HARDWARE.port
-    uplink: Speed = 8 * USUAL_HARDWARE.uplink
-    archive: Speed = 8 * USUAL_HARDWARE.archive
-    cache: Size = str(USUAL_HARDWARE.cache)
+    disk: PositiveRate = 8 * DEFAULT_HARDWARE.disk
+    port: PositiveRate = 8 * DEFAULT_HARDWARE.port
+    uplink: PositiveRate = 8 * DEFAULT_HARDWARE.uplink
+    archive: PositiveRate = 8 * DEFAULT_HARDWARE.remote
+    cache: SizeText = str(DEFAULT_HARDWARE.cache)
 
 
-class Network(Table):
+class NetworkTable(TomlTable):
     """`[network]`: the quality of the network, and whether messages are really encrypted."""
 
     loss: Part = 0.0
@@ -139,17 +139,17 @@ class Network(Table):
     sealed: bool = False
 
 
-class Machines(Table):
+class MachinesTable(TomlTable):
     """`[machines]`: the errors of the machines' measurements and kernels."""
 
     noise: Part = 0.0
     inexactness: Part = 0.0
 
 
-class Fault(Table):
+class FaultTable(TomlTable):
     """`[[faults]]`: one fault, given by exactly one of the keys in `ACTIONS`."""
 
-    at: Moment
+    at: Instant
     kill: str | None = None
     stop: str | None = None
     restart: str | None = None
@@ -179,7 +179,7 @@ class Fault(Table):
         return self
 
 
-class ScenarioFile(Table):
+class ScenarioFile(TomlTable):
     """The top level of a scenario file."""
 
     description: str = ""
@@ -189,15 +189,15 @@ class ScenarioFile(Table):
     seed: int = 1
     policy: str | None = None
     classes: dict[str, ClassTable] = Field(default_factory=dict)
-    nodes: list[Nodes] = Field(min_length=1)
-    demand: list[Demand] = Field(default_factory=list)
-    shifts: list[Shifts] = Field(default_factory=list)
-    bursts: list[Bursts] = Field(default_factory=list)
-    traces: list[Trace] = Field(default_factory=list)
-    submit: list[Submission] = Field(default_factory=list, max_length=UNFINISHED_JOBS_PER_USER_MAX)
-    network: Network = Field(default_factory=Network)
-    machines: Machines = Field(default_factory=Machines)
-    faults: list[Fault] = Field(default_factory=list)
+    nodes: list[NodesTable] = Field(min_length=1)
+    demand: list[DemandTable] = Field(default_factory=list)
+    shifts: list[ShiftsTable] = Field(default_factory=list)
+    bursts: list[BurstsTable] = Field(default_factory=list)
+    traces: list[TraceTable] = Field(default_factory=list)
+    submit: list[SubmitTable] = Field(default_factory=list, max_length=UNFINISHED_JOBS_PER_USER_MAX)
+    network: NetworkTable = Field(default_factory=NetworkTable)
+    machines: MachinesTable = Field(default_factory=MachinesTable)
+    faults: list[FaultTable] = Field(default_factory=list)
     jobs: JobsTable | None = None
-    data: dict[str, DataSet] = Field(default_factory=dict, max_length=1000)
-    storage: Storage = Field(default_factory=Storage)
+    data: dict[str, DataTable] = Field(default_factory=dict, max_length=1000)
+    storage: StorageTable = Field(default_factory=StorageTable)

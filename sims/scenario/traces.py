@@ -11,7 +11,8 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rackbank.topology.text.inputs import BadInput, quoted, read_text
+from rackbank.common.errors import BadInput, quoted
+from rackbank.common.text import read_text
 
 TRACE_BYTES_MAX = 256 * 1024 * 1024
 JOBS_MAX = 2_000_000
@@ -29,7 +30,7 @@ _NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class TraceJob:
     """One job in a trace. A job that never ran has no seconds or no CPUs; -1 means unknown."""
 
     start_s: float
@@ -40,9 +41,9 @@ class Job:
     queue: float = -1
 
 
-def read_trace(path: Path) -> list[Job]:
+def read_trace(path: Path) -> list[TraceJob]:
     """Reads every job, in order of start time, which is counted from the first job that ran."""
-    jobs: list[Job] = []
+    jobs: list[TraceJob] = []
     read = None
     for number, line in enumerate(read_text(path, TRACE_BYTES_MAX).split("\n"), 1):
         if not (line := line.strip()) or line.startswith((";", "#")) or not line.strip(",\t "):
@@ -86,15 +87,17 @@ def _numbers(cells: list[str], *columns: int) -> list[float]:
     return [float(cells[column - 1]) for column in columns]
 
 
-def _swf_job(cells: list[str]) -> Job:
+def _swf_job(cells: list[str]) -> TraceJob:
     if len(cells) < SWF_COLUMNS:
         raise ValueError(f"{len(cells)} columns, and SWF has {SWF_COLUMNS}; complete or remove it")
     submit, wait, run, given, asked, user, group, queue = _numbers(cells, 2, 3, 4, 5, 8, 12, 13, 15)
     cpus = max(0.0, given if given > 0 else asked)
-    return Job(submit + max(0.0, wait), max(0.0, run) * (submit >= 0), cpus, user, group, queue)
+    return TraceJob(
+        submit + max(0.0, wait), max(0.0, run) * (submit >= 0), cpus, user, group, queue
+    )
 
 
-def _swim_job(cells: list[str]) -> Job:
+def _swim_job(cells: list[str]) -> TraceJob:
     if len(cells) < SWIM_COLUMNS:
         raise ValueError(
             f"{len(cells)} columns, and SWIM has {SWIM_COLUMNS} or more and SWF {SWF_COLUMNS}; "
@@ -104,4 +107,4 @@ def _swim_job(cells: list[str]) -> Job:
     if min(submit, *sizes) < 0:
         raise ValueError("a time or size is negative; correct or remove it")
     tasks = max(1, math.ceil(sizes[0] / SWIM_BLOCK_BYTES))
-    return Job(submit, max(SWIM_LEAST_S, sum(sizes) / SWIM_BYTES_PER_CPU_S / tasks), tasks)
+    return TraceJob(submit, max(SWIM_LEAST_S, sum(sizes) / SWIM_BYTES_PER_CPU_S / tasks), tasks)

@@ -8,10 +8,10 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from rackbank.agents.cgroups.cgroup import find_cgroup
+from rackbank.agents.cgroups.home import HomeCgroup, home_name
 from rackbank.agents.dev.loads import SPIN
-from rackbank.agents.state import read_record
-from rackbank.agents.work.home import Home, label_of
-from rackbank.agents.work.mounts import find_cgroup
+from rackbank.agents.state_folder import read_record
 from rackbank.clients import Cluster
 from tests.real import COMMAND, eventually, free_port, rackbank
 
@@ -34,7 +34,7 @@ class Machine:
         cgroup = self.root
         for name in path.split("/"):
             if not (child := cgroup.child(name)).exists():
-                cgroup.pass_cpu_down()
+                cgroup.enable_subtree_cpu()
                 child.create()
                 self._made.append(child)
             cgroup = child
@@ -99,7 +99,7 @@ class Trial:
     def _remove_home(self, name):
         """One that was killed has left it."""
         record = read_record(self.state(name))
-        if record and (home := Home.find(label_of(record.cluster_id, name), record.work)):
+        if record and (home := HomeCgroup.find(home_name(record.cluster_id, name), record.work)):
             home.destroy()
 
     def member(self, name):

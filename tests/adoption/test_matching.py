@@ -1,16 +1,16 @@
 import pytest
 
-from rackbank.banking.adoption.cgroups import Found, Owner
-from rackbank.banking.adoption.matching import Matcher
-from rackbank.banking.policy.file import parse_policy
+from rackbank.policy.cgroups import CgroupOwner, CgroupTree
+from rackbank.policy.file import parse_policy
+from rackbank.policy.matching import CgroupMatcher
 
-ANA = Owner(("ana", "1000"), ("1000", "50", "ana", "staff"))
-ROOT = Owner(("root", "0"), ("0", "root"))
+ANA = CgroupOwner(("ana", "1000"), ("1000", "50", "ana", "staff"))
+ROOT = CgroupOwner(("root", "0"), ("0", "root"))
 
 
 def branch(path, *children, owner=None):
-    found = (Found(f"{path}/{c}", owner=ROOT) if isinstance(c, str) else c for c in children)
-    return Found(path or "/", tuple(found), owner)
+    found = (CgroupTree(f"{path}/{c}", owner=ROOT) if isinstance(c, str) else c for c in children)
+    return CgroupTree(path or "/", tuple(found), owner)
 
 
 MACHINE = branch(
@@ -19,15 +19,15 @@ MACHINE = branch(
     branch(
         "/system.slice",
         *("nginx.service", "ssh.service", "docker.service", "docker-ab12.scope", "_cpu.service"),
-        Found("/system.slice/notebook.service", owner=ANA),
-        Found("/system.slice/idle.service", obstacle="cpu.idle is set"),
+        CgroupTree("/system.slice/notebook.service", owner=ANA),
+        CgroupTree("/system.slice/idle.service", skip_reason="cpu.idle is set"),
     ),
     branch(
         "/user.slice",
         branch("/user.slice/user-0.slice", "session-1.scope", owner=ROOT),
         branch(
             "/user.slice/user-1000.slice",
-            Found("/user.slice/user-1000.slice/session-2.scope"),
+            CgroupTree("/user.slice/user-1000.slice/session-2.scope"),
             owner=ANA,
         ),
     ),
@@ -39,7 +39,7 @@ def assigned(**matches):
         f'[classes."{name.replace("_", "/")}"]\nmatch = {{ {match} }}\n'
         for name, match in matches.items()
     )
-    assignment = Matcher(parse_policy(text, "test")).assign(MACHINE)
+    assignment = CgroupMatcher(parse_policy(text, "test")).assign(MACHINE)
     classes = {u.path.rpartition("/")[2]: u.service_class for u in assignment.units}
     return {name: each for name, each in classes.items() if each}, assignment
 
@@ -125,7 +125,7 @@ def test_a_match_that_finds_nothing_is_reported(match, said):
 @pytest.mark.parametrize("blank", [" ", "/sys/fs/cgroupsystem.slice"])
 def test_a_slip_in_a_path_finds_nothing(blank):
     policy = parse_policy(f'[classes.a]\nmatch.cgroups = ["{blank}"]', "test")
-    assignment = Matcher(policy).assign(MACHINE)
+    assignment = CgroupMatcher(policy).assign(MACHINE)
     assert {unit.service_class for unit in assignment.units} == {None}
     assert len(assignment.unmatched) == 1
 
@@ -134,11 +134,11 @@ def test_a_slip_in_a_path_finds_nothing(blank):
 def test_the_slice_that_awaits_a_login_keeps_its_weight_while_it_is_empty(name):
     machine = branch("", branch("/system.slice", "web.service", f"system-{name}.slice"))
     policy = parse_policy('[classes.default]\nmatch.slices = ["system"]', "test")
-    units = Matcher(policy).assign(machine).units
+    units = CgroupMatcher(policy).assign(machine).units
     assert [unit.path for unit in units if unit.service_class] == ["/system.slice/web.service"]
 
 
 def test_the_slice_of_logins_is_never_taken_whole_as_root_may_yet_log_in():
-    matcher = Matcher(parse_policy('[classes.a]\nmatch.slices = ["user"]', "test"))
+    matcher = CgroupMatcher(parse_policy('[classes.a]\nmatch.slices = ["user"]', "test"))
     found = branch("", branch("/user.slice", "user-1000.slice"))
     assert [unit.path for unit in matcher.assign(found).units] == ["/user.slice/user-1000.slice"]

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import work
-from rackbank.agents.adoption.ledger import Ledger
-from rackbank.agents.adoption.setter import Setter
-from rackbank.agents.adoption.survey import Surveyor
+from benchmarks import workloads
+from rackbank.agents.adoption.scanner import CgroupScanner
+from rackbank.agents.adoption.settings import OriginalSettings, SettingsWriter
 from rackbank.agents.adoption.systemd import Systemd
 from rackbank.agents.dev.loads import SPIN
 from tests.adoption.existing import SLEEP, parts, trial_in, used
@@ -80,7 +79,7 @@ def test_a_rollout_from_observing_to_uninstalling(trial, machine):
     trial.run("mode", "banking")
     comes_to(cgroups(machine), SHARES)
     sshd = machine.cgroup("system.slice/ssh.service")
-    assert sshd.weight() == sshd.ordinary_weight
+    assert sshd.weight() == sshd.default_weight
 
     trial.run("policy", "set", "web", "--max", "0.2")
     eventually(lambda: 0.1 < used(cgroups(machine), 2)["web"] < 0.22)
@@ -142,7 +141,7 @@ def test_plain_weights_claim_nothing_for_work_that_has_ended(trial, machine, by_
 
 @pytest.mark.parametrize(
     ("command", "weight"),
-    [(SPIN, 2), (work.command("naps", 0.1, 0.4), 10_000)],
+    [(SPIN, 2), (workloads.command("naps", 0.1, 0.4), 10_000)],
     ids=["starved", "in bursts"],
 )
 def test_plain_weights_claim_little_for_unmanaged_work(trial, machine, command, weight):
@@ -258,7 +257,7 @@ def test_exec_work_without_a_share_doesnt_starve_the_agent_beside_it(trial):
     enter = [*COMMAND, "exec", f"--cluster={trial.folder}", "--class=spare", "--", *SLEEP]
     machine.processes.append(subprocess.Popen(enter))
     (home,) = (machine.root.child(n) for n in machine.root.children() if n.startswith("rackbank-"))
-    eventually(lambda: home.weight() != home.ordinary_weight)
+    eventually(lambda: home.weight() != home.default_weight)
     assert home.weight() / machine.cgroup("web@1.service").weight() > 0.01
 
 
@@ -282,8 +281,8 @@ def test_a_quota_rises_as_far_as_its_parents_allows(trial, tmp_path):
     machine = trial.machine()
     unit = machine.cgroup("docker/a")
     machine.cgroup("docker").set_quota(0.3)
-    sites = Surveyor.of_this_machine(machine.path).survey(with_owners=False)[1]
-    setter = Setter(Ledger(tmp_path), Systemd(), print)
+    sites = CgroupScanner.of_this_machine(machine.path).scan(with_owners=False)[1]
+    setter = SettingsWriter(OriginalSettings(tmp_path), Systemd(), print)
     for steps in (10, 50):
         setter.write("quota", {sites[f"{machine.path}/docker/a"]: steps})
     assert unit.quota() == 0.3
@@ -293,8 +292,8 @@ def test_a_cgroup_that_was_made_idle_meanwhile_doesnt_fail_a_release(trial, tmp_
     machine = trial.machine()
     if not (idle := Path(machine.cgroup("jobs").cpu, "cpu.idle")).exists():
         pytest.skip("needs cpu.idle")
-    (site,) = Surveyor.of_this_machine(machine.path).survey(with_owners=False)[1].values()
-    Setter(Ledger(tmp_path), Systemd(), print).write("weight", {site: 7})
+    (site,) = CgroupScanner.of_this_machine(machine.path).scan(with_owners=False)[1].values()
+    SettingsWriter(OriginalSettings(tmp_path), Systemd(), print).write("weight", {site: 7})
     idle.write_text("1")
     assert json.loads(trial.run("release", f"--state={tmp_path}", "--json").stdout)["released"]
 

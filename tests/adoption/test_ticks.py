@@ -9,14 +9,15 @@ from collections import Counter
 
 import pytest
 
-from rackbank.banking.adoption.nesting import Work
-from rackbank.banking.adoption.steering import Orders, Setting, Steering
-from rackbank.banking.adoption.turns import TURN_S, Turns
-from rackbank.banking.manager import add_up, divide_down
-from rackbank.banking.node.measuring import Measurement, Reading
-from rackbank.banking.node.step import NodeController
-from rackbank.banking.policy.file import parse_policy
-from rackbank.banking.root import Treasury
+from rackbank.banking.adoption.claims import UnitDemand
+from rackbank.banking.adoption.measure import TICK_S_MAX, TickSmoother
+from rackbank.banking.adoption.planner import CgroupState, WritePlan, WritePlanner
+from rackbank.banking.budgets import BudgetController
+from rackbank.banking.measure import ClassReading, Measurement
+from rackbank.banking.node import NodeController
+from rackbank.banking.reports import sum_reports
+from rackbank.banking.tickets import divide_allocation
+from rackbank.policy.file import parse_policy
 from tests.simulated import POLICY
 
 ABC = parse_policy(POLICY, "test")
@@ -28,14 +29,16 @@ class Node:
 
     def __init__(self, counts, rng):
         self.work = [
-            Work(f"/{name}{i}", name, 1.0, 0.0) for name in counts for i in range(counts[name])
+            UnitDemand(f"/{name}{i}", name, 1.0, 0.0)
+            for name in counts
+            for i in range(counts[name])
         ]
-        self.settings = {each.path: Setting(1024) for each in self.work}
+        self.settings = {each.path: CgroupState(1024) for each in self.work}
         self.queue = [(0.0, each.path, each.service_class) for each in self.work]
         heapq.heapify(self.queue)
         self.controller = NodeController(1.0)
-        self.steering = Steering("/", None, 1.0, 1024, (2, 262_144))
-        self.counts, self.rng, self.turns, self.orders = counts, rng, Turns(), Orders()
+        self.steering = WritePlanner("/", None, 1.0, 1024, (2, 262_144))
+        self.counts, self.rng, self.turns, self.orders = counts, rng, TickSmoother(), WritePlan()
         self.used, self.writes = Counter(), 0
 
     def measure(self):
@@ -47,17 +50,17 @@ class Node:
             heapq.heapreplace(self.queue, (had, path, name))
         self.used += turns
         readings = {
-            name: Reading(
+            name: ClassReading(
                 turns[name] / ticks,
                 1.0,
                 needy=True,
                 starved=True,
-                skew=self.orders.skew.get(name, 1),
+                dead_band_ratio=self.orders.dead_band_ratios.get(name, 1),
             )
             for name in self.counts
         }
         return Measurement(
-            1.0, self.turns.evened(readings, self.orders.expected, self.counts, PERIOD)
+            1.0, self.turns.smooth(readings, self.orders.expected, self.counts, PERIOD)
         )
 
     def report(self):
@@ -67,7 +70,7 @@ class Node:
     def follow(self, now, allotment):
         self.controller.apply_grant(ABC, allotment, self.basis)
         controls = self.controller.controls(ABC)
-        orders = self.orders = self.steering.orders(now, controls, 1.0, self.work, self.settings)
+        orders = self.orders = self.steering.plan(now, controls, 1.0, self.work, self.settings)
         for path, weight in orders.weights.items():
             self.settings[path].weight = weight
         self.writes += len(orders.weights)
@@ -75,14 +78,14 @@ class Node:
 
 def run(places, seed, seconds=60):
     """The most writes a second on any node, and each class's part, once 15 s have passed."""
-    rng, treasury = random.Random(seed), Treasury()
+    rng, treasury = random.Random(seed), BudgetController()
     nodes, held = [Node(counts, rng) for counts in places], [None] * len(places)
     for period in range(-round(15 / PERIOD), round(seconds / PERIOD)):
         if period == 0:
             for node in nodes:
                 node.used, node.writes = Counter(), 0
         tallies = [node.report() for node in nodes]
-        held = divide_down(treasury.issue(ABC, add_up(tallies)), tallies, held)
+        held = divide_allocation(treasury.allocate(ABC, sum_reports(tallies)), tallies, held)
         for node, allotment in zip(nodes, held, strict=True):
             node.follow(period * PERIOD, allotment)
     used = sum((node.used for node in nodes), Counter())
@@ -106,25 +109,27 @@ def test_shares_hold_at_under_a_write_a_second(places, seed):
 
 
 def evened(turns, usage, expected, queued=50, **options):
-    readings = {name: Reading(cpus, 1.0, **options) for name, cpus in zip("ab", usage, strict=True)}
+    readings = {
+        name: ClassReading(cpus, 1.0, **options) for name, cpus in zip("ab", usage, strict=True)
+    }
     expected, queued = dict(zip("ab", expected, strict=True)), dict.fromkeys("ab", queued)
-    return [each.usage for each in turns.evened(readings, expected, queued, PERIOD).values()]
+    return [each.usage for each in turns.smooth(readings, expected, queued, PERIOD).values()]
 
 
 def test_a_new_weight_shows_at_once():
-    turns = Turns()
+    turns = TickSmoother()
     for parts in ([0.5, 0.5], [0.9, 0.1], [0.2, 0.8]):
         assert evened(turns, parts, parts) == pytest.approx(parts)
 
 
 def test_a_kernel_that_keeps_shorting_a_class_is_found_out_within_a_tick_for_each_unit():
-    turns = Turns()
+    turns = TickSmoother()
     counted = [evened(turns, [0.3, 0.7], [0.5, 0.5], queued=10) for _ in range(40)]
     assert counted[-1] == pytest.approx([0.3, 0.7])
     assert [sum(each) for each in counted] == pytest.approx([1] * 40)
-    assert sum(a - 0.3 for a, _ in counted) * PERIOD == pytest.approx(10 * TURN_S)
+    assert sum(a - 0.3 for a, _ in counted) * PERIOD == pytest.approx(10 * TICK_S_MAX)
 
 
 @pytest.mark.parametrize("options", [{"queued": 3}, {"throttled": 0.1}])
 def test_a_short_queue_or_a_capped_class_is_read_as_it_is(options):
-    assert evened(Turns(), [0.3, 0.7], [0.5, 0.5], **options) == [0.3, 0.7]
+    assert evened(TickSmoother(), [0.3, 0.7], [0.5, 0.5], **options) == [0.3, 0.7]

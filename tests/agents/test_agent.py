@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from rackbank.agents.folders import short_path, socket_folders
-from rackbank.agents.local.callers import Caller
+from rackbank.agents.network.local_server import Caller
 from rackbank.clients import Cluster
 from tests.real import COMMAND, cgroups_of, eventually, free_port, rackbank
 

@@ -7,11 +7,10 @@ import time
 import pytest
 from pytest import approx  # noqa: PT013
 
-from rackbank.agents.work.by_cgroups import CgroupEnforcer
-from rackbank.agents.work.cgroup import Cgroup
-from rackbank.agents.work.home import Home
-from rackbank.agents.work.mounts import find_cgroup
-from rackbank.banking.node.rule import Controls
+from rackbank.agents.cgroups.cgroup import Cgroup, find_cgroup
+from rackbank.agents.cgroups.cgroup_enforcer import CgroupEnforcer
+from rackbank.agents.cgroups.home import HomeCgroup
+from rackbank.banking.weights import Controls
 from rackbank.clients import Failure
 
 TICKS = os.sysconf("SC_CLK_TCK")
@@ -56,7 +55,7 @@ class Tree:
         self.stat.write_text("\n".join(["cpu  9 9 9 9 9 9 9", *lines, "intr 1"]))
 
     def enforcer(self, cpus=None):
-        home = Home(Cgroup(self.version, *[str(self.path / "home")] * 3), is_scope=False)
+        home = HomeCgroup(Cgroup(self.version, *[str(self.path / "home")] * 3), is_scope=False)
         pinned = frozenset({0, 1})
         return CgroupEnforcer(
             home, cpus=cpus, pinned=pinned, use_pressure=True, stat_path=self.stat

@@ -9,13 +9,20 @@ import pytest
 import trio
 
 from rackbank.agents.children.protocol import AgentConnection, encode
-from rackbank.agents.jobs.solving import Solver
-from rackbank.agents.jobs.spawning import ChildConnection, stream_of
-from rackbank.agents.jobs.staging import Failed
-from rackbank.scheduling.events import Solve
-from rackbank.scheduling.placement.puzzle import Group, Job, Puzzle, Site, Tasks, Terms
-from rackbank.scheduling.placement.solver import solve
-from rackbank.scheduling.resources import Size
+from rackbank.agents.jobs.children import ChildConnection, stream_of
+from rackbank.agents.jobs.errors import IoRequestError
+from rackbank.agents.jobs.solver import SolverDriver
+from rackbank.scheduling.events import SolvePlacement
+from rackbank.scheduling.placement.problem import (
+    CostModel,
+    JobGroup,
+    PlacementJob,
+    PlacementNode,
+    PlacementProblem,
+    WaitingTasks,
+)
+from rackbank.scheduling.placement.solvers import solve
+from rackbank.scheduling.resources import Resources
 from tests.name_node import serving_hdfs
 
 READ_AFTER_THE_FORK = """
@@ -47,7 +54,7 @@ async def test_a_child_gets_any_path_and_a_socket_and_the_agent_gets_only_valid_
     with agent.take_socket() as received:
         assert received.family == socket.AF_UNIX
     agent.reply("error", "/caf\udce9 is missing", True)
-    with pytest.raises(Failed, match="is missing") as raised:
+    with pytest.raises(IoRequestError, match="is missing") as raised:
         await child.result()
     assert str(raised.value).encode().startswith(b"/caf")
 
@@ -65,11 +72,16 @@ def test_a_message_is_the_plain_array_that_runners_of_every_release_read():
 
 
 async def test_the_solver_process_gives_what_the_solver_does(nursery):
-    size, job = Size(1000, 1 << 20), Job("job", 1, 0.0, [Tasks(0, 1, 100, ("n1",))], [])
-    groups = [Group(size, 1, ["n1"], [job])]
-    problem = Puzzle({"n1": Site("/r1", size, 0.0)}, groups, Terms(1e8, 1e7, 3.0))
+    size, job = (
+        Resources(1000, 1 << 20),
+        PlacementJob("job", 1, 0.0, [WaitingTasks(0, 1, 100, ("n1",))], []),
+    )
+    groups = [JobGroup(size, 1, ["n1"], [job])]
+    problem = PlacementProblem(
+        {"n1": PlacementNode("/r1", size, 0.0)}, groups, CostModel(1e8, 1e7, 3.0)
+    )
     sender, receiver = trio.open_memory_channel(1)
-    Solver(nursery, sender.send_nowait).begin(Solve(7, problem))
+    SolverDriver(nursery, sender.send_nowait).begin(SolvePlacement(7, problem))
     assert (await receiver.receive()).solution == solve(problem)
 
 

@@ -12,13 +12,13 @@ import pytest
 from click.testing import CliRunner
 
 from rackbank.agents import folders
-from rackbank.agents.doctor import machine, probing, units
-from rackbank.agents.doctor.examination import examine
-from rackbank.agents.doctor.subject import Subject
-from rackbank.agents.work import home
-from rackbank.agents.work.cgroup import Cgroup
+from rackbank.agents.cgroups import home
+from rackbank.agents.cgroups.cgroup import Cgroup
+from rackbank.agents.doctor import checks, probes
+from rackbank.agents.doctor.checks import run_checks
+from rackbank.agents.doctor.probes import CheckedMember
 from rackbank.clients import BadInput, Cluster
-from rackbank.clients.cli.operating.doctor import doctor
+from rackbank.clients.cli.doctor import doctor
 from tests.real import COMMAND, eventually, free_port, rackbank
 
 OF_THE_MACHINE = ("cgroups", "delegation", "pressure", "systemd")
@@ -43,13 +43,13 @@ def node(operator, tmp_path):
 @pytest.fixture
 def check(node, tmp_path, monkeypatch):
     """One finding about a member that hasn't started."""
-    monkeypatch.setattr(probing, "PATIENCE_S", 1.0)
+    monkeypatch.setattr(probes, "PROBE_TIMEOUT_S", 1.0)
 
     def check(wanted, **flags):
         usual = {"cluster": node, "state": tmp_path / "state", "name": "n1", "is_named": True}
-        subject = Subject(**usual | {"address": f"127.0.0.1:{free_port()}"} | flags)
+        subject = CheckedMember(**usual | {"address": f"127.0.0.1:{free_port()}"} | flags)
         skipped = {*OF_THE_MACHINE, "seeds"} - {wanted}
-        return examine(subject, skipped)[wanted]
+        return run_checks(subject, skipped)[wanted]
 
     return check
 
@@ -96,7 +96,7 @@ def test_a_failure_names_its_remedy_and_exits_with_1_unless_skipped(node, tmp_pa
 
 
 def test_without_a_cluster_folder_the_machine_is_checked_all_the_same(tmp_path):
-    findings = examine(Subject(tmp_path / "none", tmp_path / "state", "n1"))
+    findings = run_checks(CheckedMember(tmp_path / "none", tmp_path / "state", "n1"))
     assert "rackbank init" in findings["cluster_folder"].remedy
     assert "cgroups" in findings
     assert not {"cluster_key", "seeds", "agent"} & findings.keys()
@@ -213,7 +213,7 @@ def cgroup(tmp_path, monkeypatch):
     (folder / "cgroup.controllers").write_text("cpu memory")
     (folder / "cgroup.type").write_text("domain")
     (folder / "cgroup.procs").write_text("")
-    for module in (home, machine):
+    for module in (home, checks):
         monkeypatch.setattr(module, "find_cgroup", lambda **_: Cgroup(2, *[str(folder)] * 3))
     return folder
 
@@ -231,7 +231,7 @@ def test_a_cgroup_in_which_weights_would_do_nothing_fails(check, cgroup, name, t
 def test_a_kernel_without_pressure_warns_and_without_schedstat_too_fails(
     check, cgroup, monkeypatch
 ):
-    monkeypatch.setattr(machine, "_SCHEDSTAT", cgroup / "schedstat")
+    monkeypatch.setattr(checks, "_SCHEDSTAT", cgroup / "schedstat")
     assert check("pressure").result == "failed"
     (cgroup / "schedstat").touch()
     assert re.match("warning: .*psi=1", told(check("pressure")))
@@ -241,14 +241,14 @@ def test_a_kernel_without_pressure_warns_and_without_schedstat_too_fails(
 
 def test_a_user_who_cant_write_cgroups_isnt_told_to_reboot(monkeypatch):
     theirs = Cgroup(1, "/no/such/cpu", "/no/such/cpuacct", None)
-    monkeypatch.setattr(machine, "find_cgroup", lambda path: theirs)
-    finding = machine.pressure(Subject(Path(), Path(), "n1"))
+    monkeypatch.setattr(checks, "find_cgroup", lambda path: theirs)
+    finding = checks._check_pressure(CheckedMember(Path(), Path(), "n1"))
     assert re.match("warning: this user can't write cgroups.*as root", told(finding))
 
 
 @pytest.fixture
 def settings(tmp_path, node, monkeypatch):
-    monkeypatch.setattr(units, "SETTINGS", tmp_path)
+    monkeypatch.setattr(probes, "UNIT_DEFAULTS", tmp_path)
     monkeypatch.setattr(folders, "SYSTEM_CLUSTER", node)
     return tmp_path / "rackbank-agent"
 
@@ -273,9 +273,9 @@ def test_the_managers_flags_are_those_of_its_unit(settings):
     unit = (Path(__file__).parents[2] / "deploy/systemd/rackbank-manager.service").read_text()
     command = re.search(r"^ExecStart=\S+ agent (.*)", unit.replace("\\\n", ""), re.M)[1]
     words = command.replace("%H", os.uname().nodename).replace("$RACKBANK_FLAGS", "--join=a")
-    assert units.unit_flags(manager_only=False) == []
+    assert probes.unit_flags(manager_only=False) == []
     settings.with_name("rackbank-manager").write_text("RACKBANK_FLAGS=--join=a")
-    assert units.unit_flags(manager_only=False) == words.split()
+    assert probes.unit_flags(manager_only=False) == words.split()
     settings.touch()
-    assert units.unit_flags(manager_only=False) == []
-    assert units.unit_flags(manager_only=True) == words.split()
+    assert probes.unit_flags(manager_only=False) == []
+    assert probes.unit_flags(manager_only=True) == words.split()

@@ -12,8 +12,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from rackbank.agents.archives import Refusal, as_refusals
-from rackbank.agents.archives.web import Web
+from rackbank.agents.storage.remote import OperationError, as_operation_errors
+from rackbank.agents.storage.web import HttpStorage
 from tests.real import free_port
 
 BODY = gzip.compress(b"hello")
@@ -53,8 +53,8 @@ def serving(server):
 
 
 def read(url, start=0, timeout_s=9):
-    with as_refusals():
-        return b"".join(Web(timeout_s).read(url, start, len(BODY) - start))
+    with as_operation_errors():
+        return b"".join(HttpStorage(timeout_s).read(url, start, len(BODY) - start))
 
 
 def self_signed_certificate(path):
@@ -87,16 +87,16 @@ def test_the_systems_certificates_decide_whom_to_trust(server, tmp_path, monkeyp
     (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(pem)
     server.socket = context.wrap_socket(server.socket, server_side=True)
     with serving(server):
-        with pytest.raises(Refusal, match="CERTIFICATE_VERIFY_FAILED"):
+        with pytest.raises(OperationError, match="CERTIFICATE_VERIFY_FAILED"):
             read(url := f"https://localhost:{server.server_port}/x")
         monkeypatch.setenv("SSL_CERT_FILE", str(pem))
         assert read(url) == BODY
 
 
 def test_each_failure_names_its_cause(server):
-    with pytest.raises(Refusal, match=r"^Connection refused$"):
+    with pytest.raises(OperationError, match=r"^Connection refused$"):
         read(f"http://127.0.0.1:{free_port()}/x")
-    with pytest.raises(Refusal, match="didn't answer in time"):
+    with pytest.raises(OperationError, match="didn't answer in time"):
         read(server.url, timeout_s=0.05)
-    with serving(server), pytest.raises(Refusal, match="HTTP 302"):
+    with serving(server), pytest.raises(OperationError, match="HTTP 302"):
         read(f"{server.url}/loop")

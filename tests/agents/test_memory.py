@@ -4,12 +4,12 @@ import psutil
 import pytest
 import trio
 
-from rackbank.agents.daemon.memory import TRIM_S, keep_trimmed
+from rackbank.agents.daemon.startup import TRIM_S, trim_heap_periodically
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc can be told to trim")
 async def test_pages_freed_between_those_in_use_are_given_back(nursery, autojump_clock):
-    nursery.start_soon(keep_trimmed)
+    nursery.start_soon(trim_heap_periodically)
     await trio.sleep(TRIM_S / 2)
     buffers = [b"x" * 60_000 for _ in range(2000)]
     del buffers[::2]

@@ -5,14 +5,14 @@ import socket
 import pytest
 import trio
 
-from rackbank.agents.network import addresses, exchanges
-from rackbank.agents.network.datagrams import Datagrams, Drops
-from rackbank.agents.network.exchanges import Exchanges
+from rackbank.agents.network import addresses, endpoint
+from rackbank.agents.network.endpoint import DropCounter, TcpTransport, UdpTransport
 from rackbank.clients import BadInput
+from rackbank.common.rpc import Problem
 from rackbank.hierarchy.events import Received
+from rackbank.hierarchy.wire.encryption import ClusterKey, DatagramCipher
 from rackbank.hierarchy.wire.messages import Leave
-from rackbank.hierarchy.wire.requests import Fetch, Problem
-from rackbank.hierarchy.wire.sealing import ClusterKey, Sealer
+from rackbank.hierarchy.wire.requests import FetchDocuments
 from rackbank.topology.address import join_address, split_address
 from tests.real import free_port
 
@@ -20,7 +20,7 @@ KEY, OTHER_KEY = ClusterKey("ours", bytes(32)), ClusterKey("theirs", bytes(32))
 
 
 def sealer(key):
-    return Sealer([key], os.urandom(16))
+    return DatagramCipher([key], os.urandom(16))
 
 
 @pytest.fixture(params=["127.0.0.1", "::1"])
@@ -40,17 +40,20 @@ async def received(link):
 
 async def test_a_message_to_a_stranger_arrives_after_the_hellos(new_address):
     here, there = new_address(), new_address()
-    a, b = Datagrams(here, sealer(KEY), Drops()), Datagrams(there, sealer(KEY), Drops())
+    a, b = (
+        UdpTransport(here, sealer(KEY), DropCounter()),
+        UdpTransport(there, sealer(KEY), DropCounter()),
+    )
     a.send(there, Leave(1))
     assert await received(b) == await received(a) == []
     assert await received(b) == [Received(here, Leave(1))]
 
 
 async def test_bad_datagrams_are_counted_dropped_and_never_answered(new_address):
-    address, drops = new_address(), Drops()
-    link = Datagrams(address, sealer(KEY), drops)
-    hello = sealer(KEY).seal(address, b"")[0]
-    foreign = sealer(OTHER_KEY).seal(address, b"")[0]
+    address, drops = new_address(), DropCounter()
+    link = UdpTransport(address, sealer(KEY), drops)
+    hello = sealer(KEY).encrypt(address, b"")[0]
+    foreign = sealer(OTHER_KEY).encrypt(address, b"")[0]
     with socket.socket(addresses.family_of(address), socket.SOCK_DGRAM) as sender:
         for datagram in (b"", hello[:30], bytes(5000), hello + b"!", foreign, b"\2" + hello[1:]):
             sender.sendto(datagram, split_address(address))
@@ -64,11 +67,13 @@ async def test_an_exchange_carries_a_large_reply_and_only_within_the_cluster(new
     async def answer(request):
         return Problem(type(request).__name__ * 500_000)
 
-    address, drops = new_address(), Drops()
-    nursery.start_soon(Exchanges(address, sealer(KEY), drops).serve, answer)
-    member, stranger = (Exchanges(new_address(), sealer(key), Drops()) for key in (KEY, OTHER_KEY))
-    assert await member.call(address, Fetch(), 10) == Problem("Fetch" * 500_000)
-    assert await stranger.call(address, Fetch(), 10) is None
+    address, drops = new_address(), DropCounter()
+    nursery.start_soon(TcpTransport(address, sealer(KEY), drops).serve, answer)
+    member, stranger = (
+        TcpTransport(new_address(), sealer(key), DropCounter()) for key in (KEY, OTHER_KEY)
+    )
+    assert await member.call(address, FetchDocuments(), 10) == Problem("Fetch" * 500_000)
+    assert await stranger.call(address, FetchDocuments(), 10) is None
     assert drops == {"other_cluster": 1}
 
 
@@ -77,21 +82,21 @@ async def test_idle_strangers_do_not_keep_a_member_out(new_address, nursery, mon
         return Problem("answered")
 
     for name, value in {"CONNECTIONS_MAX": 8, "STRANGERS_MAX": 4, "GREETING_S": 60}.items():
-        monkeypatch.setattr(exchanges, name, value)
+        monkeypatch.setattr(endpoint, name, value)
     address = new_address()
-    nursery.start_soon(Exchanges(address, sealer(KEY), Drops()).serve, answer)
+    nursery.start_soon(TcpTransport(address, sealer(KEY), DropCounter()).serve, answer)
     with contextlib.ExitStack() as strangers:
         for _ in range(30):
             strangers.enter_context(socket.create_connection(split_address(address)))
-        member = Exchanges(new_address(), sealer(KEY), Drops())
-        assert await member.call(address, Fetch(), 10) == Problem("answered")
+        member = TcpTransport(new_address(), sealer(KEY), DropCounter())
+        assert await member.call(address, FetchDocuments(), 10) == Problem("answered")
 
 
 async def test_a_silent_or_absent_peer_gives_no_reply(new_address):
-    caller, silent = Exchanges(new_address(), sealer(KEY), Drops()), new_address()
+    caller, silent = TcpTransport(new_address(), sealer(KEY), DropCounter()), new_address()
     with socket.create_server(split_address(silent), family=addresses.family_of(silent)):
-        assert await caller.call(silent, Fetch(), 0.05) is None
-    assert await caller.call(silent, Fetch(), 10) is None
+        assert await caller.call(silent, FetchDocuments(), 0.05) is None
+    assert await caller.call(silent, FetchDocuments(), 10) is None
 
 
 def test_a_member_listens_where_its_seed_can_reach_it():

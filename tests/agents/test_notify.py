@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import trio
 
-from rackbank.agents.daemon.notify import Notifier
+from rackbank.agents.daemon.startup import SystemdNotifier
 from rackbank.clients import Cluster
 from tests.real import COMMAND, free_port, rackbank
 
@@ -36,7 +36,7 @@ def test_an_agent_answers_once_it_says_that_it_is_ready_and_then_keeps_beating(s
 
 def test_children_inherit_none_of_systemds_variables(systemd, monkeypatch):
     monkeypatch.setenv("WATCHDOG_PID", str(os.getpid()))
-    Notifier()
+    SystemdNotifier()
     inherited = subprocess.check_output(["env"], text=True)
     assert "NOTIFY_SOCKET=" not in inherited
     assert "WATCHDOG_" not in inherited
@@ -50,7 +50,7 @@ async def test_no_beat_unless_it_is_asked_of_this_process(
 ):
     monkeypatch.setenv(name, value)
     with trio.move_on_after(1):
-        await Notifier().run()
+        await SystemdNotifier().run()
     systemd.setblocking(False)
     assert systemd.recv(100) == b"READY=1"
     with pytest.raises(BlockingIOError):

@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
-from rackbank.agents.storage.disks import CentralServer, mounted_server
-from rackbank.agents.storage.webhdfs import WebHdfs, split_url
+from rackbank.agents.storage.blocks import CentralServer, mounted_server
+from rackbank.agents.storage.webhdfs import WebHdfsClient, split_url
 from rackbank.clients import BadInput, Failure, open_storage
 from tests.name_node import fault, serving_hdfs
 from tests.real import as_json, free_port
@@ -47,7 +47,7 @@ def test_a_standby_or_dead_name_node_is_passed_over_once_and_a_redirect_is_follo
         name_node(reply=(403, fault("StandbyException"))),
         name_node(redirect=name_node().url),
     )
-    storage = WebHdfs([f"http://127.0.0.1:{free_port()}", standby.url, gateway.url])
+    storage = WebHdfsClient([f"http://127.0.0.1:{free_port()}", standby.url, gateway.url])
     assert len(storage.get_block_info("/d")) == 6
     assert len(standby.asked) == 1
 
@@ -55,9 +55,9 @@ def test_a_standby_or_dead_name_node_is_passed_over_once_and_a_redirect_is_follo
 def test_the_user_or_a_token_says_who_asks(name_node, monkeypatch):
     server = name_node()
     monkeypatch.setenv("HADOOP_USER_NAME", "etl")
-    WebHdfs([server.url]).get_block_info("/d/empty")
+    WebHdfsClient([server.url]).get_block_info("/d/empty")
     monkeypatch.setenv("RACKBANK_HDFS_TOKEN", "t0k+n")
-    WebHdfs([server.url]).get_block_info("/d/empty")
+    WebHdfsClient([server.url]).get_block_info("/d/empty")
     assert server.asked == [
         {"op": "GETFILESTATUS", "user.name": "etl"},
         {"op": "GETFILESTATUS", "delegation": "t0k+n"},

@@ -1,7 +1,7 @@
 from pytest import approx  # noqa: PT013
 
-from rackbank.agents.work import threads
-from rackbank.agents.work.threads import SAMPLE_MAX, WaitingSampler
+from rackbank.agents.cgroups import meters
+from rackbank.agents.cgroups.meters import SAMPLED_THREADS_MAX, WaitingSampler
 
 
 def set_thread(proc, tid, ran_s=0, waited_s=0, state="S"):
@@ -29,13 +29,13 @@ def test_a_thread_that_never_gets_to_run_is_waiting(tmp_path):
 
 def test_a_bounded_sample_finds_the_one_busy_thread_and_stays_with_it(tmp_path, monkeypatch):
     sampler, tids, reads = WaitingSampler(str(tmp_path)), list(range(1, 301)), []
-    read = threads.read
-    monkeypatch.setattr(threads, "read", lambda path: reads.append(path) or read(path))
+    read = meters.read
+    monkeypatch.setattr(meters, "read", lambda path: reads.append(path) or read(path))
     for tid in tids:
         set_thread(tmp_path, tid)
     for second in range(1, 15):
         set_thread(tmp_path, 250, ran_s=0.6 * second, waited_s=0.4 * second)
         reads.clear()
         waiting = sampler.waiting(tids, 1)
-        assert len(reads) <= 2 * SAMPLE_MAX
+        assert len(reads) <= 2 * SAMPLED_THREADS_MAX
     assert waiting == approx(0.4)

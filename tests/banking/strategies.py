@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from rackbank.banking.policy.tree import Amount, Policy, ServiceClass
+from rackbank.policy.classes import CpuAmount, Policy, ServiceClass
 
 LEAVES = ["a", "b/x", "b/y", "c/m/p", "c/q"]
 SHARES = st.one_of(st.integers(1, 100), st.sampled_from([0, 1e-300, 1e308]))
@@ -12,7 +12,9 @@ CPUS = st.one_of(st.just(0.0), st.floats(0.01, 64))
 @st.composite
 def policies(draw, caps=True):
     amounts = (
-        st.none() | st.builds(Amount, st.floats(0, 1), st.just(True)) | st.builds(Amount, CPUS)
+        st.none()
+        | st.builds(CpuAmount, st.floats(0, 1), st.just(True))
+        | st.builds(CpuAmount, CPUS)
     )
     return Policy(
         ServiceClass(

@@ -7,8 +7,8 @@ from hypothesis import given
 from pytest import approx  # noqa: PT013
 
 from rackbank.banking.budgets import entitlements, node_shares
-from rackbank.banking.policy.file import parse_policy
-from rackbank.banking.policy.tree import TOP, Amount, Policy, ServiceClass
+from rackbank.policy.classes import TOP, CpuAmount, Policy, ServiceClass
+from rackbank.policy.file import parse_policy
 from tests.banking import strategies
 
 ALL = math.inf
@@ -35,7 +35,7 @@ def targets(text, capacity, **demand):
 )
 def test_published_examples(capacity, shares, mins, maxes, demands, expected):
     policy = Policy(
-        ServiceClass(str(i), share, mins and Amount(mins[i]), maxes and Amount(maxes[i]))
+        ServiceClass(str(i), share, mins and CpuAmount(mins[i]), maxes and CpuAmount(maxes[i]))
         for i, share in enumerate(shares)
     )
     demand = dict(zip(policy.leaves, demands or [ALL] * len(shares), strict=True))

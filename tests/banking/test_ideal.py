@@ -4,7 +4,7 @@ from hypothesis import given
 from pytest import approx  # noqa: PT013
 
 from rackbank.banking.ideal import ideal_allocation
-from rackbank.banking.policy.file import parse_policy
+from rackbank.policy.file import parse_policy
 from tests.banking import strategies
 from tests.simulated import POLICY
 

@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given
 from pytest import approx  # noqa: PT013
 
-from rackbank.banking.budgets import node_shares
-from rackbank.banking.manager import Allotment, add_up, divide_down
-from rackbank.banking.node.measuring import Measurement, Reading, estimate
-from rackbank.banking.node.rule import scale_weights, worth_writing
-from rackbank.banking.node.step import NodeController
-from rackbank.banking.policy.file import parse_policy
-from rackbank.banking.root import Treasury
-from rackbank.sims.cluster.machine import Flaws, Machine
+from rackbank.banking.budgets import BudgetController, node_shares
+from rackbank.banking.measure import ClassReading, Measurement, estimate_reading
+from rackbank.banking.node import NodeController
+from rackbank.banking.reports import Allocation, sum_reports
+from rackbank.banking.tickets import divide_allocation
+from rackbank.banking.weights import scale_weights, worth_writing
+from rackbank.policy.file import parse_policy
+from rackbank.sims.cluster.machine import MachineErrors, SimMachine
 from tests.banking import strategies
 from tests.simulated import POLICY
 
@@ -21,13 +21,13 @@ ABC = parse_policy(POLICY, "test")
 
 
 def starved(usage):
-    return Reading(usage, 10, needy=True, starved=True)
+    return ClassReading(usage, 10, needy=True, starved=True)
 
 
 def period(node, tickets, policy=ABC, **readings):
     """Runs one period on a node of 10 CPUs that is granted these tickets; returns the weights."""
     _, basis = node.report(policy, Measurement(10, readings))
-    node.apply_grant(policy, Allotment(100, tickets), basis)
+    node.apply_grant(policy, Allocation(100, tickets), basis)
     return node.controls(policy).weights
 
 
@@ -39,22 +39,26 @@ def test_an_idle_class_keeps_the_weight_that_it_earned_until_the_policy_changes(
     node = NodeController(10)
     period(node, {"a": 3, "c": 7}, a=starved(3), c=starved(7))
     for policy, weight in [(ABC, 0.7), (parse_policy(POLICY + "node_min = 0", "new"), 0.1)]:
-        assert period(node, {}, policy, a=Reading(0, 0), c=Reading(0, 0))["c"] == approx(weight)
+        assert period(node, {}, policy, a=ClassReading(0, 0), c=ClassReading(0, 0))["c"] == approx(
+            weight
+        )
 
 
 def rounds(policy, nodes, count):
     """Banks among the nodes directly, and yields each round's measurements."""
-    machines = [Machine(cpus, Flaws(), random.Random(0)) for cpus, _ in nodes]
+    machines = [SimMachine(cpus, MachineErrors(), random.Random(0)) for cpus, _ in nodes]
     for machine, (_, demand) in zip(machines, nodes, strict=True):
         for name, cpus in demand.items():
             machine.set_demand(0, name, cpus)
-    controllers, root = [NodeController(cpus) for cpus, _ in nodes], Treasury()
+    controllers, root = [NodeController(cpus) for cpus, _ in nodes], BudgetController()
     for now in range(1, count + 1):
         measurements = [machine.measure(now) for machine in machines]
         yield measurements
         sent = [each.report(policy, m) for each, m in zip(controllers, measurements, strict=True)]
         reports, bases = zip(*sent, strict=True)
-        parts = divide_down(root.issue(policy, add_up(reports)), reports, [None] * len(nodes))
+        parts = divide_allocation(
+            root.allocate(policy, sum_reports(reports)), reports, [None] * len(nodes)
+        )
         for node, machine, basis, part in zip(controllers, machines, bases, parts, strict=True):
             node.apply_grant(policy, part, basis)
             controls = node.controls(policy)
@@ -85,7 +89,7 @@ def test_every_class_gets_its_node_min_whenever_it_wants_it(policy, nodes):
 def test_a_max_is_passed_by_no_more_than_the_kernels_least_quotas(policy, nodes):
     capacity = sum(cpus for cpus, _ in nodes)
     *_, last = rounds(policy, nodes, 4)
-    total = add_up([NodeController(each.capacity).report(policy, each)[0] for each in last])
+    total = sum_reports([NodeController(each.capacity).report(policy, each)[0] for each in last])
     usage = policy.roll_up({name: load[0] for name, load in total.loads.items()})
     for name, each in policy.classes.items():
         least = 0.01 * len(nodes) * len(policy.leaves_of(name))
@@ -99,7 +103,7 @@ def test_a_crowding_class_leaves_each_other_its_node_min():
 
 def test_an_idle_or_light_class_keeps_its_whole_fraction():
     weights = weights_after(
-        {"b": 0.1, "c": 500}, a=Reading(0, 0), b=Reading(0.2, 0.2), c=starved(9)
+        {"b": 0.1, "c": 500}, a=ClassReading(0, 0), b=ClassReading(0.2, 0.2), c=starved(9)
     )
     assert weights["a"] / weights["c"] == approx(0.6 / 0.98)
     assert weights["b"] / weights["c"] >= 0.3 / 0.98
@@ -143,25 +147,29 @@ def test_a_tiny_change_is_not_written():
 
 
 def test_demand_is_estimated_from_waiting():
-    assert estimate(1, 0, 8) == Reading(1, 1)
-    assert estimate(0.2, 0.1, 8) == Reading(0.2, approx(0.3), needy=True)
-    assert estimate(2, 0.5, 8) == Reading(2, 4, needy=True, starved=True)
-    assert estimate(2, 1, 8).demand == 8
+    assert estimate_reading(1, 0, 8) == ClassReading(1, 1)
+    assert estimate_reading(0.2, 0.1, 8) == ClassReading(0.2, approx(0.3), needy=True)
+    assert estimate_reading(2, 0.5, 8) == ClassReading(2, 4, needy=True, starved=True)
+    assert estimate_reading(2, 1, 8).demand == 8
 
 
 def test_a_class_held_by_a_limit_that_others_set_is_not_needy():
-    assert estimate(1, 0.9, limit=1) == Reading(1, 1)
-    assert estimate(0.1, 0.6, 0.4, node_paused=0.6) == Reading(0.1, 0.1)
+    assert estimate_reading(1, 0.9, limit=1) == ClassReading(1, 1)
+    assert estimate_reading(0.1, 0.6, 0.4, node_paused=0.6) == ClassReading(0.1, 0.1)
 
 
 def test_a_class_within_its_node_min_has_the_standing_that_plain_weights_give():
-    weights = weights_after({"a": 0.1, "c": 500}, a=Reading(2.5, 3.5, needy=True), c=starved(7.5))
+    weights = weights_after(
+        {"a": 0.1, "c": 500}, a=ClassReading(2.5, 3.5, needy=True), c=starved(7.5)
+    )
     assert weights["a"] / weights["c"] == approx(6)
 
 
 def test_one_period_over_node_min_keeps_the_latency_boost_and_a_lasting_rise_loses_it():
     node, boosted = NodeController(10), []
     for usage in (2.5, 2.5, 3.2, 2.5, 3.3, 3.3, 3.3):
-        weights = period(node, {"a": 0.1, "c": 500}, a=Reading(usage, usage), c=starved(10 - usage))
+        weights = period(
+            node, {"a": 0.1, "c": 500}, a=ClassReading(usage, usage), c=starved(10 - usage)
+        )
         boosted.append(weights["a"] > weights["c"])
     assert boosted == [True] * 5 + [False] * 2

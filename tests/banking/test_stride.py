@@ -2,8 +2,8 @@
 
 from pytest import approx  # noqa: PT013
 
-from rackbank.banking.node.rule import Controls
-from rackbank.banking.node.stride import StrideScheduler
+from rackbank.banking.stride import StrideScheduler
+from rackbank.banking.weights import Controls
 
 TURN_S = 0.01
 
@@ -11,7 +11,7 @@ TURN_S = 0.01
 def usage(scheduler, wanted, turns=1000):
     used, total = dict.fromkeys(wanted, 0.0), dict.fromkeys(wanted, 0.0)
     for _ in range(turns):
-        stopped = scheduler.next_turn(TURN_S, used, wanted).stopped
+        stopped = scheduler.next_slice(TURN_S, used, wanted).stopped
         used = {name: TURN_S * cpus * (name not in stopped) for name, cpus in wanted.items()}
         total = {name: total[name] + used[name] for name in total}
     return {name: seconds / (turns * TURN_S) for name, seconds in total.items()}

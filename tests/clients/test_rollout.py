@@ -7,9 +7,9 @@ import subprocess
 import pytest
 
 from rackbank.agents.cluster_folder import ClusterFolder
-from rackbank.banking.policy.editing import with_keys
-from rackbank.banking.policy.file import parse_policy
 from rackbank.clients import Cluster
+from rackbank.policy.editing import set_class_keys
+from rackbank.policy.file import parse_policy
 from tests.real import COMMAND, all_alive, as_json, eventually, managers, members, rackbank
 
 SMALL = "--racks", 1, "--nodes", 3, "--period", 0.2
@@ -25,8 +25,8 @@ SMALL = "--racks", 1, "--nodes", 3, "--period", 0.2
     ],
 )
 def test_a_class_is_edited_however_the_policy_is_laid_out(text):
-    text = with_keys(text, "a", {"share": "7", "max": None, "min": " 5% "}, create=False)
-    text = with_keys(text, "b/é.x", {"share": 0.5}, create=True)
+    text = set_class_keys(text, "a", {"share": "7", "max": None, "min": " 5% "}, create=False)
+    text = set_class_keys(text, "b/é.x", {"share": 0.5}, create=True)
     expected = '[classes.a]\nshare = 7\nmin = "5%"\n[classes.b]\n[classes."b/é.x"]\nshare = 0.5'
     assert parse_policy(text, "edited") == parse_policy(expected, "expected")
     assert "# Why." in text

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from rackbank.agents.local import client
+from rackbank.agents.network import local_client
 from rackbank.clients import Failure, Jobs
 
 
@@ -20,7 +20,7 @@ def jobs(tmp_path, monkeypatch):
             lines.readline()
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(client, "socket_folders", lambda folder: [tmp_path])
+    monkeypatch.setattr(local_client, "socket_folders", lambda folder: [tmp_path])
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind("n1.sock")
         listener.listen()

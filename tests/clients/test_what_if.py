@@ -10,11 +10,11 @@ import time
 import pytest
 
 from rackbank.agents.history import records
-from rackbank.agents.history.minutes import Minutes
-from rackbank.agents.state import HISTORY
-from rackbank.banking.policy.file import parse_policy
+from rackbank.agents.history.minutes import MinuteStore
+from rackbank.agents.state_folder import HISTORY
 from rackbank.clients import Cluster, Failure, what_if
-from rackbank.clients.cli.policies.what_if import print_replay
+from rackbank.clients.cli.policy import print_replay
+from rackbank.policy.file import parse_policy
 from rackbank.sims.replay.recording import LUMPED
 from tests.real import COMMAND, as_json, eventually, rackbank
 
@@ -30,8 +30,8 @@ def file(tmp_path):
 def record(node, minutes, usage):
     """Stores minutes of history for a node of 8 CPUs, on which each class wanted all 8."""
     classes = {name: [60.0 * cpus, 60.0 * 8] for name, cpus in usage.items()}
-    minute = records.Record("/r1", 60.0, 60.0 * 8, 60.0 * 8, classes)
-    Minutes(Cluster().folder / "members" / node / HISTORY).add(dict.fromkeys(minutes, minute))
+    minute = records.UsageRecord("/r1", 60.0, 60.0 * 8, 60.0 * 8, classes)
+    MinuteStore(Cluster().folder / "members" / node / HISTORY).add(dict.fromkeys(minutes, minute))
 
 
 def on_a_terminal(*arguments):
@@ -101,7 +101,7 @@ def test_bad_input_is_refused_before_any_agent_is_asked(arguments, tmp_path):
 def test_without_numpy_a_replay_names_the_remedy(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(Failure, match=r"needs numpy.*pip install"):
-        what_if.Replay.of("7d")
+        what_if.ReplayOptions.of("7d")
 
 
 def test_a_replay_knows_the_name_for_small_classes():
@@ -109,7 +109,9 @@ def test_a_replay_knows_the_name_for_small_classes():
 
 
 def compare(folder, before, after):
-    return what_if.Trial(folder, parse_policy(before, "before"), parse_policy(after, "after"))
+    return what_if.PolicyComparison(
+        folder, parse_policy(before, "before"), parse_policy(after, "after")
+    )
 
 
 @pytest.mark.parametrize(("mode", "batch"), [("banking", 8), ("observe", 8), ("static", 6)])

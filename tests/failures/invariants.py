@@ -43,13 +43,15 @@ class Invariants:
 
     def _tickets_are_conserved(self, key, seat):
         """Children never hold more than was divided, and at a division they hold all of it."""
-        allotments = [child.allotment for child in seat.roster.children.values() if child.allotment]
+        allotments = [
+            child.allocation for child in seat.children.by_key.values() if child.allocation
+        ]
         before, revision = self._division.get(key, ([], None))
-        self._division[key] = allotments, seat.roster.revision
+        self._division[key] = allotments, seat.children.revision
         if len(before) == len(allotments) and all(map(operator.is_, before, allotments)):
             return
         # Or else a child may have gone since, and its tickets with it until the next division.
-        just_divided = revision == seat.roster.revision and not {*map(id, before)} >= {
+        just_divided = revision == seat.children.revision and not {*map(id, before)} >= {
             *map(id, allotments)
         }
         for name in {name for each in allotments for name in each.tickets}:

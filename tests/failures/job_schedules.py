@@ -12,10 +12,10 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
-from rackbank.hierarchy.wire.local import Result
+from rackbank.hierarchy.wire.local import LocalReply
+from rackbank.scheduling import local_requests
 from rackbank.scheduling.jobs import journal
-from rackbank.scheduling.wire import local
-from rackbank.scheduling.wire.jobs import Plan
+from rackbank.scheduling.jobs.messages import JobSpec
 from tests.failures.schedules import Schedule, main
 from tests.scheduling.cluster import JOBS_ON, G, JobCluster, command, need
 
@@ -56,18 +56,18 @@ class JobSchedule(Schedule):
         tasks, seconds = (
             (3, 6) if together else rng.choice([(1, 20), (30, 3), (60, 1), (400, 0.05)])
         )
-        plan = Plan("sleep", wanted, command(seconds), tasks, retries=rng.choice([0, 2]))
+        plan = JobSpec("sleep", wanted, command(seconds), tasks, retries=rng.choice([0, 2]))
         if not together and tasks < 100 and rng.random() < 0.6:
             plan = self._with_data(plan)
 
         def answered(reply):
-            if isinstance(reply, Result):
+            if isinstance(reply, LocalReply):
                 self.jobs[reply.data["id"]] = plan, reply.data["holders"]
                 self._tell(
                     f"{self.cluster.now:6.2f} s    {reply.data['id']} at {reply.data['holders']}"
                 )
 
-        self.cluster.schedulers.ask(name, local.Submit(plan), answered)
+        self.cluster.schedulers.ask(name, local_requests.SubmitJob(plan), answered)
         return f"{tasks} tasks of {seconds} s through {name}: {wanted}"
 
     def _with_data(self, plan):
@@ -91,7 +91,7 @@ class JobSchedule(Schedule):
 
     def kill_master(self, name):
         posts = self.cluster.posts.items()
-        masters = [each for each, post in posts if post.is_up and post.scheduler.holder.masters]
+        masters = [each for each, post in posts if post.is_up and post.scheduler.job_server.masters]
         return self._rng.choice([self.kill, self.crash, self.pause])(
             self._rng.choice(masters or [name])
         )
@@ -107,7 +107,7 @@ class JobSchedule(Schedule):
     def cancel(self, name):
         if self.jobs:
             self.cancelled.add(job := self._rng.choice(sorted(self.jobs)))
-            self.cluster.schedulers.ask(name, local.CancelJob(job), lambda reply: None)
+            self.cluster.schedulers.ask(name, local_requests.CancelJob(job), lambda reply: None)
             return job
         return None
 
@@ -115,16 +115,16 @@ class JobSchedule(Schedule):
         for job in self.jobs:
 
             def answered(reply, job=job):
-                if isinstance(reply, Result) and "data" in reply.data:
+                if isinstance(reply, LocalReply) and "data" in reply.data:
                     self.shown.setdefault(job, []).append(reply.data["data"])
 
-            self.cluster.schedulers.ask(name, local.Follow(job, 0), answered)
+            self.cluster.schedulers.ask(name, local_requests.FollowJob(job, 0), answered)
         return f"through {name}"
 
     def wipe(self, name):
         # A job that a lone member took, with a warning, goes with that member's disk.
         if self._wipes < self.wipes_max and all(
-            len(post.disk.records[job].job.holders) == 3
+            len(post.disk.records[job].job.replicas) == 3
             for post in [self.cluster.posts[name]]
             for job in post.disk.records
         ):
@@ -145,21 +145,21 @@ class JobSchedule(Schedule):
     def _check_job(self, job, plan):
         cluster = self.cluster
         found, items = cluster.finish(job, FINISHING_S), cluster.items(job)
-        results = [item.ended for item in items if isinstance(item, journal.Counted)]
+        results = [item.ended for item in items if isinstance(item, journal.TaskResult)]
         counted = Counter(each.task for each in results)
         assert set(counted.values()) <= {1}, f"a task of {job} has several results"
         assert found["succeeded"] == sum(each.succeeded for each in results), found
         assert found["succeeded"] + found["failed"] == len(results), found
         if found["state"] == "cancelled":
             assert job in self.cancelled
-        elif not (plan.need.together and found["failed"]):
+        elif not (plan.resources.together and found["failed"]):
             assert sorted(counted) == list(range(plan.tasks)), f"a task of {job} has no result"
-        printed = Counter(i[:2] for i in items if isinstance(i, journal.Printed))
+        printed = Counter(i[:2] for i in items if isinstance(i, journal.TaskOutput))
         for each in results:
             assert not each.succeeded or printed[each[:2]] == 1, "output is lost or repeated"
             target = f"{plan.output}/{each.task:0{len(str(plan.tasks - 1))}}"
-            assert not (plan.output and each.succeeded) or target in cluster.storage.archive
-        final = cluster.request(local.Follow(job, 0))["data"]
+            assert not (plan.output and each.succeeded) or target in cluster.storage.remote_files
+        final = cluster.request(local_requests.FollowJob(job, 0))["data"]
         assert all(final.startswith(data) for data in self.shown.get(job, ())), "a result changed"
 
 

@@ -11,11 +11,11 @@ import shutil
 import subprocess
 import time
 
+from rackbank.agents.cgroups.home import HomeCgroup, home_name
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY, create_cluster_folder
 from rackbank.agents.folders import socket_folders
-from rackbank.agents.local.client import ask
-from rackbank.agents.state import read_record
-from rackbank.agents.work.home import Home, label_of
+from rackbank.agents.network.local_client import ask
+from rackbank.agents.state_folder import read_record
 from rackbank.clients import RackbankError
 from rackbank.topology.location import domains
 from tests.real import COMMAND, eventually
@@ -144,7 +144,7 @@ class Namespaces:
         cluster_id = self.folder.configuration.id
         for name in self.locations:
             record = read_record(self._path / name)
-            if home := Home.find(label_of(cluster_id, name), record.work if record else {}):
+            if home := HomeCgroup.find(home_name(cluster_id, name), record.work if record else {}):
                 home.destroy()
         shutil.rmtree(socket_folders(self.folder.path)[0], ignore_errors=True)
 

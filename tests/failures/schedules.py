@@ -15,9 +15,9 @@ import time
 import traceback
 from functools import partial
 
-from rackbank.hierarchy.signed.history import open_conflicts
-from rackbank.hierarchy.wire.local import Publish, Result
-from rackbank.sims.cluster.network import Conditions
+from rackbank.hierarchy.documents.store import open_conflicts
+from rackbank.hierarchy.wire.local import LocalReply, Publish
+from rackbank.sims.cluster.network import NetworkConditions
 from rackbank.topology.address import join_address
 from rackbank.topology.location import domains
 from tests.failures.invariants import Invariants
@@ -43,7 +43,7 @@ class Schedule:
     def __init__(self, seed, tell=lambda line: None):
         self._rng = rng = random.Random(seed)
         self._tell = tell
-        network = Conditions(
+        network = NetworkConditions(
             loss=rng.choice([0, 0, 0.1, 0.2]),
             duplicate=rng.choice([0, 0.1]),
             delay_s=0.003,
@@ -84,7 +84,7 @@ class Schedule:
         """Managers more often than others."""
         name = self._rng.choice(self._names)
         domain = self._rng.choice(domains(self.cluster.hosts[name].location))
-        holders = self._members.holders(domain) if self._rng.random() < 0.5 else []
+        holders = self._members.managers_of(domain) if self._rng.random() < 0.5 else []
         return holders[0] if holders else name
 
     def kill(self, name):
@@ -94,7 +94,7 @@ class Schedule:
     def behead(self, name):
         """With the successors of all its seats."""
         seats = self.cluster.seats(name).values() if name in self.cluster.running() else ()
-        heirs = {address for seat in seats for address in seat.post.successors}
+        heirs = {address for seat in seats for address in seat.info.successors}
         names = [name, *(n for n, host in self.cluster.hosts.items() if host.address in heirs)]
         return [self.kill(each) for each in names]
 
@@ -159,16 +159,16 @@ class Schedule:
         if name not in self.cluster.running():
             return None
         shelf = self.cluster.shelf(name)
-        version, digest = shelf.stamp_of("policy")
+        version, digest = shelf.full_version_of("policy")
         text = "".join(f"[classes.{c}]\nshare = {self._rng.randint(10, 60)}\n" for c in "abc")
-        settled = [each.document.stamp[1] for each in open_conflicts(shelf.history)]
+        settled = [each.document.full_version[1] for each in open_conflicts(shelf.history)]
         policy = self._members.sign(
             "policy", version + 1, text + self.policy_end, (digest, *settled)
         )
 
         def answered(reply):
             self._applying.remove((name, member))
-            if isinstance(reply, Result) and reply.data["copies"] > self.wipes_max:
+            if isinstance(reply, LocalReply) and reply.data["copies"] > self.wipes_max:
                 self.invariants.acknowledged.append(policy)
 
         member = self._members.agents[name].member
@@ -183,7 +183,7 @@ class Schedule:
         cluster = self.cluster
         self._tell(f"{cluster.now:6.2f} s  the faults stop")
         cluster.heal()
-        cluster.world.network.conditions = Conditions()
+        cluster.world.network.conditions = NetworkConditions()
         for name, agent in self._members.agents.items():
             assert agent.quit_reason is None
             agent.disk_full = False
@@ -209,7 +209,7 @@ class Schedule:
         """No apply is under way, and no hand-over to a manager-only member is still to come."""
         members, now = self._members, self.cluster.now
         return (
-            now - max(self._mended_at, members.seatings[-1].at) > 12 * PERIOD
+            now - max(self._mended_at, members.manager_changes[-1].at) > 12 * PERIOD
             and not any(members.agents[name].member is member for name, member in self._applying)
             and self.cluster.is_one_tree()
         )
@@ -220,7 +220,7 @@ class Schedule:
         shelves = [cluster.shelf(name) for name in self._names]
         terms = {d: seat.term for name in self._names for d, seat in cluster.seats(name).items()}
         return (
-            len({shelf.stamps for shelf in shelves}) == 1
+            len({shelf.versions for shelf in shelves}) == 1
             and not any(shelf.unstored for shelf in shelves)
             and all(term >= self.invariants.highest_terms[d] for d, term in terms.items())
         )

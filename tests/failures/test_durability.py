@@ -2,10 +2,11 @@
 
 import pytest
 
-from rackbank.hierarchy.signed import history
-from rackbank.hierarchy.signed.publishing import DocumentPublisher
-from rackbank.hierarchy.wire.local import GetDocuments, GetHistory, Publish, VetEverywhere
-from rackbank.hierarchy.wire.requests import Keep, Overtaken, Problem
+from rackbank.common.rpc import Problem
+from rackbank.hierarchy.documents import store
+from rackbank.hierarchy.documents.distribution import DocumentPublisher
+from rackbank.hierarchy.wire.local import GetDocuments, GetHistory, Publish, ValidatePolicy
+from rackbank.hierarchy.wire.requests import StoreDocument, VersionConflict
 from tests.simulated import racks, settled
 
 
@@ -69,7 +70,7 @@ def test_a_long_history_reaches_a_member_that_missed_all_of_it():
 
 
 def test_the_history_is_bounded_and_members_that_differ_in_it_seldom_ask(monkeypatch):
-    monkeypatch.setattr(history, "CHARS_MAX", 200)
+    monkeypatch.setattr(store, "HISTORY_CHARS_MAX", 200)
     cluster = settled(racks(1, 4))
     cluster.members.kill("r1n4")
     for version, padding in [(2, 0), (3, 170), (4, 30)]:
@@ -77,7 +78,7 @@ def test_the_history_is_bounded_and_members_that_differ_in_it_seldom_ask(monkeyp
     cluster.members.start("r1n4")
     cluster.run(8)
     assert all(sum(len(d.text) for d in cluster.shelf(n)) <= 200 for n in cluster.hosts)
-    assert cluster.shelf("r1n4").stamp_of("policy")[0] == 4
+    assert cluster.shelf("r1n4").full_version_of("policy")[0] == 4
     link = cluster.hosts["r1n4"].link
     before = link.messages
     cluster.run(20)
@@ -119,9 +120,9 @@ def test_a_policy_that_a_live_members_release_cannot_read_is_refused(monkeypatch
     cluster.run(4)
     capped = "[classes.x]\nmax = 1"
     refusal = "release 0.5.1 can't read this (max: unknown key); first upgrade r2n3"
-    assert cluster.ask("r1n1", VetEverywhere(capped)).text == refusal
+    assert cluster.ask("r1n1", ValidatePolicy(capped)).text == refusal
     assert cluster.publish("r1n1", "policy", 2, capped).text == refusal
-    assert {cluster.shelf(name).stamp_of("policy")[0] for name in cluster.hosts} == {1}
+    assert {cluster.shelf(name).full_version_of("policy")[0] for name in cluster.hosts} == {1}
     cluster.members.kill("r2n3")
     cluster.run(6)
     assert cluster.publish("r1n1", "policy", 2, capped).data["copies"] == 3
@@ -130,6 +131,6 @@ def test_a_policy_that_a_live_members_release_cannot_read_is_refused(monkeypatch
 def test_a_policy_that_goes_only_into_the_history_is_not_acknowledged():
     cluster = settled(racks(1, 5))
     policies = [cluster.members.sign("policy", 2, f"[classes.{leaf}]") for leaf in "xy"]
-    loser, winner = sorted(policies, key=lambda policy: policy.stamp)
-    cluster.ask("r1n3", Keep(winner))
-    assert cluster.ask("r1n3", Keep(loser)) == Overtaken()
+    loser, winner = sorted(policies, key=lambda policy: policy.full_version)
+    cluster.ask("r1n3", StoreDocument(winner))
+    assert cluster.ask("r1n3", StoreDocument(loser)) == VersionConflict()

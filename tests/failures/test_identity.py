@@ -2,8 +2,8 @@
 
 import pytest
 
+from rackbank.common.rpc import Problem
 from rackbank.hierarchy.wire.local import ForgetMembers
-from rackbank.hierarchy.wire.requests import Problem
 from tests.simulated import Simulated, racks, rows, settled
 
 
@@ -49,7 +49,7 @@ def test_a_member_with_an_empty_disk_is_told_its_incarnation_and_given_the_histo
     cluster.members.start(name)
     cluster.run(6)
     agent = cluster.members.agents[name]
-    assert agent.memory.incarnation == listed(cluster, name)[0]["incarnation"] == 4
+    assert agent.saved_state.incarnation == listed(cluster, name)[0]["incarnation"] == 4
     assert sorted(document.version for document in agent.documents) == [2, 3]
 
 
@@ -86,10 +86,10 @@ def test_a_new_member_joins_when_the_first_seed_is_long_dead_and_forgotten():
     cluster.members.kill("r1n1")
     cluster.run(200)
     cluster.ask("r1n2", ForgetMembers(("r1n1",)))
-    seatings = list(cluster.members.seatings)
+    seatings = list(cluster.members.manager_changes)
     cluster.members.start("r2n4")
     cluster.periods_until(cluster.is_one_tree, 2)
-    assert cluster.members.seatings == seatings
+    assert cluster.members.manager_changes == seatings
 
 
 def test_the_cluster_restarts_from_its_stored_peers_when_every_seed_is_dead():

@@ -1,10 +1,10 @@
 import pytest
 
-from rackbank.scheduling.allocator.pool import Pool
-from rackbank.scheduling.jobs.array import Array
-from rackbank.scheduling.jobs.master import Master
-from rackbank.scheduling.node.ledger import Ledger
-from rackbank.scheduling.resources import NOTHING
+from rackbank.scheduling.allocator.pool import NodePool
+from rackbank.scheduling.jobs.master import JobMaster
+from rackbank.scheduling.jobs.tasks import TaskArray
+from rackbank.scheduling.leases.table import LeaseTable
+from rackbank.scheduling.resources import NO_RESOURCES
 from tests.failures.job_schedules import JobSchedule
 
 
@@ -15,7 +15,7 @@ def test_jobs_finish_with_one_result_for_each_task_through_random_faults(seed):
 
 def forgetting_what_is_taken(shelve):
     def forget(pool, node):
-        node.taken = NOTHING
+        node.used = NO_RESOURCES
         shelve(pool, node)
 
     return forget
@@ -26,13 +26,13 @@ def forgetting_what_is_taken(shelve):
     [
         (
             [
-                (Ledger, "_objection_to", lambda *_: ""),
-                (Pool, "_shelve", forgetting_what_is_taken(Pool._shelve)),
+                (LeaseTable, "_objection_to", lambda *_: ""),
+                (NodePool, "_shelve", forgetting_what_is_taken(NodePool._shelve)),
             ],
             "overbooked",
         ),
-        ([(Array, "wants", lambda *_: True)], "several results|has no result"),
-        ([(Master, "_replay", lambda *_: None)], "several results"),
+        ([(TaskArray, "needs_result", lambda *_: True)], "several results|has no result"),
+        ([(JobMaster, "_replay", lambda *_: None)], "several results"),
     ],
     ids=["booking", "results", "takeover"],
 )

@@ -3,13 +3,13 @@
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from rackbank.agents.operator.rotation import who_is_away
-from rackbank.hierarchy.signed.keyring import Keyring, encode_key
-from rackbank.hierarchy.signed.operator_keys import succession_text
-from rackbank.hierarchy.wire.local import GetDocuments, Result
-from rackbank.hierarchy.wire.requests import Keep, Problem
-from rackbank.hierarchy.wire.sealing import ClusterKey
-from rackbank.sims.members.driver import CLUSTER_ID
+from rackbank.agents.operator import absent_members
+from rackbank.common.rpc import Problem
+from rackbank.hierarchy.documents.keys import Keyring, encode_key, operator_document_text
+from rackbank.hierarchy.wire.encryption import ClusterKey
+from rackbank.hierarchy.wire.local import GetDocuments, LocalReply
+from rackbank.hierarchy.wire.requests import StoreDocument
+from rackbank.sims.cluster.members import CLUSTER_ID
 from tests.simulated import racks, settled
 
 NEW = ClusterKey(CLUSTER_ID, b"n" * 32)
@@ -19,7 +19,7 @@ def rotate(cluster, steps=3):
     old = cluster.members.folder_key
     rings = [Keyring((old, NEW)), Keyring((NEW, old)), Keyring((NEW,), (old.id,))]
     for version, ring in enumerate(rings[:steps], 1):
-        assert isinstance(cluster.publish("r1n2", "keyring", version, ring.text()), Result)
+        assert isinstance(cluster.publish("r1n2", "keyring", version, ring.text()), LocalReply)
         cluster.run(2)
 
 
@@ -28,7 +28,7 @@ def test_a_rotation_drops_not_one_message():
     rotate(cluster)
     cluster.run(10)
     assert cluster.members.transport.rejected == 0
-    assert {tuple(a.sealer.keys.values()) for a in cluster.members.agents.values()} == {(NEW,)}
+    assert {tuple(a.cipher.keys.values()) for a in cluster.members.agents.values()} == {(NEW,)}
     cluster.assert_one_tree()
 
 
@@ -70,10 +70,12 @@ def test_no_local_user_is_shown_a_key():
 def succession(cluster, old_key=None, through="r1n1"):
     """Makes the signer's key a new one, and returns the document that says so."""
     members, shelf = cluster.members, cluster.shelf(through)
-    stamps = {kind: shelf.stamp_of(kind) for kind in shelf.documents if kind != "operator"}
-    before = None if old_key else shelf.documents.get("operator")
+    stamps = {kind: shelf.full_version_of(kind) for kind in shelf.in_force if kind != "operator"}
+    before = None if old_key else shelf.in_force.get("operator")
     old_key, members.operator_key = old_key or members.operator_key, Ed25519PrivateKey.generate()
-    text = succession_text(CLUSTER_ID, before, old_key, members.operator_key, stamps, shelf.history)
+    text = operator_document_text(
+        CLUSTER_ID, before, old_key, members.operator_key, stamps, shelf.history
+    )
     return "operator", before.version + 1 if before else 1, text
 
 
@@ -82,7 +84,7 @@ def test_a_member_that_missed_two_operator_keys_gets_all_that_each_signed():
     cluster.members.wipe("r1n4")
     for version in (2, 3):
         cluster.publish("r1n1", "policy", version, f"[classes.v{version}]")
-        assert isinstance(cluster.publish("r1n1", *succession(cluster)), Result)
+        assert isinstance(cluster.publish("r1n1", *succession(cluster)), LocalReply)
     cluster.publish("r1n1", "mode", 1, 'mode = "static"')
     for _ in range(2):
         cluster.members.start("r1n4")
@@ -98,14 +100,14 @@ def test_a_retired_operator_key_signs_nothing_and_endorses_no_other():
     cluster.publish("r1n1", *succession(cluster))
     cluster.run(1)
     genuine = cluster.shelf("r1n2").authority
-    assert isinstance(cluster.ask("r1n2", Keep(policy)), Problem)
+    assert isinstance(cluster.ask("r1n2", StoreDocument(policy)), Problem)
     fork = cluster.members.sign(*succession(cluster, stolen))
     key, cluster.members.operator_key = cluster.members.operator_key, Ed25519PrivateKey.generate()
-    longer = succession_text(
+    longer = operator_document_text(
         CLUSTER_ID, fork, key, cluster.members.operator_key, {}, cluster.shelf("r1n2").history
     )
     for document in (fork, cluster.members.sign("operator", 2, longer)):
-        cluster.ask("r1n2", Keep(document))
+        cluster.ask("r1n2", StoreDocument(document))
     assert cluster.shelf("r1n2").authority == genuine
 
 
@@ -117,14 +119,14 @@ def test_what_the_old_key_signed_beyond_a_partition_is_void_once_it_heals():
     cluster.publish("r1n1", *succession(cluster))
     cluster.heal()
     cluster.run(50)
-    assert {cluster.shelf(name).stamp_of("policy")[0] for name in cluster.hosts} == {1}
+    assert {cluster.shelf(name).full_version_of("policy")[0] for name in cluster.hosts} == {1}
 
 
 def test_a_rotation_that_would_void_a_policy_just_applied_is_turned_down():
     cluster = settled(racks(1, 3))
     policy = cluster.members.sign("policy", 2, "[classes.x]")
     late = succession(cluster)
-    cluster.ask("r1n1", Keep(policy))
+    cluster.ask("r1n1", StoreDocument(policy))
     cluster.run(1)
     assert "someone else" in cluster.publish("r1n1", *late).text
 
@@ -135,7 +137,7 @@ def test_a_retired_operator_key_adds_nothing_to_the_history():
     for version in (2, 3):
         cluster.publish("r1n1", "policy", version, "[classes.x]")
     cluster.publish("r1n1", *succession(cluster))
-    assert isinstance(cluster.ask("r1n1", Keep(forged)), Problem)
+    assert isinstance(cluster.ask("r1n1", StoreDocument(forged)), Problem)
     assert len(cluster.shelf("r1n1").history) == 3
 
 
@@ -143,9 +145,9 @@ def test_two_attempts_at_one_rotation_end_as_one():
     cluster = settled(racks(1, 3))
     kind, version, text = succession(cluster)
     for name, attempt in [("r1n1", text), ("r1n3", text + "#")]:
-        cluster.members.ask(name, Keep(cluster.members.sign(kind, version, attempt)), id)
+        cluster.members.ask(name, StoreDocument(cluster.members.sign(kind, version, attempt)), id)
     cluster.run(3)
-    assert len({cluster.shelf(name).stamps for name in cluster.hosts}) == 1
+    assert len({cluster.shelf(name).versions for name in cluster.hosts}) == 1
 
 
 def test_a_keyring_that_is_voided_does_not_bring_a_retired_key_back():
@@ -154,22 +156,22 @@ def test_a_keyring_that_is_voided_does_not_bring_a_retired_key_back():
     document = cluster.members.sign(*succession(cluster))
     cluster.members.operator_key = old_key
     rotate(cluster)
-    cluster.ask("r1n1", Keep(document))
+    cluster.ask("r1n1", StoreDocument(document))
     cluster.run(3)
-    assert {tuple(a.sealer.keys.values()) for a in cluster.members.agents.values()} == {(NEW,)}
+    assert {tuple(a.cipher.keys.values()) for a in cluster.members.agents.values()} == {(NEW,)}
     assert cluster.members.logged["document_voided"] == 3
 
 
 @pytest.mark.parametrize("rack", ["r1", "r2", "r6"])
 def test_every_side_of_a_partition_knows_that_members_are_away_until_it_heals(rack):
     cluster = settled(racks(6, 3))
-    assert not who_is_away(cluster.status())
+    assert not absent_members(cluster.status())
     cluster.partition([name for name in cluster.hosts if name.startswith(rack)])
     cluster.run(20)
-    assert all(who_is_away(cluster.status(name)) for name in cluster.hosts)
+    assert all(absent_members(cluster.status(name)) for name in cluster.hosts)
     cluster.heal()
     cluster.run(12)
-    assert not who_is_away(cluster.status())
+    assert not absent_members(cluster.status())
 
 
 def test_a_rack_that_comes_back_alone_after_a_power_cut_knows_that_members_are_away():
@@ -177,7 +179,7 @@ def test_a_rack_that_comes_back_alone_after_a_power_cut_knows_that_members_are_a
     for name in cluster.hosts:
         (cluster.members.start if name.startswith("r1") else cluster.members.kill)(name)
     cluster.run(12)
-    assert who_is_away(cluster.status())
+    assert absent_members(cluster.status())
 
 
 def test_members_that_prefer_a_key_that_is_dropped_fall_back_on_one_that_is_kept():
@@ -186,4 +188,4 @@ def test_members_that_prefer_a_key_that_is_dropped_fall_back_on_one_that_is_kept
     cluster.publish("r1n2", "keyring", 3, Keyring((cluster.members.folder_key,), (NEW.id,)).text())
     cluster.run(20)
     cluster.assert_one_tree()
-    assert {cluster.shelf(name).stamp_of("keyring")[0] for name in cluster.hosts} == {3}
+    assert {cluster.shelf(name).full_version_of("keyring")[0] for name in cluster.hosts} == {3}

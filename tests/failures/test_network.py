@@ -14,7 +14,7 @@ def test_a_member_that_was_cut_off_alone_does_not_depose_the_root():
     root, loner = cluster.manager("/"), cluster.seatless()[0]
     cluster.partition([loner])
     cluster.run(20)
-    assert sorted(cluster.members.holders("/")) == sorted([root, loner])
+    assert sorted(cluster.members.managers_of("/")) == sorted([root, loner])
     cluster.heal()
     cluster.run(10)
     cluster.assert_one_tree()
@@ -34,7 +34,7 @@ def test_there_is_one_tree_within_ten_periods_of_a_partitions_end(seed):
         ]
     )
     cluster.run(rng.uniform(2, 30))
-    highest = max(cluster.seats(name)["/"].term for name in cluster.members.holders("/"))
+    highest = max(cluster.seats(name)["/"].term for name in cluster.members.managers_of("/"))
     cluster.heal()
     cluster.run(10)
     cluster.assert_one_tree()
@@ -48,7 +48,7 @@ def test_each_side_of_a_partition_keeps_the_policy_on_its_own_capacity():
     cluster.demand("c", 8, "r1n[1-2],r2n[1-2]")
     cluster.partition([name for name in cluster.hosts if name.startswith("r2")])
     cluster.run(25)
-    assert len(cluster.members.holders("/")) == 2
+    assert len(cluster.members.managers_of("/")) == 2
     assert cluster.error(4) < 0.5
 
 
@@ -65,7 +65,7 @@ def link_of(cluster, kind):
 def test_a_broken_link_is_gone_round_and_costs_no_seat(kind, direction):
     cluster = settled(racks(3, 6))
     child, manager = link_of(cluster, kind)
-    seatings = list(cluster.members.seatings)
+    seatings = list(cluster.members.manager_changes)
     if direction != "down":
         cluster.cut([child], [manager])
     if direction != "up":
@@ -74,7 +74,7 @@ def test_a_broken_link_is_gone_round_and_costs_no_seat(kind, direction):
     for _ in range(40):
         assert cluster.is_one_tree()
         cluster.run(1)
-    assert cluster.members.seatings == seatings
+    assert cluster.members.manager_changes == seatings
     assert set(cluster.states(manager).values()) == set(cluster.states(child).values()) == {"alive"}
     cluster.publish(manager, "policy", 2, NEW)
     cluster.run(2)
@@ -112,9 +112,9 @@ def test_a_member_that_only_speaks_or_only_hears_leaves_the_rest_in_peace(layout
     rest = [name for name in cluster.hosts if name != victim]
     cluster.cut(*((rest, [victim]) if fault == "deaf" else ([victim], rest)))
     cluster.run(20)
-    seatings = list(cluster.members.seatings)
+    seatings = list(cluster.members.manager_changes)
     cluster.run(60)
-    assert cluster.members.seatings == seatings
+    assert cluster.members.manager_changes == seatings
     assert {n for n, state in cluster.states(rest[0]).items() if state == "alive"} == set(rest)
     cluster.heal()
     cluster.periods_until(cluster.is_one_tree, 10)

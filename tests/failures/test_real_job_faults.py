@@ -9,8 +9,8 @@ import pytest
 
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY, ClusterFolder
 from rackbank.agents.doctor import CHECKS
-from rackbank.agents.doctor.examination import examine
-from rackbank.agents.doctor.subject import Subject
+from rackbank.agents.doctor.checks import run_checks
+from rackbank.agents.doctor.probes import CheckedMember
 from rackbank.clients import Cluster, Jobs, Output, Request, Result
 from tests.real import COMMAND, cgroups_of, eventually, is_running, rackbank, root
 
@@ -22,7 +22,7 @@ RULES = "\n[jobs]\nlost_after = 3\ngrace = 1\n"
 SUBMIT_AS = """
 import base64, os, sys
 from rackbank.clients import Jobs
-from rackbank.agents.local import client
+from rackbank.agents.network.local_server import client
 
 jobs, sockets = Jobs(), client._sockets(Jobs().folder, None)
 client._sockets = lambda *_: sockets  # The user can't read the test's folder.
@@ -136,8 +136,8 @@ def test_jobs_are_off_until_the_policy_says_so_and_run_as_their_submitter(tmp_pa
     flags += ["--node-label=gpu", f"--health-check={check}", "--memory=1G"]
 
     def health():
-        subject = Subject(folder, tmp_path / "state", "n1")
-        return examine(subject, set(CHECKS) - {"health"}).get("health")
+        subject = CheckedMember(folder, tmp_path / "state", "n1")
+        return run_checks(subject, set(CHECKS) - {"health"}).get("health")
 
     with (
         (tmp_path / "log").open("w") as log,

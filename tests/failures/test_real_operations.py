@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from rackbank.agents.operator import rotation
+from rackbank.agents import operator
 from rackbank.clients import Cluster, Failure
 from tests.real import (
     COMMAND,
@@ -200,9 +200,9 @@ def interrupted_after_publishing(monkeypatch):
         publish(*arguments)
         raise Failure("interrupted")
 
-    publish = rotation.publish
+    publish = operator.publish
     with monkeypatch.context() as patched:
-        patched.setattr(rotation, "publish", publish_and_fail)
+        patched.setattr(operator, "publish", publish_and_fail)
         with pytest.raises(Failure, match="interrupted"):
             yield
 

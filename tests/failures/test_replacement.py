@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rackbank.sims.cluster.network import Conditions
+from rackbank.sims.cluster.network import NetworkConditions
 from tests.simulated import POLICY, Simulated, racks, rows, settled
 
 ROWS = rows()
@@ -22,10 +22,10 @@ def test_a_dead_manager_is_replaced_within_four_periods_at_a_higher_term(domain)
 def test_one_failure_moves_only_that_members_seats():
     cluster = settled(ROWS)
     dead = cluster.manager("/")
-    seats, before = cluster.members.agents[dead].member.seats, len(cluster.members.seatings)
+    seats, before = cluster.members.agents[dead].member.seats, len(cluster.members.manager_changes)
     cluster.members.kill(dead)
     cluster.run(20)
-    assert sorted(s.domain for s in cluster.members.seatings[before:]) == sorted(seats)
+    assert sorted(s.domain for s in cluster.members.manager_changes[before:]) == sorted(seats)
 
 
 def test_shares_hold_while_the_root_is_replaced():
@@ -105,7 +105,7 @@ def test_a_returning_member_does_not_take_its_seat_back(fault):
         cluster.members.kill(away)
         cluster.world.clock.at(cluster.now + 4, cluster.members.start, away)
     cluster.run(7)
-    successor = next(name for name in cluster.members.holders("/") if name != away)
+    successor = next(name for name in cluster.members.managers_of("/") if name != away)
     cluster.run(10)
     cluster.assert_one_tree()
     assert cluster.manager("/") == successor
@@ -114,18 +114,18 @@ def test_a_returning_member_does_not_take_its_seat_back(fault):
 
 def test_ten_percent_loss_deposes_nobody_and_buries_nobody():
     cluster = settled(racks(3, 10), sealed=False)
-    seatings = list(cluster.members.seatings)
-    rosters = [seat.roster for name in cluster.hosts for seat in cluster.seats(name).values()]
-    cluster.world.network.conditions = Conditions(loss=0.1, delay_s=0.002, jitter_s=0.002)
+    seatings = list(cluster.members.manager_changes)
+    rosters = [seat.children for name in cluster.hosts for seat in cluster.seats(name).values()]
+    cluster.world.network.conditions = NetworkConditions(loss=0.1, delay_s=0.002, jitter_s=0.002)
     for _ in range(400):
         cluster.run(1)
-        assert not any(child.gone for roster in rosters for child in roster.children.values())
-    assert cluster.members.seatings == seatings
+        assert not any(child.gone for roster in rosters for child in roster.by_key.values())
+    assert cluster.members.manager_changes == seatings
 
 
 def kill_with_successors(cluster, domain):
     post = cluster.seats(cluster.manager(domain))[domain].post
-    dead = [n for n, h in cluster.hosts.items() if h.address in (post.holder, *post.successors)]
+    dead = [n for n, h in cluster.hosts.items() if h.address in (post.address, *post.successors)]
     for name in dead:
         cluster.members.kill(name)
     return dead
@@ -204,7 +204,7 @@ def test_a_crowded_min_holds_while_the_root_is_replaced():
     cluster.demand("b", 8, "r[2-3]n[1-10]")
     cluster.demand("c", 8, "r[2-3]n[1-9]")
     cluster.run(40)
-    assert cluster.seats(cluster.manager("/"))["/"].treasury.lifts()["c"] > 1.5
+    assert cluster.seats(cluster.manager("/"))["/"].budget_controller.min_boosts()["c"] > 1.5
     cluster.members.stop(cluster.manager("/"))
     assert max(cluster.error() for _ in range(8)) < 0.5
 

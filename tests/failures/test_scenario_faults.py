@@ -3,8 +3,8 @@
 import pytest
 
 from rackbank.clients import BadInput
-from rackbank.sims.run import builder_of, simulate
-from rackbank.sims.scenario.reading import parse_scenario
+from rackbank.sims.run import algorithm_factory, simulate
+from rackbank.sims.scenario.reader import parse_scenario
 
 CLUSTER = """
 duration = 20
@@ -19,11 +19,11 @@ fan_out = [3]
 
 def play(*faults, algorithm="banking"):
     text = CLUSTER + "".join(f"[[faults]]\n{fault}\n" for fault in faults)
-    return simulate(parse_scenario(text, "test"), builder_of(algorithm))
+    return simulate(parse_scenario(text, "test"), algorithm_factory(algorithm))
 
 
 def seats_taken(outcome, after=5):
-    return [(round(each.at), each.domain) for each in outcome.seatings if each.at >= after]
+    return [(round(each.at), each.domain) for each in outcome.manager_changes if each.at >= after]
 
 
 def test_a_manager_that_is_stopped_is_replaced_at_once_and_one_that_is_killed_after_a_while():
@@ -43,12 +43,12 @@ def test_loss_lasts_until_it_is_healed():
 
 def test_a_member_may_come_back_elsewhere_with_an_empty_disk():
     outcome = play('at = 5\nwipe = "n8"\nlocation = "/r9"', 'at = 9\nkill = "/r9"')
-    assert (seats_taken(outcome), outcome.incidents[1].members) == ([(5, "/r9")], ["n8"])
+    assert (seats_taken(outcome), outcome.faults[1].members) == ([(5, "/r9")], ["n8"])
 
 
 def test_a_rival_takes_the_same_faults():
     outcome = play('at = 5\nstop = "n1"', 'at = 6\nwipe = "n1"', algorithm="static")
-    assert [incident.members for incident in outcome.incidents] == [["n1"], ["n1"]]
+    assert [incident.members for incident in outcome.faults] == [["n1"], ["n1"]]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
-from rackbank.hierarchy.signed.spreading import Spreader
-from rackbank.hierarchy.tree import position, seat
+from rackbank.hierarchy.documents.distribution import DocumentSync
+from rackbank.hierarchy.tree import manager, membership
 from tests.failures.schedules import Schedule
 
 
@@ -27,9 +27,9 @@ def storing_nothing(self, documents):
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "complaint"),
     [
-        (seat, "divide_down", inflating(seat.divide_down), "made tickets"),
-        (position, "next_count", lambda term: 1, "the term fell"),
-        (Spreader, "_store", storing_nothing, "is lost"),
+        (manager, "divide_allocation", inflating(manager.divide_allocation), "made tickets"),
+        (membership, "next_count", lambda term: 1, "the term fell"),
+        (DocumentSync, "_store", storing_nothing, "is lost"),
     ],
     ids=["tickets", "terms", "policies"],
 )

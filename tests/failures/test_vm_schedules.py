@@ -2,7 +2,7 @@
 
 import pytest
 
-from rackbank.scheduling.vms.moving import Mover
+from rackbank.scheduling.vms.handover import HandoverCoordinator
 from tests.failures.vm_schedules import VmSchedule
 
 
@@ -13,7 +13,9 @@ def test_no_guest_runs_twice_through_random_faults(seed):
 
 @pytest.mark.slow
 def test_the_schedules_catch_a_keeper_that_gives_up_on_a_silent_heir(monkeypatch):
-    monkeypatch.setattr(Mover, "resolve", lambda mover, vm, **_: mover._disinherit(vm))
+    monkeypatch.setattr(
+        HandoverCoordinator, "resolve", lambda mover, vm, **_: mover._disinherit(vm)
+    )
 
     def run_all():
         for seed in range(200):

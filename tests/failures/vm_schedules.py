@@ -7,8 +7,8 @@ No guest ever runs twice, or from an outdated memory. Once the faults stop, ever
 truly is, none has stopped without cause, and all can be destroyed without a trace.
 """
 
-from rackbank.hierarchy.wire.requests import Problem
-from rackbank.scheduling.wire import local
+from rackbank.common.rpc import Problem
+from rackbank.scheduling import local_requests
 from tests.failures.schedules import Schedule, main
 from tests.scheduling.cluster import JOBS_ON
 from tests.vms.cluster import ROOT, VmCluster, on
@@ -62,7 +62,7 @@ class VmSchedule(Schedule):
         while cluster.now < deadline and not wills():
             cluster.world.clock.run_until(cluster.now + 0.002)
         cluster.world.clock.run_until(cluster.now + rng.choice([0, 0.012]) * rng.random())
-        parties = [name for vm in wills() for name in (vm.keeper, vm.heir.node)]
+        parties = [name for vm in wills() for name in (vm.primary, vm.heir.node)]
         parties = parties or [via, *(each.host.name for each in cluster.monitors.guests.values())]
         fault = rng.choice([self.kill, self.crash, self.partition, self.cut, self.pause])
         return f"{told}; {fault.__name__} {fault(rng.choice(parties))}"
@@ -106,7 +106,7 @@ class VmSchedule(Schedule):
         cluster, monitors = self.cluster, self.cluster.monitors
         self.mended_in = cluster.periods_until(cluster.is_one_tree)
         cluster.sleep(60)
-        listed = cluster.request(local.ListVms())["vms"]
+        listed = cluster.request(local_requests.ListVms())["vms"]
         for vm in listed:
             self._tell(vm)
             guests = [each for each in monitors.guests.values() if each.vm.id == vm["id"]]

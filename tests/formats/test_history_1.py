@@ -5,9 +5,9 @@ import zlib
 
 import pytest
 
-from rackbank.agents.history.hours import Copies
-from rackbank.agents.history.minutes import Minutes
-from rackbank.clients.past.explaining import describe_minute
+from rackbank.agents.history.hours import HourReplicaStore
+from rackbank.agents.history.minutes import MinuteStore
+from rackbank.clients.history.explanation import describe_minute
 from tests.formats.frozen import frozen
 from tests.history.nodes import NOON, Node, accounts_of, seconds_in
 
@@ -21,7 +21,7 @@ def folder(tmp_path):
 
 
 def test_its_minutes_are_read(folder):
-    minute = describe_minute(Minutes(folder).at(NOON)["record"])
+    minute = describe_minute(MinuteStore(folder).at(NOON)["record"])
     (web,) = minute["classes"]
     assert (web["usage"], web["demand"], web["waited"], web["weight"]) == (1, 2, 30, 0.75)
     assert (web["fraction"], web["node_min"], minute["capacity"]) == (0.75, 0.375, 3.5)
@@ -29,7 +29,7 @@ def test_its_minutes_are_read(folder):
 
 
 def test_its_hours_and_copies_are_read_and_counting_goes_on_from_its_counters(folder):
-    node, copies = Node(folder.parent), Copies(folder)
+    node, copies = Node(folder.parent), HourReplicaStore(folder)
     node.run(3900, web=1, batch=3)
     node.start()
     node.work(200, web=1)

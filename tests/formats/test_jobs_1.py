@@ -6,10 +6,10 @@ import zlib
 import pytest
 
 from rackbank.agents.jobs.leases import stored_leases
-from rackbank.agents.jobs.records import Records
+from rackbank.agents.jobs.records import RecordFiles
 from rackbank.clients import BadInput
 from rackbank.scheduling.jobs import journal
-from rackbank.scheduling.node.task_queue import Printed
+from rackbank.scheduling.leases.task_queue import TaskOutput
 from tests.formats.frozen import frozen, unpack_frozen
 from tests.scheduling.cluster import JobCluster
 
@@ -23,14 +23,18 @@ def folder(tmp_path):
 
 
 def kept_in(folder):
-    return {each.record.job.plan.name: each for each in Records(folder.parent).kept()}
+    return {each.record.job.spec.name: each for each in RecordFiles(folder.parent).load_jobs()}
 
 
 def test_a_finished_job_is_read_and_one_that_was_midway_goes_on(folder):
     kept = kept_in(folder)
-    plan = kept["midway"].record.job.plan
+    plan = kept["midway"].record.job.spec
     assert (plan.command.argv[-1], plan.command.time_limit_s) == (b"\xff", 900)
-    assert (plan.need.size, plan.need.places, plan.parallel) == ((200, 64 << 20), ("/r1",), 1)
+    assert (plan.resources.size, plan.resources.places, plan.parallel) == (
+        (200, 64 << 20),
+        ("/r1",),
+        1,
+    )
     cluster = JobCluster({"/r1": "r1n1"}, "[classes.web]\n[classes.batch]\n", jobs="root = true")
     cluster.seconds_of = lambda command: 1
     for record, _, _ in kept.values():
@@ -44,17 +48,17 @@ def test_a_finished_job_is_read_and_one_that_was_midway_goes_on(folder):
     assert cluster.times_started(midway.id) == {2: 1, 3: 1}
     assert cluster.job(done.id)["failure"] == "task 1 on r1n1 exited with 1"
     items = cluster.items(done.id, done.user)
-    printed = [item.data for item in items if isinstance(item, Printed) and item.stream == 1]
+    printed = [item.data for item in items if isinstance(item, TaskOutput) and item.stream == 1]
     assert printed == [b"out 0\n", b"out 1\n", b"out 1\n"]
-    ends = [type(item) for item in items if not isinstance(item, Printed)]
-    assert ends == [journal.Counted, journal.Retried, journal.Counted]
+    ends = [type(item) for item in items if not isinstance(item, TaskOutput)]
+    assert ends == [journal.TaskResult, journal.AttemptRetried, journal.TaskResult]
 
 
 def test_a_torn_journal_is_read_to_its_last_entry_and_a_damaged_record_is_set_aside(folder):
     before = kept_in(folder)
     midway, done = (folder / before[name].record.job.id for name in ("midway", "done"))
     with midway.with_suffix(".journal").open("ab") as file:
-        file.write(journal.encode(journal.Cancelled())[:-1])
+        file.write(journal.encode(journal.JobCancelled())[:-1])
     done.with_suffix(".job").write_bytes(b"\x93junk")
     assert kept_in(folder) == {"midway": before["midway"]}
     assert done.with_suffix(".damaged").exists()
@@ -67,7 +71,7 @@ def test_what_a_crash_left_is_swept_but_not_the_output_of_a_damaged_record(folde
     before = set(folder.iterdir())
     for name in (".unsaved.job.new", "unsaved.journal"):
         (folder / name).touch()
-    Records(folder.parent).sweep()
+    RecordFiles(folder.parent).remove_leftovers()
     assert set(folder.iterdir()) == before
 
 
@@ -82,5 +86,5 @@ def test_a_later_format_is_refused_and_left(folder):
 def test_a_lease_is_found_again(tmp_path):
     unpack_frozen("jobs-1.json", tmp_path)
     (cgroups,) = stored_leases(tmp_path / "leases")
-    assert (cgroups.booking.lease.service_class, cgroups.booking.lease.size[0]) == ("web", 200)
+    assert (cgroups.grant.lease.service_class, cgroups.grant.lease.size[0]) == ("web", 200)
     assert cgroups.oom_file.endswith("/memory.events")

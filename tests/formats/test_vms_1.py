@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from rackbank.agents.children.protocol import AgentConnection, encode
-from rackbank.agents.jobs.records import Records
+from rackbank.agents.jobs.records import RecordFiles
 from rackbank.agents.vms.inside import proxy
 from rackbank.clients import BadInput
 from rackbank.common.serialization import as_dict
@@ -15,15 +15,15 @@ from tests.formats.frozen import unpack_frozen
 @pytest.fixture
 def kept(tmp_path):
     unpack_frozen("vms-1.json", tmp_path)
-    return {papers.vm.name: papers for papers in Records(tmp_path).kept_vms()}
+    return {papers.vm.name: papers for papers in RecordFiles(tmp_path).load_vms()}
 
 
 def test_records_are_read_whole(kept):
     asleep, off, moving = (kept[name].vm for name in ("asleep", "off", "moving"))
     assert (asleep.state, asleep.term, kept["asleep"].promised) == ("suspended", 2, 2)
-    assert (asleep.design.disk, asleep.design.ports) == ("/srv/images/é.qcow2", ((0, 22),))
+    assert (asleep.spec.disk, asleep.spec.ports) == ("/srv/images/é.qcow2", ((0, 22),))
     assert asleep.image == f"/srv/vms/asleep-{asleep.id}/memory" == f"{asleep.folder}/memory"
-    assert (off.state, off.design.kernel, off.design.append) == ("stopped", "/srv/vmlinuz", "quiet")
+    assert (off.state, off.spec.kernel, off.spec.append) == ("stopped", "/srv/vmlinuz", "quiet")
     assert (moving.node, moving.heir.node, moving.traits["accelerator"]) == ("r1n1", "r1n2", "tcg")
 
 
@@ -39,7 +39,10 @@ def test_a_suspended_guests_file_gives_its_stream(kept, tmp_path):
 def test_a_damaged_record_is_set_aside_and_a_later_releases_is_refused(kept, tmp_path):
     first, second, _ = sorted(tmp_path.glob("vms/*.json"))
     first.write_text(first.read_text()[:100])
-    assert (len(Records(tmp_path).kept_vms()), first.with_suffix(".damaged").exists()) == (2, True)
+    assert (len(RecordFiles(tmp_path).load_vms()), first.with_suffix(".damaged").exists()) == (
+        2,
+        True,
+    )
     second.write_text(second.read_text().replace('"format": 1', '"format": 2'))
     with pytest.raises(BadInput, match="later release"):
-        Records(tmp_path).kept_vms()
+        RecordFiles(tmp_path).load_vms()

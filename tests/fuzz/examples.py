@@ -5,10 +5,10 @@ from pathlib import Path
 
 from rackbank.hierarchy.wire import messages, requests
 from rackbank.hierarchy.wire.codec import DATAGRAMS, REPLIES, REQUESTS
-from tests.banking.foreign import FILES
 from tests.formats.frozen import unpack_frozen
 from tests.fuzz.jobs import job_requests
 from tests.fuzz.targets import LAYOUT, POLICY, STATE_FILES
+from tests.policy.samples import FILES
 from tests.simulated import Simulated
 
 
@@ -40,12 +40,19 @@ def traffic():
         step()
         cluster.run(12)
     address = cluster.hosts["b"].address
-    rare = [messages.Namesake("a", address, 1.0), messages.Introduction((address,))]
-    rare += [messages.Outdated("/", 9), messages.Refuse(address), messages.Ping(1)]
-    asked = [requests.Survey("/"), requests.Fetch((1,)), requests.GetTotals()]
-    asked += [requests.Forget("/", ("a",), ("/r1",)), requests.Vet("policy", POLICY)]
-    asked += [requests.Look("/", 0, 9), requests.Look(), requests.Sound((address,))]
-    asked += [requests.Advertise(address, 1, bytes(8)), requests.DropGuest("vm", 1)]
+    rare = [messages.NameConflict("a", address, 1.0), messages.SiblingList((address,))]
+    rare += [messages.StaleTerm("/", 9), messages.NameTaken(address), messages.Ping(1)]
+    asked = [requests.ListMembers("/"), requests.FetchDocuments((1,)), requests.GetTotals()]
+    asked += [
+        requests.ForgetChildren("/", ("a",), ("/r1",)),
+        requests.ValidateDocument("policy", POLICY),
+    ]
+    asked += [
+        requests.ListInventory("/", 0, 9),
+        requests.ListInventory(),
+        requests.MeasureRtt((address,)),
+    ]
+    asked += [requests.InventorySummary(address, 1, bytes(8)), requests.DropGuest("vm", 1)]
     return {
         "datagram": [*datagrams.values(), *(b"\4" + DATAGRAMS.encode(each) for each in rare)],
         "stream": [

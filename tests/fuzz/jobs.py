@@ -6,12 +6,12 @@ from dataclasses import replace
 import msgpack
 
 from rackbank.common.codec import Malformed
-from rackbank.hierarchy.wire.local import Result
-from rackbank.scheduling.resources import Size
-from rackbank.scheduling.staging.inputs import Input
-from rackbank.scheduling.wire import local
-from rackbank.scheduling.wire.jobs import Plan
-from rackbank.scheduling.wire.vms import Design, Order
+from rackbank.hierarchy.wire.local import LocalReply
+from rackbank.scheduling import local_requests
+from rackbank.scheduling.jobs.messages import JobSpec
+from rackbank.scheduling.resources import Resources
+from rackbank.scheduling.staging.inputs import TaskInput
+from rackbank.scheduling.vms.messages import VmAction, VmSpec
 from tests.fuzz.mutating import SEPARATOR
 from tests.scheduling.cluster import G, Program, command, need
 from tests.vms.cluster import VmCluster
@@ -37,7 +37,7 @@ def job_request(data):
     requests = []
     for chunk in data.split(SEPARATOR)[:4]:
         with contextlib.suppress(Malformed):
-            requests.append((chunk[:1], local.LOCAL_REQUESTS.decode(chunk[1:])))
+            requests.append((chunk[:1], local_requests.USER_REQUESTS.decode(chunk[1:])))
     if not requests:
         return
     cluster = BusyCluster()
@@ -48,12 +48,14 @@ def job_request(data):
         cluster.members.kill(name)
         cluster.members.start(name)
     cluster.sleep(4)
-    assert cluster.running_job in [job["id"] for job in cluster.request(local.ListJobs(99))["jobs"]]
+    assert cluster.running_job in [
+        job["id"] for job in cluster.request(local_requests.ListJobs(99))["jobs"]
+    ]
     cluster.vms()
 
 
 def _must_pack(reply):
-    if isinstance(reply, Result):
+    if isinstance(reply, LocalReply):
         msgpack.packb(reply.data)
 
 
@@ -63,32 +65,34 @@ def job_requests():
     job, master, framework = cluster.running_job, cluster.master, cluster.framework
     lease, offer = master.state["leases"][0], framework.state["offers"][0]["id"]
     task = command(1, time_limit_s=9.0)._replace(environment={b"A": b"b"}, is_watched=True)
-    wanted, token, piece = need(places=("n1", "/r2"), strict=True), "0" * 16, Size(500, G)
-    block = Input("hdfs://name/file", 9, "1", 9, ("n1",), False, ("n2",))
-    plan = Plan("name", wanted, task, 4, 1, 2)
-    design = Design("new", "a", "/disk", "/vms", 1, G, 500, (), ((0, 22),), "/k", "/i", "quiet")
-    order = Order("start", ("n2",), True, 1.0)
+    wanted, token, piece = need(places=("n1", "/r2"), strict=True), "0" * 16, Resources(500, G)
+    block = TaskInput("hdfs://name/file", 9, "1", 9, ("n1",), False, ("n2",))
+    plan = JobSpec("name", wanted, task, 4, 1, 2)
+    design = VmSpec("new", "a", "/disk", "/vms", 1, G, 500, (), ((0, 22),), "/k", "/i", "quiet")
+    order = VmAction("start", ("n2",), True, 1.0)
     requests = [
-        local.Submit(plan),
-        local.Submit(replace(plan, inputs=cluster.inputs, output="/out")),
-        local.Submit(replace(plan, inputs=(block,))),
-        local.Submit(Plan("gang", need(together=True), command(1), 2)),
-        local.ListJobs(5),
-        local.Follow(job, 0, True),
-        local.CancelJob(job),
-        local.Open(token, 1, wanted, 2, 5.0),
-        local.Open(framework.token, 2, wanted, 2, 5.0, True),
-        local.Poll(master.token, 1),
-        local.Steer(master.token, 2, {lease: (0, task)}, resizes={lease: piece}),
-        local.Steer(master.token, kills={lease: 0}, releases=(lease,)),
-        local.Steer(framework.token, choices={offer: ((piece, piece), 1.0)}),
-        local.CreateVm("1", False, design, order),
+        local_requests.SubmitJob(plan),
+        local_requests.SubmitJob(replace(plan, inputs=cluster.inputs, output="/out")),
+        local_requests.SubmitJob(replace(plan, inputs=(block,))),
+        local_requests.SubmitJob(JobSpec("gang", need(together=True), command(1), 2)),
+        local_requests.ListJobs(5),
+        local_requests.FollowJob(job, 0, True),
+        local_requests.CancelJob(job),
+        local_requests.OpenSession(token, 1, wanted, 2, 5.0),
+        local_requests.OpenSession(framework.token, 2, wanted, 2, 5.0, True),
+        local_requests.PollSession(master.token, 1),
+        local_requests.UpdateSession(master.token, 2, {lease: (0, task)}, resizes={lease: piece}),
+        local_requests.UpdateSession(master.token, kills={lease: 0}, releases=(lease,)),
+        local_requests.UpdateSession(framework.token, choices={offer: ((piece, piece), 1.0)}),
+        local_requests.CreateVm("1", False, design, order),
         *(
-            local.OperateVm("2", False, "vm", replace(order, verb=verb, force=verb == "destroy"))
+            local_requests.OperateVm(
+                "2", False, "vm", replace(order, verb=verb, force=verb == "destroy")
+            )
             for verb in ("pause", "suspend", "migrate", "shutdown", "destroy", "call")
         ),
-        local.ListVms("a"),
-        local.ReadConsole("vm", "0"),
+        local_requests.ListVms("a"),
+        local_requests.ReadConsole("vm", "0"),
     ]
     lead = bytes([NODES.index(cluster.running()[-1])])
-    return [lead + local.LOCAL_REQUESTS.encode(each) for each in requests]
+    return [lead + local_requests.USER_REQUESTS.encode(each) for each in requests]

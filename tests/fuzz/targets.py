@@ -9,20 +9,25 @@ import tempfile
 from pathlib import Path
 
 from rackbank.agents.cluster_folder import ClusterFolder
-from rackbank.agents.state import State
-from rackbank.banking.policy.file import parse_policy
-from rackbank.banking.policy.importing import convert
+from rackbank.agents.state_folder import StateFolder
 from rackbank.clients import BadInput
 from rackbank.common.codec import Malformed
+from rackbank.common.text import decode_text
 from rackbank.hierarchy import events
-from rackbank.hierarchy.context import Timing
 from rackbank.hierarchy.member import Member
-from rackbank.hierarchy.wire import streams
+from rackbank.hierarchy.settings import Timing
+from rackbank.hierarchy.wire import encryption
 from rackbank.hierarchy.wire.codec import DATAGRAMS, REPLIES, REQUESTS
+from rackbank.hierarchy.wire.encryption import (
+    PAYLOAD_BYTES_MAX,
+    ClusterKey,
+    DatagramCipher,
+    Rejected,
+)
 from rackbank.hierarchy.wire.local import GetGuests, GetShares, GetStatus, Locate
-from rackbank.hierarchy.wire.messages import Card
-from rackbank.hierarchy.wire.sealing import PAYLOAD_BYTES_MAX, ClusterKey, Rejected, Sealer
-from rackbank.topology.text.inputs import decode_text
+from rackbank.hierarchy.wire.messages import MemberInfo
+from rackbank.policy.file import parse_policy
+from rackbank.policy.importing import convert
 from tests.formats.frozen import unpack_frozen
 from tests.fuzz.jobs import job_request
 from tests.fuzz.mutating import SEPARATOR
@@ -77,7 +82,7 @@ def _decodes(data, codec):
 
 def datagram(data):
     with contextlib.suppress(Rejected):
-        Sealer([KEY], b"f" * 16).open("peer", KEY.prefix + data)
+        DatagramCipher([KEY], b"f" * 16).decrypt("peer", KEY.prefix + data)
         raise AssertionError("opened without the key")
     if max(map(len, data.split(SEPARATOR))) <= PAYLOAD_BYTES_MAX and _decodes(data, DATAGRAMS):
         cluster = small_cluster()
@@ -88,7 +93,7 @@ def datagram(data):
 
 def stream(data):
     with contextlib.suppress(Rejected):
-        streams.check_greeting({KEY.prefix: KEY}, data[: streams.GREETING_BYTES].ljust(37))
+        encryption.check_greeting({KEY.prefix: KEY}, data[: encryption.GREETING_BYTES].ljust(37))
         raise AssertionError("greeted without the key")
     if _decodes(data, REQUESTS):
         cluster = small_cluster()
@@ -126,11 +131,11 @@ def state_file(data):
     try:
         folder = ClusterFolder.open(path / "cluster")
         folder.cluster_key()
-        with contextlib.closing(State(path / "state", folder.configuration.id)) as state:
-            state.fill(shelf := folder.shelf())
-            card = Card("n", "10.0.0.1:1", "/r1", 1.0, state.record.incarnation)
-            member = Member(card, Timing(), shelf, (), state.memory(), state.holdings())
-            asked = events.Started(), events.Asked(1, Locate("/", 0, 99))
+        with contextlib.closing(StateFolder(path / "state", folder.configuration.id)) as state:
+            state.load_documents(shelf := folder.load_documents())
+            card = MemberInfo("n", "10.0.0.1:1", "/r1", 1.0, state.record.incarnation)
+            member = Member(card, Timing(), shelf, (), state.saved_state(), state.load_inventory())
+            asked = events.Started(), events.RequestReceived(1, Locate("/", 0, 99))
             for effect in (effect for event in asked for effect in member.handle(0.0, event)):
                 if isinstance(effect, events.Send):
                     DATAGRAMS.encode(effect.message)

@@ -4,8 +4,9 @@ from functools import partial
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from rackbank.common.rpc import Problem
 from rackbank.hierarchy.wire.local import Publish
-from rackbank.hierarchy.wire.requests import Done, Keep, Problem
+from rackbank.hierarchy.wire.requests import Done, StoreDocument
 from tests.simulated import Simulated, racks
 
 NEW = "[classes.x]\n"
@@ -19,7 +20,9 @@ def cluster():
 
 
 def leaves(cluster):
-    return {tuple(cluster.members.agents[n].member.shelf.policy.leaves) for n in cluster.running()}
+    return {
+        tuple(cluster.members.agents[n].member.documents.policy.leaves) for n in cluster.running()
+    }
 
 
 def test_a_policy_reaches_every_member_and_every_disk_without_waiting_for_a_round(cluster):
@@ -83,7 +86,7 @@ def test_an_old_version_is_refused(cluster):
     assert leaves(cluster) == {("a", "b", "c")}
 
 
-@pytest.mark.parametrize("way_in", [Publish, Keep])
+@pytest.mark.parametrize("way_in", [Publish, StoreDocument])
 def test_only_what_the_operator_signed_is_obeyed(way_in):
     cluster = Simulated(racks(1, 1))
     genuine = cluster.members.sign("policy", 2, NEW)
@@ -95,4 +98,4 @@ def test_only_what_the_operator_signed_is_obeyed(way_in):
     ):
         assert isinstance(cluster.ask("r1n1", way_in(forged)), Problem)
     assert leaves(cluster) == {("a", "b", "c")}
-    assert cluster.ask("r1n1", Keep(genuine)) == Done()
+    assert cluster.ask("r1n1", StoreDocument(genuine)) == Done()

@@ -1,8 +1,8 @@
 from collections import Counter
 
-from rackbank.hierarchy.chronicle import KEPT_MAX, Chronicle
 from rackbank.hierarchy.clock import MemberClock
-from rackbank.hierarchy.signed.mode import Modes
+from rackbank.hierarchy.documents.modes import Modes
+from rackbank.hierarchy.event_log import EVENTS_MAX, EventLog
 from rackbank.hierarchy.wire.local import GetEvents
 from tests.simulated import POLICY, Simulated, racks
 
@@ -50,7 +50,7 @@ def test_each_join_death_and_takeover_is_listed_once_even_when_the_root_dies():
 def test_the_operators_changes_say_who_and_what_and_outlast_a_power_cut():
     cluster = started()
     cluster.publish("r3n3", "policy", 2, POLICY.replace("60", "70") + "[classes.d]")
-    cluster.publish("r2n3", "mode", 1, Modes().on(["r1n1", "r1n2"], "observe").text())
+    cluster.publish("r2n3", "mode", 1, Modes().with_override(["r1n1", "r1n2"], "observe").text())
     cluster.publish("r2n3", "mode", 2, Modes(drained=frozenset({"r3n4"})).text())
     cluster.run(12)
     for name in cluster.hosts:
@@ -67,10 +67,10 @@ def test_the_operators_changes_say_who_and_what_and_outlast_a_power_cut():
 
 def test_a_flood_of_joins_is_bounded_and_pushes_out_no_change_of_policy():
     clock = MemberClock(wall_now=1.0)
-    chronicle = Chronicle("n1", clock)
-    chronicle.note("policy", "policy version 2", "")
-    for number in range(KEPT_MAX + 50):
+    chronicle = EventLog("n1", clock)
+    chronicle.record("policy", "policy version 2", "")
+    for number in range(EVENTS_MAX + 50):
         clock.wall_now += 1
-        chronicle.note("join", f"n{number}", "")
+        chronicle.record("join", f"n{number}", "")
     kept = chronicle.since(0)
-    assert (len(kept), kept[0].kind, kept[1].subject) == (KEPT_MAX + 1, "policy", "n50")
+    assert (len(kept), kept[0].kind, kept[1].subject) == (EVENTS_MAX + 1, "policy", "n50")

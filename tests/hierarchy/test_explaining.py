@@ -3,7 +3,7 @@
 import pytest
 from pytest import approx  # noqa: PT013
 
-from rackbank.hierarchy.signed.mode import Modes
+from rackbank.hierarchy.documents.modes import Modes
 from rackbank.hierarchy.wire.local import Explain, GetBreakdown, GetShares
 from tests.simulated import POLICY, racks, rows, settled
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rackbank.sims.cluster.network import Conditions
+from rackbank.sims.cluster.network import NetworkConditions
 from tests.simulated import PERIOD, Simulated, racks
 
 LAYOUTS = {
@@ -31,13 +31,13 @@ def test_members_that_start_together_end_as_one_tree(layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("seed", range(4))
 def test_members_that_start_in_any_order_on_a_bad_network_end_as_one_tree(layout, seed):
-    network = Conditions(loss=0.1, duplicate=0.1, delay_s=0.01, jitter_s=0.01)
+    network = NetworkConditions(loss=0.1, duplicate=0.1, delay_s=0.01, jitter_s=0.01)
     cluster = Simulated(LAYOUTS[layout], seed=seed, network=network, start=False)
     rng = random.Random(seed)
     for name in cluster.hosts:
         cluster.world.clock.at(rng.uniform(0, 10 * PERIOD), cluster.members.start, name)
     cluster.run(30)
-    cluster.world.network.conditions = Conditions()
+    cluster.world.network.conditions = NetworkConditions()
     cluster.run(2)
     cluster.assert_one_tree()
 
@@ -48,7 +48,7 @@ def test_members_that_each_began_alone_merge_when_the_seeds_come_up():
     for name in names[3:]:
         cluster.members.start(name)
     cluster.run(10)
-    assert len(cluster.members.holders("/")) == len(names) - 3
+    assert len(cluster.members.managers_of("/")) == len(names) - 3
     for name in names[:3]:
         cluster.members.start(name)
     cluster.run(10)
@@ -73,11 +73,11 @@ def test_a_member_joins_through_any_one_address_and_deposes_nobody(contact):
     for name in cluster.hosts.keys() - {"aaa"}:
         cluster.members.start(name)
     cluster.run(10)
-    seatings = list(cluster.members.seatings)
+    seatings = list(cluster.members.manager_changes)
     cluster.members.start("aaa", (cluster.hosts[contact].address,))
     cluster.run(0.5)
     cluster.assert_one_tree()
-    assert cluster.members.seatings == seatings
+    assert cluster.members.manager_changes == seatings
 
 
 def test_the_first_member_of_a_new_row_is_given_its_seats():

@@ -3,8 +3,8 @@
 import pytest
 
 from rackbank.hierarchy.wire import local
-from rackbank.hierarchy.wire.requests import Look
-from rackbank.sims.cluster.network import Conditions
+from rackbank.hierarchy.wire.requests import ListInventory
+from rackbank.sims.cluster.network import NetworkConditions
 from tests.simulated import racks, rows, settled
 
 
@@ -44,7 +44,7 @@ def test_any_member_sees_a_block_at_once_and_asks_only_those_that_hold_it():
     cluster.run(2)
     calls = spy(cluster)
     holders(cluster, "w1r1n4")
-    asked = {ask.address for ask in calls if isinstance(ask.request, Look)}
+    asked = {ask.address for ask in calls if isinstance(ask.request, ListInventory)}
     assert asked == {cluster.hosts[name].address for name in ("w1r2n3", "w2r2n4")}
 
 
@@ -104,7 +104,7 @@ def test_the_revision_changes_when_something_moves_and_not_otherwise():
 
 
 def test_latency_to_a_manager_comes_from_reports_and_any_other_from_probes():
-    cluster = settled(racks(2, 3), network=Conditions(delay_s=0.004))
+    cluster = settled(racks(2, 3), network=NetworkConditions(delay_s=0.004))
     cluster.run(20)
     node, manager = cluster.seatless("/r2")[0], cluster.manager("/r2")
     pings, send = [], cluster.members.transport.send

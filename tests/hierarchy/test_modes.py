@@ -3,7 +3,7 @@
 import pytest
 from pytest import approx  # noqa: PT013
 
-from rackbank.hierarchy.signed.mode import Modes, parse_modes
+from rackbank.hierarchy.documents.modes import Modes, parse_modes
 from rackbank.topology.hostlist import expand_hostlist
 from tests.simulated import POLICY, racks, settled
 
@@ -19,7 +19,7 @@ def busy(policy=POLICY):
 
 
 def set_modes(cluster, modes):
-    version = cluster.shelf("r1n1").stamp_of("mode")[0] + 1
+    version = cluster.shelf("r1n1").full_version_of("mode")[0] + 1
     return cluster.publish("r1n1", "mode", version, modes.text())
 
 
@@ -33,7 +33,9 @@ def usage_on(cluster, names):
 def test_modes_read_back_as_they_were_written():
     modes = Modes("observe", drained=frozenset({"n9", "n010", "db-1.x"}))
     modes = (
-        modes.on(["n1", "n2", "n3"], "banking").on(["n3", "a_b"], "static").on(["n2"], "observe")
+        modes.with_override(["n1", "n2", "n3"], "banking")
+        .with_override(["n3", "a_b"], "static")
+        .with_override(["n2"], "observe")
     )
     assert parse_modes(modes.text(), "test") == modes
     assert modes.hostlists() == {"static": "a_b,n3", "banking": "n1"}
@@ -53,7 +55,7 @@ def test_observing_takes_back_weights_and_quotas_and_goes_on_measuring():
 @pytest.mark.parametrize(("others", "a_there"), [("observe", 5), ("static", 20 / 3)])
 def test_the_nodes_that_bank_keep_the_policy_among_themselves(others, a_there):
     cluster = busy()
-    set_modes(cluster, Modes(others).on(FIRST_RACK, "banking"))
+    set_modes(cluster, Modes(others).with_override(FIRST_RACK, "banking"))
     cluster.run(20)
     assert usage_on(cluster, FIRST_RACK) == approx({"a": 6, "b": 3, "c": 1}, abs=0.05)
     assert usage_on(cluster, expand_hostlist("r2n[1-10]"))["a"] == approx(a_there, abs=0.01)

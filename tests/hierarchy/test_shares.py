@@ -3,10 +3,10 @@
 import pytest
 from pytest import approx  # noqa: PT013
 
-from rackbank.hierarchy.signed.mode import Modes
+from rackbank.hierarchy.documents.modes import Modes
 from rackbank.hierarchy.wire.local import GetShares
-from rackbank.sims.cluster.machine import Flaws
-from rackbank.sims.cluster.network import Conditions
+from rackbank.sims.cluster.machine import MachineErrors
+from rackbank.sims.cluster.network import NetworkConditions
 from tests.simulated import POLICY, Simulated, racks
 
 THIRTY = "r1n[1-25],r2n[1-5]"
@@ -34,8 +34,8 @@ def test_plain_weights_give_a_class_on_thirty_nodes_three_points_and_banking_ten
 @pytest.mark.parametrize(
     "options",
     [
-        {"network": Conditions(loss=0.2, duplicate=0.1, delay_s=0.02, jitter_s=0.02)},
-        {"flaws": Flaws(noise=0.05, inexactness=0.2)},
+        {"network": NetworkConditions(loss=0.2, duplicate=0.1, delay_s=0.02, jitter_s=0.02)},
+        {"flaws": MachineErrors(noise=0.05, inexactness=0.2)},
         {"manager_rounds": 3},
     ],
     ids=["bad network", "flawed machines", "slow managers"],

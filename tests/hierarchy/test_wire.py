@@ -7,32 +7,32 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rackbank.common.codec import Malformed
-from rackbank.hierarchy.tree.detours import RELAYED_BYTES_MAX
+from rackbank.hierarchy.outbox import RELAYED_BYTES_MAX
+from rackbank.hierarchy.wire import encryption
 from rackbank.hierarchy.wire import messages as wire
-from rackbank.hierarchy.wire import sealing, streams
 from rackbank.hierarchy.wire.codec import DATAGRAMS, encode_parts, merge_part
-from rackbank.hierarchy.wire.sealing import ClusterKey, Rejected, Sealer
+from rackbank.hierarchy.wire.encryption import ClusterKey, DatagramCipher, Rejected
 
 KEY = ClusterKey("ours", bytes(32))
 BIG = 2**48 - 1
 LONG = f"[{'f' * 61}]:65535"
 STAMPS = (2**31, 2**63 - 1) * 5
-CARD = wire.Card("n" * 128, LONG, "/" + "x" * 254, 8.0, BIG, True, BIG, "r" * 32)
-POST = wire.Post(LONG, BIG, (LONG,) * 3)
+CARD = wire.MemberInfo("n" * 128, LONG, "/" + "x" * 254, 8.0, BIG, True, BIG, "r" * 32)
+POST = wire.ManagerInfo(LONG, BIG, (LONG,) * 3)
 LARGEST = [
-    wire.Join(wire.Claim(CARD, BIG, BIG), 17, BIG, LONG),
-    wire.Welcome(16, POST, BIG, (LONG,) * 3, BIG),
-    wire.Introduction((LONG,) * wire.INTRODUCED_MAX),
-    wire.Outdated(CARD.location, BIG),
-    wire.Namesake(CARD.name, LONG, 1e9),
+    wire.Join(wire.Candidacy(CARD, BIG, BIG), 17, BIG, LONG),
+    wire.JoinAccepted(16, POST, BIG, (LONG,) * 3, BIG),
+    wire.SiblingList((LONG,) * wire.SIBLINGS_MAX),
+    wire.StaleTerm(CARD.location, BIG),
+    wire.NameConflict(CARD.name, LONG, 1e9),
     wire.Ping(BIG, True),
-    wire.Probe(LONG, wire.Claim(CARD, BIG, BIG), "forwarded"),
-    wire.Yield(16, LONG, BIG),
-    wire.Refer(LONG),
-    wire.Refuse(LONG),
+    wire.Probe(LONG, wire.Candidacy(CARD, BIG, BIG), "forwarded"),
+    wire.StepDown(16, LONG, BIG),
+    wire.Redirect(LONG),
+    wire.NameTaken(LONG),
     wire.Leave(16, LONG),
-    wire.Announce(STAMPS),
-    wire.Lineage(0, (POST, None, POST)),
+    wire.DocumentsChanged(STAMPS),
+    wire.AncestorManagers(0, (POST, None, POST)),
     wire.Report(1, 2, 3, 4, 5, STAMPS, 8.0, {"a": (1.0, 2.0, 1.5)}, {"a": (1.0, 0.5, 0.5, 0.25)}),
     wire.Grant(1, 2, 3, 0.5, STAMPS, 64.0, {"a": 1.5}, {"a": (0.25, 0.5)}),
 ]
@@ -46,8 +46,8 @@ def test_every_message_fits_one_relay_and_comes_back_the_same(message):
 
 
 def test_the_largest_relay_fits_one_datagram():
-    relay = wire.Relay(LONG, bytes(RELAYED_BYTES_MAX), heard=True, passed=True)
-    assert len(DATAGRAMS.encode(relay)) <= sealing.PAYLOAD_BYTES_MAX
+    relay = wire.Relay(LONG, bytes(RELAYED_BYTES_MAX), heard=True, forwarded=True)
+    assert len(DATAGRAMS.encode(relay)) <= encryption.PAYLOAD_BYTES_MAX
 
 
 names = st.sets(
@@ -61,9 +61,9 @@ def test_a_large_report_goes_as_parts_that_add_up_in_any_order(names, capped, rn
     caps = dict.fromkeys(names if capped else (), (1.0, 0.5, 0.5, 0.25))
     report = wire.Report(16, BIG, BIG, BIG, 2**32, STAMPS, 8.0, loads, caps, None, BIG, True, BIG)
     report.released, report.unmanaged = True, {"😀" * 47 + each: 1.0 for each in "abcdef"}
-    report.squeezed = dict.fromkeys(caps, (1.0, 0.5, 0.5, 0.25))
+    report.contention = dict.fromkeys(caps, (1.0, 0.5, 0.5, 0.25))
     payloads = encode_parts(report)
-    assert max(map(len, payloads)) <= sealing.PAYLOAD_BYTES_MAX
+    assert max(map(len, payloads)) <= encryption.PAYLOAD_BYTES_MAX
     rng.shuffle(payloads)
     known, unmanaged = {"idle by now": (9.0, 9.0, 9.0)}, {}
     for part in map(DATAGRAMS.decode, payloads):
@@ -73,8 +73,8 @@ def test_a_large_report_goes_as_parts_that_add_up_in_any_order(names, capped, rn
 
 
 def test_the_deepest_lineage_goes_as_parts():
-    payloads = encode_parts(wire.Lineage(0, (POST,) * 17))
-    assert max(map(len, payloads)) <= sealing.PAYLOAD_BYTES_MAX
+    payloads = encode_parts(wire.AncestorManagers(0, (POST,) * 17))
+    assert max(map(len, payloads)) <= encryption.PAYLOAD_BYTES_MAX
     assert [DATAGRAMS.decode(payload).start for payload in payloads] == [0, 3, 6, 9, 12, 15]
 
 
@@ -103,7 +103,7 @@ def test_damaged_bytes_are_a_message_or_malformed(message, at, inserted, removed
 
 def introduced(a, b):
     """Two hellos, after which the payload that `a` held back arrives."""
-    _, (hello,) = b.open("a", a.seal("b", b"first")[0])
+    _, (hello,) = b.open("a", a.encrypt("b", b"first")[0])
     _, (held,) = a.open("b", hello)
     assert b.open("a", held) == (b"first", [])
     return a, b
@@ -111,16 +111,16 @@ def introduced(a, b):
 
 @pytest.fixture
 def pair():
-    return introduced(Sealer([KEY], b"a" * 16), Sealer([KEY], b"b" * 16))
+    return introduced(DatagramCipher([KEY], b"a" * 16), DatagramCipher([KEY], b"b" * 16))
 
 
 def test_a_payload_is_not_readable_on_the_wire(pair):
-    assert b"secret" not in pair[0].seal("b", b"secret")[0]
+    assert b"secret" not in pair[0].encrypt("b", b"secret")[0]
 
 
 def test_every_changed_or_missing_byte_is_noticed(pair):
     a, b = pair
-    datagram = a.seal("b", b"payload")[0]
+    datagram = a.encrypt("b", b"payload")[0]
     for at in range(len(datagram)):
         for damaged in (
             datagram[:at],
@@ -134,12 +134,12 @@ def test_every_changed_or_missing_byte_is_noticed(pair):
 @pytest.mark.parametrize("key", [ClusterKey("theirs", bytes(32)), ClusterKey("ours", b"x" * 32)])
 def test_another_cluster_is_not_answered(pair, key):
     with pytest.raises(Rejected, match="other_cluster"):
-        pair[1].open("c", Sealer([key], b"c" * 16).seal("b", b"payload")[0])
+        pair[1].open("c", DatagramCipher([key], b"c" * 16).encrypt("b", b"payload")[0])
 
 
 def test_datagrams_may_be_reordered_but_act_once(pair):
     a, b = pair
-    datagrams = [a.seal("b", b"%d" % i)[0] for i in range(200)]
+    datagrams = [a.encrypt("b", b"%d" % i)[0] for i in range(200)]
     for first in range(0, 200, 20):
         for i in reversed(range(first, first + 20)):
             assert b.open("a", datagrams[i])[0] == b"%d" % i
@@ -149,32 +149,32 @@ def test_datagrams_may_be_reordered_but_act_once(pair):
 
 
 def test_a_replay_fails_across_a_restart_and_the_peer_learns_the_new_boot_id(pair):
-    a, restarted = pair[0], Sealer([KEY], b"B" * 16)
-    payload, (hello,) = restarted.open("a", a.seal("b", b"old")[0])
+    a, restarted = pair[0], DatagramCipher([KEY], b"B" * 16)
+    payload, (hello,) = restarted.decrypt("a", a.encrypt("b", b"old")[0])
     assert payload == b""
     a.open("b", hello)
-    assert restarted.open("a", a.seal("b", b"new")[0])[0] == b"new"
+    assert restarted.decrypt("a", a.encrypt("b", b"new")[0])[0] == b"new"
 
 
 def test_a_full_table_of_peers_lets_no_replay_in(pair, monkeypatch):
-    monkeypatch.setattr(sealing, "PEERS_MAX", 1)
+    monkeypatch.setattr(encryption, "PEERS_MAX", 1)
     a, b = pair
-    datagram = a.seal("b", b"once")[0]
+    datagram = a.encrypt("b", b"once")[0]
     b.open("a", datagram)
-    introduced(Sealer([KEY], b"c" * 16), b)
+    introduced(DatagramCipher([KEY], b"c" * 16), b)
     assert b.open("a", datagram)[0] == b""
 
 
 def test_a_recorded_exchange_cannot_be_played_again():
-    _, nonce = streams.check_greeting({KEY.prefix: KEY}, streams.greeting(KEY, b"c" * 16))
-    request, reply = streams.exchange(KEY, nonce, b"1" * 16)
-    frame = request.seal(b"payload")[streams.LENGTH_BYTES :]
-    assert request.open(frame) == b"payload"
-    for other in (reply, streams.exchange(KEY, nonce, b"2" * 16)[0]):
+    _, nonce = encryption.check_greeting({KEY.prefix: KEY}, encryption.greeting(KEY, b"c" * 16))
+    request, reply = encryption.exchange_ciphers(KEY, nonce, b"1" * 16)
+    frame = request.encrypt(b"payload")[encryption.LENGTH_BYTES :]
+    assert request.decrypt(frame) == b"payload"
+    for other in (reply, encryption.exchange_ciphers(KEY, nonce, b"2" * 16)[0]):
         with pytest.raises(Rejected):
-            other.open(frame)
+            other.decrypt(frame)
 
 
 def test_a_caller_without_the_key_is_rejected():
     with pytest.raises(Rejected, match="forged"):
-        streams.check_greeting({KEY.prefix: KEY}, KEY.prefix + bytes(32))
+        encryption.check_greeting({KEY.prefix: KEY}, KEY.prefix + bytes(32))

@@ -1,10 +1,14 @@
 """Nodes whose clocks and counters the test moves, with real files."""
 
-from rackbank.agents.history.books import Books
-from rackbank.agents.history.counting import Look, Stretch, used_between
-from rackbank.agents.work import Counters
-from rackbank.clients.past.accounts import Accounts
-from rackbank.hierarchy.wire.messages import Card
+from rackbank.agents.cgroups.enforcer import CpuCounters
+from rackbank.agents.history.recorder import (
+    CounterSnapshot,
+    HourWriter,
+    UsageInterval,
+    used_between,
+)
+from rackbank.clients.history.usage import UsageTotals
+from rackbank.hierarchy.wire.messages import MemberInfo
 
 NOON = 1_800_014_400
 """2027-01-15 12:00 UTC."""
@@ -13,7 +17,7 @@ FRACTIONS = {"web": 0.75, "batch": 0.25}
 
 class Node:
     def __init__(self, folder, name="n1", location="/r1", cpus=4):
-        self.folder, self.card = folder / name, Card(name, "127.0.0.1:1", location, cpus)
+        self.folder, self.card = folder / name, MemberInfo(name, "127.0.0.1:1", location, cpus)
         self.at, self.uptime_s, self.boot = float(NOON), 1000.0, "first"
         self.cgroups, self._newest = {}, 0
         self.start()
@@ -21,7 +25,7 @@ class Node:
     def start(self):
         """The agent starts. Whatever an earlier one hadn't saved is gone."""
         self._last, self._serial = self._snapshot(), 0
-        self.writer = Books(self.folder, self.card, self._last)
+        self.writer = HourWriter(self.folder, self.card, self._last)
 
     def run(self, seconds, **cpus):
         self.at += seconds
@@ -37,8 +41,8 @@ class Node:
         self._serial += 1
         capacity_s = self.card.cpus * (self._last.uptime_s - before.uptime_s)
         used_s = used_between(before.counters, self._last.counters)
-        interval = Stretch(self._serial, before.uptime_s, self._last, capacity_s, used_s)
-        self.writer.enter(interval, lambda name: (name, FRACTIONS.get(name, 0.0)))
+        interval = UsageInterval(self._serial, before.uptime_s, self._last, capacity_s, used_s)
+        self.writer.write(interval, lambda name: (name, FRACTIONS.get(name, 0.0)))
 
     def work(self, seconds, **cpus):
         for _ in range(seconds // 200):
@@ -54,13 +58,13 @@ class Node:
 
     def _snapshot(self):
         totals = {inode: (name, used_s) for name, (inode, used_s) in self.cgroups.items()}
-        counters = {"own": Counters(totals, self._newest)}
-        return Look(self.at, self.uptime_s, self.boot, counters)
+        counters = {"own": CpuCounters(totals, self._newest)}
+        return CounterSnapshot(self.at, self.uptime_s, self.boot, counters)
 
 
 def accounts_of(rows, by="class"):
-    accounts = Accounts(by)
-    accounts.enter(rows)
+    accounts = UsageTotals(by)
+    accounts.add(rows)
     return accounts
 
 

@@ -8,12 +8,12 @@ from datetime import UTC, datetime
 
 import pytest
 
-from rackbank.agents.history.counting import used_between
-from rackbank.agents.history.database import Unusable
-from rackbank.agents.work import Counters
+from rackbank.agents.cgroups.enforcer import CpuCounters
+from rackbank.agents.history.database import DatabaseUnavailable
+from rackbank.agents.history.recorder import used_between
 from rackbank.clients import BadInput
-from rackbank.clients.cli.looking.usage import to_csv
-from rackbank.clients.past.usage import whole_hours
+from rackbank.clients.cli.history import to_csv
+from rackbank.clients.history.usage import whole_hours
 from tests.history.nodes import NOON, Node, accounts_of, gaps_of, seconds_in
 
 
@@ -69,10 +69,10 @@ def test_a_state_folder_moved_to_a_machine_that_was_up_all_along_takes_none_of_i
 
 
 def test_a_cgroup_that_is_newly_given_a_class_brings_no_past_with_it():
-    before = {"adopted": Counters({7: ("web", 10.0)}, 20)}
+    before = {"adopted": CpuCounters({7: ("web", 10.0)}, 20)}
     totals = {7: ("batch", 11.0), 15: ("web", 9999.0), 21: ("web", 0.25)}
-    assert used_between(before, {"adopted": Counters(totals, 21)}) == {"batch": 1, "web": 0.25}
-    assert used_between({}, {"adopted": Counters(totals, 21)}) == {}
+    assert used_between(before, {"adopted": CpuCounters(totals, 21)}) == {"batch": 1, "web": 0.25}
+    assert used_between({}, {"adopted": CpuCounters(totals, 21)}) == {}
 
 
 @pytest.mark.parametrize("step_s", [-7200, -100, 100, 10 * 365 * 86_400])
@@ -92,7 +92,7 @@ def test_usage_waits_in_memory_while_the_file_cannot_be_written(node):
     node.folder.touch()
     for _ in range(5):
         node.run(100, web=1)
-        with pytest.raises(Unusable):
+        with pytest.raises(DatabaseUnavailable):
             node.save()
     node.folder.unlink()
     away.rename(node.folder)
@@ -105,7 +105,7 @@ def test_a_disk_that_takes_no_more_is_not_taken_for_damage(node):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
     try:
-        with pytest.raises(Unusable):
+        with pytest.raises(DatabaseUnavailable):
             node.work(200, web=1)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
@@ -120,11 +120,11 @@ def test_a_commit_that_seemed_to_fail_is_not_entered_again(node, monkeypatch):
     def failing_late():
         with sound() as sql:
             yield sql
-        raise Unusable
+        raise DatabaseUnavailable
 
     with monkeypatch.context() as patch:
         patch.setattr(node.writer.hours.database, "transaction", failing_late)
-        with pytest.raises(Unusable):
+        with pytest.raises(DatabaseUnavailable):
             node.work(200, web=1)
     node.work(200, web=1)
     assert seconds_in(node.rows()) == {"web": 600}
@@ -138,7 +138,7 @@ def test_a_damaged_file_is_set_aside_and_its_copy_adds_up_with_the_new_one(node,
         path.write_bytes(whole.replace(copied[0].data, copied[0].data[:-9] + bytes(9)))
     else:
         path.write_bytes(b"x" * 5000 if damage == "header" else whole[:4096].ljust(len(whole)))
-    with pytest.raises(Unusable, match="set aside"):
+    with pytest.raises(DatabaseUnavailable, match="set aside"):
         node.work(200, web=1)
     node.run(50, web=1)
     node.save()
@@ -152,7 +152,7 @@ def test_a_later_releases_file_is_left_as_it_is(node):
     with contextlib.closing(sqlite3.connect(path := node.folder / "hours.db")) as sql:
         sql.execute("PRAGMA user_version = 2")
     before = path.read_bytes()
-    with pytest.raises(Unusable, match="later release"):
+    with pytest.raises(DatabaseUnavailable, match="later release"):
         node.work(200, web=1)
     assert path.read_bytes() == before
 

@@ -8,17 +8,16 @@ from benchmarks.history import fill
 from rackbank.agents.daemon.local_requests import HistoryReaders
 from rackbank.agents.history import hours, minutes, recorder
 from rackbank.agents.history.database import HEADROOM_BYTES
-from rackbank.agents.history.minutes import Minutes
-from rackbank.agents.history.records import Record
-from rackbank.banking.node.measuring import Measurement, estimate
-from rackbank.banking.node.rule import Controls
-from rackbank.banking.policy.file import parse_policy
-from rackbank.clients.past import explaining, recorded
-from rackbank.clients.past.explaining import describe_minute
-from rackbank.clients.past.judging import judge
-from rackbank.hierarchy.wire.local import Canvass
-from rackbank.hierarchy.wire.messages import Card
-from rackbank.hierarchy.wire.requests import Inquire
+from rackbank.agents.history.minutes import MinuteStore
+from rackbank.agents.history.records import UsageRecord
+from rackbank.banking.measure import Measurement, estimate_reading
+from rackbank.banking.weights import Controls
+from rackbank.clients.history import explanation, recordings
+from rackbank.clients.history.explanation import describe_minute, find_limit
+from rackbank.hierarchy.wire.local import QueryNodes
+from rackbank.hierarchy.wire.messages import MemberInfo
+from rackbank.hierarchy.wire.requests import NodeQuery
+from rackbank.policy.file import parse_policy
 from tests.history.nodes import NOON
 
 POLICY = parse_policy(
@@ -33,14 +32,18 @@ def minute_of(tmp_path, monkeypatch):
     def minute_of(loads, capacity=4.0, mode="banking", unmanaged=None):
         clock = SimpleNamespace(time=lambda: now, clock_gettime=lambda _: now)
         monkeypatch.setattr(recorder, "time", clock)
-        now, store = NOON - 0.25, Minutes(tmp_path)
-        noting = recorder.Recorder(Card("n1", "", "/", 4), SimpleNamespace(counters=dict))
-        readings = {n: estimate(u, w, capacity, throttled=t) for n, (u, w, t) in loads.items()}
+        now, store = NOON - 0.25, MinuteStore(tmp_path)
+        noting = recorder.UsageRecorder(
+            MemberInfo("n1", "", "/", 4), SimpleNamespace(counters=dict)
+        )
+        readings = {
+            n: estimate_reading(u, w, capacity, throttled=t) for n, (u, w, t) in loads.items()
+        }
         controls = Controls({"web": 0.9, "batch/etl": 0.3}, {}) if mode != "observe" else None
         for _ in range(2):
             for _ in range(61):
                 now += 0.5
-                noting.note(Measurement(capacity, readings, unmanaged or {}), controls, mode)
+                noting.record(Measurement(capacity, readings, unmanaged or {}), controls, mode)
             store.add(noting.take(POLICY, 40).finished_minutes())
         return describe_minute(store.at(NOON + 59)["record"])
 
@@ -56,7 +59,7 @@ def test_a_minute_has_who_ran_with_what_weight_and_how_long_each_waited(minute_o
         ("web", 2, 6, None),
         ("batch/etl", 1, 30, None),
     ]
-    text = judge("batch", minute)[1]
+    text = find_limit("batch", minute)[1]
     assert "waited for 30.0 of 60 s" in text
     assert "web had 2, unmanaged work had 1 (backup.service)" in text
 
@@ -75,7 +78,7 @@ def test_a_minute_has_who_ran_with_what_weight_and_how_long_each_waited(minute_o
 )
 def test_the_limit_is_named(minute_of, limit, etl, web, capacity):
     minute = minute_of({"batch/etl": etl, "web": web}, capacity)
-    assert judge("batch/etl", minute)[0] == limit
+    assert find_limit("batch/etl", minute)[0] == limit
     if etl[0] and web[0]:
         assert {e["name"]: e["weight"] for e in minute["classes"]} == {
             "web": 0.75,
@@ -84,10 +87,10 @@ def test_the_limit_is_named(minute_of, limit, etl, web, capacity):
 
 
 def test_minutes_cross_in_pages_with_holes_where_nothing_was_recorded(tmp_path, monkeypatch):
-    store, pages = Minutes(tmp_path), []
+    store, pages = MinuteStore(tmp_path), []
     present = [2, 3, 5, 20, 21]
     store.add(
-        {NOON + 60 * i: Record("/", 30, 120, 90, {f"c{i % 2}": [30 * i, 60]}) for i in present}
+        {NOON + 60 * i: UsageRecord("/", 30, 120, 90, {f"c{i % 2}": [30 * i, 60]}) for i in present}
     )
     node = {"name": "n1", "location": "/", "cpus": 4, "manager_only": False, "address": "a"}
 
@@ -97,9 +100,9 @@ def test_minutes_cross_in_pages_with_holes_where_nothing_was_recorded(tmp_path, 
         pages.append(store.series(**json.loads(inquiry["text"])))
         return {"replies": [{"json": json.dumps(pages[-1])}]}
 
-    monkeypatch.setattr(recorded, "ask", ask)
+    monkeypatch.setattr(recordings, "ask", ask)
     monkeypatch.setattr(minutes, "_PAGE_VALUES", 16)
-    found = recorded.fetch_minutes(tmp_path, NOON + 1, NOON + 60 * 24)
+    found = recordings.fetch_minutes(tmp_path, NOON + 1, NOON + 60 * 24)
     (n1,) = found.nodes
     assert (found.first_minute, found.minutes, found.unreached, len(pages)) == (NOON, 24, ["n2"], 2)
     assert [i for i, cpus in enumerate(n1.capacity) if not math.isnan(cpus)] == present
@@ -110,7 +113,7 @@ def test_minutes_cross_in_pages_with_holes_where_nothing_was_recorded(tmp_path, 
 def test_many_classes_cost_detail_and_never_the_span_of_time_or_more_disk(tmp_path):
     part = 0.02
     found = fill(tmp_path, 120, part)
-    limits = minutes.BYTES_MAX, hours.OWN_BYTES_MAX, hours.COPIES_BYTES_MAX
+    limits = minutes.BYTES_MAX, hours.OWN_BYTES_MAX, hours.REPLICAS_BYTES_MAX
     assert sum(limits) + len(limits) * HEADROOM_BYTES < 50e6
     assert [count for _, count, _ in found.values()] == [202, 192, 576]
     for (size, _, named), limit in zip(found.values(), limits, strict=True):
@@ -119,15 +122,15 @@ def test_many_classes_cost_detail_and_never_the_span_of_time_or_more_disk(tmp_pa
 
 
 def test_folding_classes_keeps_the_total_and_the_largest():
-    record = Record(classes={f"c{i}": [float(i), 1.0] for i in range(9)})
-    assert record.halve()
+    record = UsageRecord(classes={f"c{i}": [float(i), 1.0] for i in range(9)})
+    assert record.merge_smaller_half()
     assert record.classes == {f"c{i}": [i, 1] for i in range(5, 9)} | {"(other)": [10, 5]}
 
 
 def test_only_so_many_minutes_are_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(minutes, "MINUTES_KEPT", 5)
-    store = Minutes(tmp_path)
-    store.add({NOON + 60 * i: Record(seconds=60) for i in range(21)})
+    store = MinuteStore(tmp_path)
+    store.add({NOON + 60 * i: UsageRecord(seconds=60) for i in range(21)})
     assert store.at(NOON)["after"] == NOON + 60 * 16
 
 
@@ -136,7 +139,7 @@ def test_any_user_may_read_members_history_but_not_write_it_or_reach_a_stranger(
     readers.note_status({"members": [{"address": "127.0.0.2:7440"}]})
 
     def allows(topic, address):
-        return readers.allows(Canvass(Inquire(topic, "{}"), (address,)))
+        return readers.allows(QueryNodes(NodeQuery(topic, "{}"), (address,)))
 
     assert allows("history.hours", "127.0.0.2:7440")
     assert not allows("history.hours", "127.0.0.2:22")
@@ -156,13 +159,13 @@ def test_any_user_may_read_members_history_but_not_write_it_or_reach_a_stranger(
 def test_now_is_the_last_minute_while_this_one_has_only_just_begun(
     tmp_path, monkeypatch, seconds, at, told
 ):
-    store = Minutes(tmp_path)
+    store = MinuteStore(tmp_path)
     for minute, length_s in ((NOON, 60), (NOON + 60, seconds)):
         web = [rate * length_s for rate in (1, 2, 0.5, 0, 1, 1, 0.6, 0)]
         sums = length_s, 4 * length_s, 4 * length_s
-        store.add({minute: Record("/", *sums, {"web": web}, modes={"banking": length_s})})
+        store.add({minute: UsageRecord("/", *sums, {"web": web}, modes={"banking": length_s})})
     status = {"members": [{"name": "n1", "manager_only": False}]}
-    monkeypatch.setattr(explaining, "time", SimpleNamespace(time=lambda: NOON + 60 + seconds))
-    monkeypatch.setattr(explaining, "ask", lambda *_: status)
-    monkeypatch.setattr(explaining, "gather", lambda *a: iter([("n1", store.at(a[-1].at))]))
-    assert told in explaining.explain_at(tmp_path, "web", "n1", at)["text"]
+    monkeypatch.setattr(explanation, "time", SimpleNamespace(time=lambda: NOON + 60 + seconds))
+    monkeypatch.setattr(explanation, "ask", lambda *_: status)
+    monkeypatch.setattr(explanation, "query_pages", lambda *a: iter([("n1", store.at(a[-1].at))]))
+    assert told in explanation.explain_at(tmp_path, "web", "n1", at)["text"]

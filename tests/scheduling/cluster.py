@@ -3,18 +3,18 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from rackbank.hierarchy.wire.requests import Problem
+from rackbank.common.rpc import Problem
+from rackbank.scheduling import local_requests
 from rackbank.scheduling.jobs import journal
-from rackbank.scheduling.methods import USUAL
-from rackbank.scheduling.node.task_queue import Command
-from rackbank.scheduling.resources import NOTHING, Size
-from rackbank.scheduling.wire import local
-from rackbank.scheduling.wire.jobs import Plan
-from rackbank.scheduling.wire.leases import Need
-from rackbank.sims.jobs.datasets import in_archive, on_nodes
-from rackbank.sims.jobs.driver import USER, Schedulers, usual_supply
-from rackbank.sims.jobs.runner import Conduct
-from rackbank.sims.jobs.storage import USUAL_HARDWARE
+from rackbank.scheduling.jobs.messages import JobSpec
+from rackbank.scheduling.leases.messages import ResourceRequest
+from rackbank.scheduling.leases.task_queue import TaskCommand
+from rackbank.scheduling.resources import NO_RESOURCES, Resources
+from rackbank.scheduling.scheduler import DEFAULT_STRATEGIES
+from rackbank.sims.jobs.runner import TaskBehaviour
+from rackbank.sims.jobs.schedulers import USER, SchedulerDriver, default_supply
+from rackbank.sims.jobs.storage import DEFAULT_HARDWARE
+from rackbank.sims.jobs.workload import add_node_file, add_remote_file
 from tests.simulated import PERIOD, POLICY, Simulated
 
 M, G = 1 << 20, 1 << 30
@@ -34,11 +34,11 @@ class Start:
 
 
 def need(service_class="a", cpus=1, memory=G, **fields):
-    return Need(service_class, Size(round(1000 * cpus), memory), **fields)
+    return ResourceRequest(service_class, Resources(round(1000 * cpus), memory), **fields)
 
 
 def command(seconds, time_limit_s=None):
-    return Command((b"sleep", str(seconds).encode()), {}, b"/", time_limit_s)
+    return TaskCommand((b"sleep", str(seconds).encode()), {}, b"/", time_limit_s)
 
 
 class JobCluster(Simulated):
@@ -48,16 +48,16 @@ class JobCluster(Simulated):
         policy=POLICY,
         *,
         jobs="",
-        supply=usual_supply,
-        hardware=USUAL_HARDWARE,
-        methods=USUAL,
+        supply=default_supply,
+        hardware=DEFAULT_HARDWARE,
+        methods=DEFAULT_STRATEGIES,
         **options,
     ):
         super().__init__(layout, f"{policy}\n{JOBS_ON}{jobs}", **{"sealed": False} | options)
         self.starts, self.via = [], None
         self.seconds_of = lambda command: float(command.argv[-1])
         self.code_of = lambda start: 0
-        self.schedulers = Schedulers(
+        self.schedulers = SchedulerDriver(
             self.world, self.members, supply, self._script, hardware, methods
         )
         self.storage, self.reads, self.slowdown, self.reports = (
@@ -70,21 +70,21 @@ class JobCluster(Simulated):
             (Start(self.now, booking.lease.owner, task, booking.lease.node), generation)
         )
         self.schedulers.after_step = self._check
-        self.posts = self.schedulers.posts
+        self.posts = self.schedulers.hosts
         self.sleep(4)
 
     def _script(self, booking, task, command):
         self.starts.append(start := Start(self.now, booking.lease.owner, task, booking.lease.node))
         seconds = self.seconds_of(command) * self.slowdown.get(start.node, 1)
-        return Conduct(seconds, self.code_of(start), b"%d\n" % task, self.reports)
+        return TaskBehaviour(seconds, self.code_of(start), b"%d\n" % task, self.reports)
 
     def _check(self, post):
-        taken = NOTHING
+        taken = NO_RESOURCES
         for runner in post.runners.values():
             taken = taken.plus(runner.booking.lease.size)
-        assert taken.fits(post.scheduler.ledger.supply.capacity), "a node is overbooked"
+        assert taken.fits(post.scheduler.lease_table.spec.capacity), "a node is overbooked"
         cache = post.scheduler.stager.cache
-        assert sum(copy.length for copy in cache.copies.values()) <= cache.taken <= cache.size
+        assert sum(copy.length for copy in cache.files.values()) <= cache.used_bytes <= cache.size
 
     def sleep(self, seconds):
         self.run(seconds / PERIOD)
@@ -112,16 +112,18 @@ class JobCluster(Simulated):
         **fields,
     ):
         task = command(seconds, time_limit_s)._replace(is_watched=speculate)
-        plan = Plan("sleep", wanted, task, tasks * len(fields.get("inputs", "1")), **fields)
-        return self.request(local.Submit(plan), user=user)["id"]
+        plan = JobSpec("sleep", wanted, task, tasks * len(fields.get("inputs", "1")), **fields)
+        return self.request(local_requests.SubmitJob(plan), user=user)["id"]
 
     def archived(self, count, length=100 * M, folder="/archive"):
-        return tuple(in_archive(self.schedulers, f"{folder}/{n}", length) for n in range(count))
+        return tuple(
+            add_remote_file(self.schedulers, f"{folder}/{n}", length) for n in range(count)
+        )
 
     def registered(self, homes, length=100 * M, folder="/data"):
         """One file for each of `homes`, which is a node or several with blanks between."""
         return tuple(
-            on_nodes(self.schedulers, f"{folder}/{n}", length, tuple(each.split()))
+            add_node_file(self.schedulers, f"{folder}/{n}", length, tuple(each.split()))
             for n, each in enumerate(homes)
         )
 
@@ -132,7 +134,7 @@ class JobCluster(Simulated):
         ]
 
     def job(self, job):
-        while "job" not in (reply := self.request(local.Follow(job))):
+        while "job" not in (reply := self.request(local_requests.FollowJob(job))):
             self.sleep(1)
         return reply["job"]
 
@@ -147,9 +149,14 @@ class JobCluster(Simulated):
         """What the job's journal holds, as a user would read it."""
         offset, items = 0, []
         while True:
-            reply = self.request(local.Follow(job, offset), user=user)
+            reply = self.request(local_requests.FollowJob(job, offset), user=user)
             entries = (entry for _, entry in journal.entries(reply["data"]))
-            items += [i for each in entries if isinstance(each, journal.Heard) for i in each.items]
+            items += [
+                i
+                for each in entries
+                if isinstance(each, journal.UpdatesReceived)
+                for i in each.items
+            ]
             if (offset := offset + len(reply["data"])) >= reply["committed"]:
                 return items
 
@@ -176,12 +183,13 @@ class Program:
         self.owner = f"{USER.uid}-{self.token}"
         self.notices, self.state, self.hangs = [], {"offers": []}, False
         cluster.request(
-            local.Open(self.token, 1, wanted, count, lifetime_s, is_framework), self._via
+            local_requests.OpenSession(self.token, 1, wanted, count, lifetime_s, is_framework),
+            self._via,
         )
         self._poll()
 
     def _poll(self):
-        poll = local.Poll(self.token, len(self.notices))
+        poll = local_requests.PollSession(self.token, len(self.notices))
         self._cluster.schedulers.ask(self._via, poll, self._hear)
 
     def _hear(self, reply):
@@ -191,7 +199,7 @@ class Program:
             self._poll()
 
     def steer(self, **fields):
-        self._cluster.request(local.Steer(self.token, **fields), self._via)
+        self._cluster.request(local_requests.UpdateSession(self.token, **fields), self._via)
 
     def noticed(self, kind):
         return [notice for notice in self.notices if notice["kind"] == kind]

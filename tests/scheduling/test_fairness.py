@@ -2,20 +2,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rackbank.banking.policy.file import parse_policy
-from rackbank.scheduling.allocator.fair.fairness import Bid, Demand, fair_counts
-from rackbank.scheduling.resources import Size
-from rackbank.scheduling.wire.leases import Supply
+from rackbank.policy.file import parse_policy
+from rackbank.scheduling.allocator.drf import LeaseDemand, fair_counts
+from rackbank.scheduling.allocator.requests import QueueEntry
+from rackbank.scheduling.leases.messages import NodeSpec
+from rackbank.scheduling.resources import Resources
 from tests.scheduling.cluster import JOBS_ON, G, JobCluster, need
 from tests.simulated import POLICY, racks
 
 EQUAL = "[classes.a]\n[classes.b]\n"
-SLOT = Size(1000, G)
+SLOT = Resources(1000, G)
 
 
 def counts(policy, total, **demands):
     bids = {
-        Bid(name, name.partition("_")[0].replace("X", "/"), age): demand
+        QueueEntry(name, name.partition("_")[0].replace("X", "/"), age): demand
         for age, (name, demand) in enumerate(demands.items())
     }
     return fair_counts(parse_policy(policy, "test"), total, total, bids)[0]
@@ -23,7 +24,9 @@ def counts(policy, total, **demands):
 
 def test_the_drf_papers_example_on_a_cluster():
     """Ghodsi et al., NSDI 2011, section 4.1."""
-    cluster = JobCluster({"/r1": "n1"}, EQUAL, cpus=9, supply=lambda _: Supply(Size(9000, 18 * G)))
+    cluster = JobCluster(
+        {"/r1": "n1"}, EQUAL, cpus=9, supply=lambda _: NodeSpec(Resources(9000, 18 * G))
+    )
     cluster.submit(need("a", 1, 4 * G), 1000, seconds=2)
     cluster.submit(need("b", 3, 1 * G), 1000, seconds=3)
     cluster.sleep(10)
@@ -33,14 +36,14 @@ def test_the_drf_papers_example_on_a_cluster():
 
 
 def test_the_drf_papers_example_in_either_order():
-    a, b = Demand(Size(1000, 4 * G), 99), Demand(Size(3000, G), 99)
-    assert counts(EQUAL, Size(9000, 18 * G), a=a, b=b) == {"a": 3, "b": 2}
-    assert counts(EQUAL, Size(9000, 18 * G), b=b, a=a) == {"a": 3, "b": 2}
+    a, b = LeaseDemand(Resources(1000, 4 * G), 99), LeaseDemand(Resources(3000, G), 99)
+    assert counts(EQUAL, Resources(9000, 18 * G), a=a, b=b) == {"a": 3, "b": 2}
+    assert counts(EQUAL, Resources(9000, 18 * G), b=b, a=a) == {"a": 3, "b": 2}
 
 
 def test_what_a_class_leaves_goes_to_its_siblings_first():
     policy = EQUAL + '[classes."a/x"]\n[classes."a/y"]\nshare = 3\n'
-    many, few = Demand(SLOT, 999), Demand(SLOT, 10)
+    many, few = LeaseDemand(SLOT, 999), LeaseDemand(SLOT, 10)
     assert counts(policy, SLOT.times(80), aXx=many, aXy=many, b=many) == {
         "aXx": 10,
         "aXy": 30,
@@ -54,28 +57,28 @@ def test_what_a_class_leaves_goes_to_its_siblings_first():
 
 
 def test_a_class_gains_nothing_by_more_jobs():
-    many = Demand(SLOT, 99)
+    many = LeaseDemand(SLOT, 99)
     assert counts(EQUAL, SLOT.times(8), a_1=many, a_2=many, b=many) == {"a_1": 2, "a_2": 2, "b": 4}
 
 
 def test_min_max_and_a_share_of_zero():
     policy = "[classes.a]\nshare = 0\n[classes.b]\nmax = 5\nshare = 9\n[classes.c]\nmin = 12\n"
-    many = Demand(SLOT, 99)
+    many = LeaseDemand(SLOT, 99)
     assert counts(policy, SLOT.times(14), a=many, b=many, c=many) == {"a": 0, "b": 2, "c": 12}
     assert counts(policy, SLOT.times(14), a=many, b=many) == {"a": 9, "b": 5}
 
 
-sizes = st.builds(Size, st.integers(100, 8000), st.integers(1, 16).map(G.__mul__))
+sizes = st.builds(Resources, st.integers(100, 8000), st.integers(1, 16).map(G.__mul__))
 
 
 @given(
     st.lists(
-        st.builds(Demand, sizes, st.integers(1, 3000), st.just(False)), min_size=3, max_size=3
+        st.builds(LeaseDemand, sizes, st.integers(1, 3000), st.just(False)), min_size=3, max_size=3
     ),
     st.integers(1, 3000),
 )
 def test_fair_counts_fit_and_leave_nothing_that_anyone_could_use(demands, scale):
-    total = Size(1000, 3 * G).times(scale)
+    total = Resources(1000, 3 * G).times(scale)
     given_out = counts(POLICY, total, **dict(zip("abc", demands, strict=True)))
     for name, demand in zip("abc", demands, strict=True):
         total = total.minus(demand.size.times(given_out[name]))

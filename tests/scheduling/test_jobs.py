@@ -3,17 +3,16 @@ import tracemalloc
 
 import pytest
 
-from rackbank.scheduling import limits
-from rackbank.scheduling.events import Received
-from rackbank.scheduling.jobs import journal, replicating
-from rackbank.scheduling.jobs.array import Array
-from rackbank.scheduling.jobs.master import Master
-from rackbank.scheduling.jobs.replica import common_length
-from rackbank.scheduling.node.task_queue import Ended
-from rackbank.scheduling.resources import Size
-from rackbank.scheduling.wire import local
-from rackbank.scheduling.wire.leases import Book, Lease, User
-from rackbank.sims.jobs.driver import USER
+from rackbank.scheduling import limits, local_requests
+from rackbank.scheduling.events import MessagesReceived
+from rackbank.scheduling.jobs import journal, replication
+from rackbank.scheduling.jobs.master import JobMaster
+from rackbank.scheduling.jobs.replication import common_length
+from rackbank.scheduling.jobs.tasks import TaskArray
+from rackbank.scheduling.leases.messages import CreateLease, Lease, User
+from rackbank.scheduling.leases.task_queue import TaskEnded
+from rackbank.scheduling.resources import Resources
+from rackbank.sims.jobs.schedulers import USER
 from tests.scheduling.cluster import G, JobCluster, Refused, need
 from tests.simulated import racks
 
@@ -40,7 +39,7 @@ def test_a_job_is_on_three_disks_in_three_racks_before_its_id_is_given(cluster):
 
 def test_a_finished_jobs_master_is_freed_without_the_collector(cluster):
     def masters():
-        return sum(isinstance(each, Master) for each in gc.get_objects())
+        return sum(isinstance(each, JobMaster) for each in gc.get_objects())
 
     gc.collect()
     gc.disable()
@@ -105,7 +104,7 @@ def test_only_the_side_with_two_holders_runs_a_job(cluster):
     job, found = midway(cluster, 400)
     cluster.partition([name for name in cluster.hosts if name[:2] == found["master"][:2]])
     cluster.sleep(15)
-    masters = [name for name, post in cluster.posts.items() if post.scheduler.holder.masters]
+    masters = [name for name, post in cluster.posts.items() if post.scheduler.job_server.masters]
     (master,) = masters
     assert master[:2] != found["master"][:2]
     cluster.heal()
@@ -115,8 +114,8 @@ def test_only_the_side_with_two_holders_runs_a_job(cluster):
 def test_a_node_refuses_a_second_root_the_room_that_it_gave_the_first(cluster):
     address = cluster.hosts["r1n2"].address
     for root in ("r2n1", "r3n1"):
-        lease = Lease(root, "owner", "a", Size(1500, G), "r1n2", address)
-        booking = Received(cluster.hosts[root].address, [Book(lease, USER, 30)])
+        lease = Lease(root, "owner", "a", Resources(1500, G), "r1n2", address)
+        booking = MessagesReceived(cluster.hosts[root].address, [CreateLease(lease, USER, 30)])
         cluster.schedulers.deliver(cluster.posts["r1n2"], booking)
     assert [lease.id for lease in cluster.leases()] == ["r2n1"]
 
@@ -129,10 +128,10 @@ def test_a_holder_that_is_behind_gets_no_vote(cluster, monkeypatch):
     cluster.members.kill(found["master"])
     cluster.members.start(behind)
     with monkeypatch.context() as modest:
-        modest.setattr(cluster.posts[ahead].scheduler.holder, "_standing", {job})
+        modest.setattr(cluster.posts[ahead].scheduler.job_server, "_standing", {job})
         cluster.sleep(20)
         assert cluster.schedulers.logged["master_began"] == 1
-    cluster.seconds_until(lambda: cluster.posts[ahead].scheduler.holder.masters, limit=10)
+    cluster.seconds_until(lambda: cluster.posts[ahead].scheduler.job_server.masters, limit=10)
 
 
 def test_a_job_waits_for_a_second_holder_and_says_so(cluster):
@@ -203,7 +202,7 @@ def test_a_holder_that_is_cut_off_from_the_others_is_not_believed(cluster):
 
 
 def test_a_holder_that_is_far_behind_is_served_from_the_disk(cluster, monkeypatch):
-    monkeypatch.setattr(replicating, "_TAIL_BYTES_MAX", 101)
+    monkeypatch.setattr(replication, "_TAIL_BYTES_MAX", 101)
     job, found = midway(cluster, 400)
     cluster.members.kill(name := next(n for n in found["holders"] if n != found["master"]))
     cluster.sleep(5)
@@ -224,11 +223,11 @@ def test_tasks_queued_behind_one_that_turns_out_long_go_elsewhere(cluster):
 
 def test_only_its_owner_and_root_may_read_or_cancel_a_job(cluster):
     job, other = cluster.submit(need(), 20), User(7, 7)
-    assert cluster.request(local.Follow(job), user=other)["data"] == b""
-    for request in (local.Follow(job, 0), local.CancelJob(job)):
+    assert cluster.request(local_requests.FollowJob(job), user=other)["data"] == b""
+    for request in (local_requests.FollowJob(job, 0), local_requests.CancelJob(job)):
         with pytest.raises(Refused, match="is user's; only they and root"):
             cluster.request(request, user=other)
-    assert cluster.request(local.CancelJob(job), user=User(0, 0))["state"] == "cancelled"
+    assert cluster.request(local_requests.CancelJob(job), user=User(0, 0))["state"] == "cancelled"
     cluster.sleep(1)
     assert cluster.leases() == []
 
@@ -238,16 +237,16 @@ def test_jobs_are_listed_after_the_root_dies_and_the_oldest_are_dropped(monkeypa
     cluster = JobCluster(racks(1, 3))
     jobs = [cluster.finish(cluster.submit(need(), seconds=0))["id"] for _ in range(5)]
     cluster.members.kill(cluster.manager("/"))
-    assert [job["id"] for job in cluster.request(local.ListJobs(100))["jobs"]] == jobs[2:]
+    assert [job["id"] for job in cluster.request(local_requests.ListJobs(100))["jobs"]] == jobs[2:]
     assert holding(cluster, jobs[0]) == set()
 
 
 def test_a_waiting_task_takes_one_byte():
     tracemalloc.start()
-    array = Array(100_000, retries=1)
+    array = TaskArray(100_000, retries=1)
     for task in range(50_000):
         assert array.take(1) == [task]
-        array.judge(Ended(task, task, "exited", 0))
+        array.end_attempt(TaskEnded(task, task, "exited", 0))
     size = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert size < 110_000
@@ -269,7 +268,7 @@ def test_two_journals_agree_up_to_where_their_masters_differ(ours, length, their
 
 
 def test_a_journal_is_read_up_to_its_first_damaged_entry():
-    first, second = journal.encode(journal.Opened(1)), journal.encode(journal.Cancelled())
+    first, second = journal.encode(journal.EpochStarted(1)), journal.encode(journal.JobCancelled())
     for rest in (second[:-1], second[:-1] + b"\xff", bytes(20)):
         assert journal.whole_entries(first + rest) == first
     assert journal.whole_entries(first + second) == first + second

@@ -8,32 +8,41 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rackbank.scheduling.placement import queues, quincy
-from rackbank.scheduling.placement.puzzle import Group, Job, Puzzle, Site, Tasks, Terms
-from rackbank.scheduling.resources import Size
-from rackbank.scheduling.wire import local
-from rackbank.sims.jobs.storage import Hardware
+from rackbank.scheduling import local_requests
+from rackbank.scheduling.placement import quincy, solvers
+from rackbank.scheduling.placement.problem import (
+    CostModel,
+    JobGroup,
+    PlacementJob,
+    PlacementNode,
+    PlacementProblem,
+    WaitingTasks,
+)
+from rackbank.scheduling.resources import Resources
+from rackbank.sims.jobs.storage import StorageHardware
 from tests.scheduling.cluster import G, JobCluster, M, need
 from tests.simulated import racks
 
-SLOT = Size(1000, G)
-TERMS = Terms(100e6, 10e6, 1.0)
-SOLVERS = [quincy.solve, queues.greedy, lambda each: queues.at_random(each, random.Random(1))]
+SLOT = Resources(1000, G)
+TERMS = CostModel(100e6, 10e6, 1.0)
+SOLVERS = [quincy.solve, solvers.greedy, lambda each: solvers.at_random(each, random.Random(1))]
 
 
 def puzzle(slots, *jobs, admitted=1000, prices=None):
     """A node's rack is its first letter."""
     sites = {
-        name: Site(f"/{name[0]}", Size(1000 * count, G * count), (prices or {}).get(name, 0.0))
+        name: PlacementNode(
+            f"/{name[0]}", Resources(1000 * count, G * count), (prices or {}).get(name, 0.0)
+        )
         for name, count in slots.items()
     }
     roomy = [name for name in slots if slots[name]]
-    return Puzzle(sites, [Group(SLOT, admitted, roomy, list(jobs))], TERMS)
+    return PlacementProblem(sites, [JobGroup(SLOT, admitted, roomy, list(jobs))], TERMS)
 
 
 def job(*places, owner="j", waited_s=0.0, most=1000):
-    tasks = [Tasks(n, 1, 100 * M, tuple(each.split())) for n, each in enumerate(places)]
-    return Job(owner, most, waited_s, tasks, [])
+    tasks = [WaitingTasks(n, 1, 100 * M, tuple(each.split())) for n, each in enumerate(places)]
+    return PlacementJob(owner, most, waited_s, tasks, [])
 
 
 def nodes_in(solution):
@@ -43,7 +52,7 @@ def nodes_in(solution):
 def test_the_flow_finds_what_a_greedy_queue_misses():
     posed = puzzle({"a1": 1, "b1": 1}, job("a1 b1", "a1"))
     assert nodes_in(quincy.solve(posed)) == ["b1", "a1"]
-    assert nodes_in(queues.greedy(posed)) == ["a1"]
+    assert nodes_in(solvers.greedy(posed)) == ["a1"]
 
 
 @pytest.mark.parametrize("solve", SOLVERS[:2])
@@ -169,11 +178,11 @@ def test_without_fairness_the_older_job_keeps_most():
 def test_preemption_moves_a_task_that_has_long_to_read_once_its_home_has_room(
     placement, ends_at_home
 ):
-    cluster = cluster_with(placement, hardware=Hardware(port=12.5e6))
+    cluster = cluster_with(placement, hardware=StorageHardware(port=12.5e6))
     blocker = cluster.submit(need(places=("r1n1",), strict=True), 2)
     job = cluster.submit(need(), seconds=1, inputs=cluster.registered(["r1n1"], G))
     cluster.seconds_until(lambda: cluster.leases(job))
-    cluster.request(local.CancelJob(blocker))
+    cluster.request(local_requests.CancelJob(blocker))
     assert cluster.finish(job)["state"] == "succeeded"
     assert (cluster.starts[-1].node == "r1n1") == ends_at_home
 
@@ -208,7 +217,7 @@ def test_a_job_with_inputs_outlives_the_root_and_its_master():
 
 
 def test_slow_rounds_of_preemption_starve_no_job_without_inputs(monkeypatch):
-    monkeypatch.setattr("rackbank.sims.jobs.driver.SOLVE_S", 0.6)
+    monkeypatch.setattr("rackbank.sims.jobs.schedulers.SOLVE_S", 0.6)
     cluster = JobCluster(racks(2, 3), cpus=3, jobs='placement = "QFP"')
     cluster.submit(need(cpus=2), 10, inputs=cluster.registered(list(cluster.hosts), M))
     cluster.sleep(10)

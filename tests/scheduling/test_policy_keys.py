@@ -1,8 +1,8 @@
 import pytest
 
-from rackbank.banking.policy.changes import changes_between, in_words
-from rackbank.banking.policy.file import parse_policy
 from rackbank.clients import BadInput
+from rackbank.policy.changes import changes_between, describe_change
+from rackbank.policy.file import parse_policy
 from tests.simulated import POLICY
 
 
@@ -25,4 +25,4 @@ def test_slips_are_named(text, words):
 def test_the_table_is_part_of_a_policy_and_of_its_changes():
     before, after = (parse_policy(POLICY + text, "test") for text in ("", "[jobs]\ngrace = 3"))
     assert before != after
-    assert [*map(in_words, changes_between(before, after))] == ["[jobs] grace 10 -> 3"]
+    assert [*map(describe_change, changes_between(before, after))] == ["[jobs] grace 10 -> 3"]

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rackbank.scheduling import prices
-from rackbank.scheduling.prices import Prices, Usage
-from rackbank.sims.cluster.flows import Flow, Pipe, share
-from rackbank.sims.jobs.storage import Hardware
+from rackbank.scheduling.staging import prices
+from rackbank.scheduling.staging.prices import NodePrices, Utilization
+from rackbank.sims.cluster.network import Flow, Pipe, share_bandwidth
+from rackbank.sims.jobs.storage import StorageHardware
 from tests.scheduling.cluster import G, JobCluster, need
 from tests.simulated import racks
 
@@ -19,17 +19,17 @@ def test_the_price_is_the_papers_formula():
 
 
 def test_a_node_advertises_its_highest_price_and_that_follows_smoothly():
-    smoothed = Prices()
-    smoothed.follow(Usage(cpu=0.2, disk=1.0), 0.1)
-    assert 0.2 < smoothed.highest == smoothed.each.disk < 0.8
-    smoothed.follow(Usage(disk=1.0), 10)
-    smoothed.follow(Usage(), 0.25)
+    smoothed = NodePrices()
+    smoothed.update(Utilization(cpu=0.2, disk=1.0), 0.1)
+    assert 0.2 < smoothed.highest == smoothed.by_resource.disk < 0.8
+    smoothed.update(Utilization(disk=1.0), 10)
+    smoothed.update(Utilization(), 0.25)
     assert 0.7 < smoothed.highest < 0.9
 
 
 def test_a_background_transfer_speeds_up_below_its_bid_and_waits_above():
-    assert prices.next_pace(1e6, 0.3, 0.2) > 1e6 > prices.next_pace(1e6, 0.3, 0.4) > 0
-    assert prices.next_pace(1e6, prices.URGENT, 1.0) == math.inf
+    assert prices.next_rate(1e6, 0.3, 0.2) > 1e6 > prices.next_rate(1e6, 0.3, 0.4) > 0
+    assert prices.next_rate(1e6, prices.URGENT, 1.0) == math.inf
 
 
 def read_beside_writing_back(setting):
@@ -38,10 +38,12 @@ def read_beside_writing_back(setting):
     cluster.storage.output_bytes, here = 8 * G, need(places=("r1n2",), strict=True)
     writer = cluster.submit(here, 30, 5, output="/results", parallel=1)
     cluster.sleep(14)
-    assert cluster.storage.archive_pipe.moved > G / 2
+    assert cluster.storage.remote_pipe.moved > G / 2
     job = cluster.submit(here, 1, 0, inputs=cluster.registered(["r1n2"], 2 * G))
     cluster.finish(job)
-    price = cluster.posts[cluster.manager("/")].scheduler.allocator.pool.nodes["r1n2"].stock.price
+    price = (
+        cluster.posts[cluster.manager("/")].scheduler.allocator.pool.nodes["r1n2"].heartbeat.price
+    )
     assert price > 0.5
     assert cluster.job(writer)["state"] == "running"
     return next(s.at for s in cluster.starts if s.owner == job) - cluster.reads[0][0].at
@@ -59,7 +61,7 @@ def test_background_transfers_make_way_for_a_tasks_read():
 
 @pytest.mark.parametrize(("setting", "slowdown"), [("true", (0.9, 1.2)), ("false", (2, 9))])
 def test_a_neighbours_replication_makes_way_on_the_racks_uplink(setting, slowdown):
-    hardware = Hardware(uplink=12.5e6)
+    hardware = StorageHardware(uplink=12.5e6)
     cluster = JobCluster(racks(2, 2), jobs=f"prices = {setting}", cpus=2, hardware=hardware)
     hot = cluster.registered(["r1n2"] * 3, 8 * G, "/hot")
     cluster.submit(need(places=("r1n2", "r2n2"), strict=True), 50, inputs=hot, parallel=1)
@@ -74,9 +76,9 @@ def test_a_neighbours_replication_makes_way_on_the_racks_uplink(setting, slowdow
 def test_simulated_flows_share_pipes_max_min_fairly(paths):
     pipes = [Pipe(rate) for rate in (10, 40, 100, 100)]
     flows = [Flow(1, [pipes[n] for n in sorted(path)], print, pace) for path, pace in paths]
-    share(flows)
+    share_bandwidth(flows)
     rates = {pipe: [flow.rate for flow in flows if pipe in flow.pipes] for pipe in pipes}
     assert all(sum(rates[pipe]) <= pipe.rate + 1e-6 for pipe in pipes)
     for flow in flows:
         full = [pipe for pipe in flow.pipes if sum(rates[pipe]) > pipe.rate - 1e-6]
-        assert flow.rate == flow.pace or any(flow.rate > max(rates[p]) - 1e-6 for p in full)
+        assert flow.rate == flow.rate_limit or any(flow.rate > max(rates[p]) - 1e-6 for p in full)

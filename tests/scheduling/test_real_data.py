@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rackbank.agents.jobs.runner.progress import parse_progress
+from rackbank.agents.children.runner import parse_progress
 from rackbank.clients import BadInput, Jobs, Locations
 from tests.name_node import content_of, serving_hdfs
 from tests.real import as_json, eventually, rackbank

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 NOBODY = 65534
 AS_NOBODY = f"""
 import base64, os, sys
-import rackbank.agents.archives.paths, rackbank.clients.work.inputs
+import rackbank.agents.storage.remote, rackbank.clients.work.inputs
 from rackbank.clients import Jobs
 os.setgroups([]); os.setgid({NOBODY}); os.setuid({NOBODY})
 print(Jobs().submit("batch", sys.argv[2:], inputs=sys.argv[1], directory="/")["id"])

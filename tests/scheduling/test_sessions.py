@@ -1,6 +1,6 @@
 import pytest
 
-from rackbank.scheduling.resources import Size
+from rackbank.scheduling.resources import Resources
 from tests.scheduling.cluster import G, JobCluster, Program, command, need
 from tests.simulated import racks
 
@@ -34,9 +34,9 @@ def test_a_lease_grows_only_into_room_and_shrinks_at_once(cluster):
     cluster.sleep(1)
     (lease,) = cluster.leases(program.owner)
     for size, seconds in [
-        (Size(3000, 2 * G), (0, 0.2)),
-        (Size(4000, G), (3, 5)),
-        (Size(500, G), (0, 0.2)),
+        (Resources(3000, 2 * G), (0, 0.2)),
+        (Resources(4000, G), (3, 5)),
+        (Resources(500, G), (0, 0.2)),
     ]:
         program.steer(resizes={lease.id: size})
         taken = cluster.seconds_until(lambda s=size: cluster.leases(program.owner)[0].size == s)
@@ -84,7 +84,7 @@ def test_offers_and_requests_draw_on_one_pool(cluster):
     late = cluster.submit(need(cpus=2))
     cluster.sleep(1)
     assert cluster.leases(late) == []
-    program.steer(count=0, choices={offer["id"]: ((Size(1000, G),) * 2, 0)})
+    program.steer(count=0, choices={offer["id"]: ((Resources(1000, G),) * 2, 0)})
     cluster.sleep(1)
     assert cluster.nodes_of(program.owner) == cluster.nodes_of(late) * 2 == [offer["node"]] * 2
 
@@ -109,7 +109,7 @@ def test_an_unanswered_offer_expires_and_can_not_be_accepted_after(cluster):
     offer = program.state["offers"][0]["id"]
     job = cluster.submit(need("b", 4), 4)
     assert 4 < cluster.seconds_until(lambda: len(cluster.leases(job)) == 4) < 6
-    program.steer(choices={offer: ((Size(1000, G),), 0)})
+    program.steer(choices={offer: ((Resources(1000, G),), 0)})
     cluster.sleep(1)
     assert program.noticed("refused") == [{"kind": "refused", "offers": (offer,)}]
     assert cluster.leases(program.owner) == []
@@ -117,7 +117,7 @@ def test_an_unanswered_offer_expires_and_can_not_be_accepted_after(cluster):
 
 def test_more_than_was_offered_is_refused(cluster):
     program = framework(cluster, need())
-    program.steer(choices={program.state["offers"][0]["id"]: ((Size(3000, G),) * 2, 0)})
+    program.steer(choices={program.state["offers"][0]["id"]: ((Resources(3000, G),) * 2, 0)})
     cluster.sleep(1)
     assert program.noticed("refused")
     assert not cluster.leases()

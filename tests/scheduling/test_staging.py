@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from rackbank.scheduling.jobs import journal
-from rackbank.scheduling.staging import chores
-from rackbank.scheduling.staging.cache import Cache, Copy
-from rackbank.sims.jobs.driver import USER
-from rackbank.sims.jobs.staging import StagingDriver
-from rackbank.sims.jobs.storage import Hardware
+from rackbank.scheduling.staging import io_requests
+from rackbank.scheduling.staging.cache import CachedFile, FileCache
+from rackbank.sims.jobs.schedulers import USER
+from rackbank.sims.jobs.staging import SimStagingDriver
+from rackbank.sims.jobs.storage import StorageHardware
 from tests.scheduling.cluster import G, JobCluster, M, Refused, need
 from tests.simulated import racks
 
@@ -17,7 +17,7 @@ OTHER = replace(USER, uid=1001, name="other")
 
 
 def small(jobs="", **hardware):
-    return JobCluster(racks(2, 3), jobs=jobs, cpus=2, hardware=Hardware(**hardware))
+    return JobCluster(racks(2, 3), jobs=jobs, cpus=2, hardware=StorageHardware(**hardware))
 
 
 def run(cluster, inputs, tasks=1, seconds=1, wanted=None, **fields):
@@ -44,7 +44,7 @@ def test_each_file_leaves_the_archive_once_and_a_hot_one_spreads_from_caches():
     assert len(cluster.cached_on(inputs[0])) >= 5
     cluster.sleep(30)
     assert run(cluster, inputs, user=OTHER)["succeeded"] == 8
-    assert cluster.storage.archive_reads == {given.source: 1 for given in inputs}
+    assert cluster.storage.remote_reads == {given.source: 1 for given in inputs}
 
 
 def test_files_go_to_the_least_popular_caches_and_few_are_read_at_once():
@@ -65,7 +65,7 @@ def test_a_copy_comes_from_the_nearest_cache():
         inputs = (inputs[0]._replace(cached_on=tuple(cluster.cached_on(inputs[0]))),)
         assert run(cluster, inputs, wanted=on(node))["succeeded"] == 1
     assert cluster.storage.cross_rack_bytes == 100 * M
-    assert cluster.storage.archive_reads.total() == 1
+    assert cluster.storage.remote_reads.total() == 1
 
 
 def test_caches_advertise_only_what_a_job_wants():
@@ -74,7 +74,7 @@ def test_caches_advertise_only_what_a_job_wants():
     cluster.sleep(10)
     assert sum(len(host.cache) for host in cluster.storage.by_host.values()) == 6
     assert not any(post.scheduler.stager.fetcher.wanted for post in cluster.posts.values())
-    assert not cluster.posts[cluster.manager("/")].scheduler.allocator.placer.catalogue.files
+    assert not cluster.posts[cluster.manager("/")].scheduler.allocator.placer.catalog.files
 
 
 def test_an_unused_copy_expires():
@@ -90,7 +90,7 @@ def test_an_unused_copy_expires():
 def test_a_cached_file_isnt_served_to_a_user_who_may_not_read_it():
     cluster = small()
     inputs = cluster.archived(1)
-    cluster.storage.archive[inputs[0].source].readers = {USER.uid}
+    cluster.storage.remote_files[inputs[0].source].readers = {USER.uid}
     assert run(cluster, inputs)["succeeded"] == 1
     refused = run(cluster, inputs, user=OTHER)
     assert (refused["failed"], len(cluster.reads)) == (1, 1)
@@ -101,7 +101,7 @@ def test_a_changed_source_is_never_served_from_a_cache():
     cluster = small()
     before = cluster.archived(1)
     run(cluster, before)
-    cluster.storage.archive[before[0].source].generation = 2
+    cluster.storage.remote_files[before[0].source].generation = 2
     assert "has changed since the job was submitted" in run(cluster, before)["failure"]
     run(cluster, cluster.archived(1))
     assert [generation for _, generation in cluster.reads] == [1, 2]
@@ -126,7 +126,7 @@ def test_a_registered_file_that_changed_is_copied_again():
 def test_a_missing_or_truncated_input_fails_its_task_alone(damage, words):
     cluster = small()
     inputs = cluster.archived(5)
-    damage(cluster.storage.archive, inputs[3].source)
+    damage(cluster.storage.remote_files, inputs[3].source)
     job = run(cluster, inputs)
     assert (job["succeeded"], job["failed"]) == (4, 1)
     assert "/archive/3" in job["failure"]
@@ -141,7 +141,7 @@ def test_a_corrupt_copy_is_dropped_and_fetched_again(node):
     (cached,) = cluster.storage.by_host["r1n1"].cache.values()
     cached.is_corrupt = True
     assert run(cluster, inputs, wanted=on(node))["succeeded"] == 1
-    assert cluster.storage.archive_reads.total() == 2
+    assert cluster.storage.remote_reads.total() == 2
     assert cached not in cluster.storage.by_host["r1n1"].cache.values()
 
 
@@ -160,7 +160,7 @@ def test_a_data_set_larger_than_all_caches_passes_through_them():
     cluster = small(cache=250 * M)
     inputs = cluster.archived(40)
     assert run(cluster, inputs, seconds=5)["succeeded"] == 40
-    assert cluster.storage.archive_reads.total() <= 44
+    assert cluster.storage.remote_reads.total() <= 44
 
 
 def test_a_file_larger_than_any_cache_fails_alone_and_says_what_to_do():
@@ -207,7 +207,7 @@ def test_a_restarted_agent_keeps_its_cache():
     cluster.members.start("r2n3")
     cluster.sleep(5)
     run(cluster, inputs, wanted=on("r2n3"))
-    assert cluster.storage.archive_reads.total() == 1
+    assert cluster.storage.remote_reads.total() == 1
 
 
 def test_outputs_are_written_back_before_their_tasks_count():
@@ -215,11 +215,11 @@ def test_outputs_are_written_back_before_their_tasks_count():
     cluster.storage.output_bytes = 200 * M
     job = cluster.submit(need(), 12, 1, output="/results")
     while (done := cluster.job(job)["succeeded"]) < 12:
-        assert done <= len(cluster.storage.archive)
+        assert done <= len(cluster.storage.remote_files)
         cluster.sleep(0.5)
-    assert sorted(cluster.storage.archive) == [f"/results/{task:02}" for task in range(12)]
+    assert sorted(cluster.storage.remote_files) == [f"/results/{task:02}" for task in range(12)]
     cluster.sleep(2)
-    assert not any(host.handouts for host in cluster.storage.by_host.values())
+    assert not any(host.task_folders for host in cluster.storage.by_host.values())
 
 
 def test_a_task_whose_node_dies_with_its_output_runs_again():
@@ -229,8 +229,8 @@ def test_a_task_whose_node_dies_with_its_output_runs_again():
     cluster.seconds_until(lambda: transfers(cluster))
     cluster.schedulers.crash(cluster.starts[0].node)
     assert cluster.finish(job)["succeeded"] == 1
-    assert (len(cluster.starts), list(cluster.storage.archive)) == (2, ["/results/0"])
-    assert sum(isinstance(item, journal.Counted) for item in cluster.items(job)) == 1
+    assert (len(cluster.starts), list(cluster.storage.remote_files)) == (2, ["/results/0"])
+    assert sum(isinstance(item, journal.TaskResult) for item in cluster.items(job)) == 1
 
 
 def test_tasks_that_run_together_take_no_inputs():
@@ -241,8 +241,10 @@ def test_tasks_that_run_together_take_no_inputs():
 
 def test_eviction_spares_the_pinned_and_takes_the_unwanted_and_the_oldest_first():
     removed = []
-    cache = Cache(4, lambda copy: removed.append(copy.key))
-    copies = {key: Copy(key, key, "/", 0, 1, "") for key in ("pinned", "wanted", "old", "new")}
+    cache = FileCache(4, lambda copy: removed.append(copy.key))
+    copies = {
+        key: CachedFile(key, key, "/", 0, 1, "") for key in ("pinned", "wanted", "old", "new")
+    }
     for now, copy in enumerate(copies.values()):
         assert cache.make_room(1, (), may_evict_wanted=False)
         cache.add(copy, now)
@@ -270,13 +272,15 @@ def test_a_masters_death_stops_no_transfer_that_a_task_waits_for():
 
 
 def test_a_node_whose_disk_fails_is_kept_off(monkeypatch):
-    def do(driver, chore, done, as_usual=StagingDriver.do):
-        if isinstance(chore, chores.HandOut) and driver._host.name == "r2n2":
-            driver._clock.at(cluster.now, done, chores.Fault("no space", is_nodes=True))
+    def do(driver, chore, done, as_usual=SimStagingDriver.do):
+        if isinstance(chore, io_requests.CreateTaskFolder) and driver._host.name == "r2n2":
+            driver._clock.at(
+                cluster.now, done, io_requests.IoFailure("no space", is_node_fault=True)
+            )
         else:
             as_usual(driver, chore, done)
 
-    monkeypatch.setattr(StagingDriver, "do", do)
+    monkeypatch.setattr(SimStagingDriver, "do", do)
     cluster = small()
     assert run(cluster, cluster.archived(1), 60, 5, output="/results")["succeeded"] == 60
 
@@ -289,14 +293,14 @@ def test_a_job_gets_its_first_input_although_others_keep_every_slot_and_disk_bus
 
 
 def test_tasks_dont_evict_each_others_copies_while_a_slow_archive_is_asked(monkeypatch):
-    def do(driver, chore, done, as_usual=StagingDriver.do):
-        delay_s = 0.6 * isinstance(chore, chores.Inspect)
+    def do(driver, chore, done, as_usual=SimStagingDriver.do):
+        delay_s = 0.6 * isinstance(chore, io_requests.StatSource)
         driver._clock.at(cluster.now + delay_s, as_usual, driver, chore, done)
 
-    monkeypatch.setattr(StagingDriver, "do", do)
+    monkeypatch.setattr(SimStagingDriver, "do", do)
     cluster = small(cache=150 * M)
     assert run(cluster, cluster.archived(4), 1, 5, on("r1n1"))["succeeded"] == 4
-    assert set(cluster.storage.archive_reads.values()) == {1}
+    assert set(cluster.storage.remote_reads.values()) == {1}
 
 
 def test_a_changed_file_comes_from_its_home_however_many_stale_copies_are_nearer():

@@ -7,15 +7,15 @@ from array import array
 import numpy as np
 import pytest
 
-from rackbank.banking.levels import fill
-from rackbank.banking.policy.file import parse_policy
+from rackbank.banking.water_filling import water_fill
 from rackbank.clients import BadInput
-from rackbank.sims.replay import comparing, exporting, rounds, stepper, thinning
-from rackbank.sims.replay.fates import fates_of, rematched
+from rackbank.policy.file import parse_policy
+from rackbank.sims.replay import comparison, export, prediction, vectorized
+from rackbank.sims.replay.class_mapping import changed_matches, map_classes
+from rackbank.sims.replay.prediction import NodeLoad
 from rackbank.sims.replay.recording import NodeMinutes, Recording, classes_in
-from rackbank.sims.replay.rounds import Loaded
-from rackbank.sims.run import builder_of, simulate
-from rackbank.sims.scenario.reading import parse_scenario
+from rackbank.sims.run import algorithm_factory, simulate
+from rackbank.sims.scenario.reader import parse_scenario
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 START = 1_800_000_000
@@ -41,7 +41,7 @@ def scattered(names, count, seed):
     rng = random.Random(seed)
     parts = {name: rng.uniform(0.25, 1) for name in names}
     return [
-        Loaded(
+        NodeLoad(
             cpus := rng.choice([8, 16, 32]),
             {
                 name: cpus * rng.choice([1, rng.random(), rng.random() ** 3])
@@ -56,14 +56,14 @@ def scattered(names, count, seed):
 def stepped(tried, names, nodes):
     capacity = np.array([[node.capacity for node in nodes]], "f")
     demand = np.array([[[node.demand.get(name, 0) for node in nodes]] for name in names], "f")
-    usage = stepper.settle(tried, names, capacity, demand)
+    usage = vectorized.settled_usage(tried, names, capacity, demand)
     assert (usage.sum(0) <= capacity * 1.001).all()
     assert (usage <= demand * 1.001).all()
     return dict(zip(names, usage.sum((1, 2)).tolist(), strict=True))
 
 
 def played(text):
-    return simulate(parse_scenario(text, "scenario"), builder_of("banking")).samples
+    return simulate(parse_scenario(text, "scenario"), algorithm_factory("banking")).samples
 
 
 def simulated(classes, nodes):
@@ -107,7 +107,12 @@ def test_prediction_and_replay_are_within_a_point_of_the_whole_simulator(case, s
     tried = policy(CASES[case])
     nodes = scattered(tried.leaves, 12, seed)
     expected = simulated(CASES[case], nodes)
-    assert_within(1, rounds.settle(tried, thinning.merge_alike(tried, nodes)), expected, nodes)
+    assert_within(
+        1,
+        prediction.predict_usage(tried, prediction.merge_similar_nodes(tried, nodes)),
+        expected,
+        nodes,
+    )
     assert_within(1, stepped(tried, list(tried.leaves), nodes), expected, nodes)
 
 
@@ -115,30 +120,30 @@ def test_prediction_and_replay_are_within_a_point_of_the_whole_simulator(case, s
 def test_the_numpy_model_is_within_a_point_of_the_node_controller(case):
     tried = policy(CASES[case])
     nodes = scattered(names := list(tried.leaves), 20, 3)
-    assert_within(1, stepped(tried, names, nodes), rounds.settle(tried, nodes), nodes)
+    assert_within(1, stepped(tried, names, nodes), prediction.predict_usage(tried, nodes), nodes)
 
 
 @pytest.mark.parametrize("case", ["placement", "share of 0", "min", "max"])
 def test_prediction_and_replay_agree_on_work_that_has_no_class(case):
     tried = policy(CASES[case])
     nodes = scattered(names := [*tried.leaves, "gone"], 12, 4)
-    assert_within(1, stepped(tried, names, nodes), rounds.settle(tried, nodes), nodes)
+    assert_within(1, stepped(tried, names, nodes), prediction.predict_usage(tried, nodes), nodes)
 
 
 def test_filling_many_nodes_at_once_is_filling_each():
     rng = np.random.default_rng(1)
     weights = (10 ** rng.uniform(-12, 2, (7, 1, 300))).astype("f")
     floors, limits = (rng.random((2, 7, 1, 300)) ** 3 * [[[[1]]], [[[8]]]]).astype("f")
-    found = stepper.fill(np.full((1, 300), 8, "f"), weights, floors, limits)
+    found = vectorized.water_fill_nodes(np.full((1, 300), 8, "f"), weights, floors, limits)
     for node in range(300):
         bids = list(zip(*(a[:, 0, node].tolist() for a in (weights, floors, limits)), strict=True))
-        assert found[:, 0, node].tolist() == pytest.approx(fill(8, bids), abs=0.001)
+        assert found[:, 0, node].tolist() == pytest.approx(water_fill(8, bids), abs=0.001)
 
 
 def test_static_nodes_keep_plain_weights():
     def usage(static):
-        nodes = [Loaded(8, {"a": 8, "b": 8}, static), Loaded(8, {"a": 8}, static)]
-        return rounds.settle(shares(a=3, b=1), nodes)
+        nodes = [NodeLoad(8, {"a": 8, "b": 8}, static), NodeLoad(8, {"a": 8}, static)]
+        return prediction.predict_usage(shares(a=3, b=1), nodes)
 
     assert usage(static=True) == pytest.approx({"a": 14, "b": 2}, abs=0.05)
     assert usage(static=False) == pytest.approx({"a": 12, "b": 4}, abs=0.05)
@@ -147,12 +152,12 @@ def test_static_nodes_keep_plain_weights():
 def test_a_sample_stands_for_a_large_cluster_and_keeps_a_rare_class():
     tried = policy(CASES["all at once"] | {"rare": ""})
     nodes = scattered(list(tried.leaves)[:-1], 5000, 1)
-    nodes[77] = Loaded(8, {"rare": 2})
-    merged = thinning.merge_alike(tried, nodes)
-    assert thinning.too_many(merged)
-    few = thinning.sample(merged)
+    nodes[77] = NodeLoad(8, {"rare": 2})
+    merged = prediction.merge_similar_nodes(tried, nodes)
+    assert prediction.needs_sampling(merged)
+    few = prediction.sample_nodes(merged)
     assert len(few) < len(nodes) / 5
-    found = rounds.settle(tried, few)
+    found = prediction.predict_usage(tried, few)
     assert_within(1, found, stepped(tried, list(tried.leaves), nodes), nodes)
     assert found["rare"] == pytest.approx(2)
 
@@ -162,10 +167,10 @@ def test_work_follows_the_leaf_that_inherits_it_or_its_match():
     before = policy({"web": match, "b": "", "b/x": "", "b/y": "", "split": "", "gone": ""})
     after = policy({"www": match, "b": "", "b/x": "", "split": "", "split/p": "", "split/q": ""})
     leaves = {"web": "www", "b/x": "b/x", "b/y": "b/x", "split": "split/p", "gone": "gone"}
-    assert fates_of(before.leaves, before, after, adopting=True) == leaves
-    assert fates_of(before.leaves, before, after, adopting=False) == leaves | {"web": "web"}
-    assert rematched(before, after) == []
-    assert rematched(before, policy({"web": match.replace("nginx", "*")})) == ["web"]
+    assert map_classes(before.leaves, before, after, adopting=True) == leaves
+    assert map_classes(before.leaves, before, after, adopting=False) == leaves | {"web": "web"}
+    assert changed_matches(before, after) == []
+    assert changed_matches(before, policy({"web": match.replace("nginx", "*")})) == ["web"]
 
 
 def node(name, *minutes, cpus=8):
@@ -175,7 +180,7 @@ def node(name, *minutes, cpus=8):
         if demand is GAP:
             made.capacity[at] = math.nan
             continue
-        usage = fill(cpus, [(1, 0, wanted) for wanted in demand.values()])
+        usage = water_fill(cpus, [(1, 0, wanted) for wanted in demand.values()])
         for (leaf, wanted), used in zip(demand.items(), usage, strict=True):
             for series, amount in ((made.demand, wanted), (made.usage, used)):
                 series.setdefault(leaf, array("f", [0] * len(minutes)))[at] = amount
@@ -187,8 +192,8 @@ def recording(*nodes):
 
 
 def replayed(recorded, before, after, **options):
-    leaves = fates_of(classes_in(recorded), before, after, adopting=False)
-    result = comparing.compare(recorded, before, after, leaves, **options)
+    leaves = map_classes(classes_in(recorded), before, after, adopting=False)
+    result = comparison.compare_policies(recorded, before, after, leaves, **options)
     return result, {each["name"]: each for each in result["classes"]}
 
 
@@ -271,7 +276,7 @@ def random_demand(nodes, minutes):
 def test_processes_and_blocks_change_nothing(monkeypatch):
     arguments = random_demand(3, 240), shares(a=1, b=2, c=3), shares(a=3, b=2, c=1)
     alone, _ = replayed(*arguments)
-    monkeypatch.setattr(comparing, "BLOCK_CELLS", 9 * 120)
+    monkeypatch.setattr(comparison, "BLOCK_CELLS", 9 * 120)
     assert replayed(*arguments, processes=2)[0] == alone
 
 
@@ -280,7 +285,7 @@ def test_an_export_plays_as_it_replays():
         node("n1", GAP, ONLY_A, ONLY_A, GAP, {"a": 0.03}),
         node("n2", GAP, BOTH, {"a": 8, "b/old": 1, "gone": 3}, GAP, GAP),
     )
-    scenario = exporting.export(recorded, shares(a=5, b=3))
+    scenario = export.export_scenario(recorded, shares(a=5, b=3))
     assert (scenario.steps, scenario.step_minutes, scenario.left_out) == (3, 1, ["gone"])
     assert [sample.usage for sample in played(scenario.text)[19::20]] == [
         pytest.approx(usage, abs=0.02)
@@ -289,22 +294,22 @@ def test_an_export_plays_as_it_replays():
 
 
 def test_an_export_merges_minutes_to_fit_and_keeps_the_mean(monkeypatch):
-    monkeypatch.setattr(exporting, "FILE_BYTES_MAX", 20_000)
+    monkeypatch.setattr(export, "FILE_BYTES_MAX", 20_000)
     recorded = random_demand(10, 120)
-    scenario = exporting.export(recorded, shares(a=1, b=1, c=1))
+    scenario = export.export_scenario(recorded, shares(a=1, b=1, c=1))
     assert len(scenario.text) < 20_000
     assert 1 < scenario.step_minutes < 30
     read = parse_scenario(scenario.text, "export")
     held, wanted = {}, 0
     for step in range(scenario.steps):
         for table in read.file.demand:
-            if table.at == step * exporting.STEP_S and table.service_class == "a":
+            if table.at == step * export.STEP_S and table.service_class == "a":
                 held |= dict.fromkeys(read.nodes_of(table), table.cpus)
         wanted += sum(held.values()) * min(
             scenario.step_minutes, 120 - step * scenario.step_minutes
         )
     assert wanted == pytest.approx(sum(sum(n.demand["a"]) for n in recorded.nodes), rel=0.01)
 
-    monkeypatch.setattr(exporting, "FILE_BYTES_MAX", 300)
+    monkeypatch.setattr(export, "FILE_BYTES_MAX", 300)
     with pytest.raises(BadInput, match="--nodes"):
-        exporting.export(recorded, shares(a=1, b=1, c=1))
+        export.export_scenario(recorded, shares(a=1, b=1, c=1))

@@ -8,9 +8,9 @@ from pytest import approx  # noqa: PT013
 from benchmarks.simulated.random_cases import case, score
 from rackbank.banking.ideal import ideal_allocation
 from rackbank.sims.algorithm import ALGORITHMS
-from rackbank.sims.judging import by_minimum_cut
-from rackbank.sims.run import builder_of, simulate
-from rackbank.sims.scenario.reading import built_in_scenarios, load_scenario, parse_scenario
+from rackbank.sims.ideal import by_minimum_cut
+from rackbank.sims.run import algorithm_factory, simulate
+from rackbank.sims.scenario.reader import built_in_scenarios, load_scenario, parse_scenario
 from rackbank.sims.summary import errors_by_change, periods_to_settle, summarise
 from tests.banking import strategies
 from tests.real import as_json, rackbank
@@ -62,11 +62,11 @@ heal = true
 
 @functools.cache
 def built_in(name, algorithm="banking"):
-    return simulate(load_scenario(name), builder_of(algorithm))
+    return simulate(load_scenario(name), algorithm_factory(algorithm))
 
 
 def played(text, algorithm="banking"):
-    return simulate(parse_scenario(text, "test"), builder_of(algorithm))
+    return simulate(parse_scenario(text, "test"), algorithm_factory(algorithm))
 
 
 @pytest.mark.parametrize("name", ["paper-example", *(f"paper-{number}" for number in range(1, 6))])

@@ -5,11 +5,11 @@ import random
 import pytest
 from pytest import approx  # noqa: PT013
 
-from rackbank.banking.policy.file import parse_policy, shares_as_toml
 from rackbank.clients import BadInput
-from rackbank.sims.scenario.reading import load_scenario, parse_scenario
-from rackbank.sims.scenario.traces import Job, read_trace
-from rackbank.sims.scenario.workloads import changes_of
+from rackbank.policy.file import parse_policy, shares_as_toml
+from rackbank.sims.scenario.reader import load_scenario, parse_scenario
+from rackbank.sims.scenario.timeline import demand_changes
+from rackbank.sims.scenario.traces import TraceJob, read_trace
 
 HEAD = "duration = 10\n"
 BASE = '[classes.a]\n[classes.b]\n[[nodes]]\nnames = "n[1-4]"\nlocation = "/r1"\ncpus = 8\n'
@@ -21,9 +21,13 @@ SWF = """\
 2 105 -1 -1 4 -1 -1 4 60 -1 5 7 1 -1 2 1 -1 -1
 4 120 0 20.5 -1 3.5 -1 12 60 -1 1 9 1 -1 2 1 -1 -1 {1,2,3,4,5,6,7} extra
 """
-SWF_JOBS = [Job(-5, 0, 4, 7, 1, 2), Job(0, 50, 4, 7, 1, 2), Job(10, 20.5, 12, 9, 1, 2)]
+SWF_JOBS = [
+    TraceJob(-5, 0, 4, 7, 1, 2),
+    TraceJob(0, 50, 4, 7, 1, 2),
+    TraceJob(10, 20.5, 12, 9, 1, 2),
+]
 SWIM = f"job0\t3\t3\t1000\t0\t10\tpath0\t\t\njob1\t9\t6\t{2**29}\t{2**29}\t0\n"
-SWIM_JOBS = [Job(0, 1, 1), Job(6, 16, 4)]
+SWIM_JOBS = [TraceJob(0, 1, 1), TraceJob(6, 16, 4)]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +87,7 @@ def test_a_misspelt_built_in_name_gets_the_nearest():
 
 def test_fan_out_divides_nodes_into_racks_and_rows():
     scenario = parse_scenario(HEAD + BASE.replace("1-4", "1-5") + "fan_out = [2, 2]", "s")
-    assert [site.location for site in scenario.sites.values()] == [
+    assert [site.location for site in scenario.hosts.values()] == [
         *["/r1/g1/r1"] * 2,
         *["/r1/g1/r2"] * 2,
         "/r1/g2/r3",
@@ -145,7 +149,9 @@ def totals(load, until, folder=None):
     """Each class's demand over the cluster, after the changes at each moment."""
     scenario = parse_scenario(HEAD + BASE + load, "s", *filter(None, [folder]))
     level, history = {"a": 0, "b": 0}, {}
-    for change in itertools.takewhile(lambda c: c.at < until, changes_of(scenario, random.Random)):
+    for change in itertools.takewhile(
+        lambda c: c.at < until, demand_changes(scenario, random.Random)
+    ):
         level[change.service_class] += change.cpus * len(change.nodes)
         history[change.at] = (level["a"], level["b"])
     return history

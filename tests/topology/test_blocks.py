@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rackbank.clients import BadInput, Block, Failure, Host, Locations, Topology, open_storage
-from rackbank.topology.blocks.holdings import Held, Holdings, key_of, may_hold
+from rackbank.common.sizes import parse_range
 from rackbank.topology.blocks.index import BlockIndex
-from rackbank.topology.text.sizes import parse_range
+from rackbank.topology.blocks.inventory import Inventory, LocalBlock, summary_contains, summary_key
 
 POOL = "BP-1-10.9.9.9-17"
 
@@ -128,27 +128,29 @@ def test_ranges():
 
 
 def held(file, offset=0, owner=0):
-    return Held(file, offset, 10, "replicated", owner)
+    return LocalBlock(file, offset, 10, "replicated", owner)
 
 
 def test_a_summary_has_each_file_and_each_folder_above_it():
-    summary = Holdings((held("/a/b/c"), held("/d"))).summary
+    summary = Inventory((held("/a/b/c"), held("/d"))).summary
     paths = ["/", "/a", "/a/b", "/a/b/c", "/d", "/a/c", "guests"]
-    assert [may_hold(summary, key_of(path)) for path in paths] == [True] * 5 + [False] * 2
+    assert [summary_contains(summary, summary_key(path)) for path in paths] == [True] * 5 + [
+        False
+    ] * 2
 
 
 def test_a_part_replaces_what_it_overlaps_and_a_whole_file_all_of_it():
-    holdings = Holdings((held("/f", 0), held("/f", 10), held("/g")))
+    holdings = Inventory((held("/f", 0), held("/f", 10), held("/g")))
     assert len(holdings.with_blocks((held("/f", 12),), 0, whole_files=False).blocks) == 3
     assert len(holdings.with_blocks((held("/f", 12),), 0, whole_files=True).blocks) == 2
 
 
 def test_only_root_and_its_owner_may_change_a_registration():
-    holdings = Holdings((held("/f", owner=7),))
-    assert holdings.without_blocks("/", 7) == holdings.without_blocks("/f", 0) == Holdings()
+    holdings = Inventory((held("/f", owner=7),))
+    assert holdings.without_blocks("/", 7) == holdings.without_blocks("/f", 0) == Inventory()
     with pytest.raises(Failure, match="another user"):
         holdings.with_blocks((held("/f", owner=8),), 8, whole_files=True)
     with pytest.raises(Failure, match="a user has up to"):
-        Holdings().with_blocks(
+        Inventory().with_blocks(
             tuple(held(f"/{i}", owner=8) for i in range(25_001)), 8, whole_files=True
         )

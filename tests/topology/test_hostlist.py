@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rackbank.common.errors import BadInput
 from rackbank.topology.hostlist import compress_hostlist, count_hostlist, expand_hostlist
-from rackbank.topology.text.inputs import BadInput
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 import pytest
 
+from rackbank.common.errors import BadInput
 from rackbank.topology import location
 from rackbank.topology.address import join_address, parse_address, split_address
-from rackbank.topology.text.inputs import BadInput
 
 
 @pytest.mark.parametrize("text", ["/dc1/r7", "dc1/r7", "/dc1/r7/", " //dc1 / r7 "])
@@ -30,7 +30,7 @@ def test_bad_member_names_are_refused(name):
 
 
 def test_names_sort_as_people_count():
-    assert sorted(["n10", "n9", "m"], key=location.natural_order) == ["m", "n9", "n10"]
+    assert sorted(["n10", "n9", "m"], key=location.natural_sort_key) == ["m", "n9", "n10"]
 
 
 @pytest.mark.parametrize(

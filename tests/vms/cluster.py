@@ -3,10 +3,10 @@
 import itertools
 from dataclasses import replace
 
-from rackbank.hierarchy.wire.requests import Problem
-from rackbank.scheduling.wire import local
-from rackbank.scheduling.wire.vms import Design, Order
-from rackbank.sims.jobs.driver import USER
+from rackbank.common.rpc import Problem
+from rackbank.scheduling import local_requests
+from rackbank.scheduling.vms.messages import VmAction, VmSpec
+from rackbank.sims.jobs.schedulers import USER
 from tests.scheduling.cluster import G, JobCluster, Refused
 
 ROOT = replace(USER, uid=0, name="root")
@@ -19,7 +19,7 @@ def on(node):
 class VmCluster(JobCluster):
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
-        self.monitors, self._tokens = self.schedulers.monitors, itertools.count()
+        self.monitors, self._tokens = self.schedulers.hypervisor, itertools.count()
 
     def begin(self, verb, name, *, via=None, user=USER, design=(), **fields):
         """A list, which gets the reply."""
@@ -31,11 +31,11 @@ class VmCluster(JobCluster):
                 self.schedulers.ask(via, replace(request, is_repeat=True), answered, user)
 
         via, replies, token = via or self.via or self.running()[-1], [], str(next(self._tokens))
-        order = Order("start" if verb == "create" else verb, **{"wait_s": 10} | fields)
-        request = local.OperateVm(token, False, name, order)
+        order = VmAction("start" if verb == "create" else verb, **{"wait_s": 10} | fields)
+        request = local_requests.OperateVm(token, False, name, order)
         if verb == "create":
-            wanted = replace(Design(name, "a", "/disk", "/vms", 1, G), **dict(design))
-            request = local.CreateVm(token, False, wanted, order)
+            wanted = replace(VmSpec(name, "a", "/disk", "/vms", 1, G), **dict(design))
+            request = local_requests.CreateVm(token, False, wanted, order)
         self.schedulers.ask(via, request, answered, user)
         return replies
 
@@ -49,7 +49,7 @@ class VmCluster(JobCluster):
         return self.outcome(self.begin(verb, name, **fields))
 
     def vms(self, via=None, user=USER):
-        return {vm["name"]: vm for vm in self.request(local.ListVms(), via, user)["vms"]}
+        return {vm["name"]: vm for vm in self.request(local_requests.ListVms(), via, user)["vms"]}
 
     def step_until(self, condition):
         """Finely, for a moment within a hand-over."""
@@ -63,9 +63,9 @@ class VmCluster(JobCluster):
         return next((vm for vm in records if vm.name == name), None)
 
     def vm_leases(self):
-        ledgers = (post.scheduler.ledger for post in self.posts.values() if post.scheduler)
-        return [lease for ledger in ledgers for lease in ledger.held if lease.is_vm]
+        ledgers = (post.scheduler.lease_table for post in self.posts.values() if post.scheduler)
+        return [lease for ledger in ledgers for lease in ledger.leases if lease.is_vm]
 
     def leftovers(self):
         records = [name for name, post in self.posts.items() if post.disk.vms]
-        return [*records, *self.monitors.guests, *self.monitors.turns, *self.vm_leases()]
+        return [*records, *self.monitors.guests, *self.monitors.run_counts, *self.vm_leases()]

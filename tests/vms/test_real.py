@@ -86,7 +86,7 @@ def test_what_a_guest_writes_goes_with_it_and_not_to_its_base(vms, disk, tmp_pat
 @pytest.mark.needs("qemu-img")
 @pytest.mark.parametrize("size", [1, 513, 1 << 29, (1 << 29) + 512, 9 << 40, 1 << 50])
 def test_qemu_finds_no_fault_in_an_overlay_of_any_size(disk, tmp_path, size):
-    disks.create_overlay(path := tmp_path / "o", str(disk), disks.Base("raw", size, ""))
+    disks.create_overlay(path := tmp_path / "o", str(disk), disks.BaseImage("raw", size, ""))
     subprocess.run(["qemu-img", "check", "-q", path], check=True)
     found = json.loads(subprocess.check_output(["qemu-img", "info", "--output=json", path]))
     assert (found["virtual-size"], found["backing-filename"]) == (-(-size // 512) * 512, str(disk))

@@ -172,7 +172,7 @@ def test_a_user_reaches_neither_anothers_vm_nor_a_file_that_they_cant_read(
     making = f"vms.create('a', 'web', '%s', cpus=0.1, directory='{home}', unchecked=True)"
     for path in (secret, f"{roots['folder']}/disk.qcow2"):
         assert "Permission denied" in as_nobody(making % path)
-    disks.create_overlay(public_folder / "sly", str(secret), disks.Base("raw", 512, ""))
+    disks.create_overlay(public_folder / "sly", str(secret), disks.BaseImage("raw", 512, ""))
     assert "Permission denied" in as_nobody(making % (public_folder / "sly"))
     assert list(home.iterdir()) == []
 

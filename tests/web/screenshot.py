@@ -9,9 +9,9 @@ import time
 from datetime import UTC, datetime
 from pathlib import Path
 
-from rackbank.hierarchy.signed.documents import Document
+from rackbank.hierarchy.documents.document import Document
 from rackbank.hierarchy.wire.local import Publish
-from rackbank.sims.members.driver import CLUSTER_ID
+from rackbank.sims.cluster.members import CLUSTER_ID
 from tests.simulated import PERIOD, settled
 from tests.web.browser import VIEWPORT, chromium
 from tests.web.sites import Through, running, site_of

@@ -11,11 +11,11 @@ from types import SimpleNamespace
 
 import trio
 
-from rackbank.agents.daemon.vitals import Vitals
-from rackbank.agents.web.access import Access
-from rackbank.agents.web.site import Site
+from rackbank.agents.daemon.health import AgentHealth
+from rackbank.agents.web.access import HttpAccess
+from rackbank.agents.web.app import HttpService
+from rackbank.common.rpc import Problem
 from rackbank.hierarchy.wire import local
-from rackbank.hierarchy.wire.requests import Problem
 from tests.simulated import racks, settled
 
 ODD = '<script>window.ran=1<∕script><img src=x onerror="ran=1">\'\\&amp;'
@@ -27,7 +27,7 @@ class Through:
 
     def __init__(self, cluster, name):
         self.cluster, self.name, self.asked = cluster, name, []
-        self.vitals = Vitals(
+        self.vitals = AgentHealth(
             cluster.members.agents[name].member, {"forged": 1}, lambda: self.ledger
         )
         self.fault = self.ledger = None
@@ -107,8 +107,8 @@ class MadeUp(Through):
 
 
 def site_of(source, token_file=None):
-    access = Access("127.0.0.1:0", token_file)
-    return Site(access, Path("/nonexistent"), source.ask, source.vitals), access
+    access = HttpAccess("127.0.0.1:0", token_file)
+    return HttpService(access, Path("/nonexistent"), source.ask, source.vitals), access
 
 
 def with_a_past(site, source, samples=3):

@@ -9,8 +9,8 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from rackbank.banking.node.measuring import Measurement, Reading
-from rackbank.banking.node.rule import Controls
+from rackbank.banking.measure import ClassReading, Measurement
+from rackbank.banking.weights import Controls
 from rackbank.scheduling.events import HealthChecked
 from tests.scheduling.cluster import G, M, need
 from tests.simulated import racks, settled
@@ -34,7 +34,7 @@ def samples(text):
 
 def leasing(cluster, name):
     source = Through(cluster, name)
-    source.ledger = cluster.posts[name].scheduler.ledger
+    source.ledger = cluster.posts[name].scheduler.lease_table
     return source
 
 
@@ -45,7 +45,7 @@ def everything():
     cluster.submit(need(), 16)
     cluster.sleep(1)
     source, odd = leasing(cluster, cluster.manager("/")), 'a"\n\\<script>'
-    source.vitals.note(Measurement(8, {odd: Reading(1, 2)}))
+    source.vitals.record(Measurement(8, {odd: ClassReading(1, 2)}))
     source.vitals.controls = Controls({odd: 0.5}, {odd: 3})
     return scrape(source)
 

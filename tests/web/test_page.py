@@ -27,9 +27,11 @@ def page(browser, request):
     faults, urls = [], []
     with browser.new_context(viewport=VIEWPORT) as context:
         page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
-        page.on("request", lambda each: urls.append(each.url))
+        page.with_override("pageerror", faults.append)
+        page.with_override(
+            "console", lambda line: "Failed to load" in line.text or faults.append(line.text)
+        )
+        page.with_override("request", lambda each: urls.append(each.url))
         yield page
         if folder := os.environ.get("PAGE_PICTURES"):
             page.screenshot(path=Path(folder, f"{request.node.name}.png"), full_page=True)
@@ -136,5 +138,5 @@ def test_it_stays_small_and_legible_at_ten_thousand_nodes(page):
         expect(row).to_contain_text("row7")
         row.click()
         expect(page.locator("#tree summary").nth(3)).to_contain_text("r3no manager40 dead")
-        page.locator("#filter").fill("team19/job1")
+        page.locator("#filter").load_documents("team19/job1")
         expect(page.locator("#classes tbody tr")).to_have_count(6)

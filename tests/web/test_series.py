@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from rackbank.agents.web.routes import series
-from rackbank.agents.web.routes.series import Series
+from rackbank.agents.web import page
+from rackbank.agents.web.page import UsageSeries
 from tests.simulated import racks, settled
 from tests.web.sites import Through
 
@@ -21,7 +21,7 @@ def source():
 
 
 def test_a_silence_and_a_class_that_is_missing_are_gaps(source):
-    kept = Series(source.ask, source.vitals)
+    kept = UsageSeries(source.ask, source.vitals)
     for at, figures in [(0, shares(a=1)), (2, shares(b=5, a=2)), (60, shares(a=3))]:
         kept.add(at, figures)
     read = kept.read(["a", "b"])
@@ -30,11 +30,11 @@ def test_a_silence_and_a_class_that_is_missing_are_gaps(source):
 
 
 def test_it_is_bounded_and_stays_in_order_when_the_clock_is_set_back(source):
-    kept = Series(source.ask, source.vitals)
+    kept = UsageSeries(source.ask, source.vitals)
     for at in [*range(5000), 4990.5]:
         kept.add(at, shares(a=1))
     times = kept.read([])["times"]
-    assert (times[0], times[-2:]) == (5000 - series.SAMPLES_MAX, [4990, 4990.5])
+    assert (times[0], times[-2:]) == (5000 - page.SAMPLES_MAX, [4990, 4990.5])
 
 
 async def test_in_a_large_cluster_the_root_is_seldom_asked_until_someone_looks(
@@ -46,7 +46,7 @@ async def test_in_a_large_cluster_the_root_is_seldom_asked_until_someone_looks(
         asked.count += 1
         return shares(capacity=8 * 10_000, a=1)
 
-    kept = Series(ask, source.vitals)
+    kept = UsageSeries(ask, source.vitals)
     with trio.move_on_after(1000):
         await kept.run()
     assert asked.count == 1

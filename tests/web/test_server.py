@@ -8,12 +8,11 @@ import pytest
 import trio
 from starlette.responses import Response
 
-from rackbank.agents.daemon import vitals
-from rackbank.agents.web import app, cache, server
-from rackbank.agents.web.access import Access
-from rackbank.agents.web.queries import Refusal
-from rackbank.agents.web.replies import Route
-from rackbank.agents.web.routes import api
+from rackbank.agents.daemon import health as daemon_health
+from rackbank.agents.web import api, app, cache, server
+from rackbank.agents.web.access import HttpAccess
+from rackbank.agents.web.queries import HttpError
+from rackbank.agents.web.routes import HttpRoute
 from rackbank.clients import BadInput, Failure
 from tests.real import eventually
 from tests.simulated import racks, settled
@@ -48,14 +47,14 @@ def exchange(port, request):
 @pytest.mark.parametrize("address", ["0.0.0.0:7480", "[::]:7480", "192.0.2.1:7480"])
 def test_off_loopback_is_refused_without_a_token(address):
     with pytest.raises(BadInput, match=r"needs a token.*--http-token-file"):
-        Access(address, None)
+        HttpAccess(address, None)
 
 
 @pytest.mark.parametrize("text", ["", "short", f"{TOKEN} {TOKEN}", "é" * 20, "a" * 2000])
 def test_a_weak_or_odd_token_is_refused_and_not_shown(tmp_path, text):
     (tmp_path / "token").write_text(text)
     with pytest.raises(BadInput, match="a token is one word") as error:
-        Access("127.0.0.1:7480", tmp_path / "token")
+        HttpAccess("127.0.0.1:7480", tmp_path / "token")
     assert TOKEN not in str(error.value)
 
 
@@ -109,7 +108,7 @@ def test_a_bad_request_gets_its_status_and_a_remedy(port, monkeypatch, request_l
 
 
 def test_health_follows_the_member(source, port, monkeypatch):
-    monkeypatch.setattr(vitals, "STALLED_S_MIN", 1e6)
+    monkeypatch.setattr(daemon_health, "STALLED_S_MIN", 1e6)
 
     def health():
         return [fetch(port, f"/health/{kind}").status for kind in ("live", "ready")]
@@ -172,7 +171,7 @@ def test_a_client_that_does_not_read_is_dropped_and_delays_no_stop(
     async def large(_):
         return Response(bytes(64 << 20))
 
-    site.routes["/large"] = Route(large)
+    site.routes["/large"] = HttpRoute(large)
     with (
         running(site, access) as served,
         socket.create_connection(("127.0.0.1", served.port), timeout=30) as slow,
@@ -200,7 +199,7 @@ class Costly:
 async def test_many_readers_share_one_answer_which_is_kept_longer_if_it_cost_more(
     monkeypatch, autojump_clock
 ):
-    kept, make = cache.Cache(), Costly(monkeypatch, 0.4)
+    kept, make = cache.ResponseCache(), Costly(monkeypatch, 0.4)
     async with trio.open_nursery() as nursery:
         for _ in range(50):
             nursery.start_soon(kept.get, "status", "walks", make)
@@ -212,17 +211,17 @@ async def test_many_readers_share_one_answer_which_is_kept_longer_if_it_cost_mor
 
 
 async def test_ever_new_questions_take_a_fifth_of_the_time(monkeypatch, autojump_clock):
-    kept, make = cache.Cache(), Costly(monkeypatch, 0.1)
+    kept, make = cache.ResponseCache(), Costly(monkeypatch, 0.1)
     for number in range(100):
         await kept.get(number, "walks", make)
     assert make.made * make.cost_s / trio.current_time() == pytest.approx(0.2, abs=0.01)
 
 
 async def test_a_stuck_lane_gives_up_and_holds_up_no_other(monkeypatch, autojump_clock):
-    kept = cache.Cache()
+    kept = cache.ResponseCache()
 
     async def stuck():
-        with pytest.raises(Refusal, match="no answer came"):
+        with pytest.raises(HttpError, match="no answer came"):
             await kept.get("locate", "places", trio.sleep_forever)
 
     async with trio.open_nursery() as nursery:

@@ -8,8 +8,8 @@ from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
-from rackbank.topology.text.inputs import BadInput, Failure, quoted
-from rackbank.topology.text.sizes import checked_range
+from rackbank.common.errors import BadInput, Failure, quoted
+from rackbank.common.sizes import checked_range
 
 REPLICATED = "replicated"
 PATH_BYTES_MAX = 4096
@@ -45,7 +45,7 @@ class Storage(Protocol):
         """
 
 
-def normal_path(path: str) -> str:
+def normalize_path(path: str) -> str:
     try:
         fits = len(path.encode()) <= PATH_BYTES_MAX and "\0" not in path
     except UnicodeEncodeError:
@@ -62,7 +62,7 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
-def erasure_coded(policy: str) -> str:
+def erasure_encoding(policy: str) -> str:
     """The encoding of blocks under an HDFS erasure coding policy, such as RS-6-3-1024k."""
     match = re.search(r"-([0-9]{1,3})-([0-9]{1,3})(?:-|$)", policy)
     return f"{match[1]} of {int(match[1]) + int(match[2])}" if match else "erasure-coded"
@@ -94,7 +94,7 @@ class BlockIndex:
         self._files = sorted(self._blocks)
 
     def get_block_info(self, file: str, byte_range: ByteRange | None = None) -> list[Block]:
-        path = normal_path(file)
+        path = normalize_path(file)
         if not self.has(path):
             raise NoSuchFile(f"{self._source} has no {quoted(path)}; check the path")
         return list(self.overlapping(path, *checked_range(byte_range)))
@@ -118,7 +118,7 @@ class BlockIndex:
             yield files[index]
 
 
-def merged(blocks: Iterable[Block]) -> list[Block]:
+def merge_replicas(blocks: Iterable[Block]) -> list[Block]:
     """Sorts blocks, and combines those that differ only in their nodes."""
     nodes: dict[tuple[str, int, int, str], set[str]] = {}
     for block in blocks:

@@ -7,11 +7,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from rackbank.topology.bulk import rare_collections
+from rackbank.common.errors import BadInput
+from rackbank.common.gc_tuning import infrequent_gc
+from rackbank.common.text import HEAD_CHARS, blank_lines_before, detect_format, read_text
 from rackbank.topology.layout import Topology
-from rackbank.topology.readers.findings import Findings
-from rackbank.topology.text.forms import HEAD_CHARS, blank_above, first_form
-from rackbank.topology.text.inputs import BadInput, read_text
+from rackbank.topology.readers.builder import TopologyBuilder
 
 FILE_BYTES_MAX = 256 * 1024 * 1024
 """Kubernetes prints about 20K for a node, and allows 5,000 nodes."""
@@ -30,45 +30,48 @@ _LABELS = re.compile(r"kubernetes\.io/[\w.-]+=", re.I)
 _PRINTED = re.compile(r"^Rack: /.*\n[ \t]+\S", re.I | re.M)
 
 
-@rare_collections()
+@infrequent_gc()
 def read_topology(file: Path, labels: Sequence[str] = (), select: str | None = None) -> Topology:
     """Reads a topology file of any supported format.
 
     `labels` are the Kubernetes labels to build locations from, the widest first. `select` names one
     of the topologies in a topology.yaml.
     """
-    text, builder = read_text(file, FILE_BYTES_MAX), Findings(str(file))
+    text, builder = read_text(file, FILE_BYTES_MAX), TopologyBuilder(str(file))
     text = _FENCE.sub("", text) if "```" in text else text
     head = text[:HEAD_CHARS]
-    detected, start = first_form(head, (_XML, _JSON, _YAML))
-    text = blank_above(text, start)
+    detected, start = detect_format(head, (_XML, _JSON, _YAML))
+    text = blank_lines_before(text, start)
     # Each reader is imported only for its own files, as an agent keeps what it has loaded.
     if detected is _XML:
         from rackbank.topology.readers import cloudera
 
-        cloudera.read(text, builder)
+        cloudera.read_topology_map(text, builder)
     elif detected:
-        from rackbank.topology.readers import kubernetes, slurm_yaml
-        from rackbank.topology.text import structured
+        from rackbank.common import structured
+        from rackbank.topology.readers import kubernetes
+        from rackbank.topology.readers import slurm as slurm_yaml
 
-        documents = structured.load(text, builder, is_json=detected is _JSON)
-        if slurm_yaml.recognises(documents):
-            slurm_yaml.read(documents, builder, select)
+        documents = structured.load_documents(text, builder, is_json=detected is _JSON)
+        if slurm_yaml.is_topology_yaml(documents):
+            slurm_yaml.read_topology_yaml(documents, builder, select)
         else:
-            kubernetes.read(documents, builder, labels)
+            kubernetes.read_node_list(documents, builder, labels)
     elif _SLURM.search(head):
-        from rackbank.topology.readers import slurm_conf
+        from rackbank.topology.readers import slurm as slurm_conf
 
-        slurm_conf.read(text, file, builder)
+        slurm_conf.read_topology_conf(text, file, builder)
     elif _LABELS.search(head):
         from rackbank.topology.readers import kubernetes
 
-        kubernetes.read_table(text, builder, labels)
+        kubernetes.read_labels_table(text, builder, labels)
     else:
         from rackbank.topology.readers import tables
 
-        (tables.read_printed if _PRINTED.search(head) else tables.read)(text, builder)
-    topology = builder.topology()
+        (tables.read_printed_topology if _PRINTED.search(head) else tables.read_host_table)(
+            text, builder
+        )
+    topology = builder.build()
     if not topology.hosts:
         cause = f"{topology.warnings[0]}, and no line" if topology.warnings else f"{file}: nothing"
         raise BadInput(

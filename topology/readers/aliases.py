@@ -10,11 +10,11 @@ from collections import Counter
 from dataclasses import dataclass
 
 from rackbank.topology.layout import is_ip_address, short_name
-from rackbank.topology.readers.findings import ALIASES_MAX, Findings
+from rackbank.topology.readers.builder import ALIASES_MAX, TopologyBuilder
 
 
 @dataclass(slots=True)
-class Mention:
+class HostEntry:
     """One line of a rack table: a host name or address, and its location."""
 
     line: int
@@ -23,19 +23,19 @@ class Mention:
     aliases: tuple[str, ...] = ()
 
 
-def add_linked(entries: list[Mention], builder: Findings) -> None:
+def add_entries(entries: list[HostEntry], builder: TopologyBuilder) -> None:
     """Adds the entries to the topology, merging those that name the same host."""
     _unify_case(entries, builder)
     entries = _with_addresses_linked(_with_short_names_linked(entries), builder)
     for each in entries:
-        builder.add(each.line, each.host, each.location, each.aliases)
+        builder.add_host(each.line, each.host, each.location, each.aliases)
     for each in entries:
         for alias in each.aliases:
             if alias.lower() in builder.hosts:
                 _remove_duplicate(alias, each, builder)
 
 
-def _unify_case(entries: list[Mention], builder: Findings) -> None:
+def _unify_case(entries: list[HostEntry], builder: TopologyBuilder) -> None:
     """Makes domains that differ only in letter case one domain, with the first spelling seen."""
     first_spellings: dict[str, str] = {}
     unified: dict[str, str] = {}
@@ -50,7 +50,7 @@ def _unify_case(entries: list[Mention], builder: Findings) -> None:
         each.location = unified[each.location]
 
 
-def _remove_duplicate(alias: str, owner: Mention, builder: Findings) -> None:
+def _remove_duplicate(alias: str, owner: HostEntry, builder: TopologyBuilder) -> None:
     """Removes a host that has its own line but is really an alias of `owner`."""
     duplicate, host = builder.hosts[alias.lower()], builder.hosts.get(owner.host.lower())
     if host and duplicate is not host:
@@ -60,7 +60,7 @@ def _remove_duplicate(alias: str, owner: Mention, builder: Findings) -> None:
             builder.warn("hosts in two places", duplicate[1], text)
 
 
-def _with_short_names_linked(entries: list[Mention]) -> list[Mention]:
+def _with_short_names_linked(entries: list[HostEntry]) -> list[HostEntry]:
     # No top-level domain ends in a digit, and every IPv4 address does.
     full = {m.host.lower(): m for m in entries if "." in m.host and not m.host[-1].isdigit()}
     if len(full) in (0, len(entries)):
@@ -77,7 +77,7 @@ def _with_short_names_linked(entries: list[Mention]) -> list[Mention]:
     return kept
 
 
-def _with_addresses_linked(entries: list[Mention], builder: Findings) -> list[Mention]:
+def _with_addresses_linked(entries: list[HostEntry], builder: TopologyBuilder) -> list[HostEntry]:
     is_address = [is_ip_address(each.host) for each in entries]
     addresses = sum(is_address)
     if addresses in (0, len(entries)):
@@ -108,7 +108,7 @@ def _with_addresses_linked(entries: list[Mention], builder: Findings) -> list[Me
     return kept
 
 
-def _warn_of_unlinked_addresses(entries: list[Mention], builder: Findings) -> None:
+def _warn_of_unlinked_addresses(entries: list[HostEntry], builder: TopologyBuilder) -> None:
     known = {alias for each in entries for alias in each.aliases}
     if unlinked := [m for m in entries if m.host not in known and is_ip_address(m.host)]:
         builder.warn(

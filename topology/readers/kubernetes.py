@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rackbank.common.diagnostics import FilePosition
+from rackbank.common.errors import BadInput, quoted, suggestion
+from rackbank.common.structured import list_at, value_at
 from rackbank.topology.location import DEFAULT_LOCATION
-from rackbank.topology.readers.findings import Findings, is_host
-from rackbank.topology.text.inputs import BadInput, quoted, suggestion
-from rackbank.topology.text.remarks import Place
-from rackbank.topology.text.structured import list_at, value_at
+from rackbank.topology.readers.builder import TopologyBuilder, is_host
 
 REGION, ZONE = "topology.kubernetes.io/region", "topology.kubernetes.io/zone"
 _BEFORE_1_17 = {
@@ -22,13 +22,13 @@ _HOST_NAME = "kubernetes.io/hostname"
 class _Node:
     """A Kubernetes node as the file lists it. Its label names are in lower case."""
 
-    position: Place
+    position: FilePosition
     name: str
     labels: dict[str, str]
     addresses: list[str]
 
 
-def read(documents: list[Any], builder: Findings, levels: Sequence[str]) -> None:
+def read_node_list(documents: list[Any], builder: TopologyBuilder, levels: Sequence[str]) -> None:
     """Reads JSON or YAML. `levels` are the labels that make a location, the widest first."""
     items = [
         item
@@ -51,7 +51,7 @@ def read(documents: list[Any], builder: Findings, levels: Sequence[str]) -> None
     _add_nodes(nodes, builder, levels)
 
 
-def read_table(text: str, builder: Findings, levels: Sequence[str]) -> None:
+def read_labels_table(text: str, builder: TopologyBuilder, levels: Sequence[str]) -> None:
     """Reads the table that `--show-labels` prints."""
     nodes = []
     for number, line in enumerate(text.split("\n"), 1):
@@ -62,7 +62,7 @@ def read_table(text: str, builder: Findings, levels: Sequence[str]) -> None:
     _add_nodes(nodes, builder, levels)
 
 
-def _add_nodes(nodes: list[_Node], builder: Findings, levels: Sequence[str]) -> None:
+def _add_nodes(nodes: list[_Node], builder: TopologyBuilder, levels: Sequence[str]) -> None:
     for label, older in _BEFORE_1_17.items():
         for node in nodes:
             if older in node.labels:
@@ -82,11 +82,11 @@ def _add_nodes(nodes: list[_Node], builder: Findings, levels: Sequence[str]) -> 
         if labels.get(ZONE) in regions:
             labels.setdefault(REGION, regions[labels[ZONE]])
         parts = [labels.get(level, "").replace("/", "-") for level in used]
-        location = builder.location(position, "/".join(parts).strip("/") or DEFAULT_LOCATION)
+        location = builder.parse_location(position, "/".join(parts).strip("/") or DEFAULT_LOCATION)
         if "" in parts:
             missing = used[parts.index("")]
             text = f"{name} lacks the label {missing}, and is taken to be in {location}"
             builder.warn("nodes that lack a label", position, text)
         if _HOST_NAME in labels:
             addresses.append(labels[_HOST_NAME])
-        builder.add(position, name, location, [*filter(is_host, addresses)])
+        builder.add_host(position, name, location, [*filter(is_host, addresses)])

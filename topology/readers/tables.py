@@ -1,21 +1,29 @@
-"""Tables of hosts and locations: Hadoop's, in columns or as INI, and a spreadsheet's."""
+"""A table's header: which columns name a host, and which make its location.
+
+Tables of hosts and locations: Hadoop's, in columns or as INI, and a spreadsheet's.
+"""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+from rackbank.common.errors import BadInput, quoted
+from rackbank.common.tables import TableRow, TextTable, read_table
 from rackbank.topology.layout import is_ip_address, without_port
-from rackbank.topology.readers.aliases import Mention, add_linked
-from rackbank.topology.readers.findings import Findings, is_host
-from rackbank.topology.readers.headers import (
-    HOST_TITLES,
-    LEVEL_TITLES,
-    TITLE_ROWS_MAX,
-    Header,
-    find_header,
+from rackbank.topology.readers.aliases import HostEntry, add_entries
+from rackbank.topology.readers.builder import TopologyBuilder, is_host
+
+HOST_TITLES = ("host", "hostname", "fqdn", "node", "nodename", "server", "machine", "name")
+_ALIAS_TITLES = ("ip", "ipaddress", "address", "ipv4", "ipv6", "alias", "aliases", "internalip")
+LEVEL_TITLES = (
+    *("region", "site", "datacenter", "datacentre", "dc", "zone", "building", "location", "path"),
+    *("topology", "floor", "hall", "room", "pod", "row", "rack", "cabinet", "switch", "chassis"),
 )
-from rackbank.topology.text.inputs import BadInput, quoted
-from rackbank.topology.text.rows import Row, Table, read_table
+"""The titles of location columns, widest first. Several such columns make one location."""
+_LEVEL_ENDINGS = ("", "id", "name", "path", "location", "number", "no")
+TITLE_ROWS_MAX = 20
+_HEADER_SAMPLE_ROWS = 20
 
 _SAMPLE_ROWS = 1000
 _NO_HOSTS = ("total", "totals", "sum", "count", "subtotal", "default", "default_rack")
@@ -23,31 +31,82 @@ _FILE_PATH = re.compile(r"/(etc|usr|opt|home|var|tmp)/|.*\.(data|txt|csv|map|con
 _PLAIN_HOST = re.compile(r"(?=[^0-9]*+[0-9])\w[\w.-]*+(?<!\.)", re.A)
 _PRINTED_HOST = re.compile(r"\s+(\S+)(?:\s+\((\S+)\))?")
 
-_RawEntry = tuple[Row, list[str], str]
+_RawEntry = tuple[TableRow, list[str], str]
 """A row that needs more parsing: the row, its host's names, and its location as written."""
 
 
-def read(text: str, builder: Findings) -> None:
+@dataclass(frozen=True)
+class _Header:
+    """The columns of a table that name a host, and those that make up its location, as indexes."""
+
+    hosts: list[int]
+    """The name's column first, then the aliases'."""
+    levels: list[int]
+
+    def fits(self, width: int, body: list[TableRow], *, is_space_separated: bool) -> bool:
+        """Whether the rows have this shape. A title such as "Node rack table" only looks like a
+        header."""
+
+        def agrees(cells: list[str]) -> bool:
+            paths = [index for index, cell in enumerate(cells) if cell.startswith("/")]
+            has_width = len(cells) == width if is_space_separated else len(cells) <= width
+            return has_width and (not paths or any(index in self.levels for index in paths))
+
+        sample = body[:_HEADER_SAMPLE_ROWS]
+        return 2 * sum(agrees(row.cells) for row in sample) >= len(sample)
+
+
+def _find_header(table: TextTable) -> tuple[_Header, list[TableRow]] | None:
+    """The table's header and the rows beneath it, if it has a header."""
+    rows = [table.heading, *table.rows] if table.heading else table.rows
+    for index, cells in enumerate(row.cells for row in rows[:TITLE_ROWS_MAX]):
+        if (header := _parse_header(cells)) is None:
+            continue
+        body = [row for row in rows[index + 1 :] if row.cells != cells]
+        if table.separator == "\t" and "" in cells[1:]:  # Tabs that only line the columns up.
+            header = _parse_header(cells := [*filter(None, cells)]) or header
+            body = [TableRow(row.line, [*filter(None, row.cells)]) for row in body]
+        is_last = not any(_parse_header(row.cells) for row in body[:TITLE_ROWS_MAX])
+        if is_last and header.fits(len(cells), body, is_space_separated=not table.separator):
+            return header, body
+    return None
+
+
+def _parse_header(cells: list[str]) -> _Header | None:
+    titles = [re.sub(r"\(.*?\)|[\s_.*:#-]", "", cell.lower()[:100]) for cell in cells[:200]]
+
+    def columns(known: tuple[str, ...], endings: tuple[str, ...]) -> list[int]:
+        spellings = (title + ending for title in known for ending in endings)
+        return list(dict.fromkeys(titles.index(each) for each in spellings if each in titles))
+
+    hosts = [*columns(HOST_TITLES, ("", "s"))[:1], *columns(_ALIAS_TITLES, ("",))]
+    levels = columns(LEVEL_TITLES, _LEVEL_ENDINGS)
+    return _Header(hosts, levels) if hosts and levels else None
+
+
+def read_host_table(text: str, builder: TopologyBuilder) -> None:
     """Reads a table of hosts and locations, by its header if it has one."""
     table = read_table(text, builder.source)
-    if headed := find_header(table):
+    if headed := _find_header(table):
         _add_rows([_parse_by_header(headed[0], row, builder) for row in headed[1]], builder)
     else:
         _add_rows(list(_parse_by_shape(table, builder)), builder)
 
 
-def read_printed(text: str, builder: Findings) -> None:
+def read_printed_topology(text: str, builder: TopologyBuilder) -> None:
     """Reads what `hdfs dfsadmin -printTopology` prints: each rack, and its data nodes indented."""
     entries, rack = [], ""
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip().lower().startswith("rack:"):
             rack = line.partition(":")[2].strip()
         elif rack and (host := _PRINTED_HOST.match(line)):
-            entries.append((Row(number, [line.strip()]), [*filter(None, host.groups())], rack))
+            entries.append((TableRow(number, [line.strip()]), [*filter(None, host.groups())], rack))
     _add_rows(entries, builder)
 
 
-def _parse_by_header(header: Header, row: Row, builder: Findings) -> _RawEntry | Mention:
+def _parse_by_header(
+    header: _Header, row: TableRow, builder: TopologyBuilder
+) -> _RawEntry | HostEntry:
     if len(header.hosts) == len(header.levels) == 1 and len(row.cells) == 2 and all(row.cells):
         (host,), (level,) = header.hosts, header.levels
         if host + level == 1:  # The usual table, in a third of the time.
@@ -71,20 +130,22 @@ def _parse_by_header(header: Header, row: Row, builder: Findings) -> _RawEntry |
     return row, [*hosts[:1], *others], path
 
 
-def _simple_entry(row: Row, name: str, path: str, builder: Findings) -> _RawEntry | Mention:
+def _simple_entry(
+    row: TableRow, name: str, path: str, builder: TopologyBuilder
+) -> _RawEntry | HostEntry:
     """The fast path for a row with one plain host name, as nearly all rows of a large table are."""
     if _PLAIN_HOST.fullmatch(name):
         try:
-            return Mention(row.line, name, builder.location(row.line, path))
+            return HostEntry(row.line, name, builder.parse_location(row.line, path))
         except BadInput:
             pass  # It is raised again later, so that the first bad line is the one named.
     return row, [name], path
 
 
-def _parse_by_shape(table: Table, builder: Findings) -> Iterator[_RawEntry | Mention]:
+def _parse_by_shape(table: TextTable, builder: TopologyBuilder) -> Iterator[_RawEntry | HostEntry]:
     """Parses a table with no header. The location is the cell that starts with a slash, or else the
     last cell."""
-    rows = [r if all(r.cells) else Row(r.line, [*filter(None, r.cells)]) for r in table.rows]
+    rows = [r if all(r.cells) else TableRow(r.line, [*filter(None, r.cells)]) for r in table.rows]
     has_paths = 2 * sum(_path_column(row.cells) is not None for row in rows[:_SAMPLE_ROWS]) >= min(
         len(rows), _SAMPLE_ROWS
     )
@@ -100,23 +161,23 @@ def _parse_by_shape(table: Table, builder: Findings) -> Iterator[_RawEntry | Men
         elif (index := _path_column(cells)) is None:
             is_clear = sum(not is_ip_address(cell) for cell in cells[:-1]) <= 1
             if not (is_clear or has_paths):
-                raise builder.fault(
+                raise builder.error(
                     row.line,
                     f"can't tell the host from the location in {_text_of(row)}; "
                     'add a header such as "host,row,rack", or start the location with a slash',
                 )
             yield row, cells[:-1] if is_clear else [], cells[-1]
         elif _path_column(cells[index + 1 :]) is not None:
-            raise builder.fault(row.line, f"{_text_of(row)} has two locations; give one")
+            raise builder.error(row.line, f"{_text_of(row)} has two locations; give one")
         elif not index and sum(not is_ip_address(cell) for cell in cells[1:]) > 1:
-            raise builder.fault(row.line, "several names follow the location; give each a line")
+            raise builder.error(row.line, "several names follow the location; give each a line")
         else:
             names = [*(cells[:index] or cells[1:2]), *filter(is_ip_address, cells[index + 1 :])]
             is_hosts_line = names and is_ip_address(names[0].partition(" ")[0])
             yield row, " ".join(names).split() if is_hosts_line else names, cells[index]
 
 
-def _count_titles(rows: list[Row]) -> int:
+def _count_titles(rows: list[TableRow]) -> int:
     """How many rows at the top are titles, judged by being unlike the rows beneath."""
     sample = [row.cells for row in rows[:_SAMPLE_ROWS]]
     shapes = Counter((len(cells), _path_column(cells)) for cells in sample[1:])
@@ -151,40 +212,44 @@ def _path_column(cells: list[str]) -> int | None:
     return None
 
 
-def _text_of(row: Row) -> str:
+def _text_of(row: TableRow) -> str:
     return quoted(" ".join(filter(None, row.cells)))
 
 
-def _add_rows(entries: Sequence[_RawEntry | Mention], builder: Findings) -> None:
-    for row, names, _ in [each for each in entries if not isinstance(each, Mention)]:
+def _add_rows(entries: Sequence[_RawEntry | HostEntry], builder: TopologyBuilder) -> None:
+    for row, names, _ in [each for each in entries if not isinstance(each, HostEntry)]:
         if names and "[" in names[0] and ":" not in names[0]:
-            builder.count(row.line, names[0])
-    parsed: list[Mention] = []
+            builder.count_hosts(row.line, names[0])
+    parsed: list[HostEntry] = []
     for each in entries:
-        if isinstance(each, Mention):
+        if isinstance(each, HostEntry):
             parsed.append(each)
         else:
             parsed += _host_entries(*each, builder)
-    add_linked(parsed, builder)
+    add_entries(parsed, builder)
 
 
-def _host_entries(row: Row, names: list[str], path: str, builder: Findings) -> Iterator[Mention]:
+def _host_entries(
+    row: TableRow, names: list[str], path: str, builder: TopologyBuilder
+) -> Iterator[HostEntry]:
     if not (names and path) or names[0].lower().rstrip(":") in _NO_HOSTS:
         text = f"{_text_of(row)} lacks a host or a location, and is skipped"
         builder.warn("skipped lines", row.line, text)
         return
-    location, name = builder.location(row.line, path), without_port(names[0])
+    location, name = builder.parse_location(row.line, path), without_port(names[0])
     if is_host(name):
         known = [name.rstrip("."), *_aliases(row, names[1:], builder)]
         first, *aliases = sorted(known, key=is_ip_address) if known[1:] else known
-        yield Mention(row.line, first, location, tuple(aliases))
+        yield HostEntry(row.line, first, location, tuple(aliases))
     elif " " in re.sub(r",\s+", ",", name):
-        raise builder.fault(row.line, f"{quoted(name)} is not a host name or hostlist; correct it")
+        raise builder.error(row.line, f"{quoted(name)} is not a host name or hostlist; correct it")
     else:
-        yield from (Mention(row.line, each, location) for each in builder.expand(row.line, name))
+        yield from (
+            HostEntry(row.line, each, location) for each in builder.expand_hostlist(row.line, name)
+        )
 
 
-def _aliases(row: Row, cells: list[str], builder: Findings) -> Iterator[str]:
+def _aliases(row: TableRow, cells: list[str], builder: TopologyBuilder) -> Iterator[str]:
     for cell in cells:
         if is_host(alias := without_port(re.sub(r"/[0-9]+$", "", cell))):
             yield alias

@@ -12,19 +12,19 @@ The spawner forks a *launcher* for each instance, and a *proxy* for each errand 
 
 from collections.abc import Callable
 
-from rackbank.agents.archives import Refusal
 from rackbank.agents.children.protocol import AgentConnection
+from rackbank.agents.storage.remote import OperationError
 
-DISK, CONSOLE, COMPLAINTS = "disk.qcow2", "console.log", "monitor.log"
+DISK, CONSOLE_LOG, MONITOR_LOG = "disk.qcow2", "console.log", "monitor.log"
 
 
-def answer(agent: AgentConnection, work: Callable[[], object]) -> bool:
+def reply_with(agent: AgentConnection, work: Callable[[], object]) -> bool:
     """Does the work, and sends the agent its result or its error. Returns whether it succeeded."""
     try:
         agent.reply("result", work())
         return True
-    except Refusal as refusal:
-        agent.reply("error", str(refusal), refusal.is_lasting)
+    except OperationError as refusal:
+        agent.reply("error", str(refusal), refusal.is_permanent)
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         agent.reply("error", f"{place}{error.strerror or error}", False)

@@ -7,7 +7,7 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-from rackbank.agents.archives import Refusal
+from rackbank.agents.storage.remote import OperationError
 
 _MAGIC = b"QFI\xfb"
 _OTHER_KINDS = {
@@ -30,21 +30,21 @@ _NAME_BYTES_MAX = 1023
 _SIZE_MAX = 1 << 50
 
 
-class Base(NamedTuple):
+class BaseImage(NamedTuple):
     format: str
     size: int
     """As the guest sees it."""
-    stamp: str
+    fingerprint: str
     """Of its length and both ends, so a true copy has the same."""
 
 
-def inspect_base(path: str) -> Base:
+def inspect_base(path: str) -> BaseImage:
     """A raw image is never written to, so no guest can make its own pass for qcow2."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
         mode = os.fstat(descriptor).st_mode
         if not (stat.S_ISREG(mode) or stat.S_ISBLK(mode)):
-            raise Refusal(f"{path} is no file; name a raw or qcow2 image", is_lasting=True)
+            raise OperationError(f"{path} is no file; name a raw or qcow2 image", is_lasting=True)
         length = os.lseek(descriptor, 0, os.SEEK_END)
         head = os.pread(descriptor, _SAMPLED_BYTES, 0)
         tail = os.pread(descriptor, _SAMPLED_BYTES, max(0, length - _SAMPLED_BYTES))
@@ -53,18 +53,22 @@ def inspect_base(path: str) -> Base:
     for magic, kind in _OTHER_KINDS.items():
         if head.startswith(magic):
             remedy = "unpack it" if kind == "compressed" else "use `qemu-img convert -O qcow2`"
-            raise Refusal(f"{path} is {kind}; {remedy} first", is_lasting=True)
+            raise OperationError(f"{path} is {kind}; {remedy} first", is_lasting=True)
     is_qcow2 = head.startswith(_MAGIC)
     size = int.from_bytes(head[24:32]) if is_qcow2 else length
     if not 0 < size <= _SIZE_MAX:
-        raise Refusal(f"{path} is empty or damaged; name a raw or qcow2 image", is_lasting=True)
+        raise OperationError(
+            f"{path} is empty or damaged; name a raw or qcow2 image", is_lasting=True
+        )
     if len(os.fsencode(path)) > _NAME_BYTES_MAX:
-        raise Refusal(f"an image's path has up to {_NAME_BYTES_MAX:,} bytes", is_lasting=True)
+        raise OperationError(
+            f"an image's path has up to {_NAME_BYTES_MAX:,} bytes", is_lasting=True
+        )
     stamp = f"{length}:{zlib.crc32(tail, zlib.crc32(head)):08x}"
-    return Base("qcow2" if is_qcow2 else "raw", size, stamp)
+    return BaseImage("qcow2" if is_qcow2 else "raw", size, stamp)
 
 
-def create_overlay(path: Path, base_path: str, base: Base) -> None:
+def create_overlay(path: Path, base_path: str, base: BaseImage) -> None:
     """Written here, so that nodes need no qemu-img.
 
     Its clusters are the header, the table of reference counts, their one block, and an empty L1.

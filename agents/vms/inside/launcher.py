@@ -2,27 +2,36 @@
 
 The agent's first call shows that the launcher is in the lease's cgroups. It is answered with the
 outcome, and then with the monitor's complaints. Every later call reaches the monitor itself.
+
+QEMU's command line. Whatever a user wrote goes in as JSON, or as an argument of its own.
 """
 
 import contextlib
+import json
 import os
 import select
+import shlex
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
-from rackbank.agents.archives import Refusal
-from rackbank.agents.archives.paths import open_regular
 from rackbank.agents.children.protocol import AgentConnection, encode
-from rackbank.agents.vms.inside import COMPLAINTS, CONSOLE, DISK, answer, disks, qemu
+from rackbank.agents.storage.remote import OperationError, open_regular
+from rackbank.agents.vms.inside import CONSOLE_LOG, DISK, MONITOR_LOG, disks, reply_with
 
-FIRST_CALL_S = 30.0
+CONNECT_TIMEOUT_S = 30.0
 LOG_BYTES_MAX = 8 << 20
 """Then a log is set aside, in place of the one before."""
 _UNSHARED = "a VM moves only among nodes that share its folder; see --dir"
+
+QEMU = "qemu-system-x86_64"
+API_ADDRESS = "10.0.2.100"
+_TRANSLATED_MIB = 64
+"""For emulated code. QEMU's own default of a gigabyte wouldn't fit in a lease."""
 
 
 class VmLauncher:
@@ -33,13 +42,15 @@ class VmLauncher:
 
     def run(self) -> None:
         _become(self._terms)
-        if not select.select([self._listener], [], [], FIRST_CALL_S)[0]:
+        if not select.select([self._listener], [], [], CONNECT_TIMEOUT_S)[0]:
             return
         agent = AgentConnection(connection := self._listener.accept()[0])
         (console, qemu_console), (errors, qemu_errors) = socket.socketpair(), socket.socketpair()
         with self._listener, qemu_console, qemu_errors:
             is_ready = agent.receive() == ("continue",)
-            if not (is_ready and answer(agent, lambda: self._launch(qemu_console, qemu_errors))):
+            if not (
+                is_ready and reply_with(agent, lambda: self._launch(qemu_console, qemu_errors))
+            ):
                 return
         connection.setblocking(False)
         _keep_logs(self._folder, console, errors, connection)
@@ -50,7 +61,7 @@ class VmLauncher:
         ports = [(_free_port(terms["site"]["host"], outer), inner) for outer, inner in wanted_ports]
         traits = _prepare(terms, self._folder)
         passed = self._listener.fileno(), console.fileno()
-        command = [qemu.find_program(), *qemu.arguments(terms, traits, ports, *passed)]
+        command = [find_qemu(), *qemu_arguments(terms, traits, ports, *passed)]
         self._qemu = subprocess.Popen(command, pass_fds=passed, stderr=errors.fileno())
         return self._qemu.pid, traits, ports
 
@@ -68,11 +79,13 @@ def _become(terms: dict[str, Any]) -> None:
 def _prepare(terms: dict[str, Any], folder: Path) -> dict[str, str]:
     """Returns the instance's traits."""
     design, entry, earlier = terms["vm"]["design"], terms["entry"], terms["vm"]["traits"]
-    qemu.find_program()
-    traits = qemu.traits_here(earlier if entry in ("resume", "migrate") else {})
+    find_qemu()
+    traits = host_traits(earlier if entry in ("resume", "migrate") else {})
     base = disks.inspect_base(design["disk"])
-    if earlier.get("base", base.stamp) != base.stamp:
-        raise Refusal(f"{design['disk']} is no longer the image that it was made from; put it back")
+    if earlier.get("base", base.fingerprint) != base.fingerprint:
+        raise OperationError(
+            f"{design['disk']} is no longer the image that it was made from; put it back"
+        )
     if entry == "create":
         folder.mkdir(parents=True)
         disks.create_overlay(folder / DISK, design["disk"], base)
@@ -80,8 +93,8 @@ def _prepare(terms: dict[str, Any], folder: Path) -> dict[str, str]:
             with open_regular(design[name]) as source, (folder / name).open("xb") as copy:
                 shutil.copyfileobj(source, copy)
     elif not (folder / (terms["mark"] or DISK)).exists():
-        raise Refusal(f"{folder} isn't there, or is another one; {_UNSHARED}")
-    return traits | {"base": base.stamp}
+        raise OperationError(f"{folder} isn't there, or is another one; {_UNSHARED}")
+    return traits | {"base": base.fingerprint}
 
 
 def _free_port(host: str, wanted: int) -> int:
@@ -89,7 +102,7 @@ def _free_port(host: str, wanted: int) -> int:
         with socket.create_server(("" if ":" in host else host, wanted)) as probe:
             return int(probe.getsockname()[1])
     except OSError as error:
-        raise Refusal(
+        raise OperationError(
             f"port {wanted} can't be published: {os.strerror(error.errno or 0)}"
         ) from None
 
@@ -98,7 +111,7 @@ def _keep_logs(
     folder: Path, console: socket.socket, errors: socket.socket, agent: socket.socket
 ) -> None:
     """Each is opened for each write, as another node may have had the VM meanwhile."""
-    paths = {console: folder / CONSOLE, errors: folder / COMPLAINTS}
+    paths = {console: folder / CONSOLE_LOG, errors: folder / MONITOR_LOG}
     while paths:
         for source in select.select(paths, [], [])[0]:
             if not (data := source.recv(1 << 16)):
@@ -111,3 +124,78 @@ def _keep_logs(
                 log.write(data)
                 if log.tell() > LOG_BYTES_MAX:
                     paths[source].replace(f"{paths[source]}.1")
+
+
+def host_traits(wanted: dict[str, str]) -> dict[str, str]:
+    """A guest that is under way has seen one kind of processor, and must go on seeing it."""
+    # Without VT-x or AMD-V, a /dev/kvm is for special guests, and slower for others than emulation.
+    has_extensions = not {"vmx", "svm"}.isdisjoint(_cpu_info("flags").split())
+    has_kvm = has_extensions and os.access("/dev/kvm", os.R_OK | os.W_OK)
+    accelerator = wanted.get("accelerator") or ("kvm" if has_kvm else "tcg")
+    processor = _cpu_info("model name") if accelerator == "kvm" else "emulated"
+    if accelerator == "kvm" and not has_kvm:
+        raise OperationError("it runs with KVM, and its user can't open /dev/kvm there")
+    if wanted.get("processor", processor) != processor:
+        raise OperationError(f"it runs on {wanted['processor']}, and that node has {processor}")
+    return wanted | {"accelerator": accelerator, "processor": processor}
+
+
+def find_qemu() -> str:
+    if (program := shutil.which(QEMU)) is None:
+        raise OperationError(f"{QEMU} isn't on the agent's PATH; install QEMU")
+    return program
+
+
+def qemu_arguments(
+    terms: dict[str, Any],
+    traits: dict[str, str],
+    ports: list[tuple[int, int]],
+    monitor: int,
+    console: int,
+) -> list[str]:
+    """`monitor` is a listening socket's descriptor, and `console` a connected one's."""
+    vm, design = terms["vm"], terms["vm"]["design"]
+    is_kvm = traits["accelerator"] == "kvm"
+    file = {"driver": "file", "filename": f"{terms['folder']}/{DISK}", "locking": "on"}
+    options = {
+        "-name": f"guest={design['name']}",
+        "-machine": traits.get("machine", "pc"),
+        "-accel": "kvm" if is_kvm else f"tcg,tb-size={_TRANSLATED_MIB}",
+        "-cpu": "host" if is_kvm else "max",
+        "-smp": str(design["cores"]),
+        "-m": f"{design['memory'] >> 20}M",
+        "-display": "none",
+        "-vga": "std",  # Some boot loaders hang without one.
+        "-global": "PIIX4_PM.disable_s3=1",  # A guest that slept would seem to be running.
+        "-mon": "monitor,mode=control",
+        "-serial": "chardev:console",
+        "-blockdev": json.dumps({"driver": "qcow2", "node-name": "disk", "file": file}),
+        "-netdev": _network(terms["site"]["host"], ports),
+        "-incoming": "defer" if terms["entry"] in ("resume", "migrate") else None,
+        "-kernel": design["kernel"] and f"{terms['folder']}/kernel",
+        "-initrd": design["initrd"] and f"{terms['folder']}/initrd",
+        "-append": design["append"],
+    }
+    mac = ":".join(["52", *(vm["id"][at : at + 2] for at in range(0, 10, 2))])
+    return [
+        *("-S", "-nodefaults", "-no-user-config"),
+        *("-chardev", f"socket,id=monitor,fd={monitor},server=on,wait=off"),
+        *("-chardev", f"socket,id=console,fd={console}"),
+        *("-device", "virtio-blk-pci,id=drive,drive=disk"),
+        *("-device", f"virtio-net-pci,netdev=net,mac={mac},romfile="),
+        *(word for flag, value in options.items() if value for word in (flag, value)),
+    ]
+
+
+def _network(host: str, ports: list[tuple[int, int]]) -> str:
+    server = shlex.join([sys.executable, "-P", "-m", "rackbank.agents.vms.inside.window"])
+    listening = "" if ":" in host else host  # It forwards only from IPv4.
+    settings = ["user", "id=net", f"guestfwd=tcp:{API_ADDRESS}:80-cmd:{server}"]
+    settings += [f"hostfwd=tcp:{listening}:{outer}-:{inner}" for outer, inner in ports]
+    return ",".join(each.replace(",", ",,") for each in settings)
+
+
+def _cpu_info(key: str) -> str:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        return next((e for e in lines if e.startswith(key)), "").partition(":")[2].strip()
+    return ""

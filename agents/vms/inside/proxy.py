@@ -11,10 +11,9 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from rackbank.agents.archives import Refusal
-from rackbank.agents.archives.paths import open_regular
 from rackbank.agents.children.protocol import AgentConnection
-from rackbank.agents.vms.inside import CONSOLE, answer
+from rackbank.agents.storage.remote import OperationError, open_regular
+from rackbank.agents.vms.inside import CONSOLE_LOG, reply_with
 
 EXCERPT_BYTES_MAX = 256 << 10
 _PIECE_BYTES = 1 << 20
@@ -28,7 +27,7 @@ class VmProxy:
 
     def run(self) -> None:
         os.umask(0o077)
-        answer(self._agent, lambda: _do(self._agent, self._terms))
+        reply_with(self._agent, lambda: _do(self._agent, self._terms))
 
 
 def _do(agent: AgentConnection, terms: dict[str, Any]) -> object:
@@ -66,7 +65,7 @@ def _freeze(agent: AgentConnection, path: Path, heading: bytes) -> None:
     try:
         with _stream_from(agent) as stream:
             if os.path.lexists(path) and not _starts_with(str(path), heading.rpartition(b" ")[0]):
-                raise Refusal(f"{path} is there already; name another file")
+                raise OperationError(f"{path} is there already; name another file")
             with draft.open("xb") as file:
                 file.write(heading)
                 while piece := stream.recv(_PIECE_BYTES):
@@ -74,10 +73,10 @@ def _freeze(agent: AgentConnection, path: Path, heading: bytes) -> None:
                 file.flush()
                 os.fsync(file.fileno())
         if not agent.receive():
-            raise Refusal("it was given up")
+            raise OperationError("it was given up")
         draft.replace(path)
     except OSError as error:
-        raise Refusal(f"{path}: {error.strerror}") from None
+        raise OperationError(f"{path}: {error.strerror}") from None
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
@@ -86,13 +85,15 @@ def _freeze(agent: AgentConnection, path: Path, heading: bytes) -> None:
 def _thaw(agent: AgentConnection, path: str, heading: bytes) -> None:
     with _stream_from(agent) as stream, open_regular(path) as file:
         if file.read(len(heading)) != heading:
-            raise Refusal(f"{path} isn't the file that it was last suspended to", is_lasting=True)
+            raise OperationError(
+                f"{path} isn't the file that it was last suspended to", is_lasting=True
+            )
         with contextlib.suppress(ConnectionError):  # The monitor will say why it stopped reading.
             stream.sendfile(file, len(heading))
 
 
 def _starts_with(path: str, heading: bytes) -> bool:
-    with contextlib.suppress(OSError, Refusal), open_regular(path) as file:
+    with contextlib.suppress(OSError, OperationError), open_regular(path) as file:
         return file.read(len(heading)) == heading
     return False
 
@@ -103,7 +104,7 @@ def _read_console(folder: Path, cursor: str) -> tuple[bytes, str, bool]:
     folder.stat()
     with contextlib.ExitStack() as opened:
         logs = {}
-        for path in (f"{folder}/{CONSOLE}.1", f"{folder}/{CONSOLE}"):
+        for path in (f"{folder}/{CONSOLE_LOG}.1", f"{folder}/{CONSOLE_LOG}"):
             with contextlib.suppress(FileNotFoundError):
                 file = opened.enter_context(open_regular(path))
                 logs[str(os.fstat(file.fileno()).st_ino)] = file

@@ -12,19 +12,19 @@ import socket
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
-from rackbank.agents.web.queries import Query, Refusal, error_status, json_body
-from rackbank.agents.web.routes.questions import Question, Questions
-from rackbank.topology.text.inputs import RackbankError, quoted, suggestion
+from rackbank.agents.web.locations import LocationHandler, LocationHandlers
+from rackbank.agents.web.queries import HttpError, QueryParameters, error_status, json_body
+from rackbank.common.errors import RackbankError, quoted, suggestion
 
 
 def _reply_to(target: str) -> bytes:
     path, _, query = target.partition("?")
     own = {"name": os.environ["RACKBANK_VM"], "host": os.environ["RACKBANK_NODE"]}
-    questions = Questions(Path(os.environ["RACKBANK_CLUSTER"])).by_path()
-    questions["/api/v1/self"] = Question(lambda _: own)
+    questions = LocationHandlers(Path(os.environ["RACKBANK_CLUSTER"])).by_path()
+    questions["/api/v1/self"] = LocationHandler(lambda _: own)
     if (question := questions.get(path)) is None:
-        raise Refusal(404, f"there is no {quoted(path)}; {suggestion(path, questions)}")
-    return json_body(question.answer(Query(query.encode("latin-1"), question.parameters)))
+        raise HttpError(404, f"there is no {quoted(path)}; {suggestion(path, questions)}")
+    return json_body(question.handle(QueryParameters(query.encode("latin-1"), question.parameters)))
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -1,0 +1,1 @@
+"""No docstring yet."""

@@ -1,0 +1,294 @@
+"""One cgroup's files, on either version. Nothing else knows their names or units.
+
+See the kernel's `admin-guide/cgroup-v2`, `scheduler/sched-bwc` and `accounting/psi`.
+
+Finds a process's cgroup, from `/proc`.
+"""
+
+import contextlib
+import itertools
+import math
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Self
+
+from rackbank.common.errors import Failure
+
+DEFAULT_PERIOD_USEC = 100_000
+EXEC_CGROUP = "exec"
+_QUOTA_USEC_MIN = 1000
+_SEARCHED_MAX = 64
+"""Of the cgroups beneath one, when its threads are sampled."""
+
+_UNIFIED = ""
+"""How `/proc/PID/cgroup` names the v2 hierarchy's controllers."""
+_SELF = Path("/proc/self")
+
+
+def read(path: str) -> str:
+    # Plain descriptors, as pathlib would double the cost of an idle agent's measuring.
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        chunks = []
+        while chunk := os.read(descriptor, 65536):
+            chunks.append(chunk)
+        return b"".join(chunks).decode()
+    finally:
+        os.close(descriptor)
+
+
+def write(path: str, value: object) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_TRUNC)
+    try:
+        os.write(descriptor, str(value).encode())
+    finally:
+        os.close(descriptor)
+
+
+def subfolders(folder: str) -> list[os.DirEntry[str]]:
+    if os.stat(folder).st_nlink == 2:  # noqa: PTH116  # Far cheaper than listing its files.
+        return []
+    with os.scandir(folder) as entries:
+        return [entry for entry in entries if entry.is_dir(follow_symlinks=False)]
+
+
+def _walk(folder: str) -> Iterator[str]:
+    yield folder
+    with contextlib.suppress(FileNotFoundError):
+        for entry in subfolders(folder):
+            yield from _walk(entry.path)
+
+
+@dataclass(frozen=True)
+class Cgroup:
+    """On v2 the three folders are one. On v1 they may lie in three hierarchies."""
+
+    version: int
+    cpu: str
+    accounting: str
+    unified: str | None
+    """Has the pressure file. A hybrid system has this hierarchy beside its v1 controllers."""
+
+    @property
+    def folders(self) -> list[Path]:
+        return [Path(f) for f in dict.fromkeys((self.cpu, self.accounting, self.unified)) if f]
+
+    @property
+    def weight_range(self) -> tuple[int, int]:
+        return (1, 10_000) if self.version == 2 else (2, 262_144)
+
+    @property
+    def default_weight(self) -> int:
+        return 100 if self.version == 2 else 1024
+
+    def child(self, name: str) -> Self:
+        return self._map(lambda folder: f"{folder}/{name}")
+
+    def parent(self) -> Self:
+        return self._map(os.path.dirname)
+
+    def _map(self, change: Callable[[str], str]) -> Self:
+        unified = self.unified and change(self.unified)
+        return type(self)(self.version, change(self.cpu), change(self.accounting), unified)
+
+    def exists(self) -> bool:
+        return Path(self.cpu, "cgroup.procs").exists()
+
+    def children(self) -> list[str]:
+        return sorted(
+            {e.name for f in self.folders if f.exists() for e in f.iterdir() if e.is_dir()}
+        )
+
+    def create(self) -> None:
+        for folder in self.folders:
+            folder.mkdir(exist_ok=True)
+
+    def remove(self) -> bool:
+        """Whether it is gone. The kernel refuses while it holds a process or another cgroup."""
+        try:
+            for folder in self.folders:
+                with contextlib.suppress(FileNotFoundError):
+                    folder.rmdir()
+        except OSError:
+            return False
+        return True
+
+    def remove_class(self) -> bool:
+        if self.children() == [EXEC_CGROUP]:
+            self.child(EXEC_CGROUP).remove()
+        return self.remove()
+
+    def exec_cgroup(self) -> Self:
+        """Where a class's processes go. On v2, it holds none itself once it passes memory down."""
+        return entrance if (entrance := self.child(EXEC_CGROUP)).exists() else self
+
+    def add(self, pid: int) -> None:
+        for folder in self.folders:
+            write(f"{folder}/cgroup.procs", pid)
+
+    def pids(self) -> set[int]:
+        folders = [folder for folder in self.folders if folder.exists()]
+        # A process in another pid namespace is listed as 0.
+        return {int(pid) for f in folders for pid in read(f"{f}/cgroup.procs").split()} - {0}
+
+    def thread_ids(self) -> list[int]:
+        """Those beneath it too."""
+        name = "cgroup.threads" if self.version == 2 else "tasks"
+        own, *beneath = itertools.islice(_walk(self.cpu), _SEARCHED_MAX)
+        listed = read(f"{own}/{name}").split()
+        for folder in beneath:
+            with contextlib.suppress(OSError):
+                listed += read(f"{folder}/{name}").split()
+        return [int(tid) for tid in listed if tid != "0"]
+
+    def has_cpu_controller(self) -> bool:
+        return self.version == 1 or "cpu" in read(f"{self.cpu}/cgroup.controllers").split()
+
+    def is_subtree_cpu_enabled(self) -> bool:
+        return self.version == 1 or "cpu" in read(f"{self.cpu}/cgroup.subtree_control").split()
+
+    def may_hold_processes_and_children(self) -> bool:
+        """On v2, only the true root may; it alone has no type."""
+        return self.version == 1 or not Path(self.cpu, "cgroup.type").exists()
+
+    def enable_subtree_cpu(self) -> None:
+        if not self.is_subtree_cpu_enabled():
+            write(f"{self.cpu}/cgroup.subtree_control", "+cpu")
+
+    def disable_subtree_cpu(self) -> None:
+        """Only on v2. Its children lose their weights and quotas."""
+        write(f"{self.cpu}/cgroup.subtree_control", "-cpu")
+
+    def usage_s(self) -> float:
+        if self.version == 2:
+            return self._statistic("usage_usec") / 1e6
+        return int(read(f"{self.accounting}/cpuacct.usage")) / 1e9
+
+    def throttled_s(self) -> float:
+        """Summed over CPUs."""
+        if self.version == 2:
+            return self._statistic("throttled_usec") / 1e6
+        return self._statistic("throttled_time") / 1e9
+
+    def waiting_s(self) -> float | None:
+        """How long some task has waited for a CPU; None without pressure accounting."""
+        if self.unified is None:
+            return None
+        try:
+            some = read(f"{self.unified}/cpu.pressure").partition("\n")[0]
+        except OSError:  # Absent, or present and switched off.
+            return None
+        return int(some.rpartition("total=")[2]) / 1e6
+
+    def weight(self) -> int:
+        return int(read(self._weight_file))
+
+    def has_weight(self) -> bool:
+        """On v2 it has none, and competes thread by thread, until its parent passes cpu down."""
+        return os.access(self._weight_file, os.F_OK)
+
+    def is_idle_class(self) -> bool:
+        """Such a cgroup runs only when nothing else would, and refuses any weight."""
+        try:
+            return read(f"{self.cpu}/cpu.idle").strip() == "1"
+        except FileNotFoundError:
+            return False
+
+    def set_weight(self, weight: int) -> None:
+        write(self._weight_file, weight)
+
+    def quota(self) -> float | None:
+        """In CPUs."""
+        try:
+            if self.version == 2:
+                quota, period = read(f"{self.cpu}/cpu.max").split()
+                return None if quota == "max" else int(quota) / int(period)
+            quota_usec = int(read(f"{self.cpu}/cpu.cfs_quota_us"))
+            if quota_usec < 0:
+                return None
+            return quota_usec / int(read(f"{self.cpu}/cpu.cfs_period_us"))
+        except FileNotFoundError:  # The root, or a kernel without bandwidth control.
+            return None
+
+    def quota_period_usec(self) -> int:
+        name = "cpu.max" if self.version == 2 else "cpu.cfs_period_us"
+        return int(read(f"{self.cpu}/{name}").split()[-1])
+
+    def set_quota(self, cpus: float | None, period_usec: int = DEFAULT_PERIOD_USEC) -> None:
+        usec = None if cpus is None else max(round(cpus * period_usec), _QUOTA_USEC_MIN)
+        if self.version == 2:
+            write(f"{self.cpu}/cpu.max", f"{usec or 'max'} {period_usec}")
+            return
+        if int(read(f"{self.cpu}/cpu.cfs_period_us")) != period_usec:
+            # The old quota in the new period might exceed the parent's, which v1 refuses.
+            write(f"{self.cpu}/cpu.cfs_quota_us", -1)
+            write(f"{self.cpu}/cpu.cfs_period_us", period_usec)
+        write(f"{self.cpu}/cpu.cfs_quota_us", usec or -1)
+
+    @property
+    def _weight_file(self) -> str:
+        return f"{self.cpu}/cpu.weight" if self.version == 2 else f"{self.cpu}/cpu.shares"
+
+    def _statistic(self, key: str) -> int:
+        words = read(f"{self.cpu}/cpu.stat").split()
+        return int(words[words.index(key) + 1]) if key in words else 0
+
+
+def find_cgroup(proc: Path = _SELF, path: str | None = None) -> Cgroup:
+    """The cgroup of the process at `proc`; or the one at `path` in the same hierarchies."""
+    folders = find_folders(proc, path)
+    unified = folders.get(_UNIFIED)
+    if "cpu" in folders and "cpuacct" in folders:
+        usable = unified is not None and os.access(unified, os.W_OK)
+        return Cgroup(1, folders["cpu"], folders["cpuacct"], unified if usable else None)
+    if unified is not None and "cpu" not in folders:
+        return Cgroup(2, unified, unified, unified)
+    raise Failure("no cgroup hierarchy with the cpu controller is mounted; mount /sys/fs/cgroup")
+
+
+def find_folders(proc: Path = _SELF, path: str | None = None) -> dict[str, str]:
+    """By controller."""
+    try:
+        memberships = [line.split(":", 2) for line in (proc / "cgroup").read_text().splitlines()]
+        mounts = _mounts((proc / "mountinfo").read_text(errors="replace"))
+    except OSError:
+        raise Failure("this system has no cgroups; an agent needs Linux") from None
+    folders = {}
+    for _, controllers, own_path in memberships:
+        for controller in controllers.split(","):
+            wanted = PurePosixPath(path or own_path)
+            # In a container, a mount may show only a subtree.
+            for root, mount_point in mounts.get(controller, ()):
+                if wanted.is_relative_to(root) and ".." not in wanted.parts:
+                    folders[controller] = str(mount_point / wanted.relative_to(root))
+    return folders
+
+
+def _mounts(mountinfo: str) -> dict[str, list[tuple[str, PurePosixPath]]]:
+    """For each controller, the root and the mount point of each place where it is mounted."""
+    mounts: dict[str, list[tuple[str, PurePosixPath]]] = {}
+    for line in mountinfo.splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        kind, *_, options = filesystem.split(" ")
+        if kind in ("cgroup", "cgroup2"):
+            root, mount_point = map(_unescape, mount.split(" ")[3:5])
+            for controller in options.split(",") if kind == "cgroup" else [_UNIFIED]:
+                mounts.setdefault(controller, []).append((root, PurePosixPath(mount_point)))
+    return mounts
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), field)
+
+
+def tightest_quota(cgroup: Cgroup) -> tuple[float, Cgroup | None]:
+    """The least quota on this cgroup or any above it, and where it is set."""
+    tightest: tuple[float, Cgroup | None] = math.inf, None
+    while cgroup.exists():
+        if (quota := cgroup.quota()) is not None and quota < tightest[0]:
+            tightest = quota, cgroup
+        cgroup = cgroup.parent()
+    return tightest

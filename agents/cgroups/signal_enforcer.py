@@ -1,0 +1,244 @@
+"""Processes that are followed by pid, where no cgroup holds them.
+
+Governs work by SIGSTOP and SIGCONT, for `dev` and `demo` where cgroups can't be written.
+
+It is coarser than weights and its work can tell, so a deployed agent never uses it. It signals
+only processes that asked to join a class, and their descendants.
+"""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import psutil
+import trio
+from pydantic import PositiveInt, TypeAdapter
+
+from rackbank.agents.cgroups.enforcer import CpuCounters, SaveWorkRecord, WorkRecord
+from rackbank.banking.measure import Measurement, estimate_reading
+from rackbank.banking.stride import StrideScheduler, TimeSlice
+from rackbank.banking.weights import Controls
+
+TURN_S = 0.01
+"""Shorter follows weights more closely within a period, and costs the agent more CPU."""
+
+
+def cpu_time_s(process: psutil.Process) -> float:
+    """The kernel's count of the CPU time of all its threads. Raises `psutil.Error` once gone."""
+    if sys.platform == "linux":
+        # What clock_getcpuclockid(3) gives: nanoseconds, where /proc has only hundredths.
+        with contextlib.suppress(OSError):
+            return time.clock_gettime((~process.pid << 3) | 2)
+    times = process.cpu_times()
+    return times.user + times.system
+
+
+def cpu_time_with_children_s(process: psutil.Process) -> float:
+    """With the children that it has waited for, which may be too brief ever to be seen."""
+    times = process.cpu_times()
+    return cpu_time_s(process) + times.children_user + times.children_system
+
+
+def descendants(processes: Iterable[psutil.Process]) -> dict[psutil.Process, psutil.Process]:
+    """Each process that one of these has started, directly or not, with that ancestor."""
+    roots = {process.pid: process for process in processes}
+    children: dict[int, list[psutil.Process]] = {}
+    for process in psutil.process_iter(["ppid"]) if roots else ():
+        children.setdefault(process.info["ppid"], []).append(process)
+    found = {}
+    for root in roots.values():
+        pending = [root]
+        while pending:
+            for child in children.get(pending.pop().pid, ()):
+                if child.pid not in roots and child.pid != os.getpid() and child not in found:
+                    found[child] = root
+                    pending.append(child)
+    return found
+
+
+def record_of(classes: dict[str, Iterable[psutil.Process]]) -> WorkRecord:
+    # With the time of its start, a pid that was used again isn't taken for the same process.
+    processes = [[name, p.pid, p.create_time()] for name, each in classes.items() for p in each]
+    return {"enforcer": "signals", "processes": processes}
+
+
+def recorded_processes(record: WorkRecord) -> list[tuple[str, psutil.Process]]:
+    """The processes of an earlier start that still run, with their classes."""
+    found = []
+    try:
+        rows = TypeAdapter(list[tuple[str, PositiveInt, float]]).validate_python(
+            record["processes"]
+        )
+    except (KeyError, ValueError):
+        return []
+    for name, pid, created_at in rows:
+        with contextlib.suppress(psutil.Error):
+            if abs((process := psutil.Process(pid)).create_time() - created_at) < 2:
+                found.append((name, process))
+    return found
+
+
+def kill_recorded(record: WorkRecord) -> None:
+    roots = [process for _, process in recorded_processes(record)]
+    for process in [*roots, *descendants(roots)]:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+@dataclass
+class _ClassProcesses:
+    counted_s: dict[psutil.Process, float] = field(default_factory=dict)
+    stopped: bool = False
+    wanted: int = 0
+    """How many CPUs it could have used when it last ran."""
+    misplaced_s: float = 0.0
+    used_s: float = 0.0
+    total_s: float = 0.0
+    waited_s: float = 0.0
+    throttled_s: float = 0.0
+
+    def count(self) -> float:
+        """The CPU time used since the last count. Processes that have gone are dropped."""
+        gained_s, runnable = 0.0, 0
+        for process, before in list(self.counted_s.items()):
+            try:
+                with process.oneshot():
+                    self.counted_s[process] = after = cpu_time_with_children_s(process)
+                    runnable += process.status() == psutil.STATUS_RUNNING
+            except psutil.Error:
+                del self.counted_s[process]
+                after = 0.0  # Its time turns up again as its parent's, in this count or the next.
+            gained_s += after - before
+        used_s = max(0.0, gained_s + self.misplaced_s)
+        self.misplaced_s = min(0.0, gained_s)
+        if not (self.stopped and self.counted_s):
+            # The status is only the first thread's; the time shows the others, and children.
+            self.wanted = max(runnable, int(used_s / TURN_S + 0.25))
+        self.used_s += used_s
+        self.total_s += used_s
+        return used_s
+
+    def take(self, process: psutil.Process, *, is_new: bool = False) -> None:
+        """All of a new process's time counts, since it began in the class."""
+        with contextlib.suppress(psutil.Error):
+            self.counted_s[process] = 0.0 if is_new else cpu_time_with_children_s(process)
+            self._signal(process)
+
+    def set_stopped(self, stopped: bool) -> None:
+        if stopped != self.stopped:
+            self.stopped = stopped
+            for process in self.counted_s:
+                with contextlib.suppress(psutil.Error):
+                    self._signal(process)
+
+    def _signal(self, process: psutil.Process) -> None:
+        # psutil checks first that the pid is still the same process.
+        if self.stopped:
+            process.suspend()
+        else:
+            process.resume()
+
+
+class SignalEnforcer:
+    def __init__(
+        self,
+        cpus: float,
+        pinned: frozenset[int] | None,
+        earlier: WorkRecord,
+        save_record: SaveWorkRecord,
+    ) -> None:
+        self.cpus = cpus
+        self._pinned = pinned
+        self._save_record = save_record
+        self._scheduler = StrideScheduler(cpus)
+        self._groups: dict[str, _ClassProcesses] = {}
+        self._turn = TimeSlice()
+        self._paused_s = 0.0
+        self._measured_at = time.monotonic()
+        self._has_work = trio.Event()
+        self._recorded: WorkRecord = {}
+        self._source = f"signals-{os.urandom(4).hex()}"
+        """These counts end with the agent, so no later start may take them for its own."""
+        for name, process in recorded_processes(earlier):
+            self.prepare(name)
+            self._groups[name].take(process)
+        self._record()
+
+    def measure(self) -> Measurement:
+        now = time.monotonic()
+        elapsed_s, self._measured_at = max(now - self._measured_at, 1e-3), now
+        owners = {process: group for group in self._groups.values() for process in group.counted_s}
+        for process, ancestor in descendants(owners).items():
+            owners[ancestor].take(process, is_new=True)
+        self._record()
+        readings = {}
+        for name, group in self._groups.items():
+            readings[name] = estimate_reading(
+                group.used_s / elapsed_s,
+                group.waited_s / elapsed_s,
+                self.cpus,
+                node_paused=self._paused_s / elapsed_s,
+                throttled=group.throttled_s / elapsed_s,
+            )
+            group.used_s = group.waited_s = group.throttled_s = 0.0
+        self._paused_s = 0.0
+        return Measurement(self.cpus, readings)
+
+    def counters(self) -> dict[str, CpuCounters]:
+        totals = [(name, group.total_s) for name, group in self._groups.items()]
+        return {self._source: CpuCounters(dict(enumerate(totals, start=1)), len(totals))}
+
+    def enforce(self, controls: Controls | None) -> None:
+        self._scheduler.controls = controls or Controls(dict.fromkeys(self._groups, 1.0), {})
+
+    def prepare(self, name: str) -> None:
+        self._groups.setdefault(name, _ClassProcesses())
+
+    async def add(self, name: str, pid: int) -> None:
+        try:
+            process = psutil.Process(pid)
+        except psutil.Error:
+            raise ProcessLookupError("the process has gone") from None
+        os.kill(pid, 0)  # Raises unless this agent may signal it.
+        if self._pinned:
+            os.sched_setaffinity(pid, self._pinned)
+        for group in self._groups.values():
+            group.counted_s.pop(process, None)
+        self._groups[name].take(process)
+        self._record()
+        self._has_work.set()
+
+    async def run(self) -> None:
+        while True:
+            turn_at = time.monotonic()
+            while any(group.counted_s for group in self._groups.values()):
+                await trio.sleep(TURN_S)
+                elapsed_s, turn_at = time.monotonic() - turn_at, time.monotonic()
+                self._take_turn(elapsed_s)
+            self._has_work = trio.Event()
+            await self._has_work.wait()
+
+    def close(self) -> None:
+        for group in self._groups.values():
+            group.set_stopped(False)
+
+    def _take_turn(self, elapsed_s: float) -> None:
+        self._paused_s += elapsed_s * self._turn.node_paused
+        for name, group in self._groups.items():
+            if group.stopped and group.wanted:
+                group.waited_s += elapsed_s
+                group.throttled_s += elapsed_s * (name in self._turn.throttled)
+        used_s = {name: group.count() for name, group in self._groups.items()}
+        wanted = {name: group.wanted for name, group in self._groups.items()}
+        self._turn = self._scheduler.next_slice(elapsed_s, used_s, wanted)
+        for name, group in self._groups.items():
+            group.set_stopped(name in self._turn.stopped)
+
+    def _record(self) -> None:
+        record = record_of({name: g.counted_s for name, g in self._groups.items()})
+        if record != self._recorded:
+            self._recorded = record
+            self._save_record(record)

@@ -1,0 +1,198 @@
+"""All the processes beneath a runner, wherever they have tried to go.
+
+One task's processes: their start, their output, their limits and their end.
+"""
+
+import contextlib
+import ctypes
+import errno
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+
+from rackbank.scheduling.leases.task_queue import TaskCommand
+from rackbank.scheduling.limits import TASK_OUTPUT_BYTES_MAX
+
+_PR_SET_CHILD_SUBREAPER = 36
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_LIBC = ctypes.CDLL(None)
+
+KILL_GRACE_S = 3.0
+"""From SIGTERM to SIGKILL, for a task that is cancelled or out of time."""
+TAIL_BYTES = 16 << 10
+"""Of each stream beyond the limit, this much of the end is kept too, as errors come last."""
+_READ_BYTES = 64 << 10
+_DEFAULT_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+
+
+def become_subreaper() -> None:
+    """So that a daemon that forks twice is still a descendant."""
+    if sys.platform == "linux":
+        _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def _pids() -> list[int]:
+    names = os.listdir("/proc") if sys.platform == "linux" else ()  # noqa: PTH208
+    return [int(name) for name in names if name.isdigit()]
+
+
+def read_kernel_file(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123  # pathlib is slow to import.
+        return file.read(4096)
+
+
+def descendants() -> dict[int, int]:
+    """Each with its resident bytes."""
+    children: dict[int, list[tuple[int, int]]] = {}
+    for pid in _pids():
+        with contextlib.suppress(OSError, IndexError):
+            fields = read_kernel_file(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
+            children.setdefault(int(fields[1]), []).append((pid, int(fields[21]) * _PAGE_BYTES))
+    found: dict[int, int] = {}
+    pending = [os.getpid()]
+    while pending:
+        for pid, resident in children.pop(pending.pop(), ()):
+            found[pid] = resident
+            pending.append(pid)
+    return found
+
+
+def uses_more_than(limit: int) -> bool:
+    """A page that several share counts once. That is slow to find out, so it is asked last."""
+    resident = descendants()
+    if sum(resident.values()) <= limit:
+        return False
+    for pid in resident:
+        with contextlib.suppress(OSError, IndexError):
+            kilobytes = (
+                read_kernel_file(f"/proc/{pid}/smaps_rollup").partition(b"\nPss:")[2].split()[0]
+            )
+            resident[pid] = int(kilobytes) << 10
+    return sum(resident.values()) > limit
+
+
+def kill_session(leader: int) -> None:
+    """For what a runner that was killed has left, where no cgroup holds that."""
+    for pid in _pids():
+        with contextlib.suppress(OSError):
+            if os.getsid(pid) == leader:
+                os.kill(pid, signal.SIGKILL)
+
+
+def signal_descendants(group: int, number: int) -> None:
+    """Once each. Without /proc, only the task's own process group can be found."""
+    pids = descendants()
+    for pid in pids if sys.platform == "linux" else [-group]:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
+
+
+def count_oom_kills(path: str | None) -> int:
+    with contextlib.suppress(OSError, ValueError):
+        if path:
+            words = read_kernel_file(path).split()
+            return int(words[words.index(b"oom_kill") + 1])
+    return 0
+
+
+def find_program(command: TaskCommand) -> bytes:
+    """As `execvp` would, but by the task's own PATH. Raises `OSError`."""
+    name = command.argv[0]
+    if b"/" in name:
+        return name
+    for folder in command.environment.get(b"PATH", os.defpath.encode()).split(b":"):
+        path = (folder or b".") + b"/" + name
+        if os.access(path, os.X_OK) and not os.path.isdir(path):  # noqa: PTH112
+            return path
+    raise FileNotFoundError(errno.ENOENT, "not found on its PATH", name)
+
+
+class TaskProcess:
+    def __init__(
+        self,
+        program: bytes,
+        command: TaskCommand,
+        environment: dict[bytes, bytes],
+        printed: Callable[[int, bytes], None],
+    ) -> None:
+        """Raises `OSError` if it can't be started."""
+        self._printed, self._room = printed, TASK_OUTPUT_BYTES_MAX
+        self._tails: dict[int, bytes] = {}
+        self.started_at = time.monotonic()
+        self.time_out_at = self.started_at + (command.time_limit_s or float("inf"))
+        self.kill_at = float("inf")
+        self.status: int | None = None
+        self.cpu_s, self.peak_bytes = 0.0, 0
+        (out, out_end), (err, err_end) = os.pipe(), os.pipe()
+        self.pipes = {out: 1, err: 2}
+        try:
+            self._pid = os.posix_spawn(
+                program,
+                command.argv,
+                environment,
+                file_actions=[(os.POSIX_SPAWN_DUP2, out_end, 1), (os.POSIX_SPAWN_DUP2, err_end, 2)],
+                setpgroup=0,
+                setsigdef=_DEFAULT_SIGNALS,
+            )
+        except (OSError, ValueError):
+            self.close()
+            raise
+        finally:
+            os.close(out_end)
+            os.close(err_end)
+
+    def read(self, pipe: int) -> None:
+        stream = self.pipes[pipe]
+        if not (data := os.read(pipe, _READ_BYTES)):
+            del self.pipes[pipe]
+            os.close(pipe)
+            return
+        if kept := data[: self._room]:
+            self._room -= len(kept)
+            self._printed(stream, kept)
+        if len(kept) < len(data):
+            self._tails[stream] = (self._tails.get(stream, b"") + data[len(kept) :])[-TAIL_BYTES:]
+
+    def terminate(self, grace_s: float) -> None:
+        if self.kill_at == float("inf") and grace_s:
+            signal_descendants(self._pid, signal.SIGTERM)
+        self.kill_at = min(self.kill_at, time.monotonic() + grace_s)
+
+    def kill(self) -> None:
+        signal_descendants(self._pid, signal.SIGKILL)
+
+    def reap(self) -> bool:
+        """Whether all its processes have gone."""
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                return True
+            if not pid:
+                return False
+            self.cpu_s += usage.ru_utime + usage.ru_stime
+            self.peak_bytes = max(self.peak_bytes, usage.ru_maxrss * _RSS_UNIT)
+            if pid == self._pid and self.status is None:
+                self.status = status
+
+    def finish(self) -> None:
+        """A stranger may still hold a pipe, so this doesn't wait for the end of one."""
+        for pipe in list(self.pipes):
+            os.set_blocking(pipe, False)
+            with contextlib.suppress(BlockingIOError):
+                while pipe in self.pipes:
+                    self.read(pipe)
+        self.close()
+        if self._tails:
+            limit = TASK_OUTPUT_BYTES_MAX >> 20
+            self._printed(2, b"rackbank: output beyond %dM is dropped, but for its end\n" % limit)
+        for stream, tail in self._tails.items():
+            self._printed(stream, tail)
+
+    def close(self) -> None:
+        for pipe in self.pipes:
+            os.close(pipe)
+        self.pipes = {}

@@ -1,0 +1,46 @@
+"""What an agent knows of itself without asking anyone, for health checks and metrics."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from rackbank.banking.measure import Measurement
+from rackbank.banking.weights import Controls
+from rackbank.hierarchy.member import Member
+
+if TYPE_CHECKING:
+    from rackbank.scheduling.leases.table import LeaseTable
+
+STALLED_PERIODS = 10
+STALLED_S_MIN = 5.0
+
+
+class AgentHealth:
+    def __init__(
+        self, member: Member, drops: Mapping[str, int], ledger: "Callable[[], LeaseTable | None]"
+    ) -> None:
+        """There is no ledger until jobs have been turned on."""
+        self.member, self.drops, self.lease_table = member, drops, ledger
+        self.measurement = Measurement(0.0, {})
+        self.measured_at = time.monotonic()
+        self.used_s: dict[str, float] = {}
+        """CPU time by class, since the agent started or the class got a place here."""
+        self.controls: Controls | None = None
+
+    def record(self, measurement: Measurement) -> None:
+        now = time.monotonic()
+        self.used_s = {
+            name: self.used_s.get(name, 0.0) + reading.usage * (now - self.measured_at)
+            for name, reading in measurement.readings.items()
+        }
+        self.measurement, self.measured_at = measurement, now
+
+    def why_not_live(self) -> str | None:
+        silence_s = time.monotonic() - self.measured_at
+        if silence_s > max(STALLED_S_MIN, STALLED_PERIODS * self.member.period_s):
+            return f"this agent has measured nothing for {silence_s:.0f} s; restart it"
+        return None
+
+    def why_not_ready(self) -> str | None:
+        seeking = "this member is looking for its manager; if that lasts, run `rackbank doctor`"
+        return self.why_not_live() or (None if self.member.in_tree else seeking)

@@ -1,0 +1,162 @@
+"""The agent's side of its child processes: the spawner, connections to children, and proxies."""
+
+import contextlib
+import math
+import secrets
+import socket
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgpack
+import trio
+
+from rackbank.agents.children.protocol import READ_BYTES, agent_decoder, encode
+from rackbank.agents.jobs.errors import IoRequestError
+from rackbank.agents.network.connections import CONNECTION_ERRORS
+from rackbank.scheduling.leases.messages import User
+
+_SPAWN_TIMEOUT_S = 30.0
+_COMMAND = [sys.executable, "-P", "-m", "rackbank.agents.children.spawner"]
+
+
+class ChildConnection:
+    """The agent's connection to one child process, which may be a user's and so isn't trusted.
+
+    Receiving raises `EOFError` if the child has exited or broken the protocol, and
+    `trio.TooSlowError` if its next message takes longer than `timeout_s`.
+    """
+
+    def __init__(
+        self, stream: trio.SocketStream, *, bytes_max: int = 1 << 20, timeout_s: float = math.inf
+    ) -> None:
+        self.stream, self._decoder, self._timeout_s = stream, agent_decoder(bytes_max), timeout_s
+
+    async def send(self, *message: object, passed: socket.socket | None = None) -> None:
+        """The child gets its own descriptor for the `passed` socket."""
+        await send_with_socket(self.stream, encode(*message), passed)
+
+    async def receive(self) -> Any:
+        try:
+            while (message := next(self._decoder, None)) is None:
+                with trio.fail_after(self._timeout_s):
+                    data = await self.stream.receive_some(READ_BYTES)
+                if not data:
+                    raise EOFError
+                self._decoder.feed(data)
+        except (ValueError, msgpack.UnpackException, trio.BrokenResourceError):
+            raise EOFError from None
+        return message
+
+    async def result(self) -> Any:
+        """The value in the child's reply. Raises `IoRequestError` if the child replies with an error."""
+        return result_in(await self.receive())
+
+
+def result_in(reply: object) -> Any:
+    match reply:
+        case ("result", value, *_):
+            return value
+        case ("error", str(text), is_permanent, *_):
+            raise IoRequestError(text, is_lasting=bool(is_permanent))
+    raise EOFError
+
+
+def stream_of(connection: socket.socket) -> trio.SocketStream:
+    return trio.SocketStream(trio.socket.from_stdlib_socket(connection))
+
+
+async def send_with_socket(
+    stream: trio.SocketStream, data: bytes, passed: socket.socket | None
+) -> None:
+    """Sends the data, and with its first byte the descriptor of `passed`, if that is given."""
+    sent = 0
+    if passed:
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, passed.fileno().to_bytes(4, sys.byteorder)
+        sent = await stream.socket.sendmsg([data], [rights])
+    if data[sent:]:
+        await stream.send_all(data[sent:])
+
+
+class Spawner:
+    """Starts the spawner process, and asks it to fork children.
+
+    Forking the agent itself would be slow, and would hand every task a copy of the cluster key.
+    Under systemd the spawner is a unit of its own, so that tasks don't inherit the agent's sandbox.
+    """
+
+    def __init__(self, label: str, *, by_systemd: bool) -> None:
+        self._label, self._by_systemd = label, by_systemd
+        self._turn = trio.Lock()
+        self._connection: ChildConnection | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> ChildConnection:
+        command = _COMMAND
+        if self._by_systemd:
+            unit = f"--unit={self._label}-spawner-{secrets.token_hex(4)}"
+            flags = ["--quiet", "--pipe", "--collect", unit, "--property=KillMode=process"]
+            flags += ["--description=Starts rackbank's tasks", "--property=TasksMax=infinity"]
+            command = ["systemd-run", *flags, *command]
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                command,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                cwd="/",
+                start_new_session=True,
+            )
+        self._connection = ChildConnection(stream_of(ours))
+        return self._connection
+
+    async def spawn(self, user: User, terms: dict[str, object], given: socket.socket) -> int:
+        """The pid of a child that runs as that user, and has the socket. Raises `OSError`."""
+        terms = {"uid": user.uid, "gid": user.gid, "gids": user.gids, **terms}
+        async with self._turn:
+            if self._process and self._process.poll() is not None:
+                self.close()  # It keeps no state, so another will do.
+            reason = "the spawner ended; see the agent's log"
+            # Shielded, or the next caller would get this reply.
+            with trio.move_on_after(_SPAWN_TIMEOUT_S, shield=True):
+                try:
+                    connection = self._connection or self.start()
+                    await connection.send("spawn", terms, passed=given)
+                    return int(await connection.result())
+                except IoRequestError as failure:
+                    reason = failure.failure.text
+                except CONNECTION_ERRORS as error:
+                    reason = str(error) or reason
+            self.close()  # It may have forked, so the socket must never be offered again.
+            raise OSError(reason)
+
+    def close(self) -> None:
+        """It ends with its input. Runners go on."""
+        if self._connection:
+            self._connection.stream.socket.close()
+        if self._process:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(1.0)
+        self._connection = self._process = None
+
+
+class ProxyPool:
+    """Starts proxies, each of which does one operation as a user, up to a limit for each user."""
+
+    def __init__(self, spawner: Spawner, per_user_max: int) -> None:
+        self._spawner = spawner
+        self._slots = defaultdict[int, trio.Semaphore](lambda: trio.Semaphore(per_user_max))
+
+    @contextlib.asynccontextmanager
+    async def start(
+        self, user: User, spec: dict[str, object], timeout_s: float = math.inf
+    ) -> AsyncIterator[ChildConnection]:
+        """`timeout_s` bounds each wait for the proxy. Raises `OSError` if none can be started."""
+        async with self._slots[user.uid]:
+            ours, theirs = socket.socketpair()
+            async with stream_of(ours) as stream:
+                with theirs:
+                    await self._spawner.spawn(user, spec, theirs)
+                yield ChildConnection(stream, timeout_s=timeout_s)

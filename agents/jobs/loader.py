@@ -1,0 +1,89 @@
+"""Starts the job service once it is needed, so that a cluster without jobs pays nothing for it."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import trio
+
+from rackbank.agents.cgroups.enforcer import Enforcer
+from rackbank.agents.daemon.options import AgentOptions
+from rackbank.agents.network.endpoint import Endpoint
+from rackbank.agents.network.local_server import Caller
+from rackbank.agents.state_folder import CACHE, JOBS, LEASES, VMS, StateFolder
+from rackbank.common.errors import Failure
+from rackbank.hierarchy.events import Event
+from rackbank.hierarchy.member import Member
+from rackbank.scheduling import JOBS_ARE_OFF
+
+if TYPE_CHECKING:
+    from rackbank.agents.jobs.service import JobService
+    from rackbank.scheduling.leases.table import LeaseTable
+
+
+def _load() -> "type[JobService]":
+    from rackbank.agents.jobs.service import JobService, prepare_codecs
+
+    prepare_codecs()
+    return JobService
+
+
+class JobServiceLoader:
+    def __init__(
+        self,
+        options: AgentOptions,
+        member: Member,
+        state: StateFolder,
+        enforcer: Enforcer | None,
+        endpoint: Endpoint,
+    ) -> None:
+        self._options, self._member, self._state = options, member, state
+        self._enforcer, self._endpoint = enforcer, endpoint
+        self._service: JobService | None = None
+        self._loaded: trio.Event | None = None
+
+    def attach(self, nursery: trio.Nursery, tell_member: Callable[[Event], None]) -> None:
+        """Jobs from before they were turned off can still be read and cancelled."""
+        self._nursery, self._tell_member = nursery, tell_member
+        has_history = any((self._state.path / n).exists() for n in (JOBS, LEASES, CACHE, VMS))
+        if self._options.dev_uid is not None or has_history or self._is_enabled():
+            self._start()
+
+    def start_if_enabled(self) -> None:
+        if self._service is None and self._loaded is None and self._is_enabled():
+            self._loaded = trio.Event()
+            self._nursery.start_soon(self._start_soon, self._loaded)
+
+    async def serve(self, caller: Caller, body: object) -> dict[str, object]:
+        self.start_if_enabled()
+        if self._loaded is not None:
+            await self._loaded.wait()
+        if self._service is None:
+            raise Failure(JOBS_ARE_OFF)
+        return await self._service.serve(caller, body)
+
+    def lease_table(self) -> "LeaseTable | None":
+        return self._service.lease_table if self._service else None
+
+    def close(self) -> None:
+        if self._service:
+            self._service.close()
+
+    def _is_enabled(self) -> bool:
+        return bool(self._member.documents.policy.jobs.enabled)
+
+    async def _start_soon(self, loaded: trio.Event) -> None:
+        # Loading takes about a period, for which a manager must not fall silent.
+        await trio.to_thread.run_sync(_load)
+        self._start()
+        loaded.set()
+
+    def _start(self) -> None:
+        self._service = _load()(
+            self._options,
+            self._member,
+            self._state,
+            self._enforcer,
+            self._endpoint,
+            self._nursery,
+            self._tell_member,
+        )

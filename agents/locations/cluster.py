@@ -1,0 +1,148 @@
+"""A running cluster's topology and latencies, through a member on this machine.
+
+Tells a subscriber what moves.
+
+The root keeps one revision, which changes with any roll or any node's holdings. Asking for it costs
+the same at any size of cluster, so the tree is walked only after something has happened.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rackbank.agents.network.local_client import ask, is_gone
+from rackbank.common.errors import Failure
+from rackbank.topology.address import split_address
+from rackbank.topology.blocks.index import Block
+from rackbank.topology.changes import Move, MoveKind, MoveTracker, Positions
+from rackbank.topology.layout import Host, Topology
+
+POLL_S = 0.25
+FAILURE_TIMEOUT_S = 60.0
+"""A watch outlasts a restart of the local agent or a takeover, but not this much failure."""
+
+
+class ClusterSnapshot:
+    def __init__(self, folder: Path, beside: Topology | None) -> None:
+        """`beside` gives hosts that aren't members, and members' other names."""
+        status, told = ask(folder, "GetStatus"), ask(folder, "GetGuests")
+        self.status: dict[str, Any] = status
+        self.members: dict[str, Any] = {each["name"]: each for each in status["members"]}
+        self.is_complete: bool = told["complete"]
+        others = dict(beside.hosts) if beside else {}
+        hosts = {}
+        for name, member in self.members.items():
+            aliases = [split_address(member["address"])[0], member["address"]]
+            for known_as in (name, aliases[0]) if beside else ():
+                if beside and (listed := others.pop(beside.canonical_name(known_as), None)):
+                    aliases += [listed.name, *listed.aliases]
+            unique = tuple(each for each in dict.fromkeys(aliases) if each != name)
+            hosts[name] = Host(name, member["location"], unique)
+        guests = [
+            Host(each["name"], hosts[each["host"]].location, tuple(each["aliases"]), each["host"])
+            for each in told["guests"]
+            if each["host"] in hosts and each["name"] not in hosts
+        ]
+        warnings = list(beside.warnings if beside else ())
+        if not self.is_complete:
+            warnings.append("some members didn't answer, so hosts may be missing")
+        self.topology = Topology(
+            [*others.values(), *hosts.values(), *guests], "the cluster", warnings
+        )
+
+    def gone(self) -> set[str]:
+        return {name for name, each in self.members.items() if is_gone(each)}
+
+
+class LatencyMetric:
+    """A round trip in seconds, as the source times it. A guest's is its host's."""
+
+    more_is_nearer = False
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def measure(self, sources: Sequence[Host], targets: Sequence[Host]) -> list[Sequence[float]]:
+        ends = ([host.machine for host in hosts] for hosts in (sources, targets))
+        rows = ask(self._folder, "GetLatency", sources=next(ends), targets=next(ends))["rows"]
+        return [[math.nan if seconds is None else seconds for seconds in row] for row in rows]
+
+
+def places_in(snapshot: ClusterSnapshot, blocks: Iterable[Block]) -> Positions:
+    places: dict[tuple[MoveKind, str], tuple[str, ...]] = {
+        ("member", name): (member["location"], member["address"])
+        for name, member in snapshot.members.items()
+        if not is_gone(member)
+    }
+    for host in snapshot.topology.hosts.values():
+        if host.guest_of:
+            places["guest", host.name] = host.guest_of, host.location
+    for block in blocks:
+        key: tuple[MoveKind, str] = (
+            "block",
+            f"{block.file}:{block.offset}:{block.offset + block.length}",
+        )
+        if block.nodes:
+            places[key] = tuple(sorted({*places.get(key, ()), *block.nodes}))
+    return places
+
+
+class MoveWatcher:
+    """Iterate over it to wait for each `Move`, or `poll` it from a loop of your own."""
+
+    def __init__(
+        self,
+        revision: Callable[[], str | None],
+        look: Callable[[], Positions | None],
+        every_s: float,
+    ) -> None:
+        self._ask_revision, self._look, self._every_s = revision, look, every_s
+        self._tracker: MoveTracker | None = None
+        self._revision: str | None = None
+        self._moves: deque[Move] = deque()
+        self._looked_at = time.monotonic()
+        self._answered_at = self._looked_at
+        self._catch_up()
+        while self._tracker is None:
+            time.sleep(POLL_S)
+            self.poll()
+
+    def __iter__(self) -> "MoveWatcher":
+        return self
+
+    def __next__(self) -> Move:
+        while not self._moves:
+            self._moves = deque(self.poll())
+            if not self._moves:
+                time.sleep(POLL_S)
+        return self._moves.popleft()
+
+    def poll(self) -> list[Move]:
+        """What has moved since the last call. It waits for no move."""
+        moves, self._moves = list(self._moves), deque()
+        reason = "a part of the cluster doesn't answer; try again"
+        try:
+            moves += self._catch_up()
+        except Failure as error:
+            reason = str(error)
+        if time.monotonic() - self._answered_at > FAILURE_TIMEOUT_S and not moves:
+            raise Failure(reason)
+        return moves
+
+    def _catch_up(self) -> list[Move]:
+        revision, now = self._ask_revision(), time.monotonic()
+        if (
+            revision is not None
+            and revision == self._revision
+            and now < self._looked_at + self._every_s
+        ):
+            self._answered_at = now
+            return []
+        if revision is None or (places := self._look()) is None:
+            return []
+        self._revision, self._looked_at, self._answered_at = revision, now, now
+        self._tracker = self._tracker or MoveTracker(places)
+        return self._tracker.update(places)

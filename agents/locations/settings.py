@@ -1,0 +1,125 @@
+"""`locations.toml`: what the tree can't know by itself. Commands and the HTTP API read it."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from rackbank.agents.storage.blocks import CentralServer
+from rackbank.agents.storage.webhdfs import WebHdfsClient, split_url
+from rackbank.common.errors import BadInput
+from rackbank.common.text import parse_toml, read_text
+from rackbank.common.validation import Rate, TomlTable, checked_by, key_path, validate
+from rackbank.topology.blocks.hdfs import read_listing
+from rackbank.topology.blocks.index import Storage, is_within, normalize_path
+from rackbank.topology.distances import BandwidthMetric, LinkSpeed, Metric, TableMetric
+from rackbank.topology.hostlist import expand_hostlist
+from rackbank.topology.layout import Topology
+
+
+def _checked_url(url: str) -> str:
+    split_url(url)
+    return url
+
+
+class _Speeds(TomlTable):
+    up: Annotated[Rate, Field(gt=0)]
+    down: Annotated[Rate, Field(gt=0)]
+
+
+_Link = Annotated[
+    _Speeds, BeforeValidator(lambda v: v if isinstance(v, dict) else {"up": v, "down": v})
+]
+
+
+class _BandwidthTable(TomlTable):
+    node: _Link
+    uplink: _Link | None = None
+    links: dict[str, _Link] = Field(default_factory=dict)
+
+
+class _MetricTable(TomlTable):
+    file: str
+    more_is_nearer: bool = False
+
+
+class _StorageTable(TomlTable):
+    webhdfs: Annotated[
+        list[Annotated[str, checked_by(_checked_url)]],
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    ] = Field(default_factory=list, max_length=8)
+    user: str | None = None
+    listing: str | None = None
+    server: str | None = None
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if sum(map(bool, (self.webhdfs, self.listing, self.server))) != 1:
+            raise ValueError("give just one of webhdfs, listing and server")
+        return self
+
+
+class _SettingsFile(TomlTable):
+    topology: str | None = None
+    labels: list[str] = Field(default_factory=list)
+    bandwidth: _BandwidthTable | None = None
+    metrics: dict[str, _MetricTable] = Field(default_factory=dict)
+    storage: dict[str, _StorageTable] = Field(default_factory=dict)
+
+
+class LocationSettings:
+    """Files that it names are found from its own folder."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        file = self._file = validate(
+            _SettingsFile, parse_toml(read_text(path), str(path)), str(path)
+        )
+        self.topology = path.parent / file.topology if file.topology else None
+        self.labels = file.labels
+        self.metrics = [*(["bandwidth"] if file.bandwidth else []), *file.metrics]
+        self._opened: dict[str, tuple[object, Storage]] = {}
+        try:
+            self._storage = {normalize_path(prefix): each for prefix, each in file.storage.items()}
+        except BadInput as error:
+            raise BadInput(f"{path}: storage: {error}") from None
+        if taken := {"hops", "latency", "bandwidth"} & file.metrics.keys():
+            raise BadInput(f"{path}: {key_path('metrics', min(taken))}: is built in; rename it")
+
+    def metric(self, name: str, topology: Topology) -> Metric:
+        if table := self._file.metrics.get(name):
+            file = self._path.parent / table.file
+            return TableMetric(file, topology, more_is_nearer=table.more_is_nearer)
+        stated = self._file.bandwidth
+        assert stated, "the name is one of `metrics`"
+        links: dict[str, LinkSpeed] = {}
+        for key, speeds in stated.links.items():
+            try:
+                ends = [
+                    *map(
+                        topology.resolve_host_or_domain,
+                        [key] if key.startswith("/") else expand_hostlist(key),
+                    )
+                ]
+            except BadInput as error:
+                raise BadInput(f"{self._path}: bandwidth.links: {error}") from None
+            links |= dict.fromkeys(ends, LinkSpeed(speeds.up, speeds.down))
+        uplink = LinkSpeed(stated.uplink.up, stated.uplink.down) if stated.uplink else LinkSpeed()
+        return BandwidthMetric(LinkSpeed(stated.node.up, stated.node.down), uplink, links)
+
+    def storage_of(self, path: str) -> Storage | None:
+        """That of the longest prefix. A listing is read again only once it has changed."""
+        prefix = max(
+            (each for each in self._storage if is_within(path, each)), key=len, default=None
+        )
+        if prefix is None:
+            return None
+        table = self._storage[prefix]
+        if table.server:
+            return CentralServer(table.server)
+        listing = self._path.parent / table.listing if table.listing else None
+        version = listing.stat().st_mtime_ns if listing and listing.exists() else None
+        if prefix not in self._opened or self._opened[prefix][0] != version:
+            opened = read_listing(listing) if listing else WebHdfsClient(table.webhdfs, table.user)
+            self._opened[prefix] = version, opened
+        return self._opened[prefix][1]

@@ -1,0 +1,78 @@
+"""The agent's log: a fixed event name with fields, on stderr, and never a flood."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import MutableMapping
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+# structlog imports these if it can, for features that we don't use; that would cost an agent 6 MB.
+_kept_out = {"rich", "greenlet"} - sys.modules.keys()
+sys.modules.update(dict.fromkeys(_kept_out))  # type: ignore[arg-type]
+# It imports asyncio too, only for its `await` methods, which don't work under Trio.
+_asyncio_is_unloaded = "asyncio" not in sys.modules
+if _asyncio_is_unloaded:
+    _deferred = sys.modules["asyncio"] = ModuleType("asyncio")
+import structlog  # noqa: E402
+
+for _name in _kept_out:
+    del sys.modules[_name]
+if _asyncio_is_unloaded:
+    del sys.modules["asyncio"]
+    vars(_deferred)["__getattr__"] = lambda name: getattr(import_module("asyncio"), name)
+
+WINDOW_S = 10.0
+LINES_PER_WINDOW = 20
+"""For each event name. The next line that is written says how many were left out."""
+
+log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
+
+
+class _RateLimiter:
+    def __init__(self) -> None:
+        self._window_at = 0.0
+        self._written: Counter[str] = Counter()
+        self._left_out: Counter[str] = Counter()
+
+    def __call__(self, _logger: Any, _level: str, line: MutableMapping[str, Any]) -> Any:
+        if time.monotonic() - self._window_at > WINDOW_S:
+            self._window_at = time.monotonic()
+            self._written.clear()
+        event = line["event"]
+        self._written[event] += 1
+        if self._written[event] > LINES_PER_WINDOW:
+            self._left_out[event] += 1
+            raise structlog.DropEvent
+        if event in self._left_out:
+            line["left_out"] = self._left_out.pop(event)
+        return line
+
+
+class _Stderr:
+    """A log that can't be written, on a full disk or a closed pipe, must not stop the agent."""
+
+    def info(self, line: str) -> None:
+        try:
+            print(line, file=sys.stderr, flush=True)
+        except OSError:
+            return
+
+    warning = info
+
+
+def configure_logging(*, as_json: bool) -> None:
+    renderer = structlog.processors.LogfmtRenderer(key_order=["timestamp", "level", "event"])
+    structlog.configure(
+        processors=[
+            _RateLimiter(),
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            structlog.processors.JSONRenderer() if as_json else renderer,
+        ],
+        logger_factory=lambda *_: _Stderr(),
+    )
+
+
+configure_logging(as_json=False)  # structlog's own default is stdout, which is for data.

@@ -1,1 +1,0 @@
-"""What is done with the operator key: signing documents, and rotating keys."""

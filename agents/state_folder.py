@@ -1,0 +1,242 @@
+"""What a member stores, in its state folder.
+
+    lock                               locked while the agent runs; holds its pid
+    member.json                        its incarnation, known peers and terms, and where its work is
+    holdings.json                      the blocks and guests that are registered here, if any
+    events.json                        the cluster's, if it has been the root or a successor
+    originals.json                     others' weights and quotas, from before they were written
+    history/minutes.db, hours.db       what this node recorded; copies.db has other nodes' hours
+    jobs/ID.job, ID.journal            each job that it holds; leases/ has those that run here
+    vms/ID.json                        the record of each VM that it holds or keeps
+    cache/                             copies of tasks' inputs, and outputs not yet written back
+    released                           present from `release` until `release --undo`
+    documents/policy-7-1a2b….json      every signed document that it has held; of keyrings, the last
+
+A damaged file is set aside. Peers hold the same documents, but holdings must be registered again.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import trio
+
+from rackbank.agents import json_files
+from rackbank.agents.folders import folder_error
+from rackbank.agents.logs import log
+from rackbank.common.errors import BadInput, Failure
+from rackbank.common.serialization import as_dict
+from rackbank.hierarchy.documents.document import KINDS, BadSignature, Document
+from rackbank.hierarchy.documents.keys import Keyring, parse_keyring
+from rackbank.hierarchy.documents.store import POLICIES_MAX, DocumentStore
+from rackbank.hierarchy.events import SaveState
+from rackbank.hierarchy.tree.view import PEERS_MAX, next_count
+from rackbank.hierarchy.wire.messages import Address, Count, Location
+from rackbank.hierarchy.wire.requests import ClusterEvent, EventList
+from rackbank.topology.blocks.inventory import Inventory
+
+_LOCK = "lock"
+_MEMBER = "member.json"
+_INVENTORY = "holdings.json"
+_EVENTS = "events.json"
+_DOCUMENTS = "documents"
+HISTORY = "history"
+JOBS = "jobs"
+LEASES = "leases"
+CACHE = "cache"
+VMS = "vms"
+_DOCUMENT_NAME = re.compile(r"([a-z]+)-([0-9]{1,10})-([0-9a-f]{16})\.json")
+_SAVE_INTERVAL_S = 0.2
+_SAVE_RETRY_S = 5.0
+
+
+@dataclass
+class MemberRecord:
+    cluster_id: str
+    incarnation: Count = 0
+    peers: tuple[Address, ...] = ()
+    work: dict[str, object] = field(default_factory=dict)
+    terms: dict[Location, Count] = field(default_factory=dict)
+    name: str = ""
+    adopts_under: str | None = None
+
+
+class StateFolder:
+    """A state folder, which this process has to itself until it exits or closes it."""
+
+    def __init__(self, path: Path, cluster_id: str) -> None:
+        self.path = path
+        try:
+            (path / _DOCUMENTS).mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Failure(f"another agent is using {path}; give this one its own --state") from None
+        except OSError as error:
+            raise folder_error(path, error, "--state") from None
+        with contextlib.suppress(OSError):  # A full disk must not keep the agent from starting.
+            os.pwrite(self._lock, b"%-10d\n" % os.getpid(), 0)
+        try:
+            self.record = read_record(path) or MemberRecord(cluster_id)
+            if self.record.cluster_id != cluster_id:
+                raise BadInput(f"{path} belongs to another cluster; choose another with --state")
+        except BadInput:
+            self.close()
+            raise
+        self.record.incarnation = next_count(self.record.incarnation)
+        self._changed = trio.Event()
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def saved_state(self) -> SaveState:
+        record = self.record
+        return SaveState(record.incarnation, record.peers[:PEERS_MAX], tuple(record.terms.items()))
+
+    def update_state(self, memory: SaveState) -> None:
+        record = self.record
+        record.incarnation, record.peers = memory.incarnation, memory.peers
+        record.terms = dict(memory.terms)
+        self._changed.set()
+
+    def record_work(self, work: dict[str, object]) -> None:
+        self.record.work = work
+        self._changed.set()
+
+    def save_record(self) -> None:
+        self._save(as_dict(self.record))
+
+    async def save_on_change(self) -> None:
+        while True:
+            await self._changed.wait()
+            self._changed = trio.Event()
+            if not (saved := await trio.to_thread.run_sync(self._save, as_dict(self.record))):
+                self._changed.set()
+            await trio.sleep(_SAVE_INTERVAL_S if saved else _SAVE_RETRY_S)
+
+    def _save(self, record: dict[str, object]) -> bool:
+        try:
+            json_files.save(self.path / _MEMBER, record)
+        except OSError as error:  # A full disk must not stop the agent from enforcing.
+            log.warning("storing_failed", kind="member", reason=str(error))
+            return False
+        return True
+
+    def load_inventory(self) -> Inventory:
+        return _read_or_set_aside(self.path / _INVENTORY, Inventory) or Inventory()
+
+    def load_events(self) -> tuple[ClusterEvent, ...]:
+        return (_read_or_set_aside(self.path / _EVENTS, EventList) or EventList(())).events
+
+    def store(self, item: Document | Inventory | EventList) -> None:
+        if isinstance(item, EventList):
+            happenings = [*map(as_dict, item.events)]
+            json_files.save(self.path / _EVENTS, {"happenings": happenings}, compact=True)
+            return
+        if isinstance(item, Document):
+            self._store_document(item)
+            return
+        blocks, guests = ([*map(as_dict, each)] for each in (item.blocks, item.guests))
+        json_files.save(self.path / _INVENTORY, {"blocks": blocks, "guests": guests}, compact=True)
+
+    def _store_document(self, document: Document) -> None:
+        version, digest = document.full_version
+        path = self.path / _DOCUMENTS / f"{document.kind}-{version}-{digest:016x}.json"
+        path.parent.mkdir(exist_ok=True)
+        is_secret = document.kind == "keyring"
+        json_files.save(path, as_dict(document), 0o600 if is_secret else 0o644)
+        if is_secret:  # A retired key would open traffic that someone has recorded.
+            for other in set(_document_paths(self.path, "keyring")) - {path}:
+                other.unlink(missing_ok=True)
+
+    def load_documents(self, shelf: DocumentStore) -> None:
+        load_documents(self.path, shelf)
+
+
+def load_documents(state: Path, shelf: DocumentStore) -> None:
+    """With the latest policies, and the greatest sound document of each other kind."""
+    for kind in KINDS:
+        for path in _document_paths(state, kind)[:POLICIES_MAX]:
+            if _load_document(path, shelf) and kind != "policy":
+                break
+
+
+def _document_paths(state: Path, kind: str) -> list[Path]:
+    """The greatest first."""
+    named = {}
+    for path in (state / _DOCUMENTS).glob(f"{kind}-*.json"):
+        if found := _DOCUMENT_NAME.fullmatch(path.name):
+            named[path] = int(found[2]), found[3]
+    return sorted(named, key=named.__getitem__, reverse=True)
+
+
+def _load_document(path: Path, shelf: DocumentStore) -> bool:
+    try:
+        document = json_files.load(path, Document)
+    except json_files.CorruptFile:
+        json_files.set_aside(path)
+        return False
+    try:
+        shelf.add(document)
+    except BadSignature:
+        if document.kind == "keyring":
+            shelf.use_unverified_keys(document)
+        else:
+            json_files.set_aside(path)
+    except BadInput as error:  # A later release wrote it, and may yet read it again.
+        log.warning("document_skipped", path=str(path), reason=str(error))
+    return document in shelf
+
+
+def read_record(path: Path) -> MemberRecord | None:
+    return _read_or_set_aside(path / _MEMBER, MemberRecord)
+
+
+def peek_at_record(path: Path) -> MemberRecord | None:
+    """For an onlooker, which must leave even a damaged file where it is."""
+    return json_files.load(path / _MEMBER, MemberRecord) if (path / _MEMBER).exists() else None
+
+
+def peek_at_keyring(path: Path, cluster_id: str) -> Keyring:
+    """The rotated cluster keys that a member has stored, if any can be read."""
+    for file in (path / _DOCUMENTS).glob("keyring-*.json"):
+        with contextlib.suppress(BadInput):
+            return parse_keyring(json_files.load(file, Document).text, str(file), cluster_id)
+    return Keyring()
+
+
+def _read_or_set_aside(path: Path, kind: type[json_files.Content]) -> json_files.Content | None:
+    try:
+        return json_files.load(path, kind) if path.exists() else None
+    except json_files.CorruptFile:
+        json_files.set_aside(path)
+        return None
+
+
+def wipe_state(path: Path) -> None:
+    """As if the disk were new, but for the pids of work held by signals, which nothing else has."""
+    record = read_record(path)
+    for folder in (_DOCUMENTS, HISTORY, JOBS, CACHE, VMS):
+        shutil.rmtree(path / folder, ignore_errors=True)
+    for name in (_MEMBER, _INVENTORY, _EVENTS):
+        (path / name).unlink(missing_ok=True)
+    if record and record.work.get("enforcer") == "signals":
+        json_files.save(path / _MEMBER, as_dict(MemberRecord(record.cluster_id, work=record.work)))
+
+
+def running_pid(path: Path) -> int | None:
+    """The agent that is using a state folder. The lock proves that the pid is still that agent."""
+    try:
+        with (path / _LOCK).open("rb") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                pid = lock.read(10).strip()
+                return int(pid) if pid.isdigit() else None
+    except FileNotFoundError:
+        pass
+    return None

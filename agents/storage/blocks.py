@@ -1,0 +1,182 @@
+"""Files that this machine can see: on its own disks, or on a central server such as NFS.
+
+Blocks that are registered on nodes' own disks, through a member on this machine.
+"""
+
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rackbank.agents.network.local_client import ask
+from rackbank.common.errors import BadInput, Failure, quoted
+from rackbank.common.sizes import BYTES_MAX, checked_range
+from rackbank.topology.blocks.index import (
+    REPLICATED,
+    Block,
+    ByteRange,
+    NoSuchFile,
+    is_within,
+    normalize_path,
+    parse_encoding,
+)
+from rackbank.topology.blocks.inventory import BLOCKS_MAX
+
+FILES_MAX = 1_000_000
+_SERVER_IN_SOURCE = {
+    ("nfs", "nfs4"): re.compile(r"\[?(.+?)\]?:/"),
+    ("cifs", "smb3"): re.compile(r"//([^/]+)"),
+}
+
+REQUEST_CHARS_MAX = 500_000
+"""Escaping may make a path twelve times as long, and it must still fit a local request."""
+_CHARS_PER_BLOCK_MIN = 100
+"""So that a request has no more blocks than a member takes at once."""
+
+_Row = tuple[str, int, int, str]
+
+
+def files_at(path: str) -> Iterator[tuple[str, int]]:
+    """A file, or each beneath a folder, with its size. Links to folders beneath aren't followed."""
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    try:
+        walked = os.walk(path, onerror=refuse) if stat.S_ISDIR(Path(path).stat().st_mode) else None
+        found = (
+            (Path(folder, n) for folder, _, names in walked for n in names)
+            if walked
+            else [Path(path)]
+        )
+        for count, file in enumerate(found):
+            if count == FILES_MAX:
+                raise Failure(f"{path} holds more than {FILES_MAX:,} files; name less at a time")
+            if file.is_file():
+                yield str(file), file.stat().st_size
+    except OSError as error:
+        kind = NoSuchFile if isinstance(error, FileNotFoundError | NotADirectoryError) else Failure
+        raise kind(f"{error.filename}: {error.strerror}; check the path") from None
+
+
+class CentralServer:
+    """Every file is one block, on the server. It must be mounted here, for the files' sizes."""
+
+    def __init__(self, server: str) -> None:
+        self.server = server
+
+    def get_block_info(self, file: str, byte_range: ByteRange | None = None) -> list[Block]:
+        start, end = checked_range(byte_range)
+        files = files_at(normalize_path(file))
+        blocks = (Block(path, 0, size, REPLICATED, (self.server,)) for path, size in files)
+        return sorted(block for block in blocks if block.overlaps(start, end))
+
+
+def mounted_server(path: str, mounts: Path = Path("/proc/self/mounts")) -> CentralServer | None:
+    """The NFS or SMB server from which a path is mounted on this machine."""
+    try:
+        rows = [line.split()[:3] for line in mounts.read_text(errors="replace").splitlines()]
+    except OSError:
+        return None
+    real = os.path.realpath(path)
+    holding = [row for row in rows if is_within(real, _unescaped(row[1]))]
+    # Of two at one mount point, the later hides the earlier.
+    source, _, kind = max(reversed(holding), key=lambda row: len(row[1]), default=("", "", ""))
+    for kinds, pattern in _SERVER_IN_SOURCE.items():
+        if kind in kinds and (found := pattern.match(source)):
+            return CentralServer(found[1])
+    return None
+
+
+def _unescaped(mount_point: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda digits: chr(int(digits[1], 8)), mount_point)
+
+
+class RegisteredBlocks:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.is_complete = True
+        """Whether everyone that might hold a block answered the last query."""
+
+    def get_block_info(self, file: str, byte_range: ByteRange | None = None) -> list[Block]:
+        path, (start, end) = normalize_path(file), checked_range(byte_range)
+        reply = ask(self._folder, "Locate", path=path, start=start, end=end)
+        self.is_complete = reply["complete"]
+        if not (reply["has_path"] or path == "/"):
+            raise NoSuchFile(
+                f"no live member has registered {quoted(path)}, and it is on no storage that this "
+                "cluster knows; check the path, or register it with `rackbank blocks add`"
+            )
+        return [Block._make((*row[:4], tuple(row[4]))) for row in reply["blocks"]]
+
+    def add(
+        self,
+        local: Path,
+        name: str | None,
+        offset: int | None,
+        block_size: int | None,
+        encoding: str,
+        node: str | None,
+    ) -> dict[str, Any]:
+        """With an offset, the local file is just that part of the named one."""
+        encoding, top = parse_encoding(encoding), normalize_path(str(local.absolute()))
+        if block_size is not None and block_size < 1:
+            raise BadInput("a block can't be empty; give a size such as 64M")
+        if offset is not None and (offset < 0 or local.is_dir()):
+            raise BadInput("an offset is 0 or more, and goes with one file; leave it out")
+        files: list[list[_Row]] = []
+        count, base, on_disk = 0, offset or 0, dict[str, tuple[str, int]]()
+        for path, size in files_at(top):
+            file = normalize_path(normalize_path(name or top) + "/" + path.removeprefix(top))
+            on_disk |= {file: (normalize_path(path), base)} if (file, base) != (path, 0) else {}
+            starts = range(0, size or 1, block_size or size or 1)
+            if (count := count + len(starts)) > BLOCKS_MAX or base + size > BYTES_MAX:
+                raise Failure(
+                    f"a node holds up to {BLOCKS_MAX:,} blocks; add fewer, or larger ones"
+                )
+            files.append(
+                [(file, base + at, min(starts.step, size - at), encoding) for at in starts]
+            )
+        if not files:
+            raise BadInput(f"{local} is no ordinary file, and holds none; name one that is")
+        return self._send(files, on_disk, node, whole=offset is None) | {
+            "files": len(files),
+            "blocks": count,
+        }
+
+    def remove(self, path: str, node: str | None) -> dict[str, Any]:
+        reply: dict[str, Any] = ask(
+            self._folder, "RemoveBlocks", member=node, path=normalize_path(path)
+        )
+        if not reply["blocks"]:
+            raise Failure(
+                f'"{reply["node"]}" has nothing registered at {quoted(path)}; check the path'
+            )
+        return reply
+
+    def _send(
+        self,
+        files: Sequence[list[_Row]],
+        on_disk: dict[str, tuple[str, int]],
+        node: str | None,
+        *,
+        whole: bool,
+    ) -> dict[str, Any]:
+        """In as few requests as fit. A file that spans several replaces the old in the first."""
+        batches: list[tuple[bool, list[_Row]]] = [(whole, [])]
+        room = REQUEST_CHARS_MAX
+        for blocks in files:
+            for place, block in enumerate(blocks):
+                if room <= 0 or (not place and batches[-1][0] != whole):
+                    batches.append((whole and not place, []))
+                    room = REQUEST_CHARS_MAX
+                batches[-1][1].append(block)
+                room -= max(len(block[0]), _CHARS_PER_BLOCK_MIN)
+                room -= len(block[0]) + len(on_disk[block[0]][0]) if block[0] in on_disk else 0
+        for is_whole, batch in batches:
+            renamed = {row[0]: on_disk[row[0]] for row in batch if row[0] in on_disk}
+            fields: dict[str, Any] = {"blocks": batch, "whole": is_whole, "on_disk": renamed}
+            node = ask(self._folder, "AddBlocks", member=node, **fields)["node"]
+        return {"node": node}

@@ -1,0 +1,149 @@
+"""What the counters of many units say about each, and about their class.
+
+Evens out the usage of classes whose many units queue for a CPU.
+
+The kernel runs each unit for a tick at a time, so a class of a hundred is often a good part of a
+period ahead of its weights, or behind. Banking would chase that. What is ahead is held back here
+and counted a little later, while a new weight still shows at once.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from rackbank.banking.measure import ClassReading, estimate_reading
+from rackbank.banking.water_filling import clamp
+
+SMOOTHING = 0.15
+"""The weight of each period in a unit's moving averages. Among hundreds of units, a busy one may
+get no CPU in a period, and a light one may wait for all of it."""
+UNIT_JUMP = 0.04
+"""A unit that uses this part of a node skips the averaging when its demand halves or doubles."""
+CLASS_JUMP = 0.15
+"""So do a class's smaller units, when their total usage changes by this part of a node."""
+ALWAYS_WAITING = 0.9
+
+TICK_S_MAX = 0.01
+"""The longest tick that kernels are built with. At most one tick for each unit is deferred."""
+RELEASE_PART = 0.05
+"""The part of the deferred usage that is counted in each period."""
+QUEUED_WAITING = 0.5
+"""A unit that waits for this part of a period counts as queued for a CPU."""
+QUEUE_MIN = 4
+"""Fewer queued units than this take turns too quickly to need smoothing."""
+
+
+@dataclass(slots=True)
+class UnitLoad:
+    """One unit's CPU use: the last period's usage, waiting and throttling, and moving averages."""
+
+    usage: float = 0.0
+    waiting: float = 0.0
+    throttled: float = 0.0
+    limit: float = float("inf")
+    """The most CPUs that the unit could use, under the quota and cpuset that others have set."""
+    mean_usage: float = 0.0
+    mean_waiting: float = 0.0
+    is_new: bool = True
+
+    def record(self, usage: float, waiting: float, throttled: float) -> None:
+        self.usage, self.throttled = usage, throttled
+        # Time throttled by our quota is waiting, whether or not this kernel's pressure counts it.
+        self.waiting = min(1.0, max(waiting, throttled))
+
+    @property
+    def demand(self) -> float:
+        return self._demand(self.usage, self.waiting)
+
+    @property
+    def mean_demand(self) -> float:
+        return self._demand(self.mean_usage, self.mean_waiting)
+
+    def _demand(self, usage: float, waiting: float) -> float:
+        """Estimates demand. Waiting adds to it directly only if the unit nearly always waits.
+
+        Otherwise a hundred light services that each wait a little would look busy, and claim CPU
+        that they can't use.
+        """
+        demand = usage / max(1.0 - waiting, 0.001)
+        if waiting > ALWAYS_WAITING:
+            demand = max(demand, usage + waiting)
+        return usage if usage >= 0.95 * self.limit else min(demand, self.limit)
+
+
+def update_means(loads: Sequence[UnitLoad], cpus: float) -> None:
+    """Adds the last period to the moving averages of one class's units."""
+    has_shifted = abs(sum(each.usage - each.mean_usage for each in loads)) > CLASS_JUMP * cpus
+    for each in loads:
+        low, high = sorted((each.demand, each.mean_demand))
+        is_large = max(each.usage, each.mean_usage) > min(UNIT_JUMP * cpus, 0.5)
+        has_jumped = high > 2 * low and low < 1 and (has_shifted or is_large)
+        part = 1.0 if each.is_new or has_jumped else SMOOTHING
+        each.mean_usage += part * (each.usage - each.mean_usage)
+        each.mean_waiting += part * (each.waiting - each.mean_waiting)
+        each.is_new = False
+
+
+def class_reading(loads: Sequence[UnitLoad], capacity: float) -> ClassReading:
+    """The reading of the class that these units make up."""
+    usage, demand = sum(each.usage for each in loads), sum(each.demand for each in loads)
+    return estimate_reading(
+        usage,
+        1.0 - usage / demand if demand else 0.0,
+        min(capacity, sum(each.limit for each in loads)),
+        throttled=sum(each.throttled for each in loads),
+    )
+
+
+class TickSmoother:
+    """Smooths the measured usage of classes that have many units queued for a CPU.
+
+    The kernel runs each unit for a tick at a time, so a class of a hundred units is often a good
+    part of a period ahead of its weights, or behind. Banking would chase that noise. Usage that is
+    ahead is deferred here and counted a little later, while the effect of a new weight still shows
+    at once.
+    """
+
+    def __init__(self) -> None:
+        self._deferred_s: dict[str, float] = {}
+
+    def smooth(
+        self,
+        readings: Mapping[str, ClassReading],
+        expected: Mapping[str, float],
+        queued: Mapping[str, int],
+        seconds: float,
+    ) -> dict[str, ClassReading]:
+        """The readings of the last `seconds`, smoothed.
+
+        By class, `expected` is the CPUs that the weights in force give, and `queued` is the number
+        of units that were queued.
+        """
+        crowded = {
+            name: each
+            for name, each in readings.items()
+            # A quota's overruns are paid back, so they must be seen as they are.
+            if queued.get(name, 0) >= QUEUE_MIN and expected.get(name) and not each.throttled
+        }
+        deferred_s, self._deferred_s = self._deferred_s, {}
+        used = sum(each.usage for each in crowded.values())
+        if not (used and seconds):
+            return dict(readings)
+        per_expected = used / sum(expected[name] for name in crowded)
+        owed = {
+            name: each.usage + deferred_s.get(name, 0.0) / seconds for name, each in crowded.items()
+        }
+        parts = {}
+        for name, cpus in owed.items():
+            limit = queued[name] * TICK_S_MAX / seconds
+            ahead = clamp(
+                (1 - RELEASE_PART) * (cpus - per_expected * expected[name]), -limit, limit
+            )
+            parts[name] = max(cpus - ahead, 1e-9)
+        # Ticks only move time among these classes, so their total usage stays as measured.
+        per_part = used / sum(parts.values())
+        smoothed = dict(readings)
+        for name, each in crowded.items():
+            usage = per_part * parts[name]
+            smoothed[name] = replace(each, usage=usage, demand=max(usage, each.demand))
+            self._deferred_s[name] = (owed[name] - usage) * seconds
+        return smoothed

@@ -1,0 +1,285 @@
+"""Explains why a class gets the CPU that it gets, for `rackbank explain` and `rackbank top`.
+
+It needs only the cluster's summed reports. It starts from the class's *due*: what the policy would
+give the class if it wanted everything and no unmanaged work ran. The gap between due and usage is
+then attributed to causes, and the cause that takes most is the class's *limit*.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from rackbank.banking.budgets import entitlements, node_shares
+from rackbank.banking.reports import OTHER_WORK, Contention
+from rackbank.common.errors import listed
+from rackbank.policy.classes import Policy, ancestry, parent_of
+
+Limit = Literal["none", "demand", "placement", "max", "node_min", "unmanaged"]
+Cause = Limit | Literal["mode"]
+
+SIGNIFICANT_LOSS = 0.08
+"""The part of its due that a class must lose to a cause for the cause to be reported. One period's
+figures vary by less."""
+SIGNIFICANT_UNMANAGED_LOSS = 0.15
+"""The same threshold for unmanaged work, of which there is always some, such as the kernel's
+own."""
+AT_CAP = 0.85
+"""A class that uses this part of a limit is taken to be held by that limit."""
+STARVED = 0.25
+"""A class that lacks this part of its demand is really short. Light work that only waits its turn
+seems to lack less."""
+
+
+@dataclass(frozen=True)
+class ClusterTotals:
+    """The cluster's summed reports, as an explanation needs them. Amounts are CPUs, by leaf."""
+
+    capacity: float
+    usage: Mapping[str, float]
+    demand: Mapping[str, float]
+    contention: Mapping[str, Contention]
+    unmanaged: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What limits one class's CPU, as a keyword and as sentences for the user."""
+
+    limit: Limit
+    text: str
+    losses: dict[Cause, float]
+    """The CPUs that each cause costs the class."""
+
+
+def explain(policy: Policy, name: str, totals: ClusterTotals, mode: str) -> Explanation:
+    return _Analysis(policy, name, totals, mode).explanation()
+
+
+class _Analysis:
+    """The working figures behind one class's explanation."""
+
+    def __init__(self, policy: Policy, name: str, totals: ClusterTotals, mode: str) -> None:
+        self.policy, self.name, self.totals, self.mode = policy, name, totals, mode
+        self.leaves = leaves = policy.leaves_of(name)
+        self.capacity = capacity = max(totals.capacity, 1e-9)
+        self.usage = sum(totals.usage.get(leaf, 0.0) for leaf in leaves)
+        self.demand = min(capacity, sum(totals.demand.get(leaf, 0.0) for leaf in leaves))
+        rows = [totals.contention.get(leaf, (0.0, 0.0, 0.0, 0.0)) for leaf in leaves]
+        self.nodes, self.lost = (
+            round(max(row[0] for row in rows)),
+            max(row[2] for row in rows),
+        )
+        self.is_node_count_exact = sum(row[0] > 0 for row in rows) == 1
+        """Whether `nodes` is exact. The sums don't say which nodes several leaves share."""
+        self.filling_demand, self.denied_by_floors = (
+            sum(row[1] for row in rows),
+            sum(row[3] for row in rows),
+        )
+        busy = [leaf for leaf in leaves if totals.demand.get(leaf)] or leaves
+        greedy = {**totals.demand, **dict.fromkeys(busy, math.inf)}
+        self.due = entitlements(policy, capacity, greedy)[name].target
+        self.entitled = entitlements(policy, capacity, totals.demand)
+
+    def explanation(self) -> Explanation:
+        if capped := self._binding_cap():
+            uncapped = self._target_without_caps({*ancestry(self.name), *self._descendants()})
+            return Explanation(
+                "max", self._cap_text(capped), {"max": max(0.0, uncapped - self.usage)}
+            )
+        losses = self._losses()
+        significant = {
+            limit: cpus
+            for limit, cpus in losses.items()
+            if cpus
+            > self.due * (SIGNIFICANT_UNMANAGED_LOSS if limit == "unmanaged" else SIGNIFICANT_LOSS)
+            + 1e-9
+        }
+        if not self.demand:
+            significant = {"demand": self.due}
+        ranked = sorted(significant, key=lambda cause: -significant[cause]) or ["none"]
+        if ranked[0] == "demand" and self._is_held_by_floors(losses["node_min"]):
+            # The class wants little beside its due, but more work there would gain it nothing.
+            significant["node_min"] = losses["node_min"]
+            ranked = list(dict.fromkeys(["node_min", *ranked]))
+        first, *others = ranked
+        text = self._cause_text(first)
+        if others:
+            also = (f"{_cpus(significant[cause])} to {_CAUSES[cause]}" for cause in others)
+            text += f" It also loses {' and '.join(also)}."
+        return Explanation("none" if first == "mode" else first, text, significant)
+
+    def _is_held_by_floors(self, loss: float) -> bool:
+        """Whether other classes' `node_min` denies the class much of what it wants."""
+        available = self.demand - self.denied_by_floors
+        return (
+            min(loss, self.denied_by_floors) > STARVED * self.demand
+            and self.usage >= AT_CAP * available
+        )
+
+    def _losses(self) -> dict[Cause, float]:
+        """Attributes the gap between the class's due and its usage to causes, in CPUs."""
+        due_at_best = self.due * (1 + self.lost / self.capacity)
+        wanted_at_best = min(due_at_best, self.demand + self.lost)
+        wanted = min(self.due, self.demand)
+        short = max(0.0, wanted - self.usage)
+        floors = min(short, max(0.0, wanted - (self.demand - self.denied_by_floors)))
+        losses: dict[Cause, float] = {"demand": 0.0, "placement": 0.0, "node_min": floors}
+        losses["unmanaged"] = wanted_at_best - wanted
+        losses["placement" if self.filling_demand > self.demand / 2 else "demand"] += (
+            due_at_best - wanted_at_best
+        )
+        if self.mode == "observe":  # No floor is enforced, and nothing corrects for placement.
+            losses |= {"node_min": 0.0, "mode": short}
+        elif self.mode == "static":
+            losses |= {"node_min": 0.0, "placement": losses["placement"] + short}
+        else:  # The other classes on its nodes have nowhere else to go, or have floors.
+            taken = min(short - floors, self._taken_by_floors())
+            losses["node_min"] += taken
+            losses["placement"] += short - floors - taken
+        return losses
+
+    def _binding_cap(self) -> str | None:
+        """The class whose `max` holds this one: itself, an ancestor or a descendant, if any."""
+        usage, demand = (
+            self.policy.roll_up(self.totals.usage),
+            self.policy.roll_up(self.totals.demand),
+        )
+        if self.mode == "observe" or self.demand <= self.usage * (1 + SIGNIFICANT_LOSS / 2):
+            return None
+
+        def is_at_cap(each: str) -> bool:
+            cap, target = self.policy.classes[each].cap(self.capacity), self.entitled[each].target
+            # If the target is a little below the cap, blame whichever is nearer to the usage.
+            near = AT_CAP * cap if target >= cap else max(AT_CAP * cap, (target + cap) / 2)
+            return demand[each] > cap and usage[each] >= near
+
+        if own := next(filter(is_at_cap, ancestry(self.name)), None):
+            return own
+        # A cap on one child limits the parent only while no other child takes up the slack.
+        held = [each for each in self._descendants() if is_at_cap(each)]
+        target = self.entitled[self.name].target
+        gain = self._target_without_caps(held) - target if held else 0.0
+        if gain > max(SIGNIFICANT_LOSS * target, target - self.usage):
+            return max(held, key=lambda each: demand[each] - usage[each])
+        return None
+
+    def _descendants(self) -> list[str]:
+        return [each for each in self.policy.classes if each.startswith(f"{self.name}/")]
+
+    def _target_without_caps(self, names: Collection[str]) -> float:
+        classes = self.policy.classes.values()
+        uncapped = Policy(
+            replace(each, max=None) if each.name in names else each for each in classes
+        )
+        return entitlements(uncapped, self.capacity, self.totals.demand)[self.name].target
+
+    def _taken_by_floors(self) -> float:
+        """The CPUs beyond their targets that other classes may owe to their `node_min`."""
+        return sum(
+            max(0.0, self.totals.usage.get(leaf, 0.0) - self.entitled[leaf].target)
+            for leaf, share in node_shares(self.policy, self.capacity).items()
+            if leaf not in self.leaves and share.node_min > share.fraction
+        )
+
+    def _others_node_mins(self) -> list[str]:
+        """The other busy classes that have a `node_min`, the largest first."""
+        shares = node_shares(self.policy, self.capacity)
+        others = [
+            leaf
+            for leaf, share in shares.items()
+            if leaf not in self.leaves and self.totals.usage.get(leaf) and share.node_min
+        ]
+        others.sort(key=lambda leaf: -shares[leaf].node_min)
+        return [f"{leaf} {shares[leaf].node_min:.0%}" for leaf in others]
+
+    def _advice(self) -> str:
+        """Advice on how to get more. A share counts only against siblings that use some CPU."""
+        usage = self.policy.roll_up(self.totals.usage)
+        for each in ancestry(self.name):
+            if any(
+                usage[other] for other in self.policy.children[parent_of(each)] if other != each
+            ):
+                whose = "its" if each == self.name else f"{each}'s"
+                return f"For more, raise {whose} share."
+        return "No other class uses any, so for more, add nodes."
+
+    def _usage_text(self) -> str:
+        return f"{self.name} gets {_cpus(self.usage)} ({self.usage / self.capacity:.1%})"
+
+    def _cap_text(self, capped: str) -> str:
+        whose = "its" if capped == self.name else f"{capped}'s"
+        return (
+            f"{self._usage_text()} and wants about {_cpus(self.demand)}, but {whose} max of "
+            f"{self.policy.classes[capped].max} holds it there. To give it more, raise that: "
+            f"rackbank policy set {capped} --max …"
+        )
+
+    def _cause_text(self, cause: Cause) -> str:
+        gets, due = self._usage_text(), f"{_cpus(self.due)} ({self.due / self.capacity:.1%})"
+        nodes = "one node" if self.nodes == 1 else f"{self.nodes:,} nodes"
+        few = f"only {nodes}"
+        if not self.is_node_count_exact:
+            nodes, few = "nodes", "too few nodes"
+        match cause:
+            case "demand" if not self.demand:
+                return f"{self.name} is idle. It could have {due}, which others may use meanwhile."
+            case "demand" if self.usage < (1 - STARVED) * self.demand:
+                return (
+                    f"{gets}, and wants only about {_cpus(self.demand)}. With more work it could "
+                    f"have {due}."
+                )
+            case "demand":
+                return f"{gets}, and wants little or no more. With more work it could have {due}."
+            case "unmanaged":
+                named = sorted(
+                    self.totals.unmanaged.keys() - {OTHER_WORK},
+                    key=lambda n: -self.totals.unmanaged[n],
+                )
+                return (
+                    f"{gets}, because unmanaged work takes {_cpus(self.lost)} of the {nodes} where "
+                    f"it is busy{f' (most of all {listed(named[:3])})' if named else ''}. Match "
+                    "that work to a class, or stop it; `rackbank adopt plan` lists it."
+                )
+            case "node_min":
+                return (
+                    f"{gets} of the {due} that it is due, because on the {nodes} where it is busy, "
+                    f"other classes keep their node_min ({listed(self._others_node_mins())}). "
+                    "Lower those, or run it on more nodes."
+                )
+            case "placement" if self.mode == "static" and self.usage < 0.9 * min(
+                self.due, self.demand
+            ):
+                return (
+                    f"{gets} of the {due} that it is due, because it is busy on {few} and "
+                    "plain weights don't make up for that. Use `rackbank mode banking`, or run it "
+                    "on more nodes."
+                )
+            case "placement":
+                is_full = self.usage >= 0.9 * self.demand
+                where = "which it fills" if is_full else "which other classes need too"
+                return (
+                    f"{gets} and could have {due}, but it is busy on {few}, {where}. Run it "
+                    "on more nodes; `rackbank shares --by node` shows where it is."
+                )
+            case "mode":
+                return (
+                    f"{gets} of the {due} that it is due, because the mode is observe, and nothing "
+                    "is enforced. Use `rackbank mode banking`."
+                )
+        if self.mode == "observe":
+            return f"{gets}, and is due {due}; the mode is observe, and nothing is enforced."
+        return f"{gets}, all that the policy gives it just now. {self._advice()}"
+
+
+_CAUSES = {
+    "demand": "its own lack of work",
+    "placement": "placement",
+    "node_min": "others' node_min",
+    "unmanaged": "unmanaged work",
+    "mode": "the observe mode",
+}
+
+
+def _cpus(amount: float) -> str:
+    return f"{amount:,.2f} CPUs"

@@ -1,1 +1,0 @@
-"""The share tree, and the file that describes it."""

@@ -1,1 +1,0 @@
-"""What Slurm's sacctmgr prints about accounts."""

@@ -1,1 +1,0 @@
-"""The files of YARN's two schedulers."""

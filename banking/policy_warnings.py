@@ -1,0 +1,55 @@
+"""Warnings about a policy that is valid but may not do what its author intends.
+
+The `rackbank policy` commands show them. They live here, not in `policy`, because some need the
+targets that banking computes.
+"""
+
+from rackbank.banking.budgets import entitlements
+from rackbank.common.errors import quoted
+from rackbank.common.validation import key_path
+from rackbank.policy.classes import Policy, effective_leaf
+from rackbank.policy.matching import duplicate_rule_warnings
+
+
+def policy_warnings(policy: Policy, capacity: float | None = None) -> list[str]:
+    """Given the cluster's `capacity` in CPUs, it also warns of minimums that can't be met."""
+    warnings = [
+        f"{key_path('classes', name, 'match')}: work runs only in leaves, so what this matches "
+        f"and no class beneath does counts as {quoted(effective_leaf(policy, name))}"
+        for name, each in policy.classes.items()
+        if each.match and name not in policy.leaves
+    ]
+    warnings += duplicate_rule_warnings(policy)
+    if capacity is not None:
+        for name, each in entitlements(
+            policy, capacity, dict.fromkeys(policy.leaves, capacity)
+        ).items():
+            service_class = policy.classes[name]
+            if service_class.min and each.target < 0.999 * service_class.min.cpus(capacity):
+                warnings.append(
+                    f"{key_path('classes', name, 'min')}: of {capacity:g} CPUs, only "
+                    f"{each.target:.4g} are left for this min of {service_class.min}"
+                )
+            if service_class.node_min and each.target < 0.999 * service_class.node_min * capacity:
+                warnings.append(
+                    f"{key_path('classes', name, 'node_min')}: this is above the class's fraction "
+                    "and comes first, so a class that is busy everywhere gets more than is shown"
+                )
+    return warnings
+
+
+def change_warnings(before: Policy, after: Policy) -> list[str]:
+    """Says what becomes of running work in each class that stops being a leaf."""
+    new_leaves = {
+        leaf: effective_leaf(after, leaf) for leaf in before.leaves if leaf not in after.leaves
+    }
+    warnings = [
+        f"under this policy, any work that `exec` has started in {quoted(leaf)} counts as "
+        + (
+            "unmanaged, and gets only what the classes leave"
+            if new_leaf == leaf
+            else quoted(new_leaf)
+        )
+        for leaf, new_leaf in new_leaves.items()
+    ]
+    return warnings if len(warnings) <= 5 else [*warnings[:4], f"so for {len(warnings) - 4:,} more"]

@@ -1,0 +1,100 @@
+"""The figures that travel through the tree: usage reports go up, and allocations come down.
+
+A manager sums its children's reports into one, so a report's size depends on the number of active
+classes and not on the number of nodes.
+"""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar, cast
+
+UNMANAGED_NAMES_MAX = 5
+"""How many units of unmanaged work a report names. The rest are summed under `OTHER_WORK`."""
+NAME_CHARS_MAX = 48
+OTHER_WORK = "other"
+
+ClassLoad = tuple[float, float, float]
+"""A class's (usage, demand, ask), in CPUs. Tickets are divided in proportion to the asks."""
+
+QuotaClaim = tuple[float, float, float, float]
+"""For a class under a `max`: (the CPUs that it claims of the cap, the time that it was throttled,
+the CPUs of the claim that could move to other nodes, those CPUs × their cost). See `quotas`."""
+
+Contention = tuple[float, float, float, float]
+"""For a class, summed over the nodes where it is needy or wants nearly every CPU: (the number of
+those nodes, its demand on the ones that it could fill, the CPUs that unmanaged work takes, the CPUs
+that other classes' `node_min` denies it)."""
+
+QuotaGrant = tuple[float, float]
+"""For a class under a `max`: (the CPUs that it may use, the cluster's mean cost of its movable
+claims)."""
+
+Row = TypeVar("Row", bound=tuple[float, ...])
+
+
+@dataclass(slots=True)
+class UsageReport:
+    """The content of a report: one node's figures for one period, or their sum over a domain.
+
+    The tables are by class name, and an idle class has no entry.
+    """
+
+    capacity: float = 0.0
+    loads: dict[str, ClassLoad] = field(default_factory=dict)
+    quota_claims: dict[str, QuotaClaim] = field(default_factory=dict)
+    unmanaged: dict[str, float] = field(default_factory=dict)
+    """The usage of the few largest units of work that are in no class, by name."""
+    contention: dict[str, Contention] = field(default_factory=dict)
+    """Only explanations read this table. It has no effect on any weight."""
+
+
+@dataclass(slots=True)
+class Allocation:
+    """The content of a grant: the tickets and quotas of one node or domain, by class, in CPUs."""
+
+    cluster_capacity: float
+    tickets: dict[str, float] = field(default_factory=dict)
+    quotas: dict[str, QuotaGrant] = field(default_factory=dict)
+
+
+def largest_unmanaged(usage: Mapping[str, float]) -> dict[str, float]:
+    """Keeps the few largest entries and sums the rest under one name, so that reports stay
+    small."""
+    if not usage:
+        return {}
+    named = heapq.nlargest(
+        UNMANAGED_NAMES_MAX, sorted(usage.keys() - {OTHER_WORK}), key=usage.__getitem__
+    )
+    few: defaultdict[str, float] = defaultdict(float)
+    for name, cpus in usage.items():
+        few[name[:NAME_CHARS_MAX] if name in named else OTHER_WORK] += cpus
+    return dict(few)
+
+
+def sum_reports(reports: Sequence[UsageReport]) -> UsageReport:
+    """The report of a domain, given the reports of its children."""
+    unmanaged: defaultdict[str, float] = defaultdict(float)
+    for report in reports:
+        for name, cpus in report.unmanaged.items():
+            unmanaged[name] += cpus
+    return UsageReport(
+        math.fsum([report.capacity for report in reports]),
+        _sum_rows([report.loads for report in reports]),
+        _sum_rows([report.quota_claims for report in reports]),
+        largest_unmanaged(unmanaged),
+        _sum_rows([report.contention for report in reports]),
+    )
+
+
+def _sum_rows(tables: Sequence[Mapping[str, Row]]) -> dict[str, Row]:
+    rows: defaultdict[str, list[Row]] = defaultdict(list)
+    for table in tables:
+        for name, row in table.items():
+            rows[name].append(row)
+    return {
+        name: cast(Row, tuple(map(math.fsum, zip(*each, strict=True))))
+        for name, each in rows.items()
+    }

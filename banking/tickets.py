@@ -1,0 +1,144 @@
+"""Ticket banking: how a manager divides each class's tickets among its children, once a period.
+
+A ticket is a claim on one CPU. The six steps follow Li and Parker, "Cluster Resource Management: A
+Scalable Approach", which names the steps and gives no formulas. Their net effect here is
+proportional response:
+
+    tickets = ask × granted / Σ asks
+
+Sums nest, so a deep tree gives what one manager would. Every sum is `math.fsum`, so the order of
+the children doesn't matter either.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rackbank.banking.reports import Allocation, UsageReport
+
+ASK_MARGIN = 0.001
+"""The paper's k: the part of a node that a needy class asks for beyond its usage. It lets a class
+that gets nothing ask for something. It also biases the result: at 0.01, shares settle three points
+off."""
+
+
+@dataclass(slots=True)
+class TicketAccount:
+    """One class's tickets at one manager: those that the children hold, and the manager's
+    balance."""
+
+    tickets: list[float]
+    """By child."""
+    balance: float = 0.0
+
+
+def ask_for(usage: float, needy: bool, capacity: float) -> float:
+    """The tickets that a node asks for on behalf of a class. Step 2 uses the asks.
+
+    The paper has a class that isn't needy ask for `usage − k`. Moving tickets by a fixed amount
+    each round never settles, so here such a class asks for its usage.
+    """
+    return usage + ASK_MARGIN * capacity if needy else usage
+
+
+def deposit(account: TicketAccount, usage: Sequence[float]) -> None:
+    """Step 1: the tickets that a child didn't use go to the class's account."""
+    _move(account, list(map(min, account.tickets, usage)))
+
+
+def reallocate(account: TicketAccount, asks: Sequence[float]) -> None:
+    """Step 2: each child gets what it asks, even if that overdraws the account."""
+    _move(account, list(asks))
+
+
+def compare(account: TicketAccount, granted: float) -> None:
+    """Step 3: if the class is over-allocated, every child gives back in proportion to its ask."""
+    allocated = math.fsum(account.tickets)
+    if allocated > granted:
+        kept = granted / allocated
+        _move(account, [tickets * kept for tickets in account.tickets])
+
+
+def settle(account: TicketAccount, granted: float) -> None:
+    """Step 4: withdraw or deposit until the account and the children hold exactly the grant."""
+    # Assigned outright: adding the difference would lose a tiny grant beside a large balance.
+    account.balance = max(0.0, granted - math.fsum(account.tickets))
+
+
+def reward(account: TicketAccount, asks: Sequence[float], capacities: Sequence[float]) -> None:
+    """Step 5: pay the balance out in proportion to the asks, which favour needy children by k."""
+    basis = asks if any(asks) else capacities if any(capacities) else [1.0] * len(asks)
+    total, balance = math.fsum(basis), account.balance
+    paid = zip(account.tickets, basis, strict=True)
+    _move(account, [tickets + balance * (part / total) for tickets, part in paid])
+
+
+def clear(account: TicketAccount, granted: float) -> None:
+    """Step 6: close the account, which must hold no more than rounding error."""
+    assert math.isclose(math.fsum(account.tickets), granted, rel_tol=1e-9, abs_tol=1e-30), account
+    account.balance = 0.0
+
+
+def bank_tickets(
+    granted: float,
+    held: list[float],
+    usage: Sequence[float],
+    asks: Sequence[float],
+    capacities: Sequence[float],
+) -> list[float]:
+    """Divides one class's `granted` tickets among one or more children, which now hold `held`."""
+    account = TicketAccount(held)
+    deposit(account, usage)
+    reallocate(account, asks)
+    compare(account, granted)
+    settle(account, granted)
+    reward(account, asks, capacities)
+    clear(account, granted)
+    return account.tickets
+
+
+def _move(account: TicketAccount, tickets: list[float]) -> None:
+    """Sets the children's tickets, and books the difference to the balance."""
+    account.balance += math.fsum(account.tickets) - math.fsum(tickets)
+    account.tickets = tickets
+
+
+def divide_allocation(
+    granted: Allocation, reports: Sequence[UsageReport], held: Sequence[Allocation | None]
+) -> list[Allocation]:
+    """Divides a manager's allocation among its children, and returns their parts in order.
+
+    `held` has the allocation that each child was last given, if any.
+    """
+    allocations = [Allocation(granted.cluster_capacity) for _ in reports]
+    held_tickets = [allocation.tickets if allocation else {} for allocation in held]
+    # Each class is banked among the children where it is active, so the cost follows the
+    # reports' size, and not classes × children.
+    active: defaultdict[str, list[int]] = defaultdict(list)
+    claiming: defaultdict[str, list[int]] = defaultdict(list)
+    for child, report in enumerate(reports):
+        for name in report.loads:
+            active[name].append(child)
+        for name in report.quota_claims:
+            claiming[name].append(child)
+
+    for name, total in granted.tickets.items():
+        children = active.get(name) or range(len(reports))
+        loads = [reports[child].loads.get(name, (0.0, 0.0, 0.0)) for child in children]
+        tickets = bank_tickets(
+            total,
+            held=[held_tickets[child].get(name, 0.0) for child in children],
+            usage=[load[0] for load in loads],
+            asks=[load[2] for load in loads],
+            capacities=[reports[child].capacity for child in children],
+        )
+        for child, amount in zip(children, tickets, strict=True):
+            allocations[child].tickets[name] = amount
+
+    for name, (quota, mean_cost) in granted.quotas.items():
+        claims = {child: reports[child].quota_claims[name][0] for child in claiming[name]}
+        if claimed := math.fsum(claims.values()):
+            for child, claim in claims.items():
+                allocations[child].quotas[name] = quota * (claim / claimed), mean_cost
+    return allocations

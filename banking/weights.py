@@ -1,0 +1,306 @@
+"""A node's rule: readings become a report, and a grant's tickets become weights and quotas.
+
+Weights are parts of the node until `scale_weights` makes integers of them. Four things stand
+between tickets and weights: the stretch, which hastens settling; floors, which keep each class a
+part of the node; shelter, which protects a light service's latency; and the trim, which corrects
+a kernel that doesn't follow weights exactly.
+
+Two corrections that a node makes among the classes that contend for it.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from rackbank.banking.budgets import NodeShare
+from rackbank.banking.measure import IDLE_CPUS, ClassReading, Measurement
+from rackbank.banking.reports import Allocation
+from rackbank.banking.water_filling import clamp, water_level
+from rackbank.policy.classes import Policy
+
+LIGHT_USAGE_PART = 0.05
+"""A class that uses less than this part of a node, and isn't starved, keeps its whole fraction."""
+LATENCY_BOOST_ENTRY_PART = 0.95
+"""A class gains a latency boost only below this part of its `node_min`. Closer to the `node_min`,
+it may be a busy class that the others are holding down."""
+LATENCY_BOOST_MAX = 8.0
+"""The largest boosted weight, in nodes. Weights are scaled to the largest, so a larger one would
+make the others coarser."""
+ORPHAN_WEIGHT = 0.01
+"""The weight of work that no class of the policy inherits."""
+DECAY_PART = 0.2
+"""The part of the way to plain weights that a node goes in each period without a manager."""
+QUOTA_CPUS_MIN = 0.01
+"""The kernel allows no less than 1 ms in its period of 100 ms."""
+DEAD_BAND = 0.005
+"""A smaller relative change of a weight or quota isn't worth a write."""
+
+MOMENTUM_GAIN = 0.5
+"""A higher gain settles sooner, and amplifies measuring noise more."""
+MOMENTUM_MAX = 1.3
+"""The largest factor by which momentum changes a class's tickets. A large step needs no help, and
+with a larger factor a small class overshoots by several points."""
+MOMENTUM_CARRY = 0.8
+"""The part of the last push that is added again, while steps keep the same direction."""
+PERSISTENT_RATIO = 0.4
+"""A step smaller than this part of the last step shows that shares are settling unaided."""
+OVERSHOOT_RATIO = 0.1
+"""A step back that is larger than this part of the last step shows an overshoot."""
+
+INTEGRAL_GAIN = 0.3
+"""A higher gain corrects for the kernel sooner, and amplifies measuring noise more."""
+INTEGRAL_MAX = 4.0
+"""The largest factor by which the integral correction changes a weight."""
+INTEGRAL_DECAY = 0.8
+"""The power to which a correction is raised in each period that doesn't confirm it."""
+
+
+@dataclass(slots=True)
+class Controls:
+    """The weights and quotas that a node is to enforce, by class."""
+
+    weights: dict[str, float]
+    """Parts of the node, from 0 to 1."""
+    quotas: dict[str, float]
+    """CPUs. 0 stands for the least that the kernel allows. A class without an entry is uncapped."""
+
+
+class WeightController:
+    """Computes one node's weights from its tickets. `NodeController` owns one."""
+
+    __slots__ = ("_boosted", "_integral", "_intended", "_momentum", "_policy", "_when_needy")
+
+    def __init__(self) -> None:
+        self._intended: dict[str, float] = {}
+        """Weights before the integral correction. A class without one has its plain weight."""
+        self._when_needy: dict[str, float] = {}
+        """The weight that each class had when it was last needy."""
+        self._policy: Policy | None = None
+        """The policy under which `_when_needy` was recorded."""
+        self._boosted: dict[str, tuple[int, float]] = {}
+        """For each class with a latency boost: the rounds that it has had it, and mean usage."""
+        self._momentum, self._integral = Momentum(), IntegralCorrection()
+
+    def observe(self, measurement: Measurement) -> None:
+        """Updates the integral correction from how the kernel followed the weights in force."""
+        capacity = measurement.capacity
+        # A throttled class gets what its quota says, and a light one what it wants.
+        due = {
+            name: min(self._intended[name] * reading.dead_band_ratio * capacity, reading.demand)
+            for name, reading in measurement.readings.items()
+            if reading.needy
+            and name in self._intended
+            and not (reading.throttled or name in self._boosted or _is_light(reading, capacity))
+        }
+        self._integral.update(due, measurement.readings)
+
+    def apply_tickets(
+        self,
+        policy: Policy,
+        shares: Mapping[str, NodeShare],
+        allocation: Allocation,
+        answered: Measurement,
+    ) -> None:
+        """Sets the weights from a grant. `answered` is the measurement that the grant answers."""
+        capacity = max(answered.capacity, IDLE_CPUS)
+        readings = {name: each for name, each in answered.readings.items() if name in shares}
+        tickets = self._momentum.apply(allocation.tickets, answered.readings)
+        bids = [
+            (
+                tickets[name],
+                capacity * _floor(shares[name], reading, capacity),
+                # What a quota denies to one class is there for the others.
+                min(reading.demand, allocation.quotas.get(name, (reading.demand,))[0]),
+            )
+            for name, reading in readings.items()
+        ]
+        level = water_level(capacity, bids)
+        if level is None:
+            level = capacity / (sum(tickets.values()) or 1.0)
+
+        contended = any(reading.needy for reading in readings.values())
+        if policy is not self._policy:
+            self._policy, self._when_needy = policy, {}
+        self._when_needy = {n: weight for n, weight in self._when_needy.items() if n in readings}
+        self._intended = {}
+        for (name, reading), (held, floor, _) in zip(readings.items(), bids, strict=True):
+            weight = clamp(level * held, floor, capacity) / capacity
+            if reading.needy:
+                self._when_needy[name] = weight
+            elif name in self._when_needy and not (contended and reading.active):
+                # The weight has no effect until the class's load returns. Keeping it lets the
+                # next burst start where the last one ended.
+                weight = max(self._when_needy[name], floor / capacity)
+            self._intended[name] = weight
+        self._boost_latency(shares, readings, capacity)
+
+    def reset(self) -> None:
+        """Returns to plain weights at once."""
+        self._intended.clear()
+        self._when_needy.clear()
+        self._integral.factors.clear()
+
+    def decay_to_plain(self, shares: Mapping[str, NodeShare], latest: Measurement) -> None:
+        """Takes one period's step towards plain weights."""
+        self._integral.update({}, latest.readings)
+        self._intended = {
+            name: weight + DECAY_PART * (shares[name].fraction - weight)
+            for name, weight in self._intended.items()
+            if name in shares
+        }
+
+    def weights(self, shares: Mapping[str, NodeShare], names: Iterable[str]) -> dict[str, float]:
+        """The weights of the named classes, from 0 to 1."""
+        weights = {}
+        for name in names:
+            if name not in shares:
+                weights[name] = ORPHAN_WEIGHT
+            elif name in self._intended:
+                weights[name] = self._intended[name] * self._integral.factors.get(name, 1.0)
+            else:
+                weights[name] = shares[name].fraction
+        if (largest := max(weights.values(), default=0.0)) > 1:
+            weights = {name: weight / largest for name, weight in weights.items()}
+        return weights
+
+    def _boost_latency(
+        self, shares: Mapping[str, NodeShare], readings: Mapping[str, ClassReading], capacity: float
+    ) -> None:
+        """Raises a class within its `node_min` to its plain-weight ratio with the busy classes.
+
+        A floor protects a class's throughput, but a server at 80% of its floor queues badly. More
+        weight costs the others nothing while the class wants so little, and the boost ends soon
+        after it wants more.
+        """
+        boosted, busy = {}, []
+        for name, reading in readings.items():
+            rounds, mean = self._boosted.get(name, (0, reading.usage))
+            # Requests come at random, so one period over the line must not end the boost.
+            mean = (mean + reading.usage) / 2
+            limit = shares[name].node_min * capacity * (1.0 if rounds else LATENCY_BOOST_ENTRY_PART)
+            if not reading.active:
+                if rounds > 1:  # One such round may be only the tail of a burst.
+                    boosted[name] = rounds, mean
+            elif not reading.starved and mean < limit:
+                boosted[name] = rounds + 1, mean
+            else:
+                busy.append(name)
+        self._boosted = boosted
+        if boosted and (plain := sum([shares[name].fraction for name in busy])):
+            scale = sum([self._intended[name] for name in busy]) / plain
+            for name in boosted:
+                boost = min(scale * shares[name].fraction, LATENCY_BOOST_MAX)
+                self._intended[name] = max(self._intended[name], boost)
+
+
+def scale_weights(weights: Mapping[str, float], lowest: int, highest: int) -> dict[str, int]:
+    """Converts weights from 0 to 1 into integers in the kernel's range."""
+    return {name: max(lowest, round(weight * highest)) for name, weight in weights.items()}
+
+
+def worth_writing(written: float | None, wanted: float) -> bool:
+    """Whether a weight or quota has changed by more than the dead band."""
+    return written is None or abs(wanted - written) > DEAD_BAND * written
+
+
+def _floor(share: NodeShare, reading: ClassReading, capacity: float) -> float:
+    """The part of the node that a class keeps. Light or new work must not wait for a round."""
+    return max(share.fraction, share.node_min) if _is_light(reading, capacity) else share.node_min
+
+
+def _is_light(reading: ClassReading, capacity: float) -> bool:
+    return reading.usage < LIGHT_USAGE_PART * capacity and not reading.starved
+
+
+class Momentum:
+    """Pushes tickets further in the direction in which they are moving, so shares settle sooner.
+
+    A class's *step* is its part of the competing classes' tickets over its part of their usage. A
+    step measured against the earlier tickets would oscillate as soon as a grant came a period late.
+    """
+
+    __slots__ = ("_answered", "_before", "_last")
+
+    def __init__(self) -> None:
+        self._answered: object = None
+        self._before: dict[str, tuple[float, float]] = {}
+        self._last: dict[str, tuple[float, float]] = {}
+        """The logarithms of each class's latest step and push."""
+
+    def apply(
+        self, granted: Mapping[str, float], readings: Mapping[str, ClassReading]
+    ) -> dict[str, float]:
+        """The granted tickets, with the push applied to the classes that compete for CPU."""
+        if readings is not self._answered:  # A grant that comes twice must not count twice.
+            self._answered, self._before = readings, self._last
+        tickets = {name: granted.get(name, 0.0) for name in readings}
+        competing = {
+            name: each for name, each in readings.items() if each.needy and not each.throttled
+        }
+        self._last, limit = {}, math.log(MOMENTUM_MAX)
+        # A gap that a dead band left isn't slow settling. Pushing on it would overshoot.
+        expected = {name: tickets[name] * each.dead_band_ratio for name, each in competing.items()}
+        for name, ratio in _ratios(expected, competing).items():
+            step = math.log(max(ratio, 1e-30))
+            step_before, push_before = self._before.get(name, (0.0, 0.0))
+            trend = step / step_before if step_before else 0.0
+            # Where classes share all their nodes, tickets alone are exact, and a push oscillates.
+            push = 0.0 if trend < -OVERSHOOT_RATIO else MOMENTUM_GAIN * step
+            push = clamp(
+                push + MOMENTUM_CARRY * push_before * (trend > PERSISTENT_RATIO), -limit, limit
+            )
+            self._last[name] = step, push
+            tickets[name] *= math.exp(push)
+        return tickets
+
+
+class IntegralCorrection:
+    """Factors on the weights that integrate the error between intended and measured usage.
+
+    They make up for a kernel that doesn't follow weights exactly, and for work that sleeps through
+    part of its turn.
+    """
+
+    __slots__ = ("factors",)
+
+    def __init__(self) -> None:
+        self.factors: dict[str, float] = {}
+        """By class. A class without an entry has the factor 1."""
+
+    def update(self, due: Mapping[str, float], readings: Mapping[str, ClassReading]) -> None:
+        """`due` is the CPUs that the weights in force should have given each competing class."""
+        updated = {
+            name: self.factors.get(name, 1.0)
+            * clamp(ratio, 1 / INTEGRAL_MAX, INTEGRAL_MAX) ** INTEGRAL_GAIN
+            for name, ratio in _ratios(due, {name: readings[name] for name in due}).items()
+        }
+        # Other classes' factors decay towards 1, as nothing shows that they are still right.
+        self.factors = {
+            name: factor**INTEGRAL_DECAY
+            for name, factor in self.factors.items()
+            if name in readings and readings[name].active
+        }
+        if updated:
+            # The competing classes keep their total weight, or they would drift against the
+            # other classes' floors.
+            scale = sum(due.values()) / sum(
+                [due[name] * factor for name, factor in updated.items()]
+            )
+            for name, factor in updated.items():
+                self.factors[name] = clamp(factor * scale, 1 / INTEGRAL_MAX, INTEGRAL_MAX)
+
+
+def _ratios(
+    amounts: Mapping[str, float], competing: Mapping[str, ClassReading]
+) -> dict[str, float]:
+    """For each competing class, its part of the amounts over its part of the usage."""
+    if len(competing) < 2:
+        return {}
+    total = sum([amounts[name] for name in competing])
+    used = sum([reading.usage for reading in competing.values()])
+    if not (total and used):
+        return {}
+    return {
+        name: amounts[name] / total / max(reading.usage / used, 1e-30)
+        for name, reading in competing.items()
+    }

@@ -1,0 +1,129 @@
+"""`rackbank adopt`.
+
+`rackbank release` and `uninstall`.
+"""
+
+from pathlib import Path
+
+import click
+
+from rackbank.agents.folders import find_cluster
+from rackbank.clients.cli.options import CGROUP, cluster_option, json_option, member_names
+from rackbank.clients.cli.output import note, print_json, print_result, print_table, warn
+from rackbank.clients.cluster import Cluster
+from rackbank.common.aliases import Json
+from rackbank.common.errors import BadInput
+
+_state_option = click.option(
+    "--state",
+    type=click.Path(path_type=Path, resolve_path=True),
+    metavar="DIR",
+    help="The agent's state folder. Default: /var/lib/rackbank.",
+)
+
+
+@click.group()
+def adopt() -> None:
+    """See which existing work the policy takes on."""
+
+
+@adopt.command()
+@click.argument("file", required=False)
+@click.option(
+    "--nodes",
+    metavar="HOSTLIST",
+    help="Ask these nodes, or '*' for all. Default: this one.",
+    shell_complete=member_names,
+)
+@click.option("--under", type=CGROUP, help="Look only beneath this cgroup.")
+@cluster_option
+@json_option
+def plan(
+    file: str | None, nodes: str | None, under: str | None, folder: str | None, as_json: bool
+) -> None:
+    """List each unit's class, and what can't be governed and why. It changes nothing.
+
+    It goes by the policy in force, or by FILE, which needs no cluster.
+
+    \b
+    Example:
+      rackbank adopt plan policy.toml
+    """
+    data = Cluster(folder).adoption_plan(file, nodes, under)
+    warn(*data["warnings"])
+    if as_json:
+        print_json(data)
+        return
+    units = sorted(data["units"], key=lambda unit: (unit["class"] is None, unit["class"] or ""))
+    first = 0 if nodes else 1
+    rows = [_row(unit)[first:] for unit in units]
+    print_table(["NODE", "CLASS", "CPUS", "CGROUP", "WHY"][first:], rows, "<<><<"[first:])
+
+
+def _row(unit: Json) -> list[str]:
+    usage = "-" if unit["usage"] is None else f"{unit['usage']:.2f}"
+    return [unit["node"], unit["class"] or "(unmanaged)", usage, unit["cgroup"], unit["reason"]]
+
+
+@click.command()
+@click.option("--undo", is_flag=True, help="Let the agent govern this node again.")
+@click.option("--plain", is_flag=True, help="Leave plain weights, for an agent that has ended.")
+@_state_option
+@click.option("--node", metavar="NAME", help="One member of a dev cluster. Default: all.")
+@cluster_option
+@json_option
+def release(
+    undo: bool, plain: bool, state: Path | None, node: str | None, folder: str | None, as_json: bool
+) -> None:
+    """Put back this node's original weights and quotas, and hold until undone.
+
+    Run it as root on the node. It needs no agent, key or network, and kills nothing. The hold
+    lasts through restarts and reboots. For every node at once, use `rackbank mode observe`.
+
+    \b
+    Example:
+      rackbank release
+    """
+    from rackbank.clients import release as releasing
+
+    if undo and plain:
+        raise BadInput("--undo and --plain are different things; give one")
+    cluster = find_cluster(folder)
+    states = releasing.find_state_folders(cluster, state, node)
+    if undo:
+        data = releasing.undo_release(states)
+        text = "The agent may govern this node again." if data["changed"] else "It wasn't released."
+    elif plain:
+        data = releasing.set_plain_weights(states, cluster)
+        text = f"This node has {'plain' if data['plain'] else 'its original'} weights."
+    else:
+        data = releasing.release(states)
+        text = "This node has its original weights and quotas, until `rackbank release --undo`."
+    print_result(data, text, as_json)
+
+
+@click.command()
+@_state_option
+@cluster_option
+@json_option
+def uninstall(state: Path | None, folder: str | None, as_json: bool) -> None:
+    """Release this node, stop its agent, and remove rackbank's systemd units.
+
+    It kills no work. The cluster folder, the state folder and the program itself stay. So does
+    the hold: after installing again, run `rackbank release --undo`.
+
+    \b
+    Example:
+      rackbank uninstall
+    """
+    from rackbank.clients import release as releasing
+
+    data = releasing.uninstall(find_cluster(folder), state)
+    if as_json:
+        print_json(data)
+        return
+    click.echo("Every weight and quota is as it was, and the agent has stopped.")
+    if data["removed"]:
+        click.echo(f"Removed {', '.join(data['removed'])}.")
+    if data["kept"]:
+        note(f"Kept, for you to remove: {', '.join(data['kept'])}")

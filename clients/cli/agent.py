@@ -1,0 +1,180 @@
+"""`rackbank agent`, which checks its flags and runs the daemon in `agents/daemon/`.
+
+This module stays loaded in every running agent, so it holds no other command.
+"""
+
+import os
+import socket
+from pathlib import Path
+from typing import Literal
+
+import click
+
+from rackbank.agents import folders
+from rackbank.clients.cli import options
+from rackbank.common.errors import BadInput, quoted
+from rackbank.scheduling.limits import LABELS_MAX
+from rackbank.topology.address import check_address, parse_listen_address
+from rackbank.topology.hostlist import expand_hostlist
+from rackbank.topology.location import DEFAULT_LOCATION, parse_location, parse_member_name
+
+_ADDRESS = options.Parsed("address", check_address)
+
+
+@click.command()
+@click.option("--name", type=options.Parsed("name", parse_member_name), help="Default: the host's.")
+@click.option(
+    "--location",
+    type=options.Parsed("path", parse_location),
+    help=f"Where this machine stands, such as /dc1/row2/rack7. Default: {DEFAULT_LOCATION}.",
+)
+@click.option(
+    "--topology", metavar="FILE", help="Look the location up here; --location is for if it isn't."
+)
+@options.topology_label_option
+@click.option("--join", multiple=True, type=_ADDRESS, help="Any live member, beside the seeds.")
+@click.option("--manager-only", is_flag=True, help="Manage, but share no CPUs.")
+@click.option(
+    "--address", type=_ADDRESS, help="HOST[:PORT] to listen on. Default: the one facing the seeds."
+)
+@click.option("--port", type=click.IntRange(1, 65535), help="Its own. Default: the cluster's.")
+@options.cluster_option
+@click.option("--state", metavar="DIR", default=str(folders.SYSTEM_STATE), show_default=True)
+@click.option(
+    "--cgroup", type=options.CGROUP, help="A delegated cgroup to work beneath, such as /pool."
+)
+@click.option(
+    "--adopt-under", type=options.CGROUP, help="Adopt only beneath this cgroup. Default: /."
+)
+@click.option("--no-adopt", is_flag=True, help="Govern only what `exec` starts.")
+@click.option("--cpus", type=options.Number(0.001, 1e6), help="Hold all work to this many CPUs.")
+@click.option("--pin", metavar="LIST", help="Run work only on these CPUs, such as 0-3,8.")
+@options.pressure_option
+@click.option(
+    "--memory", type=options.SIZE, help="For leases. Default: 90% of the machine's, or of its part."
+)
+@click.option(
+    "--cache-size",
+    type=options.SIZE,
+    help="For copies of tasks' inputs. Default: a tenth of the state folder's disk.",
+)
+@click.option(
+    "--node-label",
+    "node_labels",
+    multiple=True,
+    type=options.LABEL,
+    help="What jobs may ask for by --label, such as gpu.",
+)
+@click.option(
+    "--health-check",
+    type=click.Path(exists=True, dir_okay=False, executable=True, path_type=Path),
+    metavar="PROGRAM",
+    help="Run it every few seconds; while it fails, take no new leases.",
+)
+@click.option("--dev-uid", type=click.IntRange(0), hidden=True)
+@click.option(
+    "--http",
+    type=options.Parsed("address", parse_listen_address),
+    metavar="[HOST:]PORT",
+    help="Serve metrics, health checks, a JSON API and a page. HOST is 127.0.0.1 by default.",
+)
+@click.option(
+    "--http-token-file",
+    metavar="FILE",
+    help="Ask HTTP clients for this token. Needed off loopback.",
+)
+@click.option("--log-json", is_flag=True, help="Log JSON lines.")
+@click.option(
+    "--signals", type=click.Choice(["never", "fallback", "always"]), default="never", hidden=True
+)
+def agent(
+    name: str | None,
+    location: str | None,
+    topology: str | None,
+    labels: tuple[str, ...],
+    join: tuple[str, ...],
+    manager_only: bool,
+    address: str | None,
+    port: int | None,
+    folder: str | None,
+    state: str,
+    cgroup: str | None,
+    adopt_under: str | None,
+    no_adopt: bool,
+    cpus: float | None,
+    pin: str | None,
+    no_pressure: bool,
+    memory: int | None,
+    cache_size: int | None,
+    node_labels: tuple[str, ...],
+    health_check: Path | None,
+    dev_uid: int | None,
+    http: str | None,
+    http_token_file: str | None,
+    log_json: bool,
+    signals: Literal["never", "fallback", "always"],
+) -> None:
+    """Run a member, until SIGTERM. Its work goes on running after it stops.
+
+    \b
+    Example:
+      rackbank agent --location /dc1/rack7 --join head1
+    """
+    if adopt_under and (no_adopt or manager_only):
+        raise BadInput("--adopt-under goes with neither --no-adopt nor --manager-only; drop one")
+    if manager_only and (cgroup or cpus or pin):
+        raise BadInput("--manager-only shares no CPUs; leave out --cgroup, --cpus and --pin")
+    if manager_only and (memory or node_labels):
+        raise BadInput("--manager-only runs no tasks; leave out --memory and --node-label")
+    if len(node_labels) > LABELS_MAX:
+        raise BadInput(f"--node-label: a node may have {LABELS_MAX}; leave some out")
+    if http_token_file is not None and not http:
+        raise BadInput("--http-token-file goes with --http; add that, or drop this")
+    from rackbank.agents.daemon.options import AgentOptions
+    from rackbank.agents.daemon.startup import run_agent
+    from rackbank.agents.logs import configure_logging
+
+    configure_logging(as_json=log_json)
+    run_agent(
+        AgentOptions(
+            cluster=folders.find_cluster(folder),
+            state=Path(state).absolute(),
+            name=name or parse_member_name(socket.gethostname()),
+            location=location,
+            address=address,
+            join=join,
+            manager_only=manager_only,
+            cgroup=cgroup,
+            cpus=cpus,
+            pinned=None if pin is None else _cpu_ids(pin),
+            use_pressure=not no_pressure,
+            signals=signals,
+            topology=None if topology is None else Path(topology),
+            labels=labels,
+            port=port,
+            adopt_under=adopt_under,
+            no_adopt=no_adopt,
+            http=http,
+            http_token_file=None if http_token_file is None else Path(http_token_file),
+            memory=memory,
+            cache_size=cache_size,
+            node_labels=tuple(sorted(set(node_labels))),
+            health_check=health_check and health_check.absolute(),
+            dev_uid=dev_uid,
+        )
+    )
+
+
+def _cpu_ids(text: str) -> frozenset[int]:
+    """Parses the list of `--pin`, such as 0-3,8."""
+    allowed = os.sched_getaffinity(0)
+    try:
+        wanted = frozenset(map(int, expand_hostlist(f"[{text}]")))
+    except (BadInput, ValueError):
+        wanted = frozenset()
+    if not wanted or not wanted <= allowed:
+        raise BadInput(
+            f"--pin: {quoted(text)} won't do; list some of this machine's CPUs, "
+            f"which run from {min(allowed)} to {max(allowed)}"
+        )
+    return wanted

@@ -1,0 +1,265 @@
+"""`rackbank dev`.
+
+`rackbank demo`.
+"""
+
+import shlex
+import signal
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import click
+
+from rackbank.agents import folders
+from rackbank.clients.cli import options
+from rackbank.clients.cli.output import SIGNALS_NOTICE, counted, note, print_json, warn
+from rackbank.clients.cluster import Cluster
+from rackbank.common.errors import listed
+from rackbank.topology.location import parse_location
+
+if TYPE_CHECKING:
+    from rackbank.agents.dev.faults import FaultInjector
+
+
+_TARGETS = "TARGET is a hostlist, a domain such as /r1, or manager:DOMAIN."
+
+
+@click.group()
+def dev() -> None:
+    """Run a cluster of real agents on this machine, and rehearse faults on it."""
+
+
+@dev.command()
+@click.option("--racks", type=click.IntRange(1), default=2, show_default=True)
+@click.option("--nodes", type=click.IntRange(1), default=2, show_default=True, help="In each rack.")
+@click.option(
+    "--cpus",
+    type=options.Number(0.01, 1e6),
+    help="For each node. Default: one, or an equal part of 80% of the machine if that is less.",
+)
+@click.option(
+    "--managers", is_flag=True, help="Add a manager-only member to each rack: r1m, r2m, …"
+)
+@click.option(
+    "--http",
+    "http_port",
+    type=click.IntRange(0, 65535),
+    is_flag=False,
+    flag_value=0,
+    metavar="[PORT]",
+    help="Serve the page, metrics and the API on 127.0.0.1. Default: at any free port.",
+)
+@click.option("--cache-size", type=options.SIZE, help="For each node's copies of tasks' inputs.")
+@options.first_policy_option
+@options.period_option
+@options.signals_option
+@options.pressure_option
+@options.dev_folder_option
+@options.json_option
+def up(
+    racks: int,
+    nodes: int,
+    cpus: float | None,
+    managers: bool,
+    http_port: int | None,
+    cache_size: int | None,
+    policy_file: str | None,
+    period_s: float,
+    signals: bool,
+    no_pressure: bool,
+    folder: str | None,
+    as_json: bool,
+) -> None:
+    """Start a new dev cluster, and return once its tree has formed.
+
+    \b
+    Example:
+      rackbank dev up --racks 2 --nodes 2
+    """
+    from rackbank.agents.dev.cluster import DevCluster
+    from rackbank.agents.dev.plan import make_plan
+    from rackbank.clients.policies import DEV_ADOPTION_WARNING
+    from rackbank.policy.file import parse_policy
+    from rackbank.policy.matching import has_match_rules
+
+    plan = make_plan(
+        racks,
+        nodes,
+        cpus,
+        signals=signals,
+        pressure=not no_pressure,
+        managers=managers,
+        http_port=http_port,
+        jobs=True,
+    )
+    cluster = DevCluster(options.dev_folder(folder))
+    policy_text = options.first_policy_text(policy_file)
+    cluster.up(replace(plan, cache_size=cache_size), policy_text, period_s)
+    if has_match_rules(parse_policy(policy_text, "the policy")):
+        warn(DEV_ADOPTION_WARNING)
+    if cluster.kept_policy:
+        note(f"The policy that you had edited is kept as {cluster.kept_policy}.")
+    if cluster.uses_signals():
+        warn(SIGNALS_NOTICE)
+    url = next((f"http://{member.http}/" for member in plan.members if member.http), None)
+    if as_json:
+        print_json({"folder": str(cluster.folder), "url": url, **Cluster(cluster.folder).status()})
+        return
+    note(
+        f"Started {counted(racks * nodes, 'node')} of {plan.cpus:.3g} CPUs in "
+        f"{counted(racks, 'rack')}. Logs are in {cluster.folder / folders.DEV_MEMBERS}."
+    )
+    if url:
+        note(f"The page is at {url}")
+    if folders.find_cluster(None) != cluster.folder:
+        note(f"To reach it: export RACKBANK_CLUSTER={shlex.quote(str(cluster.folder))}")
+
+
+@dev.command()
+@options.dev_folder_option
+def down(folder: str | None) -> None:
+    """Stop the members and their work, and remove their cgroups. The logs stay.
+
+    \b
+    Example:
+      rackbank dev down
+    """
+    from rackbank.agents.dev.cluster import DevCluster
+
+    DevCluster(options.dev_folder(folder)).down()
+
+
+@dev.command()
+@click.argument("name")
+@click.option("--wipe", is_flag=True, help="With an empty disk, as if it had been installed anew.")
+@click.option("--location", type=options.Parsed("path", parse_location), help="Move it there.")
+@options.dev_folder_option
+def start(name: str, wipe: bool, location: str | None, folder: str | None) -> None:
+    """Start a stopped or killed member again, from its stored state.
+
+    NAME may also be a hostlist, or a domain such as /r1.
+
+    \b
+    Example:
+      rackbank dev start r1n1
+    """
+    _rehearsal(folder).start(name, wipe=wipe, location=location)
+
+
+@dev.command(epilog=_TARGETS)
+@click.argument("target")
+@options.dev_folder_option
+def kill(target: str, folder: str | None) -> None:
+    """End members by SIGKILL. Their work runs on.
+
+    \b
+    Example:
+      rackbank dev kill manager:/
+    """
+    note(f"Killed {listed(_rehearsal(folder).end(target, signal.SIGKILL))}.")
+
+
+@dev.command(epilog=_TARGETS)
+@click.argument("target")
+@options.dev_folder_option
+def stop(target: str, folder: str | None) -> None:
+    """End members by SIGTERM, so that they hand over their seats. Their work runs on.
+
+    \b
+    Example:
+      rackbank dev stop r1n1
+    """
+    note(f"Stopped {listed(_rehearsal(folder).end(target, signal.SIGTERM))}.")
+
+
+@dev.command(epilog=_TARGETS)
+@click.argument("target")
+@click.option("--seconds", type=options.Number(0, 86400), default=5, show_default=True)
+@options.dev_folder_option
+def pause(target: str, seconds: float, folder: str | None) -> None:
+    """Freeze members by SIGSTOP, and return once they run again.
+
+    \b
+    Example:
+      rackbank dev pause manager:/r1 --seconds 3
+    """
+    note(f"Paused {listed(_rehearsal(folder).pause(target, seconds))} for {seconds:g} s.")
+
+
+@dev.command(epilog=_TARGETS)
+@click.argument("target")
+@options.dev_folder_option
+def partition(target: str, folder: str | None) -> None:
+    """Cut members off from the rest, until `dev heal`.
+
+    \b
+    Example:
+      rackbank dev partition /r2
+    """
+    note(f"Cut off {listed(_rehearsal(folder).cut(target, both_ways=True))}.")
+
+
+@dev.command(epilog=_TARGETS)
+@click.argument("target")
+@click.option("--to", metavar="TARGET", help="Default: everyone else.")
+@options.dev_folder_option
+def cut(target: str, to: str | None, folder: str | None) -> None:
+    """Drop what members send, but not what they are sent, until `dev heal`.
+
+    \b
+    Example:
+      rackbank dev cut r1n2 --to manager:/r1
+    """
+    note(f"Dropping what {listed(_rehearsal(folder).cut(target, to))} sends to {to or 'the rest'}.")
+
+
+@dev.command()
+@click.argument("part", type=options.Number(0, 1))
+@options.dev_folder_option
+def loss(part: float, folder: str | None) -> None:
+    """Drop this PART of all datagrams, until `dev heal`.
+
+    \b
+    Example:
+      rackbank dev loss 0.1
+    """
+    _rehearsal(folder).set_loss(part)
+
+
+@dev.command()
+@options.dev_folder_option
+def heal(folder: str | None) -> None:
+    """End every partition, cut and loss.
+
+    \b
+    Example:
+      rackbank dev heal
+    """
+    _rehearsal(folder).heal()
+
+
+def _rehearsal(folder: str | None) -> "FaultInjector":
+    from rackbank.agents.dev.cluster import DevCluster
+    from rackbank.agents.dev.faults import FaultInjector
+
+    return FaultInjector(DevCluster(options.dev_folder(folder)))
+
+
+@click.command()
+@options.signals_option
+@options.json_option
+def demo(signals: bool, as_json: bool) -> None:
+    """Watch shares take hold on real processes. Takes about 20 s, and cleans up after itself.
+
+    Four nodes in two racks run busy processes in three classes, with shares of 60, 30 and 10.
+    The third runs on one node only. Plain weights give it 2.5% of the cluster; banking, 10%.
+
+    \b
+    Example:
+      rackbank demo
+    """
+    from rackbank.clients.cli.demo import run_demo
+
+    result = run_demo(signals=signals, to_stderr=as_json)
+    if as_json:
+        print_json(result)

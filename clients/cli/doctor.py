@@ -1,0 +1,98 @@
+"""`rackbank doctor`, which runs the checks in `agents/doctor/` with the flags of `agent`."""
+
+import socket
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from rackbank.agents import folders
+from rackbank.agents.doctor import CHECKS
+from rackbank.clients.cli.agent import agent
+from rackbank.clients.cli.options import json_option
+from rackbank.clients.cli.output import print_json, print_table
+from rackbank.common.errors import BadInput, Failure, listed
+from rackbank.common.serialization import as_dict
+from rackbank.topology.location import parse_member_name
+
+if TYPE_CHECKING:
+    from rackbank.agents.doctor.probes import CheckedMember
+
+
+@click.command(params=[*agent.params])
+@click.option(
+    "--skip", "skipped", multiple=True, type=click.Choice(CHECKS), metavar="CHECK", help="Omit one."
+)
+@json_option
+@click.pass_context
+def doctor(
+    context: click.Context, /, skipped: tuple[str, ...], as_json: bool, **flags: Any
+) -> None:
+    """Check this machine, before or after its agent starts, and name each remedy.
+
+    It takes the flags of `agent`. For the cluster in /etc/rackbank, they default to those of the
+    unit rackbank-agent, or with --manager-only, of rackbank-manager. It changes nothing, and exits
+    with 1 if a check fails.
+
+    \b
+    Example:
+      rackbank doctor
+    """
+    from rackbank.agents.doctor.checks import run_checks
+
+    if folders.find_cluster(flags["folder"]) == folders.SYSTEM_CLUSTER:
+        flags = _overridden_by_given(context, _flags_of_unit(flags["manager_only"]))
+    findings = run_checks(_subject(flags), skipped)
+    failures = [name for name, finding in findings.items() if finding.result == "failed"]
+    if as_json:
+        checks = [{"name": name, **as_dict(finding)} for name, finding in findings.items()]
+        print_json({"ok": not failures, "checks": checks})
+    else:
+        rows = []
+        for name, finding in findings.items():
+            rows.append([name, finding.result, finding.text])
+            rows += [["", "", f"remedy: {finding.remedy}"]] if finding.remedy else []
+        print_table(["CHECK", "RESULT", "FINDING"], rows, "<<<")
+    if failures:
+        raise Failure(f"{listed(failures)} failed; each finding has its remedy")
+
+
+def _flags_of_unit(manager_only: bool) -> dict[str, Any]:
+    """The flags with which the installed systemd unit starts the agent."""
+    from rackbank.agents.doctor.probes import UNIT_DEFAULTS, unit_flags
+
+    try:
+        return agent.make_context("agent", unit_flags(manager_only)).params
+    except click.UsageError as error:
+        message = error.format_message().rstrip(".")
+        raise BadInput(f"RACKBANK_FLAGS: {message}; correct it in {UNIT_DEFAULTS}") from None
+
+
+def _overridden_by_given(context: click.Context, defaults: dict[str, Any]) -> dict[str, Any]:
+    """`defaults`, with each flag that was given on the command line put in its place."""
+    given = click.core.ParameterSource.COMMANDLINE
+    return {
+        name: context.params[name] if context.get_parameter_source(name) is given else default
+        for name, default in defaults.items()
+    }
+
+
+def _subject(flags: dict[str, Any]) -> "CheckedMember":
+    from rackbank.agents.doctor.probes import CheckedMember
+
+    return CheckedMember(
+        cluster=folders.find_cluster(flags["folder"]),
+        state=Path(flags["state"]).absolute(),
+        name=flags["name"] or parse_member_name(socket.gethostname()),
+        is_named=flags["name"] is not None,
+        location=flags["location"],
+        topology=flags["topology"] and Path(flags["topology"]),
+        labels=flags["labels"],
+        address=flags["address"],
+        port=flags["port"],
+        join=flags["join"],
+        manager_only=flags["manager_only"],
+        cgroup=flags["cgroup"],
+        adopts=not flags["no_adopt"],
+        adopt_under=flags["adopt_under"],
+    )

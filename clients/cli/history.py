@@ -1,0 +1,153 @@
+"""`rackbank usage`.
+
+`rackbank history`.
+"""
+
+import io
+import time
+from datetime import datetime, tzinfo
+
+import click
+
+from rackbank.clients.cli.options import cluster_option, json_option, member_names
+from rackbank.clients.cli.output import (
+    counted,
+    format_span,
+    note,
+    print_json,
+    print_table,
+    printable,
+    warn,
+)
+from rackbank.clients.cluster import Cluster
+from rackbank.common.aliases import Json
+from rackbank.common.errors import BadInput
+
+GAPS_SHOWN = 20
+_AMOUNTS = ("cpu_hours", "own", "borrowed")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+@click.command()
+@click.option(
+    "--since",
+    metavar="TIME",
+    default="24h",
+    show_default=True,
+    help='Such as 7d, "yesterday 14:00" or 2026-03-01.',
+)
+@click.option("--until", metavar="TIME", default="now", show_default=True, help="The same.")
+@click.option(
+    "--by",
+    type=click.Choice(["class", "node", "rack"]),
+    default="class",
+    show_default=True,
+    help="What each row sums.",
+)
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@cluster_option
+@json_option
+def usage(since: str, until: str, by: str, as_csv: bool, folder: str | None, as_json: bool) -> None:
+    """Show CPU-hours by the kernel's counters, with own share apart from borrowed.
+
+    Hours are whole UTC hours, and are kept for 13 months. Gaps are listed on stderr.
+
+    \b
+    Example:
+      rackbank usage --since 7d --by rack
+    """
+    from rackbank.common.times import describe_zones, parse_time
+
+    if as_csv and as_json:
+        raise BadInput("--csv and --json are two forms of the same; give one")
+    data = Cluster(folder).usage(since, until, by)
+    warn(*map(printable, data["warnings"]))
+    if as_json:
+        print_json(data)
+        return
+    # Use this machine's time zone, with daylight saving, unless --since names another zone.
+    began = parse_time(since, time.time())
+    zone = None if began.utcoffset() == began.astimezone().utcoffset() else began.tzinfo
+    first, end = (_in_zone(data[key], zone) for key in ("since", "until"))
+    zones = describe_zones(first, end)
+    note(f"CPU-hours from {first:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M} ({zones})")
+    if as_csv:
+        click.echo(to_csv(data, first, end), nl=False)
+    else:
+        rows = [*data["rows"], {"name": "(total)", **data["total"]}]
+        cells = [[row["name"], *(f"{row[key]:,.4f}" for key in _AMOUNTS)] for row in rows]
+        print_table([by.upper(), "CPU-HOURS", "OWN", "BORROWED"], cells, "<>>>")
+    _print_gaps(data["gaps"], zone)
+
+
+def to_csv(data: Json, since: datetime, until: datetime) -> str:
+    import csv
+
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow([data["by"], *_AMOUNTS, "since", "until"])
+    for row in data["rows"]:
+        amounts = (f"{row[key]:.9f}" for key in _AMOUNTS)
+        writer.writerow(
+            [_escape_formula(row["name"]), *amounts, since.isoformat(), until.isoformat()]
+        )
+    return text.getvalue()
+
+
+def _escape_formula(name: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, quoted or not."""
+    is_risky = name.lstrip().startswith(_FORMULA_STARTS) or name.startswith(("\t", "\r", "\n"))
+    return f"'{name}" if is_risky else name
+
+
+def _in_zone(moment: float, zone: tzinfo | None) -> datetime:
+    return datetime.fromtimestamp(moment, zone).astimezone(zone)
+
+
+def _print_gaps(gaps: list[Json], zone: tzinfo | None) -> None:
+    """Gaps that lose usage come first. Nodes with the same gap, to the minute, share a line."""
+    from rackbank.topology.hostlist import compress_hostlist
+
+    lines: dict[str, dict[str, None]] = {}
+    for gap in sorted(gaps, key=lambda gap: (gap["counted"], gap["since"])):
+        since, until = (f"{_in_zone(gap[key], zone):%Y-%m-%d %H:%M}" for key in ("since", "until"))
+        span = f"at {since}" if since == until else f"from {since} to {until}"
+        lines.setdefault(f"{span}: {gap['reason']}", {})[gap["node"]] = None
+    for text, nodes in list(lines.items())[:GAPS_SHOWN]:
+        note(printable(f"gap: {compress_hostlist(list(nodes))} {text}"))
+    if len(lines) > GAPS_SHOWN:
+        note(f"and {len(lines) - GAPS_SHOWN:,} more gaps, which --json lists")
+
+
+@click.group()
+def history() -> None:
+    """Take the nodes' recorded demand elsewhere."""
+
+
+@history.command()
+@click.option("--since", metavar="TIME", default="7d", show_default=True, help="From this time.")
+@click.option("--until", metavar="TIME", default="now", show_default=True, help="To this time.")
+@click.option("--nodes", metavar="HOSTLIST", help="Default: all.", shell_complete=member_names)
+@cluster_option
+@json_option
+def export(since: str, until: str, nodes: str | None, folder: str | None, as_json: bool) -> None:
+    """Print the recorded demand and the policy in force, as a scenario for `rackbank sim`.
+
+    Time is compressed: each 10 s of the scenario is the mean of one or more recorded minutes.
+
+    \b
+    Example:
+      rackbank history export --since "yesterday 14:00" --until "yesterday 16:00" > peak.toml
+    """
+    from rackbank.clients.what_if import format_duration
+
+    data = Cluster(folder).export_history(since, until, nodes)
+    warn(*data["warnings"])
+    if as_json:
+        print_json(data)
+        return
+    click.echo(data["scenario"].encode(), nl=False)
+    note(
+        f"{counted(data['nodes'], 'node')}, {format_span(data)}, in {data['duration']:,} s; "
+        f"a step of the scenario is the mean of {format_duration(data['step'])}."
+    )

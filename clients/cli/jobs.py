@@ -1,0 +1,343 @@
+"""`rackbank wait` and `logs`.
+
+`rackbank run` and `rackbank submit`.
+
+`rackbank jobs` and `rackbank cancel`.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from rackbank.clients.cli import options
+from rackbank.clients.cli.job_output import ProgressLine, print_job_output
+from rackbank.clients.cli.options import class_option
+from rackbank.clients.cli.output import (
+    counted,
+    note,
+    print_json,
+    print_result,
+    print_table,
+    printable,
+    warn,
+)
+from rackbank.clients.work.jobs import Jobs, Output
+from rackbank.common.aliases import Json
+from rackbank.common.errors import BadInput, Failure, RackbankError
+from rackbank.common.serialization import as_dict, tag_of
+from rackbank.scheduling.limits import (
+    LEASES_MAX,
+    REPLICAS,
+    RETRIES_MAX,
+    TASKS_MAX,
+    UNFINISHED_JOBS_MAX,
+)
+from rackbank.scheduling.resources import format_bytes
+
+tag_option = click.option("--tag", is_flag=True, help="Start each line with its task's number.")
+
+_PLACES = "a hostlist, or a domain such as /dc1/r7"
+_JOB_FLAGS = [
+    class_option,
+    click.option(
+        "--tasks",
+        type=click.IntRange(1, TASKS_MAX),
+        default=1,
+        metavar="N",
+        help="In all, or for each input.",
+    ),
+    click.option(
+        "--input",
+        "inputs",
+        multiple=True,
+        metavar="PATH_OR_URL",
+        callback=lambda _context, _option, given: given or None,
+        help="A file, or a folder of them. Tasks run near theirs, and read $RACKBANK_INPUT.",
+    ),
+    click.option(
+        "--output",
+        metavar="PATH_OR_URL",
+        help="A folder for what each task writes to $RACKBANK_OUTPUT.",
+    ),
+    click.option(
+        "--speculate",
+        is_flag=True,
+        help="Run a straggler a second time elsewhere; the first to finish counts.",
+    ),
+    click.option(
+        "--cpus",
+        type=options.Number(0.001, 1e6),
+        help="For each task. Default: one, or a whole node where nodes are smaller.",
+    ),
+    click.option(
+        "--memory", metavar="SIZE", help="Each task's limit. Default: in proportion to its CPUs."
+    ),
+    click.option(
+        "--retries",
+        type=click.IntRange(0, RETRIES_MAX),
+        default=0,
+        metavar="N",
+        help="For each task that fails. Being preempted or lost with a node uses none.",
+    ),
+    click.option(
+        "--time-limit", type=options.DURATION, help="For each attempt: seconds, or such as 2h."
+    ),
+    click.option(
+        "--parallel",
+        type=click.IntRange(1, LEASES_MAX),
+        metavar="N",
+        help="At most so many at once.",
+    ),
+    click.option("--together", is_flag=True, help="Start all at once, close together, or none."),
+    click.option("--prefer", multiple=True, metavar="PLACE", help=f"Try here first: {_PLACES}."),
+    click.option("--only", multiple=True, metavar="PLACE", help="Run nowhere else."),
+    options.node_label_option,
+    click.option("--name", help="For `jobs` to show. Default: the program's."),
+    click.option("--chdir", "directory", metavar="DIR", help="Where tasks run. Default: here."),
+    click.option(
+        "--unchecked", is_flag=True, help="The program, directory or data is only on the nodes."
+    ),
+    options.cluster_option,
+    click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED),
+]
+
+_CANCELLED_AT_ONCE = 16
+
+
+def _raise_unless_succeeded(job: Json) -> None:
+    if job["state"] == "cancelled":
+        raise Failure(f"job {job['id']} was cancelled")
+    if job["state"] == "failed":
+        failed = f"{job['failed']:,} of {counted(job['tasks'], 'task')} failed; "
+        several = failed if job["tasks"] > 1 and job["failed"] else ""
+        raise Failure(f"job {job['id']}: {several}{printable(job['failure'])}")
+
+
+@click.command()
+@click.argument("job", metavar="ID")
+@click.option("--timeout", type=options.DURATION, help="Give up after this long. The job goes on.")
+@options.cluster_option
+@options.json_option
+def wait(job: str, timeout: float | None, folder: str | None, as_json: bool) -> None:
+    """Wait for a job to finish, and exit with 0 if all its tasks succeeded.
+
+    \b
+    Example:
+      rackbank wait $(rackbank submit --class batch -- sleep 2)
+    """
+    progress_line = ProgressLine()
+    try:
+        ended = Jobs(folder).wait(job, timeout, progress_line.show)
+    except TimeoutError as error:
+        raise Failure(str(error)) from None
+    finally:
+        progress_line.clear()
+    if as_json:
+        print_json(ended)
+    _raise_unless_succeeded(ended)
+
+
+@click.command()
+@click.argument("job", metavar="ID")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job has finished.")
+@click.option("--task", type=click.IntRange(0), metavar="N", help="Only this task's.")
+@tag_option
+@options.cluster_option
+@click.option("--json", "as_json", is_flag=True, help="Print output and results as JSON lines.")
+def logs(
+    job: str, follow: bool, task: int | None, tag: bool, folder: str | None, as_json: bool
+) -> None:
+    """Print what a job's tasks have printed, each stream to its own.
+
+    \b
+    Example:
+      rackbank logs -f $(rackbank submit --class batch --tasks 3 -- hostname)
+    """
+    if task is not None and task >= (tasks := Jobs(folder).status(job)["tasks"]):
+        raise BadInput(f"--task: the job has {counted(tasks, 'task')}, numbered from 0")
+    if not as_json:
+        print_job_output(Jobs(folder), job, follow=follow, tag=tag, task=task)
+        return
+    for each in Jobs(folder).logs(job, follow=follow):
+        if task in (None, each.task):
+            line = {"kind": tag_of(type(each)).lower(), **as_dict(each)}
+            if isinstance(each, Output):
+                line["text"] = line.pop("data").decode(errors="surrogateescape")
+            click.echo(json.dumps(line))
+
+
+def _job_command(function: Callable[..., None]) -> click.Command:
+    """Makes a command that takes all the flags of a job, as `run` and `submit` do."""
+    for flag in reversed(_JOB_FLAGS):
+        function = flag(function)
+    return click.command(context_settings={"allow_interspersed_args": False})(function)
+
+
+@_job_command
+@tag_option
+def run(folder: str | None, tag: bool, **flags: Any) -> None:
+    """Run COMMAND as tasks on the cluster, and show their output.
+
+    It exits with 0 if all succeed. Each task has your environment, with its number, from 0, in
+    RACKBANK_TASK. An interrupt cancels the job.
+
+    \b
+    Example:
+      rackbank run --class batch --tasks 4 -- printenv RACKBANK_TASK RACKBANK_NODE
+    """
+    jobs, interrupt = Jobs(folder), _InterruptHandler()
+    submitted = jobs.submit(**flags)
+    interrupt.cancel_on_signal(jobs, job := submitted["id"])
+    warn(*submitted["warnings"])
+    try:
+        ended = print_job_output(jobs, job, follow=True, tag=tag)
+    except OSError:  # Its output has nowhere to go.
+        jobs.cancel(job)
+        raise
+    if interrupt.was_received:
+        raise click.Abort
+    _raise_unless_succeeded(ended)
+
+
+class _InterruptHandler:
+    """Handles interrupts of `run`.
+
+    The first signal cancels the job, whose remaining output is still shown. The second ends the
+    command.
+    """
+
+    def __init__(self) -> None:
+        self._received = threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._on_signal)
+
+    @property
+    def was_received(self) -> bool:
+        return self._received.is_set()
+
+    def cancel_on_signal(self, jobs: Jobs, job: str) -> None:
+        """Starts a thread that cancels the job once a signal has been received."""
+
+        def cancel() -> None:
+            self._received.wait()
+            with contextlib.suppress(OSError):  # The terminal may have gone.
+                note(f"rackbank: cancelling job {job}")
+            try:
+                jobs.cancel(job)
+            except RackbankError as error:
+                warn(f"job {job} may go on: {error}")
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        threading.Thread(target=cancel, daemon=True).start()
+
+    def _on_signal(self, *_: object) -> None:
+        if self.was_received:
+            raise KeyboardInterrupt
+        self._received.set()
+
+
+@_job_command
+@options.json_option
+def submit(folder: str | None, as_json: bool, **flags: Any) -> None:
+    """Store a job for the cluster to run, and print its id.
+
+    \b
+    Example:
+      rackbank submit --class batch --tasks 100 -- sleep 1
+    """
+    job = Jobs(folder).submit(**flags)
+    print_result(job, job["id"], as_json)
+    warn(*job["warnings"])
+    if len(job["holders"]) < REPLICAS:
+        warn(f"only {counted(len(job['holders']), 'member')} could store it, so it needs them all")
+
+
+@click.command()
+@click.argument("job", metavar="[ID]", required=False)
+@click.option("--limit", type=click.IntRange(1, UNFINISHED_JOBS_MAX), default=100, metavar="N")
+@options.cluster_option
+@options.json_option
+def jobs(job: str | None, limit: int, folder: str | None, as_json: bool) -> None:
+    """List the jobs that wait or run, and the latest that have finished; or show one.
+
+    \b
+    Example:
+      rackbank jobs
+    """
+    found = Jobs(folder).latest(limit) if job is None else [Jobs(folder).status(job)]
+    if as_json:
+        print_json({"jobs": found})
+        return
+    if not found:
+        note("There are no jobs. Start one with `rackbank run` or `rackbank submit`.")
+        return
+    header = ["ID", "NAME", "USER", "CLASS", "STATE", "DONE", "FAILED", "RUNNING", "AGE", "WHY"]
+    print_table(header, [_job_row(each) for each in found], "<<<<<>>>><")
+    if len(found) == limit and job is None:
+        note(f"These are only {limit:,}; see more with --limit.")
+    if job is not None:
+        (one,) = found
+        master = "" if not one["master"] else f", with its master on {one['master']}"
+        click.echo(f"\nHeld by {printable(', '.join(one['holders']) + master)}.")
+        if one["peak_bytes"]:
+            peak = format_bytes(one["peak_bytes"])
+            click.echo(
+                f"Tasks that have ended used {one['cpu_s']:,.1f} CPU-seconds, and up to {peak}."
+            )
+
+
+def _job_row(job: Json) -> list[str]:
+    return [
+        *(job[key] for key in ("id", "name", "user", "class", "state")),
+        f"{job['succeeded'] + job['failed']}/{job['tasks']}",
+        str(job["failed"]),
+        str(job["running"]),
+        _format_age(time.time() - job["submitted_at"]),
+        job["reason"] or job["failure"],
+    ]
+
+
+def _format_age(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{max(0, seconds):.0f}s"
+
+
+@click.command()
+@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@options.cluster_option
+@options.json_option
+def cancel(ids: tuple[str, ...], folder: str | None, as_json: bool) -> None:
+    """Stop jobs, and return once their tasks have ended.
+
+    Tasks get SIGTERM, and SIGKILL three seconds later.
+
+    \b
+    Example:
+      rackbank cancel $(rackbank submit --class batch -- sleep 600)
+    """
+    from concurrent.futures import ThreadPoolExecutor
+
+    client = Jobs(folder)
+    running = {job: client.status(job)["running"] for job in ids}  # A bad id cancels nothing.
+    with ThreadPoolExecutor(_CANCELLED_AT_ONCE) as pool:
+        # Cancel waiting jobs first, or they would start in the room that the others leave.
+        idle = [job for job in running if not running[job]]
+        results = dict(zip(idle, pool.map(client.cancel, idle), strict=True))
+        busy = [job for job in running if running[job]]
+        results |= dict(zip(busy, pool.map(client.cancel, busy), strict=True))
+    ended = [results[job] for job in running]
+    if as_json:
+        print_json({"jobs": ended})
+    for each in ended:
+        if each["state"] != "cancelled":
+            note(f"Job {each['id']} had already {each['state']}.")

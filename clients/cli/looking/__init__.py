@@ -1,1 +1,0 @@
-"""Commands that show the members, who gets what, and why."""

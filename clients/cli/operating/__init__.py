@@ -1,1 +1,0 @@
-"""Commands that set a cluster up, look after it, and take it off again."""

@@ -1,1 +1,0 @@
-"""Commands that write a policy, and try it out."""

@@ -1,0 +1,156 @@
+"""`rackbank sim`, which runs a scenario in the simulator and prints a summary."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from rackbank.clients.cli.options import ignored_cluster_option, json_option
+from rackbank.clients.cli.output import (
+    counted,
+    indented,
+    print_json,
+    print_table,
+    progress_bar,
+    warn,
+)
+from rackbank.sims.algorithm import ALGORITHMS
+
+if TYPE_CHECKING:
+    from rackbank.sims.run import RunResult
+    from rackbank.sims.scenario.reader import Scenario
+
+
+@click.command()
+@click.argument("file", required=False)
+@click.option(
+    "--algorithm",
+    "algorithms",
+    multiple=True,
+    type=click.Choice(ALGORITHMS),
+    help="Default: banking. Give it more than once to compare.",
+)
+@click.option("--compare", is_flag=True, help="Run every algorithm, side by side.")
+@click.option("--seed", type=int, help="In place of the file's.")
+@click.option("--plot", metavar="OUT", help="Draw shares over time, as .png, .svg or .pdf.")
+@click.option("--list", "list_built_in", is_flag=True, help="List the built-in scenarios.")
+@ignored_cluster_option
+@json_option
+def sim(
+    file: str | None,
+    algorithms: tuple[str, ...],
+    compare: bool,
+    seed: int | None,
+    plot: str | None,
+    list_built_in: bool,
+    as_json: bool,
+) -> None:
+    """Simulate a scenario: a file, or a built-in one by name. Needs no cluster.
+
+    The members are the same code that agents run. Errors are the worst class's distance from the
+    ideal, in points (percent of the cluster).
+
+    \b
+    Example:
+      rackbank sim paper-2 --algorithm static --algorithm banking --plot shares.png
+    """
+    from rackbank.sims import plots, summary
+    from rackbank.sims.scenario.reader import built_in_scenarios, load_scenario
+
+    if list_built_in:
+        descriptions = {
+            name: load_scenario(str(p)).file.description for name, p in built_in_scenarios().items()
+        }
+        if as_json:
+            print_json(
+                {"scenarios": [{"name": n, "description": d} for n, d in descriptions.items()]}
+            )
+        else:
+            print_table(["SCENARIO", "ABOUT"], list(descriptions.items()), "<<")
+        return
+    if file is None:
+        raise click.UsageError("Name a scenario; --list shows the built-in ones.")
+    scenario = load_scenario(file)
+    if plot is not None:
+        plots.check_plot_path(Path(plot))
+    names = list(dict.fromkeys(ALGORITHMS if compare else algorithms or ["banking"]))
+    warn(*scenario.warnings())
+    outcomes = _simulate(scenario, names, seed)
+    for name, outcome in outcomes.items():
+        missed = (each for each in outcome.faults if not each.members and each.action != "loss")
+        warn(
+            *(f"under {name}, the {each.action} at {each.t:g} s found no member" for each in missed)
+        )
+    if not as_json:
+        _print_summaries(scenario, outcomes)
+    elif compare or len(algorithms) > 1:
+        print_json({"algorithms": {name: summary.as_json(each) for name, each in outcomes.items()}})
+    else:
+        print_json(summary.as_json(outcomes[names[0]]))
+    if plot is not None:
+        plots.plot_shares(outcomes, Path(plot))
+
+
+def _simulate(scenario: "Scenario", names: list[str], seed: int | None) -> dict[str, "RunResult"]:
+    from rackbank.sims.run import algorithm_factory, simulate
+
+    builders = {name: algorithm_factory(name) for name in names}
+    outcomes = {}
+    with progress_bar() as progress:
+        task = progress.add_task("", total=scenario.periods * len(names))
+        for name, build in builders.items():
+            progress.update(task, description=name)
+            outcomes[name] = simulate(scenario, build, seed, lambda: progress.advance(task))
+    return outcomes
+
+
+def _print_summaries(scenario: "Scenario", outcomes: dict[str, "RunResult"]) -> None:
+    from rackbank.sims.summary import summarise
+
+    first = next(iter(outcomes.values()))
+    click.echo(
+        f"{counted(len(scenario.hosts), 'member')}, {first.capacity:,.10g} CPUs, "
+        f"{counted(scenario.periods, 'period')} of {first.period_s:g} s\n"
+    )
+    ends = [first.samples[-1].ideal, *(each.samples[-1].usage for each in outcomes.values())]
+    totals = [scenario.policy.roll_up(each) for each in ends]
+    rows = [
+        [indented(name), *(f"{each[name] / first.capacity:.1%}" for each in totals)]
+        for name in scenario.policy.classes
+    ]
+    print_table(["AT THE END", "ideal", *outcomes], rows, "<" + ">" * len(totals))
+    click.echo()
+    columns = [
+        {
+            "mean error, points": f"{s.mean_error:.2f}",
+            "long-run error": f"{s.long_run_error:.2f}",
+            "final error": f"{s.final_error:.2f}",
+            "periods to settle": "-" if s.settle_periods is None else str(s.settle_periods),
+            "unsteadiness, points": f"{s.unsteadiness:.2f}",
+            "utilisation": f"{s.utilisation:.1%}",
+            "busiest member: messages/s": f"{s.messages_per_s:,.0f}",
+            "busiest member: bytes/s": f"{s.bytes_per_s:,.0f}",
+        }
+        for s in map(summarise, outcomes.values())
+    ]
+    rows = [[figure, *(column[figure] for column in columns)] for figure in columns[0]]
+    print_table(["OVER THE RUN", *outcomes], rows, "<" + ">" * len(outcomes))
+    if first.jobs:
+        click.echo()
+        _print_jobs(first)
+
+
+def _print_jobs(outcome: "RunResult") -> None:
+    rows = [
+        [
+            job.service_class,
+            f"{job.succeeded:,}/{job.tasks:,}",
+            f"{job.attempts:,}",
+            *("-" if t is None else f"{t:.1f}" for t in (job.submitted, job.started, job.finished)),
+            job.state,
+            job.reason,
+        ]
+        for job in outcome.jobs
+    ]
+    header = ["JOB IN", "DONE", "ATTEMPTS", "SUBMITTED", "STARTED", "FINISHED", "STATE", "WHY"]
+    print_table(header, rows, "<>>>>><<")

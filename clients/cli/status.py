@@ -1,0 +1,268 @@
+"""`rackbank status`.
+
+`rackbank shares`.
+
+`rackbank explain`.
+
+`rackbank events`.
+"""
+
+from collections import Counter
+from datetime import datetime
+
+import click
+
+from rackbank.clients.cli.options import class_names, cluster_option, json_option, member_names
+from rackbank.clients.cli.output import (
+    OBSERVE_MODE_HINT,
+    counted,
+    format_modes,
+    indented,
+    note,
+    print_json,
+    print_result,
+    print_table,
+    printable,
+    warn,
+)
+from rackbank.clients.cluster import EVENTS_MAX, Cluster
+from rackbank.common.aliases import Json
+from rackbank.common.errors import listed
+
+_SHARE_COLUMNS = "TARGET", "USAGE", "DEMAND", "THROTTLED"
+
+
+@click.command()
+@cluster_option
+@json_option
+def status(folder: str | None, as_json: bool) -> None:
+    """List the members, and the domains that each manages.
+
+    \b
+    Example:
+      rackbank status
+    """
+    data = Cluster(folder).status()
+    if as_json:
+        print_json(data)
+        return
+    seats: dict[str, list[str]] = {}
+    for manager in data["managers"]:
+        seats.setdefault(manager["member"], []).append(manager["domain"])
+    rows = [
+        [
+            member["name"],
+            member["location"],
+            "-" if member["manager_only"] else f"{round(member['cpus'], 3):g}",
+            member["state"],
+            member["address"],
+            member["release"],
+            _format_member_mode(member, data["mode"]),
+            " ".join(seats.get(member["name"], ())),
+        ]
+        for member in data["members"]
+    ]
+    print_table(
+        ["MEMBER", "LOCATION", "CPUS", "STATE", "ADDRESS", "RELEASE", "MODE", "MANAGES"],
+        rows,
+        "<<><<<<<",
+    )
+    alive = sum(member["state"] == "alive" for member in data["members"])
+    click.echo(
+        f"\n{alive:,} of {counted(len(rows), 'member')} alive, "
+        f"policy version {data['policy']['version']}, mode {data['mode']}"
+    )
+    if all(member.get("mode") == "observe" for member in data["members"]):
+        note(OBSERVE_MODE_HINT)
+    if data["unlisted"]:
+        warn(f"{counted(data['unlisted'], 'more member')} can't be reached, nor named")
+    names = Counter(member["name"] for member in data["members"])
+    warn(
+        *(f'{n} live members are called "{name}"; rename one' for name, n in names.items() if n > 1)
+    )
+    if failing := [member["name"] for member in data["members"] if member.get("disk_failing")]:
+        warn(f"{listed(failing)} can't store what the operator signs; free or mend the disk")
+    if conflicts := data["policy"].get("conflicts"):
+        warn(f"policy {listed(conflicts)} lost a conflict; settle it with `policy rollback`")
+    if behind := [
+        each["name"] for each in data["members"] if _has_old_policy(each, data["policy"])
+    ]:
+        warn(f"{listed(behind)} still obey an earlier policy; see their logs, or upgrade them")
+    if data.get("keys", {}).get("rotating"):
+        warn("an old cluster key still works; end the rotation with `rackbank keys retire`")
+    if not any(manager["domain"] == "/" for manager in data["managers"]):
+        warn("the root didn't answer, so members may be missing from this list")
+    if dropped := data["asked"]["dropped"]:
+        reasons = ", ".join(f"{number:,} {reason}" for reason, number in sorted(dropped.items()))
+        note(f"{data['asked']['name']} has dropped traffic: {reasons}")
+        if "other_cluster" in dropped:
+            note("That may be a member with a retired cluster key; the log gives its address.")
+
+
+def _format_member_mode(member: Json, default_mode: str) -> str:
+    mode = "released" if member.get("released") else member.get("mode", default_mode)
+    return ("-" if member["manager_only"] else mode) + (",drained" if member.get("drained") else "")
+
+
+def _has_old_policy(member: Json, policy: Json) -> bool:
+    versions = member.get("versions")
+    return bool(member["state"] == "alive" and versions and versions["policy"] < policy["version"])
+
+
+@click.command()
+@click.option(
+    "--of",
+    "--rack",
+    "--node",
+    default="/",
+    metavar="DOMAIN|NODE",
+    shell_complete=member_names,
+    help="A rack or row such as /dc1/r7, or a node. Default: the cluster.",
+)
+@click.option("--by", type=click.Choice(["rack", "node"]), help="Break them down.")
+@cluster_option
+@json_option
+def shares(of: str, by: str | None, folder: str | None, as_json: bool) -> None:
+    """Show each class's target, usage and demand.
+
+    Figures are CPUs over the last period. THROTTLED is the seconds per second for which a `max`
+    held the class back, summed over CPUs. In a rack or on a node, TARGET is the class's target
+    for the cluster, spread by its demand.
+
+    \b
+    Example:
+      rackbank shares --of /r1 --by node
+    """
+    cluster = Cluster(folder)
+    data = cluster.breakdown(by, of) if by else cluster.shares(of)
+    if as_json:
+        print_json(data)
+    elif by:
+        _print_breakdown(data)
+    else:
+        _print_shares(data)
+    if data.get("unreached"):
+        warn(f"the manager of {listed(data['unreached'])} didn't answer, so that is left out")
+
+
+def format_unmanaged(data: Json) -> str:
+    named = (f"{printable(e['name'])} {e['usage']:,.2f}" for e in data.get("unmanaged", ()))
+    return ", ".join(named)
+
+
+def _print_shares(data: Json) -> None:
+    rows = [[indented(e["name"]), *_share_cells(e, data["capacity"])] for e in data["classes"]]
+    print_table(["CLASS", *_SHARE_COLUMNS], rows, "<>>>>")
+    where = "" if data.get("of", "/") == "/" else f"{printable(data['of'])}: "
+    click.echo(f"\n{where}capacity {data['capacity']:,.2f} CPUs, mode {format_modes(data)}")
+    if unmanaged := format_unmanaged(data):
+        click.echo(f"unmanaged, beside that: {unmanaged}")
+    if data["mode"] == "observe" and not data["nodes_by_mode"]:
+        note(OBSERVE_MODE_HINT)
+
+
+def _print_breakdown(data: Json) -> None:
+    rows = []
+    for row in data["rows"]:
+        for name in sorted(row["usage"]) or ["-"]:
+            figures = {key.lower(): row[key.lower()].get(name, 0.0) for key in _SHARE_COLUMNS}
+            rows.append(
+                [
+                    row["name"],
+                    f"{row['capacity']:,.2f}",
+                    name,
+                    *_share_cells(figures, row["capacity"]),
+                ]
+            )
+    print_table([data["by"].upper(), "CAPACITY", "CLASS", *_SHARE_COLUMNS], rows, "<><>>>>")
+
+
+def _share_cells(each: Json, capacity: float) -> list[str]:
+    return [
+        *(f"{each[key]:,.2f} {each[key] / (capacity or 1):6.1%}" for key in ("target", "usage")),
+        f"{each['demand']:,.2f}",
+        f"{each['throttled']:,.2f}" if each["throttled"] else "-",
+    ]
+
+
+@click.command()
+@click.argument("service_class", metavar="CLASS", shell_complete=class_names)
+@click.option("--at", metavar="TIME", help='A minute of the last week: 2h, or "yesterday 14:05".')
+@click.option("--node", metavar="NAME", help="The node whose history to read.")
+@cluster_option
+@json_option
+def explain(
+    service_class: str, at: str | None, node: str | None, folder: str | None, as_json: bool
+) -> None:
+    """Say what limits a class, and what would help.
+
+    With --node and --at, show who had that node's CPU then, and how long the class waited.
+
+    \b
+    Example:
+      rackbank explain research
+    """
+    if at is not None or node is not None:
+        _explain_past(folder, service_class, node, "now" if at is None else at, as_json)
+        return
+    data = Cluster(folder).explain(service_class)
+    print_result(data, printable(data["text"]), as_json)
+
+
+def _explain_past(
+    folder: str | None, service_class: str, node: str | None, at: str, as_json: bool
+) -> None:
+    data = Cluster(folder).explain_at(service_class, node, at)
+    if as_json:
+        print_json(data)
+        return
+    click.echo(printable(data["text"]))
+    rows = [
+        [
+            each["name"],
+            f"{each['usage']:.3f}",
+            f"{each['demand']:.3f}",
+            f"{each['weight']:.0%}" if each["weight"] else "-",
+            f"{each['waited']:.1f} s",
+        ]
+        for each in data["classes"]
+    ]
+    rows += [
+        [f"(unmanaged) {each['name']}", f"{each['usage']:.3f}", "-", "-", "-"]
+        for each in data["unmanaged"]
+    ]
+    if rows:
+        click.echo()
+        print_table(["CLASS", "USAGE", "DEMAND", "WEIGHT", "WAITED"], rows, "<>>>>")
+
+
+@click.command()
+@click.option("--since", metavar="TIME", help="Such as 2h, or yesterday 14:05.")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, EVENTS_MAX),
+    help="The latest so many. Default: 50, or all since.",
+)
+@cluster_option
+@json_option
+def events(since: str | None, limit: int | None, folder: str | None, as_json: bool) -> None:
+    """List joins, deaths, takeovers, and changes of policy, mode and keys, with who made them.
+
+    \b
+    Example:
+      rackbank events --since 2h
+    """
+    data = Cluster(folder).events(since, limit or (50 if since is None else EVENTS_MAX))
+    if not data["whole"]:
+        warn("the root didn't answer, so these are only the events that this member knows of")
+    if as_json:
+        print_json(data)
+        return
+    rows = [
+        [format_event_time(each), each["kind"], each["by"], each["text"]] for each in data["events"]
+    ]
+    print_table(["TIME", "KIND", "BY", "WHAT"], rows, "<<<<")
+
+
+def format_event_time(event: Json) -> str:
+    return f"{datetime.fromtimestamp(event['time']).astimezone():%Y-%m-%d %H:%M:%S %Z}"

@@ -1,0 +1,148 @@
+"""`rackbank top`, a live view of the classes' usage."""
+
+import contextlib
+import os
+import select
+import shutil
+import sys
+import termios
+import tty
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from rackbank.clients.cli.options import Number, cluster_option, json_option, member_names
+from rackbank.clients.cli.output import format_modes, print_json, printable
+from rackbank.clients.cli.status import format_event_time, format_unmanaged
+from rackbank.clients.cluster import Cluster
+from rackbank.common.aliases import Json
+from rackbank.common.errors import RackbankError
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+EXPLAINED_MAX = 12
+"""How many classes show their limit. Each costs a request to the root at every refresh."""
+EVENTS_SHOWN = 4
+_BAR_CHARS = 20
+_OTHER_LINES = 6 + EVENTS_SHOWN
+
+
+@click.command()
+@click.option(
+    "--of",
+    default="/",
+    metavar="DOMAIN|NODE",
+    shell_complete=member_names,
+    help="Default: the cluster.",
+)
+@click.option("--interval", type=Number(0.1, 3600), default=1.0, show_default=True, help="Seconds.")
+@cluster_option
+@json_option
+def top(of: str, interval: float, folder: str | None, as_json: bool) -> None:
+    """Watch the classes live, the busiest first; q quits. Piped, it prints once.
+
+    The bar is usage, and | marks the target.
+
+    \b
+    Example:
+      rackbank top
+    """
+    cluster = Cluster(folder)
+    data = _snapshot(cluster, of)
+    if as_json:
+        print_json(data)
+        return
+    from rich.console import Console
+    from rich.live import Live
+
+    if not (sys.stdout.isatty() and sys.stdin.isatty()):
+        Console(width=200, color_system=None).print(_render(data, len(data["classes"])))
+        return
+    problem = ""
+    with _unbuffered_keys(), Live(screen=True, auto_refresh=False) as live:
+        while True:
+            rows = max(1, shutil.get_terminal_size().lines - _OTHER_LINES)
+            live.update(_render(data, rows, problem or "q quits"), refresh=True)
+            if _read_key(interval) in (b"q", b"Q", b"\x04", b""):
+                return
+            try:
+                data, problem = _snapshot(cluster, of), ""
+            except RackbankError as error:
+                # Keep the view up: people watch it during takeovers and failures.
+                problem = f"STALE: {error}"
+
+
+def _snapshot(cluster: Cluster, of: str) -> Json:
+    """The shares of the leaf classes, busiest first, with their limits and the latest events."""
+    data = cluster.shares(of)
+    leaves = [each for each in data["classes"] if each["leaf"]]
+    leaves.sort(key=lambda each: -each["usage"])
+    for each in leaves[:EXPLAINED_MAX] if data["of"] == "/" else ():
+        with contextlib.suppress(RackbankError):  # The class may have just been removed.
+            each["limit"] = cluster.explain(each["name"])["limit"]
+    return data | {"classes": leaves, "events": cluster.events(limit=EVENTS_SHOWN)["events"]}
+
+
+def _render(data: Json, rows: int, footer: str = "") -> "RenderableType":
+    from rich.console import Group
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    def line(text: str, style: str = "") -> Text:  # As `Text`, nothing in a name is markup.
+        return Text(printable(text), style, no_wrap=True, overflow="ellipsis")
+
+    capacity = data["capacity"] or 1.0
+    numbers = (Column(title, justify="right") for title in ("USAGE", "TARGET", "CPUS", "DEMAND"))
+    table = Table("CLASS", "", *numbers, "LIMIT", box=None, pad_edge=False)
+    for each in data["classes"][:rows]:
+        is_short = each["usage"] < 0.9 * each["target"]
+        table.add_row(
+            line(each["name"]),
+            line(
+                _bar(each["usage"] / capacity, each["target"] / capacity),
+                "yellow" if is_short else "green",
+            ),
+            *(f"{each[key] / capacity:.1%}" for key in ("usage", "target")),
+            *(f"{each[key]:,.2f}" for key in ("usage", "demand")),
+            each.get("limit", ""),
+        )
+    used = sum(each["usage"] for each in data["classes"])
+    where = "cluster" if data["of"] == "/" else data["of"]
+    hidden = len(data["classes"]) - rows
+    notes = [f"{hidden:,} more classes"] if hidden > 0 else []
+    notes += [f"unmanaged: {names}"] if (names := format_unmanaged(data)) else []
+    in_use = f"{used:,.2f} of {data['capacity']:,.2f} CPUs in use"
+    return Group(
+        line(f"{where}: {in_use}, mode {format_modes(data)}", "bold"),
+        table,
+        line("; ".join(notes)),
+        *(line(f"{format_event_time(each)}  {each['text']}", "dim") for each in data["events"]),
+        *([line(footer, "reverse")] if footer else []),
+    )
+
+
+def _bar(usage: float, target: float) -> str:
+    cells = ["#" if cell < round(usage * _BAR_CHARS) else "." for cell in range(_BAR_CHARS)]
+    if target:
+        cells[min(_BAR_CHARS - 1, int(target * _BAR_CHARS))] = "|"
+    return "".join(cells)
+
+
+@contextlib.contextmanager
+def _unbuffered_keys() -> Iterator[None]:
+    """Makes the terminal pass on each key as it is pressed."""
+    before = termios.tcgetattr(sys.stdin)
+    tty.setcbreak(sys.stdin)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(termios.error):  # The terminal may have hung up.
+            termios.tcsetattr(sys.stdin, termios.TCSADRAIN, before)
+
+
+def _read_key(seconds: float) -> bytes | None:
+    return (
+        os.read(sys.stdin.fileno(), 1) if select.select([sys.stdin], [], [], seconds)[0] else None
+    )

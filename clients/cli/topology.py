@@ -1,0 +1,130 @@
+"""`rackbank topology`, which draws the racks, or exports them for Slurm or Hadoop."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from rackbank.agents.locations import answers
+from rackbank.clients.cli.locations import open_locations, select_option, source_options
+from rackbank.clients.cli.options import cluster_option, json_option, topology_label_option
+from rackbank.clients.cli.output import counted, print_json, printable, warn
+from rackbank.topology.hostlist import compress_hostlist
+
+if TYPE_CHECKING:
+    from rackbank.clients import Topology
+
+
+@click.group()
+def topology() -> None:
+    """Show the racks, from a file or the cluster, and hand them to Slurm or Hadoop."""
+
+
+@topology.command()
+@click.argument("file", required=False)
+@topology_label_option
+@select_option
+@cluster_option
+@json_option
+def show(as_json: bool, **source: Any) -> None:
+    """Draw the tree in FILE, or the cluster's, with its managers marked.
+
+    FILE is Slurm's topology.conf or topology.yaml, a Hadoop rack table, a Kubernetes node list, or
+    a CSV of hosts and locations.
+
+    \b
+    Example:
+      rackbank topology show /etc/slurm/topology.conf
+    """
+    locations = open_locations(source)
+    tree, status = locations.topology(), locations._status()
+    if source["file"] is None:
+        warn(*tree.warnings)
+    if as_json:
+        print_json(answers.topology(tree, status))
+        return
+    states = {member["name"]: member["state"] for member in status["members"]}
+    managers = {each["domain"]: each["member"] for each in status["managers"]}
+    click.echo("\n".join(_Drawing(tree, states, managers).lines("/", "/", "")))
+    machines = [host for host in tree.hosts.values() if not host.guest_of]
+    racks = len({host.location for host in machines})
+    click.echo(f"\n{counted(len(machines), 'node')} in {counted(racks, 'rack')}")
+
+
+@topology.command()
+@click.argument("file", required=False)
+@click.option(
+    "--format", "form", type=click.Choice(["slurm", "hadoop"]), default="slurm", show_default=True
+)
+@topology_label_option
+@select_option
+@cluster_option
+def export(form: str, **source: Any) -> None:
+    """Print FILE's tree, or the cluster's, as Slurm's topology.conf or Hadoop's rack table.
+
+    \b
+    Example:
+      rackbank topology export > topology.conf
+    """
+    from rackbank.topology.export import as_hadoop, as_slurm
+
+    click.echo(
+        (as_slurm if form == "slurm" else as_hadoop)(open_locations(source).topology()), nl=False
+    )
+
+
+@topology.command()
+@click.argument("hosts", nargs=-1)
+@source_options
+def script(hosts: tuple[str, ...], **source: Any) -> None:
+    """Print each host's rack, as a Hadoop topology script does.
+
+    \b
+    Example:
+      rackbank topology script --topology racks.csv n1 10.0.0.7
+    """
+    from rackbank.topology.export import hadoop_racks
+
+    for rack in hadoop_racks(open_locations(source).topology(), hosts):
+        click.echo(rack)
+
+
+class _Drawing:
+    """Draws a topology as a tree of text, with each domain's manager and each member's state."""
+
+    def __init__(self, tree: "Topology", states: Mapping[str, str], managers: Mapping[str, str]):
+        from rackbank.topology.export import domain_tree
+
+        self._branches, self._states, self._managers = domain_tree(tree), states, managers
+        self._guests: dict[str, list[str]] = {}
+        for host in tree.hosts.values():
+            if host.guest_of:
+                self._guests.setdefault(host.guest_of, []).append(host.name)
+
+    def lines(self, domain: str, heading: str, indent: str) -> Iterator[str]:
+        manager = self._managers.get(domain)
+        yield printable(heading) + (f"  (managed by {manager})" if manager else "")
+        children, machines = self._branches[domain]
+        entries = [*self._leaves(machines), *children]
+        for place, entry in enumerate(entries, 1):
+            fork, stem = ("`-- ", "    ") if place == len(entries) else ("|-- ", "|   ")
+            if entry.startswith("/"):
+                yield from self.lines(
+                    entry, indent + fork + entry.rpartition("/")[2], indent + stem
+                )
+            else:
+                yield indent + fork + entry
+
+    def _leaves(self, machines: list[str]) -> list[str]:
+        """The lines for a domain's own machines, as hostlists by state, and for their guests."""
+        by_state: dict[str, list[str]] = {"alive": []}
+        for name in machines:
+            by_state.setdefault(self._states.get(name, "alive"), []).append(name)
+        leaves = [
+            compress_hostlist(names, before_domains=True)
+            + ("" if state == "alive" else f"  ({state})")
+            for state, names in by_state.items()
+            if names
+        ]
+        hosting = (name for name in machines if name in self._guests)
+        return leaves + [f"{compress_hostlist(self._guests[n])}  (guests of {n})" for n in hosting]

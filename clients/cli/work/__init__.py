@@ -1,1 +1,0 @@
-"""Commands that start work, and follow it."""

@@ -1,0 +1,190 @@
+"""`explain --at`: fetches one node's minute, and says who had the CPU then.
+
+What held a class back in one recorded minute of one node.
+"""
+
+import time
+from datetime import datetime
+from pathlib import Path
+
+from rackbank.agents.history import queries, records
+from rackbank.agents.network.local_client import ask
+from rackbank.banking.measure import NEEDY_WAITING
+from rackbank.clients.history.recordings import query_pages, select_nodes
+from rackbank.common.aliases import Json
+from rackbank.common.errors import BadInput, Failure, quoted, suggestion
+from rackbank.common.times import TimeLike, describe_zone, to_datetime
+from rackbank.policy.classes import ancestry
+from rackbank.policy.file import parse_policy
+
+_FUTURE_S_MAX = 60
+"""How far in the future `--at` may be."""
+_RECORDED_S_MIN = 5.0
+"""A shorter record has only a few periods, which say little about who had the CPU."""
+
+_SIGNIFICANT_PART = 0.1
+"""Unmanaged work is named above this part of a node; usage this near a `node_min` is at it."""
+_NAMED_MAX = 3
+"""How many other classes, or unmanaged cgroups, an explanation names."""
+
+
+def explain_at(folder: Path, service_class: str, node: str | None, at: TimeLike) -> Json:
+    """Returns what `rackbank explain --at --json` prints."""
+    now = time.time()
+    moment = to_datetime(at, now)
+    if moment.timestamp() > now + _FUTURE_S_MAX:
+        raise BadInput(f"{moment:%Y-%m-%d %H:%M %Z} is yet to come; give a time in the last week")
+    nodes = select_nodes(ask(folder, "GetStatus")["members"], None if node is None else [node])
+    if len(nodes) != 1:
+        raise BadInput("each node has its own history; name one with --node")
+    node, page = next(query_pages(folder, nodes, queries.GetMinute(int(moment.timestamp()))))
+    if "problem" in page:
+        raise Failure(f'only "{node}" has its minutes, and {page["problem"]}; try again later')
+    if _has_just_begun(page, now, asks_now=abs(moment.timestamp() - now) < 1):
+        node, page = next(query_pages(folder, nodes, queries.GetMinute(page["before"])))
+    if not page.get("record"):
+        raise Failure(_no_record_message(node, moment, page))
+    minute = describe_minute(page["record"])
+    _require_class(folder, service_class, minute)
+    began = datetime.fromtimestamp(page["minute"], moment.tzinfo)
+    limit, text = find_limit(service_class, minute)
+    return {
+        "class": service_class,
+        "node": node,
+        "at": page["minute"],
+        "zone": describe_zone(began),
+        "limit": limit,
+        "text": f"On {node} at {began:%Y-%m-%d %H:%M} ({describe_zone(began)}), {text}",
+        **sum_leaves(leaves_within(service_class, minute)),
+        **minute,
+    }
+
+
+def describe_minute(record: Json) -> Json:
+    """Converts a minute's record from sums to means in CPUs. `waited` is in seconds.
+
+    A class's `weight` is None if the node spent the whole minute in observe mode or released.
+    """
+    seconds, modes = record["seconds"], record["modes"]
+    governed = sum(s for mode, s in modes.items() if mode not in ("observe", "released")) / seconds
+    classes = []
+    for name, amounts in sorted(record["classes"].items(), key=lambda e: -e[1][records.USAGE]):
+        active_s = amounts[records.ACTIVE] or seconds
+        weight = amounts[records.WEIGHT] / (active_s * governed) if governed else 0.0
+        described = {
+            "usage": amounts[records.USAGE] / seconds,
+            "demand": amounts[records.DEMAND] / seconds,
+            "throttled": amounts[records.THROTTLED] / seconds,
+            "waited": min(amounts[records.WAITING], seconds),
+            "fraction": amounts[records.FRACTION] / active_s,
+            "node_min": amounts[records.NODE_MIN] / active_s,
+        }
+        rounded = {key: round(value, 6) for key, value in described.items()}
+        classes.append({"name": name, **rounded, "weight": round(min(weight, 1.0), 6) or None})
+    unmanaged = sorted(record["unmanaged"].items(), key=lambda each: -each[1])
+    return {
+        "seconds": round(seconds, 3),
+        "mode": max(modes, key=modes.__getitem__),
+        "cpus": round(record["cpus"] / seconds, 6),
+        "capacity": round(record["capacity"] / seconds, 6),
+        "classes": classes,
+        "unmanaged": [{"name": name, "usage": round(s / seconds, 6)} for name, s in unmanaged],
+    }
+
+
+def _has_just_begun(page: Json, now: float, *, asks_now: bool) -> bool:
+    """Whether the minute has barely begun, so that the previous minute is a better answer.
+
+    A query makes the node save the current minute, however little of it has passed.
+    """
+    if not (page["before"] and now - page["before"] < 120):
+        return False
+    return not page["record"] or (asks_now and page["record"]["seconds"] < _RECORDED_S_MIN)
+
+
+def _require_class(folder: Path, name: str, minute: Json) -> None:
+    """Raises unless the class ran in that minute or is in the policy in force."""
+    if not leaves_within(name, minute):
+        text = ask(folder, "GetDocuments")["policy"]["text"]
+        if name not in (classes := parse_policy(text, "the policy in force").classes):
+            raise BadInput(f"the policy has no class {quoted(name)}; {suggestion(name, classes)}")
+
+
+def _no_record_message(node: str, moment: datetime, page: Json) -> str:
+    nearest = [
+        f"{datetime.fromtimestamp(page[side], moment.tzinfo):%Y-%m-%d %H:%M}"
+        for side in ("before", "after")
+        if page.get(side)
+    ]
+    remedy = f"try {' or '.join(nearest)}" if nearest else "it has no minutes yet"
+    return (
+        f'"{node}" recorded nothing at {moment:%Y-%m-%d %H:%M} ({describe_zone(moment)}); {remedy}'
+    )
+
+
+def find_limit(name: str, minute: Json) -> tuple[str, str]:
+    """Finds what held a class back in one minute on one node.
+
+    Returns the `limit`, and the rest of a sentence that begins with the node and the time.
+    """
+    leaves = leaves_within(name, minute)
+    others = [each for each in minute["classes"] if each not in leaves]
+    own, seconds = sum_leaves(leaves), minute["seconds"]
+    unmanaged = minute["cpus"] - minute["capacity"]
+    meanwhile = _describe_others(others, minute, unmanaged)
+    if not leaves:
+        folded = any(each["name"] == records.OTHER for each in others)
+        state = f"was idle, or is among {records.OTHER}" if folded else "was idle"
+        return "demand", f"{name} {state}.{meanwhile}"
+    summary = (
+        f"{name} used {own['usage']:.3g} of {minute['cpus']:.3g} CPUs, wanted {own['demand']:.3g}, "
+        f"and waited for {own['waited']:.1f} of {round(seconds, 1):g} s.{meanwhile}"
+    )
+    fraction = sum(each["fraction"] for each in leaves)
+    competitors = [each for each in others if each["usage"] > NEEDY_WAITING * minute["cpus"]]
+    if own["throttled"] > NEEDY_WAITING:
+        return "max", f"{summary} A max held it back."
+    if own["waited"] <= NEEDY_WAITING * seconds:
+        return "demand", f"{summary} It got all that it wanted."
+    if unmanaged > _SIGNIFICANT_PART * minute["cpus"] and (
+        not competitors or own["usage"] < fraction * minute["cpus"]
+    ):
+        return "unmanaged", f"{summary} Unmanaged work took CPU that it could have used."
+    if not competitors:
+        return "placement", f"{summary} It waited only for itself; more needs more nodes or CPUs."
+    if minute["mode"] in ("observe", "released"):
+        return "none", f"{summary} No weights were in force ({minute['mode']})."
+    if minute["mode"] == "banking" and all(_is_at_floor(each, minute) for each in competitors):
+        return "node_min", f"{summary} It had all but what node_min keeps for the others."
+    weight = sum(each["weight"] or 0.0 for each in leaves)
+    return "none", f"{summary} It shared the node by weight, and had {min(weight, 1):.0%} of that."
+
+
+def leaves_within(name: str, minute: Json) -> list[Json]:
+    return [each for each in minute["classes"] if name in ancestry(each["name"])]
+
+
+def sum_leaves(leaves: list[Json]) -> dict[str, float]:
+    """Sums leaves' figures. Leaves may wait at the same time, so `waited` is their longest wait."""
+    keys = ("usage", "demand", "throttled")
+    sums = {key: round(sum(each[key] for each in leaves), 6) for key in keys}
+    return {**sums, "waited": max((each["waited"] for each in leaves), default=0.0)}
+
+
+def _is_at_floor(competitor: Json, minute: Json) -> bool:
+    """Whether a class used about its `node_min`, although it wanted more."""
+    floor = competitor["node_min"] * minute["capacity"]
+    return bool(
+        abs(competitor["usage"] - floor) < _SIGNIFICANT_PART * floor < competitor["demand"] - floor
+    )
+
+
+def _describe_others(others: list[Json], minute: Json, unmanaged: float) -> str:
+    """A sentence about the other users of the node, or nothing."""
+    parts = [f"{each['name']} had {each['usage']:.3g}" for each in others[:_NAMED_MAX]]
+    if rest := others[_NAMED_MAX:]:
+        parts.append(f"{len(rest)} more had {sum(each['usage'] for each in rest):.3g}")
+    if unmanaged > _SIGNIFICANT_PART * minute["cpus"]:
+        names = ", ".join(each["name"] for each in minute["unmanaged"][:_NAMED_MAX])
+        parts.append(f"unmanaged work had {unmanaged:.3g}" + (f" ({names})" if names else ""))
+    return f" Meanwhile {', '.join(parts)}." if parts else ""

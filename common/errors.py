@@ -1,0 +1,44 @@
+"""No docstring yet."""
+
+from collections.abc import Iterable, Sequence
+
+SUGGESTION_CANDIDATES_MAX = 2000
+"""The most names that a caller should pass to `suggestion`. More would make an error slow."""
+_QUOTED_CHARS_MAX = 60
+_LISTED_MAX = 5
+
+
+class RackbankError(Exception):
+    """An error that a user can understand and fix. Its message is one line."""
+
+
+class BadInput(RackbankError):
+    """A file, flag or argument is wrong, and nothing was changed."""
+
+
+class Failure(RackbankError):
+    """The input was fine, but the operation did not succeed."""
+
+
+def quoted(value: object) -> str:
+    """A user's value, short and printable enough for a one-line message."""
+    text = str(value).lower() if isinstance(value, bool) else repr(value)
+    if isinstance(value, str):
+        text = f'"{text[1:-1]}"'
+    return text if len(text) <= _QUOTED_CHARS_MAX else text[:_QUOTED_CHARS_MAX] + "…"
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few names, joined by commas, and a count of the rest."""
+    shown = ", ".join(names[:_LISTED_MAX])
+    return shown if len(names) <= _LISTED_MAX else f"{shown} and {len(names) - _LISTED_MAX:,} more"
+
+
+def suggestion(wrong: str, valid: Iterable[str]) -> str:
+    """The remedy for an unknown name: the closest valid name, or else a list of valid names."""
+    import difflib  # Imported here, since only errors need it.
+
+    names = list(valid)
+    if close := difflib.get_close_matches(wrong.lower()[:200], names, n=1, cutoff=0.5):
+        return f"did you mean {quoted(close[0])}?"
+    return "use one of " + ", ".join(names[:12]) + (", …" if len(names) > 12 else "")

@@ -1,0 +1,154 @@
+"""Reading what users wrote, and the errors that they see.
+
+Every reader of a user's file starts here, so that each accepts the same encodings and words its
+errors the same way: the place, the cause, the remedy.
+
+Finds where a file's content begins, beneath any title, comment or shell's prompt.
+"""
+
+import re
+import tomllib
+from collections.abc import Sequence
+from io import BufferedIOBase
+from pathlib import Path
+from typing import Any
+
+from rackbank.common.errors import BadInput, quoted
+
+FILE_BYTES_MAX = 2 * 1024 * 1024
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+"""Without this list, charset_normalizer can take a short Windows-1252 line for Big5. With "ascii"
+in it, the library accepts plausible UTF-8 without comparing it to the rest."""
+_MESS_MAX = 0.05
+"""How implausible a decoding may look. The library's default misreads some short UTF-8."""
+
+# tomllib takes quadratic time over the parts of one dotted key.
+_DEEP_KEY = re.compile(
+    r"""^[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){32}""", re.M
+)
+
+_TOML_REMEDIES = [
+    (r"[“”‘’]", 'use straight quotes, as in "20%"'),
+    (r"""^\s*\[[^"']*/""", 'quote a name that holds a slash, as in [classes."batch/etl"]'),
+    (r"=\s*[\d.]+\s*%", 'quote a percentage, as in "20%"'),
+    (r"=\s*\d+,\d+\s*$", "write decimals with a point, as in 2.5"),
+    (r"^\s*[\w-]+\s*:", "write key = value"),
+]
+
+HEAD_CHARS = 1 << 20
+"""A file's format is detected from this many characters at its start."""
+
+
+def read_text(path: Path, bytes_max: int = FILE_BYTES_MAX) -> str:
+    """The text of a user's file, in whichever encoding an editor saved it. It may be gzipped."""
+    return decode_text(_read_bytes(path, bytes_max), str(path))
+
+
+def read_utf8(path: Path, bytes_max: int = FILE_BYTES_MAX) -> str:
+    """The text of a key, a token, or a file that rackbank wrote and a user may have edited.
+
+    The agent reads its own files with this, so that it never loads charset_normalizer for them.
+    """
+    try:
+        return _normalize(_read_bytes(path, bytes_max).decode(), str(path))
+    except UnicodeDecodeError:
+        raise BadInput(f"{path}: not UTF-8 text; save it as UTF-8") from None
+
+
+def _read_bytes(path: Path, bytes_max: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            is_gzip = file.peek(2)[:2] == b"\x1f\x8b"
+            data = _gunzip(file, bytes_max + 1, path) if is_gzip else _read(file, bytes_max + 1)
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}; check the path and its permissions") from None
+    except ValueError:
+        raise BadInput(f"{quoted(str(path))} is not a path; take out its null character") from None
+    if len(data) > bytes_max:
+        raise BadInput(f"{path}: larger than the limit of {bytes_max >> 20}M; shorten it")
+    return data
+
+
+def _read(file: BufferedIOBase, count: int) -> bytes:
+    """Reads up to `count` bytes in pieces, since one large read would allocate them all at once."""
+    pieces = []
+    while count > 0 and (piece := file.read(min(count, 1 << 20))):
+        pieces.append(piece)
+        count -= len(piece)
+    return b"".join(pieces)
+
+
+def _gunzip(file: BufferedIOBase, count: int, path: Path) -> bytes:
+    import gzip
+    import zlib
+
+    try:
+        return _read(gzip.GzipFile(fileobj=file), count)
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise BadInput(f"{path}: the gzip data is damaged or cut short; fetch it again") from None
+
+
+def decode_text(data: bytes, source: str) -> str:
+    """Decodes UTF-8, UTF-16 or Windows-1252, with any line ends. `source` names the file."""
+    from charset_normalizer import from_bytes
+
+    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=_MESS_MAX).best()
+    return _normalize(None if match is None else str(match), source)
+
+
+def _normalize(text: str | None, source: str) -> str:
+    if text is None or "\0" in text:
+        raise BadInput(f"{source}: not a text file; save it as UTF-8")
+    # Concatenated files have byte order marks inside, and pasted text has no-break spaces.
+    text = text.replace("\ufeff", "").replace("\xa0", " ")
+    return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
+
+
+def parse_toml(text: str, source: str) -> dict[str, Any]:
+    """Parses TOML. A syntax error becomes `BadInput` with the line and a likely remedy."""
+    too_deep = BadInput(f"{source}: keys or values are nested too deeply; flatten them")
+    if _DEEP_KEY.search(text):
+        raise too_deep
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise BadInput(f"{source}: {_explain_toml(str(error), text)}") from None
+
+
+def _explain_toml(message: str, text: str) -> str:
+    position = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)$", message)
+    if position is None:
+        return "a number has too many digits; shorten it"
+    lines = text.split("\n")
+    number = int(position[1]) if position[1] else len(text.rstrip().split("\n"))
+    line, cause = lines[number - 1], message[: position.start()][:200]
+    remedy = "correct its TOML syntax"
+    if "twice" in cause or "overwrite" in cause:
+        remedy = "give each table and key once"
+    remedy = next(
+        (advice for pattern, advice in _TOML_REMEDIES if re.search(pattern, line[:500])), remedy
+    )
+    return f"line {number}: {cause[0].lower()}{cause[1:]} in {quoted(line.strip())}; {remedy}"
+
+
+def detect_format(
+    text: str, patterns: Sequence[re.Pattern[str]]
+) -> tuple[re.Pattern[str] | None, int]:
+    """The pattern that matches earliest in the text, and the offset of its match.
+
+    This skips any title, comment or shell prompt above the content. In a tie, the first pattern
+    listed wins.
+    """
+    starts = [
+        (pattern, match.start())
+        for pattern in patterns
+        if (match := pattern.search(text, 0, HEAD_CHARS))
+    ]
+    return min(starts, key=lambda each: each[1]) if starts else (None, 0)
+
+
+def blank_lines_before(text: str, start: int) -> str:
+    """Empties the lines before offset `start`, so that errors still give the right line numbers."""
+    return "\n" * text.count("\n", 0, start) + text[start:]

@@ -1,0 +1,90 @@
+"""The table of every request that a member answers, from a peer or from a local user."""
+
+from functools import partial
+
+from rackbank.common.rpc import Coroutine, HandlerTable
+from rackbank.hierarchy.documents.distribution import DocumentPublisher, DocumentSync
+from rackbank.hierarchy.documents.store import DocumentStore
+from rackbank.hierarchy.event_log import EventLog
+from rackbank.hierarchy.event_replication import EventReplicator, get_events
+from rackbank.hierarchy.inventory import InventoryRegistry, get_guests, locate
+from rackbank.hierarchy.queries.members import (
+    forget_members,
+    get_documents,
+    get_history,
+    get_latency,
+    get_status,
+    measure_rtt,
+    query_nodes,
+)
+from rackbank.hierarchy.queries.shares import (
+    explain_class,
+    get_breakdown,
+    get_revision,
+    get_shares,
+    get_subtotals,
+    get_totals,
+)
+from rackbank.hierarchy.rpc import forward_request
+from rackbank.hierarchy.tree.maintenance import forget_children, list_members, store_member_list
+from rackbank.hierarchy.tree.membership import Membership
+from rackbank.hierarchy.tree.view import TreeView
+from rackbank.hierarchy.wire import local, requests
+
+
+def handler_table(
+    view: TreeView,
+    documents: DocumentStore,
+    event_log: EventLog,
+    membership: Membership,
+    sync: DocumentSync,
+    registry: InventoryRegistry,
+    replicator: EventReplicator,
+) -> HandlerTable[local.Reply]:
+    """Binds each handler to the parts of one member that the handler needs."""
+    settings = view.settings
+    publisher = DocumentPublisher(view, documents, event_log, membership, sync)
+    return HandlerTable(
+        local.Request,
+        {
+            requests.ListMembers: partial(list_members, settings, membership),
+            requests.MemberListCopy: partial(store_member_list, settings, membership),
+            requests.ForgetChildren: partial(forget_children, membership),
+            requests.GetTotals: partial(get_totals, membership),
+            requests.GetSubtotals: partial(get_subtotals, membership),
+            requests.PushEvents: replicator.on_push,
+            requests.FetchDocuments: sync.on_fetch,
+            requests.StoreDocument: sync.on_store,
+            requests.ValidateDocument: publisher.validate,
+            requests.Forward: partial(forward_request, settings),
+            requests.InventorySummary: registry.store_summary,
+            requests.ListInventory: registry.list_inventory,
+            requests.DropGuest: registry.drop_guest,
+            requests.MeasureRtt: partial(measure_rtt, settings.address, membership),
+            requests.NodeQuery: _query_machine,
+            # Where jobs are enabled, the driver takes this request before the member sees it.
+            requests.OpenLink: lambda _: requests.Unanswered(),
+            local.QueryNodes: partial(query_nodes, settings),
+            local.GetStatus: partial(get_status, view, documents),
+            local.GetShares: partial(get_shares, view, documents),
+            local.GetBreakdown: partial(get_breakdown, view, documents),
+            local.Explain: partial(explain_class, view, documents),
+            local.GetEvents: partial(get_events, view, documents, event_log),
+            local.GetDocuments: partial(get_documents, documents, sync),
+            local.GetHistory: partial(get_history, documents, sync),
+            local.ValidatePolicy: publisher.validate_policy,
+            local.Publish: publisher.publish,
+            local.ForgetMembers: partial(forget_members, view),
+            local.GetRevision: partial(get_revision, view),
+            local.GetLatency: partial(get_latency, view),
+            local.GetGuests: partial(get_guests, view),
+            local.Locate: partial(locate, view),
+            local.AddBlocks | local.RemoveBlocks: registry.change_blocks,
+            local.AddGuest: registry.add_guest,
+            local.RemoveGuest: registry.remove_guest,
+        },
+    )
+
+
+def _query_machine(query: requests.NodeQuery) -> Coroutine[requests.PeerReply]:
+    return (yield query) or requests.Unanswered()

@@ -1,0 +1,241 @@
+"""Inventories: the blocks and guests that are registered on each node, and queries over them.
+
+A node is the authority on its own inventory. It sends its manager a summary, and its reports carry
+the inventory's digest. A query asks the managers which nodes may have a match, and then asks those
+nodes. While a summary's digest differs from the reported one, the manager names the node for every
+query. So a lost or late summary costs a needless request, and never a wrong answer.
+
+Where registered blocks and guests are. The managers say which nodes to ask, and those answer.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+
+from rackbank.common.errors import Failure, quoted
+from rackbank.common.rpc import Coroutine, Problem
+from rackbank.hierarchy.clock import MemberClock
+from rackbank.hierarchy.events import InventoryChanged
+from rackbank.hierarchy.queries.walk import walk_tree
+from rackbank.hierarchy.rpc import Call
+from rackbank.hierarchy.tree.membership import Membership
+from rackbank.hierarchy.tree.view import TreeView
+from rackbank.hierarchy.wire.local import (
+    AddBlocks,
+    AddGuest,
+    GetGuests,
+    LocalReply,
+    Locate,
+    RemoveBlocks,
+    RemoveGuest,
+)
+from rackbank.hierarchy.wire.messages import MemberInfo
+from rackbank.hierarchy.wire.requests import (
+    GONE,
+    Done,
+    DropGuest,
+    InventoryPage,
+    InventorySummary,
+    ListInventory,
+)
+from rackbank.topology.blocks.index import Block, merge_replicas
+from rackbank.topology.blocks.inventory import (
+    GUESTS_PATH,
+    Guest,
+    Inventory,
+    LocalBlock,
+    summary_key,
+)
+from rackbank.topology.location import ROOT, natural_sort_key
+
+SUMMARY_RETRY_PERIODS = 10
+
+BLOCKS_PER_REPLY = 2500
+"""With the longest paths, this many blocks still fit a frame."""
+NODES_AT_ONCE = 32
+REPLICAS_MAX = 200_000
+"""The most block replicas in one answer, since the member that gathers them must keep reporting."""
+
+
+class InventoryRegistry:
+    """Owns this node's inventory, and keeps the manager's summary of the inventory current."""
+
+    def __init__(
+        self, view: TreeView, clock: MemberClock, membership: Membership, inventory: Inventory
+    ) -> None:
+        self._settings, self._view, self._clock = view.settings, view, clock
+        self._membership = membership
+        self.inventory = inventory
+        self._sent_state: tuple[object, int] | None = None
+        self._send_at = 0.0
+
+    def on_changed(self, change: InventoryChanged) -> None:
+        old = self.inventory
+        self.inventory = replace(
+            old,
+            blocks=old.blocks if change.blocks is None else change.blocks,
+            cached=old.cached if change.cached is None else change.cached,
+            vms=old.vms if change.vms is None else change.vms,
+        )
+
+    def is_summary_due(self) -> bool:
+        return bool(self.inventory.digest) and (
+            self._sent_state != self._state() and self._clock.now >= self._send_at
+        )
+
+    def send_summary(self) -> Coroutine[None]:
+        settings, state = self._settings, self._state()
+        self._send_at = self._clock.now + SUMMARY_RETRY_PERIODS * settings.period_s
+        if manager := self._membership.manager_of(settings.rack_depth):
+            summary = InventorySummary(
+                settings.address, self.inventory.digest, self.inventory.summary
+            )
+            if (yield Call(manager, summary)) == Done():
+                self._sent_state, self._send_at = state, self._clock.now
+
+    def store_summary(self, request: InventorySummary) -> Done | Problem:
+        """As a rack's manager, keeps the summary that a node has sent."""
+        seat = self._membership.seats.get(self._settings.rack_depth)
+        child = seat.children.by_address.get(request.address) if seat else None
+        if child is None:
+            return Problem("that member isn't a child here")
+        child.summary = request.digest, request.summary
+        return Done()
+
+    def list_inventory(self, request: ListInventory) -> InventoryPage:
+        inventory = self.inventory
+        if request.path is None:
+            return InventoryPage(guests=(*inventory.guests, *inventory.vms))
+        blocks = inventory.overlapping(request.path, request.start, request.end)
+        page = islice(blocks, request.skip, request.skip + BLOCKS_PER_REPLY)
+        has_path = inventory.has(request.path)
+        return InventoryPage(tuple(LocalBlock(*block[:4]) for block in page), has_path=has_path)
+
+    def change_blocks(self, request: AddBlocks | RemoveBlocks) -> Coroutine[LocalReply | Problem]:
+        before = self.inventory
+        try:
+            if isinstance(request, AddBlocks):
+                added = tuple(
+                    LocalBlock(*block, request.user, *request.on_disk.get(block[0], ("", 0)))
+                    for block in request.blocks
+                )
+                after = before.with_blocks(added, request.user, whole_files=request.whole)
+                count = len(request.blocks)
+            else:
+                after = before.without_blocks(request.path, request.user)
+                count = len(before.blocks) - len(after.blocks)
+        except Failure as error:
+            return Problem(str(error))
+        done = LocalReply({"node": self._settings.name, "blocks": count})
+        return (yield from self._commit(after)) or done
+
+    def add_guest(self, request: AddGuest) -> Coroutine[LocalReply | Problem]:
+        """Registers a guest on this node. A guest that is registered elsewhere moves here."""
+        name = request.name
+        if (yield from walk_tree(self._view)).member(name):
+            return Problem(f"a member is called {quoted(name)}; give the guest another name")
+        earlier = [each for each in (yield from find_guests(self._view))[0] if each[0].name == name]
+        last = earlier[-1][0] if earlier else Guest(name, generation=0)
+        guest = Guest(
+            name, request.aliases or last.aliases, max(last.generation + 1, request.moved_at)
+        )
+        try:
+            if failure := (yield from self._commit(self.inventory.with_guest(guest))):
+                return failure
+        except Failure as error:
+            return Problem(str(error))
+        elsewhere = [host.address for _, host in earlier if host.address != self._settings.address]
+        yield [Call(address, DropGuest(name, last.generation)) for address in elsewhere]
+        return LocalReply({"name": name, "host": self._settings.name})
+
+    def remove_guest(self, request: RemoveGuest) -> Coroutine[LocalReply | Problem]:
+        """Removes a guest from every node that has it."""
+        name = request.name
+        records = [each for each in (yield from find_guests(self._view))[0] if each[0].name == name]
+        if not records:
+            return Problem(f"no live member has a guest {quoted(name)}; see `guests list`")
+        replies = yield [Call(host.address, DropGuest(name, g.generation)) for g, host in records]
+        if replies.count(Done()) < len(records):
+            errors = (each for each in replies if isinstance(each, Problem))
+            return next(errors, Problem("its host didn't confirm that; try again"))
+        return LocalReply({"name": name, "host": records[-1][1].name})
+
+    def drop_guest(self, request: DropGuest) -> Coroutine[Done | Problem]:
+        inventory, name = self.inventory, request.name
+        if any(each.name == name for each in inventory.vms):
+            return Problem(f"{quoted(name)} is a VM; use `rackbank vm destroy`")
+        if any(g.name == name and g.generation > request.generation for g in inventory.guests):
+            return Done()  # The guest has come back since.
+        return (yield from self._commit(inventory.without_guest(name))) or Done()
+
+    def _commit(self, inventory: Inventory) -> Coroutine[Problem | None]:
+        """Stores a new inventory. Once this returns, a query through any member sees the change."""
+        self.inventory = inventory
+        stored = yield inventory
+        yield from self.send_summary()
+        return stored if isinstance(stored, Problem) else None
+
+    def _state(self) -> tuple[object, int]:
+        """The link to the manager, which is a new object after each join; and the digest."""
+        seat = self._membership.seats.get(self._settings.rack_depth)
+        return seat or self._membership.uplink, self.inventory.digest
+
+
+def locate(view: TreeView, request: Locate) -> Coroutine[LocalReply | Problem]:
+    """Finds the registered blocks of a path, and the nodes that hold each block."""
+    to_ask, is_complete = yield from _possible_hosts(view, request.path)
+    pending = [(host, 0) for host in to_ask]
+    blocks: list[Block] = []
+    has_path = False
+    while pending:
+        batch, pending = pending[:NODES_AT_ONCE], pending[NODES_AT_ONCE:]
+        replies = yield [
+            Call(host.address, ListInventory(request.path, request.start, request.end, skip))
+            for host, skip in batch
+        ]
+        for (host, skip), reply in zip(batch, replies, strict=True):
+            if not isinstance(reply, InventoryPage):
+                is_complete = False
+                continue
+            has_path = has_path or reply.has_path
+            nodes = (host.name,)
+            blocks += [Block(b.file, b.offset, b.length, b.encoding, nodes) for b in reply.blocks]
+            if len(reply.blocks) == BLOCKS_PER_REPLY:
+                pending.append((host, skip + BLOCKS_PER_REPLY))
+        if len(blocks) > REPLICAS_MAX:
+            return Problem(f"that is more than {REPLICAS_MAX:,} replicas; ask for less at a time")
+    return LocalReply(
+        {"blocks": merge_replicas(blocks), "has_path": has_path, "complete": is_complete}
+    )
+
+
+def find_guests(view: TreeView) -> Coroutine[tuple[list[tuple[Guest, MemberInfo]], bool]]:
+    """Each guest record with its host, the latest generation last; and whether all answered."""
+    to_ask, is_complete = yield from _possible_hosts(view, GUESTS_PATH)
+    replies = yield [Call(host.address, ListInventory()) for host in to_ask]
+    guests = [
+        (guest, host)
+        for host, reply in zip(to_ask, replies, strict=True)
+        if isinstance(reply, InventoryPage)
+        for guest in reply.guests
+    ]
+    guests.sort(key=lambda each: (each[0].generation, each[1].name))
+    return guests, is_complete and None not in replies
+
+
+def get_guests(view: TreeView, _: GetGuests) -> Coroutine[LocalReply]:
+    records, is_complete = yield from find_guests(view)
+    latest = {
+        guest.name: {"name": guest.name, "host": host.name, "aliases": guest.aliases}
+        for guest, host in records
+    }
+    listed = [latest[name] for name in sorted(latest, key=natural_sort_key)]
+    return LocalReply({"guests": listed, "complete": is_complete})
+
+
+def _possible_hosts(view: TreeView, path: str) -> Coroutine[tuple[Sequence[MemberInfo], bool]]:
+    """The live nodes whose inventories may have the path; and whether the root answered."""
+    found = yield from walk_tree(view, summary_key(path))
+    return [
+        entry.member for entry in found.members() if entry.state not in GONE
+    ], ROOT in found.member_lists

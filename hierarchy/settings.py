@@ -1,0 +1,49 @@
+"""A member's settings, which are fixed for as long as the member runs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from rackbank.hierarchy.wire.messages import MemberInfo
+from rackbank.topology.location import domains
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """The cluster's reporting intervals. Every timeout in the tree is a multiple of these."""
+
+    period_s: float = 0.5
+    """Shorter follows load and notices failures sooner, and costs more CPU and traffic."""
+    manager_rounds: int = 1
+    """Managers report up once in this many periods."""
+
+    def link_period_s(self, from_manager: bool) -> float:
+        """The time between the reports of a manager, or of a node."""
+        return self.period_s * self.manager_rounds if from_manager else self.period_s
+
+
+@dataclass(frozen=True, slots=True)
+class MemberSettings:
+    """A member's name, address and place in the network, and the cluster's timing."""
+
+    name: str
+    address: str
+    cpus: float
+    domains: tuple[str, ...]
+    """The domains that contain the member, indexed by depth: `/` first, and its rack last."""
+    period_s: float
+    timing: Timing
+
+    @classmethod
+    def of(cls, member: MemberInfo, timing: Timing) -> Self:
+        path = domains(member.location)
+        return cls(member.name, member.address, member.cpus, path, timing.period_s, timing)
+
+    @property
+    def rack_depth(self) -> int:
+        """The depth of the member's own location, whose manager gets the node's reports."""
+        return len(self.domains) - 1
+
+    def others(self, addresses: Iterable[str]) -> list[str]:
+        """The addresses in order, without repeats and without this member's own."""
+        return [address for address in dict.fromkeys(addresses) if address != self.address]

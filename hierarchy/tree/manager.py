@@ -1,0 +1,280 @@
+"""The timing of one manager's rounds.
+
+One manager's work in a period: collect the children's reports, report up, and grant down.
+"""
+
+import math
+from collections.abc import Callable
+
+from rackbank.banking.budgets import BudgetController
+from rackbank.banking.reports import Allocation, UsageReport, sum_reports
+from rackbank.banking.tickets import divide_allocation
+from rackbank.hierarchy.clock import MemberClock
+from rackbank.hierarchy.documents.store import DocumentStore
+from rackbank.hierarchy.outbox import MemberOutbox
+from rackbank.hierarchy.settings import Timing
+from rackbank.hierarchy.tree.children import Child, ChildTable
+from rackbank.hierarchy.tree.view import TreeView
+from rackbank.hierarchy.wire.codec import is_last_part, merge_part
+from rackbank.hierarchy.wire.messages import Grant, ManagerInfo, Report
+
+# The moments of a round, in periods after the nodes are due. A child retries only after them all.
+OPENS_PERIODS = -0.1
+ROOT_DEADLINE_PERIODS = 0.3
+DEADLINE_PER_LEVEL = 0.8
+GRANT_DEADLINE_PERIODS = 0.4
+
+LEARNING_PERIODS = 2.0
+"""The longest that a new manager waits to hear from every child that it knows of. Until then its
+sums would be wrong, and the nodes do better with the weights that they have."""
+TIMED_EVERY = 5
+"""One report in this many has its round trip timed. Timing each would only make grants longer."""
+
+ReportUp = Callable[[int, UsageReport], int]
+"""Sends usage to the manager at a depth, and returns the report's serial."""
+
+
+class RoundSchedule:
+    """When each of a manager's children is due to report, and which have yet to.
+
+    Delay multiplies the time that banking takes to settle, so the whole tree reports in one wave a
+    period. A round closes as soon as all children have reported, or else at a deadline that is
+    later for a higher seat.
+    """
+
+    __slots__ = (
+        "_awaited",
+        "_children",
+        "_clock",
+        "_managers_due_at",
+        "_nodes_due_at",
+        "_slack_s",
+        "_timing",
+        "has_begun",
+    )
+
+    def __init__(
+        self, timing: Timing, clock: MemberClock, children: ChildTable, due_at: float
+    ) -> None:
+        self._timing, self._clock, self._children = timing, clock, children
+        self._slack_s = timing.period_s * ROOT_DEADLINE_PERIODS * DEADLINE_PER_LEVEL**children.depth
+        self._nodes_due_at = self._managers_due_at = due_at
+        self._open()
+
+    @property
+    def closes_at(self) -> float:
+        return self._nodes_due_at + self._slack_s
+
+    @property
+    def grants_due_at(self) -> float:
+        return self._nodes_due_at + GRANT_DEADLINE_PERIODS * self._timing.period_s
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._awaited
+
+    @property
+    def managers_are_due(self) -> bool:
+        """Whether managers report in this round too. They do once in `Timing.manager_rounds`."""
+        return self._managers_due_at - self._nodes_due_at < self._timing.period_s / 2
+
+    def is_due(self, child: Child) -> bool:
+        return child.domain is None or self.managers_are_due
+
+    def wait_s(self, child: Child) -> float:
+        """The time until the child's next report."""
+        due_at = self._managers_due_at if child.domain else self._nodes_due_at
+        return max(0.0, due_at - self._clock.now)
+
+    def expect(self, child: Child) -> None:
+        if self.is_due(child):
+            self._awaited.add(child)
+
+    def accept_report(self, child: Child) -> bool:
+        """Counts a report that has just come, if it belongs to the open round."""
+        opens_at = self._nodes_due_at + OPENS_PERIODS * self._timing.period_s
+        if self._clock.now < opens_at or not self.is_due(child):
+            return False
+        self.has_begun = True
+        self._awaited.discard(child)
+        return True
+
+    def advance(self) -> None:
+        """Opens the next round, skipping any that were missed."""
+        period_s = self._timing.period_s
+        missed = math.ceil((self._clock.now - self._nodes_due_at) / period_s)
+        self._nodes_due_at += period_s * max(1, missed)
+        while self._managers_due_at < self._nodes_due_at - period_s / 2:
+            self._managers_due_at += self._timing.link_period_s(True)
+        self._open()
+
+    def align(self, wait_s: float) -> None:
+        """Shifts into the phase of the manager above, which wants a report after `wait_s`."""
+        timing = self._timing
+        rounds_between = min(timing.manager_rounds - 1, int(wait_s / timing.period_s))
+        self._managers_due_at = self._clock.now + wait_s
+        self._nodes_due_at = self._managers_due_at - rounds_between * timing.period_s
+        self._open()
+
+    def _open(self) -> None:
+        self.has_begun = False
+        self._awaited = set(filter(self.is_due, self._children.present()))
+
+
+def merge_grant(known: Allocation | None, grant: Grant) -> Allocation | None:
+    """The allocation that is known once this grant, or part of a grant, has arrived."""
+    if grant.cluster_capacity is None:
+        return known
+    return Allocation(
+        grant.cluster_capacity,
+        merge_part(known.tickets if known else {}, grant.tickets, grant.span),
+        merge_part(known.quotas if known else {}, grant.quotas, grant.span),
+    )
+
+
+class Seat:
+    """A member's role as the manager of one domain.
+
+    When a round closes, the seat sums its children's usage and reports the sum up. When the grant
+    comes down, the seat divides it among the children at once. If no grant comes, the seat divides
+    the last one again. The root has no manager above, and computes the budgets itself.
+    """
+
+    def __init__(
+        self,
+        view: TreeView,
+        clock: MemberClock,
+        outbox: MemberOutbox,
+        documents: DocumentStore,
+        children: ChildTable,
+        term: int,
+        due_at: float,
+        report_up: ReportUp,
+    ) -> None:
+        settings = self._settings = view.settings
+        self._view, self._clock, self._outbox, self._documents = view, clock, outbox, documents
+        self._report_up = report_up
+        self.depth = children.depth
+        self.domain = settings.domains[self.depth]
+        self.term = self.first_term = term
+        """The first term is the term at which the seat was taken. A merge raises only `term`."""
+        self.children = children
+        self.rounds = RoundSchedule(settings.timing, clock, children, due_at)
+        self.budget_controller = BudgetController()
+        self.total: UsageReport | None = None
+        """The sum of the children's usage, when the last round closed."""
+        self._granted: Allocation | None = None
+        """The latest allocation from above, or at the root, from the budget controller."""
+        self.divided: Allocation | None = None
+        """The allocation that the children's allocations are the parts of, which may be an earlier
+        one. The simulated fault schedules check against it that no ticket is made or lost."""
+        self._awaiting_grants: list[Child] = []
+        self._grant_at = math.inf
+        """When those children get their grants, even if nothing has come from above."""
+        self._learning_ends_at = clock.now + LEARNING_PERIODS * settings.period_s
+        self.needs_maintenance = False
+        """Set when a round closes, and cleared by `SeatMaintenance`."""
+        self._update_info()
+
+    @property
+    def wake_at(self) -> float:
+        return min(self.rounds.closes_at, self._grant_at)
+
+    def raise_term(self, floor: int) -> None:
+        if floor > self.term:
+            self.term = floor
+            self._update_info()
+
+    def on_timer(self) -> None:
+        if self._clock.now >= self._grant_at:
+            self._grant_down()
+        if self._clock.now >= self.rounds.closes_at:
+            self._close_round()
+
+    def on_report(self, child: Child, report: Report) -> None:
+        if report.serial < child.serial:
+            return
+        child.record_report(self._clock.now, report)
+        if not is_last_part(report.span):
+            return
+        if child.gone:
+            self.children.mark(child, None)
+        if not self.rounds.accept_report(child):
+            self._send_grant(child)  # The child is out of phase, or its grant was lost.
+        elif self.rounds.is_complete:
+            self._close_round()
+
+    def on_grant(self, grant: Grant) -> None:
+        self._granted = merge_grant(self._granted, grant)
+        if not is_last_part(grant.span):
+            return
+        if self.rounds.has_begun:
+            self._close_round()  # The manager above has gone on without this seat's report.
+        self.rounds.align(grant.wait_s)
+        self._grant_down()
+
+    def _close_round(self) -> None:
+        now, rounds = self._clock.now, self.rounds
+        self.needs_maintenance = True
+        self.children.refresh()
+        if self.children.revision != self._info_revision:
+            self._update_info()
+        present = self.children.present()
+        due = list(filter(rounds.is_due, present))
+        # A child whose report was lost gets no grant, so that it sends the report again.
+        self._awaiting_grants = [c for c in due if now - c.heard_at < c.period_s or not c.serial]
+        managers_due, self._grant_at = rounds.managers_are_due, rounds.grants_due_at
+        rounds.advance()
+        learning = now < self._learning_ends_at and any(c.usage is None for c in present)
+        if due and not learning:
+            self._add_up()
+        if self.depth and managers_due and self.total and not learning:
+            self._report_up(self.depth - 1, self.total)
+        else:
+            self._grant_down()
+
+    def _add_up(self) -> None:
+        self.total = sum_reports(list(self.children.usage_reports().values()))
+        if self.depth == 0:
+            policy, mode = self._documents.policy, self._documents.modes.default
+            self._granted = self.budget_controller.allocate(
+                policy, self.total, steering=mode == "banking"
+            )
+
+    def _grant_down(self) -> None:
+        awaiting, self._awaiting_grants, self._grant_at = self._awaiting_grants, [], math.inf
+        if awaiting and self._granted and self.total and (reports := self.children.usage_reports()):
+            held = [child.allocation for child in reports]
+            allocations = divide_allocation(self._granted, list(reports.values()), held)
+            for child, allocation in zip(reports, allocations, strict=True):
+                child.allocation, child.allocated_serial = allocation, child.serial
+            self.divided = self._granted
+        for child in awaiting:
+            if child.joined_at is not None:
+                self._send_grant(child)
+
+    def _send_grant(self, child: Child) -> None:
+        address, ancestors = child.member.address, self._view.ancestors
+        if (
+            child.ancestors_digest != ancestors.digest(self.depth)
+            and address != self._settings.address
+        ):
+            self._outbox.send(address, ancestors.message(self.depth))
+        wait_s = self.rounds.wait_s(child)
+        grant = Grant(
+            self.depth, self.term, child.allocated_serial, wait_s, self._documents.versions
+        )
+        if child.serial % TIMED_EVERY == 0 and child.allocated_serial == child.serial:
+            grant.held_s = self._clock.now - child.heard_at
+        if allocation := child.allocation:
+            grant.cluster_capacity = allocation.cluster_capacity
+            grant.tickets, grant.quotas = allocation.tickets, allocation.quotas
+        self._outbox.send(address, grant)
+
+    def _update_info(self) -> None:
+        """Picks the successors again, and records them with the term for the children to learn."""
+        successors = tuple(child.member.address for child in self.children.successors())
+        self.info = ManagerInfo(self._settings.address, self.term, successors)
+        self._info_revision = self.children.revision
+        self._view.set_manager(self.depth, self.info)
+        self._view.add_peers(successors)

@@ -1,1 +1,0 @@
-"""What a member does between reports, so that the tree can mend once it is broken."""

@@ -1,0 +1,107 @@
+"""Converts the share tree of YARN or Slurm into a policy, for `rackbank policy import`.
+
+`convert` detects the file's format. That format's reader builds a tree of `DraftClass` objects
+under the scheduler's own names. `output.py` gives them valid class names and writes the TOML, which
+is then parsed again so that only a valid policy is ever returned.
+"""
+
+import re
+from dataclasses import dataclass
+
+from rackbank.common.errors import BadInput, quoted
+from rackbank.common.structured import load_xml
+from rackbank.common.text import FILE_BYTES_MAX, blank_lines_before, detect_format
+from rackbank.policy.file import parse_policy
+from rackbank.policy.importing import sacctmgr, slurm, yarn_capacity, yarn_fair
+from rackbank.policy.importing.draft import DraftClass, ImportDiagnostics
+from rackbank.policy.importing.output import matched_users, name_classes, policy_text
+
+SOURCE_BYTES_MAX = 16 * 1024 * 1024
+"""A Slurm dump takes about 100 bytes for a user, of which the policy keeps only the name."""
+LINES_MAX = 500_000
+ELEMENTS_MAX = 500_000
+
+_TITLES = {
+    "yarn-fair": "YARN's fair scheduler",
+    "yarn-capacity": "YARN's capacity scheduler",
+    "slurm-accounts": "Slurm's accounts",
+}
+_PASTED = re.compile(
+    r"^(?:```.*|(?:[\w@:~/.-]*+|\[[\w@~/. -]*+\])[$#] *+$|PS .*> *+$)|\x1b\[[0-9;]*+[mK]", re.M
+)
+"""What gets copied along from a web page or a terminal: code fences, empty prompts and colours."""
+_XML = re.compile(r"^[ \t]*+<[?!A-Za-z]", re.M)
+_JSON = re.compile(r'^[ \t]*+(?:\[\s*+)?\{\s*+"', re.M)
+
+
+@dataclass(frozen=True, slots=True)
+class ImportedPolicy:
+    """The result of an import: the source's format, the policy's TOML text, and the warnings."""
+
+    format: str
+    text: str
+    origins: dict[str, str]
+    """For each class, the queue or account that it came from."""
+    warnings: list[str]
+
+
+def convert(text: str, source: str, *, match_users: bool = False) -> ImportedPolicy:
+    """`source` names the file. With `match_users`, each class also adopts its users' logins."""
+    diagnostics = ImportDiagnostics(source)
+    if text.count("\n") > LINES_MAX:
+        raise diagnostics.error(
+            LINES_MAX + 1, f"more lines than the limit of {LINES_MAX:,}; drop some"
+        )
+    kind, root = _read(_PASTED.sub("", text), diagnostics)
+    classes = name_classes(root, diagnostics)
+    matched = matched_users(classes, diagnostics) if match_users else {}
+    policy = policy_text(_TITLES[kind], classes, matched, diagnostics)
+    if len(policy.encode()) > FILE_BYTES_MAX:
+        raise BadInput(
+            f"{source}: its policy would be larger than the limit of {FILE_BYTES_MAX >> 20}M; "
+            "import a file that lists fewer users"
+        )
+    parse_policy(policy, f"the policy for {source}")
+    origins = {name: draft.origin for name, draft in classes.items()}
+    return ImportedPolicy(kind, policy, origins, diagnostics.warnings())
+
+
+def _read(text: str, diagnostics: ImportDiagnostics) -> tuple[str, DraftClass]:
+    detected, start = detect_format(
+        text, (_XML, _JSON, yarn_capacity.PROPERTY_LINE, sacctmgr.DUMP_ENTRY, sacctmgr.TABLE_HEADER)
+    )
+    if detected is None:
+        raise BadInput(
+            f"{diagnostics.source}: no line names a queue or an account; give YARN's "
+            "fair-scheduler.xml or capacity-scheduler.xml, or what `sacctmgr dump` or "
+            f"`{sacctmgr.TABLE_COMMAND}` writes"
+        )
+    if detected is sacctmgr.DUMP_ENTRY:
+        return "slurm-accounts", slurm.build_account_tree(
+            sacctmgr.read_dump(text, diagnostics), diagnostics
+        )
+    if detected is yarn_capacity.PROPERTY_LINE:
+        return "yarn-capacity", yarn_capacity.read_capacity_scheduler(
+            yarn_capacity.properties_from_lines(text), diagnostics
+        )
+    text = blank_lines_before(text, start)
+    if detected is sacctmgr.TABLE_HEADER:
+        return "slurm-accounts", slurm.build_account_tree(
+            sacctmgr.read_association_table(text, diagnostics), diagnostics
+        )
+    if detected is _JSON:
+        return "yarn-capacity", yarn_capacity.read_capacity_scheduler(
+            yarn_capacity.properties_from_json(text, diagnostics), diagnostics
+        )
+    outer = load_xml(text, diagnostics, "allocations", "configuration", elements_max=ELEMENTS_MAX)
+    if outer.has_tag("allocations"):
+        return "yarn-fair", yarn_fair.read_fair_scheduler(outer, diagnostics)
+    if outer.has_tag("configuration"):
+        return "yarn-capacity", yarn_capacity.read_capacity_scheduler(
+            yarn_capacity.properties_from_xml(outer, diagnostics), diagnostics
+        )
+    raise diagnostics.error(
+        outer.line,
+        f"the outermost element is {quoted(outer.tag)}; give a file of YARN's that starts with "
+        "<allocations> or <configuration>",
+    )

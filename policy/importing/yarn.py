@@ -1,0 +1,209 @@
+"""What YARN's two schedulers have in common: queues' names, and who may submit to them.
+
+Amounts of resources, in each of YARN's spellings.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rackbank.common.diagnostics import FilePosition
+from rackbank.common.errors import BadInput, quoted
+from rackbank.policy.classes import CpuAmount
+from rackbank.policy.importing.draft import NUMBER, DraftClass, ImportDiagnostics, parse_number
+
+ACL_NAMES_MAX = 250_000
+"""The limit over all queues, each of which repeats the names of its ancestors' ACLs."""
+
+PERCENT, WEIGHT, ABSOLUTE = "%", "w", ""
+AMOUNT_CHARS_MAX = 1000
+
+_NAME_FIRST = re.compile(rf"\s*+([\w./-]++)\s*+=\s*+({NUMBER})\s*+(%|[a-z]*+)\s*+(?:,|$)")
+_NAME_LAST = re.compile(rf"\s*+({NUMBER})\s*+(%?)\s*+([a-z]*+)\s*+,?")
+_CPU = "vcores", "vcore", "cpu"
+_MEMORY = "memory", "memory-mb", "mb"
+_MEGABYTES = {"": 1.0} | {
+    prefix + ending: 1024.0 ** (power - 1) * (1.0 if ending else (1000 / 1024) ** (power + 1))
+    for power, prefix in enumerate("kmgtp")
+    for ending in ("", "i", "b")
+}
+
+
+WHOLE_CLUSTER = CpuAmount(1.0, relative=True)
+
+
+@dataclass(frozen=True, slots=True)
+class QueueAcl:
+    """A YARN access control list: the users and groups that it admits."""
+
+    users: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+
+    @property
+    def admits_all(self) -> bool:
+        return "*" in self.users or "*" in self.groups
+
+    def __or__(self, other: "QueueAcl") -> "QueueAcl":
+        users, groups = self.users + other.users, self.groups + other.groups
+        return QueueAcl(tuple(dict.fromkeys(users)), tuple(dict.fromkeys(groups)))
+
+
+Acls = Mapping[DraftClass, QueueAcl]
+
+
+def add_queue(
+    parent: DraftClass, name: str, position: FilePosition, diagnostics: ImportDiagnostics
+) -> DraftClass:
+    if not name:
+        raise diagnostics.error(position, 'a queue has no name; give it one, as in name="batch"')
+    if "." in name:
+        raise diagnostics.error(
+            position,
+            f"the queue name {quoted(name)} has a dot, which YARN keeps for paths; "
+            "rename it, or nest one queue in another",
+        )
+    return diagnostics.add_class(parent, name, f"{parent.origin}.{name}", position)
+
+
+def warn_of_unlisted_children(queue: DraftClass, diagnostics: ImportDiagnostics) -> None:
+    diagnostics.warn(
+        "queues have children made on demand",
+        queue.position,
+        f"the queues that YARN makes on demand in {quoted(queue.origin)} get no classes",
+    )
+
+
+def parse_acl(text: str, position: FilePosition, diagnostics: ImportDiagnostics) -> QueueAcl:
+    """An ACL is users, a space, then groups. So an ACL of only groups starts with a space."""
+    words = ",".join(name.strip() for name in text.split(",")).split()
+    if len(words) == 1 and words != ["*"] and text[0].isspace():
+        if text[-1].isspace():
+            diagnostics.warn(
+                "padded ACLs",
+                position,
+                f"{quoted(words[0])} has blanks on both sides and is taken for users, though YARN "
+                "takes what follows a blank for groups",
+            )
+        else:
+            words.insert(0, "")
+    users, groups = (
+        tuple(
+            diagnostics.check_login(position, name) for name in re.findall("[^,]+", ",".join(lists))
+        )
+        for lists in (words[:1], words[1:])
+    )
+    return QueueAcl(users, groups)
+
+
+def apply_acls(
+    root: DraftClass, submit: Acls, administer: Acls, diagnostics: ImportDiagnostics
+) -> None:
+    """Sets each leaf's `users` and `groups` from the ACLs.
+
+    YARN admits whoever may submit to or administer a queue or any ancestor. A policy uses only the
+    nearest list, so each leaf gets the union of them all.
+    """
+    submit, administer = ({root: QueueAcl(("*",)), **each} for each in (submit, administer))
+
+    names = 0
+
+    def descend(queue: DraftClass, above: QueueAcl) -> None:
+        nonlocal names
+        own = submit.get(queue, QueueAcl())
+        allowed = above | own | administer.get(queue, QueueAcl())
+        if (names := names + len(allowed.users) + len(allowed.groups)) > ACL_NAMES_MAX:
+            raise diagnostics.error(
+                queue.position,
+                f"the queues' ACLs, with those that they inherit, have more names than the limit "
+                f"of {ACL_NAMES_MAX:,}; use groups",
+            )
+        queue.own_users = {} if own.admits_all else dict.fromkeys(own.users, False)
+        if allowed.admits_all:
+            if queue in submit and not own.admits_all and queue is not root:
+                diagnostics.warn(
+                    "ACLs have no effect",
+                    queue.position,
+                    f"anyone may use {quoted(queue.origin)}, as in YARN, where an ACL of * on it "
+                    "or above it (root's default) outweighs its own",
+                )
+        elif not queue.children:
+            queue.groups = list(allowed.groups) or None
+            queue.users = list(allowed.users) if allowed.users or not allowed.groups else None
+        for child in queue.children:
+            descend(child, allowed)
+
+    descend(root, QueueAcl())
+
+
+class YarnQuantity(NamedTuple):
+    """An amount of one resource. Its `unit` is `PERCENT`, `WEIGHT` or `ABSOLUTE`."""
+
+    value: float
+    unit: str
+
+
+class YarnResources(NamedTuple):
+    """The CPU and the memory in one YARN setting, such as a capacity or a maximum."""
+
+    cpu: YarnQuantity | None = None
+    memory: YarnQuantity | None = None
+    """An absolute amount is in megabytes."""
+
+
+def parse_resources(text: str, setting: str, diagnostics: ImportDiagnostics) -> YarnResources:
+    """Parses `1024 mb, 2 vcores`, `vcores=2, memory-mb=1024`, `50% cpu, 20% memory` or `50%`."""
+    example = "[memory=4096,vcores=4]" if "[" in text else "4096 mb, 4 vcores"
+    invalid = BadInput(f'{setting} {quoted(text.strip())} won\'t do; write it as "{example}"')
+    rest, offset = text.strip().lower().removeprefix("[").removesuffix("]").strip(), 0
+    if len(rest) > AMOUNT_CHARS_MAX:
+        raise BadInput(f"{setting} is longer than the limit of {AMOUNT_CHARS_MAX:,}; shorten it")
+    pattern, quantities = _NAME_FIRST if "=" in rest else _NAME_LAST, {}
+    while offset < len(rest) or not offset:
+        if not (term := pattern.match(rest, offset)):
+            raise invalid
+        name, digits, unit = term.groups() if pattern is _NAME_FIRST else term.group(3, 1, 2)
+        offset, value = term.end(), parse_number(digits, setting)
+        if unit == PERCENT and value > 100:
+            raise BadInput(f"{setting} {quoted(text.strip())} is above 100%; lower it")
+        if name in _CPU and unit in (PERCENT, WEIGHT, ABSOLUTE):
+            quantities["cpu"] = YarnQuantity(value, unit)
+        elif name in _MEMORY and unit in (PERCENT, WEIGHT):
+            quantities["memory"] = YarnQuantity(value, unit)
+        elif name in _MEMORY and unit in _MEGABYTES:
+            quantities["memory"] = YarnQuantity(value * _MEGABYTES[unit], ABSOLUTE)
+        elif not name and unit == PERCENT and term[0] == rest:
+            quantities["cpu"] = YarnQuantity(value, unit)
+        elif name not in _CPU + _MEMORY and (pattern is _NAME_FIRST or name == "disks"):
+            diagnostics.note_unsupported(f"{name} in {setting}")
+        else:
+            raise invalid
+    if "memory" in quantities:
+        diagnostics.note_unsupported(f"memory in {setting}")
+    return YarnResources(**quantities)
+
+
+def parse_bound(
+    text: str,
+    setting: str,
+    position: FilePosition,
+    whole: CpuAmount,
+    diagnostics: ImportDiagnostics,
+) -> CpuAmount | None:
+    """The CPUs in a minimum or a maximum, if it gives any. A percentage is relative to `whole`."""
+    with diagnostics.at(position):
+        cpu, memory = parse_resources(text, setting, diagnostics)
+    if cpu is None or cpu.unit == WEIGHT:
+        return None
+    if not cpu.value and memory and memory.value:
+        if "max" in setting.lower():
+            diagnostics.warn(
+                "maxima of 0 vcores",
+                position,
+                f"{setting} {quoted(text.strip())} sets no max, since 0 vcores beside some memory "
+                "usually means that only memory counts",
+            )
+        return None
+    if cpu.unit == PERCENT:
+        return CpuAmount(whole.value * cpu.value / 100, whole.relative)
+    return CpuAmount(cpu.value)

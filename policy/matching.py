@@ -1,0 +1,254 @@
+"""Decides which class each existing cgroup belongs to, by the policy's `match` tables.
+
+A match on a cgroup itself beats a match on an ancestor. Among matches on one cgroup, an exact name
+beats a glob; then the order of `MATCH_KINDS` decides, then the deeper class, then the first listed.
+"""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+from rackbank.common.errors import quoted
+from rackbank.common.validation import key_path
+from rackbank.policy.cgroups import (
+    LOGIN_SLICES,
+    UNIT_SUFFIXES,
+    CgroupOwner,
+    CgroupTree,
+    cgroup_name,
+    is_indivisible,
+)
+from rackbank.policy.classes import Policy, ancestry, effective_leaf
+
+DEFAULT_CLASS = "default"
+MATCH_KINDS = ("units", "cgroups", "slices", "users", "groups")
+
+SYSTEM_SERVICES = [
+    *("ssh", "sshd", "ssh@*", "sshd@*", "dropbear", "getty@*", "serial-getty@*", "console-getty"),
+    *("systemd-*", "dbus", "dbus-broker", "polkit", "auditd", "rsyslog", "syslog-ng", "irqbalance"),
+    *("NetworkManager*", "networking", "ifup@*", "wpa_supplicant", "firewalld", "multipathd"),
+    *("chrony", "chronyd", "ntp", "ntpd", "ntpsec", "sssd*", "nscd", "nslcd", "munge", "iscsid"),
+    *("rpcbind", "rpc-*", "nfs-*", "autofs", "watchdog", "corosync", "pacemaker"),
+    *("docker", "containerd", "crio", "kubelet", "libvirtd", "virtqemud", "slurmd", "slurmctld"),
+]
+"""The services needed to log in to a machine and repair it. Only an exact name adopts one."""
+_PROTECTED = re.compile(
+    "|".join(
+        fnmatch.translate(pattern)
+        for pattern in (
+            *(f"{name}.service" for name in SYSTEM_SERVICES),
+            *("user-0.slice", "*.socket", "*.mount", "*.swap"),
+            # These are empty between logins, and would then look like any other slice.
+            *(f"system-{name}.slice" for name in ("ssh", "sshd", "getty", r"serial\x2dgetty")),
+        )
+    )
+)
+
+
+@dataclass(frozen=True, slots=True)
+class MatchRule:
+    """One entry of a class's `match` table, such as `units = ["nginx"]`."""
+
+    service_class: str
+    kind: str
+    written: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {quoted(self.written)}"
+
+    @property
+    def key(self) -> str:
+        return key_path("classes", self.service_class, "match", self.kind)
+
+    @property
+    def pattern(self) -> str:
+        """The entry in normal form: with any missing unit suffix, and without a /sys/fs/cgroup
+        prefix."""
+        text = self.written.strip()
+        if self.kind == "cgroups":
+            # An empty entry must not become the root, which would match the whole machine.
+            return text and "/" + f"{text}/".removeprefix("/sys/fs/cgroup/").strip("/")
+        suffix = {"units": ".service", "slices": ".slice"}.get(self.kind, "")
+        return text if text.endswith((*UNIT_SUFFIXES, "*")) else text + suffix
+
+    @property
+    def is_exact(self) -> bool:
+        return not re.search(r"[*?\[]", self.written)
+
+
+@dataclass(frozen=True, slots=True)
+class CgroupUnit:
+    """A cgroup that, with everything beneath it, either belongs to one class or is left alone."""
+
+    path: str
+    service_class: str | None
+    """A leaf class, or None for a cgroup that is left alone."""
+    reason: str
+    """The rule that matched, or why none applies, in words."""
+
+
+@dataclass(slots=True)
+class MatchResult:
+    """The result of matching a machine's cgroups: the units, and what to warn the operator of."""
+
+    units: list[CgroupUnit] = field(default_factory=list)
+    conflicts: list[str] = field(default_factory=list)
+    unmatched: dict[MatchRule, str] = field(default_factory=dict)
+    """The rules that matched no cgroup, each with its warning."""
+
+
+def has_match_rules(policy: Policy) -> bool:
+    """Whether the policy adopts any work. Without a `match`, even a class named `default` takes
+    none."""
+    return any(each.match for each in policy.classes.values())
+
+
+def duplicate_rule_warnings(policy: Policy) -> list[str]:
+    """Warns of each pattern that two unrelated classes list. This needs no cgroups."""
+    first: dict[tuple[str, str], MatchRule] = {}
+    return [
+        f"{rule.key}: {quoted(rule.written)} is also matched by {quoted(other.service_class)}; "
+        "list it once"
+        for rule in _rules_of(policy)
+        if not _are_related(rule, other := first.setdefault((rule.kind, rule.pattern), rule))
+    ]
+
+
+class CgroupMatcher:
+    """Applies a policy's `match` rules to a machine's cgroups, with a cache for each cgroup."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._rules = _rules_of(policy)
+        self._order = {rule: index for index, rule in enumerate(self._rules)}
+        self._exact: dict[tuple[str, str], list[MatchRule]] = {}
+        self._globs = [(rule, rule.pattern) for rule in self._rules if not rule.is_exact]
+        for rule in self._rules:
+            if rule.is_exact:
+                self._exact.setdefault((rule.kind, rule.pattern), []).append(rule)
+        self._cache: dict[tuple[str, CgroupOwner | None], list[MatchRule]] = {}
+        self.needs_owners = any(rule.kind in ("users", "groups") for rule in self._rules)
+
+    def assign(self, root: CgroupTree) -> MatchResult:
+        # The cache keeps only cgroups that still exist, as containers come and go all the time.
+        keys = [(cgroup.path, cgroup.owner) for cgroup in root]
+        self._cache = {k: self._cache[k] if k in self._cache else self._rules_for(*k) for k in keys}
+        assignment = MatchResult()
+        for child in root.children:
+            assignment.units += self._units(child, self._cache[keys[0]], assignment.conflicts)
+        used = {rule for rules in self._cache.values() for rule in rules}
+        indivisible = [path for path, _ in keys if is_indivisible(path)]
+        assignment.unmatched = {
+            r: _why_unmatched(r, indivisible) for r in self._rules if r not in used
+        }
+        return assignment
+
+    def _units(
+        self, cgroup: CgroupTree, above: list[MatchRule], conflicts: list[str]
+    ) -> list[CgroupUnit]:
+        """Divides a cgroup into as few units as possible. `above` are the rules that match its
+        ancestors."""
+        own = self._cache[cgroup.path, cgroup.owner]
+        if cgroup.skip_reason:
+            return [CgroupUnit(cgroup.path, None, cgroup.skip_reason)]
+        if _PROTECTED.match(name := cgroup_name(cgroup.path)):
+            own, above = [rule for rule in own if _names_explicitly(rule, name)], []
+            if not own:
+                return [
+                    CgroupUnit(cgroup.path, None, "the machine needs it, so it keeps its weight")
+                ]
+        rules = [*own, *above]
+        if own and (other_rule := next((r for r in rules if not _are_related(r, own[0])), None)):
+            conflicts.append(
+                f"{cgroup.path} is matched by {quoted(own[0].service_class)} ({own[0]}) and by "
+                f"{quoted(other_rule.service_class)} ({other_rule}); it goes to the first"
+            )
+        whole = self._unit(cgroup.path, rules)
+        parts = [u for each in cgroup.children for u in self._units(each, rules[:1], conflicts)]
+        # One weight then covers the whole subtree, and needs no write as units come and go.
+        is_uniform = all(part.service_class == whole.service_class for part in parts)
+        if cgroup.path in LOGIN_SLICES:
+            return parts
+        if cgroup.quota_on_children and whole.service_class in self.policy.capped:
+            return parts
+        return [whole] if is_uniform and (whole.service_class or not parts) else parts
+
+    def _unit(self, path: str, rules: list[MatchRule]) -> CgroupUnit:
+        if rules:
+            return CgroupUnit(
+                path, effective_leaf(self.policy, rules[0].service_class), str(rules[0])
+            )
+        takes_rest = self._rules and DEFAULT_CLASS in self.policy.classes
+        unit = CgroupUnit(path, None, "no class matches it")
+        return (
+            replace(unit, service_class=effective_leaf(self.policy, DEFAULT_CLASS))
+            if takes_rest
+            else unit
+        )
+
+    def _rules_for(self, path: str, owner: CgroupOwner | None) -> list[MatchRule]:
+        """The rules that match this cgroup itself, the strongest first."""
+        identities = set(_identities(path, owner))
+        rules = {rule for identity in identities for rule in self._exact.get(identity, ())}
+        for rule, pattern in self._globs:
+            if any(kind == rule.kind and _glob_matches(text, pattern) for kind, text in identities):
+                rules.add(rule)
+        return sorted(
+            rules,
+            key=lambda r: (
+                not r.is_exact,
+                MATCH_KINDS.index(r.kind),
+                -r.service_class.count("/"),
+                self._order[r],
+            ),
+        )
+
+
+def _rules_of(policy: Policy) -> list[MatchRule]:
+    return [
+        MatchRule(name, kind, written)
+        for name, each in policy.classes.items()
+        for kind, patterns in each.match
+        for written in patterns
+    ]
+
+
+def _identities(path: str, owner: CgroupOwner | None) -> Iterator[tuple[str, str]]:
+    """The (kind, name) pairs by which a rule can match a cgroup."""
+    yield "cgroups", path
+    if (name := cgroup_name(path)).endswith(UNIT_SUFFIXES):
+        yield "slices" if name.endswith(".slice") else "units", name
+    if owner:
+        yield from (("users", each) for each in owner.user)
+        yield from (("groups", each) for each in owner.groups)
+
+
+def _glob_matches(text: str, pattern: str) -> bool:
+    """As in a shell, a glob doesn't match across a slash."""
+    parts, globs = text.split("/"), pattern.split("/")
+    return len(parts) == len(globs) and all(map(fnmatch.fnmatchcase, parts, globs))
+
+
+def _names_explicitly(rule: MatchRule, name: str) -> bool:
+    """Whether a rule names a protected cgroup explicitly enough to adopt it."""
+    is_roots_login = name == "user-0.slice" and rule.kind == "users"
+    return rule.is_exact and (is_roots_login or rule.kind not in ("users", "groups"))
+
+
+def _are_related(one: MatchRule, other: MatchRule) -> bool:
+    """Whether the rules have the same class, or one's class is an ancestor of the other's."""
+    first, second = one.service_class, other.service_class
+    return first in ancestry(second) or second in ancestry(first)
+
+
+def _why_unmatched(rule: MatchRule, indivisible: Iterable[str]) -> str:
+    subject, globs = f"{rule.key}: {quoted(rule.written)}", rule.pattern.split("/")
+    if rule.kind == "units" and rule.pattern.endswith(".slice"):
+        return f"{subject} is a slice; list it under slices"
+    for path in indivisible if rule.kind == "cgroups" else ():
+        if _glob_matches(path, "/".join(globs[: path.count("/") + 1])):
+            return (
+                f"{subject} lies inside {path}, which sets its own weights; match that as a whole"
+            )
+    return f"{subject} finds nothing; check its spelling, unless that work isn't running"

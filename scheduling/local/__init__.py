@@ -1,1 +1,0 @@
-"""What a member does for its local users."""

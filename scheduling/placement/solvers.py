@@ -1,0 +1,84 @@
+"""What a driver calls to meet a `SolvePlacement`. It may take a second, so no agent calls it itself.
+
+Placement without a solver: by queues for each node, each rack and the cluster, or by chance.
+"""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from rackbank.scheduling.placement.problem import (
+    JobGroup,
+    PlacementProblem,
+    PlacementSolution,
+    WaitingTasks,
+    solve_by_group,
+)
+
+NO_SOLVER = "OR-Tools isn't installed; it comes with `pip install 'rackbank[data]'`"
+
+
+def solve(puzzle: PlacementProblem) -> PlacementSolution | str:
+    """Or says why it can't."""
+    try:
+        from rackbank.scheduling.placement import quincy
+    except ImportError:
+        return NO_SOLVER
+    try:
+        return quincy.solve(puzzle)
+    except ArithmeticError as error:
+        return str(error)
+
+
+def greedy(puzzle: PlacementProblem) -> PlacementSolution:
+    """On a node that has the input; after one delay, in its rack; after two, anywhere."""
+    return solve_by_group(puzzle, _greedy)
+
+
+def at_random(puzzle: PlacementProblem, rng: random.Random) -> PlacementSolution:
+    """The baseline that knows nothing of where data is."""
+    return solve_by_group(puzzle, partial(_at_random, rng))
+
+
+def _greedy(puzzle: PlacementProblem, group: JobGroup, slots: dict[str, int]) -> PlacementSolution:
+    sites, solution = puzzle.nodes, PlacementSolution([], [])
+    racks: dict[str, dict[str, None]] = {}
+    for node in slots:
+        racks.setdefault(sites[node].location, {})[node] = None
+    left, taken = {job.owner: job.limit for job in group.jobs}, Counter[tuple[str, int]]()
+
+    def on_node(tasks: WaitingTasks) -> Iterable[str]:
+        own = sorted(filter(slots.__contains__, tasks.places), key=lambda name: sites[name].price)
+        return own if tasks.places else slots
+
+    def in_rack(tasks: WaitingTasks) -> Iterable[str]:
+        return (name for place in tasks.places for name in racks.get(sites[place].location, ()))
+
+    queues: list[Callable[[WaitingTasks], Iterable[str]]] = [on_node, in_rack, lambda _: slots]
+    for delays, nodes_for in enumerate(queues):
+        for job in (each for each in group.jobs if each.waited_s >= delays * puzzle.costs.delay_s):
+            for tasks in job.tasks:
+                while left[job.owner] and taken[job.owner, tasks.input] < tasks.number:
+                    if (name := next(iter(nodes_for(tasks)), None)) is None:
+                        break
+                    solution.placed.append((job.owner, tasks.input, name))
+                    taken[job.owner, tasks.input] += 1
+                    left[job.owner] -= 1
+                    slots[name] -= 1
+                    if not slots[name]:
+                        del slots[name], racks[sites[name].location][name]
+    return solution
+
+
+def _at_random(
+    rng: random.Random, _: PlacementProblem, group: JobGroup, slots: dict[str, int]
+) -> PlacementSolution:
+    free = [name for name, count in slots.items() for _ in range(min(count, group.admitted))]
+    rng.shuffle(free)
+    placed = []
+    for job in group.jobs:
+        inputs = [tasks.input for tasks in job.tasks for _ in range(min(tasks.number, job.limit))]
+        chosen = rng.sample(inputs, min(job.limit, len(inputs), len(free)))
+        placed += [(job.owner, number, free.pop()) for number in chosen]
+    return PlacementSolution(placed, [])

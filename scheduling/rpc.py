@@ -1,0 +1,118 @@
+"""The scheduler's transport for `common/rpc.py`: the steps that its coroutines may yield.
+
+A step is a `Call` to another member, a `Wait`, or an I/O request for the driver. A call travels on
+the link to the peer as a `RpcRequest`, and its reply comes back as a `RpcResponse` with the same id.
+
+Questions to the root, and errors on their way between members as `Problem`s.
+"""
+
+import random
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from rackbank.common.errors import Failure
+from rackbank.common.rpc import Coroutine, CoroutineRunner, Resume, Signal, raise_if_error
+from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
+from rackbank.scheduling.events import DiskIo, DoDiskIo, DoStagingIo, DoVmIo
+from rackbank.scheduling.jobs.messages import RetryLater
+from rackbank.scheduling.links import PEER_REQUESTS, PeerRequest, RootRequest, RpcRequest
+from rackbank.scheduling.staging.io_requests import StagingIo
+from rackbank.scheduling.vms.io_requests import VmIo
+from rackbank.scheduling.vms.messages import LongRunningOperation
+
+TIMEOUTS_MAX = 3
+"""A repeated call is given up after this many timeouts in a row."""
+
+ROOT_TIMEOUT_HEARTBEATS = 20
+
+Expected = TypeVar("Expected")
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Sends a request to a member. The result is the reply, or None after the timeout."""
+
+    address: str | None
+    """With None, as when no root is known, nothing is sent and the call times out."""
+    request: PeerRequest
+    timeout_heartbeats: float = 2.0
+    until_done: bool = False
+    """Whether to repeat a `LongRunningOperation` for as long as the reply is `RetryLater`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Sleeps for some heartbeats, or until the signal fires."""
+
+    heartbeats: float
+    signal: Signal | None = None
+
+
+Step = Call | Wait | DiskIo | StagingIo | VmIo
+
+
+def _repeat_until_done(call: Call) -> Coroutine[object]:
+    timeouts, request = 0, call.request
+    assert isinstance(request, LongRunningOperation)
+    while timeouts < TIMEOUTS_MAX:
+        reply = yield Call(call.address, request, call.timeout_heartbeats)
+        if not isinstance(reply, RetryLater | None):
+            return reply
+        timeouts = 0 if reply else timeouts + 1
+        request = replace(request, is_repeat=request.is_repeat or bool(reply))
+    return None
+
+
+class SchedulerRpc(CoroutineRunner[Step]):
+    """Runs a scheduler's coroutines, and turns their steps into messages and effects."""
+
+    def __init__(self, clock: SchedulerClock, outbox: SchedulerOutbox, rng: random.Random) -> None:
+        # Ids start at random, so that a reply from before a restart matches no new call.
+        super().__init__(rng.getrandbits(46))
+        self._clock, self._outbox = clock, outbox
+
+    def submit(self, step: Step) -> None:
+        """Begins a step whose result nobody waits for."""
+        self.begin_step(step, lambda _: None)
+
+    def begin_step(self, step: Step, resume: Resume) -> None:
+        now, heartbeat_s = self._clock.now, self._clock.heartbeat_s
+        if isinstance(step, Call) and step.until_done:
+            self.start(_repeat_until_done(step), resume)
+        elif isinstance(step, Call):
+            step_id = self.add_pending(resume, now + step.timeout_heartbeats * heartbeat_s)
+            if step.address:
+                self._outbox.send(
+                    step.address, RpcRequest(step_id, PEER_REQUESTS.encode(step.request))
+                )
+        elif isinstance(step, Wait):
+            self.add_pending(resume, now + step.heartbeats * heartbeat_s, step.signal)
+        elif isinstance(step, DiskIo):
+            self._outbox.emit(DoDiskIo(self.add_pending(resume), step))
+        elif isinstance(step, VmIo):
+            self._outbox.emit(DoVmIo(self.add_pending(resume), step))
+        else:
+            self._outbox.emit(DoStagingIo(self.add_pending(resume), step))
+
+
+def call_root(
+    clock: SchedulerClock, member: MemberView, question: RootRequest, kind: type[Expected]
+) -> Coroutine[Expected]:
+    """It waits while the root is being replaced."""
+    deadline = clock.now + ROOT_TIMEOUT_HEARTBEATS * clock.heartbeat_s
+    while clock.now < deadline:
+        reply = yield Call(member.root, question, 1.0)
+        if isinstance(reply, kind):
+            return reply
+        raise_if_error(reply)
+        if reply is not None:
+            yield Wait(0.1)
+    raise Failure(
+        "the root doesn't answer about jobs; see `rackbank status`, and that it runs a release "
+        "that has them"
+    )
+
+
+def new_id(rng: random.Random, digits: int) -> str:
+    """A random hexadecimal id, for a request or for the thing that it creates."""
+    return f"{rng.getrandbits(4 * digits):0{digits}x}"

@@ -1,0 +1,163 @@
+"""The agent on one simulated host, and its disk.
+
+Carries members' datagrams and exchanges over the simulated network.
+
+Agents without a sealer have their messages encoded only to be counted, and these arrive as they
+were sent.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rackbank import __version__
+from rackbank.hierarchy import events
+from rackbank.hierarchy.documents.document import Document
+from rackbank.hierarchy.member import Member
+from rackbank.hierarchy.wire import codec, encryption
+from rackbank.hierarchy.wire.encryption import (
+    OVERHEAD_BYTES,
+    PAYLOAD_BYTES_MAX,
+    TAG_BYTES,
+    DatagramCipher,
+    Rejected,
+)
+from rackbank.hierarchy.wire.local import LocalReply, Reply, Request
+from rackbank.hierarchy.wire.messages import Message
+from rackbank.hierarchy.wire.requests import ClusterEvent, PeerReply
+from rackbank.sims.cluster.world import SimHost, World
+from rackbank.topology.blocks.inventory import Inventory
+
+NO_SAVED_STATE = events.SaveState()
+EMPTY_INVENTORY = Inventory()
+
+_FRAME_BYTES = encryption.LENGTH_BYTES + TAG_BYTES
+_REPLY_TIMEOUT_S = 10.0
+
+
+@dataclass(slots=True, eq=False)
+class SimAgent:
+    """The fields above `member` outlive the process."""
+
+    host: SimHost
+    documents: tuple[Document, ...] = ()
+    saved_state: events.SaveState = NO_SAVED_STATE
+    inventory: Inventory = EMPTY_INVENTORY
+    cluster_events: tuple[ClusterEvent, ...] = ()
+    disk_full: bool = False
+    release: str = __version__
+    starts: int = 0
+    member: Member | None = None
+    cipher: DatagramCipher | None = None
+    quit_reason: str | None = None
+    wake_at: float = math.inf
+    timer_at: float = math.inf
+    """The earliest timer in the clock's heap. Most are overtaken, so few are ever put there."""
+    resumes_at: float = 0.0
+    held: list[events.Event] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Exchange:
+    caller: SimAgent
+    member: Member | None
+    id: int
+    heard: bool = False
+    over: bool = False
+
+
+class SimTransport:
+    def __init__(
+        self,
+        world: World,
+        handle: Callable[[SimAgent, events.Event], None],
+        ask: Callable[[SimAgent, Request, Callable[[Reply], None]], None],
+    ) -> None:
+        self._clock, self._network = world.clock, world.network
+        self._handle, self._ask = handle, ask
+        self.by_address: dict[str, SimAgent] = {}
+        self.rejected = 0
+        """Datagrams and calls under a key that their receiver lacked."""
+
+    def send(self, agent: SimAgent, address: str, message: Message) -> None:
+        source, target = agent.host, self.by_address.get(address)
+        if target is None:
+            return
+        if agent.cipher:
+            for payload in codec.encode_parts(message):
+                self._send_sealed(agent, target, agent.cipher.encrypt(address, payload))
+            return
+        parts = [(message, len(codec.DATAGRAMS.encode(message)))]
+        if parts[0][1] > PAYLOAD_BYTES_MAX:
+            parts = [(part, len(codec.DATAGRAMS.encode(part))) for part in codec.split(message)]
+        for part, size in parts:
+            event = events.Received(source.address, part)
+            self._network.datagram(
+                source.link, target.host.link, size + OVERHEAD_BYTES, self._handle, target, event
+            )
+
+    def call(self, agent: SimAgent, ask: events.SendRequest) -> None:
+        exchange = _Exchange(agent, agent.member, ask.id)
+        self._clock.after(ask.timeout_s, self._give_up_if_silent, exchange)
+        if (target := self.by_address.get(ask.address)) is None:
+            return
+        encoded, request = codec.REQUESTS.encode(ask.request), ask.request
+        if agent.cipher and target.cipher:
+            if agent.cipher.key_for(ask.address).prefix not in target.cipher.keys:
+                self.rejected += 1
+                return
+            request = codec.REQUESTS.decode(encoded)
+        size = encryption.GREETING_BYTES + _FRAME_BYTES + len(encoded)
+        self._network.stream(
+            agent.host.link, target.host.link, size, self._serve, exchange, target, request
+        )
+
+    def complete(self, agent: SimAgent, step_id: int, reply: PeerReply) -> None:
+        """Ends a need that takes no time, unless the agent ends first."""
+        exchange = _Exchange(agent, agent.member, step_id)
+        self._clock.after(0.0, self._finish, exchange, reply)
+
+    def _send_sealed(self, source: SimAgent, target: SimAgent, datagrams: list[bytes]) -> None:
+        links, address = (source.host.link, target.host.link), source.host.address
+        for each in datagrams:
+            self._network.datagram(*links, len(each), self._open, address, target, each)
+
+    def _open(self, address: str, target: SimAgent, datagram: bytes) -> None:
+        if target.member is None or target.cipher is None:
+            return
+        try:
+            payload, replies = target.cipher.decrypt(address, datagram)
+        except Rejected as reason:
+            self.rejected += str(reason) == "other_cluster"
+            return
+        if replies and (source := self.by_address.get(address)):
+            self._send_sealed(target, source, replies)
+        if payload:
+            self._handle(target, events.Received(address, codec.DATAGRAMS.decode(payload)))
+
+    def _serve(self, exchange: _Exchange, target: SimAgent, request: Request) -> None:
+        if exchange.over or target.member is None or self._clock.now < target.resumes_at:
+            return
+        exchange.heard = True
+
+        def answered(reply: Reply) -> None:
+            assert not isinstance(reply, LocalReply), "only local requests have results"
+            encoded = codec.REPLIES.encode(reply)
+            arrived = codec.REPLIES.decode(encoded) if target.cipher else reply
+            size = encryption.NONCE_BYTES + _FRAME_BYTES + len(encoded)
+            self._network.stream(
+                target.host.link, exchange.caller.host.link, size, self._finish, exchange, arrived
+            )
+
+        self._ask(target, request, answered)
+
+    def _give_up_if_silent(self, exchange: _Exchange) -> None:
+        if not exchange.heard:
+            self._finish(exchange, None)
+        elif not exchange.over:
+            self._clock.after(_REPLY_TIMEOUT_S, self._finish, exchange, None)
+
+    def _finish(self, exchange: _Exchange, reply: PeerReply | None) -> None:
+        if not exchange.over and exchange.caller.member is exchange.member:
+            exchange.over = True
+            self._handle(exchange.caller, events.Completed(exchange.id, reply))

@@ -1,0 +1,55 @@
+"""Computes the ideal allocation for any number of classes, with SciPy where there are many."""
+
+from collections.abc import Iterable, Mapping
+
+from rackbank.banking import ideal
+from rackbank.policy.classes import Policy
+from rackbank.sims.extras import require_package
+
+FEW_CLASSES = 8
+"""Up to this many busy classes, trying every set is fast enough, and SciPy isn't needed."""
+_UNITS = 2**30
+"""SciPy's flows are 32-bit integers, so the cluster is cut into this many parts."""
+
+
+def solve_ideal(policy: Policy, nodes: Iterable[ideal.NodeDemand]) -> dict[str, float]:
+    """The CPUs that each leaf should have, given each node's capacity and demand."""
+
+    def search(placement: ideal.PlacementLimits) -> ideal.OverfullSetFinder:
+        few = len(placement.reserved) <= FEW_CLASSES
+        return ideal.try_every_set(placement) if few else by_minimum_cut(placement)
+
+    return ideal.ideal_allocation(policy, nodes, search)
+
+
+def by_minimum_cut(placement: ideal.PlacementLimits) -> ideal.OverfullSetFinder:
+    """Finds overfull sets of classes by maximum flow.
+
+    An allocation fits if it can flow through the classes to the nodes. If it can't, the minimum cut
+    is the overfull set.
+    """
+    require_package("scipy", f"judging more than {FEW_CLASSES} busy classes")
+    import numpy as np
+    from scipy.sparse import csr_array
+    from scipy.sparse.csgraph import breadth_first_order, maximum_flow
+
+    names, groups = list(placement.reserved), len(placement.room)
+    source, sink = len(names) + groups, len(names) + groups + 1
+    whole = sum(placement.room) or 1.0
+    wanted = np.array([placement.wanted[name] for name in names]).reshape(len(names), groups)
+    classes, places = np.nonzero(wanted > 0)
+    tails = np.concatenate([np.full(len(names), source), classes, len(names) + np.arange(groups)])
+    heads = np.concatenate([np.arange(len(names)), len(names) + places, np.full(groups, sink)])
+    # Supply is rounded down and the rest up, so that rounding alone makes no set overfull.
+    fixed = np.ceil(np.concatenate([wanted[classes, places], placement.room]) / whole * _UNITS)
+
+    def overfull(allocation: Mapping[str, float]) -> list[str]:
+        supply = np.floor([(allocation[n] - placement.reserved[n]) / whole * _UNITS for n in names])
+        limits = np.concatenate([supply, fixed]).clip(0, 1.5 * _UNITS).astype(np.int32)
+        edges = tails.astype(np.int32), heads.astype(np.int32)
+        graph = csr_array((limits, edges), shape=(sink + 1, sink + 1))
+        unused = (graph - maximum_flow(graph, source, sink).flow) > 0
+        reached = breadth_first_order(unused, source, return_predecessors=False)
+        return [names[vertex] for vertex in sorted(reached) if vertex < len(names)]
+
+    return overfull

@@ -1,0 +1,165 @@
+"""Banking on steady demand, by the code that members run, without the network or the tree.
+
+Sums nest, so one manager gives what a deep tree would.
+
+Stands a few nodes in for many, so that a prediction takes seconds at any size of cluster.
+"""
+
+import math
+import random
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from rackbank.banking.budgets import BudgetController
+from rackbank.banking.measure import Measurement
+from rackbank.banking.node import NodeController
+from rackbank.banking.reports import Allocation, sum_reports
+from rackbank.banking.tickets import divide_allocation
+from rackbank.policy.classes import Policy
+from rackbank.sims.cluster.machine import MachineErrors, SimMachine
+
+ROUNDS = 40
+"""A crowded `min`, or a `max` that must move to other nodes, takes up to thirty rounds to
+settle."""
+ROUNDS_AVERAGED = 8
+"""The result is the mean of the last few rounds, as min boosts and quotas never quite rest."""
+
+LOADS_MAX = 2500
+"""Beyond this many nodes and busy classes on nodes, a prediction samples. Each costs about 1 ms."""
+SIMILARITY_STEPS = 50
+"""Nodes are similar if each class wants the same part of them, to one part in this many."""
+
+
+@dataclass(frozen=True, slots=True)
+class NodeLoad:
+    """The capacity and steady demand of one node, or of several similar nodes added up, in CPUs."""
+
+    capacity: float
+    demand: Mapping[str, float]
+    """By leaf. Any other name is work that no class inherits."""
+    static: bool = False
+    """Whether the node is in static mode, and so keeps plain weights."""
+
+
+def predict_usage(policy: Policy, nodes: Sequence[NodeLoad]) -> dict[str, float]:
+    """The cluster-wide usage at which banking settles, for each name that has demand."""
+    rng, root = random.Random(0), BudgetController()
+    machines = [SimMachine(node.capacity, MachineErrors(), rng) for node in nodes]
+    controllers = [NodeController(node.capacity) for node in nodes]
+    # A grant that tells only the cluster's capacity starts every node on plain weights.
+    empty_grant = Allocation(sum(node.capacity for node in nodes))
+    for node, machine, controller in zip(nodes, machines, controllers, strict=True):
+        for name, cpus in node.demand.items():
+            machine.set_demand(0.0, name, cpus)
+        _, basis = controller.report(policy, machine.measure(0.0))
+        controller.apply_grant(policy, empty_grant, basis, banking=False)
+        controls = controller.leaf_controls(policy)
+        controls.quotas.clear()
+        machine.enforce(0.0, controls)
+
+    banking = not all(node.static for node in nodes)
+    held: Sequence[Allocation | None] = [None] * len(nodes)
+    latest: deque[list[Measurement]] = deque(maxlen=ROUNDS_AVERAGED)
+    for now in range(1, ROUNDS + 1):
+        latest.append(measured := [machine.measure(now) for machine in machines])
+        sent = [
+            controller.report(
+                policy, each, wants_tickets=not (banking and node.static), with_contention=False
+            )
+            for node, controller, each in zip(nodes, controllers, measured, strict=True)
+        ]
+        reports = [report for report, _ in sent]
+        total = root.allocate(policy, sum_reports(reports), steering=banking)
+        held = granted = divide_allocation(total, reports, held)
+        for node, machine, controller, (_, basis), allocation in zip(
+            nodes, machines, controllers, sent, granted, strict=True
+        ):
+            controller.apply_grant(policy, allocation, basis, banking=not node.static)
+            machine.enforce(now, controller.leaf_controls(policy))
+
+    usage: defaultdict[str, float] = defaultdict(float)
+    for measured in latest:
+        for measurement in measured:
+            for name, reading in measurement.readings.items():
+                usage[name] += reading.usage / len(latest)
+    return dict(usage)
+
+
+def merge_similar_nodes(policy: Policy, nodes: Iterable[NodeLoad]) -> list[NodeLoad]:
+    """Merges similar nodes into one large node, and likewise all the nodes with room to spare."""
+    kinds: defaultdict[Hashable, list[NodeLoad]] = defaultdict(list)
+    for node in nodes:
+        has_room = sum(node.demand.values()) <= node.capacity
+        if has_room and policy.capped.isdisjoint(node.demand):
+            kinds[node.static].append(node)
+        else:
+            steps = (
+                (n, round(cpus / node.capacity * SIMILARITY_STEPS))
+                for n, cpus in node.demand.items()
+            )
+            kinds[node.static, frozenset(steps)].append(node)
+    return [
+        NodeLoad(math.fsum(node.capacity for node in kind), _total_demand(kind), kind[0].static)
+        for kind in kinds.values()
+    ]
+
+
+def needs_sampling(nodes: Sequence[NodeLoad]) -> bool:
+    return _loads(nodes) > LOADS_MAX
+
+
+def sample_nodes(nodes: Sequence[NodeLoad]) -> list[NodeLoad]:
+    """A stratified sample of the nodes, scaled to the cluster's capacity and each class's demand.
+
+    Nodes are stratified by their rarest class, so that a class that runs on few nodes isn't missed.
+    """
+    wanted = _total_demand(nodes)
+    strata: defaultdict[Hashable, list[NodeLoad]] = defaultdict(list)
+    for node in nodes:
+        strata[node.static, min(node.demand, key=wanted.__getitem__, default="")].append(node)
+    picks_per_cpu = LOADS_MAX / _loads(nodes) * len(nodes) / sum(n.capacity for n in nodes)
+    picked = [node for stratum in strata.values() for node in _pick(stratum, picks_per_cpu)]
+    for _ in range(3):  # What a full node can't take is left for the next pass.
+        found = _total_demand(picked)
+        picked = [
+            NodeLoad(
+                node.capacity,
+                {n: min(node.capacity, d * wanted[n] / found[n]) for n, d in node.demand.items()},
+                node.static,
+            )
+            for node in picked
+        ]
+    return picked
+
+
+def _pick(nodes: list[NodeLoad], picks_per_cpu: float) -> list[NodeLoad]:
+    """Systematic sampling: cuts the nodes into equal lots of CPUs, and picks each lot's middle."""
+    capacity = sum(node.capacity for node in nodes)
+    lot = capacity / max(1, round(capacity * picks_per_cpu))
+    picked, passed = [], 0.0
+    for node in sorted(nodes, key=_shape):
+        lots = int((passed + node.capacity) / lot + 0.5) - int(passed / lot + 0.5)
+        passed += node.capacity
+        if scale := lots * lot / node.capacity:
+            demand = {name: cpus * scale for name, cpus in node.demand.items()}
+            picked.append(NodeLoad(lots * lot, demand, node.static))
+    return picked
+
+
+def _shape(node: NodeLoad) -> tuple[list[str], float]:
+    """A key that sorts similar nodes together: by their heavy classes, and then by load."""
+    heavy = sorted(name for name, cpus in node.demand.items() if cpus > node.capacity / 4)
+    return heavy, sum(node.demand.values()) / node.capacity
+
+
+def _loads(nodes: Sequence[NodeLoad]) -> int:
+    return sum(len(node.demand) + 1 for node in nodes)
+
+
+def _total_demand(nodes: Iterable[NodeLoad]) -> dict[str, float]:
+    total: defaultdict[str, float] = defaultdict(float)
+    for node in nodes:
+        for name, cpus in node.demand.items():
+            total[name] += cpus
+    return dict(total)

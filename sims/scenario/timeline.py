@@ -1,0 +1,197 @@
+"""Turns a scenario's tables of load into one stream of changes, made as they are needed.
+
+`[[demand]]` tables replace each other. Shifts, bursts and traces add to that, and to each other.
+Their changes fall on a grid of a quarter period, since the ideal is worked out anew for each.
+
+Does to the simulated world what a `[[faults]]` table says.
+"""
+
+import heapq
+import itertools
+import math
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from operator import attrgetter
+from typing import NamedTuple
+
+from rackbank.sims.algorithm import Algorithm
+from rackbank.sims.cluster.world import World
+from rackbank.sims.scenario import tables
+from rackbank.sims.scenario.reader import STEPS_PER_PERIOD, Scenario
+from rackbank.sims.scenario.tables import FaultTable
+from rackbank.sims.scenario.traces import TraceJob
+from rackbank.topology.targets import target_members
+
+
+class DemandChange(NamedTuple):
+    """A change in one class's demand on some nodes, at a simulated time."""
+
+    at: float
+    service_class: str
+    nodes: Sequence[str]
+    cpus: float
+    """Added to the demand on each of the nodes."""
+
+
+def demand_changes(
+    scenario: Scenario, rng_for: Callable[[str], random.Random]
+) -> Iterator[DemandChange]:
+    """All the scenario's changes of demand, lazily and in order of time. They may never end."""
+    file, step_s = scenario.file, scenario.timing.period_s / STEPS_PER_PERIOD
+    streams = [_demand(scenario)]
+    for index, shifts in enumerate(file.shifts):
+        streams.append(
+            _shifts(shifts, scenario.nodes_of(shifts), step_s, rng_for(f"shifts {index}"))
+        )
+    for index, bursts in enumerate(file.bursts):
+        streams.append(
+            _bursts(bursts, scenario.nodes_of(bursts), step_s, rng_for(f"bursts {index}"))
+        )
+    for index, (trace, jobs) in enumerate(zip(file.traces, scenario.traced_jobs, strict=True)):
+        streams.append(_trace(scenario, trace, jobs, step_s, rng_for(f"traces {index}")))
+    return heapq.merge(*streams, key=attrgetter("at"))
+
+
+def _on_grid(at: float, step_s: float) -> float:
+    return round(at / step_s) * step_s
+
+
+def _demand(scenario: Scenario) -> Iterator[DemandChange]:
+    levels: dict[str, dict[str, float]] = {}
+    for table in sorted(scenario.file.demand, key=attrgetter("at")):
+        level = levels.setdefault(table.service_class, {})
+        by_step: dict[float, list[str]] = {}
+        for name in scenario.nodes_of(table):
+            cpus = min(table.cpus, scenario.hosts[name].cpus)
+            by_step.setdefault(cpus - level.get(name, 0.0), []).append(name)
+            level[name] = cpus
+        yield from (
+            DemandChange(table.at, table.service_class, n, s) for s, n in by_step.items() if s
+        )
+
+
+def _shifts(
+    table: tables.ShiftsTable, nodes: list[str], step_s: float, rng: random.Random
+) -> Iterator[DemandChange]:
+    """Every so often, the class moves to a new random part of its nodes."""
+    held: list[str] = []
+    for turn in itertools.count():
+        at = _on_grid(table.at + turn * table.every, step_s)
+        yield DemandChange(at, table.service_class, held, -table.cpus)
+        held = rng.sample(nodes, round(table.part * len(nodes)))
+        yield DemandChange(at, table.service_class, held, table.cpus)
+
+
+def _bursts(
+    table: tables.BurstsTable, nodes: list[str], step_s: float, rng: random.Random
+) -> Iterator[DemandChange]:
+    """The class is busy and idle by turns, for exponentially distributed times."""
+    groups = [nodes] if table.together else [[name] for name in nodes]
+
+    def after(at: float, mean_s: float) -> float:
+        return at + rng.expovariate(1 / mean_s)
+
+    start, busy_part = table.at, table.busy / (table.busy + table.idle)
+    due = [
+        (start if rng.random() < busy_part else after(start, table.idle), index, True)
+        for index in range(len(groups))
+    ]
+    heapq.heapify(due)
+    while due:
+        at, index, begins = due[0]
+        cpus = table.cpus if begins else -table.cpus
+        yield DemandChange(_on_grid(at, step_s), table.service_class, groups[index], cpus)
+        heapq.heapreplace(due, (after(at, table.busy if begins else table.idle), index, not begins))
+
+
+def _trace(
+    scenario: Scenario,
+    trace: tables.TraceTable,
+    jobs: list[TraceJob],
+    step_s: float,
+    rng: random.Random,
+) -> Iterator[DemandChange]:
+    """Each job is busy from its start to its end, on a run of neighbouring nodes."""
+    nodes = scenario.nodes_of(trace)
+    if not nodes:
+        return
+    mean_cpus = sum(scenario.hosts[name].cpus for name in nodes) / len(nodes)
+    classes = _assign_classes(jobs, trace.by, trace.classes or list(scenario.policy.leaves))
+    ends: list[tuple[float, int, DemandChange]] = []
+    for index, (job, service_class) in enumerate(zip(jobs, classes, strict=True)):
+        start, end = (
+            _on_grid(trace.at + max(0.0, at - trace.skip) / trace.speed, step_s)
+            for at in (job.start_s, job.start_s + job.seconds)
+        )
+        if end <= start or not job.cpus:
+            continue
+        while ends and ends[0][0] <= start:
+            yield heapq.heappop(ends)[2]
+        cpus = job.cpus * trace.scale
+        width, first = min(len(nodes), math.ceil(cpus / mean_cpus)), rng.randrange(len(nodes))
+        placed = [nodes[(first + offset) % len(nodes)] for offset in range(width)]
+        each = min(cpus / width, 1e6)  # More would only cost the sums their precision.
+        yield DemandChange(start, service_class, placed, each)
+        heapq.heappush(ends, (end, index, DemandChange(end, service_class, placed, -each)))
+    yield from (change for _, _, change in sorted(ends))
+
+
+def _assign_classes(jobs: list[TraceJob], by: str, classes: list[str]) -> list[str]:
+    """Each job's class. Owners go to the classes in turn, the heaviest first.
+
+    If all the jobs have one owner, the jobs themselves go to the classes in turn.
+    """
+    owners: list[float] = [] if by == "job" else [getattr(job, by) for job in jobs]
+    if len(set(owners)) < 2:
+        return [classes[index % len(classes)] for index in range(len(jobs))]
+    work: Counter[float] = Counter()
+    for owner, job in zip(owners, jobs, strict=True):
+        work[owner] += round(job.seconds * job.cpus)
+    class_of = {owner: classes[i % len(classes)] for i, (owner, _) in enumerate(work.most_common())}
+    return [class_of[owner] for owner in owners]
+
+
+def inject_fault(
+    world: World, algorithm: Algorithm, fault: FaultTable, number: int, usual_loss: float
+) -> list[str]:
+    """Applies a `[[faults]]` table to the world, and returns the members that it hit.
+
+    `number` tells one partition from another. `usual_loss` is the loss that `heal` restores.
+    """
+    (action,), hosts, network = fault.actions(), world.hosts, world.network
+    if fault.heal or fault.loss is not None:
+        loss = usual_loss if fault.loss is None else fault.loss
+        network.conditions = replace(network.conditions, loss=loss)
+        return _heal(world) if fault.heal else []
+    locations = {name: host.location for name, host in hosts.items()}
+    names = target_members(getattr(fault, action), locations, algorithm.managers_of)
+    if action == "cut":
+        far = (
+            target_members(fault.to, locations, algorithm.managers_of)
+            if fault.to
+            else hosts.keys() - names
+        )
+        links = frozenset(hosts[name].link for name in far)
+        for link in (hosts[name].link for name in names):
+            link.cut_from = link.cut_from | links if link.cut_from else links
+        return names
+    for name in names:
+        if action == "partition":
+            hosts[name].link.side = number
+        elif action == "pause":
+            algorithm.pause(name, fault.seconds or 0.0)
+        else:
+            {"stop": algorithm.stop, "wipe": algorithm.wipe}.get(action, algorithm.kill)(name)
+        if action in ("restart", "wipe"):
+            hosts[name].location = fault.location or hosts[name].location
+            algorithm.start(name)
+    return names
+
+
+def _heal(world: World) -> list[str]:
+    broken = [host for host in world.hosts.values() if host.link.side or host.link.cut_from]
+    for host in broken:
+        host.link.side, host.link.cut_from = 0, frozenset()
+    return [host.name for host in broken]

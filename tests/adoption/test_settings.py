@@ -1,0 +1,187 @@
+"""What is asked of systemd, and what is saved first. The guest shows what systemd makes of it."""
+
+import json
+import shutil
+
+import pytest
+
+from rackbank.agents.adoption.scanner import CgroupScanner
+from rackbank.agents.adoption.settings import (
+    ORIGINALS,
+    OriginalSettings,
+    ReleaseMarker,
+    SettingsWriter,
+    restore_all,
+)
+from rackbank.agents.adoption.systemd import NoSuchUnit, Systemd
+from rackbank.agents.cgroups.cgroup import Cgroup
+from rackbank.clients import Failure, release
+
+UNSET = 2**64 - 1
+WEB = "/system.slice/web.service"
+
+
+class Pid1(Systemd):
+    """Answers calls as systemd does, over a tree of plain files."""
+
+    def __init__(self, folder):
+        super().__init__(folder / "run")
+        self.cgroups, self.weights, self.folders, self.is_up = folder / "cgroup", {}, {}, True
+
+    def make(self, path, weight=UNSET, is_unit=True):
+        folder = self.cgroups / path.lstrip("/")
+        folder.mkdir(parents=True)
+        if is_unit:
+            unit = folder.name.removeprefix("_")
+            weight, self.folders[unit] = self.weights.setdefault(unit, weight), folder
+        (folder / "cpu.weight").write_text(str(100 if weight == UNSET else weight))
+        return folder
+
+    def _call(self, path, interface, method, signature, *body):
+        if not self.is_up:
+            raise Failure("the bus is down")
+        if method == "Get":
+            return [("t", self.weights[path])]
+        if body[0] not in self.weights:
+            raise NoSuchUnit(body[0])
+        if method == "GetUnit":
+            return [body[0]]
+        unit, is_runtime, [(name, (_, weight))] = body
+        assert (is_runtime, name) == (True, "CPUWeight")
+        self.weights[unit] = weight
+        drop_in = self._drop_ins(unit, "weight")[0]
+        drop_in.parent.mkdir(parents=True, exist_ok=True)
+        drop_in.touch()
+        if self.folders[unit].exists():
+            (self.folders[unit] / "cpu.weight").write_text(str(100 if weight == UNSET else weight))
+        return []
+
+
+class Node:
+    def __init__(self, folder):
+        self.state, self.systemd, self.faults = folder / "state", Pid1(folder), []
+        self.state.mkdir()
+        self.systemd.make("/system.slice")
+        self.restart()
+
+    def restart(self):
+        self.ledger = OriginalSettings(self.state)
+        self.ledger.refresh()
+        self.setter = SettingsWriter(
+            self.ledger, self.systemd, lambda *fault: self.faults.append(fault)
+        )
+
+    def site(self, path):
+        root = Cgroup(2, *[str(self.systemd.cgroups)] * 3)
+        return CgroupScanner("/", root, has_systemd=True).scan(with_owners=False)[1][path]
+
+    def write(self, path, weight):
+        return self.setter.write("weight", {self.site(path): weight})
+
+    def restore(self):
+        return [each.path for each in self.setter.restore(list(self.ledger.originals.values()))]
+
+
+@pytest.fixture
+def node(tmp_path):
+    return Node(tmp_path)
+
+
+@pytest.mark.parametrize("original", [UNSET, 250])
+@pytest.mark.parametrize("name", ["web.service", "a\\x2db c;$(x).scope", "-.scope", "_cpu.service"])
+def test_a_unit_is_set_through_systemd_and_left_as_it_was(node, name, original):
+    node.systemd.make(path := f"/system.slice/{name}", original)
+    unit = name.removeprefix("_")
+    node.write(path, 7)
+    node.restart()
+    node.write(path, 9)
+    assert (node.systemd.weights[unit], node.systemd.has_drop_in(unit, "weight")) == (9, True)
+    assert node.restore() == [path]
+    assert (node.systemd.weights[unit], node.systemd.has_drop_in(unit, "weight")) == (
+        original,
+        False,
+    )
+    assert (node.faults, list(node.state.iterdir())) == ([], [])
+
+
+def test_what_the_operator_set_for_the_runtime_outlasts_a_reload(node):
+    node.systemd.make(WEB)
+    node.systemd.set("web.service", "weight", 40)
+    node.write(WEB, 7)
+    node.restore()
+    assert node.systemd.weights["web.service"] == 40
+    assert node.systemd.has_drop_in("web.service", "weight")
+
+
+@pytest.mark.parametrize("starts_again", [True, False])
+def test_a_service_that_stops_doesnt_keep_a_steered_weight(node, starts_again):
+    folder = node.systemd.make(WEB, 250)
+    node.write(WEB, 7)
+    folder.rename(node.state.parent / "gone")  # So that its inode isn't used again.
+    if starts_again:
+        node.systemd.make(WEB)
+        assert node.setter.setting_of(node.site(WEB)).original_weight == 250
+        node.write(WEB, 9)
+    node.restore()
+    assert node.systemd.weights["web.service"] == 250
+
+
+def test_a_later_cgroup_of_the_same_name_is_not_given_an_earlier_ones_weight(node):
+    folder = node.systemd.make("/jobs", 250, is_unit=False)
+    node.write("/jobs", 7)
+    folder.rename(node.state.parent / "gone")
+    node.systemd.make("/jobs", 33, is_unit=False)
+    node.restore()
+    assert (folder / "cpu.weight").read_text() == "33"
+
+
+def test_nothing_is_written_until_its_original_is_saved(node):
+    node.systemd.make(WEB, 250)
+    shutil.rmtree(node.state)
+    assert (node.write(WEB, 7), len(node.faults)) == ([], 1)
+    assert node.systemd.weights["web.service"] == 250
+
+
+def test_a_unit_that_cant_be_saved_doesnt_freeze_those_that_were(node):
+    for path in (WEB, new := "/system.slice/new.service"):
+        node.systemd.make(path, 250)
+    node.write(WEB, 7)
+    shutil.rmtree(node.state)
+    node.setter.write("weight", {node.site(WEB): 9, node.site(new): 9})
+    assert (node.systemd.weights["web.service"], node.systemd.weights["new.service"]) == (9, 250)
+
+
+def test_without_the_bus_the_file_is_put_back_and_systemd_is_told_later(node):
+    folder = node.systemd.make(WEB, 250)
+    node.write(WEB, 7)
+    node.systemd.is_up = False
+    assert (node.restore(), (folder / "cpu.weight").read_text(), len(node.faults)) == ([], "250", 1)
+    node.systemd.is_up = True
+    assert (node.restore(), node.systemd.weights["web.service"]) == ([WEB], 250)
+
+
+def test_what_was_saved_before_a_reboot_is_void(node):
+    node.systemd.make(WEB, 250)
+    node.write(WEB, 7)
+    saved = json.loads((node.state / ORIGINALS).read_text())
+    (node.state / ORIGINALS).write_text(json.dumps(saved | {"boot_id": "earlier"}))
+    node.restart()
+    assert node.restore() == []
+
+
+def test_an_agent_that_is_stuck_amid_its_writes_doesnt_lose_the_originals(node, monkeypatch):
+    monkeypatch.setattr("rackbank.agents.adoption.settings._LOCK_TIMEOUT_S", 0.0)
+    weight = node.systemd.make("/jobs", 250, is_unit=False) / "cpu.weight"
+    with ReleaseMarker(node.state).write_lock():
+        node.write("/jobs", 7)
+        assert (restore_all(node.state, print), weight.read_text()) == (["/jobs"], "250")
+        node.write("/jobs", 9)
+    node.ledger.refresh()
+    assert (node.restore(), weight.read_text()) == (["/jobs"], "250")
+
+
+def test_what_a_stuck_agent_writes_as_it_is_uninstalled_is_put_back(node, monkeypatch):
+    weight = node.systemd.make("/jobs", 250, is_unit=False) / "cpu.weight"
+    monkeypatch.setattr(release, "stop_agent", lambda _: node.write("/jobs", 7))
+    assert release.uninstall(node.state / "none", node.state)["restored"] == ["/jobs"]
+    assert weight.read_text() == "250"

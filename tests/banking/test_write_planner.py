@@ -1,0 +1,199 @@
+"""The weights that are written, judged by a kernel that shares CPU level by level."""
+
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rackbank.banking.adoption.claims import UnitDemand
+from rackbank.banking.adoption.planner import CgroupState, WritePlanner
+from rackbank.banking.measure import ClassReading
+from rackbank.banking.water_filling import water_fill
+from rackbank.banking.weights import Controls, Momentum
+from rackbank.policy.cgroups import cgroup_contains, cgroup_parent
+
+SHARES = {"web": 0.6, "batch": 0.3, "research": 0.1}
+PERIOD = 0.5
+
+
+class Kernel:
+    def __init__(self, units, cpus=1.0, originals=None):
+        """`units` maps paths to a class and a demand."""
+        self.units, self.cpus, self.now, self.writes = dict(units), cpus, 0.0, 0
+        self.planner = WritePlanner("/", None, cpus, 100, (1, 10_000))
+        self.settings = {}
+        for path in units:
+            while path != "/":
+                self.settings[path] = CgroupState((originals or {}).get(path, 100))
+                path = cgroup_parent(path)
+
+    def weight(self, path):
+        return self.settings[path].weight or self.settings[path].original_weight
+
+    def demand(self, path):
+        if path not in self.units:
+            return sum(self.demand(each) for each in self.units if cgroup_contains(path, each))
+        return min(self.units[path][1], (self.settings[path].quota or 1e9) / 100)
+
+    def usage(self, path="/", cpus=None):
+        if path in self.units:
+            return {path: cpus}
+        children = [each for each in self.settings if cgroup_parent(each) == path]
+        bids = [(self.weight(each), 0.0, self.demand(each)) for each in children]
+        parts = zip(children, water_fill(self.cpus if cpus is None else cpus, bids), strict=True)
+        return {unit: got for each, part in parts for unit, got in self.usage(each, part).items()}
+
+    def by_class(self):
+        totals = Counter()
+        for path, cpus in self.usage().items():
+            totals[self.units[path][0]] += cpus
+        return totals
+
+    def step(self, weights=SHARES, quotas=None, **options):
+        usage = self.usage()
+        work = [UnitDemand(path, *stated, usage[path]) for path, stated in self.units.items()]
+        capacity = self.cpus - self.by_class()[None]
+        self.now += PERIOD
+        plan = self.planner.plan(
+            self.now, Controls(weights, quotas or {}), capacity, work, self.settings, **options
+        )
+        for path, setting in self.settings.items():
+            setting.weight = plan.weights.get(
+                path, setting.weight if path in plan.governed else None
+            )
+            setting.quota = plan.quotas.get(path, setting.quota if path in plan.capped else None)
+        self.writes += len(plan.weights) + len(plan.quotas)
+        return plan
+
+
+def crowd(demand=lambda _: 1.0):
+    names = [*["web"] * 100, *["batch"] * 70, *["research"] * 30]
+    units = {f"/system.slice/u{i}.service": (name, demand(i)) for i, name in enumerate(names)}
+    return units | {"/system.slice/ssh.service": (None, 0.0)}
+
+
+places = st.lists(st.sampled_from(["a.slice", "b.slice", "c.slice"]), max_size=3)
+unit = st.tuples(
+    places, st.sampled_from([*SHARES]), st.sampled_from([0.0, 0.02, 0.3, 8.0]), st.integers(50, 400)
+)
+
+
+@given(st.lists(unit, min_size=1, max_size=12), st.sampled_from([1.0, 8.0]))
+def test_nested_units_get_what_flat_classes_would(drawn, cpus):
+    paths = ["/" + "/".join([*place, f"u{i}.scope"]) for i, (place, *_) in enumerate(drawn)]
+    units = {
+        path: (name, min(demand, cpus))
+        for path, (_, name, demand, _) in zip(paths, drawn, strict=True)
+    }
+    kernel = Kernel(units, cpus, {path: each[3] for path, each in zip(paths, drawn, strict=True)})
+    kernel.step()
+    demands = {name: sum(d for c, d in units.values() if c == name) for name in SHARES}
+    flat = dict(
+        zip(SHARES, water_fill(cpus, [(SHARES[n], 0.0, demands[n]) for n in SHARES]), strict=True)
+    )
+    assert {name: kernel.by_class()[name] for name in SHARES} == pytest.approx(
+        flat, abs=0.015 * cpus
+    )
+    for parent in {cgroup_parent(path) for path in kernel.settings}:
+        siblings = [each for path, each in kernel.settings.items() if cgroup_parent(path) == parent]
+        written = sum(each.weight or each.original_weight for each in siblings)
+        assert written <= 1.02 * sum(each.original_weight for each in siblings) + len(siblings)
+
+
+def test_busy_units_keep_their_sum_and_their_proportions_within_a_class():
+    units = {"/s/a": ("web", 1), "/s/b": ("web", 1), "/s/c": ("batch", 1), "/s/sshd": (None, 0)}
+    kernel = Kernel(units, originals={"/s/a": 200, "/s/c": 150})
+    kernel.step()
+    assert [kernel.weight(path) for path in units] == [200, 100, 150, 100]
+    kernel.step({"web": 0.2, "batch": 0.8})
+    assert [kernel.weight(path) for path in units] == [60, 30, 360, 100]
+
+
+def test_one_busy_unit_among_many_idle_ones_cannot_crowd_out_sshd():
+    kernel = Kernel(crowd(lambda i: float(i == 0)))
+    kernel.step({"web": 0.98, "batch": 0.01, "research": 0.01})
+    kernel.units["/system.slice/ssh.service"] = None, 1.0
+    assert kernel.by_class()[None] > 0.4
+
+
+def test_a_slice_with_a_small_class_still_has_room_for_its_system_services():
+    kernel = Kernel({"/system/x": ("research", 1), "/system/sshd": (None, 0), "/vm/y": ("web", 1)})
+    kernel.step({"web": 1.0, "research": 1e-9})
+    kernel.units["/system/sshd"] = None, 0.08
+    assert kernel.by_class()[None] > 0.009
+    for _ in range(2):
+        kernel.step({"web": 1.0, "research": 1e-9})
+    assert kernel.by_class()[None] > 0.035
+
+
+def test_an_idle_service_has_its_weight_before_a_request_comes():
+    kernel = Kernel({"/s/web": ("web", 0), "/s/batch": ("batch", 1)})
+    kernel.step()
+    kernel.units["/s/web"] = "web", 1
+    assert kernel.by_class()["web"] == pytest.approx(2 / 3, abs=0.01)
+
+
+@pytest.mark.parametrize("quotas", [{}, {"web": 12.0}])
+def test_two_hundred_units_under_noise_cost_under_a_write_a_second(quotas):
+    rng = random.Random(1)
+    kernel = Kernel(crowd(lambda i: 1.0 if i % 3 else 0.02), cpus=32.0)
+    kernel.step(quotas=quotas)
+    kernel.writes, errors = 0, []
+    for _ in range(60):
+        for path, (name, demand) in kernel.units.items():
+            if 0 < demand < 0.5:
+                kernel.units[path] = name, rng.uniform(0.01, 0.03)
+        kernel.step({name: each * rng.gauss(1, 0.02) for name, each in SHARES.items()}, quotas)
+        errors.append(kernel.by_class()["web"] - quotas.get("web", 0.6 * 32))
+    assert kernel.writes / (60 * PERIOD) < 1
+    assert abs(sum(errors) / 60) < 0.01 * 32
+
+
+def test_a_small_change_moves_a_few_units_and_a_large_one_is_never_put_off():
+    kernel = Kernel(crowd())
+    kernel.step()
+    kernel.writes = 0
+    for _ in range(2):
+        kernel.step({"web": 0.58, "batch": 0.32, "research": 0.1})
+    assert kernel.writes < 45
+    assert kernel.by_class()["web"] == pytest.approx(0.58, abs=0.003)
+    for web in (0.2, 0.7, 0.3):
+        kernel.step({"web": web, "batch": 0.9 - web, "research": 0.1})
+        assert kernel.by_class()["web"] == pytest.approx(web, abs=0.01)
+
+
+def test_what_the_dead_band_lets_pass_is_reported_to_the_integral_correction():
+    kernel = Kernel({"/s/web": ("web", 1), "/s/batch": ("batch", 1)})
+    kernel.step({"web": 0.5, "batch": 0.5})
+    plan = kernel.step({"web": 0.505, "batch": 0.495})
+    assert not plan.weights
+    assert plan.dead_band_ratios == pytest.approx({"web": 0.5 / 0.505, "batch": 0.5 / 0.495})
+
+
+def test_what_the_dead_band_lets_pass_gains_no_momentum():
+    got = {"web": 0.59, "batch": 0.31, "research": 0.1}
+    momentum = Momentum()
+    for _ in range(10):
+        readings = {
+            n: ClassReading(got[n], 1.0, needy=True, dead_band_ratio=got[n] / SHARES[n])
+            for n in SHARES
+        }
+        assert momentum.apply(SHARES, readings) == pytest.approx(SHARES)
+
+
+def test_a_cap_is_divided_by_need_and_never_loosens_a_units_own():
+    kernel = Kernel({"/a": ("web", 4), "/b": ("web", 4), "/c": ("web", 0.1)}, cpus=8.0)
+    kernel.settings["/b"].original_quota = kernel.units["/b"][1] / 8
+    kernel.units["/b"] = "web", 0.5
+    plan = kernel.step(quotas={"web": 2.0})
+    assert "/b" not in plan.capped
+    assert 1.85 <= kernel.by_class()["web"] <= 2.0
+    assert kernel.step().capped == set()
+
+
+def test_root_can_log_in_even_where_no_agent_is_left_to_make_room():
+    kernel = Kernel({"/user.slice/user-9.slice": ("research", 1), "/vm/y": ("web", 1)})
+    kernel.step({"web": 1.0, "research": 1e-9})
+    assert kernel.weight("/user.slice") / kernel.weight("/vm") >= 0.02

@@ -1,0 +1,89 @@
+"""`TopologyBuilder`, to which the reader of each file format adds hosts and warnings."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from rackbank.common.diagnostics import Diagnostics, FilePosition, describe_position
+from rackbank.common.errors import quoted
+from rackbank.topology.hostlist import HOSTS_MAX, count_hostlist, expand_hostlist
+from rackbank.topology.layout import Host, Topology, is_ip_address
+from rackbank.topology.location import parse_location
+
+ALIASES_MAX = 64
+_HOST = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
+
+
+def is_host(text: str) -> bool:
+    return _HOST.fullmatch(text) is not None or is_ip_address(text)
+
+
+class TopologyBuilder(Diagnostics):
+    """Collects the hosts of one topology file, checks them against the limits, and builds the
+    `Topology`."""
+
+    def __init__(self, source: str) -> None:
+        super().__init__(source)
+        self.hosts: dict[str, tuple[Host, FilePosition]] = {}
+        """Each host and where the file lists it, keyed by name in lower case."""
+        self._locations: dict[str, str] = {}
+        self._counted = 0
+
+    def parse_location(self, position: FilePosition, text: str) -> str:
+        if (location := self._locations.get(text)) is None:
+            with self.at(position):
+                location = self._locations[text] = parse_location(text)
+        return location
+
+    def count_hosts(self, position: FilePosition, hostlist: str) -> None:
+        """Readers call this for every hostlist first, to refuse too many before expanding any."""
+        with self.at(position):
+            self._counted += count_hostlist(hostlist)
+        if self._counted > HOSTS_MAX:
+            raise self.error(position, f"hostlists name more than {HOSTS_MAX:,} hosts; narrow them")
+
+    def expand_hostlist(self, position: FilePosition, hostlist: str) -> list[str]:
+        with self.at(position):
+            return expand_hostlist(hostlist)
+
+    def add_host(
+        self,
+        position: FilePosition,
+        name: str,
+        location: str,
+        aliases: Sequence[str] = (),
+        *,
+        keep: Literal["first", "last"] = "last",
+    ) -> None:
+        """`parse_location` must be in normal form. If the host is listed twice, `keep` says which
+        location wins."""
+        if not is_host(name):
+            raise self.error(position, f"{quoted(name)} is not a host name or address; correct it")
+        key = name.lower()
+        if key in self.hosts:
+            earlier, earlier_position = self.hosts[key]
+            name, aliases = earlier.name, (*earlier.aliases, *aliases)
+            if earlier.location != location:
+                kept = earlier.location if keep == "first" else location
+                self.warn(
+                    "hosts in two places",
+                    position,
+                    f"{name} is in {location}, and by {describe_position(earlier_position)} in "
+                    f"{earlier.location}; it is taken to be in {kept}",
+                )
+                position, location = (earlier_position if keep == "first" else position), kept
+        elif len(self.hosts) == HOSTS_MAX:
+            raise self.error(position, f"more hosts than the limit of {HOSTS_MAX:,}; list fewer")
+        others: tuple[str, ...] = ()
+        for alias in aliases:
+            if len(others) <= ALIASES_MAX and alias not in others and alias.lower() != key:
+                others += (alias,)
+        if len(others) > ALIASES_MAX:
+            self.warn(
+                "hosts with many aliases", position, f"{name} keeps its first {ALIASES_MAX} aliases"
+            )
+            others = others[:ALIASES_MAX]
+        self.hosts[key] = Host(name, location, others), position
+
+    def build(self) -> Topology:
+        return Topology((host for host, _ in self.hosts.values()), self.source, self.warnings())
