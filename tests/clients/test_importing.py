@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 from rackbank.clients import import_policy
-from tests.banking import foreign
+from tests.policy import samples
 from tests.real import as_json, rackbank
 
 SAVED = {
@@ -19,18 +19,18 @@ SAVED = {
 
 
 @pytest.mark.parametrize("way", SAVED)
-@pytest.mark.parametrize("form", foreign.FILES)
+@pytest.mark.parametrize("form", samples.FILES)
 def test_a_file_reads_the_same_however_it_was_saved(form, way, tmp_path):
     def read(data):
         (tmp_path / "file").write_bytes(data)
         return tomllib.loads(import_policy(tmp_path / "file")["text"])
 
-    assert read(SAVED[way](foreign.FILES[form])) == read(foreign.FILES[form].encode())
+    assert read(SAVED[way](samples.FILES[form])) == read(samples.FILES[form].encode())
 
 
 def test_the_policy_goes_to_stdout_and_passes_the_check(tmp_path):
     source, policy = tmp_path / "a\nname", tmp_path / "policy.toml"
-    source.write_text(foreign.DUMP)
+    source.write_text(samples.DUMP)
     done = rackbank("policy", "import", source, "--match-users")
     assert "warning" in done.stderr
     assert done.stdout.startswith("# Imported from")
@@ -42,7 +42,7 @@ def test_the_policy_goes_to_stdout_and_passes_the_check(tmp_path):
 
 
 def test_json_is_what_the_function_returns(tmp_path):
-    (file := tmp_path / "file").write_text(foreign.FAIR)
+    (file := tmp_path / "file").write_text(samples.FAIR)
     data = as_json("policy", "import", file)
     assert data == import_policy(file)
     assert data["format"] == "yarn-fair"

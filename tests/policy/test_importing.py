@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from rackbank.common.errors import BadInput
 from rackbank.policy.importing import convert
-from tests.banking import foreign
 from tests.fuzz.targets import foreign_policy
+from tests.policy import samples
 from tests.policy.samples import capacity, fair
 
 
@@ -27,7 +27,7 @@ def siblings(*capacities):
 
 
 def test_fair_queues_keep_weights_bounds_and_everyone_whom_an_acl_above_admits():
-    classes, warnings = imported(foreign.FAIR)
+    classes, warnings = imported(samples.FAIR)
     assert classes == {
         "web": {"share": 3, "min": 4},
         "batch": {"share": 1, "max": "40%"},
@@ -87,9 +87,9 @@ def test_a_queue_may_be_named_by_its_path_and_given_twice():
     assert "weight twice" in warnings
 
 
-@pytest.mark.parametrize("form", foreign.CAPACITY_FORMS)
+@pytest.mark.parametrize("form", samples.CAPACITY_FORMS)
 def test_a_maximum_capacity_is_a_part_of_the_parents_maximum(form):
-    assert imported(foreign.CAPACITY_FORMS[form])[0] == {
+    assert imported(samples.CAPACITY_FORMS[form])[0] == {
         "web": {"share": 75},
         "batch": {"share": 25, "max": "50%"},
         "batch/etl": {"share": 80},
@@ -118,12 +118,12 @@ def test_each_kind_of_capacity(capacities, shares, minima, warned):
 
 
 def test_a_percentage_beneath_an_absolute_maximum_is_in_cpus():
-    settings = foreign.QUEUES | {"root.batch.maximum-capacity": "[memory=1,vcores=30]"}
+    settings = samples.QUEUES | {"root.batch.maximum-capacity": "[memory=1,vcores=30]"}
     assert imported(capacity(settings))[0]["batch/adhoc"]["max"] == 12
 
 
 def test_only_listed_queues_count_and_a_final_property_stands():
-    text = capacity(foreign.QUEUES | {"root.old.capacity": "9", "root.old.state": "RUNNING"})
+    text = capacity(samples.QUEUES | {"root.old.capacity": "9", "root.old.state": "RUNNING"})
     final = "<property><name>yarn.scheduler.capacity.root.web.capacity</name><value>70</value>"
     classes, warnings = imported(text.replace("\n", f"{final}<final>true</final></property>", 1))
     assert "old" not in classes
@@ -131,9 +131,9 @@ def test_only_listed_queues_count_and_a_final_property_stands():
     assert warnings.count("old") == 1
 
 
-@pytest.mark.parametrize("form", foreign.SLURM_FORMS)
+@pytest.mark.parametrize("form", samples.SLURM_FORMS)
 def test_accounts_become_classes_with_their_users(form):
-    assert imported(foreign.SLURM_FORMS[form])[0] == {
+    assert imported(samples.SLURM_FORMS[form])[0] == {
         "science": {"share": 30, "max": 64},
         "science/bio": {"share": 2, "users": ["u1", "u2"]},
         "science/geo": {"share": 1, "users": []},
@@ -143,7 +143,7 @@ def test_accounts_become_classes_with_their_users(form):
 
 def test_users_beside_sub_accounts_get_a_leaf_that_takes_no_accounts_name():
     more = "Parent - science\nAccount - users\nUser - u3:Fairshare=4\nUser - u4\n"
-    classes, _ = imported(foreign.DUMP + more)
+    classes, _ = imported(samples.DUMP + more)
     assert classes["science/users-2"] == {"share": 5, "users": ["u3", "u4"]}
     assert classes["science/users"] == {"share": 1, "users": []}
 
@@ -173,8 +173,8 @@ def test_a_listing_without_parents_is_flat_and_says_so(text):
 
 def test_an_aligned_limit_may_be_cut_short_after_its_cpus():
     assert (
-        imported(foreign.listing(widths=10).replace("    cpu=64", "cpu=64,me+"))[0]
-        == (imported(foreign.DUMP)[0])
+        imported(samples.listing(widths=10).replace("    cpu=64", "cpu=64,me+"))[0]
+        == (imported(samples.DUMP)[0])
     )
 
 
@@ -188,13 +188,13 @@ def test_a_user_is_matched_in_one_class_at_most():
         classes, warnings = imported(text, match_users=True)
         return {name: c["match"]["users"] for name, c in classes.items() if "match" in c}, warnings
 
-    by_default, warnings = matches(foreign.DUMP + "User - root\nUser - 'u*'\n")
+    by_default, warnings = matches(samples.DUMP + "User - root\nUser - 'u*'\n")
     assert by_default == {"science/bio": ["u2"], "arts": ["u1"]}
     assert '"u*" is not matched' in warnings
-    without_defaults, warnings = matches(foreign.listing())
+    without_defaults, warnings = matches(samples.listing())
     assert without_defaults == {"science/bio": ["u2"]}
     assert '"u1" is not matched, as they are in science/bio, arts' in warnings
-    assert matches(foreign.FAIR)[0] == {"batch/etl": ["loader", "cron"]}
+    assert matches(samples.FAIR)[0] == {"batch/etl": ["loader", "cron"]}
 
 
 @pytest.mark.parametrize(
@@ -217,7 +217,7 @@ def test_any_names_give_a_class_each_or_one_line_of_error(names, source):
     assert len(tomllib.loads(convert(fair(queues), source).text)["classes"]) == len(sound) + 1
 
 
-@given(st.sampled_from([*foreign.FILES.values()]), st.data())
+@given(st.sampled_from([*samples.FILES.values()]), st.data())
 def test_a_damaged_file_gives_a_sound_policy_or_one_line_of_error(text, data):
     start = data.draw(st.integers(0, len(text)))
     patch = data.draw(st.text("<>/&;\"'|:=,.%[]-+ \n019aw\\", max_size=4))
@@ -249,7 +249,7 @@ WRONG = [
     (capacity({"maximum-applications": "5"}), "root.queues: missing"),
     (siblings("101"), 'line 3: capacity "101"'),
     (siblings("${part}"), "line 3: capacity"),
-    (capacity(foreign.QUEUES | {"root.web.maximum-capacity": "2w"}), "line 4: maximum-capacity"),
+    (capacity(samples.QUEUES | {"root.web.maximum-capacity": "2w"}), "line 4: maximum-capacity"),
     ('{"yarn.scheduler.capacity.root.queues": ["a"]}', '"root.queues": the value is not text'),
     ('{"a": ' * 5000, "nested too deeply"),
     ("Cluster - a\n", "no account but root"),
@@ -265,7 +265,7 @@ WRONG = [
     (CHAIN, 'line 17: "a8" lies deeper than the limit of 8'),
     ("Account|User|Share\na|u1|1\n", "every row is a user's"),
     ("Account|User|Share\na||1\nb|u1|1\n", 'line 3: the account "b" has no row'),
-    (foreign.listing(widths=10).replace("    cpu=64", "cpu=12345+"), "cut the GrpTRES"),
+    (samples.listing(widths=10).replace("    cpu=64", "cpu=12345+"), "cut the GrpTRES"),
     ("Account - a" + ":b=1" * 20_000, "line 1: longer than the limit of 65,536"),
     ("Account|Share" + "|x" * 2000 + "\na|1" * 2000, "more cells than the limit"),
     (siblings("[" + "a=1," * 300 + "]"), "capacity is longer than the limit"),
@@ -275,8 +275,8 @@ WRONG = [
     ("Account|User|Share\na|\n", "line 2: the row has 2 cells"),
     ("Account|User|Share|\na|b||1|\n", "line 2: the row has 5 cells"),
     ("Cluster|Account|Share\nc1|a|1\nc2|a|1\n", "line 3: there are several clusters"),
-    (foreign.listing(widths=10).replace("   science", "long-name+"), "cut the Account"),
-    (foreign.listing(widths=10).replace("       geo", "geo"), "line 9: the row is out of line"),
+    (samples.listing(widths=10).replace("   science", "long-name+"), "cut the Account"),
+    (samples.listing(widths=10).replace("       geo", "geo"), "line 9: the row is out of line"),
 ]
 
 
