@@ -19,7 +19,7 @@ from tests.real import free_port
 KEY, OTHER_KEY = ClusterKey("ours", bytes(32)), ClusterKey("theirs", bytes(32))
 
 
-def sealer(key):
+def cipher(key):
     return DatagramCipher([key], os.urandom(16))
 
 
@@ -41,8 +41,8 @@ async def received(link):
 async def test_a_message_to_a_stranger_arrives_after_the_hellos(new_address):
     here, there = new_address(), new_address()
     a, b = (
-        UdpTransport(here, sealer(KEY), DropCounter()),
-        UdpTransport(there, sealer(KEY), DropCounter()),
+        UdpTransport(here, cipher(KEY), DropCounter()),
+        UdpTransport(there, cipher(KEY), DropCounter()),
     )
     a.send(there, Leave(1))
     assert await received(b) == await received(a) == []
@@ -51,9 +51,9 @@ async def test_a_message_to_a_stranger_arrives_after_the_hellos(new_address):
 
 async def test_bad_datagrams_are_counted_dropped_and_never_answered(new_address):
     address, drops = new_address(), DropCounter()
-    link = UdpTransport(address, sealer(KEY), drops)
-    hello = sealer(KEY).encrypt(address, b"")[0]
-    foreign = sealer(OTHER_KEY).encrypt(address, b"")[0]
+    link = UdpTransport(address, cipher(KEY), drops)
+    hello = cipher(KEY).encrypt(address, b"")[0]
+    foreign = cipher(OTHER_KEY).encrypt(address, b"")[0]
     with socket.socket(addresses.family_of(address), socket.SOCK_DGRAM) as sender:
         for datagram in (b"", hello[:30], bytes(5000), hello + b"!", foreign, b"\2" + hello[1:]):
             sender.sendto(datagram, split_address(address))
@@ -65,14 +65,14 @@ async def test_bad_datagrams_are_counted_dropped_and_never_answered(new_address)
 
 async def test_an_exchange_carries_a_large_reply_and_only_within_the_cluster(new_address, nursery):
     async def answer(request):
-        return Problem(type(request).__name__ * 500_000)
+        return Problem("x" * 2_500_000 if request == FetchDocuments() else "")
 
     address, drops = new_address(), DropCounter()
-    nursery.start_soon(TcpTransport(address, sealer(KEY), drops).serve, answer)
+    nursery.start_soon(TcpTransport(address, cipher(KEY), drops).serve, answer)
     member, stranger = (
-        TcpTransport(new_address(), sealer(key), DropCounter()) for key in (KEY, OTHER_KEY)
+        TcpTransport(new_address(), cipher(key), DropCounter()) for key in (KEY, OTHER_KEY)
     )
-    assert await member.call(address, FetchDocuments(), 10) == Problem("Fetch" * 500_000)
+    assert await member.call(address, FetchDocuments(), 10) == Problem("x" * 2_500_000)
     assert await stranger.call(address, FetchDocuments(), 10) is None
     assert drops == {"other_cluster": 1}
 
@@ -81,19 +81,19 @@ async def test_idle_strangers_do_not_keep_a_member_out(new_address, nursery, mon
     async def answer(request):
         return Problem("answered")
 
-    for name, value in {"CONNECTIONS_MAX": 8, "STRANGERS_MAX": 4, "GREETING_S": 60}.items():
+    for name, value in {"CONNECTIONS_MAX": 8, "UNAUTHENTICATED_MAX": 4, "GREETING_S": 60}.items():
         monkeypatch.setattr(endpoint, name, value)
     address = new_address()
-    nursery.start_soon(TcpTransport(address, sealer(KEY), DropCounter()).serve, answer)
+    nursery.start_soon(TcpTransport(address, cipher(KEY), DropCounter()).serve, answer)
     with contextlib.ExitStack() as strangers:
         for _ in range(30):
             strangers.enter_context(socket.create_connection(split_address(address)))
-        member = TcpTransport(new_address(), sealer(KEY), DropCounter())
+        member = TcpTransport(new_address(), cipher(KEY), DropCounter())
         assert await member.call(address, FetchDocuments(), 10) == Problem("answered")
 
 
 async def test_a_silent_or_absent_peer_gives_no_reply(new_address):
-    caller, silent = TcpTransport(new_address(), sealer(KEY), DropCounter()), new_address()
+    caller, silent = TcpTransport(new_address(), cipher(KEY), DropCounter()), new_address()
     with socket.create_server(split_address(silent), family=addresses.family_of(silent)):
         assert await caller.call(silent, FetchDocuments(), 0.05) is None
     assert await caller.call(silent, FetchDocuments(), 10) is None
