@@ -73,7 +73,7 @@ def test_tickets_are_conserved_whatever_was_held_before(earlier, granted, childr
         assert math.fsum(tickets) == approx(total, rel=1e-9, abs=0)
         assert min(tickets) >= 0
     for name, (quota, _) in granted.quotas.items():
-        claimed = any(name in child.capped for child in children)
+        claimed = any(name in child.quota_claims for child in children)
         assert sum(a.quotas.get(name, [0])[0] for a in allocations) == approx(quota * claimed)
 
 
