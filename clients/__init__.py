@@ -58,30 +58,21 @@ if TYPE_CHECKING:
     from rackbank.topology.layout import Host, Topology
 else:
     # Each name's module is imported on first use, so that `status` and `exec` start quickly.
-    _MODULES = {
-        "AsyncLocations": "rackbank.clients.async_locations",
-        "Jobs": "rackbank.clients.work.jobs",
-        "Output": "rackbank.clients.work.jobs",
-        "Result": "rackbank.clients.work.jobs",
-        "Lease": "rackbank.clients.work.leases",
-        "Task": "rackbank.clients.work.leases",
-        "Framework": "rackbank.clients.work.masters",
-        "Offer": "rackbank.clients.work.masters",
-        "Request": "rackbank.clients.work.masters",
-        "Locations": "rackbank.agents.locations.service",
-        "open_storage": "rackbank.agents.locations.service",
-        "read_topology": "rackbank.agents.locations.service",
-        "VirtualMachines": "rackbank.clients.work.vms",
-        "Block": "rackbank.topology.blocks.index",
-        "Storage": "rackbank.topology.blocks.index",
-        "Move": "rackbank.topology.changes",
-        "Matrix": "rackbank.topology.distances",
-        "Metric": "rackbank.topology.distances",
-        "Host": "rackbank.topology.layout",
-        "Topology": "rackbank.topology.layout",
+    _NAMES_BY_MODULE = {
+        "rackbank.agents.locations.service": ["Locations", "open_storage", "read_topology"],
+        "rackbank.clients.async_locations": ["AsyncLocations"],
+        "rackbank.clients.work.jobs": ["Jobs", "Output", "Result"],
+        "rackbank.clients.work.leases": ["Lease", "Task"],
+        "rackbank.clients.work.masters": ["Framework", "Offer", "Request"],
+        "rackbank.clients.work.vms": ["VirtualMachines"],
+        "rackbank.topology.blocks.index": ["Block", "Storage"],
+        "rackbank.topology.changes": ["Move"],
+        "rackbank.topology.distances": ["Matrix", "Metric"],
+        "rackbank.topology.layout": ["Host", "Topology"],
     }
 
     def __getattr__(name):
-        if name not in _MODULES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_MODULES[name]), name)
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                return getattr(importlib.import_module(module), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,7 +1,7 @@
 """The implementation of `adopt plan`, which lists each running unit with its class.
 
-A unit is an existing cgroup, such as a systemd service or a container. Each node's agent surveys
-its own machine. Where no agent runs, this process does the survey.
+A unit is an existing cgroup, such as a systemd service or a container. Each node's agent scans
+its own machine. Where no agent runs, this process does the scan.
 """
 
 import json
@@ -27,31 +27,31 @@ def adoption_plan(folder: Path, file: Path | None, nodes: str | None, under: str
     """Asks an agent wherever there is one, so that the plan shows what the agent would do."""
     text = read_text(file) if file else ""
     policy = parse_policy(text, str(file)) if file else None
-    inquiry = {"topic": "adoption", "text": text}
+    query = {"topic": "adoption", "text": text}
     if nodes is not None:
         if under:
             raise BadInput("--under is for this machine alone; leave it out, or --nodes")
-        replies = _query_nodes(folder, nodes, inquiry)
-    elif under or not (replies := _query_local_agent(folder, inquiry, optional=bool(file))):
+        replies = _query_nodes(folder, nodes, query)
+    elif under or not (replies := _query_local_agent(folder, query, optional=bool(file))):
         policy = policy or parse_policy(*_current_policy(folder))
-        surveyor = CgroupScanner.of_this_machine(parse_cgroup_path(under or "/"))
-        if not surveyor.root.exists():
+        scanner = CgroupScanner.of_this_machine(parse_cgroup_path(under or "/"))
+        if not scanner.root.exists():
             raise BadInput(f"--under: there is no cgroup {under}; name another")
-        replies = {"": {"json": json.dumps(local_adoption_plan(policy, surveyor))}}
+        replies = {"": {"json": json.dumps(local_adoption_plan(policy, scanner))}}
     result = _merge_plans(replies)
     if not has_match_rules(policy or parse_policy(*_current_policy(folder))):
         result["warnings"].append("no class has a `match` table, so nothing is adopted")
     return result
 
 
-def _query_local_agent(folder: Path, inquiry: Json, *, optional: bool) -> dict[str, Json]:
+def _query_local_agent(folder: Path, query: Json, *, optional: bool) -> dict[str, Json]:
     """Returns the local agent's reply under its name, or nothing if no agent answers.
 
     If `optional`, an agent that can't make a plan, such as a dev cluster's, counts as none. A
     policy file can then still be tried on this machine.
     """
     try:
-        answer = ask(folder, "Canvass", node=True, inquiry=inquiry)
+        answer = ask(folder, "Canvass", node=True, inquiry=query)
     except (Failure, BadInput):
         return {}
     reply = answer["replies"][0]
@@ -69,7 +69,7 @@ def _current_policy(folder: Path) -> tuple[str, str]:
     raise BadInput("no agent here has a policy; name a file, as in `adopt plan policy.toml`")
 
 
-def _query_nodes(folder: Path, hostlist: str, inquiry: Json) -> dict[str, Json]:
+def _query_nodes(folder: Path, hostlist: str, query: Json) -> dict[str, Json]:
     """Sends a query to the nodes of a hostlist, and returns their replies by name."""
     members = {each["name"]: each for each in ask(folder, "GetStatus")["members"]}
     names = [name for name, each in members.items() if not each["manager_only"]]
@@ -84,7 +84,7 @@ def _query_nodes(folder: Path, hostlist: str, inquiry: Json) -> dict[str, Json]:
     for first in range(0, len(alive), QUERIED_NODES_MAX):
         batch = alive[first : first + QUERIED_NODES_MAX]
         addresses = [members[name]["address"] for name in batch]
-        answer = ask(folder, "Canvass", inquiry=inquiry, addresses=addresses)
+        answer = ask(folder, "Canvass", inquiry=query, addresses=addresses)
         replies.update(zip(batch, answer["replies"], strict=True))
     return replies
 

@@ -5,8 +5,6 @@ from rackbank.clients.dask import RackbankCluster
 
 with RackbankCluster("research", n_workers=4, memory="2G") as cluster, Client(cluster) as client:
     print(client.submit(sum, [1, 2]).result())
-
-Keeps named commands running, each in a lease of its own. One that ends is started again.
 """
 
 import asyncio
@@ -31,17 +29,6 @@ from rackbank.common.aliases import PathLike
 from rackbank.common.errors import BadInput, Failure
 from rackbank.topology.address import split_address
 
-__all__ = ["RackbankCluster"]
-
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-
-LOG_BYTES_MAX = 64 << 10
-SHORT_RUN_S = 20.0
-"""A command that exits sooner than this is restarted after a backoff, which doubles each time."""
-BACKOFF_S_MIN, BACKOFF_S_MAX = 0.5, 60.0
-
-_log = logging.getLogger("rackbank")
-
 try:
     import dask
     from distributed import Scheduler, Security, SpecCluster, Status
@@ -49,6 +36,16 @@ try:
     from distributed.deploy.spec import ProcessInterface
 except ImportError as error:
     raise ImportError("RackbankCluster needs Dask; install rackbank's `dask` extra") from error
+
+__all__ = ["RackbankCluster"]
+
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+LOG_BYTES_MAX = 64 << 10
+SHORT_RUN_S = 20.0
+"""A command that exits sooner than this is restarted after a backoff, which doubles each time."""
+BACKOFF_S_MIN, BACKOFF_S_MAX = 0.5, 60.0
+
+_log = logging.getLogger("rackbank")
 
 
 class _Worker(ProcessInterface):
@@ -64,14 +61,8 @@ class _Worker(ProcessInterface):
         cluster = self._owner
         options = cluster._worker_options | {"name": self._name}
         spec = json.dumps({"cls": "distributed.Worker", "opts": options})
-        command = [
-            cluster._python,
-            "-m",
-            "distributed.cli.dask_spec",
-            self._scheduler,
-            "--spec",
-            spec,
-        ]
+        arguments = ["-m", "distributed.cli.dask_spec", self._scheduler, "--spec", spec]
+        command = [cluster._python, *arguments]
         environment = {**_ONE_THREAD, **os.environ, **cluster._environment()}
         await asyncio.to_thread(cluster._supervisor.add, str(self._name), command, environment)
         await super().start()
@@ -221,9 +212,7 @@ class _Supervisor:
     def reason(self) -> str:
         """Why some command isn't running, if that is known."""
         with self._lock:
-            problems = (
-                worker.problem for worker in self._workers.values() if worker.is_backing_off
-            )
+            problems = (each.problem for each in self._workers.values() if each.is_backing_off)
             return next(problems, self._request._session.ended or self._request.reason)
 
     def logs(self) -> dict[str, str]:
@@ -257,11 +246,7 @@ class _Supervisor:
                 self._place(self._request.take())
 
     def _place(self, lease: Lease) -> None:
-        idle = (
-            worker
-            for worker in self._workers.values()
-            if not (worker.is_backing_off or worker.lease)
-        )
+        idle = (each for each in self._workers.values() if not (each.is_backing_off or each.lease))
         if (worker := next(idle, None)) is None:
             lease.release(replace=True)
             return
@@ -290,9 +275,8 @@ class _Supervisor:
             worker.backoff_s = 0.0
         else:
             last_line = worker.log.decode(errors="replace").strip().rpartition("\n")[2]
-            detail = (
-                f": {last_line}" if last_line and result.outcome == "exited" and result.code else ""
-            )
+            has_failed = result.outcome == "exited" and result.code
+            detail = f": {last_line}" if last_line and has_failed else ""
             self._back_off(worker, f"worker {worker.name} on {result.node} {result.text}{detail}")
         task.lease.release(replace=True)
 

@@ -1,7 +1,4 @@
-"""Changing modes, and draining. `api` loads this only when it is needed.
-
-Waits while drained nodes migrate their VMs away, which they do by themselves.
-"""
+"""The implementation of `mode`, `drain` and `undrain`. `Cluster` imports it on first use."""
 
 import time
 from collections.abc import Container, Sequence
@@ -71,7 +68,7 @@ class ModeEditor:
             time.sleep(period_s)
         if managing:
             result["warnings"].append(f"{listed(managing)} found nobody steady to hand over to yet")
-        result["warnings"] += wait_for_migrations(self._folder, names)
+        result["warnings"] += _wait_for_migrations(self._folder, names)
         return result
 
     def undrain(self, hostlists: Sequence[str]) -> Json:
@@ -81,9 +78,8 @@ class ModeEditor:
     def _publish(self, modes: Modes) -> Json:
         result: Json = {"version": self._version, "changed": modes != self._modes, "warnings": []}
         if result["changed"]:
-            document = ClusterFolder.open(self._folder).sign(
-                "mode", self._version + 1, modes.text()
-            )
+            signer = ClusterFolder.open(self._folder)
+            document = signer.sign("mode", self._version + 1, modes.text())
             result |= publish(self._folder, document)
             self._modes = modes
         return self.describe() | result | {"warnings": self._warnings + result["warnings"]}
@@ -113,7 +109,7 @@ class ModeEditor:
         return sorted({seat["member"] for seat in seats} & names)
 
 
-def wait_for_migrations(folder: Path, nodes: Container[str]) -> list[str]:
+def _wait_for_migrations(folder: Path, nodes: Container[str]) -> list[str]:
     """Waits while drained nodes migrate their VMs. Returns a warning for each VM that stays."""
     from rackbank.clients.work.vms import VirtualMachines
 
@@ -123,15 +119,13 @@ def wait_for_migrations(folder: Path, nodes: Container[str]) -> list[str]:
             vms = VirtualMachines(folder).all()
         except Failure as error:
             return [] if str(error) == JOBS_ARE_OFF else [f"its VMs can't be listed: {error}"]
-        remaining = [vm for vm in vms if vm["node"] in nodes and vm["pid"]]
-        if any(vm["state"] == "migrating" and not vm["reason"] for vm in remaining):
+        staying = [vm for vm in vms if vm["node"] in nodes and vm["pid"]]
+        if any(vm["state"] == "migrating" and not vm["reason"] for vm in staying):
             deadline = time.monotonic() + MIGRATION_IDLE_S
         is_stuck = (
             vm["reason"].startswith(DRAIN_FAILED_PREFIX) or vm["state"] == "unreachable"
-            for vm in remaining
+            for vm in staying
         )
         if all(is_stuck) or time.monotonic() > deadline:
-            return [
-                f"VM {vm['name']} hasn't left: {vm['reason'] or vm['state']}" for vm in remaining
-            ]
+            return [f"VM {vm['name']} hasn't left: {vm['reason'] or vm['state']}" for vm in staying]
         time.sleep(_POLL_S)

@@ -64,17 +64,12 @@ class PolicyChange:
             replayed = comparison.replay(replay) if replay else None
         except Failure as error:
             warnings.append(f"nothing can be replayed: {error}")
-        counts_as = {
-            n: f
-            for n, f in comparison.class_mapping(self._before.leaves).items()
-            if f in self._after.leaves
-        }
-        before, after = (
-            _fractions_and_targets(policy, shares) for policy in (self._before, self._after)
-        )
-        old, new = (
-            f"{text.rstrip()}\n".splitlines(True) for text in (self._in_force["text"], self._text)
-        )
+        mapping = comparison.class_mapping(self._before.leaves)
+        counts_as = {old: new for old, new in mapping.items() if new in self._after.leaves}
+        before = _fractions_and_targets(self._before, shares)
+        after = _fractions_and_targets(self._after, shares)
+        texts = self._in_force["text"], self._text
+        old, new = (f"{text.rstrip()}\n".splitlines(True) for text in texts)
         return {
             "version": version,
             "changed": self._before != self._after,

@@ -32,7 +32,7 @@ def release(states: list[Path]) -> Json:
     outcomes = [NodeRelease(state).release() for state in states]
     if faults := [fault for each in outcomes for fault in each.faults]:
         raise Failure(
-            f"not all is as it was, so run this again once it is mended: {listed(faults)}"
+            f"some settings weren't restored; fix this, and run it again: {listed(faults)}"
         )
     return {"released": True, "restored": [path for each in outcomes for path in each.restored]}
 

@@ -104,13 +104,13 @@ class PolicyComparison:
             self.warnings.append(
                 f"the prediction leaves out {listed(unreached)}, as no manager answered"
             )
-        exceptions = shares.get("nodes_by_mode", {}).items()
-        mode_of = {name: mode for mode, names in exceptions for name in expand_hostlist(names)}
+        overrides = shares.get("nodes_by_mode", {}).items()
+        mode_of = {name: mode for mode, names in overrides for name in expand_hostlist(names)}
         modes = [mode_of.get(row["name"], str(shares["mode"])) for row in rows]
-        fates = self.class_mapping({name for row in rows for name in row["demand"]})
+        mapping = self.class_mapping({name for row in rows for name in row["demand"]})
         nodes = prediction.merge_similar_nodes(
             self.after,
-            (_node_demand(row, fates, mode) for row, mode in zip(rows, modes, strict=True)),
+            (_node_demand(row, mapping, mode) for row, mode in zip(rows, modes, strict=True)),
         )
         sampled = prediction.needs_sampling(nodes)
         predicted = predict_usage(self.after, prediction.sample_nodes(nodes) if sampled else nodes)
@@ -133,9 +133,7 @@ class PolicyComparison:
         from rackbank.sims.replay.comparison import compare_policies
 
         now = time.time()
-        recording = _fetch_recording(
-            self.folder, now - options.seconds, now, None, options.progress
-        )
+        recording = _fetch(self.folder, now - options.seconds, now, None, options.progress)
         self.warnings += _unreached_warnings(recording)
         result = compare_policies(
             recording,
@@ -171,9 +169,7 @@ def export_history(folder: Path, since: TimeLike, until: TimeLike, hostlist: str
     if names == []:
         raise BadInput("--nodes names nobody; write a hostlist such as n[1-4]")
     policy = parse_policy(ask(folder, "GetDocuments")["policy"]["text"], "the policy in force")
-    recording = _fetch_recording(
-        folder, start, min(end, now), names, lambda stage, done, total: None
-    )
+    recording = _fetch(folder, start, min(end, now), names, lambda stage, done, total: None)
     scenario, warnings = export_scenario(recording, policy), _unreached_warnings(recording)
     if scenario.left_out:
         gone = listed([*map(quoted, scenario.left_out)])
@@ -220,7 +216,7 @@ def _mean(rows: list[Json]) -> Json:
     return mean
 
 
-def _fetch_recording(
+def _fetch(
     folder: Path, since: float, until: float, names: list[str] | None, progress: ProgressCallback
 ) -> Recording:
     """Fetches the recorded minutes, and leaves out nodes that have none in the span."""
@@ -247,12 +243,12 @@ def _unreached_warnings(recording: Recording) -> list[str]:
     return [f"no history came from {listed(recording.unreached)}, so the figures are for the rest"]
 
 
-def _node_demand(row: Json, fates: Mapping[str, str], mode: str) -> NodeLoad:
+def _node_demand(row: Json, mapping: Mapping[str, str], mode: str) -> NodeLoad:
     """One node's capacity and demand, with the demand moved to the new policy's classes."""
     demand: defaultdict[str, float] = defaultdict(float)
     for name, cpus in row["demand"].items():
         if cpus > 0:
-            demand[fates[name]] = min(demand[fates[name]] + cpus, row["capacity"])
+            demand[mapping[name]] = min(demand[mapping[name]] + cpus, row["capacity"])
     return NodeLoad(row["capacity"], dict(demand), static=mode == "static")
 
 

@@ -4,8 +4,8 @@ Data goes to stdout, and everything else to stderr. The exit code is 0 on succes
 operation failed, and 2 for bad usage or a bad file.
 
 To add a command, write a click command of that name in one of this package's modules, and list it
-in `_MODULES`. `--help` loads every module, and a command loads all of its own, so import anything
-slow inside the command's function.
+in `_COMMANDS_BY_MODULE`. A command loads its whole module, and `--help` loads every module, so
+import anything slow inside the command's function. A command's docstring is its help text.
 """
 
 import io
@@ -20,47 +20,23 @@ import click
 from rackbank import __version__
 from rackbank.common.errors import BadInput, RackbankError
 
-_MODULES = {
-    "init": "rackbank.clients.cli.admin",
-    "agent": "rackbank.clients.cli.agent",
-    "doctor": "rackbank.clients.cli.doctor",
-    "status": "rackbank.clients.cli.status",
-    "shares": "rackbank.clients.cli.status",
-    "top": "rackbank.clients.cli.top",
-    "explain": "rackbank.clients.cli.status",
-    "events": "rackbank.clients.cli.status",
-    "usage": "rackbank.clients.cli.history",
-    "mode": "rackbank.clients.cli.admin",
-    "drain": "rackbank.clients.cli.admin",
-    "undrain": "rackbank.clients.cli.admin",
-    "exec": "rackbank.clients.cli.exec",
-    "run": "rackbank.clients.cli.jobs",
-    "submit": "rackbank.clients.cli.jobs",
-    "jobs": "rackbank.clients.cli.jobs",
-    "wait": "rackbank.clients.cli.jobs",
-    "logs": "rackbank.clients.cli.jobs",
-    "cancel": "rackbank.clients.cli.jobs",
-    "vm": "rackbank.clients.cli.vms",
-    "policy": "rackbank.clients.cli.policy",
-    "adopt": "rackbank.clients.cli.adoption",
-    "release": "rackbank.clients.cli.adoption",
-    "uninstall": "rackbank.clients.cli.adoption",
-    "completion": "rackbank.clients.cli.admin",
-    "members": "rackbank.clients.cli.admin",
-    "keys": "rackbank.clients.cli.admin",
-    "topology": "rackbank.clients.cli.topology",
-    "distance": "rackbank.clients.cli.locations",
-    "distances": "rackbank.clients.cli.locations",
-    "nearest": "rackbank.clients.cli.locations",
-    "locate": "rackbank.clients.cli.locations",
-    "blocks": "rackbank.clients.cli.locations",
-    "guests": "rackbank.clients.cli.locations",
-    "watch": "rackbank.clients.cli.locations",
-    "history": "rackbank.clients.cli.history",
-    "sim": "rackbank.clients.cli.sim",
-    "dev": "rackbank.clients.cli.dev",
-    "demo": "rackbank.clients.cli.dev",
+_COMMANDS_BY_MODULE = {
+    "admin": ["init", "completion", "mode", "drain", "undrain", "members", "keys"],
+    "agent": ["agent"],
+    "dev": ["dev", "demo"],
+    "doctor": ["doctor"],
+    "history": ["usage", "history"],
+    "jobs": ["run", "submit", "jobs", "wait", "logs", "cancel"],
+    "locations": ["distance", "distances", "nearest", "locate", "blocks", "guests", "watch"],
+    "machine": ["exec", "adopt", "release", "uninstall"],
+    "policy": ["policy"],
+    "sim": ["sim"],
+    "status": ["status", "shares", "explain", "events"],
+    "top": ["top"],
+    "topology": ["topology"],
+    "vms": ["vm"],
 }
+_MODULES = {name: module for module, names in _COMMANDS_BY_MODULE.items() for name in names}
 
 
 class _Commands(UserDict[str, Any]):
@@ -70,7 +46,7 @@ class _Commands(UserDict[str, Any]):
     """
 
     def __getitem__(self, name: str) -> Any:
-        return getattr(import_module(self.data[name]), name)
+        return getattr(import_module(f"{__name__}.{self.data[name]}"), name)
 
 
 @click.group(

@@ -1,10 +1,6 @@
-"""`rackbank init`.
+"""Commands that set up and maintain a cluster: `init`, `mode`, `drain`, `members` and `keys`.
 
-`rackbank mode`, `drain` and `undrain`.
-
-`rackbank members`.
-
-`rackbank keys`.
+`undrain` and the shells' `completion` are here too.
 """
 
 import os
@@ -14,7 +10,6 @@ import click
 
 from rackbank.agents import folders
 from rackbank.clients.cli import options
-from rackbank.clients.cli.options import cluster_option, json_option, member_names
 from rackbank.clients.cli.output import format_modes, note, print_json, print_result, warn
 from rackbank.clients.cluster import Cluster
 from rackbank.common.aliases import Json
@@ -22,7 +17,7 @@ from rackbank.common.errors import BadInput, listed
 from rackbank.topology.address import DEFAULT_PORT, check_address
 
 _hostlists_argument = click.argument(
-    "hostlists", metavar="HOSTLIST...", nargs=-1, required=True, shell_complete=member_names
+    "hostlists", metavar="HOSTLIST...", nargs=-1, required=True, shell_complete=options.member_names
 )
 
 _force_option = click.option(
@@ -117,14 +112,8 @@ def _mode_names(_context: click.Context, _parameter: click.Parameter, prefix: st
 @click.argument(
     "wanted", metavar="[observe|static|banking]", required=False, shell_complete=_mode_names
 )
-@click.option(
-    "--nodes",
-    metavar="HOSTLIST",
-    help="Only these. Default: every node.",
-    shell_complete=member_names,
-)
-@cluster_option
-@json_option
+@options.member_option("--nodes", metavar="HOSTLIST", help="Only these. Default: every node.")
+@options.cluster_and_json
 def mode(wanted: str | None, nodes: str | None, folder: str | None, as_json: bool) -> None:
     """Show or set what nodes do with their weights.
 
@@ -151,8 +140,7 @@ def mode(wanted: str | None, nodes: str | None, folder: str | None, as_json: boo
 
 @click.command()
 @_hostlists_argument
-@cluster_option
-@json_option
+@options.cluster_and_json
 def drain(hostlists: tuple[str, ...], folder: str | None, as_json: bool) -> None:
     """Make members ready for maintenance.
 
@@ -169,8 +157,7 @@ def drain(hostlists: tuple[str, ...], folder: str | None, as_json: bool) -> None
 
 @click.command()
 @_hostlists_argument
-@cluster_option
-@json_option
+@options.cluster_and_json
 def undrain(hostlists: tuple[str, ...], folder: str | None, as_json: bool) -> None:
     """Let drained members take work again.
 
@@ -194,8 +181,7 @@ def members() -> None:
 
 @members.command()
 @click.argument("targets", metavar="NAMES|DOMAIN...", nargs=-1, required=True)
-@cluster_option
-@json_option
+@options.cluster_and_json
 def forget(targets: tuple[str, ...], folder: str | None, as_json: bool) -> None:
     """Stop listing members that are dead or have left.
 
@@ -219,8 +205,7 @@ def keys() -> None:
 @keys.command()
 @click.option("--operator", is_flag=True, help="Replace the operator key instead.")
 @_force_option
-@cluster_option
-@json_option
+@options.cluster_and_json
 def rotate(operator: bool, force: bool, folder: str | None, as_json: bool) -> None:
     """Replace the cluster key, with no restart and no gap.
 
@@ -247,8 +232,7 @@ def rotate(operator: bool, force: bool, folder: str | None, as_json: bool) -> No
 
 @keys.command()
 @click.option("--force", is_flag=True, help="Go on even though this folder has its key.")
-@cluster_option
-@json_option
+@options.cluster_and_json
 def recover(force: bool, folder: str | None, as_json: bool) -> None:
     """Make a new operator key, when the old one is lost.
 
@@ -274,8 +258,7 @@ def recover(force: bool, folder: str | None, as_json: bool) -> None:
 
 @keys.command()
 @_force_option
-@cluster_option
-@json_option
+@options.cluster_and_json
 def retire(force: bool, folder: str | None, as_json: bool) -> None:
     """End a rotation that was left open, so that only this folder's cluster key works.
 

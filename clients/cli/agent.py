@@ -6,7 +6,7 @@ This module stays loaded in every running agent, so it holds no other command.
 import os
 import socket
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import click
 
@@ -87,82 +87,43 @@ _ADDRESS = options.Parsed("address", check_address)
 @click.option(
     "--signals", type=click.Choice(["never", "fallback", "always"]), default="never", hidden=True
 )
-def agent(
-    name: str | None,
-    location: str | None,
-    topology: str | None,
-    labels: tuple[str, ...],
-    join: tuple[str, ...],
-    manager_only: bool,
-    address: str | None,
-    port: int | None,
-    folder: str | None,
-    state: str,
-    cgroup: str | None,
-    adopt_under: str | None,
-    no_adopt: bool,
-    cpus: float | None,
-    pin: str | None,
-    no_pressure: bool,
-    memory: int | None,
-    cache_size: int | None,
-    node_labels: tuple[str, ...],
-    health_check: Path | None,
-    dev_uid: int | None,
-    http: str | None,
-    http_token_file: str | None,
-    log_json: bool,
-    signals: Literal["never", "fallback", "always"],
-) -> None:
+def agent(folder: str | None, log_json: bool, **flags: Any) -> None:
     """Run a member, until SIGTERM. Its work goes on running after it stops.
 
     \b
     Example:
       rackbank agent --location /dc1/rack7 --join head1
     """
-    if adopt_under and (no_adopt or manager_only):
-        raise BadInput("--adopt-under goes with neither --no-adopt nor --manager-only; drop one")
-    if manager_only and (cgroup or cpus or pin):
-        raise BadInput("--manager-only shares no CPUs; leave out --cgroup, --cpus and --pin")
-    if manager_only and (memory or node_labels):
-        raise BadInput("--manager-only runs no tasks; leave out --memory and --node-label")
-    if len(node_labels) > LABELS_MAX:
-        raise BadInput(f"--node-label: a node may have {LABELS_MAX}; leave some out")
-    if http_token_file is not None and not http:
-        raise BadInput("--http-token-file goes with --http; add that, or drop this")
+    _check_combination(flags)
     from rackbank.agents.daemon.options import AgentOptions
     from rackbank.agents.daemon.startup import run_agent
     from rackbank.agents.logs import configure_logging
 
     configure_logging(as_json=log_json)
-    run_agent(
-        AgentOptions(
-            cluster=folders.find_cluster(folder),
-            state=Path(state).absolute(),
-            name=name or parse_member_name(socket.gethostname()),
-            location=location,
-            address=address,
-            join=join,
-            manager_only=manager_only,
-            cgroup=cgroup,
-            cpus=cpus,
-            pinned=None if pin is None else _cpu_ids(pin),
-            use_pressure=not no_pressure,
-            signals=signals,
-            topology=None if topology is None else Path(topology),
-            labels=labels,
-            port=port,
-            adopt_under=adopt_under,
-            no_adopt=no_adopt,
-            http=http,
-            http_token_file=None if http_token_file is None else Path(http_token_file),
-            memory=memory,
-            cache_size=cache_size,
-            node_labels=tuple(sorted(set(node_labels))),
-            health_check=health_check and health_check.absolute(),
-            dev_uid=dev_uid,
-        )
-    )
+    # A flag that isn't converted here goes to the field of AgentOptions that has its name.
+    flags["cluster"] = folders.find_cluster(folder)
+    flags["state"] = Path(flags["state"]).absolute()
+    flags["name"] = flags["name"] or parse_member_name(socket.gethostname())
+    flags["pinned"] = None if (pin := flags.pop("pin")) is None else _cpu_ids(pin)
+    flags["use_pressure"] = not flags.pop("no_pressure")
+    flags["node_labels"] = tuple(sorted(set(flags["node_labels"])))
+    flags["health_check"] = flags["health_check"] and flags["health_check"].absolute()
+    for name in ("topology", "http_token_file"):
+        flags[name] = None if flags[name] is None else Path(flags[name])
+    run_agent(AgentOptions(**flags))
+
+
+def _check_combination(flags: dict[str, Any]) -> None:
+    if flags["adopt_under"] and (flags["no_adopt"] or flags["manager_only"]):
+        raise BadInput("--adopt-under goes with neither --no-adopt nor --manager-only; drop one")
+    if flags["manager_only"] and (flags["cgroup"] or flags["cpus"] or flags["pin"]):
+        raise BadInput("--manager-only shares no CPUs; leave out --cgroup, --cpus and --pin")
+    if flags["manager_only"] and (flags["memory"] or flags["node_labels"]):
+        raise BadInput("--manager-only runs no tasks; leave out --memory and --node-label")
+    if len(flags["node_labels"]) > LABELS_MAX:
+        raise BadInput(f"--node-label: a node may have {LABELS_MAX}; leave some out")
+    if flags["http_token_file"] is not None and not flags["http"]:
+        raise BadInput("--http-token-file goes with --http; add that, or drop this")
 
 
 def _cpu_ids(text: str) -> frozenset[int]:

@@ -1,7 +1,4 @@
-"""`rackbank dev`.
-
-`rackbank demo`.
-"""
+"""`rackbank dev`, which runs a cluster on this machine and injects faults, and `rackbank demo`."""
 
 import shlex
 import signal
@@ -143,7 +140,7 @@ def start(name: str, wipe: bool, location: str | None, folder: str | None) -> No
     Example:
       rackbank dev start r1n1
     """
-    _rehearsal(folder).start(name, wipe=wipe, location=location)
+    _fault_injector(folder).start(name, wipe=wipe, location=location)
 
 
 @dev.command(epilog=_TARGETS)
@@ -156,7 +153,7 @@ def kill(target: str, folder: str | None) -> None:
     Example:
       rackbank dev kill manager:/
     """
-    note(f"Killed {listed(_rehearsal(folder).end(target, signal.SIGKILL))}.")
+    note(f"Killed {listed(_fault_injector(folder).end(target, signal.SIGKILL))}.")
 
 
 @dev.command(epilog=_TARGETS)
@@ -169,7 +166,7 @@ def stop(target: str, folder: str | None) -> None:
     Example:
       rackbank dev stop r1n1
     """
-    note(f"Stopped {listed(_rehearsal(folder).end(target, signal.SIGTERM))}.")
+    note(f"Stopped {listed(_fault_injector(folder).end(target, signal.SIGTERM))}.")
 
 
 @dev.command(epilog=_TARGETS)
@@ -183,7 +180,7 @@ def pause(target: str, seconds: float, folder: str | None) -> None:
     Example:
       rackbank dev pause manager:/r1 --seconds 3
     """
-    note(f"Paused {listed(_rehearsal(folder).pause(target, seconds))} for {seconds:g} s.")
+    note(f"Paused {listed(_fault_injector(folder).pause(target, seconds))} for {seconds:g} s.")
 
 
 @dev.command(epilog=_TARGETS)
@@ -196,7 +193,7 @@ def partition(target: str, folder: str | None) -> None:
     Example:
       rackbank dev partition /r2
     """
-    note(f"Cut off {listed(_rehearsal(folder).cut(target, both_ways=True))}.")
+    note(f"Cut off {listed(_fault_injector(folder).cut(target, both_ways=True))}.")
 
 
 @dev.command(epilog=_TARGETS)
@@ -210,7 +207,8 @@ def cut(target: str, to: str | None, folder: str | None) -> None:
     Example:
       rackbank dev cut r1n2 --to manager:/r1
     """
-    note(f"Dropping what {listed(_rehearsal(folder).cut(target, to))} sends to {to or 'the rest'}.")
+    names = listed(_fault_injector(folder).cut(target, to))
+    note(f"Dropping what {names} sends to {to or 'the rest'}.")
 
 
 @dev.command()
@@ -223,7 +221,7 @@ def loss(part: float, folder: str | None) -> None:
     Example:
       rackbank dev loss 0.1
     """
-    _rehearsal(folder).set_loss(part)
+    _fault_injector(folder).set_loss(part)
 
 
 @dev.command()
@@ -235,10 +233,10 @@ def heal(folder: str | None) -> None:
     Example:
       rackbank dev heal
     """
-    _rehearsal(folder).heal()
+    _fault_injector(folder).heal()
 
 
-def _rehearsal(folder: str | None) -> "FaultInjector":
+def _fault_injector(folder: str | None) -> "FaultInjector":
     from rackbank.agents.dev.cluster import DevCluster
     from rackbank.agents.dev.faults import FaultInjector
 

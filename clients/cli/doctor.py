@@ -8,8 +8,8 @@ import click
 
 from rackbank.agents import folders
 from rackbank.agents.doctor import CHECKS
+from rackbank.clients.cli import options
 from rackbank.clients.cli.agent import agent
-from rackbank.clients.cli.options import json_option
 from rackbank.clients.cli.output import print_json, print_table
 from rackbank.common.errors import BadInput, Failure, listed
 from rackbank.common.serialization import as_dict
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @click.option(
     "--skip", "skipped", multiple=True, type=click.Choice(CHECKS), metavar="CHECK", help="Omit one."
 )
-@json_option
+@options.json_option
 @click.pass_context
 def doctor(
     context: click.Context, /, skipped: tuple[str, ...], as_json: bool, **flags: Any
@@ -42,7 +42,7 @@ def doctor(
 
     if folders.find_cluster(flags["folder"]) == folders.SYSTEM_CLUSTER:
         flags = _overridden_by_given(context, _flags_of_unit(flags["manager_only"]))
-    findings = run_checks(_subject(flags), skipped)
+    findings = run_checks(_checked_member(flags), skipped)
     failures = [name for name, finding in findings.items() if finding.result == "failed"]
     if as_json:
         checks = [{"name": name, **as_dict(finding)} for name, finding in findings.items()]
@@ -77,7 +77,7 @@ def _overridden_by_given(context: click.Context, defaults: dict[str, Any]) -> di
     }
 
 
-def _subject(flags: dict[str, Any]) -> "CheckedMember":
+def _checked_member(flags: dict[str, Any]) -> "CheckedMember":
     from rackbank.agents.doctor.probes import CheckedMember
 
     return CheckedMember(

@@ -1,7 +1,4 @@
-"""`rackbank usage`.
-
-`rackbank history`.
-"""
+"""Commands that read the nodes' recorded history: `usage` and `history export`."""
 
 import io
 import time
@@ -9,7 +6,7 @@ from datetime import datetime, tzinfo
 
 import click
 
-from rackbank.clients.cli.options import cluster_option, json_option, member_names
+from rackbank.clients.cli import options
 from rackbank.clients.cli.output import (
     counted,
     format_span,
@@ -45,8 +42,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
     help="What each row sums.",
 )
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
-@cluster_option
-@json_option
+@options.cluster_and_json
 def usage(since: str, until: str, by: str, as_csv: bool, folder: str | None, as_json: bool) -> None:
     """Show CPU-hours by the kernel's counters, with own share apart from borrowed.
 
@@ -86,11 +82,10 @@ def to_csv(data: Json, since: datetime, until: datetime) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow([data["by"], *_AMOUNTS, "since", "until"])
+    span = since.isoformat(), until.isoformat()
     for row in data["rows"]:
         amounts = (f"{row[key]:.9f}" for key in _AMOUNTS)
-        writer.writerow(
-            [_escape_formula(row["name"]), *amounts, since.isoformat(), until.isoformat()]
-        )
+        writer.writerow([_escape_formula(row["name"]), *amounts, *span])
     return text.getvalue()
 
 
@@ -127,9 +122,8 @@ def history() -> None:
 @history.command()
 @click.option("--since", metavar="TIME", default="7d", show_default=True, help="From this time.")
 @click.option("--until", metavar="TIME", default="now", show_default=True, help="To this time.")
-@click.option("--nodes", metavar="HOSTLIST", help="Default: all.", shell_complete=member_names)
-@cluster_option
-@json_option
+@options.member_option("--nodes", metavar="HOSTLIST", help="Default: all.")
+@options.cluster_and_json
 def export(since: str, until: str, nodes: str | None, folder: str | None, as_json: bool) -> None:
     """Print the recorded demand and the policy in force, as a scenario for `rackbank sim`.
 

@@ -1,9 +1,4 @@
-"""`rackbank wait` and `logs`.
-
-`rackbank run` and `rackbank submit`.
-
-`rackbank jobs` and `rackbank cancel`.
-"""
+"""Commands that start and follow jobs: `run`, `submit`, `jobs`, `wait`, `logs` and `cancel`."""
 
 import contextlib
 import json
@@ -18,7 +13,6 @@ import click
 
 from rackbank.clients.cli import options
 from rackbank.clients.cli.job_output import ProgressLine, print_job_output
-from rackbank.clients.cli.options import class_option
 from rackbank.clients.cli.output import (
     counted,
     note,
@@ -32,23 +26,17 @@ from rackbank.clients.work.jobs import Jobs, Output
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure, RackbankError
 from rackbank.common.serialization import as_dict, tag_of
-from rackbank.scheduling.limits import (
-    LEASES_MAX,
-    REPLICAS,
-    RETRIES_MAX,
-    TASKS_MAX,
-    UNFINISHED_JOBS_MAX,
-)
+from rackbank.scheduling import limits
 from rackbank.scheduling.resources import format_bytes
 
-tag_option = click.option("--tag", is_flag=True, help="Start each line with its task's number.")
+_tag_option = click.option("--tag", is_flag=True, help="Start each line with its task's number.")
 
 _PLACES = "a hostlist, or a domain such as /dc1/r7"
 _JOB_FLAGS = [
-    class_option,
+    options.class_option,
     click.option(
         "--tasks",
-        type=click.IntRange(1, TASKS_MAX),
+        type=click.IntRange(1, limits.TASKS_MAX),
         default=1,
         metavar="N",
         help="In all, or for each input.",
@@ -81,7 +69,7 @@ _JOB_FLAGS = [
     ),
     click.option(
         "--retries",
-        type=click.IntRange(0, RETRIES_MAX),
+        type=click.IntRange(0, limits.RETRIES_MAX),
         default=0,
         metavar="N",
         help="For each task that fails. Being preempted or lost with a node uses none.",
@@ -91,7 +79,7 @@ _JOB_FLAGS = [
     ),
     click.option(
         "--parallel",
-        type=click.IntRange(1, LEASES_MAX),
+        type=click.IntRange(1, limits.LEASES_MAX),
         metavar="N",
         help="At most so many at once.",
     ),
@@ -120,59 +108,6 @@ def _raise_unless_succeeded(job: Json) -> None:
         raise Failure(f"job {job['id']}: {several}{printable(job['failure'])}")
 
 
-@click.command()
-@click.argument("job", metavar="ID")
-@click.option("--timeout", type=options.DURATION, help="Give up after this long. The job goes on.")
-@options.cluster_option
-@options.json_option
-def wait(job: str, timeout: float | None, folder: str | None, as_json: bool) -> None:
-    """Wait for a job to finish, and exit with 0 if all its tasks succeeded.
-
-    \b
-    Example:
-      rackbank wait $(rackbank submit --class batch -- sleep 2)
-    """
-    progress_line = ProgressLine()
-    try:
-        ended = Jobs(folder).wait(job, timeout, progress_line.show)
-    except TimeoutError as error:
-        raise Failure(str(error)) from None
-    finally:
-        progress_line.clear()
-    if as_json:
-        print_json(ended)
-    _raise_unless_succeeded(ended)
-
-
-@click.command()
-@click.argument("job", metavar="ID")
-@click.option("-f", "--follow", is_flag=True, help="Go on until the job has finished.")
-@click.option("--task", type=click.IntRange(0), metavar="N", help="Only this task's.")
-@tag_option
-@options.cluster_option
-@click.option("--json", "as_json", is_flag=True, help="Print output and results as JSON lines.")
-def logs(
-    job: str, follow: bool, task: int | None, tag: bool, folder: str | None, as_json: bool
-) -> None:
-    """Print what a job's tasks have printed, each stream to its own.
-
-    \b
-    Example:
-      rackbank logs -f $(rackbank submit --class batch --tasks 3 -- hostname)
-    """
-    if task is not None and task >= (tasks := Jobs(folder).status(job)["tasks"]):
-        raise BadInput(f"--task: the job has {counted(tasks, 'task')}, numbered from 0")
-    if not as_json:
-        print_job_output(Jobs(folder), job, follow=follow, tag=tag, task=task)
-        return
-    for each in Jobs(folder).logs(job, follow=follow):
-        if task in (None, each.task):
-            line = {"kind": tag_of(type(each)).lower(), **as_dict(each)}
-            if isinstance(each, Output):
-                line["text"] = line.pop("data").decode(errors="surrogateescape")
-            click.echo(json.dumps(line))
-
-
 def _job_command(function: Callable[..., None]) -> click.Command:
     """Makes a command that takes all the flags of a job, as `run` and `submit` do."""
     for flag in reversed(_JOB_FLAGS):
@@ -181,7 +116,7 @@ def _job_command(function: Callable[..., None]) -> click.Command:
 
 
 @_job_command
-@tag_option
+@_tag_option
 def run(folder: str | None, tag: bool, **flags: Any) -> None:
     """Run COMMAND as tasks on the cluster, and show their output.
 
@@ -256,15 +191,16 @@ def submit(folder: str | None, as_json: bool, **flags: Any) -> None:
     job = Jobs(folder).submit(**flags)
     print_result(job, job["id"], as_json)
     warn(*job["warnings"])
-    if len(job["holders"]) < REPLICAS:
+    if len(job["holders"]) < limits.REPLICAS:
         warn(f"only {counted(len(job['holders']), 'member')} could store it, so it needs them all")
 
 
 @click.command()
 @click.argument("job", metavar="[ID]", required=False)
-@click.option("--limit", type=click.IntRange(1, UNFINISHED_JOBS_MAX), default=100, metavar="N")
-@options.cluster_option
-@options.json_option
+@click.option(
+    "--limit", type=click.IntRange(1, limits.UNFINISHED_JOBS_MAX), default=100, metavar="N"
+)
+@options.cluster_and_json
 def jobs(job: str | None, limit: int, folder: str | None, as_json: bool) -> None:
     """List the jobs that wait or run, and the latest that have finished; or show one.
 
@@ -313,9 +249,60 @@ def _format_age(seconds: float) -> str:
 
 
 @click.command()
-@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@click.argument("job", metavar="ID")
+@click.option("--timeout", type=options.DURATION, help="Give up after this long. The job goes on.")
+@options.cluster_and_json
+def wait(job: str, timeout: float | None, folder: str | None, as_json: bool) -> None:
+    """Wait for a job to finish, and exit with 0 if all its tasks succeeded.
+
+    \b
+    Example:
+      rackbank wait $(rackbank submit --class batch -- sleep 2)
+    """
+    progress_line = ProgressLine()
+    try:
+        ended = Jobs(folder).wait(job, timeout, progress_line.show)
+    except TimeoutError as error:
+        raise Failure(str(error)) from None
+    finally:
+        progress_line.clear()
+    if as_json:
+        print_json(ended)
+    _raise_unless_succeeded(ended)
+
+
+@click.command()
+@click.argument("job", metavar="ID")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job has finished.")
+@click.option("--task", type=click.IntRange(0), metavar="N", help="Only this task's.")
+@_tag_option
 @options.cluster_option
-@options.json_option
+@click.option("--json", "as_json", is_flag=True, help="Print output and results as JSON lines.")
+def logs(
+    job: str, follow: bool, task: int | None, tag: bool, folder: str | None, as_json: bool
+) -> None:
+    """Print what a job's tasks have printed, each stream to its own.
+
+    \b
+    Example:
+      rackbank logs -f $(rackbank submit --class batch --tasks 3 -- hostname)
+    """
+    if task is not None and task >= (tasks := Jobs(folder).status(job)["tasks"]):
+        raise BadInput(f"--task: the job has {counted(tasks, 'task')}, numbered from 0")
+    if not as_json:
+        print_job_output(Jobs(folder), job, follow=follow, tag=tag, task=task)
+        return
+    for each in Jobs(folder).logs(job, follow=follow):
+        if task in (None, each.task):
+            line = {"kind": tag_of(type(each)).lower(), **as_dict(each)}
+            if isinstance(each, Output):
+                line["text"] = line.pop("data").decode(errors="surrogateescape")
+            click.echo(json.dumps(line))
+
+
+@click.command()
+@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@options.cluster_and_json
 def cancel(ids: tuple[str, ...], folder: str | None, as_json: bool) -> None:
     """Stop jobs, and return once their tasks have ended.
 

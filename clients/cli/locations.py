@@ -1,12 +1,7 @@
-"""The flags that say which topology a command is about.
+"""Commands about where hosts and data are.
 
-`rackbank distance`, `distances` and `nearest`.
-
-`rackbank locate` and `blocks`.
-
-`rackbank guests`.
-
-`rackbank watch`.
+`distance`, `distances` and `nearest` measure how far apart hosts are. `locate` and `blocks` are
+about files' blocks, `guests` registers VMs and containers, and `watch` reports what moves.
 """
 
 import json
@@ -17,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rackbank.agents.locations import answers
-from rackbank.clients.cli.options import Number, cluster_option, json_option, topology_label_option
+from rackbank.clients.cli import options
 from rackbank.clients.cli.output import (
     counted,
     note,
@@ -32,19 +27,19 @@ from rackbank.common.serialization import as_dict
 from rackbank.common.sizes import parse_range, parse_size
 
 if TYPE_CHECKING:
-    from rackbank.clients import Locations, Storage, Topology
+    from rackbank.clients import Locations, Storage
 
 
 select_option = click.option("--select", metavar="NAME", help="One topology of a topology.yaml.")
-node_option = click.option(
+_node_option = click.option(
     "--node", metavar="NAME", help="Which member, if this machine runs several."
 )
 _SOURCE_OPTIONS = (
     click.option("--topology", "file", metavar="FILE", help="Use this file, and no cluster."),
-    topology_label_option,
+    options.topology_label_option,
     select_option,
     click.option("--settings", metavar="FILE", help="Default: the cluster's locations.toml."),
-    cluster_option,
+    options.cluster_option,
 )
 
 PRINTED_HOSTS_MAX = 2000
@@ -65,22 +60,14 @@ def source_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _read_topology_file(file: str, labels: tuple[str, ...], select: str | None) -> "Topology":
-    from rackbank.clients import read_topology
-
-    topology = read_topology(file, labels=labels, select=select)
-    warn(*topology.warnings)
-    return topology
-
-
 def open_locations(source: dict[str, Any]) -> "Locations":
     """The `Locations` for a command's flags: of a topology file, or else of the cluster."""
-    from rackbank.clients import Locations
+    from rackbank.clients import Locations, read_topology
 
-    file = source.get("file")
-    topology = (
-        None if file is None else _read_topology_file(file, source["labels"], source["select"])
-    )
+    topology = None
+    if source.get("file") is not None:
+        topology = read_topology(source["file"], labels=source["labels"], select=source["select"])
+        warn(*topology.warnings)
     return Locations(source["folder"], topology=topology, settings=source.get("settings"))
 
 
@@ -89,7 +76,7 @@ def open_locations(source: dict[str, Any]) -> "Locations":
 @click.argument("b")
 @_metric_option
 @source_options
-@json_option
+@options.json_option
 def distance(a: str, b: str, metric: str, as_json: bool, **source: Any) -> None:
     """Print how far it is from A to B, each a host or a guest, by name or address.
 
@@ -105,7 +92,7 @@ def distance(a: str, b: str, metric: str, as_json: bool, **source: Any) -> None:
 @click.argument("hosts", nargs=-1)
 @_metric_option
 @source_options
-@json_option
+@options.json_option
 def distances(hosts: tuple[str, ...], metric: str, as_json: bool, **source: Any) -> None:
     """Print how far each row's host is from each column's. HOSTS are hostlists; by default, all.
 
@@ -134,7 +121,7 @@ def distances(hosts: tuple[str, ...], metric: str, as_json: bool, **source: Any)
 @click.option("--to", required=True, metavar="HOST")
 @_metric_option
 @source_options
-@json_option
+@options.json_option
 def nearest(
     candidates: tuple[str, ...], to: str, metric: str, as_json: bool, **source: Any
 ) -> None:
@@ -162,7 +149,7 @@ def _format_distance(value: float) -> str:
 @click.option("--range", "span", metavar="START:END", help="In bytes, END left out, as in 0:64M.")
 @click.option("--from", "origin", metavar="FILE", help="A saved listing, or webhdfs://HOST:PORT.")
 @source_options
-@json_option
+@options.json_option
 def locate(path: str, span: str | None, origin: str | None, as_json: bool, **source: Any) -> None:
     """List the blocks of a file, or of each file in a folder, and the nodes that hold them.
 
@@ -206,42 +193,26 @@ def blocks() -> None:
 @click.option("--offset", metavar="SIZE", help="It is just the part of that file from here on.")
 @click.option("--block-size", metavar="SIZE", help="Default: each file is one block.")
 @click.option("--encoding", default="replicated", show_default=True, help='Or as in "3 of 5".')
-@node_option
-@cluster_option
-@json_option
-def add_blocks(
-    path: str,
-    name: str | None,
-    offset: str | None,
-    block_size: str | None,
-    encoding: str,
-    node: str | None,
-    as_json: bool,
-    **source: Any,
-) -> None:
+@_node_option
+@options.cluster_and_json
+def add_blocks(path: str, folder: str | None, as_json: bool, **flags: Any) -> None:
     """Register a file, or each file in a folder. Do it again after one changes.
 
     \b
     Example:
       rackbank blocks add /scratch/crawl --as /data/crawl --block-size 64M
     """
-    start, size = (None if text is None else parse_size(text) for text in (offset, block_size))
-    data = open_locations(source).add_blocks(
-        path, name=name, offset=start, block_size=size, encoding=encoding, node=node
-    )
-    files = counted(data["files"], "file")
-    print_result(
-        data,
-        f"Registered {counted(data['blocks'], 'block')} of {files} on {data['node']}.",
-        as_json,
-    )
+    for name in ("offset", "block_size"):
+        flags[name] = None if flags[name] is None else parse_size(flags[name])
+    data = open_locations({"folder": folder}).add_blocks(path, **flags)
+    added = f"{counted(data['blocks'], 'block')} of {counted(data['files'], 'file')}"
+    print_result(data, f"Registered {added} on {data['node']}.", as_json)
 
 
 @blocks.command("remove")
 @click.argument("path")
-@node_option
-@cluster_option
-@json_option
+@_node_option
+@options.cluster_and_json
 def remove_blocks(path: str, node: str | None, as_json: bool, **source: Any) -> None:
     """Take back what this machine has registered of a file or a folder. No file is touched.
 
@@ -278,9 +249,8 @@ def guests() -> None:
 @click.option(
     "--alias", "aliases", multiple=True, metavar="HOST", help="Its address, or another name."
 )
-@node_option
-@cluster_option
-@json_option
+@_node_option
+@options.cluster_and_json
 def add_guest(
     name: str, aliases: tuple[str, ...], node: str | None, as_json: bool, **source: Any
 ) -> None:
@@ -296,8 +266,7 @@ def add_guest(
 
 @guests.command("remove")
 @click.argument("name")
-@cluster_option
-@json_option
+@options.cluster_and_json
 def remove_guest(name: str, as_json: bool, **source: Any) -> None:
     """Take a guest off whichever host has it. Nothing is stopped.
 
@@ -310,8 +279,7 @@ def remove_guest(name: str, as_json: bool, **source: Any) -> None:
 
 
 @guests.command("list")
-@cluster_option
-@json_option
+@options.cluster_and_json
 def list_guests(as_json: bool, **source: Any) -> None:
     """List the guests of live members.
 
@@ -333,13 +301,13 @@ def list_guests(as_json: bool, **source: Any) -> None:
 @click.argument("path", required=False)
 @click.option(
     "--every",
-    type=Number(0.1, 86400),
+    type=options.Number(0.1, 86400),
     default=5,
     show_default=True,
     help="Seconds between readings of HDFS, a listing or a server.",
 )
 @click.option("--count", "limit", type=click.IntRange(1), help="Exit after so many.")
-@cluster_option
+@options.cluster_option
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each.")
 def watch(path: str | None, every: float, limit: int | None, as_json: bool, **source: Any) -> None:
     """Print a line when a member, a guest or a block under PATH appears, moves or vanishes.

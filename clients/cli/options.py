@@ -1,10 +1,8 @@
-"""Flags that several commands share.
-
-`rackbank completion`, and the words that it gets from the cluster.
-"""
+"""Options that several commands share, the types of their values, and their shell completion."""
 
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,41 +24,7 @@ from rackbank.common.text import read_text
 from rackbank.scheduling.limits import parse_label
 
 Value = TypeVar("Value")
-
-cluster_option = click.option(
-    "--cluster",
-    "folder",
-    metavar="DIR",
-    help="The cluster folder. Default: $RACKBANK_CLUSTER, /etc/rackbank, or your dev cluster.",
-)
-# For commands that need no cluster, since scripts pass the flag to every one.
-ignored_cluster_option = click.option("--cluster", hidden=True, expose_value=False)
-dev_folder_option = click.option(
-    "--cluster",
-    "folder",
-    metavar="DIR",
-    help="The dev cluster's folder. Default: $RACKBANK_CLUSTER, or ~/.local/state/rackbank/dev.",
-)
-topology_label_option = click.option(
-    "--label",
-    "labels",
-    multiple=True,
-    metavar="KEY",
-    help="A Kubernetes label for each level, the widest first. Default: region and zone.",
-)
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-first_policy_option = click.option(
-    "--policy",
-    "policy_file",
-    metavar="FILE",
-    help="The first policy. Default: web 60, batch 30, research 10.",
-)
-signals_option = click.option(
-    "--signals", is_flag=True, help="Enforce by SIGSTOP and SIGCONT, even where cgroups would work."
-)
-pressure_option = click.option(
-    "--no-pressure", is_flag=True, help="Sample threads' waiting time, and ignore cpu.pressure."
-)
+Command = TypeVar("Command", bound=Callable[..., object])
 
 
 class Number(click.ParamType[float]):
@@ -106,10 +70,64 @@ def _parse_duration(text: str) -> float:
     return parse_seconds(text)
 
 
+def class_names(context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:
+    return _complete_from_cluster(context, "shares", "classes", prefix)
+
+
+def member_names(context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:
+    return _complete_from_cluster(context, "status", "members", prefix)
+
+
+def _complete_from_cluster(context: click.Context, method: str, key: str, prefix: str) -> list[str]:
+    """Names for shell completion, from the rows under `key` that a method of `Cluster` returns."""
+    try:
+        rows = getattr(Cluster(context.params.get("folder")), method)()[key]
+    except RackbankError:
+        return []
+    return [row["name"] for row in rows if row["name"].startswith(prefix)]
+
+
 CGROUP = Parsed("path", parse_cgroup_path)
 SIZE = Parsed("size", parse_size)
 DURATION = Parsed("time", _parse_duration)
 LABEL = Parsed("label", parse_label)
+
+member_option = partial(click.option, shell_complete=member_names)
+"""`click.option`, for an option whose value the shell completes with members' names."""
+cluster_option = click.option(
+    "--cluster",
+    "folder",
+    metavar="DIR",
+    help="The cluster folder. Default: $RACKBANK_CLUSTER, /etc/rackbank, or your dev cluster.",
+)
+# For commands that need no cluster, since scripts pass the flag to every one.
+ignored_cluster_option = click.option("--cluster", hidden=True, expose_value=False)
+dev_folder_option = click.option(
+    "--cluster",
+    "folder",
+    metavar="DIR",
+    help="The dev cluster's folder. Default: $RACKBANK_CLUSTER, or ~/.local/state/rackbank/dev.",
+)
+topology_label_option = click.option(
+    "--label",
+    "labels",
+    multiple=True,
+    metavar="KEY",
+    help="A Kubernetes label for each level, the widest first. Default: region and zone.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+first_policy_option = click.option(
+    "--policy",
+    "policy_file",
+    metavar="FILE",
+    help="The first policy. Default: web 60, batch 30, research 10.",
+)
+signals_option = click.option(
+    "--signals", is_flag=True, help="Enforce by SIGSTOP and SIGCONT, even where cgroups would work."
+)
+pressure_option = click.option(
+    "--no-pressure", is_flag=True, help="Sample threads' waiting time, and ignore cpu.pressure."
+)
 node_label_option = click.option(
     "--label", "labels", multiple=True, type=LABEL, help="Only on nodes that have it."
 )
@@ -121,6 +139,19 @@ period_option = click.option(
     show_default=True,
     help="Seconds between reports.",
 )
+class_option = click.option(
+    "--class",
+    "service_class",
+    required=True,
+    metavar="CLASS",
+    help="A leaf class.",
+    shell_complete=class_names,
+)
+
+
+def cluster_and_json(command: Command) -> Command:
+    """Adds `--cluster` and `--json`, which reach the command as `folder` and `as_json`."""
+    return cluster_option(json_option(command))
 
 
 def dev_folder(given: str | None) -> Path:
@@ -138,30 +169,3 @@ def first_policy_text(policy_file: str | None) -> str:
     text = read_text(Path(policy_file))
     warn(*policy_warnings(parse_policy(text, policy_file)))
     return text
-
-
-def class_names(context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:
-    return _complete_from_cluster(context, "shares", "classes", prefix)
-
-
-def member_names(context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:
-    return _complete_from_cluster(context, "status", "members", prefix)
-
-
-class_option = click.option(
-    "--class",
-    "service_class",
-    required=True,
-    metavar="CLASS",
-    help="A leaf class.",
-    shell_complete=class_names,
-)
-
-
-def _complete_from_cluster(context: click.Context, method: str, key: str, prefix: str) -> list[str]:
-    """Names for shell completion, from the rows under `key` that a method of `Cluster` returns."""
-    try:
-        rows = getattr(Cluster(context.params.get("folder")), method)()[key]
-    except RackbankError:
-        return []
-    return [row["name"] for row in rows if row["name"].startswith(prefix)]

@@ -1,7 +1,4 @@
-"""`rackbank policy`.
-
-The figures that `rackbank policy plan` prints.
-"""
+"""`rackbank policy`, the commands that check, import, plan, apply and roll back the policy."""
 
 import shlex
 from dataclasses import replace
@@ -9,12 +6,7 @@ from pathlib import Path
 
 import click
 
-from rackbank.clients.cli.options import (
-    class_names,
-    cluster_option,
-    ignored_cluster_option,
-    json_option,
-)
+from rackbank.clients.cli import options
 from rackbank.clients.cli.output import (
     counted,
     format_minute,
@@ -46,8 +38,8 @@ def policy() -> None:
 @policy.command("import")
 @click.argument("file")
 @click.option("--match-users", is_flag=True, help="Also adopt each user's logins, in one class.")
-@ignored_cluster_option
-@json_option
+@options.ignored_cluster_option
+@options.json_option
 def import_file(file: str, match_users: bool, as_json: bool) -> None:
     """Print the policy for a YARN or Slurm file. Needs no cluster.
 
@@ -70,8 +62,8 @@ def import_file(file: str, match_users: bool, as_json: bool) -> None:
 @click.argument("file")
 @click.option("--cpus", type=float, default=100, show_default=True, help="The cluster's size.")
 @click.option("--demand", multiple=True, metavar="CLASS=CPUS", help="Default: all that there is.")
-@ignored_cluster_option
-@json_option
+@options.ignored_cluster_option
+@options.json_option
 def check(file: str, cpus: float, demand: tuple[str, ...], as_json: bool) -> None:
     """Check a policy file, and show what each class would get. Needs no cluster.
 
@@ -94,8 +86,7 @@ def check(file: str, cpus: float, demand: tuple[str, ...], as_json: bool) -> Non
 @policy.command()
 @click.argument("file")
 @click.option("--replay", metavar="LENGTH", help="Also try it on so much recorded demand, as 7d.")
-@cluster_option
-@json_option
+@options.cluster_and_json
 def plan(file: str, replay: str | None, folder: str | None, as_json: bool) -> None:
     """Show what applying a policy file would change, and change nothing.
 
@@ -107,7 +98,7 @@ def plan(file: str, replay: str | None, folder: str | None, as_json: bool) -> No
       rackbank policy plan policy.toml --replay 7d
     """
     cluster = Cluster(folder)
-    data = cluster.plan(file) if replay is None else plan_with_replay(cluster, file, replay)
+    data = cluster.plan(file) if replay is None else _plan_with_replay(cluster, file, replay)
     warn(*data["warnings"])
     if as_json:
         print_json(data)
@@ -119,7 +110,7 @@ def plan(file: str, replay: str | None, folder: str | None, as_json: bool) -> No
     # In observe mode, even the policy in force has yet to be tried.
     if data["changed"] or (data["prediction"] and data["prediction"]["observing"]):
         click.echo()
-        print_classes(data)
+        _print_prediction(data)
     if data["replay"]:
         click.echo()
         print_replay(data["replay"])
@@ -131,8 +122,7 @@ def plan(file: str, replay: str | None, folder: str | None, as_json: bool) -> No
 @policy.command()
 @click.argument("file")
 @_check_version_option
-@cluster_option
-@json_option
+@options.cluster_and_json
 def apply(file: str, check_version: int | None, folder: str | None, as_json: bool) -> None:
     """Sign a policy file with the operator key, and spread it to every member.
 
@@ -144,15 +134,14 @@ def apply(file: str, check_version: int | None, folder: str | None, as_json: boo
 
 
 @policy.command("set")
-@click.argument("service_class", metavar="CLASS", shell_complete=class_names)
+@click.argument("service_class", metavar="CLASS", shell_complete=options.class_names)
 @click.option("--share", metavar="NUMBER", help="Relative to its siblings.")
 @click.option("--min", metavar="AMOUNT", help="A floor: CPUs, a percentage, or none.")
 @click.option("--max", metavar="AMOUNT", help="A cap: CPUs, a percentage, or none.")
 @click.option("--node-min", metavar="PERCENTAGE", help="Of every node; or 0, or default.")
 @click.option("--create", is_flag=True, help="Add the class, if there is none.")
 @_check_version_option
-@cluster_option
-@json_option
+@options.cluster_and_json
 def set_keys(
     service_class: str,
     create: bool,
@@ -182,8 +171,7 @@ def set_keys(
 
 @policy.command()
 @click.argument("version", required=False)
-@cluster_option
-@json_option
+@options.cluster_and_json
 def show(version: str | None, folder: str | None, as_json: bool) -> None:
     """Print the policy in force, or an earlier VERSION, as it was written.
 
@@ -200,8 +188,7 @@ def show(version: str | None, folder: str | None, as_json: bool) -> None:
 
 
 @policy.command()
-@cluster_option
-@json_option
+@options.cluster_and_json
 def history(folder: str | None, as_json: bool) -> None:
     """List the policies that have been applied, and flag any that lost a conflict.
 
@@ -231,8 +218,7 @@ def history(folder: str | None, as_json: bool) -> None:
 @policy.command()
 @click.argument("version")
 @_check_version_option
-@cluster_option
-@json_option
+@options.cluster_and_json
 def rollback(version: str, check_version: int | None, folder: str | None, as_json: bool) -> None:
     """Apply an earlier policy again, as a new version.
 
@@ -250,9 +236,7 @@ def _print_changes(changes: list[Json]) -> None:
     from rackbank.policy.changes import describe_value_change
 
     for change in changes:
-        keys = (
-            f"{key} {describe_value_change(**values)}" for key, values in change["keys"].items()
-        )
+        keys = (f"{key} {describe_value_change(**pair)}" for key, pair in change["keys"].items())
         details = "" if change["change"] == "removed" else f": {', '.join(keys)}"
         click.echo(f"{_MARKS[change['change']]} {change['class']}{details}")
 
@@ -277,7 +261,7 @@ def _parse_demands(flags: tuple[str, ...]) -> dict[str, float]:
     return demands
 
 
-def plan_with_replay(cluster: Cluster, file: str, length: str) -> Json:
+def _plan_with_replay(cluster: Cluster, file: str, length: str) -> Json:
     """`Cluster.plan`, but with a progress bar, and on every core.
 
     The Python API can't start processes unasked, since each would import the caller's main module.
@@ -297,26 +281,23 @@ def plan_with_replay(cluster: Cluster, file: str, length: str) -> Json:
         return PolicyChange(cluster.folder, read_text(Path(file)), file).plan(replay)
 
 
-def print_classes(data: Json) -> None:
+def _print_prediction(data: Json) -> None:
     basis = data["prediction"]
+    columns = ["usage", "predicted"] if basis else []
     rows = [
         [
             indented(each["name"]),
             _before_and_after(each, "fraction", ".1%"),
             _before_and_after(each, "target", ",.2f"),
-            *(
-                _cpus_and_percent(each[key], basis["capacity"])
-                for key in ("usage", "predicted")
-                if basis
-            ),
+            *(_cpus_and_percent(each[key], basis["capacity"]) for key in columns),
             _reassignment(each),
         ]
         for each in data["classes"]
     ]
-    header = ["CLASS", "FRACTION", "TARGET", *(["USAGE", "PREDICTED"] if basis else []), ""]
+    header = ["CLASS", "FRACTION", "TARGET", *map(str.upper, columns), ""]
     print_table(header, rows, "<" + ">" * (len(header) - 2) + "<")
     if basis:
-        _print_basis(basis)
+        _print_prediction_notes(basis)
 
 
 def print_replay(replay: Json) -> None:
@@ -339,12 +320,12 @@ def print_replay(replay: Json) -> None:
                 format_duration(worst["seconds"]),
                 f"{format_duration(worst['longest_seconds'])} from {since}",
             ]
-        rows.append([indented(each["name"]), *(_figure(each[k], ".1%") for k in shares), *losses])
+        rows.append([indented(each["name"]), *(_cell(each[k], ".1%") for k in shares), *losses])
     header = ["CLASS", *map(str.upper, shares), "WORST NODE", "CPUS LOST", "PEAK", "FOR", "LONGEST"]
     print_table(header, rows, "<>>>><>>><")
 
 
-def _print_basis(basis: Json) -> None:
+def _print_prediction_notes(basis: Json) -> None:
     remarks = {
         f"Observe mode is on {counted(basis['observing'], 'node')}, where nothing will change; "
         "PREDICTED is what banking would give.": basis["observing"],
@@ -366,12 +347,12 @@ def _reassignment(row: Json) -> str:
 def _before_and_after(row: Json, key: str, spec: str) -> str:
     """A figure as `before -> after`, or just once if it doesn't change."""
     figures = (side and side[key] for side in (row["before"], row["after"]))
-    return " -> ".join(dict.fromkeys(_figure(each, spec) for each in figures))
+    return " -> ".join(dict.fromkeys(_cell(each, spec) for each in figures))
 
 
 def _cpus_and_percent(cpus: float | None, capacity: float) -> str:
     return "-" if cpus is None else f"{cpus:,.2f} {f'({cpus / capacity:.1%})':>7}"
 
 
-def _figure(amount: float | None, spec: str) -> str:
+def _cell(amount: float | None, spec: str) -> str:
     return "-" if amount is None else format(amount, spec)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from rackbank.clients.cli.options import ignored_cluster_option, json_option
+from rackbank.clients.cli import options
 from rackbank.clients.cli.output import (
     counted,
     indented,
@@ -34,8 +34,8 @@ if TYPE_CHECKING:
 @click.option("--seed", type=int, help="In place of the file's.")
 @click.option("--plot", metavar="OUT", help="Draw shares over time, as .png, .svg or .pdf.")
 @click.option("--list", "list_built_in", is_flag=True, help="List the built-in scenarios.")
-@ignored_cluster_option
-@json_option
+@options.ignored_cluster_option
+@options.json_option
 def sim(
     file: str | None,
     algorithms: tuple[str, ...],
@@ -75,50 +75,50 @@ def sim(
         plots.check_plot_path(Path(plot))
     names = list(dict.fromkeys(ALGORITHMS if compare else algorithms or ["banking"]))
     warn(*scenario.warnings())
-    outcomes = _simulate(scenario, names, seed)
-    for name, outcome in outcomes.items():
-        missed = (each for each in outcome.faults if not each.members and each.action != "loss")
+    results = _simulate(scenario, names, seed)
+    for name, result in results.items():
+        missed = (each for each in result.faults if not each.members and each.action != "loss")
         warn(
             *(f"under {name}, the {each.action} at {each.t:g} s found no member" for each in missed)
         )
     if not as_json:
-        _print_summaries(scenario, outcomes)
+        _print_summaries(scenario, results)
     elif compare or len(algorithms) > 1:
-        print_json({"algorithms": {name: summary.as_json(each) for name, each in outcomes.items()}})
+        print_json({"algorithms": {name: summary.as_json(each) for name, each in results.items()}})
     else:
-        print_json(summary.as_json(outcomes[names[0]]))
+        print_json(summary.as_json(results[names[0]]))
     if plot is not None:
-        plots.plot_shares(outcomes, Path(plot))
+        plots.plot_shares(results, Path(plot))
 
 
 def _simulate(scenario: "Scenario", names: list[str], seed: int | None) -> dict[str, "RunResult"]:
     from rackbank.sims.run import algorithm_factory, simulate
 
-    builders = {name: algorithm_factory(name) for name in names}
-    outcomes = {}
+    factories = {name: algorithm_factory(name) for name in names}
+    results = {}
     with progress_bar() as progress:
         task = progress.add_task("", total=scenario.periods * len(names))
-        for name, build in builders.items():
+        for name, factory in factories.items():
             progress.update(task, description=name)
-            outcomes[name] = simulate(scenario, build, seed, lambda: progress.advance(task))
-    return outcomes
+            results[name] = simulate(scenario, factory, seed, lambda: progress.advance(task))
+    return results
 
 
-def _print_summaries(scenario: "Scenario", outcomes: dict[str, "RunResult"]) -> None:
+def _print_summaries(scenario: "Scenario", results: dict[str, "RunResult"]) -> None:
     from rackbank.sims.summary import summarise
 
-    first = next(iter(outcomes.values()))
+    first = next(iter(results.values()))
     click.echo(
         f"{counted(len(scenario.hosts), 'member')}, {first.capacity:,.10g} CPUs, "
         f"{counted(scenario.periods, 'period')} of {first.period_s:g} s\n"
     )
-    ends = [first.samples[-1].ideal, *(each.samples[-1].usage for each in outcomes.values())]
+    ends = [first.samples[-1].ideal, *(each.samples[-1].usage for each in results.values())]
     totals = [scenario.policy.roll_up(each) for each in ends]
     rows = [
         [indented(name), *(f"{each[name] / first.capacity:.1%}" for each in totals)]
         for name in scenario.policy.classes
     ]
-    print_table(["AT THE END", "ideal", *outcomes], rows, "<" + ">" * len(totals))
+    print_table(["AT THE END", "ideal", *results], rows, "<" + ">" * len(totals))
     click.echo()
     columns = [
         {
@@ -131,16 +131,16 @@ def _print_summaries(scenario: "Scenario", outcomes: dict[str, "RunResult"]) -> 
             "busiest member: messages/s": f"{s.messages_per_s:,.0f}",
             "busiest member: bytes/s": f"{s.bytes_per_s:,.0f}",
         }
-        for s in map(summarise, outcomes.values())
+        for s in map(summarise, results.values())
     ]
     rows = [[figure, *(column[figure] for column in columns)] for figure in columns[0]]
-    print_table(["OVER THE RUN", *outcomes], rows, "<" + ">" * len(outcomes))
+    print_table(["OVER THE RUN", *results], rows, "<" + ">" * len(results))
     if first.jobs:
         click.echo()
         _print_jobs(first)
 
 
-def _print_jobs(outcome: "RunResult") -> None:
+def _print_jobs(result: "RunResult") -> None:
     rows = [
         [
             job.service_class,
@@ -150,7 +150,7 @@ def _print_jobs(outcome: "RunResult") -> None:
             job.state,
             job.reason,
         ]
-        for job in outcome.jobs
+        for job in result.jobs
     ]
     header = ["JOB IN", "DONE", "ATTEMPTS", "SUBMITTED", "STARTED", "FINISHED", "STATE", "WHY"]
     print_table(header, rows, "<>>>>><<")

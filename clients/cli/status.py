@@ -1,18 +1,11 @@
-"""`rackbank status`.
-
-`rackbank shares`.
-
-`rackbank explain`.
-
-`rackbank events`.
-"""
+"""Commands that show the cluster's state: `status`, `shares`, `explain` and `events`."""
 
 from collections import Counter
 from datetime import datetime
 
 import click
 
-from rackbank.clients.cli.options import class_names, cluster_option, json_option, member_names
+from rackbank.clients.cli import options
 from rackbank.clients.cli.output import (
     OBSERVE_MODE_HINT,
     counted,
@@ -33,8 +26,7 @@ _SHARE_COLUMNS = "TARGET", "USAGE", "DEMAND", "THROTTLED"
 
 
 @click.command()
-@cluster_option
-@json_option
+@options.cluster_and_json
 def status(folder: str | None, as_json: bool) -> None:
     """List the members, and the domains that each manages.
 
@@ -62,31 +54,30 @@ def status(folder: str | None, as_json: bool) -> None:
         ]
         for member in data["members"]
     ]
-    print_table(
-        ["MEMBER", "LOCATION", "CPUS", "STATE", "ADDRESS", "RELEASE", "MODE", "MANAGES"],
-        rows,
-        "<<><<<<<",
-    )
+    header = ["MEMBER", "LOCATION", "CPUS", "STATE", "ADDRESS", "RELEASE", "MODE", "MANAGES"]
+    print_table(header, rows, "<<><<<<<")
     alive = sum(member["state"] == "alive" for member in data["members"])
     click.echo(
         f"\n{alive:,} of {counted(len(rows), 'member')} alive, "
         f"policy version {data['policy']['version']}, mode {data['mode']}"
     )
-    if all(member.get("mode") == "observe" for member in data["members"]):
+    _print_status_warnings(data)
+
+
+def _print_status_warnings(data: Json) -> None:
+    members, policy = data["members"], data["policy"]
+    if all(member.get("mode") == "observe" for member in members):
         note(OBSERVE_MODE_HINT)
     if data["unlisted"]:
         warn(f"{counted(data['unlisted'], 'more member')} can't be reached, nor named")
-    names = Counter(member["name"] for member in data["members"])
-    warn(
-        *(f'{n} live members are called "{name}"; rename one' for name, n in names.items() if n > 1)
-    )
-    if failing := [member["name"] for member in data["members"] if member.get("disk_failing")]:
-        warn(f"{listed(failing)} can't store what the operator signs; free or mend the disk")
-    if conflicts := data["policy"].get("conflicts"):
+    for name, count in Counter(member["name"] for member in members).items():
+        if count > 1:
+            warn(f'{count} live members are called "{name}"; rename one')
+    if failing := [member["name"] for member in members if member.get("disk_failing")]:
+        warn(f"{listed(failing)} can't store what the operator signs; free or repair the disk")
+    if conflicts := policy.get("conflicts"):
         warn(f"policy {listed(conflicts)} lost a conflict; settle it with `policy rollback`")
-    if behind := [
-        each["name"] for each in data["members"] if _has_old_policy(each, data["policy"])
-    ]:
+    if behind := [each["name"] for each in members if _has_old_policy(each, policy)]:
         warn(f"{listed(behind)} still obey an earlier policy; see their logs, or upgrade them")
     if data.get("keys", {}).get("rotating"):
         warn("an old cluster key still works; end the rotation with `rackbank keys retire`")
@@ -110,18 +101,16 @@ def _has_old_policy(member: Json, policy: Json) -> bool:
 
 
 @click.command()
-@click.option(
+@options.member_option(
     "--of",
     "--rack",
     "--node",
     default="/",
     metavar="DOMAIN|NODE",
-    shell_complete=member_names,
     help="A rack or row such as /dc1/r7, or a node. Default: the cluster.",
 )
 @click.option("--by", type=click.Choice(["rack", "node"]), help="Break them down.")
-@cluster_option
-@json_option
+@options.cluster_and_json
 def shares(of: str, by: str | None, folder: str | None, as_json: bool) -> None:
     """Show each class's target, usage and demand.
 
@@ -166,14 +155,8 @@ def _print_breakdown(data: Json) -> None:
     for row in data["rows"]:
         for name in sorted(row["usage"]) or ["-"]:
             figures = {key.lower(): row[key.lower()].get(name, 0.0) for key in _SHARE_COLUMNS}
-            rows.append(
-                [
-                    row["name"],
-                    f"{row['capacity']:,.2f}",
-                    name,
-                    *_share_cells(figures, row["capacity"]),
-                ]
-            )
+            cells = _share_cells(figures, row["capacity"])
+            rows.append([row["name"], f"{row['capacity']:,.2f}", name, *cells])
     print_table([data["by"].upper(), "CAPACITY", "CLASS", *_SHARE_COLUMNS], rows, "<><>>>>")
 
 
@@ -186,11 +169,10 @@ def _share_cells(each: Json, capacity: float) -> list[str]:
 
 
 @click.command()
-@click.argument("service_class", metavar="CLASS", shell_complete=class_names)
+@click.argument("service_class", metavar="CLASS", shell_complete=options.class_names)
 @click.option("--at", metavar="TIME", help='A minute of the last week: 2h, or "yesterday 14:05".')
 @click.option("--node", metavar="NAME", help="The node whose history to read.")
-@cluster_option
-@json_option
+@options.cluster_and_json
 def explain(
     service_class: str, at: str | None, node: str | None, folder: str | None, as_json: bool
 ) -> None:
@@ -243,8 +225,7 @@ def _explain_past(
     type=click.IntRange(1, EVENTS_MAX),
     help="The latest so many. Default: 50, or all since.",
 )
-@cluster_option
-@json_option
+@options.cluster_and_json
 def events(since: str | None, limit: int | None, folder: str | None, as_json: bool) -> None:
     """List joins, deaths, takeovers, and changes of policy, mode and keys, with who made them.
 
@@ -258,9 +239,7 @@ def events(since: str | None, limit: int | None, folder: str | None, as_json: bo
     if as_json:
         print_json(data)
         return
-    rows = [
-        [format_event_time(each), each["kind"], each["by"], each["text"]] for each in data["events"]
-    ]
+    rows = [[format_event_time(e), e["kind"], e["by"], e["text"]] for e in data["events"]]
     print_table(["TIME", "KIND", "BY", "WHAT"], rows, "<<<<")
 
 

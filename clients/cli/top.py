@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from rackbank.clients.cli.options import Number, cluster_option, json_option, member_names
+from rackbank.clients.cli import options
 from rackbank.clients.cli.output import format_modes, print_json, printable
 from rackbank.clients.cli.status import format_event_time, format_unmanaged
 from rackbank.clients.cluster import Cluster
@@ -30,16 +30,11 @@ _OTHER_LINES = 6 + EVENTS_SHOWN
 
 
 @click.command()
+@options.member_option("--of", default="/", metavar="DOMAIN|NODE", help="Default: the cluster.")
 @click.option(
-    "--of",
-    default="/",
-    metavar="DOMAIN|NODE",
-    shell_complete=member_names,
-    help="Default: the cluster.",
+    "--interval", type=options.Number(0.1, 3600), default=1.0, show_default=True, help="Seconds."
 )
-@click.option("--interval", type=Number(0.1, 3600), default=1.0, show_default=True, help="Seconds.")
-@cluster_option
-@json_option
+@options.cluster_and_json
 def top(of: str, interval: float, folder: str | None, as_json: bool) -> None:
     """Watch the classes live, the busiest first; q quits. Piped, it prints once.
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rackbank.agents.locations import answers
+from rackbank.clients.cli import options
 from rackbank.clients.cli.locations import open_locations, select_option, source_options
-from rackbank.clients.cli.options import cluster_option, json_option, topology_label_option
 from rackbank.clients.cli.output import counted, print_json, printable, warn
 from rackbank.topology.hostlist import compress_hostlist
 
@@ -22,10 +22,9 @@ def topology() -> None:
 
 @topology.command()
 @click.argument("file", required=False)
-@topology_label_option
+@options.topology_label_option
 @select_option
-@cluster_option
-@json_option
+@options.cluster_and_json
 def show(as_json: bool, **source: Any) -> None:
     """Draw the tree in FILE, or the cluster's, with its managers marked.
 
@@ -56,9 +55,9 @@ def show(as_json: bool, **source: Any) -> None:
 @click.option(
     "--format", "form", type=click.Choice(["slurm", "hadoop"]), default="slurm", show_default=True
 )
-@topology_label_option
+@options.topology_label_option
 @select_option
-@cluster_option
+@options.cluster_option
 def export(form: str, **source: Any) -> None:
     """Print FILE's tree, or the cluster's, as Slurm's topology.conf or Hadoop's rack table.
 

@@ -8,17 +8,13 @@ from typing import Any
 import click
 
 from rackbank.clients.cli import options
-from rackbank.clients.cli.options import class_option, member_names
 from rackbank.clients.cli.output import note, print_json, print_table, printable, warn
-from rackbank.clients.work import vm_arguments
-from rackbank.clients.work.vms import SHUTDOWN_S, WAIT_S, VirtualMachines
+from rackbank.clients.work.vms import DEFAULT_MEMORY, NAMES_MAX, SHUTDOWN_S, WAIT_S, VirtualMachines
 from rackbank.common.aliases import Json
 from rackbank.scheduling.limits import VM_CORES_MAX
 from rackbank.scheduling.resources import format_bytes
 
-_node_option = click.option(
-    "--node", metavar="NAME", help="Run nowhere else.", shell_complete=member_names
-)
+_node_option = options.member_option("--node", metavar="NAME", help="Run nowhere else.")
 _wait_option = click.option(
     "--wait",
     type=options.DURATION,
@@ -39,8 +35,7 @@ def _for_names(act: Callable[..., list[Json]]) -> Callable[..., None]:
     """Wraps `act(vms, names, **flags)` as a command that takes VM names and prints their states."""
 
     @click.argument("names", metavar="NAME...", nargs=-1, required=True)
-    @options.cluster_option
-    @options.json_option
+    @options.cluster_and_json
     @functools.wraps(act)
     def command(names: tuple[str, ...], folder: str | None, as_json: bool, **flags: Any) -> None:
         done = act(VirtualMachines(folder), names, **flags)
@@ -55,10 +50,10 @@ def _for_names(act: Callable[..., list[Json]]) -> Callable[..., None]:
 
 
 @vm.command()
-@class_option
+@options.class_option
 @click.option("--disk", required=True, metavar="FILE", help="Raw or qcow2. It is only read.")
 @click.option("--cores", type=click.IntRange(1, VM_CORES_MAX), default=1, metavar="N")
-@click.option("--memory", default=vm_arguments.DEFAULT_MEMORY, show_default=True, metavar="SIZE")
+@click.option("--memory", default=DEFAULT_MEMORY, show_default=True, metavar="SIZE")
 @click.option(
     "--cpus",
     type=options.Number(0.001, 1e6),
@@ -66,7 +61,7 @@ def _for_names(act: Callable[..., list[Json]]) -> Callable[..., None]:
 )
 @click.option(
     "--count",
-    type=click.IntRange(1, vm_arguments.NAMES_MAX),
+    type=click.IntRange(1, NAMES_MAX),
     metavar="N",
     help="Make NAME1 to NAMEN: all, or none.",
 )
@@ -104,8 +99,7 @@ def create(vms: VirtualMachines, names: tuple[str, ...], **flags: Any) -> list[J
 
 @vm.command("list")
 @click.argument("names", metavar="[NAME]...", nargs=-1)
-@options.cluster_option
-@options.json_option
+@options.cluster_and_json
 def list_vms(names: tuple[str, ...], folder: str | None, as_json: bool) -> None:
     """List everyone's VMs, or these.
 
@@ -134,7 +128,7 @@ def _row(each: Json) -> list[str]:
 
 
 @vm.command()
-@click.option("--to", metavar="NODE", help="Default: any other.", shell_complete=member_names)
+@options.member_option("--to", metavar="NODE", help="Default: any other.")
 @_wait_option
 @_for_names
 def migrate(vms: VirtualMachines, names: tuple[str, ...], **flags: Any) -> list[Json]:
@@ -249,8 +243,7 @@ def destroy(vms: VirtualMachines, names: tuple[str, ...], **flags: Any) -> list[
 @vm.command(context_settings={"ignore_unknown_options": True})
 @click.argument("name")
 @click.argument("words", metavar="COMMAND [ARGUMENTS]", nargs=-1, required=True)
-@options.cluster_option
-@options.json_option
+@options.cluster_and_json
 def call(name: str, words: tuple[str, ...], folder: str | None, as_json: bool) -> None:
     """Put a command to a VM's monitor, and print its reply.
 
@@ -273,8 +266,7 @@ def call(name: str, words: tuple[str, ...], folder: str | None, as_json: bool) -
 @vm.command()
 @click.argument("name")
 @click.option("-f", "--follow", is_flag=True, help="Go on until the VM stops.")
-@options.cluster_option
-@options.json_option
+@options.cluster_and_json
 def console(name: str, follow: bool, folder: str | None, as_json: bool) -> None:
     """Print what a guest has written to its first serial port.
 

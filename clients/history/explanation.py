@@ -1,7 +1,4 @@
-"""`explain --at`: fetches one node's minute, and says who had the CPU then.
-
-What held a class back in one recorded minute of one node.
-"""
+"""The implementation of `explain --at`: what held a class back in one past minute on one node."""
 
 import time
 from datetime import datetime
@@ -55,7 +52,7 @@ def explain_at(folder: Path, service_class: str, node: str | None, at: TimeLike)
         "zone": describe_zone(began),
         "limit": limit,
         "text": f"On {node} at {began:%Y-%m-%d %H:%M} ({describe_zone(began)}), {text}",
-        **sum_leaves(leaves_within(service_class, minute)),
+        **_sum_leaves(_leaves_within(service_class, minute)),
         **minute,
     }
 
@@ -104,7 +101,7 @@ def _has_just_begun(page: Json, now: float, *, asks_now: bool) -> bool:
 
 def _require_class(folder: Path, name: str, minute: Json) -> None:
     """Raises unless the class ran in that minute or is in the policy in force."""
-    if not leaves_within(name, minute):
+    if not _leaves_within(name, minute):
         text = ask(folder, "GetDocuments")["policy"]["text"]
         if name not in (classes := parse_policy(text, "the policy in force").classes):
             raise BadInput(f"the policy has no class {quoted(name)}; {suggestion(name, classes)}")
@@ -127,9 +124,9 @@ def find_limit(name: str, minute: Json) -> tuple[str, str]:
 
     Returns the `limit`, and the rest of a sentence that begins with the node and the time.
     """
-    leaves = leaves_within(name, minute)
+    leaves = _leaves_within(name, minute)
     others = [each for each in minute["classes"] if each not in leaves]
-    own, seconds = sum_leaves(leaves), minute["seconds"]
+    own, seconds = _sum_leaves(leaves), minute["seconds"]
     unmanaged = minute["cpus"] - minute["capacity"]
     meanwhile = _describe_others(others, minute, unmanaged)
     if not leaves:
@@ -160,23 +157,21 @@ def find_limit(name: str, minute: Json) -> tuple[str, str]:
     return "none", f"{summary} It shared the node by weight, and had {min(weight, 1):.0%} of that."
 
 
-def leaves_within(name: str, minute: Json) -> list[Json]:
+def _leaves_within(name: str, minute: Json) -> list[Json]:
     return [each for each in minute["classes"] if name in ancestry(each["name"])]
 
 
-def sum_leaves(leaves: list[Json]) -> dict[str, float]:
+def _sum_leaves(leaves: list[Json]) -> dict[str, float]:
     """Sums leaves' figures. Leaves may wait at the same time, so `waited` is their longest wait."""
     keys = ("usage", "demand", "throttled")
     sums = {key: round(sum(each[key] for each in leaves), 6) for key in keys}
     return {**sums, "waited": max((each["waited"] for each in leaves), default=0.0)}
 
 
-def _is_at_floor(competitor: Json, minute: Json) -> bool:
+def _is_at_floor(entry: Json, minute: Json) -> bool:
     """Whether a class used about its `node_min`, although it wanted more."""
-    floor = competitor["node_min"] * minute["capacity"]
-    return bool(
-        abs(competitor["usage"] - floor) < _SIGNIFICANT_PART * floor < competitor["demand"] - floor
-    )
+    floor = entry["node_min"] * minute["capacity"]
+    return bool(abs(entry["usage"] - floor) < _SIGNIFICANT_PART * floor < entry["demand"] - floor)
 
 
 def _describe_others(others: list[Json], minute: Json, unmanaged: float) -> str:

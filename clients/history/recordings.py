@@ -73,8 +73,8 @@ def query_pages(
         pending = {query: alive[first : first + queries.MEMBERS_PER_QUERY_MAX]}
         while pending:
             asked, batch = pending.popitem()
-            inquiry, addresses = queries.encode_query(asked), [m["address"] for m in batch]
-            replies = ask(folder, "Canvass", inquiry=inquiry, addresses=addresses)["replies"]
+            encoded, addresses = queries.encode_query(asked), [m["address"] for m in batch]
+            replies = ask(folder, "Canvass", inquiry=encoded, addresses=addresses)["replies"]
             for member, reply in zip(batch, replies, strict=True):
                 page = json.loads(reply["json"]) if "json" in reply else reply
                 if "next" in page and not isinstance(query, queries.GetMinute):

@@ -1,10 +1,7 @@
-"""`usage`: asks every member for the hours that it has, since any may hold a lost node's.
+"""The implementation of `rackbank usage`: CPU-hours by class, node or rack, and any gaps.
 
-Adds nodes' hours up, with each class's own share apart from what it borrowed.
-
-In each UTC hour a class is entitled to its fraction of the whole cluster's capacity. Usage up to
-that is its own, on whichever nodes it ran, and the rest is borrowed. Each node's usage is split in
-the same proportion, so the figures add up over classes, nodes, racks and hours alike.
+Every member is asked for the hourly records that it stores, since any member may have the only copy
+of a lost node's hours.
 """
 
 import math

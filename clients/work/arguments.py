@@ -80,10 +80,9 @@ def resource_request(
         raise BadInput("places may be preferred or required, but not both; drop one")
     wanted = sorted({limits.parse_label(label) for label in _as_list(labels)})
     check_integer("the number of labels", len(wanted), 0, limits.LABELS_MAX)
+    name = service_class.strip().encode(errors="replace")[:200].decode(errors="ignore")
     return {
-        "service_class": service_class.strip()
-        .encode(errors="replace")[:200]
-        .decode(errors="ignore"),
+        "service_class": name,
         "size": size,
         "places": preferred or required,
         "strict": bool(required),

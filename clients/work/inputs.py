@@ -118,11 +118,7 @@ class _InputResolver:
 
     def resolve(self, given: Iterable[Argument], *, unchecked: bool) -> list[TaskInput]:
         """A source that can't be read here fails only its own tasks, unless none can be read."""
-        sources, inputs, problems = (
-            [*map(normalize_source, given)],
-            list[TaskInput](),
-            self._problems,
-        )
+        sources, inputs = [*map(normalize_source, given)], list[TaskInput]()
         self._siblings.update(posixpath.dirname(location_path(source)) for source in sources)
         for source in sources:
             try:
@@ -135,15 +131,14 @@ class _InputResolver:
             remedy = "if only the nodes reach it, say so with --unchecked"
             if not (is_url(sources[0]) or os.path.lexists(sources[0])):
                 remedy = f"if it is only on some nodes' disks, run `rackbank blocks add`; {remedy}"
-            raise BadInput(f"{problems[0]}; {remedy}")
+            raise BadInput(f"{self._problems[0]}; {remedy}")
         if not inputs:
-            raise BadInput(
-                f"there is no file in {listed([TaskInput(s).redacted for s in sources])}"
-            )
+            shown = listed([TaskInput(source).redacted for source in sources])
+            raise BadInput(f"there is no file in {shown}")
         if len(msgpack.packb(inputs)) > INPUTS_BYTES_MAX:
             limit = f"{INPUTS_BYTES_MAX >> 20}M"
             raise BadInput(f"the inputs' names and places take over {limit}; split the job")
-        self.warnings += [] if unchecked else problems
+        self.warnings += [] if unchecked else self._problems
         self._warn_of_missing_members(inputs)
         return inputs
 
@@ -159,7 +154,7 @@ class _InputResolver:
 
     def _inputs_at(self, source: str) -> Iterator[TaskInput]:
         """Yields the inputs for one file, or for each file beneath a folder."""
-        storage = None if is_url(source) else self._stated_storage(source)
+        storage = None if is_url(source) else self._configured_storage(source)
         if isinstance(storage, WebHdfsClient):
             storage.status_of(source)  # Finds the active name node.
             source = storage.url_of(source)
@@ -173,29 +168,29 @@ class _InputResolver:
         try:
             with as_operation_errors():
                 files = remote_storage_for(source, STORAGE_TIMEOUT_S).files(source)
-                infos = dict(itertools.islice(files, INPUTS_MAX + 1))
+                stats = dict(itertools.islice(files, INPUTS_MAX + 1))
         except OperationError as error:
             if not inputs:
                 raise
             if os.path.isdir(source):  # noqa: PTH112  # Path.is_dir raises if access is denied.
                 self._problems.append(f"only the registered files in {source} are read: {error}")
-            infos = {}
-        stored = self._storage_blocks(source, storage) if infos else {}
-        for file, info in infos.items():
+            stats = {}
+        stored = self._storage_blocks(source, storage) if stats else {}
+        for file, stat in stats.items():
             if not is_url(file) and file.encode(errors="replace").decode() != file:
                 raise BadInput(f"{quoted(file)} isn't named in UTF-8; rename it")
             if file in registered:
                 continue
-            if isinstance(info, OperationError):
-                inputs.append(self._unreadable(normalize_source(file), info))
+            if isinstance(stat, OperationError):
+                inputs.append(self._unreadable(normalize_source(file), stat))
             else:
                 blocks = stored.get(split_url(file)[1] if is_hdfs(file) else file, [])
-                inputs += _remote_inputs(normalize_source(file), info, blocks)
+                inputs += _remote_inputs(normalize_source(file), stat, blocks)
         for each in sorted(inputs, key=lambda each: (each.source, each.offset or 0)):
             extent = location_path(each.source), each.offset or 0, each.length
             yield each._replace(cached_on=cached.get(extent, ()))
 
-    def _stated_storage(self, path: str) -> Storage | None:
+    def _configured_storage(self, path: str) -> Storage | None:
         """The path's storage in locations.toml, unless that is a central server, near no node."""
         storage = self._locations._configured_storage(path)
         return None if isinstance(storage, CentralServer) else storage
@@ -277,12 +272,12 @@ def _unique_version() -> str:
     return UNVERSIONED + secrets.token_hex(8)
 
 
-def _remote_inputs(source: str, info: FileStat, blocks: list[Block]) -> list[TaskInput]:
+def _remote_inputs(source: str, stat: FileStat, blocks: list[Block]) -> list[TaskInput]:
     """The inputs for a file in remote storage: one for each block, or else the whole file."""
-    version = info.version or _unique_version()
+    version = stat.version or _unique_version()
     tiles = _tiling(blocks) if blocks else None
-    if not tiles or tiles[-1].offset + tiles[-1].length != info.length:  # A listing may be old.
-        return [TaskInput(source, info.length, version)]
+    if not tiles or tiles[-1].offset + tiles[-1].length != stat.length:  # A listing may be old.
+        return [TaskInput(source, stat.length, version)]
     offsets = [tile.offset for tile in tiles] if len(tiles) > 1 else [None]
     return [
         TaskInput(source, tile.length, version, offset, tile.nodes * (tile.encoding == REPLICATED))

@@ -139,7 +139,7 @@ class Jobs:
     def status(self, job: str) -> Json:
         reply = ask_about_jobs(self.folder, "Follow", job=_parse_id(job))
         if "job" not in reply:
-            raise Failure(_unreachable_message(job, reply))
+            raise Failure(_no_replica(job, reply))
         return dict(reply["job"])
 
     def wait(
@@ -173,11 +173,10 @@ class Jobs:
             if progress and is_first:
                 progress(reply["job"])
             is_first = False
+            speculates = reply["job"].get("speculate")
             for _, entry in journal.entries(reply["data"]):
                 if isinstance(entry, journal.UpdatesReceived):
-                    yield from _outputs_and_results(
-                        entry, buffered if reply["job"].get("speculate") else None
-                    )
+                    yield from _log_items(entry, buffered if speculates else None)
             if progress:
                 progress(reply["job"])
 
@@ -206,12 +205,8 @@ class Jobs:
             answered_at = time.monotonic()
             if "job" not in reply:
                 if not (follow and last):
-                    raise Failure(_unreachable_message(job, reply))
-                waiting = {
-                    "state": "waiting",
-                    "running": 0,
-                    "reason": _unreachable_message(job, reply),
-                }
+                    raise Failure(_no_replica(job, reply))
+                waiting = {"state": "waiting", "running": 0, "reason": _no_replica(job, reply)}
                 yield {"job": last | waiting, "data": b""}
                 continue
             last = reply["job"]
@@ -224,7 +219,7 @@ class Jobs:
                     time.sleep(max(0.0, asked_at + _POLL_S - time.monotonic()))
 
 
-def _outputs_and_results(
+def _log_items(
     entry: journal.UpdatesReceived, buffered: dict[int, list[Output]] | None
 ) -> Iterator[Output | Result]:
     """Converts a journal entry to output and results.
@@ -253,5 +248,6 @@ def _parse_id(text: str) -> str:
     return job
 
 
-def _unreachable_message(job: str, reply: Json) -> str:
+def _no_replica(job: str, reply: Json) -> str:
+    """The message for a job none of whose replicas answers."""
     return f"none of the members that hold job {job} answers ({listed(reply['holders'])})"

@@ -1,29 +1,36 @@
 """`Lease` and `Task`, as a user's own master or framework sees them.
 
 A lease is CPUs and memory reserved on one node, and a task is a command that runs in a lease.
-Programs get leases from a `Request` or a `Framework` (`masters.py`), whose common base is here. The
-lock of the owner's session (`session.py`) guards all the state in this module.
+Programs get leases from a `Request` or a `Framework` (`masters.py`). Their common base, and its
+session with the local agent, are here.
 """
 
+import contextlib
 import itertools
+import secrets
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from rackbank.agents.folders import find_cluster
+from rackbank.agents.network.local_client import ask_about_jobs
 from rackbank.clients.work import arguments
 from rackbank.clients.work.arguments import Argument, Duration, Memory
 from rackbank.clients.work.jobs import Output, Result, result_of
-from rackbank.clients.work.session import AgentSession
 from rackbank.common.aliases import Json, PathLike
-from rackbank.common.errors import BadInput
+from rackbank.common.errors import BadInput, Failure, RackbankError
 from rackbank.scheduling.leases.task_queue import TaskCommand, TaskEnded, TaskOutcome, TaskOutput
 from rackbank.scheduling.resources import Resources
 
 _RELEASED_MAX = 10_000
 """How many released leases an owner remembers, in order to release them again after a restart."""
+_RETRY_S = 0.2
+
+Value = TypeVar("Value")
 
 
 class Task(Future[Result]):
@@ -177,9 +184,8 @@ class Lease:
     def _end_task(self, outcome: TaskOutcome, reason: str) -> None:
         if task := self._task:
             self._task = None
-            task.set_result(
-                result_of(TaskEnded(0, task.number, outcome, 0, detail=reason), self.node)
-            )
+            ended = TaskEnded(0, task.number, outcome, 0, detail=reason)
+            task.set_result(result_of(ended, self.node))
 
 
 class LeaseOwner:
@@ -196,7 +202,7 @@ class LeaseOwner:
         self._leases: dict[str, Lease] = {}
         self._released: deque[str] = deque(maxlen=_RELEASED_MAX)
         self._task_numbers = itertools.count()
-        self._session = AgentSession(self.folder, terms, _OwnerListener(self))
+        self._session = _AgentSession(self, terms)
         self._session.start()
 
     @property
@@ -235,13 +241,106 @@ class LeaseOwner:
         """Called with each reply of the agent, after the leases have been updated."""
 
 
-class _OwnerListener:
-    """Applies the agent's replies to a `LeaseOwner`, whose public API thus lacks these methods."""
+class _AgentSession:
+    """A `LeaseOwner`'s session with the local agent that renews its leases. A thread polls it.
 
-    def __init__(self, owner: LeaseOwner) -> None:
-        self._owner, self._leases = owner, owner._leases
+    The program has all the state that matters. If the agent restarts, the session is opened again
+    at a later epoch, and the program sends its desired state again.
+    """
 
-    def on_reply(self, reply: Json) -> None:
+    def __init__(self, owner: LeaseOwner, terms: Json) -> None:
+        self._owner, self._terms = owner, terms
+        self._folder, self._leases = owner.folder, owner._leases
+        self._token, self._epoch, self._handled = secrets.token_hex(8), 0, 0
+        self._needs_resync = False
+        """Whether the agent may have missed an update."""
+        self.lock = threading.Condition()
+        """Guards the owner, its leases and their tasks too, and is notified after each reply."""
+        self.ended: str | None = None
+        """Why the session ended, or None while it is open."""
+        self._open()
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="rackbank leases", daemon=True).start()
+
+    def update(self, **fields: object) -> None:
+        """Sends changes to the agent. If it is down, the desired state is sent when it is back."""
+        with self.lock:
+            if self.ended:
+                return
+            try:
+                self._needs_resync |= bool(self._ask("Steer", **fields))
+            except Failure:
+                self._needs_resync = True
+
+    def wait_for(self, ready: Callable[[], Value | None], timeout: float | None) -> Value | None:
+        """Returns the first true value of `ready`, or None on timeout. Raises once closed."""
+        with self.lock:
+            found = self.lock.wait_for(lambda: ready() or self.ended, timeout)
+            if self.ended and found is self.ended:
+                raise Failure(self.ended)
+            return ready() if found else None
+
+    def close(self, reason: str = "the request was closed") -> None:
+        with self.lock:
+            if self.ended is None:
+                self.ended = reason
+                with contextlib.suppress(RackbankError):  # Then the leases expire.
+                    self._ask("Steer", close=True)
+                while self._leases:
+                    self._leases.popitem()[1]._end("killed", reason)
+                self.lock.notify_all()
+
+    def _ask(self, request: str, **fields: object) -> Json:
+        return ask_about_jobs(self._folder, request, self._member, token=self._token, **fields)
+
+    def _open(self) -> None:
+        self._epoch += 1
+        terms = self._terms | {"token": self._token, "epoch": self._epoch}
+        opened = ask_about_jobs(self._folder, "Open", None, **terms)
+        self.size, self.address = Resources(*opened["size"]), str(opened["address"])
+        self._member: str = opened["member"]
+        self._terms["need"]["size"], self._handled = self.size, 0
+
+    def _run(self) -> None:
+        try:
+            self._keep_polling()
+        except BaseException as error:  # Otherwise, threads in `wait_for` would wait for ever.
+            self.close(f"the thread that renews its leases failed: {error!r}")
+
+    def _keep_polling(self) -> None:
+        answered_at = time.monotonic()
+        while self.ended is None:
+            try:
+                self._poll()
+                answered_at = time.monotonic()
+            except RackbankError as error:
+                if time.monotonic() - answered_at > self._terms["lifetime_s"]:
+                    self.close(f"its leases expired: {error}")
+                time.sleep(_RETRY_S)
+
+    def _poll(self) -> None:
+        try:
+            reply = self._ask("Poll", handled=self._handled)
+        except RackbankError:
+            reply = {"unknown": True}
+        with self.lock:
+            if self.ended:
+                return
+            if "unknown" in reply:
+                self._terms["count"] = self._owner._count
+                self._open()
+                self._needs_resync = True
+                return
+            self._handled += len(reply["notices"])
+            self._apply_reply(reply)
+            if self._needs_resync and reply["leases"] is not None:
+                self._needs_resync = False
+                self.update(**self._desired_state())
+            self.lock.notify_all()
+
+    def _apply_reply(self, reply: Json) -> None:
+        """Brings the owner and its leases up to date with the agent's reply to a poll."""
         owner = self._owner
         for notice in reply["notices"]:
             lease = self._leases.get(notice.get("lease"))
@@ -258,32 +357,26 @@ class _OwnerListener:
             for lease_id in self._leases.keys() - set(reply["leases"]):
                 if lease := self._leases.pop(lease_id, None):
                     lease._end("lost", "it ended while this machine's agent was away")
-        owner.reason, owner._fair_count, recalled = (
-            reply["reason"],
-            reply["due"],
-            set(reply["recalled"]),
-        )
+        owner.reason, owner._fair_count = reply["reason"], reply["due"]
+        recalled = set(reply["recalled"])
         for lease in self._leases.values():
             lease.is_recalled = lease.id in recalled
         owner._on_reply(reply)
 
-    def desired_state(self) -> Json:
+    def _desired_state(self) -> Json:
+        """Everything that the owner has requested and not yet got, as the fields of an update."""
         return _pending_changes(list(self._leases.values())) | {
             "count": self._owner._count,
             "releases": list(self._owner._released),
         }
 
-    def on_close(self, reason: str) -> None:
-        while self._leases:
-            self._leases.popitem()[1]._end("killed", reason)
-
     def _on_granted(self, notice: Json, known: Lease | None) -> None:
         owner, size = self._owner, Resources(*notice["size"])
         if known:
             known._size = size
-            owner._session.update(**_pending_changes([known]))
+            self.update(**_pending_changes([known]))
         elif notice["busy"] or notice["lease"] in owner._released:  # This owner no longer wants it.
-            owner._session.update(releases=[notice["lease"]])
+            self.update(releases=[notice["lease"]])
         else:
             lease = Lease(owner, notice["lease"], notice["node"], size)
             self._leases[lease.id] = lease

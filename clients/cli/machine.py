@@ -1,18 +1,17 @@
-"""`rackbank adopt`.
+"""Commands about this machine's cgroups: `exec`, `adopt plan`, `release` and `uninstall`."""
 
-`rackbank release` and `uninstall`.
-"""
-
+import errno
+import os
 from pathlib import Path
 
 import click
 
 from rackbank.agents.folders import find_cluster
-from rackbank.clients.cli.options import CGROUP, cluster_option, json_option, member_names
+from rackbank.clients.cli import options
 from rackbank.clients.cli.output import note, print_json, print_result, print_table, warn
 from rackbank.clients.cluster import Cluster
 from rackbank.common.aliases import Json
-from rackbank.common.errors import BadInput
+from rackbank.common.errors import BadInput, Failure, quoted
 
 _state_option = click.option(
     "--state",
@@ -22,6 +21,39 @@ _state_option = click.option(
 )
 
 
+@click.command(context_settings={"allow_interspersed_args": False})
+@options.class_option
+@options.member_option("--node", metavar="NAME", help="Which node, if this machine runs several.")
+@options.cluster_option
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def exec(
+    service_class: str, node: str | None, folder: str | None, command: tuple[str, ...]
+) -> None:
+    """Become COMMAND, inside a class on this machine.
+
+    The pid stays the same, and all that COMMAND starts is in the class too.
+
+    \b
+    Example:
+      rackbank exec --class batch -- sha256sum /dev/zero
+    """
+    import shutil
+    import signal
+
+    if (program := shutil.which(command[0])) is None:
+        raise BadInput(f"{quoted(command[0])} is not a command; check its path and permissions")
+    Cluster(folder).enter(service_class, node)
+    # Python ignores these, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execv(program, command)
+    except OSError as error:
+        if error.errno == errno.ENOEXEC:  # A script without a #! line, which a shell would run.
+            os.execv("/bin/sh", ["sh", program, *command[1:]])
+        raise Failure(f"{program}: {error.strerror}; check it, and its #! line") from None
+
+
 @click.group()
 def adopt() -> None:
     """See which existing work the policy takes on."""
@@ -29,15 +61,11 @@ def adopt() -> None:
 
 @adopt.command()
 @click.argument("file", required=False)
-@click.option(
-    "--nodes",
-    metavar="HOSTLIST",
-    help="Ask these nodes, or '*' for all. Default: this one.",
-    shell_complete=member_names,
+@options.member_option(
+    "--nodes", metavar="HOSTLIST", help="Ask these nodes, or '*' for all. Default: this one."
 )
-@click.option("--under", type=CGROUP, help="Look only beneath this cgroup.")
-@cluster_option
-@json_option
+@click.option("--under", type=options.CGROUP, help="Look only beneath this cgroup.")
+@options.cluster_and_json
 def plan(
     file: str | None, nodes: str | None, under: str | None, folder: str | None, as_json: bool
 ) -> None:
@@ -56,11 +84,11 @@ def plan(
         return
     units = sorted(data["units"], key=lambda unit: (unit["class"] is None, unit["class"] or ""))
     first = 0 if nodes else 1
-    rows = [_row(unit)[first:] for unit in units]
-    print_table(["NODE", "CLASS", "CPUS", "CGROUP", "WHY"][first:], rows, "<<><<"[first:])
+    rows = [_unit_row(unit)[first:] for unit in units]
+    print_table(["NODE", "CLASS", "CPUS", "options.CGROUP", "WHY"][first:], rows, "<<><<"[first:])
 
 
-def _row(unit: Json) -> list[str]:
+def _unit_row(unit: Json) -> list[str]:
     usage = "-" if unit["usage"] is None else f"{unit['usage']:.2f}"
     return [unit["node"], unit["class"] or "(unmanaged)", usage, unit["cgroup"], unit["reason"]]
 
@@ -70,8 +98,7 @@ def _row(unit: Json) -> list[str]:
 @click.option("--plain", is_flag=True, help="Leave plain weights, for an agent that has ended.")
 @_state_option
 @click.option("--node", metavar="NAME", help="One member of a dev cluster. Default: all.")
-@cluster_option
-@json_option
+@options.cluster_and_json
 def release(
     undo: bool, plain: bool, state: Path | None, node: str | None, folder: str | None, as_json: bool
 ) -> None:
@@ -84,28 +111,27 @@ def release(
     Example:
       rackbank release
     """
-    from rackbank.clients import release as releasing
+    from rackbank.clients import release as node_release
 
     if undo and plain:
         raise BadInput("--undo and --plain are different things; give one")
     cluster = find_cluster(folder)
-    states = releasing.find_state_folders(cluster, state, node)
+    states = node_release.find_state_folders(cluster, state, node)
     if undo:
-        data = releasing.undo_release(states)
+        data = node_release.undo_release(states)
         text = "The agent may govern this node again." if data["changed"] else "It wasn't released."
     elif plain:
-        data = releasing.set_plain_weights(states, cluster)
+        data = node_release.set_plain_weights(states, cluster)
         text = f"This node has {'plain' if data['plain'] else 'its original'} weights."
     else:
-        data = releasing.release(states)
+        data = node_release.release(states)
         text = "This node has its original weights and quotas, until `rackbank release --undo`."
     print_result(data, text, as_json)
 
 
 @click.command()
 @_state_option
-@cluster_option
-@json_option
+@options.cluster_and_json
 def uninstall(state: Path | None, folder: str | None, as_json: bool) -> None:
     """Release this node, stop its agent, and remove rackbank's systemd units.
 
@@ -116,9 +142,9 @@ def uninstall(state: Path | None, folder: str | None, as_json: bool) -> None:
     Example:
       rackbank uninstall
     """
-    from rackbank.clients import release as releasing
+    from rackbank.clients import release as node_release
 
-    data = releasing.uninstall(find_cluster(folder), state)
+    data = node_release.uninstall(find_cluster(folder), state)
     if as_json:
         print_json(data)
         return
