@@ -78,19 +78,19 @@ class Bare:
         source.execute("migrate", uri=uri)
         return target.time_of("RESUME") - source.time_of("STOP")
 
-    def _launch(self, entry):
-        terms = {"vm": self._vm, "folder": self._folder, "site": {"host": ""}, "entry": entry}
-        path, (ours, theirs) = self._folder / entry, socket.socketpair()
+    def _launch(self, mode):
+        spec = {"vm": self._vm, "folder": self._folder, "host": {"address": ""}, "mode": mode}
+        path, (ours, theirs) = self._folder / mode, socket.socketpair()
         with socket.create_server(str(path), family=socket.AF_UNIX) as listener, theirs:
             passed = listener.fileno(), theirs.fileno()
             command = [
                 launcher.QEMU,
-                *launcher.qemu_arguments(terms, launcher.host_traits({}), [], *passed),
+                *launcher.qemu_arguments(spec, launcher.host_traits({}), [], *passed),
             ]
-            if entry == "migrate":
+            if mode == "migrate":
                 command.remove("-S")
             process = self._cleanup.enter_context(subprocess.Popen(command, pass_fds=passed))
-        os.sched_setaffinity(process.pid, {(entry == "migrate") % os.cpu_count()})
+        os.sched_setaffinity(process.pid, {(mode == "migrate") % os.cpu_count()})
         self._cleanup.callback(process.kill)
         return Line(path), self._cleanup.enter_context(ours)
 

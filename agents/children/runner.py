@@ -1,6 +1,7 @@
-"""The file in which a task may say how far it has come.
+"""The runner: the process that runs a lease's tasks one after another, and reports to the agent.
 
-A runner's loop: it drives the lease's task queue, with real processes and the agent's socket.
+A runner runs as the lease's user, inside the lease's cgroups, and is the parent of its tasks. So a
+task costs one `posix_spawn`, and its exit status waits for an agent that is restarting.
 """
 
 import contextlib
@@ -15,29 +16,24 @@ from typing import Any
 from rackbank.agents.children import tasks
 from rackbank.agents.children.protocol import READ_BYTES, child_decoder, encode
 from rackbank.agents.children.tasks import KILL_GRACE_S, TaskProcess, count_oom_kills, find_program
-from rackbank.scheduling.leases.task_queue import (
-    RunnerInstruction,
-    TaskCommand,
-    TaskOrder,
-    TaskOutcome,
-    TaskQueue,
-)
+from rackbank.scheduling.leases import task_queue
+from rackbank.scheduling.leases.task_queue import TaskCommand, TaskOrder, TaskOutcome, TaskQueue
 from rackbank.scheduling.staging.inputs import StagingResult
 
-_TAIL_BYTES = 200
-
 CONNECT_TIMEOUT_S = 30.0
+"""A new runner exits if the agent doesn't connect within this time."""
 RECONNECT_TIMEOUT_S = 3600.0
-"""With nothing running, it waits this long for an agent to come back."""
+"""An idle runner waits this long for a restarting agent."""
 POLL_S = 0.25
-"""How often progress is looked at, and memory where no cgroup limits it."""
+"""How often a task's progress is read, and its memory where no cgroup limits that."""
 _RETRY_KILL_S = 0.01
 _UNKILLABLE_S = 5.0
+_PROGRESS_TAIL_BYTES = 200
 _NEVER = float("inf")
 
 
 def parse_progress(text: bytes) -> float | None:
-    """Its last word, such as 0.4, 40% or 2/5."""
+    """The fraction done, from the last word of a progress file, such as 0.4, 40% or 2/5."""
     with contextlib.suppress(ValueError, IndexError, ZeroDivisionError):
         done, _, whole = text.split()[-1].replace(b"%", b"/100").replace(b",", b".").partition(b"/")
         if 0 <= (progress := float(done) / float(whole or 1)) <= 1:
@@ -46,118 +42,118 @@ def parse_progress(text: bytes) -> float | None:
 
 
 class ProgressFile:
-    """Only a name that nobody can guess, until a task writes there."""
+    """The file at `$RACKBANK_PROGRESS`. Its name is random, and only a task creates it."""
 
     def __init__(self) -> None:
         self.path = b"/tmp/rackbank-progress-" + os.urandom(12).hex().encode()
 
     def renew(self) -> None:
-        """Others have seen the last name, so it isn't used again."""
-        self.remove()
+        """Removes the file and picks a new name, since other users may have seen the last one."""
+        with contextlib.suppress(OSError):
+            os.unlink(self.path)  # noqa: PTH108
         self.path = ProgressFile().path
 
     def read(self) -> float | None:
         with contextlib.suppress(OSError):
             file = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
             try:
-                start = max(0, os.fstat(file).st_size - _TAIL_BYTES)
-                return parse_progress(os.pread(file, _TAIL_BYTES, start))
+                start = max(0, os.fstat(file).st_size - _PROGRESS_TAIL_BYTES)
+                return parse_progress(os.pread(file, _PROGRESS_TAIL_BYTES, start))
             finally:
                 os.close(file)
         return None
 
-    def remove(self) -> None:
-        with contextlib.suppress(OSError):
-            os.unlink(self.path)  # noqa: PTH108
-
 
 class Runner:
-    def __init__(self, listener: socket.socket, terms: dict[str, Any]) -> None:
-        self._listener, self._oom_file, self._memory = listener, terms["oom_file"], terms["memory"]
-        self._own_variables = {k.encode(): v.encode() for k, v in terms["environment"].items()}
+    """An event loop that connects the lease's `TaskQueue` to real processes and to the agent."""
+
+    def __init__(self, listener: socket.socket, spec: dict[str, Any]) -> None:
+        self._listener, self._oom_file, self._memory = listener, spec["oom_file"], spec["memory"]
+        self._lease_variables = {k.encode(): v.encode() for k, v in spec["environment"].items()}
         self._queue = TaskQueue()
         self._agent: socket.socket | None = None
-        self._unpacker, self._unsent = child_decoder(), bytearray()
+        self._decoder, self._unsent = child_decoder(), bytearray()
         self._task: TaskProcess | None = None
-        self._progress, self._is_watched = ProgressFile(), False
+        self._progress, self._reads_progress = ProgressFile(), False
         self._prepared: tuple[TaskCommand, bytes, dict[bytes, bytes]] | None = None
+        """The last command, with its program's path and its environment, for the next task."""
         self._grace_s, self._oom_kills = KILL_GRACE_S, 0
-        self._leave_at, self._watch_at = time.monotonic() + CONNECT_TIMEOUT_S, 0.0
+        self._exit_at, self._poll_at = time.monotonic() + CONNECT_TIMEOUT_S, 0.0
         self._is_stopping = False
-        self._woken, waker = os.pipe()
-        os.set_blocking(waker, False)
+        self._wakeup_pipe, wakeup_end = os.pipe()
+        os.set_blocking(wakeup_end, False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: self._stop("lost"))
-        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        signal.set_wakeup_fd(wakeup_end, warn_on_full_buffer=False)
 
     def run(self) -> None:
-        while self._task or not (self._is_stopping or time.monotonic() > self._leave_at):
-            self._wait(min(self._tend(), self._speak()))
+        while self._task or not (self._is_stopping or time.monotonic() > self._exit_at):
+            self._wait(min(self._supervise(), self._send_updates()))
 
-    def _tend(self) -> float:
-        """Returns when it must next be called."""
+    def _supervise(self) -> float:
+        """Reaps, starts and stops tasks. Returns the time at which to call this again."""
         queue, task = self._queue, self._task
         if task and task.reap():
-            self._end(task)
-        while (
-            not (self._task or self._is_stopping) and self._agent and (begun := queue.start_next())
-        ):
-            self._begin(*begun)
+            self._finish_task(task)
+        while self._agent and not (self._task or self._is_stopping):
+            if not (started := queue.start_next()):
+                break
+            self._start_task(*started)
         if (task := self._task) is None:
-            return 0.0 if self._is_stopping else self._leave_at
+            return 0.0 if self._is_stopping else self._exit_at
         now = time.monotonic()
         if now >= task.time_out_at:
             task.time_out_at = _NEVER
             queue.stop("timed_out")
-        is_watched = self._oom_file is None or self._is_watched
-        if is_watched and now >= self._watch_at:
-            self._watch_at = now + POLL_S
-            self._watch(task)
+        is_polled = self._oom_file is None or self._reads_progress
+        if is_polled and now >= self._poll_at:
+            self._poll_at = now + POLL_S
+            self._poll(task)
         if self._is_stopping:
             queue.stop("lost")
         if queue.stop_as:
             task.terminate(self._grace_s)
-        elif task.status is not None:  # What it leaves behind ends with it.
+        elif task.status is not None:  # The task has exited, so kill any processes that it left.
             task.time_out_at = _NEVER
             task.terminate(0)
             now = time.monotonic()
-        if now > task.kill_at + _UNKILLABLE_S:  # Only the agent can end these, with the lease.
-            self._end(task)
+        if now > task.kill_at + _UNKILLABLE_S:  # Leave these to the agent, by ending the lease.
+            self._finish_task(task)
             self._is_stopping = True
             return 0.0
         if now >= task.kill_at:
             task.kill()
             return now + _RETRY_KILL_S
-        return min(task.time_out_at, task.kill_at, self._watch_at if is_watched else _NEVER)
+        return min(task.time_out_at, task.kill_at, self._poll_at if is_polled else _NEVER)
 
-    def _watch(self, task: TaskProcess) -> None:
-        if self._is_watched and (progress := self._progress.read()) is not None:
+    def _poll(self, task: TaskProcess) -> None:
+        if self._reads_progress and (progress := self._progress.read()) is not None:
             self._queue.report_progress(progress)
         if self._oom_file is None and tasks.uses_more_than(self._memory):
             self._queue.stop("out_of_memory")
             task.terminate(0)
 
-    def _begin(self, order: TaskOrder, command: TaskCommand, supplied: dict[str, str]) -> None:
+    def _start_task(self, order: TaskOrder, command: TaskCommand, staged: dict[str, str]) -> None:
         try:
             os.chdir(command.directory)  # Each time, as the last task may have replaced it.
             if self._prepared is None or self._prepared[0] is not command:
                 self._prepared = None
                 os.umask(command.umask)
-                variables = command.environment | self._own_variables
+                variables = command.environment | self._lease_variables
                 self._prepared = command, find_program(command), variables
             _, program, variables = self._prepared
             variables[b"RACKBANK_TASK"] = b"%d" % order.task
             variables[b"RACKBANK_PROGRESS"] = self._progress.path
-            self._is_watched = command.is_watched
-            if supplied:
-                variables = variables | {k.encode(): v.encode() for k, v in supplied.items()}
+            self._reads_progress = command.is_watched
+            if staged:
+                variables = variables | {k.encode(): v.encode() for k, v in staged.items()}
             self._task = TaskProcess(program, command, variables, self._queue.add_output)
         except (OSError, ValueError, IndexError, OverflowError) as error:
             self._queue.end("not_started", 127, detail=_why_not_started(error))
-        self._watch_at = time.monotonic() + POLL_S
+        self._poll_at = time.monotonic() + POLL_S
 
-    def _end(self, task: TaskProcess) -> None:
+    def _finish_task(self, task: TaskProcess) -> None:
         task.finish()
         self._progress.renew()
         self._task, status = None, task.status
@@ -169,9 +165,10 @@ class Runner:
         usage = time.monotonic() - task.started_at, task.cpu_s, task.peak_bytes
         self._queue.end(outcome, abs(code), usage)
         if self._agent is None:
-            self._leave_at = time.monotonic() + RECONNECT_TIMEOUT_S
+            self._exit_at = time.monotonic() + RECONNECT_TIMEOUT_S
 
-    def _speak(self) -> float:
+    def _send_updates(self) -> float:
+        """Sends what the socket will take. Returns the time at which to call this again."""
         if self._agent is None:
             return _NEVER
         if not self._unsent and (now := time.monotonic()) >= self._queue.updates_due_at():
@@ -182,48 +179,45 @@ class Runner:
         except BlockingIOError:
             pass
         except OSError:
-            self._hang_up()
+            self._disconnect()
         return _NEVER if self._unsent or self._agent is None else self._queue.updates_due_at()
 
     def _wait(self, until: float) -> None:
         task, agent = self._task, self._agent
-        readers: list[Any] = [self._woken, self._listener, *([agent] if agent else [])]
+        readers: list[Any] = [self._wakeup_pipe, self._listener, *([agent] if agent else [])]
         readers += task.pipes if task and not self._queue.is_backed_up else ()
         timeout_s = min(max(0.0, until - time.monotonic()), RECONNECT_TIMEOUT_S)
         writers = [agent] if agent and self._unsent else []
         readable, _, _ = select.select(readers, writers, [], timeout_s)
         for each in readable:
-            if each == self._woken:
-                os.read(self._woken, 4096)
+            if each == self._wakeup_pipe:
+                os.read(self._wakeup_pipe, 4096)
             elif each is self._listener:
-                self._hang_up()
-                self._agent, self._leave_at = self._listener.accept()[0], _NEVER
+                self._disconnect()
+                self._agent, self._exit_at = self._listener.accept()[0], _NEVER
                 self._agent.setblocking(False)
             elif each is self._agent:
-                self._hear(each)
+                self._receive(each)
             elif task and each in task.pipes:
                 task.read(each)
 
-    def _hear(self, agent: Any) -> None:
+    def _receive(self, agent: Any) -> None:
         data = b""
         with contextlib.suppress(OSError):
             data = agent.recv(READ_BYTES)
         if not data:
-            self._hang_up()
+            self._disconnect()
             return
-        self._unpacker.feed(data)
-        for words in self._unpacker:
-            match words:
-                case ("instruct", (epoch, heard, stored, orders, command, repeat, *_)):
-                    known = tuple(map(_order_of, orders))
-                    command = command and TaskCommand(*command[: len(TaskCommand._fields)])
-                    self._queue.instruct(
-                        RunnerInstruction(epoch, heard, stored, known, command, repeat)
-                    )
-                case ("supply", attempt, supplies, *_):
-                    self._queue.on_staged(
-                        attempt, StagingResult(*supplies[: len(StagingResult._fields)])
-                    )
+        self._decoder.feed(data)
+        for message in self._decoder:
+            match message:
+                case ("instruct", (epoch, received, stored, orders, command, repeat, *_)):
+                    orders = tuple(_named(TaskOrder, order) for order in orders)
+                    command = command and _named(TaskCommand, command)
+                    fields = epoch, received, stored, orders, command, repeat
+                    self._queue.instruct(task_queue.RunnerInstruction(*fields))
+                case ("supply", attempt, result, *_):
+                    self._queue.on_staged(attempt, _named(StagingResult, result))
                 case ("evict", grace_s, *_):
                     self._grace_s = grace_s
                     self._queue.evict()
@@ -239,16 +233,19 @@ class Runner:
         self._is_stopping, self._grace_s = True, min(self._grace_s, KILL_GRACE_S)
         self._queue.stop(outcome)
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._agent:
             self._agent.close()
-        self._agent, self._leave_at = None, time.monotonic() + RECONNECT_TIMEOUT_S
-        self._unpacker, self._unsent = child_decoder(), bytearray()
+        self._agent, self._exit_at = None, time.monotonic() + RECONNECT_TIMEOUT_S
+        self._decoder, self._unsent = child_decoder(), bytearray()
 
 
-def _order_of(fields: Any) -> TaskOrder:
-    """Its provision stays a plain tuple, as a runner only hands that back."""
-    return TaskOrder(*fields[: len(TaskOrder._fields)])
+def _named(kind: Any, fields: tuple[Any, ...]) -> Any:
+    """Builds a named tuple, without the trailing fields of a later release.
+
+    Nested tuples, such as an order's staging request, stay plain: a runner only sends those back.
+    """
+    return kind(*fields[: len(kind._fields)])
 
 
 def _why_not_started(error: Exception) -> str:

@@ -1,4 +1,8 @@
-"""One errand in an archive, done as the user, so that the archive's own rules decide."""
+"""The storage proxy: a process that does one operation on remote storage as a job's user.
+
+Running as the user lets the storage's own permissions decide what the job may read and write. A
+proxy also does the two operations in the node's cache that need the user's identity.
+"""
 
 import os
 import shutil
@@ -8,90 +12,90 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from rackbank.agents.children.protocol import AgentConnection
+from rackbank.agents.storage import remote
 from rackbank.agents.storage.backends import remote_storage_for
-from rackbank.agents.storage.remote import (
-    OperationError,
-    RemoteStorage,
-    as_operation_errors,
-    open_regular,
-    read_chunks,
-    read_unchanged,
-)
+from rackbank.agents.storage.remote import OperationError, RemoteStorage, as_operation_errors
 
 _REPLY_TIMEOUT_S = 2
+"""After a timeout, the proxy has this long to report the error before SIGALRM kills it."""
 
 
 class StorageProxy:
-    def __init__(self, agent: socket.socket, terms: dict[str, Any]) -> None:
-        """This much is done with the spawner's privileges."""
-        self._agent, self._terms = AgentConnection(agent), terms
-        self._archive: RemoteStorage | OperationError
+    """Performs the operation named in its spec, and sends the agent the result or the error."""
+
+    def __init__(self, agent: socket.socket, spec: dict[str, Any]) -> None:
+        """Does the part that needs the spawner's privileges: imports, and `chown`."""
+        self._agent, self._spec = AgentConnection(agent), spec
+        self._storage: RemoteStorage | OperationError
         try:
             with as_operation_errors():
-                self._archive = remote_storage_for(terms["source"], terms["timeout_s"])
-                if terms["operation"] == "open_gate":
-                    os.chown(terms["source"], terms["uid"], -1, follow_symlinks=False)
-        except OperationError as refusal:
-            self._archive = refusal
+                self._storage = remote_storage_for(spec["source"], spec["timeout_s"])
+                if spec["operation"] == "claim_folder":
+                    os.chown(spec["source"], spec["uid"], -1, follow_symlinks=False)
+        except OperationError as error:
+            self._storage = error
 
     def run(self) -> None:
         os.environ.clear()
-        os.environ.update(self._terms["environment"])
+        os.environ.update(self._spec["environment"])
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGALRM, _on_timeout)
         try:
             with as_operation_errors():
-                self._be_patient()
-                reply: tuple[object, ...] = "result", self._do()
-        except OperationError as refusal:
-            reply = "error", str(refusal), refusal.is_permanent
+                self._restart_timer()
+                reply: tuple[object, ...] = "result", self._perform()
+        except OperationError as error:
+            reply = "error", str(error), error.is_permanent
         signal.alarm(0)
         self._agent.reply(*reply)
 
-    def _do(self) -> object:
-        archive, terms, source = self._archive, self._terms, self._terms["source"]
-        if isinstance(archive, OperationError):
-            raise archive
-        match terms["operation"]:
-            case "look":
-                return archive.stat(source)
+    def _perform(self) -> object:
+        storage, spec, source = self._storage, self._spec, self._spec["source"]
+        if isinstance(storage, OperationError):
+            raise storage
+        match spec["operation"]:
+            case "stat":
+                return storage.stat(source)
             case "read":
-                extent = terms["start"], terms["length"], terms["stamp"]
-                for piece in read_unchanged(archive, source, *extent):
+                extent = spec["start"], spec["length"], spec["fingerprint"]
+                for chunk in remote.read_unchanged(storage, source, *extent):
                     signal.alarm(0)
-                    self._agent.send("data", piece)
-                    self._be_patient()
+                    self._agent.send("data", chunk)
+                    self._restart_timer()
             case "write":
-                with _open_output(terms["output"]) as file:
-                    archive.write(source, self._paced(file))
-            case "open_gate" if not os.access(source, os.R_OK | os.X_OK):
-                raise OperationError(f"its user can't reach {source}", is_lasting=True)
-            case "clear":
+                with _open_output(spec["output"]) as file:
+                    storage.write(source, self._permitted_chunks(file))
+            case "claim_folder" if not os.access(source, os.R_OK | os.X_OK):
+                raise OperationError(f"its user can't reach {source}", is_permanent=True)
+            case "remove_folder":
                 shutil.rmtree(source, ignore_errors=True)
         return None
 
-    def _paced(self, file: BinaryIO) -> Iterator[bytes]:
-        for piece in read_chunks(file, os.fstat(file.fileno()).st_size):
+    def _permitted_chunks(self, file: BinaryIO) -> Iterator[bytes]:
+        """Waits for the agent's go-ahead before each chunk, so that the agent sets the rate."""
+        for chunk in remote.read_chunks(file, os.fstat(file.fileno()).st_size):
             signal.alarm(0)
-            self._agent.send("ready", len(piece))
+            self._agent.send("ready", len(chunk))
             if not self._agent.receive():
                 raise OperationError("it was given up")
-            self._be_patient()
-            yield piece
+            self._restart_timer()
+            yield chunk
 
-    def _be_patient(self) -> None:
-        """The agent may not signal a user's process, so it must end itself."""
-        signal.setitimer(signal.ITIMER_REAL, self._terms["timeout_s"])
+    def _restart_timer(self) -> None:
+        """The proxy times itself out, since the agent may lack the right to signal it."""
+        signal.setitimer(signal.ITIMER_REAL, self._spec["timeout_s"])
 
 
 def _open_output(path: str) -> BinaryIO:
-    """From then on, new files and folders are as private as this is."""
-    if os.path.islink(path):  # noqa: PTH114  # It may lead to the input, which is taken back.
-        raise OperationError("it left a link at $RACKBANK_OUTPUT, and not a file", is_lasting=True)
+    """Opens a task's output, and sets the umask so that the uploaded file is equally private."""
+    if os.path.islink(path):  # noqa: PTH114  # It may lead to the input, which gets removed.
+        raise OperationError(
+            "it left a link at $RACKBANK_OUTPUT, and not a file", is_permanent=True
+        )
     try:
-        file = open_regular(path)
+        file = remote.open_regular(path)
     except (FileNotFoundError, OperationError):
-        raise OperationError("it left no file at $RACKBANK_OUTPUT", is_lasting=True) from None
+        raise OperationError("it left no file at $RACKBANK_OUTPUT", is_permanent=True) from None
     denied = ~os.fstat(file.fileno()).st_mode & 0o066
     os.umask(denied | (denied & 0o044) >> 2)
     return file

@@ -1,6 +1,7 @@
-"""All the processes beneath a runner, wherever they have tried to go.
+"""One task's processes: starting them, reading their output, measuring them and killing them.
 
-One task's processes: their start, their output, their limits and their end.
+The runner uses this module. A task's processes are all the runner's descendants, found through
+/proc, so a task can't escape by changing its session or process group.
 """
 
 import contextlib
@@ -22,14 +23,14 @@ _LIBC = ctypes.CDLL(None)
 KILL_GRACE_S = 3.0
 """From SIGTERM to SIGKILL, for a task that is cancelled or out of time."""
 TAIL_BYTES = 16 << 10
-"""Of each stream beyond the limit, this much of the end is kept too, as errors come last."""
+"""Beyond the output limit, this much of each stream's end is kept too, as errors come last."""
 _READ_BYTES = 64 << 10
 _DEFAULT_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 def become_subreaper() -> None:
-    """So that a daemon that forks twice is still a descendant."""
+    """Makes orphans reparent to this process, so that a daemonized one is still a descendant."""
     if sys.platform == "linux":
         _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
@@ -45,7 +46,7 @@ def read_kernel_file(path: str) -> bytes:
 
 
 def descendants() -> dict[int, int]:
-    """Each with its resident bytes."""
+    """The resident bytes of each descendant of this process, by pid."""
     children: dict[int, list[tuple[int, int]]] = {}
     for pid in _pids():
         with contextlib.suppress(OSError, IndexError):
@@ -61,7 +62,11 @@ def descendants() -> dict[int, int]:
 
 
 def uses_more_than(limit: int) -> bool:
-    """A page that several share counts once. That is slow to find out, so it is asked last."""
+    """Whether the descendants use more than `limit` bytes of memory.
+
+    A shared page counts once. That figure (PSS) is slow to read, so the resident sum is tried
+    first.
+    """
     resident = descendants()
     if sum(resident.values()) <= limit:
         return False
@@ -75,7 +80,7 @@ def uses_more_than(limit: int) -> bool:
 
 
 def kill_session(leader: int) -> None:
-    """For what a runner that was killed has left, where no cgroup holds that."""
+    """Kills what a dead runner has left behind, on a node where the lease has no cgroup."""
     for pid in _pids():
         with contextlib.suppress(OSError):
             if os.getsid(pid) == leader:
@@ -83,7 +88,7 @@ def kill_session(leader: int) -> None:
 
 
 def signal_descendants(group: int, number: int) -> None:
-    """Once each. Without /proc, only the task's own process group can be found."""
+    """Signals each descendant once. Without /proc, it reaches only the process group `group`."""
     pids = descendants()
     for pid in pids if sys.platform == "linux" else [-group]:
         with contextlib.suppress(OSError):
@@ -91,6 +96,7 @@ def signal_descendants(group: int, number: int) -> None:
 
 
 def count_oom_kills(path: str | None) -> int:
+    """The count of OOM kills in a cgroup's `memory.events` or `memory.oom_control`, or else 0."""
     with contextlib.suppress(OSError, ValueError):
         if path:
             words = read_kernel_file(path).split()
@@ -99,7 +105,7 @@ def count_oom_kills(path: str | None) -> int:
 
 
 def find_program(command: TaskCommand) -> bytes:
-    """As `execvp` would, but by the task's own PATH. Raises `OSError`."""
+    """Finds the program as `execvp` would, but on the task's own PATH. Raises `OSError`."""
     name = command.argv[0]
     if b"/" in name:
         return name
@@ -111,15 +117,17 @@ def find_program(command: TaskCommand) -> bytes:
 
 
 class TaskProcess:
+    """A running task: its main process, its output pipes, its deadlines and its resource usage."""
+
     def __init__(
         self,
         program: bytes,
         command: TaskCommand,
         environment: dict[bytes, bytes],
-        printed: Callable[[int, bytes], None],
+        on_output: Callable[[int, bytes], None],
     ) -> None:
-        """Raises `OSError` if it can't be started."""
-        self._printed, self._room = printed, TASK_OUTPUT_BYTES_MAX
+        """Starts the task, or raises `OSError`. `on_output` gets a stream (1 or 2) and data."""
+        self._on_output, self._output_bytes_left = on_output, TASK_OUTPUT_BYTES_MAX
         self._tails: dict[int, bytes] = {}
         self.started_at = time.monotonic()
         self.time_out_at = self.started_at + (command.time_limit_s or float("inf"))
@@ -150,13 +158,14 @@ class TaskProcess:
             del self.pipes[pipe]
             os.close(pipe)
             return
-        if kept := data[: self._room]:
-            self._room -= len(kept)
-            self._printed(stream, kept)
+        if kept := data[: self._output_bytes_left]:
+            self._output_bytes_left -= len(kept)
+            self._on_output(stream, kept)
         if len(kept) < len(data):
             self._tails[stream] = (self._tails.get(stream, b"") + data[len(kept) :])[-TAIL_BYTES:]
 
     def terminate(self, grace_s: float) -> None:
+        """Sends SIGTERM once, and sets `kill_at`, when the runner is to send SIGKILL."""
         if self.kill_at == float("inf") and grace_s:
             signal_descendants(self._pid, signal.SIGTERM)
         self.kill_at = min(self.kill_at, time.monotonic() + grace_s)
@@ -165,7 +174,7 @@ class TaskProcess:
         signal_descendants(self._pid, signal.SIGKILL)
 
     def reap(self) -> bool:
-        """Whether all its processes have gone."""
+        """Collects the processes that have exited. Returns whether none is left."""
         while True:
             try:
                 pid, status, usage = os.wait4(-1, os.WNOHANG)
@@ -179,7 +188,7 @@ class TaskProcess:
                 self.status = status
 
     def finish(self) -> None:
-        """A stranger may still hold a pipe, so this doesn't wait for the end of one."""
+        """Drains the pipes without waiting for their end, as an unrelated process may hold one."""
         for pipe in list(self.pipes):
             os.set_blocking(pipe, False)
             with contextlib.suppress(BlockingIOError):
@@ -188,9 +197,9 @@ class TaskProcess:
         self.close()
         if self._tails:
             limit = TASK_OUTPUT_BYTES_MAX >> 20
-            self._printed(2, b"rackbank: output beyond %dM is dropped, but for its end\n" % limit)
+            self._on_output(2, b"rackbank: output beyond %dM is dropped, but for its end\n" % limit)
         for stream, tail in self._tails.items():
-            self._printed(stream, tail)
+            self._on_output(stream, tail)
 
     def close(self) -> None:
         for pipe in self.pipes:

@@ -1,1 +1,4 @@
-"""Runs tasks, and stores jobs. Only the switch is loaded until jobs are on."""
+"""The scheduler's real I/O: running tasks, staging their files, and storing jobs.
+
+Start at `service.py`. An agent imports only `loader.py` until the policy enables jobs.
+"""

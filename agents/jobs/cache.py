@@ -1,13 +1,13 @@
-"""The cache on a node's disk. All of it blocks.
+"""The files of a node's cache of inputs, and the folders through which tasks reach them.
 
-    files/NAME, NAME.json      a copy, and what it is of. Only the agent can enter this folder.
-    files/NAME.part            one that is on its way
-    open/UID/                  a gate, which only that user can enter
-    open/UID/HANDOUT/FILE      a hard link to a copy, for one attempt
-    open/UID/HANDOUT.out/      that attempt's output, and whatever it leaves beside that
+    files/NAME, NAME.json      a cached file and its metadata. Only the agent can enter files/.
+    files/NAME.part            a file that is being downloaded
+    open/UID/                  a user's folder, which only that user can enter
+    open/UID/ATTEMPT/FILE      a task folder, with a hard link to one attempt's input
+    open/UID/ATTEMPT.out/      that attempt's output, and anything that it leaves beside that
 
-A gate is its user's to tamper with. So nothing in one is reached through a link, or removed by a
-walk.
+Users can tamper with their folders. So the agent follows no symbolic link in a user's folder, and
+removes nothing there recursively. scheduling/staging/cache.py decides what is cached.
 """
 
 import contextlib
@@ -28,16 +28,16 @@ from rackbank.common.errors import BadInput
 from rackbank.common.serialization import as_dict
 from rackbank.scheduling.staging.cache import CachedFile
 
-TRUSTED_S = 600.0
-"""A copy that seems untouched is checked again only after this long."""
-_HANDOUT = re.compile(r"([0-9a-f]+-[0-9]+)(\.out)?")
-_HANDOUT_MODE = 0o755
+VERIFIED_S = 600.0
+"""The checksum of a file that seems untouched is verified again only after this long."""
+_TASK_FOLDER = re.compile(r"([0-9a-f]+-[0-9]+)(\.out)?")
+_TASK_FOLDER_MODE = 0o755
 _OUTPUT = "output"
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class PartialFile:
-    """Nothing is synced, as every copy is checked before its first use after a start."""
+    """A download in progress. It isn't synced, as every file is verified again after a restart."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.length, self.checksum = path, 0, 0
@@ -55,145 +55,153 @@ class PartialFile:
 
 
 class CacheFolder:
+    """A member's `cache/` folder. All methods block."""
+
     def __init__(self, folder: Path) -> None:
-        self._folder, self._files, self._open = folder, folder / "files", folder / "open"
-        self._trusted: dict[str, tuple[tuple[int, int], float]] = {}
+        self._folder, self._files, self._users = folder, folder / "files", folder / "open"
+        self._verified: dict[str, tuple[tuple[int, int], float]] = {}
 
     def load_files(self) -> tuple[CachedFile, ...]:
-        """Those of an earlier start, the oldest first. Whatever else is there is removed."""
+        """The files that were cached before the restart, oldest first. Removes all others."""
         found = []
         for path in self._files.glob("*.json"):
             with contextlib.suppress(OSError, BadInput):
-                copy, status = json_files.load(path, CachedFile), path.with_suffix("").stat()
-                if (copy.name, copy.length) == (path.stem, status.st_size):
-                    found.append((status.st_mtime, copy))
-        kept = {name for _, copy in found for name in (copy.name, f"{copy.name}.json")}
+                cached, status = json_files.load(path, CachedFile), path.with_suffix("").stat()
+                if (cached.name, cached.length) == (path.stem, status.st_size):
+                    found.append((status.st_mtime, cached))
+        kept = {name for _, cached in found for name in (cached.name, f"{cached.name}.json")}
         for path in self._files.glob("*"):
             if path.name not in kept:
                 with contextlib.suppress(OSError):
                     path.unlink()
-        return tuple(copy for _, copy in sorted(found, key=lambda each: each[0]))
+        return tuple(cached for _, cached in sorted(found, key=lambda each: each[0]))
 
     def task_folders(self) -> tuple[tuple[int, str], ...]:
-        found = (
-            (path.parent.name, _HANDOUT.fullmatch(path.name)) for path in self._open.glob("*/*")
-        )
-        return tuple({(int(uid), name[1]): None for uid, name in found if name and uid.isdecimal()})
+        """The uid and name of each task folder that exists."""
+        found = {
+            (int(path.parent.name), name[1]): None
+            for path in self._users.glob("*/*")
+            if (name := _TASK_FOLDER.fullmatch(path.name)) and path.parent.name.isdecimal()
+        }
+        return tuple(found)
 
-    def create_partial(self, copy: CachedFile) -> PartialFile:
+    def create_partial(self, cached: CachedFile) -> PartialFile:
         self._make_folders()
-        return PartialFile(self._files / f"{copy.name}.part")
+        return PartialFile(self._files / f"{cached.name}.part")
 
-    def commit(self, draft: PartialFile, copy: CachedFile) -> CachedFile:
-        copy, path = replace(copy, checksum=draft.checksum), self._files / copy.name
-        draft.file.close()
-        draft.path.chmod(0o444)
-        path.with_suffix(".json").write_text(
-            json.dumps({"format": json_files.FORMAT, **as_dict(copy)})
-        )
-        draft.path.rename(path)
-        self._trusted[copy.name] = self._state_of(copy), time.monotonic()
-        return copy
+    def commit(self, partial: PartialFile, cached: CachedFile) -> CachedFile:
+        """Gives a complete download its final name. Returns the file with its checksum."""
+        cached, path = replace(cached, checksum=partial.checksum), self._files / cached.name
+        partial.file.close()
+        partial.path.chmod(0o444)
+        metadata = {"format": json_files.FORMAT, **as_dict(cached)}
+        path.with_suffix(".json").write_text(json.dumps(metadata))
+        partial.path.rename(path)
+        self._verified[cached.name] = self._size_and_mtime(cached), time.monotonic()
+        return cached
 
-    def path_of(self, copy: CachedFile) -> Path:
-        return self._files / copy.name
+    def path_of(self, cached: CachedFile) -> Path:
+        return self._files / cached.name
 
-    def is_intact(self, copy: CachedFile) -> bool:
+    def is_intact(self, cached: CachedFile) -> bool:
         try:
-            state, checksum = self._state_of(copy), 0
-            known, since = self._trusted.get(copy.name, (None, -math.inf))
-            if state == known and time.monotonic() - since < TRUSTED_S:
+            state, checksum = self._size_and_mtime(cached), 0
+            known, since = self._verified.get(cached.name, (None, -math.inf))
+            if state == known and time.monotonic() - since < VERIFIED_S:
                 return True
-            with self.path_of(copy).open("rb", buffering=0) as file:
-                for piece in read_chunks(file, copy.length):
-                    checksum = zlib.crc32(piece, checksum)
+            with self.path_of(cached).open("rb", buffering=0) as file:
+                for chunk in read_chunks(file, cached.length):
+                    checksum = zlib.crc32(chunk, checksum)
         except OSError:
             return False
-        if is_sound := (state[0], checksum) == (copy.length, copy.checksum):
-            self._trusted[copy.name] = state, time.monotonic()
-        return is_sound
+        if is_intact := (state[0], checksum) == (cached.length, cached.checksum):
+            self._verified[cached.name] = state, time.monotonic()
+        return is_intact
 
-    def remove(self, copy: CachedFile) -> None:
-        self._trusted.pop(copy.name, None)
-        for name in (f"{copy.name}.json", copy.name):
+    def remove(self, cached: CachedFile) -> None:
+        self._verified.pop(cached.name, None)
+        for name in (f"{cached.name}.json", cached.name):
             (self._files / name).unlink(missing_ok=True)
 
     def user_folder(self, uid: int) -> Path:
-        return self._open / str(uid)
+        return self._users / str(uid)
 
     def make_user_folder(self, uid: int) -> bool:
-        """Says whether it is the user's already."""
+        """Creates the folder if it is missing. Returns whether the user already owns it."""
         self._make_folders()
         self.user_folder(uid).mkdir(0o700, exist_ok=True)
         return self.user_folder(uid).stat().st_uid == uid
 
-    def output_path(self, uid: int, handout: str) -> Path:
-        return self.user_folder(uid) / f"{handout}.out" / _OUTPUT
+    def output_path(self, uid: int, attempt: str) -> Path:
+        return self.user_folder(uid) / f"{attempt}.out" / _OUTPUT
 
-    def make_output_folder(self, uid: int, handout: str) -> Path:
-        """The agent may have no right to give a folder away, and the gate keeps others out."""
-        output = self.output_path(uid, handout)
-        with _entered(self.user_folder(uid)) as gate:
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(output.parent.name, _HANDOUT_MODE, dir_fd=gate)
-            with _entered(output.parent.name, gate) as folder:
-                if _is_ours(folder):
-                    os.fchmod(folder, 0o777)
+    def make_output_folder(self, uid: int, attempt: str) -> Path:
+        """The folder is open to all, as `chown` may be forbidden. Its parent keeps others out."""
+        output = self.output_path(uid, attempt)
+        with self._made(uid, output.parent.name) as folder:
+            if _is_ours(folder):
+                os.fchmod(folder, 0o777)
         return output
 
-    def link_input(self, uid: int, handout: str, copy: CachedFile, file_name: str) -> Path:
-        """After a restart it is done again, while the task may be reading."""
-        with _entered(self.user_folder(uid)) as gate:
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(handout, _HANDOUT_MODE, dir_fd=gate)
-            with _entered(handout, gate) as folder:
-                if not _is_ours(folder):
-                    raise PermissionError(0, "its folder has been replaced")
-                os.fchmod(folder, _HANDOUT_MODE)  # Whatever the umask.
-                os.link(self.path_of(copy), draft := os.urandom(8).hex(), dst_dir_fd=folder)
-                os.rename(draft, file_name, src_dir_fd=folder, dst_dir_fd=folder)
-                with contextlib.suppress(FileNotFoundError):  # It stays if both were one file.
-                    os.unlink(draft, dir_fd=folder)
-        return self.user_folder(uid) / handout / file_name
+    def link_input(self, uid: int, attempt: str, cached: CachedFile, file_name: str) -> Path:
+        """Links atomically, since a restarted agent does this again while the task is reading."""
+        with self._made(uid, attempt) as folder:
+            if not _is_ours(folder):
+                raise PermissionError(0, "its folder has been replaced")
+            os.fchmod(folder, _TASK_FOLDER_MODE)  # Whatever the umask.
+            os.link(self.path_of(cached), temp := os.urandom(8).hex(), dst_dir_fd=folder)
+            os.rename(temp, file_name, src_dir_fd=folder, dst_dir_fd=folder)
+            with contextlib.suppress(FileNotFoundError):  # Rename keeps it if both were one file.
+                os.unlink(temp, dir_fd=folder)
+        return self.user_folder(uid) / attempt / file_name
 
-    def clean_task_folder(self, uid: int, handout: str, *, output_too: bool) -> list[Path]:
-        """Returns what only the user should remove."""
-        names = [handout, f"{handout}.out"] if output_too else [handout]
-        with contextlib.suppress(OSError), _entered(self.user_folder(uid)) as gate:
-            with contextlib.suppress(OSError), _entered(handout, gate) as folder:
+    def clean_task_folder(self, uid: int, attempt: str, *, remove_output: bool) -> list[Path]:
+        """Removes what the agent safely can. Returns the paths that only the user may remove."""
+        names = [attempt, f"{attempt}.out"] if remove_output else [attempt]
+        with contextlib.suppress(OSError), _opened(self.user_folder(uid)) as parent:
+            with contextlib.suppress(OSError), _opened(attempt, parent) as folder:
                 if _is_ours(folder):
                     for name in os.listdir(folder):  # noqa: PTH208  # It is a descriptor.
                         os.unlink(name, dir_fd=folder)
-                    os.rmdir(handout, dir_fd=gate)
+                    os.rmdir(attempt, dir_fd=parent)
             for name in names[1:]:
-                with contextlib.suppress(OSError), _entered(name, gate) as folder:
+                with contextlib.suppress(OSError), _opened(name, parent) as folder:
                     with contextlib.suppress(FileNotFoundError):
                         os.unlink(_OUTPUT, dir_fd=folder)
-                    os.rmdir(name, dir_fd=gate)
+                    os.rmdir(name, dir_fd=parent)
             for name in names:
                 with contextlib.suppress(OSError):
-                    os.unlink(name, dir_fd=gate)
+                    os.unlink(name, dir_fd=parent)
         return [path for name in names if os.path.lexists(path := self.user_folder(uid) / name)]
 
-    def _state_of(self, copy: CachedFile) -> tuple[int, int]:
-        status = self.path_of(copy).stat()
+    @contextlib.contextmanager
+    def _made(self, uid: int, name: str) -> Iterator[int]:
+        """A descriptor of a folder in the user's folder, which is created if it is missing."""
+        with _opened(self.user_folder(uid)) as parent:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(name, _TASK_FOLDER_MODE, dir_fd=parent)
+            with _opened(name, parent) as folder:
+                yield folder
+
+    def _size_and_mtime(self, cached: CachedFile) -> tuple[int, int]:
+        status = self.path_of(cached).stat()
         return status.st_size, status.st_mtime_ns
 
     def _make_folders(self) -> None:
-        for folder, mode in ((self._folder, 0o711), (self._files, 0o700), (self._open, 0o711)):
+        for folder, mode in ((self._folder, 0o711), (self._files, 0o700), (self._users, 0o711)):
             folder.mkdir(mode, exist_ok=True)
             folder.chmod(mode)
 
 
 def _is_ours(folder: int) -> bool:
-    """A user can move into a gate only a folder that they may write in."""
+    """Whether the agent made this folder. A user can move in only one that they can write to."""
     status = os.fstat(folder)
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 @contextlib.contextmanager
-def _entered(folder: Path | str, within: int | None = None) -> Iterator[int]:
-    descriptor = os.open(folder, _FOLDER, dir_fd=within)
+def _opened(folder: Path | str, within: int | None = None) -> Iterator[int]:
+    descriptor = os.open(folder, _FOLDER_FLAGS, dir_fd=within)
     try:
         yield descriptor
     finally:

@@ -14,8 +14,8 @@ import msgpack
 import trio
 
 from rackbank.agents.children.protocol import READ_BYTES, agent_decoder, encode
-from rackbank.agents.jobs.errors import IoRequestError
 from rackbank.agents.network.connections import CONNECTION_ERRORS
+from rackbank.agents.storage.remote import OperationError
 from rackbank.scheduling.leases.messages import User
 
 _SPAWN_TIMEOUT_S = 30.0
@@ -51,7 +51,7 @@ class ChildConnection:
         return message
 
     async def result(self) -> Any:
-        """The value in the child's reply. Raises `IoRequestError` if the child replies with an error."""
+        """The value in the child's reply. An error reply raises `OperationError`."""
         return result_in(await self.receive())
 
 
@@ -60,7 +60,7 @@ def result_in(reply: object) -> Any:
         case ("result", value, *_):
             return value
         case ("error", str(text), is_permanent, *_):
-            raise IoRequestError(text, is_lasting=bool(is_permanent))
+            raise OperationError(text, is_permanent=bool(is_permanent))
     raise EOFError
 
 
@@ -89,7 +89,7 @@ class Spawner:
 
     def __init__(self, label: str, *, by_systemd: bool) -> None:
         self._label, self._by_systemd = label, by_systemd
-        self._turn = trio.Lock()
+        self._lock = trio.Lock()
         self._connection: ChildConnection | None = None
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -112,28 +112,26 @@ class Spawner:
         self._connection = ChildConnection(stream_of(ours))
         return self._connection
 
-    async def spawn(self, user: User, terms: dict[str, object], given: socket.socket) -> int:
-        """The pid of a child that runs as that user, and has the socket. Raises `OSError`."""
-        terms = {"uid": user.uid, "gid": user.gid, "gids": user.gids, **terms}
-        async with self._turn:
+    async def spawn(self, user: User, spec: dict[str, object], child_socket: socket.socket) -> int:
+        """Forks a child that runs as `user`, and returns its pid. Raises `OSError`."""
+        spec = {"uid": user.uid, "gid": user.gid, "gids": user.gids, **spec}
+        async with self._lock:
             if self._process and self._process.poll() is not None:
-                self.close()  # It keeps no state, so another will do.
+                self.close()  # A spawner keeps no state, so a new one will do.
             reason = "the spawner ended; see the agent's log"
             # Shielded, or the next caller would get this reply.
             with trio.move_on_after(_SPAWN_TIMEOUT_S, shield=True):
                 try:
                     connection = self._connection or self.start()
-                    await connection.send("spawn", terms, passed=given)
+                    await connection.send("spawn", spec, passed=child_socket)
                     return int(await connection.result())
-                except IoRequestError as failure:
-                    reason = failure.failure.text
-                except CONNECTION_ERRORS as error:
+                except (OperationError, *CONNECTION_ERRORS) as error:
                     reason = str(error) or reason
-            self.close()  # It may have forked, so the socket must never be offered again.
+            self.close()  # The fork may have happened, so the request must not be retried.
             raise OSError(reason)
 
     def close(self) -> None:
-        """It ends with its input. Runners go on."""
+        """Closes the spawner's input, which makes it exit. Its children keep running."""
         if self._connection:
             self._connection.stream.socket.close()
         if self._process:

@@ -1,12 +1,12 @@
-"""What one lease has on this machine: its cgroups, its socket, and a file that names them.
+"""What a lease has on this machine: its cgroups, its files, and its first process.
 
-    leases/ID.json     the booking and its cgroups, so that a restarted agent finds them
-    leases/ID.sock     its runner listens here, once that is inside the cgroups
+The first process is a runner or a VM's launcher. A restarted agent finds it through two files:
 
-A lease's cgroup lies beneath its class's, and has the memory limit. On v1, memory is a hierarchy of
-its own, where the lease has one more folder.
+    leases/ID.json     the request that created the lease, and the lease's cgroups
+    leases/ID.sock     the process's socket, which gets this name once it is inside the cgroups
 
-Starts a lease's first process in its cgroups, as its user, and clears up afterwards.
+A lease's cgroup lies beneath its class's cgroup, and has the memory limit. On cgroup v1, memory is
+a separate hierarchy, in which the lease has a second cgroup.
 """
 
 import contextlib
@@ -37,19 +37,20 @@ from rackbank.hierarchy.events import WorkArrived
 from rackbank.scheduling.leases.messages import CreateLease
 
 _PREFIX = "lease-"
-_CLEARING_S = 10.0
-_MOVES_MAX = 20
-
-_DESCRIPTORS = 65536
+_CLEAR_TIMEOUT_S = 10.0
+_MOVE_ATTEMPTS = 20
+_DESCRIPTORS_MAX = 65536
 
 
 @serialized_as(grant="booking")
 @dataclass(frozen=True)
 class LeaseCgroups:
+    """A lease and its cgroups, as stored in `leases/ID.json`. `cgroup` is None without cgroups."""
+
     grant: CreateLease
     cgroup: Cgroup | None = None
     memory: str | None = None
-    """The folder with its memory limit. Without one, its runner watches that itself."""
+    """The cgroup folder that has the memory limit. Without one, the runner enforces the limit."""
 
     @property
     def oom_file(self) -> str | None:
@@ -68,7 +69,7 @@ class LeaseCgroups:
         if not (self.memory and self.cgroup):
             return
         limits = {"max": limit, "swap.max": 0}
-        if self.cgroup.version == 1:  # The second must never be below the first.
+        if self.cgroup.version == 1:  # The limit with swap must never be below the one without.
             is_growing = limit > int(read(f"{self.memory}/memory.limit_in_bytes"))
             names = ["limit_in_bytes", "memsw.limit_in_bytes"][:: -1 if is_growing else 1]
             limits = dict.fromkeys(names, limit)
@@ -83,7 +84,7 @@ class LeaseCgroups:
             write(f"{self.memory}/cgroup.procs", pid)
 
     def remove(self) -> bool:
-        """Kills whatever is left. Says whether all has gone."""
+        """Removes the cgroups, or else kills their processes. Returns whether they are gone."""
         if self.cgroup and not self.cgroup.remove():
             kill_all(self.cgroup)
             return False
@@ -94,7 +95,7 @@ class LeaseCgroups:
 
 
 class LeaseFolder:
-    """A member's `leases/`. It makes each lease's cgroups, and stores their names."""
+    """A member's `leases/` folder. It creates each lease's cgroups, and stores their paths."""
 
     def __init__(self, state: StateFolder) -> None:
         self.path = state.path / LEASES
@@ -103,7 +104,7 @@ class LeaseFolder:
         self._memory_v1 = _memory_v1(self.home) if self.home else None
 
     def memory_bound(self) -> float:
-        """The tightest limit of the cgroups above."""
+        """The lowest memory limit of the cgroups that contain this member's leases, in bytes."""
         start = self._memory_v1 or (self.home and self.home.cgroup.cpu)
         name, bound = "memory.limit_in_bytes" if self._memory_v1 else "memory.max", math.inf
         for folder in (Path(start), *Path(start).parents) if start else ():
@@ -114,30 +115,30 @@ class LeaseFolder:
     def socket(self, lease: str) -> Path:
         return self.path / f"{lease}.sock"
 
-    def open(self, booking: CreateLease) -> LeaseCgroups:
-        """Its class must have a cgroup. It blocks."""
-        lease, cgroups = booking.lease, LeaseCgroups(booking)
+    def open(self, grant: CreateLease) -> LeaseCgroups:
+        """Creates a lease's file and cgroups. The class's cgroup must exist. This blocks."""
+        lease, cgroups = grant.lease, LeaseCgroups(grant)
         if self.home:
             name = _PREFIX + lease.id
             cgroup = self.home.work.child(class_cgroup_name(lease.service_class)).child(name)
             memory = self._memory_v1 and f"{self._memory_v1}/{self.label}-{name}"
-            if cgroup.version == 2 and _pass_memory_down(self.home, cgroup.parent()):
+            if cgroup.version == 2 and _enable_memory_v2(self.home, cgroup.parent()):
                 memory = cgroup.cpu
-            cgroups = LeaseCgroups(booking, cgroup, memory)
+            cgroups = LeaseCgroups(grant, cgroup, memory)
         self.save(cgroups)
         cgroups.create()
         return cgroups
 
     def save(self, cgroups: LeaseCgroups) -> None:
-        """Not synced, as no lease outlives a power cut."""
+        """The file isn't synced, since no lease survives a power cut."""
         self.path.mkdir(0o700, exist_ok=True)
-        draft = self.path / f"{cgroups.grant.lease.id}.draft"
-        draft.write_text(json.dumps({"format": json_files.FORMAT, **as_dict(cgroups)}))
-        draft.replace(draft.with_suffix(".json"))
+        temp = self.path / f"{cgroups.grant.lease.id}.draft"
+        temp.write_text(json.dumps({"format": json_files.FORMAT, **as_dict(cgroups)}))
+        temp.replace(temp.with_suffix(".json"))
 
 
 def stored_leases(folder: Path) -> Iterator[LeaseCgroups]:
-    """Only while no agent is making one: it removes what a killed agent left half made."""
+    """The leases in the folder. Half-made ones are removed, so no agent may be creating one."""
     for path in list(folder.glob("*.*")):
         if not path.with_suffix(".json").exists():
             remove_lease_files(folder, path.stem)
@@ -147,7 +148,7 @@ def stored_leases(folder: Path) -> Iterator[LeaseCgroups]:
         except json_files.CorruptFile:
             remove_lease_files(folder, path.stem)
             continue
-        # The names are checked, since a damaged file must not lead to another's processes.
+        # The names are checked, since a damaged file must not get other processes killed.
         folders = [*(cgroups.cgroup.folders if cgroups.cgroup else ()), cgroups.memory]
         if all(str(each).endswith(_PREFIX + path.stem) for each in folders if each):
             yield cgroups
@@ -160,8 +161,8 @@ def remove_lease_files(folder: Path, lease: str) -> None:
 
 
 def clear_leases(state: Path) -> None:
-    """Kills their tasks. Only a dev cluster's are ever cleared."""
-    deadline = time.monotonic() + _CLEARING_S
+    """Kills and removes all of a member's leases. Only dev clusters use this."""
+    deadline = time.monotonic() + _CLEAR_TIMEOUT_S
     for cgroups in stored_leases(state / LEASES):
         while not cgroups.remove() and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -169,6 +170,7 @@ def clear_leases(state: Path) -> None:
 
 
 def _memory_v1(home: HomeCgroup) -> str | None:
+    """The folder for leases in cgroup v1's memory hierarchy, if there is a writable one."""
     with contextlib.suppress(Failure):
         path = f"/system.slice/{Path(home.cgroup.cpu).name}" if home.is_scope else None
         if (folder := find_folders(path=path).get("memory")) and os.access(folder, os.W_OK):
@@ -176,18 +178,22 @@ def _memory_v1(home: HomeCgroup) -> str | None:
     return None
 
 
-def _pass_memory_down(home: HomeCgroup, service_class: Cgroup) -> bool:
+def _enable_memory_v2(home: HomeCgroup, service_class: Cgroup) -> bool:
+    """Enables the memory controller beneath a class's cgroup. Returns whether that worked.
+
+    On v2 such a cgroup can't have processes of its own, so those are first moved to a child cgroup.
+    """
     if "memory" in read(f"{service_class.cpu}/cgroup.subtree_control").split():
         return True
     if "memory" not in read(f"{home.cgroup.cpu}/cgroup.controllers").split():
         return False
     for cgroup in (home.cgroup, home.work):
         write(f"{cgroup.cpu}/cgroup.subtree_control", "+memory")
-    (entrance := service_class.child(EXEC_CGROUP)).create()
-    for _ in range(_MOVES_MAX):  # They may be forking meanwhile.
+    (exec_cgroup := service_class.child(EXEC_CGROUP)).create()
+    for _ in range(_MOVE_ATTEMPTS):  # The processes may be forking meanwhile.
         for pid in service_class.pids():
             with contextlib.suppress(ProcessLookupError):
-                entrance.add(pid)
+                exec_cgroup.add(pid)
         with contextlib.suppress(OSError):
             write(f"{service_class.cpu}/cgroup.subtree_control", "+memory")
             return True
@@ -196,59 +202,63 @@ def _pass_memory_down(home: HomeCgroup, service_class: Cgroup) -> bool:
 
 @dataclass(eq=False)
 class LeaseProcess:
+    """A lease's first process: a runner, or a VM's launcher."""
+
     grant: CreateLease
     cgroups: LeaseCgroups | None = None
     pid: int | None = None
-    """Unknown after the agent's restart."""
+    """None if the process was started before the agent's last restart."""
 
 
 class LeaseProcesses:
+    """Starts each lease's first process in its cgroups and as its user, and cleans up after it."""
+
     def __init__(
         self,
         leases: LeaseFolder,
         spawner: Spawner,
         enforcer: Enforcer | None,
         pinned: frozenset[int] | None,
-        tell_member: Callable[[WorkArrived], None],
+        notify_member: Callable[[WorkArrived], None],
     ) -> None:
         self.leases, self._spawner, self._enforcer = leases, spawner, enforcer
-        self._pinned, self._tell_member = pinned, tell_member
+        self._pinned, self._notify_member = pinned, notify_member
         self._descriptors = _allow_more_descriptors()
         if enforcer:
             with contextlib.suppress(OSError):  # The first lease will try again, and say why.
                 spawner.start()
 
-    async def start(self, process: LeaseProcess, terms: Mapping[str, object]) -> None:
-        """The process is given a socket to listen on. Raises `OSError`."""
+    async def start(self, process: LeaseProcess, spec: Mapping[str, object]) -> None:
+        """Spawns the process with a listening socket, for `connect`. Raises `OSError`."""
         assert self._enforcer, "a member without CPUs has no room for a lease"
         lease, user = process.grant.lease, process.grant.user
         self._enforcer.prepare(lease.service_class)
-        self._tell_member(WorkArrived(lease.service_class))
+        self._notify_member(WorkArrived(lease.service_class))
         cgroups = process.cgroups = self.leases.open(process.grant)
-        all_terms = {
+        full_spec = {
             "pinned": sorted(self._pinned or ()),
             "descriptors": self._descriptors,
             "memory": lease.size.memory,
             "oom_file": cgroups.oom_file,
-            **terms,
+            **spec,
         }
-        draft = self.leases.socket(lease.id).with_suffix(".new")
-        with socket.socket(socket.AF_UNIX) as listener, short_path(draft) as address:
+        temp = self.leases.socket(lease.id).with_suffix(".new")
+        with socket.socket(socket.AF_UNIX) as listener, short_path(temp) as address:
             listener.bind(address)
             listener.listen(4)
-            pid = process.pid = await self._spawner.spawn(user, all_terms, listener)
+            pid = process.pid = await self._spawner.spawn(user, full_spec, listener)
         if cgroups.cgroup:
             await trio.to_thread.run_sync(cgroups.add, pid)
         else:
             await self._enforcer.add(lease.service_class, pid)
-        draft.rename(self.leases.socket(lease.id))
+        temp.rename(self.leases.socket(lease.id))
 
     async def connect(self, process: LeaseProcess) -> trio.SocketStream:
         with short_path(self.leases.socket(process.grant.lease.id)) as address:
             return await trio.open_unix_socket(address)
 
     async def clean_up(self, process: LeaseProcess) -> None:
-        """Returns once its last process has gone."""
+        """Kills the lease's processes, waits until they are gone, and removes its files."""
         if cgroups := process.cgroups:
             if process.pid and not cgroups.cgroup:
                 await trio.to_thread.run_sync(kill_session, process.pid)
@@ -259,9 +269,9 @@ class LeaseProcesses:
 
 
 def _allow_more_descriptors() -> int:
-    """For links and runners. Returns the limit as it was, which is what tasks get."""
+    """Raises the agent's file limit, for links and runners. Returns the old one, for tasks."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
-        wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+        wanted = _DESCRIPTORS_MAX if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS_MAX)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     return soft

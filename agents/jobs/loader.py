@@ -1,6 +1,7 @@
-"""Starts the job service once it is needed, so that a cluster without jobs pays nothing for it."""
+"""Imports and starts the job service on demand, so that a cluster without jobs doesn't load it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import trio
@@ -27,31 +28,29 @@ def _load() -> "type[JobService]":
     return JobService
 
 
+@dataclass(eq=False)
 class JobServiceLoader:
-    def __init__(
-        self,
-        options: AgentOptions,
-        member: Member,
-        state: StateFolder,
-        enforcer: Enforcer | None,
-        endpoint: Endpoint,
-    ) -> None:
-        self._options, self._member, self._state = options, member, state
-        self._enforcer, self._endpoint = enforcer, endpoint
-        self._service: JobService | None = None
-        self._loaded: trio.Event | None = None
+    """The daemon's handle on the `JobService`, which may not have been started yet."""
 
-    def attach(self, nursery: trio.Nursery, tell_member: Callable[[Event], None]) -> None:
-        """Jobs from before they were turned off can still be read and cancelled."""
-        self._nursery, self._tell_member = nursery, tell_member
-        has_history = any((self._state.path / n).exists() for n in (JOBS, LEASES, CACHE, VMS))
-        if self._options.dev_uid is not None or has_history or self._is_enabled():
+    options: AgentOptions
+    member: Member
+    state: StateFolder
+    enforcer: Enforcer | None
+    endpoint: Endpoint
+    _service: "JobService | None" = None
+    _loaded: trio.Event | None = None
+
+    def attach(self, nursery: trio.Nursery, notify_member: Callable[[Event], None]) -> None:
+        """Starts the service if jobs are enabled, or once were: old jobs must stay manageable."""
+        self._nursery, self._notify_member = nursery, notify_member
+        has_history = any((self.state.path / n).exists() for n in (JOBS, LEASES, CACHE, VMS))
+        if self.options.dev_uid is not None or has_history or self._is_enabled():
             self._start()
 
     def start_if_enabled(self) -> None:
         if self._service is None and self._loaded is None and self._is_enabled():
             self._loaded = trio.Event()
-            self._nursery.start_soon(self._start_soon, self._loaded)
+            self._nursery.start_soon(self._load_and_start, self._loaded)
 
     async def serve(self, caller: Caller, body: object) -> dict[str, object]:
         self.start_if_enabled()
@@ -69,21 +68,14 @@ class JobServiceLoader:
             self._service.close()
 
     def _is_enabled(self) -> bool:
-        return bool(self._member.documents.policy.jobs.enabled)
+        return bool(self.member.documents.policy.jobs.enabled)
 
-    async def _start_soon(self, loaded: trio.Event) -> None:
-        # Loading takes about a period, for which a manager must not fall silent.
+    async def _load_and_start(self, loaded: trio.Event) -> None:
+        # Importing takes about a period, and a manager must keep answering meanwhile.
         await trio.to_thread.run_sync(_load)
         self._start()
         loaded.set()
 
     def _start(self) -> None:
-        self._service = _load()(
-            self._options,
-            self._member,
-            self._state,
-            self._enforcer,
-            self._endpoint,
-            self._nursery,
-            self._tell_member,
-        )
+        parts = self.options, self.member, self.state, self.enforcer, self.endpoint
+        self._service = _load()(*parts, self._nursery, self._notify_member)

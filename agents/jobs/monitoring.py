@@ -1,7 +1,4 @@
-"""Measures how full this machine's CPUs, memory, disks and network port are, for its prices.
-
-Checks whether this node is fit to take new work.
-"""
+"""Monitors this node for the scheduler: its load, which sets its prices, and its health."""
 
 import contextlib
 import os
@@ -23,11 +20,11 @@ from rackbank.scheduling.staging.prices import MEASURE_S, Utilization, contended
 from rackbank.scheduling.staging.transfers import TransferThrottle
 
 IDLE_MEASURE_S = 2.0
-"""Between measurements, while nothing is being moved."""
-_FULL_QUEUE = 2.0
-"""Runnable threads for each CPU. One each is what a busy node should have."""
-_FRAMING = 1.1
-"""A byte of a transfer takes at most this many on a wire or a disk."""
+"""The time between measurements while no file is being transferred."""
+_RUNNABLE_PER_CPU_MAX = 2.0
+"""The CPUs count as full at this many runnable threads each. A busy node should have one."""
+_FRAMING_FACTOR = 1.1
+"""A byte of a transfer takes at most this many bytes on the network or on a disk."""
 
 CHECK_S = 5.0
 CHECK_TIMEOUT_S = 30.0
@@ -36,43 +33,48 @@ _SHOWN_BYTES_MAX = 200
 
 
 class _Counter(NamedTuple):
+    """The running totals of one disk, or of one direction of the network interface."""
+
     busy_s: float
-    moved: int
+    moved_bytes: int
 
 
 class LoadMonitor:
+    """Measures how full the CPUs, the memory, the busiest disk and the network interface are."""
+
     def __init__(self, host: str, staging: StagingDriver) -> None:
         self._staging = staging
-        self._port, self._port_rate = _port_of(host)
-        self._at, self._background = time.monotonic(), 0
+        self._interface, self._interface_rate = _interface_of(host)
+        self._measured_at, self._background_bytes = time.monotonic(), 0
         self._counters: dict[tuple[str, str], _Counter] = {}
 
     async def run(
-        self, traffic: TransferThrottle, tell: Callable[[UtilizationMeasured], None]
+        self, throttle: TransferThrottle, handle: Callable[[UtilizationMeasured], None]
     ) -> None:
         while True:
             await trio.sleep(MEASURE_S)
-            if traffic.is_quiet:
+            if throttle.is_quiet:
                 self._staging.has_work = trio.Event()
                 with trio.move_on_after(IDLE_MEASURE_S - MEASURE_S):
                     await self._staging.has_work.wait()
             with contextlib.suppress(OSError, psutil.Error, NotImplementedError):
-                tell(UtilizationMeasured(self._measure()))
+                handle(UtilizationMeasured(self._measure()))
 
     def _measure(self) -> Utilization:
         earlier, self._counters = self._counters, self._count()
-        then, self._at = self._at, time.monotonic()
-        before, self._background = self._background, self._staging.background_bytes
-        fullest = {"disk": 0.0, "network": 0.0}
+        then, self._measured_at = self._measured_at, time.monotonic()
+        before, self._background_bytes = self._background_bytes, self._staging.background_bytes
+        busiest = {"disk": 0.0, "network": 0.0}
         for key, now in self._counters.items():
-            was = earlier.get(key, now)
-            usage = (now.busy_s - was.busy_s) / (self._at - then)
-            background = _FRAMING * (self._background - before)
-            usage = contended_utilization(usage, max(0, now.moved - was.moved), background)
-            fullest[key[0]] = max(fullest[key[0]], usage)
+            last = earlier.get(key, now)
+            usage = (now.busy_s - last.busy_s) / (self._measured_at - then)
+            background = _FRAMING_FACTOR * (self._background_bytes - before)
+            moved_bytes = max(0, now.moved_bytes - last.moved_bytes)
+            usage = contended_utilization(usage, moved_bytes, background)
+            busiest[key[0]] = max(busiest[key[0]], usage)
         memory = psutil.virtual_memory()
-        cpu = _runnable() / (_FULL_QUEUE * (os.cpu_count() or 1))
-        return Utilization(cpu, 1 - memory.available / memory.total, **fullest)
+        cpu = _runnable() / (_RUNNABLE_PER_CPU_MAX * (os.cpu_count() or 1))
+        return Utilization(cpu, 1 - memory.available / memory.total, **busiest)
 
     def _count(self) -> dict[tuple[str, str], _Counter]:
         counters = {
@@ -81,14 +83,16 @@ class LoadMonitor:
             )
             for name, disk in psutil.disk_io_counters(perdisk=True, nowrap=False).items()
         }
-        if self._port_rate and (port := psutil.net_io_counters(pernic=True).get(self._port)):
-            for way, moved in (("in", port.bytes_recv), ("out", port.bytes_sent)):
-                counters["network", way] = _Counter(moved / self._port_rate, moved)
+        if self._interface_rate and (
+            interface := psutil.net_io_counters(pernic=True).get(self._interface)
+        ):
+            for direction, moved in (("in", interface.bytes_recv), ("out", interface.bytes_sent)):
+                counters["network", direction] = _Counter(moved / self._interface_rate, moved)
         return counters
 
 
-def _port_of(host: str) -> tuple[str, float]:
-    """Its name, and its bytes a second; 0 where it doesn't say, as a virtual one may not."""
+def _interface_of(host: str) -> tuple[str, float]:
+    """The name and bytes per second of the address's interface. A virtual one may report 0."""
     with contextlib.suppress(OSError, KeyError):
         for name, addresses in psutil.net_if_addrs().items():
             if any(each.address == host for each in addresses):
@@ -97,7 +101,7 @@ def _port_of(host: str) -> tuple[str, float]:
 
 
 def _runnable() -> float:
-    """But for the agent itself. The load average would take a minute to follow."""
+    """The runnable threads, apart from the agent. The load average would lag by a minute."""
     try:
         return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]) - 1
     except OSError:
@@ -105,21 +109,23 @@ def _runnable() -> float:
 
 
 async def run_health_checks(
-    state: Path, program: Path | None, tell: Callable[[HealthChecked], None]
+    state: Path, program: Path | None, handle: Callable[[HealthChecked], None]
 ) -> None:
+    """Reports regularly why the node is unfit for new work, or "" if it is fit."""
     while True:
-        tell(HealthChecked(_disk_fault(state) or (await _fault_of(program) if program else "")))
+        problem = _disk_problem(state) or (await _run_check_program(program) if program else "")
+        handle(HealthChecked(problem))
         await trio.sleep(CHECK_S)
 
 
-def _disk_fault(state: Path) -> str:
+def _disk_problem(state: Path) -> str:
     try:
         return "its disk is nearly full" if shutil.disk_usage(state).free < FREE_BYTES_MIN else ""
     except OSError as error:
         return f"its state folder can't be read: {error.strerror}"
 
 
-async def _fault_of(program: Path) -> str:
+async def _run_check_program(program: Path) -> str:
     try:
         with tempfile.TemporaryFile() as output:
             process = await trio.lowlevel.open_process(
@@ -136,10 +142,10 @@ async def _fault_of(program: Path) -> str:
                 if (code := process.poll()) is None:
                     with contextlib.suppress(OSError):
                         os.killpg(process.pid, signal.SIGKILL)
-            said = os.pread(output.fileno(), _SHOWN_BYTES_MAX, 0).decode(errors="replace")
+            printed = os.pread(output.fileno(), _SHOWN_BYTES_MAX, 0).decode(errors="replace")
     except OSError as error:
         return f"its health check couldn't run: {error.strerror}"
     if code is None:
         return f"its health check took over {CHECK_TIMEOUT_S:g} s"
-    line = said.strip().partition("\n")[0] or f"it exited with {code}"
+    line = printed.strip().partition("\n")[0] or f"it exited with {code}"
     return f"its health check failed: {line}" if code else ""

@@ -1,7 +1,7 @@
-"""The jobs and VMs that a member holds, on its disk. Only the agent's own user can read them.
+"""The files in which a member stores its replicas of jobs and VMs. Only the agent can read them.
 
-jobs/ID.job        msgpack of the format, now 1, and the record; replaced whole
-jobs/ID.journal    entries, as scheduling/jobs/journal.py has them
+jobs/ID.job        the format's version (1) and the job's record, in msgpack; replaced whole
+jobs/ID.journal    the job's journal, encoded by scheduling/jobs/journal.py
 vms/ID.json        a VM's record, and the last term that this member has promised
 """
 
@@ -30,26 +30,28 @@ _sync = getattr(os, "fdatasync", os.fsync)
 
 
 class RecordFiles:
+    """Loads the files at start-up, and performs `DoDiskIo` effects in order, in a thread."""
+
     def __init__(self, state: Path) -> None:
-        self._folder, self._vms = state / JOBS, state / VMS
+        self._jobs, self._vms = state / JOBS, state / VMS
         self._queue: list[events.DoDiskIo] = []
         self._has_work = trio.Event()
 
     def load_jobs(self) -> tuple[events.StoredJob, ...]:
-        found = (self._load(path) for path in sorted(self._folder.glob("*.job")))
+        found = (self._load(path) for path in sorted(self._jobs.glob("*.job")))
         return tuple(each for each in found if each)
 
     def remove_leftovers(self) -> None:
         """Removes what a crash left of a record that was being saved or erased."""
-        for folder in (self._folder, self._vms):
+        for folder in (self._jobs, self._vms):
             remove_temp_files(folder)
-        for path in self._folder.glob("*.journal"):
+        for path in self._jobs.glob("*.journal"):
             if not any(path.with_suffix(each).exists() for each in (".job", ".damaged")):
                 with contextlib.suppress(OSError):
                     path.unlink()
 
     def load_vms(self) -> tuple[StoredVm, ...]:
-        """The root gives back a record that is damaged."""
+        """A damaged record is set aside, and the root sends this member another copy."""
         found = []
         for path in sorted(self._vms.glob("*.json")):
             try:
@@ -58,53 +60,53 @@ class RecordFiles:
                 json_files.set_aside(path)
         return tuple(found)
 
-    def queue(self, use: events.DoDiskIo) -> None:
-        self._queue.append(use)
+    def queue(self, effect: events.DoDiskIo) -> None:
+        self._queue.append(effect)
         self._has_work.set()
 
     async def run(self, handle: Callable[..., None]) -> None:
-        def do_all(batch: list[events.DoDiskIo]) -> list[events.IoCompleted]:
-            return [events.IoCompleted(use.id, self.perform(use.request)) for use in batch]
+        def perform_all(batch: list[events.DoDiskIo]) -> list[events.IoCompleted]:
+            return [events.IoCompleted(effect.id, self.perform(effect.request)) for effect in batch]
 
         while True:
             await self._has_work.wait()
             batch, self._queue, self._has_work = self._queue, [], trio.Event()
-            handle(*await trio.to_thread.run_sync(do_all, batch))
+            handle(*await trio.to_thread.run_sync(perform_all, batch))
 
-    def perform(self, work: events.DiskIo) -> bytes | None:
-        """It blocks."""
+    def perform(self, request: events.DiskIo) -> bytes | None:
+        """Returns the bytes read, b"" after a write, or None after an error. This blocks."""
         try:
-            match work:
+            match request:
                 case events.WriteJournal():
-                    self._write(work)
+                    self._write(request)
                 case events.ReadJournal():
-                    with self._journal(work.job).open("rb", buffering=0) as file:
-                        return os.pread(file.fileno(), work.count, work.offset)
+                    with self._journal(request.job).open("rb", buffering=0) as file:
+                        return os.pread(file.fileno(), request.count, request.offset)
                 case events.SaveJob():
-                    self._save(work.record)
+                    self._save(request.record)
                 case events.EraseJob():
-                    self._journal(work.job).with_suffix(".job").unlink(missing_ok=True)
-                    self._journal(work.job).unlink(missing_ok=True)
-                case events.SaveVm(papers):
+                    self._journal(request.job).with_suffix(".job").unlink(missing_ok=True)
+                    self._journal(request.job).unlink(missing_ok=True)
+                case events.SaveVm(stored):
                     self._vms.mkdir(0o700, exist_ok=True)
-                    json_files.save(self._vms / f"{papers.vm.id}.json", as_dict(papers), 0o600)
+                    json_files.save(self._vms / f"{stored.vm.id}.json", as_dict(stored), 0o600)
                 case events.EraseVm():
-                    (self._vms / f"{work.id}.json").unlink(missing_ok=True)
+                    (self._vms / f"{request.id}.json").unlink(missing_ok=True)
                 case _:
-                    assert_never(work)
+                    assert_never(request)
         except OSError as error:
             log.warning("storing_failed", what="a record", reason=str(error))
             return None
         return b""
 
     def _journal(self, job: str) -> Path:
-        return self._folder / f"{job}.journal"
+        return self._jobs / f"{job}.journal"
 
     def _save(self, record: JobRecord) -> None:
         path = self._journal(record.job.id)
-        self._folder.mkdir(0o700, exist_ok=True)
-        # Made first, so that the folder's one sync serves for both.
-        # One that a damaged record has left is no part of this.
+        self._jobs.mkdir(0o700, exist_ok=True)
+        # The journal is created first, so that one sync of the folder covers both files.
+        # A journal without a record was left by a damaged job, and is emptied.
         is_new = not path.with_suffix(".job").exists()
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC * is_new, 0o600))
         content = msgpack.packb({"format": json_files.FORMAT, "record": as_dict(record)})
@@ -128,16 +130,15 @@ class RecordFiles:
             json_files.check_format(content["format"], path)
             record = _RECORD.validate_python(content["record"])
             if record.final:
-                return events.StoredJob(
-                    record, record.epoch_starts, self._journal(path.stem).stat().st_size
-                )
+                length = self._journal(path.stem).stat().st_size
+                return events.StoredJob(record, record.epoch_starts, length)
             return self._scan(record)
         except (OSError, ValueError, TypeError, KeyError):
             json_files.set_aside(path)
             return None
 
     def _scan(self, record: JobRecord) -> events.StoredJob:
-        """An entry that a crash cut short was never acknowledged, and is written over."""
+        """A last entry that a crash cut short was never acknowledged, and gets overwritten."""
         starts, length = list[tuple[int, int]](), 0
         with self._journal(record.job.id).open("rb") as file:
             while data := journal.whole_entries(

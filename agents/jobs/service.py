@@ -1,4 +1,4 @@
-"""The scheduler's Trio driver. Like the daemon, it decides nothing."""
+"""The job service: the Trio driver of the scheduler, which decides nothing itself."""
 
 import base64
 import itertools
@@ -38,28 +38,31 @@ from rackbank.common.rpc import Problem
 from rackbank.hierarchy.events import Event, InventoryChanged, Log, TimerFired, WakeAt
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.local import LocalReply
-from rackbank.scheduling import events, links, local_requests
+from rackbank.scheduling import events
 from rackbank.scheduling.leases.messages import CreateLease, NodeSpec, User
+from rackbank.scheduling.links import LINK_MESSAGES, PEER_REPLIES, PEER_REQUESTS
+from rackbank.scheduling.local_requests import USER_REQUESTS, CreateVm, OpenSession, SubmitJob
 from rackbank.scheduling.resources import NO_RESOURCES, Resources, millicores_of
 from rackbank.scheduling.scheduler import Scheduler
 from rackbank.topology.address import split_address
 
 LEASED_MEMORY_FRACTION = 0.9
-"""The rest is for the system."""
+"""The default part of a node's memory that leases can have. The rest is for the system."""
 CACHE_DISK_FRACTION = 0.1
 
 
 def prepare_codecs() -> None:
-    for codec in (
-        links.LINK_MESSAGES,
-        links.PEER_REQUESTS,
-        links.PEER_REPLIES,
-        local_requests.USER_REQUESTS,
-    ):
+    for codec in (LINK_MESSAGES, PEER_REQUESTS, PEER_REPLIES, USER_REQUESTS):
         codec.prepare()
 
 
 class JobService:
+    """Feeds events to the `Scheduler`, and passes each effect to the driver that performs it.
+
+    The daemon has one `JobService` once jobs are enabled. At start-up the service recovers the
+    leases, jobs, VMs and cached files that it finds in the state folder.
+    """
+
     def __init__(
         self,
         options: AgentOptions,
@@ -68,68 +71,65 @@ class JobService:
         enforcer: Enforcer | None,
         endpoint: Endpoint,
         nursery: trio.Nursery,
-        tell_member: Callable[[Event], None],
+        notify_member: Callable[[Event], None],
     ) -> None:
         self._events: deque[events.SchedulerEvent] = deque()
         self._inventory_changes: deque[InventoryChanged] = deque()
         self._ids = itertools.count()
-        self._answers: dict[int, Callable[[LocalReply | Problem], None]] = {}
+        self._repliers: dict[int, Callable[[LocalReply | Problem], None]] = {}
         self._wake_at, self._timer = math.inf, trio.CancelScope()
-        self._exchanges, self._tell_member, self._nursery = endpoint.tcp, tell_member, nursery
+        self._tcp, self._notify_member, self._nursery = endpoint.tcp, notify_member, nursery
         self._records = RecordFiles(state.path)
         self._links = Links(endpoint.tcp, nursery, self._on_payloads)
         leases = LeaseFolder(state)
         is_under_systemd = bool(leases.home and leases.home.is_scope)
         self._spawner = Spawner(leases.label, by_systemd=is_under_systemd)
-        processes = LeaseProcesses(leases, self._spawner, enforcer, options.pinned, tell_member)
+        processes = LeaseProcesses(leases, self._spawner, enforcer, options.pinned, notify_member)
         self._runners = RunnerDriver(processes, nursery, self.handle)
-        store, peers = CacheFolder(state.path.absolute() / CACHE), PeerTransfers(endpoint.tcp)
-        self._staging = StagingDriver(store, self._spawner, peers, nursery, self.handle)
+        cache, peers = CacheFolder(state.path.absolute() / CACHE), PeerTransfers(endpoint.tcp)
+        self._staging = StagingDriver(cache, self._spawner, peers, nursery, self.handle)
         host = split_address(member.info.address)[0]
-        site = VmHost(member.info.name, host, str(options.cluster.absolute()))
-        self._vms = VmDriver(site, processes, self._spawner, peers, nursery, self.handle)
+        vm_host = VmHost(member.info.name, host, str(options.cluster.absolute()))
+        self._vms = VmDriver(vm_host, processes, self._spawner, peers, nursery, self.handle)
         self._solver = SolverDriver(nursery, self.handle)
-        supply = _supply(options, enforcer, leases, state.path)
-        self._scheduler = Scheduler(member, supply, random.SystemRandom(), options.dev_uid)
+        node_spec = _node_spec(options, enforcer, leases, state.path)
+        self._scheduler = Scheduler(member, node_spec, random.SystemRandom(), options.dev_uid)
         self.lease_table = self._scheduler.lease_table
-        log.info("jobs_on", leases_up_to=str(supply.capacity))
+        log.info("jobs_on", leases_up_to=str(node_spec.capacity))
         wall_offset_s = time.time() - time.monotonic()
         self._records.remove_leftovers()
-        found = (
-            self._recover(leases),
-            self._records.load_jobs(),
-            store.load_files(),
-            store.task_folders(),
-        )
-        self.handle(events.SchedulerStarted(wall_offset_s, *found, self._records.load_vms()))
-        gauge = LoadMonitor(host, self._staging)
-        nursery.start_soon(gauge.run, self._scheduler.stager.throttle, self.handle)
-        nursery.start_soon(self._keep_time)
+        records = self._recover(leases), self._records.load_jobs()
+        cached, vms = (cache.load_files(), cache.task_folders()), self._records.load_vms()
+        self.handle(events.SchedulerStarted(wall_offset_s, *records, *cached, vms))
+        load_monitor = LoadMonitor(host, self._staging)
+        nursery.start_soon(load_monitor.run, self._scheduler.stager.throttle, self.handle)
+        nursery.start_soon(self._run_timer)
         nursery.start_soon(self._records.run, self.handle)
         nursery.start_soon(run_health_checks, state.path, options.health_check, self.handle)
 
     def close(self) -> None:
         self._spawner.close()
 
-    def handle(self, *happened: events.SchedulerEvent) -> None:
-        self._events += happened
+    def handle(self, *new_events: events.SchedulerEvent) -> None:
+        self._events += new_events
         while self._events:
             for effect in self._scheduler.handle(time.monotonic(), self._events.popleft()):
                 self._perform(effect)
 
     async def serve(self, caller: Caller, body: object) -> dict[str, object]:
-        """Commands and output are bytes, so they cross the socket's JSON as msgpack, in base 64."""
+        """Answers a local user's request about jobs, leases or VMs.
+
+        Commands and their output are bytes, so they cross the socket's JSON as msgpack in base 64.
+        """
         try:
-            request = local_requests.USER_REQUESTS.decode(base64.b64decode(str(body)))
+            request = USER_REQUESTS.decode(base64.b64decode(str(body)))
         except (Malformed, ValueError):
             raise Failure("this agent doesn't know that request; upgrade it") from None
         user = User(caller.uid, caller.gid)
-        if isinstance(
-            request, local_requests.SubmitJob | local_requests.OpenSession | local_requests.CreateVm
-        ):
+        if isinstance(request, SubmitJob | OpenSession | CreateVm):
             user = await trio.to_thread.run_sync(_user_of, caller)
         sender, receiver = trio.open_memory_channel[LocalReply | Problem](1)
-        self._answers[request_id := next(self._ids)] = sender.send_nowait
+        self._repliers[request_id := next(self._ids)] = sender.send_nowait
         self.handle(events.UserRequestReceived(request_id, user, request))
         if isinstance(reply := await receiver.receive(), Problem):
             raise reply.as_error()
@@ -147,9 +147,7 @@ class JobService:
             return
         match effect:
             case events.SendMessages():
-                self._links.send(
-                    effect.address, [*map(links.LINK_MESSAGES.encode, effect.messages)]
-                )
+                self._links.send(effect.address, [*map(LINK_MESSAGES.encode, effect.messages)])
             case events.DoDiskIo():
                 self._records.queue(effect)
             case events.DoStagingIo():
@@ -158,14 +156,14 @@ class JobService:
                 self._vms.begin(effect)
             case InventoryChanged():
                 self._inventory_changes.append(effect)
-                self._nursery.start_soon(self._announce)
+                self._nursery.start_soon(self._pass_inventory_change)
             case events.SolvePlacement():
                 self._solver.begin(effect)
             case WakeAt():
                 self._wake_at = effect.at
                 self._timer.deadline = trio.current_time() + (effect.at - time.monotonic())
             case events.ReplyToUser():
-                self._answers.pop(effect.id)(effect.reply)
+                self._repliers.pop(effect.id)(effect.reply)
             case Log():
                 (log.warning if effect.warning else log.info)(effect.event, **effect.fields)
             case _:
@@ -175,35 +173,34 @@ class JobService:
         messages = []
         for payload in payloads:
             try:
-                messages.append(links.LINK_MESSAGES.decode(payload))
-            except Malformed as fault:
-                self._exchanges.record_drop(fault, address)
+                messages.append(LINK_MESSAGES.decode(payload))
+            except Malformed as error:
+                self._tcp.record_drop(error, address)
         self.handle(events.MessagesReceived(address, messages))
 
-    async def _announce(self) -> None:
-        """Not at once, as the member may have yet to start. Tasks start in any order."""
-        self._tell_member(self._inventory_changes.popleft())
+    async def _pass_inventory_change(self) -> None:
+        """Deferred, as the member may not have started. The queue keeps changes in order."""
+        self._notify_member(self._inventory_changes.popleft())
 
-    async def _keep_time(self) -> None:
+    async def _run_timer(self) -> None:
         while True:
             with trio.move_on_after(max(0.0, self._wake_at - time.monotonic())) as self._timer:
                 await trio.sleep_forever()
             self.handle(TimerFired())
 
 
-def _supply(
+def _node_spec(
     options: AgentOptions, enforcer: Enforcer | None, leases: LeaseFolder, state: Path
 ) -> NodeSpec:
+    """What this node offers to leases. A member without an enforcer has no CPUs."""
     if enforcer is None:
         return NodeSpec(NO_RESOURCES)
-    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    part = min(1.0, enforcer.cpus / (os.cpu_count() or 1))
-    memory = options.memory or int(
-        LEASED_MEMORY_FRACTION * min(part * machine, leases.memory_bound())
-    )
+    machine_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    fraction = min(1.0, enforcer.cpus / (os.cpu_count() or 1))
+    available = min(fraction * machine_bytes, leases.memory_bound())
+    memory = options.memory or int(LEASED_MEMORY_FRACTION * available)
     capacity = Resources(millicores_of(enforcer.cpus), memory >> 20 << 20)
-    cache = options.cache_size
-    if cache is None:
+    if (cache := options.cache_size) is None:
         cache = int(CACHE_DISK_FRACTION * shutil.disk_usage(state).total)
     return NodeSpec(capacity, options.node_labels, os.geteuid() or None, cache)
 

@@ -1,4 +1,4 @@
-"""Has placement solved in a process of its own, so that the root goes on answering meanwhile."""
+"""Solves placement problems in a child process, so that the root keeps answering meanwhile."""
 
 import contextlib
 import importlib.util
@@ -11,45 +11,47 @@ from collections.abc import Callable
 import trio
 
 from rackbank.agents.jobs.children import ChildConnection, stream_of
-from rackbank.agents.jobs.errors import IoRequestError
 from rackbank.agents.network.connections import CONNECTION_ERRORS
+from rackbank.agents.storage.remote import OperationError
 from rackbank.scheduling.events import PlacementSolved, SolvePlacement
 from rackbank.scheduling.placement.problem import PlacementSolution
 from rackbank.scheduling.placement.solvers import NO_SOLVER
 
 IDLE_S = 600.0
-"""After this long it is let go, with the memory that its libraries take."""
+"""An idle solver process is stopped after this long, to free its libraries' memory."""
 _SOLUTION_BYTES_MAX = 256 << 20
 
 
 class SolverDriver:
+    """Performs `SolvePlacement` effects, one at a time, and starts the process when needed."""
+
     def __init__(self, nursery: trio.Nursery, handle: Callable[[PlacementSolved], None]) -> None:
         self._handle = handle
-        self._next: SolvePlacement | None = None
-        self._has_next = trio.Event()
+        self._pending: SolvePlacement | None = None
+        self._has_pending = trio.Event()
         self._solving = trio.CancelScope()
         nursery.start_soon(self._run)
 
     def begin(self, solve: SolvePlacement) -> None:
-        """Nobody waits for an earlier one any more."""
-        self._next = solve
-        self._has_next.set()
+        """Abandons any earlier problem, which the scheduler no longer waits for."""
+        self._pending = solve
+        self._has_pending.set()
         self._solving.cancel()
 
     async def _run(self) -> None:
         while True:
-            await self._has_next.wait()
-            why = NO_SOLVER
+            await self._has_pending.wait()
+            reason = NO_SOLVER
             if importlib.util.find_spec("ortools"):
-                why = ""
+                reason = ""
                 try:
-                    await self._keep_a_process()
+                    await self._run_process()
                 except CONNECTION_ERRORS as error:
-                    why = f"the solver's process failed: {str(error) or 'it ended'}"
-            if why and self._next:
-                self._answer(why)
+                    reason = f"the solver's process failed: {str(error) or 'it ended'}"
+            if reason and self._pending:
+                self._complete(reason)
 
-    async def _keep_a_process(self) -> None:
+    async def _run_process(self) -> None:
         ours, theirs = socket.socketpair()
         async with stream_of(ours) as stream:
             with theirs:
@@ -61,28 +63,28 @@ class SolverDriver:
                     start_new_session=True,
                 )
             try:
-                await self._converse(ChildConnection(stream, bytes_max=_SOLUTION_BYTES_MAX))
+                await self._solve_pending(ChildConnection(stream, bytes_max=_SOLUTION_BYTES_MAX))
             finally:
                 with contextlib.suppress(OSError), trio.CancelScope(shield=True):
                     process.kill()
                     await process.wait()
 
-    async def _converse(self, solver: ChildConnection) -> None:
+    async def _solve_pending(self, solver: ChildConnection) -> None:
         solution: PlacementSolution | str
-        while self._next:
+        while self._pending:
             with trio.CancelScope() as self._solving:
-                await solver.send("solve", self._next.problem)
+                await solver.send("solve", self._pending.problem)
                 try:
                     solution = PlacementSolution(*map(list, await solver.result()))
-                except IoRequestError as failure:
-                    solution = failure.failure.text
+                except OperationError as error:
+                    solution = str(error)
             if self._solving.cancel_called:
                 return
-            self._answer(solution)
+            self._complete(solution)
             with trio.move_on_after(IDLE_S):
-                await self._has_next.wait()
+                await self._has_pending.wait()
 
-    def _answer(self, solution: PlacementSolution | str) -> None:
-        assert self._next
-        solve, self._next, self._has_next = self._next, None, trio.Event()
+    def _complete(self, solution: PlacementSolution | str) -> None:
+        assert self._pending
+        solve, self._pending, self._has_pending = self._pending, None, trio.Event()
         self._handle(PlacementSolved(solve.id, solution))

@@ -1,6 +1,7 @@
-"""The agent's end of each proxy: a process of the user's that does one errand in an archive.
+"""Performs the I/O of staging: downloading inputs, giving them to tasks, and uploading outputs.
 
-Takes each chore, and answers it. What may block is done in a thread or by a proxy.
+scheduling/staging/ decides what to transfer. Disk I/O runs in threads, and remote storage is opened
+only by storage proxies, which run as the job's user.
 """
 
 import contextlib
@@ -8,6 +9,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from functools import partial
+from pathlib import Path
 from typing import assert_never
 
 import trio
@@ -15,249 +17,247 @@ from trio.to_thread import run_sync
 
 from rackbank.agents.jobs.cache import CacheFolder
 from rackbank.agents.jobs.children import ChildConnection, ProxyPool, Spawner, result_in
-from rackbank.agents.jobs.errors import IoRequestError
 from rackbank.agents.jobs.peers import PeerTransfers, RateLimiter, Sink
-from rackbank.agents.storage.remote import CHUNK_BYTES
+from rackbank.agents.storage.remote import CHUNK_BYTES, OperationError
+from rackbank.common.aliases import Json
 from rackbank.scheduling.events import DoStagingIo, IoCompleted
 from rackbank.scheduling.leases.messages import User
 from rackbank.scheduling.staging import io_requests
 from rackbank.scheduling.staging.cache import CachedFile
 from rackbank.scheduling.staging.io_requests import IoFailure
+from rackbank.scheduling.staging.messages import Credentials
 
 PROXIES_PER_USER_MAX = 128
 _GRACE_S = 1.0
-"""A proxy that can still say why it gave up is let do so."""
-_LOCAL_S = 30.0
-
+"""The agent waits this much longer than a proxy, so that the proxy can report its own timeout."""
+_CACHE_TIMEOUT_S = 30.0
 _BATCH_BYTES = 1 << 20
 _DISK_THREADS = 8
-"""Of their own, so that a slow disk holds up nothing else that the agent does in threads."""
+"""A separate pool, so that a slow disk holds up none of the agent's other threads."""
 _CORRUPT = "its copy fails its checksum"
 
 
 class StorageProxies:
-    """Each method raises `IoRequestError`."""
+    """Performs each operation in a new storage proxy. Every method raises `OperationError`."""
 
     def __init__(self, spawner: Spawner) -> None:
         self._pool = ProxyPool(spawner, PROXIES_PER_USER_MAX)
 
-    async def stat(self, inspect: io_requests.StatSource) -> io_requests.SourceStat:
-        user, access = inspect.credentials.user, inspect.credentials.access
-        async with self._call(user, access, "look", inspect.source, inspect.timeout_s) as call:
-            return io_requests.SourceStat(*await call.result())
+    async def stat(self, request: io_requests.StatSource) -> io_requests.SourceStat:
+        spec = {"operation": "stat", "source": request.source}
+        async with self._start(request.credentials, request.timeout_s, spec) as proxy:
+            return io_requests.SourceStat(*await proxy.result())
 
     async def read(
-        self, origin: io_requests.FromSource, length: int, patience_s: float, sink: Sink
+        self, origin: io_requests.FromSource, length: int, timeout_s: float, sink: Sink
     ) -> None:
-        user, access = origin.credentials.user, origin.credentials.access
-        terms = {"start": origin.start, "length": length, "stamp": origin.fingerprint}
-        async with self._call(user, access, "read", origin.source, patience_s, **terms) as call:
+        spec = {"operation": "read", "source": origin.source, "fingerprint": origin.fingerprint}
+        extent = {"start": origin.start, "length": length}
+        async with self._start(origin.credentials, timeout_s, spec | extent) as proxy:
             while True:
-                match await call.receive():
+                match await proxy.receive():
                     case ("data", bytes(chunk)):
                         await sink(chunk)
                     case reply:
                         result_in(reply)
                         return
 
-    async def write(self, write: io_requests.Upload, output: str, pacer: RateLimiter) -> None:
-        reader = write.credentials
-        async with self._call(
-            reader.user, reader.access, "write", write.target, write.timeout_s, output=output
-        ) as call:
+    async def write(self, upload: io_requests.Upload, output: Path, limiter: RateLimiter) -> None:
+        spec = {"operation": "write", "source": upload.target, "output": str(output)}
+        async with self._start(upload.credentials, upload.timeout_s, spec) as proxy:
             while True:
-                match await call.receive():
+                match await proxy.receive():
                     case ("ready", int(count)) if 0 < count <= CHUNK_BYTES:
-                        await call.send("continue")
-                        await pacer.consume(count)
+                        await proxy.send("continue")
+                        await limiter.consume(count)
                     case reply:
                         result_in(reply)
                         return
 
-    async def do_locally(self, user: User, errand: str, path: str) -> None:
-        async with self._call(user, {}, errand, path, _LOCAL_S) as call:
-            await call.result()
+    async def in_cache(self, user: User, operation: str, path: Path) -> None:
+        """Performs "claim_folder" or "remove_folder" on a folder in the node's cache."""
+        spec = {"operation": operation, "source": str(path)}
+        async with self._start(Credentials(user, ""), _CACHE_TIMEOUT_S, spec) as proxy:
+            await proxy.result()
 
     @contextlib.asynccontextmanager
-    async def _call(
-        self,
-        user: User,
-        access: dict[str, str],
-        errand: str,
-        source: str,
-        patience_s: float,
-        **more: object,
+    async def _start(
+        self, credentials: Credentials, timeout_s: float, spec: Json
     ) -> AsyncIterator[ChildConnection]:
-        terms = {"role": "storage_proxy", "operation": errand, "source": source, **more}
-        terms |= {"timeout_s": patience_s, "environment": access}
+        spec |= {"role": "storage_proxy", "timeout_s": timeout_s, "environment": credentials.access}
         try:
-            async with self._pool.start(user, terms, patience_s + _GRACE_S) as proxy:
+            async with self._pool.start(credentials.user, spec, timeout_s + _GRACE_S) as proxy:
                 yield proxy
         except trio.TooSlowError:
-            raise IoRequestError("it didn't answer in time") from None
+            raise OperationError("it didn't answer in time") from None
         except (EOFError, trio.BrokenResourceError):
-            raise IoRequestError("the process that had opened it ended") from None
+            raise OperationError("the process that had opened it ended") from None
 
 
 class StagingDriver:
+    """Performs each `DoStagingIo` effect in a Trio task, and answers it with `IoCompleted`."""
+
     def __init__(
         self,
-        store: CacheFolder,
+        cache: CacheFolder,
         spawner: Spawner,
         peers: PeerTransfers,
         nursery: trio.Nursery,
         handle: Callable[[IoCompleted], None],
     ) -> None:
-        self._store, self._nursery, self._handle = store, nursery, handle
+        self._cache, self._nursery, self._handle = cache, nursery, handle
         self._proxies, self._peers = StorageProxies(spawner), peers
         self._on_disk = partial(run_sync, limiter=trio.CapacityLimiter(_DISK_THREADS))
-        self._pacers: dict[str, RateLimiter] = {}
-        self._checks = defaultdict[str, trio.Lock](trio.Lock)
+        self._limiters: dict[str, RateLimiter] = {}
+        self._verify_locks = defaultdict[str, trio.Lock](trio.Lock)
         self._users: dict[int, User] = {}
-        """Those who are known to reach their gates."""
-        self._held_bytes = 0
+        """The users who are known to be able to reach their folders in the cache, by uid."""
+        self._limited_bytes = 0
         self.has_work = trio.Event()
+        """Set when a transfer starts, to wake the `LoadMonitor`."""
 
     @property
     def background_bytes(self) -> int:
-        return self._held_bytes + sum(pacer.limited_bytes for pacer in self._pacers.values())
+        """The total bytes that rate-limited transfers have moved."""
+        return self._limited_bytes + sum(
+            limiter.limited_bytes for limiter in self._limiters.values()
+        )
 
-    def begin(self, order: DoStagingIo) -> None:
-        chore = order.request
-        if isinstance(chore, io_requests.TransferIo):
-            self._pacers[chore.token] = RateLimiter(chore.rate)
+    def begin(self, effect: DoStagingIo) -> None:
+        """Does at once whatever a later request or a peer may rely on, and starts the rest."""
+        request = effect.request
+        if isinstance(request, io_requests.TransferIo):
+            self._limiters[request.token] = RateLimiter(request.rate)
             self.has_work.set()
-        if isinstance(chore, io_requests.SendToPeer):
-            self._peers.expect(chore.token)
-        if isinstance(chore, io_requests.SetTransferRate) and chore.token in self._pacers:
-            self._pacers[chore.token].set_rate(chore.rate)
-        self._nursery.start_soon(self._answer, order)
+        if isinstance(request, io_requests.SendToPeer):
+            self._peers.expect(request.token)
+        if isinstance(request, io_requests.SetTransferRate) and request.token in self._limiters:
+            self._limiters[request.token].set_rate(request.rate)
+        self._nursery.start_soon(self._complete, effect)
 
-    async def _answer(self, order: DoStagingIo) -> None:
+    async def _complete(self, effect: DoStagingIo) -> None:
         try:
-            outcome = await self._do(order.request)
-        except IoRequestError as failure:
-            outcome = failure.failure
+            result = await self._perform(effect.request)
+        except OperationError as error:
+            result = IoFailure(str(error), error.is_permanent)
         except OSError as error:
-            outcome = IoFailure(
-                f"the node's cache failed: {error.strerror or error}", is_node_fault=True
-            )
-        self._handle(IoCompleted(order.id, outcome))
+            reason = f"the node's cache failed: {error.strerror or error}"
+            result = IoFailure(reason, is_node_fault=True)
+        self._handle(IoCompleted(effect.id, result))
 
-    async def _do(self, chore: io_requests.StagingIo) -> object:
-        match chore:
+    async def _perform(self, request: io_requests.StagingIo) -> object:
+        match request:
             case io_requests.Download() | io_requests.SendToPeer() | io_requests.Upload():
-                return await self._transfer(chore)
+                return await self._transfer(request)
             case io_requests.StatSource():
-                return await self._proxies.stat(chore)
+                return await self._proxies.stat(request)
             case io_requests.CreateTaskFolder():
-                return await self._hand_out(chore)
+                return await self._create_task_folder(request)
             case io_requests.CleanTaskFolder():
-                await self._take_back(chore)
+                await self._clean_task_folder(request)
             case io_requests.RemoveCachedFile():
-                self._checks.pop(chore.copy.name, None)
-                await self._on_disk(self._store.remove, chore.copy)
+                self._verify_locks.pop(request.copy.name, None)
+                await self._on_disk(self._cache.remove, request.copy)
             case io_requests.SetTransferRate():
                 pass
             case _:
-                assert_never(chore)
+                assert_never(request)
         return True
 
-    async def _transfer(self, chore: io_requests.TransferIo) -> object:
-        pacer = self._pacers[chore.token]
+    async def _transfer(self, request: io_requests.TransferIo) -> object:
+        limiter = self._limiters[request.token]
         try:
-            with pacer.scope:
-                if isinstance(chore, io_requests.Download):
-                    return await self._fetch(chore, pacer)
-                if isinstance(chore, io_requests.SendToPeer):
-                    await self._lend(chore, pacer)
+            with limiter.scope:
+                if isinstance(request, io_requests.Download):
+                    return await self._download(request, limiter)
+                if isinstance(request, io_requests.SendToPeer):
+                    await self._send_to_peer(request, limiter)
                 else:
-                    output = self._store.output_path(chore.credentials.user.uid, chore.folder)
-                    await self._proxies.write(chore, str(output), pacer)
+                    output = self._cache.output_path(request.credentials.user.uid, request.folder)
+                    await self._proxies.write(request, output, limiter)
                 return True
             return IoFailure("it was given up")
         finally:
-            self._held_bytes += self._pacers.pop(chore.token).limited_bytes
-            self._peers.forget(chore.token)
+            self._limited_bytes += self._limiters.pop(request.token).limited_bytes
+            self._peers.forget(request.token)
 
-    async def _fetch(self, fetch: io_requests.Download, pacer: RateLimiter) -> CachedFile:
-        async def store(piece: bytes) -> None:
-            batch.extend(piece)
-            if draft.length + len(batch) > copy.length:
-                raise IoRequestError("it is longer than it was said to be")
-            if len(batch) >= _BATCH_BYTES or draft.length + len(batch) == copy.length:
-                await self._on_disk(draft.write, batch)
+    async def _download(self, download: io_requests.Download, limiter: RateLimiter) -> CachedFile:
+        async def store(chunk: bytes) -> None:
+            batch.extend(chunk)
+            if part.length + len(batch) > cached.length:
+                raise OperationError("it is longer than it was said to be")
+            if len(batch) >= _BATCH_BYTES or part.length + len(batch) == cached.length:
+                await self._on_disk(part.write, batch)
                 batch.clear()
 
-        async def store_paced(piece: bytes) -> None:
-            await store(piece)
-            await pacer.consume(len(piece))
+        async def store_limited(chunk: bytes) -> None:
+            await store(chunk)
+            await limiter.consume(len(chunk))
 
-        copy, origin, batch = fetch.copy, fetch.origin, bytearray()
-        draft = await self._on_disk(self._store.create_partial, copy)
+        cached, origin, batch = download.copy, download.origin, bytearray()
+        part = await self._on_disk(self._cache.create_partial, cached)
         try:
             if isinstance(origin, io_requests.FromSource):
-                await self._proxies.read(origin, copy.length, fetch.timeout_s, store_paced)
+                await self._proxies.read(origin, cached.length, download.timeout_s, store_limited)
             else:
                 await self._peers.receive(
-                    origin.address, fetch.token, pacer, fetch.timeout_s, store
+                    origin.address, download.token, limiter, download.timeout_s, store
                 )
-                if origin.checksum not in (None, draft.checksum):
-                    raise IoRequestError(_CORRUPT)
-            if draft.length != copy.length:
-                raise IoRequestError("it was cut short")
-            return await self._on_disk(self._store.commit, draft, copy)
+                if origin.checksum not in (None, part.checksum):
+                    raise OperationError(_CORRUPT)
+            if part.length != cached.length:
+                raise OperationError("it was cut short")
+            return await self._on_disk(self._cache.commit, part, cached)
         finally:
             with trio.CancelScope(shield=True):
-                await self._on_disk(draft.discard)
+                await self._on_disk(part.discard)
 
-    async def _lend(self, lend: io_requests.SendToPeer, pacer: RateLimiter) -> None:
-        async with self._peers.sending(lend.token, pacer) as sink:
-            if isinstance(lend.origin, CachedFile):
-                await self._read_copy(lend.origin, sink)
+    async def _send_to_peer(self, request: io_requests.SendToPeer, limiter: RateLimiter) -> None:
+        async with self._peers.sending(request.token, limiter) as sink:
+            if isinstance(request.origin, CachedFile):
+                await self._read_cached(request.origin, sink)
             else:
-                await self._proxies.read(lend.origin, lend.length, lend.timeout_s, sink)
+                await self._proxies.read(request.origin, request.length, request.timeout_s, sink)
 
-    async def _read_copy(self, copy: CachedFile, sink: Sink) -> None:
+    async def _read_cached(self, cached: CachedFile, sink: Sink) -> None:
         length = checksum = 0
         try:
-            with await self._on_disk(self._store.path_of(copy).open, "rb") as file:
-                while piece := await self._on_disk(file.read, 4 * CHUNK_BYTES):
-                    length, checksum = length + len(piece), zlib.crc32(piece, checksum)
-                    await sink(piece)
+            with await self._on_disk(self._cache.path_of(cached).open, "rb") as file:
+                while chunk := await self._on_disk(file.read, 4 * CHUNK_BYTES):
+                    length, checksum = length + len(chunk), zlib.crc32(chunk, checksum)
+                    await sink(chunk)
         except OSError as error:
-            raise IoRequestError(
-                f"its copy can't be read: {error.strerror}", is_lasting=True
-            ) from None
-        if (length, checksum) != (copy.length, copy.checksum):
-            raise IoRequestError(_CORRUPT, is_lasting=True)
+            reason = f"its copy can't be read: {error.strerror}"
+            raise OperationError(reason, is_permanent=True) from None
+        if (length, checksum) != (cached.length, cached.checksum):
+            raise OperationError(_CORRUPT, is_permanent=True)
 
-    async def _hand_out(self, chore: io_requests.CreateTaskFolder) -> io_requests.TaskPaths:
-        store, user, path = self._store, chore.credentials.user, ""
-        if not await self._on_disk(store.make_user_folder, user.uid) or user.uid not in self._users:
-            await self._open_gate(user)
-        if copy := chore.copy:
-            async with self._checks[copy.name]:
-                if not await self._on_disk(store.is_intact, copy):
-                    raise IoRequestError(_CORRUPT)
-            where = user.uid, chore.folder, copy, chore.file_name
-            path = str(await self._on_disk(store.link_input, *where))
-        if not chore.has_output:
+    async def _create_task_folder(
+        self, request: io_requests.CreateTaskFolder
+    ) -> io_requests.TaskPaths:
+        cache, user, path = self._cache, request.credentials.user, ""
+        if not await self._on_disk(cache.make_user_folder, user.uid) or user.uid not in self._users:
+            await self._claim_user_folder(user)
+        if cached := request.copy:
+            async with self._verify_locks[cached.name]:
+                if not await self._on_disk(cache.is_intact, cached):
+                    raise OperationError(_CORRUPT)
+            where = user.uid, request.folder, cached, request.file_name
+            path = str(await self._on_disk(cache.link_input, *where))
+        if not request.has_output:
             return io_requests.TaskPaths(path, "")
-        output = await self._on_disk(store.make_output_folder, user.uid, chore.folder)
+        output = await self._on_disk(cache.make_output_folder, user.uid, request.folder)
         return io_requests.TaskPaths(path, str(output))
 
-    async def _open_gate(self, user: User) -> None:
+    async def _claim_user_folder(self, user: User) -> None:
         try:
-            await self._proxies.do_locally(
-                user, "open_gate", str(self._store.user_folder(user.uid))
-            )
-        except IoRequestError as failure:
-            raise IoRequestError(failure.failure.text, is_lasting=True) from None
+            await self._proxies.in_cache(user, "claim_folder", self._cache.user_folder(user.uid))
+        except OperationError as error:
+            raise OperationError(str(error), is_permanent=True) from None
         self._users[user.uid] = user
 
-    async def _take_back(self, chore: io_requests.CleanTaskFolder) -> None:
-        take_back = partial(self._store.clean_task_folder, output_too=chore.remove_output)
-        for path in await self._on_disk(take_back, chore.uid, chore.folder):
-            if user := self._users.get(chore.uid):
-                await self._proxies.do_locally(user, "clear", str(path))
+    async def _clean_task_folder(self, request: io_requests.CleanTaskFolder) -> None:
+        clean = partial(self._cache.clean_task_folder, remove_output=request.remove_output)
+        for path in await self._on_disk(clean, request.uid, request.folder):
+            if user := self._users.get(request.uid):
+                await self._proxies.in_cache(user, "remove_folder", path)

@@ -1,4 +1,4 @@
-"""Answers about places as JSON, the same from the commands and over HTTP."""
+"""The JSON form of each location answer, shared by the commands and the HTTP API."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -12,7 +12,7 @@ from rackbank.topology.layout import Topology
 
 
 def hosts_in(hostlists: Iterable[str]) -> list[str]:
-    """An IPv6 address in brackets is no hostlist."""
+    """Expands hostlists. An IPv6 address in brackets is left alone."""
     return [n for each in hostlists for n in ([each] if ":" in each else expand_hostlist(each))]
 
 
@@ -34,7 +34,7 @@ def blocks(found: Iterable[Block]) -> Json:
 
 
 def topology(tree: Topology, status: Mapping[str, Any]) -> Json:
-    """`status` gives members' states, and the managers."""
+    """`status` is the cluster's status, which supplies the members' states and the managers."""
     states = {member["name"]: member["state"] for member in status["members"]}
     nodes, guests = [], []
     for host in tree.hosts.values():

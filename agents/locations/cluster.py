@@ -1,10 +1,4 @@
-"""A running cluster's topology and latencies, through a member on this machine.
-
-Tells a subscriber what moves.
-
-The root keeps one revision, which changes with any roll or any node's holdings. Asking for it costs
-the same at any size of cluster, so the tree is walked only after something has happened.
-"""
+"""A running cluster's topology, latencies and changes, read through a member on this machine."""
 
 import math
 import time
@@ -22,31 +16,33 @@ from rackbank.topology.layout import Host, Topology
 
 POLL_S = 0.25
 FAILURE_TIMEOUT_S = 60.0
-"""A watch outlasts a restart of the local agent or a takeover, but not this much failure."""
+"""A watch fails after this long without answers. An agent's restart or a failover is shorter."""
 
 
 class ClusterSnapshot:
-    def __init__(self, folder: Path, beside: Topology | None) -> None:
-        """`beside` gives hosts that aren't members, and members' other names."""
-        status, told = ask(folder, "GetStatus"), ask(folder, "GetGuests")
+    """The members and guests of the cluster at one moment, as a `Topology`."""
+
+    def __init__(self, folder: Path, configured: Topology | None) -> None:
+        """`configured` adds hosts that aren't members, and aliases of members."""
+        status, guest_reply = ask(folder, "GetStatus"), ask(folder, "GetGuests")
         self.status: dict[str, Any] = status
         self.members: dict[str, Any] = {each["name"]: each for each in status["members"]}
-        self.is_complete: bool = told["complete"]
-        others = dict(beside.hosts) if beside else {}
+        self.is_complete: bool = guest_reply["complete"]
+        others = dict(configured.hosts) if configured else {}
         hosts = {}
         for name, member in self.members.items():
             aliases = [split_address(member["address"])[0], member["address"]]
-            for known_as in (name, aliases[0]) if beside else ():
-                if beside and (listed := others.pop(beside.canonical_name(known_as), None)):
+            for known_as in (name, aliases[0]) if configured else ():
+                if configured and (listed := others.pop(configured.canonical_name(known_as), None)):
                     aliases += [listed.name, *listed.aliases]
             unique = tuple(each for each in dict.fromkeys(aliases) if each != name)
             hosts[name] = Host(name, member["location"], unique)
         guests = [
             Host(each["name"], hosts[each["host"]].location, tuple(each["aliases"]), each["host"])
-            for each in told["guests"]
+            for each in guest_reply["guests"]
             if each["host"] in hosts and each["name"] not in hosts
         ]
-        warnings = list(beside.warnings if beside else ())
+        warnings = list(configured.warnings if configured else ())
         if not self.is_complete:
             warnings.append("some members didn't answer, so hosts may be missing")
         self.topology = Topology(
@@ -54,11 +50,12 @@ class ClusterSnapshot:
         )
 
     def gone(self) -> set[str]:
+        """The members that are dead or have left."""
         return {name for name, each in self.members.items() if is_gone(each)}
 
 
 class LatencyMetric:
-    """A round trip in seconds, as the source times it. A guest's is its host's."""
+    """The round-trip time in seconds, as the source measures it. A guest has its host's."""
 
     more_is_nearer = False
 
@@ -72,39 +69,43 @@ class LatencyMetric:
 
 
 def places_in(snapshot: ClusterSnapshot, blocks: Iterable[Block]) -> Positions:
-    places: dict[tuple[MoveKind, str], tuple[str, ...]] = {
+    """Where each live member, guest and block is, for a `MoveTracker` to compare."""
+    positions: dict[tuple[MoveKind, str], tuple[str, ...]] = {
         ("member", name): (member["location"], member["address"])
         for name, member in snapshot.members.items()
         if not is_gone(member)
     }
     for host in snapshot.topology.hosts.values():
         if host.guest_of:
-            places["guest", host.name] = host.guest_of, host.location
+            positions["guest", host.name] = host.guest_of, host.location
     for block in blocks:
         key: tuple[MoveKind, str] = (
             "block",
             f"{block.file}:{block.offset}:{block.offset + block.length}",
         )
         if block.nodes:
-            places[key] = tuple(sorted({*places.get(key, ()), *block.nodes}))
-    return places
+            positions[key] = tuple(sorted({*positions.get(key, ()), *block.nodes}))
+    return positions
 
 
 class MoveWatcher:
-    """Iterate over it to wait for each `Move`, or `poll` it from a loop of your own."""
+    """An iterator that waits for each `Move`. `poll` serves a loop of your own.
+
+    The root keeps one revision, which changes with any member list or any node's inventory. Reading
+    it costs the same in a cluster of any size, so the tree is walked only after a change.
+    """
 
     def __init__(
         self,
         revision: Callable[[], str | None],
-        look: Callable[[], Positions | None],
+        read_positions: Callable[[], Positions | None],
         every_s: float,
     ) -> None:
-        self._ask_revision, self._look, self._every_s = revision, look, every_s
+        self._get_revision, self._read_positions, self._every_s = revision, read_positions, every_s
         self._tracker: MoveTracker | None = None
         self._revision: str | None = None
         self._moves: deque[Move] = deque()
-        self._looked_at = time.monotonic()
-        self._answered_at = self._looked_at
+        self._read_at = self._answered_at = time.monotonic()
         self._catch_up()
         while self._tracker is None:
             time.sleep(POLL_S)
@@ -121,7 +122,7 @@ class MoveWatcher:
         return self._moves.popleft()
 
     def poll(self) -> list[Move]:
-        """What has moved since the last call. It waits for no move."""
+        """The moves since the last call, without waiting for one."""
         moves, self._moves = list(self._moves), deque()
         reason = "a part of the cluster doesn't answer; try again"
         try:
@@ -133,16 +134,13 @@ class MoveWatcher:
         return moves
 
     def _catch_up(self) -> list[Move]:
-        revision, now = self._ask_revision(), time.monotonic()
-        if (
-            revision is not None
-            and revision == self._revision
-            and now < self._looked_at + self._every_s
-        ):
+        revision, now = self._get_revision(), time.monotonic()
+        is_unchanged = revision is not None and revision == self._revision
+        if is_unchanged and now < self._read_at + self._every_s:
             self._answered_at = now
             return []
-        if revision is None or (places := self._look()) is None:
+        if revision is None or (positions := self._read_positions()) is None:
             return []
-        self._revision, self._looked_at, self._answered_at = revision, now, now
-        self._tracker = self._tracker or MoveTracker(places)
-        return self._tracker.update(places)
+        self._revision, self._read_at, self._answered_at = revision, now, now
+        self._tracker = self._tracker or MoveTracker(positions)
+        return self._tracker.update(positions)

@@ -1,4 +1,4 @@
-"""`Locations`, which puts a topology, its metrics and its storage behind one set of questions."""
+"""`Locations`, the public interface to a cluster's topology, distances and block locations."""
 
 import contextlib
 import math
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 
 FRESH_S = 0.5
-"""How long a look at the cluster is trusted before the root is asked if anything has changed."""
+"""How long a snapshot of the cluster is used before asking the root whether it has changed."""
 
 
 def read_topology(
@@ -79,8 +79,9 @@ class Locations:
     ) -> None:
         self._folder = find_cluster(folder)
         self._fixed = topology if isinstance(topology, Topology | None) else read_topology(topology)
+        """The topology that the caller gave, which replaces the cluster's."""
         self.warnings: tuple[str, ...] = ()
-        """About the last answer of `nearest` or `get_block_info`."""
+        """Warnings about the last answer of `nearest` or `get_block_info`."""
         self._settings_path = Path(settings) if settings else None
         if not (settings or topology) and os.access(self._folder / LOCATIONS, os.F_OK):
             self._settings_path = self._folder / LOCATIONS
@@ -92,7 +93,7 @@ class Locations:
 
     def topology(self) -> Topology:
         """The members, guests and other known hosts, as of a moment ago."""
-        return self._fixed or self._look().topology
+        return self._fixed or self._fresh_snapshot().topology
 
     def get_metric(self, source: str, target: str, metric: str | Metric = "hops") -> float:
         """`metric` is `hops`, `latency`, `bandwidth`, one that the settings name, or your own."""
@@ -169,11 +170,11 @@ class Locations:
         return self._registered.add(Path(path), name, offset, block_size, encoding, node)
 
     def remove_blocks(self, name: str, *, node: str | None = None) -> Json:
-        """Takes back this machine's blocks of a file or a folder. No file is touched."""
+        """Unregisters this machine's blocks of a file or a folder. No file is touched."""
         return self._registered.remove(name, node)
 
     def add_guest(self, name: str, aliases: Sequence[str] = (), *, node: str | None = None) -> Json:
-        """Registers a VM or container on this machine. One that was elsewhere has moved here."""
+        """Registers a VM or container on this machine, or moves it here from another host."""
         aliases = [aliases] if isinstance(aliases, str) else list(aliases)
         if len(aliases) > ALIASES_MAX or not all(map(is_host, aliases)):
             raise BadInput(f"give a guest up to {ALIASES_MAX} aliases, each a host name or address")
@@ -186,43 +187,44 @@ class Locations:
         return self._change("AddGuest", member=node, moved_at=time.time_ns() // 10**6, **fields)
 
     def remove_guest(self, name: str) -> Json:
-        """From whichever host has it."""
+        """Unregisters a guest, on whichever host it is."""
         return self._change(
             "RemoveGuest", name=parse_member_name(self.topology().canonical_name(name))
         )
 
     def watch(self, path: str | None = None, *, every_s: float = 5.0) -> MoveWatcher:
-        """An iterator of each `Move` from now on: of members, guests, and the blocks under `path`.
+        """An iterator of each later `Move` of members, guests, and the blocks under `path`.
 
-        The cluster's own are told within a few periods. Other storage is read `every_s` seconds.
+        Moves that members know of arrive within a few periods. Other storage is read every
+        `every_s` seconds.
         """
         if self._fixed:
             raise BadInput("a topology file doesn't move; watch a cluster")
         elsewhere = path is not None and len(self._storage_of(normalize_path(path))) > 1
         return MoveWatcher(
-            self._ask_revision, lambda: self._places(path), every_s if elsewhere else math.inf
+            self._get_revision, lambda: self._positions(path), every_s if elsewhere else math.inf
         )
 
     def _status(self) -> Json:
-        """That which the last `topology` was made from. A file has no members."""
+        """The cluster status behind the last `topology()`. A topology file has no members."""
         return self._snapshot.status if self._snapshot else {"members": [], "managers": []}
 
     def _configured_storage(self, path: str) -> Storage | None:
         return self._settings.storage_of(path) if self._settings else None
 
-    def _places(self, path: str | None) -> Positions | None:
-        """None if a part of the cluster didn't answer, which would look like much vanishing."""
+    def _positions(self, path: str | None) -> Positions | None:
+        """None if part of the cluster didn't answer, which would look like hosts vanishing."""
         self._snapshot = None
-        snapshot, blocks = self._look(), []
+        snapshot, blocks = self._fresh_snapshot(), []
         if path is not None:
             with contextlib.suppress(NoSuchFile):
                 blocks = self.get_block_info(path)
         is_complete = snapshot.is_complete and (path is None or self._registered.is_complete)
         return places_in(snapshot, blocks) if is_complete else None
 
-    def _look(self) -> ClusterSnapshot:
+    def _fresh_snapshot(self) -> ClusterSnapshot:
         if self._snapshot is None or time.monotonic() >= self._stale_at:
-            revision = self._ask_revision()
+            revision = self._get_revision()
             if self._snapshot is None or revision is None or revision != self._revision:
                 self._snapshot = ClusterSnapshot(self._folder, self._other_hosts)
                 self._metrics.clear()
@@ -230,7 +232,7 @@ class Locations:
             self._stale_at = time.monotonic() + FRESH_S
         return self._snapshot
 
-    def _ask_revision(self) -> str | None:
+    def _get_revision(self) -> str | None:
         revision: str | None = ask(self._folder, "GetRevision")["revision"]
         return revision
 
@@ -259,8 +261,8 @@ class Locations:
         return self._metrics[metric]
 
     def _storage_of(self, path: str) -> list[Storage]:
-        stated = self._configured_storage(path)
-        candidates = stated or mounted_server(path), None if self._fixed else self._registered
+        configured = self._configured_storage(path)
+        candidates = configured or mounted_server(path), None if self._fixed else self._registered
         return [each for each in candidates if each]
 
     @cached_property

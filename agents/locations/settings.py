@@ -1,4 +1,4 @@
-"""`locations.toml`: what the tree can't know by itself. Commands and the HTTP API read it."""
+"""Reads `locations.toml`: the hosts, link speeds and storage that members can't discover."""
 
 from pathlib import Path
 from typing import Annotated, Self
@@ -23,6 +23,8 @@ def _checked_url(url: str) -> str:
 
 
 class _Speeds(TomlTable):
+    """A link's speed in each direction. A single value in the file sets both."""
+
     up: Annotated[Rate, Field(gt=0)]
     down: Annotated[Rate, Field(gt=0)]
 
@@ -33,17 +35,23 @@ _Link = Annotated[
 
 
 class _BandwidthTable(TomlTable):
+    """`[bandwidth]`: the default speeds of node links and uplinks, and the exceptions."""
+
     node: _Link
     uplink: _Link | None = None
     links: dict[str, _Link] = Field(default_factory=dict)
 
 
 class _MetricTable(TomlTable):
+    """`[metrics.NAME]`: a metric whose values are in a file."""
+
     file: str
     more_is_nearer: bool = False
 
 
 class _StorageTable(TomlTable):
+    """`[storage."PREFIX"]`: the storage that holds the paths under a prefix."""
+
     webhdfs: Annotated[
         list[Annotated[str, checked_by(_checked_url)]],
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
@@ -60,6 +68,8 @@ class _StorageTable(TomlTable):
 
 
 class _SettingsFile(TomlTable):
+    """The top level of the file."""
+
     topology: str | None = None
     labels: list[str] = Field(default_factory=list)
     bandwidth: _BandwidthTable | None = None
@@ -68,7 +78,7 @@ class _SettingsFile(TomlTable):
 
 
 class LocationSettings:
-    """Files that it names are found from its own folder."""
+    """A validated `locations.toml`. The files that it names are relative to its own folder."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -90,10 +100,10 @@ class LocationSettings:
         if table := self._file.metrics.get(name):
             file = self._path.parent / table.file
             return TableMetric(file, topology, more_is_nearer=table.more_is_nearer)
-        stated = self._file.bandwidth
-        assert stated, "the name is one of `metrics`"
+        configured = self._file.bandwidth
+        assert configured, "the name is one of `metrics`"
         links: dict[str, LinkSpeed] = {}
-        for key, speeds in stated.links.items():
+        for key, speeds in configured.links.items():
             try:
                 ends = [
                     *map(
@@ -104,11 +114,15 @@ class LocationSettings:
             except BadInput as error:
                 raise BadInput(f"{self._path}: bandwidth.links: {error}") from None
             links |= dict.fromkeys(ends, LinkSpeed(speeds.up, speeds.down))
-        uplink = LinkSpeed(stated.uplink.up, stated.uplink.down) if stated.uplink else LinkSpeed()
-        return BandwidthMetric(LinkSpeed(stated.node.up, stated.node.down), uplink, links)
+        uplink = (
+            LinkSpeed(configured.uplink.up, configured.uplink.down)
+            if configured.uplink
+            else LinkSpeed()
+        )
+        return BandwidthMetric(LinkSpeed(configured.node.up, configured.node.down), uplink, links)
 
     def storage_of(self, path: str) -> Storage | None:
-        """That of the longest prefix. A listing is read again only once it has changed."""
+        """The storage of the longest matching prefix. A listing is reread if it has changed."""
         prefix = max(
             (each for each in self._storage if is_within(path, each)), key=len, default=None
         )

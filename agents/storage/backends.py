@@ -1,69 +1,62 @@
-"""Files at any other URL that fsspec can open, such as s3:// and gs://."""
+"""Picks the `RemoteStorage` for a path or URL, with fsspec for all unfamiliar kinds of URL."""
 
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
-from types import SimpleNamespace
 from typing import Any
 
-from rackbank.agents.storage.remote import (
-    FileStat,
-    MountedStorage,
-    OperationError,
-    RemoteStorage,
-    as_operation_errors,
-    is_hdfs,
-    read_chunks,
-)
+from rackbank.agents.storage import remote
+from rackbank.agents.storage.remote import FileStat, OperationError, RemoteStorage
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "modify")
 
 
-def remote_storage_for(source: str, patience_s: float) -> RemoteStorage:
+def remote_storage_for(source: str, timeout_s: float) -> RemoteStorage:
     """The backend for a path or URL. The HTTP client is imported only if it is needed."""
     if source.startswith("/"):
-        return MountedStorage()
-    if is_hdfs(source):
+        return remote.MountedStorage()
+    if remote.is_hdfs(source):
         from rackbank.agents.storage.webhdfs import HdfsStorage
 
-        return HdfsStorage(patience_s)
+        return HdfsStorage(timeout_s)
     if source.startswith(("http://", "https://")):
         from rackbank.agents.storage.web import HttpStorage
 
-        return HttpStorage(patience_s)
+        return HttpStorage(timeout_s)
     return FsspecStorage(source)
 
 
-def _look_of(details: dict[str, Any]) -> FileStat:
+def _stat_of(details: dict[str, Any]) -> FileStat:
     version = ":".join(str(details[key]) for key in _VERSION_KEYS if details.get(key))[:500]
     if not isinstance(details.get("size"), int):
-        raise OperationError("its server doesn't say how large it is", is_lasting=True)
+        raise OperationError("its server doesn't say how large it is", is_permanent=True)
     return FileStat(details["size"], version, f"{details['size']}:{version}")
 
 
 class FsspecStorage:
+    """Files at any URL that fsspec can open, such as s3:// and gs://."""
+
     def __init__(self, url: str) -> None:
-        """It imports what the URL needs, and opens nothing."""
+        """Imports the plugin that the URL needs, and opens nothing."""
         scheme = url.partition("://")[0]
         try:
             import fsspec
 
             fsspec.get_filesystem_class(scheme)
         except ValueError:
-            raise OperationError(f"fsspec knows no {scheme}://", is_lasting=True) from None
+            raise OperationError(f"fsspec knows no {scheme}://", is_permanent=True) from None
         except ImportError as error:
             remedy = "pip install 'rackbank[data]'" if error.name == "fsspec" else error
-            raise OperationError(
-                f"{scheme}:// needs a package: {remedy}", is_lasting=True
-            ) from None
+            reason = f"{scheme}:// needs a package: {remedy}"
+            raise OperationError(reason, is_permanent=True) from None
 
     def stat(self, source: str) -> FileStat:
         system, path = self._open(source)
         if (details := system.info(path))["type"] != "file":
-            raise OperationError("it is no ordinary file", is_lasting=True)
-        if (look := _look_of(details)).length:
-            system.cat_file(path, 0, 1)  # Those who may list a file may not all read it.
-        return look
+            raise OperationError("it is no ordinary file", is_permanent=True)
+        if (stat := _stat_of(details)).length:
+            system.cat_file(path, 0, 1)  # Being allowed to list a file doesn't imply reading it.
+        return stat
 
     def files(self, source: str) -> Iterator[tuple[str, FileStat | OperationError]]:
         system, top = self._open(source)
@@ -71,46 +64,42 @@ class FsspecStorage:
             yield source, self.stat(source)
             return
         for path in system.find(top):
-            # Asked one by one, as a listing may word a version otherwise.
+            # Each file is queried alone, since a listing may format its version differently.
             file = source.rstrip("/") + path.removeprefix(top.rstrip("/"))
             try:
-                with as_operation_errors(), contextlib.suppress(FileNotFoundError):
-                    if (details := self._fresh_details(system, path))["type"] == "file":
-                        yield file, _look_of(details)
-            except OperationError as refusal:
-                yield file, refusal
+                with remote.as_operation_errors(), contextlib.suppress(FileNotFoundError):
+                    system.invalidate_cache()
+                    if (details := system.info(path))["type"] == "file":
+                        yield file, _stat_of(details)
+            except OperationError as error:
+                yield file, error
 
     def read(self, source: str, start: int, length: int) -> Iterator[bytes]:
         system, path = self._open(source)
         with system.open(path, "rb") as file:
             file.seek(start)
-            # Its files have a `read1` in name only.
-            yield from read_chunks(SimpleNamespace(read=file.read), length)
+            yield from remote.read_chunks(file, length)
 
-    def write(self, target: str, pieces: Iterable[bytes]) -> None:
+    def write(self, target: str, chunks: Iterable[bytes]) -> None:
         system, path = self._open(target)
         folder, _, name = path.rpartition("/")
         system.makedirs(folder, exist_ok=True)
-        draft = f"{folder}/.{name}.{os.urandom(6).hex()}.part"
+        temp = f"{folder}/.{name}.{os.urandom(6).hex()}.part"
         try:
-            with system.open(draft, "wb") as file:
-                for piece in pieces:
-                    file.write(piece)
-            system.mv(draft, path)
+            with system.open(temp, "wb") as file:
+                for chunk in chunks:
+                    file.write(chunk)
+            system.mv(temp, path)
         except BaseException:
             with contextlib.suppress(Exception):
-                system.rm_file(draft)
+                system.rm_file(temp)
             raise
-
-    def _fresh_details(self, system: Any, path: str) -> Any:
-        system.invalidate_cache()
-        return system.info(path)
 
     def _open(self, url: str) -> tuple[Any, str]:
         import fsspec.config
         import fsspec.core
 
-        # A proxy imported fsspec before it was the user, so it has read another's settings.
+        # A proxy imports fsspec before it becomes the user, so reload the settings as the user.
         fsspec.config.conf.clear()
         folder = os.environ.get("FSSPEC_CONFIG_DIR") or os.path.expanduser("~/.config/fsspec")  # noqa: PTH111
         fsspec.config.set_conf_files(folder, fsspec.config.conf)

@@ -1,6 +1,6 @@
-"""Files that this machine can see: on its own disks, or on a central server such as NFS.
+"""Two sources of block locations: a central file server, and blocks registered with members.
 
-Blocks that are registered on nodes' own disks, through a member on this machine.
+Both implement `Storage`, as does the client in `webhdfs.py`.
 """
 
 import os
@@ -29,28 +29,25 @@ _SERVER_IN_SOURCE = {
     ("nfs", "nfs4"): re.compile(r"\[?(.+?)\]?:/"),
     ("cifs", "smb3"): re.compile(r"//([^/]+)"),
 }
-
 REQUEST_CHARS_MAX = 500_000
-"""Escaping may make a path twelve times as long, and it must still fit a local request."""
+"""JSON escaping may make paths twelve times as long, and they must still fit a local request."""
 _CHARS_PER_BLOCK_MIN = 100
-"""So that a request has no more blocks than a member takes at once."""
+"""Each block counts as at least this long, so that no request has too many blocks for a member."""
 
-_Row = tuple[str, int, int, str]
+_BlockRow = tuple[str, int, int, str]
+"""A block's file, offset, length and encoding."""
 
 
 def files_at(path: str) -> Iterator[tuple[str, int]]:
-    """A file, or each beneath a folder, with its size. Links to folders beneath aren't followed."""
+    """The file, or each file beneath the folder, with its size. Links to folders are skipped."""
 
     def refuse(error: OSError) -> None:
         raise error
 
     try:
         walked = os.walk(path, onerror=refuse) if stat.S_ISDIR(Path(path).stat().st_mode) else None
-        found = (
-            (Path(folder, n) for folder, _, names in walked for n in names)
-            if walked
-            else [Path(path)]
-        )
+        beneath = (Path(folder, name) for folder, _, names in walked or () for name in names)
+        found = beneath if walked else [Path(path)]
         for count, file in enumerate(found):
             if count == FILES_MAX:
                 raise Failure(f"{path} holds more than {FILES_MAX:,} files; name less at a time")
@@ -62,7 +59,7 @@ def files_at(path: str) -> Iterator[tuple[str, int]]:
 
 
 class CentralServer:
-    """Every file is one block, on the server. It must be mounted here, for the files' sizes."""
+    """A file server such as NFS: each file is one block. It must be mounted here, for the sizes."""
 
     def __init__(self, server: str) -> None:
         self.server = server
@@ -95,10 +92,12 @@ def _unescaped(mount_point: str) -> str:
 
 
 class RegisteredBlocks:
+    """The blocks that `rackbank blocks add` has registered, reached through a local member."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.is_complete = True
-        """Whether everyone that might hold a block answered the last query."""
+        """Whether every member that might hold a block answered the last query."""
 
     def get_block_info(self, file: str, byte_range: ByteRange | None = None) -> list[Block]:
         path, (start, end) = normalize_path(file), checked_range(byte_range)
@@ -120,13 +119,13 @@ class RegisteredBlocks:
         encoding: str,
         node: str | None,
     ) -> dict[str, Any]:
-        """With an offset, the local file is just that part of the named one."""
+        """Registers a local file or folder. With an offset, the file is a part of the named one."""
         encoding, top = parse_encoding(encoding), normalize_path(str(local.absolute()))
         if block_size is not None and block_size < 1:
             raise BadInput("a block can't be empty; give a size such as 64M")
         if offset is not None and (offset < 0 or local.is_dir()):
             raise BadInput("an offset is 0 or more, and goes with one file; leave it out")
-        files: list[list[_Row]] = []
+        files: list[list[_BlockRow]] = []
         count, base, on_disk = 0, offset or 0, dict[str, tuple[str, int]]()
         for path, size in files_at(top):
             file = normalize_path(normalize_path(name or top) + "/" + path.removeprefix(top))
@@ -141,10 +140,8 @@ class RegisteredBlocks:
             )
         if not files:
             raise BadInput(f"{local} is no ordinary file, and holds none; name one that is")
-        return self._send(files, on_disk, node, whole=offset is None) | {
-            "files": len(files),
-            "blocks": count,
-        }
+        node = self._send(files, on_disk, node, whole=offset is None)
+        return {"node": node, "files": len(files), "blocks": count}
 
     def remove(self, path: str, node: str | None) -> dict[str, Any]:
         reply: dict[str, Any] = ask(
@@ -158,19 +155,22 @@ class RegisteredBlocks:
 
     def _send(
         self,
-        files: Sequence[list[_Row]],
+        files: Sequence[list[_BlockRow]],
         on_disk: dict[str, tuple[str, int]],
         node: str | None,
         *,
         whole: bool,
-    ) -> dict[str, Any]:
-        """In as few requests as fit. A file that spans several replaces the old in the first."""
-        batches: list[tuple[bool, list[_Row]]] = [(whole, [])]
+    ) -> str | None:
+        """Sends the blocks in as few requests as possible, and returns the member's name.
+
+        If a file spans several requests, only the first replaces the file's earlier blocks.
+        """
+        batches: list[tuple[bool, list[_BlockRow]]] = [(whole, [])]
         room = REQUEST_CHARS_MAX
         for blocks in files:
-            for place, block in enumerate(blocks):
-                if room <= 0 or (not place and batches[-1][0] != whole):
-                    batches.append((whole and not place, []))
+            for index, block in enumerate(blocks):
+                if room <= 0 or (not index and batches[-1][0] != whole):
+                    batches.append((whole and not index, []))
                     room = REQUEST_CHARS_MAX
                 batches[-1][1].append(block)
                 room -= max(len(block[0]), _CHARS_PER_BLOCK_MIN)
@@ -179,4 +179,4 @@ class RegisteredBlocks:
             renamed = {row[0]: on_disk[row[0]] for row in batch if row[0] in on_disk}
             fields: dict[str, Any] = {"blocks": batch, "whole": is_whole, "on_disk": renamed}
             node = ask(self._folder, "AddBlocks", member=node, **fields)["node"]
-        return {"node": node}
+        return node

@@ -1,9 +1,8 @@
-"""Where inputs come from and outputs go: paths, web servers, HDFS, and whatever fsspec reaches.
+"""The interface to remote storage, where inputs come from and outputs go, and its simplest kind.
 
-All of it blocks, and runs as the user: in their own command, or in a proxy on a node. Each kind is
-imported only when it is used.
-
-Files that every node has mounted.
+Remote storage is a mounted path, a web server, HDFS, or anything that fsspec reaches; `backends.py`
+picks the implementation. It is only ever opened as the user: in the user's own command, or in a
+storage proxy on a node.
 """
 
 import contextlib
@@ -17,33 +16,37 @@ CHUNK_BYTES = 256 << 10
 
 
 class OperationError(Exception):
-    def __init__(self, text: str, *, is_lasting: bool = False) -> None:
+    """An operation on a user's files or processes failed. If `is_permanent`, a retry won't help."""
+
+    def __init__(self, text: str, *, is_permanent: bool = False) -> None:
         super().__init__(text)
-        self.is_permanent = is_lasting
+        self.is_permanent = is_permanent
 
 
 class FileStat(NamedTuple):
+    """A file's length in bytes, and the two strings by which a change is detected."""
+
     length: int
     version: str
-    """The same for all true copies of it. Empty if the archive tells of no changes."""
+    """The same for all exact copies of the file. Empty if the storage doesn't report changes."""
     fingerprint: str
-    """It differs after any change that the archive tells of."""
+    """Differs after any change that the storage reports."""
 
 
 class RemoteStorage(Protocol):
-    """Each method raises `OperationError` or `OSError`."""
+    """One kind of remote storage. Each method raises `OperationError` or `OSError`."""
 
     def stat(self, source: str) -> FileStat:
-        """It fails unless the caller may read the file."""
+        """Fails unless the caller may read the file."""
 
     def files(self, source: str) -> Iterable[tuple[str, FileStat | OperationError]]:
-        """A file, or each beneath a folder, with any there that can't be looked into."""
+        """The file, or each file beneath the folder, with its stat or the error that it gave."""
 
     def read(self, source: str, start: int, length: int) -> Iterator[bytes]:
-        """It may end early."""
+        """Yields a range of the file, which may be shorter than `length`."""
 
-    def write(self, target: str, pieces: Iterable[bytes]) -> None:
-        """The target appears whole or not at all."""
+    def write(self, target: str, chunks: Iterable[bytes]) -> None:
+        """Writes the target, which appears complete or not at all."""
 
 
 def is_hdfs(url: str) -> bool:
@@ -52,36 +55,31 @@ def is_hdfs(url: str) -> bool:
 
 
 def read_unchanged(
-    archive: RemoteStorage, source: str, start: int, length: int, stamp: str
+    storage: RemoteStorage, source: str, start: int, length: int, fingerprint: str
 ) -> Iterator[bytes]:
-    """All of the range, from a file that has this stamp from first to last."""
+    """Yields the whole range. Fails unless the file has this fingerprint both before and after."""
     left = length
-    if archive.stat(source).fingerprint == stamp:
-        for piece in archive.read(source, start, length) if length else ():
-            left -= len(piece)
-            yield piece
-        if archive.stat(source).fingerprint == stamp:
+    if storage.stat(source).fingerprint == fingerprint:
+        for chunk in storage.read(source, start, length) if length else ():
+            left -= len(chunk)
+            yield chunk
+        if storage.stat(source).fingerprint == fingerprint:
             if left:
                 raise OperationError(f"it ended after {length - left:,} of {length:,} bytes")
             return
     raise OperationError("it changed while it was being read")
 
 
-class _Readable(Protocol):
-    def read(self, count: int, /) -> bytes: ...
-
-
-def read_chunks(file: _Readable, length: int) -> Iterator[bytes]:
-    """Each as soon as it has come, so that a slow source isn't taken for a silent one."""
-    read = getattr(file, "read1", file.read)
-    while length and (piece := read(min(length, CHUNK_BYTES))):
-        length -= len(piece)
-        yield piece
+def read_chunks(file: BinaryIO, length: int) -> Iterator[bytes]:
+    """Up to `length` bytes of the file, in chunks."""
+    while length and (chunk := file.read(min(length, CHUNK_BYTES))):
+        length -= len(chunk)
+        yield chunk
 
 
 @contextlib.contextmanager
 def as_operation_errors() -> Iterator[None]:
-    """Other people's libraries may raise anything."""
+    """Turns any exception into an `OperationError`, since storage libraries may raise anything."""
     try:
         yield
     except OperationError:
@@ -89,23 +87,38 @@ def as_operation_errors() -> Iterator[None]:
     except TimeoutError:
         raise OperationError("it didn't answer in time") from None
     except OSError as error:
-        lasting = FileNotFoundError | PermissionError | IsADirectoryError | NotADirectoryError
+        permanent = FileNotFoundError | PermissionError | IsADirectoryError | NotADirectoryError
         text = error.strerror or f"{type(error).__name__}: {error}"
-        raise OperationError(text, is_lasting=isinstance(error, lasting)) from None
+        raise OperationError(text, is_permanent=isinstance(error, permanent)) from None
     except Exception as error:
         raise OperationError(f"{type(error).__name__}: {error}"[:300]) from None
 
 
 def open_regular(path: str) -> BinaryIO:
-    """A pipe or a device could block for ever, or give other bytes each time."""
+    """Opens only a regular file. A pipe or device could block, or give other bytes each time."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
-        raise OperationError("it is no ordinary file", is_lasting=True)
+        raise OperationError("it is no ordinary file", is_permanent=True)
     return os.fdopen(descriptor, "rb", buffering=0)
 
 
-def _look_of(status: os.stat_result) -> FileStat:
+@contextlib.contextmanager
+def writing_atomically(path: Path) -> Iterator[BinaryIO]:
+    """A temporary file, which is synced and renamed to `path` if the block ends without error."""
+    temp = path.with_name(f".{path.name}.{os.urandom(6).hex()}.part")
+    try:
+        with temp.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temp.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            temp.unlink()
+
+
+def _stat_of(status: os.stat_result) -> FileStat:
     version = f"{status.st_size}:{status.st_mtime_ns}"
     return FileStat(status.st_size, version, f"{version}:{status.st_ctime_ns}:{status.st_ino}")
 
@@ -116,12 +129,14 @@ def _entries_of(folder: str) -> list[os.DirEntry[str]]:
 
 
 class MountedStorage:
+    """Files on a file system that every node has mounted."""
+
     def stat(self, source: str) -> FileStat:
         with open_regular(source) as file:  # NFS checks a file afresh only when it is opened.
-            return _look_of(os.fstat(file.fileno()))
+            return _stat_of(os.fstat(file.fileno()))
 
     def files(self, source: str) -> Iterator[tuple[str, FileStat | OperationError]]:
-        """Links to folders beneath aren't followed."""
+        """Doesn't follow symbolic links to folders."""
         if not Path(source).is_dir():
             yield source, self.stat(source)
             return
@@ -133,25 +148,17 @@ class MountedStorage:
                     if entry.is_dir(follow_symlinks=False):
                         pending += _entries_of(entry.path)
                     elif entry.is_file():
-                        yield entry.path, _look_of(entry.stat())
-            except OperationError as refusal:
-                yield entry.path, refusal
+                        yield entry.path, _stat_of(entry.stat())
+            except OperationError as error:
+                yield entry.path, error
 
     def read(self, source: str, start: int, length: int) -> Iterator[bytes]:
         with open_regular(source) as file:
             file.seek(start)
             yield from read_chunks(file, length)
 
-    def write(self, target: str, pieces: Iterable[bytes]) -> None:
+    def write(self, target: str, chunks: Iterable[bytes]) -> None:
         path = Path(target)
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.part")
-        try:
-            with draft.open("xb") as file:
-                file.writelines(pieces)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+        with writing_atomically(path) as file:
+            file.writelines(chunks)

@@ -59,7 +59,7 @@ def http_get(url: str, timeout_s: float, span: str = "") -> Iterator[httpx.Respo
 
 
 def _transport_for(url: httpx.URL) -> httpx.HTTPTransport:
-    """A connection that trusts the system's certificates, and follows `http_proxy` and its kin.
+    """A connection that trusts the system's certificates, and follows `http_proxy` and the like.
 
     `httpx.Client` would also log URLs with their secrets, keep cookies, and fail outright on an
     `all_proxy` that names a SOCKS server.
@@ -72,23 +72,23 @@ def _transport_for(url: httpx.URL) -> httpx.HTTPTransport:
     if proxy and not proxy.startswith(("http://", "https://")):
         raise httpx.UnsupportedProtocol("only an HTTP proxy can be used")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if url.scheme == "https":  # Loading them takes longer than a nearby request does.
+    if url.scheme == "https":  # Loading certificates takes longer than a nearby request does.
         context = ssl.create_default_context()
     return httpx.HTTPTransport(verify=context, proxy=proxy)
 
 
 @contextlib.contextmanager
-def open_url(url: str, patience_s: float, span: str = "") -> Iterator[httpx.Response]:
+def open_url(url: str, timeout_s: float, span: str = "") -> Iterator[httpx.Response]:
     """Like `http_get`, but raises `OperationError` unless the request succeeds."""
-    with http_get(url, patience_s, span) as response:
+    with http_get(url, timeout_s, span) as response:
         if response.is_success:
             yield response
             return
     if not (span and response.status_code == 416):  # An empty file has no first byte.
         status = response.status_code
-        is_lasting = status < 500 and status not in _TRANSIENT_STATUSES
-        raise OperationError(f"HTTP {status} {response.reason_phrase}", is_lasting=is_lasting)
-    with open_url(url, patience_s) as response:
+        is_permanent = status < 500 and status not in _TRANSIENT_STATUSES
+        raise OperationError(f"HTTP {status} {response.reason_phrase}", is_permanent=is_permanent)
+    with open_url(url, timeout_s) as response:
         yield response
 
 
@@ -104,17 +104,19 @@ def body_chunks(response: httpx.Response, start: int, length: int) -> Iterator[b
 
 
 class HttpStorage:
-    def __init__(self, patience_s: float) -> None:
-        self._patience_s = patience_s
+    """Files on a web server, which can only be read."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
 
     def stat(self, source: str) -> FileStat:
-        """By asking for its first byte, since a signed URL is often good for GET alone."""
-        with open_url(source, self._patience_s, "0-0") as response:
+        """Requests the first byte, not HEAD, since a signed URL is often valid only for GET."""
+        with open_url(source, self._timeout_s, "0-0") as response:
             headers = response.headers
         headers.encoding = "latin-1"
         size = headers.get("Content-Range" if response.status_code == 206 else "Content-Length", "")
         if not (found := re.search(r"(?:^|/)([0-9]{1,18})\s*$", size)):
-            raise OperationError("its server doesn't say how large it is", is_lasting=True)
+            raise OperationError("its server doesn't say how large it is", is_permanent=True)
         version = (headers.get("ETag") or headers.get("Last-Modified") or "")[:500]
         return FileStat(int(found[1]), version, f"{found[1]}:{version}")
 
@@ -122,8 +124,8 @@ class HttpStorage:
         return [(source, self.stat(source))]
 
     def read(self, source: str, start: int, length: int) -> Iterator[bytes]:
-        with open_url(source, self._patience_s, f"{start}-" if start else "") as response:
+        with open_url(source, self._timeout_s, f"{start}-" if start else "") as response:
             yield from body_chunks(response, 0 if response.status_code == 206 else start, length)
 
-    def write(self, target: str, pieces: Iterable[bytes]) -> None:
-        raise OperationError("a web server can't be written to", is_lasting=True)
+    def write(self, target: str, chunks: Iterable[bytes]) -> None:
+        raise OperationError("a web server can't be written to", is_permanent=True)

@@ -1,9 +1,8 @@
-"""HDFS, through its REST interface, as Hadoop's "WebHDFS REST API" page describes it.
+"""HDFS through its REST interface, as Hadoop's "WebHDFS REST API" page describes it.
 
 An old name node refuses GETFILEBLOCKLOCATIONS and LISTSTATUS_BATCH as bad values of `op`, and is
-then asked GET_BLOCK_LOCATIONS and LISTSTATUS. A standby one answers with a StandbyException.
-
-Files in HDFS, through WebHDFS, which are only read.
+then sent GET_BLOCK_LOCATIONS and LISTSTATUS. A standby name node answers with a StandbyException.
+`web.py` is imported only for a request, since httpx is slow to import.
 """
 
 import contextlib
@@ -33,7 +32,7 @@ TOKEN_VARIABLE = "RACKBANK_HDFS_TOKEN"
 TIMEOUT_S = 30.0
 REPLY_BYTES_MAX = 256 * 1024 * 1024
 ENTRIES_MAX = 1_000_000
-"""Files and folders beneath one path."""
+"""The most files and folders that are listed beneath one path."""
 REQUESTS_AT_ONCE = 8
 _DEFAULT_PORTS = {"webhdfs": 9870, "swebhdfs": 9871}
 _OLDER_OPS = {"GETFILEBLOCKLOCATIONS": "GET_BLOCK_LOCATIONS", "LISTSTATUS_BATCH": "LISTSTATUS"}
@@ -41,11 +40,11 @@ _PREFIX = "/webhdfs/v1"
 
 
 class NameNodeUnavailable(Failure):
-    """Another name node may do better."""
+    """A name node is down or on standby, so another one should be tried."""
 
 
 class _UnknownOperation(Failure):
-    pass
+    """The name node refused the request's `op`, perhaps because it is too old."""
 
 
 def split_url(url: str) -> tuple[str, str]:
@@ -54,11 +53,11 @@ def split_url(url: str) -> tuple[str, str]:
     authority, slash, path = rest.partition("/")
     try:
         parts = urlsplit(f"//{authority}")
-        is_sound = parts.hostname and parts.netloc == authority and authority.isascii()
+        is_valid = parts.hostname and parts.netloc == authority and authority.isascii()
         port = "" if parts.port or scheme not in _DEFAULT_PORTS else f":{_DEFAULT_PORTS[scheme]}"
     except ValueError:
-        is_sound = False
-    if not is_sound or scheme not in SCHEMES or "@" in authority:
+        is_valid = False
+    if not is_valid or scheme not in SCHEMES or "@" in authority:
         raise BadInput(f"{quoted(url)} won't do; write a name node as webhdfs://HOST:9870")
     # A gateway such as Knox puts a path of its own in front.
     gateway, found, beyond = (slash + path).partition(_PREFIX)
@@ -68,6 +67,8 @@ def split_url(url: str) -> tuple[str, str]:
 
 
 class WebHdfsClient:
+    """A client of HDFS's name nodes, which lists files and the nodes that hold their blocks."""
+
     def __init__(self, name_nodes: Sequence[str], user: str | None = None) -> None:
         """`name_nodes` are URLs: one, or each of a highly available set."""
         self._bases = [split_url(url)[0] for url in name_nodes]
@@ -94,16 +95,17 @@ class WebHdfsClient:
         return self._get(path, "GETFILESTATUS")["FileStatus"]
 
     def url_of(self, path: str) -> str:
-        """At the name node that answered last. `split_url` takes it apart again."""
+        """The path's URL at the name node that answered last. `split_url` is the inverse."""
         return f"{self._bases[0]}{_PREFIX}{path}"
 
     def request_to_open(self, path: str, start: int, length: int) -> str:
-        return self._request(
+        """The URL that reads a range of the file, with the caller's identity in its query."""
+        return self._request_url(
             self._bases[0], path, {"op": "OPEN", "offset": start, "length": length}
         )
 
     def files(self, path: str) -> Iterator[tuple[str, Any]]:
-        """A file, or each beneath a folder, with its status."""
+        """The file, or each file beneath the folder, with its WebHDFS `FileStatus`."""
         pending, seen = [(path, self.status_of(path))], 0
         while pending:
             path, status = pending.pop()
@@ -123,7 +125,7 @@ class WebHdfsClient:
             try:
                 reply = self._get(folder, "LISTSTATUS_BATCH", **after)
             except NoSuchFile:
-                return  # It has been removed since it was listed.
+                return  # The folder was removed after its parent was listed.
             listing = reply.get(
                 "DirectoryListing", {"partialListing": reply, "remainingEntries": 0}
             )
@@ -152,33 +154,33 @@ class WebHdfsClient:
     def _get(self, path: str, op: str, **parameters: object) -> Any:
         if op in _OLDER_OPS and op not in self._unknown_ops:
             try:
-                return self._ask_active(path, {"op": op, **parameters})
+                return self._get_from_active(path, {"op": op, **parameters})
             except _UnknownOperation:
                 self._unknown_ops.add(op)
-        return self._ask_active(path, {"op": _OLDER_OPS.get(op, op), **parameters})
+        return self._get_from_active(path, {"op": _OLDER_OPS.get(op, op), **parameters})
 
-    def _ask_active(self, path: str, parameters: dict[str, object]) -> Any:
-        faults = []
+    def _get_from_active(self, path: str, parameters: dict[str, object]) -> Any:
+        reasons = []
         for base in (bases := self._bases):
             try:
-                reply = self._ask(base, path, parameters)
+                reply = self._get_from(base, path, parameters)
             except NameNodeUnavailable as error:
-                faults.append(str(error))
+                reasons.append(str(error))
             else:
                 self._bases = sorted(bases, key=base.__ne__)
                 return reply
-        raise Failure(f"{'; '.join(faults)}; name the active name node, by its HTTP port")
+        raise Failure(f"{'; '.join(reasons)}; name the active name node, by its HTTP port")
 
-    def _request(self, base: str, path: str, parameters: dict[str, object]) -> str:
+    def _request_url(self, base: str, path: str, parameters: dict[str, object]) -> str:
         query = urlencode(parameters | self._identity, quote_via=quote)
         return f"{base}{_PREFIX}{quote(path)}?{query}"
 
-    def _ask(self, base: str, path: str, parameters: dict[str, object]) -> Any:
+    def _get_from(self, base: str, path: str, parameters: dict[str, object]) -> Any:
         from rackbank.agents.storage.web import http_get
 
         body = bytearray()
         try:
-            with http_get(self._request(base, path, parameters), TIMEOUT_S) as response:
+            with http_get(self._request_url(base, path, parameters), TIMEOUT_S) as response:
                 for chunk in response.iter_raw():
                     body += chunk
                     if len(body) > REPLY_BYTES_MAX:
@@ -192,14 +194,14 @@ class WebHdfsClient:
             reply = json.loads(body)
         except (ValueError, RecursionError):
             reply = None
-        fault = remote_exception(reply)
-        if status == 200 and reply is not None and fault is None:
+        exception = remote_exception(reply)
+        if status == 200 and reply is not None and exception is None:
             return reply
-        raise _failure(base, path, status, fault)
+        raise _failure(base, path, status, exception)
 
 
-def _failure(base: str, path: str, status: int, fault: tuple[str, str] | None) -> Failure:
-    name, message = fault or (f"HTTP {status}", "not a WebHDFS reply")
+def _failure(base: str, path: str, status: int, exception: tuple[str, str] | None) -> Failure:
+    name, message = exception or (f"HTTP {status}", "not a WebHDFS reply")
     if name == "FileNotFoundException":
         return NoSuchFile(f"{base} has no {quoted(path)}; check the path")
     if name in ("StandbyException", "RetriableException", "SafeModeException") or status > 500:
@@ -221,46 +223,46 @@ def _login() -> str:
         return str(os.getuid())
 
 
-def _look_of(status: Any) -> FileStat:
+def _stat_of(status: Any) -> FileStat:
     version = f"{status['length']}:{status.get('modificationTime')}:{status.get('fileId')}"
     return FileStat(status["length"], version, version)
 
 
 @contextlib.contextmanager
-def _asking(url: str) -> Iterator[tuple[WebHdfsClient, str]]:
+def _client_for(url: str) -> Iterator[tuple[WebHdfsClient, str]]:
     try:
         yield WebHdfsClient([url]), split_url(url)[1]
     except RackbankError as error:
-        raise OperationError(
-            str(error), is_lasting=not isinstance(error, NameNodeUnavailable)
-        ) from None
+        is_permanent = not isinstance(error, NameNodeUnavailable)
+        raise OperationError(str(error), is_permanent=is_permanent) from None
 
 
 class HdfsStorage:
-    def __init__(self, patience_s: float) -> None:
-        self._patience_s = patience_s
+    """Files in HDFS as `RemoteStorage`. They can only be read."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
 
     def stat(self, source: str) -> FileStat:
-        with _asking(source) as (hdfs, path):
+        with _client_for(source) as (hdfs, path):
             status = hdfs.status_of(path)
         if status["type"] != "FILE":
-            raise OperationError("it is no ordinary file", is_lasting=True)
-        for _ in self.read(source, 0, min(1, status["length"])):  # Anyone may see a status.
-            pass
-        return _look_of(status)
+            raise OperationError("it is no ordinary file", is_permanent=True)
+        list(self.read(source, 0, min(1, status["length"])))  # Anyone may see a status.
+        return _stat_of(status)
 
     def files(self, source: str) -> Iterator[tuple[str, FileStat]]:
-        with _asking(source) as (hdfs, top):
+        with _client_for(source) as (hdfs, top):
             for path, status in hdfs.files(top):
-                yield hdfs.url_of(path), _look_of(status)
+                yield hdfs.url_of(path), _stat_of(status)
 
     def read(self, source: str, start: int, length: int) -> Iterator[bytes]:
         from rackbank.agents.storage.web import body_chunks, open_url
 
-        with _asking(source) as (hdfs, path):
+        with _client_for(source) as (hdfs, path):
             url = hdfs.request_to_open(path, start, length)
-        with open_url(url, self._patience_s) as response:
+        with open_url(url, self._timeout_s) as response:
             yield from body_chunks(response, 0, length)
 
-    def write(self, target: str, pieces: Iterable[bytes]) -> None:
-        raise OperationError("WebHDFS is only read; use a mount, or hdfs://", is_lasting=True)
+    def write(self, target: str, chunks: Iterable[bytes]) -> None:
+        raise OperationError("WebHDFS is only read; use a mount, or hdfs://", is_permanent=True)

@@ -1,1 +1,4 @@
-"""Does the chores of VMs with real monitors. `inside/` has all that runs as a VM's user."""
+"""The real I/O of VMs, with QEMU as the virtual machine monitor.
+
+scheduling/vms/ decides, and `driver.py` performs its requests. `inside/` runs as a VM's user.
+"""

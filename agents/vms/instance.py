@@ -1,4 +1,4 @@
-"""One monitor's process, from its launch, or from the agent's restart, to its end."""
+"""The agent's side of one QEMU process, from its launch or the agent's restart until it exits."""
 
 import contextlib
 import os
@@ -10,26 +10,28 @@ from pydantic import TypeAdapter
 
 from rackbank.agents.children.tasks import count_oom_kills
 from rackbank.agents.jobs.children import ChildConnection
-from rackbank.agents.jobs.errors import IoRequestError
 from rackbank.agents.jobs.leases import LeaseProcess, LeaseProcesses
 from rackbank.agents.network.connections import CONNECTION_ERRORS
-from rackbank.agents.vms.monitor import MONITOR_ENDED, QemuMonitor, VmMonitor
+from rackbank.agents.storage.remote import OperationError
+from rackbank.agents.vms.monitor import MONITOR_ENDED, QemuMonitor
 from rackbank.agents.vms.transfers import result_of
 from rackbank.scheduling import events
 from rackbank.scheduling.vms.io_requests import InstanceLaunched
 
-LAUNCH_S = 120.0
-QUIT_S = 2.0
-_LAST_LINES_S = 0.03
-"""For the launcher to write the end of the console's log."""
+LAUNCH_TIMEOUT_S = 120.0
+QUIT_TIMEOUT_S = 2.0
+_LOG_FLUSH_S = 0.03
+"""After QEMU exits, its launcher gets this long to write the end of the console log."""
 _STDERR_BYTES_MAX = 1 << 20
 _LOCKED = 'Failed to get "write" lock'
 _ECHOED_OPTION = re.compile(r"qemu-system-x86_64: (-blockdev {.*?}}: |-device \S+: )?")
-_PASSED_ON = ("PYTHONPATH", "XDG_RUNTIME_DIR")
-_LAUNCHED = TypeAdapter(InstanceLaunched).validate_python
+_INHERITED_VARIABLES = ("PYTHONPATH", "XDG_RUNTIME_DIR")
+_parse_launched = TypeAdapter(InstanceLaunched).validate_python
 
 
 class MonitorProcess:
+    """Starts or finds a VM's QEMU, keeps the connection to it, and reports why it ended."""
+
     def __init__(
         self,
         process: LeaseProcess,
@@ -38,29 +40,29 @@ class MonitorProcess:
     ) -> None:
         self._process, self._processes, self._handle = process, processes, handle
         self._lease = process.grant.lease.id
-        self._monitor: VmMonitor | None = None
+        self._monitor: QemuMonitor | None = None
         self._launcher: ChildConnection | None = None
-        self._launched, self._failure = InstanceLaunched(0, {}, ()), IoRequestError(MONITOR_ENDED)
+        self._launched, self._error = InstanceLaunched(0, {}, ()), OperationError(MONITOR_ENDED)
         self._is_ready, self.has_ended = trio.Event(), trio.Event()
         self._scope = trio.CancelScope()
 
-    async def run(self, terms: dict[str, object] | None) -> None:
-        """Without terms, it is there already."""
+    async def run(self, spec: dict[str, object] | None) -> None:
+        """Returns after QEMU has exited. Without a launcher's spec, QEMU is already running."""
         with self._scope:
             try:
-                if terms:
-                    self._scope.relative_deadline = LAUNCH_S
-                    await self._launch(terms)
-                await self._converse()
-            except IoRequestError as failure:
-                self._failure = failure
+                if spec:
+                    self._scope.relative_deadline = LAUNCH_TIMEOUT_S
+                    await self._launch(spec)
+                await self._listen()
+            except OperationError as error:
+                self._error = error
             except CONNECTION_ERRORS as error:
-                self._failure = IoRequestError(f"it couldn't be started: {error}")
+                self._error = OperationError(f"it couldn't be started: {error}")
         reason = self._why_ended()
         if self._launcher:
             async with self._launcher.stream:
-                if self._failure.failure.text == MONITOR_ENDED and not self._scope.cancel_called:
-                    self._failure = _failure_in(await _stderr_of(self._launcher), reason)
+                if str(self._error) == MONITOR_ENDED and not self._scope.cancel_called:
+                    self._error = _error_in(await _stderr_of(self._launcher), reason)
         await self._processes.clean_up(self._process)
         self._monitor = None
         self._handle(events.RunnerEnded(self._lease, "lost", reason))
@@ -68,48 +70,50 @@ class MonitorProcess:
         self.has_ended.set()
 
     async def launched(self) -> InstanceLaunched:
+        """Waits until QEMU answers, and returns its pid, traits and ports."""
         await self.monitor()
         return self._launched
 
-    async def monitor(self) -> VmMonitor:
-        with trio.move_on_after(2 * LAUNCH_S):
+    async def monitor(self) -> QemuMonitor:
+        """Waits until QEMU answers. Raises `OperationError` if it has ended."""
+        with trio.move_on_after(2 * LAUNCH_TIMEOUT_S):
             await self._is_ready.wait()
         if not (self._monitor and self._is_ready.is_set()):
-            raise self._failure
+            raise self._error
         return self._monitor
 
-    async def explained(self, failure: IoRequestError) -> IoRequestError:
-        """By the monitor's last words, if it has ended."""
-        if failure.failure.text != MONITOR_ENDED:
-            return failure
-        with trio.move_on_after(QUIT_S):
+    async def explain(self, error: OperationError) -> OperationError:
+        """If the error says only that QEMU has ended, returns one with QEMU's own message."""
+        if str(error) != MONITOR_ENDED:
+            return error
+        with trio.move_on_after(QUIT_TIMEOUT_S):
             await self.has_ended.wait()
-        return self._failure
+        return self._error
 
     async def kill(self) -> None:
-        """It is asked first, so that it leaves its disk in good order."""
+        """Asks QEMU to quit before killing it, so that it leaves its disk consistent."""
         if self._monitor and self._is_ready.is_set():
-            with trio.move_on_after(QUIT_S):
-                with contextlib.suppress(IoRequestError):
+            with trio.move_on_after(QUIT_TIMEOUT_S):
+                with contextlib.suppress(OperationError):
                     await self._monitor.quit()
                 await self.has_ended.wait()
         self._scope.cancel()
         await self.has_ended.wait()
 
-    async def _launch(self, terms: dict[str, object]) -> None:
-        variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    async def _launch(self, spec: dict[str, object]) -> None:
+        variables = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
         own = {"path": os.environ.get("PATH", os.defpath), "variables": variables}
-        await self._processes.start(self._process, terms | own)
+        await self._processes.start(self._process, spec | own)
         self._launcher = ChildConnection(await self._processes.connect(self._process))
         await self._launcher.send("continue")
         try:
-            self._launched = _LAUNCHED(await result_of(self._launcher))
+            self._launched = _parse_launched(await result_of(self._launcher))
         except ValueError:
-            raise IoRequestError("its launcher made no sense") from None
+            raise OperationError("its launcher sent an invalid reply") from None
 
-    async def _converse(self) -> None:
-        async def greet() -> None:
-            with contextlib.suppress(IoRequestError):
+    async def _listen(self) -> None:
+        async def handshake() -> None:
+            with contextlib.suppress(OperationError):
                 self._launched.traits.update(await monitor.handshake())
                 self._scope.relative_deadline = float("inf")
                 self._is_ready.set()
@@ -120,9 +124,9 @@ class MonitorProcess:
             return
         async with stream, trio.open_nursery() as nursery:
             monitor = self._monitor = QemuMonitor(stream, self._on_running)
-            nursery.start_soon(greet)
+            nursery.start_soon(handshake)
             await monitor.listen()
-        await trio.sleep(_LAST_LINES_S)
+        await trio.sleep(_LOG_FLUSH_S)
 
     def _on_running(self, is_running: bool) -> None:
         self._handle(events.GuestStateChanged(self._lease, is_running))
@@ -133,8 +137,8 @@ class MonitorProcess:
             return "its monitor ran out of memory"
         if self._monitor is None and self._launcher is None:
             return "it ended while its node's agent was down"
-        is_orderly = self._monitor and self._monitor.has_shut_down
-        return "" if is_orderly else "its monitor died; see its monitor.log"
+        was_clean = self._monitor and self._monitor.has_shut_down
+        return "" if was_clean else "its monitor died; see its monitor.log"
 
 
 async def _stderr_of(launcher: ChildConnection) -> str:
@@ -148,7 +152,7 @@ async def _stderr_of(launcher: ChildConnection) -> str:
     return " ".join(stderr.decode(errors="replace").split())
 
 
-def _failure_in(last_words: str, reason: str) -> IoRequestError:
-    if _LOCKED in last_words:
-        return IoRequestError("its disk is in use, so it is still running", is_lasting=True)
-    return IoRequestError(_ECHOED_OPTION.sub("", last_words)[-1000:] or reason or MONITOR_ENDED)
+def _error_in(stderr: str, reason: str) -> OperationError:
+    if _LOCKED in stderr:
+        return OperationError("its disk is in use, so it is still running", is_permanent=True)
+    return OperationError(_ECHOED_OPTION.sub("", stderr)[-1000:] or reason or MONITOR_ENDED)

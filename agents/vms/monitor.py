@@ -1,9 +1,4 @@
-"""All that rackbank asks of a virtual machine monitor, once `inside/` has started it.
-
-QEMU's machine protocol: lines of JSON. The process at the other end is a user's.
-
-QEMU as a `VmMonitor`.
-"""
+"""Controls a running QEMU, the virtual machine monitor, through its machine protocol (QMP)."""
 
 import contextlib
 import itertools
@@ -11,68 +6,41 @@ import json
 import re
 import socket
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import trio
 
 from rackbank.agents.jobs.children import send_with_socket
-from rackbank.agents.jobs.errors import IoRequestError
 from rackbank.agents.network.connections import CONNECTION_ERRORS
+from rackbank.agents.storage.remote import OperationError
 from rackbank.common.aliases import Json
 
 LINE_BYTES_MAX = 2 << 20
 COMMAND_TIMEOUT_S = 60.0
-"""A monitor shares its class's CPU, which may be next to none."""
+"""Long, because QEMU runs on its class's share of the CPU, which may be almost nothing."""
 MONITOR_ENDED = "its monitor has ended"
-_CUT = bytearray(b"...")
-
+_TRUNCATED = bytearray(b"...")
 BANDWIDTH = 1 << 40
-"""Bytes a second. QEMU's own limit, of 128M, would hold a fast link back."""
+"""The migration limit, in bytes per second. QEMU's default of 128M would hold a fast link back."""
 DOWNTIME_MS = 100
-"""The guest is stopped once the rest would take this long."""
-_ASK_AGAIN_S = 0.25
-_OVER = ("completed", "failed", "cancelled")
+"""A migration stops the guest once sending the remaining memory would take this long."""
+_POLL_S = 0.25
+_FINAL_STATUSES = ("completed", "failed", "cancelled")
 _RESERVED = re.compile(r"\s*(x-)?(migrate|qmp_capabilities)")
 
 
-class VmMonitor(Protocol):
-    """Each method raises `IoRequestError`."""
-
-    has_shut_down: bool
-    """Whether it ended in good order."""
-
-    def __init__(self, stream: trio.SocketStream, on_running: Callable[[bool], None]) -> None: ...
-
-    async def listen(self) -> None:
-        """Returns when the monitor has ended. The other methods work only meanwhile."""
-
-    async def handshake(self) -> dict[str, str]:
-        """It comes first. Returns the traits that another instance would have to be given."""
-
-    async def set_run_state(self, *, running: bool) -> None:
-        """Gives up any transfer, takes the disk, and leaves the guest running or paused."""
-
-    async def send_guest(self, channel: socket.socket, *, is_live: bool) -> None:
-        """Returns once all is written. The guest is then stopped, and the disk let go."""
-
-    async def receive_guest(self, channel: socket.socket) -> None:
-        """Returns once all is loaded. The guest doesn't run, and the disk isn't taken yet."""
-
-    async def press_power(self) -> None: ...
-
-    async def call(self, text: str) -> object:
-        """A user's own command, in the monitor's language."""
-
-    async def quit(self) -> None: ...
-
-
 class QmpClient:
+    """Sends QMP commands and matches their replies, which are lines of JSON.
+
+    QEMU runs as the VM's user, so the client trusts nothing that it receives.
+    """
+
     def __init__(self, stream: trio.SocketStream, on_event: Callable[[str], None]) -> None:
         self._stream, self._on_event = stream, on_event
-        # QEMU may yet answer a command of the agent's last start.
+        # Ids differ between starts, as QEMU may still answer a command of the previous agent.
         self._ids = itertools.count(int(1000 * trio.current_time()) % 2**30 << 20)
         self._waiting: dict[int, trio.MemorySendChannel[Json]] = {}
-        self._turn, self._has_ended = trio.Lock(), False
+        self._send_lock, self._has_ended = trio.Lock(), False
 
     async def listen(self) -> None:
         data = bytearray()
@@ -80,43 +48,45 @@ class QmpClient:
             while more := await self._stream.receive_some(1 << 16):
                 *lines, rest = (data + more).split(b"\n") if b"\n" in more else [data + more]
                 # Of a line that is too long, only the end is kept, which has its id.
-                data = rest if len(rest) <= LINE_BYTES_MAX else _CUT + rest[-100:]
+                data = rest if len(rest) <= LINE_BYTES_MAX else _TRUNCATED + rest[-100:]
                 for line in lines:
-                    self._hear(line)
+                    self._on_line(line)
         self._has_ended = True
         for waiter in self._waiting.values():
             waiter.close()
 
     async def execute(
-        self, command: str, arguments: Json | None = None, given: socket.socket | None = None
+        self, command: str, arguments: Json | None = None, passed: socket.socket | None = None
     ) -> Any:
-        """`given` is passed along with it."""
+        """Returns the command's result. QEMU gets its own descriptor for `passed`."""
         sender, receiver = trio.open_memory_channel[Json](1)
         self._waiting[serial := next(self._ids)] = sender
         message = {"execute": command, "arguments": arguments or {}, "id": serial}
         try:
             with trio.fail_after(COMMAND_TIMEOUT_S):
-                await self._send(json.dumps(message).encode() + b"\n", given)
+                await self._send(json.dumps(message).encode() + b"\n", passed)
                 reply = await receiver.receive()
         except trio.TooSlowError:
-            raise IoRequestError("its monitor doesn't answer") from None
+            raise OperationError("its monitor doesn't answer") from None
         except (*CONNECTION_ERRORS, trio.EndOfChannel, trio.ClosedResourceError):
-            raise IoRequestError(MONITOR_ENDED) from None
+            raise OperationError(MONITOR_ENDED) from None
         finally:
             del self._waiting[serial]
         if isinstance(error := reply.get("error"), dict):
-            raise IoRequestError(str(error.get("desc")))
+            raise OperationError(str(error.get("desc")))
         return reply.get("return")
 
-    async def _send(self, line: bytes, given: socket.socket | None) -> None:
-        async with self._turn:
+    async def _send(self, line: bytes, passed: socket.socket | None) -> None:
+        async with self._send_lock:
             if self._has_ended:
                 raise EOFError
-            await send_with_socket(self._stream, line, given)
+            await send_with_socket(self._stream, line, passed)
 
-    def _hear(self, line: bytearray) -> None:
+    def _on_line(self, line: bytearray) -> None:
         with contextlib.suppress(ValueError, RecursionError, AttributeError, TypeError):
-            if line.startswith(_CUT) and (found := re.search(rb'"id": (\d+)}\s*$', line[-100:])):
+            if line.startswith(_TRUNCATED) and (
+                found := re.search(rb'"id": (\d+)}\s*$', line[-100:])
+            ):
                 message: Json = {"id": int(found[1]), "error": {"desc": "its reply is over 2M"}}
             else:
                 message = json.loads(line)
@@ -128,26 +98,35 @@ class QmpClient:
 
 
 class QemuMonitor:
+    """All the operations that rackbank performs on a running VM. Each raises `OperationError`."""
+
     def __init__(self, stream: trio.SocketStream, on_running: Callable[[bool], None]) -> None:
         self._qmp, self._on_running = QmpClient(stream, self._on_event), on_running
-        self._news = trio.Event()
+        self._migration_changed = trio.Event()
         self._has_disk, self.has_shut_down = True, False
 
     async def listen(self) -> None:
+        """Returns when QEMU has exited. The other methods work only while this one runs."""
         await self._qmp.listen()
-        self._news.set()
+        self._migration_changed.set()
 
     async def handshake(self) -> dict[str, str]:
+        """The first call. Returns the traits that any later instance of the VM must have."""
         await self._qmp.execute("qmp_capabilities")
         kind = await self._qmp.execute("qom-get", {"path": "/machine", "property": "type"})
         return {"machine": str(kind).removesuffix("-machine")[:100]}
 
     async def set_run_state(self, *, running: bool) -> None:
-        if (await self._ask("query-migrate")).get("status") not in (None, "none", *_OVER):
+        """Cancels any migration, takes the disk's lock, and leaves the guest running or paused."""
+        if (await self._query("query-migrate")).get("status") not in (
+            None,
+            "none",
+            *_FINAL_STATUSES,
+        ):
             await self._qmp.execute("migrate_cancel")
-            await self._migration()
+            await self._wait_for_migration()
         # Only `cont` takes the disk back, so a guest that is to stay paused runs for a moment.
-        status = (await self._ask("query-status")).get("status")
+        status = (await self._query("query-status")).get("status")
         if running or not self._has_disk or status == "postmigrate":
             await self._qmp.execute("cont")
             self._has_disk = True
@@ -155,6 +134,7 @@ class QemuMonitor:
             await self._qmp.execute("stop")
 
     async def send_guest(self, channel: socket.socket, *, is_live: bool) -> None:
+        """Writes the guest's state. Afterwards the guest is stopped, and the disk released."""
         if not is_live:
             await self._qmp.execute("stop")
         await self._enable("events", "auto-converge")
@@ -163,6 +143,7 @@ class QemuMonitor:
         await self._transfer("migrate", channel)
 
     async def receive_guest(self, channel: socket.socket) -> None:
+        """Loads the guest's state. The guest doesn't run, and the disk isn't locked yet."""
         await self._enable("events", "late-block-activate")
         self._has_disk = False
         await self._transfer("migrate-incoming", channel)
@@ -171,9 +152,10 @@ class QemuMonitor:
         await self._qmp.execute("system_powerdown")
 
     async def call(self, text: str) -> object:
-        command, arguments = _parse(text)
+        """Runs a user's own command, from `rackbank vm call`."""
+        command, arguments = _parse_call(text)
         if _RESERVED.match(command) or _RESERVED.match(str(arguments.get("command-line", ""))):
-            raise IoRequestError(
+            raise OperationError(
                 "that would move it unseen; use `rackbank vm migrate` or `vm suspend`"
             )
         return await self._qmp.execute(command, arguments)
@@ -189,19 +171,19 @@ class QemuMonitor:
         with channel:
             await self._qmp.execute("getfd", {"fdname": "guest"}, channel)
         await self._qmp.execute(command, {"uri": "fd:guest"})
-        if (found := await self._migration()).get("status") != "completed":
-            raise IoRequestError(str(found.get("error-desc") or "its monitor gave the transfer up"))
+        if (found := await self._wait_for_migration()).get("status") != "completed":
+            raise OperationError(str(found.get("error-desc") or "its monitor gave the transfer up"))
 
-    async def _migration(self) -> Json:
-        """Waits until it is over."""
+    async def _wait_for_migration(self) -> Json:
+        """Returns the migration's status once it has completed, failed or been cancelled."""
         while True:
-            self._news = news = trio.Event()
-            if (found := await self._ask("query-migrate")).get("status") in _OVER:
+            self._migration_changed = changed = trio.Event()
+            if (found := await self._query("query-migrate")).get("status") in _FINAL_STATUSES:
                 return found
-            with trio.move_on_after(_ASK_AGAIN_S):
-                await news.wait()
+            with trio.move_on_after(_POLL_S):
+                await changed.wait()
 
-    async def _ask(self, command: str) -> Json:
+    async def _query(self, command: str) -> Json:
         found = await self._qmp.execute(command)
         return found if isinstance(found, dict) else {}
 
@@ -210,11 +192,11 @@ class QemuMonitor:
             self._on_running(event == "RESUME")
         self.has_shut_down |= event == "SHUTDOWN"
         if event == "MIGRATION":
-            self._news.set()
+            self._migration_changed.set()
 
 
-def _parse(text: str) -> tuple[str, Json]:
-    """A whole QMP message; a command's name, and perhaps its arguments; or a human's command."""
+def _parse_call(text: str) -> tuple[str, Json]:
+    """Accepts a QMP message, a QMP command with optional arguments, or a human monitor command."""
     name, rest = (*text.split(maxsplit=1), "", "")[:2]
     if not (name.startswith("{") or rest.startswith("{")):
         is_human = bool(rest) or name in ("help", "info")
@@ -228,4 +210,4 @@ def _parse(text: str) -> tuple[str, Json]:
         if isinstance(command, str) and isinstance(arguments, dict):
             json.dumps(arguments, allow_nan=False)
             return command, arguments
-    raise IoRequestError('write it as NAME \'{"KEY": VALUE}\', or as \'{"execute": "NAME"}\'')
+    raise OperationError('write it as NAME \'{"KEY": VALUE}\', or as \'{"execute": "NAME"}\'')

@@ -10,8 +10,8 @@ import trio
 
 from rackbank.agents.children.protocol import AgentConnection, encode
 from rackbank.agents.jobs.children import ChildConnection, stream_of
-from rackbank.agents.jobs.errors import IoRequestError
 from rackbank.agents.jobs.solver import SolverDriver
+from rackbank.agents.storage.remote import OperationError
 from rackbank.scheduling.events import SolvePlacement
 from rackbank.scheduling.placement.problem import (
     CostModel,
@@ -28,7 +28,7 @@ from tests.name_node import serving_hdfs
 READ_AFTER_THE_FORK = """
 import socket, sys
 from rackbank.agents.children import spawner
-spec = {"role": "storage_proxy", "operation": "look", "source": sys.argv[1], "timeout_s": 9}
+spec = {"role": "storage_proxy", "operation": "stat", "source": sys.argv[1], "timeout_s": 9}
 ours, theirs = socket.socketpair()
 proxy = spawner._load_child_class(spec)(theirs, spec | {"environment": {}})
 loaded = set(sys.modules)
@@ -54,7 +54,7 @@ async def test_a_child_gets_any_path_and_a_socket_and_the_agent_gets_only_valid_
     with agent.take_socket() as received:
         assert received.family == socket.AF_UNIX
     agent.reply("error", "/caf\udce9 is missing", True)
-    with pytest.raises(IoRequestError, match="is missing") as raised:
+    with pytest.raises(OperationError, match="is missing") as raised:
         await child.result()
     assert str(raised.value).encode().startswith(b"/caf")
 

@@ -32,7 +32,9 @@ def test_a_suspended_guests_file_gives_its_stream(kept, tmp_path):
     (agent, theirs), (monitor, given) = socket.socketpair(), socket.socketpair()
     with agent, theirs, monitor, given:
         socket.send_fds(agent, [encode("stream")], [given.fileno()])
-        proxy._do(AgentConnection(theirs), {"vm": vm, "folder": "/", "operation": "thaw"})
+        proxy._perform(
+            AgentConnection(theirs), {"vm": vm, "folder": "/", "operation": "restore_memory"}
+        )
         assert monitor.recv(100) == b"stream"
 
 

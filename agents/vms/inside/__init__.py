@@ -1,13 +1,14 @@
-"""The processes that act for a VM as its user, so that the kernel decides what it may open.
+"""The processes that act for a VM as its user, so that the kernel decides what they may open.
 
-The spawner forks a *launcher* for each instance, and a *proxy* for each errand with its files.
+The spawner forks a launcher for each QEMU process, and a proxy for each operation on a VM's files.
+QEMU starts the metadata server, `window.py`. A VM's folder holds these files:
 
-    FOLDER/NAME-ID/disk.qcow2     what the guest has written, over its base image
-    FOLDER/NAME-ID/console.log    its serial console; console.log.1 has what came before
-    FOLDER/NAME-ID/monitor.log    the monitor's own complaints, likewise
-    FOLDER/NAME-ID/kernel, initrd copies of those that it boots, if any
-    FOLDER/NAME-ID/memory         its memory, while it is suspended
-    FOLDER/NAME-ID/mark-…         shows a migration's target that it sees the same folder
+    disk.qcow2        what the guest has written, as an overlay on its base image
+    console.log       the serial console; console.log.1 has the earlier output
+    monitor.log       QEMU's standard error, likewise
+    kernel, initrd    copies of the files that the VM boots, if any
+    memory            the guest's memory, while it is suspended
+    mark-…            a marker that shows a migration's target that it sees the same folder
 """
 
 from collections.abc import Callable
@@ -23,8 +24,8 @@ def reply_with(agent: AgentConnection, work: Callable[[], object]) -> bool:
     try:
         agent.reply("result", work())
         return True
-    except OperationError as refusal:
-        agent.reply("error", str(refusal), refusal.is_permanent)
+    except OperationError as error:
+        agent.reply("error", str(error), error.is_permanent)
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         agent.reply("error", f"{place}{error.strerror or error}", False)

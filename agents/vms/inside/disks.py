@@ -1,4 +1,4 @@
-"""Base images, and the copy-on-write disk over one, as QEMU's qcow2 specification has it."""
+"""Inspects a VM's base image, and creates the copy-on-write qcow2 disk on top of it."""
 
 import os
 import stat
@@ -31,20 +31,22 @@ _SIZE_MAX = 1 << 50
 
 
 class BaseImage(NamedTuple):
+    """What rackbank knows of a disk image that VMs read and never write."""
+
     format: str
     size: int
-    """As the guest sees it."""
+    """In bytes, as the guest sees it."""
     fingerprint: str
-    """Of its length and both ends, so a true copy has the same."""
+    """Made from the file's length and both its ends, so an exact copy has the same one."""
 
 
 def inspect_base(path: str) -> BaseImage:
-    """A raw image is never written to, so no guest can make its own pass for qcow2."""
+    """Detecting the format is safe: no guest can write a qcow2 header into a raw base image."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
         mode = os.fstat(descriptor).st_mode
         if not (stat.S_ISREG(mode) or stat.S_ISBLK(mode)):
-            raise OperationError(f"{path} is no file; name a raw or qcow2 image", is_lasting=True)
+            raise OperationError(f"{path} is no file; name a raw or qcow2 image", is_permanent=True)
         length = os.lseek(descriptor, 0, os.SEEK_END)
         head = os.pread(descriptor, _SAMPLED_BYTES, 0)
         tail = os.pread(descriptor, _SAMPLED_BYTES, max(0, length - _SAMPLED_BYTES))
@@ -53,25 +55,25 @@ def inspect_base(path: str) -> BaseImage:
     for magic, kind in _OTHER_KINDS.items():
         if head.startswith(magic):
             remedy = "unpack it" if kind == "compressed" else "use `qemu-img convert -O qcow2`"
-            raise OperationError(f"{path} is {kind}; {remedy} first", is_lasting=True)
+            raise OperationError(f"{path} is {kind}; {remedy} first", is_permanent=True)
     is_qcow2 = head.startswith(_MAGIC)
     size = int.from_bytes(head[24:32]) if is_qcow2 else length
     if not 0 < size <= _SIZE_MAX:
         raise OperationError(
-            f"{path} is empty or damaged; name a raw or qcow2 image", is_lasting=True
+            f"{path} is empty or damaged; name a raw or qcow2 image", is_permanent=True
         )
     if len(os.fsencode(path)) > _NAME_BYTES_MAX:
         raise OperationError(
-            f"an image's path has up to {_NAME_BYTES_MAX:,} bytes", is_lasting=True
+            f"an image's path has up to {_NAME_BYTES_MAX:,} bytes", is_permanent=True
         )
-    stamp = f"{length}:{zlib.crc32(tail, zlib.crc32(head)):08x}"
-    return BaseImage("qcow2" if is_qcow2 else "raw", size, stamp)
+    fingerprint = f"{length}:{zlib.crc32(tail, zlib.crc32(head)):08x}"
+    return BaseImage("qcow2" if is_qcow2 else "raw", size, fingerprint)
 
 
 def create_overlay(path: Path, base_path: str, base: BaseImage) -> None:
-    """Written here, so that nodes need no qemu-img.
+    """Writes an empty overlay, by QEMU's qcow2 specification, so that nodes need no qemu-img.
 
-    Its clusters are the header, the table of reference counts, their one block, and an empty L1.
+    Its clusters are the header, the refcount table, one refcount block, and an empty L1 table.
     """
     size = -(-base.size // 512) * 512
     l1_entries = -(-size // (_CLUSTER * _CLUSTER // 8))

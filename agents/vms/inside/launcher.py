@@ -1,9 +1,8 @@
-"""Checks a VM's files, starts its monitor, and keeps its logs for as long as that lives.
+"""The VM launcher: it checks a VM's files, starts QEMU, and writes QEMU's logs until it exits.
 
-The agent's first call shows that the launcher is in the lease's cgroups. It is answered with the
-outcome, and then with the monitor's complaints. Every later call reaches the monitor itself.
-
-QEMU's command line. Whatever a user wrote goes in as JSON, or as an argument of its own.
+The launcher listens on the lease's socket. The agent makes the first connection once the launcher
+is in the lease's cgroups, and gets the result of the launch and then QEMU's standard error. QEMU
+inherits the socket, so every later connection reaches QEMU itself.
 """
 
 import contextlib
@@ -25,23 +24,22 @@ from rackbank.agents.vms.inside import CONSOLE_LOG, DISK, MONITOR_LOG, disks, re
 
 CONNECT_TIMEOUT_S = 30.0
 LOG_BYTES_MAX = 8 << 20
-"""Then a log is set aside, in place of the one before."""
-_UNSHARED = "a VM moves only among nodes that share its folder; see --dir"
-
+"""A log that reaches this size is renamed to end in ".1", replacing the previous one."""
+_UNSHARED_ADVICE = "a VM moves only among nodes that share its folder; see --dir"
 QEMU = "qemu-system-x86_64"
-API_ADDRESS = "10.0.2.100"
+METADATA_ADDRESS = "10.0.2.100"
 _TRANSLATED_MIB = 64
-"""For emulated code. QEMU's own default of a gigabyte wouldn't fit in a lease."""
+"""The cache for emulated code. QEMU's default of a gigabyte wouldn't fit in a lease."""
 
 
 class VmLauncher:
     """The parent process of one QEMU instance."""
 
-    def __init__(self, listener: socket.socket, terms: dict[str, Any]) -> None:
-        self._listener, self._terms, self._folder = listener, terms, Path(terms["folder"])
+    def __init__(self, listener: socket.socket, spec: dict[str, Any]) -> None:
+        self._listener, self._spec, self._folder = listener, spec, Path(spec["folder"])
 
     def run(self) -> None:
-        _become(self._terms)
+        _set_environment(self._spec)
         if not select.select([self._listener], [], [], CONNECT_TIMEOUT_S)[0]:
             return
         agent = AgentConnection(connection := self._listener.accept()[0])
@@ -53,47 +51,52 @@ class VmLauncher:
             ):
                 return
         connection.setblocking(False)
-        _keep_logs(self._folder, console, errors, connection)
+        _write_logs(self._folder, console, errors, connection)
         self._qemu.wait()
 
     def _launch(self, console: socket.socket, errors: socket.socket) -> object:
-        terms, wanted_ports = self._terms, self._terms["vm"]["design"]["ports"]
-        ports = [(_free_port(terms["site"]["host"], outer), inner) for outer, inner in wanted_ports]
-        traits = _prepare(terms, self._folder)
+        spec, wanted_ports = self._spec, self._spec["vm"]["design"]["ports"]
+        ports = [
+            (_free_port(spec["host"]["address"], node_port), guest_port)
+            for node_port, guest_port in wanted_ports
+        ]
+        traits = _prepare(spec, self._folder)
         passed = self._listener.fileno(), console.fileno()
-        command = [find_qemu(), *qemu_arguments(terms, traits, ports, *passed)]
+        command = [find_qemu(), *qemu_arguments(spec, traits, ports, *passed)]
         self._qemu = subprocess.Popen(command, pass_fds=passed, stderr=errors.fileno())
         return self._qemu.pid, traits, ports
 
 
-def _become(terms: dict[str, Any]) -> None:
-    """The variables are for `window.py`, which answers the guest."""
-    site, path = terms["site"], terms["path"]
+def _set_environment(spec: dict[str, Any]) -> None:
+    """The variables are for the metadata server, which QEMU starts."""
+    host, path = spec["host"], spec["path"]
     os.environ.clear()
-    os.environ.update(PATH=path, RACKBANK_CLUSTER=site["cluster"], RACKBANK_NODE=site["node"])
-    os.environ.update(RACKBANK_VM=terms["vm"]["design"]["name"], **terms["variables"])
+    os.environ.update(PATH=path, RACKBANK_CLUSTER=host["cluster"], RACKBANK_NODE=host["node"])
+    os.environ.update(RACKBANK_VM=spec["vm"]["design"]["name"], **spec["variables"])
     os.umask(0o077)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
 
-def _prepare(terms: dict[str, Any], folder: Path) -> dict[str, str]:
-    """Returns the instance's traits."""
-    design, entry, earlier = terms["vm"]["design"], terms["entry"], terms["vm"]["traits"]
+def _prepare(spec: dict[str, Any], folder: Path) -> dict[str, str]:
+    """Creates or checks the VM's folder. Returns the machine traits of the new instance."""
+    vm_spec, mode, earlier = spec["vm"]["design"], spec["mode"], spec["vm"]["traits"]
     find_qemu()
-    traits = host_traits(earlier if entry in ("resume", "migrate") else {})
-    base = disks.inspect_base(design["disk"])
+    traits = host_traits(earlier if mode in ("resume", "migrate") else {})
+    base = disks.inspect_base(vm_spec["disk"])
     if earlier.get("base", base.fingerprint) != base.fingerprint:
         raise OperationError(
-            f"{design['disk']} is no longer the image that it was made from; put it back"
+            f"{vm_spec['disk']} is no longer the image that it was made from; put it back"
         )
-    if entry == "create":
+    if mode == "create":
         folder.mkdir(parents=True)
-        disks.create_overlay(folder / DISK, design["disk"], base)
-        for name in filter(design.get, ("kernel", "initrd")):  # An upgrade may remove those.
-            with open_regular(design[name]) as source, (folder / name).open("xb") as copy:
+        disks.create_overlay(folder / DISK, vm_spec["disk"], base)
+        for name in filter(
+            vm_spec.get, ("kernel", "initrd")
+        ):  # An upgrade may remove the originals.
+            with open_regular(vm_spec[name]) as source, (folder / name).open("xb") as copy:
                 shutil.copyfileobj(source, copy)
-    elif not (folder / (terms["mark"] or DISK)).exists():
-        raise OperationError(f"{folder} isn't there, or is another one; {_UNSHARED}")
+    elif not (folder / (spec["marker"] or DISK)).exists():
+        raise OperationError(f"{folder} isn't there, or is another one; {_UNSHARED_ADVICE}")
     return traits | {"base": base.fingerprint}
 
 
@@ -102,15 +105,14 @@ def _free_port(host: str, wanted: int) -> int:
         with socket.create_server(("" if ":" in host else host, wanted)) as probe:
             return int(probe.getsockname()[1])
     except OSError as error:
-        raise OperationError(
-            f"port {wanted} can't be published: {os.strerror(error.errno or 0)}"
-        ) from None
+        reason = os.strerror(error.errno or 0)
+        raise OperationError(f"port {wanted} can't be published: {reason}") from None
 
 
-def _keep_logs(
+def _write_logs(
     folder: Path, console: socket.socket, errors: socket.socket, agent: socket.socket
 ) -> None:
-    """Each is opened for each write, as another node may have had the VM meanwhile."""
+    """Reopens a log for each write, since another node may have run the VM meanwhile."""
     paths = {console: folder / CONSOLE_LOG, errors: folder / MONITOR_LOG}
     while paths:
         for source in select.select(paths, [], [])[0]:
@@ -127,7 +129,7 @@ def _keep_logs(
 
 
 def host_traits(wanted: dict[str, str]) -> dict[str, str]:
-    """A guest that is under way has seen one kind of processor, and must go on seeing it."""
+    """The accelerator and processor to use here. A live guest must keep those in `wanted`."""
     # Without VT-x or AMD-V, a /dev/kvm is for special guests, and slower for others than emulation.
     has_extensions = not {"vmx", "svm"}.isdisjoint(_cpu_info("flags").split())
     has_kvm = has_extensions and os.access("/dev/kvm", os.R_OK | os.W_OK)
@@ -147,34 +149,37 @@ def find_qemu() -> str:
 
 
 def qemu_arguments(
-    terms: dict[str, Any],
+    spec: dict[str, Any],
     traits: dict[str, str],
     ports: list[tuple[int, int]],
     monitor: int,
     console: int,
 ) -> list[str]:
-    """`monitor` is a listening socket's descriptor, and `console` a connected one's."""
-    vm, design = terms["vm"], terms["vm"]["design"]
+    """QEMU's command line. Text from a user goes in only as JSON, or as a separate argument.
+
+    `monitor` is the descriptor of a listening socket, and `console` that of a connected one.
+    """
+    vm, vm_spec = spec["vm"], spec["vm"]["design"]
     is_kvm = traits["accelerator"] == "kvm"
-    file = {"driver": "file", "filename": f"{terms['folder']}/{DISK}", "locking": "on"}
+    file = {"driver": "file", "filename": f"{spec['folder']}/{DISK}", "locking": "on"}
     options = {
-        "-name": f"guest={design['name']}",
+        "-name": f"guest={vm_spec['name']}",
         "-machine": traits.get("machine", "pc"),
         "-accel": "kvm" if is_kvm else f"tcg,tb-size={_TRANSLATED_MIB}",
         "-cpu": "host" if is_kvm else "max",
-        "-smp": str(design["cores"]),
-        "-m": f"{design['memory'] >> 20}M",
+        "-smp": str(vm_spec["cores"]),
+        "-m": f"{vm_spec['memory'] >> 20}M",
         "-display": "none",
         "-vga": "std",  # Some boot loaders hang without one.
         "-global": "PIIX4_PM.disable_s3=1",  # A guest that slept would seem to be running.
         "-mon": "monitor,mode=control",
         "-serial": "chardev:console",
         "-blockdev": json.dumps({"driver": "qcow2", "node-name": "disk", "file": file}),
-        "-netdev": _network(terms["site"]["host"], ports),
-        "-incoming": "defer" if terms["entry"] in ("resume", "migrate") else None,
-        "-kernel": design["kernel"] and f"{terms['folder']}/kernel",
-        "-initrd": design["initrd"] and f"{terms['folder']}/initrd",
-        "-append": design["append"],
+        "-netdev": _network(spec["host"]["address"], ports),
+        "-incoming": "defer" if spec["mode"] in ("resume", "migrate") else None,
+        "-kernel": vm_spec["kernel"] and f"{spec['folder']}/kernel",
+        "-initrd": vm_spec["initrd"] and f"{spec['folder']}/initrd",
+        "-append": vm_spec["append"],
     }
     mac = ":".join(["52", *(vm["id"][at : at + 2] for at in range(0, 10, 2))])
     return [
@@ -189,9 +194,11 @@ def qemu_arguments(
 
 def _network(host: str, ports: list[tuple[int, int]]) -> str:
     server = shlex.join([sys.executable, "-P", "-m", "rackbank.agents.vms.inside.window"])
-    listening = "" if ":" in host else host  # It forwards only from IPv4.
-    settings = ["user", "id=net", f"guestfwd=tcp:{API_ADDRESS}:80-cmd:{server}"]
-    settings += [f"hostfwd=tcp:{listening}:{outer}-:{inner}" for outer, inner in ports]
+    listening = "" if ":" in host else host  # QEMU forwards only from IPv4.
+    settings = ["user", "id=net", f"guestfwd=tcp:{METADATA_ADDRESS}:80-cmd:{server}"]
+    settings += [
+        f"hostfwd=tcp:{listening}:{node_port}-:{guest_port}" for node_port, guest_port in ports
+    ]
     return ",".join(each.replace(",", ",,") for each in settings)
 
 

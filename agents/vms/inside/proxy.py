@@ -1,7 +1,7 @@
-"""One errand with a VM's files.
+"""The VM proxy: a process that does one operation on a VM's files, as the VM's user.
 
-A suspended guest's file starts with one line: "rackbank-vm", the format, now 1, the VM's id and the
-file's own. The monitor's stream follows.
+A suspended guest's file starts with one line: "rackbank-vm", the format's version (1), the VM's id
+and the file's id. QEMU's migration stream follows.
 """
 
 import contextlib
@@ -12,42 +12,42 @@ from pathlib import Path
 from typing import Any
 
 from rackbank.agents.children.protocol import AgentConnection
-from rackbank.agents.storage.remote import OperationError, open_regular
+from rackbank.agents.storage.remote import OperationError, open_regular, writing_atomically
 from rackbank.agents.vms.inside import CONSOLE_LOG, reply_with
 
-EXCERPT_BYTES_MAX = 256 << 10
-_PIECE_BYTES = 1 << 20
+CONSOLE_CHUNK_BYTES = 256 << 10
+_CHUNK_BYTES = 1 << 20
 
 
 class VmProxy:
-    """A process that does one operation on a VM's files, as the VM's user."""
+    """Performs the operation named in its spec, and sends the agent the result or the error."""
 
-    def __init__(self, connection: socket.socket, terms: dict[str, Any]) -> None:
-        self._agent, self._terms = AgentConnection(connection), terms
+    def __init__(self, connection: socket.socket, spec: dict[str, Any]) -> None:
+        self._agent, self._spec = AgentConnection(connection), spec
 
     def run(self) -> None:
         os.umask(0o077)
-        reply_with(self._agent, lambda: _do(self._agent, self._terms))
+        reply_with(self._agent, lambda: _perform(self._agent, self._spec))
 
 
-def _do(agent: AgentConnection, terms: dict[str, Any]) -> object:
-    vm, folder = terms["vm"], Path(terms["folder"])
-    heading = f"rackbank-vm 1 {vm['id']} {vm['image_id']}\n".encode()
-    match terms["operation"]:
-        case "freeze":
-            _freeze(agent, Path(vm["image"]), heading)
-        case "thaw":
-            _thaw(agent, vm["image"], heading)
-        case "mark":
+def _perform(agent: AgentConnection, spec: dict[str, Any]) -> object:
+    vm, folder = spec["vm"], Path(spec["folder"])
+    header = f"rackbank-vm 1 {vm['id']} {vm['image_id']}\n".encode()
+    match spec["operation"]:
+        case "save_memory":
+            _save_memory(agent, Path(vm["image"]), header)
+        case "restore_memory":
+            _restore_memory(agent, vm["image"], header)
+        case "write_marker":
             for earlier in folder.glob("mark-*"):
                 earlier.unlink()
-            (folder / terms["name"]).touch()
-        case "console":
-            return _read_console(folder, terms["cursor"])
+            (folder / spec["name"]).touch()
+        case "read_console":
+            return _read_console(folder, spec["cursor"])
         case "remove":
-            if vm["image"] and _starts_with(vm["image"], heading):
+            if vm["image"] and _starts_with(vm["image"], header):
                 Path(vm["image"]).unlink(missing_ok=True)
-            if not terms["only_image"]:
+            if not spec["only_image"]:
                 _remove(folder)
     return None
 
@@ -59,47 +59,43 @@ def _stream_from(agent: AgentConnection) -> socket.socket:
     return stream
 
 
-def _freeze(agent: AgentConnection, path: Path, heading: bytes) -> None:
-    """The agent says with one more message that the stream was whole."""
-    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.part")
+def _save_memory(agent: AgentConnection, path: Path, header: bytes) -> None:
+    """The file appears only once the agent has confirmed that QEMU's stream was complete."""
     try:
         with _stream_from(agent) as stream:
-            if os.path.lexists(path) and not _starts_with(str(path), heading.rpartition(b" ")[0]):
+            if os.path.lexists(path) and not _starts_with(str(path), header.rpartition(b" ")[0]):
                 raise OperationError(f"{path} is there already; name another file")
-            with draft.open("xb") as file:
-                file.write(heading)
-                while piece := stream.recv(_PIECE_BYTES):
-                    file.write(piece)
-                file.flush()
-                os.fsync(file.fileno())
-        if not agent.receive():
-            raise OperationError("it was given up")
-        draft.replace(path)
+            with writing_atomically(path) as file:
+                file.write(header)
+                while chunk := stream.recv(_CHUNK_BYTES):
+                    file.write(chunk)
+                if not agent.receive():
+                    raise OperationError("it was given up")
     except OSError as error:
         raise OperationError(f"{path}: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
-def _thaw(agent: AgentConnection, path: str, heading: bytes) -> None:
+def _restore_memory(agent: AgentConnection, path: str, header: bytes) -> None:
     with _stream_from(agent) as stream, open_regular(path) as file:
-        if file.read(len(heading)) != heading:
+        if file.read(len(header)) != header:
             raise OperationError(
-                f"{path} isn't the file that it was last suspended to", is_lasting=True
+                f"{path} isn't the file that it was last suspended to", is_permanent=True
             )
-        with contextlib.suppress(ConnectionError):  # The monitor will say why it stopped reading.
-            stream.sendfile(file, len(heading))
+        with contextlib.suppress(ConnectionError):  # QEMU will say why it stopped reading.
+            stream.sendfile(file, len(header))
 
 
-def _starts_with(path: str, heading: bytes) -> bool:
+def _starts_with(path: str, header: bytes) -> bool:
     with contextlib.suppress(OSError, OperationError), open_regular(path) as file:
-        return file.read(len(heading)) == heading
+        return file.read(len(header)) == header
     return False
 
 
 def _read_console(folder: Path, cursor: str) -> tuple[bytes, str, bool]:
-    """A cursor is a file's inode and an offset, so it follows a log that is set aside."""
+    """Returns the console's output after the cursor, the next cursor, and whether more follows.
+
+    A cursor is a file's inode and an offset, so it stays valid when the log is rotated.
+    """
     inode, _, offset = cursor.partition(":")
     folder.stat()
     with contextlib.ExitStack() as opened:
@@ -111,14 +107,14 @@ def _read_console(folder: Path, cursor: str) -> tuple[bytes, str, bool]:
         names = list(logs)
         for name in names[names.index(inode) if inode in logs else 0 :]:
             start = int(offset) if name == inode and offset.isdecimal() else 0
-            if data := os.pread(logs[name].fileno(), EXCERPT_BYTES_MAX, start):
-                has_more = len(data) == EXCERPT_BYTES_MAX or name != names[-1]
+            if data := os.pread(logs[name].fileno(), CONSOLE_CHUNK_BYTES, start):
+                has_more = len(data) == CONSOLE_CHUNK_BYTES or name != names[-1]
                 return data, f"{name}:{start + len(data)}", has_more
     return b"", cursor, False
 
 
 def _remove(folder: Path) -> None:
-    """Another proxy may be at it too."""
+    """Tries twice, since another proxy may be removing the same folder."""
     shutil.rmtree(folder, ignore_errors=True)
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         shutil.rmtree(folder)

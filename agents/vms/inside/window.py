@@ -1,9 +1,9 @@
-"""Answers one HTTP request from inside a VM, about distances and where data is.
+"""The metadata server: it answers one HTTP request from a guest, about distances and data.
 
-The monitor starts it for each connection, which is its standard input. So it asks as the VM's user,
-at the cost of the VM's lease, and of whichever node the VM is on.
+QEMU starts this module for each connection, which becomes its standard input. So the server runs as
+the VM's user, inside the VM's lease, and asks the agent of whichever node the VM is on.
 
-This module's name is on the command line of monitors that outlive an upgrade, so it can't change.
+Never rename this module. Its name is on the command line of QEMU processes that outlive an upgrade.
 """
 
 import contextlib
@@ -19,16 +19,16 @@ from rackbank.common.errors import RackbankError, quoted, suggestion
 
 def _reply_to(target: str) -> bytes:
     path, _, query = target.partition("?")
-    own = {"name": os.environ["RACKBANK_VM"], "host": os.environ["RACKBANK_NODE"]}
-    questions = LocationHandlers(Path(os.environ["RACKBANK_CLUSTER"])).by_path()
-    questions["/api/v1/self"] = LocationHandler(lambda _: own)
-    if (question := questions.get(path)) is None:
-        raise HttpError(404, f"there is no {quoted(path)}; {suggestion(path, questions)}")
-    return json_body(question.handle(QueryParameters(query.encode("latin-1"), question.parameters)))
+    this_vm = {"name": os.environ["RACKBANK_VM"], "host": os.environ["RACKBANK_NODE"]}
+    handlers = LocationHandlers(Path(os.environ["RACKBANK_CLUSTER"])).by_path()
+    handlers["/api/v1/self"] = LocationHandler(lambda _: this_vm)
+    if (handler := handlers.get(path)) is None:
+        raise HttpError(404, f"there is no {quoted(path)}; {suggestion(path, handlers)}")
+    return json_body(handler.handle(QueryParameters(query.encode("latin-1"), handler.parameters)))
 
 
 class _Handler(BaseHTTPRequestHandler):
-    """It has no other method than GET, so any other is refused."""
+    """Serves GET. The base class refuses every other method."""
 
     timeout = 10
 
@@ -44,7 +44,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, format: str, *args: object) -> None:
-        """Its standard error is the connection too."""
+        """Logs nothing, since standard error is the guest's connection too."""
 
 
 if __name__ == "__main__":
