@@ -1,5 +1,3 @@
-"""Errors and warnings from reading a user's file. Each names the file and a position in it."""
-
 import contextlib
 from collections.abc import Iterator
 
@@ -13,43 +11,38 @@ FilePosition = int | str
 
 
 class Diagnostics:
-    """Makes the errors, and collects the warnings, for one file.
-
-    `source` names the file.
-    """
+    """Makes the errors, and collects the warnings, of the file that `source` names."""
 
     def __init__(self, source: str) -> None:
         self.source = source
         self._warnings: dict[str, list[tuple[FilePosition, str]]] = {}
 
-    def error(self, position: FilePosition, text: str) -> BadInput:
+    def error(self, where: FilePosition, text: str) -> BadInput:
         """Returns the error, for the caller to raise."""
-        return BadInput(f"{self.source}: {describe_position(position)}: {text}")
+        return BadInput(f"{self.source}: {describe_position(where)}: {text}")
 
     @contextlib.contextmanager
-    def at(self, position: FilePosition) -> Iterator[None]:
+    def at(self, where: FilePosition) -> Iterator[None]:
         """Adds the file and the position to any `BadInput` that is raised in the block."""
         try:
             yield
         except BadInput as error:
-            raise self.error(position, str(error)) from None
+            raise self.error(where, str(error)) from None
 
-    def warn(self, kind: str, position: FilePosition, text: str) -> None:
+    def warn(self, kind: str, where: FilePosition, text: str) -> None:
         """`kind` groups similar warnings, and completes the phrase "12 more ..."."""
-        self._warnings.setdefault(kind, []).append((position, text))
+        self._warnings.setdefault(kind, []).append((where, text))
 
     def warnings(self, *, with_positions: bool = True) -> list[str]:
         """One line for each warning. Without `with_positions`, the file and line are left out."""
         prefix, lines = f"{self.source}: " if with_positions else "", []
         for kind, entries in self._warnings.items():
-            for position, text in entries[:WARNINGS_MAX]:
-                lines.append(
-                    f"{prefix}{describe_position(position)}: {text}" if with_positions else text
-                )
+            for where, text in entries[:WARNINGS_MAX]:
+                lines.append(str(self.error(where, text)) if with_positions else text)
             if len(entries) > WARNINGS_MAX:
                 lines.append(f"{prefix}{len(entries) - WARNINGS_MAX:,} more {kind}")
         return lines
 
 
-def describe_position(position: FilePosition) -> str:
-    return f"line {position}" if isinstance(position, int) else position
+def describe_position(where: FilePosition) -> str:
+    return f"line {where}" if isinstance(where, int) else where

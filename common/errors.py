@@ -1,4 +1,9 @@
-"""No docstring yet."""
+"""The errors that users see, and helpers for wording them.
+
+Every message is one line: where the problem is, its cause, and the remedy. The command line exits
+with status 2 for `BadInput` and 1 for `Failure`. Every command imports this module when it starts,
+so it must import nothing heavy.
+"""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,4 @@
-"""JSON and YAML, as plain lists, tables and text.
-
-XML, as elements that know their lines. No entity is expanded, and no other file is opened.
-"""
+"""Parses users' JSON, YAML and XML, with line numbers and with limits on depth and size."""
 
 import json
 import re
@@ -15,8 +12,6 @@ from rackbank.common.diagnostics import Diagnostics
 DEPTH_MAX = 64
 ALIASED_MAX = 1_000_000
 """How many values YAML aliases may add to a document, beyond one for each character of its text."""
-
-XML_DEPTH_MAX = 64
 
 
 class YamlMapping(dict[str, Any]):
@@ -60,13 +55,11 @@ def _load_json(text: str, diagnostics: Diagnostics) -> list[Any]:
             document, offset = decoder.raw_decode(text, blank.end())
             documents.append(document)
     except json.JSONDecodeError as error:
-        raise diagnostics.error(
-            error.lineno, f"bad JSON ({error.msg}); save the file again"
-        ) from None
+        message = f"bad JSON ({error.msg}); save the file again"
+        raise diagnostics.error(error.lineno, message) from None
     except (RecursionError, ValueError):
-        raise diagnostics.error(
-            1, "the JSON is nested too deeply, or has an endless number"
-        ) from None
+        message = "the JSON is nested too deeply, or has an endless number"
+        raise diagnostics.error(1, message) from None
     return documents
 
 
@@ -99,18 +92,16 @@ def _load_yaml(text: str, diagnostics: Diagnostics) -> list[Any]:
             elif isinstance(event, yaml.AliasEvent):
                 value, more = anchored.get(event.anchor, (None, 0))
                 if (size := size + more) > len(text) + ALIASED_MAX:
-                    raise diagnostics.error(
-                        _line_of(event), "aliases repeat too much; write it out"
-                    )
+                    message = "aliases repeat too much; write it out"
+                    raise diagnostics.error(_line_of(event), message)
             else:
                 continue
             anchored[event.anchor] = value, size - size_before
             open_items[-1][0].append(value)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", "bad text")
-        raise diagnostics.error(
-            mark.line + 1 if mark else 1, f"bad YAML ({problem}); correct it"
-        ) from None
+        message = f"bad YAML ({problem}); correct it"
+        raise diagnostics.error(mark.line + 1 if mark else 1, message) from None
     return open_items[0][0]
 
 
@@ -167,14 +158,12 @@ def load_xml(
     def on_start(tag: str, attributes: dict[str, str]) -> None:
         nonlocal count
         line, count = parser.CurrentLineNumber, count + 1
-        if len(unclosed) > XML_DEPTH_MAX:
-            raise diagnostics.error(
-                line, f"nested deeper than the limit of {XML_DEPTH_MAX}; flatten it"
-            )
+        if len(unclosed) > DEPTH_MAX:
+            message = f"nested deeper than the limit of {DEPTH_MAX}; flatten it"
+            raise diagnostics.error(line, message)
         if count > elements_max:
-            raise diagnostics.error(
-                line, f"more elements than the limit of {elements_max:,}; drop some"
-            )
+            message = f"more elements than the limit of {elements_max:,}; drop some"
+            raise diagnostics.error(line, message)
         element = XmlElement(tag, {key.lower(): value for key, value in attributes.items()}, line)
         unclosed[-1][0].children.append(element)
         unclosed.append((element, []))
@@ -185,9 +174,8 @@ def load_xml(
 
     def on_doctype(_name: str, _system: str | None, _public: str | None, has_subset: bool) -> None:
         if has_subset:  # The subset can declare entities, which may expand without limit.
-            raise diagnostics.error(
-                parser.CurrentLineNumber, "a DOCTYPE that declares entities is refused; take it out"
-            )
+            message = "a DOCTYPE that declares entities is refused; take it out"
+            raise diagnostics.error(parser.CurrentLineNumber, message)
 
     parser.buffer_text = True
     parser.StartElementHandler, parser.EndElementHandler = on_start, on_end

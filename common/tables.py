@@ -100,12 +100,12 @@ def _detect_separator(lines: list[str]) -> str:
 
 
 def _cells(
-    line: str, separator: str, remaining: Iterator[tuple[int, str]], position: str
+    line: str, separator: str, remaining: Iterator[tuple[int, str]], where: str
 ) -> list[str]:
     if separator not in _DELIMITERS and ("#" in line or ";" in line):
         line = re.split(r"[#;]", line, maxsplit=1)[0]
     if '"' in line:
-        cells = _quoted_cells(line, separator or " ", remaining, position)
+        cells = _quoted_cells(line, separator or " ", remaining, where)
     elif separator == "," and "[" in line:
         cells = _COMMA_CELL.findall(line)
     elif (
@@ -142,7 +142,7 @@ def _without_comment(cells: list[str]) -> list[str]:
 
 
 def _quoted_cells(
-    line: str, separator: str, remaining: Iterator[tuple[int, str]], position: str
+    line: str, separator: str, remaining: Iterator[tuple[int, str]], where: str
 ) -> list[str]:
     """A quotation mark opens a cell only at its start, and that cell may hold line breaks."""
     line = line.replace("\t", " ").strip() if separator == " " else line
@@ -155,4 +155,4 @@ def _quoted_cells(
         if (following := next(remaining, None)) is None or len(line) > LINE_CHARS_MAX:
             break
         line += " " + following[1]
-    raise BadInput(f"{position}: a quotation mark is never closed; close it")
+    raise BadInput(f"{where}: a quotation mark is never closed; close it")

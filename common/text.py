@@ -1,9 +1,7 @@
-"""Reading what users wrote, and the errors that they see.
+"""Reads users' files as text, detects their format, and reports their errors by line.
 
-Every reader of a user's file starts here, so that each accepts the same encodings and words its
-errors the same way: the place, the cause, the remedy.
-
-Finds where a file's content begins, beneath any title, comment or shell's prompt.
+Every reader of a user's file starts here, so all accept the same encodings and line ends, limit the
+file's size, and word their errors and warnings alike.
 """
 
 import re

@@ -31,8 +31,7 @@ _EXPECTED = {
 
 
 class TomlTable(BaseModel):
-    """The base of the models of TOML tables. An unknown key, or a value of the wrong type, is an
-    error."""
+    """The base model of a TOML table. An unknown key, or a value of the wrong type, is an error."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
 

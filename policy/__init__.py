@@ -1,1 +1,1 @@
-"""The policy: how the operator wants the cluster shared, and how that is read and imported."""
+"""The policy: how the operator wants the cluster shared. Start reading at `classes.py`."""

@@ -1,9 +1,3 @@
-"""A machine's existing cgroups as plain data, and what their names say about them.
-
-The agent scans the cgroup file system into a `CgroupTree`, and `matching.py` assigns its cgroups to
-classes.
-"""
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase

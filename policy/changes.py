@@ -1,4 +1,4 @@
-"""Compares two policies class by class, and describes the differences in words."""
+"""Changes to a policy: comparing two policies, and editing one class in a policy's text."""
 
 import json
 from dataclasses import fields

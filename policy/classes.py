@@ -84,8 +84,7 @@ class JobRules:
     placement: PlacementStrategy = "QF"
     rack_rate: float = 1e9
     core_rate: float = 1e8
-    """Bits per second that one task can expect within a rack, and across each switch above the
-    rack."""
+    """Bits per second that one task can expect within a rack, and across each higher switch."""
     locality_wait: float = 1.0
     archive_reads: int = 4
     archive_timeout: float = 30.0

@@ -1,10 +1,5 @@
-"""Changes one class's keys in a policy's text, and keeps its comments and layout."""
-
 from collections.abc import Mapping
 from typing import Any
-
-import tomlkit
-import tomlkit.items
 
 from rackbank.common.errors import BadInput, quoted, suggestion
 from rackbank.common.text import parse_toml
@@ -14,10 +9,12 @@ KeyValue = float | str | None
 
 
 def set_class_keys(text: str, name: str, keys: Mapping[str, KeyValue], *, create: bool) -> str:
-    """Returns the text with class `name`'s keys set. A value of None removes the key.
+    """Returns the text with class `name`'s keys set, keeping its comments and layout.
 
-    The values aren't checked here: pass the result to `parse_policy`.
+    A value of None removes the key. The values aren't checked: pass the result to `parse_policy`.
     """
+    import tomlkit.items  # Only here, since the agent loads this module.
+
     known = parse_policy(text, "the policy in force").classes
     if name not in known and not create:
         remedy = f"add it with --create, or {suggestion(name, known)}"

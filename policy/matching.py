@@ -1,7 +1,9 @@
 """Decides which class each existing cgroup belongs to, by the policy's `match` tables.
 
-A match on a cgroup itself beats a match on an ancestor. Among matches on one cgroup, an exact name
-beats a glob; then the order of `MATCH_KINDS` decides, then the deeper class, then the first listed.
+The agent scans the cgroup file system into a `CgroupTree`, and `CgroupMatcher` divides that into
+units. A match on a cgroup itself beats a match on an ancestor. Among matches on one cgroup, an
+exact name beats a glob; then the order of `MATCH_KINDS` decides, then the deeper class, then the
+first listed.
 """
 
 import fnmatch
@@ -63,8 +65,7 @@ class MatchRule:
 
     @property
     def pattern(self) -> str:
-        """The entry in normal form: with any missing unit suffix, and without a /sys/fs/cgroup
-        prefix."""
+        """The entry in normal form: with a unit suffix, and without a /sys/fs/cgroup prefix."""
         text = self.written.strip()
         if self.kind == "cgroups":
             # An empty entry must not become the root, which would match the whole machine.
@@ -99,8 +100,7 @@ class MatchResult:
 
 
 def has_match_rules(policy: Policy) -> bool:
-    """Whether the policy adopts any work. Without a `match`, even a class named `default` takes
-    none."""
+    """Whether the policy adopts any work. Without a `match`, even `default` takes none."""
     return any(each.match for each in policy.classes.values())
 
 

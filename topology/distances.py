@@ -1,11 +1,8 @@
-"""The interface of every metric, and what can be asked of any.
+"""Metrics of how near hosts are to each other: hops, nominal bandwidth, or the operator's own
+table.
 
-Nominal bandwidth: the slowest link on the way, in bits a second.
-
-The operator's own metric: rows of from, to and a value, where either end may be a domain.
-
-The row whose ends are narrowest decides. A row also holds in the other direction, unless another
-as narrow says otherwise.
+Tashi calls this the Resource Telemetry Service. `agents/locations/` picks a metric by name and
+serves its values.
 """
 
 import functools

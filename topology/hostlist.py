@@ -1,4 +1,9 @@
-"""Expands and compresses Slurm hostlists: `r[1-2]n[01-03],login` stands for seven names."""
+"""Ways to name several hosts: Slurm's hostlists, and the targets of injected faults.
+
+The hostlist `r[1-2]n[01-03],login` stands for seven names. A fault's target, in a scenario or a dev
+cluster, is a hostlist, a domain such as `/r1` for all its members, or `manager:/r1` for that
+domain's manager.
+"""
 
 import itertools
 import math

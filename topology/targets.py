@@ -1,9 +1,3 @@
-"""Parses the target of an injected fault, in a scenario or a dev cluster.
-
-A target is a hostlist, a domain such as `/r1` for all of its members, or `manager:/r1` for that
-domain's manager.
-"""
-
 from collections.abc import Callable, Mapping
 
 from rackbank.topology.hostlist import expand_hostlist

@@ -88,8 +88,7 @@ class HttpAccess:
 
 
 def _token_in(header: str) -> str:
-    """The token in an Authorization header: a bearer token, or the password of basic
-    authentication."""
+    """The bearer token, or the password of basic authentication, in an Authorization header."""
     scheme, _, value = header.partition(" ")
     if scheme.lower() == "basic":
         try:

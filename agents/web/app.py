@@ -1,6 +1,8 @@
-"""Puts the HTTP side together, and runs it.
+"""Assembles the agent's HTTP service, and runs it.
 
-The ASGI application: Starlette's router, behind middleware that checks each request.
+A request comes from `server.py`, passes the middleware here (host, rate, token and method checks),
+and goes through Starlette's router and the response cache to a handler in `api.py`, `metrics.py` or
+`page.py`.
 """
 
 import socket
@@ -22,10 +24,10 @@ from starlette.websockets import WebSocketClose
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.logs import log
 from rackbank.agents.web.access import HttpAccess
-from rackbank.agents.web.api import ClusterRoutes, LocationRoutes
+from rackbank.agents.web.api import ClusterRoutes, location_routes
 from rackbank.agents.web.cache import ResponseCache
 from rackbank.agents.web.metrics import MetricsRoutes
-from rackbank.agents.web.page import PageRoutes, UsageSeries
+from rackbank.agents.web.page import UsageSeries, page_routes
 from rackbank.agents.web.queries import HttpError, QueryParameters
 from rackbank.agents.web.routes import HttpRoute, LocalCaller, error_response
 from rackbank.agents.web.server import HttpServer
@@ -54,29 +56,27 @@ async def serve_http(
     access: HttpAccess,
     folder: Path,
     call: LocalCaller,
-    vitals: AgentHealth,
+    health: AgentHealth,
 ) -> None:
     log.info("http_started", url=f"http://{access.address}/")
-    await HttpService(access, folder, call, vitals).run(listener)
+    await HttpService(access, folder, call, health).run(listener)
 
 
 class HttpService:
-    """The agent's whole HTTP service: the table of routes, the server, and the page's usage
-    sampler."""
+    """The agent's whole HTTP service: the routes, the server, and the page's usage sampler."""
 
     def __init__(
-        self, access: HttpAccess, folder: Path, call: LocalCaller, vitals: AgentHealth
+        self, access: HttpAccess, folder: Path, call: LocalCaller, health: AgentHealth
     ) -> None:
         self._access = access
         self._statuses: Counter[int] = Counter()
-        self.series = UsageSeries(call, vitals)
-        parts = (
-            ClusterRoutes(call, vitals),
-            LocationRoutes(folder),
-            MetricsRoutes(call, vitals, self._statuses),
-            PageRoutes(call, self.series),
-        )
-        self.routes = {path: route for part in parts for path, route in part.routes().items()}
+        self.series = UsageSeries(call, health)
+        self.routes = {
+            **ClusterRoutes(call, health).routes(),
+            **location_routes(folder),
+            **MetricsRoutes(call, health, self._statuses).routes(),
+            **page_routes(call, self.series),
+        }
 
     async def run(self, listener: socket.socket) -> None:
         server = HttpServer(build_app(self._access, self.routes, self._statuses))
@@ -97,9 +97,9 @@ def build_app(
         route = routes[path]
         query = QueryParameters(request.scope["query_string"], route.parameters)
         if route.queue is None:
-            return await route.handler(query)
+            return await route.respond(query)
         queue = route.queue(query) if callable(route.queue) else route.queue
-        return await cache.get((path, query.key), queue, partial(route.handler, query))
+        return await cache.get((path, query.key), queue, partial(route.respond, query))
 
     async def not_found(scope: Scope, _receive: Receive, _send: Send) -> None:
         path = scope["path"]

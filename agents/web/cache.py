@@ -1,10 +1,3 @@
-"""Caches HTTP responses and throttles new ones, so that HTTP clients can't starve the agent.
-
-Both the cache time and the throttling follow the CPU time that a response took to compute. So a
-small cluster's figures are always fresh, and a large cluster is queried seldom, with nothing to
-configure.
-"""
-
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Hashable

@@ -25,8 +25,7 @@ HDFS_ENTRIES_MAX = 1000
 
 
 class _ConfinedLocations(Locations):
-    """`Locations` that lists none of this machine's folders for a client, since the agent may be
-    root."""
+    """`Locations` that lists no local folder for a client, since the agent may run as root."""
 
     def _storage_of(self, path: str) -> list[Storage]:
         configured = self._configured_storage(path)

@@ -52,8 +52,8 @@ class _Collected:
 class MetricsRoutes:
     """The `/metrics` routes. They read the agent's state afresh for each response."""
 
-    def __init__(self, call: LocalCaller, vitals: AgentHealth, statuses: Counter[int]) -> None:
-        self._call, self._vitals, self._statuses = call, vitals, statuses
+    def __init__(self, call: LocalCaller, health: AgentHealth, statuses: Counter[int]) -> None:
+        self._call, self._health, self._statuses = call, health, statuses
         self._process = ProcessCollector(registry=None)
         self._member_counts: list[Metric] = []
         self._recount_at = 0.0
@@ -66,7 +66,7 @@ class MetricsRoutes:
 
     async def _serve_member(self, _: QueryParameters) -> Response:
         families = [*self._member(), *self._node(), *self._process.collect()]
-        if "/" in self._vitals.member.seats:
+        if "/" in self._health.member.seats:
             with contextlib.suppress(Failure):  # A new root has no figures for a period.
                 families += await self._cluster()
         return Response(generate_latest(_Collected(families)), media_type=_MEDIA_TYPE)
@@ -75,43 +75,43 @@ class MetricsRoutes:
         return Response(generate_latest(_Collected(await self._cluster())), media_type=_MEDIA_TYPE)
 
     def _member(self) -> Iterator[Metric]:
-        vitals, member = self._vitals, self._vitals.member
-        card, shelf = member.info, member.documents
-        info = GaugeMetricFamily(
-            "rackbank_member_info", "Always 1.", labels=["member", "location", "release", "mode"]
-        )
-        info.add_metric([card.name, card.location, card.release, shelf.modes.of(card.name)], 1)
-        yield info
-        yield _gauge("member_ready", "Whether /health/ready passes.", not vitals.why_not_ready())
-        yield _gauge("member_released", "Whether `release` holds.", vitals.measurement.released)
+        health, member = self._health, self._health.member
+        info, documents = member.info, member.documents
+        labels = ["member", "location", "release", "mode"]
+        values = [info.name, info.location, info.release, documents.modes.of(info.name)]
+        identity = GaugeMetricFamily("rackbank_member_info", "Always 1.", labels=labels)
+        identity.add_metric(values, 1)
+        yield identity
+        yield _gauge("member_ready", "Whether /health/ready passes.", not health.why_not_ready())
+        yield _gauge("member_released", "Whether `release` holds.", health.measurement.released)
         yield _gauge(
-            "member_disk_failing", "Whether a document can't be stored.", bool(shelf.unstored)
+            "member_disk_failing", "Whether a document can't be stored.", bool(documents.unstored)
         )
-        yield _gauge("member_policy_version", "The policy held.", shelf.in_force["policy"].version)
+        yield _gauge(
+            "member_policy_version", "The policy held.", documents.in_force["policy"].version
+        )
         yield _gauge("member_children", "Other members that report to this one.", member.children())
         terms = {domain: seat.term for domain, seat in member.seats.items()}
-        yield _labelled("domain", "member_seat_term", "The term of each seat held.", terms)
-        yield _labelled("reason", "member_dropped_total", "Messages dropped.", vitals.drops)
+        yield _per("domain", "member_seat_term", "The term of each seat held.", terms)
+        yield _per("reason", "member_dropped_total", "Messages dropped.", health.drops)
         statuses = {str(status): count for status, count in self._statuses.items()}
-        yield _labelled("code", "http_requests_total", "HTTP requests answered.", statuses)
+        yield _per("code", "http_requests_total", "HTTP requests answered.", statuses)
 
     def _node(self) -> Iterator[Metric]:
-        vitals, card = self._vitals, self._vitals.member.info
-        if card.manager_only:
+        health, info = self._health, self._health.member.info
+        if info.manager_only:
             return
-        measurement, controls = vitals.measurement, vitals.controls
+        measurement, controls = health.measurement, health.controls
         demand = {name: reading.demand for name, reading in measurement.readings.items()}
         weights, quotas = (controls.weights, controls.quotas) if controls else ({}, {})
-        yield _gauge("node_cpus", "What this node has when nothing unmanaged runs.", card.cpus)
+        yield _gauge("node_cpus", "What this node has when nothing unmanaged runs.", info.cpus)
         yield _gauge("node_capacity_cpus", "Its CPUs, less unmanaged work.", measurement.capacity)
-        yield _labelled("class", "node_usage_seconds_total", "CPU time used here.", vitals.used_s)
-        yield _labelled("class", "node_demand_cpus", "An estimate of the demand here.", demand)
-        yield _labelled(
-            "class", "node_weight_ratio", "The weight, as a part of this node.", weights
-        )
-        yield _labelled("class", "node_quota_cpus", "This node's part of a max.", quotas)
-        if ledger := vitals.lease_table():
-            yield from _leases(ledger)
+        yield _per("class", "node_usage_seconds_total", "CPU time used here.", health.used_s)
+        yield _per("class", "node_demand_cpus", "An estimate of the demand here.", demand)
+        yield _per("class", "node_weight_ratio", "The weight, as a part of this node.", weights)
+        yield _per("class", "node_quota_cpus", "This node's part of a max.", quotas)
+        if table := health.lease_table():
+            yield from _leases(table)
 
     async def _cluster(self) -> list[Metric]:
         shares = await self._call("GetShares")
@@ -123,20 +123,20 @@ class MetricsRoutes:
         return [*_shares(shares), *self._member_counts]
 
 
-def _leases(ledger: "LeaseTable") -> Iterator[Metric]:
+def _leases(table: "LeaseTable") -> Iterator[Metric]:
     millicores: Counter[str] = Counter()
     memory: Counter[str] = Counter()
-    for lease in ledger.leases:
+    for lease in table.leases:
         millicores[lease.service_class] += lease.size.millicores
         memory[lease.service_class] += lease.size.memory
     cpus = {name: amount / 1000 for name, amount in millicores.items()}
-    yield _labelled("class", "node_leased_cpus", "CPUs leased here, to jobs and VMs.", cpus)
-    yield _labelled("class", "node_leased_bytes", "Memory leased here.", memory)
-    yield _gauge("node_leasable_bytes", "Memory for leases.", ledger.spec.capacity.memory)
+    yield _per("class", "node_leased_cpus", "CPUs leased here, to jobs and VMs.", cpus)
+    yield _per("class", "node_leased_bytes", "Memory leased here.", memory)
+    yield _gauge("node_leasable_bytes", "Memory for leases.", table.spec.capacity.memory)
     yield _gauge(
-        "node_vms", "Leases here that are for VMs.", sum(each.is_vm for each in ledger.leases)
+        "node_vms", "Leases here that are for VMs.", sum(each.is_vm for each in table.leases)
     )
-    yield _gauge("node_unhealthy", "Whether a fault keeps new leases away.", bool(ledger.fault))
+    yield _gauge("node_unhealthy", "Whether a fault keeps new leases away.", bool(table.fault))
 
 
 def _shares(shares: Json) -> Iterator[Metric]:
@@ -154,10 +154,9 @@ def _shares(shares: Json) -> Iterator[Metric]:
 
 def _member_counts(status: Json) -> Iterator[Metric]:
     states = Counter(member["state"] for member in status["members"])
-    counts = {state: states[state] for state in get_args(MemberState)} | {
-        "unlisted": status["unlisted"]
-    }
-    yield _labelled("state", "cluster_members", "Members, by state.", counts)
+    counts: dict[str, int] = {state: states[state] for state in get_args(MemberState)}
+    counts["unlisted"] = status["unlisted"]
+    yield _per("state", "cluster_members", "Members, by state.", counts)
     conflicts = len(status["policy"]["conflicts"])
     yield _gauge("cluster_policy_conflicts", "Policies that lost to another, unsettled.", conflicts)
 
@@ -166,7 +165,8 @@ def _gauge(name: str, help_text: str, value: float) -> Metric:
     return GaugeMetricFamily(f"rackbank_{name}", help_text, value)
 
 
-def _labelled(label: str, name: str, help_text: str, values: Mapping[str, float]) -> Metric:
+def _per(label: str, name: str, help_text: str, values: Mapping[str, float]) -> Metric:
+    """A metric with one series per value of a label. A name ending in _total makes a counter."""
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"rackbank_{name}", help_text, labels=[label])
     for key, value in values.items():

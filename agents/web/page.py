@@ -1,7 +1,4 @@
-"""The page's files, and the digests that it reads in place of a row for every node.
-
-Each class's target and usage over the last half hour, so that the page opens with a past.
-"""
+"""The status page's routes: its static files, its summary of the tree, and its charts' samples."""
 
 import math
 import random
@@ -21,7 +18,7 @@ from starlette.responses import Response
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.logs import log
 from rackbank.agents.web.queries import QueryParameters
-from rackbank.agents.web.routes import HttpRoute, LocalCaller, json_response
+from rackbank.agents.web.routes import HttpRoute, LocalCaller
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure
 from rackbank.topology.location import domains, natural_sort_key
@@ -50,8 +47,8 @@ CLASSES_PER_STEP = 500
 class UsageSeries:
     """Samples each class's target and usage, and keeps half an hour for the page's charts."""
 
-    def __init__(self, call: LocalCaller, vitals: AgentHealth) -> None:
-        self._call, self._member = call, vitals.member
+    def __init__(self, call: LocalCaller, health: AgentHealth) -> None:
+        self._call, self._member = call, health.member
         self._samples: deque[_Sample] = deque(maxlen=SAMPLES_MAX)
         self._unwatched_at = -math.inf
         self._nodes = 1.0
@@ -72,9 +69,9 @@ class UsageSeries:
                 log.warning("http_failed", fault=traceback.format_exc())
 
     def add(self, at: float, shares: Json) -> None:
-        samples, classes, card = self._samples, shares["classes"], self._member.info
+        samples, classes, info = self._samples, shares["classes"], self._member.info
         # No member knows the number of nodes, so assume that all are the size of this one.
-        self._nodes = shares["capacity"] / card.cpus if card.cpus else 1.0
+        self._nodes = shares["capacity"] / info.cpus if info.cpus else 1.0
         indexes = {each["name"]: index for index, each in enumerate(classes)}
         if samples and samples[-1].indexes == indexes:
             indexes = samples[-1].indexes
@@ -120,36 +117,30 @@ class UsageSeries:
         return max(step_s, self._nodes / ROOT_REQUESTS_PER_S)
 
 
-class PageRoutes:
-    """The status page's static files, and the summaries that it reads instead of a row for every
-    node."""
+def page_routes(call: LocalCaller, series: UsageSeries) -> dict[str, HttpRoute]:
+    """The page's static files, and the summaries that it reads instead of a row for every node."""
 
-    def __init__(self, call: LocalCaller, series: UsageSeries) -> None:
-        self._call, self._series = call, series
-
-    def routes(self) -> dict[str, HttpRoute]:
-        routes = {
-            "/page/series": HttpRoute(self._recent, ("class",), "sums"),
-            "/page/tree": HttpRoute(self._tree, (), "walks"),
-        }
-        for file in (resources.files("rackbank.agents.web") / "static").iterdir():
-            if media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix):
-                path = "/" if file.name == "index.html" else f"/page/{file.name}"
-                response = Response(file.read_bytes(), media_type=media_type)
-                routes[path] = HttpRoute(partial(_static, response))
-        return routes
-
-    async def _recent(self, query: QueryParameters) -> Response:
+    async def charts(query: QueryParameters) -> Json:
         if len(names := query.get_all("class")) > CHARTS_MAX:
             raise BadInput(f"class: the limit is {CHARTS_MAX} at a time; name fewer")
-        return json_response(self._series.read(names))
+        return series.read(names)
 
-    async def _tree(self, _: QueryParameters) -> Response:
-        return json_response(_by_domain(await self._call("GetStatus")))
+    async def tree(_: QueryParameters) -> Json:
+        return _by_domain(await call("GetStatus"))
 
+    async def static(response: Response, _: QueryParameters) -> Response:
+        return response
 
-async def _static(response: Response, _: QueryParameters) -> Response:
-    return response
+    routes = {
+        "/page/series": HttpRoute(charts, ("class",), "totals"),
+        "/page/tree": HttpRoute(tree, (), "walks"),
+    }
+    for file in (resources.files("rackbank.agents.web") / "static").iterdir():
+        if media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix):
+            path = "/" if file.name == "index.html" else f"/page/{file.name}"
+            response = Response(file.read_bytes(), media_type=media_type)
+            routes[path] = HttpRoute(partial(static, response))
+    return routes
 
 
 def _by_domain(status: Json) -> Json:

@@ -36,8 +36,7 @@ def json_body(data: object) -> bytes:
 
 
 class QueryParameters:
-    """The parameters of a URL. A parameter that the route doesn't know is an error, as it may be a
-    typo."""
+    """The parameters of a URL. One that the route doesn't know is an error, as it may be a typo."""
 
     def __init__(self, raw: bytes, known: Sequence[str]) -> None:
         try:

@@ -82,8 +82,7 @@ class HttpServer:
 
 
 async def _close_at_deadline(connection: trio.socket.SocketType, scope: trio.CancelScope) -> None:
-    """Closes a connection at its deadline. Closing wakes a write that is shielded from
-    cancellation."""
+    """Closing the connection also wakes a write that is shielded from cancellation."""
     with contextlib.closing(connection):
         await trio.sleep(CONNECTION_S)
     scope.cancel()

@@ -12,8 +12,8 @@ from rackbank.common.errors import BadInput, quoted
 from rackbank.common.structured import load_xml
 from rackbank.common.text import FILE_BYTES_MAX, blank_lines_before, detect_format
 from rackbank.policy.file import parse_policy
-from rackbank.policy.importing import sacctmgr, slurm, yarn_capacity, yarn_fair
-from rackbank.policy.importing.draft import DraftClass, ImportDiagnostics
+from rackbank.policy.importing import sacctmgr, yarn_capacity, yarn_fair
+from rackbank.policy.importing.draft import DraftBuilder, DraftClass
 from rackbank.policy.importing.output import matched_users, name_classes, policy_text
 
 SOURCE_BYTES_MAX = 16 * 1024 * 1024
@@ -47,15 +47,13 @@ class ImportedPolicy:
 
 def convert(text: str, source: str, *, match_users: bool = False) -> ImportedPolicy:
     """`source` names the file. With `match_users`, each class also adopts its users' logins."""
-    diagnostics = ImportDiagnostics(source)
+    builder = DraftBuilder(source)
     if text.count("\n") > LINES_MAX:
-        raise diagnostics.error(
-            LINES_MAX + 1, f"more lines than the limit of {LINES_MAX:,}; drop some"
-        )
-    kind, root = _read(_PASTED.sub("", text), diagnostics)
-    classes = name_classes(root, diagnostics)
-    matched = matched_users(classes, diagnostics) if match_users else {}
-    policy = policy_text(_TITLES[kind], classes, matched, diagnostics)
+        raise builder.error(LINES_MAX + 1, f"more lines than the limit of {LINES_MAX:,}; drop some")
+    kind, root = _read(_PASTED.sub("", text), builder)
+    classes = name_classes(root, builder)
+    matched = matched_users(classes, builder) if match_users else {}
+    policy = policy_text(_TITLES[kind], classes, matched, builder)
     if len(policy.encode()) > FILE_BYTES_MAX:
         raise BadInput(
             f"{source}: its policy would be larger than the limit of {FILE_BYTES_MAX >> 20}M; "
@@ -63,44 +61,34 @@ def convert(text: str, source: str, *, match_users: bool = False) -> ImportedPol
         )
     parse_policy(policy, f"the policy for {source}")
     origins = {name: draft.origin for name, draft in classes.items()}
-    return ImportedPolicy(kind, policy, origins, diagnostics.warnings())
+    return ImportedPolicy(kind, policy, origins, builder.warnings())
 
 
-def _read(text: str, diagnostics: ImportDiagnostics) -> tuple[str, DraftClass]:
+def _read(text: str, builder: DraftBuilder) -> tuple[str, DraftClass]:
     detected, start = detect_format(
         text, (_XML, _JSON, yarn_capacity.PROPERTY_LINE, sacctmgr.DUMP_ENTRY, sacctmgr.TABLE_HEADER)
     )
     if detected is None:
         raise BadInput(
-            f"{diagnostics.source}: no line names a queue or an account; give YARN's "
+            f"{builder.source}: no line names a queue or an account; give YARN's "
             "fair-scheduler.xml or capacity-scheduler.xml, or what `sacctmgr dump` or "
             f"`{sacctmgr.TABLE_COMMAND}` writes"
         )
     if detected is sacctmgr.DUMP_ENTRY:
-        return "slurm-accounts", slurm.build_account_tree(
-            sacctmgr.read_dump(text, diagnostics), diagnostics
-        )
+        return "slurm-accounts", sacctmgr.read_dump(text, builder)
     if detected is yarn_capacity.PROPERTY_LINE:
-        return "yarn-capacity", yarn_capacity.read_capacity_scheduler(
-            yarn_capacity.properties_from_lines(text), diagnostics
-        )
+        return "yarn-capacity", yarn_capacity.read_lines(text, builder)
     text = blank_lines_before(text, start)
     if detected is sacctmgr.TABLE_HEADER:
-        return "slurm-accounts", slurm.build_account_tree(
-            sacctmgr.read_association_table(text, diagnostics), diagnostics
-        )
+        return "slurm-accounts", sacctmgr.read_table(text, builder)
     if detected is _JSON:
-        return "yarn-capacity", yarn_capacity.read_capacity_scheduler(
-            yarn_capacity.properties_from_json(text, diagnostics), diagnostics
-        )
-    outer = load_xml(text, diagnostics, "allocations", "configuration", elements_max=ELEMENTS_MAX)
+        return "yarn-capacity", yarn_capacity.read_json(text, builder)
+    outer = load_xml(text, builder, "allocations", "configuration", elements_max=ELEMENTS_MAX)
     if outer.has_tag("allocations"):
-        return "yarn-fair", yarn_fair.read_fair_scheduler(outer, diagnostics)
+        return "yarn-fair", yarn_fair.read_xml(outer, builder)
     if outer.has_tag("configuration"):
-        return "yarn-capacity", yarn_capacity.read_capacity_scheduler(
-            yarn_capacity.properties_from_xml(outer, diagnostics), diagnostics
-        )
-    raise diagnostics.error(
+        return "yarn-capacity", yarn_capacity.read_xml(outer, builder)
+    raise builder.error(
         outer.line,
         f"the outermost element is {quoted(outer.tag)}; give a file of YARN's that starts with "
         "<allocations> or <configuration>",

@@ -1,7 +1,4 @@
-"""What every reader makes: a tree of classes-to-be, and remarks on what didn't fit into it.
-
-Numbers as the schedulers' files spell them, and as bounds of a class.
-"""
+"""`DraftClass`, the tree that every importer builds, and the checks that all importers share."""
 
 import re
 from dataclasses import dataclass, field
@@ -26,7 +23,7 @@ class DraftClass:
     """The last part of the name, as the source file has it. It may be any text."""
     origin: str
     """The scheduler's full name for the queue or account, such as root.a.b."""
-    position: FilePosition
+    where: FilePosition
     level: int = 0
     share: float = 1.0
     min: CpuAmount | None = None
@@ -36,14 +33,12 @@ class DraftClass:
     own_users: dict[str, bool] = field(default_factory=dict)
     """The users listed for this class itself, each with whether it is their default account."""
     is_synthetic: bool = False
-    """Whether the importer made the class up. If so, a sibling with the same name keeps that name.
-    """
+    """Whether the importer made the class up. If so, it gives way to a sibling of the same name."""
     children: list["DraftClass"] = field(default_factory=list)
 
 
-class ImportDiagnostics(Diagnostics):
-    """The errors and warnings of one import. It also enforces a policy's limits as classes are
-    added."""
+class DraftBuilder(Diagnostics):
+    """Makes the draft classes of one import, within a policy's limits, and collects warnings."""
 
     def __init__(self, source: str) -> None:
         super().__init__(source)
@@ -51,28 +46,27 @@ class ImportDiagnostics(Diagnostics):
         self._class_count = 0
 
     def add_class(
-        self, parent: DraftClass, name: str, origin: str, position: FilePosition
+        self, parent: DraftClass, name: str, origin: str, where: FilePosition
     ) -> DraftClass:
         """Every class is made here, so that the limits stop a reader before it has run far."""
-        self.check_length(position, name)
+        self.check_length(where, name)
         self._class_count += 1
         if self._class_count > CLASSES_MAX:
-            raise self.error(
-                position, f"more classes than the limit of {CLASSES_MAX:,}; merge or drop some"
-            )
+            message = f"more classes than the limit of {CLASSES_MAX:,}; merge or drop some"
+            raise self.error(where, message)
         if parent.level == LEVELS_MAX:
             raise self.error(
-                position,
+                where,
                 f"{quoted(origin)} lies deeper than the limit of {LEVELS_MAX} levels; "
                 "flatten the tree",
             )
-        parent.children.append(child := DraftClass(name, origin, position, parent.level + 1))
+        parent.children.append(child := DraftClass(name, origin, where, parent.level + 1))
         return child
 
-    def check_length(self, position: FilePosition, name: str) -> None:
+    def check_length(self, where: FilePosition, name: str) -> None:
         if len(name.encode(errors="replace")) > CLASS_NAME_BYTES_MAX:
             raise self.error(
-                position,
+                where,
                 f"{quoted(name)} is longer than a class name's limit of {CLASS_NAME_BYTES_MAX} "
                 "bytes; shorten it",
             )
@@ -83,10 +77,10 @@ class ImportDiagnostics(Diagnostics):
             setting if setting.isprintable() and len(setting) <= 80 else quoted(setting)
         )
 
-    def check_login(self, position: FilePosition, name: str) -> str:
+    def check_login(self, where: FilePosition, name: str) -> str:
         """Returns a valid user or group name. Unlike a class name, a bad one can't be repaired."""
         if not (name.isprintable() and name.strip()):
-            raise self.error(position, f"{quoted(name)} can't be a user or a group; correct it")
+            raise self.error(where, f"{quoted(name)} can't be a user or a group; correct it")
         return name
 
     def warnings(self, *, with_positions: bool = True) -> list[str]:
@@ -115,17 +109,14 @@ def parse_number(text: str, setting: str) -> float:
 
 
 def set_bounds(
-    draft: DraftClass, low: CpuAmount | None, high: CpuAmount | None, diagnostics: ImportDiagnostics
+    draft: DraftClass, low: CpuAmount | None, high: CpuAmount | None, builder: DraftBuilder
 ) -> None:
     """Sets a class's `min` and `max`, leaving out any that could have no effect."""
     if high and high.value >= (1 if high.relative else CPUS_MAX):
         high = None
     if low and high and low.relative == high.relative and low.value > high.value:
-        diagnostics.warn(
-            "minima above their maxima",
-            draft.position,
-            f"the minimum of {quoted(draft.origin)}, {low}, is lowered to its maximum, {high}",
-        )
+        message = f"the minimum of {quoted(draft.origin)}, {low}, is lowered to its maximum, {high}"
+        builder.warn("minima above their maxima", draft.where, message)
         low = high
     draft.min = CpuAmount(min(low.value, CPUS_MAX), low.relative) if low and low.value else None
     draft.max = high

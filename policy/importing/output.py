@@ -1,9 +1,4 @@
-"""Gives each draft a class name: its own wherever that is allowed, and otherwise one like it.
-
-Chooses the one class that adopts each user's logins, since two would be a conflict.
-
-Writes imported classes as a policy file that a person will want to keep and edit.
-"""
+"""Turns an imported tree into a policy file: names the classes, matches users, writes TOML."""
 
 import itertools
 import textwrap
@@ -15,7 +10,7 @@ from tomlkit.items import Array, Item, Trivia
 from rackbank.common.errors import listed, quoted
 from rackbank.policy.classes import CpuAmount
 from rackbank.policy.file import is_name_part
-from rackbank.policy.importing.draft import DraftClass, ImportDiagnostics
+from rackbank.policy.importing.draft import DraftBuilder, DraftClass
 
 _SUPERUSER = "root", "0"
 """Root is never matched: whoever logs in to repair a node must not be held to a class's share."""
@@ -24,10 +19,9 @@ _WIDTH = 100
 
 
 def name_classes(
-    parent: DraftClass, diagnostics: ImportDiagnostics, prefix: str = ""
+    parent: DraftClass, builder: DraftBuilder, prefix: str = ""
 ) -> dict[str, DraftClass]:
-    """Names the classes beneath `parent`, depth first. An invalid name is replaced by a similar
-    one."""
+    """Names the classes beneath `parent`, depth first, replacing each invalid name."""
     # Valid names are reserved first, so that none is lost to a sibling that is renamed.
     kept = {
         each.name for each in parent.children if not each.is_synthetic and is_name_part(each.name)
@@ -37,15 +31,12 @@ def name_classes(
         part = draft.name
         if draft.is_synthetic or part not in kept:
             taken.add(part := _unused_name(_valid_name(part), taken))
-        diagnostics.check_length(draft.position, name := prefix + part)
+        builder.check_length(draft.where, name := prefix + part)
         if part != draft.name and not draft.is_synthetic:
-            diagnostics.warn(
-                "classes are renamed",
-                draft.position,
-                f"{quoted(draft.origin)} is renamed {quoted(name)}, to be a valid class name",
-            )
+            message = f"{quoted(draft.origin)} is renamed {quoted(name)}, to be a valid class name"
+            builder.warn("classes are renamed", draft.where, message)
         classes[name] = draft
-        classes |= name_classes(draft, diagnostics, f"{name}/")
+        classes |= name_classes(draft, builder, f"{name}/")
     return classes
 
 
@@ -59,9 +50,7 @@ def _unused_name(part: str, taken: set[str]) -> str:
     return next(each for each in itertools.chain([part], numbered) if each not in taken)
 
 
-def matched_users(
-    classes: dict[str, DraftClass], diagnostics: ImportDiagnostics
-) -> dict[str, list[str]]:
+def matched_users(classes: dict[str, DraftClass], builder: DraftBuilder) -> dict[str, list[str]]:
     """The users for each leaf's `match`. A user goes in one class at most, to avoid conflicts."""
     leaves_of: dict[str, list[str]] = {}
     for name, draft in classes.items():
@@ -69,11 +58,8 @@ def matched_users(
             if user not in _SUPERUSER:
                 leaves_of.setdefault(user, []).append(name)
     if not leaves_of:
-        diagnostics.warn(
-            "users are not matched",
-            "--match-users",
-            "no class has users of its own, so none is matched",
-        )
+        message = "no class has users of its own, so none is matched"
+        builder.warn("users are not matched", "--match-users", message)
     matched: dict[str, list[str]] = {}
     for user, leaves in leaves_of.items():
         chosen = [name for name in leaves if classes[name].own_users[user]] or leaves
@@ -84,22 +70,17 @@ def matched_users(
         else:
             matched.setdefault(chosen[0], []).append(user)
             continue
-        position = classes[chosen[0]].position
-        diagnostics.warn(
-            "users are not matched", position, f"{quoted(user)} is not matched, as {cause}"
-        )
+        where = classes[chosen[0]].where
+        builder.warn("users are not matched", where, f"{quoted(user)} is not matched, as {cause}")
     return matched
 
 
 def policy_text(
-    title: str,
-    classes: dict[str, DraftClass],
-    matched: dict[str, list[str]],
-    diagnostics: ImportDiagnostics,
+    title: str, classes: dict[str, DraftClass], matched: dict[str, list[str]], builder: DraftBuilder
 ) -> str:
     """The policy as TOML, laid out for editing, with the warnings in a comment at the top."""
-    lines = _comment(f"Imported from {diagnostics.source} ({title}).")
-    if warnings := diagnostics.warnings(with_positions=False):
+    lines = _comment(f"Imported from {builder.source} ({title}).")
+    if warnings := builder.warnings(with_positions=False):
         lines += ["#", "# Where this differs from the source:"]
         for warning in warnings:
             lines += _comment(warning, "# - ", "#   ")
@@ -158,7 +139,7 @@ def _array(names: list[str]) -> Item:
     widths = [len(each.as_string()) + len(", ") for each in strings]
     if sum(widths) - len(", ") <= _WIDTH - len("match = { users = [] }"):
         return tomlkit.item(strings)
-    # Built in one go, because `TaskArray.add_line` takes quadratic time.
+    # Built in one go, because `Array.add_line` takes quadratic time.
     items: list[Item] = []
     column = _WIDTH
     for string, width in zip(strings, widths, strict=True):

@@ -1,25 +1,14 @@
-"""The flat file that `sacctmgr dump` writes and `sacctmgr load` reads.
-
-The table that `sacctmgr show assoc` or `sshare` prints. Columns are found by their titles.
-
-Splits Slurm's output into lines, and its tables into cells: at a delimiter, or by dashes.
-"""
+"""Parses the output of Slurm's `sacctmgr`: a dump, or a table with a header."""
 
 import csv
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from rackbank.common.errors import listed, quoted, suggestion
 from rackbank.common.tables import LINE_CHARS_MAX, TableRow
-from rackbank.policy.importing.draft import ImportDiagnostics
-from rackbank.policy.importing.slurm import (
-    NEEDED_KEYS,
-    ROOT_ACCOUNT,
-    SHARE_KEYS,
-    Association,
-    column_key,
-    parse_association,
-)
+from rackbank.policy.importing import slurm
+from rackbank.policy.importing.draft import DraftBuilder, DraftClass
+from rackbank.policy.importing.slurm import ROOT, Association, column_key, parse_association
 
 DUMP_ENTRY = re.compile(r"^[ \t]*+(cluster|parent|account|user|qos)[ \t]*+[-–][ \t]*+", re.I | re.M)
 
@@ -43,107 +32,96 @@ TABLE_HEADER = re.compile(
 )
 _PARENT_KEYS = "parentname", "parname", "parent"
 _NAMING_KEYS = {"cluster", "account", "user", *_PARENT_KEYS}
+_EXACT_KEYS = (_NAMING_KEYS | slurm.NEEDED_KEYS) - {"cluster"}
+"""The columns that must be present in every row, and not truncated."""
 
 CELLS_MAX = 4_000_000
 
 _DELIMITERS = "|\t;,"
 """Slurm's own delimiter, then a spreadsheet's."""
-_HORIZONTAL_RULE = re.compile(r"[-+=:|;,\s]*+")
+_DASHES = re.compile(r"[-+=:|;,\s]*+")
 _TWO_WORD_TITLE = re.compile(r"(?:Par|Def|Raw|Norm|Effectv|Level) \S+|\S+", re.I)
 _CUT_CPUS = re.compile(r"^\s*+(?:c|cp|cpu|cpu=[^,]*)?\+$")
 """A GrpTRES that Slurm truncated within its CPUs. They come first, so a later cut loses nothing."""
 _USE_BARS = "add -P to the command"
 
 
-def read_dump(text: str, diagnostics: ImportDiagnostics) -> list[Association]:
+def read_dump(text: str, builder: DraftBuilder) -> DraftClass:
     """Reads the flat file that `sacctmgr dump` writes and `sacctmgr load` reads."""
-    associations, cluster, parent = [], "", ROOT_ACCOUNT
+    associations, cluster, parent = [], "", ROOT
     parents: dict[str, int] = {}
-    for line, title, name, settings in _dump_entries(text, diagnostics):
+    for line, title, name, settings in _dump_entries(text, builder):
         if title == "cluster":
             if (cluster := cluster or name).lower() != name.lower():
-                raise diagnostics.error(
-                    line, f"{quoted(name)} is a second cluster; give each a file of its own"
-                )
-            associations.append(
-                parse_association(line, ROOT_ACCOUNT, "", "", settings, diagnostics)
-            )
+                message = f"{quoted(name)} is a second cluster; give each a file of its own"
+                raise builder.error(line, message)
+            associations.append(parse_association(line, ROOT, "", "", settings, builder))
         elif title == "parent":
-            diagnostics.check_length(line, name)
+            builder.check_length(line, name)
             parents.setdefault(parent := name, line)
         elif title == "account":
-            associations.append(parse_association(line, name, "", parent, settings, diagnostics))
+            associations.append(parse_association(line, name, "", parent, settings, builder))
         elif title == "user":
-            associations.append(parse_association(line, parent, name, "", settings, diagnostics))
+            associations.append(parse_association(line, parent, name, "", settings, builder))
         else:
-            diagnostics.note_unsupported("QOS")
+            builder.note_unsupported("QOS")
     accounts = dict.fromkeys(
-        [ROOT_ACCOUNT, *(each.account.lower() for each in associations if not each.user)]
+        [ROOT, *(each.account.lower() for each in associations if not each.user)]
     )
     for name, line in parents.items():
         if name.lower() not in accounts:
             remedy = suggestion(name, filter(str.isprintable, accounts))
-            raise diagnostics.error(
-                line, f"the parent {quoted(name)} has no Account line; {remedy}"
-            )
-    return associations
+            raise builder.error(line, f"the parent {quoted(name)} has no Account line; {remedy}")
+    return slurm.build_tree(associations, builder)
 
 
 def _dump_entries(
-    text: str, diagnostics: ImportDiagnostics
+    text: str, builder: DraftBuilder
 ) -> Iterator[tuple[int, str, str, dict[str, str]]]:
     """Each entry's line number, kind (such as "account"), name and settings."""
-    for number, raw in _content_lines(text, diagnostics):
+    for number, raw in _content_lines(text, builder):
         line = raw.strip()
         if start := DUMP_ENTRY.match(line):
-            name, offset = _dump_value(line, start.end(), number, diagnostics)
+            name, offset = _dump_value(line, start.end(), number, builder)
             if not name:
-                raise diagnostics.error(number, f"the {start[1]} has no name; give it one")
+                raise builder.error(number, f"the {start[1]} has no name; give it one")
             settings = {}
             while (key := _KEY.match(line, offset)) and key[1]:
-                settings[key[1]], offset = _dump_value(line, key.end(), number, diagnostics)
+                settings[key[1]], offset = _dump_value(line, key.end(), number, builder)
             if not key:
-                raise diagnostics.error(
-                    number, f"{quoted(line[offset:])} won't do; write settings as in :Fairshare=10"
-                )
+                message = f"{quoted(line[offset:])} won't do; write settings as in :Fairshare=10"
+                raise builder.error(number, message)
             yield number, start[1].lower(), name, settings
         elif _MISSPELT.match(line):
             # To skip a misspelt entry would put those after it under the wrong parent.
-            raise diagnostics.error(
+            raise builder.error(
                 number,
                 f"{quoted(line)} won't do; start it with Cluster, Parent, Account, User or QOS, "
                 "then a hyphen",
             )
         else:
-            diagnostics.warn(
-                "lines are skipped", number, f"{quoted(line)} is no entry, and is skipped"
-            )
+            builder.warn("lines are skipped", number, f"{quoted(line)} is no entry, and is skipped")
 
 
-def _dump_value(
-    line: str, offset: int, number: int, diagnostics: ImportDiagnostics
-) -> tuple[str, int]:
+def _dump_value(line: str, offset: int, number: int, builder: DraftBuilder) -> tuple[str, int]:
     if not (match := _VALUE.match(line, offset)):
-        raise diagnostics.error(
-            number, f"the quote in {quoted(line[offset:])} is never closed; close it"
-        )
+        message = f"the quote in {quoted(line[offset:])} is never closed; close it"
+        raise builder.error(number, message)
     return (match["quoted"] or match["curly"] or match["bare"] or "").strip(), match.end()
 
 
-def read_association_table(text: str, diagnostics: ImportDiagnostics) -> list[Association]:
+def read_table(text: str, builder: DraftBuilder) -> DraftClass:
     """Reads the table that `sacctmgr show assoc` or `sshare` prints, finding columns by title."""
-    header, rows = _split_table(text, (_NAMING_KEYS | NEEDED_KEYS) - {"cluster"}, diagnostics)
+    header, rows = _split_table(text, builder)
     keys = [column_key(title) for title in header.cells]
-    if "account" not in keys or not {*keys} & {*SHARE_KEYS}:
-        raise diagnostics.error(
-            header.line, f"Account or Share is not a column; run `{TABLE_COMMAND}`"
-        )
+    if "account" not in keys or not {*keys} & {*slurm.SHARE_KEYS}:
+        raise builder.error(header.line, f"Account or Share is not a column; run `{TABLE_COMMAND}`")
     associations, indents, clusters = [], [], dict[str, int]()
     for row in rows:
         line, cells = row.line, row.cells
         named = {key: cell.strip() for key, cell in zip(keys, cells, strict=True)}
         if not named["account"]:
-            raise diagnostics.error(line, "the row has no account; fill it in, or take the row out")
+            raise builder.error(line, "the row has no account; fill it in, or take the row out")
         clusters.setdefault(named.get("cluster", ""), line)
         parent = next((named[key] for key in _PARENT_KEYS if key in named), "")
         settings = {
@@ -153,29 +131,25 @@ def read_association_table(text: str, diagnostics: ImportDiagnostics) -> list[As
         }
         user = named.get("user", "")
         associations.append(
-            parse_association(line, named["account"], user, parent, settings, diagnostics)
+            parse_association(line, named["account"], user, parent, settings, builder)
         )
         indents.append(cells[keys.index("account")].index(named["account"]))
     if len(clusters) > 1:
-        raise diagnostics.error(
+        raise builder.error(
             [*clusters.values()][1],
             f"there are several clusters, {listed([*map(quoted, clusters)])}; list one, by adding "
             "cluster=NAME to sacctmgr's arguments",
         )
-    _check_accounts(associations, header.line, "user" in keys, diagnostics)
-    if any(each.parent for each in associations) or not _set_parents_from_indents(
-        associations, indents
-    ):
-        _warn_of_orphans(associations, diagnostics)
-    return associations
+    _check_accounts(associations, header.line, "user" in keys, builder)
+    if any(each.parent for each in associations) or not _infer_parents(associations, indents):
+        _warn_of_orphans(associations, builder)
+    return slurm.build_tree(associations, builder)
 
 
-def _warn_of_orphans(associations: list[Association], diagnostics: ImportDiagnostics) -> None:
-    accounts = [
-        each for each in associations if not each.user and each.account.lower() != ROOT_ACCOUNT
-    ]
+def _warn_of_orphans(associations: list[Association], builder: DraftBuilder) -> None:
+    accounts = [each for each in associations if not each.user and each.account.lower() != ROOT]
     if orphans := [each for each in accounts if not each.parent]:
-        diagnostics.warn(
+        builder.warn(
             "accounts have no parent",
             orphans[0].line,
             f"no parent is given for {listed([quoted(each.account) for each in orphans])}; each is "
@@ -184,38 +158,35 @@ def _warn_of_orphans(associations: list[Association], diagnostics: ImportDiagnos
 
 
 def _check_accounts(
-    associations: list[Association],
-    header_line: int,
-    names_users: bool,
-    diagnostics: ImportDiagnostics,
+    associations: list[Association], header_line: int, names_users: bool, builder: DraftBuilder
 ) -> None:
     seen = set()
     for each in associations:
         if not each.user:
             if each.account in seen and not names_users:
-                raise diagnostics.error(
+                raise builder.error(
                     each.line,
                     f"{quoted(each.account)} has several rows, and no User column tells its own "
                     f"from its users'; run `{TABLE_COMMAND}`",
                 )
             seen.add(each.account)
     if associations and not seen:
-        raise diagnostics.error(
+        raise builder.error(
             header_line,
             "every row is a user's, so no account's share is given; leave out user=, and run "
             f"`{TABLE_COMMAND}`",
         )
 
 
-def _set_parents_from_indents(associations: list[Association], indents: list[int]) -> bool:
+def _infer_parents(associations: list[Association], indents: list[int]) -> bool:
     """Sets each parent from the indents, and returns whether that was possible.
 
     With `tree`, sacctmgr indents each row by one space more than its parent. Unless every row fits
     that pattern, the spaces are accidental and mean nothing.
     """
-    if not associations or associations[0].account.lower() != ROOT_ACCOUNT:
+    if not associations or associations[0].account.lower() != ROOT:
         return False
-    path, parents = [ROOT_ACCOUNT], [""]
+    path, parents = [ROOT], [""]
     for each, indent in zip(associations[1:], indents[1:], strict=True):
         if not 0 < (depth := indent - indents[0]) <= len(path):
             return False
@@ -230,94 +201,63 @@ def _set_parents_from_indents(associations: list[Association], indents: list[int
     return True
 
 
-def _content_lines(text: str, diagnostics: ImportDiagnostics) -> Iterator[tuple[int, str]]:
+def _content_lines(text: str, builder: DraftBuilder) -> Iterator[tuple[int, str]]:
     """Each line that is neither empty nor a comment, with its number."""
     for number, line in enumerate(text.split("\n"), 1):
         if len(line) > LINE_CHARS_MAX:
-            raise diagnostics.error(
-                number, f"longer than the limit of {LINE_CHARS_MAX:,}; shorten it"
-            )
+            raise builder.error(number, f"longer than the limit of {LINE_CHARS_MAX:,}; shorten it")
         if line.strip() and not line.lstrip().startswith("#"):
             yield number, line
 
 
-def _split_table(
-    text: str, needed: Collection[str], diagnostics: ImportDiagnostics
-) -> tuple[TableRow, list[TableRow]]:
-    """Returns the header, and rows of the same length. Cells keep their indent, which may show the
-    tree.
-
-    `needed` are the keys of the columns that must be read exactly.
-    """
-    lines = list(_content_lines(text, diagnostics))
+def _split_table(text: str, builder: DraftBuilder) -> tuple[TableRow, list[TableRow]]:
+    """The header, and rows of the same length. Cells keep their indent, which may show the tree."""
+    lines = list(_content_lines(text, builder))
     (first, titles), *rest = lines
     delimiter = next((each for each in _DELIMITERS if each in titles.strip()), "")
     cells = _cells(titles, delimiter) if delimiter else _TWO_WORD_TITLE.findall(titles)
     if len(cells) * len(lines) > CELLS_MAX:
-        raise diagnostics.error(
-            first, f"more cells than the limit of {CELLS_MAX:,}; list fewer columns"
-        )
+        message = f"more cells than the limit of {CELLS_MAX:,}; list fewer columns"
+        raise builder.error(first, message)
     header = TableRow(first, [title.strip() for title in cells])
     words = titles.split()  # Joined listings repeat the header.
-    body = [
-        each
-        for each in rest
-        if not _HORIZONTAL_RULE.fullmatch(each[1]) and each[1].split() != words
-    ]
+    body = [each for each in rest if not _DASHES.fullmatch(each[1]) and each[1].split() != words]
     if delimiter:
-        return header, _delimited_rows(header, body, delimiter, needed, diagnostics)
-    return header, _aligned_rows(header, rest[0][1] if rest else "", body, needed, diagnostics)
+        return header, _delimited_rows(header, body, delimiter, builder)
+    return header, _aligned_rows(header, rest[0][1] if rest else "", body, builder)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter))
 
 
-def _skip(number: int, line: str, diagnostics: ImportDiagnostics) -> None:
-    diagnostics.warn(
-        "lines are skipped", number, f"{quoted(line.strip())} is no row, and is skipped"
-    )
-
-
 def _delimited_rows(
-    header: TableRow,
-    body: list[tuple[int, str]],
-    delimiter: str,
-    needed: Collection[str],
-    diagnostics: ImportDiagnostics,
+    header: TableRow, body: list[tuple[int, str]], delimiter: str, builder: DraftBuilder
 ) -> list[TableRow]:
     rows, width = [], len(header.cells)
-    least = max(
-        (index + 1 for index, each in enumerate(header.cells) if column_key(each) in needed),
-        default=0,
-    )
+    columns = [n for n, title in enumerate(header.cells, 1) if column_key(title) in _EXACT_KEYS]
+    least = max(columns, default=0)
     for number, line in body:
         if delimiter not in line:
-            _skip(number, line, diagnostics)
+            message = f"{quoted(line.strip())} is no row, and is skipped"
+            builder.warn("lines are skipped", number, message)
             continue
         cells = _cells(line, delimiter)
         beyond = cells[width - (not header.cells[-1]) :]
         if len(cells) < least or any(map(str.strip, beyond)):
-            raise diagnostics.error(
-                number, f"the row has {len(cells)} cells, and the header {width}; make them agree"
-            )
+            message = f"the row has {len(cells)} cells, and the header {width}; make them agree"
+            raise builder.error(number, message)
         rows.append(TableRow(number, (cells + [""] * width)[:width]))
     return rows
 
 
 def _aligned_rows(
-    header: TableRow,
-    dashes: str,
-    body: list[tuple[int, str]],
-    needed: Collection[str],
-    diagnostics: ImportDiagnostics,
+    header: TableRow, dashes: str, body: list[tuple[int, str]], builder: DraftBuilder
 ) -> list[TableRow]:
     """Splits a table without delimiters, at the columns that the dashes under its header show."""
     spans = [each.span() for each in re.finditer("-+", dashes)]
     if len(spans) != len(header.cells):
-        raise diagnostics.error(
-            header.line, f"the titles don't match the dashes beneath; {_USE_BARS}"
-        )
+        raise builder.error(header.line, f"the titles don't match the dashes beneath; {_USE_BARS}")
     rows = [TableRow(number, []) for number, _ in body]
     for title, (start, end) in zip(header.cells, spans, strict=True):
         key, cells = column_key(title), [line[start:end].ljust(end - start) for _, line in body]
@@ -328,13 +268,10 @@ def _aligned_rows(
         for (number, line), cell, row in zip(body, cells, rows, strict=True):
             is_misaligned = cell.strip() and not is_tree and cell[-1 if is_right else 0] == " "
             if line[end : end + 1].strip() or line[start - 1 : start].strip() or is_misaligned:
-                raise diagnostics.error(
-                    number, f"the row is out of line with the dashes; {_USE_BARS}"
-                )
+                raise builder.error(number, f"the row is out of line with the dashes; {_USE_BARS}")
             is_cut = _CUT_CPUS.search(cell) if key == "grptres" else cell.endswith("+")
-            if is_cut and key in needed:
-                raise diagnostics.error(
-                    number, f"Slurm has cut the {title} {quoted(cell.strip())} short; {_USE_BARS}"
-                )
+            if is_cut and key in _EXACT_KEYS:
+                message = f"Slurm has cut the {title} {quoted(cell.strip())} short; {_USE_BARS}"
+                raise builder.error(number, message)
             row.cells.append(cell if is_tree else cell.strip())
     return rows

@@ -1,9 +1,8 @@
-"""One line of a dump or one row of a listing: an account, or a user in an account.
+"""Turns Slurm's accounts and users, as `sacctmgr.py` has read them, into a tree of classes.
 
-Builds classes from associations.
-
-Slurm weighs an account's users against its sub-accounts, and work runs only in leaf classes. So
-where an account has both, its users get a leaf of their own, with the sum of their shares.
+Slurm weighs an account's users against its sub-accounts, and in rackbank work runs only in leaf
+classes. So where an account has both, its users get a leaf of their own, with the sum of their
+shares.
 """
 
 import functools
@@ -12,9 +11,9 @@ from dataclasses import dataclass, field
 
 from rackbank.common.errors import BadInput, quoted
 from rackbank.policy.classes import CpuAmount
-from rackbank.policy.importing.draft import DraftClass, ImportDiagnostics, parse_number, set_bounds
+from rackbank.policy.importing.draft import DraftBuilder, DraftClass, parse_number, set_bounds
 
-ROOT_ACCOUNT = "root"
+ROOT = "root"
 _USE_PARENT = "parent", "2147483647"
 """A table has the word `parent`, and a dump may have the number that stands for it."""
 _UNSET = "", "-1", "4294967295"
@@ -47,37 +46,24 @@ def column_key(title: str) -> str:
 
 
 def parse_association(
-    line: int,
-    account: str,
-    user: str,
-    parent: str,
-    settings: dict[str, str],
-    diagnostics: ImportDiagnostics,
+    line: int, account: str, user: str, parent: str, settings: dict[str, str], builder: DraftBuilder
 ) -> Association:
     """`settings` is keyed by column title, as the file spells it."""
-    diagnostics.check_length(line, max(account, parent, key=len))
+    builder.check_length(line, max(account, parent, key=len))
     values = {column_key(title): value for title, value in settings.items()}
     for title, value in settings.items():
-        if (
-            value
-            and column_key(title) not in NEEDED_KEYS
-            and column_key(title) not in _DESCRIPTIVE_KEYS
-        ):
-            diagnostics.note_unsupported(title)
+        key = column_key(title)
+        if value and key not in NEEDED_KEYS and key not in _DESCRIPTIVE_KEYS:
+            builder.note_unsupported(title)
     text = next((values[key] for key in SHARE_KEYS if key in values), "").lower()
-    with diagnostics.at(line):
-        share = (
-            None
-            if text in _USE_PARENT
-            else 1.0
-            if text in _UNSET
-            else _whole_number(text, "the share")
-        )
-        cpus_max = _cpus_max(values, diagnostics)
+    text = "1" if text in _UNSET else text
+    with builder.at(line):
+        share = None if text in _USE_PARENT else _whole_number(text, "the share")
+        cpus_max = _cpus_max(values, builder)
     if user and cpus_max is not None:
-        diagnostics.note_unsupported("GrpTRES of users")
+        builder.note_unsupported("GrpTRES of users")
     is_default = any(values.get(key, "").lower() == account.lower() for key in _DEFAULT_KEYS)
-    user = user and diagnostics.check_login(line, user)
+    user = user and builder.check_login(line, user)
     return Association(line, account, user, parent, share, cpus_max, is_default)
 
 
@@ -88,7 +74,7 @@ def _whole_number(text: str, setting: str) -> float:
     return parse_number(text, setting)
 
 
-def _cpus_max(values: dict[str, str], diagnostics: ImportDiagnostics) -> float | None:
+def _cpus_max(values: dict[str, str], builder: DraftBuilder) -> float | None:
     text = values.get("grpcpus", "")
     for term in filter(str.strip, values.get("grptres", "").split(",")):
         name, equals, value = (each.strip() for each in term.lower().partition("="))
@@ -97,12 +83,11 @@ def _cpus_max(values: dict[str, str], diagnostics: ImportDiagnostics) -> float |
         if name == "cpu":
             text = value
         elif equals:
-            diagnostics.note_unsupported(f"{name} in GrpTRES")
+            builder.note_unsupported(f"{name} in GrpTRES")
     if text in _UNSET:
         return None
-    return _whole_number(text.removesuffix("k"), "the limit on CPUs") * (
-        1024 if text[-1] == "k" else 1
-    )
+    scale = 1024 if text[-1] == "k" else 1
+    return scale * _whole_number(text.removesuffix("k"), "the limit on CPUs")
 
 
 @dataclass(slots=True, eq=False)
@@ -122,14 +107,12 @@ class _Account:
         return sum(shares.values())
 
 
-def build_account_tree(
-    associations: list[Association], diagnostics: ImportDiagnostics
-) -> DraftClass:
+def build_tree(associations: list[Association], builder: DraftBuilder) -> DraftClass:
     """Builds the tree of classes, and returns its root."""
-    accounts = _link_accounts(associations, diagnostics)
-    top, root = accounts[ROOT_ACCOUNT], DraftClass(ROOT_ACCOUNT, ROOT_ACCOUNT, 1)
+    accounts = _link_accounts(associations, builder)
+    top, root = accounts[ROOT], DraftClass(ROOT, ROOT, 1)
     if top.own.cpus_max is not None:
-        diagnostics.note_unsupported("GrpTRES of root")
+        builder.note_unsupported("GrpTRES of root")
     # A file that names no users at all says nothing about who may run work.
     names_users = any(each.users for each in accounts.values())
     leaves: list[tuple[_Account, DraftClass]] = []
@@ -139,34 +122,32 @@ def build_account_tree(
     while pending:
         account, parent = pending.pop()
         del unreached[account]
-        container, leaf = _add_account(account, parent, diagnostics)
+        container, leaf = _add_account(account, parent, builder)
         leaves += [(account, leaf)] if leaf else []
         pending += [(child, container) for child in reversed(account.children)]
     if in_cycle := next(iter(unreached), None):
-        raise diagnostics.error(
+        raise builder.error(
             in_cycle.own.line,
             f"the parents of {quoted(in_cycle.own.account)} run in a circle; lead them to root",
         )
     if not root.children:
         raise BadInput(
-            f"{diagnostics.source}: there is no account but root; add one, and list it again"
+            f"{builder.source}: there is no account but root; add one, and list it again"
         )
     for account, leaf in leaves if names_users else ():
-        _set_users(account, leaf, diagnostics)
+        _set_users(account, leaf, builder)
     return root
 
 
-def _link_accounts(
-    associations: list[Association], diagnostics: ImportDiagnostics
-) -> dict[str, _Account]:
+def _link_accounts(associations: list[Association], builder: DraftBuilder) -> dict[str, _Account]:
     """Links the associations into accounts, keyed by name in lower case as in Slurm."""
     accounts: dict[str, _Account] = {}
     for each in associations:
         if not each.user:
             name = each.account.lower()
             earlier = accounts.setdefault(name, _Account(each)).own
-            if name != ROOT_ACCOUNT and _settings(earlier) != _settings(each):
-                raise diagnostics.error(
+            if name != ROOT and _settings(earlier) != _settings(each):
+                raise builder.error(
                     each.line,
                     f"the account {quoted(each.account)} differs from that on line {earlier.line}; "
                     "give it once",
@@ -175,23 +156,23 @@ def _link_accounts(
     def account_named(name: str, line: int) -> _Account:
         if (key := name.lower()) not in accounts:
             accounts[key] = _Account(Association(line, name, "", "", 1.0, None, False))
-            if key != ROOT_ACCOUNT:
-                accounts[ROOT_ACCOUNT].children.append(accounts[key])
-                diagnostics.warn(
+            if key != ROOT:
+                accounts[ROOT].children.append(accounts[key])
+                builder.warn(
                     "parents have no row",
                     line,
                     f"{quoted(name)} has no row of its own, so it is put at the top with share 1",
                 )
         return accounts[key]
 
-    top = account_named(ROOT_ACCOUNT, 1)
+    top = account_named(ROOT, 1)
     for account in [each for each in accounts.values() if each is not top]:
-        account_named(account.own.parent or ROOT_ACCOUNT, account.own.line).children.append(account)
+        account_named(account.own.parent or ROOT, account.own.line).children.append(account)
     for each in associations:
         # Slurm makes this one by itself, and root may run work in any class.
-        if each.user and (each.account.lower(), each.user) != (ROOT_ACCOUNT, ROOT_ACCOUNT):
+        if each.user and (each.account.lower(), each.user) != (ROOT, ROOT):
             if not (owner := accounts.get(each.account.lower())):
-                raise diagnostics.error(
+                raise builder.error(
                     each.line,
                     f"the account {quoted(each.account)} has no row of its own to give its share; "
                     "add one, or correct the name",
@@ -201,11 +182,11 @@ def _link_accounts(
 
 
 def _settings(own: Association) -> tuple[object, ...]:
-    return own.parent.lower() or ROOT_ACCOUNT, own.share, own.cpus_max
+    return own.parent.lower() or ROOT, own.share, own.cpus_max
 
 
 def _add_account(
-    account: _Account, parent: DraftClass, diagnostics: ImportDiagnostics
+    account: _Account, parent: DraftClass, builder: DraftBuilder
 ) -> tuple[DraftClass, DraftClass | None]:
     """Adds an account's classes. Returns the class for its sub-accounts, and any leaf for its
     users."""
@@ -213,12 +194,12 @@ def _add_account(
     cap = None if own.cpus_max is None else CpuAmount(own.cpus_max)
 
     def add(above: DraftClass, title: str, share: float, high: CpuAmount | None) -> DraftClass:
-        draft = diagnostics.add_class(above, title, own.account, own.line)
+        draft = builder.add_class(above, title, own.account, own.line)
         draft.share = share
-        set_bounds(draft, None, high, diagnostics)
+        set_bounds(draft, None, high, builder)
         return draft
 
-    if own.account.lower() == ROOT_ACCOUNT:
+    if own.account.lower() == ROOT:
         container = parent
     elif own.share is None:
         leaf = None
@@ -228,7 +209,7 @@ def _add_account(
         effects += ["are not under its limit on CPUs"] if account.children and cap else []
         effects += [f"its class gets a share of {leaf.share:g}, for its users"] if leaf else []
         text = f"{name} takes its parent's share, so {' and '.join(effects)}"
-        diagnostics.warn("accounts take their parent's share", own.line, text)
+        builder.warn("accounts take their parent's share", own.line, text)
         return parent, leaf
     else:
         container = add(parent, own.account, own.share, cap)
@@ -238,7 +219,7 @@ def _add_account(
         return container, None
     leaf = add(container, "users", account.users_share(), None)
     leaf.is_synthetic = True
-    diagnostics.warn(
+    builder.warn(
         "accounts have a class added for their users",
         own.line,
         f"work runs only in leaves, so the users of {name} get a class of their own beneath it",
@@ -246,9 +227,9 @@ def _add_account(
     return container, leaf
 
 
-def _set_users(account: _Account, leaf: DraftClass, diagnostics: ImportDiagnostics) -> None:
+def _set_users(account: _Account, leaf: DraftClass, builder: DraftBuilder) -> None:
     for each in account.users:
         leaf.own_users[each.user] = each.is_default or leaf.own_users.get(each.user, False)
     leaf.users = list(leaf.own_users)
     if len(leaf.users) > 1 and any(each.share is not None for each in account.users):
-        diagnostics.note_unsupported("shares among an account's users")
+        builder.note_unsupported("shares among an account's users")

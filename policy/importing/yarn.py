@@ -1,7 +1,4 @@
-"""What YARN's two schedulers have in common: queues' names, and who may submit to them.
-
-Amounts of resources, in each of YARN's spellings.
-"""
+"""What the importers of YARN's two schedulers share: queues, ACLs, and amounts of resources."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +8,7 @@ from typing import NamedTuple
 from rackbank.common.diagnostics import FilePosition
 from rackbank.common.errors import BadInput, quoted
 from rackbank.policy.classes import CpuAmount
-from rackbank.policy.importing.draft import NUMBER, DraftClass, ImportDiagnostics, parse_number
+from rackbank.policy.importing.draft import NUMBER, DraftBuilder, DraftClass, parse_number
 
 ACL_NAMES_MAX = 250_000
 """The limit over all queues, each of which repeats the names of its ancestors' ACLs."""
@@ -53,52 +50,45 @@ Acls = Mapping[DraftClass, QueueAcl]
 
 
 def add_queue(
-    parent: DraftClass, name: str, position: FilePosition, diagnostics: ImportDiagnostics
+    parent: DraftClass, name: str, where: FilePosition, builder: DraftBuilder
 ) -> DraftClass:
     if not name:
-        raise diagnostics.error(position, 'a queue has no name; give it one, as in name="batch"')
+        raise builder.error(where, 'a queue has no name; give it one, as in name="batch"')
     if "." in name:
-        raise diagnostics.error(
-            position,
+        raise builder.error(
+            where,
             f"the queue name {quoted(name)} has a dot, which YARN keeps for paths; "
             "rename it, or nest one queue in another",
         )
-    return diagnostics.add_class(parent, name, f"{parent.origin}.{name}", position)
+    return builder.add_class(parent, name, f"{parent.origin}.{name}", where)
 
 
-def warn_of_unlisted_children(queue: DraftClass, diagnostics: ImportDiagnostics) -> None:
-    diagnostics.warn(
-        "queues have children made on demand",
-        queue.position,
-        f"the queues that YARN makes on demand in {quoted(queue.origin)} get no classes",
-    )
+def warn_of_unlisted_children(queue: DraftClass, builder: DraftBuilder) -> None:
+    message = f"the queues that YARN makes on demand in {quoted(queue.origin)} get no classes"
+    builder.warn("queues have children made on demand", queue.where, message)
 
 
-def parse_acl(text: str, position: FilePosition, diagnostics: ImportDiagnostics) -> QueueAcl:
+def parse_acl(text: str, where: FilePosition, builder: DraftBuilder) -> QueueAcl:
     """An ACL is users, a space, then groups. So an ACL of only groups starts with a space."""
     words = ",".join(name.strip() for name in text.split(",")).split()
     if len(words) == 1 and words != ["*"] and text[0].isspace():
         if text[-1].isspace():
-            diagnostics.warn(
+            builder.warn(
                 "padded ACLs",
-                position,
+                where,
                 f"{quoted(words[0])} has blanks on both sides and is taken for users, though YARN "
                 "takes what follows a blank for groups",
             )
         else:
             words.insert(0, "")
     users, groups = (
-        tuple(
-            diagnostics.check_login(position, name) for name in re.findall("[^,]+", ",".join(lists))
-        )
+        tuple(builder.check_login(where, name) for name in re.findall("[^,]+", ",".join(lists)))
         for lists in (words[:1], words[1:])
     )
     return QueueAcl(users, groups)
 
 
-def apply_acls(
-    root: DraftClass, submit: Acls, administer: Acls, diagnostics: ImportDiagnostics
-) -> None:
+def apply_acls(root: DraftClass, submit: Acls, administer: Acls, builder: DraftBuilder) -> None:
     """Sets each leaf's `users` and `groups` from the ACLs.
 
     YARN admits whoever may submit to or administer a queue or any ancestor. A policy uses only the
@@ -113,17 +103,17 @@ def apply_acls(
         own = submit.get(queue, QueueAcl())
         allowed = above | own | administer.get(queue, QueueAcl())
         if (names := names + len(allowed.users) + len(allowed.groups)) > ACL_NAMES_MAX:
-            raise diagnostics.error(
-                queue.position,
+            raise builder.error(
+                queue.where,
                 f"the queues' ACLs, with those that they inherit, have more names than the limit "
                 f"of {ACL_NAMES_MAX:,}; use groups",
             )
         queue.own_users = {} if own.admits_all else dict.fromkeys(own.users, False)
         if allowed.admits_all:
             if queue in submit and not own.admits_all and queue is not root:
-                diagnostics.warn(
+                builder.warn(
                     "ACLs have no effect",
-                    queue.position,
+                    queue.where,
                     f"anyone may use {quoted(queue.origin)}, as in YARN, where an ACL of * on it "
                     "or above it (root's default) outweighs its own",
                 )
@@ -151,7 +141,7 @@ class YarnResources(NamedTuple):
     """An absolute amount is in megabytes."""
 
 
-def parse_resources(text: str, setting: str, diagnostics: ImportDiagnostics) -> YarnResources:
+def parse_resources(text: str, setting: str, builder: DraftBuilder) -> YarnResources:
     """Parses `1024 mb, 2 vcores`, `vcores=2, memory-mb=1024`, `50% cpu, 20% memory` or `50%`."""
     example = "[memory=4096,vcores=4]" if "[" in text else "4096 mb, 4 vcores"
     invalid = BadInput(f'{setting} {quoted(text.strip())} won\'t do; write it as "{example}"')
@@ -175,31 +165,27 @@ def parse_resources(text: str, setting: str, diagnostics: ImportDiagnostics) -> 
         elif not name and unit == PERCENT and term[0] == rest:
             quantities["cpu"] = YarnQuantity(value, unit)
         elif name not in _CPU + _MEMORY and (pattern is _NAME_FIRST or name == "disks"):
-            diagnostics.note_unsupported(f"{name} in {setting}")
+            builder.note_unsupported(f"{name} in {setting}")
         else:
             raise invalid
     if "memory" in quantities:
-        diagnostics.note_unsupported(f"memory in {setting}")
+        builder.note_unsupported(f"memory in {setting}")
     return YarnResources(**quantities)
 
 
 def parse_bound(
-    text: str,
-    setting: str,
-    position: FilePosition,
-    whole: CpuAmount,
-    diagnostics: ImportDiagnostics,
+    text: str, setting: str, where: FilePosition, whole: CpuAmount, builder: DraftBuilder
 ) -> CpuAmount | None:
     """The CPUs in a minimum or a maximum, if it gives any. A percentage is relative to `whole`."""
-    with diagnostics.at(position):
-        cpu, memory = parse_resources(text, setting, diagnostics)
+    with builder.at(where):
+        cpu, memory = parse_resources(text, setting, builder)
     if cpu is None or cpu.unit == WEIGHT:
         return None
     if not cpu.value and memory and memory.value:
         if "max" in setting.lower():
-            diagnostics.warn(
+            builder.warn(
                 "maxima of 0 vcores",
-                position,
+                where,
                 f"{setting} {quoted(text.strip())} sets no max, since 0 vcores beside some memory "
                 "usually means that only memory counts",
             )

@@ -1,14 +1,4 @@
-"""The capacity scheduler's properties: from Hadoop's XML, from JSON, or one to a line.
-
-The capacity scheduler's queues.
-
-The tree comes only from the `queues` lists: many other keys look like a queue's and are not.
-
-Turns the capacities of sibling queues into shares.
-
-Where kinds are mixed, YARN serves absolute amounts first, takes percentages of what is left, and
-divides the rest by weight. A class with a `min` and no share is served first in the same way.
-"""
+"""Imports the queues of YARN's capacity scheduler, from XML, JSON or `name=value` lines."""
 
 import math
 import re
@@ -19,28 +9,15 @@ from rackbank.common.diagnostics import FilePosition
 from rackbank.common.errors import BadInput, quoted
 from rackbank.common.structured import XmlElement, load_documents, value_at
 from rackbank.policy.classes import CpuAmount
+from rackbank.policy.importing import yarn
 from rackbank.policy.importing.draft import (
     NUMBER,
+    DraftBuilder,
     DraftClass,
-    ImportDiagnostics,
     parse_number,
     set_bounds,
 )
-from rackbank.policy.importing.yarn import (
-    ABSOLUTE,
-    PERCENT,
-    WEIGHT,
-    WHOLE_CLUSTER,
-    QueueAcl,
-    YarnQuantity,
-    YarnResources,
-    add_queue,
-    apply_acls,
-    parse_acl,
-    parse_bound,
-    parse_resources,
-    warn_of_unlisted_children,
-)
+from rackbank.policy.importing.yarn import ABSOLUTE, PERCENT, WEIGHT, WHOLE_CLUSTER, YarnResources
 
 PREFIX = "yarn.scheduler.capacity."
 PROPERTY_LINE = re.compile(rf"^[ \t]*+({re.escape(PREFIX)}[^=\n]*+)=(.*)", re.M)
@@ -53,20 +30,32 @@ _SLACK_PERCENT = 0.05
 """How far YARN lets the sum of siblings' percentages be from 100."""
 
 
-class HadoopProperty(NamedTuple):
+class _Property(NamedTuple):
     """One name and value of a Hadoop configuration."""
 
     name: str
     value: str
     """With its spaces, which are significant in an ACL."""
-    position: FilePosition
+    where: FilePosition
     is_final: bool = False
     """Whether the property is marked final, so that a later one can't override it."""
 
 
-def properties_from_xml(
-    configuration: XmlElement, diagnostics: ImportDiagnostics
-) -> Iterator[HadoopProperty]:
+def read_xml(configuration: XmlElement, builder: DraftBuilder) -> DraftClass:
+    return _CapacityReader(_xml_properties(configuration, builder), builder).root
+
+
+def read_json(text: str, builder: DraftBuilder) -> DraftClass:
+    return _CapacityReader(_json_properties(text, builder), builder).root
+
+
+def read_lines(text: str, builder: DraftBuilder) -> DraftClass:
+    matches = enumerate(map(PROPERTY_LINE.match, text.split("\n")), 1)
+    properties = (_Property(m[1].strip(), m[2], line) for line, m in matches if m)
+    return _CapacityReader(properties, builder).root
+
+
+def _xml_properties(configuration: XmlElement, builder: DraftBuilder) -> Iterator[_Property]:
     for element in configuration.walk():
         if element.has_tag("property"):
             fields = element.attributes | {each.tag.lower(): each.text for each in element.children}
@@ -74,11 +63,9 @@ def properties_from_xml(
                 (each.line for each in element.children if each.has_tag("value")), element.line
             )
             is_final = fields.get("final", "").strip().lower() == "true"
-            yield HadoopProperty(
-                fields.get("name", "").strip(), fields.get("value", ""), line, is_final
-            )
+            yield _Property(fields.get("name", "").strip(), fields.get("value", ""), line, is_final)
         elif element.tag.rpartition(":")[2] == "include":
-            diagnostics.warn(
+            builder.warn(
                 "files are included",
                 element.line,
                 f"the included file {quoted(element.attributes.get('href', ''))} is not read; "
@@ -86,9 +73,9 @@ def properties_from_xml(
             )
 
 
-def properties_from_json(text: str, diagnostics: ImportDiagnostics) -> Iterator[HadoopProperty]:
+def _json_properties(text: str, builder: DraftBuilder) -> Iterator[_Property]:
     """Finds properties at any depth: as the resource manager lists them, or as an object's keys."""
-    pending = load_documents(text, diagnostics, is_json=True)[::-1]
+    pending = load_documents(text, builder, is_json=True)[::-1]
     while pending:
         item = pending.pop()
         if isinstance(item, list):
@@ -99,24 +86,10 @@ def properties_from_json(text: str, diagnostics: ImportDiagnostics) -> Iterator[
             values = [value for key, value in item.items() if key.lower() == "value"]
             for key, value in [*item.items(), *((named, each) for each in values)]:
                 if isinstance(key, str) and (name := key.strip()).startswith(PREFIX):
-                    position = quoted(name.removeprefix(PREFIX))
+                    where = quoted(name.removeprefix(PREFIX))
                     if isinstance(value, list | dict):
-                        raise diagnostics.error(
-                            position, "the value is not text; write it in quotes"
-                        )
-                    yield HadoopProperty(name, "" if value is None else str(value), position)
-
-
-def properties_from_lines(text: str) -> Iterator[HadoopProperty]:
-    for number, line in enumerate(text.split("\n"), 1):
-        if match := PROPERTY_LINE.match(line):
-            yield HadoopProperty(match[1].strip(), match[2], number)
-
-
-def read_capacity_scheduler(
-    properties: Iterable[HadoopProperty], diagnostics: ImportDiagnostics
-) -> DraftClass:
-    return _CapacityReader(properties, diagnostics).root
+                        raise builder.error(where, "the value is not text; write it in quotes")
+                    yield _Property(name, "" if value is None else str(value), where)
 
 
 class _CapacityReader:
@@ -126,41 +99,36 @@ class _CapacityReader:
     not. Each property is removed as it is used, and those left over get warnings.
     """
 
-    def __init__(
-        self, properties: Iterable[HadoopProperty], diagnostics: ImportDiagnostics
-    ) -> None:
-        self._diagnostics = diagnostics
-        self._unread: dict[str, HadoopProperty] = {}
+    def __init__(self, properties: Iterable[_Property], builder: DraftBuilder) -> None:
+        self._builder = builder
+        self._unread: dict[str, _Property] = {}
         for each in properties:
             if each.name.startswith(PREFIX):
                 self._store(each.name.removeprefix(PREFIX), each)
         top = self._unread.get("root.queues")
         if not (top and top.value.replace(",", "").strip()):
             raise BadInput(
-                f"{diagnostics.source}: {PREFIX}root.queues: missing or empty; give the "
+                f"{builder.source}: {PREFIX}root.queues: missing or empty; give the "
                 "capacity-scheduler.xml that lists the queues, or the fair scheduler's own file"
             )
-        self.root = DraftClass("root", "root", top.position)
+        self.root = DraftClass("root", "root", top.where)
         self._queues = {"root": self.root}
         self._take(self.root, "capacity")  # Always the whole cluster.
         if (cap := self._maximum(self.root, WHOLE_CLUSTER) or WHOLE_CLUSTER) != WHOLE_CLUSTER:
-            diagnostics.note_unsupported("maximum-capacity of root")
+            builder.note_unsupported("maximum-capacity of root")
         self._add_children(self.root, cap)
         submit, administer = map(self._acls, ("acl_submit_applications", "acl_administer_queue"))
-        apply_acls(self.root, submit, administer, diagnostics)
+        yarn.apply_acls(self.root, submit, administer, builder)
         self._warn_of_unread()
 
-    def _store(self, key: str, prop: HadoopProperty) -> None:
+    def _store(self, key: str, prop: _Property) -> None:
         earlier = self._unread.get(key, prop)
         self._unread[key] = kept = earlier if earlier.is_final else prop
         if earlier.value.strip() != prop.value.strip():
-            self._diagnostics.warn(
-                "settings are repeated",
-                prop.position,
-                f"{quoted(key)} is set twice; {quoted(kept.value.strip())} counts, as in YARN",
-            )
+            message = f"{quoted(key)} is set twice; {quoted(kept.value.strip())} counts, as in YARN"
+            self._builder.warn("settings are repeated", prop.where, message)
 
-    def _take(self, queue: DraftClass, setting: str) -> HadoopProperty | None:
+    def _take(self, queue: DraftClass, setting: str) -> _Property | None:
         """Removes and returns a queue's property. As in Hadoop, an empty value counts as none."""
         prop = self._unread.pop(f"{queue.origin}.{setting}", None)
         return prop if prop and prop.value.strip() else None
@@ -171,26 +139,21 @@ class _CapacityReader:
         if not (listing := self._take(parent, "queues")):
             return
         for name in dict.fromkeys(filter(None, map(str.strip, listing.value.split(",")))):
-            queue = add_queue(parent, name, listing.position, self._diagnostics)
+            queue = yarn.add_queue(parent, name, listing.where, self._builder)
             self._queues[queue.origin] = queue
-        _set_shares(
-            parent, {each: self._capacity(each) for each in parent.children}, self._diagnostics
-        )
+        _set_shares(parent, {each: self._capacity(each) for each in parent.children}, self._builder)
         for queue in parent.children:
             own = self._maximum(queue, cap)
-            set_bounds(queue, queue.min, None if own == cap else own, self._diagnostics)
+            set_bounds(queue, queue.min, None if own == cap else own, self._builder)
             self._add_children(queue, own or cap)
 
     def _capacity(self, queue: DraftClass) -> YarnResources:
         if prop := self._take(queue, "capacity"):
-            queue.position = prop.position
-            with self._diagnostics.at(prop.position):
-                return _parse_capacity(prop.value, self._diagnostics)
-        self._diagnostics.warn(
-            "queues have no capacity",
-            queue.position,
-            f"{quoted(queue.origin)} has no capacity, so its share is 0",
-        )
+            queue.where = prop.where
+            with self._builder.at(prop.where):
+                return _parse_capacity(prop.value, self._builder)
+        message = f"{quoted(queue.origin)} has no capacity, so its share is 0"
+        self._builder.warn("queues have no capacity", queue.where, message)
         return YarnResources()
 
     def _maximum(self, queue: DraftClass, cap_above: CpuAmount) -> CpuAmount | None:
@@ -200,12 +163,12 @@ class _CapacityReader:
         if re.fullmatch(rf"{NUMBER}\s*%?", text):
             text = text.removesuffix("%") + "%"
         elif not text.startswith("["):
-            raise self._diagnostics.error(
-                prop.position,
+            raise self._builder.error(
+                prop.where,
                 f"maximum-capacity {quoted(text)} won't do; write a percentage such as 80, -1 for "
                 'none, or "[memory=4096,vcores=4]"',
             )
-        return parse_bound(text, "maximum-capacity", prop.position, cap_above, self._diagnostics)
+        return yarn.parse_bound(text, "maximum-capacity", prop.where, cap_above, self._builder)
 
     def _warn_of_behaviour(self, queue: DraftClass) -> None:
         def is_set_to(setting: str, value: str) -> bool:
@@ -213,29 +176,26 @@ class _CapacityReader:
             return prop is not None and prop.value.strip().lower() == value
 
         if is_set_to("state", "stopped"):
-            self._diagnostics.warn(
-                "queues are stopped",
-                queue.position,
-                f"{quoted(queue.origin)} is stopped in YARN, but its class takes new work",
-            )
+            message = f"{quoted(queue.origin)} is stopped in YARN, but its class takes new work"
+            self._builder.warn("queues are stopped", queue.where, message)
         if [setting for setting in _ON_DEMAND if is_set_to(setting, "true")]:
-            warn_of_unlisted_children(queue, self._diagnostics)
+            yarn.warn_of_unlisted_children(queue, self._builder)
 
-    def _acls(self, setting: str) -> dict[DraftClass, QueueAcl]:
+    def _acls(self, setting: str) -> dict[DraftClass, yarn.QueueAcl]:
         acls = {}
         for queue in self._queues.values():
             # In an ACL a space is a value: it admits nobody.
             if (prop := self._unread.pop(f"{queue.origin}.{setting}", None)) and prop.value:
-                acls[queue] = parse_acl(prop.value, prop.position, self._diagnostics)
+                acls[queue] = yarn.parse_acl(prop.value, prop.where, self._builder)
         return acls
 
     def _warn_of_unread(self) -> None:
-        unlisted: dict[tuple[str, str], HadoopProperty] = {}
+        unlisted: dict[tuple[str, str], _Property] = {}
         others = set()
         for key, prop in self._unread.items():
             path, _, setting = key.partition(".")
             if path != "root":
-                self._diagnostics.note_unsupported(path)
+                self._builder.note_unsupported(path)
                 continue
             while (part := setting.partition("."))[1] and f"{path}.{part[0]}" in self._queues:
                 path, setting = f"{path}.{part[0]}", part[2]
@@ -246,21 +206,21 @@ class _CapacityReader:
                 others.add((path, name, name if "-" in name else setting))
         for path, name, setting in others:
             if (path, name) not in unlisted:
-                self._diagnostics.note_unsupported(setting)
+                self._builder.note_unsupported(setting)
         for (path, name), prop in unlisted.items():
-            self._diagnostics.warn(
+            self._builder.warn(
                 "queues are in no list",
-                prop.position,
+                prop.where,
                 f"{quoted(f'{path}.{name}')} is left out, as in YARN, since "
                 f"{quoted(f'{path}.queues')} doesn't list it",
             )
 
 
-def _parse_capacity(text: str, diagnostics: ImportDiagnostics) -> YarnResources:
+def _parse_capacity(text: str, builder: DraftBuilder) -> YarnResources:
     if (text := text.strip()).startswith("["):
-        return parse_resources(text, "capacity", diagnostics)
+        return yarn.parse_resources(text, "capacity", builder)
     if plain := re.fullmatch(rf"({NUMBER})\s*([%w]?)", text.lower()):
-        quantity = YarnQuantity(parse_number(plain[1], "capacity"), plain[2] or PERCENT)
+        quantity = yarn.YarnQuantity(parse_number(plain[1], "capacity"), plain[2] or PERCENT)
         if quantity.unit == WEIGHT or quantity.value <= 100:
             return YarnResources(quantity, quantity)
     raise BadInput(
@@ -270,7 +230,7 @@ def _parse_capacity(text: str, diagnostics: ImportDiagnostics) -> YarnResources:
 
 
 def _set_shares(
-    parent: DraftClass, capacities: dict[DraftClass, YarnResources], diagnostics: ImportDiagnostics
+    parent: DraftClass, capacities: dict[DraftClass, YarnResources], builder: DraftBuilder
 ) -> None:
     """Turns sibling queues' capacities into shares, and absolute capacities into a `min` too.
 
@@ -279,7 +239,7 @@ def _set_shares(
     way.
     """
     by_unit: dict[str, dict[DraftClass, float]] = {ABSOLUTE: {}, PERCENT: {}, WEIGHT: {}}
-    for queue, quantity in _share_quantities(parent, capacities, diagnostics).items():
+    for queue, quantity in _share_quantities(parent, capacities, builder).items():
         queue.share = 0.0
         if quantity and quantity.value:
             by_unit[quantity.unit][queue] = quantity.value
@@ -294,7 +254,7 @@ def _set_shares(
         queue.share = share
 
     def warn(kind: str, text: str) -> None:
-        diagnostics.warn(kind, parent.children[0].position, f"in {quoted(parent.origin)}, {text}")
+        builder.warn(kind, parent.children[0].where, f"in {quoted(parent.origin)}, {text}")
 
     if percent and (total - 100 if weight else abs(total - 100)) > _SLACK_PERCENT:
         warn("totals are not 100%", f"capacities add up to {total:g}%, and are scaled to 100%")
@@ -308,8 +268,8 @@ def _set_shares(
 
 
 def _share_quantities(
-    parent: DraftClass, capacities: dict[DraftClass, YarnResources], diagnostics: ImportDiagnostics
-) -> dict[DraftClass, YarnQuantity | None]:
+    parent: DraftClass, capacities: dict[DraftClass, YarnResources], builder: DraftBuilder
+) -> dict[DraftClass, yarn.YarnQuantity | None]:
     """The quantity that decides each queue's share: its CPU, or else its memory.
 
     By default YARN counts only memory, so a file may give nothing else.
@@ -317,9 +277,9 @@ def _share_quantities(
     with_memory = [each for each in capacities.values() if each.memory and each.memory.value]
     if all(each.cpu and each.cpu.value for each in with_memory):
         return {queue: each.cpu for queue, each in capacities.items()}
-    diagnostics.warn(
+    builder.warn(
         "shares follow memory",
-        parent.children[0].position,
+        parent.children[0].where,
         f"in {quoted(parent.origin)}, shares follow memory, since not every queue states vcores",
     )
     return {queue: each.memory or each.cpu for queue, each in capacities.items()}

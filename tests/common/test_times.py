@@ -1,3 +1,5 @@
+"""Parsing times and durations."""
+
 import time
 from datetime import datetime
 from zoneinfo import ZoneInfo

@@ -1,3 +1,5 @@
+"""Parsing policy files, and their errors and warnings."""
+
 import codecs
 
 import pytest

@@ -1,3 +1,5 @@
+"""Saved HDFS listings, the block index, and a node's inventory."""
+
 import json
 
 import pytest
@@ -105,8 +107,8 @@ spans = st.tuples(st.integers(0, 40), st.integers(0, 15))
 
 
 @given(st.lists(st.tuples(st.sampled_from(["/a", "/a/b", "/a-b", "/a0"]), spans)), spans)
-def test_the_index_finds_what_a_scan_would(stated, span):
-    blocks = [Block(file, *at, "replicated", ()) for file, at in stated]
+def test_the_index_finds_what_a_scan_would(extents, span):
+    blocks = [Block(file, *at, "replicated", ()) for file, at in extents]
     start, end = span[0], sum(span)
     bytes_asked = set(range(start, end))
     assert list(BlockIndex("", blocks).overlapping("/a", start, end)) == sorted(
@@ -127,12 +129,12 @@ def test_ranges():
             parse_range(text)
 
 
-def held(file, offset=0, owner=0):
+def local_block(file, offset=0, owner=0):
     return LocalBlock(file, offset, 10, "replicated", owner)
 
 
 def test_a_summary_has_each_file_and_each_folder_above_it():
-    summary = Inventory((held("/a/b/c"), held("/d"))).summary
+    summary = Inventory((local_block("/a/b/c"), local_block("/d"))).summary
     paths = ["/", "/a", "/a/b", "/a/b/c", "/d", "/a/c", "guests"]
     assert [summary_contains(summary, summary_key(path)) for path in paths] == [True] * 5 + [
         False
@@ -140,17 +142,17 @@ def test_a_summary_has_each_file_and_each_folder_above_it():
 
 
 def test_a_part_replaces_what_it_overlaps_and_a_whole_file_all_of_it():
-    holdings = Inventory((held("/f", 0), held("/f", 10), held("/g")))
-    assert len(holdings.with_blocks((held("/f", 12),), 0, whole_files=False).blocks) == 3
-    assert len(holdings.with_blocks((held("/f", 12),), 0, whole_files=True).blocks) == 2
+    inventory = Inventory((local_block("/f", 0), local_block("/f", 10), local_block("/g")))
+    assert len(inventory.with_blocks((local_block("/f", 12),), 0, whole_files=False).blocks) == 3
+    assert len(inventory.with_blocks((local_block("/f", 12),), 0, whole_files=True).blocks) == 2
 
 
 def test_only_root_and_its_owner_may_change_a_registration():
-    holdings = Inventory((held("/f", owner=7),))
-    assert holdings.without_blocks("/", 7) == holdings.without_blocks("/f", 0) == Inventory()
+    inventory = Inventory((local_block("/f", owner=7),))
+    assert inventory.without_blocks("/", 7) == inventory.without_blocks("/f", 0) == Inventory()
     with pytest.raises(Failure, match="another user"):
-        holdings.with_blocks((held("/f", owner=8),), 8, whole_files=True)
+        inventory.with_blocks((local_block("/f", owner=8),), 8, whole_files=True)
     with pytest.raises(Failure, match="a user has up to"):
         Inventory().with_blocks(
-            tuple(held(f"/{i}", owner=8) for i in range(25_001)), 8, whole_files=True
+            tuple(local_block(f"/{i}", owner=8) for i in range(25_001)), 8, whole_files=True
         )

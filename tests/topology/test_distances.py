@@ -1,3 +1,5 @@
+"""Hops, bandwidth and table metrics, and exporting a topology."""
+
 import math
 
 import pytest

@@ -1,3 +1,5 @@
+"""Expanding and compressing Slurm hostlists."""
+
 import hostlist as peer
 import pytest
 from hypothesis import given

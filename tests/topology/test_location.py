@@ -1,3 +1,5 @@
+"""Parsing locations, member names and addresses."""
+
 import pytest
 
 from rackbank.common.errors import BadInput

@@ -1,3 +1,5 @@
+"""Reading topology files of every format."""
+
 import json
 import tracemalloc
 

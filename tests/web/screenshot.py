@@ -14,7 +14,7 @@ from rackbank.hierarchy.wire.local import Publish
 from rackbank.sims.cluster.members import CLUSTER_ID
 from tests.simulated import PERIOD, settled
 from tests.web.browser import VIEWPORT, chromium
-from tests.web.sites import Through, running, site_of
+from tests.web.harness import SimulatedAgent, running, service_for
 
 PICTURE = Path(__file__).parents[2] / "docs/charts/page.png"
 STEPS, STEP_S = 150, 2
@@ -40,10 +40,10 @@ share = 2
 """
 
 
-def act(cluster, step, dice):
+def act(cluster, step, rng):
     if step % 2 == 0:
         for row in range(1, 5):
-            wave = 0.35 * math.sin(step / 14) + dice.uniform(-0.1, 0.1)
+            wave = 0.35 * math.sin(step / 14) + rng.uniform(-0.1, 0.1)
             cluster.demand("web", (5.5 - row) * 3 * (1 + wave), f"w{row}r[1-9]n[1-4]")
     if step == 0:
         cluster.demand("batch/etl", 24, "w[1-4]r[1-9]n[1-4]")
@@ -72,11 +72,11 @@ def act(cluster, step, dice):
 
 def main():
     layout = {f"/row{w}/r{r}": f"w{w}r{r}n[1-4]" for w in range(1, 5) for r in range(1, 10)}
-    cluster, dice = settled(layout, policy=POLICY, cpus=32, sealed=False), random.Random(1)
-    source, past = Through(cluster, "w1r1n1"), []
+    cluster, rng = settled(layout, policy=POLICY, cpus=32, sealed=False), random.Random(1)
+    source, past = SimulatedAgent(cluster, "w1r1n1"), []
     cluster.members.wall_offset_s = 0.0
     for step in range(STEPS):
-        act(cluster, step, dice)
+        act(cluster, step, rng)
         cluster.run(STEP_S / PERIOD)
         past.append((cluster.now, source.answer("GetShares")))
 
@@ -90,10 +90,10 @@ def main():
         return data | {"events": events} if events else data
 
     source.answer = shifted
-    site, access = site_of(source)
+    service, access = service_for(source)
     for at, shares in past:
-        site.series.add(at + shift_s, shares)
-    with running(site, access) as server, chromium() as browser:
+        service.series.add(at + shift_s, shares)
+    with running(service, access) as server, chromium() as browser:
         page = browser.new_page(viewport=VIEWPORT, timezone_id="UTC")
         page.goto(server.url + "#class=ml")
         for shown in (".why:not(:empty)", ".tile", "#tree .line", "#events li", ".live"):

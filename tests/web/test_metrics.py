@@ -15,7 +15,7 @@ from rackbank.scheduling.events import HealthChecked
 from tests.scheduling.cluster import G, M, need
 from tests.simulated import racks, settled
 from tests.vms.cluster import VmCluster
-from tests.web.sites import ODD, Through, fetch, running, site_of
+from tests.web.harness import ODD, SimulatedAgent, fetch, running, service_for
 
 REPOSITORY = Path(__file__).parents[2]
 MONITORING = REPOSITORY / "deploy/monitoring"
@@ -23,7 +23,7 @@ NAME = re.compile(r"\b(?:rackbank|process)_[a-z_]+")
 
 
 def scrape(source, path="/metrics"):
-    with running(*site_of(source)) as server:
+    with running(*service_for(source)) as server:
         fetch(server.port, "/health/live")
         return fetch(server.port, path).text
 
@@ -33,8 +33,8 @@ def samples(text):
 
 
 def leasing(cluster, name):
-    source = Through(cluster, name)
-    source.ledger = cluster.posts[name].scheduler.lease_table
+    source = SimulatedAgent(cluster, name)
+    source.lease_table = cluster.posts[name].scheduler.lease_table
     return source
 
 
@@ -45,8 +45,8 @@ def everything():
     cluster.submit(need(), 16)
     cluster.sleep(1)
     source, odd = leasing(cluster, cluster.manager("/")), 'a"\n\\<script>'
-    source.vitals.record(Measurement(8, {odd: ClassReading(1, 2)}))
-    source.vitals.controls = Controls({odd: 0.5}, {odd: 3})
+    source.health.record(Measurement(8, {odd: ClassReading(1, 2)}))
+    source.health.controls = Controls({odd: 0.5}, {odd: 3})
     return scrape(source)
 
 
@@ -60,7 +60,9 @@ def test_a_scrape_of_every_member_has_the_cluster_once_even_after_a_takeover():
     cluster.demand("a", 2)
     for alive in (4, 3):
         cluster.run(12)
-        found = [s for name in cluster.running() for s in samples(scrape(Through(cluster, name)))]
+        found = [
+            s for name in cluster.running() for s in samples(scrape(SimulatedAgent(cluster, name)))
+        ]
         usage = [s.value for s in found if s.name == "rackbank_class_usage_cpus"]
         assert usage == pytest.approx([2 * alive, 0, 0])
         assert [s.value for s in found if s.labels == {"state": "alive"}] == [alive]
@@ -70,7 +72,7 @@ def test_a_scrape_of_every_member_has_the_cluster_once_even_after_a_takeover():
 
 def test_any_member_gives_the_clusters_series_alone_when_asked():
     cluster = settled(racks(2, 2))
-    found = samples(scrape(Through(cluster, cluster.seatless()[0]), "/metrics/cluster"))
+    found = samples(scrape(SimulatedAgent(cluster, cluster.seatless()[0]), "/metrics/cluster"))
     assert {each.name.split("_")[1] for each in found} == {"class", "cluster"}
 
 
@@ -114,8 +116,10 @@ def test_the_manual_has_every_metric_and_route(everything):
     manual = (REPOSITORY / "docs/monitoring.md").read_text()
     ours = {each.name for each in samples(everything) if each.name.startswith("rackbank")}
     assert set(re.findall(r"`(rackbank_(?!agent_flags)\w+)`", manual)) == ours
-    site, _ = site_of(Through(settled(racks(1, 1)), "r1n1"))
-    assert [p for p in site.routes if f"`{p}`" not in manual and not p.startswith("/page/")] == []
+    service, _ = service_for(SimulatedAgent(settled(racks(1, 1)), "r1n1"))
+    assert [
+        p for p in service.routes if f"`{p}`" not in manual and not p.startswith("/page/")
+    ] == []
 
 
 @pytest.mark.needs("promtool")

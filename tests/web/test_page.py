@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from rackbank.clients import Failure
 from tests.simulated import settled
 from tests.web.browser import VIEWPORT, chromium
-from tests.web.sites import ODD, MadeUp, Through, running, site_of, with_a_past
+from tests.web.harness import ODD, LargeCluster, SimulatedAgent, add_samples, running, service_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("chromium")]
 expect.set_options(timeout=30_000)
@@ -27,11 +27,9 @@ def page(browser, request):
     faults, urls = [], []
     with browser.new_context(viewport=VIEWPORT) as context:
         page = context.new_page()
-        page.with_override("pageerror", faults.append)
-        page.with_override(
-            "console", lambda line: "Failed to load" in line.text or faults.append(line.text)
-        )
-        page.with_override("request", lambda each: urls.append(each.url))
+        page.on("pageerror", faults.append)
+        page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
+        page.on("request", lambda each: urls.append(each.url))
         yield page
         if folder := os.environ.get("PAGE_PICTURES"):
             page.screenshot(path=Path(folder, f"{request.node.name}.png"), full_page=True)
@@ -46,13 +44,13 @@ def crowded(second="/r2"):
     cluster.demand("b", 8)
     cluster.demand("c", 8, "r2n1")
     cluster.run(20)
-    return Through(cluster, "r1n2")
+    return SimulatedAgent(cluster, "r1n2")
 
 
 def serving(source, token_file=None, samples=3):
-    site, access = site_of(source, token_file)
-    with_a_past(site, source, samples)
-    return running(site, access)
+    service, access = service_for(source, token_file)
+    add_samples(service, source, samples)
+    return running(service, access)
 
 
 def test_it_shows_the_cluster_and_follows_a_class_down_to_a_node(page):
@@ -98,9 +96,9 @@ def test_it_says_when_its_figures_are_stale_and_why(page):
     with serving(source) as server:
         page.goto(server.url)
         expect(page.locator("#freshness")).to_contain_text("Live")
-        source.fault = Failure("the tree has no root")
+        source.error = Failure("the tree has no root")
         expect(page.get_by_role("alert")).to_contain_text("stale: the tree has no root")
-        source.fault = None
+        source.error = None
         expect(page.get_by_role("alert")).to_be_hidden()
         server.stop()
         expect(page.get_by_role("alert")).to_contain_text("the agent doesn't answer")
@@ -116,7 +114,7 @@ def test_a_browser_gives_the_token_as_a_password(page, tmp_path):
 
 
 def test_it_stays_small_and_legible_at_ten_thousand_nodes(page):
-    with serving(MadeUp(), samples=900) as server:
+    with serving(LargeCluster(), samples=900) as server:
         page.goto(server.url)
         expect(page.locator("#summary")).to_contain_text("alive9,960dead40")
         expect(page.locator(".tile")).to_have_count(250)

@@ -11,7 +11,7 @@ import pytest
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY, create_cluster_folder
 from rackbank.clients import Cluster, Locations
 from tests.real import as_json, eventually, free_port, rackbank
-from tests.web.sites import fetch
+from tests.web.harness import fetch
 
 
 def test_the_api_answers_as_the_commands_do(up, tmp_path):

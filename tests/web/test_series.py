@@ -1,3 +1,5 @@
+"""The samples behind the status page's charts."""
+
 from types import SimpleNamespace
 
 import pytest
@@ -6,7 +8,7 @@ import trio
 from rackbank.agents.web import page
 from rackbank.agents.web.page import UsageSeries
 from tests.simulated import racks, settled
-from tests.web.sites import Through
+from tests.web.harness import SimulatedAgent
 
 
 def shares(capacity=8, **usage):
@@ -17,23 +19,23 @@ def shares(capacity=8, **usage):
 @pytest.fixture
 def source():
     cluster = settled(racks(1, 2))
-    return Through(cluster, cluster.seatless()[0])
+    return SimulatedAgent(cluster, cluster.seatless()[0])
 
 
 def test_a_silence_and_a_class_that_is_missing_are_gaps(source):
-    kept = UsageSeries(source.ask, source.vitals)
+    sampler = UsageSeries(source.ask, source.health)
     for at, figures in [(0, shares(a=1)), (2, shares(b=5, a=2)), (60, shares(a=3))]:
-        kept.add(at, figures)
-    read = kept.read(["a", "b"])
+        sampler.add(at, figures)
+    read = sampler.read(["a", "b"])
     assert read["times"] == [0, 2, 4, 60]
     assert [each["usage"] for each in read["classes"]] == [[1, 2, None, 3], [None, 5, None, None]]
 
 
 def test_it_is_bounded_and_stays_in_order_when_the_clock_is_set_back(source):
-    kept = UsageSeries(source.ask, source.vitals)
+    sampler = UsageSeries(source.ask, source.health)
     for at in [*range(5000), 4990.5]:
-        kept.add(at, shares(a=1))
-    times = kept.read([])["times"]
+        sampler.add(at, shares(a=1))
+    times = sampler.read([])["times"]
     assert (times[0], times[-2:]) == (5000 - page.SAMPLES_MAX, [4990, 4990.5])
 
 
@@ -46,11 +48,11 @@ async def test_in_a_large_cluster_the_root_is_seldom_asked_until_someone_looks(
         asked.count += 1
         return shares(capacity=8 * 10_000, a=1)
 
-    kept = UsageSeries(ask, source.vitals)
+    sampler = UsageSeries(ask, source.health)
     with trio.move_on_after(1000):
-        await kept.run()
+        await sampler.run()
     assert asked.count == 1
-    kept.read(["a"])
+    sampler.read(["a"])
     with trio.move_on_after(100):
-        await kept.run()
+        await sampler.run()
     assert asked.count > 40

@@ -1,4 +1,4 @@
-"""Who is answered, and the limits that keep a client from costing the agent much."""
+"""The HTTP server's access checks, and the limits that keep a client from costing much."""
 
 import base64
 import contextlib
@@ -16,19 +16,19 @@ from rackbank.agents.web.routes import HttpRoute
 from rackbank.clients import BadInput, Failure
 from tests.real import eventually
 from tests.simulated import racks, settled
-from tests.web.sites import Through, fetch, running, site_of
+from tests.web.harness import SimulatedAgent, fetch, running, service_for
 
 TOKEN = "0123456789abcdef"
 
 
 @pytest.fixture
 def source():
-    return Through(settled(racks(2, 2)), "r2n2")
+    return SimulatedAgent(settled(racks(2, 2)), "r2n2")
 
 
 @pytest.fixture
 def port(source):
-    with running(*site_of(source)) as served:
+    with running(*service_for(source)) as served:
         yield served.port
 
 
@@ -60,10 +60,10 @@ def test_a_weak_or_odd_token_is_refused_and_not_shown(tmp_path, text):
 
 def test_with_a_token_all_but_the_health_checks_need_it(source, tmp_path):
     (tmp_path / "token").write_text(f"{TOKEN}\r\n")
-    site, access = site_of(source, tmp_path / "token")
+    service, access = service_for(source, tmp_path / "token")
     basic = base64.b64encode(f"anyone:{TOKEN}".encode()).decode()
-    with running(site, access) as served:
-        opened = [path for path in site.routes if fetch(served.port, path).status != 401]
+    with running(service, access) as served:
+        opened = [path for path in service.routes if fetch(served.port, path).status != 401]
         assert opened == ["/health/live", "/health/ready"]
         for wrong in (f"Bearer {TOKEN[:-1]}", f"Bearer {TOKEN}é", TOKEN, "Basic é", "Basic /w=="):
             assert fetch(served.port, "/metrics", Authorization=wrong).status == 401
@@ -115,19 +115,19 @@ def test_health_follows_the_member(source, port, monkeypatch):
 
     assert health() == [200, 200]
     source.cluster.partition({"r2n2"})
-    source.cluster.periods_until(lambda: not source.vitals.member.in_tree)
+    source.cluster.periods_until(lambda: not source.health.member.in_tree)
     assert health() == [200, 503]
-    source.vitals.measured_at -= 2e6
+    source.health.measured_at -= 2e6
     assert health() == [503, 503]
 
 
 def test_no_fault_ends_the_server(source, port):
-    source.fault = Failure("no root")
+    source.error = Failure("no root")
     assert fetch(port, "/api/v1/shares").status == 503
-    source.fault = KeyError("a secret")
+    source.error = KeyError("a secret")
     reply = fetch(port, "/api/v1/status")
     assert (reply.status, "secret" in reply.text) == (500, False)
-    source.fault = None
+    source.error = None
 
     head = b"GET / HTTP/1.1\r\nHost: localhost\r\n"
     assert exchange(port, b"\x16\x03\x01\xff\r\n\r\n").startswith(b"HTTP/1.1 400")
@@ -150,7 +150,7 @@ def test_a_client_that_asks_too_often_is_refused_but_not_its_health_checks(port,
 
 def test_one_client_can_hold_only_some_of_the_connections(source, monkeypatch):
     monkeypatch.setattr(server, "REQUEST_S", 60)
-    with running(*site_of(source)) as served, contextlib.ExitStack() as held:
+    with running(*service_for(source)) as served, contextlib.ExitStack() as held:
         other = {"address": ("127.0.0.1", served.port), "source_address": ("127.0.0.2", 0)}
         links = [
             held.enter_context(socket.create_connection(**other, timeout=30))
@@ -166,14 +166,14 @@ def test_a_client_that_does_not_read_is_dropped_and_delays_no_stop(
 ):
     monkeypatch.setattr(server, "CONNECTION_S", connection_s)
     monkeypatch.setattr(server, "CONNECTIONS_MAX", 1)
-    site, access = site_of(source)
+    service, access = service_for(source)
 
     async def large(_):
         return Response(bytes(64 << 20))
 
-    site.routes["/large"] = HttpRoute(large)
+    service.routes["/large"] = HttpRoute(large)
     with (
-        running(site, access) as served,
+        running(service, access) as served,
         socket.create_connection(("127.0.0.1", served.port), timeout=30) as slow,
     ):
         slow.sendall(b"GET /large HTTP/1.1\r\nHost: localhost\r\n\r\n")
@@ -183,8 +183,8 @@ def test_a_client_that_does_not_read_is_dropped_and_delays_no_stop(
         served.stop()
 
 
-class Costly:
-    """An answer that takes so much CPU time, on a clock of the test's own."""
+class CostlyHandler:
+    """A handler that takes `cost_s` of CPU time, on a fake clock."""
 
     def __init__(self, monkeypatch, cost_s):
         self.made, self.cost_s = 0, cost_s
@@ -196,10 +196,10 @@ class Costly:
         return Response(b"1")
 
 
-async def test_many_readers_share_one_answer_which_is_kept_longer_if_it_cost_more(
+async def test_many_readers_share_one_response_which_is_cached_longer_if_it_cost_more(
     monkeypatch, autojump_clock
 ):
-    kept, make = cache.ResponseCache(), Costly(monkeypatch, 0.4)
+    kept, make = cache.ResponseCache(), CostlyHandler(monkeypatch, 0.4)
     async with trio.open_nursery() as nursery:
         for _ in range(50):
             nursery.start_soon(kept.get, "status", "walks", make)
@@ -210,22 +210,22 @@ async def test_many_readers_share_one_answer_which_is_kept_longer_if_it_cost_mor
     assert make.made == 2
 
 
-async def test_ever_new_questions_take_a_fifth_of_the_time(monkeypatch, autojump_clock):
-    kept, make = cache.ResponseCache(), Costly(monkeypatch, 0.1)
+async def test_ever_new_requests_take_a_fifth_of_the_time(monkeypatch, autojump_clock):
+    kept, make = cache.ResponseCache(), CostlyHandler(monkeypatch, 0.1)
     for number in range(100):
         await kept.get(number, "walks", make)
     assert make.made * make.cost_s / trio.current_time() == pytest.approx(0.2, abs=0.01)
 
 
-async def test_a_stuck_lane_gives_up_and_holds_up_no_other(monkeypatch, autojump_clock):
+async def test_a_stuck_queue_gives_up_and_holds_up_no_other(monkeypatch, autojump_clock):
     kept = cache.ResponseCache()
 
     async def stuck():
         with pytest.raises(HttpError, match="no answer came"):
-            await kept.get("locate", "places", trio.sleep_forever)
+            await kept.get("locate", "locations", trio.sleep_forever)
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(stuck)
         await trio.sleep(1)
-        await kept.get("metrics", "metrics", Costly(monkeypatch, 0.1))
+        await kept.get("metrics", "metrics", CostlyHandler(monkeypatch, 0.1))
         assert trio.current_time() < 2

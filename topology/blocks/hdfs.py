@@ -1,15 +1,4 @@
-"""A saved listing of blocks, recognised by content.
-
-WebHDFS's replies about blocks.
-
-GETFILEBLOCKLOCATIONS gives `BlockLocations`. Older releases have only GET_BLOCK_LOCATIONS, which
-gives `LocatedBlocks`. Neither names the file.
-
-What `hdfs fsck PATH -files -blocks -locations` (or `-racks`) prints, from Hadoop 1 to 3.
-
-It has no specification. A line for each file is followed, after any complaints, by one for each
-block, whose offset is the sum of the lengths before it.
-"""
+"""Parses what HDFS says about where blocks are: WebHDFS replies and the output of `hdfs fsck`."""
 
 import json
 import re

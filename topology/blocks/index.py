@@ -1,4 +1,7 @@
-"""`Block`, the `Storage` interface that finds a file's blocks, and an in-memory implementation."""
+"""Which nodes hold which bytes of a file. Tashi calls this the Data Location Service.
+
+`Storage` is the interface that finds a file's blocks, and `BlockIndex` implements it in memory.
+"""
 
 import posixpath
 import re

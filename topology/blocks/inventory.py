@@ -24,8 +24,7 @@ ALIASES_MAX = 16
 CACHED = "cached"
 """The encoding of a copy in a node's cache."""
 GUESTS_PATH = "guests"
-"""The entry in a summary that means "has guests". No real path equals it: all start with a slash.
-"""
+"""The entry in a summary that means "has guests". Real paths all start with a slash."""
 
 
 @serialized_as("Held")

@@ -9,8 +9,10 @@ from pathlib import Path
 
 from rackbank.common.errors import BadInput
 from rackbank.common.gc_tuning import infrequent_gc
+from rackbank.common.structured import load_documents
 from rackbank.common.text import HEAD_CHARS, blank_lines_before, detect_format, read_text
 from rackbank.topology.layout import Topology
+from rackbank.topology.readers import kubernetes, slurm, tables
 from rackbank.topology.readers.builder import TopologyBuilder
 
 FILE_BYTES_MAX = 256 * 1024 * 1024
@@ -42,35 +44,22 @@ def read_topology(file: Path, labels: Sequence[str] = (), select: str | None = N
     head = text[:HEAD_CHARS]
     detected, start = detect_format(head, (_XML, _JSON, _YAML))
     text = blank_lines_before(text, start)
-    # Each reader is imported only for its own files, as an agent keeps what it has loaded.
     if detected is _XML:
-        from rackbank.topology.readers import cloudera
-
-        cloudera.read_topology_map(text, builder)
+        tables.read_cloudera_map(text, builder)
     elif detected:
-        from rackbank.common import structured
-        from rackbank.topology.readers import kubernetes
-        from rackbank.topology.readers import slurm as slurm_yaml
-
-        documents = structured.load_documents(text, builder, is_json=detected is _JSON)
-        if slurm_yaml.is_topology_yaml(documents):
-            slurm_yaml.read_topology_yaml(documents, builder, select)
+        documents = load_documents(text, builder, is_json=detected is _JSON)
+        if slurm.is_topology_yaml(documents):
+            slurm.read_topology_yaml(documents, builder, select)
         else:
             kubernetes.read_node_list(documents, builder, labels)
     elif _SLURM.search(head):
-        from rackbank.topology.readers import slurm as slurm_conf
-
-        slurm_conf.read_topology_conf(text, file, builder)
+        slurm.read_topology_conf(text, file, builder)
     elif _LABELS.search(head):
-        from rackbank.topology.readers import kubernetes
-
         kubernetes.read_labels_table(text, builder, labels)
+    elif _PRINTED.search(head):
+        tables.read_printed_topology(text, builder)
     else:
-        from rackbank.topology.readers import tables
-
-        (tables.read_printed_topology if _PRINTED.search(head) else tables.read_host_table)(
-            text, builder
-        )
+        tables.read_host_table(text, builder)
     topology = builder.build()
     if not topology.hosts:
         cause = f"{topology.warnings[0]}, and no line" if topology.warnings else f"{file}: nothing"

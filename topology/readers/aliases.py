@@ -1,11 +1,3 @@
-"""Works out which lines of a rack table name the same host.
-
-Hadoop's tables list one host under several names, and only their order shows which belong together.
-A short name becomes an alias of the full name that starts with it. An address becomes an alias of
-the name next to it, if most of the file follows that pattern. A file that lists all the names and
-then all the addresses doesn't show whose each is, so each address counts as a host.
-"""
-
 from collections import Counter
 from dataclasses import dataclass
 
@@ -24,7 +16,14 @@ class HostEntry:
 
 
 def add_entries(entries: list[HostEntry], builder: TopologyBuilder) -> None:
-    """Adds the entries to the topology, merging those that name the same host."""
+    """Adds a rack table's entries to the topology, merging those that name the same host.
+
+    Hadoop's tables list one host under several names, and only their order shows which belong
+    together. A short name becomes an alias of the full name that starts with it. An address becomes
+    an alias of the name next to it, if most of the file follows that pattern. A file that lists all
+    the names and then all the addresses doesn't show whose each is, so each address counts as a
+    host.
+    """
     _unify_case(entries, builder)
     entries = _with_addresses_linked(_with_short_names_linked(entries), builder)
     for each in entries:

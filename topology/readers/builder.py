@@ -19,8 +19,7 @@ def is_host(text: str) -> bool:
 
 
 class TopologyBuilder(Diagnostics):
-    """Collects the hosts of one topology file, checks them against the limits, and builds the
-    `Topology`."""
+    """Collects the hosts of one topology file, within the limits, and builds the `Topology`."""
 
     def __init__(self, source: str) -> None:
         super().__init__(source)
@@ -29,61 +28,59 @@ class TopologyBuilder(Diagnostics):
         self._locations: dict[str, str] = {}
         self._counted = 0
 
-    def parse_location(self, position: FilePosition, text: str) -> str:
+    def parse_location(self, where: FilePosition, text: str) -> str:
         if (location := self._locations.get(text)) is None:
-            with self.at(position):
+            with self.at(where):
                 location = self._locations[text] = parse_location(text)
         return location
 
-    def count_hosts(self, position: FilePosition, hostlist: str) -> None:
+    def count_hosts(self, where: FilePosition, hostlist: str) -> None:
         """Readers call this for every hostlist first, to refuse too many before expanding any."""
-        with self.at(position):
+        with self.at(where):
             self._counted += count_hostlist(hostlist)
         if self._counted > HOSTS_MAX:
-            raise self.error(position, f"hostlists name more than {HOSTS_MAX:,} hosts; narrow them")
+            raise self.error(where, f"hostlists name more than {HOSTS_MAX:,} hosts; narrow them")
 
-    def expand_hostlist(self, position: FilePosition, hostlist: str) -> list[str]:
-        with self.at(position):
+    def expand_hostlist(self, where: FilePosition, hostlist: str) -> list[str]:
+        with self.at(where):
             return expand_hostlist(hostlist)
 
     def add_host(
         self,
-        position: FilePosition,
+        where: FilePosition,
         name: str,
         location: str,
         aliases: Sequence[str] = (),
         *,
         keep: Literal["first", "last"] = "last",
     ) -> None:
-        """`parse_location` must be in normal form. If the host is listed twice, `keep` says which
-        location wins."""
+        """`location` is in normal form. For a host listed twice, `keep` picks the location."""
         if not is_host(name):
-            raise self.error(position, f"{quoted(name)} is not a host name or address; correct it")
+            raise self.error(where, f"{quoted(name)} is not a host name or address; correct it")
         key = name.lower()
         if key in self.hosts:
-            earlier, earlier_position = self.hosts[key]
+            earlier, earlier_where = self.hosts[key]
             name, aliases = earlier.name, (*earlier.aliases, *aliases)
             if earlier.location != location:
                 kept = earlier.location if keep == "first" else location
                 self.warn(
                     "hosts in two places",
-                    position,
-                    f"{name} is in {location}, and by {describe_position(earlier_position)} in "
+                    where,
+                    f"{name} is in {location}, and by {describe_position(earlier_where)} in "
                     f"{earlier.location}; it is taken to be in {kept}",
                 )
-                position, location = (earlier_position if keep == "first" else position), kept
+                where, location = (earlier_where if keep == "first" else where), kept
         elif len(self.hosts) == HOSTS_MAX:
-            raise self.error(position, f"more hosts than the limit of {HOSTS_MAX:,}; list fewer")
+            raise self.error(where, f"more hosts than the limit of {HOSTS_MAX:,}; list fewer")
         others: tuple[str, ...] = ()
         for alias in aliases:
             if len(others) <= ALIASES_MAX and alias not in others and alias.lower() != key:
                 others += (alias,)
         if len(others) > ALIASES_MAX:
-            self.warn(
-                "hosts with many aliases", position, f"{name} keeps its first {ALIASES_MAX} aliases"
-            )
+            message = f"{name} keeps its first {ALIASES_MAX} aliases"
+            self.warn("hosts with many aliases", where, message)
             others = others[:ALIASES_MAX]
-        self.hosts[key] = Host(name, location, others), position
+        self.hosts[key] = Host(name, location, others), where
 
     def build(self) -> Topology:
         return Topology((host for host, _ in self.hosts.values()), self.source, self.warnings())

@@ -22,7 +22,7 @@ _HOST_NAME = "kubernetes.io/hostname"
 class _Node:
     """A Kubernetes node as the file lists it. Its label names are in lower case."""
 
-    position: FilePosition
+    where: FilePosition
     name: str
     labels: dict[str, str]
     addresses: list[str]
@@ -78,15 +78,15 @@ def _add_nodes(nodes: list[_Node], builder: TopologyBuilder, levels: Sequence[st
             raise BadInput(f"{builder.source}: no node has the label {quoted(level)}; {remedy}")
     used = [level.lower() for level in levels or (REGION, ZONE) if level.lower() in known] or [ZONE]
     for node in nodes:
-        position, name, labels, addresses = node.position, node.name, node.labels, node.addresses
+        where, name, labels, addresses = node.where, node.name, node.labels, node.addresses
         if labels.get(ZONE) in regions:
             labels.setdefault(REGION, regions[labels[ZONE]])
         parts = [labels.get(level, "").replace("/", "-") for level in used]
-        location = builder.parse_location(position, "/".join(parts).strip("/") or DEFAULT_LOCATION)
+        location = builder.parse_location(where, "/".join(parts).strip("/") or DEFAULT_LOCATION)
         if "" in parts:
             missing = used[parts.index("")]
             text = f"{name} lacks the label {missing}, and is taken to be in {location}"
-            builder.warn("nodes that lack a label", position, text)
+            builder.warn("nodes that lack a label", where, text)
         if _HOST_NAME in labels:
             addresses.append(labels[_HOST_NAME])
-        builder.add_host(position, name, location, [*filter(is_host, addresses)])
+        builder.add_host(where, name, location, [*filter(is_host, addresses)])

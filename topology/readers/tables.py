@@ -1,6 +1,7 @@
-"""A table's header: which columns name a host, and which make its location.
+"""Reads tables of hosts and locations: Hadoop's rack tables, and spreadsheets.
 
-Tables of hosts and locations: Hadoop's, in columns or as INI, and a spreadsheet's.
+A header, if the table has one, says which columns name a host and which make up its location.
+Otherwise the shape of each row decides.
 """
 
 import re
@@ -9,7 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rackbank.common.errors import BadInput, quoted
+from rackbank.common.structured import load_xml
 from rackbank.common.tables import TableRow, TextTable, read_table
+from rackbank.topology.hostlist import HOSTS_MAX
 from rackbank.topology.layout import is_ip_address, without_port
 from rackbank.topology.readers.aliases import HostEntry, add_entries
 from rackbank.topology.readers.builder import TopologyBuilder, is_host
@@ -24,8 +27,9 @@ LEVEL_TITLES = (
 _LEVEL_ENDINGS = ("", "id", "name", "path", "location", "number", "no")
 TITLE_ROWS_MAX = 20
 _HEADER_SAMPLE_ROWS = 20
-
 _SAMPLE_ROWS = 1000
+ELEMENTS_MAX = 4 * HOSTS_MAX
+"""In XML, a host has an element for each of its names and addresses."""
 _NO_HOSTS = ("total", "totals", "sum", "count", "subtotal", "default", "default_rack")
 _FILE_PATH = re.compile(r"/(etc|usr|opt|home|var|tmp)/|.*\.(data|txt|csv|map|conf)$")
 _PLAIN_HOST = re.compile(r"(?=[^0-9]*+[0-9])\w[\w.-]*+(?<!\.)", re.A)
@@ -104,6 +108,19 @@ def read_printed_topology(text: str, builder: TopologyBuilder) -> None:
     _add_rows(entries, builder)
 
 
+def read_cloudera_map(text: str, builder: TopologyBuilder) -> None:
+    """Reads Cloudera Manager's topology.map, which is a rack table in XML."""
+    entries = []
+    for element in load_xml(text, builder, "topology", elements_max=ELEMENTS_MAX).walk():
+        if element.has_tag("node"):
+            name, rack = (element.attributes.get(key, "").strip() for key in ("name", "rack"))
+            if not (name and rack):
+                raise builder.error(element.line, "a node needs a name and a rack; give it both")
+            location = builder.parse_location(element.line, rack)
+            entries.append(HostEntry(element.line, name, location))
+    add_entries(entries, builder)
+
+
 def _parse_by_header(
     header: _Header, row: TableRow, builder: TopologyBuilder
 ) -> _RawEntry | HostEntry:
@@ -146,9 +163,8 @@ def _parse_by_shape(table: TextTable, builder: TopologyBuilder) -> Iterator[_Raw
     """Parses a table with no header. The location is the cell that starts with a slash, or else the
     last cell."""
     rows = [r if all(r.cells) else TableRow(r.line, [*filter(None, r.cells)]) for r in table.rows]
-    has_paths = 2 * sum(_path_column(row.cells) is not None for row in rows[:_SAMPLE_ROWS]) >= min(
-        len(rows), _SAMPLE_ROWS
-    )
+    sample = rows[:_SAMPLE_ROWS]
+    has_paths = 2 * sum(_path_column(row.cells) is not None for row in sample) >= len(sample)
     if has_paths and table.separator == "=":  # The rest are an INI file's settings.
         rows = [row for row in rows if _path_column(row.cells) is not None]
     titles = _count_titles(rows)
@@ -187,14 +203,12 @@ def _count_titles(rows: list[TableRow]) -> int:
         index = _path_column(cells)
         if len(cells) < 2 or (index is not None and _FILE_PATH.match(cells[index])):
             return True
-        is_wordy = index is None and len(cells) > 2 and (len(cells), index) not in shapes
-        if racks[_rack_pattern(cells)] > 1 and not is_wordy:
+        is_prose = index is None and len(cells) > 2 and (len(cells), index) not in shapes
+        if racks[_rack_pattern(cells)] > 1 and not is_prose:
             return False
-        is_worded = any(cell.lower() in (*HOST_TITLES, *LEVEL_TITLES) for cell in cells)
-        is_odd = (len(cells), index) not in shapes
-        return (
-            index is None and bool(shapes) and (is_odd or is_worded or cells[0] != cells[0].lower())
-        )
+        has_title_word = any(cell.lower() in (*HOST_TITLES, *LEVEL_TITLES) for cell in cells)
+        is_unusual = (len(cells), index) not in shapes or cells[0] != cells[0].lower()
+        return index is None and bool(shapes) and (is_unusual or has_title_word)
 
     data = (index for index, cells in enumerate(sample[:TITLE_ROWS_MAX]) if not is_title(cells))
     return next(data, 0)
@@ -244,9 +258,8 @@ def _host_entries(
     elif " " in re.sub(r",\s+", ",", name):
         raise builder.error(row.line, f"{quoted(name)} is not a host name or hostlist; correct it")
     else:
-        yield from (
-            HostEntry(row.line, each, location) for each in builder.expand_hostlist(row.line, name)
-        )
+        for host in builder.expand_hostlist(row.line, name):
+            yield HostEntry(row.line, host, location)
 
 
 def _aliases(row: TableRow, cells: list[str], builder: TopologyBuilder) -> Iterator[str]:

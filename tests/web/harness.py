@@ -1,4 +1,4 @@
-"""The real HTTP side, in a thread, in front of a simulated or a made-up cluster."""
+"""Runs the real HTTP service in a thread, in front of a simulated cluster or made-up data."""
 
 import contextlib
 import http.client
@@ -19,18 +19,18 @@ from rackbank.hierarchy.wire import local
 from tests.simulated import racks, settled
 
 ODD = '<script>window.ran=1<∕script><img src=x onerror="ran=1">\'\\&amp;'
-"""As odd as a part of a location can be."""
+"""The most awkward text that a part of a location may hold, for testing escaping."""
 
 
-class Through:
-    """One member of a simulated cluster, whose time passes only as it is asked."""
+class SimulatedAgent:
+    """Answers the service's requests from a simulated cluster, whose clock moves only then."""
 
     def __init__(self, cluster, name):
         self.cluster, self.name, self.asked = cluster, name, []
-        self.vitals = AgentHealth(
-            cluster.members.agents[name].member, {"forged": 1}, lambda: self.ledger
+        self.health = AgentHealth(
+            cluster.members.agents[name].member, {"forged": 1}, lambda: self.lease_table
         )
-        self.fault = self.ledger = None
+        self.error = self.lease_table = None
 
     def answer(self, request, **fields):
         reply = self.cluster.ask(self.name, getattr(local, request)(**fields))
@@ -40,12 +40,12 @@ class Through:
 
     async def ask(self, request, /, **fields):
         self.asked.append(request)
-        if self.fault:
-            raise self.fault
+        if self.error:
+            raise self.error
         return self.answer(request, **fields)
 
 
-class MadeUp(Through):
+class LargeCluster(SimulatedAgent):
     """10,000 nodes in 250 racks, and 320 classes. One rack is dead."""
 
     def __init__(self):
@@ -53,7 +53,7 @@ class MadeUp(Through):
         names = [name for team, jobs in teams.items() for name in (team, *jobs)]
         policy = "".join(f'[classes."{name}"]\n' for name in names)
         super().__init__(settled(racks(1, 1), policy=policy), "r1n1")
-        self.policy, dice = self.cluster.policy, random.Random(1)
+        self.policy, rng = self.cluster.policy, random.Random(1)
         self.nodes = {
             f"/dc1/row{w}/r{r}": [f"w{w}r{r}n{n}" for n in range(1, 41)]
             for w in range(1, 11)
@@ -61,9 +61,9 @@ class MadeUp(Through):
         }
         self.dead = "/dc1/row7/r3"
         self.usage = {
-            rack: {name: dice.uniform(0, top) for name in dice.sample([*self.policy.leaves], 40)}
+            rack: {name: rng.uniform(0, top) for name in rng.sample([*self.policy.leaves], 40)}
             for rack in self.nodes
-            if rack != self.dead and (top := dice.uniform(20, 110))
+            if rack != self.dead and (top := rng.uniform(20, 110))
         }
 
     def answer(self, request, **fields):
@@ -106,20 +106,20 @@ class MadeUp(Through):
         return {"members": members, "managers": managers}
 
 
-def site_of(source, token_file=None):
+def service_for(source, token_file=None):
     access = HttpAccess("127.0.0.1:0", token_file)
-    return HttpService(access, Path("/nonexistent"), source.ask, source.vitals), access
+    return HttpService(access, Path("/nonexistent"), source.ask, source.health), access
 
 
-def with_a_past(site, source, samples=3):
+def add_samples(service, source, samples=3):
     shares = source.answer("GetShares")
     for ago in range(samples, 0, -1):
-        site.series.add(time.time() - 2 * ago, shares)
+        service.series.add(time.time() - 2 * ago, shares)
 
 
 @contextlib.contextmanager
-def running(site, access):
-    """Gives the `port`, the `url`, and a way to `stop` early."""
+def running(service, access):
+    """Serves in a thread. Yields the `port`, the `url`, and a function to `stop` early."""
     listener, scope, started = access.listen(), trio.CancelScope(), threading.Event()
     port, tokens = listener.getsockname()[1], []
 
@@ -127,7 +127,7 @@ def running(site, access):
         tokens.append(trio.lowlevel.current_trio_token())
         started.set()
         with listener, scope:
-            await site.run(listener)
+            await service.run(listener)
 
     def stop():
         if thread.is_alive():
