@@ -188,6 +188,8 @@ class HandlerTable(Generic[ReplyT]):
 
 @dataclass(frozen=True, slots=True)
 class Problem:
+    """The reply to a request that failed with an error that a user can understand."""
+
     text: str
     is_bad_input: bool = False
 

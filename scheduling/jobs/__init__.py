@@ -1,1 +1,1 @@
-"""A job's record at its three holders, and the master that runs it."""
+"""Jobs: their replicated records and journals, and the master that runs their tasks."""

@@ -39,7 +39,7 @@ class JobDirectory:
         self.sync = SyncReceiver()
 
     def on_sync(self, listing: JobSync) -> None:
-        holder, ids = listing.holder, (summary.id for summary in listing.summaries)
+        holder, ids = listing.member, (summary.id for summary in listing.summaries)
         for summary in listing.summaries:
             self._note(holder, summary)
         for job in self.sync.apply(

@@ -1,10 +1,9 @@
-"""A job's journal: all its output and results, in the order in which they counted.
+"""The format of a job's journal: a log of all its output and results, in the order of commit.
 
-    each entry: length (4) | CRC-32 (4) | msgpack of a kind and its fields
+    each entry: length (4) | CRC-32 (4) | msgpack of a tag and its fields
 
-Every holder has the same bytes, so an offset means the same at each. Kinds that a reader doesn't
-know, and fields after those that it knows, are passed over. Clients read it too, so this imports
-little.
+Every replica has the same bytes, so an offset means the same on each. A reader skips unknown tags
+and extra fields. Clients read journals too, so this module imports little.
 """
 
 import struct
@@ -20,7 +19,7 @@ from rackbank.scheduling.leases.task_queue import TaskEnded, TaskOutput
 CHUNK_BYTES = 1 << 20
 """The most that is read or sent at once."""
 ENTRY_BYTES = 256 << 10
-"""News beyond about this many go in another entry, so that each fits a chunk."""
+"""Updates beyond about this size go in another entry, so that every entry fits in a chunk."""
 
 _HEADER = struct.Struct(">II")
 
@@ -34,44 +33,50 @@ class EpochStarted(NamedTuple):
 
 @serialized_as("Heard")
 class UpdatesReceived(NamedTuple):
+    """An entry with a batch of output and results from one lease."""
+
     lease: str
     node: str
     updates_received: int
-    """Of the lease's news so far, so that a later master takes none of them twice."""
+    """The lease's count of updates so far, so that a later master takes none twice."""
     items: tuple["JournalItem", ...]
 
 
 @serialized_as("Cancelled")
 class JobCancelled(NamedTuple):
-    pass
+    """An entry that records the user's cancellation."""
 
 
 @serialized_as("Finished")
 class JobFinished(NamedTuple):
-    pass
+    """An entry that says that no task is running, and none will start."""
 
 
 @serialized_as("Counted")
 class TaskResult(NamedTuple):
-    """A task's one result."""
+    """An item for the attempt that gives a task its one result."""
 
     ended: TaskEnded
 
 
 @serialized_as("Retried")
 class AttemptRetried(NamedTuple):
+    """An item for an attempt after which the task is tried again."""
+
     ended: TaskEnded
 
 
 @serialized_as("Outrun")
 class AttemptSuperseded(NamedTuple):
-    """An attempt that ended while another of its task went on, or after that had won."""
+    """An item for an attempt that ended while another of its task ran, or after another won."""
 
     ended: TaskEnded
 
 
 @serialized_as("Remark")
 class JobNote(NamedTuple):
+    """An item with a message for the user from the master."""
+
     text: str
 
 
@@ -104,7 +109,7 @@ def whole_entries(data: bytes) -> bytes:
 
 
 def entries(data: bytes) -> Iterator[tuple[int, JournalEntry]]:
-    """Each with its offset."""
+    """Each known entry, with its offset."""
     for start, end in spans(data):
         match msgpack.unpackb(data[start + _HEADER.size : end], use_list=False):
             case ("Heard", lease, node, count, items, *_):
@@ -119,7 +124,7 @@ def entries(data: bytes) -> Iterator[tuple[int, JournalEntry]]:
 
 
 def epoch_starts_in(data: bytes, offset: int = 0) -> tuple[tuple[int, int], ...]:
-    """Each epoch that opens in this part of a journal, and where."""
+    """Each epoch that starts in this part of a journal, with its offset."""
     return tuple((e.epoch, offset + at) for at, e in entries(data) if isinstance(e, EpochStarted))
 
 
@@ -139,7 +144,7 @@ def _item(fields: Any) -> JournalItem | None:
 
 
 def describe_outcome(ended: TaskEnded) -> str:
-    """What became of a task, to follow its name."""
+    """How an attempt ended, as a phrase that follows the task's name."""
     text = {
         "exited": f"exited with {ended.code}",
         "signalled": f"was ended by signal {ended.code}",

@@ -1,8 +1,9 @@
-"""The built-in job master: it runs an array of commands in leases, and journals what they do.
+"""The built-in job master, which runs a job's tasks in leases and journals their output and
+results.
 
-It reuses a lease for task after task without asking the root, and sends brief tasks several at a
-time. A runner keeps its news until they are stored, so a master's death repeats no task,
-but for one whose output was being written back.
+The master reuses a lease for task after task without asking the root, and sends short tasks several
+at a time. A runner keeps its updates until the journal has them, so the death of a master repeats
+no task, except one whose output was being uploaded.
 """
 
 from collections.abc import Iterator
@@ -17,31 +18,28 @@ from rackbank.scheduling.jobs.replication import JobReplica, JournalReplicator
 from rackbank.scheduling.jobs.speculation import SpeculationRule, Speculator
 from rackbank.scheduling.jobs.task_data import BacklogReporter, upload_output
 from rackbank.scheduling.jobs.tasks import Gang, ResultTotals, TaskArray
+from rackbank.scheduling.leases import task_queue
 from rackbank.scheduling.leases.client import LeaseClient, OwnedLease
 from rackbank.scheduling.leases.messages import TEXT_CHARS_MAX, AllocateRequest
-from rackbank.scheduling.leases.task_queue import (
-    BATCH_S,
-    TaskEnded,
-    TaskOutcome,
-    TaskOutput,
-    TaskUpdate,
-)
+from rackbank.scheduling.leases.task_queue import TaskEnded, TaskOutcome, TaskOutput, TaskUpdate
 from rackbank.scheduling.limits import JOB_OUTPUT_BYTES_MAX
 from rackbank.scheduling.resources import format_bytes
 from rackbank.scheduling.rpc import SchedulerRpc
 from rackbank.scheduling.staging.inputs import StagingRequest, access_variables
 
 LIFETIMES_PER_LOSS = 3
-"""A lease outlives its master by this many times `lost_after`, for the next to take it up."""
+"""A lease outlives its master by this many times `lost_after`, so the next master can take it."""
 LIFETIME_S_MIN = 30.0
-AHEAD_S = 4 * BATCH_S
+AHEAD_S = 4 * task_queue.BATCH_S
 AHEAD_MAX = 256
-"""A lease is given about this long's work ahead, and at most this many tasks."""
+"""A lease's queue holds about `AHEAD_S` of work, and at most this many tasks."""
 _ITEM_BYTES = 1200
-"""More than any item takes, apart from output."""
+"""An upper bound on the size of a journal item, apart from its output."""
 
 
 class JobMaster:
+    """The master of one job for one epoch. The `on_` methods are its lease client's callbacks."""
+
     def __init__(
         self,
         clock: SchedulerClock,
@@ -54,31 +52,30 @@ class JobMaster:
     ) -> None:
         self._clock, self._outbox, self._member, self._rpc = clock, outbox, member, rpc
         self._replica, self._epoch = replica, epoch
-        self._plan = plan = replica.job.spec
-        self._array, self._tally = TaskArray(plan.tasks, plan.retries), ResultTotals()
+        self._spec = spec = replica.job.spec
+        self._array, self._totals = TaskArray(spec.tasks, spec.retries), ResultTotals()
         self.replicator = JournalReplicator(
             clock, outbox, member, rpc, replica, epoch, self.progress
         )
         self.lease_client: LeaseClient | None = None
-        has_files = plan.inputs or plan.output
-        self._access = access = access_variables(plan.command.environment) if has_files else {}
-        self._backlog = (
-            BacklogReporter(outbox, replica.job, epoch, self._array, access)
-            if plan.inputs
-            else None
-        )
-        self._backups = Speculator(clock, rule) if plan.command.is_watched else None
-        self._gang = Gang(self._array, plan.command) if plan.resources.together else None
-        self._heard: dict[str, int] = {}
+        has_files = spec.inputs or spec.output
+        self._access = access = access_variables(spec.command.environment) if has_files else {}
+        self._backlog: BacklogReporter | None = None
+        if spec.inputs:
+            self._backlog = BacklogReporter(outbox, replica.job, epoch, self._array, access)
+        self._speculator = Speculator(clock, rule) if spec.command.is_watched else None
+        self._gang = Gang(self._array, spec.command) if spec.resources.together else None
+        self._received: dict[str, int] = {}
         self._output_bytes = 0
         self._mean_s: float | None = None
         self._is_cancelled = self._is_finishing = self._is_stopped = False
         self._is_open = self._is_final = False
         self._ready: dict[OwnedLease, float] = {}
-        """Each with when a task last began or ended in it."""
+        """The leases that can take tasks, each with the time at which a task last began or ended.
+        """
         self._busy: set[OwnedLease] = set()
-        self._leaving: set[OwnedLease] = set()
-        self._touched: dict[OwnedLease, None] = {}
+        self._releasing: set[OwnedLease] = set()
+        self._dirty: dict[OwnedLease, None] = {}
         rpc.start(self._open())
 
     def progress(self) -> JobProgress:
@@ -87,27 +84,26 @@ class JobMaster:
         state: JobState = "running" if self._busy or self._array.uploading else "waiting"
         reason = ""
         if self._is_final:
-            state = "failed" if self._tally.failed else "succeeded"
+            state = "failed" if self._totals.failed else "succeeded"
             state = "cancelled" if self._is_cancelled else state
         elif self.lease_client and self._array.waiting:
             reason = self.lease_client.last_fault or self.lease_client.response.reason
-        # A result is told just before its lease has the next task, which counts already.
+        # A result is reported just before its lease gets the next task, so `_busy` may overcount.
         unfinished = self._array.in_progress + self._array.waiting
         running = min(len(self._busy) + self._array.uploading, unfinished)
-        return self._tally.apply_to(
-            JobProgress(
-                state, running=running, reason=reason[:TEXT_CHARS_MAX], master=self._member.name
-            )
+        reason, master = reason[:TEXT_CHARS_MAX], self._member.name
+        return JobProgress(
+            state, running=running, reason=reason, master=master, **vars(self._totals)
         )
 
     def cancel(self) -> None:
         if self._is_open and not (self._is_cancelled or self._is_finishing):
             self._is_cancelled = True
-            self.replicator.append(journal.JobCancelled(), self._touch_all)
-            self._touch_all()
+            self.replicator.append(journal.JobCancelled(), self._mark_all_dirty)
+            self._mark_all_dirty()
 
     def stop(self) -> None:
-        """Its leases are left for the next master."""
+        """Steps down, and leaves the leases for the next master."""
         self._is_stopped = True
         self.replicator.stop()
         if self.lease_client:
@@ -115,63 +111,62 @@ class JobMaster:
 
     def tick(self) -> None:
         self.replicator.push()
-        if self.lease_client:
-            self.lease_client.tick()
-            if self._backups:
-                self._backups.review(
-                    is_due=not (self._array.waiting or self.lease_client.is_recovering)
-                )
-            self._touch_all()
+        if client := self.lease_client:
+            client.tick()
+            if self._speculator:
+                self._speculator.review(is_due=not (self._array.waiting or client.is_recovering))
+            self._mark_all_dirty()
 
-    def on_ready(self, slot: OwnedLease) -> None:
+    def on_ready(self, owned: OwnedLease) -> None:
         assert self.lease_client
-        self._ready[slot] = self._clock.now
-        for order in list(slot.orders.values()):
+        self._ready[owned] = self._clock.now
+        for order in list(owned.orders.values()):
             if self._array.needs_result(order.task):
                 self._array.set_assigned(order.task)
-                if self._backups:
-                    self._backups.on_started(slot, order)
+                if self._speculator:
+                    self._speculator.on_started(owned, order)
             else:
-                self.lease_client.set_action(slot, [order.attempt], "kill")
-        self._touch(slot)
+                self.lease_client.set_action(owned, [order.attempt], "kill")
+        self._mark_dirty(owned)
 
-    def on_updates(self, slot: OwnedLease, news: tuple[TaskUpdate, ...]) -> None:
+    def on_updates(self, owned: OwnedLease, updates: tuple[TaskUpdate, ...]) -> None:
         items: list[journal.JournalItem] = []
-        size, heard = 0, slot.received - len(news)
-        for each in news:
-            heard += 1
-            size += _ITEM_BYTES + (len(each.data) if isinstance(each, TaskOutput) else 0)
-            items += (
-                self._within_output_limit(each)
-                if isinstance(each, TaskOutput)
-                else self._judge(slot, each)
-            )
-            if size >= journal.ENTRY_BYTES or heard == slot.received:
-                self._record(slot, heard, items)
+        size, received = 0, owned.received - len(updates)
+        for each in updates:
+            received += 1
+            if isinstance(each, TaskOutput):
+                size += _ITEM_BYTES + len(each.data)
+                items += self._within_output_limit(each)
+            else:
+                size += _ITEM_BYTES
+                items += self._on_attempt_ended(owned, each)
+            if size >= journal.ENTRY_BYTES or received == owned.received:
+                self._append_updates(owned, received, items)
                 items, size = [], 0
-        self._touch(slot)
+        self._mark_dirty(owned)
 
-    def on_lost(self, slot: OwnedLease, outcome: TaskOutcome, reason: str) -> None:
-        self._let_go(slot)
-        orders = list(slot.orders.values())
+    def on_lost(self, owned: OwnedLease, outcome: TaskOutcome, reason: str) -> None:
+        self._forget(owned)
+        orders = list(owned.orders.values())
         for order in orders[1:]:
             self._array.requeue(order.task)
         if orders:
             ended = TaskEnded(orders[0].attempt, orders[0].task, outcome, 0, detail=reason[:500])
-            self._record(slot, slot.received, list(self._judge(slot, ended)))
+            self._append_updates(owned, owned.received, list(self._on_attempt_ended(owned, ended)))
         if self._gang and not self._ready:
             self._gang.is_regrouping = True
         self._outbox.defer(self._dispatch)
 
-    def on_change(self, slot: OwnedLease | None) -> None:
-        if slot:
-            self._touch(slot)
+    def on_change(self, owned: OwnedLease | None) -> None:
+        if owned:
+            self._mark_dirty(owned)
         elif self._backlog and self.lease_client and self.lease_client.response.lacks_backlog:
             self._backlog.send_all()
         self._outbox.defer(self._dispatch)
         self._outbox.defer(self.replicator.push)
 
     def _open(self) -> Coroutine[None]:
+        """Rebuilds the job's state from the journal, then commits this epoch's first entry."""
         offset, length = 0, self._replica.length
         while offset < length:
             if not (data := (yield from self._replica.read(offset, length))):
@@ -180,7 +175,7 @@ class JobMaster:
             offset += len(data)
             for _, entry in journal.entries(data):
                 self._replay(entry)
-        if self._epoch == 1:  # Nothing came before, so it needn't wait to ask for leases.
+        if self._epoch == 1:  # The first master needn't wait for a commit to ask for leases.
             self._begin()
         self.replicator.append(journal.EpochStarted(self._epoch), self._begin)
 
@@ -188,8 +183,8 @@ class JobMaster:
         self._is_cancelled |= isinstance(entry, journal.JobCancelled)
         self._is_finishing |= isinstance(entry, journal.JobFinished)
         if isinstance(entry, journal.UpdatesReceived):
-            self._heard[entry.lease] = entry.updates_received
-            self._tally.add(entry)
+            self._received[entry.lease] = entry.updates_received
+            self._totals.add(entry)
             for item in entry.items:
                 if isinstance(item, journal.TaskResult | journal.AttemptRetried):
                     self._array.apply(item)
@@ -201,195 +196,198 @@ class JobMaster:
             return
         self._is_open = True
         if self._is_finishing:
-            self._finalise()
+            self._finalize()
             return
         job = self._replica.job
         lifetime_s = max(LIFETIME_S_MIN, LIFETIMES_PER_LOSS * self._member.policy.jobs.lost_after)
         age_s = max(0.0, self._clock.wall_s - job.submitted_at)
-        ask = AllocateRequest(
-            job.id, self._epoch, job.user, self._plan.resources, 0, lifetime_s, age_s
+        request = AllocateRequest(
+            job.id, self._epoch, job.user, job.spec.resources, 0, lifetime_s, age_s
         )
-        ask = replace(ask, backlog_serial=self._backlog.serial if self._backlog else 0)
-        self.lease_client, self._heard = (
-            LeaseClient(self._clock, self._outbox, self._member, ask, self, self._heard),
-            {},
+        request = replace(request, backlog_serial=self._backlog.serial if self._backlog else 0)
+        received, self._received = self._received, {}
+        self.lease_client = LeaseClient(
+            self._clock, self._outbox, self._member, request, self, received
         )
         self._dispatch()
 
-    def _within_output_limit(self, printed: TaskOutput) -> Iterator[journal.JournalItem]:
+    def _within_output_limit(self, output: TaskOutput) -> Iterator[journal.JournalItem]:
         if self._output_bytes < JOB_OUTPUT_BYTES_MAX:
-            self._output_bytes += len(printed.data)
-            yield printed
+            self._output_bytes += len(output.data)
+            yield output
             if self._output_bytes >= JOB_OUTPUT_BYTES_MAX:
                 limit = format_bytes(JOB_OUTPUT_BYTES_MAX)
                 yield journal.JobNote(f"the job's output reached {limit}; the rest is dropped")
 
-    def _judge(self, slot: OwnedLease, ended: TaskEnded) -> Iterator[journal.JournalItem]:
-        if ended.outcome != "withdrawn" and slot in self._ready:
-            self._ready[slot] = self._clock.now
+    def _on_attempt_ended(
+        self, owned: OwnedLease, ended: TaskEnded
+    ) -> Iterator[journal.JournalItem]:
+        if ended.outcome != "withdrawn" and owned in self._ready:
+            self._ready[owned] = self._clock.now
             mean_s = ended.seconds if self._mean_s is None else self._mean_s
             self._mean_s = mean_s + (ended.seconds - mean_s) / 8
-            if self._is_wanted_back(slot):
-                self._leaving.add(slot)
+            if self._should_release(owned):
+                self._releasing.add(owned)
             if self.lease_client and ended.outcome == "lost" and ended.detail:
-                self.lease_client.avoid_faulty(
-                    slot.lease.node, f"couldn't start a task: {ended.detail}"
-                )
-                self._leaving.add(slot)
-        if item := self._settle(slot, ended):
+                fault = f"couldn't start a task: {ended.detail}"
+                self.lease_client.avoid_faulty(owned.lease.node, fault)
+                self._releasing.add(owned)
+        if item := self._resolve_attempt(owned, ended):
             yield item
         if self._gang and not isinstance(item, journal.TaskResult):
             self._gang.is_regrouping = True
-            self._touch_all()
+            self._mark_all_dirty()
 
-    def _settle(self, slot: OwnedLease, ended: TaskEnded) -> journal.JournalItem | None:
-        array, task = self._array, ended.task
+    def _resolve_attempt(self, owned: OwnedLease, ended: TaskEnded) -> journal.JournalItem | None:
+        """Applies an attempt's end to its task, and returns the item to journal now, if any."""
+        array, task, client = self._array, ended.task, self.lease_client
         if self._backlog:
             self._backlog.mark_changed(task)
-        if self._backups and self.lease_client:
-            rivals = self._backups.on_ended(ended)
-            if not array.needs_result(task) or (rivals and not ended.succeeded):
+        if self._speculator and client:
+            others = self._speculator.on_ended(ended)
+            if not array.needs_result(task) or (others and not ended.succeeded):
                 return None if ended.outcome == "withdrawn" else journal.AttemptSuperseded(ended)
-            if (
-                self.lease_client.is_recovering
-                and not ended.succeeded
-                and ended.outcome != "withdrawn"
-            ):
-                array.requeue(task)  # It may have a rival, in a lease that is yet to be heard of.
+            if client.is_recovering and not ended.succeeded and ended.outcome != "withdrawn":
+                array.requeue(task)  # A lease that has yet to report may run another attempt.
                 return journal.AttemptSuperseded(ended)
-            for attempt, rival in rivals.items():
-                self.lease_client.set_action(rival, {attempt} & rival.orders.keys(), "kill")
-        if not (self._plan.output and ended.succeeded and array.needs_result(task)):
+            for attempt, other in others.items():
+                client.set_action(other, {attempt} & other.orders.keys(), "kill")
+        if not (self._spec.output and ended.succeeded and array.needs_result(task)):
             return array.end_attempt(ended)
         array.set_uploading(task)
-        coroutine = upload_output(
-            self._clock,
-            self._member,
-            self._replica.job,
-            self._access,
-            slot.lease,
-            ended,
-            self._urgency,
-        )
-        self._rpc.start(coroutine, partial(self._on_delivered, slot))
+        job, lease, access = self._replica.job, owned.lease, self._access
+        upload = upload_output(self._clock, self._member, job, access, lease, ended, self._urgency)
+        self._rpc.start(upload, partial(self._on_uploaded, owned))
         return None
 
     def _urgency(self) -> bool | None:
-        """Once the job waits for nothing else, its outputs are no longer background work."""
+        """Whether the job waits only for uploads, or None once they are no longer needed."""
         if self._is_stopped or self._is_cancelled:
             return None
         return not (self._array.waiting or self._busy)
 
-    def _on_delivered(self, slot: OwnedLease, ended: TaskEnded) -> None:
+    def _on_uploaded(self, owned: OwnedLease, ended: TaskEnded) -> None:
         if not self._is_stopped:
             self._array.set_assigned(ended.task)
             if self._backlog:
                 self._backlog.mark_changed(ended.task)
-            self._record(slot, slot.received, list(filter(None, [self._array.end_attempt(ended)])))
+            self._append_updates(
+                owned, owned.received, list(filter(None, [self._array.end_attempt(ended)]))
+            )
             self._outbox.defer(self._dispatch)
 
-    def _is_wanted_back(self, slot: OwnedLease) -> bool:
+    def _should_release(self, owned: OwnedLease) -> bool:
         assert self.lease_client
-        due = self.lease_client.response.fair_share
-        is_spare = due is not None and len(self.lease_client.leases) - len(self._leaving) > due
-        # A lease that nobody else could use comes straight back, and each new one has a cost.
-        has_had_turn = self._clock.now - slot.granted_at >= self._clock.heartbeat_s
-        return slot.lease.id in self.lease_client.recalled or (is_spare and has_had_turn)
+        fair_share = self.lease_client.response.fair_share
+        is_spare = (
+            fair_share is not None
+            and len(self.lease_client.leases) - len(self._releasing) > fair_share
+        )
+        # Keep each lease a while: one that nobody else can use comes straight back, at a cost.
+        has_had_turn = self._clock.now - owned.granted_at >= self._clock.heartbeat_s
+        return owned.lease.id in self.lease_client.recalled or (is_spare and has_had_turn)
 
-    def _record(self, slot: OwnedLease, heard: int, items: list[journal.JournalItem]) -> None:
+    def _append_updates(
+        self, owned: OwnedLease, received: int, items: list[journal.JournalItem]
+    ) -> None:
         if not self._is_finishing:
-            entry = journal.UpdatesReceived(slot.lease.id, slot.lease.node, heard, tuple(items))
-            self.replicator.append(entry, partial(self._on_stored, slot, entry))
+            entry = journal.UpdatesReceived(
+                owned.lease.id, owned.lease.node, received, tuple(items)
+            )
+            self.replicator.append(entry, partial(self._on_stored, owned, entry))
 
-    def _on_stored(self, slot: OwnedLease, entry: journal.UpdatesReceived) -> None:
-        self._tally.add(entry)
+    def _on_stored(self, owned: OwnedLease, entry: journal.UpdatesReceived) -> None:
+        self._totals.add(entry)
         if self.lease_client:
-            self.lease_client.mark_stored(slot, entry.updates_received)
-            self._touch(slot)
+            self.lease_client.mark_stored(owned, entry.updates_received)
+            self._mark_dirty(owned)
 
-    def _touch(self, slot: OwnedLease) -> None:
-        self._touched[slot] = None
+    def _mark_dirty(self, owned: OwnedLease) -> None:
+        self._dirty[owned] = None
         self._outbox.defer(self._dispatch)
 
-    def _touch_all(self) -> None:
-        self._touched.update(dict.fromkeys(self._ready))
+    def _mark_all_dirty(self) -> None:
+        self._dirty.update(dict.fromkeys(self._ready))
         self._outbox.defer(self._dispatch)
 
     def _dispatch(self) -> None:
-        tenancy, array, gang = self.lease_client, self._array, self._gang
-        if tenancy is None or self._is_stopped:
+        """Updates each dirty lease, then finishes the job or asks for the leases that it needs."""
+        client, array, gang = self.lease_client, self._array, self._gang
+        if client is None or self._is_stopped:
             return
         is_ending = self._is_cancelled or array.is_done or (gang is not None and array.has_failure)
-        if gang and not tenancy.is_recovering:
-            started = gang.start_or_regroup(tenancy, self._ready, is_cancelled=self._is_cancelled)
-            self._touched.update(dict.fromkeys(started))
+        if gang and not client.is_recovering:
+            started = gang.start_or_regroup(client, self._ready, is_cancelled=self._is_cancelled)
+            self._dirty.update(dict.fromkeys(started))
         if is_stopping := is_ending or (gang is not None and gang.is_regrouping):
-            self._touched.update(dict.fromkeys(self._ready))
-        touched, self._touched = self._touched, {}
-        for slot in touched:
-            if slot in self._ready:
-                self._tend(tenancy, slot, is_stopping)
-        if gang and not tenancy.leases:
+            self._dirty.update(dict.fromkeys(self._ready))
+        dirty, self._dirty = self._dirty, {}
+        for owned in dirty:
+            if owned in self._ready:
+                self._update_lease(client, owned, is_stopping)
+        if gang and not client.leases:
             gang.is_regrouping = False
-        if is_ending and not (self._busy or tenancy.is_recovering):
-            tenancy.close()
+        if is_ending and not (self._busy or client.is_recovering):
+            client.close()
             self.lease_client, self._is_finishing = None, True
-            self.replicator.append(journal.JobFinished(), self._finalise)
-        elif is_ending or tenancy.is_recovering or (gang and tenancy.leases):
-            tenancy.request_more(0)
+            self.replicator.append(journal.JobFinished(), self._finalize)
+        elif is_ending or client.is_recovering or (gang and client.leases):
+            client.request_more(0)
         else:
-            self._ask_for_leases(tenancy)
+            self._ask_for_leases(client)
 
-    def _ask_for_leases(self, tenancy: LeaseClient) -> None:
-        array, plan = self._array, self._plan
-        unready = len(tenancy.leases) - len(self._ready)
-        waiting = array.waiting + (len(self._backups.wanted) if self._backups else 0)
-        tenancy.request_more(min(waiting - unready, plan.parallel - len(tenancy.leases)))
-        tenancy.set_avoided(self._backups.avoid if self._backups and not array.waiting else ())
+    def _ask_for_leases(self, client: LeaseClient) -> None:
+        array, spec = self._array, self._spec
+        unready = len(client.leases) - len(self._ready)
+        waiting = array.waiting + (len(self._speculator.wanted) if self._speculator else 0)
+        client.request_more(min(waiting - unready, spec.parallel - len(client.leases)))
+        client.set_avoided(self._speculator.avoid if self._speculator and not array.waiting else ())
         if self._backlog:
-            self._backlog.send_changes(self._backups.extra_attempts() if self._backups else ())
-            tenancy.backlog_serial = self._backlog.serial
+            self._backlog.send_changes(
+                self._speculator.extra_attempts() if self._speculator else ()
+            )
+            client.backlog_serial = self._backlog.serial
 
-    def _tend(self, tenancy: LeaseClient, slot: OwnedLease, is_stopping: bool) -> None:
+    def _update_lease(self, client: LeaseClient, owned: OwnedLease, is_stopping: bool) -> None:
         now = self._clock.now
         if is_stopping:
-            tenancy.set_action(slot, list(slot.orders), "kill")
-        elif slot.is_evicted or slot in self._leaving:
-            tenancy.set_action(slot, list(slot.orders), "withdraw")
-        elif slot.orders and now - self._ready[slot] > self._clock.heartbeat_s / 2:
-            # One task has turned out long, and those behind it may as well run elsewhere.
-            tenancy.set_action(slot, list(slot.orders)[1:], "withdraw")
-        elif not (tenancy.is_recovering or self._gang) and (
-            slot in self._busy or len(self._busy) < self._plan.parallel
+            client.set_action(owned, list(owned.orders), "kill")
+        elif owned.is_evicted or owned in self._releasing:
+            client.set_action(owned, list(owned.orders), "withdraw")
+        elif owned.orders and now - self._ready[owned] > self._clock.heartbeat_s / 2:
+            # One task has turned out long, so the tasks queued behind it should run elsewhere.
+            client.set_action(owned, list(owned.orders)[1:], "withdraw")
+        elif not (client.is_recovering or self._gang) and (
+            owned in self._busy or len(self._busy) < self._spec.parallel
         ):
-            self._ready[slot] = self._ready[slot] if slot.orders else now
-            self._give_work(tenancy, slot)
-        if slot.orders:
-            self._busy.add(slot)
+            self._ready[owned] = self._ready[owned] if owned.orders else now
+            self._assign_tasks(client, owned)
+        if owned.orders:
+            self._busy.add(owned)
             return
-        self._busy.discard(slot)
-        if slot.stored == slot.received and not tenancy.is_recovering:
-            self._let_go(slot)
-            tenancy.release(slot)
+        self._busy.discard(owned)
+        if owned.stored == owned.received and not client.is_recovering:
+            self._forget(owned)
+            client.release(owned)
 
-    def _give_work(self, tenancy: LeaseClient, slot: OwnedLease) -> None:
-        array, plan, number = self._array, self._plan, slot.lease.input
-        if not (self._backlog or self._backups or plan.output):
-            count = self._queue_depth(len(tenancy.leases)) - len(slot.orders)
-            tenancy.run_tasks(slot, array.take(count), plan.command)
+    def _assign_tasks(self, client: LeaseClient, owned: OwnedLease) -> None:
+        array, spec, number = self._array, self._spec, owned.lease.input
+        if not (self._backlog or self._speculator or spec.output):
+            count = self._queue_depth(len(client.leases)) - len(owned.orders)
+            client.run_tasks(owned, array.take(count), spec.command)
             return
-        if slot.orders:
+        if owned.orders:
             return
-        among = self._backlog.tasks_of(number) if self._backlog else range(plan.tasks)
+        among = self._backlog.tasks_of(number) if self._backlog else range(spec.tasks)
         tasks = array.take_among(among) if self._backlog else array.take(1)
-        if self._backups and not tasks:
-            tasks = self._backups.take(slot.lease.node, among)
-        given = plan.inputs[number] if tasks and number is not None else None
-        provision = StagingRequest(given, self._access, bool(plan.output))
-        tenancy.run_tasks(slot, tasks, plan.command, provision if given or plan.output else None)
-        if self._backups:
-            for order in slot.orders.values():
-                self._backups.on_started(slot, order)
+        if self._speculator and not tasks:
+            tasks = self._speculator.take(owned.lease.node, among)
+        task_input = spec.inputs[number] if tasks and number is not None else None
+        staging = StagingRequest(task_input, self._access, bool(spec.output))
+        client.run_tasks(owned, tasks, spec.command, staging if task_input or spec.output else None)
+        if self._speculator:
+            for order in owned.orders.values():
+                self._speculator.on_started(owned, order)
 
     def _queue_depth(self, leases: int) -> int:
         if self._mean_s is None:
@@ -397,11 +395,11 @@ class JobMaster:
         ahead = min(AHEAD_S / max(self._mean_s, 1e-6), AHEAD_MAX, self._array.waiting / leases)
         return 1 + int(ahead)
 
-    def _let_go(self, slot: OwnedLease) -> None:
-        self._ready.pop(slot, None)
-        self._busy.discard(slot)
-        self._leaving.discard(slot)
+    def _forget(self, owned: OwnedLease) -> None:
+        self._ready.pop(owned, None)
+        self._busy.discard(owned)
+        self._releasing.discard(owned)
 
-    def _finalise(self) -> None:
+    def _finalize(self) -> None:
         self._is_final = True
         self._outbox.defer(self.replicator.push)

@@ -1,4 +1,4 @@
-"""Between a job's holders, the root, and the members that ask after it."""
+"""A job's record, and the messages about jobs between replicas, the root and users' members."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -14,14 +14,15 @@ from rackbank.scheduling.staging.messages import PathOrUrl, ValidInput
 
 JobState = Literal["waiting", "running", "succeeded", "failed", "cancelled"]
 ReplicaAddresses = Annotated[dict[Name, Address], Field(min_length=1, max_length=limits.REPLICAS)]
+AppendFault = Literal["", "missing", "disk"]
 EpochStarts = tuple[tuple[Count, Count], ...]
-"""Each epoch that has written in a journal, with the offset at which it began."""
+"""Each epoch that has written to a journal, with the offset of its first entry."""
 
 
 @serialized_as(resources="need")
 @dataclass(frozen=True, slots=True)
 class JobSpec:
-    """What a user submits."""
+    """A job as its user submits it."""
 
     name: Annotated[str, Field(max_length=limits.NAME_CHARS_MAX)]
     resources: ResourceRequest
@@ -30,21 +31,22 @@ class JobSpec:
     retries: Annotated[int, Field(ge=0, le=limits.RETRIES_MAX)] = 0
     parallel: Annotated[int, Field(ge=1, le=limits.LEASES_MAX)] = limits.LEASES_MAX
     inputs: Annotated[tuple[ValidInput, ...], Field(max_length=limits.INPUTS_MAX)] = ()
-    """Each has an equal run of the tasks."""
+    """The tasks are divided equally among these, in order."""
     output: PathOrUrl | None = None
-    """The folder that tasks' outputs are written back to."""
+    """The folder to which the tasks' outputs are uploaded."""
 
 
 @serialized_as(spec="plan", replicas="holders")
 @dataclass(frozen=True, slots=True)
 class Job:
+    """An admitted job. The first of its `replicas` is its first master."""
+
     id: Id
     spec: JobSpec
     user: User
     replicas: ReplicaAddresses
-    """The first is its first master."""
     submitted_at: float
-    """Unix seconds. It is for people, and for the order of the queue."""
+    """Unix seconds, for display and for the order of the queue."""
 
     @property
     def quorum(self) -> int:
@@ -53,7 +55,7 @@ class Job:
 
 @dataclass(frozen=True, slots=True)
 class JobProgress:
-    """Its counts of results are of those that are stored."""
+    """A job's state, with totals over its committed results. `failure` is the first failure."""
 
     state: JobState = "waiting"
     succeeded: Count = 0
@@ -63,7 +65,6 @@ class JobProgress:
     peak_bytes: Count = 0
     reason: Text = ""
     failure: Text = ""
-    """The first."""
     master: str = ""
 
     @property
@@ -74,6 +75,8 @@ class JobProgress:
 @serialized_as(replicas="holders")
 @dataclass(frozen=True, slots=True)
 class JobSummary:
+    """What the root's directory knows about a job, and `rackbank jobs` shows."""
+
     id: Id
     name: str
     uid: UnixId
@@ -90,24 +93,24 @@ class JobSummary:
 @serialized_as(catch_up_length="whole_at", epoch_starts="starts")
 @dataclass(frozen=True, slots=True)
 class JobRecord:
-    """What a holder keeps on disk, beside the journal."""
+    """What a replica keeps on disk beside the journal."""
 
     job: Job
     promised: Count = 1
-    """It takes nothing from a master of an earlier epoch."""
+    """The replica accepts nothing from a master of an earlier epoch."""
     catch_up_length: Count = 0
-    """After it lost its copy: how much of the journal it needs before it may vote."""
+    """After losing its disk, the replica may not vote until its journal is this long."""
     final: JobProgress | None = None
     epoch_starts: EpochStarts = ()
-    """Only once it is final, so that the journal need never be read again."""
+    """Set once the job is final, so that a restart needn't read the journal."""
 
 
-@serialized_as("Listing")
+@serialized_as("Listing", member="holder")
 @dataclass(frozen=True, slots=True)
 class JobSync:
-    """From a holder to the root."""
+    """Tells the root which jobs a member stores. See `directory_sync`."""
 
-    holder: Name
+    member: Name
     serial: Count
     summaries: tuple[JobSummary, ...] = ()
     dropped: tuple[Id, ...] = ()
@@ -117,7 +120,7 @@ class JobSync:
 @serialized_as("Append", epoch_starts="starts")
 @dataclass(frozen=True, slots=True)
 class AppendEntries:
-    """From a master, or from a holder of the whole journal, to a holder."""
+    """Journal bytes for a replica, from the master or from a replica of a finished job."""
 
     job: Id
     sender: Name
@@ -126,39 +129,44 @@ class AppendEntries:
     offset: Count
     committed: Count
     progress: JobProgress
-    """If it is final, so is the journal's length at `committed`."""
+    """If the progress is final, `committed` is the journal's final length."""
     data: bytes = b""
 
 
 @serialized_as("Appended")
 @dataclass(frozen=True, slots=True)
 class AppendEntriesReply:
+    """Says how much of the epoch's journal a replica has on disk. None asks for a new append."""
+
     job: Id
     sender: Name
     epoch: Count
     length: Count | None
-    """How much of that epoch's journal is on its disk. None asks to be sent an `AppendEntries`."""
-    fault: Literal["", "missing", "disk"] = ""
+    fault: AppendFault = ""
 
 
-# What follows is asked and answered.
+# The rest are requests and their replies.
 
 
 @serialized_as("Admit", resources="need", default_millicores="usual_millicores")
 @dataclass(frozen=True, slots=True)
 class AdmissionRequest:
+    """Asks the root whether `count` leases could ever be granted, and for a job's replicas."""
+
     user: User
     resources: ResourceRequest
     count: Count
     is_job: bool = False
     avoid: tuple[Name, ...] = ()
     default_millicores: Count = 1000
-    """For a need that names none."""
+    """Used if `resources` names no CPUs."""
 
 
 @serialized_as("Admitted", resources="need", replicas="holders")
 @dataclass(frozen=True, slots=True)
 class AdmissionReply:
+    """The admitted resources, with defaults filled in, and the chosen replicas."""
+
     resources: ResourceRequest
     replicas: dict[Name, Address] = field(default_factory=dict)
 
@@ -166,7 +174,10 @@ class AdmissionReply:
 @serialized_as("Hold")
 @dataclass(frozen=True, slots=True)
 class StoreJob:
-    """Stores a job. It runs only once it is confirmed, so a submission may be given up."""
+    """Asks a replica to store a job.
+
+    The job runs only after `ConfirmJob`, so it can be abandoned.
+    """
 
     record: JobRecord
 
@@ -174,7 +185,7 @@ class StoreJob:
 @serialized_as("Confirm")
 @dataclass(frozen=True, slots=True)
 class ConfirmJob:
-    """Answered by `JobStatus` once the job is sure to run."""
+    """Lets a stored job run. The reply is `JobStatus` once the job is sure to run."""
 
     job: Id
 
@@ -182,7 +193,7 @@ class ConfirmJob:
 @serialized_as("Apply", candidate="holder", replicas="holders")
 @dataclass(frozen=True, slots=True)
 class RequestElection:
-    """A holder that hears no master asks the root for the post."""
+    """Asks the root for permission to campaign. Sent by a replica that hears no master."""
 
     job: Id
     candidate: Name
@@ -192,6 +203,8 @@ class RequestElection:
 @serialized_as("Appointment")
 @dataclass(frozen=True, slots=True)
 class ElectionPermit:
+    """The root's reply to `RequestElection`, with the replicas' current addresses."""
+
     granted: bool
     addresses: dict[Name, Address]
 
@@ -199,16 +212,19 @@ class ElectionPermit:
 @serialized_as("Claim")
 @dataclass(frozen=True, slots=True)
 class RequestVote:
+    """Asks for a replica's vote. `position` is the candidate's last epoch and journal length."""
+
     job: Id
     candidate: Name
     epoch: Count
     position: tuple[Count, Count]
-    """The last epoch in its journal, and the length."""
 
 
 @serialized_as("Vote")
 @dataclass(frozen=True, slots=True)
 class VoteReply:
+    """A replica's vote, and the highest epoch that it has promised."""
+
     granted: bool
     promised: Count
 
@@ -216,7 +232,7 @@ class VoteReply:
 @serialized_as("Find")
 @dataclass(frozen=True, slots=True)
 class FindJobs:
-    """Asks the root for one job, or for the latest."""
+    """Asks the root for one job, or for the latest jobs."""
 
     job: Id | None = None
     limit: Count = 1
@@ -225,22 +241,30 @@ class FindJobs:
 @serialized_as("Found")
 @dataclass(frozen=True, slots=True)
 class JobsFound:
+    """The reply to `FindJobs`."""
+
     summaries: tuple[JobSummary, ...]
 
 
 @serialized_as("Watch")
 @dataclass(frozen=True, slots=True)
 class WatchJob:
+    """Asks a replica for a job's status and, with `offset`, its journal.
+
+    `wait` makes a long poll.
+    """
+
     job: Id
     uid: UnixId
     offset: Count | None = None
-    """Where to read the journal from, if at all."""
     wait: bool = False
 
 
 @serialized_as("Cancel")
 @dataclass(frozen=True, slots=True)
 class AbortJob:
+    """Asks a replica to cancel a job. Only the master acts on the request."""
+
     job: Id
     uid: UnixId
 
@@ -248,6 +272,8 @@ class AbortJob:
 @serialized_as("Seen")
 @dataclass(frozen=True, slots=True)
 class JobStatus:
+    """A replica's view of a job, with its committed length and any journal bytes asked for."""
+
     summary: JobSummary
     committed: Count
     data: bytes = b""
@@ -256,10 +282,10 @@ class JobStatus:
 @serialized_as("Missing")
 @dataclass(frozen=True, slots=True)
 class NotFound:
-    """The receiver has no such job."""
+    """The reply of a member that has no such job or VM."""
 
 
 @serialized_as("NotNow")
 @dataclass(frozen=True, slots=True)
 class RetryLater:
-    """Another member may know better, or this one later."""
+    """The reply of a member that can't answer yet. The caller asks again, or asks another."""

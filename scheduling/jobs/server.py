@@ -1,11 +1,10 @@
-"""The jobs that one member holds. It stands in for a master that has gone, and answers for them."""
+"""The jobs that one member stores: it answers requests about them, and elects and runs masters."""
 
 import random
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import assert_never
 
-from rackbank.common.rpc import Coroutine, Problem
+from rackbank.common.rpc import Coroutine, HandlerTable, Problem
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling import limits
 from rackbank.scheduling.directory_sync import SyncSender
@@ -14,6 +13,7 @@ from rackbank.scheduling.events import EraseJob, SaveJob, StoredJob
 from rackbank.scheduling.jobs import messages
 from rackbank.scheduling.jobs.directory import without_master
 from rackbank.scheduling.jobs.master import JobMaster
+from rackbank.scheduling.jobs.messages import AppendEntriesReply, JobStatus, NotFound, RetryLater
 from rackbank.scheduling.jobs.replication import MASTER_TIMEOUT_HEARTBEATS, JobReplica
 from rackbank.scheduling.jobs.speculation import SpeculationRule
 from rackbank.scheduling.links import JobServerRequest, PeerReply, ToJobServer
@@ -21,11 +21,13 @@ from rackbank.scheduling.rpc import Call, SchedulerRpc, Wait
 
 ELECTION_TIMEOUT_HEARTBEATS = MASTER_TIMEOUT_HEARTBEATS + 1
 UNCONFIRMED_S = 86400.0
-"""After this long, a submission that was given up is erased."""
+"""A job that was stored but never confirmed is erased after this long."""
 LONG_POLL_HEARTBEATS = 1.0
 
 
 class JobServer:
+    """Owns a member's job replicas and masters, and keeps the root's directory of them current."""
+
     def __init__(
         self,
         clock: SchedulerClock,
@@ -40,16 +42,25 @@ class JobServer:
         self._rpc, self._sync, self._rule = rpc, sync, rule
         self.unfinished: dict[str, JobReplica] = {}
         self.finished: dict[str, JobReplica] = {}
-        """The oldest first."""
+        """Oldest first."""
         self.masters: dict[str, JobMaster] = {}
         self._fresh: set[str] = set()
-        """Stored since this start, so that no master can have begun yet."""
+        """Jobs stored since the agent started, for which no master can have begun yet."""
         self._confirmed: set[str] = set()
-        self._standing: set[str] = set()
-        self._listed: dict[str, tuple[float, messages.JobProgress]] = {}
+        self._campaigning: set[str] = set()
+        self._synced: dict[str, tuple[float, messages.JobProgress]] = {}
+        self._handlers = HandlerTable[PeerReply](
+            messages.RequestVote | messages.ConfirmJob | messages.WatchJob | messages.AbortJob,
+            {
+                messages.RequestVote: self._vote,
+                messages.ConfirmJob: self._confirm,
+                messages.WatchJob: self._watch,
+                messages.AbortJob: self._cancel,
+            },
+        )
 
-    def recover(self, kept: Iterable[StoredJob]) -> None:
-        for each in sorted(kept, key=lambda each: each.record.job.submitted_at):
+    def recover(self, stored: Iterable[StoredJob]) -> None:
+        for each in sorted(stored, key=lambda each: each.record.job.submitted_at):
             self._add(each)
         if self.unfinished or self.finished:
             self.send_full_sync()
@@ -59,54 +70,49 @@ class JobServer:
         for job, master in list(self.masters.items()):
             if master.replicator.must_step_down:
                 self._outbox.log("master_resigned", warning=True, job=job)
-                self._dismiss(job)
+                self._stop_master(job)
                 continue
             master.tick()
-            listed_at, listed = self._listed.get(job, (0.0, None))
-            if (replica := self.unfinished[job]).progress != listed or (
-                clock.now - listed_at >= 2 * clock.heartbeat_s
+            synced_at, synced = self._synced.get(job, (0.0, None))
+            if (replica := self.unfinished[job]).progress != synced or (
+                clock.now - synced_at >= 2 * clock.heartbeat_s
             ):
-                self._listed[job] = clock.now, replica.progress
+                self._synced[job] = clock.now, replica.progress
                 summaries.append(replica.summary())
         for job, replica in self.unfinished.items():
-            if job not in self._listed and self._is_confirmed(replica):
-                self._listed[job] = clock.now, replica.progress
+            if job not in self._synced and self._is_confirmed(replica):
+                self._synced[job] = clock.now, replica.progress
                 summaries.append(replica.summary())
         if summaries:
-            self._list(*summaries)
+            self._send_sync(*summaries)
         for job, replica in list(self.unfinished.items()):
             silence_s = clock.now - max(replica.heard_at, replica.created_at)
-            if job in self.masters or job in self._standing:
+            if job in self.masters or job in self._campaigning:
                 continue
-            if (
-                self._is_confirmed(replica)
-                and silence_s > ELECTION_TIMEOUT_HEARTBEATS * clock.heartbeat_s
-            ):
-                self._rpc.start(self._stand(replica))
+            is_overdue = silence_s > ELECTION_TIMEOUT_HEARTBEATS * clock.heartbeat_s
+            if is_overdue and self._is_confirmed(replica):
+                self._rpc.start(self._campaign_and_back_off(replica))
             elif silence_s > UNCONFIRMED_S:
                 self._rpc.start(self._erase(self.unfinished.pop(job)))
 
     def send_full_sync(self) -> None:
         replicas = (*filter(self._is_confirmed, self.unfinished.values()), *self.finished.values())
-        self._list(*(each.summary() for each in replicas), whole=True)
+        self._send_sync(*(each.summary() for each in replicas), whole=True)
 
     def on_message(self, address: str, message: ToJobServer) -> None:
-        replica = self._replica(message.job)
+        name, replica = self._member.name, self._replica(message.job)
         if replica is None:
             if isinstance(message, messages.AppendEntries):
-                missing = messages.AppendEntriesReply(
-                    message.job, self._member.name, message.epoch, None, "missing"
-                )
+                missing = AppendEntriesReply(message.job, name, message.epoch, None, "missing")
                 self._outbox.send(address, missing)
             return
         if message.sender not in replica.addresses:
             return
         replica.addresses[message.sender] = address
         if isinstance(message, messages.AppendEntries):
-            if message.sender != self._member.name and (
-                message.progress.is_final or message.epoch > replica.record.promised
-            ):
-                self._dismiss(message.job)
+            is_later = message.progress.is_final or message.epoch > replica.record.promised
+            if is_later and message.sender != name:
+                self._stop_master(message.job)
             replica.on_append(message)
         elif master := self.masters.get(message.job):
             master.replicator.on_reply(message)
@@ -114,46 +120,27 @@ class JobServer:
             is_behind = message.length is not None and message.length < replica.length
             replica.send_finished_journal(message.sender, message.length if is_behind else None)
 
-    def answer(self, question: JobServerRequest) -> Coroutine[PeerReply]:
-        if isinstance(question, messages.StoreJob):
-            return (yield from self._hold(question.record))
-        if (replica := self._replica(question.job)) is None:
-            return messages.NotFound()
-        match question:
-            case messages.RequestVote():
-                is_holder = question.candidate in replica.addresses
-                return (yield from replica.vote(question)) if is_holder else messages.NotFound()
-            case messages.ConfirmJob():
-                return (yield from self._confirm(replica))
-            case messages.WatchJob():
-                return (yield from self._watch(replica, question))
-            case messages.AbortJob():
-                if question.uid not in (0, replica.job.user.uid):
-                    return _not_yours(replica, "cancel it")
-                if master := self.masters.get(question.job):
-                    master.cancel()
-                return (
-                    yield from self._watch(replica, messages.WatchJob(question.job, 0, wait=True))
-                )
-            case _:
-                assert_never(question)
+    def answer(self, request: JobServerRequest) -> Coroutine[PeerReply]:
+        if isinstance(request, messages.StoreJob):
+            return (yield from self._store(request.record))
+        if (replica := self._replica(request.job)) is None:
+            return NotFound()
+        return (yield from self._handlers.dispatch(request, replica))
 
     def _replica(self, job: str) -> JobReplica | None:
         return self.unfinished.get(job) or self.finished.get(job)
 
     def _is_confirmed(self, replica: JobReplica) -> bool:
-        return (
-            bool(replica.length or replica.record.catch_up_length)
-            or replica.job.id in self._confirmed
-        )
+        has_begun = replica.length or replica.record.catch_up_length
+        return bool(has_begun) or replica.job.id in self._confirmed
 
-    def _add(self, kept: StoredJob) -> None:
+    def _add(self, stored: StoredJob) -> None:
         replica = JobReplica(
-            self._clock, self._outbox, self._member, self._rpc, kept, self._on_concluded
+            self._clock, self._outbox, self._member, self._rpc, stored, self._on_finished
         )
-        (self.finished if kept.record.final else self.unfinished)[replica.job.id] = replica
+        (self.finished if stored.record.final else self.unfinished)[replica.job.id] = replica
 
-    def _hold(self, record: messages.JobRecord) -> Coroutine[PeerReply]:
+    def _store(self, record: messages.JobRecord) -> Coroutine[PeerReply]:
         job, name = record.job, self._member.name
         if known := self._replica(job.id):
             return Done() if known.job == job else Problem("another job has that id")
@@ -166,95 +153,101 @@ class JobServer:
             self._fresh.update([] if record.catch_up_length else [job.id])
         return Done()
 
-    def _confirm(self, replica: JobReplica) -> Coroutine[PeerReply]:
+    def _vote(self, replica: JobReplica, request: messages.RequestVote) -> Coroutine[PeerReply]:
+        is_replica = request.candidate in replica.addresses
+        return (yield from replica.vote(request)) if is_replica else NotFound()
+
+    def _cancel(self, replica: JobReplica, request: messages.AbortJob) -> Coroutine[PeerReply]:
+        if request.uid not in (0, replica.job.user.uid):
+            return _denied(replica, "cancel it")
+        if master := self.masters.get(request.job):
+            master.cancel()
+        return (yield from self._watch(replica, messages.WatchJob(request.job, 0, wait=True)))
+
+    def _confirm(self, replica: JobReplica, _: messages.ConfirmJob) -> Coroutine[PeerReply]:
         job = replica.job
         if not replica.record.final:
             self._confirmed.add(job.id)
         is_first = next(iter(job.replicas)) == self._member.name
         if is_first and job.id in self._fresh and replica.record.promised == 1:
-            self._lead(replica, 1)
+            self._start_master(replica, 1)
         self._fresh.discard(job.id)
         deadline = self._clock.now + LONG_POLL_HEARTBEATS * self._clock.heartbeat_s
         while not replica.committed and self._clock.now < deadline:
             yield Wait(LONG_POLL_HEARTBEATS, replica.changed)
         return (
-            messages.JobStatus(replica.summary(), replica.committed)
-            if replica.committed
-            else messages.RetryLater()
+            JobStatus(replica.summary(), replica.committed) if replica.committed else RetryLater()
         )
 
     def _watch(self, replica: JobReplica, watch: messages.WatchJob) -> Coroutine[PeerReply]:
         offset = watch.offset
         if offset is not None and watch.uid not in (0, replica.job.user.uid):
-            return _not_yours(replica, "read its output")
-        if (
-            watch.wait
-            and not replica.record.final
-            and (offset is None or offset >= replica.committed)
-        ):
+            return _denied(replica, "read its output")
+        is_up_to_date = offset is None or offset >= replica.committed
+        if watch.wait and is_up_to_date and not replica.record.final:
             yield Wait(LONG_POLL_HEARTBEATS, replica.changed)
         summary, committed = replica.summary(), replica.committed
         if not (replica.record.final or replica.has_live_master):
             summary = without_master(summary)
         data = b"" if offset is None else (yield from replica.read(offset, committed))
         if offset is not None and offset < committed and not data:
-            return messages.RetryLater()
-        return messages.JobStatus(summary, committed, data)
+            return RetryLater()
+        return JobStatus(summary, committed, data)
 
-    def _stand(self, replica: JobReplica) -> Coroutine[None]:
-        job = replica.job.id
-        self._standing.add(job)
+    def _campaign_and_back_off(self, replica: JobReplica) -> Coroutine[None]:
+        self._campaigning.add(replica.job.id)
         yield from self._campaign(replica)
         yield Wait(self._rng.uniform(0.5, 2.5))
-        self._standing.discard(job)
+        self._campaigning.discard(replica.job.id)
 
     def _campaign(self, replica: JobReplica) -> Coroutine[None]:
         member, job = self._member, replica.job
-        apply = messages.RequestElection(job.id, member.name, tuple(job.replicas))
-        if not isinstance(reply := (yield Call(member.root, apply)), messages.ElectionPermit):
+        election = messages.RequestElection(job.id, member.name, tuple(job.replicas))
+        if not isinstance(reply := (yield Call(member.root, election)), messages.ElectionPermit):
             return
         replica.addresses |= {n: a for n, a in reply.addresses.items() if n in job.replicas}
         others = [address for name, address in replica.addresses.items() if name != member.name]
-        for address in others:  # This member may have moved, and its master not know where.
-            self._outbox.send(address, messages.AppendEntriesReply(job.id, member.name, 0, None))
+        for address in others:  # Announce this member's address, in case a live master has lost it.
+            self._outbox.send(address, AppendEntriesReply(job.id, member.name, 0, None))
         epoch = replica.record.promised + 1
         for _ in range(2 if reply.granted else 0):
-            claim = messages.RequestVote(job.id, member.name, epoch, replica.position)
-            replies = yield [Call(address, claim, 1.0) for address in others]
+            vote_request = messages.RequestVote(job.id, member.name, epoch, replica.position)
+            replies = yield [Call(address, vote_request, 1.0) for address in others]
             votes = [each for each in replies if isinstance(each, messages.VoteReply)]
-            # Its own vote comes last, so that one that is cut off never raises its epoch.
+            # The candidate votes last, so that a replica that is cut off never raises its epoch.
             if sum(vote.granted for vote in votes) + 1 >= job.quorum:
-                if (yield from replica.vote(claim)).granted and job.id in self.unfinished:
-                    self._lead(replica, epoch)
+                if (yield from replica.vote(vote_request)).granted and job.id in self.unfinished:
+                    self._start_master(replica, epoch)
                 return
-            if others and all(isinstance(each, messages.NotFound) for each in replies):
+            if others and all(isinstance(each, NotFound) for each in replies):
                 yield from self._give_up(replica)
             if not votes or (highest := max(vote.promised for vote in votes)) < epoch:
                 return
             epoch = highest + 1
 
     def _give_up(self, replica: JobReplica) -> Coroutine[None]:
+        """Fails a job that all its other replicas have forgotten."""
         if not replica.record.final:
             failure = "its other holders no longer have it, so what became of it isn't known"
             final = replace(replica.progress, state="failed", running=0, reason="", failure=failure)
             yield from replica.finish(final)
 
-    def _lead(self, replica: JobReplica, epoch: int) -> None:
+    def _start_master(self, replica: JobReplica, epoch: int) -> None:
         self._outbox.log("master_began", job=replica.job.id, epoch=epoch)
-        self._dismiss(replica.job.id)
+        self._stop_master(replica.job.id)
         self.masters[replica.job.id] = JobMaster(
             self._clock, self._outbox, self._member, self._rpc, replica, epoch, self._rule
         )
-        self._list(replica.summary())
+        self._send_sync(replica.summary())
 
-    def _dismiss(self, job: str) -> None:
-        self._listed.pop(job, None)
+    def _stop_master(self, job: str) -> None:
+        self._synced.pop(job, None)
         if master := self.masters.pop(job, None):
             master.stop()
 
-    def _on_concluded(self, replica: JobReplica) -> None:
+    def _on_finished(self, replica: JobReplica) -> None:
         job = replica.job.id
-        self._dismiss(job)
+        self._stop_master(job)
         self._fresh.discard(job)
         self._confirmed.discard(job)
         self.unfinished.pop(job, None)
@@ -265,23 +258,19 @@ class JobServer:
             size -= oldest.length
             dropped.append(oldest.job.id)
             self._rpc.start(self._erase(oldest))
-        self._list(replica.summary(), dropped=tuple(dropped))
+        self._send_sync(replica.summary(), dropped=tuple(dropped))
 
     def _erase(self, replica: JobReplica) -> Coroutine[None]:
         self._fresh.discard(replica.job.id)
         yield EraseJob(replica.job.id)
 
-    def _list(
+    def _send_sync(
         self, *summaries: messages.JobSummary, dropped: tuple[str, ...] = (), whole: bool = False
     ) -> None:
-        listing = messages.JobSync(
-            self._member.name, self._sync.next_serial(), summaries, dropped, whole
-        )
-        self._outbox.send_to_root(listing)
+        name, serial = self._member.name, self._sync.next_serial()
+        self._outbox.send_to_root(messages.JobSync(name, serial, summaries, dropped, whole))
 
 
-def _not_yours(replica: JobReplica, action: str) -> Problem:
-    user = replica.job.user
-    return Problem(
-        f"job {replica.job.id} is {user.name or user.uid}'s; only they and root may {action}"
-    )
+def _denied(replica: JobReplica, action: str) -> Problem:
+    owner = replica.job.user.name or replica.job.user.uid
+    return Problem(f"job {replica.job.id} is {owner}'s; only they and root may {action}")

@@ -1,7 +1,4 @@
-"""A master's inputs, and what it has told the root of them. Input i has N tasks, from i·N.
-
-Has a task's output written back from its node, after which its result may count.
-"""
+"""A master's part in staging: reports the job's inputs to the root, and has outputs uploaded."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -17,10 +14,12 @@ from rackbank.scheduling.rpc import Call
 from rackbank.scheduling.staging import messages
 
 INPUTS_REPORTED_MAX = 10_000
-"""The root is told of this many unfinished inputs at a time."""
+"""The most unfinished inputs that the root is told about at a time."""
 
 
 class BacklogReporter:
+    """Tells the root how many leases each input can use. Input i has N tasks, from task i·N."""
+
     def __init__(
         self,
         outbox: SchedulerOutbox,
@@ -33,9 +32,9 @@ class BacklogReporter:
         self._inputs, self._access = job.spec.inputs, access
         self._tasks_each = job.spec.tasks // len(self._inputs)
         self.serial = 1
-        self._told: dict[int, int] = {}
+        self._reported: dict[int, int] = {}
         self._next = 0
-        self._touched: set[int] = set()
+        self._changed: set[int] = set()
         self._extra: Counter[int] = Counter()
 
     def input_of(self, task: int) -> int:
@@ -47,43 +46,42 @@ class BacklogReporter:
         return range(number * self._tasks_each, (number + 1) * self._tasks_each)
 
     def mark_changed(self, task: int) -> None:
-        self._touched.add(self.input_of(task))
+        self._changed.add(self.input_of(task))
 
     def send_changes(self, extra_tasks: Iterable[int]) -> None:
-        """`extra_tasks` are those that need one more lease each, for a backup."""
+        """Each of `extra_tasks` needs one more lease, for a speculative attempt."""
         extra = Counter(map(self.input_of, extra_tasks))
-        touched = self._touched | {n for n in extra | self._extra if extra[n] != self._extra[n]}
-        self._touched, self._extra = set(), extra
+        changed = self._changed | {n for n in extra | self._extra if extra[n] != self._extra[n]}
+        self._changed, self._extra = set(), extra
         counts, new = {}, []
-        for number in sorted(touched):
-            if (count := self._count(number)) != self._told.get(number, 0):
-                new += [] if number in self._told else [number]
-                counts[number] = self._told[number] = count
+        for number in sorted(changed):
+            if (count := self._count(number)) != self._reported.get(number, 0):
+                new += [] if number in self._reported else [number]
+                counts[number] = self._reported[number] = count
                 if not count:
-                    del self._told[number]
-        while len(self._told) < INPUTS_REPORTED_MAX and self._next < len(self._inputs):
-            if self._next not in self._told and (count := self._count(self._next)):
-                counts[self._next] = self._told[self._next] = count
+                    del self._reported[number]
+        while len(self._reported) < INPUTS_REPORTED_MAX and self._next < len(self._inputs):
+            if self._next not in self._reported and (count := self._count(self._next)):
+                counts[self._next] = self._reported[self._next] = count
                 new.append(self._next)
             self._next += 1
         if counts:
             self.serial += 1
-            self._tell(counts, new, None)
+            self._send(counts, new, None)
 
     def send_all(self) -> None:
-        self._tell(dict(self._told), self._told, self._access)
+        self._send(dict(self._reported), self._reported, self._access)
 
     def _count(self, number: int) -> int:
         return self._array.unfinished_in(self.tasks_of(number)) + self._extra[number]
 
-    def _tell(
+    def _send(
         self, counts: dict[int, int], new: Iterable[int], access: dict[str, str] | None
     ) -> None:
         inputs = tuple((number, self._inputs[number]) for number in new)
+        header = self._job.id, self._epoch, self.serial
         self._outbox.send_to_root(
-            messages.InputBacklog(
-                self._job.id, self._epoch, self.serial, (*counts.items(),), inputs, access
-            )
+            messages.InputBacklog(*header, (*counts.items(),), inputs, access)
         )
 
 
@@ -96,14 +94,17 @@ def upload_output(
     ended: TaskEnded,
     urgency: Callable[[], bool | None],
 ) -> Coroutine[TaskEnded]:
-    """How the attempt ended, all told. `urgency` gives None once nobody cares."""
-    reader = messages.Credentials(job.user, lease.service_class, access)
+    """Has a node upload a successful attempt's output, and returns the attempt's final outcome.
+
+    `urgency` returns None once the output is no longer needed.
+    """
+    credentials = messages.Credentials(job.user, lease.service_class, access)
     assert job.spec.output
     digits = len(str(job.spec.tasks - 1))
     target, heard_at = f"{job.spec.output.rstrip('/')}/{ended.task:0{digits}}", clock.now
     while (is_urgent := urgency()) is not None:
-        question = messages.UploadOutput(job.id, ended.attempt, reader, target, is_urgent)
-        match (yield Call(lease.address, question)):
+        request = messages.UploadOutput(job.id, ended.attempt, credentials, target, is_urgent)
+        match (yield Call(lease.address, request)):
             case Done():
                 return ended
             case Problem(text):
@@ -111,8 +112,6 @@ def upload_output(
             case None if clock.now - heard_at > member.policy.jobs.lost_after:
                 detail = f"node {lease.node} stopped answering before its output was written"
                 return ended._replace(outcome="lost", detail=detail)
-            case None:
-                pass
-            case _:
+            case reply if reply is not None:
                 heard_at = clock.now
     return ended._replace(outcome="killed")

@@ -1,37 +1,30 @@
-"""Which of a job's tasks wait, run or are done. Each takes one byte.
-
-Tasks that are to run together. They start together, or all start again.
-"""
+"""A master's bookkeeping of tasks: their states, the totals of their results, and gang starts."""
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from rackbank.scheduling.jobs.journal import (
-    AttemptRetried,
-    AttemptSuperseded,
-    TaskResult,
-    UpdatesReceived,
-    describe_outcome,
-)
-from rackbank.scheduling.jobs.messages import JobProgress
+from rackbank.scheduling.jobs import journal
+from rackbank.scheduling.jobs.journal import AttemptRetried, AttemptSuperseded, TaskResult
 from rackbank.scheduling.leases.client import LeaseClient, OwnedLease
 from rackbank.scheduling.leases.task_queue import TaskCommand, TaskEnded
 
 LOSSES_MAX = 10
-"""A task that has gone down with its node this often may well be the cause."""
+"""A task that has been lost with its node this often may be the cause, so it fails."""
 
 _WAITING, _ASSIGNED, _UPLOADING, _DONE = range(4)
 _FREE_RETRY_OUTCOMES = ("killed", "preempted", "withdrawn")
 
 
 class TaskArray:
+    """The state of each task of a job, in one byte: waiting, assigned, uploading or done."""
+
     def __init__(self, tasks: int, retries: int) -> None:
         self._states, self._retries = bytearray(tasks), retries
         self._counts = [tasks, 0, 0, 0]
         self._first_waiting = 0
-        self._setbacks: Counter[tuple[int, bool]] = Counter()
-        """Of tasks that aren't done, by whether they were lost or failed."""
+        self._failed_attempts: Counter[tuple[int, bool]] = Counter()
+        """For unfinished tasks, by the task and by whether the attempt was lost."""
         self.has_failure = False
 
     @property
@@ -40,7 +33,7 @@ class TaskArray:
 
     @property
     def uploading(self) -> int:
-        """Tasks that have succeeded, and whose outputs are being written back."""
+        """The number of tasks that have succeeded, and whose outputs are being uploaded."""
         return self._counts[_UPLOADING]
 
     @property
@@ -63,7 +56,7 @@ class TaskArray:
         return taken
 
     def take_among(self, tasks: range) -> list[int]:
-        """One, if any of them waits."""
+        """Assigns the first waiting task in the range, if there is one."""
         if (task := self._states.find(_WAITING, tasks.start, tasks.stop)) < 0:
             return []
         self._set(task, _ASSIGNED)
@@ -84,18 +77,15 @@ class TaskArray:
             self._first_waiting = min(self._first_waiting, task)
 
     def end_attempt(self, ended: TaskEnded) -> TaskResult | AttemptRetried | None:
-        """Applies the end of an attempt. None is for one that leaves no mark."""
+        """Applies the end of an attempt, and returns the item to journal, if any."""
         if not self.needs_result(ended.task) or ended.outcome == "withdrawn":
             self.requeue(ended.task)
             return None
         is_lost = ended.outcome == "lost"
         allowed = LOSSES_MAX if is_lost else self._retries
-        is_final = ended.succeeded or self._setbacks[ended.task, is_lost] >= allowed
-        item = (
-            TaskResult(ended)
-            if is_final and ended.outcome not in _FREE_RETRY_OUTCOMES
-            else AttemptRetried(ended)
-        )
+        is_final = ended.succeeded or self._failed_attempts[ended.task, is_lost] >= allowed
+        is_free = ended.outcome in _FREE_RETRY_OUTCOMES
+        item = TaskResult(ended) if is_final and not is_free else AttemptRetried(ended)
         self.apply(item)
         return item
 
@@ -104,11 +94,14 @@ class TaskArray:
         if isinstance(item, TaskResult):
             self._set(ended.task, _DONE)
             self.has_failure |= not ended.succeeded
-            if self._setbacks:
-                del self._setbacks[ended.task, True], self._setbacks[ended.task, False]
+            if self._failed_attempts:
+                del (
+                    self._failed_attempts[ended.task, True],
+                    self._failed_attempts[ended.task, False],
+                )
             return
         if ended.outcome not in _FREE_RETRY_OUTCOMES:
-            self._setbacks[ended.task, ended.outcome == "lost"] += 1
+            self._failed_attempts[ended.task, ended.outcome == "lost"] += 1
         self.requeue(ended.task)
 
     def _set(self, task: int, state: int) -> None:
@@ -117,9 +110,9 @@ class TaskArray:
         self._states[task] = state
 
 
-@dataclass(slots=True)
+@dataclass
 class ResultTotals:
-    """Of the results that are stored."""
+    """Totals over the committed results. The fields are those of `JobProgress`."""
 
     succeeded: int = 0
     failed: int = 0
@@ -127,8 +120,8 @@ class ResultTotals:
     peak_bytes: int = 0
     failure: str = ""
 
-    def add(self, heard: UpdatesReceived) -> None:
-        for item in heard.items:
+    def add(self, entry: journal.UpdatesReceived) -> None:
+        for item in entry.items:
             if isinstance(item, TaskResult | AttemptRetried | AttemptSuperseded):
                 self.cpu_s += item.ended.cpu_s
                 self.peak_bytes = max(self.peak_bytes, item.ended.peak_bytes)
@@ -136,37 +129,37 @@ class ResultTotals:
                 self.succeeded += 1
             elif isinstance(item, TaskResult):
                 self.failed += 1
-                text = f"task {item.ended.task} on {heard.node} {describe_outcome(item.ended)}"
+                outcome = journal.describe_outcome(item.ended)
+                text = f"task {item.ended.task} on {entry.node} {outcome}"
                 self.failure = self.failure or text[:1000]
-
-    def apply_to(self, progress: JobProgress) -> JobProgress:
-        return replace(progress, **{name: getattr(self, name) for name in self.__slots__})
 
 
 class Gang:
+    """Gang scheduling, for `--together`: all unfinished tasks start at once, or all start again."""
+
     def __init__(self, array: TaskArray, command: TaskCommand) -> None:
         self._array, self._command = array, command
         self.is_regrouping = False
-        """Then its tasks are killed and its leases given up, until it has none and asks anew."""
+        """While set, tasks are killed and leases released. Then the master asks afresh."""
 
     def start_or_regroup(
-        self, tenancy: LeaseClient, ready: Collection[OwnedLease], *, is_cancelled: bool
+        self, client: LeaseClient, ready: Collection[OwnedLease], *, is_cancelled: bool
     ) -> list[OwnedLease]:
-        """Starts all its tasks if each has a lease, and returns the slots that they are in."""
-        array, idle = self._array, [slot for slot in ready if not slot.orders]
-        is_whole = len(idle) == len(tenancy.leases) >= array.waiting
-        is_forming = not ready and len(tenancy.leases) >= array.waiting
-        if array.waiting and tenancy.leases and not (is_whole or is_forming):
+        """Starts all tasks if each has a lease, and returns the leases that were given one."""
+        array, idle = self._array, [owned for owned in ready if not owned.orders]
+        is_complete = len(idle) == len(client.leases) >= array.waiting
+        is_forming = not ready and len(client.leases) >= array.waiting
+        if array.waiting and client.leases and not (is_complete or is_forming):
             self.is_regrouping = True
         if self.is_regrouping:
-            for slot in [each for each in tenancy.leases.values() if each not in ready]:
-                tenancy.release(slot)
+            for owned in [each for each in client.leases.values() if each not in ready]:
+                client.release(owned)
             return []
-        if not (array.waiting and is_whole) or is_cancelled or array.has_failure:
+        if not (array.waiting and is_complete) or is_cancelled or array.has_failure:
             return []
-        nodes = ",".join(slot.lease.node for slot in idle).encode()
+        nodes = ",".join(owned.lease.node for owned in idle).encode()
         environment = self._command.environment | {b"RACKBANK_NODES": nodes}
         command = self._command._replace(environment=environment)
-        for slot in idle:
-            tenancy.run_tasks(slot, array.take(1), command)
+        for owned in idle:
+            client.run_tasks(owned, array.take(1), command)
         return idle

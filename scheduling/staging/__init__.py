@@ -1,1 +1,1 @@
-"""Gets each task's input onto its node, as Condor and SRM did together (Wright et al., 2005)."""
+"""Staging gets each task's input onto its node, as Condor and SRM did (Wright et al., 2005)."""

@@ -1,4 +1,4 @@
-"""What is in one node's cache, and what must go to make room. The driver keeps the files."""
+"""The index of one node's cache of task inputs. The driver keeps the files themselves."""
 
 from collections import Counter
 from collections.abc import Callable, Container
@@ -11,11 +11,13 @@ from rackbank.scheduling.limits import CACHED_FILES_MAX
 @serialized_as(fingerprint="stamp")
 @dataclass(frozen=True, slots=True)
 class CachedFile:
+    """A copy of one input in a node's cache."""
+
     name: str
-    """Of its file. It is never used again, so a late removal can't hit a later copy."""
+    """The file's name on disk. It is never reused, so a late removal can't hit a newer copy."""
     key: str
     path: str
-    """As the data location service lists it."""
+    """The path under which the data location service lists the copy."""
     offset: int
     length: int
     fingerprint: str
@@ -23,22 +25,22 @@ class CachedFile:
 
 
 class FileCache:
+    """An LRU cache that evicts files that no job wants first, and never evicts a pinned file."""
+
     def __init__(self, size: int, remove: Callable[[CachedFile], None]) -> None:
         self.size, self._remove = size, remove
         self.files: dict[str, CachedFile] = {}
-        """By key, the longest unused first."""
+        """By cache key, least recently used first."""
         self._used_at: dict[str, float] = {}
         self._pins: Counter[CachedFile] = Counter()
         self.used_bytes = 0
-        """By copies, by those on their way, and by dropped ones that are still pinned."""
+        """Includes reservations, and dropped files that are still pinned."""
         self.revision = 0
 
     def make_room(self, length: int, wanted: Container[str], *, may_evict_wanted: bool) -> bool:
-        """Sets that much aside, for `add` or `cancel_reservation`. It evicts nothing if that is in vain."""
-        short, surplus = (
-            self.used_bytes + length - self.size,
-            len(self.files) + 1 - CACHED_FILES_MAX,
-        )
+        """Reserves space for `add` or `cancel_reservation`. On failure, evicts nothing."""
+        short = self.used_bytes + length - self.size
+        surplus = len(self.files) + 1 - CACHED_FILES_MAX
         victims = []
         if short > 0 or surplus > 0:
             unpinned = (copy for copy in self.files.values() if copy not in self._pins)
@@ -63,7 +65,7 @@ class FileCache:
         self.revision += 1
 
     def drop(self, copy: CachedFile) -> None:
-        """Nobody is given it from now on. Those who have it keep it."""
+        """Removes a copy from the index. Its file stays until the last pin is released."""
         if self.files.get(copy.key) is copy:
             del self.files[copy.key], self._used_at[copy.key]
             self.revision += 1

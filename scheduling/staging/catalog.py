@@ -1,4 +1,4 @@
-"""The root's picture of the files that jobs want: who has each, and who is getting it."""
+"""The root's view of the files that jobs want: which caches have each, and which are getting it."""
 
 import math
 import random
@@ -13,7 +13,7 @@ from rackbank.scheduling.staging.inputs import TaskInput
 from rackbank.topology.location import common_depth, domains
 
 UNCONFIRMED_HEARTBEATS = 3
-"""What a cache hasn't confirmed for this long is taken to be untrue."""
+"""An assumption about a cache expires if the cache hasn't confirmed it in this time."""
 BACKOFF_HEARTBEATS = 30
 REMEMBERED_MAX = 100_000
 THROTTLE_S_MAX = 10.0
@@ -22,23 +22,26 @@ _PEERS_MAX = 8
 
 @dataclass(slots=True, eq=False)
 class CatalogEntry:
+    """One wanted file. `copies` and `incoming` map node names to the time at which they expire."""
+
     key: str
     input: TaskInput
     credentials: messages.Credentials
     popularity: int = 0
-    """How many unfinished tasks read it."""
+    """The number of unfinished tasks that read the file."""
     references: int = 0
-    """How many inputs of jobs stand for it."""
+    """The number of job inputs that refer to the file."""
     copies: dict[str, float] = field(default_factory=dict)
-    """By node: until when it is only assumed, or infinity once it is advertised."""
+    """A copy that the node has reported never expires."""
     incoming: dict[str, float] = field(default_factory=dict)
-    """By node, until when that is believed."""
     backoff_until: float = -math.inf
-    """After it couldn't be staged. Meanwhile tasks try for themselves, and so learn why."""
+    """Set after staging fails. Meanwhile tasks fetch the file themselves, and so learn why."""
     expedited_at: float = -math.inf
 
 
 class FileCatalog:
+    """Tracks the wanted files from caches' reports, and tells nodes where to fetch each from."""
+
     def __init__(
         self,
         clock: SchedulerClock,
@@ -51,24 +54,24 @@ class FileCatalog:
         self._pool = pool
         self.files: dict[str, CatalogEntry] = {}
         self.remote_reads: dict[str, tuple[str, float]] = {}
-        """By key: the node that has a turn at the archive, and until when that is believed."""
-        self._adverts: dict[str, messages.CacheReport] = {}
-        self._once_on: dict[str, tuple[str, ...]] = {}
-        """Where files were when they were last wanted."""
+        """By cache key: the node that may read the file from remote storage, and until when."""
+        self._reports: dict[str, messages.CacheReport] = {}
+        self._last_seen_on: dict[str, tuple[str, ...]] = {}
+        """The nodes that had each file when it was last wanted."""
         self._to_ask: dict[str, list[str]] = {}
         self._began_at = clock.now
 
-    def acquire(self, given: TaskInput, reader: messages.Credentials) -> CatalogEntry:
-        key = messages.cache_key(given, reader.user.uid)
+    def acquire(self, task_input: TaskInput, credentials: messages.Credentials) -> CatalogEntry:
+        key = messages.cache_key(task_input, credentials.user.uid)
         if (file := self.files.get(key)) is None:
-            file = self.files[key] = CatalogEntry(key, given, reader)
-            if self._is_new():
-                file.copies = {n: math.inf for n, a in self._adverts.items() if key in a.files}
-        for name in (*given.cached_on, *self._once_on.pop(key, ())):
+            file = self.files[key] = CatalogEntry(key, task_input, credentials)
+            if self._is_warming_up():
+                file.copies = {n: math.inf for n, a in self._reports.items() if key in a.files}
+        for name in (*task_input.cached_on, *self._last_seen_on.pop(key, ())):
             if name in self._pool.nodes and name not in file.copies:
-                file.copies[name] = self._believed_until()
+                file.copies[name] = self._expiry()
                 self._to_ask.setdefault(name, []).append(key)
-                self._outbox.defer(self._ask)
+                self._outbox.defer(self._ask_caches)
         file.references += 1
         return file
 
@@ -79,60 +82,60 @@ class FileCatalog:
             self._remember(file.key, file.copies)
 
     def nodes_with(self, file: CatalogEntry) -> tuple[str, ...]:
-        """The live nodes that have it, at home or in their caches."""
+        """The live nodes that have the file, on their own disks or in their caches."""
         nodes = self._pool.nodes
         names = (*file.input.homes, *file.copies) if file.copies else file.input.homes
         return tuple(name for name in names if name in nodes and not nodes[name].is_silent)
 
-    def expect(self, file: CatalogEntry, node: PoolNode, *, from_archive: bool) -> None:
-        file.incoming[node.name] = self._believed_until()
-        if from_archive:
-            self.remote_reads[file.key] = node.name, self._believed_until()
+    def expect(self, file: CatalogEntry, node: PoolNode, *, is_remote: bool) -> None:
+        file.incoming[node.name] = self._expiry()
+        if is_remote:
+            self.remote_reads[file.key] = node.name, self._expiry()
 
-    def on_cache_report(self, address: str, advert: messages.CacheReport) -> None:
-        name, files, now = advert.node, self.files, self._clock.now
-        earlier, self._adverts[name] = self._adverts.get(name, messages.CacheReport(name)), advert
-        gone = {*earlier.files} - {*advert.files} | {*advert.missing}
-        over = {*earlier.incoming} - {*advert.incoming} | {*advert.failed, *advert.files}
+    def on_cache_report(self, address: str, report: messages.CacheReport) -> None:
+        name, files, now = report.node, self.files, self._clock.now
+        earlier, self._reports[name] = self._reports.get(name, messages.CacheReport(name)), report
+        gone = {*earlier.files} - {*report.files} | {*report.missing}
+        ended = {*earlier.incoming} - {*report.incoming} | {*report.failed, *report.files}
         for key in gone & files.keys():
             files[key].copies.pop(name, None)
-        for key in over:
+        for key in ended:
             if file := files.get(key):
                 file.incoming.pop(name, None)
-                if key in advert.failed:
+                if key in report.failed:
                     file.backoff_until = now + BACKOFF_HEARTBEATS * self._clock.heartbeat_s
             if self.remote_reads.get(key, ("",))[0] == name:
                 del self.remote_reads[key]
-        for key in filter(files.__contains__, advert.files):
+        for key in filter(files.__contains__, report.files):
             files[key].copies[name] = math.inf
-        for key in {*advert.incoming} - {*advert.files}:
+        for key in {*report.incoming} - {*report.files}:
             if key in files:
-                files[key].incoming[name] = self._believed_until()
-            if key in advert.from_remote_storage or self.remote_reads.get(key, ("",))[0] == name:
-                self.remote_reads[key] = name, self._believed_until()
-        unwanted = tuple(key for key in (*advert.files, *advert.incoming) if key not in files)
-        if unwanted and not self._is_new():
-            for key in {*unwanted} & {*advert.files}:
+                files[key].incoming[name] = self._expiry()
+            if key in report.from_remote_storage or self.remote_reads.get(key, ("",))[0] == name:
+                self.remote_reads[key] = name, self._expiry()
+        unwanted = tuple(key for key in (*report.files, *report.incoming) if key not in files)
+        if unwanted and not self._is_warming_up():
+            for key in {*unwanted} & {*report.files}:
                 self._remember(key, [name])
             self._outbox.send(address, messages.WantedFiles(unwanted=unwanted))
 
-    def find_sources(self, route: messages.FindFileSource) -> messages.FileSources | RetryLater:
-        """The nearest peers; or else a turn at the archive, for one node at a time."""
-        nodes, file = self._pool.nodes, self.files.get(route.key)
-        if route.node not in nodes or (self._is_new() and not file):
+    def find_sources(self, request: messages.FindFileSource) -> messages.FileSources | RetryLater:
+        """The nearest peers with the file. Without any, one node at a time reads remote storage."""
+        nodes, file = self._pool.nodes, self.files.get(request.key)
+        if request.node not in nodes or (self._is_warming_up() and not file):
             return RetryLater()
-        names = (*route.homes, *(file.copies if file and not route.only_homes else ()))
-        peers = [nodes[n] for n in names if n in nodes and n not in (route.node, *route.tried)]
-        if peers := self._by_nearness(nodes[route.node], peers)[:_PEERS_MAX]:
-            is_far = peers[0].location != nodes[route.node].location
-            if is_far and route.awaited_bytes:
-                self._clear_uplink(nodes[route.node], route.awaited_bytes)
-            return messages.FileSources({peer.name: peer.address for peer in peers}, is_far)
-        if not route.homes:
-            reader, _ = self.remote_reads.get(route.key, (None, 0))
-            if reader != route.node and (reader or not self.can_read_remote()):
+        names = (*request.homes, *(file.copies if file and not request.only_homes else ()))
+        peers = [nodes[n] for n in names if n in nodes and n not in (request.node, *request.tried)]
+        if peers := self._by_nearness(nodes[request.node], peers)[:_PEERS_MAX]:
+            is_off_rack = peers[0].location != nodes[request.node].location
+            if is_off_rack and request.awaited_bytes:
+                self._throttle_neighbours(nodes[request.node], request.awaited_bytes)
+            return messages.FileSources({peer.name: peer.address for peer in peers}, is_off_rack)
+        if not request.homes:
+            reader, _ = self.remote_reads.get(request.key, (None, 0))
+            if reader != request.node and (reader or not self.can_read_remote()):
                 return RetryLater()
-            self.remote_reads[route.key] = route.node, self._believed_until()
+            self.remote_reads[request.key] = request.node, self._expiry()
         return messages.FileSources()
 
     def can_read_remote(self) -> bool:
@@ -147,19 +150,16 @@ class FileCatalog:
                     for name in [name for name, until in places.items() if until <= now]:
                         del places[name]
 
-    def _clear_uplink(self, asker: PoolNode, length: int) -> None:
-        """Its neighbours share that with it, and can't see it fill."""
+    def _throttle_neighbours(self, asker: PoolNode, length: int) -> None:
+        """The asker's rack shares one uplink, and the other nodes can't see it fill."""
         seconds = min(8 * length / self._member.policy.jobs.core_rate, THROTTLE_S_MAX)
         for node in self._pool.in_place(asker.location):
-            if (
-                node is not asker
-                and node.name in self._adverts
-                and self._adverts[node.name].incoming
-            ):
+            report = self._reports.get(node.name)
+            if node is not asker and report and report.incoming:
                 self._outbox.send(node.address, messages.ThrottleUplink(seconds))
 
     def _by_nearness(self, asker: PoolNode, peers: Iterable[PoolNode]) -> list[PoolNode]:
-        """Of equals, the cheapest, and then any, so that one copy doesn't serve all."""
+        """Ties go to the cheapest node, then at random, so that one copy doesn't serve everyone."""
 
         def distance(peer: PoolNode) -> tuple[int, float, float]:
             hops = len(domains(peer.location)) - 2 * common_depth(asker.location, peer.location)
@@ -168,22 +168,20 @@ class FileCatalog:
         return sorted((peer for peer in peers if not peer.is_silent), key=distance)
 
     def _remember(self, key: str, names: Iterable[str]) -> None:
-        if known := tuple(dict.fromkeys((*self._once_on.pop(key, ()), *names))):
-            self._once_on[key] = known
-        if len(self._once_on) > 2 * REMEMBERED_MAX:
-            self._once_on = dict(list(self._once_on.items())[-REMEMBERED_MAX:])
+        if known := tuple(dict.fromkeys((*self._last_seen_on.pop(key, ()), *names))):
+            self._last_seen_on[key] = known
+        if len(self._last_seen_on) > 2 * REMEMBERED_MAX:
+            self._last_seen_on = dict(list(self._last_seen_on.items())[-REMEMBERED_MAX:])
 
-    def _ask(self) -> None:
+    def _ask_caches(self) -> None:
         to_ask, self._to_ask = self._to_ask, {}
         for name, keys in to_ask.items():
-            address = self._pool.nodes[name].address
-            self._outbox.send(address, messages.WantedFiles(tuple(keys)))
+            self._outbox.send(self._pool.nodes[name].address, messages.WantedFiles(tuple(keys)))
 
-    def _believed_until(self) -> float:
+    def _expiry(self) -> float:
         return self._clock.now + UNCONFIRMED_HEARTBEATS * self._clock.heartbeat_s
 
-    def _is_new(self) -> bool:
-        """Whether masters may have yet to say what they want."""
-        return (
-            self._clock.now - self._began_at < 2 * UNCONFIRMED_HEARTBEATS * self._clock.heartbeat_s
-        )
+    def _is_warming_up(self) -> bool:
+        """Whether this root is so new that masters may not have reported their inputs yet."""
+        clock = self._clock
+        return clock.now - self._began_at < 2 * UNCONFIRMED_HEARTBEATS * clock.heartbeat_s

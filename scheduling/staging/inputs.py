@@ -1,35 +1,35 @@
-"""What a task reads. Runners and clients handle these too, so this imports next to nothing."""
+"""Describes what a task reads. Runners and clients use these types, so this imports very little."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 UNVERSIONED = "once:"
-"""Starts the version of a URL whose server tells of no changes. A copy serves only its own job."""
+"""Starts the version of a URL whose server gives none. A copy then serves only its own job."""
 _ACCESS_PREFIXES = ("AWS_", "AZURE_", "FSSPEC_", "GCSFS_", "GOOGLE_", "HADOOP_", "KRB5", "SSL_")
 _ACCESS_NAMES = ("HOME", "USER", "RACKBANK_HDFS_TOKEN")
 _ACCESS_BYTES_MAX = 64 << 10
 
 
 class TaskInput(NamedTuple):
-    """A file, or one block of it."""
+    """A file, or one block of a file, that tasks read."""
 
     source: str
     """An absolute path, or a URL."""
     length: int = 0
     version: str = ""
-    """As it was at submission, where that could be seen."""
+    """The file's version at submission, if it could be seen then."""
     offset: int | None = None
     """None for a whole file."""
     homes: tuple[str, ...] = ()
-    """The hosts whose own disks have it."""
+    """The hosts that have the file on their own disks."""
     is_registered: bool = False
-    """Whether only its homes can open it."""
+    """Whether only the homes can open the file."""
     cached_on: tuple[str, ...] = ()
-    """At submission."""
+    """The nodes that had a cached copy at submission."""
 
     @property
     def redacted(self) -> str:
-        """Without the parts of a URL that may be secret."""
+        """The source, without the parts of a URL that may be secret."""
         if not is_url(self.source):
             return self.source
         scheme, _, rest = self.source.partition("://")
@@ -38,7 +38,7 @@ class TaskInput(NamedTuple):
 
 
 class StagingRequest(NamedTuple):
-    """What the node must see to before a task may start."""
+    """What the node must prepare before a task may start."""
 
     input: TaskInput | None
     access: dict[str, str]
@@ -46,12 +46,12 @@ class StagingRequest(NamedTuple):
 
 
 class StagingResult(NamedTuple):
-    """The node's answer to a `StagingRequest`."""
+    """The node's answer to a `StagingRequest`: the task's extra environment, or a fault."""
 
     variables: dict[str, str]
     fault: str = ""
     is_nodes_fault: bool = False
-    """Then the task is lost, and so tried elsewhere."""
+    """If set, the attempt counts as lost, and the task is tried on another node."""
 
 
 def is_url(source: str) -> bool:
@@ -59,7 +59,7 @@ def is_url(source: str) -> bool:
 
 
 def access_variables(environment: Mapping[bytes, bytes]) -> dict[str, str]:
-    """The variables that say how to reach an archive, and as whom."""
+    """The environment variables that say how to reach remote storage, and as whom."""
     access, room = {}, _ACCESS_BYTES_MAX
     for raw_name, value in environment.items():
         name = raw_name.decode(errors="replace")
@@ -71,5 +71,5 @@ def access_variables(environment: Mapping[bytes, bytes]) -> dict[str, str]:
 
 
 def location_path(source: str) -> str:
-    """The path under which the data location service lists its cached copies."""
+    """The path under which the data location service lists a source's cached copies."""
     return "/" + TaskInput(source).redacted.replace("://", "/", 1) if is_url(source) else source

@@ -1,6 +1,6 @@
-"""What staging asks of the driver. Each chore ends in the outcome that it names, or in a `IoFailure`.
+"""The I/O that staging asks of its driver, and the results. Any request may give `IoFailure`.
 
-A source is only ever opened by a process of the reader's own user.
+A source is only ever opened by a process of the user in the credentials.
 """
 
 from dataclasses import dataclass
@@ -11,25 +11,29 @@ from rackbank.scheduling.staging.messages import Credentials
 
 @dataclass(frozen=True, slots=True)
 class IoFailure:
+    """The result of a staging or VM request that failed."""
+
     text: str
     is_permanent: bool = False
-    """Whether trying again is pointless."""
+    """Whether a retry is pointless."""
     is_node_fault: bool = False
-    """Whether another node may well do better."""
+    """Whether another node might succeed."""
 
 
 @dataclass(frozen=True, slots=True)
 class SourceStat:
+    """The result of `StatSource`."""
+
     length: int
     version: str
-    """The same for all true copies of it."""
+    """The same for all true copies of the file."""
     fingerprint: str
-    """It differs after any change, even one that hides its tracks."""
+    """Differs after any change, even one that restores the modification time."""
 
 
 @dataclass(frozen=True, slots=True)
 class StatSource:
-    """Ends in `SourceStat`."""
+    """Opens a source as the user, and returns its `SourceStat`."""
 
     credentials: Credentials
     source: str
@@ -38,34 +42,37 @@ class StatSource:
 
 @dataclass(frozen=True, slots=True)
 class FromSource:
+    """A file to read from its source. The read fails if the fingerprint differs before or after."""
+
     credentials: Credentials
     source: str
     start: int
     fingerprint: str
-    """If it has any other, before or after, the chore fails."""
 
 
 @dataclass(frozen=True, slots=True)
 class FromPeer:
+    """A file to read from another node."""
+
     address: str
     checksum: int | None
 
 
 @dataclass(frozen=True, slots=True)
 class Download:
-    """Ends in the `CachedFile`, with its checksum. Until it is whole, it is under no name."""
+    """Returns the `CachedFile` with its checksum. The file has no name until it is complete."""
 
     token: str
     copy: CachedFile
     origin: FromSource | FromPeer
     rate: float
     timeout_s: float
-    """For each piece."""
+    """For each chunk."""
 
 
 @dataclass(frozen=True, slots=True)
 class SendToPeer:
-    """Ends in True, once the peer that fetches with this token has been sent all."""
+    """Returns True once the whole file has gone to the peer that connects with the token."""
 
     token: str
     origin: FromSource | CachedFile
@@ -76,7 +83,7 @@ class SendToPeer:
 
 @dataclass(frozen=True, slots=True)
 class Upload:
-    """Ends in True. The target appears whole or not at all."""
+    """Uploads a task folder's output, and returns True. The target appears whole or not at all."""
 
     token: str
     credentials: Credentials
@@ -88,14 +95,15 @@ class Upload:
 
 @dataclass(frozen=True, slots=True)
 class TaskPaths:
+    """The paths of an attempt's input and output, which only its user can follow."""
+
     input: str
     output: str
-    """Both are paths, which only the user can follow."""
 
 
 @dataclass(frozen=True, slots=True)
 class CreateTaskFolder:
-    """Ends in `TaskPaths`. A fault that is neither lasting nor the node's is of a corrupt copy."""
+    """Returns `TaskPaths`. A failure with neither flag set means that the copy is corrupt."""
 
     credentials: Credentials
     folder: str
@@ -106,6 +114,8 @@ class CreateTaskFolder:
 
 @dataclass(frozen=True, slots=True)
 class CleanTaskFolder:
+    """Removes an attempt's input, and optionally its output."""
+
     uid: int
     folder: str
     remove_output: bool
@@ -113,22 +123,19 @@ class CleanTaskFolder:
 
 @dataclass(frozen=True, slots=True)
 class RemoveCachedFile:
+    """Deletes a file from the cache's folder."""
+
     copy: CachedFile
 
 
 @dataclass(frozen=True, slots=True)
 class SetTransferRate:
+    """Limits a running transfer, in bytes a second. A rate of 0 cancels the transfer."""
+
     token: str
     rate: float
-    """Bytes a second. At 0 the transfer is given up."""
 
 
 TransferIo = Download | SendToPeer | Upload
-StagingIo = (
-    StatSource
-    | TransferIo
-    | CreateTaskFolder
-    | CleanTaskFolder
-    | RemoveCachedFile
-    | SetTransferRate
-)
+_FolderIo = CreateTaskFolder | CleanTaskFolder | RemoveCachedFile
+StagingIo = StatSource | TransferIo | SetTransferRate | _FolderIo

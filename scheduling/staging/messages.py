@@ -1,4 +1,4 @@
-"""About tasks' inputs and outputs: between masters, the root, and nodes' caches."""
+"""The messages about task inputs and outputs, between masters, the root and nodes' caches."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -16,30 +16,36 @@ CacheKey = Annotated[str, Field(pattern=r"^[0-9a-f]{24}$")]
 PathOrUrl = Annotated[str, Field(pattern=r"^(/|[a-z][a-z0-9+.-]*://)[^\x00]*$", max_length=8192)]
 
 
-def _validate_input(given: TaskInput) -> TaskInput:
-    is_named = given.source.startswith("/") or "://" in given.source
-    numbers = given.length, given.offset or 0
-    is_short = len(given.source) <= 2 * PATH_BYTES_MAX and len(given.version) <= 1000
+def _validate_input(task_input: TaskInput) -> TaskInput:
+    is_named = task_input.source.startswith("/") or "://" in task_input.source
+    numbers = task_input.length, task_input.offset or 0
+    is_short = len(task_input.source) <= 2 * PATH_BYTES_MAX and len(task_input.version) <= 1000
     if not (is_named and is_short and 0 <= min(numbers) <= max(numbers) < 2**62):
         raise ValueError("not an input")
-    if "\0" in given.source or (given.is_registered and is_url(given.source)):
+    if "\0" in task_input.source or (task_input.is_registered and is_url(task_input.source)):
         raise ValueError("not an input")
-    return given
+    return task_input
 
 
 ValidInput = Annotated[TaskInput, AfterValidator(_validate_input)]
 
 
-def cache_key(given: TaskInput, uid: int) -> str:
-    """What a URL gives depends on who asks, and how. So users share only the copies of paths."""
-    identity = given.source, given.offset, given.length, given.version, given.is_registered
-    scope = uid if is_url(given.source) else None
+def cache_key(task_input: TaskInput, uid: int) -> str:
+    """Identifies an input in caches. A URL's content may depend on who asks, so it is per user."""
+    identity = (
+        task_input.source,
+        task_input.offset,
+        task_input.length,
+        task_input.version,
+        task_input.is_registered,
+    )
+    scope = uid if is_url(task_input.source) else None
     return hashlib.blake2b(repr((identity, scope)).encode(), digest_size=12).hexdigest()
 
 
 @dataclass(frozen=True, slots=True)
 class Credentials:
-    """On whose behalf a source is opened."""
+    """The user on whose behalf a source is opened. `access` has their storage variables."""
 
     user: User
     service_class: ClassName
@@ -49,28 +55,28 @@ class Credentials:
 @serialized_as("Backlog")
 @dataclass(frozen=True, slots=True)
 class InputBacklog:
-    """From a master to the root: its unfinished inputs, or what has changed since the last."""
+    """Tells the root a job's unfinished inputs: all of them, or the changes since the last."""
 
     owner: Id
     epoch: Count
     serial: Count
     counts: tuple[tuple[Count, Count], ...]
-    """Each an input's number, and how many leases it can use, those that it has included."""
+    """Each input's number, and how many leases it can use, including those that it has."""
     inputs: tuple[tuple[Count, ValidInput], ...] = ()
     access: dict[str, str] | None = None
-    """Given only with the whole."""
+    """Set only in a message that lists all inputs."""
 
 
 @serialized_as("Advert", incoming="coming", from_remote_storage="from_archive", missing="lacking")
 @dataclass(frozen=True, slots=True)
 class CacheReport:
-    """From a cache to the root. It names only files that some job wants."""
+    """Tells the root which of the wanted files a node's cache has, is getting, or lacks."""
 
     node: Name
     files: tuple[CacheKey, ...] = ()
     incoming: tuple[CacheKey, ...] = ()
     from_remote_storage: tuple[CacheKey, ...] = ()
-    """Among those that are coming."""
+    """A subset of `incoming`."""
     missing: tuple[CacheKey, ...] = ()
     failed: tuple[CacheKey, ...] = ()
 
@@ -78,7 +84,7 @@ class CacheReport:
 @serialized_as("Interest")
 @dataclass(frozen=True, slots=True)
 class WantedFiles:
-    """From the root to a cache."""
+    """Tells a cache which files some job wants, and which no job wants any more."""
 
     wanted: tuple[CacheKey, ...] = ()
     unwanted: tuple[CacheKey, ...] = ()
@@ -87,14 +93,14 @@ class WantedFiles:
 @serialized_as("Stage", credentials="reader")
 @dataclass(frozen=True, slots=True)
 class StageFile:
-    """From the root to a cache: get this. Said again, it may raise the bid."""
+    """Tells a cache to fetch a file ahead of its tasks. A repeat may raise the bid."""
 
     input: ValidInput
     credentials: Credentials
     bid: float
 
 
-# What follows is asked and answered.
+# The rest are requests and their replies.
 
 
 @serialized_as("Route")
@@ -105,26 +111,27 @@ class FindFileSource:
     node: Name
     key: CacheKey
     homes: tuple[str, ...] = ()
-    """Of one that is registered."""
+    """Set for a registered file."""
     tried: tuple[Name, ...] = ()
     only_homes: bool = False
     awaited_bytes: Count = 0
-    """Its length, if a task is waiting for it."""
+    """The file's length, if a task is waiting for it."""
 
 
 @serialized_as("Directions", is_off_rack="is_far")
 @dataclass(frozen=True, slots=True)
 class FileSources:
+    """The peers that have a file, nearest first. With none, the asker may read remote storage."""
+
     peers: dict[Name, Address] = field(default_factory=dict)
-    """The nearest first. With none, the asker has its turn at the archive."""
     is_off_rack: bool = False
-    """Whether even that is in another rack."""
+    """Whether even the nearest peer is in another rack."""
 
 
 @serialized_as("MakeWay")
 @dataclass(frozen=True, slots=True)
 class ThrottleUplink:
-    """From the root: for about this long, a task waits for a file from beyond the node's rack."""
+    """Tells a node to slow its off-rack downloads, as a task in its rack awaits one."""
 
     seconds: Annotated[float, Field(ge=0, le=3600)]
 
@@ -132,7 +139,7 @@ class ThrottleUplink:
 @serialized_as("Vouch", credentials="reader")
 @dataclass(frozen=True, slots=True)
 class CheckAccess:
-    """Asks a registered file's home whether a user may read it, and how it stands."""
+    """Asks a registered file's home whether a user may read the file."""
 
     input: ValidInput
     credentials: Credentials
@@ -141,15 +148,19 @@ class CheckAccess:
 @serialized_as("Sighting", fingerprint="stamp")
 @dataclass(frozen=True, slots=True)
 class AccessGranted:
+    """The reply to `CheckAccess`. The fingerprint differs after any change to the file."""
+
     length: Count
     fingerprint: str
-    """It differs after any change to the source."""
 
 
 @serialized_as("Borrow", credentials="reader", fingerprint="stamp")
 @dataclass(frozen=True, slots=True)
 class FetchFile:
-    """Asks a peer to send a file to whoever calls with the token."""
+    """Asks a peer to send a file to whoever connects with the token.
+
+    A repeat only raises the bid.
+    """
 
     token: Id
     input: ValidInput
@@ -157,22 +168,22 @@ class FetchFile:
     fingerprint: str
     bid: float
     is_repeat: bool = False
-    """Then it only raises the bid."""
 
 
 @serialized_as("Loan", fingerprint="stamp")
 @dataclass(frozen=True, slots=True)
 class FileInfo:
+    """The reply to `FetchFile`. A cached copy has the checksum from when it left its source."""
+
     length: Count
     fingerprint: str
     checksum: Count | None = None
-    """Of a cached copy, as it was when it came from its source."""
 
 
 @serialized_as("Deliver", credentials="reader")
 @dataclass(frozen=True, slots=True)
 class UploadOutput:
-    """Asks a node to write an attempt's output back. It is repeated until that is done."""
+    """Asks a node to upload an attempt's output. The master repeats it until that is done."""
 
     job: Id
     attempt: Count

@@ -1,13 +1,12 @@
-"""A node's part in staging: it supplies its own tasks, lends to peers, and writes outputs back."""
+"""A node's part in staging: prepares tasks' files, sends files to peers, and uploads outputs."""
 
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import assert_never
 from urllib.parse import unquote
 
-from rackbank.common.rpc import Coroutine, Problem, Signal
+from rackbank.common.rpc import Coroutine, HandlerTable, Problem, Signal
 from rackbank.hierarchy.events import InventoryChanged
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling.access import AccessControl
@@ -20,40 +19,45 @@ from rackbank.scheduling.links import PeerReply, StagerRequest
 from rackbank.scheduling.rpc import SchedulerRpc, Wait, new_id
 from rackbank.scheduling.staging import io_requests, messages
 from rackbank.scheduling.staging.cache import CachedFile, FileCache
-from rackbank.scheduling.staging.fetcher import FAILURES_MAX, CheckedInput, Fetcher, check_at_home
+from rackbank.scheduling.staging.fetcher import FAILURES_MAX, CheckedInput, Fetcher
 from rackbank.scheduling.staging.inputs import StagingRequest, StagingResult, TaskInput
-from rackbank.scheduling.staging.io_requests import IoFailure
+from rackbank.scheduling.staging.io_requests import CleanTaskFolder, IoFailure, TaskPaths
+from rackbank.scheduling.staging.messages import Credentials, FetchFile, UploadOutput
 from rackbank.scheduling.staging.prices import URGENT, write_back_bid
 from rackbank.scheduling.staging.transfers import Transfer, TransferThrottle
 from rackbank.topology.blocks.inventory import CACHED, LocalBlock
 
 UNCLAIMED_S = 300.0
-"""How long an attempt's output is kept for its master to ask for."""
+"""How long an attempt's output is kept while no master asks for its upload."""
 _CORRUPTIONS_MAX = 2
 
 
 @dataclass(slots=True, eq=False)
 class _TaskFolder:
-    """What one attempt has been given."""
+    """One attempt's folder, which holds its input and output. `copy` is pinned in the cache."""
 
     name: str
     uid: int
     has_output: bool
     key: str | None
-    supplies: StagingResult | None = None
+    result: StagingResult | None = None
     copy: CachedFile | None = None
     is_over: bool = False
 
 
 @dataclass(slots=True, eq=False)
 class _OutputUpload:
-    haul: Transfer
+    """The upload of one attempt's output, and its reply once it has ended."""
+
+    transfer: Transfer
     began_at: float
     reply: Done | Problem | None = None
     done: Signal = field(default_factory=Signal)
 
 
 class Stager:
+    """Owns a node's cache, transfers and task folders, and answers the requests about them."""
+
     def __init__(
         self,
         clock: SchedulerClock,
@@ -73,232 +77,228 @@ class Stager:
         self.fetcher = Fetcher(
             clock, outbox, member, permissions, rng, rpc, self.cache, self.throttle
         )
-        self._handouts: dict[str, dict[int, _TaskFolder]] = {}
-        """By lease and attempt."""
-        self._loans: dict[str, Transfer] = {}
-        self._deliveries: dict[str, _OutputUpload] = {}
+        self._folders: dict[str, dict[int, _TaskFolder]] = {}
+        """By lease, then by attempt."""
+        self._sending: dict[str, Transfer] = {}
+        self._uploads: dict[str, _OutputUpload] = {}
         self._unclaimed: dict[tuple[int, str], float] = {}
-        """Outputs, each with when it was last of interest."""
-        self._listed = 0
+        """When each kept output was last asked for, by user and folder name."""
+        self._listed_revision = 0
+        self._handlers = HandlerTable[PeerReply](
+            StagerRequest,
+            {
+                messages.CheckAccess: self._on_check_request,
+                FetchFile: self._on_fetch_request,
+                UploadOutput: self._on_upload_request,
+            },
+        )
 
-    def recover(self, copies: Iterable[CachedFile], handouts: Iterable[tuple[int, str]]) -> None:
+    def recover(self, copies: Iterable[CachedFile], folders: Iterable[tuple[int, str]]) -> None:
         for copy in copies:
             self.cache.used_bytes += copy.length
             self.cache.add(copy, self._clock.now)
-        self.cache.make_room(0, (), may_evict_wanted=True)  # It may have been made smaller.
-        self._unclaimed = dict.fromkeys(handouts, self._clock.now)
+        self.cache.make_room(0, (), may_evict_wanted=True)  # The cache may have been shrunk.
+        self._unclaimed = dict.fromkeys(folders, self._clock.now)
 
     def tick(self) -> None:
         cache = self.cache
         cache.expire(self._clock.now - self._member.policy.jobs.cache_lifetime, self.fetcher.wanted)
         self.fetcher.tick()
-        if self._listed != cache.revision:
-            self._listed = cache.revision
-            held = tuple(
-                LocalBlock(c.path, c.offset, c.length, CACHED) for c in cache.files.values()
-            )
-            self._outbox.emit(InventoryChanged(cached=held))
+        if self._listed_revision != cache.revision:
+            self._listed_revision = cache.revision
+            blocks = (LocalBlock(c.path, c.offset, c.length, CACHED) for c in cache.files.values())
+            self._outbox.emit(InventoryChanged(cached=tuple(blocks)))
         for (uid, name), since in list(self._unclaimed.items()):
             if self._clock.now - since > UNCLAIMED_S:
                 del self._unclaimed[uid, name]
-                if delivery := self._deliveries.pop(name, None):
-                    self.throttle.abandon(delivery.haul)
-                self._rpc.submit(io_requests.CleanTaskFolder(uid, name, remove_output=True))
+                if upload := self._uploads.pop(name, None):
+                    self.throttle.abandon(upload.transfer)
+                self._rpc.submit(CleanTaskFolder(uid, name, remove_output=True))
 
-    def on_orders(self, booking: CreateLease, orders: Iterable[TaskOrder]) -> None:
-        """All that are open in a lease. They are repeated, so a restarted agent learns of them."""
-        lease = booking.lease
-        earlier, current = self._handouts.pop(lease.id, {}), {}
+    def on_orders(self, grant: CreateLease, orders: Iterable[TaskOrder]) -> None:
+        """Takes all of a lease's open orders. They are repeated, so a restarted agent sees them."""
+        lease = grant.lease
+        earlier, current = self._folders.pop(lease.id, {}), {}
         for order in orders:
-            if provision := order.staging:
-                if (handout := earlier.pop(order.attempt, None)) is None:
+            if staging := order.staging:
+                if (folder := earlier.pop(order.attempt, None)) is None:
                     name = _folder_name(lease.owner, order.attempt)
-                    key = provision.input and messages.cache_key(provision.input, booking.user.uid)
-                    handout = _TaskFolder(name, booking.user.uid, provision.has_output, key)
-                    self._unclaimed.pop((handout.uid, name), None)
-                    self._rpc.start(self._supply(booking, order.attempt, provision, handout))
-                elif handout.supplies:
-                    self._outbox.emit(PassStagingResult(lease.id, order.attempt, handout.supplies))
-                current[order.attempt] = handout
+                    key = staging.input and messages.cache_key(staging.input, grant.user.uid)
+                    folder = _TaskFolder(name, grant.user.uid, staging.has_output, key)
+                    self._unclaimed.pop((folder.uid, name), None)
+                    self._rpc.start(self._stage(grant, order.attempt, staging, folder))
+                elif folder.result:
+                    self._outbox.emit(PassStagingResult(lease.id, order.attempt, folder.result))
+                current[order.attempt] = folder
         if current:
-            self._handouts[lease.id] = current
-        for handout in earlier.values():
-            self._take_back(handout)
+            self._folders[lease.id] = current
+        for folder in earlier.values():
+            self._clean_up(folder)
 
-    def on_wanted_files(self, interest: messages.WantedFiles) -> None:
-        handouts = (each for lease in self._handouts.values() for each in lease.values())
-        self.fetcher.on_wanted_files(
-            interest, {h.key for h in handouts if h.key and not h.supplies}
-        )
+    def on_wanted_files(self, message: messages.WantedFiles) -> None:
+        folders = (each for lease in self._folders.values() for each in lease.values())
+        awaited = {each.key for each in folders if each.key and not each.result}
+        self.fetcher.on_wanted_files(message, awaited)
 
-    def answer(self, question: StagerRequest) -> Coroutine[PeerReply]:
-        reader = question.credentials
-        if objection := self._permissions.denial(reader.user, reader.service_class):
-            return Problem(objection)
-        match question:
-            case messages.CheckAccess():
-                seen = yield from check_at_home(self._member, reader, question.input)
-                return (
-                    Problem(seen.text)
-                    if isinstance(seen, IoFailure)
-                    else messages.AccessGranted(*seen[:2])
-                )
-            case messages.FetchFile():
-                return (yield from self._grant(question))
-            case messages.UploadOutput():
-                return (yield from self._deliver(question))
-            case _:
-                assert_never(question)
+    def answer(self, request: StagerRequest) -> Coroutine[PeerReply]:
+        credentials = request.credentials
+        if denial := self._permissions.denial(credentials.user, credentials.service_class):
+            return Problem(denial)
+        return (yield from self._handlers.dispatch(request))
 
-    def _supply(
-        self, booking: CreateLease, attempt: int, provision: StagingRequest, handout: _TaskFolder
+    def _on_check_request(self, request: messages.CheckAccess) -> Coroutine[PeerReply]:
+        checked = yield from self.fetcher.check_at_home(request.credentials, request.input)
+        if isinstance(checked, IoFailure):
+            return Problem(checked.text)
+        return messages.AccessGranted(checked.length, checked.fingerprint)
+
+    def _stage(
+        self, grant: CreateLease, attempt: int, staging: StagingRequest, folder: _TaskFolder
     ) -> Coroutine[None]:
-        reader = messages.Credentials(booking.user, booking.lease.service_class, provision.access)
-        outcome = yield from self._prepare(reader, provision.input, handout)
-        if handout.is_over:
-            self._take_back(handout)
+        credentials = Credentials(grant.user, grant.lease.service_class, staging.access)
+        outcome = yield from self._prepare(credentials, staging.input, folder)
+        if folder.is_over:
+            self._clean_up(folder)
             return
         if isinstance(outcome, IoFailure):
-            about = f"its input {provision.input.redacted[-200:]}: " if provision.input else ""
-            handout.supplies = StagingResult({}, about + outcome.text[:280], outcome.is_node_fault)
+            about = f"its input {staging.input.redacted[-200:]}: " if staging.input else ""
+            folder.result = StagingResult({}, about + outcome.text[:280], outcome.is_node_fault)
         else:
-            handout.supplies = StagingResult(_variables(provision, outcome))
-        self._outbox.emit(PassStagingResult(booking.lease.id, attempt, handout.supplies))
+            folder.result = StagingResult(_variables(staging, outcome))
+        self._outbox.emit(PassStagingResult(grant.lease.id, attempt, folder.result))
 
     def _prepare(
-        self, reader: messages.Credentials, given: TaskInput | None, handout: _TaskFolder
-    ) -> Coroutine[io_requests.TaskPaths | IoFailure]:
+        self, credentials: Credentials, task_input: TaskInput | None, folder: _TaskFolder
+    ) -> Coroutine[TaskPaths | IoFailure]:
         for _ in range(_CORRUPTIONS_MAX + 1):
-            got = (yield from self.fetcher.obtain(reader, given)) if given else None
-            if isinstance(got, IoFailure):
-                return got
-            in_place = got.origin.source if isinstance(got, CheckedInput) and got.origin else ""
-            if in_place and not handout.has_output:
-                return io_requests.TaskPaths(in_place, "")
-            if isinstance(got, CachedFile):
-                self.cache.pin(got)
-                handout.copy = got
-            name = _file_name(given) if given else ""
-            handed: io_requests.TaskPaths | IoFailure = yield io_requests.CreateTaskFolder(
-                reader, handout.name, handout.copy, name, handout.has_output
+            obtained = (
+                (yield from self.fetcher.obtain(credentials, task_input)) if task_input else None
             )
-            if isinstance(handed, io_requests.TaskPaths):
-                return io_requests.TaskPaths(in_place or handed.input, handed.output)
-            if handed.is_permanent or handed.is_node_fault or not isinstance(got, CachedFile):
+            if isinstance(obtained, IoFailure):
+                return obtained
+            in_place = (
+                obtained.origin.source
+                if isinstance(obtained, CheckedInput) and obtained.origin
+                else ""
+            )
+            if in_place and not folder.has_output:
+                return TaskPaths(in_place, "")
+            if isinstance(obtained, CachedFile):
+                self.cache.pin(obtained)
+                folder.copy = obtained
+            name = _file_name(task_input) if task_input else ""
+            paths: TaskPaths | IoFailure = yield io_requests.CreateTaskFolder(
+                credentials, folder.name, folder.copy, name, folder.has_output
+            )
+            if isinstance(paths, TaskPaths):
+                return TaskPaths(in_place or paths.input, paths.output)
+            if paths.is_permanent or paths.is_node_fault or not isinstance(obtained, CachedFile):
                 break
-            self._discard(got)
-            self._unpin(handout)
-        assert isinstance(handed, IoFailure)
-        return handed
+            self._discard(obtained)
+            self._unpin(folder)
+        assert isinstance(paths, IoFailure)
+        return paths
 
-    def _take_back(self, handout: _TaskFolder) -> None:
-        if handout.supplies or handout.is_over:  # Otherwise its coroutine comes back here.
-            self._unpin(handout)
-            self._rpc.submit(
-                io_requests.CleanTaskFolder(handout.uid, handout.name, remove_output=False)
-            )
-            if handout.has_output:
-                self._unclaimed[handout.uid, handout.name] = self._clock.now
-        handout.is_over = True
+    def _clean_up(self, folder: _TaskFolder) -> None:
+        if folder.result or folder.is_over:  # Otherwise `_stage` is running, and calls this.
+            self._unpin(folder)
+            self._rpc.submit(CleanTaskFolder(folder.uid, folder.name, remove_output=False))
+            if folder.has_output:
+                self._unclaimed[folder.uid, folder.name] = self._clock.now
+        folder.is_over = True
 
-    def _unpin(self, handout: _TaskFolder) -> None:
-        if handout.copy:
-            self.cache.unpin(handout.copy, self._clock.now)
-        handout.copy = None
+    def _unpin(self, folder: _TaskFolder) -> None:
+        if folder.copy:
+            self.cache.unpin(folder.copy, self._clock.now)
+        folder.copy = None
 
     def _discard(self, copy: CachedFile) -> None:
         self._outbox.log("cached_file_corrupt", warning=True, file=copy.path)
         self.cache.drop(copy)
 
-    def _grant(self, borrow: messages.FetchFile) -> Coroutine[PeerReply]:
-        given = borrow.input
-        if borrow.is_repeat:
-            if haul := self._loans.get(borrow.token):
-                self.throttle.raise_bid(haul, borrow.bid)
+    def _on_fetch_request(self, request: FetchFile) -> Coroutine[PeerReply]:
+        task_input = request.input
+        if request.is_repeat:
+            if transfer := self._sending.get(request.token):
+                self.throttle.raise_bid(transfer, request.bid)
             return Done()
-        if given.is_registered and self._member.name in given.homes:
-            seen = yield from check_at_home(self._member, borrow.credentials, given)
-            if isinstance(seen, IoFailure):
-                return Problem(seen.text)
-            assert seen.origin
-            self._rpc.start(self._lend(borrow, seen.origin, seen.length))
-            return messages.FileInfo(seen.length, seen.fingerprint)
-        copy = self.cache.files.get(messages.cache_key(given, borrow.credentials.user.uid))
-        # A registered file's stamp is of one home, and the borrower will ask that one.
-        if copy is None or not (given.is_registered or copy.fingerprint == borrow.fingerprint):
+        if task_input.is_registered and self._member.name in task_input.homes:
+            checked = yield from self.fetcher.check_at_home(request.credentials, task_input)
+            if isinstance(checked, IoFailure):
+                return Problem(checked.text)
+            assert checked.origin
+            self._rpc.start(self._send_to_peer(request, checked.origin, checked.length))
+            return messages.FileInfo(checked.length, checked.fingerprint)
+        copy = self.cache.files.get(messages.cache_key(task_input, request.credentials.user.uid))
+        # A registered file's fingerprint belongs to one home, with which the peer will check it.
+        if copy is None or not (
+            task_input.is_registered or copy.fingerprint == request.fingerprint
+        ):
             return Problem("it has no current copy")
-        self._rpc.start(self._lend(borrow, copy, copy.length))
+        self._rpc.start(self._send_to_peer(request, copy, copy.length))
         return messages.FileInfo(copy.length, copy.fingerprint, copy.checksum)
 
-    def _lend(
-        self, borrow: messages.FetchFile, origin: io_requests.FromSource | CachedFile, length: int
+    def _send_to_peer(
+        self, request: FetchFile, origin: io_requests.FromSource | CachedFile, length: int
     ) -> Coroutine[None]:
-        haul = self._loans[borrow.token] = Transfer(borrow.bid)
+        transfer = self._sending[request.token] = Transfer(request.bid)
         timeout_s = self._member.policy.jobs.archive_timeout
         if isinstance(origin, CachedFile):
             self.cache.pin(origin)
-        lend = partial(io_requests.SendToPeer, borrow.token, origin, length, timeout_s=timeout_s)
-        outcome = yield from self.throttle.run(haul, borrow.token, lend)
-        del self._loans[borrow.token]
+        send = partial(io_requests.SendToPeer, request.token, origin, length, timeout_s=timeout_s)
+        outcome = yield from self.throttle.run(transfer, request.token, send)
+        del self._sending[request.token]
         if isinstance(origin, CachedFile):
             if isinstance(outcome, IoFailure) and outcome.is_permanent:
                 self._discard(origin)
             self.cache.unpin(origin, self._clock.now)
 
-    def _deliver(self, deliver: messages.UploadOutput) -> Coroutine[PeerReply]:
-        now, name = self._clock.now, _folder_name(deliver.job, deliver.attempt)
-        self._unclaimed[deliver.credentials.user.uid, name] = now
-        if (delivery := self._deliveries.get(name)) is None:
-            bid = URGENT if deliver.is_urgent else write_back_bid(0)
-            delivery = self._deliveries[name] = _OutputUpload(Transfer(bid), now)
-            self._rpc.start(self._write_back(deliver, name, delivery))
-        bid = URGENT if deliver.is_urgent else write_back_bid(now - delivery.began_at)
-        self.throttle.raise_bid(delivery.haul, bid)
-        if delivery.reply is None:
-            yield Wait(0.5, delivery.done)
-        return delivery.reply or RetryLater()
+    def _on_upload_request(self, request: UploadOutput) -> Coroutine[PeerReply]:
+        now, name = self._clock.now, _folder_name(request.job, request.attempt)
+        self._unclaimed[request.credentials.user.uid, name] = now
+        if (upload := self._uploads.get(name)) is None:
+            bid = URGENT if request.is_urgent else write_back_bid(0)
+            upload = self._uploads[name] = _OutputUpload(Transfer(bid), now)
+            self._rpc.start(self._upload(request, name, upload))
+        bid = URGENT if request.is_urgent else write_back_bid(now - upload.began_at)
+        self.throttle.raise_bid(upload.transfer, bid)
+        if upload.reply is None:
+            yield Wait(0.5, upload.done)
+        return upload.reply or RetryLater()
 
-    def _write_back(
-        self, deliver: messages.UploadOutput, name: str, delivery: _OutputUpload
-    ) -> Coroutine[None]:
-        reader = deliver.credentials
+    def _upload(self, request: UploadOutput, name: str, upload: _OutputUpload) -> Coroutine[None]:
+        credentials, target, transfer = request.credentials, request.target, upload.transfer
         timeout_s = self._member.policy.jobs.archive_timeout
         for _ in range(FAILURES_MAX):
             token = new_id(self._rng, 16)
             write = partial(
-                io_requests.Upload, token, reader, name, deliver.target, timeout_s=timeout_s
+                io_requests.Upload, token, credentials, name, target, timeout_s=timeout_s
             )
-            outcome = yield from self.throttle.run(delivery.haul, token, write)
-            if (
-                not isinstance(outcome, IoFailure)
-                or outcome.is_permanent
-                or delivery.haul.is_abandoned
-            ):
+            outcome = yield from self.throttle.run(transfer, token, write)
+            if not isinstance(outcome, IoFailure) or outcome.is_permanent or transfer.is_abandoned:
                 break
-        self._rpc.submit(io_requests.CleanTaskFolder(reader.user.uid, name, remove_output=True))
-        delivery.reply = Problem(outcome.text) if isinstance(outcome, IoFailure) else Done()
-        self._outbox.defer(delivery.done.fire)
+        self._rpc.submit(CleanTaskFolder(credentials.user.uid, name, remove_output=True))
+        upload.reply = Problem(outcome.text) if isinstance(outcome, IoFailure) else Done()
+        self._outbox.defer(upload.done.fire)
 
 
 def _folder_name(job: str, attempt: int) -> str:
     return f"{job}-{attempt}"
 
 
-def _file_name(given: TaskInput) -> str:
-    """Programs tell a file's kind by its name, so that is kept."""
-    path = (
-        unquote(given.redacted).replace("\0", "")
-        if given.redacted[:4] == "http"
-        else given.redacted
-    )
+def _file_name(task_input: TaskInput) -> str:
+    """Keeps the source's name, because programs tell a file's type by its name."""
+    path = task_input.redacted
+    if path.startswith("http"):
+        path = unquote(path).replace("\0", "")
     name = path.rstrip("/").rpartition("/")[2].encode()[-200:].decode(errors="ignore")
     return name if name.strip(".") else "input"
 
 
-def _variables(provision: StagingRequest, handed: io_requests.TaskPaths) -> dict[str, str]:
-    variables = {"RACKBANK_OUTPUT": handed.output} if provision.has_output else {}
-    if given := provision.input:
-        variables["RACKBANK_INPUT"] = handed.input
-        variables["RACKBANK_SOURCE"] = given.source
-        variables["RACKBANK_OFFSET"] = str(given.offset or 0)
+def _variables(staging: StagingRequest, paths: TaskPaths) -> dict[str, str]:
+    variables = {"RACKBANK_OUTPUT": paths.output} if staging.has_output else {}
+    if task_input := staging.input:
+        variables["RACKBANK_INPUT"] = paths.input
+        variables["RACKBANK_SOURCE"] = task_input.source
+        variables["RACKBANK_OFFSET"] = str(task_input.offset or 0)
     return variables

@@ -1,10 +1,11 @@
-"""Virtual machines: who may run each, and how that right moves.
+"""Virtual machines: which node may run each VM, and how that right is handed over.
 
-A VM has a *record*, and at most one *instance* that may run: a monitor's process in a lease. An
-instance is let run only by a node whose own disk has a record that names its lease.
+A VM has a *record*, and at most one *instance* that may run: a QEMU process in a lease. A node lets
+an instance run only if a record on its own disk names the instance's lease.
 
-While a VM is live, only its *keeper*, the node that runs it, writes records. Nobody takes its place
-because it is silent. It passes the right on by naming an *heir*, and doesn't run from then on,
-unless it learns that the heir never will. A VM at rest has no such member. Whoever starts it first
-wins a new *term* from two of its three holders, and has two of them accept the heir.
+While a VM is live, only its *primary*, the node that runs it, writes records. No member takes over
+merely because the primary is silent. The primary hands over by naming a *target*, and then keeps
+its own instance paused unless it learns that the target will never run. An inactive VM has no such
+primary. A member that starts it first wins a new *term* from two of the VM's three *replicas*, and
+has two of them accept the target.
 """

@@ -1,4 +1,4 @@
-"""The root's list of VMs. It stores nothing, and passes the latest records on to who needs them."""
+"""The root's directory of VMs, which is rebuilt from members' syncs and never stored."""
 
 import heapq
 import random
@@ -15,120 +15,126 @@ from rackbank.scheduling.environment import SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.vms import messages
 from rackbank.scheduling.vms.messages import VmRecord
 
-RESERVED_BEATS = 5
-QUIET_BEATS = 5
-"""A record is forgotten only once it has stood this long, and so every census has come."""
+NAME_RESERVED_HEARTBEATS = 5
+QUIET_HEARTBEATS = 5
+"""Spare copies are dropped only after a record has been unchanged this long, so all syncs are in.
+"""
 TOMBSTONE_S = 30 * 86400
-"""A destroyed VM is remembered for a member that may still run it, but not for longer."""
-HOLDER_SILENT_BEATS = 300
-REVIEW_BEATS = 30
-PAGE = 200
+"""The longest that a destroyed VM is remembered for a member that may still run it."""
+REPLICA_TIMEOUT_HEARTBEATS = 300
+REVIEW_HEARTBEATS = 30
+PAGE_VMS = 200
 
 
 @dataclass(slots=True)
-class _Entry:
+class _VmEntry:
+    """A VM's latest record, and in `copies` the version that each member has."""
+
     vm: VmRecord
     changed_at: float
     copies: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """The version that each member has."""
 
 
 class VmDirectory:
+    """Finds VMs by name, sends members the records that they lack, and replaces lost replicas."""
+
     def __init__(
         self, clock: SchedulerClock, outbox: SchedulerOutbox, rng: random.Random, pool: NodePool
     ) -> None:
         self._clock, self._outbox, self._rng, self._pool = clock, outbox, rng, pool
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _VmEntry] = {}
         self._by_name: dict[str, dict[str, VmRecord]] = {}
         self._by_user: Counter[int] = Counter()
-        """Both are of those that aren't destroyed."""
-        self._unsettled: dict[str, None] = {}
+        """This count and `_by_name` leave out destroyed VMs."""
+        self._dirty: dict[str, None] = {}
         self._reserved: dict[str, tuple[str, float]] = {}
         self._began_at = self._reviewed_at = clock.now
         self.sync = SyncReceiver()
 
-    def _has_heard(self, name: str) -> bool:
+    def _is_synced(self, name: str) -> bool:
         node = self._pool.nodes.get(name)
         if node is None or node.is_silent:
             return False
-        # A census may be ahead of the stock, but one of another start is nowhere near.
+        # A sync may be a little ahead of the heartbeat. Serials from before a restart are far off.
         return 0 <= self.sync.serial_of(name) - node.heartbeat.vm_sync_serial < 1 << 20
 
-    def on_sync(self, census: messages.VmSync) -> None:
-        member, ids = census.member, (vm.id for vm in census.vms)
-        for vm in census.vms:
+    def on_sync(self, sync: messages.VmSync) -> None:
+        member, ids = sync.member, (vm.id for vm in sync.vms)
+        for vm in sync.vms:
             if vm.id not in self._entries:
-                self._entries[vm.id] = _Entry(vm, self._clock.now)
-                self._list(vm)
-            self._entries[vm.id].copies[member], self._unsettled[vm.id] = vm.version, None
+                self._entries[vm.id] = _VmEntry(vm, self._clock.now)
+                self._index(vm)
+            self._entries[vm.id].copies[member], self._dirty[vm.id] = vm.version, None
             self.on_changed(vm)
-        for vm_id in self.sync.apply(
-            member, census.serial, ids, census.dropped, whole=census.whole
-        ):
+        dropped = self.sync.apply(member, sync.serial, ids, sync.dropped, whole=sync.whole)
+        for vm_id in dropped:
             del self._entries[vm_id].copies[member]
-            self._unsettled[vm_id] = None
+            self._dirty[vm_id] = None
 
     def on_changed(self, vm: VmRecord) -> None:
         if (entry := self._entries.get(vm.id)) and vm.version > entry.vm.version:
-            self._unlist(entry.vm)
-            self._list(vm)
-            entry.vm, entry.changed_at, self._unsettled[vm.id] = vm, self._clock.now, None
-            self._spread(entry)
+            self._unindex(entry.vm)
+            self._index(vm)
+            entry.vm, entry.changed_at, self._dirty[vm.id] = vm, self._clock.now, None
+            self._update_stale_copies(entry)
 
-    def register(self, enrol: messages.RegisterVm) -> dict[str, str]:
-        """Its holders."""
-        clock, name = self._clock, enrol.name
+    def register(self, request: messages.RegisterVm) -> dict[str, str]:
+        """Reserves a new VM's name, and returns its replicas."""
+        clock, name = self._clock, request.name
         self._reserved = {n: r for n, r in self._reserved.items() if r[1] > clock.now}
-        holder = self._reserved.get(name, (enrol.id,))[0]
-        is_reserved = holder != enrol.id and holder not in self._entries
-        if is_reserved or self._by_name.get(name, {}).keys() - {enrol.id}:
+        reserved_for = self._reserved.get(name, (request.id,))[0]
+        is_reserved = reserved_for != request.id and reserved_for not in self._entries
+        if is_reserved or self._by_name.get(name, {}).keys() - {request.id}:
             raise BadInput(f"there is already a VM called {quoted(name)}; choose another name")
         if name in self._pool.nodes:
             raise BadInput(f"a member is called {quoted(name)}; choose another name")
-        if self._by_user[enrol.user.uid] >= limits.VMS_PER_USER_MAX:
+        if self._by_user[request.user.uid] >= limits.VMS_PER_USER_MAX:
             raise Failure(f"a user has up to {limits.VMS_PER_USER_MAX:,} VMs; destroy some")
         if self._by_user.total() >= limits.VMS_MAX:
             raise Failure(f"a cluster has up to {limits.VMS_MAX:,} VMs; destroy some")
-        holders = spread_replicas(self._pool, self._rng, ())
-        self._reserved[name] = enrol.id, clock.now + RESERVED_BEATS * clock.heartbeat_s
-        return holders
+        replicas = spread_replicas(self._pool, self._rng, ())
+        self._reserved[name] = request.id, clock.now + NAME_RESERVED_HEARTBEATS * clock.heartbeat_s
+        return replicas
 
-    def find(self, search: messages.FindVms) -> messages.VmsFound:
+    def find(self, request: messages.FindVms) -> messages.VmsFound:
         found: Collection[VmRecord]
-        if search.name is None:
-            everyones = (vm for named in self._by_name.values() for vm in named.values())
-            found = [vm for vm in everyones if vm.id > search.after]
-        elif (entry := self._entries.get(search.name)) and entry.vm.state != "destroyed":
+        if request.name is None:
+            all_vms = (vm for named in self._by_name.values() for vm in named.values())
+            found = [vm for vm in all_vms if vm.id > request.after]
+        elif (entry := self._entries.get(request.name)) and entry.vm.state != "destroyed":
             found = [entry.vm]
         else:
-            found = self._by_name.get(search.name, {}).values()
-        page = heapq.nsmallest(PAGE, found, key=lambda vm: vm.id)
-        names = {n for vm in page for n in (vm.primary, vm.node, vm.heir.node if vm.heir else "")}
+            found = self._by_name.get(request.name, {}).values()
+        page = heapq.nsmallest(PAGE_VMS, found, key=lambda vm: vm.id)
+        names = {name for vm in page for name in (vm.primary, vm.node)}
+        names |= {vm.target.node for vm in page if vm.target}
         addresses = {name: self._address(name) for name in sorted(names) if self._is_up(name)}
-        return messages.VmsFound(tuple(map(self._current, page)), addresses, len(found) > PAGE)
+        return messages.VmsFound(
+            tuple(map(self._with_current_addresses, page)), addresses, len(found) > PAGE_VMS
+        )
 
     def tick(self) -> None:
         clock = self._clock
-        if clock.now - self._reviewed_at >= REVIEW_BEATS * clock.heartbeat_s:
+        if clock.now - self._reviewed_at >= REVIEW_HEARTBEATS * clock.heartbeat_s:
             self._reviewed_at = clock.now
-            self._unsettled.update(dict.fromkeys(self._entries))
+            self._dirty.update(dict.fromkeys(self._entries))
             for entry in self._entries.values():
-                self._mend_holders(entry.vm)
-        for vm_id in list(self._unsettled):
+                self._repair_replicas(entry.vm)
+        for vm_id in list(self._dirty):
             entry = self._entries[vm_id]
-            is_quiet = clock.now - entry.changed_at >= QUIET_BEATS * clock.heartbeat_s
+            is_quiet = clock.now - entry.changed_at >= QUIET_HEARTBEATS * clock.heartbeat_s
             if not entry.copies:
-                self._unlist(entry.vm)
-                del self._entries[vm_id], self._unsettled[vm_id]
-            elif not self._spread(entry) and is_quiet and not self._prune(entry):
-                del self._unsettled[vm_id]
+                self._unindex(entry.vm)
+                del self._entries[vm_id], self._dirty[vm_id]
+            elif not self._update_stale_copies(entry) and is_quiet and not self._prune(entry):
+                del self._dirty[vm_id]
 
-    def _list(self, vm: VmRecord) -> None:
+    def _index(self, vm: VmRecord) -> None:
         if vm.state != "destroyed":
             self._by_name.setdefault(vm.name, {})[vm.id] = vm
             self._by_user[vm.user.uid] += 1
 
-    def _unlist(self, vm: VmRecord) -> None:
+    def _unindex(self, vm: VmRecord) -> None:
         if vm.state != "destroyed":
             self._by_user[vm.user.uid] -= 1
             del self._by_name[vm.name][vm.id]
@@ -141,49 +147,54 @@ class VmDirectory:
     def _address(self, name: str) -> str:
         return self._pool.nodes[name].address
 
-    def _current(self, vm: VmRecord) -> VmRecord:
-        moved = {name: self._address(name) for name in vm.holders if name in self._pool.nodes}
-        return replace(vm, holders=vm.holders | moved)
+    def _with_current_addresses(self, vm: VmRecord) -> VmRecord:
+        moved = {name: self._address(name) for name in vm.replicas if name in self._pool.nodes}
+        return replace(vm, replicas=vm.replicas | moved)
 
-    def _needers(self, vm: VmRecord) -> tuple[str, ...]:
-        return () if vm.state == "destroyed" else (*vm.holders, vm.primary, vm.node)
+    def _members_needing(self, vm: VmRecord) -> tuple[str, ...]:
+        return () if vm.state == "destroyed" else (*vm.replicas, vm.primary, vm.node)
 
-    def _spread(self, entry: _Entry) -> bool:
-        """Whether any was behind."""
+    def _update_stale_copies(self, entry: _VmEntry) -> bool:
+        """Sends the record to each member that is behind, and says whether any was."""
         vm, copies = entry.vm, entry.copies
-        names = dict.fromkeys((*copies, *self._needers(vm)))
+        names = dict.fromkeys((*copies, *self._members_needing(vm)))
         behind = [n for n in names if copies.get(n, (0, 0)) < vm.version and self._is_up(n)]
         for name in behind:
             self._outbox.send(self._address(name), messages.UpdateVmRecord(vm))
         return bool(behind)
 
-    def _prune(self, entry: _Entry) -> bool:
-        """Only once nobody could bring an earlier record back. Says whether any copy is spare."""
+    def _prune(self, entry: _VmEntry) -> bool:
+        """Drops spare copies once nobody could bring back an earlier record.
+
+        True if any is spare.
+        """
         vm = entry.vm
-        involved = {*vm.holders, *vm.former_members, *entry.copies, vm.primary, vm.node} - {""}
+        involved = {*vm.replicas, *vm.former_members, *entry.copies, vm.primary, vm.node} - {""}
         is_old = vm.state == "destroyed" and self._clock.wall_s - vm.changed_at > TOMBSTONE_S
-        if not (is_old or all(map(self._has_heard, involved))):
+        if not (is_old or all(map(self._is_synced, involved))):
             return False
-        spare = [n for n in entry.copies if n not in self._needers(vm) and self._is_up(n)]
+        spare = [n for n in entry.copies if n not in self._members_needing(vm) and self._is_up(n)]
         for name in spare:
             self._outbox.send(self._address(name), messages.DropVmRecord(vm.id, vm.version))
         return bool(spare)
 
-    def _mend_holders(self, vm: VmRecord) -> None:
-        """One that has long been silent is dropped, and where there are too few, one is added."""
+    def _repair_replicas(self, vm: VmRecord) -> None:
+        """Drops a replica that has long been silent, or adds one if there are too few."""
         nodes = self._pool.nodes
-        up = {name: self._address(name) for name in vm.holders if self._is_up(name)}
+        up = {name: self._address(name) for name in vm.replicas if self._is_up(name)}
         writer = vm.primary if vm.is_live else next(iter(up), "")
-        is_steady = vm.state not in ("starting", "destroyed") and not vm.heir
+        is_steady = vm.state not in ("starting", "destroyed") and not vm.target
         if not (is_steady and vm.quorum <= len(up) < limits.REPLICAS and self._is_up(writer)):
             return
         if not any(name not in up and self._is_up(name) for name in nodes):
             return
-        if silent := [name for name in vm.holders if name not in up]:
+        if silent := [name for name in vm.replicas if name not in up]:
             heard_at = nodes[silent[0]].last_heartbeat_at if silent[0] in nodes else self._began_at
-            if self._clock.now - heard_at < HOLDER_SILENT_BEATS * self._clock.heartbeat_s:
+            if self._clock.now - heard_at < REPLICA_TIMEOUT_HEARTBEATS * self._clock.heartbeat_s:
                 return
         else:
             name = next(iter(spread_replicas(self._pool, self._rng, tuple(up))))
             up[name] = self._address(name)
-        self._outbox.send(self._address(writer), messages.ChangeReplicas(self._current(vm), up))
+        self._outbox.send(
+            self._address(writer), messages.ChangeReplicas(self._with_current_addresses(vm), up)
+        )

@@ -1,4 +1,4 @@
-"""The instances on one node: it prepares them, lets an heir run, and ends those that may not."""
+"""The VM instances on one node: prepares them, lets a handover's target run, and kills the rest."""
 
 import math
 import random
@@ -18,29 +18,34 @@ from rackbank.scheduling.rpc import SchedulerRpc, Wait
 from rackbank.scheduling.staging.io_requests import IoFailure
 from rackbank.scheduling.vms import io_requests, messages
 from rackbank.scheduling.vms.messages import InstanceFailed, VmRecord, VmResult
-from rackbank.scheduling.vms.records import VmRecordStore, next_record
+from rackbank.scheduling.vms.records import VmRecordStore
 from rackbank.topology.blocks.inventory import Guest
 
 HANDOVER_TIMEOUT_HEARTBEATS = 20
-"""For which an instance waits to be made the heir."""
+"""How long a prepared instance waits for the handover before it is killed."""
 
 
 @dataclass(slots=True, eq=False)
 class VmInstance:
+    """One QEMU process, which is identified by its lease."""
+
     lease: str
     vm_id: str = ""
     expires_at: float = math.inf
     launched: io_requests.InstanceLaunched | None = None
     is_loaded: bool = False
     is_authorized: bool = False
-    """Whether a record has ever given it the right to run."""
+    """Whether a record has ever given the instance the right to run."""
     is_orphan: bool = False
+    """Whether the agent found the instance at its start, without a record."""
     is_killed: bool = False
     is_running: bool | None = None
-    """Unknown after the agent's restart."""
+    """None when unknown, after the agent restarts."""
 
 
 class VmInstances:
+    """A node's instances and its record store. Each new record decides which instance may run."""
+
     def __init__(
         self,
         clock: SchedulerClock,
@@ -48,17 +53,17 @@ class VmInstances:
         member: MemberView,
         rng: random.Random,
         rpc: SchedulerRpc,
-        ledger: LeaseTable,
+        lease_table: LeaseTable,
         sync: SyncSender,
     ) -> None:
         self._clock, self._outbox, self._member, self._rpc = clock, outbox, member, rpc
-        self._ledger = ledger
+        self._lease_table = lease_table
         self.records = VmRecordStore(clock, outbox, member, rng, rpc, sync, self._on_record)
         self.by_lease: dict[str, VmInstance] = {}
         self.exit_reasons: dict[str, str] = {}
-        """By VM: why its instance ended, until its record says so."""
+        """Why each VM's instance ended, until the VM's record says so."""
         self.busy: Counter[str] = Counter()
-        """VMs that a coroutine here is working on."""
+        """The VMs that a coroutine on this member is working on."""
         self.changed = Signal()
         self._guests = member.inventory.vms
 
@@ -72,9 +77,9 @@ class VmInstances:
             self._outbox.defer(self.changed.fire)
 
     def recover(self) -> None:
-        """An instance whose record was damaged has a while for the root to give that back."""
+        """An instance whose record was damaged gets some time for the root to send that again."""
         named = {vm.lease for vm in self.records.by_id.values()}
-        for lease in (each.id for each in self._ledger.leases if each.is_vm):
+        for lease in (each.id for each in self._lease_table.leases if each.is_vm):
             self.by_lease[lease] = VmInstance(lease, expires_at=self._deadline())
             self.by_lease[lease].is_orphan = lease not in named
         for vm in self.records.by_id.values():
@@ -99,66 +104,59 @@ class VmInstances:
 
     def prepare(self, prepare: messages.PrepareInstance) -> Coroutine[Done | InstanceFailed]:
         vm, lease = prepare.vm, prepare.lease
-        # Stored first, so that its files are never forgotten.
+        # The record is stored first, so that the VM's files are never forgotten.
         if prepare.mode == "create" and not (yield from self.records.accept(vm)).granted:
             return InstanceFailed("its record couldn't be stored")
-        if (booking := self._ledger.occupy(lease, vm.user.uid)) is None:
+        if (grant := self._lease_table.occupy(lease, vm.user.uid)) is None:
             return InstanceFailed("its lease had expired")
         instance = self.by_lease[lease] = VmInstance(lease, vm.id)
-        outcome = yield io_requests.LaunchInstance(booking, vm, prepare.mode, prepare.marker)
-        if isinstance(outcome, io_requests.InstanceLaunched):
-            instance.launched = outcome
-            outcome = (
-                (yield io_requests.RestoreMemory(lease, vm)) if prepare.mode == "resume" else True
-            )
-        if isinstance(outcome, IoFailure):
+        result = yield io_requests.LaunchInstance(grant, vm, prepare.mode, prepare.marker)
+        if isinstance(result, io_requests.InstanceLaunched):
+            instance.launched = result
+            if prepare.mode == "resume":
+                result = yield io_requests.RestoreMemory(lease, vm)
+        if isinstance(result, IoFailure):
             yield from self.kill(lease)
             if prepare.mode == "create":
                 yield io_requests.RemoveVmFiles(vm)
-            return InstanceFailed(outcome.text, outcome.is_permanent)
+            return InstanceFailed(result.text, result.is_permanent)
         instance.is_loaded, instance.expires_at = prepare.mode != "migrate", self._deadline()
         return Done()
 
-    def receive_migration(
-        self, load: messages.ReceiveMigration
-    ) -> Coroutine[Done | InstanceFailed]:
-        if (instance := self.by_lease.get(load.lease)) is None or not instance.launched:
+    def receive(self, request: messages.ReceiveMigration) -> Coroutine[Done | InstanceFailed]:
+        if (instance := self.by_lease.get(request.lease)) is None or not instance.launched:
             return InstanceFailed("its instance there has ended")
         instance.expires_at = math.inf
-        outcome = yield io_requests.FetchGuest(load.lease, load.token, load.address)
-        if isinstance(outcome, IoFailure):
-            yield from self.kill(load.lease)
-            return InstanceFailed(outcome.text)
+        result = yield io_requests.FetchGuest(request.lease, request.token, request.address)
+        if isinstance(result, IoFailure):
+            yield from self.kill(request.lease)
+            return InstanceFailed(result.text)
         instance.is_loaded, instance.expires_at = True, self._deadline()
         return Done()
 
     def commit_handover(
-        self, bequeath: messages.CommitHandover
+        self, commit: messages.CommitHandover
     ) -> Coroutine[VmResult | InstanceFailed]:
-        """After `InstanceFailed`, the instance has never run and never will."""
+        """After the reply `InstanceFailed`, the instance has never run and never will."""
         records = self.records.by_id
-        instance, vm = self.by_lease.get(bequeath.lease.id), bequeath.vm
+        instance, vm = self.by_lease.get(commit.lease.id), commit.vm
         if vm and instance and instance.is_loaded and instance.launched and not instance.is_killed:
             instance.expires_at = math.inf
             pid, traits, ports = instance.launched
-            own = next_record(
-                self._clock,
-                self._member,
-                vm,
-                node=self._member.name,
-                lease=instance.lease,
-                heir=None,
-            )
-            own = replace(own, pid=pid, traits=traits, ports=ports, task="", reason="")
-            own = replace(own, state="paused" if vm.state == "paused" else "running", image=None)
+            own = self.records.next_version(vm, node=self._member.name, lease=instance.lease)
+            own = replace(own, target=None, pid=pid, traits=traits, ports=ports, image=None)
+            state: messages.VmState = "paused" if vm.state == "paused" else "running"
+            own = replace(own, state=state, operation="", reason="")
             with self.working_on(vm.id):
                 if (yield from self.records.update_durably(own)):
-                    yield from self._set_going(own, instance)
-                    if vm.image:  # Its disk has moved on, so that file would do harm.
+                    if fault := (yield from self.restore_run_state(own)):
+                        yield from self.kill(instance.lease)
+                        self.exit_reasons[vm.id] = fault.text
+                    if vm.image:  # The disk has moved on, so resuming that image would corrupt it.
                         yield io_requests.RemoveVmFiles(vm, only_image=True)
         if instance and not instance.is_authorized:
             yield from self.kill(instance.lease)
-        if (known := records.get(bequeath.id)) and known.version > bequeath.version:
+        if (known := records.get(commit.id)) and known.version > commit.version:
             return VmResult(known, self.exit_reasons.get(known.id, ""))
         return InstanceFailed("its instance had ended, or the node's disk is full")
 
@@ -166,10 +164,14 @@ class VmInstances:
         instance = self.by_lease.get(vm.lease)
         if instance is None or instance.is_killed or not instance.is_authorized:
             return IoFailure("its instance has ended")
-        if isinstance(outcome := (yield io_requests.SetRunState(vm.lease, running)), IoFailure):
-            return outcome
+        if isinstance(result := (yield io_requests.SetRunState(vm.lease, running)), IoFailure):
+            return result
         instance.is_running = running
         return None
+
+    def restore_run_state(self, vm: VmRecord) -> Coroutine[IoFailure | None]:
+        """Lets the VM's instance run, or keeps it paused, as the record says."""
+        return self.set_run_state(vm, running=vm.state == "running")
 
     def kill(self, lease: str) -> Coroutine[None]:
         if instance := self.by_lease.get(lease):
@@ -177,34 +179,30 @@ class VmInstances:
             yield io_requests.KillInstance(lease)
 
     def delete_files(self, vm: VmRecord) -> Coroutine[IoFailure | None]:
-        """Removes all that is left here of a VM that is destroyed; of another, its memory."""
+        """Removes all that is left here of a destroyed VM, or another VM's memory image."""
         if is_destroyed := vm.state == "destroyed":
             for instance in [each for each in self.by_lease.values() if each.vm_id == vm.id]:
                 yield from self.kill(instance.lease)
-        outcome = yield io_requests.RemoveVmFiles(vm, only_image=not is_destroyed)
-        return outcome if isinstance(outcome, IoFailure) else None
+        result = yield io_requests.RemoveVmFiles(vm, only_image=not is_destroyed)
+        return result if isinstance(result, IoFailure) else None
 
-    def _clear_away(self, vm: VmRecord) -> Coroutine[None]:
-        """A launch from before the agent's restart goes on, and may yet make this VM's folder."""
+    def _clean_up_destroyed(self, vm: VmRecord) -> Coroutine[None]:
+        """A launch from before the agent's restart may still create the folder, so this waits."""
         yield from self.delete_files(vm)
-        if self._has_strays():
-            with self.working_on(vm.id):  # So that its record isn't forgotten meanwhile.
-                while self._has_strays():
+        if self._has_unknown_instances():
+            with self.working_on(vm.id):  # So that the record isn't dropped meanwhile.
+                while self._has_unknown_instances():
                     yield Wait(1.0, self.changed)
                 yield from self.delete_files(vm)
 
-    def _has_strays(self) -> bool:
+    def _has_unknown_instances(self) -> bool:
         return any(not each.vm_id for each in self.by_lease.values())
 
-    def _set_going(self, vm: VmRecord, instance: VmInstance) -> Coroutine[None]:
-        if fault := (yield from self.set_run_state(vm, running=vm.state == "running")):
-            yield from self.kill(instance.lease)
-            self.exit_reasons[vm.id] = fault.text
-
     def _on_record(self, vm: VmRecord, earlier: VmRecord) -> None:
-        if (own := self.by_lease.get(vm.lease)) and not (own.is_orphan and (vm.task or vm.heir)):
+        own = self.by_lease.get(vm.lease)
+        if own and not (own.is_orphan and (vm.operation or vm.target)):
             own.vm_id, own.is_authorized, own.expires_at = vm.id, True, math.inf
-            if own.is_orphan:  # Another's record may be old, so it is left as it is.
+            if own.is_orphan:  # A record from a peer may be old, so the instance is left as it is.
                 own.is_orphan, own.is_running = False, vm.state == "running"
         if not (vm.is_live and vm.primary == self._member.name):
             self.exit_reasons.pop(vm.id, None)
@@ -212,11 +210,11 @@ class VmInstances:
             if each.vm_id == vm.id and each.is_authorized and each.lease != vm.lease:
                 self._rpc.start(self.kill(each.lease))
         if vm.state == "destroyed" and self._member.name in (vm.node, earlier.node):
-            self._rpc.start(self._clear_away(vm))
+            self._rpc.start(self._clean_up_destroyed(vm))
         self._outbox.defer(self._list_guests)
 
     def _list_guests(self) -> None:
-        """For the location services. The later version is believed."""
+        """Lists the VMs for the location services, which believe the later version."""
         records = self.records.by_id
         hosted = (records.get(each.vm_id) for each in self.by_lease.values() if each.is_authorized)
         here = {vm.name: vm for vm in hosted if vm and vm.lease in self.by_lease}

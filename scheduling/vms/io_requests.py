@@ -1,6 +1,7 @@
-"""What VMs ask of the driver. Each chore ends in True, in what it names, or in a `Fault`.
+"""The I/O that VM code asks of its driver.
 
-Every file is opened by a process of the VM's own user.
+A request gives True, the result that it names, or `IoFailure`. Every file is opened by a process of
+the VM's own user.
 """
 
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from rackbank.scheduling.vms.messages import LaunchMode, MachineTraits, Ports, V
 
 @dataclass(frozen=True, slots=True)
 class LaunchInstance:
-    """Ends in `InstanceLaunched`, with the guest held still. One `RunnerEnded` follows, some day."""
+    """Starts QEMU, paused, and returns `InstanceLaunched`. One `RunnerEnded` follows eventually."""
 
     booking: CreateLease
     vm: VmRecord
@@ -21,6 +22,8 @@ class LaunchInstance:
 
 
 class InstanceLaunched(NamedTuple):
+    """The result of `LaunchInstance`."""
+
     pid: int
     traits: MachineTraits
     ports: Ports
@@ -28,7 +31,7 @@ class InstanceLaunched(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class SetRunState:
-    """Gives up any transfer, takes the disk back, and leaves the guest running or paused."""
+    """Cancels any transfer, takes back the disk's lock, and leaves the guest running or paused."""
 
     lease: str
     running: bool
@@ -36,7 +39,10 @@ class SetRunState:
 
 @dataclass(frozen=True, slots=True)
 class SendGuest:
-    """To the peer that calls with the token. The guest runs on until nearly all is sent."""
+    """Migrates to the peer that connects with the token.
+
+    The guest runs until nearly all is sent.
+    """
 
     lease: str
     token: str
@@ -44,6 +50,8 @@ class SendGuest:
 
 @dataclass(frozen=True, slots=True)
 class FetchGuest:
+    """Receives a migrating guest, by connecting to the source with the token."""
+
     lease: str
     token: str
     address: str
@@ -51,7 +59,7 @@ class FetchGuest:
 
 @dataclass(frozen=True, slots=True)
 class SaveMemory:
-    """Writes the guest to the record's `image`, which appears whole or not at all."""
+    """Writes the guest's state to the record's `image`, which appears whole or not at all."""
 
     lease: str
     vm: VmRecord
@@ -59,18 +67,22 @@ class SaveMemory:
 
 @dataclass(frozen=True, slots=True)
 class RestoreMemory:
+    """Loads the guest's state from the record's `image`."""
+
     lease: str
     vm: VmRecord
 
 
 @dataclass(frozen=True, slots=True)
 class PressPowerButton:
+    """Asks the guest to shut down."""
+
     lease: str
 
 
 @dataclass(frozen=True, slots=True)
 class CallMonitor:
-    """Ends in the reply, as JSON."""
+    """Sends a user's command to QEMU's monitor, and returns the reply as JSON."""
 
     lease: str
     call: str
@@ -78,14 +90,14 @@ class CallMonitor:
 
 @dataclass(frozen=True, slots=True)
 class KillInstance:
-    """Ends after its `RunnerEnded`."""
+    """Kills QEMU. The request completes after the instance's `RunnerEnded`."""
 
     lease: str
 
 
 @dataclass(frozen=True, slots=True)
 class WriteMarker:
-    """Leaves a file of that name in the VM's folder, in place of any earlier one."""
+    """Creates a marker file in the VM's folder, in place of any earlier marker."""
 
     vm: VmRecord
     name: str
@@ -93,7 +105,7 @@ class WriteMarker:
 
 @dataclass(frozen=True, slots=True)
 class ReadConsoleFile:
-    """Ends in an `ConsoleChunk`."""
+    """Returns a `ConsoleChunk`."""
 
     vm: VmRecord
     cursor: str
@@ -101,18 +113,13 @@ class ReadConsoleFile:
 
 @dataclass(frozen=True, slots=True)
 class RemoveVmFiles:
+    """Deletes a VM's folder, or only its memory image."""
+
     vm: VmRecord
     only_image: bool = False
 
 
-InstanceIo = (
-    SetRunState
-    | SendGuest
-    | FetchGuest
-    | SaveMemory
-    | RestoreMemory
-    | PressPowerButton
-    | CallMonitor
-)
+_MemoryIo = SendGuest | FetchGuest | SaveMemory | RestoreMemory
+InstanceIo = SetRunState | PressPowerButton | CallMonitor | _MemoryIo
 VmFileIo = WriteMarker | ReadConsoleFile | RemoveVmFiles
 VmIo = LaunchInstance | KillInstance | InstanceIo | VmFileIo

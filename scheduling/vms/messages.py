@@ -1,4 +1,4 @@
-"""A VM's record, and what members say of it."""
+"""A VM's record, and the messages about VMs between members."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -15,12 +15,12 @@ VmName = Annotated[str, Field(pattern=limits.VM_NAME_PATTERN)]
 VmFilePath = Annotated[str, Field(pattern=r"^/[^\x00]*$", max_length=limits.VM_TEXT_BYTES_MAX)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Ports = Annotated[tuple[tuple[Port, Port], ...], Field(max_length=limits.VM_PORTS_MAX)]
-"""Each a node's port, or 0 for any, and the guest's."""
+"""Pairs of a node's port, or 0 for any, and the guest's port."""
 MachineTraits = Annotated[dict[Text, Text], Field(max_length=16)]
 
 VmState = Literal["starting", "running", "paused", "suspended", "stopped", "destroyed"]
 LaunchMode = Literal["create", "boot", "resume", "migrate"]
-"""How an instance comes by its guest."""
+"""How a new instance gets its guest."""
 VmVerb = Literal[
     "start", "pause", "unpause", "suspend", "resume", "migrate", "shutdown", "destroy", "call"
 ]
@@ -28,17 +28,16 @@ VmVerb = Literal[
 
 @dataclass(frozen=True, slots=True)
 class VmSpec:
-    """What a user asks for."""
+    """A VM as its user defines it. The VM's own folder is created inside `folder`."""
 
     name: VmName
     service_class: ClassName
     disk: VmFilePath
     folder: VmFilePath
-    """Its own folder is made in this."""
     cores: Annotated[int, Field(ge=1, le=limits.VM_CORES_MAX)]
     memory: Annotated[int, Field(ge=limits.VM_MEMORY_MIN, le=limits.VM_MEMORY_MAX)]
     millicores: Count = 0
-    """Of its lease. 0 for its cores, or a whole node where nodes are smaller."""
+    """The lease's CPUs. 0 means the VM's cores, or a whole node if nodes are smaller."""
     labels: Labels = ()
     ports: Ports = ()
     kernel: VmFilePath | None = None
@@ -46,40 +45,47 @@ class VmSpec:
     append: Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=limits.VM_TEXT_BYTES_MAX)] = ""
 
 
-@serialized_as(spec="design", primary="keeper", former_members="formers")
+@serialized_as(
+    spec="design",
+    replicas="holders",
+    primary="keeper",
+    target="heir",
+    operation="task",
+    former_members="formers",
+)
 @dataclass(frozen=True, slots=True)
 class VmRecord:
-    """Of two records of one VM, the greater version is the truth."""
+    """A VM's replicated state. Of two records of one VM, the one with the greater version wins."""
 
     id: Id
     spec: VmSpec
     user: User
     created_at: float
-    holders: ReplicaAddresses
+    replicas: ReplicaAddresses
     primary: Name
-    """The one member that may write the next record of this term."""
+    """The one member that may write the next record in this term."""
     term: Count = 1
     serial: Count = 1
     changed_at: float = 0.0
     state: VmState = "starting"
     node: str = ""
-    """Where it runs, or last did."""
+    """Where the VM runs, or last ran."""
     lease: str = ""
-    """Names the one instance that may run."""
-    heir: Lease | None = None
-    """That of an instance that it is being handed to. Meanwhile its own must not run."""
+    """The lease of the one instance that may run."""
+    target: Lease | None = None
+    """The lease of the instance that the VM is being handed to. Meanwhile `lease` must not run."""
     pid: Count = 0
     ports: Ports = ()
     traits: MachineTraits = field(default_factory=dict)
-    """What its first instance was like, and so every later one must be."""
+    """The machine that the first instance emulated, which every later instance must match."""
     image: Annotated[str, Field(max_length=2 * limits.VM_TEXT_BYTES_MAX)] | None = None
     image_id: str = ""
-    """The file that it is suspended to, and what heads that."""
-    task: Text = ""
-    """What its keeper is doing to it."""
+    """`image` is the file that holds a suspended VM's memory, and this id heads the file."""
+    operation: Text = ""
+    """What the primary is doing to the VM, such as "migrating"."""
     reason: Text = ""
     former_members: tuple[Name, ...] = ()
-    """Its latest former keepers, heirs and holders. Any may still have an instance or a record."""
+    """Recent primaries, targets and replicas. Any may still have an instance or a record."""
 
     @property
     def version(self) -> tuple[int, int]:
@@ -95,7 +101,7 @@ class VmRecord:
 
     @property
     def quorum(self) -> int:
-        return len(self.holders) // 2 + 1
+        return len(self.replicas) // 2 + 1
 
     @property
     def is_live(self) -> bool:
@@ -103,23 +109,22 @@ class VmRecord:
 
     @property
     def is_inactive(self) -> bool:
-        """Whether no instance of it can be running."""
-        return not (self.is_live or self.heir)
+        """Whether no instance of the VM can be running."""
+        return not (self.is_live or self.target)
 
 
 @dataclass(frozen=True, slots=True)
 class StoredVm:
-    """What a member keeps on disk."""
+    """What a member keeps on disk. It accepts no record of a term below `promised`."""
 
     vm: VmRecord
     promised: Count = 0
-    """It votes for no record of an earlier term."""
 
 
 @serialized_as("Census")
 @dataclass(frozen=True, slots=True)
 class VmSync:
-    """From a member to the root."""
+    """Tells the root which VM records a member stores. See `directory_sync`."""
 
     member: Name
     serial: Count
@@ -131,7 +136,8 @@ class VmSync:
 @serialized_as("Rumour")
 @dataclass(frozen=True, slots=True)
 class VmChanged:
-    """To the root, so that a user's next question finds what the last one did."""
+    """Gives the root a new record at once, so that a user's next command sees the last one's
+    effect."""
 
     vm: VmRecord
 
@@ -139,7 +145,7 @@ class VmChanged:
 @serialized_as("Update")
 @dataclass(frozen=True, slots=True)
 class UpdateVmRecord:
-    """From the root, to a member that lacks the latest record."""
+    """The latest record, from the root to a member that lacks it."""
 
     vm: VmRecord
 
@@ -147,6 +153,8 @@ class UpdateVmRecord:
 @serialized_as("Forget")
 @dataclass(frozen=True, slots=True)
 class DropVmRecord:
+    """Tells a member to delete its spare copy of a record, if the copy has this version."""
+
     id: Id
     version: tuple[Count, Count]
 
@@ -154,19 +162,19 @@ class DropVmRecord:
 @serialized_as("Rehold", replicas="holders")
 @dataclass(frozen=True, slots=True)
 class ChangeReplicas:
-    """From the root: these would be better holders. They differ from the present ones by one."""
+    """The root's proposal of new replicas, which differ from the present ones by one member."""
 
     vm: VmRecord
     replicas: ReplicaAddresses
 
 
-# What follows is asked and answered.
+# The rest are requests and their replies.
 
 
 @serialized_as("Enrol")
 @dataclass(frozen=True, slots=True)
 class RegisterVm:
-    """Asks the root for a name, and for holders."""
+    """Asks the root to reserve a new VM's name, and to choose its replicas."""
 
     id: Id
     name: VmName
@@ -176,13 +184,15 @@ class RegisterVm:
 @serialized_as("Enrolled", replicas="holders")
 @dataclass(frozen=True, slots=True)
 class VmRegistered:
+    """The reply to `RegisterVm`."""
+
     replicas: ReplicaAddresses
 
 
 @serialized_as("Search")
 @dataclass(frozen=True, slots=True)
 class FindVms:
-    """Asks the root for the VMs of that name or id; or for a page of all, by id."""
+    """Asks the root for the VMs with a name or id, or for a page of all VMs in order of id."""
 
     name: str | None = None
     after: str = ""
@@ -191,15 +201,18 @@ class FindVms:
 @serialized_as("Entries")
 @dataclass(frozen=True, slots=True)
 class VmsFound:
+    """The reply to `FindVms`, with the addresses of the live members that the records name."""
+
     vms: tuple[VmRecord, ...] = ()
     addresses: dict[Name, Address] = field(default_factory=dict)
-    """Of the members that they name, and that answer."""
     has_more: bool = False
 
 
 @serialized_as("Promise")
 @dataclass(frozen=True, slots=True)
 class RequestPromise:
+    """Paxos's prepare: asks a replica to accept no record of an earlier term."""
+
     id: Id
     term: Count
 
@@ -207,12 +220,16 @@ class RequestPromise:
 @serialized_as("Accept")
 @dataclass(frozen=True, slots=True)
 class AcceptVmRecord:
+    """Paxos's accept: asks a replica to store a record."""
+
     vm: VmRecord
 
 
 @serialized_as("Ballot", stored="papers")
 @dataclass(frozen=True, slots=True)
 class VmVote:
+    """A replica's reply to `RequestPromise` or `AcceptVmRecord`, with what it has stored."""
+
     granted: bool
     stored: StoredVm | None
 
@@ -225,7 +242,7 @@ class VmAction:
     places: Places = ()
     strict: bool = False
     wait_s: DurationS = 0.0
-    """For a lease, or for the guest to shut down."""
+    """How long to wait for a lease, or for the guest to shut down."""
     force: bool = False
     file: VmFilePath | None = None
     call: Annotated[str, Field(max_length=limits.VM_CALL_BYTES_MAX)] = ""
@@ -233,7 +250,7 @@ class VmAction:
 
 @dataclass(frozen=True, slots=True)
 class LongRunningOperation:
-    """A question that takes long. It is answered by `RetryLater` until it is done."""
+    """A request that outlasts a call's timeout. The reply is `RetryLater` until it is done."""
 
     token: Id
     is_repeat: bool
@@ -242,6 +259,8 @@ class LongRunningOperation:
 @serialized_as("Obey", action="order")
 @dataclass(frozen=True, slots=True)
 class VmCommand(LongRunningOperation):
+    """Asks a live VM's primary to carry out a user's action."""
+
     id: Id
     uid: Count
     action: VmAction
@@ -250,19 +269,19 @@ class VmCommand(LongRunningOperation):
 @serialized_as("Prepare", mode="entry", marker="mark")
 @dataclass(frozen=True, slots=True)
 class PrepareInstance(LongRunningOperation):
-    """Asks a node for an instance, which is not to run yet."""
+    """Asks a handover's target to launch an instance, which must not run yet."""
 
     vm: VmRecord
     lease: Id
     mode: LaunchMode
     marker: str = ""
-    """The name of a file that the node must find in the VM's folder."""
+    """A file that the target must find in the VM's folder, to prove that the folder is shared."""
 
 
 @serialized_as("Load")
 @dataclass(frozen=True, slots=True)
 class ReceiveMigration(LongRunningOperation):
-    """Has it fetch a migrating guest, by calling with the token."""
+    """Asks the target to fetch a migrating guest, by connecting to `address` with the token."""
 
     lease: Id
     address: Address
@@ -271,7 +290,10 @@ class ReceiveMigration(LongRunningOperation):
 @serialized_as("Bequeath")
 @dataclass(frozen=True, slots=True)
 class CommitHandover:
-    """With a record that names the heir, has that run. Without, has it never run, if it hasn't."""
+    """Commits or aborts a handover.
+
+    With `vm`, starts the target instance. Without, cancels the target unless it has started.
+    """
 
     id: Id
     lease: Lease
@@ -282,7 +304,7 @@ class CommitHandover:
 @serialized_as("Bury")
 @dataclass(frozen=True, slots=True)
 class DeleteVmFiles:
-    """Answered by `Done` once the node has removed a VM's memory, or if destroyed, all files."""
+    """Asks a node to delete a VM's memory image, or all files of a destroyed VM."""
 
     vm: VmRecord
 
@@ -290,6 +312,8 @@ class DeleteVmFiles:
 @serialized_as("Peek")
 @dataclass(frozen=True, slots=True)
 class ReadConsoleLog:
+    """Asks a node for a VM's console output after a cursor."""
+
     vm: VmRecord
     cursor: Text = ""
 
@@ -297,15 +321,16 @@ class ReadConsoleLog:
 @serialized_as("Outcome")
 @dataclass(frozen=True, slots=True)
 class VmResult:
+    """The record after an operation. `text` is a warning, or the monitor's reply as JSON."""
+
     vm: VmRecord
     text: str = ""
-    """A monitor's reply as JSON, or a warning."""
 
 
 @serialized_as("Excerpt")
 @dataclass(frozen=True, slots=True)
 class ConsoleChunk:
-    """Of a console's log."""
+    """A piece of a VM's console log, and the cursor for the next piece."""
 
     data: bytes
     cursor: Text
@@ -315,6 +340,7 @@ class ConsoleChunk:
 @serialized_as("Unable", is_permanent="is_lasting")
 @dataclass(frozen=True, slots=True)
 class InstanceFailed:
+    """A target's reply when its instance can't run. If permanent, no other node would do better."""
+
     text: str
     is_permanent: bool = False
-    """Whether no other node would do better."""

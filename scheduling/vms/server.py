@@ -1,18 +1,14 @@
-"""Work that outlasts a question's patience. The asker repeats the question until it is done.
-
-Routes each message, question and request about VMs to the part that does the work.
-"""
+"""The entry point for everything about VMs on one member."""
 
 import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Generic, TypeVar, assert_never
+from typing import Any
 
 from rackbank.common.aliases import Json
 from rackbank.common.errors import RackbankError
-from rackbank.common.rpc import Coroutine, Problem, Signal, error_reply
-from rackbank.hierarchy.wire.local import LocalReply
+from rackbank.common.rpc import Coroutine, HandlerTable, Problem, Signal, error_reply
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling import links, local_requests
 from rackbank.scheduling.access import AccessControl
@@ -27,54 +23,57 @@ from rackbank.scheduling.vms import io_requests, messages
 from rackbank.scheduling.vms.frontend import VmFrontend
 from rackbank.scheduling.vms.handover import HandoverCoordinator
 from rackbank.scheduling.vms.instances import VmInstances
+from rackbank.scheduling.vms.messages import LongRunningOperation
 from rackbank.scheduling.vms.primary import VmPrimary
 
 REPLY_KEPT_HEARTBEATS = 60
 
-Reply = TypeVar("Reply")
-
 
 @dataclass(slots=True)
-class _Operation(Generic[Reply]):
-    reply: Reply | Problem | None = None
+class _Operation:
+    """A long operation's reply, once it has one."""
+
+    reply: object = None
     done: Signal = field(default_factory=Signal)
 
 
-class OperationTable(Generic[Reply]):
-    def __init__(self, outbox: SchedulerOutbox, member: MemberView, rpc: SchedulerRpc) -> None:
-        self._outbox, self._member, self._rpc = outbox, member, rpc
-        self._known: dict[str, _Operation[Reply]] = {}
+@dataclass(eq=False)
+class OperationTable:
+    """Runs each `LongRunningOperation` once, however often the caller repeats the request."""
 
-    def poll(
-        self, question: messages.LongRunningOperation, begin: Callable[[], Coroutine[Reply]]
-    ) -> Coroutine[Reply | Problem | RetryLater]:
-        if (work := self._known.get(question.token)) is None:
-            if question.is_repeat:
+    _outbox: SchedulerOutbox
+    _member: MemberView
+    _rpc: SchedulerRpc
+    _by_token: dict[str, _Operation] = field(default_factory=dict)
+
+    def poll(self, request: LongRunningOperation, work: Coroutine[object]) -> Coroutine[Any]:
+        """Starts `work` if the token is new. Returns its reply, an error, or `RetryLater`."""
+        if (operation := self._by_token.get(request.token)) is None:
+            if request.is_repeat:
                 name = self._member.name
                 return Problem(f"{name}'s agent restarted meanwhile; see `rackbank vm list`")
-            work = self._known[question.token] = _Operation()
-            self._rpc.start(self._carry_out(question.token, work, begin()))
-            if isinstance(
-                question, messages.VmCommand
-            ):  # So that after a restart it isn't done again.
-                return RetryLater() if work.reply is None else work.reply
-        if work.reply is None:
-            yield Wait(1.0, work.done)
-        return RetryLater() if work.reply is None else work.reply
+            operation = self._by_token[request.token] = _Operation()
+            self._rpc.start(self._run(request.token, operation, work))
+            # Reply at once, so that a command is marked as a repeat before any restart.
+            if isinstance(request, messages.VmCommand):
+                return operation.reply or RetryLater()
+        if operation.reply is None:
+            yield Wait(1.0, operation.done)
+        return operation.reply or RetryLater()
 
-    def _carry_out(
-        self, token: str, work: _Operation[Reply], coroutine: Coroutine[Reply]
-    ) -> Coroutine[None]:
+    def _run(self, token: str, operation: _Operation, work: Coroutine[object]) -> Coroutine[None]:
         try:
-            work.reply = yield from coroutine
+            operation.reply = yield from work
         except RackbankError as error:
-            work.reply = error_reply(error)
-        self._outbox.defer(work.done.fire)
+            operation.reply = error_reply(error)
+        self._outbox.defer(operation.done.fire)
         yield Wait(REPLY_KEPT_HEARTBEATS)
-        del self._known[token]
+        del self._by_token[token]
 
 
 class VmServer:
+    """Builds a member's VM parts, and routes messages and requests to them."""
+
     def __init__(
         self,
         clock: SchedulerClock,
@@ -83,87 +82,79 @@ class VmServer:
         permissions: AccessControl,
         rng: random.Random,
         rpc: SchedulerRpc,
-        ledger: LeaseTable,
+        lease_table: LeaseTable,
         sync: SyncSender,
     ) -> None:
         self._member = member
-        self.instances = instances = VmInstances(clock, outbox, member, rng, rpc, ledger, sync)
-        self.records, mover = (
-            instances.records,
-            HandoverCoordinator(clock, outbox, member, rng, rpc, instances),
+        self.instances = instances = VmInstances(clock, outbox, member, rng, rpc, lease_table, sync)
+        self.records = records = instances.records
+        handover = HandoverCoordinator(clock, outbox, member, rng, rpc, instances, records)
+        self.pending_leases = handover.pending_leases
+        self._primary = VmPrimary(clock, outbox, member, rng, rpc, instances, records, handover)
+        frontend = VmFrontend(clock, outbox, member, permissions, rng, instances, records, handover)
+        self._for_users = OperationTable(outbox, member, rpc)
+        self._poll = poll = OperationTable(outbox, member, rpc).poll
+        self.answer = HandlerTable[links.PeerReply](
+            links.VmServerRequest,
+            {
+                messages.RequestPromise: records.promise,
+                messages.AcceptVmRecord: lambda request: records.accept(request.vm),
+                messages.VmCommand: lambda each: poll(each, self._primary.execute(each)),
+                messages.PrepareInstance: lambda each: poll(each, instances.prepare(each)),
+                messages.ReceiveMigration: lambda each: poll(each, instances.receive(each)),
+                messages.CommitHandover: self._commit_handover,
+                messages.DeleteVmFiles: self._delete_files,
+                messages.ReadConsoleLog: self._read_console,
+            },
+        ).dispatch
+        self._user_handlers = HandlerTable[Json | Problem](
+            local_requests.VmRequest,
+            {
+                local_requests.ListVms: frontend.page,
+                local_requests.ReadConsole: frontend.console,
+                local_requests.CreateVm: partial(self._poll_for_user, frontend.create),
+                local_requests.OperateVm: partial(self._poll_for_user, frontend.operate),
+            },
         )
-        self.pending_leases = mover.pending_leases.by_owner
-        self._keeper = VmPrimary(clock, outbox, member, rng, rpc, instances, mover)
-        self._local = VmFrontend(clock, outbox, member, permissions, rng, instances, mover)
-        self._for_members = OperationTable[links.PeerReply](outbox, member, rpc)
-        self._for_users = OperationTable[Json](outbox, member, rpc)
 
-    def recover(self, kept: Iterable[messages.StoredVm]) -> None:
-        self.records.recover(kept)
+    def recover(self, stored: Iterable[messages.StoredVm]) -> None:
+        self.records.recover(stored)
         self.instances.recover()
 
     def tick(self) -> None:
         self.instances.tick()
-        self._keeper.tick()
+        self._primary.tick()
 
     def on_message(self, message: links.ToVmServer) -> None:
-        match message:
-            case messages.UpdateVmRecord():
-                self.records.update(message.vm)
-            case messages.DropVmRecord():
-                if message.id not in self.instances.busy:
-                    self.records.drop(message)
-            case messages.ChangeReplicas():
-                self._keeper.on_change_replicas(message)
-            case _:
-                assert_never(message)
+        if isinstance(message, messages.UpdateVmRecord):
+            self.records.update(message.vm)
+        elif isinstance(message, messages.ChangeReplicas):
+            self._primary.on_change_replicas(message)
+        elif message.id not in self.instances.busy:
+            self.records.drop(message)
 
-    def answer(self, question: links.VmServerRequest) -> Coroutine[links.PeerReply]:
-        attend, instances = self._for_members.poll, self.instances
-        match question:
-            case messages.RequestPromise():
-                return (yield from self.records.promise(question))
-            case messages.AcceptVmRecord():
-                return (yield from self.records.accept(question.vm))
-            case messages.VmCommand():
-                return (yield from attend(question, partial(self._keeper.execute, question)))
-            case messages.PrepareInstance():
-                return (yield from attend(question, partial(instances.prepare, question)))
-            case messages.ReceiveMigration():
-                return (yield from attend(question, partial(instances.receive_migration, question)))
-            case messages.CommitHandover() if question.lease.node != self._member.name:
-                return NotFound()  # This member has taken over the heir's address.
-            case messages.CommitHandover():  # Whichever comes first for a lease decides.
-                once = messages.LongRunningOperation(question.lease.id, False)
-                return (yield from attend(once, partial(instances.commit_handover, question)))
-            case messages.DeleteVmFiles():
-                self.records.update(question.vm)
-                fault = yield from instances.delete_files(question.vm)
-                return Problem(fault.text) if fault else Done()
-            case messages.ReadConsoleLog():
-                found: messages.ConsoleChunk | IoFailure = yield io_requests.ReadConsoleFile(
-                    question.vm, question.cursor
-                )
-                return Problem(found.text) if isinstance(found, IoFailure) else found
-            case _:
-                assert_never(question)
+    def serve(self, user: User, request: local_requests.VmRequest) -> Coroutine[Json | Problem]:
+        return self._user_handlers.dispatch(request, user)
 
-    def serve(
-        self, user: User, request: local_requests.VmRequest
-    ) -> Coroutine[LocalReply | Problem]:
-        match request:
-            case local_requests.ListVms():
-                return LocalReply((yield from self._local.page(user, request)))
-            case local_requests.ReadConsole():
-                return LocalReply((yield from self._local.console(user, request)))
-            case local_requests.CreateVm():
-                work = partial(self._local.create, user, request)
-            case local_requests.OperateVm():
-                work = partial(self._local.operate, user, request)
-            case _:
-                assert_never(request)
-        own = messages.LongRunningOperation(f"{user.uid}-{request.token}", request.is_repeat)
-        reply = yield from self._for_users.poll(own, work)
-        if isinstance(reply, RetryLater):
-            return LocalReply({"pending_at": self._member.name})
-        return reply if isinstance(reply, Problem) else LocalReply(reply)
+    def _commit_handover(self, request: messages.CommitHandover) -> Coroutine[Any]:
+        if request.lease.node != self._member.name:
+            return NotFound()  # This member has taken over the target's address.
+        # The lease is the token, so whichever comes first decides: the commit or the abort.
+        once = LongRunningOperation(request.lease.id, False)
+        return (yield from self._poll(once, self.instances.commit_handover(request)))
+
+    def _delete_files(self, request: messages.DeleteVmFiles) -> Coroutine[links.PeerReply]:
+        self.records.update(request.vm)
+        fault = yield from self.instances.delete_files(request.vm)
+        return Problem(fault.text) if fault else Done()
+
+    def _read_console(self, request: messages.ReadConsoleLog) -> Coroutine[links.PeerReply]:
+        found = yield io_requests.ReadConsoleFile(request.vm, request.cursor)
+        return Problem(found.text) if isinstance(found, IoFailure) else found
+
+    def _poll_for_user(
+        self, handler: Callable[..., Coroutine[Json]], user: User, request: LongRunningOperation
+    ) -> Coroutine[Json | Problem]:
+        own = LongRunningOperation(f"{user.uid}-{request.token}", request.is_repeat)
+        reply = yield from self._for_users.poll(own, handler(user, request))
+        return {"pending_at": self._member.name} if isinstance(reply, RetryLater) else reply

@@ -57,12 +57,12 @@ class VmSchedule(Schedule):
 
         def wills():
             records = (p.vm for post in cluster.posts.values() for p in post.disk.vms.values())
-            return [vm for vm in records if vm.heir]
+            return [vm for vm in records if vm.target]
 
         while cluster.now < deadline and not wills():
             cluster.world.clock.run_until(cluster.now + 0.002)
         cluster.world.clock.run_until(cluster.now + rng.choice([0, 0.012]) * rng.random())
-        parties = [name for vm in wills() for name in (vm.primary, vm.heir.node)]
+        parties = [name for vm in wills() for name in (vm.primary, vm.target.node)]
         parties = parties or [via, *(each.host.name for each in cluster.monitors.guests.values())]
         fault = rng.choice([self.kill, self.crash, self.partition, self.cut, self.pause])
         return f"{told}; {fault.__name__} {fault(rng.choice(parties))}"

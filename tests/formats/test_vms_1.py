@@ -24,7 +24,11 @@ def test_records_are_read_whole(kept):
     assert (asleep.spec.disk, asleep.spec.ports) == ("/srv/images/é.qcow2", ((0, 22),))
     assert asleep.image == f"/srv/vms/asleep-{asleep.id}/memory" == f"{asleep.folder}/memory"
     assert (off.state, off.spec.kernel, off.spec.append) == ("stopped", "/srv/vmlinuz", "quiet")
-    assert (moving.node, moving.heir.node, moving.traits["accelerator"]) == ("r1n1", "r1n2", "tcg")
+    assert (moving.node, moving.target.node, moving.traits["accelerator"]) == (
+        "r1n1",
+        "r1n2",
+        "tcg",
+    )
 
 
 def test_a_suspended_guests_file_gives_its_stream(kept, tmp_path):

@@ -30,7 +30,7 @@ def where(cluster):
 
 def migrate_until_in_doubt(cluster):
     replies = cluster.begin("migrate", "v", **on(TARGET))
-    cluster.step_until(lambda: cluster.record(SOURCE, "v").heir)
+    cluster.step_until(lambda: cluster.record(SOURCE, "v").target)
     return replies
 
 
