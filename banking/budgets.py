@@ -1,11 +1,12 @@
-"""What the policy gives each class, given the cluster's capacity and its classes' demand.
+"""Budgets: what the policy gives each class, given the cluster's capacity and the classes' demand.
 
-Among siblings, budget = share × level, raised to `min`. The level is the one at which their
-demands just absorb the parent's budget, so what a class can't use goes to its siblings first.
-A `max` cuts a class's demand and never its budget; otherwise a cap that doesn't bind would cost
-the class CPU.
+Among siblings, budget = share × level, raised to `min`. The level is the one at which the siblings'
+demands just absorb their parent's budget, so what a class can't use goes to its siblings first. A
+`max` limits a class's demand and never its budget; otherwise a cap that doesn't bind would cost the
+class CPU.
 
-The root's decision: the cluster's tally becomes each class's budget and quota.
+Once a period, `BudgetController` at the root turns these budgets into tickets and quotas. Each node
+uses the same arithmetic, through `node_shares`, for its plain weights and floors.
 """
 
 import math
@@ -73,27 +74,16 @@ def divide_budget(
     policy: Policy, parent: str, budget: float, capacity: float, wanted: Mapping[str, float]
 ) -> dict[str, Entitlement]:
     """Divides a parent's budget among its children."""
-    names = policy.children[parent]
+    names, shares = policy.children[parent], policy.relative_share
     floors = {name: policy.classes[name].floor(capacity) for name in names}
     if sum(min(floors[name], wanted[name]) for name in names) > budget:
         shrink = water_level(budget, [(floors[name], 0.0, wanted[name]) for name in names])
         floors = {name: floor * (shrink or 0.0) for name, floor in floors.items()}
-    level = water_level(budget, [(policy.relative_share[n], floors[n], wanted[n]) for n in names])
-    if level is None:
-        unmet = [
-            wanted[name] / policy.relative_share[name]
-            for name in names
-            if wanted[name] > floors[name]
-        ]
-        level = max([budget, *unmet])
-    return {
-        name: Entitlement(
-            wanted[name],
-            floors[name],
-            max(policy.relative_share[name] * level, floors[name], BUDGET_MIN),
-        )
-        for name in names
-    }
+    level = water_level(budget, [(shares[name], floors[name], wanted[name]) for name in names])
+    if level is None:  # There is enough for all, so take a level that meets every demand.
+        level = max([budget, *(wanted[n] / shares[n] for n in names if wanted[n] > floors[n])])
+    budgets = {name: max(shares[name] * level, floors[name], BUDGET_MIN) for name in names}
+    return {name: Entitlement(wanted[name], floors[name], budgets[name]) for name in names}
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,23 +112,21 @@ def _node_shares(policy: Policy, capacity: float) -> dict[str, NodeShare]:
         capacity, policy = 1.0, Policy(map(_without_cpus, policy.classes.values()))
     busy = entitlements(policy, capacity, dict.fromkeys(policy.leaves, math.inf))
     fraction = {name: each.target / capacity for name, each in busy.items()}
-    promised = policy.node_mins()
+    promised, shares = policy.node_mins(), policy.relative_share
     # A parent's node_min, beyond what its children state, goes to them by their shares.
     stated: dict[str, float | None] = {TOP: None}
     for parent in (TOP, *policy.classes):
         children = policy.children.get(parent, [])
         spare = max(0.0, (stated[parent] or 0.0) - sum(promised[name] for name in children))
         inheriting = {name for name in children if policy.classes[name].node_min is None}
-        inheriting_part = math.fsum(policy.relative_share[name] for name in inheriting)
+        inheriting_part = math.fsum(shares[name] for name in inheriting)
         for name in children:
             if name not in inheriting:
                 stated[name] = promised[name]
             elif stated[parent] is None:
                 stated[name] = None
             else:
-                stated[name] = (
-                    promised[name] + spare * policy.relative_share[name] / inheriting_part
-                )
+                stated[name] = promised[name] + spare * shares[name] / inheriting_part
     defaults = {leaf: fraction[leaf] / 2 for leaf in policy.leaves if stated[leaf] is None}
     room = max(0.0, 1 - sum(stated[leaf] or 0.0 for leaf in policy.leaves))
     shrink = min(1.0, room / (sum(defaults.values()) or 1.0))
@@ -200,7 +188,7 @@ class BudgetController:
         """The factor on each class's budget, for the classes where it is above 1."""
         return {name: boost.factor for name, boost in self._boosts.items() if boost.factor > 1}
 
-    def allocate(self, policy: Policy, report: UsageReport, *, steering: bool = True) -> Allocation:
+    def allocate(self, policy: Policy, report: UsageReport, *, banking: bool = True) -> Allocation:
         """The whole cluster's tickets and quotas, given the sum of all reports.
 
         `banking` says whether the nodes follow their tickets.
@@ -211,7 +199,7 @@ class BudgetController:
             self._entitled_for, self._entitled = inputs, entitlements(*inputs)
         entitled = self._entitled
         # While nodes ignore their tickets, a boost would only wind up.
-        self._boosts = self._next_boosts(policy, report, entitled) if steering else {}
+        self._boosts = self._next_boosts(policy, report, entitled) if banking else {}
         tickets = {
             name: entitled[name].budget
             * max(self._boosts.get(each, _NO_BOOST).factor for each in ancestry(name))
@@ -243,7 +231,7 @@ def _divide_caps(policy: Policy, report: UsageReport) -> dict[str, QuotaGrant]:
     """
     if not policy.capped:
         return {}
-    capacity = report.capacity
+    capacity, shares = report.capacity, policy.relative_share
     # A leaf that is being throttled could use more than it claims, and may grow by half in a round.
     wanted = {name: row[0] + min(row[1], row[0] / 2) for name, row in report.quota_claims.items()}
     claimed = capped_demand(policy, capacity, wanted)
@@ -257,11 +245,8 @@ def _divide_caps(policy: Policy, report: UsageReport) -> dict[str, QuotaGrant]:
         else:
             entitled = divide_budget(policy, parent, allowed[parent], capacity, claimed)
             spare = max(0.0, allowed[parent] - math.fsum(e.target for e in entitled.values()))
-            active_part = math.fsum(policy.relative_share[name] for name in active)
-            parts = {
-                n: entitled[n].target + spare * policy.relative_share[n] / active_part
-                for n in active
-            }
+            active_part = math.fsum(shares[name] for name in active)
+            parts = {n: entitled[n].target + spare * shares[n] / active_part for n in active}
         allowed |= {n: min(part, policy.classes[n].cap(capacity)) for n, part in parts.items()}
     return {
         name: (allowed.get(name, 0.0), cost / movable if movable else 0.0)

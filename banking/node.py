@@ -1,16 +1,13 @@
-"""A node's part in one banking period: a measurement becomes a report, and a grant, controls.
+"""A node's part in one banking period: it reports its usage, and turns the grant into controls.
 
 `NodeController` is the one implementation of this step. Members run it with timers and messages
 around it, and predictions run it in a plain loop.
 
-What a node adds to its report so that the root can say why a class is short.
-
-Work whose class is no longer a leaf of the policy.
-
-Its cgroup stays as it is, since moving work is costly. If the class has gained children, or was
-removed from beneath a parent that remains, the work counts as the first leaf beneath that class
-or parent, and shares its weight and quota; so it can't slip out from under a `max`. If nothing of
-its path remains, it runs on as unmanaged work, at a small weight.
+An *orphaned class* still has work on the node but is no longer a leaf of the policy. Its cgroup
+stays as it is, since moving work is costly. If the class has gained children, or was removed from a
+parent that remains, its work counts as the first leaf beneath that class or parent. The work shares
+that leaf's weight and quota, so it can't escape a `max`. If none of its path remains, the work runs
+on as unmanaged work, at a small weight.
 """
 
 from collections.abc import Mapping
@@ -43,13 +40,13 @@ class NodeController:
     and `controls` for what to enforce.
     """
 
-    __slots__ = ("_cluster_capacity", "_cpus", "_latest", "_quota_rule", "_weight_rule")
+    __slots__ = ("_cluster_capacity", "_cpus", "_latest", "_quotas", "_weights")
 
     def __init__(self, cpus: float) -> None:
         self._cpus = cpus
         self._latest = Measurement(cpus, {})
         self._cluster_capacity = 0.0
-        self._weight_rule, self._quota_rule = WeightController(), QuotaController()
+        self._weights, self._quotas = WeightController(), QuotaController()
 
     def report(
         self,
@@ -69,10 +66,10 @@ class NodeController:
         self._latest = measurement
         measurement = merge_orphans(policy, measurement)
         if grants_overdue:
-            self._weight_rule.decay_to_plain(self._shares(policy), measurement)
+            self._weights.decay_to_plain(self._shares(policy), measurement)
         else:
-            self._weight_rule.observe(measurement)
-            self._quota_rule.observe(measurement)
+            self._weights.observe(measurement)
+            self._quotas.observe(measurement)
 
         capacity = measurement.capacity
         report = UsageReport(capacity, unmanaged=largest_unmanaged(measurement.unmanaged))
@@ -84,7 +81,7 @@ class NodeController:
                 report.loads[name] = reading.usage, reading.demand, ask
                 if wants_quotas and name in policy.capped:
                     reserved = self._shares(policy)[name].node_min * capacity
-                    report.quota_claims[name] = self._quota_rule.claim(
+                    report.quota_claims[name] = self._quotas.claim(
                         name, reading, capacity, reserved
                     )
         if with_contention and report.loads:
@@ -98,13 +95,11 @@ class NodeController:
         """Applies the answer to a report. Without `banking`, only its quotas take effect."""
         use_tickets = banking and basis.asked_for_tickets
         self._cluster_capacity = allocation.cluster_capacity
-        self._quota_rule.apply_grant(allocation, basis.measurement, banking=use_tickets)
+        self._quotas.apply_grant(allocation, basis.measurement, banking=use_tickets)
         if use_tickets:
-            self._weight_rule.apply_tickets(
-                policy, self._shares(policy), allocation, basis.measurement
-            )
+            self._weights.apply_tickets(policy, self._shares(policy), allocation, basis.measurement)
         else:
-            self._weight_rule.reset()
+            self._weights.reset()
 
     def add_class(self, name: str) -> None:
         """Includes in `controls` a class whose first work arrived after the last measurement."""
@@ -120,11 +115,11 @@ class NodeController:
         """Like `controls`, but with each orphaned class counted in the leaf that inherits it."""
         readings = merge_orphans(policy, self._latest).readings
         quotas = {
-            name: self._quota_rule.quota(name, reading)
+            name: self._quotas.quota(name, reading)
             for name, reading in readings.items()
             if name in policy.capped
         }
-        return Controls(self._weight_rule.weights(self._shares(policy), readings), quotas)
+        return Controls(self._weights.weights(self._shares(policy), readings), quotas)
 
     def _shares(self, policy: Policy) -> Mapping[str, NodeShare]:
         return node_shares(policy, self._cluster_capacity)
@@ -137,27 +132,16 @@ def measure_contention(
 
     `cpus` is what the node has when no unmanaged work runs, and `capacity` is what it has now.
     """
-    readings = [
-        (n, each) for n, each in measurement.readings.items() if n in shares and each.active
-    ]
-    if not readings:
-        return {}
-    reserved = {name: min(each.usage, shares[name].node_min * capacity) for name, each in readings}
-    unreserved, unmanaged, full = (
-        capacity - sum(reserved.values()),
-        max(0.0, cpus - capacity),
-        FILLS_NODE_PART * capacity,
-    )
-    return {
-        name: (
-            1.0,
-            each.demand * (each.demand >= full),
-            unmanaged,
-            max(0.0, each.demand - unreserved - reserved[name]),
-        )
-        for name, each in readings
-        if each.needy or each.demand >= full
-    }
+    active = [(n, each) for n, each in measurement.readings.items() if n in shares and each.active]
+    reserved = {name: min(each.usage, shares[name].node_min * capacity) for name, each in active}
+    unreserved = capacity - sum(reserved.values())
+    contention = {}
+    for name, each in active:
+        fills_node = each.demand >= FILLS_NODE_PART * capacity
+        if each.needy or fills_node:
+            denied = max(0.0, each.demand - unreserved - reserved[name])
+            contention[name] = 1.0, each.demand * fills_node, max(0.0, cpus - capacity), denied
+    return contention
 
 
 def merge_orphans(policy: Policy, measurement: Measurement) -> Measurement:
@@ -184,18 +168,14 @@ def split_among_orphans(
         totals[leaf] += wanted[name]
 
     def divided(amounts: Mapping[str, float]) -> dict[str, float]:
-        return {
-            n: amounts[leaf] * wanted[n] / totals[leaf]
-            for n, leaf in leaves.items()
-            if leaf in amounts
-        }
+        present = ((name, leaf) for name, leaf in leaves.items() if leaf in amounts)
+        return {name: amounts[leaf] * wanted[name] / totals[leaf] for name, leaf in present}
 
     return Controls(divided(controls.weights), divided(controls.quotas))
 
 
 def plain_controls(policy: Policy, measurement: Measurement) -> Controls:
     """Plain weights, which are each class's fraction, and no quotas."""
-    weights = WeightController().weights(
-        node_shares(policy, 0.0), merge_orphans(policy, measurement).readings
-    )
+    leaves = merge_orphans(policy, measurement).readings
+    weights = WeightController().weights(node_shares(policy, 0.0), leaves)
     return split_among_orphans(policy, Controls(weights, {}), measurement.readings)

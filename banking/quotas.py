@@ -44,10 +44,9 @@ class QuotaController:
 
     def observe(self, measurement: Measurement) -> None:
         """Tracks how far each class overran its quota, which the kernel refills at every write."""
+        before = self._overrun
         self._overrun = {
-            name: clamp(
-                self._overrun.get(name, 0.0) + PAYBACK * (reading.usage - cpus), 0, cpus / 2
-            )
+            name: clamp(before.get(name, 0.0) + PAYBACK * (reading.usage - cpus), 0, cpus / 2)
             for name, (cpus, _) in self._granted.items()
             if (reading := measurement.readings.get(name))
         }
@@ -59,14 +58,9 @@ class QuotaController:
         if allocation.quotas and banking:
             # The needy class with the most tickets for its ask would get any CPU that is freed.
             competitors = [
-                (
-                    tickets / (tickets + ask_for(reading.usage, True, answered.capacity)),
-                    reading.usage,
-                )
-                for name, reading in answered.readings.items()
-                if reading.needy
-                and not reading.throttled
-                and (tickets := allocation.tickets.get(name))
+                (tickets / (tickets + ask_for(each.usage, True, answered.capacity)), each.usage)
+                for name, each in answered.readings.items()
+                if each.needy and not each.throttled and (tickets := allocation.tickets.get(name))
             ]
             # Without a needy class, only idle CPU is free: taking more would make a class needy.
             idle = answered.capacity - sum(each.usage for each in answered.readings.values())
@@ -78,17 +72,14 @@ class QuotaController:
         """A class's claim. `node_min_cpus` is its `node_min` here, which never moves away."""
         if not reading.throttled:
             # A trace is always movable, so that the mean cost is defined from the start.
-            claim, movable = (
-                (1 + CLAIM_MARGIN) * reading.usage + HEADROOM * capacity,
-                capacity * 1e-5,
-            )
+            movable = capacity * 1e-5
+            claim = (1 + CLAIM_MARGIN) * reading.usage + HEADROOM * capacity
         else:
             spare = max(0.0, reading.usage - node_min_cpus)
             movable = min(spare, self._cpus_at_cost) + MOVABLE_MIN * capacity
             if self._cpus_at_cost and name in self._granted:
-                spare = max(
-                    0.0, spare + MOVE_GAIN * (self._granted[name][1] - self._cost) * movable
-                )
+                _, mean_cost = self._granted[name]
+                spare = max(0.0, spare + MOVE_GAIN * (mean_cost - self._cost) * movable)
             claim = (1 + CLAIM_MARGIN) * (node_min_cpus + spare) + THROTTLED_HEADROOM * capacity
         return min(reading.demand, claim), reading.throttled, movable, movable * self._cost
 

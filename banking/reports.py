@@ -61,13 +61,11 @@ class Allocation:
 
 
 def largest_unmanaged(usage: Mapping[str, float]) -> dict[str, float]:
-    """Keeps the few largest entries and sums the rest under one name, so that reports stay
-    small."""
+    """Keeps the few largest entries, and sums the rest under one name, to keep reports small."""
     if not usage:
         return {}
-    named = heapq.nlargest(
-        UNMANAGED_NAMES_MAX, sorted(usage.keys() - {OTHER_WORK}), key=usage.__getitem__
-    )
+    names = sorted(usage.keys() - {OTHER_WORK})
+    named = heapq.nlargest(UNMANAGED_NAMES_MAX, names, key=usage.__getitem__)
     few: defaultdict[str, float] = defaultdict(float)
     for name, cpus in usage.items():
         few[name[:NAME_CHARS_MAX] if name in named else OTHER_WORK] += cpus

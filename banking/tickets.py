@@ -25,8 +25,7 @@ off."""
 
 @dataclass(slots=True)
 class TicketAccount:
-    """One class's tickets at one manager: those that the children hold, and the manager's
-    balance."""
+    """One class's tickets at one manager: the children's holdings, and the manager's balance."""
 
     tickets: list[float]
     """By child."""

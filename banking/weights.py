@@ -1,11 +1,13 @@
-"""A node's rule: readings become a report, and a grant's tickets become weights and quotas.
+"""How a node turns its tickets into cgroup weights.
 
-Weights are parts of the node until `scale_weights` makes integers of them. Four things stand
-between tickets and weights: the stretch, which hastens settling; floors, which keep each class a
-part of the node; shelter, which protects a light service's latency; and the trim, which corrects
-a kernel that doesn't follow weights exactly.
+The node's CPUs are water-filled with the tickets as weights, and each class's result is its weight,
+as a part of the node. Five adjustments apply, in this order:
 
-Two corrections that a node makes among the classes that contend for it.
+- Momentum pushes tickets further the way that they are moving, so that shares settle sooner.
+- Floors keep each class its `node_min`, and an idle or light class its whole fraction.
+- A class whose weight has no effect just now keeps the weight that it had when last needy.
+- The latency boost gives more weight to a class that stays within its `node_min`.
+- The integral correction makes up for a kernel that doesn't follow weights exactly.
 """
 
 import math
@@ -246,9 +248,8 @@ class Momentum:
             trend = step / step_before if step_before else 0.0
             # Where classes share all their nodes, tickets alone are exact, and a push oscillates.
             push = 0.0 if trend < -OVERSHOOT_RATIO else MOMENTUM_GAIN * step
-            push = clamp(
-                push + MOMENTUM_CARRY * push_before * (trend > PERSISTENT_RATIO), -limit, limit
-            )
+            push += MOMENTUM_CARRY * push_before * (trend > PERSISTENT_RATIO)
+            push = clamp(push, -limit, limit)
             self._last[name] = step, push
             tickets[name] *= math.exp(push)
         return tickets
@@ -270,8 +271,7 @@ class IntegralCorrection:
     def update(self, due: Mapping[str, float], readings: Mapping[str, ClassReading]) -> None:
         """`due` is the CPUs that the weights in force should have given each competing class."""
         updated = {
-            name: self.factors.get(name, 1.0)
-            * clamp(ratio, 1 / INTEGRAL_MAX, INTEGRAL_MAX) ** INTEGRAL_GAIN
+            name: self.factors.get(name, 1.0) * _bounded(ratio) ** INTEGRAL_GAIN
             for name, ratio in _ratios(due, {name: readings[name] for name in due}).items()
         }
         # Other classes' factors decay towards 1, as nothing shows that they are still right.
@@ -283,11 +283,12 @@ class IntegralCorrection:
         if updated:
             # The competing classes keep their total weight, or they would drift against the
             # other classes' floors.
-            scale = sum(due.values()) / sum(
-                [due[name] * factor for name, factor in updated.items()]
-            )
-            for name, factor in updated.items():
-                self.factors[name] = clamp(factor * scale, 1 / INTEGRAL_MAX, INTEGRAL_MAX)
+            scale = sum(due.values()) / sum([due[name] * updated[name] for name in updated])
+            self.factors |= {name: _bounded(factor * scale) for name, factor in updated.items()}
+
+
+def _bounded(factor: float) -> float:
+    return clamp(factor, 1 / INTEGRAL_MAX, INTEGRAL_MAX)
 
 
 def _ratios(

@@ -1,11 +1,4 @@
-"""What the counters of many units say about each, and about their class.
-
-Evens out the usage of classes whose many units queue for a CPU.
-
-The kernel runs each unit for a tick at a time, so a class of a hundred is often a good part of a
-period ahead of its weights, or behind. Banking would chase that. What is ahead is held back here
-and counted a little later, while a new weight still shows at once.
-"""
+"""Measures a class that consists of many units, and smooths the noise that their number causes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -5,9 +5,9 @@ import statistics
 from collections import Counter
 
 from benchmarks.common import in_parallel, print_header, print_row
+from benchmarks.data.baselines import random_cache
 from benchmarks.data.common import Bench, draw_bars
 from rackbank.scheduling.scheduler import Strategies
-from rackbank.sims.baselines.scheduling import random_cache
 from rackbank.sims.jobs.storage import StorageHardware
 from tests.scheduling.cluster import M
 from tests.simulated import racks

@@ -8,9 +8,9 @@ import random
 import statistics
 
 from benchmarks.common import in_parallel, print_header, print_row
+from benchmarks.data.baselines import hadoop_speculation
 from benchmarks.data.common import Bench, draw_bars
 from rackbank.scheduling.scheduler import Strategies
-from rackbank.sims.baselines.scheduling import hadoop_speculation
 from tests.simulated import racks
 
 RULES = {

@@ -238,7 +238,7 @@ class Seat:
         if self.depth == 0:
             policy, mode = self._documents.policy, self._documents.modes.default
             self._granted = self.budget_controller.allocate(
-                policy, self.total, steering=mode == "banking"
+                policy, self.total, banking=mode == "banking"
             )
 
     def _grant_down(self) -> None:

@@ -1,16 +1,12 @@
-"""Cluster Reserves: an optimiser works out every node's allocation from every node's report.
+"""The Cluster Reserves baselines: an optimiser computes each node's allocation from all reports.
 
-reserves          one manager, for all the nodes
-reserves-tree-1   a manager for each domain, and each runs the optimiser: to the one above, a
-                  domain is one large node
-reserves-tree-2   only the managers of nodes run it. Those above add up usage, and tell each
-                  child shares that are not the policy's, but would bring the sums to it
+- reserves: one manager runs the optimiser for all the nodes.
+- reserves-tree-1: every domain's manager runs it, and sees each child domain as one large node.
+- reserves-tree-2: only the managers of nodes run it. Higher managers sum usage, and send each child
+  adjusted shares that would bring the sums to the policy.
 
-The constrained optimisation behind the three kinds of Cluster Reserves.
-
-It has two stages: the best totals that the nodes allow, and then a division of those among the
-nodes that stays close to the same shares on each. The first is solved exactly, and the second as a
-linear programme, by SciPy's HiGHS.
+The optimiser has two stages. It finds the best totals that the nodes allow, exactly, and then
+divides those totals among the nodes.
 """
 
 import math

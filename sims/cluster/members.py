@@ -1,4 +1,5 @@
-"""Starts and ends simulated agents, feeds their members events, and performs the effects."""
+"""The simulator's counterpart of the daemon: it feeds members events, and performs their
+effects."""
 
 import itertools
 import math
@@ -25,23 +26,28 @@ from rackbank.sims.cluster.world import World
 from rackbank.topology.blocks.inventory import Inventory
 
 SEEDS = 3
+"""The number of hosts, from the first, through which members join."""
 CLUSTER_ID = "simulated"
 _HELD_MAX = 256
-"""Datagrams that a paused agent's socket holds."""
+"""The datagrams that a paused agent's socket holds. Any more are dropped."""
 
 
 class MemberDriver:
+    """Runs a real `Member` on every host of a world. It is the `Algorithm` named "banking".
+
+    With `sealed`, messages are really encrypted and decoded. Without it they are encoded only to
+    count their bytes, which is faster.
+    """
+
     def __init__(
         self, world: World, policy_text: str, timing: Timing, *, sealed: bool = False
     ) -> None:
-        self._clock = world.clock
-        self._timing = timing
-        self._rng = world.rng("members")
+        self._clock, self._timing, self._rng = world.clock, timing, world.rng("members")
         self.folder_key = ClusterKey(CLUSTER_ID, self._rng.randbytes(32)) if sealed else None
         self.operator_key = Ed25519PrivateKey.from_private_bytes(self._rng.randbytes(32))
         public_key = self.operator_key.public_key().public_bytes_raw()
         self._authority = Authority(CLUSTER_ID, (public_key,))
-        self._first = self.sign("policy", 1, policy_text)
+        self._first_policy = self.sign("policy", 1, policy_text)
         self.agents = {name: SimAgent(host) for name, host in world.hosts.items()}
         self.transport = SimTransport(world, self.deliver, self._ask)
         self._seeds = tuple(host.address for host in itertools.islice(world.hosts.values(), SEEDS))
@@ -50,7 +56,7 @@ class MemberDriver:
         self.manager_changes: list[ManagerChange] = []
         self.logged: Counter[str] = Counter()
         self.wall_offset_s: float | None = None
-        """With one, members keep events, which no result depends on."""
+        """Set this to give members a wall clock, so that they record cluster events."""
         self.after_step: Callable[[SimAgent], None] | None = None
         """Called each time that a member has handled an event."""
         self.on_start: Callable[[SimAgent], None] | None = None
@@ -62,38 +68,30 @@ class MemberDriver:
         return document.signed(CLUSTER_ID, self.operator_key)
 
     def start(self, name: str, seeds: tuple[str, ...] | None = None) -> None:
-        """At the host's present address and location."""
+        """Starts a new agent, in place of any that runs, at the host's address and location."""
         agent = self.agents[name]
         host = agent.host
         self.kill(name)
         agent.starts += 1
-        agent.saved_state = replace(
-            agent.saved_state, incarnation=agent.saved_state.incarnation + 1
-        )
-        card = MemberInfo(
+        incarnation = agent.saved_state.incarnation + 1
+        saved = agent.saved_state = replace(agent.saved_state, incarnation=incarnation)
+        info = MemberInfo(
             host.name,
             host.address,
             host.location,
             host.machine.cpus,
-            agent.saved_state.incarnation,
+            incarnation,
             host.manager_only,
             pid=agent.starts,
             release=agent.release,
         )
-        shelf = DocumentStore(self._authority, self._first)
-        shelf.load(agent.documents)
+        store = DocumentStore(self._authority, self._first_policy)
+        store.load(agent.documents)
         seeds = self._seeds if seeds is None else seeds
-        agent.member = Member(
-            card,
-            self._timing,
-            shelf,
-            seeds,
-            agent.saved_state,
-            agent.inventory,
-            agent.cluster_events,
-        )
+        stored = saved, agent.inventory, agent.cluster_events
+        agent.member = Member(info, self._timing, store, seeds, *stored)
         if self.folder_key:
-            keys = shelf.keyring.with_folder_key(self.folder_key)
+            keys = store.keyring.with_folder_key(self.folder_key)
             agent.cipher = DatagramCipher(keys, self._rng.randbytes(BOOT_ID_BYTES))
         self.transport.by_address[host.address] = agent
         host.machine.measure(self._clock.now)
@@ -102,8 +100,11 @@ class MemberDriver:
             self.on_start(agent)
 
     def kill(self, name: str) -> None:
-        """Ends the agent. Its machine's work runs on under the last weights."""
-        self._end(self.agents[name])
+        agent = self.agents[name]
+        agent.member, agent.wake_at, agent.resumes_at, agent.held = None, math.inf, 0.0, []
+        self.transport.by_address.pop(agent.host.address, None)
+        if self.on_end:
+            self.on_end(agent)
 
     def stop(self, name: str) -> None:
         self.deliver(self.agents[name], events.Stopped())
@@ -133,18 +134,13 @@ class MemberDriver:
         agents = self.agents.items()
         return [name for name, agent in agents if agent.member and domain in agent.member.seats]
 
-    def _end(self, agent: SimAgent) -> None:
-        agent.member, agent.wake_at, agent.resumes_at, agent.held = None, math.inf, 0.0, []
-        self.transport.by_address.pop(agent.host.address, None)
-        if self.on_end:
-            self.on_end(agent)
-
     def _ask(self, agent: SimAgent, request: Request, answered: Callable[[Reply], None]) -> None:
         request_id = next(self._ids)
         self._answers[request_id] = answered
         self.deliver(agent, events.RequestReceived(request_id, request))
 
     def deliver(self, agent: SimAgent, event: events.Event) -> None:
+        """Hands an event to an agent's member, and performs the effects. A pause delays it."""
         now, member = self._clock.now, agent.member
         if member is None:
             return
@@ -182,15 +178,14 @@ class MemberDriver:
                         agent.cipher.use_keys(effect.keyring.with_folder_key(self.folder_key))
                 case events.Quit():
                     agent.quit_reason = effect.reason
-                    self._end(agent)
+                    self.kill(agent.host.name)
                 case _:
                     assert_never(effect)
         if self.after_step:
             self.after_step(agent)
         if measure:
-            self.deliver(
-                agent, events.Measured(agent.host.machine.measure(now), self.wall_offset_s)
-            )
+            measurement = agent.host.machine.measure(now)
+            self.deliver(agent, events.Measured(measurement, self.wall_offset_s))
         self._set_timer(agent)
 
     def _set_timer(self, agent: SimAgent) -> None:
@@ -214,6 +209,7 @@ class MemberDriver:
 
 
 def _store(agent: SimAgent, item: Document | Inventory | EventList) -> Done | Problem:
+    """Writes an item to the agent's simulated disk."""
     if agent.disk_full:
         return Problem(f'member "{agent.host.name}" has a full disk')
     if isinstance(item, Inventory):

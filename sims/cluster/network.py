@@ -1,6 +1,7 @@
-"""A simulated network: each host has one full-duplex link to a switch that is never full.
+"""The simulated network: packets for messages, and fluid flows for bulk data.
 
-Bulk data as fluid. Flows share each disk and link that they pass, max-min fairly.
+For packets, each host has one full-duplex link to a switch that is never full. Flows are modelled
+apart from packets, and share the disks and links that they pass.
 """
 
 import heapq

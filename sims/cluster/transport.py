@@ -1,10 +1,4 @@
-"""The agent on one simulated host, and its disk.
-
-Carries members' datagrams and exchanges over the simulated network.
-
-Agents without a sealer have their messages encoded only to be counted, and these arrive as they
-were sent.
-"""
+"""Simulated agents, and the transport that carries their datagrams and TCP requests."""
 
 import math
 from collections.abc import Callable
@@ -15,13 +9,7 @@ from rackbank.hierarchy import events
 from rackbank.hierarchy.documents.document import Document
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire import codec, encryption
-from rackbank.hierarchy.wire.encryption import (
-    OVERHEAD_BYTES,
-    PAYLOAD_BYTES_MAX,
-    TAG_BYTES,
-    DatagramCipher,
-    Rejected,
-)
+from rackbank.hierarchy.wire.encryption import OVERHEAD_BYTES, DatagramCipher, Rejected
 from rackbank.hierarchy.wire.local import LocalReply, Reply, Request
 from rackbank.hierarchy.wire.messages import Message
 from rackbank.hierarchy.wire.requests import ClusterEvent, PeerReply
@@ -31,13 +19,13 @@ from rackbank.topology.blocks.inventory import Inventory
 NO_SAVED_STATE = events.SaveState()
 EMPTY_INVENTORY = Inventory()
 
-_FRAME_BYTES = encryption.LENGTH_BYTES + TAG_BYTES
+_FRAME_BYTES = encryption.LENGTH_BYTES + encryption.TAG_BYTES
 _REPLY_TIMEOUT_S = 10.0
 
 
 @dataclass(slots=True, eq=False)
 class SimAgent:
-    """The fields above `member` outlive the process."""
+    """The agent on one simulated host. The fields above `member` survive the agent's restarts."""
 
     host: SimHost
     documents: tuple[Document, ...] = ()
@@ -48,25 +36,36 @@ class SimAgent:
     release: str = __version__
     starts: int = 0
     member: Member | None = None
+    """None while the agent isn't running."""
     cipher: DatagramCipher | None = None
     quit_reason: str | None = None
     wake_at: float = math.inf
     timer_at: float = math.inf
-    """The earliest timer in the clock's heap. Most are overtaken, so few are ever put there."""
+    """The earliest timer on the clock. Most `wake_at` values are replaced before they need one."""
     resumes_at: float = 0.0
     held: list[events.Event] = field(default_factory=list)
+    """The events that arrived during a pause, which ends at `resumes_at`."""
 
 
 @dataclass(slots=True)
 class _Exchange:
+    """One request that awaits its reply. It is void once the caller's `member` has been
+    replaced."""
+
     caller: SimAgent
     member: Member | None
     id: int
-    heard: bool = False
-    over: bool = False
+    was_received: bool = False
+    is_done: bool = False
 
 
 class SimTransport:
+    """Carries messages between agents over the simulated network.
+
+    If the agents have no cipher, a message is encoded only to count its bytes, and the receiver
+    gets the sender's own object.
+    """
+
     def __init__(
         self,
         world: World,
@@ -77,7 +76,7 @@ class SimTransport:
         self._handle, self._ask = handle, ask
         self.by_address: dict[str, SimAgent] = {}
         self.rejected = 0
-        """Datagrams and calls under a key that their receiver lacked."""
+        """The count of datagrams and requests under a key that their receiver lacked."""
 
     def send(self, agent: SimAgent, address: str, message: Message) -> None:
         source, target = agent.host, self.by_address.get(address)
@@ -85,10 +84,10 @@ class SimTransport:
             return
         if agent.cipher:
             for payload in codec.encode_parts(message):
-                self._send_sealed(agent, target, agent.cipher.encrypt(address, payload))
+                self._send_encrypted(agent, target, agent.cipher.encrypt(address, payload))
             return
         parts = [(message, len(codec.DATAGRAMS.encode(message)))]
-        if parts[0][1] > PAYLOAD_BYTES_MAX:
+        if parts[0][1] > encryption.PAYLOAD_BYTES_MAX:
             parts = [(part, len(codec.DATAGRAMS.encode(part))) for part in codec.split(message)]
         for part, size in parts:
             event = events.Received(source.address, part)
@@ -98,7 +97,7 @@ class SimTransport:
 
     def call(self, agent: SimAgent, ask: events.SendRequest) -> None:
         exchange = _Exchange(agent, agent.member, ask.id)
-        self._clock.after(ask.timeout_s, self._give_up_if_silent, exchange)
+        self._clock.after(ask.timeout_s, self._on_timeout, exchange)
         if (target := self.by_address.get(ask.address)) is None:
             return
         encoded, request = codec.REQUESTS.encode(ask.request), ask.request
@@ -113,16 +112,16 @@ class SimTransport:
         )
 
     def complete(self, agent: SimAgent, step_id: int, reply: PeerReply) -> None:
-        """Ends a need that takes no time, unless the agent ends first."""
+        """Completes a local I/O request in no time, unless the agent ends first."""
         exchange = _Exchange(agent, agent.member, step_id)
         self._clock.after(0.0, self._finish, exchange, reply)
 
-    def _send_sealed(self, source: SimAgent, target: SimAgent, datagrams: list[bytes]) -> None:
+    def _send_encrypted(self, source: SimAgent, target: SimAgent, datagrams: list[bytes]) -> None:
         links, address = (source.host.link, target.host.link), source.host.address
         for each in datagrams:
-            self._network.datagram(*links, len(each), self._open, address, target, each)
+            self._network.datagram(*links, len(each), self._decrypt, address, target, each)
 
-    def _open(self, address: str, target: SimAgent, datagram: bytes) -> None:
+    def _decrypt(self, address: str, target: SimAgent, datagram: bytes) -> None:
         if target.member is None or target.cipher is None:
             return
         try:
@@ -131,14 +130,14 @@ class SimTransport:
             self.rejected += str(reason) == "other_cluster"
             return
         if replies and (source := self.by_address.get(address)):
-            self._send_sealed(target, source, replies)
+            self._send_encrypted(target, source, replies)
         if payload:
             self._handle(target, events.Received(address, codec.DATAGRAMS.decode(payload)))
 
     def _serve(self, exchange: _Exchange, target: SimAgent, request: Request) -> None:
-        if exchange.over or target.member is None or self._clock.now < target.resumes_at:
+        if exchange.is_done or target.member is None or self._clock.now < target.resumes_at:
             return
-        exchange.heard = True
+        exchange.was_received = True
 
         def answered(reply: Reply) -> None:
             assert not isinstance(reply, LocalReply), "only local requests have results"
@@ -151,13 +150,13 @@ class SimTransport:
 
         self._ask(target, request, answered)
 
-    def _give_up_if_silent(self, exchange: _Exchange) -> None:
-        if not exchange.heard:
+    def _on_timeout(self, exchange: _Exchange) -> None:
+        if not exchange.was_received:
             self._finish(exchange, None)
-        elif not exchange.over:
+        elif not exchange.is_done:
             self._clock.after(_REPLY_TIMEOUT_S, self._finish, exchange, None)
 
     def _finish(self, exchange: _Exchange, reply: PeerReply | None) -> None:
-        if not exchange.over and exchange.caller.member is exchange.member:
-            exchange.over = True
+        if not exchange.is_done and exchange.caller.member is exchange.member:
+            exchange.is_done = True
             self._handle(exchange.caller, events.Completed(exchange.id, reply))

@@ -1,1 +1,1 @@
-"""Real schedulers in the simulated world, beside the members that they wrap."""
+"""Jobs and VMs in the simulator: the real schedulers, with simulated tasks, storage and guests."""

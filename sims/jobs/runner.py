@@ -1,4 +1,4 @@
-"""A lease's runner, with the real task queue and made-up tasks."""
+"""A simulated runner: the process that runs one lease's tasks, here with made-up tasks."""
 
 import math
 from collections.abc import Callable
@@ -6,124 +6,107 @@ from functools import partial
 from typing import NamedTuple
 
 from rackbank.scheduling.leases.messages import CreateLease
-from rackbank.scheduling.leases.task_queue import (
-    RunnerInstruction,
-    TaskCommand,
-    TaskOrder,
-    TaskQueue,
-    TaskUpdates,
-)
-from rackbank.scheduling.staging.inputs import StagingResult
+from rackbank.scheduling.leases.task_queue import TaskCommand, TaskOrder, TaskQueue, TaskUpdates
 from rackbank.sims.cluster.clock import SimClock
 
 
 class TaskBehaviour(NamedTuple):
+    """What one simulated task does: how long it takes, how it exits, and what it prints."""
+
     seconds: float
     code: int = 0
     output: bytes = b""
     reports: bool = True
-    """Whether it tells of its progress, where that is wanted."""
+    """Whether the task reports its progress, if its job asks for that."""
 
 
 TaskScript = Callable[[CreateLease, int, TaskCommand], TaskBehaviour]
-"""Says what a task does, and so is told of each one that starts."""
+"""Decides a task's behaviour. It is called as each task starts."""
 
 
 ReadInput = Callable[[CreateLease, int, str, Callable[[], None]], Callable[[], None]]
-"""Has a task read its input, and then calls back. It returns a way to stop that."""
+"""Reads a task's input and then calls back. Returns a function that cancels the read."""
 
 REPORT_S = 0.25
+"""The time between a task's progress reports."""
 
 
-def run_for_last_argument(booking: CreateLease, task: int, command: TaskCommand) -> TaskBehaviour:
-    """The command's last argument is the seconds that it takes."""
+def run_for_last_argument(grant: CreateLease, task: int, command: TaskCommand) -> TaskBehaviour:
+    """The default script: the command's last argument is the seconds that the task takes."""
     return TaskBehaviour(float(command.argv[-1]))
 
 
 class SimRunner:
+    """Drives the real `TaskQueue` of one lease. Like a real runner, it outlives its agent."""
+
     def __init__(
         self,
         clock: SimClock,
-        booking: CreateLease,
+        grant: CreateLease,
         script: TaskScript,
-        speak: Callable[[TaskUpdates], None],
+        send_updates: Callable[[TaskUpdates], None],
         read: ReadInput,
     ) -> None:
         self._read = read
         self._stop_reading: Callable[[], None] = lambda: None
-        self._clock, self.booking, self._script, self._speak = clock, booking, script, speak
-        self.queue = TaskQueue()
+        self._clock, self._script, self._send_updates = clock, script, send_updates
+        self.grant, self.queue = grant, TaskQueue()
         self.has_agent = True
         self.is_over = False
-        self._speaks_at = math.inf
-
-    def instruct(self, instruction: RunnerInstruction) -> None:
-        self.queue.instruct(instruction)
-        self._step()
-
-    def supply(self, attempt: int, supplies: StagingResult) -> None:
-        self.queue.on_staged(attempt, supplies)
-        self._step()
+        self._updates_at = math.inf
 
     def end(self) -> None:
         self.is_over = True
         self._stop_reading()
 
-    def evict(self) -> None:
-        self.queue.evict()
-        self._step()
-
-    def _step(self) -> None:
+    def step(self) -> None:
+        """Acts on the queue's state. Call it after every change to `queue`."""
         queue, now = self.queue, self._clock.now
         if self.is_over:
             return
         if queue.stop_as:
             self._stop_reading()
             queue.end("signalled", 15)
-        if self.has_agent and (begun := queue.start_next()):
-            order, command, variables = begun
+        if self.has_agent and (started := queue.start_next()):
+            order, command, variables = started
             compute = partial(self._compute, order, command, now)
             if path := variables.get("RACKBANK_INPUT"):
-                self._stop_reading = self._read(self.booking, order.task, path, compute)
+                self._stop_reading = self._read(self.grant, order.task, path, compute)
             else:
                 compute()
-        if (at := max(now, queue.updates_due_at())) < self._speaks_at:
-            self._speaks_at = at
+        if (at := max(now, queue.updates_due_at())) < self._updates_at:
+            self._updates_at = at
             self._clock.at(at, self._send, at)
 
     def _compute(self, order: TaskOrder, command: TaskCommand, began_at: float) -> None:
         if self.is_over or self.queue.running is not order:
             return
-        conduct, now = self._script(self.booking, order.task, command), self._clock.now
-        seconds = min(conduct.seconds, command.time_limit_s or math.inf)
-        self._clock.at(now + seconds, self._finish, order, conduct, seconds, began_at)
-        if command.is_watched and conduct.reports and conduct.seconds:
-            self._clock.at(now + REPORT_S, self._report, order, now, conduct.seconds)
+        behaviour, now = self._script(self.grant, order.task, command), self._clock.now
+        seconds = min(behaviour.seconds, command.time_limit_s or math.inf)
+        self._clock.at(now + seconds, self._finish, order, behaviour, seconds, began_at)
+        if command.is_watched and behaviour.reports and behaviour.seconds:
+            self._clock.at(now + REPORT_S, self._report, order, now, behaviour.seconds)
 
     def _report(self, order: TaskOrder, since: float, seconds: float) -> None:
         if self.queue.running is order and not self.is_over:
             self.queue.report_progress(min(1.0, (self._clock.now - since) / seconds))
             self._clock.after(REPORT_S, self._report, order, since, seconds)
-            self._step()
+            self.step()
 
     def _finish(
-        self, order: TaskOrder, conduct: TaskBehaviour, seconds: float, began_at: float
+        self, order: TaskOrder, behaviour: TaskBehaviour, seconds: float, began_at: float
     ) -> None:
         if self.queue.running is order:
-            if seconds < conduct.seconds:
+            if seconds < behaviour.seconds:
                 self.queue.stop("timed_out")
-            elif conduct.output:
-                self.queue.add_output(1, conduct.output)
-            usage = (
-                self._clock.now - began_at,
-                seconds * self.booking.lease.size.millicores / 1000,
-                0,
-            )
-            self.queue.end("exited", conduct.code, usage)
-            self._step()
+            elif behaviour.output:
+                self.queue.add_output(1, behaviour.output)
+            cpu_s = seconds * self.grant.lease.size.millicores / 1000
+            self.queue.end("exited", behaviour.code, (self._clock.now - began_at, cpu_s, 0))
+            self.step()
 
     def _send(self, at: float) -> None:
-        if at == self._speaks_at:
-            self._speaks_at = math.inf
+        if at == self._updates_at:
+            self._updates_at = math.inf
             if self.has_agent and not self.is_over:
-                self._speak(self.queue.take_updates(at))
+                self._send_updates(self.queue.take_updates(at))

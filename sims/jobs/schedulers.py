@@ -1,4 +1,5 @@
-"""Gives each simulated member a scheduler, feeds it events, and performs the effects."""
+"""Runs a real `Scheduler` beside each simulated member: feeds it events, and performs its
+effects."""
 
 import itertools
 import math
@@ -32,11 +33,12 @@ from rackbank.sims.jobs.vms import SimHypervisor
 
 MEMORY_PER_CPU = 4 << 30
 SYNC_S = 0.002
-START_S = 0.002
-"""For a write to reach the disk, and for a runner to start or stop."""
+"""The time for a write to reach the disk."""
+STOP_S = 0.002
+"""The time for a runner to stop."""
 SOLVE_S, SOLVE_S_PER_TASK = 0.002, 30e-6
 BREAKS_PER_LOSS = 0.25
-"""Of the packets that a network loses, this part break a link, and so lose its messages."""
+"""The part of the network's lost packets that break a connection, and so lose its messages."""
 USER = User(1000, 1000, (1000,), "user", ("user",))
 
 
@@ -47,17 +49,19 @@ def default_supply(host: SimHost) -> NodeSpec:
 
 @dataclass(slots=True, eq=False)
 class SchedulerHost:
-    """One host's scheduler. Its disk and its runners outlive that."""
+    """One host's scheduler, with the disk and the runners that outlive it."""
 
     agent: SimAgent
     disk: SimDisk = field(default_factory=SimDisk)
     runners: dict[str, SimRunner] = field(default_factory=dict)
     member: Member | None = None
+    """The member that the scheduler was started with. A restart replaces it."""
     staging: SimStagingDriver | None = None
     scheduler: Scheduler | None = None
     wake_at: float = math.inf
     timer_at: float = math.inf
     inbox: dict[str, deque[tuple[int, list[bytes]]]] = field(default_factory=dict)
+    """By sender: numbered batches of encoded messages that are still on the network."""
     held: list[events.SchedulerEvent] = field(default_factory=list)
 
     @property
@@ -66,11 +70,13 @@ class SchedulerHost:
 
 
 class SchedulerDriver:
+    """Starts and ends each host's scheduler with its agent, and does all of its I/O."""
+
     def __init__(
         self,
         world: World,
         members: MemberDriver,
-        supply_of: Callable[[SimHost], NodeSpec] = default_supply,
+        spec_of: Callable[[SimHost], NodeSpec] = default_supply,
         script: TaskScript = run_for_last_argument,
         hardware: StorageHardware = DEFAULT_HARDWARE,
         methods: Strategies = DEFAULT_STRATEGIES,
@@ -80,10 +86,10 @@ class SchedulerDriver:
         self._is_measuring = False
         self.has_solver = True
         self.on_read: Callable[[CreateLease, int, int], None] | None = None
-        """Is told of each task that opens its input, and which generation of it that finds."""
+        """Called with the lease, task and file generation whenever a task opens its input."""
         self._clock, self._network, self.members = world.clock, world.network, members
         self._rng = world.rng("schedulers")
-        self._supply_of, self._script = supply_of, script
+        self._spec_of, self._script = spec_of, script
         self.hosts = {name: SchedulerHost(agent) for name, agent in members.agents.items()}
         self.hypervisor = SimHypervisor(
             world, lambda name, event: self.deliver(self.hosts[name], event)
@@ -104,206 +110,209 @@ class SchedulerDriver:
         answered: Callable[[LocalReply | Problem], None],
         user: User = USER,
     ) -> None:
+        """Puts a request to a host's scheduler, as a local user would."""
         self._answers[request_id := next(self._ids)] = answered
         self.deliver(self.hosts[name], events.UserRequestReceived(request_id, user, request))
 
     def crash(self, name: str) -> None:
-        """The whole machine, with its tasks."""
+        """Crashes the whole machine, which ends its tasks and VMs as well as its agent."""
         self.members.kill(name)
         for runner in self.hosts[name].runners.values():
             runner.end()
         self.hosts[name].runners = {}
         self.hypervisor.crash(name)
 
-    def deliver(self, post: SchedulerHost, event: events.SchedulerEvent) -> None:
+    def deliver(self, host: SchedulerHost, event: events.SchedulerEvent) -> None:
         now = self._clock.now
-        if not post.is_up or post.scheduler is None:
+        if not host.is_up or host.scheduler is None:
             return
-        if now < post.agent.resumes_at or post.held:
-            if not post.held:
-                self._clock.at(post.agent.resumes_at, self._resume, post)
-            post.held.append(event)
+        if now < host.agent.resumes_at or host.held:
+            if not host.held:
+                self._clock.at(host.agent.resumes_at, self._resume, host)
+            host.held.append(event)
             return
-        for effect in post.scheduler.handle(now, event):
-            self._perform(post, effect)
+        for effect in host.scheduler.handle(now, event):
+            self._perform(host, effect)
         if self.after_step:
-            self.after_step(post)
-        if post.wake_at < post.timer_at:
-            post.timer_at = post.wake_at
-            self._clock.at(post.wake_at, self._on_timer, post, post.wake_at)
+            self.after_step(host)
+        if host.wake_at < host.timer_at:
+            host.timer_at = host.wake_at
+            self._clock.at(host.wake_at, self._on_timer, host, host.wake_at)
 
     def _start(self, agent: SimAgent) -> None:
         assert agent.member
-        post = self.hosts[agent.host.name]
-        post.member, post.wake_at, post.timer_at = agent.member, math.inf, math.inf
-        supply = replace(self._supply_of(agent.host), cache_bytes=self.storage.hardware.cache)
-        post.scheduler = Scheduler(agent.member, supply, self._rng, methods=self._methods)
-        post.staging = SimStagingDriver(
+        host = self.hosts[agent.host.name]
+        host.member, host.wake_at, host.timer_at = agent.member, math.inf, math.inf
+        spec = replace(self._spec_of(agent.host), cache_bytes=self.storage.hardware.cache)
+        host.scheduler = Scheduler(agent.member, spec, self._rng, methods=self._methods)
+        host.staging = SimStagingDriver(
             self._clock, self.storage, agent.host, self._staging_drivers
         )
-        for runner in post.runners.values():
+        for runner in host.runners.values():
             runner.has_agent = True
-        bookings = tuple(runner.booking for runner in post.runners.values())
-        bookings += self.hypervisor.leases_on(agent.host.name)
+        leases = tuple(runner.grant for runner in host.runners.values())
+        leases += self.hypervisor.leases_on(agent.host.name)
         local = self.storage.by_host[agent.host.name]
         copies = tuple(cached.copy for cached in local.cache.values())
-        handouts = tuple((uid, name) for name, (uid, _) in local.task_folders.items())
-        found = bookings, post.disk.stored_jobs(), copies, handouts, tuple(post.disk.vms.values())
-        self.deliver(post, events.SchedulerStarted(0.0, *found))
+        folders = tuple((uid, name) for name, (uid, _) in local.task_folders.items())
+        found = leases, host.disk.stored_jobs(), copies, folders, tuple(host.disk.vms.values())
+        self.deliver(host, events.SchedulerStarted(0.0, *found))
 
     def _end(self, agent: SimAgent) -> None:
-        post = self.hosts[agent.host.name]
-        if post.staging:
-            post.staging.close()
+        host = self.hosts[agent.host.name]
+        if host.staging:
+            host.staging.close()
         self.hypervisor.lose_agent(agent.host.name)
-        post.scheduler, post.staging, post.held, post.inbox = None, None, [], {}
-        for runner in post.runners.values():
+        host.scheduler, host.staging, host.held, host.inbox = None, None, [], {}
+        for runner in host.runners.values():
             runner.has_agent = False
 
     def _wipe(self, agent: SimAgent) -> None:
         self.hosts[agent.host.name].disk = SimDisk()
         self.storage.by_host[agent.host.name].cache.clear()
 
-    def _perform(self, post: SchedulerHost, effect: events.SchedulerEffect) -> None:
+    def _perform(self, host: SchedulerHost, effect: events.SchedulerEffect) -> None:
         match effect:
             case events.SendMessages():
-                self._send(post, effect)
+                self._send(host, effect)
             case WakeAt():
-                post.wake_at = effect.at
+                host.wake_at = effect.at
             case events.ReplyToUser():
                 self._clock.after(0.0, self._answers.pop(effect.id), effect.reply)
             case events.DoDiskIo():
-                self._clock.after(SYNC_S, self._use_disk, post, post.member, effect)
+                self._clock.after(SYNC_S, self._do_disk_io, host, host.member, effect)
             case Log():
                 self.logged[effect.event] += 1
             case events.DoStagingIo():
-                self._do_chore(post, effect)
+                self._do_staging_io(host, effect)
             case events.DoVmIo():
-                self.hypervisor.do(
-                    post.agent.host, effect.request, self._completer(post, effect.id)
-                )
+                done = self._completer(host, effect.id)
+                self.hypervisor.do(host.agent.host, effect.request, done)
             case InventoryChanged():
-                self._clock.after(0.0, self._announce, post, post.member, effect)
+                self._clock.after(0.0, self._update_inventory, host, host.member, effect)
             case events.SolvePlacement():
-                self._solve(post, effect)
+                self._solve(host, effect)
             case events.PassStagingResult():
-                if runner := post.runners.get(effect.lease):
-                    runner.supply(effect.attempt, effect.result)
-            case events.StartRunner(booking):
-                speak = partial(self._on_tidings, post, booking.lease.id)
-                post.runners[booking.lease.id] = SimRunner(
-                    self._clock, booking, self._script, speak, self._read
-                )
+                if runner := host.runners.get(effect.lease):
+                    runner.queue.on_staged(effect.attempt, effect.result)
+                    runner.step()
+            case events.StartRunner(grant):
+                lease = grant.lease.id
+                send = partial(self._on_updates, host, lease)
+                host.runners[lease] = SimRunner(self._clock, grant, self._script, send, self._read)
             case events.StopRunner():
-                self._clock.after(START_S, self._remove, post, effect.lease)
+                self._clock.after(STOP_S, self._remove, host, effect.lease)
             case events.InstructRunner():
-                if runner := post.runners.get(effect.lease):
-                    runner.instruct(effect.instruction)
+                if runner := host.runners.get(effect.lease):
+                    runner.queue.instruct(effect.instruction)
+                    runner.step()
             case events.EvictRunner():
-                if runner := post.runners.get(effect.lease):
-                    runner.evict()
+                if runner := host.runners.get(effect.lease):
+                    runner.queue.evict()
+                    runner.step()
             case events.ResizeRunner():
-                if runner := post.runners.get(effect.lease.id):
-                    runner.booking = replace(runner.booking, lease=effect.lease)
+                if runner := host.runners.get(effect.lease.id):
+                    runner.grant = replace(runner.grant, lease=effect.lease)
             case _:
                 assert_never(effect)
 
-    def _send(self, post: SchedulerHost, send: events.SendMessages) -> None:
+    def _send(self, host: SchedulerHost, send: events.SendMessages) -> None:
         if (agent := self.members.transport.by_address.get(send.address)) is None:
             return
-        source, target, conditions = post.agent.host, agent.host, self._network.conditions
+        source, target, conditions = host.agent.host, agent.host, self._network.conditions
         if not source.link.connects(target.link):
             return
         if conditions.loss and self._rng.random() < BREAKS_PER_LOSS * conditions.loss:
             return
         receiver, encoded = self.hosts[target.name], [*map(LINK_MESSAGES.encode, send.messages)]
-        receiver.inbox.setdefault(source.address, deque()).append(
-            (serial := next(self._ids), encoded)
-        )
-        size = sum(map(len, encoded))
+        serial, size = next(self._ids), sum(map(len, encoded))
+        receiver.inbox.setdefault(source.address, deque()).append((serial, encoded))
         self._network.stream(
             source.link, target.link, size, self._arrive, receiver, source.address, serial
         )
 
-    def _arrive(self, post: SchedulerHost, address: str, serial: int) -> None:
-        """With all that it has overtaken, since a link never delivers out of order."""
-        while (inbox := post.inbox.get(address)) and inbox[0][0] <= serial:
+    def _arrive(self, host: SchedulerHost, address: str, serial: int) -> None:
+        """Delivers a batch, after any earlier ones that it overtook, as TCP keeps the order."""
+        while (inbox := host.inbox.get(address)) and inbox[0][0] <= serial:
             messages = [*map(LINK_MESSAGES.decode, inbox.popleft()[1])]
             if not inbox:
-                del post.inbox[address]
-            self.deliver(post, events.MessagesReceived(address, messages))
+                del host.inbox[address]
+            self.deliver(host, events.MessagesReceived(address, messages))
 
-    def _use_disk(self, post: SchedulerHost, member: Member | None, use: events.DoDiskIo) -> None:
-        if post.is_up and post.member is member:
-            data = post.disk.do(use.request, is_full=post.agent.disk_full)
-            self.deliver(post, events.IoCompleted(use.id, data))
-
-    def _tell(
-        self, post: SchedulerHost, member: Member | None, event: events.SchedulerEvent
+    def _do_disk_io(
+        self, host: SchedulerHost, member: Member | None, effect: events.DoDiskIo
     ) -> None:
-        if post.member is member:
-            self.deliver(post, event)
+        if host.is_up and host.member is member:
+            data = host.disk.do(effect.request, is_full=host.agent.disk_full)
+            self.deliver(host, events.IoCompleted(effect.id, data))
 
-    def _completer(self, post: SchedulerHost, chore_id: int) -> Callable[[object], None]:
-        member = post.member
-        return lambda outcome: self._tell(post, member, events.IoCompleted(chore_id, outcome))
-
-    def _announce(
-        self, post: SchedulerHost, member: Member | None, change: InventoryChanged
+    def _complete(
+        self, host: SchedulerHost, member: Member | None, event: events.SchedulerEvent
     ) -> None:
-        if post.agent.member is member:
-            self.members.deliver(post.agent, change)
+        """Delivers the result of an I/O request, unless the agent has restarted since."""
+        if host.member is member:
+            self.deliver(host, event)
 
-    def _do_chore(self, post: SchedulerHost, do: events.DoStagingIo) -> None:
-        assert post.staging
-        post.staging.do(do.request, self._completer(post, do.id))
-        if not self._is_measuring:  # A cluster without data is spared this.
+    def _completer(self, host: SchedulerHost, request_id: int) -> Callable[[object], None]:
+        member = host.member
+        return lambda result: self._complete(host, member, events.IoCompleted(request_id, result))
+
+    def _update_inventory(
+        self, host: SchedulerHost, member: Member | None, change: InventoryChanged
+    ) -> None:
+        if host.agent.member is member:
+            self.members.deliver(host.agent, change)
+
+    def _do_staging_io(self, host: SchedulerHost, effect: events.DoStagingIo) -> None:
+        assert host.staging
+        host.staging.do(effect.request, self._completer(host, effect.id))
+        if not self._is_measuring:  # A cluster that stages no data never needs measuring.
             self._is_measuring = True
             self._clock.after(0.0, self._measure)
 
     def _measure(self) -> None:
         self.storage.flows.catch_up()
-        for post in self.hosts.values():
-            if post.staging and post.scheduler:
-                usage = post.staging.usage(MEASURE_S)
-                if any(usage) or not post.scheduler.stager.throttle.is_quiet:
-                    self.deliver(post, events.UtilizationMeasured(usage))
+        for host in self.hosts.values():
+            if host.staging and host.scheduler:
+                usage = host.staging.usage(MEASURE_S)
+                if any(usage) or not host.scheduler.stager.throttle.is_quiet:
+                    self.deliver(host, events.UtilizationMeasured(usage))
         self._clock.after(MEASURE_S, self._measure)
 
-    def _solve(self, post: SchedulerHost, solve: events.SolvePlacement) -> None:
+    def _solve(self, host: SchedulerHost, solve: events.SolvePlacement) -> None:
         solution = solvers.solve(solve.problem) if self.has_solver else solvers.NO_SOLVER
         solved = events.PlacementSolved(solve.id, solution)
         tasks = sum(len(job.tasks) for group in solve.problem.groups for job in group.jobs)
         at = self._clock.now + SOLVE_S + SOLVE_S_PER_TASK * tasks
-        self._clock.at(at, self._tell, post, post.member, solved)
+        self._clock.at(at, self._complete, host, host.member, solved)
 
     def _read(
-        self, booking: CreateLease, task: int, path: str, then: Callable[[], None]
+        self, grant: CreateLease, task: int, path: str, then: Callable[[], None]
     ) -> Callable[[], None]:
-        local, flows = self.storage.by_host[booking.lease.node], self.storage.flows
+        local, flows = self.storage.by_host[grant.lease.node], self.storage.flows
         if cached := local.task_folders.get(path, (0, None))[1]:
             length, generation = 0 if cached.is_in_memory else cached.copy.length, cached.generation
             cached.is_in_memory = False
         else:
             length, generation = local.files[path].length, local.files[path].generation
         if self.on_read:
-            self.on_read(booking, task, generation)
+            self.on_read(grant, task, generation)
         return partial(flows.cancel, flows.start(Flow(length, [local.disk], then)))
 
-    def _on_tidings(self, post: SchedulerHost, lease: str, tidings: TaskUpdates) -> None:
-        self.deliver(post, events.RunnerReported(lease, tidings))
+    def _on_updates(self, host: SchedulerHost, lease: str, updates: TaskUpdates) -> None:
+        self.deliver(host, events.RunnerReported(lease, updates))
 
-    def _remove(self, post: SchedulerHost, lease: str) -> None:
-        if runner := post.runners.pop(lease, None):
+    def _remove(self, host: SchedulerHost, lease: str) -> None:
+        if runner := host.runners.pop(lease, None):
             runner.end()
-            self.deliver(post, events.RunnerEnded(lease))
+            self.deliver(host, events.RunnerEnded(lease))
 
-    def _on_timer(self, post: SchedulerHost, at: float) -> None:
-        if at == post.timer_at:
-            post.timer_at = post.wake_at = math.inf
-            self.deliver(post, TimerFired())
+    def _on_timer(self, host: SchedulerHost, at: float) -> None:
+        if at == host.timer_at:
+            host.timer_at = host.wake_at = math.inf
+            self.deliver(host, TimerFired())
 
-    def _resume(self, post: SchedulerHost) -> None:
-        held, post.held = post.held, []
+    def _resume(self, host: SchedulerHost) -> None:
+        held, host.held = host.held, []
         for event in held:
-            self.deliver(post, event)
+            self.deliver(host, event)

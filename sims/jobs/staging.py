@@ -1,12 +1,12 @@
-"""Does one simulated agent's chores. It ends with that agent, and its transfers fall silent."""
+"""Simulated file staging: performs one agent's downloads, uploads and cache operations."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import assert_never
+from typing import Self, assert_never
 
-from rackbank.scheduling.staging import io_requests
+from rackbank.scheduling.staging import io_requests as io
 from rackbank.scheduling.staging.cache import CachedFile
 from rackbank.scheduling.staging.io_requests import IoFailure
 from rackbank.scheduling.staging.prices import Utilization, contended_utilization
@@ -16,39 +16,43 @@ from rackbank.sims.cluster.world import SimHost
 from rackbank.sims.jobs.storage import SimCachedFile, SimFile, SimStorage
 
 Done = Callable[[object], None]
+"""Called with the result of an I/O request."""
 
 IO_S = 0.001
 _WATCH_S = 0.25
+"""How often a transfer is checked for a stall."""
+_CORRUPT = IoFailure("it fails its checksum", is_permanent=True)
 _TIMED_OUT = IoFailure("it sent nothing for too long")
 
 
 @dataclass(slots=True, eq=False)
 class _Endpoint:
-    """Of a transfer."""
+    """One host's end of a transfer. In a copy between hosts, `other` is the peer's end."""
 
     driver: "SimStagingDriver"
-    chore: io_requests.TransferIo
+    request: io.TransferIo
     done: Done
-    pace: float
+    rate: float
     flow: Flow | None = None
     other: "_Endpoint | None" = None
-    is_archives: bool = False
+    is_remote: bool = False
     silent_s: float = 0.0
+    """How long the transfer has been stalled."""
 
     @property
     def is_over(self) -> bool:
-        return self.driver._ends.get(self.chore.token) is not self
+        return self.driver._ends.get(self.request.token) is not self
 
 
 class SimStagingDriver:
+    """Performs one agent's staging I/O. It ends with the agent, and its transfers then stall.
+
+    `drivers` holds every running driver, by address, so that peers can find each other.
+    """
+
     def __init__(
-        self,
-        clock: SimClock,
-        storage: SimStorage,
-        host: SimHost,
-        drivers: dict[str, "SimStagingDriver"],
+        self, clock: SimClock, storage: SimStorage, host: SimHost, drivers: dict[str, Self]
     ) -> None:
-        """`drivers` has those that run, by address."""
         self._clock, self._storage, self._host, self._drivers = clock, storage, host, drivers
         self._local = storage.by_host[host.name]
         self._ends: dict[str, _Endpoint] = {}
@@ -63,122 +67,126 @@ class SimStagingDriver:
         self._ends = {}
 
     def usage(self, elapsed_s: float) -> Utilization:
+        """How busy the host's disk and network were since the last call."""
         local, parts = self._local, []
         for pipe in (local.disk, local.inward, local.outward):
-            moved, paced = self._counted.get(pipe, (pipe.moved, pipe.moved_limited))
+            moved, limited = self._counted.get(pipe, (pipe.moved, pipe.moved_limited))
             self._counted[pipe] = pipe.moved, pipe.moved_limited
-            moved, paced = pipe.moved - moved, pipe.moved_limited - paced
-            parts.append(contended_utilization(moved / pipe.rate / elapsed_s, moved, paced))
+            moved, limited = pipe.moved - moved, pipe.moved_limited - limited
+            parts.append(contended_utilization(moved / pipe.rate / elapsed_s, moved, limited))
         return Utilization(disk=parts[0], network=max(parts[1:]))
 
-    def do(self, chore: io_requests.StagingIo, done: Done) -> None:
-        if isinstance(chore, io_requests.TransferIo):
-            end = self._ends[chore.token] = _Endpoint(self, chore, done, chore.rate)
+    def do(self, request: io.StagingIo, done: Done) -> None:
+        if isinstance(request, io.TransferIo):
+            end = self._ends[request.token] = _Endpoint(self, request, done, request.rate)
             self._clock.after(_WATCH_S, self._watch, end)
-            if isinstance(chore, io_requests.Download):
-                self._fetch(end, chore)
-            elif isinstance(chore, io_requests.Upload):
-                self._write_back(end, chore)
-        elif isinstance(chore, io_requests.StatSource):
-            is_remote = chore.source not in self._local.files
+            if isinstance(request, io.Download):
+                self._download(end, request)
+            elif isinstance(request, io.Upload):
+                self._upload(end, request)
+        elif isinstance(request, io.StatSource):
+            is_remote = request.source not in self._local.files
             wait_s = max(IO_S, is_remote and self._storage.stalls_until - self._clock.now)
-            look = partial(self._inspect, chore) if wait_s < chore.timeout_s else lambda: _TIMED_OUT
-            self._clock.after(min(wait_s, chore.timeout_s), lambda: done(look()))
+            stat = (
+                partial(self._stat, request) if wait_s < request.timeout_s else lambda: _TIMED_OUT
+            )
+            self._clock.after(min(wait_s, request.timeout_s), lambda: done(stat()))
         else:
-            self._clock.after(IO_S, done, self._do_at_once(chore))
+            self._clock.after(IO_S, done, self._do_at_once(request))
 
     def _do_at_once(
         self,
-        chore: io_requests.CreateTaskFolder
-        | io_requests.CleanTaskFolder
-        | io_requests.RemoveCachedFile
-        | io_requests.SetTransferRate,
+        request: io.CreateTaskFolder
+        | io.CleanTaskFolder
+        | io.RemoveCachedFile
+        | io.SetTransferRate,
     ) -> object:
         local = self._local
-        match chore:
-            case io_requests.CreateTaskFolder():
-                cached = local.cache[chore.copy.name] if chore.copy else None
+        match request:
+            case io.CreateTaskFolder():
+                cached = local.cache[request.copy.name] if request.copy else None
                 if cached and cached.is_corrupt:
                     return IoFailure("its copy fails its checksum")
-                local.task_folders[chore.folder] = chore.credentials.user.uid, cached
-                return io_requests.TaskPaths(chore.folder, chore.folder)
-            case io_requests.CleanTaskFolder():
-                if chore.remove_output:
-                    local.task_folders.pop(chore.folder, None)
-            case io_requests.RemoveCachedFile():
-                del local.cache[chore.copy.name]
-            case io_requests.SetTransferRate():
-                if (end := self._ends.get(chore.token)) and chore.rate:
-                    end.pace = chore.rate
+                local.task_folders[request.folder] = request.credentials.user.uid, cached
+                return io.TaskPaths(request.folder, request.folder)
+            case io.CleanTaskFolder():
+                if request.remove_output:
+                    local.task_folders.pop(request.folder, None)
+            case io.RemoveCachedFile():
+                del local.cache[request.copy.name]
+            case io.SetTransferRate():
+                if (end := self._ends.get(request.token)) and request.rate:
+                    end.rate = request.rate
                     self._regulate(end)
                 elif end:
                     self._finish(end, IoFailure("it was given up"))
             case _:
-                assert_never(chore)
+                assert_never(request)
         return True
 
-    def _open(self, source: str, uid: int, stamp: str = "") -> SimFile | IoFailure:
-        if (
-            file := self._local.files.get(source) or self._storage.remote_files.get(source)
-        ) is None:
+    def _open(self, source: str, uid: int, fingerprint: str = "") -> SimFile | IoFailure:
+        file = self._local.files.get(source) or self._storage.remote_files.get(source)
+        if file is None:
             return IoFailure("No such file or directory", is_permanent=True)
         if file.readers is not None and uid not in file.readers:
             return IoFailure("Permission denied", is_permanent=True)
-        return file if stamp in ("", str(file.generation)) else IoFailure("it changed meanwhile")
+        return (
+            file if fingerprint in ("", str(file.generation)) else IoFailure("it changed meanwhile")
+        )
 
-    def _inspect(self, inspect: io_requests.StatSource) -> io_requests.SourceStat | IoFailure:
-        if isinstance(file := self._open(inspect.source, inspect.credentials.user.uid), IoFailure):
+    def _stat(self, request: io.StatSource) -> io.SourceStat | IoFailure:
+        if isinstance(file := self._open(request.source, request.credentials.user.uid), IoFailure):
             return file
-        return io_requests.SourceStat(file.length, str(file.generation), str(file.generation))
+        return io.SourceStat(file.length, str(file.generation), str(file.generation))
 
-    def _read(self, origin: io_requests.FromSource | CachedFile) -> int | IoFailure:
-        """The generation of the bytes."""
+    def _read(self, origin: io.FromSource | CachedFile) -> int | IoFailure:
+        """The generation of the file that a transfer reads, or why it can't be read."""
         if isinstance(origin, CachedFile):
             cached = self._local.cache[origin.name]
-            return (
-                IoFailure("it fails its checksum", True) if cached.is_corrupt else cached.generation
-            )
+            return _CORRUPT if cached.is_corrupt else cached.generation
         file = self._open(origin.source, origin.credentials.user.uid, origin.fingerprint)
         return file.generation if isinstance(file, SimFile) else replace(file, is_permanent=False)
 
-    def _fetch(self, end: _Endpoint, fetch: io_requests.Download) -> None:
-        storage, local, origin = self._storage, self._local, fetch.origin
-        if isinstance(origin, io_requests.FromSource):
-            read, end.is_archives = partial(self._read, origin), origin.source not in local.files
-            pipes = storage.to_remote(local, local.inward) if end.is_archives else [local.disk]
-            storage.remote_reads[origin.source] += end.is_archives
-        elif (peer := self._drivers.get(origin.address)) and (lent := peer._ends.get(fetch.token)):
-            assert isinstance(lent.chore, io_requests.SendToPeer)
-            read, pipes = (
-                partial(peer._read, lent.chore.origin),
-                storage.between(peer._local, local),
+    def _download(self, end: _Endpoint, download: io.Download) -> None:
+        storage, local, origin = self._storage, self._local, download.origin
+        if isinstance(origin, io.FromSource):
+            read, end.is_remote = partial(self._read, origin), origin.source not in local.files
+            pipes = storage.to_remote(local, local.inward) if end.is_remote else [local.disk]
+            storage.remote_reads[origin.source] += end.is_remote
+        elif (peer := self._drivers.get(origin.address)) and (
+            sender := peer._ends.get(download.token)
+        ):
+            assert isinstance(sender.request, io.SendToPeer)
+            read = partial(peer._read, sender.request.origin)
+            pipes = storage.between(peer._local, local)
+            end.other, sender.other = sender, end
+            storage.cross_rack_bytes += download.copy.length * (
+                peer._local.location != local.location
             )
-            end.other, lent.other = lent, end
-            storage.cross_rack_bytes += fetch.copy.length * (peer._local.location != local.location)
         else:
             return
 
         def arrive() -> None:
-            if fetch.token in self._ends and not (end.other and end.other.is_over):
-                outcome = read()
+            if download.token in self._ends and not (end.other and end.other.is_over):
+                result = read()
                 if end.other:
-                    end.other.driver._finish(end.other, outcome, alone=True)
-                if isinstance(outcome, int):
-                    local.cache[fetch.copy.name] = SimCachedFile(fetch.copy, outcome)
-                self._finish(
-                    end, fetch.copy if isinstance(outcome, int) else IoFailure(outcome.text)
-                )
+                    end.other.driver._finish(end.other, result, alone=True)
+                if isinstance(result, int):
+                    local.cache[download.copy.name] = SimCachedFile(download.copy, result)
+                    self._finish(end, download.copy)
+                else:
+                    self._finish(end, IoFailure(result.text))
 
-        self._start(end, Flow(fetch.copy.length, pipes, arrive))
+        self._start(end, Flow(download.copy.length, pipes, arrive))
 
-    def _write_back(self, end: _Endpoint, write: io_requests.Upload) -> None:
-        storage, end.is_archives = self._storage, True
+    def _upload(self, end: _Endpoint, upload: io.Upload) -> None:
+        storage, end.is_remote = self._storage, True
 
         def arrive() -> None:
-            storage.remote_files[write.target] = SimFile(storage.output_bytes)
+            storage.remote_files[upload.target] = SimFile(storage.output_bytes)
             self._finish(end, True)
 
-        if write.folder in self._local.task_folders:
+        if upload.folder in self._local.task_folders:
             pipes = storage.to_remote(self._local, self._local.outward)
             self._start(end, Flow(storage.output_bytes, pipes, arrive))
         else:
@@ -193,27 +201,29 @@ class SimStagingDriver:
     def _is_blocked(self, end: _Endpoint) -> bool:
         if other := end.other:
             return other.is_over or not self._host.link.connects(other.driver._host.link)
-        return not end.flow or (end.is_archives and self._clock.now < self._storage.stalls_until)
+        return not end.flow or (end.is_remote and self._clock.now < self._storage.stalls_until)
 
     def _regulate(self, end: _Endpoint) -> None:
+        """Limits a flow to the slower end's rate, or to nothing while it is blocked."""
         if end.flow:
-            pace = min(end.pace, end.other.pace if end.other else math.inf)
-            self._storage.flows.set_rate_limit(end.flow, 0.0 if self._is_blocked(end) else pace)
+            rate = min(end.rate, end.other.rate if end.other else math.inf)
+            self._storage.flows.set_rate_limit(end.flow, 0.0 if self._is_blocked(end) else rate)
 
     def _watch(self, end: _Endpoint) -> None:
         if not end.is_over:
             self._regulate(end)
             end.silent_s = end.silent_s + _WATCH_S if self._is_blocked(end) else 0.0
-            if end.silent_s >= end.chore.timeout_s:
+            if end.silent_s >= end.request.timeout_s:
                 self._finish(end, _TIMED_OUT, alone=True)
             self._clock.after(_WATCH_S, self._watch, end)
 
-    def _finish(self, end: _Endpoint, outcome: object, *, alone: bool = False) -> None:
+    def _finish(self, end: _Endpoint, result: object, *, alone: bool = False) -> None:
+        """Ends a transfer. Unless `alone`, the peer's end fails at once."""
         if end.is_over:
             return
-        del self._ends[end.chore.token]
+        del self._ends[end.request.token]
         if end.flow:
             self._storage.flows.cancel(end.flow)
-        self._clock.after(0.0, end.done, outcome)
+        self._clock.after(0.0, end.done, result)
         if end.other and not alone:
             end.other.driver._finish(end.other, IoFailure("its peer hung up"))

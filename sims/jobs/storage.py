@@ -1,7 +1,4 @@
-"""The simulated cluster's files, and the disks, links and archive that their bytes pass through.
-
-A simulated holder's disk.
-"""
+"""Simulated storage: files and caches, the disks and links that they use, and saved job state."""
 
 import math
 from collections import Counter, defaultdict
@@ -19,12 +16,12 @@ from rackbank.topology.location import domains
 
 
 class StorageHardware(NamedTuple):
-    """Rates are in bytes a second, each way."""
+    """The speeds of disks and links in bytes a second each way, and each cache's size in bytes."""
 
     disk: float = 200e6
     port: float = 125e6
     uplink: float = 1250e6
-    """Of each domain, to the one above."""
+    """The link from each domain to the one above."""
     remote: float = 125e6
     cache: int = 100 << 30
 
@@ -34,26 +31,30 @@ DEFAULT_HARDWARE = StorageHardware()
 
 @dataclass(slots=True)
 class SimFile:
+    """A file on a host or in remote storage. It has no content, only a length and a version."""
+
     length: int
     generation: int = 1
-    """Whoever changes it raises this."""
+    """The version, which a test raises to change the file."""
     readers: set[int] | None = None
-    """None for all users."""
+    """The user ids that may read the file. None stands for all users."""
 
 
 @dataclass(slots=True)
 class SimCachedFile:
+    """A copy of a file in a host's cache."""
+
     copy: CachedFile
     generation: int
-    """Of the source, when its bytes were read."""
+    """The source's generation when it was copied."""
     is_corrupt: bool = False
     is_in_memory: bool = True
-    """As it is from its arrival until its first use."""
+    """True from the copy's arrival until its first use, which then needs no disk read."""
 
 
 @dataclass(slots=True, eq=False)
 class HostStorage:
-    """One host's part."""
+    """One host's disk, network port, own files and cache."""
 
     location: str
     disk: Pipe
@@ -62,10 +63,12 @@ class HostStorage:
     files: dict[str, SimFile] = field(default_factory=dict)
     cache: dict[str, SimCachedFile] = field(default_factory=dict)
     task_folders: dict[str, tuple[int, SimCachedFile | None]] = field(default_factory=dict)
-    """Each with its user."""
+    """By name: each folder's user id, and the cached file in it."""
 
 
 class SimStorage:
+    """The whole cluster's files, and the pipes that their bytes pass through."""
+
     def __init__(self, world: World, hardware: StorageHardware) -> None:
         self.hardware, self.flows = hardware, FlowScheduler(world.clock)
         self.by_host = {
@@ -78,13 +81,15 @@ class SimStorage:
         self.remote_pipe = Pipe(hardware.remote)
         self.remote_files: dict[str, SimFile] = {}
         self.remote_reads: Counter[str] = Counter()
-        """Those that were begun."""
+        """By path: the number of reads from remote storage that have begun."""
         self.stalls_until = -math.inf
+        """Remote storage answers nothing until this time."""
         self.cross_rack_bytes = 0
         self.output_bytes = 1 << 20
-        """Of each task that has an output."""
+        """The size of each task's output file."""
 
     def between(self, source: HostStorage, target: HostStorage) -> list[Pipe]:
+        """The pipes that a copy from one host to another passes through."""
         above, beneath = domains(source.location), domains(target.location)
         uplinks = [(each, True) for each in above if each not in beneath]
         uplinks += [(each, False) for each in beneath if each not in above]
@@ -92,46 +97,47 @@ class SimStorage:
         return ends + [self._uplinks[key] for key in uplinks]
 
     def to_remote(self, local: HostStorage, port: Pipe) -> list[Pipe]:
-        """It is beside the cluster's top switch."""
+        """The pipes between a host and remote storage, which is beside the top switch."""
         keys = [(each, port is local.outward) for each in domains(local.location)[1:]]
         return [self.remote_pipe, port, local.disk, *(self._uplinks[key] for key in keys)]
 
 
 class SimDisk:
+    """One host's saved job records, journals and VM records, which survive its agent."""
+
     def __init__(self) -> None:
         self.records: dict[str, JobRecord] = {}
         self.journals: dict[str, bytearray] = {}
         self.vms: dict[str, StoredVm] = {}
 
     def stored_jobs(self) -> tuple[events.StoredJob, ...]:
-        return tuple(self._kept(record) for record in self.records.values())
+        return tuple(self._stored_job(record) for record in self.records.values())
 
-    def do(self, work: events.DiskIo, *, is_full: bool) -> bytes | None:
-        match work:
+    def do(self, request: events.DiskIo, *, is_full: bool) -> bytes | None:
+        """Performs a disk request. Returns the bytes read, or None if a write finds the disk
+        full."""
+        match request:
             case events.ReadJournal():
-                return bytes(self.journals.get(work.job, b"")[work.offset :][: work.count])
+                return bytes(self.journals.get(request.job, b"")[request.offset :][: request.count])
             case events.EraseJob():
-                self.records.pop(work.job, None)
-                self.journals.pop(work.job, None)
+                self.records.pop(request.job, None)
+                self.journals.pop(request.job, None)
             case events.WriteJournal():
-                self.journals.setdefault(work.job, bytearray())[work.offset :] = (
-                    b"" if is_full else work.data
-                )
-                return None if is_full and work.data else b""
+                data = self.journals.setdefault(request.job, bytearray())
+                data[request.offset :] = b"" if is_full else request.data
+                return None if is_full and request.data else b""
+            case events.SaveJob() | events.SaveVm() if is_full:
+                return None
             case events.SaveJob():
-                if is_full:
-                    return None
-                self.records[work.record.job.id] = work.record
+                self.records[request.record.job.id] = request.record
             case events.SaveVm():
-                if is_full:
-                    return None
-                self.vms[work.stored.vm.id] = work.stored
+                self.vms[request.stored.vm.id] = request.stored
             case events.EraseVm():
-                self.vms.pop(work.id, None)
+                self.vms.pop(request.id, None)
             case _:
-                assert_never(work)
+                assert_never(request)
         return b""
 
-    def _kept(self, record: JobRecord) -> events.StoredJob:
+    def _stored_job(self, record: JobRecord) -> events.StoredJob:
         data = bytes(self.journals.get(record.job.id, b""))
         return events.StoredJob(record, journal.epoch_starts_in(data), len(data))

@@ -1,6 +1,6 @@
-"""The simulated cluster's VM monitors. Their files are on one shared store, which has no locks.
+"""Simulated VMs, which check that the handover protocol never runs a guest twice.
 
-So nothing but the protocol keeps a guest from running twice, and that is checked here.
+The VMs' files are on one shared store without locks, so nothing but the protocol prevents that.
 """
 
 from collections.abc import Callable
@@ -10,41 +10,47 @@ from typing import assert_never
 from rackbank.scheduling import events
 from rackbank.scheduling.leases.messages import CreateLease
 from rackbank.scheduling.staging.io_requests import IoFailure
-from rackbank.scheduling.vms import io_requests
+from rackbank.scheduling.vms import io_requests as io
 from rackbank.scheduling.vms.messages import ConsoleChunk, VmRecord
 from rackbank.sims.cluster.world import SimHost, World
+from rackbank.sims.jobs.staging import Done
 
-IO_S, LAUNCH_S, MIGRATION_S, CALL_S = 0.002, 0.1, 2.5, 15.0
+IO_S, LAUNCH_S, MIGRATION_S, MIGRATION_TIMEOUT_S = 0.002, 0.1, 2.5, 15.0
+"""The times for a request, a launch and a live migration; and a migration's timeout."""
 _STEP_S = 0.25
-
-Done = Callable[[object], None]
 
 
 @dataclass(slots=True, eq=False)
 class SimGuest:
-    booking: CreateLease
+    """One instance of a VM on one host. During a migration, a VM has two."""
+
+    grant: CreateLease
     vm: VmRecord
     host: SimHost
     is_running: bool = False
     memory: int | None = None
-    """Which turn of the VM its memory is from. None before it boots."""
+    """The VM's run count at the time that this memory was current. None before it boots."""
     transfer: str | None = None
+    """The token of the migration that the instance is part of."""
 
 
 class SimHypervisor:
-    def __init__(self, world: World, tell: Callable[[str, events.SchedulerEvent], None]) -> None:
-        self._clock, self._tell = world.clock, tell
+    """Performs the VM I/O requests of every host's scheduler."""
+
+    def __init__(self, world: World, deliver: Callable[[str, events.SchedulerEvent], None]) -> None:
+        self._clock, self._deliver = world.clock, deliver
         self.guests: dict[str, SimGuest] = {}
         """By lease."""
         self.run_counts: dict[str, int] = {}
-        """For each VM that has files, how often an instance has been let run."""
+        """For each VM that has files: how many times an instance has been allowed to run."""
         self.images: dict[str, int | None] = {}
+        """The saved memory images, as run counts."""
         self.faults: dict[str, IoFailure] = {}
-        """Why a node can launch nothing."""
+        """By host: a failure that every launch there meets."""
         self._fetching: dict[str, tuple[SimGuest, Done]] = {}
 
     def leases_on(self, name: str) -> tuple[CreateLease, ...]:
-        return tuple(each.booking for each in self.guests.values() if each.host.name == name)
+        return tuple(each.grant for each in self.guests.values() if each.host.name == name)
 
     def running(self, name: str) -> list[str]:
         """The nodes on which a VM of that name runs."""
@@ -59,16 +65,16 @@ class SimHypervisor:
 
     def end(self, lease: str, reason: str = "") -> None:
         if guest := self.guests.pop(lease, None):
-            self._tell(guest.host.name, events.RunnerEnded(lease, "lost", reason))
+            self._deliver(guest.host.name, events.RunnerEnded(lease, "lost", reason))
 
-    def do(self, host: SimHost, chore: io_requests.VmIo, done: Done) -> None:
-        if isinstance(chore, io_requests.LaunchInstance):
-            self.guests[chore.booking.lease.id] = SimGuest(chore.booking, chore.vm, host)
-            self._clock.after(LAUNCH_S, self._launch, host, chore, done)
+    def do(self, host: SimHost, request: io.VmIo, done: Done) -> None:
+        if isinstance(request, io.LaunchInstance):
+            self.guests[request.booking.lease.id] = SimGuest(request.booking, request.vm, host)
+            self._clock.after(LAUNCH_S, self._launch, host, request, done)
         else:
-            self._clock.after(IO_S, self._do, chore, done)
+            self._clock.after(IO_S, self._do, request, done)
 
-    def _launch(self, host: SimHost, launch: io_requests.LaunchInstance, done: Done) -> None:
+    def _launch(self, host: SimHost, launch: io.LaunchInstance, done: Done) -> None:
         fault = self.faults.get(host.name)
         if launch.booking.lease.id not in self.guests:
             fault = IoFailure("it ended")
@@ -76,77 +82,76 @@ class SimHypervisor:
             self.run_counts[launch.vm.id] = 0
         elif launch.vm.id not in self.run_counts:
             fault = fault or IoFailure("its disk is missing")
-        done(fault or io_requests.InstanceLaunched(1, {}, ()))
+        done(fault or io.InstanceLaunched(1, {}, ()))
 
-    def _do(
-        self,
-        chore: io_requests.KillInstance | io_requests.InstanceIo | io_requests.VmFileIo,
-        done: Done,
-    ) -> None:
-        if isinstance(chore, io_requests.VmFileIo):
-            if isinstance(chore, io_requests.RemoveVmFiles):
-                self.images.pop(chore.vm.image_id, None)
-                if not chore.only_image:
-                    self.run_counts.pop(chore.vm.id, None)
-            done(ConsoleChunk(b"", "") if isinstance(chore, io_requests.ReadConsoleFile) else True)
-        elif isinstance(chore, io_requests.KillInstance):
-            self.end(chore.lease)
+    def _do(self, request: io.KillInstance | io.InstanceIo | io.VmFileIo, done: Done) -> None:
+        if isinstance(request, io.VmFileIo):
+            if isinstance(request, io.RemoveVmFiles):
+                self.images.pop(request.vm.image_id, None)
+                if not request.only_image:
+                    self.run_counts.pop(request.vm.id, None)
+            done(ConsoleChunk(b"", "") if isinstance(request, io.ReadConsoleFile) else True)
+        elif isinstance(request, io.KillInstance):
+            self.end(request.lease)
             done(True)
-        elif (guest := self.guests.get(chore.lease)) is None:
+        elif (guest := self.guests.get(request.lease)) is None:
             done(IoFailure("it has ended"))
-        elif (outcome := self._do_to(guest, chore, done)) is not None:
+        elif (outcome := self._do_on_instance(guest, request, done)) is not None:
             done(outcome)
 
-    def _do_to(self, guest: SimGuest, chore: io_requests.InstanceIo, done: Done) -> object:
-        """None if it takes longer."""
-        match chore:
-            case io_requests.SetRunState():
+    def _do_on_instance(self, guest: SimGuest, request: io.InstanceIo, done: Done) -> object:
+        """Performs a request on an instance. Returns None if `done` will be called later."""
+        match request:
+            case io.SetRunState():
                 guest.transfer = None
-                self._let_run(guest)
-                guest.is_running = chore.running
-            case io_requests.SendGuest():
-                guest.transfer = chore.token
-                self._send(guest, chore.token, self._clock.now + CALL_S, MIGRATION_S, done)
+                self._check_may_run(guest)
+                guest.is_running = request.running
+            case io.SendGuest():
+                guest.transfer = request.token
+                self._send(
+                    guest, request.token, self._clock.now + MIGRATION_TIMEOUT_S, MIGRATION_S, done
+                )
                 return None
-            case io_requests.FetchGuest():
-                guest.transfer, self._fetching[chore.token] = chore.token, (guest, done)
-                self._clock.after(CALL_S, self._end_fetch, chore.token, None)
+            case io.FetchGuest():
+                guest.transfer, self._fetching[request.token] = request.token, (guest, done)
+                self._clock.after(MIGRATION_TIMEOUT_S, self._end_fetch, request.token, None)
                 return None
-            case io_requests.SaveMemory():
-                guest.is_running, self.images[chore.vm.image_id] = False, guest.memory
-            case io_requests.RestoreMemory():
-                if chore.vm.image_id not in self.images:
+            case io.SaveMemory():
+                guest.is_running, self.images[request.vm.image_id] = False, guest.memory
+            case io.RestoreMemory():
+                if request.vm.image_id not in self.images:
                     return IoFailure("its file is missing")
-                guest.memory = self.images[chore.vm.image_id]
-            case io_requests.PressPowerButton():
+                guest.memory = self.images[request.vm.image_id]
+            case io.PressPowerButton():
                 if guest.is_running:
-                    self._clock.after(1, self.end, chore.lease)
-            case io_requests.CallMonitor():
+                    self._clock.after(1, self.end, request.lease)
+            case io.CallMonitor():
                 return "{}"
             case _:
-                assert_never(chore)
+                assert_never(request)
         return True
 
-    def _let_run(self, guest: SimGuest) -> None:
-        """Even one that is to be paused takes the disk."""
-        vm, turn = guest.vm, self.run_counts.get(guest.vm.id)
+    def _check_may_run(self, guest: SimGuest) -> None:
+        """Checks that the instance may take the VM's disk, as even a paused instance does."""
+        vm, run_count = guest.vm, self.run_counts.get(guest.vm.id)
         others = [g for g in self.guests.values() if g.vm.id == vm.id and g is not guest]
         assert not any(each.is_running for each in others), f"{vm.name} runs twice"
-        if turn is not None:
-            assert guest.memory in (None, turn), f"{vm.name} runs on from an outdated memory"
-            guest.memory = self.run_counts[vm.id] = turn + 1
+        if run_count is not None:
+            assert guest.memory in (None, run_count), f"{vm.name} runs on from an outdated memory"
+            guest.memory = self.run_counts[vm.id] = run_count + 1
 
     def _send(
         self, guest: SimGuest, token: str, deadline: float, left_s: float, done: Done
     ) -> None:
+        """Advances a live migration by one step, as long as both ends live and are connected."""
         other = self._fetching.get(token, (None,))[0]
-        is_whole = all(
-            each.transfer == token and each.booking.lease.id in self.guests
+        is_intact = all(
+            each.transfer == token and each.grant.lease.id in self.guests
             for each in filter(None, (guest, other))
         )
-        if other and is_whole:
-            is_whole = guest.host.link.connects(other.host.link)
-        if not is_whole or self._clock.now > deadline:
+        if other and is_intact:
+            is_intact = guest.host.link.connects(other.host.link)
+        if not is_intact or self._clock.now > deadline:
             self._end_fetch(token, None)
             done(IoFailure("its peer hung up"))
         elif other and left_s <= 0:

@@ -1,6 +1,6 @@
-"""A scenario's jobs: it submits them, makes load of their tasks, and notes how each fares.
+"""A scenario's jobs: creates their input files, submits them, and records how each one does.
 
-Made-up files for jobs to read: in the archive, or registered on nodes as HDFS would put them.
+Running tasks become demand on the simulated machines, so banking sees them like any other load.
 """
 
 import json
@@ -36,6 +36,8 @@ from rackbank.topology.blocks.inventory import LocalBlock
 
 @dataclass(slots=True)
 class SimJobStatus:
+    """The progress of one `[[submit]]` table's job, as `rackbank sim` prints it."""
+
     service_class: str
     tasks: int
     submitted: float
@@ -52,7 +54,7 @@ class SimJobStatus:
 
 
 def policy_with_jobs(scenario: Scenario) -> str:
-    """They are on, and open to the simulated user, whatever the policy says."""
+    """The scenario's policy as TOML, with jobs enabled and open to the simulated user."""
     table = scenario.file.jobs
     rules = as_dict(scenario.policy.jobs) | (table.model_dump(exclude_unset=True) if table else {})
     rules |= {"enabled": True, "users": None, "groups": None}
@@ -61,10 +63,13 @@ def policy_with_jobs(scenario: Scenario) -> str:
 
 
 class ReplicaPlacer:
-    """One copy anywhere, the second in another rack, and the rest beside that if they fit."""
+    """Chooses the nodes for a file's replicas as HDFS does.
+
+    The first goes anywhere, the second to another rack, and the rest to that rack while they fit.
+    """
 
     def __init__(self, schedulers: SchedulerDriver, rng: random.Random) -> None:
-        hosts = [post.agent.host for post in schedulers.hosts.values()]
+        hosts = [each.agent.host for each in schedulers.hosts.values()]
         self._racks = {host.name: host.location for host in hosts if not host.manager_only}
         self._names, self._rng = list(self._racks), rng
 
@@ -78,6 +83,8 @@ class ReplicaPlacer:
 
 
 class JobWorkload:
+    """Runs a scenario's jobs on real schedulers, and reports their load to `change_load`."""
+
     def __init__(
         self,
         world: World,
@@ -85,74 +92,71 @@ class JobWorkload:
         scenario: Scenario,
         change_load: Callable[[list[DemandChange]], None],
     ) -> None:
-        self._clock, self._sites, self._change_load = world.clock, scenario.hosts, change_load
+        self._clock, self._specs, self._change_load = world.clock, scenario.hosts, change_load
         self._step_s = scenario.file.period / STEPS_PER_PERIOD
-        stated, submissions = scenario.file.storage, scenario.file.submit
-        rates = (bits / 8 for bits in (stated.disk, stated.port, stated.uplink, stated.archive))
-        hardware = StorageHardware._make([*rates, parse_size(stated.cache)])
+        storage = scenario.file.storage
+        rates = (bits / 8 for bits in (storage.disk, storage.port, storage.uplink, storage.archive))
+        hardware = StorageHardware._make([*rates, parse_size(storage.cache)])
         self._schedulers = SchedulerDriver(world, members, script=self._on_start, hardware=hardware)
-        scatter = ReplicaPlacer(self._schedulers, world.rng("data"))
+        placer = ReplicaPlacer(self._schedulers, world.rng("data"))
         self._inputs: dict[str | None, tuple[TaskInput, ...]] = {
-            name: tuple(self._make_files(number, table, scatter))
+            name: tuple(self._make_files(number, table, placer))
             for number, (name, table) in enumerate(scenario.file.data.items())
         }
-        self.statuses = [
-            SimJobStatus(
-                each.service_class,
-                each.tasks * (len(self._inputs.get(each.input, ())) or 1),
-                each.at,
-            )
-            for each in submissions
-        ]
+        self.statuses: list[SimJobStatus] = []
         self._unfinished: dict[str, tuple[SimJobStatus, list[str]]] = {}
         self._starts: dict[str, tuple[float, int]] = {}
-        """For each job, when its first attempt began, and how many have."""
+        """For each job: when its first attempt began, and how many attempts have begun."""
         self._load: Counter[tuple[str, str]] = Counter()
-        for submission, fate in zip(submissions, self.statuses, strict=True):
-            self._clock.at(submission.at, self._submit, submission, fate)
-        self._clock.at(0.0, self._look)
+        for table in scenario.file.submit:
+            tasks = table.tasks * (len(self._inputs.get(table.input, ())) or 1)
+            self.statuses.append(status := SimJobStatus(table.service_class, tasks, table.at))
+            self._clock.at(table.at, self._submit, table, status)
+        self._clock.at(0.0, self._poll)
 
     def _make_files(
-        self, number: int, table: DataTable, scatter: ReplicaPlacer
+        self, number: int, table: DataTable, placer: ReplicaPlacer
     ) -> Iterator[TaskInput]:
         length = parse_size(table.size)
         for path in (f"/data/{number}/{file}" for file in range(table.files)):
             if table.copies:
-                yield add_node_file(self._schedulers, path, length, scatter.homes(table.copies))
+                yield add_node_file(self._schedulers, path, length, placer.homes(table.copies))
             else:
                 yield add_remote_file(self._schedulers, path, length)
 
-    def _submit(self, table: SubmitTable, fate: SimJobStatus) -> None:
+    def _submit(self, table: SubmitTable, status: SimJobStatus) -> None:
         size = Resources(millicores_of(table.cpus or 0), parse_size(table.memory or "0"))
-        need = ResourceRequest(table.service_class, size, together=table.together)
-        command = TaskCommand(
-            (b"task", b"%r" % table.seconds), {}, b"/", is_watched=table.speculate
+        request = ResourceRequest(table.service_class, size, together=table.together)
+        argv = b"task", b"%r" % table.seconds
+        command = TaskCommand(argv, {}, b"/", is_watched=table.speculate)
+        spec = JobSpec(
+            "task", request, command, status.tasks, inputs=self._inputs.get(table.input, ())
         )
-        plan = JobSpec("task", need, command, fate.tasks, inputs=self._inputs.get(table.input, ()))
-        if name := next((n for n, post in self._schedulers.hosts.items() if post.is_up), None):
-            fate.reason = "the member that it was submitted to hasn't answered"
-            self._schedulers.ask(name, SubmitJob(plan), partial(self._on_answer, fate))
+        if name := next((n for n, each in self._schedulers.hosts.items() if each.is_up), None):
+            status.reason = "the member that it was submitted to hasn't answered"
+            self._schedulers.ask(name, SubmitJob(spec), partial(self._on_answer, status))
         else:
-            self._on_answer(fate, Problem("no member was running"))
+            self._on_answer(status, Problem("no member was running"))
 
-    def _on_answer(self, fate: SimJobStatus, reply: LocalReply | Problem) -> None:
+    def _on_answer(self, status: SimJobStatus, reply: LocalReply | Problem) -> None:
         if isinstance(reply, Problem):
-            fate.state, fate.reason = "refused", reply.text
+            status.state, status.reason = "refused", reply.text
         else:
-            holders = reply.data["holders"]
-            assert isinstance(holders, list)
-            self._unfinished[str(reply.data["id"])] = fate, holders
+            replicas = reply.data["holders"]
+            assert isinstance(replicas, list)
+            self._unfinished[str(reply.data["id"])] = status, replicas
 
-    def _on_start(self, booking: CreateLease, task: int, command: TaskCommand) -> TaskBehaviour:
-        first_at, count = self._starts.get(booking.lease.owner, (self._clock.now, 0))
-        self._starts[booking.lease.owner] = first_at, count + 1
-        seconds = run_for_last_argument(booking, task, command).seconds
-        return TaskBehaviour(seconds * self._sites[booking.lease.node].slowdown)
+    def _on_start(self, grant: CreateLease, task: int, command: TaskCommand) -> TaskBehaviour:
+        first_at, count = self._starts.get(grant.lease.owner, (self._clock.now, 0))
+        self._starts[grant.lease.owner] = first_at, count + 1
+        seconds = run_for_last_argument(grant, task, command).seconds
+        return TaskBehaviour(seconds * self._specs[grant.lease.node].slowdown)
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
+        """Turns the running tasks into demand, and updates every unfinished job's status."""
         now, load = self._clock.now, Counter[tuple[str, str]]()
-        for name, post in self._schedulers.hosts.items():
-            for lease in (r.booking.lease for r in post.runners.values() if r.queue.running):
+        for name, each in self._schedulers.hosts.items():
+            for lease in (r.grant.lease for r in each.runners.values() if r.queue.running):
                 load[name, lease.service_class] += lease.size.millicores
         changes = [
             DemandChange(now, key[1], [key[0]], (load[key] - self._load[key]) / 1000)
@@ -162,25 +166,28 @@ class JobWorkload:
         self._load = load
         if changes:
             self._change_load(changes)
-        for job, (fate, holders) in list(self._unfinished.items()):
-            self._update(job, fate, holders)
-        self._clock.at(now + self._step_s, self._look)
+        for job, (status, replicas) in list(self._unfinished.items()):
+            self._update(job, status, replicas)
+        self._clock.at(now + self._step_s, self._poll)
 
-    def _update(self, job: str, fate: SimJobStatus, holders: list[str]) -> None:
-        fate.started, fate.attempts = self._starts.get(job, (None, 0))
-        for scheduler in filter(None, (self._schedulers.hosts[name].scheduler for name in holders)):
-            holder = scheduler.job_server
-            if job in holder.masters or job in holder.finished:
-                progress = (holder.finished.get(job) or holder.unfinished[job]).progress
-                fate.state, fate.succeeded = progress.state, progress.succeeded
-                fate.reason = progress.reason or progress.failure
+    def _update(self, job: str, status: SimJobStatus, replicas: list[str]) -> None:
+        status.started, status.attempts = self._starts.get(job, (None, 0))
+        for scheduler in filter(
+            None, (self._schedulers.hosts[name].scheduler for name in replicas)
+        ):
+            server = scheduler.job_server
+            if job in server.masters or job in server.finished:
+                progress = (server.finished.get(job) or server.unfinished[job]).progress
+                status.state, status.succeeded = progress.state, progress.succeeded
+                status.reason = progress.reason or progress.failure
                 if progress.is_final:
-                    fate.finished = self._clock.now
+                    status.finished = self._clock.now
                     del self._unfinished[job]
                     return
 
 
 def add_remote_file(schedulers: SchedulerDriver, path: str, length: int) -> TaskInput:
+    """Creates a file in remote storage, and returns it as a task's input."""
     file = schedulers.storage.remote_files.setdefault(path, SimFile(length))
     return TaskInput(path, file.length, str(file.generation))
 
@@ -188,6 +195,7 @@ def add_remote_file(schedulers: SchedulerDriver, path: str, length: int) -> Task
 def add_node_file(
     schedulers: SchedulerDriver, path: str, length: int, homes: tuple[str, ...]
 ) -> TaskInput:
+    """Creates a file on some nodes and registers it there, and returns it as a task's input."""
     for name in homes:
         agent = schedulers.hosts[name].agent
         schedulers.storage.by_host[name].files[path] = SimFile(length)

@@ -1,8 +1,8 @@
-"""Banking on steady demand, by the code that members run, without the network or the tree.
+"""Predicts where banking would settle on steady demand, for `rackbank policy plan`.
 
-Sums nest, so one manager gives what a deep tree would.
-
-Stands a few nodes in for many, so that a prediction takes seconds at any size of cluster.
+It runs the members' own controllers on simulated machines, without the network or the tree: sums
+nest, so one manager gives what a deep tree would. Similar nodes are merged and many nodes are
+sampled, so that a prediction takes seconds at any size of cluster.
 """
 
 import math
@@ -20,8 +20,7 @@ from rackbank.policy.classes import Policy
 from rackbank.sims.cluster.machine import MachineErrors, SimMachine
 
 ROUNDS = 40
-"""A crowded `min`, or a `max` that must move to other nodes, takes up to thirty rounds to
-settle."""
+"""A crowded `min`, or a `max` that must move between nodes, needs up to thirty rounds."""
 ROUNDS_AVERAGED = 8
 """The result is the mean of the last few rounds, as min boosts and quotas never quite rest."""
 
@@ -70,7 +69,7 @@ def predict_usage(policy: Policy, nodes: Sequence[NodeLoad]) -> dict[str, float]
             for node, controller, each in zip(nodes, controllers, measured, strict=True)
         ]
         reports = [report for report, _ in sent]
-        total = root.allocate(policy, sum_reports(reports), steering=banking)
+        total = root.allocate(policy, sum_reports(reports), banking=banking)
         held = granted = divide_allocation(total, reports, held)
         for node, machine, controller, (_, basis), allocation in zip(
             nodes, machines, controllers, sent, granted, strict=True

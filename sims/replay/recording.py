@@ -1,10 +1,10 @@
-"""What a replay and an export need of nodes' history."""
+"""The recorded history of a cluster's nodes, which a replay or an export reads."""
 
 from array import array
 from dataclasses import dataclass, field
 
 LUMPED = "(other)"
-"""Classes that a node found too small to record apart. They keep what they used."""
+"""The name for classes that a node found too small to record apart. A replay keeps their usage."""
 
 
 @dataclass

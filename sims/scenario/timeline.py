@@ -1,9 +1,7 @@
-"""Turns a scenario's tables of load into one stream of changes, made as they are needed.
+"""What happens to a scenario's cluster over time: its changes of demand, and its faults.
 
-`[[demand]]` tables replace each other. Shifts, bursts and traces add to that, and to each other.
-Their changes fall on a grid of a quarter period, since the ideal is worked out anew for each.
-
-Does to the simulated world what a `[[faults]]` table says.
+`[[demand]]` tables replace each other. Shifts, bursts and traces add to that demand, and to each
+other. Their changes fall on a grid of a quarter period, because the ideal is recomputed for each.
 """
 
 import heapq
@@ -20,7 +18,6 @@ from rackbank.sims.algorithm import Algorithm
 from rackbank.sims.cluster.world import World
 from rackbank.sims.scenario import tables
 from rackbank.sims.scenario.reader import STEPS_PER_PERIOD, Scenario
-from rackbank.sims.scenario.tables import FaultTable
 from rackbank.sims.scenario.traces import TraceJob
 from rackbank.topology.targets import target_members
 
@@ -154,7 +151,7 @@ def _assign_classes(jobs: list[TraceJob], by: str, classes: list[str]) -> list[s
 
 
 def inject_fault(
-    world: World, algorithm: Algorithm, fault: FaultTable, number: int, usual_loss: float
+    world: World, algorithm: Algorithm, fault: tables.FaultTable, number: int, usual_loss: float
 ) -> list[str]:
     """Applies a `[[faults]]` table to the world, and returns the members that it hit.
 

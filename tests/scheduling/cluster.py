@@ -81,7 +81,7 @@ class JobCluster(Simulated):
     def _check(self, post):
         taken = NO_RESOURCES
         for runner in post.runners.values():
-            taken = taken.plus(runner.booking.lease.size)
+            taken = taken.plus(runner.grant.lease.size)
         assert taken.fits(post.scheduler.lease_table.spec.capacity), "a node is overbooked"
         cache = post.scheduler.stager.cache
         assert sum(copy.length for copy in cache.files.values()) <= cache.used_bytes <= cache.size
@@ -161,7 +161,7 @@ class JobCluster(Simulated):
                 return items
 
     def leases(self, owner=None):
-        booked = (r.booking.lease for post in self.posts.values() for r in post.runners.values())
+        booked = (r.grant.lease for post in self.posts.values() for r in post.runners.values())
         return [lease for lease in booked if owner in (None, lease.owner)]
 
     def by_class(self):
