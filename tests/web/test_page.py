@@ -136,5 +136,5 @@ def test_it_stays_small_and_legible_at_ten_thousand_nodes(page):
         expect(row).to_contain_text("row7")
         row.click()
         expect(page.locator("#tree summary").nth(3)).to_contain_text("r3no manager40 dead")
-        page.locator("#filter").load_documents("team19/job1")
+        page.locator("#filter").fill("team19/job1")
         expect(page.locator("#classes tbody tr")).to_have_count(6)
