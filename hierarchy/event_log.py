@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from rackbank.hierarchy.clock import MemberClock
+from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.wire.requests import EVENT_CHARS_MAX, ClusterEvent
 
 EVENTS_MAX = 2000
@@ -14,8 +14,6 @@ _CHANGE_TEXTS = {"dead": "stopped answering", "left": "left", "back": "answers a
 
 class EventLog:
     """A bounded log, without duplicates, of the events that a member saw or was sent."""
-
-    __slots__ = ("_clock", "_name", "added", "entries")
 
     def __init__(self, name: str, clock: MemberClock, stored: Iterable[ClusterEvent] = ()) -> None:
         self._name, self._clock = name, clock

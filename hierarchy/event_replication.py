@@ -1,15 +1,12 @@
-"""Gathers the cluster's events at the root, and answers `rackbank events` from there.
-
-`events`: what has happened in the cluster, the oldest first.
-"""
+"""Gathers the cluster's events at the root, and answers `rackbank events` from there."""
 
 from rackbank.common.rpc import Coroutine
 from rackbank.common.serialization import as_dict
-from rackbank.hierarchy.clock import MemberClock
 from rackbank.hierarchy.documents.distribution import events_for_documents
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.event_log import EVENTS_MAX, EventLog, by_time
-from rackbank.hierarchy.rpc import QUERY_TIMEOUT_PERIODS, Call
+from rackbank.hierarchy.rpc import Call
+from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire.local import GetEvents, LocalReply
@@ -97,9 +94,7 @@ def get_events(
     limit = min(request.limit, 2 * EVENTS_MAX)
     known, is_whole = set(event_log.entries), False
     for address in view.ancestors.addresses(0):
-        reply = yield Call(
-            address, PushEvents(latest=limit), QUERY_TIMEOUT_PERIODS * view.settings.period_s
-        )
+        reply = yield Call(address, PushEvents(latest=limit), view.settings.query_timeout_s)
         if isinstance(reply, EventList):
             known, is_whole = known.union(reply.events), True
             break

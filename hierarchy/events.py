@@ -93,18 +93,8 @@ class Stopped:
     """The agent is shutting down, so the member hands over its seats and leaves the tree."""
 
 
-Event = (
-    Started
-    | TimerFired
-    | Received
-    | Measured
-    | WorkArrived
-    | InventoryChanged
-    | SeedsResolved
-    | RequestReceived
-    | Completed
-    | Stopped
-)
+_FromNetwork = Received | RequestReceived | Completed | SeedsResolved
+Event = Started | TimerFired | _FromNetwork | Measured | WorkArrived | InventoryChanged | Stopped
 
 
 @dataclass(slots=True)
@@ -203,17 +193,6 @@ class Quit:
     reason: str
 
 
-Effect = (
-    Send
-    | WakeAt
-    | Measure
-    | Enforce
-    | SendRequest
-    | SendReply
-    | WriteToDisk
-    | QueryMachine
-    | SaveState
-    | UseKeys
-    | Log
-    | Quit
-)
+_ToNetwork = Send | SendRequest | SendReply | UseKeys
+_ToMachine = Measure | Enforce | QueryMachine | WriteToDisk | SaveState
+Effect = _ToNetwork | _ToMachine | WakeAt | Log | Quit

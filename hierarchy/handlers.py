@@ -8,23 +8,7 @@ from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.event_log import EventLog
 from rackbank.hierarchy.event_replication import EventReplicator, get_events
 from rackbank.hierarchy.inventory import InventoryRegistry, get_guests, locate
-from rackbank.hierarchy.queries.members import (
-    forget_members,
-    get_documents,
-    get_history,
-    get_latency,
-    get_status,
-    measure_rtt,
-    query_nodes,
-)
-from rackbank.hierarchy.queries.shares import (
-    explain_class,
-    get_breakdown,
-    get_revision,
-    get_shares,
-    get_subtotals,
-    get_totals,
-)
+from rackbank.hierarchy.queries import members, shares
 from rackbank.hierarchy.rpc import forward_request
 from rackbank.hierarchy.tree.maintenance import forget_children, list_members, store_member_list
 from rackbank.hierarchy.tree.membership import Membership
@@ -50,8 +34,8 @@ def handler_table(
             requests.ListMembers: partial(list_members, settings, membership),
             requests.MemberListCopy: partial(store_member_list, settings, membership),
             requests.ForgetChildren: partial(forget_children, membership),
-            requests.GetTotals: partial(get_totals, membership),
-            requests.GetSubtotals: partial(get_subtotals, membership),
+            requests.GetTotals: partial(shares.get_totals, membership),
+            requests.GetSubtotals: partial(shares.get_subtotals, membership),
             requests.PushEvents: replicator.on_push,
             requests.FetchDocuments: sync.on_fetch,
             requests.StoreDocument: sync.on_store,
@@ -60,23 +44,23 @@ def handler_table(
             requests.InventorySummary: registry.store_summary,
             requests.ListInventory: registry.list_inventory,
             requests.DropGuest: registry.drop_guest,
-            requests.MeasureRtt: partial(measure_rtt, settings.address, membership),
+            requests.MeasureRtt: partial(members.measure_rtt, settings.address, membership),
             requests.NodeQuery: _query_machine,
             # Where jobs are enabled, the driver takes this request before the member sees it.
             requests.OpenLink: lambda _: requests.Unanswered(),
-            local.QueryNodes: partial(query_nodes, settings),
-            local.GetStatus: partial(get_status, view, documents),
-            local.GetShares: partial(get_shares, view, documents),
-            local.GetBreakdown: partial(get_breakdown, view, documents),
-            local.Explain: partial(explain_class, view, documents),
+            local.QueryNodes: partial(members.query_nodes, settings),
+            local.GetStatus: partial(members.get_status, view, documents),
+            local.GetShares: partial(shares.get_shares, view, documents),
+            local.GetBreakdown: partial(shares.get_breakdown, view, documents),
+            local.Explain: partial(shares.explain_class, view, documents),
             local.GetEvents: partial(get_events, view, documents, event_log),
-            local.GetDocuments: partial(get_documents, documents, sync),
-            local.GetHistory: partial(get_history, documents, sync),
+            local.GetDocuments: partial(members.get_documents, documents, sync),
+            local.GetHistory: partial(members.get_history, documents, sync),
             local.ValidatePolicy: publisher.validate_policy,
             local.Publish: publisher.publish,
-            local.ForgetMembers: partial(forget_members, view),
-            local.GetRevision: partial(get_revision, view),
-            local.GetLatency: partial(get_latency, view),
+            local.ForgetMembers: partial(members.forget_members, view),
+            local.GetRevision: partial(shares.get_revision, view),
+            local.GetLatency: partial(members.get_latency, view),
             local.GetGuests: partial(get_guests, view),
             local.Locate: partial(locate, view),
             local.AddBlocks | local.RemoveBlocks: registry.change_blocks,

@@ -4,8 +4,6 @@ A node is the authority on its own inventory. It sends its manager a summary, an
 the inventory's digest. A query asks the managers which nodes may have a match, and then asks those
 nodes. While a summary's digest differs from the reported one, the manager names the node for every
 query. So a lost or late summary costs a needless request, and never a wrong answer.
-
-Where registered blocks and guests are. The managers say which nodes to ask, and those answer.
 """
 
 from collections.abc import Sequence
@@ -14,30 +12,16 @@ from itertools import islice
 
 from rackbank.common.errors import Failure, quoted
 from rackbank.common.rpc import Coroutine, Problem
-from rackbank.hierarchy.clock import MemberClock
 from rackbank.hierarchy.events import InventoryChanged
 from rackbank.hierarchy.queries.walk import walk_tree
 from rackbank.hierarchy.rpc import Call
+from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
-from rackbank.hierarchy.wire.local import (
-    AddBlocks,
-    AddGuest,
-    GetGuests,
-    LocalReply,
-    Locate,
-    RemoveBlocks,
-    RemoveGuest,
-)
+from rackbank.hierarchy.wire import local, requests
+from rackbank.hierarchy.wire.local import LocalReply
 from rackbank.hierarchy.wire.messages import MemberInfo
-from rackbank.hierarchy.wire.requests import (
-    GONE,
-    Done,
-    DropGuest,
-    InventoryPage,
-    InventorySummary,
-    ListInventory,
-)
+from rackbank.hierarchy.wire.requests import Done, DropGuest, InventoryPage, ListInventory
 from rackbank.topology.blocks.index import Block, merge_replicas
 from rackbank.topology.blocks.inventory import (
     GUESTS_PATH,
@@ -84,16 +68,16 @@ class InventoryRegistry:
         )
 
     def send_summary(self) -> Coroutine[None]:
-        settings, state = self._settings, self._state()
+        settings, inventory, state = self._settings, self.inventory, self._state()
         self._send_at = self._clock.now + SUMMARY_RETRY_PERIODS * settings.period_s
         if manager := self._membership.manager_of(settings.rack_depth):
-            summary = InventorySummary(
-                settings.address, self.inventory.digest, self.inventory.summary
+            request = requests.InventorySummary(
+                settings.address, inventory.digest, inventory.summary
             )
-            if (yield Call(manager, summary)) == Done():
+            if (yield Call(manager, request)) == Done():
                 self._sent_state, self._send_at = state, self._clock.now
 
-    def store_summary(self, request: InventorySummary) -> Done | Problem:
+    def store_summary(self, request: requests.InventorySummary) -> Done | Problem:
         """As a rack's manager, keeps the summary that a node has sent."""
         seat = self._membership.seats.get(self._settings.rack_depth)
         child = seat.children.by_address.get(request.address) if seat else None
@@ -111,10 +95,12 @@ class InventoryRegistry:
         has_path = inventory.has(request.path)
         return InventoryPage(tuple(LocalBlock(*block[:4]) for block in page), has_path=has_path)
 
-    def change_blocks(self, request: AddBlocks | RemoveBlocks) -> Coroutine[LocalReply | Problem]:
+    def change_blocks(
+        self, request: local.AddBlocks | local.RemoveBlocks
+    ) -> Coroutine[LocalReply | Problem]:
         before = self.inventory
         try:
-            if isinstance(request, AddBlocks):
+            if isinstance(request, local.AddBlocks):
                 added = tuple(
                     LocalBlock(*block, request.user, *request.on_disk.get(block[0], ("", 0)))
                     for block in request.blocks
@@ -129,16 +115,17 @@ class InventoryRegistry:
         done = LocalReply({"node": self._settings.name, "blocks": count})
         return (yield from self._commit(after)) or done
 
-    def add_guest(self, request: AddGuest) -> Coroutine[LocalReply | Problem]:
+    def add_guest(self, request: local.AddGuest) -> Coroutine[LocalReply | Problem]:
         """Registers a guest on this node. A guest that is registered elsewhere moves here."""
         name = request.name
         if (yield from walk_tree(self._view)).member(name):
             return Problem(f"a member is called {quoted(name)}; give the guest another name")
-        earlier = [each for each in (yield from find_guests(self._view))[0] if each[0].name == name]
+        earlier = [
+            each for each in (yield from _find_guests(self._view))[0] if each[0].name == name
+        ]
         last = earlier[-1][0] if earlier else Guest(name, generation=0)
-        guest = Guest(
-            name, request.aliases or last.aliases, max(last.generation + 1, request.moved_at)
-        )
+        generation = max(last.generation + 1, request.moved_at)
+        guest = Guest(name, request.aliases or last.aliases, generation)
         try:
             if failure := (yield from self._commit(self.inventory.with_guest(guest))):
                 return failure
@@ -148,10 +135,12 @@ class InventoryRegistry:
         yield [Call(address, DropGuest(name, last.generation)) for address in elsewhere]
         return LocalReply({"name": name, "host": self._settings.name})
 
-    def remove_guest(self, request: RemoveGuest) -> Coroutine[LocalReply | Problem]:
+    def remove_guest(self, request: local.RemoveGuest) -> Coroutine[LocalReply | Problem]:
         """Removes a guest from every node that has it."""
         name = request.name
-        records = [each for each in (yield from find_guests(self._view))[0] if each[0].name == name]
+        records = [
+            each for each in (yield from _find_guests(self._view))[0] if each[0].name == name
+        ]
         if not records:
             return Problem(f"no live member has a guest {quoted(name)}; see `guests list`")
         replies = yield [Call(host.address, DropGuest(name, g.generation)) for g, host in records]
@@ -181,7 +170,7 @@ class InventoryRegistry:
         return seat or self._membership.uplink, self.inventory.digest
 
 
-def locate(view: TreeView, request: Locate) -> Coroutine[LocalReply | Problem]:
+def locate(view: TreeView, request: local.Locate) -> Coroutine[LocalReply | Problem]:
     """Finds the registered blocks of a path, and the nodes that hold each block."""
     to_ask, is_complete = yield from _possible_hosts(view, request.path)
     pending = [(host, 0) for host in to_ask]
@@ -209,7 +198,7 @@ def locate(view: TreeView, request: Locate) -> Coroutine[LocalReply | Problem]:
     )
 
 
-def find_guests(view: TreeView) -> Coroutine[tuple[list[tuple[Guest, MemberInfo]], bool]]:
+def _find_guests(view: TreeView) -> Coroutine[tuple[list[tuple[Guest, MemberInfo]], bool]]:
     """Each guest record with its host, the latest generation last; and whether all answered."""
     to_ask, is_complete = yield from _possible_hosts(view, GUESTS_PATH)
     replies = yield [Call(host.address, ListInventory()) for host in to_ask]
@@ -223,8 +212,8 @@ def find_guests(view: TreeView) -> Coroutine[tuple[list[tuple[Guest, MemberInfo]
     return guests, is_complete and None not in replies
 
 
-def get_guests(view: TreeView, _: GetGuests) -> Coroutine[LocalReply]:
-    records, is_complete = yield from find_guests(view)
+def get_guests(view: TreeView, _: local.GetGuests) -> Coroutine[LocalReply]:
+    records, is_complete = yield from _find_guests(view)
     latest = {
         guest.name: {"name": guest.name, "host": host.name, "aliases": guest.aliases}
         for guest, host in records
@@ -236,6 +225,5 @@ def get_guests(view: TreeView, _: GetGuests) -> Coroutine[LocalReply]:
 def _possible_hosts(view: TreeView, path: str) -> Coroutine[tuple[Sequence[MemberInfo], bool]]:
     """The live nodes whose inventories may have the path; and whether the root answered."""
     found = yield from walk_tree(view, summary_key(path))
-    return [
-        entry.member for entry in found.members() if entry.state not in GONE
-    ], ROOT in found.member_lists
+    hosts = [entry.member for entry in found.members() if entry.state not in requests.GONE]
+    return hosts, ROOT in found.member_lists

@@ -10,7 +10,6 @@ from typing import assert_never
 
 from rackbank.common.codec import Malformed
 from rackbank.hierarchy import events
-from rackbank.hierarchy.clock import MemberClock
 from rackbank.hierarchy.documents.distribution import DocumentSync
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.event_log import EventLog
@@ -20,7 +19,7 @@ from rackbank.hierarchy.inventory import InventoryRegistry
 from rackbank.hierarchy.node import LocalNode
 from rackbank.hierarchy.outbox import RELAYED_BYTES_MAX, MemberOutbox
 from rackbank.hierarchy.rpc import MemberRunner
-from rackbank.hierarchy.settings import MemberSettings, Timing
+from rackbank.hierarchy.settings import MemberClock, MemberSettings, Timing
 from rackbank.hierarchy.tree.maintenance import SeatMaintenance
 from rackbank.hierarchy.tree.manager import Seat
 from rackbank.hierarchy.tree.membership import Membership
@@ -127,7 +126,7 @@ class Member:
 
     def children(self) -> int:
         """How many other members report to this member."""
-        return sum(1 for seat in self._membership.seats.values() for _ in seat.children.others())
+        return len(self._membership.children())
 
     def handle(self, now: float, event: events.Event) -> list[events.Effect]:
         """Handles one event, and returns the effects that the driver must perform, in order."""

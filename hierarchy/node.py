@@ -3,12 +3,11 @@
 from rackbank.banking.measure import Measurement
 from rackbank.banking.node import NodeController, ReportBasis
 from rackbank.banking.reports import Allocation
-from rackbank.hierarchy.clock import MemberClock
 from rackbank.hierarchy.documents.modes import Mode
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.events import Enforce, Measure
 from rackbank.hierarchy.outbox import MemberOutbox
-from rackbank.hierarchy.settings import MemberSettings
+from rackbank.hierarchy.settings import MemberClock, MemberSettings
 from rackbank.hierarchy.tree.manager import ReportUp, merge_grant
 from rackbank.hierarchy.wire.codec import is_last_part
 from rackbank.hierarchy.wire.messages import Grant
@@ -28,20 +27,6 @@ class LocalNode:
     enforces nothing, unless new work arrives or no grant comes at all, so that a restart doesn't
     disturb running work.
     """
-
-    __slots__ = (
-        "_allocation",
-        "_clock",
-        "_controller",
-        "_documents",
-        "_granted_at",
-        "_measured_at",
-        "_outbox",
-        "_reported",
-        "_settings",
-        "released",
-        "wake_at",
-    )
 
     def __init__(
         self,

@@ -1,14 +1,10 @@
-"""Relay routes.
-
-The effects that a member gives its driver, and the relay routes that its datagrams take.
-"""
+"""The effects that a member gives its driver, and the relay routes that its datagrams take."""
 
 import math
 from dataclasses import dataclass
 
-from rackbank.hierarchy.clock import MemberClock
 from rackbank.hierarchy.events import Effect, Log, Send
-from rackbank.hierarchy.settings import MemberSettings
+from rackbank.hierarchy.settings import MemberClock, MemberSettings
 from rackbank.hierarchy.wire.codec import encode_parts
 from rackbank.hierarchy.wire.encryption import PAYLOAD_BYTES_MAX
 from rackbank.hierarchy.wire.messages import Message, Relay
@@ -38,8 +34,6 @@ class RelayRoutes:
     the relay. The duplicates are harmless, because messages carry state. Once both ends hear each
     other directly, the route expires. So one broken link costs no seat, and no node its tickets.
     """
-
-    __slots__ = ("_clock", "_period_s", "by_peer")
 
     def __init__(self, clock: MemberClock, period_s: float) -> None:
         self._clock, self._period_s = clock, period_s
@@ -84,8 +78,6 @@ class RelayRoutes:
 
 class MemberOutbox:
     """Collects the effects of one event, in order, until `Member.handle` returns them."""
-
-    __slots__ = ("_address", "_effects", "loopback", "routes")
 
     def __init__(self, settings: MemberSettings, clock: MemberClock) -> None:
         self._address = settings.address

@@ -8,26 +8,17 @@ from dataclasses import dataclass
 
 from rackbank.common.codec import Malformed
 from rackbank.common.rpc import Coroutine, CoroutineRunner, HandlerTable, Resume
-from rackbank.hierarchy.clock import MemberClock
 from rackbank.hierarchy.documents.document import Document
 from rackbank.hierarchy.events import QueryMachine, SendRequest, WriteToDisk
 from rackbank.hierarchy.outbox import MemberOutbox
-from rackbank.hierarchy.settings import MemberSettings
+from rackbank.hierarchy.settings import MemberClock, MemberSettings
+from rackbank.hierarchy.wire import requests
 from rackbank.hierarchy.wire.codec import REQUESTS
 from rackbank.hierarchy.wire.local import Reply
 from rackbank.hierarchy.wire.messages import Ping
-from rackbank.hierarchy.wire.requests import (
-    EventList,
-    Forward,
-    NodeQuery,
-    PeerReply,
-    PeerRequest,
-    Unanswered,
-)
+from rackbank.hierarchy.wire.requests import Forward, PeerReply, Unanswered
 from rackbank.topology.blocks.inventory import Inventory
 
-QUERY_TIMEOUT_PERIODS = 0.5
-"""How long a query waits for a manager before it turns to the successors."""
 CALL_TIMEOUT_S = 2.0
 """How long to wait for a peer when no other member could answer in its place."""
 ECHO_TIMEOUT_S = 1.0
@@ -38,7 +29,7 @@ class Call:
     """A step that sends a request to a member. The result is the reply, or None on a timeout."""
 
     address: str
-    request: PeerRequest
+    request: requests.PeerRequest
     timeout_s: float = CALL_TIMEOUT_S
     direct: bool = False
     """Whether to ignore relay routes. A forwarded call does, so that it can't go in a circle."""
@@ -51,14 +42,12 @@ class Echo:
     address: str
 
 
-Step = Call | Echo | NodeQuery | Document | Inventory | EventList
+Step = Call | Echo | requests.NodeQuery | Document | Inventory | requests.EventList
 """A `NodeQuery` is put to this member's machine. The last three kinds are written to its disk."""
 
 
 class MemberRunner(CoroutineRunner[Step]):
     """Runs a member's coroutines. A call to the member itself goes straight to its handlers."""
-
-    __slots__ = ("_address", "_clock", "_handlers", "_outbox")
 
     def __init__(
         self, address: str, clock: MemberClock, outbox: MemberOutbox, handlers: HandlerTable[Reply]
@@ -84,9 +73,8 @@ class MemberRunner(CoroutineRunner[Step]):
                 address, request = step.address, step.request
                 if not step.direct and (via := self._outbox.routes.via(address)):
                     address, request = via, Forward(address, REQUESTS.encode(request))
-                self._outbox.emit(
-                    SendRequest(self.add_pending(resume), address, request, step.timeout_s)
-                )
+                step_id = self.add_pending(resume)
+                self._outbox.emit(SendRequest(step_id, address, request, step.timeout_s))
             case Echo():
                 sent_at = self._clock.now
                 step_id = self.add_pending(
@@ -94,7 +82,7 @@ class MemberRunner(CoroutineRunner[Step]):
                     sent_at + ECHO_TIMEOUT_S,
                 )
                 self._outbox.send(step.address, Ping(step_id))
-            case NodeQuery():
+            case requests.NodeQuery():
                 self._outbox.emit(QueryMachine(self.add_pending(resume), step))
             case _:
                 self._outbox.emit(WriteToDisk(self.add_pending(resume), step))
@@ -108,5 +96,5 @@ def forward_request(settings: MemberSettings, forward: Forward) -> Coroutine[Pee
         return Unanswered()
     if isinstance(request, Forward):
         return Unanswered()
-    reply = yield Call(forward.to, request, QUERY_TIMEOUT_PERIODS * settings.period_s, direct=True)
+    reply = yield Call(forward.to, request, settings.query_timeout_s, direct=True)
     return reply or Unanswered()

@@ -1,4 +1,4 @@
-"""A member's settings, which are fixed for as long as the member runs."""
+"""What every part of a member may read: the member's fixed settings, and its clock."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -44,6 +44,24 @@ class MemberSettings:
         """The depth of the member's own location, whose manager gets the node's reports."""
         return len(self.domains) - 1
 
+    @property
+    def query_timeout_s(self) -> float:
+        """How long a query waits for a manager before it turns to the successors."""
+        return self.period_s / 2
+
     def others(self, addresses: Iterable[str]) -> list[str]:
         """The addresses in order, without repeats and without this member's own."""
         return [address for address in dict.fromkeys(addresses) if address != self.address]
+
+
+@dataclass(slots=True)
+class MemberClock:
+    """The current time, and two moments that timeouts count from. Only `Member` sets these."""
+
+    now: float = 0.0
+    """When the current event arrived, in monotonic seconds. No two hosts share this clock."""
+    wall_now: float | None = None
+    """The same moment in Unix seconds, if the driver has a wall clock. It only dates events."""
+    started_at: float = 0.0
+    received_at: float = 0.0
+    """When a datagram last came from anyone. Until the first, the same as `started_at`."""

@@ -7,49 +7,32 @@ one fails. Then members in different racks store copies.
 From there the document spreads by gossip along the tree. Reports and grants carry the versions of
 the sender's documents, and a member that lacks one fetches it. A member that adopts a document
 tells its neighbours at once, so a change crosses the tree in round trips and not in periods.
-
-Publishing.
-
-Events.
 """
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import islice
 
 from rackbank.common.errors import BadInput, listed
 from rackbank.common.rpc import Coroutine, Problem
-from rackbank.hierarchy.clock import MemberClock
+from rackbank.hierarchy.documents import store
 from rackbank.hierarchy.documents.document import Document
 from rackbank.hierarchy.documents.modes import Modes
-from rackbank.hierarchy.documents.store import (
-    DocumentStore,
-    open_conflicts,
-    parse_content,
-    verify_and_parse,
-)
+from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.event_log import EventLog
 from rackbank.hierarchy.events import UseKeys
 from rackbank.hierarchy.outbox import MemberOutbox
 from rackbank.hierarchy.queries.walk import walk_tree
-from rackbank.hierarchy.rpc import CALL_TIMEOUT_S, QUERY_TIMEOUT_PERIODS, Call
-from rackbank.hierarchy.settings import MemberSettings
+from rackbank.hierarchy.rpc import CALL_TIMEOUT_S, Call
+from rackbank.hierarchy.settings import MemberClock, MemberSettings
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
+from rackbank.hierarchy.wire import requests
 from rackbank.hierarchy.wire.local import LocalReply, Publish, ValidatePolicy
 from rackbank.hierarchy.wire.messages import DocumentsChanged, MemberInfo
-from rackbank.hierarchy.wire.requests import (
-    DOCUMENTS_MAX,
-    EVENT_CHARS_MAX,
-    ClusterEvent,
-    DocumentList,
-    Done,
-    FetchDocuments,
-    StoreDocument,
-    ValidateDocument,
-    VersionConflict,
-)
+from rackbank.hierarchy.wire.requests import ClusterEvent, Done, VersionConflict
 from rackbank.policy.changes import changes_between, describe_change
 from rackbank.policy.classes import Policy
 from rackbank.topology.hostlist import compress_hostlist
@@ -65,22 +48,19 @@ CANDIDATES_MAX = 12
 ASKED_PER_RELEASE = 3
 
 
+@dataclass(eq=False)
 class DocumentSync:
     """Fetches, adopts and stores documents. Nothing else changes a running member's documents."""
 
-    def __init__(
-        self,
-        settings: MemberSettings,
-        clock: MemberClock,
-        outbox: MemberOutbox,
-        documents: DocumentStore,
-        membership: Membership,
-    ) -> None:
-        self._period_s, self._clock, self._outbox = settings.period_s, clock, outbox
-        self._documents, self._membership = documents, membership
-        self._fetch_at = self._store_at = 0.0
-        self._backoffs: dict[tuple[str, tuple[int, ...]], float] = {}
-        """When to ask again each peer that had nothing new, by its address and its versions."""
+    _settings: MemberSettings
+    _clock: MemberClock
+    _outbox: MemberOutbox
+    _documents: DocumentStore
+    _membership: Membership
+    _fetch_at: float = 0.0
+    _store_at: float = 0.0
+    _backoffs: dict[tuple[str, tuple[int, ...]], float] = field(default_factory=dict)
+    """When to ask again each peer that had nothing new, by its address and its versions."""
 
     def should_fetch(self, address: str, versions: tuple[int, ...]) -> bool:
         now, documents = self._clock.now, self._documents
@@ -93,10 +73,10 @@ class DocumentSync:
         """Adopts and stores all the documents that a peer has and this member lacks."""
         clock = self._clock
         while True:
-            self._fetch_at = clock.now + self._period_s
+            self._fetch_at = clock.now + self._settings.period_s
             have = tuple(document.fingerprint for document in self._documents)
-            reply = yield Call(address, FetchDocuments(have), timeout_s)
-            if not isinstance(reply, DocumentList):
+            reply = yield Call(address, requests.FetchDocuments(have), timeout_s)
+            if not isinstance(reply, requests.DocumentList):
                 return
             added, _ = self._adopt(reply.documents)
             if added or not versions:
@@ -104,29 +84,31 @@ class DocumentSync:
             if added or len(self._backoffs) == BACKOFFS_MAX:
                 self._backoffs.clear()
             if not added:
-                self._backoffs[address, versions] = clock.now + BACKOFF_PERIODS * self._period_s
+                self._backoffs[address, versions] = (
+                    clock.now + BACKOFF_PERIODS * self._settings.period_s
+                )
             yield from self._store(added)
-            if not added or len(reply.documents) < DOCUMENTS_MAX:
+            if not added or len(reply.documents) < requests.DOCUMENTS_MAX:
                 return
 
     def catch_up(self) -> Coroutine[None]:
         """Fetches from the manager, so that a member that was away doesn't reuse a version."""
         if uplink := self._membership.uplink:
-            yield from self.fetch(uplink.address, timeout_s=QUERY_TIMEOUT_PERIODS * self._period_s)
+            yield from self.fetch(uplink.address, timeout_s=self._settings.query_timeout_s)
 
-    def on_fetch(self, fetch: FetchDocuments) -> DocumentList:
-        return DocumentList(
-            tuple(islice(self._documents.all_except(set(fetch.have)), DOCUMENTS_MAX))
-        )
+    def on_fetch(self, fetch: requests.FetchDocuments) -> requests.DocumentList:
+        have = set(fetch.have)
+        lacking = (each for each in self._documents if each.fingerprint not in have)
+        return requests.DocumentList(tuple(islice(lacking, requests.DOCUMENTS_MAX)))
 
-    def on_store(self, request: StoreDocument) -> Coroutine[Done | VersionConflict | Problem]:
+    def on_store(
+        self, request: requests.StoreDocument
+    ) -> Coroutine[Done | VersionConflict | Problem]:
         """Adopts a document and stores it. The document is in force even if the disk is full."""
         documents, new = self._documents, request.document
         try:
-            if request.only_if_new and (
-                documents.full_version_of(new.kind)[0] >= new.version
-                or documents.would_invalidate(new)
-            ):
+            is_taken = documents.full_version_of(new.kind)[0] >= new.version
+            if request.only_if_new and (is_taken or documents.would_invalidate(new)):
                 return VersionConflict()
         except BadInput as error:
             return Problem(str(error))
@@ -139,7 +121,7 @@ class DocumentSync:
         return bool(self._documents.unstored) and self._clock.now >= self._store_at
 
     def retry_store(self) -> Coroutine[Problem | None]:
-        self._store_at = self._clock.now + STORE_RETRY_PERIODS * self._period_s
+        self._store_at = self._clock.now + STORE_RETRY_PERIODS * self._settings.period_s
         return self._store(list(self._documents.unstored))
 
     def _store(self, batch: list[Document]) -> Coroutine[Problem | None]:
@@ -152,7 +134,7 @@ class DocumentSync:
     def _adopt(self, batch: Sequence[Document]) -> tuple[list[Document], Problem | None]:
         """Returns the documents that were new, and why the last invalid document was refused."""
         documents, outbox = self._documents, self._outbox
-        keyring, conflicts = documents.keyring, len(open_conflicts(documents.history))
+        keyring, conflicts = documents.keyring, len(store.open_conflicts(documents.history))
         added, refusal, before = [], None, list(documents)
         for document in batch:
             try:
@@ -167,7 +149,7 @@ class DocumentSync:
         if any(each.kind == "operator" for each in added):
             for each in (d for d in before if d not in documents and d.kind != "operator"):
                 outbox.log("document_voided", warning=True, document=each.title, author=each.author)
-        if len(lost := open_conflicts(documents.history)) > conflicts:
+        if len(lost := store.open_conflicts(documents.history)) > conflicts:
             outbox.log("policy_conflict", warning=True, lost=lost[0].id)
         if documents.keyring != keyring:
             outbox.emit(UseKeys(documents.keyring))
@@ -176,19 +158,15 @@ class DocumentSync:
         return added, refusal
 
 
+@dataclass(eq=False)
 class DocumentPublisher:
     """Puts in force the document that an operator hands to this member."""
 
-    def __init__(
-        self,
-        view: TreeView,
-        documents: DocumentStore,
-        event_log: EventLog,
-        membership: Membership,
-        sync: DocumentSync,
-    ) -> None:
-        self._view, self._documents, self._event_log = view, documents, event_log
-        self._membership, self._sync = membership, sync
+    _view: TreeView
+    _documents: DocumentStore
+    _event_log: EventLog
+    _membership: Membership
+    _sync: DocumentSync
 
     def publish(self, request: Publish) -> Coroutine[LocalReply | Problem]:
         document, kind = request.document, request.document.kind
@@ -199,19 +177,17 @@ class DocumentPublisher:
         if self._membership.search:
             return Problem("this member is still looking for the tree; try again in a few seconds")
         alive = (yield from walk_tree(self._view)).alive()
-        if refusal := (
-            yield from self._validate_on_each_release(alive, ValidateDocument(kind, document.text))
-        ):
+        if refusal := (yield from self._ask_each_release(alive, kind, document.text)):
             return refusal
         root = self._membership.manager_of(0) or self._view.settings.address
-        replies = [(yield Call(root, StoreDocument(document, only_if_new=True)))]
+        replies = [(yield Call(root, requests.StoreDocument(document, only_if_new=True)))]
         if replies == [VersionConflict()]:
             yield from self._sync.fetch(root)
             return Problem(f"someone else has just changed the {kind}; look, and try again")
         candidates = [address for address in self._copy_candidates(alive) if address != root]
         while candidates and (wanted := COPIES - replies.count(Done())):
             batch, candidates = candidates[:wanted], candidates[wanted:]
-            replies += yield [Call(address, StoreDocument(document)) for address in batch]
+            replies += yield [Call(address, requests.StoreDocument(document)) for address in batch]
         if document in self._documents and self._event_log.is_recording:
             self._event_log.add([event])
         faults = [each.text for each in replies if isinstance(each, Problem)]
@@ -222,24 +198,22 @@ class DocumentPublisher:
 
     def validate_policy(self, request: ValidatePolicy) -> Coroutine[LocalReply | Problem]:
         alive = (yield from walk_tree(self._view)).alive()
-        refusal = yield from self._validate_on_each_release(
-            alive, ValidateDocument("policy", request.text)
-        )
-        return refusal or LocalReply({})
+        return (yield from self._ask_each_release(alive, "policy", request.text)) or LocalReply({})
 
-    def validate(self, request: ValidateDocument) -> Done | Problem:
+    def validate(self, request: requests.ValidateDocument) -> Done | Problem:
         """Whether this release can read a text. All releases read the operator's keys alike."""
         try:
             if request.kind != "operator":
                 cluster_id = self._documents.authority.cluster_id
-                parse_content(cluster_id, request.kind, request.text, f"the {request.kind}")
+                store.parse_content(cluster_id, request.kind, request.text, f"the {request.kind}")
         except BadInput as error:
             return Problem(str(error))
         return Done()
 
-    def _validate_on_each_release(
-        self, alive: list[MemberInfo], request: ValidateDocument
+    def _ask_each_release(
+        self, alive: list[MemberInfo], kind: str, text: str
     ) -> Coroutine[Problem | None]:
+        """Has one member of each running release validate a text. Returns the first refusal."""
         own = self._view.member
         by_release = {own.release: [own]}
         for member in alive:
@@ -248,7 +222,7 @@ class DocumentPublisher:
         for release, members in sorted(by_release.items()):
             # If none answers, they count as dead, since the operator must not be kept waiting.
             for member in members[:ASKED_PER_RELEASE]:
-                reply = yield Call(member.address, request)
+                reply = yield Call(member.address, requests.ValidateDocument(kind, text))
                 if isinstance(reply, Problem) and reply.text:
                     return Problem(
                         f"release {release} can't read this ({reply.text.partition(';')[0]}); "
@@ -270,11 +244,9 @@ class DocumentPublisher:
 
 def event_for_new_document(document: Document, before: DocumentStore) -> ClusterEvent:
     """The cluster event for a document that is about to be put in force, with what it changes."""
-    match after := verify_and_parse(before.authority, document):
+    match after := store.verify_and_parse(before.authority, document):
         case Policy():
-            detail = listed(
-                [describe_change(each) for each in changes_between(before.policy, after)]
-            )
+            detail = listed([*map(describe_change, changes_between(before.policy, after))])
         case Modes():
             detail = _describe_modes(before.modes, after)
         case _:
@@ -295,16 +267,14 @@ def _event_for(document: Document, detail: str) -> ClusterEvent:
     kind = document.kind if document.kind in ("policy", "mode") else "keys"
     title = document.title.replace("operator", "operator key").replace("keyring", "cluster keys")
     text = f"{title}: {detail}" if detail else title
-    return ClusterEvent(time, kind, title, document.author, text[:EVENT_CHARS_MAX])
+    return ClusterEvent(time, kind, title, document.author, text[: requests.EVENT_CHARS_MAX])
 
 
 def _describe_modes(before: Modes | None, after: Modes) -> str:
-    phrases = []
+    phrases: list[str] = []
     if not before or (before.default, before.overrides) != (after.default, after.overrides):
-        phrases += [
-            after.default,
-            *(f"{mode} on {names}" for mode, names in after.hostlists().items()),
-        ]
+        phrases = [after.default]
+        phrases += [f"{mode} on {names}" for mode, names in after.hostlists().items()]
     was = before.drained if before else frozenset[str]()
     for verb, names in (("drained", after.drained - was), ("undrained", was - after.drained)):
         phrases += [f"{verb} {compress_hostlist(names)}"] if names else []

@@ -48,14 +48,17 @@ class Document:
     hashes only label the history, and the signature doesn't cover them."""
 
     @property
+    def hash(self) -> int:
+        return int.from_bytes(hashlib.sha256(self.signature.encode()).digest()[:8]) >> 1
+
+    @property
     def full_version(self) -> DocumentVersion:
-        digest = hashlib.sha256(self.signature.encode()).digest()
-        return self.version, int.from_bytes(digest[:8]) >> 1
+        return self.version, self.hash
 
     @property
     def fingerprint(self) -> int:
         """Names the document in a fetch. The wire format mixes in whether it has parents."""
-        return self.full_version[1] ^ bool(self.parents)
+        return self.hash ^ bool(self.parents)
 
     @property
     def title(self) -> str:
@@ -88,10 +91,9 @@ class Authority:
 
     def may_be_by_retired_key(self, document: Document) -> bool:
         if document.kind == "policy":
-            return document.full_version[1] in self.policies_by_retired_keys
-        return document.full_version <= dict(self.last_by_retired_keys).get(
-            document.kind, NO_VERSION
-        )
+            return document.hash in self.policies_by_retired_keys
+        last = dict(self.last_by_retired_keys).get(document.kind, NO_VERSION)
+        return document.full_version <= last
 
     def check(self, document: Document) -> None:
         keys = self.public_keys if self.may_be_by_retired_key(document) else self.public_keys[-1:]

@@ -8,8 +8,6 @@ secret document. It travels only encrypted, and no local user is shown it.
 The `operator` document lists each operator key since the first, endorsed by the key before. It
 holds the whole chain, so a member that has only the key in `cluster.toml` can verify it. A member
 accepts only a chain that extends its own, so a retired key can't start another.
-
-Operator keys.
 """
 
 import base64
@@ -136,11 +134,8 @@ def operator_document_text(
     policies: Iterable[int],
 ) -> str:
     """The document by which `new_key`, which is to sign it, takes over from `old_key`."""
-    chain = (
-        [(each.key, each.endorsement) for each in _parse_operator(before).successors]
-        if before
-        else []
-    )
+    earlier = _parse_operator(before).successors if before else []
+    chain = [(each.key, each.endorsement) for each in earlier]
     public_key = new_key.public_key().public_bytes_raw()
     endorsement = old_key.sign(_endorsed_bytes(cluster_id, len(chain) + 1, public_key))
     chain.append((encode_key(public_key), endorsement.hex()))

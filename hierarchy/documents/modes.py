@@ -48,7 +48,7 @@ class Modes:
         return {mode: compress_hostlist(each) for mode, each in names.items() if each}
 
     def text(self) -> str:
-        """The document's TOML. It has only the keys that it needs, for earlier releases' sake."""
+        """The document as TOML. Unused keys are left out, since a release refuses unknown keys."""
         lines = [f'mode = "{self.default}"']
         if self.drained:
             lines.append(f'drained = "{compress_hostlist(self.drained)}"')

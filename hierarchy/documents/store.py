@@ -1,6 +1,4 @@
-"""History.
-
-The signed documents that one member holds: those in force, and the history of policies.
+"""The signed documents that one member holds: those in force, and the history of policies.
 
 Each policy names the policy that it replaced. The chain back from the policy in force is the main
 line. Any other policy was applied in another partition, and lost. Such a conflict is open until a
@@ -8,7 +6,7 @@ later policy names the loser too, which shows that the operator could see it.
 """
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
@@ -47,18 +45,15 @@ class PolicyRevision:
     @property
     def id(self) -> str:
         """Tells apart two policies with the same version number."""
-        version, digest = self.document.full_version
-        return f"{version}-{digest >> 39:06x}"
+        return f"{self.document.version}-{self.document.hash >> 39:06x}"
 
 
 def with_policy(history: dict[int, Document], policy: Document) -> dict[int, Document]:
     """The history with a policy added: by hash, the latest first, and trimmed to the limits."""
-    entries = [*(history | {policy.full_version[1]: policy}).items()]
+    entries = [*(history | {policy.hash: policy}).items()]
     entries.sort(key=lambda entry: (entry[1].version, entry[0]), reverse=True)
     sizes = accumulate(len(document.text) for _, document in entries[:POLICIES_MAX])
-    return dict(
-        entry for entry, size in zip(entries, sizes, strict=False) if size <= HISTORY_CHARS_MAX
-    )
+    return dict(entries[: sum(size <= HISTORY_CHARS_MAX for size in sizes)])
 
 
 def revisions(history: dict[int, Document]) -> list[PolicyRevision]:
@@ -112,18 +107,6 @@ class DocumentStore:
     """A member's documents in memory, with the parsed policy, modes and keyring that are in
     force."""
 
-    __slots__ = (
-        "_first",
-        "authority",
-        "history",
-        "in_force",
-        "keyring",
-        "modes",
-        "policy",
-        "unstored",
-        "versions",
-    )
-
     in_force: dict[str, Document]
     """By kind."""
     history: dict[int, Document]
@@ -149,10 +132,7 @@ class DocumentStore:
         yield from list(self.history.values())[1:]
 
     def __contains__(self, document: Document) -> bool:
-        return document in (
-            self.in_force.get(document.kind),
-            self.history.get(document.full_version[1]),
-        )
+        return document in (self.in_force.get(document.kind), self.history.get(document.hash))
 
     def full_version_of(self, kind: str) -> DocumentVersion:
         return self.in_force[kind].full_version if kind in self.in_force else NO_VERSION
@@ -161,7 +141,7 @@ class DocumentStore:
         """Returns whether the document was new and is now held. Raises `BadInput` if invalid."""
         if document.full_version > self.full_version_of(document.kind):
             self._put_in_force(document)
-        elif document.kind != "policy" or document.full_version[1] in self.history:
+        elif document.kind != "policy" or document.hash in self.history:
             return False
         else:
             self.authority.check(document)
@@ -188,9 +168,6 @@ class DocumentStore:
         """Uses a stored keyring that can't be verified: it may be the only way to reach a peer."""
         with contextlib.suppress(BadInput):
             self.keyring = parse_keyring(document.text, document.title, self.authority.cluster_id)
-
-    def all_except(self, fingerprints: Collection[int]) -> Iterator[Document]:
-        return (document for document in self if document.fingerprint not in fingerprints)
 
     def is_behind(self, versions: tuple[int, ...]) -> bool:
         return any(

@@ -1,14 +1,4 @@
-"""`status`, the documents in force and `policy history`, as local users are by_kind them.
-
-Takes members that are gone off their managers' rolls.
-
-Gathers what several members find on their own machines.
-
-Round trips between members, as the sender of each times it.
-
-A member knows the one to its manager from its reports and their grants. Any other is probed when
-it is asked for. The least of several is taken, since all that disturbs a sample adds to it.
-"""
+"""Queries about the members: status, documents, latency, and forgetting members that are gone."""
 
 import math
 from collections.abc import Collection
@@ -24,26 +14,8 @@ from rackbank.hierarchy.rpc import Call, Echo
 from rackbank.hierarchy.settings import MemberSettings
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
-from rackbank.hierarchy.wire.local import (
-    ForgetMembers,
-    GetDocuments,
-    GetHistory,
-    GetLatency,
-    GetStatus,
-    LocalReply,
-    QueryNodes,
-)
-from rackbank.hierarchy.wire.requests import (
-    GONE,
-    RTT_TARGETS_MAX,
-    Done,
-    ForgetChildren,
-    MeasureRtt,
-    MemberEntry,
-    NodeReply,
-    PeerReply,
-    RttResults,
-)
+from rackbank.hierarchy.wire import local, requests
+from rackbank.hierarchy.wire.local import LocalReply
 from rackbank.topology.location import ROOT, domains, natural_sort_key
 
 PINGS = 5
@@ -51,7 +23,9 @@ PAIRS_MAX = 10_000
 SOURCES_AT_ONCE = 16
 
 
-def get_status(view: TreeView, documents: DocumentStore, _: GetStatus) -> Coroutine[LocalReply]:
+def get_status(
+    view: TreeView, documents: DocumentStore, _: local.GetStatus
+) -> Coroutine[LocalReply]:
     """Every member and manager, and the versions of the documents in force."""
     found = yield from walk_tree(view)
     members = sorted(
@@ -61,11 +35,9 @@ def get_status(view: TreeView, documents: DocumentStore, _: GetStatus) -> Corout
     managers = []
     for domain in sorted(found.member_lists, key=natural_sort_key):
         member_list = found.member_lists[domain]
-        alive = (entry for entry in member_list.entries if entry.state == "alive")
-        if entry := next((e for e in alive if e.member.address == member_list.manager), None):
-            managers.append(
-                {"domain": domain, "member": entry.member.name, "term": member_list.term}
-            )
+        alive = (entry.member for entry in member_list.entries if entry.state == "alive")
+        if manager := next((each for each in alive if each.address == member_list.manager), None):
+            managers.append({"domain": domain, "member": manager.name, "term": member_list.term})
     return LocalReply(
         {
             "members": [_member_as_json(entry, documents.modes) for entry in members],
@@ -85,7 +57,7 @@ def get_status(view: TreeView, documents: DocumentStore, _: GetStatus) -> Corout
 
 
 def get_documents(
-    documents: DocumentStore, sync: DocumentSync, _: GetDocuments
+    documents: DocumentStore, sync: DocumentSync, _: local.GetDocuments
 ) -> Coroutine[LocalReply]:
     """The documents in force, by kind. The keyring is secret, so only its keys' ids are shown."""
     yield from sync.catch_up()
@@ -96,15 +68,13 @@ def get_documents(
     if "keyring" in by_kind:
         ids = [key.id for key in documents.keyring.keys]
         by_kind["keyring"] |= {"text": "", "ids": ids, "retired": documents.keyring.retired}
-    by_kind["policy"]["conflicts"] = [
-        each.document.full_version[1] for each in open_conflicts(documents.history)
-    ]
-    by_kind["policy"]["history"] = list(documents.history)
+    conflicts = [each.document.hash for each in open_conflicts(documents.history)]
+    by_kind["policy"] |= {"conflicts": conflicts, "history": list(documents.history)}
     return LocalReply({**by_kind})
 
 
 def get_history(
-    documents: DocumentStore, sync: DocumentSync, _: GetHistory
+    documents: DocumentStore, sync: DocumentSync, _: local.GetHistory
 ) -> Coroutine[LocalReply]:
     """The policy history, the oldest first."""
     yield from sync.catch_up()
@@ -124,7 +94,7 @@ def get_history(
     return LocalReply({"policies": policies})
 
 
-def _member_as_json(entry: MemberEntry, modes: Modes) -> dict[str, object]:
+def _member_as_json(entry: requests.MemberEntry, modes: Modes) -> dict[str, object]:
     member = entry.member
     return {
         "name": member.name,
@@ -144,14 +114,14 @@ def _member_as_json(entry: MemberEntry, modes: Modes) -> dict[str, object]:
     }
 
 
-def forget_members(view: TreeView, request: ForgetMembers) -> Coroutine[LocalReply | Problem]:
+def forget_members(view: TreeView, request: local.ForgetMembers) -> Coroutine[LocalReply | Problem]:
     """Removes members that are gone from their managers' lists: all that are named, or none."""
     found = yield from walk_tree(view)
     for name in request.names:
         entry = found.member(name)
         if entry is None:
             return Problem(f"there is no member {quoted(name)}; see `rackbank status`")
-        if entry.state not in GONE:
+        if entry.state not in requests.GONE:
             return Problem(f'member "{name}" is {entry.state}; stop it, or wait until it is dead')
     within = set(request.domains)
     if unknown := within - {d for each in found.members() for d in domains(each.member.location)}:
@@ -159,12 +129,10 @@ def forget_members(view: TreeView, request: ForgetMembers) -> Coroutine[LocalRep
     names = set(request.names) | {
         entry.member.name
         for entry in found.members()
-        if entry.state in GONE and within.intersection(domains(entry.member.location))
+        if entry.state in requests.GONE and within.intersection(domains(entry.member.location))
     }
     if unreached := (yield from remove_from_lists(found, names, within)):
-        return Problem(
-            f"the manager of {listed(unreached)} didn't do it; try again, or upgrade that member"
-        )
+        return Problem(f"the manager of {listed(unreached)} didn't confirm that; try again")
     return LocalReply({"forgotten": sorted(names, key=natural_sort_key)})
 
 
@@ -178,35 +146,36 @@ def remove_from_lists(
     calls = {}
     still_missing = () if ROOT in within else found.missing()
     for domain, member_list in found.member_lists.items():
-        gone = [entry for entry in member_list.entries if entry.state in GONE]
+        gone = [entry for entry in member_list.entries if entry.state in requests.GONE]
         here = {e.member.name for e in gone} | {each.member.name for e in gone for each in e.sample}
         whole = [e.domain for e in gone if e.domain and any(d in within for d in domains(e.domain))]
         named = sorted(name for name in here if name in names)
         missing = tuple(each for each in member_list.missing if each not in still_missing)
         if member_list.manager and (named or whole or missing):
-            calls[domain] = Call(
-                member_list.manager, ForgetChildren(domain, tuple(named), tuple(whole), missing)
-            )
+            forget = requests.ForgetChildren(domain, tuple(named), tuple(whole), missing)
+            calls[domain] = Call(member_list.manager, forget)
     replies = yield list(calls.values())
-    return [domain for domain, reply in zip(calls, replies, strict=True) if reply != Done()]
+    return [
+        domain for domain, reply in zip(calls, replies, strict=True) if reply != requests.Done()
+    ]
 
 
-def query_nodes(settings: MemberSettings, request: QueryNodes) -> Coroutine[LocalReply]:
+def query_nodes(settings: MemberSettings, request: local.QueryNodes) -> Coroutine[LocalReply]:
     """Puts one query to the machines of several members, and gathers the replies."""
     addresses = request.addresses or (settings.address,)
     replies = yield [Call(address, request.query) for address in addresses]
     return LocalReply({"asked": settings.name, "replies": [*map(_node_reply_as_json, replies)]})
 
 
-def _node_reply_as_json(reply: PeerReply | None) -> dict[str, str]:
-    if isinstance(reply, NodeReply):
+def _node_reply_as_json(reply: requests.PeerReply | None) -> dict[str, str]:
+    if isinstance(reply, requests.NodeReply):
         return {"json": reply.json}
     return {"problem": reply.text if isinstance(reply, Problem) else "it didn't answer"}
 
 
 def measure_rtt(
-    own_address: str, membership: Membership, request: MeasureRtt
-) -> Coroutine[RttResults]:
+    own_address: str, membership: Membership, request: requests.MeasureRtt
+) -> Coroutine[requests.RttResults]:
     """Times this member's round trips to the targets.
 
     The round trip to the manager is known from reports and their grants. Any other target is pinged
@@ -222,10 +191,10 @@ def measure_rtt(
                 known[address] = min(known.get(address, math.inf), seconds)
         if attempt:  # A target that has been silent twice is given up.
             to_ping = [address for address in to_ping if address in known]
-    return RttResults(tuple(known.get(address) for address in request.targets))
+    return requests.RttResults(tuple(known.get(address) for address in request.targets))
 
 
-def get_latency(view: TreeView, request: GetLatency) -> Coroutine[LocalReply | Problem]:
+def get_latency(view: TreeView, request: local.GetLatency) -> Coroutine[LocalReply | Problem]:
     """A row of round trips for each source, with None for a pair that couldn't be measured."""
     if len(request.sources) * len(request.targets) > PAIRS_MAX:
         return Problem(f"latency is probed for up to {PAIRS_MAX:,} pairs at a time; name fewer")
@@ -235,13 +204,13 @@ def get_latency(view: TreeView, request: GetLatency) -> Coroutine[LocalReply | P
         for names in (request.sources, request.targets)
     )
     seconds: dict[tuple[str | None, str | None], float | None] = {}
-    for first_target in range(0, len(targets), RTT_TARGETS_MAX):
-        batch = tuple(targets[first_target : first_target + RTT_TARGETS_MAX])
+    for first_target in range(0, len(targets), requests.RTT_TARGETS_MAX):
+        batch = tuple(targets[first_target : first_target + requests.RTT_TARGETS_MAX])
         for first_source in range(0, len(sources), SOURCES_AT_ONCE):
             asked = sources[first_source : first_source + SOURCES_AT_ONCE]
-            replies = yield [Call(source, MeasureRtt(batch)) for source in asked]
+            replies = yield [Call(source, requests.MeasureRtt(batch)) for source in asked]
             for source, reply in zip(asked, replies, strict=True):
-                found = reply.seconds if isinstance(reply, RttResults) else ()
+                found = reply.seconds if isinstance(reply, requests.RttResults) else ()
                 seconds |= {(source, to): each for to, each in zip(batch, found, strict=False)}
     rows = [
         [seconds.get((addresses.get(source), addresses.get(to))) for to in request.targets]

@@ -3,14 +3,10 @@
 The cluster's totals come from the root alone, so they cost the same at any size of cluster. Totals
 by rack or by node come from the managers further down. A class's target in a part of the cluster is
 its cluster-wide target, divided among the nodes by the class's demand on each.
-
-Shares by rack and by node, from the sums that their managers hold.
-
-A class's target there is its cluster-wide target, spread over the nodes by its demand on each.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rackbank.banking.budgets import entitlements
 from rackbank.banking.explanation import ClusterTotals, explain
@@ -19,43 +15,33 @@ from rackbank.common.errors import BadInput, listed, quoted
 from rackbank.common.rpc import Coroutine, Problem
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.queries.walk import VISITS_MAX
-from rackbank.hierarchy.rpc import QUERY_TIMEOUT_PERIODS, Call
-from rackbank.hierarchy.tree.manager import Seat
+from rackbank.hierarchy.rpc import Call
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
+from rackbank.hierarchy.wire import requests
 from rackbank.hierarchy.wire.local import Explain, GetBreakdown, GetRevision, GetShares, LocalReply
-from rackbank.hierarchy.wire.requests import (
-    DomainTotals,
-    GetSubtotals,
-    GetTotals,
-    MemberList,
-    Subtotal,
-    Subtotals,
-)
+from rackbank.hierarchy.wire.requests import DomainTotals, MemberList, Subtotal, Subtotals
 from rackbank.policy.classes import Policy
 from rackbank.topology.location import ROOT, domains, natural_sort_key
 
 NO_ROOT = Problem("the tree has no root with figures just now; try again in a few seconds")
 
 
-def get_totals(membership: Membership, _: GetTotals) -> DomainTotals | MemberList:
+def get_totals(membership: Membership, _: requests.GetTotals) -> DomainTotals | MemberList:
     """The root replies with the cluster's totals. Any other member names the root."""
     if (root := membership.seats.get(0)) and root.total:
-        return totals_of(root.total, root)
+        revision = f"{root.term} {root.children.digest()} {root.children.inventory_digest()}"
+        return replace(_totals_of(root.total), revision=revision, contention=root.total.contention)
     return MemberList(membership.manager_of(0), 0, ())
 
 
-def totals_of(report: UsageReport, root: Seat | None = None) -> DomainTotals:
+def _totals_of(report: UsageReport) -> DomainTotals:
     return DomainTotals(
         report.capacity,
         usage={name: load[0] for name, load in report.loads.items()},
         demand={name: load[1] for name, load in report.loads.items()},
         throttled={name: row[1] for name, row in report.quota_claims.items()},
-        revision=f"{root.term} {root.children.digest()} {root.children.inventory_digest()}"
-        if root
-        else None,
         unmanaged=report.unmanaged,
-        contention=report.contention if root else {},
     )
 
 
@@ -63,7 +49,7 @@ def explain_class(
     view: TreeView, documents: DocumentStore, request: Explain
 ) -> Coroutine[LocalReply | Problem]:
     """Says what keeps a class from getting more CPU."""
-    if (totals := (yield from cluster_totals(view))) is None:
+    if (totals := (yield from _cluster_totals(view))) is None:
         return NO_ROOT
     policy, modes, name = documents.policy, documents.modes, request.service_class
     try:
@@ -80,7 +66,7 @@ def explain_class(
             "name": name,
             "limit": found.limit,
             "text": found.text + overrides,
-            "target": round(targets(policy, totals)[name], 6),
+            "target": round(_targets(policy, totals)[name], 6),
             "usage": round(policy.roll_up(totals.usage)[name], 6),
             "demand": round(policy.roll_up(totals.demand)[name], 6),
             "losses": {limit: round(cpus, 6) for limit, cpus in found.losses.items()},
@@ -90,15 +76,15 @@ def explain_class(
 
 def get_revision(view: TreeView, _: GetRevision) -> Coroutine[LocalReply]:
     """A token that changes soon after any member list or inventory does; None without a root."""
-    totals = yield from cluster_totals(view)
+    totals = yield from _cluster_totals(view)
     return LocalReply({"revision": totals.revision if totals else None})
 
 
-def cluster_totals(view: TreeView) -> Coroutine[DomainTotals | None]:
+def _cluster_totals(view: TreeView) -> Coroutine[DomainTotals | None]:
     """Asks the root, then its successors, then any new root that they name."""
     to_ask = list(view.ancestors.addresses(0))
     for address in to_ask:
-        reply = yield Call(address, GetTotals(), QUERY_TIMEOUT_PERIODS * view.settings.period_s)
+        reply = yield Call(address, requests.GetTotals(), view.settings.query_timeout_s)
         if isinstance(reply, DomainTotals):
             return reply
         if isinstance(reply, MemberList) and reply.manager and reply.manager not in to_ask:
@@ -106,12 +92,13 @@ def cluster_totals(view: TreeView) -> Coroutine[DomainTotals | None]:
     return None
 
 
-def targets(policy: Policy, cluster: DomainTotals) -> dict[str, float]:
+def _targets(policy: Policy, cluster: DomainTotals) -> dict[str, float]:
+    """The CPUs that the policy gives each class, at the cluster's capacity and demand."""
     entitled = entitlements(policy, cluster.capacity, cluster.demand)
     return {name: each.target for name, each in entitled.items()}
 
 
-def shares_table(
+def _shares_table(
     documents: DocumentStore, of: str, totals: DomainTotals, target: dict[str, float]
 ) -> LocalReply:
     policy = documents.policy
@@ -140,26 +127,25 @@ def shares_table(
     )
 
 
-def get_subtotals(membership: Membership, request: GetSubtotals) -> Subtotals | Problem:
+def get_subtotals(membership: Membership, request: requests.GetSubtotals) -> Subtotals | Problem:
     """A manager's totals for each child domain, and for its own nodes."""
     if (seat := membership.seat_of(request.domain)) is None:
         return Problem("this member no longer manages that domain")
     reports = seat.children.usage_reports().items()
     parts = [
-        Subtotal(child.domain, child.members, totals_of(usage), child.member.address)
+        Subtotal(child.domain, child.members, _totals_of(usage), child.member.address)
         for child, usage in reports
         if child.domain
     ]
     nodes = {c.key: usage for c, usage in reports if not (c.domain or c.member.manager_only)}
     if request.by_node:
         asked = (name for name in nodes if request.node in (None, name))
-        parts += [Subtotal(name, 1, totals_of(nodes[name])) for name in asked]
+        parts += [Subtotal(name, 1, _totals_of(nodes[name])) for name in asked]
     elif nodes:
-        parts.append(Subtotal(seat.domain, len(nodes), totals_of(sum_reports([*nodes.values()]))))
+        parts.append(Subtotal(seat.domain, len(nodes), _totals_of(sum_reports([*nodes.values()]))))
     children = seat.children.by_key.values()
-    return Subtotals(
-        tuple(parts), tuple(c.domain for c in children if c.domain and c.gone == "dead")
-    )
+    dead = tuple(c.domain for c in children if c.domain and c.gone == "dead")
+    return Subtotals(tuple(parts), dead)
 
 
 @dataclass
@@ -190,11 +176,12 @@ def _descend(
     """Asks the managers on the path to one domain and, if `enter`, every manager within it."""
     found, path = _Descent(), domains(within)
     visits = [(ROOT, view.ancestors.manager(0) or view.settings.address)]
-    timeout_s = 2 * QUERY_TIMEOUT_PERIODS * view.settings.period_s
+    timeout_s = 2 * view.settings.query_timeout_s
     while visits:
         batch, visits = visits[:VISITS_MAX], visits[VISITS_MAX:]
         replies = yield [
-            Call(to, GetSubtotals(domain, by_node, node), timeout_s) for domain, to in batch
+            Call(to, requests.GetSubtotals(domain, by_node, node), timeout_s)
+            for domain, to in batch
         ]
         for (domain, _), reply in zip(batch, replies, strict=True):
             if not isinstance(reply, Subtotals):
@@ -215,10 +202,10 @@ def get_shares(
     view: TreeView, documents: DocumentStore, request: GetShares
 ) -> Coroutine[LocalReply | Problem]:
     """Each class's target and usage in the cluster, in one domain or on one node."""
-    if (cluster := (yield from cluster_totals(view))) is None:
+    if (cluster := (yield from _cluster_totals(view))) is None:
         return NO_ROOT
     if request.of == ROOT:
-        return shares_table(documents, ROOT, cluster, targets(documents.policy, cluster))
+        return _shares_table(documents, ROOT, cluster, _targets(documents.policy, cluster))
     if request.of.startswith("/"):
         found = yield from _descend(view, request.of, enter=False)
         part = found.domains.get(request.of)
@@ -228,20 +215,20 @@ def get_shares(
     if part is None:
         return found.not_found(request.of)
     policy = documents.policy
-    target = policy.roll_up(_local_targets(targets(policy, cluster), cluster, part.totals))
-    return shares_table(documents, request.of, part.totals, target)
+    target = policy.roll_up(_local_targets(_targets(policy, cluster), cluster, part.totals))
+    return _shares_table(documents, request.of, part.totals, target)
 
 
 def get_breakdown(
     view: TreeView, documents: DocumentStore, request: GetBreakdown
 ) -> Coroutine[LocalReply | Problem]:
     """A row of targets and usage for each rack, or each node, of a domain."""
-    if (cluster := (yield from cluster_totals(view))) is None:
+    if (cluster := (yield from _cluster_totals(view))) is None:
         return NO_ROOT
     found = yield from _descend(view, request.of, by_node=request.by == "node")
     if request.of != ROOT and request.of not in found.domains:
         return found.not_found(request.of)
-    target = targets(documents.policy, cluster)
+    target = _targets(documents.policy, cluster)
     found.leaves.sort(key=lambda leaf: (natural_sort_key(leaf[0]), natural_sort_key(leaf[1].name)))
     rows = [
         {
@@ -262,7 +249,8 @@ def get_breakdown(
 def _local_targets(
     target: Mapping[str, float], cluster: DomainTotals, part: DomainTotals
 ) -> dict[str, float]:
-    # The two were read at different moments, so the part may exceed the whole.
+    """Each class's target in one part of the cluster, in proportion to its demand there."""
+    # The two totals were read at different moments, so the part may exceed the whole.
     return {
         name: target.get(name, 0.0) * cpus / max(cpus, cluster.demand.get(name, 0.0), 1e-9)
         for name, cpus in part.demand.items()

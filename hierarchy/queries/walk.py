@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from rackbank.common.rpc import Coroutine
-from rackbank.hierarchy.rpc import QUERY_TIMEOUT_PERIODS, Call
+from rackbank.hierarchy.rpc import Call
 from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire.messages import SUCCESSORS_MAX, MemberInfo
 from rackbank.hierarchy.wire.requests import ListMembers, MemberEntry, MemberList, MemberState
@@ -18,6 +18,7 @@ from rackbank.topology.location import domains
 VISITS_MAX = 256
 """How many domains are asked at a time, so that reading the replies never delays reports long."""
 _CERTAINTY: dict[MemberState, int] = {"suspect": 0, "dead": 1, "left": 2, "alive": 3}
+"""Which state to believe when two lists disagree about a member: the higher."""
 
 
 @dataclass(slots=True)
@@ -83,7 +84,9 @@ class TreeWalk:
         return once_known and once_known - {each.member.address for each in self.members()}
 
     def _visit(self, visits: list[_Visit]) -> Coroutine[list[_Visit]]:
-        timeout_s = QUERY_TIMEOUT_PERIODS * self._view.settings.period_s
+        """Asks about these domains at once. Returns the visits to retry, and those one level
+        down."""
+        timeout_s = self._view.settings.query_timeout_s
         asks = [(visit, address) for visit in visits for address in visit.to_ask]
         replies = yield [
             Call(to, ListMembers(v.domain, self._inventory_key), timeout_s) for v, to in asks
@@ -124,12 +127,12 @@ class TreeWalk:
                 self._add_silent_domain(entry.domain, entry, counted=True)
             elif len(entry.domain) > len(parent):
                 alive = [each.member.address for each in entry.sample if each.state == "alive"]
-                visits.append(
-                    _Visit(entry.domain, [entry.member.address], alive[:SUCCESSORS_MAX], entry)
-                )
+                successors = alive[:SUCCESSORS_MAX]
+                visits.append(_Visit(entry.domain, [entry.member.address], successors, entry))
         return visits
 
     def _add_silent_domain(self, domain: str, listing: MemberEntry, *, counted: bool) -> None:
+        """Adds what the manager above knows of a domain. If `counted`, the rest are unlisted."""
         if counted:
             self._silent_domains[domain] = listing.members
         self._add(MemberEntry(listing.member, listing.state), indirect=True)
@@ -147,11 +150,8 @@ class TreeWalk:
             entry = replace(entry, state="suspect")
         weight = entry.state == "alive", member.incarnation, not indirect, _CERTAINTY[entry.state]
         best = self._best.get(member.name)
-        if (
-            best
-            and entry.state == best[1].state == "alive"
-            and member.address != best[1].member.address
-        ):
+        both_alive = best and entry.state == best[1].state == "alive"
+        if best and both_alive and member.address != best[1].member.address:
             self.duplicates.setdefault(member.address, entry)
         elif best is None or weight > best[0]:
             self._best[member.name] = weight, entry

@@ -6,26 +6,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from rackbank.banking.reports import Allocation, UsageReport
-from rackbank.hierarchy.clock import MemberClock
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.event_log import EventLog
 from rackbank.hierarchy.outbox import MemberOutbox
-from rackbank.hierarchy.settings import MemberSettings
+from rackbank.hierarchy.settings import MemberClock, MemberSettings
+from rackbank.hierarchy.wire import messages, requests
 from rackbank.hierarchy.wire.codec import merge_part
-from rackbank.hierarchy.wire.messages import (
-    COUNT_MAX,
-    SUCCESSORS_MAX,
-    Candidacy,
-    MemberInfo,
-    Report,
-)
-from rackbank.hierarchy.wire.requests import (
-    GONE,
-    ForgetChildren,
-    MemberEntry,
-    MemberState,
-    SampledMember,
-)
+from rackbank.hierarchy.wire.messages import MemberInfo, Report
+from rackbank.hierarchy.wire.requests import MemberEntry, MemberState, SampledMember
 from rackbank.topology.blocks.inventory import summary_contains
 from rackbank.topology.location import domains
 
@@ -88,8 +76,10 @@ class Child:
         overdue = now - self.heard_at > SUSPECT_PERIODS * self.period_s
         return "suspect" if overdue or self.joined_at is None else "alive"
 
-    def candidacy(self, now: float) -> Candidacy:
-        return Candidacy(self.member, self.term, self.members if self.state(now) == "alive" else 0)
+    def candidacy(self, now: float) -> messages.Candidacy:
+        return messages.Candidacy(
+            self.member, self.term, self.members if self.state(now) == "alive" else 0
+        )
 
     def may_hold(self, key: int) -> bool:
         """False only for a node whose summary is current, and lacks this inventory key."""
@@ -100,22 +90,23 @@ class Child:
     def record_report(self, now: float, report: Report) -> None:
         """Records a report, or one part of a large report."""
         self.report, self.heard_at, self.serial = report, now, report.serial
-        self.term, self.members, self.ancestors_digest = (
-            report.term,
-            report.members,
-            report.ancestors_digest,
-        )
+        self.term, self.members = report.term, report.members
+        self.ancestors_digest = report.ancestors_digest
         self.document_versions = report.document_versions
         if report.span is None:
             self.usage = UsageReport(
-                report.capacity, report.loads, report.capped, report.unmanaged, report.contention
+                report.capacity,
+                report.loads,
+                report.quota_claims,
+                report.unmanaged,
+                report.contention,
             )
         else:
             known = self.usage or UsageReport()
             self.usage = UsageReport(
                 report.capacity,
                 merge_part(known.loads, report.loads, report.span),
-                merge_part(known.quota_claims, report.capped, report.span),
+                merge_part(known.quota_claims, report.quota_claims, report.span),
                 merge_part(known.unmanaged, report.unmanaged, report.span),
                 merge_part(known.contention, report.contention, report.span),
             )
@@ -175,13 +166,13 @@ class ChildTable:
             if is_new and own_domain in domains(entry.member.location):
                 child.joined_at, child.term, child.members = None, entry.term, entry.members
                 child.sample = entry.sample
-                child.gone = entry.state if entry.state in GONE else None
+                child.gone = entry.state if entry.state in requests.GONE else None
                 self.by_key[child.key] = child
                 if self.by_address.setdefault(child.member.address, child) is not child:
                     child.gone = child.gone or "dead"
                 self.revision += 1
 
-    def forget(self, request: ForgetChildren) -> None:
+    def forget(self, request: requests.ForgetChildren) -> None:
         """Drops the named members and domains, as far as they are gone."""
         names, whole_domains = set(request.names), set(request.children)
         if request.missing:
@@ -255,7 +246,7 @@ class ChildTable:
         if now < self._grace_ends_at:
             return 1
         heard = sum(c.members for c in self.by_key.values() if c.state(now) == "alive")
-        return min(max(1, heard), COUNT_MAX)
+        return min(max(1, heard), messages.COUNT_MAX)
 
     def digest(self) -> int:
         """A checksum of this table and of all the tables beneath it."""
@@ -263,9 +254,8 @@ class ChildTable:
         if self._cached_digest[0] != self.revision:
             lines = (f"{c.key} {c.member.address} {c.gone}" for c in children)
             self._cached_digest = self.revision, sum(zlib.crc32(line.encode()) for line in lines)
-        return (
-            self._cached_digest[1] + sum(c.report.members_digest for c in children if c.report)
-        ) % 2**32
+        beneath = sum(c.report.members_digest for c in children if c.report)
+        return (self._cached_digest[1] + beneath) % 2**32
 
     def inventory_digest(self) -> int:
         """A checksum of the inventories of all the nodes in the domain."""
@@ -277,7 +267,7 @@ class ChildTable:
         joined = (child for child in self.others() if child.joined_at is not None)
         drained = self._documents.modes.drained
         return heapq.nsmallest(
-            SUCCESSORS_MAX, joined, key=lambda c: (c.member.name in drained, c.member.rank)
+            messages.SUCCESSORS_MAX, joined, key=lambda c: (c.member.name in drained, c.member.rank)
         )
 
     def entries(

@@ -1,8 +1,7 @@
-"""A vacant seat.
+"""How a member finds its manager, and how a vacant or contested seat gets one manager.
 
-A member's search for the manager above it.
-
-A manager's answer to a member that asks to join at or beneath its domain.
+`ManagerSearch` is the joining member's side, and `admit` is the manager's. When a manager is lost,
+`Vacancy` says which of its successors takes the seat. `Membership` drives all three.
 """
 
 from collections import Counter
@@ -10,8 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 
-from rackbank.hierarchy.clock import MemberClock
 from rackbank.hierarchy.outbox import MemberOutbox
+from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.tree.children import Child
 from rackbank.hierarchy.tree.manager import Seat
 from rackbank.hierarchy.tree.view import TreeView, next_count
@@ -194,9 +193,8 @@ def admit(view: TreeView, clock: MemberClock, outbox: MemberOutbox, seat: Seat, 
         # Two managers of one domain. This member keeps its own, as its higher seats rest on it.
         wins = current != own and join.candidacy.beats(incumbent.candidacy(clock.now))
         winner, loser = (joiner.address, current) if wins else (current, joiner.address)
-        outbox.send(
-            loser, StepDown(seat.depth + 1, winner, max(incumbent.term, join.candidacy.term))
-        )
+        term = max(incumbent.term, join.candidacy.term)
+        outbox.send(loser, StepDown(seat.depth + 1, winner, term))
         if not wins:
             return
     if incumbent is None and not children.make_room():

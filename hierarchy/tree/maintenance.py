@@ -1,43 +1,26 @@
-"""A manager's background work, which lets the tree recover when the manager is gone.
+"""A manager's background work, and its replies to requests about its member list.
 
-Sibling lists.
-
-Replication of member lists.
-
-The check for duplicate names.
+A manager keeps nothing on disk about its children. So it prepares other members for its own
+failure, by copying its member list to its successors and telling its children about each other.
 """
 
 import math
 import zlib
+from dataclasses import dataclass
 
 from rackbank.common.rpc import Coroutine, Problem
-from rackbank.hierarchy.clock import MemberClock
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.outbox import MemberOutbox
 from rackbank.hierarchy.queries.members import remove_from_lists
 from rackbank.hierarchy.queries.walk import walk_tree
 from rackbank.hierarchy.rpc import Call, MemberRunner
-from rackbank.hierarchy.settings import MemberSettings
+from rackbank.hierarchy.settings import MemberClock, MemberSettings
 from rackbank.hierarchy.tree.children import ChildTable
 from rackbank.hierarchy.tree.manager import Seat
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
-from rackbank.hierarchy.wire.messages import (
-    SIBLINGS_MAX,
-    SUCCESSORS_MAX,
-    MemberInfo,
-    NameConflict,
-    SiblingList,
-)
-from rackbank.hierarchy.wire.requests import (
-    Done,
-    ForgetChildren,
-    ListMembers,
-    MemberEntry,
-    MemberList,
-    MemberListCopy,
-    SampledMember,
-)
+from rackbank.hierarchy.wire import messages, requests
+from rackbank.hierarchy.wire.requests import MemberEntry, MemberList, MemberListCopy, SampledMember
 from rackbank.topology.location import domains
 
 HEALTHY_PERIODS = 6
@@ -45,7 +28,7 @@ HEALTHY_PERIODS = 6
 STABLE_PERIODS = 1.5
 """Long enough for every child to have heard who the successors are."""
 
-CHILDREN_PER_ROUND = 16
+SIBLING_LISTS_PER_ROUND = 16
 
 SAMPLE_MIN, SAMPLE_MAX = 8, 64
 SAMPLED_MAX = 512
@@ -53,12 +36,14 @@ SAMPLED_MAX = 512
 CHILDREN_PER_PERIOD = 100
 """A long list is copied less often, so that a changing rack costs no more than its reports do."""
 BOOST_DEAD_BAND = 0.03
+"""The relative change in a min boost that is worth a new copy."""
 
 NAME_CHECK_PERIODS = 3
 MEMBERS_PER_PERIOD = 50
 """A large cluster is checked less often, so that the root's work doesn't grow with its size."""
 
 
+@dataclass(eq=False)
 class SeatMaintenance:
     """Runs the background work of each of a member's seats, after the seat's round has closed.
 
@@ -66,19 +51,16 @@ class SeatMaintenance:
     replicates the member list and, at the root, checks for duplicate names.
     """
 
-    def __init__(
-        self,
-        view: TreeView,
-        clock: MemberClock,
-        outbox: MemberOutbox,
-        documents: DocumentStore,
-        membership: Membership,
-        runner: MemberRunner,
-    ) -> None:
-        self._view, self._clock, self._outbox, self._documents = view, clock, outbox, documents
-        self._membership, self._runner = membership, runner
-        self._by_depth: dict[int, tuple[Seat, MemberListReplicator, SiblingListSender]] = {}
-        self._name_check = DuplicateNameCheck(view, clock, outbox)
+    _view: TreeView
+    _clock: MemberClock
+    _outbox: MemberOutbox
+    _documents: DocumentStore
+    _membership: Membership
+    _runner: MemberRunner
+
+    def __post_init__(self) -> None:
+        self._by_depth: dict[int, tuple[MemberListReplicator, SiblingListSender]] = {}
+        self._name_check = DuplicateNameCheck(self._view, self._clock, self._outbox)
 
     def run(self) -> None:
         for seat in self._membership.seats.values():
@@ -104,20 +86,15 @@ class SeatMaintenance:
         healthy_at = (successor.joined_at or now) + (HEALTHY_PERIODS + turn) * successor.period_s
         return now >= max(stable_at, healthy_at) and successor.state(now) == "alive"
 
-    def _suitability(self, member: MemberInfo) -> tuple[bool, bool]:
+    def _suitability(self, member: messages.MemberInfo) -> tuple[bool, bool]:
         return member.name not in self._documents.modes.drained, member.manager_only
 
     def _maintain(self, seat: Seat) -> None:
-        if seat.depth not in self._by_depth or self._by_depth[seat.depth][0] is not seat:
-            replicator = MemberListReplicator(
-                self._view.settings, self._clock, self._membership, seat
-            )
-            self._by_depth[seat.depth] = (
-                seat,
-                replicator,
-                SiblingListSender(self._outbox, seat.children),
-            )
-        _, replicator, sibling_lists = self._by_depth[seat.depth]
+        if seat.depth not in self._by_depth or self._by_depth[seat.depth][0].seat is not seat:
+            period_s = self._view.settings.period_s
+            replicator = MemberListReplicator(seat, period_s, self._clock, self._membership)
+            self._by_depth[seat.depth] = replicator, SiblingListSender(self._outbox, seat.children)
+        replicator, sibling_lists = self._by_depth[seat.depth]
         sibling_lists.send_some()
         if replicator.is_due():
             self._runner.start(replicator.replicate())
@@ -143,13 +120,13 @@ class SiblingListSender:
             self._revision = self._children.revision
             addresses = [child.member.address for child in self._children.others()]
             ring = sorted(addresses, key=lambda address: zlib.crc32(address.encode()))
-            if ring != self._ring and len(ring) > SUCCESSORS_MAX + 1:
+            if ring != self._ring and len(ring) > messages.SUCCESSORS_MAX + 1:
                 self._ring, self._sent = ring, 0
         ring = self._ring
-        steps = [2**power for power in range(SIBLINGS_MAX) if 2**power < len(ring)]
-        for place in range(self._sent, min(len(ring), self._sent + CHILDREN_PER_ROUND)):
+        steps = [2**power for power in range(messages.SIBLINGS_MAX) if 2**power < len(ring)]
+        for place in range(self._sent, min(len(ring), self._sent + SIBLING_LISTS_PER_ROUND)):
             peers = tuple(ring[(place + step) % len(ring)] for step in steps)
-            self._outbox.send(ring[place], SiblingList(peers))
+            self._outbox.send(ring[place], messages.SiblingList(peers))
             self._sent += 1
 
 
@@ -162,10 +139,9 @@ class MemberListReplicator:
     """
 
     def __init__(
-        self, settings: MemberSettings, clock: MemberClock, membership: Membership, seat: Seat
+        self, seat: Seat, period_s: float, clock: MemberClock, membership: Membership
     ) -> None:
-        self._period_s, self._clock = settings.period_s, clock
-        self._membership, self._seat = membership, seat
+        self.seat, self._period_s, self._clock, self._membership = seat, period_s, clock, membership
         self._copied_state: tuple[int, object] | None = None
         self._copied_boosts: dict[str, float] = {}
         self._next_at = clock.now
@@ -176,25 +152,20 @@ class MemberListReplicator:
         )
 
     def replicate(self) -> Coroutine[None]:
-        self._copied_state, self._copied_boosts = (
-            self._state(),
-            self._seat.budget_controller.min_boosts(),
-        )
-        periods = 0.5 + len(self._seat.children.by_key) / CHILDREN_PER_PERIOD
+        self._copied_state = self._state()
+        self._copied_boosts = self.seat.budget_controller.min_boosts()
+        periods = 0.5 + len(self.seat.children.by_key) / CHILDREN_PER_PERIOD
         self._next_at = self._clock.now + periods * self._period_s
-        if not (yield from _send_copies(self._membership, self._seat)):
+        if not (yield from _send_copies(self._membership, self.seat)):
             self._copied_state = None
 
     def _state(self) -> tuple[int, object]:
         """The copies are out of date when the list changes, or the manager above does."""
-        seat = self._seat
-        return (
-            seat.children.revision,
-            seat.depth == self._membership.top and self._membership.uplink,
-        )
+        is_top_seat = self.seat.depth == self._membership.top
+        return self.seat.children.revision, is_top_seat and self._membership.uplink
 
     def _boosts_have_moved(self) -> bool:
-        boosts, copied = self._seat.budget_controller.min_boosts(), self._copied_boosts
+        boosts, copied = self.seat.budget_controller.min_boosts(), self._copied_boosts
         return any(
             not math.isclose(boosts.get(name, 1), copied.get(name, 1), rel_tol=BOOST_DEAD_BAND)
             for name in boosts.keys() | copied.keys()
@@ -220,7 +191,7 @@ def _send_copies(membership: Membership, seat: Seat) -> Coroutine[bool]:
 
 def store_member_list(
     settings: MemberSettings, membership: Membership, copy: MemberListCopy
-) -> Done | MemberList:
+) -> requests.Done | MemberList:
     """Keeps a child's sample, or a manager's list. Replies with any from a previous manager."""
     seat = membership.seats.get(len(domains(copy.domain)) - 2)
     child = seat.children.by_key.get(copy.domain) if seat else None
@@ -236,11 +207,11 @@ def store_member_list(
         replaced = membership.keep_standby_list(copy)
         if replaced and (replaced.manager, replaced.first_term) != (copy.manager, copy.first_term):
             earlier = replaced.entries
-    return MemberList(None, 0, earlier) if earlier else Done()
+    return MemberList(None, 0, earlier) if earlier else requests.Done()
 
 
 def list_members(
-    settings: MemberSettings, membership: Membership, request: ListMembers
+    settings: MemberSettings, membership: Membership, request: requests.ListMembers
 ) -> MemberList:
     """What this member knows of a domain's children, as its manager or as a successor."""
     domain = request.domain
@@ -254,12 +225,14 @@ def list_members(
     return MemberList(manager, 0, copy.entries if copy else ())
 
 
-def forget_children(membership: Membership, request: ForgetChildren) -> Coroutine[Done | Problem]:
+def forget_children(
+    membership: Membership, request: requests.ForgetChildren
+) -> Coroutine[requests.Done | Problem]:
     if (seat := membership.seat_of(request.domain)) is None:
         return Problem("this member no longer manages that domain")
     seat.children.forget(request)
     yield from _send_copies(membership, seat)  # Or a takeover might bring the children back.
-    return Done()
+    return requests.Done()
 
 
 class DuplicateNameCheck:
@@ -284,9 +257,10 @@ class DuplicateNameCheck:
         self._next_at = self._clock.now + periods * self._view.settings.period_s
         found = yield from walk_tree(self._view)
         for address, entry in found.duplicates.items():
-            if other := found.member(entry.member.name):
-                self._outbox.send(address, NameConflict(entry.member.name, other.member.address))
-                self._outbox.send(other.member.address, NameConflict(entry.member.name, address))
+            if first := found.member(entry.member.name):
+                name, other = first.member.name, first.member.address
+                self._outbox.send(address, messages.NameConflict(name, other))
+                self._outbox.send(other, messages.NameConflict(name, address))
         # A member that has just come back may be marked as gone in a list read a moment earlier.
         # Removing it does nothing then, since a manager forgets only the children that are gone.
         yield from remove_from_lists(found, {member.name for member in found.alive()})

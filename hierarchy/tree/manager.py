@@ -1,7 +1,4 @@
-"""The timing of one manager's rounds.
-
-One manager's work in a period: collect the children's reports, report up, and grant down.
-"""
+"""One manager's work in a period: collect the children's reports, report up, and grant down."""
 
 import math
 from collections.abc import Callable
@@ -9,10 +6,9 @@ from collections.abc import Callable
 from rackbank.banking.budgets import BudgetController
 from rackbank.banking.reports import Allocation, UsageReport, sum_reports
 from rackbank.banking.tickets import divide_allocation
-from rackbank.hierarchy.clock import MemberClock
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.outbox import MemberOutbox
-from rackbank.hierarchy.settings import Timing
+from rackbank.hierarchy.settings import MemberClock, Timing
 from rackbank.hierarchy.tree.children import Child, ChildTable
 from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire.codec import is_last_part, merge_part
@@ -41,17 +37,6 @@ class RoundSchedule:
     period. A round closes as soon as all children have reported, or else at a deadline that is
     later for a higher seat.
     """
-
-    __slots__ = (
-        "_awaited",
-        "_children",
-        "_clock",
-        "_managers_due_at",
-        "_nodes_due_at",
-        "_slack_s",
-        "_timing",
-        "has_begun",
-    )
 
     def __init__(
         self, timing: Timing, clock: MemberClock, children: ChildTable, due_at: float

@@ -13,10 +13,10 @@ from dataclasses import replace
 
 from rackbank.banking.budgets import BudgetController
 from rackbank.banking.reports import UsageReport
-from rackbank.hierarchy.clock import MemberClock
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.event_log import EventLog
 from rackbank.hierarchy.outbox import MemberOutbox
+from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.tree.children import ChildTable
 from rackbank.hierarchy.tree.election import ManagerSearch, Vacancy, admit
 from rackbank.hierarchy.tree.manager import Seat
@@ -78,12 +78,12 @@ class Membership:
         is_stale = depth < self.top and manager in (self._lost_manager(), self._settings.address)
         return None if is_stale else manager
 
+    def children(self) -> list[str]:
+        """The addresses of the other members that report to this member."""
+        return [c.member.address for seat in self.seats.values() for c in seat.children.others()]
+
     def neighbours(self) -> list[str]:
-        """The manager above, and every child."""
-        children = [
-            c.member.address for seat in self.seats.values() for c in seat.children.others()
-        ]
-        return [self.uplink.address, *children] if self.uplink else children
+        return [self.uplink.address, *self.children()] if self.uplink else self.children()
 
     def start(self) -> None:
         self._start_search()
@@ -188,9 +188,8 @@ class Membership:
         if seat := self.seats.get(self.top):
             seat.raise_term(accepted.child_term)
         self.search = None
-        self.uplink = Uplink(
-            self._settings, self._clock, self._outbox, sender, from_manager=bool(self.seats)
-        )
+        timing = self._settings.timing
+        self.uplink = Uplink(self._clock, self._outbox, timing, sender, has_seat=bool(self.seats))
         self._view.set_manager(depth, accepted.manager)
         self._view.add_peers([sender, *accepted.peers])
         self._outbox.log("joined", domain=self._settings.domains[depth], manager=sender)
@@ -327,10 +326,8 @@ class Membership:
 
     def _inherit(self, seat: Seat, copy: MemberListCopy) -> None:
         seat.children.inherit(copy.entries)
-        seat.children.missing, seat.budget_controller = (
-            copy.missing,
-            BudgetController(copy.min_boosts),
-        )
+        seat.children.missing = copy.missing
+        seat.budget_controller = BudgetController(copy.min_boosts)
         vacancy = self.search.vacancy if self.search else None
         lost = seat.children.by_address.get(vacancy.manager) if vacancy else None
         # A domain that has other members is waited for, as they are refilling its seat right now.

@@ -9,8 +9,8 @@ Its children then join the winner, which decides between any two managers of one
 import heapq
 import math
 
-from rackbank.hierarchy.clock import MemberClock
 from rackbank.hierarchy.outbox import MemberOutbox
+from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire.messages import Probe
@@ -25,18 +25,6 @@ RETRY_STEP_DOWN_PERIODS = 120
 
 class MergeProber:
     """Sends and answers the `Probe`s by which two trees discover each other."""
-
-    __slots__ = (
-        "_clock",
-        "_interval_periods",
-        "_last_step_down",
-        "_membership",
-        "_outbox",
-        "_unconfirmed",
-        "_view",
-        "_was_root",
-        "wake_at",
-    )
 
     def __init__(
         self, view: TreeView, clock: MemberClock, outbox: MemberOutbox, membership: Membership

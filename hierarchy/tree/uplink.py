@@ -1,17 +1,14 @@
-"""The way up the tree: building a member's reports, and delivering them to the manager above.
-
-The reports that a member's node and seats make, each to the manager one level up.
-"""
+"""The way up the tree: building a member's reports, and delivering them to the manager above."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from rackbank.banking.reports import UsageReport
-from rackbank.hierarchy.clock import MemberClock
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.node import LocalNode
 from rackbank.hierarchy.outbox import MemberOutbox
-from rackbank.hierarchy.settings import MemberSettings
+from rackbank.hierarchy.settings import MemberClock, Timing
 from rackbank.hierarchy.tree.manager import Seat
 from rackbank.hierarchy.tree.view import AncestorTable
 from rackbank.hierarchy.wire.messages import Grant, Report
@@ -29,31 +26,11 @@ RTT_SAMPLES_MIN, RTT_SAMPLES_MAX = 3, 8
 class Uplink:
     """A member's one link upward. Resends each report until a grant comes, and detects silence."""
 
-    __slots__ = (
-        "_clock",
-        "_granted_serial",
-        "_outbox",
-        "_period_s",
-        "_report",
-        "_retry_at",
-        "_round_trips",
-        "_sent_at",
-        "_timeout_s",
-        "address",
-        "lost_at",
-    )
-
     def __init__(
-        self,
-        settings: MemberSettings,
-        clock: MemberClock,
-        outbox: MemberOutbox,
-        address: str,
-        *,
-        from_manager: bool,
+        self, clock: MemberClock, outbox: MemberOutbox, timing: Timing, address: str, has_seat: bool
     ) -> None:
-        self._clock, self._outbox, self._period_s = clock, outbox, settings.period_s
-        self._timeout_s = LOST_PERIODS * settings.timing.link_period_s(from_manager)
+        self._clock, self._outbox, self._period_s = clock, outbox, timing.period_s
+        self._timeout_s = LOST_PERIODS * timing.link_period_s(has_seat)
         self.address = address
         self._report: Report | None = None
         self._retry_at = math.inf
@@ -106,23 +83,17 @@ class Uplink:
             self._sent_at = None
 
 
+@dataclass(eq=False)
 class ReportBuilder:
     """Wraps usage in a numbered `Report`, with the digests that show what a manager must sync."""
 
-    __slots__ = ("_ancestors", "_documents", "_inventory_digest", "_node", "_serial", "latest")
-
-    def __init__(
-        self,
-        ancestors: AncestorTable,
-        documents: DocumentStore,
-        node: LocalNode,
-        inventory_digest: Callable[[], int],
-    ) -> None:
-        self._ancestors, self._documents, self._node = ancestors, documents, node
-        self._inventory_digest = inventory_digest
-        self._serial = 0
-        self.latest: dict[int, Report] = {}
-        """By the depth of the manager that the report was for."""
+    _ancestors: AncestorTable
+    _documents: DocumentStore
+    _node: LocalNode
+    _inventory_digest: Callable[[], int]
+    _serial: int = 0
+    latest: dict[int, Report] = field(default_factory=dict)
+    """By the depth of the manager that the report was for."""
 
     def build(self, depth: int, usage: UsageReport, seat: Seat | None) -> Report:
         """The report of a seat, or without a seat, of this member's own node."""

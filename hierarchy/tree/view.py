@@ -4,10 +4,9 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import replace
 
-from rackbank.hierarchy.clock import MemberClock
 from rackbank.hierarchy.events import SaveState
 from rackbank.hierarchy.outbox import MemberOutbox
-from rackbank.hierarchy.settings import MemberSettings
+from rackbank.hierarchy.settings import MemberClock, MemberSettings
 from rackbank.hierarchy.wire.messages import COUNT_MAX, AncestorManagers, ManagerInfo, MemberInfo
 
 STALE_TERM_NOTICES = 6
@@ -28,8 +27,6 @@ class AncestorTable:
     Entries are as last heard, except that the member's own seats keep theirs current. The table
     also has the highest term ever seen for each domain, so that terms only rise.
     """
-
-    __slots__ = ("_digests", "_highest", "_managers", "_notices_left")
 
     def __init__(self, highest_terms: list[int]) -> None:
         self._managers: list[ManagerInfo | None] = [None] * len(highest_terms)
@@ -104,17 +101,6 @@ class TreeView:
     through these methods, which have the driver save them.
     """
 
-    __slots__ = (
-        "_clock",
-        "_outbox",
-        "ancestors",
-        "changed_at",
-        "member",
-        "peers",
-        "seeds",
-        "settings",
-    )
-
     def __init__(
         self,
         settings: MemberSettings,
@@ -129,9 +115,8 @@ class TreeView:
         self.seeds = tuple(seeds)
         self.peers = saved.peers
         """Members that this member has known of, the latest first."""
-        self.ancestors = AncestorTable(
-            [dict(saved.terms).get(domain, 0) for domain in settings.domains]
-        )
+        terms = dict(saved.terms)
+        self.ancestors = AncestorTable([terms.get(domain, 0) for domain in settings.domains])
         self.changed_at = 0.0
         """When an entry of `ancestors` last changed."""
 

@@ -37,12 +37,17 @@ def split(message: Message, bytes_max: int = PAYLOAD_BYTES_MAX) -> list[Message]
     """Splits a large message into parts that are each useful alone."""
     match message:
         case Report():
-            tables = message.loads, message.capped, message.unmanaged, message.contention
+            tables = message.loads, message.quota_claims, message.unmanaged, message.contention
             return [
                 replace(
-                    message, span=span, loads=loads, capped=caps, unmanaged=rest, contention=lost
+                    message,
+                    span=span,
+                    loads=loads,
+                    quota_claims=claims,
+                    unmanaged=unmanaged,
+                    contention=contention,
                 )
-                for span, (loads, caps, rest, lost) in _by_span(tables, bytes_max)
+                for span, (loads, claims, unmanaged, contention) in _by_span(tables, bytes_max)
             ]
         case Grant():
             return [

@@ -19,8 +19,6 @@ A TCP connection carries one request and its reply, or as a link, any number of 
 
 Both nonces go into each direction's key, so a recorded exchange can't be replayed. A caller without
 the cluster key is sent nothing.
-
-TCP.
 """
 
 import hmac
@@ -226,42 +224,37 @@ def frame_length(header: bytes) -> int:
     return length
 
 
-@dataclass(frozen=True)
 class FrameCipher:
     """Encrypts a request or its reply. The key is used for one frame, so the nonce is constant."""
 
-    cipher: ChaCha20Poly1305
+    def __init__(self, secret: bytes) -> None:
+        self._cipher = ChaCha20Poly1305(secret)
 
     def encrypt(self, payload: bytes) -> bytes:
-        ciphertext = self.cipher.encrypt(bytes(12), payload, None)
+        ciphertext = self._cipher.encrypt(self._next_nonce(), payload, None)
         return len(ciphertext).to_bytes(LENGTH_BYTES) + ciphertext
 
     def decrypt(self, ciphertext: bytes) -> bytes:
         try:
-            return self.cipher.decrypt(bytes(12), ciphertext, None)
+            return self._cipher.decrypt(self._next_nonce(), ciphertext, None)
         except InvalidTag:
             raise Rejected("forged") from None
 
+    def _next_nonce(self) -> bytes:
+        return bytes(12)
 
-class LinkCipher:
+
+class LinkCipher(FrameCipher):
     """Encrypts one end of a link. The nonce counts frames, so none can be dropped or repeated."""
 
     def __init__(self, key: ClusterKey, caller: bytes, answerer: bytes) -> None:
+        super().__init__(key.derive(b"link", caller + answerer))
         self.key = key
-        self._cipher = ChaCha20Poly1305(key.derive(b"link", caller + answerer))
         self._count = 0
 
-    def encrypt(self, payload: bytes) -> bytes:
+    def _next_nonce(self) -> bytes:
         self._count += 1
-        ciphertext = self._cipher.encrypt(self._count.to_bytes(12), payload, None)
-        return len(ciphertext).to_bytes(LENGTH_BYTES) + ciphertext
-
-    def decrypt(self, ciphertext: bytes) -> bytes:
-        self._count += 1
-        try:
-            return self._cipher.decrypt(self._count.to_bytes(12), ciphertext, None)
-        except InvalidTag:
-            raise Rejected("forged") from None
+        return self._count.to_bytes(12)
 
 
 def exchange_ciphers(
@@ -269,4 +262,4 @@ def exchange_ciphers(
 ) -> tuple[FrameCipher, FrameCipher]:
     """The ciphers for a request and for its reply, from the two ends' nonces."""
     keys = key.derive(b"stream", caller + answerer, length=64)
-    return FrameCipher(ChaCha20Poly1305(keys[:32])), FrameCipher(ChaCha20Poly1305(keys[32:]))
+    return FrameCipher(keys[:32]), FrameCipher(keys[32:])

@@ -179,26 +179,10 @@ class LocalReply:
     data: dict[str, object]
 
 
-LocalRequest = (
-    GetStatus
-    | GetShares
-    | GetBreakdown
-    | Explain
-    | GetEvents
-    | GetDocuments
-    | GetHistory
-    | ValidatePolicy
-    | Publish
-    | ForgetMembers
-    | GetRevision
-    | GetLatency
-    | GetGuests
-    | AddGuest
-    | RemoveGuest
-    | Locate
-    | AddBlocks
-    | RemoveBlocks
-    | QueryNodes
-)
+_AboutMembers = GetStatus | GetEvents | GetRevision | GetLatency | ForgetMembers | QueryNodes
+_AboutShares = GetShares | GetBreakdown | Explain
+_AboutDocuments = GetDocuments | GetHistory | ValidatePolicy | Publish
+_AboutInventory = GetGuests | AddGuest | RemoveGuest | Locate | AddBlocks | RemoveBlocks
+LocalRequest = _AboutMembers | _AboutShares | _AboutDocuments | _AboutInventory
 Request = PeerRequest | LocalRequest
 Reply = PeerReply | LocalReply

@@ -88,6 +88,7 @@ class Candidacy:
 @serialized_as(
     ancestors_digest="lineage",
     document_versions="stamps",
+    quota_claims="capped",
     members_digest="rolls",
     inventory_digest="holdings",
     contention="squeezed",
@@ -96,7 +97,7 @@ class Candidacy:
 class Report:
     """Up the tree, once a period: a node's CPU usage and demand, or a domain's sums of those.
 
-    `capacity`, `loads`, `capped`, `unmanaged` and `contention` are the fields of a `UsageReport`.
+    `capacity` and the four tables by class are the fields of a `UsageReport`, which explains them.
     """
 
     depth: Depth
@@ -110,7 +111,7 @@ class Report:
     document_versions: DocumentVersions
     capacity: Cpus
     loads: dict[ClassName, tuple[Cpus, Cpus, Cpus]]
-    capped: dict[ClassName, tuple[Cpus, Cpus, Cpus, Cpus]] = field(default_factory=dict)
+    quota_claims: dict[ClassName, tuple[Cpus, Cpus, Cpus, Cpus]] = field(default_factory=dict)
     span: Span | None = None
     members_digest: Count = 0
     """From a manager: a sum that changes whenever a member list at or beneath it does."""
@@ -140,15 +141,13 @@ class Grant:
     quotas: dict[ClassName, tuple[Cpus, Cpus]] = field(default_factory=dict)
     span: Span | None = None
     held_s: Seconds | None = None
-    """In some grants: how long ago the report arrived, so that the child can time the round
-    trip."""
+    """In some grants: how long ago the report arrived, for the child to time the round trip."""
 
 
 @serialized_as("Lineage", managers="posts")
 @dataclass(frozen=True, slots=True)
 class AncestorManagers:
-    """From a manager to a child: the managers of the domains above the child, from depth
-    `start`."""
+    """From a manager to a child: the managers of the child's domains, from depth `start` down."""
 
     start: Depth
     managers: tuple[ManagerInfo | None, ...]
@@ -248,8 +247,7 @@ class Probe:
     candidacy: Candidacy | None = None
     """Present when the root itself sends the probe."""
     step: Literal["first", "forwarded", "echo"] = "first"
-    """A member of another tree forwards a probe to its root. A member of the same tree echoes
-    it."""
+    """A member of another tree forwards a probe to its root. One of the same tree echoes it."""
     heard: bool = False
     """Whether this answers a probe from the receiver, whose datagrams therefore get through."""
 
@@ -294,21 +292,6 @@ class Relay:
     forwarded: bool = False
 
 
-Message = (
-    Report
-    | Grant
-    | AncestorManagers
-    | Join
-    | JoinAccepted
-    | SiblingList
-    | StaleTerm
-    | Redirect
-    | NameTaken
-    | NameConflict
-    | StepDown
-    | Probe
-    | Leave
-    | DocumentsChanged
-    | Ping
-    | Relay
-)
+_Routine = Report | Grant | AncestorManagers | SiblingList | DocumentsChanged
+_Election = Join | JoinAccepted | Redirect | Leave | Probe | StepDown | StaleTerm
+Message = _Routine | _Election | NameTaken | NameConflict | Ping | Relay

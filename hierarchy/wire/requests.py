@@ -358,35 +358,12 @@ class OpenLink:
     """If set, the receiver instead sends the file that it has offered under this token."""
 
 
-PeerRequest = (
-    ListMembers
-    | MemberListCopy
-    | ForgetChildren
-    | GetTotals
-    | GetSubtotals
-    | PushEvents
-    | FetchDocuments
-    | StoreDocument
-    | ValidateDocument
-    | Forward
-    | InventorySummary
-    | ListInventory
-    | DropGuest
-    | MeasureRtt
-    | NodeQuery
-    | OpenLink
-)
-PeerReply = (
-    MemberList
-    | DomainTotals
-    | DocumentList
-    | Done
-    | VersionConflict
-    | Problem
-    | Unanswered
-    | InventoryPage
-    | RttResults
-    | NodeReply
-    | Subtotals
-    | EventList
-)
+_ToManager = ListMembers | MemberListCopy | ForgetChildren | GetTotals | GetSubtotals | PushEvents
+_AboutDocuments = FetchDocuments | StoreDocument | ValidateDocument
+_AboutInventory = InventorySummary | ListInventory | DropGuest
+_AboutMachine = MeasureRtt | NodeQuery
+PeerRequest = _ToManager | _AboutDocuments | _AboutInventory | _AboutMachine | Forward | OpenLink
+
+_FromManager = MemberList | DomainTotals | Subtotals | EventList
+_FromAnyMember = DocumentList | InventoryPage | RttResults | NodeReply
+PeerReply = _FromManager | _FromAnyMember | Done | VersionConflict | Problem | Unanswered

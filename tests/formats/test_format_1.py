@@ -42,7 +42,7 @@ def test_its_datagrams_are_understood(folder):
         for each in frozen("format-1.json")["datagrams"]
     ]
     report, grant, join = map(DATAGRAMS.decode, payloads)
-    assert (report.capacity, report.loads["web"], report.capped["web"][0]) == (8, (1, 2, 1.5), 1.5)
+    assert (report.capacity, report.loads["web"], report.quota_claims["web"][0]) == (8, (1, 2, 1.5), 1.5)
     assert (grant.wait_s, grant.tickets, grant.quotas["web"][0]) == (0.5, {"web": 1.5}, 2)
     assert (join.candidacy.member.name, join.top) == ("n1", 2)
 

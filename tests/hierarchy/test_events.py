@@ -1,8 +1,8 @@
 from collections import Counter
 
-from rackbank.hierarchy.clock import MemberClock
 from rackbank.hierarchy.documents.modes import Modes
 from rackbank.hierarchy.event_log import EVENTS_MAX, EventLog
+from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.wire.local import GetEvents
 from tests.simulated import POLICY, Simulated, racks
 
