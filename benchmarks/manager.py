@@ -4,7 +4,7 @@
 
 The children are sockets in this process, each with its own address and boot id. They join, and
 report when their grants tell them to. The floor is a process that does only what no manager can
-avoid (receive, open, unpack, pack, seal, send) on datagrams of the same size, at the same rate.
+avoid (receive, decrypt, unpack, pack, encrypt, send) on datagrams of the same size and rate.
 """
 
 import argparse
@@ -56,15 +56,17 @@ NONCE = bytes(12)
 
 @dataclass
 class Child:
-    card: MemberInfo
+    """One fake child: its socket, and the little protocol state that it needs."""
+
+    member: MemberInfo
     link: UdpTransport
     joined: bool = False
     serial: int = 0
-    lineage: int = 0
+    ancestors_digest: int = 0
     due_at: float = 0.0
 
 
-def report(serial: int, lineage: int, stamps: tuple[int, ...]) -> Report:
+def report(serial: int, ancestors_digest: int, versions: tuple[int, ...]) -> Report:
     usage = {name: random.uniform(1, 2) for name in CLASSES}
     loads = {name: (cpus, 8.0, cpus + 0.008) for name, cpus in usage.items()}
     return Report(
@@ -72,19 +74,19 @@ def report(serial: int, lineage: int, stamps: tuple[int, ...]) -> Report:
         serial,
         0,
         1,
-        lineage,
-        stamps,
+        ancestors_digest,
+        versions,
         8.0,
         loads,
         contention=dict.fromkeys(loads, (1.0, 0.0, 0.1, 0.0)),
     )
 
 
-class Crowd:
+class FakeChildren:
     """Children that do as little as the protocol allows."""
 
     def __init__(self, folder: ClusterFolder, count: int) -> None:
-        self._stamps = folder.load_documents().versions
+        self._versions = folder.load_documents().versions
         self._selector = selectors.DefaultSelector()
         self._children = []
         for index in range(count):
@@ -113,9 +115,9 @@ class Crowd:
         if child.joined:
             child.serial += 1
             self.reports += 1
-            child.link.send(MANAGER, report(child.serial, child.lineage, self._stamps))
+            child.link.send(MANAGER, report(child.serial, child.ancestors_digest, self._versions))
         else:
-            child.link.send(MANAGER, Join(Candidacy(child.card, 0, 1), 2, 0))
+            child.link.send(MANAGER, Join(Candidacy(child.member, 0, 1), 2, 0))
         self._schedule(index, PERIOD_S)
 
     def _receive(self, index: int) -> None:
@@ -127,11 +129,11 @@ class Crowd:
                 case Grant(wait_s=wait_s, tickets=tickets):
                     self.grants += len(tickets) == len(CLASSES)
                     self._schedule(index, wait_s)
-                case AncestorManagers(managers=posts):
-                    known = AncestorTable([0] * len(posts))
-                    for depth, post in enumerate(posts):
-                        known[depth] = post
-                    child.lineage = known.digest(1)
+                case AncestorManagers(managers=managers):
+                    known = AncestorTable([0] * len(managers))
+                    for depth, each in enumerate(managers):
+                        known[depth] = each
+                    child.ancestors_digest = known.digest(1)
 
     def _schedule(self, index: int, wait_s: float) -> None:
         self._children[index].due_at = time.monotonic() + wait_s
@@ -205,16 +207,18 @@ def main() -> None:
     count = parser.parse_args().children
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with manager() as (folder, pid):
-        crowd = Crowd(folder, count)
-        crowd.run(WARM_S)
-        crowd.reports = crowd.grants = 0
-        cpu_s = cpu_over(pid, lambda: crowd.run(MEASURED_S))
+        children = FakeChildren(folder, count)
+        children.run(WARM_S)
+        children.reports = children.grants = 0
+        cpu_s = cpu_over(pid, lambda: children.run(MEASURED_S))
         members = Cluster(folder.path).status()["members"]
         resident = psutil.Process(pid).memory_info().rss
     alive = sum(member["state"] == "alive" for member in members) - 1
-    print(f"{alive:,} children alive; {crowd.reports:,} reports, {crowd.grants:,} full grants")
+    print(
+        f"{alive:,} children alive; {children.reports:,} reports, {children.grants:,} full grants"
+    )
     print(f"manager: {cpu_s / MEASURED_S:.1%} of a core, {resident / 1e6:.0f} MB resident")
-    print(f"per report: {cpu_s / crowd.reports * 1e6:.1f} µs")
+    print(f"per report: {cpu_s / children.reports * 1e6:.1f} µs")
     print(f"floor:      {floor_us(count):.1f} µs")
 
 

@@ -1,1 +1,1 @@
-"""How soon the tree mends, and whether it ever mends what is not broken."""
+"""How soon the tree recovers from a failure, and whether it ever replaces a healthy manager."""

@@ -59,7 +59,7 @@ def seats_of_whole_tree(dev: DevCluster, but_for: str = "") -> dict[str, str]:
 def await_whole_tree(dev: DevCluster, but_for: str = "") -> dict[str, str]:
     deadline = time.monotonic() + 30
     while not (seats := seats_of_whole_tree(dev, but_for)):
-        assert time.monotonic() < deadline, "the tree never mended"
+        assert time.monotonic() < deadline, "the tree never recovered"
         time.sleep(0.04)
     return seats
 
@@ -107,14 +107,14 @@ def partition(trials: int) -> None:
     """From the heal until `status` shows a whole tree, after 3 to 8 s apart."""
     taken = []
     with two_rows() as (dev, _):
-        rehearsal = FaultInjector(dev)
+        faults = FaultInjector(dev)
         for trial in range(max(3, trials // 5)):
             names = [member.name for member in dev.plan().members]
             side = ["/w1", "/w2/r3", ",".join(random.sample(names, 6))][trial % 3]
-            rehearsal.cut(side, both_ways=True)
+            faults.cut(side, both_ways=True)
             time.sleep(random.uniform(3, 8))
             healed_at = time.monotonic()
-            rehearsal.heal()
+            faults.heal()
             await_whole_tree(dev)
             taken.append(time.monotonic() - healed_at)
             time.sleep(SETTLE_S)

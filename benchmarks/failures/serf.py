@@ -31,6 +31,8 @@ def compare(trials: int) -> None:
 
 
 class Serf:
+    """A cluster of Serf agents, to compare with."""
+
     def __init__(self, cleanup: contextlib.ExitStack) -> None:
         self.agents: dict[int, subprocess.Popen[bytes]] = {}
         cleanup.callback(lambda: [agent.kill() for agent in self.agents.values()])

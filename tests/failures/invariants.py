@@ -6,6 +6,8 @@ from collections import Counter
 
 
 class Invariants:
+    """Checks terms, tickets and stored policies after each event that a member handles."""
+
     def __init__(self, cluster):
         self._cluster = cluster
         self._held = {}
@@ -20,7 +22,7 @@ class Invariants:
         cluster.members.after_step = self._after_step
 
     def forget(self, name):
-        """A member can't answer for terms that it has no record of."""
+        """Stops checking a member's earlier terms, of which the member has lost its record."""
         self._held = {key: held for key, held in self._held.items() if key[0] != name}
         self.highest_terms.clear()
 
@@ -43,19 +45,19 @@ class Invariants:
 
     def _tickets_are_conserved(self, key, seat):
         """Children never hold more than was divided, and at a division they hold all of it."""
-        allotments = [
+        allocations = [
             child.allocation for child in seat.children.by_key.values() if child.allocation
         ]
         before, revision = self._division.get(key, ([], None))
-        self._division[key] = allotments, seat.children.revision
-        if len(before) == len(allotments) and all(map(operator.is_, before, allotments)):
+        self._division[key] = allocations, seat.children.revision
+        if len(before) == len(allocations) and all(map(operator.is_, before, allocations)):
             return
         # Or else a child may have gone since, and its tickets with it until the next division.
         just_divided = revision == seat.children.revision and not {*map(id, before)} >= {
-            *map(id, allotments)
+            *map(id, allocations)
         }
-        for name in {name for each in allotments for name in each.tickets}:
-            held = math.fsum(each.tickets.get(name, 0) for each in allotments)
+        for name in {name for each in allocations for name in each.tickets}:
+            held = math.fsum(each.tickets.get(name, 0) for each in allocations)
             divided = seat.divided.tickets.get(name, 0)
             assert held <= divided * (1 + 1e-9), f"{key} made tickets for {name}"
             assert held >= divided * (1 - 1e-9) or not just_divided, f"{key} lost {name}'s tickets"

@@ -28,6 +28,8 @@ def _run(*command, script=None):
 
 
 class Namespaces:
+    """A cluster of real agents, whose traffic a test can drop."""
+
     policy, flags = EXAMPLE_POLICY, ("--cpus=0.03",)
 
     def __init__(self, path, locations, cleanup):

@@ -1,7 +1,7 @@
 """Seeded schedules of faults on a simulated cluster.
 
     python -m tests.failures.schedules 10000          # that many, on every core
-    python -m tests.failures.schedules 1 --first 42   # replays one, and tells its story
+    python -m tests.failures.schedules 1 --first 42   # replays one, and prints each fault
 
 First the cluster is broken at random, with the invariants checked at every step. Then the faults
 stop, and it must become one tree with one policy and settled shares, by a deadline.
@@ -36,6 +36,8 @@ MENDING_PERIODS = 30
 
 
 class Schedule:
+    """One random cluster and one random sequence of faults, both drawn from a seed."""
+
     wipes_max = 2
     """Three lost disks may be the three that hold a policy."""
     policy_end = ""
@@ -63,7 +65,7 @@ class Schedule:
 
     def faults(self):
         faults = [self.kill] * 3 + [self.restart, self.apply, self.heal] * 2
-        faults += [self.behead, self.stop, self.pause, self.partition, self.cut]
+        faults += [self.kill_with_successors, self.stop, self.pause, self.partition, self.cut]
         return [*faults, self.wipe, self.move, self.fill_disk]
 
     def run(self):
@@ -81,18 +83,18 @@ class Schedule:
         self._check_whole()
 
     def _victim(self):
-        """Managers more often than others."""
+        """Picks a member to break: managers more often than others."""
         name = self._rng.choice(self._names)
         domain = self._rng.choice(domains(self.cluster.hosts[name].location))
-        holders = self._members.managers_of(domain) if self._rng.random() < 0.5 else []
-        return holders[0] if holders else name
+        managers = self._members.managers_of(domain) if self._rng.random() < 0.5 else []
+        return managers[0] if managers else name
 
     def kill(self, name):
         self._members.kill(name)
         return name
 
-    def behead(self, name):
-        """With the successors of all its seats."""
+    def kill_with_successors(self, name):
+        """Kills a member together with the successors of all its seats."""
         seats = self.cluster.seats(name).values() if name in self.cluster.running() else ()
         heirs = {address for seat in seats for address in seat.info.successors}
         names = [name, *(n for n, host in self.cluster.hosts.items() if host.address in heirs)]
@@ -138,7 +140,7 @@ class Schedule:
         return None
 
     def move(self, name):
-        """To another rack, another address, or both. The seeds keep their addresses."""
+        """Moves a member to another rack, another address, or both. Seeds keep their addresses."""
         self._members.kill(name)
         host = self.cluster.hosts[name]
         host.location = self._rng.choice([host.location, self._rng.choice(self._locations)])
@@ -158,10 +160,10 @@ class Schedule:
     def apply(self, name):
         if name not in self.cluster.running():
             return None
-        shelf = self.cluster.shelf(name)
-        version, digest = shelf.full_version_of("policy")
+        documents = self.cluster.documents(name)
+        version, digest = documents.full_version_of("policy")
         text = "".join(f"[classes.{c}]\nshare = {self._rng.randint(10, 60)}\n" for c in "abc")
-        settled = [each.document.full_version[1] for each in open_conflicts(shelf.history)]
+        settled = [each.document.hash for each in open_conflicts(documents.history)]
         policy = self._members.sign(
             "policy", version + 1, text + self.policy_end, (digest, *settled)
         )
@@ -198,9 +200,9 @@ class Schedule:
         self._mended_at = cluster.now
         cluster.periods_until(lambda: self._is_at_rest() and self._agrees(), 2 * MENDING_PERIODS)
         cluster.assert_one_tree()
-        shelf = cluster.shelf(self._names[0])
-        assert all(policy in shelf for policy in self.invariants.acknowledged)
-        cluster.policy = shelf.policy
+        documents = cluster.documents(self._names[0])
+        assert all(policy in documents for policy in self.invariants.acknowledged)
+        cluster.policy = documents.policy
         cluster.periods_until(lambda: cluster.error(2) < 1, MENDING_PERIODS)
         assert cluster.is_one_tree()
         assert cluster.error(2) < 1
@@ -215,13 +217,14 @@ class Schedule:
         )
 
     def _agrees(self):
-        """On the policy and its history, with all of it on disk, and at terms that are new."""
+        """Whether all members have the same policy and history, on disk, and their terms are
+        new."""
         cluster = self.cluster
-        shelves = [cluster.shelf(name) for name in self._names]
+        stores = [cluster.documents(name) for name in self._names]
         terms = {d: seat.term for name in self._names for d, seat in cluster.seats(name).items()}
         return (
-            len({shelf.versions for shelf in shelves}) == 1
-            and not any(shelf.unstored for shelf in shelves)
+            len({documents.versions for documents in stores}) == 1
+            and not any(documents.unstored for documents in stores)
             and all(term >= self.invariants.highest_terms[d] for d, term in terms.items())
         )
 

@@ -11,7 +11,7 @@ from tests.simulated import racks, settled
 
 
 def apply(cluster, through, leaf):
-    """As the command line does."""
+    """Signs and publishes a policy, as `rackbank policy apply` does."""
     held = cluster.ask(through, GetDocuments()).data["policy"]
     parents = (held["stamp"][1], *held["conflicts"])
     document = cluster.members.sign("policy", held["version"] + 1, f"[classes.{leaf}]", parents)

@@ -69,7 +69,7 @@ def test_a_live_members_name_is_refused_in_any_rack_naming_both_addresses(twin):
     assert set(cluster.states().values()) == {"alive"}
 
 
-def test_of_namesakes_that_start_together_just_one_stays():
+def test_of_members_with_one_name_that_start_together_just_one_stays():
     cluster = Simulated(racks(2, 2), start=False)
     cluster.hosts["r2n2"].name = "r1n2"
     for name in cluster.hosts:
@@ -147,7 +147,7 @@ def test_a_dead_rack_is_forgotten_by_name_or_whole(nodes):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_member_that_takes_the_address_of_one_that_has_moved_is_no_namesake(seed):
+def test_a_member_that_takes_the_address_of_one_that_has_moved_is_no_duplicate(seed):
     cluster = settled(racks(3, 4), seed=seed)
     mover, heir = (
         cluster.hosts[cluster.seatless("/r2")[-1]],

@@ -47,7 +47,7 @@ def test_the_old_key_lets_a_member_in_until_it_is_retired(steps, let_in):
     cluster.members.start("r2n3")
     cluster.run(12)
     assert (cluster.states()["r2n3"] == "alive") == let_in
-    assert (NEW in cluster.shelf("r2n3").keyring.keys) == let_in
+    assert (NEW in cluster.documents("r2n3").keyring.keys) == let_in
 
 
 def test_a_member_that_was_locked_out_comes_back_with_the_new_cluster_key():
@@ -62,19 +62,21 @@ def test_a_member_that_was_locked_out_comes_back_with_the_new_cluster_key():
 def test_no_local_user_is_shown_a_key():
     cluster = settled(racks(1, 3))
     rotate(cluster)
-    told = repr([cluster.ask("r1n1", GetDocuments()), cluster.status()])
-    assert NEW.id in told
-    assert encode_key(NEW.secret) not in told
+    shown = repr([cluster.ask("r1n1", GetDocuments()), cluster.status()])
+    assert NEW.id in shown
+    assert encode_key(NEW.secret) not in shown
 
 
-def succession(cluster, old_key=None, through="r1n1"):
+def rotate_operator_key(cluster, old_key=None, through="r1n1"):
     """Makes the signer's key a new one, and returns the document that says so."""
-    members, shelf = cluster.members, cluster.shelf(through)
-    stamps = {kind: shelf.full_version_of(kind) for kind in shelf.in_force if kind != "operator"}
-    before = None if old_key else shelf.in_force.get("operator")
+    members, documents = cluster.members, cluster.documents(through)
+    versions = {
+        kind: documents.full_version_of(kind) for kind in documents.in_force if kind != "operator"
+    }
+    before = None if old_key else documents.in_force.get("operator")
     old_key, members.operator_key = old_key or members.operator_key, Ed25519PrivateKey.generate()
     text = operator_document_text(
-        CLUSTER_ID, before, old_key, members.operator_key, stamps, shelf.history
+        CLUSTER_ID, before, old_key, members.operator_key, versions, documents.history
     )
     return "operator", before.version + 1 if before else 1, text
 
@@ -84,31 +86,31 @@ def test_a_member_that_missed_two_operator_keys_gets_all_that_each_signed():
     cluster.members.wipe("r1n4")
     for version in (2, 3):
         cluster.publish("r1n1", "policy", version, f"[classes.v{version}]")
-        assert isinstance(cluster.publish("r1n1", *succession(cluster)), LocalReply)
+        assert isinstance(cluster.publish("r1n1", *rotate_operator_key(cluster)), LocalReply)
     cluster.publish("r1n1", "mode", 1, 'mode = "static"')
     for _ in range(2):
         cluster.members.start("r1n4")
         cluster.run(3)
-        assert list(cluster.shelf("r1n4")) == list(cluster.shelf("r1n1"))
-        assert len(cluster.shelf("r1n4").history) == 3
+        assert list(cluster.documents("r1n4")) == list(cluster.documents("r1n1"))
+        assert len(cluster.documents("r1n4").history) == 3
 
 
 def test_a_retired_operator_key_signs_nothing_and_endorses_no_other():
     cluster = settled(racks(1, 3))
     stolen = cluster.members.operator_key
     policy = cluster.members.sign("policy", 2, "[classes.thief]")
-    cluster.publish("r1n1", *succession(cluster))
+    cluster.publish("r1n1", *rotate_operator_key(cluster))
     cluster.run(1)
-    genuine = cluster.shelf("r1n2").authority
+    genuine = cluster.documents("r1n2").authority
     assert isinstance(cluster.ask("r1n2", StoreDocument(policy)), Problem)
-    fork = cluster.members.sign(*succession(cluster, stolen))
+    fork = cluster.members.sign(*rotate_operator_key(cluster, stolen))
     key, cluster.members.operator_key = cluster.members.operator_key, Ed25519PrivateKey.generate()
     longer = operator_document_text(
-        CLUSTER_ID, fork, key, cluster.members.operator_key, {}, cluster.shelf("r1n2").history
+        CLUSTER_ID, fork, key, cluster.members.operator_key, {}, cluster.documents("r1n2").history
     )
     for document in (fork, cluster.members.sign("operator", 2, longer)):
         cluster.ask("r1n2", StoreDocument(document))
-    assert cluster.shelf("r1n2").authority == genuine
+    assert cluster.documents("r1n2").authority == genuine
 
 
 def test_what_the_old_key_signed_beyond_a_partition_is_void_once_it_heals():
@@ -116,16 +118,16 @@ def test_what_the_old_key_signed_beyond_a_partition_is_void_once_it_heals():
     cluster.partition(["r2n3"])
     cluster.run(14)
     cluster.publish("r2n3", "policy", 9, "[classes.thief]")
-    cluster.publish("r1n1", *succession(cluster))
+    cluster.publish("r1n1", *rotate_operator_key(cluster))
     cluster.heal()
     cluster.run(50)
-    assert {cluster.shelf(name).full_version_of("policy")[0] for name in cluster.hosts} == {1}
+    assert {cluster.documents(name).full_version_of("policy")[0] for name in cluster.hosts} == {1}
 
 
 def test_a_rotation_that_would_void_a_policy_just_applied_is_turned_down():
     cluster = settled(racks(1, 3))
     policy = cluster.members.sign("policy", 2, "[classes.x]")
-    late = succession(cluster)
+    late = rotate_operator_key(cluster)
     cluster.ask("r1n1", StoreDocument(policy))
     cluster.run(1)
     assert "someone else" in cluster.publish("r1n1", *late).text
@@ -136,24 +138,24 @@ def test_a_retired_operator_key_adds_nothing_to_the_history():
     forged = cluster.members.sign("policy", 2, "[classes.thief]")
     for version in (2, 3):
         cluster.publish("r1n1", "policy", version, "[classes.x]")
-    cluster.publish("r1n1", *succession(cluster))
+    cluster.publish("r1n1", *rotate_operator_key(cluster))
     assert isinstance(cluster.ask("r1n1", StoreDocument(forged)), Problem)
-    assert len(cluster.shelf("r1n1").history) == 3
+    assert len(cluster.documents("r1n1").history) == 3
 
 
 def test_two_attempts_at_one_rotation_end_as_one():
     cluster = settled(racks(1, 3))
-    kind, version, text = succession(cluster)
+    kind, version, text = rotate_operator_key(cluster)
     for name, attempt in [("r1n1", text), ("r1n3", text + "#")]:
         cluster.members.ask(name, StoreDocument(cluster.members.sign(kind, version, attempt)), id)
     cluster.run(3)
-    assert len({cluster.shelf(name).versions for name in cluster.hosts}) == 1
+    assert len({cluster.documents(name).versions for name in cluster.hosts}) == 1
 
 
 def test_a_keyring_that_is_voided_does_not_bring_a_retired_key_back():
     cluster = settled(racks(1, 3))
     old_key = cluster.members.operator_key
-    document = cluster.members.sign(*succession(cluster))
+    document = cluster.members.sign(*rotate_operator_key(cluster))
     cluster.members.operator_key = old_key
     rotate(cluster)
     cluster.ask("r1n1", StoreDocument(document))
@@ -188,4 +190,4 @@ def test_members_that_prefer_a_key_that_is_dropped_fall_back_on_one_that_is_kept
     cluster.publish("r1n2", "keyring", 3, Keyring((cluster.members.folder_key,), (NEW.id,)).text())
     cluster.run(20)
     cluster.assert_one_tree()
-    assert {cluster.shelf(name).full_version_of("keyring")[0] for name in cluster.hosts} == {3}
+    assert {cluster.documents(name).full_version_of("keyring")[0] for name in cluster.hosts} == {3}

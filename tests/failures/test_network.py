@@ -62,7 +62,7 @@ def link_of(cluster, kind):
 
 @pytest.mark.parametrize("kind", ["node", "successor", "rack to root"])
 @pytest.mark.parametrize("direction", ["up", "down", "both"])
-def test_a_broken_link_is_gone_round_and_costs_no_seat(kind, direction):
+def test_a_broken_link_is_bypassed_and_costs_no_seat(kind, direction):
     cluster = settled(racks(3, 6))
     child, manager = link_of(cluster, kind)
     seatings = list(cluster.members.manager_changes)
@@ -81,7 +81,7 @@ def test_a_broken_link_is_gone_round_and_costs_no_seat(kind, direction):
     assert list(cluster.shelf(child).policy.leaves) == ["x"]
 
 
-def test_a_detour_ends_once_the_link_is_mended():
+def test_a_relay_route_expires_once_the_link_works():
     cluster = settled(racks(3, 6))
     child, manager = link_of(cluster, "node")
     cluster.cut([child], [manager])
@@ -106,7 +106,7 @@ def test_a_member_that_starts_behind_a_broken_link_joins():
 @pytest.mark.parametrize("layout", [racks(3, 5), racks(2, 2), racks(1, 3)], ids=str)
 @pytest.mark.parametrize("fault", ["deaf", "mute"])
 @pytest.mark.parametrize("who", ["root", "node"])
-def test_a_member_that_only_speaks_or_only_hears_leaves_the_rest_in_peace(layout, fault, who):
+def test_a_member_that_only_sends_or_only_receives_does_not_disturb_the_rest(layout, fault, who):
     cluster = settled(layout)
     victim = cluster.manager("/") if who == "root" else cluster.seatless()[-1]
     rest = [name for name in cluster.hosts if name != victim]

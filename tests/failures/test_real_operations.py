@@ -95,14 +95,14 @@ def test_damaged_state_is_set_aside_and_fetched_again(up, policy):
         Cluster().apply(policy(f"[classes.{leaf}]"))
     state = Cluster().folder / "members/r1n1"
     files = eventually(lambda: len(f := sorted(state.glob("documents/*.json"))) == 3 and f)
-    sound = [file.read_text() for file in files]
+    intact = [file.read_text() for file in files]
     rackbank("dev", "kill", "r1n1")
-    files[0].write_text(sound[0][:70])
-    files[1].write_bytes(bytes(len(sound[1])))
-    files[2].write_text(sound[2].replace("classes.z", "classes.q"))
+    files[0].write_text(intact[0][:70])
+    files[1].write_bytes(bytes(len(intact[1])))
+    files[2].write_text(intact[2].replace("classes.z", "classes.q"))
     (state / "member.json").write_text("")
     rackbank("dev", "start", "r1n1")
-    eventually(lambda: [file.exists() and file.read_text() for file in files] == sound)
+    eventually(lambda: [file.exists() and file.read_text() for file in files] == intact)
     assert len(list(state.glob("**/*.damaged"))) == 4
 
 

@@ -50,7 +50,7 @@ def test_a_killed_root_is_replaced_and_adopts_its_work_again_with_an_empty_disk(
     comes_to(loads, POLICY, 0.02)
 
 
-def test_a_stopped_root_is_replaced_and_accuses_nobody_when_it_wakes(loads):
+def test_a_stopped_root_is_replaced_and_declares_nobody_dead_when_it_wakes(loads):
     sleeper = root()
     rackbank("dev", "pause", sleeper, "--seconds", 2.5)
     eventually(lambda: all_alive() and root() not in (sleeper, None) and len(managers()) == 3)

@@ -112,20 +112,20 @@ def test_a_returning_member_does_not_take_its_seat_back(fault):
     assert not cluster.members.agents[away].member.seats
 
 
-def test_ten_percent_loss_deposes_nobody_and_buries_nobody():
+def test_ten_percent_loss_deposes_nobody_and_declares_nobody_dead():
     cluster = settled(racks(3, 10), sealed=False)
     seatings = list(cluster.members.manager_changes)
-    rosters = [seat.children for name in cluster.hosts for seat in cluster.seats(name).values()]
+    tables = [seat.children for name in cluster.hosts for seat in cluster.seats(name).values()]
     cluster.world.network.conditions = NetworkConditions(loss=0.1, delay_s=0.002, jitter_s=0.002)
     for _ in range(400):
         cluster.run(1)
-        assert not any(child.gone for roster in rosters for child in roster.by_key.values())
+        assert not any(child.gone for table in tables for child in table.by_key.values())
     assert cluster.members.manager_changes == seatings
 
 
 def kill_with_successors(cluster, domain):
-    post = cluster.seats(cluster.manager(domain))[domain].post
-    dead = [n for n, h in cluster.hosts.items() if h.address in (post.address, *post.successors)]
+    info = cluster.seats(cluster.manager(domain))[domain].info
+    dead = [n for n, h in cluster.hosts.items() if h.address in (info.address, *info.successors)]
     for name in dead:
         cluster.members.kill(name)
     return dead

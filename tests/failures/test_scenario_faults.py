@@ -46,7 +46,7 @@ def test_a_member_may_come_back_elsewhere_with_an_empty_disk():
     assert (seats_taken(outcome), outcome.faults[1].members) == ([(5, "/r9")], ["n8"])
 
 
-def test_a_rival_takes_the_same_faults():
+def test_a_baseline_takes_the_same_faults():
     outcome = play('at = 5\nstop = "n1"', 'at = 6\nwipe = "n1"', algorithm="static")
     assert [incident.members for incident in outcome.faults] == [["n1"], ["n1"]]
 

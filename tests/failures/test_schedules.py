@@ -6,15 +6,15 @@ from tests.failures.schedules import Schedule
 
 
 @pytest.mark.parametrize("seed", range(100))
-def test_invariants_hold_through_random_faults_and_the_tree_mends(seed):
+def test_invariants_hold_through_random_faults_and_the_tree_recovers(seed):
     Schedule(seed).run()
 
 
 def inflating(divide_down):
-    def divide(granted, tallies, held):
+    def divide(granted, reports, held):
         return [
-            divide_down(granted, [tally], [each])[0]
-            for tally, each in zip(tallies, held, strict=True)
+            divide_down(granted, [report], [each])[0]
+            for report, each in zip(reports, held, strict=True)
         ]
 
     return divide

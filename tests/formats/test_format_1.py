@@ -26,13 +26,13 @@ def test_the_cluster_folder_and_a_members_state_open_whole(folder, tmp_path):
     assert folder.configuration.seeds == ["head1", "10.0.0.2:7441"]
     state = StateFolder(tmp_path / "state", folder.configuration.id)
     assert (state.record.incarnation, state.record.peers) == (2, ("10.0.0.3:7440",))
-    shelf = folder.load_documents()
-    state.load_documents(shelf)
-    assert (shelf.modes, shelf.policy.classes["web"].max) == (
+    documents = folder.load_documents()
+    state.load_documents(documents)
+    assert (documents.modes, documents.policy.classes["web"].max) == (
         Modes("static"),
         CpuAmount(0.5, relative=True),
     )
-    assert shelf.add(folder.sign("policy", 3, "[classes.next]"))
+    assert documents.add(folder.sign("policy", 3, "[classes.next]"))
 
 
 def test_its_datagrams_are_understood(folder):
@@ -42,7 +42,11 @@ def test_its_datagrams_are_understood(folder):
         for each in frozen("format-1.json")["datagrams"]
     ]
     report, grant, join = map(DATAGRAMS.decode, payloads)
-    assert (report.capacity, report.loads["web"], report.quota_claims["web"][0]) == (8, (1, 2, 1.5), 1.5)
+    assert (report.capacity, report.loads["web"], report.quota_claims["web"][0]) == (
+        8,
+        (1, 2, 1.5),
+        1.5,
+    )
     assert (grant.wait_s, grant.tickets, grant.quotas["web"][0]) == (0.5, {"web": 1.5}, 2)
     assert (join.candidacy.member.name, join.top) == ("n1", 2)
 
@@ -51,26 +55,26 @@ def test_a_cluster_whose_keys_were_rotated_opens_whole(tmp_path):
     unpack_frozen("format-1-rotated.json", tmp_path)
     folder = ClusterFolder.open(tmp_path / "cluster")
     state = StateFolder(tmp_path / "state", folder.configuration.id)
-    state.load_documents(shelf := folder.load_documents())
+    state.load_documents(documents := folder.load_documents())
     assert state.record.terms == {"/": 1, "/r1": 1}
-    assert [(each.document.version, each.lost) for each in revisions(shelf.history)] == [
+    assert [(each.document.version, each.lost) for each in revisions(documents.history)] == [
         (version, False) for version in (3, 2, 1)
     ]
-    assert (shelf.keyring.keys, len(shelf.keyring.retired)) == ((folder.cluster_key(),), 1)
-    assert len(shelf.authority.public_keys) == 2
-    holdings = state.load_inventory()
-    assert holdings.blocks == (LocalBlock("/data/p", 0, 12, "replicated", 0),)
-    assert [(guest.name, guest.aliases) for guest in holdings.guests] == [("vm", ("10.8.0.1",))]
-    assert shelf.add(folder.sign("policy", 4, "[classes.next]"))
+    assert (documents.keyring.keys, len(documents.keyring.retired)) == ((folder.cluster_key(),), 1)
+    assert len(documents.authority.public_keys) == 2
+    inventory = state.load_inventory()
+    assert inventory.blocks == (LocalBlock("/data/p", 0, 12, "replicated", 0),)
+    assert [(guest.name, guest.aliases) for guest in inventory.guests] == [("vm", ("10.8.0.1",))]
+    assert documents.add(folder.sign("policy", 4, "[classes.next]"))
 
 
 def test_a_cluster_in_mid_rollout_with_a_recovered_key_opens_whole(tmp_path, monkeypatch):
     unpack_frozen("format-1-rollout.json", tmp_path)
     folder = ClusterFolder.open(tmp_path / "cluster")
     state = StateFolder(tmp_path / "state", folder.configuration.id)
-    state.load_documents(shelf := folder.load_documents())
-    assert shelf.modes == Modes("observe", {"n1": "static", "n2": "static"}, frozenset({"n1"}))
-    assert [each.document.version for each in revisions(shelf.history)] == [3, 2, 1]
+    state.load_documents(documents := folder.load_documents())
+    assert documents.modes == Modes("observe", {"n1": "static", "n2": "static"}, frozenset({"n1"}))
+    assert [each.document.version for each in revisions(documents.history)] == [3, 2, 1]
     assert state.load_events()[1].text == "policy version 2: a share 3 -> 4"
     boot_id = json.loads((state.path / settings.ORIGINALS).read_text())["boot_id"]
     monkeypatch.setattr(settings, "_boot_id", lambda: boot_id)

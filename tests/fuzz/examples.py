@@ -1,4 +1,4 @@
-"""Sound inputs for the fuzzer to start from: what a cluster really says and stores."""
+"""Valid inputs for the fuzzer to start from: what a cluster really says and stores."""
 
 import tempfile
 from pathlib import Path

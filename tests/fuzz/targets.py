@@ -1,6 +1,6 @@
 """What the fuzzer calls. Each takes any bytes, and may raise only if it has found a fault.
 
-The sealed ones play a peer that has the cluster key, since nothing else gets past the seal.
+The encrypting targets play a peer that has the cluster key, since nothing else is decrypted.
 """
 
 import contextlib
@@ -132,9 +132,11 @@ def state_file(data):
         folder = ClusterFolder.open(path / "cluster")
         folder.cluster_key()
         with contextlib.closing(StateFolder(path / "state", folder.configuration.id)) as state:
-            state.load_documents(shelf := folder.load_documents())
-            card = MemberInfo("n", "10.0.0.1:1", "/r1", 1.0, state.record.incarnation)
-            member = Member(card, Timing(), shelf, (), state.saved_state(), state.load_inventory())
+            state.load_documents(documents := folder.load_documents())
+            info = MemberInfo("n", "10.0.0.1:1", "/r1", 1.0, state.record.incarnation)
+            member = Member(
+                info, Timing(), documents, (), state.saved_state(), state.load_inventory()
+            )
             asked = events.Started(), events.RequestReceived(1, Locate("/", 0, 99))
             for effect in (effect for event in asked for effect in member.handle(0.0, event)):
                 if isinstance(effect, events.Send):

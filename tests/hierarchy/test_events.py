@@ -67,10 +67,10 @@ def test_the_operators_changes_say_who_and_what_and_outlast_a_power_cut():
 
 def test_a_flood_of_joins_is_bounded_and_pushes_out_no_change_of_policy():
     clock = MemberClock(wall_now=1.0)
-    chronicle = EventLog("n1", clock)
-    chronicle.record("policy", "policy version 2", "")
+    log = EventLog("n1", clock)
+    log.record("policy", "policy version 2", "")
     for number in range(EVENTS_MAX + 50):
         clock.wall_now += 1
-        chronicle.record("join", f"n{number}", "")
-    kept = chronicle.since(0)
+        log.record("join", f"n{number}", "")
+    kept = log.since(0)
     assert (len(kept), kept[0].kind, kept[1].subject) == (EVENTS_MAX + 1, "policy", "n50")

@@ -13,7 +13,7 @@ def add(cluster, name, file, offsets=(0,)):
     return cluster.ask(name, local.AddBlocks(blocks))
 
 
-def holders(cluster, asked, path="/d"):
+def replicas(cluster, asked, path="/d"):
     return [
         block.nodes for block in cluster.ask(asked, local.Locate(path, 0, 2**40)).data["blocks"]
     ]
@@ -38,36 +38,36 @@ def test_any_member_sees_a_block_at_once_and_asks_only_those_that_hold_it():
     add(cluster, "w1r2n3", "/d/f", (0, 10))
     add(cluster, "w2r2n4", "/d/f", (10,))
     add(cluster, "w2r1n2", "/other")
-    assert {repr(holders(cluster, name)) for name in cluster.hosts} == {
+    assert {repr(replicas(cluster, name)) for name in cluster.hosts} == {
         repr([("w1r2n3",), ("w1r2n3", "w2r2n4")])
     }
     cluster.run(2)
     calls = spy(cluster)
-    holders(cluster, "w1r1n4")
+    replicas(cluster, "w1r1n4")
     asked = {ask.address for ask in calls if isinstance(ask.request, ListInventory)}
     assert asked == {cluster.hosts[name].address for name in ("w1r2n3", "w2r2n4")}
 
 
 def test_blocks_are_found_through_a_takeover_and_a_restart_but_not_while_their_node_is_dead():
     cluster = settled(racks(2, 4))
-    holder = cluster.seatless("/r2")[-1]
-    add(cluster, holder, "/d/f")
+    host = cluster.seatless("/r2")[-1]
+    add(cluster, host, "/d/f")
     cluster.run(2)
     cluster.members.kill(cluster.manager("/r2"))
     for _ in range(10):
-        assert holders(cluster, "r1n2") == [(holder,)]
+        assert replicas(cluster, "r1n2") == [(host,)]
         cluster.run(0.5)
-    cluster.members.kill(holder)
+    cluster.members.kill(host)
     cluster.run(5)
-    assert holders(cluster, "r1n2") == []
-    cluster.members.start(holder)
-    cluster.periods_until(lambda: holders(cluster, "r1n2") == [(holder,)], 2)
+    assert replicas(cluster, "r1n2") == []
+    cluster.members.start(host)
+    cluster.periods_until(lambda: replicas(cluster, "r1n2") == [(host,)], 2)
 
 
 def test_many_blocks_come_in_pages():
     cluster = settled(racks(1, 2), sealed=False)
     add(cluster, "r1n2", "/d/f", range(0, 60_000, 10))
-    assert len(holders(cluster, "r1n1")) == 6000
+    assert len(replicas(cluster, "r1n1")) == 6000
 
 
 def test_a_guest_has_one_host_even_if_the_old_one_missed_its_move():

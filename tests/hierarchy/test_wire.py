@@ -16,25 +16,25 @@ from rackbank.hierarchy.wire.encryption import ClusterKey, DatagramCipher, Rejec
 KEY = ClusterKey("ours", bytes(32))
 BIG = 2**48 - 1
 LONG = f"[{'f' * 61}]:65535"
-STAMPS = (2**31, 2**63 - 1) * 5
-CARD = wire.MemberInfo("n" * 128, LONG, "/" + "x" * 254, 8.0, BIG, True, BIG, "r" * 32)
-POST = wire.ManagerInfo(LONG, BIG, (LONG,) * 3)
+VERSIONS = (2**31, 2**63 - 1) * 5
+MEMBER = wire.MemberInfo("n" * 128, LONG, "/" + "x" * 254, 8.0, BIG, True, BIG, "r" * 32)
+MANAGER = wire.ManagerInfo(LONG, BIG, (LONG,) * 3)
 LARGEST = [
-    wire.Join(wire.Candidacy(CARD, BIG, BIG), 17, BIG, LONG),
-    wire.JoinAccepted(16, POST, BIG, (LONG,) * 3, BIG),
+    wire.Join(wire.Candidacy(MEMBER, BIG, BIG), 17, BIG, LONG),
+    wire.JoinAccepted(16, MANAGER, BIG, (LONG,) * 3, BIG),
     wire.SiblingList((LONG,) * wire.SIBLINGS_MAX),
-    wire.StaleTerm(CARD.location, BIG),
-    wire.NameConflict(CARD.name, LONG, 1e9),
+    wire.StaleTerm(MEMBER.location, BIG),
+    wire.NameConflict(MEMBER.name, LONG, 1e9),
     wire.Ping(BIG, True),
-    wire.Probe(LONG, wire.Candidacy(CARD, BIG, BIG), "forwarded"),
+    wire.Probe(LONG, wire.Candidacy(MEMBER, BIG, BIG), "forwarded"),
     wire.StepDown(16, LONG, BIG),
     wire.Redirect(LONG),
     wire.NameTaken(LONG),
     wire.Leave(16, LONG),
-    wire.DocumentsChanged(STAMPS),
-    wire.AncestorManagers(0, (POST, None, POST)),
-    wire.Report(1, 2, 3, 4, 5, STAMPS, 8.0, {"a": (1.0, 2.0, 1.5)}, {"a": (1.0, 0.5, 0.5, 0.25)}),
-    wire.Grant(1, 2, 3, 0.5, STAMPS, 64.0, {"a": 1.5}, {"a": (0.25, 0.5)}),
+    wire.DocumentsChanged(VERSIONS),
+    wire.AncestorManagers(0, (MANAGER, None, MANAGER)),
+    wire.Report(1, 2, 3, 4, 5, VERSIONS, 8.0, {"a": (1.0, 2.0, 1.5)}, {"a": (1.0, 0.5, 0.5, 0.25)}),
+    wire.Grant(1, 2, 3, 0.5, VERSIONS, 64.0, {"a": 1.5}, {"a": (0.25, 0.5)}),
 ]
 
 
@@ -59,7 +59,7 @@ names = st.sets(
 def test_a_large_report_goes_as_parts_that_add_up_in_any_order(names, capped, rng):
     loads = dict.fromkeys(names, (1.0, 2.0, 3.0))
     caps = dict.fromkeys(names if capped else (), (1.0, 0.5, 0.5, 0.25))
-    report = wire.Report(16, BIG, BIG, BIG, 2**32, STAMPS, 8.0, loads, caps, None, BIG, True, BIG)
+    report = wire.Report(16, BIG, BIG, BIG, 2**32, VERSIONS, 8.0, loads, caps, None, BIG, True, BIG)
     report.released, report.unmanaged = True, {"😀" * 47 + each: 1.0 for each in "abcdef"}
     report.contention = dict.fromkeys(caps, (1.0, 0.5, 0.5, 0.25))
     payloads = encode_parts(report)
@@ -72,8 +72,8 @@ def test_a_large_report_goes_as_parts_that_add_up_in_any_order(names, capped, rn
     assert (known, unmanaged) == (loads, report.unmanaged)
 
 
-def test_the_deepest_lineage_goes_as_parts():
-    payloads = encode_parts(wire.AncestorManagers(0, (POST,) * 17))
+def test_the_deepest_ancestor_table_goes_as_parts():
+    payloads = encode_parts(wire.AncestorManagers(0, (MANAGER,) * 17))
     assert max(map(len, payloads)) <= encryption.PAYLOAD_BYTES_MAX
     assert [DATAGRAMS.decode(payload).start for payload in payloads] == [0, 3, 6, 9, 12, 15]
 
