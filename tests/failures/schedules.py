@@ -217,8 +217,7 @@ class Schedule:
         )
 
     def _agrees(self):
-        """Whether all members have the same policy and history, on disk, and their terms are
-        new."""
+        """Whether all members have one policy and history on disk, and hold new terms."""
         cluster = self.cluster
         stores = [cluster.documents(name) for name in self._names]
         terms = {d: seat.term for name in self._names for d, seat in cluster.seats(name).items()}

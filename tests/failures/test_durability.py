@@ -49,7 +49,7 @@ def test_the_shorter_line_loses_a_conflict_and_is_flagged_everywhere_until_settl
     cluster.heal()
     cluster.run(12)
     for name in cluster.hosts:
-        assert list(cluster.shelf(name).policy.leaves) == ["y"]
+        assert list(cluster.documents(name).policy.leaves) == ["y"]
         assert lost(cluster, name) == [("[classes.z]", False)]
     assert len(cluster.status()["policy"]["conflicts"]) == 1
     apply(cluster, "r2n3", "w")
@@ -65,7 +65,7 @@ def test_a_long_history_reaches_a_member_that_missed_all_of_it():
         cluster.publish("r1n1", "policy", number + 2, f"[classes.v{number}]")
     cluster.members.start("r1n4")
     cluster.run(3)
-    assert [each.version for each in cluster.shelf("r1n4")] == list(range(41, 0, -1))
+    assert [each.version for each in cluster.documents("r1n4")] == list(range(41, 0, -1))
     assert lost(cluster, "r1n4") == []
 
 
@@ -77,8 +77,8 @@ def test_the_history_is_bounded_and_members_that_differ_in_it_seldom_ask(monkeyp
         cluster.publish("r1n1", "policy", version, "[classes.x]\n" + "#" * padding)
     cluster.members.start("r1n4")
     cluster.run(8)
-    assert all(sum(len(d.text) for d in cluster.shelf(n)) <= 200 for n in cluster.hosts)
-    assert cluster.shelf("r1n4").full_version_of("policy")[0] == 4
+    assert all(sum(len(d.text) for d in cluster.documents(n)) <= 200 for n in cluster.hosts)
+    assert cluster.documents("r1n4").full_version_of("policy")[0] == 4
     link = cluster.hosts["r1n4"].link
     before = link.messages
     cluster.run(20)
@@ -92,7 +92,7 @@ def test_a_full_disk_is_named_obeys_the_policy_and_catches_up_once_freed():
     result = apply(cluster, "r1n4", "x").data
     assert (result["copies"], result["faults"]) == (3, ['member "r1n4" has a full disk'])
     cluster.run(2)
-    assert list(cluster.shelf("r1n4").policy.leaves) == ["x"]
+    assert list(cluster.documents("r1n4").policy.leaves) == ["x"]
     assert [m["name"] for m in cluster.status()["members"] if m["disk_failing"]] == ["r1n4"]
     agent.disk_full = False
     cluster.run(12)
@@ -122,7 +122,7 @@ def test_a_policy_that_a_live_members_release_cannot_read_is_refused(monkeypatch
     refusal = "release 0.5.1 can't read this (max: unknown key); first upgrade r2n3"
     assert cluster.ask("r1n1", ValidatePolicy(capped)).text == refusal
     assert cluster.publish("r1n1", "policy", 2, capped).text == refusal
-    assert {cluster.shelf(name).full_version_of("policy")[0] for name in cluster.hosts} == {1}
+    assert {cluster.documents(name).full_version_of("policy")[0] for name in cluster.hosts} == {1}
     cluster.members.kill("r2n3")
     cluster.run(6)
     assert cluster.publish("r1n1", "policy", 2, capped).data["copies"] == 3

@@ -78,7 +78,7 @@ def test_a_broken_link_is_bypassed_and_costs_no_seat(kind, direction):
     assert set(cluster.states(manager).values()) == set(cluster.states(child).values()) == {"alive"}
     cluster.publish(manager, "policy", 2, NEW)
     cluster.run(2)
-    assert list(cluster.shelf(child).policy.leaves) == ["x"]
+    assert list(cluster.documents(child).policy.leaves) == ["x"]
 
 
 def test_a_relay_route_expires_once_the_link_works():

@@ -19,7 +19,7 @@ def busy(policy=POLICY):
 
 
 def set_modes(cluster, modes):
-    version = cluster.shelf("r1n1").full_version_of("mode")[0] + 1
+    version = cluster.documents("r1n1").full_version_of("mode")[0] + 1
     return cluster.publish("r1n1", "mode", version, modes.text())
 
 

@@ -103,9 +103,9 @@ def test_damaged_bytes_are_a_message_or_malformed(message, at, inserted, removed
 
 def introduced(a, b):
     """Two hellos, after which the payload that `a` held back arrives."""
-    _, (hello,) = b.open("a", a.encrypt("b", b"first")[0])
-    _, (held,) = a.open("b", hello)
-    assert b.open("a", held) == (b"first", [])
+    _, (hello,) = b.decrypt("a", a.encrypt("b", b"first")[0])
+    _, (held,) = a.decrypt("b", hello)
+    assert b.decrypt("a", held) == (b"first", [])
     return a, b
 
 
@@ -127,14 +127,14 @@ def test_every_changed_or_missing_byte_is_noticed(pair):
             datagram[:at] + bytes([datagram[at] ^ 1]) + datagram[at + 1 :],
         ):
             with pytest.raises(Rejected):
-                b.open("a", damaged)
-    assert b.open("a", datagram) == (b"payload", [])
+                b.decrypt("a", damaged)
+    assert b.decrypt("a", datagram) == (b"payload", [])
 
 
 @pytest.mark.parametrize("key", [ClusterKey("theirs", bytes(32)), ClusterKey("ours", b"x" * 32)])
 def test_another_cluster_is_not_answered(pair, key):
     with pytest.raises(Rejected, match="other_cluster"):
-        pair[1].open("c", DatagramCipher([key], b"c" * 16).encrypt("b", b"payload")[0])
+        pair[1].decrypt("c", DatagramCipher([key], b"c" * 16).encrypt("b", b"payload")[0])
 
 
 def test_datagrams_may_be_reordered_but_act_once(pair):
@@ -142,17 +142,17 @@ def test_datagrams_may_be_reordered_but_act_once(pair):
     datagrams = [a.encrypt("b", b"%d" % i)[0] for i in range(200)]
     for first in range(0, 200, 20):
         for i in reversed(range(first, first + 20)):
-            assert b.open("a", datagrams[i])[0] == b"%d" % i
+            assert b.decrypt("a", datagrams[i])[0] == b"%d" % i
     for datagram in datagrams:
         with pytest.raises(Rejected, match="repeated"):
-            b.open("a", datagram)
+            b.decrypt("a", datagram)
 
 
 def test_a_replay_fails_across_a_restart_and_the_peer_learns_the_new_boot_id(pair):
     a, restarted = pair[0], DatagramCipher([KEY], b"B" * 16)
     payload, (hello,) = restarted.decrypt("a", a.encrypt("b", b"old")[0])
     assert payload == b""
-    a.open("b", hello)
+    a.decrypt("b", hello)
     assert restarted.decrypt("a", a.encrypt("b", b"new")[0])[0] == b"new"
 
 
@@ -160,9 +160,9 @@ def test_a_full_table_of_peers_lets_no_replay_in(pair, monkeypatch):
     monkeypatch.setattr(encryption, "PEERS_MAX", 1)
     a, b = pair
     datagram = a.encrypt("b", b"once")[0]
-    b.open("a", datagram)
+    b.decrypt("a", datagram)
     introduced(DatagramCipher([KEY], b"c" * 16), b)
-    assert b.open("a", datagram)[0] == b""
+    assert b.decrypt("a", datagram)[0] == b""
 
 
 def test_a_recorded_exchange_cannot_be_played_again():
