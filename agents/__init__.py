@@ -1,5 +1,5 @@
-"""All that touches a machine: the daemon, sockets, files and cgroups. Private.
+"""All the code that does real I/O: the agent daemon, sockets, files, cgroups and processes.
 
-`folders` and `local.client` import neither trio nor pydantic, so that `status` and `exec` start
-quickly.
+`daemon/startup.py` builds an agent, and `daemon/driver.py` runs it. `folders` and
+`network.local_client` import neither trio nor pydantic, so that commands start quickly.
 """

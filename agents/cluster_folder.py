@@ -1,13 +1,15 @@
-"""The cluster folder: what every member gets a copy of, and the operator's key beside it.
+"""The cluster folder: the configuration, keys and first policy that `rackbank init` writes.
+
+Every member gets a copy of the folder, except for `operator/`.
 
 cluster.toml            the cluster's id, period, port and seeds; the operator's public key
-cluster.key             seals all traffic
-first-policy.json       signed; members start from it, until they hear of a later one
+cluster.key             encrypts all traffic
+first-policy.json       signed; members start from it, until they receive a later policy
 first-mode.json         signed; likewise, if the cluster didn't start out banking
 earlier-policies.json   signed; the history, if a lost operator key has been replaced
 policy.toml             the first policy again, for the operator to edit and apply
 operator-keys.json      signed; the public half of each operator key since the first, if any
-operator/operator.key   signs policy. Agents never read it, and it isn't copied to them
+operator/operator.key   signs policies. Agents never read it
 """
 
 import contextlib
@@ -77,6 +79,8 @@ share = 10
 
 
 class ClusterConfig(TomlTable):
+    """The contents of `cluster.toml`."""
+
     format: Literal[1]
     id: str = Field(pattern=CLUSTER_ID_PATTERN)
     operator_public_key: EncodedKey
@@ -89,11 +93,15 @@ class ClusterConfig(TomlTable):
 
 @dataclass(frozen=True)
 class EarlierPolicies:
+    """The contents of `earlier-policies.json`."""
+
     policies: tuple[Document, ...]
 
 
 @dataclass(frozen=True)
 class ClusterFolder:
+    """An opened cluster folder, which reads its keys and signed documents on demand."""
+
     path: Path
     configuration: ClusterConfig
 
@@ -107,25 +115,25 @@ class ClusterFolder:
         return ClusterKey(self.configuration.id, read_key(self.path / CLUSTER_KEY))
 
     def load_documents(self) -> DocumentStore:
-        """What a member starts from."""
+        """The signed documents that a member starts with."""
         first_key = decode_key(self.configuration.operator_public_key)
         authority = Authority(self.configuration.id, (first_key,))
         path = self.path / FIRST_POLICY
         try:
             authority.check(policy := _load_document(path, "policy"))
-            modes = (
-                [_load_document(path, "mode")] if (path := self.path / FIRST_MODE).exists() else []
-            )
-            shelf = DocumentStore(authority, policy, *modes)
+            path = self.path / FIRST_MODE
+            modes = [_load_document(path, "mode")] if path.exists() else []
+            documents = DocumentStore(authority, policy, *modes)
             if (path := self.path / EARLIER_POLICIES).exists():
-                shelf.load(json_files.load(path, EarlierPolicies).policies)
+                documents.load(json_files.load(path, EarlierPolicies).policies)
             if (path := self.path / OPERATOR_KEYS).exists():
-                shelf.add(_load_document(path, "operator"))
+                documents.add(_load_document(path, "operator"))
         except BadSignature as error:
             raise BadInput(f"{path}: {error}") from None
-        return shelf
+        return documents
 
     def operator_key(self, purpose: str) -> Ed25519PrivateKey:
+        """Reads the current operator key. `purpose` names what is to be changed, for the error."""
         path = self.path / OPERATOR_KEY
         if not os.access(path, os.R_OK):
             raise Failure(
@@ -165,7 +173,7 @@ def create_cluster_folder(
     public_key = encode_key(operator_key.public_key().public_bytes_raw())
     first = new_document("policy", 1, policy_text).signed(cluster_id, operator_key)
     configuration = _config_text(cluster_id, public_key, period_s, port, seeds)
-    ours: list[Path] = []
+    created: list[Path] = []
     try:
         present = [name for name in FILES if (path / name).exists()]
         # An operator may have written the policy first, in the place where it belongs.
@@ -173,7 +181,7 @@ def create_cluster_folder(
             present.remove(POLICY)
         if present:
             raise BadInput(f"{path} already holds {present[0]}; choose another folder")
-        ours = [path / name for name in FILES if not (path / name).exists()]
+        created = [path / name for name in FILES if not (path / name).exists()]
         path.mkdir(parents=True, exist_ok=True)
         (path / OPERATOR_KEY).parent.mkdir(mode=0o700, exist_ok=True)
         write_key(path / CLUSTER_KEY, secrets.token_bytes(32))
@@ -182,11 +190,11 @@ def create_cluster_folder(
         if (modes := Modes(mode)) != Modes():
             first = new_document("mode", 1, modes.text()).signed(cluster_id, operator_key)
             json_files.save(path / FIRST_MODE, as_dict(first))
-        if path / POLICY in ours:
+        if path / POLICY in created:
             write_file(path / POLICY, policy_text)
         write_file(path / CONFIGURATION, configuration)
     except OSError as error:
-        for file in ours:
+        for file in created:
             with contextlib.suppress(OSError):
                 file.unlink()
         raise folder_error(path, error, "--cluster") from None
@@ -210,6 +218,7 @@ def _config_text(
 
 
 def new_document(kind: str, version: int, text: str, parents: Sequence[int] = ()) -> Document:
+    """An unsigned document, with this user as its author."""
     try:
         user = os.environ.get("SUDO_USER") or getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.
@@ -222,14 +231,13 @@ def new_document(kind: str, version: int, text: str, parents: Sequence[int] = ()
 def _load_document(path: Path, kind: str) -> Document:
     document = json_files.load(path, Document)
     if document.kind != kind:
-        raise json_files.CorruptFile(
-            f"{path}: holds another kind of document; restore it from a copy"
-        )
+        message = f"{path}: holds another kind of document; restore it from a copy"
+        raise json_files.CorruptFile(message)
     return document
 
 
 def write_key(path: Path, key: bytes) -> None:
-    """A key that it replaces keeps its owner and its group's access."""
+    """Writes a private key file. A replaced file keeps its owner and its group's access."""
     before = path.stat() if path.exists() else None
     write_file(path, encode_key(key) + "\n", 0o600)
     if before:

@@ -1,4 +1,4 @@
-"""Where the cluster folder and the agents' sockets are found, and how files are written."""
+"""The paths of the cluster folder and the agents' sockets, and helpers for writing files."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ _SOCKET_PATH_BYTES_MAX = 100
 
 
 def chosen_cluster(given: str | os.PathLike[str] | None) -> Path | None:
-    """A flag beats the environment."""
+    """The cluster folder that `--cluster` names, or else the environment, if either does."""
     chosen = given or os.environ.get("RACKBANK_CLUSTER")
     return Path(chosen).absolute() if chosen else None
 
@@ -46,7 +46,7 @@ def find_cluster(given: str | os.PathLike[str] | None) -> Path:
 
 def read_configuration(folder: Path) -> dict[str, object]:
     path = folder / CONFIGURATION
-    with contextlib.suppress(PermissionError):  # Reading it will say so.
+    with contextlib.suppress(PermissionError):  # Reading the file reports this error.
         if not path.exists():
             raise BadInput(
                 f"{folder} is not a cluster folder, as it has no {CONFIGURATION}; name one with "
@@ -71,16 +71,22 @@ def socket_folders(folder: Path) -> list[Path]:
 
 
 @contextlib.contextmanager
+def open_folder(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
 def short_path(path: Path) -> Iterator[str]:
-    """A name for a socket that fits in an address, however deep its folder lies."""
+    """Yields a name for a Unix socket that fits in an address, however deep the socket lies."""
     if len(os.fsencode(path)) <= _SOCKET_PATH_BYTES_MAX:
         yield str(path)
         return
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
+    with open_folder(path.parent) as folder:
         yield f"/proc/self/fd/{folder}/{path.name}"
-    finally:
-        os.close(folder)
 
 
 def socket_name(member: str) -> str:
@@ -98,37 +104,34 @@ def parse_cgroup_path(text: str) -> str:
 
 
 def folder_error(path: Path, error: OSError, flag: str) -> RackbankError:
-    """A file where a folder should be is the user's slip; anything else, the machine's fault."""
+    """The error for an unusable folder. A file in its place is the user's mistake."""
     is_file = isinstance(error, NotADirectoryError | FileExistsError)
     cause = "a file is in the way" if is_file else error.strerror
     return (BadInput if is_file else Failure)(f"{path}: {cause}; choose another folder with {flag}")
 
 
 def write_file(path: Path, content: str | bytes, mode: int = 0o644) -> None:
-    """After a crash at any moment, the file is either as it was or complete."""
-    draft = path.with_name(f".{path.name}.new")
+    """Writes atomically: after a crash at any moment, the file is either unchanged or complete."""
+    temp = path.with_name(f".{path.name}.new")
     try:
-        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+        with os.fdopen(os.open(temp, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
             os.fchmod(file.fileno(), mode)
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temp.replace(path)
     except OSError as error:
         error.filename = str(path)
         raise
     finally:
         with contextlib.suppress(OSError):
-            draft.unlink()
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
+            temp.unlink()
+    with open_folder(path.parent) as folder:
         os.fsync(folder)
-    finally:
-        os.close(folder)
 
 
 def remove_temp_files(folder: Path) -> None:
-    """Those of `write_file`, which a crash leaves. Nobody may be writing in the folder."""
-    for draft in folder.glob(".*.new"):
+    """Removes what `write_file` left in a crash. Nothing may be writing in the folder."""
+    for temp in folder.glob(".*.new"):
         with contextlib.suppress(OSError):
-            draft.unlink()
+            temp.unlink()

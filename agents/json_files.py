@@ -1,4 +1,4 @@
-"""The JSON files that rackbank writes for itself. Each leads with the version of its format."""
+"""Reads and writes rackbank's own JSON files. Each starts with the version of its format."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ Content = TypeVar("Content")
 
 
 class CorruptFile(BadInput):
-    pass
+    """A stored file is damaged, and doesn't hold what it should."""
 
 
 def check_format(found: object, path: Path) -> None:
@@ -52,10 +52,11 @@ def load(path: Path, kind: type[Content]) -> Content:
 
 
 def set_aside(path: Path) -> None:
+    """Renames a damaged file to `*.damaged`, where it is ignored but can be inspected."""
     from rackbank.agents.logs import log  # Commands that only read need no logger.
 
     log.warning("file_set_aside", path=str(path))
-    with contextlib.suppress(OSError):  # It is passed over all the same.
+    with contextlib.suppress(OSError):  # The caller ignores the file even if this fails.
         path.replace(path.with_suffix(".damaged"))
 
 

@@ -1,4 +1,4 @@
-"""The agent's log: a fixed event name with fields, on stderr, and never a flood."""
+"""The agent's log. Each line on stderr has a fixed event name and fields, and is rate-limited."""
 
 import sys
 import time
@@ -25,12 +25,13 @@ if _asyncio_is_unloaded:
 
 WINDOW_S = 10.0
 LINES_PER_WINDOW = 20
-"""For each event name. The next line that is written says how many were left out."""
 
 log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
 
 
 class _RateLimiter:
+    """Drops an event's lines beyond `LINES_PER_WINDOW`. Its next line says how many were lost."""
+
     def __init__(self) -> None:
         self._window_at = 0.0
         self._written: Counter[str] = Counter()
@@ -51,7 +52,7 @@ class _RateLimiter:
 
 
 class _Stderr:
-    """A log that can't be written, on a full disk or a closed pipe, must not stop the agent."""
+    """Prints lines, and ignores errors: a full disk or a closed pipe must not stop the agent."""
 
     def info(self, line: str) -> None:
         try:

@@ -1,18 +1,19 @@
-"""What a member stores, in its state folder.
+"""The state folder, in which one agent stores all that must survive a restart.
 
-    lock                               locked while the agent runs; holds its pid
-    member.json                        its incarnation, known peers and terms, and where its work is
-    holdings.json                      the blocks and guests that are registered here, if any
-    events.json                        the cluster's, if it has been the root or a successor
-    originals.json                     others' weights and quotas, from before they were written
-    history/minutes.db, hours.db       what this node recorded; copies.db has other nodes' hours
-    jobs/ID.job, ID.journal            each job that it holds; leases/ has those that run here
-    vms/ID.json                        the record of each VM that it holds or keeps
-    cache/                             copies of tasks' inputs, and outputs not yet written back
-    released                           present from `release` until `release --undo`
-    documents/policy-7-1a2b….json      every signed document that it has held; of keyrings, the last
+    lock                          locked while the agent runs; holds its pid
+    member.json                   a `MemberRecord`
+    holdings.json                 the inventory: the blocks and guests that are registered here
+    events.json                   the cluster's events, on the root and its successors
+    originals.json                adopted cgroups' weights and quotas before rackbank wrote them
+    released                      present from `release` until `release --undo`
+    documents/policy-7-1a2b….json each signed document received; of keyrings, only the latest
+    history/                      this node's usage history, and replicas of other nodes'
+    jobs/, vms/                   the records of the jobs and VMs that this member stores
+    leases/                       the leases that run here
+    cache/                        copies of tasks' inputs, and outputs not yet uploaded
 
-A damaged file is set aside. Peers hold the same documents, but holdings must be registered again.
+A damaged file is set aside. Peers have the same documents, but a lost inventory must be registered
+again.
 """
 
 import contextlib
@@ -56,17 +57,21 @@ _SAVE_RETRY_S = 5.0
 
 @dataclass
 class MemberRecord:
+    """The contents of `member.json`: who the member is, whom it knows, and where its work runs."""
+
     cluster_id: str
     incarnation: Count = 0
     peers: tuple[Address, ...] = ()
     work: dict[str, object] = field(default_factory=dict)
+    """The enforcer's `WorkRecord`."""
     terms: dict[Location, Count] = field(default_factory=dict)
     name: str = ""
     adopts_under: str | None = None
+    """The cgroup beneath which the agent adopts work, if it does. `release --plain` reads this."""
 
 
 class StateFolder:
-    """A state folder, which this process has to itself until it exits or closes it."""
+    """A state folder that this process has locked, until it exits or calls `close`."""
 
     def __init__(self, path: Path, cluster_id: str) -> None:
         self.path = path
@@ -97,10 +102,10 @@ class StateFolder:
         record = self.record
         return SaveState(record.incarnation, record.peers[:PEERS_MAX], tuple(record.terms.items()))
 
-    def update_state(self, memory: SaveState) -> None:
+    def update_state(self, saved: SaveState) -> None:
         record = self.record
-        record.incarnation, record.peers = memory.incarnation, memory.peers
-        record.terms = dict(memory.terms)
+        record.incarnation, record.peers = saved.incarnation, saved.peers
+        record.terms = dict(saved.terms)
         self._changed.set()
 
     def record_work(self, work: dict[str, object]) -> None:
@@ -133,15 +138,13 @@ class StateFolder:
         return (_read_or_set_aside(self.path / _EVENTS, EventList) or EventList(())).events
 
     def store(self, item: Document | Inventory | EventList) -> None:
-        if isinstance(item, EventList):
-            happenings = [*map(as_dict, item.events)]
-            json_files.save(self.path / _EVENTS, {"happenings": happenings}, compact=True)
-            return
         if isinstance(item, Document):
             self._store_document(item)
-            return
-        blocks, guests = ([*map(as_dict, each)] for each in (item.blocks, item.guests))
-        json_files.save(self.path / _INVENTORY, {"blocks": blocks, "guests": guests}, compact=True)
+        elif isinstance(item, EventList):
+            json_files.save(self.path / _EVENTS, as_dict(item), compact=True)
+        else:
+            saved = {"blocks": [*map(as_dict, item.blocks)], "guests": [*map(as_dict, item.guests)]}
+            json_files.save(self.path / _INVENTORY, saved, compact=True)
 
     def _store_document(self, document: Document) -> None:
         version, digest = document.full_version
@@ -149,24 +152,24 @@ class StateFolder:
         path.parent.mkdir(exist_ok=True)
         is_secret = document.kind == "keyring"
         json_files.save(path, as_dict(document), 0o600 if is_secret else 0o644)
-        if is_secret:  # A retired key would open traffic that someone has recorded.
+        if is_secret:  # A retired key would decrypt traffic that someone has recorded.
             for other in set(_document_paths(self.path, "keyring")) - {path}:
                 other.unlink(missing_ok=True)
 
-    def load_documents(self, shelf: DocumentStore) -> None:
-        load_documents(self.path, shelf)
+    def load_documents(self, documents: DocumentStore) -> None:
+        load_documents(self.path, documents)
 
 
-def load_documents(state: Path, shelf: DocumentStore) -> None:
-    """With the latest policies, and the greatest sound document of each other kind."""
+def load_documents(state: Path, documents: DocumentStore) -> None:
+    """Adds the latest stored policies, and the latest valid document of each other kind."""
     for kind in KINDS:
         for path in _document_paths(state, kind)[:POLICIES_MAX]:
-            if _load_document(path, shelf) and kind != "policy":
+            if _load_document(path, documents) and kind != "policy":
                 break
 
 
 def _document_paths(state: Path, kind: str) -> list[Path]:
-    """The greatest first."""
+    """The stored documents of one kind, the latest first."""
     named = {}
     for path in (state / _DOCUMENTS).glob(f"{kind}-*.json"):
         if found := _DOCUMENT_NAME.fullmatch(path.name):
@@ -174,22 +177,22 @@ def _document_paths(state: Path, kind: str) -> list[Path]:
     return sorted(named, key=named.__getitem__, reverse=True)
 
 
-def _load_document(path: Path, shelf: DocumentStore) -> bool:
+def _load_document(path: Path, documents: DocumentStore) -> bool:
     try:
         document = json_files.load(path, Document)
     except json_files.CorruptFile:
         json_files.set_aside(path)
         return False
     try:
-        shelf.add(document)
+        documents.add(document)
     except BadSignature:
         if document.kind == "keyring":
-            shelf.use_unverified_keys(document)
+            documents.use_unverified_keys(document)
         else:
             json_files.set_aside(path)
-    except BadInput as error:  # A later release wrote it, and may yet read it again.
+    except BadInput as error:  # From a later release, which may be installed again.
         log.warning("document_skipped", path=str(path), reason=str(error))
-    return document in shelf
+    return document in documents
 
 
 def read_record(path: Path) -> MemberRecord | None:
@@ -197,7 +200,7 @@ def read_record(path: Path) -> MemberRecord | None:
 
 
 def peek_at_record(path: Path) -> MemberRecord | None:
-    """For an onlooker, which must leave even a damaged file where it is."""
+    """Like `read_record`, but raises for a damaged file, and leaves the file in place."""
     return json_files.load(path / _MEMBER, MemberRecord) if (path / _MEMBER).exists() else None
 
 
@@ -218,7 +221,7 @@ def _read_or_set_aside(path: Path, kind: type[json_files.Content]) -> json_files
 
 
 def wipe_state(path: Path) -> None:
-    """As if the disk were new, but for the pids of work held by signals, which nothing else has."""
+    """Imitates a new disk. It keeps a `SignalEnforcer`'s pids, which are recorded nowhere else."""
     record = read_record(path)
     for folder in (_DOCUMENTS, HISTORY, JOBS, CACHE, VMS):
         shutil.rmtree(path / folder, ignore_errors=True)
@@ -229,7 +232,7 @@ def wipe_state(path: Path) -> None:
 
 
 def running_pid(path: Path) -> int | None:
-    """The agent that is using a state folder. The lock proves that the pid is still that agent."""
+    """The pid of the agent that uses a state folder. The lock proves that the pid isn't stale."""
     try:
         with (path / _LOCK).open("rb") as lock:
             try:

@@ -1,1 +1,6 @@
-"""Governs work that systemd, Docker or Slurm started, where it lies; and lets go of it again."""
+"""Adoption: sets the weights of cgroups that systemd, Docker or Slurm created, and restores them.
+
+`scanner.py` finds the cgroups, `policy/matching.py` assigns them to classes, `banking/adoption/`
+plans the writes, and `settings.py` makes them. `subtree.py` joins those steps, and `enforcer.py`
+runs them each period.
+"""

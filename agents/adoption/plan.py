@@ -1,15 +1,13 @@
-"""`adopt plan` on one machine: each unit's class, and what can't be governed and why.
-
-Answers what only this machine can tell, for whichever member asks.
-"""
+"""`rackbank adopt plan` for one machine: each unit's class and usage, or why it has no class."""
 
 import contextlib
 import json
 import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 from rackbank.agents.adoption.scanner import CGROUPS_MAX, CgroupHandle, CgroupScanner
+from rackbank.common.aliases import Json
 from rackbank.common.errors import RackbankError
 from rackbank.common.rpc import Problem
 from rackbank.hierarchy.documents.store import DocumentStore
@@ -22,11 +20,11 @@ from rackbank.policy.matching import CgroupMatcher
 SAMPLE_S = 0.25
 
 
-def local_adoption_plan(policy: Policy, surveyor: CgroupScanner) -> dict[str, Any]:
-    """It only reads."""
-    found, sites = surveyor.scan(with_owners=True)
-    assignment = CgroupMatcher(policy).assign(found)
-    listed = {unit.path: sites[unit.path] for unit in assignment.units if unit.path in sites}
+def local_adoption_plan(policy: Policy, scanner: CgroupScanner) -> Json:
+    """Matches this machine's cgroups against a policy, and samples their usage. It only reads."""
+    tree, handles = scanner.scan(with_owners=True)
+    assignment = CgroupMatcher(policy).assign(tree)
+    listed = {unit.path: handles[unit.path] for unit in assignment.units if unit.path in handles}
     began_at, before = time.monotonic(), _usage_s(listed)
     time.sleep(SAMPLE_S)
     elapsed_s, after = time.monotonic() - began_at, _usage_s(listed)
@@ -34,7 +32,7 @@ def local_adoption_plan(policy: Policy, surveyor: CgroupScanner) -> dict[str, An
         path: round((after[path] - before[path]) / elapsed_s, 3) for path in after.keys() & before
     }
     warnings = list(assignment.conflicts)
-    if surveyor.is_truncated:
+    if scanner.is_truncated:
         warnings.append(f"only the first {CGROUPS_MAX:,} cgroups are looked at")
     units = [
         {
@@ -50,29 +48,32 @@ def local_adoption_plan(policy: Policy, surveyor: CgroupScanner) -> dict[str, An
     return {"units": units, "warnings": warnings, "unmatched": unmatched}
 
 
-def _usage_s(sites: dict[str, CgroupHandle]) -> dict[str, float]:
+def _usage_s(handles: dict[str, CgroupHandle]) -> dict[str, float]:
     usage = {}
-    for path, site in sites.items():
+    for path, handle in handles.items():
         with contextlib.suppress(OSError):
-            usage[path] = site.cgroup.usage_s()
+            usage[path] = handle.cgroup.usage_s()
     return usage
 
 
+@dataclass(eq=False)
 class AdoptionPlanHandler:
-    def __init__(self, shelf: DocumentStore, surveyor: Callable[[], CgroupScanner] | str) -> None:
-        """In place of a way to survey the machine, it may be given why this agent doesn't adopt."""
-        self._shelf, self._surveyor = shelf, surveyor
+    """Answers another member's query for this node's adoption plan."""
 
-    def answer(self, inquiry: NodeQuery) -> NodeReply | Problem:
-        """It blocks."""
-        if inquiry.topic != "adoption":
+    _documents: DocumentStore
+    _scanner: Callable[[], CgroupScanner] | str
+    """Creates a scanner; or is the reason why this agent adopts nothing."""
+
+    def answer(self, query: NodeQuery) -> NodeReply | Problem:
+        """Blocks. The query's text is a policy, or is empty for the policy in force."""
+        if query.topic != "adoption":
             return Problem("its release doesn't know that question; upgrade it")
-        if isinstance(self._surveyor, str):
-            return Problem(f"it adopts nothing, as {self._surveyor}")
+        if isinstance(self._scanner, str):
+            return Problem(f"it adopts nothing, as {self._scanner}")
         try:
             policy = (
-                parse_policy(inquiry.text, "the policy") if inquiry.text else self._shelf.policy
+                parse_policy(query.text, "the policy") if query.text else self._documents.policy
             )
-            return NodeReply(json.dumps(local_adoption_plan(policy, self._surveyor())))
+            return NodeReply(json.dumps(local_adoption_plan(policy, self._scanner())))
         except (RackbankError, OSError) as error:
             return Problem(str(error))

@@ -1,6 +1,6 @@
-"""Lets go of a machine, with no agent, key or network: all that it needs is the state folder.
+"""`rackbank release` and `uninstall`, which give up control of a machine's weights.
 
-Takes rackbank off a machine. Its work runs on, and what it stored is kept.
+They need only the state folder, and no agent, key or network. Work keeps running.
 """
 
 import contextlib
@@ -42,43 +42,50 @@ _STOP_S = 30.0
 
 @dataclass
 class ReleaseResult:
+    """What `release` restored, and the errors that it met."""
+
     restored: list[str]
-    """The cgroups that are as they were."""
+    """The paths of the cgroups that have their original settings again."""
     faults: list[str]
 
 
 class NodeRelease:
+    """The operations of `rackbank release` on one member's state folder."""
+
     def __init__(self, state: Path) -> None:
-        self._state, self._hold = state, ReleaseMarker(state)
+        self._state, self._marker = state, ReleaseMarker(state)
 
     def release(self) -> ReleaseResult:
-        """Puts back every weight and quota, and keeps any agent from changing them."""
+        """Restores every weight and quota, and keeps any agent from changing them."""
         faults = []
-        with self._as_root():
+        with self._needing_root():
             try:
-                self._hold.set()
+                self._marker.set()
             except PermissionError:
                 raise
             except OSError as error:
                 faults.append(
-                    f"{self._state}: {error.strerror}, so the hold can't be kept; stop the agent, "
-                    "and run this again"
+                    f"{self._state}: {error.strerror}, so the release can't be recorded; "
+                    "stop the agent, and run this again"
                 )
-            outcome = self._restore()
-        return replace(outcome, faults=faults + outcome.faults)
+            result = self._restore()
+        return replace(result, faults=faults + result.faults)
 
     def undo(self) -> bool:
-        """Whether there was a hold."""
-        was_on = self._hold.is_set()
-        with self._as_root():
-            self._hold.clear()
-        return was_on
+        """Lets the agent write weights again. Returns whether the node was released."""
+        was_set = self._marker.is_set()
+        with self._needing_root():
+            self._marker.clear()
+        return was_set
 
     def leave_plain(self, cluster: Path) -> bool:
-        """For when the agent has ended. False if the originals are what is left instead."""
+        """Writes plain weights after the agent has stopped, and returns True.
+
+        On a node that is released or only observes, it restores the originals and returns False.
+        """
         if running_pid(self._state):
             raise Failure("the agent still runs, and would steer again; use `mode static --nodes`")
-        with self._as_root():
+        with self._needing_root():
             try:
                 folder, record = ClusterFolder.open(cluster), self._record()
                 if record.cluster_id not in ("", folder.configuration.id):
@@ -86,9 +93,9 @@ class NodeRelease:
                         f"{self._state} belongs to another cluster than {cluster}; "
                         "name its own with --cluster"
                     )
-                load_documents(self._state, shelf := folder.load_documents())
-                if not self._hold.is_set() and shelf.modes.of(record.name) != "observe":
-                    self._write_plain(shelf.policy, record)
+                load_documents(self._state, documents := folder.load_documents())
+                if not self._marker.is_set() and documents.modes.of(record.name) != "observe":
+                    self._write_plain(documents.policy, record)
                     return True
             except (RackbankError, OSError):
                 self._restore()
@@ -99,7 +106,7 @@ class NodeRelease:
     def _restore(self) -> ReleaseResult:
         faults: list[str] = []
         restored = restore_all(self._state, lambda what, why: faults.append(f"{what}: {why}"))
-        self._weigh_own(None)
+        self._set_own_weights(None)
         return ReleaseResult(restored, faults)
 
     def _write_plain(self, policy: Policy, record: MemberRecord) -> None:
@@ -108,15 +115,15 @@ class NodeRelease:
         idle = dict.fromkeys(own, 0.0)
         if not (record.adopts_under and has_match_rules(policy)):
             self._restore()
-            self._weigh_own(_plain(policy, idle))
+            self._set_own_weights(_plain_controls(policy, idle))
             return
-        surveyor = CgroupScanner.of_this_machine(record.adopts_under, [home.cgroup] if home else [])
+        scanner = CgroupScanner.of_this_machine(record.adopts_under, [home.cgroup] if home else [])
         cpu_ids = frozenset(os.sched_getaffinity(0))
         cpus = float(len(cpu_ids))
-        own_work = surveyor.path_of(home.work) if home else None
-        bounds = NodeResources(cpus, cpu_ids, True, own_work, bool(home and not home.is_scope))
+        own_work = scanner.path_of(home.work) if home else None
+        node = NodeResources(cpus, cpu_ids, True, own_work, bool(home and not home.is_scope))
         with contextlib.closing(Systemd()) as systemd:
-            subtree = AdoptedSubtree(surveyor, bounds, self._state, systemd)
+            subtree = AdoptedSubtree(scanner, node, self._state, systemd)
             subtree.refresh(policy)
             steady = _steady_usage(subtree)
             work = subtree.work({name: cpus for name, each in own.items() if _is_occupied(each)})
@@ -124,17 +131,17 @@ class NodeRelease:
             empty = {
                 path
                 for path, each in subtree.units.items()
-                if cgroup_parent(path) != surveyor.path and not _is_occupied(each.handle.cgroup)
+                if cgroup_parent(path) != scanner.path and not _is_occupied(each.handle.cgroup)
             }
             work = _as_if_needy([each for each in work if each.path not in empty], cpus, steady)
-            controls = _plain(
+            controls = _plain_controls(
                 policy, idle | {w.service_class: w.demand for w in work if w.service_class}
             )
             subtree.steer(controls, cpus, work, exactly=True)
-        self._weigh_own(controls)
+        self._set_own_weights(controls)
 
-    def _weigh_own(self, controls: Controls | None) -> None:
-        """The cgroups of work that `exec` started. Nobody divides a `max` now, so none is kept."""
+    def _set_own_weights(self, controls: Controls | None) -> None:
+        """Sets rackbank's own cgroups. Quotas are removed, since no agent divides a `max`."""
         home = self._home()
         for name, cgroup in class_cgroups(home).items() if home else ():
             weights = scale_weights(controls.weights, *cgroup.weight_range) if controls else {}
@@ -150,14 +157,14 @@ class NodeRelease:
         return HomeCgroup.from_record(record.work, home_name(record.cluster_id, ""))
 
     @contextlib.contextmanager
-    def _as_root(self) -> Iterator[None]:
+    def _needing_root(self) -> Iterator[None]:
         try:
             yield
         except PermissionError as error:
             raise Failure(f"{error.filename}: {error.strerror}; run this as root") from None
 
 
-def _plain(policy: Policy, demand: dict[str, float]) -> Controls:
+def _plain_controls(policy: Policy, demand: dict[str, float]) -> Controls:
     readings = {name: ClassReading(0.0, cpus) for name, cpus in demand.items()}
     return plain_controls(policy, Measurement(0.0, readings))
 
@@ -169,8 +176,11 @@ def _is_occupied(cgroup: Cgroup) -> bool:
 
 
 def _steady_usage(subtree: AdoptedSubtree) -> dict[str, float]:
-    """The least that each unit uses in a few glances. An agent's end stirs up journald and the
-    like for a moment, and that must not be built into weights that stay."""
+    """Each unit's lowest usage over a few samples.
+
+    journald and the like are briefly busy when an agent stops, and weights that will stay must not
+    reflect that.
+    """
     least: dict[str, float] = {}
     for _ in range(USAGE_SAMPLES):
         time.sleep(USAGE_SAMPLE_S)
@@ -181,23 +191,26 @@ def _steady_usage(subtree: AdoptedSubtree) -> dict[str, float]:
 
 
 def _as_if_needy(work: list[UnitDemand], cpus: float, steady: dict[str, float]) -> list[UnitDemand]:
-    """These weights must do whatever the load becomes, so every class is taken to want the node:
-    through those of its units that are busy now, or else through all. Unmanaged work counts for
-    its steady usage, since its waiting is the doing of the weights that are about to go."""
+    """Adjusts demands so that the weights suit any later load.
+
+    Every class is assumed to want the whole node, through its busy units, or through all its units
+    if none is busy. Unmanaged work counts for its steady usage, since its waiting was caused by the
+    weights that are about to be replaced.
+    """
     busy = {each.service_class for each in work if each.demand > BUSY_CPUS}
 
-    def lasting(each: UnitDemand) -> UnitDemand:
+    def assumed(each: UnitDemand) -> UnitDemand:
         if not each.service_class:
             usage = steady.get(each.path, 0.0)
             return replace(each, demand=usage, usage=usage)
         is_needy = each.demand > BUSY_CPUS or each.service_class not in busy
         return replace(each, demand=cpus) if is_needy else each
 
-    return [lasting(each) for each in work]
+    return [assumed(each) for each in work]
 
 
 def remove_units() -> list[str]:
-    """Those that were installed."""
+    """Stops and removes rackbank's systemd units. Returns the units that were installed."""
     present = [unit for unit in UNITS if (UNIT_FOLDER / unit).exists()]
     if not (present and has_systemd()):
         return []
@@ -212,7 +225,7 @@ def remove_units() -> list[str]:
 
 
 def stop_agent(state: Path) -> None:
-    """One that no unit of rackbank's started."""
+    """Stops an agent that was started by something other than rackbank's units."""
     deadline = time.monotonic() + _STOP_S
     if pid := running_pid(state):
         with contextlib.suppress(ProcessLookupError):
@@ -227,4 +240,4 @@ def _systemctl(*arguments: str) -> None:
     done = subprocess.run(["systemctl", *arguments], capture_output=True, text=True, check=False)
     if done.returncode:
         reason = " ".join(done.stderr.split())
-        raise Failure(f"systemctl {arguments[0]} failed ({reason}); mend that, and run this again")
+        raise Failure(f"systemctl {arguments[0]} failed ({reason}); fix that, and run this again")

@@ -1,7 +1,4 @@
-"""Whose processes a cgroup holds.
-
-Finds the cgroups that this machine has. It only reads.
-"""
+"""Scans this machine's cgroups, and finds the user who runs each. It changes nothing."""
 
 import contextlib
 import grp
@@ -37,18 +34,21 @@ _USER_SLICE = re.compile(r"user-([0-9]{1,10})\.slice")
 CGROUPS_MAX = 10_000
 DEPTH_MAX = 16
 NEW_CGROUP_SCANS = 8
-"""A new unit's owner is looked at this often, since many start as root and then become another."""
+"""A new cgroup's owner is read in this many scans, since services often start as root."""
 SCANS_PER_RECHECK = 60
 _OWN_NAMES = re.compile(r"rackbank\.slice|rackbank-[0-9a-f]{8}-.+")
 
 
 def login_uid(name: str) -> int | None:
-    """systemd keeps all of a user's logins in one slice."""
+    """The user of a slice such as `user-1000.slice`, in which systemd keeps a user's logins."""
     return int(found[1]) if (found := _USER_SLICE.fullmatch(name)) else None
 
 
 def uid_in(cgroup: Cgroup) -> int | None:
-    """The one user beside root, as a server's first process stays root. None if there are more."""
+    """The only user with processes in a cgroup, or None if there are several.
+
+    Root counts only when alone, because a server's first process often stays root.
+    """
     tids, uids = cgroup.thread_ids(), set[int]()
     for tid in tids[:: len(tids) // _SAMPLED_THREADS_MAX + 1]:
         with contextlib.suppress(OSError), open(f"/proc/{tid}/status", "rb") as status:  # noqa: PTH123
@@ -58,23 +58,23 @@ def uid_in(cgroup: Cgroup) -> int | None:
 
 
 class UserCache:
+    """Looks up users' names and groups in a thread, and caches them."""
+
     def __init__(self) -> None:
         self._owners: dict[int, CgroupOwner] = {}
-        self._asked_at: dict[int, float] = {}
-        self._asking = threading.Thread()
+        self._looked_up_at: dict[int, float] = {}
+        self._lookup = threading.Thread()
 
     def owner(self, uid: int) -> CgroupOwner:
         now = time.monotonic()
-        if (
-            now - self._asked_at.get(uid, -_USER_CACHE_TTL_S) >= _USER_CACHE_TTL_S
-            and not self._asking.is_alive()
-        ):
-            if len(self._asked_at) >= _CACHED_USERS_MAX:
-                self._asked_at, self._owners = {}, {}
-            self._asked_at[uid] = now
-            self._asking = threading.Thread(target=self._look_up, args=[uid], daemon=True)
-            self._asking.start()
-            self._asking.join(_LOOKUP_TIMEOUT_S)
+        is_stale = now - self._looked_up_at.get(uid, -_USER_CACHE_TTL_S) >= _USER_CACHE_TTL_S
+        if is_stale and not self._lookup.is_alive():
+            if len(self._looked_up_at) >= _CACHED_USERS_MAX:
+                self._looked_up_at, self._owners = {}, {}
+            self._looked_up_at[uid] = now
+            self._lookup = threading.Thread(target=self._look_up, args=[uid], daemon=True)
+            self._lookup.start()
+            self._lookup.join(_LOOKUP_TIMEOUT_S)
         return self._owners.get(uid) or CgroupOwner((str(uid),), ())
 
     def _look_up(self, uid: int) -> None:
@@ -89,32 +89,39 @@ class UserCache:
 
 @dataclass(frozen=True, slots=True)
 class CgroupHandle:
+    """A cgroup that a scan found: its path as in /proc/PID/cgroup, and how to write it."""
+
     path: str
     inode: int
     cgroup: Cgroup
     unit: str | None
-    """Its name, if systemd is the one that writes its files."""
+    """The unit's name, if systemd writes the cgroup's files."""
 
 
 @dataclass(slots=True)
 class _ScanEntry:
+    """What the scanner remembers about a cgroup, so that most scans need not read its files."""
+
     handle: CgroupHandle
-    obstacle: str | None = None
+    skip_reason: str | None = None
     uid: int | None = None
     has_processes: bool | None = None
     age: int = 0
+    """The number of scans that have seen the cgroup."""
 
 
 class CgroupScanner:
+    """Walks the cgroups beneath one root, and describes them as a `CgroupTree` for matching."""
+
     def __init__(
         self, path: str, root: Cgroup, *, has_systemd: bool, own: Iterable[Cgroup] = ()
     ) -> None:
-        """`own` are the cgroups that are rackbank's, or hold this agent."""
+        """`own` lists the cgroups that are rackbank's or hold this agent. They are skipped."""
         self.path, self.root = path, root
         self._has_systemd = has_systemd and root.version == 2
         self._own = [*filter(None, map(self.path_of, own))]
         self._users = UserCache()
-        self._known: dict[str, _ScanEntry] = {}
+        self._entries: dict[str, _ScanEntry] = {}
         self._with_owners = False
         self.is_truncated = False
 
@@ -123,83 +130,79 @@ class CgroupScanner:
         return cls(path, find_cgroup(path=path), has_systemd=has_systemd(), own=own)
 
     def path_of(self, cgroup: Cgroup) -> str | None:
-        """None if it lies elsewhere."""
+        """The path of a cgroup, or None if it doesn't lie beneath the root."""
         beneath = cgroup.cpu.removeprefix(self.root.cpu)
-        return (
-            self.path.rstrip("/") + beneath
-            if beneath.startswith("/") and beneath != cgroup.cpu
-            else None
-        )
+        is_beneath = beneath.startswith("/") and beneath != cgroup.cpu
+        return self.path.rstrip("/") + beneath if is_beneath else None
 
     def scan(self, *, with_owners: bool) -> tuple[CgroupTree, dict[str, CgroupHandle]]:
-        before, self._known = self._known, {}
+        previous, self._entries = self._entries, {}
         if with_owners != self._with_owners:
-            before, self._with_owners = {}, with_owners
+            previous, self._with_owners = {}, with_owners
         self.is_truncated = False
-        found = CgroupTree(self.path, self._children(self.path, self.root, before, None))
-        return found, {path: known.handle for path, known in self._known.items()}
+        tree = CgroupTree(self.path, self._children(self.path, self.root, previous, None))
+        return tree, {path: entry.handle for path, entry in self._entries.items()}
 
     def _children(
-        self, path: str, cgroup: Cgroup, before: dict[str, _ScanEntry], login: int | None
+        self, path: str, cgroup: Cgroup, previous: dict[str, _ScanEntry], login_user: int | None
     ) -> tuple[CgroupTree, ...]:
         children = []
-        for entry in sorted(subfolders(cgroup.cpu), key=lambda entry: entry.name):
-            if len(self._known) >= CGROUPS_MAX:
+        for folder in sorted(subfolders(cgroup.cpu), key=lambda folder: folder.name):
+            if len(self._entries) >= CGROUPS_MAX:
                 self.is_truncated = True
                 break
-            child_path = f"{path.rstrip('/')}/{entry.name}"
-            if not entry.name.isprintable():
-                children.append(
-                    CgroupTree(
-                        repr(os.fsencode(child_path))[2:-1], skip_reason="its name isn't plain text"
-                    )
+            child_path = f"{path.rstrip('/')}/{folder.name}"
+            if not folder.name.isprintable():
+                escaped = repr(os.fsencode(child_path))[2:-1]
+                children.append(CgroupTree(escaped, skip_reason="its name isn't plain text"))
+                continue
+            entry = previous.get(child_path)
+            if entry is None or entry.handle.inode != folder.inode():
+                entry = _ScanEntry(
+                    self._new_handle(child_path, folder.inode(), cgroup.child(folder.name))
                 )
-                continue
-            known = before.get(child_path)
-            if known is None or known.handle.inode != entry.inode():
-                known = _ScanEntry(self._site(child_path, entry.inode(), cgroup.child(entry.name)))
             try:
-                children.append(self._visit(known, before, login))
-            except OSError:  # It has just gone.
+                children.append(self._visit(entry, previous, login_user))
+            except OSError:  # The cgroup has just gone.
                 continue
-            self._known[child_path] = known
+            self._entries[child_path] = entry
         return tuple(children)
 
     def _visit(
-        self, known: _ScanEntry, before: dict[str, _ScanEntry], login: int | None
+        self, entry: _ScanEntry, previous: dict[str, _ScanEntry], login_user: int | None
     ) -> CgroupTree:
-        site = known.handle
-        is_due = known.age < NEW_CGROUP_SCANS or (known.age + site.inode) % SCANS_PER_RECHECK == 0
-        known.age += 1
+        handle = entry.handle
+        is_due = entry.age < NEW_CGROUP_SCANS or (entry.age + handle.inode) % SCANS_PER_RECHECK == 0
+        entry.age += 1
         if is_due:
-            known.obstacle = self._obstacle(site)
-        if known.obstacle:
-            return CgroupTree(site.path, skip_reason=known.obstacle)
-        uid, children = login_uid(cgroup_name(site.path)), tuple[CgroupTree, ...]()
-        if not is_indivisible(site.path) and site.path.count("/") < DEPTH_MAX:
-            children = self._children(site.path, site.cgroup, before, login if uid is None else uid)
-        if uid is None and login is None and not (children or is_self_managed(site.path)):
+            entry.skip_reason = self._skip_reason(handle)
+        if entry.skip_reason:
+            return CgroupTree(handle.path, skip_reason=entry.skip_reason)
+        uid, children = login_uid(cgroup_name(handle.path)), tuple[CgroupTree, ...]()
+        if not is_indivisible(handle.path) and handle.path.count("/") < DEPTH_MAX:
+            children = self._children(
+                handle.path, handle.cgroup, previous, login_user if uid is None else uid
+            )
+        if uid is None and login_user is None and not (children or is_self_managed(handle.path)):
             if is_due and self._with_owners:
-                known.uid = uid_in(site.cgroup)
-            uid = known.uid
-        is_strict = bool(children) and site.cgroup.version == 1
-        if is_strict and (is_due or known.has_processes is None):
-            known.has_processes = bool(site.cgroup.pids())  # They would escape children's quotas.
-        by_child = is_strict and not known.has_processes
-        return CgroupTree(site.path, children, self._owner(uid), quota_on_children=by_child)
+                entry.uid = uid_in(handle.cgroup)
+            uid = entry.uid
+        is_v1_parent = bool(children) and handle.cgroup.version == 1
+        if is_v1_parent and (is_due or entry.has_processes is None):
+            entry.has_processes = bool(handle.cgroup.pids())  # Children's quotas would miss these.
+        by_child = is_v1_parent and not entry.has_processes
+        owner = self._users.owner(uid) if self._with_owners and uid is not None else None
+        return CgroupTree(handle.path, children, owner, quota_on_children=by_child)
 
-    def _owner(self, uid: int | None) -> CgroupOwner | None:
-        return self._users.owner(uid) if self._with_owners and uid is not None else None
-
-    def _site(self, path: str, inode: int, cgroup: Cgroup) -> CgroupHandle:
+    def _new_handle(self, path: str, inode: int, cgroup: Cgroup) -> CgroupHandle:
         *above, name = path.strip("/").split("/")
         is_unit = name.endswith(UNIT_SUFFIXES) and all(each.endswith(".slice") for each in above)
-        return CgroupHandle(
-            path, inode, cgroup, cgroup_name(path) if is_unit and self._has_systemd else None
-        )
+        unit = cgroup_name(path) if is_unit and self._has_systemd else None
+        return CgroupHandle(path, inode, cgroup, unit)
 
-    def _obstacle(self, site: CgroupHandle) -> str | None:
-        path, cgroup, name = site.path, site.cgroup, cgroup_name(site.path)
+    def _skip_reason(self, handle: CgroupHandle) -> str | None:
+        """Why rackbank can't control a cgroup, if it can't."""
+        path, cgroup, name = handle.path, handle.cgroup, cgroup_name(handle.path)
         is_own = any(
             path == own or (is_indivisible(path) and cgroup_contains(path, own))
             for own in self._own
@@ -210,7 +213,7 @@ class CgroupScanner:
             return "it is systemd itself"
         if not os.access(cgroup.accounting, os.F_OK):
             return "it has no cpuacct cgroup, so its usage can't be read"
-        if not (site.unit or cgroup.has_weight()):
+        if not (handle.unit or cgroup.has_weight()):
             return "its parent doesn't pass the cpu controller down, so it can have no weight"
         if cgroup.is_idle_class():
             return "cpu.idle is set, so it runs only when nothing else would"

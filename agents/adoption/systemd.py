@@ -1,7 +1,7 @@
-"""Units' CPU properties, over one D-Bus connection. See org.freedesktop.systemd1(5).
+"""A D-Bus client for the CPU properties of systemd units. See org.freedesktop.systemd1(5).
 
-systemd writes a unit's cgroup files anew at each reload, so a weight lasts only if systemd knows
-it. All are set for the runtime only: a reboot undoes them.
+systemd rewrites a unit's cgroup files at each reload, so a weight lasts only if it is set through
+systemd. Properties are set for the runtime only, so a reboot undoes them.
 """
 
 import contextlib
@@ -21,14 +21,16 @@ _UNKNOWN_UNIT = f"{_SERVICE}.NoSuchUnit", "org.freedesktop.DBus.Error.UnknownObj
 
 
 class SystemdRefused(Failure):
-    """systemd answered, but wouldn't do it for this unit."""
+    """systemd answered, but refused the call for this unit."""
 
 
 class NoSuchUnit(SystemdRefused):
-    pass
+    """systemd doesn't know the unit, usually because it has just stopped."""
 
 
 class Systemd:
+    """A blocking connection to systemd, which opens on first use and again after an error."""
+
     def __init__(self, runtime: Path = Path("/run/systemd")) -> None:
         self._runtime = runtime
         self._connection: Any = None
@@ -37,25 +39,25 @@ class Systemd:
         """Raises `Failure` unless systemd answers."""
         self.get("system.slice", "weight")
 
-    def get(self, unit: str, knob: SettingKind) -> int:
-        """A weight, or microseconds a second; the greatest 64-bit number stands for unset."""
+    def get(self, unit: str, kind: SettingKind) -> int:
+        """Returns a weight, or a quota in microseconds per second. 2**64 - 1 means unset."""
         (path,) = self._call(*_MANAGER, "GetUnit", "s", unit)
         interface = f"{_SERVICE}.{unit.rpartition('.')[2].title()}"
         properties = "org.freedesktop.DBus.Properties"
-        ((_, value),) = self._call(path, properties, "Get", "ss", interface, _PROPERTIES[knob])
+        ((_, value),) = self._call(path, properties, "Get", "ss", interface, _PROPERTIES[kind])
         return int(value)
 
-    def set(self, unit: str, knob: SettingKind, value: int) -> None:
-        properties = [(_PROPERTIES[knob], ("t", value))]
+    def set(self, unit: str, kind: SettingKind, value: int) -> None:
+        properties = [(_PROPERTIES[kind], ("t", value))]
         self._call(*_MANAGER, "SetUnitProperties", "sba(sv)", unit, True, properties)
 
-    def has_drop_in(self, unit: str, knob: SettingKind) -> bool:
-        """Whether something has set this for the runtime, which systemd notes in a file."""
-        return any(path.exists() for path in self._drop_ins(unit, knob))
+    def has_drop_in(self, unit: str, kind: SettingKind) -> bool:
+        """Whether the property was set for the runtime, which systemd records in a file."""
+        return any(path.exists() for path in self._drop_ins(unit, kind))
 
-    def remove_drop_in(self, unit: str, knob: SettingKind) -> None:
-        """Left there, it would override the unit's own file until the next boot."""
-        for path in self._drop_ins(unit, knob):
+    def remove_drop_in(self, unit: str, kind: SettingKind) -> None:
+        """A drop-in that stayed would override the unit's own file until the next boot."""
+        for path in self._drop_ins(unit, kind):
             with contextlib.suppress(OSError):
                 path.unlink()
                 path.parent.rmdir()
@@ -65,9 +67,9 @@ class Systemd:
             self._connection.close()
         self._connection = None
 
-    def _drop_ins(self, unit: str, knob: SettingKind) -> list[Path]:
+    def _drop_ins(self, unit: str, kind: SettingKind) -> list[Path]:
         folders = "system.control", "transient"
-        return [self._runtime / each / f"{unit}.d" / _DROP_INS[knob] for each in folders]
+        return [self._runtime / each / f"{unit}.d" / _DROP_INS[kind] for each in folders]
 
     def _call(self, path: str, interface: str, method: str, signature: str, *body: object) -> Any:
         import jeepney  # Only an agent that adopts pays for it.
@@ -90,5 +92,5 @@ class Systemd:
         if reply.header.message_type != jeepney.MessageType.error:
             return reply.body
         name = reply.header.fields.get(jeepney.HeaderFields.error_name)
-        kind = NoSuchUnit if name in _UNKNOWN_UNIT else SystemdRefused
-        raise kind(f"systemd refused {method}: {' '.join(map(str, reply.body))}")
+        error_class = NoSuchUnit if name in _UNKNOWN_UNIT else SystemdRefused
+        raise error_class(f"systemd refused {method}: {' '.join(map(str, reply.body))}")

@@ -1,1 +1,1 @@
-"""No docstring yet."""
+"""Measures and controls the work that rackbank starts. `enforcer.py` has the interface."""

@@ -1,8 +1,7 @@
-"""One cgroup's files, on either version. Nothing else knows their names or units.
+"""Reads and writes the CPU files of cgroups, on v1 and v2, and finds a process's cgroup.
 
-See the kernel's `admin-guide/cgroup-v2`, `scheduler/sched-bwc` and `accounting/psi`.
-
-Finds a process's cgroup, from `/proc`.
+No other module knows the names or units of those files. See the kernel's `admin-guide/cgroup-v2`,
+`scheduler/sched-bwc` and `accounting/psi`.
 """
 
 import contextlib
@@ -21,7 +20,7 @@ DEFAULT_PERIOD_USEC = 100_000
 EXEC_CGROUP = "exec"
 _QUOTA_USEC_MIN = 1000
 _SEARCHED_MAX = 64
-"""Of the cgroups beneath one, when its threads are sampled."""
+"""The most cgroups that `Cgroup.thread_ids` reads."""
 
 _UNIFIED = ""
 """How `/proc/PID/cgroup` names the v2 hierarchy's controllers."""
@@ -64,13 +63,16 @@ def _walk(folder: str) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Cgroup:
-    """On v2 the three folders are one. On v1 they may lie in three hierarchies."""
+    """One cgroup, as its folders for the cpu controller, CPU accounting and pressure.
+
+    On v2 the three folders are the same. On v1 they may lie in three hierarchies.
+    """
 
     version: int
     cpu: str
     accounting: str
     unified: str | None
-    """Has the pressure file. A hybrid system has this hierarchy beside its v1 controllers."""
+    """The v2 folder, with `cpu.pressure`. A hybrid system has it beside its v1 controllers."""
 
     @property
     def folders(self) -> list[Path]:
@@ -107,7 +109,7 @@ class Cgroup:
             folder.mkdir(exist_ok=True)
 
     def remove(self) -> bool:
-        """Whether it is gone. The kernel refuses while it holds a process or another cgroup."""
+        """Returns whether the cgroup is gone. The kernel refuses while it isn't empty."""
         try:
             for folder in self.folders:
                 with contextlib.suppress(FileNotFoundError):
@@ -117,12 +119,17 @@ class Cgroup:
         return True
 
     def remove_class(self) -> bool:
+        """Like `remove`, for a class's cgroup, which may have an `exec` child."""
         if self.children() == [EXEC_CGROUP]:
             self.child(EXEC_CGROUP).remove()
         return self.remove()
 
     def exec_cgroup(self) -> Self:
-        """Where a class's processes go. On v2, it holds none itself once it passes memory down."""
+        """Where `exec` puts a class's processes.
+
+        On v2, a class's cgroup can't hold processes once it has enabled the memory controller for
+        leases. It then has a child for them.
+        """
         return entrance if (entrance := self.child(EXEC_CGROUP)).exists() else self
 
     def add(self, pid: int) -> None:
@@ -135,7 +142,7 @@ class Cgroup:
         return {int(pid) for f in folders for pid in read(f"{f}/cgroup.procs").split()} - {0}
 
     def thread_ids(self) -> list[int]:
-        """Those beneath it too."""
+        """The threads in this cgroup and beneath it."""
         name = "cgroup.threads" if self.version == 2 else "tasks"
         own, *beneath = itertools.islice(_walk(self.cpu), _SEARCHED_MAX)
         listed = read(f"{own}/{name}").split()
@@ -151,7 +158,7 @@ class Cgroup:
         return self.version == 1 or "cpu" in read(f"{self.cpu}/cgroup.subtree_control").split()
 
     def may_hold_processes_and_children(self) -> bool:
-        """On v2, only the true root may; it alone has no type."""
+        """On v2 only the real root may, and it is the only cgroup without a `cgroup.type`."""
         return self.version == 1 or not Path(self.cpu, "cgroup.type").exists()
 
     def enable_subtree_cpu(self) -> None:
@@ -159,7 +166,7 @@ class Cgroup:
             write(f"{self.cpu}/cgroup.subtree_control", "+cpu")
 
     def disable_subtree_cpu(self) -> None:
-        """Only on v2. Its children lose their weights and quotas."""
+        """For v2 only. The cgroup's children lose their weights and quotas."""
         write(f"{self.cpu}/cgroup.subtree_control", "-cpu")
 
     def usage_s(self) -> float:
@@ -168,7 +175,7 @@ class Cgroup:
         return int(read(f"{self.accounting}/cpuacct.usage")) / 1e9
 
     def throttled_s(self) -> float:
-        """Summed over CPUs."""
+        """The time for which the quota has stopped the cgroup, summed over CPUs."""
         if self.version == 2:
             return self._statistic("throttled_usec") / 1e6
         return self._statistic("throttled_time") / 1e9
@@ -187,11 +194,11 @@ class Cgroup:
         return int(read(self._weight_file))
 
     def has_weight(self) -> bool:
-        """On v2 it has none, and competes thread by thread, until its parent passes cpu down."""
+        """On v2 a cgroup's threads compete singly until its parent enables the cpu controller."""
         return os.access(self._weight_file, os.F_OK)
 
     def is_idle_class(self) -> bool:
-        """Such a cgroup runs only when nothing else would, and refuses any weight."""
+        """Whether `cpu.idle` is set. Such a cgroup runs last, and refuses any weight."""
         try:
             return read(f"{self.cpu}/cpu.idle").strip() == "1"
         except FileNotFoundError:
@@ -201,7 +208,7 @@ class Cgroup:
         write(self._weight_file, weight)
 
     def quota(self) -> float | None:
-        """In CPUs."""
+        """The quota in CPUs, if there is one."""
         try:
             if self.version == 2:
                 quota, period = read(f"{self.cpu}/cpu.max").split()
@@ -250,7 +257,7 @@ def find_cgroup(proc: Path = _SELF, path: str | None = None) -> Cgroup:
 
 
 def find_folders(proc: Path = _SELF, path: str | None = None) -> dict[str, str]:
-    """By controller."""
+    """Like `find_cgroup`, but returns the cgroup's folder for each controller."""
     try:
         memberships = [line.split(":", 2) for line in (proc / "cgroup").read_text().splitlines()]
         mounts = _mounts((proc / "mountinfo").read_text(errors="replace"))
@@ -285,7 +292,7 @@ def _unescape(field: str) -> str:
 
 
 def tightest_quota(cgroup: Cgroup) -> tuple[float, Cgroup | None]:
-    """The least quota on this cgroup or any above it, and where it is set."""
+    """The smallest quota on this cgroup or above it, and the cgroup that has that quota."""
     tightest: tuple[float, Cgroup | None] = math.inf, None
     while cgroup.exists():
         if (quota := cgroup.quota()) is not None and quota < tightest[0]:

@@ -1,47 +1,49 @@
-"""Measures and governs the work on this machine."""
+"""The interface through which the daemon measures CPU use and applies weights and quotas."""
 
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from rackbank.banking.measure import Measurement
 from rackbank.banking.weights import Controls
 
 WorkRecord = dict[str, object]
-"""What a later start, or `dev down`, needs in order to find the work again."""
-
-SaveWorkRecord = Callable[[WorkRecord], None]
+"""Where an enforcer's work runs. It is stored, so that the next agent or `dev down` finds it."""
 
 
 class CpuCounters(NamedTuple):
-    """The kernel's cumulative counts for one kind of work."""
+    """Cumulative CPU time for one kind of work, such as adopted work. The history reads these."""
 
     totals: dict[int, tuple[str, float]]
     """Each cgroup's class and CPU-seconds, by its inode."""
     newest: int
-    """The highest inode seen. The kernel numbers cgroups in turn, so any higher was made later."""
+    """The highest inode seen. The kernel numbers cgroups in turn, so a higher one is newer."""
 
 
 class Enforcer(Protocol):
+    """Measures each class's CPU use on this node, and applies the node's weights and quotas.
+
+    The implementations are `CgroupEnforcer`, `AdoptingEnforcer` and `SignalEnforcer`.
+    """
+
     cpus: float
-    """What the node has when nothing unmanaged runs."""
+    """The node's capacity when no unmanaged work runs."""
 
     def measure(self) -> Measurement:
-        """Since the last measurement."""
+        """Measures the time since the last call."""
 
     def counters(self) -> dict[str, CpuCounters]:
-        """As the last measurement read them, by kind of work."""
+        """The counters that the last measurement read, by kind of work."""
 
     def enforce(self, controls: Controls | None) -> None:
-        """None gives all work the weights and quotas that it would have without rackbank."""
+        """Applies weights and quotas. None gives all work what it would have without rackbank."""
 
     def prepare(self, name: str) -> None:
-        """Gives a class a place here, if it has none."""
+        """Makes a class ready to take processes, as by creating its cgroup."""
 
     async def add(self, name: str, pid: int) -> None:
         """Puts a process, and whatever it starts from now on, in a prepared class."""
 
     async def run(self) -> None:
-        """Does whatever has to go on between periods."""
+        """Does the background work between periods, until it is cancelled."""
 
     def close(self) -> None:
         """Leaves running work running, and removes what is no longer needed."""

@@ -1,6 +1,6 @@
-"""Where a member's cgroups live.
+"""Creates and removes a member's home cgroup, which holds all the work that rackbank starts.
 
-    <home>/              ordinary weight, so that system services keep theirs
+    <home>/              default weight, so that system services keep theirs
         agent/           the agent, at a high weight; or the process that holds the scope open
         work/            has a quota only with --cpus
             class-web/
@@ -37,10 +37,12 @@ _REMOVAL_TIMEOUT_S = 10.0
 
 @dataclass(frozen=True)
 class HomeCgroup:
+    """The top of one member's own cgroups. `is_scope` says whether it is a systemd scope."""
+
     cgroup: Cgroup
     is_scope: bool
     origin: Cgroup | None = None
-    """Where this agent was before it moved in."""
+    """The cgroup that this agent was in before it moved into `agent/`."""
 
     @property
     def agent(self) -> Cgroup:
@@ -54,21 +56,21 @@ class HomeCgroup:
         return {"enforcer": "cgroups", "cgroup": as_dict(self.cgroup), "is_scope": self.is_scope}
 
     @classmethod
-    def from_record(cls, record: WorkRecord, label_start: str) -> Self | None:
-        """The name is checked, since a damaged record must not lead to another's processes."""
+    def from_record(cls, record: WorkRecord, name_prefix: str) -> Self | None:
+        """The recorded home, if its name fits: a damaged record must not lead to others' work."""
         with contextlib.suppress(ValueError):
             home = TypeAdapter(cls).validate_python(record)
-            return home if Path(home.cgroup.cpu).name.startswith(label_start) else None
+            return home if Path(home.cgroup.cpu).name.startswith(name_prefix) else None
         return None
 
     @classmethod
-    def find(cls, label: str, record: WorkRecord) -> Self | None:
-        """The home of an earlier start: where its record says, or else in a usual place."""
-        homes = [home] if (home := cls.from_record(record, label)) else []
+    def find(cls, name: str, record: WorkRecord) -> Self | None:
+        """The home that an earlier agent left: where the record says, or in a usual place."""
+        homes = [home] if (home := cls.from_record(record, name)) else []
         with contextlib.suppress(Failure):
-            homes.append(cls(find_cgroup(path=f"/system.slice/{label}.scope"), is_scope=True))
-            homes.append(cls(find_cgroup().child(label), is_scope=False))
-        named = (h for h in homes if Path(h.cgroup.cpu).name in (label, f"{label}.scope"))
+            homes.append(cls(find_cgroup(path=f"/system.slice/{name}.scope"), is_scope=True))
+            homes.append(cls(find_cgroup().child(name), is_scope=False))
+        named = (h for h in homes if Path(h.cgroup.cpu).name in (name, f"{name}.scope"))
         return next((home for home in named if any(f.exists() for f in home.cgroup.folders)), None)
 
     def remove_if_empty(self) -> bool:
@@ -82,7 +84,7 @@ class HomeCgroup:
         return self.agent.remove() and self.cgroup.remove()
 
     def destroy(self) -> None:
-        """Kills the work. Only a dev cluster's is ever killed."""
+        """Kills the work and removes the home. This is done only to a dev cluster."""
         deadline = time.monotonic() + _REMOVAL_TIMEOUT_S
         while not self.remove_if_empty():
             if time.monotonic() > deadline:
@@ -97,19 +99,19 @@ def home_name(cluster_id: str, member: str) -> str:
     return f"rackbank-{cluster_id[:8]}-{member}"
 
 
-def set_up_home(label: str, parent_path: str | None, earlier: HomeCgroup | None) -> HomeCgroup:
-    """Makes a home, or takes up an earlier one, ready for classes' cgroups."""
+def set_up_home(name: str, parent_path: str | None, earlier: HomeCgroup | None) -> HomeCgroup:
+    """Creates a home, or reuses an earlier home, and makes it ready for classes' cgroups."""
     home = earlier
     if home and parent_path and home.cgroup.parent().cpu != find_cgroup(path=parent_path).cpu:
         log.warning("cgroup_flag_ignored", reason="work still runs elsewhere", path=home.work.cpu)
     try:
         if home is None and _uses_scope(parent_path):
-            home = HomeCgroup(_open_scope(label), is_scope=True)
+            home = HomeCgroup(_open_scope(name), is_scope=True)
         elif home is None:
-            home = HomeCgroup(_checked_parent(parent_path).child(label), is_scope=False)
+            home = HomeCgroup(_checked_parent(parent_path).child(name), is_scope=False)
         home.cgroup.create()
         home.agent.create()
-        # On v2, only a cgroup without processes can pass a controller down, hence this order.
+        # On v2, only a cgroup without processes can enable controllers, hence this order.
         if home.is_scope:
             for pid in home.cgroup.pids():
                 home.agent.add(pid)
@@ -130,7 +132,7 @@ def set_up_home(label: str, parent_path: str | None, earlier: HomeCgroup | None)
 
 
 def check_home_parent(parent_path: str | None) -> str:
-    """The folder beneath which `set_up_home` would make a new home. It fails as that would."""
+    """The folder in which `set_up_home` would create a home. Raises if that would fail."""
     if not _uses_scope(parent_path):
         parent = _checked_parent(parent_path)
     elif not (parent := find_cgroup(path="/")).has_cpu_controller():
@@ -148,8 +150,8 @@ def leave_home(home: HomeCgroup) -> None:
     parent = home.cgroup.parent()
     with contextlib.suppress(OSError):
         if home.origin == parent and not parent.may_hold_processes_and_children():
-            # While it passes cpu down it takes no process: neither this agent, nor the next one
-            # that systemd starts there. The price is that work has no weights until then.
+            # While the parent has cpu enabled for its children, it accepts neither this agent nor
+            # the next that systemd starts there. Work has no weights until the next agent runs.
             for cgroup in (*_subtree(home.cgroup), parent):
                 cgroup.disable_subtree_cpu()
     if home.origin:
@@ -199,12 +201,12 @@ def has_systemd() -> bool:
     return Path("/run/systemd/system").is_dir()
 
 
-def _open_scope(label: str) -> Cgroup:
-    unit = f"{label}.scope"
+def _open_scope(name: str) -> Cgroup:
+    unit = f"{name}.scope"
     command = ["systemd-run", "--quiet", "--scope", "--collect", f"--unit={unit}"]
     command += ["--property=Delegate=yes", "--description=Work governed by rackbank"]
     command += ["--property=TasksMax=infinity"]  # The default is meant for one service.
-    sleeper = subprocess.Popen(
+    placeholder = subprocess.Popen(
         [*command, "sleep", "infinity"],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
@@ -213,19 +215,19 @@ def _open_scope(label: str) -> Cgroup:
         start_new_session=True,
     )
     deadline = time.monotonic() + _SCOPE_TIMEOUT_S
-    while sleeper.poll() is None and time.monotonic() < deadline:
+    while placeholder.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError, Failure):
             # systemd-run becomes the command only once the scope is complete.
-            if Path(f"/proc/{sleeper.pid}/comm").read_text().strip() == "sleep":
-                return find_cgroup(Path(f"/proc/{sleeper.pid}"))
+            if Path(f"/proc/{placeholder.pid}/comm").read_text().strip() == "sleep":
+                return find_cgroup(Path(f"/proc/{placeholder.pid}"))
         time.sleep(0.01)
-    sleeper.kill()
-    sleeper.wait()
+    placeholder.kill()
+    placeholder.wait()
     raise Failure(f"systemd wouldn't start {unit}; see its journal, or name a cgroup with --cgroup")
 
 
 def _subtree(cgroup: Cgroup) -> Iterator[Cgroup]:
-    """Children before their parents."""
+    """Yields a cgroup and all beneath it, children before their parents."""
     for name in cgroup.children():
         yield from _subtree(cgroup.child(name))
     yield cgroup

@@ -1,9 +1,4 @@
-"""A node's capacity: its CPUs, bounded by quotas and its cpuset, less what unmanaged work uses.
-
-What a class's threads tell, where its cgroup doesn't.
-
-Reading every thread costs 40 ms a thousand, so only a bounded sample is read.
-"""
+"""Turns the kernel's counters into rates: a cgroup's usage and waiting, and a node's capacity."""
 
 import contextlib
 import os
@@ -13,9 +8,10 @@ from dataclasses import dataclass
 from rackbank.agents.cgroups.cgroup import Cgroup, read, tightest_quota
 
 CAPACITY_FRACTION_MIN = 0.05
-"""Unmanaged work may fill an idle node, but classes would still win a part of it."""
+"""The least capacity to report. Classes could win CPU from unmanaged work that fills a node."""
 
 SAMPLED_THREADS_MAX = 32
+"""Reading threads costs 40 ms a thousand, so only a sample is read."""
 
 
 class CounterRate:
@@ -28,6 +24,22 @@ class CounterRate:
     def over(self, elapsed_s: float) -> float:
         before, self.last = self.last, self._counter()
         return max(0.0, self.last - before) / elapsed_s
+
+
+class CgroupMeter:
+    """Reads one cgroup's usage, and the part of the time in which it waited for a CPU."""
+
+    def __init__(self, cgroup: Cgroup, use_pressure: bool) -> None:
+        self.cgroup = cgroup
+        self.usage = CounterRate(cgroup.usage_s)
+        has_pressure = use_pressure and cgroup.waiting_s() is not None
+        self._pressure = CounterRate(lambda: cgroup.waiting_s() or 0.0) if has_pressure else None
+        self._sampler = WaitingSampler()
+
+    def waiting(self, elapsed_s: float, *, may_sample: bool = True) -> float:
+        if self._pressure:
+            return self._pressure.over(elapsed_s)
+        return self._sampler.waiting(self.cgroup.thread_ids(), elapsed_s) if may_sample else 0.0
 
 
 def idle_s(cpu_ids: frozenset[int], stat_path: str = "/proc/stat") -> float:
@@ -43,10 +55,11 @@ def idle_s(cpu_ids: frozenset[int], stat_path: str = "/proc/stat") -> float:
 
 
 class CapacityMeter:
-    """Works out capacity as what classes used plus what was left idle.
+    """Measures a node's capacity: the CPUs that classes used, plus those that were idle.
 
-    The rest went to unmanaged work, to interrupts or to the hypervisor. Idle time is exact on a
-    tickless kernel, while the busy columns of /proc/stat are only sampled.
+    The rest went to unmanaged work, interrupts or the hypervisor. Quotas and the cpuset bound the
+    result. Idle time is exact on a tickless kernel, while the busy columns of /proc/stat are only
+    sampled.
     """
 
     def __init__(
@@ -54,16 +67,16 @@ class CapacityMeter:
     ) -> None:
         self._idle = CounterRate(lambda: idle_s(cpu_ids, stat_path))
         self._cpu_count = len(cpu_ids)
-        quota, limiter = tightest_quota(work)
+        quota, quota_cgroup = tightest_quota(work)
         self.cpus = min(quota, float(len(cpu_ids)))
-        self.is_under_quota = limiter is not None
-        self._throttled = CounterRate(limiter.throttled_s) if limiter else None
-        # Others may draw on a quota above, such as a container's.
-        self._shared_quota, sharer = tightest_quota(work.parent())
+        self.is_under_quota = quota_cgroup is not None
+        self._throttled = CounterRate(quota_cgroup.throttled_s) if quota_cgroup else None
+        # Other work may share a quota above, such as a container's.
+        self._shared_quota, shared_cgroup = tightest_quota(work.parent())
         self._shared_usage = None
-        if sharer:
+        if shared_cgroup:
             with contextlib.suppress(FileNotFoundError):  # v1 hierarchies need not match.
-                self._shared_usage = CounterRate(sharer.usage_s)
+                self._shared_usage = CounterRate(shared_cgroup.usage_s)
 
     def capacity(self, used: float, elapsed_s: float) -> float:
         spare = self._idle.over(elapsed_s)
@@ -78,21 +91,23 @@ class CapacityMeter:
 
 @dataclass(slots=True)
 class _ThreadSample:
+    """One thread's cumulative times, and how many threads it represents in the estimate."""
+
     ran_s: float
     waited_s: float
-    stands_for: float = 1.0
+    represents: float = 1.0
 
 
 class WaitingSampler:
-    """Estimates `cpu.pressure`'s `some` from `/proc/TID/schedstat`.
+    """Estimates the `some` figure of `cpu.pressure` from `/proc/TID/schedstat`.
 
-    Threads that were busy stay in the sample, up to half of it. The rest of it rotates through
-    the other threads, and stands for them.
+    Threads that were busy stay in the sample, and fill up to half of it. The rest of the sample
+    rotates through the other threads, and represents them.
     """
 
     def __init__(self, proc: str = "/proc") -> None:
         self._proc = proc
-        self._watched: dict[int, _ThreadSample] = {}
+        self._samples: dict[int, _ThreadSample] = {}
         self._cursor = 0
 
     def waiting(self, thread_ids: list[int], elapsed_s: float) -> float:
@@ -100,15 +115,15 @@ class WaitingSampler:
         total = 0.0
         fresh: dict[int, _ThreadSample] = {}
         busy = []
-        for tid, before in self._watched.items():
+        for tid, before in self._samples.items():
             if (after := self._read(tid)) is None:
                 continue
             fresh[tid] = after
             waited_s = after.waited_s - before.waited_s
-            # The kernel adds waiting time only when the wait ends, which for the starved is late.
+            # The kernel adds waiting time only when the wait ends, so late for a starved thread.
             if after.ran_s == before.ran_s and self._is_runnable(tid):
                 waited_s = elapsed_s
-            total += min(1.0, waited_s / elapsed_s) * before.stands_for
+            total += min(1.0, waited_s / elapsed_s) * before.represents
             if waited_s > 0 or after.ran_s > before.ran_s:
                 busy.append(tid)
 
@@ -116,14 +131,14 @@ class WaitingSampler:
         kept = [tid for tid in busy if tid in present][: SAMPLED_THREADS_MAX // 2]
         others = sorted(present.difference(kept))
         start = self._cursor % (len(others) or 1)
-        turn = (others[start:] + others[:start])[: SAMPLED_THREADS_MAX - len(kept)]
-        self._cursor = start + len(turn)
-        unseen = [tid for tid in turn if tid not in self._watched]
-        self._watched = {tid: fresh[tid] for tid in kept}
-        for tid in turn:
-            if watched := fresh.get(tid) or self._read(tid):
-                watched.stands_for = len(others) / len(turn)
-                self._watched[tid] = watched
+        batch = (others[start:] + others[:start])[: SAMPLED_THREADS_MAX - len(kept)]
+        self._cursor = start + len(batch)
+        unseen = [tid for tid in batch if tid not in self._samples]
+        self._samples = {tid: fresh[tid] for tid in kept}
+        for tid in batch:
+            if sample := fresh.get(tid) or self._read(tid):
+                sample.represents = len(others) / len(batch)
+                self._samples[tid] = sample
         # Work that is new, or too brief to be read twice, shows only as a queue at this instant.
         queued = sum(map(self._is_runnable, unseen))
         return min(1.0, max(total, 0.5 * queued))

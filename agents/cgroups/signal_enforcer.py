@@ -1,33 +1,31 @@
-"""Processes that are followed by pid, where no cgroup holds them.
+"""An enforcer without cgroups, for `dev` and `demo`: it sends SIGSTOP and SIGCONT.
 
-Governs work by SIGSTOP and SIGCONT, for `dev` and `demo` where cgroups can't be written.
-
-It is coarser than weights and its work can tell, so a deployed agent never uses it. It signals
-only processes that asked to join a class, and their descendants.
+Signals are coarser than weights, and processes can notice them, so a deployed agent never uses
+this. It signals only processes that asked to join a class, and their descendants.
 """
 
 import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import psutil
 import trio
 from pydantic import PositiveInt, TypeAdapter
 
-from rackbank.agents.cgroups.enforcer import CpuCounters, SaveWorkRecord, WorkRecord
+from rackbank.agents.cgroups.enforcer import CpuCounters, WorkRecord
 from rackbank.banking.measure import Measurement, estimate_reading
 from rackbank.banking.stride import StrideScheduler, TimeSlice
 from rackbank.banking.weights import Controls
 
-TURN_S = 0.01
-"""Shorter follows weights more closely within a period, and costs the agent more CPU."""
+SLICE_S = 0.01
+"""A shorter slice follows the weights more closely, and costs the agent more CPU."""
 
 
 def cpu_time_s(process: psutil.Process) -> float:
-    """The kernel's count of the CPU time of all its threads. Raises `psutil.Error` once gone."""
+    """The CPU time of all of a process's threads. Raises `psutil.Error` if it has exited."""
     if sys.platform == "linux":
         # What clock_getcpuclockid(3) gives: nanoseconds, where /proc has only hundredths.
         with contextlib.suppress(OSError):
@@ -37,13 +35,13 @@ def cpu_time_s(process: psutil.Process) -> float:
 
 
 def cpu_time_with_children_s(process: psutil.Process) -> float:
-    """With the children that it has waited for, which may be too brief ever to be seen."""
+    """Adds the time of reaped children, which may be too brief ever to be seen."""
     times = process.cpu_times()
     return cpu_time_s(process) + times.children_user + times.children_system
 
 
 def descendants(processes: Iterable[psutil.Process]) -> dict[psutil.Process, psutil.Process]:
-    """Each process that one of these has started, directly or not, with that ancestor."""
+    """Maps each descendant of these processes to its ancestor among them."""
     roots = {process.pid: process for process in processes}
     children: dict[int, list[psutil.Process]] = {}
     for process in psutil.process_iter(["ppid"]) if roots else ():
@@ -59,19 +57,11 @@ def descendants(processes: Iterable[psutil.Process]) -> dict[psutil.Process, psu
     return found
 
 
-def record_of(classes: dict[str, Iterable[psutil.Process]]) -> WorkRecord:
-    # With the time of its start, a pid that was used again isn't taken for the same process.
-    processes = [[name, p.pid, p.create_time()] for name, each in classes.items() for p in each]
-    return {"enforcer": "signals", "processes": processes}
-
-
 def recorded_processes(record: WorkRecord) -> list[tuple[str, psutil.Process]]:
-    """The processes of an earlier start that still run, with their classes."""
-    found = []
+    """The processes that an earlier agent recorded and that still run, with their classes."""
+    found, adapter = [], TypeAdapter(list[tuple[str, PositiveInt, float]])
     try:
-        rows = TypeAdapter(list[tuple[str, PositiveInt, float]]).validate_python(
-            record["processes"]
-        )
+        rows = adapter.validate_python(record["processes"])
     except (KeyError, ValueError):
         return []
     for name, pid, created_at in rows:
@@ -90,11 +80,14 @@ def kill_recorded(record: WorkRecord) -> None:
 
 @dataclass
 class _ClassProcesses:
+    """The processes of one class, each with its CPU time at the last count."""
+
     counted_s: dict[psutil.Process, float] = field(default_factory=dict)
     stopped: bool = False
     wanted: int = 0
-    """How many CPUs it could have used when it last ran."""
-    misplaced_s: float = 0.0
+    """How many CPUs the class could have used when it last ran."""
+    carried_s: float = 0.0
+    """Minus the time of processes that have exited, until it shows up in their parents'."""
     used_s: float = 0.0
     total_s: float = 0.0
     waited_s: float = 0.0
@@ -110,19 +103,19 @@ class _ClassProcesses:
                     runnable += process.status() == psutil.STATUS_RUNNING
             except psutil.Error:
                 del self.counted_s[process]
-                after = 0.0  # Its time turns up again as its parent's, in this count or the next.
+                after = 0.0
             gained_s += after - before
-        used_s = max(0.0, gained_s + self.misplaced_s)
-        self.misplaced_s = min(0.0, gained_s)
+        used_s = max(0.0, gained_s + self.carried_s)
+        self.carried_s = min(0.0, gained_s)
         if not (self.stopped and self.counted_s):
             # The status is only the first thread's; the time shows the others, and children.
-            self.wanted = max(runnable, int(used_s / TURN_S + 0.25))
+            self.wanted = max(runnable, int(used_s / SLICE_S + 0.25))
         self.used_s += used_s
         self.total_s += used_s
         return used_s
 
-    def take(self, process: psutil.Process, *, is_new: bool = False) -> None:
-        """All of a new process's time counts, since it began in the class."""
+    def add(self, process: psutil.Process, *, is_new: bool = False) -> None:
+        """All of a new process's time is counted, since it started in the class."""
         with contextlib.suppress(psutil.Error):
             self.counted_s[process] = 0.0 if is_new else cpu_time_with_children_s(process)
             self._signal(process)
@@ -143,28 +136,30 @@ class _ClassProcesses:
 
 
 class SignalEnforcer:
+    """An `Enforcer` that stops and continues each class in time slices, by stride scheduling."""
+
     def __init__(
         self,
         cpus: float,
         pinned: frozenset[int] | None,
         earlier: WorkRecord,
-        save_record: SaveWorkRecord,
+        save_record: Callable[[WorkRecord], None],
     ) -> None:
         self.cpus = cpus
         self._pinned = pinned
         self._save_record = save_record
         self._scheduler = StrideScheduler(cpus)
         self._groups: dict[str, _ClassProcesses] = {}
-        self._turn = TimeSlice()
+        self._slice = TimeSlice()
         self._paused_s = 0.0
         self._measured_at = time.monotonic()
         self._has_work = trio.Event()
         self._recorded: WorkRecord = {}
         self._source = f"signals-{os.urandom(4).hex()}"
-        """These counts end with the agent, so no later start may take them for its own."""
+        """The key in `counters`. It is random, since the next agent's counts start from zero."""
         for name, process in recorded_processes(earlier):
             self.prepare(name)
-            self._groups[name].take(process)
+            self._groups[name].add(process)
         self._record()
 
     def measure(self) -> Measurement:
@@ -172,7 +167,7 @@ class SignalEnforcer:
         elapsed_s, self._measured_at = max(now - self._measured_at, 1e-3), now
         owners = {process: group for group in self._groups.values() for process in group.counted_s}
         for process, ancestor in descendants(owners).items():
-            owners[ancestor].take(process, is_new=True)
+            owners[ancestor].add(process, is_new=True)
         self._record()
         readings = {}
         for name, group in self._groups.items():
@@ -207,17 +202,17 @@ class SignalEnforcer:
             os.sched_setaffinity(pid, self._pinned)
         for group in self._groups.values():
             group.counted_s.pop(process, None)
-        self._groups[name].take(process)
+        self._groups[name].add(process)
         self._record()
         self._has_work.set()
 
     async def run(self) -> None:
         while True:
-            turn_at = time.monotonic()
+            began_at = time.monotonic()
             while any(group.counted_s for group in self._groups.values()):
-                await trio.sleep(TURN_S)
-                elapsed_s, turn_at = time.monotonic() - turn_at, time.monotonic()
-                self._take_turn(elapsed_s)
+                await trio.sleep(SLICE_S)
+                elapsed_s, began_at = time.monotonic() - began_at, time.monotonic()
+                self._run_slice(elapsed_s)
             self._has_work = trio.Event()
             await self._has_work.wait()
 
@@ -225,20 +220,22 @@ class SignalEnforcer:
         for group in self._groups.values():
             group.set_stopped(False)
 
-    def _take_turn(self, elapsed_s: float) -> None:
-        self._paused_s += elapsed_s * self._turn.node_paused
+    def _run_slice(self, elapsed_s: float) -> None:
+        self._paused_s += elapsed_s * self._slice.node_paused
         for name, group in self._groups.items():
             if group.stopped and group.wanted:
                 group.waited_s += elapsed_s
-                group.throttled_s += elapsed_s * (name in self._turn.throttled)
+                group.throttled_s += elapsed_s * (name in self._slice.throttled)
         used_s = {name: group.count() for name, group in self._groups.items()}
         wanted = {name: group.wanted for name, group in self._groups.items()}
-        self._turn = self._scheduler.next_slice(elapsed_s, used_s, wanted)
+        self._slice = self._scheduler.next_slice(elapsed_s, used_s, wanted)
         for name, group in self._groups.items():
-            group.set_stopped(name in self._turn.stopped)
+            group.set_stopped(name in self._slice.stopped)
 
     def _record(self) -> None:
-        record = record_of({name: g.counted_s for name, g in self._groups.items()})
+        # The start time tells a process from a later process with the same pid.
+        rows = [[n, p.pid, p.create_time()] for n, g in self._groups.items() for p in g.counted_s]
+        record: WorkRecord = {"enforcer": "signals", "processes": rows}
         if record != self._recorded:
             self._recorded = record
             self._save_record(record)

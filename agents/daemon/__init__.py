@@ -1,1 +1,1 @@
-"""One running agent: how it is put together, and the loop that drives its member."""
+"""The agent process. `startup.py` builds it, and `driver.py` runs the member state machine."""

@@ -1,5 +1,7 @@
-"""The Trio driver: it waits for a datagram, a request or a deadline, hands it to the member, and
-performs the effects in order. It decides nothing.
+"""The agent's main loop, on Trio.
+
+It waits for a datagram, a request or a deadline, passes that event to the member state machine, and
+performs the returned effects in order. It makes no decisions of its own.
 """
 
 import itertools
@@ -7,6 +9,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import assert_never
 
 import trio
@@ -31,8 +34,8 @@ from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.local import Reply, Request
 from rackbank.hierarchy.wire.requests import Done
 
-# Waking costs more than a report does. Once datagrams come as a stream, they are left to gather
-# for a moment and taken together.
+# Waking up costs more than handling a report. So after this many datagrams in a burst, the driver
+# sleeps briefly and then takes the next datagrams as a batch.
 _STREAM_DATAGRAMS = 32
 _GATHER_S = 0.001
 
@@ -41,59 +44,51 @@ def _wall_offset_s() -> float:
     return time.time() - time.monotonic()
 
 
+@dataclass(eq=False)
 class Daemon:
-    def __init__(
-        self,
-        name: str,
-        member: Member,
-        state: StateFolder,
-        enforcer: Enforcer | None,
-        inquiries: AdoptionPlanHandler,
-        history: HistoryService,
-        endpoint: Endpoint,
-        jobs: JobServiceLoader,
-        nursery: trio.Nursery,
-    ) -> None:
-        """A manager-only member has no enforcer."""
-        self._name = name
-        self._member = member
-        self._state = state
-        self._hold = ReleaseMarker(state.path)
-        self._enforcer = enforcer
-        self._inquiries = inquiries
-        self._history = history
-        self._endpoint, self._jobs = endpoint, jobs
-        self._datagrams, self._exchanges = endpoint.udp, endpoint.tcp
-        self._nursery = nursery
+    """Connects one `Member` to real sockets, files, cgroups and clocks."""
+
+    _name: str
+    _member: Member
+    _state: StateFolder
+    _enforcer: Enforcer | None
+    """None on a manager-only member."""
+    _adoption_plans: AdoptionPlanHandler
+    _history: HistoryService
+    _endpoint: Endpoint
+    _jobs: JobServiceLoader
+    _nursery: trio.Nursery
+
+    def __post_init__(self) -> None:
+        self._release_marker = ReleaseMarker(self._state.path)
+        self._udp, self._tcp, drops = self._endpoint.udp, self._endpoint.tcp, self._endpoint.drops
         self._events: deque[events.Event] = deque()
         self._wake_at = math.inf
         self._timer = trio.CancelScope()
         self._ids = itertools.count()
-        self._answers: dict[int, Callable[[Reply], None]] = {}
-        self._disk, self._looking = trio.CapacityLimiter(1), trio.CapacityLimiter(1)
+        self._reply_senders: dict[int, Callable[[Reply], None]] = {}
+        self._disk_limiter, self._query_limiter = trio.CapacityLimiter(1), trio.CapacityLimiter(1)
         self.quit_reason: str | None = None
-        self.health = AgentHealth(member, endpoint.drops, jobs.lease_table)
+        self.health = AgentHealth(self._member, drops, self._jobs.lease_table)
         self.requests = LocalRequestHandlers(
-            name, member, enforcer, jobs, endpoint.drops, self.handle, self._answer
+            self._name, self._member, self._enforcer, self._jobs, drops, self.handle, self._answer
         )
 
     def start(self, local: LocalServer) -> None:
         self._jobs.attach(self._nursery, self.handle)
         self.handle(events.Started(_wall_offset_s()))
-        self._nursery.start_soon(self._listen)
-        self._nursery.start_soon(self._exchanges.serve, self._answer)
+        self._nursery.start_soon(self._receive_datagrams)
+        self._nursery.start_soon(self._tcp.serve, self._answer)
         self._nursery.start_soon(local.serve, self.requests.greeting, self.requests.serve)
         if self._enforcer:
             self._nursery.start_soon(self._enforcer.run)
             self._nursery.start_soon(self._history.save_forever)
             self._nursery.start_soon(
-                self._history.replicate_forever,
-                self._exchanges.call,
-                lambda: self._state.record.peers,
+                self._history.replicate_forever, self._tcp.call, lambda: self._state.record.peers
             )
 
-    def handle(self, *happened: events.Event) -> None:
-        self._events.extend(happened)
+    def handle(self, *new_events: events.Event) -> None:
+        self._events.extend(new_events)
         while self._events:
             for effect in self._member.handle(time.monotonic(), self._events.popleft()):
                 try:
@@ -104,29 +99,31 @@ class Daemon:
     def _perform(self, effect: events.Effect) -> None:
         match effect:
             case events.Send():
-                self._datagrams.send(effect.address, effect.message)
+                self._udp.send(effect.address, effect.message)
             case events.WakeAt():
                 self._wake_at = effect.at
                 self._set_timer()
             case events.Measure():
                 measurement = self._enforcer.measure() if self._enforcer else Measurement(0.0, {})
-                measurement.released = self._hold.is_set()
+                measurement.released = self._release_marker.is_set()
                 self.health.record(measurement)
                 self._history.record(measurement, self.health.controls)
                 self._events.append(events.Measured(measurement, _wall_offset_s()))
                 self._jobs.start_if_enabled()
             case events.Enforce():
                 if self._enforcer:
-                    self.health.controls = None if self._hold.is_set() else effect.controls
+                    self.health.controls = (
+                        None if self._release_marker.is_set() else effect.controls
+                    )
                     self._enforcer.enforce(self.health.controls)
             case events.SendRequest():
                 self._nursery.start_soon(self._call, effect)
             case events.SendReply():
-                self._answers.pop(effect.id)(effect.reply)
+                self._reply_senders.pop(effect.id)(effect.reply)
             case events.WriteToDisk():
                 self._nursery.start_soon(self._store, effect)
             case events.QueryMachine():
-                self._nursery.start_soon(self._inspect, effect)
+                self._nursery.start_soon(self._query_machine, effect)
             case events.SaveState():
                 self._state.update_state(effect)
             case events.UseKeys():
@@ -142,53 +139,59 @@ class Daemon:
     def _set_timer(self) -> None:
         self._timer.deadline = trio.current_time() + (self._wake_at - time.monotonic())
 
-    async def _listen(self) -> None:
-        since_lull = 0
+    async def _receive_datagrams(self) -> None:
+        burst_size = 0
         while True:
             waiting_at = time.monotonic()
             with trio.CancelScope() as self._timer:
                 self._set_timer()
-                await trio.lowlevel.wait_readable(self._datagrams.socket)
+                await trio.lowlevel.wait_readable(self._udp.socket)
             if time.monotonic() - waiting_at > _GATHER_S:
-                since_lull = 0
+                burst_size = 0
             # Datagrams come first: one of them may be what a deadline is waiting for.
-            # Opening them all before handling any keeps each loop's code in the CPU's cache.
-            batch = list(self._datagrams.receive())
-            since_lull += len(batch)
+            # Decrypting them all before handling any keeps each loop's code in the CPU's cache.
+            batch = list(self._udp.receive())
+            burst_size += len(batch)
             self.handle(*batch)
             if time.monotonic() >= self._wake_at:
                 self.handle(events.TimerFired())
-            elif since_lull > _STREAM_DATAGRAMS:
+            elif burst_size > _STREAM_DATAGRAMS:
                 await trio.sleep(_GATHER_S)
 
-    async def _call(self, ask: events.SendRequest) -> None:
-        reply = await self._exchanges.call(ask.address, ask.request, ask.timeout_s)
-        self.handle(events.Completed(ask.id, reply))
+    async def _call(self, effect: events.SendRequest) -> None:
+        reply = await self._tcp.call(effect.address, effect.request, effect.timeout_s)
+        self.handle(events.Completed(effect.id, reply))
 
-    async def _store(self, store: events.WriteToDisk) -> None:
-        outcome: Done | Problem = Done()
+    async def _store(self, effect: events.WriteToDisk) -> None:
+        reply: Done | Problem = Done()
         try:
-            await trio.to_thread.run_sync(self._state.store, store.item, limiter=self._disk)
-        except OSError as error:
-            log.warning("storing_failed", what=store.item.title, reason=str(error))
-            outcome = Problem(
-                f'member "{self._name}" couldn\'t store {store.item.title} '
-                f"({error.strerror}); mend its disk"
+            await trio.to_thread.run_sync(
+                self._state.store, effect.item, limiter=self._disk_limiter
             )
-        self.handle(events.Completed(store.id, outcome))
+        except OSError as error:
+            log.warning("storing_failed", what=effect.item.title, reason=str(error))
+            reply = Problem(
+                f'member "{self._name}" couldn\'t store {effect.item.title} '
+                f"({error.strerror}); repair its disk"
+            )
+        self.handle(events.Completed(effect.id, reply))
 
-    async def _inspect(self, inspect: events.QueryMachine) -> None:
-        if inspect.query.topic in queries.TOPICS:
-            self.handle(events.Completed(inspect.id, await self._history.answer(inspect.query)))
+    async def _query_machine(self, effect: events.QueryMachine) -> None:
+        if effect.query.topic in queries.TOPICS:
+            self.handle(events.Completed(effect.id, await self._history.answer(effect.query)))
             return
-        findings = await trio.to_thread.run_sync(
-            self._inquiries.answer, inspect.query, limiter=self._looking, abandon_on_cancel=True
+        reply = await trio.to_thread.run_sync(
+            self._adoption_plans.answer,
+            effect.query,
+            limiter=self._query_limiter,
+            abandon_on_cancel=True,
         )
-        self.handle(events.Completed(inspect.id, findings))
+        self.handle(events.Completed(effect.id, reply))
 
     async def _answer(self, request: Request) -> Reply:
+        """Passes a request from a peer or a local user to the member, and waits for the reply."""
         sender, receiver = trio.open_memory_channel[Reply](1)
         request_id = next(self._ids)
-        self._answers[request_id] = sender.send_nowait
+        self._reply_senders[request_id] = sender.send_nowait
         self.handle(events.RequestReceived(request_id, request))
         return await receiver.receive()

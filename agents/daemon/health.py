@@ -1,4 +1,4 @@
-"""What an agent knows of itself without asking anyone, for health checks and metrics."""
+"""An agent's local state, for its health checks and metrics."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -16,15 +16,20 @@ STALLED_S_MIN = 5.0
 
 
 class AgentHealth:
+    """The latest measurement and controls. The driver updates them, and HTTP routes read them."""
+
     def __init__(
-        self, member: Member, drops: Mapping[str, int], ledger: "Callable[[], LeaseTable | None]"
+        self,
+        member: Member,
+        drops: Mapping[str, int],
+        lease_table: "Callable[[], LeaseTable | None]",
     ) -> None:
-        """There is no ledger until jobs have been turned on."""
-        self.member, self.drops, self.lease_table = member, drops, ledger
+        """`lease_table` returns None until jobs are enabled."""
+        self.member, self.drops, self.lease_table = member, drops, lease_table
         self.measurement = Measurement(0.0, {})
         self.measured_at = time.monotonic()
         self.used_s: dict[str, float] = {}
-        """CPU time by class, since the agent started or the class got a place here."""
+        """CPU time by class, since the agent started or the class first ran here."""
         self.controls: Controls | None = None
 
     def record(self, measurement: Measurement) -> None:
@@ -42,5 +47,5 @@ class AgentHealth:
         return None
 
     def why_not_ready(self) -> str | None:
-        seeking = "this member is looking for its manager; if that lasts, run `rackbank doctor`"
-        return self.why_not_live() or (None if self.member.in_tree else seeking)
+        advice = "this member is looking for its manager; if that lasts, run `rackbank doctor`"
+        return self.why_not_live() or (None if self.member.in_tree else advice)

@@ -21,18 +21,8 @@ from rackbank.common.rpc import HandlerTable, Problem
 from rackbank.common.serialization import serialized_as
 from rackbank.hierarchy import events
 from rackbank.hierarchy.member import Member
-from rackbank.hierarchy.wire.local import (
-    AddGuest,
-    ForgetMembers,
-    GetStatus,
-    LocalReply,
-    LocalRequest,
-    QueryNodes,
-    RemoveGuest,
-    Reply,
-    Request,
-    ValidatePolicy,
-)
+from rackbank.hierarchy.wire import local
+from rackbank.hierarchy.wire.local import LocalRequest, QueryNodes, Reply, Request
 
 READERS_MAX = 2
 """Concurrent reads of history. Each holds a page in memory from every member that it asks."""
@@ -81,23 +71,23 @@ def _user_of(caller: Caller) -> int:
 def _is_privileged(request: LocalRequest) -> bool:
     if isinstance(request, QueryNodes):
         return bool(request.addresses or request.query.text)
-    return isinstance(request, ForgetMembers | AddGuest | RemoveGuest)
+    return isinstance(request, local.ForgetMembers | local.AddGuest | local.RemoveGuest)
 
 
 class HistoryReaders:
-    """Any local user may read members' history, though only root may put other inquiries."""
+    """Limits the history queries that any local user may send. Other queries need root."""
 
     def __init__(self) -> None:
         self._members: frozenset[str] = frozenset()
         """The addresses that `status` last listed, which a reader asks for first. A user must not
         be able to have the agent connect to any other."""
-        self._turns = trio.CapacityLimiter(READERS_MAX)
+        self._limiter = trio.CapacityLimiter(READERS_MAX)
 
     def note_status(self, status: Json) -> None:
         listed = {member["address"] for member in status["members"]}
-        # A walk that misses some members must not cut off a reader that is still at work.
-        is_modest = len(self._members) < 2 * len(listed) + queries.MEMBERS_PER_QUERY_MAX
-        self._members = frozenset(listed | self._members if is_modest else listed)
+        # A walk that misses some members must not cut off a reader that is still running.
+        is_small = len(self._members) < 2 * len(listed) + queries.MEMBERS_PER_QUERY_MAX
+        self._members = frozenset(listed | self._members if is_small else listed)
 
     def allows(self, request: LocalRequest) -> bool:
         return (
@@ -108,35 +98,32 @@ class HistoryReaders:
             and self._members.issuperset(request.addresses)
         )
 
-    def turn_for(self, request: LocalRequest) -> contextlib.AbstractAsyncContextManager[None]:
+    def limiter_for(self, request: LocalRequest) -> contextlib.AbstractAsyncContextManager[None]:
         is_reading = isinstance(request, QueryNodes) and request.query.topic in queries.READ_TOPICS
-        return self._turns if is_reading else contextlib.nullcontext()
+        return self._limiter if is_reading else contextlib.nullcontext()
 
 
+@dataclass(eq=False)
 class LocalRequestHandlers:
     """The handlers of local requests. A handler returns a JSON object, or raises an error."""
 
-    def __init__(
-        self,
-        name: str,
-        member: Member,
-        enforcer: Enforcer | None,
-        jobs: JobServiceLoader,
-        drops: Mapping[str, int],
-        handle: Callable[[events.Event], None],
-        answer: Callable[[Request], Awaitable[Reply]],
-    ) -> None:
-        """`handle` and `answer` reach the member through its driver."""
-        self._name, self._member, self._enforcer = name, member, enforcer
-        self._jobs, self._drops = jobs, drops
-        self._handle, self._answer = handle, answer
+    _name: str
+    _member: Member
+    _enforcer: Enforcer | None
+    _jobs: JobServiceLoader
+    _drops: Mapping[str, int]
+    _handle: Callable[[events.Event], None]
+    _answer: Callable[[Request], Awaitable[Reply]]
+    """`_handle` and `_answer` reach the member through its driver."""
+
+    def __post_init__(self) -> None:
         self._readers = HistoryReaders()
         self._handlers = HandlerTable[Awaitable[Json]](
             _AnyRequest,
             {
                 PingAgent: self._ping,
                 EnterClass: self._enter,
-                JobsRequest: lambda caller, request: jobs.serve(caller, request.body),
+                JobsRequest: lambda caller, request: self._jobs.serve(caller, request.body),
                 LocalRequest: lambda caller, request: self._ask_member(_user_of(caller), request),
             },
         )
@@ -156,20 +143,20 @@ class LocalRequestHandlers:
         return await self._ask_member(_NOBODY, decoded)
 
     async def _ping(self, _caller: Caller, _request: PingAgent) -> Json:
-        ledger = self._jobs.lease_table()
-        return self.greeting() | ({"fault": ledger.fault} if ledger else {})
+        leases = self._jobs.lease_table()
+        return self.greeting() | ({"fault": leases.fault} if leases else {})
 
     async def _ask_member(self, user: int, request: LocalRequest) -> Json:
         if user and _is_privileged(request) and not self._readers.allows(request):
             raise Failure("only root, or the user that runs this agent, may do that")
-        if isinstance(request, ValidatePolicy) and user:
+        if isinstance(request, local.ValidatePolicy) and user:
             return {}  # A text that nobody has signed could be made to take seconds to read.
-        async with self._readers.turn_for(request):
+        async with self._readers.limiter_for(request):
             reply = await self._answer(request)
         if isinstance(reply, Problem):
             raise reply.as_error()
-        assert isinstance(reply, LocalReply)
-        if isinstance(request, GetStatus):
+        assert isinstance(reply, local.LocalReply)
+        if isinstance(request, local.GetStatus):
             self._readers.note_status(reply.data)
             return reply.data | {"asked": {"name": self._name, "dropped": dict(self._drops)}}
         return reply.data

@@ -31,26 +31,26 @@ def find_location(
 
 
 def find_own_host(topology: Topology, name: str, address: str) -> tuple[Host | None, list[str]]:
-    """This machine's entry, and the names that were tried."""
+    """Returns this machine's entry, if any, and the names that were tried."""
     tried: dict[str, None] = {}
-    doubt = None
+    ambiguity = None
     for candidate in _own_names(name, address):
         tried[candidate] = None
         try:
             if host := topology.find(candidate):
                 return host, list(tried)
-        except BadInput as error:  # A short name that several have; the address may yet tell.
-            doubt = error
-    if doubt:
-        raise doubt
+        except BadInput as error:  # Several hosts have this short name. The address may decide.
+            ambiguity = error
+    if ambiguity:
+        raise ambiguity
     return None, list(tried)
 
 
 def _own_names(name: str, address: str) -> Iterator[str]:
-    """The likeliest first, as the last takes a look-up."""
+    """The names that this machine may be listed by. Those that need a look-up come last."""
     yield name
     yield split_address(address)[0]
-    # The manager's unit names it after its host. One with any other name may share its machine.
+    # The manager's unit uses HOST-manager. A member with another name may share its machine.
     if name.removesuffix("-manager") == socket.gethostname():
         yield socket.gethostname()
         yield socket.getfqdn()

@@ -1,4 +1,4 @@
-"""What an agent is started with."""
+"""The options of an agent."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,10 +7,12 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class AgentOptions:
+    """The flags of `rackbank agent`, parsed."""
+
     cluster: Path
     state: Path
     name: str
-    location: str | None
+    location: str | None = None
     address: str | None = None
     join: tuple[str, ...] = ()
     manager_only: bool = False
@@ -21,7 +23,7 @@ class AgentOptions:
     signals: Literal["never", "fallback", "always"] = "never"
     topology: Path | None = None
     labels: tuple[str, ...] = ()
-    """Kubernetes', for reading `topology`. Those that jobs ask for are `node_labels`."""
+    """The Kubernetes labels for reading `topology`. Jobs ask for `node_labels` instead."""
     port: int | None = None
     adopt_under: str | None = None
     no_adopt: bool = False
@@ -32,4 +34,4 @@ class AgentOptions:
     node_labels: tuple[str, ...] = ()
     health_check: Path | None = None
     dev_uid: int | None = None
-    """A dev cluster's owner, who may run jobs without a word in the policy."""
+    """A dev cluster's owner, who may run jobs although the policy doesn't enable them."""

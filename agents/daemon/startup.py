@@ -1,10 +1,7 @@
-"""Puts an agent together from its options and folders, runs it, and takes it apart.
+"""Builds an agent from its options and folders, runs it until a signal, and cleans up.
 
-Opens the enforcer that the options and the machine allow, adopting work where it may.
-
-Keeps an agent's memory close to what it has in use.
-
-Tells systemd that the agent is ready, and then that it still runs. See sd_notify(3).
+`_run` has the steps in order. The rest chooses the enforcer, and has the small background tasks
+that resolve seeds, trim memory and notify systemd.
 """
 
 import contextlib
@@ -13,7 +10,7 @@ import gc
 import math
 import os
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import trio
@@ -51,53 +48,47 @@ from rackbank.policy.matching import has_match_rules
 from rackbank.topology.location import DEFAULT_LOCATION
 
 RESOLVE_S = 30.0
-RESOLVE_AGAIN_S = 3.0
-"""While some seed's name doesn't resolve."""
-
+RESOLVE_RETRY_S = 3.0
+"""Used in place of `RESOLVE_S` while some seed's name doesn't resolve."""
 TRIM_S = 5.0
-
 _PINGS_PER_DEADLINE = 3
 
 
 def run_agent(options: AgentOptions) -> None:
-    """Runs until SIGTERM or SIGINT."""
+    """Runs an agent until SIGTERM, SIGINT or SIGHUP."""
     trio.run(_run, options)
 
 
 async def _run(options: AgentOptions) -> None:
     notifier = SystemdNotifier()
-    # Signals are caught before anything is made, so that whatever is made is taken apart again.
+    # Signals are caught before anything is created, so that everything created is cleaned up.
     with (
         trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals,
         contextlib.ExitStack() as cleanup,
     ):
         folder = ClusterFolder.open(options.cluster)
-        configuration, key, shelf = (
-            folder.configuration,
-            folder.cluster_key(),
-            folder.load_documents(),
-        )
-        seeds = (*options.join, *configuration.seeds)
-        address = choose_address(options.address, seeds, options.port or configuration.port)
+        config, key, documents = folder.configuration, folder.cluster_key(), folder.load_documents()
+        seeds = (*options.join, *config.seeds)
+        address = choose_address(options.address, seeds, options.port or config.port)
         location = _location(options, address)
         for flag, path in (("--cgroup", options.cgroup), ("--adopt-under", options.adopt_under)):
             if path and not find_cgroup(path=path).exists():
                 raise BadInput(f"{flag}: there is no cgroup {path}; make it, or name another")
         serve_http = _open_http(options, cleanup)
-        state = StateFolder(options.state, configuration.id)
-        state.load_documents(shelf)
+        state = StateFolder(options.state, config.id)
+        state.load_documents(documents)
         faults = NetworkFaults(folder.path, address) if (folder.path / DEV_PLAN).exists() else None
-        endpoint = Endpoint(address, key, shelf.keyring, faults)
+        endpoint = Endpoint(address, key, documents.keyring, faults)
         local = LocalServer(socket_folders(options.cluster), options.name)
         cleanup.callback(local.close)
         state.record.name = options.name
-        enforcer, inquiries = open_enforcer(options, state, shelf)
+        enforcer, adoption_plans = open_enforcer(options, state, documents)
         if enforcer:
             cleanup.callback(enforcer.close)
         state.save_record()
         cleanup.callback(state.save_record)
 
-        card = MemberInfo(
+        info = MemberInfo(
             options.name,
             address,
             location,
@@ -107,49 +98,37 @@ async def _run(options: AgentOptions) -> None:
             os.getpid(),
             __version__,
         )
-        log.info("started", name=card.name, address=address, location=card.location, cpus=card.cpus)
-        resolver = _SeedResolver(seeds, configuration.port, address)
-        timing, holdings = Timing(configuration.period), state.load_inventory()
-        member = Member(
-            card,
-            timing,
-            shelf,
-            resolver.resolve(),
-            state.saved_state(),
-            holdings,
-            state.load_events(),
-        )
-        history = HistoryService(state.path / HISTORY, card, member, enforcer)
+        log.info("started", name=info.name, address=address, location=info.location, cpus=info.cpus)
+        resolver = _SeedResolver(seeds, config.port, address)
+        saved = state.saved_state(), state.load_inventory(), state.load_events()
+        member = Member(info, Timing(config.period), documents, resolver.resolve(), *saved)
+        history = HistoryService(state.path / HISTORY, info, member, enforcer)
         jobs = JobServiceLoader(options, member, state, enforcer, endpoint)
         cleanup.callback(jobs.close)
         tune_garbage_collector()
         async with trio.open_nursery() as nursery:
             daemon = Daemon(
-                card.name, member, state, enforcer, inquiries, history, endpoint, jobs, nursery
+                info.name, member, state, enforcer, adoption_plans, history, endpoint, jobs, nursery
             )
             daemon.start(local)
             nursery.start_soon(state.save_on_change)
             nursery.start_soon(trim_heap_periodically)
             nursery.start_soon(notifier.run)
-            nursery.start_soon(resolver.follow, daemon)
+            nursery.start_soon(resolver.resolve_forever, daemon)
             if serve_http:
                 nursery.start_soon(serve_http, daemon.requests.ask, daemon.health)
-            await _stop_on_signal(signals, daemon)
+            log.info("stopping", signal=signal.Signals(await anext(signals)).name)
+            daemon.handle(events.Stopped())
             nursery.cancel_scope.cancel()
         await history.close()
     if daemon.quit_reason:
         raise Failure(daemon.quit_reason)
 
 
-async def _stop_on_signal(signals: AsyncIterator[int], daemon: Daemon) -> None:
-    log.info("stopping", signal=signal.Signals(await anext(signals)).name)
-    daemon.handle(events.Stopped())
-
-
 def _open_http(
     options: AgentOptions, cleanup: contextlib.ExitStack
 ) -> Callable[..., Awaitable[None]] | None:
-    """It listens at once, so that a bad flag or a port in use stops the agent before it joins."""
+    """Binds at once, so that a bad flag or a port in use stops the agent before it joins."""
     if options.http is None:
         return None
     from rackbank.agents.web.access import HttpAccess
@@ -168,7 +147,7 @@ def _location(options: AgentOptions, address: str) -> str:
 
 
 class _SeedResolver:
-    """Keeps the seeds' addresses current, since a name may come to stand for another."""
+    """Keeps the seeds' addresses current, since DNS records change."""
 
     def __init__(self, seeds: tuple[str, ...], port: int, own: str) -> None:
         self._seeds, self._port, self._own = seeds, port, own
@@ -184,9 +163,9 @@ class _SeedResolver:
         self._addresses = tuple(dict.fromkeys(a for each in found.values() for a in each))
         return self._addresses
 
-    async def follow(self, daemon: Daemon) -> None:
+    async def resolve_forever(self, daemon: Daemon) -> None:
         while not all(is_numeric(seed, self._port) for seed in self._seeds):
-            await trio.sleep(RESOLVE_AGAIN_S if self._unresolved else RESOLVE_S)
+            await trio.sleep(RESOLVE_RETRY_S if self._unresolved else RESOLVE_S)
             before = set(self._addresses)
             addresses = await trio.to_thread.run_sync(self.resolve, abandon_on_cancel=True)
             if set(addresses) != before:
@@ -194,10 +173,11 @@ class _SeedResolver:
 
 
 def open_enforcer(
-    options: AgentOptions, state: StateFolder, shelf: DocumentStore
+    options: AgentOptions, state: StateFolder, documents: DocumentStore
 ) -> tuple[Enforcer | None, AdoptionPlanHandler]:
+    """Opens the enforcer that the options and the machine allow."""
     if options.manager_only:
-        return None, AdoptionPlanHandler(shelf, "it is manager-only")
+        return None, AdoptionPlanHandler(documents, "it is manager-only")
     reason = "asked for"
     if options.signals != "always":
         try:
@@ -207,18 +187,18 @@ def open_enforcer(
                 raise
             reason = str(error).partition(";")[0]
         else:
-            return _adopting(own, home, options, state, shelf)
+            return _add_adoption(own, home, options, state, documents)
     from rackbank.agents.cgroups.signal_enforcer import SignalEnforcer  # Only this needs psutil.
 
     log.warning("enforcing_by_signals", reason=reason)
     cpus = options.cpus or float(os.cpu_count() or 1)
     enforcer = SignalEnforcer(cpus, options.pinned, state.record.work, state.record_work)
-    return enforcer, AdoptionPlanHandler(shelf, "it has no cgroups")
+    return enforcer, AdoptionPlanHandler(documents, "it has no cgroups")
 
 
 def _open_cgroups(options: AgentOptions, state: StateFolder) -> tuple[CgroupEnforcer, HomeCgroup]:
-    label = home_name(state.record.cluster_id, options.name)
-    home = set_up_home(label, options.cgroup, HomeCgroup.find(label, state.record.work))
+    name = home_name(state.record.cluster_id, options.name)
+    home = set_up_home(name, options.cgroup, HomeCgroup.find(name, state.record.work))
     try:
         enforcer = CgroupEnforcer(
             home, cpus=options.cpus, pinned=options.pinned, use_pressure=options.use_pressure
@@ -237,28 +217,28 @@ def _open_cgroups(options: AgentOptions, state: StateFolder) -> tuple[CgroupEnfo
     return enforcer, home
 
 
-def _adopting(
+def _add_adoption(
     own: CgroupEnforcer,
     home: HomeCgroup,
     options: AgentOptions,
     state: StateFolder,
-    shelf: DocumentStore,
+    documents: DocumentStore,
 ) -> tuple[Enforcer, AdoptionPlanHandler]:
-    if excuse := _why_not_adopt(options):
+    if reason := _why_not_adopt(options):
         state.record.adopts_under = None
-        if has_match_rules(shelf.policy):
-            log.warning("not_adopting", reason=excuse)
+        if has_match_rules(documents.policy):
+            log.warning("not_adopting", reason=reason)
         restore_all(state.path, log_cgroup_error)  # An earlier start may have adopted.
-        return own, AdoptionPlanHandler(shelf, excuse)
+        return own, AdoptionPlanHandler(documents, reason)
     root = state.record.adopts_under = options.adopt_under or "/"
-    new_surveyor = partial(CgroupScanner.of_this_machine, root, [home.cgroup, find_cgroup()])
-    surveyor = new_surveyor()
+    new_scanner = partial(CgroupScanner.of_this_machine, root, [home.cgroup, find_cgroup()])
+    scanner = new_scanner()
     cpu_ids = options.pinned or frozenset(os.sched_getaffinity(0))
-    bounds = NodeResources(
-        own.cpus, cpu_ids, options.use_pressure, surveyor.path_of(home.work), not home.is_scope
+    node = NodeResources(
+        own.cpus, cpu_ids, options.use_pressure, scanner.path_of(home.work), not home.is_scope
     )
-    subtree = AdoptedSubtree(surveyor, bounds, state.path, Systemd())
-    return AdoptingEnforcer(own, subtree, shelf), AdoptionPlanHandler(shelf, new_surveyor)
+    subtree = AdoptedSubtree(scanner, node, state.path, Systemd())
+    return AdoptingEnforcer(own, subtree, documents), AdoptionPlanHandler(documents, new_scanner)
 
 
 def _why_not_adopt(options: AgentOptions) -> str | None:
@@ -278,16 +258,16 @@ def _why_not_adopt(options: AgentOptions) -> str | None:
 
 
 def tune_garbage_collector() -> None:
-    """For when all is loaded. That stays, and need not be searched for garbage again."""
+    """Call once all is loaded. What exists then is permanent, and is never scanned again."""
     gc.collect()
     gc.freeze()
-    # A round makes many objects and next to no cycles, so young ones are seldom searched.
-    # The usual tenfold steps would then let old garbage grow a hundred times as large.
+    # A period creates many objects and almost no cycles, so the youngest generation is seldom
+    # collected. The default of 10 for older generations would then keep 100 times the garbage.
     gc.set_threshold(50_000, 1, 1)
 
 
 async def trim_heap_periodically() -> None:
-    """Unless it is told, glibc keeps every free page that lies beneath one in use."""
+    """Returns free pages to the kernel. glibc would keep all that lie below a page in use."""
     trim: Callable[[int], int] | None = getattr(ctypes.CDLL(None), "malloc_trim", None)
     while trim:
         trim(0)
@@ -295,18 +275,20 @@ async def trim_heap_periodically() -> None:
 
 
 class SystemdNotifier:
+    """Tells systemd that the agent is ready, and then pings its watchdog. See sd_notify(3)."""
+
     def __init__(self) -> None:
-        """Takes systemd's variables out of the environment, so that no child speaks for us."""
+        """Removes systemd's variables from the environment, so that no child can use them."""
         address = os.environ.pop("NOTIFY_SOCKET", "")
         deadline_usec = os.environ.pop("WATCHDOG_USEC", "")
         watched_pid = os.environ.pop("WATCHDOG_PID", str(os.getpid()))
         self._address = "\0" + address[1:] if address.startswith("@") else address
-        self._beat_s = math.inf
+        self._ping_s = math.inf
         if deadline_usec.isdecimal() and int(deadline_usec) and watched_pid == str(os.getpid()):
-            self._beat_s = int(deadline_usec) / 1e6 / _PINGS_PER_DEADLINE
+            self._ping_s = int(deadline_usec) / 1e6 / _PINGS_PER_DEADLINE
 
     async def run(self) -> None:
-        """It shares the agent's one thread, so whatever hangs the agent stops the beat."""
+        """Runs in the agent's main thread, so the pings stop if the agent hangs."""
         if not self._address:
             return
         with trio.socket.socket(trio.socket.AF_UNIX, trio.socket.SOCK_DGRAM) as channel:
@@ -316,5 +298,5 @@ class SystemdNotifier:
                     await channel.sendto(message, self._address)
                 except OSError as error:
                     log.warning("notifying_failed", reason=str(error))
-                await trio.sleep(self._beat_s)
+                await trio.sleep(self._ping_s)
                 message = b"WATCHDOG=1"

@@ -1,1 +1,1 @@
-"""A cluster of real agents on one machine, for trying things out."""
+"""Dev clusters: real agents on one machine, for `rackbank dev`, `rackbank demo` and tests."""

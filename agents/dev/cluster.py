@@ -1,8 +1,6 @@
-"""Lets Ctrl-C stop a command at any moment without leaving anything half made.
+"""Starts and stops a dev cluster's agents. Ctrl-C at any moment leaves nothing half made.
 
-Starts and stops a dev cluster's agents.
-
-Beside the usual files, its folder holds `dev.json` (the plan), `faults.json`, `run/` (the
+Beside the usual files, the cluster folder holds `dev.json` (the plan), `faults.json`, `run/` (the
 sockets), `vms/` (VMs' disks) and `members/NAME/` (each member's state, and its `agent.log`).
 """
 
@@ -41,49 +39,13 @@ _STOP_S = 5.0
 _POLL_S = 0.05
 
 
-@contextlib.contextmanager
-def _handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield  # Signals disturb no other thread.
-        return
-    before = [signal.signal(number, handler) for number in _SIGNALS]
-    try:
-        yield
-    finally:
-        for number, earlier in zip(_SIGNALS, before, strict=True):
-            signal.signal(number, earlier)
-
-
-@contextlib.contextmanager
-def interruptible() -> Iterator[None]:
-    """Being told to end raises KeyboardInterrupt, once, so the cleaning up runs undisturbed."""
-    raised = False
-
-    def interrupt(_number: int, _frame: object) -> None:
-        nonlocal raised
-        if not raised:
-            raised = True
-            raise KeyboardInterrupt
-
-    with _handled_by(interrupt):
-        yield
-
-
-@contextlib.contextmanager
-def uninterruptible() -> Iterator[None]:
-    """Holds those signals back until the block ends. A mask would be inherited by children."""
-    held: list[int] = []
-    with _handled_by(lambda number, _frame: held.append(number)):
-        yield
-    for number in held[:1]:
-        signal.raise_signal(number)
-
-
 class DevCluster:
+    """A dev cluster's folder, and the agent processes that run from it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.kept_policy: Path | None = None
-        """Where `up` has put an earlier cluster's `policy.toml`, which had been edited."""
+        """Where `up` moved the previous cluster's `policy.toml`, if the user had edited it."""
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
     def plan(self) -> DevPlan:
@@ -95,7 +57,7 @@ class DevCluster:
         return json_files.load(self.folder / DEV_PLAN, DevPlan)
 
     def up(self, plan: DevPlan, policy_text: str, period_s: float) -> None:
-        """Returns once the tree has formed. If it doesn't, nothing is left running."""
+        """Starts the agents and waits for the tree. If that fails, nothing is left running."""
         self._clear()
         seeds = [member.address for member in plan.members[:SEEDS]]
         with uninterruptible():
@@ -103,7 +65,7 @@ class DevCluster:
             json_files.save(self.folder / DEV_PLAN, as_dict(plan))
         with interruptible():
             try:
-                # A few at a time: a machine that is busy starting agents starves those it has.
+                # A few at a time: a machine that is busy starting agents starves the running ones.
                 batch = 2 * (os.cpu_count() or 1)
                 for first in range(0, len(plan.members), batch):
                     self._launch(plan, plan.members[first : first + batch])
@@ -136,16 +98,17 @@ class DevCluster:
             json_files.save(self.folder / DEV_PLAN, as_dict(replace(plan, members=members)))
         self._launch(plan, (member,))
 
-    def end(self, names: list[str], number: int) -> None:
-        """Ends agents, by force if the signal doesn't, and leaves their work running."""
+    def end(self, names: list[str], signal_number: int) -> None:
+        """Stops agents with a signal, or SIGKILL if that fails. Their work keeps running."""
         with uninterruptible():
-            self.signal(names, number)
+            self.signal(names, signal_number)
             self.signal(names, signal.SIGCONT)
             if not self._ends_within(_STOP_S + 0.1 * len(names), names):
                 self.signal(names, signal.SIGKILL)
                 self._ends_within(_STOP_S, names)
 
     def down(self) -> None:
+        """Stops the agents, and kills their work."""
         names = [member.name for member in self.plan().members]
         with uninterruptible():
             self.end(names, signal.SIGTERM)
@@ -243,7 +206,7 @@ class DevCluster:
         return True
 
     def _has_formed(self, plan: DevPlan) -> bool:
-        """Every member is in one tree, and the root has heard a round of reports."""
+        """Whether every member is in one tree, and the root has received reports."""
         try:
             status = ask(self.folder, "GetStatus")
             ask(self.folder, "GetShares")
@@ -265,14 +228,14 @@ class DevCluster:
                 raise Failure(f"gave up waiting for {what}; see the logs in {self.folder}/members")
             time.sleep(_POLL_S)
 
-    def signal(self, names: list[str], number: int) -> None:
+    def signal(self, names: list[str], signal_number: int) -> None:
         for name in names:
             # A child that is still starting hasn't taken its lock yet.
             if (child := self._children.get(name)) and child.poll() is None:
-                child.send_signal(number)
+                child.send_signal(signal_number)
             elif pid := self.pid(name):
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, number)
+                    os.kill(pid, signal_number)
 
     def _ends_within(self, seconds: float, names: list[str]) -> bool:
         deadline = time.monotonic() + seconds
@@ -284,3 +247,41 @@ class DevCluster:
         for name in names:
             self._children.pop(name, None)
         return True
+
+
+@contextlib.contextmanager
+def _handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield  # Only the main thread receives signals.
+        return
+    before = [signal.signal(signal_number, handler) for signal_number in _SIGNALS]
+    try:
+        yield
+    finally:
+        for signal_number, earlier in zip(_SIGNALS, before, strict=True):
+            signal.signal(signal_number, earlier)
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Raises KeyboardInterrupt at the first signal only, so that clean-up isn't interrupted."""
+    raised = False
+
+    def interrupt(_number: int, _frame: object) -> None:
+        nonlocal raised
+        if not raised:
+            raised = True
+            raise KeyboardInterrupt
+
+    with _handled_by(interrupt):
+        yield
+
+
+@contextlib.contextmanager
+def uninterruptible() -> Iterator[None]:
+    """Defers signals until the block ends. A signal mask would be inherited by children."""
+    deferred: list[int] = []
+    with _handled_by(lambda signal_number, _frame: deferred.append(signal_number)):
+        yield
+    for signal_number in deferred[:1]:
+        signal.raise_signal(signal_number)

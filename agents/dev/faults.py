@@ -1,4 +1,4 @@
-"""Faults for a dev cluster: the same that a scenario has."""
+"""The faults that `rackbank dev` injects into a dev cluster. Scenarios have the same faults."""
 
 import signal
 import time
@@ -14,7 +14,10 @@ from rackbank.topology.targets import target_domain, target_members
 
 
 class FaultInjector:
-    """Each fault returns the members that it struck."""
+    """Kills, pauses, starts and cuts off members. A fault returns the members that it affected.
+
+    A target is a hostlist, a domain or a domain's manager, as in a scenario.
+    """
 
     def __init__(self, cluster: DevCluster) -> None:
         self._cluster = cluster
@@ -26,8 +29,8 @@ class FaultInjector:
         return names
 
     def start(self, target: str, *, wipe: bool, location: str | None) -> None:
-        """Of several, those that are running are passed over."""
-        names = self._named(target)
+        """Starts the target's stopped members. It is an error if all are running."""
+        names = self._resolve(target)
         for name in [each for each in names if not self._cluster.pid(each)] or names[:1]:
             self._cluster.start(name, wipe=wipe, location=location)
 
@@ -44,36 +47,36 @@ class FaultInjector:
 
     def cut(self, target: str, to: str | None = None, *, both_ways: bool = False) -> list[str]:
         """Drops what the target sends to `to`, or to everyone else."""
-        names = self._named(target)
-        far = self._named(to) if to else [name for name in self._members if name not in names]
-        if not any(source != other for source in names for other in far):
+        names = self._resolve(target)
+        others = self._resolve(to) if to else [name for name in self._members if name not in names]
+        if not any(source != other for source in names for other in others):
             if to:
                 raise BadInput(f"both ends of the cut are {names[0]}; name another with --to")
             raise BadInput(f"{quoted(target)} leaves nobody to be cut off from; name fewer")
         faults = read_faults(self._cluster.folder)
-        for sources, targets in [(names, far), (far, names)][: 1 + both_ways]:
+        for sources, targets in [(names, others), (others, names)][: 1 + both_ways]:
             addresses = {self._members[name].address for name in targets}
             for source in (self._members[name].address for name in sources):
                 faults.cuts[source] = sorted({*faults.cuts.get(source, ()), *addresses} - {source})
-        self._enact(faults)
+        self._apply(faults)
         return names
 
     def set_loss(self, part: float) -> None:
-        self._enact(FaultsFile(read_faults(self._cluster.folder).cuts, part))
+        self._apply(FaultsFile(read_faults(self._cluster.folder).cuts, part))
 
     def heal(self) -> None:
-        self._enact(FaultsFile())
+        self._apply(FaultsFile())
 
-    def _enact(self, faults: FaultsFile) -> None:
+    def _apply(self, faults: FaultsFile) -> None:
         json_files.save(self._cluster.folder / FAULTS, as_dict(faults))
         time.sleep(RELOAD_S)
 
     def _running(self, target: str) -> list[str]:
-        if not (names := [name for name in self._named(target) if self._cluster.pid(name)]):
+        if not (names := [name for name in self._resolve(target) if self._cluster.pid(name)]):
             raise Failure(f"{quoted(target)} isn't running; start it with `rackbank dev start`")
         return names
 
-    def _named(self, target: str) -> list[str]:
+    def _resolve(self, target: str) -> list[str]:
         locations = {name: member.location for name, member in self._members.items()}
         known = sorted({domain for each in locations.values() for domain in domains(each)})
         if (domain := target_domain(target)) not in (None, *known):

@@ -1,4 +1,4 @@
-"""Real processes in a dev cluster's classes, and the kernel's count of what they used."""
+"""Test loads for a dev cluster: real processes in its classes, and their CPU time."""
 
 import contextlib
 import subprocess
@@ -18,11 +18,13 @@ from rackbank.agents.folders import DEFAULT_PERIOD_S, DEV_PLAN
 from rackbank.common.errors import Failure
 
 SPIN = ("sh", "-c", "while kill -0 $PPID; do :; done")
-"""Busy for as long as whoever started it lives."""
+"""A command that keeps one CPU busy until its parent exits."""
 _START_S = 60.0
 
 
 class _Load(NamedTuple):
+    """One process that was started in a class."""
+
     service_class: str
     node: str
     child: subprocess.Popen[bytes]
@@ -30,6 +32,8 @@ class _Load(NamedTuple):
 
 
 class DevLoads:
+    """Starts processes through `rackbank exec`, measures them, and kills them."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._running: list[_Load] = []
@@ -46,10 +50,8 @@ class DevLoads:
     def wait_until_running(self) -> None:
         deadline = time.monotonic() + _START_S
         for service_class, _, child, process in self._running:
-            while child.poll() is None and process.cmdline()[1:4] in (
-                [],
-                ["-m", "rackbank", "exec"],
-            ):
+            before_exec = [], ["-m", "rackbank", "exec"]
+            while child.poll() is None and process.cmdline()[1:4] in before_exec:
                 if time.monotonic() > deadline:
                     break
                 time.sleep(0.01)
@@ -62,11 +64,9 @@ class DevLoads:
     def used_s(self, node: str | None = None) -> dict[str, float]:
         """Each class's CPU time so far, on one node or on all."""
         used: dict[str, float] = {}
-        for load in self._running:
-            if node in (None, load.node):
-                used[load.service_class] = used.get(load.service_class, 0) + cpu_time_s(
-                    load.process
-                )
+        for name, load_node, _, process in self._running:
+            if node in (None, load_node):
+                used[name] = used.get(name, 0) + cpu_time_s(process)
         return used
 
     def stop(self) -> None:

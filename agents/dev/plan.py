@@ -11,13 +11,15 @@ from rackbank.common.errors import BadInput, Failure
 from rackbank.topology.address import DEFAULT_PORT, join_address, split_address
 
 MEMBERS_MAX = 200
-"""Each is a process of about 50 MB."""
+"""Each member is a process of about 50 MB."""
 MACHINE_FRACTION = 0.8
-"""The rest is for the agents themselves, and for whatever else the machine is doing."""
+"""The part of the machine that nodes get by default. The rest is for agents and other programs."""
 
 
 @dataclass(frozen=True)
 class PlannedMember:
+    """The flags with which one member of a dev cluster is started."""
+
     name: str
     location: str
     address: str
@@ -28,6 +30,8 @@ class PlannedMember:
 
 @dataclass(frozen=True)
 class DevPlan:
+    """The contents of `dev.json`: a dev cluster's members, and the options that they share."""
+
     members: tuple[PlannedMember, ...]
     cpus: float
     signals: bool = False
@@ -72,7 +76,7 @@ def make_plan(
         for index, address in enumerate(addresses[:count])
     ]
     if http_port is not None:
-        # The last node manages the least, so the page outlives the faults that one tries first.
+        # The last node manages the least, so the page survives the usual faults.
         members[-1] = replace(members[-1], http=_http_address(http_port))
     members += [
         PlannedMember(f"r{rack}m", f"/r{rack}", address, (), manager_only=True)
@@ -82,7 +86,7 @@ def make_plan(
 
 
 def _http_address(port: int) -> str:
-    """For port 0, any that is free."""
+    """A loopback address that is free to listen on. Port 0 means any port."""
     try:
         with socket.create_server(("127.0.0.1", port)) as probe:
             return join_address(*probe.getsockname())
@@ -100,7 +104,7 @@ def _own_quota() -> float:
 
 
 def _free_addresses(count: int) -> list[str]:
-    """A subnet of 127.0.0.0/8 at random, so that several dev clusters can run at once."""
+    """Addresses in a random subnet of 127.0.0.0/8, so that several dev clusters can run at once."""
     subnet = f"127.{random.randrange(1, 255)}.{random.randrange(256)}"
     own_hosts = [join_address(f"{subnet}.{i + 1}", DEFAULT_PORT) for i in range(count)]
     if all(map(_is_free, own_hosts)):

@@ -1,4 +1,4 @@
-"""Checks a machine, before its agent first runs or while it does. It changes nothing."""
+"""`rackbank doctor`: checks a machine, before its agent runs or while it does. It only reads."""
 
 CHECKS = (
     "cluster_folder",
@@ -17,4 +17,4 @@ CHECKS = (
     "release",
     "health",
 )
-"""In the order that they run. They are named here so that `--help` need not load them."""
+"""The checks in running order. They are listed here so that `--help` need not load them."""

@@ -1,9 +1,4 @@
-"""The flags with which the shipped systemd units start their members.
-
-The member under examination: how it is to be started and, if it runs, what it says.
-
-Finds out whether a member answers on both of its ports, under a key that this machine holds.
-"""
+"""Gathers facts for the doctor: the unit's flags, the agent's status, and the seeds' replies."""
 
 import contextlib
 import os
@@ -15,25 +10,20 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import trio
 
 from rackbank.agents.cluster_folder import ClusterFolder
+from rackbank.agents.daemon.options import AgentOptions
 from rackbank.agents.network.addresses import choose_address, family_of
 from rackbank.agents.network.connections import receive_exactly
 from rackbank.agents.network.endpoint import numeric_address
 from rackbank.agents.network.local_client import ask
+from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, RackbankError
 from rackbank.common.text import read_text
 from rackbank.hierarchy.wire import encryption
-from rackbank.hierarchy.wire.encryption import (
-    BOOT_ID_BYTES,
-    DATAGRAM_BYTES_MAX,
-    ClusterKey,
-    DatagramCipher,
-    Rejected,
-)
+from rackbank.hierarchy.wire.encryption import ClusterKey, DatagramCipher, Rejected
 from rackbank.topology.address import split_address
 
 UNIT_DEFAULTS = Path("/etc/default")
@@ -44,7 +34,7 @@ _RESEND_S = 0.5
 
 
 def unit_flags(manager_only: bool) -> list[str]:
-    """The node agent's, unless the manager's are asked for or are all that this machine has."""
+    """The flags of rackbank-agent, or of rackbank-manager if that is asked for or is alone."""
     agent, manager = UNIT_DEFAULTS / "rackbank-agent", UNIT_DEFAULTS / "rackbank-manager"
     if not manager_only and (agent.exists() or not manager.exists()):
         return _read_flags(agent)
@@ -55,10 +45,8 @@ def unit_flags(manager_only: bool) -> list[str]:
 def _read_flags(path: Path) -> list[str]:
     if not os.access(path, os.F_OK):
         return []
-    lines = read_text(path).replace("\\\n", "").splitlines()
-    values = [
-        line.strip().partition("=")[2] for line in lines if line.strip().startswith(_VARIABLE)
-    ]
+    lines = map(str.strip, read_text(path).replace("\\\n", "").splitlines())
+    values = [line.removeprefix(_VARIABLE) for line in lines if line.startswith(_VARIABLE)]
     try:
         # As in systemd, the last one counts, and is unquoted once to read it and again to split it.
         return shlex.split(" ".join(shlex.split(values[-1]))) if values else []
@@ -67,22 +55,11 @@ def _read_flags(path: Path) -> list[str]:
 
 
 @dataclass(frozen=True)
-class CheckedMember:
-    cluster: Path
-    state: Path
-    name: str
+class CheckedMember(AgentOptions):
+    """The member that the doctor checks: its flags and, if its agent runs, that agent's status."""
+
     is_named: bool = False
-    """Otherwise the name is only the host's, and any local member of the right kind will do."""
-    location: str | None = None
-    topology: Path | None = None
-    labels: tuple[str, ...] = ()
-    address: str | None = None
-    port: int | None = None
-    join: tuple[str, ...] = ()
-    manager_only: bool = False
-    cgroup: str | None = None
-    adopts: bool = True
-    adopt_under: str | None = None
+    """Whether `--name` was given. If not, any local member of the right kind is accepted."""
 
     @cached_property
     def folder(self) -> ClusterFolder:
@@ -99,7 +76,8 @@ class CheckedMember:
         return choose_address(self.address, self.seeds, self.port or self.folder.configuration.port)
 
     @cached_property
-    def greeting(self) -> dict[str, Any] | None:
+    def greeting(self) -> Json | None:
+        """The local agent's reply to a ping, or None if no agent answers."""
         for name in [self.name] if self.is_named else [self.name, None]:
             try:
                 greeting = ask(self.cluster, "Ping", member=name, node=not self.manager_only)
@@ -110,23 +88,25 @@ class CheckedMember:
         return None
 
     @cached_property
-    def status(self) -> dict[str, Any]:
+    def status(self) -> Json:
         if self.greeting is None:
             return {"members": []}
         return dict(ask(self.cluster, "GetStatus", member=self.greeting["name"]))
 
     @property
-    def running(self) -> dict[str, Any] | None:
-        """Its entry in `status`."""
+    def running(self) -> Json | None:
+        """The member's entry in `status`, if it is alive."""
         name = self.greeting and self.greeting["name"]
         alive = (each for each in self.status["members"] if each["state"] == "alive")
         return next((each for each in alive if each["name"] == name), None)
 
 
 class ProbeResult(Enum):
+    """How a seed responded, from best to worst. Each value completes a sentence about the seed."""
+
     ANSWERS = "answers"
-    NO_DATAGRAMS = "answers on TCP but not on UDP"
-    NO_STREAMS = "answers on UDP but not on TCP"
+    NO_UDP = "answers on TCP but not on UDP"
+    NO_TCP = "answers on UDP but not on TCP"
     OTHER_KEY = "doesn't accept this cluster key"
     REFUSES = "refuses the connection"
     SILENT = "is silent"
@@ -134,6 +114,7 @@ class ProbeResult(Enum):
 
 
 async def probe(address: str, own_address: str, keys: Sequence[ClusterKey]) -> ProbeResult:
+    """Tests whether a member answers on both TCP and UDP, with one of these cluster keys."""
     source = split_address(own_address)[0], 0
     by_tcp = ProbeResult.SILENT
     for key in keys:
@@ -141,10 +122,10 @@ async def probe(address: str, own_address: str, keys: Sequence[ClusterKey]) -> P
             break
     if by_tcp is ProbeResult.OTHER_KEY:
         return by_tcp
-    # Only this proves the key: anything that listens on TCP may send a few bytes.
+    # Only UDP proves the key: anything that listens on TCP may send a few bytes.
     if await _probe_udp(address, source, keys):
-        return ProbeResult.ANSWERS if by_tcp is ProbeResult.ANSWERS else ProbeResult.NO_STREAMS
-    return ProbeResult.NO_DATAGRAMS if by_tcp is ProbeResult.ANSWERS else by_tcp
+        return ProbeResult.ANSWERS if by_tcp is ProbeResult.ANSWERS else ProbeResult.NO_TCP
+    return ProbeResult.NO_UDP if by_tcp is ProbeResult.ANSWERS else by_tcp
 
 
 async def _probe_tcp(address: str, source: tuple[str, int], key: ClusterKey) -> ProbeResult:
@@ -152,17 +133,14 @@ async def _probe_tcp(address: str, source: tuple[str, int], key: ClusterKey) -> 
         try:
             await connection.bind(source)
             await connection.connect(numeric_address(address))
-        except OSError as error:
-            return (
-                ProbeResult.REFUSES
-                if isinstance(error, ConnectionRefusedError)
-                else ProbeResult.SILENT
-            )
+        except ConnectionRefusedError:
+            return ProbeResult.REFUSES
+        except OSError:
+            return ProbeResult.SILENT
         stream = trio.SocketStream(connection)
+        nonce = secrets.token_bytes(encryption.NONCE_BYTES)
         try:
-            await stream.send_all(
-                encryption.greeting(key, secrets.token_bytes(encryption.NONCE_BYTES))
-            )
+            await stream.send_all(encryption.greeting(key, nonce))
             await receive_exactly(stream, encryption.NONCE_BYTES)
         except (EOFError, trio.BrokenResourceError):
             return ProbeResult.OTHER_KEY
@@ -171,7 +149,7 @@ async def _probe_tcp(address: str, source: tuple[str, int], key: ClusterKey) -> 
 
 
 async def _probe_udp(address: str, source: tuple[str, int], keys: Sequence[ClusterKey]) -> bool:
-    sealer = DatagramCipher(keys, secrets.token_bytes(BOOT_ID_BYTES))
+    cipher = DatagramCipher(keys, secrets.token_bytes(encryption.BOOT_ID_BYTES))
     with (
         contextlib.suppress(OSError),
         trio.move_on_after(PROBE_TIMEOUT_S),
@@ -180,9 +158,9 @@ async def _probe_udp(address: str, source: tuple[str, int], keys: Sequence[Clust
         await channel.bind(source)
         await channel.connect(numeric_address(address))
         while True:
-            for hello in sealer.encrypt(address, b""):
+            for hello in cipher.encrypt(address, b""):
                 await channel.send(hello)
             with trio.move_on_after(_RESEND_S), contextlib.suppress(Rejected):
-                sealer.decrypt(address, await channel.recv(DATAGRAM_BYTES_MAX))
+                cipher.decrypt(address, await channel.recv(encryption.DATAGRAM_BYTES_MAX))
                 return True
     return False

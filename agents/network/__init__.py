@@ -1,1 +1,1 @@
-"""Sealed traffic between members: datagrams over UDP, and exchanges over TCP."""
+"""An agent's sockets: encrypted UDP and TCP for other members, and a Unix socket for users."""

@@ -42,7 +42,7 @@ def resolve(text: str, default_port: int, family: int = socket.AF_UNSPEC) -> lis
 
 
 def resolve_seeds(seeds: Sequence[str], default_port: int, own: str) -> dict[str, list[str]]:
-    """The addresses that this member can reach each seed at."""
+    """Maps each seed to the addresses at which this member can reach it."""
     reachable = {}
     for seed in seeds:
         addresses = resolve(seed, default_port, family_of(own))
@@ -72,6 +72,7 @@ def choose_address(given: str | None, seeds: Sequence[str], port: int) -> str:
 
 
 def _candidate_hosts(seeds: Sequence[str], port: int) -> Iterator[str]:
+    """Yields the hosts that a member could listen on, the best for reaching its seeds first."""
     resolved = {seed: resolve(seed, port) for seed in seeds}
     remote = [a for addresses in resolved.values() for a in addresses if not is_loopback(a)]
     yield from (split_address(address)[0] for address in remote if _is_local(address))

@@ -1,4 +1,4 @@
-"""What the TCP and the Unix server have in common."""
+"""The accept loop and limits that the TCP server and the Unix socket server share."""
 
 import contextlib
 import socket
@@ -12,7 +12,7 @@ CONNECTION_ERRORS = (OSError, trio.BrokenResourceError, EOFError)
 """Every way in which a connection can fail."""
 LARGE_BYTES = 256 * 1024
 LARGE_FRAMES_MAX = 4
-"""Read at once. The others wait, so that connections × the largest frame never fills memory."""
+"""How many frames over `LARGE_BYTES` are read at once, so that they can't fill the memory."""
 
 
 async def serve_connections(
@@ -20,10 +20,10 @@ async def serve_connections(
     handler: Callable[[trio.SocketStream], Awaitable[None]],
     connections_max: int,
 ) -> None:
-    """Serves so many connections at a time. The others wait in the kernel's queue."""
+    """Serves up to `connections_max` at once. Other connections wait in the kernel's queue."""
     slots = trio.Semaphore(connections_max)
 
-    async def attend(stream: trio.SocketStream) -> None:
+    async def serve_one(stream: trio.SocketStream) -> None:
         try:
             async with stream:
                 with contextlib.suppress(*CONNECTION_ERRORS):
@@ -38,7 +38,7 @@ async def serve_connections(
         while True:
             await slots.acquire()
             try:
-                nursery.start_soon(attend, await acceptor.accept())
+                nursery.start_soon(serve_one, await acceptor.accept())
             except OSError as error:  # Out of descriptors, most likely.
                 slots.release()
                 log.warning("accept_failed", reason=str(error))

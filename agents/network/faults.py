@@ -1,7 +1,7 @@
-"""Network faults that an operator rehearses on a dev cluster, whose agents drop traffic to suit.
+"""Simulated network faults in a dev cluster, whose agents drop their own traffic accordingly.
 
-They are in one file in the cluster folder, so they hold for an agent that starts or wakes later.
-Only a dev cluster's agents read it.
+The faults are in one file in the cluster folder, so they also apply to an agent that starts or
+resumes later. Only a dev cluster's agents read the file.
 """
 
 import contextlib
@@ -22,8 +22,10 @@ RELOAD_S = 0.2
 
 @dataclass
 class FaultsFile:
+    """The contents of `faults.json`: the links that are cut, and the part of datagrams to drop."""
+
     cuts: dict[str, list[str]] = field(default_factory=dict)
-    """For each member's address, those that what it sends doesn't reach."""
+    """For each member's address, the addresses that its traffic doesn't reach."""
     loss: Annotated[float, Field(ge=0, le=1)] = 0.0
 
 
@@ -34,13 +36,13 @@ def read_faults(folder: Path) -> FaultsFile:
 
 
 class NetworkFaults:
-    """As they bear on one member."""
+    """Decides which of one member's traffic to drop, and reloads the file when it changes."""
 
     def __init__(self, folder: Path, address: str) -> None:
         self._folder, self._address = folder, address
-        self._stamp: object = None
+        self._file_identity: object = None
         self._file = FaultsFile()
-        self._look_at = 0.0
+        self._reload_at = 0.0
 
     def drops(self, address: str) -> bool:
         return self._is_cut(self._address, address) or random.random() < self._file.loss
@@ -49,17 +51,17 @@ class NetworkFaults:
         return self._is_cut(self._address, address) or self._is_cut(address, self._address)
 
     def _is_cut(self, source: str, target: str) -> bool:
-        if time.monotonic() >= self._look_at:  # On use, as a timer would wake an idle agent.
-            self._look_at = time.monotonic() + RELOAD_S
-            self._look()
+        if time.monotonic() >= self._reload_at:  # On use, as a timer would wake an idle agent.
+            self._reload_at = time.monotonic() + RELOAD_S
+            self._reload()
         return target in self._file.cuts.get(source, ())
 
-    def _look(self) -> None:
-        stamp = None
+    def _reload(self) -> None:
+        identity = None
         with contextlib.suppress(OSError):
             status = (self._folder / FAULTS).stat()
-            stamp = status.st_ino, status.st_mtime_ns
-        if stamp != self._stamp:
-            self._stamp = stamp
+            identity = status.st_ino, status.st_mtime_ns
+        if identity != self._file_identity:
+            self._file_identity = identity
             with contextlib.suppress(BadInput):
                 self._file = read_faults(self._folder)

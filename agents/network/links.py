@@ -1,7 +1,7 @@
-"""Lasting connections between members, for their messages about jobs.
+"""Links: long-lived TCP connections that carry the scheduler's messages between members.
 
-A link goes one way. Its messages arrive in order or not at all: whatever waits when it breaks is
-dropped, since the sender repeats what matters.
+A link goes one way. Its messages arrive in order or not at all. Messages that are queued when it
+breaks are dropped, since the scheduler repeats what matters.
 """
 
 import contextlib
@@ -29,6 +29,8 @@ _FRAME_BYTES = 1 << 20
 
 
 class _SendQueue:
+    """The encoded messages that are waiting to be sent to one peer."""
+
     def __init__(self) -> None:
         self.backlog: deque[bytes] = deque()
         self.bytes = 0
@@ -45,84 +47,86 @@ class _SendQueue:
 
 
 class Links:
+    """A member's outgoing and incoming links. Each is opened on demand, and closed when idle."""
+
     def __init__(
         self,
-        exchanges: TcpTransport,
+        tcp: TcpTransport,
         nursery: trio.Nursery,
         deliver: Callable[[str, list[bytes]], None],
     ) -> None:
-        self._exchanges, self._nursery, self._deliver = exchanges, nursery, deliver
-        self._outlets: dict[str, _SendQueue] = {}
-        self._inlets: dict[str, trio.CancelScope] = {}
-        exchanges.on_link = lambda address, end: nursery.start_soon(self._receive, address, end)
+        self._tcp, self._nursery, self._deliver = tcp, nursery, deliver
+        self._queues: dict[str, _SendQueue] = {}
+        self._receivers: dict[str, trio.CancelScope] = {}
+        tcp.on_link = lambda address, end: nursery.start_soon(self._receive, address, end)
 
     def send(self, address: str, payloads: list[bytes]) -> None:
-        if (outlet := self._outlets.get(address)) is None:
-            if len(self._outlets) >= LINKS_MAX:
+        if (queue := self._queues.get(address)) is None:
+            if len(self._queues) >= LINKS_MAX:
                 return
-            outlet = self._outlets[address] = _SendQueue()
-            self._nursery.start_soon(self._keep_sending, address, outlet)
-        if outlet.bytes < BACKLOG_BYTES_MAX:
-            outlet.backlog += payloads
-            outlet.bytes += sum(map(len, payloads))
-            outlet.has_backlog.set()
+            queue = self._queues[address] = _SendQueue()
+            self._nursery.start_soon(self._send_backlog, address, queue)
+        if queue.bytes < BACKLOG_BYTES_MAX:
+            queue.backlog += payloads
+            queue.bytes += sum(map(len, payloads))
+            queue.has_backlog.set()
 
-    async def _keep_sending(self, address: str, outlet: _SendQueue) -> None:
-        while outlet.backlog:
-            tried = len(outlet.backlog)
-            if end := await self._exchanges.open_link(address, _CONNECT_S):
+    async def _send_backlog(self, address: str, queue: _SendQueue) -> None:
+        while queue.backlog:
+            tried = len(queue.backlog)
+            if end := await self._tcp.open_link(address, _CONNECT_S):
                 async with end[0]:
                     with contextlib.suppress(*CONNECTION_ERRORS, trio.TooSlowError):
-                        await self._pump(address, outlet, end)
+                        await self._send_frames(address, queue, end)
             else:
-                outlet.bytes -= sum(len(outlet.backlog.popleft()) for _ in range(tried))
+                queue.bytes -= sum(len(queue.backlog.popleft()) for _ in range(tried))
             await trio.sleep(_RETRY_S if end is None else _RETRY_S / 10)
-        del self._outlets[address]
+        del self._queues[address]
 
-    async def _pump(self, address: str, outlet: _SendQueue, end: LinkEnd) -> None:
-        stream, frames = end
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Or a partition's backlog would arrive stale.
+    async def _send_frames(self, address: str, queue: _SendQueue, end: LinkEnd) -> None:
+        stream, cipher = end
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Or stale data would arrive after a partition.
             stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * STALL_S))
         while True:
-            if not outlet.backlog:
-                outlet.has_backlog = trio.Event()
+            if not queue.backlog:
+                queue.has_backlog = trio.Event()
                 with trio.fail_after(IDLE_S):
-                    await outlet.has_backlog.wait()
-            # The peer never speaks, so a readable socket is one that it has closed.
-            if stream.socket.is_readable() or not self._exchanges.is_link_allowed(address, frames):
+                    await queue.has_backlog.wait()
+            # The peer never sends, so a readable socket means that the peer has closed it.
+            if stream.socket.is_readable() or not self._tcp.is_link_allowed(address, cipher):
                 return
             with trio.fail_after(4 * STALL_S):
-                await stream.send_all(frames.encrypt(outlet.take_frame()))
+                await stream.send_all(cipher.encrypt(queue.take_frame()))
 
     async def _receive(self, address: str, end: LinkEnd) -> None:
         async with end[0]:
-            if earlier := self._inlets.pop(address, None):
+            if earlier := self._receivers.pop(address, None):
                 earlier.cancel()
-            if len(self._inlets) >= LINKS_MAX:
+            if len(self._receivers) >= LINKS_MAX:
                 return
             with trio.CancelScope() as scope, contextlib.suppress(*CONNECTION_ERRORS):
-                self._inlets[address] = scope
+                self._receivers[address] = scope
                 try:
                     await self._read(address, end, scope)
-                except (Rejected, Malformed) as fault:
-                    self._exchanges.record_drop(fault, address)
-            if self._inlets.get(address) is scope:
-                del self._inlets[address]
+                except (Rejected, Malformed) as error:
+                    self._tcp.record_drop(error, address)
+            if self._receivers.get(address) is scope:
+                del self._receivers[address]
 
     async def _read(self, address: str, end: LinkEnd, scope: trio.CancelScope) -> None:
-        (stream, frames), data = end, bytearray()
+        (stream, cipher), data = end, bytearray()
         while True:
             scope.deadline = trio.current_time() + 2 * IDLE_S
             if not (chunk := await stream.receive_some(1 << 17)):
                 return
-            if scope.cancel_called or not self._exchanges.is_link_allowed(address, frames):
+            if scope.cancel_called or not self._tcp.is_link_allowed(address, cipher):
                 return
             data += chunk
             payloads: list[bytes] = []
             while len(data) >= (header := encryption.LENGTH_BYTES):
                 if len(data) < (size := header + encryption.frame_length(bytes(data[:header]))):
                     break
-                payloads += _payloads(frames.decrypt(bytes(data[header:size])))
+                payloads += _payloads(cipher.decrypt(bytes(data[header:size])))
                 del data[:size]
             if payloads:
                 self._deliver(address, payloads)

@@ -18,7 +18,7 @@ from rackbank.common.errors import BadInput, Failure, quoted, suggestion
 from rackbank.topology.location import natural_sort_key, parse_member_name
 
 GREETING_TIMEOUTS_S = (0.1, 1.0, 4.0)
-"""For a greeting, on each pass over the local members: a stalled one is first passed over."""
+"""The wait for a greeting on each pass over the local agents, so a stalled agent delays little."""
 REPLY_S = 130.0
 JOINING_S = 15.0
 _ADVICE_IF_UNANSWERED = {
@@ -27,11 +27,13 @@ _ADVICE_IF_UNANSWERED = {
 
 
 class _Connection:
-    def __init__(self, path: Path, patience_s: float) -> None:
+    """A connection to one local agent, with the greeting that the agent sent."""
+
+    def __init__(self, path: Path, timeout_s: float) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         self._lines = self._socket.makefile("rb")
         try:
-            self._socket.settimeout(patience_s)
+            self._socket.settimeout(timeout_s)
             with short_path(path) as address:
                 self._socket.connect(address)
             self.greeting = self._receive()
@@ -65,7 +67,7 @@ def ask(
     if_unanswered: str | None = None,
     **fields: object,
 ) -> Any:
-    """Puts a request to the named local member, or to any; with `node`, to one that has CPUs.
+    """Sends a request to the named local member, or to any. With `node`, it prefers one with CPUs.
 
     `if_unanswered` is the advice for a request that isn't safe to repeat.
     """
@@ -94,27 +96,28 @@ def ask_about_jobs(folder: Path, request: str, member: str | None = None, **fiel
 
 
 def await_tree(folder: Path) -> None:
-    """A member that has just started may not know the latest documents."""
+    """Waits for a local member to join the tree. Until then its documents may be stale."""
     deadline = time.monotonic() + JOINING_S
     while not ask(folder, "Ping")["in_tree"] and time.monotonic() < deadline:
         time.sleep(0.1)
 
 
 def is_gone(member: Json) -> bool:
-    """Of an entry in `status`. Importing the wire's `GONE` would load pydantic."""
+    """Whether an entry of `status` is dead or left. The wire's `GONE` would load pydantic."""
     return member["state"] in ("dead", "left")
 
 
 @contextlib.contextmanager
 def _connect(folder: Path, member: str | None, preferred: str) -> Iterator[_Connection]:
+    """Connects to a local agent, if possible one whose greeting has `preferred` set."""
     paths = _sockets(folder, member)
     with contextlib.ExitStack() as opened:
         best = None
-        for patience_s in GREETING_TIMEOUTS_S:
+        for timeout_s in GREETING_TIMEOUTS_S:
             slow = []
             for path in paths:
                 try:
-                    connection = _Connection(path, patience_s)
+                    connection = _Connection(path, timeout_s)
                 except (TimeoutError, BlockingIOError, ConnectionResetError):
                     slow.append(path)
                     continue
@@ -128,7 +131,7 @@ def _connect(folder: Path, member: str | None, preferred: str) -> Iterator[_Conn
             if not slow or (best and (best.greeting[preferred] or preferred == "in_tree")):
                 break
             paths = slow
-            time.sleep(patience_s / 2)
+            time.sleep(timeout_s / 2)
         if best is None:
             who = f"member {quoted(member)} isn't" if member else f"no agent of {folder} is"
             raise Failure(

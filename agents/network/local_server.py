@@ -1,4 +1,4 @@
-"""The Unix socket by which local users reach their agent.
+"""The server for the Unix socket through which local commands reach their agent.
 
 Each side writes lines of JSON. The agent greets at once, so that a caller can tell a stalled
 agent from a slow query. One request and one reply follow.
@@ -10,10 +10,6 @@ agent from a slow query. One request and one reply follow.
 The key "request" holds the tag of a request class, and the other keys are its fields. Requests
 about jobs, leases and VMs contain bytes, which JSON can't carry. Such a request and its reply are
 msgpack in base 64, inside `{"request": "Jobs", "body": "..."}` and `{"data": {"body": "..."}}`.
-
-Who is at the other end of the Unix socket, as the kernel tells it.
-
-The agent's end of the Unix socket.
 """
 
 import contextlib
@@ -48,6 +44,8 @@ REPLY_S = 120.0
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """The process at the other end of the Unix socket, as the kernel identifies it."""
+
     pid: int
     """0 if the caller is in a pid namespace that this agent can't see into."""
     uid: int
@@ -68,7 +66,7 @@ class Caller:
         return not self.uid or str(self.uid).encode() in uids
 
     def identity(self) -> tuple[str, dict[int, str]]:
-        """Its user's name, and its groups' by their ids. It may wait for a directory."""
+        """The caller's user name, and its groups' names by id. It may block on a directory."""
         name, group_ids = "", [self.gid]
         with contextlib.suppress(KeyError):
             name = pwd.getpwuid(self.uid).pw_name
@@ -80,7 +78,7 @@ class Caller:
         return name, groups
 
     def accounts(self) -> tuple[list[str], list[str]]:
-        """Its user and its groups, each by number and by name."""
+        """The caller's user and groups, each by number and by name."""
         name, groups = self.identity()
         return [str(self.uid), name], [*map(str, groups), *groups.values()]
 
@@ -99,10 +97,12 @@ LocalHandler = Callable[[Caller, dict[str, Any]], Awaitable[dict[str, object]]]
 
 
 class LocalServer:
+    """Listens on an agent's Unix socket, and passes each request and its caller to a handler."""
+
     def __init__(self, folders: list[Path], member: str) -> None:
         """Listens in the first of the folders that can be written."""
         self._listener = socket.socket(socket.AF_UNIX)
-        self._open: Counter[int] = Counter()
+        self._connections_by_user: Counter[int] = Counter()
         self._large_requests = trio.CapacityLimiter(LARGE_FRAMES_MAX)
         for folder in folders:
             self._path = folder / socket_name(member)
@@ -135,19 +135,19 @@ class LocalServer:
             self._path.parent.parent.rmdir()
 
     async def serve(self, greeting: Callable[[], dict[str, object]], handler: LocalHandler) -> None:
-        async def attend(stream: trio.SocketStream) -> None:
+        async def serve_one(stream: trio.SocketStream) -> None:
             caller = caller_of(stream)
-            if self._open[caller.uid] >= CONNECTIONS_PER_USER_MAX:
+            if self._connections_by_user[caller.uid] >= CONNECTIONS_PER_USER_MAX:
                 return
-            self._open[caller.uid] += 1
+            self._connections_by_user[caller.uid] += 1
             try:
                 with trio.move_on_after(REPLY_S):
                     await _send(stream, {"version": PROTOCOL_VERSION, **greeting()})
                     await _send(stream, await self._reply(stream, caller, handler))
             finally:
-                self._open -= Counter([caller.uid])
+                self._connections_by_user -= Counter([caller.uid])
 
-        await serve_connections(self._listener, attend, CONNECTIONS_MAX)
+        await serve_connections(self._listener, serve_one, CONNECTIONS_MAX)
 
     async def _reply(
         self, stream: trio.SocketStream, caller: Caller, handler: LocalHandler
