@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -28,7 +29,7 @@ def check_format(found: object, path: Path) -> None:
 
 
 def save(
-    path: Path, content: dict[str, object], mode: int = 0o644, *, compact: bool = False
+    path: Path, content: Mapping[str, object], mode: int = 0o644, *, compact: bool = False
 ) -> None:
     text = json.dumps({"format": FORMAT, **content}, indent=None if compact else 2)
     write_file(path, text + "\n", mode)

@@ -67,8 +67,8 @@ class ClusterKeyRotation:
         self._warnings: list[str] = []
         if not self._keys:
             raise Failure(
-                f"the key was last rotated from another copy of {path}; bring its {files.CLUSTER_KEY} "
-                "here, or the key in any member's documents/keyring-*.json"
+                f"the key was last rotated from another copy of {path}; bring its "
+                f"{files.CLUSTER_KEY} here, or the key in any member's documents/keyring-*.json"
             )
 
     def rotate(self, *, force: bool) -> Json:

@@ -20,6 +20,7 @@ from rackbank.common.errors import Failure
 SPIN = ("sh", "-c", "while kill -0 $PPID; do :; done")
 """A command that keeps one CPU busy until its parent exits."""
 _START_S = 60.0
+_BEFORE_EXEC: list[list[str]] = [[], ["-m", "rackbank", "exec"]]
 
 
 class _Load(NamedTuple):
@@ -50,8 +51,7 @@ class DevLoads:
     def wait_until_running(self) -> None:
         deadline = time.monotonic() + _START_S
         for service_class, _, child, process in self._running:
-            before_exec = [], ["-m", "rackbank", "exec"]
-            while child.poll() is None and process.cmdline()[1:4] in before_exec:
+            while child.poll() is None and process.cmdline()[1:4] in _BEFORE_EXEC:
                 if time.monotonic() > deadline:
                     break
                 time.sleep(0.01)

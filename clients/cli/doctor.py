@@ -93,6 +93,6 @@ def _checked_member(flags: dict[str, Any]) -> "CheckedMember":
         join=flags["join"],
         manager_only=flags["manager_only"],
         cgroup=flags["cgroup"],
-        adopts=not flags["no_adopt"],
+        no_adopt=flags["no_adopt"],
         adopt_under=flags["adopt_under"],
     )

@@ -79,7 +79,7 @@ def test_a_cluster_in_mid_rollout_with_a_recovered_key_opens_whole(tmp_path, mon
     boot_id = json.loads((state.path / settings.ORIGINALS).read_text())["boot_id"]
     monkeypatch.setattr(settings, "_boot_id", lambda: boot_id)
     (saved := settings.OriginalSettings(state.path)).refresh()
-    assert [(each.knob, each.value) for each in saved.originals.values()] == [
+    assert [(each.kind, each.value) for each in saved.originals.values()] == [
         ("weight", 300),
         ("weight", 1024),
     ]
