@@ -22,8 +22,7 @@ SIGNIFICANT_LOSS = 0.08
 """The part of its due that a class must lose to a cause for the cause to be reported. One period's
 figures vary by less."""
 SIGNIFICANT_UNMANAGED_LOSS = 0.15
-"""The same threshold for unmanaged work, of which there is always some, such as the kernel's
-own."""
+"""The same threshold for unmanaged work. There is always some, such as the kernel's own."""
 AT_CAP = 0.85
 """A class that uses this part of a limit is taken to be held by that limit."""
 STARVED = 0.25
@@ -66,16 +65,14 @@ class _Analysis:
         self.usage = sum(totals.usage.get(leaf, 0.0) for leaf in leaves)
         self.demand = min(capacity, sum(totals.demand.get(leaf, 0.0) for leaf in leaves))
         rows = [totals.contention.get(leaf, (0.0, 0.0, 0.0, 0.0)) for leaf in leaves]
-        self.nodes, self.lost = (
-            round(max(row[0] for row in rows)),
-            max(row[2] for row in rows),
-        )
+        self.nodes = round(max(row[0] for row in rows))
+        """On how many nodes the class wants more CPU."""
         self.is_node_count_exact = sum(row[0] > 0 for row in rows) == 1
         """Whether `nodes` is exact. The sums don't say which nodes several leaves share."""
-        self.filling_demand, self.denied_by_floors = (
-            sum(row[1] for row in rows),
-            sum(row[3] for row in rows),
-        )
+        # The other three figures of a `Contention`, in CPUs.
+        self.filling_demand = sum(row[1] for row in rows)
+        self.unmanaged = max(row[2] for row in rows)
+        self.denied_by_floors = sum(row[3] for row in rows)
         busy = [leaf for leaf in leaves if totals.demand.get(leaf)] or leaves
         greedy = {**totals.demand, **dict.fromkeys(busy, math.inf)}
         self.due = entitlements(policy, capacity, greedy)[name].target
@@ -84,17 +81,14 @@ class _Analysis:
     def explanation(self) -> Explanation:
         if capped := self._binding_cap():
             uncapped = self._target_without_caps({*ancestry(self.name), *self._descendants()})
-            return Explanation(
-                "max", self._cap_text(capped), {"max": max(0.0, uncapped - self.usage)}
-            )
+            loss = max(0.0, uncapped - self.usage)
+            return Explanation("max", self._cap_text(capped), {"max": loss})
         losses = self._losses()
-        significant = {
-            limit: cpus
-            for limit, cpus in losses.items()
-            if cpus
-            > self.due * (SIGNIFICANT_UNMANAGED_LOSS if limit == "unmanaged" else SIGNIFICANT_LOSS)
-            + 1e-9
-        }
+        significant = {}
+        for cause, cpus in losses.items():
+            threshold = SIGNIFICANT_UNMANAGED_LOSS if cause == "unmanaged" else SIGNIFICANT_LOSS
+            if cpus > self.due * threshold + 1e-9:
+                significant[cause] = cpus
         if not self.demand:
             significant = {"demand": self.due}
         ranked = sorted(significant, key=lambda cause: -significant[cause]) or ["none"]
@@ -111,24 +105,21 @@ class _Analysis:
 
     def _is_held_by_floors(self, loss: float) -> bool:
         """Whether other classes' `node_min` denies the class much of what it wants."""
-        available = self.demand - self.denied_by_floors
-        return (
-            min(loss, self.denied_by_floors) > STARVED * self.demand
-            and self.usage >= AT_CAP * available
-        )
+        is_denied_much = min(loss, self.denied_by_floors) > STARVED * self.demand
+        return is_denied_much and self.usage >= AT_CAP * (self.demand - self.denied_by_floors)
 
     def _losses(self) -> dict[Cause, float]:
         """Attributes the gap between the class's due and its usage to causes, in CPUs."""
-        due_at_best = self.due * (1 + self.lost / self.capacity)
-        wanted_at_best = min(due_at_best, self.demand + self.lost)
+        # "At best" means with no unmanaged work.
+        due_at_best = self.due * (1 + self.unmanaged / self.capacity)
+        wanted_at_best = min(due_at_best, self.demand + self.unmanaged)
         wanted = min(self.due, self.demand)
         short = max(0.0, wanted - self.usage)
         floors = min(short, max(0.0, wanted - (self.demand - self.denied_by_floors)))
         losses: dict[Cause, float] = {"demand": 0.0, "placement": 0.0, "node_min": floors}
         losses["unmanaged"] = wanted_at_best - wanted
-        losses["placement" if self.filling_demand > self.demand / 2 else "demand"] += (
-            due_at_best - wanted_at_best
-        )
+        fills_its_nodes = self.filling_demand > self.demand / 2
+        losses["placement" if fills_its_nodes else "demand"] += due_at_best - wanted_at_best
         if self.mode == "observe":  # No floor is enforced, and nothing corrects for placement.
             losses |= {"node_min": 0.0, "mode": short}
         elif self.mode == "static":
@@ -141,10 +132,7 @@ class _Analysis:
 
     def _binding_cap(self) -> str | None:
         """The class whose `max` holds this one: itself, an ancestor or a descendant, if any."""
-        usage, demand = (
-            self.policy.roll_up(self.totals.usage),
-            self.policy.roll_up(self.totals.demand),
-        )
+        usage, demand = map(self.policy.roll_up, (self.totals.usage, self.totals.demand))
         if self.mode == "observe" or self.demand <= self.usage * (1 + SIGNIFICANT_LOSS / 2):
             return None
 
@@ -232,14 +220,13 @@ class _Analysis:
             case "demand":
                 return f"{gets}, and wants little or no more. With more work it could have {due}."
             case "unmanaged":
-                named = sorted(
-                    self.totals.unmanaged.keys() - {OTHER_WORK},
-                    key=lambda n: -self.totals.unmanaged[n],
-                )
+                usage = self.totals.unmanaged
+                named = sorted(usage.keys() - {OTHER_WORK}, key=lambda name: -usage[name])
+                largest = f" (most of all {listed(named[:3])})" if named else ""
                 return (
-                    f"{gets}, because unmanaged work takes {_cpus(self.lost)} of the {nodes} where "
-                    f"it is busy{f' (most of all {listed(named[:3])})' if named else ''}. Match "
-                    "that work to a class, or stop it; `rackbank adopt plan` lists it."
+                    f"{gets}, because unmanaged work takes {_cpus(self.unmanaged)} of the {nodes} "
+                    f"where it is busy{largest}. Match that work to a class, or stop it; "
+                    "`rackbank adopt plan` lists it."
                 )
             case "node_min":
                 return (

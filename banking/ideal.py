@@ -56,7 +56,7 @@ def try_every_set(placement: PlacementLimits) -> OverfullSetFinder:
     bounds = [(each, placement.max_cpus(each)) for each in sets]
 
     def overfull(allocation: Mapping[str, float]) -> list[str]:
-        excess, worst = max((sum(map(allocation.__getitem__, s)) - most, s) for s, most in bounds)
+        excess, worst = max((sum(map(allocation.__getitem__, s)) - limit, s) for s, limit in bounds)
         return worst if excess > 0 else []
 
     return overfull
@@ -116,18 +116,24 @@ def _placement_limits(
     capacity: float,
 ) -> PlacementLimits:
     shares = node_shares(policy, capacity)
-    kept = {
+    reserved = {
         name: [min(demand.get(name, 0.0), shares[name].node_min * cpus) for cpus, demand in groups]
         for name in active
     }
     for leaves, cap in reversed(caps):
         # A quota holds against any weight.
-        if (total := sum(sum(kept[leaf]) for leaf in leaves)) > cap:
-            kept |= {leaf: [cpus * cap / total for cpus in kept[leaf]] for leaf in leaves}
+        if (total := sum(sum(reserved[leaf]) for leaf in leaves)) > cap:
+            reserved |= {leaf: [cpus * cap / total for cpus in reserved[leaf]] for leaf in leaves}
     return PlacementLimits(
-        {name: math.fsum(kept[name]) for name in active},
-        [max(0.0, cpus - sum(kept[n][i] for n in active)) for i, (cpus, _) in enumerate(groups)],
-        {n: [each.get(n, 0.0) - kept[n][i] for i, (_, each) in enumerate(groups)] for n in active},
+        {name: math.fsum(reserved[name]) for name in active},
+        [
+            max(0.0, cpus - sum(reserved[n][i] for n in active))
+            for i, (cpus, _) in enumerate(groups)
+        ],
+        {
+            n: [each.get(n, 0.0) - reserved[n][i] for i, (_, each) in enumerate(groups)]
+            for n in active
+        },
     )
 
 
@@ -147,8 +153,8 @@ class _ProgressiveFilling:
         bounds += [(everyone, self._placement.max_cpus(everyone))] if rising else []
         while rising:
             level, stopped = min(
-                (self._level(rising, names, most), names)
-                for names, most in bounds
+                (self._level(rising, names, limit), names)
+                for names, limit in bounds
                 if not rising.keys().isdisjoint(names)
             )
             # Newton's method: each set that is overfull at this level gives a lower one.
@@ -160,9 +166,9 @@ class _ProgressiveFilling:
             self.allocation = self._at(rising, level)
             rising = {name: weight for name, weight in rising.items() if name not in stopped}
 
-    def _level(self, rising: Mapping[str, float], names: list[str], most: float) -> float:
+    def _level(self, rising: Mapping[str, float], names: list[str], limit: float) -> float:
         bids = [(rising.get(name, 0.0), self.allocation[name], math.inf) for name in names]
-        return water_level(most, bids) or 0.0
+        return water_level(limit, bids) or 0.0
 
     def _at(self, rising: Mapping[str, float], level: float) -> dict[str, float]:
         return {n: max(cpus, rising.get(n, 0.0) * level) for n, cpus in self.allocation.items()}

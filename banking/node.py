@@ -81,9 +81,8 @@ class NodeController:
                 report.loads[name] = reading.usage, reading.demand, ask
                 if wants_quotas and name in policy.capped:
                     reserved = self._shares(policy)[name].node_min * capacity
-                    report.quota_claims[name] = self._quotas.claim(
-                        name, reading, capacity, reserved
-                    )
+                    claim = self._quotas.claim(name, reading, capacity, reserved)
+                    report.quota_claims[name] = claim
         if with_contention and report.loads:
             shares = self._shares(policy)
             report.contention = measure_contention(shares, measurement, report.capacity, self._cpus)

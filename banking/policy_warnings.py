@@ -12,7 +12,7 @@ from rackbank.policy.matching import duplicate_rule_warnings
 
 
 def policy_warnings(policy: Policy, capacity: float | None = None) -> list[str]:
-    """Given the cluster's `capacity` in CPUs, it also warns of minimums that can't be met."""
+    """Warnings about one policy. With the cluster's `capacity`, they include unmet minimums."""
     warnings = [
         f"{key_path('classes', name, 'match')}: work runs only in leaves, so what this matches "
         f"and no class beneath does counts as {quoted(effective_leaf(policy, name))}"
@@ -21,9 +21,8 @@ def policy_warnings(policy: Policy, capacity: float | None = None) -> list[str]:
     ]
     warnings += duplicate_rule_warnings(policy)
     if capacity is not None:
-        for name, each in entitlements(
-            policy, capacity, dict.fromkeys(policy.leaves, capacity)
-        ).items():
+        all_busy = dict.fromkeys(policy.leaves, capacity)
+        for name, each in entitlements(policy, capacity, all_busy).items():
             service_class = policy.classes[name]
             if service_class.min and each.target < 0.999 * service_class.min.cpus(capacity):
                 warnings.append(
@@ -40,16 +39,13 @@ def policy_warnings(policy: Policy, capacity: float | None = None) -> list[str]:
 
 def change_warnings(before: Policy, after: Policy) -> list[str]:
     """Says what becomes of running work in each class that stops being a leaf."""
-    new_leaves = {
-        leaf: effective_leaf(after, leaf) for leaf in before.leaves if leaf not in after.leaves
-    }
-    warnings = [
-        f"under this policy, any work that `exec` has started in {quoted(leaf)} counts as "
-        + (
-            "unmanaged, and gets only what the classes leave"
-            if new_leaf == leaf
-            else quoted(new_leaf)
-        )
-        for leaf, new_leaf in new_leaves.items()
-    ]
+    warnings = []
+    for leaf in before.leaves:
+        if leaf not in after.leaves:
+            new_leaf = effective_leaf(after, leaf)
+            unmanaged = "unmanaged, and gets only what the classes leave"
+            warnings.append(
+                f"under this policy, any work that `exec` has started in {quoted(leaf)} counts as "
+                f"{unmanaged if new_leaf == leaf else quoted(new_leaf)}"
+            )
     return warnings if len(warnings) <= 5 else [*warnings[:4], f"so for {len(warnings) - 4:,} more"]

@@ -29,8 +29,7 @@ those nodes, its demand on the ones that it could fill, the CPUs that unmanaged 
 that other classes' `node_min` denies it)."""
 
 QuotaGrant = tuple[float, float]
-"""For a class under a `max`: (the CPUs that it may use, the cluster's mean cost of its movable
-claims)."""
+"""For a class under a `max`: (the CPUs that it may use, the mean cost of its movable claims)."""
 
 Row = TypeVar("Row", bound=tuple[float, ...])
 

@@ -1,4 +1,4 @@
-"""Charts of each class's share over time, one panel for each run."""
+"""A chart shows each class's share over time, with one panel for each run."""
 
 import itertools
 import math

@@ -108,14 +108,10 @@ class Simulation:
         self, scenario: Scenario, build: AlgorithmFactory, seed: int | None = None
     ) -> None:
         self._scenario = scenario
-        file, network = scenario.file, scenario.file.network
-        self.world = world = World(
-            file.seed if seed is None else seed,
-            NetworkConditions(
-                network.loss, network.duplicate, network.delay, network.jitter, network.rate
-            ),
-            MachineErrors(file.machines.noise, file.machines.inexactness),
-        )
+        file, net = scenario.file, scenario.file.network
+        conditions = NetworkConditions(net.loss, net.duplicate, net.delay, net.jitter, net.rate)
+        errors = MachineErrors(file.machines.noise, file.machines.inexactness)
+        self.world = world = World(file.seed if seed is None else seed, conditions, errors)
         for name, spec in scenario.hosts.items():
             world.add(name, spec.location, spec.cpus, manager_only=not spec.cpus)
         self.algorithm = build(world, scenario)
@@ -197,8 +193,6 @@ class Simulation:
 
     def _inject(self, fault: FaultTable) -> None:
         (action,) = fault.actions()
-        number = len(self.result.faults) + 1
-        names = inject_fault(
-            self.world, self.algorithm, fault, number, self._scenario.file.network.loss
-        )
+        number, usual_loss = len(self.result.faults) + 1, self._scenario.file.network.loss
+        names = inject_fault(self.world, self.algorithm, fault, number, usual_loss)
         self.result.faults.append(InjectedFault(self.world.clock.now, action, names))

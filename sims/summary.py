@@ -1,4 +1,4 @@
-"""Summarises a run's result, as figures and as the JSON that `rackbank sim` prints.
+"""Presents a run's result: as figures, as the JSON that `rackbank sim` prints, or as charts.
 
 A sample's *error* is the worst class's distance from the ideal, in points. A run has *settled* once
 its error stays within one point until the load next changes.
@@ -41,9 +41,8 @@ class RunSummary:
 
 
 def error_of(sample: PeriodSample, capacity: float) -> float:
-    return (
-        max(abs(cpus - sample.ideal[name]) for name, cpus in sample.usage.items()) / capacity * 100
-    )
+    distance = max(abs(cpus - sample.ideal[name]) for name, cpus in sample.usage.items())
+    return distance / capacity * 100
 
 
 def errors_by_change(result: RunResult) -> list[list[float]]:

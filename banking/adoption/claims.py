@@ -6,6 +6,7 @@ its part of what its class is due, in proportion to the weight that it had befor
 weights are then proportional to claims.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,8 +17,7 @@ from rackbank.policy.cgroups import LOGIN_SLICES, cgroup_parent
 UNMANAGED_PART_MAX = 0.1
 """The largest part of a node that a branch claims for unmanaged work, unless the work uses more."""
 UNMANAGED_PART_MIN = 0.02
-"""The least part that a branch with unmanaged work claims, so that a login is never slow to
-begin."""
+"""The least that a branch with unmanaged work claims, so that a login is never slow to begin."""
 HEADROOM = 4.0
 """A cgroup's claim is never limited to less than this multiple of what it is due."""
 LEAD_MAX = 10.0
@@ -38,8 +38,7 @@ class UnitDemand:
 
 @dataclass(slots=True)
 class CgroupClaim:
-    """The claim of one managed cgroup: a unit in a class, or a branch with such a unit beneath
-    it."""
+    """The claim of one managed cgroup: a unit in a class, or a branch that contains such a unit."""
 
     path: str
     group: str
@@ -102,9 +101,7 @@ def wanted_weights(siblings: Sequence[CgroupClaim]) -> list[float]:
     They sum to no more than they did before adoption, and so do those of the busy children alone.
     An unmanaged sibling, such as sshd, therefore keeps its share.
     """
-    heaviest_wanting = max(
-        (each.claim for each in siblings if each.wants_more), default=float("inf")
-    )
+    heaviest_wanting = max((each.claim for each in siblings if each.wants_more), default=math.inf)
     claims = [min(e.claim, max(HEADROOM * e.due, LEAD_MAX * heaviest_wanting)) for e in siblings]
     busy = [min(1.0, each.demand) + _BUSY_MIN for each in siblings]
     scale = min(
@@ -138,17 +135,11 @@ def _unit_claims(
             entitled / max(at_once, min(original for original, _, _ in bids)),
             max(demand / original for original, _, demand in bids),
         )
-    return [
-        CgroupClaim(
-            each.path,
-            name,
-            original,
-            demand,
-            due=min(demand, level * original),
-            claim=clamp(level * original, 1e-12, entitled),
-        )
-        for each, (original, _, demand) in zip(units, bids, strict=True)
-    ]
+    claims = []
+    for unit, (original, _, demand) in zip(units, bids, strict=True):
+        due, claim = min(demand, level * original), clamp(level * original, 1e-12, entitled)
+        claims.append(CgroupClaim(unit.path, name, original, demand, due, claim))
+    return claims
 
 
 def _branch_claim(
@@ -158,14 +149,12 @@ def _branch_claim(
     original: float,
     capacity: float,
 ) -> CgroupClaim:
-    """A branch's claim. It exceeds the due only if no child wants more, and would take the
-    extra."""
+    """A branch's claim. It exceeds the due only if no child would take the extra."""
     wanted = min(sum(each.demand for each in unmanaged), UNMANAGED_PART_MAX * capacity)
     allowance = max(sum(each.usage for each in unmanaged), wanted)
     due = sum(each.due for each in siblings) + allowance
     claim = max(due, UNMANAGED_PART_MIN * capacity * bool(unmanaged or path in LOGIN_SLICES))
     if not any(each.wants_more for each in siblings):
         claim = max(claim, max(each.claim for each in siblings) + allowance)
-    return CgroupClaim(
-        path, path, original, sum(each.demand for each in siblings) + allowance, due, claim
-    )
+    demand = sum(each.demand for each in siblings) + allowance
+    return CgroupClaim(path, path, original, demand, due, claim)

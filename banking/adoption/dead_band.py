@@ -5,6 +5,7 @@ units may drift from their wanted values, as long as each class gets its due. Wh
 a few of its units are moved past their wanted values, instead of all of them a little.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -69,9 +70,7 @@ def cpus_per_weight(settings: Sequence[CgroupSetting], cpus: float) -> CpusPerSt
     """The worth of a step of weight, among siblings that share `cpus`."""
 
     def cpus_per_step(values: Sequence[float]) -> float:
-        bids = [
-            (value, 0.0, setting.demand) for value, setting in zip(values, settings, strict=True)
-        ]
+        bids = [(value, 0.0, each.demand) for value, each in zip(values, settings, strict=True)]
         return water_level(cpus * (1 - 1e-9), bids) or 0.0
 
     return cpus_per_step
@@ -93,8 +92,7 @@ def adjustment_for(
     cpus_per_step: CpusPerStep,
     bounds: tuple[int, int],
     tolerance: float,
-    *,
-    exactly: bool = False,
+    exactly: bool,
 ) -> Adjustment:
     """The few new values that bring every group within `tolerance` CPUs of its due.
 
@@ -105,17 +103,14 @@ def adjustment_for(
         return Adjustment(Urgency.OPTIONAL, {})
     wanted = [setting.wanted for setting in settings]
     targets = [round(clamp(each, *bounds)) for each in wanted]
-    in_force = [
-        m if each.value is None else each.value for each, m in zip(settings, targets, strict=True)
-    ]
+    current = [setting.value for setting in settings]
+    in_force = [new if old is None else old for old, new in zip(current, targets, strict=True)]
     values = in_force.copy()
     due = predicted_cpus(settings, wanted, cpus_per_step)
 
     def errors() -> dict[str, float]:
-        return {
-            name: cpus - due[name]
-            for name, cpus in predicted_cpus(settings, values, cpus_per_step).items()
-        }
+        given = predicted_cpus(settings, values, cpus_per_step)
+        return {group: cpus - due[group] for group, cpus in given.items()}
 
     def bring_within(band: float, chosen: Callable[[CgroupSetting], bool] = lambda _: True) -> None:
         for index, (setting, target) in enumerate(zip(settings, targets, strict=True)):
@@ -126,18 +121,17 @@ def adjustment_for(
             ):
                 values[index] = target
 
-    is_forced = exactly or any(setting.value is None for setting in settings)
+    is_forced = exactly or None in current
     if exactly:
         bring_within(EXACT_BAND)
     error = max(map(abs, errors().values()))
     if error > tolerance:
-        step_cpus, step_cpus_now = cpus_per_step(wanted), cpus_per_step(values)
-        bring_within(
-            NUDGE_BAND * 1.1,
-            lambda each: (
-                each.demand > min(each.wanted * step_cpus, (each.value or 0) * step_cpus_now)
-            ),
-        )
+        step_wanted, step_now = cpus_per_step(wanted), cpus_per_step(values)
+
+        def wants_more(each: CgroupSetting) -> bool:
+            return each.demand > min(each.wanted * step_wanted, (each.value or 0) * step_now)
+
+        bring_within(NUDGE_BAND * 1.1, wants_more)
         step_cpus = cpus_per_step(values)
         for group, cpus in errors().items():
             if abs(cpus) > tolerance / 3 and step_cpus:
@@ -145,15 +139,12 @@ def adjustment_for(
         if max(map(abs, errors().values())) > 0.8 * error:  # No integers do much better.
             values[:] = in_force
             error = 0.0
-            bring_within(EXACT_BAND if exactly else float("inf"))
+            bring_within(EXACT_BAND if exactly else math.inf)
     elif not is_forced:
         bring_within(DRIFT_BAND)
     urgency = Urgency(sum(error > times * tolerance for times in (1.0, PRESSING, URGENT)))
-    changed = {
-        each.path: value
-        for each, value in zip(settings, values, strict=True)
-        if value != each.value
-    }
+    pairs = zip(settings, values, strict=True)
+    changed = {setting.path: value for setting, value in pairs if value != setting.value}
     return Adjustment(Urgency.NOW if is_forced else urgency, changed)
 
 
@@ -170,9 +161,8 @@ def _nudge(
     for index, setting in enumerate(settings):
         if setting.group == group and setting.demand > values[index] * step_cpus:
             if steps > 0:
-                limit = min(
-                    max(setting.wanted * NUDGE_BAND, setting.wanted + 1), setting.demand / step_cpus
-                )
+                limit = max(setting.wanted * NUDGE_BAND, setting.wanted + 1)
+                limit = min(limit, setting.demand / step_cpus)
             else:
                 limit = min(setting.wanted / NUDGE_BAND, setting.wanted - 1)
             room[index] = int(clamp(limit, *bounds) - values[index])

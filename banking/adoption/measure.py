@@ -128,10 +128,8 @@ class TickSmoother:
         parts = {}
         for name, cpus in owed.items():
             limit = queued[name] * TICK_S_MAX / seconds
-            ahead = clamp(
-                (1 - RELEASE_PART) * (cpus - per_expected * expected[name]), -limit, limit
-            )
-            parts[name] = max(cpus - ahead, 1e-9)
+            ahead = (1 - RELEASE_PART) * (cpus - per_expected * expected[name])
+            parts[name] = max(cpus - clamp(ahead, -limit, limit), 1e-9)
         # Ticks only move time among these classes, so their total usage stays as measured.
         per_part = used / sum(parts.values())
         smoothed = dict(readings)

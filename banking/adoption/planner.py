@@ -4,21 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from rackbank.banking.adoption.claims import (
-    CgroupClaim,
-    UnitDemand,
-    compute_claims,
-    divide_quota,
-    wanted_weights,
-)
-from rackbank.banking.adoption.dead_band import (
-    TOLERANCE,
-    Adjustment,
-    CgroupSetting,
-    WriteLimiter,
-    adjustment_for,
-    cpus_per_weight,
-)
+from rackbank.banking.adoption import claims, dead_band
+from rackbank.banking.adoption.claims import CgroupClaim, UnitDemand
+from rackbank.banking.adoption.dead_band import TOLERANCE, Adjustment, CgroupSetting
 from rackbank.banking.water_filling import clamp, water_fill
 from rackbank.banking.weights import QUOTA_CPUS_MIN, Controls
 from rackbank.policy.cgroups import cgroup_contains
@@ -72,7 +60,10 @@ class WritePlanner:
         """
         self._root, self._own, self._cpus = root, own, cpus
         self._default_weight, self._bounds = default_weight, bounds
-        self._limiter = WriteLimiter()
+        self._limiter = dead_band.WriteLimiter()
+        self._states: Mapping[str, CgroupState] = {}
+        self._exactly = False
+        """Like `_states`, as given for the round that is being planned."""
 
     def plan(
         self,
@@ -90,20 +81,21 @@ class WritePlanner:
             path: each.original_weight / self._default_weight for path, each in states.items()
         }
         self._limiter.begin_round(now)
+        self._states, self._exactly = states, exactly
         plan = WritePlan()
-        held: dict[str, float] = {}
+        caps: dict[str, float] = {}
         for name, cpus in controls.quotas.items():
             units = [each for each in work if each.service_class == name]
             if units and cpus < self._cpus:
-                quotas = divide_quota(cpus, units, originals)
-                held |= {each.path: quota for each, quota in zip(units, quotas, strict=True)}
-                adjustment = self._adjust_quotas(units, quotas, states, plan, exactly=exactly)
+                quotas = claims.divide_quota(cpus, units, originals)
+                caps |= {each.path: quota for each, quota in zip(units, quotas, strict=True)}
+                adjustment = self._adjust_quotas(units, quotas, plan)
                 plan.quotas |= self._limiter.allow(name, adjustment)
         # What a quota denies to one unit is there for the others.
         work = [
-            replace(w, demand=min(w.demand, held[w.path])) if w.path in held else w for w in work
+            replace(w, demand=min(w.demand, caps[w.path])) if w.path in caps else w for w in work
         ]
-        children_of = compute_claims(controls.weights, capacity, work, originals, self._root)
+        children_of = claims.compute_claims(controls.weights, capacity, work, originals, self._root)
         for path, siblings in children_of.items():
             if path == self._own:
                 largest = max(each.claim for each in siblings)
@@ -112,75 +104,48 @@ class WritePlanner:
             siblings = [each for each in siblings if each.path in states]
             if len(siblings) > 1:  # The sum is kept, so an only child keeps its weight.
                 plan.governed.update(each.path for each in siblings)
-                adjustment = self._adjust_weights(siblings, states, capacity, exactly=exactly)
+                adjustment = self._adjust_weights(siblings, capacity)
                 plan.weights |= self._limiter.allow(path, adjustment)
-        due, plan.expected = self._predict(children_of, states, plan)
+        due, plan.expected = self._predict(children_of, plan)
         plan.dead_band_ratios = {
             name: clamp(plan.expected[name] / cpus, 0.25, 4.0) for name, cpus in due.items() if cpus
         }
         return plan
 
-    def _adjust_weights(
-        self,
-        siblings: list[CgroupClaim],
-        states: Mapping[str, CgroupState],
-        capacity: float,
-        *,
-        exactly: bool,
-    ) -> Adjustment:
-        settings = [
-            CgroupSetting(
-                each.path,
-                each.group,
-                each.demand,
-                wanted * self._default_weight,
-                states[each.path].weight,
-            )
-            for each, wanted in zip(siblings, wanted_weights(siblings), strict=True)
-        ]
-        wanting = [
-            d for d, each in zip(settings, siblings, strict=True) if each.wants_more and d.value
-        ]
-        if wanting and not exactly:
-            scale = sum(setting.value or 0 for setting in wanting) / sum(
-                setting.wanted for setting in wanting
-            )
+    def _adjust_weights(self, siblings: list[CgroupClaim], capacity: float) -> Adjustment:
+        settings, busy = [], []
+        for each, relative in zip(siblings, claims.wanted_weights(siblings), strict=True):
+            wanted, weight = relative * self._default_weight, self._states[each.path].weight
+            settings.append(CgroupSetting(each.path, each.group, each.demand, wanted, weight))
+            if each.wants_more and weight:
+                busy.append((weight, wanted))
+        if busy and not self._exactly:  # Only ratios matter, so keep the scale that is in force.
+            scale = sum(weight for weight, _ in busy) / sum(wanted for _, wanted in busy)
             for setting in settings:
                 setting.wanted *= clamp(scale, 1 / SCALE_BAND, SCALE_BAND)
-        cpus_per_step = cpus_per_weight(settings, sum(each.due for each in siblings))
-        return adjustment_for(
-            settings, cpus_per_step, self._bounds, TOLERANCE * capacity, exactly=exactly
-        )
+        step_cpus = dead_band.cpus_per_weight(settings, sum(each.due for each in siblings))
+        tolerance = TOLERANCE * capacity
+        return dead_band.adjustment_for(settings, step_cpus, self._bounds, tolerance, self._exactly)
 
     def _adjust_quotas(
-        self,
-        units: list[UnitDemand],
-        quotas: list[float],
-        states: Mapping[str, CgroupState],
-        plan: WritePlan,
-        *,
-        exactly: bool,
+        self, units: list[UnitDemand], quotas: list[float], plan: WritePlan
     ) -> Adjustment:
         settings = []
         for unit, quota in zip(units, quotas, strict=True):
             if self._own and cgroup_contains(self._own, unit.path):
                 plan.own.quotas[str(unit.service_class)] = quota
-            elif quota < ((state := states[unit.path]).original_quota or self._cpus):
-                settings.append(
-                    CgroupSetting(unit.path, "", unit.demand, quota / QUOTA_CPUS_MIN, state.quota)
-                )
+            elif quota < ((state := self._states[unit.path]).original_quota or self._cpus):
+                steps = quota / QUOTA_CPUS_MIN
+                settings.append(CgroupSetting(unit.path, "", unit.demand, steps, state.quota))
         plan.capped.update(setting.path for setting in settings)
         tolerance = min(TOLERANCE * self._cpus, QUOTA_TOLERANCE * sum(quotas))
         tolerance = max(tolerance, 0.75 * QUOTA_CPUS_MIN)
-        return adjustment_for(
-            settings, lambda _: QUOTA_CPUS_MIN, _QUOTA_STEPS, tolerance, exactly=exactly
+        return dead_band.adjustment_for(
+            settings, lambda _: QUOTA_CPUS_MIN, _QUOTA_STEPS, tolerance, self._exactly
         )
 
     def _predict(
-        self,
-        children_of: Mapping[str, list[CgroupClaim]],
-        states: Mapping[str, CgroupState],
-        plan: WritePlan,
+        self, children_of: Mapping[str, list[CgroupClaim]], plan: WritePlan
     ) -> tuple[dict[str, float], dict[str, float]]:
         """The CPUs that each class is due, and those that it will be given."""
         due: defaultdict[str, float] = defaultdict(float)
@@ -189,7 +154,8 @@ class WritePlanner:
         def weight(each: CgroupClaim) -> float:
             if each.path not in plan.governed:
                 return each.claim
-            return plan.weights.get(each.path) or states[each.path].weight or self._default_weight
+            in_force = self._states[each.path].weight or self._default_weight
+            return plan.weights.get(each.path) or in_force
 
         def descend(path: str, surplus: float) -> None:
             siblings = children_of[path]

@@ -12,6 +12,7 @@ divides those totals among the nodes.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -25,7 +26,7 @@ from rackbank.hierarchy.settings import Timing
 from rackbank.hierarchy.tree.manager import DEADLINE_PER_LEVEL, ROOT_DEADLINE_PERIODS
 from rackbank.policy.classes import Policy, ServiceClass
 from rackbank.sims.algorithm import ManagerChange
-from rackbank.sims.baselines.static import StaticBaseline
+from rackbank.sims.baselines.static import Amounts, StaticBaseline
 from rackbank.sims.cluster.world import SimHost, World
 from rackbank.sims.ideal import solve_ideal
 from rackbank.topology.location import ROOT, domains
@@ -36,11 +37,9 @@ VERSIONS: dict[str, Version] = {
     "reserves-tree-1": "tree-1",
     "reserves-tree-2": "tree-2",
 }
-Amounts = dict[str, float]
 
 EXAGGERATION = 1.6
-"""The power to which tree-2 raises a shortfall. `python -m benchmarks.simulated tuning` tunes
-it."""
+"""The power to which tree-2 raises a shortfall. From `python -m benchmarks.simulated tuning`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,12 +106,9 @@ class ReservesBaseline(StaticBaseline):
             manager.awaited = {
                 c for c in manager.children if not c.children or self._managers_report()
             }
-            # A lone manager keeps nobody waiting, so it gives a crowded link as long as it can.
-            wait = (
-                0.9
-                if len(self._managers) == 1
-                else ROOT_DEADLINE_PERIODS * DEADLINE_PER_LEVEL**manager.depth
-            )
+            wait = ROOT_DEADLINE_PERIODS * DEADLINE_PER_LEVEL**manager.depth
+            if len(self._managers) == 1:  # It keeps nobody waiting, so it gives a slow link longer.
+                wait = 0.9
             if manager.awaited:
                 clock.after(wait * period_s, self._close, manager)
         for node in self._nodes:
@@ -132,9 +128,8 @@ class ReservesBaseline(StaticBaseline):
     def _report(self, vertex: _Vertex, report: _Report) -> None:
         assert vertex.parent
         content = report.capacity, report.demand, [*report.usage.values()]
-        self._send(
-            vertex.host, vertex.parent.host, content, self._on_report, vertex.parent, vertex, report
-        )
+        deliver = partial(self._on_report, vertex.parent, vertex, report)
+        self._send(vertex.host, vertex.parent.host, content, deliver)
 
     def _on_report(self, manager: _Vertex, child: _Vertex, report: _Report) -> None:
         manager.reports[child] = report
@@ -179,9 +174,8 @@ class ReservesBaseline(StaticBaseline):
             totals = {name: entitled[name].budget for name in summary.demand}
             used = summary.usage
         else:
-            used = totals = solve_ideal(
-                self._policy, [(r.capacity, r.demand) for r in root.reports.values()]
-            )
+            nodes = [(each.capacity, each.demand) for each in root.reports.values()]
+            used = totals = solve_ideal(self._policy, nodes)
         # How far a capped class may exceed its allocation: not at all, once the cap binds.
         capped = [name for name in summary.demand if name in self._policy.capped]
         root.cap_room = {n: entitled[n].demand / max(used[n], 1e-9) for n in capped}
@@ -203,7 +197,8 @@ class ReservesBaseline(StaticBaseline):
             parts = divide_among_nodes(totals, self._shares, nodes)
         for (child, report), part in zip(reports.items(), parts, strict=True):
             content = part, manager.cap_room
-            self._send(manager.host, child.host, content, self._on_grant, child, report, *content)
+            deliver = partial(self._on_grant, child, report, *content)
+            self._send(manager.host, child.host, content, deliver)
 
     def _on_grant(self, vertex: _Vertex, report: _Report, part: Amounts, cap_room: Amounts) -> None:
         if vertex.children:
@@ -215,11 +210,8 @@ class ReservesBaseline(StaticBaseline):
                 # A class that has all it wants is left room to grow.
                 if cpus >= 0.999 * report.demand[name]:
                     weights[name] = max(weights[name], self._shares[name].fraction)
-            basis = (
-                report.usage
-                if self._version == "tree-2" and vertex.parent and vertex.parent.parent
-                else part
-            )
+            is_misreported = self._version == "tree-2" and vertex.parent and vertex.parent.parent
+            basis = report.usage if is_misreported else part
             quotas = {n: (basis[n] + 1e-3) * room for n, room in cap_room.items() if n in part}
             self._enforce(vertex.host, weights, quotas)
 

@@ -1,7 +1,6 @@
 """The static baseline: plain weights on every node. The other baselines extend it."""
 
 import math
-from collections.abc import Callable, Mapping
 
 import msgpack
 
@@ -11,8 +10,11 @@ from rackbank.hierarchy.settings import Timing
 from rackbank.hierarchy.wire.encryption import OVERHEAD_BYTES
 from rackbank.policy.classes import Policy, ancestry
 from rackbank.sims.algorithm import ManagerChange
-from rackbank.sims.cluster.clock import Arguments
+from rackbank.sims.cluster.network import Callback
 from rackbank.sims.cluster.world import SimHost, World
+
+Amounts = dict[str, float]
+"""By class."""
 
 
 class StaticBaseline:
@@ -34,7 +36,7 @@ class StaticBaseline:
 
     def start(self, name: str) -> None:
         self._awake_at[name] = 0.0
-        self._enforce(self._world.hosts[name], {})
+        self._enforce(self._world.hosts[name], {}, {})
 
     def kill(self, name: str) -> None:
         self._awake_at[name] = math.inf
@@ -46,10 +48,10 @@ class StaticBaseline:
 
     def work_arrived(self, name: str, service_class: str) -> None:
         if self._is_awake(host := self._world.hosts[name]):
-            self._enforce(host, {}, only=service_class)
+            self._enforce(host, {}, {}, only=service_class)
 
     def managers_of(self, domain: str) -> list[str]:
-        return [seating.member for seating in self.manager_changes if seating.domain == domain]
+        return [change.member for change in self.manager_changes if change.domain == domain]
 
     def _beneath_same_cap(self, leaf: str) -> dict[str, float]:
         capped = next(n for n in reversed([*ancestry(leaf)]) if self._policy.classes[n].max)
@@ -59,35 +61,20 @@ class StaticBaseline:
         return self._world.clock.now >= self._awake_at[host.name]
 
     def _enforce(
-        self,
-        host: SimHost,
-        weights: Mapping[str, float],
-        quotas: Mapping[str, float] | None = None,
-        *,
-        only: str | None = None,
+        self, host: SimHost, weights: Amounts, quotas: Amounts, only: str | None = None
     ) -> None:
         """Sets a host's controls. Weights are parts of the node, and default to plain weights."""
         names = [only] if only else list(host.machine.demand())
         caps = {n: self._cap_parts[n] * host.machine.cpus for n in names if n in self._cap_parts}
-        controls = Controls(
-            {name: min(1.0, weights.get(name, self._shares[name].fraction)) for name in names},
-            caps | dict(quotas or {}),
-        )
-        host.machine.enforce(self._world.clock.now, controls)
+        weights = {name: min(1.0, weights.get(name, self._shares[name].fraction)) for name in names}
+        host.machine.enforce(self._world.clock.now, Controls(weights, caps | quotas))
 
-    def _send(
-        self,
-        source: SimHost,
-        target: SimHost,
-        content: object,
-        deliver: Callable[[*Arguments], None],
-        *arguments: *Arguments,
-    ) -> None:
+    def _send(self, source: SimHost, target: SimHost, content: object, deliver: Callback) -> None:
         """Sends a datagram. `content` only sets its size: bare msgpack, plus encryption."""
 
         def arrive() -> None:
             if self._is_awake(target):
-                deliver(*arguments)
+                deliver()
 
         if source is target:
             self._world.clock.after(0.0, arrive)

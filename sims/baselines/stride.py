@@ -8,6 +8,7 @@ averages its passes with those of the nodes that it probes, or they would drift 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 
 from rackbank.banking.budgets import Entitlement, entitlements
@@ -67,7 +68,7 @@ class StrideBaseline(StaticBaseline):
                 count = min(self._tuning.probes, len(self._nodes) - 1)
                 for place in self._rng.sample(range(len(self._nodes) - 1), count):
                     peer = self._nodes[place + (place >= index)]
-                    self._send(node.host, peer.host, None, self._answer, peer, node)
+                    self._send(node.host, peer.host, None, partial(self._answer, peer, node))
         conditions = self._world.network.conditions
         round_trip_s = 2 * (conditions.delay_s + conditions.jitter_s)
         clock.after(min(0.9 * period_s, ANSWER_PERIODS * period_s + round_trip_s), self._decide)
@@ -76,7 +77,8 @@ class StrideBaseline(StaticBaseline):
     def _answer(self, peer: _Node, asker: _Node) -> None:
         rows = {name: (r.usage, r.demand) for name, r in peer.measured.readings.items() if r.demand}
         content = peer.measured.capacity, rows, peer.lags
-        self._send(peer.host, asker.host, content, asker.answers.append, (peer.measured, peer.lags))
+        deliver = partial(asker.answers.append, (peer.measured, peer.lags))
+        self._send(peer.host, asker.host, content, deliver)
 
     def _decide(self) -> None:
         for node in self._nodes:
@@ -104,18 +106,13 @@ class StrideBaseline(StaticBaseline):
                 total_stride := sum(strides[n] * cpus for n, cpus in competing.items())
             ):
                 for name in competing:
-                    behind[name].append(
-                        clamp(1 - strides[name] * sum(competing.values()) / total_stride, -1, 1)
-                    )
+                    lag = 1 - strides[name] * sum(competing.values()) / total_stride
+                    behind[name].append(clamp(lag, -1, 1))
         bound, gain = self._tuning.lag_max, self._tuning.gain
-        node.lags = {
-            name: clamp(
-                fmean(lags.get(name, 0.0) for _, lags in sample) + gain * fmean(steps or [0.0]),
-                -bound,
-                bound,
-            )
-            for name, steps in behind.items()
-        }
+        node.lags = {}
+        for name, steps in behind.items():
+            mean_lag = fmean(lags.get(name, 0.0) for _, lags in sample)
+            node.lags[name] = clamp(mean_lag + gain * fmean(steps or [0.0]), -bound, bound)
         self._weigh(node, entitled, demand)
 
     def _weigh(

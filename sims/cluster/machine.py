@@ -1,4 +1,7 @@
-"""A simulated machine: it shares its CPUs by the integer weights that an agent would write."""
+"""The hardware of a simulated cluster, on top of which an algorithm adds its agents.
+
+A `SimMachine` shares its CPUs by the integer weights that an agent would write.
+"""
 
 import random
 from dataclasses import dataclass

@@ -1,5 +1,4 @@
-"""The simulator's counterpart of the daemon: it feeds members events, and performs their
-effects."""
+"""The simulator's counterpart of the daemon: feeds members events, and performs their effects."""
 
 import itertools
 import math

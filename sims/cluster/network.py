@@ -10,7 +10,9 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from rackbank.sims.cluster.clock import Arguments, SimClock
+from rackbank.sims.cluster.clock import SimClock
+
+Callback = Callable[[], None]
 
 UDP_OVERHEAD_BYTES = 28
 TCP_OVERHEAD_BYTES = 40
@@ -64,14 +66,7 @@ class SimNetwork:
         self.conditions = conditions
         self._rng = rng
 
-    def datagram(
-        self,
-        source: SimLink,
-        target: SimLink,
-        size: int,
-        deliver: Callable[[*Arguments], None],
-        *arguments: *Arguments,
-    ) -> None:
+    def datagram(self, source: SimLink, target: SimLink, size: int, deliver: Callback) -> None:
         """Sends a UDP payload of `size` bytes. Each copy that arrives calls `deliver`."""
         conditions, size = self.conditions, size + UDP_OVERHEAD_BYTES
         if source.sending_ends_at > self._clock.now + QUEUE_S:
@@ -81,22 +76,15 @@ class SimNetwork:
             return
         for _ in range(1 + self._happens(conditions.duplicate)):
             if target.receiving_ends_at <= sent_at + QUEUE_S:
-                self._arrive(target, size, sent_at + self._delay_s(), deliver, arguments)
+                self._arrive(target, size, sent_at + self._delay_s(), deliver)
 
-    def stream(
-        self,
-        source: SimLink,
-        target: SimLink,
-        size: int,
-        deliver: Callable[[*Arguments], None],
-        *arguments: *Arguments,
-    ) -> None:
+    def stream(self, source: SimLink, target: SimLink, size: int, deliver: Callback) -> None:
         """One direction of a TCP exchange, with its handshake. Loss only delays it."""
         size += TCP_OVERHEAD_BYTES * (4 + size // SEGMENT_BYTES)
         at = self._transmit(source, size) + 3 * self._delay_s()
         if source.connects(target):
             at += RETRANSMIT_S * self._happens(self.conditions.loss)
-            self._arrive(target, size, at, deliver, arguments)
+            self._arrive(target, size, at, deliver)
 
     def _transmit(self, source: SimLink, size: int) -> float:
         source.messages += 1
@@ -105,32 +93,19 @@ class SimNetwork:
         source.sending_ends_at = start + 8 * size / self.conditions.bits_per_s
         return source.sending_ends_at
 
-    def _arrive(
-        self,
-        target: SimLink,
-        size: int,
-        at: float,
-        deliver: Callable[..., None],
-        arguments: tuple[object, ...],
-    ) -> None:
+    def _arrive(self, target: SimLink, size: int, at: float, deliver: Callback) -> None:
         target.messages += 1
         target.bytes += size
         if self.conditions.bits_per_s == math.inf:
-            self._clock.at(at, deliver, *arguments)
+            self._clock.at(at, deliver)
         else:
-            # The link is booked on arrival, or one delayed packet would hold up those behind it.
-            self._clock.at(at, self._receive, target, size, deliver, arguments)
+            # The link is reserved on arrival, or one delayed packet would hold up those behind it.
+            self._clock.at(at, self._receive, target, size, deliver)
 
-    def _receive(
-        self,
-        target: SimLink,
-        size: int,
-        deliver: Callable[..., None],
-        arguments: tuple[object, ...],
-    ) -> None:
+    def _receive(self, target: SimLink, size: int, deliver: Callback) -> None:
         start = max(target.receiving_ends_at, self._clock.now)
         target.receiving_ends_at = start + 8 * size / self.conditions.bits_per_s
-        self._clock.at(target.receiving_ends_at, deliver, *arguments)
+        self._clock.at(target.receiving_ends_at, deliver)
 
     def _delay_s(self) -> float:
         delay_s, jitter_s = self.conditions.delay_s, self.conditions.jitter_s
@@ -157,7 +132,7 @@ class Flow:
 
     left: float
     pipes: Sequence[Pipe]
-    done: Callable[[], None]
+    done: Callback
     rate_limit: float = math.inf
     rate: float = field(default=0.0, init=False)
 

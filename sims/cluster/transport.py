@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from rackbank import __version__
 from rackbank.hierarchy import events
@@ -49,8 +50,7 @@ class SimAgent:
 
 @dataclass(slots=True)
 class _Exchange:
-    """One request that awaits its reply. It is void once the caller's `member` has been
-    replaced."""
+    """One request that awaits its reply. It is void once the caller has restarted."""
 
     caller: SimAgent
     member: Member | None
@@ -90,10 +90,8 @@ class SimTransport:
         if parts[0][1] > encryption.PAYLOAD_BYTES_MAX:
             parts = [(part, len(codec.DATAGRAMS.encode(part))) for part in codec.split(message)]
         for part, size in parts:
-            event = events.Received(source.address, part)
-            self._network.datagram(
-                source.link, target.host.link, size + OVERHEAD_BYTES, self._handle, target, event
-            )
+            deliver = partial(self._handle, target, events.Received(source.address, part))
+            self._network.datagram(source.link, target.host.link, size + OVERHEAD_BYTES, deliver)
 
     def call(self, agent: SimAgent, ask: events.SendRequest) -> None:
         exchange = _Exchange(agent, agent.member, ask.id)
@@ -107,9 +105,8 @@ class SimTransport:
                 return
             request = codec.REQUESTS.decode(encoded)
         size = encryption.GREETING_BYTES + _FRAME_BYTES + len(encoded)
-        self._network.stream(
-            agent.host.link, target.host.link, size, self._serve, exchange, target, request
-        )
+        serve = partial(self._serve, exchange, target, request)
+        self._network.stream(agent.host.link, target.host.link, size, serve)
 
     def complete(self, agent: SimAgent, step_id: int, reply: PeerReply) -> None:
         """Completes a local I/O request in no time, unless the agent ends first."""
@@ -119,7 +116,7 @@ class SimTransport:
     def _send_encrypted(self, source: SimAgent, target: SimAgent, datagrams: list[bytes]) -> None:
         links, address = (source.host.link, target.host.link), source.host.address
         for each in datagrams:
-            self._network.datagram(*links, len(each), self._decrypt, address, target, each)
+            self._network.datagram(*links, len(each), partial(self._decrypt, address, target, each))
 
     def _decrypt(self, address: str, target: SimAgent, datagram: bytes) -> None:
         if target.member is None or target.cipher is None:
@@ -144,9 +141,8 @@ class SimTransport:
             encoded = codec.REPLIES.encode(reply)
             arrived = codec.REPLIES.decode(encoded) if target.cipher else reply
             size = encryption.NONCE_BYTES + _FRAME_BYTES + len(encoded)
-            self._network.stream(
-                target.host.link, exchange.caller.host.link, size, self._finish, exchange, arrived
-            )
+            finish = partial(self._finish, exchange, arrived)
+            self._network.stream(target.host.link, exchange.caller.host.link, size, finish)
 
         self._ask(target, request, answered)
 

@@ -1,4 +1,4 @@
-"""The hardware of a simulated cluster: its hosts, network and clock. Agents are added on top."""
+"""A `World` is all the machines of one simulation, with their network and clock."""
 
 import ipaddress
 import random

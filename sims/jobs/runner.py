@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -36,24 +37,20 @@ def run_for_last_argument(grant: CreateLease, task: int, command: TaskCommand) -
     return TaskBehaviour(float(command.argv[-1]))
 
 
+@dataclass(eq=False)
 class SimRunner:
     """Drives the real `TaskQueue` of one lease. Like a real runner, it outlives its agent."""
 
-    def __init__(
-        self,
-        clock: SimClock,
-        grant: CreateLease,
-        script: TaskScript,
-        send_updates: Callable[[TaskUpdates], None],
-        read: ReadInput,
-    ) -> None:
-        self._read = read
-        self._stop_reading: Callable[[], None] = lambda: None
-        self._clock, self._script, self._send_updates = clock, script, send_updates
-        self.grant, self.queue = grant, TaskQueue()
-        self.has_agent = True
-        self.is_over = False
-        self._updates_at = math.inf
+    _clock: SimClock
+    grant: CreateLease
+    _script: TaskScript
+    _send_updates: Callable[[TaskUpdates], None]
+    _read: ReadInput
+    queue: TaskQueue = field(default_factory=TaskQueue)
+    has_agent: bool = True
+    is_over: bool = False
+    _stop_reading: Callable[[], None] = lambda: None
+    _updates_at: float = math.inf
 
     def end(self) -> None:
         self.is_over = True

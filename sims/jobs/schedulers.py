@@ -1,5 +1,4 @@
-"""Runs a real `Scheduler` beside each simulated member: feeds it events, and performs its
-effects."""
+"""Runs a real `Scheduler` beside each simulated member, and performs the scheduler's effects."""
 
 import itertools
 import math
@@ -82,7 +81,7 @@ class SchedulerDriver:
         methods: Strategies = DEFAULT_STRATEGIES,
     ) -> None:
         self.storage, self._methods = SimStorage(world, hardware), methods
-        self._staging_drivers: dict[str, SimStagingDriver] = {}
+        self._staging: dict[str, SimStagingDriver] = {}
         self._is_measuring = False
         self.has_solver = True
         self.on_read: Callable[[CreateLease, int, int], None] | None = None
@@ -91,9 +90,7 @@ class SchedulerDriver:
         self._rng = world.rng("schedulers")
         self._spec_of, self._script = spec_of, script
         self.hosts = {name: SchedulerHost(agent) for name, agent in members.agents.items()}
-        self.hypervisor = SimHypervisor(
-            world, lambda name, event: self.deliver(self.hosts[name], event)
-        )
+        self.hypervisor = SimHypervisor(world, lambda name, e: self.deliver(self.hosts[name], e))
         self._answers: dict[int, Callable[[LocalReply | Problem], None]] = {}
         self._ids = itertools.count(1)
         self.logged: Counter[str] = Counter()
@@ -145,9 +142,7 @@ class SchedulerDriver:
         host.member, host.wake_at, host.timer_at = agent.member, math.inf, math.inf
         spec = replace(self._spec_of(agent.host), cache_bytes=self.storage.hardware.cache)
         host.scheduler = Scheduler(agent.member, spec, self._rng, methods=self._methods)
-        host.staging = SimStagingDriver(
-            self._clock, self.storage, agent.host, self._staging_drivers
-        )
+        host.staging = SimStagingDriver(self._clock, self.storage, agent.host, self._staging)
         for runner in host.runners.values():
             runner.has_agent = True
         leases = tuple(runner.grant for runner in host.runners.values())
@@ -227,9 +222,8 @@ class SchedulerDriver:
         receiver, encoded = self.hosts[target.name], [*map(LINK_MESSAGES.encode, send.messages)]
         serial, size = next(self._ids), sum(map(len, encoded))
         receiver.inbox.setdefault(source.address, deque()).append((serial, encoded))
-        self._network.stream(
-            source.link, target.link, size, self._arrive, receiver, source.address, serial
-        )
+        arrive = partial(self._arrive, receiver, source.address, serial)
+        self._network.stream(source.link, target.link, size, arrive)
 
     def _arrive(self, host: SchedulerHost, address: str, serial: int) -> None:
         """Delivers a batch, after any earlier ones that it overtook, as TCP keeps the order."""

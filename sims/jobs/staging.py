@@ -17,6 +17,7 @@ from rackbank.sims.jobs.storage import SimCachedFile, SimFile, SimStorage
 
 Done = Callable[[object], None]
 """Called with the result of an I/O request."""
+_LocalIo = io.CreateTaskFolder | io.CleanTaskFolder | io.RemoveCachedFile | io.SetTransferRate
 
 IO_S = 0.001
 _WATCH_S = 0.25
@@ -87,20 +88,14 @@ class SimStagingDriver:
         elif isinstance(request, io.StatSource):
             is_remote = request.source not in self._local.files
             wait_s = max(IO_S, is_remote and self._storage.stalls_until - self._clock.now)
-            stat = (
-                partial(self._stat, request) if wait_s < request.timeout_s else lambda: _TIMED_OUT
-            )
-            self._clock.after(min(wait_s, request.timeout_s), lambda: done(stat()))
+            if wait_s < request.timeout_s:
+                self._clock.after(wait_s, lambda: done(self._stat(request)))
+            else:
+                self._clock.after(request.timeout_s, done, _TIMED_OUT)
         else:
             self._clock.after(IO_S, done, self._do_at_once(request))
 
-    def _do_at_once(
-        self,
-        request: io.CreateTaskFolder
-        | io.CleanTaskFolder
-        | io.RemoveCachedFile
-        | io.SetTransferRate,
-    ) -> object:
+    def _do_at_once(self, request: _LocalIo) -> object:
         local = self._local
         match request:
             case io.CreateTaskFolder():
@@ -130,9 +125,8 @@ class SimStagingDriver:
             return IoFailure("No such file or directory", is_permanent=True)
         if file.readers is not None and uid not in file.readers:
             return IoFailure("Permission denied", is_permanent=True)
-        return (
-            file if fingerprint in ("", str(file.generation)) else IoFailure("it changed meanwhile")
-        )
+        is_same = fingerprint in ("", str(file.generation))
+        return file if is_same else IoFailure("it changed meanwhile")
 
     def _stat(self, request: io.StatSource) -> io.SourceStat | IoFailure:
         if isinstance(file := self._open(request.source, request.credentials.user.uid), IoFailure):
@@ -160,9 +154,8 @@ class SimStagingDriver:
             read = partial(peer._read, sender.request.origin)
             pipes = storage.between(peer._local, local)
             end.other, sender.other = sender, end
-            storage.cross_rack_bytes += download.copy.length * (
-                peer._local.location != local.location
-            )
+            if peer._local.location != local.location:
+                storage.cross_rack_bytes += download.copy.length
         else:
             return
 

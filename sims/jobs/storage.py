@@ -114,8 +114,7 @@ class SimDisk:
         return tuple(self._stored_job(record) for record in self.records.values())
 
     def do(self, request: events.DiskIo, *, is_full: bool) -> bytes | None:
-        """Performs a disk request. Returns the bytes read, or None if a write finds the disk
-        full."""
+        """Performs a request. Returns the bytes read, or None if a write finds the disk full."""
         match request:
             case events.ReadJournal():
                 return bytes(self.journals.get(request.job, b"")[request.offset :][: request.count])

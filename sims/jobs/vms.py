@@ -96,8 +96,8 @@ class SimHypervisor:
             done(True)
         elif (guest := self.guests.get(request.lease)) is None:
             done(IoFailure("it has ended"))
-        elif (outcome := self._do_on_instance(guest, request, done)) is not None:
-            done(outcome)
+        elif (result := self._do_on_instance(guest, request, done)) is not None:
+            done(result)
 
     def _do_on_instance(self, guest: SimGuest, request: io.InstanceIo, done: Done) -> object:
         """Performs a request on an instance. Returns None if `done` will be called later."""
@@ -108,9 +108,8 @@ class SimHypervisor:
                 guest.is_running = request.running
             case io.SendGuest():
                 guest.transfer = request.token
-                self._send(
-                    guest, request.token, self._clock.now + MIGRATION_TIMEOUT_S, MIGRATION_S, done
-                )
+                deadline = self._clock.now + MIGRATION_TIMEOUT_S
+                self._send(guest, request.token, deadline, MIGRATION_S, done)
                 return None
             case io.FetchGuest():
                 guest.transfer, self._fetching[request.token] = request.token, (guest, done)

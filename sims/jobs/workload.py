@@ -129,9 +129,8 @@ class JobWorkload:
         request = ResourceRequest(table.service_class, size, together=table.together)
         argv = b"task", b"%r" % table.seconds
         command = TaskCommand(argv, {}, b"/", is_watched=table.speculate)
-        spec = JobSpec(
-            "task", request, command, status.tasks, inputs=self._inputs.get(table.input, ())
-        )
+        inputs = self._inputs.get(table.input, ())
+        spec = JobSpec("task", request, command, status.tasks, inputs=inputs)
         if name := next((n for n, each in self._schedulers.hosts.items() if each.is_up), None):
             status.reason = "the member that it was submitted to hasn't answered"
             self._schedulers.ask(name, SubmitJob(spec), partial(self._on_answer, status))

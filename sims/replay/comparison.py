@@ -47,12 +47,11 @@ class _Side:
         usage = np.zeros_like(demand)
         if names := list(dict.fromkeys(self.leaves[row] for row in busy)):
             places = [names.index(self.leaves[row]) for row in busy]
-            folded = np.zeros((len(names), *capacity.shape), np.float32)
+            by_leaf = np.zeros((len(names), *capacity.shape), np.float32)
             for row, place in zip(busy, places, strict=True):
-                folded[place] += demand[row]
-            met = settled_usage(self.policy, names, capacity, folded) / np.maximum(
-                folded, IDLE_CPUS
-            )
+                by_leaf[place] += demand[row]
+            settled = settled_usage(self.policy, names, capacity, by_leaf)
+            met = settled / np.maximum(by_leaf, IDLE_CPUS)
             usage[busy] = demand[busy] * met[places]
         return usage
 

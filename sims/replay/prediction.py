@@ -93,11 +93,9 @@ def merge_similar_nodes(policy: Policy, nodes: Iterable[NodeLoad]) -> list[NodeL
         if has_room and policy.capped.isdisjoint(node.demand):
             kinds[node.static].append(node)
         else:
-            steps = (
-                (n, round(cpus / node.capacity * SIMILARITY_STEPS))
-                for n, cpus in node.demand.items()
-            )
-            kinds[node.static, frozenset(steps)].append(node)
+            parts = ((name, cpus / node.capacity) for name, cpus in node.demand.items())
+            steps = frozenset((name, round(part * SIMILARITY_STEPS)) for name, part in parts)
+            kinds[node.static, steps].append(node)
     return [
         NodeLoad(math.fsum(node.capacity for node in kind), _total_demand(kind), kind[0].static)
         for kind in kinds.values()

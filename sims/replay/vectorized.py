@@ -17,7 +17,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from rackbank.banking import quotas, weights
+from rackbank.banking import quotas
+from rackbank.banking import weights as tuning
 from rackbank.banking.budgets import BudgetController, node_shares
 from rackbank.banking.measure import IDLE_CPUS
 from rackbank.banking.reports import UsageReport
@@ -40,8 +41,7 @@ _ROUNDING = 1e-5
 def settled_usage(
     policy: Policy, names: Sequence[str], capacity: CpuArray, demand: CpuArray
 ) -> CpuArray:
-    """The usage at which `demand` settles. A name that isn't a leaf is work that no class
-    inherits."""
+    """The usage at which `demand` settles. A name that isn't a leaf is unmanaged work."""
     demand = np.minimum(demand, capacity)
     # Where every node has room and no class a quota, weights decide nothing.
     decided = (demand.sum(0) > capacity).any(1)
@@ -75,10 +75,9 @@ class _Batch:
 
     def settle(self) -> CpuArray:
         policy, capacity, demand = self._policy, self._capacity, self._demand
-        usage = water_fill_nodes(
-            capacity, self._fraction + np.zeros_like(demand), demand * 0, demand
-        )
-        quotas = _Quotas(capacity, demand[self._capped], self._reserved[self._capped])
+        plain_weights = self._fraction + np.zeros_like(demand)
+        usage = water_fill_nodes(capacity, plain_weights, demand * 0, demand)
+        caps = _Quotas(capacity, demand[self._capped], self._reserved[self._capped])
         # Without these, the root would issue the same every round.
         root_adapts = self._capped or self._orphans or any(c.min for c in policy.classes.values())
         met, starved = demand * np.float32(1 - _ROUNDING), demand * np.float32(STARVED_BELOW)
@@ -88,12 +87,12 @@ class _Batch:
             needy = usage < met
             asks = usage + needy * (ASK_MARGIN * capacity)
             if root_adapts or not number:
-                budgets, allowed = self._allocate(usage, quotas.claim(usage[self._capped]))
+                budgets, allowed = self._allocate(usage, caps.claim(usage[self._capped]))
             needy[self._orphans] = False
             rates = budgets / (asks.sum(2, keepdims=True) + IDLE_CPUS)
             if self._capped:
-                needy[self._capped] &= ~quotas.throttled
-                limit[self._capped] = quotas.apply_grant(allowed, needy * rates, usage)
+                needy[self._capped] &= ~caps.throttled
+                limit[self._capped] = caps.apply_grant(allowed, needy * rates, usage)
             tickets = momentum.apply(asks * rates, usage, needy)
             light = (usage < LIGHT_USAGE_PART * capacity) & (usage >= starved)
             floors = np.maximum(self._reserved, light * self._reserved_if_light)
@@ -174,9 +173,9 @@ class _Momentum:
         used = used / (used.sum(0) + _TINY) + _EPSILON
         step = np.log(held / used)
         trend, square = step * self._step, self._step * self._step
-        push = step * (trend >= -weights.OVERSHOOT_RATIO * square) * weights.MOMENTUM_GAIN
-        push += self._push * (trend > weights.PERSISTENT_RATIO * square) * weights.MOMENTUM_CARRY
-        limit = math.log(weights.MOMENTUM_MAX)
+        push = step * (trend >= -tuning.OVERSHOOT_RATIO * square) * tuning.MOMENTUM_GAIN
+        push += self._push * (trend > tuning.PERSISTENT_RATIO * square) * tuning.MOMENTUM_CARRY
+        limit = math.log(tuning.MOMENTUM_MAX)
         self._step, self._push = step, push.clip(-limit, limit)
         pushed: CpuArray = tickets * np.exp(self._push)
         return pushed
@@ -195,9 +194,8 @@ class _Quotas:
     def claim(self, usage: CpuArray) -> CpuArray:
         """The four figures of a `QuotaClaim`, by class and minute."""
         capacity, demand, reserved = self._capacity, self._demand, self._reserved
-        throttled = self.throttled = (usage >= self._limit * (1 - _ROUNDING)) & (
-            self._limit < demand
-        )
+        at_limit = usage >= self._limit * (1 - _ROUNDING)
+        throttled = self.throttled = at_limit & (self._limit < demand)
         spare = np.maximum(usage - reserved, 0)
         movable = np.minimum(spare, self._cpus_at_cost) + quotas.MOVABLE_MIN * capacity
         spare = np.maximum(spare + quotas.MOVE_GAIN * (self._mean_cost - self._cost) * movable, 0)

@@ -36,22 +36,18 @@ def demand_changes(
     scenario: Scenario, rng_for: Callable[[str], random.Random]
 ) -> Iterator[DemandChange]:
     """All the scenario's changes of demand, lazily and in order of time. They may never end."""
-    file, step_s = scenario.file, scenario.timing.period_s / STEPS_PER_PERIOD
-    streams = [_demand(scenario)]
+    file, streams = scenario.file, [_demand(scenario)]
     for index, shifts in enumerate(file.shifts):
-        streams.append(
-            _shifts(shifts, scenario.nodes_of(shifts), step_s, rng_for(f"shifts {index}"))
-        )
+        streams.append(_shifts(scenario, shifts, rng_for(f"shifts {index}")))
     for index, bursts in enumerate(file.bursts):
-        streams.append(
-            _bursts(bursts, scenario.nodes_of(bursts), step_s, rng_for(f"bursts {index}"))
-        )
+        streams.append(_bursts(scenario, bursts, rng_for(f"bursts {index}")))
     for index, (trace, jobs) in enumerate(zip(file.traces, scenario.traced_jobs, strict=True)):
-        streams.append(_trace(scenario, trace, jobs, step_s, rng_for(f"traces {index}")))
+        streams.append(_trace(scenario, trace, jobs, rng_for(f"traces {index}")))
     return heapq.merge(*streams, key=attrgetter("at"))
 
 
-def _on_grid(at: float, step_s: float) -> float:
+def _on_grid(scenario: Scenario, at: float) -> float:
+    step_s = scenario.timing.period_s / STEPS_PER_PERIOD
     return round(at / step_s) * step_s
 
 
@@ -64,27 +60,28 @@ def _demand(scenario: Scenario) -> Iterator[DemandChange]:
             cpus = min(table.cpus, scenario.hosts[name].cpus)
             by_step.setdefault(cpus - level.get(name, 0.0), []).append(name)
             level[name] = cpus
-        yield from (
-            DemandChange(table.at, table.service_class, n, s) for s, n in by_step.items() if s
-        )
+        for step, names in by_step.items():
+            if step:
+                yield DemandChange(table.at, table.service_class, names, step)
 
 
 def _shifts(
-    table: tables.ShiftsTable, nodes: list[str], step_s: float, rng: random.Random
+    scenario: Scenario, table: tables.ShiftsTable, rng: random.Random
 ) -> Iterator[DemandChange]:
     """Every so often, the class moves to a new random part of its nodes."""
-    held: list[str] = []
+    nodes, held = scenario.nodes_of(table), list[str]()
     for turn in itertools.count():
-        at = _on_grid(table.at + turn * table.every, step_s)
+        at = _on_grid(scenario, table.at + turn * table.every)
         yield DemandChange(at, table.service_class, held, -table.cpus)
         held = rng.sample(nodes, round(table.part * len(nodes)))
         yield DemandChange(at, table.service_class, held, table.cpus)
 
 
 def _bursts(
-    table: tables.BurstsTable, nodes: list[str], step_s: float, rng: random.Random
+    scenario: Scenario, table: tables.BurstsTable, rng: random.Random
 ) -> Iterator[DemandChange]:
     """The class is busy and idle by turns, for exponentially distributed times."""
+    nodes = scenario.nodes_of(table)
     groups = [nodes] if table.together else [[name] for name in nodes]
 
     def after(at: float, mean_s: float) -> float:
@@ -99,16 +96,12 @@ def _bursts(
     while due:
         at, index, begins = due[0]
         cpus = table.cpus if begins else -table.cpus
-        yield DemandChange(_on_grid(at, step_s), table.service_class, groups[index], cpus)
+        yield DemandChange(_on_grid(scenario, at), table.service_class, groups[index], cpus)
         heapq.heapreplace(due, (after(at, table.busy if begins else table.idle), index, not begins))
 
 
 def _trace(
-    scenario: Scenario,
-    trace: tables.TraceTable,
-    jobs: list[TraceJob],
-    step_s: float,
-    rng: random.Random,
+    scenario: Scenario, trace: tables.TraceTable, jobs: list[TraceJob], rng: random.Random
 ) -> Iterator[DemandChange]:
     """Each job is busy from its start to its end, on a run of neighbouring nodes."""
     nodes = scenario.nodes_of(trace)
@@ -119,7 +112,7 @@ def _trace(
     ends: list[tuple[float, int, DemandChange]] = []
     for index, (job, service_class) in enumerate(zip(jobs, classes, strict=True)):
         start, end = (
-            _on_grid(trace.at + max(0.0, at - trace.skip) / trace.speed, step_s)
+            _on_grid(scenario, trace.at + max(0.0, at - trace.skip) / trace.speed)
             for at in (job.start_s, job.start_s + job.seconds)
         )
         if end <= start or not job.cpus:
@@ -163,13 +156,10 @@ def inject_fault(
         network.conditions = replace(network.conditions, loss=loss)
         return _heal(world) if fault.heal else []
     locations = {name: host.location for name, host in hosts.items()}
-    names = target_members(getattr(fault, action), locations, algorithm.managers_of)
+    managers_of = algorithm.managers_of
+    names = target_members(getattr(fault, action), locations, managers_of)
     if action == "cut":
-        far = (
-            target_members(fault.to, locations, algorithm.managers_of)
-            if fault.to
-            else hosts.keys() - names
-        )
+        far = target_members(fault.to, locations, managers_of) if fault.to else hosts.keys() - names
         links = frozenset(hosts[name].link for name in far)
         for link in (hosts[name].link for name in names):
             link.cut_from = link.cut_from | links if link.cut_from else links

@@ -54,9 +54,8 @@ def read_trace(path: Path) -> list[TraceJob]:
         if read is None and not any(map(_NUMBER.fullmatch, cells[1:3])) and number < 20:
             continue  # A title, or the columns' names.
         try:
-            is_swf = len(cells) >= SWF_COLUMNS or all(
-                map(_NUMBER.fullmatch, cells[: SWIM_COLUMNS + 1])
-            )
+            all_numbers = all(map(_NUMBER.fullmatch, cells[: SWIM_COLUMNS + 1]))
+            is_swf = len(cells) >= SWF_COLUMNS or all_numbers
             read = read or (_swf_job if is_swf and len(cells) > SWIM_COLUMNS else _swim_job)
             jobs.append(read(cells))
             if len(jobs) > JOBS_MAX:
@@ -92,9 +91,8 @@ def _swf_job(cells: list[str]) -> TraceJob:
         raise ValueError(f"{len(cells)} columns, and SWF has {SWF_COLUMNS}; complete or remove it")
     submit, wait, run, given, asked, user, group, queue = _numbers(cells, 2, 3, 4, 5, 8, 12, 13, 15)
     cpus = max(0.0, given if given > 0 else asked)
-    return TraceJob(
-        submit + max(0.0, wait), max(0.0, run) * (submit >= 0), cpus, user, group, queue
-    )
+    seconds = max(0.0, run) * (submit >= 0)
+    return TraceJob(submit + max(0.0, wait), seconds, cpus, user, group, queue)
 
 
 def _swim_job(cells: list[str]) -> TraceJob:
