@@ -3,9 +3,9 @@
 Every command loads this module. So a method that needs more than one request to the local agent
 imports its implementation when it is called, and `status` and `exec` start without pydantic.
 
-For the same reason, this package writes requests as a wire tag and keyword fields. Their classes
-are in `hierarchy/wire/local.py` and `scheduling/`, where `@serialized_as` shows any tag or key that
-differs from the Python name.
+For the same reason, this package writes each request as a wire tag and keyword fields. The
+requests' classes are in `hierarchy/wire/local.py` and `scheduling/local_requests.py`, where
+`@serialized_as` shows any tag or key that differs from the Python name.
 """
 
 import time
