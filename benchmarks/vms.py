@@ -4,7 +4,7 @@
 
 Both run the same command line, with the tiny Linux of the tests, on one CPU for each monitor.
 Creation ends when the guest has been let run. Downtime is from the source's STOP event to the
-target's RESUME, as QEMU stamps them; through rackbank, a second monitor socket hears those.
+target's RESUME, as QEMU stamps them; through rackbank, a second monitor socket receives those.
 """
 
 import argparse
@@ -30,8 +30,8 @@ LINUX = Path(__file__).parent.parent / "tests/vms/linux"
 MEMORY, APPEND, BOOT_S = 128 << 20, "console=ttyS0 quiet", 120
 
 
-class Line:
-    """A QMP connection."""
+class QmpConnection:
+    """A blocking QMP client, which keeps the events that it receives."""
 
     def __init__(self, path):
         self._socket = socket.socket(socket.AF_UNIX)
@@ -51,25 +51,27 @@ class Line:
         return found[-1]["timestamp"]["seconds"] + found[-1]["timestamp"]["microseconds"] / 1e6
 
 
-class Bare:
+class BareVm:
+    """A VM that is run directly, with the QEMU command line that rackbank uses."""
+
     def __init__(self, folder, disk, linux, cleanup):
         self._folder, self._cleanup = Path(tempfile.mkdtemp(dir=folder)), cleanup
-        design = {"name": "bare", "cores": 1, "memory": MEMORY, "append": APPEND}
-        self._vm, self._disk = {"id": "0123456789", "design": design | linux}, str(disk)
+        vm_spec = {"name": "bare", "cores": 1, "memory": MEMORY, "append": APPEND}
+        self._vm, self._disk = {"id": "0123456789", "design": vm_spec | linux}, str(disk)
 
     def create(self):
         disks.create_overlay(self._folder / DISK, self._disk, disks.inspect_base(self._disk))
         for name in ("kernel", "initrd"):
             (self._folder / name).symlink_to(self._vm["design"][name])
-        self._line, self._console = self._launch("create")
-        self._line.execute("cont")
+        self._qmp, self._console = self._launch("create")
+        self._qmp.execute("cont")
 
     def await_boot(self):
         eventually(lambda: b"0003" in self._console.recv(1 << 16, socket.MSG_PEEK), BOOT_S)
 
     def migrate(self):
         """Straight over TCP, to a target that runs as soon as it can."""
-        source, (target, _) = self._line, self._launch("migrate")
+        source, (target, _) = self._qmp, self._launch("migrate")
         with socket.create_server(("127.0.0.1", 0)) as probe:
             uri = f"tcp:127.0.0.1:{probe.getsockname()[1]}"
         target.execute("migrate-incoming", uri=uri)
@@ -92,25 +94,25 @@ class Bare:
             process = self._cleanup.enter_context(subprocess.Popen(command, pass_fds=passed))
         os.sched_setaffinity(process.pid, {(mode == "migrate") % os.cpu_count()})
         self._cleanup.callback(process.kill)
-        return Line(path), self._cleanup.enter_context(ours)
+        return QmpConnection(path), self._cleanup.enter_context(ours)
 
 
 def timed(action):
-    began = time.perf_counter()
+    started_at = time.perf_counter()
     result = action()
-    return time.perf_counter() - began, result
+    return time.perf_counter() - started_at, result
 
 
 def bare_round(folder, disk, linux):
     with contextlib.ExitStack() as cleanup:
-        vm = Bare(folder, disk, linux, cleanup)
+        vm = BareVm(folder, disk, linux, cleanup)
         creation_s, _ = timed(vm.create)
         vm.await_boot()
         return creation_s, *timed(vm.migrate)
 
 
 def listening_qemu(folder):
-    """A QEMU for the agents' PATH, which also has a socket for this program to hear events at."""
+    """A QEMU for the agents' PATH, which also has a socket for this program to receive events."""
     (folder / "bin").mkdir()
     (program := folder / "bin" / launcher.QEMU).write_text(
         f'#!/bin/sh\nexec {launcher.find_qemu()} "$@" '
@@ -121,18 +123,18 @@ def listening_qemu(folder):
 
 
 def our_round(folder, disk, linux):
-    def hear_the_target():
+    def connect_to_target():
         while not (folder / "r2n1.qmp").exists():
             time.sleep(0.002)
         time.sleep(0.01)
-        return Line(folder / "r2n1.qmp")
+        return QmpConnection(folder / "r2n1.qmp")
 
     vms, keywords = VirtualMachines(), {"node": "r1n1", "memory": MEMORY, "append": APPEND}
     creation_s, _ = timed(lambda: vms.create("a", "web", disk, **keywords, **linux))
     counts_on("a", BOOT_S)
-    source = Line(folder / "r1n1.qmp")
+    source = QmpConnection(folder / "r1n1.qmp")
     with ThreadPoolExecutor(1) as pool:
-        target = pool.submit(hear_the_target)
+        target = pool.submit(connect_to_target)
         migration_s, _ = timed(lambda: vms.migrate("a", "r2n1"))
     downtime_s = target.result().time_of("RESUME") - source.time_of("STOP")
     counts_on("a")
@@ -159,8 +161,8 @@ def main(rounds):
             ours.append(our_round(folder, disk, linux))
     print_header("median (worst)", "bare QEMU", "rackbank", "added")
     rows = ["creation", "migration, in all", "downtime", "creation, with the command's start-up"]
-    for place, row in enumerate(rows):
-        both = [each[place % 3] for each in bare], [each[place] for each in ours]
+    for index, row in enumerate(rows):
+        both = [each[index % 3] for each in bare], [each[index] for each in ours]
         cells = (f"{1000 * statistics.median(e):.0f} ms ({1000 * max(e):.0f})" for e in both)
         added_ms = 1000 * (statistics.median(both[1]) - statistics.median(both[0]))
         print_row(row, *cells, f"{added_ms:.0f} ms")

@@ -119,9 +119,7 @@ class StagingDriver:
     @property
     def background_bytes(self) -> int:
         """The total bytes that rate-limited transfers have moved."""
-        return self._limited_bytes + sum(
-            limiter.limited_bytes for limiter in self._limiters.values()
-        )
+        return self._limited_bytes + sum(each.limited_bytes for each in self._limiters.values())
 
     def begin(self, effect: DoStagingIo) -> None:
         """Does at once whatever a later request or a peer may rely on, and starts the rest."""

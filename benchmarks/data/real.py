@@ -21,6 +21,7 @@ ROUNDS = 3
 
 
 class Rig:
+    """A cluster of real agents, in racks with uplinks of the given speed."""
     def __init__(self, cleanup, racks, nodes, uplink):
         self.path = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         places = itertools.product(range(1, racks + 1), range(1, nodes + 1))
@@ -50,7 +51,7 @@ class Rig:
         eventually(lambda: self._locations.get_block_info(name))
 
     def count_lines(self, inputs, **options):
-        """With the seconds from submission to the last result."""
+        """Runs `wc -l` as a job. Returns the count, and the seconds until the last result."""
         began = time.monotonic()
         command = ["sh", "-c", 'wc -l <"$RACKBANK_INPUT"']
         job = self.jobs.submit("batch", command, inputs=inputs, memory="256M", **options)["id"]

@@ -22,7 +22,7 @@ RULES = "\n[jobs]\nlost_after = 3\ngrace = 1\n"
 SUBMIT_AS = """
 import base64, os, sys
 from rackbank.clients import Jobs
-from rackbank.agents.network.local_server import client
+from rackbank.agents.network import local_client as client
 
 jobs, sockets = Jobs(), client._sockets(Jobs().folder, None)
 client._sockets = lambda *_: sockets  # The user can't read the test's folder.

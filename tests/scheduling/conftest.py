@@ -1,10 +1,10 @@
 import pytest
 
-from tests.scheduling.archive import serving
+from tests.scheduling.web_server import serving
 
 
 @pytest.fixture
-def archive(monkeypatch):
+def web_server(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    with serving() as archive:
-        yield archive
+    with serving() as server:
+        yield server

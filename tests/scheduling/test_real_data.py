@@ -1,4 +1,4 @@
-"""Jobs with inputs, outputs and backups, on real agents that all stay up."""
+"""Jobs with inputs, outputs and speculative attempts, on real agents that all stay up."""
 
 import hashlib
 import os
@@ -47,18 +47,18 @@ def test_each_file_of_a_folder_has_its_tasks_and_keeps_its_name(tmp_path):
         for place, (name, text) in enumerate(zip(names, ["one", "", "two"], strict=True))
         for each in (0, 1)
     ]
-    gates = Path(os.environ["RACKBANK_CLUSTER"]).glob
-    eventually(lambda: not list(gates("members/*/cache/open/*/*")))
+    in_cluster = Path(os.environ["RACKBANK_CLUSTER"]).glob
+    eventually(lambda: not list(in_cluster("members/*/cache/open/*/*")))
 
 
-def test_a_hot_file_leaves_the_archive_once_and_its_copies_are_located(archive):
-    url = archive.put("hot é", content := noise(5_000_000))
+def test_a_hot_file_leaves_remote_storage_once_and_its_copies_are_located(web_server):
+    url = web_server.put("hot é", content := noise(5_000_000))
     script = f"{DIGEST[2]}; sleep 0.3"
     assert run("--input", url, "--tasks=24", "sh", "-c", script).stdout.split() == 24 * [
         digest(content)
     ]
     assert run("--input", url, "--only=r2n2", *DIGEST).stdout.strip() == digest(content)
-    assert archive.reads == {"hot é": 1}
+    assert web_server.reads == {"hot é": 1}
     eventually(lambda: len(as_json("locate", url)["blocks"][0]["nodes"]) > 1)
     assert as_json("locate", url)["blocks"][0]["encoding"] == "cached"
 
@@ -107,7 +107,7 @@ def test_fsspec_reads_and_writes(tmp_path):
     assert {p.name: p.read_text().strip() for p in (tmp_path / "out").iterdir()} == {"0": "olleh"}
 
 
-def test_a_copy_is_not_used_after_a_change_that_hides_its_tracks(tmp_path):
+def test_a_copy_is_not_used_after_a_change_that_keeps_its_size_and_mtime(tmp_path):
     (path := tmp_path / "x").write_text("old")
     assert run("--input", path, "--only=r1n1", *CAT).stdout == "old"
     before = path.stat()
@@ -117,14 +117,14 @@ def test_a_copy_is_not_used_after_a_change_that_hides_its_tracks(tmp_path):
         assert run("--input", path, "--only", node, *CAT).stdout == "new"
 
 
-def test_a_server_that_tells_of_no_changes_is_read_afresh_by_each_job(archive):
-    archive.has_etags = archive.has_ranges = False
+def test_a_server_that_reports_no_changes_is_read_afresh_by_each_job(web_server):
+    web_server.has_etags = web_server.has_ranges = False
     for text in ("old", "new"):
-        assert run("--input", archive.put("x", text.encode()), *CAT).stdout == text
+        assert run("--input", web_server.put("x", text.encode()), *CAT).stdout == text
 
 
-def test_a_urls_secrets_are_sent_and_never_shown(archive):
-    url, archive.secret = archive.put("x", b"hello"), "Basic YW5uOnNAaA=="
+def test_a_urls_secrets_are_sent_and_never_shown(web_server):
+    url, web_server.secret = web_server.put("x", b"hello"), "Basic YW5uOnNAaA=="
     assert run("--input", url.replace("//", "//ann:s%40h@") + "?key=k3y", *CAT).stdout == "hello"
     refused = run("--input", url.replace("//", "//ann:wr0ng@") + "?key=k3y", *CAT, expect=2).stderr
     assert f"{url}: HTTP 401" in refused
@@ -133,8 +133,8 @@ def test_a_urls_secrets_are_sent_and_never_shown(archive):
 
 
 @pytest.mark.parametrize("reader", ["r1n1", "r2n1"])
-def test_a_corrupt_copy_is_neither_used_nor_passed_on(archive, reader):
-    url = archive.put(reader, content := noise(300_000, reader))
+def test_a_corrupt_copy_is_neither_used_nor_passed_on(web_server, reader):
+    url = web_server.put(reader, content := noise(300_000, reader))
     run("--input", url, "--only=r1n1", "true")
     for copy in copies_of(content):
         copy.chmod(0o644)
@@ -142,13 +142,13 @@ def test_a_corrupt_copy_is_neither_used_nor_passed_on(archive, reader):
     assert run("--input", url, "--only", reader, *DIGEST).stdout.strip() == digest(content)
 
 
-def test_a_missing_or_truncated_input_fails_its_own_task_alone(archive):
-    urls = [archive.put(name, noise(600_000, name)) for name in ("sound", "once", "always")]
-    archive.faults = {"once": ["cut"], "always": ["cut"] * 99}
+def test_a_missing_or_truncated_input_fails_its_own_task_alone(web_server):
+    urls = [web_server.put(name, noise(600_000, name)) for name in ("sound", "once", "always")]
+    web_server.faults = {"once": ["cut"], "always": ["cut"] * 99}
     flags = [f"--input={url}" for url in (*urls, urls[0] + "-not")]
     done = run(*flags, *DIGEST, expect=1)
     assert sorted(done.stdout.split()) == sorted(
-        digest(archive.files[n]) for n in ("sound", "once")
+        digest(web_server.files[n]) for n in ("sound", "once")
     )
     assert "2 of 4 tasks failed" in done.stderr
     assert "always: it ended after 300,000 of 600,000 bytes" in done.stderr
@@ -171,7 +171,7 @@ def test_outputs_appear_whole_and_only_of_tasks_that_succeed(tmp_path):
 
 
 @pytest.mark.parametrize("reports", [True, False])
-def test_a_straggler_is_outrun_and_only_the_winner_is_heard(tmp_path, reports):
+def test_a_straggler_is_superseded_and_only_the_winners_output_is_shown(tmp_path, reports):
     script = f"""
         if test $RACKBANK_TASK = 2 && mkdir '{tmp_path}/once' 2>/dev/null; then
             echo loser; {"echo 1% >$RACKBANK_PROGRESS;" * reports} sleep 100
@@ -181,8 +181,8 @@ def test_a_straggler_is_outrun_and_only_the_winner_is_heard(tmp_path, reports):
     assert (sorted(done.stdout.split()), done.stderr) == ([*"0123"], "")
 
 
-def test_progress_alone_is_enough_to_be_backed_up(tmp_path):
-    """The others end only after the backup has, so no time that a task took can tell."""
+def test_progress_alone_is_enough_for_a_speculative_attempt(tmp_path):
+    """The others end only after the second attempt has, so only progress can trigger it."""
     script = f"""cd '{tmp_path}'
         if test $RACKBANK_TASK != 0; then
             echo 9/10 >$RACKBANK_PROGRESS; until test -e over; do sleep 0.1; done
@@ -246,8 +246,8 @@ def test_nothing_stays_of_what_a_task_leaves_beside_its_output(tmp_path):
     job = Jobs().submit("batch", ["sh", "-c", script], output=tmp_path)["id"]
     assert Jobs().wait(job)["state"] == "succeeded"
     assert (tmp_path / "0").read_text() == "hi\n"
-    gates = Path(os.environ["RACKBANK_CLUSTER"]).glob
-    eventually(lambda: not list(gates(f"members/*/cache/open/*/{job}*")))
+    in_cluster = Path(os.environ["RACKBANK_CLUSTER"]).glob
+    eventually(lambda: not list(in_cluster(f"members/*/cache/open/*/{job}*")))
 
 
 @pytest.mark.parametrize("url", ["memory://x", "nosuch://x"])
@@ -255,21 +255,21 @@ def test_an_output_that_cant_be_kept_is_refused_at_once(url):
     assert url[:6] in run("--output", url, "true", expect=2).stderr
 
 
-def test_a_url_that_couldnt_be_seen_at_submission_shares_no_copy(archive):
-    archive.has_etags = False
+def test_a_url_that_couldnt_be_seen_at_submission_shares_no_copy(web_server):
+    web_server.has_etags = False
     for text in (b"old", b"new"):
-        url = archive.put("late", text)
-        del archive.files["late"]
+        url = web_server.put("late", text)
+        del web_server.files["late"]
         job = Jobs().submit("batch", CAT, inputs=url, unchecked=True, retries=100, only="r1n2")
-        archive.put("late", text)
+        web_server.put("late", text)
         assert rackbank("logs", "-f", job["id"]).stdout == text.decode()
 
 
-def test_a_password_follows_a_redirect_only_within_its_origin(archive):
-    url = archive.put("a%20b.txt", b"").replace("//", "//me:pw@")
-    archive.put("new", b"found")
-    archive.secret, archive.redirects["a b.txt"] = "Basic bWU6cHc=", "/new"
+def test_a_password_follows_a_redirect_only_within_its_origin(web_server):
+    url = web_server.put("a%20b.txt", b"").replace("//", "//me:pw@")
+    web_server.put("new", b"found")
+    web_server.secret, web_server.redirects["a b.txt"] = "Basic bWU6cHc=", "/new"
     script = f'{CAT[2]}; echo " ${{RACKBANK_INPUT##*/}}"'
     assert run("--input", url, "sh", "-c", script).stdout == "found a b.txt\n"
-    archive.redirects["a b.txt"] = f"http://localhost:{archive.server_port}/new"
+    web_server.redirects["a b.txt"] = f"http://localhost:{web_server.server_port}/new"
     assert "HTTP 401" in run("--input", url, "true", expect=2).stderr

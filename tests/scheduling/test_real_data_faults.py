@@ -1,4 +1,4 @@
-"""Staging on real agents, where archives stall, nodes die and users differ."""
+"""Staging on real agents, where servers stall, nodes die and users differ."""
 
 import json
 import os
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 NOBODY = 65534
 AS_NOBODY = f"""
 import base64, os, sys
-import rackbank.agents.storage.remote, rackbank.clients.work.inputs
+import rackbank.clients.work.inputs
 from rackbank.clients import Jobs
 os.setgroups([]); os.setgid({NOBODY}); os.setuid({NOBODY})
 print(Jobs().submit("batch", sys.argv[2:], inputs=sys.argv[1], directory="/")["id"])
@@ -39,25 +39,25 @@ def set_jobs(**keys):
     Cluster().apply(path)
 
 
-def test_a_stalled_archive_costs_a_retry_or_one_task(up, archive):
+def test_a_stalled_server_costs_a_retry_or_one_task(up, web_server):
     up()
     set_jobs(archive_timeout=1)
-    urls = [archive.put(name, noise(600_000, name)) for name in ("sound", "once", "always")]
-    archive.faults = {"once": ["stall"], "always": ["stall"] * 99}
+    urls = [web_server.put(name, noise(600_000, name)) for name in ("sound", "once", "always")]
+    web_server.faults = {"once": ["stall"], "always": ["stall"] * 99}
     done = run(*(f"--input={url}" for url in urls), *DIGEST, expect=1)
     assert sorted(done.stdout.split()) == sorted(
-        digest(archive.files[n]) for n in ("sound", "once")
+        digest(web_server.files[n]) for n in ("sound", "once")
     )
     assert "always: it didn't answer in time" in done.stderr
     eventually(lambda: not in_caches("*.part"))
 
 
-def test_a_node_that_dies_in_a_transfer_leaves_no_partial_file_and_keeps_its_cache(up, archive):
+def test_a_node_that_dies_in_a_transfer_leaves_no_partial_file_and_keeps_its_cache(up, web_server):
     up()
-    kept = archive.put("kept", b"kept")
+    kept = web_server.put("kept", b"kept")
     for node in ("r1n1", "r1n2", "r2n1", "r2n2"):
         run("--input", kept, "--only", node, "true")
-    url, archive.faults = archive.put("x", content := noise(4_000_000)), {"x": ["stall"]}
+    url, web_server.faults = web_server.put("x", content := noise(4_000_000)), {"x": ["stall"]}
     job = Jobs().submit("batch", DIGEST, inputs=url)["id"]
     (part,) = eventually(lambda: [path for path in in_caches("*.part") if path.stat().st_size])
     rackbank("dev", "kill", victim := part.parents[2].name)
@@ -67,13 +67,13 @@ def test_a_node_that_dies_in_a_transfer_leaves_no_partial_file_and_keeps_its_cac
     eventually(lambda: not part.exists() and all_alive())
     eventually(lambda: victim in as_json("locate", kept)["blocks"][0]["nodes"])
     assert eventually(lambda: run("--input", kept, "--only", victim, *CAT)).stdout == "kept"
-    assert archive.reads["kept"] == 1
+    assert web_server.reads["kept"] == 1
 
 
-def test_a_small_cache_evicts_and_refuses_only_what_can_never_fit(up, archive):
+def test_a_small_cache_evicts_and_refuses_only_what_can_never_fit(up, web_server):
     up("--racks=1", "--nodes=2", "--cache-size=1M")
-    urls = [archive.put(str(each), noise(400_000, each)) for each in range(12)]
-    urls.append(archive.put("huge", noise(2_000_000)))
+    urls = [web_server.put(str(each), noise(400_000, each)) for each in range(12)]
+    urls.append(web_server.put("huge", noise(2_000_000)))
     done = run(*(f"--input={url}" for url in urls), *DIGEST, expect=1)
     assert sorted(done.stdout.split()) == sorted(digest(noise(400_000, n)) for n in range(12))
     assert "start the agent with a larger --cache-size" in done.stderr

@@ -1,4 +1,4 @@
-"""`run` and its kin, on real agents. The tests that break nothing share one cluster."""
+"""The job commands, on real agents. The tests that break nothing share one cluster."""
 
 import json
 import os
@@ -193,7 +193,7 @@ def test_a_runner_that_is_killed_takes_its_task_along_and_the_task_runs_again(tm
     assert not is_running(pid)
 
 
-def test_run_shows_last_words_after_a_hangup_and_cancels_if_it_can_not_print():
+def test_run_shows_the_last_output_after_a_hangup_and_cancels_if_it_can_not_print():
     script = "trap 'echo bye; exit' TERM; echo hi; sleep 30 & wait"
     command = [*COMMAND, "run", "--class=web", "sh", "-c", script]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:

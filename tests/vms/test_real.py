@@ -102,7 +102,7 @@ def test_many_are_made_and_destroyed_together_or_not_at_all(vms, disk):
     assert listed() == []
 
 
-def test_a_vm_is_half_a_hop_from_its_host_and_watchers_are_told_when_it_moves(vms, disk):
+def test_a_vm_is_half_a_hop_from_its_host_and_watchers_learn_when_it_moves(vms, disk):
     small(vms, "a", disk, node="r1n1")
     watch = Locations().watch()
     assert rackbank("distance", "a", "r1n1").stdout == "0.5\n"
@@ -155,7 +155,7 @@ def test_calls_reach_the_monitor_and_the_list_follows_what_they_do(vms, disk):
     )
 
 
-def test_a_guest_that_ignores_the_button_runs_on_unless_the_plug_is_pulled(vms, tmp_path):
+def test_a_guest_that_ignores_the_button_runs_on_unless_it_is_forced_off(vms, tmp_path):
     vm = small(vms, "a", write_counter(tmp_path / "deaf", is_deaf=True))
     assert "--force" in rackbank("vm", "shutdown", "a", "--timeout=0.5", expect=1).stderr
     with ThreadPoolExecutor(1) as pool:
@@ -188,7 +188,7 @@ def test_only_the_file_that_it_was_last_suspended_to_resumes_it(vms, disk, tmp_p
     counts_on("a")
 
 
-def test_a_base_image_that_has_changed_is_found_out_before_a_migration(vms, disk):
+def test_a_base_image_that_has_changed_is_detected_before_a_migration(vms, disk):
     node = small(vms, "a", disk)["node"]
     disk.unlink()
     write_counter(disk, is_busy=True)
@@ -257,7 +257,7 @@ def test_the_api_checks_what_the_command_line_cant_say(vms, disk):
             vms.create("a", "web", disk, **keywords)
 
 
-def test_a_reader_of_the_console_misses_nothing_when_the_log_is_set_aside(tmp_path):
+def test_a_reader_of_the_console_misses_nothing_when_the_log_is_rotated(tmp_path):
     (log := tmp_path / "console.log").write_bytes(b"a")
     _, cursor, _ = proxy._read_console(tmp_path, "")
     with log.open("ab") as file:

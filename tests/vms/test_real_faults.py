@@ -1,4 +1,4 @@
-"""VMs in QEMU while agents die, racks are cut off, and other users try their luck."""
+"""VMs in QEMU while agents die, racks are cut off, and users lack permission."""
 
 import os
 import shutil

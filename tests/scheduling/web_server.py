@@ -9,7 +9,7 @@ from collections import Counter
 from urllib.parse import unquote
 
 
-class Archive(http.server.ThreadingHTTPServer):
+class WebServer(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files, self.reads, self.redirects = {}, Counter(), {}
@@ -29,18 +29,18 @@ class Archive(http.server.ThreadingHTTPServer):
 
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        archive, name = self.server, unquote(self.path[1:].partition("?")[0])
-        if moved := archive.redirects.get(name):
+        server, name = self.server, unquote(self.path[1:].partition("?")[0])
+        if moved := server.redirects.get(name):
             self.send_response(302)
             self.send_header("Location", moved)
             return self.end_headers()
-        if archive.secret != self.headers["Authorization"]:
+        if server.secret != self.headers["Authorization"]:
             return self.send_error(401)
-        if name not in archive.files:
+        if name not in server.files:
             return self.send_error(404)
-        body = whole = archive.files[name]
+        body = whole = server.files[name]
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
-        if span and archive.has_ranges:
+        if span and server.has_ranges:
             if not (body := whole[int(span[1]) : int(span[2] or len(whole)) + 1]):
                 return self.send_error(416)
             self.send_response(206)
@@ -49,16 +49,16 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         else:
             self.send_response(200)
         self.send_header("Content-Length", len(body))
-        if archive.has_etags:
+        if server.has_etags:
             self.send_header("ETag", f'"{hashlib.md5(whole).hexdigest()}"')
         self.end_headers()
         fault = None
         if not (span and span[2]):
-            archive.reads[name] += 1
-            fault = archive.faults[name].pop(0) if archive.faults.get(name) else None
+            server.reads[name] += 1
+            fault = server.faults[name].pop(0) if server.faults.get(name) else None
         self.wfile.write(body[: len(body) // 2] if fault else body)
         if fault == "stall":
-            archive.is_closing.wait(60)
+            server.is_closing.wait(60)
         return None
 
     def log_message(self, *_):
@@ -67,10 +67,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def serving():
-    with Archive() as archive:
-        threading.Thread(target=archive.serve_forever, args=[0.01], daemon=True).start()
+    with WebServer() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
-            yield archive
+            yield server
         finally:
-            archive.is_closing.set()
-            archive.shutdown()
+            server.is_closing.set()
+            server.shutdown()
