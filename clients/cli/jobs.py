@@ -222,7 +222,7 @@ def jobs(job: str | None, limit: int, folder: str | None, as_json: bool) -> None
     if job is not None:
         (one,) = found
         master = "" if not one["master"] else f", with its master on {one['master']}"
-        click.echo(f"\nHeld by {printable(', '.join(one['holders']) + master)}.")
+        click.echo(f"\nStored on {printable(', '.join(one['holders']) + master)}.")
         if one["peak_bytes"]:
             peak = format_bytes(one["peak_bytes"])
             click.echo(

@@ -250,4 +250,4 @@ def _parse_id(text: str) -> str:
 
 def _no_replica(job: str, reply: Json) -> str:
     """The message for a job none of whose replicas answers."""
-    return f"none of the members that hold job {job} answers ({listed(reply['holders'])})"
+    return f"none of the members that store job {job} answers ({listed(reply['holders'])})"
