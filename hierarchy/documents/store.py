@@ -57,6 +57,7 @@ def with_policy(history: dict[int, Document], policy: Document) -> dict[int, Doc
 
 
 def revisions(history: dict[int, Document]) -> list[PolicyRevision]:
+    """Labels each policy, by following parents back from the policy in force."""
     main_line = set(list(history)[:1])
     seen = set(main_line)
     for digest, document in history.items():
@@ -104,8 +105,7 @@ def versions_in(numbers: tuple[int, ...]) -> dict[str, int]:
 
 
 class DocumentStore:
-    """A member's documents in memory, with the parsed policy, modes and keyring that are in
-    force."""
+    """A member's documents in memory, with the parsed policy, modes and keyring in force."""
 
     in_force: dict[str, Document]
     """By kind."""
@@ -170,6 +170,7 @@ class DocumentStore:
             self.keyring = parse_keyring(document.text, document.title, self.authority.cluster_id)
 
     def is_behind(self, versions: tuple[int, ...]) -> bool:
+        """Whether a peer with these versions has a later document of any kind."""
         return any(
             versions[2 * place : 2 * place + 2] > self.full_version_of(kind)
             for place, kind in enumerate(_VERSION_ORDER)

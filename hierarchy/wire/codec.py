@@ -50,11 +50,10 @@ def split(message: Message, bytes_max: int = PAYLOAD_BYTES_MAX) -> list[Message]
                 for span, (loads, claims, unmanaged, contention) in _by_span(tables, bytes_max)
             ]
         case Grant():
+            granted = message.tickets, message.quotas
             return [
                 replace(message, span=span, tickets=tickets, quotas=quotas)
-                for span, (tickets, quotas) in _by_span(
-                    (message.tickets, message.quotas), bytes_max
-                )
+                for span, (tickets, quotas) in _by_span(granted, bytes_max)
             ]
         case AncestorManagers(start, managers):
             return [
