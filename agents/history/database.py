@@ -59,10 +59,8 @@ class HistoryDatabase:
                 sql.execute("COMMIT")
         except (DamagedRecord, UnicodeDecodeError, sqlite3.Error, OSError) as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-            if (
-                not isinstance(error, DamagedRecord | UnicodeDecodeError)
-                and code not in _DAMAGE_CODES
-            ):
+            is_damage = isinstance(error, DamagedRecord | UnicodeDecodeError)
+            if not is_damage and code not in _DAMAGE_CODES:
                 raise DatabaseUnavailable(f"{self.path}: {error}") from None
             set_aside(self.path)
             with contextlib.suppress(OSError):  # SQLite would replay it into the next file.
@@ -85,9 +83,8 @@ class HistoryDatabase:
     def _begin(self, sql: sqlite3.Connection) -> None:
         sql.text_factory = bytes.decode  # The default reports damaged text as it would a lock.
         if (found := _pragma(sql, "user_version")) > FORMAT:
-            raise DatabaseUnavailable(
-                f"{self.path}: format {found} is from a later release; upgrade rackbank"
-            )
+            problem = f"format {found} is from a later release; upgrade rackbank"
+            raise DatabaseUnavailable(f"{self.path}: {problem}")
         sql.execute(f"PRAGMA page_size = {PAGE_BYTES}")
         sql.execute(f"PRAGMA max_page_count = {self._pages_max + HEADROOM_BYTES // PAGE_BYTES}")
         sql.execute("PRAGMA cache_size = 32")

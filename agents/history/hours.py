@@ -140,16 +140,12 @@ class HourReplicaStore(HourStore):
         with self.database.transaction() as sql:
             sql.execute("DELETE FROM records WHERE volume = ?", (volume,))
             sources = read_metadata(sql, "wards")
-            write_metadata(
-                sql, "wards", {n: w for n, w in sources.items() if w["volume"] != volume}
-            )
+            others = {name: each for name, each in sources.items() if each["volume"] != volume}
+            write_metadata(sql, "wards", others)
 
 
 def valid_rows(rows: list[list[Any]]) -> Iterator[HourRow]:
-    """The valid rows among those that a peer sent.
-
-    A bad row, once stored, would cause the whole file to be set aside.
-    """
+    """Filters the rows that a peer sent. One bad row would get the whole file set aside."""
     for row in map(HourRow.from_json, rows):
         try:
             UsageRecord.decode(row.data)

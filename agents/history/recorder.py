@@ -163,16 +163,13 @@ class UsageRecorder:
     def take(self, policy: Policy, cluster_capacity: float) -> UsageBatch:
         batch = UsageBatch(self.interval, self._minutes, policy, cluster_capacity)
         end = self.interval.end
-        self.interval, self._minutes = (
-            UsageInterval(self.interval.serial + 1, end.uptime_s, end),
-            {},
-        )
+        self.interval = UsageInterval(self.interval.serial + 1, end.uptime_s, end)
+        self._minutes = {}
         return batch
 
     def _snapshot(self) -> CounterSnapshot:
-        return CounterSnapshot(
-            time.time(), time.clock_gettime(_UPTIME), self._boot, self._enforcer.counters()
-        )
+        now, uptime_s = time.time(), time.clock_gettime(_UPTIME)
+        return CounterSnapshot(now, uptime_s, self._boot, self._enforcer.counters())
 
     def _add_to_minute(
         self,
@@ -236,9 +233,8 @@ class HourWriter:
         with self.hours.database.transaction() as sql:
             saved = read_metadata(sql, "counters")
             is_this_run = saved.get("start") == self._run_id
-            merged, *later = (
-                s for s in self._unsaved if not is_this_run or s.serial > saved["serial"]
-            )
+            saved_serial = saved["serial"] if is_this_run else 0
+            merged, *later = (s for s in self._unsaved if s.serial > saved_serial)
             for each in later:
                 merged.extend(each)
             self._unsaved = [merged]

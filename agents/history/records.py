@@ -78,11 +78,9 @@ class UsageRecord:
 
     def encode(self) -> bytes:
         content = {key: getattr(self, key) for key in _KEYS}
-        while (
-            len(data := pack(content, use_single_float=True)) > RECORD_BYTES_MAX
-            and self.merge_smaller_half()
-        ):
-            pass
+        while len(data := pack(content, use_single_float=True)) > RECORD_BYTES_MAX:
+            if not self.merge_smaller_half():
+                break
         return data
 
     @classmethod

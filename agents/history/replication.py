@@ -82,10 +82,9 @@ class HourReplicator:
         self._volume, self._opened_at = volume, time.monotonic()
 
     def _save_state(self) -> None:
+        state = {"keepers": self._replicas, "reclaiming": self._is_restoring}
         with self._hours.database.transaction() as sql:
-            write_metadata(
-                sql, "copying", {"keepers": self._replicas, "reclaiming": self._is_restoring}
-            )
+            write_metadata(sql, "copying", state)
 
     async def _restore(self, peers: Sequence[str]) -> None:
         """Asks every peer for this node's hours, because one peer may have only an old part."""
@@ -120,9 +119,8 @@ class HourReplicator:
             if not rows and last == after:
                 self._copied_to = {peer: after}
                 return True
-            query = queries.StoreHours(
-                self._node, self._volume, after, last, [*map(HourRow.to_json, rows)]
-            )
+            sent = [*map(HourRow.to_json, rows)]
+            query = queries.StoreHours(self._node, self._volume, after, last, sent)
             if reply := await self._ask(peer, query):
                 # The peer is ahead of this file if the file was restored from a backup.
                 after = reply["serial"] if reply["serial"] <= last else 0

@@ -20,6 +20,7 @@ from rackbank.scheduling.rpc import ROOT_TIMEOUT_HEARTBEATS, Call, Wait, call_ro
 ROUNDS_MAX = 4
 STORE_TIMEOUT_HEARTBEATS = 3.0
 _REMEMBERED_MAX = 256
+_ReplicaRequest = ConfirmJob | AbortJob | WatchJob
 
 
 @dataclass(eq=False)
@@ -43,7 +44,7 @@ class JobFrontend:
             raise BadInput("each input must have as many tasks as the others")
         job = yield from self._store(user, spec)
         self._remember(job.id, job.replicas)
-        status = yield from self._call_until_answered(job.id, ConfirmJob(job.id))
+        status = yield from self._retry_replicas(job.id, ConfirmJob(job.id))
         if status is None:
             raise Failure(
                 f"the members that hold job {job.id} stopped answering; it may yet run, so see "
@@ -63,7 +64,7 @@ class JobFrontend:
     def follow(self, user: User, follow: local_requests.FollowJob) -> Coroutine[Json]:
         """A reply without the key "job" means that no replica could be reached."""
         watch = WatchJob(follow.job, user.uid, follow.offset, follow.wait)
-        if (status := (yield from self._call_any_replica(follow.job, watch))) is None:
+        if (status := (yield from self._call_replicas(follow.job, watch))) is None:
             replicas = list(self._replicas.pop(follow.job, ()))
             yield Wait(1.0 if follow.wait else 0.0)
             return {"holders": replicas}
@@ -76,7 +77,7 @@ class JobFrontend:
     def cancel(self, user: User, job: str) -> Coroutine[Json]:
         deadline = self._clock.now + 2 * ROOT_TIMEOUT_HEARTBEATS * self._clock.heartbeat_s
         while self._clock.now < deadline:
-            status = yield from self._call_until_answered(job, AbortJob(job, user.uid))
+            status = yield from self._retry_replicas(job, AbortJob(job, user.uid))
             if status and status.summary.progress.is_final:
                 return describe_job(status.summary)
         raise Failure(f"job {job} hasn't stopped yet; see `rackbank jobs {job}`, and try again")
@@ -95,27 +96,21 @@ class JobFrontend:
             job = messages.Job(new_id(self._rng, 10), filled, user, replicas, clock.wall_s)
             store = messages.StoreJob(messages.JobRecord(job))
             replies = yield [Call(to, store, STORE_TIMEOUT_HEARTBEATS) for to in replicas.values()]
-            failing = tuple(
-                n for n, reply in zip(replicas, replies, strict=True) if reply != Done()
-            )
+            failing = [n for n, reply in zip(replicas, replies, strict=True) if reply != Done()]
             if not failing:
                 return job
-            avoid += failing
+            avoid += tuple(failing)
         raise Failure(f"{', '.join(avoid)} couldn't store the job; see their logs and disks")
 
-    def _call_until_answered(
-        self, job: str, request: ConfirmJob | AbortJob
-    ) -> Coroutine[JobStatus | None]:
+    def _retry_replicas(self, job: str, request: _ReplicaRequest) -> Coroutine[JobStatus | None]:
         deadline = self._clock.now + ROOT_TIMEOUT_HEARTBEATS * self._clock.heartbeat_s
         while self._clock.now < deadline:
-            if status := (yield from self._call_any_replica(job, request)):
+            if status := (yield from self._call_replicas(job, request)):
                 return status
             yield Wait(0.5)
         return None
 
-    def _call_any_replica(
-        self, job: str, request: ConfirmJob | AbortJob | WatchJob
-    ) -> Coroutine[JobStatus | None]:
+    def _call_replicas(self, job: str, request: _ReplicaRequest) -> Coroutine[JobStatus | None]:
         if job not in self._replicas:
             if not (found := (yield from self._find(messages.FindJobs(job)))):
                 raise BadInput(

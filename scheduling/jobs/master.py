@@ -13,6 +13,7 @@ from functools import partial
 from rackbank.common.rpc import Coroutine
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.jobs import journal
+from rackbank.scheduling.jobs.journal import JournalItem
 from rackbank.scheduling.jobs.messages import JobProgress, JobState
 from rackbank.scheduling.jobs.replication import JobReplica, JournalReplicator
 from rackbank.scheduling.jobs.speculation import SpeculationRule, Speculator
@@ -71,8 +72,7 @@ class JobMaster:
         self._is_cancelled = self._is_finishing = self._is_stopped = False
         self._is_open = self._is_final = False
         self._ready: dict[OwnedLease, float] = {}
-        """The leases that can take tasks, each with the time at which a task last began or ended.
-        """
+        """The leases that can take tasks, with when a task last began or ended in each."""
         self._busy: set[OwnedLease] = set()
         self._releasing: set[OwnedLease] = set()
         self._dirty: dict[OwnedLease, None] = {}
@@ -92,9 +92,8 @@ class JobMaster:
         unfinished = self._array.in_progress + self._array.waiting
         running = min(len(self._busy) + self._array.uploading, unfinished)
         reason, master = reason[:TEXT_CHARS_MAX], self._member.name
-        return JobProgress(
-            state, running=running, reason=reason, master=master, **vars(self._totals)
-        )
+        totals = vars(self._totals)
+        return JobProgress(state, running=running, reason=reason, master=master, **totals)
 
     def cancel(self) -> None:
         if self._is_open and not (self._is_cancelled or self._is_finishing):
@@ -130,7 +129,7 @@ class JobMaster:
         self._mark_dirty(owned)
 
     def on_updates(self, owned: OwnedLease, updates: tuple[TaskUpdate, ...]) -> None:
-        items: list[journal.JournalItem] = []
+        items: list[JournalItem] = []
         size, received = 0, owned.received - len(updates)
         for each in updates:
             received += 1
@@ -141,7 +140,7 @@ class JobMaster:
                 size += _ITEM_BYTES
                 items += self._on_attempt_ended(owned, each)
             if size >= journal.ENTRY_BYTES or received == owned.received:
-                self._append_updates(owned, received, items)
+                self._append(owned, received, items)
                 items, size = [], 0
         self._mark_dirty(owned)
 
@@ -152,7 +151,7 @@ class JobMaster:
             self._array.requeue(order.task)
         if orders:
             ended = TaskEnded(orders[0].attempt, orders[0].task, outcome, 0, detail=reason[:500])
-            self._append_updates(owned, owned.received, list(self._on_attempt_ended(owned, ended)))
+            self._append(owned, owned.received, list(self._on_attempt_ended(owned, ended)))
         if self._gang and not self._ready:
             self._gang.is_regrouping = True
         self._outbox.defer(self._dispatch)
@@ -201,17 +200,16 @@ class JobMaster:
         job = self._replica.job
         lifetime_s = max(LIFETIME_S_MIN, LIFETIMES_PER_LOSS * self._member.policy.jobs.lost_after)
         age_s = max(0.0, self._clock.wall_s - job.submitted_at)
-        request = AllocateRequest(
-            job.id, self._epoch, job.user, job.spec.resources, 0, lifetime_s, age_s
-        )
-        request = replace(request, backlog_serial=self._backlog.serial if self._backlog else 0)
+        resources, serial = job.spec.resources, self._backlog.serial if self._backlog else 0
+        terms = job.id, self._epoch, job.user, resources, 0, lifetime_s, age_s
+        request = AllocateRequest(*terms, backlog_serial=serial)
         received, self._received = self._received, {}
         self.lease_client = LeaseClient(
             self._clock, self._outbox, self._member, request, self, received
         )
         self._dispatch()
 
-    def _within_output_limit(self, output: TaskOutput) -> Iterator[journal.JournalItem]:
+    def _within_output_limit(self, output: TaskOutput) -> Iterator[JournalItem]:
         if self._output_bytes < JOB_OUTPUT_BYTES_MAX:
             self._output_bytes += len(output.data)
             yield output
@@ -219,9 +217,7 @@ class JobMaster:
                 limit = format_bytes(JOB_OUTPUT_BYTES_MAX)
                 yield journal.JobNote(f"the job's output reached {limit}; the rest is dropped")
 
-    def _on_attempt_ended(
-        self, owned: OwnedLease, ended: TaskEnded
-    ) -> Iterator[journal.JournalItem]:
+    def _on_attempt_ended(self, owned: OwnedLease, ended: TaskEnded) -> Iterator[JournalItem]:
         if ended.outcome != "withdrawn" and owned in self._ready:
             self._ready[owned] = self._clock.now
             mean_s = ended.seconds if self._mean_s is None else self._mean_s
@@ -238,7 +234,7 @@ class JobMaster:
             self._gang.is_regrouping = True
             self._mark_all_dirty()
 
-    def _resolve_attempt(self, owned: OwnedLease, ended: TaskEnded) -> journal.JournalItem | None:
+    def _resolve_attempt(self, owned: OwnedLease, ended: TaskEnded) -> JournalItem | None:
         """Applies an attempt's end to its task, and returns the item to journal now, if any."""
         array, task, client = self._array, ended.task, self.lease_client
         if self._backlog:
@@ -271,29 +267,23 @@ class JobMaster:
             self._array.set_assigned(ended.task)
             if self._backlog:
                 self._backlog.mark_changed(ended.task)
-            self._append_updates(
-                owned, owned.received, list(filter(None, [self._array.end_attempt(ended)]))
-            )
+            item = self._array.end_attempt(ended)
+            self._append(owned, owned.received, [item] if item else [])
             self._outbox.defer(self._dispatch)
 
     def _should_release(self, owned: OwnedLease) -> bool:
         assert self.lease_client
         fair_share = self.lease_client.response.fair_share
-        is_spare = (
-            fair_share is not None
-            and len(self.lease_client.leases) - len(self._releasing) > fair_share
-        )
+        kept = len(self.lease_client.leases) - len(self._releasing)
+        is_spare = fair_share is not None and kept > fair_share
         # Keep each lease a while: one that nobody else can use comes straight back, at a cost.
         has_had_turn = self._clock.now - owned.granted_at >= self._clock.heartbeat_s
         return owned.lease.id in self.lease_client.recalled or (is_spare and has_had_turn)
 
-    def _append_updates(
-        self, owned: OwnedLease, received: int, items: list[journal.JournalItem]
-    ) -> None:
+    def _append(self, owned: OwnedLease, received: int, items: list[JournalItem]) -> None:
         if not self._is_finishing:
-            entry = journal.UpdatesReceived(
-                owned.lease.id, owned.lease.node, received, tuple(items)
-            )
+            lease = owned.lease
+            entry = journal.UpdatesReceived(lease.id, lease.node, received, tuple(items))
             self.replicator.append(entry, partial(self._on_stored, owned, entry))
 
     def _on_stored(self, owned: OwnedLease, entry: journal.UpdatesReceived) -> None:
@@ -343,13 +333,13 @@ class JobMaster:
         client.request_more(min(waiting - unready, spec.parallel - len(client.leases)))
         client.set_avoided(self._speculator.avoid if self._speculator and not array.waiting else ())
         if self._backlog:
-            self._backlog.send_changes(
-                self._speculator.extra_attempts() if self._speculator else ()
-            )
+            extra = self._speculator.extra_attempts() if self._speculator else ()
+            self._backlog.send_changes(extra)
             client.backlog_serial = self._backlog.serial
 
     def _update_lease(self, client: LeaseClient, owned: OwnedLease, is_stopping: bool) -> None:
         now = self._clock.now
+        may_run = owned in self._busy or len(self._busy) < self._spec.parallel
         if is_stopping:
             client.set_action(owned, list(owned.orders), "kill")
         elif owned.is_evicted or owned in self._releasing:
@@ -357,9 +347,7 @@ class JobMaster:
         elif owned.orders and now - self._ready[owned] > self._clock.heartbeat_s / 2:
             # One task has turned out long, so the tasks queued behind it should run elsewhere.
             client.set_action(owned, list(owned.orders)[1:], "withdraw")
-        elif not (client.is_recovering or self._gang) and (
-            owned in self._busy or len(self._busy) < self._spec.parallel
-        ):
+        elif may_run and not (client.is_recovering or self._gang):
             self._ready[owned] = self._ready[owned] if owned.orders else now
             self._assign_tasks(client, owned)
         if owned.orders:

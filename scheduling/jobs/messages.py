@@ -174,10 +174,7 @@ class AdmissionReply:
 @serialized_as("Hold")
 @dataclass(frozen=True, slots=True)
 class StoreJob:
-    """Asks a replica to store a job.
-
-    The job runs only after `ConfirmJob`, so it can be abandoned.
-    """
+    """Asks a replica to store a job. Until `ConfirmJob`, the job can safely be abandoned."""
 
     record: JobRecord
 
@@ -249,10 +246,7 @@ class JobsFound:
 @serialized_as("Watch")
 @dataclass(frozen=True, slots=True)
 class WatchJob:
-    """Asks a replica for a job's status and, with `offset`, its journal.
-
-    `wait` makes a long poll.
-    """
+    """Asks a replica for a job's status, and its journal from `offset`. `wait` is a long poll."""
 
     job: Id
     uid: UnixId

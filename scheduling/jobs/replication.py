@@ -323,7 +323,6 @@ class JournalReplicator:
         others = (each for each in self._peers.values() if each is not peer)
         if all(each.heard_at > peer.missing_since + clock.heartbeat_s for each in others):
             peer.missing_since = clock.now
-            record = messages.JobRecord(
-                self._replica.job, self._epoch, catch_up_length=self._length
-            )
-            self._rpc.submit(Call(self._replica.addresses[peer.name], messages.StoreJob(record)))
+            job, address = self._replica.job, self._replica.addresses[peer.name]
+            record = messages.JobRecord(job, self._epoch, catch_up_length=self._length)
+            self._rpc.submit(Call(address, messages.StoreJob(record)))

@@ -74,9 +74,8 @@ class JobServer:
                 continue
             master.tick()
             synced_at, synced = self._synced.get(job, (0.0, None))
-            if (replica := self.unfinished[job]).progress != synced or (
-                clock.now - synced_at >= 2 * clock.heartbeat_s
-            ):
+            replica = self.unfinished[job]
+            if replica.progress != synced or clock.now - synced_at >= 2 * clock.heartbeat_s:
                 self._synced[job] = clock.now, replica.progress
                 summaries.append(replica.summary())
         for job, replica in self.unfinished.items():
@@ -175,9 +174,8 @@ class JobServer:
         deadline = self._clock.now + LONG_POLL_HEARTBEATS * self._clock.heartbeat_s
         while not replica.committed and self._clock.now < deadline:
             yield Wait(LONG_POLL_HEARTBEATS, replica.changed)
-        return (
-            JobStatus(replica.summary(), replica.committed) if replica.committed else RetryLater()
-        )
+        committed = replica.committed
+        return JobStatus(replica.summary(), committed) if committed else RetryLater()
 
     def _watch(self, replica: JobReplica, watch: messages.WatchJob) -> Coroutine[PeerReply]:
         offset = watch.offset

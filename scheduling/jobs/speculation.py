@@ -83,11 +83,8 @@ def longest_time_to_end(snapshot: SpeculationSnapshot) -> SpeculationAdvice:
         rate = each.progress / each.elapsed_s
         # A new attempt starts from nothing, so it can't beat one that is nearly done.
         least_left_s = (1 - each.progress) / each.progress * (each.elapsed_s - REPORT_AGE_S)
-        return (
-            (1 - each.progress) / rate
-            if rate <= slow_rate and least_left_s > new_attempt_s
-            else 0.0
-        )
+        is_worthwhile = rate <= slow_rate and least_left_s > new_attempt_s
+        return (1 - each.progress) / rate if is_worthwhile else 0.0
 
     left_s: dict[int, float] = {}
     for each in snapshot.running:
@@ -101,9 +98,8 @@ def _slow_nodes(speeds: Mapping[str, float]) -> list[str]:
     if not speeds:
         return []
     threshold, usual = _percentile(speeds.values(), SLOW_NODE), median_high(speeds.values())
-    return sorted(
-        n for n, speed in speeds.items() if speed <= threshold and speed < _LAGGING * usual
-    )
+    lagging = _LAGGING * usual
+    return sorted(node for node, speed in speeds.items() if speed <= threshold and speed < lagging)
 
 
 def _percentile(values: Collection[float], part: float) -> float:
@@ -135,9 +131,8 @@ class Speculator:
 
     def extra_attempts(self) -> Counter[int]:
         """Each task's number of speculative attempts, running or wanted."""
-        return Counter(self.wanted) + Counter(
-            {t: len(attempts) - 1 for t, attempts in self._attempts.items()}
-        )
+        running = {task: len(attempts) - 1 for task, attempts in self._attempts.items()}
+        return Counter(self.wanted) + Counter(running)
 
     def on_started(self, owned: OwnedLease, order: TaskOrder) -> None:
         self._attempts.setdefault(order.task, {})[order.attempt] = _Attempt(owned, self._clock.now)

@@ -79,10 +79,8 @@ class BacklogReporter:
         self, counts: dict[int, int], new: Iterable[int], access: dict[str, str] | None
     ) -> None:
         inputs = tuple((number, self._inputs[number]) for number in new)
-        header = self._job.id, self._epoch, self.serial
-        self._outbox.send_to_root(
-            messages.InputBacklog(*header, (*counts.items(),), inputs, access)
-        )
+        header = self._job.id, self._epoch, self.serial, (*counts.items(),)
+        self._outbox.send_to_root(messages.InputBacklog(*header, inputs, access))
 
 
 def upload_output(

@@ -23,7 +23,7 @@ class TaskArray:
         self._states, self._retries = bytearray(tasks), retries
         self._counts = [tasks, 0, 0, 0]
         self._first_waiting = 0
-        self._failed_attempts: Counter[tuple[int, bool]] = Counter()
+        self._failures: Counter[tuple[int, bool]] = Counter()
         """For unfinished tasks, by the task and by whether the attempt was lost."""
         self.has_failure = False
 
@@ -83,7 +83,7 @@ class TaskArray:
             return None
         is_lost = ended.outcome == "lost"
         allowed = LOSSES_MAX if is_lost else self._retries
-        is_final = ended.succeeded or self._failed_attempts[ended.task, is_lost] >= allowed
+        is_final = ended.succeeded or self._failures[ended.task, is_lost] >= allowed
         is_free = ended.outcome in _FREE_RETRY_OUTCOMES
         item = TaskResult(ended) if is_final and not is_free else AttemptRetried(ended)
         self.apply(item)
@@ -94,14 +94,11 @@ class TaskArray:
         if isinstance(item, TaskResult):
             self._set(ended.task, _DONE)
             self.has_failure |= not ended.succeeded
-            if self._failed_attempts:
-                del (
-                    self._failed_attempts[ended.task, True],
-                    self._failed_attempts[ended.task, False],
-                )
+            if self._failures:
+                del self._failures[ended.task, True], self._failures[ended.task, False]
             return
         if ended.outcome not in _FREE_RETRY_OUTCOMES:
-            self._failed_attempts[ended.task, ended.outcome == "lost"] += 1
+            self._failures[ended.task, ended.outcome == "lost"] += 1
         self.requeue(ended.task)
 
     def _set(self, task: int, state: int) -> None:

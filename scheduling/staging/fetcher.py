@@ -88,15 +88,10 @@ class Fetcher:
     _failed: list[str] = field(default_factory=list)
     _last_report: tuple[float, str | None, int] = -math.inf, None, 0
 
-    def obtain(self, credentials: Credentials, task_input: TaskInput) -> Coroutine[Obtained]:
+    def obtain(self, credentials: Credentials, file: TaskInput) -> Coroutine[Obtained]:
         """Gets a task's input: a current cached copy, or the file where it already is."""
-        fetch = _Fetch(
-            credentials,
-            task_input,
-            messages.cache_key(task_input, credentials.user.uid),
-            Transfer(URGENT),
-        )
-        return self._obtain(fetch, FAILURES_MAX)
+        key = messages.cache_key(file, credentials.user.uid)
+        return self._obtain(_Fetch(credentials, file, key, Transfer(URGENT)), FAILURES_MAX)
 
     def on_stage(self, stage: messages.StageFile) -> None:
         key = messages.cache_key(stage.input, stage.credentials.user.uid)
@@ -119,9 +114,8 @@ class Fetcher:
 
     def tick(self) -> None:
         reported_at, root, revision = self._last_report
-        is_due = (
-            self._clock.now - reported_at >= self._clock.heartbeat_s or root != self._member.root
-        )
+        clock = self._clock
+        is_due = clock.now - reported_at >= clock.heartbeat_s or root != self._member.root
         has_any = self.wanted or self._downloading or self._staging
         if has_any and (is_due or revision != self._cache.revision):
             self._outbox.defer(self._send_report)
@@ -134,13 +128,13 @@ class Fetcher:
             result = yield from self._obtain(fetch, 1)
         del self._staging[fetch.key]
         if isinstance(result, IoFailure) and not fetch.transfer.is_abandoned:
-            file = fetch.input.redacted
-            self._outbox.log("staging_failed", warning=True, file=file, why=result.text)
+            source = fetch.input.redacted
+            self._outbox.log("staging_failed", warning=True, file=source, why=result.text)
             self._failed.append(fetch.key)
         self._outbox.defer(self._send_report)
 
     def _obtain(self, fetch: _Fetch, failures_left: int) -> Coroutine[Obtained]:
-        """Checks and downloads in turn, so the last step is a check however long a download took."""
+        """Checks and downloads in turn, so the last step is a check however slow the download."""
         cache, key = self._cache, fetch.key
         fault = IoFailure("it kept changing")
         for _ in range(ROUNDS_MAX):
@@ -153,24 +147,22 @@ class Fetcher:
             checked = yield from self._check(fetch, known.fingerprint if known else "")
             if known:
                 cache.unpin(known, self._clock.now)
-            if isinstance(checked, CheckedInput):
-                if checked.is_in_place:
-                    return checked
-                if (copy := cache.files.get(key)) and copy.fingerprint == checked.fingerprint:
-                    self.wanted.add(key)
-                    return copy
-                if key in self._downloading or copy is not known:
-                    continue
+            if isinstance(checked, IoFailure):
+                failure: IoFailure | None = checked
+            elif checked.is_in_place:
+                return checked
+            elif (copy := cache.files.get(key)) and copy.fingerprint == checked.fingerprint:
+                self.wanted.add(key)
+                return copy
+            elif key in self._downloading or copy is not known:
+                continue
+            else:
                 if copy:
                     cache.drop(copy)
                     fetch.only_homes = fetch.input.is_registered
                 if fetch.transfer.is_abandoned:
                     return IoFailure("no job wants it any more")
-            failure = (
-                checked
-                if isinstance(checked, IoFailure)
-                else (yield from self._fetch(fetch, checked))
-            )
+                failure = yield from self._fetch(fetch, checked)
             if failure:
                 fault, failures_left = failure, failures_left - 1
                 if fault.is_permanent or fault.is_node_fault or not failures_left:
@@ -180,68 +172,61 @@ class Fetcher:
 
     def _check(self, fetch: _Fetch, fingerprint: str) -> Coroutine[_Checked]:
         """Checks an input. Only the home named in a cached copy's `fingerprint` can confirm it."""
-        name, credentials, task_input = self._member.name, fetch.credentials, fetch.input
-        if not task_input.is_registered:
-            return (yield from self._check_shared(credentials, task_input))
-        if name in task_input.homes:
-            here = yield from self.check_at_home(credentials, task_input)
-            if isinstance(here, CheckedInput) or len(task_input.homes) == 1:
+        name, credentials, file = self._member.name, fetch.credentials, fetch.input
+        if not file.is_registered:
+            return (yield from self._check_shared(credentials, file))
+        if name in file.homes:
+            here = yield from self.check_at_home(credentials, file)
+            if isinstance(here, CheckedInput) or len(file.homes) == 1:
                 return here
-        request = FindFileSource(name, fetch.key, task_input.homes, only_homes=True)
+        request = FindFileSource(name, fetch.key, file.homes, only_homes=True)
         if isinstance(sources := (yield from self._find_sources(request)), IoFailure):
             return sources
-        fault = IoFailure(f"none of the nodes that have it answers ({listed(task_input.homes)})")
+        fault = IoFailure(f"none of the nodes that have it answers ({listed(file.homes)})")
         first = fingerprint.partition(" ")[0]
         for _, address in sorted(sources.peers.items(), key=lambda home: home[0] != first):
-            match (yield Call(address, messages.CheckAccess(task_input, credentials), 5.0)):
+            match (yield Call(address, messages.CheckAccess(file, credentials), 5.0)):
                 case messages.AccessGranted(length, found):
                     return CheckedInput(length, found)
                 case Problem(text):
                     fault = IoFailure(text, is_permanent=True)
         return fault
 
-    def check_at_home(self, credentials: Credentials, task_input: TaskInput) -> Coroutine[_Checked]:
+    def check_at_home(self, credentials: Credentials, file: TaskInput) -> Coroutine[_Checked]:
         """Checks a registered input that is on this node's own disk."""
         name, timeout_s = self._member.name, self._member.policy.jobs.archive_timeout
-        block = self._member.inventory.find_block(
-            task_input.source, task_input.offset or 0, task_input.length
-        )
+        block = self._member.inventory.find_block(file.source, file.offset or 0, file.length)
         if block is None:
             return IoFailure(f"{name} no longer has it registered", is_permanent=True)
-        if block.local and block.owner not in (
-            0,
-            credentials.user.uid,
-        ):  # Or anyone could plant inputs.
+        # Without this check, any user could plant another user's input.
+        if block.local and block.owner not in (0, credentials.user.uid):
             return IoFailure(f"on {name} that is another user's name for a file", is_permanent=True)
         path, start = block.on_disk
         stat = yield io_requests.StatSource(credentials, path, timeout_s)
         if isinstance(stat, IoFailure):
             return IoFailure(f"on {name}: {stat.text}", stat.is_permanent)
-        has_grown = task_input.offset is None and stat.length > task_input.length
-        if has_grown or stat.length < start + task_input.length:
+        has_grown = file.offset is None and stat.length > file.length
+        if has_grown or stat.length < start + file.length:
             change = f"on {name} its size isn't what was registered; run `rackbank blocks add`"
             return IoFailure(change, is_permanent=True)
         origin = FromSource(credentials, path, start, stat.fingerprint)
-        is_whole = stat.length == task_input.length
-        return CheckedInput(task_input.length, f"{name} {stat.fingerprint}", origin, is_whole)
+        is_whole = stat.length == file.length
+        return CheckedInput(file.length, f"{name} {stat.fingerprint}", origin, is_whole)
 
-    def _check_shared(self, credentials: Credentials, task_input: TaskInput) -> Coroutine[_Checked]:
+    def _check_shared(self, credentials: Credentials, file: TaskInput) -> Coroutine[_Checked]:
         """Checks an input that any node can open: a URL, or a path on a shared file system."""
         timeout_s = self._member.policy.jobs.archive_timeout
-        stat = yield io_requests.StatSource(credentials, task_input.source, timeout_s)
+        stat = yield io_requests.StatSource(credentials, file.source, timeout_s)
         if isinstance(stat, IoFailure):
             return stat
-        is_versioned = task_input.version and not task_input.version.startswith(UNVERSIONED)
-        if is_versioned and stat.version != task_input.version:
+        is_versioned = file.version and not file.version.startswith(UNVERSIONED)
+        if is_versioned and stat.version != file.version:
             return IoFailure("it has changed since the job was submitted", is_permanent=True)
-        start, length = (
-            task_input.offset or 0,
-            stat.length if task_input.offset is None else task_input.length,
-        )
-        was_seen = task_input.length or is_versioned
-        if stat.length < start + length or (was_seen and length != task_input.length):
+        start, length = file.offset or 0, stat.length if file.offset is None else file.length
+        was_seen = file.length or is_versioned
+        if stat.length < start + length or (was_seen and length != file.length):
             return IoFailure("its size has changed since the job was submitted", is_permanent=True)
-        origin = FromSource(credentials, task_input.source, start, stat.fingerprint)
+        origin = FromSource(credentials, file.source, start, stat.fingerprint)
         return CheckedInput(length, stat.fingerprint, origin)
 
     def _find_sources(self, request: FindFileSource) -> Coroutine[FileSources | IoFailure]:
@@ -283,11 +268,11 @@ class Fetcher:
         return True
 
     def _fetch_from_nearest(self, fetch: _Fetch, checked: CheckedInput) -> Coroutine[_Downloaded]:
-        task_input = fetch.input
+        file = fetch.input
         fault = IoFailure("none of the nodes that have it could send it")
         # If this node can open a file that has homes, that storage finds the nearest one itself.
-        while not (checked.origin and task_input.homes):
-            homes = task_input.homes if task_input.is_registered else ()
+        while not (checked.origin and file.homes):
+            homes = file.homes if file.is_registered else ()
             awaited = checked.length if fetch.is_urgent else 0
             tried, name = tuple(fetch.tried), self._member.name
             request = FindFileSource(name, fetch.key, homes, tried, fetch.only_homes, awaited)
@@ -305,7 +290,7 @@ class Fetcher:
         if checked.origin is None:
             fetch.tried.clear()
             return fault
-        fetch.is_remote = not task_input.homes
+        fetch.is_remote = not file.homes
         result = yield from self._download(fetch, new_id(self._rng, 16), checked, checked.origin)
         fetch.is_remote = False
         return result
@@ -313,10 +298,8 @@ class Fetcher:
     def _fetch_from_peer(
         self, fetch: _Fetch, checked: CheckedInput, address: str
     ) -> Coroutine[_Downloaded]:
-        token, bid = new_id(self._rng, 16), fetch.transfer.bid
-        request = messages.FetchFile(
-            token, fetch.input, fetch.credentials, checked.fingerprint, bid
-        )
+        token, bid, fingerprint = new_id(self._rng, 16), fetch.transfer.bid, checked.fingerprint
+        request = messages.FetchFile(token, fetch.input, fetch.credentials, fingerprint, bid)
         if not isinstance(info := (yield Call(address, request, 5.0)), messages.FileInfo):
             return IoFailure(getattr(info, "text", "it didn't answer"))
         if info.length != checked.length:
@@ -333,8 +316,8 @@ class Fetcher:
     ) -> Coroutine[_Downloaded]:
         if fetch.transfer.is_abandoned:
             return IoFailure("no job wants it any more")
-        task_input, timeout_s = fetch.input, self._member.policy.jobs.archive_timeout
-        path, offset = location_path(task_input.source), task_input.offset or 0
+        file, timeout_s = fetch.input, self._member.policy.jobs.archive_timeout
+        path, offset = location_path(file.source), file.offset or 0
         copy = CachedFile(token, fetch.key, path, offset, checked.length, checked.fingerprint)
         timeout_s = PEER_TIMEOUT_S if isinstance(origin, FromPeer) else timeout_s
         download = partial(io_requests.Download, token, copy, origin, timeout_s=timeout_s)

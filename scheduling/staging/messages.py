@@ -16,30 +16,24 @@ CacheKey = Annotated[str, Field(pattern=r"^[0-9a-f]{24}$")]
 PathOrUrl = Annotated[str, Field(pattern=r"^(/|[a-z][a-z0-9+.-]*://)[^\x00]*$", max_length=8192)]
 
 
-def _validate_input(task_input: TaskInput) -> TaskInput:
-    is_named = task_input.source.startswith("/") or "://" in task_input.source
-    numbers = task_input.length, task_input.offset or 0
-    is_short = len(task_input.source) <= 2 * PATH_BYTES_MAX and len(task_input.version) <= 1000
+def _validate_input(file: TaskInput) -> TaskInput:
+    is_named = file.source.startswith("/") or "://" in file.source
+    numbers = file.length, file.offset or 0
+    is_short = len(file.source) <= 2 * PATH_BYTES_MAX and len(file.version) <= 1000
     if not (is_named and is_short and 0 <= min(numbers) <= max(numbers) < 2**62):
         raise ValueError("not an input")
-    if "\0" in task_input.source or (task_input.is_registered and is_url(task_input.source)):
+    if "\0" in file.source or (file.is_registered and is_url(file.source)):
         raise ValueError("not an input")
-    return task_input
+    return file
 
 
 ValidInput = Annotated[TaskInput, AfterValidator(_validate_input)]
 
 
-def cache_key(task_input: TaskInput, uid: int) -> str:
+def cache_key(file: TaskInput, uid: int) -> str:
     """Identifies an input in caches. A URL's content may depend on who asks, so it is per user."""
-    identity = (
-        task_input.source,
-        task_input.offset,
-        task_input.length,
-        task_input.version,
-        task_input.is_registered,
-    )
-    scope = uid if is_url(task_input.source) else None
+    identity = file.source, file.offset, file.length, file.version, file.is_registered
+    scope = uid if is_url(file.source) else None
     return hashlib.blake2b(repr((identity, scope)).encode(), digest_size=12).hexdigest()
 
 
@@ -157,10 +151,7 @@ class AccessGranted:
 @serialized_as("Borrow", credentials="reader", fingerprint="stamp")
 @dataclass(frozen=True, slots=True)
 class FetchFile:
-    """Asks a peer to send a file to whoever connects with the token.
-
-    A repeat only raises the bid.
-    """
+    """Asks a peer to send a file to whoever connects with the token. A repeat raises the bid."""
 
     token: Id
     input: ValidInput

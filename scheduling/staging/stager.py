@@ -21,7 +21,7 @@ from rackbank.scheduling.staging import io_requests, messages
 from rackbank.scheduling.staging.cache import CachedFile, FileCache
 from rackbank.scheduling.staging.fetcher import FAILURES_MAX, CheckedInput, Fetcher
 from rackbank.scheduling.staging.inputs import StagingRequest, StagingResult, TaskInput
-from rackbank.scheduling.staging.io_requests import CleanTaskFolder, IoFailure, TaskPaths
+from rackbank.scheduling.staging.io_requests import CleanTaskFolder, IoFailure, TaskPaths, Upload
 from rackbank.scheduling.staging.messages import Credentials, FetchFile, UploadOutput
 from rackbank.scheduling.staging.prices import URGENT, write_back_bid
 from rackbank.scheduling.staging.transfers import Transfer, TransferThrottle
@@ -168,25 +168,20 @@ class Stager:
         self._outbox.emit(PassStagingResult(grant.lease.id, attempt, folder.result))
 
     def _prepare(
-        self, credentials: Credentials, task_input: TaskInput | None, folder: _TaskFolder
+        self, credentials: Credentials, file: TaskInput | None, folder: _TaskFolder
     ) -> Coroutine[TaskPaths | IoFailure]:
         for _ in range(_CORRUPTIONS_MAX + 1):
-            obtained = (
-                (yield from self.fetcher.obtain(credentials, task_input)) if task_input else None
-            )
+            obtained = (yield from self.fetcher.obtain(credentials, file)) if file else None
             if isinstance(obtained, IoFailure):
                 return obtained
-            in_place = (
-                obtained.origin.source
-                if isinstance(obtained, CheckedInput) and obtained.origin
-                else ""
-            )
+            origin = obtained.origin if isinstance(obtained, CheckedInput) else None
+            in_place = origin.source if origin else ""
             if in_place and not folder.has_output:
                 return TaskPaths(in_place, "")
             if isinstance(obtained, CachedFile):
                 self.cache.pin(obtained)
                 folder.copy = obtained
-            name = _file_name(task_input) if task_input else ""
+            name = _file_name(file) if file else ""
             paths: TaskPaths | IoFailure = yield io_requests.CreateTaskFolder(
                 credentials, folder.name, folder.copy, name, folder.has_output
             )
@@ -217,23 +212,21 @@ class Stager:
         self.cache.drop(copy)
 
     def _on_fetch_request(self, request: FetchFile) -> Coroutine[PeerReply]:
-        task_input = request.input
+        file = request.input
         if request.is_repeat:
             if transfer := self._sending.get(request.token):
                 self.throttle.raise_bid(transfer, request.bid)
             return Done()
-        if task_input.is_registered and self._member.name in task_input.homes:
-            checked = yield from self.fetcher.check_at_home(request.credentials, task_input)
+        if file.is_registered and self._member.name in file.homes:
+            checked = yield from self.fetcher.check_at_home(request.credentials, file)
             if isinstance(checked, IoFailure):
                 return Problem(checked.text)
             assert checked.origin
             self._rpc.start(self._send_to_peer(request, checked.origin, checked.length))
             return messages.FileInfo(checked.length, checked.fingerprint)
-        copy = self.cache.files.get(messages.cache_key(task_input, request.credentials.user.uid))
+        copy = self.cache.files.get(messages.cache_key(file, request.credentials.user.uid))
         # A registered file's fingerprint belongs to one home, with which the peer will check it.
-        if copy is None or not (
-            task_input.is_registered or copy.fingerprint == request.fingerprint
-        ):
+        if copy is None or not (file.is_registered or copy.fingerprint == request.fingerprint):
             return Problem("it has no current copy")
         self._rpc.start(self._send_to_peer(request, copy, copy.length))
         return messages.FileInfo(copy.length, copy.fingerprint, copy.checksum)
@@ -271,9 +264,7 @@ class Stager:
         timeout_s = self._member.policy.jobs.archive_timeout
         for _ in range(FAILURES_MAX):
             token = new_id(self._rng, 16)
-            write = partial(
-                io_requests.Upload, token, credentials, name, target, timeout_s=timeout_s
-            )
+            write = partial(Upload, token, credentials, name, target, timeout_s=timeout_s)
             outcome = yield from self.throttle.run(transfer, token, write)
             if not isinstance(outcome, IoFailure) or outcome.is_permanent or transfer.is_abandoned:
                 break
@@ -286,9 +277,9 @@ def _folder_name(job: str, attempt: int) -> str:
     return f"{job}-{attempt}"
 
 
-def _file_name(task_input: TaskInput) -> str:
+def _file_name(file: TaskInput) -> str:
     """Keeps the source's name, because programs tell a file's type by its name."""
-    path = task_input.redacted
+    path = file.redacted
     if path.startswith("http"):
         path = unquote(path).replace("\0", "")
     name = path.rstrip("/").rpartition("/")[2].encode()[-200:].decode(errors="ignore")
@@ -297,8 +288,8 @@ def _file_name(task_input: TaskInput) -> str:
 
 def _variables(staging: StagingRequest, paths: TaskPaths) -> dict[str, str]:
     variables = {"RACKBANK_OUTPUT": paths.output} if staging.has_output else {}
-    if task_input := staging.input:
+    if file := staging.input:
         variables["RACKBANK_INPUT"] = paths.input
-        variables["RACKBANK_SOURCE"] = task_input.source
-        variables["RACKBANK_OFFSET"] = str(task_input.offset or 0)
+        variables["RACKBANK_SOURCE"] = file.source
+        variables["RACKBANK_OFFSET"] = str(file.offset or 0)
     return variables

@@ -17,8 +17,7 @@ from rackbank.scheduling.vms.messages import VmRecord
 
 NAME_RESERVED_HEARTBEATS = 5
 QUIET_HEARTBEATS = 5
-"""Spare copies are dropped only after a record has been unchanged this long, so all syncs are in.
-"""
+"""Spare copies are dropped once a record is unchanged this long, so that all syncs are in."""
 TOMBSTONE_S = 30 * 86400
 """The longest that a destroyed VM is remembered for a member that may still run it."""
 REPLICA_TIMEOUT_HEARTBEATS = 300
@@ -110,7 +109,7 @@ class VmDirectory:
         names |= {vm.target.node for vm in page if vm.target}
         addresses = {name: self._address(name) for name in sorted(names) if self._is_up(name)}
         return messages.VmsFound(
-            tuple(map(self._with_current_addresses, page)), addresses, len(found) > PAGE_VMS
+            tuple(map(self._readdressed, page)), addresses, len(found) > PAGE_VMS
         )
 
     def tick(self) -> None:
@@ -147,7 +146,7 @@ class VmDirectory:
     def _address(self, name: str) -> str:
         return self._pool.nodes[name].address
 
-    def _with_current_addresses(self, vm: VmRecord) -> VmRecord:
+    def _readdressed(self, vm: VmRecord) -> VmRecord:
         moved = {name: self._address(name) for name in vm.replicas if name in self._pool.nodes}
         return replace(vm, replicas=vm.replicas | moved)
 
@@ -164,10 +163,7 @@ class VmDirectory:
         return bool(behind)
 
     def _prune(self, entry: _VmEntry) -> bool:
-        """Drops spare copies once nobody could bring back an earlier record.
-
-        True if any is spare.
-        """
+        """Drops spare copies once nobody can bring back an earlier record. True if any was."""
         vm = entry.vm
         involved = {*vm.replicas, *vm.former_members, *entry.copies, vm.primary, vm.node} - {""}
         is_old = vm.state == "destroyed" and self._clock.wall_s - vm.changed_at > TOMBSTONE_S
@@ -195,6 +191,4 @@ class VmDirectory:
         else:
             name = next(iter(spread_replicas(self._pool, self._rng, tuple(up))))
             up[name] = self._address(name)
-        self._outbox.send(
-            self._address(writer), messages.ChangeReplicas(self._with_current_addresses(vm), up)
-        )
+        self._outbox.send(self._address(writer), messages.ChangeReplicas(self._readdressed(vm), up))

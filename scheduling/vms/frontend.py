@@ -19,9 +19,11 @@ from rackbank.scheduling.vms.messages import FindVms, VmAction, VmRecord, VmResu
 from rackbank.scheduling.vms.primary import require_owner
 
 ROUNDS_MAX = 6
-_DELETE_TIMEOUT_HEARTBEATS = 20
+_DELETE_HEARTBEATS = 20
 _FORCED_TERM_JUMP = 1000
 
+_Round = Coroutine[VmResult | None]
+"""One try at a user's action. None means that the root's record was outdated, so try again."""
 _Addresses = dict[str, str]
 """The addresses of the members that a VM's record names, by name, without any that is silent."""
 
@@ -75,7 +77,6 @@ class VmFrontend:
         return page | {"is_live": not vm.is_inactive}
 
     def operate(self, user: User, request: local_requests.OperateVm) -> Coroutine[Json]:
-        """Tries in rounds. A helper returns None if the root's record turns out to be outdated."""
         action, name = request.action, request.name
         if action.verb == "start" and action.force and not self._permissions.is_operator(user):
             raise Failure("only root may force a VM to start, as it may still be running")
@@ -117,7 +118,7 @@ class VmFrontend:
 
     def _call_primary(
         self, user: User, vm: VmRecord, action: VmAction, addresses: _Addresses
-    ) -> Coroutine[VmResult | None]:
+    ) -> _Round:
         if action.verb == "start" and vm.target and vm.target.node in addresses:
             raise Failure(f"{vm.name} is on its way to {vm.target.node}; see `rackbank vm list`")
         command = messages.VmCommand(new_id(self._rng, 16), False, vm.id, user.uid, action)
@@ -131,9 +132,7 @@ class VmFrontend:
             return None
         return reply
 
-    def _operate_inactive(
-        self, vm: VmRecord, action: VmAction, addresses: _Addresses
-    ) -> Coroutine[VmResult | None]:
+    def _operate_inactive(self, vm: VmRecord, action: VmAction, addresses: _Addresses) -> _Round:
         if (action.verb, vm.state) in (("suspend", "suspended"), ("shutdown", "stopped")):
             return VmResult(vm)
         verb = {"suspended": "resume", "stopped": "start"}.get(vm.state)
@@ -143,9 +142,7 @@ class VmFrontend:
             raise Failure(f"{vm.name} is {vm.state}{hint}")
         return (yield from self._take_over(vm, action, addresses))
 
-    def _take_over(
-        self, vm: VmRecord, action: VmAction, addresses: _Addresses
-    ) -> Coroutine[VmResult | None]:
+    def _take_over(self, vm: VmRecord, action: VmAction, addresses: _Addresses) -> _Round:
         """Wins a new term for the VM, then starts, resumes, stops or destroys it."""
         known = vm
         if vm.id in self._instances.busy and action.verb != "destroy":
@@ -184,9 +181,7 @@ class VmFrontend:
         if vm.node not in addresses:
             warning = f"{vm.node} doesn't answer, so {left} stays until it is back, or is removed"
             return VmResult(vm, warning)
-        reply = yield Call(
-            addresses[vm.node], messages.DeleteVmFiles(vm), _DELETE_TIMEOUT_HEARTBEATS
-        )
+        reply = yield Call(addresses[vm.node], messages.DeleteVmFiles(vm), _DELETE_HEARTBEATS)
         cause = getattr(reply, "text", f"{vm.node} stopped answering")
         return VmResult(vm, "" if reply == Done() else f"{left} may be left: {cause}")
 

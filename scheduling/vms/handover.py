@@ -19,26 +19,14 @@ from rackbank.common.rpc import Coroutine, Problem, Signal
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.jobs.messages import AdmissionReply, AdmissionRequest, RetryLater
-from rackbank.scheduling.leases.messages import (
-    AllocateRequest,
-    AllocateResponse,
-    Lease,
-    ResourceRequest,
-    User,
-    WithdrawRequest,
-)
+from rackbank.scheduling.leases import messages as leases
+from rackbank.scheduling.leases.messages import AllocateRequest, Lease, ResourceRequest, User
 from rackbank.scheduling.resources import Resources, format_bytes
 from rackbank.scheduling.rpc import TIMEOUTS_MAX, Call, SchedulerRpc, Wait, call_root, new_id
 from rackbank.scheduling.staging.io_requests import IoFailure
 from rackbank.scheduling.vms import io_requests, messages
 from rackbank.scheduling.vms.instances import VmInstances
-from rackbank.scheduling.vms.messages import (
-    InstanceFailed,
-    LaunchMode,
-    VmAction,
-    VmRecord,
-    VmResult,
-)
+from rackbank.scheduling.vms.messages import InstanceFailed, LaunchMode, VmAction, VmRecord
 from rackbank.scheduling.vms.records import VmRecordStore, no_quorum_error, read_latest, replicate
 
 MONITOR_BYTES, BYTES_PER_CORE = 252 << 20, 4 << 20
@@ -55,10 +43,10 @@ NODES_MAX = 4
 class PendingLease:
     """The root's latest response to a request for a VM's lease."""
 
-    response: AllocateResponse
+    response: leases.AllocateResponse
     decided: Signal = field(default_factory=Signal)
 
-    def on_response(self, response: AllocateResponse) -> None:
+    def on_response(self, response: leases.AllocateResponse) -> None:
         if not self.response.leases:
             self.response = response
             if response.leases or response.has_no_node:
@@ -84,14 +72,12 @@ class HandoverCoordinator:
         """Has the root admit the VM's lease, like any other lease."""
         memory = spec.memory * 257 // 256 + MONITOR_BYTES + BYTES_PER_CORE * spec.cores
         size = Resources(spec.millicores, memory >> 20 << 20)
-        resources = ResourceRequest(
-            spec.service_class, size, action.places, action.strict, spec.labels
-        )
+        places, strict = action.places, action.strict
+        resources = ResourceRequest(spec.service_class, size, places, strict, spec.labels)
         admit = AdmissionRequest(user, resources, 1, default_millicores=1000 * spec.cores)
         try:
-            return (
-                yield from call_root(self._clock, self._member, admit, AdmissionReply)
-            ).resources
+            reply = yield from call_root(self._clock, self._member, admit, AdmissionReply)
+            return reply.resources
         except BadInput as error:
             if format_bytes(size.memory) not in str(error):
                 raise
@@ -152,7 +138,7 @@ class HandoverCoordinator:
             target = replace(target, address=found.addresses.get(target.node, target.address))
             replicas = {name: found.vms[0].replicas.get(name, a) for name, a in replicas.items()}
         reply = yield _abort_call(vm, target)
-        if isinstance(reply, VmResult):
+        if isinstance(reply, messages.VmResult):
             self._records.update(reply.vm)
         if not isinstance(reply, InstanceFailed):
             return
@@ -165,12 +151,12 @@ class HandoverCoordinator:
     def _lease_owner(self) -> Iterator[str]:
         """A new owner id. On exit its lease is given back, unless an instance occupies it."""
         owner = f"vm-{new_id(self._rng, 16)}"
-        self.pending_leases[owner] = PendingLease(AllocateResponse(owner))
+        self.pending_leases[owner] = PendingLease(leases.AllocateResponse(owner))
         try:
             yield owner
         finally:
             del self.pending_leases[owner]
-            self._outbox.send_to_root(WithdrawRequest(owner, 1))
+            self._outbox.send_to_root(leases.WithdrawRequest(owner, 1))
 
     def _acquire(
         self, request: AllocateRequest, vm: VmRecord, mode: LaunchMode, wait_s: float
@@ -183,9 +169,8 @@ class HandoverCoordinator:
                 raise Failure("it ended meanwhile")
             if pending.response.has_no_node:
                 raise Failure(reason)
-            if (waited_s := clock.now - began_at) > max(
-                wait_s, _REASON_HEARTBEATS * clock.heartbeat_s
-            ):
+            waited_s = clock.now - began_at
+            if waited_s > max(wait_s, _REASON_HEARTBEATS * clock.heartbeat_s):
                 advice = "ask for less, or use --wait"
                 raise Failure(f"it got no lease in {waited_s:.0f} s: {reason}; {advice}")
             self._outbox.send_to_root(replace(request, age_s=waited_s, repeat=waited_s > 0))
@@ -218,11 +203,8 @@ class HandoverCoordinator:
 
     def _still_own(self, vm: VmRecord) -> VmRecord:
         current = self._records.by_id.get(vm.id)
-        if current is None or (current.term, current.primary, current.state) != (
-            vm.term,
-            vm.primary,
-            vm.state,
-        ):
+        expected = vm.term, vm.primary, vm.state
+        if current is None or (current.term, current.primary, current.state) != expected:
             raise Failure("it was destroyed or restarted meanwhile")
         return current
 
@@ -236,10 +218,8 @@ class HandoverCoordinator:
         if not isinstance(sent, IoFailure) and isinstance(received, RetryLater | None):
             received = yield Call(lease.address, receive, until_done=True)
         if isinstance(sent, IoFailure) or received != Done():
-            cause = _failure_text(
-                received if isinstance(received, InstanceFailed) or sent is True else sent
-            )
-            raise Failure(f"its migration to {lease.node} failed: {cause}")
+            cause = received if isinstance(received, InstanceFailed) or sent is True else sent
+            raise Failure(f"its migration to {lease.node} failed: {_failure_text(cause)}")
 
     def _roll_back(self, vm: VmRecord, lease: Lease, mode: LaunchMode) -> Coroutine[None]:
         """Resumes the guest first. The target doesn't have the disk, so it can't run."""
@@ -249,14 +229,12 @@ class HandoverCoordinator:
         yield _abort_call(vm, lease)
 
     def _commit(self, handover: VmRecord, lease: Lease) -> Coroutine[VmRecord]:
-        commit = Call(
-            lease.address, messages.CommitHandover(handover.id, lease, handover.version, handover)
-        )
-        timeouts = 0
-        while not isinstance(reply := (yield commit), VmResult | InstanceFailed):
+        request = messages.CommitHandover(handover.id, lease, handover.version, handover)
+        timeouts, commit = 0, Call(lease.address, request)
+        while not isinstance(reply := (yield commit), messages.VmResult | InstanceFailed):
             if (timeouts := 0 if reply == RetryLater() else timeouts + 1) >= TIMEOUTS_MAX:
                 raise Failure(in_doubt_message(handover))
-        if not isinstance(reply, VmResult):
+        if not isinstance(reply, messages.VmResult):
             yield from self._clear_target(handover)
             raise Failure(f"on {lease.node}: {_failure_text(reply)}")
         self._records.update(reply.vm)

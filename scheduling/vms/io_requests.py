@@ -39,10 +39,7 @@ class SetRunState:
 
 @dataclass(frozen=True, slots=True)
 class SendGuest:
-    """Migrates to the peer that connects with the token.
-
-    The guest runs until nearly all is sent.
-    """
+    """Migrates to the peer that connects with the token. The guest runs until nearly the end."""
 
     lease: str
     token: str

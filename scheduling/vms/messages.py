@@ -136,8 +136,7 @@ class VmSync:
 @serialized_as("Rumour")
 @dataclass(frozen=True, slots=True)
 class VmChanged:
-    """Gives the root a new record at once, so that a user's next command sees the last one's
-    effect."""
+    """Gives the root a new record at once, so that a user's next command sees the change."""
 
     vm: VmRecord
 

@@ -230,18 +230,16 @@ class VmPrimary:
             _raise_if_failed(fault, f"{vm.name} may be running on {claimed.target.node}")
         self._records.update(self._records.next_version(claimed, target=None, operation=""))
 
-    def _start_maintenance(
-        self, vm: VmRecord, coroutine: Coroutine[None], backoff_heartbeats: float
-    ) -> None:
+    def _start_maintenance(self, vm: VmRecord, work: Coroutine[None], backoff: float) -> None:
+        """Runs `work`, then leaves the VM alone for `backoff` heartbeats."""
+
         def guarded() -> Coroutine[None]:
             with self._instances.working_on(vm.id):
                 try:
-                    yield from coroutine
+                    yield from work
                 except RackbankError as error:
                     self._outbox.log("vm_upkeep_failed", warning=True, vm=vm.name, why=str(error))
-            self._backoff_until[vm.id] = (
-                self._clock.now + backoff_heartbeats * self._clock.heartbeat_s
-            )
+            self._backoff_until[vm.id] = self._clock.now + backoff * self._clock.heartbeat_s
 
         self._rpc.start(guarded())
 

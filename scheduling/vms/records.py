@@ -74,10 +74,8 @@ class VmRecordStore:
             vm = stored.vm
             is_active = vm.is_live or vm.state == "starting"
             if is_active and vm.primary == self._member.name and not vm.target:
-                vm = replace(
-                    vm,
-                    serial=vm.serial + self._rng.randrange(_SERIALS_SKIPPED, 2 * _SERIALS_SKIPPED),
-                )
+                skipped = self._rng.randrange(_SERIALS_SKIPPED, 2 * _SERIALS_SKIPPED)
+                vm = replace(vm, serial=vm.serial + skipped)
                 self._rpc.submit(SaveVm(replace(stored, vm=vm)))
             self.by_id[vm.id], self._promised[vm.id] = vm, stored.promised
         if self.by_id:

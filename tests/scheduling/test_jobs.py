@@ -128,7 +128,7 @@ def test_a_holder_that_is_behind_gets_no_vote(cluster, monkeypatch):
     cluster.members.kill(found["master"])
     cluster.members.start(behind)
     with monkeypatch.context() as modest:
-        modest.setattr(cluster.posts[ahead].scheduler.job_server, "_standing", {job})
+        modest.setattr(cluster.posts[ahead].scheduler.job_server, "_campaigning", {job})
         cluster.sleep(20)
         assert cluster.schedulers.logged["master_began"] == 1
     cluster.seconds_until(lambda: cluster.posts[ahead].scheduler.job_server.masters, limit=10)
