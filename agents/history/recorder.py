@@ -135,8 +135,8 @@ class UsageBatch:
 class UsageRecorder:
     """Sums each period's measurement in memory, until `take` removes the sums for saving."""
 
-    def __init__(self, card: MemberInfo, enforcer: Enforcer) -> None:
-        self._card, self._enforcer = card, enforcer
+    def __init__(self, info: MemberInfo, enforcer: Enforcer) -> None:
+        self._info, self._enforcer = info, enforcer
         self._boot = ""
         with contextlib.suppress(OSError):
             self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -180,11 +180,11 @@ class UsageRecorder:
         mode: str,
     ) -> None:
         if (record := self._minutes.get(minute)) is None:
-            record = self._minutes[minute] = UsageRecord(self._card.location)
+            record = self._minutes[minute] = UsageRecord(self._info.location)
             if len(self._minutes) > MINUTES_HELD:
                 del self._minutes[next(iter(self._minutes))]
         record.seconds += seconds
-        record.cpus += self._card.cpus * seconds
+        record.cpus += self._info.cpus * seconds
         record.capacity += measurement.capacity * seconds
         record.modes[mode] = record.modes.get(mode, 0.0) + seconds
         add_to(record.unmanaged, largest_unmanaged(measurement.unmanaged), seconds)
@@ -213,13 +213,13 @@ class HourWriter:
     """Adds intervals of usage to the node's own file, `hours.db`. Every call blocks."""
 
     def __init__(
-        self, folder: Path, card: MemberInfo, first: CounterSnapshot, bytes_max: int = OWN_BYTES_MAX
+        self, folder: Path, info: MemberInfo, first: CounterSnapshot, bytes_max: int = OWN_BYTES_MAX
     ) -> None:
         """`first` is the snapshot from which this run of the agent counts."""
         self.hours = HourStore(folder / "hours.db", bytes_max)
         self.volume: str | None = None
         """The file's volume, as of the last write."""
-        self._card, self._first = card, first
+        self._info, self._first = info, first
         self._run_id = secrets.token_hex(8)
         self._unsaved: list[UsageInterval] = []
         """The first interval may be on disk after all, if its commit failed late."""
@@ -272,27 +272,27 @@ class HourWriter:
         else:
             return None  # The counters may include time already stored, as on another machine.
         used_s = used_between(before, first.counters)
-        return _UniformUsage(end_at, seconds, kind, self._card.cpus * seconds, used_s)
+        return _UniformUsage(end_at, seconds, kind, self._info.cpus * seconds, used_s)
 
     def _rows(
         self, sql: sqlite3.Connection, volume: str, usage: _UniformUsage, classify: Classifier
     ) -> Iterator[HourRow]:
-        card = self._card
+        info = self._info
         used = [(*classify(name), used_s) for name, used_s in usage.used_s.items()]
         start_at = usage.end_at - min(usage.seconds, HOURS_KEPT * 3600)
         for hour, start, end in records.time_buckets(start_at, usage.end_at, 3600):
             # The wall clock's floats are too coarse to divide a very short stretch by.
             part = 1.0 if end - start >= usage.seconds - 1e-3 else (end - start) / usage.seconds
-            added = UsageRecord(card.location, end - start, card.cpus * (end - start))
+            added = UsageRecord(info.location, end - start, info.cpus * (end - start))
             added.capacity, added.spans = usage.capacity_s * part, [(start, end, usage.kind)]
             for name, fraction, used_s in used:
                 added.add_class(name, (used_s * part, used_s * part * fraction))
-            known = self.hours.find(sql, hour, card.name, volume)
+            known = self.hours.find(sql, hour, info.name, volume)
             record = UsageRecord.decode(known.data) if known else UsageRecord()
             record.add(added)
             # By the clock too, so that a file restored from a backup overtakes its copy.
             revision = max(known.revision + 1 if known else 0, int(usage.end_at * 1000))
-            yield HourRow(hour, card.name, volume, revision, record.encode())
+            yield HourRow(hour, info.name, volume, revision, record.encode())
 
 
 def _fields_of(snapshot: CounterSnapshot) -> dict[str, Any]:

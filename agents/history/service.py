@@ -46,13 +46,13 @@ class HistoryService:
     """One member's history: its recorder, its three files, and its replication."""
 
     def __init__(
-        self, folder: Path, card: MemberInfo, member: Member, enforcer: Enforcer | None
+        self, folder: Path, info: MemberInfo, member: Member, enforcer: Enforcer | None
     ) -> None:
         """A manager-only member has no enforcer, and only keeps replicas for other nodes."""
-        self._name, self._member, self._enforcer = card.name, member, enforcer
+        self._name, self._member, self._enforcer = info.name, member, enforcer
         self._minutes, self._replicas = MinuteStore(folder), HourReplicaStore(folder)
-        self._recorder = UsageRecorder(card, enforcer) if enforcer else None
-        self._writer = HourWriter(folder, card, self._recorder.first) if self._recorder else None
+        self._recorder = UsageRecorder(info, enforcer) if enforcer else None
+        self._writer = HourWriter(folder, info, self._recorder.first) if self._recorder else None
         self._due, self._saved = trio.Event(), trio.Event()
         self._batches: deque[UsageBatch] = deque()
         self._disk = trio.CapacityLimiter(1)

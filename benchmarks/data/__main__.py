@@ -1,4 +1,4 @@
-"""Placement, backups, staging and prices, each beside its baseline. Each part draws its chart.
+"""Placement, speculation, staging and prices, each beside its baseline and with a chart.
 
 python -m benchmarks.data tashi
 python -m benchmarks.data swim TRACE     # in SWIM's format

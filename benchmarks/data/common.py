@@ -25,12 +25,12 @@ class Bench(JobCluster):
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
         self.schedulers.after_step = None
-        self.timed, self._holders = [], {}
+        self.timed, self._replicas = [], {}
 
     def plan(self, after_s, seconds, *, inputs=(), tasks=1, speculate=False, wanted=None):
         def answered(reply):
             timed.id = reply.data["id"]
-            self._holders[timed.id] = timed, reply.data["holders"]
+            self._replicas[timed.id] = timed, reply.data["holders"]
 
         task = command(seconds)._replace(is_watched=speculate)
         plan = JobSpec("task", wanted or need(), task, tasks * (len(inputs) or 1), inputs=inputs)
@@ -42,12 +42,12 @@ class Bench(JobCluster):
     def finish_all(self, only=None):
         while any(each.seconds is None for each in only or self.timed):
             self.world.clock.run_until(self.now + _LOOK_S)
-            for job, (timed, holders) in list(self._holders.items()):
-                for name in holders:
+            for job, (timed, replicas) in list(self._replicas.items()):
+                for name in replicas:
                     if kept := self.posts[name].scheduler.job_server.finished.get(job):
                         assert kept.progress.state == "succeeded", kept.progress
                         timed.seconds = self.now - timed.submitted_at
-                        del self._holders[job]
+                        del self._replicas[job]
                         break
 
 

@@ -1,4 +1,4 @@
-"""Files of skewed popularity in an archive, and caches with room for them."""
+"""Files of skewed popularity in remote storage, and caches with room for them."""
 
 import random
 import statistics

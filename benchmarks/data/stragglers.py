@@ -1,4 +1,4 @@
-"""Backups by LATE, by Hadoop's original rule, and none.
+"""Speculative attempts by LATE, by Hadoop's original rule, and none.
 
 The LATE paper's experiment: of 100 nodes, which differ up to 2.5 times, 8 are far slower. A job
 fills half of the slots, most of them, or all twice over.
@@ -47,6 +47,6 @@ def compare():
                 panel[f"{rule}, {tasks} tasks"] = means[rule][0]
             gain = means["Hadoop"][0] / means["LATE"][0]
             seconds = (f"{means[rule][0]:.1f} s" for rule in RULES)
-            backups = (f"{means[rule][1]:.0f}" for rule in ("Hadoop", "LATE"))
-            print_row(scene, tasks, *seconds, f"{gain:.2f}", *backups)
+            extra = (f"{means[rule][1]:.0f}" for rule in ("Hadoop", "LATE"))
+            print_row(scene, tasks, *seconds, f"{gain:.2f}", *extra)
     draw_bars("stragglers", panels, "LATE")

@@ -146,7 +146,7 @@ class JobServer:
         if name not in job.replicas:
             return Problem("another member has that address now")
         if (yield SaveJob(record)) is None:
-            return Problem(f'member "{name}" couldn\'t store the job; mend its disk')
+            return Problem(f'member "{name}" couldn\'t store the job; check its disk')
         if not self._replica(job.id):
             self._add(StoredJob(record, (), 0))
             self._fresh.update([] if record.catch_up_length else [job.id])

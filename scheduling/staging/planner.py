@@ -100,7 +100,7 @@ class StagingPlanner:
     def _stage(
         self, shortage: InputShortage, file: CatalogEntry, bid: float, *, is_remote: bool
     ) -> None:
-        request, wants = shortage.request, shortage.wants
+        request, backlog = shortage.request, shortage.wants
         clock, resources, length = self._clock, request.latest.resources, file.input.length
         popularity = self._cache_popularity()
         named = [node for node in named_nodes(self._pool, resources) if request.may_use(node)]
@@ -121,7 +121,7 @@ class StagingPlanner:
         popularity[node.name] = popularity.get(node.name, 0.0) + share
         self._filled[node.name] += length
         self._catalog.expect(file, node, is_remote=is_remote)
-        file.credentials, wants.staged_at = wants.credentials, clock.now
+        file.credentials, backlog.staged_at = backlog.credentials, clock.now
         self._outbox.send(node.address, messages.StageFile(file.input, file.credentials, bid))
 
     def _cache_popularity(self) -> dict[str, float]:

@@ -5,7 +5,7 @@
 
 No node is ever overbooked. Once the faults stop, every job whose id was given must finish, with one
 counted result for each task, and with every result that a user had already been shown. Some jobs
-have inputs, outputs or backups. Every output that counts is written, and no cache keeps a pin.
+have inputs, outputs or speculation. Every counted output is written, and no cache keeps a pin.
 """
 
 from collections import Counter
@@ -56,33 +56,33 @@ class JobSchedule(Schedule):
         tasks, seconds = (
             (3, 6) if together else rng.choice([(1, 20), (30, 3), (60, 1), (400, 0.05)])
         )
-        plan = JobSpec("sleep", wanted, command(seconds), tasks, retries=rng.choice([0, 2]))
+        spec = JobSpec("sleep", wanted, command(seconds), tasks, retries=rng.choice([0, 2]))
         if not together and tasks < 100 and rng.random() < 0.6:
-            plan = self._with_data(plan)
+            spec = self._with_data(spec)
 
         def answered(reply):
             if isinstance(reply, LocalReply):
-                self.jobs[reply.data["id"]] = plan, reply.data["holders"]
+                self.jobs[reply.data["id"]] = spec, reply.data["holders"]
                 self._tell(
                     f"{self.cluster.now:6.2f} s    {reply.data['id']} at {reply.data['holders']}"
                 )
 
-        self.cluster.schedulers.ask(name, local_requests.SubmitJob(plan), answered)
+        self.cluster.schedulers.ask(name, local_requests.SubmitJob(spec), answered)
         return f"{tasks} tasks of {seconds} s through {name}: {wanted}"
 
-    def _with_data(self, plan):
+    def _with_data(self, spec):
         rng, cluster = self._rng, self.cluster
-        count, folder = rng.choice([1, min(10, plan.tasks)]), f"/{rng.getrandbits(32)}"
+        count, folder = rng.choice([1, min(10, spec.tasks)]), f"/{rng.getrandbits(32)}"
         homes = [" ".join(rng.sample(sorted(cluster.hosts), 2)) for _ in range(count)]
         inputs = rng.choice([(), cluster.archived(count), cluster.registered(homes, folder=folder)])
-        task = plan.command._replace(is_watched=rng.random() < 0.5)
+        task = spec.command._replace(is_watched=rng.random() < 0.5)
         return replace(
-            plan, command=task, inputs=inputs, output=rng.choice([None, f"/out{folder}"])
+            spec, command=task, inputs=inputs, output=rng.choice([None, f"/out{folder}"])
         )
 
     def stall(self, _):
         self.cluster.storage.stalls_until = self.cluster.now + self._rng.uniform(1, 20)
-        return "the archive"
+        return "remote storage"
 
     def corrupt(self, name):
         for cached in self.cluster.storage.by_host[name].cache.values():
@@ -135,14 +135,14 @@ class JobSchedule(Schedule):
         cluster = self.cluster
         self.mended_in = cluster.periods_until(cluster.is_one_tree)
         cluster.sleep(25)
-        for job, (plan, _) in list(self.jobs.items()):
-            self._check_job(job, plan)
+        for job, (spec, _) in list(self.jobs.items()):
+            self._check_job(job, spec)
         # Jobs whose submitters heard nothing may run too.
         cluster.seconds_until(lambda: not cluster.leases(), FINISHING_S)
         for cache in (post.scheduler.stager.cache for post in cluster.posts.values()):
             cluster.seconds_until(partial(cache.make_room, cache.size, (), may_evict_wanted=True))
 
-    def _check_job(self, job, plan):
+    def _check_job(self, job, spec):
         cluster = self.cluster
         found, items = cluster.finish(job, FINISHING_S), cluster.items(job)
         results = [item.ended for item in items if isinstance(item, journal.TaskResult)]
@@ -152,13 +152,13 @@ class JobSchedule(Schedule):
         assert found["succeeded"] + found["failed"] == len(results), found
         if found["state"] == "cancelled":
             assert job in self.cancelled
-        elif not (plan.resources.together and found["failed"]):
-            assert sorted(counted) == list(range(plan.tasks)), f"a task of {job} has no result"
+        elif not (spec.resources.together and found["failed"]):
+            assert sorted(counted) == list(range(spec.tasks)), f"a task of {job} has no result"
         printed = Counter(i[:2] for i in items if isinstance(i, journal.TaskOutput))
         for each in results:
             assert not each.succeeded or printed[each[:2]] == 1, "output is lost or repeated"
-            target = f"{plan.output}/{each.task:0{len(str(plan.tasks - 1))}}"
-            assert not (plan.output and each.succeeded) or target in cluster.storage.remote_files
+            target = f"{spec.output}/{each.task:0{len(str(spec.tasks - 1))}}"
+            assert not (spec.output and each.succeeded) or target in cluster.storage.remote_files
         final = cluster.request(local_requests.FollowJob(job, 0))["data"]
         assert all(final.startswith(data) for data in self.shown.get(job, ())), "a result changed"
 

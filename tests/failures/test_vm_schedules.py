@@ -12,9 +12,9 @@ def test_no_guest_runs_twice_through_random_faults(seed):
 
 
 @pytest.mark.slow
-def test_the_schedules_catch_a_keeper_that_gives_up_on_a_silent_heir(monkeypatch):
+def test_the_schedules_catch_a_primary_that_gives_up_on_a_silent_target(monkeypatch):
     monkeypatch.setattr(
-        HandoverCoordinator, "resolve", lambda mover, vm, **_: mover._disinherit(vm)
+        HandoverCoordinator, "resolve", lambda self, vm, **_: self._clear_target(vm)
     )
 
     def run_all():

@@ -26,7 +26,7 @@ class VmSchedule(Schedule):
         return VmCluster(layout, cpus=2, **options)
 
     def faults(self):
-        vms = [self.order] * 8 + [self.spoil_an_order] * 10 + [self.race] * 2
+        vms = [self.command] * 8 + [self.disrupt_a_command] * 10 + [self.race] * 2
         return [*super().faults(), *vms, self.end, self.crash, self.force, self.linger, self.linger]
 
     def run(self):
@@ -43,29 +43,29 @@ class VmSchedule(Schedule):
             self.made.setdefault(name, []).append(replies)
         return f"{verb} {name} through {via} {fields}"
 
-    def order(self, via):
+    def command(self, via):
         return self._begin(self._rng.choice(VERBS), self._rng.choice(NAMES), via)
 
     def race(self, via):
         verb, name = self._rng.choice(["resume", "start", "migrate"]), self._rng.choice(NAMES)
         return [self._begin(verb, name, each) for each in (via, self._victim())]
 
-    def spoil_an_order(self, via):
-        """At a step of its hand-over, one of those that take part fails."""
+    def disrupt_a_command(self, via):
+        """Fails one of the members involved, at some step of the handover."""
         cluster, rng = self.cluster, self._rng
-        told, deadline = self.order(via), cluster.now + rng.choice([0.2, 1, 4, 4, 4])
+        story, deadline = self.command(via), cluster.now + rng.choice([0.2, 1, 4, 4, 4])
 
-        def wills():
+        def handovers():
             records = (p.vm for post in cluster.posts.values() for p in post.disk.vms.values())
             return [vm for vm in records if vm.target]
 
-        while cluster.now < deadline and not wills():
+        while cluster.now < deadline and not handovers():
             cluster.world.clock.run_until(cluster.now + 0.002)
         cluster.world.clock.run_until(cluster.now + rng.choice([0, 0.012]) * rng.random())
-        parties = [name for vm in wills() for name in (vm.primary, vm.target.node)]
+        parties = [name for vm in handovers() for name in (vm.primary, vm.target.node)]
         parties = parties or [via, *(each.host.name for each in cluster.monitors.guests.values())]
         fault = rng.choice([self.kill, self.crash, self.partition, self.cut, self.pause])
-        return f"{told}; {fault.__name__} {fault(rng.choice(parties))}"
+        return f"{story}; {fault.__name__} {fault(rng.choice(parties))}"
 
     def end(self, via):
         self.harmed.add(name := self._rng.choice(NAMES))
@@ -73,7 +73,7 @@ class VmSchedule(Schedule):
         return self._begin(verb, name, via, force=force)
 
     def force(self, via):
-        """Only a disk's lock could stop an operator who is wrong, so this one is right."""
+        """Forces a start only when no guest runs, as only the disk's lock stops a wrong one."""
         self.cluster.sleep(5)
         name, guests = self._rng.choice(NAMES), self.cluster.monitors.guests
         if any(each.vm.name == name for each in guests.values()):
@@ -111,8 +111,8 @@ class VmSchedule(Schedule):
             self._tell(vm)
             guests = [each for each in monitors.guests.values() if each.vm.id == vm["id"]]
             truth = [(g.host.name, "running" if g.is_running else "paused") for g in guests]
-            is_at_rest = vm["state"] in ("stopped", "suspended")
-            assert truth == ([] if is_at_rest else [(vm["node"], vm["state"])]), (vm, truth)
+            is_inactive = vm["state"] in ("stopped", "suspended")
+            assert truth == ([] if is_inactive else [(vm["node"], vm["state"])]), (vm, truth)
             assert vm["state"] != "stopped" or vm["name"] in self.harmed, vm
         for name in self.made.keys() - self.harmed:
             made = [r[0]["id"] for r in self.made[name] if r and not isinstance(r[0], Problem)]

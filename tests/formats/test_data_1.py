@@ -1,4 +1,4 @@
-"""Format 1 of a cache, and of a job that has inputs, an output and backups."""
+"""Format 1 of a cache, and of a job that has inputs, an output and speculative attempts."""
 
 import base64
 

@@ -15,7 +15,7 @@ from tests.formats.frozen import unpack_frozen
 @pytest.fixture
 def kept(tmp_path):
     unpack_frozen("vms-1.json", tmp_path)
-    return {papers.vm.name: papers for papers in RecordFiles(tmp_path).load_vms()}
+    return {stored.vm.name: stored for stored in RecordFiles(tmp_path).load_vms()}
 
 
 def test_records_are_read_whole(kept):

@@ -17,7 +17,7 @@ FRACTIONS = {"web": 0.75, "batch": 0.25}
 
 class Node:
     def __init__(self, folder, name="n1", location="/r1", cpus=4):
-        self.folder, self.card = folder / name, MemberInfo(name, "127.0.0.1:1", location, cpus)
+        self.folder, self.info = folder / name, MemberInfo(name, "127.0.0.1:1", location, cpus)
         self.at, self.uptime_s, self.boot = float(NOON), 1000.0, "first"
         self.cgroups, self._newest = {}, 0
         self.start()
@@ -25,7 +25,7 @@ class Node:
     def start(self):
         """The agent starts. Whatever an earlier one hadn't saved is gone."""
         self._last, self._serial = self._snapshot(), 0
-        self.writer = HourWriter(self.folder, self.card, self._last)
+        self.writer = HourWriter(self.folder, self.info, self._last)
 
     def run(self, seconds, **cpus):
         self.at += seconds
@@ -39,7 +39,7 @@ class Node:
     def save(self):
         before, self._last = self._last, self._snapshot()
         self._serial += 1
-        capacity_s = self.card.cpus * (self._last.uptime_s - before.uptime_s)
+        capacity_s = self.info.cpus * (self._last.uptime_s - before.uptime_s)
         used_s = used_between(before.counters, self._last.counters)
         interval = UsageInterval(self._serial, before.uptime_s, self._last, capacity_s, used_s)
         self.writer.write(interval, lambda name: (name, FRACTIONS.get(name, 0.0)))
@@ -74,5 +74,5 @@ def seconds_in(rows):
 
 def gaps_of(node, rows=None):
     """From and to, in seconds after noon, and whether the usage is counted all the same."""
-    gaps = accounts_of(rows or node.rows()).gaps(node.card.name, NOON, node.at)
+    gaps = accounts_of(rows or node.rows()).gaps(node.info.name, NOON, node.at)
     return [(round(g["since"] - NOON), round(g["until"] - NOON), g["counted"]) for g in gaps]

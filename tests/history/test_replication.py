@@ -31,7 +31,7 @@ class Peers:
         async def at_once(function):
             return function()
 
-        replicator = HourReplicator(node.card.name, node.writer.hours, self.call, at_once)
+        replicator = HourReplicator(node.info.name, node.writer.hours, self.call, at_once)
         return lambda: replicator.sync(node.writer.volume, list(self.members))
 
     async def held(self):

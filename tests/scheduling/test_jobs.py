@@ -65,11 +65,11 @@ def test_a_member_that_has_just_died_or_has_a_full_disk_is_passed_over(cluster):
     assert {start.owner for start in cluster.starts} == set(jobs)
 
 
-@pytest.mark.parametrize("victim", ["root", "master", "holder"])
+@pytest.mark.parametrize("victim", ["root", "master", "replica"])
 def test_no_task_is_repeated_when_an_agent_dies_and_comes_back(cluster, victim):
     job, found = midway(cluster)
     others = [name for name in found["holders"] if name != found["master"]]
-    name = {"root": cluster.manager("/"), "master": found["master"], "holder": others[0]}[victim]
+    name = {"root": cluster.manager("/"), "master": found["master"], "replica": others[0]}[victim]
     cluster.members.kill(name)
     cluster.sleep(4)
     cluster.members.start(name)
@@ -100,7 +100,7 @@ def test_a_long_task_runs_on_through_a_change_of_master(cluster):
     assert set(cluster.times_started(job).values()) == {1}
 
 
-def test_only_the_side_with_two_holders_runs_a_job(cluster):
+def test_only_the_side_with_two_replicas_runs_a_job(cluster):
     job, found = midway(cluster, 400)
     cluster.partition([name for name in cluster.hosts if name[:2] == found["master"][:2]])
     cluster.sleep(15)
@@ -120,7 +120,7 @@ def test_a_node_refuses_a_second_root_the_room_that_it_gave_the_first(cluster):
     assert [lease.id for lease in cluster.leases()] == ["r2n1"]
 
 
-def test_a_holder_that_is_behind_gets_no_vote(cluster, monkeypatch):
+def test_a_replica_that_is_behind_gets_no_vote(cluster, monkeypatch):
     job, found = midway(cluster, 400)
     behind, ahead = (name for name in found["holders"] if name != found["master"])
     cluster.members.kill(behind)
@@ -134,7 +134,7 @@ def test_a_holder_that_is_behind_gets_no_vote(cluster, monkeypatch):
     cluster.seconds_until(lambda: cluster.posts[ahead].scheduler.job_server.masters, limit=10)
 
 
-def test_a_job_waits_for_a_second_holder_and_says_so(cluster):
+def test_a_job_waits_for_a_second_replica_and_says_so(cluster):
     job, found = midway(cluster)
     for name in found["holders"][:2]:
         cluster.members.kill(name)
@@ -155,7 +155,7 @@ def test_a_job_outlives_a_power_cut(cluster):
     assert sum(cluster.times_started(job).values()) == 120 + found["running"]
 
 
-def test_a_holder_that_lost_its_disk_is_given_the_job_again(cluster):
+def test_a_replica_that_lost_its_disk_is_given_the_job_again(cluster):
     job, found = midway(cluster, 400)
     name = next(each for each in found["holders"] if each != found["master"])
     cluster.members.wipe(name)
@@ -165,7 +165,7 @@ def test_a_holder_that_lost_its_disk_is_given_the_job_again(cluster):
     assert cluster.finish(job)["succeeded"] == 400
 
 
-def test_a_holder_that_missed_the_end_catches_up(cluster):
+def test_a_replica_that_missed_the_end_catches_up(cluster):
     job, found = midway(cluster)
     name = next(each for each in found["holders"] if each != found["master"])
     cluster.members.kill(name)
@@ -193,7 +193,7 @@ def test_parallel_bounds_the_tasks_at_once(limit):
     assert len(cluster.starts) == len(cluster.leases()) == limit
 
 
-def test_a_holder_that_is_cut_off_from_the_others_is_not_believed(cluster):
+def test_a_replica_that_is_cut_off_from_the_others_is_not_believed(cluster):
     job, found = midway(cluster, 400)
     others = [name for name in found["holders"] if name != found["master"]]
     cluster.via = next(name for name in cluster.hosts if name not in found["holders"])
@@ -201,7 +201,7 @@ def test_a_holder_that_is_cut_off_from_the_others_is_not_believed(cluster):
     assert cluster.finish(job, limit=100)["succeeded"] == 400
 
 
-def test_a_holder_that_is_far_behind_is_served_from_the_disk(cluster, monkeypatch):
+def test_a_replica_that_is_far_behind_is_served_from_the_disk(cluster, monkeypatch):
     monkeypatch.setattr(replication, "_TAIL_BYTES_MAX", 101)
     job, found = midway(cluster, 400)
     cluster.members.kill(name := next(n for n in found["holders"] if n != found["master"]))

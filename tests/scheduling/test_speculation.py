@@ -13,26 +13,31 @@ from tests.scheduling.cluster import JobCluster, need
 from tests.simulated import racks
 
 
-def race(*running, slots=5, backups=0, speeds=None, finished_s=(60.0,) * 4):
-    return SpeculationSnapshot(running, finished_s, len(finished_s), speeds or {}, slots, backups)
+def snapshot(*running, slots=5, speculative=0, speeds=None, finished_s=(60.0,) * 4):
+    return SpeculationSnapshot(
+        running, finished_s, len(finished_s), speeds or {}, slots, speculative
+    )
 
 
-def test_the_longest_time_left_is_backed_up_and_not_the_slowest_rate():
+def test_the_longest_time_left_is_chosen_and_not_the_slowest_rate():
     # The authors' example: three times slower with a minute left, or 1.9 times with 1.8 minutes.
     slowest, latest = RunningAttempt(1, "a", 120, 2 / 3), RunningAttempt(2, "b", 6, 0.1 / 1.9)
-    assert longest_time_to_end(race(slowest, latest, finished_s=[50] * 4)).tasks == [2]
+    assert longest_time_to_end(snapshot(slowest, latest, finished_s=[50] * 4)).tasks == [2]
 
 
-@pytest.mark.parametrize(("slots", "backups", "count"), [(2, 0, 1), (2, 1, 0), (20, 1, 3)])
-def test_backups_are_capped_at_a_fifth_of_the_slots_but_one_is_allowed(slots, backups, count):
+@pytest.mark.parametrize(("slots", "speculative", "count"), [(2, 0, 1), (2, 1, 0), (20, 1, 3)])
+def test_speculation_is_capped_at_a_fifth_of_slots_but_at_least_one(slots, speculative, count):
     slow = [RunningAttempt(task, "a", 100, 0.1) for task in range(8)]
-    assert len(longest_time_to_end(race(*slow, slots=slots, backups=backups)).tasks) == count
+    assert (
+        len(longest_time_to_end(snapshot(*slow, slots=slots, speculative=speculative)).tasks)
+        == count
+    )
 
 
 def test_only_the_slowest_quarter_of_tasks_and_of_nodes_count_as_slow():
     running = [RunningAttempt(task, "a", 100, 0.02 * (task + 1)) for task in range(8)]
     speeds = {"a": 0.1, "b": 0.5, "c": 1.0, "d": 1.0, "e": 1.0, "f": 1.0, "g": 1.0, "h": 1.0}
-    advice = longest_time_to_end(race(*running, slots=100, speeds=speeds, finished_s=[1] * 3))
+    advice = longest_time_to_end(snapshot(*running, slots=100, speeds=speeds, finished_s=[1] * 3))
     assert advice == ([0, 1, 2], ["a", "b"])
 
 
@@ -44,13 +49,13 @@ def with_a_slow_node(*, reports=True, slowdown=20):
 
 @pytest.mark.parametrize("reports", [True, False])
 @pytest.mark.parametrize("has_inputs", [False, True])
-def test_a_straggler_is_outrun_and_killed(reports, has_inputs):
+def test_a_straggler_is_superseded_and_killed(reports, has_inputs):
     cluster = with_a_slow_node(reports=reports)
     fields = {"inputs": cluster.registered(cluster.hosts)} if has_inputs else {"tasks": 6}
     job = cluster.submit(need(), seconds=10, speculate=True, **fields)
     assert cluster.finish(job, limit=45)["succeeded"] == 6
-    slow, backup = (s for s in cluster.starts if cluster.times_started(job)[s.task] > 1)
-    assert slow.node == "r2n2" != backup.node
+    slow, second = (s for s in cluster.starts if cluster.times_started(job)[s.task] > 1)
+    assert slow.node == "r2n2" != second.node
     items = cluster.items(job)
     assert sorted(i.ended.task for i in items if isinstance(i, journal.TaskResult)) == [*range(6)]
     assert [i.ended.outcome for i in items if isinstance(i, journal.AttemptSuperseded)] == [
@@ -60,21 +65,21 @@ def test_a_straggler_is_outrun_and_killed(reports, has_inputs):
     assert not cluster.leases()
 
 
-def test_nothing_is_backed_up_without_being_asked_or_without_a_straggler():
+def test_nothing_is_speculated_without_being_asked_or_without_a_straggler():
     for slowdown, speculate in ((20, False), (1, True)):
         cluster = with_a_slow_node(slowdown=slowdown)
         cluster.finish(cluster.submit(need(), 15, 10, speculate=speculate))
         assert len(cluster.starts) == 15
 
 
-def test_a_backup_that_fails_leaves_the_first_attempt_to_finish():
+def test_a_speculative_attempt_that_fails_leaves_the_first_attempt_to_finish():
     cluster = with_a_slow_node(slowdown=6)
     cluster.code_of = lambda start: int(len(cluster.starts) > 6)
     job = cluster.finish(cluster.submit(need(), 6, 10, speculate=True))
     assert (job["succeeded"], len(cluster.starts)) == (6, 8)
 
 
-def test_no_backup_goes_to_a_slow_node():
+def test_no_speculative_attempt_goes_to_a_slow_node():
     cluster = JobCluster(racks(2, 4), cpus=1)
     cluster.slowdown = {"r1n1": 3, "r2n2": 100}
     job = cluster.submit(need(), 24, 10, speculate=True)
@@ -84,9 +89,9 @@ def test_no_backup_goes_to_a_slow_node():
 
 
 @pytest.mark.parametrize(("progress", "tasks"), [(0.01, [1]), (0.2, [])])
-def test_a_task_gets_a_second_backup_only_if_the_first_straggles_too(progress, tasks):
+def test_a_task_gets_a_third_attempt_only_if_the_second_straggles_too(progress, tasks):
     both = RunningAttempt(1, "a", 100, 0.1), RunningAttempt(1, "b", 10, progress)
-    assert longest_time_to_end(race(*both, slots=20, backups=1)).tasks == tasks
+    assert longest_time_to_end(snapshot(*both, slots=20, speculative=1)).tasks == tasks
 
 
 def test_no_report_of_progress_is_too_small(monkeypatch):
@@ -97,7 +102,7 @@ def test_no_report_of_progress_is_too_small(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", [2, 3, 4, 6])
-def test_a_backup_that_fails_between_two_masters_doesnt_fail_its_task(seed):
+def test_a_speculative_attempt_that_fails_between_two_masters_doesnt_fail_its_task(seed):
     cluster = JobCluster(racks(2, 4), cpus=1, seed=seed)
     workers = tuple(cluster.seatless()[:4])
     cluster.slowdown, cluster.code_of = {workers[-1]: 8}, lambda _: int(len(cluster.starts) > 4)

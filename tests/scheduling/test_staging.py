@@ -33,7 +33,7 @@ def transfers(cluster):
     return [flow for flow in cluster.storage.flows._flows if len(flow.pipes) > 1]
 
 
-def test_each_file_leaves_the_archive_once_and_a_hot_one_spreads_from_caches():
+def test_each_file_leaves_remote_storage_once_and_a_hot_one_spreads_from_caches():
     cluster = small()
     inputs = cluster.archived(8)
     jobs = [
@@ -146,7 +146,7 @@ def test_a_corrupt_copy_is_dropped_and_fetched_again(node):
 
 
 @pytest.mark.parametrize(("stall_s", "succeeded"), [(8, 3), (1000, 0)])
-def test_an_archive_that_stalls_is_tried_again_and_then_given_up(stall_s, succeeded):
+def test_remote_storage_that_stalls_is_tried_again_and_then_given_up(stall_s, succeeded):
     cluster = small("archive_timeout = 5")
     job = cluster.submit(need(), 1, 1, inputs=cluster.archived(3, G))
     cluster.seconds_until(lambda: transfers(cluster))
@@ -175,7 +175,7 @@ def test_a_cache_that_is_full_of_pinned_files_makes_a_task_wait():
     assert run(cluster, cluster.archived(3), seconds=10, wanted=on("r1n1"))["succeeded"] == 3
 
 
-@pytest.mark.parametrize("victim", ["lender", "borrower"])
+@pytest.mark.parametrize("victim", ["sender", "receiver"])
 def test_a_node_lost_mid_transfer_costs_only_time(victim):
     cluster = small()
     root = cluster.manager("/")
@@ -184,7 +184,7 @@ def test_a_node_lost_mid_transfer_costs_only_time(victim):
     job = cluster.submit(on(*others), 1, 1, inputs=inputs)
     cluster.seconds_until(lambda: transfers(cluster))
     cluster.sleep(2)
-    disk = transfers(cluster)[0].pipes[0 if victim == "lender" else 3]
+    disk = transfers(cluster)[0].pipes[0 if victim == "sender" else 3]
     cluster.schedulers.crash(next(n for n, r in cluster.storage.by_host.items() if r.disk is disk))
     assert cluster.finish(job)["succeeded"] == 1
 
@@ -272,13 +272,13 @@ def test_a_masters_death_stops_no_transfer_that_a_task_waits_for():
 
 
 def test_a_node_whose_disk_fails_is_kept_off(monkeypatch):
-    def do(driver, chore, done, as_usual=SimStagingDriver.do):
-        if isinstance(chore, io_requests.CreateTaskFolder) and driver._host.name == "r2n2":
+    def do(driver, request, done, as_usual=SimStagingDriver.do):
+        if isinstance(request, io_requests.CreateTaskFolder) and driver._host.name == "r2n2":
             driver._clock.at(
                 cluster.now, done, io_requests.IoFailure("no space", is_node_fault=True)
             )
         else:
-            as_usual(driver, chore, done)
+            as_usual(driver, request, done)
 
     monkeypatch.setattr(SimStagingDriver, "do", do)
     cluster = small()
@@ -292,10 +292,10 @@ def test_a_job_gets_its_first_input_although_others_keep_every_slot_and_disk_bus
     assert cluster.finish(cluster.submit(need(), 1, 1, inputs=cluster.archived(1)), 20)["succeeded"]
 
 
-def test_tasks_dont_evict_each_others_copies_while_a_slow_archive_is_asked(monkeypatch):
-    def do(driver, chore, done, as_usual=SimStagingDriver.do):
-        delay_s = 0.6 * isinstance(chore, io_requests.StatSource)
-        driver._clock.at(cluster.now + delay_s, as_usual, driver, chore, done)
+def test_tasks_dont_evict_each_others_copies_while_a_slow_source_is_checked(monkeypatch):
+    def do(driver, request, done, as_usual=SimStagingDriver.do):
+        delay_s = 0.6 * isinstance(request, io_requests.StatSource)
+        driver._clock.at(cluster.now + delay_s, as_usual, driver, request, done)
 
     monkeypatch.setattr(SimStagingDriver, "do", do)
     cluster = small(cache=150 * M)

@@ -21,8 +21,8 @@ class VmCluster(JobCluster):
         super().__init__(*arguments, **options)
         self.monitors, self._tokens = self.schedulers.hypervisor, itertools.count()
 
-    def begin(self, verb, name, *, via=None, user=USER, design=(), **fields):
-        """A list, which gets the reply."""
+    def begin(self, verb, name, *, via=None, user=USER, spec=(), **fields):
+        """Starts a command, and returns a list to which its reply will be added."""
 
         def answered(reply):
             if isinstance(reply, Problem) or "pending_at" not in reply.data:
@@ -31,11 +31,11 @@ class VmCluster(JobCluster):
                 self.schedulers.ask(via, replace(request, is_repeat=True), answered, user)
 
         via, replies, token = via or self.via or self.running()[-1], [], str(next(self._tokens))
-        order = VmAction("start" if verb == "create" else verb, **{"wait_s": 10} | fields)
-        request = local_requests.OperateVm(token, False, name, order)
+        action = VmAction("start" if verb == "create" else verb, **{"wait_s": 10} | fields)
+        request = local_requests.OperateVm(token, False, name, action)
         if verb == "create":
-            wanted = replace(VmSpec(name, "a", "/disk", "/vms", 1, G), **dict(design))
-            request = local_requests.CreateVm(token, False, wanted, order)
+            wanted = replace(VmSpec(name, "a", "/disk", "/vms", 1, G), **dict(spec))
+            request = local_requests.CreateVm(token, False, wanted, action)
         self.schedulers.ask(via, request, answered, user)
         return replies
 
@@ -52,19 +52,19 @@ class VmCluster(JobCluster):
         return {vm["name"]: vm for vm in self.request(local_requests.ListVms(), via, user)["vms"]}
 
     def step_until(self, condition):
-        """Finely, for a moment within a hand-over."""
+        """Advances in tiny steps, to stop at a moment within a handover."""
         deadline = self.now + 60
         while not condition():
             assert self.now < deadline
             self.world.clock.run_until(self.now + 0.0002)
 
     def record(self, node, name):
-        records = (papers.vm for papers in self.posts[node].disk.vms.values())
+        records = (stored.vm for stored in self.posts[node].disk.vms.values())
         return next((vm for vm in records if vm.name == name), None)
 
     def vm_leases(self):
-        ledgers = (post.scheduler.lease_table for post in self.posts.values() if post.scheduler)
-        return [lease for ledger in ledgers for lease in ledger.leases if lease.is_vm]
+        tables = (post.scheduler.lease_table for post in self.posts.values() if post.scheduler)
+        return [lease for table in tables for lease in table.leases if lease.is_vm]
 
     def leftovers(self):
         records = [name for name, post in self.posts.items() if post.disk.vms]

@@ -56,13 +56,13 @@ def test_a_whole_life_leaves_nothing_behind(cluster):
     assert cluster.leftovers() == []
 
 
-def test_its_record_is_on_three_disks_in_three_racks(cluster):
-    holders = cluster.vms()["v"]["holders"]
-    assert {name[:2] for name in holders if cluster.record(name, "v")} == {"r1", "r2", "r3"}
+def test_a_vms_record_is_on_three_disks_in_three_racks(cluster):
+    replicas = cluster.vms()["v"]["holders"]
+    assert {name[:2] for name in replicas if cluster.record(name, "v")} == {"r1", "r2", "r3"}
 
 
 @pytest.mark.parametrize("victim", [SOURCE, "r1n1"])
-def test_it_outlives_its_agent_and_the_root_however_long_they_are_away(cluster, victim):
+def test_a_vm_outlives_its_agent_and_the_root_however_long_they_are_away(cluster, victim):
     cluster.members.kill(victim)
     cluster.sleep(120)
     state = "unreachable" if victim == SOURCE else "running"
@@ -74,7 +74,7 @@ def test_it_outlives_its_agent_and_the_root_however_long_they_are_away(cluster, 
     assert cluster.do("migrate", "v", **on(TARGET))["node"] == TARGET
 
 
-def test_nobody_but_the_operator_restarts_it_and_then_its_old_instance_ends(cluster):
+def test_nobody_but_the_operator_restarts_a_vm_and_then_its_old_instance_ends(cluster):
     cluster.do("pause", "v")
     cluster.partition([SOURCE])
     cluster.sleep(60)
@@ -88,7 +88,7 @@ def test_nobody_but_the_operator_restarts_it_and_then_its_old_instance_ends(clus
     assert [guest.host.name for guest in cluster.monitors.guests.values()] == [node] != [SOURCE]
 
 
-def test_only_one_side_of_a_partition_can_resume_it(cluster):
+def test_only_one_side_of_a_partition_can_resume_a_vm(cluster):
     lone = cluster.do("suspend", "v")["holders"][0]
     side = [name for name in cluster.hosts if name[:2] == lone[:2]]
     other = next(name for name in cluster.hosts if name not in side)
@@ -100,7 +100,7 @@ def test_only_one_side_of_a_partition_can_resume_it(cluster):
 
 
 @pytest.mark.parametrize("fault", ["kill", "crash", "partition", "restart the source"])
-def test_a_migration_that_fails_halfway_leaves_it_running_at_the_source(cluster, fault):
+def test_a_migration_that_fails_halfway_leaves_the_vm_running_at_the_source(cluster, fault):
     replies = cluster.begin("migrate", "v", **on(TARGET))
     cluster.sleep(1.75)
     assert where(cluster)[0] == "migrating"
@@ -121,7 +121,7 @@ def test_a_migration_that_fails_halfway_leaves_it_running_at_the_source(cluster,
 
 
 @pytest.mark.parametrize("has_run", [False, True])
-def test_in_doubt_it_stands_still_at_the_source_until_the_target_answers(cluster, has_run):
+def test_in_doubt_a_vm_stays_paused_at_the_source_until_the_target_answers(cluster, has_run):
     replies = migrate_until_in_doubt(cluster)
     if has_run:
         cluster.step_until(lambda: cluster.posts[TARGET].scheduler.vms.instances.busy)
@@ -151,7 +151,7 @@ def test_the_operator_can_overrule_a_target_that_is_gone_for_good(cluster):
     assert guest.is_running
 
 
-def test_one_that_is_destroyed_by_force_ends_when_its_node_is_back(cluster):
+def test_a_vm_that_is_destroyed_by_force_ends_when_its_node_is_back(cluster):
     cluster.partition([SOURCE])
     cluster.sleep(10)
     assert "until it is back" in cluster.do("destroy", "v", force=True)["warnings"][0]
@@ -163,17 +163,17 @@ def test_one_that_is_destroyed_by_force_ends_when_its_node_is_back(cluster):
     assert cluster.leftovers() == []
 
 
-def test_holders_that_stay_away_are_replaced(cluster):
+def test_replicas_that_stay_away_are_replaced(cluster):
     for _ in range(2):
-        holders = cluster.vms()["v"]["holders"]
-        cluster.members.kill(gone := next(n for n in holders if n not in (SOURCE, cluster.via)))
+        replicas = cluster.vms()["v"]["holders"]
+        cluster.members.kill(gone := next(n for n in replicas if n not in (SOURCE, cluster.via)))
         cluster.sleep(375)
         assert len({*cluster.vms()["v"]["holders"]} - {gone}) == 3
     cluster.do("suspend", "v")
     assert cluster.do("resume", "v")["state"] == "running"
 
 
-def test_a_node_that_cant_launch_it_is_passed_over_and_if_all_cant_nothing_is_left():
+def test_a_node_that_cant_launch_a_vm_is_passed_over_and_if_all_cant_nothing_is_left():
     cluster = VmCluster(racks(1, 3), cpus=2)
     cluster.monitors.faults = dict.fromkeys(cluster.hosts, IoFailure("no QEMU"))
     with pytest.raises(Refused, match=r"on r1n., r1n., r1n.: no QEMU"):
@@ -190,17 +190,17 @@ def test_two_who_ask_for_one_name_at_once_get_one_vm(cluster):
     assert sorted(isinstance(replies[0], dict) for replies in both) == [False, True]
 
 
-def test_its_lease_is_its_cores_or_a_whole_node_and_is_never_preempted():
+def test_a_vms_lease_is_its_cores_or_a_whole_node_and_is_never_preempted():
     policy = "[classes.a]\nshare = 1\n[classes.b]\nshare = 99\npreempt_after = 1\n"
     cluster = VmCluster(racks(1, 1), policy, cpus=2)
-    cluster.do("create", "v", design={"cores": 8})
+    cluster.do("create", "v", spec={"cores": 8})
     assert cluster.vm_leases()[0].size.millicores == 2000
     job = cluster.submit(need("b"), 2)
     cluster.sleep(60)
     assert (cluster.job(job)["running"], cluster.monitors.running("v")) == (0, ["r1n1"])
 
 
-def test_it_waits_for_its_share_of_a_full_cluster_and_says_why_if_that_takes_too_long():
+def test_a_vm_waits_for_its_share_of_a_full_cluster_and_says_why_if_that_takes_too_long():
     cluster = VmCluster(racks(1, 2), cpus=1)
     cluster.submit(need("c"), 100, 20)
     cluster.sleep(1)
@@ -208,11 +208,11 @@ def test_it_waits_for_its_share_of_a_full_cluster_and_says_why_if_that_takes_too
         cluster.do("create", "v", wait_s=3)
     assert cluster.do("create", "v", wait_s=30)["state"] == "running"
     with pytest.raises(Refused, match="for its monitor, no node can ever hold"):
-        cluster.do("create", "w", design={"memory": 4 * G})
+        cluster.do("create", "w", spec={"memory": 4 * G})
 
 
 @pytest.mark.parametrize("verb", ["pause", "migrate", "call", "destroy", "suspend"])
-def test_only_its_owner_and_root_reach_it(cluster, verb):
+def test_only_its_owner_and_root_reach_a_vm(cluster, verb):
     other = replace(USER, uid=1001)
     with pytest.raises(Refused, match="is user's"):
         cluster.do(verb, "v", user=other)
@@ -231,7 +231,7 @@ def test_a_record_that_was_heard_of_but_never_stored_doesnt_outlast_a_reboot(clu
     assert cluster.do("start", "v")["state"] == "running"
 
 
-def test_it_runs_on_when_its_node_finds_its_record_damaged(cluster):
+def test_a_vm_runs_on_when_its_node_finds_its_record_damaged(cluster):
     cluster.members.kill(SOURCE)
     cluster.posts[SOURCE].disk.vms.clear()
     cluster.members.start(SOURCE)
@@ -240,8 +240,8 @@ def test_it_runs_on_when_its_node_finds_its_record_damaged(cluster):
 
 
 @pytest.mark.parametrize(("verb", "name"), [("migrate", "v"), ("create", "w")])
-def test_one_that_waits_for_room_can_be_destroyed(cluster, verb, name):
-    cluster.do("create", "big", design={"cores": 2}, **on(TARGET))
+def test_a_vm_that_waits_for_room_can_be_destroyed(cluster, verb, name):
+    cluster.do("create", "big", spec={"cores": 2}, **on(TARGET))
     waiting = cluster.begin(verb, name, wait_s=600, **on(TARGET))
     cluster.sleep(3)
     assert cluster.do("destroy", name)["state"] == "destroyed"
@@ -249,16 +249,16 @@ def test_one_that_waits_for_room_can_be_destroyed(cluster, verb, name):
         cluster.outcome(waiting)
 
 
-def test_those_that_cant_leave_a_drained_node_dont_keep_one_that_can():
+def test_vms_that_cant_leave_a_drained_node_dont_keep_one_that_can():
     cluster = VmCluster(racks(1, 2), cpus=16)
-    cluster.do("create", "big", design={"millicores": 15_900}, **on("r1n1"))
+    cluster.do("create", "big", spec={"millicores": 15_900}, **on("r1n1"))
     for number, millicores in enumerate([1000] * 10 + [50]):
-        cluster.do("create", f"v{number}", design={"millicores": millicores}, **on("r1n2"))
+        cluster.do("create", f"v{number}", spec={"millicores": millicores}, **on("r1n2"))
     cluster.publish("r1n1", "mode", 9, Modes("banking", drained=frozenset(["r1n2"])).text())
     cluster.seconds_until(lambda: cluster.monitors.running("v10") == ["r1n1"])
 
 
-def test_it_can_be_destroyed_by_force_although_its_holders_are_gone():
+def test_a_vm_can_be_destroyed_by_force_although_its_replicas_are_gone():
     cluster = VmCluster(racks(1, 2), cpus=2)
     cluster.via = "r1n1"
     cluster.do("create", "v", **on("r1n2"))
@@ -272,7 +272,7 @@ def test_it_can_be_destroyed_by_force_although_its_holders_are_gone():
 
 def test_start_waits_for_the_one_node_that_has_its_disk():
     cluster = VmCluster(racks(1, 2), cpus=1)
-    cluster.do("create", "v", design={"folder": "/" + "d" * 2047}, **on("r1n1"))
+    cluster.do("create", "v", spec={"folder": "/" + "d" * 2047}, **on("r1n1"))
     cluster.do("suspend", "v")
     cluster.do("shutdown", "v", force=True)
     assert cluster.monitors.images == {}
