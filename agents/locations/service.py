@@ -269,9 +269,7 @@ class Locations:
     def _settings(self) -> "LocationSettings | None":
         if self._settings_path is None:
             return None
-        from rackbank.agents.locations.settings import (
-            LocationSettings,  # It needs pydantic, which is slow.
-        )
+        from rackbank.agents.locations.settings import LocationSettings  # Slow: pydantic.
 
         return LocationSettings(self._settings_path)
 

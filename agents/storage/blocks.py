@@ -79,7 +79,7 @@ def mounted_server(path: str, mounts: Path = Path("/proc/self/mounts")) -> Centr
         return None
     real = os.path.realpath(path)
     holding = [row for row in rows if is_within(real, _unescaped(row[1]))]
-    # Of two at one mount point, the later hides the earlier.
+    # Of two mounts at one point, the later hides the earlier.
     source, _, kind = max(reversed(holding), key=lambda row: len(row[1]), default=("", "", ""))
     for kinds, pattern in _SERVER_IN_SOURCE.items():
         if kind in kinds and (found := pattern.match(source)):

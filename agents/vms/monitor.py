@@ -47,7 +47,7 @@ class QmpClient:
         with contextlib.suppress(*CONNECTION_ERRORS):
             while more := await self._stream.receive_some(1 << 16):
                 *lines, rest = (data + more).split(b"\n") if b"\n" in more else [data + more]
-                # Of a line that is too long, only the end is kept, which has its id.
+                # An overlong line is cut down to its end, which has the command's id.
                 data = rest if len(rest) <= LINE_BYTES_MAX else _TRUNCATED + rest[-100:]
                 for line in lines:
                     self._on_line(line)
