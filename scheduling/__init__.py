@@ -1,7 +1,10 @@
-"""Leases, offers and jobs: who may start what, and where. None of it does any I/O."""
+"""The scheduler: it hands out leases of CPU and memory, and runs jobs and VMs in them.
+
+Nothing here does I/O. Start with `scheduler.py`, or with docs/internals/scheduler.md.
+"""
 
 JOBS_ARE_OFF = (
     "jobs are off; the operator can turn them on with enabled = true under [jobs] in the policy"
 )
 DRAIN_FAILED_PREFIX = "its node is drained, but "
-"""Starts the reason of a VM whose migration away has failed."""
+"""The start of the `reason` of a VM that couldn't be migrated off a drained node."""

@@ -29,9 +29,16 @@ class SchedulerClock:
         self.now = 0.0
         """Monotonic seconds, less `paused_s`, so that no peer is blamed for this member's pause."""
         self.paused_s = 0.0
-        self.wall_s = 0.0
-        self.wall_offset_s = 0.0
-        """The wall clock minus the driver's monotonic clock."""
+        self.wall_s = self.wall_offset_s = 0.0
+        """The wall clock, and its distance ahead of the driver's monotonic clock."""
+
+    def after(self, heartbeats: float) -> float:
+        """The time that is some heartbeat intervals from now."""
+        return self.now + heartbeats * self.heartbeat_s
+
+    def has_passed(self, heartbeats: float, since: float) -> bool:
+        """Whether more than some heartbeat intervals have passed since a time."""
+        return self.now - since > heartbeats * self.heartbeat_s
 
     def advance(self, driver_now: float, tick_at: float) -> bool:
         """Returns whether the member was paused: the tick due at `tick_at` is a heartbeat late."""

@@ -1,4 +1,7 @@
-"""All that passes between a scheduler and its driver: events go in, and effects come out."""
+"""The interface between a scheduler and its driver: events go in, and effects come out.
+
+A *runner* is the small process that the driver starts in each lease, to run the lease's tasks.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,7 +24,7 @@ from rackbank.scheduling.vms.messages import StoredVm
 
 
 class StoredJob(NamedTuple):
-    """A job, as a holder finds it on its disk."""
+    """A job's record, and the shape of its journal, as a member finds them on its disk."""
 
     record: JobRecord
     epoch_starts: EpochStarts
@@ -30,25 +33,29 @@ class StoredJob(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class SchedulerStarted:
+    """The first event. It carries all that the driver found left from before a restart."""
+
     wall_offset_s: float
     leases: tuple[CreateLease, ...] = ()
-    """Leases of an earlier start, whose runners may still be there."""
+    """The runners of these leases may still be alive."""
     jobs: tuple[StoredJob, ...] = ()
     cached_files: tuple[CachedFile, ...] = ()
     task_folders: tuple[tuple[int, str], ...] = ()
-    """Each with its user."""
+    """Each is a uid and a folder's name."""
     vms: tuple[StoredVm, ...] = ()
 
 
 @dataclass(slots=True)
 class MessagesReceived:
+    """Messages have arrived on the link from the member at `address`."""
+
     address: str
     messages: list[LinkMessage]
 
 
 @dataclass(frozen=True, slots=True)
 class UserRequestReceived:
-    """To be met by one `ReplyToUser` with the same id."""
+    """A local user has made a request. One `ReplyToUser` with the same id answers it."""
 
     id: int
     user: User
@@ -57,7 +64,7 @@ class UserRequestReceived:
 
 @dataclass(frozen=True, slots=True)
 class IoCompleted:
-    """The outcome of a chore; or of a `DoDiskIo`: what was read, or None if it failed."""
+    """An I/O request has finished. For disk I/O the result is what was read, or None on failure."""
 
     id: int
     result: object
@@ -65,20 +72,23 @@ class IoCompleted:
 
 @dataclass(frozen=True, slots=True)
 class PlacementSolved:
+    """The answer to `SolvePlacement`: a solution, or the reason why there is none."""
+
     id: int
     solution: PlacementSolution | str
-    """Or why there is none."""
 
 
 @dataclass(frozen=True, slots=True)
 class UtilizationMeasured:
-    """It comes every `MEASURE_S`, or less often while the node's traffic is quiet."""
+    """A sample of the node's load, taken every `MEASURE_S`, or less often while it is idle."""
 
     utilization: Utilization
 
 
 @dataclass(slots=True)
 class RunnerReported:
+    """A lease's runner has sent its tasks' output and results."""
+
     lease: str
     updates: TaskUpdates
 
@@ -94,7 +104,7 @@ class RunnerEnded:
 
 @dataclass(frozen=True, slots=True)
 class GuestStateChanged:
-    """A VM's monitor has stopped its guest, or let it go on."""
+    """QEMU has paused or resumed a VM's guest."""
 
     lease: str
     is_running: bool
@@ -102,6 +112,8 @@ class GuestStateChanged:
 
 @dataclass(frozen=True, slots=True)
 class HealthChecked:
+    """The node's health check has run. `fault` is empty if the check passed."""
+
     fault: str
 
 
@@ -122,24 +134,30 @@ SchedulerEvent = (
 
 @dataclass(slots=True)
 class SendMessages:
+    """Send messages on the link to the member at `address`."""
+
     address: str
     messages: list[LinkMessage]
 
 
 @dataclass(frozen=True, slots=True)
 class ReplyToUser:
+    """Answer the `UserRequestReceived` that has this id."""
+
     id: int
     reply: LocalReply | Problem
 
 
 @dataclass(frozen=True, slots=True)
 class SaveJob:
+    """Write a job's record to disk."""
+
     record: JobRecord
 
 
 @dataclass(frozen=True, slots=True)
 class WriteJournal:
-    """Cuts a journal off at the offset, and goes on from there."""
+    """Truncate a job's journal at the offset, and append the data."""
 
     job: str
     offset: int
@@ -148,6 +166,8 @@ class WriteJournal:
 
 @dataclass(frozen=True, slots=True)
 class ReadJournal:
+    """Read up to `count` bytes of a job's journal."""
+
     job: str
     offset: int
     count: int
@@ -155,16 +175,22 @@ class ReadJournal:
 
 @dataclass(frozen=True, slots=True)
 class EraseJob:
+    """Delete a job's record and journal."""
+
     job: str
 
 
 @dataclass(frozen=True, slots=True)
 class SaveVm:
+    """Write a VM's record to disk."""
+
     stored: StoredVm
 
 
 @dataclass(frozen=True, slots=True)
 class EraseVm:
+    """Delete a VM's record."""
+
     id: str
 
 
@@ -173,7 +199,7 @@ DiskIo = SaveJob | WriteJournal | ReadJournal | EraseJob | SaveVm | EraseVm
 
 @dataclass(frozen=True, slots=True)
 class DoDiskIo:
-    """These are done in order, and complete only once a power cut would spare them."""
+    """Do disk I/O, in order. A write completes only once it would survive a power cut."""
 
     id: int
     request: DiskIo
@@ -181,7 +207,7 @@ class DoDiskIo:
 
 @dataclass(frozen=True, slots=True)
 class DoStagingIo:
-    """These are done side by side, and begun in order."""
+    """Do I/O for staging. These requests start in order, and run concurrently."""
 
     id: int
     request: StagingIo
@@ -189,13 +215,15 @@ class DoStagingIo:
 
 @dataclass(frozen=True, slots=True)
 class DoVmIo:
+    """Act on a VM's QEMU process or on its files."""
+
     id: int
     request: VmIo
 
 
 @dataclass(frozen=True, slots=True)
 class SolvePlacement:
-    """To be met by one `PlacementSolved`. Nothing else may wait for that."""
+    """Solve a problem without blocking other events, and answer with one `PlacementSolved`."""
 
     id: int
     problem: PlacementProblem
@@ -203,19 +231,23 @@ class SolvePlacement:
 
 @dataclass(frozen=True, slots=True)
 class StartRunner:
-    """To be met, some day, by one `RunnerEnded`."""
+    """Start the runner of a new lease. Exactly one `RunnerEnded` follows, eventually."""
 
     grant: CreateLease
 
 
 @dataclass(slots=True)
 class InstructRunner:
+    """Pass the owner's latest instruction to a lease's runner."""
+
     lease: str
     instruction: RunnerInstruction
 
 
 @dataclass(frozen=True, slots=True)
 class PassStagingResult:
+    """Tell a runner that an attempt's files are ready, or why they can't be."""
+
     lease: str
     attempt: int
     result: StagingResult
@@ -223,17 +255,23 @@ class PassStagingResult:
 
 @dataclass(frozen=True, slots=True)
 class ResizeRunner:
+    """Apply a lease's new size."""
+
     lease: Lease
 
 
 @dataclass(frozen=True, slots=True)
 class EvictRunner:
+    """Preempt a lease's task: SIGTERM at once, and SIGKILL after `grace_s`."""
+
     lease: str
     grace_s: float
 
 
 @dataclass(frozen=True, slots=True)
 class StopRunner:
+    """Kill everything that runs in a lease."""
+
     lease: str
 
 

@@ -1,11 +1,11 @@
-"""The bounds on what users may ask for. Clients check them too, to word the refusal well."""
+"""Limits on what users may ask for. Clients check them too, to give better error messages."""
 
 import re
 
 from rackbank.common.errors import BadInput, quoted
 
 REPLICAS = 3
-"""Of each job, where the cluster has so many members."""
+"""The number of members that store each job and each VM's record, if the cluster has that many."""
 TASKS_MAX = 1_000_000
 RETRIES_MAX = 100
 LEASES_MAX = 100_000
@@ -23,15 +23,15 @@ JOB_OUTPUT_BYTES_MAX = 256 << 20
 UNFINISHED_JOBS_MAX = 20_000
 UNFINISHED_JOBS_PER_USER_MAX = 5000
 REQUESTS_PER_USER_MAX = 32
-"""Of a user's own masters and frameworks, at one member."""
+"""The sessions (own masters and frameworks) that a user may have open at one member."""
 INPUTS_MAX = 50_000
 INPUTS_BYTES_MAX = 3 << 20
-"""Of one job's inputs: their names, and those of the nodes that have them."""
+"""The total size of one job's input names, with the names of the nodes that have the inputs."""
 CACHED_FILES_MAX = 20_000
 """On one node."""
 FINISHED_JOBS_MAX = 1000
 FINISHED_BYTES_MAX = 2 << 30
-"""A holder keeps its latest finished jobs, up to both of these."""
+"""A member keeps the latest finished jobs that it stores, up to both of these limits."""
 VMS_MAX = 20_000
 VMS_PER_USER_MAX = 5000
 VM_NAME_PATTERN = r"^[A-Za-z][A-Za-z0-9_.-]{0,62}$"
@@ -39,7 +39,7 @@ VM_CORES_MAX = 255
 VM_MEMORY_MIN, VM_MEMORY_MAX = 16 << 20, 1 << 44
 VM_PORTS_MAX = 32
 VM_TEXT_BYTES_MAX = 2048
-"""Of a path, or a kernel's command line."""
+"""For a path, or a kernel's command line."""
 VM_CALL_BYTES_MAX = 64 << 10
 
 

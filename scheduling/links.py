@@ -1,4 +1,8 @@
-"""All that goes over a link between two members. Messages on it arrive in order, or not at all."""
+"""The list of all that one scheduler sends to another, grouped by the part that receives it.
+
+A *link* is a one-way connection between two members. Its messages arrive in order or not at all.
+The `To...` unions are one-way messages. The `...Request` unions get a `PeerReply`, by `rpc.py`.
+"""
 
 from dataclasses import dataclass
 
@@ -7,15 +11,17 @@ from rackbank.common.rpc import Problem
 from rackbank.common.serialization import serialized_as
 from rackbank.hierarchy.wire.messages import Count
 from rackbank.hierarchy.wire.requests import Done
-from rackbank.scheduling.jobs import messages as jobs_messages
-from rackbank.scheduling.leases import messages as leases_messages
-from rackbank.scheduling.staging import messages as staging_messages
-from rackbank.scheduling.vms import messages as vms_messages
+from rackbank.scheduling.jobs import messages as jobs
+from rackbank.scheduling.leases import messages as leases
+from rackbank.scheduling.staging import messages as staging
+from rackbank.scheduling.vms import messages as vms
 
 
 @serialized_as("Query", request="question")
 @dataclass(frozen=True, slots=True)
 class RpcRequest:
+    """The envelope of an encoded `PeerRequest`."""
+
     id: Count
     request: bytes
 
@@ -23,36 +29,29 @@ class RpcRequest:
 @serialized_as("Response")
 @dataclass(frozen=True, slots=True)
 class RpcResponse:
+    """The envelope of an encoded `PeerReply`, with the id of its request."""
+
     id: Count
     reply: bytes
 
 
 ToAllocator = (
-    leases_messages.NodeHeartbeat
-    | leases_messages.ShortHeartbeat
-    | leases_messages.AllocateRequest
-    | leases_messages.WithdrawRequest
-    | leases_messages.OfferResponse
-    | jobs_messages.JobSync
-    | staging_messages.InputBacklog
-    | staging_messages.CacheReport
-    | vms_messages.VmSync
-    | vms_messages.VmChanged
+    leases.NodeHeartbeat
+    | leases.ShortHeartbeat
+    | leases.AllocateRequest
+    | leases.WithdrawRequest
+    | leases.OfferResponse
+    | jobs.JobSync
+    | staging.InputBacklog
+    | staging.CacheReport
+    | vms.VmSync
+    | vms.VmChanged
 )
-ToNode = (
-    leases_messages.CreateLease
-    | leases_messages.EvictLease
-    | leases_messages.RenewLease
-    | leases_messages.ReleaseLease
-)
-ToOwner = (
-    leases_messages.AllocateResponse | leases_messages.LeaseStatus | leases_messages.LeaseEnded
-)
-ToJobServer = jobs_messages.AppendEntries | jobs_messages.AppendEntriesReply
-ToStager = (
-    staging_messages.StageFile | staging_messages.WantedFiles | staging_messages.ThrottleUplink
-)
-ToVmServer = vms_messages.UpdateVmRecord | vms_messages.DropVmRecord | vms_messages.ChangeReplicas
+ToNode = leases.CreateLease | leases.EvictLease | leases.RenewLease | leases.ReleaseLease
+ToOwner = leases.AllocateResponse | leases.LeaseStatus | leases.LeaseEnded
+ToJobServer = jobs.AppendEntries | jobs.AppendEntriesReply
+ToStager = staging.StageFile | staging.WantedFiles | staging.ThrottleUplink
+ToVmServer = vms.UpdateVmRecord | vms.DropVmRecord | vms.ChangeReplicas
 LinkMessage = (
     ToAllocator
     | ToNode
@@ -60,57 +59,51 @@ LinkMessage = (
     | ToOwner
     | ToJobServer
     | ToVmServer
-    | leases_messages.HeartbeatResponse
+    | leases.HeartbeatResponse
     | RpcRequest
     | RpcResponse
 )
 
 RootRequest = (
-    jobs_messages.AdmissionRequest
-    | jobs_messages.RequestElection
-    | jobs_messages.FindJobs
-    | staging_messages.FindFileSource
-    | vms_messages.RegisterVm
-    | vms_messages.FindVms
+    jobs.AdmissionRequest
+    | jobs.RequestElection
+    | jobs.FindJobs
+    | staging.FindFileSource
+    | vms.RegisterVm
+    | vms.FindVms
 )
 JobServerRequest = (
-    jobs_messages.StoreJob
-    | jobs_messages.ConfirmJob
-    | jobs_messages.RequestVote
-    | jobs_messages.WatchJob
-    | jobs_messages.AbortJob
+    jobs.StoreJob | jobs.ConfirmJob | jobs.RequestVote | jobs.WatchJob | jobs.AbortJob
 )
-StagerRequest = (
-    staging_messages.CheckAccess | staging_messages.FetchFile | staging_messages.UploadOutput
-)
+StagerRequest = staging.CheckAccess | staging.FetchFile | staging.UploadOutput
 VmServerRequest = (
-    vms_messages.RequestPromise
-    | vms_messages.AcceptVmRecord
-    | vms_messages.VmCommand
-    | vms_messages.PrepareInstance
-    | vms_messages.ReceiveMigration
-    | vms_messages.CommitHandover
-    | vms_messages.DeleteVmFiles
-    | vms_messages.ReadConsoleLog
+    vms.RequestPromise
+    | vms.AcceptVmRecord
+    | vms.VmCommand
+    | vms.PrepareInstance
+    | vms.ReceiveMigration
+    | vms.CommitHandover
+    | vms.DeleteVmFiles
+    | vms.ReadConsoleLog
 )
 PeerRequest = RootRequest | JobServerRequest | StagerRequest | VmServerRequest
 PeerReply = (
-    jobs_messages.AdmissionReply
-    | jobs_messages.ElectionPermit
-    | jobs_messages.VoteReply
-    | jobs_messages.JobsFound
-    | jobs_messages.JobStatus
-    | jobs_messages.NotFound
-    | jobs_messages.RetryLater
-    | staging_messages.FileSources
-    | staging_messages.AccessGranted
-    | staging_messages.FileInfo
-    | vms_messages.VmRegistered
-    | vms_messages.VmsFound
-    | vms_messages.VmVote
-    | vms_messages.VmResult
-    | vms_messages.ConsoleChunk
-    | vms_messages.InstanceFailed
+    jobs.AdmissionReply
+    | jobs.ElectionPermit
+    | jobs.VoteReply
+    | jobs.JobsFound
+    | jobs.JobStatus
+    | jobs.NotFound
+    | jobs.RetryLater
+    | staging.FileSources
+    | staging.AccessGranted
+    | staging.FileInfo
+    | vms.VmRegistered
+    | vms.VmsFound
+    | vms.VmVote
+    | vms.VmResult
+    | vms.ConsoleChunk
+    | vms.InstanceFailed
     | Done
     | Problem
 )

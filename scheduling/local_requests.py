@@ -1,4 +1,4 @@
-"""What local users ask of their member about jobs, leases and VMs."""
+"""The requests about jobs, leases and VMs that clients send to their member's local socket."""
 
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -13,6 +13,7 @@ from rackbank.scheduling.jobs.messages import JobSpec
 from rackbank.scheduling.leases.messages import (
     DurationS,
     Id,
+    LeaseSizes,
     PositiveResources,
     ResourceRequest,
     Text,
@@ -27,17 +28,23 @@ LeaseCount = Annotated[int, Field(ge=0, le=limits.LEASES_MAX)]
 @serialized_as("Submit", spec="plan")
 @dataclass(frozen=True, slots=True)
 class SubmitJob:
+    """Submit a job."""
+
     spec: JobSpec
 
 
 @dataclass(frozen=True, slots=True)
 class ListJobs:
+    """List up to `limit` jobs, taking unfinished jobs first and then the latest."""
+
     limit: Annotated[int, Field(ge=1, le=limits.UNFINISHED_JOBS_MAX)]
 
 
 @serialized_as("Follow")
 @dataclass(frozen=True, slots=True)
 class FollowJob:
+    """Get a job's status, and its journal from `offset`. With `wait`, wait for a change first."""
+
     job: Id
     offset: Count | None = None
     wait: bool = False
@@ -45,13 +52,15 @@ class FollowJob:
 
 @dataclass(frozen=True, slots=True)
 class CancelJob:
+    """Cancel a job, and wait until it has stopped."""
+
     job: Id
 
 
 @serialized_as("Open", resources="need")
 @dataclass(frozen=True, slots=True)
 class OpenSession:
-    """Starts a user's own master or framework; or at a later epoch, takes it up again."""
+    """Open a session for a user's own master or framework, or resume one at a later epoch."""
 
     token: SessionToken
     epoch: Annotated[int, Field(ge=1, lt=2**30)]
@@ -64,39 +73,36 @@ class OpenSession:
 @serialized_as("Poll")
 @dataclass(frozen=True, slots=True)
 class PollSession:
-    """Waits for notices, and keeps the leases alive."""
+    """Wait for a session's notices, and keep its leases alive."""
 
     token: SessionToken
     handled: Count
+    """How many notices the client has handled since the session opened."""
 
 
 @serialized_as("Steer")
 @dataclass(frozen=True, slots=True)
 class UpdateSession:
-    """It may be repeated without harm."""
+    """Change a session's leases and tasks. The request is idempotent."""
 
     token: SessionToken
     count: LeaseCount | None = None
     """How many leases to hold, or offers to have."""
     runs: dict[Id, tuple[Count, TaskCommand]] = field(default_factory=dict)
-    """For a lease, the task's number and its command."""
+    """By lease: a task's number and its command."""
     kills: dict[Id, Count] = field(default_factory=dict)
     resizes: dict[Id, PositiveResources] = field(default_factory=dict)
     releases: tuple[Id, ...] = ()
-    choices: dict[
-        Id,
-        tuple[
-            Annotated[tuple[PositiveResources, ...], Field(max_length=limits.LEASES_PER_NODE_MAX)],
-            DurationS,
-        ],
-    ] = field(default_factory=dict)
-    """For an offer, the sizes to take, and how long to refuse the rest."""
+    choices: dict[Id, tuple[LeaseSizes, DurationS]] = field(default_factory=dict)
+    """By offer: the leases to take from it, and how long to refuse the rest of its node."""
     close: bool = False
 
 
 @serialized_as(spec="design", action="order")
 @dataclass(frozen=True, slots=True)
 class CreateVm(LongRunningOperation):
+    """Create a VM and start it."""
+
     spec: VmSpec
     action: VmAction
 
@@ -104,17 +110,23 @@ class CreateVm(LongRunningOperation):
 @serialized_as(action="order")
 @dataclass(frozen=True, slots=True)
 class OperateVm(LongRunningOperation):
+    """Act on an existing VM: start, pause, migrate or destroy it, for example."""
+
     name: Text
     action: VmAction
 
 
 @dataclass(frozen=True, slots=True)
 class ListVms:
+    """Get one page of the list of VMs, starting after a VM's id."""
+
     after: Text = ""
 
 
 @dataclass(frozen=True, slots=True)
 class ReadConsole:
+    """Read a VM's console log, from where `cursor` left off."""
+
     name: Text
     cursor: Text = ""
 

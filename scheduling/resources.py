@@ -1,14 +1,18 @@
 """Amounts of CPU and memory. They are whole numbers, so that sums are exact."""
 
+from collections.abc import Iterable
+from functools import reduce
 from typing import NamedTuple
 
 MEMORY_MIN = 16 << 20
-"""A lease's runner lives within its limit too."""
+"""The smallest lease, in bytes. The lease's runner process has to fit in it too."""
 
 _new = tuple.__new__  # Half the cost of a named tuple's own, on the allocator's busiest path.
 
 
 class Resources(NamedTuple):
+    """An amount of CPU, in thousandths of a CPU, and of memory, in bytes."""
+
     millicores: int
     memory: int
 
@@ -25,10 +29,11 @@ class Resources(NamedTuple):
         return self.millicores <= room.millicores and self.memory <= room.memory
 
     def count_in(self, room: "Resources") -> int:
+        """How many times this amount fits in `room`."""
         return max(0, min(room.millicores // self.millicores, room.memory // self.memory))
 
     def dominant_share(self, total: "Resources") -> float:
-        """The dominant share: the greater of its two parts."""
+        """The greater of this amount's fractions of the total CPU and of the total memory."""
         return max(self.millicores / (total.millicores or 1), self.memory / (total.memory or 1))
 
     def __str__(self) -> str:
@@ -36,6 +41,20 @@ class Resources(NamedTuple):
 
 
 NO_RESOURCES = Resources(0, 0)
+
+
+class ResourceCounter(dict[str, Resources]):
+    """Running totals of resources by name. As in a `Counter`, a missing name counts as zero."""
+
+    def __missing__(self, name: str) -> Resources:
+        return NO_RESOURCES
+
+    def add(self, name: str, amount: Resources) -> None:
+        self[name] = self[name].plus(amount)
+
+
+def total_of(amounts: Iterable[Resources]) -> Resources:
+    return reduce(Resources.plus, amounts, NO_RESOURCES)
 
 
 def millicores_of(cpus: float) -> int:

@@ -1,9 +1,7 @@
 """The scheduler's transport for `common/rpc.py`: the steps that its coroutines may yield.
 
 A step is a `Call` to another member, a `Wait`, or an I/O request for the driver. A call travels on
-the link to the peer as a `RpcRequest`, and its reply comes back as a `RpcResponse` with the same id.
-
-Questions to the root, and errors on their way between members as `Problem`s.
+the link to the peer as an `RpcRequest`, and its reply returns as an `RpcResponse` with the same id.
 """
 
 import random
@@ -76,17 +74,15 @@ class SchedulerRpc(CoroutineRunner[Step]):
         self.begin_step(step, lambda _: None)
 
     def begin_step(self, step: Step, resume: Resume) -> None:
-        now, heartbeat_s = self._clock.now, self._clock.heartbeat_s
         if isinstance(step, Call) and step.until_done:
             self.start(_repeat_until_done(step), resume)
         elif isinstance(step, Call):
-            step_id = self.add_pending(resume, now + step.timeout_heartbeats * heartbeat_s)
+            step_id = self.add_pending(resume, self._clock.after(step.timeout_heartbeats))
             if step.address:
-                self._outbox.send(
-                    step.address, RpcRequest(step_id, PEER_REQUESTS.encode(step.request))
-                )
+                message = RpcRequest(step_id, PEER_REQUESTS.encode(step.request))
+                self._outbox.send(step.address, message)
         elif isinstance(step, Wait):
-            self.add_pending(resume, now + step.heartbeats * heartbeat_s, step.signal)
+            self.add_pending(resume, self._clock.after(step.heartbeats), step.signal)
         elif isinstance(step, DiskIo):
             self._outbox.emit(DoDiskIo(self.add_pending(resume), step))
         elif isinstance(step, VmIo):
@@ -96,21 +92,18 @@ class SchedulerRpc(CoroutineRunner[Step]):
 
 
 def call_root(
-    clock: SchedulerClock, member: MemberView, question: RootRequest, kind: type[Expected]
+    clock: SchedulerClock, member: MemberView, request: RootRequest, kind: type[Expected]
 ) -> Coroutine[Expected]:
-    """It waits while the root is being replaced."""
-    deadline = clock.now + ROOT_TIMEOUT_HEARTBEATS * clock.heartbeat_s
+    """Calls the root until it gives a reply of type `kind`, even if the root is replaced."""
+    deadline = clock.after(ROOT_TIMEOUT_HEARTBEATS)
     while clock.now < deadline:
-        reply = yield Call(member.root, question, 1.0)
+        reply = yield Call(member.root, request, 1.0)
         if isinstance(reply, kind):
             return reply
         raise_if_error(reply)
         if reply is not None:
             yield Wait(0.1)
-    raise Failure(
-        "the root doesn't answer about jobs; see `rackbank status`, and that it runs a release "
-        "that has them"
-    )
+    raise Failure("the root doesn't answer about jobs; see `rackbank status`")
 
 
 def new_id(rng: random.Random, digits: int) -> str:

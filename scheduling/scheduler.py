@@ -1,9 +1,8 @@
-"""The choices that the simulator's baselines make otherwise.
+"""The scheduler: one member's part in running jobs and VMs, as a state machine without I/O.
 
-One member's part in running work, as a machine: `handle(now, event) -> effects`.
-
-It wraps the member, from which it reads the policy and who the root is, and exists only while jobs
-are on. This module only routes events to the parts that do the work.
+A driver (the agent or the simulator) calls `handle(now, event)` and performs the effects that it
+returns. The scheduler exists only while jobs are on, and runs on top of the member, from which it
+reads the policy and the root's address. This module builds the parts and routes events to them.
 """
 
 import contextlib
@@ -19,21 +18,15 @@ from rackbank.common.rpc import Coroutine, HandlerTable, Problem, error_reply
 from rackbank.hierarchy.events import TimerFired, WakeAt
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.local import LocalReply
-from rackbank.scheduling import events, links, local_requests
+from rackbank.scheduling import environment, events, links, local_requests
 from rackbank.scheduling.access import AccessControl
 from rackbank.scheduling.allocator.allocator import Allocator
 from rackbank.scheduling.directory_sync import SyncSender
-from rackbank.scheduling.environment import (
-    TIMER_SLACK_S,
-    MemberView,
-    SchedulerClock,
-    SchedulerOutbox,
-)
 from rackbank.scheduling.jobs.frontend import JobFrontend
 from rackbank.scheduling.jobs.messages import RetryLater
 from rackbank.scheduling.jobs.server import JobServer
 from rackbank.scheduling.jobs.speculation import SpeculationRule, longest_time_to_end
-from rackbank.scheduling.leases.messages import AllocateResponse, HeartbeatResponse, NodeSpec, User
+from rackbank.scheduling.leases.messages import AllocateResponse, HeartbeatResponse, NodeSpec
 from rackbank.scheduling.leases.sessions import SessionTable
 from rackbank.scheduling.leases.table import LeaseTable
 from rackbank.scheduling.rpc import SchedulerRpc
@@ -46,6 +39,8 @@ TICKS_PER_HEARTBEAT = 2
 
 
 class Strategies(NamedTuple):
+    """The algorithms that benchmarks replace, in order to compare them with baselines."""
+
     choose_cache: CacheChoice = least_popular
     choose_speculative: SpeculationRule = longest_time_to_end
 
@@ -54,31 +49,34 @@ DEFAULT_STRATEGIES = Strategies()
 
 
 class Scheduler:
+    """Routes events, peers' messages and users' requests to the parts that do the work."""
+
     def __init__(
         self,
         member: Member,
-        supply: NodeSpec,
+        spec: NodeSpec,
         rng: random.Random,
         dev_uid: int | None = None,
-        methods: Strategies = DEFAULT_STRATEGIES,
+        strategies: Strategies = DEFAULT_STRATEGIES,
     ) -> None:
-        clock = self._clock = SchedulerClock(member.period_s)
-        view = self._member = MemberView(member)
-        outbox = self._outbox = SchedulerOutbox(view)
+        clock = self._clock = environment.SchedulerClock(member.period_s)
+        view = self._member = environment.MemberView(member)
+        outbox = self._outbox = environment.SchedulerOutbox(view)
         rpc = self._rpc = SchedulerRpc(clock, outbox, rng)
         permissions = AccessControl(view, dev_uid)
         job_sync, vm_sync = SyncSender(rng), SyncSender(rng)
-        self.stager = Stager(clock, outbox, view, permissions, rng, rpc, supply.cache_bytes)
+        self.stager = Stager(clock, outbox, view, permissions, rng, rpc, spec.cache_bytes)
         self.lease_table = LeaseTable(
-            clock, outbox, view, permissions, supply, self.stager, job_sync, vm_sync
+            clock, outbox, view, permissions, spec, self.stager, job_sync, vm_sync
         )
         self.job_server = JobServer(
-            clock, outbox, view, rng, rpc, job_sync, methods.choose_speculative
+            clock, outbox, view, rng, rpc, job_sync, strategies.choose_speculative
         )
         self.vms = VmServer(clock, outbox, view, permissions, rng, rpc, self.lease_table, vm_sync)
         self.allocator: Allocator | None = None
+        """Exists only while this member is the root."""
         self._new_allocator = partial(
-            Allocator, clock, outbox, view, permissions, rng, methods.choose_cache
+            Allocator, clock, outbox, view, permissions, rng, strategies.choose_cache
         )
         self._sessions = SessionTable(clock, outbox, view, permissions)
         frontend = JobFrontend(clock, view, permissions, rng)
@@ -141,11 +139,8 @@ class Scheduler:
                 self.vms.instances.on_ended(event)
             case events.GuestStateChanged():
                 self.vms.instances.on_running(event.lease, event.is_running)
-            case events.UserRequestReceived(asked_id, user, request):
-                self._rpc.start(
-                    self._serve(user, request),
-                    lambda reply: self._outbox.emit(events.ReplyToUser(asked_id, reply)),
-                )
+            case events.UserRequestReceived():
+                self._rpc.start(self._serve_user(event))
             case events.HealthChecked():
                 self.lease_table.on_health(event.fault)
             case events.PlacementSolved():
@@ -155,8 +150,8 @@ class Scheduler:
                 self.stager.throttle.on_measured(event.utilization)
             case events.SchedulerStarted():
                 self.stager.recover(event.cached_files, event.task_folders)
-                for booking in event.leases:
-                    self.lease_table.recover(booking)
+                for grant in event.leases:
+                    self.lease_table.recover(grant)
                 self.job_server.recover(event.jobs)
                 self.vms.recover(event.vms)
                 self._tick_at = self._clock.now
@@ -165,7 +160,7 @@ class Scheduler:
 
     def _on_timer(self) -> None:
         now = self._clock.now
-        if now >= self._tick_at - TIMER_SLACK_S:
+        if now >= self._tick_at - environment.TIMER_SLACK_S:
             self._tick_at = now + self._clock.heartbeat_s / TICKS_PER_HEARTBEAT
             self.lease_table.tick()
             self._rpc.expire(now)
@@ -182,7 +177,7 @@ class Scheduler:
         elif isinstance(message, links.ToNode):
             self.lease_table.on_message(address, message)
         elif isinstance(message, links.ToOwner):
-            self._tell_owner(message)
+            self._deliver_to_owner(message)
         elif isinstance(message, links.ToJobServer):
             self.job_server.on_message(address, message)
         elif isinstance(message, links.ToVmServer):
@@ -200,38 +195,36 @@ class Scheduler:
             if message.resync_vms:
                 self.vms.records.send_full_sync()
         elif isinstance(message, links.RpcRequest):
-            self._rpc.start(self._answer(message), partial(self._respond, address, message.id))
+            self._rpc.start(self._serve_peer(address, message))
         else:
             with contextlib.suppress(Malformed):
                 self._rpc.complete(message.id, links.PEER_REPLIES.decode(message.reply))
 
-    def _tell_owner(self, message: links.ToOwner) -> None:
-        owner = self.job_server.masters.get(message.owner) or self._sessions.by_owner.get(
-            message.owner
-        )
+    def _deliver_to_owner(self, message: links.ToOwner) -> None:
+        name = message.owner
+        owner = self.job_server.masters.get(name) or self._sessions.by_owner.get(name)
         if owner and owner.lease_client:
             owner.lease_client.on_message(message)
-        elif isinstance(message, AllocateResponse) and message.owner in self.vms.pending_leases:
-            self.vms.pending_leases[message.owner].on_response(message)
+        elif isinstance(message, AllocateResponse) and name in self.vms.pending_leases:
+            self.vms.pending_leases[name].on_response(message)
 
-    def _answer(self, query: links.RpcRequest) -> Coroutine[links.PeerReply]:
+    def _serve_peer(self, address: str, call: links.RpcRequest) -> Coroutine[None]:
+        reply: links.PeerReply
         try:
-            question = links.PEER_REQUESTS.decode(query.request)
+            request = links.PEER_REQUESTS.decode(call.request)
         except Malformed:
-            return Problem(f'member "{self._member.name}" doesn\'t know that request; upgrade it')
-        return (yield from self._peer_handlers.dispatch(question))
+            reply = Problem(f'member "{self._member.name}" doesn\'t know that request; upgrade it')
+        else:
+            reply = yield from self._peer_handlers.dispatch(request)
+        self._outbox.send(address, links.RpcResponse(call.id, links.PEER_REPLIES.encode(reply)))
 
     def _answer_as_root(self, request: links.RootRequest) -> links.PeerReply:
         return self.allocator.handlers.answer(request) if self.allocator else RetryLater()
 
-    def _respond(self, address: str, query_id: int, reply: links.PeerReply) -> None:
-        self._outbox.send(address, links.RpcResponse(query_id, links.PEER_REPLIES.encode(reply)))
-
-    def _serve(
-        self, user: User, request: local_requests.UserRequest
-    ) -> Coroutine[LocalReply | Problem]:
+    def _serve_user(self, event: events.UserRequestReceived) -> Coroutine[None]:
         try:
-            reply = yield from self._user_handlers.dispatch(request, user)
+            result = yield from self._user_handlers.dispatch(event.request, event.user)
         except RackbankError as error:
-            return error_reply(error)
-        return LocalReply(reply) if isinstance(reply, dict) else reply
+            result = error_reply(error)
+        reply = LocalReply(result) if isinstance(result, dict) else result
+        self._outbox.emit(events.ReplyToUser(event.id, reply))

@@ -51,10 +51,10 @@ def tashi():
     draw_bars("tashi", panels, "QF")
 
 
-def puzzle_of(slots, rng):
+def problem_of(slots, rng):
     """2,000 empty nodes in 50 racks, and 100 jobs of 100 tasks with three copies of each block."""
     size, names = Resources(1000, G), [f"n{number}" for number in range(2000)]
-    sites = {
+    nodes = {
         name: PlacementNode(
             f"/r{number // 40}", Resources(1000 * slots, G * slots), rng.random() / 2
         )
@@ -72,29 +72,29 @@ def puzzle_of(slots, rng):
         for job in range(100)
     ]
     return PlacementProblem(
-        sites, [JobGroup(size, admitted, names, jobs)], CostModel(125e6, 12.5e6, 1.0)
+        nodes, [JobGroup(size, admitted, names, jobs)], CostModel(125e6, 12.5e6, 1.0)
     )
 
 
 def one_round():
-    """From the puzzle to the solution, with the copying to and from the solver's process."""
+    """From the problem to the solution, with the copying to and from the solver's process."""
 
-    def flow(puzzle):
-        return pickle.loads(pickle.dumps(solvers.solve(pickle.loads(pickle.dumps(puzzle)))))
+    def flow(problem):
+        return pickle.loads(pickle.dumps(solvers.solve(pickle.loads(pickle.dumps(problem)))))
 
-    flow(puzzle_of(1, random.Random(0)))
+    flow(problem_of(1, random.Random(0)))
     print_header("slots", "method", "median", "worst of 9", "placed", "on a node with its block")
     panel = {}
     for slots in (1, 5, 8):
         for name, solve in (("flow", flow), ("greedy", solvers.greedy)):
             times = []
             for seed in range(9):
-                puzzle = puzzle_of(slots, random.Random(seed))
+                problem = problem_of(slots, random.Random(seed))
                 gc.collect()
                 began = time.perf_counter()
-                placed = solve(puzzle).placed
+                placed = solve(problem).placed
                 times.append(1000 * (time.perf_counter() - began))
-            tasks = {job.owner: job.tasks for job in puzzle.groups[0].jobs}
+            tasks = {job.owner: job.tasks for job in problem.groups[0].jobs}
             local = sum(node in tasks[owner][number].places for owner, number, node in placed)
             cells = f"{statistics.median(times):.0f} ms", f"{max(times):.0f} ms"
             print_row(f"{2000 * slots:,}", name, *cells, f"{len(placed):,}", f"{local:,}")

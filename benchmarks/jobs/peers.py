@@ -1,4 +1,7 @@
-"""Others that run arrays of commands. Each has two slots, and yields how to time so many tasks."""
+"""Other systems that run arrays of commands, each with two slots.
+
+Each yields a function that runs a number of tasks and returns the seconds that they took.
+"""
 
 import contextlib
 import os

@@ -28,7 +28,7 @@ G = 1 << 30
 
 
 class Meter:
-    """Stands between the root's scheduler and its driver."""
+    """Times the root's scheduler, and counts the leases that it creates."""
 
     def __init__(self, scheduler) -> None:
         self.seconds, self.longest_s, self.decisions = 0.0, 0.0, 0
@@ -70,19 +70,19 @@ def measure() -> None:
         size = Resources(rng.choice([500, 1000, 2000]), rng.choice([1, 2, 6]) * G)
         places = (f"/w{(rack := rng.randrange(ROWS * RACKS)) // RACKS}/r{rack}",) * (index % 2)
         command = TaskCommand((b"sleep", b"%d" % rng.randint(2, 4)), {}, b"/")
-        plan = JobSpec(
+        spec = JobSpec(
             "sleep", ResourceRequest(f"c{index % CLASSES}", size, places), command, TASKS
         )
-        schedulers.ask(f"n{index * len(world.hosts) // JOBS}", SubmitJob(plan), ids.append)
+        schedulers.ask(f"n{index * len(world.hosts) // JOBS}", SubmitJob(spec), ids.append)
     began, began_at, peak = time.perf_counter(), world.clock.now, 0
-    while peak == 0 or any(post.scheduler.job_server.masters for post in schedulers.hosts.values()):
+    while peak == 0 or any(host.scheduler.job_server.masters for host in schedulers.hosts.values()):
         world.clock.run_until(world.clock.now + 1)
-        peak = max(peak, sum(len(post.runners) for post in schedulers.hosts.values()))
+        peak = max(peak, sum(len(host.runners) for host in schedulers.hosts.values()))
     assert all(isinstance(each, LocalReply) for each in ids), ids
     finished = {
         job: replica.progress.succeeded
-        for post in schedulers.hosts.values()
-        for job, replica in post.scheduler.job_server.finished.items()
+        for host in schedulers.hosts.values()
+        for job, replica in host.scheduler.job_server.finished.items()
     }
     assert sum(finished.values()) == JOBS * TASKS
     print(

@@ -1,1 +1,1 @@
-"""At the root: turns requests into leases, and makes offers. All its state is soft."""
+"""The allocator, which runs on the root and decides who gets leases. It stores nothing on disk."""

@@ -1,13 +1,17 @@
-"""Hands out what is free, in fair order, to requests and frameworks alike.
+"""The allocator: it hands out the cluster's free resources as leases and offers, in DRF order.
 
-It starts knowing nothing, and is told all within a beat or two by nodes, owners and holders.
+Each member that becomes the root starts a new allocator, which knows nothing. Within a heartbeat
+interval or two, the nodes, the owners of leases and the replicas of jobs have told it everything.
+A *pass* (`allocate`) serves the waiting requests, and runs whenever something has changed.
 """
 
 import math
 import random
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import assert_never
 
+from rackbank.scheduling import environment
 from rackbank.scheduling.access import AccessControl
 from rackbank.scheduling.allocator import node_selection
 from rackbank.scheduling.allocator.drf import DrfQueue, cpu_headroom
@@ -16,73 +20,72 @@ from rackbank.scheduling.allocator.lease_tracker import LeaseTracker, OfferTrack
 from rackbank.scheduling.allocator.pool import NodePool, PoolNode
 from rackbank.scheduling.allocator.preemption import Reclaimer
 from rackbank.scheduling.allocator.requests import LeaseRequest
-from rackbank.scheduling.environment import (
-    TIMER_SLACK_S,
-    MemberView,
-    SchedulerClock,
-    SchedulerOutbox,
-)
 from rackbank.scheduling.events import PlacementSolved
+from rackbank.scheduling.jobs.directory import JobDirectory
 from rackbank.scheduling.jobs.messages import JobSync
-from rackbank.scheduling.leases import messages as leases_messages
+from rackbank.scheduling.leases import messages as leases
 from rackbank.scheduling.links import ToAllocator
 from rackbank.scheduling.placement.placer import Placer
 from rackbank.scheduling.resources import MEMORY_MIN, Resources
 from rackbank.scheduling.staging.messages import CacheReport, InputBacklog
 from rackbank.scheduling.staging.planner import CacheChoice
+from rackbank.scheduling.vms.directory import VmDirectory
 from rackbank.scheduling.vms.messages import VmChanged, VmSync
 
 OWNER_TIMEOUT_HEARTBEATS = 8
 HEARTBEATS_PER_S_MAX = 1000
-"""Nodes report less often in a large cluster, so that the root hears no more than this."""
+"""Nodes report less often in a large cluster, so that the root receives no more than this."""
 PASS_S_PER_REQUEST = 50e-6
-"""Each pass looks at every waiting request, so many of them make passes rarer."""
+"""The time between passes, for each waiting request, since a pass looks at all of them."""
 LEASES_PER_PASS = 500
-"""So that the root's reports and grants are never held up for long."""
+"""A pass stops after this many and resumes soon, so that it never holds up banking for long."""
 _RESUME_S = 0.001
 
 
+@dataclass(eq=False)
 class Allocator:
-    def __init__(
-        self,
-        clock: SchedulerClock,
-        outbox: SchedulerOutbox,
-        member: MemberView,
-        permissions: AccessControl,
-        rng: random.Random,
-        choose_cache: CacheChoice,
-    ) -> None:
-        self._clock, self._outbox, self._member = clock, outbox, member
-        self._permissions = permissions
+    """Receives heartbeats and requests at the root, and runs the passes that grant leases."""
+
+    clock: environment.SchedulerClock
+    outbox: environment.SchedulerOutbox
+    member: environment.MemberView
+    permissions: AccessControl
+    rng: random.Random
+    choose_cache: CacheChoice
+
+    def __post_init__(self) -> None:
+        clock, outbox, member, rng = self.clock, self.outbox, self.member, self.rng
         self.pool = pool = NodePool()
         self._requests: dict[str, LeaseRequest] = {}
         self._waiting: dict[LeaseRequest, None] = {}
-        self._to_tell: dict[LeaseRequest, None] = {}
-        self._bookings = LeaseTracker(clock, outbox, member, rng, pool, self._requests, self._tell)
-        self._offers = OfferTracker(clock, member, pool, self._bookings)
-        self._reclaimer = Reclaimer(clock, outbox, member, rng, pool)
-        self.placer = Placer(clock, outbox, member, rng, pool, choose_cache)
-        self._settling = WarmUp(clock, member, pool)
-        self.handlers = RootHandlers(
-            clock, outbox, member, permissions, rng, pool, self._settling, self.placer.catalog
+        self._to_answer: dict[LeaseRequest, None] = {}
+        self._tracker = LeaseTracker(
+            clock, outbox, member, rng, pool, self._requests, self._queue_response
         )
-        self._next_pass_at = -math.inf
-        self.wake_at = math.inf
+        self._offers = OfferTracker(clock, member, pool, self._tracker)
+        self._reclaimer = Reclaimer(clock, outbox, member, rng, pool)
+        self.placer = Placer(clock, outbox, member, rng, pool, self.choose_cache)
+        self._warm_up = WarmUp(clock, member, pool)
+        self._jobs = JobDirectory(clock, rng, pool)
+        self._vms = VmDirectory(clock, outbox, rng, pool)
+        directories = self.placer.catalog, self._jobs, self._vms
+        self.handlers = RootHandlers(member, self.permissions, pool, self._warm_up, *directories)
+        self._next_pass_at, self.wake_at = -math.inf, math.inf
 
     def on_message(self, address: str, message: ToAllocator) -> None:
         match message:
-            case leases_messages.ShortHeartbeat():
-                self._bookings.on_short_heartbeat(message)
-            case leases_messages.NodeHeartbeat():
-                self._on_stock(address, message)
-            case leases_messages.AllocateRequest():
-                self._on_ask(address, message)
-            case leases_messages.WithdrawRequest():
+            case leases.ShortHeartbeat():
+                self._tracker.on_short_heartbeat(message)
+            case leases.NodeHeartbeat():
+                self._on_heartbeat(address, message)
+            case leases.AllocateRequest():
+                self._on_request(address, message)
+            case leases.WithdrawRequest():
                 self._on_withdraw(message)
-            case leases_messages.OfferResponse():
+            case leases.OfferResponse():
                 if request := self._requests.get(message.owner):
                     self._offers.on_response(request, message)
-                    self._tell(request)
+                    self._queue_response(request)
             case InputBacklog():
                 request = self._requests.get(message.owner)
                 if request and request.latest.epoch == message.epoch:
@@ -90,17 +93,17 @@ class Allocator:
             case CacheReport():
                 self.placer.catalog.on_cache_report(address, message)
             case JobSync():
-                self.handlers.job_directory.on_sync(message)
+                self._jobs.on_sync(message)
                 return
             case VmSync():
-                self.handlers.vm_directory.on_sync(message)
+                self._vms.on_sync(message)
                 return
             case VmChanged():
-                self.handlers.vm_directory.on_changed(message.vm)
+                self._vms.on_changed(message.vm)
                 return
             case _:
                 assert_never(message)
-        self._outbox.defer(self.allocate)
+        self.outbox.defer(self.allocate)
 
     def on_solved(self, solved: PlacementSolved) -> None:
         self.placer.on_solved(solved)
@@ -108,43 +111,36 @@ class Allocator:
         self.allocate()
 
     def tick(self) -> None:
-        self._bookings.tick()
+        self._tracker.tick()
         self.placer.tick()
-        self.handlers.vm_directory.tick()
-        self._settling.tick()
+        self._vms.tick()
+        self._warm_up.tick()
         for request in list(self._requests.values()):
-            if (
-                self._clock.now - request.heard_at
-                > OWNER_TIMEOUT_HEARTBEATS * self._clock.heartbeat_s
-            ):
+            if self.clock.has_passed(OWNER_TIMEOUT_HEARTBEATS, request.last_request_at):
                 self._forget(request)
                 continue
             self._offers.expire(request)
-            self._vet(request)
+            self._check_access(request)
         self.allocate()
-        if self._settling.is_warm() and self._requests:
-            before = [
-                (each, each.fair_share, each.recalled, each.reason)
-                for each in self._requests.values()
-            ]
+        if self._warm_up.is_warm() and self._requests:
+            before = [(r, r.fair_share, r.recalled, r.reason) for r in self._requests.values()]
             self._reclaimer.review(self._requests.values())
-            for request, *told in before:
-                if told != [request.fair_share, request.recalled, request.reason]:
-                    self._tell(request)
+            for request, *sent in before:
+                if sent != [request.fair_share, request.recalled, request.reason]:
+                    self._queue_response(request)
 
     def allocate(self) -> None:
-        clock, pool = self._clock, self.pool
+        """Makes a pass, or sets `wake_at` if it is too early for one."""
+        clock, pool = self.clock, self.pool
         self.wake_at = math.inf
-        if not ((self._waiting or self.placer.may_move_tasks) and self._settling.is_warm()):
+        if not ((self._waiting or self.placer.may_move_tasks) and self._warm_up.is_warm()):
             self.placer.end_pass()
             return
-        if clock.now + TIMER_SLACK_S < self._next_pass_at:
+        if clock.now + environment.TIMER_SLACK_S < self._next_pass_at:
             self.wake_at = self._next_pass_at
             return
         self._next_pass_at = clock.now + PASS_S_PER_REQUEST * (len(self._waiting) - 1)
-        self._waiting = {
-            each: None for each in self._waiting if each.latest.more or each.latest.resizes
-        }
+        self._waiting = {r: None for r in self._waiting if r.latest.more or r.latest.resizes}
         if not self.placer.prepare(self._waiting):
             self.wake_at = self.placer.wake_at
         elif pool.has_room and not self._serve_in_order():
@@ -157,40 +153,39 @@ class Allocator:
                 self._resize(request)
 
     def _serve_in_order(self) -> bool:
-        """Whether it got to the end."""
-        pool, policy = self.pool, self._member.policy
-        waiting = (r for r in self._waiting if r.latest.resources.service_class in policy.leaves)
-        bids = (request.queue_entry for request in waiting if request.outstanding)
-        queue = DrfQueue(policy, pool.total, pool.used_by_class, pool.used_by_owner, bids)
+        """Grants leases in DRF order. Returns False if it stopped at `LEASES_PER_PASS`."""
+        pool, policy = self.pool, self.member.policy
+        waiting = (r for r in self._waiting if r.resources.service_class in policy.leaves)
+        entries = (request.queue_entry for request in waiting if request.outstanding)
+        queue = DrfQueue(policy, pool.total, pool.used_by_class, pool.used_by_owner, entries)
         nodes_for: dict[LeaseRequest, Iterator[PoolNode]] = {}
-        hopeless: set[Resources] = set()
+        too_large: set[Resources] = set()
         left = LEASES_PER_PASS
-        while left > 0 and pool.has_room and (bid := queue.first()):
-            request = self._requests[bid.owner]
-            if request.latest.resources.size in hopeless and not request.reserved:
-                queue.served(bid, wants_more=False)
+        while left > 0 and pool.has_room and (entry := queue.first()):
+            request = self._requests[entry.owner]
+            if request.resources.size in too_large and not request.reserved:
+                queue.served(entry, wants_more=False)
                 continue
             if request not in nodes_for:
                 nodes_for[request] = node_selection.candidate_nodes(pool, request)
             served = self._serve(request, nodes_for[request])
-            queue.served(bid, wants_more=served > 0 and request.outstanding > 0)
+            queue.served(entry, wants_more=served > 0 and request.outstanding > 0)
             left -= served
-            if not served and not node_selection.fits_anywhere(pool, request.latest.resources.size):
-                hopeless.add(request.latest.resources.size)
+            if not served and not node_selection.fits_anywhere(pool, request.resources.size):
+                too_large.add(request.resources.size)
         return left > 0
 
     def _serve(self, request: LeaseRequest, candidates: Iterator[PoolNode]) -> int:
-        pool, need = self.pool, request.latest.resources
-        allowed = cpu_headroom(
-            self._member.policy, need.service_class, pool.total, pool.used_by_class
-        )
-        if need.size.millicores * request.next_grant_count > allowed:
+        """Grants a request one lease, one offer or a whole gang. Returns how many it granted."""
+        pool, resources = self.pool, request.resources
+        allowed = self._reclaimer.headroom(request)
+        if resources.size.millicores * request.next_grant_count > allowed:
             return 0
-        given = None
+        number = None
         if request.latest.backlog_serial:
             planned = self.placer.next_for(request)
-            nodes, given = ([planned[0]], planned[1]) if planned else ([], None)
-        elif need.together:
+            nodes, number = ([planned[0]], planned[1]) if planned else ([], None)
+        elif resources.together:
             nodes = node_selection.gang_nodes(pool, request)
         else:
             node = next(candidates, None)
@@ -198,81 +193,75 @@ class Allocator:
         for node in nodes:
             if request.latest.is_framework:
                 self._offers.make(request, node, allowed)
-                self._tell(request)
+                self._queue_response(request)
             else:
-                self._bookings.create(
-                    request, node, self._bookings.new_lease(request, node, need.size, given)
-                )
+                lease = self._tracker.new_lease(request, node, resources.size, number)
+                self._tracker.create(request, node, lease)
         if nodes and not (request.is_preempting and request.outstanding):
             request.end_waiting()
         return len(nodes)
 
     def _resize(self, request: LeaseRequest) -> None:
-        """A lease grows only into what no waiting request could use."""
-        pool, policy = self.pool, self._member.policy
+        """Runs after the pass, so a lease grows only into room that no waiting request can use."""
+        pool, policy = self.pool, self.member.policy
         for lease_id, size in request.latest.resizes.items():
-            part = pool.by_owner.get(request.owner, {}).get(lease_id)
-            if not part or part.state != "held" or size == part.lease.size or request.denial:
+            entry = request.leases.get(lease_id)
+            if not entry or entry.state != "held" or size == entry.lease.size or request.denial:
                 continue
-            node, growth = pool.nodes[part.lease.node], size.minus(part.lease.size)
-            allowed = cpu_headroom(policy, part.lease.service_class, pool.total, pool.used_by_class)
+            lease = entry.lease
+            node, growth = pool.nodes[lease.node], size.minus(lease.size)
+            allowed = cpu_headroom(policy, lease.service_class, pool.total, pool.used_by_class)
             has_room = growth.fits(node.free) and growth.millicores <= allowed
-            if size.memory >= MEMORY_MIN and (
-                max(growth) <= 0 or (has_room and node.accepts_leases and not node.reserved_for)
-            ):
-                self._bookings.resize(request, node, part, size)
+            may_grow = has_room and node.accepts_leases and not node.reserved_for
+            if size.memory >= MEMORY_MIN and (may_grow or max(growth) <= 0):
+                self._tracker.resize(request, entry, size)
 
-    def _on_stock(self, address: str, stock: leases_messages.NodeHeartbeat) -> None:
-        self._bookings.on_heartbeat(stock)
-        pace_s = max(self._clock.heartbeat_s, len(self.pool.nodes) // HEARTBEATS_PER_S_MAX)
-        relist = (
-            self.handlers.job_directory.sync.serial_of(stock.member.name) != stock.job_sync_serial
-        )
-        recount = (
-            self.handlers.vm_directory.sync.serial_of(stock.member.name) != stock.vm_sync_serial
-        )
-        if relist or recount or pace_s != stock.interval_s:
-            self._outbox.send(address, leases_messages.HeartbeatResponse(pace_s, relist, recount))
+    def _on_heartbeat(self, address: str, heartbeat: leases.NodeHeartbeat) -> None:
+        self._tracker.on_heartbeat(heartbeat)
+        interval_s = max(self.clock.heartbeat_s, len(self.pool.nodes) // HEARTBEATS_PER_S_MAX)
+        resync_jobs = self._jobs.sync.serial_of(heartbeat.member.name) != heartbeat.job_sync_serial
+        resync_vms = self._vms.sync.serial_of(heartbeat.member.name) != heartbeat.vm_sync_serial
+        if resync_jobs or resync_vms or interval_s != heartbeat.interval_s:
+            self.outbox.send(address, leases.HeartbeatResponse(interval_s, resync_jobs, resync_vms))
 
-    def _on_ask(self, address: str, ask: leases_messages.AllocateRequest) -> None:
-        now, request = self._clock.now, self._requests.get(ask.owner)
-        if min(ask.resources.size) <= 0 or (request and ask.epoch < request.latest.epoch):
+    def _on_request(self, address: str, message: leases.AllocateRequest) -> None:
+        now, request = self.clock.now, self._requests.get(message.owner)
+        if min(message.resources.size) <= 0 or (request and message.epoch < request.latest.epoch):
             return
-        if request and ask.epoch > request.latest.epoch:
+        if request and message.epoch > request.latest.epoch:
             self._forget(request)
-        if (request := self._requests.get(ask.owner)) is None:
-            request = self._requests[ask.owner] = LeaseRequest(
-                self.pool, ask, address, now - ask.age_s, now
-            )
-            for part in self.pool.by_owner.get(ask.owner, {}).values():
-                if part.state == "booking":
-                    request.creating.add(part.lease.id)
+        if (request := self._requests.get(message.owner)) is None:
+            request = LeaseRequest(self.pool, message, address, now - message.age_s, now)
+            self._requests[message.owner] = request
+            for entry in request.leases.values():
+                if entry.state == "creating":
+                    request.creating.add(entry.lease.id)
                 else:
-                    request.unseen[part.lease.id] = part.lease
+                    request.unseen[entry.lease.id] = entry.lease
             request.unsent = list(request.unseen.values())
-            self._vet(request)
-            self._tell(request)
-        request.latest, request.address, request.heard_at = ask, address, now
+            self._check_access(request)
+            self._queue_response(request)
+        request.latest, request.address, request.last_request_at = message, address, now
         self._waiting[request] = None
-        for lease_id in ask.seen:
+        for lease_id in message.seen:
             request.unseen.pop(lease_id, None)
-        if ask.repeat:
+        if message.repeat:
             request.unsent = list(request.unseen.values())
-            self._tell(request)
-        for offer in list(request.offers.values())[ask.more :]:
+            self._queue_response(request)
+        for offer in list(request.offers.values())[message.more :]:
             self._offers.rescind(request, offer)
 
-    def _on_withdraw(self, withdraw: leases_messages.WithdrawRequest) -> None:
+    def _on_withdraw(self, withdraw: leases.WithdrawRequest) -> None:
         owner, request = withdraw.owner, self._requests.get(withdraw.owner)
         if request and withdraw.epoch >= request.latest.epoch:
             self._forget(request)
-            for part in self.pool.by_owner.get(owner, {}).values():  # It may not know of them all.
-                release = leases_messages.ReleaseLease(part.lease.id, owner, withdraw.epoch)
-                self._outbox.send(part.lease.address, release)
+            for entry in request.leases.values():  # The owner may not know of all its leases.
+                release = leases.ReleaseLease(entry.lease.id, owner, withdraw.epoch)
+                self.outbox.send(entry.lease.address, release)
 
-    def _vet(self, request: LeaseRequest) -> None:
-        ask = request.latest
-        request.denial = self._permissions.denial(ask.user, ask.resources.service_class)
+    def _check_access(self, request: LeaseRequest) -> None:
+        user, name = request.latest.user, request.resources.service_class
+        request.denial = self.permissions.denial(user, name)
 
     def _forget(self, request: LeaseRequest) -> None:
         for offer in list(request.offers.values()):
@@ -281,18 +270,17 @@ class Allocator:
         self.placer.forget(request)
         del self._requests[request.owner]
         self._waiting.pop(request, None)
-        self._to_tell.pop(request, None)
+        self._to_answer.pop(request, None)
 
-    def _tell(self, request: LeaseRequest) -> None:
-        self._to_tell[request] = None
-        self._outbox.defer(self._send_verdicts)
+    def _queue_response(self, request: LeaseRequest) -> None:
+        self._to_answer[request] = None
+        self.outbox.defer(self._send_responses)
 
-    def _send_verdicts(self) -> None:
-        requests, self._to_tell = self._to_tell, {}
+    def _send_responses(self) -> None:
+        requests, self._to_answer = self._to_answer, {}
         for each in requests:
-            if each.latest.resources.together and each.creating:
-                continue
-            verdict = each.next_response(
-                settled=self._settling.is_warm(), lacks_backlog=self.placer.lacks_backlog(each)
-            )
-            self._outbox.send(each.address, verdict)
+            if each.resources.together and each.creating:
+                continue  # A gang's leases are announced together.
+            is_warm, lacks_backlog = self._warm_up.is_warm(), self.placer.lacks_backlog(each)
+            response = each.next_response(is_warm=is_warm, lacks_backlog=lacks_backlog)
+            self.outbox.send(each.address, response)

@@ -1,54 +1,56 @@
-"""Whether the root has heard enough to act. Until then, its picture may lack leases or members.
+"""The root's handlers for requests from other members: admission, and look-ups in directories.
 
-Refuses a request that can never be met, and fills in the size of one that can.
-
-The root's answers to questions. It says `RetryLater` while it may have yet to hear the truth.
+A new root knows nothing until the members have reported to it. While its answer could be wrong for
+that reason, it replies `RetryLater`. `WarmUp` decides when that is over.
 """
 
-import random
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 
 from rackbank.common.errors import BadInput, RackbankError, listed, quoted, suggestion
-from rackbank.common.rpc import error_reply
+from rackbank.common.rpc import HandlerTable, error_reply
 from rackbank.policy.classes import Policy
 from rackbank.scheduling.access import AccessControl
 from rackbank.scheduling.allocator.drf import cpu_headroom
 from rackbank.scheduling.allocator.node_selection import named_nodes
-from rackbank.scheduling.allocator.pool import NodePool, PoolNode
+from rackbank.scheduling.allocator.pool import NodePool
 from rackbank.scheduling.allocator.requests import spec_matches
-from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
-from rackbank.scheduling.jobs import messages as jobs_messages
+from rackbank.scheduling.directory_sync import SyncReceiver
+from rackbank.scheduling.environment import MemberView, SchedulerClock
+from rackbank.scheduling.jobs import messages as jobs
 from rackbank.scheduling.jobs.directory import JobDirectory
-from rackbank.scheduling.jobs.messages import AdmissionRequest
-from rackbank.scheduling.leases.messages import ResourceRequest
+from rackbank.scheduling.jobs.messages import AdmissionRequest, RetryLater
+from rackbank.scheduling.leases.messages import NodeHeartbeat, ResourceRequest
 from rackbank.scheduling.limits import LEASES_PER_NODE_MAX, REPLICAS
 from rackbank.scheduling.links import PeerReply, RootRequest
 from rackbank.scheduling.resources import (
     MEMORY_MIN,
-    NO_RESOURCES,
+    ResourceCounter,
     Resources,
     format_bytes,
     format_cpus,
+    total_of,
 )
 from rackbank.scheduling.staging.catalog import FileCatalog
 from rackbank.scheduling.staging.messages import FindFileSource
+from rackbank.scheduling.vms import messages as vms
 from rackbank.scheduling.vms.directory import VmDirectory
-from rackbank.scheduling.vms.messages import FindVms, RegisterVm, VmRegistered
 
 WARM_UP_HEARTBEATS = 3
-"""The longest that it waits to hear from all the tree's members."""
+"""The longest that the root waits for heartbeats from all the tree's members."""
 JOIN_WAIT_HEARTBEATS = 10
-"""The longest that a stream of requests to join puts refusals off."""
+"""The longest that a stream of joining members can delay a refusal."""
 
 
 class WarmUp:
+    """Tracks whether the root has heard from enough members to trust its picture of the cluster."""
+
     def __init__(self, clock: SchedulerClock, member: MemberView, pool: NodePool) -> None:
         self._clock, self._member, self._pool = clock, member, pool
         self._began_at = self._complete_at = clock.now
-        self._is_settled = False
-        self._joins_heard, self._joined_at, self._quiet_at = 0, clock.now, clock.now
+        self._is_warm = False
+        self._joins_received, self._joined_at, self._quiet_at = 0, clock.now, clock.now
 
     def tick(self) -> None:
         if self._has_heard_all():
@@ -57,55 +59,58 @@ class WarmUp:
             self._quiet_at = self._clock.now
 
     def may_refuse(self) -> bool:
-        """A newcomer may be just what is asked for, and is counted only a round after it joins."""
-        waited_s = self._clock.now - self._quiet_at
-        is_quiet = self._is_quiet() or waited_s > JOIN_WAIT_HEARTBEATS * self._clock.heartbeat_s
+        """False while members are joining, since a new node may be just what a request needs."""
+        is_quiet = self._is_quiet() or self._clock.has_passed(JOIN_WAIT_HEARTBEATS, self._quiet_at)
         return is_quiet and self.is_complete()
 
     def is_complete(self) -> bool:
-        """Whether no member is still to be heard from, or none is worth waiting for."""
-        waited_s = self._clock.now - self._complete_at
-        return self._has_heard_all() or waited_s > WARM_UP_HEARTBEATS * self._clock.heartbeat_s
+        """Whether every member has sent a heartbeat, or the rest have had long enough."""
+        is_overdue = self._clock.has_passed(WARM_UP_HEARTBEATS, self._complete_at)
+        return is_overdue or self._has_heard_all()
 
     def is_warm(self) -> bool:
-        """Once it is, it stays so, whoever joins later."""
-        if self._is_settled:
+        """Whether the allocator may hand out leases. Once true, this stays true."""
+        if self._is_warm:
             return True
         # A new root's own count of members starts low, and is right after a round of reports.
         is_counted = self._clock.now - self._began_at >= self._clock.heartbeat_s
         is_cold_start = self._member.root_term <= 1
-        self._is_settled = (is_counted or is_cold_start) and self.is_complete()
-        return self._is_settled
+        self._is_warm = (is_counted or is_cold_start) and self.is_complete()
+        return self._is_warm
 
-    def nodes_to_wait_for(self) -> Iterable[PoolNode]:
-        """For their lists of jobs and VMs. Only a new root waits."""
+    def has_synced(self, sync: SyncReceiver, serial_in: Callable[[NodeHeartbeat], int]) -> bool:
+        """Whether a directory has every member's records. Only a new root waits for them."""
         is_new = self._clock.now - self._began_at < 2 * WARM_UP_HEARTBEATS * self._clock.heartbeat_s
-        return self._pool.nodes.values() if is_new else ()
+        nodes = self._pool.nodes.values() if is_new else ()
+        is_missing = (serial_in(node.heartbeat) and not sync.serial_of(node.name) for node in nodes)
+        return self.is_warm() and not any(is_missing)
 
     def _is_quiet(self) -> bool:
+        """Whether nobody has asked to join lately. A new member is counted only a round later."""
         clock = self._clock
-        if self._member.joins_received != self._joins_heard:
-            self._joins_heard, self._joined_at = self._member.joins_received, clock.now
+        if self._member.joins_received != self._joins_received:
+            self._joins_received, self._joined_at = self._member.joins_received, clock.now
         return clock.now - self._joined_at >= clock.heartbeat_s
 
     def _has_heard_all(self) -> bool:
         return 0 < self._member.cluster_members <= len(self._pool.nodes)
 
 
-def admit_request(pool: NodePool, policy: Policy, admit: AdmissionRequest) -> ResourceRequest:
-    """Nodes that are down or drained count, since they may come back."""
-    need, count = admit.resources, admit.count
-    sizes = _node_capacities(pool, need, admit.user.uid)
-    whole = NO_RESOURCES
-    for supply, nodes in pool.all_specs.items():
-        whole = whole.plus(supply.capacity.times(nodes))
-    allowed = cpu_headroom(policy, need.service_class, whole, {})
-    size = _with_defaults(need.size, sizes, min(admit.default_millicores, allowed))
+def admit_request(pool: NodePool, policy: Policy, request: AdmissionRequest) -> ResourceRequest:
+    """Refuses a request that can never be met, or returns it with the default size filled in.
+
+    Nodes that are down or drained count, since they may come back.
+    """
+    resources, count, name = request.resources, request.count, request.resources.service_class
+    sizes = _node_capacities(pool, resources, request.user.uid)
+    whole = total_of(spec.capacity.times(nodes) for spec, nodes in pool.all_specs.items())
+    allowed = cpu_headroom(policy, name, whole, ResourceCounter())
+    size = _with_defaults(resources.size, sizes, min(request.default_millicores, allowed))
     slots = sum(n * min(size.count_in(each), LEASES_PER_NODE_MAX) for each, n in sizes.items())
     if not slots:
         largest = min(sizes, key=size.dominant_share)
         raise BadInput(f"no node can ever hold {size}; the nearest has {largest}, so ask for less")
-    at_once = count if need.together else 1
+    at_once = count if resources.together else 1
     if slots < at_once:
         raise BadInput(
             f"{count:,} leases of {size} can never run together, as the nodes hold {slots:,}; "
@@ -113,117 +118,113 @@ def admit_request(pool: NodePool, policy: Policy, admit: AdmissionRequest) -> Re
         )
     if at_once * size.millicores > allowed:
         raise BadInput(
-            f"a max holds class {quoted(need.service_class)} to {format_cpus(int(allowed))}, so "
+            f"a max holds class {quoted(name)} to {format_cpus(int(allowed))}, so "
             f"it can never have {format_cpus(at_once * size.millicores)} at once; ask for less"
         )
-    return replace(need, size=size)
+    return replace(resources, size=size)
 
 
-def _node_capacities(pool: NodePool, need: ResourceRequest, uid: int) -> dict[Resources, int]:
-    """How many nodes of each size could serve it."""
-    for place in need.places:
+def _node_capacities(pool: NodePool, resources: ResourceRequest, uid: int) -> dict[Resources, int]:
+    """Counts the nodes that could serve a request, by capacity, and refuses it if none could."""
+    for place in resources.places:
         if not pool.in_place(place):
             racks = [each for each in pool.by_domain if each.endswith(f"/{place}")]
             known = pool.by_domain if place.startswith("/") else racks or pool.nodes
             raise BadInput(f"the cluster has no {quoted(place)}; {suggestion(place, known)}")
     counts = pool.all_specs
-    if need.strict:
-        counts = Counter(node.heartbeat.spec for node in named_nodes(pool, need))
-    supplies = [each for each in counts if min(each.capacity) > 0]
-    where = f" in {listed(need.places)}" if need.strict else ""
-    if not supplies:
+    if resources.strict:
+        counts = Counter(node.spec for node in named_nodes(pool, resources))
+    specs = [each for each in counts if min(each.capacity) > 0]
+    where = f" in {listed(resources.places)}" if resources.strict else ""
+    if not specs:
         raise BadInput(f"no member{where} has CPUs to lease; name others, or start a node")
-    if not any(spec_matches(each, (), uid) for each in supplies):
+    if not any(spec_matches(each, (), uid) for each in specs):
         raise BadInput(f"no agent{where} runs as root or as you, so none can start your tasks")
-    sizes: dict[Resources, int] = {}
-    for each in supplies:
-        if spec_matches(each, need.labels, uid):
-            sizes[each.capacity] = sizes.get(each.capacity, 0) + counts[each]
+    sizes = Counter[Resources]()
+    for each in specs:
+        if spec_matches(each, resources.labels, uid):
+            sizes[each.capacity] += counts[each]
     if not sizes:
-        known_labels = sorted({label for each in supplies for label in each.labels})
+        known_labels = sorted({label for each in specs for label in each.labels})
         remedy = f"there are {listed(known_labels)}" if known_labels else "no node has any"
-        raise BadInput(f"no node{where} is labelled {' and '.join(need.labels)}; {remedy}")
+        raise BadInput(f"no node{where} is labelled {' and '.join(resources.labels)}; {remedy}")
     return sizes
 
 
-def _with_defaults(asked: Resources, sizes: dict[Resources, int], usual: float) -> Resources:
-    """The usual CPUs, and as great a part of the memory on the node that has the least."""
+def _with_defaults(asked: Resources, sizes: Collection[Resources], default: float) -> Resources:
+    """Fills in `default` millicores, and the least memory that any node has for that much CPU."""
     if min(asked) < 0 or 0 < asked.memory < MEMORY_MIN:
         raise BadInput(f"a lease needs {format_bytes(MEMORY_MIN)} of memory or more")
     largest = max(each.millicores for each in sizes)
-    millicores = asked.millicores or max(1, int(min(usual, largest)))
+    millicores = asked.millicores or max(1, int(min(default, largest)))
     parts = [e.memory * millicores // e.millicores for e in sizes if e.millicores >= millicores]
     return Resources(millicores, asked.memory or max(MEMORY_MIN, min(parts, default=0) >> 20 << 20))
 
 
+@dataclass(eq=False)
 class RootHandlers:
-    def __init__(
-        self,
-        clock: SchedulerClock,
-        outbox: SchedulerOutbox,
-        member: MemberView,
-        permissions: AccessControl,
-        rng: random.Random,
-        pool: NodePool,
-        settling: WarmUp,
-        catalogue: FileCatalog,
-    ) -> None:
-        self._member, self._permissions, self._pool = member, permissions, pool
-        self._settling, self._catalogue = settling, catalogue
-        self.job_directory = JobDirectory(clock, rng, pool)
-        self.vm_directory = VmDirectory(clock, outbox, rng, pool)
+    """Answers each `RootRequest`."""
 
-    def answer(self, question: RootRequest) -> PeerReply:
-        if isinstance(question, FindFileSource):
-            return (
-                self._catalogue.find_sources(question)
-                if self._settling.is_warm()
-                else jobs_messages.RetryLater()
-            )
-        if isinstance(question, RegisterVm | FindVms):
-            return (
-                self._look_up(question) if self._has_all_censuses() else jobs_messages.RetryLater()
-            )
-        if isinstance(question, jobs_messages.RequestElection):
-            return self.job_directory.permit_election(question)
-        if isinstance(question, jobs_messages.FindJobs):
-            found = self.job_directory.find(question)
-            is_sure = (found and question.job) or self._has_all_listings()
-            return jobs_messages.JobsFound(found) if is_sure else jobs_messages.RetryLater()
-        return self._admit(question) if self._settling.is_warm() else jobs_messages.RetryLater()
+    member: MemberView
+    permissions: AccessControl
+    pool: NodePool
+    warm_up: WarmUp
+    catalog: FileCatalog
+    job_directory: JobDirectory
+    vm_directory: VmDirectory
 
-    def _admit(self, admit: jobs_messages.AdmissionRequest) -> PeerReply:
-        user = admit.user
+    def answer(self, request: RootRequest) -> PeerReply:
+        reply: PeerReply = _HANDLERS.call(request, self)
+        return reply
+
+    def admit(self, request: AdmissionRequest) -> PeerReply:
+        if not self.warm_up.is_warm():
+            return RetryLater()
+        user, replicas = request.user, {}
         try:
-            self._permissions.check(user, admit.resources.service_class)
-            need = admit_request(self._pool, self._member.policy, admit)
-            holders = (
-                self.job_directory.choose_replicas(user.uid, admit.avoid) if admit.is_job else {}
-            )
+            self.permissions.check(user, request.resources.service_class)
+            resources = admit_request(self.pool, self.member.policy, request)
+            if request.is_job:
+                replicas = self.job_directory.choose_replicas(user.uid, request.avoid)
         except RackbankError as error:
-            return error_reply(error) if self._settling.may_refuse() else jobs_messages.RetryLater()
-        if admit.is_job and len(holders) < REPLICAS and not self._settling.is_complete():
-            return jobs_messages.RetryLater()
-        return jobs_messages.AdmissionReply(need, holders)
+            return error_reply(error) if self.warm_up.may_refuse() else RetryLater()
+        if request.is_job and len(replicas) < REPLICAS and not self.warm_up.is_complete():
+            return RetryLater()
+        return jobs.AdmissionReply(resources, replicas)
 
-    def _look_up(self, question: RegisterVm | FindVms) -> PeerReply:
-        if isinstance(question, FindVms):
-            return self.vm_directory.find(question)
-        if len(self._pool.nodes) < REPLICAS and not self._settling.is_complete():
-            return jobs_messages.RetryLater()
+    def find_jobs(self, request: jobs.FindJobs) -> PeerReply:
+        found, sync = self.job_directory.find(request), self.job_directory.sync
+        if (found and request.job) or self.warm_up.has_synced(sync, lambda h: h.job_sync_serial):
+            return jobs.JobsFound(found)
+        return RetryLater()
+
+    def find_file_source(self, request: FindFileSource) -> PeerReply:
+        return self.catalog.find_sources(request) if self.warm_up.is_warm() else RetryLater()
+
+    def find_vms(self, request: vms.FindVms) -> PeerReply:
+        return self.vm_directory.find(request) if self._knows_all_vms() else RetryLater()
+
+    def register_vm(self, request: vms.RegisterVm) -> PeerReply:
+        lacks_replicas = len(self.pool.nodes) < REPLICAS and not self.warm_up.is_complete()
+        if not self._knows_all_vms() or lacks_replicas:
+            return RetryLater()
         try:
-            return VmRegistered(self.vm_directory.register(question))
+            return vms.VmRegistered(self.vm_directory.register(request))
         except RackbankError as error:
             return error_reply(error)
 
-    def _has_all_listings(self) -> bool:
-        sync, nodes = self.job_directory.sync, self._settling.nodes_to_wait_for()
-        return self._settling.is_warm() and all(
-            sync.serial_of(n.name) or not n.heartbeat.job_sync_serial for n in nodes
-        )
+    def _knows_all_vms(self) -> bool:
+        return self.warm_up.has_synced(self.vm_directory.sync, lambda h: h.vm_sync_serial)
 
-    def _has_all_censuses(self) -> bool:
-        sync, nodes = self.vm_directory.sync, self._settling.nodes_to_wait_for()
-        return self._settling.is_warm() and all(
-            sync.serial_of(n.name) or not n.heartbeat.vm_sync_serial for n in nodes
-        )
+
+_HANDLERS = HandlerTable[PeerReply](
+    RootRequest,
+    {
+        AdmissionRequest: RootHandlers.admit,
+        jobs.RequestElection: lambda root, request: root.job_directory.permit_election(request),
+        jobs.FindJobs: RootHandlers.find_jobs,
+        FindFileSource: RootHandlers.find_file_source,
+        vms.FindVms: RootHandlers.find_vms,
+        vms.RegisterVm: RootHandlers.register_vm,
+    },
+)

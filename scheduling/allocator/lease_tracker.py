@@ -1,236 +1,222 @@
-"""Keeps the pool in step with the nodes, which have the last word on what is booked.
+"""Tracks leases, offers and evictions from the allocator's side, and keeps the pool up to date.
 
-Offers, as in Mesos: a framework is shown all that is free on a node, and takes what it likes.
-
-An offer counts towards the framework's share, and is nobody else's until it is answered or expires.
-
-Leases that have been told to go, for fairness or for a better placement.
+The nodes have the last word. A lease counts as held only once its node's heartbeat lists it, and
+is dropped when a heartbeat no longer does.
 """
 
 import itertools
 import random
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from rackbank.scheduling.allocator.pool import NodePool, PoolLease, PoolNode
 from rackbank.scheduling.allocator.requests import LeaseRequest
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
-from rackbank.scheduling.leases.messages import (
-    CreateLease,
-    EvictLease,
-    Lease,
-    NodeHeartbeat,
-    Offer,
-    OfferResponse,
-    ShortHeartbeat,
-)
-from rackbank.scheduling.resources import MEMORY_MIN, NO_RESOURCES, Resources
+from rackbank.scheduling.leases import messages
+from rackbank.scheduling.leases.messages import CreateLease, EvictLease, Lease, Offer
+from rackbank.scheduling.resources import MEMORY_MIN, Resources, total_of
 from rackbank.scheduling.rpc import new_id
 
 CREATE_TIMEOUT_HEARTBEATS = 2
 MISSED_HEARTBEATS_MAX = 3
 FORGET_S = 86400.0
-"""Until then a silent node may come back, and a request that only it could hold is admitted."""
+"""A silent node is remembered this long, so a request that only it could hold is still admitted."""
 
 
+@dataclass(eq=False)
 class LeaseTracker:
-    def __init__(
-        self,
-        clock: SchedulerClock,
-        outbox: SchedulerOutbox,
-        member: MemberView,
-        rng: random.Random,
-        pool: NodePool,
-        requests: Mapping[str, LeaseRequest],
-        tell: Callable[[LeaseRequest], None],
-    ) -> None:
-        self._clock, self._outbox, self._member, self._pool = clock, outbox, member, pool
-        self._requests, self._tell = requests, tell
-        self._prefix, self._serials = new_id(rng, 8), itertools.count(1)
+    """Asks nodes to create and resize leases, and reconciles the pool with their heartbeats."""
+
+    clock: SchedulerClock
+    outbox: SchedulerOutbox
+    member: MemberView
+    rng: random.Random
+    pool: NodePool
+    requests: Mapping[str, LeaseRequest]
+    on_change: Callable[[LeaseRequest], None]
+    """Called when a request's owner needs a response."""
+
+    def __post_init__(self) -> None:
+        prefix = new_id(self.rng, 8)
+        self._ids = (f"{prefix}-{serial}" for serial in itertools.count(1))
         self._unanswered: dict[PoolLease, PoolNode] = {}
 
     def new_lease(
-        self, request: LeaseRequest, node: PoolNode, size: Resources, given: int | None = None
+        self, request: LeaseRequest, node: PoolNode, size: Resources, number: int | None = None
     ) -> Lease:
-        lease_id, name = (
-            f"{self._prefix}-{next(self._serials)}",
-            request.latest.resources.service_class,
-        )
-        where = node.name, node.address
-        return Lease(lease_id, request.owner, name, size, *where, given, request.latest.is_vm)
+        """`number` is that of the input that the lease is placed for."""
+        owner, name, is_vm = request.owner, request.resources.service_class, request.latest.is_vm
+        return Lease(next(self._ids), owner, name, size, node.name, node.address, number, is_vm)
 
     def create(self, request: LeaseRequest, node: PoolNode, lease: Lease) -> None:
-        part = PoolLease(lease, "booking", self._clock.now)
-        self._pool.add(node, part)
-        self._unanswered[part] = node
+        entry = PoolLease(lease, "creating", self.clock.now)
+        self.pool.add(node, entry)
+        self._unanswered[entry] = node
         request.creating.add(lease.id)
-        self._outbox.send(
-            lease.address, CreateLease(lease, request.latest.user, request.latest.lifetime_s)
-        )
+        self._send(request, lease, resize=False)
 
-    def resize(
-        self, request: LeaseRequest, node: PoolNode, part: PoolLease, size: Resources
-    ) -> None:
-        lease, ask = replace(part.lease, size=size), request.latest
-        self._pool.change(
-            node, part, replace(lease, size=Resources(*map(max, size, part.lease.size)))
-        )
-        part.state, part.since, self._unanswered[part] = "resizing", self._clock.now, node
-        self._outbox.send(lease.address, CreateLease(lease, ask.user, ask.lifetime_s, resize=True))
+    def resize(self, request: LeaseRequest, entry: PoolLease, size: Resources) -> None:
+        """Until the node answers, the lease is charged the greater of its old and new sizes."""
+        node, lease = self.pool.nodes[entry.lease.node], entry.lease
+        self.pool.change(node, entry, replace(lease, size=Resources(*map(max, size, lease.size))))
+        entry.state, entry.since, self._unanswered[entry] = "resizing", self.clock.now, node
+        self._send(request, replace(lease, size=size), resize=True)
 
-    def on_heartbeat(self, stock: NodeHeartbeat) -> None:
-        pool, now = self._pool, self._clock.now
-        node = pool.on_heartbeat(stock, now)
-        held = {lease.id: lease for lease in stock.leases if lease.node == node.name}
-        for part in list(node.leases.values()):
-            lease, is_answered = held.pop(part.lease.id, None), part.lease.id in stock.answered
-            if part.state == "offered" or (part.state == "resizing" and not is_answered):
+    def on_heartbeat(self, heartbeat: messages.NodeHeartbeat) -> None:
+        pool, now = self.pool, self.clock.now
+        node = pool.on_heartbeat(heartbeat, now)
+        held = {lease.id: lease for lease in heartbeat.leases if lease.node == node.name}
+        for entry in list(node.leases.values()):
+            lease = held.pop(entry.lease.id, None)
+            is_answered = entry.lease.id in heartbeat.answered
+            if entry.state == "offered" or (entry.state == "resizing" and not is_answered):
                 continue
             if lease:
-                if (
-                    part.state != "held"
-                    or lease.size != part.lease.size
-                    or lease.address != part.lease.address
-                ):
-                    self._confirm(node, part, lease)
-            elif part.state != "booking":
-                self.drop(node, part)
+                is_same = (lease.size, lease.address) == (entry.lease.size, entry.lease.address)
+                if entry.state != "held" or not is_same:
+                    self._confirm(node, entry, lease)
+            elif entry.state != "creating":
+                self.drop(node, entry)
             elif is_answered:
-                self._refuse(node, part)
+                self._on_refused(node, entry)
         for lease in held.values():
             if lease.id not in pool.by_owner.get(lease.owner, ()):
-                pool.add(node, part := PoolLease(lease, "booking", now))
-                self._confirm(node, part, lease)
+                pool.add(node, entry := PoolLease(lease, "creating", now))
+                self._confirm(node, entry, lease)
 
-    def on_short_heartbeat(self, turnover: ShortHeartbeat) -> None:
-        """Whatever else it shows waits for the node's next stock."""
-        if (node := self._pool.nodes.get(turnover.node)) is None:
+    def on_short_heartbeat(self, heartbeat: messages.ShortHeartbeat) -> None:
+        """Confirms and drops known leases. Anything else waits for the next full heartbeat."""
+        if (node := self.pool.nodes.get(heartbeat.node)) is None:
             return
-        for lease_id, part in list(node.leases.items()):
-            if lease_id in turnover.leases:
-                if part.state == "booking":
-                    self._confirm(node, part, part.lease)
-            elif part.state == "held":
-                self.drop(node, part)
-            elif part.state == "booking" and lease_id in turnover.answered:
-                self._refuse(node, part)
+        for lease_id, entry in list(node.leases.items()):
+            if lease_id in heartbeat.leases:
+                if entry.state == "creating":
+                    self._confirm(node, entry, entry.lease)
+            elif entry.state == "held":
+                self.drop(node, entry)
+            elif entry.state == "creating" and lease_id in heartbeat.answered:
+                self._on_refused(node, entry)
 
     def tick(self) -> None:
-        pool, now = self._pool, self._clock.now
-        for part, node in list(self._unanswered.items()):
-            if now - part.since > CREATE_TIMEOUT_HEARTBEATS * self._clock.heartbeat_s:
-                self._refuse(node, part)
-        lost_after = self._member.policy.jobs.lost_after
-        for node in [
-            n
-            for n in pool.nodes.values()
-            if now - n.last_heartbeat_at > MISSED_HEARTBEATS_MAX * n.heartbeat.interval_s
-        ]:
+        for entry, node in list(self._unanswered.items()):
+            if self.clock.has_passed(CREATE_TIMEOUT_HEARTBEATS, entry.since):
+                self._on_refused(node, entry)
+        now, lost_after = self.clock.now, self.member.policy.jobs.lost_after
+        for node in list(self.pool.nodes.values()):
+            silence_s = now - node.last_heartbeat_at
+            if silence_s <= MISSED_HEARTBEATS_MAX * node.heartbeat.interval_s:
+                continue
             if not node.is_silent:
                 node.is_silent = True
-                pool.reindex(node)
-            for part in (
-                list(node.leases.values()) if now - node.last_heartbeat_at > lost_after else ()
-            ):
-                self.drop(node, part)
-            if now - node.last_heartbeat_at > FORGET_S:
-                pool.forget(node)
+                self.pool.reindex(node)
+            for entry in list(node.leases.values()) if silence_s > lost_after else ():
+                self.drop(node, entry)
+            if silence_s > FORGET_S:
+                self.pool.forget(node)
 
-    def drop(self, node: PoolNode, part: PoolLease) -> None:
-        self._pool.remove(node, part)
-        self._unanswered.pop(part, None)
-        if request := self._requests.get(part.lease.owner):
-            request.unseen.pop(part.lease.id, None)
-            request.offers.pop(part.lease.id, None)
-            request.creating.discard(part.lease.id)
-            if part.state != "held":
-                self._tell(request)
+    def drop(self, node: PoolNode, entry: PoolLease) -> None:
+        self.pool.remove(node, entry)
+        self._unanswered.pop(entry, None)
+        if request := self.requests.get(entry.lease.owner):
+            request.unseen.pop(entry.lease.id, None)
+            request.offers.pop(entry.lease.id, None)
+            request.creating.discard(entry.lease.id)
+            if entry.state != "held":
+                self.on_change(request)
 
-    def _confirm(self, node: PoolNode, part: PoolLease, lease: Lease) -> None:
-        if lease is not part.lease:
-            self._pool.change(
-                node, part, replace(part.lease, size=lease.size, address=lease.address)
-            )
-        was_booking, part.state = part.state == "booking", "held"
-        self._unanswered.pop(part, None)
-        if was_booking and (request := self._requests.get(lease.owner)):
+    def _send(self, request: LeaseRequest, lease: Lease, *, resize: bool) -> None:
+        message = CreateLease(lease, request.latest.user, request.latest.lifetime_s, resize)
+        self.outbox.send(lease.address, message)
+
+    def _confirm(self, node: PoolNode, entry: PoolLease, lease: Lease) -> None:
+        if lease is not entry.lease:
+            confirmed = replace(entry.lease, size=lease.size, address=lease.address)
+            self.pool.change(node, entry, confirmed)
+        is_new, entry.state = entry.state == "creating", "held"
+        self._unanswered.pop(entry, None)
+        if is_new and (request := self.requests.get(lease.owner)):
             request.creating.discard(lease.id)
             request.unseen[lease.id] = lease
             request.unsent.append(lease)
-            self._tell(request)
+            self.on_change(request)
 
-    def _refuse(self, node: PoolNode, part: PoolLease) -> None:
-        node.backoff_until = self._clock.now + self._clock.heartbeat_s
-        self._pool.reindex(node)
-        if part.state == "resizing":  # The node's next stock gives the true size.
-            part.state = "held"
-            del self._unanswered[part]
+    def _on_refused(self, node: PoolNode, entry: PoolLease) -> None:
+        node.backoff_until = self.clock.now + self.clock.heartbeat_s
+        self.pool.reindex(node)
+        if entry.state == "resizing":  # The node's next heartbeat gives the true size.
+            entry.state = "held"
+            del self._unanswered[entry]
             return
-        if (request := self._requests.get(part.lease.owner)) and request.latest.is_framework:
-            request.refused.append(part.lease.id.rpartition("-")[0])
-        self.drop(node, part)
+        if (request := self.requests.get(entry.lease.owner)) and request.latest.is_framework:
+            request.refused.append(entry.lease.id.rpartition("-")[0])
+        self.drop(node, entry)
 
 
+@dataclass(eq=False)
 class OfferTracker:
-    def __init__(
-        self, clock: SchedulerClock, member: MemberView, pool: NodePool, bookings: LeaseTracker
-    ) -> None:
-        self._clock, self._member, self._pool, self._bookings = clock, member, pool, bookings
+    """Makes offers, as in Mesos: a framework is shown all that is free on a node, and chooses.
+
+    An offer counts towards the framework's share. Nobody else can have the offered resources until
+    the offer is answered or expires.
+    """
+
+    clock: SchedulerClock
+    member: MemberView
+    pool: NodePool
+    tracker: LeaseTracker
 
     def make(self, request: LeaseRequest, node: PoolNode, millicores_max: float) -> None:
         size = Resources(int(min(node.free.millicores, millicores_max)), node.free.memory)
-        lease = self._bookings.new_lease(request, node, size)
-        self._pool.add(node, PoolLease(lease, "offered", self._clock.now))
-        labels = node.heartbeat.spec.labels
-        request.offers[lease.id] = Offer(lease.id, node.name, node.location, labels, size)
+        lease = self.tracker.new_lease(request, node, size)
+        self.pool.add(node, PoolLease(lease, "offered", self.clock.now))
+        request.offers[lease.id] = Offer(lease.id, node.name, node.location, node.spec.labels, size)
 
-    def on_response(self, request: LeaseRequest, choice: OfferResponse) -> None:
-        if (offer := request.offers.get(choice.offer)) is None:
-            if choice.sizes:
-                request.refused.append(choice.offer)
+    def on_response(self, request: LeaseRequest, response: messages.OfferResponse) -> None:
+        if (offer := request.offers.get(response.offer)) is None:
+            if response.sizes:
+                request.refused.append(response.offer)
             return
-        part = self.rescind(request, offer, choice.refuse_s)
-        taken = NO_RESOURCES
-        for size in choice.sizes:
-            taken = taken.plus(size)
-        if not taken.fits(offer.size) or any(size.memory < MEMORY_MIN for size in choice.sizes):
+        entry = self.rescind(request, offer, response.refuse_s)
+        is_too_small = any(size.memory < MEMORY_MIN for size in response.sizes)
+        if is_too_small or not total_of(response.sizes).fits(offer.size):
             request.refused.append(offer.id)
             return
-        for index, size in enumerate(choice.sizes):
-            lease = replace(part.lease, id=f"{offer.id}-{index}", size=size)
-            self._bookings.create(request, self._pool.nodes[offer.node], lease)
+        for index, size in enumerate(response.sizes):
+            lease = replace(entry.lease, id=f"{offer.id}-{index}", size=size)
+            self.tracker.create(request, self.pool.nodes[offer.node], lease)
 
     def expire(self, request: LeaseRequest) -> None:
-        now, timeout_s = self._clock.now, self._member.policy.jobs.offer_timeout
-        request.declined_until = {
-            node: until for node, until in request.declined_until.items() if until > now
-        }
+        now, timeout_s = self.clock.now, self.member.policy.jobs.offer_timeout
+        request.declined_until = {n: at for n, at in request.declined_until.items() if at > now}
         for offer in list(request.offers.values()):
-            if now - self._pool.by_owner[request.owner][offer.id].since >= timeout_s:
-                # Or a framework that has hung would be offered the same again at once.
+            if now - request.leases[offer.id].since >= timeout_s:
+                # Count it as declined, or a hung framework would get the same offer again at once.
                 self.rescind(request, offer, timeout_s)
 
     def rescind(self, request: LeaseRequest, offer: Offer, refuse_s: float = 0.0) -> PoolLease:
-        node = self._pool.nodes[offer.node]
-        self._bookings.drop(node, part := node.leases[offer.id])
+        node = self.pool.nodes[offer.node]
+        self.tracker.drop(node, entry := node.leases[offer.id])
         if refuse_s:
-            request.declined_until[node.name] = self._clock.now + refuse_s
-        return part
+            request.declined_until[node.name] = self.clock.now + refuse_s
+        return entry
 
 
+@dataclass(eq=False)
 class EvictionTracker:
-    def __init__(self, outbox: SchedulerOutbox, pool: NodePool) -> None:
-        self._outbox, self._pool = outbox, pool
-        self.pending: list[PoolLease] = []
+    """The leases that nodes have been told to preempt, for fairness or for a better placement."""
 
-    def evict(self, part: PoolLease) -> None:
-        part.is_evicted = True
-        self.pending.append(part)
-        self._outbox.send(part.lease.address, EvictLease(part.lease.id))
+    outbox: SchedulerOutbox
+    pool: NodePool
+    pending: list[PoolLease] = field(default_factory=list)
+
+    def evict(self, entry: PoolLease) -> None:
+        entry.is_evicted = True
+        self.pending.append(entry)
+        self.outbox.send(entry.lease.address, EvictLease(entry.lease.id))
 
     def resend(self) -> None:
-        """For those that haven't gone, as the word may be lost, or the node's agent restart."""
-        owned = self._pool.by_owner
+        """Repeats each pending eviction, since a message may be lost or an agent may restart."""
+        owned = self.pool.by_owner
         self.pending = [p for p in self.pending if p.lease.id in owned.get(p.lease.owner, ())]
-        for part in self.pending:
-            self._outbox.send(part.lease.address, EvictLease(part.lease.id))
+        for entry in self.pending:
+            self.outbox.send(entry.lease.address, EvictLease(entry.lease.id))

@@ -1,4 +1,4 @@
-"""Chooses the nodes for a request's leases."""
+"""Chooses nodes: for a single lease, for a gang of leases, and for a job's or a VM's replicas."""
 
 import itertools
 import random
@@ -16,52 +16,47 @@ from rackbank.topology.location import ROOT, domains
 _REPLICA_SAMPLE = 32
 
 
-def named_nodes(pool: NodePool, need: ResourceRequest) -> list[PoolNode]:
-    if len(need.places) == 1:
-        return pool.in_place(need.places[0])
-    return list(dict.fromkeys(node for place in need.places for node in pool.in_place(place)))
+def named_nodes(pool: NodePool, resources: ResourceRequest) -> list[PoolNode]:
+    """The nodes in the request's `places`."""
+    if len(resources.places) == 1:
+        return pool.in_place(resources.places[0])
+    return list(dict.fromkeys(node for place in resources.places for node in pool.in_place(place)))
 
 
-def allowed_nodes(pool: NodePool, need: ResourceRequest) -> list[PoolNode]:
-    return named_nodes(pool, need) if need.strict else pool.in_place(ROOT)
+def allowed_nodes(pool: NodePool, resources: ResourceRequest) -> list[PoolNode]:
+    return named_nodes(pool, resources) if resources.strict else pool.in_place(ROOT)
 
 
 def might_run_on(pool: NodePool, request: LeaseRequest) -> Callable[[str], bool]:
-    """Whether a node would do, once it has room."""
-    need = request.latest.resources
-    named = {node.name for node in named_nodes(pool, need)} if need.strict else pool.nodes
+    """Returns a test of whether the node with a given name would suit the request, if empty."""
+    resources = request.resources
+    names = {n.name for n in named_nodes(pool, resources)} if resources.strict else pool.nodes
 
-    def would_do(name: str) -> bool:
+    def would_suit(name: str) -> bool:
         node = pool.nodes[name]
-        fits = name in named and need.size.fits(node.heartbeat.spec.capacity)
-        return fits and request.may_use(node)
+        return name in names and resources.size.fits(node.spec.capacity) and request.may_use(node)
 
-    return would_do
+    return would_suit
 
 
 def candidate_nodes(pool: NodePool, request: LeaseRequest) -> Iterator[PoolNode]:
-    """A node for each lease in turn: one held for it, one that it names, their racks, then any.
+    """Yields a node for each lease in turn. Create each lease before asking for the next node.
 
-    Each is to be booked before the next is asked for.
+    Reserved nodes come first, then preferred nodes, then their racks. Then the fullest node with
+    room is taken, which leaves large gaps for large requests.
     """
-    need = request.latest.resources
-
-    def has_room(node: PoolNode) -> bool:
-        return need.size.fits(node.free) and request.may_use(node)
-
-    named = named_nodes(pool, need)
-    racks = (
-        () if need.strict else {pool.nodes[p].location: 0 for p in need.places if p in pool.nodes}
-    )
-    nearby = (node for rack in racks if rack not in need.places for node in pool.in_place(rack))
-    for node in itertools.chain(request.reserved, named, nearby):
-        while node.free.millicores and has_room(node):
+    resources, places, nodes = request.resources, request.resources.places, pool.nodes
+    racks = () if resources.strict else {nodes[p].location: 0 for p in places if p in nodes}
+    nearby = (node for rack in racks if rack not in places for node in pool.in_place(rack))
+    for node in itertools.chain(request.reserved, named_nodes(pool, resources), nearby):
+        while node.free.millicores and request.fits_on(node):
             yield node
-    while not need.strict and (
-        found := next(filter(has_room, pool.with_room(need.size, need.labels)), None)
-    ):
-        while has_room(found):
-            yield found
+    while not resources.strict:
+        with_room = pool.with_room(resources.size, resources.labels)
+        if (fullest := next(filter(request.fits_on, with_room), None)) is None:
+            return
+        while request.fits_on(fullest):
+            yield fullest
 
 
 def fits_anywhere(pool: NodePool, size: Resources) -> bool:
@@ -69,23 +64,23 @@ def fits_anywhere(pool: NodePool, size: Resources) -> bool:
 
 
 def gang_nodes(pool: NodePool, request: LeaseRequest) -> list[PoolNode]:
-    """A node for every lease, or none."""
-    need, count = request.latest.resources, request.outstanding
-    choices = [named_nodes(pool, need)]
-    if not need.strict:
-        choices.append([*request.reserved, *pool.with_room(need.size, need.labels)])
+    """A node for every lease of a gang, or no nodes if the gang doesn't fit."""
+    resources, count = request.resources, request.outstanding
+    choices = [named_nodes(pool, resources)]
+    if not resources.strict:
+        choices.append([*request.reserved, *pool.with_room(resources.size, resources.labels)])
     for nodes in choices:
-        room = {node: need.size.count_in(node.free) for node in nodes if request.may_use(node)}
+        room = {node: resources.size.count_in(node.free) for node in nodes if request.may_use(node)}
         if packed := pack(room, count):
             return packed
     return []
 
 
 def pack(room: Mapping[PoolNode, int], count: int) -> list[PoolNode]:
-    """Puts so many leases as close together as the room on each node allows.
+    """Places `count` leases as close together as possible. `room` gives each node's free slots.
 
-    The greatest distance between two of them is set by the smallest domain that holds them all, so
-    the deepest one with room is taken. Within it, the fullest racks and nodes make the fewest hops.
+    The greatest distance between two leases is set by the smallest domain that holds them all, so
+    the deepest domain with room is taken. Its racks and nodes with most slots are filled first.
     """
     if sum(room.values()) < count:
         return []
@@ -109,7 +104,7 @@ def pack(room: Mapping[PoolNode, int], count: int) -> list[PoolNode]:
 
 
 def spread_replicas(pool: NodePool, rng: random.Random, avoid: tuple[str, ...]) -> dict[str, str]:
-    """Members with their addresses: in different racks, where there are enough."""
+    """Picks members to store a record, in different racks if possible. Gives their addresses."""
     nodes = pool.node_list
     for count in (min(len(nodes), _REPLICA_SAMPLE), len(nodes)):
         sample = [n for n in rng.sample(nodes, count) if not (n.is_silent or n.name in avoid)]

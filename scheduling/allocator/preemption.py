@@ -1,53 +1,52 @@
-"""Takes leases from classes above their fair share, for a class that has `preempt_after`.
+"""Gets a request its fair share when others hold the resources. The mildest step comes first.
 
-Three things keep two classes from taking from each other in a loop: a class must have been short
-for all of that time, no victim is brought below its own share, and a class that has lost a lease
-takes none for a while.
+1. Owners above their share are told how many leases to keep, and release the rest between tasks.
+2. Nodes are *reserved* for the request and emptied in the same way, so that a large request isn't
+   starved by small ones that would take each gap as it opens.
+3. A request that fits only if it comes first is *promoted* to the front of the queue for a while.
+4. For a class that has `preempt_after`, leases of classes above their share are preempted.
 
-Gets a request its fair share when others hold it. There are three steps, the mildest first.
-
-1. Owners above their share are told how many leases to keep, and give the rest back between tasks.
-2. If that isn't enough, nodes are held for the request and cleared the same way. So a large request
-   isn't starved by small ones that would take each gap as it opens.
-3. Where the policy asks for it, leases of classes above their share are preempted.
-
-Why a request waits, in words for its user.
+A request is *short* while it holds fewer leases than its fair share. `Reclaimer` takes the first
+three steps, and `Preemptor` the last.
 """
 
 import itertools
 import math
 import random
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from rackbank.common.errors import listed, quoted
-from rackbank.scheduling.allocator import node_selection
-from rackbank.scheduling.allocator.drf import (
-    FairShares,
-    cpu_headroom,
-    demands_of,
-    fair_shares,
-    slots_for,
-)
+from rackbank.scheduling.allocator import drf, node_selection
 from rackbank.scheduling.allocator.lease_tracker import EvictionTracker
 from rackbank.scheduling.allocator.pool import NodePool, PoolLease, PoolNode
 from rackbank.scheduling.allocator.requests import LeaseRequest, spec_matches
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
-from rackbank.scheduling.resources import NO_RESOURCES, Resources
+from rackbank.scheduling.resources import ResourceCounter
 
 COOLDOWN_HEARTBEATS = 60
+"""A class that has lost a lease preempts nothing for this long."""
 CLEARING_HEARTBEATS = 5
-"""Beyond the grace period, for as long as the nodes are held."""
+"""Nodes on which leases are preempted stay reserved this long beyond the grace period."""
 
 PASSED_OVER_HEARTBEATS = 30
+"""A request that has been passed over for this long is promoted."""
 LOCALITY_WAIT_HEARTBEATS = 10
 RESERVATIONS_MAX = 16
 _COMPARED_MAX = 64
 RESERVE_HEARTBEATS = 60
-"""A reservation may wait on work that never ends. So it lapses after this long and rests for as
-long again, and each one after that is twice as long."""
+"""A reservation may wait on work that never ends, so it expires after this long. The next is made
+after an equal pause, and both times double with each expiry.
+"""
 
 
 class Preemptor:
+    """Evicts leases of classes that are above their fair share.
+
+    Three rules stop two classes from preempting each other in a loop: a request must have been
+    short for all of `preempt_after`, no victim is taken below its own share, and a class that has
+    lost a lease preempts nothing for a while.
+    """
+
     def __init__(
         self, clock: SchedulerClock, outbox: SchedulerOutbox, member: MemberView, pool: NodePool
     ) -> None:
@@ -55,108 +54,88 @@ class Preemptor:
         self._lost_at: dict[str, float] = {}
         self._evictions = EvictionTracker(outbox, pool)
 
-    def preempt_for(self, short: Mapping[LeaseRequest, int], due: Mapping[str, Resources]) -> None:
-        """`short` says how many leases each request lacks."""
-        pool = self._pool
+    def preempt_for(self, short: Mapping[LeaseRequest, int], fair: ResourceCounter) -> None:
+        """`short` says how many leases each request lacks, and `fair` has each class's share."""
         self._evictions.resend()
-        patient = [request for request in short if self._has_waited(request)]
-        if not patient:
+        if not (overdue := [request for request in short if self._may_preempt(request)]):
             return
-        kept = dict(pool.used_by_class)
-        for part in self._evictions.pending:
-            kept[part.lease.service_class] = kept[part.lease.service_class].minus(part.lease.size)
+        expected = ResourceCounter(self._pool.used_by_class)  # Once all evictions are over.
+        for entry in self._evictions.pending:
+            expected.add(entry.lease.service_class, entry.lease.size.times(-1))
         for request in (each for each in short if each.is_preempting):
-            self._promise(kept, request, short[request])
-        for request in patient:
-            need = request.latest.resources
-            lack = due[need.service_class].minus(kept.get(need.service_class, NO_RESOURCES))
-            count = min(short[request], math.ceil(lack.millicores / need.size.millicores))
+            resources = request.resources
+            expected.add(resources.service_class, resources.size.times(short[request]))
+        for request in overdue:
+            resources, name = request.resources, request.resources.service_class
+            lack = fair[name].minus(expected[name])
+            count = min(short[request], math.ceil(lack.millicores / resources.size.millicores))
             if count <= 0:
-                continue  # Its own class holds its share, and gives that back only between tasks.
-            count = request.outstanding if need.together else count
-            after = dict(kept)
-            gains, victims = self._choose(request, count, due, after)
-            if victims and (sum(gains.values()) >= count or not need.together):
-                kept = after
-                self._promise(kept, request, sum(gains.values()))
-                self._evict(victims)
-                seconds = (
-                    self._member.policy.jobs.grace + CLEARING_HEARTBEATS * self._clock.heartbeat_s
-                )
-                request.reserve(list(gains), self._clock.now + seconds)
+                continue  # Its class holds its share, and jobs of one class never preempt.
+            count = request.outstanding if resources.together else count
+            after = ResourceCounter(expected)
+            gains, victims = self._choose_victims(request, count, fair, after)
+            if victims and (sum(gains.values()) >= count or not resources.together):
+                expected = after
+                expected.add(name, resources.size.times(sum(gains.values())))
+                for entry in victims:
+                    self._lost_at[entry.lease.service_class] = self._clock.now
+                    self._evictions.evict(entry)
+                clearing_s = CLEARING_HEARTBEATS * self._clock.heartbeat_s
+                reserve_s = self._member.policy.jobs.grace + clearing_s
+                request.reserve(list(gains), self._clock.now + reserve_s)
                 request.is_preempting = True
 
-    def _has_waited(self, request: LeaseRequest) -> bool:
-        clock, name = self._clock, request.latest.resources.service_class
-        patience_s = self._member.policy.preempt_after(name)
+    def _may_preempt(self, request: LeaseRequest) -> bool:
+        name = request.resources.service_class
         return (
-            patience_s is not None
+            (wait_s := self._member.policy.preempt_after(name)) is not None
             and not (request.is_preempting or request.latest.is_framework)
-            and clock.now - request.below_share_since >= patience_s
-            and clock.now - self._lost_at.get(name, -math.inf)
-            > COOLDOWN_HEARTBEATS * clock.heartbeat_s
+            and self._clock.now - request.below_share_since >= wait_s
+            and self._clock.has_passed(COOLDOWN_HEARTBEATS, self._lost_at.get(name, -math.inf))
         )
 
-    @staticmethod
-    def _promise(kept: dict[str, Resources], request: LeaseRequest, count: int) -> None:
-        need = request.latest.resources
-        kept[need.service_class] = kept.get(need.service_class, NO_RESOURCES).plus(
-            need.size.times(count)
-        )
-
-    def _choose(
-        self,
-        request: LeaseRequest,
-        count: int,
-        due: Mapping[str, Resources],
-        kept: dict[str, Resources],
+    def _choose_victims(
+        self, request: LeaseRequest, count: int, fair: ResourceCounter, expected: ResourceCounter
     ) -> tuple[dict[PoolNode, int], list[PoolLease]]:
-        """The youngest leases go first, as they have the least work to lose."""
-        need, total = request.latest.resources, self._pool.total
+        """Returns the slots gained on each node, and the victims, which it takes from `expected`.
 
-        def can_spare(part: PoolLease) -> bool:
-            name = part.lease.service_class
-            left = kept[name].minus(part.lease.size).dominant_share(total)
-            return name != need.service_class and left >= due.get(
-                name, NO_RESOURCES
-            ).dominant_share(total)
+        The youngest leases go first, as they have the least work to lose.
+        """
+        resources, total = request.resources, self._pool.total
 
-        nodes = [n for n in node_selection.allowed_nodes(self._pool, need) if request.may_use(n)]
-        nodes.sort(key=lambda n: -max((part.since for part in n.leases.values()), default=math.inf))
+        def can_evict(entry: PoolLease) -> bool:
+            if entry.state != "held" or entry.is_evicted or entry.lease.is_vm:
+                return False
+            name = entry.lease.service_class
+            left = expected[name].minus(entry.lease.size).dominant_share(total)
+            return name != resources.service_class and left >= fair[name].dominant_share(total)
+
+        nodes = list(filter(request.may_use, node_selection.allowed_nodes(self._pool, resources)))
+        nodes.sort(key=lambda n: -max((each.since for each in n.leases.values()), default=math.inf))
         gains: dict[PoolNode, int] = {}
         victims: list[PoolLease] = []
         for node in nodes:
             if count <= 0:
                 break
-            free, slots = node.free, need.size.count_in(node.free)
+            free, slots = node.free, resources.size.count_in(node.free)
             tried: list[PoolLease] = []
-            for part in sorted(node.leases.values(), key=lambda part: -part.since):
-                if (
-                    slots < count
-                    and part.state == "held"
-                    and not (part.is_evicted or part.lease.is_vm)
-                    and can_spare(part)
-                ):
-                    name, size = part.lease.service_class, part.lease.size
-                    free, kept[name] = free.plus(size), kept[name].minus(size)
-                    tried.append(part)
-                    if need.size.count_in(free) > slots:
-                        slots, victims, tried = need.size.count_in(free), victims + tried, []
-            for part in tried:  # These would have made no more room.
-                kept[part.lease.service_class] = kept[part.lease.service_class].plus(
-                    part.lease.size
-                )
+            for entry in sorted(node.leases.values(), key=lambda each: -each.since):
+                if slots < count and can_evict(entry):
+                    free = free.plus(entry.lease.size)
+                    expected.add(entry.lease.service_class, entry.lease.size.times(-1))
+                    tried.append(entry)
+                    if resources.size.count_in(free) > slots:
+                        slots, victims, tried = resources.size.count_in(free), victims + tried, []
+            for entry in tried:  # Evicting these would free no further slot.
+                expected.add(entry.lease.service_class, entry.lease.size)
             if slots:
                 gains[node], count = slots, count - slots
         return gains, victims
 
-    def _evict(self, victims: list[PoolLease]) -> None:
-        for part in victims:
-            self._lost_at[part.lease.service_class] = self._clock.now
-            self._evictions.evict(part)
-
 
 class Reclaimer:
+    """Compares each request with its fair share on every tick, and acts for the short ones."""
+
     def __init__(
         self,
         clock: SchedulerClock,
@@ -166,205 +145,177 @@ class Reclaimer:
         pool: NodePool,
     ) -> None:
         self._clock, self._member, self._rng, self._pool = clock, member, rng, pool
-        self._preempter = Preemptor(clock, outbox, member, pool)
+        self._preemptor = Preemptor(clock, outbox, member, pool)
 
     def review(self, requests: Collection[LeaseRequest]) -> None:
-        """Sets each request's due, recalled leases, reserved nodes and reason for waiting."""
+        """Updates each request's fair share, reservation, recalls and reason for waiting."""
         pool, policy, now = self._pool, self._member.policy, self._clock.now
         is_contended = bool(policy.capped) or any(each.outstanding for each in requests)
-        demands = demands_of(pool, policy, requests) if is_contended else {}
+        demands = drf.demands_of(pool, policy, requests) if is_contended else {}
         owners = {each.owner for each in requests}
-        dues = plain = fair_shares(pool, policy, demands, owners, promoting=False)
-        short = plainly_short = self._short(plain)
-        if self._promote(requests, plain.passed_over):
-            dues = fair_shares(pool, policy, demands, owners, promoting=True)
-            short = self._short(dues)
+        shares = unpromoted = drf.fair_shares(pool, policy, demands, owners, promoting=False)
+        short = short_unpromoted = self._short(unpromoted)
+        if self._promote(requests, unpromoted.passed_over):
+            shares = drf.fair_shares(pool, policy, demands, owners, promoting=True)
+            short = self._short(shares)
         for each in requests:
-            due = dues.counts.get(each, math.inf)
-            is_over = due < self._held(each) and (short or self._headroom(each) < 0)
-            each.fair_share = int(due) if is_over else None
-            if each in short or each in plainly_short:
+            share = shares.counts.get(each, math.inf)
+            is_over = share < len(each.leases) and (short or self.headroom(each) < 0)
+            each.fair_share = int(share) if is_over else None
+            if each in short or each in short_unpromoted:
                 each.below_share_since = min(each.below_share_since, now)
             elif each.passed_over_since == math.inf:
                 each.end_waiting()
             if each.reserved and now >= each.reserved_until:
-                self._lapse(each)
+                self._expire_reservation(each)
             elif each not in short and not each.is_preempting:
                 each.unreserve()
-        # A promotion is only a turn. Were it to preempt, two classes could take turns at that.
-        self._preempter.preempt_for(plainly_short, plain.by_class)
+        # Promotions don't count here, or two classes could preempt each other in turn.
+        self._preemptor.preempt_for(short_unpromoted, unpromoted.by_class)
         self._reserve([r for r in short if self._is_overdue(r) and not self._is_at_max(r)])
         self._recall(requests, short)
         for each in requests:
-            each.reason = each.denial or pending_reason(
-                pool, each, self._is_at_max, is_short=each in short
-            )
-            each.has_no_node = each.latest.is_vm and each.outstanding > slots_for(pool, each)
+            each.reason = each.denial or self._pending_reason(each, is_short=each in short)
+            each.has_no_node = each.latest.is_vm and each.outstanding > drf.slots_for(pool, each)
 
-    def _short(self, dues: FairShares) -> dict[LeaseRequest, int]:
-        """How many leases each lacks, for those that lack any, the oldest first."""
+    def _short(self, shares: drf.FairShares) -> dict[LeaseRequest, int]:
+        """The requests that are short, the oldest first, and how many leases each lacks."""
         return {
             each: missing
-            for each in sorted(dues.counts, key=lambda each: (each.created_at, each.owner))
-            if (missing := min(each.outstanding, dues.counts[each] - self._held(each))) > 0
+            for each in sorted(shares.counts, key=lambda each: (each.created_at, each.owner))
+            if (missing := min(each.outstanding, shares.counts[each] - len(each.leases))) > 0
         }
 
     def _promote(self, requests: Collection[LeaseRequest], passed_over: list[LeaseRequest]) -> bool:
-        """Gives a turn at coming first to one that can have nothing otherwise, if none has it."""
+        """Promotes at most one passed-over request at a time. Returns whether one is promoted."""
         policy, now = self._member.policy, self._clock.now
-        patience_s, waiting = PASSED_OVER_HEARTBEATS * self._clock.heartbeat_s, set(passed_over)
+        wait_s, waiting = PASSED_OVER_HEARTBEATS * self._clock.heartbeat_s, set(passed_over)
         for each in requests:
-            name = each.latest.resources.service_class
-            is_waiting = each in waiting and not self._held(each) and policy.classes[name].share
+            name = each.resources.service_class
+            is_waiting = each in waiting and not each.leases and policy.classes[name].share
             each.passed_over_since = min(each.passed_over_since, now) if is_waiting else math.inf
-            if each.promoted_until is not None and self._held(each):
-                turn_s = patience_s * policy.relative_share.get(name, 0.0)
-                each.promoted_until = min(each.promoted_until, now + turn_s)
+            if each.promoted_until is not None and each.leases:
+                promotion_s = wait_s * policy.relative_share.get(name, 0.0)
+                each.promoted_until = min(each.promoted_until, now + promotion_s)
             if each not in waiting or now >= (each.promoted_until or 0):
                 each.promoted_until = None
         if any(each.promoted_until for each in requests):
             return True
         rested = (each for each in passed_over if now >= each.reserved_until)
         first = min(rested, key=lambda each: each.passed_over_since, default=None)
-        if first is None or now - first.passed_over_since < patience_s:
+        if first is None or now - first.passed_over_since < wait_s:
             return False
         first.promoted_until = math.inf
         return True
 
-    def _held(self, request: LeaseRequest) -> int:
-        return self._pool.lease_count(request.owner)
-
-    def _headroom(self, request: LeaseRequest) -> float:
-        name, pool = request.latest.resources.service_class, self._pool
-        return cpu_headroom(self._member.policy, name, pool.total, pool.used_by_class)
+    def headroom(self, request: LeaseRequest) -> float:
+        """The millicores that a request's class may still lease under its `max`."""
+        name, pool = request.resources.service_class, self._pool
+        return drf.cpu_headroom(self._member.policy, name, pool.total, pool.used_by_class)
 
     def _is_overdue(self, request: LeaseRequest) -> bool:
         """A job with inputs may be short by choice, while it waits for a node that has them."""
-        patience_s = (
-            LOCALITY_WAIT_HEARTBEATS * self._clock.heartbeat_s
-            if request.latest.backlog_serial
-            else 0.0
-        )
-        return request.below_share_since + patience_s < self._clock.now
+        heartbeats = LOCALITY_WAIT_HEARTBEATS if request.latest.backlog_serial else 0
+        return request.below_share_since + heartbeats * self._clock.heartbeat_s < self._clock.now
 
     def _is_at_max(self, request: LeaseRequest) -> bool:
-        return (
-            self._headroom(request)
-            < request.next_grant_count * request.latest.resources.size.millicores
-        )
+        return self.headroom(request) < request.next_grant_count * request.resources.size.millicores
 
-    def _lapse(self, request: LeaseRequest) -> None:
+    def _expire_reservation(self, request: LeaseRequest) -> None:
         if not request.is_preempting:
-            request.reserved_until = self._clock.now + self._term_s(request)
-            request.expired_reservations, request.promoted_until = (
-                request.expired_reservations + 1,
-                None,
-            )
+            request.reserved_until, request.promoted_until = self._reservation_end(request), None
+            request.expired_reservations += 1
         request.unreserve()
 
-    def _term_s(self, request: LeaseRequest) -> float:
-        return (
-            RESERVE_HEARTBEATS
-            * self._clock.heartbeat_s
-            * 2.0 ** min(request.expired_reservations, 20)
-        )
+    def _reservation_end(self, request: LeaseRequest) -> float:
+        return self._clock.after(RESERVE_HEARTBEATS * 2 ** min(request.expired_reservations, 20))
 
     def _reserve(self, short: list[LeaseRequest]) -> None:
-        pool, now = self._pool, self._clock.now
+        """Reserves nodes for the oldest requests, until half of the cluster is reserved."""
         count = sum(len(each.reserved) for each in short)
-        for request in [each for each in short if now >= each.reserved_until or each.reserved][
-            :RESERVATIONS_MAX
-        ]:
+        eligible = [r for r in short if r.reserved or self._clock.now >= r.reserved_until]
+        for request in eligible[:RESERVATIONS_MAX]:
             if request.reserved and all(node.is_open for node in request.reserved):
                 continue
-            if not request.reserved and 2 * count >= len(pool.nodes):
+            if not request.reserved and 2 * count >= len(self._pool.nodes):
                 return
-            need = request.latest.resources
-            allowed = node_selection.allowed_nodes(pool, need)
-            if not need.together:  # Of thousands, the emptiest among some will do.
-                start = self._rng.randrange(len(allowed) + 1)
-                allowed = allowed[start:] + allowed[:start]
-            suitable = (
-                (node, slots)
-                for node in allowed
-                if request.may_use(node)
-                and (slots := need.size.count_in(node.heartbeat.spec.capacity))
-            )
-            if need.together:
-                nodes = list(
-                    dict.fromkeys(node_selection.pack(dict(suitable), request.outstanding))
-                )
-            else:
-                nodes = self._emptiest(request, dict(itertools.islice(suitable, _COMPARED_MAX)))
-            request.reserve(nodes, now + self._term_s(request) if nodes else 0.0)
+            nodes = self._nodes_to_reserve(request)
+            request.reserve(nodes, self._reservation_end(request) if nodes else 0.0)
             count += len(nodes)
 
-    def _emptiest(self, request: LeaseRequest, nodes: Iterable[PoolNode]) -> list[PoolNode]:
-        """Or after a lapse the next emptiest, and so on, as the first may never clear."""
+    def _nodes_to_reserve(self, request: LeaseRequest) -> list[PoolNode]:
+        """Enough nodes for a gang, or else the emptiest node."""
+        resources = request.resources
+        nodes = node_selection.allowed_nodes(self._pool, resources)
+
+        def slots(node: PoolNode) -> int:
+            return resources.size.count_in(node.spec.capacity) if request.may_use(node) else 0
 
         def fullness(node: PoolNode) -> tuple[bool, float, str]:
-            is_own = any(part.lease.owner == request.owner for part in node.leases.values())
-            return is_own, node.used.dominant_share(node.heartbeat.spec.capacity), node.name
+            is_own = any(entry.lease.owner == request.owner for entry in node.leases.values())
+            return is_own, node.used.dominant_share(node.spec.capacity), node.name
 
-        ranked = sorted(nodes, key=fullness)
+        if resources.together:
+            room = {node: slots(node) for node in nodes}
+            return list(dict.fromkeys(node_selection.pack(room, request.outstanding)))
+        start = self._rng.randrange(len(nodes) + 1)  # Among thousands, a sample will do.
+        sample = itertools.islice(filter(slots, nodes[start:] + nodes[:start]), _COMPARED_MAX)
+        ranked = sorted(sample, key=fullness)
+        # After each expiry, try the next emptiest, since the first may never empty.
         return [ranked[request.expired_reservations % len(ranked)]] if ranked else []
 
     def _recall(self, requests: Iterable[LeaseRequest], short: Iterable[LeaseRequest]) -> None:
+        """Asks for leases back: those on reserved or closed nodes, and all of a denied owner's."""
         recalled: dict[str, list[str]] = {}
         for request in short:
             for node in () if request.is_preempting else request.reserved:
-                for part in node.leases.values():
-                    if part.lease.owner != request.owner:
-                        recalled.setdefault(part.lease.owner, []).append(part.lease.id)
+                for entry in node.leases.values():
+                    if entry.lease.owner != request.owner:
+                        recalled.setdefault(entry.lease.owner, []).append(entry.lease.id)
         for node in (each for each in self._pool.nodes.values() if each.heartbeat.closed_reason):
-            for part in node.leases.values():
-                recalled.setdefault(part.lease.owner, []).append(part.lease.id)
+            for entry in node.leases.values():
+                recalled.setdefault(entry.lease.owner, []).append(entry.lease.id)
         for request in requests:
-            held = self._pool.by_owner.get(request.owner, {})
-            request.recalled = tuple(held if request.denial else recalled.get(request.owner, ()))
+            leases = request.leases if request.denial else recalled.get(request.owner, ())
+            request.recalled = tuple(leases)
 
-
-def pending_reason(
-    pool: NodePool,
-    request: LeaseRequest,
-    is_at_max: Callable[[LeaseRequest], bool],
-    *,
-    is_short: bool,
-) -> str:
-    need, held = request.latest.resources, pool.lease_count(request.owner)
-    if not request.outstanding:
-        inputs = "1 input" if request.staging == 1 else f"{request.staging:,} inputs"
-        return f"{inputs} must first be staged" if request.staging else ""
-    count = request.next_grant_count
-    wanted = f"{count:,} leases of {need.size} at once" if count > 1 else str(need.size)
-    if is_at_max(request):
-        return f"class {quoted(need.service_class)} is at its max"
-    slots = slots_for(pool, request)
-    if slots < count and request.declined_until:
-        return "it has declined every node that suits it"
-    if slots < count:
-        return f"no open node can hold {wanted}{_closed_nodes(pool, request)}"
-    if slots <= held:
-        return "it has every node that suits it"
-    if request.reserved:
-        how = "leases are being preempted on" if request.is_preempting else "work has to end on"
-        return f"it needs {wanted}, for which {how} {listed([n.name for n in request.reserved])}"
-    if request.latest.backlog_serial and node_selection.fits_anywhere(pool, need.size):
-        return "it is holding out for nodes that have its inputs"
-    if is_short:
-        return f"it needs {wanted}, for which other work has to end"
-    if held:
-        return "the cluster is full, and it has its fair share"
-    return "the cluster is full, and others are ahead of it"
+    def _pending_reason(self, request: LeaseRequest, *, is_short: bool) -> str:
+        """Why a request is waiting, in words for its user."""
+        pool, resources, count = self._pool, request.resources, request.next_grant_count
+        if not request.outstanding:
+            inputs = "1 input" if request.staging == 1 else f"{request.staging:,} inputs"
+            return f"{inputs} must first be staged" if request.staging else ""
+        if self._is_at_max(request):
+            return f"class {quoted(resources.service_class)} is at its max"
+        size, slots = resources.size, drf.slots_for(pool, request)
+        wanted = f"{count:,} leases of {size} at once" if count > 1 else str(size)
+        if slots < count and request.declined_until:
+            return "it has declined every node that suits it"
+        if slots < count:
+            return f"no open node can hold {wanted}{_closed_nodes(pool, request)}"
+        if slots <= len(request.leases):
+            return "it has every node that suits it"
+        if request.reserved:
+            how = "leases are being preempted" if request.is_preempting else "work has to end"
+            names = listed([node.name for node in request.reserved])
+            return f"it needs {wanted}, for which {how} on {names}"
+        if request.latest.backlog_serial and node_selection.fits_anywhere(pool, size):
+            return "it is holding out for nodes that have its inputs"
+        if is_short:
+            return f"it needs {wanted}, for which other work has to end"
+        if request.leases:
+            return "the cluster is full, and it has its fair share"
+        return "the cluster is full, and others are ahead of it"
 
 
 def _closed_nodes(pool: NodePool, request: LeaseRequest) -> str:
-    need = request.latest.resources
-    closures = [
+    """Lists the nodes that could hold the request's lease if they were open."""
+    resources = request.resources
+    reasons = [
         f"{node.name}: {'it is silent' if node.is_silent else node.heartbeat.closed_reason}"
-        for node in node_selection.allowed_nodes(pool, need)
+        for node in node_selection.allowed_nodes(pool, resources)
         if not node.is_open
-        and need.size.fits(node.heartbeat.spec.capacity)
-        and spec_matches(node.heartbeat.spec, need.labels, request.latest.user.uid)
+        and resources.size.fits(node.spec.capacity)
+        and spec_matches(node.spec, resources.labels, request.latest.user.uid)
     ]
-    return f" ({listed(closures)[:1000]})" if closures else ""
+    return f" ({listed(reasons)[:1000]})" if reasons else ""

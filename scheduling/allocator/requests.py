@@ -1,110 +1,122 @@
-"""What the allocator knows of one owner's request."""
+"""The allocator's record of each owner's request for leases."""
 
 import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rackbank.scheduling.allocator.pool import NodePool, PoolNode
-from rackbank.scheduling.leases.messages import (
-    TEXT_CHARS_MAX,
-    AllocateRequest,
-    AllocateResponse,
-    Lease,
-    NodeSpec,
-    Offer,
-)
+from rackbank.scheduling.allocator.pool import NodePool, PoolLease, PoolNode
+from rackbank.scheduling.leases import messages
 
 
 class QueueEntry(NamedTuple):
+    """What the DRF queue needs to know about a request."""
+
     owner: str
     service_class: str
     created_at: float
     is_promoted: bool = False
-    """Its first lease comes before all others."""
+    """Whether the request's first lease comes before all others."""
 
 
 @dataclass(slots=True, eq=False)
 class LeaseRequest:
+    """One owner's latest `AllocateRequest`, and the allocator's progress in serving it."""
+
     pool: NodePool
-    latest: AllocateRequest
+    latest: messages.AllocateRequest
     address: str
     created_at: float
-    heard_at: float
+    last_request_at: float
     denial: str = ""
-    """Why the policy no longer lets it have anything."""
+    """Why the policy no longer lets the owner have any lease, or ""."""
     creating: set[str] = field(default_factory=set)
-    unseen: dict[str, Lease] = field(default_factory=dict)
-    unsent: list[Lease] = field(default_factory=list)
-    offers: dict[str, Offer] = field(default_factory=dict)
+    """Leases that their nodes have yet to confirm."""
+    unseen: dict[str, messages.Lease] = field(default_factory=dict)
+    """Confirmed leases that the owner has yet to acknowledge."""
+    unsent: list[messages.Lease] = field(default_factory=list)
+    """Leases for the next response. It also carries the fields from `offers` to `has_no_node`."""
+    offers: dict[str, messages.Offer] = field(default_factory=dict)
     refused: list[str] = field(default_factory=list)
     declined_until: dict[str, float] = field(default_factory=dict)
-    """Nodes that a framework has declined, and until when."""
+    """The nodes that a framework has declined."""
     fair_share: int | None = None
     recalled: tuple[str, ...] = ()
     reason: str = ""
     has_no_node: bool = False
     below_share_since: float = math.inf
-    """Since when it has had less than its fair share."""
+    """The fields from here to `is_preempting` belong to `preemption.py`."""
     passed_over_since: float = math.inf
     promoted_until: float | None = None
     reserved: list[PoolNode] = field(default_factory=list)
     reserved_until: float = 0.0
+    """When the reservation expires; or after that, the earliest time for the next one."""
     expired_reservations: int = 0
-    """How many in a row have lapsed."""
     is_preempting: bool = False
     ready: int = 0
     staging: int = 0
-    """Of a job with inputs: the tasks that could start, and the inputs that are still to come."""
+    """For a job with inputs: the tasks that could start, and the inputs that aren't staged yet."""
 
     @property
     def owner(self) -> str:
         return self.latest.owner
 
     @property
+    def resources(self) -> messages.ResourceRequest:
+        return self.latest.resources
+
+    @property
+    def leases(self) -> dict[str, PoolLease]:
+        """The owner's leases and offers."""
+        return self.pool.by_owner.get(self.latest.owner, {})
+
+    @property
     def queue_entry(self) -> QueueEntry:
-        name = self.latest.resources.service_class
+        name = self.resources.service_class
         return QueueEntry(self.owner, name, self.created_at, self.promoted_until is not None)
 
     @property
     def outstanding(self) -> int:
-        on_the_way = len(self.creating) + len(self.unseen) + len(self.offers)
-        if self.denial or (on_the_way and self.latest.resources.together):
+        """How many more leases the allocator should grant now."""
+        in_flight = len(self.creating) + len(self.unseen) + len(self.offers)
+        if self.denial or (in_flight and self.resources.together):
             return 0
-        more = self.latest.more - on_the_way
+        more = self.latest.more - in_flight
         return max(0, min(more, self.ready) if self.latest.backlog_serial else more)
 
     @property
     def next_grant_count(self) -> int:
-        """How many leases its next grant must have."""
-        return self.outstanding if self.latest.resources.together else 1
+        """How many leases must be granted at once: a whole gang, or else one."""
+        return self.outstanding if self.resources.together else 1
 
     def may_use(self, node: PoolNode) -> bool:
-        """Whatever room it has, and wherever it is."""
+        """Whether the request may have a lease on a node, leaving aside free room and `places`."""
         return (
             node.reserved_for in (None, self.owner)
             and node.accepts_leases
-            and spec_matches(
-                node.heartbeat.spec, self.latest.resources.labels, self.latest.user.uid
-            )
+            and spec_matches(node.spec, self.resources.labels, self.latest.user.uid)
             and node.name not in self.declined_until
             and node.name not in self.latest.avoid
         )
 
-    def next_response(self, *, settled: bool, lacks_backlog: bool) -> AllocateResponse:
-        """Its new leases and refused offers count as told from then on."""
-        untold = tuple(lease for lease in self.unsent if lease.id in self.unseen)
+    def fits_on(self, node: PoolNode) -> bool:
+        """Whether the request may use a node, and one lease fits there now."""
+        return self.resources.size.fits(node.free) and self.may_use(node)
+
+    def next_response(self, *, is_warm: bool, lacks_backlog: bool) -> messages.AllocateResponse:
+        """Builds a response. Its new leases and refused offers then count as sent."""
+        leases = tuple(lease for lease in self.unsent if lease.id in self.unseen)
         offers, refused = tuple(self.offers.values()), tuple(self.refused)
         self.unsent, self.refused = [], []
         is_waiting = self.outstanding or self.denial or self.staging
-        return AllocateResponse(
+        return messages.AllocateResponse(
             self.owner,
-            untold,
+            leases,
             self.fair_share,
             self.recalled,
             offers,
             refused,
-            self.reason[:TEXT_CHARS_MAX] if is_waiting else "",
-            settled,
+            self.reason[: messages.TEXT_CHARS_MAX] if is_waiting else "",
+            is_warm,
             lacks_backlog,
             self.has_no_node,
         )
@@ -125,5 +137,5 @@ class LeaseRequest:
         self.reserved, self.is_preempting = [], False
 
 
-def spec_matches(supply: NodeSpec, labels: tuple[str, ...], uid: int) -> bool:
-    return supply.only_uid in (None, uid) and all(label in supply.labels for label in labels)
+def spec_matches(spec: messages.NodeSpec, labels: tuple[str, ...], uid: int) -> bool:
+    return spec.only_uid in (None, uid) and all(label in spec.labels for label in labels)

@@ -24,6 +24,11 @@ ENTRY_BYTES = 256 << 10
 _HEADER = struct.Struct(">II")
 
 
+# Declared here, so that runners needn't import the serialization module.
+serialized_as("Printed")(TaskOutput)
+serialized_as("Ended")(TaskEnded)
+
+
 @serialized_as("Opened")
 class EpochStarted(NamedTuple):
     """A master's first entry."""

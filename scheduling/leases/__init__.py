@@ -1,1 +1,1 @@
-"""A node's side of its leases."""
+"""Leases: CPU and memory set aside on one node, as seen by the node, the owner and the runner."""

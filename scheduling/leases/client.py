@@ -1,7 +1,7 @@
-"""An owner's side of its leases: it asks for them, renews them, and hears of their tasks.
+"""The owner's side of the lease protocol: it requests leases, renews them, and runs tasks in them.
 
-The built-in job master and users' own masters both work through this. One of a later epoch takes
-up the leases of the one before, with whatever runs in them.
+A job's master and a user's session each have one `LeaseClient`. A client with a later epoch takes
+over the leases of the client before it, with whatever is running in them.
 """
 
 import itertools
@@ -12,6 +12,7 @@ from typing import Protocol
 
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.leases import messages, task_queue
+from rackbank.scheduling.leases.task_queue import RunnerInstruction, TaskOutcome
 from rackbank.scheduling.limits import LEASES_MAX
 from rackbank.scheduling.links import ToOwner
 from rackbank.scheduling.resources import Resources
@@ -19,7 +20,7 @@ from rackbank.scheduling.staging.inputs import StagingRequest
 
 RENEWALS_PER_TIMEOUT = 5
 AVOID_HEARTBEATS = 30
-"""How long a node that couldn't start a lease or a task is passed over."""
+"""How long a node that couldn't start a lease or a task is avoided."""
 _REMEMBERED_MAX = 20_000
 
 
@@ -32,11 +33,12 @@ class OwnedLease:
     last_status_at: float
     received: int = 0
     stored: int = 0
-    """Both count the lease's news."""
+    """The task updates received, and stored durably, since the lease began."""
     orders: dict[int, task_queue.TaskOrder] = field(default_factory=dict)
+    """The orders that haven't ended, by attempt."""
     command: task_queue.TaskCommand | None = None
     command_from: int = 0
-    """The attempt that brought the command, until the runner is known to have that."""
+    """The first attempt that uses `command`, or 0 once the runner is known to have the command."""
     renewed_at: float = -math.inf
     has_reported: bool = False
     is_ready: bool = False
@@ -45,276 +47,276 @@ class OwnedLease:
 
 
 class LeaseListener(Protocol):
-    def on_ready(self, slot: OwnedLease) -> None:
-        """Its orders are those that an earlier owner left open."""
+    """The callbacks through which a `LeaseClient` informs its owner."""
 
-    def on_updates(self, slot: OwnedLease, news: tuple[task_queue.TaskUpdate, ...]) -> None:
-        """Each comes once. It is to be passed to `mark_stored`, when that is true."""
+    def on_ready(self, owned: OwnedLease) -> None:
+        """The lease can take tasks. Any orders in it were left open by an earlier owner."""
 
-    def on_lost(self, slot: OwnedLease, outcome: task_queue.TaskOutcome, reason: str) -> None: ...
+    def on_updates(self, owned: OwnedLease, updates: tuple[task_queue.TaskUpdate, ...]) -> None:
+        """Each update is delivered once. Call `mark_stored` when the updates are stored."""
 
-    def on_change(self, slot: OwnedLease | None) -> None:
-        """Of a lease's size or eviction, or without one, of the verdict."""
+    def on_lost(self, owned: OwnedLease, outcome: TaskOutcome, reason: str) -> None: ...
+
+    def on_change(self, owned: OwnedLease | None) -> None:
+        """A lease was resized or evicted. With None, the client's own state has changed."""
 
 
 class LeaseClient:
+    """One owner's request to the allocator, and the leases that the request has been granted."""
+
     def __init__(
         self,
         clock: SchedulerClock,
         outbox: SchedulerOutbox,
         member: MemberView,
-        ask: messages.AllocateRequest,
-        tenant: LeaseListener,
-        heard: Mapping[str, int] = {},
+        request: messages.AllocateRequest,
+        listener: LeaseListener,
+        stored: Mapping[str, int] = {},
     ) -> None:
-        """`heard` says how many news of each lease an earlier owner has stored."""
-        self._clock, self._outbox, self._member, self._ask = clock, outbox, member, ask
-        self._tenant, self._heard = tenant, dict(heard)
-        self._born_at = clock.now - ask.age_s
-        self._attempts = itertools.count(ask.epoch << 32)
+        """`stored` says how many updates of each lease an earlier owner has stored."""
+        self._clock, self._outbox, self._member, self._request = clock, outbox, member, request
+        self._listener, self._earlier_updates = listener, dict(stored)
+        self._created_at = clock.now - request.age_s
+        self._is_gang = request.resources.together
+        self._attempts = itertools.count(request.epoch << 32)
         self.leases: dict[str, OwnedLease] = {}
-        self.response = messages.AllocateResponse(ask.owner, is_warm=False)
+        self.response = messages.AllocateResponse(request.owner, is_warm=False)
         self.recalled: frozenset[str] = frozenset()
-        self.is_recovering = ask.epoch > 1
-        """Until it knows what runs already."""
+        self.is_recovering = request.epoch > 1
+        """True until a client that replaces another knows which tasks are already running."""
         self.last_fault = ""
-        self.backlog_serial = ask.backlog_serial
-        self._unwelcome: tuple[str, ...] = ()
+        self.backlog_serial = request.backlog_serial
+        self._avoided: tuple[str, ...] = ()
         self._more = 0
         self._seen: list[str] = []
-        self._avoid: dict[str, float] = {}
+        """The new leases to acknowledge in the next request."""
+        self._faulty_until: dict[str, float] = {}
         self._resizes: dict[str, Resources] = {}
-        self._asked_at, self._asked_root = -math.inf, member.root
-        self._settled_at = math.inf
+        self._repeated_at, self._repeated_to = -math.inf, member.root
+        self._root_warm_at = math.inf
         self._changed: dict[OwnedLease, None] = {}
         self._is_closed = False
-        outbox.defer(self._send_ask)
+        outbox.defer(self._send_request)
 
     def request_more(self, more: int) -> None:
         self._more = more = max(0, min(more, LEASES_MAX))
-        # A long queue shrinks with every task, and the allocator needn't hear of each.
-        assumed = max(0, self._ask.more - len(self._seen))
-        if more != assumed and (self._ask.resources.together or 8 * abs(more - assumed) > more):
-            self._outbox.defer(self._send_ask)
+        # A long queue shrinks with every task, so small changes wait for the next repeat.
+        assumed = max(0, self._request.more - len(self._seen))
+        if more != assumed and (self._is_gang or 8 * abs(more - assumed) > more):
+            self._outbox.defer(self._send_request)
 
     def set_avoided(self, nodes: tuple[str, ...]) -> None:
-        if nodes != self._unwelcome:
-            self._unwelcome = nodes
-            self._outbox.defer(self._send_ask)
+        if nodes != self._avoided:
+            self._avoided = nodes
+            self._outbox.defer(self._send_request)
 
     def avoid_faulty(self, node: str, fault: str) -> None:
-        self._avoid[node] = self._clock.now + AVOID_HEARTBEATS * self._clock.heartbeat_s
+        self._faulty_until[node] = self._clock.after(AVOID_HEARTBEATS)
         self.last_fault = f"node {node} {fault}"
-        self._outbox.defer(self._send_ask)
+        self._outbox.defer(self._send_request)
 
     def run_tasks(
         self,
-        slot: OwnedLease,
+        owned: OwnedLease,
         tasks: Iterable[int],
         command: task_queue.TaskCommand,
-        provision: StagingRequest | None = None,
+        staging: StagingRequest | None = None,
     ) -> None:
         for task in tasks:
             attempt = next(self._attempts)
-            slot.orders[attempt] = task_queue.TaskOrder(attempt, task, "run", provision)
-            if command is not slot.command:
-                slot.command, slot.command_from = command, attempt
-            self._touch(slot)
+            owned.orders[attempt] = task_queue.TaskOrder(attempt, task, "run", staging)
+            if command is not owned.command:
+                owned.command, owned.command_from = command, attempt
+            self._mark_changed(owned)
 
     def set_action(
-        self, slot: OwnedLease, attempts: Iterable[int], wish: task_queue.OrderAction
+        self, owned: OwnedLease, attempts: Iterable[int], action: task_queue.OrderAction
     ) -> None:
         for attempt in attempts:
-            if slot.orders[attempt].action not in (wish, "kill"):
-                slot.orders[attempt] = slot.orders[attempt]._replace(action=wish)
-                self._touch(slot)
+            if owned.orders[attempt].action not in (action, "kill"):
+                owned.orders[attempt] = owned.orders[attempt]._replace(action=action)
+                self._mark_changed(owned)
 
-    def mark_stored(self, slot: OwnedLease, count: int) -> None:
-        if count > slot.stored:
-            slot.stored = count
-            self._touch(slot)
+    def mark_stored(self, owned: OwnedLease, count: int) -> None:
+        if count > owned.stored:
+            owned.stored = count
+            self._mark_changed(owned)
 
-    def resize(self, slot: OwnedLease, size: Resources) -> None:
-        self._resizes[slot.lease.id] = size
-        self._outbox.defer(self._send_ask)
+    def resize(self, owned: OwnedLease, size: Resources) -> None:
+        self._resizes[owned.lease.id] = size
+        self._outbox.defer(self._send_request)
 
-    def release(self, slot: OwnedLease) -> None:
-        self._drop(slot)
-        self._release(slot.lease)
+    def release(self, owned: OwnedLease) -> None:
+        self._drop(owned)
+        self._send_release(owned.lease)
 
     def close(self) -> None:
-        self._outbox.send_to_root(messages.WithdrawRequest(self._ask.owner, self._ask.epoch))
-        for slot in list(self.leases.values()):
-            self.release(slot)
+        request = self._request
+        self._outbox.send_to_root(messages.WithdrawRequest(request.owner, request.epoch))
+        for owned in list(self.leases.values()):
+            self.release(owned)
         self.abandon()
 
     def abandon(self) -> None:
-        """Leaves the leases for another owner to take up."""
+        """Stops acting, and leaves the leases for the next owner to take over."""
         self._is_closed = True
 
     def tick(self) -> None:
         clock, now = self._clock, self._clock.now
         lost_after = max(self._member.policy.jobs.lost_after, 3 * clock.heartbeat_s)
-        renew_s = min(lost_after, self._ask.lifetime_s) / RENEWALS_PER_TIMEOUT
-        for slot in list(self.leases.values()):
-            if slot.lease.id not in self.leases:
+        renew_s = min(lost_after, self._request.lifetime_s) / RENEWALS_PER_TIMEOUT
+        for owned in list(self.leases.values()):
+            if owned.lease.id not in self.leases:
                 continue
-            if now - slot.last_status_at > lost_after:
-                self.release(slot)
-                self._tenant.on_lost(slot, "lost", f"node {slot.lease.node} stopped answering")
-            elif now - slot.renewed_at >= (renew_s if slot.has_reported else 0):
-                self._renew(slot)
-        self._avoid = {node: until for node, until in self._avoid.items() if until > now}
-        self.last_fault = self.last_fault if self._avoid else ""
-        if now - self._asked_at >= clock.heartbeat_s or self._member.root != self._asked_root:
-            self._send_ask(repeat=True)
-        self._end_adoption()
+            if now - owned.last_status_at > lost_after:
+                self.release(owned)
+                self._listener.on_lost(owned, "lost", f"node {owned.lease.node} stopped answering")
+            elif now - owned.renewed_at >= (renew_s if owned.has_reported else 0):
+                self._renew(owned)
+        self._faulty_until = {n: until for n, until in self._faulty_until.items() if until > now}
+        self.last_fault = self.last_fault if self._faulty_until else ""
+        if now - self._repeated_at >= clock.heartbeat_s or self._member.root != self._repeated_to:
+            self._send_request(repeat=True)
+        self._end_recovery()
 
     def on_message(self, message: ToOwner) -> None:
         if isinstance(message, messages.AllocateResponse):
-            self._on_verdict(message)
-        elif (slot := self.leases.get(message.lease)) is None:
+            self._on_response(message)
+        elif (owned := self.leases.get(message.lease)) is None:
             return
         elif isinstance(message, messages.LeaseStatus):
-            self._on_account(slot, message)
+            self._on_status(owned, message)
         else:
-            self._drop(slot)
-            if not slot.has_reported and not self.is_recovering:
-                self.avoid_faulty(slot.lease.node, f"couldn't start a lease: {message.reason}")
-            self._tenant.on_lost(slot, message.outcome, message.reason)
-        self._end_adoption()
+            self._drop(owned)
+            if not owned.has_reported and not self.is_recovering:
+                self.avoid_faulty(owned.lease.node, f"couldn't start a lease: {message.reason}")
+            self._listener.on_lost(owned, message.outcome, message.reason)
+        self._end_recovery()
 
-    def _on_verdict(self, verdict: messages.AllocateResponse) -> None:
-        now = self._clock.now
-        self.response, self.recalled = verdict, frozenset(verdict.recalled)
-        if verdict.is_warm:
-            self._settled_at = min(self._settled_at, now)
-        self._seen += [lease.id for lease in verdict.leases]
-        new = [lease for lease in verdict.leases if lease.id not in self.leases]
-        ask = self._ask
-        # Otherwise the next ask will do: the allocator takes what it has told of from the last.
-        if self._seen and (
-            ask.resources.together or ask.is_framework or len(new) < len(verdict.leases)
-        ):
-            self._outbox.defer(self._send_ask)
-        if ask.resources.together and not self.is_recovering and len(new) != self._more:
-            for lease in new:  # A node refused its part, or the root died midway.
-                self._release(lease)
+    def _on_response(self, response: messages.AllocateResponse) -> None:
+        now, is_framework = self._clock.now, self._request.is_framework
+        self.response, self.recalled = response, frozenset(response.recalled)
+        if response.is_warm:
+            self._root_warm_at = min(self._root_warm_at, now)
+        self._seen += [lease.id for lease in response.leases]
+        new = [lease for lease in response.leases if lease.id not in self.leases]
+        # Other acknowledgements can wait, as the allocator subtracts its grants from `more` itself.
+        if self._seen and (self._is_gang or is_framework or len(new) < len(response.leases)):
+            self._outbox.defer(self._send_request)
+        if self._is_gang and not self.is_recovering and len(new) != self._more:
+            for lease in new:  # The gang is incomplete: a node refused, or the root died midway.
+                self._send_release(lease)
         else:
-            if not self._ask.is_framework:
+            if not is_framework:
                 self._more = max(0, self._more - len(new))
             for lease in new:
-                heard = self._heard.pop(lease.id, 0)
-                self.leases[lease.id] = slot = OwnedLease(lease, now, now, heard)
-                self._renew(slot)
-        self._tenant.on_change(None)
+                received = self._earlier_updates.pop(lease.id, 0)
+                self.leases[lease.id] = owned = OwnedLease(lease, now, now, received)
+                self._renew(owned)
+        self._listener.on_change(None)
 
-    def _on_account(self, slot: OwnedLease, account: messages.LeaseStatus) -> None:
-        slot.last_status_at = self._clock.now
-        if account.size != slot.lease.size or account.evicted > slot.is_evicted:
-            slot.lease = replace(slot.lease, size=account.size)
-            slot.is_evicted |= account.evicted
-            self._tenant.on_change(slot)
-        if self._resizes.get(account.lease) == account.size:
-            del self._resizes[account.lease]
-        if (tidings := account.updates) is None or account.lease not in self.leases:
+    def _on_status(self, owned: OwnedLease, status: messages.LeaseStatus) -> None:
+        owned.last_status_at = self._clock.now
+        if status.size != owned.lease.size or status.evicted > owned.is_evicted:
+            owned.lease = replace(owned.lease, size=status.size)
+            owned.is_evicted |= status.evicted
+            self._listener.on_change(owned)
+        if self._resizes.get(status.lease) == status.size:
+            del self._resizes[status.lease]
+        if (batch := status.updates) is None or status.lease not in self.leases:
             return
-        is_first = not slot.has_reported
-        if tidings.progress and 0 <= tidings.progress.fraction <= 1:
-            slot.progress = tidings.progress
+        is_first = not owned.has_reported
+        if batch.progress and 0 <= batch.progress.fraction <= 1:
+            owned.progress = batch.progress
         if is_first:
-            if tidings.open_orders is None:
+            if batch.open_orders is None:
                 return
-            slot.has_reported, slot.received = True, max(slot.received, tidings.first_index)
-            slot.stored, slot.orders = slot.received, {o.attempt: o for o in tidings.open_orders}
-        if tidings.last_attempt >= slot.command_from:
-            slot.command_from = 0
-        if tidings.first_index > slot.received:
-            self._renew(slot)
-        elif news := tidings.items[slot.received - tidings.first_index :]:
-            slot.received += len(news)
-            for each in news:
+            owned.has_reported, owned.received = True, max(owned.received, batch.first_index)
+            owned.stored, owned.orders = owned.received, {o.attempt: o for o in batch.open_orders}
+        if batch.last_attempt >= owned.command_from:
+            owned.command_from = 0
+        if batch.first_index > owned.received:
+            self._renew(owned)
+        elif updates := batch.items[owned.received - batch.first_index :]:
+            owned.received += len(updates)
+            for each in updates:
                 if isinstance(each, task_queue.TaskEnded) and (
-                    order := slot.orders.pop(each.attempt, None)
+                    order := owned.orders.pop(each.attempt, None)
                 ):
                     # The runner remembers an eviction that its restarted agent has forgotten.
-                    slot.is_evicted |= each.outcome == "withdrawn" and order.action == "run"
-            self._tenant.on_updates(slot, news)
+                    owned.is_evicted |= each.outcome == "withdrawn" and order.action == "run"
+            self._listener.on_updates(owned, updates)
         if is_first:
-            self._announce(slot)
+            self._mark_ready(owned)
 
-    def _announce(self, slot: OwnedLease) -> None:
-        slots = [slot]
-        if self._ask.resources.together and not self.is_recovering:
-            slots = list(self.leases.values())
-            if not all(each.has_reported for each in slots):
+    def _mark_ready(self, owned: OwnedLease) -> None:
+        """A gang's leases become ready together, once all their runners have reported."""
+        group = [owned]
+        if self._is_gang and not self.is_recovering:
+            group = list(self.leases.values())
+            if not all(each.has_reported for each in group):
                 return
-        for each in slots:
+        for each in group:
             if not each.is_ready and each.lease.id in self.leases:
                 each.is_ready = True
-                self._tenant.on_ready(each)
+                self._listener.on_ready(each)
 
-    def _end_adoption(self) -> None:
-        if self.is_recovering and (waited_s := self._clock.now - self._settled_at) >= 0:
-            has_all = all(slot.has_reported for slot in self.leases.values())
+    def _end_recovery(self) -> None:
+        if self.is_recovering and (waited_s := self._clock.now - self._root_warm_at) >= 0:
+            has_all = all(owned.has_reported for owned in self.leases.values())
             # A silent node may be restarting, and a gang can't go on without knowing.
-            if has_all or (
-                waited_s > 3 * self._clock.heartbeat_s and not self._ask.resources.together
-            ):
+            if has_all or (waited_s > 3 * self._clock.heartbeat_s and not self._is_gang):
                 self.is_recovering = False
-                self._tenant.on_change(None)
+                self._listener.on_change(None)
 
-    def _drop(self, slot: OwnedLease) -> None:
-        self.leases.pop(slot.lease.id, None)
-        self._resizes.pop(slot.lease.id, None)
+    def _drop(self, owned: OwnedLease) -> None:
+        self.leases.pop(owned.lease.id, None)
+        self._resizes.pop(owned.lease.id, None)
         if self._seen:
-            self._outbox.defer(self._send_ask)
-        # Its node may not hear that it is over. Should it come back, it will repeat its news.
-        self._heard[slot.lease.id] = slot.received
-        if len(self._heard) > 2 * _REMEMBERED_MAX:
-            self._heard = dict(list(self._heard.items())[-_REMEMBERED_MAX:])
+            self._outbox.defer(self._send_request)
+        # The node may not learn that the lease is over, and may later repeat the lease's updates.
+        self._earlier_updates[owned.lease.id] = owned.received
+        if len(self._earlier_updates) > 2 * _REMEMBERED_MAX:
+            self._earlier_updates = dict(list(self._earlier_updates.items())[-_REMEMBERED_MAX:])
 
-    def _release(self, lease: messages.Lease) -> None:
-        self._outbox.send(
-            lease.address, messages.ReleaseLease(lease.id, lease.owner, self._ask.epoch)
-        )
+    def _send_release(self, lease: messages.Lease) -> None:
+        release = messages.ReleaseLease(lease.id, lease.owner, self._request.epoch)
+        self._outbox.send(lease.address, release)
 
-    def _touch(self, slot: OwnedLease) -> None:
-        self._changed[slot] = None
-        self._outbox.defer(self._direct_changed)
+    def _mark_changed(self, owned: OwnedLease) -> None:
+        self._changed[owned] = None
+        self._outbox.defer(self._instruct_changed)
 
-    def _direct_changed(self) -> None:
+    def _instruct_changed(self) -> None:
         changed, self._changed = self._changed, {}
-        for slot in changed:
-            if slot.lease.id in self.leases and not self._is_closed:
-                self._direct(slot)
+        for owned in changed:
+            if owned.lease.id in self.leases and not self._is_closed:
+                self._instruct(owned)
 
-    def _renew(self, slot: OwnedLease) -> None:
-        slot.renewed_at = self._clock.now
-        self._direct(slot, repeat=True)
+    def _renew(self, owned: OwnedLease) -> None:
+        owned.renewed_at = self._clock.now
+        self._instruct(owned, repeat=True)
 
-    def _direct(self, slot: OwnedLease, *, repeat: bool = False) -> None:
-        orders, command = tuple(slot.orders.values()), slot.command if slot.command_from else None
-        epoch, lease = self._ask.epoch, slot.lease
-        instruction = task_queue.RunnerInstruction(
-            epoch, slot.received, slot.stored, orders, command, repeat
-        )
+    def _instruct(self, owned: OwnedLease, *, repeat: bool = False) -> None:
+        lease, command = owned.lease, owned.command if owned.command_from else None
+        counts, orders = (owned.received, owned.stored), tuple(owned.orders.values())
+        instruction = RunnerInstruction(self._request.epoch, *counts, orders, command, repeat)
         self._outbox.send(lease.address, messages.RenewLease(lease.id, lease.owner, instruction))
 
-    def _send_ask(self, *, repeat: bool = False) -> None:
+    def _send_request(self, *, repeat: bool = False) -> None:
         if self._is_closed:
             return
-        self._ask = replace(
-            self._ask,
+        self._request = replace(
+            self._request,
             more=self._more,
-            age_s=self._clock.now - self._born_at,
+            age_s=self._clock.now - self._created_at,
             seen=tuple(self._seen),
-            avoid=(*self._avoid, *(n for n in self._unwelcome if n not in self._avoid)),
+            avoid=(*self._faulty_until, *(n for n in self._avoided if n not in self._faulty_until)),
             backlog_serial=self.backlog_serial,
             resizes=dict(self._resizes),
             repeat=repeat,
         )
         self._seen = []
         if repeat:
-            self._asked_at, self._asked_root = self._clock.now, self._member.root
-        self._outbox.send_to_root(self._ask)
+            self._repeated_at, self._repeated_to = self._clock.now, self._member.root
+        self._outbox.send_to_root(self._request)

@@ -1,6 +1,7 @@
-"""Between the allocator, nodes, and the owners of leases.
+"""The messages of the lease protocol, between the allocator, nodes, and the owners of leases.
 
-Each is repeated, and carries state and not a change, so a loss costs only time.
+An *owner* is whatever asks for leases: a job's master, a user's session, or a VM that is starting.
+Messages carry state rather than changes, and are repeated, so a lost one costs only time.
 """
 
 from dataclasses import dataclass, field
@@ -30,11 +31,12 @@ Label = Annotated[str, Field(pattern=limits.LABEL_PATTERN)]
 Labels = Annotated[tuple[Label, ...], Field(max_length=limits.LABELS_MAX)]
 Places = Annotated[tuple[Name | Location, ...], Field(max_length=limits.PLACES_MAX)]
 UnixId = Annotated[int, Field(ge=0, lt=2**32 - 1)]
+LeaseSizes = Annotated[tuple[PositiveResources, ...], Field(max_length=limits.LEASES_PER_NODE_MAX)]
 
 
 @dataclass(frozen=True, slots=True)
 class User:
-    """As the member that they are logged in to vouches for them."""
+    """A Unix user, as identified by the member on which the user is logged in."""
 
     uid: UnixId
     gid: UnixId
@@ -45,21 +47,24 @@ class User:
 
 @dataclass(frozen=True, slots=True)
 class ResourceRequest:
-    """What each lease of a request must be."""
+    """The size of each lease that an owner wants, and the constraints on where the leases go."""
 
     service_class: ClassName
     size: Resources
-    """A 0 stands for the default, until the request is admitted."""
+    """Until the request is admitted, a 0 stands for the default."""
     places: Places = ()
     """Nodes and domains to prefer."""
     strict: bool = False
-    """Whether no other place will do."""
+    """Whether `places` are required, not just preferred."""
     labels: Labels = ()
     together: bool = False
+    """Whether the leases are a gang: they are all granted at once, or none is."""
 
 
 @dataclass(frozen=True, slots=True)
 class Lease:
+    """CPU and memory set aside on one node for one owner."""
+
     id: Id
     owner: Id
     service_class: ClassName
@@ -67,22 +72,21 @@ class Lease:
     node: Name
     address: Address
     input: Count | None = None
-    """The number of the job's input that it was placed for."""
+    """For a job with inputs: the number of the input that the lease was placed for."""
     is_vm: bool = False
-    """Then it has no runner. Once an instance is in it, it ends only with that."""
+    """A VM's lease has no runner. Once it holds a QEMU instance, it ends only when that does."""
 
 
 @serialized_as(cache_bytes="cache")
 @dataclass(frozen=True, slots=True)
 class NodeSpec:
-    """What a member has to lease."""
+    """What a member offers to the scheduler."""
 
     capacity: Resources
     labels: Labels = ()
     only_uid: UnixId | None = None
     """An agent that isn't root can run tasks only as its own user."""
     cache_bytes: Count = 0
-    """Bytes."""
 
 
 @serialized_as(
@@ -96,27 +100,26 @@ class NodeSpec:
 )
 @dataclass(frozen=True, slots=True)
 class NodeHeartbeat:
-    """From every member to the allocator."""
+    """From every member to the allocator: the member's capacity and all its leases."""
 
     member: MemberInfo
     spec: NodeSpec
     leases: tuple[Lease, ...]
     interval_s: DurationS
     job_sync_serial: Count
-    """The serial of its last `JobSync`."""
+    """This and `vm_sync_serial` let the root notice a missed sync; see `directory_sync.py`."""
     answered: tuple[str, ...] = ()
-    """The bookings that it has seen since it last spoke. Any not among its leases was refused."""
+    """The leases requested since the last heartbeat. Any that isn't in `leases` was refused."""
     closed_reason: Text = ""
-    """Why it takes no work."""
+    """Why the node takes no new work, or "" if it does."""
     price: Annotated[float, Field(ge=0, le=1)] = 0.0
     vm_sync_serial: Count = 0
-    """The serial of its last `Census`."""
 
 
 @serialized_as("Turnover")
 @dataclass(slots=True)
 class ShortHeartbeat:
-    """A short `NodeHeartbeat`, for when leases have only come and gone. It is the root's commonest."""
+    """From a node to the root, when only its set of leases has changed. The commonest message."""
 
     node: str
     leases: tuple[str, ...]
@@ -126,6 +129,8 @@ class ShortHeartbeat:
 @serialized_as("Guidance", interval_s="pace_s", resync_jobs="relist", resync_vms="recount")
 @dataclass(frozen=True, slots=True)
 class HeartbeatResponse:
+    """From the root to a member that must change its interval, or send all its records again."""
+
     interval_s: DurationS
     """How often to send a `NodeHeartbeat` when nothing changes."""
     resync_jobs: bool = False
@@ -135,53 +140,63 @@ class HeartbeatResponse:
 @serialized_as("Book")
 @dataclass(frozen=True, slots=True)
 class CreateLease:
-    """Asks a node for a lease, or for another size of one that it has."""
+    """From the allocator to a node: create a lease, or resize an existing one."""
 
     lease: Lease
     user: User
     lifetime_s: DurationS
+    """The lease expires if it isn't renewed for this long."""
     resize: bool = False
 
 
 @serialized_as("Evict")
 @dataclass(frozen=True, slots=True)
 class EvictLease:
+    """From the allocator to a node: preempt a lease."""
+
     lease: Id
 
 
 @serialized_as("Ask", resources="need", backlog_serial="backlog")
 @dataclass(frozen=True, slots=True)
 class AllocateRequest:
-    """From an owner to the allocator."""
+    """From an owner to the allocator: how many more leases the owner wants, and of what kind."""
 
     owner: Id
     epoch: Count
+    """Rises each time the owner is replaced."""
     user: User
     resources: ResourceRequest
     more: Annotated[int, Field(ge=0, le=limits.LEASES_MAX)]
-    """Leases beyond those that it has seen; or from a framework, offers."""
+    """The leases wanted beyond those that the owner has seen. For a framework, offers."""
     lifetime_s: DurationS
     age_s: float = 0.0
-    """Keeps its place in the queue when the root or the owner is replaced."""
+    """Keeps the request's place in the queue when the root or the owner is replaced."""
     seen: tuple[Id, ...] = ()
+    """Acknowledges leases that were in an `AllocateResponse`."""
     avoid: tuple[Name, ...] = ()
     resizes: dict[Id, PositiveResources] = field(default_factory=dict)
     is_framework: bool = False
     repeat: bool = False
+    """Asks for a response even if nothing has changed, with all unacknowledged leases."""
     backlog_serial: Count = 0
-    """For a job with inputs: the serial of its last `Backlog`."""
+    """For a job with inputs: the serial of its last `InputBacklog`. Otherwise 0."""
     is_vm: bool = False
 
 
 @serialized_as("Withdraw")
 @dataclass(frozen=True, slots=True)
 class WithdrawRequest:
+    """From an owner to the allocator: cancel the owner's request, and release all its leases."""
+
     owner: Id
     epoch: Count
 
 
 @dataclass(frozen=True, slots=True)
 class Offer:
+    """The free resources of one node, offered to a framework."""
+
     id: Id
     node: Name
     location: Location
@@ -192,44 +207,46 @@ class Offer:
 @serialized_as("Verdict", fair_share="due", is_warm="settled")
 @dataclass(frozen=True, slots=True)
 class AllocateResponse:
-    """From the allocator to an owner."""
+    """From the allocator to an owner: new leases and offers, and the state of the request."""
 
     owner: Id
     leases: tuple[Lease, ...] = ()
-    """Those that it has yet to say that it has seen."""
+    """The leases that the owner hasn't acknowledged yet."""
     fair_share: Count | None = None
-    """While others wait for their share: how many leases it should keep."""
+    """How many leases the owner should keep, if it is above its fair share while others wait."""
     recalled: tuple[Id, ...] = ()
-    """On nodes that are being cleared for another request."""
+    """Leases to release between tasks, mostly because their nodes are reserved or closed."""
     offers: tuple[Offer, ...] = ()
     refused: tuple[Id, ...] = ()
-    """Offers that were accepted in vain."""
+    """Offers that the framework accepted, but that gave it no lease."""
     reason: Text = ""
-    """Why it waits."""
+    """Why the request is waiting."""
     is_warm: bool = True
-    """False from a new allocator, which may not have heard of all its leases."""
+    """False from a new allocator, which may not know of all the owner's leases yet."""
     lacks_backlog: bool = False
+    """Asks the job's master for its whole `InputBacklog`."""
     has_no_node: bool = False
-    """Whether no open node could hold its lease, even an empty one."""
+    """For a VM: whether no open node could hold the lease, even if the node were empty."""
 
 
 @serialized_as("Choose")
 @dataclass(frozen=True, slots=True)
 class OfferResponse:
-    """A framework's answer to an offer. Its leases are named after that."""
+    """From a framework to the allocator: the leases to take from an offer, or none to decline.
+
+    The leases' ids are the offer's id with "-0", "-1" and so on.
+    """
 
     owner: Id
     offer: Id
-    sizes: Annotated[
-        tuple[PositiveResources, ...], Field(max_length=limits.LEASES_PER_NODE_MAX)
-    ] = ()
+    sizes: LeaseSizes = ()
     refuse_s: DurationS = 0.0
 
 
 @serialized_as("Direct")
 @dataclass(frozen=True, slots=True)
 class RenewLease:
-    """From an owner to a node. It renews the lease."""
+    """From an owner to a node: keep a lease alive, and pass an instruction to its runner."""
 
     lease: Id
     owner: Id
@@ -239,6 +256,8 @@ class RenewLease:
 @serialized_as("Release")
 @dataclass(frozen=True, slots=True)
 class ReleaseLease:
+    """From an owner or the allocator to a node: end a lease."""
+
     lease: Id
     owner: Id
     epoch: Count
@@ -247,7 +266,7 @@ class ReleaseLease:
 @serialized_as("Account", updates="tidings")
 @dataclass(frozen=True, slots=True)
 class LeaseStatus:
-    """From a node to an owner."""
+    """From a node to an owner: the state of a lease, with any updates from its runner."""
 
     lease: Id
     owner: Id
@@ -259,8 +278,9 @@ class LeaseStatus:
 @serialized_as("Over")
 @dataclass(frozen=True, slots=True)
 class LeaseEnded:
+    """From a node to an owner: a lease is over. `outcome` is that of any task that was running."""
+
     lease: Id
     owner: Id
     outcome: TaskOutcome
-    """For a task that was running."""
     reason: Text

@@ -1,1 +1,1 @@
-"""Says which of the tasks that have inputs run where."""
+"""Data-aware placement: chooses nodes for tasks that have inputs, so that they run near them."""

@@ -1,27 +1,21 @@
-"""The root's copy of one job's backlog.
+"""Builds a `PlacementProblem` from the allocator's state and the jobs' backlogs of inputs.
 
-Turns the allocator's state into a puzzle: what DRF admits, and each job's part of that.
+The builder works out how many leases DRF would give each job now, so that placement chooses only
+among tasks and nodes, and can't change the classes' shares.
 """
 
 import heapq
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rackbank.scheduling.allocator import node_selection
 from rackbank.scheduling.allocator.drf import LeaseDemand, fair_counts
-from rackbank.scheduling.allocator.pool import NodePool, PoolLease, PoolNode
+from rackbank.scheduling.allocator.pool import NodePool, PoolNode
 from rackbank.scheduling.allocator.requests import LeaseRequest
 from rackbank.scheduling.environment import MemberView, SchedulerClock
-from rackbank.scheduling.placement.problem import (
-    CostModel,
-    JobGroup,
-    PlacementJob,
-    PlacementNode,
-    PlacementProblem,
-    RunningTask,
-    WaitingTasks,
-)
-from rackbank.scheduling.resources import NO_RESOURCES
+from rackbank.scheduling.placement import problem
+from rackbank.scheduling.placement.problem import WaitingTasks
+from rackbank.scheduling.resources import total_of
 from rackbank.scheduling.staging import messages
 from rackbank.scheduling.staging.catalog import CatalogEntry, FileCatalog
 
@@ -31,27 +25,32 @@ PREEMPTIVE_METHODS = "QP", "QFP"
 
 @dataclass(slots=True)
 class InputDemand:
+    """One input of a job, and how many of the job's unfinished tasks read it."""
+
     file: CatalogEntry
     count: int = 0
 
 
 class JobBacklog:
-    def __init__(self, catalogue: FileCatalog, reader: messages.Credentials) -> None:
-        self._catalogue, self.credentials = catalogue, reader
+    """The root's copy of one job's unfinished inputs, kept current by `InputBacklog` messages."""
+
+    def __init__(self, catalog: FileCatalog, credentials: messages.Credentials) -> None:
+        self._catalog, self.credentials = catalog, credentials
         self.serial = 0
         self.by_input: dict[int, InputDemand] = {}
         self.waited_s = 0.0
-        """It rises while the job passes up room in the hope of better, and falls otherwise."""
+        """Rises while the job passes up free slots to wait for nearer ones, and else falls."""
         self.is_waiting_for_locality = False
         self.staged_at = 0.0
 
     def apply(self, backlog: messages.InputBacklog) -> None:
+        """A message that has `access` is a whole backlog. Any other lists only changes."""
         self.serial, counts, inputs = backlog.serial, dict(backlog.counts), dict(backlog.inputs)
         if backlog.access is not None:
             counts = dict.fromkeys(self.by_input, 0) | counts
         for number, count in counts.items():
             if number not in self.by_input and number in inputs:
-                file = self._catalogue.acquire(inputs[number], self.credentials)
+                file = self._catalog.acquire(inputs[number], self.credentials)
                 self.by_input[number] = InputDemand(file)
             if number in self.by_input:
                 self._set(number, count)
@@ -61,165 +60,138 @@ class JobBacklog:
             self._set(number, 0)
 
     def _set(self, number: int, count: int) -> None:
-        want = self.by_input[number]
-        want.file.popularity += count - want.count
-        want.count = count
+        demand = self.by_input[number]
+        demand.file.popularity += count - demand.count
+        demand.count = count
         if not count:
             del self.by_input[number]
-            self._catalogue.release(want.file)
+            self._catalog.release(demand.file)
 
 
+Ready = Mapping[LeaseRequest, list[WaitingTasks]]
+"""The tasks of each job that could start now."""
+_Groups = Mapping[tuple[LeaseRequest, ...], list[PoolNode]]
+"""Jobs that want the same leases, and the nodes that have room for those."""
+
+
+@dataclass(eq=False)
 class ProblemBuilder:
-    def __init__(
-        self,
-        clock: SchedulerClock,
-        member: MemberView,
-        pool: NodePool,
-        catalogue: FileCatalog,
-        wants: Mapping[LeaseRequest, JobBacklog],
-    ) -> None:
-        self._clock, self._member, self._pool, self._catalogue = clock, member, pool, catalogue
-        self._wants = wants
-        self.admitted: dict[LeaseRequest, int] = {}
-        """In the last puzzle."""
+    """Groups the jobs that have inputs, and sets how many tasks each may place."""
+
+    clock: SchedulerClock
+    member: MemberView
+    pool: NodePool
+    catalog: FileCatalog
+    backlogs: Mapping[LeaseRequest, JobBacklog]
+    admitted: dict[LeaseRequest, int] = field(default_factory=dict)
+    """The leases that DRF allowed each request, in the last problem built."""
 
     def build(
-        self,
-        ready: Mapping[LeaseRequest, list[WaitingTasks]],
-        others: Iterable[LeaseRequest],
-        method: str,
-    ) -> PlacementProblem | None:
-        pool, rules = self._pool, self._member.policy.jobs
+        self, ready: Ready, others: Iterable[LeaseRequest], method: str
+    ) -> problem.PlacementProblem | None:
+        """`others` are the waiting requests without inputs. Returns None if nothing can change."""
+        pool, rules = self.pool, self.member.policy.jobs
         alike: dict[object, list[LeaseRequest]] = {}
         for each in sorted(ready, key=lambda each: (each.created_at, each.owner)):
-            ask = each.latest
-            if each.outstanding or (method in PREEMPTIVE_METHODS and pool.lease_count(each.owner)):
-                only_uid = any(supply.only_uid for supply in pool.open_specs) and ask.user.uid
-                kind = ask.resources, ask.avoid, tuple(each.reserved), only_uid
+            if each.outstanding or (method in PREEMPTIVE_METHODS and each.leases):
+                uid = any(spec.only_uid for spec in pool.open_specs) and each.latest.user.uid
+                kind = each.resources, each.latest.avoid, tuple(each.reserved), uid
                 alike.setdefault(kind, []).append(each)
-        roomy = {tuple(requests): self._with_room(requests[0]) for requests in alike.values()}
-        self.admitted = self._admit(roomy, others, method)
+        nodes_for = {tuple(requests): self._with_room(requests[0]) for requests in alike.values()}
+        self.admitted = self._admit(nodes_for, others, method)
         groups = [
             group
-            for requests in sorted(roomy, key=lambda each: self._neediness(each[0]))
-            if (group := self._group(requests, roomy[requests], ready, method))
+            for requests in sorted(nodes_for, key=lambda each: self._shares_held(each[0]))
+            if (group := self._group(requests, nodes_for[requests], ready, method))
         ]
         if not groups:
             return None
-        sites = {
-            name: PlacementNode(
-                node.location, node.free, node.heartbeat.price if rules.prices else 0.0
-            )
-            for name, node in pool.nodes.items()
+        priced = rules.prices
+        nodes = {
+            name: problem.PlacementNode(n.location, n.free, n.heartbeat.price if priced else 0.0)
+            for name, n in pool.nodes.items()
         }
-        terms = CostModel(rules.rack_rate / 8, rules.core_rate / 8, rules.locality_wait)
-        return PlacementProblem(sites, groups, terms)
+        costs = problem.CostModel(rules.rack_rate / 8, rules.core_rate / 8, rules.locality_wait)
+        return problem.PlacementProblem(nodes, groups, costs)
 
     def _with_room(self, request: LeaseRequest) -> list[PoolNode]:
-        pool, need = self._pool, request.latest.resources
-        free = pool.with_room(need.size, need.labels)
-        nodes = (
-            node_selection.named_nodes(pool, need) if need.strict else (*request.reserved, *free)
-        )
-        return [node for node in nodes if need.size.fits(node.free) and request.may_use(node)]
+        pool, resources = self.pool, request.resources
+        if resources.strict:
+            return list(filter(request.fits_on, node_selection.named_nodes(pool, resources)))
+        nodes = *request.reserved, *pool.with_room(resources.size, resources.labels)
+        return list(filter(request.fits_on, nodes))
 
     def _admit(
-        self,
-        roomy: Mapping[tuple[LeaseRequest, ...], list[PoolNode]],
-        others: Iterable[LeaseRequest],
-        method: str,
+        self, groups: _Groups, others: Iterable[LeaseRequest], method: str
     ) -> dict[LeaseRequest, int]:
-        """What each would get, were the free room handed out now in DRF order."""
-        pool, counts = self._pool, dict[LeaseRequest, int]()
-        for requests, nodes in roomy.items():
-            slots = sum(requests[0].latest.resources.size.count_in(node.free) for node in nodes)
+        """How many leases each request would get, if the free room were handed out now."""
+        pool, counts = self.pool, dict[LeaseRequest, int]()
+        for requests, nodes in groups.items():
+            slots = sum(requests[0].resources.size.count_in(node.free) for node in nodes)
             counts |= {each: min(each.outstanding, slots) for each in requests}
-        if not (
-            any(counts.values()) or method in PREEMPTIVE_METHODS
-        ):  # Then nothing will be posed.
-            return counts
-        for each in others:
-            if (
-                each.outstanding
-                and not each.latest.resources.together
-                and (nodes := self._with_room(each))
-            ):
-                slots = sum(each.latest.resources.size.count_in(node.free) for node in nodes)
+        if not (any(counts.values()) or method in PREEMPTIVE_METHODS):
+            return counts  # There will be no problem to solve.
+        for each in (r for r in others if r.outstanding and not r.resources.together):
+            if nodes := self._with_room(each):
+                slots = sum(each.resources.size.count_in(node.free) for node in nodes)
                 counts[each] = min(each.outstanding, slots)
-        free = NO_RESOURCES
-        for node in (each for each in pool.nodes.values() if each.accepts_leases):
-            free = free.plus(node.free)
-        demands = {
-            each.queue_entry: LeaseDemand(each.latest.resources.size, n)
-            for each, n in counts.items()
-            if n
-        }
-        policy, held = self._member.policy, (pool.used_by_class, pool.used_by_owner)
-        admitted, _ = fair_counts(policy, pool.total, free, demands, held)
+        free = total_of(node.free for node in pool.nodes.values() if node.accepts_leases)
+        demands = {r.queue_entry: LeaseDemand(r.resources.size, n) for r, n in counts.items() if n}
+        admitted, _ = fair_counts(self.member.policy, pool.total, free, demands, pool)
         return {each: admitted.get(each.owner, 0) for each in counts}
 
     def _group(
-        self,
-        requests: Sequence[LeaseRequest],
-        nodes: list[PoolNode],
-        ready: Mapping[LeaseRequest, list[WaitingTasks]],
-        method: str,
-    ) -> JobGroup | None:
+        self, requests: Sequence[LeaseRequest], nodes: list[PoolNode], ready: Ready, method: str
+    ) -> problem.JobGroup | None:
         admitted = sum(self.admitted[each] for each in requests)
-        may_preempt = method in PREEMPTIVE_METHODS
-        held = [self._parts(each) for each in requests] if may_preempt else []
-        # Until those that were preempted have gone, it would preempt others for the same tasks.
-        may_preempt &= not any(part.is_evicted for parts in held for part in parts)
+        # While evictions are pending, another round would preempt again for the same tasks.
+        evictions = (entry.is_evicted for each in requests for entry in each.leases.values())
+        may_preempt = method in PREEMPTIVE_METHODS and not any(evictions)
         if not (admitted or may_preempt):
             return None
         running = [self._running(each) if may_preempt else [] for each in requests]
-        is_any_remote = any(each.node not in each.places for stay in running for each in stay)
+        is_any_remote = any(task.node not in task.places for tasks in running for task in tasks)
         if not (is_any_remote or any(each.outstanding for each in requests)):
             return None
-        most = [len(r) + each.outstanding for each, r in zip(requests, running, strict=True)]
+        held = [len(tasks) for tasks in running]
+        limits = [count + each.outstanding for each, count in zip(requests, held, strict=True)]
         if method not in UNFAIR_METHODS and may_preempt:
-            most = _equal_parts(admitted + sum(map(len, running)), most, [*map(len, running)])
+            limits = _equal_shares(admitted + sum(held), limits, held)
         elif method not in UNFAIR_METHODS:
-            most = [self.admitted[each] for each in requests]
-        jobs = [
-            PlacementJob(
-                each.owner, count, self._wants[each].waited_s, ready[each] if count else [], stay
-            )
-            for each, count, stay in zip(requests, most, running, strict=True)
-        ]
-        return JobGroup(
-            requests[0].latest.resources.size, admitted, [node.name for node in nodes], jobs
-        )
+            limits = [self.admitted[each] for each in requests]
+        jobs = []
+        for each, limit, tasks in zip(requests, limits, running, strict=True):
+            waited_s, waiting = self.backlogs[each].waited_s, ready[each] if limit else []
+            jobs.append(problem.PlacementJob(each.owner, limit, waited_s, waiting, tasks))
+        return problem.JobGroup(requests[0].resources.size, admitted, [n.name for n in nodes], jobs)
 
-    def _parts(self, request: LeaseRequest) -> list[PoolLease]:
-        return list(self._pool.by_owner.get(request.owner, {}).values())
-
-    def _running(self, request: LeaseRequest) -> list[RunningTask]:
-        """The youngest first."""
-        running, wants = [], self._wants[request].by_input
-        for part in sorted(self._parts(request), key=lambda part: -part.since):
-            lease, ran_s = part.lease, self._clock.now - part.since
-            if lease.input in wants and request.may_use(self._pool.nodes[lease.node]):
-                file = wants[lease.input].file
-                places = self._catalogue.nodes_with(file)
-                running.append(RunningTask(lease.id, lease.node, file.input.length, places, ran_s))
+    def _running(self, request: LeaseRequest) -> list[problem.RunningTask]:
+        """A job's tasks that may be preempted, the youngest first."""
+        running, inputs = [], self.backlogs[request].by_input
+        for entry in sorted(request.leases.values(), key=lambda entry: -entry.since):
+            lease, ran_s = entry.lease, self.clock.now - entry.since
+            if lease.input in inputs and request.may_use(self.pool.nodes[lease.node]):
+                file = inputs[lease.input].file
+                length, places = file.input.length, self.catalog.nodes_with(file)
+                running.append(problem.RunningTask(lease.id, lease.node, length, places, ran_s))
         return running
 
-    def _neediness(self, request: LeaseRequest) -> tuple[float, float]:
-        pool, name = self._pool, request.latest.resources.service_class
-        own = pool.used_by_owner.get(request.owner, NO_RESOURCES).dominant_share(pool.total)
-        part = self._member.policy.relative_share[name]
-        return pool.used_by_class.get(name, NO_RESOURCES).dominant_share(pool.total) / part, own
+    def _shares_held(self, request: LeaseRequest) -> tuple[float, float]:
+        """The dominant shares of a request's class, relative to its `share`, and of the request."""
+        pool, name = self.pool, request.resources.service_class
+        of_class = pool.used_by_class[name].dominant_share(pool.total)
+        own = pool.used_by_owner[request.owner].dominant_share(pool.total)
+        return of_class / self.member.policy.relative_share[name], own
 
 
-def _equal_parts(slots: int, wanted: Sequence[int], held: Sequence[int]) -> list[int]:
-    """N/J each, and what one can't use is shared by the rest. An odd slot stays where it is."""
-    parts = [0] * len(wanted)
+def _equal_shares(slots: int, wanted: Sequence[int], held: Sequence[int]) -> list[int]:
+    """Divides slots among jobs, max-min fairly. An odd slot stays with the job that holds more."""
+    shares = [0] * len(wanted)
     queue = [(0, -held[job], job) for job, count in enumerate(wanted) if count]
     heapq.heapify(queue)
     for _ in range(min(slots, sum(wanted))):
         _, rank, job = heapq.heappop(queue)
-        parts[job] += 1
-        if parts[job] < wanted[job]:
-            heapq.heappush(queue, (parts[job], rank, job))
-    return parts
+        shares[job] += 1
+        if shares[job] < wanted[job]:
+            heapq.heappush(queue, (shares[job], rank, job))
+    return shares

@@ -1,7 +1,8 @@
 """The allocator's rounds of placement, for jobs that have inputs.
 
-A round looks at what can start, has the rest staged, and poses a puzzle. The driver solves that
-elsewhere, and until it has, the allocator books nothing, so that no slot goes out of its turn.
+A round finds the tasks that can start, has the other tasks' inputs staged, and builds a placement
+problem, which the driver solves in another process. The allocator's next pass then follows the
+solution. The allocator creates no lease while it waits, so no slot is given away out of turn.
 """
 
 import functools
@@ -10,208 +11,203 @@ import math
 import random
 from collections import Counter, deque
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
+from rackbank.scheduling import environment
 from rackbank.scheduling.allocator import node_selection
 from rackbank.scheduling.allocator.lease_tracker import EvictionTracker
 from rackbank.scheduling.allocator.pool import NodePool, PoolNode
 from rackbank.scheduling.allocator.requests import LeaseRequest
-from rackbank.scheduling.environment import (
-    TIMER_SLACK_S,
-    MemberView,
-    SchedulerClock,
-    SchedulerOutbox,
-)
+from rackbank.scheduling.environment import TIMER_SLACK_S
 from rackbank.scheduling.events import PlacementSolved, SolvePlacement
 from rackbank.scheduling.placement import solvers
 from rackbank.scheduling.placement.builder import PREEMPTIVE_METHODS, JobBacklog, ProblemBuilder
 from rackbank.scheduling.placement.problem import PlacementProblem, PlacementSolution, WaitingTasks
-from rackbank.scheduling.resources import NO_RESOURCES
-from rackbank.scheduling.staging import messages
+from rackbank.scheduling.staging import messages, planner
 from rackbank.scheduling.staging.catalog import FileCatalog
-from rackbank.scheduling.staging.planner import (
-    HOT_TASKS_PER_COPY,
-    CacheChoice,
-    InputShortage,
-    StagingPlanner,
-)
 
 ROUND_S_PER_INPUT = 20e-6
-"""Each round looks at every input, so many of them make rounds rarer."""
+"""The time between rounds, for each input, since a round looks at all of them."""
 INPUTS_PER_ROUND = 20_000
 SOLVER_TIMEOUT_S = 10.0
 GREEDY_FALLBACK_S = 60.0
-"""After the solver failed or took that long, the greedy queues serve for this long."""
+"""After the solver fails or times out, the greedy method is used for this long."""
 NEGLIGIBLE_READ_S = 0.2
 PREEMPTION_HEARTBEATS = 0.5
-"""With no room, a round can only preempt, and there is no hurry for that."""
+"""Rounds may preempt only this often. They run even with no free room, and aren't urgent."""
 
 
+@dataclass(eq=False)
 class Placer:
-    def __init__(
-        self,
-        clock: SchedulerClock,
-        outbox: SchedulerOutbox,
-        member: MemberView,
-        rng: random.Random,
-        pool: NodePool,
-        choose_cache: CacheChoice,
-    ) -> None:
-        self._clock, self._outbox, self._member, self._rng = clock, outbox, member, rng
-        self._pool = pool
-        self.catalog = FileCatalog(clock, outbox, member, rng, pool)
-        self._planner = StagingPlanner(clock, outbox, rng, pool, self.catalog, choose_cache)
-        self._wants: dict[LeaseRequest, JobBacklog] = {}
-        self._poser = ProblemBuilder(clock, member, pool, self.catalog, self._wants)
+    """Runs the rounds, and gives the allocator the node for each task that has an input."""
+
+    clock: environment.SchedulerClock
+    outbox: environment.SchedulerOutbox
+    member: environment.MemberView
+    rng: random.Random
+    pool: NodePool
+    choose_cache: planner.CacheChoice
+
+    def __post_init__(self) -> None:
+        clock, outbox, rng, pool = self.clock, self.outbox, self.rng, self.pool
+        catalog = self.catalog = FileCatalog(clock, outbox, self.member, rng, pool)
+        self._planner = planner.StagingPlanner(clock, outbox, rng, pool, catalog, self.choose_cache)
+        self._backlogs: dict[LeaseRequest, JobBacklog] = {}
+        self._builder = ProblemBuilder(clock, self.member, pool, catalog, self._backlogs)
         self._ids = itertools.count(rng.getrandbits(46))
-        self._unsolved: tuple[int, PlacementProblem, float] | None = None
+        self._solving: tuple[int, PlacementProblem, float] | None = None
+        """The id, problem and start time of the solve in progress."""
         self._plans: dict[str, deque[tuple[int, str]]] | None = None
+        """The solution for the present pass: by owner, each task's input and node."""
         self._evictions = EvictionTracker(outbox, pool)
         self._round_at = self._next_round_at = clock.now
-        self._solverless_until = self._preempt_at = -math.inf
-        self._is_stale = False
-        self._spare = 0
+        self._greedy_until = self._preempt_at = -math.inf
+        self._needs_round, self._spare = False, 0
 
     @property
     def wake_at(self) -> float:
-        return self._next_round_at if self._is_stale and not self._unsolved else math.inf
+        return self._next_round_at if self._needs_round and not self._solving else math.inf
 
     @property
     def may_move_tasks(self) -> bool:
-        """Then rounds go on although nothing waits."""
-        return bool(self._wants) and self._member.policy.jobs.placement in PREEMPTIVE_METHODS
+        """Whether rounds go on when no request is waiting, to move running tasks to their data."""
+        return bool(self._backlogs) and self.member.policy.jobs.placement in PREEMPTIVE_METHODS
 
-    def on_backlog(self, request: LeaseRequest, backlog: messages.InputBacklog) -> None:
-        ask, wants = request.latest, self._wants.get(request)
-        if backlog.access is not None and wants is None:
-            reader = messages.Credentials(ask.user, ask.resources.service_class, backlog.access)
-            wants = self._wants[request] = JobBacklog(self.catalog, reader)
-        if wants and (backlog.access is not None or backlog.serial == wants.serial + 1):
-            wants.apply(backlog)
+    def on_backlog(self, request: LeaseRequest, message: messages.InputBacklog) -> None:
+        backlog = self._backlogs.get(request)
+        if message.access is not None and backlog is None:
+            user, name = request.latest.user, request.resources.service_class
+            credentials = messages.Credentials(user, name, message.access)
+            backlog = self._backlogs[request] = JobBacklog(self.catalog, credentials)
+        if backlog and (message.access is not None or message.serial == backlog.serial + 1):
+            backlog.apply(message)
 
     def lacks_backlog(self, request: LeaseRequest) -> bool:
-        wants = self._wants.get(request)
-        return request.latest.backlog_serial > (wants.serial if wants else 0)
+        backlog = self._backlogs.get(request)
+        return request.latest.backlog_serial > (backlog.serial if backlog else 0)
 
     def forget(self, request: LeaseRequest) -> None:
-        if wants := self._wants.pop(request, None):
-            wants.clear()
+        if backlog := self._backlogs.pop(request, None):
+            backlog.clear()
 
     def tick(self) -> None:
         self.catalog.tick()
-        if self._unsolved and self._clock.now - self._unsolved[2] > SOLVER_TIMEOUT_S:
-            self.on_solved(PlacementSolved(self._unsolved[0], "it took too long"))
+        if self._solving and self.clock.now - self._solving[2] > SOLVER_TIMEOUT_S:
+            self.on_solved(PlacementSolved(self._solving[0], "it took too long"))
         self._evictions.resend()
 
     def prepare(self, waiting: Collection[LeaseRequest]) -> bool:
-        """Whether the allocator may make a pass now."""
-        if self._plans is not None or not (self._wants or self._unsolved):
-            self._is_stale &= bool(self._wants)
+        """Starts a round if one is due. Returns whether the allocator may make its pass now."""
+        if self._plans is not None or not (self._backlogs or self._solving):
+            self._needs_round &= bool(self._backlogs)
             return True
-        self._is_stale = (
-            bool(self._unsolved) or self._clock.now + TIMER_SLACK_S < self._next_round_at
-        )
-        if self._is_stale:
-            return not (self._unsolved or any(each.outstanding for each in self._wants))
+        is_early = self.clock.now + TIMER_SLACK_S < self._next_round_at
+        self._needs_round = is_early or bool(self._solving)
+        if self._needs_round:
+            return not (self._solving or any(each.outstanding for each in self._backlogs))
         method = self._method()
-        others = (
-            each for each in waiting if not each.latest.backlog_serial and self._is_known(each)
-        )
-        if puzzle := self._poser.build(self._survey(method), others, method):
+        others = (r for r in waiting if not r.latest.backlog_serial and self._has_class(r))
+        if problem := self._builder.build(self._ready_tasks(method), others, method):
             if method == "greedy":
-                self._adopt(solvers.greedy(puzzle))
+                self._apply(solvers.greedy(problem))
             elif method == "random":
-                self._adopt(solvers.at_random(puzzle, self._rng))
+                self._apply(solvers.at_random(problem, self.rng))
             else:
-                self._unsolved = next(self._ids), puzzle, self._clock.now
-                self._outbox.emit(SolvePlacement(self._unsolved[0], puzzle))
-        return not self._unsolved
+                self._solving = next(self._ids), problem, self.clock.now
+                self.outbox.emit(SolvePlacement(self._solving[0], problem))
+        return not self._solving
 
     def on_solved(self, solved: PlacementSolved) -> None:
-        if self._unsolved is None or self._unsolved[0] != solved.id:
+        if self._solving is None or self._solving[0] != solved.id:
             return
-        (_, puzzle, _), self._unsolved = self._unsolved, None
+        (_, problem, _), self._solving = self._solving, None
         if isinstance(solution := solved.solution, str):
-            self._solverless_until = self._clock.now + GREEDY_FALLBACK_S
-            self._outbox.log("placing_greedily", why=solution)
-            solution = solvers.greedy(puzzle)
-        self._adopt(solution)
+            self._greedy_until = self.clock.now + GREEDY_FALLBACK_S
+            self.outbox.log("placing_greedily", why=solution)
+            solution = solvers.greedy(problem)
+        self._apply(solution)
 
     def next_for(self, request: LeaseRequest) -> tuple[PoolNode, int] | None:
-        """A node, and the input of the task that is to run there."""
+        """The node and input of a job's next task, from the solution."""
         plan = self._plans.get(request.owner) if self._plans else None
         while plan:
             number, name = plan.popleft()
-            node = self._pool.nodes.get(name)
-            if node and request.latest.resources.size.fits(node.free) and request.may_use(node):
+            node = self.pool.nodes.get(name)
+            if node and request.fits_on(node):
                 request.ready -= 1
                 return node, number
         return None
 
     def take_spare_slot(self) -> bool:
-        """For a request without inputs. Room that came during the solving is for the next round."""
+        """Whether a request without inputs may have a lease in this pass.
+
+        Room that was freed during the solve is left for the next round.
+        """
         if self._plans is None:
             return True
         self._spare -= 1
-        self._is_stale |= self._spare < 0
+        self._needs_round |= self._spare < 0
         return self._spare >= 0
 
     def end_pass(self) -> None:
         self._plans = None
 
-    def _is_known(self, request: LeaseRequest) -> bool:
-        return request.latest.resources.service_class in self._member.policy.leaves
+    def _has_class(self, request: LeaseRequest) -> bool:
+        return request.resources.service_class in self.member.policy.leaves
 
     def _method(self) -> str:
-        clock, method = self._clock, self._member.policy.jobs.placement
+        clock, method = self.clock, self.member.policy.jobs.placement
         if method in ("greedy", "random"):
             return method
-        if clock.now < self._solverless_until:
+        if clock.now < self._greedy_until:
             return "greedy"
         if method in PREEMPTIVE_METHODS and clock.now < self._preempt_at:
             return method.removesuffix("P")
         self._preempt_at = clock.now + PREEMPTION_HEARTBEATS * clock.heartbeat_s - TIMER_SLACK_S
         return method
 
-    def _survey(self, method: str) -> Mapping[LeaseRequest, list[WaitingTasks]]:
-        """The tasks that can start. The inputs of the others are sent for."""
-        clock, pool = self._clock, self._pool
+    def _ready_tasks(self, method: str) -> Mapping[LeaseRequest, list[WaitingTasks]]:
+        """Returns the tasks that can start, and has the other tasks' inputs staged."""
+        clock = self.clock
         elapsed_s, self._round_at = clock.now - self._round_at, clock.now
-        inputs = sum(len(wants.by_input) for wants in self._wants.values())
+        inputs = sum(len(backlog.by_input) for backlog in self._backlogs.values())
         self._next_round_at = clock.now + ROUND_S_PER_INPUT * min(inputs, INPUTS_PER_ROUND)
-        most = INPUTS_PER_ROUND // len(self._wants) if inputs > INPUTS_PER_ROUND else inputs
+        limit = INPUTS_PER_ROUND // len(self._backlogs) if inputs > INPUTS_PER_ROUND else inputs
         ready, shortages = {}, []
-        for request, wants in self._wants.items():
-            is_shut_out = request.outstanding and not pool.lease_count(request.owner)
-            may_preempt = self._member.policy.jobs.placement in PREEMPTIVE_METHODS
-            is_waiting = wants.is_waiting_for_locality or (may_preempt and is_shut_out)
-            wants.waited_s = max(0.0, wants.waited_s + (elapsed_s if is_waiting else -elapsed_s))
-            if self._is_known(request) and not request.denial:
-                ready[request], shortage = self._sort(request, wants, max(most, 1), method)
+        for request, backlog in self._backlogs.items():
+            has_no_lease = request.outstanding and not request.leases
+            may_preempt = self.member.policy.jobs.placement in PREEMPTIVE_METHODS
+            is_waiting = backlog.is_waiting_for_locality or (may_preempt and has_no_lease)
+            change_s = elapsed_s if is_waiting else -elapsed_s
+            backlog.waited_s = max(0.0, backlog.waited_s + change_s)
+            if self._has_class(request) and not request.denial:
+                ready[request], shortage = self._classify_inputs(request, max(limit, 1), method)
                 shortages.append(shortage)
-            wants.is_waiting_for_locality = False
+            backlog.is_waiting_for_locality = False
         self._planner.plan(shortages)
         return ready
 
-    def _sort(
-        self, request: LeaseRequest, wants: JobBacklog, most: int, method: str
-    ) -> tuple[list[WaitingTasks], InputShortage]:
-        now, parts = self._clock.now, self._pool.by_owner.get(request.owner, {})
-        leased = Counter(part.lease.input for part in parts.values())
+    def _classify_inputs(
+        self, request: LeaseRequest, limit: int, method: str
+    ) -> tuple[list[WaitingTasks], planner.InputShortage]:
+        """Sorts up to `limit` of a job's inputs into those that are ready and those to stage."""
+        now, backlog = self.clock.now, self._backlogs[request]
+        leased = Counter(entry.lease.input for entry in request.leases.values())
         ready, missing, hot, spreading, staging = [], [], [], [], 0
-        may_run_on = functools.cache(node_selection.might_run_on(self._pool, request))
-        slight = int(NEGLIGIBLE_READ_S * self._member.policy.jobs.core_rate / 8)
-        for number, want in itertools.islice(wants.by_input.items(), most + len(leased)):
-            if (waiting := want.count - leased.get(number, 0)) <= 0:
+        may_run_on = functools.cache(node_selection.might_run_on(self.pool, request))
+        negligible = int(NEGLIGIBLE_READ_S * self.member.policy.jobs.core_rate / 8)
+        for number, demand in itertools.islice(backlog.by_input.items(), limit + len(leased)):
+            if (waiting := demand.count - leased.get(number, 0)) <= 0:
                 continue
-            file, given = want.file, want.file.input
-            places, is_resting = self.catalog.nodes_with(file), now < file.backoff_until
-            if places or is_resting or given.homes:
-                # With no hope of a local start it still likes the nearest, but won't wait for that.
-                length = given.length if any(map(may_run_on, places)) else min(given.length, slight)
+            file, length = demand.file, demand.file.input.length
+            places, is_backing_off = self.catalog.nodes_with(file), now < file.backoff_until
+            if places or is_backing_off or file.input.homes:
+                # A task that can never run beside its input prefers a near node, but won't wait.
+                length = length if any(map(may_run_on, places)) else min(length, negligible)
                 ready.append(WaitingTasks(number, waiting, length, places))
-                is_hot = waiting > HOT_TASKS_PER_COPY * (len(places) + len(file.incoming))
-                # Each copy feeds one more at a time.
-                can_spread = len(file.incoming) < len(places) and not is_resting
+                is_hot = waiting > planner.HOT_TASKS_PER_COPY * (len(places) + len(file.incoming))
+                # Each copy is the source of at most one new copy at a time.
+                can_spread = len(file.incoming) < len(places) and not is_backing_off
                 if is_hot and can_spread and method != "random":
                     hot.append(file)
                 if file.incoming:
@@ -220,38 +216,28 @@ class Placer:
                 staging += 1
                 missing += [] if file.incoming else [file]
         request.ready, request.staging = sum(tasks.number for tasks in ready), staging
-        is_starved = bool(
-            staging and request.latest.more and not ready and self._could_start(request)
-        )
-        files = missing, hot, spreading
-        return ready, InputShortage(
-            request, wants, *files, is_starved, wants.is_waiting_for_locality
-        )
+        is_blocked = bool(staging and request.latest.more and not ready)
+        flags = is_blocked and self._could_start(request), backlog.is_waiting_for_locality
+        return ready, planner.InputShortage(request, backlog, missing, hot, spreading, *flags)
 
     def _could_start(self, request: LeaseRequest) -> bool:
-        """Whether there is room for a task of it, or others would soon have to make some."""
-        pool, need = self._pool, request.latest.resources
-        used = pool.used_by_class.get(need.service_class, NO_RESOURCES).dominant_share(pool.total)
-        is_due = used < self._member.policy.relative_share[need.service_class]
-        return (
-            is_due
-            or not pool.lease_count(request.owner)
-            or node_selection.fits_anywhere(pool, need.size)
-        )
+        """Whether one of a job's tasks has room, or others would soon have to make room."""
+        pool, name, size = self.pool, request.resources.service_class, request.resources.size
+        share = pool.used_by_class[name].dominant_share(pool.total)
+        is_below_share = share < self.member.policy.relative_share[name]
+        return is_below_share or not request.leases or node_selection.fits_anywhere(pool, size)
 
-    def _adopt(self, solution: PlacementSolution) -> None:
-        self._plans = {}
+    def _apply(self, solution: PlacementSolution) -> None:
+        self._plans, admitted = {}, self._builder.admitted
         for owner, number, node in solution.placed:
             self._plans.setdefault(owner, deque()).append((number, node))
-        self._spare = sum(self._poser.admitted.values()) - len(solution.placed)
-        is_room_left = len(solution.placed) < sum(
-            self._poser.admitted.get(each, 0) for each in self._wants
-        )
+        self._spare = sum(admitted.values()) - len(solution.placed)
+        is_room_left = len(solution.placed) < sum(admitted.get(r, 0) for r in self._backlogs)
         preempted = set(solution.preempted)
-        for request, wants in self._wants.items():
-            placed, admitted = self._plans.get(request.owner, ()), self._poser.admitted
-            wants.is_waiting_for_locality = is_room_left and len(placed) < admitted.get(request, 0)
-            for part in self._pool.by_owner.get(request.owner, {}).values() if preempted else ():
-                if part.lease.id in preempted:
-                    wants.waited_s = 0.0
-                    self._evictions.evict(part)
+        for request, backlog in self._backlogs.items():
+            placed = len(self._plans.get(request.owner, ()))
+            backlog.is_waiting_for_locality = is_room_left and placed < admitted.get(request, 0)
+            for entry in request.leases.values() if preempted else ():
+                if entry.lease.id in preempted:
+                    backlog.waited_s = 0.0
+                    self._evictions.evict(entry)

@@ -1,4 +1,7 @@
-"""One round of placement, as plain values, so that another process can solve it."""
+"""The input and output of one round of placement, as plain values for another process to solve.
+
+A *slot* is room on a node for one lease.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,22 +10,26 @@ from rackbank.scheduling.resources import Resources
 
 
 class PlacementNode(NamedTuple):
+    """A node, with its congestion price from 0 to 1."""
+
     location: str
     free: Resources
     price: float
 
 
 class WaitingTasks(NamedTuple):
-    """Those of one job that wait, and read one input."""
+    """The `number` waiting tasks of one job that read the same input, of `length` bytes."""
 
     input: int
     number: int
     length: int
     places: tuple[str, ...]
-    """The nodes that have it. With none, it costs the same anywhere."""
+    """The nodes that have the input. If there are none, reading costs the same everywhere."""
 
 
 class RunningTask(NamedTuple):
+    """A task that may be preempted, with the length and places of its input."""
+
     lease: str
     node: str
     length: int
@@ -31,57 +38,62 @@ class RunningTask(NamedTuple):
 
 
 class PlacementJob(NamedTuple):
+    """One job's waiting tasks, and its running tasks that may be preempted."""
+
     owner: str
     limit: int
-    """How many of its tasks may be placed, with those in `running` that stay."""
+    """How many tasks may be placed, counting those in `running` that stay."""
     waited_s: float
     tasks: list[WaitingTasks]
     running: list[RunningTask]
-    """Those that may be preempted."""
 
 
 class JobGroup(NamedTuple):
-    """Jobs of one class that want the same leases on the same nodes."""
+    """Jobs of one class that want leases of the same size on the same nodes."""
 
     size: Resources
     admitted: int
-    """How many more leases DRF lets them have between them."""
+    """How many more leases DRF allows these jobs in all."""
     nodes: list[str]
     jobs: list[PlacementJob]
 
 
 class CostModel(NamedTuple):
+    """The policy's transfer rates, in bytes a second, and its `locality_wait`."""
+
     rack_rate: float
     core_rate: float
-    """Both in bytes a second."""
     delay_s: float
 
 
 class PlacementProblem(NamedTuple):
+    """All that a solver needs for one round."""
+
     nodes: dict[str, PlacementNode]
     groups: list[JobGroup]
     costs: CostModel
 
 
 class PlacementSolution(NamedTuple):
+    """The tasks to start, each as (owner, input, node), and the leases to preempt."""
+
     placed: list[tuple[str, int, str]]
-    """Each an owner, an input and a node."""
     preempted: list[str]
 
 
 GroupSolver = Callable[[PlacementProblem, JobGroup, dict[str, int]], PlacementSolution]
-"""It is given each node's free slots."""
+"""Places one group, given each node's free slots."""
 
 
-def solve_by_group(puzzle: PlacementProblem, solve_group: GroupSolver) -> PlacementSolution:
-    """Leases of several sizes aren't one flow, so each group has what those before it have left."""
-    free = {name: site.free for name, site in puzzle.nodes.items()}
-    whole = PlacementSolution([], [])
-    for group in puzzle.groups:
+def solve_by_group(problem: PlacementProblem, solve_group: GroupSolver) -> PlacementSolution:
+    """One flow can't hold leases of several sizes, so each group gets what earlier groups left."""
+    free = {name: node.free for name, node in problem.nodes.items()}
+    solution = PlacementSolution([], [])
+    for group in problem.groups:
         slots = {name: count for name in group.nodes if (count := group.size.count_in(free[name]))}
-        placed, preempted = solve_group(puzzle, group, slots)
-        for _, _, node in placed:
-            free[node] = free[node].minus(group.size)
-        whole.placed.extend(placed)
-        whole.preempted.extend(preempted)
-    return whole
+        placed, preempted = solve_group(problem, group, slots)
+        for _, _, name in placed:
+            free[name] = free[name].minus(group.size)
+        solution.placed.extend(placed)
+        solution.preempted.extend(preempted)
+    return solution

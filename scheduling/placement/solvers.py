@@ -1,7 +1,4 @@
-"""What a driver calls to meet a `SolvePlacement`. It may take a second, so no agent calls it itself.
-
-Placement without a solver: by queues for each node, each rack and the cluster, or by chance.
-"""
+"""The placement methods: the entry point to Quincy, and the greedy and random methods."""
 
 import random
 from collections import Counter
@@ -19,45 +16,48 @@ from rackbank.scheduling.placement.problem import (
 NO_SOLVER = "OR-Tools isn't installed; it comes with `pip install 'rackbank[data]'`"
 
 
-def solve(puzzle: PlacementProblem) -> PlacementSolution | str:
-    """Or says why it can't."""
+def solve(problem: PlacementProblem) -> PlacementSolution | str:
+    """Solves a problem with Quincy, or returns the reason why it can't.
+
+    This may take a second, so the agent calls it in another process.
+    """
     try:
         from rackbank.scheduling.placement import quincy
     except ImportError:
         return NO_SOLVER
     try:
-        return quincy.solve(puzzle)
+        return quincy.solve(problem)
     except ArithmeticError as error:
         return str(error)
 
 
-def greedy(puzzle: PlacementProblem) -> PlacementSolution:
-    """On a node that has the input; after one delay, in its rack; after two, anywhere."""
-    return solve_by_group(puzzle, _greedy)
+def greedy(problem: PlacementProblem) -> PlacementSolution:
+    """Prefers a node with its input; after one delay, in that rack; after two, anywhere."""
+    return solve_by_group(problem, _greedy)
 
 
-def at_random(puzzle: PlacementProblem, rng: random.Random) -> PlacementSolution:
-    """The baseline that knows nothing of where data is."""
-    return solve_by_group(puzzle, partial(_at_random, rng))
+def at_random(problem: PlacementProblem, rng: random.Random) -> PlacementSolution:
+    """Ignores where the data is. This is a baseline for comparisons."""
+    return solve_by_group(problem, partial(_at_random, rng))
 
 
-def _greedy(puzzle: PlacementProblem, group: JobGroup, slots: dict[str, int]) -> PlacementSolution:
-    sites, solution = puzzle.nodes, PlacementSolution([], [])
+def _greedy(problem: PlacementProblem, group: JobGroup, slots: dict[str, int]) -> PlacementSolution:
+    nodes, solution = problem.nodes, PlacementSolution([], [])
     racks: dict[str, dict[str, None]] = {}
     for node in slots:
-        racks.setdefault(sites[node].location, {})[node] = None
+        racks.setdefault(nodes[node].location, {})[node] = None
     left, taken = {job.owner: job.limit for job in group.jobs}, Counter[tuple[str, int]]()
 
     def on_node(tasks: WaitingTasks) -> Iterable[str]:
-        own = sorted(filter(slots.__contains__, tasks.places), key=lambda name: sites[name].price)
+        own = sorted(filter(slots.__contains__, tasks.places), key=lambda name: nodes[name].price)
         return own if tasks.places else slots
 
     def in_rack(tasks: WaitingTasks) -> Iterable[str]:
-        return (name for place in tasks.places for name in racks.get(sites[place].location, ()))
+        return (name for place in tasks.places for name in racks.get(nodes[place].location, ()))
 
     queues: list[Callable[[WaitingTasks], Iterable[str]]] = [on_node, in_rack, lambda _: slots]
     for delays, nodes_for in enumerate(queues):
-        for job in (each for each in group.jobs if each.waited_s >= delays * puzzle.costs.delay_s):
+        for job in (each for each in group.jobs if each.waited_s >= delays * problem.costs.delay_s):
             for tasks in job.tasks:
                 while left[job.owner] and taken[job.owner, tasks.input] < tasks.number:
                     if (name := next(iter(nodes_for(tasks)), None)) is None:
@@ -67,7 +67,7 @@ def _greedy(puzzle: PlacementProblem, group: JobGroup, slots: dict[str, int]) ->
                     left[job.owner] -= 1
                     slots[name] -= 1
                     if not slots[name]:
-                        del slots[name], racks[sites[name].location][name]
+                        del slots[name], racks[nodes[name].location][name]
     return solution
 
 

@@ -141,7 +141,7 @@ class SchedulerDriver:
         host = self.hosts[agent.host.name]
         host.member, host.wake_at, host.timer_at = agent.member, math.inf, math.inf
         spec = replace(self._spec_of(agent.host), cache_bytes=self.storage.hardware.cache)
-        host.scheduler = Scheduler(agent.member, spec, self._rng, methods=self._methods)
+        host.scheduler = Scheduler(agent.member, spec, self._rng, strategies=self._methods)
         host.staging = SimStagingDriver(self._clock, self.storage, agent.host, self._staging)
         for runner in host.runners.values():
             runner.has_agent = True

@@ -13,10 +13,10 @@ def test_jobs_finish_with_one_result_for_each_task_through_random_faults(seed):
     JobSchedule(seed).run()
 
 
-def forgetting_what_is_taken(shelve):
+def forgetting_what_is_taken(rebucket):
     def forget(pool, node):
         node.used = NO_RESOURCES
-        shelve(pool, node)
+        rebucket(pool, node)
 
     return forget
 
@@ -26,8 +26,8 @@ def forgetting_what_is_taken(shelve):
     [
         (
             [
-                (LeaseTable, "_objection_to", lambda *_: ""),
-                (NodePool, "_shelve", forgetting_what_is_taken(NodePool._shelve)),
+                (LeaseTable, "_refusal", lambda *_: ""),
+                (NodePool, "_rebucket", forgetting_what_is_taken(NodePool._rebucket)),
             ],
             "overbooked",
         ),

@@ -22,11 +22,15 @@ JOBS_ON = "[jobs]\nenabled = true\n"
 
 
 class Refused(Exception):
+    """The member answered a request with an error."""
+
     pass
 
 
 @dataclass(frozen=True)
 class Start:
+    """One start of a task."""
+
     at: float
     owner: str
     task: int
@@ -34,6 +38,7 @@ class Start:
 
 
 def need(service_class="a", cpus=1, memory=G, **fields):
+    """A request for leases of one size."""
     return ResourceRequest(service_class, Resources(round(1000 * cpus), memory), **fields)
 
 
@@ -42,6 +47,8 @@ def command(seconds, time_limit_s=None):
 
 
 class JobCluster(Simulated):
+    """A simulated cluster whose tasks sleep for the seconds in their last argument."""
+
     def __init__(
         self,
         layout,
@@ -60,30 +67,26 @@ class JobCluster(Simulated):
         self.schedulers = SchedulerDriver(
             self.world, self.members, supply, self._script, hardware, methods
         )
-        self.storage, self.reads, self.slowdown, self.reports = (
-            self.schedulers.storage,
-            [],
-            {},
-            True,
-        )
-        self.schedulers.on_read = lambda booking, task, generation: self.reads.append(
-            (Start(self.now, booking.lease.owner, task, booking.lease.node), generation)
+        self.storage = self.schedulers.storage
+        self.reads, self.slowdown, self.reports = [], {}, True
+        self.schedulers.on_read = lambda grant, task, generation: self.reads.append(
+            (Start(self.now, grant.lease.owner, task, grant.lease.node), generation)
         )
         self.schedulers.after_step = self._check
         self.posts = self.schedulers.hosts
         self.sleep(4)
 
-    def _script(self, booking, task, command):
-        self.starts.append(start := Start(self.now, booking.lease.owner, task, booking.lease.node))
+    def _script(self, grant, task, command):
+        self.starts.append(start := Start(self.now, grant.lease.owner, task, grant.lease.node))
         seconds = self.seconds_of(command) * self.slowdown.get(start.node, 1)
         return TaskBehaviour(seconds, self.code_of(start), b"%d\n" % task, self.reports)
 
-    def _check(self, post):
-        taken = NO_RESOURCES
-        for runner in post.runners.values():
-            taken = taken.plus(runner.grant.lease.size)
-        assert taken.fits(post.scheduler.lease_table.spec.capacity), "a node is overbooked"
-        cache = post.scheduler.stager.cache
+    def _check(self, host):
+        leased = NO_RESOURCES
+        for runner in host.runners.values():
+            leased = leased.plus(runner.grant.lease.size)
+        assert leased.fits(host.scheduler.lease_table.spec.capacity), "a node is overbooked"
+        cache = host.scheduler.stager.cache
         assert sum(copy.length for copy in cache.files.values()) <= cache.used_bytes <= cache.size
 
     def sleep(self, seconds):
@@ -112,8 +115,8 @@ class JobCluster(Simulated):
         **fields,
     ):
         task = command(seconds, time_limit_s)._replace(is_watched=speculate)
-        plan = JobSpec("sleep", wanted, task, tasks * len(fields.get("inputs", "1")), **fields)
-        return self.request(local_requests.SubmitJob(plan), user=user)["id"]
+        spec = JobSpec("sleep", wanted, task, tasks * len(fields.get("inputs", "1")), **fields)
+        return self.request(local_requests.SubmitJob(spec), user=user)["id"]
 
     def archived(self, count, length=100 * M, folder="/archive"):
         return tuple(
@@ -121,16 +124,18 @@ class JobCluster(Simulated):
         )
 
     def registered(self, homes, length=100 * M, folder="/data"):
-        """One file for each of `homes`, which is a node or several with blanks between."""
+        """Registers one file for each of `homes`, which are node names separated by spaces."""
         return tuple(
             add_node_file(self.schedulers, f"{folder}/{n}", length, tuple(each.split()))
             for n, each in enumerate(homes)
         )
 
-    def cached_on(self, given):
+    def cached_on(self, task_input):
         hosts = self.storage.by_host.items()
         return [
-            n for n, host in hosts if any(c.copy.path == given.source for c in host.cache.values())
+            n
+            for n, host in hosts
+            if any(c.copy.path == task_input.source for c in host.cache.values())
         ]
 
     def job(self, job):
@@ -161,8 +166,8 @@ class JobCluster(Simulated):
                 return items
 
     def leases(self, owner=None):
-        booked = (r.grant.lease for post in self.posts.values() for r in post.runners.values())
-        return [lease for lease in booked if owner in (None, lease.owner)]
+        granted = (r.grant.lease for host in self.posts.values() for r in host.runners.values())
+        return [lease for lease in granted if owner in (None, lease.owner)]
 
     def by_class(self):
         return Counter(lease.service_class for lease in self.leases())
@@ -190,15 +195,15 @@ class Program:
 
     def _poll(self):
         poll = local_requests.PollSession(self.token, len(self.notices))
-        self._cluster.schedulers.ask(self._via, poll, self._hear)
+        self._cluster.schedulers.ask(self._via, poll, self._on_reply)
 
-    def _hear(self, reply):
+    def _on_reply(self, reply):
         if not self.hangs and "unknown" not in reply.data:
             self.state = reply.data
             self.notices += reply.data["notices"]
             self._poll()
 
-    def steer(self, **fields):
+    def update(self, **fields):
         self._cluster.request(local_requests.UpdateSession(self.token, **fields), self._via)
 
     def noticed(self, kind):

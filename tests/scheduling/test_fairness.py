@@ -1,3 +1,5 @@
+"""Dominant Resource Fairness over the share tree, and getting a share back between tasks."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,11 +17,12 @@ SLOT = Resources(1000, G)
 
 
 def counts(policy, total, **demands):
-    bids = {
+    """Each keyword is an owner. Its class is the part before any "_", with "X" for "/"."""
+    entries = {
         QueueEntry(name, name.partition("_")[0].replace("X", "/"), age): demand
         for age, (name, demand) in enumerate(demands.items())
     }
-    return fair_counts(parse_policy(policy, "test"), total, total, bids)[0]
+    return fair_counts(parse_policy(policy, "test"), total, total, entries)[0]
 
 
 def test_the_drf_papers_example_on_a_cluster():

@@ -1,3 +1,5 @@
+"""Which nodes leases go to, gangs, and the requests that are refused at admission."""
+
 import pytest
 
 from rackbank.scheduling.events import HealthChecked

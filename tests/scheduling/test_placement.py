@@ -24,25 +24,25 @@ from tests.scheduling.cluster import G, JobCluster, M, need
 from tests.simulated import racks
 
 SLOT = Resources(1000, G)
-TERMS = CostModel(100e6, 10e6, 1.0)
+COSTS = CostModel(100e6, 10e6, 1.0)
 SOLVERS = [quincy.solve, solvers.greedy, lambda each: solvers.at_random(each, random.Random(1))]
 
 
-def puzzle(slots, *jobs, admitted=1000, prices=None):
+def problem(slots, *jobs, admitted=1000, prices=None):
     """A node's rack is its first letter."""
-    sites = {
+    nodes = {
         name: PlacementNode(
             f"/{name[0]}", Resources(1000 * count, G * count), (prices or {}).get(name, 0.0)
         )
         for name, count in slots.items()
     }
-    roomy = [name for name in slots if slots[name]]
-    return PlacementProblem(sites, [JobGroup(SLOT, admitted, roomy, list(jobs))], TERMS)
+    with_room = [name for name in slots if slots[name]]
+    return PlacementProblem(nodes, [JobGroup(SLOT, admitted, with_room, list(jobs))], COSTS)
 
 
-def job(*places, owner="j", waited_s=0.0, most=1000):
+def job(*places, owner="j", waited_s=0.0, limit=1000):
     tasks = [WaitingTasks(n, 1, 100 * M, tuple(each.split())) for n, each in enumerate(places)]
-    return PlacementJob(owner, most, waited_s, tasks, [])
+    return PlacementJob(owner, limit, waited_s, tasks, [])
 
 
 def nodes_in(solution):
@@ -50,15 +50,15 @@ def nodes_in(solution):
 
 
 def test_the_flow_finds_what_a_greedy_queue_misses():
-    posed = puzzle({"a1": 1, "b1": 1}, job("a1 b1", "a1"))
-    assert nodes_in(quincy.solve(posed)) == ["b1", "a1"]
-    assert nodes_in(solvers.greedy(posed)) == ["a1"]
+    crossed = problem({"a1": 1, "b1": 1}, job("a1 b1", "a1"))
+    assert nodes_in(quincy.solve(crossed)) == ["b1", "a1"]
+    assert nodes_in(solvers.greedy(crossed)) == ["a1"]
 
 
 @pytest.mark.parametrize("solve", SOLVERS[:2])
 def test_waiting_lets_a_task_go_to_its_rack_and_then_anywhere(solve):
     def placed(slots, waited_s):
-        return nodes_in(solve(puzzle({"a1": 0} | slots, job("a1", waited_s=waited_s))))
+        return nodes_in(solve(problem({"a1": 0} | slots, job("a1", waited_s=waited_s))))
 
     assert placed({"a2": 1, "b1": 1}, 0.0) == []
     assert placed({"a2": 1, "b1": 1}, 1.5) == placed({"a2": 1, "b1": 1}, 60) == ["a2"]
@@ -66,9 +66,11 @@ def test_waiting_lets_a_task_go_to_its_rack_and_then_anywhere(solve):
 
 
 @pytest.mark.parametrize("solve", SOLVERS[:2])
-@pytest.mark.parametrize(("dear", "cheap"), [("a1", "a2"), ("a2", "a1")])
-def test_of_two_copies_the_one_on_the_cheaper_node_is_used(solve, dear, cheap):
-    assert nodes_in(solve(puzzle({"a1": 1, "a2": 1}, job("a1 a2"), prices={dear: 0.9}))) == [cheap]
+@pytest.mark.parametrize(("costly", "cheap"), [("a1", "a2"), ("a2", "a1")])
+def test_of_two_copies_the_one_on_the_cheaper_node_is_used(solve, costly, cheap):
+    assert nodes_in(solve(problem({"a1": 1, "a2": 1}, job("a1 a2"), prices={costly: 0.9}))) == [
+        cheap
+    ]
 
 
 NAMES = ["a1", "a2", "b1", "b2"]
@@ -78,13 +80,13 @@ SLOTS = st.fixed_dictionaries(dict.fromkeys(NAMES, st.integers(0, 2)))
 
 @pytest.mark.parametrize("solve", SOLVERS)
 @given(SLOTS, st.lists(st.tuples(PLACES, st.integers(0, 3)), min_size=1, max_size=3))
-def test_no_method_exceeds_a_node_or_a_jobs_part(solve, slots, wishes):
-    jobs = [job(*p, owner=str(n), most=most, waited_s=99) for n, (p, most) in enumerate(wishes)]
-    placed = solve(puzzle(slots, *jobs)).placed
+def test_no_method_exceeds_a_node_or_a_jobs_part(solve, slots, demands):
+    jobs = [job(*p, owner=str(n), limit=limit, waited_s=99) for n, (p, limit) in enumerate(demands)]
+    placed = solve(problem(slots, *jobs)).placed
     assert Counter(node for _, _, node in placed) <= Counter(slots)
-    assert Counter(owner for owner, _, _ in placed) <= Counter({j.owner: j.most for j in jobs})
+    assert Counter(owner for owner, _, _ in placed) <= Counter({j.owner: j.limit for j in jobs})
     assert len({each[:2] for each in placed}) == len(placed)
-    assert len(placed) == min(sum(slots.values()), sum(min(j.most, len(j.tasks)) for j in jobs))
+    assert len(placed) == min(sum(slots.values()), sum(min(j.limit, len(j.tasks)) for j in jobs))
 
 
 @given(SLOTS, PLACES)
@@ -93,7 +95,7 @@ def test_no_assignment_moves_less_than_the_flows(slots, places):
         homes = [(node, places[task].split()) for task, node in pairs]
         return sum(min(0 if h == n else 1 if h[0] == n[0] else 11 for h in hs) for n, hs in homes)
 
-    placed = quincy.solve(puzzle(slots, job(*places, waited_s=99))).placed
+    placed = quincy.solve(problem(slots, job(*places, waited_s=99))).placed
     free = list(Counter(slots).elements())
     assert cost(each[1:] for each in placed) == min(
         cost(zip(tasks, nodes, strict=True))
@@ -123,7 +125,7 @@ def test_random_placement_crosses_racks():
     assert cluster.storage.cross_rack_bytes > 10 * 100 * M
 
 
-def test_without_the_solver_the_queues_serve():
+def test_without_the_solver_the_greedy_method_is_used():
     cluster = cluster_with("QF")
     cluster.schedulers.has_solver = False
     inputs = cluster.registered(list(cluster.hosts) * 2)

@@ -1,3 +1,5 @@
+"""The policy's `[jobs]` table and `preempt_after`."""
+
 import pytest
 
 from rackbank.clients import BadInput
@@ -17,7 +19,7 @@ from tests.simulated import POLICY
         ("preempt_after = -1", "classes.c.preempt_after"),
     ],
 )
-def test_slips_are_named(text, words):
+def test_mistakes_are_named(text, words):
     with pytest.raises(BadInput, match=words):
         parse_policy(POLICY + text, "test")
 

@@ -1,3 +1,5 @@
+"""Preemption for classes that have `preempt_after`."""
+
 from rackbank.scheduling.leases.table import LeaseTable
 from tests.scheduling.cluster import JobCluster, need
 from tests.simulated import racks
@@ -74,7 +76,7 @@ def test_two_classes_do_not_take_turns_at_preempting_for_one_slot():
 def test_an_eviction_that_is_lost_is_repeated(monkeypatch):
     cluster, _ = full_of("c")
     cluster.submit(need("a"), 20)
-    with monkeypatch.context() as deaf:
-        deaf.setattr(LeaseTable, "_evict", lambda *_: None)
+    with monkeypatch.context() as patch:
+        patch.setattr(LeaseTable, "_evict", lambda *_: None)
         cluster.sleep(8)
     cluster.seconds_until(lambda: cluster.by_class() == {"a": 4, "c": 4}, limit=5)

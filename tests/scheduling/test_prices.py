@@ -75,7 +75,9 @@ def test_a_neighbours_replication_makes_way_on_the_racks_uplink(setting, slowdow
 @given(st.lists(st.tuples(st.sets(st.integers(0, 3), min_size=1), st.sampled_from([1, 30, 1e9]))))
 def test_simulated_flows_share_pipes_max_min_fairly(paths):
     pipes = [Pipe(rate) for rate in (10, 40, 100, 100)]
-    flows = [Flow(1, [pipes[n] for n in sorted(path)], print, pace) for path, pace in paths]
+    flows = [
+        Flow(1, [pipes[n] for n in sorted(path)], print, rate_limit) for path, rate_limit in paths
+    ]
     share_bandwidth(flows)
     rates = {pipe: [flow.rate for flow in flows if pipe in flow.pipes] for pipe in pipes}
     assert all(sum(rates[pipe]) <= pipe.rate + 1e-6 for pipe in pipes)

@@ -1,3 +1,5 @@
+"""Users' own masters and frameworks: requests, resizes, expiry and offers."""
+
 import pytest
 
 from rackbank.scheduling.resources import Resources
@@ -18,11 +20,11 @@ def framework(cluster, wanted, count=16):
 
 def test_a_request_grows_and_shrinks(cluster):
     program = Program(cluster, need(), 2)
-    program.steer(count=5)
+    program.update(count=5)
     cluster.sleep(1)
     granted = [each["lease"] for each in program.noticed("granted")]
     assert len(granted) == len(cluster.leases()) == 5
-    program.steer(count=3, releases=tuple(granted[:2]))
+    program.update(count=3, releases=tuple(granted[:2]))
     cluster.sleep(2)
     assert {lease.id for lease in cluster.leases()} == set(granted[2:])
 
@@ -38,7 +40,7 @@ def test_a_lease_grows_only_into_room_and_shrinks_at_once(cluster):
         (Resources(4000, G), (3, 5)),
         (Resources(500, G), (0, 0.2)),
     ]:
-        program.steer(resizes={lease.id: size})
+        program.update(resizes={lease.id: size})
         taken = cluster.seconds_until(lambda s=size: cluster.leases(program.owner)[0].size == s)
         assert seconds[0] <= taken <= seconds[1]
 
@@ -70,7 +72,7 @@ def test_a_task_is_run_once_however_often_it_is_asked_for(cluster):
     program = Program(cluster, need(), 1)
     cluster.sleep(1)
     for _ in range(3):
-        program.steer(runs={cluster.leases()[0].id: (0, command(0.1))})
+        program.update(runs={cluster.leases()[0].id: (0, command(0.1))})
         cluster.sleep(1)
     assert cluster.times_started(program.owner) == {0: 1}
 
@@ -84,7 +86,7 @@ def test_offers_and_requests_draw_on_one_pool(cluster):
     late = cluster.submit(need(cpus=2))
     cluster.sleep(1)
     assert cluster.leases(late) == []
-    program.steer(count=0, choices={offer["id"]: ((Resources(1000, G),) * 2, 0)})
+    program.update(count=0, choices={offer["id"]: ((Resources(1000, G),) * 2, 0)})
     cluster.sleep(1)
     assert cluster.nodes_of(program.owner) == cluster.nodes_of(late) * 2 == [offer["node"]] * 2
 
@@ -99,7 +101,7 @@ def test_offers_go_in_fair_order():
 
 def test_a_declined_node_is_not_offered_until_its_filter_ends(cluster):
     program = framework(cluster, need(places=("r1n1",), strict=True))
-    program.steer(choices={program.state["offers"][0]["id"]: ((), 20)})
+    program.update(choices={program.state["offers"][0]["id"]: ((), 20)})
     cluster.sleep(0.2)
     assert 19 < cluster.seconds_until(program.offered) < 21
 
@@ -109,7 +111,7 @@ def test_an_unanswered_offer_expires_and_can_not_be_accepted_after(cluster):
     offer = program.state["offers"][0]["id"]
     job = cluster.submit(need("b", 4), 4)
     assert 4 < cluster.seconds_until(lambda: len(cluster.leases(job)) == 4) < 6
-    program.steer(choices={offer: ((Resources(1000, G),), 0)})
+    program.update(choices={offer: ((Resources(1000, G),), 0)})
     cluster.sleep(1)
     assert program.noticed("refused") == [{"kind": "refused", "offers": (offer,)}]
     assert cluster.leases(program.owner) == []
@@ -117,7 +119,7 @@ def test_an_unanswered_offer_expires_and_can_not_be_accepted_after(cluster):
 
 def test_more_than_was_offered_is_refused(cluster):
     program = framework(cluster, need())
-    program.steer(choices={program.state["offers"][0]["id"]: ((Resources(3000, G),) * 2, 0)})
+    program.update(choices={program.state["offers"][0]["id"]: ((Resources(3000, G),) * 2, 0)})
     cluster.sleep(1)
     assert program.noticed("refused")
     assert not cluster.leases()
@@ -129,10 +131,10 @@ def test_a_framework_gets_offers_from_a_cluster_that_a_job_keeps_full(cluster):
     assert cluster.seconds_until(framework(cluster, need("a")).offered) < 3
 
 
-def test_a_framework_that_has_declined_one_node_is_still_due_its_share(cluster):
+def test_a_framework_that_has_declined_one_node_still_gets_its_fair_share(cluster):
     program = framework(cluster, need("a"), count=1)
-    program.steer(count=0, choices={program.state["offers"][0]["id"]: ((), 3600)})
+    program.update(count=0, choices={program.state["offers"][0]["id"]: ((), 3600)})
     cluster.submit(need("c"), 100_000, seconds=1)
     cluster.sleep(2)
-    program.steer(count=4)
+    program.update(count=4)
     assert cluster.seconds_until(program.offered) < 4
