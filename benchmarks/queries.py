@@ -48,7 +48,7 @@ def cost(cluster: Simulated, request: GetShares | Explain) -> str:
 def main() -> None:
     print_header("nodes", "shares: calls; bytes; µs", "explain: calls; bytes; µs")
     for count, size in ((10, 10), (40, 25), (250, 40)):
-        cluster = Simulated(racks(count, size), sealed=False)
+        cluster = Simulated(racks(count, size), encrypted=False)
         cluster.run(10)
         for name in cluster.policy.leaves:
             cluster.demand(name, 8)

@@ -1,4 +1,4 @@
-"""A chart shows each class's share over time, with one panel for each run."""
+"""Charts of each class's share over time, with one panel for each run."""
 
 import itertools
 import math

@@ -71,7 +71,7 @@ class RunResult:
 
 def _real_members(world: World, scenario: Scenario) -> MemberDriver:
     text = policy_with_jobs(scenario) if scenario.file.submit else shares_as_toml(scenario.policy)
-    return MemberDriver(world, text, scenario.timing, sealed=scenario.file.network.sealed)
+    return MemberDriver(world, text, scenario.timing, encrypted=scenario.file.network.sealed)
 
 
 def algorithm_factory(algorithm: str) -> AlgorithmFactory:

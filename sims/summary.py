@@ -1,4 +1,4 @@
-"""Presents a run's result: as figures, as the JSON that `rackbank sim` prints, or as charts.
+"""Summarises a run's result, as figures and as the JSON that `rackbank sim` prints.
 
 A sample's *error* is the worst class's distance from the ideal, in points. A run has *settled* once
 its error stays within one point until the load next changes.

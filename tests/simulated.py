@@ -45,7 +45,7 @@ class Simulated:
         seed=1,
         network=None,
         flaws=None,
-        sealed=True,
+        encrypted=True,
         start=True,
         manager_rounds=1,
     ):
@@ -60,7 +60,7 @@ class Simulated:
                 self.world.add(name, location, size, manager_only=name.startswith("m"))
         self.hosts = self.world.hosts
         self.members = MemberDriver(
-            self.world, policy, Timing(PERIOD, manager_rounds), sealed=sealed
+            self.world, policy, Timing(PERIOD, manager_rounds), encrypted=encrypted
         )
         for name in self.hosts if start else ():
             self.members.start(name)

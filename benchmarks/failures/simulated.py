@@ -15,7 +15,7 @@ def network(loss: float) -> NetworkConditions:
 
 
 def loaded(layout: dict[str, str], seed: int, loss: float) -> Simulated:
-    cluster = Simulated(layout, seed=seed, network=network(loss), sealed=False)
+    cluster = Simulated(layout, seed=seed, network=network(loss), encrypted=False)
     cluster.demand("a", 8)
     cluster.demand("b", 8)
     cluster.demand("c", 8, ",".join(list(cluster.hosts)[::3]))

@@ -34,15 +34,15 @@ _HELD_MAX = 256
 class MemberDriver:
     """Runs a real `Member` on every host of a world. It is the `Algorithm` named "banking".
 
-    With `sealed`, messages are really encrypted and decoded. Without it they are encoded only to
+    With `encrypted`, messages are really encrypted and decoded. Without it they are encoded only to
     count their bytes, which is faster.
     """
 
     def __init__(
-        self, world: World, policy_text: str, timing: Timing, *, sealed: bool = False
+        self, world: World, policy_text: str, timing: Timing, *, encrypted: bool = False
     ) -> None:
         self._clock, self._timing, self._rng = world.clock, timing, world.rng("members")
-        self.folder_key = ClusterKey(CLUSTER_ID, self._rng.randbytes(32)) if sealed else None
+        self.folder_key = ClusterKey(CLUSTER_ID, self._rng.randbytes(32)) if encrypted else None
         self.operator_key = Ed25519PrivateKey.from_private_bytes(self._rng.randbytes(32))
         public_key = self.operator_key.public_key().public_bytes_raw()
         self._authority = Authority(CLUSTER_ID, (public_key,))

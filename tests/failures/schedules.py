@@ -52,7 +52,7 @@ class Schedule:
             jitter_s=0.003,
         )
         layout = rng.choice(LAYOUTS)
-        self.cluster = self.build(layout, seed=seed, network=network, sealed=seed % 4 == 0)
+        self.cluster = self.build(layout, seed=seed, network=network, encrypted=seed % 4 == 0)
         self.invariants = Invariants(self.cluster)
         self._members, self._names = self.cluster.members, list(self.cluster.hosts)
         self._locations = list(layout)

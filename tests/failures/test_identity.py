@@ -101,7 +101,7 @@ def test_the_cluster_restarts_from_its_stored_peers_when_every_seed_is_dead():
 
 @pytest.mark.parametrize("layout", [racks(25, 40), racks(1, 1000)], ids=["racks", "flat"])
 def test_a_thousand_members_that_start_at_once_form_one_tree(layout):
-    cluster = Simulated(layout, sealed=False)
+    cluster = Simulated(layout, encrypted=False)
     cluster.periods_until(cluster.is_one_tree, 6)
     cluster.assert_one_tree()
 
@@ -133,7 +133,7 @@ def test_nobody_is_forgotten_if_one_is_alive_or_unknown():
 
 @pytest.mark.parametrize("nodes", [3, 70])
 def test_a_dead_rack_is_forgotten_by_name_or_whole(nodes):
-    cluster = settled(racks(2, nodes), sealed=False)
+    cluster = settled(racks(2, nodes), encrypted=False)
     manager = cluster.manager("/r2")
     for name in [name for name in cluster.hosts if name.startswith("r2")]:
         cluster.members.kill(name)

@@ -24,7 +24,7 @@ def test_a_member_that_was_cut_off_alone_does_not_depose_the_root():
 @pytest.mark.parametrize("seed", range(12))
 def test_there_is_one_tree_within_ten_periods_of_a_partitions_end(seed):
     rng = random.Random(seed)
-    cluster = settled(rows(2, 3, 5), seed=seed, sealed=False)
+    cluster = settled(rows(2, 3, 5), seed=seed, encrypted=False)
     prefix = rng.choice(["w1", "w2r2", None])
     cluster.partition(
         [

@@ -75,7 +75,7 @@ def test_the_dead_stay_listed_after_their_manager_dies_too():
 
 
 def test_the_members_of_a_dead_rack_are_named_or_counted():
-    cluster = settled(racks(3, 80), sealed=False)
+    cluster = settled(racks(3, 80), encrypted=False)
     rack = next(d for d in racks(3, 80) if cluster.manager(d) != cluster.manager("/"))
     for name, host in cluster.hosts.items():
         if host.location == rack:
@@ -113,7 +113,7 @@ def test_a_returning_member_does_not_take_its_seat_back(fault):
 
 
 def test_ten_percent_loss_deposes_nobody_and_declares_nobody_dead():
-    cluster = settled(racks(3, 10), sealed=False)
+    cluster = settled(racks(3, 10), encrypted=False)
     seatings = list(cluster.members.manager_changes)
     tables = [seat.children for name in cluster.hosts for seat in cluster.seats(name).values()]
     cluster.world.network.conditions = NetworkConditions(loss=0.1, delay_s=0.002, jitter_s=0.002)
@@ -147,7 +147,7 @@ def test_a_manager_that_dies_with_all_its_successors_is_replaced(layout, domain)
 
 @pytest.mark.parametrize("seed", range(5))
 def test_survivors_find_each_other_with_no_seed_manager_or_successor_left(seed):
-    cluster = Simulated(racks(1, 30), start=False, sealed=False)
+    cluster = Simulated(racks(1, 30), start=False, encrypted=False)
     rng, names = random.Random(seed), list(cluster.hosts)
     for name in names[:1] + rng.sample(names[1:], 29):
         cluster.members.start(name)

@@ -14,7 +14,7 @@ from tests.simulated import Simulated
 
 def traffic():
     """One datagram of each kind between each two members, and likewise of exchanges."""
-    cluster = Simulated(LAYOUT, POLICY, sealed=False, start=False)
+    cluster = Simulated(LAYOUT, POLICY, encrypted=False, start=False)
     transport, datagrams, frames = cluster.members.transport, {}, {}
     places = {host.address: place for place, host in enumerate(cluster.hosts.values())}
     send, call = transport.send, transport.call

@@ -50,7 +50,7 @@ STATE_FILES = (
 
 
 def small_cluster():
-    cluster = Simulated(LAYOUT, POLICY, sealed=False)
+    cluster = Simulated(LAYOUT, POLICY, encrypted=False)
     cluster.demand("a", 8)
     cluster.run(2.5)
     return cluster

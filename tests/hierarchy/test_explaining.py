@@ -18,7 +18,7 @@ CROWDED = {"c": (8, "r1n[1-7]"), "b": (8, "r1n[1-7]")}
 
 def loaded(policy=POLICY, layout=None, mode="banking", **placed):
     """Twenty nodes of 8 CPUs. A class is busy on all, unless given (CPUs, hostlist)."""
-    cluster = settled(layout or racks(2, 10), policy=policy, sealed=False)
+    cluster = settled(layout or racks(2, 10), policy=policy, encrypted=False)
     cluster.publish(cluster.running()[0], "mode", 1, Modes(mode).text())
     for name in cluster.policy.leaves:
         cluster.demand(name, *placed.get(name, (8,)))

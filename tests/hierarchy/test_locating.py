@@ -65,7 +65,7 @@ def test_blocks_are_found_through_a_takeover_and_a_restart_but_not_while_their_n
 
 
 def test_many_blocks_come_in_pages():
-    cluster = settled(racks(1, 2), sealed=False)
+    cluster = settled(racks(1, 2), encrypted=False)
     add(cluster, "r1n2", "/d/f", range(0, 60_000, 10))
     assert len(replicas(cluster, "r1n1")) == 6000
 

@@ -12,7 +12,7 @@ FIRST_RACK = expand_hostlist("r1n[1-10]")
 
 def busy(policy=POLICY):
     """Class c is on two nodes of the first rack."""
-    cluster = settled(racks(2, 10), policy=policy, cpus=1, sealed=False)
+    cluster = settled(racks(2, 10), policy=policy, cpus=1, encrypted=False)
     for name in cluster.policy.leaves:
         cluster.demand(name, 1, "r1n[1-2]" if name == "c" else None)
     return cluster

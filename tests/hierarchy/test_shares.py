@@ -14,7 +14,7 @@ THIRTY = "r1n[1-25],r2n[1-5]"
 
 def loaded(policy=POLICY, c_on=THIRTY, **options):
     """A hundred one-CPU nodes, so that CPUs read as points."""
-    cluster = Simulated(racks(4, 25), policy, cpus=1, sealed=False, **options)
+    cluster = Simulated(racks(4, 25), policy, cpus=1, encrypted=False, **options)
     cluster.run(8)
     for name in cluster.policy.leaves:
         cluster.demand(name, 1, c_on if name == "c" else None)

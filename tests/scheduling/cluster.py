@@ -60,7 +60,7 @@ class JobCluster(Simulated):
         methods=DEFAULT_STRATEGIES,
         **options,
     ):
-        super().__init__(layout, f"{policy}\n{JOBS_ON}{jobs}", **{"sealed": False} | options)
+        super().__init__(layout, f"{policy}\n{JOBS_ON}{jobs}", **{"encrypted": False} | options)
         self.starts, self.via = [], None
         self.seconds_of = lambda command: float(command.argv[-1])
         self.code_of = lambda start: 0

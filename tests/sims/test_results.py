@@ -157,9 +157,9 @@ def test_a_change_in_mid_period_is_averaged_into_its_sample():
 
 
 def test_encryption_changes_only_the_speed():
-    plain, sealed = played(SMALL), played(SMALL + "[network]\nsealed = true")
-    assert sealed.samples[-1].usage == approx(plain.samples[-1].usage, abs=0.1)
-    assert sealed.busiest.bytes == approx(plain.busiest.bytes, rel=0.1)
+    plain, encrypted = played(SMALL), played(SMALL + "[network]\nsealed = true")
+    assert encrypted.samples[-1].usage == approx(plain.samples[-1].usage, abs=0.1)
+    assert encrypted.busiest.bytes == approx(plain.busiest.bytes, rel=0.1)
 
 
 @given(strategies.policies(), strategies.nodes)

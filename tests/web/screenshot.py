@@ -72,7 +72,7 @@ def act(cluster, step, rng):
 
 def main():
     layout = {f"/row{w}/r{r}": f"w{w}r{r}n[1-4]" for w in range(1, 5) for r in range(1, 10)}
-    cluster, rng = settled(layout, policy=POLICY, cpus=32, sealed=False), random.Random(1)
+    cluster, rng = settled(layout, policy=POLICY, cpus=32, encrypted=False), random.Random(1)
     source, past = SimulatedAgent(cluster, "w1r1n1"), []
     cluster.members.wall_offset_s = 0.0
     for step in range(STEPS):
