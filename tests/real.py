@@ -31,7 +31,7 @@ def as_json(*arguments):
 
 
 def eventually(condition, seconds=30):
-    """What the condition returns, once that is true. A tree that is mending may fail meanwhile."""
+    """Polls until the condition returns a true value. It retries after `Failure` too."""
     deadline = time.monotonic() + seconds
     while True:
         try:
@@ -85,7 +85,7 @@ def root():
 
 
 def comes_to(loads, expected, tolerance):
-    """Waits until two seconds of the kernel's counts give each class this part of the total."""
+    """Waits until each class has this part of the CPU time over two seconds."""
 
     def holds():
         before = loads.used_s()

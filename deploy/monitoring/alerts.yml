@@ -17,7 +17,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.job }} has {{ $value }} roots."
-          description: Each side applies the policy to its own capacity. Mend the network between them.
+          description: Each side applies the policy to its own capacity. Repair the network between them.
 
       - alert: RackbankRootFlapping
         expr: delta(max by (job) (rackbank_member_seat_term{domain="/"})[15m:1m]) > 5
@@ -87,7 +87,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} can't store what the operator has signed."
-          description: It goes on enforcing. Free or mend the disk of its state folder.
+          description: It goes on enforcing. Free or repair the disk of its state folder.
 
       - alert: RackbankNodeUnhealthy
         expr: rackbank_node_unhealthy == 1

@@ -204,7 +204,9 @@ def test_work_that_comes_later_is_picked_up_whoever_starts_it(trial):
     machine.processes[-1].wait()
 
 
-def test_a_renamed_class_takes_its_work_along_and_a_removed_one_lets_go(trial, machine, tmp_path):
+def test_a_renamed_class_takes_its_work_along_and_a_removed_one_restores_it(
+    trial, machine, tmp_path
+):
     before = machine.settings()
     trial.init(POLICY, "--period=0.25", "--mode=banking")
     trial.start("n1", machine)
@@ -281,10 +283,10 @@ def test_a_quota_rises_as_far_as_its_parents_allows(trial, tmp_path):
     machine = trial.machine()
     unit = machine.cgroup("docker/a")
     machine.cgroup("docker").set_quota(0.3)
-    sites = CgroupScanner.of_this_machine(machine.path).scan(with_owners=False)[1]
-    setter = SettingsWriter(OriginalSettings(tmp_path), Systemd(), print)
+    handles = CgroupScanner.of_this_machine(machine.path).scan(with_owners=False)[1]
+    writer = SettingsWriter(OriginalSettings(tmp_path), Systemd(), print)
     for steps in (10, 50):
-        setter.write("quota", {sites[f"{machine.path}/docker/a"]: steps})
+        writer.write("quota", {handles[f"{machine.path}/docker/a"]: steps})
     assert unit.quota() == 0.3
 
 
@@ -292,8 +294,8 @@ def test_a_cgroup_that_was_made_idle_meanwhile_doesnt_fail_a_release(trial, tmp_
     machine = trial.machine()
     if not (idle := Path(machine.cgroup("jobs").cpu, "cpu.idle")).exists():
         pytest.skip("needs cpu.idle")
-    (site,) = CgroupScanner.of_this_machine(machine.path).scan(with_owners=False)[1].values()
-    SettingsWriter(OriginalSettings(tmp_path), Systemd(), print).write("weight", {site: 7})
+    (handle,) = CgroupScanner.of_this_machine(machine.path).scan(with_owners=False)[1].values()
+    SettingsWriter(OriginalSettings(tmp_path), Systemd(), print).write("weight", {handle: 7})
     idle.write_text("1")
     assert json.loads(trial.run("release", f"--state={tmp_path}", "--json").stdout)["released"]
 
@@ -313,7 +315,7 @@ def test_plain_weights_are_not_taken_from_another_clusters_folder(trial, tmp_pat
     assert sorted(trial.state("n1").glob("documents/*")) == stored
 
 
-def test_damaged_originals_are_written_again_or_owned_up_to(trial):
+def test_damaged_originals_are_written_again_or_reported_lost(trial):
     machine = trial.machine()
     for name in ("web", "batch"):
         machine.start(PATHS[name][0], SLEEP)

@@ -21,7 +21,7 @@ UNSET = 2**64 - 1
 WEB = "/system.slice/web.service"
 
 
-class Pid1(Systemd):
+class FakeSystemd(Systemd):
     """Answers calls as systemd does, over a tree of plain files."""
 
     def __init__(self, folder):
@@ -58,28 +58,30 @@ class Pid1(Systemd):
 
 
 class Node:
+    """One state folder and one fake systemd, with a writer that can be restarted."""
+
     def __init__(self, folder):
-        self.state, self.systemd, self.faults = folder / "state", Pid1(folder), []
+        self.state, self.systemd, self.faults = folder / "state", FakeSystemd(folder), []
         self.state.mkdir()
         self.systemd.make("/system.slice")
         self.restart()
 
     def restart(self):
-        self.ledger = OriginalSettings(self.state)
-        self.ledger.refresh()
-        self.setter = SettingsWriter(
-            self.ledger, self.systemd, lambda *fault: self.faults.append(fault)
+        self.store = OriginalSettings(self.state)
+        self.store.refresh()
+        self.writer = SettingsWriter(
+            self.store, self.systemd, lambda *fault: self.faults.append(fault)
         )
 
-    def site(self, path):
+    def handle(self, path):
         root = Cgroup(2, *[str(self.systemd.cgroups)] * 3)
         return CgroupScanner("/", root, has_systemd=True).scan(with_owners=False)[1][path]
 
     def write(self, path, weight):
-        return self.setter.write("weight", {self.site(path): weight})
+        return self.writer.write("weight", {self.handle(path): weight})
 
     def restore(self):
-        return [each.path for each in self.setter.restore(list(self.ledger.originals.values()))]
+        return [each.path for each in self.writer.restore(list(self.store.originals.values()))]
 
 
 @pytest.fixture
@@ -120,7 +122,7 @@ def test_a_service_that_stops_doesnt_keep_a_steered_weight(node, starts_again):
     folder.rename(node.state.parent / "gone")  # So that its inode isn't used again.
     if starts_again:
         node.systemd.make(WEB)
-        assert node.setter.setting_of(node.site(WEB)).original_weight == 250
+        assert node.writer.setting_of(node.handle(WEB)).original_weight == 250
         node.write(WEB, 9)
     node.restore()
     assert node.systemd.weights["web.service"] == 250
@@ -147,7 +149,7 @@ def test_a_unit_that_cant_be_saved_doesnt_freeze_those_that_were(node):
         node.systemd.make(path, 250)
     node.write(WEB, 7)
     shutil.rmtree(node.state)
-    node.setter.write("weight", {node.site(WEB): 9, node.site(new): 9})
+    node.writer.write("weight", {node.handle(WEB): 9, node.handle(new): 9})
     assert (node.systemd.weights["web.service"], node.systemd.weights["new.service"]) == (9, 250)
 
 
@@ -176,7 +178,7 @@ def test_an_agent_that_is_stuck_amid_its_writes_doesnt_lose_the_originals(node, 
         node.write("/jobs", 7)
         assert (restore_all(node.state, print), weight.read_text()) == (["/jobs"], "250")
         node.write("/jobs", 9)
-    node.ledger.refresh()
+    node.store.refresh()
     assert (node.restore(), weight.read_text()) == (["/jobs"], "250")
 
 

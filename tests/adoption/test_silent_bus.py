@@ -1,3 +1,5 @@
+"""The D-Bus client, when systemd or the bus does not answer."""
+
 from unittest.mock import Mock
 
 import jeepney

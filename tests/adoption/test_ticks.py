@@ -1,6 +1,6 @@
-"""Hundreds of busy units take turns of a tick, so each period's usage is off by up to 20 points.
+"""Hundreds of busy units each run for a tick, so a period's usage is off by up to 20 points.
 
-The whole loop runs here: the node's rule, banking, and the dead band.
+The whole loop runs here: the node's controller, banking, and the dead band.
 """
 
 import heapq
@@ -37,57 +37,57 @@ class Node:
         self.queue = [(0.0, each.path, each.service_class) for each in self.work]
         heapq.heapify(self.queue)
         self.controller = NodeController(1.0)
-        self.steering = WritePlanner("/", None, 1.0, 1024, (2, 262_144))
-        self.counts, self.rng, self.turns, self.orders = counts, rng, TickSmoother(), WritePlan()
+        self.planner = WritePlanner("/", None, 1.0, 1024, (2, 262_144))
+        self.counts, self.rng, self.smoother, self.plan = counts, rng, TickSmoother(), WritePlan()
         self.used, self.writes = Counter(), 0
 
     def measure(self):
-        ticks, turns = round(PERIOD / TICK) + self.rng.randint(-3, 3), Counter()
+        ticks, ticks_run = round(PERIOD / TICK) + self.rng.randint(-3, 3), Counter()
         for _ in range(ticks):
             had, path, name = self.queue[0]
-            turns[name] += 1
+            ticks_run[name] += 1
             had += self.rng.gauss(1, 0.002) / (self.settings[path].weight or 1024)
             heapq.heapreplace(self.queue, (had, path, name))
-        self.used += turns
+        self.used += ticks_run
         readings = {
             name: ClassReading(
-                turns[name] / ticks,
+                ticks_run[name] / ticks,
                 1.0,
                 needy=True,
                 starved=True,
-                dead_band_ratio=self.orders.dead_band_ratios.get(name, 1),
+                dead_band_ratio=self.plan.dead_band_ratios.get(name, 1),
             )
             for name in self.counts
         }
         return Measurement(
-            1.0, self.turns.smooth(readings, self.orders.expected, self.counts, PERIOD)
+            1.0, self.smoother.smooth(readings, self.plan.expected, self.counts, PERIOD)
         )
 
     def report(self):
         report, self.basis = self.controller.report(ABC, self.measure())
         return report
 
-    def follow(self, now, allotment):
-        self.controller.apply_grant(ABC, allotment, self.basis)
+    def follow(self, now, allocation):
+        self.controller.apply_grant(ABC, allocation, self.basis)
         controls = self.controller.controls(ABC)
-        orders = self.orders = self.steering.plan(now, controls, 1.0, self.work, self.settings)
-        for path, weight in orders.weights.items():
+        plan = self.plan = self.planner.plan(now, controls, 1.0, self.work, self.settings)
+        for path, weight in plan.weights.items():
             self.settings[path].weight = weight
-        self.writes += len(orders.weights)
+        self.writes += len(plan.weights)
 
 
 def run(places, seed, seconds=60):
     """The most writes a second on any node, and each class's part, once 15 s have passed."""
-    rng, treasury = random.Random(seed), BudgetController()
+    rng, controller = random.Random(seed), BudgetController()
     nodes, held = [Node(counts, rng) for counts in places], [None] * len(places)
     for period in range(-round(15 / PERIOD), round(seconds / PERIOD)):
         if period == 0:
             for node in nodes:
                 node.used, node.writes = Counter(), 0
-        tallies = [node.report() for node in nodes]
-        held = divide_allocation(treasury.allocate(ABC, sum_reports(tallies)), tallies, held)
-        for node, allotment in zip(nodes, held, strict=True):
-            node.follow(period * PERIOD, allotment)
+        reports = [node.report() for node in nodes]
+        held = divide_allocation(controller.allocate(ABC, sum_reports(reports)), reports, held)
+        for node, allocation in zip(nodes, held, strict=True):
+            node.follow(period * PERIOD, allocation)
     used = sum((node.used for node in nodes), Counter())
     parts = {name: ticks / used.total() for name, ticks in used.items()}
     return max(node.writes for node in nodes) / seconds, parts
@@ -108,23 +108,23 @@ def test_shares_hold_at_under_a_write_a_second(places, seed):
     assert parts == pytest.approx({"a": 0.6, "b": 0.3, "c": 0.1}, abs=0.015)
 
 
-def evened(turns, usage, expected, queued=50, **options):
+def smoothed(smoother, usage, expected, queued=50, **options):
     readings = {
         name: ClassReading(cpus, 1.0, **options) for name, cpus in zip("ab", usage, strict=True)
     }
     expected, queued = dict(zip("ab", expected, strict=True)), dict.fromkeys("ab", queued)
-    return [each.usage for each in turns.smooth(readings, expected, queued, PERIOD).values()]
+    return [each.usage for each in smoother.smooth(readings, expected, queued, PERIOD).values()]
 
 
 def test_a_new_weight_shows_at_once():
-    turns = TickSmoother()
+    smoother = TickSmoother()
     for parts in ([0.5, 0.5], [0.9, 0.1], [0.2, 0.8]):
-        assert evened(turns, parts, parts) == pytest.approx(parts)
+        assert smoothed(smoother, parts, parts) == pytest.approx(parts)
 
 
 def test_a_kernel_that_keeps_shorting_a_class_is_found_out_within_a_tick_for_each_unit():
-    turns = TickSmoother()
-    counted = [evened(turns, [0.3, 0.7], [0.5, 0.5], queued=10) for _ in range(40)]
+    smoother = TickSmoother()
+    counted = [smoothed(smoother, [0.3, 0.7], [0.5, 0.5], queued=10) for _ in range(40)]
     assert counted[-1] == pytest.approx([0.3, 0.7])
     assert [sum(each) for each in counted] == pytest.approx([1] * 40)
     assert sum(a - 0.3 for a, _ in counted) * PERIOD == pytest.approx(10 * TICK_S_MAX)
@@ -132,4 +132,4 @@ def test_a_kernel_that_keeps_shorting_a_class_is_found_out_within_a_tick_for_eac
 
 @pytest.mark.parametrize("options", [{"queued": 3}, {"throttled": 0.1}])
 def test_a_short_queue_or_a_capped_class_is_read_as_it_is(options):
-    assert evened(TickSmoother(), [0.3, 0.7], [0.5, 0.5], **options) == [0.3, 0.7]
+    assert smoothed(TickSmoother(), [0.3, 0.7], [0.5, 0.5], **options) == [0.3, 0.7]

@@ -1,3 +1,5 @@
+"""The doctor's checks, on folders, sockets and agents that the tests set up."""
+
 import contextlib
 import json
 import os
@@ -47,9 +49,9 @@ def check(node, tmp_path, monkeypatch):
 
     def check(wanted, **flags):
         usual = {"cluster": node, "state": tmp_path / "state", "name": "n1", "is_named": True}
-        subject = CheckedMember(**usual | {"address": f"127.0.0.1:{free_port()}"} | flags)
+        member = CheckedMember(**usual | {"address": f"127.0.0.1:{free_port()}"} | flags)
         skipped = {*OF_THE_MACHINE, "seeds"} - {wanted}
-        return run_checks(subject, skipped)[wanted]
+        return run_checks(member, skipped)[wanted]
 
     return check
 

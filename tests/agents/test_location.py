@@ -1,3 +1,5 @@
+"""How an agent finds its own machine in a topology file."""
+
 import socket
 
 import pytest

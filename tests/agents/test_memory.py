@@ -1,3 +1,5 @@
+"""The agent returns freed memory to the kernel."""
+
 import platform
 
 import psutil

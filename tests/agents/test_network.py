@@ -1,3 +1,5 @@
+"""The UDP and TCP transports, and the choice of an address, on loopback."""
+
 import contextlib
 import os
 import socket
@@ -38,7 +40,7 @@ async def received(link):
     return list(link.receive())
 
 
-async def test_a_message_to_a_stranger_arrives_after_the_hellos(new_address):
+async def test_a_message_to_a_new_peer_arrives_after_the_hellos(new_address):
     here, there = new_address(), new_address()
     a, b = (
         UdpTransport(here, cipher(KEY), DropCounter()),
@@ -63,21 +65,21 @@ async def test_bad_datagrams_are_counted_dropped_and_never_answered(new_address)
     assert drops == {"wrong_size": 3, "forged": 1, "other_cluster": 1, "other_version": 1}
 
 
-async def test_an_exchange_carries_a_large_reply_and_only_within_the_cluster(new_address, nursery):
+async def test_a_request_gets_a_large_reply_and_only_within_the_cluster(new_address, nursery):
     async def answer(request):
         return Problem("x" * 2_500_000 if request == FetchDocuments() else "")
 
     address, drops = new_address(), DropCounter()
     nursery.start_soon(TcpTransport(address, cipher(KEY), drops).serve, answer)
-    member, stranger = (
+    member, outsider = (
         TcpTransport(new_address(), cipher(key), DropCounter()) for key in (KEY, OTHER_KEY)
     )
     assert await member.call(address, FetchDocuments(), 10) == Problem("x" * 2_500_000)
-    assert await stranger.call(address, FetchDocuments(), 10) is None
+    assert await outsider.call(address, FetchDocuments(), 10) is None
     assert drops == {"other_cluster": 1}
 
 
-async def test_idle_strangers_do_not_keep_a_member_out(new_address, nursery, monkeypatch):
+async def test_idle_connections_do_not_keep_a_member_out(new_address, nursery, monkeypatch):
     async def answer(request):
         return Problem("answered")
 
@@ -85,9 +87,9 @@ async def test_idle_strangers_do_not_keep_a_member_out(new_address, nursery, mon
         monkeypatch.setattr(endpoint, name, value)
     address = new_address()
     nursery.start_soon(TcpTransport(address, cipher(KEY), DropCounter()).serve, answer)
-    with contextlib.ExitStack() as strangers:
+    with contextlib.ExitStack() as idle:
         for _ in range(30):
-            strangers.enter_context(socket.create_connection(split_address(address)))
+            idle.enter_context(socket.create_connection(split_address(address)))
         member = TcpTransport(new_address(), cipher(KEY), DropCounter())
         assert await member.call(address, FetchDocuments(), 10) == Problem("answered")
 

@@ -1,3 +1,5 @@
+"""Readiness and watchdog messages, sent to a socket that stands in for systemd's."""
+
 import os
 import socket
 import subprocess
@@ -21,7 +23,9 @@ def systemd(request, tmp_path_factory, monkeypatch):
         yield listener
 
 
-def test_an_agent_answers_once_it_says_that_it_is_ready_and_then_keeps_beating(systemd, tmp_path):
+def test_an_agent_answers_once_it_says_that_it_is_ready_and_then_pings_the_watchdog(
+    systemd, tmp_path
+):
     rackbank("init", "--cluster", tmp_path / "cluster", "--period", 0.1)
     flags = [f"--cluster={tmp_path}/cluster", f"--state={tmp_path}/state", "--manager-only"]
     agent = subprocess.Popen([*COMMAND, "agent", *flags, f"--address=127.0.0.1:{free_port()}"])
@@ -45,7 +49,7 @@ def test_children_inherit_none_of_systemds_variables(systemd, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "value"), [("WATCHDOG_PID", "1"), ("WATCHDOG_USEC", "0"), ("WATCHDOG_USEC", "soon")]
 )
-async def test_no_beat_unless_it_is_asked_of_this_process(
+async def test_no_ping_unless_it_is_asked_of_this_process(
     systemd, monkeypatch, autojump_clock, name, value
 ):
     monkeypatch.setenv(name, value)

@@ -1,3 +1,5 @@
+"""Waiting time from sampled threads, on a fake /proc."""
+
 from pytest import approx  # noqa: PT013
 
 from rackbank.agents.cgroups import meters

@@ -61,8 +61,10 @@ def _follow_docs(mark):
 
 def _wipe():
     run("systemctl", "stop", "rackbank*")
-    for ledger in Path("/var/lib").glob("rackbank*/originals.json"):  # After a check that failed.
-        rackbank("release", f"--state={ledger.parent}")
+    for originals in Path("/var/lib").glob(
+        "rackbank*/originals.json"
+    ):  # After a check that failed.
+        rackbank("release", f"--state={originals.parent}")
     run("systemctl", "reset-failed")
     for folder in ("/etc", "/etc/default", "/var/lib", "/opt", *_UNIT_FOLDERS):
         for path in Path(folder).glob("rackbank*"):

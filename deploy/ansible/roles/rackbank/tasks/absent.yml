@@ -1,4 +1,4 @@
-# The cluster folder and the state folder stay, and with them the hold that `uninstall` sets.
+# The cluster folder and the state folder stay, and with them the release marker that `uninstall` sets.
 - name: Look for the command
   ansible.builtin.stat:
     path: "{{ rackbank_command }}"

@@ -4,7 +4,7 @@
     fail_msg: "{{ rackbank_wheels }} must hold one release of rackbank; run `make wheels`"
     quiet: true
 
-- name: Sum the wheels up
+- name: Checksum the wheels
   ansible.builtin.command:
     argv: "{{ ['sha256sum', '--'] + rackbank_wheel_files | map('basename') | list }}"
     chdir: "{{ rackbank_wheels }}"

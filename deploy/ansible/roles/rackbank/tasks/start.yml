@@ -1,6 +1,6 @@
 # A handler would forget the restart if the run failed before it. So each member's files are
 # compared with those that it last started from. The command's first line names its release.
-- name: Sum up the files of {{ member.unit }}
+- name: Checksum the files of {{ member.unit }}
   ansible.builtin.shell:
     cmd: >-
       find {{ rackbank_folder }} -maxdepth 1 -type f ! -name policy.toml

@@ -1,3 +1,5 @@
+"""The cluster folder and the state folder: permissions, damage and locking."""
+
 import json
 import os
 
@@ -65,9 +67,9 @@ def test_the_greatest_sound_document_is_loaded_and_a_torn_one_set_aside(folder, 
         state.store(document)
     (torn,) = tmp_path.glob("state/documents/policy-11-*")
     torn.write_text(torn.read_text()[:50])
-    shelf = folder.load_documents()
-    state.load_documents(shelf)
-    assert [document.version for document in shelf] == [10, 9, 1]
+    documents = folder.load_documents()
+    state.load_documents(documents)
+    assert [document.version for document in documents] == [10, 9, 1]
     assert torn.with_suffix(".damaged").exists()
 
 
@@ -97,8 +99,8 @@ def test_the_keyring_that_was_stored_last_is_the_only_one_kept(folder, tmp_path)
     )
     for version in (5, 2):
         state.store(folder.sign("keyring", version, text))
-    state.load_documents(shelf := folder.load_documents())
-    assert shelf.full_version_of("keyring")[0] == 2
+    state.load_documents(documents := folder.load_documents())
+    assert documents.full_version_of("keyring")[0] == 2
     assert len(list(tmp_path.glob("documents/*"))) == 1
 
 
@@ -109,8 +111,8 @@ def test_a_keyring_whose_signer_is_no_longer_known_still_gives_its_keys(tmp_path
     folder = ClusterFolder.open(tmp_path / "cluster")
     keyring = Document("keyring", 9, Keyring((folder.cluster_key(),)).text(), "", "", "0" * 128)
     (state := StateFolder(tmp_path / "state", folder.configuration.id)).store(keyring)
-    state.load_documents(shelf := folder.load_documents())
-    assert (shelf.keyring.keys, shelf.full_version_of("keyring")) == (
+    state.load_documents(documents := folder.load_documents())
+    assert (documents.keyring.keys, documents.full_version_of("keyring")) == (
         (folder.cluster_key(),),
         (0, 0),
     )
