@@ -158,9 +158,8 @@ class CgroupScanner:
                 continue
             entry = previous.get(child_path)
             if entry is None or entry.handle.inode != folder.inode():
-                entry = _ScanEntry(
-                    self._new_handle(child_path, folder.inode(), cgroup.child(folder.name))
-                )
+                handle = self._new_handle(child_path, folder.inode(), cgroup.child(folder.name))
+                entry = _ScanEntry(handle)
             try:
                 children.append(self._visit(entry, previous, login_user))
             except OSError:  # The cgroup has just gone.

@@ -56,6 +56,6 @@ def _own_names(name: str, address: str) -> Iterator[str]:
         yield socket.getfqdn()
         import psutil
 
-        found = (each for card in psutil.net_if_addrs().values() for each in card)
+        found = (each for interface in psutil.net_if_addrs().values() for each in interface)
         own = (e.address for e in found if e.family in (socket.AF_INET, socket.AF_INET6))
         yield from (each for each in own if not each.startswith(("127.", "::1", "fe80:")))

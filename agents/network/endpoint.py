@@ -150,7 +150,7 @@ class TcpTransport:
         )
         self.on_link: Callable[[str, LinkEnd], None] | None = None
         self.on_file_request: Callable[[str, LinkEnd], None] | None = None
-        """The job service sets these two. `on_link` gets the peer's address, and this the token."""
+        """Called with a transfer's token, as `on_link` is with the peer's address."""
 
     async def call(self, address: str, request: PeerRequest, timeout_s: float) -> PeerReply | None:
         """Returns the peer's reply, or None if it is silent, unreachable or in another cluster."""

@@ -50,10 +50,7 @@ class Links:
     """A member's outgoing and incoming links. Each is opened on demand, and closed when idle."""
 
     def __init__(
-        self,
-        tcp: TcpTransport,
-        nursery: trio.Nursery,
-        deliver: Callable[[str, list[bytes]], None],
+        self, tcp: TcpTransport, nursery: trio.Nursery, deliver: Callable[[str, list[bytes]], None]
     ) -> None:
         self._tcp, self._nursery, self._deliver = tcp, nursery, deliver
         self._queues: dict[str, _SendQueue] = {}
