@@ -4,13 +4,6 @@
 `UsageBatch`, and a disk thread stores them. `HourWriter` counts usage exactly once: it saves the
 counters' values in the same transaction as the hours that they were turned into, so after a crash
 the next agent continues from exactly where the hours end.
-
-Sums each period's measurement in memory, until it is taken away to be saved.
-
-Enters a node's usage in its hours, exactly once. Everything here blocks.
-
-The counters' values are saved in the same transaction as the hours that they were turned into.
-So whenever the agent dies, the next one counts on from just where the hours end.
 """
 
 import contextlib
