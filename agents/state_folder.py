@@ -38,7 +38,7 @@ from rackbank.hierarchy.events import SaveState
 from rackbank.hierarchy.tree.view import PEERS_MAX, next_count
 from rackbank.hierarchy.wire.messages import Address, Count, Location
 from rackbank.hierarchy.wire.requests import ClusterEvent, EventList
-from rackbank.topology.blocks.inventory import Inventory
+from rackbank.topology.inventory import Inventory
 
 _LOCK = "lock"
 _MEMBER = "member.json"

@@ -34,7 +34,7 @@ from rackbank.agents.dev.plan import make_plan
 from rackbank.banking.measure import Measurement
 from rackbank.banking.weights import Controls
 from rackbank.clients import Cluster
-from rackbank.sims.cluster.machine import MachineErrors, SimMachine
+from rackbank.sims.cluster.world import MachineErrors, SimMachine
 from rackbank.topology.address import split_address
 
 REQUEST_CPU_S = 0.0005

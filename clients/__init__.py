@@ -52,7 +52,7 @@ if TYPE_CHECKING:
     from rackbank.clients.work.leases import Lease, Task
     from rackbank.clients.work.masters import Framework, Offer, Request
     from rackbank.clients.work.vms import VirtualMachines
-    from rackbank.topology.blocks.index import Block, Storage
+    from rackbank.topology.blocks import Block, Storage
     from rackbank.topology.changes import Move
     from rackbank.topology.distances import Matrix, Metric
     from rackbank.topology.layout import Host, Topology
@@ -65,7 +65,7 @@ else:
         "rackbank.clients.work.leases": ["Lease", "Task"],
         "rackbank.clients.work.masters": ["Framework", "Offer", "Request"],
         "rackbank.clients.work.vms": ["VirtualMachines"],
-        "rackbank.topology.blocks.index": ["Block", "Storage"],
+        "rackbank.topology.blocks": ["Block", "Storage"],
         "rackbank.topology.changes": ["Move"],
         "rackbank.topology.distances": ["Matrix", "Metric"],
         "rackbank.topology.layout": ["Host", "Topology"],

@@ -130,7 +130,7 @@ def set_keys(
     create: bool,
 ) -> Json:
     """Edits one class in the text of the policy in force, and applies the result."""
-    from rackbank.policy.editing import set_class_keys
+    from rackbank.policy.changes import set_class_keys
 
     if not (keys or create):
         raise BadInput("there is nothing to set; give --share, --min, --max or --node-min")

@@ -47,3 +47,11 @@ def suggestion(wrong: str, valid: Iterable[str]) -> str:
     if close := difflib.get_close_matches(wrong.lower()[:200], names, n=1, cutoff=0.5):
         return f"did you mean {quoted(close[0])}?"
     return "use one of " + ", ".join(names[:12]) + (", …" if len(names) > 12 else "")
+
+
+class OperationError(Exception):
+    """An operation on a user's files or processes failed. If `is_permanent`, a retry won't help."""
+
+    def __init__(self, text: str, *, is_permanent: bool = False) -> None:
+        super().__init__(text)
+        self.is_permanent = is_permanent

@@ -28,6 +28,7 @@ from types import GeneratorType
 from typing import Any, Generic, TypeVar, get_args
 
 from rackbank.common.errors import BadInput, Failure, RackbankError
+from rackbank.common.serialization import serialized_as
 
 Returned = TypeVar("Returned")
 StepT = TypeVar("StepT")
@@ -186,8 +187,9 @@ class HandlerTable(Generic[ReplyT]):
         return result
 
 
+@serialized_as("Problem")
 @dataclass(frozen=True, slots=True)
-class Problem:
+class ErrorReply:
     """The reply to a request that failed with an error that a user can understand."""
 
     text: str
@@ -197,10 +199,10 @@ class Problem:
         return (BadInput if self.is_bad_input else Failure)(self.text)
 
 
-def error_reply(error: RackbankError) -> Problem:
-    return Problem(str(error), isinstance(error, BadInput))
+def error_reply(error: RackbankError) -> ErrorReply:
+    return ErrorReply(str(error), isinstance(error, BadInput))
 
 
 def raise_if_error(reply: object) -> None:
-    if isinstance(reply, Problem):
+    if isinstance(reply, ErrorReply):
         raise reply.as_error()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from xml.parsers import expat
 
-from rackbank.common.diagnostics import Diagnostics
+from rackbank.common.text import Diagnostics
 
 DEPTH_MAX = 64
 ALIASED_MAX = 1_000_000

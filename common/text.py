@@ -4,9 +4,10 @@ Every reader of a user's file starts here, so all accept the same encodings and 
 file's size, and word their errors and warnings alike.
 """
 
+import contextlib
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,12 @@ _TOML_REMEDIES = [
 
 HEAD_CHARS = 1 << 20
 """A file's format is detected from this many characters at its start."""
+
+WARNINGS_MAX = 5
+"""How many warnings of one kind are shown. The rest are only counted."""
+
+FilePosition = int | str
+"""A line number, or a position that is already in words, such as `items[3]`."""
 
 
 def read_text(path: Path, bytes_max: int = FILE_BYTES_MAX) -> str:
@@ -150,3 +157,41 @@ def detect_format(
 def blank_lines_before(text: str, start: int) -> str:
     """Empties the lines before offset `start`, so that errors still give the right line numbers."""
     return "\n" * text.count("\n", 0, start) + text[start:]
+
+
+class Diagnostics:
+    """Makes the errors, and collects the warnings, of the file that `source` names."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self._warnings: dict[str, list[tuple[FilePosition, str]]] = {}
+
+    def error(self, where: FilePosition, text: str) -> BadInput:
+        """Returns the error, for the caller to raise."""
+        return BadInput(f"{self.source}: {describe_position(where)}: {text}")
+
+    @contextlib.contextmanager
+    def at(self, where: FilePosition) -> Iterator[None]:
+        """Adds the file and the position to any `BadInput` that is raised in the block."""
+        try:
+            yield
+        except BadInput as error:
+            raise self.error(where, str(error)) from None
+
+    def warn(self, kind: str, where: FilePosition, text: str) -> None:
+        """`kind` groups similar warnings, and completes the phrase "12 more ..."."""
+        self._warnings.setdefault(kind, []).append((where, text))
+
+    def warnings(self, *, with_positions: bool = True) -> list[str]:
+        """One line for each warning. Without `with_positions`, the file and line are left out."""
+        prefix, lines = f"{self.source}: " if with_positions else "", []
+        for kind, entries in self._warnings.items():
+            for where, text in entries[:WARNINGS_MAX]:
+                lines.append(str(self.error(where, text)) if with_positions else text)
+            if len(entries) > WARNINGS_MAX:
+                lines.append(f"{prefix}{len(entries) - WARNINGS_MAX:,} more {kind}")
+        return lines
+
+
+def describe_position(where: FilePosition) -> str:
+    return f"line {where}" if isinstance(where, int) else where

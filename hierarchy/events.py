@@ -13,7 +13,7 @@ from rackbank.hierarchy.documents.keys import Keyring
 from rackbank.hierarchy.wire.local import Reply, Request
 from rackbank.hierarchy.wire.messages import Message
 from rackbank.hierarchy.wire.requests import EventList, NodeQuery, PeerReply, PeerRequest
-from rackbank.topology.blocks.inventory import Guest, Inventory, LocalBlock
+from rackbank.topology.inventory import Guest, Inventory, LocalBlock
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import islice
 
 from rackbank.common.errors import Failure, quoted
-from rackbank.common.rpc import Coroutine, Problem
+from rackbank.common.rpc import Coroutine, ErrorReply
 from rackbank.hierarchy.events import InventoryChanged
 from rackbank.hierarchy.queries.walk import walk_tree
 from rackbank.hierarchy.rpc import Call
@@ -22,14 +22,8 @@ from rackbank.hierarchy.wire import local, requests
 from rackbank.hierarchy.wire.local import LocalReply
 from rackbank.hierarchy.wire.messages import MemberInfo
 from rackbank.hierarchy.wire.requests import Done, DropGuest, InventoryPage, ListInventory
-from rackbank.topology.blocks.index import Block, merge_replicas
-from rackbank.topology.blocks.inventory import (
-    GUESTS_PATH,
-    Guest,
-    Inventory,
-    LocalBlock,
-    summary_key,
-)
+from rackbank.topology.blocks import Block, merge_replicas
+from rackbank.topology.inventory import GUESTS_PATH, Guest, Inventory, LocalBlock, summary_key
 from rackbank.topology.location import ROOT, natural_sort_key
 
 SUMMARY_RETRY_PERIODS = 10
@@ -77,12 +71,12 @@ class InventoryRegistry:
             if (yield Call(manager, request)) == Done():
                 self._sent_state, self._send_at = state, self._clock.now
 
-    def store_summary(self, request: requests.InventorySummary) -> Done | Problem:
+    def store_summary(self, request: requests.InventorySummary) -> Done | ErrorReply:
         """As a rack's manager, keeps the summary that a node has sent."""
         seat = self._membership.seats.get(self._settings.rack_depth)
         child = seat.children.by_address.get(request.address) if seat else None
         if child is None:
-            return Problem("that member isn't a child here")
+            return ErrorReply("that member isn't a child here")
         child.summary = request.digest, request.summary
         return Done()
 
@@ -97,7 +91,7 @@ class InventoryRegistry:
 
     def change_blocks(
         self, request: local.AddBlocks | local.RemoveBlocks
-    ) -> Coroutine[LocalReply | Problem]:
+    ) -> Coroutine[LocalReply | ErrorReply]:
         before = self.inventory
         try:
             if isinstance(request, local.AddBlocks):
@@ -111,15 +105,15 @@ class InventoryRegistry:
                 after = before.without_blocks(request.path, request.user)
                 count = len(before.blocks) - len(after.blocks)
         except Failure as error:
-            return Problem(str(error))
+            return ErrorReply(str(error))
         done = LocalReply({"node": self._settings.name, "blocks": count})
         return (yield from self._commit(after)) or done
 
-    def add_guest(self, request: local.AddGuest) -> Coroutine[LocalReply | Problem]:
+    def add_guest(self, request: local.AddGuest) -> Coroutine[LocalReply | ErrorReply]:
         """Registers a guest on this node. A guest that is registered elsewhere moves here."""
         name = request.name
         if (yield from walk_tree(self._view)).member(name):
-            return Problem(f"a member is called {quoted(name)}; give the guest another name")
+            return ErrorReply(f"a member is called {quoted(name)}; give the guest another name")
         earlier = [
             each for each in (yield from _find_guests(self._view))[0] if each[0].name == name
         ]
@@ -130,39 +124,39 @@ class InventoryRegistry:
             if failure := (yield from self._commit(self.inventory.with_guest(guest))):
                 return failure
         except Failure as error:
-            return Problem(str(error))
+            return ErrorReply(str(error))
         elsewhere = [host.address for _, host in earlier if host.address != self._settings.address]
         yield [Call(address, DropGuest(name, last.generation)) for address in elsewhere]
         return LocalReply({"name": name, "host": self._settings.name})
 
-    def remove_guest(self, request: local.RemoveGuest) -> Coroutine[LocalReply | Problem]:
+    def remove_guest(self, request: local.RemoveGuest) -> Coroutine[LocalReply | ErrorReply]:
         """Removes a guest from every node that has it."""
         name = request.name
         records = [
             each for each in (yield from _find_guests(self._view))[0] if each[0].name == name
         ]
         if not records:
-            return Problem(f"no live member has a guest {quoted(name)}; see `guests list`")
+            return ErrorReply(f"no live member has a guest {quoted(name)}; see `guests list`")
         replies = yield [Call(host.address, DropGuest(name, g.generation)) for g, host in records]
         if replies.count(Done()) < len(records):
-            errors = (each for each in replies if isinstance(each, Problem))
-            return next(errors, Problem("its host didn't confirm that; try again"))
+            errors = (each for each in replies if isinstance(each, ErrorReply))
+            return next(errors, ErrorReply("its host didn't confirm that; try again"))
         return LocalReply({"name": name, "host": records[-1][1].name})
 
-    def drop_guest(self, request: DropGuest) -> Coroutine[Done | Problem]:
+    def drop_guest(self, request: DropGuest) -> Coroutine[Done | ErrorReply]:
         inventory, name = self.inventory, request.name
         if any(each.name == name for each in inventory.vms):
-            return Problem(f"{quoted(name)} is a VM; use `rackbank vm destroy`")
+            return ErrorReply(f"{quoted(name)} is a VM; use `rackbank vm destroy`")
         if any(g.name == name and g.generation > request.generation for g in inventory.guests):
             return Done()  # The guest has come back since.
         return (yield from self._commit(inventory.without_guest(name))) or Done()
 
-    def _commit(self, inventory: Inventory) -> Coroutine[Problem | None]:
+    def _commit(self, inventory: Inventory) -> Coroutine[ErrorReply | None]:
         """Stores a new inventory. Once this returns, a query through any member sees the change."""
         self.inventory = inventory
         stored = yield inventory
         yield from self.send_summary()
-        return stored if isinstance(stored, Problem) else None
+        return stored if isinstance(stored, ErrorReply) else None
 
     def _state(self) -> tuple[object, int]:
         """The link to the manager, which is a new object after each join; and the digest."""
@@ -170,7 +164,7 @@ class InventoryRegistry:
         return seat or self._membership.uplink, self.inventory.digest
 
 
-def locate(view: TreeView, request: local.Locate) -> Coroutine[LocalReply | Problem]:
+def locate(view: TreeView, request: local.Locate) -> Coroutine[LocalReply | ErrorReply]:
     """Finds the registered blocks of a path, and the nodes that hold each block."""
     to_ask, is_complete = yield from _possible_hosts(view, request.path)
     pending = [(host, 0) for host in to_ask]
@@ -192,7 +186,9 @@ def locate(view: TreeView, request: local.Locate) -> Coroutine[LocalReply | Prob
             if len(reply.blocks) == BLOCKS_PER_REPLY:
                 pending.append((host, skip + BLOCKS_PER_REPLY))
         if len(blocks) > REPLICAS_MAX:
-            return Problem(f"that is more than {REPLICAS_MAX:,} replicas; ask for less at a time")
+            return ErrorReply(
+                f"that is more than {REPLICAS_MAX:,} replicas; ask for less at a time"
+            )
     return LocalReply(
         {"blocks": merge_replicas(blocks), "has_path": has_path, "complete": is_complete}
     )

@@ -29,7 +29,7 @@ from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire import messages
 from rackbank.hierarchy.wire.codec import DATAGRAMS
 from rackbank.hierarchy.wire.requests import ClusterEvent
-from rackbank.topology.blocks.inventory import Inventory
+from rackbank.topology.inventory import Inventory
 
 PAUSE_PERIODS = 1.0
 """A timer that is this late shows that the member itself wasn't running."""

@@ -17,7 +17,7 @@ from rackbank.hierarchy.wire.codec import REQUESTS
 from rackbank.hierarchy.wire.local import Reply
 from rackbank.hierarchy.wire.messages import Ping
 from rackbank.hierarchy.wire.requests import Forward, PeerReply, Unanswered
-from rackbank.topology.blocks.inventory import Inventory
+from rackbank.topology.inventory import Inventory
 
 CALL_TIMEOUT_S = 2.0
 """How long to wait for a peer when no other member could answer in its place."""

@@ -14,7 +14,7 @@ from rackbank.hierarchy.wire.messages import MemberInfo
 from rackbank.policy.classes import Policy
 from rackbank.scheduling.events import SchedulerEffect, SendMessages
 from rackbank.scheduling.links import LinkMessage
-from rackbank.topology.blocks.inventory import Inventory
+from rackbank.topology.inventory import Inventory
 
 TIMER_SLACK_S = 1e-6
 """A timer may seem to fire this early, from rounding."""

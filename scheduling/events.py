@@ -6,7 +6,7 @@ A *runner* is the small process that the driver starts in each lease, to run the
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy.events import InventoryChanged, Log, TimerFired, WakeAt
 from rackbank.hierarchy.wire.local import LocalReply
 from rackbank.scheduling.jobs.messages import EpochStarts, JobRecord
@@ -145,7 +145,7 @@ class ReplyToUser:
     """Answer the `UserRequestReceived` that has this id."""
 
     id: int
-    reply: LocalReply | Problem
+    reply: LocalReply | ErrorReply
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ The `To...` unions are one-way messages. The `...Request` unions get a `PeerRepl
 from dataclasses import dataclass
 
 from rackbank.common.codec import Codec
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.common.serialization import serialized_as
 from rackbank.hierarchy.wire.messages import Count
 from rackbank.hierarchy.wire.requests import Done
@@ -105,7 +105,7 @@ PeerReply = (
     | vms.ConsoleChunk
     | vms.InstanceFailed
     | Done
-    | Problem
+    | ErrorReply
 )
 
 LINK_MESSAGES: Codec[LinkMessage] = Codec(LinkMessage)

@@ -14,7 +14,7 @@ from typing import NamedTuple, assert_never
 from rackbank.common.aliases import Json
 from rackbank.common.codec import Malformed
 from rackbank.common.errors import RackbankError
-from rackbank.common.rpc import Coroutine, HandlerTable, Problem, error_reply
+from rackbank.common.rpc import Coroutine, ErrorReply, HandlerTable, error_reply
 from rackbank.hierarchy.events import TimerFired, WakeAt
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.local import LocalReply
@@ -89,7 +89,7 @@ class Scheduler:
                 links.JobServerRequest: self.job_server.answer,
             },
         )
-        self._user_handlers = HandlerTable[Json | LocalReply | Problem](
+        self._user_handlers = HandlerTable[Json | LocalReply | ErrorReply](
             local_requests.UserRequest,
             {
                 local_requests.SubmitJob: lambda user, request: frontend.submit(user, request.spec),
@@ -187,7 +187,7 @@ class Scheduler:
         elif isinstance(message, WantedFiles):
             self.stager.on_wanted_files(message)
         elif isinstance(message, ThrottleUplink):
-            self.stager.throttle.throttle_uplink(message.seconds)
+            self.stager.throttle.slow_off_rack(message.seconds)
         elif isinstance(message, HeartbeatResponse):
             self.lease_table.set_interval(message.interval_s)
             if message.resync_jobs:
@@ -213,7 +213,9 @@ class Scheduler:
         try:
             request = links.PEER_REQUESTS.decode(call.request)
         except Malformed:
-            reply = Problem(f'member "{self._member.name}" doesn\'t know that request; upgrade it')
+            reply = ErrorReply(
+                f'member "{self._member.name}" doesn\'t know that request; upgrade it'
+            )
         else:
             reply = yield from self._peer_handlers.dispatch(request)
         self._outbox.send(address, links.RpcResponse(call.id, links.PEER_REPLIES.encode(reply)))

@@ -12,10 +12,9 @@ from rackbank.policy.file import shares_as_toml
 from rackbank.sims.algorithm import Algorithm, ManagerChange
 from rackbank.sims.baselines.static import StaticBaseline
 from rackbank.sims.baselines.stride import StrideBaseline
-from rackbank.sims.cluster.machine import MachineErrors
 from rackbank.sims.cluster.members import MemberDriver
 from rackbank.sims.cluster.network import NetworkConditions
-from rackbank.sims.cluster.world import World
+from rackbank.sims.cluster.world import MachineErrors, World
 from rackbank.sims.extras import require_package
 from rackbank.sims.ideal import solve_ideal
 from rackbank.sims.jobs.workload import JobWorkload, SimJobStatus, policy_with_jobs

@@ -85,7 +85,7 @@ def summarise(result: RunResult) -> RunSummary:
     )
 
 
-def as_json(result: RunResult) -> dict[str, Any]:
+def result_as_json(result: RunResult) -> dict[str, Any]:
     def rounded(values: dict[str, Any]) -> dict[str, Any]:
         return {k: round(v, 6) + 0.0 if isinstance(v, float) else v for k, v in values.items()}
 

@@ -4,10 +4,9 @@ from rackbank.banking.ideal import ideal_allocation
 from rackbank.hierarchy.settings import Timing
 from rackbank.hierarchy.wire.local import GetStatus, Publish
 from rackbank.policy.file import parse_policy
-from rackbank.sims.cluster.machine import MachineErrors
 from rackbank.sims.cluster.members import MemberDriver
 from rackbank.sims.cluster.network import NetworkConditions
-from rackbank.sims.cluster.world import World
+from rackbank.sims.cluster.world import MachineErrors, World
 from rackbank.topology.hostlist import expand_hostlist
 from rackbank.topology.location import domains
 

@@ -8,10 +8,10 @@ domain's manager.
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from rackbank.common.errors import BadInput, quoted
-from rackbank.topology.location import natural_sort_key
+from rackbank.topology.location import domains, natural_sort_key, parse_location
 
 HOSTS_MAX = 1_000_000
 _LITERAL_CHARS_MAX = 255
@@ -23,6 +23,8 @@ _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 
 _Bracket = list[tuple[range, int]]
 """Each range in a bracket, with the width that its lower bound sets."""
+
+MANAGER_PREFIX = "manager:"
 
 
 def count_hostlist(hostlist: str) -> int:
@@ -99,3 +101,21 @@ def compress_hostlist(names: Iterable[str], *, before_domains: bool = False) -> 
         ranges = ",".join(low if low == high else f"{low}-{high}" for low, high in runs)
         plain.append(prefix + (f"[{ranges}]" if len(numbers) > 1 else ranges) + suffix)
     return ",".join(sorted(plain, key=natural_sort_key))
+
+
+def target_domain(target: str) -> str | None:
+    """The domain that a target names, or None if the target is a hostlist."""
+    domain = target.removeprefix(MANAGER_PREFIX).strip()
+    is_domain = target.startswith(MANAGER_PREFIX) or domain.startswith("/")
+    return parse_location(domain) if is_domain else None
+
+
+def target_members(
+    target: str, locations: Mapping[str, str], managers_of: Callable[[str], list[str]]
+) -> list[str]:
+    """The members that a target names. `locations` is keyed by member name."""
+    if (domain := target_domain(target)) is None:
+        return list(dict.fromkeys(expand_hostlist(target)))
+    if target.startswith(MANAGER_PREFIX):
+        return managers_of(domain)
+    return [name for name, location in locations.items() if domain in domains(location)]

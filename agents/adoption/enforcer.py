@@ -20,8 +20,7 @@ from rackbank.banking.measure import ClassReading, Measurement, combine_readings
 from rackbank.banking.weights import Controls
 from rackbank.common.errors import RackbankError
 from rackbank.hierarchy.documents.store import DocumentStore
-from rackbank.policy.cgroups import cgroup_name
-from rackbank.policy.matching import has_match_rules
+from rackbank.policy.matching import cgroup_name, has_match_rules
 
 UNMANAGED_CPUS_MIN = 0.01
 """Unmanaged work that uses less isn't listed in reports."""

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from rackbank.agents.adoption.scanner import CGROUPS_MAX, CgroupHandle, CgroupScanner
 from rackbank.common.aliases import Json
 from rackbank.common.errors import RackbankError
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.wire.requests import NodeQuery, NodeReply
-from rackbank.policy.cgroups import cgroup_name
 from rackbank.policy.classes import Policy
 from rackbank.policy.file import parse_policy
-from rackbank.policy.matching import CgroupMatcher
+from rackbank.policy.matching import CgroupMatcher, cgroup_name
 
 SAMPLE_S = 0.25
 
@@ -64,16 +63,16 @@ class AdoptionPlanHandler:
     _scanner: Callable[[], CgroupScanner] | str
     """Creates a scanner; or is the reason why this agent adopts nothing."""
 
-    def answer(self, query: NodeQuery) -> NodeReply | Problem:
+    def answer(self, query: NodeQuery) -> NodeReply | ErrorReply:
         """Blocks. The query's text is a policy, or is empty for the policy in force."""
         if query.topic != "adoption":
-            return Problem("its release doesn't know that question; upgrade it")
+            return ErrorReply("its release doesn't know that question; upgrade it")
         if isinstance(self._scanner, str):
-            return Problem(f"it adopts nothing, as {self._scanner}")
+            return ErrorReply(f"it adopts nothing, as {self._scanner}")
         try:
             policy = (
                 parse_policy(query.text, "the policy") if query.text else self._documents.policy
             )
             return NodeReply(json.dumps(local_adoption_plan(policy, self._scanner())))
         except (RackbankError, OSError) as error:
-            return Problem(str(error))
+            return ErrorReply(str(error))

@@ -28,9 +28,8 @@ from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.node import plain_controls
 from rackbank.banking.weights import Controls, scale_weights
 from rackbank.common.errors import BadInput, Failure, RackbankError
-from rackbank.policy.cgroups import cgroup_parent
 from rackbank.policy.classes import Policy
-from rackbank.policy.matching import has_match_rules
+from rackbank.policy.matching import cgroup_parent, has_match_rules
 
 USAGE_SAMPLES, USAGE_SAMPLE_S = 4, 0.15
 BUSY_CPUS = 0.05

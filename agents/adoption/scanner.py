@@ -13,7 +13,7 @@ from typing import Self
 
 from rackbank.agents.cgroups.cgroup import Cgroup, find_cgroup, subfolders
 from rackbank.agents.cgroups.home import has_systemd
-from rackbank.policy.cgroups import (
+from rackbank.policy.matching import (
     UNIT_SUFFIXES,
     CgroupOwner,
     CgroupTree,

@@ -21,9 +21,15 @@ from rackbank.banking.adoption.claims import UnitDemand
 from rackbank.banking.adoption.measure import UnitLoad, update_means
 from rackbank.banking.adoption.planner import CgroupState, WritePlan, WritePlanner
 from rackbank.banking.weights import Controls
-from rackbank.policy.cgroups import CgroupTree, cgroup_contains, cgroup_parent
 from rackbank.policy.classes import Policy
-from rackbank.policy.matching import CgroupMatcher, CgroupUnit, MatchResult
+from rackbank.policy.matching import (
+    CgroupMatcher,
+    CgroupTree,
+    CgroupUnit,
+    MatchResult,
+    cgroup_contains,
+    cgroup_parent,
+)
 
 SAMPLED_CPUS_MIN = 0.002
 """Without pressure files, the threads of a unit that uses less aren't worth reading."""

@@ -14,7 +14,8 @@ from typing import Any, BinaryIO
 from rackbank.agents.children.protocol import AgentConnection
 from rackbank.agents.storage import remote
 from rackbank.agents.storage.backends import remote_storage_for
-from rackbank.agents.storage.remote import OperationError, RemoteStorage, as_operation_errors
+from rackbank.agents.storage.remote import RemoteStorage, as_operation_errors
+from rackbank.common.errors import OperationError
 
 _REPLY_TIMEOUT_S = 2
 """After a timeout, the proxy has this long to report the error before SIGALRM kills it."""

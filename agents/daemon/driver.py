@@ -28,7 +28,7 @@ from rackbank.agents.network.local_server import LocalServer
 from rackbank.agents.state_folder import StateFolder
 from rackbank.banking.measure import Measurement
 from rackbank.common.errors import Failure
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy import events
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.local import Reply, Request
@@ -163,14 +163,14 @@ class Daemon:
         self.handle(events.Completed(effect.id, reply))
 
     async def _store(self, effect: events.WriteToDisk) -> None:
-        reply: Done | Problem = Done()
+        reply: Done | ErrorReply = Done()
         try:
             await trio.to_thread.run_sync(
                 self._state.store, effect.item, limiter=self._disk_limiter
             )
         except OSError as error:
             log.warning("storing_failed", what=effect.item.title, reason=str(error))
-            reply = Problem(
+            reply = ErrorReply(
                 f'member "{self._name}" couldn\'t store {effect.item.title} '
                 f"({error.strerror}); repair its disk"
             )

@@ -17,7 +17,7 @@ from rackbank.agents.network.local_server import Caller
 from rackbank.common.aliases import Json
 from rackbank.common.codec import Codec, Malformed
 from rackbank.common.errors import BadInput, Failure, quoted
-from rackbank.common.rpc import HandlerTable, Problem
+from rackbank.common.rpc import ErrorReply, HandlerTable
 from rackbank.common.serialization import serialized_as
 from rackbank.hierarchy import events
 from rackbank.hierarchy.member import Member
@@ -153,7 +153,7 @@ class LocalRequestHandlers:
             return {}  # A text that nobody has signed could be made to take seconds to read.
         async with self._readers.limiter_for(request):
             reply = await self._answer(request)
-        if isinstance(reply, Problem):
+        if isinstance(reply, ErrorReply):
             raise reply.as_error()
         assert isinstance(reply, local.LocalReply)
         if isinstance(request, local.GetStatus):

@@ -9,8 +9,8 @@ from rackbank.agents.network.faults import FAULTS, RELOAD_S, FaultsFile, read_fa
 from rackbank.agents.network.local_client import ask
 from rackbank.common.errors import BadInput, Failure, quoted, suggestion
 from rackbank.common.serialization import as_dict
+from rackbank.topology.hostlist import target_domain, target_members
 from rackbank.topology.location import domains
-from rackbank.topology.targets import target_domain, target_members
 
 
 class FaultInjector:

@@ -25,7 +25,7 @@ from rackbank.banking.weights import Controls
 from rackbank.common.aliases import Json
 from rackbank.common.codec import Codec, Malformed
 from rackbank.common.errors import Failure
-from rackbank.common.rpc import HandlerTable, Problem
+from rackbank.common.rpc import ErrorReply, HandlerTable
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.messages import MemberInfo
 from rackbank.hierarchy.wire.requests import NodeQuery, NodeReply
@@ -109,7 +109,7 @@ class HistoryService:
             with trio.move_on_after(CLOSING_S):
                 await self._save()
 
-    async def answer(self, request: NodeQuery) -> NodeReply | Problem:
+    async def answer(self, request: NodeQuery) -> NodeReply | ErrorReply:
         """Answers a history query. A read first saves, so that it includes the latest usage."""
         try:
             query = _QUERIES.validate(request.topic, json.loads(request.text))
@@ -118,9 +118,9 @@ class HistoryService:
                 await self._save()
             return await self._on_disk(lambda: NodeReply(json.dumps(self._handlers.call(query))))
         except (DatabaseUnavailable, Failure) as error:
-            return Problem(str(error))
+            return ErrorReply(str(error))
         except _BAD_DATA_ERRORS:
-            return Problem("it couldn't read the question")
+            return ErrorReply("it couldn't read the question")
 
     async def _save(self) -> None:
         """The caller may be cancelled, so a batch stays queued until it has been written."""

@@ -15,7 +15,7 @@ import trio
 
 from rackbank.agents.children.protocol import READ_BYTES, agent_decoder, encode
 from rackbank.agents.network.connections import CONNECTION_ERRORS
-from rackbank.agents.storage.remote import OperationError
+from rackbank.common.errors import OperationError
 from rackbank.scheduling.leases.messages import User
 
 _SPAWN_TIMEOUT_S = 30.0

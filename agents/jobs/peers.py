@@ -12,7 +12,7 @@ import trio
 
 from rackbank.agents.network.connections import CONNECTION_ERRORS
 from rackbank.agents.network.endpoint import LinkEnd, TcpTransport
-from rackbank.agents.storage.remote import OperationError
+from rackbank.common.errors import OperationError
 from rackbank.hierarchy.wire import encryption
 from rackbank.hierarchy.wire.encryption import Rejected
 

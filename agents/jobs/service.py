@@ -34,7 +34,7 @@ from rackbank.agents.state_folder import CACHE, StateFolder
 from rackbank.agents.vms.driver import VmDriver, VmHost
 from rackbank.common.codec import Malformed
 from rackbank.common.errors import Failure
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy.events import Event, InventoryChanged, Log, TimerFired, WakeAt
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.local import LocalReply
@@ -76,7 +76,7 @@ class JobService:
         self._events: deque[events.SchedulerEvent] = deque()
         self._inventory_changes: deque[InventoryChanged] = deque()
         self._ids = itertools.count()
-        self._repliers: dict[int, Callable[[LocalReply | Problem], None]] = {}
+        self._repliers: dict[int, Callable[[LocalReply | ErrorReply], None]] = {}
         self._wake_at, self._timer = math.inf, trio.CancelScope()
         self._tcp, self._notify_member, self._nursery = endpoint.tcp, notify_member, nursery
         self._records = RecordFiles(state.path)
@@ -128,10 +128,10 @@ class JobService:
         user = User(caller.uid, caller.gid)
         if isinstance(request, SubmitJob | OpenSession | CreateVm):
             user = await trio.to_thread.run_sync(_user_of, caller)
-        sender, receiver = trio.open_memory_channel[LocalReply | Problem](1)
+        sender, receiver = trio.open_memory_channel[LocalReply | ErrorReply](1)
         self._repliers[request_id := next(self._ids)] = sender.send_nowait
         self.handle(events.UserRequestReceived(request_id, user, request))
-        if isinstance(reply := await receiver.receive(), Problem):
+        if isinstance(reply := await receiver.receive(), ErrorReply):
             raise reply.as_error()
         return {"body": base64.b64encode(msgpack.packb(reply.data)).decode()}
 

@@ -12,7 +12,7 @@ import trio
 
 from rackbank.agents.jobs.children import ChildConnection, stream_of
 from rackbank.agents.network.connections import CONNECTION_ERRORS
-from rackbank.agents.storage.remote import OperationError
+from rackbank.common.errors import OperationError
 from rackbank.scheduling.events import PlacementSolved, SolvePlacement
 from rackbank.scheduling.placement.problem import PlacementSolution
 from rackbank.scheduling.placement.solvers import NO_SOLVER

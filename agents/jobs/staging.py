@@ -18,8 +18,9 @@ from trio.to_thread import run_sync
 from rackbank.agents.jobs.cache import CacheFolder
 from rackbank.agents.jobs.children import ChildConnection, ProxyPool, Spawner, result_in
 from rackbank.agents.jobs.peers import PeerTransfers, RateLimiter, Sink
-from rackbank.agents.storage.remote import CHUNK_BYTES, OperationError
+from rackbank.agents.storage.remote import CHUNK_BYTES
 from rackbank.common.aliases import Json
+from rackbank.common.errors import OperationError
 from rackbank.scheduling.events import DoStagingIo, IoCompleted
 from rackbank.scheduling.leases.messages import User
 from rackbank.scheduling.staging import io_requests

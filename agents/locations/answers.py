@@ -6,7 +6,7 @@ from typing import Any
 
 from rackbank.common.aliases import Json
 from rackbank.common.serialization import as_dict
-from rackbank.topology.blocks.index import Block
+from rackbank.topology.blocks import Block
 from rackbank.topology.hostlist import expand_hostlist
 from rackbank.topology.layout import Topology
 

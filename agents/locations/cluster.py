@@ -10,7 +10,7 @@ from typing import Any
 from rackbank.agents.network.local_client import ask, is_gone
 from rackbank.common.errors import Failure
 from rackbank.topology.address import split_address
-from rackbank.topology.blocks.index import Block
+from rackbank.topology.blocks import Block
 from rackbank.topology.changes import Move, MoveKind, MoveTracker, Positions
 from rackbank.topology.layout import Host, Topology
 

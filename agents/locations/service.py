@@ -16,7 +16,7 @@ from rackbank.agents.storage.blocks import RegisteredBlocks, mounted_server
 from rackbank.common.aliases import Json, PathLike
 from rackbank.common.errors import BadInput, Failure, listed, quoted, suggestion
 from rackbank.topology import readers
-from rackbank.topology.blocks.index import (
+from rackbank.topology.blocks import (
     REPLICATED,
     Block,
     ByteRange,
@@ -25,9 +25,9 @@ from rackbank.topology.blocks.index import (
     merge_replicas,
     normalize_path,
 )
-from rackbank.topology.blocks.inventory import ALIASES_MAX
 from rackbank.topology.changes import Positions
 from rackbank.topology.distances import HopsMetric, Matrix, Metric, rank_by_distance
+from rackbank.topology.inventory import ALIASES_MAX
 from rackbank.topology.layout import Topology
 from rackbank.topology.location import parse_member_name
 from rackbank.topology.readers.builder import is_host
@@ -57,7 +57,7 @@ def open_storage(source: PathLike) -> Storage:
         from rackbank.agents.storage.webhdfs import WebHdfsClient
 
         return WebHdfsClient([os.fspath(source)])
-    from rackbank.topology.blocks.hdfs import read_listing
+    from rackbank.topology.hdfs import read_listing
 
     return read_listing(Path(source))
 

@@ -10,9 +10,9 @@ from rackbank.agents.storage.webhdfs import WebHdfsClient, split_url
 from rackbank.common.errors import BadInput
 from rackbank.common.text import parse_toml, read_text
 from rackbank.common.validation import Rate, TomlTable, checked_by, key_path, validate
-from rackbank.topology.blocks.hdfs import read_listing
-from rackbank.topology.blocks.index import Storage, is_within, normalize_path
+from rackbank.topology.blocks import Storage, is_within, normalize_path
 from rackbank.topology.distances import BandwidthMetric, LinkSpeed, Metric, TableMetric
+from rackbank.topology.hdfs import read_listing
 from rackbank.topology.hostlist import expand_hostlist
 from rackbank.topology.layout import Topology
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rackbank.agents.storage import remote
-from rackbank.agents.storage.remote import FileStat, OperationError, RemoteStorage
+from rackbank.agents.storage.remote import FileStat, RemoteStorage
+from rackbank.common.errors import OperationError
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "modify")
 

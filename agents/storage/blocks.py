@@ -13,7 +13,7 @@ from typing import Any
 from rackbank.agents.network.local_client import ask
 from rackbank.common.errors import BadInput, Failure, quoted
 from rackbank.common.sizes import BYTES_MAX, checked_range
-from rackbank.topology.blocks.index import (
+from rackbank.topology.blocks import (
     REPLICATED,
     Block,
     ByteRange,
@@ -22,7 +22,7 @@ from rackbank.topology.blocks.index import (
     normalize_path,
     parse_encoding,
 )
-from rackbank.topology.blocks.inventory import BLOCKS_MAX
+from rackbank.topology.inventory import BLOCKS_MAX
 
 FILES_MAX = 1_000_000
 _SERVER_IN_SOURCE = {

@@ -12,15 +12,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
+from rackbank.common.errors import OperationError
+
 CHUNK_BYTES = 256 << 10
-
-
-class OperationError(Exception):
-    """An operation on a user's files or processes failed. If `is_permanent`, a retry won't help."""
-
-    def __init__(self, text: str, *, is_permanent: bool = False) -> None:
-        super().__init__(text)
-        self.is_permanent = is_permanent
 
 
 class FileStat(NamedTuple):

@@ -16,7 +16,8 @@ import certifi  # noqa: F401  # httpx loads these two on first use, likewise.
 import httpcore  # noqa: F401
 import httpx
 
-from rackbank.agents.storage.remote import FileStat, OperationError
+from rackbank.agents.storage.remote import FileStat
+from rackbank.common.errors import OperationError
 
 _SCHEMES = ("http", "https")
 _REDIRECTS_MAX = 10

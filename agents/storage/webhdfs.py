@@ -14,11 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
-from rackbank.agents.storage.remote import FileStat, OperationError
-from rackbank.common.errors import BadInput, Failure, RackbankError, quoted
+from rackbank.agents.storage.remote import FileStat
+from rackbank.common.errors import BadInput, Failure, OperationError, RackbankError, quoted
 from rackbank.common.sizes import checked_range
-from rackbank.topology.blocks.hdfs import parse_block_locations, remote_exception
-from rackbank.topology.blocks.index import (
+from rackbank.topology.blocks import (
     REPLICATED,
     Block,
     ByteRange,
@@ -26,6 +25,7 @@ from rackbank.topology.blocks.index import (
     erasure_encoding,
     normalize_path,
 )
+from rackbank.topology.hdfs import parse_block_locations, remote_exception
 
 SCHEMES = {"webhdfs": "http", "swebhdfs": "https", "http": "http", "https": "https"}
 TOKEN_VARIABLE = "RACKBANK_HDFS_TOKEN"

@@ -9,11 +9,11 @@ import trio
 from rackbank.agents.jobs.children import Spawner
 from rackbank.agents.jobs.leases import LeaseCgroups, LeaseProcess, LeaseProcesses
 from rackbank.agents.jobs.peers import PeerTransfers
-from rackbank.agents.storage.remote import OperationError
 from rackbank.agents.vms import transfers
 from rackbank.agents.vms.instance import MonitorProcess
 from rackbank.agents.vms.monitor import MONITOR_ENDED, QemuMonitor
 from rackbank.agents.vms.transfers import VmProxies, child_spec
+from rackbank.common.errors import OperationError
 from rackbank.scheduling import events
 from rackbank.scheduling.staging.io_requests import IoFailure
 from rackbank.scheduling.vms import io_requests
@@ -53,9 +53,9 @@ class VmDriver:
         request = effect.request
         lease = getattr(request, "lease", "")
         if isinstance(request, io_requests.LaunchInstance):
-            lease = request.booking.lease.id
+            lease = request.grant.lease.id
             spec = child_spec(request.vm, "vm_launcher", mode=request.mode, marker=request.marker)
-            self._open(LeaseProcess(request.booking), spec | {"host": self._host._asdict()})
+            self._open(LeaseProcess(request.grant), spec | {"host": self._host._asdict()})
         if isinstance(request, io_requests.SendGuest):
             self._peers.expect(request.token)
         self._nursery.start_soon(self._complete, effect, self._instances.get(lease))

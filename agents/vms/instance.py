@@ -12,9 +12,9 @@ from rackbank.agents.children.tasks import count_oom_kills
 from rackbank.agents.jobs.children import ChildConnection
 from rackbank.agents.jobs.leases import LeaseProcess, LeaseProcesses
 from rackbank.agents.network.connections import CONNECTION_ERRORS
-from rackbank.agents.storage.remote import OperationError
 from rackbank.agents.vms.monitor import MONITOR_ENDED, QemuMonitor
 from rackbank.agents.vms.transfers import result_of
+from rackbank.common.errors import OperationError
 from rackbank.scheduling import events
 from rackbank.scheduling.vms.io_requests import InstanceLaunched
 

@@ -12,8 +12,8 @@ import trio
 
 from rackbank.agents.jobs.children import send_with_socket
 from rackbank.agents.network.connections import CONNECTION_ERRORS
-from rackbank.agents.storage.remote import OperationError
 from rackbank.common.aliases import Json
+from rackbank.common.errors import OperationError
 
 LINE_BYTES_MAX = 2 << 20
 COMMAND_TIMEOUT_S = 60.0

@@ -15,8 +15,8 @@ import trio
 from rackbank.agents.jobs.children import ChildConnection, ProxyPool, Spawner, stream_of
 from rackbank.agents.jobs.peers import PeerTransfers, RateLimiter
 from rackbank.agents.network.connections import CONNECTION_ERRORS
-from rackbank.agents.storage.remote import OperationError
 from rackbank.agents.vms.monitor import QemuMonitor
+from rackbank.common.errors import OperationError
 from rackbank.common.serialization import as_dict
 from rackbank.scheduling.vms.messages import VmRecord
 

@@ -25,11 +25,10 @@ from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.logs import log
 from rackbank.agents.web.access import HttpAccess
 from rackbank.agents.web.api import ClusterRoutes, location_routes
-from rackbank.agents.web.cache import ResponseCache
 from rackbank.agents.web.metrics import MetricsRoutes
 from rackbank.agents.web.page import UsageSeries, page_routes
 from rackbank.agents.web.queries import HttpError, QueryParameters
-from rackbank.agents.web.routes import HttpRoute, LocalCaller, error_response
+from rackbank.agents.web.routes import HttpRoute, LocalCaller, ResponseCache, error_response
 from rackbank.agents.web.server import HttpServer
 from rackbank.common.errors import RackbankError, quoted, suggestion
 

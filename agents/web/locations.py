@@ -17,7 +17,7 @@ from rackbank.agents.web.queries import QueryParameters
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput
 from rackbank.common.sizes import parse_range
-from rackbank.topology.blocks.index import Storage
+from rackbank.topology.blocks import Storage
 from rackbank.topology.hostlist import count_hostlist
 
 CANDIDATES_MAX = 10_000

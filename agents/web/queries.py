@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from urllib.parse import parse_qs
 
 from rackbank.common.errors import BadInput, RackbankError, quoted, suggestion
-from rackbank.topology.blocks.index import NoSuchFile
+from rackbank.topology.blocks import NoSuchFile
 
 PARAMETERS_MAX = 32
 

@@ -5,10 +5,13 @@ CPU time that a response took to compute. So a small cluster's figures are alway
 cluster is queried seldom, with nothing to configure.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+import trio
 from starlette.responses import Response
 
 from rackbank.agents.web.queries import HttpError, QueryParameters, error_status, json_body
@@ -18,6 +21,15 @@ from rackbank.common.errors import RackbankError
 WorkQueue = Literal["totals", "walks", "locations", "metrics"]
 """`totals` are figures that the root already has, and `walks` ask the whole tree. Responses in one
 queue are computed one at a time, and never delay another queue."""
+
+TTL_S_MIN, TTL_S_MAX = 1.0, 60.0
+TTL_PER_COST = 50
+"""A response that is requested all the time then takes 2% of a core."""
+PAUSE_PER_COST = 4
+"""A queue that gets new requests all the time then takes a fifth of a core."""
+ENTRIES_MAX = 256
+BYTES_MAX = 32 * 1024 * 1024
+TIMEOUT_S = 15.0
 
 
 class LocalCaller(Protocol):
@@ -47,3 +59,74 @@ def error_response(error: RackbankError) -> Response:
     headers = error.headers if isinstance(error, HttpError) else None
     body = json_body({"error": str(error)})
     return Response(body, error_status(error), headers, "application/json")
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A cached response, with when it was computed and when it expires."""
+
+    response: Response
+    computed_at: float
+    expires_at: float
+
+
+@dataclass
+class _QueueState:
+    """The state of one work queue: its lock, and the time until which it pauses."""
+
+    lock: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
+    paused_until: float = 0.0
+
+
+class ResponseCache:
+    """Returns cached responses, and computes missing ones one at a time in each work queue."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, _Entry] = {}
+        self._queues: defaultdict[WorkQueue, _QueueState] = defaultdict(_QueueState)
+
+    async def get(
+        self, key: Hashable, queue: WorkQueue, compute: Callable[[], Awaitable[Response]]
+    ) -> Response:
+        if response := self._lookup(key):
+            return response
+        state = self._queues[queue]
+        with trio.move_on_after(TIMEOUT_S):
+            async with state.lock:
+                return self._lookup(key) or await self._compute(key, state, compute)
+        raise HttpError(503, "no answer came in time; try again", {"retry-after": "5"})
+
+    async def _compute(
+        self, key: Hashable, state: _QueueState, compute: Callable[[], Awaitable[Response]]
+    ) -> Response:
+        await trio.sleep_until(state.paused_until)
+        started_s = time.process_time()
+        try:
+            response = await compute()
+        except RackbankError as error:
+            response = error_response(error)  # Cached too, to spare a tree that is recovering.
+        finally:
+            now, cost_s = trio.current_time(), time.process_time() - started_s
+            state.paused_until = now + PAUSE_PER_COST * cost_s
+        ttl_s = min(TTL_PER_COST * cost_s, TTL_S_MAX) if response.status_code == 200 else 0.0
+        self._store(key, _Entry(response, now, now + max(TTL_S_MIN, ttl_s)))
+        return response
+
+    def _lookup(self, key: Hashable) -> Response | None:
+        entry, now = self._entries.get(key), trio.current_time()
+        if entry is None or now >= entry.expires_at:
+            return None
+        headers = {**entry.response.headers, "age": f"{now - entry.computed_at:.0f}"}
+        return Response(entry.response.body, entry.response.status_code, headers)
+
+    def _store(self, key: Hashable, new: _Entry) -> None:
+        """Stores a response whatever its size, evicting others to make room."""
+        entries = {
+            k: each for k, each in self._entries.items() if each.expires_at > new.computed_at
+        }
+        size = len(new.response.body) + sum(len(each.response.body) for each in entries.values())
+        while entries and (size > BYTES_MAX or len(entries) >= ENTRIES_MAX):
+            # The cheapest go first, so that a stream of small requests can't evict a costly one.
+            cheapest = min(entries, key=lambda k: entries[k].expires_at - entries[k].computed_at)
+            size -= len(entries.pop(cheapest).response.body)
+        self._entries = entries | {key: new}

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rackbank.banking.water_filling import clamp, water_fill, water_level
-from rackbank.policy.cgroups import LOGIN_SLICES, cgroup_parent
+from rackbank.policy.matching import LOGIN_SLICES, cgroup_parent
 
 UNMANAGED_PART_MAX = 0.1
 """The largest part of a node that a branch claims for unmanaged work, unless the work uses more."""

@@ -9,7 +9,7 @@ from rackbank.banking.adoption.claims import CgroupClaim, UnitDemand
 from rackbank.banking.adoption.dead_band import TOLERANCE, Adjustment, CgroupSetting
 from rackbank.banking.water_filling import clamp, water_fill
 from rackbank.banking.weights import QUOTA_CPUS_MIN, Controls
-from rackbank.policy.cgroups import cgroup_contains
+from rackbank.policy.matching import cgroup_contains
 
 SCALE_BAND = 1.15
 """The factor by which siblings' weights may drift together, which affects only unmanaged work."""

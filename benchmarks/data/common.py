@@ -44,7 +44,7 @@ class Bench(JobCluster):
             self.world.clock.run_until(self.now + _LOOK_S)
             for job, (timed, replicas) in list(self._replicas.items()):
                 for name in replicas:
-                    if kept := self.posts[name].scheduler.job_server.finished.get(job):
+                    if kept := self.scheduler_hosts[name].scheduler.job_server.finished.get(job):
                         assert kept.progress.state == "succeeded", kept.progress
                         timed.seconds = self.now - timed.submitted_at
                         del self._replicas[job]

@@ -22,6 +22,7 @@ ROUNDS = 3
 
 class Rig:
     """A cluster of real agents, in racks with uplinks of the given speed."""
+
     def __init__(self, cleanup, racks, nodes, uplink):
         self.path = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         places = itertools.product(range(1, racks + 1), range(1, nodes + 1))

@@ -16,10 +16,9 @@ from rackbank.scheduling.leases.task_queue import TaskCommand
 from rackbank.scheduling.links import LINK_MESSAGES
 from rackbank.scheduling.local_requests import SubmitJob
 from rackbank.scheduling.resources import Resources
-from rackbank.sims.cluster.machine import MachineErrors
 from rackbank.sims.cluster.members import MemberDriver
 from rackbank.sims.cluster.network import NetworkConditions
-from rackbank.sims.cluster.world import World
+from rackbank.sims.cluster.world import MachineErrors, World
 from rackbank.sims.jobs.schedulers import SchedulerDriver
 
 ROWS, RACKS, NODES, CPUS = 10, 25, 40, 4

@@ -84,9 +84,11 @@ def sim(
     if not as_json:
         _print_summaries(scenario, results)
     elif compare or len(algorithms) > 1:
-        print_json({"algorithms": {name: summary.as_json(each) for name, each in results.items()}})
+        print_json(
+            {"algorithms": {name: summary.result_as_json(each) for name, each in results.items()}}
+        )
     else:
-        print_json(summary.as_json(results[names[0]]))
+        print_json(summary.result_as_json(results[names[0]]))
     if plot is not None:
         plots.plot_shares(results, Path(plot))
 

@@ -21,14 +21,14 @@ from rackbank.agents.locations.service import Locations
 from rackbank.agents.network.local_client import ask, is_gone
 from rackbank.agents.storage.backends import remote_storage_for
 from rackbank.agents.storage.blocks import CentralServer, RegisteredBlocks
-from rackbank.agents.storage.remote import FileStat, OperationError, as_operation_errors, is_hdfs
+from rackbank.agents.storage.remote import FileStat, as_operation_errors, is_hdfs
 from rackbank.agents.storage.webhdfs import WebHdfsClient, split_url
 from rackbank.clients.work.arguments import Argument, check_integer
 from rackbank.common.aliases import Json
-from rackbank.common.errors import BadInput, Failure, listed, quoted
+from rackbank.common.errors import BadInput, Failure, OperationError, listed, quoted
 from rackbank.scheduling.limits import INPUTS_BYTES_MAX, INPUTS_MAX, TASKS_MAX
 from rackbank.scheduling.staging.inputs import UNVERSIONED, TaskInput, is_url, location_path
-from rackbank.topology.blocks.index import (
+from rackbank.topology.blocks import (
     PATH_BYTES_MAX,
     REPLICATED,
     Block,
@@ -37,7 +37,7 @@ from rackbank.topology.blocks.index import (
     Storage,
     normalize_path,
 )
-from rackbank.topology.blocks.inventory import CACHED
+from rackbank.topology.inventory import CACHED
 
 STORAGE_TIMEOUT_S = 30.0
 _SIBLINGS_MAX = 16

@@ -17,7 +17,6 @@ from typing import Any
 
 from rackbank.agents.folders import DEV_PLAN, DEV_VMS, find_cluster, user_state_folder
 from rackbank.agents.network.local_client import ask, ask_about_jobs
-from rackbank.agents.storage.remote import OperationError
 from rackbank.agents.vms.inside.disks import inspect_base
 from rackbank.clients.work.arguments import (
     Argument,
@@ -29,7 +28,15 @@ from rackbank.clients.work.arguments import (
     resource_request,
 )
 from rackbank.common.aliases import Json, PathLike
-from rackbank.common.errors import BadInput, Failure, RackbankError, listed, quoted, suggestion
+from rackbank.common.errors import (
+    BadInput,
+    Failure,
+    OperationError,
+    RackbankError,
+    listed,
+    quoted,
+    suggestion,
+)
 from rackbank.common.sizes import parse_size
 from rackbank.scheduling import limits
 from rackbank.scheduling.resources import format_bytes

@@ -16,7 +16,7 @@ from datetime import datetime
 from itertools import islice
 
 from rackbank.common.errors import BadInput, listed
-from rackbank.common.rpc import Coroutine, Problem
+from rackbank.common.rpc import Coroutine, ErrorReply
 from rackbank.hierarchy.documents import store
 from rackbank.hierarchy.documents.document import Document
 from rackbank.hierarchy.documents.modes import Modes
@@ -103,7 +103,7 @@ class DocumentSync:
 
     def on_store(
         self, request: requests.StoreDocument
-    ) -> Coroutine[Done | VersionConflict | Problem]:
+    ) -> Coroutine[Done | VersionConflict | ErrorReply]:
         """Adopts a document and stores it. The document is in force even if the disk is full."""
         documents, new = self._documents, request.document
         try:
@@ -111,7 +111,7 @@ class DocumentSync:
             if request.only_if_new and (is_taken or documents.would_invalidate(new)):
                 return VersionConflict()
         except BadInput as error:
-            return Problem(str(error))
+            return ErrorReply(str(error))
         _, refusal = self._adopt([new])
         if refusal or new != documents.in_force.get(new.kind):
             return refusal or VersionConflict()
@@ -120,18 +120,18 @@ class DocumentSync:
     def should_retry_store(self) -> bool:
         return bool(self._documents.unstored) and self._clock.now >= self._store_at
 
-    def retry_store(self) -> Coroutine[Problem | None]:
+    def retry_store(self) -> Coroutine[ErrorReply | None]:
         self._store_at = self._clock.now + STORE_RETRY_PERIODS * self._settings.period_s
         return self._store(list(self._documents.unstored))
 
-    def _store(self, batch: list[Document]) -> Coroutine[Problem | None]:
+    def _store(self, batch: list[Document]) -> Coroutine[ErrorReply | None]:
         results, documents = (yield batch), self._documents
-        failed = {d: r for d, r in zip(batch, results, strict=True) if isinstance(r, Problem)}
+        failed = {d: r for d, r in zip(batch, results, strict=True) if isinstance(r, ErrorReply)}
         pending = [*(each for each in documents.unstored if each not in batch), *failed]
         documents.unstored = [each for each in pending if each in documents]
         return next(iter(failed.values()), None)
 
-    def _adopt(self, batch: Sequence[Document]) -> tuple[list[Document], Problem | None]:
+    def _adopt(self, batch: Sequence[Document]) -> tuple[list[Document], ErrorReply | None]:
         """Returns the documents that were new, and why the last invalid document was refused."""
         documents, outbox = self._documents, self._outbox
         keyring, conflicts = documents.keyring, len(store.open_conflicts(documents.history))
@@ -142,7 +142,7 @@ class DocumentSync:
                     added.append(document)
             except BadInput as error:
                 outbox.log("document_refused", warning=True, reason=str(error))
-                refusal = Problem(str(error))
+                refusal = ErrorReply(str(error))
         for each in added:
             if documents.in_force.get(each.kind) is each:
                 outbox.log(f"{each.kind}_adopted", version=each.version, author=each.author)
@@ -168,14 +168,16 @@ class DocumentPublisher:
     _membership: Membership
     _sync: DocumentSync
 
-    def publish(self, request: Publish) -> Coroutine[LocalReply | Problem]:
+    def publish(self, request: Publish) -> Coroutine[LocalReply | ErrorReply]:
         document, kind = request.document, request.document.kind
         try:
             event = event_for_new_document(document, self._documents)
         except BadInput as error:
-            return Problem(str(error))
+            return ErrorReply(str(error))
         if self._membership.search:
-            return Problem("this member is still looking for the tree; try again in a few seconds")
+            return ErrorReply(
+                "this member is still looking for the tree; try again in a few seconds"
+            )
         alive = (yield from walk_tree(self._view)).alive()
         if refusal := (yield from self._ask_each_release(alive, kind, document.text)):
             return refusal
@@ -183,36 +185,36 @@ class DocumentPublisher:
         replies = [(yield Call(root, requests.StoreDocument(document, only_if_new=True)))]
         if replies == [VersionConflict()]:
             yield from self._sync.fetch(root)
-            return Problem(f"someone else has just changed the {kind}; look, and try again")
+            return ErrorReply(f"someone else has just changed the {kind}; look, and try again")
         candidates = [address for address in self._copy_candidates(alive) if address != root]
         while candidates and (wanted := COPIES - replies.count(Done())):
             batch, candidates = candidates[:wanted], candidates[wanted:]
             replies += yield [Call(address, requests.StoreDocument(document)) for address in batch]
         if document in self._documents and self._event_log.is_recording:
             self._event_log.add([event])
-        faults = [each.text for each in replies if isinstance(each, Problem)]
+        faults = [each.text for each in replies if isinstance(each, ErrorReply)]
         if copies := replies.count(Done()):
             return LocalReply({"version": document.version, "copies": copies, "faults": faults})
         reason = faults[0] if faults else "try again"
-        return Problem(f"no member has the {kind} on disk, so it may not last: {reason}")
+        return ErrorReply(f"no member has the {kind} on disk, so it may not last: {reason}")
 
-    def validate_policy(self, request: ValidatePolicy) -> Coroutine[LocalReply | Problem]:
+    def validate_policy(self, request: ValidatePolicy) -> Coroutine[LocalReply | ErrorReply]:
         alive = (yield from walk_tree(self._view)).alive()
         return (yield from self._ask_each_release(alive, "policy", request.text)) or LocalReply({})
 
-    def validate(self, request: requests.ValidateDocument) -> Done | Problem:
+    def validate(self, request: requests.ValidateDocument) -> Done | ErrorReply:
         """Whether this release can read a text. All releases read the operator's keys alike."""
         try:
             if request.kind != "operator":
                 cluster_id = self._documents.authority.cluster_id
                 store.parse_content(cluster_id, request.kind, request.text, f"the {request.kind}")
         except BadInput as error:
-            return Problem(str(error))
+            return ErrorReply(str(error))
         return Done()
 
     def _ask_each_release(
         self, alive: list[MemberInfo], kind: str, text: str
-    ) -> Coroutine[Problem | None]:
+    ) -> Coroutine[ErrorReply | None]:
         """Has one member of each running release validate a text. Returns the first refusal."""
         own = self._view.member
         by_release = {own.release: [own]}
@@ -223,8 +225,8 @@ class DocumentPublisher:
             # If none answers, they count as dead, since the operator must not be kept waiting.
             for member in members[:ASKED_PER_RELEASE]:
                 reply = yield Call(member.address, requests.ValidateDocument(kind, text))
-                if isinstance(reply, Problem) and reply.text:
-                    return Problem(
+                if isinstance(reply, ErrorReply) and reply.text:
+                    return ErrorReply(
                         f"release {release} can't read this ({reply.text.partition(';')[0]}); "
                         f"first upgrade {listed([each.name for each in members])}"
                     )

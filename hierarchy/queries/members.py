@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 
 from rackbank.common.errors import listed, quoted
-from rackbank.common.rpc import Coroutine, Problem
+from rackbank.common.rpc import Coroutine, ErrorReply
 from rackbank.common.serialization import as_dict
 from rackbank.hierarchy.documents.distribution import DocumentSync
 from rackbank.hierarchy.documents.modes import Modes
@@ -114,25 +114,29 @@ def _member_as_json(entry: requests.MemberEntry, modes: Modes) -> dict[str, obje
     }
 
 
-def forget_members(view: TreeView, request: local.ForgetMembers) -> Coroutine[LocalReply | Problem]:
+def forget_members(
+    view: TreeView, request: local.ForgetMembers
+) -> Coroutine[LocalReply | ErrorReply]:
     """Removes members that are gone from their managers' lists: all that are named, or none."""
     found = yield from walk_tree(view)
     for name in request.names:
         entry = found.member(name)
         if entry is None:
-            return Problem(f"there is no member {quoted(name)}; see `rackbank status`")
+            return ErrorReply(f"there is no member {quoted(name)}; see `rackbank status`")
         if entry.state not in requests.GONE:
-            return Problem(f'member "{name}" is {entry.state}; stop it, or wait until it is dead')
+            return ErrorReply(
+                f'member "{name}" is {entry.state}; stop it, or wait until it is dead'
+            )
     within = set(request.domains)
     if unknown := within - {d for each in found.members() for d in domains(each.member.location)}:
-        return Problem(f"there is no domain {quoted(min(unknown))}; see `rackbank status`")
+        return ErrorReply(f"there is no domain {quoted(min(unknown))}; see `rackbank status`")
     names = set(request.names) | {
         entry.member.name
         for entry in found.members()
         if entry.state in requests.GONE and within.intersection(domains(entry.member.location))
     }
     if unreached := (yield from remove_from_lists(found, names, within)):
-        return Problem(f"the manager of {listed(unreached)} didn't confirm that; try again")
+        return ErrorReply(f"the manager of {listed(unreached)} didn't confirm that; try again")
     return LocalReply({"forgotten": sorted(names, key=natural_sort_key)})
 
 
@@ -170,7 +174,7 @@ def query_nodes(settings: MemberSettings, request: local.QueryNodes) -> Coroutin
 def _node_reply_as_json(reply: requests.PeerReply | None) -> dict[str, str]:
     if isinstance(reply, requests.NodeReply):
         return {"json": reply.json}
-    return {"problem": reply.text if isinstance(reply, Problem) else "it didn't answer"}
+    return {"problem": reply.text if isinstance(reply, ErrorReply) else "it didn't answer"}
 
 
 def measure_rtt(
@@ -194,10 +198,10 @@ def measure_rtt(
     return requests.RttResults(tuple(known.get(address) for address in request.targets))
 
 
-def get_latency(view: TreeView, request: local.GetLatency) -> Coroutine[LocalReply | Problem]:
+def get_latency(view: TreeView, request: local.GetLatency) -> Coroutine[LocalReply | ErrorReply]:
     """A row of round trips for each source, with None for a pair that couldn't be measured."""
     if len(request.sources) * len(request.targets) > PAIRS_MAX:
-        return Problem(f"latency is probed for up to {PAIRS_MAX:,} pairs at a time; name fewer")
+        return ErrorReply(f"latency is probed for up to {PAIRS_MAX:,} pairs at a time; name fewer")
     addresses = {each.name: each.address for each in (yield from walk_tree(view)).alive()}
     sources, targets = (
         list(dict.fromkeys(addresses[name] for name in names if name in addresses))

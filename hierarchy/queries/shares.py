@@ -12,7 +12,7 @@ from rackbank.banking.budgets import entitlements
 from rackbank.banking.explanation import ClusterTotals, explain
 from rackbank.banking.reports import OTHER_WORK, UsageReport, sum_reports
 from rackbank.common.errors import BadInput, listed, quoted
-from rackbank.common.rpc import Coroutine, Problem
+from rackbank.common.rpc import Coroutine, ErrorReply
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.queries.walk import VISITS_MAX
 from rackbank.hierarchy.rpc import Call
@@ -24,7 +24,7 @@ from rackbank.hierarchy.wire.requests import DomainTotals, MemberList, Subtotal,
 from rackbank.policy.classes import Policy
 from rackbank.topology.location import ROOT, domains, natural_sort_key
 
-NO_ROOT = Problem("the tree has no root with figures just now; try again in a few seconds")
+NO_ROOT = ErrorReply("the tree has no root with figures just now; try again in a few seconds")
 
 
 def get_totals(membership: Membership, _: requests.GetTotals) -> DomainTotals | MemberList:
@@ -47,7 +47,7 @@ def _totals_of(report: UsageReport) -> DomainTotals:
 
 def explain_class(
     view: TreeView, documents: DocumentStore, request: Explain
-) -> Coroutine[LocalReply | Problem]:
+) -> Coroutine[LocalReply | ErrorReply]:
     """Says what keeps a class from getting more CPU."""
     if (totals := (yield from _cluster_totals(view))) is None:
         return NO_ROOT
@@ -55,7 +55,7 @@ def explain_class(
     try:
         policy.require_class(name)
     except BadInput as error:
-        return Problem(str(error), is_bad_input=True)
+        return ErrorReply(str(error), is_bad_input=True)
     sums = ClusterTotals(
         totals.capacity, totals.usage, totals.demand, totals.contention, totals.unmanaged
     )
@@ -127,10 +127,10 @@ def _shares_table(
     )
 
 
-def get_subtotals(membership: Membership, request: requests.GetSubtotals) -> Subtotals | Problem:
+def get_subtotals(membership: Membership, request: requests.GetSubtotals) -> Subtotals | ErrorReply:
     """A manager's totals for each child domain, and for its own nodes."""
     if (seat := membership.seat_of(request.domain)) is None:
-        return Problem("this member no longer manages that domain")
+        return ErrorReply("this member no longer manages that domain")
     reports = seat.children.usage_reports().items()
     parts = [
         Subtotal(child.domain, child.members, _totals_of(usage), child.member.address)
@@ -158,11 +158,11 @@ class _Descent:
     unreached: list[str] = field(default_factory=list)
     dead: list[str] = field(default_factory=list)
 
-    def not_found(self, name: str) -> Problem:
+    def not_found(self, name: str) -> ErrorReply:
         if self.unreached:
-            return Problem(f"the manager of {listed(self.unreached)} didn't answer; try again")
+            return ErrorReply(f"the manager of {listed(self.unreached)} didn't answer; try again")
         kind = "domain" if name.startswith("/") else "node"
-        return Problem(f"no live {kind} is called {quoted(name)}; see `rackbank status`", True)
+        return ErrorReply(f"no live {kind} is called {quoted(name)}; see `rackbank status`", True)
 
 
 def _descend(
@@ -200,7 +200,7 @@ def _descend(
 
 def get_shares(
     view: TreeView, documents: DocumentStore, request: GetShares
-) -> Coroutine[LocalReply | Problem]:
+) -> Coroutine[LocalReply | ErrorReply]:
     """Each class's target and usage in the cluster, in one domain or on one node."""
     if (cluster := (yield from _cluster_totals(view))) is None:
         return NO_ROOT
@@ -221,7 +221,7 @@ def get_shares(
 
 def get_breakdown(
     view: TreeView, documents: DocumentStore, request: GetBreakdown
-) -> Coroutine[LocalReply | Problem]:
+) -> Coroutine[LocalReply | ErrorReply]:
     """A row of targets and usage for each rack, or each node, of a domain."""
     if (cluster := (yield from _cluster_totals(view))) is None:
         return NO_ROOT

@@ -14,7 +14,7 @@ from rackbank.hierarchy.wire import messages, requests
 from rackbank.hierarchy.wire.codec import merge_part
 from rackbank.hierarchy.wire.messages import MemberInfo, Report
 from rackbank.hierarchy.wire.requests import MemberEntry, MemberState, SampledMember
-from rackbank.topology.blocks.inventory import summary_contains
+from rackbank.topology.inventory import summary_contains
 from rackbank.topology.location import domains
 
 CHILDREN_MAX = 20_000

@@ -8,7 +8,7 @@ import math
 import zlib
 from dataclasses import dataclass
 
-from rackbank.common.rpc import Coroutine, Problem
+from rackbank.common.rpc import Coroutine, ErrorReply
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.outbox import MemberOutbox
 from rackbank.hierarchy.queries.members import remove_from_lists
@@ -227,9 +227,9 @@ def list_members(
 
 def forget_children(
     membership: Membership, request: requests.ForgetChildren
-) -> Coroutine[requests.Done | Problem]:
+) -> Coroutine[requests.Done | ErrorReply]:
     if (seat := membership.seat_of(request.domain)) is None:
-        return Problem("this member no longer manages that domain")
+        return ErrorReply("this member no longer manages that domain")
     seat.children.forget(request)
     yield from _send_copies(membership, seat)  # Or a takeover might bring the children back.
     return requests.Done()

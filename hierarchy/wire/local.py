@@ -13,7 +13,7 @@ from rackbank.common.text import FILE_BYTES_MAX
 from rackbank.hierarchy.documents.document import Document
 from rackbank.hierarchy.wire.messages import Address, Count, Location, Name
 from rackbank.hierarchy.wire.requests import Bytes, FilePath, NodeQuery, PeerReply, PeerRequest
-from rackbank.topology.blocks.inventory import ALIASES_MAX
+from rackbank.topology.inventory import ALIASES_MAX
 
 BLOCKS_PER_REQUEST = 10_000
 QUERIED_NODES_MAX = 64

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.common.serialization import serialized_as
 from rackbank.common.sizes import BYTES_MAX
 from rackbank.common.text import FILE_BYTES_MAX
@@ -26,8 +26,8 @@ from rackbank.hierarchy.wire.messages import (
     Seconds,
     Tickets,
 )
-from rackbank.topology.blocks.index import PATH_BYTES_MAX
-from rackbank.topology.blocks.inventory import Guest, LocalBlock
+from rackbank.topology.blocks import PATH_BYTES_MAX
+from rackbank.topology.inventory import Guest, LocalBlock
 
 MemberState = Literal["alive", "suspect", "dead", "left"]
 GONE = ("dead", "left")
@@ -366,4 +366,4 @@ PeerRequest = _ToManager | _AboutDocuments | _AboutInventory | _AboutMachine | F
 
 _FromManager = MemberList | DomainTotals | Subtotals | EventList
 _FromAnyMember = DocumentList | InventoryPage | RttResults | NodeReply
-PeerReply = _FromManager | _FromAnyMember | Done | VersionConflict | Problem | Unanswered
+PeerReply = _FromManager | _FromAnyMember | Done | VersionConflict | ErrorReply | Unanswered

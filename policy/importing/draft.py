@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
-from rackbank.common.diagnostics import Diagnostics, FilePosition
 from rackbank.common.errors import BadInput, quoted
+from rackbank.common.text import Diagnostics, FilePosition
 from rackbank.policy.classes import CpuAmount
 from rackbank.policy.file import CLASS_NAME_BYTES_MAX, CLASSES_MAX, CPUS_MAX, LEVELS_MAX
 

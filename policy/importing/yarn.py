@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rackbank.common.diagnostics import FilePosition
 from rackbank.common.errors import BadInput, quoted
+from rackbank.common.text import FilePosition
 from rackbank.policy.classes import CpuAmount
 from rackbank.policy.importing.draft import NUMBER, DraftBuilder, DraftClass, parse_number
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from rackbank.common.diagnostics import FilePosition
 from rackbank.common.errors import BadInput, quoted
 from rackbank.common.structured import XmlElement, load_documents, value_at
+from rackbank.common.text import FilePosition
 from rackbank.policy.classes import CpuAmount
 from rackbank.policy.importing import yarn
 from rackbank.policy.importing.draft import (

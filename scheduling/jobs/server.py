@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterable
 from dataclasses import replace
 
-from rackbank.common.rpc import Coroutine, HandlerTable, Problem
+from rackbank.common.rpc import Coroutine, ErrorReply, HandlerTable
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling import limits
 from rackbank.scheduling.directory_sync import SyncSender
@@ -142,11 +142,11 @@ class JobServer:
     def _store(self, record: messages.JobRecord) -> Coroutine[PeerReply]:
         job, name = record.job, self._member.name
         if known := self._replica(job.id):
-            return Done() if known.job == job else Problem("another job has that id")
+            return Done() if known.job == job else ErrorReply("another job has that id")
         if name not in job.replicas:
-            return Problem("another member has that address now")
+            return ErrorReply("another member has that address now")
         if (yield SaveJob(record)) is None:
-            return Problem(f'member "{name}" couldn\'t store the job; check its disk')
+            return ErrorReply(f'member "{name}" couldn\'t store the job; check its disk')
         if not self._replica(job.id):
             self._add(StoredJob(record, (), 0))
             self._fresh.update([] if record.catch_up_length else [job.id])
@@ -269,6 +269,6 @@ class JobServer:
         self._outbox.send_to_root(messages.JobSync(name, serial, summaries, dropped, whole))
 
 
-def _denied(replica: JobReplica, action: str) -> Problem:
+def _denied(replica: JobReplica, action: str) -> ErrorReply:
     owner = replica.job.user.name or replica.job.user.uid
-    return Problem(f"job {replica.job.id} is {owner}'s; only they and root may {action}")
+    return ErrorReply(f"job {replica.job.id} is {owner}'s; only they and root may {action}")

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from rackbank.common.rpc import Coroutine, Problem
+from rackbank.common.rpc import Coroutine, ErrorReply
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.jobs.messages import Job
@@ -105,7 +105,7 @@ def upload_output(
         match (yield Call(lease.address, request)):
             case Done():
                 return ended
-            case Problem(text):
+            case ErrorReply(text):
                 return ended._replace(outcome="unwritten", detail=text[:500])
             case None if clock.now - heard_at > member.policy.jobs.lost_after:
                 detail = f"node {lease.node} stopped answering before its output was written"

@@ -171,7 +171,7 @@ class TaskQueue:
         for order, command in list(self._waiting):
             if order.attempt == attempt and result.fault:
                 self._waiting.remove((order, command))
-                outcome: TaskOutcome = "lost" if result.is_nodes_fault else "not_started"
+                outcome: TaskOutcome = "lost" if result.is_node_fault else "not_started"
                 ended = TaskEnded(attempt, order.task, outcome, 127, detail=result.fault)
                 self._updates.append(ended)
             elif order.attempt == attempt:

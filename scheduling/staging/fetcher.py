@@ -13,7 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from rackbank.common.errors import listed
-from rackbank.common.rpc import Coroutine, Problem, Signal
+from rackbank.common.rpc import Coroutine, ErrorReply, Signal
 from rackbank.scheduling.access import AccessControl
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.resources import format_bytes
@@ -188,7 +188,7 @@ class Fetcher:
             match (yield Call(address, messages.CheckAccess(file, credentials), 5.0)):
                 case messages.AccessGranted(length, found):
                     return CheckedInput(length, found)
-                case Problem(text):
+                case ErrorReply(text):
                     fault = IoFailure(text, is_permanent=True)
         return fault
 

@@ -50,7 +50,7 @@ class StagingResult(NamedTuple):
 
     variables: dict[str, str]
     fault: str = ""
-    is_nodes_fault: bool = False
+    is_node_fault: bool = False
     """If set, the attempt counts as lost, and the task is tried on another node."""
 
 

@@ -10,7 +10,7 @@ from rackbank.common.serialization import serialized_as
 from rackbank.hierarchy.wire.messages import Address, ClassName, Count, Name
 from rackbank.scheduling.leases.messages import Id, User
 from rackbank.scheduling.staging.inputs import TaskInput, is_url
-from rackbank.topology.blocks.index import PATH_BYTES_MAX
+from rackbank.topology.blocks import PATH_BYTES_MAX
 
 CacheKey = Annotated[str, Field(pattern=r"^[0-9a-f]{24}$")]
 PathOrUrl = Annotated[str, Field(pattern=r"^(/|[a-z][a-z0-9+.-]*://)[^\x00]*$", max_length=8192)]

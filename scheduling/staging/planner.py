@@ -36,7 +36,7 @@ class InputShortage(NamedTuple):
     """The files that one job's waiting tasks lack."""
 
     request: LeaseRequest
-    wants: JobBacklog
+    backlog: JobBacklog
     missing: list[CatalogEntry]
     hot: list[CatalogEntry]
     """The files that should have another copy."""
@@ -74,7 +74,7 @@ class StagingPlanner:
                 self._expedite(file, file.incoming)
         queues = [
             (each, sorted(each.missing, key=lambda file: -file.popularity))
-            for each in sorted(shortages, key=lambda s: (not s.is_starved, s.wants.staged_at))
+            for each in sorted(shortages, key=lambda s: (not s.is_starved, s.backlog.staged_at))
             if each.missing and catalog.can_read_remote()
         ]
         for turn in range(_TRIES_PER_PASS):
@@ -100,7 +100,7 @@ class StagingPlanner:
     def _stage(
         self, shortage: InputShortage, file: CatalogEntry, bid: float, *, is_remote: bool
     ) -> None:
-        request, backlog = shortage.request, shortage.wants
+        request, backlog = shortage.request, shortage.backlog
         clock, resources, length = self._clock, request.latest.resources, file.input.length
         popularity = self._cache_popularity()
         named = [node for node in named_nodes(self._pool, resources) if request.may_use(node)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from urllib.parse import unquote
 
-from rackbank.common.rpc import Coroutine, HandlerTable, Problem, Signal
+from rackbank.common.rpc import Coroutine, ErrorReply, HandlerTable, Signal
 from rackbank.hierarchy.events import InventoryChanged
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling.access import AccessControl
@@ -25,7 +25,7 @@ from rackbank.scheduling.staging.io_requests import CleanTaskFolder, IoFailure, 
 from rackbank.scheduling.staging.messages import Credentials, FetchFile, UploadOutput
 from rackbank.scheduling.staging.prices import URGENT, write_back_bid
 from rackbank.scheduling.staging.transfers import Transfer, TransferThrottle
-from rackbank.topology.blocks.inventory import CACHED, LocalBlock
+from rackbank.topology.inventory import CACHED, LocalBlock
 
 UNCLAIMED_S = 300.0
 """How long an attempt's output is kept while no master asks for its upload."""
@@ -51,7 +51,7 @@ class _OutputUpload:
 
     transfer: Transfer
     began_at: float
-    reply: Done | Problem | None = None
+    reply: Done | ErrorReply | None = None
     done: Signal = field(default_factory=Signal)
 
 
@@ -143,13 +143,13 @@ class Stager:
     def answer(self, request: StagerRequest) -> Coroutine[PeerReply]:
         credentials = request.credentials
         if denial := self._permissions.denial(credentials.user, credentials.service_class):
-            return Problem(denial)
+            return ErrorReply(denial)
         return (yield from self._handlers.dispatch(request))
 
     def _on_check_request(self, request: messages.CheckAccess) -> Coroutine[PeerReply]:
         checked = yield from self.fetcher.check_at_home(request.credentials, request.input)
         if isinstance(checked, IoFailure):
-            return Problem(checked.text)
+            return ErrorReply(checked.text)
         return messages.AccessGranted(checked.length, checked.fingerprint)
 
     def _stage(
@@ -220,14 +220,14 @@ class Stager:
         if file.is_registered and self._member.name in file.homes:
             checked = yield from self.fetcher.check_at_home(request.credentials, file)
             if isinstance(checked, IoFailure):
-                return Problem(checked.text)
+                return ErrorReply(checked.text)
             assert checked.origin
             self._rpc.start(self._send_to_peer(request, checked.origin, checked.length))
             return messages.FileInfo(checked.length, checked.fingerprint)
         copy = self.cache.files.get(messages.cache_key(file, request.credentials.user.uid))
         # A registered file's fingerprint belongs to one home, with which the peer will check it.
         if copy is None or not (file.is_registered or copy.fingerprint == request.fingerprint):
-            return Problem("it has no current copy")
+            return ErrorReply("it has no current copy")
         self._rpc.start(self._send_to_peer(request, copy, copy.length))
         return messages.FileInfo(copy.length, copy.fingerprint, copy.checksum)
 
@@ -269,7 +269,7 @@ class Stager:
             if not isinstance(outcome, IoFailure) or outcome.is_permanent or transfer.is_abandoned:
                 break
         self._rpc.submit(CleanTaskFolder(credentials.user.uid, name, remove_output=True))
-        upload.reply = Problem(outcome.text) if isinstance(outcome, IoFailure) else Done()
+        upload.reply = ErrorReply(outcome.text) if isinstance(outcome, IoFailure) else Done()
         self._outbox.defer(upload.done.fire)
 
 

@@ -58,7 +58,7 @@ class TransferThrottle:
             transfer.bid = bid
             self._update_rates(may_speed_up=False)
 
-    def throttle_uplink(self, seconds: float) -> None:
+    def slow_off_rack(self, seconds: float) -> None:
         self._uplink_full_until = max(self._uplink_full_until, self._clock.now + seconds)
         self._update_rates(may_speed_up=False)
 

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from rackbank.common.errors import BadInput, Failure
-from rackbank.common.rpc import Coroutine, Problem, Signal
+from rackbank.common.rpc import Coroutine, ErrorReply, Signal
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.jobs.messages import AdmissionReply, AdmissionRequest, RetryLater
@@ -24,7 +24,8 @@ from rackbank.scheduling.leases.messages import AllocateRequest, Lease, Resource
 from rackbank.scheduling.resources import Resources, format_bytes
 from rackbank.scheduling.rpc import TIMEOUTS_MAX, Call, SchedulerRpc, Wait, call_root, new_id
 from rackbank.scheduling.staging.io_requests import IoFailure
-from rackbank.scheduling.vms import io_requests, messages
+from rackbank.scheduling.vms import io_requests
+from rackbank.scheduling.vms import messages as vms_messages
 from rackbank.scheduling.vms.instances import VmInstances
 from rackbank.scheduling.vms.messages import InstanceFailed, LaunchMode, VmAction, VmRecord
 from rackbank.scheduling.vms.records import VmRecordStore, no_quorum_error, read_latest, replicate
@@ -67,7 +68,7 @@ class HandoverCoordinator:
     pending_leases: dict[str, PendingLease] = field(default_factory=dict)
 
     def admit(
-        self, user: User, spec: messages.VmSpec, action: VmAction
+        self, user: User, spec: vms_messages.VmSpec, action: VmAction
     ) -> Coroutine[ResourceRequest]:
         """Has the root admit the VM's lease, like any other lease."""
         memory = spec.memory * 257 // 256 + MONITOR_BYTES + BYTES_PER_CORE * spec.cores
@@ -133,12 +134,12 @@ class HandoverCoordinator:
         """
         assert vm.target
         target, replicas = vm.target, vm.replicas
-        found = None if is_sure else (yield Call(self._member.root, messages.FindVms(vm.id)))
-        if isinstance(found, messages.VmsFound) and found.vms:  # Addresses may have changed.
+        found = None if is_sure else (yield Call(self._member.root, vms_messages.FindVms(vm.id)))
+        if isinstance(found, vms_messages.VmsFound) and found.vms:  # Addresses may have changed.
             target = replace(target, address=found.addresses.get(target.node, target.address))
             replicas = {name: found.vms[0].replicas.get(name, a) for name, a in replicas.items()}
         reply = yield _abort_call(vm, target)
-        if isinstance(reply, messages.VmResult):
+        if isinstance(reply, vms_messages.VmResult):
             self._records.update(reply.vm)
         if not isinstance(reply, InstanceFailed):
             return
@@ -181,7 +182,9 @@ class HandoverCoordinator:
         marker = f"mark-{new_id(self._rng, 16)}" if mode == "migrate" else ""
         if marker and isinstance(fault := (yield io_requests.WriteMarker(vm, marker)), IoFailure):
             raise Failure(f"its folder can't be written: {fault.text}")
-        prepare = messages.PrepareInstance(new_id(self._rng, 16), False, vm, lease.id, mode, marker)
+        prepare = vms_messages.PrepareInstance(
+            new_id(self._rng, 16), False, vm, lease.id, mode, marker
+        )
         return (yield Call(lease.address, prepare, until_done=True))
 
     def _hand_over(self, vm: VmRecord, lease: Lease, mode: LaunchMode) -> Coroutine[VmRecord]:
@@ -210,7 +213,7 @@ class HandoverCoordinator:
 
     def _send_guest(self, vm: VmRecord, lease: Lease) -> Coroutine[None]:
         token = new_id(self._rng, 16)
-        receive = messages.ReceiveMigration(token, False, lease.id, self._member.address)
+        receive = vms_messages.ReceiveMigration(token, False, lease.id, self._member.address)
         sent, received = yield [
             io_requests.SendGuest(vm.lease, token),
             Call(lease.address, receive),
@@ -229,12 +232,12 @@ class HandoverCoordinator:
         yield _abort_call(vm, lease)
 
     def _commit(self, handover: VmRecord, lease: Lease) -> Coroutine[VmRecord]:
-        request = messages.CommitHandover(handover.id, lease, handover.version, handover)
+        request = vms_messages.CommitHandover(handover.id, lease, handover.version, handover)
         timeouts, commit = 0, Call(lease.address, request)
-        while not isinstance(reply := (yield commit), messages.VmResult | InstanceFailed):
+        while not isinstance(reply := (yield commit), vms_messages.VmResult | InstanceFailed):
             if (timeouts := 0 if reply == RetryLater() else timeouts + 1) >= TIMEOUTS_MAX:
                 raise Failure(in_doubt_message(handover))
-        if not isinstance(reply, messages.VmResult):
+        if not isinstance(reply, vms_messages.VmResult):
             yield from self._clear_target(handover)
             raise Failure(f"on {lease.node}: {_failure_text(reply)}")
         self._records.update(reply.vm)
@@ -251,13 +254,13 @@ class HandoverCoordinator:
 
 
 def _failure_text(reply: object) -> str:
-    if isinstance(reply, InstanceFailed | Problem | IoFailure):
+    if isinstance(reply, InstanceFailed | ErrorReply | IoFailure):
         return reply.text
     return "it stopped answering"
 
 
 def _abort_call(vm: VmRecord, lease: Lease) -> Call:
-    return Call(lease.address, messages.CommitHandover(vm.id, lease, vm.version))
+    return Call(lease.address, vms_messages.CommitHandover(vm.id, lease, vm.version))
 
 
 def in_doubt_message(vm: VmRecord) -> str:

@@ -19,7 +19,7 @@ from rackbank.scheduling.staging.io_requests import IoFailure
 from rackbank.scheduling.vms import io_requests, messages
 from rackbank.scheduling.vms.messages import InstanceFailed, VmRecord, VmResult
 from rackbank.scheduling.vms.records import VmRecordStore
-from rackbank.topology.blocks.inventory import Guest
+from rackbank.topology.inventory import Guest
 
 HANDOVER_TIMEOUT_HEARTBEATS = 20
 """How long a prepared instance waits for the handover before it is killed."""

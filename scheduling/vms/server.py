@@ -8,7 +8,7 @@ from typing import Any
 
 from rackbank.common.aliases import Json
 from rackbank.common.errors import RackbankError
-from rackbank.common.rpc import Coroutine, HandlerTable, Problem, Signal, error_reply
+from rackbank.common.rpc import Coroutine, ErrorReply, HandlerTable, Signal, error_reply
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling import links, local_requests
 from rackbank.scheduling.access import AccessControl
@@ -51,7 +51,7 @@ class OperationTable:
         if (operation := self._by_token.get(request.token)) is None:
             if request.is_repeat:
                 name = self._member.name
-                return Problem(f"{name}'s agent restarted meanwhile; see `rackbank vm list`")
+                return ErrorReply(f"{name}'s agent restarted meanwhile; see `rackbank vm list`")
             operation = self._by_token[request.token] = _Operation()
             self._rpc.start(self._run(request.token, operation, work))
             # Reply at once, so that a command is marked as a repeat before any restart.
@@ -107,7 +107,7 @@ class VmServer:
                 messages.ReadConsoleLog: self._read_console,
             },
         ).dispatch
-        self._user_handlers = HandlerTable[Json | Problem](
+        self._user_handlers = HandlerTable[Json | ErrorReply](
             local_requests.VmRequest,
             {
                 local_requests.ListVms: frontend.page,
@@ -133,7 +133,7 @@ class VmServer:
         elif message.id not in self.instances.busy:
             self.records.drop(message)
 
-    def serve(self, user: User, request: local_requests.VmRequest) -> Coroutine[Json | Problem]:
+    def serve(self, user: User, request: local_requests.VmRequest) -> Coroutine[Json | ErrorReply]:
         return self._user_handlers.dispatch(request, user)
 
     def _commit_handover(self, request: messages.CommitHandover) -> Coroutine[Any]:
@@ -146,15 +146,15 @@ class VmServer:
     def _delete_files(self, request: messages.DeleteVmFiles) -> Coroutine[links.PeerReply]:
         self.records.update(request.vm)
         fault = yield from self.instances.delete_files(request.vm)
-        return Problem(fault.text) if fault else Done()
+        return ErrorReply(fault.text) if fault else Done()
 
     def _read_console(self, request: messages.ReadConsoleLog) -> Coroutine[links.PeerReply]:
         found = yield io_requests.ReadConsoleFile(request.vm, request.cursor)
-        return Problem(found.text) if isinstance(found, IoFailure) else found
+        return ErrorReply(found.text) if isinstance(found, IoFailure) else found
 
     def _poll_for_user(
         self, handler: Callable[..., Coroutine[Json]], user: User, request: LongRunningOperation
-    ) -> Coroutine[Json | Problem]:
+    ) -> Coroutine[Json | ErrorReply]:
         own = LongRunningOperation(f"{user.uid}-{request.token}", request.is_repeat)
         reply = yield from self._for_users.poll(own, handler(user, request))
         return {"pending_at": self._member.name} if isinstance(reply, RetryLater) else reply

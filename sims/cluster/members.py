@@ -9,7 +9,7 @@ from typing import assert_never
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy import events
 from rackbank.hierarchy.documents.document import Authority, Document
 from rackbank.hierarchy.documents.store import DocumentStore
@@ -22,7 +22,7 @@ from rackbank.hierarchy.wire.requests import Done, EventList
 from rackbank.sims.algorithm import ManagerChange
 from rackbank.sims.cluster.transport import EMPTY_INVENTORY, NO_SAVED_STATE, SimAgent, SimTransport
 from rackbank.sims.cluster.world import World
-from rackbank.topology.blocks.inventory import Inventory
+from rackbank.topology.inventory import Inventory
 
 SEEDS = 3
 """The number of hosts, from the first, through which members join."""
@@ -171,7 +171,7 @@ class MemberDriver:
                 case events.WriteToDisk():
                     self.transport.complete(agent, effect.id, _store(agent, effect.item))
                 case events.QueryMachine():
-                    self.transport.complete(agent, effect.id, Problem("it has no real machine"))
+                    self.transport.complete(agent, effect.id, ErrorReply("it has no real machine"))
                 case events.UseKeys():
                     if agent.cipher and self.folder_key:
                         agent.cipher.use_keys(effect.keyring.with_folder_key(self.folder_key))
@@ -207,10 +207,10 @@ class MemberDriver:
             self.deliver(agent, event)
 
 
-def _store(agent: SimAgent, item: Document | Inventory | EventList) -> Done | Problem:
+def _store(agent: SimAgent, item: Document | Inventory | EventList) -> Done | ErrorReply:
     """Writes an item to the agent's simulated disk."""
     if agent.disk_full:
-        return Problem(f'member "{agent.host.name}" has a full disk')
+        return ErrorReply(f'member "{agent.host.name}" has a full disk')
     if isinstance(item, Inventory):
         agent.inventory = item
     elif isinstance(item, EventList):

@@ -15,7 +15,7 @@ from rackbank.hierarchy.wire.local import LocalReply, Reply, Request
 from rackbank.hierarchy.wire.messages import Message
 from rackbank.hierarchy.wire.requests import ClusterEvent, PeerReply
 from rackbank.sims.cluster.world import SimHost, World
-from rackbank.topology.blocks.inventory import Inventory
+from rackbank.topology.inventory import Inventory
 
 NO_SAVED_STATE = events.SaveState()
 EMPTY_INVENTORY = Inventory()

@@ -1,15 +1,146 @@
-"""A `World` is all the machines of one simulation, with their network and clock."""
+"""The hardware of a simulated cluster, on top of which an algorithm adds its agents.
+
+A `SimMachine` shares its CPUs by the integer weights that an agent would write.
+
+A `World` is all the machines of one simulation, with their network and clock.
+"""
 
 import ipaddress
 import random
 from dataclasses import dataclass, field
 
+from rackbank.banking.measure import ClassReading, Measurement
+from rackbank.banking.water_filling import water_fill
+from rackbank.banking.weights import QUOTA_CPUS_MIN, Controls, scale_weights, worth_writing
 from rackbank.sims.cluster.clock import SimClock
-from rackbank.sims.cluster.machine import MachineErrors, SimMachine
 from rackbank.sims.cluster.network import NetworkConditions, SimLink, SimNetwork
 from rackbank.topology.address import DEFAULT_PORT, join_address
 
+WEIGHT_RANGE = 1, 10_000
+"""That of cgroup v2, whose weights are coarser than those of v1."""
+DEFAULT_WEIGHT = 100
+STARVED_BELOW = 0.75
+"""A class that gets less than this part of its demand is starved."""
+
 _FIRST_ADDRESS = ipaddress.IPv4Address("10.0.0.1")
+
+
+@dataclass(frozen=True, slots=True)
+class MachineErrors:
+    """How far a simulated machine departs from a perfect one, as two standard deviations."""
+
+    noise: float = 0.0
+    """Of each measured usage and demand, relative to the true one."""
+    inexactness: float = 0.0
+    """Of the lasting factor by which the kernel mistakes each class's weight."""
+
+
+@dataclass(slots=True)
+class _Cgroup:
+    """One class on one machine. `rate` is the CPUs that it gets; later fields are CPU-seconds."""
+
+    bias: float
+    """The factor by which this machine's kernel mistakes the class's weight."""
+    demand: float = 0.0
+    weight: int = DEFAULT_WEIGHT
+    quota: float | None = None
+    rate: float = 0.0
+    used: float = 0.0
+    used_when_measured: float = 0.0
+    wanted_since_measured: float = 0.0
+    throttled_since_measured: float = 0.0
+
+
+class SimMachine:
+    """The CPUs and kernel scheduler of one simulated host. No CPU idles while a class wants it."""
+
+    __slots__ = ("_advanced_at", "_cgroups", "_errors", "_measured_at", "_rng", "_stale", "cpus")
+
+    def __init__(self, cpus: float, errors: MachineErrors, rng: random.Random) -> None:
+        self.cpus = cpus
+        self._errors = errors
+        self._rng = rng
+        self._cgroups: dict[str, _Cgroup] = {}
+        self._advanced_at = self._measured_at = 0.0
+        self._stale = False
+
+    def demand(self) -> dict[str, float]:
+        return {name: cgroup.demand for name, cgroup in self._cgroups.items()}
+
+    def used(self, now: float) -> dict[str, float]:
+        """Each class's CPU-seconds so far."""
+        self._advance(now)
+        return {name: cgroup.used for name, cgroup in self._cgroups.items()}
+
+    def set_demand(self, now: float, name: str, cpus: float) -> bool:
+        """Sets the CPUs that a class wants, and returns whether the class is new here."""
+        self._advance(now)
+        is_new = name not in self._cgroups
+        if is_new:
+            spread = self._errors.inexactness
+            self._cgroups[name] = _Cgroup(self._rng.lognormvariate(0, spread) if spread else 1.0)
+        self._cgroups[name].demand = min(cpus, self.cpus)
+        self._stale = True
+        return is_new
+
+    def enforce(self, now: float, controls: Controls | None) -> None:
+        """Applies weights and quotas as an agent would. None restores the kernel's defaults."""
+        self._advance(now)
+        if controls is None:
+            for cgroup in self._cgroups.values():
+                cgroup.weight, cgroup.quota, self._stale = DEFAULT_WEIGHT, None, True
+            return
+        for name, weight in scale_weights(controls.weights, *WEIGHT_RANGE).items():
+            cgroup = self._cgroups[name]
+            if worth_writing(cgroup.weight, weight):
+                cgroup.weight, self._stale = weight, True
+            quota = controls.quotas.get(name)
+            quota = None if quota is None else max(quota, QUOTA_CPUS_MIN)
+            if quota != cgroup.quota and (quota is None or worth_writing(cgroup.quota, quota)):
+                cgroup.quota, self._stale = quota, True
+
+    def measure(self, now: float) -> Measurement:
+        """Measures the time since the last measurement."""
+        self._advance(now)
+        elapsed, self._measured_at = now - self._measured_at or 1.0, now
+        readings = {}
+        for name, cgroup in self._cgroups.items():
+            usage = (cgroup.used - cgroup.used_when_measured) / elapsed
+            demand = cgroup.wanted_since_measured / elapsed
+            reading = readings[name] = ClassReading(
+                usage,
+                max(usage, demand),
+                needy=usage < demand * (1 - 1e-6),
+                starved=usage < demand * STARVED_BELOW,
+                throttled=cgroup.throttled_since_measured / elapsed,
+            )
+            if noise := self._errors.noise:
+                reading.usage *= max(0.0, self._rng.gauss(1, noise))
+                noisy_demand = min(self.cpus, demand * self._rng.gauss(1, noise))
+                reading.demand = max(reading.usage, noisy_demand)
+            cgroup.used_when_measured = cgroup.used
+            cgroup.wanted_since_measured = cgroup.throttled_since_measured = 0.0
+        return Measurement(self.cpus, readings)
+
+    def _advance(self, now: float) -> None:
+        elapsed = now - self._advanced_at
+        if elapsed <= 0:
+            return
+        self._advanced_at = now
+        cgroups = self._cgroups.values()
+        if self._stale:
+            self._stale = False
+            bids = [
+                (g.weight * g.bias, 0.0, g.demand if g.quota is None else min(g.demand, g.quota))
+                for g in cgroups
+            ]
+            for cgroup, rate in zip(cgroups, water_fill(self.cpus, bids), strict=True):
+                cgroup.rate = rate
+        for cgroup in cgroups:
+            cgroup.used += cgroup.rate * elapsed
+            cgroup.wanted_since_measured += cgroup.demand * elapsed
+            if cgroup.rate == cgroup.quota:
+                cgroup.throttled_since_measured += (cgroup.demand - cgroup.rate) * elapsed
 
 
 @dataclass(slots=True, eq=False)

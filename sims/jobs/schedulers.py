@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import assert_never
 
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy.events import InventoryChanged, Log, TimerFired, WakeAt
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.local import LocalReply
@@ -41,7 +41,7 @@ BREAKS_PER_LOSS = 0.25
 USER = User(1000, 1000, (1000,), "user", ("user",))
 
 
-def default_supply(host: SimHost) -> NodeSpec:
+def default_node_spec(host: SimHost) -> NodeSpec:
     cpus = host.machine.cpus
     return NodeSpec(Resources(millicores_of(cpus), int(cpus * MEMORY_PER_CPU)))
 
@@ -75,7 +75,7 @@ class SchedulerDriver:
         self,
         world: World,
         members: MemberDriver,
-        spec_of: Callable[[SimHost], NodeSpec] = default_supply,
+        spec_of: Callable[[SimHost], NodeSpec] = default_node_spec,
         script: TaskScript = run_for_last_argument,
         hardware: StorageHardware = DEFAULT_HARDWARE,
         methods: Strategies = DEFAULT_STRATEGIES,
@@ -91,7 +91,7 @@ class SchedulerDriver:
         self._spec_of, self._script = spec_of, script
         self.hosts = {name: SchedulerHost(agent) for name, agent in members.agents.items()}
         self.hypervisor = SimHypervisor(world, lambda name, e: self.deliver(self.hosts[name], e))
-        self._answers: dict[int, Callable[[LocalReply | Problem], None]] = {}
+        self._answers: dict[int, Callable[[LocalReply | ErrorReply], None]] = {}
         self._ids = itertools.count(1)
         self.logged: Counter[str] = Counter()
         self.after_step: Callable[[SchedulerHost], None] | None = None
@@ -104,7 +104,7 @@ class SchedulerDriver:
         self,
         name: str,
         request: UserRequest,
-        answered: Callable[[LocalReply | Problem], None],
+        answered: Callable[[LocalReply | ErrorReply], None],
         user: User = USER,
     ) -> None:
         """Puts a request to a host's scheduler, as a local user would."""

@@ -69,14 +69,14 @@ class SimHypervisor:
 
     def do(self, host: SimHost, request: io.VmIo, done: Done) -> None:
         if isinstance(request, io.LaunchInstance):
-            self.guests[request.booking.lease.id] = SimGuest(request.booking, request.vm, host)
+            self.guests[request.grant.lease.id] = SimGuest(request.grant, request.vm, host)
             self._clock.after(LAUNCH_S, self._launch, host, request, done)
         else:
             self._clock.after(IO_S, self._do, request, done)
 
     def _launch(self, host: SimHost, launch: io.LaunchInstance, done: Done) -> None:
         fault = self.faults.get(host.name)
-        if launch.booking.lease.id not in self.guests:
+        if launch.grant.lease.id not in self.guests:
             fault = IoFailure("it ended")
         elif launch.mode == "create" and not fault:
             self.run_counts[launch.vm.id] = 0

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.common.serialization import as_dict
 from rackbank.common.sizes import parse_size
 from rackbank.hierarchy.events import InventoryChanged
@@ -30,8 +30,8 @@ from rackbank.sims.jobs.storage import SimFile, StorageHardware
 from rackbank.sims.scenario.reader import STEPS_PER_PERIOD, Scenario
 from rackbank.sims.scenario.tables import DataTable, SubmitTable
 from rackbank.sims.scenario.timeline import DemandChange
-from rackbank.topology.blocks.index import REPLICATED
-from rackbank.topology.blocks.inventory import LocalBlock
+from rackbank.topology.blocks import REPLICATED
+from rackbank.topology.inventory import LocalBlock
 
 
 @dataclass(slots=True)
@@ -135,10 +135,10 @@ class JobWorkload:
             status.reason = "the member that it was submitted to hasn't answered"
             self._schedulers.ask(name, SubmitJob(spec), partial(self._on_answer, status))
         else:
-            self._on_answer(status, Problem("no member was running"))
+            self._on_answer(status, ErrorReply("no member was running"))
 
-    def _on_answer(self, status: SimJobStatus, reply: LocalReply | Problem) -> None:
-        if isinstance(reply, Problem):
+    def _on_answer(self, status: SimJobStatus, reply: LocalReply | ErrorReply) -> None:
+        if isinstance(reply, ErrorReply):
             status.state, status.reason = "refused", reply.text
         else:
             replicas = reply.data["holders"]

@@ -17,7 +17,7 @@ from rackbank.banking.node import NodeController
 from rackbank.banking.reports import Allocation, sum_reports
 from rackbank.banking.tickets import divide_allocation
 from rackbank.policy.classes import Policy
-from rackbank.sims.cluster.machine import MachineErrors, SimMachine
+from rackbank.sims.cluster.world import MachineErrors, SimMachine
 
 ROUNDS = 40
 """A crowded `min`, or a `max` that must move between nodes, needs up to thirty rounds."""

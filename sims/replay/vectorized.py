@@ -25,7 +25,7 @@ from rackbank.banking.reports import UsageReport
 from rackbank.banking.tickets import ASK_MARGIN
 from rackbank.banking.weights import LIGHT_USAGE_PART, ORPHAN_WEIGHT, QUOTA_CPUS_MIN
 from rackbank.policy.classes import Policy
-from rackbank.sims.cluster.machine import STARVED_BELOW, WEIGHT_RANGE
+from rackbank.sims.cluster.world import STARVED_BELOW, WEIGHT_RANGE
 from rackbank.sims.replay.prediction import ROUNDS, ROUNDS_AVERAGED
 
 CpuArray = NDArray[np.float32]

@@ -18,11 +18,10 @@ from rackbank.policy.file import build_policy, parse_policy
 from rackbank.scheduling.limits import TASKS_MAX
 from rackbank.sims.scenario import tables
 from rackbank.sims.scenario.traces import TraceJob, read_trace
-from rackbank.topology.hostlist import count_hostlist, expand_hostlist
+from rackbank.topology.hostlist import count_hostlist, expand_hostlist, target_domain
 from rackbank.topology.layout import Topology
 from rackbank.topology.location import domains, parse_location, parse_member_name
 from rackbank.topology.readers import read_topology
-from rackbank.topology.targets import target_domain
 
 NODES_MAX = 250_000
 PLACEMENTS_MAX = 5_000_000

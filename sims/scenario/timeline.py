@@ -19,7 +19,7 @@ from rackbank.sims.cluster.world import World
 from rackbank.sims.scenario import tables
 from rackbank.sims.scenario.reader import STEPS_PER_PERIOD, Scenario
 from rackbank.sims.scenario.traces import TraceJob
-from rackbank.topology.targets import target_members
+from rackbank.topology.hostlist import target_members
 
 
 class DemandChange(NamedTuple):

@@ -1,8 +1,7 @@
 import pytest
 
-from rackbank.policy.cgroups import CgroupOwner, CgroupTree
 from rackbank.policy.file import parse_policy
-from rackbank.policy.matching import CgroupMatcher
+from rackbank.policy.matching import CgroupMatcher, CgroupOwner, CgroupTree
 
 ANA = CgroupOwner(("ana", "1000"), ("1000", "50", "ana", "staff"))
 ROOT = CgroupOwner(("root", "0"), ("0", "root"))

@@ -11,7 +11,7 @@ import trio
 from rackbank.agents.children.protocol import AgentConnection, encode
 from rackbank.agents.jobs.children import ChildConnection, stream_of
 from rackbank.agents.jobs.solver import SolverDriver
-from rackbank.agents.storage.remote import OperationError
+from rackbank.common.errors import OperationError
 from rackbank.scheduling.events import SolvePlacement
 from rackbank.scheduling.placement.problem import (
     CostModel,

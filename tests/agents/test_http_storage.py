@@ -12,8 +12,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from rackbank.agents.storage.remote import OperationError, as_operation_errors
+from rackbank.agents.storage.remote import as_operation_errors
 from rackbank.agents.storage.web import HttpStorage
+from rackbank.common.errors import OperationError
 from tests.real import free_port
 
 BODY = gzip.compress(b"hello")

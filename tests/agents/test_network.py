@@ -10,7 +10,7 @@ import trio
 from rackbank.agents.network import addresses, endpoint
 from rackbank.agents.network.endpoint import DropCounter, TcpTransport, UdpTransport
 from rackbank.clients import BadInput
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy.events import Received
 from rackbank.hierarchy.wire.encryption import ClusterKey, DatagramCipher
 from rackbank.hierarchy.wire.messages import Leave
@@ -67,21 +67,21 @@ async def test_bad_datagrams_are_counted_dropped_and_never_answered(new_address)
 
 async def test_a_request_gets_a_large_reply_and_only_within_the_cluster(new_address, nursery):
     async def answer(request):
-        return Problem("x" * 2_500_000 if request == FetchDocuments() else "")
+        return ErrorReply("x" * 2_500_000 if request == FetchDocuments() else "")
 
     address, drops = new_address(), DropCounter()
     nursery.start_soon(TcpTransport(address, cipher(KEY), drops).serve, answer)
     member, outsider = (
         TcpTransport(new_address(), cipher(key), DropCounter()) for key in (KEY, OTHER_KEY)
     )
-    assert await member.call(address, FetchDocuments(), 10) == Problem("x" * 2_500_000)
+    assert await member.call(address, FetchDocuments(), 10) == ErrorReply("x" * 2_500_000)
     assert await outsider.call(address, FetchDocuments(), 10) is None
     assert drops == {"other_cluster": 1}
 
 
 async def test_idle_connections_do_not_keep_a_member_out(new_address, nursery, monkeypatch):
     async def answer(request):
-        return Problem("answered")
+        return ErrorReply("answered")
 
     for name, value in {"CONNECTIONS_MAX": 8, "UNAUTHENTICATED_MAX": 4, "GREETING_S": 60}.items():
         monkeypatch.setattr(endpoint, name, value)
@@ -91,7 +91,7 @@ async def test_idle_connections_do_not_keep_a_member_out(new_address, nursery, m
         for _ in range(30):
             idle.enter_context(socket.create_connection(split_address(address)))
         member = TcpTransport(new_address(), cipher(KEY), DropCounter())
-        assert await member.call(address, FetchDocuments(), 10) == Problem("answered")
+        assert await member.call(address, FetchDocuments(), 10) == ErrorReply("answered")
 
 
 async def test_a_silent_or_absent_peer_gives_no_reply(new_address):

@@ -13,7 +13,7 @@ from rackbank.banking.reports import Allocation, sum_reports
 from rackbank.banking.tickets import divide_allocation
 from rackbank.banking.weights import scale_weights, worth_writing
 from rackbank.policy.file import parse_policy
-from rackbank.sims.cluster.machine import MachineErrors, SimMachine
+from rackbank.sims.cluster.world import MachineErrors, SimMachine
 from tests.banking import strategies
 from tests.simulated import POLICY
 

@@ -12,7 +12,7 @@ from rackbank.banking.adoption.planner import CgroupState, WritePlanner
 from rackbank.banking.measure import ClassReading
 from rackbank.banking.water_filling import water_fill
 from rackbank.banking.weights import Controls, Momentum
-from rackbank.policy.cgroups import cgroup_contains, cgroup_parent
+from rackbank.policy.matching import cgroup_contains, cgroup_parent
 
 SHARES = {"web": 0.6, "batch": 0.3, "research": 0.1}
 PERIOD = 0.5

@@ -8,7 +8,7 @@ import pytest
 
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.clients import Cluster
-from rackbank.policy.editing import set_class_keys
+from rackbank.policy.changes import set_class_keys
 from rackbank.policy.file import parse_policy
 from tests.real import COMMAND, all_alive, as_json, eventually, managers, members, rackbank
 

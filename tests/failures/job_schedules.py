@@ -90,7 +90,7 @@ class JobSchedule(Schedule):
         return f"the cache of {name}"
 
     def kill_master(self, name):
-        posts = self.cluster.posts.items()
+        posts = self.cluster.scheduler_hosts.items()
         masters = [each for each, post in posts if post.is_up and post.scheduler.job_server.masters]
         return self._rng.choice([self.kill, self.crash, self.pause])(
             self._rng.choice(masters or [name])
@@ -125,7 +125,7 @@ class JobSchedule(Schedule):
         # A job that a lone member took, with a warning, goes with that member's disk.
         if self._wipes < self.wipes_max and all(
             len(post.disk.records[job].job.replicas) == 3
-            for post in [self.cluster.posts[name]]
+            for post in [self.cluster.scheduler_hosts[name]]
             for job in post.disk.records
         ):
             return super().wipe(name)
@@ -139,7 +139,7 @@ class JobSchedule(Schedule):
             self._check_job(job, spec)
         # Jobs whose submitters heard nothing may run too.
         cluster.seconds_until(lambda: not cluster.leases(), FINISHING_S)
-        for cache in (post.scheduler.stager.cache for post in cluster.posts.values()):
+        for cache in (post.scheduler.stager.cache for post in cluster.scheduler_hosts.values()):
             cluster.seconds_until(partial(cache.make_room, cache.size, (), may_evict_wanted=True))
 
     def _check_job(self, job, spec):

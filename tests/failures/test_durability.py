@@ -2,7 +2,7 @@
 
 import pytest
 
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy.documents import store
 from rackbank.hierarchy.documents.distribution import DocumentPublisher
 from rackbank.hierarchy.wire.local import GetDocuments, GetHistory, Publish, ValidatePolicy
@@ -110,7 +110,7 @@ def test_an_apply_that_no_disk_takes_fails():
 def test_a_policy_that_a_live_members_release_cannot_read_is_refused(monkeypatch):
     def validate_as_each_release_would(publisher, request):
         is_old = publisher._view.member.release == "0.5.1" and "max" in request.text
-        return Problem("max: unknown key; mend it") if is_old else validate(publisher, request)
+        return ErrorReply("max: unknown key; mend it") if is_old else validate(publisher, request)
 
     validate = DocumentPublisher.validate
     monkeypatch.setattr(DocumentPublisher, "validate", validate_as_each_release_would)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy.wire.local import ForgetMembers
 from tests.simulated import Simulated, racks, rows, settled
 
@@ -127,7 +127,7 @@ def test_nobody_is_forgotten_if_one_is_alive_or_unknown():
     cluster.members.kill("r1n4")
     cluster.run(6)
     assert 'member "r1n3" is alive' in cluster.ask("r1n1", ForgetMembers(("r1n4", "r1n3"))).text
-    assert isinstance(cluster.ask("r1n1", ForgetMembers(("r1n4", "nobody"))), Problem)
+    assert isinstance(cluster.ask("r1n1", ForgetMembers(("r1n4", "nobody"))), ErrorReply)
     assert cluster.states()["r1n4"] == "dead"
 
 

@@ -4,7 +4,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from rackbank.agents.operator import absent_members
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy.documents.keys import Keyring, encode_key, operator_document_text
 from rackbank.hierarchy.wire.encryption import ClusterKey
 from rackbank.hierarchy.wire.local import GetDocuments, LocalReply
@@ -102,7 +102,7 @@ def test_a_retired_operator_key_signs_nothing_and_endorses_no_other():
     cluster.publish("r1n1", *rotate_operator_key(cluster))
     cluster.run(1)
     genuine = cluster.documents("r1n2").authority
-    assert isinstance(cluster.ask("r1n2", StoreDocument(policy)), Problem)
+    assert isinstance(cluster.ask("r1n2", StoreDocument(policy)), ErrorReply)
     fork = cluster.members.sign(*rotate_operator_key(cluster, stolen))
     key, cluster.members.operator_key = cluster.members.operator_key, Ed25519PrivateKey.generate()
     longer = operator_document_text(
@@ -139,7 +139,7 @@ def test_a_retired_operator_key_adds_nothing_to_the_history():
     for version in (2, 3):
         cluster.publish("r1n1", "policy", version, "[classes.x]")
     cluster.publish("r1n1", *rotate_operator_key(cluster))
-    assert isinstance(cluster.ask("r1n1", StoreDocument(forged)), Problem)
+    assert isinstance(cluster.ask("r1n1", StoreDocument(forged)), ErrorReply)
     assert len(cluster.documents("r1n1").history) == 3
 
 

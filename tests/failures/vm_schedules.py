@@ -7,7 +7,7 @@ No guest ever runs twice, or from an outdated memory. Once the faults stop, ever
 truly is, none has stopped without cause, and all can be destroyed without a trace.
 """
 
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.scheduling import local_requests
 from tests.failures.schedules import Schedule, main
 from tests.scheduling.cluster import JOBS_ON
@@ -56,7 +56,9 @@ class VmSchedule(Schedule):
         story, deadline = self.command(via), cluster.now + rng.choice([0.2, 1, 4, 4, 4])
 
         def handovers():
-            records = (p.vm for post in cluster.posts.values() for p in post.disk.vms.values())
+            records = (
+                p.vm for post in cluster.scheduler_hosts.values() for p in post.disk.vms.values()
+            )
             return [vm for vm in records if vm.target]
 
         while cluster.now < deadline and not handovers():
@@ -115,7 +117,7 @@ class VmSchedule(Schedule):
             assert truth == ([] if is_inactive else [(vm["node"], vm["state"])]), (vm, truth)
             assert vm["state"] != "stopped" or vm["name"] in self.harmed, vm
         for name in self.made.keys() - self.harmed:
-            made = [r[0]["id"] for r in self.made[name] if r and not isinstance(r[0], Problem)]
+            made = [r[0]["id"] for r in self.made[name] if r and not isinstance(r[0], ErrorReply)]
             assert {*made} <= {vm["id"] for vm in listed}, f"{name} is lost"
         for vm in listed:
             if vm["state"] == "suspended":

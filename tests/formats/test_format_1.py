@@ -12,7 +12,7 @@ from rackbank.hierarchy.documents.store import revisions
 from rackbank.hierarchy.wire.codec import DATAGRAMS
 from rackbank.hierarchy.wire.encryption import DatagramCipher
 from rackbank.policy.classes import CpuAmount
-from rackbank.topology.blocks.inventory import LocalBlock
+from rackbank.topology.inventory import LocalBlock
 from tests.formats.frozen import frozen, unpack_frozen
 
 

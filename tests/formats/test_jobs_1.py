@@ -38,9 +38,9 @@ def test_a_finished_job_is_read_and_one_that_was_midway_goes_on(folder):
     cluster = JobCluster({"/r1": "r1n1"}, "[classes.web]\n[classes.batch]\n", jobs="root = true")
     cluster.seconds_of = lambda command: 1
     for record, _, _ in kept.values():
-        cluster.posts["r1n1"].disk.records[record.job.id] = record
+        cluster.scheduler_hosts["r1n1"].disk.records[record.job.id] = record
         data = (folder / f"{record.job.id}.journal").read_bytes()
-        cluster.posts["r1n1"].disk.journals[record.job.id] = bytearray(data)
+        cluster.scheduler_hosts["r1n1"].disk.journals[record.job.id] = bytearray(data)
     cluster.members.start("r1n1")
     cluster.sleep(3)
     midway, done = (kept[name].record.job for name in ("midway", "done"))

@@ -21,7 +21,7 @@ from rackbank.scheduling.jobs.messages import JobRecord
 from rackbank.scheduling.local_requests import USER_REQUESTS
 from rackbank.scheduling.staging.cache import CachedFile
 from rackbank.scheduling.vms.messages import StoredVm
-from rackbank.topology.blocks.inventory import Inventory
+from rackbank.topology.inventory import Inventory
 from tests.formats.frozen import frozen
 
 CODECS = {

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy.wire.local import Publish
 from rackbank.hierarchy.wire.requests import Done, StoreDocument
 from tests.simulated import Simulated, racks
@@ -59,7 +59,7 @@ def test_of_policies_applied_at_once_one_succeeds_and_is_the_one_in_force(cluste
         document = cluster.members.sign("policy", 2, f"[classes.{leaf}]")
         cluster.members.ask(name, Publish(document), partial(replies.__setitem__, leaf))
     cluster.run(3)
-    (winner,) = (leaf for leaf in "xyz" if not isinstance(replies[leaf], Problem))
+    (winner,) = (leaf for leaf in "xyz" if not isinstance(replies[leaf], ErrorReply))
     assert leaves(cluster) == {(winner,)}
 
 
@@ -96,6 +96,6 @@ def test_only_what_the_operator_signed_is_obeyed(way_in):
         replace(genuine, version=9),
         replace(genuine, kind="mode"),
     ):
-        assert isinstance(cluster.ask("r1n1", way_in(forged)), Problem)
+        assert isinstance(cluster.ask("r1n1", way_in(forged)), ErrorReply)
     assert leaves(cluster) == {("a", "b", "c")}
     assert cluster.ask("r1n1", StoreDocument(genuine)) == Done()

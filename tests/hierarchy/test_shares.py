@@ -5,8 +5,8 @@ from pytest import approx  # noqa: PT013
 
 from rackbank.hierarchy.documents.modes import Modes
 from rackbank.hierarchy.wire.local import GetShares
-from rackbank.sims.cluster.machine import MachineErrors
 from rackbank.sims.cluster.network import NetworkConditions
+from rackbank.sims.cluster.world import MachineErrors
 from tests.simulated import POLICY, Simulated, racks
 
 THIRTY = "r1n[1-25],r2n[1-5]"

@@ -9,7 +9,7 @@ from rackbank.agents.history import queries, replication
 from rackbank.agents.history.hours import REPLICATED_NODES_MAX, HourRow
 from rackbank.agents.history.replication import HourReplicator
 from rackbank.agents.history.service import HistoryService
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy.wire.messages import MemberInfo
 from rackbank.hierarchy.wire.requests import NodeQuery
 from tests.history.nodes import Node, gaps_of, seconds_in
@@ -122,5 +122,5 @@ async def test_a_member_keeps_copies_for_only_so_many(tmp_path):
 )
 async def test_a_nonsensical_query_is_only_refused(tmp_path, topic, text):
     assert isinstance(
-        await Peers(tmp_path, "a").members["a"].answer(NodeQuery(topic, text)), Problem
+        await Peers(tmp_path, "a").members["a"].answer(NodeQuery(topic, text)), ErrorReply
     )

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.scheduling import local_requests
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.jobs.messages import JobSpec
@@ -12,7 +12,7 @@ from rackbank.scheduling.leases.task_queue import TaskCommand
 from rackbank.scheduling.resources import NO_RESOURCES, Resources
 from rackbank.scheduling.scheduler import DEFAULT_STRATEGIES
 from rackbank.sims.jobs.runner import TaskBehaviour
-from rackbank.sims.jobs.schedulers import USER, SchedulerDriver, default_supply
+from rackbank.sims.jobs.schedulers import USER, SchedulerDriver, default_node_spec
 from rackbank.sims.jobs.storage import DEFAULT_HARDWARE
 from rackbank.sims.jobs.workload import add_node_file, add_remote_file
 from tests.simulated import PERIOD, POLICY, Simulated
@@ -55,7 +55,7 @@ class JobCluster(Simulated):
         policy=POLICY,
         *,
         jobs="",
-        supply=default_supply,
+        supply=default_node_spec,
         hardware=DEFAULT_HARDWARE,
         methods=DEFAULT_STRATEGIES,
         **options,
@@ -73,7 +73,7 @@ class JobCluster(Simulated):
             (Start(self.now, grant.lease.owner, task, grant.lease.node), generation)
         )
         self.schedulers.after_step = self._check
-        self.posts = self.schedulers.hosts
+        self.scheduler_hosts = self.schedulers.hosts
         self.sleep(4)
 
     def _script(self, grant, task, command):
@@ -99,7 +99,7 @@ class JobCluster(Simulated):
         replies = []
         self.schedulers.ask(via or self.via or self.running()[-1], request, replies.append, user)
         self.seconds_until(lambda: replies)
-        if isinstance(replies[0], Problem):
+        if isinstance(replies[0], ErrorReply):
             raise Refused(replies[0].text)
         return replies[0].data
 
@@ -166,7 +166,9 @@ class JobCluster(Simulated):
                 return items
 
     def leases(self, owner=None):
-        granted = (r.grant.lease for host in self.posts.values() for r in host.runners.values())
+        granted = (
+            r.grant.lease for host in self.scheduler_hosts.values() for r in host.runners.values()
+        )
         return [lease for lease in granted if owner in (None, lease.owner)]
 
     def by_class(self):

@@ -29,7 +29,7 @@ def midway(cluster, tasks=120, seconds=1):
 
 
 def holding(cluster, job):
-    return {name for name, post in cluster.posts.items() if job in post.disk.records}
+    return {name for name, post in cluster.scheduler_hosts.items() if job in post.disk.records}
 
 
 def test_a_job_is_on_three_disks_in_three_racks_before_its_id_is_given(cluster):
@@ -104,7 +104,9 @@ def test_only_the_side_with_two_replicas_runs_a_job(cluster):
     job, found = midway(cluster, 400)
     cluster.partition([name for name in cluster.hosts if name[:2] == found["master"][:2]])
     cluster.sleep(15)
-    masters = [name for name, post in cluster.posts.items() if post.scheduler.job_server.masters]
+    masters = [
+        name for name, post in cluster.scheduler_hosts.items() if post.scheduler.job_server.masters
+    ]
     (master,) = masters
     assert master[:2] != found["master"][:2]
     cluster.heal()
@@ -116,7 +118,7 @@ def test_a_node_refuses_a_second_root_the_room_that_it_gave_the_first(cluster):
     for root in ("r2n1", "r3n1"):
         lease = Lease(root, "owner", "a", Resources(1500, G), "r1n2", address)
         booking = MessagesReceived(cluster.hosts[root].address, [CreateLease(lease, USER, 30)])
-        cluster.schedulers.deliver(cluster.posts["r1n2"], booking)
+        cluster.schedulers.deliver(cluster.scheduler_hosts["r1n2"], booking)
     assert [lease.id for lease in cluster.leases()] == ["r2n1"]
 
 
@@ -128,10 +130,12 @@ def test_a_replica_that_is_behind_gets_no_vote(cluster, monkeypatch):
     cluster.members.kill(found["master"])
     cluster.members.start(behind)
     with monkeypatch.context() as modest:
-        modest.setattr(cluster.posts[ahead].scheduler.job_server, "_campaigning", {job})
+        modest.setattr(cluster.scheduler_hosts[ahead].scheduler.job_server, "_campaigning", {job})
         cluster.sleep(20)
         assert cluster.schedulers.logged["master_began"] == 1
-    cluster.seconds_until(lambda: cluster.posts[ahead].scheduler.job_server.masters, limit=10)
+    cluster.seconds_until(
+        lambda: cluster.scheduler_hosts[ahead].scheduler.job_server.masters, limit=10
+    )
 
 
 def test_a_job_waits_for_a_second_replica_and_says_so(cluster):
@@ -171,8 +175,11 @@ def test_a_replica_that_missed_the_end_catches_up(cluster):
     cluster.members.kill(name)
     cluster.finish(job)
     cluster.members.start(name)
-    cluster.seconds_until(lambda: cluster.posts[name].disk.records[job].final, limit=15)
-    assert len({bytes(cluster.posts[each].disk.journals[job]) for each in found["holders"]}) == 1
+    cluster.seconds_until(lambda: cluster.scheduler_hosts[name].disk.records[job].final, limit=15)
+    assert (
+        len({bytes(cluster.scheduler_hosts[each].disk.journals[job]) for each in found["holders"]})
+        == 1
+    )
 
 
 def test_retries_and_time_limits(cluster):

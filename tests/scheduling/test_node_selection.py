@@ -100,19 +100,23 @@ def test_a_node_that_fails_its_health_check_takes_no_work_and_keeps_what_it_has(
     wanted = need(places=("r1n1",), strict=True)
     first = cluster.submit(wanted)
     cluster.sleep(1)
-    cluster.schedulers.deliver(cluster.posts["r1n1"], HealthChecked("its fan has stopped"))
+    cluster.schedulers.deliver(
+        cluster.scheduler_hosts["r1n1"], HealthChecked("its fan has stopped")
+    )
     second = cluster.submit(wanted, seconds=1)
     cluster.sleep(3)
     assert [lease.owner for lease in cluster.leases()] == [first]
     assert "r1n1: its fan has stopped" in cluster.job(second)["reason"]
-    cluster.schedulers.deliver(cluster.posts["r1n1"], HealthChecked(""))
+    cluster.schedulers.deliver(cluster.scheduler_hosts["r1n1"], HealthChecked(""))
     assert cluster.finish(second, limit=3)["state"] == "succeeded"
 
 
 def test_a_job_leaves_an_unhealthy_node_between_tasks(cluster):
     job = cluster.submit(need(), 1000, seconds=1)
     cluster.sleep(1)
-    cluster.schedulers.deliver(cluster.posts["r1n1"], HealthChecked("its fan has stopped"))
+    cluster.schedulers.deliver(
+        cluster.scheduler_hosts["r1n1"], HealthChecked("its fan has stopped")
+    )
     cluster.seconds_until(lambda: "r1n1" not in cluster.nodes_of(job), limit=2)
     assert set(cluster.times_started(job).values()) == {1}
 

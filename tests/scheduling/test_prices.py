@@ -42,7 +42,9 @@ def read_beside_writing_back(setting):
     job = cluster.submit(here, 1, 0, inputs=cluster.registered(["r1n2"], 2 * G))
     cluster.finish(job)
     price = (
-        cluster.posts[cluster.manager("/")].scheduler.allocator.pool.nodes["r1n2"].heartbeat.price
+        cluster.scheduler_hosts[cluster.manager("/")]
+        .scheduler.allocator.pool.nodes["r1n2"]
+        .heartbeat.price
     )
     assert price > 0.5
     assert cluster.job(writer)["state"] == "running"

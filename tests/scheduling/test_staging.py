@@ -73,8 +73,12 @@ def test_caches_advertise_only_what_a_job_wants():
     run(cluster, cluster.archived(6))
     cluster.sleep(10)
     assert sum(len(host.cache) for host in cluster.storage.by_host.values()) == 6
-    assert not any(post.scheduler.stager.fetcher.wanted for post in cluster.posts.values())
-    assert not cluster.posts[cluster.manager("/")].scheduler.allocator.placer.catalog.files
+    assert not any(
+        post.scheduler.stager.fetcher.wanted for post in cluster.scheduler_hosts.values()
+    )
+    assert not cluster.scheduler_hosts[
+        cluster.manager("/")
+    ].scheduler.allocator.placer.catalog.files
 
 
 def test_an_unused_copy_expires():

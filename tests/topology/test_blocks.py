@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from rackbank.clients import BadInput, Block, Failure, Host, Locations, Topology, open_storage
 from rackbank.common.sizes import parse_range
-from rackbank.topology.blocks.index import BlockIndex
-from rackbank.topology.blocks.inventory import Inventory, LocalBlock, summary_contains, summary_key
+from rackbank.topology.blocks import BlockIndex
+from rackbank.topology.inventory import Inventory, LocalBlock, summary_contains, summary_key
 
 POOL = "BP-1-10.9.9.9-17"
 

@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import replace
 
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.scheduling import local_requests
 from rackbank.scheduling.vms.messages import VmAction, VmSpec
 from rackbank.sims.jobs.schedulers import USER
@@ -25,8 +25,8 @@ class VmCluster(JobCluster):
         """Starts a command, and returns a list to which its reply will be added."""
 
         def answered(reply):
-            if isinstance(reply, Problem) or "pending_at" not in reply.data:
-                replies.append(reply if isinstance(reply, Problem) else reply.data)
+            if isinstance(reply, ErrorReply) or "pending_at" not in reply.data:
+                replies.append(reply if isinstance(reply, ErrorReply) else reply.data)
             else:
                 self.schedulers.ask(via, replace(request, is_repeat=True), answered, user)
 
@@ -41,7 +41,7 @@ class VmCluster(JobCluster):
 
     def outcome(self, replies):
         self.seconds_until(lambda: replies)
-        if isinstance(replies[0], Problem):
+        if isinstance(replies[0], ErrorReply):
             raise Refused(replies[0].text)
         return replies[0]
 
@@ -59,13 +59,15 @@ class VmCluster(JobCluster):
             self.world.clock.run_until(self.now + 0.0002)
 
     def record(self, node, name):
-        records = (stored.vm for stored in self.posts[node].disk.vms.values())
+        records = (stored.vm for stored in self.scheduler_hosts[node].disk.vms.values())
         return next((vm for vm in records if vm.name == name), None)
 
     def vm_leases(self):
-        tables = (post.scheduler.lease_table for post in self.posts.values() if post.scheduler)
+        tables = (
+            post.scheduler.lease_table for post in self.scheduler_hosts.values() if post.scheduler
+        )
         return [lease for table in tables for lease in table.leases if lease.is_vm]
 
     def leftovers(self):
-        records = [name for name, post in self.posts.items() if post.disk.vms]
+        records = [name for name, post in self.scheduler_hosts.items() if post.disk.vms]
         return [*records, *self.monitors.guests, *self.monitors.run_counts, *self.vm_leases()]

@@ -124,7 +124,7 @@ def test_a_migration_that_fails_halfway_leaves_the_vm_running_at_the_source(clus
 def test_in_doubt_a_vm_stays_paused_at_the_source_until_the_target_answers(cluster, has_run):
     replies = migrate_until_in_doubt(cluster)
     if has_run:
-        cluster.step_until(lambda: cluster.posts[TARGET].scheduler.vms.instances.busy)
+        cluster.step_until(lambda: cluster.scheduler_hosts[TARGET].scheduler.vms.instances.busy)
     else:
         cluster.members.kill(TARGET)
     cluster.partition([TARGET])
@@ -233,7 +233,7 @@ def test_a_record_that_was_heard_of_but_never_stored_doesnt_outlast_a_reboot(clu
 
 def test_a_vm_runs_on_when_its_node_finds_its_record_damaged(cluster):
     cluster.members.kill(SOURCE)
-    cluster.posts[SOURCE].disk.vms.clear()
+    cluster.scheduler_hosts[SOURCE].disk.vms.clear()
     cluster.members.start(SOURCE)
     cluster.sleep(60)
     assert where(cluster) == ("running", SOURCE, [SOURCE])

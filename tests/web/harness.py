@@ -14,7 +14,7 @@ import trio
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.web.access import HttpAccess
 from rackbank.agents.web.app import HttpService
-from rackbank.common.rpc import Problem
+from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy.wire import local
 from tests.simulated import racks, settled
 
@@ -34,7 +34,7 @@ class SimulatedAgent:
 
     def answer(self, request, **fields):
         reply = self.cluster.ask(self.name, getattr(local, request)(**fields))
-        if isinstance(reply, Problem):
+        if isinstance(reply, ErrorReply):
             raise reply.as_error()
         return reply.data | ({"asked": {"name": self.name}} if request == "GetStatus" else {})
 

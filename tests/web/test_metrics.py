@@ -34,7 +34,7 @@ def samples(text):
 
 def leasing(cluster, name):
     source = SimulatedAgent(cluster, name)
-    source.lease_table = cluster.posts[name].scheduler.lease_table
+    source.lease_table = cluster.scheduler_hosts[name].scheduler.lease_table
     return source
 
 
@@ -91,7 +91,9 @@ def test_a_node_gives_what_each_class_has_leased_and_whether_it_is_unhealthy():
     assert of_node("leased_bytes") == {"a": 4 * G + 260 * M, "b": 3 * G}  # 260M is for QEMU.
     assert of_node("vms") == {None: 1}
     assert of_node("unhealthy") == {None: 0}
-    cluster.schedulers.deliver(cluster.posts["r1n1"], HealthChecked("its fan has stopped"))
+    cluster.schedulers.deliver(
+        cluster.scheduler_hosts["r1n1"], HealthChecked("its fan has stopped")
+    )
     cluster.sleep(1)
     assert of_node("unhealthy") == {None: 1}
 

@@ -9,7 +9,7 @@ import trio
 from starlette.responses import Response
 
 from rackbank.agents.daemon import health as daemon_health
-from rackbank.agents.web import api, app, cache, server
+from rackbank.agents.web import api, app, routes, server
 from rackbank.agents.web.access import HttpAccess
 from rackbank.agents.web.queries import HttpError
 from rackbank.agents.web.routes import HttpRoute
@@ -188,7 +188,7 @@ class CostlyHandler:
 
     def __init__(self, monkeypatch, cost_s):
         self.made, self.cost_s = 0, cost_s
-        monkeypatch.setattr(cache.time, "process_time", lambda: self.made * cost_s)
+        monkeypatch.setattr(routes.time, "process_time", lambda: self.made * cost_s)
 
     async def __call__(self):
         await trio.sleep(self.cost_s)
@@ -199,7 +199,7 @@ class CostlyHandler:
 async def test_many_readers_share_one_response_which_is_cached_longer_if_it_cost_more(
     monkeypatch, autojump_clock
 ):
-    kept, make = cache.ResponseCache(), CostlyHandler(monkeypatch, 0.4)
+    kept, make = routes.ResponseCache(), CostlyHandler(monkeypatch, 0.4)
     async with trio.open_nursery() as nursery:
         for _ in range(50):
             nursery.start_soon(kept.get, "status", "walks", make)
@@ -211,14 +211,14 @@ async def test_many_readers_share_one_response_which_is_cached_longer_if_it_cost
 
 
 async def test_ever_new_requests_take_a_fifth_of_the_time(monkeypatch, autojump_clock):
-    kept, make = cache.ResponseCache(), CostlyHandler(monkeypatch, 0.1)
+    kept, make = routes.ResponseCache(), CostlyHandler(monkeypatch, 0.1)
     for number in range(100):
         await kept.get(number, "walks", make)
     assert make.made * make.cost_s / trio.current_time() == pytest.approx(0.2, abs=0.01)
 
 
 async def test_a_stuck_queue_gives_up_and_holds_up_no_other(monkeypatch, autojump_clock):
-    kept = cache.ResponseCache()
+    kept = routes.ResponseCache()
 
     async def stuck():
         with pytest.raises(HttpError, match="no answer came"):

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
-from rackbank.common.diagnostics import Diagnostics, FilePosition, describe_position
 from rackbank.common.errors import quoted
+from rackbank.common.text import Diagnostics, FilePosition, describe_position
 from rackbank.topology.hostlist import HOSTS_MAX, count_hostlist, expand_hostlist
 from rackbank.topology.layout import Host, Topology, is_ip_address
 from rackbank.topology.location import parse_location

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rackbank.common.diagnostics import FilePosition
 from rackbank.common.errors import BadInput, quoted, suggestion
 from rackbank.common.structured import list_at, value_at
+from rackbank.common.text import FilePosition
 from rackbank.topology.location import DEFAULT_LOCATION
 from rackbank.topology.readers.builder import TopologyBuilder, is_host
 

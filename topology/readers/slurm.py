@@ -12,10 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rackbank.common.diagnostics import FilePosition
 from rackbank.common.errors import SUGGESTION_CANDIDATES_MAX, BadInput, listed, quoted, suggestion
 from rackbank.common.structured import list_at, value_at
-from rackbank.common.text import read_text
+from rackbank.common.text import FilePosition, read_text
 from rackbank.topology.location import natural_sort_key
 from rackbank.topology.readers.builder import TopologyBuilder
 

@@ -14,7 +14,7 @@ QEMU starts the metadata server, `window.py`. A VM's folder holds these files:
 from collections.abc import Callable
 
 from rackbank.agents.children.protocol import AgentConnection
-from rackbank.agents.storage.remote import OperationError
+from rackbank.common.errors import OperationError
 
 DISK, CONSOLE_LOG, MONITOR_LOG = "disk.qcow2", "console.log", "monitor.log"
 

@@ -7,7 +7,7 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-from rackbank.agents.storage.remote import OperationError
+from rackbank.common.errors import OperationError
 
 _MAGIC = b"QFI\xfb"
 _OTHER_KINDS = {

@@ -19,8 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from rackbank.agents.children.protocol import AgentConnection, encode
-from rackbank.agents.storage.remote import OperationError, open_regular
+from rackbank.agents.storage.remote import open_regular
 from rackbank.agents.vms.inside import CONSOLE_LOG, DISK, MONITOR_LOG, disks, reply_with
+from rackbank.common.errors import OperationError
 
 CONNECT_TIMEOUT_S = 30.0
 LOG_BYTES_MAX = 8 << 20

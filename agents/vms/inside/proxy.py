@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from rackbank.agents.children.protocol import AgentConnection
-from rackbank.agents.storage.remote import OperationError, open_regular, writing_atomically
+from rackbank.agents.storage.remote import open_regular, writing_atomically
 from rackbank.agents.vms.inside import CONSOLE_LOG, reply_with
+from rackbank.common.errors import OperationError
 
 CONSOLE_CHUNK_BYTES = 256 << 10
 _CHUNK_BYTES = 1 << 20

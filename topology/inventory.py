@@ -12,7 +12,7 @@ from functools import cached_property
 
 from rackbank.common.errors import Failure, quoted
 from rackbank.common.serialization import serialized_as
-from rackbank.topology.blocks.index import Block, BlockIndex, is_within
+from rackbank.topology.blocks import Block, BlockIndex, is_within
 
 BLOCKS_MAX = 100_000
 BLOCKS_PER_USER_MAX = BLOCKS_MAX // 4

@@ -9,7 +9,7 @@ from typing import Any
 from rackbank.common.errors import BadInput
 from rackbank.common.gc_tuning import infrequent_gc
 from rackbank.common.text import read_text
-from rackbank.topology.blocks.index import (
+from rackbank.topology.blocks import (
     REPLICATED,
     Block,
     BlockIndex,

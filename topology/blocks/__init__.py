@@ -1,1 +1,0 @@
-"""Which nodes hold which bytes of a file. Tashi calls this the Data Location Service."""
