@@ -39,7 +39,7 @@ from rackbank.agents.folders import (
 )
 from rackbank.common.errors import BadInput, Failure
 from rackbank.common.serialization import as_dict
-from rackbank.common.text import read_text, read_utf8
+from rackbank.common.text import read_text
 from rackbank.common.validation import TomlTable, checked_by, validate
 from rackbank.hierarchy.documents.document import PARENTS_MAX, Authority, BadSignature, Document
 from rackbank.hierarchy.documents.keys import EncodedKey, decode_key, encode_key
@@ -254,7 +254,7 @@ def read_key(path: Path) -> bytes:
 
 
 def read_secret(path: Path) -> str:
-    text = read_utf8(path)
+    text = read_text(path)
     if path.stat().st_mode & 0o007:
         raise BadInput(f"{path}: every user here has access to this key; run chmod 600 on it")
     return text

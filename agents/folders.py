@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rackbank.common.errors import BadInput, Failure, RackbankError, quoted
-from rackbank.common.text import parse_toml, read_utf8
+from rackbank.common.text import parse_toml, read_text
 
 SYSTEM_CLUSTER = Path("/etc/rackbank")
 SYSTEM_STATE = Path("/var/lib/rackbank")
@@ -52,7 +52,7 @@ def read_configuration(folder: Path) -> dict[str, object]:
                 f"{folder} is not a cluster folder, as it has no {CONFIGURATION}; name one with "
                 "--cluster, or make one with `rackbank init` or `rackbank dev up`"
             )
-    return parse_toml(read_utf8(path), str(path))
+    return parse_toml(read_text(path), str(path))
 
 
 def socket_folders(folder: Path) -> list[Path]:

@@ -21,7 +21,7 @@ from rackbank.agents.network.local_client import ask, await_tree, is_gone
 from rackbank.common.aliases import Json
 from rackbank.common.errors import Failure, RackbankError, listed
 from rackbank.common.serialization import as_dict
-from rackbank.common.text import read_utf8
+from rackbank.common.text import read_text
 from rackbank.hierarchy.documents.distribution import COPIES
 from rackbank.hierarchy.documents.document import Document
 from rackbank.hierarchy.documents.keys import (
@@ -249,7 +249,7 @@ def recover_operator_key(path: Path, *, force: bool) -> Json:
     json_files.save(path / files.EARLIER_POLICIES, {"policies": earlier})
     for name in (files.OPERATOR_KEYS, files.NEXT_OPERATOR_KEY):
         (path / name).unlink(missing_ok=True)
-    configuration = tomlkit.parse(read_utf8(path / CONFIGURATION))
+    configuration = tomlkit.parse(read_text(path / CONFIGURATION))
     configuration["operator_public_key"] = encode_key(key.public_key().public_bytes_raw())
     write_file(path / CONFIGURATION, configuration.as_string())
     return {"version": current["policy"]["version"] + 1}

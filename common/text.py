@@ -49,15 +49,9 @@ def read_text(path: Path, bytes_max: int = FILE_BYTES_MAX) -> str:
     return decode_text(_read_bytes(path, bytes_max), str(path))
 
 
-def read_utf8(path: Path, bytes_max: int = FILE_BYTES_MAX) -> str:
-    """The text of a key, a token, or a file that rackbank wrote and a user may have edited.
-
-    The agent reads its own files with this, so that it never loads charset_normalizer for them.
-    """
-    try:
-        return _normalize(_read_bytes(path, bytes_max).decode(), str(path))
-    except UnicodeDecodeError:
-        raise BadInput(f"{path}: not UTF-8 text; save it as UTF-8") from None
+def read_utf8(path: Path, bytes_max: int) -> str:
+    """The text of a file that only rackbank writes. Raises `ValueError` if it isn't UTF-8."""
+    return _read_bytes(path, bytes_max).decode("utf-8-sig")
 
 
 def _read_bytes(path: Path, bytes_max: int) -> bytes:
@@ -95,13 +89,14 @@ def _gunzip(file: BufferedIOBase, count: int, path: Path) -> bytes:
 
 def decode_text(data: bytes, source: str) -> str:
     """Decodes UTF-8, UTF-16 or Windows-1252, with any line ends. `source` names the file."""
-    from charset_normalizer import from_bytes
+    text: str | None
+    if data.isascii() and b"\0" not in data:
+        text = data.decode()  # So that an idle agent doesn't load the library.
+    else:
+        from charset_normalizer import from_bytes
 
-    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=_MESS_MAX).best()
-    return _normalize(None if match is None else str(match), source)
-
-
-def _normalize(text: str | None, source: str) -> str:
+        match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=_MESS_MAX).best()
+        text = None if match is None else str(match)
     if text is None or "\0" in text:
         raise BadInput(f"{source}: not a text file; save it as UTF-8")
     # Concatenated files have byte order marks inside, and pasted text has no-break spaces.

@@ -14,7 +14,7 @@ from starlette.requests import Request
 from rackbank.agents.logs import log
 from rackbank.agents.web.queries import HttpError
 from rackbank.common.errors import BadInput, Failure
-from rackbank.common.text import read_utf8
+from rackbank.common.text import read_text
 from rackbank.topology.address import parse_address, split_address
 
 TOKEN_CHARS_MIN, TOKEN_CHARS_MAX = 16, 1024
@@ -103,7 +103,7 @@ def _digest(token: str) -> bytes:
 
 
 def _read_token(path: Path) -> str:
-    token = read_utf8(path).strip()
+    token = read_text(path).strip()
     if not re.fullmatch(rf"[!-~]{{{TOKEN_CHARS_MIN},{TOKEN_CHARS_MAX}}}", token):
         raise BadInput(
             f"{path}: a token is one word of {TOKEN_CHARS_MIN} to {TOKEN_CHARS_MAX:,} ASCII "

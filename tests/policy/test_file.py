@@ -4,9 +4,10 @@ import codecs
 
 import pytest
 
+from rackbank.agents.folders import read_configuration
 from rackbank.banking.policy_warnings import policy_warnings
 from rackbank.common.errors import BadInput
-from rackbank.common.text import read_text, read_utf8
+from rackbank.common.text import read_text
 from rackbank.policy.classes import CpuAmount
 from rackbank.policy.file import parse_policy
 
@@ -144,12 +145,11 @@ def test_short_utf8_is_not_taken_for_another_encoding(text, tmp_path):
     assert read_text(tmp_path / "p") == text
 
 
-def test_rackbanks_own_files_are_utf8_from_any_editor(tmp_path):
-    (tmp_path / "p").write_bytes(codecs.BOM_UTF8 + "# é\r\n".encode())
-    assert read_utf8(tmp_path / "p") == "# é\n"
-    (tmp_path / "p").write_bytes("# é\n".encode("utf-16"))
-    with pytest.raises(BadInput, match="save it as UTF-8"):
-        read_utf8(tmp_path / "p")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252", "utf-16"])
+def test_a_cluster_toml_opens_however_an_editor_saved_it(encoding, tmp_path):
+    text = '# Müller’s cluster\r\nformat = 1\r\nport = 7440\r\nseeds = ["head1"]\r\n'
+    (tmp_path / "cluster.toml").write_bytes(text.encode(encoding))
+    assert read_configuration(tmp_path) == {"format": 1, "port": 7440, "seeds": ["head1"]}
 
 
 def test_the_largest_policy_is_accepted():
