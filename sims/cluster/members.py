@@ -99,7 +99,9 @@ class MemberDriver:
             self.on_start(agent)
 
     def kill(self, name: str) -> None:
-        agent = self.agents[name]
+        self._end(self.agents[name])
+
+    def _end(self, agent: SimAgent) -> None:
         agent.member, agent.wake_at, agent.resumes_at, agent.held = None, math.inf, 0.0, []
         self.transport.by_address.pop(agent.host.address, None)
         if self.on_end:
@@ -177,7 +179,7 @@ class MemberDriver:
                         agent.cipher.use_keys(effect.keyring.with_folder_key(self.folder_key))
                 case events.Quit():
                     agent.quit_reason = effect.reason
-                    self.kill(agent.host.name)
+                    self._end(agent)  # Not by name: it may have quit because another has its name.
                 case _:
                     assert_never(effect)
         if self.after_step:
