@@ -1,15 +1,16 @@
 """Turns records (dataclasses and named tuples) into dictionaries, for the wire, files and JSON.
 
 A record's class name is its tag, and its field names are its keys. Released formats fix both, so
-a class whose Python names differ from them declares the difference with `serialized_as`.
+a class whose Python names differ from them says so with `serialized_as` or `message`.
 """
 
 import dataclasses
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, dataclass_transform
 
 Class = TypeVar("Class", bound=type)
+Record = TypeVar("Record")
 
 _TAGS: dict[type, str] = {}
 _KEYS: dict[type, dict[str, str]] = {}
@@ -26,6 +27,13 @@ def serialized_as(tag: str | None = None, /, **keys: str) -> Callable[[Class], C
         return kind
 
     return declare
+
+
+@dataclass_transform(frozen_default=True)
+def message(tag: str | None = None, /, **keys: str) -> Callable[[type[Record]], type[Record]]:
+    """Makes a frozen dataclass with slots, whose tag and keys are as for `serialized_as`."""
+    declare = serialized_as(tag, **keys)
+    return lambda kind: declare(dataclasses.dataclass(frozen=True, slots=True)(kind))
 
 
 def tag_of(kind: type) -> str:

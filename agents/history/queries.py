@@ -13,7 +13,7 @@ from array import array
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from rackbank.common.serialization import as_dict, serialized_as, tag_of
+from rackbank.common.serialization import as_dict, message, serialized_as, tag_of
 
 MEMBERS_PER_QUERY_MAX = 16
 QUERY_CHARS_MAX = 1000
@@ -21,8 +21,7 @@ PAGE_BYTES = 512 * 1024
 """A page ends with the minute or the hour that takes it past this size."""
 
 
-@serialized_as("history.series")
-@dataclass(frozen=True, slots=True)
+@message("history.series")
 class GetSeries:
     """Asks a node for its capacity, and each class's usage and demand, minute by minute."""
 
@@ -30,8 +29,7 @@ class GetSeries:
     until: int
 
 
-@serialized_as("history.minute")
-@dataclass(frozen=True, slots=True)
+@message("history.minute")
 class GetMinute:
     """Asks a node for its whole record of one minute."""
 
@@ -48,8 +46,7 @@ class GetHours:
     until: int
 
 
-@serialized_as("history.keep")
-@dataclass(frozen=True, slots=True)
+@message("history.keep")
 class StoreHours:
     """Asks a peer to replicate the rows of a volume with serials above `after`, up to `last`."""
 
@@ -60,8 +57,7 @@ class StoreHours:
     rows: list[list[Any]]
 
 
-@serialized_as("history.drop")
-@dataclass(frozen=True, slots=True)
+@message("history.drop")
 class DropHours:
     """Asks a peer to delete its replica of a volume, because another peer has a complete one."""
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rackbank.common.serialization import serialized_as
+from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Address, ClassName, Count, Name
 from rackbank.scheduling import limits
 from rackbank.scheduling.leases.messages import Id, ResourceRequest, Text, UnixId, User
@@ -19,8 +19,7 @@ EpochStarts = tuple[tuple[Count, Count], ...]
 """Each epoch that has written to a journal, with the offset of its first entry."""
 
 
-@serialized_as(resources="need")
-@dataclass(frozen=True, slots=True)
+@message(resources="need")
 class JobSpec:
     """A job as its user submits it."""
 
@@ -36,8 +35,7 @@ class JobSpec:
     """The folder to which the tasks' outputs are uploaded."""
 
 
-@serialized_as(spec="plan", replicas="holders")
-@dataclass(frozen=True, slots=True)
+@message(spec="plan", replicas="holders")
 class Job:
     """An admitted job. The first of its `replicas` is its first master."""
 
@@ -72,8 +70,7 @@ class JobProgress:
         return self.state not in ("waiting", "running")
 
 
-@serialized_as(replicas="holders")
-@dataclass(frozen=True, slots=True)
+@message(replicas="holders")
 class JobSummary:
     """What the root's directory knows about a job, and `rackbank jobs` shows."""
 
@@ -90,8 +87,7 @@ class JobSummary:
     speculates: bool = False
 
 
-@serialized_as(catch_up_length="whole_at", epoch_starts="starts")
-@dataclass(frozen=True, slots=True)
+@message(catch_up_length="whole_at", epoch_starts="starts")
 class JobRecord:
     """What a replica keeps on disk beside the journal."""
 
@@ -105,8 +101,7 @@ class JobRecord:
     """Set once the job is final, so that a restart needn't read the journal."""
 
 
-@serialized_as("Listing", member="holder")
-@dataclass(frozen=True, slots=True)
+@message("Listing", member="holder")
 class JobSync:
     """Tells the root which jobs a member stores. See `directory_sync`."""
 
@@ -117,8 +112,7 @@ class JobSync:
     whole: bool = False
 
 
-@serialized_as("Append", epoch_starts="starts")
-@dataclass(frozen=True, slots=True)
+@message("Append", epoch_starts="starts")
 class AppendEntries:
     """Journal bytes for a replica, from the master or from a replica of a finished job."""
 
@@ -133,8 +127,7 @@ class AppendEntries:
     data: bytes = b""
 
 
-@serialized_as("Appended")
-@dataclass(frozen=True, slots=True)
+@message("Appended")
 class AppendEntriesReply:
     """Says how much of the epoch's journal a replica has on disk. None asks for a new append."""
 
@@ -148,8 +141,7 @@ class AppendEntriesReply:
 # The rest are requests and their replies.
 
 
-@serialized_as("Admit", resources="need", default_millicores="usual_millicores")
-@dataclass(frozen=True, slots=True)
+@message("Admit", resources="need", default_millicores="usual_millicores")
 class AdmissionRequest:
     """Asks the root whether `count` leases could ever be granted, and for a job's replicas."""
 
@@ -162,8 +154,7 @@ class AdmissionRequest:
     """Used if `resources` names no CPUs."""
 
 
-@serialized_as("Admitted", resources="need", replicas="holders")
-@dataclass(frozen=True, slots=True)
+@message("Admitted", resources="need", replicas="holders")
 class AdmissionReply:
     """The admitted resources, with defaults filled in, and the chosen replicas."""
 
@@ -171,24 +162,21 @@ class AdmissionReply:
     replicas: dict[Name, Address] = field(default_factory=dict)
 
 
-@serialized_as("Hold")
-@dataclass(frozen=True, slots=True)
+@message("Hold")
 class StoreJob:
     """Asks a replica to store a job. Until `ConfirmJob`, the job can safely be abandoned."""
 
     record: JobRecord
 
 
-@serialized_as("Confirm")
-@dataclass(frozen=True, slots=True)
+@message("Confirm")
 class ConfirmJob:
     """Lets a stored job run. The reply is `JobStatus` once the job is sure to run."""
 
     job: Id
 
 
-@serialized_as("Apply", candidate="holder", replicas="holders")
-@dataclass(frozen=True, slots=True)
+@message("Apply", candidate="holder", replicas="holders")
 class RequestElection:
     """Asks the root for permission to campaign. Sent by a replica that hears no master."""
 
@@ -197,8 +185,7 @@ class RequestElection:
     replicas: tuple[Name, ...]
 
 
-@serialized_as("Appointment")
-@dataclass(frozen=True, slots=True)
+@message("Appointment")
 class ElectionPermit:
     """The root's reply to `RequestElection`, with the replicas' current addresses."""
 
@@ -206,8 +193,7 @@ class ElectionPermit:
     addresses: dict[Name, Address]
 
 
-@serialized_as("Claim")
-@dataclass(frozen=True, slots=True)
+@message("Claim")
 class RequestVote:
     """Asks for a replica's vote. `position` is the candidate's last epoch and journal length."""
 
@@ -217,8 +203,7 @@ class RequestVote:
     position: tuple[Count, Count]
 
 
-@serialized_as("Vote")
-@dataclass(frozen=True, slots=True)
+@message("Vote")
 class VoteReply:
     """A replica's vote, and the highest epoch that it has promised."""
 
@@ -226,8 +211,7 @@ class VoteReply:
     promised: Count
 
 
-@serialized_as("Find")
-@dataclass(frozen=True, slots=True)
+@message("Find")
 class FindJobs:
     """Asks the root for one job, or for the latest jobs."""
 
@@ -235,16 +219,14 @@ class FindJobs:
     limit: Count = 1
 
 
-@serialized_as("Found")
-@dataclass(frozen=True, slots=True)
+@message("Found")
 class JobsFound:
     """The reply to `FindJobs`."""
 
     summaries: tuple[JobSummary, ...]
 
 
-@serialized_as("Watch")
-@dataclass(frozen=True, slots=True)
+@message("Watch")
 class WatchJob:
     """Asks a replica for a job's status, and its journal from `offset`. `wait` is a long poll."""
 
@@ -254,8 +236,7 @@ class WatchJob:
     wait: bool = False
 
 
-@serialized_as("Cancel")
-@dataclass(frozen=True, slots=True)
+@message("Cancel")
 class AbortJob:
     """Asks a replica to cancel a job. Only the master acts on the request."""
 
@@ -263,8 +244,7 @@ class AbortJob:
     uid: UnixId
 
 
-@serialized_as("Seen")
-@dataclass(frozen=True, slots=True)
+@message("Seen")
 class JobStatus:
     """A replica's view of a job, with its committed length and any journal bytes asked for."""
 
@@ -273,13 +253,11 @@ class JobStatus:
     data: bytes = b""
 
 
-@serialized_as("Missing")
-@dataclass(frozen=True, slots=True)
+@message("Missing")
 class NotFound:
     """The reply of a member that has no such job or VM."""
 
 
-@serialized_as("NotNow")
-@dataclass(frozen=True, slots=True)
+@message("NotNow")
 class RetryLater:
     """The reply of a member that can't answer yet. The caller asks again, or asks another."""

@@ -2,14 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Container
-from dataclasses import dataclass
 
-from rackbank.common.serialization import serialized_as
+from rackbank.common.serialization import message
 from rackbank.scheduling.limits import CACHED_FILES_MAX
 
 
-@serialized_as(fingerprint="stamp")
-@dataclass(frozen=True, slots=True)
+@message(fingerprint="stamp")
 class CachedFile:
     """A copy of one input in a node's cache."""
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from rackbank.common.serialization import serialized_as
+from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Address, ClassName, Count, Name
 from rackbank.scheduling.leases.messages import Id, User
 from rackbank.scheduling.staging.inputs import TaskInput, is_url
@@ -46,8 +46,7 @@ class Credentials:
     access: dict[str, str] = field(default_factory=dict)
 
 
-@serialized_as("Backlog")
-@dataclass(frozen=True, slots=True)
+@message("Backlog")
 class InputBacklog:
     """Tells the root a job's unfinished inputs: all of them, or the changes since the last."""
 
@@ -61,8 +60,7 @@ class InputBacklog:
     """Set only in a message that lists all inputs."""
 
 
-@serialized_as("Advert", incoming="coming", from_remote_storage="from_archive", missing="lacking")
-@dataclass(frozen=True, slots=True)
+@message("Advert", incoming="coming", from_remote_storage="from_archive", missing="lacking")
 class CacheReport:
     """Tells the root which of the wanted files a node's cache has, is getting, or lacks."""
 
@@ -75,8 +73,7 @@ class CacheReport:
     failed: tuple[CacheKey, ...] = ()
 
 
-@serialized_as("Interest")
-@dataclass(frozen=True, slots=True)
+@message("Interest")
 class WantedFiles:
     """Tells a cache which files some job wants, and which no job wants any more."""
 
@@ -84,8 +81,7 @@ class WantedFiles:
     unwanted: tuple[CacheKey, ...] = ()
 
 
-@serialized_as("Stage", credentials="reader")
-@dataclass(frozen=True, slots=True)
+@message("Stage", credentials="reader")
 class StageFile:
     """Tells a cache to fetch a file ahead of its tasks. A repeat may raise the bid."""
 
@@ -97,8 +93,7 @@ class StageFile:
 # The rest are requests and their replies.
 
 
-@serialized_as("Route")
-@dataclass(frozen=True, slots=True)
+@message("Route")
 class FindFileSource:
     """Asks the root where to get a file from."""
 
@@ -112,8 +107,7 @@ class FindFileSource:
     """The file's length, if a task is waiting for it."""
 
 
-@serialized_as("Directions", is_off_rack="is_far")
-@dataclass(frozen=True, slots=True)
+@message("Directions", is_off_rack="is_far")
 class FileSources:
     """The peers that have a file, nearest first. With none, the asker may read remote storage."""
 
@@ -122,16 +116,14 @@ class FileSources:
     """Whether even the nearest peer is in another rack."""
 
 
-@serialized_as("MakeWay")
-@dataclass(frozen=True, slots=True)
+@message("MakeWay")
 class ThrottleUplink:
     """Tells a node to slow its off-rack downloads, as a task in its rack awaits one."""
 
     seconds: Annotated[float, Field(ge=0, le=3600)]
 
 
-@serialized_as("Vouch", credentials="reader")
-@dataclass(frozen=True, slots=True)
+@message("Vouch", credentials="reader")
 class CheckAccess:
     """Asks a registered file's home whether a user may read the file."""
 
@@ -139,8 +131,7 @@ class CheckAccess:
     credentials: Credentials
 
 
-@serialized_as("Sighting", fingerprint="stamp")
-@dataclass(frozen=True, slots=True)
+@message("Sighting", fingerprint="stamp")
 class AccessGranted:
     """The reply to `CheckAccess`. The fingerprint differs after any change to the file."""
 
@@ -148,8 +139,7 @@ class AccessGranted:
     fingerprint: str
 
 
-@serialized_as("Borrow", credentials="reader", fingerprint="stamp")
-@dataclass(frozen=True, slots=True)
+@message("Borrow", credentials="reader", fingerprint="stamp")
 class FetchFile:
     """Asks a peer to send a file to whoever connects with the token. A repeat raises the bid."""
 
@@ -161,8 +151,7 @@ class FetchFile:
     is_repeat: bool = False
 
 
-@serialized_as("Loan", fingerprint="stamp")
-@dataclass(frozen=True, slots=True)
+@message("Loan", fingerprint="stamp")
 class FileInfo:
     """The reply to `FetchFile`. A cached copy has the checksum from when it left its source."""
 
@@ -171,8 +160,7 @@ class FileInfo:
     checksum: Count | None = None
 
 
-@serialized_as("Deliver", credentials="reader")
-@dataclass(frozen=True, slots=True)
+@message("Deliver", credentials="reader")
 class UploadOutput:
     """Asks a node to upload an attempt's output. The master repeats it until that is done."""
 

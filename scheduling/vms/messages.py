@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rackbank.common.serialization import serialized_as
+from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Address, ClassName, Count, Name
 from rackbank.scheduling import limits
 from rackbank.scheduling.jobs.messages import ReplicaAddresses
@@ -45,7 +45,7 @@ class VmSpec:
     append: Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=limits.VM_TEXT_BYTES_MAX)] = ""
 
 
-@serialized_as(
+@message(
     spec="design",
     replicas="holders",
     primary="keeper",
@@ -53,7 +53,6 @@ class VmSpec:
     operation="task",
     former_members="formers",
 )
-@dataclass(frozen=True, slots=True)
 class VmRecord:
     """A VM's replicated state. Of two records of one VM, the one with the greater version wins."""
 
@@ -121,8 +120,7 @@ class StoredVm:
     promised: Count = 0
 
 
-@serialized_as("Census")
-@dataclass(frozen=True, slots=True)
+@message("Census")
 class VmSync:
     """Tells the root which VM records a member stores. See `directory_sync`."""
 
@@ -133,24 +131,21 @@ class VmSync:
     whole: bool = False
 
 
-@serialized_as("Rumour")
-@dataclass(frozen=True, slots=True)
+@message("Rumour")
 class VmChanged:
     """Gives the root a new record at once, so that a user's next command sees the change."""
 
     vm: VmRecord
 
 
-@serialized_as("Update")
-@dataclass(frozen=True, slots=True)
+@message("Update")
 class UpdateVmRecord:
     """The latest record, from the root to a member that lacks it."""
 
     vm: VmRecord
 
 
-@serialized_as("Forget")
-@dataclass(frozen=True, slots=True)
+@message("Forget")
 class DropVmRecord:
     """Tells a member to delete its spare copy of a record, if the copy has this version."""
 
@@ -158,8 +153,7 @@ class DropVmRecord:
     version: tuple[Count, Count]
 
 
-@serialized_as("Rehold", replicas="holders")
-@dataclass(frozen=True, slots=True)
+@message("Rehold", replicas="holders")
 class ChangeReplicas:
     """The root's proposal of new replicas, which differ from the present ones by one member."""
 
@@ -170,8 +164,7 @@ class ChangeReplicas:
 # The rest are requests and their replies.
 
 
-@serialized_as("Enrol")
-@dataclass(frozen=True, slots=True)
+@message("Enrol")
 class RegisterVm:
     """Asks the root to reserve a new VM's name, and to choose its replicas."""
 
@@ -180,16 +173,14 @@ class RegisterVm:
     user: User
 
 
-@serialized_as("Enrolled", replicas="holders")
-@dataclass(frozen=True, slots=True)
+@message("Enrolled", replicas="holders")
 class VmRegistered:
     """The reply to `RegisterVm`."""
 
     replicas: ReplicaAddresses
 
 
-@serialized_as("Search")
-@dataclass(frozen=True, slots=True)
+@message("Search")
 class FindVms:
     """Asks the root for the VMs with a name or id, or for a page of all VMs in order of id."""
 
@@ -197,8 +188,7 @@ class FindVms:
     after: str = ""
 
 
-@serialized_as("Entries")
-@dataclass(frozen=True, slots=True)
+@message("Entries")
 class VmsFound:
     """The reply to `FindVms`, with the addresses of the live members that the records name."""
 
@@ -207,8 +197,7 @@ class VmsFound:
     has_more: bool = False
 
 
-@serialized_as("Promise")
-@dataclass(frozen=True, slots=True)
+@message("Promise")
 class RequestPromise:
     """Paxos's prepare: asks a replica to accept no record of an earlier term."""
 
@@ -216,16 +205,14 @@ class RequestPromise:
     term: Count
 
 
-@serialized_as("Accept")
-@dataclass(frozen=True, slots=True)
+@message("Accept")
 class AcceptVmRecord:
     """Paxos's accept: asks a replica to store a record."""
 
     vm: VmRecord
 
 
-@serialized_as("Ballot", stored="papers")
-@dataclass(frozen=True, slots=True)
+@message("Ballot", stored="papers")
 class VmVote:
     """A replica's reply to `RequestPromise` or `AcceptVmRecord`, with what it has stored."""
 
@@ -255,8 +242,7 @@ class LongRunningOperation:
     is_repeat: bool
 
 
-@serialized_as("Obey", action="order")
-@dataclass(frozen=True, slots=True)
+@message("Obey", action="order")
 class VmCommand(LongRunningOperation):
     """Asks a live VM's primary to carry out a user's action."""
 
@@ -265,8 +251,7 @@ class VmCommand(LongRunningOperation):
     action: VmAction
 
 
-@serialized_as("Prepare", mode="entry", marker="mark")
-@dataclass(frozen=True, slots=True)
+@message("Prepare", mode="entry", marker="mark")
 class PrepareInstance(LongRunningOperation):
     """Asks a handover's target to launch an instance, which must not run yet."""
 
@@ -277,8 +262,7 @@ class PrepareInstance(LongRunningOperation):
     """A file that the target must find in the VM's folder, to prove that the folder is shared."""
 
 
-@serialized_as("Load")
-@dataclass(frozen=True, slots=True)
+@message("Load")
 class ReceiveMigration(LongRunningOperation):
     """Asks the target to fetch a migrating guest, by connecting to `address` with the token."""
 
@@ -286,8 +270,7 @@ class ReceiveMigration(LongRunningOperation):
     address: Address
 
 
-@serialized_as("Bequeath")
-@dataclass(frozen=True, slots=True)
+@message("Bequeath")
 class CommitHandover:
     """Commits or aborts a handover.
 
@@ -300,16 +283,14 @@ class CommitHandover:
     vm: VmRecord | None = None
 
 
-@serialized_as("Bury")
-@dataclass(frozen=True, slots=True)
+@message("Bury")
 class DeleteVmFiles:
     """Asks a node to delete a VM's memory image, or all files of a destroyed VM."""
 
     vm: VmRecord
 
 
-@serialized_as("Peek")
-@dataclass(frozen=True, slots=True)
+@message("Peek")
 class ReadConsoleLog:
     """Asks a node for a VM's console output after a cursor."""
 
@@ -317,8 +298,7 @@ class ReadConsoleLog:
     cursor: Text = ""
 
 
-@serialized_as("Outcome")
-@dataclass(frozen=True, slots=True)
+@message("Outcome")
 class VmResult:
     """The record after an operation. `text` is a warning, or the monitor's reply as JSON."""
 
@@ -326,8 +306,7 @@ class VmResult:
     text: str = ""
 
 
-@serialized_as("Excerpt")
-@dataclass(frozen=True, slots=True)
+@message("Excerpt")
 class ConsoleChunk:
     """A piece of a VM's console log, and the cursor for the next piece."""
 
@@ -336,8 +315,7 @@ class ConsoleChunk:
     has_more: bool = False
 
 
-@serialized_as("Unable", is_permanent="is_lasting")
-@dataclass(frozen=True, slots=True)
+@message("Unable", is_permanent="is_lasting")
 class InstanceFailed:
     """A target's reply when its instance can't run. If permanent, no other node would do better."""
 
