@@ -245,8 +245,7 @@ class Cluster:
         ask(self.folder, "Enter", member=node, node=True, service_class=service_class)
 
     def _ask(self, request: str, **fields: Any) -> Json:
-        reply: Json = ask(self.folder, request, **fields)
-        return reply
+        return dict(ask(self.folder, request, **fields))
 
 
 def check_policy(

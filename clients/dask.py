@@ -171,9 +171,8 @@ class RackbankCluster(SpecCluster):
             "TLS__WORKER__KEY": security.tls_worker_key,
         }
         variables = {prefix + name: repr(value) for name, value in stated.items() if value}
-        return variables | {
-            "DASK_INTERNAL_INHERIT_CONFIG": dask.config.serialize(dask.config.config)
-        }
+        variables["DASK_INTERNAL_INHERIT_CONFIG"] = dask.config.serialize(dask.config.config)
+        return variables
 
     async def _close(self) -> None:
         try:
@@ -217,9 +216,7 @@ class _Supervisor:
 
     def logs(self) -> dict[str, str]:
         with self._lock:
-            return {
-                name: worker.log.decode(errors="replace") for name, worker in self._workers.items()
-            }
+            return {name: each.log.decode(errors="replace") for name, each in self._workers.items()}
 
     def add(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
         with self._lock:

@@ -19,7 +19,7 @@ from rackbank.banking.policy_warnings import change_warnings, policy_warnings
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure, RackbankError, quoted
 from rackbank.common.text import read_text
-from rackbank.policy.changes import changes_between
+from rackbank.policy.changes import changes_between, set_class_keys
 from rackbank.policy.classes import Policy
 from rackbank.policy.file import CPUS_MAX, parse_policy
 from rackbank.policy.matching import has_match_rules
@@ -130,15 +130,12 @@ def set_keys(
     create: bool,
 ) -> Json:
     """Edits one class in the text of the policy in force, and applies the result."""
-    from rackbank.policy.changes import set_class_keys
-
     if not (keys or create):
         raise BadInput("there is nothing to set; give --share, --min, --max or --node-min")
     await_tree(folder)
     in_force = ask(folder, "GetDocuments")["policy"]
-    change = PolicyChange(
-        folder, set_class_keys(in_force["text"], name, keys, create=create), "the new policy"
-    )
+    text = set_class_keys(in_force["text"], name, keys, create=create)
+    change = PolicyChange(folder, text, "the new policy")
     # Check against the version that was edited, so that a concurrent change isn't overwritten.
     applied = change.apply(in_force["version"] if check_version is None else check_version)
     return applied | {"changes": change.changes()}

@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from rackbank.agents.folders import DEFAULT_PERIOD_S, DEV_PLAN
@@ -30,11 +31,8 @@ ProgressCallback = Callable[[str, int, int], None]
 """Called with the name of the stage, the amount done, and the total."""
 
 READINGS = 5
-"""Periods to average.
-
-In a small cluster, a single period can be several points off. A large cluster answers more slowly,
-and so gets fewer readings, but it also needs fewer.
-"""
+"""Periods to average: in a small cluster, a single period can be several points off. A large
+cluster answers more slowly, and so gets fewer readings, but it also needs fewer."""
 SPAN_S_MAX = 8 * 86_400
 """Nodes keep their minutes for a week, so there is no more to fetch."""
 NODE_MINUTES_MAX = 25_000_000
@@ -108,10 +106,8 @@ class PolicyComparison:
         mode_of = {name: mode for mode, names in overrides for name in expand_hostlist(names)}
         modes = [mode_of.get(row["name"], str(shares["mode"])) for row in rows]
         mapping = self.class_mapping({name for row in rows for name in row["demand"]})
-        nodes = prediction.merge_similar_nodes(
-            self.after,
-            (_node_demand(row, mapping, mode) for row, mode in zip(rows, modes, strict=True)),
-        )
+        loads = (_node_demand(row, mapping, mode) for row, mode in zip(rows, modes, strict=True))
+        nodes = prediction.merge_similar_nodes(self.after, loads)
         sampled = prediction.needs_sampling(nodes)
         predicted = predict_usage(self.after, prediction.sample_nodes(nodes) if sampled else nodes)
         columns = {
@@ -140,7 +136,7 @@ class PolicyComparison:
             self.before,
             self.after,
             self.class_mapping(classes_in(recording)),
-            lambda done, total: options.progress("replaying", done, total),
+            partial(options.progress, "replaying"),
             options.processes,
         )
         # The span asked for begins and ends within a minute.
@@ -227,9 +223,7 @@ def _fetch(
             f"nodes × minutes pass the limit of {NODE_MINUTES_MAX:,}; for {count:,} nodes, "
             f"ask for at most {format_duration(NODE_MINUTES_MAX // count * 60)}"
         )
-    found = fetch_minutes(
-        folder, since, until, names, lambda done, total: progress("fetching", done, total)
-    )
+    found = fetch_minutes(folder, since, until, names, partial(progress, "fetching"))
     if nodes := [node for node in found.nodes if not all(map(math.isnan, node.capacity))]:
         return replace(found, nodes=nodes)
     if found.unreached and not found.nodes:

@@ -47,7 +47,7 @@ _ADDRESS = options.Parsed("address", check_address)
     "--adopt-under", type=options.CGROUP, help="Adopt only beneath this cgroup. Default: /."
 )
 @click.option("--no-adopt", is_flag=True, help="Govern only what `exec` starts.")
-@click.option("--cpus", type=options.Number(0.001, 1e6), help="Hold all work to this many CPUs.")
+@click.option("--cpus", type=options.number(0.001, 1e6), help="Hold all work to this many CPUs.")
 @click.option("--pin", metavar="LIST", help="Run work only on these CPUs, such as 0-3,8.")
 @options.pressure_option
 @click.option(

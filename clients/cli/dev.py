@@ -3,7 +3,7 @@
 import shlex
 import signal
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -31,7 +31,7 @@ def dev() -> None:
 @click.option("--nodes", type=click.IntRange(1), default=2, show_default=True, help="In each rack.")
 @click.option(
     "--cpus",
-    type=options.Number(0.01, 1e6),
+    type=options.number(0.01, 1e6),
     help="For each node. Default: one, or an equal part of 80% of the machine if that is less.",
 )
 @click.option(
@@ -54,18 +54,7 @@ def dev() -> None:
 @options.dev_folder_option
 @options.json_option
 def up(
-    racks: int,
-    nodes: int,
-    cpus: float | None,
-    managers: bool,
-    http_port: int | None,
-    cache_size: int | None,
-    policy_file: str | None,
-    period_s: float,
-    signals: bool,
-    no_pressure: bool,
-    folder: str | None,
-    as_json: bool,
+    policy_file: str | None, period_s: float, folder: str | None, as_json: bool, **flags: Any
 ) -> None:
     """Start a new dev cluster, and return once its tree has formed.
 
@@ -79,16 +68,8 @@ def up(
     from rackbank.policy.file import parse_policy
     from rackbank.policy.matching import has_match_rules
 
-    plan = make_plan(
-        racks,
-        nodes,
-        cpus,
-        signals=signals,
-        pressure=not no_pressure,
-        managers=managers,
-        http_port=http_port,
-        jobs=True,
-    )
+    racks, nodes, cache_size = flags.pop("racks"), flags.pop("nodes"), flags.pop("cache_size")
+    plan = make_plan(racks, nodes, pressure=not flags.pop("no_pressure"), jobs=True, **flags)
     cluster = DevCluster(options.dev_folder(folder))
     policy_text = options.first_policy_text(policy_file)
     cluster.up(replace(plan, cache_size=cache_size), policy_text, period_s)
@@ -171,7 +152,7 @@ def stop(target: str, folder: str | None) -> None:
 
 @dev.command(epilog=_TARGETS)
 @click.argument("target")
-@click.option("--seconds", type=options.Number(0, 86400), default=5, show_default=True)
+@click.option("--seconds", type=options.number(0, 86400), default=5, show_default=True)
 @options.dev_folder_option
 def pause(target: str, seconds: float, folder: str | None) -> None:
     """Freeze members by SIGSTOP, and return once they run again.
@@ -212,7 +193,7 @@ def cut(target: str, to: str | None, folder: str | None) -> None:
 
 
 @dev.command()
-@click.argument("part", type=options.Number(0, 1))
+@click.argument("part", type=options.number(0, 1))
 @options.dev_folder_option
 def loss(part: float, folder: str | None) -> None:
     """Drop this PART of all datagrams, until `dev heal`.

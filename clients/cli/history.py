@@ -6,16 +6,8 @@ from datetime import datetime, tzinfo
 
 import click
 
-from rackbank.clients.cli import options
-from rackbank.clients.cli.output import (
-    counted,
-    format_span,
-    note,
-    print_json,
-    print_table,
-    printable,
-    warn,
-)
+from rackbank.clients.cli import options, output
+from rackbank.clients.cli.output import note, print_json, print_table, printable, warn
 from rackbank.clients.cluster import Cluster
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput
@@ -141,7 +133,8 @@ def export(since: str, until: str, nodes: str | None, folder: str | None, as_jso
         print_json(data)
         return
     click.echo(data["scenario"].encode(), nl=False)
+    size, span = output.counted(data["nodes"], "node"), output.format_span(data)
     note(
-        f"{counted(data['nodes'], 'node')}, {format_span(data)}, in {data['duration']:,} s; "
+        f"{size}, {span}, in {data['duration']:,} s; "
         f"a step of the scenario is the mean of {format_duration(data['step'])}."
     )

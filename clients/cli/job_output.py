@@ -94,9 +94,6 @@ class _Printer:
     def finish(self) -> None:
         for (task, _, stream), rest in self._partial.items():
             self._write(task, stream, rest)
-        self.flush()
-
-    def flush(self) -> None:
         sys.stdout.buffer.flush()
 
     def _write(self, task: int, stream: int, data: bytes) -> None:
@@ -108,7 +105,7 @@ class _Printer:
         self._progress_line.clear()
         target = sys.stdout if stream == 1 else sys.stderr
         if stream != 1:
-            self.flush()
+            sys.stdout.buffer.flush()
         target.buffer.write(data)
         if stream != 1:
             target.buffer.flush()
@@ -123,7 +120,7 @@ def print_job_output(
     printer = _Printer(progress_line, tag=tag)
 
     def progress(state: Json) -> None:
-        printer.flush()
+        sys.stdout.buffer.flush()
         progress_line.job = state
         if follow:
             progress_line.show(state)

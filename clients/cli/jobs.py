@@ -6,22 +6,13 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 import click
 
-from rackbank.clients.cli import options
+from rackbank.clients.cli import options, output
 from rackbank.clients.cli.job_output import ProgressLine, print_job_output
-from rackbank.clients.cli.output import (
-    counted,
-    note,
-    print_json,
-    print_result,
-    print_table,
-    printable,
-    warn,
-)
+from rackbank.clients.cli.output import note, print_json, print_table, printable, warn
 from rackbank.clients.work.jobs import Jobs, Output
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure, RackbankError
@@ -32,7 +23,7 @@ from rackbank.scheduling.resources import format_bytes
 _tag_option = click.option("--tag", is_flag=True, help="Start each line with its task's number.")
 
 _PLACES = "a hostlist, or a domain such as /dc1/r7"
-_JOB_FLAGS = [
+_job_options = options.combine(
     options.class_option,
     click.option(
         "--tasks",
@@ -61,7 +52,7 @@ _JOB_FLAGS = [
     ),
     click.option(
         "--cpus",
-        type=options.Number(0.001, 1e6),
+        type=options.number(0.001, 1e6),
         help="For each task. Default: one, or a whole node where nodes are smaller.",
     ),
     click.option(
@@ -94,7 +85,7 @@ _JOB_FLAGS = [
     ),
     options.cluster_option,
     click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED),
-]
+)
 
 _CANCELLED_AT_ONCE = 16
 
@@ -103,19 +94,13 @@ def _raise_unless_succeeded(job: Json) -> None:
     if job["state"] == "cancelled":
         raise Failure(f"job {job['id']} was cancelled")
     if job["state"] == "failed":
-        failed = f"{job['failed']:,} of {counted(job['tasks'], 'task')} failed; "
+        failed = f"{job['failed']:,} of {output.counted(job['tasks'], 'task')} failed; "
         several = failed if job["tasks"] > 1 and job["failed"] else ""
         raise Failure(f"job {job['id']}: {several}{printable(job['failure'])}")
 
 
-def _job_command(function: Callable[..., None]) -> click.Command:
-    """Makes a command that takes all the flags of a job, as `run` and `submit` do."""
-    for flag in reversed(_JOB_FLAGS):
-        function = flag(function)
-    return click.command(context_settings={"allow_interspersed_args": False})(function)
-
-
-@_job_command
+@click.command(context_settings={"allow_interspersed_args": False})
+@_job_options
 @_tag_option
 def run(folder: str | None, tag: bool, **flags: Any) -> None:
     """Run COMMAND as tasks on the cluster, and show their output.
@@ -136,33 +121,25 @@ def run(folder: str | None, tag: bool, **flags: Any) -> None:
     except OSError:  # Its output has nowhere to go.
         jobs.cancel(job)
         raise
-    if interrupt.was_received:
+    if interrupt.received.is_set():
         raise click.Abort
     _raise_unless_succeeded(ended)
 
 
 class _InterruptHandler:
-    """Handles interrupts of `run`.
-
-    The first signal cancels the job, whose remaining output is still shown. The second ends the
-    command.
-    """
+    """The first signal to `run` cancels the job, whose output is still shown. The second exits."""
 
     def __init__(self) -> None:
-        self._received = threading.Event()
+        self.received = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._on_signal)
-
-    @property
-    def was_received(self) -> bool:
-        return self._received.is_set()
 
     def cancel_on_signal(self, jobs: Jobs, job: str) -> None:
         """Starts a thread that cancels the job once a signal has been received."""
 
         def cancel() -> None:
-            self._received.wait()
+            self.received.wait()
             with contextlib.suppress(OSError):  # The terminal may have gone.
                 note(f"rackbank: cancelling job {job}")
             try:
@@ -174,12 +151,13 @@ class _InterruptHandler:
         threading.Thread(target=cancel, daemon=True).start()
 
     def _on_signal(self, *_: object) -> None:
-        if self.was_received:
+        if self.received.is_set():
             raise KeyboardInterrupt
-        self._received.set()
+        self.received.set()
 
 
-@_job_command
+@click.command(context_settings={"allow_interspersed_args": False})
+@_job_options
 @options.json_option
 def submit(folder: str | None, as_json: bool, **flags: Any) -> None:
     """Store a job for the cluster to run, and print its id.
@@ -189,10 +167,10 @@ def submit(folder: str | None, as_json: bool, **flags: Any) -> None:
       rackbank submit --class batch --tasks 100 -- sleep 1
     """
     job = Jobs(folder).submit(**flags)
-    print_result(job, job["id"], as_json)
+    output.print_result(job, job["id"], as_json)
     warn(*job["warnings"])
-    if len(job["holders"]) < limits.REPLICAS:
-        warn(f"only {counted(len(job['holders']), 'member')} could store it, so it needs them all")
+    if (stored := len(job["holders"])) < limits.REPLICAS:
+        warn(f"only {output.counted(stored, 'member')} could store it, so it needs them all")
 
 
 @click.command()
@@ -288,7 +266,7 @@ def logs(
       rackbank logs -f $(rackbank submit --class batch --tasks 3 -- hostname)
     """
     if task is not None and task >= (tasks := Jobs(folder).status(job)["tasks"]):
-        raise BadInput(f"--task: the job has {counted(tasks, 'task')}, numbered from 0")
+        raise BadInput(f"--task: the job has {output.counted(tasks, 'task')}, numbered from 0")
     if not as_json:
         print_job_output(Jobs(folder), job, follow=follow, tag=tag, task=task)
         return
@@ -316,12 +294,12 @@ def cancel(ids: tuple[str, ...], folder: str | None, as_json: bool) -> None:
 
     client = Jobs(folder)
     running = {job: client.status(job)["running"] for job in ids}  # A bad id cancels nothing.
+    results: dict[str, Json] = {}
     with ThreadPoolExecutor(_CANCELLED_AT_ONCE) as pool:
         # Cancel waiting jobs first, or they would start in the room that the others leave.
-        idle = [job for job in running if not running[job]]
-        results = dict(zip(idle, pool.map(client.cancel, idle), strict=True))
-        busy = [job for job in running if running[job]]
-        results |= dict(zip(busy, pool.map(client.cancel, busy), strict=True))
+        for is_busy in (False, True):
+            batch = [job for job in running if bool(running[job]) == is_busy]
+            results |= zip(batch, pool.map(client.cancel, batch), strict=True)
     ended = [results[job] for job in running]
     if as_json:
         print_json({"jobs": ended})

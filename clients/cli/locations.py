@@ -6,22 +6,13 @@ about files' blocks, `guests` registers VMs and containers, and `watch` reports 
 
 import json
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from rackbank.agents.locations import answers
-from rackbank.clients.cli import options
-from rackbank.clients.cli.output import (
-    counted,
-    note,
-    print_json,
-    print_result,
-    print_table,
-    printable,
-    warn,
-)
+from rackbank.clients.cli import options, output
+from rackbank.clients.cli.output import note, print_json, print_result, printable, warn
 from rackbank.common.errors import BadInput
 from rackbank.common.serialization import as_dict
 from rackbank.common.sizes import parse_range, parse_size
@@ -34,13 +25,14 @@ select_option = click.option("--select", metavar="NAME", help="One topology of a
 _node_option = click.option(
     "--node", metavar="NAME", help="Which member, if this machine runs several."
 )
-_SOURCE_OPTIONS = (
+source_options = options.combine(
     click.option("--topology", "file", metavar="FILE", help="Use this file, and no cluster."),
     options.topology_label_option,
     select_option,
     click.option("--settings", metavar="FILE", help="Default: the cluster's locations.toml."),
     options.cluster_option,
 )
+"""Adds the flags that choose a topology. They reach the command as `**source`."""
 
 PRINTED_HOSTS_MAX = 2000
 
@@ -51,13 +43,6 @@ _metric_option = click.option(
     metavar="NAME",
     help="hops, latency (seconds there and back), bandwidth (bits a second), or your own.",
 )
-
-
-def source_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the flags that choose a topology. They reach the command as `**source`."""
-    for option in reversed(_SOURCE_OPTIONS):
-        command = option(command)
-    return command
 
 
 def open_locations(source: dict[str, Any]) -> "Locations":
@@ -113,7 +98,7 @@ def distances(hosts: tuple[str, ...], metric: str, as_json: bool, **source: Any)
         [name, *map(_format_distance, row)]
         for name, row in zip(matrix.hosts, matrix.rows, strict=True)
     ]
-    print_table(["FROM", *matrix.hosts], cells, "<" + ">" * len(cells))
+    output.print_table(["FROM", *matrix.hosts], cells, "<" + ">" * len(cells))
 
 
 @click.command()
@@ -179,7 +164,7 @@ def locate(path: str, span: str | None, origin: str | None, as_json: bool, **sou
     rows = [
         [b.file, str(b.offset), str(b.length), b.encoding, " ".join(b.nodes) or "-"] for b in blocks
     ]
-    print_table(["FILE", "OFFSET", "LENGTH", "ENCODING", "NODES"], rows, "<>><<")
+    output.print_table(["FILE", "OFFSET", "LENGTH", "ENCODING", "NODES"], rows, "<>><<")
 
 
 @click.group()
@@ -205,7 +190,7 @@ def add_blocks(path: str, folder: str | None, as_json: bool, **flags: Any) -> No
     for name in ("offset", "block_size"):
         flags[name] = None if flags[name] is None else parse_size(flags[name])
     data = open_locations({"folder": folder}).add_blocks(path, **flags)
-    added = f"{counted(data['blocks'], 'block')} of {counted(data['files'], 'file')}"
+    added = f"{output.counted(data['blocks'], 'block')} of {output.counted(data['files'], 'file')}"
     print_result(data, f"Registered {added} on {data['node']}.", as_json)
 
 
@@ -221,7 +206,9 @@ def remove_blocks(path: str, node: str | None, as_json: bool, **source: Any) -> 
       rackbank blocks remove /data/crawl
     """
     data = open_locations(source).remove_blocks(path, node=node)
-    print_result(data, f"Took back {counted(data['blocks'], 'block')} on {data['node']}.", as_json)
+    print_result(
+        data, f"Took back {output.counted(data['blocks'], 'block')} on {data['node']}.", as_json
+    )
 
 
 def _storage_and_path(origin: str | None, path: str) -> tuple["Storage | None", str]:
@@ -294,14 +281,14 @@ def list_guests(as_json: bool, **source: Any) -> None:
         print_json({"guests": [dict(zip(keys, entry, strict=True)) for entry in entries]})
     else:
         rows = [[h.name, h.machine, h.location, " ".join(h.aliases)] for h in found]
-        print_table(["GUEST", "HOST", "LOCATION", "ALIASES"], rows, "<<<<")
+        output.print_table(["GUEST", "HOST", "LOCATION", "ALIASES"], rows, "<<<<")
 
 
 @click.command()
 @click.argument("path", required=False)
 @click.option(
     "--every",
-    type=options.Number(0.1, 86400),
+    type=options.number(0.1, 86400),
     default=5,
     show_default=True,
     help="Seconds between readings of HDFS, a listing or a server.",

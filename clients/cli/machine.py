@@ -85,7 +85,7 @@ def plan(
     units = sorted(data["units"], key=lambda unit: (unit["class"] is None, unit["class"] or ""))
     first = 0 if nodes else 1
     rows = [_unit_row(unit)[first:] for unit in units]
-    print_table(["NODE", "CLASS", "CPUS", "options.CGROUP", "WHY"][first:], rows, "<<><<"[first:])
+    print_table(["NODE", "CLASS", "CPUS", "CGROUP", "WHY"][first:], rows, "<<><<"[first:])
 
 
 def _unit_row(unit: Json) -> list[str]:

@@ -1,21 +1,14 @@
 """Options that several commands share, the types of their values, and their shell completion."""
 
-import math
+import contextlib
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import click
 
-from rackbank.agents.folders import (
-    DEFAULT_PERIOD_S,
-    PERIOD_S_MAX,
-    PERIOD_S_MIN,
-    chosen_cluster,
-    default_dev_cluster,
-    parse_cgroup_path,
-)
+from rackbank.agents import folders
 from rackbank.clients.cli.output import warn
 from rackbank.clients.cluster import Cluster
 from rackbank.common.errors import BadInput, RackbankError, quoted
@@ -25,27 +18,6 @@ from rackbank.scheduling.limits import parse_label
 
 Value = TypeVar("Value")
 Command = TypeVar("Command", bound=Callable[..., object])
-
-
-class Number(click.ParamType[float]):
-    """A number within a range. Unlike `click.FloatRange`, it refuses "nan"."""
-
-    name = "number"
-
-    def __init__(self, low: float, high: float) -> None:
-        self._low, self._high = low, high
-
-    def convert(
-        self, value: str | float, param: click.Parameter | None, ctx: click.Context | None
-    ) -> float:
-        try:
-            number = float(value)
-        except ValueError:
-            number = math.nan
-        if not self._low <= number <= self._high:
-            wanted = f"a number from {self._low:g} to {self._high:g}"
-            self.fail(f"{quoted(value)} won't do; give {wanted}.", param, ctx)
-        return number
 
 
 class Parsed(click.ParamType[Value]):
@@ -62,6 +34,18 @@ class Parsed(click.ParamType[Value]):
             return self._parse(value)
         except BadInput as error:
             self.fail(f"{error}.", param, ctx)
+
+
+def number(low: float, high: float) -> Parsed[float]:
+    """The type of a number within a range. Unlike `click.FloatRange`, it refuses "nan"."""
+
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if low <= float(text) <= high:
+                return float(text)
+        raise BadInput(f"{quoted(text)} won't do; give a number from {low:g} to {high:g}")
+
+    return Parsed("number", parse)
 
 
 def _parse_duration(text: str) -> float:
@@ -87,7 +71,7 @@ def _complete_from_cluster(context: click.Context, method: str, key: str, prefix
     return [row["name"] for row in rows if row["name"].startswith(prefix)]
 
 
-CGROUP = Parsed("path", parse_cgroup_path)
+CGROUP = Parsed("path", folders.parse_cgroup_path)
 SIZE = Parsed("size", parse_size)
 DURATION = Parsed("time", _parse_duration)
 LABEL = Parsed("label", parse_label)
@@ -134,8 +118,8 @@ node_label_option = click.option(
 period_option = click.option(
     "--period",
     "period_s",
-    type=Number(PERIOD_S_MIN, PERIOD_S_MAX),
-    default=DEFAULT_PERIOD_S,
+    type=number(folders.PERIOD_S_MIN, folders.PERIOD_S_MAX),
+    default=folders.DEFAULT_PERIOD_S,
     show_default=True,
     help="Seconds between reports.",
 )
@@ -149,13 +133,17 @@ class_option = click.option(
 )
 
 
-def cluster_and_json(command: Command) -> Command:
-    """Adds `--cluster` and `--json`, which reach the command as `folder` and `as_json`."""
-    return cluster_option(json_option(command))
+def combine(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """One decorator that does what these would, written one above the other."""
+    return lambda command: reduce(lambda inner, add: add(inner), reversed(decorators), command)
+
+
+cluster_and_json = combine(cluster_option, json_option)
+"""Adds `--cluster` and `--json`, which reach the command as `folder` and `as_json`."""
 
 
 def dev_folder(given: str | None) -> Path:
-    return chosen_cluster(given) or default_dev_cluster()
+    return folders.chosen_cluster(given) or folders.default_dev_cluster()
 
 
 def first_policy_text(policy_file: str | None) -> str:

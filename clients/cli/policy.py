@@ -6,19 +6,8 @@ from pathlib import Path
 
 import click
 
-from rackbank.clients.cli import options
-from rackbank.clients.cli.output import (
-    counted,
-    format_minute,
-    format_span,
-    indented,
-    note,
-    print_json,
-    print_result,
-    print_table,
-    progress_bar,
-    warn,
-)
+from rackbank.clients.cli import options, output
+from rackbank.clients.cli.output import counted, note, print_json, print_table, warn
 from rackbank.clients.cluster import Cluster, check_policy, import_policy
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, quoted
@@ -77,7 +66,7 @@ def check(file: str, cpus: float, demand: tuple[str, ...], as_json: bool) -> Non
         print_json(data)
         return
     rows = [
-        [indented(each["name"]), f"{each['fraction']:.1%}", f"{each['cpus']:,.2f}"]
+        [output.indented(each["name"]), f"{each['fraction']:.1%}", f"{each['cpus']:,.2f}"]
         for each in data["classes"]
     ]
     print_table(["CLASS", "PART" if demand else "FRACTION", "CPUS"], rows, "<>>")
@@ -245,7 +234,7 @@ def _print_applied(data: Json, as_json: bool) -> None:
     warn(*data["warnings"])
     applied = f"Policy version {data['version']} is in force."
     unchanged = f"Nothing changed: policy version {data['version']} already says this."
-    print_result(data, applied if data["changed"] else unchanged, as_json)
+    output.print_result(data, applied if data["changed"] else unchanged, as_json)
 
 
 def _parse_demands(flags: tuple[str, ...]) -> dict[str, float]:
@@ -270,7 +259,7 @@ def _plan_with_replay(cluster: Cluster, file: str, length: str) -> Json:
     from rackbank.clients.what_if import ReplayOptions
     from rackbank.sims.replay.workers import usable_cores
 
-    bar = progress_bar()
+    bar = output.progress_bar()
     task = bar.add_task("planning", total=None)
 
     def show(stage: str, done: int, total: int) -> None:
@@ -286,7 +275,7 @@ def _print_prediction(data: Json) -> None:
     columns = ["usage", "predicted"] if basis else []
     rows = [
         [
-            indented(each["name"]),
+            output.indented(each["name"]),
             _before_and_after(each, "fraction", ".1%"),
             _before_and_after(each, "target", ",.2f"),
             *(_cpus_and_percent(each[key], basis["capacity"]) for key in columns),
@@ -303,8 +292,9 @@ def _print_prediction(data: Json) -> None:
 def print_replay(replay: Json) -> None:
     from rackbank.clients.what_if import format_duration
 
+    span = output.format_span(replay)
     click.echo(
-        f"Replayed with banking on {counted(replay['nodes'], 'node')}, {format_span(replay)}.\n"
+        f"Replayed with banking on {counted(replay['nodes'], 'node')}, {span}.\n"
         f"Shares are of {replay['capacity']:,.2f} CPUs; RECORDED is what was really used.\n"
     )
     shares = "demand", "recorded", "before", "after"
@@ -312,7 +302,7 @@ def print_replay(replay: Json) -> None:
     for each in replay["classes"]:
         losses = ["-"] * 5
         if worst := each["worst"]:
-            since = format_minute(worst["longest_since"])
+            since = output.format_minute(worst["longest_since"])
             losses = [
                 worst["node"],
                 f"{worst['loss']:,.2f}",
@@ -320,7 +310,9 @@ def print_replay(replay: Json) -> None:
                 format_duration(worst["seconds"]),
                 f"{format_duration(worst['longest_seconds'])} from {since}",
             ]
-        rows.append([indented(each["name"]), *(_cell(each[k], ".1%") for k in shares), *losses])
+        rows.append(
+            [output.indented(each["name"]), *(_cell(each[k], ".1%") for k in shares), *losses]
+        )
     header = ["CLASS", *map(str.upper, shares), "WORST NODE", "CPUS LOST", "PEAK", "FOR", "LONGEST"]
     print_table(header, rows, "<>>>><>>><")
 

@@ -5,15 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from rackbank.clients.cli import options
-from rackbank.clients.cli.output import (
-    counted,
-    indented,
-    print_json,
-    print_table,
-    progress_bar,
-    warn,
-)
+from rackbank.clients.cli import options, output
+from rackbank.clients.cli.output import counted, print_json, print_table, warn
 from rackbank.sims.algorithm import ALGORITHMS
 
 if TYPE_CHECKING:
@@ -58,15 +51,12 @@ def sim(
     from rackbank.sims.scenario.reader import built_in_scenarios, load_scenario
 
     if list_built_in:
-        descriptions = {
-            name: load_scenario(str(p)).file.description for name, p in built_in_scenarios().items()
-        }
+        paths = built_in_scenarios().items()
+        rows = [(name, load_scenario(str(path)).file.description) for name, path in paths]
         if as_json:
-            print_json(
-                {"scenarios": [{"name": n, "description": d} for n, d in descriptions.items()]}
-            )
+            print_json({"scenarios": [{"name": name, "description": text} for name, text in rows]})
         else:
-            print_table(["SCENARIO", "ABOUT"], list(descriptions.items()), "<<")
+            print_table(["SCENARIO", "ABOUT"], rows, "<<")
         return
     if file is None:
         raise click.UsageError("Name a scenario; --list shows the built-in ones.")
@@ -77,18 +67,14 @@ def sim(
     warn(*scenario.warnings())
     results = _simulate(scenario, names, seed)
     for name, result in results.items():
-        missed = (each for each in result.faults if not each.members and each.action != "loss")
-        warn(
-            *(f"under {name}, the {each.action} at {each.t:g} s found no member" for each in missed)
-        )
-    if not as_json:
-        _print_summaries(scenario, results)
-    elif compare or len(algorithms) > 1:
-        print_json(
-            {"algorithms": {name: summary.result_as_json(each) for name, each in results.items()}}
-        )
+        for fault in result.faults:
+            if not fault.members and fault.action != "loss":
+                warn(f"under {name}, the {fault.action} at {fault.t:g} s found no member")
+    if as_json:
+        data = {name: summary.result_as_json(each) for name, each in results.items()}
+        print_json({"algorithms": data} if compare or len(algorithms) > 1 else data[names[0]])
     else:
-        print_json(summary.result_as_json(results[names[0]]))
+        _print_summaries(scenario, results)
     if plot is not None:
         plots.plot_shares(results, Path(plot))
 
@@ -98,7 +84,7 @@ def _simulate(scenario: "Scenario", names: list[str], seed: int | None) -> dict[
 
     factories = {name: algorithm_factory(name) for name in names}
     results = {}
-    with progress_bar() as progress:
+    with output.progress_bar() as progress:
         task = progress.add_task("", total=scenario.periods * len(names))
         for name, factory in factories.items():
             progress.update(task, description=name)
@@ -117,7 +103,7 @@ def _print_summaries(scenario: "Scenario", results: dict[str, "RunResult"]) -> N
     ends = [first.samples[-1].ideal, *(each.samples[-1].usage for each in results.values())]
     totals = [scenario.policy.roll_up(each) for each in ends]
     rows = [
-        [indented(name), *(f"{each[name] / first.capacity:.1%}" for each in totals)]
+        [output.indented(name), *(f"{each[name] / first.capacity:.1%}" for each in totals)]
         for name in scenario.policy.classes
     ]
     print_table(["AT THE END", "ideal", *results], rows, "<" + ">" * len(totals))

@@ -5,19 +5,8 @@ from datetime import datetime
 
 import click
 
-from rackbank.clients.cli import options
-from rackbank.clients.cli.output import (
-    OBSERVE_MODE_HINT,
-    counted,
-    format_modes,
-    indented,
-    note,
-    print_json,
-    print_result,
-    print_table,
-    printable,
-    warn,
-)
+from rackbank.clients.cli import options, output
+from rackbank.clients.cli.output import counted, note, print_json, print_table, printable, warn
 from rackbank.clients.cluster import EVENTS_MAX, Cluster
 from rackbank.common.aliases import Json
 from rackbank.common.errors import listed
@@ -67,7 +56,7 @@ def status(folder: str | None, as_json: bool) -> None:
 def _print_status_warnings(data: Json) -> None:
     members, policy = data["members"], data["policy"]
     if all(member.get("mode") == "observe" for member in members):
-        note(OBSERVE_MODE_HINT)
+        note(output.OBSERVE_MODE_HINT)
     if data["unlisted"]:
         warn(f"{counted(data['unlisted'], 'more member')} can't be reached, nor named")
     for name, count in Counter(member["name"] for member in members).items():
@@ -140,14 +129,16 @@ def format_unmanaged(data: Json) -> str:
 
 
 def _print_shares(data: Json) -> None:
-    rows = [[indented(e["name"]), *_share_cells(e, data["capacity"])] for e in data["classes"]]
+    rows = [
+        [output.indented(e["name"]), *_share_cells(e, data["capacity"])] for e in data["classes"]
+    ]
     print_table(["CLASS", *_SHARE_COLUMNS], rows, "<>>>>")
     where = "" if data.get("of", "/") == "/" else f"{printable(data['of'])}: "
-    click.echo(f"\n{where}capacity {data['capacity']:,.2f} CPUs, mode {format_modes(data)}")
+    click.echo(f"\n{where}capacity {data['capacity']:,.2f} CPUs, mode {output.format_modes(data)}")
     if unmanaged := format_unmanaged(data):
         click.echo(f"unmanaged, beside that: {unmanaged}")
     if data["mode"] == "observe" and not data["nodes_by_mode"]:
-        note(OBSERVE_MODE_HINT)
+        note(output.OBSERVE_MODE_HINT)
 
 
 def _print_breakdown(data: Json) -> None:
@@ -184,21 +175,16 @@ def explain(
     Example:
       rackbank explain research
     """
-    if at is not None or node is not None:
-        _explain_past(folder, service_class, node, "now" if at is None else at, as_json)
-        return
-    data = Cluster(folder).explain(service_class)
-    print_result(data, printable(data["text"]), as_json)
+    if at is None and node is None:
+        data = Cluster(folder).explain(service_class)
+    else:
+        data = Cluster(folder).explain_at(service_class, node, "now" if at is None else at)
+    output.print_result(data, printable(data["text"]), as_json)
+    if not as_json and (at, node) != (None, None):
+        _print_minute(data)
 
 
-def _explain_past(
-    folder: str | None, service_class: str, node: str | None, at: str, as_json: bool
-) -> None:
-    data = Cluster(folder).explain_at(service_class, node, at)
-    if as_json:
-        print_json(data)
-        return
-    click.echo(printable(data["text"]))
+def _print_minute(data: Json) -> None:
     rows = [
         [
             each["name"],

@@ -32,7 +32,7 @@ _OTHER_LINES = 6 + EVENTS_SHOWN
 @click.command()
 @options.member_option("--of", default="/", metavar="DOMAIN|NODE", help="Default: the cluster.")
 @click.option(
-    "--interval", type=options.Number(0.1, 3600), default=1.0, show_default=True, help="Seconds."
+    "--interval", type=options.number(0.1, 3600), default=1.0, show_default=True, help="Seconds."
 )
 @options.cluster_and_json
 def top(of: str, interval: float, folder: str | None, as_json: bool) -> None:
@@ -92,13 +92,10 @@ def _render(data: Json, rows: int, footer: str = "") -> "RenderableType":
     numbers = (Column(title, justify="right") for title in ("USAGE", "TARGET", "CPUS", "DEMAND"))
     table = Table("CLASS", "", *numbers, "LIMIT", box=None, pad_edge=False)
     for each in data["classes"][:rows]:
-        is_short = each["usage"] < 0.9 * each["target"]
+        colour = "yellow" if each["usage"] < 0.9 * each["target"] else "green"
         table.add_row(
             line(each["name"]),
-            line(
-                _bar(each["usage"] / capacity, each["target"] / capacity),
-                "yellow" if is_short else "green",
-            ),
+            line(_bar(each["usage"] / capacity, each["target"] / capacity), colour),
             *(f"{each[key] / capacity:.1%}" for key in ("usage", "target")),
             *(f"{each[key]:,.2f}" for key in ("usage", "demand")),
             each.get("limit", ""),
@@ -138,6 +135,5 @@ def _unbuffered_keys() -> Iterator[None]:
 
 
 def _read_key(seconds: float) -> bytes | None:
-    return (
-        os.read(sys.stdin.fileno(), 1) if select.select([sys.stdin], [], [], seconds)[0] else None
-    )
+    is_ready = select.select([sys.stdin], [], [], seconds)[0]
+    return os.read(sys.stdin.fileno(), 1) if is_ready else None

@@ -1,6 +1,6 @@
 """`rackbank topology`, which draws the racks, or exports them for Slurm or Hadoop."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -9,6 +9,7 @@ from rackbank.agents.locations import answers
 from rackbank.clients.cli import options
 from rackbank.clients.cli.locations import open_locations, select_option, source_options
 from rackbank.clients.cli.output import counted, print_json, printable, warn
+from rackbank.common.aliases import Json
 from rackbank.topology.hostlist import compress_hostlist
 
 if TYPE_CHECKING:
@@ -42,9 +43,7 @@ def show(as_json: bool, **source: Any) -> None:
     if as_json:
         print_json(answers.topology(tree, status))
         return
-    states = {member["name"]: member["state"] for member in status["members"]}
-    managers = {each["domain"]: each["member"] for each in status["managers"]}
-    click.echo("\n".join(_Drawing(tree, states, managers).lines("/", "/", "")))
+    click.echo("\n".join(_draw(tree, status)))
     machines = [host for host in tree.hosts.values() if not host.guest_of]
     racks = len({host.location for host in machines})
     click.echo(f"\n{counted(len(machines), 'node')} in {counted(racks, 'rack')}")
@@ -67,9 +66,8 @@ def export(form: str, **source: Any) -> None:
     """
     from rackbank.topology.export import as_hadoop, as_slurm
 
-    click.echo(
-        (as_slurm if form == "slurm" else as_hadoop)(open_locations(source).topology()), nl=False
-    )
+    tree = open_locations(source).topology()
+    click.echo(as_slurm(tree) if form == "slurm" else as_hadoop(tree), nl=False)
 
 
 @topology.command()
@@ -88,42 +86,37 @@ def script(hosts: tuple[str, ...], **source: Any) -> None:
         click.echo(rack)
 
 
-class _Drawing:
-    """Draws a topology as a tree of text, with each domain's manager and each member's state."""
+def _draw(tree: "Topology", status: Json) -> Iterator[str]:
+    """Draws a topology as lines of text, with each domain's manager and each member's state."""
+    from rackbank.topology.export import domain_tree
 
-    def __init__(self, tree: "Topology", states: Mapping[str, str], managers: Mapping[str, str]):
-        from rackbank.topology.export import domain_tree
+    branches = domain_tree(tree)
+    states = {member["name"]: member["state"] for member in status["members"]}
+    managers = {each["domain"]: each["member"] for each in status["managers"]}
+    guests: dict[str | None, list[str]] = {}
+    for host in tree.hosts.values():
+        guests.setdefault(host.guest_of, []).append(host.name)
 
-        self._branches, self._states, self._managers = domain_tree(tree), states, managers
-        self._guests: dict[str, list[str]] = {}
-        for host in tree.hosts.values():
-            if host.guest_of:
-                self._guests.setdefault(host.guest_of, []).append(host.name)
+    def leaves(machines: list[str]) -> Iterator[str]:
+        by_state: dict[str, list[str]] = {"alive": []}
+        for name in machines:
+            by_state.setdefault(states.get(name, "alive"), []).append(name)
+        for state, names in by_state.items():
+            if hostlist := compress_hostlist(names, before_domains=True):
+                yield hostlist if state == "alive" else f"{hostlist}  ({state})"
+        for name in filter(guests.get, machines):
+            yield f"{compress_hostlist(guests[name])}  (guests of {name})"
 
-    def lines(self, domain: str, heading: str, indent: str) -> Iterator[str]:
-        manager = self._managers.get(domain)
+    def lines(domain: str, heading: str, indent: str) -> Iterator[str]:
+        manager = managers.get(domain)
         yield printable(heading) + (f"  (managed by {manager})" if manager else "")
-        children, machines = self._branches[domain]
-        entries = [*self._leaves(machines), *children]
+        children, machines = branches[domain]
+        entries = [*leaves(machines), *children]
         for place, entry in enumerate(entries, 1):
             fork, stem = ("`-- ", "    ") if place == len(entries) else ("|-- ", "|   ")
             if entry.startswith("/"):
-                yield from self.lines(
-                    entry, indent + fork + entry.rpartition("/")[2], indent + stem
-                )
+                yield from lines(entry, indent + fork + entry.rpartition("/")[2], indent + stem)
             else:
                 yield indent + fork + entry
 
-    def _leaves(self, machines: list[str]) -> list[str]:
-        """The lines for a domain's own machines, as hostlists by state, and for their guests."""
-        by_state: dict[str, list[str]] = {"alive": []}
-        for name in machines:
-            by_state.setdefault(self._states.get(name, "alive"), []).append(name)
-        leaves = [
-            compress_hostlist(names, before_domains=True)
-            + ("" if state == "alive" else f"  ({state})")
-            for state, names in by_state.items()
-            if names
-        ]
-        hosting = (name for name in machines if name in self._guests)
-        return leaves + [f"{compress_hostlist(self._guests[n])}  (guests of {n})" for n in hosting]
+    return lines("/", "/", "")

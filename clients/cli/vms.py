@@ -31,14 +31,18 @@ def vm() -> None:
     """
 
 
-def _for_names(act: Callable[..., list[Json]]) -> Callable[..., None]:
-    """Wraps `act(vms, names, **flags)` as a command that takes VM names and prints their states."""
+def _calls(
+    method: Callable[..., list[Json]],
+) -> Callable[[Callable[[], None]], Callable[..., None]]:
+    """Makes a command that passes VM names and its flags to `method`, and prints the VMs' states.
+
+    The decorated function only gives the command its name and its help text.
+    """
 
     @click.argument("names", metavar="NAME...", nargs=-1, required=True)
     @options.cluster_and_json
-    @functools.wraps(act)
     def command(names: tuple[str, ...], folder: str | None, as_json: bool, **flags: Any) -> None:
-        done = act(VirtualMachines(folder), names, **flags)
+        done = method(VirtualMachines(folder), names, **flags)
         warn(*(printable(warning) for each in done for warning in each["warnings"]))
         if as_json:
             print_json({"vms": done})
@@ -46,7 +50,7 @@ def _for_names(act: Callable[..., list[Json]]) -> Callable[..., None]:
             place = f" on {each['node']}" if each["pid"] else ""
             click.echo(f"{each['name']} is {each['state']}{place}.")
 
-    return command
+    return functools.partial(functools.update_wrapper, command)
 
 
 @vm.command()
@@ -56,7 +60,7 @@ def _for_names(act: Callable[..., list[Json]]) -> Callable[..., None]:
 @click.option("--memory", default=DEFAULT_MEMORY, show_default=True, metavar="SIZE")
 @click.option(
     "--cpus",
-    type=options.Number(0.001, 1e6),
+    type=options.number(0.001, 1e6),
     help="For its lease. Default: its cores, or a whole node where nodes are smaller.",
 )
 @click.option(
@@ -86,15 +90,14 @@ def _for_names(act: Callable[..., list[Json]]) -> Callable[..., None]:
 )
 @_wait_option
 @click.option("--unchecked", is_flag=True, help="The disk or the kernel is only on the nodes.")
-@_for_names
-def create(vms: VirtualMachines, names: tuple[str, ...], **flags: Any) -> list[Json]:
+@_calls(VirtualMachines.create)
+def create() -> None:
     """Make a VM with a copy-on-write disk, and start it.
 
     \b
     Example:
       rackbank vm create web --class web --disk debian.qcow2 --memory 1G --publish 22
     """
-    return vms.create(names, **flags)
 
 
 @vm.command("list")
@@ -130,67 +133,62 @@ def _row(each: Json) -> list[str]:
 @vm.command()
 @options.member_option("--to", metavar="NODE", help="Default: any other.")
 @_wait_option
-@_for_names
-def migrate(vms: VirtualMachines, names: tuple[str, ...], **flags: Any) -> list[Json]:
+@_calls(VirtualMachines.migrate)
+def migrate() -> None:
     """Move a VM to another node while it runs. If that fails, it runs on where it was.
 
     \b
     Example:
       rackbank vm migrate web --to r2n1
     """
-    return vms.migrate(names, **flags)
 
 
 @vm.command()
-@_for_names
-def pause(vms: VirtualMachines, names: tuple[str, ...]) -> list[Json]:
+@_calls(VirtualMachines.pause)
+def pause() -> None:
     """Hold a guest still. It keeps its lease.
 
     \b
     Example:
       rackbank vm pause web
     """
-    return vms.pause(names)
 
 
 @vm.command()
-@_for_names
-def unpause(vms: VirtualMachines, names: tuple[str, ...]) -> list[Json]:
+@_calls(VirtualMachines.unpause)
+def unpause() -> None:
     """Let a paused guest go on.
 
     \b
     Example:
       rackbank vm unpause web
     """
-    return vms.unpause(names)
 
 
 @vm.command()
 @click.option("--file", metavar="FILE", help="Default: in the VM's own folder.")
-@_for_names
-def suspend(vms: VirtualMachines, names: tuple[str, ...], **flags: Any) -> list[Json]:
+@_calls(VirtualMachines.suspend)
+def suspend() -> None:
     """Write a guest's memory to a file, and give its lease back.
 
     \b
     Example:
       rackbank vm suspend web
     """
-    return vms.suspend(names, **flags)
 
 
 @vm.command()
 @click.option("--file", metavar="FILE", help="If it has been moved since.")
 @_node_option
 @_wait_option
-@_for_names
-def resume(vms: VirtualMachines, names: tuple[str, ...], **flags: Any) -> list[Json]:
+@_calls(VirtualMachines.resume)
+def resume() -> None:
     """Let a suspended guest go on, and remove its file.
 
     \b
     Example:
       rackbank vm resume web
     """
-    return vms.resume(names, **flags)
 
 
 @vm.command()
@@ -201,43 +199,40 @@ def resume(vms: VirtualMachines, names: tuple[str, ...], **flags: Any) -> list[J
     help=f"Default: {SHUTDOWN_S:g} seconds.",
 )
 @click.option("--force", is_flag=True, help="Pull the plug; or drop a suspended guest's memory.")
-@_for_names
-def shutdown(vms: VirtualMachines, names: tuple[str, ...], **flags: Any) -> list[Json]:
+@_calls(VirtualMachines.shutdown)
+def shutdown() -> None:
     """Press a VM's power button, and wait until it is off. Its disk is kept.
 
     \b
     Example:
       rackbank vm shutdown web
     """
-    return vms.shutdown(names, **flags)
 
 
 @vm.command()
 @_node_option
 @_wait_option
 @click.option("--force", is_flag=True, help="As root: although its node doesn't answer.")
-@_for_names
-def start(vms: VirtualMachines, names: tuple[str, ...], **flags: Any) -> list[Json]:
+@_calls(VirtualMachines.start)
+def start() -> None:
     """Boot a stopped VM from its disk.
 
     \b
     Example:
       rackbank vm start web
     """
-    return vms.start(names, **flags)
 
 
 @vm.command()
 @click.option("--force", is_flag=True, help="Although its node doesn't answer.")
-@_for_names
-def destroy(vms: VirtualMachines, names: tuple[str, ...], **flags: Any) -> list[Json]:
+@_calls(VirtualMachines.destroy)
+def destroy() -> None:
     """End a VM at once, and remove its disk and its log.
 
     \b
     Example:
       rackbank vm destroy web[1-3]
     """
-    return vms.destroy(names, **flags)
 
 
 @vm.command(context_settings={"ignore_unknown_options": True})

@@ -63,7 +63,7 @@ def usage(folder: Path, since: TimeLike, until: TimeLike, by: str) -> Json:
                 unreached[name] = page["problem"]
             else:
                 rows += map(HourRow.from_json, page["rows"])
-                faults |= dict.fromkeys([name] if page["faults"] else [], "; ".join(page["faults"]))
+                faults |= {name: "; ".join(page["faults"])} if page["faults"] else {}
         totals.add(rows)
     nodes = {each["name"] for each in members if not each["manager_only"]}
     healthy = nodes - unreached.keys() - faults.keys()
@@ -160,9 +160,7 @@ class UsageTotals:
             self._add_hour(hour, [*_decode_rows(best.pop(hour).values())])
 
     def rows(self) -> list[dict[str, object]]:
-        names = sorted(
-            self._used_s, key=lambda name: (name == records.OTHER, natural_sort_key(name))
-        )
+        names = sorted(self._used_s, key=lambda n: (n == records.OTHER, natural_sort_key(n)))
         return [{"name": n, **_in_hours(self._used_s[n], self._own_s[n])} for n in names]
 
     def total(self) -> dict[str, float]:

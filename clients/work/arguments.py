@@ -24,6 +24,8 @@ Memory = int | str
 """Bytes, or text such as "2G"."""
 Duration = float | str
 """Seconds, or text such as "2h"."""
+_UNSET = Resources(0, 0)
+"""Asks for the cluster's default size."""
 _PER_JOB_VARIABLES = [b"RACKBANK_" + name for name in b"NODES INPUT SOURCE OFFSET OUTPUT".split()]
 """Variables that only some tasks are given. A job that a task submits must not inherit them."""
 
@@ -55,15 +57,15 @@ def _in_seconds(value: Duration) -> float:
     return parse_seconds(value)
 
 
-def check_size(cpus: float | None, memory: Memory | None) -> Resources:
-    """Returns the size of a lease. An amount that isn't given is 0, which asks for the default."""
+def check_size(cpus: float | None, memory: Memory | None, default: Resources = _UNSET) -> Resources:
+    """Returns the size of a lease. An amount that isn't given is taken from `default`."""
     if cpus is not None and not (isinstance(cpus, int | float) and 0.001 <= cpus <= 1e6):
         raise BadInput(f"cpus: {quoted(cpus)} won't do; give a number from 0.001 to 1,000,000")
     count = parse_size(memory) if isinstance(memory, str) else memory
     if count is not None and not (math.isfinite(count) and MEMORY_MIN <= count < 2**60):
         least = format_bytes(MEMORY_MIN)
         raise BadInput(f"memory: {quoted(memory)} won't do; give {least} or more, as in 64M or 2G")
-    return Resources(millicores_of(cpus or 0), int(count or 0))
+    return Resources(millicores_of(cpus or 0) or default.millicores, int(count or default.memory))
 
 
 def resource_request(
@@ -78,7 +80,7 @@ def resource_request(
     preferred, required = _parse_places(prefer), _parse_places(only)
     if preferred and required:
         raise BadInput("places may be preferred or required, but not both; drop one")
-    wanted = sorted({limits.parse_label(label) for label in _as_list(labels)})
+    wanted = sorted({limits.parse_label(label) for label in as_list(labels)})
     check_integer("the number of labels", len(wanted), 0, limits.LABELS_MAX)
     name = service_class.strip().encode(errors="replace")[:200].decode(errors="ignore")
     return {
@@ -146,14 +148,14 @@ def _umask() -> int:
         return 0o022
 
 
-def _as_list(given: str | Iterable[str]) -> list[str]:
+def as_list(given: str | Iterable[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
 def _parse_places(given: str | Iterable[str]) -> list[str]:
     """Expands hostlists and comma-separated domains to a list of node names and domains."""
     places: list[str] = []
-    for each in _as_list(given):
+    for each in as_list(given):
         if each.strip().startswith("/"):
             places += map(parse_location, each.split(","))
         elif each.strip() and (names := expand_hostlist(each)):

@@ -261,11 +261,7 @@ def _registered_inputs(blocks: list[Block]) -> list[TaskInput]:
         raise BadInput(f"{quoted(file)} is registered in coded parts, which tasks can't be given")
     if (tiles := _tiling(whole)) is None:
         raise Failure(f"no live member has a part of {quoted(file)}; see `rackbank locate`")
-    offsets = [tile.offset for tile in tiles] if len(tiles) > 1 else [None]
-    return [
-        TaskInput(file, tile.length, "", offset, tile.nodes, is_registered=True)
-        for tile, offset in zip(tiles, offsets, strict=True)
-    ]
+    return [each._replace(is_registered=True) for each in _block_inputs(file, "", tiles)]
 
 
 def _unique_version() -> str:
@@ -278,6 +274,10 @@ def _remote_inputs(source: str, stat: FileStat, blocks: list[Block]) -> list[Tas
     tiles = _tiling(blocks) if blocks else None
     if not tiles or tiles[-1].offset + tiles[-1].length != stat.length:  # A listing may be old.
         return [TaskInput(source, stat.length, version)]
+    return _block_inputs(source, version, tiles)
+
+
+def _block_inputs(source: str, version: str, tiles: list[Block]) -> list[TaskInput]:
     offsets = [tile.offset for tile in tiles] if len(tiles) > 1 else [None]
     return [
         TaskInput(source, tile.length, version, offset, tile.nodes * (tile.encoding == REPLICATED))

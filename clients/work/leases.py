@@ -123,7 +123,7 @@ class Lease:
                 raise BadInput(f"{self} still runs a task; wait for that, or use another lease")
             task = self._task = Task(self, next(self._owner._task_numbers), checked, on_output)
             if self.ended:
-                self._end_task("lost", self.ended)
+                self._end("lost", self.ended)
             else:
                 session.update(runs={self.id: (task.number, checked)})
         return task
@@ -135,10 +135,7 @@ class Lease:
         timeout: Duration | None = 10.0,
     ) -> bool:
         """Changes the lease's size, and returns whether that worked. Growing waits for room."""
-        asked, session = arguments.check_size(cpus, memory), self._owner._session
-        wanted = Resources(
-            asked.millicores or self._size.millicores, asked.memory or self._size.memory
-        )
+        wanted, session = arguments.check_size(cpus, memory, self._size), self._owner._session
         timeout_s = arguments.timeout_seconds(timeout)
         with session.lock:
             self._request_size(wanted)
@@ -161,11 +158,9 @@ class Lease:
         `total` counts the lease's updates from its start to the end of this batch.
         """
         for is_end, *fields in updates[max(0, len(updates) - (total - self._updates_applied)) :]:
-            item = (
-                TaskEnded._make(fields[: len(TaskEnded._fields)])
-                if is_end
-                else TaskOutput._make(fields)
-            )
+            item: TaskEnded | TaskOutput
+            kind = TaskEnded if is_end else TaskOutput
+            item = kind._make(fields[: len(kind._fields)])
             if (task := self._task) is None or task.number != item.task:
                 continue
             if isinstance(item, TaskOutput):
@@ -178,10 +173,8 @@ class Lease:
         self._updates_applied = max(self._updates_applied, total)
 
     def _end(self, outcome: TaskOutcome, reason: str) -> None:
+        """Marks the lease as ended, and finishes its task with that outcome."""
         self.ended = reason
-        self._end_task(outcome, reason)
-
-    def _end_task(self, outcome: TaskOutcome, reason: str) -> None:
         if task := self._task:
             self._task = None
             ended = TaskEnded(0, task.number, outcome, 0, detail=reason)
@@ -336,7 +329,8 @@ class _AgentSession:
             self._apply_reply(reply)
             if self._needs_resync and reply["leases"] is not None:
                 self._needs_resync = False
-                self.update(**self._desired_state())
+                changes = _pending_changes(list(self._leases.values()))
+                self.update(**changes, count=self._owner._count, releases=[*self._owner._released])
             self.lock.notify_all()
 
     def _apply_reply(self, reply: Json) -> None:
@@ -362,13 +356,6 @@ class _AgentSession:
         for lease in self._leases.values():
             lease.is_recalled = lease.id in recalled
         owner._on_reply(reply)
-
-    def _desired_state(self) -> Json:
-        """Everything that the owner has requested and not yet got, as the fields of an update."""
-        return _pending_changes(list(self._leases.values())) | {
-            "count": self._owner._count,
-            "releases": list(self._owner._released),
-        }
 
     def _on_granted(self, notice: Json, known: Lease | None) -> None:
         owner, size = self._owner, Resources(*notice["size"])

@@ -96,8 +96,7 @@ class Offer:
 
         The rest of the offer is returned, and this node isn't offered again for `refuse` seconds.
         """
-        asked, default = arguments.check_size(cpus, memory), self._framework._session.size
-        size = Resources(asked.millicores or default.millicores, asked.memory or default.memory)
+        size = arguments.check_size(cpus, memory, self._framework._session.size)
         offered = Resources(round(1000 * self.cpus), self.memory)
         if not size.times(check_integer("count", count, 1, LEASES_PER_NODE_MAX)).fits(offered):
             raise BadInput(f"{count} × {size} is more than the offer of {offered}; take less")
@@ -127,9 +126,8 @@ class Framework(LeaseOwner):
         lifetime: Duration = LIFETIME_S,
         folder: PathLike | None = None,
     ) -> None:
-        need = arguments.resource_request(
-            service_class, arguments.check_size(cpus, memory), prefer, only, labels
-        )
+        size = arguments.check_size(cpus, memory)
+        need = arguments.resource_request(service_class, size, prefer, only, labels)
         self._offers: dict[str, Offer | None] = {}
         """The open offers by id. The value is None once `next_offer` has returned the offer."""
         self._accepting: dict[str, list[Lease] | None] = {}

@@ -18,25 +18,11 @@ from typing import Any
 from rackbank.agents.folders import DEV_PLAN, DEV_VMS, find_cluster, user_state_folder
 from rackbank.agents.network.local_client import ask, ask_about_jobs
 from rackbank.agents.vms.inside.disks import inspect_base
-from rackbank.clients.work.arguments import (
-    Argument,
-    Duration,
-    Memory,
-    check_integer,
-    check_seconds,
-    check_size,
-    resource_request,
-)
+from rackbank.clients.work import arguments
+from rackbank.clients.work.arguments import Argument, Duration, Memory, check_integer
+from rackbank.common import errors
 from rackbank.common.aliases import Json, PathLike
-from rackbank.common.errors import (
-    BadInput,
-    Failure,
-    OperationError,
-    RackbankError,
-    listed,
-    quoted,
-    suggestion,
-)
+from rackbank.common.errors import BadInput, Failure, RackbankError, listed, quoted, suggestion
 from rackbank.common.sizes import parse_size
 from rackbank.scheduling import limits
 from rackbank.scheduling.resources import format_bytes
@@ -93,8 +79,7 @@ class VirtualMachines:
         wanted = _new_names(self.folder, _expand_names(names), count)
         spec = _resource_fields(service_class, cores, memory, cpus, labels)
         spec |= _boot_fields(disk, kernel, initrd, append, unchecked=unchecked)
-        spec |= {"folder": _vm_folder(self.folder, directory)}
-        spec |= {"ports": _parse_ports(publish)}
+        spec |= {"folder": _vm_folder(self.folder, directory), "ports": _parse_ports(publish)}
         command = _command("start", wait) | _placement(self.folder, node, near, near_data)
         created: list[str] = []
 
@@ -220,7 +205,7 @@ class VirtualMachines:
 
 def _command(verb: str, wait: Duration = 0.0, *, force: bool = False) -> Json:
     """The fields of a request to do something to a VM."""
-    wait_s = check_seconds("the time to wait", wait, 0)
+    wait_s = arguments.check_seconds("the time to wait", wait, 0)
     return {"verb": verb, "wait_s": wait_s, "force": bool(force)}
 
 
@@ -241,13 +226,13 @@ def _for_each(
 
     With `stop_on_error`, no more calls start after one has failed.
     """
-    errors: dict[str, RackbankError] = {}
+    failures: dict[str, RackbankError] = {}
 
     def attempt(name: str) -> Json:
         try:
-            return {} if stop_on_error and errors else do(name)
+            return {} if stop_on_error and failures else do(name)
         except RackbankError as error:
-            errors[name] = error
+            failures[name] = error
             return {}
 
     if len(names) == 1:
@@ -257,8 +242,8 @@ def _for_each(
         done = list(pool.map(attempt, names))
     finally:
         pool.shutdown(wait=stop_on_error, cancel_futures=True)
-    if failed := [name for name in names if name in errors]:
-        error, others = errors[failed[0]], f" (and {listed(failed[1:])} failed too)"
+    if failed := [name for name in names if name in failures]:
+        error, others = failures[failed[0]], f" (and {listed(failed[1:])} failed too)"
         kind = BadInput if isinstance(error, BadInput) else Failure
         raise kind(f"{failed[0]}: {error}{others if failed[1:] else ''}")
     return done
@@ -266,7 +251,7 @@ def _for_each(
 
 def _expand_names(given: Names) -> list[str]:
     """Expands hostlists of VM names, and drops repeats."""
-    hostlists = [given] if isinstance(given, str) else list(given)
+    hostlists = arguments.as_list(given)
     if not 0 < sum(map(count_hostlist, hostlists)) <= NAMES_MAX:
         raise BadInput(f"name from 1 to {NAMES_MAX:,} VMs, as in web or web[1-3]")
     names = (name for each in hostlists for name in expand_hostlist(each))
@@ -295,7 +280,9 @@ def _resource_fields(
     service_class: str, cores: int, memory: Memory, cpus: float | None, labels: str | Iterable[str]
 ) -> Json:
     """The fields of a VM's spec that size its lease. Memory is rounded down to whole MiB."""
-    need = resource_request(service_class, check_size(cpus, None), (), (), labels)
+    need = arguments.resource_request(
+        service_class, arguments.check_size(cpus, None), (), (), labels
+    )
     count = parse_size(memory) if isinstance(memory, str) else memory
     if not (isinstance(count, int) and limits.VM_MEMORY_MIN <= count <= limits.VM_MEMORY_MAX):
         low, high = map(format_bytes, (limits.VM_MEMORY_MIN, limits.VM_MEMORY_MAX))
@@ -345,7 +332,7 @@ def _boot_fields(
                 inspect_base(path)
             else:
                 os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
-    except OperationError as error:
+    except errors.OperationError as error:
         raise BadInput(str(error)) from None
     except OSError as error:
         remedy = "if only the nodes have it, say so with --unchecked"

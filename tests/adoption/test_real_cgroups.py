@@ -241,7 +241,9 @@ match.cgroups = ["/*/system.slice/slurm*/job_*", "cpu.weight"]
     }
     assert 'web@2.service is matched by "odd" (units "web@2") and by "web"' in done.stderr
     assert (done.stderr.count("finds nothing"), done.stderr.count("lies inside")) == (3, 1)
-    assert "\x1b" not in rackbank("adopt", "plan", file, "--under", machine.path).stdout
+    table = rackbank("adopt", "plan", file, "--under", machine.path).stdout
+    assert "\x1b" not in table
+    assert table.split()[:4] == ["CLASS", "CPUS", "CGROUP", "WHY"]
 
 
 def test_a_file_is_planned_beside_an_agent_that_adopts_nothing(up, tmp_path):
