@@ -41,8 +41,14 @@ from rackbank.common.errors import BadInput, Failure
 from rackbank.common.serialization import as_dict
 from rackbank.common.text import read_text
 from rackbank.common.validation import TomlTable, checked_by, validate
-from rackbank.hierarchy.documents.document import PARENTS_MAX, Authority, BadSignature, Document
-from rackbank.hierarchy.documents.keys import EncodedKey, decode_key, encode_key
+from rackbank.hierarchy.documents.document import PARENTS_MAX, Document
+from rackbank.hierarchy.documents.keys import (
+    Authority,
+    BadSignature,
+    EncodedKey,
+    decode_key,
+    encode_key,
+)
 from rackbank.hierarchy.documents.modes import Mode, Modes
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.wire.encryption import ClusterKey

@@ -31,8 +31,8 @@ from rackbank.agents.folders import folder_error
 from rackbank.agents.logs import log
 from rackbank.common.errors import BadInput, Failure
 from rackbank.common.serialization import as_dict
-from rackbank.hierarchy.documents.document import KINDS, BadSignature, Document
-from rackbank.hierarchy.documents.keys import Keyring, parse_keyring
+from rackbank.hierarchy.documents.document import KINDS, Document
+from rackbank.hierarchy.documents.keys import BadSignature, Keyring, parse_keyring
 from rackbank.hierarchy.documents.store import POLICIES_MAX, DocumentStore
 from rackbank.hierarchy.events import SaveState
 from rackbank.hierarchy.tree.view import PEERS_MAX, next_count

@@ -110,9 +110,6 @@ class CoroutineRunner(ABC, Generic[StepT]):
             signal.waiters[step_id] = partial(self.complete, step_id)
         return step_id
 
-    def has_deadline(self, step_id: int) -> bool:
-        return step_id in self._deadlines
-
     def complete(self, step_id: int, result: object = None) -> None:
         """Resumes the coroutine that waits for a step. A late or repeated result is ignored."""
         if pending := self._pending.pop(step_id, None):
@@ -136,8 +133,8 @@ class CoroutineRunner(ABC, Generic[StepT]):
             return
         resume = partial(self._advance, coroutine, done)
         if isinstance(yielded, list):
-            yielded = Until(yielded, lambda _: False)
-        if isinstance(yielded, Until):
+            self._begin_concurrently(Until(yielded, lambda _: False), resume)
+        elif isinstance(yielded, Until):
             self._begin_concurrently(yielded, resume)
         else:
             self.begin_step(yielded, resume)
@@ -149,9 +146,8 @@ class CoroutineRunner(ABC, Generic[StepT]):
         def collect(index: int, result: object) -> None:
             nonlocal has_resumed
             results[index] = result
-            if has_resumed:
-                return
-            if len(results) == len(steps) or until.is_enough(results.values()):
+            is_complete = len(results) == len(steps)
+            if not has_resumed and (is_complete or until.is_enough(results.values())):
                 has_resumed = True
                 resume([*map(results.get, range(len(steps)))])
 

@@ -9,7 +9,7 @@ from rackbank.hierarchy.rpc import Call
 from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
-from rackbank.hierarchy.wire.local import GetEvents, LocalReply
+from rackbank.hierarchy.wire.local import GetEvents, LocalCoroutine, LocalReply
 from rackbank.hierarchy.wire.requests import EventList, PushEvents
 
 FIRST_PUSH_MAX = 100
@@ -89,7 +89,7 @@ class EventReplicator:
 
 def get_events(
     view: TreeView, documents: DocumentStore, event_log: EventLog, request: GetEvents
-) -> Coroutine[LocalReply]:
+) -> LocalCoroutine:
     """The root's events, or in its absence a successor's, merged with this member's own."""
     limit = min(request.limit, 2 * EVENTS_MAX)
     known, is_whole = set(event_log.entries), False

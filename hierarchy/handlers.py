@@ -31,8 +31,8 @@ def handler_table(
     return HandlerTable(
         local.Request,
         {
-            requests.ListMembers: partial(list_members, settings, membership),
-            requests.MemberListCopy: partial(store_member_list, settings, membership),
+            requests.ListMembers: partial(list_members, membership),
+            requests.MemberListCopy: partial(store_member_list, membership),
             requests.ForgetChildren: partial(forget_children, membership),
             requests.GetTotals: partial(shares.get_totals, membership),
             requests.GetSubtotals: partial(shares.get_subtotals, membership),
@@ -44,7 +44,7 @@ def handler_table(
             requests.InventorySummary: registry.store_summary,
             requests.ListInventory: registry.list_inventory,
             requests.DropGuest: registry.drop_guest,
-            requests.MeasureRtt: partial(members.measure_rtt, settings.address, membership),
+            requests.MeasureRtt: partial(members.measure_rtt, membership),
             requests.NodeQuery: _query_machine,
             # Where jobs are enabled, the driver takes this request before the member sees it.
             requests.OpenLink: lambda _: requests.Unanswered(),
@@ -54,8 +54,8 @@ def handler_table(
             local.GetBreakdown: partial(shares.get_breakdown, view, documents),
             local.Explain: partial(shares.explain_class, view, documents),
             local.GetEvents: partial(get_events, view, documents, event_log),
-            local.GetDocuments: partial(members.get_documents, documents, sync),
-            local.GetHistory: partial(members.get_history, documents, sync),
+            local.GetDocuments: partial(members.get_documents, sync),
+            local.GetHistory: partial(members.get_history, sync),
             local.ValidatePolicy: publisher.validate_policy,
             local.Publish: publisher.publish,
             local.ForgetMembers: partial(members.forget_members, view),

@@ -7,7 +7,7 @@ query. So a lost or late summary costs a needless request, and never a wrong ans
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from itertools import islice
 
 from rackbank.common.errors import Failure, quoted
@@ -19,7 +19,7 @@ from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire import local, requests
-from rackbank.hierarchy.wire.local import LocalReply
+from rackbank.hierarchy.wire.local import LocalCoroutine, LocalReply
 from rackbank.hierarchy.wire.messages import MemberInfo
 from rackbank.hierarchy.wire.requests import Done, DropGuest, InventoryPage, ListInventory
 from rackbank.topology.blocks import Block, merge_replicas
@@ -33,6 +33,7 @@ BLOCKS_PER_REPLY = 2500
 NODES_AT_ONCE = 32
 REPLICAS_MAX = 200_000
 """The most block replicas in one answer, since the member that gathers them must keep reporting."""
+_HostedGuest = tuple[Guest, MemberInfo]
 
 
 class InventoryRegistry:
@@ -48,27 +49,20 @@ class InventoryRegistry:
         self._send_at = 0.0
 
     def on_changed(self, change: InventoryChanged) -> None:
-        old = self.inventory
-        self.inventory = replace(
-            old,
-            blocks=old.blocks if change.blocks is None else change.blocks,
-            cached=old.cached if change.cached is None else change.cached,
-            vms=old.vms if change.vms is None else change.vms,
-        )
+        parts = {each.name: getattr(change, each.name) for each in fields(change)}
+        changed = {name: part for name, part in parts.items() if part is not None}
+        self.inventory = replace(self.inventory, **changed)
 
     def is_summary_due(self) -> bool:
-        return bool(self.inventory.digest) and (
-            self._sent_state != self._state() and self._clock.now >= self._send_at
-        )
+        is_due = self.inventory.digest and self._clock.now >= self._send_at
+        return bool(is_due) and self._sent_state != self._state()
 
     def send_summary(self) -> Coroutine[None]:
         settings, inventory, state = self._settings, self.inventory, self._state()
         self._send_at = self._clock.now + SUMMARY_RETRY_PERIODS * settings.period_s
         if manager := self._membership.manager_of(settings.rack_depth):
-            request = requests.InventorySummary(
-                settings.address, inventory.digest, inventory.summary
-            )
-            if (yield Call(manager, request)) == Done():
+            summary = settings.address, inventory.digest, inventory.summary
+            if (yield Call(manager, requests.InventorySummary(*summary))) == Done():
                 self._sent_state, self._send_at = state, self._clock.now
 
     def store_summary(self, request: requests.InventorySummary) -> Done | ErrorReply:
@@ -89,9 +83,7 @@ class InventoryRegistry:
         has_path = inventory.has(request.path)
         return InventoryPage(tuple(LocalBlock(*block[:4]) for block in page), has_path=has_path)
 
-    def change_blocks(
-        self, request: local.AddBlocks | local.RemoveBlocks
-    ) -> Coroutine[LocalReply | ErrorReply]:
+    def change_blocks(self, request: local.AddBlocks | local.RemoveBlocks) -> LocalCoroutine:
         before = self.inventory
         try:
             if isinstance(request, local.AddBlocks):
@@ -109,14 +101,12 @@ class InventoryRegistry:
         done = LocalReply({"node": self._settings.name, "blocks": count})
         return (yield from self._commit(after)) or done
 
-    def add_guest(self, request: local.AddGuest) -> Coroutine[LocalReply | ErrorReply]:
+    def add_guest(self, request: local.AddGuest) -> LocalCoroutine:
         """Registers a guest on this node. A guest that is registered elsewhere moves here."""
         name = request.name
         if (yield from walk_tree(self._view)).member(name):
             return ErrorReply(f"a member is called {quoted(name)}; give the guest another name")
-        earlier = [
-            each for each in (yield from _find_guests(self._view))[0] if each[0].name == name
-        ]
+        earlier, _ = yield from _find_guests(self._view, name)
         last = earlier[-1][0] if earlier else Guest(name, generation=0)
         generation = max(last.generation + 1, request.moved_at)
         guest = Guest(name, request.aliases or last.aliases, generation)
@@ -129,12 +119,10 @@ class InventoryRegistry:
         yield [Call(address, DropGuest(name, last.generation)) for address in elsewhere]
         return LocalReply({"name": name, "host": self._settings.name})
 
-    def remove_guest(self, request: local.RemoveGuest) -> Coroutine[LocalReply | ErrorReply]:
+    def remove_guest(self, request: local.RemoveGuest) -> LocalCoroutine:
         """Removes a guest from every node that has it."""
         name = request.name
-        records = [
-            each for each in (yield from _find_guests(self._view))[0] if each[0].name == name
-        ]
+        records, _ = yield from _find_guests(self._view, name)
         if not records:
             return ErrorReply(f"no live member has a guest {quoted(name)}; see `guests list`")
         replies = yield [Call(host.address, DropGuest(name, g.generation)) for g, host in records]
@@ -164,7 +152,7 @@ class InventoryRegistry:
         return seat or self._membership.uplink, self.inventory.digest
 
 
-def locate(view: TreeView, request: local.Locate) -> Coroutine[LocalReply | ErrorReply]:
+def locate(view: TreeView, request: local.Locate) -> LocalCoroutine:
     """Finds the registered blocks of a path, and the nodes that hold each block."""
     to_ask, is_complete = yield from _possible_hosts(view, request.path)
     pending = [(host, 0) for host in to_ask]
@@ -186,16 +174,14 @@ def locate(view: TreeView, request: local.Locate) -> Coroutine[LocalReply | Erro
             if len(reply.blocks) == BLOCKS_PER_REPLY:
                 pending.append((host, skip + BLOCKS_PER_REPLY))
         if len(blocks) > REPLICAS_MAX:
-            return ErrorReply(
-                f"that is more than {REPLICAS_MAX:,} replicas; ask for less at a time"
-            )
-    return LocalReply(
-        {"blocks": merge_replicas(blocks), "has_path": has_path, "complete": is_complete}
-    )
+            advice = "ask for less at a time"
+            return ErrorReply(f"that is more than {REPLICAS_MAX:,} replicas; {advice}")
+    merged = merge_replicas(blocks)
+    return LocalReply({"blocks": merged, "has_path": has_path, "complete": is_complete})
 
 
-def _find_guests(view: TreeView) -> Coroutine[tuple[list[tuple[Guest, MemberInfo]], bool]]:
-    """Each guest record with its host, the latest generation last; and whether all answered."""
+def _find_guests(view: TreeView, name: str = "") -> Coroutine[tuple[list[_HostedGuest], bool]]:
+    """Guests of one name, or all, with their hosts, the latest last; and whether all answered."""
     to_ask, is_complete = yield from _possible_hosts(view, GUESTS_PATH)
     replies = yield [Call(host.address, ListInventory()) for host in to_ask]
     guests = [
@@ -203,12 +189,13 @@ def _find_guests(view: TreeView) -> Coroutine[tuple[list[tuple[Guest, MemberInfo
         for host, reply in zip(to_ask, replies, strict=True)
         if isinstance(reply, InventoryPage)
         for guest in reply.guests
+        if name in ("", guest.name)
     ]
     guests.sort(key=lambda each: (each[0].generation, each[1].name))
     return guests, is_complete and None not in replies
 
 
-def get_guests(view: TreeView, _: local.GetGuests) -> Coroutine[LocalReply]:
+def get_guests(view: TreeView, _: local.GetGuests) -> LocalCoroutine:
     records, is_complete = yield from _find_guests(view)
     latest = {
         guest.name: {"name": guest.name, "host": host.name, "aliases": guest.aliases}

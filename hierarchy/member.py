@@ -64,16 +64,12 @@ class Member:
             view, clock, outbox, documents, event_log, reports, lambda: node.wake_at
         )
         self._prober = MergeProber(view, clock, outbox, membership)
-        self._sync = DocumentSync(settings, clock, outbox, documents, membership)
-        self._registry = InventoryRegistry(view, clock, membership, inventory)
-        self._replicator = EventReplicator(view, clock, event_log, membership)
-        handlers = handler_table(
-            view, documents, event_log, membership, self._sync, self._registry, self._replicator
-        )
-        self._runner = MemberRunner(settings.address, clock, outbox, handlers)
-        self._maintenance = SeatMaintenance(
-            view, clock, outbox, documents, membership, self._runner
-        )
+        sync = self._sync = DocumentSync(settings, clock, outbox, documents, membership)
+        registry = self._registry = InventoryRegistry(view, clock, membership, inventory)
+        replicator = self._replicator = EventReplicator(view, clock, event_log, membership)
+        handlers = handler_table(view, documents, event_log, membership, sync, registry, replicator)
+        runner = self._runner = MemberRunner(settings.address, clock, outbox, handlers)
+        self._maintenance = SeatMaintenance(view, clock, outbox, documents, membership, runner)
         self._wake_at = math.inf
         self._wall_offset_s: float | None = None
 
@@ -147,9 +143,8 @@ class Member:
             if not outbox.loopback:
                 break
         self._prober.check_role()
-        wake_at = min(
-            self._node.wake_at, membership.wake_at, self._prober.wake_at, self._runner.wake_at
-        )
+        node, prober = self._node, self._prober
+        wake_at = min(node.wake_at, membership.wake_at, prober.wake_at, self._runner.wake_at)
         if wake_at != self._wake_at:
             self._wake_at = wake_at
             outbox.emit(events.WakeAt(wake_at))
@@ -186,13 +181,13 @@ class Member:
                 if event.vms is not None:
                     self._send_summary_if_due()
             case events.SeedsResolved():
-                self._view.set_seeds(event.seeds)
+                self._view.seeds = event.seeds
                 self._prober.restart()
             case events.Started():
                 self._clock.started_at = self._clock.received_at = self._clock.now
                 self._wall_offset_s = event.wall_offset_s
                 self._node.start()
-                self._membership.start()
+                self._membership.start_search()
             case events.Stopped():
                 self._membership.leave()
             case _:

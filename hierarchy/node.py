@@ -1,5 +1,7 @@
 """The bottom of the tree, where each period starts and ends: one member's own CPUs."""
 
+from dataclasses import dataclass
+
 from rackbank.banking.measure import Measurement
 from rackbank.banking.node import NodeController, ReportBasis
 from rackbank.banking.reports import Allocation
@@ -20,6 +22,7 @@ SHORTEST_PERIODS = 0.5
 REPORTS_KEPT = 4
 
 
+@dataclass(eq=False)
 class LocalNode:
     """Has the CPUs measured each period, reports their usage, and enforces the grant that follows.
 
@@ -28,18 +31,15 @@ class LocalNode:
     disturb running work.
     """
 
-    def __init__(
-        self,
-        settings: MemberSettings,
-        clock: MemberClock,
-        outbox: MemberOutbox,
-        documents: DocumentStore,
-    ) -> None:
-        self._settings, self._clock, self._outbox = settings, clock, outbox
-        self._documents = documents
+    _settings: MemberSettings
+    _clock: MemberClock
+    _outbox: MemberOutbox
+    _documents: DocumentStore
+
+    def __post_init__(self) -> None:
         self.released = False
         """Whether the operator has released this node, as of the latest measurement."""
-        self._controller = NodeController(settings.cpus)
+        self._controller = NodeController(self._settings.cpus)
         self._reported: dict[int, ReportBasis] = {}
         """By the report's serial, since a grant may answer an earlier report than the last."""
         self._allocation: Allocation | None = None

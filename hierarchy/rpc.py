@@ -62,7 +62,7 @@ class MemberRunner(CoroutineRunner[Step]):
         self.complete(step_id, None if isinstance(reply, Unanswered) else reply)
 
     def on_ping_reply(self, step_id: int) -> None:
-        if self.has_deadline(step_id):  # Only echoes have one, so a peer can't end another step.
+        if step_id in self._deadlines:  # Only echoes have one, so a peer can't end another step.
             self.complete(step_id, self._clock.now)
 
     def begin_step(self, step: Step, resume: Resume) -> None:

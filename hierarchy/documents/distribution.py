@@ -30,9 +30,9 @@ from rackbank.hierarchy.settings import MemberClock, MemberSettings
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire import requests
-from rackbank.hierarchy.wire.local import LocalReply, Publish, ValidatePolicy
+from rackbank.hierarchy.wire.local import LocalCoroutine, LocalReply, Publish, ValidatePolicy
 from rackbank.hierarchy.wire.messages import DocumentsChanged, MemberInfo
-from rackbank.hierarchy.wire.requests import ClusterEvent, Done, VersionConflict
+from rackbank.hierarchy.wire.requests import ClusterEvent, Done, StoreDocument, VersionConflict
 from rackbank.policy.changes import changes_between, describe_change
 from rackbank.policy.classes import Policy
 from rackbank.topology.hostlist import compress_hostlist
@@ -71,9 +71,9 @@ class DocumentSync:
         self, address: str, versions: tuple[int, ...] = (), timeout_s: float = CALL_TIMEOUT_S
     ) -> Coroutine[None]:
         """Adopts and stores all the documents that a peer has and this member lacks."""
-        clock = self._clock
+        clock, period_s = self._clock, self._settings.period_s
         while True:
-            self._fetch_at = clock.now + self._settings.period_s
+            self._fetch_at = clock.now + period_s
             have = tuple(document.fingerprint for document in self._documents)
             reply = yield Call(address, requests.FetchDocuments(have), timeout_s)
             if not isinstance(reply, requests.DocumentList):
@@ -84,26 +84,23 @@ class DocumentSync:
             if added or len(self._backoffs) == BACKOFFS_MAX:
                 self._backoffs.clear()
             if not added:
-                self._backoffs[address, versions] = (
-                    clock.now + BACKOFF_PERIODS * self._settings.period_s
-                )
+                self._backoffs[address, versions] = clock.now + BACKOFF_PERIODS * period_s
             yield from self._store(added)
             if not added or len(reply.documents) < requests.DOCUMENTS_MAX:
                 return
 
-    def catch_up(self) -> Coroutine[None]:
+    def catch_up(self) -> Coroutine[DocumentStore]:
         """Fetches from the manager, so that a member that was away doesn't reuse a version."""
         if uplink := self._membership.uplink:
             yield from self.fetch(uplink.address, timeout_s=self._settings.query_timeout_s)
+        return self._documents
 
     def on_fetch(self, fetch: requests.FetchDocuments) -> requests.DocumentList:
         have = set(fetch.have)
         lacking = (each for each in self._documents if each.fingerprint not in have)
         return requests.DocumentList(tuple(islice(lacking, requests.DOCUMENTS_MAX)))
 
-    def on_store(
-        self, request: requests.StoreDocument
-    ) -> Coroutine[Done | VersionConflict | ErrorReply]:
+    def on_store(self, request: StoreDocument) -> Coroutine[Done | VersionConflict | ErrorReply]:
         """Adopts a document and stores it. The document is in force even if the disk is full."""
         documents, new = self._documents, request.document
         try:
@@ -168,7 +165,7 @@ class DocumentPublisher:
     _membership: Membership
     _sync: DocumentSync
 
-    def publish(self, request: Publish) -> Coroutine[LocalReply | ErrorReply]:
+    def publish(self, request: Publish) -> LocalCoroutine:
         document, kind = request.document, request.document.kind
         try:
             event = event_for_new_document(document, self._documents)
@@ -182,14 +179,14 @@ class DocumentPublisher:
         if refusal := (yield from self._ask_each_release(alive, kind, document.text)):
             return refusal
         root = self._membership.manager_of(0) or self._view.settings.address
-        replies = [(yield Call(root, requests.StoreDocument(document, only_if_new=True)))]
+        replies = [(yield Call(root, StoreDocument(document, only_if_new=True)))]
         if replies == [VersionConflict()]:
             yield from self._sync.fetch(root)
             return ErrorReply(f"someone else has just changed the {kind}; look, and try again")
         candidates = [address for address in self._copy_candidates(alive) if address != root]
         while candidates and (wanted := COPIES - replies.count(Done())):
             batch, candidates = candidates[:wanted], candidates[wanted:]
-            replies += yield [Call(address, requests.StoreDocument(document)) for address in batch]
+            replies += yield [Call(address, StoreDocument(document)) for address in batch]
         if document in self._documents and self._event_log.is_recording:
             self._event_log.add([event])
         faults = [each.text for each in replies if isinstance(each, ErrorReply)]
@@ -198,7 +195,7 @@ class DocumentPublisher:
         reason = faults[0] if faults else "try again"
         return ErrorReply(f"no member has the {kind} on disk, so it may not last: {reason}")
 
-    def validate_policy(self, request: ValidatePolicy) -> Coroutine[LocalReply | ErrorReply]:
+    def validate_policy(self, request: ValidatePolicy) -> LocalCoroutine:
         alive = (yield from walk_tree(self._view)).alive()
         return (yield from self._ask_each_release(alive, "policy", request.text)) or LocalReply({})
 
@@ -246,13 +243,11 @@ class DocumentPublisher:
 
 def event_for_new_document(document: Document, before: DocumentStore) -> ClusterEvent:
     """The cluster event for a document that is about to be put in force, with what it changes."""
-    match after := store.verify_and_parse(before.authority, document):
-        case Policy():
-            detail = listed([*map(describe_change, changes_between(before.policy, after))])
-        case Modes():
-            detail = _describe_modes(before.modes, after)
-        case _:
-            detail = ""
+    after, detail = store.verify_and_parse(before.authority, document), ""
+    if isinstance(after, Policy):
+        detail = listed([*map(describe_change, changes_between(before.policy, after))])
+    elif isinstance(after, Modes):
+        detail = _describe_modes(before.modes, after)
     return _event_for(document, detail)
 
 

@@ -1,4 +1,4 @@
-"""A signed document, and the operator keys whose signatures a member accepts.
+"""A signed document: a text that the operator has signed, and that every member holds.
 
 Members hold only the public half of the operator key, so a stolen node can sign nothing. Of two
 documents of one kind, the document with the greater (version, hash) is in force.
@@ -13,7 +13,6 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from pydantic import Field
 
-from rackbank.common.errors import BadInput
 from rackbank.common.text import FILE_BYTES_MAX
 
 KINDS = ("operator", "keyring", "policy", "mode")
@@ -23,10 +22,6 @@ PARENTS_MAX = 16
 DocumentVersion = tuple[int, int]
 """A version number, and a hash of 63 bits that tells apart documents with the same number."""
 NO_VERSION = (0, 0)
-
-
-class BadSignature(BadInput):
-    """The operator didn't sign the document. Other `BadInput` means that it can't be read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,36 +67,8 @@ class Document:
 
     def _signed_bytes(self, cluster_id: str) -> bytes:
         fields = self.kind, self.version, self.text, self.author, self.signed_at
-        return json.dumps(
-            ["rackbank document 1", cluster_id, *fields], separators=(",", ":")
-        ).encode()
-
-
-@dataclass(frozen=True, slots=True)
-class Authority:
-    """The operator's public keys, current and retired, against which documents are checked."""
-
-    cluster_id: str
-    public_keys: tuple[bytes, ...]
-    """The key that `init` made, then each key that replaced the one before."""
-    last_by_retired_keys: tuple[tuple[str, DocumentVersion], ...] = ()
-    """By kind, the version in force at the last rotation. A retired key can sign nothing later."""
-    policies_by_retired_keys: frozenset[int] = frozenset()
-    """The hashes in the history at the last rotation, so that a retired key can't add to it."""
-
-    def may_be_by_retired_key(self, document: Document) -> bool:
-        if document.kind == "policy":
-            return document.hash in self.policies_by_retired_keys
-        last = dict(self.last_by_retired_keys).get(document.kind, NO_VERSION)
-        return document.full_version <= last
-
-    def check(self, document: Document) -> None:
-        keys = self.public_keys if self.may_be_by_retired_key(document) else self.public_keys[-1:]
-        if not any(document.is_signed_by(self.cluster_id, key) for key in reversed(keys)):
-            raise BadSignature(
-                f"{document.title}: not signed by this cluster's operator key; "
-                "use the cluster's own folder, as the last `keys rotate` left it"
-            )
+        signed = "rackbank document 1", cluster_id, *fields
+        return json.dumps(signed, separators=(",", ":")).encode()
 
 
 def is_valid_signature(public_key: bytes, signature: str, message: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""The two documents by which keys are rotated: `keyring` and `operator`.
+"""The cluster's keys, and the two documents that rotate them: `keyring` and `operator`.
 
 The `keyring` document lists the cluster keys that encrypt traffic, once the first has been rotated.
 A rotation is three keyrings, each held by every live member before the next is signed: [old, new],
@@ -21,15 +21,10 @@ from typing import Annotated
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import AfterValidator, Field
 
+from rackbank.common.errors import BadInput
 from rackbank.common.text import parse_toml
 from rackbank.common.validation import TomlTable, validate
-from rackbank.hierarchy.documents.document import (
-    Authority,
-    BadSignature,
-    Document,
-    DocumentVersion,
-    is_valid_signature,
-)
+from rackbank.hierarchy.documents.document import Document, DocumentVersion, is_valid_signature
 from rackbank.hierarchy.wire.encryption import KEYS_MAX, ClusterKey
 
 EncodedKey = Annotated[str, AfterValidator(lambda text: encode_key(decode_key(text)))]
@@ -82,6 +77,37 @@ def parse_keyring(text: str, source: str, cluster_id: str) -> Keyring:
     return Keyring(keys, tuple(file.retired))
 
 
+class BadSignature(BadInput):
+    """The operator didn't sign the document. Other `BadInput` means that it can't be read."""
+
+
+@dataclass(frozen=True, slots=True)
+class Authority:
+    """The operator's public keys, current and retired, against which documents are checked."""
+
+    cluster_id: str
+    public_keys: tuple[bytes, ...]
+    """The key that `init` made, then each key that replaced the one before."""
+    last_by_retired_keys: tuple[tuple[str, DocumentVersion], ...] = ()
+    """By kind, the version in force at the last rotation. A retired key can sign nothing later."""
+    policies_by_retired_keys: frozenset[int] = frozenset()
+    """The hashes in the history at the last rotation, so that a retired key can't add to it."""
+
+    def may_be_by_retired_key(self, document: Document) -> bool:
+        if document.kind == "policy":
+            return document.hash in self.policies_by_retired_keys
+        last = dict(self.last_by_retired_keys).get(document.kind)
+        return last is not None and document.full_version <= last
+
+    def check(self, document: Document) -> None:
+        keys = self.public_keys if self.may_be_by_retired_key(document) else self.public_keys[-1:]
+        if not any(document.is_signed_by(self.cluster_id, key) for key in reversed(keys)):
+            raise BadSignature(
+                f"{document.title}: not signed by this cluster's operator key; "
+                "use the cluster's own folder, as the last `keys rotate` left it"
+            )
+
+
 class _Successor(TomlTable):
     """An operator key, with the previous key's signature over it."""
 
@@ -110,9 +136,8 @@ def next_authority(held: Authority, document: Document) -> Authority:
     keys = [held.public_keys[0]]
     for successor in file.successors:
         key = decode_key(successor.key)
-        if not is_valid_signature(
-            keys[-1], successor.endorsement, _endorsed_bytes(held.cluster_id, len(keys), key)
-        ):
+        endorsed = _endorsed_bytes(held.cluster_id, len(keys), key)
+        if not is_valid_signature(keys[-1], successor.endorsement, endorsed):
             break
         keys.append(key)
     is_whole = len(keys) - 1 == len(file.successors) == document.version

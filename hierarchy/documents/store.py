@@ -12,14 +12,8 @@ from functools import lru_cache
 from itertools import accumulate
 
 from rackbank.common.errors import BadInput
-from rackbank.hierarchy.documents.document import (
-    KINDS,
-    NO_VERSION,
-    Authority,
-    Document,
-    DocumentVersion,
-)
-from rackbank.hierarchy.documents.keys import Keyring, next_authority, parse_keyring
+from rackbank.hierarchy.documents.document import KINDS, NO_VERSION, Document, DocumentVersion
+from rackbank.hierarchy.documents.keys import Authority, Keyring, next_authority, parse_keyring
 from rackbank.hierarchy.documents.modes import Modes, parse_modes
 from rackbank.policy.classes import Policy
 from rackbank.policy.file import parse_policy
@@ -208,9 +202,7 @@ class DocumentStore:
     def _update_versions(self) -> None:
         total = sum(digest ^ bool(each.parents) for digest, each in self.history.items()) % 2**32
         history = (len(self.history) - 1, total) if len(self.history) > 1 else NO_VERSION
-        pairs = [
-            history if kind == _HISTORY else self.full_version_of(kind) for kind in _VERSION_ORDER
-        ]
+        pairs = [history if k == _HISTORY else self.full_version_of(k) for k in _VERSION_ORDER]
         while len(pairs) > 2 and pairs[-1] == NO_VERSION:  # Every report and grant carries these.
             pairs.pop()
         self.versions = tuple(number for pair in pairs for number in pair)

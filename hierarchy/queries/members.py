@@ -15,7 +15,7 @@ from rackbank.hierarchy.settings import MemberSettings
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire import local, requests
-from rackbank.hierarchy.wire.local import LocalReply
+from rackbank.hierarchy.wire.local import LocalCoroutine, LocalReply
 from rackbank.topology.location import ROOT, domains, natural_sort_key
 
 PINGS = 5
@@ -23,9 +23,7 @@ PAIRS_MAX = 10_000
 SOURCES_AT_ONCE = 16
 
 
-def get_status(
-    view: TreeView, documents: DocumentStore, _: local.GetStatus
-) -> Coroutine[LocalReply]:
+def get_status(view: TreeView, documents: DocumentStore, _: local.GetStatus) -> LocalCoroutine:
     """Every member and manager, and the versions of the documents in force."""
     found = yield from walk_tree(view)
     members = sorted(
@@ -56,11 +54,9 @@ def get_status(
     )
 
 
-def get_documents(
-    documents: DocumentStore, sync: DocumentSync, _: local.GetDocuments
-) -> Coroutine[LocalReply]:
+def get_documents(sync: DocumentSync, _: local.GetDocuments) -> LocalCoroutine:
     """The documents in force, by kind. The keyring is secret, so only its keys' ids are shown."""
-    yield from sync.catch_up()
+    documents = yield from sync.catch_up()
     by_kind = {
         kind: as_dict(each) | {"stamp": each.full_version}
         for kind, each in documents.in_force.items()
@@ -73,11 +69,9 @@ def get_documents(
     return LocalReply({**by_kind})
 
 
-def get_history(
-    documents: DocumentStore, sync: DocumentSync, _: local.GetHistory
-) -> Coroutine[LocalReply]:
+def get_history(sync: DocumentSync, _: local.GetHistory) -> LocalCoroutine:
     """The policy history, the oldest first."""
-    yield from sync.catch_up()
+    documents = yield from sync.catch_up()
     policies = [
         {
             "version": each.document.version,
@@ -114,9 +108,7 @@ def _member_as_json(entry: requests.MemberEntry, modes: Modes) -> dict[str, obje
     }
 
 
-def forget_members(
-    view: TreeView, request: local.ForgetMembers
-) -> Coroutine[LocalReply | ErrorReply]:
+def forget_members(view: TreeView, request: local.ForgetMembers) -> LocalCoroutine:
     """Removes members that are gone from their managers' lists: all that are named, or none."""
     found = yield from walk_tree(view)
     for name in request.names:
@@ -124,9 +116,8 @@ def forget_members(
         if entry is None:
             return ErrorReply(f"there is no member {quoted(name)}; see `rackbank status`")
         if entry.state not in requests.GONE:
-            return ErrorReply(
-                f'member "{name}" is {entry.state}; stop it, or wait until it is dead'
-            )
+            advice = "stop it, or wait until it is dead"
+            return ErrorReply(f'member "{name}" is {entry.state}; {advice}')
     within = set(request.domains)
     if unknown := within - {d for each in found.members() for d in domains(each.member.location)}:
         return ErrorReply(f"there is no domain {quoted(min(unknown))}; see `rackbank status`")
@@ -159,12 +150,10 @@ def remove_from_lists(
             forget = requests.ForgetChildren(domain, tuple(named), tuple(whole), missing)
             calls[domain] = Call(member_list.manager, forget)
     replies = yield list(calls.values())
-    return [
-        domain for domain, reply in zip(calls, replies, strict=True) if reply != requests.Done()
-    ]
+    return [d for d, reply in zip(calls, replies, strict=True) if reply != requests.Done()]
 
 
-def query_nodes(settings: MemberSettings, request: local.QueryNodes) -> Coroutine[LocalReply]:
+def query_nodes(settings: MemberSettings, request: local.QueryNodes) -> LocalCoroutine:
     """Puts one query to the machines of several members, and gathers the replies."""
     addresses = request.addresses or (settings.address,)
     replies = yield [Call(address, request.query) for address in addresses]
@@ -178,14 +167,14 @@ def _node_reply_as_json(reply: requests.PeerReply | None) -> dict[str, str]:
 
 
 def measure_rtt(
-    own_address: str, membership: Membership, request: requests.MeasureRtt
+    membership: Membership, request: requests.MeasureRtt
 ) -> Coroutine[requests.RttResults]:
     """Times this member's round trips to the targets.
 
     The round trip to the manager is known from reports and their grants. Any other target is pinged
     several times, and the shortest time counts, since whatever disturbs a sample lengthens it.
     """
-    known = {own_address: 0.0}
+    known = {membership.settings.address: 0.0}
     if membership.uplink and (passive := membership.uplink.round_trip_s()) is not None:
         known[membership.uplink.address] = passive
     to_ping = [address for address in request.targets if address not in known]
@@ -198,7 +187,7 @@ def measure_rtt(
     return requests.RttResults(tuple(known.get(address) for address in request.targets))
 
 
-def get_latency(view: TreeView, request: local.GetLatency) -> Coroutine[LocalReply | ErrorReply]:
+def get_latency(view: TreeView, request: local.GetLatency) -> LocalCoroutine:
     """A row of round trips for each source, with None for a pair that couldn't be measured."""
     if len(request.sources) * len(request.targets) > PAIRS_MAX:
         return ErrorReply(f"latency is probed for up to {PAIRS_MAX:,} pairs at a time; name fewer")

@@ -7,6 +7,7 @@ its cluster-wide target, divided among the nodes by the class's demand on each.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from rackbank.banking.budgets import entitlements
 from rackbank.banking.explanation import ClusterTotals, explain
@@ -18,9 +19,15 @@ from rackbank.hierarchy.queries.walk import VISITS_MAX
 from rackbank.hierarchy.rpc import Call
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
-from rackbank.hierarchy.wire import requests
-from rackbank.hierarchy.wire.local import Explain, GetBreakdown, GetRevision, GetShares, LocalReply
-from rackbank.hierarchy.wire.requests import DomainTotals, MemberList, Subtotal, Subtotals
+from rackbank.hierarchy.wire import local, requests
+from rackbank.hierarchy.wire.local import LocalCoroutine, LocalReply
+from rackbank.hierarchy.wire.requests import (
+    DomainTotals,
+    GetSubtotals,
+    MemberList,
+    Subtotal,
+    Subtotals,
+)
 from rackbank.policy.classes import Policy
 from rackbank.topology.location import ROOT, domains, natural_sort_key
 
@@ -46,8 +53,8 @@ def _totals_of(report: UsageReport) -> DomainTotals:
 
 
 def explain_class(
-    view: TreeView, documents: DocumentStore, request: Explain
-) -> Coroutine[LocalReply | ErrorReply]:
+    view: TreeView, documents: DocumentStore, request: local.Explain
+) -> LocalCoroutine:
     """Says what keeps a class from getting more CPU."""
     if (totals := (yield from _cluster_totals(view))) is None:
         return NO_ROOT
@@ -69,12 +76,12 @@ def explain_class(
             "target": round(_targets(policy, totals)[name], 6),
             "usage": round(policy.roll_up(totals.usage)[name], 6),
             "demand": round(policy.roll_up(totals.demand)[name], 6),
-            "losses": {limit: round(cpus, 6) for limit, cpus in found.losses.items()},
+            "losses": _rounded(found.losses),
         }
     )
 
 
-def get_revision(view: TreeView, _: GetRevision) -> Coroutine[LocalReply]:
+def get_revision(view: TreeView, _: local.GetRevision) -> LocalCoroutine:
     """A token that changes soon after any member list or inventory does; None without a root."""
     totals = yield from _cluster_totals(view)
     return LocalReply({"revision": totals.revision if totals else None})
@@ -127,7 +134,7 @@ def _shares_table(
     )
 
 
-def get_subtotals(membership: Membership, request: requests.GetSubtotals) -> Subtotals | ErrorReply:
+def get_subtotals(membership: Membership, request: GetSubtotals) -> Subtotals | ErrorReply:
     """A manager's totals for each child domain, and for its own nodes."""
     if (seat := membership.seat_of(request.domain)) is None:
         return ErrorReply("this member no longer manages that domain")
@@ -165,24 +172,14 @@ class _Descent:
         return ErrorReply(f"no live {kind} is called {quoted(name)}; see `rackbank status`", True)
 
 
-def _descend(
-    view: TreeView,
-    within: str,
-    *,
-    by_node: bool = False,
-    node: str | None = None,
-    enter: bool = True,
-) -> Coroutine[_Descent]:
-    """Asks the managers on the path to one domain and, if `enter`, every manager within it."""
-    found, path = _Descent(), domains(within)
+def _descend(view: TreeView, request: GetSubtotals, *, enter: bool = True) -> Coroutine[_Descent]:
+    """Asks the managers on the path to the request's domain and, if `enter`, all within it."""
+    found, within, path = _Descent(), request.domain, domains(request.domain)
     visits = [(ROOT, view.ancestors.manager(0) or view.settings.address)]
     timeout_s = 2 * view.settings.query_timeout_s
     while visits:
         batch, visits = visits[:VISITS_MAX], visits[VISITS_MAX:]
-        replies = yield [
-            Call(to, requests.GetSubtotals(domain, by_node, node), timeout_s)
-            for domain, to in batch
-        ]
+        replies = yield [Call(to, replace(request, domain=each), timeout_s) for each, to in batch]
         for (domain, _), reply in zip(batch, replies, strict=True):
             if not isinstance(reply, Subtotals):
                 found.unreached.append(domain)
@@ -199,18 +196,18 @@ def _descend(
 
 
 def get_shares(
-    view: TreeView, documents: DocumentStore, request: GetShares
-) -> Coroutine[LocalReply | ErrorReply]:
+    view: TreeView, documents: DocumentStore, request: local.GetShares
+) -> LocalCoroutine:
     """Each class's target and usage in the cluster, in one domain or on one node."""
     if (cluster := (yield from _cluster_totals(view))) is None:
         return NO_ROOT
     if request.of == ROOT:
         return _shares_table(documents, ROOT, cluster, _targets(documents.policy, cluster))
     if request.of.startswith("/"):
-        found = yield from _descend(view, request.of, enter=False)
+        found = yield from _descend(view, GetSubtotals(request.of), enter=False)
         part = found.domains.get(request.of)
     else:
-        found = yield from _descend(view, ROOT, by_node=True, node=request.of)
+        found = yield from _descend(view, GetSubtotals(ROOT, by_node=True, node=request.of))
         part = next((each for _, each in found.leaves), None)
     if part is None:
         return found.not_found(request.of)
@@ -220,12 +217,12 @@ def get_shares(
 
 
 def get_breakdown(
-    view: TreeView, documents: DocumentStore, request: GetBreakdown
-) -> Coroutine[LocalReply | ErrorReply]:
+    view: TreeView, documents: DocumentStore, request: local.GetBreakdown
+) -> LocalCoroutine:
     """A row of targets and usage for each rack, or each node, of a domain."""
     if (cluster := (yield from _cluster_totals(view))) is None:
         return NO_ROOT
-    found = yield from _descend(view, request.of, by_node=request.by == "node")
+    found = yield from _descend(view, GetSubtotals(request.of, by_node=request.by == "node"))
     if request.of != ROOT and request.of not in found.domains:
         return found.not_found(request.of)
     target = _targets(documents.policy, cluster)
@@ -257,5 +254,5 @@ def _local_targets(
     }
 
 
-def _rounded(amounts: Mapping[str, float]) -> dict[str, float]:
+def _rounded(amounts: Mapping[Any, float]) -> dict[str, float]:
     return {name: round(cpus, 6) for name, cpus in amounts.items()}

@@ -84,13 +84,10 @@ class TreeWalk:
         return once_known and once_known - {each.member.address for each in self.members()}
 
     def _visit(self, visits: list[_Visit]) -> Coroutine[list[_Visit]]:
-        """Asks about these domains at once. Returns the visits to retry, and those one level
-        down."""
-        timeout_s = self._view.settings.query_timeout_s
+        """Asks about these domains at once. Returns the visits to retry, and those a level down."""
+        key, timeout_s = self._inventory_key, self._view.settings.query_timeout_s
         asks = [(visit, address) for visit in visits for address in visit.to_ask]
-        replies = yield [
-            Call(to, ListMembers(v.domain, self._inventory_key), timeout_s) for v, to in asks
-        ]
+        replies = yield [Call(to, ListMembers(v.domain, key), timeout_s) for v, to in asks]
         following: list[_Visit] = []
         for (visit, address), reply in zip(asks, replies, strict=True):
             visit.asked.add(address)

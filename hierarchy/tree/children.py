@@ -4,6 +4,8 @@ import heapq
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from rackbank.banking.reports import Allocation, UsageReport
 from rackbank.hierarchy.documents.store import DocumentStore
@@ -77,9 +79,8 @@ class Child:
         return "suspect" if overdue or self.joined_at is None else "alive"
 
     def candidacy(self, now: float) -> messages.Candidacy:
-        return messages.Candidacy(
-            self.member, self.term, self.members if self.state(now) == "alive" else 0
-        )
+        members = self.members if self.state(now) == "alive" else 0
+        return messages.Candidacy(self.member, self.term, members)
 
     def may_hold(self, key: int) -> bool:
         """False only for a node whose summary is current, and lacks this inventory key."""
@@ -93,43 +94,28 @@ class Child:
         self.term, self.members = report.term, report.members
         self.ancestors_digest = report.ancestors_digest
         self.document_versions = report.document_versions
-        if report.span is None:
-            self.usage = UsageReport(
-                report.capacity,
-                report.loads,
-                report.quota_claims,
-                report.unmanaged,
-                report.contention,
-            )
-        else:
-            known = self.usage or UsageReport()
-            self.usage = UsageReport(
-                report.capacity,
-                merge_part(known.loads, report.loads, report.span),
-                merge_part(known.quota_claims, report.quota_claims, report.span),
-                merge_part(known.unmanaged, report.unmanaged, report.span),
-                merge_part(known.contention, report.contention, report.span),
-            )
+        tables: list[Any] = [report.loads, report.quota_claims, report.unmanaged, report.contention]
+        if report.span and (known := self.usage):
+            earlier = known.loads, known.quota_claims, known.unmanaged, known.contention
+            tables = [*map(partial(merge_part, span=report.span), earlier, tables)]
+        self.usage = UsageReport(report.capacity, *tables)
 
 
+@dataclass(eq=False)
 class ChildTable:
     """The children of one seat. Detects their failures, and picks the seat's successors.
 
     A child that is gone stays listed until the operator forgets it, so that `status` can show it.
     """
 
-    def __init__(
-        self,
-        settings: MemberSettings,
-        clock: MemberClock,
-        outbox: MemberOutbox,
-        documents: DocumentStore,
-        event_log: EventLog,
-        depth: int,
-    ) -> None:
-        self._settings, self._clock, self._outbox = settings, clock, outbox
-        self._documents, self._event_log = documents, event_log
-        self.depth = depth
+    _settings: MemberSettings
+    _clock: MemberClock
+    _outbox: MemberOutbox
+    _documents: DocumentStore
+    _event_log: EventLog
+    depth: int
+
+    def __post_init__(self) -> None:
         self.by_key: dict[str, Child] = {}
         self.by_address: dict[str, Child] = {}
         self.missing: tuple[str, ...] = ()
@@ -138,8 +124,8 @@ class ChildTable:
         """Rises whenever the copies of the table, or the choice of successors, may be stale."""
         self._cached_digest = -1, 0
         """A revision, and the digest of this table alone at that revision."""
-        self._drained = documents.modes.drained
-        self._grace_ends_at = clock.now
+        self._drained = self._documents.modes.drained
+        self._grace_ends_at = self._clock.now
 
     def new_child(self, member: MemberInfo) -> Child:
         """The child that a member would be here: itself, or the next domain on the way to it."""
@@ -283,9 +269,8 @@ class ChildTable:
             report = c.report if with_documents and c.domain is None else None
             versions = self._documents.versions if c.member.address == own else c.document_versions
             extra = (versions[::2], report.disk_failing, report.released) if report else ((), False)
-            entries.append(
-                MemberEntry(c.member, state, c.domain, c.term, c.members, c.sample, *extra)
-            )
+            entry = MemberEntry(c.member, state, c.domain, c.term, c.members, c.sample, *extra)
+            entries.append(entry)
         return tuple(entries)
 
     def _remove(self, child: Child) -> None:

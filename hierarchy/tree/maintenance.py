@@ -6,7 +6,7 @@ failure, by copying its member list to its successors and telling its children a
 
 import math
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rackbank.common.rpc import Coroutine, ErrorReply
 from rackbank.hierarchy.documents.store import DocumentStore
@@ -14,7 +14,7 @@ from rackbank.hierarchy.outbox import MemberOutbox
 from rackbank.hierarchy.queries.members import remove_from_lists
 from rackbank.hierarchy.queries.walk import walk_tree
 from rackbank.hierarchy.rpc import Call, MemberRunner
-from rackbank.hierarchy.settings import MemberClock, MemberSettings
+from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.tree.children import ChildTable
 from rackbank.hierarchy.tree.manager import Seat
 from rackbank.hierarchy.tree.membership import Membership
@@ -102,6 +102,7 @@ class SeatMaintenance:
             self._runner.start(self._name_check.run(digest, seat.children.members()))
 
 
+@dataclass(eq=False)
 class SiblingListSender:
     """Tells a seat's children about each other, in case the manager dies with all its successors.
 
@@ -109,11 +110,11 @@ class SiblingListSender:
     Such a graph stays connected when many die, and only one of two members need know the other.
     """
 
-    def __init__(self, outbox: MemberOutbox, children: ChildTable) -> None:
-        self._outbox, self._children = outbox, children
-        self._revision = -1
-        self._ring: list[str] = []
-        self._sent = 0
+    _outbox: MemberOutbox
+    _children: ChildTable
+    _revision: int = -1
+    _ring: list[str] = field(default_factory=list)
+    _sent: int = 0
 
     def send_some(self) -> None:
         if self._sent >= len(self._ring) and self._revision != self._children.revision:
@@ -189,9 +190,7 @@ def _send_copies(membership: Membership, seat: Seat) -> Coroutine[bool]:
     return None not in replies
 
 
-def store_member_list(
-    settings: MemberSettings, membership: Membership, copy: MemberListCopy
-) -> requests.Done | MemberList:
+def store_member_list(membership: Membership, copy: MemberListCopy) -> requests.Done | MemberList:
     """Keeps a child's sample, or a manager's list. Replies with any from a previous manager."""
     seat = membership.seats.get(len(domains(copy.domain)) - 2)
     child = seat.children.by_key.get(copy.domain) if seat else None
@@ -203,18 +202,16 @@ def store_member_list(
         sample = tuple(SampledMember(entry.member, entry.state) for entry in copy.entries[:size])
         seat.children.revision += sample != child.sample
         child.sample, child.sample_first_term = sample, copy.first_term
-    elif copy.domain in settings.domains:
+    elif copy.domain in membership.settings.domains:
         replaced = membership.keep_standby_list(copy)
         if replaced and (replaced.manager, replaced.first_term) != (copy.manager, copy.first_term):
             earlier = replaced.entries
     return MemberList(None, 0, earlier) if earlier else requests.Done()
 
 
-def list_members(
-    settings: MemberSettings, membership: Membership, request: requests.ListMembers
-) -> MemberList:
+def list_members(membership: Membership, request: requests.ListMembers) -> MemberList:
     """What this member knows of a domain's children, as its manager or as a successor."""
-    domain = request.domain
+    domain, settings = request.domain, membership.settings
     if domain not in settings.domains:
         return MemberList(None, 0, ())
     if seat := membership.seat_of(domain):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from rackbank.banking.budgets import BudgetController
 from rackbank.banking.reports import Allocation, UsageReport, sum_reports
@@ -117,6 +118,7 @@ def merge_grant(known: Allocation | None, grant: Grant) -> Allocation | None:
     )
 
 
+@dataclass(eq=False)
 class Seat:
     """A member's role as the manager of one domain.
 
@@ -125,26 +127,21 @@ class Seat:
     the last one again. The root has no manager above, and computes the budgets itself.
     """
 
-    def __init__(
-        self,
-        view: TreeView,
-        clock: MemberClock,
-        outbox: MemberOutbox,
-        documents: DocumentStore,
-        children: ChildTable,
-        term: int,
-        due_at: float,
-        report_up: ReportUp,
-    ) -> None:
-        settings = self._settings = view.settings
-        self._view, self._clock, self._outbox, self._documents = view, clock, outbox, documents
-        self._report_up = report_up
-        self.depth = children.depth
+    _view: TreeView
+    _clock: MemberClock
+    _outbox: MemberOutbox
+    _documents: DocumentStore
+    children: ChildTable
+    rounds: RoundSchedule
+    term: int
+    _report_up: ReportUp
+
+    def __post_init__(self) -> None:
+        settings = self._settings = self._view.settings
+        self.depth = self.children.depth
         self.domain = settings.domains[self.depth]
-        self.term = self.first_term = term
-        """The first term is the term at which the seat was taken. A merge raises only `term`."""
-        self.children = children
-        self.rounds = RoundSchedule(settings.timing, clock, children, due_at)
+        self.first_term = self.term
+        """The term at which the seat was taken. A merge raises only `term`."""
         self.budget_controller = BudgetController()
         self.total: UsageReport | None = None
         """The sum of the children's usage, when the last round closed."""
@@ -156,7 +153,7 @@ class Seat:
         self._awaiting_grants: list[Child] = []
         self._grant_at = math.inf
         """When those children get their grants, even if nothing has come from above."""
-        self._learning_ends_at = clock.now + LEARNING_PERIODS * settings.period_s
+        self._learning_ends_at = self._clock.now + LEARNING_PERIODS * settings.period_s
         self.needs_maintenance = False
         """Set when a round closes, and cleared by `SeatMaintenance`."""
         self._update_info()
@@ -221,10 +218,8 @@ class Seat:
     def _add_up(self) -> None:
         self.total = sum_reports(list(self.children.usage_reports().values()))
         if self.depth == 0:
-            policy, mode = self._documents.policy, self._documents.modes.default
-            self._granted = self.budget_controller.allocate(
-                policy, self.total, banking=mode == "banking"
-            )
+            policy, banking = self._documents.policy, self._documents.modes.default == "banking"
+            self._granted = self.budget_controller.allocate(policy, self.total, banking=banking)
 
     def _grant_down(self) -> None:
         awaiting, self._awaiting_grants, self._grant_at = self._awaiting_grants, [], math.inf
@@ -240,15 +235,11 @@ class Seat:
 
     def _send_grant(self, child: Child) -> None:
         address, ancestors = child.member.address, self._view.ancestors
-        if (
-            child.ancestors_digest != ancestors.digest(self.depth)
-            and address != self._settings.address
-        ):
+        is_stale = child.ancestors_digest != ancestors.digest(self.depth)
+        if is_stale and address != self._settings.address:
             self._outbox.send(address, ancestors.message(self.depth))
-        wait_s = self.rounds.wait_s(child)
-        grant = Grant(
-            self.depth, self.term, child.allocated_serial, wait_s, self._documents.versions
-        )
+        wait_s, versions = self.rounds.wait_s(child), self._documents.versions
+        grant = Grant(self.depth, self.term, child.allocated_serial, wait_s, versions)
         if child.serial % TIMED_EVERY == 0 and child.allocated_serial == child.serial:
             grant.held_s = self._clock.now - child.heard_at
         if allocation := child.allocation:

@@ -9,7 +9,7 @@ A member is in one of three states:
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from rackbank.banking.budgets import BudgetController
 from rackbank.banking.reports import UsageReport
@@ -19,7 +19,7 @@ from rackbank.hierarchy.outbox import MemberOutbox
 from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.tree.children import ChildTable
 from rackbank.hierarchy.tree.election import ManagerSearch, Vacancy, admit
-from rackbank.hierarchy.tree.manager import Seat
+from rackbank.hierarchy.tree.manager import RoundSchedule, Seat
 from rackbank.hierarchy.tree.uplink import LOST_PERIODS, ReportBuilder, Uplink
 from rackbank.hierarchy.tree.view import TreeView, next_count
 from rackbank.hierarchy.wire import messages as wire
@@ -27,23 +27,21 @@ from rackbank.hierarchy.wire.requests import MemberListCopy
 from rackbank.topology.location import common_depth, domains
 
 
+@dataclass(eq=False)
 class Membership:
     """The seats that a member holds, and its link to the manager above or its search for one."""
 
-    def __init__(
-        self,
-        view: TreeView,
-        clock: MemberClock,
-        outbox: MemberOutbox,
-        documents: DocumentStore,
-        event_log: EventLog,
-        reports: ReportBuilder,
-        next_report_at: Callable[[], float],
-    ) -> None:
-        self._settings, self._view, self._clock, self._outbox = view.settings, view, clock, outbox
-        self._documents, self._event_log = documents, event_log
-        self._reports, self._next_report_at = reports, next_report_at
-        self.top = len(view.settings.domains)
+    _view: TreeView
+    _clock: MemberClock
+    _outbox: MemberOutbox
+    _documents: DocumentStore
+    _event_log: EventLog
+    _reports: ReportBuilder
+    _next_report_at: Callable[[], float]
+
+    def __post_init__(self) -> None:
+        self.settings = self._view.settings
+        self.top = len(self.settings.domains)
         """The depth of the member's highest seat; without a seat, one more than its rack's."""
         self.seats: dict[int, Seat] = {}
         """By depth."""
@@ -66,7 +64,7 @@ class Membership:
         seat = self.seats.get(self.top)
         term, members = (seat.term, seat.children.members()) if seat else (0, 1)
         silence_s = self._clock.now - self._clock.received_at
-        hears = silence_s < LOST_PERIODS * self._settings.timing.link_period_s(True)
+        hears = silence_s < LOST_PERIODS * self.settings.timing.link_period_s(True)
         return wire.Candidacy(self._view.member, term, members if hears else 0)
 
     def seat_of(self, domain: str) -> Seat | None:
@@ -75,7 +73,7 @@ class Membership:
     def manager_of(self, depth: int) -> str | None:
         """The address of the manager of this member's domain at a depth, unless that is stale."""
         manager = self._view.ancestors.manager(depth)
-        is_stale = depth < self.top and manager in (self._lost_manager(), self._settings.address)
+        is_stale = depth < self.top and manager in (self._lost_manager(), self.settings.address)
         return None if is_stale else manager
 
     def children(self) -> list[str]:
@@ -85,18 +83,15 @@ class Membership:
     def neighbours(self) -> list[str]:
         return [self.uplink.address, *self.children()] if self.uplink else self.children()
 
-    def start(self) -> None:
-        self._start_search()
-
     def leave(self) -> None:
-        self._resign(self._settings.rack_depth)
+        self._resign(self.settings.rack_depth)
 
     def on_pause(self) -> None:
         """This member wasn't running, so it blames nobody else for the silence."""
         if self.uplink:
             self.uplink.renew()
         elif self.search:
-            self._start_search(self._view.ancestors.addresses(self.top - 1))
+            self.start_search(self._view.ancestors.addresses(self.top - 1))
         for seat in self.seats.values():
             seat.children.on_pause()
 
@@ -116,12 +111,12 @@ class Membership:
         """Sends usage to the manager at a depth, which may be this member. Returns the serial."""
         report = self._reports.build(depth, usage, self.seats.get(depth + 1))
         if depth >= self.top:
-            self._outbox.send(self._settings.address, report)
+            self._outbox.send(self.settings.address, report)
         elif self.uplink:
             self.uplink.send(report)
             for level, manager in self._view.ancestors.take_stale():
                 floor = self._view.ancestors.term_floor(level, manager)
-                self._outbox.send(manager, wire.StaleTerm(self._settings.domains[level], floor))
+                self._outbox.send(manager, wire.StaleTerm(self.settings.domains[level], floor))
         return report.serial
 
     def on_report(self, sender: str, report: wire.Report) -> None:
@@ -132,14 +127,14 @@ class Membership:
         child = seat.children.by_address.get(sender) if seat else None
         if seat and child and child.joined_at is not None and child.gone != "left":
             seat.on_report(child, report)
-        elif sender != self._settings.address and report.depth <= self._settings.rack_depth:
+        elif sender != self.settings.address and report.depth <= self.settings.rack_depth:
             if child and report.serial >= child.serial:
                 child.record_report(self._clock.now, report)
             self._outbox.send(sender, wire.Leave(report.depth, self.manager_of(report.depth)))
 
     def accepts_grant(self, sender: str, grant: wire.Grant) -> bool:
         """Whether a grant comes from the present manager. A replaced manager's can arrive late."""
-        if sender == self._settings.address:
+        if sender == self.settings.address:
             return grant.depth >= self.top
         uplink = self._uplink_to(sender)
         return uplink is not None and grant.depth == self.top - 1 and uplink.accepts(grant)
@@ -147,14 +142,14 @@ class Membership:
     def on_ancestors(self, sender: str, message: wire.AncestorManagers) -> None:
         if not self._uplink_to(sender):
             return
-        own, ancestors = self._settings.address, self._view.ancestors
+        own, ancestors = self.settings.address, self._view.ancestors
         for depth, manager in zip(range(message.start, self.top), message.managers, strict=False):
             before = ancestors.addresses(depth)
             self._view.set_manager(depth, manager)
             was_dropped = own in before and own not in ancestors.addresses(depth)
             if was_dropped and before[0] == ancestors.manager(depth):
                 # The list would go stale, and might one day bring back forgotten members.
-                self.standby_lists.pop(self._settings.domains[depth], None)
+                self.standby_lists.pop(self.settings.domains[depth], None)
         self._view.add_peers(ancestors.above(self.top))
 
     def keep_standby_list(self, copy: MemberListCopy) -> MemberListCopy | None:
@@ -188,11 +183,11 @@ class Membership:
         if seat := self.seats.get(self.top):
             seat.raise_term(accepted.child_term)
         self.search = None
-        timing = self._settings.timing
+        timing = self.settings.timing
         self.uplink = Uplink(self._clock, self._outbox, timing, sender, has_seat=bool(self.seats))
         self._view.set_manager(depth, accepted.manager)
         self._view.add_peers([sender, *accepted.peers])
-        self._outbox.log("joined", domain=self._settings.domains[depth], manager=sender)
+        self._outbox.log("joined", domain=self.settings.domains[depth], manager=sender)
         if report := self._reports.latest.get(depth):
             self.uplink.send(replace(report, term=seat.term if seat else 0))
 
@@ -217,24 +212,24 @@ class Membership:
         if seat and child and not child.gone:
             seat.children.mark(child, "left")
         elif self._uplink_to(sender) and leave.depth == self.top - 1:
-            if leave.to is None or leave.to == self._settings.address:
+            if leave.to is None or leave.to == self.settings.address:
                 self._start_failover(sender, resigned=True)
             else:
-                self._start_search([leave.to])
+                self.start_search([leave.to])
 
     def step_down(self, winner: str, winner_term: int) -> None:
         """Gives up the top seat after a merge, and sends the seat's children to the winner."""
         seat = self._drop_top_seat(winner)
         # As if this member had held the higher term, so that the winner continues above both.
-        highest = wire.ManagerInfo(self._settings.address, max(seat.term, winner_term))
+        highest = wire.ManagerInfo(self.settings.address, max(seat.term, winner_term))
         self._view.set_manager(seat.depth, highest)
         self._view.set_manager(seat.depth, wire.ManagerInfo(winner, winner_term))
-        self._start_search([winner])
+        self.start_search([winner])
 
     def hand_over(self, seat: Seat) -> None:
         """Gives this seat, and the seats above it, to their successors, and joins as a child."""
         self._resign(seat.depth)
-        self._start_failover(self._settings.address, resigned=True)
+        self._start_failover(self.settings.address, resigned=True)
 
     def _resign(self, depth: int) -> None:
         """Gives up the link upward, and the seats from the top down to this depth.
@@ -254,7 +249,7 @@ class Membership:
     def _lost_manager(self) -> str | None:
         return self.search.lost_manager if self.search else None
 
-    def _start_search(self, likely: Sequence[str] = (), vacancy: Vacancy | None = None) -> None:
+    def start_search(self, likely: Sequence[str] = (), vacancy: Vacancy | None = None) -> None:
         self.uplink = None
         self.search = ManagerSearch(
             self._view, self._clock, self._outbox, self.top - 1, self._join_for, likely, vacancy
@@ -264,7 +259,7 @@ class Membership:
     def _start_failover(self, manager: str, *, resigned: bool) -> None:
         """Searches for the successor of the manager above, which may be this member."""
         vacancy = Vacancy(self._view, self._clock, self.top - 1, manager, resigned=resigned)
-        self._start_search(vacancy=vacancy)
+        self.start_search(vacancy=vacancy)
 
     def _join_for(self, address: str) -> wire.Join:
         floor = self._view.ancestors.term_floor(self.top - 1, address)
@@ -281,9 +276,8 @@ class Membership:
             self._take_seats(depth)
         elif search.has_timed_out:
             if view.contacts() and clock.received_at == clock.started_at:
-                self._outbox.log(
-                    "nobody_answers", warning=True, check="seeds, ports and cluster.key"
-                )
+                check = "seeds, ports and cluster.key"
+                self._outbox.log("nobody_answers", warning=True, check=check)
             self._take_seats(0)
         else:
             return False
@@ -294,31 +288,29 @@ class Membership:
         if self.top and vacancy and view.ancestors.manager(self.top - 1) == vacancy.manager:
             self._start_failover(vacancy.manager, resigned=vacancy.resigned)
         elif self.top:
-            self._start_search(view.ancestors.addresses(self.top - 1))
+            self.start_search(view.ancestors.addresses(self.top - 1))
         return True
 
     def _take_seats(self, top: int, top_term: int = 0) -> None:
         """Takes every seat up to depth `top`, and that seat at a term of at least `top_term`."""
-        settings, view, clock, outbox = self._settings, self._view, self._clock, self._outbox
+        settings, view, clock, outbox = self.settings, self._view, self._clock, self._outbox
+        documents = self._documents
         while self.top > top:
             self.top -= 1
             floor = top_term if self.top == top else 0
             term = max(next_count(view.ancestors.highest_term(self.top)), floor)
             once_known = settings.others([*view.ancestors.addresses(self.top), *view.peers])
-            children = ChildTable(
-                settings, clock, outbox, self._documents, self._event_log, self.top
-            )
-            due_at = self._next_report_at()
-            seat = self.seats[self.top] = Seat(
-                view, clock, outbox, self._documents, children, term, due_at, self.report_up
-            )
+            children = ChildTable(settings, clock, outbox, documents, self._event_log, self.top)
+            rounds = RoundSchedule(settings.timing, clock, children, self._next_report_at())
+            seat = Seat(view, clock, outbox, documents, children, rounds, term, self.report_up)
+            self.seats[self.top] = seat
             if copy := self.standby_lists.pop(seat.domain, None):
                 self._inherit(seat, copy)
             elif self.top == 0:
                 children.missing = tuple(once_known)
             own = children.new_child(view.member)
             children.add(own)
-            seat.rounds.expect(own)
+            rounds.expect(own)
             outbox.log("seat_taken", domain=seat.domain, term=term)
             if floor > 1 or (self.search and self.search.vacancy):
                 text = f"{settings.name} took over {seat.domain}, at term {term}"

@@ -35,18 +35,17 @@ class AncestorTable:
         self._digests: list[int] = []
         self._notices_left = 0
 
-    def __getitem__(self, depth: int) -> ManagerInfo | None:
-        return self._managers[depth]
-
-    def __setitem__(self, depth: int, manager: ManagerInfo | None) -> None:
+    def set(self, depth: int, manager: ManagerInfo | None) -> bool:
+        """Records a domain's manager, and returns whether the entry changed."""
         if manager == self._managers[depth]:
-            return
+            return False
         self._managers[depth] = manager
         self._digests.clear()
         if manager and manager.term >= self.term_floor(depth, manager.address):
             self._highest[depth] = manager.term, manager.address
         elif manager:
             self._notices_left = STALE_TERM_NOTICES
+        return True
 
     def highest_term(self, depth: int) -> int:
         return self._highest[depth][0]
@@ -124,9 +123,6 @@ class TreeView:
         """Every address to try when looking for a tree."""
         return self.settings.others([*self.seeds, *self.peers])
 
-    def set_seeds(self, seeds: tuple[str, ...]) -> None:
-        self.seeds = seeds
-
     def add_peers(self, addresses: Iterable[str]) -> None:
         added = self.settings.others(addresses)
         if not set(added) <= set(self.peers):
@@ -135,9 +131,8 @@ class TreeView:
 
     def set_manager(self, depth: int, manager: ManagerInfo | None) -> None:
         highest = self.ancestors.highest_term(depth)
-        if manager != self.ancestors[depth]:
+        if self.ancestors.set(depth, manager):
             self.changed_at = self._clock.now
-        self.ancestors[depth] = manager
         if self.ancestors.highest_term(depth) > highest:
             self._save()
 

@@ -1,6 +1,6 @@
 """The codecs of the tree's messages, and the splitting of a large message into datagrams."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -12,12 +12,15 @@ from rackbank.policy.file import CLASSES_MAX
 
 Row = TypeVar("Row")
 
+_TABLES = {
+    Report: ("loads", "quota_claims", "unmanaged", "contention"),
+    Grant: ("tickets", "quotas"),
+}
 _MANAGERS_PER_PART = 3
 _PART_HEADER_BYTES = 692
 """Room for a part's fixed fields, and a span of the two longest names."""
 _ROW_BYTES = 23
 """A row of four floats, with the lengths of its name and its array."""
-
 
 # Seven digits are more than any measurement has, and nearly halve a report.
 DATAGRAMS: Codec[Message] = Codec(Message, single_floats=True)
@@ -36,25 +39,10 @@ def encode_parts(message: Message, bytes_max: int = PAYLOAD_BYTES_MAX) -> list[b
 def split(message: Message, bytes_max: int = PAYLOAD_BYTES_MAX) -> list[Message]:
     """Splits a large message into parts that are each useful alone."""
     match message:
-        case Report():
-            tables = message.loads, message.quota_claims, message.unmanaged, message.contention
-            return [
-                replace(
-                    message,
-                    span=span,
-                    loads=loads,
-                    quota_claims=claims,
-                    unmanaged=unmanaged,
-                    contention=contention,
-                )
-                for span, (loads, claims, unmanaged, contention) in _by_span(tables, bytes_max)
-            ]
-        case Grant():
-            granted = message.tickets, message.quotas
-            return [
-                replace(message, span=span, tickets=tickets, quotas=quotas)
-                for span, (tickets, quotas) in _by_span(granted, bytes_max)
-            ]
+        case Report() | Grant():
+            names = _TABLES[type(message)]
+            parts = _by_span({name: getattr(message, name) for name in names}, bytes_max)
+            return [replace(message, span=span, **tables) for span, tables in parts]
         case AncestorManagers(start, managers):
             return [
                 AncestorManagers(start + offset, managers[offset : offset + _MANAGERS_PER_PART])
@@ -64,19 +52,19 @@ def split(message: Message, bytes_max: int = PAYLOAD_BYTES_MAX) -> list[Message]
 
 
 def _by_span(
-    tables: Sequence[Mapping[str, Any]], bytes_max: int
-) -> list[tuple[Span, list[dict[str, Any]]]]:
+    tables: Mapping[str, Mapping[str, Any]], bytes_max: int
+) -> list[tuple[Span, dict[str, Any]]]:
     """Divides tables that are keyed by class name into parts, each for one range of names."""
     starts: list[str] = []
-    parts: list[list[dict[str, Any]]] = []
+    parts: list[dict[str, Any]] = []
     room, whole = 0, bytes_max - _PART_HEADER_BYTES
-    for name in sorted({name for table in tables for name in table}):
+    for name in sorted({name for table in tables.values() for name in table}):
         row_bytes = len(name.encode()) + _ROW_BYTES
         # A very long name fits only twice, so it loses its rows in the informational tables.
-        keys = [i for i, table in enumerate(tables) if name in table][: max(2, whole // row_bytes)]
+        keys = [key for key, table in tables.items() if name in table][: max(2, whole // row_bytes)]
         if row_bytes * len(keys) > room:
             starts.append(name)
-            parts.append([{} for _ in tables])
+            parts.append({key: {} for key in tables})
             room = whole
         for key in keys:
             parts[-1][key][name] = tables[key][name]

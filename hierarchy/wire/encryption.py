@@ -101,8 +101,7 @@ class _Sender:
     prefix: bytes | None = None
     """The prefix of the key in which to answer the peer."""
     others_in_a_row: int = 0
-    """Consecutive datagrams under another key than the preferred. The first few may only be
-    late."""
+    """Consecutive datagrams not under the preferred key. The first few may only be late."""
     floor: int = 0
     recent: list[int] = field(default_factory=list)
 

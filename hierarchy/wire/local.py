@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from rackbank.common.rpc import Coroutine, ErrorReply
 from rackbank.common.serialization import serialized_as
 from rackbank.common.text import FILE_BYTES_MAX
 from rackbank.hierarchy.documents.document import Document
@@ -145,14 +146,11 @@ class AddBlocks:
     ]
     """Each block is a file, an offset, a length and an encoding."""
     whole: bool = True
-    """Whether the blocks replace all that the node had of their files, or only what they
-    overlap."""
+    """Whether the blocks replace all the node had of their files, or only what they overlap."""
     user: int = 0
-    """The caller's uid, which the agent fills in; 0 for a caller that may change anyone's
-    blocks."""
+    """The caller's uid, filled in by the agent; 0 for a caller that may change anyone's blocks."""
     on_disk: dict[FilePath, tuple[FilePath, Bytes]] = field(default_factory=dict)
-    """For a file that has another path on this node: that path, and the offset that it starts
-    at."""
+    """For a file with another path on this node: that path, and the offset it starts at."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,3 +184,4 @@ _AboutInventory = GetGuests | AddGuest | RemoveGuest | Locate | AddBlocks | Remo
 LocalRequest = _AboutMembers | _AboutShares | _AboutDocuments | _AboutInventory
 Request = PeerRequest | LocalRequest
 Reply = PeerReply | LocalReply
+LocalCoroutine = Coroutine[LocalReply | ErrorReply]

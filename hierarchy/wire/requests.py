@@ -14,18 +14,8 @@ from rackbank.common.serialization import serialized_as
 from rackbank.common.sizes import BYTES_MAX
 from rackbank.common.text import FILE_BYTES_MAX
 from rackbank.hierarchy.documents.document import Document
-from rackbank.hierarchy.wire.messages import (
-    Address,
-    ClassName,
-    Count,
-    Cpus,
-    DocumentVersions,
-    Location,
-    MemberInfo,
-    Name,
-    Seconds,
-    Tickets,
-)
+from rackbank.hierarchy.wire import messages
+from rackbank.hierarchy.wire.messages import Address, ClassName, Count, Cpus, Location, Name
 from rackbank.topology.blocks import PATH_BYTES_MAX
 from rackbank.topology.inventory import Guest, LocalBlock
 
@@ -48,7 +38,7 @@ DOCUMENTS_MAX = 16
 class SampledMember:
     """One member of a child domain, with the state that the domain's manager last gave it."""
 
-    member: MemberInfo
+    member: messages.MemberInfo
     state: MemberState
 
 
@@ -57,7 +47,7 @@ class SampledMember:
 class MemberEntry:
     """One child in a manager's member list: a node, or a domain with its manager."""
 
-    member: MemberInfo
+    member: messages.MemberInfo
     state: MemberState
     domain: Location | None = None
     """None for a node."""
@@ -65,7 +55,7 @@ class MemberEntry:
     members: Count = 1
     sample: tuple[SampledMember, ...] = ()
     """Some of a domain's members, its successors first, to ask when its manager is silent."""
-    versions: DocumentVersions = ()
+    versions: messages.DocumentVersions = ()
     """The version numbers of the documents that a node last reported, without the hashes."""
     disk_failing: bool = False
     released: bool = False
@@ -107,7 +97,7 @@ class MemberListCopy:
     entries: tuple[MemberEntry, ...]
     first_term: Count = 0
     """The term at which the manager took the seat."""
-    min_boosts: dict[ClassName, Tickets] = field(default_factory=dict)
+    min_boosts: dict[ClassName, messages.Tickets] = field(default_factory=dict)
     """The root's boosts, so that a `min` is still delivered right after a takeover."""
     missing: Missing = ()
 
@@ -328,7 +318,7 @@ class MeasureRtt:
 class RttResults:
     """The reply to `MeasureRtt`: a time for each target, or None if the target was silent."""
 
-    seconds: tuple[Seconds | None, ...]
+    seconds: tuple[messages.Seconds | None, ...]
 
 
 @serialized_as("Inquire")

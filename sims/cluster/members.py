@@ -11,7 +11,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy import events
-from rackbank.hierarchy.documents.document import Authority, Document
+from rackbank.hierarchy.documents.document import Document
+from rackbank.hierarchy.documents.keys import Authority
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.settings import Timing
