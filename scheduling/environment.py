@@ -80,7 +80,7 @@ class MemberView:
 
     @property
     def root_term(self) -> int:
-        """Only for the root itself."""
+        """The root's term. Only the root itself may read this."""
         return self._member.seats["/"].term
 
     @property
@@ -133,7 +133,6 @@ class SchedulerOutbox:
                 del deferred[action := next(iter(deferred))]
                 action()
         effects, self._effects = self._effects, []
-        if self._messages:
-            effects += [SendMessages(*each) for each in self._messages.items()]
-            self._messages = {}
+        effects += [SendMessages(*each) for each in self._messages.items()]
+        self._messages.clear()
         return effects

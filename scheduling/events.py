@@ -117,19 +117,10 @@ class HealthChecked:
     fault: str
 
 
-SchedulerEvent = (
-    SchedulerStarted
-    | TimerFired
-    | MessagesReceived
-    | UserRequestReceived
-    | IoCompleted
-    | RunnerReported
-    | RunnerEnded
-    | GuestStateChanged
-    | HealthChecked
-    | PlacementSolved
-    | UtilizationMeasured
-)
+_FromOutside = SchedulerStarted | TimerFired | MessagesReceived | UserRequestReceived
+_FromLease = RunnerReported | RunnerEnded | GuestStateChanged
+_FromMachine = IoCompleted | PlacementSolved | HealthChecked | UtilizationMeasured
+SchedulerEvent = _FromOutside | _FromLease | _FromMachine
 
 
 @dataclass(slots=True)
@@ -278,15 +269,5 @@ class StopRunner:
 RunnerEffect = (
     StartRunner | InstructRunner | PassStagingResult | ResizeRunner | EvictRunner | StopRunner
 )
-SchedulerEffect = (
-    SendMessages
-    | WakeAt
-    | ReplyToUser
-    | DoDiskIo
-    | DoStagingIo
-    | DoVmIo
-    | InventoryChanged
-    | SolvePlacement
-    | RunnerEffect
-    | Log
-)
+_ToMachine = DoDiskIo | DoStagingIo | DoVmIo | SolvePlacement | RunnerEffect
+SchedulerEffect = SendMessages | ReplyToUser | WakeAt | InventoryChanged | Log | _ToMachine

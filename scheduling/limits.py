@@ -22,7 +22,7 @@ TASK_OUTPUT_BYTES_MAX = 64 << 20
 JOB_OUTPUT_BYTES_MAX = 256 << 20
 UNFINISHED_JOBS_MAX = 20_000
 UNFINISHED_JOBS_PER_USER_MAX = 5000
-REQUESTS_PER_USER_MAX = 32
+SESSIONS_PER_USER_MAX = 32
 """The sessions (own masters and frameworks) that a user may have open at one member."""
 INPUTS_MAX = 50_000
 INPUTS_BYTES_MAX = 3 << 20

@@ -1,4 +1,4 @@
-"""The list of all that one scheduler sends to another, grouped by the part that receives it.
+"""Every message that one scheduler sends to another, grouped by the part that receives it.
 
 A *link* is a one-way connection between two members. Its messages arrive in order or not at all.
 The `To...` unions are one-way messages. The `...Request` unions get a `PeerReply`, by `rpc.py`.
@@ -35,78 +35,34 @@ class RpcResponse:
     reply: bytes
 
 
-ToAllocator = (
-    leases.NodeHeartbeat
-    | leases.ShortHeartbeat
-    | leases.AllocateRequest
-    | leases.WithdrawRequest
-    | leases.OfferResponse
-    | jobs.JobSync
-    | staging.InputBacklog
-    | staging.CacheReport
-    | vms.VmSync
-    | vms.VmChanged
-)
+_Heartbeat = leases.NodeHeartbeat | leases.ShortHeartbeat
+_FromOwner = leases.AllocateRequest | leases.WithdrawRequest | leases.OfferResponse
+_ToDirectory = jobs.JobSync | vms.VmSync | vms.VmChanged | staging.CacheReport
+ToAllocator = _Heartbeat | _FromOwner | staging.InputBacklog | _ToDirectory
 ToNode = leases.CreateLease | leases.EvictLease | leases.RenewLease | leases.ReleaseLease
 ToOwner = leases.AllocateResponse | leases.LeaseStatus | leases.LeaseEnded
 ToJobServer = jobs.AppendEntries | jobs.AppendEntriesReply
 ToStager = staging.StageFile | staging.WantedFiles | staging.ThrottleUplink
 ToVmServer = vms.UpdateVmRecord | vms.DropVmRecord | vms.ChangeReplicas
-LinkMessage = (
-    ToAllocator
-    | ToNode
-    | ToStager
-    | ToOwner
-    | ToJobServer
-    | ToVmServer
-    | leases.HeartbeatResponse
-    | RpcRequest
-    | RpcResponse
-)
+_ToPart = ToAllocator | ToNode | ToStager | ToOwner | ToJobServer | ToVmServer
+LinkMessage = _ToPart | leases.HeartbeatResponse | RpcRequest | RpcResponse
 
-RootRequest = (
-    jobs.AdmissionRequest
-    | jobs.RequestElection
-    | jobs.FindJobs
-    | staging.FindFileSource
-    | vms.RegisterVm
-    | vms.FindVms
-)
+_LookUp = jobs.FindJobs | vms.FindVms | staging.FindFileSource
+RootRequest = jobs.AdmissionRequest | jobs.RequestElection | vms.RegisterVm | _LookUp
 JobServerRequest = (
     jobs.StoreJob | jobs.ConfirmJob | jobs.RequestVote | jobs.WatchJob | jobs.AbortJob
 )
 StagerRequest = staging.CheckAccess | staging.FetchFile | staging.UploadOutput
-VmServerRequest = (
-    vms.RequestPromise
-    | vms.AcceptVmRecord
-    | vms.VmCommand
-    | vms.PrepareInstance
-    | vms.ReceiveMigration
-    | vms.CommitHandover
-    | vms.DeleteVmFiles
-    | vms.ReadConsoleLog
-)
+_ToVmReplica = vms.RequestPromise | vms.AcceptVmRecord | vms.VmCommand
+_ToVmHost = vms.PrepareInstance | vms.DeleteVmFiles | vms.ReadConsoleLog
+VmServerRequest = _ToVmReplica | _ToVmHost | vms.ReceiveMigration | vms.CommitHandover
 PeerRequest = RootRequest | JobServerRequest | StagerRequest | VmServerRequest
-PeerReply = (
-    jobs.AdmissionReply
-    | jobs.ElectionPermit
-    | jobs.VoteReply
-    | jobs.JobsFound
-    | jobs.JobStatus
-    | jobs.NotFound
-    | jobs.RetryLater
-    | staging.FileSources
-    | staging.AccessGranted
-    | staging.FileInfo
-    | vms.VmRegistered
-    | vms.VmsFound
-    | vms.VmVote
-    | vms.VmResult
-    | vms.ConsoleChunk
-    | vms.InstanceFailed
-    | Done
-    | ErrorReply
-)
+
+_RootReply = jobs.AdmissionReply | jobs.ElectionPermit | jobs.JobsFound | vms.VmsFound
+_JobReply = jobs.VoteReply | jobs.JobStatus | jobs.NotFound
+_StagingReply = staging.FileSources | staging.AccessGranted | staging.FileInfo
+_VmReply = vms.VmRegistered | vms.VmVote | vms.VmResult | vms.ConsoleChunk | vms.InstanceFailed
+PeerReply = _RootReply | _JobReply | _StagingReply | _VmReply | jobs.RetryLater | Done | ErrorReply
 
 LINK_MESSAGES: Codec[LinkMessage] = Codec(LinkMessage)
 PEER_REQUESTS: Codec[PeerRequest] = Codec(PeerRequest)

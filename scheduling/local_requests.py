@@ -10,14 +10,8 @@ from rackbank.common.serialization import serialized_as
 from rackbank.hierarchy.wire.messages import Count
 from rackbank.scheduling import limits
 from rackbank.scheduling.jobs.messages import JobSpec
-from rackbank.scheduling.leases.messages import (
-    DurationS,
-    Id,
-    LeaseSizes,
-    PositiveResources,
-    ResourceRequest,
-    Text,
-)
+from rackbank.scheduling.leases import messages
+from rackbank.scheduling.leases.messages import Id, PositiveResources, ResourceRequest, Text
 from rackbank.scheduling.leases.task_queue import TaskCommand
 from rackbank.scheduling.vms.messages import LongRunningOperation, VmAction, VmSpec
 
@@ -93,7 +87,7 @@ class UpdateSession:
     kills: dict[Id, Count] = field(default_factory=dict)
     resizes: dict[Id, PositiveResources] = field(default_factory=dict)
     releases: tuple[Id, ...] = ()
-    choices: dict[Id, tuple[LeaseSizes, DurationS]] = field(default_factory=dict)
+    choices: dict[Id, tuple[messages.LeaseSizes, messages.DurationS]] = field(default_factory=dict)
     """By offer: the leases to take from it, and how long to refuse the rest of its node."""
     close: bool = False
 
@@ -132,14 +126,6 @@ class ReadConsole:
 
 
 VmRequest = CreateVm | OperateVm | ListVms | ReadConsole
-UserRequest = (
-    SubmitJob
-    | ListJobs
-    | FollowJob
-    | CancelJob
-    | OpenSession
-    | PollSession
-    | UpdateSession
-    | VmRequest
-)
+_JobRequest = SubmitJob | ListJobs | FollowJob | CancelJob
+UserRequest = _JobRequest | OpenSession | PollSession | UpdateSession | VmRequest
 USER_REQUESTS: Codec[UserRequest] = Codec(UserRequest)

@@ -20,8 +20,8 @@ from rackbank.scheduling.vms.messages import LongRunningOperation
 
 TIMEOUTS_MAX = 3
 """A repeated call is given up after this many timeouts in a row."""
-
 ROOT_TIMEOUT_HEARTBEATS = 20
+"""How long `call_root` keeps trying, which outlasts the election of a new root."""
 
 Expected = TypeVar("Expected")
 

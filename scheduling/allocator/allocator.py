@@ -16,9 +16,9 @@ from rackbank.scheduling.access import AccessControl
 from rackbank.scheduling.allocator import node_selection
 from rackbank.scheduling.allocator.drf import DrfQueue, cpu_headroom
 from rackbank.scheduling.allocator.handlers import RootHandlers, WarmUp
-from rackbank.scheduling.allocator.lease_tracker import LeaseTracker, OfferTracker
+from rackbank.scheduling.allocator.lease_tracker import EvictionTracker, LeaseTracker, OfferTracker
 from rackbank.scheduling.allocator.pool import NodePool, PoolNode
-from rackbank.scheduling.allocator.preemption import Reclaimer
+from rackbank.scheduling.allocator.preemption import Preemptor, Reclaimer
 from rackbank.scheduling.allocator.requests import LeaseRequest
 from rackbank.scheduling.events import PlacementSolved
 from rackbank.scheduling.jobs.directory import JobDirectory
@@ -63,7 +63,8 @@ class Allocator:
             clock, outbox, member, rng, pool, self._requests, self._queue_response
         )
         self._offers = OfferTracker(clock, member, pool, self._tracker)
-        self._reclaimer = Reclaimer(clock, outbox, member, rng, pool)
+        preemptor = Preemptor(clock, member, pool, EvictionTracker(outbox, pool))
+        self._reclaimer = Reclaimer(clock, member, rng, pool, preemptor)
         self.placer = Placer(clock, outbox, member, rng, pool, self.choose_cache)
         self._warm_up = WarmUp(clock, member, pool)
         self._jobs = JobDirectory(clock, rng, pool)

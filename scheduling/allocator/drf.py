@@ -18,13 +18,7 @@ from rackbank.scheduling.allocator import node_selection
 from rackbank.scheduling.allocator.pool import NodePool
 from rackbank.scheduling.allocator.requests import LeaseRequest, QueueEntry, spec_matches
 from rackbank.scheduling.leases.messages import NodeSpec
-from rackbank.scheduling.resources import (
-    NO_RESOURCES,
-    ResourceCounter,
-    Resources,
-    millicores_of,
-    total_of,
-)
+from rackbank.scheduling.resources import ResourceCounter, Resources, millicores_of, total_of
 
 _STEPS = 1000
 """Fair shares are computed to about one part in this many."""
@@ -150,7 +144,7 @@ def fair_counts(
         for name in ancestry(entry.service_class):
             used.add(name, granted)
         queue.served(entry, wants_more=step > 0 and counts[entry.owner] < wanted)
-    unserved = [each for each in too_large[overtaken:] if used[each.service_class] == NO_RESOURCES]
+    unserved = [each for each in too_large[overtaken:] if not any(used[each.service_class])]
     return counts, [each.owner for each in too_large[:overtaken] + unserved]
 
 

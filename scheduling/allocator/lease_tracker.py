@@ -141,7 +141,7 @@ class LeaseTracker:
             self.on_change(request)
 
     def _on_refused(self, node: PoolNode, entry: PoolLease) -> None:
-        node.backoff_until = self.clock.now + self.clock.heartbeat_s
+        node.backoff_until = self.clock.after(1)
         self.pool.reindex(node)
         if entry.state == "resizing":  # The node's next heartbeat gives the true size.
             entry.state = "held"

@@ -14,13 +14,14 @@ import itertools
 import math
 import random
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 
 from rackbank.common.errors import listed, quoted
 from rackbank.scheduling.allocator import drf, node_selection
 from rackbank.scheduling.allocator.lease_tracker import EvictionTracker
 from rackbank.scheduling.allocator.pool import NodePool, PoolLease, PoolNode
 from rackbank.scheduling.allocator.requests import LeaseRequest, spec_matches
-from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
+from rackbank.scheduling.environment import MemberView, SchedulerClock
 from rackbank.scheduling.resources import ResourceCounter
 
 COOLDOWN_HEARTBEATS = 60
@@ -33,12 +34,13 @@ PASSED_OVER_HEARTBEATS = 30
 LOCALITY_WAIT_HEARTBEATS = 10
 RESERVATIONS_MAX = 16
 _COMPARED_MAX = 64
+"""How many nodes are compared to find the emptiest."""
 RESERVE_HEARTBEATS = 60
 """A reservation may wait on work that never ends, so it expires after this long. The next is made
-after an equal pause, and both times double with each expiry.
-"""
+after an equal pause, and both times double with each expiry."""
 
 
+@dataclass(eq=False)
 class Preemptor:
     """Evicts leases of classes that are above their fair share.
 
@@ -47,20 +49,20 @@ class Preemptor:
     lost a lease preempts nothing for a while.
     """
 
-    def __init__(
-        self, clock: SchedulerClock, outbox: SchedulerOutbox, member: MemberView, pool: NodePool
-    ) -> None:
-        self._clock, self._member, self._pool = clock, member, pool
-        self._lost_at: dict[str, float] = {}
-        self._evictions = EvictionTracker(outbox, pool)
+    clock: SchedulerClock
+    member: MemberView
+    pool: NodePool
+    evictions: EvictionTracker
+    lost_at: dict[str, float] = field(default_factory=dict)
+    """When each class last had a lease preempted."""
 
     def preempt_for(self, short: Mapping[LeaseRequest, int], fair: ResourceCounter) -> None:
         """`short` says how many leases each request lacks, and `fair` has each class's share."""
-        self._evictions.resend()
+        self.evictions.resend()
         if not (overdue := [request for request in short if self._may_preempt(request)]):
             return
-        expected = ResourceCounter(self._pool.used_by_class)  # Once all evictions are over.
-        for entry in self._evictions.pending:
+        expected = ResourceCounter(self.pool.used_by_class)  # Once all evictions are over.
+        for entry in self.evictions.pending:
             expected.add(entry.lease.service_class, entry.lease.size.times(-1))
         for request in (each for each in short if each.is_preempting):
             resources = request.resources
@@ -78,20 +80,20 @@ class Preemptor:
                 expected = after
                 expected.add(name, resources.size.times(sum(gains.values())))
                 for entry in victims:
-                    self._lost_at[entry.lease.service_class] = self._clock.now
-                    self._evictions.evict(entry)
-                clearing_s = CLEARING_HEARTBEATS * self._clock.heartbeat_s
-                reserve_s = self._member.policy.jobs.grace + clearing_s
-                request.reserve(list(gains), self._clock.now + reserve_s)
+                    self.lost_at[entry.lease.service_class] = self.clock.now
+                    self.evictions.evict(entry)
+                clearing_s = CLEARING_HEARTBEATS * self.clock.heartbeat_s
+                reserve_s = self.member.policy.jobs.grace + clearing_s
+                request.reserve(list(gains), self.clock.now + reserve_s)
                 request.is_preempting = True
 
     def _may_preempt(self, request: LeaseRequest) -> bool:
         name = request.resources.service_class
         return (
-            (wait_s := self._member.policy.preempt_after(name)) is not None
+            (wait_s := self.member.policy.preempt_after(name)) is not None
             and not (request.is_preempting or request.latest.is_framework)
-            and self._clock.now - request.below_share_since >= wait_s
-            and self._clock.has_passed(COOLDOWN_HEARTBEATS, self._lost_at.get(name, -math.inf))
+            and self.clock.now - request.below_share_since >= wait_s
+            and self.clock.has_passed(COOLDOWN_HEARTBEATS, self.lost_at.get(name, -math.inf))
         )
 
     def _choose_victims(
@@ -101,7 +103,7 @@ class Preemptor:
 
         The youngest leases go first, as they have the least work to lose.
         """
-        resources, total = request.resources, self._pool.total
+        resources, total = request.resources, self.pool.total
 
         def can_evict(entry: PoolLease) -> bool:
             if entry.state != "held" or entry.is_evicted or entry.lease.is_vm:
@@ -110,7 +112,7 @@ class Preemptor:
             left = expected[name].minus(entry.lease.size).dominant_share(total)
             return name != resources.service_class and left >= fair[name].dominant_share(total)
 
-        nodes = list(filter(request.may_use, node_selection.allowed_nodes(self._pool, resources)))
+        nodes = list(filter(request.may_use, node_selection.allowed_nodes(self.pool, resources)))
         nodes.sort(key=lambda n: -max((each.since for each in n.leases.values()), default=math.inf))
         gains: dict[PoolNode, int] = {}
         victims: list[PoolLease] = []
@@ -133,23 +135,19 @@ class Preemptor:
         return gains, victims
 
 
+@dataclass(eq=False)
 class Reclaimer:
     """Compares each request with its fair share on every tick, and acts for the short ones."""
 
-    def __init__(
-        self,
-        clock: SchedulerClock,
-        outbox: SchedulerOutbox,
-        member: MemberView,
-        rng: random.Random,
-        pool: NodePool,
-    ) -> None:
-        self._clock, self._member, self._rng, self._pool = clock, member, rng, pool
-        self._preemptor = Preemptor(clock, outbox, member, pool)
+    clock: SchedulerClock
+    member: MemberView
+    rng: random.Random
+    pool: NodePool
+    preemptor: Preemptor
 
     def review(self, requests: Collection[LeaseRequest]) -> None:
         """Updates each request's fair share, reservation, recalls and reason for waiting."""
-        pool, policy, now = self._pool, self._member.policy, self._clock.now
+        pool, policy, now = self.pool, self.member.policy, self.clock.now
         is_contended = bool(policy.capped) or any(each.outstanding for each in requests)
         demands = drf.demands_of(pool, policy, requests) if is_contended else {}
         owners = {each.owner for each in requests}
@@ -171,7 +169,7 @@ class Reclaimer:
             elif each not in short and not each.is_preempting:
                 each.unreserve()
         # Promotions don't count here, or two classes could preempt each other in turn.
-        self._preemptor.preempt_for(short_unpromoted, unpromoted.by_class)
+        self.preemptor.preempt_for(short_unpromoted, unpromoted.by_class)
         self._reserve([r for r in short if self._is_overdue(r) and not self._is_at_max(r)])
         self._recall(requests, short)
         for each in requests:
@@ -188,8 +186,8 @@ class Reclaimer:
 
     def _promote(self, requests: Collection[LeaseRequest], passed_over: list[LeaseRequest]) -> bool:
         """Promotes at most one passed-over request at a time. Returns whether one is promoted."""
-        policy, now = self._member.policy, self._clock.now
-        wait_s, waiting = PASSED_OVER_HEARTBEATS * self._clock.heartbeat_s, set(passed_over)
+        policy, now = self.member.policy, self.clock.now
+        wait_s, waiting = PASSED_OVER_HEARTBEATS * self.clock.heartbeat_s, set(passed_over)
         for each in requests:
             name = each.resources.service_class
             is_waiting = each in waiting and not each.leases and policy.classes[name].share
@@ -201,8 +199,8 @@ class Reclaimer:
                 each.promoted_until = None
         if any(each.promoted_until for each in requests):
             return True
-        rested = (each for each in passed_over if now >= each.reserved_until)
-        first = min(rested, key=lambda each: each.passed_over_since, default=None)
+        eligible = (each for each in passed_over if now >= each.reserved_until)
+        first = min(eligible, key=lambda each: each.passed_over_since, default=None)
         if first is None or now - first.passed_over_since < wait_s:
             return False
         first.promoted_until = math.inf
@@ -210,13 +208,13 @@ class Reclaimer:
 
     def headroom(self, request: LeaseRequest) -> float:
         """The millicores that a request's class may still lease under its `max`."""
-        name, pool = request.resources.service_class, self._pool
-        return drf.cpu_headroom(self._member.policy, name, pool.total, pool.used_by_class)
+        name, pool = request.resources.service_class, self.pool
+        return drf.cpu_headroom(self.member.policy, name, pool.total, pool.used_by_class)
 
     def _is_overdue(self, request: LeaseRequest) -> bool:
         """A job with inputs may be short by choice, while it waits for a node that has them."""
         heartbeats = LOCALITY_WAIT_HEARTBEATS if request.latest.backlog_serial else 0
-        return request.below_share_since + heartbeats * self._clock.heartbeat_s < self._clock.now
+        return request.below_share_since + heartbeats * self.clock.heartbeat_s < self.clock.now
 
     def _is_at_max(self, request: LeaseRequest) -> bool:
         return self.headroom(request) < request.next_grant_count * request.resources.size.millicores
@@ -228,16 +226,16 @@ class Reclaimer:
         request.unreserve()
 
     def _reservation_end(self, request: LeaseRequest) -> float:
-        return self._clock.after(RESERVE_HEARTBEATS * 2 ** min(request.expired_reservations, 20))
+        return self.clock.after(RESERVE_HEARTBEATS * 2 ** min(request.expired_reservations, 20))
 
     def _reserve(self, short: list[LeaseRequest]) -> None:
         """Reserves nodes for the oldest requests, until half of the cluster is reserved."""
         count = sum(len(each.reserved) for each in short)
-        eligible = [r for r in short if r.reserved or self._clock.now >= r.reserved_until]
+        eligible = [r for r in short if r.reserved or self.clock.now >= r.reserved_until]
         for request in eligible[:RESERVATIONS_MAX]:
             if request.reserved and all(node.is_open for node in request.reserved):
                 continue
-            if not request.reserved and 2 * count >= len(self._pool.nodes):
+            if not request.reserved and 2 * count >= len(self.pool.nodes):
                 return
             nodes = self._nodes_to_reserve(request)
             request.reserve(nodes, self._reservation_end(request) if nodes else 0.0)
@@ -246,7 +244,7 @@ class Reclaimer:
     def _nodes_to_reserve(self, request: LeaseRequest) -> list[PoolNode]:
         """Enough nodes for a gang, or else the emptiest node."""
         resources = request.resources
-        nodes = node_selection.allowed_nodes(self._pool, resources)
+        nodes = node_selection.allowed_nodes(self.pool, resources)
 
         def slots(node: PoolNode) -> int:
             return resources.size.count_in(node.spec.capacity) if request.may_use(node) else 0
@@ -258,7 +256,7 @@ class Reclaimer:
         if resources.together:
             room = {node: slots(node) for node in nodes}
             return list(dict.fromkeys(node_selection.pack(room, request.outstanding)))
-        start = self._rng.randrange(len(nodes) + 1)  # Among thousands, a sample will do.
+        start = self.rng.randrange(len(nodes) + 1)  # Among thousands, a sample will do.
         sample = itertools.islice(filter(slots, nodes[start:] + nodes[:start]), _COMPARED_MAX)
         ranked = sorted(sample, key=fullness)
         # After each expiry, try the next emptiest, since the first may never empty.
@@ -267,21 +265,19 @@ class Reclaimer:
     def _recall(self, requests: Iterable[LeaseRequest], short: Iterable[LeaseRequest]) -> None:
         """Asks for leases back: those on reserved or closed nodes, and all of a denied owner's."""
         recalled: dict[str, list[str]] = {}
-        for request in short:
-            for node in () if request.is_preempting else request.reserved:
-                for entry in node.leases.values():
-                    if entry.lease.owner != request.owner:
-                        recalled.setdefault(entry.lease.owner, []).append(entry.lease.id)
-        for node in (each for each in self._pool.nodes.values() if each.heartbeat.closed_reason):
+        reserved = [(node, r.owner) for r in short if not r.is_preempting for node in r.reserved]
+        closed = [(node, "") for node in self.pool.nodes.values() if node.heartbeat.closed_reason]
+        for node, exempt_owner in reserved + closed:
             for entry in node.leases.values():
-                recalled.setdefault(entry.lease.owner, []).append(entry.lease.id)
+                if entry.lease.owner != exempt_owner:
+                    recalled.setdefault(entry.lease.owner, []).append(entry.lease.id)
         for request in requests:
             leases = request.leases if request.denial else recalled.get(request.owner, ())
             request.recalled = tuple(leases)
 
     def _pending_reason(self, request: LeaseRequest, *, is_short: bool) -> str:
         """Why a request is waiting, in words for its user."""
-        pool, resources, count = self._pool, request.resources, request.next_grant_count
+        pool, resources, count = self.pool, request.resources, request.next_grant_count
         if not request.outstanding:
             inputs = "1 input" if request.staging == 1 else f"{request.staging:,} inputs"
             return f"{inputs} must first be staged" if request.staging else ""

@@ -33,18 +33,18 @@ class LeaseRequest:
     """Leases that their nodes have yet to confirm."""
     unseen: dict[str, messages.Lease] = field(default_factory=dict)
     """Confirmed leases that the owner has yet to acknowledge."""
-    unsent: list[messages.Lease] = field(default_factory=list)
-    """Leases for the next response. It also carries the fields from `offers` to `has_no_node`."""
-    offers: dict[str, messages.Offer] = field(default_factory=dict)
-    refused: list[str] = field(default_factory=list)
     declined_until: dict[str, float] = field(default_factory=dict)
     """The nodes that a framework has declined."""
+    # What the next `AllocateResponse` will carry.
+    unsent: list[messages.Lease] = field(default_factory=list)
+    offers: dict[str, messages.Offer] = field(default_factory=dict)
+    refused: list[str] = field(default_factory=list)
     fair_share: int | None = None
     recalled: tuple[str, ...] = ()
     reason: str = ""
     has_no_node: bool = False
+    # The state of `preemption.py`.
     below_share_since: float = math.inf
-    """The fields from here to `is_preempting` belong to `preemption.py`."""
     passed_over_since: float = math.inf
     promoted_until: float | None = None
     reserved: list[PoolNode] = field(default_factory=list)
@@ -52,9 +52,9 @@ class LeaseRequest:
     """When the reservation expires; or after that, the earliest time for the next one."""
     expired_reservations: int = 0
     is_preempting: bool = False
+    # For a job with inputs: the tasks that could start, and the inputs that aren't staged yet.
     ready: int = 0
     staging: int = 0
-    """For a job with inputs: the tasks that could start, and the inputs that aren't staged yet."""
 
     @property
     def owner(self) -> str:

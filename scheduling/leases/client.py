@@ -12,7 +12,7 @@ from typing import Protocol
 
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.leases import messages, task_queue
-from rackbank.scheduling.leases.task_queue import RunnerInstruction, TaskOutcome
+from rackbank.scheduling.leases.task_queue import RunnerInstruction, TaskEnded, TaskOutcome
 from rackbank.scheduling.limits import LEASES_MAX
 from rackbank.scheduling.links import ToOwner
 from rackbank.scheduling.resources import Resources
@@ -22,6 +22,7 @@ RENEWALS_PER_TIMEOUT = 5
 AVOID_HEARTBEATS = 30
 """How long a node that couldn't start a lease or a task is avoided."""
 _REMEMBERED_MAX = 20_000
+"""How many ended leases' update counts are kept, so that no update is delivered twice."""
 
 
 @dataclass(slots=True, eq=False)
@@ -240,9 +241,7 @@ class LeaseClient:
         elif updates := batch.items[owned.received - batch.first_index :]:
             owned.received += len(updates)
             for each in updates:
-                if isinstance(each, task_queue.TaskEnded) and (
-                    order := owned.orders.pop(each.attempt, None)
-                ):
+                if isinstance(each, TaskEnded) and (order := owned.orders.pop(each.attempt, None)):
                     # The runner remembers an eviction that its restarted agent has forgotten.
                     owned.is_evicted |= each.outcome == "withdrawn" and order.action == "run"
             self._listener.on_updates(owned, updates)

@@ -113,6 +113,7 @@ class NodeHeartbeat:
     closed_reason: Text = ""
     """Why the node takes no new work, or "" if it does."""
     price: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """How congested the node is, from 0 to 1. Placement avoids nodes with a high price."""
     vm_sync_serial: Count = 0
 
 

@@ -18,7 +18,7 @@ from rackbank.scheduling.jobs.messages import AdmissionReply, AdmissionRequest
 from rackbank.scheduling.leases.client import LeaseClient, OwnedLease
 from rackbank.scheduling.leases.messages import AllocateRequest, OfferResponse, User
 from rackbank.scheduling.leases.task_queue import TaskEnded, TaskOutcome, TaskUpdate
-from rackbank.scheduling.limits import REQUESTS_PER_USER_MAX
+from rackbank.scheduling.limits import SESSIONS_PER_USER_MAX
 from rackbank.scheduling.rpc import Wait, call_root
 
 POLL_HEARTBEATS = 2.0
@@ -171,9 +171,9 @@ class SessionTable:
         resources = (yield from call_root(self.clock, member, admission, AdmissionReply)).resources
         if earlier := sessions.pop(owner, None):
             earlier.lease_client.abandon()
-        if sum(s.request.user.uid == user.uid for s in sessions.values()) >= REQUESTS_PER_USER_MAX:
+        if sum(s.request.user.uid == user.uid for s in sessions.values()) >= SESSIONS_PER_USER_MAX:
             raise Failure(
-                f"you have {REQUESTS_PER_USER_MAX} requests open at this member, which is the "
+                f"you have {SESSIONS_PER_USER_MAX} requests open at this member, which is the "
                 "limit; close some, or ask for more leases in one"
             )
         first = AllocateRequest(owner, request.epoch, user, resources, 0, request.lifetime_s)

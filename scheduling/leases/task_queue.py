@@ -26,6 +26,7 @@ TaskOutcome = Literal[
     "lost",
     "unwritten",
 ]
+"""A "withdrawn" task was cancelled before it began. With "unwritten", saving its output failed."""
 OrderAction = Literal["run", "withdraw", "kill"]
 
 UNSTORED_BYTES_MAX = 1 << 20

@@ -21,6 +21,7 @@ from rackbank.scheduling.staging.catalog import CatalogEntry, FileCatalog
 
 UNFAIR_METHODS = "Q", "QP"
 PREEMPTIVE_METHODS = "QP", "QFP"
+"""Quincy's methods, by the paper's names: F is for fairness, and P for preemption."""
 
 
 @dataclass(slots=True)

@@ -18,7 +18,6 @@ from rackbank.scheduling.allocator import node_selection
 from rackbank.scheduling.allocator.lease_tracker import EvictionTracker
 from rackbank.scheduling.allocator.pool import NodePool, PoolNode
 from rackbank.scheduling.allocator.requests import LeaseRequest
-from rackbank.scheduling.environment import TIMER_SLACK_S
 from rackbank.scheduling.events import PlacementSolved, SolvePlacement
 from rackbank.scheduling.placement import solvers
 from rackbank.scheduling.placement.builder import PREEMPTIVE_METHODS, JobBacklog, ProblemBuilder
@@ -33,6 +32,7 @@ SOLVER_TIMEOUT_S = 10.0
 GREEDY_FALLBACK_S = 60.0
 """After the solver fails or times out, the greedy method is used for this long."""
 NEGLIGIBLE_READ_S = 0.2
+"""The read time assumed for an input that is on no node where its task could ever run."""
 PREEMPTION_HEARTBEATS = 0.5
 """Rounds may preempt only this often. They run even with no free room, and aren't urgent."""
 
@@ -101,7 +101,7 @@ class Placer:
         if self._plans is not None or not (self._backlogs or self._solving):
             self._needs_round &= bool(self._backlogs)
             return True
-        is_early = self.clock.now + TIMER_SLACK_S < self._next_round_at
+        is_early = self.clock.now + environment.TIMER_SLACK_S < self._next_round_at
         self._needs_round = is_early or bool(self._solving)
         if self._needs_round:
             return not (self._solving or any(each.outstanding for each in self._backlogs))
@@ -163,7 +163,7 @@ class Placer:
             return "greedy"
         if method in PREEMPTIVE_METHODS and clock.now < self._preempt_at:
             return method.removesuffix("P")
-        self._preempt_at = clock.now + PREEMPTION_HEARTBEATS * clock.heartbeat_s - TIMER_SLACK_S
+        self._preempt_at = clock.after(PREEMPTION_HEARTBEATS) - environment.TIMER_SLACK_S
         return method
 
     def _ready_tasks(self, method: str) -> Mapping[LeaseRequest, list[WaitingTasks]]:

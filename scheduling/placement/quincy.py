@@ -109,7 +109,7 @@ class _FlowNetwork:
             for name in tasks.places:
                 popularity[name] = popularity.get(name, 0.0) + tasks.number / len(tasks.places)
         highest = max(popularity.values(), default=1.0)
-        return {name: length / highest for name, length in popularity.items()}
+        return {name: count / highest for name, count in popularity.items()}
 
     def _add_job(
         self, job: model.PlacementJob, age_rank: float, popularity: dict[str, float]

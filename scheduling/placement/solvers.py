@@ -32,7 +32,7 @@ def solve(problem: PlacementProblem) -> PlacementSolution | str:
 
 
 def greedy(problem: PlacementProblem) -> PlacementSolution:
-    """Prefers a node with its input; after one delay, in that rack; after two, anywhere."""
+    """Places each task on a node with its input; after one delay, in that rack; then anywhere."""
     return solve_by_group(problem, _greedy)
 
 
