@@ -10,7 +10,6 @@ from collections.abc import Iterable, Sequence
 SUGGESTION_CANDIDATES_MAX = 2000
 """The most names that a caller should pass to `suggestion`. More would make an error slow."""
 _QUOTED_CHARS_MAX = 60
-_LISTED_MAX = 5
 
 
 class RackbankError(Exception):
@@ -25,6 +24,14 @@ class Failure(RackbankError):
     """The input was fine, but the operation did not succeed."""
 
 
+class OperationError(Exception):
+    """An operation on a user's files or processes failed. If `is_permanent`, a retry won't help."""
+
+    def __init__(self, text: str, *, is_permanent: bool = False) -> None:
+        super().__init__(text)
+        self.is_permanent = is_permanent
+
+
 def quoted(value: object) -> str:
     """A user's value, short and printable enough for a one-line message."""
     text = str(value).lower() if isinstance(value, bool) else repr(value)
@@ -33,10 +40,10 @@ def quoted(value: object) -> str:
     return text if len(text) <= _QUOTED_CHARS_MAX else text[:_QUOTED_CHARS_MAX] + "…"
 
 
-def listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str], shown_max: int = 5) -> str:
     """The first few names, joined by commas, and a count of the rest."""
-    shown = ", ".join(names[:_LISTED_MAX])
-    return shown if len(names) <= _LISTED_MAX else f"{shown} and {len(names) - _LISTED_MAX:,} more"
+    shown = ", ".join(names[:shown_max])
+    return shown if len(names) <= shown_max else f"{shown} and {len(names) - shown_max:,} more"
 
 
 def suggestion(wrong: str, valid: Iterable[str]) -> str:
@@ -47,11 +54,3 @@ def suggestion(wrong: str, valid: Iterable[str]) -> str:
     if close := difflib.get_close_matches(wrong.lower()[:200], names, n=1, cutoff=0.5):
         return f"did you mean {quoted(close[0])}?"
     return "use one of " + ", ".join(names[:12]) + (", …" if len(names) > 12 else "")
-
-
-class OperationError(Exception):
-    """An operation on a user's files or processes failed. If `is_permanent`, a retry won't help."""
-
-    def __init__(self, text: str, *, is_permanent: bool = False) -> None:
-        super().__init__(text)
-        self.is_permanent = is_permanent

@@ -23,9 +23,8 @@ def parse_range(text: str) -> tuple[int, int]:
     start, colon, end = text.partition(":")
     if not colon:
         raise BadInput(f"{quoted(text)} is not a range; write START:END, as in 0:64M")
-    return checked_range(
-        (parse_size(start) if start.strip() else 0, parse_size(end) if end.strip() else None)
-    )
+    first = parse_size(start) if start.strip() else 0
+    return checked_range((first, parse_size(end) if end.strip() else None))
 
 
 def checked_range(byte_range: tuple[int, int | None] | None) -> tuple[int, int]:

@@ -12,6 +12,7 @@ from rackbank.common.text import Diagnostics
 DEPTH_MAX = 64
 ALIASED_MAX = 1_000_000
 """How many values YAML aliases may add to a document, beyond one for each character of its text."""
+_XML_DECLARATION = re.compile(r"<\?xml\s[^<>]*>", re.I)
 
 
 class YamlMapping(dict[str, Any]):
@@ -30,15 +31,9 @@ def value_at(table: object, *keys: str) -> Any:
     for key in keys:
         if not isinstance(table, dict):
             return None
-        table = table.get(key) or _in_any_case(table, key)
+        in_any_case = (table[each] for each in reversed(table) if each.lower() == key)
+        table = table.get(key) or next(in_any_case, None)
     return table
-
-
-def _in_any_case(table: dict[str, Any], key: str) -> Any:
-    for spelling in reversed(table):
-        if spelling.lower() == key:
-            return table[spelling]
-    return None
 
 
 def list_at(table: object, *keys: str) -> list[Any]:
@@ -106,9 +101,8 @@ def _load_yaml(text: str, diagnostics: Diagnostics) -> list[Any]:
 
 
 def _yaml_mapping(items: list[Any], line: int) -> YamlMapping:
-    table = YamlMapping(
-        pair for pair in zip(items[::2], items[1::2], strict=True) if type(pair[0]) is str
-    )
+    pairs = zip(items[::2], items[1::2], strict=True)
+    table = YamlMapping(pair for pair in pairs if type(pair[0]) is str)
     table.line = line
     return table
 
@@ -147,9 +141,7 @@ def load_xml(
     Plain text may follow the root element if its tag is one of `outer_tags`.
     """
     # The text is decoded already, and a declaration would be refused anywhere but at the very top.
-    text = re.sub(
-        r"<\?xml\s[^<>]*>", lambda match: "\n" * match[0].count("\n"), text, count=1, flags=re.I
-    )
+    text = _XML_DECLARATION.sub(lambda match: "\n" * match[0].count("\n"), text, count=1)
     if end := re.search(rf"</(?:{'|'.join(outer_tags)})\s*>(?![^<]*+<)", text, re.I):
         text = text[: end.end()]  # Whatever follows is a comment or a shell prompt.
     parser, document, count = expat.ParserCreate("utf-8"), XmlElement("", {}, 1), 0

@@ -54,15 +54,16 @@ def read_table(text: str, source: str) -> TextTable:
     for number, line in remaining:
         if is_plain(line):
             rows.append(TableRow(number, line.split(separator or None)))
-        elif not (
-            _HORIZONTAL_RULE.fullmatch(line) or (separator != ";" and line.lstrip().startswith(";"))
-        ):
-            cells = _cells(line, separator, remaining, f"{source}: line {number}")
-            rows += [TableRow(number, cells)] if cells else []
-    named = heading and TableRow(
-        heading[0], _cells(heading[1].replace('"', ""), separator, iter(()), "")
-    )
-    return TextTable(rows, named, separator)
+            continue
+        is_ini_comment = separator != ";" and line.lstrip().startswith(";")
+        if is_ini_comment or _HORIZONTAL_RULE.fullmatch(line):
+            continue
+        if cells := _cells(line, separator, remaining, f"{source}: line {number}"):
+            rows.append(TableRow(number, cells))
+    if heading is None:
+        return TextTable(rows, None, separator)
+    titles = _cells(heading[1].replace('"', ""), separator, iter(()), "")
+    return TextTable(rows, TableRow(heading[0], titles), separator)
 
 
 def _plain_row_pattern(separator: str) -> re.Pattern[str]:
@@ -104,19 +105,17 @@ def _cells(
 ) -> list[str]:
     if separator not in _DELIMITERS and ("#" in line or ";" in line):
         line = re.split(r"[#;]", line, maxsplit=1)[0]
+    has_space_before_path = " /" in line and "\t/" not in line and not line.startswith("/")
     if '"' in line:
         cells = _quoted_cells(line, separator or " ", remaining, where)
     elif separator == "," and "[" in line:
         cells = _COMMA_CELL.findall(line)
-    elif (
-        not separator
-        or separator not in line
-        or (separator == "\t" and _has_space_before_path(line))
-    ):
-        # A row may use a different separator from the rest.
-        cells = re.split(r"[\s,;]+", line.strip()) if "/" in line else _words(line, separator)
-    else:
+    elif separator and separator in line and not (separator == "\t" and has_space_before_path):
         cells = line.split(separator)
+    elif "/" in line:  # A row may use a different separator from the rest.
+        cells = re.split(r"[\s,;]+", line.strip())
+    else:
+        cells = line.split() if separator in ("", "\t") else [line]
     cells = [cell.strip().rstrip(";").strip("'") for cell in cells]
     if "#" in line:
         cells = _without_comment(cells)
@@ -124,14 +123,6 @@ def _cells(
     while cells and not cells[-1]:
         cells.pop()
     return cells
-
-
-def _words(line: str, separator: str) -> list[str]:
-    return line.split() if separator in ("", "\t") else [line]
-
-
-def _has_space_before_path(line: str) -> bool:
-    return " /" in line and "\t/" not in line and not line.startswith("/")
 
 
 def _without_comment(cells: list[str]) -> list[str]:

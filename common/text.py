@@ -124,12 +124,9 @@ def _explain_toml(message: str, text: str) -> str:
     lines = text.split("\n")
     number = int(position[1]) if position[1] else len(text.rstrip().split("\n"))
     line, cause = lines[number - 1], message[: position.start()][:200]
-    remedy = "correct its TOML syntax"
-    if "twice" in cause or "overwrite" in cause:
-        remedy = "give each table and key once"
-    remedy = next(
-        (advice for pattern, advice in _TOML_REMEDIES if re.search(pattern, line[:500])), remedy
-    )
+    is_repeated = "twice" in cause or "overwrite" in cause
+    general = "give each table and key once" if is_repeated else "correct its TOML syntax"
+    remedy = next((fix for sign, fix in _TOML_REMEDIES if re.search(sign, line[:500])), general)
     return f"line {number}: {cause[0].lower()}{cause[1:]} in {quoted(line.strip())}; {remedy}"
 
 
@@ -141,12 +138,9 @@ def detect_format(
     This skips any title, comment or shell prompt above the content. In a tie, the first pattern
     listed wins.
     """
-    starts = [
-        (pattern, match.start())
-        for pattern in patterns
-        if (match := pattern.search(text, 0, HEAD_CHARS))
-    ]
-    return min(starts, key=lambda each: each[1]) if starts else (None, 0)
+    matches = (pattern.search(text, 0, HEAD_CHARS) for pattern in patterns)
+    first = min(filter(None, matches), key=lambda match: match.start(), default=None)
+    return (first.re, first.start()) if first else (None, 0)
 
 
 def blank_lines_before(text: str, start: int) -> str:

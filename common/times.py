@@ -8,6 +8,7 @@ overrides.
 
 import re
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from typing import Any
 
 from rackbank.common.errors import BadInput, quoted
 
@@ -104,10 +105,8 @@ def parse_time(text: str, now: datetime | float, zone: tzinfo | None = None) -> 
 
 
 def to_datetime(when: TimeLike, now: float) -> datetime:
-    if isinstance(when, datetime):
-        return parse_time(when.isoformat(), now)
-    if isinstance(when, str):
-        return parse_time(when, now)
+    if isinstance(when, datetime | str):
+        return parse_time(when if isinstance(when, str) else when.isoformat(), now)
     if not 0 <= when < _UNIX_S_MAX:
         raise BadInput(f"{quoted(when)} is not a time; give Unix seconds, from 0")
     return datetime.fromtimestamp(when, UTC).astimezone()
@@ -144,16 +143,10 @@ def _parse_phrase(phrase: str, base: datetime) -> datetime:
     """The wall-clock time that an English phrase means, relative to `base`."""
     import dateparser  # It takes 13 MB and a third of a second.
 
-    parsed = dateparser.parse(
-        phrase,
-        languages=["en"],
-        settings={
-            "RELATIVE_BASE": base.replace(tzinfo=None),
-            "PREFER_DATES_FROM": "past",
-            "TIMEZONE": "UTC",  # No offset is applied here, so any fixed zone will do.
-        },
-    )
-    if parsed is None:
+    # No offset is applied here, so any fixed zone will do.
+    settings: Any = {"TIMEZONE": "UTC", "PREFER_DATES_FROM": "past"}
+    settings["RELATIVE_BASE"] = base.replace(tzinfo=None)
+    if (parsed := dateparser.parse(phrase, languages=["en"], settings=settings)) is None:
         raise ValueError(phrase)
     return parsed.replace(tzinfo=None)
 

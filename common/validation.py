@@ -44,18 +44,15 @@ def checked_by(parse: Callable[[str], str]) -> AfterValidator:
     return AfterValidator(lambda text: _parsed(parse, text))
 
 
-def _rate(value: object) -> object:
-    return _parsed(parse_rate, value) if isinstance(value, str) else value
-
-
-def _parsed(parse: Callable[[str], object], text: str) -> object:
+def _parsed(parse: Callable[[str], object], value: object) -> object:
+    """Parses text, and leaves any other value for pydantic to check."""
     try:
-        return parse(text)
+        return parse(value) if isinstance(value, str) else value
     except BadInput as error:
         raise ValueError(str(error)) from None
 
 
-Rate = Annotated[float, BeforeValidator(_rate)]
+Rate = Annotated[float, BeforeValidator(lambda v: _parsed(parse_rate, v))]
 """Bits per second: a number, or text such as "10G"."""
 PositiveRate = Annotated[Rate, Field(ge=1000, le=1e15)]
 """A rate that is safe to divide by."""

@@ -25,17 +25,13 @@ def changes_between(before: Policy, after: Policy) -> list[dict[str, Any]]:
         old, new = earlier.get(name), later.get(name)
         if old != new:
             old_keys, new_keys = _keys_of(old), _keys_of(new)
-            keys = [key for key in new_keys | old_keys if old_keys.get(key) != new_keys.get(key)]
-            changes.append(
-                {
-                    "class": name,
-                    "change": "changed" if old and new else "added" if new else "removed",
-                    "keys": {
-                        key: {"before": old_keys.get(key), "after": new_keys.get(key)}
-                        for key in keys
-                    },
-                }
-            )
+            keys = {
+                key: {"before": old_keys.get(key), "after": new_keys.get(key)}
+                for key in new_keys | old_keys
+                if old_keys.get(key) != new_keys.get(key)
+            }
+            change = "changed" if old and new else "added" if new else "removed"
+            changes.append({"class": name, "change": change, "keys": keys})
     return changes
 
 

@@ -17,7 +17,6 @@ TOP = ""
 ZERO_SHARE = 1e-9
 """The relative share of a class whose share is 0, so that it gets only what its siblings leave."""
 
-
 PlacementStrategy = Literal["Q", "QF", "QP", "QFP", "greedy", "random"]
 """How tasks are placed: by a variant of Quincy (F for fair, P for preemptive), or by a baseline."""
 
@@ -116,8 +115,7 @@ def ancestry(name: str) -> Iterator[str]:
 
 
 class Policy:
-    """An immutable tree of service classes, and the rules for jobs. Every parent must be among
-    `classes`."""
+    """An immutable tree of service classes, which must include every parent, and the job rules."""
 
     def __init__(self, classes: Iterable[ServiceClass], jobs: JobRules = DEFAULT_JOB_RULES) -> None:
         self.jobs = jobs
@@ -140,9 +138,7 @@ class Policy:
             self.relative_share.update(zip(siblings, parts, strict=True))
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Policy):
-            return False
-        return (self.classes, self.jobs) == (other.classes, other.jobs)
+        return type(other) is Policy and (self.classes, self.jobs) == (other.classes, other.jobs)
 
     def __hash__(self) -> int:
         return hash(len(self.classes))
@@ -178,22 +174,17 @@ class Policy:
             raise _no_such_class(name, self.leaves)
 
     def admits(self, name: str, user: Iterable[str], groups: Iterable[str]) -> bool:
-        """Whether a user may run work in the class. The user and groups are given by name and by
-        id.
+        """Whether a user may run work in the class. `user` and `groups` hold both names and ids.
 
         The nearest class that sets `users` or `groups` decides. If none does, anyone may.
         """
-        for each in map(self.classes.__getitem__, ancestry(name)):
-            if (is_listed := lists_user(each, user, groups)) is not None:
-                return is_listed
-        return True
+        verdicts = (lists_user(self.classes[each], user, groups) for each in ancestry(name))
+        return next((is_listed for is_listed in verdicts if is_listed is not None), True)
 
     def require_access(self, name: str, user: Iterable[str], groups: Iterable[str]) -> None:
         if not self.admits(name, user, groups):
-            raise Failure(
-                f"class {quoted(name)} isn't open to you; ask the operator to add you to its "
-                "users or groups"
-            )
+            remedy = "ask the operator to add you to its users or groups"
+            raise Failure(f"class {quoted(name)} isn't open to you; {remedy}")
 
     def preempt_after(self, name: str) -> float | None:
         """The class's `preempt_after`, or else that of its nearest ancestor that sets one."""
@@ -222,7 +213,10 @@ def _relative_shares(shares: list[float]) -> list[float]:
 
 
 def effective_leaf(policy: Policy, name: str) -> str:
-    """The leaf that the class's work counts as; the class itself, if there is none."""
+    """The leaf that work in a class counts as, even if the class was removed or has children.
+
+    That is the first leaf of the nearest ancestor in the policy, or else the name unchanged.
+    """
     if name in policy.leaves:
         return name
     survivor = next((each for each in ancestry(name) if each in policy.classes), None)

@@ -1,8 +1,7 @@
 """The policy file: its TOML keys and limits, and `parse_policy`, which turns it into a `Policy`.
 
-A new key for a class is a field of `ClassTable` here and of `ServiceClass` in `classes.py`;
-`build_policy` copies it across. A new key for `[jobs]` is a field of `JobsTable` and of `JobRules`.
-docs/policy.md describes the keys for operators.
+A new key for a class is a field of the same name in `ClassTable` here and in `ServiceClass` in
+`classes.py`. For `[jobs]`, those are `JobsTable` and `JobRules`. docs/policy.md lists the keys.
 """
 
 import re
@@ -15,16 +14,8 @@ from pydantic import Field, PlainValidator, model_validator
 from rackbank.common.errors import BadInput, quoted
 from rackbank.common.text import parse_toml
 from rackbank.common.validation import PositiveRate, TomlTable, key_path, validate
-from rackbank.policy.classes import (
-    DEFAULT_JOB_RULES,
-    TOP,
-    CpuAmount,
-    JobRules,
-    PlacementStrategy,
-    Policy,
-    ServiceClass,
-    parent_of,
-)
+from rackbank.policy import classes
+from rackbank.policy.classes import DEFAULT_JOB_RULES, CpuAmount, JobRules, Policy, ServiceClass
 
 CLASSES_MAX = 2000
 LEVELS_MAX = 8
@@ -123,7 +114,7 @@ class JobsTable(TomlTable):
     grace: float = Field(default=DEFAULT_JOB_RULES.grace, ge=0, le=3600)
     lost_after: float = Field(default=DEFAULT_JOB_RULES.lost_after, ge=3, le=3600)
     offer_timeout: float = Field(default=DEFAULT_JOB_RULES.offer_timeout, ge=0.5, le=600)
-    placement: PlacementStrategy = DEFAULT_JOB_RULES.placement
+    placement: classes.PlacementStrategy = DEFAULT_JOB_RULES.placement
     rack_rate: PositiveRate = DEFAULT_JOB_RULES.rack_rate
     core_rate: PositiveRate = DEFAULT_JOB_RULES.core_rate
     locality_wait: float = Field(default=DEFAULT_JOB_RULES.locality_wait, ge=0, le=3600)
@@ -131,10 +122,6 @@ class JobsTable(TomlTable):
     archive_timeout: float = Field(default=DEFAULT_JOB_RULES.archive_timeout, ge=1, le=86400)
     cache_lifetime: float = Field(default=DEFAULT_JOB_RULES.cache_lifetime, ge=1, le=1e9)
     prices: bool = DEFAULT_JOB_RULES.prices
-
-    def rules(self) -> JobRules:
-        values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in self}
-        return JobRules(**values)
 
 
 class _PolicyFile(TomlTable):
@@ -158,8 +145,16 @@ def parse_policy(text: str, source: str) -> Policy:
     file = validate(_PolicyFile, data, source)
     if file.jobs is None:
         return build_policy(file.classes, source)
-    rules = validate(_JobsFile, {"jobs": file.jobs}, source).jobs.rules()
-    return build_policy(file.classes, source, rules)
+    jobs = validate(_JobsFile, {"jobs": file.jobs}, source).jobs
+    return build_policy(file.classes, source, JobRules(**_fields_of(jobs)))
+
+
+def _fields_of(table: TomlTable) -> dict[str, Any]:
+    """A table's values by key, made immutable for `ServiceClass` or `JobRules`."""
+    fields = {key: tuple(value) if isinstance(value, list) else value for key, value in table}
+    if isinstance(table, ClassTable):
+        fields["match"] = tuple((kind, tuple(globs)) for kind, globs in table.match if globs)
+    return fields
 
 
 def build_policy(
@@ -172,23 +167,9 @@ def build_policy(
     for name in tables:
         if problem := _name_problem(name, tables):
             raise BadInput(f"{source}: {key_path('classes', name)}: {problem}")
-    classes = (
-        ServiceClass(
-            name,
-            table.share,
-            table.min,
-            table.max,
-            table.node_min,
-            None if table.users is None else tuple(table.users),
-            None if table.groups is None else tuple(table.groups),
-            tuple((kind, tuple(globs)) for kind, globs in table.match if globs),
-            table.preempt_after,
-        )
-        for name, table in tables.items()
-    )
-    policy = Policy(classes, jobs)
+    policy = Policy((ServiceClass(n, **_fields_of(table)) for n, table in tables.items()), jobs)
     node_mins = policy.node_mins()
-    if (total := sum(node_mins[name] for name in policy.children[TOP])) > 1 + 1e-9:
+    if (total := sum(node_mins[name] for name in policy.children[classes.TOP])) > 1 + 1e-9:
         largest = max(tables, key=lambda name: tables[name].node_min or 0)
         raise BadInput(
             f"{source}: {key_path('classes', largest, 'node_min')}: the node_min keys add up to "
@@ -208,9 +189,8 @@ def shares_as_toml(policy: Policy) -> str:
         lines += [f'[classes."{each.name}"]', f"share = {each.share!r}"]
         for key, amount in (("min", each.min), ("max", each.max)):
             if amount:
-                lines.append(
-                    f"{key} = {percentage(amount.value) if amount.relative else amount.value}"
-                )
+                value = percentage(amount.value) if amount.relative else amount.value
+                lines.append(f"{key} = {value}")
         if each.node_min is not None:
             lines.append(f"node_min = {percentage(each.node_min)}")
         if each.preempt_after is not None:
@@ -220,9 +200,8 @@ def shares_as_toml(policy: Policy) -> str:
 
 def _check_count(count: int, source: str) -> None:
     if count > CLASSES_MAX:
-        raise BadInput(
-            f"{source}: classes: {count:,} are more than the limit of {CLASSES_MAX:,}; merge some"
-        )
+        problem = f"{count:,} are more than the limit of {CLASSES_MAX:,}; merge some"
+        raise BadInput(f"{source}: classes: {problem}")
 
 
 def is_name_part(text: str) -> bool:
@@ -243,6 +222,6 @@ def _name_problem(name: str, tables: dict[str, ClassTable]) -> str | None:
         )
     if len(name.encode()) > CLASS_NAME_BYTES_MAX:
         return f"the name is longer than {CLASS_NAME_BYTES_MAX} bytes; shorten it"
-    if len(parts) > 1 and parent_of(name) not in tables:
-        return f"its parent has no table; add [{key_path('classes', parent_of(name))}]"
+    if len(parts) > 1 and (parent := classes.parent_of(name)) not in tables:
+        return f"its parent has no table; add [{key_path('classes', parent)}]"
     return None

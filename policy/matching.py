@@ -9,8 +9,7 @@ first listed.
 import fnmatch
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, field
 
 from rackbank.common.errors import quoted
 from rackbank.common.validation import key_path
@@ -67,8 +66,7 @@ class CgroupTree:
     skip_reason: str | None = None
     """Why rackbank can't control the cgroup, whatever the policy says."""
     quota_on_children: bool = False
-    """Whether quotas belong on the children: cgroup v1 refuses a child's quota above its parent's.
-    """
+    """Whether quotas go on the children, as v1 refuses a child's quota above its parent's."""
 
     def __iter__(self) -> Iterator["CgroupTree"]:
         yield self
@@ -92,7 +90,7 @@ def cgroup_contains(outer: str, inner: str) -> bool:
 
 def is_self_managed(path: str) -> bool:
     """Whether another scheduler sets the weights inside the cgroup."""
-    return any(fnmatchcase(cgroup_name(path), pattern) for pattern in _SELF_MANAGED)
+    return any(fnmatch.fnmatchcase(cgroup_name(path), pattern) for pattern in _SELF_MANAGED)
 
 
 def is_indivisible(path: str) -> bool:
@@ -128,6 +126,11 @@ class MatchRule:
     @property
     def is_exact(self) -> bool:
         return not re.search(r"[*?\[]", self.written)
+
+    @property
+    def precedence(self) -> tuple[bool, int, int]:
+        """Among the rules that match one cgroup, the lowest wins."""
+        return not self.is_exact, MATCH_KINDS.index(self.kind), -self.service_class.count("/")
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,30 +189,25 @@ class CgroupMatcher:
         # The cache keeps only cgroups that still exist, as containers come and go all the time.
         keys = [(cgroup.path, cgroup.owner) for cgroup in root]
         self._cache = {k: self._cache[k] if k in self._cache else self._rules_for(*k) for k in keys}
-        assignment = MatchResult()
-        for child in root.children:
-            assignment.units += self._units(child, self._cache[keys[0]], assignment.conflicts)
+        conflicts, top_rules = list[str](), self._cache[keys[0]]
+        units = [unit for each in root.children for unit in self._units(each, top_rules, conflicts)]
         used = {rule for rules in self._cache.values() for rule in rules}
         indivisible = [path for path, _ in keys if is_indivisible(path)]
-        assignment.unmatched = {
-            r: _why_unmatched(r, indivisible) for r in self._rules if r not in used
-        }
-        return assignment
+        unmatched = {r: _why_unmatched(r, indivisible) for r in self._rules if r not in used}
+        return MatchResult(units, conflicts, unmatched)
 
     def _units(
         self, cgroup: CgroupTree, above: list[MatchRule], conflicts: list[str]
     ) -> list[CgroupUnit]:
-        """Divides a cgroup into as few units as possible. `above` are the rules that match its
-        ancestors."""
+        """Divides a cgroup into the fewest units. `above` has the rules of its ancestors."""
         own = self._cache[cgroup.path, cgroup.owner]
         if cgroup.skip_reason:
             return [CgroupUnit(cgroup.path, None, cgroup.skip_reason)]
         if _PROTECTED.match(name := cgroup_name(cgroup.path)):
             own, above = [rule for rule in own if _names_explicitly(rule, name)], []
             if not own:
-                return [
-                    CgroupUnit(cgroup.path, None, "the machine needs it, so it keeps its weight")
-                ]
+                reason = "the machine needs it, so it keeps its weight"
+                return [CgroupUnit(cgroup.path, None, reason)]
         rules = [*own, *above]
         if own and (other_rule := next((r for r in rules if not _are_related(r, own[0])), None)):
             conflicts.append(
@@ -228,16 +226,11 @@ class CgroupMatcher:
 
     def _unit(self, path: str, rules: list[MatchRule]) -> CgroupUnit:
         if rules:
-            return CgroupUnit(
-                path, effective_leaf(self.policy, rules[0].service_class), str(rules[0])
-            )
-        takes_rest = self._rules and DEFAULT_CLASS in self.policy.classes
-        unit = CgroupUnit(path, None, "no class matches it")
-        return (
-            replace(unit, service_class=effective_leaf(self.policy, DEFAULT_CLASS))
-            if takes_rest
-            else unit
-        )
+            leaf = effective_leaf(self.policy, rules[0].service_class)
+            return CgroupUnit(path, leaf, str(rules[0]))
+        has_default = self._rules and DEFAULT_CLASS in self.policy.classes
+        default = effective_leaf(self.policy, DEFAULT_CLASS) if has_default else None
+        return CgroupUnit(path, default, "no class matches it")
 
     def _rules_for(self, path: str, owner: CgroupOwner | None) -> list[MatchRule]:
         """The rules that match this cgroup itself, the strongest first."""
@@ -246,15 +239,7 @@ class CgroupMatcher:
         for rule, pattern in self._globs:
             if any(kind == rule.kind and _glob_matches(text, pattern) for kind, text in identities):
                 rules.add(rule)
-        return sorted(
-            rules,
-            key=lambda r: (
-                not r.is_exact,
-                MATCH_KINDS.index(r.kind),
-                -r.service_class.count("/"),
-                self._order[r],
-            ),
-        )
+        return sorted(rules, key=lambda rule: (rule.precedence, self._order[rule]))
 
 
 def _rules_of(policy: Policy) -> list[MatchRule]:
@@ -300,7 +285,6 @@ def _why_unmatched(rule: MatchRule, indivisible: Iterable[str]) -> str:
         return f"{subject} is a slice; list it under slices"
     for path in indivisible if rule.kind == "cgroups" else ():
         if _glob_matches(path, "/".join(globs[: path.count("/") + 1])):
-            return (
-                f"{subject} lies inside {path}, which sets its own weights; match that as a whole"
-            )
+            remedy = "match that as a whole"
+            return f"{subject} lies inside {path}, which sets its own weights; {remedy}"
     return f"{subject} finds nothing; check its spelling, unless that work isn't running"

@@ -7,7 +7,7 @@ import re
 from rackbank.common.errors import BadInput, quoted
 
 DEFAULT_PORT = 7440
-
+_FORMS = "HOST:PORT or [IPV6]:PORT, with a port from 1 to 65535"
 _HOST_AND_PORT = re.compile(r"(?:\[([^\]]+)\]|([A-Za-z0-9_.-]{1,253}))(?::([0-9]{1,5}))?")
 
 
@@ -20,10 +20,7 @@ def parse_address(text: str, default_port: int) -> tuple[str, int]:
         port = int(match[3] or default_port)
         if 0 < port < 65536 and (_is_host(match[2]) if match[2] else _is_ipv6(match[1])):
             return match[1] or match[2], port
-    raise BadInput(
-        f"{quoted(text)} is not an address; write HOST, HOST:PORT or [IPV6]:PORT, "
-        "with a port from 1 to 65535"
-    )
+    raise BadInput(f"{quoted(text)} is not an address; write HOST, {_FORMS}")
 
 
 def check_address(text: str) -> str:
@@ -38,10 +35,7 @@ def parse_listen_address(text: str) -> str:
         host, port = parse_address(f"127.0.0.1:{text}" if text.isdigit() else text, 0)
         if port:
             return join_address(host, port)
-    raise BadInput(
-        f"{quoted(text)} won't do; write PORT, HOST:PORT or [IPV6]:PORT, "
-        "with a port from 1 to 65535"
-    )
+    raise BadInput(f"{quoted(text)} won't do; write PORT, {_FORMS}")
 
 
 def join_address(host: str, port: int) -> str:
@@ -55,18 +49,14 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def _is_ipv6(text: str) -> bool:
-    try:
-        ipaddress.IPv6Address(text)
-    except ValueError:
-        return False
-    return "%" not in text  # A zone means nothing to another machine.
+    return _ip_version(text) == 6 and "%" not in text  # A zone means nothing to another machine.
 
 
 def _is_host(text: str) -> bool:
-    if not text.replace(".", "").isdigit():
-        return bool(text.strip("."))
-    try:
-        ipaddress.IPv4Address(text)
-    except ValueError:
-        return False
-    return True
+    return _ip_version(text) == 4 if text.replace(".", "").isdigit() else bool(text.strip("."))
+
+
+def _ip_version(text: str) -> int | None:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(text).version
+    return None

@@ -54,10 +54,8 @@ def normalize_path(path: str) -> str:
     except UnicodeEncodeError:
         fits = False
     if not (fits and path.startswith("/")):
-        raise BadInput(
-            f"{quoted(path)} won't do; give a path that starts with a slash, "
-            f"in up to {PATH_BYTES_MAX:,} bytes of UTF-8"
-        )
+        remedy = f"give a path that starts with a slash, in up to {PATH_BYTES_MAX:,} bytes of UTF-8"
+        raise BadInput(f"{quoted(path)} won't do; {remedy}")
     return "/" + posixpath.normpath(path).lstrip("/")
 
 

@@ -1,8 +1,6 @@
-"""Metrics of how near hosts are to each other: hops, nominal bandwidth, or the operator's own
-table.
+"""Metrics of how near hosts are: hops, nominal bandwidth, or the operator's own table.
 
-Tashi calls this the Resource Telemetry Service. `agents/locations/` picks a metric by name and
-serves its values.
+Tashi calls this the Resource Telemetry Service. `agents/locations/` picks a metric by name.
 """
 
 import functools
@@ -16,12 +14,11 @@ from typing import NamedTuple, Protocol
 
 from rackbank.common.errors import BadInput, quoted
 from rackbank.common.tables import read_table
-from rackbank.common.text import read_text
+from rackbank.common.text import Diagnostics, read_text
 from rackbank.topology.layout import Host, Topology
 from rackbank.topology.location import DEPTH_MAX, common_depth, domains
 
 PAIRS_MAX = 100_000_000
-
 FILE_BYTES_MAX = 64 * 1024 * 1024
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?|inf")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
@@ -41,8 +38,7 @@ class Metric(Protocol):
 class Matrix:
     """A metric's values between all pairs of some hosts.
 
-    `matrix[a, b]` is the value from host a to host b. `rows[i][j]` is the same, in the order of
-    `hosts`.
+    `matrix[a, b]` is the value from host a to host b, as is `rows[i][j]` in the order of `hosts`.
     """
 
     def __init__(self, topology: Topology, metric: Metric, names: Sequence[str]) -> None:
@@ -65,8 +61,7 @@ class Matrix:
 def rank_by_distance(
     metric: Metric, candidates: Sequence[Host], target: Host
 ) -> list[tuple[str, float]]:
-    """Each candidate's name and value to the target, nearest first. Ties keep their order, and NaN
-    comes last."""
+    """Each candidate's name and value, nearest first. Ties keep their order, and NaN is last."""
     sign = -1 if metric.more_is_nearer else 1
     values = [row[0] for row in metric.measure(candidates, [target])]
     pairs = zip((host.name for host in candidates), values, strict=True)
@@ -143,27 +138,24 @@ class BandwidthMetric:
 
     def measure(self, sources: Sequence[Host], targets: Sequence[Host]) -> list[Sequence[float]]:
         locations = {host.location for host in targets}
-        downs = [(h.machine, h.location, self._link(h.machine, self.node).down) for h in targets]
+        links, node = self.links, self.node
+        downs = [(h.machine, h.location, links.get(h.machine, node).down) for h in targets]
         between: dict[str, dict[str, float]] = {}
         rows: list[Sequence[float]] = []
         for host in sources:
             if host.location not in between:
                 between[host.location] = {to: self._between(host.location, to) for to in locations}
-            up, across = self._link(host.machine, self.node).up, between[host.location]
-            own = host.machine
-            rows.append(
-                [math.inf if m == own else min(up, across[to], down) for m, to, down in downs]
-            )
+            own, across = host.machine, between[host.location]
+            up = links.get(own, node).up
+            row = [math.inf if m == own else min(up, across[to], down) for m, to, down in downs]
+            rows.append(row)
         return rows
 
     def _between(self, source: str, target: str) -> float:
         below = common_depth(source, target) + 1
-        ups = [self._link(domain, self.uplink).up for domain in domains(source)[below:]]
-        downs = [self._link(domain, self.uplink).down for domain in domains(target)[below:]]
+        ups = [self.links.get(domain, self.uplink).up for domain in domains(source)[below:]]
+        downs = [self.links.get(domain, self.uplink).down for domain in domains(target)[below:]]
         return min(ups + downs, default=math.inf)
-
-    def _link(self, name: str, default: LinkSpeed) -> LinkSpeed:
-        return self.links.get(name, default)
 
 
 class TableMetric:
@@ -176,14 +168,11 @@ class TableMetric:
     def __init__(self, file: Path, topology: Topology, *, more_is_nearer: bool = False) -> None:
         self.more_is_nearer = more_is_nearer
         self._values: dict[tuple[str, str], float] = {}
+        diagnostics = Diagnostics(str(file))
         for row in read_table(read_text(file, FILE_BYTES_MAX), str(file)).rows:
-            line, cells = row.line, row.cells
-            if not self._values and _is_title(cells):
-                continue
-            try:
-                self._add(cells, topology)
-            except BadInput as error:
-                raise BadInput(f"{file}: line {line}: {error}") from None
+            if self._values or not _is_title(row.cells):
+                with diagnostics.at(row.line):
+                    self._add(row.cells, topology)
         if not self._values:
             raise BadInput(f"{file}: has no row of from, to and a number; write some")
 
@@ -194,9 +183,8 @@ class TableMetric:
         if len(cells) != 3 or not _NUMBER.fullmatch(cells[2]):
             raise BadInput(f"{quoted(' '.join(cells))} won't do; write from, to and a number")
         if _THOUSANDS.fullmatch(cells[2]):
-            raise BadInput(
-                f"{quoted(cells[2])} may be thousands or decimals; write it without a comma"
-            )
+            problem = "may be thousands or decimals; write it without a comma"
+            raise BadInput(f"{quoted(cells[2])} {problem}")
         source, target = (topology.resolve_host_or_domain(end) for end in cells[:2])
         value = float(cells[2].replace(",", "."))
         if self._values.setdefault((source, target), value) != value:

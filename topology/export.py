@@ -21,8 +21,7 @@ def domain_tree(topology: Topology) -> dict[str, tuple[list[str], list[str]]]:
         if host.guest_of is None:
             machines.setdefault(host.location, []).append(host.name)
     for location in sorted(machines, key=lambda each: [*map(natural_sort_key, each.split("/"))]):
-        path = domains(location)
-        for parent, child in pairwise(path):
+        for parent, child in pairwise(domains(location)):
             if child not in tree:
                 tree[child] = [], []
                 tree[parent][0].append(child)
@@ -31,8 +30,7 @@ def domain_tree(topology: Topology) -> dict[str, tuple[list[str], list[str]]]:
 
 
 def as_slurm(topology: Topology) -> str:
-    """A topology.conf. A Slurm switch can't list both nodes and switches, so a domain with both
-    gets an extra leaf switch."""
+    """A topology.conf. A switch can't list both nodes and switches, so some get an extra leaf."""
     tree = domain_tree(topology)
     for domain, (children, machines) in list(tree.items()):
         if children and machines:
@@ -48,17 +46,16 @@ def as_slurm(topology: Topology) -> str:
 
 
 def _switch_names(paths: list[str]) -> dict[str, str]:
-    """Names each switch by its path's last part. If that isn't unique, the name is the whole path,
-    and failing that, the path with a hash."""
+    """Gives each switch a unique name: its path's last part, or the whole path, or with a hash."""
 
     def sanitize(text: str) -> str:
         return re.sub(r"[^A-Za-z0-9_.-]", "-", text.strip("/\0")) or "root"
 
+    def hashed(path: str) -> str:
+        return f"{sanitize(path)[-50:]}-{hashlib.sha256(path.encode()).hexdigest()[:8]}"
+
     names = {path: sanitize(path.rpartition("/")[2]) for path in paths}
-    for longer in (
-        sanitize,
-        lambda p: f"{sanitize(p)[-50:]}-{hashlib.sha256(p.encode()).hexdigest()[:8]}",
-    ):
+    for longer in (sanitize, hashed):
         uses = Counter(name.lower() for name in names.values())
         for path, name in names.items():
             if uses[name.lower()] > 1 or len(name) > SWITCH_NAME_CHARS_MAX:

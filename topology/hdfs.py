@@ -54,16 +54,13 @@ def read_listing(file: Path) -> Storage:
     try:
         reply, _ = json.JSONDecoder().raw_decode(text, start.end() - 1)
         if exception := remote_exception(reply):
-            raise BadInput(
-                f"{file}: holds WebHDFS's {exception[0]} ({exception[1]}); fetch it again"
-            )
-        return _SingleFileStorage(
-            BlockIndex(str(file), parse_block_locations(reply, UNNAMED), [UNNAMED])
-        )
+            name, message = exception
+            raise BadInput(f"{file}: holds WebHDFS's {name} ({message}); fetch it again")
+        blocks = parse_block_locations(reply, UNNAMED)
+        return _SingleFileStorage(BlockIndex(str(file), blocks, [UNNAMED]))
     except json.JSONDecodeError as error:
-        raise BadInput(
-            f"{file}: line {error.lineno}: bad JSON ({error.msg}); save it again"
-        ) from None
+        problem = f"bad JSON ({error.msg}); save it again"
+        raise BadInput(f"{file}: line {error.lineno}: {problem}") from None
     except (ValueError, RecursionError):
         raise BadInput(f"{file}: not WebHDFS's reply to GETFILEBLOCKLOCATIONS; save that") from None
 
@@ -85,37 +82,21 @@ def parse_block_locations(reply: Any, file: str, encoding: str = REPLICATED) -> 
     GETFILEBLOCKLOCATIONS returns `BlockLocations`. Older Hadoop releases have only
     GET_BLOCK_LOCATIONS, which returns `LocatedBlocks`. Neither names the file.
     """
+
+    def block(offset: object, length: object, hosts: object, is_corrupt: object) -> Block:
+        nodes = () if is_corrupt else _nodes(hosts)
+        return Block(file, _byte_count(offset), _byte_count(length), encoding, nodes)
+
+    def located_block(each: Any) -> Block:
+        hosts = [node.get("hostName") or node["ipAddr"] for node in each["locations"] or ()]
+        return block(each["startOffset"], each["block"]["numBytes"], hosts, each.get("isCorrupt"))
+
     try:
         if "LocatedBlocks" in reply:
-            located = (reply["LocatedBlocks"] or {}).get("locatedBlocks") or []
-            entries = [
-                (
-                    each["startOffset"],
-                    each["block"]["numBytes"],
-                    [node.get("hostName") or node["ipAddr"] for node in each["locations"] or ()],
-                    each.get("isCorrupt"),
-                )
-                for each in located
-            ]
-        else:
-            entries = [
-                (
-                    each["offset"],
-                    each["length"],
-                    each.get("hosts") or each["names"],
-                    each.get("corrupt"),
-                )
-                for each in reply["BlockLocations"]["BlockLocation"]
-            ]
+            return [*map(located_block, (reply["LocatedBlocks"] or {}).get("locatedBlocks") or [])]
         return [
-            Block(
-                file,
-                _byte_count(offset),
-                _byte_count(length),
-                encoding,
-                () if corrupt else _nodes(hosts),
-            )
-            for offset, length, hosts, corrupt in entries
+            block(b["offset"], b["length"], b.get("hosts") or b["names"], b.get("corrupt"))
+            for b in reply["BlockLocations"]["BlockLocation"]
         ]
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError("not a list of blocks") from error
@@ -136,7 +117,7 @@ def _byte_count(value: object) -> int:
     return value
 
 
-def _nodes(hosts: list[str]) -> tuple[str, ...]:
+def _nodes(hosts: object) -> tuple[str, ...]:
     if not isinstance(hosts, list):
         raise TypeError(hosts)
     return tuple(dict.fromkeys(without_port(host.strip()) for host in hosts))
@@ -166,9 +147,8 @@ def read_fsck(text: str, source: str) -> BlockIndex:
         line = raw.strip()[:_LINE_CHARS_MAX]
         if line[:1].isdigit() and (match := _BLOCK.match(line)):
             if not files or int(match[1]) != len(blocks := files[-1].blocks):
-                raise _truncated(
-                    source, number, "the line of this block's file, or of the block before it"
-                )
+                missing = "the line of this block's file, or of the block before it"
+                raise _truncated(source, number, missing)
             if (nodes := _replicas(match[3], match[4])) is not None:
                 offset = blocks[-1].offset + blocks[-1].length if blocks else 0
                 file, nodes = files[-1], interned.setdefault(nodes, nodes)
@@ -176,9 +156,8 @@ def read_fsck(text: str, source: str) -> BlockIndex:
             elif match[4]:
                 raise _truncated(source, number, "a replica of this block")
             else:
-                raise BadInput(
-                    f"{source}: line {number}: doesn't say where the block is; {_REMEDY}"
-                )
+                problem = "doesn't say where the block is"
+                raise BadInput(f"{source}: line {number}: {problem}; {_REMEDY}")
         elif line.lstrip(".").startswith("/"):
             if match := _FILE.match(line):
                 policy = _POLICY.search(match[2])
@@ -192,13 +171,12 @@ def read_fsck(text: str, source: str) -> BlockIndex:
 
 
 def _replicas(notes: str, replica_list: str) -> tuple[str, ...] | None:
-    """The nodes with a sound replica of a block, or None if the list is cut short or absent."""
+    """The nodes with an intact replica of a block, or None if the list is cut short or absent."""
     if not replica_list:
         return () if "missing" in notes.lower() else None
     replicas, live = _REPLICA.findall(replica_list), _LIVE.search(notes)
-    if replica_list.count("[") != replica_list.count("]") or (
-        live and len(replicas) < int(live[1])
-    ):
+    is_cut_short = replica_list.count("[") != replica_list.count("]")
+    if is_cut_short or (live and len(replicas) < int(live[1])):
         return None
     return tuple(dict.fromkeys(v6 or host for v6, host, corrupt in replicas if not corrupt))
 

@@ -19,8 +19,6 @@ _LITERAL_CHARS_MAX = 255
 _PATTERN = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
 _SEPARATORS = re.compile(r"[\s,]*")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
-
-
 _Bracket = list[tuple[range, int]]
 """Each range in a bracket, with the width that its lower bound sets."""
 
@@ -38,9 +36,8 @@ def count_hostlist(hostlist: str) -> int:
 def expand_hostlist(hostlist: str) -> list[str]:
     """The names in the order written, repeats included."""
     if count_hostlist(hostlist) > HOSTS_MAX:
-        raise BadInput(
-            f"hostlist {quoted(hostlist)} names more than {HOSTS_MAX:,} hosts; narrow its ranges"
-        )
+        problem = f"names more than {HOSTS_MAX:,} hosts; narrow its ranges"
+        raise BadInput(f"hostlist {quoted(hostlist)} {problem}")
     names: list[str] = []
     for pieces, brackets in _patterns(hostlist):
         choices = [[piece] for piece in pieces]

@@ -67,9 +67,7 @@ def summary_key(path: str) -> int:
 def summary_contains(summary: bytes, key: int) -> bool:
     """Whether a summary has the key. Hashes can collide, so True means only "ask that node"."""
     wanted, count = key.to_bytes(4), len(summary) // 4
-    index = bisect_left(
-        range(count), wanted, key=lambda position: summary[4 * position : 4 * position + 4]
-    )
+    index = bisect_left(range(count), wanted, key=lambda at: summary[4 * at : 4 * at + 4])
     return summary[4 * index : 4 * index + 4] == wanted
 
 
@@ -82,21 +80,16 @@ class Inventory:
     guests: tuple[Guest, ...] = ()
     cached: tuple[LocalBlock, ...] = ()
     vms: tuple[Guest, ...] = ()
-    """`cached` and `vms` aren't saved with the rest. The scheduler lists them again when it starts.
-    """
+    """`cached` and `vms` aren't saved, as the scheduler lists them again when it starts."""
 
     title = "what is registered on it"
+    """Names an inventory in the error if it can't be stored."""
 
     @cached_property
     def digest(self) -> int:
         """A checksum that shows a manager whether its summary is current. It is 0 when empty."""
-        return (
-            sum(
-                zlib.crc32(repr(each).encode()) + 1
-                for each in (*self.blocks, *self.guests, *self.cached, *self.vms)
-            )
-            % 2**32
-        )
+        entries = (*self.blocks, *self.guests, *self.cached, *self.vms)
+        return sum(zlib.crc32(repr(each).encode()) + 1 for each in entries) % 2**32
 
     @cached_property
     def summary(self) -> bytes:
@@ -120,13 +113,12 @@ class Inventory:
     def with_blocks(
         self, added: tuple[LocalBlock, ...], user: int, *, whole_files: bool
     ) -> "Inventory":
-        """Adds blocks, replacing those that they overlap, or with `whole_files`, all blocks of the
-        same files."""
-        new = Inventory(added)
+        """Adds blocks in place of those that they overlap, or of their files' earlier blocks."""
+        new, files = Inventory(added), {block.file for block in added}
 
         def is_replaced(block: LocalBlock) -> bool:
             if whole_files:
-                return block.file in new._files
+                return block.file in files
             return any(new.overlapping(block.file, block.offset, block.offset + block.length))
 
         blocks = (*self._without(is_replaced, user), *added)
@@ -157,14 +149,9 @@ class Inventory:
             if not is_removed(block):
                 kept.append(block)
             elif user not in (0, block.owner):
-                raise Failure(
-                    f"another user registered {quoted(block.file)} here; ask them or root"
-                )
+                file = quoted(block.file)
+                raise Failure(f"another user registered {file} here; ask them or root")
         return tuple(kept)
-
-    @cached_property
-    def _files(self) -> set[str]:
-        return {block.file for block in self.blocks}
 
     @cached_property
     def _by_extent(self) -> dict[tuple[str, int, int], LocalBlock]:
@@ -172,10 +159,5 @@ class Inventory:
 
     @cached_property
     def _index(self) -> BlockIndex:
-        return BlockIndex(
-            "",
-            (
-                Block(b.file, b.offset, b.length, b.encoding, ())
-                for b in (*self.blocks, *self.cached)
-            ),
-        )
+        held = (*self.blocks, *self.cached)
+        return BlockIndex("", (Block(b.file, b.offset, b.length, b.encoding, ()) for b in held))

@@ -56,11 +56,9 @@ class Topology:
     def __init__(self, hosts: Iterable[Host], source: str, warnings: Sequence[str] = ()) -> None:
         self.hosts: dict[str, Host] = {host.name: host for host in hosts}
         """Keyed by name, guests included."""
-        guests = [host for host in self.hosts.values() if host.guest_of]
-        if orphan := next((guest for guest in guests if guest.machine not in self.hosts), None):
-            raise BadInput(
-                f"{source}: guest {orphan.name} is on no known host; add {orphan.machine}"
-            )
+        for host in self.hosts.values():
+            if host.guest_of and (machine := host.guest_of) not in self.hosts:
+                raise BadInput(f"{source}: guest {host.name} is on no known host; add {machine}")
         self.source = source
         self.warnings = tuple(warnings)
         """What the file's reader left out, or had to guess."""
@@ -71,8 +69,7 @@ class Topology:
         self._paths = {n: paths[h.location] for n, h in self.hosts.items() if h.guest_of is None}
 
     def hops(self, first: str, second: str) -> float:
-        """The number of switches between two hosts: 0 from a host to itself, 1 within a rack, and 3
-        between racks under one switch."""
+        """The switches between two hosts: 0 to itself, 1 within a rack, 3 to a sibling rack."""
         try:
             path, other_path = self._paths[first], self._paths[second]
         except KeyError:
@@ -97,9 +94,8 @@ class Topology:
         """Like `host`, but returns None for an unknown host."""
         matches = self._matches(name)
         if len(matches) > 1:
-            raise BadInput(
-                f"{self.source}: {quoted(name)} may be {listed(matches)}; give the full name"
-            )
+            problem = f"{quoted(name)} may be {listed(matches)}"
+            raise BadInput(f"{self.source}: {problem}; give the full name")
         return self.hosts[matches[0]] if matches else None
 
     def resolve_host_or_domain(self, name: str) -> str:

@@ -1,7 +1,7 @@
 """Converts the share tree of YARN or Slurm into a policy, for `rackbank policy import`.
 
 `convert` detects the file's format. That format's reader builds a tree of `DraftClass` objects
-under the scheduler's own names. `output.py` gives them valid class names and writes the TOML, which
+under the scheduler's own names. `draft.py` gives them valid class names and writes the TOML, which
 is then parsed again so that only a valid policy is ever returned.
 """
 
@@ -12,9 +12,8 @@ from rackbank.common.errors import BadInput, quoted
 from rackbank.common.structured import load_xml
 from rackbank.common.text import FILE_BYTES_MAX, blank_lines_before, detect_format
 from rackbank.policy.file import parse_policy
-from rackbank.policy.importing import sacctmgr, yarn_capacity, yarn_fair
+from rackbank.policy.importing import draft, sacctmgr, yarn_capacity, yarn_fair
 from rackbank.policy.importing.draft import DraftBuilder, DraftClass
-from rackbank.policy.importing.output import matched_users, name_classes, policy_text
 
 SOURCE_BYTES_MAX = 16 * 1024 * 1024
 """A Slurm dump takes about 100 bytes for a user, of which the policy keeps only the name."""
@@ -51,16 +50,14 @@ def convert(text: str, source: str, *, match_users: bool = False) -> ImportedPol
     if text.count("\n") > LINES_MAX:
         raise builder.error(LINES_MAX + 1, f"more lines than the limit of {LINES_MAX:,}; drop some")
     kind, root = _read(_PASTED.sub("", text), builder)
-    classes = name_classes(root, builder)
-    matched = matched_users(classes, builder) if match_users else {}
-    policy = policy_text(_TITLES[kind], classes, matched, builder)
+    classes = draft.name_classes(root, builder)
+    matched = draft.matched_users(classes, builder) if match_users else {}
+    policy = draft.policy_text(_TITLES[kind], classes, matched, builder)
     if len(policy.encode()) > FILE_BYTES_MAX:
-        raise BadInput(
-            f"{source}: its policy would be larger than the limit of {FILE_BYTES_MAX >> 20}M; "
-            "import a file that lists fewer users"
-        )
+        problem = f"its policy would be larger than the limit of {FILE_BYTES_MAX >> 20}M"
+        raise BadInput(f"{source}: {problem}; import a file that lists fewer users")
     parse_policy(policy, f"the policy for {source}")
-    origins = {name: draft.origin for name, draft in classes.items()}
+    origins = {name: each.origin for name, each in classes.items()}
     return ImportedPolicy(kind, policy, origins, builder.warnings())
 
 
@@ -88,8 +85,5 @@ def _read(text: str, builder: DraftBuilder) -> tuple[str, DraftClass]:
         return "yarn-fair", yarn_fair.read_xml(outer, builder)
     if outer.has_tag("configuration"):
         return "yarn-capacity", yarn_capacity.read_xml(outer, builder)
-    raise builder.error(
-        outer.line,
-        f"the outermost element is {quoted(outer.tag)}; give a file of YARN's that starts with "
-        "<allocations> or <configuration>",
-    )
+    remedy = "give a file of YARN's that starts with <allocations> or <configuration>"
+    raise builder.error(outer.line, f"the outermost element is {quoted(outer.tag)}; {remedy}")

@@ -34,15 +34,14 @@ _PARENT_KEYS = "parentname", "parname", "parent"
 _NAMING_KEYS = {"cluster", "account", "user", *_PARENT_KEYS}
 _EXACT_KEYS = (_NAMING_KEYS | slurm.NEEDED_KEYS) - {"cluster"}
 """The columns that must be present in every row, and not truncated."""
-
 CELLS_MAX = 4_000_000
-
 _DELIMITERS = "|\t;,"
 """Slurm's own delimiter, then a spreadsheet's."""
 _DASHES = re.compile(r"[-+=:|;,\s]*+")
 _TWO_WORD_TITLE = re.compile(r"(?:Par|Def|Raw|Norm|Effectv|Level) \S+|\S+", re.I)
 _CUT_CPUS = re.compile(r"^\s*+(?:c|cp|cpu|cpu=[^,]*)?\+$")
 """A GrpTRES that Slurm truncated within its CPUs. They come first, so a later cut loses nothing."""
+_RUN_COMMAND = f"run `{TABLE_COMMAND}`"
 _USE_BARS = "add -P to the command"
 
 
@@ -65,9 +64,7 @@ def read_dump(text: str, builder: DraftBuilder) -> DraftClass:
             associations.append(parse_association(line, parent, name, "", settings, builder))
         else:
             builder.note_unsupported("QOS")
-    accounts = dict.fromkeys(
-        [ROOT, *(each.account.lower() for each in associations if not each.user)]
-    )
+    accounts = dict.fromkeys([ROOT, *(a.account.lower() for a in associations if not a.user)])
     for name, line in parents.items():
         if name.lower() not in accounts:
             remedy = suggestion(name, filter(str.isprintable, accounts))
@@ -94,11 +91,8 @@ def _dump_entries(
             yield number, start[1].lower(), name, settings
         elif _MISSPELT.match(line):
             # To skip a misspelt entry would put those after it under the wrong parent.
-            raise builder.error(
-                number,
-                f"{quoted(line)} won't do; start it with Cluster, Parent, Account, User or QOS, "
-                "then a hyphen",
-            )
+            remedy = "start it with Cluster, Parent, Account, User or QOS, then a hyphen"
+            raise builder.error(number, f"{quoted(line)} won't do; {remedy}")
         else:
             builder.warn("lines are skipped", number, f"{quoted(line)} is no entry, and is skipped")
 
@@ -115,7 +109,7 @@ def read_table(text: str, builder: DraftBuilder) -> DraftClass:
     header, rows = _split_table(text, builder)
     keys = [column_key(title) for title in header.cells]
     if "account" not in keys or not {*keys} & {*slurm.SHARE_KEYS}:
-        raise builder.error(header.line, f"Account or Share is not a column; run `{TABLE_COMMAND}`")
+        raise builder.error(header.line, f"Account or Share is not a column; {_RUN_COMMAND}")
     associations, indents, clusters = [], [], dict[str, int]()
     for row in rows:
         line, cells = row.line, row.cells
@@ -129,17 +123,13 @@ def read_table(text: str, builder: DraftBuilder) -> DraftClass:
             for title, key, cell in zip(header.cells, keys, cells, strict=True)
             if key and key not in _NAMING_KEYS
         }
-        user = named.get("user", "")
-        associations.append(
-            parse_association(line, named["account"], user, parent, settings, builder)
-        )
-        indents.append(cells[keys.index("account")].index(named["account"]))
+        account, user = named["account"], named.get("user", "")
+        associations.append(parse_association(line, account, user, parent, settings, builder))
+        indents.append(cells[keys.index("account")].index(account))
     if len(clusters) > 1:
-        raise builder.error(
-            [*clusters.values()][1],
-            f"there are several clusters, {listed([*map(quoted, clusters)])}; list one, by adding "
-            "cluster=NAME to sacctmgr's arguments",
-        )
+        message = f"there are several clusters, {listed([*map(quoted, clusters)])}"
+        remedy = "list one, by adding cluster=NAME to sacctmgr's arguments"
+        raise builder.error([*clusters.values()][1], f"{message}; {remedy}")
     _check_accounts(associations, header.line, "user" in keys, builder)
     if any(each.parent for each in associations) or not _infer_parents(associations, indents):
         _warn_of_orphans(associations, builder)
@@ -149,33 +139,23 @@ def read_table(text: str, builder: DraftBuilder) -> DraftClass:
 def _warn_of_orphans(associations: list[Association], builder: DraftBuilder) -> None:
     accounts = [each for each in associations if not each.user and each.account.lower() != ROOT]
     if orphans := [each for each in accounts if not each.parent]:
-        builder.warn(
-            "accounts have no parent",
-            orphans[0].line,
-            f"no parent is given for {listed([quoted(each.account) for each in orphans])}; each is "
-            f"put at the top, which is wrong if it is nested; run `{TABLE_COMMAND}`",
-        )
+        cause = f"no parent is given for {listed([quoted(each.account) for each in orphans])}"
+        effect = f"each is put at the top, which is wrong if it is nested; {_RUN_COMMAND}"
+        builder.warn("accounts have no parent", orphans[0].line, f"{cause}; {effect}")
 
 
 def _check_accounts(
     associations: list[Association], header_line: int, names_users: bool, builder: DraftBuilder
 ) -> None:
     seen = set()
-    for each in associations:
-        if not each.user:
-            if each.account in seen and not names_users:
-                raise builder.error(
-                    each.line,
-                    f"{quoted(each.account)} has several rows, and no User column tells its own "
-                    f"from its users'; run `{TABLE_COMMAND}`",
-                )
-            seen.add(each.account)
+    for each in (each for each in associations if not each.user):
+        if each.account in seen and not names_users:
+            problem = "has several rows, and no User column tells its own from its users'"
+            raise builder.error(each.line, f"{quoted(each.account)} {problem}; {_RUN_COMMAND}")
+        seen.add(each.account)
     if associations and not seen:
-        raise builder.error(
-            header_line,
-            "every row is a user's, so no account's share is given; leave out user=, and run "
-            f"`{TABLE_COMMAND}`",
-        )
+        problem = "every row is a user's, so no account's share is given"
+        raise builder.error(header_line, f"{problem}; leave out user=, and {_RUN_COMMAND}")
 
 
 def _infer_parents(associations: list[Association], indents: list[int]) -> bool:

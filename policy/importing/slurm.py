@@ -126,14 +126,11 @@ def build_tree(associations: list[Association], builder: DraftBuilder) -> DraftC
         leaves += [(account, leaf)] if leaf else []
         pending += [(child, container) for child in reversed(account.children)]
     if in_cycle := next(iter(unreached), None):
-        raise builder.error(
-            in_cycle.own.line,
-            f"the parents of {quoted(in_cycle.own.account)} run in a circle; lead them to root",
-        )
+        message = f"the parents of {quoted(in_cycle.own.account)} run in a circle"
+        raise builder.error(in_cycle.own.line, f"{message}; lead them to root")
     if not root.children:
-        raise BadInput(
-            f"{builder.source}: there is no account but root; add one, and list it again"
-        )
+        remedy = "add one, and list it again"
+        raise BadInput(f"{builder.source}: there is no account but root; {remedy}")
     for account, leaf in leaves if names_users else ():
         _set_users(account, leaf, builder)
     return root
@@ -147,22 +144,16 @@ def _link_accounts(associations: list[Association], builder: DraftBuilder) -> di
             name = each.account.lower()
             earlier = accounts.setdefault(name, _Account(each)).own
             if name != ROOT and _settings(earlier) != _settings(each):
-                raise builder.error(
-                    each.line,
-                    f"the account {quoted(each.account)} differs from that on line {earlier.line}; "
-                    "give it once",
-                )
+                problem = f"differs from that on line {earlier.line}; give it once"
+                raise builder.error(each.line, f"the account {quoted(each.account)} {problem}")
 
     def account_named(name: str, line: int) -> _Account:
         if (key := name.lower()) not in accounts:
             accounts[key] = _Account(Association(line, name, "", "", 1.0, None, False))
             if key != ROOT:
                 accounts[ROOT].children.append(accounts[key])
-                builder.warn(
-                    "parents have no row",
-                    line,
-                    f"{quoted(name)} has no row of its own, so it is put at the top with share 1",
-                )
+                effect = "has no row of its own, so it is put at the top with share 1"
+                builder.warn("parents have no row", line, f"{quoted(name)} {effect}")
         return accounts[key]
 
     top = account_named(ROOT, 1)
@@ -172,11 +163,8 @@ def _link_accounts(associations: list[Association], builder: DraftBuilder) -> di
         # Slurm makes this one by itself, and root may run work in any class.
         if each.user and (each.account.lower(), each.user) != (ROOT, ROOT):
             if not (owner := accounts.get(each.account.lower())):
-                raise builder.error(
-                    each.line,
-                    f"the account {quoted(each.account)} has no row of its own to give its share; "
-                    "add one, or correct the name",
-                )
+                problem = "has no row of its own to give its share; add one, or correct the name"
+                raise builder.error(each.line, f"the account {quoted(each.account)} {problem}")
             owner.users.append(each)
     return accounts
 
@@ -188,8 +176,7 @@ def _settings(own: Association) -> tuple[object, ...]:
 def _add_account(
     account: _Account, parent: DraftClass, builder: DraftBuilder
 ) -> tuple[DraftClass, DraftClass | None]:
-    """Adds an account's classes. Returns the class for its sub-accounts, and any leaf for its
-    users."""
+    """Adds an account's classes. Returns its sub-accounts' parent, and any leaf for its users."""
     own, name = account.own, quoted(account.own.account)
     cap = None if own.cpus_max is None else CpuAmount(own.cpus_max)
 
@@ -219,11 +206,8 @@ def _add_account(
         return container, None
     leaf = add(container, "users", account.users_share(), None)
     leaf.is_synthetic = True
-    builder.warn(
-        "accounts have a class added for their users",
-        own.line,
-        f"work runs only in leaves, so the users of {name} get a class of their own beneath it",
-    )
+    text = f"work runs only in leaves, so the users of {name} get a class of their own beneath it"
+    builder.warn("accounts have a class added for their users", own.line, text)
     return container, leaf
 
 

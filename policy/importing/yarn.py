@@ -25,8 +25,6 @@ _MEGABYTES = {"": 1.0} | {
     for power, prefix in enumerate("kmgtp")
     for ending in ("", "i", "b")
 }
-
-
 WHOLE_CLUSTER = CpuAmount(1.0, relative=True)
 
 
@@ -55,11 +53,8 @@ def add_queue(
     if not name:
         raise builder.error(where, 'a queue has no name; give it one, as in name="batch"')
     if "." in name:
-        raise builder.error(
-            where,
-            f"the queue name {quoted(name)} has a dot, which YARN keeps for paths; "
-            "rename it, or nest one queue in another",
-        )
+        problem = f"the queue name {quoted(name)} has a dot, which YARN keeps for paths"
+        raise builder.error(where, f"{problem}; rename it, or nest one queue in another")
     return builder.add_class(parent, name, f"{parent.origin}.{name}", where)
 
 
@@ -73,12 +68,9 @@ def parse_acl(text: str, where: FilePosition, builder: DraftBuilder) -> QueueAcl
     words = ",".join(name.strip() for name in text.split(",")).split()
     if len(words) == 1 and words != ["*"] and text[0].isspace():
         if text[-1].isspace():
-            builder.warn(
-                "padded ACLs",
-                where,
-                f"{quoted(words[0])} has blanks on both sides and is taken for users, though YARN "
-                "takes what follows a blank for groups",
-            )
+            message = f"{quoted(words[0])} has blanks on both sides and is taken for users"
+            caveat = "though YARN takes what follows a blank for groups"
+            builder.warn("padded ACLs", where, f"{message}, {caveat}")
         else:
             words.insert(0, "")
     users, groups = (
@@ -95,7 +87,6 @@ def apply_acls(root: DraftClass, submit: Acls, administer: Acls, builder: DraftB
     nearest list, so each leaf gets the union of them all.
     """
     submit, administer = ({root: QueueAcl(("*",)), **each} for each in (submit, administer))
-
     names = 0
 
     def descend(queue: DraftClass, above: QueueAcl) -> None:
@@ -103,20 +94,15 @@ def apply_acls(root: DraftClass, submit: Acls, administer: Acls, builder: DraftB
         own = submit.get(queue, QueueAcl())
         allowed = above | own | administer.get(queue, QueueAcl())
         if (names := names + len(allowed.users) + len(allowed.groups)) > ACL_NAMES_MAX:
-            raise builder.error(
-                queue.where,
-                f"the queues' ACLs, with those that they inherit, have more names than the limit "
-                f"of {ACL_NAMES_MAX:,}; use groups",
-            )
+            problem = "the queues' ACLs, with those that they inherit, have more names than"
+            limit = f"the limit of {ACL_NAMES_MAX:,}"
+            raise builder.error(queue.where, f"{problem} {limit}; use groups")
         queue.own_users = {} if own.admits_all else dict.fromkeys(own.users, False)
         if allowed.admits_all:
             if queue in submit and not own.admits_all and queue is not root:
-                builder.warn(
-                    "ACLs have no effect",
-                    queue.where,
-                    f"anyone may use {quoted(queue.origin)}, as in YARN, where an ACL of * on it "
-                    "or above it (root's default) outweighs its own",
-                )
+                message = f"anyone may use {quoted(queue.origin)}, as in YARN"
+                cause = "an ACL of * on it or above it (root's default) outweighs its own"
+                builder.warn("ACLs have no effect", queue.where, f"{message}, where {cause}")
         elif not queue.children:
             queue.groups = list(allowed.groups) or None
             queue.users = list(allowed.users) if allowed.users or not allowed.groups else None
@@ -183,12 +169,9 @@ def parse_bound(
         return None
     if not cpu.value and memory and memory.value:
         if "max" in setting.lower():
-            builder.warn(
-                "maxima of 0 vcores",
-                where,
-                f"{setting} {quoted(text.strip())} sets no max, since 0 vcores beside some memory "
-                "usually means that only memory counts",
-            )
+            message = f"{setting} {quoted(text.strip())} sets no max"
+            cause = "0 vcores beside some memory usually means that only memory counts"
+            builder.warn("maxima of 0 vcores", where, f"{message}, since {cause}")
         return None
     if cpu.unit == PERCENT:
         return CpuAmount(whole.value * cpu.value / 100, whole.relative)

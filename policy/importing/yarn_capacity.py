@@ -9,14 +9,8 @@ from rackbank.common.errors import BadInput, quoted
 from rackbank.common.structured import XmlElement, load_documents, value_at
 from rackbank.common.text import FilePosition
 from rackbank.policy.classes import CpuAmount
-from rackbank.policy.importing import yarn
-from rackbank.policy.importing.draft import (
-    NUMBER,
-    DraftBuilder,
-    DraftClass,
-    parse_number,
-    set_bounds,
-)
+from rackbank.policy.importing import draft, yarn
+from rackbank.policy.importing.draft import NUMBER, DraftBuilder, DraftClass
 from rackbank.policy.importing.yarn import ABSOLUTE, PERCENT, WEIGHT, WHOLE_CLUSTER, YarnResources
 
 PREFIX = "yarn.scheduler.capacity."
@@ -59,18 +53,13 @@ def _xml_properties(configuration: XmlElement, builder: DraftBuilder) -> Iterato
     for element in configuration.walk():
         if element.has_tag("property"):
             fields = element.attributes | {each.tag.lower(): each.text for each in element.children}
-            line = next(
-                (each.line for each in element.children if each.has_tag("value")), element.line
-            )
+            line = next((c.line for c in element.children if c.has_tag("value")), element.line)
             is_final = fields.get("final", "").strip().lower() == "true"
             yield _Property(fields.get("name", "").strip(), fields.get("value", ""), line, is_final)
         elif element.tag.rpartition(":")[2] == "include":
-            builder.warn(
-                "files are included",
-                element.line,
-                f"the included file {quoted(element.attributes.get('href', ''))} is not read; "
-                "paste its properties in, if they are about queues",
-            )
+            message = f"the included file {quoted(element.attributes.get('href', ''))} is not read"
+            remedy = "paste its properties in, if they are about queues"
+            builder.warn("files are included", element.line, f"{message}; {remedy}")
 
 
 def _json_properties(text: str, builder: DraftBuilder) -> Iterator[_Property]:
@@ -144,7 +133,7 @@ class _CapacityReader:
         _set_shares(parent, {each: self._capacity(each) for each in parent.children}, self._builder)
         for queue in parent.children:
             own = self._maximum(queue, cap)
-            set_bounds(queue, queue.min, None if own == cap else own, self._builder)
+            draft.set_bounds(queue, queue.min, None if own == cap else own, self._builder)
             self._add_children(queue, own or cap)
 
     def _capacity(self, queue: DraftClass) -> YarnResources:
@@ -163,11 +152,9 @@ class _CapacityReader:
         if re.fullmatch(rf"{NUMBER}\s*%?", text):
             text = text.removesuffix("%") + "%"
         elif not text.startswith("["):
-            raise self._builder.error(
-                prop.where,
-                f"maximum-capacity {quoted(text)} won't do; write a percentage such as 80, -1 for "
-                'none, or "[memory=4096,vcores=4]"',
-            )
+            remedy = 'write a percentage such as 80, -1 for none, or "[memory=4096,vcores=4]"'
+            message = f"maximum-capacity {quoted(text)} won't do; {remedy}"
+            raise self._builder.error(prop.where, message)
         return yarn.parse_bound(text, "maximum-capacity", prop.where, cap_above, self._builder)
 
     def _warn_of_behaviour(self, queue: DraftClass) -> None:
@@ -208,25 +195,20 @@ class _CapacityReader:
             if (path, name) not in unlisted:
                 self._builder.note_unsupported(setting)
         for (path, name), prop in unlisted.items():
-            self._builder.warn(
-                "queues are in no list",
-                prop.where,
-                f"{quoted(f'{path}.{name}')} is left out, as in YARN, since "
-                f"{quoted(f'{path}.queues')} doesn't list it",
-            )
+            queue, listing = quoted(f"{path}.{name}"), quoted(f"{path}.queues")
+            message = f"{queue} is left out, as in YARN, since {listing} doesn't list it"
+            self._builder.warn("queues are in no list", prop.where, message)
 
 
 def _parse_capacity(text: str, builder: DraftBuilder) -> YarnResources:
     if (text := text.strip()).startswith("["):
         return yarn.parse_resources(text, "capacity", builder)
     if plain := re.fullmatch(rf"({NUMBER})\s*([%w]?)", text.lower()):
-        quantity = yarn.YarnQuantity(parse_number(plain[1], "capacity"), plain[2] or PERCENT)
+        quantity = yarn.YarnQuantity(draft.parse_number(plain[1], "capacity"), plain[2] or PERCENT)
         if quantity.unit == WEIGHT or quantity.value <= 100:
             return YarnResources(quantity, quantity)
-    raise BadInput(
-        f"capacity {quoted(text)} won't do; write a percentage from 0 to 100, a weight such as 2w, "
-        'or "[memory=4096,vcores=4]"'
-    )
+    remedy = 'write a percentage from 0 to 100, a weight such as 2w, or "[memory=4096,vcores=4]"'
+    raise BadInput(f"capacity {quoted(text)} won't do; {remedy}")
 
 
 def _set_shares(
@@ -235,15 +217,23 @@ def _set_shares(
     """Turns sibling queues' capacities into shares, and absolute capacities into a `min` too.
 
     Where kinds are mixed, YARN serves absolute amounts first, takes percentages of what is left,
-    and divides the rest by weight. A class with a `min` and no share is served first in the same
-    way.
+    and divides the rest by weight. A class with a `min` and no share is served first likewise.
     """
+
+    def warn(kind: str, text: str) -> None:
+        builder.warn(kind, parent.children[0].where, f"in {quoted(parent.origin)}, {text}")
+
+    # By default YARN counts only memory, so a file may give nothing else.
+    with_memory = [each for each in capacities.values() if each.memory and each.memory.value]
+    if by_memory := not all(each.cpu and each.cpu.value for each in with_memory):
+        warn("shares follow memory", "shares follow memory, since not every queue states vcores")
     by_unit: dict[str, dict[DraftClass, float]] = {ABSOLUTE: {}, PERCENT: {}, WEIGHT: {}}
-    for queue, quantity in _share_quantities(parent, capacities, builder).items():
+    for queue, (cpu, memory) in capacities.items():
+        quantity = (memory or cpu) if by_memory else cpu
         queue.share = 0.0
         if quantity and quantity.value:
             by_unit[quantity.unit][queue] = quantity.value
-        if (cpu := capacities[queue].cpu) and cpu.unit == ABSOLUTE:
+        if cpu and cpu.unit == ABSOLUTE:
             queue.min = CpuAmount(cpu.value)
     absolute, percent, weight = by_unit.values()
     total = math.fsum(percent.values())
@@ -252,34 +242,10 @@ def _set_shares(
         weight = {queue: value / weights * rest for queue, value in weight.items()}
     for queue, share in (percent | weight or absolute).items():
         queue.share = share
-
-    def warn(kind: str, text: str) -> None:
-        builder.warn(kind, parent.children[0].where, f"in {quoted(parent.origin)}, {text}")
-
     if percent and (total - 100 if weight else abs(total - 100)) > _SLACK_PERCENT:
         warn("totals are not 100%", f"capacities add up to {total:g}%, and are scaled to 100%")
     if weight and not any(weight.values()):
         warn("weights get nothing", "percentages leave nothing for the queues that have weights")
     if absolute and (percent or weight):
-        warn(
-            "capacities are of mixed kinds",
-            "absolute capacities get a share of 0 and a min of their vcores, if they state any",
-        )
-
-
-def _share_quantities(
-    parent: DraftClass, capacities: dict[DraftClass, YarnResources], builder: DraftBuilder
-) -> dict[DraftClass, yarn.YarnQuantity | None]:
-    """The quantity that decides each queue's share: its CPU, or else its memory.
-
-    By default YARN counts only memory, so a file may give nothing else.
-    """
-    with_memory = [each for each in capacities.values() if each.memory and each.memory.value]
-    if all(each.cpu and each.cpu.value for each in with_memory):
-        return {queue: each.cpu for queue, each in capacities.items()}
-    builder.warn(
-        "shares follow memory",
-        parent.children[0].where,
-        f"in {quoted(parent.origin)}, shares follow memory, since not every queue states vcores",
-    )
-    return {queue: each.memory or each.cpu for queue, each in capacities.items()}
+        effect = "absolute capacities get a share of 0 and a min of their vcores, if they state any"
+        warn("capacities are of mixed kinds", effect)

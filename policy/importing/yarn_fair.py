@@ -9,6 +9,7 @@ from rackbank.policy.importing.draft import DraftBuilder, DraftClass, parse_numb
 _QUEUE_TAGS = "queue", "pool"
 _QUEUE_SETTINGS = "weight", "minresources", "maxresources", "aclsubmitapps", "acladministerapps"
 _FILE_SETTINGS = ("queuemaxresourcesdefault",)
+_Settings = dict[str, XmlElement]
 
 
 def read_xml(allocations: XmlElement, builder: DraftBuilder) -> DraftClass:
@@ -19,35 +20,29 @@ class _FairReader:
     """Builds the tree of classes: first it collects each queue's settings, then it applies them."""
 
     def __init__(self, allocations: XmlElement, builder: DraftBuilder) -> None:
-        self._builder = builder
+        self._allocations, self._builder = allocations, builder
         self.root = DraftClass("root", "root", allocations.line)
         self._queues = {"root": self.root}
-        self._settings: dict[DraftClass, dict[str, XmlElement]] = {self.root: {}}
+        self._settings: dict[DraftClass, _Settings] = {self.root: {}}
         self._declared_parents: set[DraftClass] = set()
-        defaults: dict[str, XmlElement] = {}
-        self._collect(allocations, self.root, defaults, _FILE_SETTINGS)
+        defaults: _Settings = {}
+        self._collect(allocations, self.root, defaults)
         if not self.root.children:
             message = 'there is no queue beneath root; add one, as in <queue name="default"/>'
             raise builder.error(allocations.line, message)
         default_max = self._bound(defaults.get("queuemaxresourcesdefault"))
         for queue in self._settings:
             self._apply(queue, default_max)
-        yarn.apply_acls(
-            self.root, self._acls("aclsubmitapps"), self._acls("acladministerapps"), builder
-        )
+        submit, administer = map(self._acls, ("aclsubmitapps", "acladministerapps"))
+        yarn.apply_acls(self.root, submit, administer, builder)
 
-    def _collect(
-        self,
-        element: XmlElement,
-        queue: DraftClass,
-        settings: dict[str, XmlElement],
-        known: tuple[str, ...],
-    ) -> None:
+    def _collect(self, element: XmlElement, queue: DraftClass, settings: _Settings) -> None:
+        is_outermost = element is self._allocations
         for child in element.children:
             if child.has_tag(*_QUEUE_TAGS):
-                inner = self._queue_for(child, queue, is_outermost=known is _FILE_SETTINGS)
-                self._collect(child, inner, self._settings[inner], _QUEUE_SETTINGS)
-            elif child.has_tag(*known):
+                inner = self._queue_for(child, queue, is_outermost=is_outermost)
+                self._collect(child, inner, self._settings[inner])
+            elif child.has_tag(*(_FILE_SETTINGS if is_outermost else _QUEUE_SETTINGS)):
                 earlier = settings.get(child.tag.lower(), child)
                 if earlier.text.strip() != child.text.strip():
                     message = f"{quoted(queue.origin)} has {child.tag} twice; the last counts"
@@ -80,9 +75,8 @@ class _FairReader:
                 queue.share = parse_number(weight.text, weight.tag)
         low, high = (self._bound(settings.get(key)) for key in ("minresources", "maxresources"))
         if queue is not self.root:
-            set_bounds(
-                queue, low, high if "maxresources" in settings else default_max, self._builder
-            )
+            high = high if "maxresources" in settings else default_max
+            set_bounds(queue, low, high, self._builder)
         elif high and high != yarn.WHOLE_CLUSTER:
             self._builder.note_unsupported("maxResources of root")
         if queue in self._declared_parents and not queue.children:
@@ -91,9 +85,8 @@ class _FairReader:
     def _bound(self, setting: XmlElement | None) -> CpuAmount | None:
         if setting is None:
             return None
-        return yarn.parse_bound(
-            setting.text, setting.tag, setting.line, yarn.WHOLE_CLUSTER, self._builder
-        )
+        whole = yarn.WHOLE_CLUSTER
+        return yarn.parse_bound(setting.text, setting.tag, setting.line, whole, self._builder)
 
     def _acls(self, key: str) -> dict[DraftClass, yarn.QueueAcl]:
         return {

@@ -63,12 +63,9 @@ class TopologyBuilder(Diagnostics):
             name, aliases = earlier.name, (*earlier.aliases, *aliases)
             if earlier.location != location:
                 kept = earlier.location if keep == "first" else location
-                self.warn(
-                    "hosts in two places",
-                    where,
-                    f"{name} is in {location}, and by {describe_position(earlier_where)} in "
-                    f"{earlier.location}; it is taken to be in {kept}",
-                )
+                other = f"by {describe_position(earlier_where)} in {earlier.location}"
+                message = f"{name} is in {location}, and {other}; it is taken to be in {kept}"
+                self.warn("hosts in two places", where, message)
                 where, location = (earlier_where if keep == "first" else where), kept
         elif len(self.hosts) == HOSTS_MAX:
             raise self.error(where, f"more hosts than the limit of {HOSTS_MAX:,}; list fewer")

@@ -1,8 +1,7 @@
 """Reads what `kubectl get nodes` prints with `-o json`, `-o yaml` or `--show-labels`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rackbank.common.errors import BadInput, quoted, suggestion
 from rackbank.common.structured import list_at, value_at
@@ -18,8 +17,7 @@ _BEFORE_1_17 = {
 _HOST_NAME = "kubernetes.io/hostname"
 
 
-@dataclass(slots=True)
-class _Node:
+class _Node(NamedTuple):
     """A Kubernetes node as the file lists it. Its label names are in lower case."""
 
     where: FilePosition
@@ -43,10 +41,8 @@ def read_node_list(documents: list[Any], builder: TopologyBuilder, levels: Seque
             raw_labels = value_at(metadata, "labels")
             pairs = raw_labels.items() if isinstance(raw_labels, dict) else ()
             labels = {key.lower(): value for key, value in pairs if isinstance(value, str)}
-            addresses = []
-            for each in list_at(item, "status", "addresses"):
-                if isinstance(address := value_at(each, "address"), str):
-                    addresses.append(address)
+            listed = (value_at(each, "address") for each in list_at(item, "status", "addresses"))
+            addresses = [each for each in listed if isinstance(each, str)]
             nodes.append(_Node(getattr(item, "line", f"items[{index}]"), name, labels, addresses))
     _add_nodes(nodes, builder, levels)
 
@@ -77,8 +73,7 @@ def _add_nodes(nodes: list[_Node], builder: TopologyBuilder, levels: Sequence[st
             remedy = suggestion(level, sorted(known))
             raise BadInput(f"{builder.source}: no node has the label {quoted(level)}; {remedy}")
     used = [level.lower() for level in levels or (REGION, ZONE) if level.lower() in known] or [ZONE]
-    for node in nodes:
-        where, name, labels, addresses = node.where, node.name, node.labels, node.addresses
+    for where, name, labels, addresses in nodes:
         if labels.get(ZONE) in regions:
             labels.setdefault(REGION, regions[labels[ZONE]])
         parts = [labels.get(level, "").replace("/", "-") for level in used]

@@ -20,7 +20,6 @@ from rackbank.topology.readers.builder import TopologyBuilder
 
 _BLOCK_SIZE = re.compile(r"0{0,9}\d{1,9}")
 _EMPTY = ("", "(null)", "null", "~")
-
 INCLUDES_MAX = 200
 _INCLUDED_BYTES_MAX = 16 * 1024 * 1024
 _NAME_KEYS = ("switchname", "blockname", "ringname")
@@ -319,7 +318,7 @@ def _choose_topology(documents: list[Any], builder: TopologyBuilder, select: str
 
 def _is_default(item: Any) -> bool:
     value = value_at(item, "cluster_default")
-    return _is_scalar(value) and str(value).lower() in ("true", "yes", "on", "1")
+    return isinstance(value, str | int) and str(value).lower() in ("true", "yes", "on", "1")
 
 
 def _yaml_switch(table: Any, name_key: str, builder: TopologyBuilder) -> _Switch:
@@ -339,7 +338,7 @@ def _yaml_switch(table: Any, name_key: str, builder: TopologyBuilder) -> _Switch
 def _yaml_text(value: Any, table: Any, builder: TopologyBuilder) -> str:
     """A scalar as text, or a list of scalars joined by commas."""
     parts = value if isinstance(value, list) else [value or ""]
-    if not all(map(_is_scalar, parts)):
+    if not all(isinstance(part, str | int) for part in parts):
         raise builder.error(_yaml_line(table), "a name or hostlist is not text; write it as n[1-4]")
     return ",".join(map(str, parts))
 
@@ -350,11 +349,7 @@ def _topologies(documents: list[Any]) -> list[Any]:
 
 def _topology_name(item: Any) -> str:
     name = value_at(item, "topology")
-    return str(name) if _is_scalar(name) else ""
-
-
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, str | int)
+    return str(name) if isinstance(name, str | int) else ""
 
 
 def _yaml_line(table: Any) -> int:

@@ -54,8 +54,7 @@ def add_entries(entries: list[HostEntry], builder: TopologyBuilder) -> None:
     Hadoop's tables list one host under several names, and only their order shows which belong
     together. A short name becomes an alias of the full name that starts with it. An address becomes
     an alias of the name next to it, if most of the file follows that pattern. A file that lists all
-    the names and then all the addresses doesn't show whose each is, so each address counts as a
-    host.
+    the names and then all the addresses doesn't show whose each is, so each address is a host.
     """
     _unify_case(entries, builder)
     entries = _with_addresses_linked(_with_short_names_linked(entries), builder)
@@ -143,12 +142,9 @@ def _with_addresses_linked(entries: list[HostEntry], builder: TopologyBuilder) -
 def _warn_of_unlinked_addresses(entries: list[HostEntry], builder: TopologyBuilder) -> None:
     known = {alias for each in entries for alias in each.aliases}
     if unlinked := [m for m in entries if m.host not in known and is_ip_address(m.host)]:
-        builder.warn(
-            "",
-            unlinked[0].line,
-            f"nothing says whose address {unlinked[0].host} is, so it counts as a host of its own"
-            + (f", as do {len(unlinked) - 1:,} more" if len(unlinked) > 1 else ""),
-        )
+        first, more = unlinked[0], len(unlinked) - 1
+        text = f"nothing says whose address {first.host} is, so it counts as a host of its own"
+        builder.warn("", first.line, f"{text}, as do {more:,} more" if more else text)
 
 
 @dataclass(frozen=True)
@@ -160,8 +156,7 @@ class _Header:
     levels: list[int]
 
     def fits(self, width: int, body: list[TableRow], *, is_space_separated: bool) -> bool:
-        """Whether the rows have this shape. A title such as "Node rack table" only looks like a
-        header."""
+        """Whether the rows have this shape. A title like "Node rack table" isn't a header."""
 
         def agrees(cells: list[str]) -> bool:
             paths = [index for index, cell in enumerate(cells) if cell.startswith("/")]
@@ -272,8 +267,7 @@ def _simple_entry(
 
 
 def _parse_by_shape(table: TextTable, builder: TopologyBuilder) -> Iterator[_RawEntry | HostEntry]:
-    """Parses a table with no header. The location is the cell that starts with a slash, or else the
-    last cell."""
+    """Parses a table with no header. The location starts with a slash, or else is the last cell."""
     rows = [r if all(r.cells) else TableRow(r.line, [*filter(None, r.cells)]) for r in table.rows]
     sample = rows[:_SAMPLE_ROWS]
     has_paths = 2 * sum(_path_column(row.cells) is not None for row in sample) >= len(sample)
@@ -289,11 +283,9 @@ def _parse_by_shape(table: TextTable, builder: TopologyBuilder) -> Iterator[_Raw
         elif (index := _path_column(cells)) is None:
             is_clear = sum(not is_ip_address(cell) for cell in cells[:-1]) <= 1
             if not (is_clear or has_paths):
-                raise builder.error(
-                    row.line,
-                    f"can't tell the host from the location in {_text_of(row)}; "
-                    'add a header such as "host,row,rack", or start the location with a slash',
-                )
+                problem = f"can't tell the host from the location in {_text_of(row)}"
+                remedy = 'add a header such as "host,row,rack", or start the location with a slash'
+                raise builder.error(row.line, f"{problem}; {remedy}")
             yield row, cells[:-1] if is_clear else [], cells[-1]
         elif _path_column(cells[index + 1 :]) is not None:
             raise builder.error(row.line, f"{_text_of(row)} has two locations; give one")
@@ -348,10 +340,7 @@ def _add_rows(entries: Sequence[_RawEntry | HostEntry], builder: TopologyBuilder
             builder.count_hosts(row.line, names[0])
     parsed: list[HostEntry] = []
     for each in entries:
-        if isinstance(each, HostEntry):
-            parsed.append(each)
-        else:
-            parsed += _host_entries(*each, builder)
+        parsed += [each] if isinstance(each, HostEntry) else _host_entries(*each, builder)
     add_entries(parsed, builder)
 
 
