@@ -43,10 +43,8 @@ class HistoryDatabase:
     """
 
     def __init__(self, path: Path, columns: str, bytes_max: int, times_max: int) -> None:
-        self.path = path
-        self._columns = columns
-        self._pages_max = bytes_max // PAGE_BYTES
-        self._times_max = times_max
+        self.path, self._columns = path, columns
+        self._pages_max, self._times_max = bytes_max // PAGE_BYTES, times_max
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:

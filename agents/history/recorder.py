@@ -24,6 +24,7 @@ from rackbank.banking.budgets import NodeShare, node_shares
 from rackbank.banking.measure import Measurement
 from rackbank.banking.reports import largest_unmanaged
 from rackbank.banking.weights import Controls
+from rackbank.common.serialization import as_dict
 from rackbank.hierarchy.wire.messages import MemberInfo
 from rackbank.policy.classes import Policy, effective_leaf
 
@@ -36,13 +37,14 @@ _UPTIME = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 LATE_S = 300.0
 """An interval longer than this is marked "late": it wasn't saved when it should have been."""
 
+_Weights = Mapping[str, float]
 Classifier = Callable[[str], tuple[str, float]]
 """Maps a cgroup's class to the leaf that it counts as, and that leaf's fraction."""
 
 
 @dataclass(frozen=True, slots=True)
 class CounterSnapshot:
-    """The kernel's cumulative CPU counters at one moment."""
+    """The kernel's cumulative CPU counters at one moment. The field names are stored keys."""
 
     at: float
     """Wall-clock time, which is used only to choose the hour that usage belongs to."""
@@ -78,11 +80,8 @@ def used_between(before: dict[str, CpuCounters], after: dict[str, CpuCounters]) 
     for source, now in after.items():
         if earlier := before.get(source):
             for inode, (name, total_s) in now.totals.items():
-                if known := earlier.totals.get(inode):
-                    gained_s = total_s - known[1]
-                else:
-                    gained_s = total_s if inode > earlier.newest else 0.0
-                if gained_s > 0:
+                uncounted_s = 0.0 if inode > earlier.newest else total_s
+                if (gained_s := total_s - earlier.totals.get(inode, (name, uncounted_s))[1]) > 0:
                     used_s[name] = used_s.get(name, 0.0) + gained_s
     return used_s
 
@@ -149,9 +148,10 @@ class UsageRecorder:
         interval.capacity_s += measurement.capacity * elapsed_s
         interval.end = snapshot
         start_at = snapshot.at - min(elapsed_s, _LONGEST_PERIOD_S)
+        weights = controls.weights if controls else {}
         for minute, start, end in records.time_buckets(start_at, snapshot.at, 60):
             if end > start:
-                self._add_to_minute(minute, end - start, measurement, controls, mode)
+                self._add_to_minute(minute, end - start, measurement, weights, mode)
 
     def take(self, policy: Policy, cluster_capacity: float) -> UsageBatch:
         batch = UsageBatch(self.interval, self._minutes, policy, cluster_capacity)
@@ -165,12 +165,7 @@ class UsageRecorder:
         return CounterSnapshot(now, uptime_s, self._boot, self._enforcer.counters())
 
     def _add_to_minute(
-        self,
-        minute: int,
-        seconds: float,
-        measurement: Measurement,
-        controls: Controls | None,
-        mode: str,
+        self, minute: int, seconds: float, measured: Measurement, weights: _Weights, mode: str
     ) -> None:
         if (record := self._minutes.get(minute)) is None:
             record = self._minutes[minute] = UsageRecord(self._info.location)
@@ -178,11 +173,10 @@ class UsageRecorder:
                 del self._minutes[next(iter(self._minutes))]
         record.seconds += seconds
         record.cpus += self._info.cpus * seconds
-        record.capacity += measurement.capacity * seconds
+        record.capacity += measured.capacity * seconds
         record.modes[mode] = record.modes.get(mode, 0.0) + seconds
-        add_to(record.unmanaged, largest_unmanaged(measurement.unmanaged), seconds)
-        active = {name: each for name, each in measurement.readings.items() if each.active}
-        weights = controls.weights if controls else {}
+        add_to(record.unmanaged, largest_unmanaged(measured.unmanaged), seconds)
+        active = {name: each for name, each in measured.readings.items() if each.active}
         # A weight means something only relative to the other classes that want the CPU.
         total = sum([weights.get(name, 0.0) for name in active]) or 1.0
         for name, each in active.items():
@@ -235,7 +229,7 @@ class HourWriter:
             for usage in self._spans(merged, _snapshot_from(saved) if saved else None, is_this_run):
                 self.hours.put(sql, self._rows(sql, volume, usage, classify))
             position = {"volume": volume, "start": self._run_id, "serial": merged.serial}
-            write_metadata(sql, "counters", position | _fields_of(merged.end))
+            write_metadata(sql, "counters", position | as_dict(merged.end))
         self._unsaved, self.volume = [], volume
 
     def _spans(
@@ -274,7 +268,7 @@ class HourWriter:
         used = [(*classify(name), used_s) for name, used_s in usage.used_s.items()]
         start_at = usage.end_at - min(usage.seconds, HOURS_KEPT * 3600)
         for hour, start, end in records.time_buckets(start_at, usage.end_at, 3600):
-            # The wall clock's floats are too coarse to divide a very short stretch by.
+            # The wall clock's floats are too coarse to divide a very short span by.
             part = 1.0 if end - start >= usage.seconds - 1e-3 else (end - start) / usage.seconds
             added = UsageRecord(info.location, end - start, info.cpus * (end - start))
             added.capacity, added.spans = usage.capacity_s * part, [(start, end, usage.kind)]
@@ -286,15 +280,6 @@ class HourWriter:
             # By the clock too, so that a file restored from a backup overtakes its copy.
             revision = max(known.revision + 1 if known else 0, int(usage.end_at * 1000))
             yield HourRow(hour, info.name, volume, revision, record.encode())
-
-
-def _fields_of(snapshot: CounterSnapshot) -> dict[str, Any]:
-    return {
-        "at": snapshot.at,
-        "uptime_s": snapshot.uptime_s,
-        "boot": snapshot.boot,
-        "counters": snapshot.counters,
-    }
 
 
 def _snapshot_from(saved: dict[str, Any]) -> CounterSnapshot:

@@ -63,7 +63,10 @@ class UsageRecord:
         add_to(self.unmanaged, later.unmanaged)
         add_to(self.modes, later.modes)
         for span in later.spans:
-            self._cover(*span)
+            append_span(self.spans, *span)
+            if len(self.spans) > SPANS_MAX:
+                one, other = self.spans[:2]
+                self.spans[:2] = [(min(one[0], other[0]), max(one[1], other[1]), "patchy")]
 
     def add_class(self, name: str, amounts: Sequence[float]) -> None:
         pairs = zip_longest(self.classes.get(name, ()), amounts, fillvalue=0.0)
@@ -87,13 +90,6 @@ class UsageRecord:
     def decode(cls, data: bytes) -> Self:
         content = unpack(data)
         return cls(**{key: content[key] for key in _KEYS if key in content})
-
-    def _cover(self, start: float, end: float, kind: str) -> None:
-        spans = self.spans
-        append_span(spans, start, end, kind)
-        if len(spans) > SPANS_MAX:
-            one, other = spans[:2]
-            spans[:2] = [(min(one[0], other[0]), max(one[1], other[1]), "patchy")]
 
 
 _KEYS = [each.name for each in fields(UsageRecord)]

@@ -135,22 +135,18 @@ class HistoryService:
         return await trio.to_thread.run_sync(function, limiter=self._disk, abandon_on_cancel=True)
 
     def _write_batches(self) -> None:
-        while self._batches:
-            self._write(self._batches[0])
+        while self._writer and self._batches:
+            batch, self._fault = self._batches[0], None
+            for write in (
+                partial(self._writer.write, batch.interval, batch.classify),
+                partial(self._minutes.add, batch.finished_minutes()),
+            ):
+                try:
+                    write()
+                except (DatabaseUnavailable, *_BAD_DATA_ERRORS) as error:
+                    self._fault = self._fault or str(error)
+                    log.warning("storing_failed", kind="history", reason=str(error))
             self._batches.popleft()
-
-    def _write(self, batch: UsageBatch) -> None:
-        assert self._writer
-        self._fault = None
-        for write in (
-            partial(self._writer.write, batch.interval, batch.classify),
-            partial(self._minutes.add, batch.finished_minutes()),
-        ):
-            try:
-                write()
-            except (DatabaseUnavailable, *_BAD_DATA_ERRORS) as error:
-                self._fault = self._fault or str(error)
-                log.warning("storing_failed", kind="history", reason=str(error))
 
     def _store_hours(self, query: queries.StoreHours) -> Json:
         rows = [*valid_rows(query.rows)]

@@ -25,7 +25,7 @@ _ReplicaRequest = ConfirmJob | AbortJob | WatchJob
 
 @dataclass(eq=False)
 class JobFrontend:
-    """The handlers for those requests. They call the root and the job's replicas."""
+    """The handlers of users' requests about jobs. They call the root and the job's replicas."""
 
     _clock: SchedulerClock
     _member: MemberView
@@ -44,17 +44,13 @@ class JobFrontend:
             raise BadInput("each input must have as many tasks as the others")
         job = yield from self._store(user, spec)
         self._remember(job.id, job.replicas)
-        status = yield from self._retry_replicas(job.id, ConfirmJob(job.id))
-        if status is None:
+        if (status := (yield from self._retry_replicas(job.id, ConfirmJob(job.id)))) is None:
             raise Failure(
                 f"the members that hold job {job.id} stopped answering; it may yet run, so see "
                 "`rackbank jobs` before you submit it again"
             )
-        size = job.spec.resources.size
-        return describe_job(status.summary) | {
-            "cpus": size.millicores / 1000,
-            "memory": size.memory,
-        }
+        millicores, memory = job.spec.resources.size
+        return describe_job(status.summary) | {"cpus": millicores / 1000, "memory": memory}
 
     def latest(self, limit: int) -> Coroutine[Json]:
         found = yield from self._find(messages.FindJobs(None, limit))
@@ -68,14 +64,11 @@ class JobFrontend:
             replicas = list(self._replicas.pop(follow.job, ()))
             yield Wait(1.0 if follow.wait else 0.0)
             return {"holders": replicas}
-        return {
-            "job": describe_job(status.summary),
-            "committed": status.committed,
-            "data": status.data,
-        }
+        job = describe_job(status.summary)
+        return {"job": job, "committed": status.committed, "data": status.data}
 
     def cancel(self, user: User, job: str) -> Coroutine[Json]:
-        deadline = self._clock.now + 2 * ROOT_TIMEOUT_HEARTBEATS * self._clock.heartbeat_s
+        deadline = self._clock.after(2 * ROOT_TIMEOUT_HEARTBEATS)
         while self._clock.now < deadline:
             status = yield from self._retry_replicas(job, AbortJob(job, user.uid))
             if status and status.summary.progress.is_final:
@@ -103,7 +96,7 @@ class JobFrontend:
         raise Failure(f"{', '.join(avoid)} couldn't store the job; see their logs and disks")
 
     def _retry_replicas(self, job: str, request: _ReplicaRequest) -> Coroutine[JobStatus | None]:
-        deadline = self._clock.now + ROOT_TIMEOUT_HEARTBEATS * self._clock.heartbeat_s
+        deadline = self._clock.after(ROOT_TIMEOUT_HEARTBEATS)
         while self._clock.now < deadline:
             if status := (yield from self._call_replicas(job, request)):
                 return status
@@ -126,7 +119,8 @@ class JobFrontend:
                 if not (progress.master or progress.is_final or isinstance(request, ConfirmJob)):
                     continue  # This replica may be the only one that is cut off from the master.
                 # A replica may still name a master for a while after that master has died.
-                is_tried = progress.master in _names_before(name, self._replicas.get(job, {}))
+                order = list(self._replicas.get(job, ()))
+                is_tried = name in order and progress.master in order[: order.index(name)]
                 first = name if progress.is_final or is_tried else progress.master or name
                 self._remember(job, reply.summary.replicas, first)
                 return reply
@@ -137,11 +131,6 @@ class JobFrontend:
         self._replicas[job] = dict(sorted(replicas.items(), key=lambda each: each[0] != first))
         if len(self._replicas) > _REMEMBERED_MAX:
             del self._replicas[next(iter(self._replicas))]
-
-
-def _names_before(name: str, replicas: dict[str, str]) -> list[str]:
-    names = list(replicas)
-    return names[: names.index(name)] if name in names else []
 
 
 def describe_job(summary: messages.JobSummary) -> Json:

@@ -87,6 +87,7 @@ class JobNote(NamedTuple):
 
 JournalItem = TaskOutput | TaskResult | AttemptRetried | AttemptSuperseded | JobNote
 JournalEntry = EpochStarted | UpdatesReceived | JobCancelled | JobFinished
+_ATTEMPT_ITEMS = {tag_of(kind): kind for kind in (TaskResult, AttemptRetried, AttemptSuperseded)}
 
 
 def encode(entry: JournalEntry) -> bytes:
@@ -135,14 +136,10 @@ def epoch_starts_in(data: bytes, offset: int = 0) -> tuple[tuple[int, int], ...]
 
 def _item(fields: Any) -> JournalItem | None:
     match fields:
-        case ("Counted", ended, *_):
-            return TaskResult(TaskEnded(*ended[: len(TaskEnded._fields)]))
         case ("Printed", attempt, task, stream, data, *_):
             return TaskOutput(attempt, task, stream, data)
-        case ("Retried", ended, *_):
-            return AttemptRetried(TaskEnded(*ended[: len(TaskEnded._fields)]))
-        case ("Outrun", ended, *_):
-            return AttemptSuperseded(TaskEnded(*ended[: len(TaskEnded._fields)]))
+        case ("Counted" | "Retried" | "Outrun" as tag, ended, *_):
+            return _ATTEMPT_ITEMS[tag](TaskEnded(*ended[: len(TaskEnded._fields)]))
         case ("Remark", text, *_):
             return JobNote(text)
     return None

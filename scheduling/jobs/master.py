@@ -1,5 +1,4 @@
-"""The built-in job master, which runs a job's tasks in leases and journals their output and
-results.
+"""The built-in job master, which runs a job's tasks in leases and journals their results.
 
 The master reuses a lease for task after task without asking the root, and sends short tasks several
 at a time. A runner keeps its updates until the journal has them, so the death of a master repeats
@@ -7,26 +6,28 @@ no task, except one whose output was being uploaded.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
-from rackbank.common.rpc import Coroutine
+from rackbank.common.rpc import Coroutine, ErrorReply
+from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.jobs import journal
+from rackbank.scheduling.jobs.backlog import BacklogReporter
 from rackbank.scheduling.jobs.journal import JournalItem
 from rackbank.scheduling.jobs.messages import JobProgress, JobState
 from rackbank.scheduling.jobs.replication import JobReplica, JournalReplicator
 from rackbank.scheduling.jobs.speculation import SpeculationRule, Speculator
-from rackbank.scheduling.jobs.task_data import BacklogReporter, upload_output
 from rackbank.scheduling.jobs.tasks import Gang, ResultTotals, TaskArray
 from rackbank.scheduling.leases import task_queue
 from rackbank.scheduling.leases.client import LeaseClient, OwnedLease
-from rackbank.scheduling.leases.messages import TEXT_CHARS_MAX, AllocateRequest
+from rackbank.scheduling.leases.messages import TEXT_CHARS_MAX, AllocateRequest, Lease
 from rackbank.scheduling.leases.task_queue import TaskEnded, TaskOutcome, TaskOutput, TaskUpdate
 from rackbank.scheduling.limits import JOB_OUTPUT_BYTES_MAX
 from rackbank.scheduling.resources import format_bytes
-from rackbank.scheduling.rpc import SchedulerRpc
+from rackbank.scheduling.rpc import Call, SchedulerRpc
 from rackbank.scheduling.staging.inputs import StagingRequest, access_variables
+from rackbank.scheduling.staging.messages import Credentials, UploadOutput
 
 LIFETIMES_PER_LOSS = 3
 """A lease outlives its master by this many times `lost_after`, so the next master can take it."""
@@ -38,25 +39,24 @@ _ITEM_BYTES = 1200
 """An upper bound on the size of a journal item, apart from its output."""
 
 
+@dataclass(eq=False)
 class JobMaster:
     """The master of one job for one epoch. The `on_` methods are its lease client's callbacks."""
 
-    def __init__(
-        self,
-        clock: SchedulerClock,
-        outbox: SchedulerOutbox,
-        member: MemberView,
-        rpc: SchedulerRpc,
-        replica: JobReplica,
-        epoch: int,
-        rule: SpeculationRule,
-    ) -> None:
-        self._clock, self._outbox, self._member, self._rpc = clock, outbox, member, rpc
-        self._replica, self._epoch = replica, epoch
+    _clock: SchedulerClock
+    _outbox: SchedulerOutbox
+    _member: MemberView
+    _rpc: SchedulerRpc
+    _replica: JobReplica
+    _epoch: int
+    _rule: SpeculationRule
+
+    def __post_init__(self) -> None:
+        clock, outbox, replica, epoch = self._clock, self._outbox, self._replica, self._epoch
         self._spec = spec = replica.job.spec
         self._array, self._totals = TaskArray(spec.tasks, spec.retries), ResultTotals()
         self.replicator = JournalReplicator(
-            clock, outbox, member, rpc, replica, epoch, self.progress
+            clock, outbox, self._member, self._rpc, replica, epoch, self.progress
         )
         self.lease_client: LeaseClient | None = None
         has_files = spec.inputs or spec.output
@@ -64,7 +64,7 @@ class JobMaster:
         self._backlog: BacklogReporter | None = None
         if spec.inputs:
             self._backlog = BacklogReporter(outbox, replica.job, epoch, self._array, access)
-        self._speculator = Speculator(clock, rule) if spec.command.is_watched else None
+        self._speculator = Speculator(clock, self._rule) if spec.command.is_watched else None
         self._gang = Gang(self._array, spec.command) if spec.resources.together else None
         self._received: dict[str, int] = {}
         self._output_bytes = 0
@@ -73,10 +73,9 @@ class JobMaster:
         self._is_open = self._is_final = False
         self._ready: dict[OwnedLease, float] = {}
         """The leases that can take tasks, with when a task last began or ended in each."""
-        self._busy: set[OwnedLease] = set()
-        self._releasing: set[OwnedLease] = set()
+        self._busy, self._releasing = set[OwnedLease](), set[OwnedLease]()
         self._dirty: dict[OwnedLease, None] = {}
-        rpc.start(self._open())
+        self._rpc.start(self._open())
 
     def progress(self) -> JobProgress:
         if not self._is_open:
@@ -89,10 +88,8 @@ class JobMaster:
         elif self.lease_client and self._array.waiting:
             reason = self.lease_client.last_fault or self.lease_client.response.reason
         # A result is reported just before its lease gets the next task, so `_busy` may overcount.
-        unfinished = self._array.in_progress + self._array.waiting
-        running = min(len(self._busy) + self._array.uploading, unfinished)
-        reason, master = reason[:TEXT_CHARS_MAX], self._member.name
-        totals = vars(self._totals)
+        running = min(len(self._busy) + self._array.uploading, self._array.unfinished)
+        reason, master, totals = reason[:TEXT_CHARS_MAX], self._member.name, vars(self._totals)
         return JobProgress(state, running=running, reason=reason, master=master, **totals)
 
     def cancel(self) -> None:
@@ -132,12 +129,11 @@ class JobMaster:
         items: list[JournalItem] = []
         size, received = 0, owned.received - len(updates)
         for each in updates:
-            received += 1
+            received, size = received + 1, size + _ITEM_BYTES
             if isinstance(each, TaskOutput):
-                size += _ITEM_BYTES + len(each.data)
+                size += len(each.data)
                 items += self._within_output_limit(each)
             else:
-                size += _ITEM_BYTES
                 items += self._on_attempt_ended(owned, each)
             if size >= journal.ENTRY_BYTES or received == owned.received:
                 self._append(owned, received, items)
@@ -251,16 +247,29 @@ class JobMaster:
         if not (self._spec.output and ended.succeeded and array.needs_result(task)):
             return array.end_attempt(ended)
         array.set_uploading(task)
-        job, lease, access = self._replica.job, owned.lease, self._access
-        upload = upload_output(self._clock, self._member, job, access, lease, ended, self._urgency)
-        self._rpc.start(upload, partial(self._on_uploaded, owned))
+        self._rpc.start(self._upload(owned.lease, ended), partial(self._on_uploaded, owned))
         return None
 
-    def _urgency(self) -> bool | None:
-        """Whether the job waits only for uploads, or None once they are no longer needed."""
-        if self._is_stopped or self._is_cancelled:
-            return None
-        return not (self._array.waiting or self._busy)
+    def _upload(self, lease: Lease, ended: TaskEnded) -> Coroutine[TaskEnded]:
+        """Has a node upload a successful attempt's output, and returns the attempt's outcome."""
+        job, clock, heard_at = self._replica.job, self._clock, self._clock.now
+        assert job.spec.output
+        credentials = Credentials(job.user, lease.service_class, self._access)
+        target = f"{job.spec.output.rstrip('/')}/{ended.task:0{len(str(job.spec.tasks - 1))}}"
+        while not (self._is_stopped or self._is_cancelled):
+            is_urgent = not (self._array.waiting or self._busy)  # The job waits only for uploads.
+            request = UploadOutput(job.id, ended.attempt, credentials, target, is_urgent)
+            match (yield Call(lease.address, request)):
+                case Done():
+                    return ended
+                case ErrorReply(text):
+                    return ended._replace(outcome="unwritten", detail=text[:500])
+                case None if clock.now - heard_at > self._member.policy.jobs.lost_after:
+                    detail = f"node {lease.node} stopped answering before its output was written"
+                    return ended._replace(outcome="lost", detail=detail)
+                case reply if reply is not None:
+                    heard_at = clock.now
+        return ended._replace(outcome="killed")
 
     def _on_uploaded(self, owned: OwnedLease, ended: TaskEnded) -> None:
         if not self._is_stopped:
@@ -305,7 +314,7 @@ class JobMaster:
         client, array, gang = self.lease_client, self._array, self._gang
         if client is None or self._is_stopped:
             return
-        is_ending = self._is_cancelled or array.is_done or (gang is not None and array.has_failure)
+        is_ending = self._is_cancelled or not array.unfinished or bool(gang and array.has_failure)
         if gang and not client.is_recovering:
             started = gang.start_or_regroup(client, self._ready, is_cancelled=self._is_cancelled)
             self._dirty.update(dict.fromkeys(started))

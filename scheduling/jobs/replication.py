@@ -9,7 +9,7 @@ committed entry is in the journal of every later master.
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import InitVar, dataclass, replace
 from functools import partial
 
 from rackbank.common.rpc import Coroutine, Signal
@@ -36,30 +36,26 @@ def common_length(ours: messages.EpochStarts, length: int, theirs: messages.Epoc
     return common
 
 
+@dataclass(eq=False)
 class JobReplica:
     """One member's copy of a job: the record, the journal and the vote. Raft's follower."""
 
-    def __init__(
-        self,
-        clock: SchedulerClock,
-        outbox: SchedulerOutbox,
-        member: MemberView,
-        rpc: SchedulerRpc,
-        stored: StoredJob,
-        on_finished: Callable[["JobReplica"], None],
-    ) -> None:
-        self._clock, self._outbox, self._member, self._rpc = clock, outbox, member, rpc
-        self._on_finished = on_finished
+    _clock: SchedulerClock
+    _outbox: SchedulerOutbox
+    _member: MemberView
+    _rpc: SchedulerRpc
+    stored: InitVar[StoredJob]
+    _on_finished: Callable[["JobReplica"], None]
+
+    def __post_init__(self, stored: StoredJob) -> None:
         self.record, self.epoch_starts, self.length = stored
         self.job = self.record.job
-        self.addresses = dict(self.job.replicas) | {member.name: member.address}
+        self.addresses = dict(self.job.replicas) | {self._member.name: self._member.address}
         self.progress = self.record.final or JobProgress()
         self.committed = self.length if self.record.final else 0
-        self.created_at = clock.now
-        self.heard_at = -math.inf
-        """The last contact with a master, or with a candidate that got this replica's vote."""
-        self.changed = Signal()
-        self._is_busy = False
+        self.created_at, self.heard_at = self._clock.now, -math.inf
+        """`heard_at` is the last contact with a master, or a candidate that was voted for."""
+        self.changed, self._is_busy = Signal(), False
 
     @property
     def position(self) -> tuple[int, int]:
@@ -181,14 +177,10 @@ class JobReplica:
         return is_saved
 
     def _reply(
-        self,
-        append: AppendEntries,
-        epoch: int,
-        length: int | None,
-        fault: messages.AppendFault = "",
+        self, to: AppendEntries, epoch: int, length: int | None, fault: messages.AppendFault = ""
     ) -> None:
         reply = AppendEntriesReply(self.job.id, self._member.name, epoch, length, fault)
-        self._outbox.send(self.addresses[append.sender], reply)
+        self._outbox.send(self.addresses[to.sender], reply)
 
 
 @dataclass(slots=True)
@@ -204,34 +196,30 @@ class _Follower:
     missing_since: float = math.inf
 
 
+@dataclass(eq=False)
 class JournalReplicator:
     """Sends a master's entries to every replica, its own included, and commits them. Raft's leader.
 
     Each replica has one batch in flight at a time, so batches grow with the load.
     """
 
-    def __init__(
-        self,
-        clock: SchedulerClock,
-        outbox: SchedulerOutbox,
-        member: MemberView,
-        rpc: SchedulerRpc,
-        replica: JobReplica,
-        epoch: int,
-        progress: Callable[[], JobProgress],
-    ) -> None:
-        self._clock, self._outbox, self._member, self._rpc = clock, outbox, member, rpc
-        self._replica = replica
-        self._epoch, self._progress = epoch, progress
-        self._base = self._epoch_start = replica.length
-        self._starts = (*replica.epoch_starts, (epoch, replica.length))
+    _clock: SchedulerClock
+    _outbox: SchedulerOutbox
+    _member: MemberView
+    _rpc: SchedulerRpc
+    _replica: JobReplica
+    _epoch: int
+    _progress: Callable[[], JobProgress]
+
+    def __post_init__(self) -> None:
+        self._base = self._epoch_start = self._replica.length
+        self._starts = (*self._replica.epoch_starts, (self._epoch, self._base))
         self._tail = bytearray()
         """The journal from offset `_base` onwards."""
-        self._committed = 0
+        self._committed, self._is_deposed = 0, False
         self._uncommitted: deque[tuple[int, Callable[[], None]]] = deque()
-        self._peers = {name: _Follower(name, clock.now) for name in replica.job.replicas}
-        self._own = self._peers[member.name]
-        self._is_deposed = False
+        self._peers = {n: _Follower(n, self._clock.now) for n in self._replica.job.replicas}
+        self._own = self._peers[self._member.name]
 
     @property
     def _length(self) -> int:
@@ -240,9 +228,9 @@ class JournalReplicator:
     @property
     def must_step_down(self) -> bool:
         heard = sorted((peer.heard_at for peer in self._peers.values()), reverse=True)
-        silence_s = self._clock.now - heard[self._replica.job.quorum - 1]
+        majority_heard_at = heard[self._replica.job.quorum - 1]
         is_superseded = self._replica.record.promised > self._epoch or self._is_deposed
-        return is_superseded or silence_s > MASTER_TIMEOUT_HEARTBEATS * self._clock.heartbeat_s
+        return is_superseded or self._clock.has_passed(MASTER_TIMEOUT_HEARTBEATS, majority_heard_at)
 
     def append(self, entry: journal.JournalEntry, on_committed: Callable[[], None]) -> None:
         self._tail += journal.encode(entry)

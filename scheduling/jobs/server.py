@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from rackbank.common.rpc import Coroutine, ErrorReply, HandlerTable
 from rackbank.hierarchy.wire.requests import Done
@@ -25,29 +25,26 @@ UNCONFIRMED_S = 86400.0
 LONG_POLL_HEARTBEATS = 1.0
 
 
+@dataclass(eq=False)
 class JobServer:
     """Owns a member's job replicas and masters, and keeps the root's directory of them current."""
 
-    def __init__(
-        self,
-        clock: SchedulerClock,
-        outbox: SchedulerOutbox,
-        member: MemberView,
-        rng: random.Random,
-        rpc: SchedulerRpc,
-        sync: SyncSender,
-        rule: SpeculationRule,
-    ) -> None:
-        self._clock, self._outbox, self._member, self._rng = clock, outbox, member, rng
-        self._rpc, self._sync, self._rule = rpc, sync, rule
+    _clock: SchedulerClock
+    _outbox: SchedulerOutbox
+    _member: MemberView
+    _rng: random.Random
+    _rpc: SchedulerRpc
+    _sync: SyncSender
+    _rule: SpeculationRule
+
+    def __post_init__(self) -> None:
         self.unfinished: dict[str, JobReplica] = {}
         self.finished: dict[str, JobReplica] = {}
         """Oldest first."""
         self.masters: dict[str, JobMaster] = {}
         self._fresh: set[str] = set()
         """Jobs stored since the agent started, for which no master can have begun yet."""
-        self._confirmed: set[str] = set()
-        self._campaigning: set[str] = set()
+        self._confirmed, self._campaigning = set[str](), set[str]()
         self._synced: dict[str, tuple[float, messages.JobProgress]] = {}
         self._handlers = HandlerTable[PeerReply](
             messages.RequestVote | messages.ConfirmJob | messages.WatchJob | messages.AbortJob,
@@ -92,7 +89,9 @@ class JobServer:
             if is_overdue and self._is_confirmed(replica):
                 self._rpc.start(self._campaign_and_back_off(replica))
             elif silence_s > UNCONFIRMED_S:
-                self._rpc.start(self._erase(self.unfinished.pop(job)))
+                del self.unfinished[job]
+                self._fresh.discard(job)
+                self._rpc.submit(EraseJob(job))
 
     def send_full_sync(self) -> None:
         replicas = (*filter(self._is_confirmed, self.unfinished.values()), *self.finished.values())
@@ -171,7 +170,7 @@ class JobServer:
         if is_first and job.id in self._fresh and replica.record.promised == 1:
             self._start_master(replica, 1)
         self._fresh.discard(job.id)
-        deadline = self._clock.now + LONG_POLL_HEARTBEATS * self._clock.heartbeat_s
+        deadline = self._clock.after(LONG_POLL_HEARTBEATS)
         while not replica.committed and self._clock.now < deadline:
             yield Wait(LONG_POLL_HEARTBEATS, replica.changed)
         committed = replica.committed
@@ -226,7 +225,7 @@ class JobServer:
     def _give_up(self, replica: JobReplica) -> Coroutine[None]:
         """Fails a job that all its other replicas have forgotten."""
         if not replica.record.final:
-            failure = "its other holders no longer have it, so what became of it isn't known"
+            failure = "its other replicas no longer have it, so what became of it isn't known"
             final = replace(replica.progress, state="failed", running=0, reason="", failure=failure)
             yield from replica.finish(final)
 
@@ -255,12 +254,8 @@ class JobServer:
             oldest = self.finished.pop(next(iter(self.finished)))
             size -= oldest.length
             dropped.append(oldest.job.id)
-            self._rpc.start(self._erase(oldest))
+            self._rpc.submit(EraseJob(oldest.job.id))
         self._send_sync(replica.summary(), dropped=tuple(dropped))
-
-    def _erase(self, replica: JobReplica) -> Coroutine[None]:
-        self._fresh.discard(replica.job.id)
-        yield EraseJob(replica.job.id)
 
     def _send_sync(
         self, *summaries: messages.JobSummary, dropped: tuple[str, ...] = (), whole: bool = False

@@ -37,12 +37,8 @@ class TaskArray:
         return self._counts[_UPLOADING]
 
     @property
-    def in_progress(self) -> int:
-        return self._counts[_ASSIGNED] + self._counts[_UPLOADING]
-
-    @property
-    def is_done(self) -> bool:
-        return self._counts[_DONE] == len(self._states)
+    def unfinished(self) -> int:
+        return len(self._states) - self._counts[_DONE]
 
     def needs_result(self, task: int) -> bool:
         return 0 <= task < len(self._states) and self._states[task] < _UPLOADING
@@ -131,13 +127,14 @@ class ResultTotals:
                 self.failure = self.failure or text[:1000]
 
 
+@dataclass(eq=False)
 class Gang:
     """Gang scheduling, for `--together`: all unfinished tasks start at once, or all start again."""
 
-    def __init__(self, array: TaskArray, command: TaskCommand) -> None:
-        self._array, self._command = array, command
-        self.is_regrouping = False
-        """While set, tasks are killed and leases released. Then the master asks afresh."""
+    _array: TaskArray
+    _command: TaskCommand
+    is_regrouping: bool = False
+    """While set, tasks are killed and leases released. Then the master asks afresh."""
 
     def start_or_regroup(
         self, client: LeaseClient, ready: Collection[OwnedLease], *, is_cancelled: bool

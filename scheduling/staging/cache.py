@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Container
+from itertools import takewhile
 
 from rackbank.common.serialization import message
 from rackbank.scheduling.limits import CACHED_FILES_MAX
@@ -82,13 +83,8 @@ class FileCache:
             self._free_if_unused(copy)
 
     def expire(self, unused_since: float, wanted: Container[str]) -> None:
-        expired = []
-        for key, copy in self.files.items():
-            if self._used_at[key] > unused_since:
-                break
-            if key not in wanted and copy not in self._pins:
-                expired.append(copy)
-        for copy in expired:
+        old = takewhile(lambda copy: self._used_at[copy.key] <= unused_since, self.files.values())
+        for copy in [each for each in old if each.key not in wanted and each not in self._pins]:
             self.drop(copy)
 
     def _free_if_unused(self, copy: CachedFile) -> None:

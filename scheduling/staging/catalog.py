@@ -39,19 +39,17 @@ class CatalogEntry:
     expedited_at: float = -math.inf
 
 
+@dataclass(eq=False)
 class FileCatalog:
     """Tracks the wanted files from caches' reports, and tells nodes where to fetch each from."""
 
-    def __init__(
-        self,
-        clock: SchedulerClock,
-        outbox: SchedulerOutbox,
-        member: MemberView,
-        rng: random.Random,
-        pool: NodePool,
-    ) -> None:
-        self._clock, self._outbox, self._member, self._rng = clock, outbox, member, rng
-        self._pool = pool
+    _clock: SchedulerClock
+    _outbox: SchedulerOutbox
+    _member: MemberView
+    _rng: random.Random
+    _pool: NodePool
+
+    def __post_init__(self) -> None:
         self.files: dict[str, CatalogEntry] = {}
         self.remote_reads: dict[str, tuple[str, float]] = {}
         """By cache key: the node that may read the file from remote storage, and until when."""
@@ -59,7 +57,7 @@ class FileCatalog:
         self._last_seen_on: dict[str, tuple[str, ...]] = {}
         """The nodes that had each file when it was last wanted."""
         self._to_ask: dict[str, list[str]] = {}
-        self._began_at = clock.now
+        self._began_at = self._clock.now
 
     def acquire(self, task_input: TaskInput, credentials: messages.Credentials) -> CatalogEntry:
         key = messages.cache_key(task_input, credentials.user.uid)
@@ -93,7 +91,7 @@ class FileCatalog:
             self.remote_reads[file.key] = node.name, self._expiry()
 
     def on_cache_report(self, address: str, report: messages.CacheReport) -> None:
-        name, files, now = report.node, self.files, self._clock.now
+        name, files = report.node, self.files
         earlier, self._reports[name] = self._reports.get(name, messages.CacheReport(name)), report
         gone = {*earlier.files} - {*report.files} | {*report.missing}
         ended = {*earlier.incoming} - {*report.incoming} | {*report.failed, *report.files}
@@ -103,7 +101,7 @@ class FileCatalog:
             if file := files.get(key):
                 file.incoming.pop(name, None)
                 if key in report.failed:
-                    file.backoff_until = now + BACKOFF_HEARTBEATS * self._clock.heartbeat_s
+                    file.backoff_until = self._clock.after(BACKOFF_HEARTBEATS)
             if self.remote_reads.get(key, ("",))[0] == name:
                 del self.remote_reads[key]
         for key in filter(files.__contains__, report.files):
@@ -179,7 +177,7 @@ class FileCatalog:
             self._outbox.send(self._pool.nodes[name].address, messages.WantedFiles(tuple(keys)))
 
     def _expiry(self) -> float:
-        return self._clock.now + UNCONFIRMED_HEARTBEATS * self._clock.heartbeat_s
+        return self._clock.after(UNCONFIRMED_HEARTBEATS)
 
     def _is_warming_up(self) -> bool:
         """Whether this root is so new that masters may not have reported their inputs yet."""

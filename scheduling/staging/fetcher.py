@@ -113,8 +113,7 @@ class Fetcher:
             self._outbox.defer(self._send_report)
 
     def tick(self) -> None:
-        reported_at, root, revision = self._last_report
-        clock = self._clock
+        clock, (reported_at, root, revision) = self._clock, self._last_report
         is_due = clock.now - reported_at >= clock.heartbeat_s or root != self._member.root
         has_any = self.wanted or self._downloading or self._staging
         if has_any and (is_due or revision != self._cache.revision):
@@ -333,8 +332,7 @@ class Fetcher:
             self._rpc.submit(Call(*fetch.peer))
 
     def _send_report(self) -> None:
-        copies = self._cache.files
-        incoming = self._staging | self._downloading
+        copies, incoming = self._cache.files, self._staging | self._downloading
         self.wanted = {key for key in self.wanted if key in copies or key in incoming}
         report = messages.CacheReport(
             self._member.name,

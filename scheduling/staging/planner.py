@@ -101,17 +101,17 @@ class StagingPlanner:
         self, shortage: InputShortage, file: CatalogEntry, bid: float, *, is_remote: bool
     ) -> None:
         request, backlog = shortage.request, shortage.backlog
-        clock, resources, length = self._clock, request.latest.resources, file.input.length
+        clock, resources, length = self._clock, request.resources, file.input.length
         popularity = self._cache_popularity()
         named = [node for node in named_nodes(self._pool, resources) if request.may_use(node)]
         holding = (*file.copies, *file.incoming, *file.input.homes)
         able = [
             node
             for node in named or filter(request.may_use, allowed_nodes(self._pool, resources))
-            if resources.size.fits(node.heartbeat.spec.capacity)
-            if length <= node.heartbeat.spec.cache_bytes and node.name not in holding
+            if resources.size.fits(node.spec.capacity) and length <= node.spec.cache_bytes
+            if node.name not in holding
         ]
-        roomy = [n for n in able if self._filled[n.name] + length <= n.heartbeat.spec.cache_bytes]
+        roomy = [n for n in able if self._filled[n.name] + length <= n.spec.cache_bytes]
         if is_remote and not able:
             file.backoff_until = clock.now + clock.heartbeat_s
         if not (choices := roomy or (able if bid >= prices.URGENT else [])):

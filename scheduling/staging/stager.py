@@ -70,9 +70,7 @@ class Stager:
     ) -> None:
         self._clock, self._outbox, self._member = clock, outbox, member
         self._permissions, self._rng, self._rpc = permissions, rng, rpc
-        self.cache = FileCache(
-            cache_bytes, lambda copy: rpc.submit(io_requests.RemoveCachedFile(copy))
-        )
+        self.cache = FileCache(cache_bytes, lambda c: rpc.submit(io_requests.RemoveCachedFile(c)))
         self.throttle = TransferThrottle(clock, member, rpc)
         self.fetcher = Fetcher(
             clock, outbox, member, permissions, rng, rpc, self.cache, self.throttle
@@ -249,11 +247,11 @@ class Stager:
     def _on_upload_request(self, request: UploadOutput) -> Coroutine[PeerReply]:
         now, name = self._clock.now, _folder_name(request.job, request.attempt)
         self._unclaimed[request.credentials.user.uid, name] = now
-        if (upload := self._uploads.get(name)) is None:
-            bid = URGENT if request.is_urgent else write_back_bid(0)
+        waited_s = now - upload.began_at if (upload := self._uploads.get(name)) else 0
+        bid = URGENT if request.is_urgent else write_back_bid(waited_s)
+        if upload is None:
             upload = self._uploads[name] = _OutputUpload(Transfer(bid), now)
             self._rpc.start(self._upload(request, name, upload))
-        bid = URGENT if request.is_urgent else write_back_bid(now - upload.began_at)
         self.throttle.raise_bid(upload.transfer, bid)
         if upload.reply is None:
             yield Wait(0.5, upload.done)
@@ -289,7 +287,6 @@ def _file_name(file: TaskInput) -> str:
 def _variables(staging: StagingRequest, paths: TaskPaths) -> dict[str, str]:
     variables = {"RACKBANK_OUTPUT": paths.output} if staging.has_output else {}
     if file := staging.input:
-        variables["RACKBANK_INPUT"] = paths.input
-        variables["RACKBANK_SOURCE"] = file.source
+        variables |= {"RACKBANK_INPUT": paths.input, "RACKBANK_SOURCE": file.source}
         variables["RACKBANK_OFFSET"] = str(file.offset or 0)
     return variables

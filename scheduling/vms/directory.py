@@ -51,11 +51,11 @@ class VmDirectory:
         self.sync = SyncReceiver()
 
     def _is_synced(self, name: str) -> bool:
-        node = self._pool.nodes.get(name)
-        if node is None or node.is_silent:
+        if not self._is_up(name):
             return False
         # A sync may be a little ahead of the heartbeat. Serials from before a restart are far off.
-        return 0 <= self.sync.serial_of(name) - node.heartbeat.vm_sync_serial < 1 << 20
+        ahead = self.sync.serial_of(name) - self._pool.nodes[name].heartbeat.vm_sync_serial
+        return 0 <= ahead < 1 << 20
 
     def on_sync(self, sync: messages.VmSync) -> None:
         member, ids = sync.member, (vm.id for vm in sync.vms)
@@ -65,8 +65,7 @@ class VmDirectory:
                 self._index(vm)
             self._entries[vm.id].copies[member], self._dirty[vm.id] = vm.version, None
             self.on_changed(vm)
-        dropped = self.sync.apply(member, sync.serial, ids, sync.dropped, whole=sync.whole)
-        for vm_id in dropped:
+        for vm_id in self.sync.apply(member, sync.serial, ids, sync.dropped, whole=sync.whole):
             del self._entries[vm_id].copies[member]
             self._dirty[vm_id] = None
 
@@ -92,7 +91,7 @@ class VmDirectory:
         if self._by_user.total() >= limits.VMS_MAX:
             raise Failure(f"a cluster has up to {limits.VMS_MAX:,} VMs; destroy some")
         replicas = spread_replicas(self._pool, self._rng, ())
-        self._reserved[name] = request.id, clock.now + NAME_RESERVED_HEARTBEATS * clock.heartbeat_s
+        self._reserved[name] = request.id, clock.after(NAME_RESERVED_HEARTBEATS)
         return replicas
 
     def find(self, request: messages.FindVms) -> messages.VmsFound:
@@ -108,9 +107,8 @@ class VmDirectory:
         names = {name for vm in page for name in (vm.primary, vm.node)}
         names |= {vm.target.node for vm in page if vm.target}
         addresses = {name: self._address(name) for name in sorted(names) if self._is_up(name)}
-        return messages.VmsFound(
-            tuple(map(self._readdressed, page)), addresses, len(found) > PAGE_VMS
-        )
+        has_more = len(found) > PAGE_VMS
+        return messages.VmsFound(tuple(map(self._readdressed, page)), addresses, has_more)
 
     def tick(self) -> None:
         clock = self._clock

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from rackbank.common.errors import BadInput, Failure
-from rackbank.common.rpc import Coroutine, ErrorReply, Signal
+from rackbank.common.rpc import Coroutine, Signal
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.jobs.messages import AdmissionReply, AdmissionRequest, RetryLater
@@ -24,10 +24,9 @@ from rackbank.scheduling.leases.messages import AllocateRequest, Lease, Resource
 from rackbank.scheduling.resources import Resources, format_bytes
 from rackbank.scheduling.rpc import TIMEOUTS_MAX, Call, SchedulerRpc, Wait, call_root, new_id
 from rackbank.scheduling.staging.io_requests import IoFailure
-from rackbank.scheduling.vms import io_requests
-from rackbank.scheduling.vms import messages as vms_messages
+from rackbank.scheduling.vms import io_requests, messages
 from rackbank.scheduling.vms.instances import VmInstances
-from rackbank.scheduling.vms.messages import InstanceFailed, LaunchMode, VmAction, VmRecord
+from rackbank.scheduling.vms.messages import InstanceFailed, LaunchMode, VmAction, VmRecord, VmSpec
 from rackbank.scheduling.vms.records import VmRecordStore, no_quorum_error, read_latest, replicate
 
 MONITOR_BYTES, BYTES_PER_CORE = 252 << 20, 4 << 20
@@ -67,9 +66,7 @@ class HandoverCoordinator:
     _records: VmRecordStore
     pending_leases: dict[str, PendingLease] = field(default_factory=dict)
 
-    def admit(
-        self, user: User, spec: vms_messages.VmSpec, action: VmAction
-    ) -> Coroutine[ResourceRequest]:
+    def admit(self, user: User, spec: VmSpec, action: VmAction) -> Coroutine[ResourceRequest]:
         """Has the root admit the VM's lease, like any other lease."""
         memory = spec.memory * 257 // 256 + MONITOR_BYTES + BYTES_PER_CORE * spec.cores
         size = Resources(spec.millicores, memory >> 20 << 20)
@@ -86,15 +83,11 @@ class HandoverCoordinator:
             raise BadInput(f"with {extra} of memory for its monitor, {error}") from None
 
     def move(
-        self,
-        vm: VmRecord,
-        mode: LaunchMode,
-        action: VmAction,
-        resources: ResourceRequest | None = None,
+        self, vm: VmRecord, mode: LaunchMode, action: VmAction, needs: ResourceRequest | None = None
     ) -> Coroutine[VmRecord]:
         """Finds a target and hands the VM over. Returns the record that the target wrote."""
         deadline = self._clock.now + action.wait_s
-        resources = resources or (yield from self.admit(vm.user, vm.spec, action))
+        resources = needs or (yield from self.admit(vm.user, vm.spec, action))
         faults: dict[str, str] = {}
         while len(faults) < NODES_MAX:
             avoid = (*faults, *[vm.node] * (mode == "migrate"))
@@ -134,12 +127,12 @@ class HandoverCoordinator:
         """
         assert vm.target
         target, replicas = vm.target, vm.replicas
-        found = None if is_sure else (yield Call(self._member.root, vms_messages.FindVms(vm.id)))
-        if isinstance(found, vms_messages.VmsFound) and found.vms:  # Addresses may have changed.
+        found = None if is_sure else (yield Call(self._member.root, messages.FindVms(vm.id)))
+        if isinstance(found, messages.VmsFound) and found.vms:  # Addresses may have changed.
             target = replace(target, address=found.addresses.get(target.node, target.address))
             replicas = {name: found.vms[0].replicas.get(name, a) for name, a in replicas.items()}
         reply = yield _abort_call(vm, target)
-        if isinstance(reply, vms_messages.VmResult):
+        if isinstance(reply, messages.VmResult):
             self._records.update(reply.vm)
         if not isinstance(reply, InstanceFailed):
             return
@@ -182,9 +175,7 @@ class HandoverCoordinator:
         marker = f"mark-{new_id(self._rng, 16)}" if mode == "migrate" else ""
         if marker and isinstance(fault := (yield io_requests.WriteMarker(vm, marker)), IoFailure):
             raise Failure(f"its folder can't be written: {fault.text}")
-        prepare = vms_messages.PrepareInstance(
-            new_id(self._rng, 16), False, vm, lease.id, mode, marker
-        )
+        prepare = messages.PrepareInstance(new_id(self._rng, 16), False, vm, lease.id, mode, marker)
         return (yield Call(lease.address, prepare, until_done=True))
 
     def _hand_over(self, vm: VmRecord, lease: Lease, mode: LaunchMode) -> Coroutine[VmRecord]:
@@ -213,11 +204,9 @@ class HandoverCoordinator:
 
     def _send_guest(self, vm: VmRecord, lease: Lease) -> Coroutine[None]:
         token = new_id(self._rng, 16)
-        receive = vms_messages.ReceiveMigration(token, False, lease.id, self._member.address)
-        sent, received = yield [
-            io_requests.SendGuest(vm.lease, token),
-            Call(lease.address, receive),
-        ]
+        receive = messages.ReceiveMigration(token, False, lease.id, self._member.address)
+        send = io_requests.SendGuest(vm.lease, token)
+        sent, received = yield [send, Call(lease.address, receive)]
         if not isinstance(sent, IoFailure) and isinstance(received, RetryLater | None):
             received = yield Call(lease.address, receive, until_done=True)
         if isinstance(sent, IoFailure) or received != Done():
@@ -232,14 +221,14 @@ class HandoverCoordinator:
         yield _abort_call(vm, lease)
 
     def _commit(self, handover: VmRecord, lease: Lease) -> Coroutine[VmRecord]:
-        request = vms_messages.CommitHandover(handover.id, lease, handover.version, handover)
+        request = messages.CommitHandover(handover.id, lease, handover.version, handover)
         timeouts, commit = 0, Call(lease.address, request)
-        while not isinstance(reply := (yield commit), vms_messages.VmResult | InstanceFailed):
+        while not isinstance(reply := (yield commit), messages.VmResult | InstanceFailed):
             if (timeouts := 0 if reply == RetryLater() else timeouts + 1) >= TIMEOUTS_MAX:
                 raise Failure(in_doubt_message(handover))
-        if not isinstance(reply, vms_messages.VmResult):
+        if isinstance(reply, InstanceFailed):
             yield from self._clear_target(handover)
-            raise Failure(f"on {lease.node}: {_failure_text(reply)}")
+            raise Failure(f"on {lease.node}: {reply.text}")
         self._records.update(reply.vm)
         if handover.lease != reply.vm.lease:
             yield from self._instances.kill(handover.lease)
@@ -254,13 +243,11 @@ class HandoverCoordinator:
 
 
 def _failure_text(reply: object) -> str:
-    if isinstance(reply, InstanceFailed | ErrorReply | IoFailure):
-        return reply.text
-    return "it stopped answering"
+    return getattr(reply, "text", "it stopped answering")
 
 
 def _abort_call(vm: VmRecord, lease: Lease) -> Call:
-    return Call(lease.address, vms_messages.CommitHandover(vm.id, lease, vm.version))
+    return Call(lease.address, messages.CommitHandover(vm.id, lease, vm.version))
 
 
 def in_doubt_message(vm: VmRecord) -> str:

@@ -1,7 +1,6 @@
 """The VM instances on one node: prepares them, lets a handover's target run, and kills the rest."""
 
 import math
-import random
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,6 @@ from dataclasses import dataclass, replace
 from rackbank.common.rpc import Coroutine, Signal
 from rackbank.hierarchy.events import InventoryChanged
 from rackbank.hierarchy.wire.requests import Done
-from rackbank.scheduling.directory_sync import SyncSender
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.events import RunnerEnded
 from rackbank.scheduling.leases.table import LeaseTable
@@ -43,29 +41,26 @@ class VmInstance:
     """None when unknown, after the agent restarts."""
 
 
+@dataclass(eq=False)
 class VmInstances:
-    """A node's instances and its record store. Each new record decides which instance may run."""
+    """A node's instances. Each new record decides which instance may run."""
 
-    def __init__(
-        self,
-        clock: SchedulerClock,
-        outbox: SchedulerOutbox,
-        member: MemberView,
-        rng: random.Random,
-        rpc: SchedulerRpc,
-        lease_table: LeaseTable,
-        sync: SyncSender,
-    ) -> None:
-        self._clock, self._outbox, self._member, self._rpc = clock, outbox, member, rpc
-        self._lease_table = lease_table
-        self.records = VmRecordStore(clock, outbox, member, rng, rpc, sync, self._on_record)
+    _clock: SchedulerClock
+    _outbox: SchedulerOutbox
+    _member: MemberView
+    _rpc: SchedulerRpc
+    _lease_table: LeaseTable
+    records: VmRecordStore
+
+    def __post_init__(self) -> None:
+        self.records.on_change = self._on_record
         self.by_lease: dict[str, VmInstance] = {}
         self.exit_reasons: dict[str, str] = {}
         """Why each VM's instance ended, until the VM's record says so."""
         self.busy: Counter[str] = Counter()
         """The VMs that a coroutine on this member is working on."""
         self.changed = Signal()
-        self._guests = member.inventory.vms
+        self._guests = self._member.inventory.vms
 
     @contextmanager
     def working_on(self, vm_id: str) -> Iterator[None]:
@@ -79,9 +74,9 @@ class VmInstances:
     def recover(self) -> None:
         """An instance whose record was damaged gets some time for the root to send that again."""
         named = {vm.lease for vm in self.records.by_id.values()}
+        until = self._clock.after(HANDOVER_TIMEOUT_HEARTBEATS)
         for lease in (each.id for each in self._lease_table.leases if each.is_vm):
-            self.by_lease[lease] = VmInstance(lease, expires_at=self._deadline())
-            self.by_lease[lease].is_orphan = lease not in named
+            self.by_lease[lease] = VmInstance(lease, expires_at=until, is_orphan=lease not in named)
         for vm in self.records.by_id.values():
             self._on_record(vm, vm)
 
@@ -120,7 +115,8 @@ class VmInstances:
             if prepare.mode == "create":
                 yield io_requests.RemoveVmFiles(vm)
             return InstanceFailed(result.text, result.is_permanent)
-        instance.is_loaded, instance.expires_at = prepare.mode != "migrate", self._deadline()
+        instance.is_loaded = prepare.mode != "migrate"
+        instance.expires_at = self._clock.after(HANDOVER_TIMEOUT_HEARTBEATS)
         return Done()
 
     def receive(self, request: messages.ReceiveMigration) -> Coroutine[Done | InstanceFailed]:
@@ -131,14 +127,14 @@ class VmInstances:
         if isinstance(result, IoFailure):
             yield from self.kill(request.lease)
             return InstanceFailed(result.text)
-        instance.is_loaded, instance.expires_at = True, self._deadline()
+        instance.is_loaded = True
+        instance.expires_at = self._clock.after(HANDOVER_TIMEOUT_HEARTBEATS)
         return Done()
 
     def commit_handover(
         self, commit: messages.CommitHandover
     ) -> Coroutine[VmResult | InstanceFailed]:
         """After the reply `InstanceFailed`, the instance has never run and never will."""
-        records = self.records.by_id
         instance, vm = self.by_lease.get(commit.lease.id), commit.vm
         if vm and instance and instance.is_loaded and instance.launched and not instance.is_killed:
             instance.expires_at = math.inf
@@ -156,7 +152,7 @@ class VmInstances:
                         yield io_requests.RemoveVmFiles(vm, only_image=True)
         if instance and not instance.is_authorized:
             yield from self.kill(instance.lease)
-        if (known := records.get(commit.id)) and known.version > commit.version:
+        if (known := self.records.by_id.get(commit.id)) and known.version > commit.version:
             return VmResult(known, self.exit_reasons.get(known.id, ""))
         return InstanceFailed("its instance had ended, or the node's disk is full")
 
@@ -225,6 +221,3 @@ class VmInstances:
                 for name, vm in here.items()
             )
             self._outbox.emit(InventoryChanged(vms=self._guests))
-
-    def _deadline(self) -> float:
-        return self._clock.now + HANDOVER_TIMEOUT_HEARTBEATS * self._clock.heartbeat_s

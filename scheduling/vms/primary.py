@@ -79,7 +79,6 @@ class VmPrimary:
     def tick(self) -> None:
         """Resolves doubtful handovers, matches records to instances, and drains the node."""
         member, instances = self._member, self._instances
-        is_drained = member.is_drained
         own = [each for each in self._records.by_id.values() if each.primary == member.name]
         backoff = self._backoff_until = {vm.id: self._backoff_until.get(vm.id, 0.0) for vm in own}
         for vm in sorted(own, key=lambda vm: backoff[vm.id]):
@@ -100,9 +99,9 @@ class VmPrimary:
                 reason = "" if instance.is_running else "its monitor stopped it"
                 state = "running" if instance.is_running else "paused"
                 self._records.amend(vm.id, state=state, reason=reason)
-            elif is_drained and is_due and self._draining < DRAINED_AT_ONCE:
+            elif member.is_drained and is_due and self._draining < DRAINED_AT_ONCE:
                 self._start_maintenance(vm, self._drain(vm), DRAIN_RETRY_HEARTBEATS)
-            elif vm.reason.startswith(DRAIN_FAILED_PREFIX) and not is_drained:
+            elif vm.reason.startswith(DRAIN_FAILED_PREFIX) and not member.is_drained:
                 self._backoff_until.pop(vm.id, None)
                 self._records.amend(vm.id, reason="")
 
@@ -112,7 +111,7 @@ class VmPrimary:
             self._start_maintenance(change.vm, self._change_replicas(change), 0)
 
     def _wait_until_idle(self, vm: VmRecord) -> Coroutine[None]:
-        deadline = self._clock.now + BUSY_TIMEOUT_HEARTBEATS * self._clock.heartbeat_s
+        deadline = self._clock.after(BUSY_TIMEOUT_HEARTBEATS)
         while vm.id in self._instances.busy:
             if self._clock.now > deadline:
                 operation = self._records.by_id.get(vm.id, vm).operation or "busy"
@@ -197,7 +196,7 @@ class VmPrimary:
         deadline, press_at = clock.now + action.wait_s, -math.inf
         while vm.lease in instances.by_lease:
             if clock.now >= press_at:
-                press_at = clock.now + POWER_BUTTON_HEARTBEATS * clock.heartbeat_s
+                press_at = clock.after(POWER_BUTTON_HEARTBEATS)
                 yield io_requests.PressPowerButton(vm.lease)
             elif clock.now > deadline:
                 raise Failure(
@@ -239,7 +238,7 @@ class VmPrimary:
                     yield from work
                 except RackbankError as error:
                     self._outbox.log("vm_upkeep_failed", warning=True, vm=vm.name, why=str(error))
-            self._backoff_until[vm.id] = self._clock.now + backoff * self._clock.heartbeat_s
+            self._backoff_until[vm.id] = self._clock.after(backoff)
 
         self._rpc.start(guarded())
 
@@ -250,10 +249,10 @@ class VmPrimary:
             self._records.amend(vm.id, operation="")
 
     def _drain(self, vm: VmRecord) -> Coroutine[None]:
-        location = self._member.info.location
+        action = VmAction("migrate", (self._member.info.location,), wait_s=DRAIN_WAIT_S)
         self._draining += 1
         try:
-            yield from self._migrate(vm, VmAction("migrate", (location,), wait_s=DRAIN_WAIT_S))
+            yield from self._migrate(vm, action)
         except RackbankError as error:
             if (current := self._records.own(vm.id)) and current.is_live and not current.target:
                 self._records.amend(vm.id, reason=f"{DRAIN_FAILED_PREFIX}{error}"[:TEXT_CHARS_MAX])

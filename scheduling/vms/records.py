@@ -23,6 +23,7 @@ FORMER_MEMBERS_MAX = 32
 _RECORDS_PER_SYNC = 100
 _SERIALS_SKIPPED = 1000
 _ROUNDS_MAX = 4
+_INACTIVE = {"lease": "", "target": None, "pid": 0, "ports": (), "operation": "", "reason": ""}
 
 
 @dataclass(eq=False)
@@ -35,8 +36,8 @@ class VmRecordStore:
     _rng: random.Random
     _rpc: SchedulerRpc
     _sync: SyncSender
-    _on_change: Callable[[VmRecord, VmRecord], None]
-    """Called with each new record and the previous one."""
+    on_change: Callable[[VmRecord, VmRecord], None] = field(init=False)
+    """Set by `VmInstances`. It is called with each new record and the previous one."""
     by_id: dict[str, VmRecord] = field(default_factory=dict)
     _promised: dict[str, int] = field(default_factory=dict)
     _saving: dict[str, VmRecord] = field(default_factory=dict)
@@ -53,15 +54,7 @@ class VmRecordStore:
 
     def next_inactive(self, vm: VmRecord, state: messages.VmState, **changes: Any) -> VmRecord:
         """Like `next_version`, for a VM that no longer has an instance."""
-        cleared = {
-            "lease": "",
-            "target": None,
-            "pid": 0,
-            "ports": (),
-            "operation": "",
-            "reason": "",
-        }
-        return self.next_version(vm, state=state, **cleared | changes)
+        return self.next_version(vm, state=state, **_INACTIVE | changes)
 
     def own(self, vm_id: str) -> VmRecord | None:
         """The VM's record, if this member is its primary."""
@@ -148,7 +141,7 @@ class VmRecordStore:
     def _set(self, vm: VmRecord) -> None:
         earlier, self.by_id[vm.id] = self.by_id.get(vm.id, vm), vm
         self._send_sync((vm,))
-        self._on_change(vm, earlier)
+        self.on_change(vm, earlier)
 
     def _save(self, vm_id: str) -> SaveVm | EraseVm:
         vm = self._saving.get(vm_id) or self.by_id.get(vm_id)

@@ -25,6 +25,7 @@ from rackbank.scheduling.vms.handover import HandoverCoordinator
 from rackbank.scheduling.vms.instances import VmInstances
 from rackbank.scheduling.vms.messages import LongRunningOperation
 from rackbank.scheduling.vms.primary import VmPrimary
+from rackbank.scheduling.vms.records import VmRecordStore
 
 REPLY_KEPT_HEARTBEATS = 60
 
@@ -86,8 +87,8 @@ class VmServer:
         sync: SyncSender,
     ) -> None:
         self._member = member
-        self.instances = instances = VmInstances(clock, outbox, member, rng, rpc, lease_table, sync)
-        self.records = records = instances.records
+        self.records = records = VmRecordStore(clock, outbox, member, rng, rpc, sync)
+        self.instances = instances = VmInstances(clock, outbox, member, rpc, lease_table, records)
         handover = HandoverCoordinator(clock, outbox, member, rng, rpc, instances, records)
         self.pending_leases = handover.pending_leases
         self._primary = VmPrimary(clock, outbox, member, rng, rpc, instances, records, handover)
