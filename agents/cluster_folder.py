@@ -26,17 +26,8 @@ from typing import Annotated, Literal
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import Field
 
-from rackbank.agents import json_files
-from rackbank.agents.folders import (
-    CLUSTER_ID_PATTERN,
-    CONFIGURATION,
-    DEFAULT_PERIOD_S,
-    PERIOD_S_MAX,
-    PERIOD_S_MIN,
-    folder_error,
-    read_configuration,
-    write_file,
-)
+from rackbank.agents import folders, json_files
+from rackbank.agents.folders import CONFIGURATION, DEFAULT_PERIOD_S, write_file
 from rackbank.common.errors import BadInput, Failure
 from rackbank.common.serialization import as_dict
 from rackbank.common.text import read_text
@@ -88,9 +79,11 @@ class ClusterConfig(TomlTable):
     """The contents of `cluster.toml`."""
 
     format: Literal[1]
-    id: str = Field(pattern=CLUSTER_ID_PATTERN)
+    id: str = Field(pattern=folders.CLUSTER_ID_PATTERN)
     operator_public_key: EncodedKey
-    period: float = Field(default=DEFAULT_PERIOD_S, ge=PERIOD_S_MIN, le=PERIOD_S_MAX)
+    period: float = Field(
+        default=DEFAULT_PERIOD_S, ge=folders.PERIOD_S_MIN, le=folders.PERIOD_S_MAX
+    )
     port: int = Field(default=DEFAULT_PORT, ge=1, le=65535)
     seeds: list[Annotated[str, checked_by(check_address)]] = Field(
         default_factory=list, max_length=SEEDS_MAX
@@ -113,7 +106,7 @@ class ClusterFolder:
 
     @classmethod
     def open(cls, path: Path) -> "ClusterFolder":
-        data = read_configuration(path)
+        data = folders.read_configuration(path)
         json_files.check_format(data.get("format"), path / CONFIGURATION)
         return cls(path, validate(ClusterConfig, data, str(path / CONFIGURATION)))
 
@@ -148,12 +141,12 @@ class ClusterFolder:
             )
         key = Ed25519PrivateKey.from_private_bytes(read_key(path))
         public_keys = self.load_documents().authority.public_keys
-        if key.public_key().public_bytes_raw() in public_keys[:-1]:
+        if (public_key := key.public_key().public_bytes_raw()) in public_keys[:-1]:
             raise BadInput(
                 f"{path}: this operator key has been retired; use the new one, or if "
                 "`keys rotate --operator` was interrupted, run it again"
             )
-        if key.public_key().public_bytes_raw() != public_keys[-1]:
+        if public_key != public_keys[-1]:
             raise BadInput(f"{path}: another cluster's operator key; restore this one's")
         return key
 
@@ -203,7 +196,7 @@ def create_cluster_folder(
         for file in created:
             with contextlib.suppress(OSError):
                 file.unlink()
-        raise folder_error(path, error, "--cluster") from None
+        raise folders.folder_error(path, error, "--cluster") from None
     return ClusterFolder.open(path)
 
 

@@ -130,6 +130,13 @@ def write_file(path: Path, content: str | bytes, mode: int = 0o644) -> None:
         os.fsync(folder)
 
 
+def file_identity(path: Path) -> tuple[int, int] | None:
+    """A value that changes whenever the file is rewritten. None if there is no file."""
+    with contextlib.suppress(FileNotFoundError):
+        return (status := path.stat()).st_ino, status.st_mtime_ns
+    return None
+
+
 def remove_temp_files(folder: Path) -> None:
     """Removes what `write_file` left in a crash. Nothing may be writing in the folder."""
     for temp in folder.glob(".*.new"):

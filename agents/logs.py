@@ -1,5 +1,6 @@
 """The agent's log. Each line on stderr has a fixed event name and fields, and is rate-limited."""
 
+import contextlib
 import sys
 import time
 from collections import Counter
@@ -55,10 +56,8 @@ class _Stderr:
     """Prints lines, and ignores errors: a full disk or a closed pipe must not stop the agent."""
 
     def info(self, line: str) -> None:
-        try:
+        with contextlib.suppress(OSError):
             print(line, file=sys.stderr, flush=True)
-        except OSError:
-            return
 
     warning = info
 

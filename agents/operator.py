@@ -100,9 +100,8 @@ class ClusterKeyRotation:
             absent = self._distribute((key, *others), force=force)
             if not absent or force:
                 self._distribute((key,), force=True)
-                self._warnings += (
-                    [f"{absent} will need the new {files.CLUSTER_KEY}"] if absent else []
-                )
+                if absent:
+                    self._warnings.append(f"{absent} will need the new {files.CLUSTER_KEY}")
             else:
                 reason = (
                     f"the old key still works, as {absent} may lack the new one; once they have it "
@@ -119,12 +118,13 @@ class ClusterKeyRotation:
         folder = self._folder
         if (ids := [key.id for key in keys]) != self._ids:
             ring = Keyring(keys, (*self._retired, *(each for each in self._ids if each not in ids)))
-            self._save_keys(Keyring(max(keys, self._keys, key=len)))
+            path = folder.path / files.KEYRING  # Holds the old keys and the new while it publishes.
+            write_file(path, Keyring(max(keys, self._keys, key=len)).text(), 0o600)
             result = publish(folder.path, folder.sign("keyring", self._version + 1, ring.text()))
             self._keys, self._ids, self._retired = keys, ids, ring.retired
             self._version = result["version"]
             self._warnings += result["warnings"]
-            self._save_keys(ring)
+            write_file(path, ring.text(), 0o600)
         period_s = folder.configuration.period
         deadline = time.monotonic() + KEYRING_WAIT_PERIODS * period_s
         while True:
@@ -146,14 +146,9 @@ class ClusterKeyRotation:
 
     def _saved_keys(self) -> tuple[ClusterKey, ...]:
         path, cluster_id = self._folder.path / files.KEYRING, self._folder.configuration.id
-        return (
-            parse_keyring(files.read_secret(path), str(path), cluster_id).keys
-            if path.exists()
-            else ()
-        )
-
-    def _save_keys(self, ring: Keyring) -> None:
-        write_file(self._folder.path / files.KEYRING, ring.text(), 0o600)
+        if not path.exists():
+            return ()
+        return parse_keyring(files.read_secret(path), str(path), cluster_id).keys
 
 
 def absent_members(status: Json, behind: Sequence[str] = ()) -> str:
@@ -167,22 +162,20 @@ def absent_members(status: Json, behind: Sequence[str] = ()) -> str:
 
 def rotate_operator_key(path: Path, *, force: bool) -> Json:
     """Replaces the operator key with a new key, which the old key endorses."""
-    folder = ClusterFolder.open(path)
+    folder, pending = ClusterFolder.open(path), path / files.NEXT_OPERATOR_KEY
     current = _fetch_documents(path)
     fields = ("kind", "version", "text", "author", "signed_at", "signature")
     last = (found := current.pop("operator", None)) and Document(*(found[f] for f in fields))
     warnings: list[str] = []
-    if not (last and _finishes_earlier_rotation(folder, last)):
+    if not (last and pending.exists() and _finishes_earlier_rotation(folder, last)):
         old_key, cluster_id = folder.operator_key("operator key"), folder.configuration.id
         if not force and (absent := absent_members(ask(path, "GetStatus"))):
             raise Failure(
                 f"this would void any later policy or key that {absent} may hold; run it once they "
                 "are back or forgotten, or now with --force"
             )
-        if not (path / files.NEXT_OPERATOR_KEY).exists():
-            write_key(
-                path / files.NEXT_OPERATOR_KEY, Ed25519PrivateKey.generate().private_bytes_raw()
-            )
+        if not pending.exists():
+            write_key(pending, Ed25519PrivateKey.generate().private_bytes_raw())
         new_key = _next_key(folder)
         versions = {kind: tuple(each["stamp"]) for kind, each in current.items()}
         policies = [*folder.load_documents().history, *current["policy"]["history"]]
@@ -191,14 +184,13 @@ def rotate_operator_key(path: Path, *, force: bool) -> Json:
         last = new_document("operator", version, text).signed(cluster_id, new_key)
         warnings = publish(path, last)["warnings"]
     json_files.save(path / files.OPERATOR_KEYS, as_dict(last))
-    (path / files.NEXT_OPERATOR_KEY).replace(path / files.OPERATOR_KEY)
+    pending.replace(path / files.OPERATOR_KEY)
     return {"rotations": last.version, "warnings": warnings}
 
 
 def _fetch_documents(path: Path) -> Json:
     await_tree(path)
-    current: Json = ask(path, "GetDocuments")
-    return current
+    return dict(ask(path, "GetDocuments"))
 
 
 def _next_key(folder: ClusterFolder) -> Ed25519PrivateKey:
@@ -207,8 +199,6 @@ def _next_key(folder: ClusterFolder) -> Ed25519PrivateKey:
 
 def _finishes_earlier_rotation(folder: ClusterFolder, in_force: Document) -> bool:
     """Whether the cluster has accepted the new key that an interrupted run left here."""
-    if not (folder.path / files.NEXT_OPERATOR_KEY).exists():
-        return False
     accepted = next_authority(folder.load_documents().authority, in_force).public_keys[-1]
     return accepted == _next_key(folder).public_key().public_bytes_raw()
 

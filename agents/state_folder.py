@@ -233,13 +233,10 @@ def wipe_state(path: Path) -> None:
 
 def running_pid(path: Path) -> int | None:
     """The pid of the agent that uses a state folder. The lock proves that the pid isn't stale."""
-    try:
-        with (path / _LOCK).open("rb") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                pid = lock.read(10).strip()
-                return int(pid) if pid.isdigit() else None
-    except FileNotFoundError:
-        pass
+    with contextlib.suppress(FileNotFoundError), (path / _LOCK).open("rb") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            pid = lock.read(10).strip()
+            return int(pid) if pid.isdigit() else None
     return None

@@ -41,31 +41,26 @@ class AdoptingEnforcer:
     the subtree's root keeps two agents from adopting the same cgroups.
     """
 
-    def __init__(
-        self, own: CgroupEnforcer, subtree: AdoptedSubtree, documents: DocumentStore
-    ) -> None:
-        self._own, self._subtree, self._documents = own, subtree, documents
+    def __init__(self, own: CgroupEnforcer, subtree: AdoptedSubtree, store: DocumentStore) -> None:
+        self._own, self._subtree, self._documents = own, subtree, store
         self._root = os.open(subtree.scanner.root.cpu, os.O_RDONLY)
         self.cpus = own.cpus
         self._own_measurement = Measurement(own.cpus, {})
-        self._plan = WritePlan()
-        self._smoother = TickSmoother()
+        self._plan, self._smoother = WritePlan(), TickSmoother()
         self._has_classes = self._is_steering = False
         self._pending: dict[str, Callable[[], object]] = {}
         self._has_pending = trio.Event()
         self._scan_periods = self._exact_periods = 0
         self._seen_versions = self._versions()
         self._logged_conflicts: set[str] = set()
-        if has_match_rules(documents.policy):
+        if has_match_rules(store.policy):
             self._call_logging_errors(self._refresh)  # So that the first report is already right.
 
     def measure(self) -> Measurement:
         is_scanning = self._scan_periods > 0 or has_match_rules(self._documents.policy)
         units = self._subtree.measure() if is_scanning else {}
         loads = {name: [e.meter.load for e in each] for name, each in units.items() if name}
-        own = self._own_measurement = self._own.measure(
-            [_total_rates(each) for each in loads.values()]
-        )
+        own = self._own_measurement = self._own.measure([*map(_total_rates, loads.values())])
         readings, plan = dict(own.readings), self._plan
         for name, each in loads.items():
             own_reading = readings.get(name, ClassReading(0.0, 0.0))
@@ -94,9 +89,7 @@ class AdoptingEnforcer:
         self._is_steering = bool(controls and self._has_classes)
         if controls and self._is_steering:
             self._exact_periods -= 1
-            self._schedule(
-                "write", partial(self._steer, controls, exactly=self._exact_periods >= 0)
-            )
+            self._schedule("write", partial(self._steer, controls, self._exact_periods >= 0))
             return
         self._own.enforce(controls)
         self._plan = WritePlan()
@@ -144,7 +137,7 @@ class AdoptingEnforcer:
             log.warning("matched_twice", conflict=conflict)
         self._logged_conflicts = conflicts
 
-    def _steer(self, controls: Controls, *, exactly: bool) -> Controls | None:
+    def _steer(self, controls: Controls, exactly: bool) -> Controls | None:
         """Writes the adopted cgroups. Returns the controls for rackbank's own cgroups."""
         if not try_lock(self._root):
             log.warning("adopting_failed", reason="another agent adopts here; use --no-adopt")
@@ -153,13 +146,11 @@ class AdoptingEnforcer:
         work = self._subtree.work({name: each.demand for name, each in own.readings.items()})
         if any(each.service_class and each.service_class not in controls.weights for each in work):
             return None  # The next measurement will have the new class.
-        plan = self._call_logging_errors(
-            lambda: self._subtree.steer(controls, own.capacity, work, exactly=exactly)
-        )
-        if plan is None:
+        steer = partial(self._subtree.steer, controls, own.capacity, work, exactly=exactly)
+        if (plan := self._call_logging_errors(steer)) is None:
             return controls
         self._plan = plan
-        return plan.own if self._subtree.holds_own_work else controls
+        return plan.own if self._subtree.node.own_work is not None else controls
 
     def _versions(self) -> object:
         return self._documents.full_version_of("policy"), self._documents.full_version_of("mode")

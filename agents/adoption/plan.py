@@ -27,9 +27,7 @@ def local_adoption_plan(policy: Policy, scanner: CgroupScanner) -> Json:
     began_at, before = time.monotonic(), _usage_s(listed)
     time.sleep(SAMPLE_S)
     elapsed_s, after = time.monotonic() - began_at, _usage_s(listed)
-    usage = {
-        path: round((after[path] - before[path]) / elapsed_s, 3) for path in after.keys() & before
-    }
+    usage = {p: round((after[p] - before[p]) / elapsed_s, 3) for p in after.keys() & before}
     warnings = list(assignment.conflicts)
     if scanner.is_truncated:
         warnings.append(f"only the first {CGROUPS_MAX:,} cgroups are looked at")
@@ -70,9 +68,8 @@ class AdoptionPlanHandler:
         if isinstance(self._scanner, str):
             return ErrorReply(f"it adopts nothing, as {self._scanner}")
         try:
-            policy = (
-                parse_policy(query.text, "the policy") if query.text else self._documents.policy
-            )
+            in_force = self._documents.policy
+            policy = parse_policy(query.text, "the policy") if query.text else in_force
             return NodeReply(json.dumps(local_adoption_plan(policy, self._scanner())))
         except (RackbankError, OSError) as error:
             return ErrorReply(str(error))

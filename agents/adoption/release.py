@@ -57,7 +57,7 @@ class NodeRelease:
     def release(self) -> ReleaseResult:
         """Restores every weight and quota, and keeps any agent from changing them."""
         faults = []
-        with self._needing_root():
+        with _needing_root():
             try:
                 self._marker.set()
             except PermissionError:
@@ -73,7 +73,7 @@ class NodeRelease:
     def undo(self) -> bool:
         """Lets the agent write weights again. Returns whether the node was released."""
         was_set = self._marker.is_set()
-        with self._needing_root():
+        with _needing_root():
             self._marker.clear()
         return was_set
 
@@ -84,7 +84,7 @@ class NodeRelease:
         """
         if running_pid(self._state):
             raise Failure("the agent still runs, and would steer again; use `mode static --nodes`")
-        with self._needing_root():
+        with _needing_root():
             try:
                 folder, record = ClusterFolder.open(cluster), self._record()
                 if record.cluster_id not in ("", folder.configuration.id):
@@ -133,9 +133,8 @@ class NodeRelease:
                 if cgroup_parent(path) != scanner.path and not _is_occupied(each.handle.cgroup)
             }
             work = _as_if_needy([each for each in work if each.path not in empty], cpus, steady)
-            controls = _plain_controls(
-                policy, idle | {w.service_class: w.demand for w in work if w.service_class}
-            )
+            demand = {each.service_class: each.demand for each in work if each.service_class}
+            controls = _plain_controls(policy, idle | demand)
             subtree.steer(controls, cpus, work, exactly=True)
         self._set_own_weights(controls)
 
@@ -155,12 +154,13 @@ class NodeRelease:
         record = self._record()
         return HomeCgroup.from_record(record.work, home_name(record.cluster_id, ""))
 
-    @contextlib.contextmanager
-    def _needing_root(self) -> Iterator[None]:
-        try:
-            yield
-        except PermissionError as error:
-            raise Failure(f"{error.filename}: {error.strerror}; run this as root") from None
+
+@contextlib.contextmanager
+def _needing_root() -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise Failure(f"{error.filename}: {error.strerror}; run this as root") from None
 
 
 def _plain_controls(policy: Policy, demand: dict[str, float]) -> Controls:
@@ -229,7 +229,7 @@ def stop_agent(state: Path) -> None:
     if pid := running_pid(state):
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGTERM)
-    while running_pid(state) == pid is not None:
+    while pid and running_pid(state) == pid:
         if time.monotonic() > deadline:
             raise Failure(f"the agent, process {pid}, won't stop; kill it, and run this again")
         time.sleep(0.05)

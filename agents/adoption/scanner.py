@@ -13,15 +13,8 @@ from typing import Self
 
 from rackbank.agents.cgroups.cgroup import Cgroup, find_cgroup, subfolders
 from rackbank.agents.cgroups.home import has_systemd
-from rackbank.policy.matching import (
-    UNIT_SUFFIXES,
-    CgroupOwner,
-    CgroupTree,
-    cgroup_contains,
-    cgroup_name,
-    is_indivisible,
-    is_self_managed,
-)
+from rackbank.policy import matching
+from rackbank.policy.matching import CgroupOwner, CgroupTree, cgroup_contains, cgroup_name
 
 _SAMPLED_THREADS_MAX = 16
 _LOOKUP_TIMEOUT_S = 0.25
@@ -30,6 +23,7 @@ _USER_CACHE_TTL_S = 300.0
 _CACHED_USERS_MAX = 10_000
 
 _USER_SLICE = re.compile(r"user-([0-9]{1,10})\.slice")
+"""systemd keeps each user's logins in such a slice, which names the user."""
 
 CGROUPS_MAX = 10_000
 DEPTH_MAX = 16
@@ -37,11 +31,6 @@ NEW_CGROUP_SCANS = 8
 """A new cgroup's owner is read in this many scans, since services often start as root."""
 SCANS_PER_RECHECK = 60
 _OWN_NAMES = re.compile(r"rackbank\.slice|rackbank-[0-9a-f]{8}-.+")
-
-
-def login_uid(name: str) -> int | None:
-    """The user of a slice such as `user-1000.slice`, in which systemd keeps a user's logins."""
-    return int(found[1]) if (found := _USER_SLICE.fullmatch(name)) else None
 
 
 def uid_in(cgroup: Cgroup) -> int | None:
@@ -160,11 +149,9 @@ class CgroupScanner:
             if entry is None or entry.handle.inode != folder.inode():
                 handle = self._new_handle(child_path, folder.inode(), cgroup.child(folder.name))
                 entry = _ScanEntry(handle)
-            try:
+            with contextlib.suppress(OSError):  # The cgroup has just gone.
                 children.append(self._visit(entry, previous, login_user))
-            except OSError:  # The cgroup has just gone.
-                continue
-            self._entries[child_path] = entry
+                self._entries[child_path] = entry
         return tuple(children)
 
     def _visit(
@@ -177,12 +164,13 @@ class CgroupScanner:
             entry.skip_reason = self._skip_reason(handle)
         if entry.skip_reason:
             return CgroupTree(handle.path, skip_reason=entry.skip_reason)
-        uid, children = login_uid(cgroup_name(handle.path)), tuple[CgroupTree, ...]()
-        if not is_indivisible(handle.path) and handle.path.count("/") < DEPTH_MAX:
-            children = self._children(
-                handle.path, handle.cgroup, previous, login_user if uid is None else uid
-            )
-        if uid is None and login_user is None and not (children or is_self_managed(handle.path)):
+        login = _USER_SLICE.fullmatch(cgroup_name(handle.path))
+        uid, children = int(login[1]) if login else None, tuple[CgroupTree, ...]()
+        if not matching.is_indivisible(handle.path) and handle.path.count("/") < DEPTH_MAX:
+            user = login_user if uid is None else uid
+            children = self._children(handle.path, handle.cgroup, previous, user)
+        has_parts = children or matching.is_self_managed(handle.path)
+        if uid is None and login_user is None and not has_parts:
             if is_due and self._with_owners:
                 entry.uid = uid_in(handle.cgroup)
             uid = entry.uid
@@ -195,18 +183,16 @@ class CgroupScanner:
 
     def _new_handle(self, path: str, inode: int, cgroup: Cgroup) -> CgroupHandle:
         *above, name = path.strip("/").split("/")
-        is_unit = name.endswith(UNIT_SUFFIXES) and all(each.endswith(".slice") for each in above)
+        is_unit = name.endswith(matching.UNIT_SUFFIXES) and all(n.endswith(".slice") for n in above)
         unit = cgroup_name(path) if is_unit and self._has_systemd else None
         return CgroupHandle(path, inode, cgroup, unit)
 
     def _skip_reason(self, handle: CgroupHandle) -> str | None:
         """Why rackbank can't control a cgroup, if it can't."""
         path, cgroup, name = handle.path, handle.cgroup, cgroup_name(handle.path)
-        is_own = any(
-            path == own or (is_indivisible(path) and cgroup_contains(path, own))
-            for own in self._own
-        )
-        if is_own or _OWN_NAMES.fullmatch(name):
+        holds_own = any(cgroup_contains(path, own) for own in self._own)
+        is_own = path in self._own or _OWN_NAMES.fullmatch(name)
+        if is_own or (holds_own and matching.is_indivisible(path)):
             return "it is rackbank's own, or holds the agent"
         if name == "init.scope":
             return "it is systemd itself"

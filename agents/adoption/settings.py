@@ -16,7 +16,7 @@ from rackbank.agents import json_files
 from rackbank.agents.adoption.scanner import CgroupHandle
 from rackbank.agents.adoption.systemd import NoSuchUnit, SettingKind, Systemd, SystemdRefused
 from rackbank.agents.cgroups.cgroup import Cgroup, read, tightest_quota
-from rackbank.agents.folders import open_folder
+from rackbank.agents.folders import file_identity, open_folder
 from rackbank.banking.adoption.planner import CgroupState
 from rackbank.banking.weights import QUOTA_CPUS_MIN
 from rackbank.common.errors import BadInput, Failure
@@ -34,19 +34,18 @@ class ReleaseMarker:
     """The file by which `rackbank release` tells the agent to leave all weights alone."""
 
     def __init__(self, state: Path) -> None:
-        self._state = state
-        self._path = str(state / _RELEASED)
+        self._state, self._path = state, state / _RELEASED
 
     def is_set(self) -> bool:
         return os.access(self._path, os.F_OK)
 
     def set(self) -> None:
-        Path(self._path).touch()  # Empty, so that a full disk still has room for it.
+        self._path.touch()  # Empty, so that a full disk still has room for it.
         with open_folder(self._state) as folder:
             os.fsync(folder)
 
     def clear(self) -> None:
-        Path(self._path).unlink(missing_ok=True)
+        self._path.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def write_lock(self) -> Iterator[bool]:
@@ -116,15 +115,13 @@ class OriginalSettings:
 
     def refresh(self) -> bool:
         """Reads the file again if another process has changed it, and returns whether it did."""
-        if (identity := self._file_identity()) == self._loaded_identity:
+        if (identity := file_identity(self.path)) == self._loaded_identity:
             return False
         file = json_files.load(self.path, _OriginalsFile) if identity else _OriginalsFile("", ())
         # A reboot has put everything back.
         kept = file.originals if file.boot_id == _boot_id() else ()
-        self.originals, self._loaded_identity = (
-            {(each.path, each.kind): each for each in kept},
-            identity,
-        )
+        self.originals = {(each.path, each.kind): each for each in kept}
+        self._loaded_identity = identity
         return True
 
     def repair(self) -> None:
@@ -134,7 +131,7 @@ class OriginalSettings:
         if self.originals:
             self._save(self.originals)
             self.damaged_path.unlink(missing_ok=True)
-        self._loaded_identity = self._file_identity()
+        self._loaded_identity = file_identity(self.path)
 
     def has_lost_entries(self) -> bool:
         """Whether a damaged file has been set aside since the last boot."""
@@ -159,14 +156,7 @@ class OriginalSettings:
             json_files.save(self.path, as_dict(file))
         else:
             self.path.unlink(missing_ok=True)
-        self.originals, self._loaded_identity = originals, self._file_identity()
-
-    def _file_identity(self) -> tuple[int, int] | None:
-        try:
-            status = self.path.stat()
-        except FileNotFoundError:
-            return None
-        return status.st_ino, status.st_mtime_ns
+        self.originals, self._loaded_identity = originals, file_identity(self.path)
 
 
 def _boot_id() -> str:
@@ -240,26 +230,16 @@ class SettingsWriter:
 
     def _saved(self, handle: CgroupHandle, kind: SettingKind) -> OriginalSetting | None:
         saved = self._store.originals.get((handle.path, kind))
-        return (
-            saved
-            if saved and (saved.inode == handle.inode or self._survives_restart(saved))
-            else None
-        )
+        is_current = saved and (saved.inode == handle.inode or self._survives_restart(saved))
+        return saved if is_current else None
 
     def _survives_restart(self, saved: OriginalSetting) -> bool:
         """Whether systemd will apply our value to the new cgroup of a restarted service."""
         return saved.unit is not None and self._systemd.has_drop_in(saved.unit, saved.kind)
 
     def _read_original(self, handle: CgroupHandle, kind: SettingKind) -> OriginalSetting:
-        cgroup = handle.cgroup
-        found = (
-            handle.path,
-            kind,
-            cgroup.version,
-            cgroup.cpu,
-            handle.inode,
-            _read_setting(cgroup, kind),
-        )
+        cgroup, value = handle.cgroup, _read_setting(handle.cgroup, kind)
+        found = handle.path, kind, cgroup.version, cgroup.cpu, handle.inode, value
         if unit := handle.unit:
             with contextlib.suppress(NoSuchUnit):
                 known = self._systemd.get(unit, kind), self._systemd.has_drop_in(unit, kind)

@@ -21,15 +21,9 @@ from rackbank.banking.adoption.claims import UnitDemand
 from rackbank.banking.adoption.measure import UnitLoad, update_means
 from rackbank.banking.adoption.planner import CgroupState, WritePlan, WritePlanner
 from rackbank.banking.weights import Controls
+from rackbank.policy import matching
 from rackbank.policy.classes import Policy
-from rackbank.policy.matching import (
-    CgroupMatcher,
-    CgroupTree,
-    CgroupUnit,
-    MatchResult,
-    cgroup_contains,
-    cgroup_parent,
-)
+from rackbank.policy.matching import CgroupMatcher, CgroupTree, CgroupUnit, cgroup_parent
 
 SAMPLED_CPUS_MIN = 0.002
 """Without pressure files, the threads of a unit that uses less aren't worth reading."""
@@ -97,26 +91,20 @@ class AdoptedSubtree:
     def __init__(
         self, scanner: CgroupScanner, node: NodeResources, state: Path, systemd: Systemd
     ) -> None:
-        self.scanner, self._node = scanner, node
+        self.scanner, self.node = scanner, node
         self._marker, self._store = ReleaseMarker(state), OriginalSettings(state)
         self._writer = SettingsWriter(self._store, systemd, log_cgroup_error)
-        root = scanner.root
-        self._planner = WritePlanner(
-            scanner.path, node.own_work, node.cpus, root.default_weight, root.weight_range
-        )
+        weights = scanner.root.default_weight, scanner.root.weight_range
+        self._planner = WritePlanner(scanner.path, node.own_work, node.cpus, *weights)
         self._matcher: CgroupMatcher | None = None
         self._tree: CgroupTree | None = None
         self._handles: dict[str, CgroupHandle] = {}
         self._refreshes = itertools.count()
         self._scanned: tuple[Policy, int] | None = None
         """The policy by which `units` were assigned, and the highest inode seen by then."""
-        self.assignment = MatchResult()
+        self.assignment = matching.MatchResult()
         self.units: dict[str, MeteredUnit] = {}
         self.settings: dict[str, CgroupState] = {}
-
-    @property
-    def holds_own_work(self) -> bool:
-        return self._node.own_work is not None
 
     def refresh(self, policy: Policy) -> None:
         """Scans for cgroups that have appeared, gone or changed, and assigns them to classes."""
@@ -144,7 +132,7 @@ class AdoptedSubtree:
                 metered.meter.read(is_capped=bool(setting and setting.quota))
                 measured.setdefault(metered.unit.service_class, []).append(metered)
         for units in measured.values():
-            update_means([each.meter.load for each in units], self._node.cpus)
+            update_means([each.meter.load for each in units], self.node.cpus)
         return measured
 
     def counters(self, policy: Policy) -> CpuCounters:
@@ -161,14 +149,12 @@ class AdoptedSubtree:
         """Each unit's demand, and that of rackbank's own cgroups if they lie in the subtree."""
         work = []
         for path, each in self.units.items():
-            load = each.meter.load
-            work.append(
-                UnitDemand(path, each.unit.service_class, load.mean_demand, load.mean_usage)
-            )
-        if own := self._node.own_work:
+            name, load = each.unit.service_class, each.meter.load
+            work.append(UnitDemand(path, name, load.mean_demand, load.mean_usage))
+        if own := self.node.own_work:
             for name, cpus in own_demand.items():
                 work.append(UnitDemand(f"{own}/{class_cgroup_name(name)}", name, cpus, cpus))
-            if self._node.agent_beside_work:  # As unmanaged work, it keeps a part of the node.
+            if self.node.agent_beside_work:  # As unmanaged work, it keeps a part of the node.
                 work.append(UnitDemand(f"{cgroup_parent(own)}/agent", None, 0.0, 0.0))
         return work
 
@@ -181,10 +167,8 @@ class AdoptedSubtree:
                 return WritePlan()
             if self._reload_originals():
                 self._read_settings(list(self._handles))
-            work = [each for each in work if self._is_known(each.path)]
-            plan = self._planner.plan(
-                time.monotonic(), controls, capacity, work, self.settings, exactly=exactly
-            )
+            now, work = time.monotonic(), [each for each in work if self._is_known(each.path)]
+            plan = self._planner.plan(now, controls, capacity, work, self.settings, exactly=exactly)
             # Restore first: on v1, an old quota on a parent would block its children's new quotas.
             self._restore_all_but({"weight": plan.governed, "quota": plan.capped})
             self._write("weight", plan.weights)
@@ -202,16 +186,15 @@ class AdoptedSubtree:
                 self._restore_all_but({"weight": set(), "quota": set()})
 
     def _metered_units(self) -> Iterator[MeteredUnit]:
-        own_work = self._node.own_work
+        own_work = self.node.own_work
         for unit in self.assignment.units:
             handle, known = self._handles.get(unit.path), self.units.get(unit.path)
             if known and known.handle == handle:
                 yield MeteredUnit(unit, known.handle, known.meter)
-            elif handle and not (own_work and cgroup_contains(unit.path, own_work)):
+            elif handle and not (own_work and matching.cgroup_contains(unit.path, own_work)):
                 with contextlib.suppress(OSError):
-                    yield MeteredUnit(
-                        unit, handle, UnitMeter(handle.cgroup, self._node.use_pressure)
-                    )
+                    meter = UnitMeter(handle.cgroup, self.node.use_pressure)
+                    yield MeteredUnit(unit, handle, meter)
 
     def _is_known(self, path: str) -> bool:
         """Whether the settings of a cgroup, and of each cgroup above it, could be read."""
@@ -237,7 +220,7 @@ class AdoptedSubtree:
             with contextlib.suppress(OSError):
                 setting = self.settings[path] = self._writer.setting_of(self._handles[path])
                 if (metered := self.units.get(path)) and metered.unit.service_class:
-                    metered.meter.find_limit(setting.original_quota, self._node.cpu_ids)
+                    metered.meter.find_limit(setting.original_quota, self.node.cpu_ids)
 
     def _reload_originals(self) -> bool:
         """Returns whether another process has changed the file, which makes `settings` stale."""

@@ -78,9 +78,8 @@ class Systemd:
         address = jeepney.DBusAddress(path, _SERVICE, interface)
         message = jeepney.new_method_call(address, method, signature, body)
         try:
-            self._connection = self._connection or open_dbus_connection(
-                "SYSTEM", auth_timeout=BUS_TIMEOUT_S
-            )
+            if not self._connection:
+                self._connection = open_dbus_connection("SYSTEM", auth_timeout=BUS_TIMEOUT_S)
             reply = self._connection.send_and_get_reply(message, timeout=BUS_TIMEOUT_S)
         except (OSError, ValueError, RuntimeError, jeepney.DBusErrorResponse) as error:
             self.close()

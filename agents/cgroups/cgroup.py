@@ -31,10 +31,7 @@ def read(path: str) -> str:
     # Plain descriptors, as pathlib would double the cost of an idle agent's measuring.
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        chunks = []
-        while chunk := os.read(descriptor, 65536):
-            chunks.append(chunk)
-        return b"".join(chunks).decode()
+        return b"".join(iter(lambda: os.read(descriptor, 65536), b"")).decode()
     finally:
         os.close(descriptor)
 
@@ -100,9 +97,8 @@ class Cgroup:
         return Path(self.cpu, "cgroup.procs").exists()
 
     def children(self) -> list[str]:
-        return sorted(
-            {e.name for f in self.folders if f.exists() for e in f.iterdir() if e.is_dir()}
-        )
+        entries = (entry for f in self.folders if f.exists() for entry in f.iterdir())
+        return sorted({entry.name for entry in entries if entry.is_dir()})
 
     def create(self) -> None:
         for folder in self.folders:
@@ -130,7 +126,7 @@ class Cgroup:
         On v2, a class's cgroup can't hold processes once it has enabled the memory controller for
         leases. It then has a child for them.
         """
-        return entrance if (entrance := self.child(EXEC_CGROUP)).exists() else self
+        return child if (child := self.child(EXEC_CGROUP)).exists() else self
 
     def add(self, pid: int) -> None:
         for folder in self.folders:
@@ -154,16 +150,14 @@ class Cgroup:
     def has_cpu_controller(self) -> bool:
         return self.version == 1 or "cpu" in read(f"{self.cpu}/cgroup.controllers").split()
 
-    def is_subtree_cpu_enabled(self) -> bool:
-        return self.version == 1 or "cpu" in read(f"{self.cpu}/cgroup.subtree_control").split()
-
     def may_hold_processes_and_children(self) -> bool:
         """On v2 only the real root may, and it is the only cgroup without a `cgroup.type`."""
         return self.version == 1 or not Path(self.cpu, "cgroup.type").exists()
 
     def enable_subtree_cpu(self) -> None:
-        if not self.is_subtree_cpu_enabled():
-            write(f"{self.cpu}/cgroup.subtree_control", "+cpu")
+        path = f"{self.cpu}/cgroup.subtree_control"
+        if self.version == 2 and "cpu" not in read(path).split():
+            write(path, "+cpu")
 
     def disable_subtree_cpu(self) -> None:
         """For v2 only. The cgroup's children lose their weights and quotas."""
@@ -214,9 +208,7 @@ class Cgroup:
                 quota, period = read(f"{self.cpu}/cpu.max").split()
                 return None if quota == "max" else int(quota) / int(period)
             quota_usec = int(read(f"{self.cpu}/cpu.cfs_quota_us"))
-            if quota_usec < 0:
-                return None
-            return quota_usec / int(read(f"{self.cpu}/cpu.cfs_period_us"))
+            return None if quota_usec < 0 else quota_usec / self.quota_period_usec()
         except FileNotFoundError:  # The root, or a kernel without bandwidth control.
             return None
 
@@ -229,7 +221,7 @@ class Cgroup:
         if self.version == 2:
             write(f"{self.cpu}/cpu.max", f"{usec or 'max'} {period_usec}")
             return
-        if int(read(f"{self.cpu}/cpu.cfs_period_us")) != period_usec:
+        if self.quota_period_usec() != period_usec:
             # The old quota in the new period might exceed the parent's, which v1 refuses.
             write(f"{self.cpu}/cpu.cfs_quota_us", -1)
             write(f"{self.cpu}/cpu.cfs_period_us", period_usec)

@@ -53,9 +53,8 @@ def _reachable_cpus(classes: Collection[CpuRates], paused: float) -> float:
     percentage would shrink in every period.
     """
     used = sum(each.usage for each in classes)
-    if any(
-        each.waiting - paused > measure.STARVED_WAITING and not each.throttled for each in classes
-    ):
+    unthrottled = (each for each in classes if not each.throttled)
+    if any(each.waiting - paused > measure.STARVED_WAITING for each in unthrottled):
         return used  # A starved class took what the quotas left.
     return used + sum(each.throttled for each in classes)
 
@@ -84,11 +83,9 @@ class CgroupEnforcer:
         use_pressure: bool,
         stat_path: str = "/proc/stat",
     ) -> None:
-        self._home = home
-        self._pinned = pinned
+        self._home, self._pinned, self._use_pressure = home, pinned, use_pressure
         self._cpu_ids = pinned or frozenset(os.sched_getaffinity(0))
-        self._use_pressure = use_pressure
-        self._newest = 0
+        self._newest_inode = 0
         self._classes = {name: self._open_class(name) for name in class_cgroups(home)}
         self._limit_node(cpus)
         self._capacity = CapacityMeter(home.work, self._cpu_ids, stat_path)
@@ -100,8 +97,8 @@ class CgroupEnforcer:
     def measure(self, adopted: Collection[CpuRates] = ()) -> Measurement:
         """`adopted` has the rates of adopted classes, whose usage is part of the capacity too."""
         now = time.monotonic()
-        elapsed_s, self._measured_at = max(now - self._measured_at, 1e-3), now
-        self.elapsed_s = elapsed_s
+        elapsed_s = self.elapsed_s = max(now - self._measured_at, 1e-3)
+        self._measured_at = now
         measured = {}
         for name, group in list(self._classes.items()):
             try:
@@ -137,8 +134,8 @@ class CgroupEnforcer:
 
     def counters(self) -> dict[str, CpuCounters]:
         totals = {group.inode: (name, group.usage.last) for name, group in self._classes.items()}
-        self._newest = max([self._newest, *totals])
-        return {"own": CpuCounters(totals, self._newest)}
+        self._newest_inode = max([self._newest_inode, *totals])
+        return {"own": CpuCounters(totals, self._newest_inode)}
 
     def enforce(self, controls: Controls | None) -> None:
         work = self._home.work

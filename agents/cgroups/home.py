@@ -206,13 +206,9 @@ def _open_scope(name: str) -> Cgroup:
     command = ["systemd-run", "--quiet", "--scope", "--collect", f"--unit={unit}"]
     command += ["--property=Delegate=yes", "--description=Work governed by rackbank"]
     command += ["--property=TasksMax=infinity"]  # The default is meant for one service.
+    command, null = [*command, "sleep", "infinity"], subprocess.DEVNULL
     placeholder = subprocess.Popen(
-        [*command, "sleep", "infinity"],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        cwd="/",
-        start_new_session=True,
+        command, stdin=null, stdout=null, stderr=null, cwd="/", start_new_session=True
     )
     deadline = time.monotonic() + _SCOPE_TIMEOUT_S
     while placeholder.poll() is None and time.monotonic() < deadline:

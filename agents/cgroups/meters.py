@@ -62,9 +62,7 @@ class CapacityMeter:
     sampled.
     """
 
-    def __init__(
-        self, work: Cgroup, cpu_ids: frozenset[int], stat_path: str = "/proc/stat"
-    ) -> None:
+    def __init__(self, work: Cgroup, cpu_ids: frozenset[int], stat_path: str) -> None:
         self._idle = CounterRate(lambda: idle_s(cpu_ids, stat_path))
         self._cpu_count = len(cpu_ids)
         quota, quota_cgroup = tightest_quota(work)
@@ -112,9 +110,8 @@ class WaitingSampler:
 
     def waiting(self, thread_ids: list[int], elapsed_s: float) -> float:
         """The part of the time since the last call in which some thread waited for a CPU."""
-        total = 0.0
+        total, busy = 0.0, []
         fresh: dict[int, _ThreadSample] = {}
-        busy = []
         for tid, before in self._samples.items():
             if (after := self._read(tid)) is None:
                 continue

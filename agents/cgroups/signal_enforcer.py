@@ -6,6 +6,7 @@ this. It signals only processes that asked to join a class, and their descendant
 
 import contextlib
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -87,7 +88,7 @@ class _ClassProcesses:
     wanted: int = 0
     """How many CPUs the class could have used when it last ran."""
     carried_s: float = 0.0
-    """Minus the time of processes that have exited, until it shows up in their parents'."""
+    """Cancels exited processes' counted time, which later shows up again in their parents'."""
     used_s: float = 0.0
     total_s: float = 0.0
     waited_s: float = 0.0
@@ -129,10 +130,7 @@ class _ClassProcesses:
 
     def _signal(self, process: psutil.Process) -> None:
         # psutil checks first that the pid is still the same process.
-        if self.stopped:
-            process.suspend()
-        else:
-            process.resume()
+        process.send_signal(signal.SIGSTOP if self.stopped else signal.SIGCONT)
 
 
 class SignalEnforcer:
@@ -145,9 +143,7 @@ class SignalEnforcer:
         earlier: WorkRecord,
         save_record: Callable[[WorkRecord], None],
     ) -> None:
-        self.cpus = cpus
-        self._pinned = pinned
-        self._save_record = save_record
+        self.cpus, self._pinned, self._save_record = cpus, pinned, save_record
         self._scheduler = StrideScheduler(cpus)
         self._groups: dict[str, _ClassProcesses] = {}
         self._slice = TimeSlice()
@@ -169,17 +165,14 @@ class SignalEnforcer:
         for process, ancestor in descendants(owners).items():
             owners[ancestor].add(process, is_new=True)
         self._record()
-        readings = {}
+        readings, paused, self._paused_s = {}, self._paused_s / elapsed_s, 0.0
         for name, group in self._groups.items():
+            totals_s = group.used_s, group.waited_s, group.throttled_s
+            usage, waiting, throttled = (seconds / elapsed_s for seconds in totals_s)
             readings[name] = estimate_reading(
-                group.used_s / elapsed_s,
-                group.waited_s / elapsed_s,
-                self.cpus,
-                node_paused=self._paused_s / elapsed_s,
-                throttled=group.throttled_s / elapsed_s,
+                usage, waiting, self.cpus, node_paused=paused, throttled=throttled
             )
             group.used_s = group.waited_s = group.throttled_s = 0.0
-        self._paused_s = 0.0
         return Measurement(self.cpus, readings)
 
     def counters(self) -> dict[str, CpuCounters]:

@@ -10,9 +10,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import assert_never
 
 import trio
+from trio.to_thread import run_sync
 
 from rackbank.agents.adoption.plan import AdoptionPlanHandler
 from rackbank.agents.adoption.settings import ReleaseMarker
@@ -36,7 +38,7 @@ from rackbank.hierarchy.wire.requests import Done
 
 # Waking up costs more than handling a report. So after this many datagrams in a burst, the driver
 # sleeps briefly and then takes the next datagrams as a batch.
-_STREAM_DATAGRAMS = 32
+_BURST_DATAGRAMS = 32
 _GATHER_S = 0.001
 
 
@@ -67,7 +69,7 @@ class Daemon:
         self._timer = trio.CancelScope()
         self._ids = itertools.count()
         self._reply_senders: dict[int, Callable[[Reply], None]] = {}
-        self._disk_limiter, self._query_limiter = trio.CapacityLimiter(1), trio.CapacityLimiter(1)
+        self._disk_slot, self._query_slot = trio.CapacityLimiter(1), trio.CapacityLimiter(1)
         self.quit_reason: str | None = None
         self.health = AgentHealth(self._member, drops, self._jobs.lease_table)
         self.requests = LocalRequestHandlers(
@@ -83,9 +85,8 @@ class Daemon:
         if self._enforcer:
             self._nursery.start_soon(self._enforcer.run)
             self._nursery.start_soon(self._history.save_forever)
-            self._nursery.start_soon(
-                self._history.replicate_forever, self._tcp.call, lambda: self._state.record.peers
-            )
+            replicate = self._history.replicate_forever
+            self._nursery.start_soon(replicate, self._tcp.call, lambda: self._state.record.peers)
 
     def handle(self, *new_events: events.Event) -> None:
         self._events.extend(new_events)
@@ -112,9 +113,8 @@ class Daemon:
                 self._jobs.start_if_enabled()
             case events.Enforce():
                 if self._enforcer:
-                    self.health.controls = (
-                        None if self._release_marker.is_set() else effect.controls
-                    )
+                    is_released = self._release_marker.is_set()
+                    self.health.controls = None if is_released else effect.controls
                     self._enforcer.enforce(self.health.controls)
             case events.SendRequest():
                 self._nursery.start_soon(self._call, effect)
@@ -155,7 +155,7 @@ class Daemon:
             self.handle(*batch)
             if time.monotonic() >= self._wake_at:
                 self.handle(events.TimerFired())
-            elif burst_size > _STREAM_DATAGRAMS:
+            elif burst_size > _BURST_DATAGRAMS:
                 await trio.sleep(_GATHER_S)
 
     async def _call(self, effect: events.SendRequest) -> None:
@@ -165,9 +165,7 @@ class Daemon:
     async def _store(self, effect: events.WriteToDisk) -> None:
         reply: Done | ErrorReply = Done()
         try:
-            await trio.to_thread.run_sync(
-                self._state.store, effect.item, limiter=self._disk_limiter
-            )
+            await run_sync(self._state.store, effect.item, limiter=self._disk_slot)
         except OSError as error:
             log.warning("storing_failed", what=effect.item.title, reason=str(error))
             reply = ErrorReply(
@@ -178,14 +176,10 @@ class Daemon:
 
     async def _query_machine(self, effect: events.QueryMachine) -> None:
         if effect.query.topic in queries.TOPICS:
-            self.handle(events.Completed(effect.id, await self._history.answer(effect.query)))
-            return
-        reply = await trio.to_thread.run_sync(
-            self._adoption_plans.answer,
-            effect.query,
-            limiter=self._query_limiter,
-            abandon_on_cancel=True,
-        )
+            reply = await self._history.answer(effect.query)
+        else:
+            plan = partial(self._adoption_plans.answer, effect.query)
+            reply = await run_sync(plan, limiter=self._query_slot, abandon_on_cancel=True)
         self.handle(events.Completed(effect.id, reply))
 
     async def _answer(self, request: Request) -> Reply:

@@ -11,6 +11,9 @@ from rackbank.hierarchy.member import Member
 if TYPE_CHECKING:
     from rackbank.scheduling.leases.table import LeaseTable
 
+GetLeases = Callable[[], "LeaseTable | None"]
+"""Returns None until jobs are enabled."""
+
 STALLED_PERIODS = 10
 STALLED_S_MIN = 5.0
 
@@ -18,13 +21,7 @@ STALLED_S_MIN = 5.0
 class AgentHealth:
     """The latest measurement and controls. The driver updates them, and HTTP routes read them."""
 
-    def __init__(
-        self,
-        member: Member,
-        drops: Mapping[str, int],
-        lease_table: "Callable[[], LeaseTable | None]",
-    ) -> None:
-        """`lease_table` returns None until jobs are enabled."""
+    def __init__(self, member: Member, drops: Mapping[str, int], lease_table: GetLeases) -> None:
         self.member, self.drops, self.lease_table = member, drops, lease_table
         self.measurement = Measurement(0.0, {})
         self.measured_at = time.monotonic()

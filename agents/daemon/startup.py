@@ -88,17 +88,10 @@ async def _run(options: AgentOptions) -> None:
         state.save_record()
         cleanup.callback(state.save_record)
 
-        info = MemberInfo(
-            options.name,
-            address,
-            location,
-            enforcer.cpus if enforcer else 0.0,
-            state.record.incarnation,
-            options.manager_only,
-            os.getpid(),
-            __version__,
-        )
-        log.info("started", name=info.name, address=address, location=info.location, cpus=info.cpus)
+        cpus = enforcer.cpus if enforcer else 0.0
+        process = state.record.incarnation, options.manager_only, os.getpid(), __version__
+        info = MemberInfo(options.name, address, location, cpus, *process)
+        log.info("started", name=info.name, address=address, location=location, cpus=cpus)
         resolver = _SeedResolver(seeds, config.port, address)
         saved = state.saved_state(), state.load_inventory(), state.load_events()
         member = Member(info, Timing(config.period), documents, resolver.resolve(), *saved)
@@ -107,9 +100,8 @@ async def _run(options: AgentOptions) -> None:
         cleanup.callback(jobs.close)
         tune_garbage_collector()
         async with trio.open_nursery() as nursery:
-            daemon = Daemon(
-                info.name, member, state, enforcer, adoption_plans, history, endpoint, jobs, nursery
-            )
+            parts = state, enforcer, adoption_plans, history, endpoint, jobs
+            daemon = Daemon(info.name, member, *parts, nursery)
             daemon.start(local)
             nursery.start_soon(state.save_on_change)
             nursery.start_soon(trim_heap_periodically)
@@ -208,12 +200,8 @@ def _open_cgroups(options: AgentOptions, state: StateFolder) -> tuple[CgroupEnfo
         raise Failure(f"{home.work.cpu}: {error}; see that the agent may write there") from None
     state.record_work(home.record())
     has_pressure = options.use_pressure and home.work.waiting_s() is not None
-    log.info(
-        "enforcing_by_cgroups",
-        version=home.cgroup.version,
-        path=home.work.cpu,
-        waiting_from="pressure" if has_pressure else "schedstat",
-    )
+    version, source = home.cgroup.version, "pressure" if has_pressure else "schedstat"
+    log.info("enforcing_by_cgroups", version=version, path=home.work.cpu, waiting_from=source)
     return enforcer, home
 
 
@@ -234,9 +222,8 @@ def _add_adoption(
     new_scanner = partial(CgroupScanner.of_this_machine, root, [home.cgroup, find_cgroup()])
     scanner = new_scanner()
     cpu_ids = options.pinned or frozenset(os.sched_getaffinity(0))
-    node = NodeResources(
-        own.cpus, cpu_ids, options.use_pressure, scanner.path_of(home.work), not home.is_scope
-    )
+    own_work = scanner.path_of(home.work)
+    node = NodeResources(own.cpus, cpu_ids, options.use_pressure, own_work, not home.is_scope)
     subtree = AdoptedSubtree(scanner, node, state.path, Systemd())
     return AdoptingEnforcer(own, subtree, documents), AdoptionPlanHandler(documents, new_scanner)
 

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from subprocess import DEVNULL
 
 from rackbank.agents import json_files
 from rackbank.agents.cgroups.home import HomeCgroup, home_name
@@ -32,7 +33,6 @@ from rackbank.common.text import read_text
 from rackbank.topology.location import domains
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
-
 SEEDS = 3
 _START_S = 60.0
 _STOP_S = 5.0
@@ -113,7 +113,7 @@ class DevCluster:
         with uninterruptible():
             self.end(names, signal.SIGTERM)
             for name in names:
-                record = MemberRecord(self._cluster_id())
+                record = MemberRecord(ClusterFolder.open(self.folder).configuration.id)
                 with contextlib.suppress(BadInput):
                     record = read_record(self._state(name)) or record
                 kill_recorded(record.work)
@@ -126,9 +126,6 @@ class DevCluster:
     def uses_signals(self) -> bool:
         records = [read_record(self._state(member.name)) for member in self.plan().members]
         return any(record and record.work.get("enforcer") == "signals" for record in records)
-
-    def _cluster_id(self) -> str:
-        return ClusterFolder.open(self.folder).configuration.id
 
     def _state(self, name: str) -> Path:
         return self.folder / DEV_MEMBERS / name
@@ -151,17 +148,14 @@ class DevCluster:
                     "name a new folder with --cluster"
                 )
         except OSError as error:
-            raise BadInput(
-                f"{self.folder}: {error.strerror}; name another with --cluster"
-            ) from None
+            message = f"{self.folder}: {error.strerror}; name another with --cluster"
+            raise BadInput(message) from None
 
     def _keep_edited_policy(self) -> None:
         path = self.folder / POLICY
         with contextlib.suppress(BadInput):
-            if (
-                read_text(path)
-                == ClusterFolder.open(self.folder).load_documents().in_force["policy"].text
-            ):
+            first = ClusterFolder.open(self.folder).load_documents().in_force["policy"]
+            if read_text(path) == first.text:
                 return
         if path.exists():
             self.kept_policy = path.replace(self.folder / f"policy-{int(time.time())}.toml")
@@ -189,12 +183,7 @@ class DevCluster:
             command += ["--manager-only"] if member.manager_only else []
             with uninterruptible(), (state / "agent.log").open("ab") as log:
                 self._children[member.name] = subprocess.Popen(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    cwd="/",
-                    start_new_session=True,
+                    command, stdin=DEVNULL, stdout=log, stderr=log, cwd="/", start_new_session=True
                 )
         self._wait("the agents to answer", lambda: all(self._answers(m.name) for m in members))
 

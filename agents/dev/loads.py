@@ -41,11 +41,9 @@ class DevLoads:
 
     def start(self, service_class: str, node: str, command: Sequence[str] = SPIN) -> None:
         enter = [sys.executable, "-m", "rackbank", "exec", f"--cluster={self._folder}"]
-        enter += [f"--class={service_class}", f"--node={node}", "--"]
+        enter += [f"--class={service_class}", f"--node={node}", "--", *command]
         with uninterruptible():
-            child = subprocess.Popen(
-                [*enter, *command], stdin=subprocess.DEVNULL, start_new_session=True
-            )
+            child = subprocess.Popen(enter, stdin=subprocess.DEVNULL, start_new_session=True)
             self._running.append(_Load(service_class, node, child, psutil.Process(child.pid)))
 
     def wait_until_running(self) -> None:

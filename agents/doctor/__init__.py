@@ -1,20 +1,8 @@
 """`rackbank doctor`: checks a machine, before its agent runs or while it does. It only reads."""
 
-CHECKS = (
-    "cluster_folder",
-    "cluster_key",
-    "operator_key",
-    "state",
-    "cgroups",
-    "delegation",
-    "pressure",
-    "systemd",
-    "ports",
-    "seeds",
-    "location",
-    "agent",
-    "mode",
-    "release",
-    "health",
-)
+_FILES = "cluster_folder", "cluster_key", "operator_key", "state"
+_MACHINE = "cgroups", "delegation", "pressure", "systemd"
+_NETWORK = "ports", "seeds", "location"
+_RUNNING_AGENT = "agent", "mode", "release", "health"
+CHECKS = _FILES + _MACHINE + _NETWORK + _RUNNING_AGENT
 """The checks in running order. They are listed here so that `--help` need not load them."""

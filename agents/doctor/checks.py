@@ -22,7 +22,7 @@ from rackbank.agents.daemon.location import find_own_host
 from rackbank.agents.doctor import CHECKS
 from rackbank.agents.doctor.probes import CheckedMember, ProbeResult, probe
 from rackbank.agents.folders import CONFIGURATION, DEV_PLAN, SYSTEM_CLUSTER
-from rackbank.agents.network.addresses import family_of, is_loopback, resolve_seeds
+from rackbank.agents.network.addresses import family_of, is_loopback, resolve_seeds, udp_socket
 from rackbank.agents.network.endpoint import listen_error_text
 from rackbank.agents.state_folder import peek_at_keyring, peek_at_record
 from rackbank.common.errors import Failure, RackbankError, listed
@@ -79,10 +79,8 @@ def _check_cluster_key(member: CheckedMember) -> Finding:
         return failed(f"{path} can't be read", "run this as root, or as the agent's user")
     key = member.folder.cluster_key()
     if key.id in peek_at_keyring(member.state, key.cluster_id).retired:
-        return warning(
-            f"{path} has been retired, and only the state folder has its successor",
-            f"copy the operator's {CLUSTER_KEY} here",
-        )
+        text = f"{path} has been retired, and only the state folder has its successor"
+        return warning(text, f"copy the operator's {CLUSTER_KEY} here")
     return ok(f"key {key.id}, with mode {stat.S_IMODE(path.stat().st_mode):o}")
 
 
@@ -95,10 +93,9 @@ def _check_operator_key(member: CheckedMember) -> Finding | None:
             if ".key" in path.name and path.stat().st_mode & stat.S_IRWXO:
                 return failed(f"every user here has access to {path}", "run chmod 600 on it")
         if keys := sorted(path.name for path in folder.iterdir() if ".key" in path.name):
-            return warning(
-                f"{folder} holds {listed(keys)}, so root on this machine can change the policy",
-                f"keep that folder only where you operate from, and out of {SYSTEM_CLUSTER}",
-            )
+            text = f"{folder} holds {listed(keys)}, so root on this machine can change the policy"
+            remedy = f"keep that folder only where you operate from, and out of {SYSTEM_CLUSTER}"
+            return warning(text, remedy)
     return ok("not in the cluster folder")
 
 
@@ -108,19 +105,15 @@ def _check_state(member: CheckedMember) -> Finding | None:
     path = member.state
     nearest = next(each for each in (path, *path.parents) if each.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        return failed(
-            f"{nearest} is not a folder that can be written",
-            "run this as root, or choose another with --state",
-        )
+        remedy = "run this as root, or choose another with --state"
+        return failed(f"{nearest} is not a folder that can be written", remedy)
     try:
         record = peek_at_record(path)
     except json_files.CorruptFile:
         return warning(f"{path} holds a damaged file", "start the agent, which sets it aside")
     if record and record.cluster_id != member.folder.configuration.id:
-        return failed(
-            f"{path} belongs to cluster {record.cluster_id}",
-            "run `rackbank release`, then remove that folder; or choose another with --state",
-        )
+        remedy = "run `rackbank release`, then remove that folder; or choose another with --state"
+        return failed(f"{path} belongs to cluster {record.cluster_id}", remedy)
     if not os.statvfs(nearest).f_bavail:
         return warning(f"the disk of {path} is full", "free some, or changes won't be stored")
     return ok(f"{path} can be written")
@@ -145,9 +138,8 @@ def _check_pressure(member: CheckedMember) -> Finding:
     if cgroup.waiting_s() is not None:
         return ok("the kernel counts each cgroup's waiting time")
     if not (cgroup.unified or os.access(cgroup.cpu, os.W_OK)):
-        return warning(
-            "this user can't write cgroups, so can't count their waiting time", "run it as root"
-        )
+        remedy = "run it as root"
+        return warning("this user can't write cgroups, so can't count their waiting time", remedy)
     remedy = "boot with psi=1" + ("" if cgroup.unified else " systemd.unified_cgroup_hierarchy=1")
     if not _SCHEDSTAT.exists():
         return failed("the kernel counts no waiting time, so no class will seem needy", remedy)
@@ -170,24 +162,21 @@ def _check_ports(member: CheckedMember) -> Finding | None:
         return None
     address = member.own_address
     try:
-        with socket.socket(family_of(address), socket.SOCK_DGRAM) as datagrams:
+        with udp_socket(address) as datagrams:
             datagrams.bind(split_address(address))
         socket.create_server(split_address(address), family=family_of(address)).close()
     except OSError as error:
         raise Failure(listen_error_text(address, error)) from None
     if is_loopback(address) and member.address is None:
-        return warning(
-            f"{address} is free, but no other machine can reach it", "give another with --address"
-        )
+        remedy = "give another with --address"
+        return warning(f"{address} is free, but no other machine can reach it", remedy)
     return ok(f"{address} is free, for UDP and TCP")
 
 
 def _check_seeds(member: CheckedMember) -> Finding:
     if not member.seeds:
-        return warning(
-            "there are none, so this member finds no other by itself",
-            f"list some in {CONFIGURATION}, or give --join",
-        )
+        remedy = f"list some in {CONFIGURATION}, or give --join"
+        return warning("there are none, so this member finds no other by itself", remedy)
     own = member.own_address
     resolved = resolve_seeds(member.seeds, member.folder.configuration.port, own)
     others = {seed: addresses for seed, addresses in resolved.items() if own not in addresses}
@@ -233,42 +222,33 @@ def _check_location(member: CheckedMember) -> Finding:
         topology = read_topology(member.topology, member.labels)
         host, tried = find_own_host(topology, member.name, member.own_address)
         if host is None:
-            return (warning if wanted else failed)(
-                f"{member.topology} doesn't list this machine, as {' or '.join(tried)}",
-                "add it there" + ("" if wanted else ", or give --location"),
-            )
+            text = f"{member.topology} doesn't list this machine, as {' or '.join(tried)}"
+            remedy = "add it there" + ("" if wanted else ", or give --location")
+            return (warning if wanted else failed)(text, remedy)
         wanted = host.location
     actual = member.running["location"] if member.running else wanted or DEFAULT_LOCATION
     if wanted and actual != wanted:
         return warning(f"the agent runs at {actual}, and not at {wanted}", "restart it")
     if actual == DEFAULT_LOCATION:
-        return warning(
-            f"{actual}, which it shares with every machine that has none",
-            "give --location or --topology, so that managers follow the racks",
-        )
+        remedy = "give --location or --topology, so that managers follow the racks"
+        return warning(f"{actual}, which it shares with every machine that has none", remedy)
     return ok(actual)
 
 
 def _check_agent(member: CheckedMember) -> Finding:
     unit = "rackbank-manager" if member.manager_only else "rackbank-agent"
     if member.greeting is None:
-        return warning(
-            "none answers on this machine",
-            f"run `systemctl start {unit}`; if it stops again, see `journalctl -u {unit}`",
-        )
+        remedy = f"run `systemctl start {unit}`; if it stops again, see `journalctl -u {unit}`"
+        return warning("none answers on this machine", remedy)
     name, running = member.greeting["name"], member.running
     if not member.greeting["in_tree"] or running is None:
-        return failed(
-            f"{name} runs, but is not in the tree",
-            f"give it a few seconds, then see `journalctl -u {unit}`",
-        )
+        remedy = f"give it a few seconds, then see `journalctl -u {unit}`"
+        return failed(f"{name} runs, but is not in the tree", remedy)
     if running["disk_failing"]:
         return failed(f"{name} can't store what the operator signs", "free or repair its disk")
     if running["release"] != __version__:
-        return warning(
-            f"{name} runs release {running['release']}, but {__version__} is installed",
-            f"run `systemctl restart {unit}`",
-        )
+        text = f"{name} runs release {running['release']}, but {__version__} is installed"
+        return warning(text, f"run `systemctl restart {unit}`")
     alive = sum(each["state"] == "alive" for each in member.status["members"])
     return ok(f"{name} is in a tree of {alive:,} alive")
 
@@ -278,23 +258,18 @@ def _check_mode(member: CheckedMember) -> Finding | None:
         return None
     name, mode = running["name"], running["mode"]
     if running.get("drained"):
-        return warning(
-            f"{mode}, but drained, so it refuses new work", f"run `rackbank undrain {name}`"
-        )
+        remedy = f"run `rackbank undrain {name}`"
+        return warning(f"{mode}, but drained, so it refuses new work", remedy)
     if mode == "observe":
-        return warning(
-            "observe, so nothing is enforced here",
-            "when you are ready, run `rackbank mode banking` where the operator key is",
-        )
+        remedy = "when you are ready, run `rackbank mode banking` where the operator key is"
+        return warning("observe, so nothing is enforced here", remedy)
     return ok(mode)
 
 
 def _check_release(member: CheckedMember) -> Finding:
     if ReleaseMarker(member.state).is_set() or (member.running or {}).get("released"):
-        return warning(
-            "this node is released, so its weights are left alone in every mode",
-            "when you are ready, run `rackbank release --undo` here",
-        )
+        remedy = "when you are ready, run `rackbank release --undo` here"
+        return warning("this node is released, so its weights are left alone in every mode", remedy)
     return ok("this node isn't released")
 
 
@@ -303,10 +278,8 @@ def _check_health(member: CheckedMember) -> Finding | None:
     if not member.greeting or (fault := member.greeting.get("fault")) is None:
         return None
     if fault:
-        return warning(
-            f"this node takes no new leases, as {fault}",
-            "fix that; the agent looks again every few seconds",
-        )
+        remedy = "fix that; the agent looks again every few seconds"
+        return warning(f"this node takes no new leases, as {fault}", remedy)
     return ok("this node is fit for jobs")
 
 

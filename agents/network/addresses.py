@@ -18,6 +18,10 @@ def family_of(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if address.startswith("[") else socket.AF_INET
 
 
+def udp_socket(address: str) -> socket.socket:
+    return socket.socket(family_of(address), socket.SOCK_DGRAM)
+
+
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(split_address(address)[0]).is_loopback
 
@@ -43,17 +47,13 @@ def resolve(text: str, default_port: int, family: int = socket.AF_UNSPEC) -> lis
 
 def resolve_seeds(seeds: Sequence[str], default_port: int, own: str) -> dict[str, list[str]]:
     """Maps each seed to the addresses at which this member can reach it."""
-    reachable = {}
-    for seed in seeds:
-        addresses = resolve(seed, default_port, family_of(own))
+
+    def reachable(address: str) -> str:
         # Debian gives a machine's own name a loopback address, so such a seed is this machine.
-        reachable[seed] = [
-            join_address(split_address(own)[0], split_address(address)[1])
-            if is_loopback(address) and not is_loopback(own)
-            else address
-            for address in addresses
-        ]
-    return reachable
+        is_own = is_loopback(address) and not is_loopback(own)
+        return join_address(split_address(own)[0], split_address(address)[1]) if is_own else address
+
+    return {seed: [*map(reachable, resolve(seed, default_port, family_of(own)))] for seed in seeds}
 
 
 def choose_address(given: str | None, seeds: Sequence[str], port: int) -> str:
@@ -94,10 +94,7 @@ def _resolve_own_name(port: int) -> list[str]:
 
 
 def _is_local(address: str) -> bool:
-    with (
-        contextlib.suppress(OSError),
-        socket.socket(family_of(address), socket.SOCK_DGRAM) as probe,
-    ):
+    with contextlib.suppress(OSError), udp_socket(address) as probe:
         probe.bind((split_address(address)[0], 0))
         return True
     return False
@@ -105,10 +102,7 @@ def _is_local(address: str) -> bool:
 
 def _source_towards(address: str) -> str | None:
     # Connecting a UDP socket only consults the routing table; nothing is sent.
-    with (
-        contextlib.suppress(OSError),
-        socket.socket(family_of(address), socket.SOCK_DGRAM) as probe,
-    ):
+    with contextlib.suppress(OSError), udp_socket(address) as probe:
         probe.connect(split_address(address))
         return str(probe.getsockname()[0])
     return None

@@ -48,8 +48,7 @@ async def serve_connections(
 async def receive_exactly(stream: trio.SocketStream, count: int) -> bytes:
     data = bytearray()
     while len(data) < count:
-        chunk = await stream.receive_some(min(count - len(data), 1 << 20))
-        if not chunk:
+        if not (chunk := await stream.receive_some(min(count - len(data), 1 << 20))):
             raise EOFError
         data += chunk
     return bytes(data)

@@ -14,7 +14,7 @@ import trio
 
 from rackbank.agents.logs import log
 from rackbank.agents.network import connections
-from rackbank.agents.network.addresses import family_of
+from rackbank.agents.network.addresses import family_of, udp_socket
 from rackbank.agents.network.connections import CONNECTION_ERRORS, receive_exactly
 from rackbank.agents.network.faults import NetworkFaults
 from rackbank.common.codec import Malformed
@@ -46,21 +46,19 @@ EXCHANGE_S = 10.0
 
 PeerRequestHandler = Callable[[Request], Awaitable[Reply]]
 LinkEnd = tuple[trio.SocketStream, encryption.LinkCipher]
-_OnLinkOpened = Callable[[LinkEnd], None]
+_Outcome = tuple[PeerReply | None, LinkEnd | None]
+"""A call's reply, and the link that it opened."""
 
 
 class DropCounter(Counter[str]):
     """Counts dropped traffic by reason, and logs it with exponential back-off."""
 
-    def record(self, reason: str, address: str) -> None:
+    def record(self, cause: Rejected | Malformed | str, address: str) -> None:
+        reason = "malformed" if isinstance(cause, Malformed) else str(cause)
         self[reason] += 1
         count = self[reason]
         if count & (count - 1) == 0:  # The 1st, 2nd, 4th, 8th, …
             log.warning("traffic_dropped", reason=reason, peer=address, count=count)
-
-
-def _drop_reason(error: Rejected | Malformed) -> str:
-    return str(error) if isinstance(error, Rejected) else "malformed"
 
 
 @dataclass(eq=False)
@@ -74,7 +72,7 @@ class UdpTransport:
 
     def __post_init__(self) -> None:
         # A plain socket, drained after one wait, costs a third of what trio's does per datagram.
-        self.socket = socket.socket(family_of(self._address), socket.SOCK_DGRAM)
+        self.socket = udp_socket(self._address)
         self.socket.setblocking(False)
         for option, forced in _FORCE_OPTIONS.items():
             for attempt in (option, forced):
@@ -101,7 +99,7 @@ class UdpTransport:
                 if payload:
                     yield Received(address, DATAGRAMS.decode(payload))
             except (Rejected, Malformed) as error:
-                self._drops.record(_drop_reason(error), address)
+                self._drops.record(error, address)
 
     def _transmit(self, address: str, datagrams: list[bytes]) -> None:
         try:
@@ -145,39 +143,32 @@ class TcpTransport:
         """An ordered set, the oldest connection first."""
         self._large_frames = trio.CapacityLimiter(connections.LARGE_FRAMES_MAX)
         self._calls = trio.CapacityLimiter(CONNECTIONS_MAX)
-        self._listener = socket.create_server(
-            split_address(self._address), family=family_of(self._address), backlog=4096
-        )
+        address, family = split_address(self._address), family_of(self._address)
+        self._listener = socket.create_server(address, family=family, backlog=4096)
         self.on_link: Callable[[str, LinkEnd], None] | None = None
         self.on_file_request: Callable[[str, LinkEnd], None] | None = None
         """Called with a transfer's token, as `on_link` is with the peer's address."""
 
     async def call(self, address: str, request: PeerRequest, timeout_s: float) -> PeerReply | None:
         """Returns the peer's reply, or None if it is silent, unreachable or in another cluster."""
-        return await self._try_call(address, request, timeout_s, None)
+        return (await self._try_call(address, request, timeout_s))[0]
 
     async def open_link(self, address: str, timeout_s: float, token: str = "") -> LinkEnd | None:
-        opened: list[LinkEnd] = []
-        await self._try_call(address, OpenLink(self._address, token), timeout_s, opened.append)
-        return opened[0] if opened else None
+        return (await self._try_call(address, OpenLink(self._address, token), timeout_s))[1]
 
     def is_link_allowed(self, address: str, cipher: encryption.LinkCipher) -> bool:
         """Whether a link may stay open: its key is still in use, and no simulated fault cuts it."""
         is_cut = self._faults is not None and self._faults.blocks_calls(address)
         return cipher.key.prefix in self._cipher.keys and not is_cut
 
-    async def _try_call(
-        self, address: str, request: PeerRequest, timeout_s: float, on_opened: _OnLinkOpened | None
-    ) -> PeerReply | None:
+    async def _try_call(self, address: str, request: PeerRequest, timeout_s: float) -> _Outcome:
         async with self._calls:
-            with trio.move_on_after(timeout_s) as scope:
+            with trio.move_on_after(timeout_s) as scope, contextlib.suppress(*CONNECTION_ERRORS):
                 try:
-                    return await self._call(address, request, scope, on_opened)
-                except CONNECTION_ERRORS:
-                    pass
+                    return await self._call(address, request, scope)
                 except (Rejected, Malformed) as error:
                     self.record_drop(error, address)
-        return None
+        return None, None
 
     async def serve(self, answer: PeerRequestHandler) -> None:
         async def serve_one(stream: trio.SocketStream) -> None:
@@ -190,13 +181,7 @@ class TcpTransport:
 
         await connections.serve_connections(self._listener, serve_one, CONNECTIONS_MAX)
 
-    async def _call(
-        self,
-        address: str,
-        request: PeerRequest,
-        scope: trio.CancelScope,
-        on_opened: _OnLinkOpened | None,
-    ) -> PeerReply:
+    async def _call(self, address: str, request: PeerRequest, scope: trio.CancelScope) -> _Outcome:
         if self._faults and self._faults.blocks_calls(address):
             await trio.sleep_forever()
         key = self._cipher.key_for(address)
@@ -211,9 +196,8 @@ class TcpTransport:
             outward, inward = encryption.exchange_ciphers(key, nonce, their_nonce)
             await stream.send_all(outward.encrypt(REQUESTS.encode(request)))
             reply = REPLIES.decode(await self._receive_frame(stream, inward))
-            if on_opened and reply == Done():
-                on_opened(_link_end(stream, key, nonce, their_nonce))
-            return reply
+            is_link = isinstance(request, OpenLink) and reply == Done()
+            return reply, _link_end(stream, key, nonce, their_nonce) if is_link else None
 
     async def _serve_request(
         self, stream: trio.SocketStream, answer: PeerRequestHandler, scope: trio.CancelScope
@@ -237,16 +221,15 @@ class TcpTransport:
             accept_link := self.on_file_request if request.token else self.on_link
         ):
             await stream.send_all(outward.encrypt(REPLIES.encode(Done())))
-            accept_link(
-                request.token or request.address, _link_end(stream, key, their_nonce, nonce)
-            )
+            end = _link_end(stream, key, their_nonce, nonce)
+            accept_link(request.token or request.address, end)
             return
         reply = await answer(request)
         assert not isinstance(reply, LocalReply), "only local requests have results"
         await stream.send_all(outward.encrypt(REPLIES.encode(reply)))
 
     def record_drop(self, error: Rejected | Malformed, address: str) -> None:
-        self._drops.record(_drop_reason(error), address)
+        self._drops.record(error, address)
 
     async def _receive_frame(
         self, stream: trio.SocketStream, cipher: encryption.FrameCipher

@@ -14,6 +14,7 @@ from typing import Annotated
 from pydantic import Field
 
 from rackbank.agents import json_files
+from rackbank.agents.folders import file_identity
 from rackbank.common.errors import BadInput
 
 FAULTS = "faults.json"
@@ -30,9 +31,8 @@ class FaultsFile:
 
 
 def read_faults(folder: Path) -> FaultsFile:
-    return (
-        json_files.load(folder / FAULTS, FaultsFile) if (folder / FAULTS).exists() else FaultsFile()
-    )
+    path = folder / FAULTS
+    return json_files.load(path, FaultsFile) if path.exists() else FaultsFile()
 
 
 class NetworkFaults:
@@ -53,15 +53,8 @@ class NetworkFaults:
     def _is_cut(self, source: str, target: str) -> bool:
         if time.monotonic() >= self._reload_at:  # On use, as a timer would wake an idle agent.
             self._reload_at = time.monotonic() + RELOAD_S
-            self._reload()
+            with contextlib.suppress(OSError, BadInput):
+                if (identity := file_identity(self._folder / FAULTS)) != self._file_identity:
+                    self._file_identity = identity
+                    self._file = read_faults(self._folder)
         return target in self._file.cuts.get(source, ())
-
-    def _reload(self) -> None:
-        identity = None
-        with contextlib.suppress(OSError):
-            status = (self._folder / FAULTS).stat()
-            identity = status.st_ino, status.st_mtime_ns
-        if identity != self._file_identity:
-            self._file_identity = identity
-            with contextlib.suppress(BadInput):
-                self._file = read_faults(self._folder)

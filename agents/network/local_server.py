@@ -24,12 +24,12 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import trio
 
 from rackbank.agents.folders import short_path, socket_name
 from rackbank.agents.network.connections import LARGE_BYTES, LARGE_FRAMES_MAX, serve_connections
+from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure, RackbankError
 
 PROTOCOL_VERSION = 1
@@ -88,12 +88,11 @@ def caller_of(stream: trio.SocketStream) -> Caller:
         local, peer_credentials, peer_pid = 0, 1, 2  # From <sys/un.h>.
         _, uid, _, gid = struct.unpack_from("IIhI", stream.getsockopt(local, peer_credentials, 76))
         return Caller(stream.getsockopt(local, peer_pid), uid, gid)
-    return Caller(
-        *struct.unpack("iII", stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    )
+    credentials = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return Caller(*struct.unpack("iII", credentials))
 
 
-LocalHandler = Callable[[Caller, dict[str, Any]], Awaitable[dict[str, object]]]
+LocalHandler = Callable[[Caller, Json], Awaitable[Json]]
 
 
 class LocalServer:
@@ -108,10 +107,9 @@ class LocalServer:
             self._path = folder / socket_name(member)
             try:
                 self._bind(member)
+                return
             except OSError as error:
                 reason = error.strerror or str(error)
-            else:
-                return
         raise Failure(f"{self._path}: {reason}; run the agent as root, or set XDG_RUNTIME_DIR")
 
     def _bind(self, member: str) -> None:
@@ -134,7 +132,7 @@ class LocalServer:
             self._path.parent.rmdir()
             self._path.parent.parent.rmdir()
 
-    async def serve(self, greeting: Callable[[], dict[str, object]], handler: LocalHandler) -> None:
+    async def serve(self, greeting: Callable[[], Json], handler: LocalHandler) -> None:
         async def serve_one(stream: trio.SocketStream) -> None:
             caller = caller_of(stream)
             if self._connections_by_user[caller.uid] >= CONNECTIONS_PER_USER_MAX:
@@ -151,13 +149,13 @@ class LocalServer:
 
     async def _reply(
         self, stream: trio.SocketStream, caller: Caller, handler: LocalHandler
-    ) -> dict[str, object]:
+    ) -> Json:
         try:
             return {"data": await handler(caller, await self._receive(stream))}
         except RackbankError as error:
             return {"error": str(error), "bad_input": isinstance(error, BadInput)}
 
-    async def _receive(self, stream: trio.SocketStream) -> dict[str, Any]:
+    async def _receive(self, stream: trio.SocketStream) -> Json:
         line = bytearray()
         with trio.move_on_after(REQUEST_S):
             await _extend(line, stream, LARGE_BYTES)
@@ -178,5 +176,5 @@ async def _extend(line: bytearray, stream: trio.SocketStream, bytes_max: int) ->
         line += chunk
 
 
-async def _send(stream: trio.SocketStream, message: dict[str, object]) -> None:
+async def _send(stream: trio.SocketStream, message: Json) -> None:
     await stream.send_all(json.dumps(message).encode() + b"\n")
