@@ -27,7 +27,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import Field
 
 from rackbank.agents import folders, json_files
-from rackbank.agents.folders import CONFIGURATION, DEFAULT_PERIOD_S, write_file
+from rackbank.agents.folders import CONFIGURATION, PERIOD_S_MAX, PERIOD_S_MIN, write_file
 from rackbank.common.errors import BadInput, Failure
 from rackbank.common.serialization import as_dict
 from rackbank.common.text import read_text
@@ -81,9 +81,7 @@ class ClusterConfig(TomlTable):
     format: Literal[1]
     id: str = Field(pattern=folders.CLUSTER_ID_PATTERN)
     operator_public_key: EncodedKey
-    period: float = Field(
-        default=DEFAULT_PERIOD_S, ge=folders.PERIOD_S_MIN, le=folders.PERIOD_S_MAX
-    )
+    period: float = Field(default=folders.DEFAULT_PERIOD_S, ge=PERIOD_S_MIN, le=PERIOD_S_MAX)
     port: int = Field(default=DEFAULT_PORT, ge=1, le=65535)
     seeds: list[Annotated[str, checked_by(check_address)]] = Field(
         default_factory=list, max_length=SEEDS_MAX

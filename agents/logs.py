@@ -63,16 +63,11 @@ class _Stderr:
 
 
 def configure_logging(*, as_json: bool) -> None:
-    renderer = structlog.processors.LogfmtRenderer(key_order=["timestamp", "level", "event"])
-    structlog.configure(
-        processors=[
-            _RateLimiter(),
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso"),
-            structlog.processors.JSONRenderer() if as_json else renderer,
-        ],
-        logger_factory=lambda *_: _Stderr(),
-    )
+    steps = structlog.processors
+    logfmt = steps.LogfmtRenderer(key_order=["timestamp", "level", "event"])
+    renderer = steps.JSONRenderer() if as_json else logfmt
+    processors = _RateLimiter(), steps.add_log_level, steps.TimeStamper(fmt="iso"), renderer
+    structlog.configure(processors=processors, logger_factory=lambda *_: _Stderr())
 
 
 configure_logging(as_json=False)  # structlog's own default is stdout, which is for data.

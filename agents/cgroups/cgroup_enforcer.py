@@ -83,12 +83,12 @@ class CgroupEnforcer:
         use_pressure: bool,
         stat_path: str = "/proc/stat",
     ) -> None:
-        self._home, self._pinned, self._use_pressure = home, pinned, use_pressure
-        self._cpu_ids = pinned or frozenset(os.sched_getaffinity(0))
+        self.home, self._pinned, self._use_pressure = home, pinned, use_pressure
+        self.cpu_ids = pinned or frozenset(os.sched_getaffinity(0))
         self._newest_inode = 0
         self._classes = {name: self._open_class(name) for name in class_cgroups(home)}
         self._limit_node(cpus)
-        self._capacity = CapacityMeter(home.work, self._cpu_ids, stat_path)
+        self._capacity = CapacityMeter(home.work, self.cpu_ids, stat_path)
         self.cpus = self._capacity.cpus
         self._measured_at = time.monotonic()
         self.elapsed_s = 0.0
@@ -113,7 +113,7 @@ class CgroupEnforcer:
             capacity = self._capacity.capacity(used, elapsed_s)
         except OSError as error:
             raise Failure(
-                f"{self._home.work.cpu} can't be read ({error.strerror}), so something has removed "
+                f"{self.home.work.cpu} can't be read ({error.strerror}), so something has removed "
                 "it; start the agent again"
             ) from None
         readings = {}
@@ -138,7 +138,7 @@ class CgroupEnforcer:
         return {"own": CpuCounters(totals, self._newest_inode)}
 
     def enforce(self, controls: Controls | None) -> None:
-        work = self._home.work
+        work = self.home.work
         weights, quotas = dict.fromkeys(self._classes, work.default_weight), {}
         if controls:
             weights, quotas = scale_weights(controls.weights, *work.weight_range), controls.quotas
@@ -167,22 +167,22 @@ class CgroupEnforcer:
         """There is no background work, since the kernel applies the weights."""
 
     def close(self) -> None:
-        leave_home(self._home)
+        leave_home(self.home)
 
     def _open_class(self, name: str) -> _ClassCgroup:
-        cgroup = self._home.work.child(class_cgroup_name(name))
+        cgroup = self.home.work.child(class_cgroup_name(name))
         cgroup.create()
         return _ClassCgroup(cgroup, self._use_pressure)
 
     def _limit_node(self, cpus: float | None) -> None:
         """Applies `--cpus`, as a quota on all the work."""
-        available = min(len(self._cpu_ids), tightest_quota(self._home.cgroup)[0])
+        available = min(len(self.cpu_ids), tightest_quota(self.home.cgroup)[0])
         wanted = cpus if cpus is not None and cpus < available else None
-        if self._home.work.quota() != wanted:
+        if self.home.work.quota() != wanted:
             for group in self._classes.values():
                 if wanted and (group.cgroup.quota() or 0) > wanted:
                     group.cgroup.set_quota(None)  # v1 refuses a quota below a child's.
-            self._home.work.set_quota(wanted)
+            self.home.work.set_quota(wanted)
 
     def _reading(
         self, group: _ClassCgroup, rates: CpuRates, limit: float, paused: float
@@ -191,8 +191,8 @@ class CgroupEnforcer:
         if waiting > measure.NEEDY_WAITING:
             if not group.capped and (foreign_quota := group.cgroup.quota()):
                 limit = min(limit, foreign_quota)
-            if len(self._cpu_ids) > 1:
-                limit = min(limit, allowed_cpus(group.cgroup.thread_ids(), self._cpu_ids))
+            if len(self.cpu_ids) > 1:
+                limit = min(limit, allowed_cpus(group.cgroup.thread_ids(), self.cpu_ids))
         # Time under our own quota is waiting, whether or not this kernel's pressure counts it.
         waiting = max(waiting, min(1.0, throttled))
         return estimate_reading(usage, waiting, limit, node_paused=paused, throttled=throttled)

@@ -173,13 +173,13 @@ def open_enforcer(
     reason = "asked for"
     if options.signals != "always":
         try:
-            own, home = _open_cgroups(options, state)
+            own = _open_cgroups(options, state)
         except Failure as error:
             if options.signals == "never":
                 raise
             reason = str(error).partition(";")[0]
         else:
-            return _add_adoption(own, home, options, state, documents)
+            return _add_adoption(own, options, state, documents)
     from rackbank.agents.cgroups.signal_enforcer import SignalEnforcer  # Only this needs psutil.
 
     log.warning("enforcing_by_signals", reason=reason)
@@ -188,7 +188,7 @@ def open_enforcer(
     return enforcer, AdoptionPlanHandler(documents, "it has no cgroups")
 
 
-def _open_cgroups(options: AgentOptions, state: StateFolder) -> tuple[CgroupEnforcer, HomeCgroup]:
+def _open_cgroups(options: AgentOptions, state: StateFolder) -> CgroupEnforcer:
     name = home_name(state.record.cluster_id, options.name)
     home = set_up_home(name, options.cgroup, HomeCgroup.find(name, state.record.work))
     try:
@@ -202,15 +202,11 @@ def _open_cgroups(options: AgentOptions, state: StateFolder) -> tuple[CgroupEnfo
     has_pressure = options.use_pressure and home.work.waiting_s() is not None
     version, source = home.cgroup.version, "pressure" if has_pressure else "schedstat"
     log.info("enforcing_by_cgroups", version=version, path=home.work.cpu, waiting_from=source)
-    return enforcer, home
+    return enforcer
 
 
 def _add_adoption(
-    own: CgroupEnforcer,
-    home: HomeCgroup,
-    options: AgentOptions,
-    state: StateFolder,
-    documents: DocumentStore,
+    own: CgroupEnforcer, options: AgentOptions, state: StateFolder, documents: DocumentStore
 ) -> tuple[Enforcer, AdoptionPlanHandler]:
     if reason := _why_not_adopt(options):
         state.record.adopts_under = None
@@ -219,11 +215,10 @@ def _add_adoption(
         restore_all(state.path, log_cgroup_error)  # An earlier start may have adopted.
         return own, AdoptionPlanHandler(documents, reason)
     root = state.record.adopts_under = options.adopt_under or "/"
-    new_scanner = partial(CgroupScanner.of_this_machine, root, [home.cgroup, find_cgroup()])
+    new_scanner = partial(CgroupScanner.of_this_machine, root, [own.home.cgroup, find_cgroup()])
     scanner = new_scanner()
-    cpu_ids = options.pinned or frozenset(os.sched_getaffinity(0))
-    own_work = scanner.path_of(home.work)
-    node = NodeResources(own.cpus, cpu_ids, options.use_pressure, own_work, not home.is_scope)
+    own_work, is_scope = scanner.path_of(own.home.work), own.home.is_scope
+    node = NodeResources(own.cpus, own.cpu_ids, options.use_pressure, own_work, not is_scope)
     subtree = AdoptedSubtree(scanner, node, state.path, Systemd())
     return AdoptingEnforcer(own, subtree, documents), AdoptionPlanHandler(documents, new_scanner)
 

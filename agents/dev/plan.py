@@ -66,22 +66,16 @@ def make_plan(
     # Unpinned, a node's classes would each find a free CPU, and weights would decide nothing.
     width = math.ceil(cpus)
     addresses = _free_addresses(count + dedicated)
-    members = [
-        PlannedMember(
-            f"r{index // nodes + 1}n{index % nodes + 1}",
-            f"/r{index // nodes + 1}",
-            address,
-            tuple(cpu_ids[(index * width + i) % len(cpu_ids)] for i in range(width) if cpu_ids),
-        )
-        for index, address in enumerate(addresses[:count])
-    ]
+    members = []
+    for index, address in enumerate(addresses[:count]):
+        rack, place = divmod(index, nodes)
+        pinned = tuple(cpu_ids[(index * width + i) % len(cpu_ids)] for i in range(width) if cpu_ids)
+        members.append(PlannedMember(f"r{rack + 1}n{place + 1}", f"/r{rack + 1}", address, pinned))
     if http_port is not None:
         # The last node manages the least, so the page survives the usual faults.
         members[-1] = replace(members[-1], http=_http_address(http_port))
-    members += [
-        PlannedMember(f"r{rack}m", f"/r{rack}", address, (), manager_only=True)
-        for rack, address in enumerate(addresses[count:], 1)
-    ]
+    for rack, address in enumerate(addresses[count:], 1):
+        members.append(PlannedMember(f"r{rack}m", f"/r{rack}", address, (), manager_only=True))
     return DevPlan(tuple(members), cpus, signals, pressure, jobs)
 
 
