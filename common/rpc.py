@@ -28,7 +28,7 @@ from types import GeneratorType
 from typing import Any, Generic, TypeVar, get_args
 
 from rackbank.common.errors import BadInput, Failure, RackbankError
-from rackbank.common.serialization import serialized_as
+from rackbank.common.serialization import message
 
 Returned = TypeVar("Returned")
 StepT = TypeVar("StepT")
@@ -183,8 +183,7 @@ class HandlerTable(Generic[ReplyT]):
         return result
 
 
-@serialized_as("Problem")
-@dataclass(frozen=True, slots=True)
+@message("Problem")
 class ErrorReply:
     """The reply to a request that failed with an error that a user can understand."""
 

@@ -38,7 +38,7 @@ class LocalNode:
 
     def __post_init__(self) -> None:
         self.released = False
-        """Whether the operator has released this node, as of the latest measurement."""
+        """Whether `rackbank release` has stopped enforcement here, as of the last measurement."""
         self._controller = NodeController(self._settings.cpus)
         self._reported: dict[int, ReportBasis] = {}
         """By the report's serial, since a grant may answer an earlier report than the last."""

@@ -86,10 +86,10 @@ class TreeWalk:
     def _visit(self, visits: list[_Visit]) -> Coroutine[list[_Visit]]:
         """Asks about these domains at once. Returns the visits to retry, and those a level down."""
         key, timeout_s = self._inventory_key, self._view.settings.query_timeout_s
-        asks = [(visit, address) for visit in visits for address in visit.to_ask]
-        replies = yield [Call(to, ListMembers(v.domain, key), timeout_s) for v, to in asks]
+        requests = [(visit, address) for visit in visits for address in visit.to_ask]
+        replies = yield [Call(to, ListMembers(v.domain, key), timeout_s) for v, to in requests]
         following: list[_Visit] = []
-        for (visit, address), reply in zip(asks, replies, strict=True):
+        for (visit, address), reply in zip(requests, replies, strict=True):
             visit.asked.add(address)
             if not isinstance(reply, MemberList) or visit.domain in self.member_lists:
                 continue

@@ -123,10 +123,10 @@ class ManagerSearch:
         now = self._round_at = self._clock.now
         self.wake_at = now + JOIN_RETRY_PERIODS * self._settings.period_s
         for address in self._likely:
-            self._ask(address)
+            self._send_join(address)
         if now >= self._widen_at:
             for address in islice(self._everyone, self._fan_out):
-                self._ask(address)
+                self._send_join(address)
             self._fan_out = min(2 * self._fan_out, FAN_OUT_MAX)
 
     def on_redirect(self, sender: str, to: str | None) -> None:
@@ -145,7 +145,7 @@ class ManagerSearch:
             if self._unanswered[to] >= (RELAY_TO_LOST_AFTER if is_lost else RELAY_AFTER):
                 self._outbox.routes.add(to, via=sender)
                 self._outbox.send_relayed(to, self._join_for(to))
-            self._ask(to)
+            self._send_join(to)
 
     def _on_no_tree(self, sender: str) -> None:
         """When all members start together, the seeds go first, which saves a merge per member."""
@@ -154,7 +154,7 @@ class ManagerSearch:
             if not self._unheard_seeds:
                 self._give_up_at = self._clock.now
         for seed in sorted(self._unheard_seeds):
-            self._ask(seed)
+            self._send_join(seed)
         if self._settings.address not in self._view.seeds:
             if sender in self._view.seeds:
                 self._extend_deadline()
@@ -168,7 +168,7 @@ class ManagerSearch:
             self._widen_at + SEARCH_PERIODS_MAX * period_s,
         )
 
-    def _ask(self, address: str) -> None:
+    def _send_join(self, address: str) -> None:
         # Once a round, so that members that redirect to each other can't cause a storm.
         if address not in self._asked_this_round:
             self._asked_this_round.add(address)

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rackbank.common.rpc import Coroutine, ErrorReply
-from rackbank.common.serialization import serialized_as
+from rackbank.common.serialization import message
 from rackbank.common.text import FILE_BYTES_MAX
 from rackbank.hierarchy.documents.document import Document
 from rackbank.hierarchy.wire.messages import Address, Count, Location, Name
@@ -66,8 +66,7 @@ class GetHistory:
     """Asks for the policy history. The member first catches up with its manager."""
 
 
-@serialized_as("VetEverywhere")
-@dataclass(frozen=True, slots=True)
+@message("VetEverywhere")
 class ValidatePolicy:
     """Asks whether every release that is running can read a policy."""
 
@@ -161,8 +160,7 @@ class RemoveBlocks:
     user: int = 0
 
 
-@serialized_as("Canvass", query="inquiry")
-@dataclass(frozen=True, slots=True)
+@message("Canvass", query="inquiry")
 class QueryNodes:
     """Sends a `NodeQuery` to the members at these addresses, or without any, to this member."""
 

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rackbank.common.serialization import serialized_as
+from rackbank.common.serialization import message, serialized_as
 from rackbank.policy.file import CLASS_NAME_BYTES_MAX
 from rackbank.topology import location
 
@@ -60,8 +60,7 @@ class MemberInfo:
         return not self.manager_only, self.name, self.address
 
 
-@serialized_as(address="holder")
-@dataclass(frozen=True, slots=True)
+@message(address="holder")
 class ManagerInfo:
     """The manager of a domain, its term, and the members that are next in line for the seat."""
 
@@ -70,8 +69,7 @@ class ManagerInfo:
     successors: Annotated[tuple[Address, ...], Field(max_length=SUCCESSORS_MAX)] = ()
 
 
-@serialized_as(member="card")
-@dataclass(frozen=True, slots=True)
+@message(member="card")
 class Candidacy:
     """What is compared when two members hold the same seat: their terms and member counts."""
 
@@ -119,6 +117,7 @@ class Report:
     inventory_digest: Count = 0
     """The digest of a node's inventory, or a sum of the digests beneath a manager."""
     released: bool = False
+    """Whether the operator has run `rackbank release` on the node, so that it enforces nothing."""
     unmanaged: Annotated[dict[ClassName, Cpus], Field(max_length=32)] = field(default_factory=dict)
     contention: dict[ClassName, tuple[Cpus, Cpus, Cpus, Cpus]] = field(default_factory=dict)
 
@@ -144,8 +143,7 @@ class Grant:
     """In some grants: how long ago the report arrived, for the child to time the round trip."""
 
 
-@serialized_as("Lineage", managers="posts")
-@dataclass(frozen=True, slots=True)
+@message("Lineage", managers="posts")
 class AncestorManagers:
     """From a manager to a child: the managers of the child's domains, from depth `start` down."""
 
@@ -153,8 +151,7 @@ class AncestorManagers:
     managers: tuple[ManagerInfo | None, ...]
 
 
-@serialized_as(candidacy="claim", lost_manager="lost")
-@dataclass(frozen=True, slots=True)
+@message(candidacy="claim", lost_manager="lost")
 class Join:
     """To any member: the sender is looking for the manager of its domain at depth `top − 1`."""
 
@@ -167,8 +164,7 @@ class Join:
     """The manager that the sender believes to be dead."""
 
 
-@serialized_as("Welcome", manager="post")
-@dataclass(frozen=True, slots=True)
+@message("Welcome", manager="post")
 class JoinAccepted:
     """Answers a `Join`: the sender manages the domain at `depth`, and the receiver any below."""
 
@@ -182,16 +178,14 @@ class JoinAccepted:
     """The lowest incarnation for the receiver, whose own is lower if it has lost its disk."""
 
 
-@serialized_as("Introduction")
-@dataclass(frozen=True, slots=True)
+@message("Introduction")
 class SiblingList:
     """From a manager to a child: siblings to turn to if the manager and all its successors die."""
 
     peers: Annotated[tuple[Address, ...], Field(max_length=SIBLINGS_MAX)]
 
 
-@serialized_as("Outdated")
-@dataclass(frozen=True, slots=True)
+@message("Outdated")
 class StaleTerm:
     """To a manager further up: the sender has seen a higher term for the manager's domain."""
 
@@ -199,24 +193,21 @@ class StaleTerm:
     term_floor: Count
 
 
-@serialized_as("Refer")
-@dataclass(frozen=True, slots=True)
+@message("Refer")
 class Redirect:
     """Answers a `Join`: ask this other member. With None, the sender knows of no manager."""
 
     to: Address | None = None
 
 
-@serialized_as("Refuse")
-@dataclass(frozen=True, slots=True)
+@message("Refuse")
 class NameTaken:
     """Answers a `Join`: the receiver's name belongs to a live member at another address."""
 
     owner: Address
 
 
-@serialized_as("Namesake", other="rival")
-@dataclass(frozen=True, slots=True)
+@message("Namesake", other="rival")
 class NameConflict:
     """Tells a member that the member at address `other` has the same name.
 
@@ -228,8 +219,7 @@ class NameConflict:
     uptime_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
 
 
-@serialized_as("Yield")
-@dataclass(frozen=True, slots=True)
+@message("Yield")
 class StepDown:
     """From the manager above: the receiver has lost the seat at `depth` to another member."""
 
@@ -238,8 +228,7 @@ class StepDown:
     term: Count
 
 
-@serialized_as(candidacy="claim")
-@dataclass(frozen=True, slots=True)
+@message(candidacy="claim")
 class Probe:
     """Says which tree the sender is in, so that two trees of one cluster find each other."""
 
@@ -262,16 +251,14 @@ class Leave:
     """From a manager: the manager to join instead, or None if the seat is vacant."""
 
 
-@serialized_as("Announce", document_versions="stamps")
-@dataclass(frozen=True, slots=True)
+@message("Announce", document_versions="stamps")
 class DocumentsChanged:
     """The sender has just adopted a document, which the receiver can fetch at once."""
 
     document_versions: DocumentVersions
 
 
-@serialized_as(is_reply="returning")
-@dataclass(frozen=True, slots=True)
+@message(is_reply="returning")
 class Ping:
     """An echo request, or its reply, by which a member times a round trip."""
 
@@ -279,8 +266,7 @@ class Ping:
     is_reply: bool = False
 
 
-@serialized_as(forwarded="passed")
-@dataclass(frozen=True, slots=True)
+@message(forwarded="passed")
 class Relay:
     """Wraps another message, which goes around a broken link through a third member."""
 

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rackbank.common.rpc import ErrorReply
-from rackbank.common.serialization import serialized_as
+from rackbank.common.serialization import message
 from rackbank.common.sizes import BYTES_MAX
 from rackbank.common.text import FILE_BYTES_MAX
 from rackbank.hierarchy.documents.document import Document
@@ -33,8 +33,7 @@ DOCUMENTS_MAX = 16
 """The most documents in one reply."""
 
 
-@serialized_as(member="card")
-@dataclass(frozen=True, slots=True)
+@message(member="card")
 class SampledMember:
     """One member of a child domain, with the state that the domain's manager last gave it."""
 
@@ -42,8 +41,7 @@ class SampledMember:
     state: MemberState
 
 
-@serialized_as(member="card")
-@dataclass(frozen=True, slots=True)
+@message(member="card")
 class MemberEntry:
     """One child in a manager's member list: a node, or a domain with its manager."""
 
@@ -61,8 +59,7 @@ class MemberEntry:
     released: bool = False
 
 
-@serialized_as("Survey", inventory_key="holding")
-@dataclass(frozen=True, slots=True)
+@message("Survey", inventory_key="holding")
 class ListMembers:
     """Asks for a domain's `MemberList`."""
 
@@ -71,8 +68,7 @@ class ListMembers:
     """Asks to leave out the nodes whose inventory summaries lack this key."""
 
 
-@serialized_as("Roll", manager="holder")
-@dataclass(frozen=True, slots=True)
+@message("Roll", manager="holder")
 class MemberList:
     """The children of one domain's manager."""
 
@@ -84,8 +80,7 @@ class MemberList:
     missing: Missing = ()
 
 
-@serialized_as("CopyRoll", manager="holder", first_term="tenure", min_boosts="lifts")
-@dataclass(frozen=True, slots=True)
+@message("CopyRoll", manager="holder", first_term="tenure", min_boosts="lifts")
 class MemberListCopy:
     """A manager's member list for a successor to keep, or a sample of it for the manager above.
 
@@ -102,8 +97,7 @@ class MemberListCopy:
     missing: Missing = ()
 
 
-@serialized_as("Forget")
-@dataclass(frozen=True, slots=True)
+@message("Forget")
 class ForgetChildren:
     """Asks a domain's manager to drop these members and child domains, if they are gone."""
 
@@ -118,8 +112,7 @@ class GetTotals:
     """Asks the root for `DomainTotals`. Any other member names the root in a `MemberList`."""
 
 
-@serialized_as("Totals", contention="squeezed")
-@dataclass(frozen=True, slots=True)
+@message("Totals", contention="squeezed")
 class DomainTotals:
     """The capacity of the cluster or of a part of it, and each class's use of that, in CPUs."""
 
@@ -133,8 +126,7 @@ class DomainTotals:
     contention: dict[ClassName, tuple[Cpus, Cpus, Cpus, Cpus]] = field(default_factory=dict)
 
 
-@serialized_as("GetParts")
-@dataclass(frozen=True, slots=True)
+@message("GetParts")
 class GetSubtotals:
     """Asks a domain's manager for `Subtotals`."""
 
@@ -156,8 +148,7 @@ class Subtotal:
     """The manager of a child domain."""
 
 
-@serialized_as("Parts", subtotals="parts")
-@dataclass(frozen=True, slots=True)
+@message("Parts", subtotals="parts")
 class Subtotals:
     """A domain's totals, broken down by its manager's children."""
 
@@ -179,8 +170,7 @@ class ClusterEvent:
     text: Annotated[str, Field(max_length=EVENT_CHARS_MAX)]
 
 
-@serialized_as("Tell", events="happenings", store="keep")
-@dataclass(frozen=True, slots=True)
+@message("Tell", events="happenings", store="keep")
 class PushEvents:
     """Gives the receiver events for its log. The reply is an `EventList`."""
 
@@ -191,8 +181,7 @@ class PushEvents:
     """How many of the receiver's latest events the reply should contain."""
 
 
-@serialized_as("Told", events="happenings")
-@dataclass(frozen=True, slots=True)
+@message("Told", events="happenings")
 class EventList:
     """Cluster events, the oldest first: the reply to `PushEvents`, and the form stored on disk."""
 
@@ -200,11 +189,11 @@ class EventList:
 
     @property
     def title(self) -> str:
+        """What to call this item in the error message if writing it to disk fails."""
         return "the events"
 
 
-@serialized_as("Fetch")
-@dataclass(frozen=True, slots=True)
+@message("Fetch")
 class FetchDocuments:
     """Asks for a `DocumentList` of the documents that the receiver holds and the sender lacks."""
 
@@ -212,16 +201,14 @@ class FetchDocuments:
     """The fingerprints of the sender's documents."""
 
 
-@serialized_as("Documents")
-@dataclass(frozen=True, slots=True)
+@message("Documents")
 class DocumentList:
     """The reply to `FetchDocuments`. If the list is full, there may be more to fetch."""
 
     documents: Annotated[tuple[Document, ...], Field(max_length=DOCUMENTS_MAX)]
 
 
-@serialized_as("Keep", only_if_new="first")
-@dataclass(frozen=True, slots=True)
+@message("Keep", only_if_new="first")
 class StoreDocument:
     """Asks the receiver to adopt a document, and to reply `Done` once the document is on disk."""
 
@@ -230,8 +217,7 @@ class StoreDocument:
     """Asks the root to reply `VersionConflict`, and adopt nothing, unless the version is new."""
 
 
-@serialized_as("Vet")
-@dataclass(frozen=True, slots=True)
+@message("Vet")
 class ValidateDocument:
     """Asks whether the receiver's release can read a text. The reply is `Done` or an error."""
 
@@ -252,8 +238,7 @@ class Unanswered:
     """The reply when the real addressee of a request, such as a forwarded one, didn't answer."""
 
 
-@serialized_as("Overtaken")
-@dataclass(frozen=True, slots=True)
+@message("Overtaken")
 class VersionConflict:
     """The reply to `StoreDocument` when another document of that version or later came first."""
 
@@ -263,8 +248,7 @@ class Done:
     """The reply to a request that succeeded and has nothing to return."""
 
 
-@serialized_as("Advertise", digest="stamp")
-@dataclass(frozen=True, slots=True)
+@message("Advertise", digest="stamp")
 class InventorySummary:
     """From a node to its manager: a summary of the node's inventory, and the inventory's digest."""
 
@@ -273,8 +257,7 @@ class InventorySummary:
     summary: bytes
 
 
-@serialized_as("Look")
-@dataclass(frozen=True, slots=True)
+@message("Look")
 class ListInventory:
     """Asks a node for its blocks under a path and in a byte range, or with no path, its guests."""
 
@@ -285,8 +268,7 @@ class ListInventory:
     """How many blocks the earlier pages have returned."""
 
 
-@serialized_as("Found")
-@dataclass(frozen=True, slots=True)
+@message("Found")
 class InventoryPage:
     """The reply to `ListInventory`."""
 
@@ -305,24 +287,21 @@ class DropGuest:
     """The latest generation to remove. A guest that was registered again since then stays."""
 
 
-@serialized_as("Sound")
-@dataclass(frozen=True, slots=True)
+@message("Sound")
 class MeasureRtt:
     """Asks the receiver to time its round trip to each of these members."""
 
     targets: Annotated[tuple[Address, ...], Field(max_length=RTT_TARGETS_MAX)]
 
 
-@serialized_as("Soundings")
-@dataclass(frozen=True, slots=True)
+@message("Soundings")
 class RttResults:
     """The reply to `MeasureRtt`: a time for each target, or None if the target was silent."""
 
     seconds: tuple[messages.Seconds | None, ...]
 
 
-@serialized_as("Inquire")
-@dataclass(frozen=True, slots=True)
+@message("Inquire")
 class NodeQuery:
     """Asks about the receiver's machine. The agent answers, and the tree only carries the text."""
 
@@ -330,16 +309,14 @@ class NodeQuery:
     text: Annotated[str, Field(max_length=FILE_BYTES_MAX)] = ""
 
 
-@serialized_as("Findings")
-@dataclass(frozen=True, slots=True)
+@message("Findings")
 class NodeReply:
     """The reply to a `NodeQuery`."""
 
     json: str
 
 
-@serialized_as("Link")
-@dataclass(frozen=True, slots=True)
+@message("Link")
 class OpenLink:
     """Asks to keep the connection open, for the caller's messages about jobs."""
 
