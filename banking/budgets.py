@@ -23,8 +23,7 @@ BUDGET_MIN = 1e-20
 
 BOOST_MAX = 100.0
 """The largest factor by which a min boost multiplies a budget."""
-BOOST_GAIN = 0.5
-BOOST_GAIN_MAX = 8.0
+BOOST_GAIN, BOOST_GAIN_MAX = 0.5, 8.0
 STALLED_RATIO = 0.8
 """A boost has stalled if a round leaves more than this part of the shortfall."""
 
@@ -172,16 +171,15 @@ _NO_BOOST = _MinBoost()
 class BudgetController:
     """Computes each class's budget and quota at the root, once a period.
 
-    Its only lasting state is the min boosts. A new root that lacks the old root's boosts starts
-    them at 1, and finds them again.
+    Its only lasting state is the min boosts (see `_MinBoost`). A new root that lacks the old root's
+    boosts starts them at 1, and converges on them again.
     """
 
     def __init__(self, boosts: Mapping[str, float] | None = None) -> None:
-        self._boosts = {
-            name: _MinBoost(clamp(factor, 1.0, BOOST_MAX))
-            for name, factor in (boosts or {}).items()
-        }
+        factors = (boosts or {}).items()
+        self._boosts = {name: _MinBoost(clamp(factor, 1.0, BOOST_MAX)) for name, factor in factors}
         self._entitled_for: object = None
+        """The inputs from which `_entitled` was computed. A replay repeats them for many rounds."""
         self._entitled: dict[str, Entitlement] = {}
 
     def min_boosts(self) -> dict[str, float]:
@@ -193,8 +191,7 @@ class BudgetController:
 
         `banking` says whether the nodes follow their tickets.
         """
-        demand = {name: load[1] for name, load in report.loads.items()}
-        # Cached, because a replay runs many rounds on the same demand.
+        demand = {name: cpus for name, (_, cpus, _) in report.loads.items()}
         if (inputs := (policy, report.capacity, demand)) != self._entitled_for:
             self._entitled_for, self._entitled = inputs, entitlements(*inputs)
         entitled = self._entitled
@@ -214,7 +211,7 @@ class BudgetController:
         owed = {name: min(each.floor, each.demand) for name, each in entitled.items() if each.floor}
         if not owed:
             return {}
-        usage = policy.roll_up({name: load[0] for name, load in report.loads.items()})
+        usage = policy.roll_up({name: cpus for name, (cpus, _, _) in report.loads.items()})
         boosts = {}
         for name, cpus in owed.items():
             if cpus > 0:
@@ -232,8 +229,9 @@ def _divide_caps(policy: Policy, report: UsageReport) -> dict[str, QuotaGrant]:
     if not policy.capped:
         return {}
     capacity, shares = report.capacity, policy.relative_share
+    claims = report.quota_claims.items()
     # A leaf that is being throttled could use more than it claims, and may grow by half in a round.
-    wanted = {name: row[0] + min(row[1], row[0] / 2) for name, row in report.quota_claims.items()}
+    wanted = {name: cpus + min(throttled, cpus / 2) for name, (cpus, throttled, _, _) in claims}
     claimed = capped_demand(policy, capacity, wanted)
     allowed = {TOP: math.inf}
     for parent in (TOP, *policy.classes):
@@ -250,6 +248,6 @@ def _divide_caps(policy: Policy, report: UsageReport) -> dict[str, QuotaGrant]:
         allowed |= {n: min(part, policy.classes[n].cap(capacity)) for n, part in parts.items()}
     return {
         name: (allowed.get(name, 0.0), cost / movable if movable else 0.0)
-        for name, (_, _, movable, cost) in report.quota_claims.items()
+        for name, (_, _, movable, cost) in claims
         if name in policy.capped
     }

@@ -2,7 +2,8 @@
 
 It needs only the cluster's summed reports. It starts from the class's *due*: what the policy would
 give the class if it wanted everything and no unmanaged work ran. The gap between due and usage is
-then attributed to causes, and the cause that takes most is the class's *limit*.
+then attributed to causes, and the cause that takes most is the class's *limit*. "Floors" are the
+other classes' `node_min`.
 """
 
 import math
@@ -23,9 +24,9 @@ SIGNIFICANT_LOSS = 0.08
 figures vary by less."""
 SIGNIFICANT_UNMANAGED_LOSS = 0.15
 """The same threshold for unmanaged work. There is always some, such as the kernel's own."""
-AT_CAP = 0.85
+AT_LIMIT_PART = 0.85
 """A class that uses this part of a limit is taken to be held by that limit."""
-STARVED = 0.25
+STARVED_PART = 0.25
 """A class that lacks this part of its demand is really short. Light work that only waits its turn
 seems to lack less."""
 
@@ -84,11 +85,7 @@ class _Analysis:
             loss = max(0.0, uncapped - self.usage)
             return Explanation("max", self._cap_text(capped), {"max": loss})
         losses = self._losses()
-        significant = {}
-        for cause, cpus in losses.items():
-            threshold = SIGNIFICANT_UNMANAGED_LOSS if cause == "unmanaged" else SIGNIFICANT_LOSS
-            if cpus > self.due * threshold + 1e-9:
-                significant[cause] = cpus
+        significant = {c: cpus for c, cpus in losses.items() if self._is_significant(c, cpus)}
         if not self.demand:
             significant = {"demand": self.due}
         ranked = sorted(significant, key=lambda cause: -significant[cause]) or ["none"]
@@ -103,10 +100,16 @@ class _Analysis:
             text += f" It also loses {' and '.join(also)}."
         return Explanation("none" if first == "mode" else first, text, significant)
 
+    def _is_significant(self, cause: Cause, loss: float) -> bool:
+        part = SIGNIFICANT_UNMANAGED_LOSS if cause == "unmanaged" else SIGNIFICANT_LOSS
+        return loss > self.due * part + 1e-9
+
     def _is_held_by_floors(self, loss: float) -> bool:
         """Whether other classes' `node_min` denies the class much of what it wants."""
-        is_denied_much = min(loss, self.denied_by_floors) > STARVED * self.demand
-        return is_denied_much and self.usage >= AT_CAP * (self.demand - self.denied_by_floors)
+        is_denied_much = min(loss, self.denied_by_floors) > STARVED_PART * self.demand
+        return is_denied_much and self.usage >= AT_LIMIT_PART * (
+            self.demand - self.denied_by_floors
+        )
 
     def _losses(self) -> dict[Cause, float]:
         """Attributes the gap between the class's due and its usage to causes, in CPUs."""
@@ -139,7 +142,11 @@ class _Analysis:
         def is_at_cap(each: str) -> bool:
             cap, target = self.policy.classes[each].cap(self.capacity), self.entitled[each].target
             # If the target is a little below the cap, blame whichever is nearer to the usage.
-            near = AT_CAP * cap if target >= cap else max(AT_CAP * cap, (target + cap) / 2)
+            near = (
+                AT_LIMIT_PART * cap
+                if target >= cap
+                else max(AT_LIMIT_PART * cap, (target + cap) / 2)
+            )
             return demand[each] > cap and usage[each] >= near
 
         if own := next(filter(is_at_cap, ancestry(self.name)), None):
@@ -156,10 +163,8 @@ class _Analysis:
         return [each for each in self.policy.classes if each.startswith(f"{self.name}/")]
 
     def _target_without_caps(self, names: Collection[str]) -> float:
-        classes = self.policy.classes.values()
-        uncapped = Policy(
-            replace(each, max=None) if each.name in names else each for each in classes
-        )
+        classes = self.policy.classes.items()
+        uncapped = Policy(replace(each, max=None) if n in names else each for n, each in classes)
         return entitlements(uncapped, self.capacity, self.totals.demand)[self.name].target
 
     def _taken_by_floors(self) -> float:
@@ -172,35 +177,30 @@ class _Analysis:
 
     def _others_node_mins(self) -> list[str]:
         """The other busy classes that have a `node_min`, the largest first."""
-        shares = node_shares(self.policy, self.capacity)
-        others = [
-            leaf
-            for leaf, share in shares.items()
-            if leaf not in self.leaves and self.totals.usage.get(leaf) and share.node_min
-        ]
-        others.sort(key=lambda leaf: -shares[leaf].node_min)
-        return [f"{leaf} {shares[leaf].node_min:.0%}" for leaf in others]
+        mins = {n: share.node_min for n, share in node_shares(self.policy, self.capacity).items()}
+        others = [n for n in mins if n not in self.leaves and self.totals.usage.get(n) and mins[n]]
+        return [f"{leaf} {mins[leaf]:.0%}" for leaf in sorted(others, key=lambda n: -mins[n])]
 
     def _advice(self) -> str:
         """Advice on how to get more. A share counts only against siblings that use some CPU."""
         usage = self.policy.roll_up(self.totals.usage)
         for each in ancestry(self.name):
-            if any(
-                usage[other] for other in self.policy.children[parent_of(each)] if other != each
-            ):
-                whose = "its" if each == self.name else f"{each}'s"
-                return f"For more, raise {whose} share."
+            siblings = self.policy.children[parent_of(each)]
+            if any(usage[other] for other in siblings if other != each):
+                return f"For more, raise {self._whose(each)} share."
         return "No other class uses any, so for more, add nodes."
 
     def _usage_text(self) -> str:
         return f"{self.name} gets {_cpus(self.usage)} ({self.usage / self.capacity:.1%})"
 
+    def _whose(self, name: str) -> str:
+        return "its" if name == self.name else f"{name}'s"
+
     def _cap_text(self, capped: str) -> str:
-        whose = "its" if capped == self.name else f"{capped}'s"
         return (
-            f"{self._usage_text()} and wants about {_cpus(self.demand)}, but {whose} max of "
-            f"{self.policy.classes[capped].max} holds it there. To give it more, raise that: "
-            f"rackbank policy set {capped} --max …"
+            f"{self._usage_text()} and wants about {_cpus(self.demand)}, but {self._whose(capped)} "
+            f"max of {self.policy.classes[capped].max} holds it there. To give it more, raise "
+            f"that: rackbank policy set {capped} --max …"
         )
 
     def _cause_text(self, cause: Cause) -> str:
@@ -209,14 +209,14 @@ class _Analysis:
         few = f"only {nodes}"
         if not self.is_node_count_exact:
             nodes, few = "nodes", "too few nodes"
+        gets_less = f"{gets} of the {due} that it is due, because"
+        is_short = self.usage < 0.9 * min(self.due, self.demand)
         match cause:
             case "demand" if not self.demand:
                 return f"{self.name} is idle. It could have {due}, which others may use meanwhile."
-            case "demand" if self.usage < (1 - STARVED) * self.demand:
-                return (
-                    f"{gets}, and wants only about {_cpus(self.demand)}. With more work it could "
-                    f"have {due}."
-                )
+            case "demand" if self.usage < (1 - STARVED_PART) * self.demand:
+                wants = f"wants only about {_cpus(self.demand)}"
+                return f"{gets}, and {wants}. With more work it could have {due}."
             case "demand":
                 return f"{gets}, and wants little or no more. With more work it could have {due}."
             case "unmanaged":
@@ -230,17 +230,14 @@ class _Analysis:
                 )
             case "node_min":
                 return (
-                    f"{gets} of the {due} that it is due, because on the {nodes} where it is busy, "
-                    f"other classes keep their node_min ({listed(self._others_node_mins())}). "
-                    "Lower those, or run it on more nodes."
+                    f"{gets_less} on the {nodes} where it is busy, other classes keep their "
+                    f"node_min ({listed(self._others_node_mins())}). Lower those, or run it on "
+                    "more nodes."
                 )
-            case "placement" if self.mode == "static" and self.usage < 0.9 * min(
-                self.due, self.demand
-            ):
+            case "placement" if self.mode == "static" and is_short:
                 return (
-                    f"{gets} of the {due} that it is due, because it is busy on {few} and "
-                    "plain weights don't make up for that. Use `rackbank mode banking`, or run it "
-                    "on more nodes."
+                    f"{gets_less} it is busy on {few} and plain weights don't make up for that. "
+                    "Use `rackbank mode banking`, or run it on more nodes."
                 )
             case "placement":
                 is_full = self.usage >= 0.9 * self.demand
@@ -250,10 +247,8 @@ class _Analysis:
                     "on more nodes; `rackbank shares --by node` shows where it is."
                 )
             case "mode":
-                return (
-                    f"{gets} of the {due} that it is due, because the mode is observe, and nothing "
-                    "is enforced. Use `rackbank mode banking`."
-                )
+                advice = "Use `rackbank mode banking`."
+                return f"{gets_less} the mode is observe, and nothing is enforced. {advice}"
         if self.mode == "observe":
             return f"{gets}, and is due {due}; the mode is observe, and nothing is enforced."
         return f"{gets}, all that the policy gives it just now. {self._advice()}"

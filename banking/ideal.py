@@ -65,17 +65,17 @@ def try_every_set(placement: PlacementLimits) -> OverfullSetFinder:
 def ideal_allocation(
     policy: Policy,
     nodes: Iterable[NodeDemand],
-    search: Callable[[PlacementLimits], OverfullSetFinder] = try_every_set,
+    make_finder: Callable[[PlacementLimits], OverfullSetFinder] = try_every_set,
 ) -> dict[str, float]:
     """The CPUs that each leaf should have."""
-    kinds = Counter(
+    node_counts = Counter(
         (cpus, tuple([(name, min(want, cpus)) for name, want in demand.items() if want > 0]))
         for cpus, demand in nodes
         if cpus > 0
     )
     groups = [
         (count * cpus, {name: count * wanted for name, wanted in demand})
-        for (cpus, demand), count in kinds.items()
+        for (cpus, demand), count in node_counts.items()
     ]
     capacity = math.fsum(cpus for cpus, _ in groups)
     demand = {leaf: math.fsum(each.get(leaf, 0.0) for _, each in groups) for leaf in policy.leaves}
@@ -90,11 +90,11 @@ def ideal_allocation(
     ]
     active = [name for name in leaves_under if name in policy.leaves]
     placement = _placement_limits(policy, active, groups, caps, capacity)
-    filling = _ProgressiveFilling(placement, search(placement))
+    filling = _ProgressiveFilling(placement, make_finder(placement))
 
     entitled = entitlements(policy, capacity, demand)
     budgets = {leaf: entitled[leaf].budget for leaf in active}
-    # Floors come first, the innermost before the others, as meeting those helps to meet these.
+    # Floors come first, the deepest first, as meeting a child's helps to meet its parent's.
     for depth in sorted({name.count("/") for name in leaves_under}, reverse=True):
         weights: dict[str, float] = {}
         floors = []
@@ -124,33 +124,27 @@ def _placement_limits(
         # A quota holds against any weight.
         if (total := sum(sum(reserved[leaf]) for leaf in leaves)) > cap:
             reserved |= {leaf: [cpus * cap / total for cpus in reserved[leaf]] for leaf in leaves}
-    return PlacementLimits(
-        {name: math.fsum(reserved[name]) for name in active},
-        [
-            max(0.0, cpus - sum(reserved[n][i] for n in active))
-            for i, (cpus, _) in enumerate(groups)
-        ],
-        {
-            n: [each.get(n, 0.0) - reserved[n][i] for i, (_, each) in enumerate(groups)]
-            for n in active
-        },
-    )
+    room: list[float] = []
+    wanted: dict[str, list[float]] = {name: [] for name in active}
+    for index, (cpus, demand) in enumerate(groups):
+        room.append(max(0.0, cpus - sum(reserved[name][index] for name in active)))
+        for name in active:
+            wanted[name].append(demand.get(name, 0.0) - reserved[name][index])
+    return PlacementLimits({name: math.fsum(reserved[name]) for name in active}, room, wanted)
 
 
 class _ProgressiveFilling:
     """An allocation under construction by progressive filling. It starts from what is reserved."""
 
     def __init__(self, placement: PlacementLimits, overfull: OverfullSetFinder) -> None:
-        self._placement = placement
-        self._overfull = overfull
+        self._placement, self._overfull = placement, overfull
         self.allocation = dict(placement.reserved)
 
     def rise(self, weights: Mapping[str, float], bounds: list[_Bound]) -> None:
         """Raises the classes together by their weights, and stops each at its first bound."""
-        rising = dict(weights)
-        everyone = list(self.allocation)
-        bounds = [*bounds, *((s, self._placement.max_cpus(s)) for s in ([n] for n in rising))]
-        bounds += [(everyone, self._placement.max_cpus(everyone))] if rising else []
+        rising, everyone = dict(weights), list(self.allocation)
+        sets = [*([name] for name in rising), everyone] if rising else []
+        bounds = [*bounds, *((names, self._placement.max_cpus(names)) for names in sets)]
         while rising:
             level, stopped = min(
                 (self._level(rising, names, limit), names)

@@ -23,14 +23,14 @@ class ClassReading:
     needy: bool = False
     """Whether the class would have used more CPU than it got."""
     starved: bool = False
-    """Whether it would have used much more."""
+    """Whether the class would have used much more."""
     throttled: float = 0.0
     """Seconds per second that the class's own quota held it back, summed over CPUs."""
     dead_band_ratio: float = 1.0
     """The CPUs that the written weights give the class, divided by those that the wanted weights
-    would give. It differs from 1 where a dead band has skipped writes."""
+    would give. It is 1 unless small writes to adopted cgroups were skipped (see `dead_band`)."""
     waiting: float = field(default=0.0, compare=False)
-    """The part of the period in which the class had a task waiting. Only history reads it."""
+    """The part of the period in which the class had a task waiting. Only history reads this."""
 
     @property
     def active(self) -> bool:
@@ -48,7 +48,7 @@ class Measurement:
     unmanaged: dict[str, float] = field(default_factory=dict)
     """The usage of work that is in no class, by name, as far as that is known."""
     released: bool = False
-    """Whether the machine's root user has told rackbank to leave the machine alone."""
+    """Whether `rackbank release` was run on this machine, so that the agent only observes."""
 
 
 def combine_readings(one: ClassReading, other: ClassReading, capacity: float) -> ClassReading:

@@ -113,11 +113,7 @@ class NodeController:
     def leaf_controls(self, policy: Policy) -> Controls:
         """Like `controls`, but with each orphaned class counted in the leaf that inherits it."""
         readings = merge_orphans(policy, self._latest).readings
-        quotas = {
-            name: self._quotas.quota(name, reading)
-            for name, reading in readings.items()
-            if name in policy.capped
-        }
+        quotas = {n: self._quotas.quota(n, r) for n, r in readings.items() if n in policy.capped}
         return Controls(self._weights.weights(self._shares(policy), readings), quotas)
 
     def _shares(self, policy: Policy) -> Mapping[str, NodeShare]:
@@ -127,7 +123,7 @@ class NodeController:
 def measure_contention(
     shares: Mapping[str, NodeShare], measurement: Measurement, capacity: float, cpus: float
 ) -> dict[str, Contention]:
-    """The figures from which `explanation` can tell why a class is short of CPU on this node.
+    """The figures from which `explain` can tell why a class is short of CPU on this node.
 
     `cpus` is what the node has when no unmanaged work runs, and `capacity` is what it has now.
     """

@@ -20,20 +20,21 @@ def policy_warnings(policy: Policy, capacity: float | None = None) -> list[str]:
         if each.match and name not in policy.leaves
     ]
     warnings += duplicate_rule_warnings(policy)
-    if capacity is not None:
-        all_busy = dict.fromkeys(policy.leaves, capacity)
-        for name, each in entitlements(policy, capacity, all_busy).items():
-            service_class = policy.classes[name]
-            if service_class.min and each.target < 0.999 * service_class.min.cpus(capacity):
-                warnings.append(
-                    f"{key_path('classes', name, 'min')}: of {capacity:g} CPUs, only "
-                    f"{each.target:.4g} are left for this min of {service_class.min}"
-                )
-            if service_class.node_min and each.target < 0.999 * service_class.node_min * capacity:
-                warnings.append(
-                    f"{key_path('classes', name, 'node_min')}: this is above the class's fraction "
-                    "and comes first, so a class that is busy everywhere gets more than is shown"
-                )
+    if capacity is None:
+        return warnings
+    all_busy = dict.fromkeys(policy.leaves, capacity)
+    for name, each in entitlements(policy, capacity, all_busy).items():
+        least, node_min = policy.classes[name].min, policy.classes[name].node_min
+        if least and each.target < 0.999 * least.cpus(capacity):
+            warnings.append(
+                f"{key_path('classes', name, 'min')}: of {capacity:g} CPUs, only "
+                f"{each.target:.4g} are left for this min of {least}"
+            )
+        if node_min and each.target < 0.999 * node_min * capacity:
+            warnings.append(
+                f"{key_path('classes', name, 'node_min')}: this is above the class's fraction "
+                "and comes first, so a class that is busy everywhere gets more than is shown"
+            )
     return warnings
 
 

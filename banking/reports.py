@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
 UNMANAGED_NAMES_MAX = 5
-"""How many units of unmanaged work a report names. The rest are summed under `OTHER_WORK`."""
+"""How many unmanaged cgroups a report names. The rest are summed under `OTHER_WORK`."""
 NAME_CHARS_MAX = 48
 OTHER_WORK = "other"
 
@@ -45,7 +45,7 @@ class UsageReport:
     loads: dict[str, ClassLoad] = field(default_factory=dict)
     quota_claims: dict[str, QuotaClaim] = field(default_factory=dict)
     unmanaged: dict[str, float] = field(default_factory=dict)
-    """The usage of the few largest units of work that are in no class, by name."""
+    """The usage of the few busiest cgroups that are in no class, by name."""
     contention: dict[str, Contention] = field(default_factory=dict)
     """Only explanations read this table. It has no effect on any weight."""
 
@@ -91,7 +91,4 @@ def _sum_rows(tables: Sequence[Mapping[str, Row]]) -> dict[str, Row]:
     for table in tables:
         for name, row in table.items():
             rows[name].append(row)
-    return {
-        name: cast(Row, tuple(map(math.fsum, zip(*each, strict=True))))
-        for name, each in rows.items()
-    }
+    return {n: cast(Row, tuple(map(math.fsum, zip(*rows[n], strict=True)))) for n in rows}

@@ -10,6 +10,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from rackbank.banking.water_filling import clamp
 from rackbank.banking.weights import QUOTA_CPUS_MIN, Controls
 
 BURST_S = 0.05
@@ -19,9 +20,9 @@ WEIGHT_MIN = 1e-4
 
 @dataclass(slots=True)
 class _ClassState:
-    """One class's pass (`progress`), and the CPU-seconds left in its quota's token bucket."""
+    """One class's pass, and the CPU-seconds left in its quota's token bucket."""
 
-    progress: float
+    pass_value: float
     credit_s: float = 0.0
 
 
@@ -42,7 +43,7 @@ class StrideScheduler:
     def __init__(self, cpus: float) -> None:
         self._cpus = cpus
         self._classes: dict[str, _ClassState] = {}
-        self._progress = 0.0
+        self._global_pass = 0.0
         self._credit_s = 0.0
         self.controls = Controls({}, {})
 
@@ -54,13 +55,13 @@ class StrideScheduler:
         self._credit_s = _refill(self._credit_s, self._cpus, elapsed_s, sum(used_s.values()))
         throttled = set()
         for name, seconds in used_s.items():
-            state = self._classes.setdefault(name, _ClassState(self._progress))
+            state = self._classes.setdefault(name, _ClassState(self._global_pass))
             weight = max(self.controls.weights.get(name, 1.0), WEIGHT_MIN)
             # A class that slept may catch up a little, but not on all the time that it missed.
             # A class whose weight has risen must not pay for long at its old weight.
-            lead = BURST_S / weight
-            progress = state.progress + seconds / weight
-            state.progress = min(max(progress, self._progress - lead), self._progress + 2 * lead)
+            pass_window = BURST_S / weight
+            low, high = self._global_pass - pass_window, self._global_pass + 2 * pass_window
+            state.pass_value = clamp(state.pass_value + seconds / weight, low, high)
             if (quota := self.controls.quotas.get(name)) is not None:
                 quota = max(quota, QUOTA_CPUS_MIN)
                 state.credit_s = _refill(state.credit_s, quota, elapsed_s, seconds)
@@ -70,9 +71,9 @@ class StrideScheduler:
             return TimeSlice(frozenset(used_s), frozenset(throttled), node_paused=True)
 
         queue = [name for name in used_s if wanted[name] and name not in throttled]
-        queue.sort(key=lambda name: self._classes[name].progress)
+        queue.sort(key=lambda name: self._classes[name].pass_value)
         if queue:
-            self._progress = max(self._progress, self._classes[queue[0]].progress)
+            self._global_pass = max(self._global_pass, self._classes[queue[0]].pass_value)
         stopped, free = set(throttled), math.ceil(self._cpus)
         for name in queue:
             if free <= 0:

@@ -26,8 +26,8 @@ LATENCY_BOOST_ENTRY_PART = 0.95
 """A class gains a latency boost only below this part of its `node_min`. Closer to the `node_min`,
 it may be a busy class that the others are holding down."""
 LATENCY_BOOST_MAX = 8.0
-"""The largest boosted weight, in nodes. Weights are scaled to the largest, so a larger one would
-make the others coarser."""
+"""The largest boosted weight, where 1 is the whole node. Weights are scaled to the largest, so a
+higher limit would make the other weights coarser."""
 ORPHAN_WEIGHT = 0.01
 """The weight of work that no class of the policy inherits."""
 DECAY_PART = 0.2
@@ -70,7 +70,7 @@ class Controls:
 class WeightController:
     """Computes one node's weights from its tickets. `NodeController` owns one."""
 
-    __slots__ = ("_boosted", "_integral", "_intended", "_momentum", "_policy", "_when_needy")
+    __slots__ = ("_boosted", "_corrections", "_intended", "_momentum", "_policy", "_when_needy")
 
     def __init__(self) -> None:
         self._intended: dict[str, float] = {}
@@ -81,7 +81,9 @@ class WeightController:
         """The policy under which `_when_needy` was recorded."""
         self._boosted: dict[str, tuple[int, float]] = {}
         """For each class with a latency boost: the rounds that it has had it, and mean usage."""
-        self._momentum, self._integral = Momentum(), IntegralCorrection()
+        self._corrections: dict[str, float] = {}
+        """The integral correction's factor on each weight. A class without an entry has 1."""
+        self._momentum = Momentum()
 
     def observe(self, measurement: Measurement) -> None:
         """Updates the integral correction from how the kernel followed the weights in force."""
@@ -94,7 +96,7 @@ class WeightController:
             and name in self._intended
             and not (reading.throttled or name in self._boosted or _is_light(reading, capacity))
         }
-        self._integral.update(due, measurement.readings)
+        self._correct(due, measurement.readings)
 
     def apply_tickets(
         self,
@@ -140,11 +142,11 @@ class WeightController:
         """Returns to plain weights at once."""
         self._intended.clear()
         self._when_needy.clear()
-        self._integral.factors.clear()
+        self._corrections.clear()
 
     def decay_to_plain(self, shares: Mapping[str, NodeShare], latest: Measurement) -> None:
         """Takes one period's step towards plain weights."""
-        self._integral.update({}, latest.readings)
+        self._correct({}, latest.readings)
         self._intended = {
             name: weight + DECAY_PART * (shares[name].fraction - weight)
             for name, weight in self._intended.items()
@@ -158,12 +160,33 @@ class WeightController:
             if name not in shares:
                 weights[name] = ORPHAN_WEIGHT
             elif name in self._intended:
-                weights[name] = self._intended[name] * self._integral.factors.get(name, 1.0)
+                weights[name] = self._intended[name] * self._corrections.get(name, 1.0)
             else:
                 weights[name] = shares[name].fraction
         if (largest := max(weights.values(), default=0.0)) > 1:
             weights = {name: weight / largest for name, weight in weights.items()}
         return weights
+
+    def _correct(self, due: Mapping[str, float], readings: Mapping[str, ClassReading]) -> None:
+        """Integrates the error between each competing class's `due` CPUs and its measured usage.
+
+        The error comes from an inexact kernel, and from work that sleeps through part of its turn.
+        """
+        updated = {
+            name: self._corrections.get(name, 1.0) * _bounded(ratio) ** INTEGRAL_GAIN
+            for name, ratio in _ratios(due, {name: readings[name] for name in due}).items()
+        }
+        # Other classes' factors decay towards 1, as nothing shows that they are still right.
+        self._corrections = {
+            name: factor**INTEGRAL_DECAY
+            for name, factor in self._corrections.items()
+            if name in readings and readings[name].active
+        }
+        if updated:
+            # The competing classes keep their total weight, or they would drift against the
+            # other classes' floors.
+            scale = sum(due.values()) / sum([due[name] * updated[name] for name in updated])
+            self._corrections |= {n: _bounded(factor * scale) for n, factor in updated.items()}
 
     def _boost_latency(
         self, shares: Mapping[str, NodeShare], readings: Mapping[str, ClassReading], capacity: float
@@ -236,11 +259,9 @@ class Momentum:
         if readings is not self._answered:  # A grant that comes twice must not count twice.
             self._answered, self._before = readings, self._last
         tickets = {name: granted.get(name, 0.0) for name in readings}
-        competing = {
-            name: each for name, each in readings.items() if each.needy and not each.throttled
-        }
+        competing = {n: each for n, each in readings.items() if each.needy and not each.throttled}
         self._last, limit = {}, math.log(MOMENTUM_MAX)
-        # A gap that a dead band left isn't slow settling. Pushing on it would overshoot.
+        # A gap left by skipped writes isn't slow settling, and a push on that gap would overshoot.
         expected = {name: tickets[name] * each.dead_band_ratio for name, each in competing.items()}
         for name, ratio in _ratios(expected, competing).items():
             step = math.log(max(ratio, 1e-30))
@@ -253,38 +274,6 @@ class Momentum:
             self._last[name] = step, push
             tickets[name] *= math.exp(push)
         return tickets
-
-
-class IntegralCorrection:
-    """Factors on the weights that integrate the error between intended and measured usage.
-
-    They make up for a kernel that doesn't follow weights exactly, and for work that sleeps through
-    part of its turn.
-    """
-
-    __slots__ = ("factors",)
-
-    def __init__(self) -> None:
-        self.factors: dict[str, float] = {}
-        """By class. A class without an entry has the factor 1."""
-
-    def update(self, due: Mapping[str, float], readings: Mapping[str, ClassReading]) -> None:
-        """`due` is the CPUs that the weights in force should have given each competing class."""
-        updated = {
-            name: self.factors.get(name, 1.0) * _bounded(ratio) ** INTEGRAL_GAIN
-            for name, ratio in _ratios(due, {name: readings[name] for name in due}).items()
-        }
-        # Other classes' factors decay towards 1, as nothing shows that they are still right.
-        self.factors = {
-            name: factor**INTEGRAL_DECAY
-            for name, factor in self.factors.items()
-            if name in readings and readings[name].active
-        }
-        if updated:
-            # The competing classes keep their total weight, or they would drift against the
-            # other classes' floors.
-            scale = sum(due.values()) / sum([due[name] * updated[name] for name in updated])
-            self.factors |= {name: _bounded(factor * scale) for name, factor in updated.items()}
 
 
 def _bounded(factor: float) -> float:
@@ -301,7 +290,4 @@ def _ratios(
     used = sum([reading.usage for reading in competing.values()])
     if not (total and used):
         return {}
-    return {
-        name: amounts[name] / total / max(reading.usage / used, 1e-30)
-        for name, reading in competing.items()
-    }
+    return {n: amounts[n] / total / max(each.usage / used, 1e-30) for n, each in competing.items()}

@@ -11,9 +11,9 @@ ALGORITHMS = ("banking", "static", "stride", "reserves", "reserves-tree-1", "res
 
 @dataclass(frozen=True, slots=True)
 class ManagerChange:
-    """A record that a member became the manager of a domain, at a simulated time."""
+    """A record that a member became the manager of a domain, at the simulated time `t`."""
 
-    at: float
+    t: float
     domain: str
     member: str
     term: int

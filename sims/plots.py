@@ -34,9 +34,9 @@ def plot_shares(results: Mapping[str, RunResult], path: Path) -> None:
     from matplotlib.lines import Line2D
 
     first = next(iter(results.values()))
-    weight = {n: sum(each.ideal[n] for each in first.samples) for n in first.samples[0].ideal}
-    largest = sorted(weight, key=weight.__getitem__, reverse=True)[:CLASSES_DRAWN]
-    names = [name for name in weight if name in largest]
+    totals = {n: sum(each.ideal[n] for each in first.samples) for n in first.samples[0].ideal}
+    largest = sorted(totals, key=totals.__getitem__, reverse=True)[:CLASSES_DRAWN]
+    names = [name for name in totals if name in largest]
     across = min(len(results), _PANELS_ACROSS)
     down = math.ceil(len(results) / across)
     figure = Figure(figsize=(max(8, 4.6 * across), 0.6 + 3.4 * down), layout="constrained")
@@ -50,15 +50,11 @@ def plot_shares(results: Mapping[str, RunResult], path: Path) -> None:
     panels[0].set_ylim(bottom=0)
     handles = [Line2D([], [], color=f"C{index}", linewidth=2) for index in range(len(names))]
     handles.append(Line2D([], [], color="0.3", linestyle="--", linewidth=1))
-    labels = [*names, "ideal"]
-    left_out = len(weight) - len(names)
+    labels, left_out = [*names, "ideal"], len(totals) - len(names)
+    note = f"{left_out} smaller classes are not drawn" if left_out else None
+    ncols = min(len(labels), 6)
     figure.legend(
-        handles,
-        labels,
-        loc="outside lower center",
-        ncols=min(len(labels), 6),
-        frameon=False,
-        title=f"{left_out} smaller classes are not drawn" if left_out else None,
+        handles, labels, loc="outside lower center", ncols=ncols, frameon=False, title=note
     )
     figure.savefig(path, dpi=110)
 
@@ -73,20 +69,11 @@ def _draw(axes: "Axes", title: str, result: RunResult, names: list[str]) -> None
         axes.stairs(usage, edges, baseline=None, color=f"C{index}", linewidth=2, alpha=0.85)
         axes.stairs(ideal, edges, baseline=None, color=f"C{index}", linewidth=1, linestyle="--")
     faults = [fault for fault in result.faults if fault.members]
-    for t, together in itertools.groupby(faults, attrgetter("t")):
+    for t, simultaneous in itertools.groupby(faults, attrgetter("t")):
         axes.axvline(t, color="0.5", linewidth=0.8)
-        axes.annotate(
-            ", ".join(dict.fromkeys(fault.action for fault in together)),
-            (t, 1),
-            (-2, -2),
-            xycoords=("data", "axes fraction"),
-            textcoords="offset points",
-            rotation=90,
-            ha="right",
-            va="top",
-            fontsize=8,
-            color="0.3",
-        )
+        label = ", ".join(dict.fromkeys(fault.action for fault in simultaneous))
+        text = axes.annotate(label, (t, 1), (-2, -2), ("data", "axes fraction"), "offset points")
+        text.set(rotation=90, ha="right", va="top", fontsize=8, color="0.3")
     axes.set(title=title, xlabel="seconds", xlim=(0, edges[-1]))
     axes.margins(y=0.2 if result.faults else 0.05)
     axes.spines[["top", "right"]].set_visible(False)

@@ -59,8 +59,8 @@ class RunResult:
 
     capacity: float
     period_s: float
+    manager_changes: list[ManagerChange]
     samples: list[PeriodSample] = field(default_factory=list)
-    manager_changes: list[ManagerChange] = field(default_factory=list)
     faults: list[InjectedFault] = field(default_factory=list)
     changed_at: list[float] = field(default_factory=list)
     """The times at which the load changed."""
@@ -81,9 +81,9 @@ def algorithm_factory(algorithm: str) -> AlgorithmFactory:
         baseline = StaticBaseline if algorithm == "static" else StrideBaseline
         return lambda world, s: baseline(world, s.policy, s.timing)
     require_package("scipy", algorithm)
-    from rackbank.sims.baselines.reserves import VERSIONS, ReservesBaseline
+    from rackbank.sims.baselines.reserves import ReservesBaseline
 
-    return lambda world, s: ReservesBaseline(world, s.policy, s.timing, VERSIONS[algorithm])
+    return lambda world, s: ReservesBaseline(world, s.policy, s.timing, algorithm)
 
 
 def simulate(
@@ -115,9 +115,7 @@ class Simulation:
             world.add(name, spec.location, spec.cpus, manager_only=not spec.cpus)
         self.algorithm = build(world, scenario)
         capacity = math.fsum(spec.cpus for spec in scenario.hosts.values())
-        self.result = RunResult(
-            capacity, file.period, manager_changes=self.algorithm.manager_changes
-        )
+        self.result = RunResult(capacity, file.period, self.algorithm.manager_changes)
         self._changes = itertools.groupby(demand_changes(scenario, world.rng), attrgetter("at"))
         self._demand: dict[str, dict[str, float]] = {name: {} for name in scenario.hosts}
         self._ideal = dict.fromkeys(scenario.policy.leaves, 0.0)
@@ -139,7 +137,7 @@ class Simulation:
 
     def periods(self) -> Iterator[PeriodSample]:
         """Advances the simulation by one period at a time, and yields each period's sample."""
-        world, period_s, count = self.world, self.result.period_s, self._scenario.periods
+        world, period_s, count = self.world, self.result.period_s, self._scenario.file.periods
         used: dict[str, float] = {}
         for period in range(count):
             if period == count // 2:
@@ -157,10 +155,9 @@ class Simulation:
             self.result.samples.append(sample)
             yield sample
         host = max(world.hosts.values(), key=lambda host: host.link.bytes)
-        seconds = (count - count // 2) * period_s
-        self.result.busiest = MemberTraffic(
-            host.name, host.link.messages / seconds, host.link.bytes / seconds
-        )
+        link, seconds = host.link, (count - count // 2) * period_s
+        rates = link.messages / seconds, link.bytes / seconds
+        self.result.busiest = MemberTraffic(host.name, *rates)
 
     def _schedule_next_change(self) -> None:
         if group := next(self._changes, None):

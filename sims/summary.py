@@ -26,11 +26,11 @@ class RunSummary:
     mean_error: float
     """The mean over the samples since the load began."""
     long_run_error: float
-    """The error of those samples' average: what a monthly bill would show."""
+    """The error of the same samples' average: what a monthly bill would show."""
     final_error: float
-    """The mean over the last fifth of those samples."""
+    """The mean over the last fifth of the same samples."""
     settle_periods: int | None
-    """The most after any change of load or fault. None if the next change came first."""
+    """The longest time to settle after a change of load or a fault. None if one never settled."""
     unsteadiness: float
     """The standard deviation of the worst class's distance from the ideal, over the last fifth."""
     utilisation: float
@@ -89,25 +89,14 @@ def result_as_json(result: RunResult) -> dict[str, Any]:
     def rounded(values: dict[str, Any]) -> dict[str, Any]:
         return {k: round(v, 6) + 0.0 if isinstance(v, float) else v for k, v in values.items()}
 
+    capacity = result.capacity
+    samples = [
+        {"t": s.t, "capacity": capacity, "usage": rounded(s.usage), "ideal": rounded(s.ideal)}
+        for s in result.samples
+    ]
     return {
-        "samples": [
-            {
-                "t": sample.t,
-                "capacity": result.capacity,
-                "usage": rounded(sample.usage),
-                "ideal": rounded(sample.ideal),
-            }
-            for sample in result.samples
-        ],
-        "managers": [
-            {
-                "t": round(each.at, 6),
-                "domain": each.domain,
-                "member": each.member,
-                "term": each.term,
-            }
-            for each in result.manager_changes
-        ],
+        "samples": samples,
+        "managers": [rounded(as_dict(change)) for change in result.manager_changes],
         "faults": [as_dict(fault) for fault in result.faults],
         "summary": rounded(as_dict(summarise(result))),
     } | ({"jobs": [job.as_json() for job in result.jobs]} if result.jobs else {})

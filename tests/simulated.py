@@ -94,7 +94,7 @@ class Simulated:
 
     def ask(self, name, request):
         replies = []
-        self.members.ask(name, request, replies.append)
+        self.members.request(name, request, replies.append)
         deadline = self.now + 30
         while not replies and self.now < deadline:
             self.world.clock.run_until(self.now + 0.01)

@@ -1,6 +1,6 @@
 """The arithmetic for adopted work: cgroups that systemd, a container runtime or a user created.
 
-A *unit* is one such cgroup that is matched to a class as a whole. `measure` reads a class's load
-from its units. `planner` turns class weights into writes, using `claims` for the wanted values and
-`dead_band` to skip the writes that don't matter.
+A *unit* is one adopted cgroup that is matched to a class as a whole; it need not be a systemd unit.
+`measure` reads a class's load from its units. `planner` turns class weights into writes, using
+`claims` for the wanted values and `dead_band` to skip the writes that don't matter.
 """

@@ -1,9 +1,9 @@
 """Converts the weights of classes into the weights of cgroups that lie at any depth.
 
-The kernel compares a cgroup's weight only with its siblings'. So each unit gets a *claim*, in CPUs:
-its part of what its class is due, in proportion to the weight that it had before adoption. A
-*branch*, such as a systemd slice, claims what is due to the cgroups beneath it. Among siblings,
-weights are then proportional to claims.
+The kernel compares a cgroup's weight only with its siblings'. So each unit (adopted cgroup) gets a
+*claim*, in CPUs: a part of what its class is due, in proportion to the unit's original weight. A
+*branch* is a cgroup above units, such as a systemd slice, and claims what is due to them. Among
+siblings, weights are then proportional to claims.
 """
 
 import math
@@ -20,10 +20,10 @@ UNMANAGED_PART_MIN = 0.02
 """The least that a branch with unmanaged work claims, so that a login is never slow to begin."""
 HEADROOM = 4.0
 """A cgroup's claim is never limited to less than this multiple of what it is due."""
-LEAD_MAX = 10.0
+OUTWEIGH_MAX = 10.0
 """A cgroup that has all it wants may outweigh by this factor the heaviest sibling that wants more.
 A larger factor would leave the busy siblings too few integer weights to tell them apart."""
-_BUSY_MIN = 1e-3
+_BUSY_MIN = 1e-3  # Keeps a sum over idle siblings above 0.
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,14 +83,13 @@ def compute_claims(
 
     children_of: dict[str, list[CgroupClaim]] = {}
     for name, units in by_class.items():
-        entitled = clamp(level * weights[name], 1e-9, LEAD_MAX * capacity)
-        for sibling in _unit_claims(name, entitled, units, originals):
-            children_of.setdefault(cgroup_parent(sibling.path), []).append(sibling)
+        entitled = clamp(level * weights[name], 1e-9, OUTWEIGH_MAX * capacity)
+        for unit in _unit_claims(name, entitled, units, originals):
+            children_of.setdefault(cgroup_parent(unit.path), []).append(unit)
     for depth in range(max((path.count("/") for path in children_of), default=0), 0, -1):
         for path in [each for each in children_of if each.count("/") == depth and each != root]:
-            branch = _branch_claim(
-                path, children_of[path], unmanaged[path], originals[path], capacity
-            )
+            children, original = children_of[path], originals[path]
+            branch = _branch_claim(path, children, unmanaged[path], original, capacity)
             children_of.setdefault(cgroup_parent(path), []).append(branch)
     return children_of
 
@@ -98,11 +97,12 @@ def compute_claims(
 def wanted_weights(siblings: Sequence[CgroupClaim]) -> list[float]:
     """The weights for one branch's children, as multiples of the default weight.
 
-    They sum to no more than they did before adoption, and so do those of the busy children alone.
+    The weights sum to no more than before adoption, over all children and over the busy ones alone.
     An unmanaged sibling, such as sshd, therefore keeps its share.
     """
     heaviest_wanting = max((each.claim for each in siblings if each.wants_more), default=math.inf)
-    claims = [min(e.claim, max(HEADROOM * e.due, LEAD_MAX * heaviest_wanting)) for e in siblings]
+    limit = OUTWEIGH_MAX * heaviest_wanting
+    claims = [min(each.claim, max(HEADROOM * each.due, limit)) for each in siblings]
     busy = [min(1.0, each.demand) + _BUSY_MIN for each in siblings]
     scale = min(
         sum(each.original for each in siblings) / sum(claims),
@@ -130,9 +130,9 @@ def _unit_claims(
     if level is None:
         # Every unit gets its demand. For low latency, the units that run at any one instant must
         # together weigh as much as the class.
-        at_once = sum(original * min(1.0, demand) for original, _, demand in bids)
+        running_weight = sum(original * min(1.0, demand) for original, _, demand in bids)
         level = max(
-            entitled / max(at_once, min(original for original, _, _ in bids)),
+            entitled / max(running_weight, min(original for original, _, _ in bids)),
             max(demand / original for original, _, demand in bids),
         )
     claims = []
@@ -149,7 +149,7 @@ def _branch_claim(
     original: float,
     capacity: float,
 ) -> CgroupClaim:
-    """A branch's claim. It exceeds the due only if no child would take the extra."""
+    """A branch's claim. It exceeds what the branch is due only if no child would take the extra."""
     wanted = min(sum(each.demand for each in unmanaged), UNMANAGED_PART_MAX * capacity)
     allowance = max(sum(each.usage for each in unmanaged), wanted)
     due = sum(each.due for each in siblings) + allowance

@@ -1,8 +1,9 @@
 """Decides which of the wanted weights and quotas are worth writing to adopted cgroups.
 
-A write through systemd costs PID 1 a millisecond or two, and a class may have hundreds of units. So
-units may drift from their wanted values, as long as each class gets its due. When a class doesn't,
-a few of its units are moved past their wanted values, instead of all of them a little.
+A write through systemd costs PID 1 a millisecond or two, and a class may have hundreds of units
+(adopted cgroups). So units may drift from their wanted values within a *dead band*, as long as each
+class gets the CPUs that it is due. When a class doesn't, a few of its units are moved past their
+wanted values, instead of all of them a little.
 """
 
 import math
@@ -26,14 +27,11 @@ DRIFT_BAND = 2.0
 EXACT_BAND = 1.05
 """The factor by which a unit may drift just after the policy or the mode has changed."""
 WRITES_PER_S = 0.5
-WRITES_SAVED_MAX, WRITES_OWED_MAX = 6.0, 30.0
+WRITES_BURST_MAX, WRITES_DEBT_MAX = 6.0, 30.0
 
 
 class Urgency(IntEnum):
-    """How soon an adjustment must be written: the number of error thresholds that it passes.
-
-    The thresholds are the tolerance, `PRESSING` and `URGENT`.
-    """
+    """How soon to write an adjustment: how many of 1, `PRESSING` and `URGENT` its error exceeds."""
 
     OPTIONAL = 0
     SOON = 1
@@ -115,10 +113,8 @@ def adjustment_for(
     def bring_within(band: float, chosen: Callable[[CgroupSetting], bool] = lambda _: True) -> None:
         for index, (setting, target) in enumerate(zip(settings, targets, strict=True)):
             slack = band != EXACT_BAND  # Small whole numbers must be free to differ by one.
-            if (
-                chosen(setting)
-                and not target / band - slack <= values[index] <= target * band + slack
-            ):
+            low, high = target / band - slack, target * band + slack
+            if chosen(setting) and not low <= values[index] <= high:
                 values[index] = target
 
     is_forced = exactly or None in current
@@ -156,7 +152,7 @@ def _nudge(
     step_cpus: float,
     bounds: tuple[int, int],
 ) -> None:
-    """Adds `steps` to a group's values, in as few settings as it can, where more CPU is wanted."""
+    """Adds `steps` to a group's total, changing the fewest of its cgroups that want more CPU."""
     room = {}
     for index, setting in enumerate(settings):
         if setting.group == group and setting.demand > values[index] * step_cpus:
@@ -176,22 +172,22 @@ class WriteLimiter:
     """A token bucket that limits the rate of non-urgent writes, however noisy the load is."""
 
     def __init__(self) -> None:
-        self._tokens = WRITES_SAVED_MAX
-        self._at: float | None = None
+        self._tokens = WRITES_BURST_MAX
+        self._refilled_at = -math.inf
         self._urgencies: dict[str, list[Urgency]] = {}
         """By key: the urgencies in the latest rounds, since its last adjustment was written."""
         self._earlier: dict[str, list[Urgency]] = {}
 
     def begin_round(self, now: float) -> None:
-        earned = WRITES_PER_S * (now - self._at) if self._at is not None else 0.0
-        self._at, self._tokens = now, min(WRITES_SAVED_MAX, self._tokens + earned)
+        earned = WRITES_PER_S * (now - self._refilled_at)
+        self._refilled_at, self._tokens = now, min(WRITES_BURST_MAX, self._tokens + earned)
         self._earlier, self._urgencies = self._urgencies, {}
 
     def allow(self, key: str, adjustment: Adjustment) -> dict[str, int]:
-        """The part of an adjustment to write now. `key` names it from one round to the next."""
+        """The part of an adjustment to write now. `key` identifies the error across rounds."""
         values = adjustment.values
         if adjustment.urgency == Urgency.OPTIONAL:  # Leave half of the tokens for real errors.
-            values = dict([*values.items()][: max(0, int(self._tokens - WRITES_SAVED_MAX / 2))])
+            values = dict([*values.items()][: max(0, int(self._tokens - WRITES_BURST_MAX / 2))])
         elif adjustment.urgency != Urgency.NOW:
             urgencies = [*self._earlier.get(key, ()), adjustment.urgency][-LASTING_ROUNDS:]
             has_lasted = urgencies.count(Urgency.PRESSING) == LASTING_ROUNDS
@@ -199,5 +195,5 @@ class WriteLimiter:
             if len(urgencies) == 1 or not (has_lasted or self._tokens > 0):
                 self._urgencies[key], values = urgencies, {}
         if adjustment.urgency != Urgency.NOW:
-            self._tokens = max(self._tokens - len(values), -WRITES_OWED_MAX)
+            self._tokens = max(self._tokens - len(values), -WRITES_DEBT_MAX)
         return values

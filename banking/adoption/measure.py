@@ -1,4 +1,4 @@
-"""Measures a class that consists of many units, and smooths the noise that their number causes."""
+"""Measures a class of many units (adopted cgroups), and smooths the noise that so many cause."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,10 +14,11 @@ UNIT_JUMP = 0.04
 CLASS_JUMP = 0.15
 """So do a class's smaller units, when their total usage changes by this part of a node."""
 ALWAYS_WAITING = 0.9
+"""A unit that waits for more than this part of a period counts as always waiting."""
 
 TICK_S_MAX = 0.01
 """The longest tick that kernels are built with. At most one tick for each unit is deferred."""
-RELEASE_PART = 0.05
+CATCH_UP_PART = 0.05
 """The part of the deferred usage that is counted in each period."""
 QUEUED_WAITING = 0.5
 """A unit that waits for this part of a period counts as queued for a CPU."""
@@ -128,7 +129,7 @@ class TickSmoother:
         parts = {}
         for name, cpus in owed.items():
             limit = queued[name] * TICK_S_MAX / seconds
-            ahead = (1 - RELEASE_PART) * (cpus - per_expected * expected[name])
+            ahead = (1 - CATCH_UP_PART) * (cpus - per_expected * expected[name])
             parts[name] = max(cpus - clamp(ahead, -limit, limit), 1e-9)
         # Ticks only move time among these classes, so their total usage stays as measured.
         per_part = used / sum(parts.values())

@@ -26,7 +26,7 @@ class CgroupState:
     original_quota: float | None = None
     weight: int | None = None
     quota: int | None = None
-    """In steps of `QUOTA_CPUS_MIN`. Like the weight, it is None until rackbank has set it."""
+    """In steps of `QUOTA_CPUS_MIN`. The weight and the quota are None until rackbank sets them."""
 
 
 @dataclass(slots=True)
@@ -38,7 +38,7 @@ class WritePlan:
     governed: set[str] = field(default_factory=set)
     """The cgroups whose weights rackbank sets. Any other gets its original weight back."""
     capped: set[str] = field(default_factory=set)
-    """The cgroups whose quotas rackbank sets. Any other gets its original quota back."""
+    """The same for quotas."""
     own: Controls = field(default_factory=lambda: Controls({}, {}))
     """By class, for rackbank's own cgroups, whose writes cost nothing."""
     expected: dict[str, float] = field(default_factory=dict)
@@ -63,7 +63,7 @@ class WritePlanner:
         self._limiter = dead_band.WriteLimiter()
         self._states: Mapping[str, CgroupState] = {}
         self._exactly = False
-        """Like `_states`, as given for the round that is being planned."""
+        """This and `_states` are the arguments of the `plan` call that is in progress."""
 
     def plan(
         self,
@@ -76,10 +76,8 @@ class WritePlanner:
         exactly: bool = False,
     ) -> WritePlan:
         """Plans one round. With `exactly`, as after a change of policy, no drift is tolerated."""
-        originals: defaultdict[str, float] = defaultdict(lambda: 1.0)
-        originals |= {
-            path: each.original_weight / self._default_weight for path, each in states.items()
-        }
+        relative = {p: each.original_weight / self._default_weight for p, each in states.items()}
+        originals = defaultdict(lambda: 1.0, relative)
         self._limiter.begin_round(now)
         self._states, self._exactly = states, exactly
         plan = WritePlan()
@@ -92,9 +90,8 @@ class WritePlanner:
                 adjustment = self._adjust_quotas(units, quotas, plan)
                 plan.quotas |= self._limiter.allow(name, adjustment)
         # What a quota denies to one unit is there for the others.
-        work = [
-            replace(w, demand=min(w.demand, caps[w.path])) if w.path in caps else w for w in work
-        ]
+        if caps:
+            work = [replace(w, demand=min(w.demand, caps.get(w.path, w.demand))) for w in work]
         children_of = claims.compute_claims(controls.weights, capacity, work, originals, self._root)
         for path, siblings in children_of.items():
             if path == self._own:
@@ -147,7 +144,7 @@ class WritePlanner:
     def _predict(
         self, children_of: Mapping[str, list[CgroupClaim]], plan: WritePlan
     ) -> tuple[dict[str, float], dict[str, float]]:
-        """The CPUs that each class is due, and those that it will be given."""
+        """By class: the CPUs that it is due, and the CPUs that the planned weights will give it."""
         due: defaultdict[str, float] = defaultdict(float)
         given: defaultdict[str, float] = defaultdict(float)
 

@@ -35,7 +35,7 @@ class Bench(JobCluster):
         task = command(seconds)._replace(is_watched=speculate)
         plan = JobSpec("task", wanted or need(), task, tasks * (len(inputs) or 1), inputs=inputs)
         self.timed.append(timed := Timed(self.now + after_s))
-        asking = self.schedulers.ask, self.running()[-1], SubmitJob(plan), answered
+        asking = self.schedulers.request, self.running()[-1], SubmitJob(plan), answered
         self.world.clock.at(timed.submitted_at, *asking)
         return timed
 

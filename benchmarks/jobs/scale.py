@@ -72,7 +72,7 @@ def measure() -> None:
         spec = JobSpec(
             "sleep", ResourceRequest(f"c{index % CLASSES}", size, places), command, TASKS
         )
-        schedulers.ask(f"n{index * len(world.hosts) // JOBS}", SubmitJob(spec), ids.append)
+        schedulers.request(f"n{index * len(world.hosts) // JOBS}", SubmitJob(spec), ids.append)
     began, began_at, peak = time.perf_counter(), world.clock.now, 0
     while peak == 0 or any(host.scheduler.job_server.masters for host in schedulers.hosts.values()):
         world.clock.run_until(world.clock.now + 1)

@@ -62,7 +62,7 @@ def simulated(plan: DevPlan) -> Curve:
         [(1.5, "static"), ((WARM + STATIC - 0.5) * PERIOD_S, "banking")], 1
     ):
         request = Publish(members.sign("mode", version, Modes(mode).text()))
-        simulation.world.clock.at(at, members.ask, "r1n1", request, lambda _: None)
+        simulation.world.clock.at(at, members.request, "r1n1", request, lambda _: None)
     points = 100 / simulation.result.capacity
     return [{n: cpus * points for n, cpus in each.usage.items()} for each in simulation.periods()][
         WARM:

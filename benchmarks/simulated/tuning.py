@@ -19,7 +19,8 @@ def stride_error(seed: int, tuning: StrideTuning) -> float:
 
 def second_version_error(seed: int, power: float) -> float:
     return score(
-        case(seed), lambda world, s: ReservesBaseline(world, s.policy, s.timing, "tree-2", power)
+        case(seed),
+        lambda world, s: ReservesBaseline(world, s.policy, s.timing, "reserves-tree-2", power),
     ).mean
 
 

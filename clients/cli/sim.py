@@ -85,7 +85,7 @@ def _simulate(scenario: "Scenario", names: list[str], seed: int | None) -> dict[
     factories = {name: algorithm_factory(name) for name in names}
     results = {}
     with output.progress_bar() as progress:
-        task = progress.add_task("", total=scenario.periods * len(names))
+        task = progress.add_task("", total=scenario.file.periods * len(names))
         for name, factory in factories.items():
             progress.update(task, description=name)
             results[name] = simulate(scenario, factory, seed, lambda: progress.advance(task))
@@ -98,7 +98,7 @@ def _print_summaries(scenario: "Scenario", results: dict[str, "RunResult"]) -> N
     first = next(iter(results.values()))
     click.echo(
         f"{counted(len(scenario.hosts), 'member')}, {first.capacity:,.10g} CPUs, "
-        f"{counted(scenario.periods, 'period')} of {first.period_s:g} s\n"
+        f"{counted(scenario.file.periods, 'period')} of {first.period_s:g} s\n"
     )
     ends = [first.samples[-1].ideal, *(each.samples[-1].usage for each in results.values())]
     totals = [scenario.policy.roll_up(each) for each in ends]

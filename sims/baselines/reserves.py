@@ -13,7 +13,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
 
 import numpy as np
 from scipy.optimize import linprog
@@ -30,13 +29,6 @@ from rackbank.sims.baselines.static import Amounts, StaticBaseline
 from rackbank.sims.cluster.world import SimHost, World
 from rackbank.sims.ideal import solve_ideal
 from rackbank.topology.location import ROOT, domains
-
-Version = Literal["central", "tree-1", "tree-2"]
-VERSIONS: dict[str, Version] = {
-    "reserves": "central",
-    "reserves-tree-1": "tree-1",
-    "reserves-tree-2": "tree-2",
-}
 
 EXAGGERATION = 1.6
 """The power to which tree-2 raises a shortfall. From `python -m benchmarks.simulated tuning`."""
@@ -61,64 +53,62 @@ class _Vertex:
     children: list["_Vertex"] = field(default_factory=list)
     reports: dict["_Vertex", _Report] = field(default_factory=dict)
     awaited: set["_Vertex"] = field(default_factory=set)
-    closed_round: int = 0
+    """The children whose reports are still due in this round."""
+    ended_round: int = 0
     granted: Amounts | None = None
-    cap_room: Amounts = field(default_factory=dict)
+    quota_factors: Amounts = field(default_factory=dict)
     """By capped class: the factor by which its quota may exceed its allocation."""
+
+    def __post_init__(self) -> None:
+        if self.parent:
+            self.parent.children.append(self)
 
 
 class ReservesBaseline(StaticBaseline):
-    """Runs one version of Cluster Reserves on all hosts.
-
-    A dead manager isn't replaced, and its nodes keep their last weights.
-    """
+    """Runs the named version on all hosts. A dead manager's nodes keep their last weights."""
 
     def __init__(
         self,
         world: World,
         policy: Policy,
         timing: Timing,
-        version: Version,
+        algorithm: str,
         exaggeration: float = EXAGGERATION,
     ) -> None:
         super().__init__(world, policy, timing)
         self._exaggeration = exaggeration
-        self._version = version
+        self._is_tree_1 = algorithm == "reserves-tree-1"
+        self._is_tree_2 = algorithm == "reserves-tree-2"
         self._managers: dict[str, _Vertex] = {}
         self._nodes = []
         for host in sorted(world.hosts.values(), key=lambda host: not host.manager_only):
-            parent = None
-            for depth, domain in enumerate(
-                [ROOT] if version == "central" else domains(host.location)
-            ):
+            parent, path = None, [ROOT] if algorithm == "reserves" else domains(host.location)
+            for depth, domain in enumerate(path):
                 if domain not in self._managers:
-                    self._managers[domain] = _attach(_Vertex(host, depth, parent))
+                    self._managers[domain] = _Vertex(host, depth, parent)
                     self.manager_changes.append(ManagerChange(0.0, domain, host.name, 1))
                 parent = self._managers[domain]
-            self._nodes.append(_attach(_Vertex(host, 0, parent)))
+            self._nodes.append(_Vertex(host, 0, parent))
         self._round = 0
         world.clock.at(timing.period_s, self._begin_round)
 
     def _begin_round(self) -> None:
         clock, period_s = self._world.clock, self._timing.period_s
         self._round += 1
+        managers_report = self._managers_report()
         for manager in self._managers.values():
-            manager.awaited = {
-                c for c in manager.children if not c.children or self._managers_report()
-            }
+            manager.awaited = {c for c in manager.children if not c.children or managers_report}
             wait = ROOT_DEADLINE_PERIODS * DEADLINE_PER_LEVEL**manager.depth
-            if len(self._managers) == 1:  # It keeps nobody waiting, so it gives a slow link longer.
+            if len(self._managers) == 1:  # No parent is waiting, so slow links get longer.
                 wait = 0.9
             if manager.awaited:
-                clock.after(wait * period_s, self._close, manager)
+                clock.after(wait * period_s, self._end_round, manager)
         for node in self._nodes:
             if self._is_awake(node.host):
                 measured = node.host.machine.measure(clock.now)
                 active = {name: each for name, each in measured.readings.items() if each.demand}
-                demand = {
-                    name: min(each.demand, measured.capacity) for name, each in active.items()
-                }
-                usage = {n: each.usage for n, each in active.items() if self._version == "tree-2"}
+                demand = {n: min(each.demand, measured.capacity) for n, each in active.items()}
+                usage = {n: each.usage for n, each in active.items() if self._is_tree_2}
                 self._report(node, _Report(measured.capacity, demand, usage))
         clock.after(period_s, self._begin_round)
 
@@ -135,16 +125,15 @@ class ReservesBaseline(StaticBaseline):
         manager.reports[child] = report
         manager.awaited.discard(child)
         if not manager.awaited:
-            self._close(manager)
+            self._end_round(manager)
 
-    def _close(self, manager: _Vertex) -> None:
-        if manager.closed_round == self._round or not (
-            manager.reports and self._is_awake(manager.host)
-        ):
+    def _end_round(self, manager: _Vertex) -> None:
+        is_ready = manager.reports and self._is_awake(manager.host)
+        if manager.ended_round == self._round or not is_ready:
             return
-        manager.closed_round = self._round
+        manager.ended_round = self._round
         if manager.parent is None:
-            self._decide(manager)
+            self._allocate(manager)
         elif self._managers_report():
             self._report(manager, self._summary(manager))
         elif manager.granted is not None:
@@ -154,23 +143,21 @@ class ReservesBaseline(StaticBaseline):
         demand: Amounts = {}
         usage: Amounts = {}
         for child, report in manager.reports.items():
-            reserved = {
-                n: min(d, self._shares[n].node_min * report.capacity)
-                for n, d in report.demand.items()
-            }
-            # Version 1 asks only for what a node could give, or the level above would promise more.
-            trims = self._version == "tree-1" and not child.children
-            room = report.capacity - sum(reserved.values()) if trims else math.inf
-            for name, cpus in report.demand.items():
-                demand[name] = demand.get(name, 0.0) + min(cpus, room + reserved[name])
+            shares, cpus = self._shares, report.capacity
+            reserved = {n: min(d, shares[n].node_min * cpus) for n, d in report.demand.items()}
+            # Tree-1 reports only what a node could give, or the level above would promise more.
+            trims = self._is_tree_1 and not child.children
+            room = cpus - sum(reserved.values()) if trims else math.inf
+            for name, wanted in report.demand.items():
+                demand[name] = demand.get(name, 0.0) + min(wanted, room + reserved[name])
                 usage[name] = usage.get(name, 0.0) + report.usage.get(name, 0.0)
         capacity = sum(report.capacity for report in manager.reports.values())
-        return _Report(capacity, demand, usage if self._version == "tree-2" else {})
+        return _Report(capacity, demand, usage if self._is_tree_2 else {})
 
-    def _decide(self, root: _Vertex) -> None:
+    def _allocate(self, root: _Vertex) -> None:
         summary = self._summary(root)
         entitled = entitlements(self._policy, self._capacity, summary.demand)
-        if self._misreports(root):
+        if self._adjusts_shares(root):
             totals = {name: entitled[name].budget for name in summary.demand}
             used = summary.usage
         else:
@@ -178,31 +165,32 @@ class ReservesBaseline(StaticBaseline):
             used = totals = solve_ideal(self._policy, nodes)
         # How far a capped class may exceed its allocation: not at all, once the cap binds.
         capped = [name for name in summary.demand if name in self._policy.capped]
-        root.cap_room = {n: entitled[n].demand / max(used[n], 1e-9) for n in capped}
-        if self._misreports(root):
+        root.quota_factors = {n: entitled[n].demand / max(used[n], 1e-9) for n in capped}
+        if self._adjusts_shares(root):
             totals |= {name: min(totals[name], entitled[name].demand) for name in capped}
         self._divide(root, totals)
 
-    def _misreports(self, manager: _Vertex) -> bool:
-        return self._version == "tree-2" and any(child.children for child in manager.children)
+    def _adjusts_shares(self, manager: _Vertex) -> bool:
+        """Whether a manager sends adjusted shares down, instead of running the optimiser."""
+        return self._is_tree_2 and any(child.children for child in manager.children)
 
     def _divide(self, manager: _Vertex, wanted: Amounts) -> None:
         reports = manager.reports
-        if self._misreports(manager):
+        if self._adjusts_shares(manager):
             power = 1.0 if manager.parent else self._exaggeration
-            parts = _misreport(wanted, list(reports.values()), power)
+            parts = _adjusted_shares(wanted, list(reports.values()), power)
         else:
             nodes = [(report.capacity, report.demand) for report in reports.values()]
             totals = nearest_totals(wanted, self._shares, nodes) if manager.parent else wanted
             parts = divide_among_nodes(totals, self._shares, nodes)
         for (child, report), part in zip(reports.items(), parts, strict=True):
-            content = part, manager.cap_room
+            content = part, manager.quota_factors
             deliver = partial(self._on_grant, child, report, *content)
             self._send(manager.host, child.host, content, deliver)
 
-    def _on_grant(self, vertex: _Vertex, report: _Report, part: Amounts, cap_room: Amounts) -> None:
+    def _on_grant(self, vertex: _Vertex, report: _Report, part: Amounts, factors: Amounts) -> None:
         if vertex.children:
-            vertex.granted, vertex.cap_room = part, cap_room
+            vertex.granted, vertex.quota_factors = part, factors
             self._divide(vertex, part)
         elif report.capacity:
             weights = {name: cpus / report.capacity for name, cpus in part.items()}
@@ -210,20 +198,14 @@ class ReservesBaseline(StaticBaseline):
                 # A class that has all it wants is left room to grow.
                 if cpus >= 0.999 * report.demand[name]:
                     weights[name] = max(weights[name], self._shares[name].fraction)
-            is_misreported = self._version == "tree-2" and vertex.parent and vertex.parent.parent
-            basis = report.usage if is_misreported else part
-            quotas = {n: (basis[n] + 1e-3) * room for n, room in cap_room.items() if n in part}
+            is_adjusted = self._is_tree_2 and vertex.parent and vertex.parent.parent
+            basis = report.usage if is_adjusted else part
+            quotas = {n: (basis[n] + 1e-3) * factor for n, factor in factors.items() if n in part}
             self._enforce(vertex.host, weights, quotas)
 
 
-def _attach(vertex: _Vertex) -> _Vertex:
-    if vertex.parent:
-        vertex.parent.children.append(vertex)
-    return vertex
-
-
-def _misreport(wanted: Amounts, reports: list[_Report], power: float) -> list[Amounts]:
-    """The shares that tree-2 sends down: each child's usage, scaled by the whole's shortfall."""
+def _adjusted_shares(wanted: Amounts, reports: list[_Report], power: float) -> list[Amounts]:
+    """The shares that tree-2 sends down: each child's usage, scaled by the domain's shortfall."""
     asks = [
         {n: cpus + ASK_MARGIN * each.capacity for n, cpus in each.usage.items()} for each in reports
     ]
@@ -262,24 +244,23 @@ def divide_among_nodes(
     even = np.clip(np.outer(cpus, total / max(total.sum(), 1e-12)), reserved, demand)
 
     # Two variables wherever a class wants more than is reserved: up to an even share, and beyond.
-    node, kind = np.nonzero(demand > reserved)
+    node, column = np.nonzero(demand > reserved)
     if len(node):
         count = 2 * len(node)
-        rows = np.concatenate([node, node, len(nodes) + kind, len(nodes) + kind])
+        rows = np.concatenate([node, node, len(nodes) + column, len(nodes) + column])
         matrix = coo_array(
             (np.ones(2 * count), (rows, np.tile(np.arange(count), 2))),
             shape=(len(nodes) + len(names), count),
         )
         limits = np.concatenate([cpus - reserved.sum(axis=1), total - reserved.sum(axis=0)]).clip(0)
-        upper = np.concatenate([(even - reserved)[node, kind], (demand - even)[node, kind]])
+        upper = np.concatenate([(even - reserved)[node, column], (demand - even)[node, column]])
         # Evenness is worth too little for the solver ever to leave CPU idle for it.
         gains = np.repeat([1 + 0.5 / len(names), 1.0], len(node))
         bounds = np.column_stack([np.zeros(count), upper])
         # The stubs don't know that linprog takes a sparse matrix.
         result = linprog(-gains, matrix, limits, bounds=bounds, method="highs-ipm")  # type: ignore[call-overload]
-        solution = result.x
-        assert solution is not None, "nothing at all is always feasible"
-        reserved[node, kind] += solution[: len(node)] + solution[len(node) :]
+        assert result.x is not None, "allocating nothing is always feasible"
+        reserved[node, column] += result.x[: len(node)] + result.x[len(node) :]
     return [
         {name: amount for name, amount in zip(names, row, strict=True) if name in wanted}
         for row, (_, wanted) in zip(reserved.tolist(), nodes, strict=True)

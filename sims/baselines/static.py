@@ -25,13 +25,7 @@ class StaticBaseline:
         self._world, self._policy, self._timing = world, policy, timing
         self._capacity = math.fsum(host.machine.cpus for host in world.hosts.values())
         self._shares = node_shares(policy, self._capacity)
-        # Each leaf's part of a cap, were only the capped classes busy.
-        alone = {
-            leaf: entitlements(policy, self._capacity, self._beneath_same_cap(leaf))[leaf].target
-            for leaf in policy.leaves
-            if leaf in policy.capped
-        }
-        self._cap_parts = {leaf: cpus / self._capacity for leaf, cpus in alone.items()}
+        self._cap_parts = {n: self._cap_part(n) for n in policy.leaves if n in policy.capped}
         self._awake_at = dict.fromkeys(world.hosts, math.inf)
 
     def start(self, name: str) -> None:
@@ -53,9 +47,11 @@ class StaticBaseline:
     def managers_of(self, domain: str) -> list[str]:
         return [change.member for change in self.manager_changes if change.domain == domain]
 
-    def _beneath_same_cap(self, leaf: str) -> dict[str, float]:
+    def _cap_part(self, leaf: str) -> float:
+        """The leaf's part of the cluster if only the leaves under its outermost `max` were busy."""
         capped = next(n for n in reversed([*ancestry(leaf)]) if self._policy.classes[n].max)
-        return dict.fromkeys(self._policy.leaves_of(capped), math.inf)
+        busy = dict.fromkeys(self._policy.leaves_of(capped), math.inf)
+        return entitlements(self._policy, self._capacity, busy)[leaf].target / self._capacity
 
     def _is_awake(self, host: SimHost) -> bool:
         return self._world.clock.now >= self._awake_at[host.name]

@@ -20,6 +20,7 @@ from rackbank.sims.baselines.static import StaticBaseline
 from rackbank.sims.cluster.world import SimHost, World
 
 ANSWER_PERIODS = 0.05
+"""How long a node waits for answers to its probes, beyond the network's round trip."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,11 +53,8 @@ class StrideBaseline(StaticBaseline):
         super().__init__(world, policy, timing)
         self._tuning = tuning or StrideTuning()
         self._rng = world.rng("stride")
-        self._nodes = [
-            _Node(host, Measurement(host.machine.cpus, {}))
-            for host in world.hosts.values()
-            if host.machine.cpus
-        ]
+        hosts = [host for host in world.hosts.values() if host.machine.cpus]
+        self._nodes = [_Node(host, Measurement(host.machine.cpus, {})) for host in hosts]
         world.clock.at(timing.period_s, self._probe)
 
     def _probe(self) -> None:
@@ -71,16 +69,18 @@ class StrideBaseline(StaticBaseline):
                     self._send(node.host, peer.host, None, partial(self._answer, peer, node))
         conditions = self._world.network.conditions
         round_trip_s = 2 * (conditions.delay_s + conditions.jitter_s)
-        clock.after(min(0.9 * period_s, ANSWER_PERIODS * period_s + round_trip_s), self._decide)
+        clock.after(
+            min(0.9 * period_s, ANSWER_PERIODS * period_s + round_trip_s), self._advance_all
+        )
         clock.after(period_s, self._probe)
 
-    def _answer(self, peer: _Node, asker: _Node) -> None:
+    def _answer(self, peer: _Node, prober: _Node) -> None:
         rows = {name: (r.usage, r.demand) for name, r in peer.measured.readings.items() if r.demand}
         content = peer.measured.capacity, rows, peer.lags
-        deliver = partial(asker.answers.append, (peer.measured, peer.lags))
-        self._send(peer.host, asker.host, content, deliver)
+        deliver = partial(prober.answers.append, (peer.measured, peer.lags))
+        self._send(peer.host, prober.host, content, deliver)
 
-    def _decide(self) -> None:
+    def _advance_all(self) -> None:
         for node in self._nodes:
             if self._is_awake(node.host):
                 self._advance(node, [(node.measured, node.lags), *node.answers])
@@ -102,9 +102,8 @@ class StrideBaseline(StaticBaseline):
         behind: dict[str, list[float]] = {name: [] for name in strides}
         for measured, _ in sample:
             competing = {n: each.usage for n, each in measured.readings.items() if each.needy}
-            if len(competing) > 1 and (
-                total_stride := sum(strides[n] * cpus for n, cpus in competing.items())
-            ):
+            total_stride = sum(strides[name] * cpus for name, cpus in competing.items())
+            if len(competing) > 1 and total_stride:
                 for name in competing:
                     lag = 1 - strides[name] * sum(competing.values()) / total_stride
                     behind[name].append(clamp(lag, -1, 1))
@@ -113,9 +112,9 @@ class StrideBaseline(StaticBaseline):
         for name, steps in behind.items():
             mean_lag = fmean(lags.get(name, 0.0) for _, lags in sample)
             node.lags[name] = clamp(mean_lag + gain * fmean(steps or [0.0]), -bound, bound)
-        self._weigh(node, entitled, demand)
+        self._set_weights(node, entitled, demand)
 
-    def _weigh(
+    def _set_weights(
         self, node: _Node, entitled: Mapping[str, Entitlement], demand: Mapping[str, float]
     ) -> None:
         cpus, readings = node.host.machine.cpus, node.measured.readings
@@ -135,7 +134,7 @@ class StrideBaseline(StaticBaseline):
             for name, each in readings.items()
         }
         level = water_level(cpus, list(bids.values()))
-        weights = {
-            n: max((level or 0) * tickets, floor) / cpus for n, (tickets, floor, _) in bids.items()
-        }
-        self._enforce(node.host, {} if level is None else weights, quotas)
+        weights = {}
+        if level is not None:
+            weights = {n: max(level * bid, floor) / cpus for n, (bid, floor, _) in bids.items()}
+        self._enforce(node.host, weights, quotas)

@@ -28,7 +28,7 @@ from rackbank.topology.inventory import Inventory
 SEEDS = 3
 """The number of hosts, from the first, through which members join."""
 CLUSTER_ID = "simulated"
-_HELD_MAX = 256
+_SOCKET_DATAGRAMS_MAX = 256
 """The datagrams that a paused agent's socket holds. Any more are dropped."""
 
 
@@ -49,9 +49,9 @@ class MemberDriver:
         self._authority = Authority(CLUSTER_ID, (public_key,))
         self._first_policy = self.sign("policy", 1, policy_text)
         self.agents = {name: SimAgent(host) for name, host in world.hosts.items()}
-        self.transport = SimTransport(world, self.deliver, self._ask)
+        self.transport = SimTransport(world, self.deliver, self._request)
         self._seeds = tuple(host.address for host in itertools.islice(world.hosts.values(), SEEDS))
-        self._answers: dict[int, Callable[[Reply], None]] = {}
+        self._on_reply: dict[int, Callable[[Reply], None]] = {}
         self._ids = itertools.count()
         self.manager_changes: list[ManagerChange] = []
         self.logged: Counter[str] = Counter()
@@ -94,7 +94,7 @@ class MemberDriver:
             keys = store.keyring.with_folder_key(self.folder_key)
             agent.cipher = DatagramCipher(keys, self._rng.randbytes(BOOT_ID_BYTES))
         self.transport.by_address[host.address] = agent
-        host.machine.measure(self._clock.now)
+        host.machine.measure(self._clock.now)  # Discards the usage from before the start.
         self.deliver(agent, events.Started(self.wall_offset_s))
         if self.on_start and agent.member:
             self.on_start(agent)
@@ -103,7 +103,7 @@ class MemberDriver:
         self._end(self.agents[name])
 
     def _end(self, agent: SimAgent) -> None:
-        agent.member, agent.wake_at, agent.resumes_at, agent.held = None, math.inf, 0.0, []
+        agent.member, agent.wake_at, agent.resumes_at, agent.delayed = None, math.inf, 0.0, []
         self.transport.by_address.pop(agent.host.address, None)
         if self.on_end:
             self.on_end(agent)
@@ -128,17 +128,19 @@ class MemberDriver:
     def work_arrived(self, name: str, service_class: str) -> None:
         self.deliver(self.agents[name], events.WorkArrived(service_class))
 
-    def ask(self, name: str, request: Request, answered: Callable[[Reply], None]) -> None:
-        """Puts a request to a member, as a local user would."""
-        self._ask(self.agents[name], request, answered)
+    def request(self, name: str, request: Request, on_reply: Callable[[Reply], None]) -> None:
+        """Sends a request to a member, as a local user would."""
+        self._request(self.agents[name], request, on_reply)
 
     def managers_of(self, domain: str) -> list[str]:
         agents = self.agents.items()
         return [name for name, agent in agents if agent.member and domain in agent.member.seats]
 
-    def _ask(self, agent: SimAgent, request: Request, answered: Callable[[Reply], None]) -> None:
+    def _request(
+        self, agent: SimAgent, request: Request, on_reply: Callable[[Reply], None]
+    ) -> None:
         request_id = next(self._ids)
-        self._answers[request_id] = answered
+        self._on_reply[request_id] = on_reply
         self.deliver(agent, events.RequestReceived(request_id, request))
 
     def deliver(self, agent: SimAgent, event: events.Event) -> None:
@@ -147,8 +149,9 @@ class MemberDriver:
         if member is None:
             return
         if now < agent.resumes_at:
-            if len(agent.held) < _HELD_MAX or not isinstance(event, events.Received):
-                agent.held.append(event)
+            is_full = len(agent.delayed) >= _SOCKET_DATAGRAMS_MAX
+            if not (is_full and isinstance(event, events.Received)):
+                agent.delayed.append(event)
             return
         measure = False
         for effect in member.handle(now, event):
@@ -170,7 +173,7 @@ class MemberDriver:
                 case events.SendRequest():
                     self.transport.call(agent, effect)
                 case events.SendReply():
-                    self._answers.pop(effect.id)(effect.reply)
+                    self._on_reply.pop(effect.id)(effect.reply)
                 case events.WriteToDisk():
                     self.transport.complete(agent, effect.id, _store(agent, effect.item))
                 case events.QueryMachine():
@@ -180,7 +183,7 @@ class MemberDriver:
                         agent.cipher.use_keys(effect.keyring.with_folder_key(self.folder_key))
                 case events.Quit():
                     agent.quit_reason = effect.reason
-                    self._end(agent)  # Not by name: it may have quit because another has its name.
+                    self._end(agent)  # Not by name, since a duplicate name is a reason to quit.
                 case _:
                     assert_never(effect)
         if self.after_step:
@@ -205,8 +208,8 @@ class MemberDriver:
         self._set_timer(agent)
 
     def _resume(self, agent: SimAgent) -> None:
-        held, agent.held = agent.held, []
-        for event in held:
+        delayed, agent.delayed = agent.delayed, []
+        for event in delayed:
             self.deliver(agent, event)
 
 

@@ -23,7 +23,7 @@ QUEUE_S = 1.0
 
 STEP_S = 0.002
 STEP_S_PER_FLOW = 20e-6
-"""Rates are recomputed no more often than these two allow, so a flow may end that much too late."""
+"""The least time between recomputations of the flows' rates. A flow may end that much too late."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ class SimLink:
     side: int = 0
     """The side of a partition that the link is on. Only links on the same side reach each other."""
     cut_from: frozenset["SimLink"] = frozenset()
-    """The links that this link's packets don't reach, although theirs may reach it."""
+    """A one-way failure: the links that this link can't send to, but may still receive from."""
     messages: int = 0
     bytes: int = 0
     sending_ends_at: float = 0.0
@@ -62,9 +62,7 @@ class SimNetwork:
     """Delivers datagrams and TCP transfers between links, with delay, loss and queueing."""
 
     def __init__(self, clock: SimClock, conditions: NetworkConditions, rng: random.Random) -> None:
-        self._clock = clock
-        self.conditions = conditions
-        self._rng = rng
+        self._clock, self.conditions, self._rng = clock, conditions, rng
 
     def datagram(self, source: SimLink, target: SimLink, size: int, deliver: Callback) -> None:
         """Sends a UDP payload of `size` bytes. Each copy that arrives calls `deliver`."""
@@ -143,22 +141,22 @@ class FlowScheduler:
     def __init__(self, clock: SimClock) -> None:
         self._clock = clock
         self._flows: dict[Flow, None] = {}
-        self._moved_at = self._shared_at = -math.inf
+        self._moved_at = self._rates_set_at = -math.inf
         self._step_at = math.inf
 
     def start(self, flow: Flow) -> Flow:
         self._flows[flow] = None
-        self._step_by(self._clock.now)
+        self._schedule_step(self._clock.now)
         return flow
 
     def set_rate_limit(self, flow: Flow, rate_limit: float) -> None:
         if rate_limit != flow.rate_limit:
             flow.rate_limit = rate_limit
-            self._step_by(self._clock.now)
+            self._schedule_step(self._clock.now)
 
     def cancel(self, flow: Flow) -> None:
         self._flows.pop(flow, None)
-        self._step_by(self._clock.now)
+        self._schedule_step(self._clock.now)
 
     def catch_up(self) -> None:
         """Brings the pipes' byte counts up to the present."""
@@ -171,8 +169,8 @@ class FlowScheduler:
                     pipe.moved += moved
                     pipe.moved_limited += moved if flow.rate_limit < math.inf else 0.0
 
-    def _step_by(self, at: float) -> None:
-        at = max(at, self._shared_at + STEP_S + STEP_S_PER_FLOW * len(self._flows))
+    def _schedule_step(self, at: float) -> None:
+        at = max(at, self._rates_set_at + STEP_S + STEP_S_PER_FLOW * len(self._flows))
         if at < self._step_at:
             self._step_at = at
             self._clock.at(at, self._step, at)
@@ -181,13 +179,13 @@ class FlowScheduler:
         if at != self._step_at:
             return
         self.catch_up()
-        self._step_at, self._shared_at = math.inf, self._clock.now
+        self._step_at, self._rates_set_at = math.inf, self._clock.now
         for flow in [each for each in self._flows if each.left < 0.5]:
             del self._flows[flow]
             self._clock.after(0.0, flow.done)
         share_bandwidth(list(self._flows))
         ends = (flow.left / flow.rate for flow in self._flows if flow.rate)
-        self._step_by(self._clock.now + min(ends, default=math.inf))
+        self._schedule_step(self._clock.now + min(ends, default=math.inf))
 
 
 def share_bandwidth(flows: Sequence[Flow]) -> None:

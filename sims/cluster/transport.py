@@ -44,7 +44,7 @@ class SimAgent:
     timer_at: float = math.inf
     """The earliest timer on the clock. Most `wake_at` values are replaced before they need one."""
     resumes_at: float = 0.0
-    held: list[events.Event] = field(default_factory=list)
+    delayed: list[events.Event] = field(default_factory=list)
     """The events that arrived during a pause, which ends at `resumes_at`."""
 
 
@@ -70,10 +70,10 @@ class SimTransport:
         self,
         world: World,
         handle: Callable[[SimAgent, events.Event], None],
-        ask: Callable[[SimAgent, Request, Callable[[Reply], None]], None],
+        handle_request: Callable[[SimAgent, Request, Callable[[Reply], None]], None],
     ) -> None:
         self._clock, self._network = world.clock, world.network
-        self._handle, self._ask = handle, ask
+        self._handle, self._handle_request = handle, handle_request
         self.by_address: dict[str, SimAgent] = {}
         self.rejected = 0
         """The count of datagrams and requests under a key that their receiver lacked."""
@@ -93,14 +93,14 @@ class SimTransport:
             deliver = partial(self._handle, target, events.Received(source.address, part))
             self._network.datagram(source.link, target.host.link, size + OVERHEAD_BYTES, deliver)
 
-    def call(self, agent: SimAgent, ask: events.SendRequest) -> None:
-        exchange = _Exchange(agent, agent.member, ask.id)
-        self._clock.after(ask.timeout_s, self._on_timeout, exchange)
-        if (target := self.by_address.get(ask.address)) is None:
+    def call(self, agent: SimAgent, effect: events.SendRequest) -> None:
+        exchange = _Exchange(agent, agent.member, effect.id)
+        self._clock.after(effect.timeout_s, self._on_timeout, exchange)
+        if (target := self.by_address.get(effect.address)) is None:
             return
-        encoded, request = codec.REQUESTS.encode(ask.request), ask.request
+        encoded, request = codec.REQUESTS.encode(effect.request), effect.request
         if agent.cipher and target.cipher:
-            if agent.cipher.key_for(ask.address).prefix not in target.cipher.keys:
+            if agent.cipher.key_for(effect.address).prefix not in target.cipher.keys:
                 self.rejected += 1
                 return
             request = codec.REQUESTS.decode(encoded)
@@ -136,7 +136,7 @@ class SimTransport:
             return
         exchange.was_received = True
 
-        def answered(reply: Reply) -> None:
+        def on_reply(reply: Reply) -> None:
             assert not isinstance(reply, LocalReply), "only local requests have results"
             encoded = codec.REPLIES.encode(reply)
             arrived = codec.REPLIES.decode(encoded) if target.cipher else reply
@@ -144,7 +144,7 @@ class SimTransport:
             finish = partial(self._finish, exchange, arrived)
             self._network.stream(target.host.link, exchange.caller.host.link, size, finish)
 
-        self._ask(target, request, answered)
+        self._handle_request(target, request, on_reply)
 
     def _on_timeout(self, exchange: _Exchange) -> None:
         if not exchange.was_received:

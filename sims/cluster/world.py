@@ -1,9 +1,4 @@
-"""The hardware of a simulated cluster, on top of which an algorithm adds its agents.
-
-A `SimMachine` shares its CPUs by the integer weights that an agent would write.
-
-A `World` is all the machines of one simulation, with their network and clock.
-"""
+"""The hardware of a simulated cluster: its machines, and the `World` that holds them all."""
 
 import ipaddress
 import random
@@ -17,7 +12,7 @@ from rackbank.sims.cluster.network import NetworkConditions, SimLink, SimNetwork
 from rackbank.topology.address import DEFAULT_PORT, join_address
 
 WEIGHT_RANGE = 1, 10_000
-"""That of cgroup v2, whose weights are coarser than those of v1."""
+"""The range in cgroup v2, whose weights are coarser than those of v1."""
 DEFAULT_WEIGHT = 100
 STARVED_BELOW = 0.75
 """A class that gets less than this part of its demand is starved."""
@@ -30,9 +25,9 @@ class MachineErrors:
     """How far a simulated machine departs from a perfect one, as two standard deviations."""
 
     noise: float = 0.0
-    """Of each measured usage and demand, relative to the true one."""
+    """The relative error of each measured usage and demand, drawn anew each period."""
     inexactness: float = 0.0
-    """Of the lasting factor by which the kernel mistakes each class's weight."""
+    """The relative error with which a kernel applies each class's weight, drawn once."""
 
 
 @dataclass(slots=True)
@@ -52,14 +47,12 @@ class _Cgroup:
 
 
 class SimMachine:
-    """The CPUs and kernel scheduler of one simulated host. No CPU idles while a class wants it."""
+    """One simulated host's CPUs, shared by integer weights. None idles while a class wants it."""
 
     __slots__ = ("_advanced_at", "_cgroups", "_errors", "_measured_at", "_rng", "_stale", "cpus")
 
     def __init__(self, cpus: float, errors: MachineErrors, rng: random.Random) -> None:
-        self.cpus = cpus
-        self._errors = errors
-        self._rng = rng
+        self.cpus, self._errors, self._rng = cpus, errors, rng
         self._cgroups: dict[str, _Cgroup] = {}
         self._advanced_at = self._measured_at = 0.0
         self._stale = False
@@ -158,12 +151,12 @@ class SimHost:
 class World:
     """All the hosts of one simulation, with their clock, their network and the random seed."""
 
-    def __init__(self, seed: int, conditions: NetworkConditions, flaws: MachineErrors) -> None:
+    def __init__(self, seed: int, conditions: NetworkConditions, errors: MachineErrors) -> None:
         self.seed = seed
         self.clock = SimClock()
         self.network = SimNetwork(self.clock, conditions, self.rng("network"))
         self.hosts: dict[str, SimHost] = {}
-        self._flaws = flaws
+        self._errors = errors
         self._machines_rng = self.rng("machines")
 
     def rng(self, purpose: str) -> random.Random:
@@ -172,7 +165,7 @@ class World:
 
     def add(self, name: str, location: str, cpus: float, *, manager_only: bool = False) -> SimHost:
         address = join_address(str(_FIRST_ADDRESS + len(self.hosts)), DEFAULT_PORT)
-        machine = SimMachine(0.0 if manager_only else cpus, self._flaws, self._machines_rng)
+        machine = SimMachine(0.0 if manager_only else cpus, self._errors, self._machines_rng)
         host = self.hosts[name] = SimHost(name, location, address, machine, manager_only)
         return host
 

@@ -24,7 +24,6 @@ class TaskBehaviour(NamedTuple):
 TaskScript = Callable[[CreateLease, int, TaskCommand], TaskBehaviour]
 """Decides a task's behaviour. It is called as each task starts."""
 
-
 ReadInput = Callable[[CreateLease, int, str, Callable[[], None]], Callable[[], None]]
 """Reads a task's input and then calls back. Returns a function that cancels the read."""
 
@@ -48,18 +47,18 @@ class SimRunner:
     _read: ReadInput
     queue: TaskQueue = field(default_factory=TaskQueue)
     has_agent: bool = True
-    is_over: bool = False
+    has_ended: bool = False
     _stop_reading: Callable[[], None] = lambda: None
     _updates_at: float = math.inf
 
     def end(self) -> None:
-        self.is_over = True
+        self.has_ended = True
         self._stop_reading()
 
     def step(self) -> None:
         """Acts on the queue's state. Call it after every change to `queue`."""
         queue, now = self.queue, self._clock.now
-        if self.is_over:
+        if self.has_ended:
             return
         if queue.stop_as:
             self._stop_reading()
@@ -76,7 +75,7 @@ class SimRunner:
             self._clock.at(at, self._send, at)
 
     def _compute(self, order: TaskOrder, command: TaskCommand, began_at: float) -> None:
-        if self.is_over or self.queue.running is not order:
+        if self.has_ended or self.queue.running is not order:
             return
         behaviour, now = self._script(self.grant, order.task, command), self._clock.now
         seconds = min(behaviour.seconds, command.time_limit_s or math.inf)
@@ -85,7 +84,7 @@ class SimRunner:
             self._clock.at(now + REPORT_S, self._report, order, now, behaviour.seconds)
 
     def _report(self, order: TaskOrder, since: float, seconds: float) -> None:
-        if self.queue.running is order and not self.is_over:
+        if self.queue.running is order and not self.has_ended:
             self.queue.report_progress(min(1.0, (self._clock.now - since) / seconds))
             self._clock.after(REPORT_S, self._report, order, since, seconds)
             self.step()
@@ -105,5 +104,5 @@ class SimRunner:
     def _send(self, at: float) -> None:
         if at == self._updates_at:
             self._updates_at = math.inf
-            if self.has_agent and not self.is_over:
+            if self.has_agent and not self.has_ended:
                 self._send_updates(self.queue.take_updates(at))

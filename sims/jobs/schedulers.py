@@ -10,7 +10,6 @@ from typing import assert_never
 
 from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy.events import InventoryChanged, Log, TimerFired, WakeAt
-from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.local import LocalReply
 from rackbank.scheduling import events
 from rackbank.scheduling.leases.messages import CreateLease, NodeSpec, User
@@ -30,12 +29,15 @@ from rackbank.sims.jobs.staging import SimStagingDriver
 from rackbank.sims.jobs.storage import DEFAULT_HARDWARE, SimDisk, SimStorage, StorageHardware
 from rackbank.sims.jobs.vms import SimHypervisor
 
+OnReply = Callable[[LocalReply | ErrorReply], None]
+
 MEMORY_PER_CPU = 4 << 30
 SYNC_S = 0.002
 """The time for a write to reach the disk."""
 STOP_S = 0.002
 """The time for a runner to stop."""
 SOLVE_S, SOLVE_S_PER_TASK = 0.002, 30e-6
+"""The time that the placement solver takes."""
 BREAKS_PER_LOSS = 0.25
 """The part of the network's lost packets that break a connection, and so lose its messages."""
 USER = User(1000, 1000, (1000,), "user", ("user",))
@@ -53,19 +55,24 @@ class SchedulerHost:
     agent: SimAgent
     disk: SimDisk = field(default_factory=SimDisk)
     runners: dict[str, SimRunner] = field(default_factory=dict)
-    member: Member | None = None
-    """The member that the scheduler was started with. A restart replaces it."""
     staging: SimStagingDriver | None = None
     scheduler: Scheduler | None = None
+    """None while the agent isn't running."""
     wake_at: float = math.inf
     timer_at: float = math.inf
     inbox: dict[str, deque[tuple[int, list[bytes]]]] = field(default_factory=dict)
     """By sender: numbered batches of encoded messages that are still on the network."""
-    held: list[events.SchedulerEvent] = field(default_factory=list)
+    delayed: list[events.SchedulerEvent] = field(default_factory=list)
+    """The events that arrived while the agent was paused."""
 
     @property
     def is_up(self) -> bool:
-        return self.member is not None and self.member is self.agent.member
+        return self.scheduler is not None
+
+    def unless_restarted(self, action: Callable[..., None]) -> Callable[..., None]:
+        """Wraps a callback so that it does nothing once the present scheduler has ended."""
+        scheduler = self.scheduler
+        return lambda *arguments: action(*arguments) if self.scheduler is scheduler else None
 
 
 class SchedulerDriver:
@@ -78,9 +85,9 @@ class SchedulerDriver:
         spec_of: Callable[[SimHost], NodeSpec] = default_node_spec,
         script: TaskScript = run_for_last_argument,
         hardware: StorageHardware = DEFAULT_HARDWARE,
-        methods: Strategies = DEFAULT_STRATEGIES,
+        strategies: Strategies = DEFAULT_STRATEGIES,
     ) -> None:
-        self.storage, self._methods = SimStorage(world, hardware), methods
+        self.storage, self._strategies = SimStorage(world, hardware), strategies
         self._staging: dict[str, SimStagingDriver] = {}
         self._is_measuring = False
         self.has_solver = True
@@ -91,7 +98,7 @@ class SchedulerDriver:
         self._spec_of, self._script = spec_of, script
         self.hosts = {name: SchedulerHost(agent) for name, agent in members.agents.items()}
         self.hypervisor = SimHypervisor(world, lambda name, e: self.deliver(self.hosts[name], e))
-        self._answers: dict[int, Callable[[LocalReply | ErrorReply], None]] = {}
+        self._on_reply: dict[int, OnReply] = {}
         self._ids = itertools.count(1)
         self.logged: Counter[str] = Counter()
         self.after_step: Callable[[SchedulerHost], None] | None = None
@@ -100,15 +107,11 @@ class SchedulerDriver:
             if agent.member:
                 self._start(agent)
 
-    def ask(
-        self,
-        name: str,
-        request: UserRequest,
-        answered: Callable[[LocalReply | ErrorReply], None],
-        user: User = USER,
+    def request(
+        self, name: str, request: UserRequest, on_reply: OnReply, user: User = USER
     ) -> None:
-        """Puts a request to a host's scheduler, as a local user would."""
-        self._answers[request_id := next(self._ids)] = answered
+        """Sends a request to a host's scheduler, as a local user would."""
+        self._on_reply[request_id := next(self._ids)] = on_reply
         self.deliver(self.hosts[name], events.UserRequestReceived(request_id, user, request))
 
     def crash(self, name: str) -> None:
@@ -121,12 +124,12 @@ class SchedulerDriver:
 
     def deliver(self, host: SchedulerHost, event: events.SchedulerEvent) -> None:
         now = self._clock.now
-        if not host.is_up or host.scheduler is None:
+        if host.scheduler is None:
             return
-        if now < host.agent.resumes_at or host.held:
-            if not host.held:
+        if now < host.agent.resumes_at or host.delayed:
+            if not host.delayed:
                 self._clock.at(host.agent.resumes_at, self._resume, host)
-            host.held.append(event)
+            host.delayed.append(event)
             return
         for effect in host.scheduler.handle(now, event):
             self._perform(host, effect)
@@ -139,9 +142,9 @@ class SchedulerDriver:
     def _start(self, agent: SimAgent) -> None:
         assert agent.member
         host = self.hosts[agent.host.name]
-        host.member, host.wake_at, host.timer_at = agent.member, math.inf, math.inf
+        host.wake_at = host.timer_at = math.inf
         spec = replace(self._spec_of(agent.host), cache_bytes=self.storage.hardware.cache)
-        host.scheduler = Scheduler(agent.member, spec, self._rng, strategies=self._methods)
+        host.scheduler = Scheduler(agent.member, spec, self._rng, strategies=self._strategies)
         host.staging = SimStagingDriver(self._clock, self.storage, agent.host, self._staging)
         for runner in host.runners.values():
             runner.has_agent = True
@@ -158,7 +161,7 @@ class SchedulerDriver:
         if host.staging:
             host.staging.close()
         self.hypervisor.lose_agent(agent.host.name)
-        host.scheduler, host.staging, host.held, host.inbox = None, None, [], {}
+        host.scheduler, host.staging, host.delayed, host.inbox = None, None, [], {}
         for runner in host.runners.values():
             runner.has_agent = False
 
@@ -173,9 +176,9 @@ class SchedulerDriver:
             case WakeAt():
                 host.wake_at = effect.at
             case events.ReplyToUser():
-                self._clock.after(0.0, self._answers.pop(effect.id), effect.reply)
+                self._clock.after(0.0, self._on_reply.pop(effect.id), effect.reply)
             case events.DoDiskIo():
-                self._clock.after(SYNC_S, self._do_disk_io, host, host.member, effect)
+                self._clock.after(SYNC_S, host.unless_restarted(self._do_disk_io), host, effect)
             case Log():
                 self.logged[effect.event] += 1
             case events.DoStagingIo():
@@ -184,7 +187,8 @@ class SchedulerDriver:
                 done = self._completer(host, effect.id)
                 self.hypervisor.do(host.agent.host, effect.request, done)
             case InventoryChanged():
-                self._clock.after(0.0, self._update_inventory, host, host.member, effect)
+                deliver = host.unless_restarted(self.members.deliver)
+                self._clock.after(0.0, deliver, host.agent, effect)
             case events.SolvePlacement():
                 self._solve(host, effect)
             case events.PassStagingResult():
@@ -233,29 +237,14 @@ class SchedulerDriver:
                 del host.inbox[address]
             self.deliver(host, events.MessagesReceived(address, messages))
 
-    def _do_disk_io(
-        self, host: SchedulerHost, member: Member | None, effect: events.DoDiskIo
-    ) -> None:
-        if host.is_up and host.member is member:
-            data = host.disk.do(effect.request, is_full=host.agent.disk_full)
-            self.deliver(host, events.IoCompleted(effect.id, data))
-
-    def _complete(
-        self, host: SchedulerHost, member: Member | None, event: events.SchedulerEvent
-    ) -> None:
-        """Delivers the result of an I/O request, unless the agent has restarted since."""
-        if host.member is member:
-            self.deliver(host, event)
+    def _do_disk_io(self, host: SchedulerHost, effect: events.DoDiskIo) -> None:
+        data = host.disk.do(effect.request, is_full=host.agent.disk_full)
+        self.deliver(host, events.IoCompleted(effect.id, data))
 
     def _completer(self, host: SchedulerHost, request_id: int) -> Callable[[object], None]:
-        member = host.member
-        return lambda result: self._complete(host, member, events.IoCompleted(request_id, result))
-
-    def _update_inventory(
-        self, host: SchedulerHost, member: Member | None, change: InventoryChanged
-    ) -> None:
-        if host.agent.member is member:
-            self.members.deliver(host.agent, change)
+        """The callback that delivers the result of an I/O request."""
+        deliver = host.unless_restarted(self.deliver)
+        return lambda result: deliver(host, events.IoCompleted(request_id, result))
 
     def _do_staging_io(self, host: SchedulerHost, effect: events.DoStagingIo) -> None:
         assert host.staging
@@ -278,7 +267,7 @@ class SchedulerDriver:
         solved = events.PlacementSolved(solve.id, solution)
         tasks = sum(len(job.tasks) for group in solve.problem.groups for job in group.jobs)
         at = self._clock.now + SOLVE_S + SOLVE_S_PER_TASK * tasks
-        self._clock.at(at, self._complete, host, host.member, solved)
+        self._clock.at(at, host.unless_restarted(self.deliver), host, solved)
 
     def _read(
         self, grant: CreateLease, task: int, path: str, then: Callable[[], None]
@@ -307,6 +296,6 @@ class SchedulerDriver:
             self.deliver(host, TimerFired())
 
     def _resume(self, host: SchedulerHost) -> None:
-        held, host.held = host.held, []
-        for event in held:
+        delayed, host.delayed = host.delayed, []
+        for event in delayed:
             self.deliver(host, event)

@@ -37,8 +37,7 @@ class _Endpoint:
     flow: Flow | None = None
     other: "_Endpoint | None" = None
     is_remote: bool = False
-    silent_s: float = 0.0
-    """How long the transfer has been stalled."""
+    stalled_s: float = 0.0
 
     @property
     def is_over(self) -> bool:
@@ -112,7 +111,7 @@ class SimStagingDriver:
             case io.SetTransferRate():
                 if (end := self._ends.get(request.token)) and request.rate:
                     end.rate = request.rate
-                    self._regulate(end)
+                    self._update_rate(end)
                 elif end:
                     self._finish(end, IoFailure("it was given up"))
             case _:
@@ -163,7 +162,7 @@ class SimStagingDriver:
             if download.token in self._ends and not (end.other and end.other.is_over):
                 result = read()
                 if end.other:
-                    end.other.driver._finish(end.other, result, alone=True)
+                    end.other.driver._finish(end.other, result, only_this_end=True)
                 if isinstance(result, int):
                     local.cache[download.copy.name] = SimCachedFile(download.copy, result)
                     self._finish(end, download.copy)
@@ -189,14 +188,14 @@ class SimStagingDriver:
         for each in filter(None, (end, end.other)):
             each.flow = flow
         self._storage.flows.start(flow)
-        self._regulate(end)
+        self._update_rate(end)
 
     def _is_blocked(self, end: _Endpoint) -> bool:
         if other := end.other:
             return other.is_over or not self._host.link.connects(other.driver._host.link)
         return not end.flow or (end.is_remote and self._clock.now < self._storage.stalls_until)
 
-    def _regulate(self, end: _Endpoint) -> None:
+    def _update_rate(self, end: _Endpoint) -> None:
         """Limits a flow to the slower end's rate, or to nothing while it is blocked."""
         if end.flow:
             rate = min(end.rate, end.other.rate if end.other else math.inf)
@@ -204,19 +203,19 @@ class SimStagingDriver:
 
     def _watch(self, end: _Endpoint) -> None:
         if not end.is_over:
-            self._regulate(end)
-            end.silent_s = end.silent_s + _WATCH_S if self._is_blocked(end) else 0.0
-            if end.silent_s >= end.request.timeout_s:
-                self._finish(end, _TIMED_OUT, alone=True)
+            self._update_rate(end)
+            end.stalled_s = end.stalled_s + _WATCH_S if self._is_blocked(end) else 0.0
+            if end.stalled_s >= end.request.timeout_s:
+                self._finish(end, _TIMED_OUT, only_this_end=True)
             self._clock.after(_WATCH_S, self._watch, end)
 
-    def _finish(self, end: _Endpoint, result: object, *, alone: bool = False) -> None:
-        """Ends a transfer. Unless `alone`, the peer's end fails at once."""
+    def _finish(self, end: _Endpoint, result: object, *, only_this_end: bool = False) -> None:
+        """Ends a transfer. Unless `only_this_end`, the peer's end fails at once."""
         if end.is_over:
             return
         del self._ends[end.request.token]
         if end.flow:
             self._storage.flows.cancel(end.flow)
         self._clock.after(0.0, end.done, result)
-        if end.other and not alone:
+        if end.other and not only_this_end:
             end.other.driver._finish(end.other, IoFailure("its peer hung up"))

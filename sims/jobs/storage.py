@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, assert_never
 
 from rackbank.scheduling import events
-from rackbank.scheduling.jobs import journal
+from rackbank.scheduling.jobs.journal import epoch_starts_in
 from rackbank.scheduling.jobs.messages import JobRecord
 from rackbank.scheduling.staging.cache import CachedFile
 from rackbank.scheduling.vms.messages import StoredVm
@@ -21,7 +21,7 @@ class StorageHardware(NamedTuple):
     disk: float = 200e6
     port: float = 125e6
     uplink: float = 1250e6
-    """The link from each domain to the one above."""
+    """The link from each domain to its parent."""
     remote: float = 125e6
     cache: int = 100 << 30
 
@@ -71,10 +71,9 @@ class SimStorage:
 
     def __init__(self, world: World, hardware: StorageHardware) -> None:
         self.hardware, self.flows = hardware, FlowScheduler(world.clock)
+        disk, port = hardware.disk, hardware.port
         self.by_host = {
-            name: HostStorage(
-                host.location, Pipe(hardware.disk), Pipe(hardware.port), Pipe(hardware.port)
-            )
+            name: HostStorage(host.location, Pipe(disk), Pipe(port), Pipe(port))
             for name, host in world.hosts.items()
         }
         self._uplinks = defaultdict[tuple[str, bool], Pipe](lambda: Pipe(hardware.uplink))
@@ -90,9 +89,9 @@ class SimStorage:
 
     def between(self, source: HostStorage, target: HostStorage) -> list[Pipe]:
         """The pipes that a copy from one host to another passes through."""
-        above, beneath = domains(source.location), domains(target.location)
-        uplinks = [(each, True) for each in above if each not in beneath]
-        uplinks += [(each, False) for each in beneath if each not in above]
+        source_path, target_path = domains(source.location), domains(target.location)
+        uplinks = [(each, True) for each in source_path if each not in target_path]
+        uplinks += [(each, False) for each in target_path if each not in source_path]
         ends = [source.disk, source.outward, target.inward, target.disk]
         return ends + [self._uplinks[key] for key in uplinks]
 
@@ -111,7 +110,8 @@ class SimDisk:
         self.vms: dict[str, StoredVm] = {}
 
     def stored_jobs(self) -> tuple[events.StoredJob, ...]:
-        return tuple(self._stored_job(record) for record in self.records.values())
+        journals = [(r, bytes(self.journals.get(job, b""))) for job, r in self.records.items()]
+        return tuple(events.StoredJob(r, epoch_starts_in(data), len(data)) for r, data in journals)
 
     def do(self, request: events.DiskIo, *, is_full: bool) -> bytes | None:
         """Performs a request. Returns the bytes read, or None if a write finds the disk full."""
@@ -136,7 +136,3 @@ class SimDisk:
             case _:
                 assert_never(request)
         return b""
-
-    def _stored_job(self, record: JobRecord) -> events.StoredJob:
-        data = bytes(self.journals.get(record.job.id, b""))
-        return events.StoredJob(record, journal.epoch_starts_in(data), len(data))

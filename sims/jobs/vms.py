@@ -60,6 +60,7 @@ class SimHypervisor:
         self.guests = {lease: g for lease, g in self.guests.items() if g.host.name != name}
 
     def lose_agent(self, name: str) -> None:
+        """Breaks the migrations of a host whose agent has ended. Its guests run on."""
         for guest in (each for each in self.guests.values() if each.host.name == name):
             guest.transfer = None
 

@@ -77,8 +77,8 @@ class ReplicaPlacer:
         racks, homes = self._racks, [self._rng.choice(self._names)]
         while len(homes) < min(copies, len(racks)):
             others = [name for name in self._names if name not in homes]
-            beside = [n for n in others if (racks[n] == racks[homes[-1]]) == (len(homes) > 1)]
-            homes.append(self._rng.choice(beside or others))
+            preferred = [n for n in others if (racks[n] == racks[homes[-1]]) == (len(homes) > 1)]
+            homes.append(self._rng.choice(preferred or others))
         return tuple(homes)
 
 
@@ -133,11 +133,11 @@ class JobWorkload:
         spec = JobSpec("task", request, command, status.tasks, inputs=inputs)
         if name := next((n for n, each in self._schedulers.hosts.items() if each.is_up), None):
             status.reason = "the member that it was submitted to hasn't answered"
-            self._schedulers.ask(name, SubmitJob(spec), partial(self._on_answer, status))
+            self._schedulers.request(name, SubmitJob(spec), partial(self._on_reply, status))
         else:
-            self._on_answer(status, ErrorReply("no member was running"))
+            self._on_reply(status, ErrorReply("no member was running"))
 
-    def _on_answer(self, status: SimJobStatus, reply: LocalReply | ErrorReply) -> None:
+    def _on_reply(self, status: SimJobStatus, reply: LocalReply | ErrorReply) -> None:
         if isinstance(reply, ErrorReply):
             status.state, status.reason = "refused", reply.text
         else:
@@ -171,9 +171,8 @@ class JobWorkload:
 
     def _update(self, job: str, status: SimJobStatus, replicas: list[str]) -> None:
         status.started, status.attempts = self._starts.get(job, (None, 0))
-        for scheduler in filter(
-            None, (self._schedulers.hosts[name].scheduler for name in replicas)
-        ):
+        hosts = self._schedulers.hosts
+        for scheduler in filter(None, (hosts[name].scheduler for name in replicas)):
             server = scheduler.job_server
             if job in server.masters or job in server.finished:
                 progress = (server.finished.get(job) or server.unfinished[job]).progress

@@ -1,4 +1,4 @@
-"""Maps today's classes to the leaves of a new policy that their work would count as."""
+"""Maps the present policy's classes to the leaves that would inherit their work in a new policy."""
 
 from collections.abc import Iterable
 
@@ -19,16 +19,16 @@ def map_classes(
 
 def moved_matches(before: Policy, after: Policy) -> dict[str, str]:
     """Maps each leaf whose patterns have all moved to one other class to that class."""
-    owners: dict[tuple[str, str], set[str]] = {}
+    classes_with: dict[tuple[str, str], set[str]] = {}
     for name, each in after.classes.items():
         for pattern in _patterns(each):
-            owners.setdefault(pattern, set()).add(name)
+            classes_with.setdefault(pattern, set()).add(name)
     moved = {}
     for name in before.leaves:
         if patterns := _patterns(before.classes[name]):
-            new_owners = set.intersection(*(owners.get(pattern, set()) for pattern in patterns))
-            if len(new_owners) == 1 and name not in new_owners:
-                moved[name] = new_owners.pop()
+            found = set.intersection(*(classes_with.get(pattern, set()) for pattern in patterns))
+            if len(found) == 1 and name not in found:
+                moved[name] = found.pop()
     return moved
 
 
@@ -38,8 +38,8 @@ def changed_matches(before: Policy, after: Policy) -> list[str]:
         {name: _patterns(each) for name, each in policy.classes.items()}
         for policy in (before, after)
     )
-    for name, new_owner in moved_matches(before, after).items():
-        old[new_owner] = old.get(new_owner, set()) | _patterns(before.classes[name])
+    for name, destination in moved_matches(before, after).items():
+        old[destination] = old.get(destination, set()) | _patterns(before.classes[name])
         old[name] -= _patterns(before.classes[name])
     return [name for name in new | old if old.get(name, set()) != new.get(name, set())]
 

@@ -23,7 +23,7 @@ Json = dict[str, Any]
 CELLS_MAX = 1_000_000_000
 """The limit on classes × minutes × nodes, which takes some hours of one core."""
 BATCH_CELLS = 75_000
-"""Cells settled together. More overflow the CPU's cache, and fewer spend the time in Python."""
+"""Array cells settled together. More overflow the CPU's cache; fewer spend the time in Python."""
 BATCH_MINUTES_MAX = 60
 BLOCK_CELLS = 4_000_000
 """Cells copied out of the recording together."""
@@ -51,16 +51,18 @@ class _Side:
             for row, place in zip(busy, places, strict=True):
                 by_leaf[place] += demand[row]
             settled = settled_usage(self.policy, names, capacity, by_leaf)
-            met = settled / np.maximum(by_leaf, IDLE_CPUS)
-            usage[busy] = demand[busy] * met[places]
+            part_met = settled / np.maximum(by_leaf, IDLE_CPUS)
+            usage[busy] = demand[busy] * part_met[places]
         return usage
 
     def rows_of(self, name: str) -> list[int]:
         return [row for row, leaf in enumerate(self.leaves) if name in ancestry(leaf)]
 
-    def total(self, name: str, amounts: NDArray[np.float64]) -> float | None:
+    def share(self, name: str, amounts: NDArray[np.float64], capacity: float) -> float | None:
+        """A class's amounts as a part of `capacity`. None if this policy lacks the class."""
         rows = self.rows_of(name)
-        return float(amounts[rows].sum()) if rows or name in self.policy.classes else None
+        is_known = rows or name in self.policy.classes
+        return round(float(amounts[rows].sum()) / capacity, 6) if is_known else None
 
 
 class _Batch(NamedTuple):
@@ -99,9 +101,8 @@ def compare_policies(
     names = classes_in(recording)
     cells = len(names) * recording.minutes * len(recording.nodes)
     if cells > CELLS_MAX:
-        raise BadInput(
-            f"classes × minutes × nodes pass the limit of {CELLS_MAX:,}; replay a shorter time"
-        )
+        limit = f"the limit of {CELLS_MAX:,}"
+        raise BadInput(f"classes × minutes × nodes pass {limit}; replay a shorter time")
     old = _Side(before, [effective_leaf(before, name) for name in names])
     new = _Side(after, [leaf_after[name] for name in names])
     shown = list(after.classes | before.classes)
@@ -118,11 +119,12 @@ def compare_policies(
         losses.add(result)
         progress(minutes[-1] + 1, recording.minutes)
 
-    def share(side: _Side, name: str, amounts: NDArray[np.float64]) -> float | None:
-        total = side.total(name, amounts)
-        return None if total is None else round(total / capacity, 6)
+    def row(name: str) -> Json:
+        keys, sides = ("demand", "recorded", "before", "after"), (old, old, old, new)
+        columns = zip(keys, sides, totals, strict=True)
+        shares = {key: side.share(name, amounts, capacity) for key, side, amounts in columns}
+        return {"name": name, **shares, "worst": losses.worst(name, recording)}
 
-    columns = {"demand": old, "recorded": old, "before": old, "after": new}
     return {
         "since": recording.first_minute + 60 * minutes[0],
         "until": recording.first_minute + 60 * (minutes[-1] + 1),
@@ -130,15 +132,7 @@ def compare_policies(
         "nodes": len(recording.nodes),
         "coverage": round(node_minutes / len(recording.nodes) / (minutes[-1] + 1 - minutes[0]), 6),
         "capacity": round(capacity / len(minutes), 6),
-        "classes": [
-            {"name": name}
-            | {
-                key: share(side, name, amounts)
-                for (key, side), amounts in zip(columns.items(), totals, strict=True)
-            }
-            | {"worst": losses.worst(name, recording)}
-            for name in shown
-        ],
+        "classes": [row(name) for name in shown],
     }
 
 

@@ -22,9 +22,9 @@ from rackbank.topology.hostlist import compress_hostlist
 PERIOD_S, STEP_S = 0.5, 10
 """Shares settle in the first quarter of a step."""
 NODE_PERIODS_MAX = 300_000
-"""This takes some minutes to simulate. The reader allows hours, which few would wait for."""
+"""Nodes × periods that take some minutes to simulate. A scenario's own limit takes hours."""
 LEVELS = 50
-"""Amounts are rounded to about one part in so many of the node, so that nodes share lines."""
+"""Demand is rounded to about this many levels of a node, so that one line can name many nodes."""
 
 
 @dataclass(frozen=True)
@@ -48,18 +48,14 @@ def export_scenario(recording: Recording, policy: Policy) -> ExportedScenario:
     since, until = (recording.first_minute + 60 * minute for minute in (span.start, span.stop))
     periods_max = min(NODE_PERIODS_MAX // len(nodes), FIGURES_MAX // len(policy.classes))
     step_minutes = math.ceil(len(span) / max(1, periods_max * PERIOD_S // STEP_S))
-    left_out = [
-        name for name in classes_in(recording) if effective_leaf(policy, name) not in policy.leaves
-    ]
+    left_out = [n for n in classes_in(recording) if effective_leaf(policy, n) not in policy.leaves]
     while True:
         starts = sorted({minute - (minute - span.start) % step_minutes for minute in minutes})
         changes = list(_changes(nodes, [slice(start, start + step_minutes) for start in starts]))
-        about = (
-            f"Recorded from {_utc(since)} to {_utc(until)}; each {STEP_S} s is {step_minutes} min"
-        )
+        scale = f"each {STEP_S} s is {step_minutes} min"
         text = "\n".join(
             [
-                f'description = "{about}"',
+                f'description = "Recorded from {_utc(since)} to {_utc(until)}; {scale}"',
                 f"duration = {STEP_S * len(starts)}\nperiod = {PERIOD_S}\n",
                 *("nodes = [", *_node_lines(nodes), "]\n"),
                 *("demand = [", *(line for line, _ in changes), "]\n"),
@@ -92,7 +88,7 @@ class _Node:
         return [at for at, cpus in enumerate(self.recorded.capacity) if not math.isnan(cpus)]
 
     def demand(self, step: slice) -> dict[str, float]:
-        """The mean over those of the step's minutes that the node recorded."""
+        """Each leaf's mean demand in a step, over the minutes that the node recorded."""
         capacities = self.recorded.capacity[step]
         count = len(capacities) - sum(map(math.isnan, capacities))
         total: defaultdict[str, float] = defaultdict(float)
@@ -117,13 +113,13 @@ def _node_lines(nodes: list[_Node]) -> Iterator[str]:
 
 def _changes(nodes: list[_Node], steps: list[slice]) -> Iterator[tuple[str, int]]:
     """A line for each amount that a class's demand changes to, and how many nodes it names."""
-    held: list[dict[str, float]] = [{} for _ in nodes]
+    latest: list[dict[str, float]] = [{} for _ in nodes]
     for number, step in enumerate(steps):
         changed: defaultdict[tuple[str, float], list[str]] = defaultdict(list)
         for index, node in enumerate(nodes):
-            before, held[index] = held[index], node.demand(step)
-            for name in before | held[index]:
-                if (cpus := held[index].get(name, 0.0)) != before.get(name, 0.0):
+            before, latest[index] = latest[index], node.demand(step)
+            for name in before | latest[index]:
+                if (cpus := latest[index].get(name, 0.0)) != before.get(name, 0.0):
                     changed[name, cpus].append(node.recorded.name)
         for (name, cpus), names in sorted(changed.items()):
             keys = f"at = {number * STEP_S}, class = {_string(name)}, cpus = {cpus:g}"

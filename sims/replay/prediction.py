@@ -7,12 +7,11 @@ sampled, so that a prediction takes seconds at any size of cluster.
 
 import math
 import random
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rackbank.banking.budgets import BudgetController
-from rackbank.banking.measure import Measurement
 from rackbank.banking.node import NodeController
 from rackbank.banking.reports import Allocation, sum_reports
 from rackbank.banking.tickets import divide_allocation
@@ -25,7 +24,7 @@ ROUNDS_AVERAGED = 8
 """The result is the mean of the last few rounds, as min boosts and quotas never quite rest."""
 
 LOADS_MAX = 2500
-"""Beyond this many nodes and busy classes on nodes, a prediction samples. Each costs about 1 ms."""
+"""A prediction samples if nodes and their busy classes number more. Each costs about 1 ms."""
 SIMILARITY_STEPS = 50
 """Nodes are similar if each class wants the same part of them, to one part in this many."""
 
@@ -44,44 +43,39 @@ class NodeLoad:
 def predict_usage(policy: Policy, nodes: Sequence[NodeLoad]) -> dict[str, float]:
     """The cluster-wide usage at which banking settles, for each name that has demand."""
     rng, root = random.Random(0), BudgetController()
-    machines = [SimMachine(node.capacity, MachineErrors(), rng) for node in nodes]
-    controllers = [NodeController(node.capacity) for node in nodes]
+    members = [
+        (node, SimMachine(node.capacity, MachineErrors(), rng), NodeController(node.capacity))
+        for node in nodes
+    ]
     # A grant that tells only the cluster's capacity starts every node on plain weights.
     empty_grant = Allocation(sum(node.capacity for node in nodes))
-    for node, machine, controller in zip(nodes, machines, controllers, strict=True):
+    for node, machine, controller in members:
         for name, cpus in node.demand.items():
             machine.set_demand(0.0, name, cpus)
         _, basis = controller.report(policy, machine.measure(0.0))
         controller.apply_grant(policy, empty_grant, basis, banking=False)
-        controls = controller.leaf_controls(policy)
-        controls.quotas.clear()
-        machine.enforce(0.0, controls)
+        machine.enforce(0.0, replace(controller.leaf_controls(policy), quotas={}))
 
     banking = not all(node.static for node in nodes)
     held: Sequence[Allocation | None] = [None] * len(nodes)
-    latest: deque[list[Measurement]] = deque(maxlen=ROUNDS_AVERAGED)
+    usage: defaultdict[str, float] = defaultdict(float)
     for now in range(1, ROUNDS + 1):
-        latest.append(measured := [machine.measure(now) for machine in machines])
-        sent = [
-            controller.report(
-                policy, each, wants_tickets=not (banking and node.static), with_contention=False
+        sent = []
+        for node, machine, controller in members:
+            measured, asks = machine.measure(now), not (banking and node.static)
+            sent.append(
+                controller.report(policy, measured, wants_tickets=asks, with_contention=False)
             )
-            for node, controller, each in zip(nodes, controllers, measured, strict=True)
-        ]
+            if now > ROUNDS - ROUNDS_AVERAGED:
+                for name, reading in measured.readings.items():
+                    usage[name] += reading.usage / ROUNDS_AVERAGED
         reports = [report for report, _ in sent]
         total = root.allocate(policy, sum_reports(reports), banking=banking)
-        held = granted = divide_allocation(total, reports, held)
-        for node, machine, controller, (_, basis), allocation in zip(
-            nodes, machines, controllers, sent, granted, strict=True
-        ):
-            controller.apply_grant(policy, allocation, basis, banking=not node.static)
+        held = grants = divide_allocation(total, reports, held)
+        replies = zip(members, sent, grants, strict=True)
+        for (node, machine, controller), (_, basis), grant in replies:
+            controller.apply_grant(policy, grant, basis, banking=not node.static)
             machine.enforce(now, controller.leaf_controls(policy))
-
-    usage: defaultdict[str, float] = defaultdict(float)
-    for measured in latest:
-        for measurement in measured:
-            for name, reading in measurement.readings.items():
-                usage[name] += reading.usage / len(latest)
     return dict(usage)
 
 
@@ -111,22 +105,19 @@ def sample_nodes(nodes: Sequence[NodeLoad]) -> list[NodeLoad]:
 
     Nodes are stratified by their rarest class, so that a class that runs on few nodes isn't missed.
     """
-    wanted = _total_demand(nodes)
+    total = _total_demand(nodes)
     strata: defaultdict[Hashable, list[NodeLoad]] = defaultdict(list)
     for node in nodes:
-        strata[node.static, min(node.demand, key=wanted.__getitem__, default="")].append(node)
+        strata[node.static, min(node.demand, key=total.__getitem__, default="")].append(node)
     picks_per_cpu = LOADS_MAX / _loads(nodes) * len(nodes) / sum(n.capacity for n in nodes)
     picked = [node for stratum in strata.values() for node in _pick(stratum, picks_per_cpu)]
     for _ in range(3):  # What a full node can't take is left for the next pass.
         found = _total_demand(picked)
-        picked = [
-            NodeLoad(
-                node.capacity,
-                {n: min(node.capacity, d * wanted[n] / found[n]) for n, d in node.demand.items()},
-                node.static,
-            )
-            for node in picked
-        ]
+        for index, node in enumerate(picked):
+            demand = {
+                n: min(node.capacity, d * total[n] / found[n]) for n, d in node.demand.items()
+            }
+            picked[index] = replace(node, demand=demand)
     return picked
 
 

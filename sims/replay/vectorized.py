@@ -44,11 +44,11 @@ def settled_usage(
     """The usage at which `demand` settles. A name that isn't a leaf is unmanaged work."""
     demand = np.minimum(demand, capacity)
     # Where every node has room and no class a quota, weights decide nothing.
-    decided = (demand.sum(0) > capacity).any(1)
-    decided |= demand[[name in policy.capped for name in names]].any((0, 2))
-    if decided.any():
-        batch = _Batch(policy, names, capacity[decided], demand.compress(decided, 1))
-        demand[:, decided] = batch.settle()
+    contended = (demand.sum(0) > capacity).any(1)
+    contended |= demand[[name in policy.capped for name in names]].any((0, 2))
+    if contended.any():
+        batch = _Batch(policy, names, capacity[contended], demand.compress(contended, 1))
+        demand[:, contended] = batch.settle()
     return demand
 
 
@@ -78,7 +78,7 @@ class _Batch:
         plain_weights = self._fraction + np.zeros_like(demand)
         usage = water_fill_nodes(capacity, plain_weights, demand * 0, demand)
         caps = _Quotas(capacity, demand[self._capped], self._reserved[self._capped])
-        # Without these, the root would issue the same every round.
+        # Without a max, an orphaned class or a min, the root grants the same in every round.
         root_adapts = self._capped or self._orphans or any(c.min for c in policy.classes.values())
         met, starved = demand * np.float32(1 - _ROUNDING), demand * np.float32(STARVED_BELOW)
         limit, total, momentum = demand.copy(), np.zeros_like(demand), _Momentum(demand)
@@ -138,14 +138,8 @@ class _Batch:
         capacity = np.maximum(self._capacity.sum(1) - used[self._orphans].sum(0), IDLE_CPUS)
         capped = [names[row] for row in self._capped]
         budgets, allowed = [], []
-        for root, cpus, uses, wants, claimed in zip(
-            self._roots,
-            capacity.tolist(),
-            used.T.tolist(),
-            self._wanted,
-            claims.T.tolist(),
-            strict=True,
-        ):
+        minutes = capacity.tolist(), used.T.tolist(), self._wanted, claims.T.tolist()
+        for root, cpus, uses, wants, claimed in zip(self._roots, *minutes, strict=True):
             report = UsageReport(
                 cpus,
                 {n: (use, want, use) for n, use, want in zip(names, uses, wants, strict=True)},
@@ -154,10 +148,8 @@ class _Batch:
             allocation = root.allocate(self._policy, report)
             budgets.append([allocation.tickets.get(name, 0.0) for name in names])
             allowed.append([allocation.quotas.get(name, (0.0, 0.0)) for name in capped])
-        return (
-            np.array(budgets, np.float32).T[..., None],
-            np.array(allowed, np.float32).T[..., None],
-        )
+        tickets, grants = (np.array(each, np.float32).T[..., None] for each in (budgets, allowed))
+        return tickets, grants
 
 
 class _Momentum:
@@ -253,9 +245,8 @@ def _fill(capacity: CpuArray, weights: CpuArray, floors: CpuArray, limits: CpuAr
         weights = weights * ~stay
         if count < len(capacity) / 2:
             (nodes,) = unsolved.nonzero()
-            weights, fixed, floors, limits = (
-                each.take(nodes, 1) for each in (weights, fixed, floors, limits)
-            )
+            arrays = weights, fixed, floors, limits
+            weights, fixed, floors, limits = (each.take(nodes, 1) for each in arrays)
             loose = weights > 0
             rest = _fill(capacity[nodes] - fixed.sum(0), weights, floors * loose, limits * loose)
             taken[:, nodes] = rest + fixed

@@ -53,16 +53,15 @@ def _pool(processes: int) -> ProcessPoolExecutor | None:
         return None
     try:
         # A fork would copy the locks of the progress bar's thread.
-        return ProcessPoolExecutor(
-            processes, multiprocessing.get_context("spawn"), _end_with_parent
-        )
+        context = multiprocessing.get_context("spawn")
+        return ProcessPoolExecutor(processes, context, _end_with_parent)
     except (OSError, NotImplementedError):  # There are no semaphores without /dev/shm.
         return None
 
 
 @contextlib.contextmanager
 def _sigint_blocked() -> Iterator[None]:
-    """Blocks SIGINT. A process started meanwhile inherits that, and leaves Ctrl-C to its parent."""
+    """Blocks SIGINT. A worker started meanwhile inherits the mask, and so ignores Ctrl-C."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         yield

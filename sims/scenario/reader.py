@@ -59,12 +59,8 @@ class Scenario:
     """The jobs of each `[[traces]]` table, in order."""
     topology_warnings: list[str]
 
-    @property
-    def periods(self) -> int:
-        return _periods(self.file)
-
     def warnings(self) -> list[str]:
-        end_s = self.periods * self.file.period
+        end_s = self.file.periods * self.file.period
         return self.topology_warnings + [
             f"{key_path(kind, index, 'at')}: {table.at:g} is not before the end, so it does nothing"
             for kind in (*LOADS, "submit", "faults")
@@ -98,10 +94,6 @@ def parse_scenario(text: str, source: str, folder: Path = Path()) -> Scenario:
     return _Reader(file, source, folder).read()
 
 
-def _periods(file: tables.ScenarioFile) -> int:
-    return int(file.duration / file.period + 1e-9)
-
-
 class _Reader:
     """Checks what the schema can't, such as limits and references, and builds the `Scenario`."""
 
@@ -115,9 +107,9 @@ class _Reader:
         file = self._file
         policy, timing = self._policy(), self._timing()
         with self._at("duration"):
-            if _periods(file) < 1:
+            if file.periods < 1:
                 raise BadInput(f"shorter than one period of {file.period:g} s; lengthen it")
-            if _periods(file) * len(policy.classes) > FIGURES_MAX:
+            if file.periods * len(policy.classes) > FIGURES_MAX:
                 raise BadInput(f"periods × classes pass the limit of {FIGURES_MAX:,}; shorten it")
         self._read_hosts()
         for kind in LOADS:
@@ -170,20 +162,16 @@ class _Reader:
                 with self._at("nodes", index, "topology"):
                     topologies[index] = read_topology(self._folder / table.topology, table.labels)
             with self._at("nodes", index, "names"):
-                named = (
-                    len(topologies[index].hosts)
-                    if table.names is None
-                    else count_hostlist(table.names)
-                )
+                names = table.names
+                named = len(topologies[index].hosts) if names is None else count_hostlist(names)
                 if not named:
                     raise BadInput("names nobody; write a hostlist such as n[1-4]")
                 if (count := count + named) > NODES_MAX:
                     raise BadInput(f"more nodes than the limit of {NODES_MAX:,}; name fewer")
         with self._at("duration"):
-            if count * _periods(self._file) > NODE_PERIODS_MAX:
-                raise BadInput(
-                    f"nodes × periods pass the limit of {NODE_PERIODS_MAX:,}; shorten it"
-                )
+            if count * self._file.periods > NODE_PERIODS_MAX:
+                limit = NODE_PERIODS_MAX
+                raise BadInput(f"nodes × periods pass the limit of {limit:,}; shorten it")
         for index, table in enumerate(self._file.nodes):
             with self._at("nodes", index, "names"):
                 specs: dict[str, HostSpec] = {}
@@ -196,11 +184,11 @@ class _Reader:
         self._warnings = [warning for each in topologies.values() for warning in each.warnings]
         children = Counter(spec.location for spec in self._hosts.values())
         children += Counter(path[-2] for each in list(children) if (path := domains(each))[1:])
-        ((location, most),) = children.most_common(1)
+        ((location, count),) = children.most_common(1)
         with self._at("nodes"):
-            if most > CHILDREN_MAX:
+            if count > CHILDREN_MAX:
                 raise BadInput(
-                    f"{location} has {most:,} children, and a manager takes {CHILDREN_MAX:,}; "
+                    f"{location} has {count:,} children, and a manager takes {CHILDREN_MAX:,}; "
                     "divide them with fan_out"
                 )
             if not any(spec.cpus for spec in self._hosts.values()):
@@ -234,9 +222,8 @@ class _Reader:
         if (domain := target_domain(target)) is None:
             self._check_hostlist(target)
         elif domain not in known:
-            raise BadInput(
-                f"there is no domain {quoted(domain)}; {suggestion(domain, sorted(known))}"
-            )
+            remedy = suggestion(domain, sorted(known))
+            raise BadInput(f"there is no domain {quoted(domain)}; {remedy}")
 
     def _check_hostlist(self, hostlist: str | None) -> None:
         count = len(self._hosts) if hostlist is None else count_hostlist(hostlist)
@@ -255,11 +242,9 @@ def _host_locations(
     table: tables.NodesTable, topology: Topology | None
 ) -> Iterator[tuple[str, str]]:
     """The name and location of each member in a `[[nodes]]` table."""
-    names = (
-        topology.hosts if topology and table.names is None else expand_hostlist(table.names or "")
-    )
+    names = expand_hostlist(table.names or "")
     location_of = functools.cache(functools.partial(_location, table))
-    for place, name in enumerate(names):
+    for place, name in enumerate(topology.hosts if topology and table.names is None else names):
         rack = place // table.fan_out[0] if table.fan_out else 0
         yield name, topology.host(name).location if topology else location_of(rack)
 

@@ -14,7 +14,6 @@ from rackbank.topology.location import DEFAULT_LOCATION, parse_location
 
 ACTIONS = "kill", "stop", "restart", "wipe", "pause", "partition", "cut", "loss", "heal"
 
-
 Instant = Annotated[float, Field(ge=0, le=1e9)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Cpus = Annotated[float, Field(ge=0, le=1e9)]
@@ -74,6 +73,7 @@ class BurstsTable(DemandTable):
     busy: Seconds
     idle: Seconds
     together: bool = False
+    """Whether all the nodes burst at the same times."""
 
 
 class TraceTable(LoadTable):
@@ -105,6 +105,7 @@ class SubmitTable(TomlTable):
     cpus: float | None = Field(default=None, ge=0.001, le=1e6)
     memory: SizeText | None = None
     together: bool = False
+    """Whether the job is gang-scheduled: all its tasks start at once."""
     input: str | None = None
     speculate: bool = False
 
@@ -125,11 +126,12 @@ class StorageTable(TomlTable):
     port: PositiveRate = 8 * DEFAULT_HARDWARE.port
     uplink: PositiveRate = 8 * DEFAULT_HARDWARE.uplink
     archive: PositiveRate = 8 * DEFAULT_HARDWARE.remote
+    """The link to remote storage."""
     cache: SizeText = str(DEFAULT_HARDWARE.cache)
 
 
 class NetworkTable(TomlTable):
-    """`[network]`: the quality of the network, and whether messages are really encrypted."""
+    """`[network]`: the quality of the network. With `sealed`, messages are really encrypted."""
 
     loss: Part = 0.0
     duplicate: Part = 0.0
@@ -140,14 +142,18 @@ class NetworkTable(TomlTable):
 
 
 class MachinesTable(TomlTable):
-    """`[machines]`: the errors of the machines' measurements and kernels."""
+    """`[machines]`: the fields of `MachineErrors`, for measurements and for kernels' weights."""
 
     noise: Part = 0.0
     inexactness: Part = 0.0
 
 
 class FaultTable(TomlTable):
-    """`[[faults]]`: one fault, given by exactly one of the keys in `ACTIONS`."""
+    """`[[faults]]`: one fault, given by exactly one of the keys in `ACTIONS`.
+
+    `kill` ends agents abruptly, `stop` lets them announce it, and `wipe` restarts them with empty
+    disks. `partition` isolates members as a group; `cut` drops only what they send (`to` whom).
+    """
 
     at: Instant
     kill: str | None = None
@@ -201,3 +207,7 @@ class ScenarioFile(TomlTable):
     jobs: JobsTable | None = None
     data: dict[str, DataTable] = Field(default_factory=dict, max_length=1000)
     storage: StorageTable = Field(default_factory=StorageTable)
+
+    @property
+    def periods(self) -> int:
+        return int(self.duration / self.period + 1e-9)

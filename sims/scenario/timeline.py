@@ -68,13 +68,12 @@ def _demand(scenario: Scenario) -> Iterator[DemandChange]:
 def _shifts(
     scenario: Scenario, table: tables.ShiftsTable, rng: random.Random
 ) -> Iterator[DemandChange]:
-    """Every so often, the class moves to a new random part of its nodes."""
-    nodes, held = scenario.nodes_of(table), list[str]()
+    nodes, busy_nodes = scenario.nodes_of(table), list[str]()
     for turn in itertools.count():
         at = _on_grid(scenario, table.at + turn * table.every)
-        yield DemandChange(at, table.service_class, held, -table.cpus)
-        held = rng.sample(nodes, round(table.part * len(nodes)))
-        yield DemandChange(at, table.service_class, held, table.cpus)
+        yield DemandChange(at, table.service_class, busy_nodes, -table.cpus)
+        busy_nodes = rng.sample(nodes, round(table.part * len(nodes)))
+        yield DemandChange(at, table.service_class, busy_nodes, table.cpus)
 
 
 def _bursts(
@@ -129,18 +128,18 @@ def _trace(
 
 
 def _assign_classes(jobs: list[TraceJob], by: str, classes: list[str]) -> list[str]:
-    """Each job's class. Owners go to the classes in turn, the heaviest first.
+    """Each job's class. The users, groups or queues (`by`) go round-robin, the heaviest first.
 
-    If all the jobs have one owner, the jobs themselves go to the classes in turn.
+    If all the jobs have the same user, group or queue, the jobs themselves go round-robin.
     """
-    owners: list[float] = [] if by == "job" else [getattr(job, by) for job in jobs]
-    if len(set(owners)) < 2:
+    keys: list[float] = [] if by == "job" else [getattr(job, by) for job in jobs]
+    if len(set(keys)) < 2:
         return [classes[index % len(classes)] for index in range(len(jobs))]
     work: Counter[float] = Counter()
-    for owner, job in zip(owners, jobs, strict=True):
-        work[owner] += round(job.seconds * job.cpus)
-    class_of = {owner: classes[i % len(classes)] for i, (owner, _) in enumerate(work.most_common())}
-    return [class_of[owner] for owner in owners]
+    for key, job in zip(keys, jobs, strict=True):
+        work[key] += round(job.seconds * job.cpus)
+    class_of = {key: classes[i % len(classes)] for i, (key, _) in enumerate(work.most_common())}
+    return [class_of[key] for key in keys]
 
 
 def inject_fault(

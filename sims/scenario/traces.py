@@ -21,7 +21,7 @@ SWF_COLUMNS = 18
 SWIM_COLUMNS = 6
 SWIM_BLOCK_BYTES = 128 * 1024 * 1024
 SWIM_BYTES_PER_CPU_S = 16 * 1024 * 1024
-SWIM_LEAST_S = 1.0
+SWIM_SECONDS_MIN = 1.0
 
 _SEPARATOR = re.compile(r" *[;,|\t]| ")
 _TOTALS = re.compile(r'"?(?:grand )?(?:total|sum)s?\b', re.IGNORECASE)
@@ -46,9 +46,8 @@ def read_trace(path: Path) -> list[TraceJob]:
     jobs: list[TraceJob] = []
     read = None
     for number, line in enumerate(read_text(path, TRACE_BYTES_MAX).split("\n"), 1):
-        if not (line := line.strip()) or line.startswith((";", "#")) or not line.strip(",\t "):
-            continue
-        if _TOTALS.match(line):
+        line = line.strip()
+        if not line.strip(",\t ") or line.startswith((";", "#")) or _TOTALS.match(line):
             continue
         cells = _cells(line)
         if read is None and not any(map(_NUMBER.fullmatch, cells[1:3])) and number < 20:
@@ -89,10 +88,10 @@ def _numbers(cells: list[str], *columns: int) -> list[float]:
 def _swf_job(cells: list[str]) -> TraceJob:
     if len(cells) < SWF_COLUMNS:
         raise ValueError(f"{len(cells)} columns, and SWF has {SWF_COLUMNS}; complete or remove it")
-    submit, wait, run, given, asked, user, group, queue = _numbers(cells, 2, 3, 4, 5, 8, 12, 13, 15)
-    cpus = max(0.0, given if given > 0 else asked)
+    submit, wait, run, given, requested, *keys = _numbers(cells, 2, 3, 4, 5, 8, 12, 13, 15)
+    cpus = max(0.0, given if given > 0 else requested)
     seconds = max(0.0, run) * (submit >= 0)
-    return TraceJob(submit + max(0.0, wait), seconds, cpus, user, group, queue)
+    return TraceJob(submit + max(0.0, wait), seconds, cpus, *keys)
 
 
 def _swim_job(cells: list[str]) -> TraceJob:
@@ -105,4 +104,4 @@ def _swim_job(cells: list[str]) -> TraceJob:
     if min(submit, *sizes) < 0:
         raise ValueError("a time or size is negative; correct or remove it")
     tasks = max(1, math.ceil(sizes[0] / SWIM_BLOCK_BYTES))
-    return TraceJob(submit, max(SWIM_LEAST_S, sum(sizes) / SWIM_BYTES_PER_CPU_S / tasks), tasks)
+    return TraceJob(submit, max(SWIM_SECONDS_MIN, sum(sizes) / SWIM_BYTES_PER_CPU_S / tasks), tasks)

@@ -67,7 +67,7 @@ class JobSchedule(Schedule):
                     f"{self.cluster.now:6.2f} s    {reply.data['id']} at {reply.data['holders']}"
                 )
 
-        self.cluster.schedulers.ask(name, local_requests.SubmitJob(spec), answered)
+        self.cluster.schedulers.request(name, local_requests.SubmitJob(spec), answered)
         return f"{tasks} tasks of {seconds} s through {name}: {wanted}"
 
     def _with_data(self, spec):
@@ -107,7 +107,7 @@ class JobSchedule(Schedule):
     def cancel(self, name):
         if self.jobs:
             self.cancelled.add(job := self._rng.choice(sorted(self.jobs)))
-            self.cluster.schedulers.ask(name, local_requests.CancelJob(job), lambda reply: None)
+            self.cluster.schedulers.request(name, local_requests.CancelJob(job), lambda reply: None)
             return job
         return None
 
@@ -118,7 +118,7 @@ class JobSchedule(Schedule):
                 if isinstance(reply, LocalReply) and "data" in reply.data:
                     self.shown.setdefault(job, []).append(reply.data["data"])
 
-            self.cluster.schedulers.ask(name, local_requests.FollowJob(job, 0), answered)
+            self.cluster.schedulers.request(name, local_requests.FollowJob(job, 0), answered)
         return f"through {name}"
 
     def wipe(self, name):

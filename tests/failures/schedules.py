@@ -175,7 +175,7 @@ class Schedule:
 
         member = self._members.agents[name].member
         self._applying.append((name, member))
-        self._members.ask(name, Publish(policy), answered)
+        self._members.request(name, Publish(policy), answered)
         return f"version {policy.version} through {name}"
 
     def _some(self, part):
@@ -211,7 +211,7 @@ class Schedule:
         """No apply is under way, and no hand-over to a manager-only member is still to come."""
         members, now = self._members, self.cluster.now
         return (
-            now - max(self._mended_at, members.manager_changes[-1].at) > 12 * PERIOD
+            now - max(self._mended_at, members.manager_changes[-1].t) > 12 * PERIOD
             and not any(members.agents[name].member is member for name, member in self._applying)
             and self.cluster.is_one_tree()
         )

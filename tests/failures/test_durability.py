@@ -28,7 +28,7 @@ def test_the_three_copies_are_in_different_racks():
     through = cluster.seatless("/r2")[0]
     held_when_acknowledged = []
     document = cluster.members.sign("policy", 2, "[classes.x]")
-    cluster.members.ask(
+    cluster.members.request(
         through,
         Publish(document),
         lambda _: held_when_acknowledged.extend(

@@ -147,7 +147,9 @@ def test_two_attempts_at_one_rotation_end_as_one():
     cluster = settled(racks(1, 3))
     kind, version, text = rotate_operator_key(cluster)
     for name, attempt in [("r1n1", text), ("r1n3", text + "#")]:
-        cluster.members.ask(name, StoreDocument(cluster.members.sign(kind, version, attempt)), id)
+        cluster.members.request(
+            name, StoreDocument(cluster.members.sign(kind, version, attempt)), id
+        )
     cluster.run(3)
     assert len({cluster.documents(name).versions for name in cluster.hosts}) == 1
 

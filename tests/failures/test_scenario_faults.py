@@ -23,7 +23,7 @@ def play(*faults, algorithm="banking"):
 
 
 def seats_taken(outcome, after=5):
-    return [(round(each.at), each.domain) for each in outcome.manager_changes if each.at >= after]
+    return [(round(each.t), each.domain) for each in outcome.manager_changes if each.t >= after]
 
 
 def test_a_manager_that_is_stopped_is_replaced_at_once_and_one_that_is_killed_after_a_while():

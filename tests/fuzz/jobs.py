@@ -42,7 +42,7 @@ def job_request(data):
         return
     cluster = BusyCluster()
     for lead, request in requests:
-        cluster.schedulers.ask(NODES[lead[0] % len(NODES)], request, _must_pack)
+        cluster.schedulers.request(NODES[lead[0] % len(NODES)], request, _must_pack)
         cluster.sleep(1.5)
     for name in NODES:
         cluster.members.kill(name)

@@ -98,7 +98,7 @@ def stream(data):
     if _decodes(data, REQUESTS):
         cluster = small_cluster()
         for receiver, _, request in _steps(cluster, data, REQUESTS):
-            cluster.members.ask(receiver.host.name, request, REPLIES.encode)
+            cluster.members.request(receiver.host.name, request, REPLIES.encode)
         _goes_on(cluster)
     elif reply := _decodes(data, REPLIES):
         cluster = small_cluster()

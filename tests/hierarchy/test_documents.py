@@ -57,7 +57,7 @@ def test_of_policies_applied_at_once_one_succeeds_and_is_the_one_in_force(cluste
     replies = {}
     for name, leaf in zip(through, "xyz", strict=True):
         document = cluster.members.sign("policy", 2, f"[classes.{leaf}]")
-        cluster.members.ask(name, Publish(document), partial(replies.__setitem__, leaf))
+        cluster.members.request(name, Publish(document), partial(replies.__setitem__, leaf))
     cluster.run(3)
     (winner,) = (leaf for leaf in "xyz" if not isinstance(replies[leaf], ErrorReply))
     assert leaves(cluster) == {(winner,)}

@@ -97,7 +97,9 @@ class JobCluster(Simulated):
 
     def request(self, request, via=None, user=USER):
         replies = []
-        self.schedulers.ask(via or self.via or self.running()[-1], request, replies.append, user)
+        self.schedulers.request(
+            via or self.via or self.running()[-1], request, replies.append, user
+        )
         self.seconds_until(lambda: replies)
         if isinstance(replies[0], ErrorReply):
             raise Refused(replies[0].text)
@@ -197,7 +199,7 @@ class Program:
 
     def _poll(self):
         poll = local_requests.PollSession(self.token, len(self.notices))
-        self._cluster.schedulers.ask(self._via, poll, self._on_reply)
+        self._cluster.schedulers.request(self._via, poll, self._on_reply)
 
     def _on_reply(self, reply):
         if not self.hangs and "unknown" not in reply.data:

@@ -28,7 +28,7 @@ class VmCluster(JobCluster):
             if isinstance(reply, ErrorReply) or "pending_at" not in reply.data:
                 replies.append(reply if isinstance(reply, ErrorReply) else reply.data)
             else:
-                self.schedulers.ask(via, replace(request, is_repeat=True), answered, user)
+                self.schedulers.request(via, replace(request, is_repeat=True), answered, user)
 
         via, replies, token = via or self.via or self.running()[-1], [], str(next(self._tokens))
         action = VmAction("start" if verb == "create" else verb, **{"wait_s": 10} | fields)
@@ -36,7 +36,7 @@ class VmCluster(JobCluster):
         if verb == "create":
             wanted = replace(VmSpec(name, "a", "/disk", "/vms", 1, G), **dict(spec))
             request = local_requests.CreateVm(token, False, wanted, action)
-        self.schedulers.ask(via, request, answered, user)
+        self.schedulers.request(via, request, answered, user)
         return replies
 
     def outcome(self, replies):
