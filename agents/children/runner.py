@@ -25,7 +25,7 @@ CONNECT_TIMEOUT_S = 30.0
 RECONNECT_TIMEOUT_S = 3600.0
 """An idle runner waits this long for a restarting agent."""
 POLL_S = 0.25
-"""How often a task's progress is read, and its memory where no cgroup limits that."""
+"""How often a task's progress is read, and also its memory use if no cgroup limits memory."""
 _RETRY_KILL_S = 0.01
 _UNKILLABLE_S = 5.0
 _PROGRESS_TAIL_BYTES = 200
@@ -47,11 +47,9 @@ class ProgressFile:
     def __init__(self) -> None:
         self.path = b"/tmp/rackbank-progress-" + os.urandom(12).hex().encode()
 
-    def renew(self) -> None:
-        """Removes the file and picks a new name, since other users may have seen the last one."""
+    def remove(self) -> None:
         with contextlib.suppress(OSError):
             os.unlink(self.path)  # noqa: PTH108
-        self.path = ProgressFile().path
 
     def read(self) -> float | None:
         with contextlib.suppress(OSError):
@@ -118,7 +116,7 @@ class Runner:
             task.time_out_at = _NEVER
             task.terminate(0)
             now = time.monotonic()
-        if now > task.kill_at + _UNKILLABLE_S:  # Leave these to the agent, by ending the lease.
+        if now > task.kill_at + _UNKILLABLE_S:  # End the lease, so that the agent kills them.
             self._finish_task(task)
             self._is_stopping = True
             return 0.0
@@ -155,7 +153,8 @@ class Runner:
 
     def _finish_task(self, task: TaskProcess) -> None:
         task.finish()
-        self._progress.renew()
+        self._progress.remove()
+        self._progress = ProgressFile()  # Other users may have seen the last name.
         self._task, status = None, task.status
         code = -signal.SIGKILL if status is None else os.waitstatus_to_exitcode(status)
         outcome: TaskOutcome = "exited" if code >= 0 else "signalled"
@@ -202,6 +201,7 @@ class Runner:
                 task.read(each)
 
     def _receive(self, agent: Any) -> None:
+        """The kinds are fixed: "supply" has a staging result, and "overrun" means out of memory."""
         data = b""
         with contextlib.suppress(OSError):
             data = agent.recv(READ_BYTES)

@@ -62,20 +62,14 @@ def descendants() -> dict[int, int]:
 
 
 def uses_more_than(limit: int) -> bool:
-    """Whether the descendants use more than `limit` bytes of memory.
-
-    A shared page counts once. That figure (PSS) is slow to read, so the resident sum is tried
-    first.
-    """
+    """Whether the descendants use more than `limit` bytes, counting a shared page once (PSS)."""
     resident = descendants()
-    if sum(resident.values()) <= limit:
+    if sum(resident.values()) <= limit:  # PSS is never more than this sum, and is slow to read.
         return False
     for pid in resident:
         with contextlib.suppress(OSError, IndexError):
-            kilobytes = (
-                read_kernel_file(f"/proc/{pid}/smaps_rollup").partition(b"\nPss:")[2].split()[0]
-            )
-            resident[pid] = int(kilobytes) << 10
+            rollup = read_kernel_file(f"/proc/{pid}/smaps_rollup")
+            resident[pid] = int(rollup.partition(b"\nPss:")[2].split()[0]) << 10
     return sum(resident.values()) > limit
 
 
@@ -89,8 +83,7 @@ def kill_session(leader: int) -> None:
 
 def signal_descendants(group: int, number: int) -> None:
     """Signals each descendant once. Without /proc, it reaches only the process group `group`."""
-    pids = descendants()
-    for pid in pids if sys.platform == "linux" else [-group]:
+    for pid in descendants() if sys.platform == "linux" else [-group]:
         with contextlib.suppress(OSError):
             os.kill(pid, number)
 

@@ -4,7 +4,7 @@
     files/NAME.part            a file that is being downloaded
     open/UID/                  a user's folder, which only that user can enter
     open/UID/ATTEMPT/FILE      a task folder, with a hard link to one attempt's input
-    open/UID/ATTEMPT.out/      that attempt's output, and anything that it leaves beside that
+    open/UID/ATTEMPT.out/      that attempt's output, and any other files that it leaves there
 
 Users can tamper with their folders. So the agent follows no symbolic link in a user's folder, and
 removes nothing there recursively. scheduling/staging/cache.py decides what is cached.
@@ -138,34 +138,34 @@ class CacheFolder:
     def make_output_folder(self, uid: int, attempt: str) -> Path:
         """The folder is open to all, as `chown` may be forbidden. Its parent keeps others out."""
         output = self.output_path(uid, attempt)
-        with self._made(uid, output.parent.name) as folder:
+        with self._open_or_create(uid, output.parent.name) as folder:
             if _is_ours(folder):
                 os.fchmod(folder, 0o777)
         return output
 
     def link_input(self, uid: int, attempt: str, cached: CachedFile, file_name: str) -> Path:
         """Links atomically, since a restarted agent does this again while the task is reading."""
-        with self._made(uid, attempt) as folder:
+        with self._open_or_create(uid, attempt) as folder:
             if not _is_ours(folder):
                 raise PermissionError(0, "its folder has been replaced")
             os.fchmod(folder, _TASK_FOLDER_MODE)  # Whatever the umask.
             os.link(self.path_of(cached), temp := os.urandom(8).hex(), dst_dir_fd=folder)
             os.rename(temp, file_name, src_dir_fd=folder, dst_dir_fd=folder)
-            with contextlib.suppress(FileNotFoundError):  # Rename keeps it if both were one file.
+            with contextlib.suppress(FileNotFoundError):  # It stays if both names were one file.
                 os.unlink(temp, dir_fd=folder)
         return self.user_folder(uid) / attempt / file_name
 
     def clean_task_folder(self, uid: int, attempt: str, *, remove_output: bool) -> list[Path]:
         """Removes what the agent safely can. Returns the paths that only the user may remove."""
         names = [attempt, f"{attempt}.out"] if remove_output else [attempt]
-        with contextlib.suppress(OSError), _opened(self.user_folder(uid)) as parent:
-            with contextlib.suppress(OSError), _opened(attempt, parent) as folder:
+        with contextlib.suppress(OSError), _open_no_follow(self.user_folder(uid)) as parent:
+            with contextlib.suppress(OSError), _open_no_follow(attempt, parent) as folder:
                 if _is_ours(folder):
                     for name in os.listdir(folder):  # noqa: PTH208  # It is a descriptor.
                         os.unlink(name, dir_fd=folder)
                     os.rmdir(attempt, dir_fd=parent)
             for name in names[1:]:
-                with contextlib.suppress(OSError), _opened(name, parent) as folder:
+                with contextlib.suppress(OSError), _open_no_follow(name, parent) as folder:
                     with contextlib.suppress(FileNotFoundError):
                         os.unlink(_OUTPUT, dir_fd=folder)
                     os.rmdir(name, dir_fd=parent)
@@ -175,12 +175,12 @@ class CacheFolder:
         return [path for name in names if os.path.lexists(path := self.user_folder(uid) / name)]
 
     @contextlib.contextmanager
-    def _made(self, uid: int, name: str) -> Iterator[int]:
+    def _open_or_create(self, uid: int, name: str) -> Iterator[int]:
         """A descriptor of a folder in the user's folder, which is created if it is missing."""
-        with _opened(self.user_folder(uid)) as parent:
+        with _open_no_follow(self.user_folder(uid)) as parent:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(name, _TASK_FOLDER_MODE, dir_fd=parent)
-            with _opened(name, parent) as folder:
+            with _open_no_follow(name, parent) as folder:
                 yield folder
 
     def _size_and_mtime(self, cached: CachedFile) -> tuple[int, int]:
@@ -200,7 +200,7 @@ def _is_ours(folder: int) -> bool:
 
 
 @contextlib.contextmanager
-def _opened(folder: Path | str, within: int | None = None) -> Iterator[int]:
+def _open_no_follow(folder: Path | str, within: int | None = None) -> Iterator[int]:
     descriptor = os.open(folder, _FOLDER_FLAGS, dir_fd=within)
     try:
         yield descriptor

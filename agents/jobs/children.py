@@ -102,12 +102,9 @@ class Spawner:
             command = ["systemd-run", *flags, *command]
         ours, theirs = socket.socketpair()
         with theirs:
+            stdin, stdout = theirs.fileno(), subprocess.DEVNULL
             self._process = subprocess.Popen(
-                command,
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                cwd="/",
-                start_new_session=True,
+                command, stdin=stdin, stdout=stdout, cwd="/", start_new_session=True
             )
         self._connection = ChildConnection(stream_of(ours))
         return self._connection

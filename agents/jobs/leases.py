@@ -69,7 +69,7 @@ class LeaseCgroups:
         if not (self.memory and self.cgroup):
             return
         limits = {"max": limit, "swap.max": 0}
-        if self.cgroup.version == 1:  # The limit with swap must never be below the one without.
+        if self.cgroup.version == 1:  # The limit with swap must never be below the plain limit.
             is_growing = limit > int(read(f"{self.memory}/memory.limit_in_bytes"))
             names = ["limit_in_bytes", "memsw.limit_in_bytes"][:: -1 if is_growing else 1]
             limits = dict.fromkeys(names, limit)
@@ -210,23 +210,21 @@ class LeaseProcess:
     """None if the process was started before the agent's last restart."""
 
 
+@dataclass(eq=False)
 class LeaseProcesses:
     """Starts each lease's first process in its cgroups and as its user, and cleans up after it."""
 
-    def __init__(
-        self,
-        leases: LeaseFolder,
-        spawner: Spawner,
-        enforcer: Enforcer | None,
-        pinned: frozenset[int] | None,
-        notify_member: Callable[[WorkArrived], None],
-    ) -> None:
-        self.leases, self._spawner, self._enforcer = leases, spawner, enforcer
-        self._pinned, self._notify_member = pinned, notify_member
+    leases: LeaseFolder
+    spawner: Spawner
+    _enforcer: Enforcer | None
+    _pinned: frozenset[int] | None
+    _notify_member: Callable[[WorkArrived], None]
+
+    def __post_init__(self) -> None:
         self._descriptors = _allow_more_descriptors()
-        if enforcer:
+        if self._enforcer:
             with contextlib.suppress(OSError):  # The first lease will try again, and say why.
-                spawner.start()
+                self.spawner.start()
 
     async def start(self, process: LeaseProcess, spec: Mapping[str, object]) -> None:
         """Spawns the process with a listening socket, for `connect`. Raises `OSError`."""
@@ -235,18 +233,18 @@ class LeaseProcesses:
         self._enforcer.prepare(lease.service_class)
         self._notify_member(WorkArrived(lease.service_class))
         cgroups = process.cgroups = self.leases.open(process.grant)
-        full_spec = {
+        limits = {"descriptors": self._descriptors, "memory": lease.size.memory}
+        spec = {
             "pinned": sorted(self._pinned or ()),
-            "descriptors": self._descriptors,
-            "memory": lease.size.memory,
             "oom_file": cgroups.oom_file,
+            **limits,
             **spec,
         }
         temp = self.leases.socket(lease.id).with_suffix(".new")
         with socket.socket(socket.AF_UNIX) as listener, short_path(temp) as address:
             listener.bind(address)
             listener.listen(4)
-            pid = process.pid = await self._spawner.spawn(user, full_spec, listener)
+            pid = process.pid = await self.spawner.spawn(user, spec, listener)
         if cgroups.cgroup:
             await trio.to_thread.run_sync(cgroups.add, pid)
         else:

@@ -4,11 +4,11 @@ import contextlib
 import os
 import shutil
 import signal
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from subprocess import DEVNULL
 from typing import NamedTuple
 
 import psutil
@@ -22,7 +22,7 @@ from rackbank.scheduling.staging.transfers import TransferThrottle
 IDLE_MEASURE_S = 2.0
 """The time between measurements while no file is being transferred."""
 _RUNNABLE_PER_CPU_MAX = 2.0
-"""The CPUs count as full at this many runnable threads each. A busy node should have one."""
+"""The CPUs count as full at this many runnable threads each. A fully used CPU has about one."""
 _FRAMING_FACTOR = 1.1
 """A byte of a transfer takes at most this many bytes on the network or on a disk."""
 
@@ -44,7 +44,7 @@ class LoadMonitor:
 
     def __init__(self, host: str, staging: StagingDriver) -> None:
         self._staging = staging
-        self._interface, self._interface_rate = _interface_of(host)
+        self._nic, self._nic_rate = _interface_of(host)
         self._measured_at, self._background_bytes = time.monotonic(), 0
         self._counters: dict[tuple[str, str], _Counter] = {}
 
@@ -83,11 +83,9 @@ class LoadMonitor:
             )
             for name, disk in psutil.disk_io_counters(perdisk=True, nowrap=False).items()
         }
-        if self._interface_rate and (
-            interface := psutil.net_io_counters(pernic=True).get(self._interface)
-        ):
-            for direction, moved in (("in", interface.bytes_recv), ("out", interface.bytes_sent)):
-                counters["network", direction] = _Counter(moved / self._interface_rate, moved)
+        if self._nic_rate and (nic := psutil.net_io_counters(pernic=True).get(self._nic)):
+            for direction, moved in (("in", nic.bytes_recv), ("out", nic.bytes_sent)):
+                counters["network", direction] = _Counter(moved / self._nic_rate, moved)
         return counters
 
 
@@ -129,11 +127,7 @@ async def _run_check_program(program: Path) -> str:
     try:
         with tempfile.TemporaryFile() as output:
             process = await trio.lowlevel.open_process(
-                [program],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
+                [program], stdin=DEVNULL, stdout=output, stderr=output, start_new_session=True
             )
             try:
                 with trio.move_on_after(CHECK_TIMEOUT_S):

@@ -87,7 +87,7 @@ class PeerTransfers:
         async def send(chunk: bytes) -> None:
             try:
                 with trio.fail_after(stall_s):
-                    await stream.send_all(frames.encrypt(chunk))
+                    await stream.send_all(cipher.encrypt(chunk))
             except (*CONNECTION_ERRORS, trio.TooSlowError):
                 raise OperationError("its peer hung up") from None
 
@@ -102,7 +102,7 @@ class PeerTransfers:
             await has_connected.wait()
         if not ends:
             raise OperationError("its peer never called")
-        stream, frames = ends[0]
+        stream, cipher = ends[0]
         yield send_limited
         await send(b"")
 
@@ -112,16 +112,15 @@ class PeerTransfers:
         async def receive_exactly(count: int) -> bytes:
             data = bytearray()
             while len(data) < count:
+                wanted = min(count - len(data), limiter.chunk_bytes)
                 try:
                     with trio.fail_after(timeout_s):
-                        more = await stream.receive_some(
-                            min(count - len(data), limiter.chunk_bytes)
-                        )
+                        more = await stream.receive_some(wanted)
                 except trio.TooSlowError:
                     raise OperationError("it sent nothing for too long") from None
                 except CONNECTION_ERRORS:
                     more = b""
-                if not (more and self._tcp.is_link_allowed(address, frames)):
+                if not (more and self._tcp.is_link_allowed(address, cipher)):
                     raise OperationError("it hung up")
                 data += more
                 await limiter.consume(len(more))
@@ -129,11 +128,11 @@ class PeerTransfers:
 
         async def receive_frame() -> bytes:
             length = encryption.frame_length(await receive_exactly(encryption.LENGTH_BYTES))
-            return frames.decrypt(await receive_exactly(length))
+            return cipher.decrypt(await receive_exactly(length))
 
         if (end := await self._tcp.open_link(address, timeout_s, token)) is None:
             raise OperationError("it didn't answer")
-        stream, frames = end
+        stream, cipher = end
         async with stream:
             try:
                 while chunk := await receive_frame():

@@ -8,6 +8,7 @@ vms/ID.json        a VM's record, and the last term that this member has promise
 import contextlib
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import assert_never
 
@@ -38,8 +39,7 @@ class RecordFiles:
         self._has_work = trio.Event()
 
     def load_jobs(self) -> tuple[events.StoredJob, ...]:
-        found = (self._load(path) for path in sorted(self._jobs.glob("*.job")))
-        return tuple(each for each in found if each)
+        return tuple(filter(None, map(self._load, sorted(self._jobs.glob("*.job")))))
 
     def remove_leftovers(self) -> None:
         """Removes what a crash left of a record that was being saved or erased."""
@@ -141,9 +141,8 @@ class RecordFiles:
         """A last entry that a crash cut short was never acknowledged, and gets overwritten."""
         starts, length = list[tuple[int, int]](), 0
         with self._journal(record.job.id).open("rb") as file:
-            while data := journal.whole_entries(
-                os.pread(file.fileno(), journal.CHUNK_BYTES, length)
-            ):
+            read = partial(os.pread, file.fileno(), journal.CHUNK_BYTES)
+            while data := journal.whole_entries(read(length)):
                 starts += journal.epoch_starts_in(data, length)
                 length += len(data)
         return events.StoredJob(record, tuple(starts), length)

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import assert_never
 
 import trio
@@ -22,7 +22,7 @@ from rackbank.scheduling.leases.task_queue import TaskUpdates
 _parse_updates = TypeAdapter(TaskUpdates).validator.validate_python
 _UPDATES_BYTES_MAX = 8 << 20
 _BACKLOG_BYTES_MAX = 8 << 20
-"""Reached if a user suspends a runner. More can be dropped, since instructions are repeated."""
+"""A backlog grows if a user suspends a runner. The excess is dropped, as instructions repeat."""
 _RESIZE_ATTEMPTS = 20
 
 
@@ -47,17 +47,14 @@ class _RunnerHandle(LeaseProcess):
         self.scope.deadline = min(self.scope.deadline, trio.current_time() + KILL_GRACE_S + 1)
 
 
+@dataclass(eq=False)
 class RunnerDriver:
     """Performs the scheduler's `RunnerEffect`s, and turns what runners send into events."""
 
-    def __init__(
-        self,
-        processes: LeaseProcesses,
-        nursery: trio.Nursery,
-        handle: Callable[[events.SchedulerEvent], None],
-    ) -> None:
-        self._processes, self._nursery, self._handle = processes, nursery, handle
-        self._by_lease: dict[str, _RunnerHandle] = {}
+    _processes: LeaseProcesses
+    _nursery: trio.Nursery
+    _handle: Callable[[events.SchedulerEvent], None]
+    _by_lease: dict[str, _RunnerHandle] = field(default_factory=dict)
 
     def recover(self, cgroups: LeaseCgroups) -> None:
         """Reconnects to a runner that was started before the agent restarted."""
@@ -122,19 +119,16 @@ class RunnerDriver:
                     await stream.send_all(data)
 
         lease, stream = runner.grant.lease.id, await self._processes.connect(runner)
+        connection = ChildConnection(stream, bytes_max=_UPDATES_BYTES_MAX)
         async with stream, trio.open_nursery() as nursery:
             nursery.start_soon(send_backlog)
-            await self._receive_updates(lease, stream)
+            while True:
+                try:
+                    updates = _parse_updates(await connection.receive())
+                except (*CONNECTION_ERRORS, ValueError):
+                    break
+                self._handle(events.RunnerReported(lease, updates))
             nursery.cancel_scope.cancel()
-
-    async def _receive_updates(self, lease: str, stream: trio.SocketStream) -> None:
-        connection = ChildConnection(stream, bytes_max=_UPDATES_BYTES_MAX)
-        while True:
-            try:
-                updates = _parse_updates(await connection.receive())
-            except (*CONNECTION_ERRORS, ValueError):
-                return
-            self._handle(events.RunnerReported(lease, updates))
 
     def _resize(self, runner: _RunnerHandle, lease: Lease) -> None:
         runner.grant = replace(runner.grant, lease=lease)
@@ -142,7 +136,7 @@ class RunnerDriver:
         self._nursery.start_soon(self._limit_memory, runner)
 
     async def _limit_memory(self, runner: _RunnerHandle) -> None:
-        """Under a limit below its usage, v2 kills the task. v1 refuses, so the runner kills."""
+        """If the task uses more, v2 kills it. v1 refuses the limit, so the runner kills the task."""
         for _ in range(_RESIZE_ATTEMPTS):
             if runner.cgroups is None or runner.has_ended:
                 return

@@ -25,7 +25,7 @@ from rackbank.scheduling.events import DoStagingIo, IoCompleted
 from rackbank.scheduling.leases.messages import User
 from rackbank.scheduling.staging import io_requests
 from rackbank.scheduling.staging.cache import CachedFile
-from rackbank.scheduling.staging.io_requests import IoFailure
+from rackbank.scheduling.staging.io_requests import FromSource, IoFailure, TaskPaths
 from rackbank.scheduling.staging.messages import Credentials
 
 PROXIES_PER_USER_MAX = 128
@@ -49,9 +49,7 @@ class StorageProxies:
         async with self._start(request.credentials, request.timeout_s, spec) as proxy:
             return io_requests.SourceStat(*await proxy.result())
 
-    async def read(
-        self, origin: io_requests.FromSource, length: int, timeout_s: float, sink: Sink
-    ) -> None:
+    async def read(self, origin: FromSource, length: int, timeout_s: float, sink: Sink) -> None:
         spec = {"operation": "read", "source": origin.source, "fingerprint": origin.fingerprint}
         extent = {"start": origin.start, "length": length}
         async with self._start(origin.credentials, timeout_s, spec | extent) as proxy:
@@ -194,14 +192,13 @@ class StagingDriver:
             await limiter.consume(len(chunk))
 
         cached, origin, batch = download.copy, download.origin, bytearray()
+        timeout_s = download.timeout_s
         part = await self._on_disk(self._cache.create_partial, cached)
         try:
-            if isinstance(origin, io_requests.FromSource):
-                await self._proxies.read(origin, cached.length, download.timeout_s, store_limited)
+            if isinstance(origin, FromSource):
+                await self._proxies.read(origin, cached.length, timeout_s, store_limited)
             else:
-                await self._peers.receive(
-                    origin.address, download.token, limiter, download.timeout_s, store
-                )
+                await self._peers.receive(origin.address, download.token, limiter, timeout_s, store)
                 if origin.checksum not in (None, part.checksum):
                     raise OperationError(_CORRUPT)
             if part.length != cached.length:
@@ -231,12 +228,14 @@ class StagingDriver:
         if (length, checksum) != (cached.length, cached.checksum):
             raise OperationError(_CORRUPT, is_permanent=True)
 
-    async def _create_task_folder(
-        self, request: io_requests.CreateTaskFolder
-    ) -> io_requests.TaskPaths:
+    async def _create_task_folder(self, request: io_requests.CreateTaskFolder) -> TaskPaths:
         cache, user, path = self._cache, request.credentials.user, ""
         if not await self._on_disk(cache.make_user_folder, user.uid) or user.uid not in self._users:
-            await self._claim_user_folder(user)
+            try:
+                await self._proxies.in_cache(user, "claim_folder", cache.user_folder(user.uid))
+            except OperationError as error:
+                raise OperationError(str(error), is_permanent=True) from None
+            self._users[user.uid] = user
         if cached := request.copy:
             async with self._verify_locks[cached.name]:
                 if not await self._on_disk(cache.is_intact, cached):
@@ -244,16 +243,9 @@ class StagingDriver:
             where = user.uid, request.folder, cached, request.file_name
             path = str(await self._on_disk(cache.link_input, *where))
         if not request.has_output:
-            return io_requests.TaskPaths(path, "")
+            return TaskPaths(path, "")
         output = await self._on_disk(cache.make_output_folder, user.uid, request.folder)
-        return io_requests.TaskPaths(path, str(output))
-
-    async def _claim_user_folder(self, user: User) -> None:
-        try:
-            await self._proxies.in_cache(user, "claim_folder", self._cache.user_folder(user.uid))
-        except OperationError as error:
-            raise OperationError(str(error), is_permanent=True) from None
-        self._users[user.uid] = user
+        return TaskPaths(path, str(output))
 
     async def _clean_task_folder(self, request: io_requests.CleanTaskFolder) -> None:
         clean = partial(self._cache.clean_task_folder, remove_output=request.remove_output)

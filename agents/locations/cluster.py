@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +46,8 @@ class ClusterSnapshot:
         warnings = list(configured.warnings if configured else ())
         if not self.is_complete:
             warnings.append("some members didn't answer, so hosts may be missing")
-        self.topology = Topology(
-            [*others.values(), *hosts.values(), *guests], "the cluster", warnings
-        )
+        everyone = [*others.values(), *hosts.values(), *guests]
+        self.topology = Topology(everyone, "the cluster", warnings)
 
     def gone(self) -> set[str]:
         """The members that are dead or have left."""
@@ -63,8 +63,8 @@ class LatencyMetric:
         self._folder = folder
 
     def measure(self, sources: Sequence[Host], targets: Sequence[Host]) -> list[Sequence[float]]:
-        ends = ([host.machine for host in hosts] for hosts in (sources, targets))
-        rows = ask(self._folder, "GetLatency", sources=next(ends), targets=next(ends))["rows"]
+        starts, ends = ([host.machine for host in hosts] for hosts in (sources, targets))
+        rows = ask(self._folder, "GetLatency", sources=starts, targets=ends)["rows"]
         return [[math.nan if seconds is None else seconds for seconds in row] for row in rows]
 
 
@@ -79,15 +79,14 @@ def places_in(snapshot: ClusterSnapshot, blocks: Iterable[Block]) -> Positions:
         if host.guest_of:
             positions["guest", host.name] = host.guest_of, host.location
     for block in blocks:
-        key: tuple[MoveKind, str] = (
-            "block",
-            f"{block.file}:{block.offset}:{block.offset + block.length}",
-        )
         if block.nodes:
-            positions[key] = tuple(sorted({*positions.get(key, ()), *block.nodes}))
+            name = f"{block.file}:{block.offset}:{block.offset + block.length}"
+            nodes = {*positions.get(("block", name), ()), *block.nodes}
+            positions["block", name] = tuple(sorted(nodes))
     return positions
 
 
+@dataclass(eq=False)
 class MoveWatcher:
     """An iterator that waits for each `Move`. `poll` serves a loop of your own.
 
@@ -95,13 +94,11 @@ class MoveWatcher:
     it costs the same in a cluster of any size, so the tree is walked only after a change.
     """
 
-    def __init__(
-        self,
-        revision: Callable[[], str | None],
-        read_positions: Callable[[], Positions | None],
-        every_s: float,
-    ) -> None:
-        self._get_revision, self._read_positions, self._every_s = revision, read_positions, every_s
+    _get_revision: Callable[[], str | None]
+    _read_positions: Callable[[], Positions | None]
+    _every_s: float
+
+    def __post_init__(self) -> None:
         self._tracker: MoveTracker | None = None
         self._revision: str | None = None
         self._moves: deque[Move] = deque()

@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -111,9 +111,8 @@ class Locations:
     ) -> Matrix:
         """Between every two of these hosts, or of all. A pair that has no value gets NaN."""
         topology = self.topology()
-        return Matrix(
-            topology, self._metric(metric), list(topology.hosts if hosts is None else hosts)
-        )
+        hosts = topology.hosts if hosts is None else hosts
+        return Matrix(topology, self._metric(metric), list(hosts))
 
     def nearest(
         self, candidates: Iterable[str], to: str, metric: str | Metric = "hops"
@@ -146,12 +145,8 @@ class Locations:
         self.warnings = ("some members didn't answer, so blocks may be missing",) * is_partial
         if len(missing) == len(sources):
             raise missing[0] if missing else BadInput("no storage is known; name one with --from")
-        names = {
-            node: topology.canonical_name(node) for node in {n for b in blocks for n in b.nodes}
-        }
-        return merge_replicas(
-            block._replace(nodes=tuple(map(names.__getitem__, block.nodes))) for block in blocks
-        )
+        canonical = cache(topology.canonical_name)
+        return merge_replicas(b._replace(nodes=tuple(map(canonical, b.nodes))) for b in blocks)
 
     def add_blocks(
         self,
@@ -188,9 +183,8 @@ class Locations:
 
     def remove_guest(self, name: str) -> Json:
         """Unregisters a guest, on whichever host it is."""
-        return self._change(
-            "RemoveGuest", name=parse_member_name(self.topology().canonical_name(name))
-        )
+        name = parse_member_name(self.topology().canonical_name(name))
+        return self._change("RemoveGuest", name=name)
 
     def watch(self, path: str | None = None, *, every_s: float = 5.0) -> MoveWatcher:
         """An iterator of each later `Move` of members, guests, and the blocks under `path`.
@@ -200,10 +194,9 @@ class Locations:
         """
         if self._fixed:
             raise BadInput("a topology file doesn't move; watch a cluster")
-        elsewhere = path is not None and len(self._storage_of(normalize_path(path))) > 1
-        return MoveWatcher(
-            self._get_revision, lambda: self._positions(path), every_s if elsewhere else math.inf
-        )
+        has_other_storage = path is not None and len(self._storage_of(normalize_path(path))) > 1
+        every_s = every_s if has_other_storage else math.inf
+        return MoveWatcher(self._get_revision, lambda: self._positions(path), every_s)
 
     def _status(self) -> Json:
         """The cluster status behind the last `topology()`. A topology file has no members."""

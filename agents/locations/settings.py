@@ -28,6 +28,9 @@ class _Speeds(TomlTable):
     up: Annotated[Rate, Field(gt=0)]
     down: Annotated[Rate, Field(gt=0)]
 
+    def speed(self) -> LinkSpeed:
+        return LinkSpeed(self.up, self.down)
+
 
 _Link = Annotated[
     _Speeds, BeforeValidator(lambda v: v if isinstance(v, dict) else {"up": v, "down": v})
@@ -82,9 +85,8 @@ class LocationSettings:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        file = self._file = validate(
-            _SettingsFile, parse_toml(read_text(path), str(path)), str(path)
-        )
+        data = parse_toml(read_text(path), str(path))
+        file = self._file = validate(_SettingsFile, data, str(path))
         self.topology = path.parent / file.topology if file.topology else None
         self.labels = file.labels
         self.metrics = [*(["bandwidth"] if file.bandwidth else []), *file.metrics]
@@ -105,30 +107,18 @@ class LocationSettings:
         links: dict[str, LinkSpeed] = {}
         for key, speeds in configured.links.items():
             try:
-                ends = [
-                    *map(
-                        topology.resolve_host_or_domain,
-                        [key] if key.startswith("/") else expand_hostlist(key),
-                    )
-                ]
+                for end in [key] if key.startswith("/") else expand_hostlist(key):
+                    links[topology.resolve_host_or_domain(end)] = speeds.speed()
             except BadInput as error:
                 raise BadInput(f"{self._path}: bandwidth.links: {error}") from None
-            links |= dict.fromkeys(ends, LinkSpeed(speeds.up, speeds.down))
-        uplink = (
-            LinkSpeed(configured.uplink.up, configured.uplink.down)
-            if configured.uplink
-            else LinkSpeed()
-        )
-        return BandwidthMetric(LinkSpeed(configured.node.up, configured.node.down), uplink, links)
+        uplink = configured.uplink.speed() if configured.uplink else LinkSpeed()
+        return BandwidthMetric(configured.node.speed(), uplink, links)
 
     def storage_of(self, path: str) -> Storage | None:
         """The storage of the longest matching prefix. A listing is reread if it has changed."""
-        prefix = max(
-            (each for each in self._storage if is_within(path, each)), key=len, default=None
-        )
-        if prefix is None:
+        if not (prefixes := [each for each in self._storage if is_within(path, each)]):
             return None
-        table = self._storage[prefix]
+        table = self._storage[prefix := max(prefixes, key=len)]
         if table.server:
             return CentralServer(table.server)
         listing = self._path.parent / table.listing if table.listing else None

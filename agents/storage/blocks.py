@@ -8,9 +8,9 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from rackbank.agents.network.local_client import ask
+from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure, quoted
 from rackbank.common.sizes import BYTES_MAX, checked_range
 from rackbank.topology.blocks import (
@@ -118,7 +118,7 @@ class RegisteredBlocks:
         block_size: int | None,
         encoding: str,
         node: str | None,
-    ) -> dict[str, Any]:
+    ) -> Json:
         """Registers a local file or folder. With an offset, the file is a part of the named one."""
         encoding, top = parse_encoding(encoding), normalize_path(str(local.absolute()))
         if block_size is not None and block_size < 1:
@@ -135,18 +135,15 @@ class RegisteredBlocks:
                 raise Failure(
                     f"a node holds up to {BLOCKS_MAX:,} blocks; add fewer, or larger ones"
                 )
-            files.append(
-                [(file, base + at, min(starts.step, size - at), encoding) for at in starts]
-            )
+            step = starts.step
+            files.append([(file, base + at, min(step, size - at), encoding) for at in starts])
         if not files:
             raise BadInput(f"{local} is no ordinary file, and holds none; name one that is")
         node = self._send(files, on_disk, node, whole=offset is None)
         return {"node": node, "files": len(files), "blocks": count}
 
-    def remove(self, path: str, node: str | None) -> dict[str, Any]:
-        reply: dict[str, Any] = ask(
-            self._folder, "RemoveBlocks", member=node, path=normalize_path(path)
-        )
+    def remove(self, path: str, node: str | None) -> Json:
+        reply: Json = ask(self._folder, "RemoveBlocks", member=node, path=normalize_path(path))
         if not reply["blocks"]:
             raise Failure(
                 f'"{reply["node"]}" has nothing registered at {quoted(path)}; check the path'
@@ -177,6 +174,6 @@ class RegisteredBlocks:
                 room -= len(block[0]) + len(on_disk[block[0]][0]) if block[0] in on_disk else 0
         for is_whole, batch in batches:
             renamed = {row[0]: on_disk[row[0]] for row in batch if row[0] in on_disk}
-            fields: dict[str, Any] = {"blocks": batch, "whole": is_whole, "on_disk": renamed}
+            fields: Json = {"blocks": batch, "whole": is_whole, "on_disk": renamed}
             node = ask(self._folder, "AddBlocks", member=node, **fields)["node"]
         return node

@@ -117,11 +117,6 @@ def _stat_of(status: os.stat_result) -> FileStat:
     return FileStat(status.st_size, version, f"{version}:{status.st_ctime_ns}:{status.st_ino}")
 
 
-def _entries_of(folder: str) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        return list(entries)
-
-
 class MountedStorage:
     """Files on a file system that every node has mounted."""
 
@@ -134,13 +129,13 @@ class MountedStorage:
         if not Path(source).is_dir():
             yield source, self.stat(source)
             return
-        pending = _entries_of(source)
+        pending = list(os.scandir(source))
         while pending:
             entry = pending.pop()
             try:
                 with as_operation_errors():
                     if entry.is_dir(follow_symlinks=False):
-                        pending += _entries_of(entry.path)
+                        pending += list(os.scandir(entry.path))
                     elif entry.is_file():
                         yield entry.path, _stat_of(entry.stat())
             except OperationError as error:

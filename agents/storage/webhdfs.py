@@ -100,9 +100,8 @@ class WebHdfsClient:
 
     def request_to_open(self, path: str, start: int, length: int) -> str:
         """The URL that reads a range of the file, with the caller's identity in its query."""
-        return self._request_url(
-            self._bases[0], path, {"op": "OPEN", "offset": start, "length": length}
-        )
+        parameters = {"op": "OPEN", "offset": start, "length": length}
+        return self._request_url(self._bases[0], path, parameters)
 
     def files(self, path: str) -> Iterator[tuple[str, Any]]:
         """The file, or each file beneath the folder, with its WebHDFS `FileStatus`."""
@@ -126,9 +125,8 @@ class WebHdfsClient:
                 reply = self._get(folder, "LISTSTATUS_BATCH", **after)
             except NoSuchFile:
                 return  # The folder was removed after its parent was listed.
-            listing = reply.get(
-                "DirectoryListing", {"partialListing": reply, "remainingEntries": 0}
-            )
+            unpaged = {"partialListing": reply, "remainingEntries": 0}  # From an old name node.
+            listing = reply.get("DirectoryListing", unpaged)
             page = listing["partialListing"]["FileStatuses"]["FileStatus"]
             yield from page
             if not (page and listing["remainingEntries"]):
@@ -145,11 +143,8 @@ class WebHdfsClient:
             reply = self._get(path, "GETFILEBLOCKLOCATIONS", offset=start, length=end - start)
         except NoSuchFile:
             return []
-        return [
-            block
-            for block in parse_block_locations(reply, path, encoding)
-            if block.overlaps(start, end)
-        ]
+        blocks = parse_block_locations(reply, path, encoding)
+        return [block for block in blocks if block.overlaps(start, end)]
 
     def _get(self, path: str, op: str, **parameters: object) -> Any:
         if op in _OLDER_OPS and op not in self._unknown_ops:

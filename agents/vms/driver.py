@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, assert_never
 
 import trio
 
-from rackbank.agents.jobs.children import Spawner
 from rackbank.agents.jobs.leases import LeaseCgroups, LeaseProcess, LeaseProcesses
 from rackbank.agents.jobs.peers import PeerTransfers
 from rackbank.agents.vms import transfers
@@ -28,20 +29,18 @@ class VmHost(NamedTuple):
     cluster: str
 
 
+@dataclass(eq=False)
 class VmDriver:
     """Performs each `DoVmIo` effect in a Trio task, and answers it with `IoCompleted`."""
 
-    def __init__(
-        self,
-        host: VmHost,
-        processes: LeaseProcesses,
-        spawner: Spawner,
-        peers: PeerTransfers,
-        nursery: trio.Nursery,
-        handle: Callable[[events.SchedulerEvent], None],
-    ) -> None:
-        self._host, self._processes, self._peers = host, processes, peers
-        self._proxies, self._nursery, self._handle = VmProxies(spawner), nursery, handle
+    _host: VmHost
+    _processes: LeaseProcesses
+    _peers: PeerTransfers
+    _nursery: trio.Nursery
+    _handle: Callable[[events.SchedulerEvent], None]
+
+    def __post_init__(self) -> None:
+        self._proxies = VmProxies(self._processes.spawner)
         self._instances: dict[str, MonitorProcess] = {}
 
     def recover(self, cgroups: LeaseCgroups) -> None:
@@ -95,15 +94,14 @@ class VmDriver:
         return await self._perform_on_monitor(request, await instance.monitor())
 
     async def _perform_on_files(self, request: io_requests.VmFileIo) -> object:
+        perform = partial(self._proxies.perform, request.vm)
         match request:
             case io_requests.WriteMarker():
-                await self._proxies.perform(request.vm, "write_marker", name=request.name)
+                await perform("write_marker", name=request.name)
             case io_requests.RemoveVmFiles():
-                await self._proxies.perform(request.vm, "remove", only_image=request.only_image)
+                await perform("remove", only_image=request.only_image)
             case io_requests.ReadConsoleFile():
-                match await self._proxies.perform(
-                    request.vm, "read_console", cursor=request.cursor
-                ):
+                match await perform("read_console", cursor=request.cursor):
                     case (bytes(data), str(cursor), bool(has_more)):
                         return ConsoleChunk(data, _sanitized(cursor), has_more)
                 raise OperationError("its proxy sent an invalid reply")
@@ -119,10 +117,8 @@ class VmDriver:
                 await monitor.set_run_state(running=request.running)
             case io_requests.SendGuest():
                 await transfers.send_to_peer(monitor, self._peers, request.token)
-            case io_requests.FetchGuest():
-                await transfers.fetch_from_peer(
-                    monitor, self._peers, request.token, request.address
-                )
+            case io_requests.FetchGuest(token=token, address=address):
+                await transfers.fetch_from_peer(monitor, self._peers, token, address)
             case io_requests.SaveMemory():
                 await transfers.save_memory(monitor, self._proxies, request.vm)
             case io_requests.RestoreMemory():

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import trio
 from pydantic import TypeAdapter
@@ -29,17 +30,16 @@ _INHERITED_VARIABLES = ("PYTHONPATH", "XDG_RUNTIME_DIR")
 _parse_launched = TypeAdapter(InstanceLaunched).validate_python
 
 
+@dataclass(eq=False)
 class MonitorProcess:
     """Starts or finds a VM's QEMU, keeps the connection to it, and reports why it ended."""
 
-    def __init__(
-        self,
-        process: LeaseProcess,
-        processes: LeaseProcesses,
-        handle: Callable[[events.SchedulerEvent], None],
-    ) -> None:
-        self._process, self._processes, self._handle = process, processes, handle
-        self._lease = process.grant.lease.id
+    _process: LeaseProcess
+    _processes: LeaseProcesses
+    _handle: Callable[[events.SchedulerEvent], None]
+
+    def __post_init__(self) -> None:
+        self._lease = self._process.grant.lease.id
         self._monitor: QemuMonitor | None = None
         self._launcher: ChildConnection | None = None
         self._launched, self._error = InstanceLaunched(0, {}, ()), OperationError(MONITOR_ENDED)

@@ -20,6 +20,7 @@ COMMAND_TIMEOUT_S = 60.0
 """Long, because QEMU runs on its class's share of the CPU, which may be almost nothing."""
 MONITOR_ENDED = "its monitor has ended"
 _TRUNCATED = bytearray(b"...")
+_TRAILING_ID = re.compile(rb'"id": (\d+)}\s*$')
 BANDWIDTH = 1 << 40
 """The migration limit, in bytes per second. QEMU's default of 128M would hold a fast link back."""
 DOWNTIME_MS = 100
@@ -63,8 +64,12 @@ class QmpClient:
         self._waiting[serial := next(self._ids)] = sender
         message = {"execute": command, "arguments": arguments or {}, "id": serial}
         try:
+            line = json.dumps(message).encode() + b"\n"
             with trio.fail_after(COMMAND_TIMEOUT_S):
-                await self._send(json.dumps(message).encode() + b"\n", passed)
+                async with self._send_lock:
+                    if self._has_ended:
+                        raise EOFError
+                    await send_with_socket(self._stream, line, passed)
                 reply = await receiver.receive()
         except trio.TooSlowError:
             raise OperationError("its monitor doesn't answer") from None
@@ -76,17 +81,9 @@ class QmpClient:
             raise OperationError(str(error.get("desc")))
         return reply.get("return")
 
-    async def _send(self, line: bytes, passed: socket.socket | None) -> None:
-        async with self._send_lock:
-            if self._has_ended:
-                raise EOFError
-            await send_with_socket(self._stream, line, passed)
-
     def _on_line(self, line: bytearray) -> None:
         with contextlib.suppress(ValueError, RecursionError, AttributeError, TypeError):
-            if line.startswith(_TRUNCATED) and (
-                found := re.search(rb'"id": (\d+)}\s*$', line[-100:])
-            ):
+            if line.startswith(_TRUNCATED) and (found := _TRAILING_ID.search(line[-100:])):
                 message: Json = {"id": int(found[1]), "error": {"desc": "its reply is over 2M"}}
             else:
                 message = json.loads(line)
@@ -118,11 +115,8 @@ class QemuMonitor:
 
     async def set_run_state(self, *, running: bool) -> None:
         """Cancels any migration, takes the disk's lock, and leaves the guest running or paused."""
-        if (await self._query("query-migrate")).get("status") not in (
-            None,
-            "none",
-            *_FINAL_STATUSES,
-        ):
+        migration = (await self._query("query-migrate")).get("status")
+        if migration not in (None, "none", *_FINAL_STATUSES):
             await self._qmp.execute("migrate_cancel")
             await self._wait_for_migration()
         # Only `cont` takes the disk back, so a guest that is to stay paused runs for a moment.
@@ -202,10 +196,8 @@ def _parse_call(text: str) -> tuple[str, Json]:
         is_human = bool(rest) or name in ("help", "info")
         return ("human-monitor-command", {"command-line": text}) if is_human else (name, {})
     with contextlib.suppress(ValueError, RecursionError):
-        whole = (
-            text if name[0] == "{" else f'{{"execute": {json.dumps(name)}, "arguments": {rest}}}'
-        )
-        message = json.loads(whole)
+        wrapped = f'{{"execute": {json.dumps(name)}, "arguments": {rest}}}'
+        message = json.loads(text if name[0] == "{" else wrapped)
         command, arguments = message.get("execute"), message.get("arguments", {})
         if isinstance(command, str) and isinstance(arguments, dict):
             json.dumps(arguments, allow_nan=False)

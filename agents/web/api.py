@@ -1,5 +1,6 @@
 """The health checks and the JSON API. An API route returns what its command prints as JSON."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -27,24 +28,15 @@ class ClusterRoutes:
 
     def routes(self) -> dict[str, HttpRoute]:
         return {
-            "/health/live": HttpRoute(self._live, needs_token=False),
-            "/health/ready": HttpRoute(self._ready, needs_token=False),
-            "/api/v1/status": HttpRoute(self._status, (), "walks"),
+            "/health/live": _health_route(self._health.why_not_live),
+            "/health/ready": _health_route(self._health.why_not_ready),
+            "/api/v1/status": HttpRoute(lambda _: self._call("GetStatus"), (), "walks"),
             "/api/v1/shares": HttpRoute(self._shares, ("of",), _queue_for_shares),
             "/api/v1/breakdown": HttpRoute(self._breakdown, ("by", "of"), "walks"),
             "/api/v1/explain": HttpRoute(self._explain, ("class",), "totals"),
             "/api/v1/events": HttpRoute(self._events, ("since", "limit"), "totals"),
             "/api/v1/policy": HttpRoute(self._policy, (), "totals"),
         }
-
-    async def _live(self, _: QueryParameters) -> Json:
-        return _health_check(self._health.why_not_live())
-
-    async def _ready(self, _: QueryParameters) -> Json:
-        return _health_check(self._health.why_not_ready())
-
-    async def _status(self, _: QueryParameters) -> Json:
-        return await self._call("GetStatus")
 
     async def _shares(self, query: QueryParameters) -> Json:
         return await self._call("GetShares", of=parse_domain_or_member(query.text("of", "/")))
@@ -84,10 +76,13 @@ def _queue_for_shares(query: QueryParameters) -> WorkQueue:
     return "totals" if query.text("of", "/") == "/" else "walks"
 
 
-def _health_check(problem: str | None) -> Json:
-    if problem:
-        raise Failure(problem)
-    return {"ok": True}
+def _health_route(find_problem: Callable[[], str | None]) -> HttpRoute:
+    async def check(_: QueryParameters) -> Json:
+        if problem := find_problem():
+            raise Failure(problem)
+        return {"ok": True}
+
+    return HttpRoute(check, needs_token=False)
 
 
 def location_routes(folder: Path) -> dict[str, HttpRoute]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rackbank.agents.locations import answers
 from rackbank.agents.locations.service import Locations
-from rackbank.agents.network.local_client import ask
+from rackbank.agents.network import local_client
 from rackbank.agents.storage.blocks import CentralServer
 from rackbank.agents.storage.webhdfs import WebHdfsClient
 from rackbank.agents.web.queries import QueryParameters
@@ -44,9 +44,10 @@ class LocationHandler(NamedTuple):
 
 
 class LocationHandlers:
-    """The handlers for one cluster folder. They share one `Locations`, opened on first use."""
+    """The handlers for one cluster, which share a `Locations` that is opened on first use."""
 
     def __init__(self, folder: Path) -> None:
+        """`folder` has the cluster's configuration, by which a local agent's socket is found."""
         self._folder = folder
 
     def by_path(self) -> dict[str, LocationHandler]:
@@ -62,8 +63,9 @@ class LocationHandlers:
         return _ConfinedLocations(self._folder)
 
     def _topology(self, _: QueryParameters) -> Json:
-        # Asked afresh: the topology is kept between requests, and so would its status be.
-        return answers.topology(self._locations.topology(), ask(self._folder, "GetStatus"))
+        # `Locations` caches the topology, so the members' states are fetched from the agent anew.
+        topology, status = self._locations.topology(), local_client.ask(self._folder, "GetStatus")
+        return answers.topology(topology, status)
 
     def _distance(self, query: QueryParameters) -> Json:
         arguments = query.text("from"), query.text("to"), query.text("metric", "hops")
@@ -78,8 +80,6 @@ class LocationHandlers:
         return answers.nearest(to, metric, ranked) | {"warnings": self._locations.warnings}
 
     def _locate(self, query: QueryParameters) -> Json:
-        span = query.text("range", "")
-        blocks = self._locations.get_block_info(
-            query.text("path"), parse_range(span) if span else None
-        )
+        span, path = query.text("range", ""), query.text("path")
+        blocks = self._locations.get_block_info(path, parse_range(span) if span else None)
         return answers.blocks(blocks) | {"warnings": self._locations.warnings}

@@ -84,12 +84,9 @@ class MetricsRoutes:
         yield identity
         yield _gauge("member_ready", "Whether /health/ready passes.", not health.why_not_ready())
         yield _gauge("member_released", "Whether `release` holds.", health.measurement.released)
-        yield _gauge(
-            "member_disk_failing", "Whether a document can't be stored.", bool(documents.unstored)
-        )
-        yield _gauge(
-            "member_policy_version", "The policy held.", documents.in_force["policy"].version
-        )
+        is_failing, version = bool(documents.unstored), documents.in_force["policy"].version
+        yield _gauge("member_disk_failing", "Whether a document can't be stored.", is_failing)
+        yield _gauge("member_policy_version", "The policy held.", version)
         yield _gauge("member_children", "Other members that report to this one.", member.children())
         terms = {domain: seat.term for domain, seat in member.seats.items()}
         yield _per("domain", "member_seat_term", "The term of each seat held.", terms)
@@ -133,20 +130,16 @@ def _leases(table: "LeaseTable") -> Iterator[Metric]:
     yield _per("class", "node_leased_cpus", "CPUs leased here, to jobs and VMs.", cpus)
     yield _per("class", "node_leased_bytes", "Memory leased here.", memory)
     yield _gauge("node_leasable_bytes", "Memory for leases.", table.spec.capacity.memory)
-    yield _gauge(
-        "node_vms", "Leases here that are for VMs.", sum(each.is_vm for each in table.leases)
-    )
+    vms = sum(lease.is_vm for lease in table.leases)
+    yield _gauge("node_vms", "Leases here that are for VMs.", vms)
     yield _gauge("node_unhealthy", "Whether a fault keeps new leases away.", bool(table.fault))
 
 
 def _shares(shares: Json) -> Iterator[Metric]:
-    yield _gauge(
-        "cluster_capacity_cpus", "All nodes' CPUs, less unmanaged work.", shares["capacity"]
-    )
+    capacity, labels = shares["capacity"], ["class", "leaf"]
+    yield _gauge("cluster_capacity_cpus", "All nodes' CPUs, less unmanaged work.", capacity)
     for amount, help_text in _CLASS_AMOUNTS.items():
-        family = GaugeMetricFamily(
-            f"rackbank_class_{amount}_cpus", help_text, labels=["class", "leaf"]
-        )
+        family = GaugeMetricFamily(f"rackbank_class_{amount}_cpus", help_text, labels=labels)
         for each in shares["classes"]:
             family.add_metric([each["name"], str(each["leaf"]).lower()], each[amount])
         yield family

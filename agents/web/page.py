@@ -83,8 +83,7 @@ class UsageSeries:
             samples.popleft()
 
     def read(self, names: Sequence[str]) -> Json:
-        """The charts' data for these classes. Null means that the class didn't exist, or sampling
-        failed."""
+        """The charts' data. A null means that the class didn't exist, or that sampling failed."""
         self._unwatched_at = time.monotonic() + WATCHED_S
         points: list[tuple[float, _Sample | None]] = []
         due_at = math.inf

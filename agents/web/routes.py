@@ -121,9 +121,8 @@ class ResponseCache:
 
     def _store(self, key: Hashable, new: _Entry) -> None:
         """Stores a response whatever its size, evicting others to make room."""
-        entries = {
-            k: each for k, each in self._entries.items() if each.expires_at > new.computed_at
-        }
+        now = new.computed_at
+        entries = {k: each for k, each in self._entries.items() if each.expires_at > now}
         size = len(new.response.body) + sum(len(each.response.body) for each in entries.values())
         while entries and (size > BYTES_MAX or len(entries) >= ENTRIES_MAX):
             # The cheapest go first, so that a stream of small requests can't evict a costly one.

@@ -3,6 +3,8 @@
 The launcher listens on the lease's socket. The agent makes the first connection once the launcher
 is in the lease's cgroups, and gets the result of the launch and then QEMU's standard error. QEMU
 inherits the socket, so every later connection reaches QEMU itself.
+
+In the launcher's spec, `spec["vm"]["design"]` is the `VmSpec`, under its serialized key.
 """
 
 import contextlib
@@ -15,6 +17,7 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +35,9 @@ METADATA_ADDRESS = "10.0.2.100"
 _TRANSLATED_MIB = 64
 """The cache for emulated code. QEMU's default of a gigabyte wouldn't fit in a lease."""
 
+_Ports = list[tuple[int, int]]
+"""The published ports, each as the node's port and the guest's."""
+
 
 class VmLauncher:
     """The parent process of one QEMU instance."""
@@ -46,21 +52,16 @@ class VmLauncher:
         agent = AgentConnection(connection := self._listener.accept()[0])
         (console, qemu_console), (errors, qemu_errors) = socket.socketpair(), socket.socketpair()
         with self._listener, qemu_console, qemu_errors:
-            is_ready = agent.receive() == ("continue",)
-            if not (
-                is_ready and reply_with(agent, lambda: self._launch(qemu_console, qemu_errors))
-            ):
+            launch = partial(self._launch, qemu_console, qemu_errors)
+            if not (agent.receive() == ("continue",) and reply_with(agent, launch)):
                 return
         connection.setblocking(False)
         _write_logs(self._folder, console, errors, connection)
         self._qemu.wait()
 
     def _launch(self, console: socket.socket, errors: socket.socket) -> object:
-        spec, wanted_ports = self._spec, self._spec["vm"]["design"]["ports"]
-        ports = [
-            (_free_port(spec["host"]["address"], node_port), guest_port)
-            for node_port, guest_port in wanted_ports
-        ]
+        spec, host = self._spec, self._spec["host"]["address"]
+        ports = [(_free_port(host, node), guest) for node, guest in spec["vm"]["design"]["ports"]]
         traits = _prepare(spec, self._folder)
         passed = self._listener.fileno(), console.fileno()
         command = [find_qemu(), *qemu_arguments(spec, traits, ports, *passed)]
@@ -91,9 +92,8 @@ def _prepare(spec: dict[str, Any], folder: Path) -> dict[str, str]:
     if mode == "create":
         folder.mkdir(parents=True)
         disks.create_overlay(folder / DISK, vm_spec["disk"], base)
-        for name in filter(
-            vm_spec.get, ("kernel", "initrd")
-        ):  # An upgrade may remove the originals.
+        # The originals are copied, since an upgrade of the host may remove them.
+        for name in filter(vm_spec.get, ("kernel", "initrd")):
             with open_regular(vm_spec[name]) as source, (folder / name).open("xb") as copy:
                 shutil.copyfileobj(source, copy)
     elif not (folder / (spec["marker"] or DISK)).exists():
@@ -150,11 +150,7 @@ def find_qemu() -> str:
 
 
 def qemu_arguments(
-    spec: dict[str, Any],
-    traits: dict[str, str],
-    ports: list[tuple[int, int]],
-    monitor: int,
-    console: int,
+    spec: dict[str, Any], traits: dict[str, str], ports: _Ports, monitor: int, console: int
 ) -> list[str]:
     """QEMU's command line. Text from a user goes in only as JSON, or as a separate argument.
 
@@ -193,13 +189,11 @@ def qemu_arguments(
     ]
 
 
-def _network(host: str, ports: list[tuple[int, int]]) -> str:
+def _network(host: str, ports: _Ports) -> str:
     server = shlex.join([sys.executable, "-P", "-m", "rackbank.agents.vms.inside.window"])
     listening = "" if ":" in host else host  # QEMU forwards only from IPv4.
     settings = ["user", "id=net", f"guestfwd=tcp:{METADATA_ADDRESS}:80-cmd:{server}"]
-    settings += [
-        f"hostfwd=tcp:{listening}:{node_port}-:{guest_port}" for node_port, guest_port in ports
-    ]
+    settings += [f"hostfwd=tcp:{listening}:{node}-:{guest}" for node, guest in ports]
     return ",".join(each.replace(",", ",,") for each in settings)
 
 
