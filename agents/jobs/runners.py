@@ -136,7 +136,7 @@ class RunnerDriver:
         self._nursery.start_soon(self._limit_memory, runner)
 
     async def _limit_memory(self, runner: _RunnerHandle) -> None:
-        """If the task uses more, v2 kills it. v1 refuses the limit, so the runner kills the task."""
+        """If the task uses more, v2 kills it. v1 refuses the limit, so the runner kills it."""
         for _ in range(_RESIZE_ATTEMPTS):
             if runner.cgroups is None or runner.has_ended:
                 return
