@@ -14,7 +14,7 @@ import pytest
 from rackbank.agents.vms.inside import disks, proxy
 from rackbank.clients import BadInput, Cluster, Failure, Locations
 from tests.real import COMMAND, as_json, eventually, is_running, members, rackbank
-from tests.vms.guests import counted, counts_on, monitors_of, stands_still, write_counter
+from tests.vms.guests import counts_on, monitors_of, stands_still, write_counter
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("qemu-system-x86_64")]
 
@@ -51,7 +51,8 @@ def test_the_count_goes_on_across_pause_suspension_and_migration(vms, disk):
     rackbank("vm", "shutdown", "a")
     assert (listed(), monitors_of(vms.folder)) == ([("a", "r2n1", "stopped")], [])
     rackbank("vm", "start", "a")
-    eventually(lambda: counted("a").count(1) == 2)
+    # The power may have gone off in the middle of a line, which the first count then continues.
+    eventually(lambda: b"".join(vms.console("a")).count(b"0001\n") == 2)
     rackbank("vm", "destroy", "a")
     assert (listed(), monitors_of(vms.folder), Path(vm["folder"]).exists()) == ([], [], False)
     assert disk.read_bytes() == image
