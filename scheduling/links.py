@@ -4,11 +4,9 @@ A *link* is a one-way connection between two members. Its messages arrive in ord
 The `To...` unions are one-way messages. The `...Request` unions get a `PeerReply`, by `rpc.py`.
 """
 
-from dataclasses import dataclass
-
 from rackbank.common.codec import Codec
 from rackbank.common.rpc import ErrorReply
-from rackbank.common.serialization import serialized_as
+from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Count
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling.jobs import messages as jobs
@@ -17,8 +15,7 @@ from rackbank.scheduling.staging import messages as staging
 from rackbank.scheduling.vms import messages as vms
 
 
-@serialized_as("Query", request="question")
-@dataclass(frozen=True, slots=True)
+@message("Query", request="question")
 class RpcRequest:
     """The envelope of an encoded `PeerRequest`."""
 
@@ -26,8 +23,7 @@ class RpcRequest:
     request: bytes
 
 
-@serialized_as("Response")
-@dataclass(frozen=True, slots=True)
+@message("Response")
 class RpcResponse:
     """The envelope of an encoded `PeerReply`, with the id of its request."""
 

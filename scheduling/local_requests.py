@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from rackbank.common.codec import Codec
-from rackbank.common.serialization import serialized_as
+from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Count
 from rackbank.scheduling import limits
 from rackbank.scheduling.jobs.messages import JobSpec
@@ -19,8 +19,7 @@ SessionToken = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 LeaseCount = Annotated[int, Field(ge=0, le=limits.LEASES_MAX)]
 
 
-@serialized_as("Submit", spec="plan")
-@dataclass(frozen=True, slots=True)
+@message("Submit", spec="plan")
 class SubmitJob:
     """Submit a job."""
 
@@ -34,8 +33,7 @@ class ListJobs:
     limit: Annotated[int, Field(ge=1, le=limits.UNFINISHED_JOBS_MAX)]
 
 
-@serialized_as("Follow")
-@dataclass(frozen=True, slots=True)
+@message("Follow")
 class FollowJob:
     """Get a job's status, and its journal from `offset`. With `wait`, wait for a change first."""
 
@@ -51,8 +49,7 @@ class CancelJob:
     job: Id
 
 
-@serialized_as("Open", resources="need")
-@dataclass(frozen=True, slots=True)
+@message("Open", resources="need")
 class OpenSession:
     """Open a session for a user's own master or framework, or resume one at a later epoch."""
 
@@ -64,8 +61,7 @@ class OpenSession:
     is_framework: bool = False
 
 
-@serialized_as("Poll")
-@dataclass(frozen=True, slots=True)
+@message("Poll")
 class PollSession:
     """Wait for a session's notices, and keep its leases alive."""
 
@@ -74,8 +70,7 @@ class PollSession:
     """How many notices the client has handled since the session opened."""
 
 
-@serialized_as("Steer")
-@dataclass(frozen=True, slots=True)
+@message("Steer")
 class UpdateSession:
     """Change a session's leases and tasks. The request is idempotent."""
 
@@ -92,8 +87,7 @@ class UpdateSession:
     close: bool = False
 
 
-@serialized_as(spec="design", action="order")
-@dataclass(frozen=True, slots=True)
+@message(spec="design", action="order")
 class CreateVm(LongRunningOperation):
     """Create a VM and start it."""
 
@@ -101,8 +95,7 @@ class CreateVm(LongRunningOperation):
     action: VmAction
 
 
-@serialized_as(action="order")
-@dataclass(frozen=True, slots=True)
+@message(action="order")
 class OperateVm(LongRunningOperation):
     """Act on an existing VM: start, pause, migrate or destroy it, for example."""
 

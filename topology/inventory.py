@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from rackbank.common.errors import Failure, quoted
-from rackbank.common.serialization import serialized_as
+from rackbank.common.serialization import message, serialized_as
 from rackbank.topology.blocks import Block, BlockIndex, is_within
 
 BLOCKS_MAX = 100_000
@@ -27,8 +27,7 @@ GUESTS_PATH = "guests"
 """The entry in a summary that means "has guests". Real paths all start with a slash."""
 
 
-@serialized_as("Held")
-@dataclass(frozen=True, slots=True)
+@message("Held")
 class LocalBlock:
     """A block of a file that is stored on this node's disk."""
 

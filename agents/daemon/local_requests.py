@@ -18,7 +18,7 @@ from rackbank.common.aliases import Json
 from rackbank.common.codec import Codec, Malformed
 from rackbank.common.errors import BadInput, Failure, quoted
 from rackbank.common.rpc import ErrorReply, HandlerTable
-from rackbank.common.serialization import serialized_as
+from rackbank.common.serialization import message
 from rackbank.hierarchy import events
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire import local
@@ -29,14 +29,12 @@ READERS_MAX = 2
 _NOBODY = 65534
 
 
-@serialized_as("Ping")
-@dataclass(frozen=True, slots=True)
+@message("Ping")
 class PingAgent:
     """Asks for the agent's greeting, and for any fault that keeps jobs off the node."""
 
 
-@serialized_as("Enter")
-@dataclass(frozen=True, slots=True)
+@message("Enter")
 class EnterClass:
     """Asks the agent to move the calling process, and never any other, into a leaf class."""
 
@@ -44,8 +42,7 @@ class EnterClass:
     """The class's name. Any other value is reported as a class that doesn't exist."""
 
 
-@serialized_as("Jobs")
-@dataclass(frozen=True, slots=True)
+@message("Jobs")
 class JobsRequest:
     """Wraps a request about jobs, leases or VMs, which only the job service can decode."""
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from rackbank.common.serialization import serialized_as
+from rackbank.common.serialization import message, serialized_as
 from rackbank.hierarchy.wire.messages import Address, ClassName, Count, Location, MemberInfo, Name
 from rackbank.scheduling import limits
 from rackbank.scheduling.leases.task_queue import RunnerInstruction, TaskOutcome, TaskUpdates
@@ -77,8 +77,7 @@ class Lease:
     """A VM's lease has no runner. Once it holds a QEMU instance, it ends only when that does."""
 
 
-@serialized_as(cache_bytes="cache")
-@dataclass(frozen=True, slots=True)
+@message(cache_bytes="cache")
 class NodeSpec:
     """What a member offers to the scheduler."""
 
@@ -89,7 +88,7 @@ class NodeSpec:
     cache_bytes: Count = 0
 
 
-@serialized_as(
+@message(
     "Stock",
     member="card",
     spec="supply",
@@ -98,7 +97,6 @@ class NodeSpec:
     closed_reason="closed",
     vm_sync_serial="counted",
 )
-@dataclass(frozen=True, slots=True)
 class NodeHeartbeat:
     """From every member to the allocator: the member's capacity and all its leases."""
 
@@ -127,8 +125,7 @@ class ShortHeartbeat:
     answered: tuple[str, ...] = ()
 
 
-@serialized_as("Guidance", interval_s="pace_s", resync_jobs="relist", resync_vms="recount")
-@dataclass(frozen=True, slots=True)
+@message("Guidance", interval_s="pace_s", resync_jobs="relist", resync_vms="recount")
 class HeartbeatResponse:
     """From the root to a member that must change its interval, or send all its records again."""
 
@@ -138,8 +135,7 @@ class HeartbeatResponse:
     resync_vms: bool = False
 
 
-@serialized_as("Book")
-@dataclass(frozen=True, slots=True)
+@message("Book")
 class CreateLease:
     """From the allocator to a node: create a lease, or resize an existing one."""
 
@@ -150,16 +146,14 @@ class CreateLease:
     resize: bool = False
 
 
-@serialized_as("Evict")
-@dataclass(frozen=True, slots=True)
+@message("Evict")
 class EvictLease:
     """From the allocator to a node: preempt a lease."""
 
     lease: Id
 
 
-@serialized_as("Ask", resources="need", backlog_serial="backlog")
-@dataclass(frozen=True, slots=True)
+@message("Ask", resources="need", backlog_serial="backlog")
 class AllocateRequest:
     """From an owner to the allocator: how many more leases the owner wants, and of what kind."""
 
@@ -185,8 +179,7 @@ class AllocateRequest:
     is_vm: bool = False
 
 
-@serialized_as("Withdraw")
-@dataclass(frozen=True, slots=True)
+@message("Withdraw")
 class WithdrawRequest:
     """From an owner to the allocator: cancel the owner's request, and release all its leases."""
 
@@ -205,8 +198,7 @@ class Offer:
     size: PositiveResources
 
 
-@serialized_as("Verdict", fair_share="due", is_warm="settled")
-@dataclass(frozen=True, slots=True)
+@message("Verdict", fair_share="due", is_warm="settled")
 class AllocateResponse:
     """From the allocator to an owner: new leases and offers, and the state of the request."""
 
@@ -230,8 +222,7 @@ class AllocateResponse:
     """For a VM: whether no open node could hold the lease, even if the node were empty."""
 
 
-@serialized_as("Choose")
-@dataclass(frozen=True, slots=True)
+@message("Choose")
 class OfferResponse:
     """From a framework to the allocator: the leases to take from an offer, or none to decline.
 
@@ -244,8 +235,7 @@ class OfferResponse:
     refuse_s: DurationS = 0.0
 
 
-@serialized_as("Direct")
-@dataclass(frozen=True, slots=True)
+@message("Direct")
 class RenewLease:
     """From an owner to a node: keep a lease alive, and pass an instruction to its runner."""
 
@@ -254,8 +244,7 @@ class RenewLease:
     instruction: RunnerInstruction
 
 
-@serialized_as("Release")
-@dataclass(frozen=True, slots=True)
+@message("Release")
 class ReleaseLease:
     """From an owner or the allocator to a node: end a lease."""
 
@@ -264,8 +253,7 @@ class ReleaseLease:
     epoch: Count
 
 
-@serialized_as("Account", updates="tidings")
-@dataclass(frozen=True, slots=True)
+@message("Account", updates="tidings")
 class LeaseStatus:
     """From a node to an owner: the state of a lease, with any updates from its runner."""
 
@@ -276,8 +264,7 @@ class LeaseStatus:
     evicted: bool = False
 
 
-@serialized_as("Over")
-@dataclass(frozen=True, slots=True)
+@message("Over")
 class LeaseEnded:
     """From a node to an owner: a lease is over. `outcome` is that of any task that was running."""
 
