@@ -4,4 +4,4 @@ The public Python API is `rackbank.clients`. Every other package is private, and
 any release.
 """
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
