@@ -29,8 +29,8 @@ class SchedulerClock:
         self.now = 0.0
         """Monotonic seconds, less `paused_s`, so that no peer is blamed for this member's pause."""
         self.paused_s = 0.0
-        self.wall_s = self.wall_offset_s = 0.0
-        """The wall clock, and its distance ahead of the driver's monotonic clock."""
+        self.wall_s = 0.0
+        """Unix seconds. This clock may step, so it dates records and sets no timer."""
 
     def after(self, heartbeats: float) -> float:
         """The time that is some heartbeat intervals from now."""
@@ -40,13 +40,12 @@ class SchedulerClock:
         """Whether more than some heartbeat intervals have passed since a time."""
         return self.now - since > heartbeats * self.heartbeat_s
 
-    def advance(self, driver_now: float, tick_at: float) -> bool:
+    def advance(self, driver_now: float, wall_s: float, tick_at: float) -> bool:
         """Returns whether the member was paused: the tick due at `tick_at` is a heartbeat late."""
         late_s = driver_now - self.paused_s - tick_at
         if was_paused := late_s > self.heartbeat_s:
             self.paused_s += late_s
-        self.now = max(self.now, driver_now - self.paused_s)
-        self.wall_s = driver_now + self.wall_offset_s
+        self.now, self.wall_s = max(self.now, driver_now - self.paused_s), wall_s
         return was_paused
 
 

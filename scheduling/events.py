@@ -35,7 +35,6 @@ class StoredJob(NamedTuple):
 class SchedulerStarted:
     """The first event. It carries all that the driver found left from before a restart."""
 
-    wall_offset_s: float
     leases: tuple[CreateLease, ...] = ()
     """The runners of these leases may still be alive."""
     jobs: tuple[StoredJob, ...] = ()

@@ -1,6 +1,6 @@
 """The scheduler: one member's part in running jobs and VMs, as a state machine without I/O.
 
-A driver (the agent or the simulator) calls `handle(now, event)` and performs the effects that it
+A driver (the agent or the simulator) calls `handle` and performs the effects that it
 returns. The scheduler exists only while jobs are on, and runs on top of the member, from which it
 reads the policy and the root's address. This module builds the parts and routes events to them.
 """
@@ -104,11 +104,12 @@ class Scheduler:
         )
         self._tick_at = self._wake_at = math.inf
 
-    def handle(self, now: float, event: events.SchedulerEvent) -> list[events.SchedulerEffect]:
+    def handle(
+        self, now: float, wall_s: float, event: events.SchedulerEvent
+    ) -> list[events.SchedulerEffect]:
+        """`now` is monotonic time and `wall_s` is Unix time, both read afresh for each event."""
         clock = self._clock
-        if isinstance(event, events.SchedulerStarted):
-            clock.wall_offset_s = event.wall_offset_s
-        if clock.advance(now, self._tick_at):
+        if clock.advance(now, wall_s, self._tick_at):
             self.allocator = None  # Another member may have been the root during the pause.
         if self._member.root != self._member.address:
             self.allocator = None

@@ -96,11 +96,10 @@ class JobService:
         self._scheduler = Scheduler(member, node_spec, random.SystemRandom(), options.dev_uid)
         self.lease_table = self._scheduler.lease_table
         log.info("jobs_on", leases_up_to=str(node_spec.capacity))
-        wall_offset_s = time.time() - time.monotonic()
         self._records.remove_leftovers()
         records = self._recover(leases), self._records.load_jobs()
         cached, vms = (cache.load_files(), cache.task_folders()), self._records.load_vms()
-        self.handle(events.SchedulerStarted(wall_offset_s, *records, *cached, vms))
+        self.handle(events.SchedulerStarted(*records, *cached, vms))
         load_monitor = LoadMonitor(host, self._staging)
         nursery.start_soon(load_monitor.run, self._scheduler.stager.throttle, self.handle)
         nursery.start_soon(self._run_timer)
@@ -113,7 +112,8 @@ class JobService:
     def handle(self, *new_events: events.SchedulerEvent) -> None:
         self._events += new_events
         while self._events:
-            for effect in self._scheduler.handle(time.monotonic(), self._events.popleft()):
+            event = self._events.popleft()
+            for effect in self._scheduler.handle(time.monotonic(), time.time(), event):
                 self._perform(effect)
 
     async def serve(self, caller: Caller, body: object) -> dict[str, object]:

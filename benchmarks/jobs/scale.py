@@ -33,13 +33,13 @@ class Meter:
         self.seconds, self.longest_s, self.decisions = 0.0, 0.0, 0
         self._handle, scheduler.handle = scheduler.handle, self.handle
 
-    def handle(self, now, event):
+    def handle(self, now, wall_s, event):
         arrived = event.messages if isinstance(event, events.MessagesReceived) else ()
         payloads = [LINK_MESSAGES.encode(message) for message in arrived]
         began = time.perf_counter()
         for payload in payloads:
             LINK_MESSAGES.decode(payload)
-        effects = self._handle(now, event)
+        effects = self._handle(now, wall_s, event)
         sent = [
             m for each in effects if isinstance(each, events.SendMessages) for m in each.messages
         ]

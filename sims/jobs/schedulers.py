@@ -131,7 +131,7 @@ class SchedulerDriver:
                 self._clock.at(host.agent.resumes_at, self._resume, host)
             host.delayed.append(event)
             return
-        for effect in host.scheduler.handle(now, event):
+        for effect in host.scheduler.handle(now, now + (self.members.wall_offset_s or 0.0), event):
             self._perform(host, effect)
         if self.after_step:
             self.after_step(host)
@@ -154,7 +154,7 @@ class SchedulerDriver:
         copies = tuple(cached.copy for cached in local.cache.values())
         folders = tuple((uid, name) for name, (uid, _) in local.task_folders.items())
         found = leases, host.disk.stored_jobs(), copies, folders, tuple(host.disk.vms.values())
-        self.deliver(host, events.SchedulerStarted(0.0, *found))
+        self.deliver(host, events.SchedulerStarted(*found))
 
     def _end(self, agent: SimAgent) -> None:
         host = self.hosts[agent.host.name]

@@ -279,3 +279,10 @@ def test_a_journal_is_read_up_to_its_first_damaged_entry():
     for rest in (second[:-1], second[:-1] + b"\xff", bytes(20)):
         assert journal.whole_entries(first + rest) == first
     assert journal.whole_entries(first + second) == first + second
+
+
+def test_submit_times_follow_a_step_of_the_wall_clock(cluster):
+    for offset_s in (1e9, 1e9 - 3600):
+        cluster.members.wall_offset_s = offset_s
+        submitted_at = cluster.job(cluster.submit(need()))["submitted_at"]
+        assert submitted_at == pytest.approx(offset_s + cluster.now, abs=2)
