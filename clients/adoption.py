@@ -79,7 +79,8 @@ def _query_nodes(folder: Path, hostlist: str, query: Json) -> dict[str, Json]:
         raise BadInput("--nodes names no node; give a hostlist such as n[1-4]")
     if unknown := [name for name in names if name not in members]:
         raise BadInput(f"no member is called {listed(unknown)}; {suggestion(unknown[0], members)}")
-    replies = {name: {"problem": f"it is {members[name]['state']}"} for name in names}
+    gone = {"dead": "it is dead", "left": "it has left"}
+    replies = {name: {"problem": gone.get(members[name]["state"])} for name in names}
     alive = [name for name in names if not is_gone(members[name])]
     for first in range(0, len(alive), QUERIED_NODES_MAX):
         batch = alive[first : first + QUERIED_NODES_MAX]
