@@ -6,6 +6,11 @@ proportional response:
 
     tickets = ask × granted / Σ asks
 
+In the paper, step 1 takes back only the tickets that a child didn't use. Step 2 then sets every
+holding to the child's ask, so neither the old holding nor the usage could affect the result. Here
+step 1 takes back all tickets, and a manager needs nothing from the period before. Usage counts only
+through the asks.
+
 Sums nest, so a deep tree gives what one manager would. Every sum is `math.fsum`, so the order of
 the children doesn't matter either.
 """
@@ -41,9 +46,9 @@ def ask_for(usage: float, needy: bool, capacity: float) -> float:
     return usage + ASK_MARGIN * capacity if needy else usage
 
 
-def deposit(account: TicketAccount, usage: Sequence[float]) -> None:
-    """Step 1: the tickets that a child didn't use go to the class's account."""
-    _move(account, list(map(min, account.tickets, usage)))
+def deposit(granted: float, children: int) -> TicketAccount:
+    """Step 1: all of the class's tickets go to its account, and the children hold none."""
+    return TicketAccount([0.0] * children, granted)
 
 
 def reallocate(account: TicketAccount, asks: Sequence[float]) -> None:
@@ -79,16 +84,9 @@ def clear(account: TicketAccount, granted: float) -> None:
     account.balance = 0.0
 
 
-def bank_tickets(
-    granted: float,
-    held: list[float],
-    usage: Sequence[float],
-    asks: Sequence[float],
-    capacities: Sequence[float],
-) -> list[float]:
-    """Divides one class's `granted` tickets among one or more children, which now hold `held`."""
-    account = TicketAccount(held)
-    deposit(account, usage)
+def bank_tickets(granted: float, asks: Sequence[float], capacities: Sequence[float]) -> list[float]:
+    """Divides one class's `granted` tickets among one or more children."""
+    account = deposit(granted, len(asks))
     reallocate(account, asks)
     compare(account, granted)
     settle(account, granted)
@@ -103,15 +101,9 @@ def _move(account: TicketAccount, tickets: list[float]) -> None:
     account.tickets = tickets
 
 
-def divide_allocation(
-    granted: Allocation, reports: Sequence[UsageReport], held: Sequence[Allocation | None]
-) -> list[Allocation]:
-    """Divides a manager's allocation among its children, and returns their parts in order.
-
-    `held` has the allocation that each child was last given, if any.
-    """
+def divide_allocation(granted: Allocation, reports: Sequence[UsageReport]) -> list[Allocation]:
+    """Divides a manager's allocation among its children, and returns their parts in order."""
     allocations = [Allocation(granted.cluster_capacity) for _ in reports]
-    held_tickets = [allocation.tickets if allocation else {} for allocation in held]
     # Each class is banked among the children where it is active, so the cost follows the
     # reports' size, and not classes × children.
     active: defaultdict[str, list[int]] = defaultdict(list)
@@ -124,14 +116,8 @@ def divide_allocation(
 
     for name, total in granted.tickets.items():
         children = active.get(name) or range(len(reports))
-        loads = [reports[child].loads.get(name, (0.0, 0.0, 0.0)) for child in children]
-        tickets = bank_tickets(
-            total,
-            held=[held_tickets[child].get(name, 0.0) for child in children],
-            usage=[load[0] for load in loads],
-            asks=[load[2] for load in loads],
-            capacities=[reports[child].capacity for child in children],
-        )
+        asks = [reports[child].loads.get(name, (0.0, 0.0, 0.0))[2] for child in children]
+        tickets = bank_tickets(total, asks, [reports[child].capacity for child in children])
         for child, amount in zip(children, tickets, strict=True):
             allocations[child].tickets[name] = amount
 

@@ -224,8 +224,7 @@ class Seat:
     def _grant_down(self) -> None:
         awaiting, self._awaiting_grants, self._grant_at = self._awaiting_grants, [], math.inf
         if awaiting and self._granted and self.total and (reports := self.children.usage_reports()):
-            held = [child.allocation for child in reports]
-            allocations = divide_allocation(self._granted, list(reports.values()), held)
+            allocations = divide_allocation(self._granted, list(reports.values()))
             for child, allocation in zip(reports, allocations, strict=True):
                 child.allocation, child.allocated_serial = allocation, child.serial
             self.divided = self._granted

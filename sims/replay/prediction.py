@@ -57,7 +57,6 @@ def predict_usage(policy: Policy, nodes: Sequence[NodeLoad]) -> dict[str, float]
         machine.enforce(0.0, replace(controller.leaf_controls(policy), quotas={}))
 
     banking = not all(node.static for node in nodes)
-    held: Sequence[Allocation | None] = [None] * len(nodes)
     usage: defaultdict[str, float] = defaultdict(float)
     for now in range(1, ROUNDS + 1):
         sent = []
@@ -71,8 +70,7 @@ def predict_usage(policy: Policy, nodes: Sequence[NodeLoad]) -> dict[str, float]
                     usage[name] += reading.usage / ROUNDS_AVERAGED
         reports = [report for report, _ in sent]
         total = root.allocate(policy, sum_reports(reports), banking=banking)
-        held = grants = divide_allocation(total, reports, held)
-        replies = zip(members, sent, grants, strict=True)
+        replies = zip(members, sent, divide_allocation(total, reports), strict=True)
         for (node, machine, controller), (_, basis), grant in replies:
             controller.apply_grant(policy, grant, basis, banking=not node.static)
             machine.enforce(now, controller.leaf_controls(policy))

@@ -79,14 +79,14 @@ class Node:
 def run(places, seed, seconds=60):
     """The most writes a second on any node, and each class's part, once 15 s have passed."""
     rng, controller = random.Random(seed), BudgetController()
-    nodes, held = [Node(counts, rng) for counts in places], [None] * len(places)
+    nodes = [Node(counts, rng) for counts in places]
     for period in range(-round(15 / PERIOD), round(seconds / PERIOD)):
         if period == 0:
             for node in nodes:
                 node.used, node.writes = Counter(), 0
         reports = [node.report() for node in nodes]
-        held = divide_allocation(controller.allocate(ABC, sum_reports(reports)), reports, held)
-        for node, allocation in zip(nodes, held, strict=True):
+        grants = divide_allocation(controller.allocate(ABC, sum_reports(reports)), reports)
+        for node, allocation in zip(nodes, grants, strict=True):
             node.follow(period * PERIOD, allocation)
     used = sum((node.used for node in nodes), Counter())
     parts = {name: ticks / used.total() for name, ticks in used.items()}

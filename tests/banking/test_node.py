@@ -56,9 +56,7 @@ def rounds(policy, nodes, count):
         yield measurements
         sent = [each.report(policy, m) for each, m in zip(controllers, measurements, strict=True)]
         reports, bases = zip(*sent, strict=True)
-        parts = divide_allocation(
-            root.allocate(policy, sum_reports(reports)), reports, [None] * len(nodes)
-        )
+        parts = divide_allocation(root.allocate(policy, sum_reports(reports)), reports)
         for node, machine, basis, part in zip(controllers, machines, bases, parts, strict=True):
             node.apply_grant(policy, part, basis)
             controls = node.controls(policy)

@@ -10,12 +10,9 @@ def test_invariants_hold_through_random_faults_and_the_tree_recovers(seed):
     Schedule(seed).run()
 
 
-def inflating(divide_down):
-    def divide(granted, reports, held):
-        return [
-            divide_down(granted, [report], [each])[0]
-            for report, each in zip(reports, held, strict=True)
-        ]
+def inflating(divide_allocation):
+    def divide(granted, reports):
+        return [divide_allocation(granted, [report])[0] for report in reports]
 
     return divide
 
