@@ -5,8 +5,9 @@
 - reserves-tree-2: only the managers of nodes run it. Higher managers sum usage, and send each child
   adjusted shares that would bring the sums to the policy.
 
-The optimiser has two stages. It finds the best totals that the nodes allow, exactly, and then
-divides those totals among the nodes.
+The optimiser has two stages. It finds the best totals that the nodes allow, and then divides those
+totals among the nodes. The first stage is `solve_ideal`, which also judges every run, so the
+central version's final error is near zero by construction.
 """
 
 import math

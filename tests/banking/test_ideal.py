@@ -1,8 +1,14 @@
-"""The ideal allocation, on placements that can be worked out by hand."""
+"""The ideal allocation, against placements worked out by hand, and against a linear programme."""
 
+import random
+
+import numpy as np
+import pytest
 from hypothesis import given
 from pytest import approx  # noqa: PT013
+from scipy.optimize import linprog
 
+from rackbank.banking.budgets import entitlements, node_shares
 from rackbank.banking.ideal import ideal_allocation
 from rackbank.policy.file import parse_policy
 from tests.banking import strategies
@@ -44,3 +50,38 @@ def test_the_ideal_leaves_no_cpu_idle_that_is_wanted(policy, nodes):
     assert sum(allocation.values()) == approx(wanted, abs=1e-6)
     for name, cpus in allocation.items():
         assert cpus <= sum(min(size, demand.get(name, 0)) for size, demand in nodes) + 1e-6
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_linear_programme_confirms_that_the_ideal_is_feasible_and_max_min_fair(seed):
+    """The `reserves` baselines and the judge share the ideal's solver, so it needs its own check.
+
+    No class can get more, unless it takes from a class that is no better off for its budget.
+    """
+    rng, names = random.Random(seed), "abcde"
+    text = "".join(f"[classes.{name}]\nshare = {rng.randint(1, 10)}\n" for name in names)
+    policy = parse_policy(text + f'max = "{rng.randint(5, 40)}%"', "test")
+    cpus = np.array([rng.choice([2, 8, 32]) for _ in range(8)], float)
+    demand = cpus * [[rng.choice([0, 0, rng.random(), 1]) for _ in cpus] for _ in names]
+    nodes = [(size, dict(zip(names, demand[:, i], strict=True))) for i, size in enumerate(cpus)]
+    found = np.array([*ideal_allocation(policy, nodes).values()])
+
+    entitled = entitlements(policy, cpus.sum(), dict(zip(names, demand.sum(1), strict=True)))
+    for_budget = found / [entitled[name].budget for name in names]
+    node_mins = [share.node_min for share in node_shares(policy, cpus.sum()).values()]
+    # One variable for each class on each node.
+    bounds = np.column_stack([np.minimum(demand, np.outer(node_mins, cpus)).flat, demand.flat])
+    by_class = np.kron(np.eye(len(names)), np.ones(len(cpus)))
+    limited = np.vstack([np.kron(np.ones(len(names)), np.eye(len(cpus))), by_class[-1]])
+    limits = [*cpus, policy.classes["e"].cap(cpus.sum())]
+
+    def most_for(index, protected):
+        rows = np.vstack([limited, -by_class[protected]])
+        result = linprog(-by_class[index], rows, [*limits, *1e-7 - found[protected]], bounds=bounds)
+        assert result.success
+        return -result.fun
+
+    most_for(0, found >= 0)  # All the totals fit at once.
+    for index, cpus_found in enumerate(found):
+        no_better_off = for_budget <= for_budget[index] + 1e-9
+        assert most_for(index, no_better_off) == approx(cpus_found, abs=1e-5)
