@@ -12,19 +12,17 @@ from rackbank.common.aliases import PathLike
 from rackbank.topology.changes import Move
 from rackbank.topology.layout import Topology
 
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def _in_thread(
-    method: Callable[Concatenate[Locations, Arguments], Returned],
-) -> Callable[Concatenate["AsyncLocations", Arguments], Awaitable[Returned]]:
+    method: Callable[Concatenate[Locations, P], T],
+) -> Callable[Concatenate["AsyncLocations", P], Awaitable[T]]:
     """Turns a blocking method of `Locations` into an async method that runs in a thread."""
 
     @wraps(method)
-    async def call(
-        self: "AsyncLocations", /, *args: Arguments.args, **kwargs: Arguments.kwargs
-    ) -> Returned:
+    async def call(self: "AsyncLocations", /, *args: P.args, **kwargs: P.kwargs) -> T:
         work = partial(method, self._locations, *args, **kwargs)
         return await trio.to_thread.run_sync(work, abandon_on_cancel=True)
 

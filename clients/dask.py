@@ -51,9 +51,7 @@ _log = logging.getLogger("rackbank")
 class _Worker(ProcessInterface):
     """Dask's handle on one worker. As in a batch system, it counts as started once requested."""
 
-    def __init__(
-        self, scheduler: str, name: object, cluster: "RackbankCluster", **_: object
-    ) -> None:
+    def __init__(self, scheduler: str, name: object, cluster: "RackbankCluster", **_: Any) -> None:
         super().__init__()
         self._scheduler, self._name, self._owner = scheduler, name, cluster
 

@@ -21,9 +21,8 @@ def find_state_folders(cluster: Path, state: Path | None, node: str | None) -> l
     if node is not None:
         raise BadInput("--node is for a dev cluster; name another agent's folder with --state")
     if not (state := state or SYSTEM_STATE).is_dir():
-        raise BadInput(
-            f"{state}: no agent has run with this state folder; name its own with --state"
-        )
+        remedy = "name its own with --state"
+        raise BadInput(f"{state}: no agent has run with this state folder; {remedy}")
     return [state]
 
 
@@ -31,9 +30,8 @@ def release(states: list[Path]) -> Json:
     """Restores the original weights and quotas, and stops the agent from changing them again."""
     outcomes = [NodeRelease(state).release() for state in states]
     if faults := [fault for each in outcomes for fault in each.faults]:
-        raise Failure(
-            f"some settings weren't restored; fix this, and run it again: {listed(faults)}"
-        )
+        remedy = "fix this, and run it again"
+        raise Failure(f"some settings weren't restored; {remedy}: {listed(faults)}")
     return {"released": True, "restored": [path for each in outcomes for path in each.restored]}
 
 
@@ -59,8 +57,5 @@ def uninstall(cluster: Path, state: Path | None) -> Json:
     for each in states:
         stop_agent(each)
     restored += release(states)["restored"]  # An agent finishes its writes before it stops.
-    return {
-        "restored": sorted(set(restored)),
-        "removed": units,
-        "kept": [str(p) for p in (cluster, *states) if p.exists()],
-    }
+    kept = [str(path) for path in (cluster, *states) if path.exists()]
+    return {"restored": sorted(set(restored)), "removed": units, "kept": kept}

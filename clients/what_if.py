@@ -75,9 +75,8 @@ class PolicyComparison:
             return
         moved = moved_matches(self.before, self.after).items()
         if moves := [f"{quoted(old)} to {quoted(new)}" for old, new in moved]:
-            self.warnings.append(
-                f"a `match` moves, and the figures take all its class's work along: {listed(moves)}"
-            )
+            problem = "a `match` moves, and the figures take all its class's work along"
+            self.warnings.append(f"{problem}: {listed(moves)}")
         if names := changed_matches(self.before, self.after):
             self.warnings.append(
                 f"`match` changes for {listed([*map(quoted, names)])}, so work may change class, "
@@ -99,9 +98,8 @@ class PolicyComparison:
         if not rows:
             raise Failure("no node has reported any CPUs yet")
         if unreached:
-            self.warnings.append(
-                f"the prediction leaves out {listed(unreached)}, as no manager answered"
-            )
+            left_out = listed(unreached)
+            self.warnings.append(f"the prediction leaves out {left_out}, as no manager answered")
         overrides = shares.get("nodes_by_mode", {}).items()
         mode_of = {name: mode for mode, names in overrides for name in expand_hostlist(names)}
         modes = [mode_of.get(row["name"], str(shares["mode"])) for row in rows]
@@ -131,20 +129,13 @@ class PolicyComparison:
         now = time.time()
         recording = _fetch(self.folder, now - options.seconds, now, None, options.progress)
         self.warnings += _unreached_warnings(recording)
-        result = compare_policies(
-            recording,
-            self.before,
-            self.after,
-            self.class_mapping(classes_in(recording)),
-            partial(options.progress, "replaying"),
-            options.processes,
-        )
+        mapping = self.class_mapping(classes_in(recording))
+        progress, processes = partial(options.progress, "replaying"), options.processes
+        result = compare_policies(recording, self.before, self.after, mapping, progress, processes)
         # The span asked for begins and ends within a minute.
-        if result["until"] - result["since"] < options.seconds - 120:
-            self.warnings.append(
-                f"the history holds only {format_duration(result['until'] - result['since'])} "
-                f"of the {format_duration(options.seconds)} asked for"
-            )
+        if (recorded_s := result["until"] - result["since"]) < options.seconds - 120:
+            recorded, wanted = format_duration(recorded_s), format_duration(options.seconds)
+            self.warnings.append(f"the history holds only {recorded} of the {wanted} asked for")
         if result["coverage"] < COVERAGE_MIN:
             self.warnings.append(
                 f"{1 - result['coverage']:.0%} of the nodes' minutes have no record; "

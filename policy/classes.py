@@ -127,9 +127,8 @@ class Policy:
         self.classes = {name: by_name[name] for name in self._descendants(TOP)}
         """Depth first, so that a parent comes before its children."""
         self.leaves = dict.fromkeys(name for name in self.classes if name not in self.children)
-        self.capped = frozenset(
-            leaf for leaf in self.leaves if any(by_name[name].max for name in ancestry(leaf))
-        )
+        with_max = {name for name, each in by_name.items() if each.max}
+        self.capped = frozenset(leaf for leaf in self.leaves if with_max & {*ancestry(leaf)})
         """The leaves that have a `max`, or lie beneath one."""
         self.relative_share: dict[str, float] = {}
         """Each class's share, divided by the total of its own and its siblings' shares."""

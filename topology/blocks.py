@@ -63,12 +63,6 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
-def erasure_encoding(policy: str) -> str:
-    """The encoding of blocks under an HDFS erasure coding policy, such as RS-6-3-1024k."""
-    match = re.search(r"-([0-9]{1,3})-([0-9]{1,3})(?:-|$)", policy)
-    return f"{match[1]} of {int(match[1]) + int(match[2])}" if match else "erasure-coded"
-
-
 def parse_encoding(text: str) -> str:
     if text.strip().lower() == REPLICATED:
         return REPLICATED

@@ -58,13 +58,11 @@ class Matrix:
         return self.rows[source][target]
 
 
-def rank_by_distance(
-    metric: Metric, candidates: Sequence[Host], target: Host
-) -> list[tuple[str, float]]:
-    """Each candidate's name and value, nearest first. Ties keep their order, and NaN is last."""
+def rank_by_distance(metric: Metric, hosts: Sequence[Host], to: Host) -> list[tuple[str, float]]:
+    """Each host's name and value, nearest to `to` first. Ties keep their order, and NaN is last."""
     sign = -1 if metric.more_is_nearer else 1
-    values = [row[0] for row in metric.measure(candidates, [target])]
-    pairs = zip((host.name for host in candidates), values, strict=True)
+    values = [row[0] for row in metric.measure(hosts, [to])]
+    pairs = zip((host.name for host in hosts), values, strict=True)
     return sorted(pairs, key=lambda pair: (math.isnan(pair[1]), sign * pair[1]))
 
 

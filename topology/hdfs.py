@@ -9,15 +9,7 @@ from typing import Any
 from rackbank.common.errors import BadInput
 from rackbank.common.gc_tuning import infrequent_gc
 from rackbank.common.text import read_text
-from rackbank.topology.blocks import (
-    REPLICATED,
-    Block,
-    BlockIndex,
-    ByteRange,
-    Storage,
-    erasure_encoding,
-    normalize_path,
-)
+from rackbank.topology.blocks import REPLICATED, Block, BlockIndex, ByteRange, normalize_path
 from rackbank.topology.layout import without_port
 
 FILE_BYTES_MAX = 1024 * 1024 * 1024
@@ -30,9 +22,7 @@ _FILE = re.compile(
     re.I,
 )
 _FOLDER = re.compile(r"(/.*?)\s<(?:dir|symlink)>", re.I)
-_BLOCK = re.compile(
-    r"([0-9]{1,12})\.\s++[^\s{]++(?:\{.*\})?\s++len=([0-9]{1,18})([^\[]*+)(.*)", re.I
-)
+_BLOCK = re.compile(r"(?i)([0-9]{1,12})\.\s++[^\s{]++(?:\{.*\})?\s++len=([0-9]{1,18})([^\[]*+)(.*)")
 _POLICY = re.compile(r"policy=([^\s,]+)", re.I)
 _LIVE = re.compile(r"repl=([0-9]{1,6})", re.I)
 _REPLICA = re.compile(
@@ -45,7 +35,7 @@ _REMEDY = "run `hdfs fsck PATH -files -blocks -locations`"
 
 
 @infrequent_gc()
-def read_listing(file: Path) -> Storage:
+def read_listing(file: Path) -> "BlockIndex | _SingleFileStorage":
     """Reads saved fsck output or a saved WebHDFS reply, telling them apart by content."""
     text = read_text(file, FILE_BYTES_MAX)
     # `curl -i` leaves the headers above the reply.
@@ -100,6 +90,12 @@ def parse_block_locations(reply: Any, file: str, encoding: str = REPLICATED) -> 
         ]
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError("not a list of blocks") from error
+
+
+def erasure_encoding(policy: str) -> str:
+    """The encoding of blocks under an HDFS erasure coding policy, such as RS-6-3-1024k."""
+    match = re.search(r"-([0-9]{1,3})-([0-9]{1,3})(?:-|$)", policy)
+    return f"{match[1]} of {int(match[1]) + int(match[2])}" if match else "erasure-coded"
 
 
 def remote_exception(reply: Any) -> tuple[str, str] | None:

@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 from rackbank.common.errors import Failure, quoted
 from rackbank.common.serialization import message, serialized_as
@@ -109,9 +110,7 @@ class Inventory:
     def find_block(self, file: str, offset: int, length: int) -> LocalBlock | None:
         return self._by_extent.get((file, offset, length))
 
-    def with_blocks(
-        self, added: tuple[LocalBlock, ...], user: int, *, whole_files: bool
-    ) -> "Inventory":
+    def with_blocks(self, added: tuple[LocalBlock, ...], user: int, *, whole_files: bool) -> Self:
         """Adds blocks in place of those that they overlap, or of their files' earlier blocks."""
         new, files = Inventory(added), {block.file for block in added}
 
@@ -127,25 +126,23 @@ class Inventory:
             raise Failure(f"a user has up to {BLOCKS_PER_USER_MAX:,} blocks on a node; remove some")
         return replace(self, blocks=blocks)
 
-    def without_blocks(self, path: str, user: int) -> "Inventory":
+    def without_blocks(self, path: str, user: int) -> Self:
         return replace(self, blocks=self._without(lambda block: is_within(block.file, path), user))
 
-    def with_guest(self, guest: Guest) -> "Inventory":
+    def with_guest(self, guest: Guest) -> Self:
         guests = (*self.without_guest(guest.name).guests, guest)
         if len(guests) > GUESTS_MAX:
             raise Failure(f"a node has up to {GUESTS_MAX:,} guests; remove some")
         return replace(self, guests=guests)
 
-    def without_guest(self, name: str) -> "Inventory":
+    def without_guest(self, name: str) -> Self:
         return replace(self, guests=tuple(guest for guest in self.guests if guest.name != name))
 
-    def _without(
-        self, is_removed: Callable[[LocalBlock], bool], user: int
-    ) -> tuple[LocalBlock, ...]:
+    def _without(self, is_gone: Callable[[LocalBlock], bool], user: int) -> tuple[LocalBlock, ...]:
         """The blocks that remain after a removal. Only a block's owner, or root, may remove it."""
         kept = []
         for block in self.blocks:
-            if not is_removed(block):
+            if not is_gone(block):
                 kept.append(block)
             elif user not in (0, block.owner):
                 file = quoted(block.file)

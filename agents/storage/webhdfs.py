@@ -17,15 +17,8 @@ from urllib.parse import quote, urlencode, urlsplit
 from rackbank.agents.storage.remote import FileStat
 from rackbank.common.errors import BadInput, Failure, OperationError, RackbankError, quoted
 from rackbank.common.sizes import checked_range
-from rackbank.topology.blocks import (
-    REPLICATED,
-    Block,
-    ByteRange,
-    NoSuchFile,
-    erasure_encoding,
-    normalize_path,
-)
-from rackbank.topology.hdfs import parse_block_locations, remote_exception
+from rackbank.topology.blocks import REPLICATED, Block, ByteRange, NoSuchFile, normalize_path
+from rackbank.topology.hdfs import erasure_encoding, parse_block_locations, remote_exception
 
 SCHEMES = {"webhdfs": "http", "swebhdfs": "https", "http": "http", "https": "https"}
 TOKEN_VARIABLE = "RACKBANK_HDFS_TOKEN"

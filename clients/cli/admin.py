@@ -4,7 +4,7 @@
 """
 
 import os
-from typing import Literal
+from typing import Any
 
 import click
 
@@ -16,46 +16,31 @@ from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, listed
 from rackbank.topology.address import DEFAULT_PORT, check_address
 
+_MODES = "observe", "static", "banking"
+_ADDRESS = options.Parsed("address", check_address)
 _hostlists_argument = click.argument(
     "hostlists", metavar="HOSTLIST...", nargs=-1, required=True, shell_complete=options.member_names
 )
-
-_force_option = click.option(
-    "--force",
-    is_flag=True,
-    help="Go on while members are away. They will need the new cluster key.",
+_force_option = options.flag(
+    "--force", help="Go on while members are away. They will need the new cluster key."
 )
 
 
 @click.command()
-@click.option("--cluster", "folder", metavar="DIR", help="Where to write. Default: /etc/rackbank.")
-@click.option(
-    "--seed",
-    "seeds",
-    multiple=True,
-    type=options.Parsed("address", check_address),
-    help="A member to join through.",
-)
+@options.folder_option(help="Where to write. Default: /etc/rackbank.")
+@click.option("--seed", "seeds", multiple=True, type=_ADDRESS, help="A member to join through.")
 @options.first_policy_option
 @options.period_option
 @click.option("--port", type=click.IntRange(1, 65535), default=DEFAULT_PORT, show_default=True)
 @click.option(
     "--mode",
-    type=click.Choice(["observe", "static", "banking"]),
+    type=click.Choice(_MODES),
     default="observe",
     show_default=True,
     help="What nodes do until `rackbank mode` says otherwise.",
 )
 @options.json_option
-def init(
-    folder: str | None,
-    seeds: tuple[str, ...],
-    policy_file: str | None,
-    period_s: float,
-    port: int,
-    mode: Literal["observe", "static", "banking"],
-    as_json: bool,
-) -> None:
+def init(folder: str | None, policy_file: str | None, as_json: bool, **settings: Any) -> None:
     """Write a new cluster folder: keys, configuration and a first policy.
 
     \b
@@ -67,13 +52,12 @@ def init(
     path = folders.chosen_cluster(folder) or folders.SYSTEM_CLUSTER
     if policy_file is None and os.access(path / POLICY, os.F_OK):
         policy_file = str(path / POLICY)
-    made = create_cluster_folder(
-        path, options.first_policy_text(policy_file), seeds, period_s, port, mode
-    )
+    made = create_cluster_folder(path, options.first_policy_text(policy_file), **settings)
+    mode = settings["mode"]
     if as_json:
         print_json({"folder": str(path), "id": made.configuration.id, "mode": mode})
         return
-    join = "" if seeds else " --join ADDRESS_OF_THE_FIRST"
+    join = "" if settings["seeds"] else " --join ADDRESS_OF_THE_FIRST"
     note(
         f"Wrote cluster {made.configuration.id} to {path}. Next:\n"
         "  1. Copy it to /etc/rackbank on every machine, keeping modes, without operator/.\n"
@@ -105,7 +89,7 @@ def completion(context: click.Context, shell: str) -> None:
 
 
 def _mode_names(_context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:
-    return [mode for mode in ("observe", "static", "banking") if mode.startswith(prefix)]
+    return [mode for mode in _MODES if mode.startswith(prefix)]
 
 
 @click.command()
@@ -203,7 +187,7 @@ def keys() -> None:
 
 
 @keys.command()
-@click.option("--operator", is_flag=True, help="Replace the operator key instead.")
+@options.flag("--operator", help="Replace the operator key instead.")
 @_force_option
 @options.cluster_and_json
 def rotate(operator: bool, force: bool, folder: str | None, as_json: bool) -> None:
@@ -231,7 +215,7 @@ def rotate(operator: bool, force: bool, folder: str | None, as_json: bool) -> No
 
 
 @keys.command()
-@click.option("--force", is_flag=True, help="Go on even though this folder has its key.")
+@options.flag("--force", help="Go on even though this folder has its key.")
 @options.cluster_and_json
 def recover(force: bool, folder: str | None, as_json: bool) -> None:
     """Make a new operator key, when the old one is lost.

@@ -33,7 +33,7 @@ _ADDRESS = options.Parsed("address", check_address)
 )
 @options.topology_label_option
 @click.option("--join", multiple=True, type=_ADDRESS, help="Any live member, beside the seeds.")
-@click.option("--manager-only", is_flag=True, help="Manage, but share no CPUs.")
+@options.flag("--manager-only", help="Manage, but share no CPUs.")
 @click.option(
     "--address", type=_ADDRESS, help="HOST[:PORT] to listen on. Default: the one facing the seeds."
 )
@@ -46,8 +46,8 @@ _ADDRESS = options.Parsed("address", check_address)
 @click.option(
     "--adopt-under", type=options.CGROUP, help="Adopt only beneath this cgroup. Default: /."
 )
-@click.option("--no-adopt", is_flag=True, help="Govern only what `exec` starts.")
-@click.option("--cpus", type=options.number(0.001, 1e6), help="Hold all work to this many CPUs.")
+@options.flag("--no-adopt", help="Govern only what `exec` starts.")
+@options.cpus_option(help="Hold all work to this many CPUs.")
 @click.option("--pin", metavar="LIST", help="Run work only on these CPUs, such as 0-3,8.")
 @options.pressure_option
 @click.option(
@@ -83,7 +83,7 @@ _ADDRESS = options.Parsed("address", check_address)
     metavar="FILE",
     help="Ask HTTP clients for this token. Needed off loopback.",
 )
-@click.option("--log-json", is_flag=True, help="Log JSON lines.")
+@options.flag("--log-json", help="Log JSON lines.")
 @click.option(
     "--signals", type=click.Choice(["never", "fallback", "always"]), default="never", hidden=True
 )

@@ -44,9 +44,7 @@ def run_demo(*, signals: bool, to_stderr: bool) -> Json:
     with scratch_cluster(plan, EXAMPLE_POLICY) as (dev, loads):
         cluster = Cluster(dev.folder)
         status = cluster.status()
-        seats = ", ".join(
-            f"{each['member']} manages {each['domain']}" for each in status["managers"]
-        )
+        seats = ", ".join(f"{m['member']} manages {m['domain']}" for m in status["managers"])
         console.print(f"They formed a tree over UDP: {seats}.")
         # These import modules and build validators, either of which can swallow an interrupt.
         with uninterruptible():

@@ -18,12 +18,13 @@ if TYPE_CHECKING:
     from rackbank.agents.dev.faults import FaultInjector
 
 
-_TARGETS = "TARGET is a hostlist, a domain such as /r1, or manager:DOMAIN."
-
-
 @click.group()
 def dev() -> None:
     """Run a cluster of real agents on this machine, and rehearse faults on it."""
+
+
+_TARGETS = "TARGET is a hostlist, a domain such as /r1, or manager:DOMAIN."
+_command_with_target = options.combine(dev.command(epilog=_TARGETS), click.argument("target"))
 
 
 @dev.command()
@@ -34,9 +35,7 @@ def dev() -> None:
     type=options.number(0.01, 1e6),
     help="For each node. Default: one, or an equal part of 80% of the machine if that is less.",
 )
-@click.option(
-    "--managers", is_flag=True, help="Add a manager-only member to each rack: r1m, r2m, …"
-)
+@options.flag("--managers", help="Add a manager-only member to each rack: r1m, r2m, …")
 @click.option(
     "--http",
     "http_port",
@@ -109,7 +108,7 @@ def down(folder: str | None) -> None:
 
 @dev.command()
 @click.argument("name")
-@click.option("--wipe", is_flag=True, help="With an empty disk, as if it had been installed anew.")
+@options.flag("--wipe", help="With an empty disk, as if it had been installed anew.")
 @click.option("--location", type=options.Parsed("path", parse_location), help="Move it there.")
 @options.dev_folder_option
 def start(name: str, wipe: bool, location: str | None, folder: str | None) -> None:
@@ -124,8 +123,7 @@ def start(name: str, wipe: bool, location: str | None, folder: str | None) -> No
     _fault_injector(folder).start(name, wipe=wipe, location=location)
 
 
-@dev.command(epilog=_TARGETS)
-@click.argument("target")
+@_command_with_target
 @options.dev_folder_option
 def kill(target: str, folder: str | None) -> None:
     """End members by SIGKILL. Their work runs on.
@@ -137,8 +135,7 @@ def kill(target: str, folder: str | None) -> None:
     note(f"Killed {listed(_fault_injector(folder).end(target, signal.SIGKILL))}.")
 
 
-@dev.command(epilog=_TARGETS)
-@click.argument("target")
+@_command_with_target
 @options.dev_folder_option
 def stop(target: str, folder: str | None) -> None:
     """End members by SIGTERM, so that they hand over their seats. Their work runs on.
@@ -150,8 +147,7 @@ def stop(target: str, folder: str | None) -> None:
     note(f"Stopped {listed(_fault_injector(folder).end(target, signal.SIGTERM))}.")
 
 
-@dev.command(epilog=_TARGETS)
-@click.argument("target")
+@_command_with_target
 @click.option("--seconds", type=options.number(0, 86400), default=5, show_default=True)
 @options.dev_folder_option
 def pause(target: str, seconds: float, folder: str | None) -> None:
@@ -164,8 +160,7 @@ def pause(target: str, seconds: float, folder: str | None) -> None:
     note(f"Paused {listed(_fault_injector(folder).pause(target, seconds))} for {seconds:g} s.")
 
 
-@dev.command(epilog=_TARGETS)
-@click.argument("target")
+@_command_with_target
 @options.dev_folder_option
 def partition(target: str, folder: str | None) -> None:
     """Cut members off from the rest, until `dev heal`.
@@ -177,8 +172,7 @@ def partition(target: str, folder: str | None) -> None:
     note(f"Cut off {listed(_fault_injector(folder).cut(target, both_ways=True))}.")
 
 
-@dev.command(epilog=_TARGETS)
-@click.argument("target")
+@_command_with_target
 @click.option("--to", metavar="TARGET", help="Default: everyone else.")
 @options.dev_folder_option
 def cut(target: str, to: str | None, folder: str | None) -> None:

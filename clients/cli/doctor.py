@@ -25,9 +25,7 @@ if TYPE_CHECKING:
 )
 @options.json_option
 @click.pass_context
-def doctor(
-    context: click.Context, /, skipped: tuple[str, ...], as_json: bool, **flags: Any
-) -> None:
+def doctor(ctx: click.Context, /, skipped: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Check this machine, before or after its agent starts, and name each remedy.
 
     It takes the flags of `agent`. For the cluster in /etc/rackbank, they default to those of the
@@ -41,7 +39,7 @@ def doctor(
     from rackbank.agents.doctor.checks import run_checks
 
     if folders.find_cluster(flags["folder"]) == folders.SYSTEM_CLUSTER:
-        flags = _overridden_by_given(context, _flags_of_unit(flags["manager_only"]))
+        flags = _overridden_by_given(ctx, _flags_of_unit(flags["manager_only"]))
     findings = run_checks(_checked_member(flags), skipped)
     failures = [name for name, finding in findings.items() if finding.result == "failed"]
     if as_json:
@@ -68,13 +66,11 @@ def _flags_of_unit(manager_only: bool) -> dict[str, Any]:
         raise BadInput(f"RACKBANK_FLAGS: {message}; correct it in {UNIT_DEFAULTS}") from None
 
 
-def _overridden_by_given(context: click.Context, defaults: dict[str, Any]) -> dict[str, Any]:
+def _overridden_by_given(ctx: click.Context, defaults: dict[str, Any]) -> dict[str, Any]:
     """`defaults`, with each flag that was given on the command line put in its place."""
     given = click.core.ParameterSource.COMMANDLINE
-    return {
-        name: context.params[name] if context.get_parameter_source(name) is given else default
-        for name, default in defaults.items()
-    }
+    names = [name for name in defaults if ctx.get_parameter_source(name) is given]
+    return defaults | {name: ctx.params[name] for name in names}
 
 
 def _checked_member(flags: dict[str, Any]) -> "CheckedMember":

@@ -3,6 +3,7 @@
 import io
 import time
 from datetime import datetime, tzinfo
+from functools import partial
 
 import click
 
@@ -15,17 +16,12 @@ from rackbank.common.errors import BadInput
 GAPS_SHOWN = 20
 _AMOUNTS = ("cpu_hours", "own", "borrowed")
 _FORMULA_STARTS = ("=", "+", "-", "@")
+_time_option = partial(click.option, metavar="TIME", show_default=True)
 
 
 @click.command()
-@click.option(
-    "--since",
-    metavar="TIME",
-    default="24h",
-    show_default=True,
-    help='Such as 7d, "yesterday 14:00" or 2026-03-01.',
-)
-@click.option("--until", metavar="TIME", default="now", show_default=True, help="The same.")
+@_time_option("--since", default="24h", help='Such as 7d, "yesterday 14:00" or 2026-03-01.')
+@_time_option("--until", default="now", help="The same.")
 @click.option(
     "--by",
     type=click.Choice(["class", "node", "rack"]),
@@ -33,7 +29,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
     show_default=True,
     help="What each row sums.",
 )
-@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@options.flag("--csv", "as_csv", help="Print CSV.")
 @options.cluster_and_json
 def usage(since: str, until: str, by: str, as_csv: bool, folder: str | None, as_json: bool) -> None:
     """Show CPU-hours by the kernel's counters, with own share apart from borrowed.
@@ -112,8 +108,8 @@ def history() -> None:
 
 
 @history.command()
-@click.option("--since", metavar="TIME", default="7d", show_default=True, help="From this time.")
-@click.option("--until", metavar="TIME", default="now", show_default=True, help="To this time.")
+@_time_option("--since", default="7d", help="From this time.")
+@_time_option("--until", default="now", help="To this time.")
 @options.member_option("--nodes", metavar="HOSTLIST", help="Default: all.")
 @options.cluster_and_json
 def export(since: str, until: str, nodes: str | None, folder: str | None, as_json: bool) -> None:
@@ -134,7 +130,5 @@ def export(since: str, until: str, nodes: str | None, folder: str | None, as_jso
         return
     click.echo(data["scenario"].encode(), nl=False)
     size, span = output.counted(data["nodes"], "node"), output.format_span(data)
-    note(
-        f"{size}, {span}, in {data['duration']:,} s; "
-        f"a step of the scenario is the mean of {format_duration(data['step'])}."
-    )
+    step = f"a step of the scenario is the mean of {format_duration(data['step'])}"
+    note(f"{size}, {span}, in {data['duration']:,} s; {step}.")

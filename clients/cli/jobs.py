@@ -20,18 +20,12 @@ from rackbank.common.serialization import as_dict, tag_of
 from rackbank.scheduling import limits
 from rackbank.scheduling.resources import format_bytes
 
-_tag_option = click.option("--tag", is_flag=True, help="Start each line with its task's number.")
+_tag_option = options.flag("--tag", help="Start each line with its task's number.")
 
 _PLACES = "a hostlist, or a domain such as /dc1/r7"
 _job_options = options.combine(
     options.class_option,
-    click.option(
-        "--tasks",
-        type=click.IntRange(1, limits.TASKS_MAX),
-        default=1,
-        metavar="N",
-        help="In all, or for each input.",
-    ),
+    options.count_option("--tasks", limits.TASKS_MAX, default=1, help="In all, or for each input."),
     click.option(
         "--input",
         "inputs",
@@ -45,44 +39,33 @@ _job_options = options.combine(
         metavar="PATH_OR_URL",
         help="A folder for what each task writes to $RACKBANK_OUTPUT.",
     ),
-    click.option(
-        "--speculate",
-        is_flag=True,
-        help="Run a straggler a second time elsewhere; the first to finish counts.",
+    options.flag(
+        "--speculate", help="Run a straggler a second time elsewhere; the first to finish counts."
     ),
-    click.option(
-        "--cpus",
-        type=options.number(0.001, 1e6),
-        help="For each task. Default: one, or a whole node where nodes are smaller.",
+    options.cpus_option(
+        help="For each task. Default: one, or a whole node where nodes are smaller."
     ),
     click.option(
         "--memory", metavar="SIZE", help="Each task's limit. Default: in proportion to its CPUs."
     ),
-    click.option(
+    options.count_option(
         "--retries",
-        type=click.IntRange(0, limits.RETRIES_MAX),
+        limits.RETRIES_MAX,
+        low=0,
         default=0,
-        metavar="N",
         help="For each task that fails. Being preempted or lost with a node uses none.",
     ),
     click.option(
         "--time-limit", type=options.DURATION, help="For each attempt: seconds, or such as 2h."
     ),
-    click.option(
-        "--parallel",
-        type=click.IntRange(1, limits.LEASES_MAX),
-        metavar="N",
-        help="At most so many at once.",
-    ),
-    click.option("--together", is_flag=True, help="Start all at once, close together, or none."),
+    options.count_option("--parallel", limits.LEASES_MAX, help="At most so many at once."),
+    options.flag("--together", help="Start all at once, close together, or none."),
     click.option("--prefer", multiple=True, metavar="PLACE", help=f"Try here first: {_PLACES}."),
     click.option("--only", multiple=True, metavar="PLACE", help="Run nowhere else."),
     options.node_label_option,
     click.option("--name", help="For `jobs` to show. Default: the program's."),
     click.option("--chdir", "directory", metavar="DIR", help="Where tasks run. Default: here."),
-    click.option(
-        "--unchecked", is_flag=True, help="The program, directory or data is only on the nodes."
-    ),
+    options.flag("--unchecked", help="The program, directory or data is only on the nodes."),
     options.cluster_option,
     click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED),
 )
@@ -175,9 +158,7 @@ def submit(folder: str | None, as_json: bool, **flags: Any) -> None:
 
 @click.command()
 @click.argument("job", metavar="[ID]", required=False)
-@click.option(
-    "--limit", type=click.IntRange(1, limits.UNFINISHED_JOBS_MAX), default=100, metavar="N"
-)
+@options.count_option("--limit", limits.UNFINISHED_JOBS_MAX, default=100)
 @options.cluster_and_json
 def jobs(job: str | None, limit: int, folder: str | None, as_json: bool) -> None:
     """List the jobs that wait or run, and the latest that have finished; or show one.
@@ -199,13 +180,11 @@ def jobs(job: str | None, limit: int, folder: str | None, as_json: bool) -> None
         note(f"These are only {limit:,}; see more with --limit.")
     if job is not None:
         (one,) = found
-        master = "" if not one["master"] else f", with its master on {one['master']}"
+        master = f", with its master on {one['master']}" if one["master"] else ""
         click.echo(f"\nStored on {printable(', '.join(one['holders']) + master)}.")
         if one["peak_bytes"]:
-            peak = format_bytes(one["peak_bytes"])
-            click.echo(
-                f"Tasks that have ended used {one['cpu_s']:,.1f} CPU-seconds, and up to {peak}."
-            )
+            used = f"{one['cpu_s']:,.1f} CPU-seconds, and up to {format_bytes(one['peak_bytes'])}"
+            click.echo(f"Tasks that have ended used {used}.")
 
 
 def _job_row(job: Json) -> list[str]:
@@ -251,11 +230,11 @@ def wait(job: str, timeout: float | None, folder: str | None, as_json: bool) -> 
 
 @click.command()
 @click.argument("job", metavar="ID")
-@click.option("-f", "--follow", is_flag=True, help="Go on until the job has finished.")
+@options.flag("-f", "--follow", help="Go on until the job has finished.")
 @click.option("--task", type=click.IntRange(0), metavar="N", help="Only this task's.")
 @_tag_option
 @options.cluster_option
-@click.option("--json", "as_json", is_flag=True, help="Print output and results as JSON lines.")
+@options.flag("--json", "as_json", help="Print output and results as JSON lines.")
 def logs(
     job: str, follow: bool, task: int | None, tag: bool, folder: str | None, as_json: bool
 ) -> None:

@@ -12,7 +12,7 @@ import click
 
 from rackbank.agents.locations import answers
 from rackbank.clients.cli import options, output
-from rackbank.clients.cli.output import note, print_json, print_result, printable, warn
+from rackbank.clients.cli.output import counted, note, print_json, print_result, printable, warn
 from rackbank.common.errors import BadInput
 from rackbank.common.serialization import as_dict
 from rackbank.common.sizes import parse_range, parse_size
@@ -35,6 +35,7 @@ source_options = options.combine(
 """Adds the flags that choose a topology. They reach the command as `**source`."""
 
 PRINTED_HOSTS_MAX = 2000
+_Names = tuple[str, ...]
 
 _metric_option = click.option(
     "--metric",
@@ -78,7 +79,7 @@ def distance(a: str, b: str, metric: str, as_json: bool, **source: Any) -> None:
 @_metric_option
 @source_options
 @options.json_option
-def distances(hosts: tuple[str, ...], metric: str, as_json: bool, **source: Any) -> None:
+def distances(hosts: _Names, metric: str, as_json: bool, **source: Any) -> None:
     """Print how far each row's host is from each column's. HOSTS are hostlists; by default, all.
 
     \b
@@ -94,10 +95,8 @@ def distances(hosts: tuple[str, ...], metric: str, as_json: bool, **source: Any)
         rows = [[*map(answers.finite, row)] for row in matrix.rows]
         print_json({"metric": metric, "hosts": matrix.hosts, "rows": rows})
         return
-    cells = [
-        [name, *map(_format_distance, row)]
-        for name, row in zip(matrix.hosts, matrix.rows, strict=True)
-    ]
+    named_rows = zip(matrix.hosts, matrix.rows, strict=True)
+    cells = [[name, *map(_format_distance, row)] for name, row in named_rows]
     output.print_table(["FROM", *matrix.hosts], cells, "<" + ">" * len(cells))
 
 
@@ -107,9 +106,7 @@ def distances(hosts: tuple[str, ...], metric: str, as_json: bool, **source: Any)
 @_metric_option
 @source_options
 @options.json_option
-def nearest(
-    candidates: tuple[str, ...], to: str, metric: str, as_json: bool, **source: Any
-) -> None:
+def nearest(candidates: _Names, to: str, metric: str, as_json: bool, **source: Any) -> None:
     """List CANDIDATES, which are hostlists, by their distance to a host, the nearest first.
 
     \b
@@ -190,7 +187,7 @@ def add_blocks(path: str, folder: str | None, as_json: bool, **flags: Any) -> No
     for name in ("offset", "block_size"):
         flags[name] = None if flags[name] is None else parse_size(flags[name])
     data = open_locations({"folder": folder}).add_blocks(path, **flags)
-    added = f"{output.counted(data['blocks'], 'block')} of {output.counted(data['files'], 'file')}"
+    added = f"{counted(data['blocks'], 'block')} of {counted(data['files'], 'file')}"
     print_result(data, f"Registered {added} on {data['node']}.", as_json)
 
 
@@ -206,9 +203,7 @@ def remove_blocks(path: str, node: str | None, as_json: bool, **source: Any) -> 
       rackbank blocks remove /data/crawl
     """
     data = open_locations(source).remove_blocks(path, node=node)
-    print_result(
-        data, f"Took back {output.counted(data['blocks'], 'block')} on {data['node']}.", as_json
-    )
+    print_result(data, f"Took back {counted(data['blocks'], 'block')} on {data['node']}.", as_json)
 
 
 def _storage_and_path(origin: str | None, path: str) -> tuple["Storage | None", str]:
@@ -238,9 +233,7 @@ def guests() -> None:
 )
 @_node_option
 @options.cluster_and_json
-def add_guest(
-    name: str, aliases: tuple[str, ...], node: str | None, as_json: bool, **source: Any
-) -> None:
+def add_guest(name: str, aliases: _Names, node: str | None, as_json: bool, **source: Any) -> None:
     """Register a guest on this machine. One that was elsewhere has moved here.
 
     \b
@@ -295,7 +288,7 @@ def list_guests(as_json: bool, **source: Any) -> None:
 )
 @click.option("--count", "limit", type=click.IntRange(1), help="Exit after so many.")
 @options.cluster_option
-@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each.")
+@options.flag("--json", "as_json", help="Print a line of JSON for each.")
 def watch(path: str | None, every: float, limit: int | None, as_json: bool, **source: Any) -> None:
     """Print a line when a member, a guest or a block under PATH appears, moves or vanishes.
 

@@ -94,8 +94,8 @@ def _unit_row(unit: Json) -> list[str]:
 
 
 @click.command()
-@click.option("--undo", is_flag=True, help="Let the agent govern this node again.")
-@click.option("--plain", is_flag=True, help="Leave plain weights, for an agent that has ended.")
+@options.flag("--undo", help="Let the agent govern this node again.")
+@options.flag("--plain", help="Leave plain weights, for an agent that has ended.")
 @_state_option
 @click.option("--node", metavar="NAME", help="One member of a dev cluster. Default: all.")
 @options.cluster_and_json

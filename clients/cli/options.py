@@ -16,20 +16,18 @@ from rackbank.common.sizes import parse_size
 from rackbank.common.text import read_text
 from rackbank.scheduling.limits import parse_label
 
-Value = TypeVar("Value")
+T = TypeVar("T")
 Command = TypeVar("Command", bound=Callable[..., object])
 
 
-class Parsed(click.ParamType[Value]):
+class Parsed(click.ParamType[T]):
     """An option's value that one of rackbank's own parsers checks and converts."""
 
-    def __init__(self, name: str, parse: Callable[[str], Value]) -> None:
+    def __init__(self, name: str, parse: Callable[[str], T]) -> None:
         self.name = name
         self._parse = parse
 
-    def convert(
-        self, value: str, param: click.Parameter | None, ctx: click.Context | None
-    ) -> Value:
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> T:
         try:
             return self._parse(value)
         except BadInput as error:
@@ -78,19 +76,17 @@ LABEL = Parsed("label", parse_label)
 
 member_option = partial(click.option, shell_complete=member_names)
 """`click.option`, for an option whose value the shell completes with members' names."""
-cluster_option = click.option(
-    "--cluster",
-    "folder",
-    metavar="DIR",
-    help="The cluster folder. Default: $RACKBANK_CLUSTER, /etc/rackbank, or your dev cluster.",
+flag = partial(click.option, is_flag=True)
+"""`click.option`, for an option that takes no value."""
+cpus_option = partial(click.option, "--cpus", type=number(0.001, 1e6))
+folder_option = partial(click.option, "--cluster", "folder", metavar="DIR")
+cluster_option = folder_option(
+    help="The cluster folder. Default: $RACKBANK_CLUSTER, /etc/rackbank, or your dev cluster."
 )
 # For commands that need no cluster, since scripts pass the flag to every one.
 ignored_cluster_option = click.option("--cluster", hidden=True, expose_value=False)
-dev_folder_option = click.option(
-    "--cluster",
-    "folder",
-    metavar="DIR",
-    help="The dev cluster's folder. Default: $RACKBANK_CLUSTER, or ~/.local/state/rackbank/dev.",
+dev_folder_option = folder_option(
+    help="The dev cluster's folder. Default: $RACKBANK_CLUSTER, or ~/.local/state/rackbank/dev."
 )
 topology_label_option = click.option(
     "--label",
@@ -99,18 +95,18 @@ topology_label_option = click.option(
     metavar="KEY",
     help="A Kubernetes label for each level, the widest first. Default: region and zone.",
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+json_option = flag("--json", "as_json", help="Print JSON.")
 first_policy_option = click.option(
     "--policy",
     "policy_file",
     metavar="FILE",
     help="The first policy. Default: web 60, batch 30, research 10.",
 )
-signals_option = click.option(
-    "--signals", is_flag=True, help="Enforce by SIGSTOP and SIGCONT, even where cgroups would work."
+signals_option = flag(
+    "--signals", help="Enforce by SIGSTOP and SIGCONT, even where cgroups would work."
 )
-pressure_option = click.option(
-    "--no-pressure", is_flag=True, help="Sample threads' waiting time, and ignore cpu.pressure."
+pressure_option = flag(
+    "--no-pressure", help="Sample threads' waiting time, and ignore cpu.pressure."
 )
 node_label_option = click.option(
     "--label", "labels", multiple=True, type=LABEL, help="Only on nodes that have it."
@@ -131,6 +127,11 @@ class_option = click.option(
     help="A leaf class.",
     shell_complete=class_names,
 )
+
+
+def count_option(name: str, high: int, low: int = 1, **more: Any) -> Callable[[Command], Command]:
+    """`click.option`, for a whole number from `low` to `high`."""
+    return click.option(name, type=click.IntRange(low, high), metavar="N", **more)
 
 
 def combine(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:

@@ -26,7 +26,7 @@ def policy() -> None:
 
 @policy.command("import")
 @click.argument("file")
-@click.option("--match-users", is_flag=True, help="Also adopt each user's logins, in one class.")
+@options.flag("--match-users", help="Also adopt each user's logins, in one class.")
 @options.ignored_cluster_option
 @options.json_option
 def import_file(file: str, match_users: bool, as_json: bool) -> None:
@@ -128,7 +128,7 @@ def apply(file: str, check_version: int | None, folder: str | None, as_json: boo
 @click.option("--min", metavar="AMOUNT", help="A floor: CPUs, a percentage, or none.")
 @click.option("--max", metavar="AMOUNT", help="A cap: CPUs, a percentage, or none.")
 @click.option("--node-min", metavar="PERCENTAGE", help="Of every node; or 0, or default.")
-@click.option("--create", is_flag=True, help="Add the class, if there is none.")
+@options.flag("--create", help="Add the class, if there is none.")
 @_check_version_option
 @options.cluster_and_json
 def set_keys(
@@ -310,9 +310,8 @@ def print_replay(replay: Json) -> None:
                 format_duration(worst["seconds"]),
                 f"{format_duration(worst['longest_seconds'])} from {since}",
             ]
-        rows.append(
-            [output.indented(each["name"]), *(_cell(each[k], ".1%") for k in shares), *losses]
-        )
+        parts = [_cell(each[key], ".1%") for key in shares]
+        rows.append([output.indented(each["name"]), *parts, *losses])
     header = ["CLASS", *map(str.upper, shares), "WORST NODE", "CPUS LOST", "PEAK", "FOR", "LONGEST"]
     print_table(header, rows, "<>>>><>>><")
 

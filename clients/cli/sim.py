@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     type=click.Choice(ALGORITHMS),
     help="Default: banking. Give it more than once to compare.",
 )
-@click.option("--compare", is_flag=True, help="Run every algorithm, side by side.")
+@options.flag("--compare", help="Run every algorithm, side by side.")
 @click.option("--seed", type=int, help="In place of the file's.")
 @click.option("--plot", metavar="OUT", help="Draw shares over time, as .png, .svg or .pdf.")
-@click.option("--list", "list_built_in", is_flag=True, help="List the built-in scenarios.")
+@options.flag("--list", "list_built_in", help="List the built-in scenarios.")
 @options.ignored_cluster_option
 @options.json_option
 def sim(

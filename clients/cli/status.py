@@ -129,12 +129,11 @@ def format_unmanaged(data: Json) -> str:
 
 
 def _print_shares(data: Json) -> None:
-    rows = [
-        [output.indented(e["name"]), *_share_cells(e, data["capacity"])] for e in data["classes"]
-    ]
+    capacity = data["capacity"]
+    rows = [[output.indented(e["name"]), *_share_cells(e, capacity)] for e in data["classes"]]
     print_table(["CLASS", *_SHARE_COLUMNS], rows, "<>>>>")
     where = "" if data.get("of", "/") == "/" else f"{printable(data['of'])}: "
-    click.echo(f"\n{where}capacity {data['capacity']:,.2f} CPUs, mode {output.format_modes(data)}")
+    click.echo(f"\n{where}capacity {capacity:,.2f} CPUs, mode {output.format_modes(data)}")
     if unmanaged := format_unmanaged(data):
         click.echo(f"unmanaged, beside that: {unmanaged}")
     if data["mode"] == "observe" and not data["nodes_by_mode"]:
@@ -195,10 +194,8 @@ def _print_minute(data: Json) -> None:
         ]
         for each in data["classes"]
     ]
-    rows += [
-        [f"(unmanaged) {each['name']}", f"{each['usage']:.3f}", "-", "-", "-"]
-        for each in data["unmanaged"]
-    ]
+    for each in data["unmanaged"]:
+        rows.append([f"(unmanaged) {each['name']}", f"{each['usage']:.3f}", "-", "-", "-"])
     if rows:
         click.echo()
         print_table(["CLASS", "USAGE", "DEMAND", "WEIGHT", "WAITED"], rows, "<>>>>")

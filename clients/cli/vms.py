@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from rackbank.clients.cli import options
+from rackbank.clients.cli.options import DURATION
 from rackbank.clients.cli.output import note, print_json, print_table, printable, warn
 from rackbank.clients.work.vms import DEFAULT_MEMORY, NAMES_MAX, SHUTDOWN_S, WAIT_S, VirtualMachines
 from rackbank.common.aliases import Json
@@ -16,11 +17,9 @@ from rackbank.scheduling.resources import format_bytes
 
 _node_option = options.member_option("--node", metavar="NAME", help="Run nowhere else.")
 _wait_option = click.option(
-    "--wait",
-    type=options.DURATION,
-    default=str(WAIT_S),
-    help=f"For room. Default: {WAIT_S:g} seconds.",
+    "--wait", type=DURATION, default=str(WAIT_S), help=f"For room. Default: {WAIT_S:g} seconds."
 )
+_Handler = Callable[..., None]
 
 
 @click.group()
@@ -31,9 +30,7 @@ def vm() -> None:
     """
 
 
-def _calls(
-    method: Callable[..., list[Json]],
-) -> Callable[[Callable[[], None]], Callable[..., None]]:
+def _calls(method: Callable[..., list[Json]]) -> Callable[[_Handler], _Handler]:
     """Makes a command that passes VM names and its flags to `method`, and prints the VMs' states.
 
     The decorated function only gives the command its name and its help text.
@@ -56,19 +53,12 @@ def _calls(
 @vm.command()
 @options.class_option
 @click.option("--disk", required=True, metavar="FILE", help="Raw or qcow2. It is only read.")
-@click.option("--cores", type=click.IntRange(1, VM_CORES_MAX), default=1, metavar="N")
+@options.count_option("--cores", VM_CORES_MAX, default=1)
 @click.option("--memory", default=DEFAULT_MEMORY, show_default=True, metavar="SIZE")
-@click.option(
-    "--cpus",
-    type=options.number(0.001, 1e6),
-    help="For its lease. Default: its cores, or a whole node where nodes are smaller.",
+@options.cpus_option(
+    help="For its lease. Default: its cores, or a whole node where nodes are smaller."
 )
-@click.option(
-    "--count",
-    type=click.IntRange(1, NAMES_MAX),
-    metavar="N",
-    help="Make NAME1 to NAMEN: all, or none.",
-)
+@options.count_option("--count", NAMES_MAX, help="Make NAME1 to NAMEN: all, or none.")
 @_node_option
 @click.option("--near", metavar="VM_OR_HOST", help="Run as near to that as there is room.")
 @click.option("--near-data", metavar="PATH", help="Run near the nodes that have most of that.")
@@ -89,7 +79,7 @@ def _calls(
     help="For its files. To migrate, nodes must share it. Default: ~/.local/state/rackbank/vms.",
 )
 @_wait_option
-@click.option("--unchecked", is_flag=True, help="The disk or the kernel is only on the nodes.")
+@options.flag("--unchecked", help="The disk or the kernel is only on the nodes.")
 @_calls(VirtualMachines.create)
 def create() -> None:
     """Make a VM with a copy-on-write disk, and start it.
@@ -193,12 +183,9 @@ def resume() -> None:
 
 @vm.command()
 @click.option(
-    "--timeout",
-    type=options.DURATION,
-    default=str(SHUTDOWN_S),
-    help=f"Default: {SHUTDOWN_S:g} seconds.",
+    "--timeout", type=DURATION, default=str(SHUTDOWN_S), help=f"Default: {SHUTDOWN_S:g} seconds."
 )
-@click.option("--force", is_flag=True, help="Pull the plug; or drop a suspended guest's memory.")
+@options.flag("--force", help="Pull the plug; or drop a suspended guest's memory.")
 @_calls(VirtualMachines.shutdown)
 def shutdown() -> None:
     """Press a VM's power button, and wait until it is off. Its disk is kept.
@@ -212,7 +199,7 @@ def shutdown() -> None:
 @vm.command()
 @_node_option
 @_wait_option
-@click.option("--force", is_flag=True, help="As root: although its node doesn't answer.")
+@options.flag("--force", help="As root: although its node doesn't answer.")
 @_calls(VirtualMachines.start)
 def start() -> None:
     """Boot a stopped VM from its disk.
@@ -224,7 +211,7 @@ def start() -> None:
 
 
 @vm.command()
-@click.option("--force", is_flag=True, help="Although its node doesn't answer.")
+@options.flag("--force", help="Although its node doesn't answer.")
 @_calls(VirtualMachines.destroy)
 def destroy() -> None:
     """End a VM at once, and remove its disk and its log.
@@ -260,7 +247,7 @@ def call(name: str, words: tuple[str, ...], folder: str | None, as_json: bool) -
 
 @vm.command()
 @click.argument("name")
-@click.option("-f", "--follow", is_flag=True, help="Go on until the VM stops.")
+@options.flag("-f", "--follow", help="Go on until the VM stops.")
 @options.cluster_and_json
 def console(name: str, follow: bool, folder: str | None, as_json: bool) -> None:
     """Print what a guest has written to its first serial port.

@@ -108,15 +108,11 @@ def _require_class(folder: Path, name: str, minute: Json) -> None:
 
 
 def _no_record_message(node: str, moment: datetime, page: Json) -> str:
-    nearest = [
-        f"{datetime.fromtimestamp(page[side], moment.tzinfo):%Y-%m-%d %H:%M}"
-        for side in ("before", "after")
-        if page.get(side)
-    ]
+    minutes = filter(None, (page.get("before"), page.get("after")))
+    nearest = [f"{datetime.fromtimestamp(each, moment.tzinfo):%Y-%m-%d %H:%M}" for each in minutes]
     remedy = f"try {' or '.join(nearest)}" if nearest else "it has no minutes yet"
-    return (
-        f'"{node}" recorded nothing at {moment:%Y-%m-%d %H:%M} ({describe_zone(moment)}); {remedy}'
-    )
+    when = f"{moment:%Y-%m-%d %H:%M} ({describe_zone(moment)})"
+    return f'"{node}" recorded nothing at {when}; {remedy}'
 
 
 def find_limit(name: str, minute: Json) -> tuple[str, str]:
@@ -143,9 +139,8 @@ def find_limit(name: str, minute: Json) -> tuple[str, str]:
         return "max", f"{summary} A max held it back."
     if own["waited"] <= NEEDY_WAITING * seconds:
         return "demand", f"{summary} It got all that it wanted."
-    if unmanaged > _SIGNIFICANT_PART * minute["cpus"] and (
-        not competitors or own["usage"] < fraction * minute["cpus"]
-    ):
+    is_below_share = own["usage"] < fraction * minute["cpus"]
+    if unmanaged > _SIGNIFICANT_PART * minute["cpus"] and (is_below_share or not competitors):
         return "unmanaged", f"{summary} Unmanaged work took CPU that it could have used."
     if not competitors:
         return "placement", f"{summary} It waited only for itself; more needs more nodes or CPUs."

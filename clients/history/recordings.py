@@ -29,12 +29,8 @@ def fetch_minutes(
     if minutes > MINUTES_MAX:
         raise BadInput("nodes keep a week by the minute, and over 31 days can't be asked for")
     members = select_nodes(ask(folder, "GetStatus")["members"], nodes)
-    found = {
-        each["name"]: NodeMinutes(
-            each["name"], each["location"], each["cpus"], array("f", [math.nan]) * minutes
-        )
-        for each in members
-    }
+    blank = array("f", [math.nan]) * minutes
+    found = {m["name"]: NodeMinutes(m["name"], m["location"], m["cpus"], blank[:]) for m in members}
     unreached, done = set(), 0
     for name, page in query_pages(folder, members, queries.GetSeries(first, first + 60 * minutes)):
         if "problem" in page:
@@ -62,18 +58,16 @@ def query_pages(
 
     For a member that can't answer, the page is `{"problem": reason}`.
     """
-    alive = []
-    for member in members:
-        if not is_gone(member):
-            alive.append(member)
-        else:
-            gone = "it has left" if member["state"] == "left" else "it is dead"
-            yield member["name"], {"problem": gone}
+    for member in filter(is_gone, members):
+        gone = "it has left" if member["state"] == "left" else "it is dead"
+        yield member["name"], {"problem": gone}
+    alive = [member for member in members if not is_gone(member)]
     for first in range(0, len(alive), queries.MEMBERS_PER_QUERY_MAX):
         pending = {query: alive[first : first + queries.MEMBERS_PER_QUERY_MAX]}
         while pending:
             asked, batch = pending.popitem()
             encoded, addresses = queries.encode_query(asked), [m["address"] for m in batch]
+            # "Canvass" is the wire tag of the request that sends one query to several members.
             replies = ask(folder, "Canvass", inquiry=encoded, addresses=addresses)["replies"]
             for member, reply in zip(batch, replies, strict=True):
                 page = json.loads(reply["json"]) if "json" in reply else reply

@@ -24,6 +24,8 @@ Memory = int | str
 """Bytes, or text such as "2G"."""
 Duration = float | str
 """Seconds, or text such as "2h"."""
+Names = str | Iterable[str]
+"""One or several names, hostlists, domains or labels."""
 _UNSET = Resources(0, 0)
 """Asks for the cluster's default size."""
 _PER_JOB_VARIABLES = [b"RACKBANK_" + name for name in b"NODES INPUT SOURCE OFFSET OUTPUT".split()]
@@ -69,12 +71,7 @@ def check_size(cpus: float | None, memory: Memory | None, default: Resources = _
 
 
 def resource_request(
-    service_class: str,
-    size: Resources,
-    prefer: str | Iterable[str],
-    only: str | Iterable[str],
-    labels: str | Iterable[str],
-    together: bool = False,
+    service_class: str, size: Resources, prefer: Names, only: Names, labels: Names, together: bool
 ) -> Json:
     """The fields that say which leases are wanted: their class, size, places and node labels."""
     preferred, required = _parse_places(prefer), _parse_places(only)
@@ -99,7 +96,7 @@ def build_command(
     directory: Argument | None,
     time_limit: Duration | None,
     *,
-    check_program: bool,
+    unchecked: bool,
 ) -> TaskCommand:
     """Builds a task's command. By default it has the caller's environment, directory and umask."""
     if isinstance(argv, str | bytes) or not argv:
@@ -124,7 +121,7 @@ def build_command(
     if sum(len(text) + 1 for text in texts) > limits.COMMAND_BYTES_MAX:
         limit = format_bytes(limits.COMMAND_BYTES_MAX)
         raise BadInput(f"the command and its environment are over {limit}; pass a file instead")
-    if check_program:
+    if not unchecked:
         _check_program(os.fsdecode(arguments[0]), os.fsdecode(folder), given.get("PATH"))
     limit_s = None if time_limit is None else check_seconds("the time limit", time_limit, 0.001)
     return TaskCommand(arguments, variables, folder, limit_s, _umask())
@@ -136,9 +133,8 @@ def _check_program(name: str, folder: str, path: str | None) -> None:
         raise BadInput(f"{quoted(folder)} is not a directory here; {remedy}")
     folders = [str(Path(folder, each)) for each in (path or os.defpath).split(":")]
     if not shutil.which(str(Path(folder, name)) if "/" in name else name, path=":".join(folders)):
-        raise BadInput(
-            f"{quoted(name)} is not a program here; check its path and mode, or {remedy}"
-        )
+        remedy = f"check its path and mode, or {remedy}"
+        raise BadInput(f"{quoted(name)} is not a program here; {remedy}")
 
 
 def _umask() -> int:
@@ -148,11 +144,11 @@ def _umask() -> int:
         return 0o022
 
 
-def as_list(given: str | Iterable[str]) -> list[str]:
+def as_list(given: Names) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
-def _parse_places(given: str | Iterable[str]) -> list[str]:
+def _parse_places(given: Names) -> list[str]:
     """Expands hostlists and comma-separated domains to a list of node names and domains."""
     places: list[str] = []
     for each in as_list(given):
@@ -161,8 +157,7 @@ def _parse_places(given: str | Iterable[str]) -> list[str]:
         elif each.strip() and (names := expand_hostlist(each)):
             places += map(parse_member_name, names)
         else:
-            raise BadInput(
-                f"{quoted(each)} names no place; give a hostlist, or a domain such as /r1"
-            )
+            remedy = "give a hostlist, or a domain such as /r1"
+            raise BadInput(f"{quoted(each)} names no place; {remedy}")
     check_integer("the number of places", len(places), 0, limits.PLACES_MAX)
     return list(dict.fromkeys(places))

@@ -39,6 +39,7 @@ from rackbank.topology.blocks import (
 )
 from rackbank.topology.inventory import CACHED
 
+_Sources = Argument | Iterable[Argument]
 STORAGE_TIMEOUT_S = 30.0
 _SIBLINGS_MAX = 16
 """With more inputs than this in one folder, the cluster is asked about the folder, once."""
@@ -64,12 +65,7 @@ def normalize_source(given: Argument) -> str:
 
 
 def add_data(
-    folder: Path,
-    spec: Json,
-    inputs: Argument | Iterable[Argument] | None,
-    output: Argument | None,
-    *,
-    unchecked: bool,
+    folder: Path, spec: Json, inputs: _Sources | None, output: Argument | None, *, unchecked: bool
 ) -> list[str]:
     """Adds the inputs and the output folder to a job's spec. Returns any warnings."""
     if output is not None:

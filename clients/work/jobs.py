@@ -15,13 +15,15 @@ from pathlib import Path
 from rackbank.agents.folders import find_cluster
 from rackbank.agents.network.local_client import ask_about_jobs
 from rackbank.clients.work import arguments
-from rackbank.clients.work.arguments import Argument, Duration, Memory, check_integer
+from rackbank.clients.work.arguments import Argument, Duration, Memory, build_command, check_integer
 from rackbank.common.aliases import Json, PathLike
 from rackbank.common.errors import BadInput, Failure, listed, quoted
 from rackbank.scheduling import limits
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.leases.task_queue import TaskEnded, TaskOutput
 
+ProgressCallback = Callable[[Json], None]
+"""Called with the job, as it is after each poll."""
 FINAL_STATES = ("succeeded", "failed", "cancelled")
 AGENT_RETURN_TIMEOUT_S = 120.0
 """How long `wait` and `logs` keep trying while this machine's agent is down."""
@@ -110,9 +112,7 @@ class Jobs:
         The keywords are the flags of `rackbank submit`. The job has an `id`, and `warnings` about
         its inputs.
         """
-        checked = arguments.build_command(
-            command, environment, directory, time_limit, check_program=not unchecked
-        )
+        checked = build_command(command, environment, directory, time_limit, unchecked=unchecked)
         size = arguments.check_size(cpus, memory)
         job_name = os.fsencode(name) if name else checked.argv[0].rpartition(b"/")[2]
         at_once = limits.LEASES_MAX if parallel is None else parallel
@@ -143,10 +143,7 @@ class Jobs:
         return dict(reply["job"])
 
     def wait(
-        self,
-        job: str,
-        timeout: Duration | None = None,
-        progress: Callable[[Json], None] | None = None,
+        self, job: str, timeout: Duration | None = None, progress: ProgressCallback | None = None
     ) -> Json:
         """Returns the job once it has finished, even if it failed; or raises `TimeoutError`."""
         timeout_s = arguments.timeout_seconds(timeout)
@@ -161,18 +158,17 @@ class Jobs:
         return dict(reply["job"])
 
     def logs(
-        self, job: str, *, follow: bool = False, progress: Callable[[Json], None] | None = None
+        self, job: str, *, follow: bool = False, progress: ProgressCallback | None = None
     ) -> Iterator[Output | Result]:
         """Yields the tasks' output and results so far; with `follow`, until the job finishes.
 
         In a job that speculates, an attempt's output comes only when the attempt has ended, and is
         dropped if another attempt won.
         """
-        is_first, buffered = True, dict[int, list[Output]]()
-        for reply in self._poll(job, 0, follow=follow):
-            if progress and is_first:
+        buffered: dict[int, list[Output]] = {}
+        for number, reply in enumerate(self._poll(job, 0, follow=follow)):
+            if progress and number == 0:
                 progress(reply["job"])
-            is_first = False
             speculates = reply["job"].get("speculate")
             for _, entry in journal.entries(reply["data"]):
                 if isinstance(entry, journal.UpdatesReceived):

@@ -19,7 +19,7 @@ from typing import Self, TypeVar
 from rackbank.agents.folders import find_cluster
 from rackbank.agents.network.local_client import ask_about_jobs
 from rackbank.clients.work import arguments
-from rackbank.clients.work.arguments import Argument, Duration, Memory
+from rackbank.clients.work.arguments import Argument, Duration, Memory, build_command
 from rackbank.clients.work.jobs import Output, Result, result_of
 from rackbank.common.aliases import Json, PathLike
 from rackbank.common.errors import BadInput, Failure, RackbankError
@@ -31,17 +31,14 @@ _RELEASED_MAX = 10_000
 _RETRY_S = 0.2
 
 Value = TypeVar("Value")
+OutputCallback = Callable[[Output], None]
 
 
 class Task(Future[Result]):
     """One command running in a lease: a future of its `Result`, even if the lease is lost."""
 
     def __init__(
-        self,
-        lease: "Lease",
-        number: int,
-        command: TaskCommand,
-        on_output: Callable[[Output], None] | None,
+        self, lease: "Lease", number: int, command: TaskCommand, on_output: OutputCallback | None
     ) -> None:
         super().__init__()
         self.lease, self.number = lease, number
@@ -107,16 +104,14 @@ class Lease:
         environment: Mapping[str, str] | None = None,
         directory: Argument | None = None,
         time_limit: Duration | None = None,
-        on_output: Callable[[Output], None] | None = None,
+        on_output: OutputCallback | None = None,
         unchecked: bool = False,
     ) -> Task:
         """Starts a command. A lease runs one task at a time.
 
         Callbacks run in the thread that renews the leases, so they must not block.
         """
-        checked = arguments.build_command(
-            command, environment, directory, time_limit, check_program=not unchecked
-        )
+        checked = build_command(command, environment, directory, time_limit, unchecked=unchecked)
         session = self._owner._session
         with session.lock:
             if self._task:

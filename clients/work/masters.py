@@ -1,11 +1,10 @@
 """Two ways for a program to get leases: a `Request`, as in YARN, or a `Framework`, as in Mesos."""
 
 from collections import deque
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from rackbank.clients.work import arguments
-from rackbank.clients.work.arguments import Duration, Memory, check_integer, check_seconds
+from rackbank.clients.work.arguments import Duration, Memory, Names, check_integer, check_seconds
 from rackbank.clients.work.leases import Lease, LeaseOwner
 from rackbank.common.aliases import Json, PathLike
 from rackbank.common.errors import BadInput
@@ -34,9 +33,9 @@ class Request(LeaseOwner):
         cpus: float | None = None,
         memory: Memory | None = None,
         together: bool = False,
-        prefer: str | Iterable[str] = (),
-        only: str | Iterable[str] = (),
-        labels: str | Iterable[str] = (),
+        prefer: Names = (),
+        only: Names = (),
+        labels: Names = (),
         lifetime: Duration = LIFETIME_S,
         folder: PathLike | None = None,
     ) -> None:
@@ -120,14 +119,14 @@ class Framework(LeaseOwner):
         *,
         cpus: float | None = None,
         memory: Memory | None = None,
-        prefer: str | Iterable[str] = (),
-        only: str | Iterable[str] = (),
-        labels: str | Iterable[str] = (),
+        prefer: Names = (),
+        only: Names = (),
+        labels: Names = (),
         lifetime: Duration = LIFETIME_S,
         folder: PathLike | None = None,
     ) -> None:
         size = arguments.check_size(cpus, memory)
-        need = arguments.resource_request(service_class, size, prefer, only, labels)
+        need = arguments.resource_request(service_class, size, prefer, only, labels, together=False)
         self._offers: dict[str, Offer | None] = {}
         """The open offers by id. The value is None once `next_offer` has returned the offer."""
         self._accepting: dict[str, list[Lease] | None] = {}

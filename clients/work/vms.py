@@ -19,7 +19,7 @@ from rackbank.agents.folders import DEV_PLAN, DEV_VMS, find_cluster, user_state_
 from rackbank.agents.network.local_client import ask, ask_about_jobs
 from rackbank.agents.vms.inside.disks import inspect_base
 from rackbank.clients.work import arguments
-from rackbank.clients.work.arguments import Argument, Duration, Memory, check_integer
+from rackbank.clients.work.arguments import Argument, Duration, Memory, Names, check_integer
 from rackbank.common import errors
 from rackbank.common.aliases import Json, PathLike
 from rackbank.common.errors import BadInput, Failure, RackbankError, listed, quoted, suggestion
@@ -35,8 +35,8 @@ _AT_ONCE = 8
 """How many VMs one call operates on at a time."""
 _POLL_S = 0.25
 
-Names = str | Iterable[str]
-"""A name, a hostlist, or several of either."""
+Vms = list[Json]
+"""VMs, each as in `rackbank vm list --json`."""
 DEFAULT_MEMORY = "512M"
 NAMES_MAX = limits.VMS_PER_USER_MAX
 _NEAREST_MAX = 100
@@ -66,7 +66,7 @@ class VirtualMachines:
         node: str | None = None,
         near: str | None = None,
         near_data: Argument | None = None,
-        labels: str | Iterable[str] = (),
+        labels: Names = (),
         publish: str | int | Iterable[str | int] = (),
         kernel: Argument | None = None,
         initrd: Argument | None = None,
@@ -74,11 +74,11 @@ class VirtualMachines:
         directory: Argument | None = None,
         wait: Duration = WAIT_S,
         unchecked: bool = False,
-    ) -> list[Json]:
+    ) -> Vms:
         """Creates VMs and starts them. If one of several can't be created, none is."""
         wanted = _new_names(self.folder, _expand_names(names), count)
         spec = _resource_fields(service_class, cores, memory, cpus, labels)
-        spec |= _boot_fields(disk, kernel, initrd, append, unchecked=unchecked)
+        spec |= _boot_fields(disk, kernel, initrd, append, check=not unchecked)
         spec |= {"folder": _vm_folder(self.folder, directory), "ports": _parse_ports(publish)}
         command = _command("start", wait) | _placement(self.folder, node, near, near_data)
         created: list[str] = []
@@ -95,18 +95,18 @@ class VirtualMachines:
                 _for_each(created, lambda vm_id: self._send(vm_id, _command("destroy")))
             raise
 
-    def all(self) -> list[Json]:
+    def all(self) -> Vms:
         """Returns every user's VMs, sorted by name."""
-        found: list[Json] = []
+        found: Vms = []
         while True:
             page = ask_about_jobs(self.folder, "ListVms", after=found[-1]["id"] if found else "")
             found += page["vms"]
             if not page["more"]:
                 return sorted(found, key=lambda vm: natural_sort_key(vm["name"]))
 
-    def get(self, names: Names) -> list[Json]:
+    def get(self, names: Names) -> Vms:
         """Returns the named VMs. An id may be given in place of a name."""
-        wanted, known = _expand_names(names), dict[str, list[Json]]()
+        wanted, known = _expand_names(names), dict[str, Vms]()
         for vm in (all_vms := self.all()):
             known.setdefault(vm["name"], []).append(vm)
             known[vm["id"]] = [vm]
@@ -116,19 +116,17 @@ class VirtualMachines:
             raise BadInput(f"there is no VM {quoted(name)}; {remedy}")
         return [vm for name in wanted for vm in known[name]]
 
-    def migrate(
-        self, names: Names, to: str | None = None, *, wait: Duration = WAIT_S
-    ) -> list[Json]:
+    def migrate(self, names: Names, to: str | None = None, *, wait: Duration = WAIT_S) -> Vms:
         """Migrates running VMs live, to the node `to`, or else to any other node."""
         return self._send_to_each(names, _command("migrate", wait) | _placement(self.folder, to))
 
-    def pause(self, names: Names) -> list[Json]:
+    def pause(self, names: Names) -> Vms:
         return self._send_to_each(names, _command("pause"))
 
-    def unpause(self, names: Names) -> list[Json]:
+    def unpause(self, names: Names) -> Vms:
         return self._send_to_each(names, _command("unpause"))
 
-    def suspend(self, names: Names, file: Argument | None = None) -> list[Json]:
+    def suspend(self, names: Names, file: Argument | None = None) -> Vms:
         """Saves a VM's memory to a file, by default in its own folder, and releases its lease."""
         return self._send_to_each(names, _command("suspend") | _file_field(file))
 
@@ -139,25 +137,23 @@ class VirtualMachines:
         *,
         node: str | None = None,
         wait: Duration = WAIT_S,
-    ) -> list[Json]:
+    ) -> Vms:
         """Resumes suspended VMs. Give `file` if the memory file has been moved."""
         command = _command("resume", wait) | _placement(self.folder, node)
         return self._send_to_each(names, command | _file_field(file))
 
-    def shutdown(
-        self, names: Names, *, timeout: Duration = SHUTDOWN_S, force: bool = False
-    ) -> list[Json]:
+    def shutdown(self, names: Names, *, timeout: Duration = SHUTDOWN_S, force: bool = False) -> Vms:
         """Presses a VM's power button, and waits until it is off. Its disk is kept for `start`."""
         return self._send_to_each(names, _command("shutdown", timeout, force=force))
 
     def start(
         self, names: Names, *, node: str | None = None, wait: Duration = WAIT_S, force: bool = False
-    ) -> list[Json]:
+    ) -> Vms:
         """Boots stopped VMs from their disks."""
         command = _command("start", wait, force=force) | _placement(self.folder, node)
         return self._send_to_each(names, command)
 
-    def destroy(self, names: Names, *, force: bool = False) -> list[Json]:
+    def destroy(self, names: Names, *, force: bool = False) -> Vms:
         """Stops VMs at once, and removes their files."""
         return self._send_to_each(names, _command("destroy", force=force))
 
@@ -183,7 +179,7 @@ class VirtualMachines:
                     return
                 time.sleep(_POLL_S)
 
-    def _send_to_each(self, names: Names, command: Json) -> list[Json]:
+    def _send_to_each(self, names: Names, command: Json) -> Vms:
         if (wanted := _expand_names(names))[1:]:
             if "file" in command:
                 raise BadInput("one file holds one VM; name one, or leave the file out")
@@ -219,9 +215,7 @@ def _file_field(file: Argument | None) -> Json:
     return {} if file is None else {"file": _absolute_path(file)}
 
 
-def _for_each(
-    names: list[str], do: Callable[[str], Json], *, stop_on_error: bool = False
-) -> list[Json]:
+def _for_each(names: list[str], do: Callable[[str], Json], *, stop_on_error: bool = False) -> Vms:
     """Calls `do` for each name, a few at a time, and raises the first error when all are done.
 
     With `stop_on_error`, no more calls start after one has failed.
@@ -277,12 +271,11 @@ def _new_names(cluster: Path, names: list[str], count: int | None) -> list[str]:
 
 
 def _resource_fields(
-    service_class: str, cores: int, memory: Memory, cpus: float | None, labels: str | Iterable[str]
+    service_class: str, cores: int, memory: Memory, cpus: float | None, labels: Names
 ) -> Json:
     """The fields of a VM's spec that size its lease. Memory is rounded down to whole MiB."""
-    need = arguments.resource_request(
-        service_class, arguments.check_size(cpus, None), (), (), labels
-    )
+    size = arguments.check_size(cpus, None)
+    need = arguments.resource_request(service_class, size, (), (), labels, together=False)
     count = parse_size(memory) if isinstance(memory, str) else memory
     if not (isinstance(count, int) and limits.VM_MEMORY_MIN <= count <= limits.VM_MEMORY_MAX):
         low, high = map(format_bytes, (limits.VM_MEMORY_MIN, limits.VM_MEMORY_MAX))
@@ -291,7 +284,7 @@ def _resource_fields(
         "service_class": need["service_class"],
         "cores": check_integer("cores", cores, 1, limits.VM_CORES_MAX),
         "memory": count >> 20 << 20,
-        "millicores": need["size"].millicores,
+        "millicores": size.millicores,
         "labels": need["labels"],
     }
 
@@ -310,12 +303,7 @@ def _absolute_path(given: Argument) -> str:
 
 
 def _boot_fields(
-    disk: Argument,
-    kernel: Argument | None,
-    initrd: Argument | None,
-    append: str,
-    *,
-    unchecked: bool,
+    disk: Argument, kernel: Argument | None, initrd: Argument | None, append: str, *, check: bool
 ) -> Json:
     """The fields of a VM's spec that say what it boots: disk, kernel, initrd and command line.
 
@@ -326,7 +314,7 @@ def _boot_fields(
     given = {"disk": disk, "kernel": kernel, "initrd": initrd}
     paths = {key: _absolute_path(path) for key, path in given.items() if path is not None}
     try:
-        for key, path in paths.items() if not unchecked else ():
+        for key, path in paths.items() if check else ():
             paths[key] = _absolute_path(os.path.realpath(path))
             if key == "disk":
                 inspect_base(path)

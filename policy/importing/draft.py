@@ -118,14 +118,12 @@ def set_bounds(
     draft.max = high
 
 
-def name_classes(
-    parent: DraftClass, builder: DraftBuilder, prefix: str = ""
-) -> dict[str, DraftClass]:
-    """Names the classes beneath `parent`, depth first, replacing each invalid name."""
+def name_classes(top: DraftClass, builder: DraftBuilder, prefix: str = "") -> dict[str, DraftClass]:
+    """Names the classes beneath `top`, depth first, replacing each invalid name."""
     # Valid names are reserved first, so that none is lost to a sibling that is renamed.
-    kept = {c.name for c in parent.children if not c.is_synthetic and is_name_part(c.name)}
+    kept = {c.name for c in top.children if not c.is_synthetic and is_name_part(c.name)}
     taken, classes = set(kept), {}
-    for draft in parent.children:
+    for draft in top.children:
         part = draft.name
         if draft.is_synthetic or part not in kept:
             taken.add(part := _unused_name(_valid_name(part), taken))

@@ -49,7 +49,7 @@ def read_dump(text: str, builder: DraftBuilder) -> DraftClass:
     """Reads the flat file that `sacctmgr dump` writes and `sacctmgr load` reads."""
     associations, cluster, parent = [], "", ROOT
     parents: dict[str, int] = {}
-    for line, title, name, settings in _dump_entries(text, builder):
+    for line, title, name, settings in _entries(text, builder):
         if title == "cluster":
             if (cluster := cluster or name).lower() != name.lower():
                 message = f"{quoted(name)} is a second cluster; give each a file of its own"
@@ -72,9 +72,7 @@ def read_dump(text: str, builder: DraftBuilder) -> DraftClass:
     return slurm.build_tree(associations, builder)
 
 
-def _dump_entries(
-    text: str, builder: DraftBuilder
-) -> Iterator[tuple[int, str, str, dict[str, str]]]:
+def _entries(text: str, builder: DraftBuilder) -> Iterator[tuple[int, str, str, dict[str, str]]]:
     """Each entry's line number, kind (such as "account"), name and settings."""
     for number, raw in _content_lines(text, builder):
         line = raw.strip()

@@ -20,6 +20,7 @@ _ON_DEMAND = "auto-create-child-queue.enabled", "auto-queue-creation-v2.enabled"
 _SHOWS_A_QUEUE = re.compile(r"capacity|queues|accessible-node-labels|auto-[\w-]+\.enabled")
 _HOLDS_SETTINGS = re.compile(r"-template$|^accessible-node-labels$")
 
+_Capacities = dict[DraftClass, YarnResources]
 _SLACK_PERCENT = 0.05
 """How far YARN lets the sum of siblings' percentages be from 100."""
 
@@ -211,9 +212,7 @@ def _parse_capacity(text: str, builder: DraftBuilder) -> YarnResources:
     raise BadInput(f"capacity {quoted(text)} won't do; {remedy}")
 
 
-def _set_shares(
-    parent: DraftClass, capacities: dict[DraftClass, YarnResources], builder: DraftBuilder
-) -> None:
+def _set_shares(parent: DraftClass, capacities: _Capacities, builder: DraftBuilder) -> None:
     """Turns sibling queues' capacities into shares, and absolute capacities into a `min` too.
 
     Where kinds are mixed, YARN serves absolute amounts first, takes percentages of what is left,

@@ -37,12 +37,12 @@ class _FairReader:
         yarn.apply_acls(self.root, submit, administer, builder)
 
     def _collect(self, element: XmlElement, queue: DraftClass, settings: _Settings) -> None:
-        is_outermost = element is self._allocations
+        is_top = element is self._allocations
         for child in element.children:
             if child.has_tag(*_QUEUE_TAGS):
-                inner = self._queue_for(child, queue, is_outermost=is_outermost)
+                inner = self._queue_for(child, queue, is_top=is_top)
                 self._collect(child, inner, self._settings[inner])
-            elif child.has_tag(*(_FILE_SETTINGS if is_outermost else _QUEUE_SETTINGS)):
+            elif child.has_tag(*(_FILE_SETTINGS if is_top else _QUEUE_SETTINGS)):
                 earlier = settings.get(child.tag.lower(), child)
                 if earlier.text.strip() != child.text.strip():
                     message = f"{quoted(queue.origin)} has {child.tag} twice; the last counts"
@@ -51,11 +51,9 @@ class _FairReader:
             else:
                 self._builder.note_unsupported(child.tag)
 
-    def _queue_for(
-        self, element: XmlElement, parent: DraftClass, *, is_outermost: bool
-    ) -> DraftClass:
+    def _queue_for(self, element: XmlElement, parent: DraftClass, *, is_top: bool) -> DraftClass:
         name = element.attributes.get("name", "").strip()
-        if is_outermost and name.lower() == "root":
+        if is_top and name.lower() == "root":
             return self.root
         # Some files give a queue's whole path for its name.
         path = name.removeprefix(f"{parent.origin}.")

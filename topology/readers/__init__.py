@@ -19,14 +19,12 @@ FILE_BYTES_MAX = 256 * 1024 * 1024
 """Kubernetes prints about 20K for a node, and allows 5,000 nodes."""
 
 _SLURM = re.compile(
-    r'^[ \t"]*(?:(?:switch|block|ring)name[ \t]*=|include[ \t]+\S*[./]\S*[ \t]*$)', re.I | re.M
+    r'(?im)^[ \t"]*(?:(?:switch|block|ring)name[ \t]*=|include[ \t]+\S*[./]\S*[ \t]*$)'
 )
 _XML = re.compile(r"^[ \t]*<(?:\?xml|!--|!DOCTYPE|topology|node)", re.I | re.M)
 _JSON = re.compile(r'^[ \t]*(?:\[\s*+)?\{\s*+["}]|\A\s*+\[\s*+\]', re.M)
 _SLURM_KEYS = "topology|cluster_default|tree|block|flat"
-_YAML = re.compile(
-    rf"^(?:[ \t]*-\s+(?:{_SLURM_KEYS})|(?:- +)?apiVersion|items):(?:\s|$)", re.I | re.M
-)
+_YAML = re.compile(rf"(?im)^(?:[ \t]*-\s+(?:{_SLURM_KEYS})|(?:- +)?apiVersion|items):(?:\s|$)")
 _FENCE = re.compile(r"^```.*", re.M)
 _LABELS = re.compile(r"kubernetes\.io/[\w.-]+=", re.I)
 _PRINTED = re.compile(r"^Rack: /.*\n[ \t]+\S", re.I | re.M)

@@ -64,9 +64,8 @@ def _add_nodes(nodes: list[_Node], builder: TopologyBuilder, levels: Sequence[st
             if older in node.labels:
                 node.labels.setdefault(label, node.labels[older])
     # A zone's name is unique, so one node's labels give the region for another that lacks it.
-    regions = {
-        n.labels[ZONE]: n.labels[REGION] for n in nodes if REGION in n.labels and ZONE in n.labels
-    }
+    complete = [node.labels for node in nodes if REGION in node.labels and ZONE in node.labels]
+    regions = {labels[ZONE]: labels[REGION] for labels in complete}
     known = {label for node in nodes for label in node.labels}
     for level in levels:
         if nodes and level.lower() not in known:

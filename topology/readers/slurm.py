@@ -46,6 +46,8 @@ class _Switch:
     """`nodes` and `switches` are hostlists, as written."""
     children: list["_Switch"] = field(default_factory=list)
     parents: list["_Switch"] = field(default_factory=list)
+    above: "_Switch | None" = None
+    """The one parent that is kept, once its `parents` have been merged."""
     height: int = 0
     merged_into: "_Switch | None" = None
     """The switch that this one was merged into, because they share a child."""
@@ -63,7 +65,7 @@ class _Switch:
 def _add_tree(switches: list[_Switch], builder: TopologyBuilder) -> None:
     """Adds each node at the path of switches above it."""
     by_height = _sort_by_height(_link_children(switches, builder), builder)
-    parents = _single_parents(by_height, builder)
+    _choose_parents(by_height, builder)
     attachments: dict[str, list[tuple[_Switch, str]]] = {}
     for switch in by_height:
         for node in _expand(switch, switch.nodes, builder):
@@ -72,7 +74,7 @@ def _add_tree(switches: list[_Switch], builder: TopologyBuilder) -> None:
                 attachments.setdefault(node.lower(), []).append((switch, node))
     # The switches of a second network, whose nodes all have a first switch, are ignored here.
     used = {each[0][0].representative() for each in attachments.values()}
-    tops = {_path_from_top(switch, parents, builder)[0] for switch in used}
+    tops = {_path_from_top(switch, builder)[0] for switch in used}
     if len(tops) > 1:
         first, *_ = names = sorted(tops, key=lambda top: natural_sort_key(top.name))
         text = f"no switch joins {listed([top.name for top in names])}; they are put under one"
@@ -80,7 +82,7 @@ def _add_tree(switches: list[_Switch], builder: TopologyBuilder) -> None:
     locations: dict[_Switch, str] = {}
     for switch, node in (attachment for each in attachments.values() for attachment in each):
         if switch not in locations:
-            chain = _path_from_top(switch.representative(), parents, builder)
+            chain = _path_from_top(switch.representative(), builder)
             if tops == {chain[0]} and chain[0].children:
                 del chain[0]  # The only top switch is the cluster itself.
             locations[switch] = _location(switch, [each.name for each in chain], builder)
@@ -105,9 +107,7 @@ def _location(switch: _Switch, parts: list[str], builder: TopologyBuilder) -> st
     return builder.parse_location(switch.where, path)
 
 
-def _parse_block_sizes(
-    where: FilePosition, sizes: list[str], builder: TopologyBuilder
-) -> list[int]:
+def _block_sizes(where: FilePosition, sizes: list[str], builder: TopologyBuilder) -> list[int]:
     if not all(_BLOCK_SIZE.fullmatch(size.strip()) and int(size.strip()) for size in sizes):
         raise builder.error(where, f"block sizes {quoted(sizes)} won't do; write them as 8,16,32")
     return [int(size.strip()) for size in sizes]
@@ -155,9 +155,8 @@ def _sort_by_height(switches: list[_Switch], builder: TopologyBuilder) -> list[_
     return sorted(switches, key=lambda switch: switch.height)
 
 
-def _single_parents(by_height: list[_Switch], builder: TopologyBuilder) -> dict[_Switch, _Switch]:
+def _choose_parents(by_height: list[_Switch], builder: TopologyBuilder) -> None:
     """Gives each switch one parent, merging its parents where it has several."""
-    parents: dict[_Switch, _Switch] = {}
     layers: dict[int, list[_Switch]] = {}
     for switch in by_height:
         layers.setdefault(switch.height, []).append(switch)
@@ -171,8 +170,7 @@ def _single_parents(by_height: list[_Switch], builder: TopologyBuilder) -> dict[
                 message = f"{names} share children, and count as one switch"
                 builder.warn("merged switches", switch.where, message)
             if above := [parent for each in group for parent in each.parents]:
-                parents[switch] = _merge_parents(switch, above, builder)
-    return parents
+                switch.above = _merge_parents(switch, above, builder)
 
 
 def _merge_parents(child: _Switch, above: list[_Switch], builder: TopologyBuilder) -> _Switch:
@@ -188,12 +186,10 @@ def _merge_parents(child: _Switch, above: list[_Switch], builder: TopologyBuilde
     return first
 
 
-def _path_from_top(
-    switch: _Switch, parents: dict[_Switch, _Switch], builder: TopologyBuilder
-) -> list[_Switch]:
+def _path_from_top(switch: _Switch, builder: TopologyBuilder) -> list[_Switch]:
     chain = [switch]
-    while chain[-1] in parents:
-        chain.append(parents[chain[-1]].representative())
+    while above := chain[-1].above:
+        chain.append(above.representative())
         if len(chain) > 64:
             raise builder.error(switch.where, "too many levels of switches; leave some out")
     return chain[::-1]
@@ -206,9 +202,9 @@ def read_topology_conf(text: str, file: Path, builder: TopologyBuilder) -> None:
     for where, line in _conf_lines(text, file, builder, [file.resolve()], top=True):
         pairs = _conf_pairs(where, line, builder)
         if "blocksizes" in pairs:
-            sizes = _parse_block_sizes(where, pairs["blocksizes"].split(","), builder)
+            sizes = _block_sizes(where, pairs["blocksizes"].split(","), builder)
         if "blocksize" in pairs:  # As `scontrol` prints them, one to a line.
-            sizes += _parse_block_sizes(where, [pairs["blocksize"]], builder)
+            sizes += _block_sizes(where, [pairs["blocksize"]], builder)
         if kind := next((name for name in _NAME_KEYS if name in pairs), None):
             nodes, switches = pairs.get("nodes", ""), pairs.get("switches", "")
             records[kind].append(_Switch(where, pairs[kind], nodes, switches))
@@ -294,7 +290,7 @@ def read_topology_yaml(documents: list[Any], builder: TopologyBuilder, select: s
             if kind == "torus3d":
                 builder.warn("", line, "each torus counts as one rack, whatever its shape")
             text = _yaml_text(value_at(chosen, kind, "block_sizes"), chosen, builder)
-            sizes = _parse_block_sizes(line, text.split(",") if text else [], builder)
+            sizes = _block_sizes(line, text.split(",") if text else [], builder)
             _add_blocks([_yaml_switch(each, name_key, builder) for each in groups], sizes, builder)
             return
     name = quoted(_topology_name(chosen))

@@ -34,9 +34,6 @@ _FILE_PATH = re.compile(r"/(etc|usr|opt|home|var|tmp)/|.*\.(data|txt|csv|map|con
 _PLAIN_HOST = re.compile(r"(?=[^0-9]*+[0-9])\w[\w.-]*+(?<!\.)", re.A)
 _PRINTED_HOST = re.compile(r"\s+(\S+)(?:\s+\((\S+)\))?")
 
-_RawEntry = tuple[TableRow, list[str], str]
-"""A row that needs more parsing: the row, its host's names, and its location as written."""
-
 
 @dataclass(slots=True)
 class HostEntry:
@@ -46,6 +43,10 @@ class HostEntry:
     host: str
     location: str
     aliases: tuple[str, ...] = ()
+
+
+_Entry = HostEntry | tuple[TableRow, list[str], str]
+"""A tuple is a row that needs more parsing, with its host's names and its location as written."""
 
 
 def add_entries(entries: list[HostEntry], builder: TopologyBuilder) -> None:
@@ -228,9 +229,7 @@ def read_cloudera_map(text: str, builder: TopologyBuilder) -> None:
     add_entries(entries, builder)
 
 
-def _parse_by_header(
-    header: _Header, row: TableRow, builder: TopologyBuilder
-) -> _RawEntry | HostEntry:
+def _parse_by_header(header: _Header, row: TableRow, builder: TopologyBuilder) -> _Entry:
     if len(header.hosts) == len(header.levels) == 1 and len(row.cells) == 2 and all(row.cells):
         (host,), (level,) = header.hosts, header.levels
         if host + level == 1:  # The usual table, in a third of the time.
@@ -254,9 +253,7 @@ def _parse_by_header(
     return row, [*hosts[:1], *others], path
 
 
-def _simple_entry(
-    row: TableRow, name: str, path: str, builder: TopologyBuilder
-) -> _RawEntry | HostEntry:
+def _simple_entry(row: TableRow, name: str, path: str, builder: TopologyBuilder) -> _Entry:
     """The fast path for a row with one plain host name, as nearly all rows of a large table are."""
     if _PLAIN_HOST.fullmatch(name):
         try:
@@ -266,7 +263,7 @@ def _simple_entry(
     return row, [name], path
 
 
-def _parse_by_shape(table: TextTable, builder: TopologyBuilder) -> Iterator[_RawEntry | HostEntry]:
+def _parse_by_shape(table: TextTable, builder: TopologyBuilder) -> Iterator[_Entry]:
     """Parses a table with no header. The location starts with a slash, or else is the last cell."""
     rows = [r if all(r.cells) else TableRow(r.line, [*filter(None, r.cells)]) for r in table.rows]
     sample = rows[:_SAMPLE_ROWS]
@@ -334,7 +331,7 @@ def _text_of(row: TableRow) -> str:
     return quoted(" ".join(filter(None, row.cells)))
 
 
-def _add_rows(entries: Sequence[_RawEntry | HostEntry], builder: TopologyBuilder) -> None:
+def _add_rows(entries: Sequence[_Entry], builder: TopologyBuilder) -> None:
     for row, names, _ in [each for each in entries if not isinstance(each, HostEntry)]:
         if names and "[" in names[0] and ":" not in names[0]:
             builder.count_hosts(row.line, names[0])
