@@ -1,9 +1,9 @@
 """Decides which class each existing cgroup belongs to, by the policy's `match` tables.
 
 The agent scans the cgroup file system into a `CgroupTree`, and `CgroupMatcher` divides that into
-units. A match on a cgroup itself beats a match on an ancestor. Among matches on one cgroup, an
-exact name beats a glob; then the order of `MATCH_KINDS` decides, then the deeper class, then the
-first listed.
+`CgroupUnit`s, which need not be systemd units. A match on a cgroup itself beats a match on an
+ancestor. Among matches on one cgroup, an exact name beats a glob; then the order of `MATCH_KINDS`
+decides, then the deeper class, then the first listed.
 """
 
 import fnmatch

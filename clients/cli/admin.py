@@ -32,13 +32,7 @@ _force_option = options.flag(
 @options.first_policy_option
 @options.period_option
 @click.option("--port", type=click.IntRange(1, 65535), default=DEFAULT_PORT, show_default=True)
-@click.option(
-    "--mode",
-    type=click.Choice(_MODES),
-    default="observe",
-    show_default=True,
-    help="What nodes do until `rackbank mode` says otherwise.",
-)
+@options.choice_option("--mode", _MODES, help="What nodes do until `rackbank mode` says otherwise.")
 @options.json_option
 def init(folder: str | None, policy_file: str | None, as_json: bool, **settings: Any) -> None:
     """Write a new cluster folder: keys, configuration and a first policy.

@@ -28,9 +28,7 @@ _ADDRESS = options.Parsed("address", check_address)
     type=options.Parsed("path", parse_location),
     help=f"Where this machine stands, such as /dc1/row2/rack7. Default: {DEFAULT_LOCATION}.",
 )
-@click.option(
-    "--topology", metavar="FILE", help="Look the location up here; --location is for if it isn't."
-)
+@options.file_option("--topology", help="Look the location up here; --location is for if it isn't.")
 @options.topology_label_option
 @click.option("--join", multiple=True, type=_ADDRESS, help="Any live member, beside the seeds.")
 @options.flag("--manager-only", help="Manage, but share no CPUs.")
@@ -78,10 +76,8 @@ _ADDRESS = options.Parsed("address", check_address)
     metavar="[HOST:]PORT",
     help="Serve metrics, health checks, a JSON API and a page. HOST is 127.0.0.1 by default.",
 )
-@click.option(
-    "--http-token-file",
-    metavar="FILE",
-    help="Ask HTTP clients for this token. Needed off loopback.",
+@options.file_option(
+    "--http-token-file", help="Ask HTTP clients for this token. Needed off loopback."
 )
 @options.flag("--log-json", help="Log JSON lines.")
 @click.option(

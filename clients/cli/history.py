@@ -22,13 +22,7 @@ _time_option = partial(click.option, metavar="TIME", show_default=True)
 @click.command()
 @_time_option("--since", default="24h", help='Such as 7d, "yesterday 14:00" or 2026-03-01.')
 @_time_option("--until", default="now", help="The same.")
-@click.option(
-    "--by",
-    type=click.Choice(["class", "node", "rack"]),
-    default="class",
-    show_default=True,
-    help="What each row sums.",
-)
+@options.choice_option("--by", ["class", "node", "rack"], help="What each row sums.")
 @options.flag("--csv", "as_csv", help="Print CSV.")
 @options.cluster_and_json
 def usage(since: str, until: str, by: str, as_csv: bool, folder: str | None, as_json: bool) -> None:

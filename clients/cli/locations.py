@@ -26,10 +26,10 @@ _node_option = click.option(
     "--node", metavar="NAME", help="Which member, if this machine runs several."
 )
 source_options = options.combine(
-    click.option("--topology", "file", metavar="FILE", help="Use this file, and no cluster."),
+    options.file_option("--topology", "file", help="Use this file, and no cluster."),
     options.topology_label_option,
     select_option,
-    click.option("--settings", metavar="FILE", help="Default: the cluster's locations.toml."),
+    options.file_option("--settings", help="Default: the cluster's locations.toml."),
     options.cluster_option,
 )
 """Adds the flags that choose a topology. They reach the command as `**source`."""
@@ -129,7 +129,7 @@ def _format_distance(value: float) -> str:
 @click.command()
 @click.argument("path")
 @click.option("--range", "span", metavar="START:END", help="In bytes, END left out, as in 0:64M.")
-@click.option("--from", "origin", metavar="FILE", help="A saved listing, or webhdfs://HOST:PORT.")
+@options.file_option("--from", "origin", help="A saved listing, or webhdfs://HOST:PORT.")
 @source_options
 @options.json_option
 def locate(path: str, span: str | None, origin: str | None, as_json: bool, **source: Any) -> None:

@@ -1,7 +1,7 @@
 """Options that several commands share, the types of their values, and their shell completion."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any, TypeVar
@@ -79,6 +79,7 @@ member_option = partial(click.option, shell_complete=member_names)
 flag = partial(click.option, is_flag=True)
 """`click.option`, for an option that takes no value."""
 cpus_option = partial(click.option, "--cpus", type=number(0.001, 1e6))
+file_option = partial(click.option, metavar="FILE")
 folder_option = partial(click.option, "--cluster", "folder", metavar="DIR")
 cluster_option = folder_option(
     help="The cluster folder. Default: $RACKBANK_CLUSTER, /etc/rackbank, or your dev cluster."
@@ -96,11 +97,8 @@ topology_label_option = click.option(
     help="A Kubernetes label for each level, the widest first. Default: region and zone.",
 )
 json_option = flag("--json", "as_json", help="Print JSON.")
-first_policy_option = click.option(
-    "--policy",
-    "policy_file",
-    metavar="FILE",
-    help="The first policy. Default: web 60, batch 30, research 10.",
+first_policy_option = file_option(
+    "--policy", "policy_file", help="The first policy. Default: web 60, batch 30, research 10."
 )
 signals_option = flag(
     "--signals", help="Enforce by SIGSTOP and SIGCONT, even where cgroups would work."
@@ -132,6 +130,11 @@ class_option = click.option(
 def count_option(name: str, high: int, low: int = 1, **more: Any) -> Callable[[Command], Command]:
     """`click.option`, for a whole number from `low` to `high`."""
     return click.option(name, type=click.IntRange(low, high), metavar="N", **more)
+
+
+def choice_option(name: str, words: Sequence[str], **more: Any) -> Callable[[Command], Command]:
+    """`click.option`, for one of `words`. The first is the default."""
+    return click.option(name, type=click.Choice(words), default=words[0], show_default=True, **more)
 
 
 def combine(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:

@@ -69,8 +69,8 @@ def _calls(method: Callable[..., list[Json]]) -> Callable[[_Handler], _Handler]:
     metavar="[NODE_PORT:]PORT",
     help="Forward a port of its node, by default any, to this TCP port of the guest.",
 )
-@click.option("--kernel", metavar="FILE", help="Boot this Linux, and not the disk's loader.")
-@click.option("--initrd", metavar="FILE")
+@options.file_option("--kernel", help="Boot this Linux, and not the disk's loader.")
+@options.file_option("--initrd")
 @click.option("--append", default="", metavar="TEXT", help="That kernel's command line.")
 @click.option(
     "--dir",
@@ -156,7 +156,7 @@ def unpause() -> None:
 
 
 @vm.command()
-@click.option("--file", metavar="FILE", help="Default: in the VM's own folder.")
+@options.file_option("--file", help="Default: in the VM's own folder.")
 @_calls(VirtualMachines.suspend)
 def suspend() -> None:
     """Write a guest's memory to a file, and give its lease back.
@@ -168,7 +168,7 @@ def suspend() -> None:
 
 
 @vm.command()
-@click.option("--file", metavar="FILE", help="If it has been moved since.")
+@options.file_option("--file", help="If it has been moved since.")
 @_node_option
 @_wait_option
 @_calls(VirtualMachines.resume)

@@ -9,7 +9,7 @@ from rackbank.agents.network.local_client import ask
 from rackbank.banking.measure import NEEDY_WAITING
 from rackbank.clients.history.recordings import query_pages, select_nodes
 from rackbank.common.aliases import Json
-from rackbank.common.errors import BadInput, Failure, quoted, suggestion
+from rackbank.common.errors import BadInput, Failure
 from rackbank.common.times import TimeLike, describe_zone, to_datetime
 from rackbank.policy.classes import ancestry
 from rackbank.policy.file import parse_policy
@@ -103,8 +103,7 @@ def _require_class(folder: Path, name: str, minute: Json) -> None:
     """Raises unless the class ran in that minute or is in the policy in force."""
     if not _leaves_within(name, minute):
         text = ask(folder, "GetDocuments")["policy"]["text"]
-        if name not in (classes := parse_policy(text, "the policy in force").classes):
-            raise BadInput(f"the policy has no class {quoted(name)}; {suggestion(name, classes)}")
+        parse_policy(text, "the policy in force").require_class(name)
 
 
 def _no_record_message(node: str, moment: datetime, page: Json) -> str:

@@ -19,7 +19,7 @@ FILE_BYTES_MAX = 256 * 1024 * 1024
 """Kubernetes prints about 20K for a node, and allows 5,000 nodes."""
 
 _SLURM = re.compile(
-    r'(?im)^[ \t"]*(?:(?:switch|block|ring)name[ \t]*=|include[ \t]+\S*[./]\S*[ \t]*$)'
+    r'^[ \t"]*(?:(?:switch|block|ring)name[ \t]*=|include[ \t]+\S*[./]\S*[ \t]*$)', re.I | re.M
 )
 _XML = re.compile(r"^[ \t]*<(?:\?xml|!--|!DOCTYPE|topology|node)", re.I | re.M)
 _JSON = re.compile(r'^[ \t]*(?:\[\s*+)?\{\s*+["}]|\A\s*+\[\s*+\]', re.M)
