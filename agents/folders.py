@@ -137,6 +137,20 @@ def file_identity(path: Path) -> tuple[int, int] | None:
     return None
 
 
+def is_present(path: Path) -> bool:
+    """Like `Path.exists`, which in later Pythons takes any error to mean that there is no file."""
+    with contextlib.suppress(NotADirectoryError):
+        return file_identity(path) is not None
+    return False
+
+
+def files_in(folder: Path, pattern: str) -> list[Path]:
+    """Like a sorted `Path.glob`, which in later Pythons takes any error to mean an empty folder."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return sorted(path for path in folder.iterdir() if path.match(pattern))
+    return []
+
+
 def remove_temp_files(folder: Path) -> None:
     """Removes what `write_file` left in a crash. Nothing may be writing in the folder."""
     for temp in folder.glob(".*.new"):

@@ -9,8 +9,8 @@ from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter
 
-from rackbank.agents.folders import write_file
-from rackbank.common.errors import BadInput
+from rackbank.agents.folders import is_present, write_file
+from rackbank.common.errors import BadInput, Failure
 from rackbank.common.text import read_utf8
 
 FORMAT = 1
@@ -42,14 +42,34 @@ def load(path: Path, kind: type[Content]) -> Content:
     except (ValueError, RecursionError):
         raise damaged from None
     except BadInput as error:
-        is_refused = isinstance(error.__context__, PermissionError | FileNotFoundError)
-        raise (error if is_refused else damaged) from None
+        if isinstance(cause := error.__context__, PermissionError | FileNotFoundError):
+            raise
+        raise_unless_damage(path, cause)
+        raise damaged from None
     check_format(data.get("format") if isinstance(data, dict) else None, path)
     try:
         content: Content = _adapter(cast(type, kind)).validate_python(data)
     except ValueError:
         raise damaged from None
     return content
+
+
+def raise_unless_damage(path: Path, error: BaseException | None) -> None:
+    """Raises `Failure` for an error that may pass, such as EMFILE or EIO. The file may be sound."""
+    layout_errors = FileNotFoundError | IsADirectoryError | NotADirectoryError
+    # An error without an errno is about the content, as from gzip.
+    if isinstance(error, OSError) and error.errno and not isinstance(error, layout_errors):
+        remedy = "try again, or if the file stays unreadable, move it away"
+        raise Failure(f"{error.filename or path}: {error.strerror}; {remedy}") from None
+
+
+def load_or_set_aside(path: Path, kind: type[Content]) -> Content | None:
+    """None if the file is missing or damaged."""
+    try:
+        return load(path, kind) if is_present(path) else None
+    except CorruptFile:
+        set_aside(path)
+        return None
 
 
 def set_aside(path: Path) -> None:

@@ -27,7 +27,8 @@ from pathlib import Path
 import trio
 
 from rackbank.agents import json_files
-from rackbank.agents.folders import folder_error
+from rackbank.agents.folders import files_in, folder_error
+from rackbank.agents.json_files import load_or_set_aside
 from rackbank.agents.logs import log
 from rackbank.common.errors import BadInput, Failure
 from rackbank.common.serialization import as_dict
@@ -89,7 +90,7 @@ class StateFolder:
             self.record = read_record(path) or MemberRecord(cluster_id)
             if self.record.cluster_id != cluster_id:
                 raise BadInput(f"{path} belongs to another cluster; choose another with --state")
-        except BadInput:
+        except BaseException:
             self.close()
             raise
         self.record.incarnation = next_count(self.record.incarnation)
@@ -132,10 +133,10 @@ class StateFolder:
         return True
 
     def load_inventory(self) -> Inventory:
-        return _read_or_set_aside(self.path / _INVENTORY, Inventory) or Inventory()
+        return load_or_set_aside(self.path / _INVENTORY, Inventory) or Inventory()
 
     def load_events(self) -> tuple[ClusterEvent, ...]:
-        return (_read_or_set_aside(self.path / _EVENTS, EventList) or EventList(())).events
+        return (load_or_set_aside(self.path / _EVENTS, EventList) or EventList(())).events
 
     def store(self, item: Document | Inventory | EventList) -> None:
         if isinstance(item, Document):
@@ -171,17 +172,14 @@ def load_documents(state: Path, documents: DocumentStore) -> None:
 def _document_paths(state: Path, kind: str) -> list[Path]:
     """The stored documents of one kind, the latest first."""
     named = {}
-    for path in (state / _DOCUMENTS).glob(f"{kind}-*.json"):
+    for path in files_in(state / _DOCUMENTS, f"{kind}-*.json"):
         if found := _DOCUMENT_NAME.fullmatch(path.name):
             named[path] = int(found[2]), found[3]
     return sorted(named, key=named.__getitem__, reverse=True)
 
 
 def _load_document(path: Path, documents: DocumentStore) -> bool:
-    try:
-        document = json_files.load(path, Document)
-    except json_files.CorruptFile:
-        json_files.set_aside(path)
+    if (document := load_or_set_aside(path, Document)) is None:
         return False
     try:
         documents.add(document)
@@ -196,7 +194,7 @@ def _load_document(path: Path, documents: DocumentStore) -> bool:
 
 
 def read_record(path: Path) -> MemberRecord | None:
-    return _read_or_set_aside(path / _MEMBER, MemberRecord)
+    return load_or_set_aside(path / _MEMBER, MemberRecord)
 
 
 def peek_at_record(path: Path) -> MemberRecord | None:
@@ -210,14 +208,6 @@ def peek_at_keyring(path: Path, cluster_id: str) -> Keyring:
         with contextlib.suppress(BadInput):
             return parse_keyring(json_files.load(file, Document).text, str(file), cluster_id)
     return Keyring()
-
-
-def _read_or_set_aside(path: Path, kind: type[json_files.Content]) -> json_files.Content | None:
-    try:
-        return json_files.load(path, kind) if path.exists() else None
-    except json_files.CorruptFile:
-        json_files.set_aside(path)
-        return None
 
 
 def wipe_state(path: Path) -> None:

@@ -296,6 +296,8 @@ def restore_all(state: Path, on_error: OnCgroupError) -> list[str]:
             store.refresh()
         except BadInput as error:
             on_error("the originals are lost until a reboot", error)
+        except Failure as error:
+            on_error("the originals can't be read", error)
         if store.has_lost_entries():
             remedy = "reboot, or set those weights by hand and delete this file"
             on_error(str(store.damaged_path), Failure(f"some originals were lost; {remedy}"))

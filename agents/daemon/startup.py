@@ -38,7 +38,7 @@ from rackbank.agents.network.endpoint import Endpoint
 from rackbank.agents.network.faults import NetworkFaults
 from rackbank.agents.network.local_server import LocalServer
 from rackbank.agents.state_folder import HISTORY, StateFolder
-from rackbank.common.errors import BadInput, Failure
+from rackbank.common.errors import BadInput, Failure, RackbankError
 from rackbank.hierarchy import events
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.member import Member
@@ -56,7 +56,12 @@ _PINGS_PER_DEADLINE = 3
 
 def run_agent(options: AgentOptions) -> None:
     """Runs an agent until SIGTERM, SIGINT or SIGHUP."""
-    trio.run(_run, options)
+    try:
+        trio.run(_run, options)
+    except ExceptionGroup as group:  # The job service reads its files inside the nursery.
+        if isinstance(error := group.exceptions[0], RackbankError):
+            raise error from None
+        raise
 
 
 async def _run(options: AgentOptions) -> None:

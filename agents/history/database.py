@@ -58,7 +58,9 @@ class HistoryDatabase:
         except (DamagedRecord, UnicodeDecodeError, sqlite3.Error, OSError) as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             is_damage = isinstance(error, DamagedRecord | UnicodeDecodeError)
-            if not is_damage and code not in _DAMAGE_CODES:
+            # SQLite can report an EIO as corruption, so a second look must confirm that.
+            is_refuted = code == sqlite3.SQLITE_CORRUPT and not self._is_corrupt()
+            if not is_damage and (code not in _DAMAGE_CODES or is_refuted):
                 raise DatabaseUnavailable(f"{self.path}: {error}") from None
             set_aside(self.path)
             with contextlib.suppress(OSError):  # SQLite would replay it into the next file.
@@ -77,6 +79,15 @@ class HistoryDatabase:
         while _pragma(sql, "page_count") - _pragma(sql, "freelist_count") > self._pages_max:
             if not (_thin(sql) or _drop_oldest(sql)):
                 return
+
+    def _is_corrupt(self) -> bool:
+        try:
+            with contextlib.closing(sqlite3.connect(self.path)) as sql:
+                sql.text_factory = bytes
+                return sql.execute("PRAGMA integrity_check").fetchall() != [(b"ok",)]
+        except (sqlite3.Error, UnicodeDecodeError) as error:
+            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT)
+            return code & 0xFF in _DAMAGE_CODES
 
     def _begin(self, sql: sqlite3.Connection) -> None:
         sql.text_factory = bytes.decode  # The default reports damaged text as it would a lock.

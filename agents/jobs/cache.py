@@ -23,8 +23,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from rackbank.agents import json_files
+from rackbank.agents.folders import files_in
 from rackbank.agents.storage.remote import read_chunks
-from rackbank.common.errors import BadInput
+from rackbank.common.errors import BadInput, Failure
 from rackbank.common.serialization import as_dict
 from rackbank.scheduling.staging.cache import CachedFile
 
@@ -63,13 +64,18 @@ class CacheFolder:
 
     def load_files(self) -> tuple[CachedFile, ...]:
         """The files that were cached before the restart, oldest first. Removes all others."""
-        found = []
-        for path in self._files.glob("*.json"):
-            with contextlib.suppress(OSError, BadInput):
+        found, kept = [], set[str]()
+        for path in files_in(self._files, "*.json"):
+            try:
                 cached, status = json_files.load(path, CachedFile), path.with_suffix("").stat()
-                if (cached.name, cached.length) == (path.stem, status.st_size):
-                    found.append((status.st_mtime, cached))
-        kept = {name for _, cached in found for name in (cached.name, f"{cached.name}.json")}
+                if (cached.name, cached.length) != (path.stem, status.st_size):
+                    continue
+                found.append((status.st_mtime, cached))
+            except (FileNotFoundError, BadInput):
+                continue
+            except (OSError, Failure):  # The file may be sound, so it stays for the next start.
+                pass
+            kept |= {path.name, path.stem}
         for path in self._files.glob("*"):
             if path.name not in kept:
                 with contextlib.suppress(OSError):

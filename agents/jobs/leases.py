@@ -28,7 +28,7 @@ from rackbank.agents.cgroups.cgroup_enforcer import class_cgroup_name
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.cgroups.home import HomeCgroup, home_name, kill_all
 from rackbank.agents.children.tasks import kill_session
-from rackbank.agents.folders import short_path
+from rackbank.agents.folders import files_in, is_present, short_path
 from rackbank.agents.jobs.children import Spawner
 from rackbank.agents.state_folder import LEASES, StateFolder
 from rackbank.common.errors import Failure
@@ -139,10 +139,10 @@ class LeaseFolder:
 
 def stored_leases(folder: Path) -> Iterator[LeaseCgroups]:
     """The leases in the folder. Half-made ones are removed, so no agent may be creating one."""
-    for path in list(folder.glob("*.*")):
-        if not path.with_suffix(".json").exists():
+    for path in files_in(folder, "*.*"):
+        if not is_present(path.with_suffix(".json")):
             remove_lease_files(folder, path.stem)
-    for path in sorted(folder.glob("*.json")):
+    for path in files_in(folder, "*.json"):
         try:
             cgroups = json_files.load(path, LeaseCgroups)
         except json_files.CorruptFile:

@@ -17,7 +17,7 @@ import trio
 from pydantic import TypeAdapter
 
 from rackbank.agents import json_files
-from rackbank.agents.folders import remove_temp_files, write_file
+from rackbank.agents.folders import files_in, is_present, remove_temp_files, write_file
 from rackbank.agents.logs import log
 from rackbank.agents.state_folder import JOBS, VMS
 from rackbank.common.serialization import as_dict
@@ -39,26 +39,21 @@ class RecordFiles:
         self._has_work = trio.Event()
 
     def load_jobs(self) -> tuple[events.StoredJob, ...]:
-        return tuple(filter(None, map(self._load, sorted(self._jobs.glob("*.job")))))
+        return tuple(filter(None, map(self._load, files_in(self._jobs, "*.job"))))
 
     def remove_leftovers(self) -> None:
         """Removes what a crash left of a record that was being saved or erased."""
         for folder in (self._jobs, self._vms):
             remove_temp_files(folder)
         for path in self._jobs.glob("*.journal"):
-            if not any(path.with_suffix(each).exists() for each in (".job", ".damaged")):
+            if not any(is_present(path.with_suffix(each)) for each in (".job", ".damaged")):
                 with contextlib.suppress(OSError):
                     path.unlink()
 
     def load_vms(self) -> tuple[StoredVm, ...]:
         """A damaged record is set aside, and the root sends this member another copy."""
-        found = []
-        for path in sorted(self._vms.glob("*.json")):
-            try:
-                found.append(json_files.load(path, StoredVm))
-            except json_files.CorruptFile:
-                json_files.set_aside(path)
-        return tuple(found)
+        found = (json_files.load_or_set_aside(p, StoredVm) for p in files_in(self._vms, "*.json"))
+        return tuple(filter(None, found))
 
     def queue(self, effect: events.DoDiskIo) -> None:
         self._queue.append(effect)
@@ -107,7 +102,7 @@ class RecordFiles:
         self._jobs.mkdir(0o700, exist_ok=True)
         # The journal is created first, so that one sync of the folder covers both files.
         # A journal without a record was left by a damaged job, and is emptied.
-        is_new = not path.with_suffix(".job").exists()
+        is_new = not is_present(path.with_suffix(".job"))
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC * is_new, 0o600))
         content = msgpack.packb({"format": json_files.FORMAT, "record": as_dict(record)})
         write_file(path.with_suffix(".job"), content, 0o600)
@@ -133,7 +128,8 @@ class RecordFiles:
                 length = self._journal(path.stem).stat().st_size
                 return events.StoredJob(record, record.epoch_starts, length)
             return self._scan(record)
-        except (OSError, ValueError, TypeError, KeyError):
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            json_files.raise_unless_damage(path, error)
             json_files.set_aside(path)
             return None
 

@@ -97,9 +97,10 @@ class JobService:
         self.lease_table = self._scheduler.lease_table
         log.info("jobs_on", leases_up_to=str(node_spec.capacity))
         self._records.remove_leftovers()
-        records = self._recover(leases), self._records.load_jobs()
-        cached, vms = (cache.load_files(), cache.task_folders()), self._records.load_vms()
-        self.handle(events.SchedulerStarted(*records, *cached, vms))
+        jobs, vms = self._records.load_jobs(), self._records.load_vms()
+        cached = cache.load_files(), cache.task_folders()
+        grants = self._recover(leases)  # Last, so that a read that fails leaves all work alone.
+        self.handle(events.SchedulerStarted(grants, jobs, *cached, vms))
         load_monitor = LoadMonitor(host, self._staging)
         nursery.start_soon(load_monitor.run, self._scheduler.stager.throttle, self.handle)
         nursery.start_soon(self._run_timer)

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from rackbank.agents import json_files
 from rackbank.agents.folders import file_identity
-from rackbank.common.errors import BadInput
+from rackbank.common.errors import RackbankError
 
 FAULTS = "faults.json"
 RELOAD_S = 0.2
@@ -53,8 +53,7 @@ class NetworkFaults:
     def _is_cut(self, source: str, target: str) -> bool:
         if time.monotonic() >= self._reload_at:  # On use, as a timer would wake an idle agent.
             self._reload_at = time.monotonic() + RELOAD_S
-            with contextlib.suppress(OSError, BadInput):
+            with contextlib.suppress(OSError, RackbankError):
                 if (identity := file_identity(self._folder / FAULTS)) != self._file_identity:
-                    self._file_identity = identity
-                    self._file = read_faults(self._folder)
+                    self._file, self._file_identity = read_faults(self._folder), identity
         return target in self._file.cuts.get(source, ())
