@@ -1,4 +1,4 @@
-"""The role's copying of the cluster folder, to a scratch folder. tests/guest runs all of it."""
+"""Parts of the Ansible role, run on scratch folders. tests/guest runs all of it."""
 
 import json
 import os
@@ -25,15 +25,15 @@ def cluster(tmp_path):
 
 
 def copy(cluster, node, expect=0):
-    task = {"import_role": {"name": "rackbank", "tasks_from": "cluster_folder"}}
-    playbook = node.with_name("playbook.json")
+    variables = {"rackbank_cluster": str(cluster), "rackbank_folder": str(node)}
+    return play("cluster_folder", variables, node.parent, expect)
+
+
+def play(tasks, variables, folder, expect=0):
+    task = {"import_role": {"name": "rackbank", "tasks_from": tasks}}
+    playbook, scratch = folder / "playbook.json", str(folder / "ansible")
     playbook.write_text(json.dumps([{"hosts": "all", "gather_facts": False, "tasks": [task]}]))
-    variables = {
-        "rackbank_cluster": str(cluster),
-        "rackbank_folder": str(node),
-        "ansible_python_interpreter": sys.executable,
-    }
-    scratch = str(node.with_name("ansible"))
+    variables = variables | {"ansible_python_interpreter": sys.executable}
     done = subprocess.run(
         [
             Path(sys.executable).with_name("ansible-playbook"),
@@ -73,3 +73,19 @@ def test_a_folder_that_lacks_a_file_is_refused_before_anything_is_copied(cluster
     (cluster / "cluster.key").unlink()
     assert "rackbank init" in copy(cluster, node := tmp_path / "node", expect=2)
     assert not node.exists()
+
+
+def test_an_earlier_release_stays_until_no_process_uses_it(tmp_path):
+    prefix = tmp_path / "opt"
+    for name in ("release-1", "release-12", "release-2"):
+        (prefix / name).mkdir(parents=True)
+    variables = {"rackbank_prefix": str(prefix), "rackbank_release": str(prefix / "release-2")}
+
+    def left_after_a_run():
+        play("earlier_releases", variables, tmp_path)
+        return sorted(path.name for path in prefix.iterdir())
+
+    like_qemu = ["sh", "-c", "read line", f"guestfwd=cmd:{prefix}/release-12/venv/bin/python -m x"]
+    with subprocess.Popen(like_qemu, stdin=subprocess.PIPE):
+        assert left_after_a_run() == ["release-12", "release-2"]
+    assert left_after_a_run() == left_after_a_run() == ["release-2"]

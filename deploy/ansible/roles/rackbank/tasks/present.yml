@@ -58,16 +58,5 @@
        | map(attribute='checks') | flatten | selectattr('result', '==', 'warning') | list }}
   when: not ansible_check_mode and warnings | length > 0
 
-- name: Find earlier releases
-  ansible.builtin.find:
-    paths: "{{ rackbank_prefix }}"
-    file_type: directory
-    patterns: release-*
-    excludes: "{{ rackbank_release | basename }}"
-  register: rackbank_earlier
-
-- name: Remove them
-  ansible.builtin.file:
-    path: "{{ item }}"
-    state: absent
-  loop: "{{ rackbank_earlier.files | map(attribute='path') }}"
+- name: Remove earlier releases
+  ansible.builtin.import_tasks: earlier_releases.yml
