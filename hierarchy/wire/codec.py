@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import msgpack
+
 from rackbank.common.codec import Codec
 from rackbank.hierarchy.wire.encryption import PAYLOAD_BYTES_MAX
 from rackbank.hierarchy.wire.messages import AncestorManagers, Grant, Message, Report, Span
@@ -17,10 +19,7 @@ _TABLES = {
     Grant: ("tickets", "quotas"),
 }
 _MANAGERS_PER_PART = 3
-_PART_HEADER_BYTES = 692
-"""Room for a part's fixed fields, and a span of the two longest names."""
-_ROW_BYTES = 23
-"""A row of four floats, with the lengths of its name and its array."""
+_pack = msgpack.Packer(use_single_float=True).pack
 
 # Seven digits are more than any measurement has, and nearly halve a report.
 DATAGRAMS: Codec[Message] = Codec(Message, single_floats=True)
@@ -40,9 +39,7 @@ def split(message: Message, bytes_max: int = PAYLOAD_BYTES_MAX) -> list[Message]
     """Splits a large message into parts that are each useful alone."""
     match message:
         case Report() | Grant():
-            names = _TABLES[type(message)]
-            parts = _by_span({name: getattr(message, name) for name in names}, bytes_max)
-            return [replace(message, span=span, **tables) for span, tables in parts]
+            return _split_by_name(message, bytes_max)
         case AncestorManagers(start, managers):
             return [
                 AncestorManagers(start + offset, managers[offset : offset + _MANAGERS_PER_PART])
@@ -51,26 +48,30 @@ def split(message: Message, bytes_max: int = PAYLOAD_BYTES_MAX) -> list[Message]
     raise AssertionError(f"the limits on its fields should keep a {type(message)} small")
 
 
-def _by_span(
-    tables: Mapping[str, Mapping[str, Any]], bytes_max: int
-) -> list[tuple[Span, dict[str, Any]]]:
-    """Divides tables that are keyed by class name into parts, each for one range of names."""
-    starts: list[str] = []
-    parts: list[dict[str, Any]] = []
-    room, whole = 0, bytes_max - _PART_HEADER_BYTES
-    for name in sorted({name for table in tables.values() for name in table}):
-        row_bytes = len(name.encode()) + _ROW_BYTES
-        # A very long name fits only twice, so it loses its rows in the informational tables.
-        keys = [key for key, table in tables.items() if name in table][: max(2, whole // row_bytes)]
-        if row_bytes * len(keys) > room:
-            starts.append(name)
-            parts.append({key: {} for key in tables})
-            room = whole
-        for key in keys:
-            parts[-1][key][name] = tables[key][name]
-        room -= row_bytes * len(keys)
-    spans = zip(["", *starts[1:]], [*starts[1:], None], strict=True)
-    return list(zip(spans, parts, strict=True))
+def _split_by_name(message: Report | Grant, bytes_max: int) -> list[Message]:
+    """Divides the tables that are keyed by class name into parts, each for one range of names."""
+    tables = {key: table for key in _TABLES[type(message)] if (table := getattr(message, key))}
+    # A table with this one row takes 3 bytes, as does the header of a table of any size.
+    stubs: dict[str, Any] = {key: {"": 0} for key in tables}
+    capacity = bytes_max - len(DATAGRAMS.encode(replace(message, span=("", ""), **stubs)))
+    names = sorted({name for table in tables.values() for name in table})
+    parts: dict[str, dict[str, Any]] = {}  # By the name at which the part's span starts.
+    room = 0
+    for name, following in zip(names, [*names[1:], ""], strict=True):
+        rows = {key: len(_pack((name, t[name]))) - 1 for key, t in tables.items() if name in t}
+        span_end_bytes = len(_pack(following))  # In case this name is the part's last.
+        if sum(rows.values()) + span_end_bytes > room:
+            start = name if parts else ""
+            part = parts[start] = {key: {} for key in tables}
+            room = capacity - len(_pack(start))
+            # A very long name may not fit in every table. The last tables only inform.
+            while len(rows) > 1 and sum(rows.values()) + span_end_bytes > room:
+                rows.popitem()
+        for key, size in rows.items():
+            part[key][name] = tables[key][name]
+            room -= size
+    spans = zip(parts, [*list(parts)[1:], None], strict=True)
+    return [replace(message, span=(low, high), **parts[low]) for low, high in spans]
 
 
 def merge_part(known: Mapping[str, Row], part: dict[str, Row], span: Span | None) -> dict[str, Row]:

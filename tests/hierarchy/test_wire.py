@@ -3,7 +3,7 @@ import math
 
 import msgpack
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rackbank.common.codec import Malformed
@@ -70,6 +70,41 @@ def test_a_large_report_goes_as_parts_that_add_up_in_any_order(names, capped, rn
         known = merge_part(known, part.loads, part.span)
         unmanaged = merge_part(unmanaged, part.unmanaged, part.span)
     assert (known, unmanaged) == (loads, report.unmanaged)
+
+
+@given(
+    st.dictionaries(
+        st.text("aé/", min_size=1, max_size=100) | st.text("xy", min_size=195, max_size=200),
+        st.sets(st.integers(1, 3)),
+    ),
+    st.sampled_from([0, 300, BIG]),
+    st.sampled_from([encryption.PAYLOAD_BYTES_MAX, RELAYED_BYTES_MAX]),
+)
+@example({"x" * 199 + last: {1, 2, 3} for last in "abcd"}, BIG, RELAYED_BYTES_MAX)
+@example({chr(0x100 + n): {1, 2, 3} for n in range(400)}, BIG, RELAYED_BYTES_MAX)
+def test_no_part_exceeds_a_datagram_or_a_relay_and_no_load_or_ticket_is_lost(rows, count, limit):
+    def table(number, row):
+        return {name: row for name, numbers in rows.items() if number in {0, *numbers}}
+
+    report = wire.Report(16, count, count, count, 2**32, VERSIONS, 8.0, table(0, (1.0,) * 3))
+    report.quota_claims, report.contention = table(1, (1.0,) * 4), table(2, (1.0,) * 4)
+    report.unmanaged = dict(list(table(3, 1.0).items())[:32])
+    report.members_digest = report.inventory_digest = count
+    report.disk_failing = report.released = True
+    grant = wire.Grant(16, count, count, 0.5, VERSIONS, 8.0, table(0, 1.0), table(1, (1.0, 2.0)))
+    grant.held_s = 0.25
+    for message, key in ((report, "loads"), (grant, "tickets")):
+        payloads, known = encode_parts(message, limit), {}
+        assert max(map(len, payloads)) <= limit
+        for part in map(DATAGRAMS.decode, payloads):
+            known = merge_part(known, getattr(part, key), part.span)
+        assert known == getattr(message, key)
+
+
+def test_parts_are_nearly_full():
+    loads = {f"class{number:03}": (1.0, 2.0, 3.0) for number in range(200)}
+    *full, _ = encode_parts(wire.Report(1, 99, 0, 1, 2**31, (1, 2**62, 0, 0), 8.0, loads))
+    assert min(map(len, full)) > 0.95 * encryption.PAYLOAD_BYTES_MAX
 
 
 def test_the_deepest_ancestor_table_goes_as_parts():
