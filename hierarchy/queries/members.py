@@ -58,7 +58,7 @@ def get_documents(sync: DocumentSync, _: local.GetDocuments) -> LocalCoroutine:
     """The documents in force, by kind. The keyring is secret, so only its keys' ids are shown."""
     documents = yield from sync.catch_up()
     by_kind = {
-        kind: as_dict(each) | {"stamp": each.full_version}
+        kind: as_dict(each) | {"author": each.author, "stamp": each.full_version}
         for kind, each in documents.in_force.items()
     }
     if "keyring" in by_kind:

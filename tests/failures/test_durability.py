@@ -1,5 +1,7 @@
 """Policies through partitions, full disks and mixed releases, in the simulator."""
 
+from dataclasses import replace
+
 import pytest
 
 from rackbank.common.rpc import ErrorReply
@@ -56,6 +58,19 @@ def test_the_shorter_line_loses_a_conflict_and_is_flagged_everywhere_until_settl
     cluster.run(2)
     assert lost(cluster, "r1n1") == [("[classes.z]", True)]
     assert cluster.status()["policy"]["conflicts"] == []
+
+
+@pytest.mark.parametrize("parents", [(), (1,), (2, 1), (1, 2, 3)])
+def test_a_policy_whose_parents_were_stripped_or_changed_is_refused(parents):
+    cluster = settled(racks(1, 3))
+    genuine = cluster.members.sign("policy", 2, "[classes.x]", (1, 2))
+    # Having verified the genuine policy must not let the others pass.
+    store.verify_and_parse(cluster.documents("r1n1").authority, genuine)
+    changed = replace(genuine, parents=parents)
+    for forged in (changed, replace(changed, tagged_author=genuine.author)):
+        assert "not signed" in cluster.ask("r1n1", StoreDocument(forged)).text
+    assert cluster.ask("r1n1", Publish(genuine)).data["copies"] == 3
+    assert cluster.ask("r1n2", GetDocuments()).data["policy"]["author"] == "simulator"
 
 
 def test_a_long_history_reaches_a_member_that_missed_all_of_it():

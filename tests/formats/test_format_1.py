@@ -1,12 +1,15 @@
 """Stored format 1 and wire version 1, as released."""
 
 import json
+from dataclasses import replace
 
 import pytest
+from pydantic import TypeAdapter
 
 from rackbank.agents.adoption import settings
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.state_folder import StateFolder
+from rackbank.hierarchy.documents.document import Document, is_valid_signature
 from rackbank.hierarchy.documents.modes import Modes
 from rackbank.hierarchy.documents.store import revisions
 from rackbank.hierarchy.wire.codec import DATAGRAMS
@@ -83,3 +86,21 @@ def test_a_cluster_in_mid_rollout_with_a_recovered_key_opens_whole(tmp_path, mon
         ("weight", 300),
         ("weight", 1024),
     ]
+
+
+def test_a_policy_with_signed_parents_is_verified_with_them_and_as_release_0_5_does():
+    sample = frozen("signed-parents-1.json")
+    cluster_id, key = sample["cluster_id"], bytes.fromhex(sample["public_key"])
+    policy = TypeAdapter(Document).validate_python(stored := sample["policy"])
+    assert (policy.author, policy.is_signed_by(cluster_id, key)) == ("ann@head1", True)
+    assert not replace(policy, parents=policy.parents[:1]).is_signed_by(cluster_id, key)
+    fields = [stored[name] for name in ("kind", "version", "text", "author", "signed_at")]
+    signed = json.dumps(["rackbank document 1", cluster_id, *fields], separators=(",", ":"))
+    assert is_valid_signature(key, policy.signature, signed.encode())
+
+
+def test_such_a_policy_is_accepted_after_release_0_5_has_signed_it_again_without_parents():
+    sample = frozen("signed-parents-1.json")
+    recovered = sample["recovered_by_0.5"]
+    policy = TypeAdapter(Document).validate_python(recovered["policy"])
+    assert policy.is_signed_by(sample["cluster_id"], bytes.fromhex(recovered["public_key"]))
