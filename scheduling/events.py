@@ -18,7 +18,6 @@ from rackbank.scheduling.placement.problem import PlacementProblem, PlacementSol
 from rackbank.scheduling.staging.cache import CachedFile
 from rackbank.scheduling.staging.inputs import StagingResult
 from rackbank.scheduling.staging.io_requests import StagingIo
-from rackbank.scheduling.staging.prices import Utilization
 from rackbank.scheduling.vms.io_requests import VmIo
 from rackbank.scheduling.vms.messages import StoredVm
 
@@ -75,6 +74,15 @@ class PlacementSolved:
 
     id: int
     solution: PlacementSolution | str
+
+
+class Utilization(NamedTuple):
+    """How full each of a node's resources is, from 0 to 1."""
+
+    cpu: float = 0.0
+    memory: float = 0.0
+    disk: float = 0.0
+    network: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -265,8 +273,7 @@ class StopRunner:
     lease: str
 
 
-RunnerEffect = (
-    StartRunner | InstructRunner | PassStagingResult | ResizeRunner | EvictRunner | StopRunner
-)
+_ToRunner = InstructRunner | PassStagingResult
+RunnerEffect = StartRunner | _ToRunner | ResizeRunner | EvictRunner | StopRunner
 _ToMachine = DoDiskIo | DoStagingIo | DoVmIo | SolvePlacement | RunnerEffect
 SchedulerEffect = SendMessages | ReplyToUser | WakeAt | InventoryChanged | Log | _ToMachine

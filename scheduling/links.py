@@ -45,9 +45,8 @@ LinkMessage = _ToPart | leases.HeartbeatResponse | RpcRequest | RpcResponse
 
 _LookUp = jobs.FindJobs | vms.FindVms | staging.FindFileSource
 RootRequest = jobs.AdmissionRequest | jobs.RequestElection | vms.RegisterVm | _LookUp
-JobServerRequest = (
-    jobs.StoreJob | jobs.ConfirmJob | jobs.RequestVote | jobs.WatchJob | jobs.AbortJob
-)
+_FromJobFrontend = jobs.StoreJob | jobs.ConfirmJob | jobs.WatchJob | jobs.AbortJob
+JobServerRequest = _FromJobFrontend | jobs.RequestVote
 StagerRequest = staging.CheckAccess | staging.FetchFile | staging.UploadOutput
 _ToVmReplica = vms.RequestPromise | vms.AcceptVmRecord | vms.VmCommand
 _ToVmHost = vms.PrepareInstance | vms.DeleteVmFiles | vms.ReadConsoleLog

@@ -15,9 +15,8 @@ import psutil
 import trio
 
 from rackbank.agents.jobs.staging import StagingDriver
-from rackbank.scheduling.events import HealthChecked, UtilizationMeasured
-from rackbank.scheduling.staging.prices import MEASURE_S, Utilization, contended_utilization
-from rackbank.scheduling.staging.transfers import TransferThrottle
+from rackbank.scheduling.events import HealthChecked, Utilization, UtilizationMeasured
+from rackbank.scheduling.staging.prices import MEASURE_S, TransferThrottle, contended_utilization
 
 IDLE_MEASURE_S = 2.0
 """The time between measurements while no file is being transferred."""

@@ -13,7 +13,6 @@ from typing import assert_never
 
 from rackbank.scheduling import environment
 from rackbank.scheduling.access import AccessControl
-from rackbank.scheduling.allocator import node_selection
 from rackbank.scheduling.allocator.drf import DrfQueue, cpu_headroom
 from rackbank.scheduling.allocator.handlers import RootHandlers, WarmUp
 from rackbank.scheduling.allocator.lease_tracker import EvictionTracker, LeaseTracker, OfferTracker
@@ -56,12 +55,10 @@ class Allocator:
     def __post_init__(self) -> None:
         clock, outbox, member, rng = self.clock, self.outbox, self.member, self.rng
         self.pool = pool = NodePool()
-        self._requests: dict[str, LeaseRequest] = {}
+        self._requests = requests = dict[str, LeaseRequest]()
         self._waiting: dict[LeaseRequest, None] = {}
         self._to_answer: dict[LeaseRequest, None] = {}
-        self._tracker = LeaseTracker(
-            clock, outbox, member, rng, pool, self._requests, self._queue_response
-        )
+        self._tracker = LeaseTracker(clock, outbox, member, rng, pool, requests, self._respond_soon)
         self._offers = OfferTracker(clock, member, pool, self._tracker)
         preemptor = Preemptor(clock, member, pool, EvictionTracker(outbox, pool))
         self._reclaimer = Reclaimer(clock, member, rng, pool, preemptor)
@@ -86,7 +83,7 @@ class Allocator:
             case leases.OfferResponse():
                 if request := self._requests.get(message.owner):
                     self._offers.on_response(request, message)
-                    self._queue_response(request)
+                    self._respond_soon(request)
             case InputBacklog():
                 request = self._requests.get(message.owner)
                 if request and request.latest.epoch == message.epoch:
@@ -95,16 +92,14 @@ class Allocator:
                 self.placer.catalog.on_cache_report(address, message)
             case JobSync():
                 self._jobs.on_sync(message)
-                return
             case VmSync():
                 self._vms.on_sync(message)
-                return
             case VmChanged():
                 self._vms.on_changed(message.vm)
-                return
             case _:
                 assert_never(message)
-        self.outbox.defer(self.allocate)
+        if not isinstance(message, JobSync | VmSync | VmChanged):
+            self.outbox.defer(self.allocate)
 
     def on_solved(self, solved: PlacementSolved) -> None:
         self.placer.on_solved(solved)
@@ -128,7 +123,7 @@ class Allocator:
             self._reclaimer.review(self._requests.values())
             for request, *sent in before:
                 if sent != [request.fair_share, request.recalled, request.reason]:
-                    self._queue_response(request)
+                    self._respond_soon(request)
 
     def allocate(self) -> None:
         """Makes a pass, or sets `wake_at` if it is too early for one."""
@@ -168,18 +163,17 @@ class Allocator:
                 queue.served(entry, wants_more=False)
                 continue
             if request not in nodes_for:
-                nodes_for[request] = node_selection.candidate_nodes(pool, request)
+                nodes_for[request] = request.candidate_nodes()
             served = self._serve(request, nodes_for[request])
             queue.served(entry, wants_more=served > 0 and request.outstanding > 0)
             left -= served
-            if not served and not node_selection.fits_anywhere(pool, request.resources.size):
+            if not served and not pool.has_room_for(request.resources.size):
                 too_large.add(request.resources.size)
         return left > 0
 
     def _serve(self, request: LeaseRequest, candidates: Iterator[PoolNode]) -> int:
         """Grants a request one lease, one offer or a whole gang. Returns how many it granted."""
-        pool, resources = self.pool, request.resources
-        allowed = self._reclaimer.headroom(request)
+        resources, allowed = request.resources, self._reclaimer.headroom(request)
         if resources.size.millicores * request.next_grant_count > allowed:
             return 0
         number = None
@@ -187,14 +181,14 @@ class Allocator:
             planned = self.placer.next_for(request)
             nodes, number = ([planned[0]], planned[1]) if planned else ([], None)
         elif resources.together:
-            nodes = node_selection.gang_nodes(pool, request)
+            nodes = request.gang_nodes()
         else:
             node = next(candidates, None)
             nodes = [node] if node and self.placer.take_spare_slot() else []
         for node in nodes:
             if request.latest.is_framework:
                 self._offers.make(request, node, allowed)
-                self._queue_response(request)
+                self._respond_soon(request)
             else:
                 lease = self._tracker.new_lease(request, node, resources.size, number)
                 self._tracker.create(request, node, lease)
@@ -241,14 +235,14 @@ class Allocator:
                     request.unseen[entry.lease.id] = entry.lease
             request.unsent = list(request.unseen.values())
             self._check_access(request)
-            self._queue_response(request)
+            self._respond_soon(request)
         request.latest, request.address, request.last_request_at = message, address, now
         self._waiting[request] = None
         for lease_id in message.seen:
             request.unseen.pop(lease_id, None)
         if message.repeat:
             request.unsent = list(request.unseen.values())
-            self._queue_response(request)
+            self._respond_soon(request)
         for offer in list(request.offers.values())[message.more :]:
             self._offers.rescind(request, offer)
 
@@ -273,7 +267,7 @@ class Allocator:
         self._waiting.pop(request, None)
         self._to_answer.pop(request, None)
 
-    def _queue_response(self, request: LeaseRequest) -> None:
+    def _respond_soon(self, request: LeaseRequest) -> None:
         self._to_answer[request] = None
         self.outbox.defer(self._send_responses)
 

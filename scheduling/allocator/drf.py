@@ -14,7 +14,6 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from rackbank.policy.classes import TOP, Policy, ancestry, parent_of
-from rackbank.scheduling.allocator import node_selection
 from rackbank.scheduling.allocator.pool import NodePool
 from rackbank.scheduling.allocator.requests import LeaseRequest, QueueEntry, spec_matches
 from rackbank.scheduling.leases.messages import NodeSpec
@@ -93,6 +92,11 @@ def cpu_headroom(policy: Policy, name: str, total: Resources, used: ResourceCoun
         return math.inf
     caps = ((each, policy.classes[each].cap(total.millicores / 1000)) for each in ancestry(name))
     return min(millicores_of(cap) - used[each].millicores for each, cap in caps if cap < math.inf)
+
+
+def cpu_max(policy: Policy, name: str, total: Resources) -> float:
+    """The most millicores that a leaf class may ever lease."""
+    return cpu_headroom(policy, name, total, ResourceCounter())
 
 
 class LeaseDemand(NamedTuple):
@@ -199,7 +203,7 @@ def _usable_specs(pool: NodePool, request: LeaseRequest) -> list[tuple[NodeSpec,
     resources, uid = request.resources, request.latest.user.uid
     unwanted = {*request.latest.avoid, *request.declined_until}
     if resources.strict:
-        nodes = node_selection.named_nodes(pool, resources)
+        nodes = pool.named_nodes(resources)
         specs = [(node.spec, 1) for node in nodes if node.is_open and node.name not in unwanted]
     else:
         nodes = [node for name in unwanted for node in pool.in_place(name)]
@@ -214,7 +218,7 @@ def _limit_constrained(pool: NodePool, policy: Policy, demands: Demands) -> Dema
         if (resources := each.resources).strict or resources.labels:
             constraint = resources.labels, resources.strict and frozenset(resources.places)
             groups.setdefault(constraint, []).append(each)
-    cut = {}
+    reduced = {}
     for group in (each for each in groups.values() if len(each) > 1):
         room = total_of(spec.capacity.times(n) for spec, n in _usable_specs(pool, group[0]))
         entries = {each.queue_entry: demands[each] for each in group}
@@ -222,5 +226,5 @@ def _limit_constrained(pool: NodePool, policy: Policy, demands: Demands) -> Dema
         for each in group:
             # A request that gets nothing here keeps its demand, so that it can be promoted.
             if counts[each.owner] or each.leases:
-                cut[each] = demands[each]._replace(count_wanted=counts[each.owner])
-    return cut
+                reduced[each] = demands[each]._replace(count_wanted=counts[each.owner])
+    return reduced

@@ -12,8 +12,7 @@ from rackbank.common.errors import BadInput, RackbankError, listed, quoted, sugg
 from rackbank.common.rpc import HandlerTable, error_reply
 from rackbank.policy.classes import Policy
 from rackbank.scheduling.access import AccessControl
-from rackbank.scheduling.allocator.drf import cpu_headroom
-from rackbank.scheduling.allocator.node_selection import named_nodes
+from rackbank.scheduling.allocator.drf import cpu_max
 from rackbank.scheduling.allocator.pool import NodePool
 from rackbank.scheduling.allocator.requests import spec_matches
 from rackbank.scheduling.directory_sync import SyncReceiver
@@ -24,14 +23,7 @@ from rackbank.scheduling.jobs.messages import AdmissionRequest, RetryLater
 from rackbank.scheduling.leases.messages import NodeHeartbeat, ResourceRequest
 from rackbank.scheduling.limits import LEASES_PER_NODE_MAX, REPLICAS
 from rackbank.scheduling.links import PeerReply, RootRequest
-from rackbank.scheduling.resources import (
-    MEMORY_MIN,
-    ResourceCounter,
-    Resources,
-    format_bytes,
-    format_cpus,
-    total_of,
-)
+from rackbank.scheduling.resources import MEMORY_MIN, Resources, format_bytes, format_cpus, total_of
 from rackbank.scheduling.staging.catalog import FileCatalog
 from rackbank.scheduling.staging.messages import FindFileSource
 from rackbank.scheduling.vms import messages as vms
@@ -104,7 +96,7 @@ def admit_request(pool: NodePool, policy: Policy, request: AdmissionRequest) -> 
     resources, count, name = request.resources, request.count, request.resources.service_class
     sizes = _node_capacities(pool, resources, request.user.uid)
     whole = total_of(spec.capacity.times(nodes) for spec, nodes in pool.all_specs.items())
-    allowed = cpu_headroom(policy, name, whole, ResourceCounter())
+    allowed = cpu_max(policy, name, whole)
     size = _with_defaults(resources.size, sizes, min(request.default_millicores, allowed))
     slots = sum(n * min(size.count_in(each), LEASES_PER_NODE_MAX) for each, n in sizes.items())
     if not slots:
@@ -133,7 +125,7 @@ def _node_capacities(pool: NodePool, resources: ResourceRequest, uid: int) -> di
             raise BadInput(f"the cluster has no {quoted(place)}; {suggestion(place, known)}")
     counts = pool.all_specs
     if resources.strict:
-        counts = Counter(node.spec for node in named_nodes(pool, resources))
+        counts = Counter(node.spec for node in pool.named_nodes(resources))
     specs = [each for each in counts if min(each.capacity) > 0]
     where = f" in {listed(resources.places)}" if resources.strict else ""
     if not specs:

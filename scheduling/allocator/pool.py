@@ -1,17 +1,20 @@
 """The allocator's picture of the cluster: each node's capacity, and the leases on each node."""
 
 import math
+import random
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from rackbank.common.errors import Failure
 from rackbank.policy.classes import ancestry
-from rackbank.scheduling.leases.messages import Lease, NodeHeartbeat, NodeSpec
-from rackbank.scheduling.limits import LEASES_PER_NODE_MAX
+from rackbank.scheduling.leases.messages import Lease, NodeHeartbeat, NodeSpec, ResourceRequest
+from rackbank.scheduling.limits import LEASES_PER_NODE_MAX, REPLICAS
 from rackbank.scheduling.resources import NO_RESOURCES, ResourceCounter, Resources
-from rackbank.topology.location import domains
+from rackbank.topology.location import ROOT, domains
 
+_REPLICA_SAMPLE = 32
 _BucketKey = tuple[int, int, tuple[str, ...]]
 """Free millicores, the bit length of the free memory, and labels."""
 
@@ -111,7 +114,9 @@ class NodePool:
         else:
             self._remove_from_indexes(node)
         node.heartbeat, node.last_heartbeat_at, node.is_silent = heartbeat, now, False
-        self._add_to_indexes(node)
+        self.all_specs[node.spec] += 1
+        for domain in domains(node.location):
+            self.by_domain.setdefault(domain, {})[name] = node
         if node.backoff_until <= now:
             node.backoff_until = -math.inf
         self.reindex(node)
@@ -175,6 +180,18 @@ class NodePool:
             return list(self.by_domain[place].values())
         return [self.nodes[place]] if place in self.nodes else []
 
+    def named_nodes(self, resources: ResourceRequest) -> list[PoolNode]:
+        """The nodes in a request's `places`."""
+        if len(places := resources.places) == 1:
+            return self.in_place(places[0])
+        return list(dict.fromkeys(node for place in places for node in self.in_place(place)))
+
+    def allowed_nodes(self, resources: ResourceRequest) -> list[PoolNode]:
+        return self.named_nodes(resources) if resources.strict else self.in_place(ROOT)
+
+    def has_room_for(self, size: Resources) -> bool:
+        return any(size.fits(node.free) for node in self.with_room(size, ()))
+
     def _charge(self, node: PoolNode, lease: Lease, size: Resources) -> None:
         node.used = node.used.plus(size)
         self.used_by_owner.add(lease.owner, size)
@@ -197,14 +214,53 @@ class NodePool:
             self._buckets.setdefault(bucket, OrderedDict())[node.name] = node
         node._bucket = bucket
 
-    def _add_to_indexes(self, node: PoolNode) -> None:
-        self.all_specs[node.spec] += 1
-        for domain in domains(node.location):
-            self.by_domain.setdefault(domain, {})[node.name] = node
-
     def _remove_from_indexes(self, node: PoolNode) -> None:
         _decrement(self.all_specs, node.spec)
         for domain in domains(node.location):
             del self.by_domain[domain][node.name]
             if not self.by_domain[domain]:
                 del self.by_domain[domain]
+
+
+def pack(room: Mapping[PoolNode, int], count: int) -> list[PoolNode]:
+    """Places `count` leases as close together as possible. `room` gives each node's free slots.
+
+    The greatest distance between two leases is set by the smallest domain that holds them all, so
+    the deepest domain with room is taken. Its racks and nodes with most slots are filled first.
+    """
+    if sum(room.values()) < count:
+        return []
+    paths = {node: (*domains(node.location), node.name) for node, slots in room.items() if slots}
+    slots_in: Counter[str] = Counter()
+    height: Counter[str] = Counter()
+    for node, path in paths.items():
+        for depth, place in enumerate(path):
+            slots_in[place] += room[node]
+            height[place] = max(height[place], len(path) - depth)
+    best = min(
+        (place for place, slots in slots_in.items() if slots >= count),
+        key=lambda place: (height[place], slots_in[place], place),
+    )
+    inside = [node for node, path in paths.items() if best in path]
+    inside.sort(key=lambda node: [(-slots_in[place], place) for place in paths[node]])
+    packed: list[PoolNode] = []
+    for node in inside:
+        packed += [node] * min(room[node], count - len(packed))
+    return packed
+
+
+def spread_replicas(pool: NodePool, rng: random.Random, avoid: tuple[str, ...]) -> dict[str, str]:
+    """Picks members to store a record, in different racks if possible. Gives their addresses."""
+    nodes = pool.node_list
+    for count in (min(len(nodes), _REPLICA_SAMPLE), len(nodes)):
+        sample = [n for n in rng.sample(nodes, count) if not (n.is_silent or n.name in avoid)]
+        if len(sample) >= REPLICAS:
+            break
+    chosen: list[PoolNode] = []
+    for _ in range(min(REPLICAS, len(sample))):
+        taken = {node.location for node in chosen}
+        chosen.append(best := min(sample, key=lambda n: (not n.is_open, n.location in taken)))
+        sample.remove(best)
+    if not chosen:
+        raise Failure("no member could store it; see that their disks have room")
+    return {node.name: node.address for node in chosen}

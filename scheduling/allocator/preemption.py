@@ -17,9 +17,9 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from rackbank.common.errors import listed, quoted
-from rackbank.scheduling.allocator import drf, node_selection
+from rackbank.scheduling.allocator import drf
 from rackbank.scheduling.allocator.lease_tracker import EvictionTracker
-from rackbank.scheduling.allocator.pool import NodePool, PoolLease, PoolNode
+from rackbank.scheduling.allocator.pool import NodePool, PoolLease, PoolNode, pack
 from rackbank.scheduling.allocator.requests import LeaseRequest, spec_matches
 from rackbank.scheduling.environment import MemberView, SchedulerClock
 from rackbank.scheduling.resources import ResourceCounter
@@ -112,7 +112,7 @@ class Preemptor:
             left = expected[name].minus(entry.lease.size).dominant_share(total)
             return name != resources.service_class and left >= fair[name].dominant_share(total)
 
-        nodes = list(filter(request.may_use, node_selection.allowed_nodes(self.pool, resources)))
+        nodes = list(filter(request.may_use, self.pool.allowed_nodes(resources)))
         nodes.sort(key=lambda n: -max((each.since for each in n.leases.values()), default=math.inf))
         gains: dict[PoolNode, int] = {}
         victims: list[PoolLease] = []
@@ -243,19 +243,15 @@ class Reclaimer:
 
     def _nodes_to_reserve(self, request: LeaseRequest) -> list[PoolNode]:
         """Enough nodes for a gang, or else the emptiest node."""
-        resources = request.resources
-        nodes = node_selection.allowed_nodes(self.pool, resources)
-
-        def slots(node: PoolNode) -> int:
-            return resources.size.count_in(node.spec.capacity) if request.may_use(node) else 0
+        nodes, slots = self.pool.allowed_nodes(request.resources), request.slots_if_empty
 
         def fullness(node: PoolNode) -> tuple[bool, float, str]:
             is_own = any(entry.lease.owner == request.owner for entry in node.leases.values())
             return is_own, node.used.dominant_share(node.spec.capacity), node.name
 
-        if resources.together:
+        if request.resources.together:
             room = {node: slots(node) for node in nodes}
-            return list(dict.fromkeys(node_selection.pack(room, request.outstanding)))
+            return list(dict.fromkeys(pack(room, request.outstanding)))
         start = self.rng.randrange(len(nodes) + 1)  # Among thousands, a sample will do.
         sample = itertools.islice(filter(slots, nodes[start:] + nodes[:start]), _COMPARED_MAX)
         ranked = sorted(sample, key=fullness)
@@ -295,7 +291,7 @@ class Reclaimer:
             how = "leases are being preempted" if request.is_preempting else "work has to end"
             names = listed([node.name for node in request.reserved])
             return f"it needs {wanted}, for which {how} on {names}"
-        if request.latest.backlog_serial and node_selection.fits_anywhere(pool, size):
+        if request.latest.backlog_serial and pool.has_room_for(size):
             return "it is holding out for nodes that have its inputs"
         if is_short:
             return f"it needs {wanted}, for which other work has to end"
@@ -309,7 +305,7 @@ def _closed_nodes(pool: NodePool, request: LeaseRequest) -> str:
     resources = request.resources
     reasons = [
         f"{node.name}: {'it is silent' if node.is_silent else node.heartbeat.closed_reason}"
-        for node in node_selection.allowed_nodes(pool, resources)
+        for node in pool.allowed_nodes(resources)
         if not node.is_open
         and resources.size.fits(node.spec.capacity)
         and spec_matches(node.spec, resources.labels, request.latest.user.uid)

@@ -1,10 +1,12 @@
-"""The allocator's record of each owner's request for leases."""
+"""The allocator's record of each owner's request for leases, and the choice of nodes for it."""
 
+import itertools
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rackbank.scheduling.allocator.pool import NodePool, PoolLease, PoolNode
+from rackbank.scheduling.allocator.pool import NodePool, PoolLease, PoolNode, pack
 from rackbank.scheduling.leases import messages
 
 
@@ -98,9 +100,51 @@ class LeaseRequest:
             and node.name not in self.latest.avoid
         )
 
+    def slots_if_empty(self, node: PoolNode) -> int:
+        """How many of the request's leases a node could hold, or 0 if `may_use` is false."""
+        return self.resources.size.count_in(node.spec.capacity) if self.may_use(node) else 0
+
     def fits_on(self, node: PoolNode) -> bool:
         """Whether the request may use a node, and one lease fits there now."""
         return self.resources.size.fits(node.free) and self.may_use(node)
+
+    def candidate_nodes(self) -> Iterator[PoolNode]:
+        """Yields a node for each lease in turn. Create each lease before asking for the next node.
+
+        Reserved nodes come first, then preferred nodes, then their racks. Then the fullest node
+        with room is taken, which leaves large gaps for large requests.
+        """
+        pool, resources = self.pool, self.resources
+        places, nodes = resources.places, pool.nodes
+        racks = () if resources.strict else {nodes[p].location: 0 for p in places if p in nodes}
+        nearby = (node for rack in racks if rack not in places for node in pool.in_place(rack))
+        for node in itertools.chain(self.reserved, pool.named_nodes(resources), nearby):
+            while node.free.millicores and self.fits_on(node):
+                yield node
+        while not resources.strict:
+            with_room = pool.with_room(resources.size, resources.labels)
+            if (fullest := next(filter(self.fits_on, with_room), None)) is None:
+                return
+            while self.fits_on(fullest):
+                yield fullest
+
+    def nodes_with_room(self) -> list[PoolNode]:
+        """Every node on which the request could have a lease now."""
+        pool, resources = self.pool, self.resources
+        if resources.strict:
+            return list(filter(self.fits_on, pool.named_nodes(resources)))
+        nodes = *self.reserved, *pool.with_room(resources.size, resources.labels)
+        return list(filter(self.fits_on, nodes))
+
+    def gang_nodes(self) -> list[PoolNode]:
+        """A node for every lease of a gang, or no nodes if the gang doesn't fit."""
+
+        def pack_on(nodes: Iterable[PoolNode]) -> list[PoolNode]:
+            room = {node: self.resources.size.count_in(node.free) for node in nodes}
+            return pack(room, self.outstanding)
+
+        preferred = filter(self.may_use, self.pool.named_nodes(self.resources))
+        return pack_on(preferred) or pack_on(self.nodes_with_room())
 
     def next_response(self, *, is_warm: bool, lacks_backlog: bool) -> messages.AllocateResponse:
         """Builds a response. Its new leases and refused offers then count as sent."""

@@ -12,8 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from rackbank.common.errors import Failure
 from rackbank.scheduling import limits
-from rackbank.scheduling.allocator.node_selection import spread_replicas
-from rackbank.scheduling.allocator.pool import NodePool
+from rackbank.scheduling.allocator.pool import NodePool, spread_replicas
 from rackbank.scheduling.directory_sync import SyncReceiver
 from rackbank.scheduling.environment import SchedulerClock
 from rackbank.scheduling.jobs import messages

@@ -13,12 +13,11 @@ from rackbank.common.rpc import Coroutine, ErrorReply
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.jobs import journal
-from rackbank.scheduling.jobs.backlog import BacklogReporter
 from rackbank.scheduling.jobs.journal import JournalItem
 from rackbank.scheduling.jobs.messages import JobProgress, JobState
 from rackbank.scheduling.jobs.replication import JobReplica, JournalReplicator
 from rackbank.scheduling.jobs.speculation import SpeculationRule, Speculator
-from rackbank.scheduling.jobs.tasks import Gang, ResultTotals, TaskArray
+from rackbank.scheduling.jobs.tasks import BacklogReporter, Gang, ResultTotals, TaskArray
 from rackbank.scheduling.leases import task_queue
 from rackbank.scheduling.leases.client import LeaseClient, OwnedLease
 from rackbank.scheduling.leases.messages import TEXT_CHARS_MAX, AllocateRequest, Lease
@@ -55,9 +54,8 @@ class JobMaster:
         clock, outbox, replica, epoch = self._clock, self._outbox, self._replica, self._epoch
         self._spec = spec = replica.job.spec
         self._array, self._totals = TaskArray(spec.tasks, spec.retries), ResultTotals()
-        self.replicator = JournalReplicator(
-            clock, outbox, self._member, self._rpc, replica, epoch, self.progress
-        )
+        services = clock, outbox, self._member, self._rpc
+        self.replicator = JournalReplicator(*services, replica, epoch, self.progress)
         self.lease_client: LeaseClient | None = None
         has_files = spec.inputs or spec.output
         self._access = access = access_variables(spec.command.environment) if has_files else {}
@@ -193,16 +191,14 @@ class JobMaster:
         if self._is_finishing:
             self._finalize()
             return
-        job = self._replica.job
+        job, clock = self._replica.job, self._clock
         lifetime_s = max(LIFETIME_S_MIN, LIFETIMES_PER_LOSS * self._member.policy.jobs.lost_after)
-        age_s = max(0.0, self._clock.wall_s - job.submitted_at)
+        age_s = max(0.0, clock.wall_s - job.submitted_at)
         resources, serial = job.spec.resources, self._backlog.serial if self._backlog else 0
         terms = job.id, self._epoch, job.user, resources, 0, lifetime_s, age_s
         request = AllocateRequest(*terms, backlog_serial=serial)
-        received, self._received = self._received, {}
-        self.lease_client = LeaseClient(
-            self._clock, self._outbox, self._member, request, self, received
-        )
+        stored, self._received = self._received, {}
+        self.lease_client = LeaseClient(clock, self._outbox, self._member, request, self, stored)
         self._dispatch()
 
     def _within_output_limit(self, output: TaskOutput) -> Iterator[JournalItem]:

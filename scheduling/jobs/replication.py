@@ -16,7 +16,7 @@ from rackbank.common.rpc import Coroutine, Signal
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.events import ReadJournal, SaveJob, StoredJob, WriteJournal
 from rackbank.scheduling.jobs import journal, messages
-from rackbank.scheduling.jobs.messages import AppendEntries, AppendEntriesReply, JobProgress
+from rackbank.scheduling.jobs.messages import AppendEntries, AppendFault, JobProgress
 from rackbank.scheduling.rpc import Call, SchedulerRpc
 
 MASTER_TIMEOUT_HEARTBEATS = 4
@@ -93,7 +93,7 @@ class JobReplica:
             if not append.progress.is_final:
                 self.send_finished_journal(append.sender, None)
         elif append.epoch < self.record.promised and not append.progress.is_final:
-            self._reply(append, self.record.promised, None)
+            self._reply(append.sender, self.record.promised, None)
         else:
             self.heard_at = self._clock.now
             if not self._is_busy:
@@ -149,14 +149,14 @@ class JobReplica:
             return
         self._is_busy = False
         if not is_stored:
-            self._reply(append, append.epoch, None, "disk")
+            self._reply(append.sender, append.epoch, None, "disk")
             return
         progress = self.progress if append.progress.is_final else append.progress
         committed = max(self.committed, min(self.length, append.committed))
         if (progress, committed) != (self.progress, self.committed):
             self.progress, self.committed = progress, committed
             self.changed.fire()
-        self._reply(append, append.epoch, self.length)
+        self._reply(append.sender, append.epoch, self.length)
 
     def _store(self, append: AppendEntries) -> Coroutine[bool]:
         if append.epoch > self.record.promised:  # noqa: SIM102
@@ -176,11 +176,9 @@ class JobReplica:
             self.record = record
         return is_saved
 
-    def _reply(
-        self, to: AppendEntries, epoch: int, length: int | None, fault: messages.AppendFault = ""
-    ) -> None:
-        reply = AppendEntriesReply(self.job.id, self._member.name, epoch, length, fault)
-        self._outbox.send(self.addresses[to.sender], reply)
+    def _reply(self, to: str, epoch: int, length: int | None, fault: AppendFault = "") -> None:
+        reply = messages.AppendEntriesReply(self.job.id, self._member.name, epoch, length, fault)
+        self._outbox.send(self.addresses[to], reply)
 
 
 @dataclass(slots=True)
@@ -266,7 +264,7 @@ class JournalReplicator:
                 reading = self._replica.read(offset, self._replica.length)
                 self._rpc.start(reading, partial(self._send_read, peer, offset))
 
-    def on_reply(self, reply: AppendEntriesReply) -> None:
+    def on_reply(self, reply: messages.AppendEntriesReply) -> None:
         peer, now = self._peers[reply.sender], self._clock.now
         if reply.epoch > self._epoch or (reply.fault and peer is self._own):
             self._is_deposed = True

@@ -38,6 +38,7 @@ class JobServer:
     _rule: SpeculationRule
 
     def __post_init__(self) -> None:
+        self._services = self._clock, self._outbox, self._member, self._rpc
         self.unfinished: dict[str, JobReplica] = {}
         self.finished: dict[str, JobReplica] = {}
         """Oldest first."""
@@ -133,9 +134,7 @@ class JobServer:
         return bool(has_begun) or replica.job.id in self._confirmed
 
     def _add(self, stored: StoredJob) -> None:
-        replica = JobReplica(
-            self._clock, self._outbox, self._member, self._rpc, stored, self._on_finished
-        )
+        replica = JobReplica(*self._services, stored, self._on_finished)
         (self.finished if stored.record.final else self.unfinished)[replica.job.id] = replica
 
     def _store(self, record: messages.JobRecord) -> Coroutine[PeerReply]:
@@ -232,9 +231,7 @@ class JobServer:
     def _start_master(self, replica: JobReplica, epoch: int) -> None:
         self._outbox.log("master_began", job=replica.job.id, epoch=epoch)
         self._stop_master(replica.job.id)
-        self.masters[replica.job.id] = JobMaster(
-            self._clock, self._outbox, self._member, self._rpc, replica, epoch, self._rule
-        )
+        self.masters[replica.job.id] = JobMaster(*self._services, replica, epoch, self._rule)
         self._send_sync(replica.summary())
 
     def _stop_master(self, job: str) -> None:

@@ -193,10 +193,8 @@ class Speculator:
                     done, spent_s = work.get(node, (0.0, 0.0))
                     work[node] = done + (progress or 0.5), spent_s + elapsed_s
         speeds = {node: done / spent_s for node, (done, spent_s) in work.items() if spent_s}
-        speculative = sum(len(attempts) - 1 for attempts in self._attempts.values())
-        return SpeculationSnapshot(
-            running, self._finished_s, self._finished, speeds, self._slots, speculative
-        )
+        slots, extra = self._slots, len(running) - len(self._attempts)
+        return SpeculationSnapshot(running, self._finished_s, self._finished, speeds, slots, extra)
 
 
 def _progress_of(attempt: int, owned: OwnedLease) -> float | None:

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.leases import messages, task_queue
-from rackbank.scheduling.leases.task_queue import RunnerInstruction, TaskEnded, TaskOutcome
+from rackbank.scheduling.leases.task_queue import OrderAction, TaskEnded, TaskOutcome
 from rackbank.scheduling.limits import LEASES_MAX
 from rackbank.scheduling.links import ToOwner
 from rackbank.scheduling.resources import Resources
@@ -130,9 +130,7 @@ class LeaseClient:
                 owned.command, owned.command_from = command, attempt
             self._mark_changed(owned)
 
-    def set_action(
-        self, owned: OwnedLease, attempts: Iterable[int], action: task_queue.OrderAction
-    ) -> None:
+    def set_action(self, owned: OwnedLease, attempts: Iterable[int], action: OrderAction) -> None:
         for attempt in attempts:
             if owned.orders[attempt].action not in (action, "kill"):
                 owned.orders[attempt] = owned.orders[attempt]._replace(action=action)
@@ -297,9 +295,10 @@ class LeaseClient:
         self._instruct(owned, repeat=True)
 
     def _instruct(self, owned: OwnedLease, *, repeat: bool = False) -> None:
-        lease, command = owned.lease, owned.command if owned.command_from else None
+        lease, epoch = owned.lease, self._request.epoch
+        command = owned.command if owned.command_from else None
         counts, orders = (owned.received, owned.stored), tuple(owned.orders.values())
-        instruction = RunnerInstruction(self._request.epoch, *counts, orders, command, repeat)
+        instruction = task_queue.RunnerInstruction(epoch, *counts, orders, command, repeat)
         self._outbox.send(lease.address, messages.RenewLease(lease.id, lease.owner, instruction))
 
     def _send_request(self, *, repeat: bool = False) -> None:

@@ -14,20 +14,12 @@ from typing import Literal, NamedTuple
 
 from rackbank.scheduling.staging.inputs import StagingRequest, StagingResult
 
-TaskOutcome = Literal[
-    "exited",
-    "signalled",
-    "out_of_memory",
-    "timed_out",
-    "not_started",
-    "killed",
-    "preempted",
-    "withdrawn",
-    "lost",
-    "unwritten",
-]
+_OwnOutcome = Literal["exited", "signalled", "out_of_memory", "timed_out", "not_started"]
+TaskOutcome = Literal[_OwnOutcome, "killed", "preempted", "withdrawn", "lost", "unwritten"]
 """A "withdrawn" task was cancelled before it began. With "unwritten", saving its output failed."""
 OrderAction = Literal["run", "withdraw", "kill"]
+_Usage = tuple[float, float, int]
+"""An attempt's seconds, CPU seconds and peak bytes."""
 
 UNSTORED_BYTES_MAX = 1 << 20
 UNSTORED_UPDATES_MAX = 4096
@@ -207,11 +199,7 @@ class TaskQueue:
         self._unstored_bytes += len(data)
 
     def end(
-        self,
-        outcome: TaskOutcome,
-        code: int,
-        usage: tuple[float, float, int] = (0.0, 0.0, 0),
-        detail: str = "",
+        self, outcome: TaskOutcome, code: int, usage: _Usage = (0.0, 0.0, 0), detail: str = ""
     ) -> None:
         """Records the running task's end. If it was told to stop, that is its outcome."""
         assert self.running

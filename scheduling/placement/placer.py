@@ -5,26 +5,31 @@ problem, which the driver solves in another process. The allocator's next pass t
 solution. The allocator creates no lease while it waits, so no slot is given away out of turn.
 """
 
-import functools
+import heapq
 import itertools
 import math
 import random
 from collections import Counter, deque
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
 
 from rackbank.scheduling import environment
-from rackbank.scheduling.allocator import node_selection
+from rackbank.scheduling.allocator.drf import LeaseDemand, fair_counts
 from rackbank.scheduling.allocator.lease_tracker import EvictionTracker
 from rackbank.scheduling.allocator.pool import NodePool, PoolNode
 from rackbank.scheduling.allocator.requests import LeaseRequest
 from rackbank.scheduling.events import PlacementSolved, SolvePlacement
+from rackbank.scheduling.placement import problem as model
 from rackbank.scheduling.placement import solvers
-from rackbank.scheduling.placement.builder import PREEMPTIVE_METHODS, JobBacklog, ProblemBuilder
 from rackbank.scheduling.placement.problem import PlacementProblem, PlacementSolution, WaitingTasks
+from rackbank.scheduling.resources import total_of
 from rackbank.scheduling.staging import messages, planner
-from rackbank.scheduling.staging.catalog import FileCatalog
+from rackbank.scheduling.staging.catalog import FileCatalog, JobBacklog
 
+UNFAIR_METHODS = "Q", "QP"
+PREEMPTIVE_METHODS = "QP", "QFP"
+"""Quincy's methods, by the paper's names: F is for fairness, and P for preemption."""
 ROUND_S_PER_INPUT = 20e-6
 """The time between rounds, for each input, since a round looks at all of them."""
 INPUTS_PER_ROUND = 20_000
@@ -35,6 +40,12 @@ NEGLIGIBLE_READ_S = 0.2
 """The read time assumed for an input that is on no node where its task could ever run."""
 PREEMPTION_HEARTBEATS = 0.5
 """Rounds may preempt only this often. They run even with no free room, and aren't urgent."""
+
+_Ready = Mapping[LeaseRequest, list[WaitingTasks]]
+"""The tasks of each job that could start now."""
+_Requests = Iterable[LeaseRequest]
+_Groups = Mapping[tuple[LeaseRequest, ...], list[PoolNode]]
+"""Jobs that want the same leases, and the nodes that have room for those."""
 
 
 @dataclass(eq=False)
@@ -166,7 +177,7 @@ class Placer:
         self._preempt_at = clock.after(PREEMPTION_HEARTBEATS) - environment.TIMER_SLACK_S
         return method
 
-    def _ready_tasks(self, method: str) -> Mapping[LeaseRequest, list[WaitingTasks]]:
+    def _ready_tasks(self, method: str) -> _Ready:
         """Returns the tasks that can start, and has the other tasks' inputs staged."""
         clock = self.clock
         elapsed_s, self._round_at = clock.now - self._round_at, clock.now
@@ -194,7 +205,9 @@ class Placer:
         now, backlog = self.clock.now, self._backlogs[request]
         leased = Counter(entry.lease.input for entry in request.leases.values())
         ready, missing, hot, spreading, staging = [], [], [], [], 0
-        may_run_on = functools.cache(node_selection.might_run_on(self.pool, request))
+        resources, nodes = request.resources, self.pool.nodes
+        names = {n.name for n in self.pool.named_nodes(resources)} if resources.strict else nodes
+        may_run_on = cache(lambda name: name in names and request.slots_if_empty(nodes[name]) > 0)
         negligible = int(NEGLIGIBLE_READ_S * self.member.policy.jobs.core_rate / 8)
         for number, demand in itertools.islice(backlog.by_input.items(), limit + len(leased)):
             if (waiting := demand.count - leased.get(number, 0)) <= 0:
@@ -225,7 +238,7 @@ class Placer:
         pool, name, size = self.pool, request.resources.service_class, request.resources.size
         share = pool.used_by_class[name].dominant_share(pool.total)
         is_below_share = share < self.member.policy.relative_share[name]
-        return is_below_share or not request.leases or node_selection.fits_anywhere(pool, size)
+        return is_below_share or not request.leases or pool.has_room_for(size)
 
     def _apply(self, solution: PlacementSolution) -> None:
         self._plans, admitted = {}, self._builder.admitted
@@ -241,3 +254,119 @@ class Placer:
                 if entry.lease.id in preempted:
                     backlog.waited_s = 0.0
                     self._evictions.evict(entry)
+
+
+@dataclass(eq=False)
+class ProblemBuilder:
+    """Builds a `PlacementProblem` from the allocator's state and the jobs' backlogs of inputs.
+
+    The builder works out how many leases DRF would give each job now, so that placement chooses
+    only among tasks and nodes, and can't change the classes' shares.
+    """
+
+    clock: environment.SchedulerClock
+    member: environment.MemberView
+    pool: NodePool
+    catalog: FileCatalog
+    backlogs: Mapping[LeaseRequest, JobBacklog]
+    admitted: dict[LeaseRequest, int] = field(default_factory=dict)
+    """The leases that DRF allowed each request, in the last problem built."""
+
+    def build(self, ready: _Ready, others: _Requests, method: str) -> PlacementProblem | None:
+        """`others` are the waiting requests without inputs. Returns None if nothing can change."""
+        pool, rules = self.pool, self.member.policy.jobs
+        alike: dict[object, list[LeaseRequest]] = {}
+        for each in sorted(ready, key=lambda each: (each.created_at, each.owner)):
+            if each.outstanding or (method in PREEMPTIVE_METHODS and each.leases):
+                uid = any(spec.only_uid for spec in pool.open_specs) and each.latest.user.uid
+                kind = each.resources, each.latest.avoid, tuple(each.reserved), uid
+                alike.setdefault(kind, []).append(each)
+        nodes_for = {tuple(jobs): jobs[0].nodes_with_room() for jobs in alike.values()}
+        self.admitted = self._admit(nodes_for, others, method)
+        groups = [
+            group
+            for requests in sorted(nodes_for, key=lambda each: self._shares_held(each[0]))
+            if (group := self._group(requests, nodes_for[requests], ready, method))
+        ]
+        if not groups:
+            return None
+        priced = rules.prices
+        nodes = {
+            name: model.PlacementNode(n.location, n.free, n.heartbeat.price if priced else 0.0)
+            for name, n in pool.nodes.items()
+        }
+        costs = model.CostModel(rules.rack_rate / 8, rules.core_rate / 8, rules.locality_wait)
+        return PlacementProblem(nodes, groups, costs)
+
+    def _admit(self, groups: _Groups, others: _Requests, method: str) -> dict[LeaseRequest, int]:
+        """How many leases each request would get, if the free room were handed out now."""
+        pool, counts = self.pool, dict[LeaseRequest, int]()
+        for requests, nodes in groups.items():
+            slots = sum(requests[0].resources.size.count_in(node.free) for node in nodes)
+            counts |= {each: min(each.outstanding, slots) for each in requests}
+        if not (any(counts.values()) or method in PREEMPTIVE_METHODS):
+            return counts  # There will be no problem to solve.
+        for each in (r for r in others if r.outstanding and not r.resources.together):
+            if nodes := each.nodes_with_room():
+                slots = sum(each.resources.size.count_in(node.free) for node in nodes)
+                counts[each] = min(each.outstanding, slots)
+        free = total_of(node.free for node in pool.nodes.values() if node.accepts_leases)
+        demands = {r.queue_entry: LeaseDemand(r.resources.size, n) for r, n in counts.items() if n}
+        admitted, _ = fair_counts(self.member.policy, pool.total, free, demands, pool)
+        return {each: admitted.get(each.owner, 0) for each in counts}
+
+    def _group(
+        self, requests: Sequence[LeaseRequest], nodes: list[PoolNode], ready: _Ready, method: str
+    ) -> model.JobGroup | None:
+        admitted = sum(self.admitted[each] for each in requests)
+        # While evictions are pending, another round would preempt again for the same tasks.
+        evictions = (entry.is_evicted for each in requests for entry in each.leases.values())
+        may_preempt = method in PREEMPTIVE_METHODS and not any(evictions)
+        if not (admitted or may_preempt):
+            return None
+        running = [self._running(each) if may_preempt else [] for each in requests]
+        is_any_remote = any(task.node not in task.places for tasks in running for task in tasks)
+        if not (is_any_remote or any(each.outstanding for each in requests)):
+            return None
+        held = [len(tasks) for tasks in running]
+        limits = [count + each.outstanding for each, count in zip(requests, held, strict=True)]
+        if method not in UNFAIR_METHODS and may_preempt:
+            limits = _equal_shares(admitted + sum(held), limits, held)
+        elif method not in UNFAIR_METHODS:
+            limits = [self.admitted[each] for each in requests]
+        jobs = []
+        for each, limit, tasks in zip(requests, limits, running, strict=True):
+            waited_s, waiting = self.backlogs[each].waited_s, ready[each] if limit else []
+            jobs.append(model.PlacementJob(each.owner, limit, waited_s, waiting, tasks))
+        return model.JobGroup(requests[0].resources.size, admitted, [n.name for n in nodes], jobs)
+
+    def _running(self, request: LeaseRequest) -> list[model.RunningTask]:
+        """A job's tasks that may be preempted, the youngest first."""
+        running, inputs = [], self.backlogs[request].by_input
+        for entry in sorted(request.leases.values(), key=lambda entry: -entry.since):
+            lease, ran_s = entry.lease, self.clock.now - entry.since
+            if lease.input in inputs and request.may_use(self.pool.nodes[lease.node]):
+                file = inputs[lease.input].file
+                length, places = file.input.length, self.catalog.nodes_with(file)
+                running.append(model.RunningTask(lease.id, lease.node, length, places, ran_s))
+        return running
+
+    def _shares_held(self, request: LeaseRequest) -> tuple[float, float]:
+        """The dominant shares of a request's class, relative to its `share`, and of the request."""
+        pool, name = self.pool, request.resources.service_class
+        of_class = pool.used_by_class[name].dominant_share(pool.total)
+        own = pool.used_by_owner[request.owner].dominant_share(pool.total)
+        return of_class / self.member.policy.relative_share[name], own
+
+
+def _equal_shares(slots: int, wanted: Sequence[int], held: Sequence[int]) -> list[int]:
+    """Divides slots among jobs, max-min fairly. An odd slot stays with the job that holds more."""
+    shares = [0] * len(wanted)
+    queue = [(0, -held[job], job) for job, count in enumerate(wanted) if count]
+    heapq.heapify(queue)
+    for _ in range(min(slots, sum(wanted))):
+        _, rank, job = heapq.heappop(queue)
+        shares[job] += 1
+        if shares[job] < wanted[job]:
+            heapq.heappush(queue, (shares[job], rank, job))
+    return shares

@@ -18,6 +18,7 @@ from ortools.graph.python.min_cost_flow import SimpleMinCostFlow
 
 from rackbank.common.gc_tuning import infrequent_gc
 from rackbank.scheduling.placement import problem as model
+from rackbank.scheduling.placement.problem import JobGroup, PlacementJob, PlacementProblem
 from rackbank.topology.location import ROOT, domains
 
 PRICE_MS = 200
@@ -36,16 +37,14 @@ _SOURCE, _SINK, _UNSCHEDULED = range(3)
 
 
 @infrequent_gc()
-def solve(problem: model.PlacementProblem) -> model.PlacementSolution:
+def solve(problem: PlacementProblem) -> model.PlacementSolution:
     return model.solve_by_group(problem, lambda *each: _FlowNetwork(*each).solve())
 
 
 class _FlowNetwork:
     """The flow network of one group of jobs."""
 
-    def __init__(
-        self, problem: model.PlacementProblem, group: model.JobGroup, slots: dict[str, int]
-    ) -> None:
+    def __init__(self, problem: PlacementProblem, group: JobGroup, slots: dict[str, int]) -> None:
         self._nodes, self._rates, self._slots = problem.nodes, problem.costs, slots
         self._arcs: list[tuple[int, int, int]] = []
         self._costs_ms: list[float] = []
@@ -102,7 +101,7 @@ class _FlowNetwork:
                     self._downward.append((arc, above, beneath))
             self._add_arc(places[name], _SINK, count, PRICE_MS * node.price)
 
-    def _popularity(self, jobs: list[model.PlacementJob]) -> dict[str, float]:
+    def _popularity(self, jobs: list[PlacementJob]) -> dict[str, float]:
         """How many waiting tasks have their input on each node, scaled so that the highest is 1."""
         popularity: dict[str, float] = {}
         for tasks in (each for job in jobs for each in job.tasks):
@@ -111,9 +110,7 @@ class _FlowNetwork:
         highest = max(popularity.values(), default=1.0)
         return {name: count / highest for name, count in popularity.items()}
 
-    def _add_job(
-        self, job: model.PlacementJob, age_rank: float, popularity: dict[str, float]
-    ) -> None:
+    def _add_job(self, job: PlacementJob, age_rank: float, popularity: dict[str, float]) -> None:
         """`age_rank` runs from 0 for the oldest job towards 1, and breaks ties between jobs."""
         start_ms = 5 * age_rank - START_REWARD_MS - 1000 * job.waited_s
         self._add_arc(_SOURCE, vertex := self._add_vertex(), job.limit, start_ms)

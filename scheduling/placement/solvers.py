@@ -5,13 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from rackbank.scheduling.placement.problem import (
-    JobGroup,
-    PlacementProblem,
-    PlacementSolution,
-    WaitingTasks,
-    solve_by_group,
-)
+from rackbank.scheduling.placement import problem as model
+from rackbank.scheduling.placement.problem import JobGroup, PlacementProblem, PlacementSolution
 
 NO_SOLVER = "OR-Tools isn't installed; it comes with `pip install 'rackbank[data]'`"
 
@@ -33,12 +28,12 @@ def solve(problem: PlacementProblem) -> PlacementSolution | str:
 
 def greedy(problem: PlacementProblem) -> PlacementSolution:
     """Places each task on a node with its input; after one delay, in that rack; then anywhere."""
-    return solve_by_group(problem, _greedy)
+    return model.solve_by_group(problem, _greedy)
 
 
 def at_random(problem: PlacementProblem, rng: random.Random) -> PlacementSolution:
     """Ignores where the data is. This is a baseline for comparisons."""
-    return solve_by_group(problem, partial(_at_random, rng))
+    return model.solve_by_group(problem, partial(_at_random, rng))
 
 
 def _greedy(problem: PlacementProblem, group: JobGroup, slots: dict[str, int]) -> PlacementSolution:
@@ -48,15 +43,15 @@ def _greedy(problem: PlacementProblem, group: JobGroup, slots: dict[str, int]) -
         racks.setdefault(nodes[node].location, {})[node] = None
     left, taken = {job.owner: job.limit for job in group.jobs}, Counter[tuple[str, int]]()
 
-    def on_node(tasks: WaitingTasks) -> Iterable[str]:
+    def on_node(tasks: model.WaitingTasks) -> Iterable[str]:
         own = sorted(filter(slots.__contains__, tasks.places), key=lambda name: nodes[name].price)
         return own if tasks.places else slots
 
-    def in_rack(tasks: WaitingTasks) -> Iterable[str]:
+    def in_rack(tasks: model.WaitingTasks) -> Iterable[str]:
         return (name for place in tasks.places for name in racks.get(nodes[place].location, ()))
 
-    queues: list[Callable[[WaitingTasks], Iterable[str]]] = [on_node, in_rack, lambda _: slots]
-    for delays, nodes_for in enumerate(queues):
+    tiers: list[Callable[[model.WaitingTasks], Iterable[str]]] = [on_node, in_rack, lambda _: slots]
+    for delays, nodes_for in enumerate(tiers):
         for job in (each for each in group.jobs if each.waited_s >= delays * problem.costs.delay_s):
             for tasks in job.tasks:
                 while left[job.owner] and taken[job.owner, tasks.input] < tasks.number:

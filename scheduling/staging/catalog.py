@@ -1,4 +1,4 @@
-"""The root's view of the files that jobs want: which caches have each, and which are getting it."""
+"""The root's view of input files: which jobs want each, and which caches have it or will soon."""
 
 import math
 import random
@@ -64,7 +64,7 @@ class FileCatalog:
         if (file := self.files.get(key)) is None:
             file = self.files[key] = CatalogEntry(key, task_input, credentials)
             if self._is_warming_up():
-                file.copies = {n: math.inf for n, a in self._reports.items() if key in a.files}
+                file.copies = {n: math.inf for n, r in self._reports.items() if key in r.files}
         for name in (*task_input.cached_on, *self._last_seen_on.pop(key, ())):
             if name in self._pool.nodes and name not in file.copies:
                 file.copies[name] = self._expiry()
@@ -183,3 +183,48 @@ class FileCatalog:
         """Whether this root is so new that masters may not have reported their inputs yet."""
         clock = self._clock
         return clock.now - self._began_at < 2 * UNCONFIRMED_HEARTBEATS * clock.heartbeat_s
+
+
+@dataclass(slots=True)
+class InputDemand:
+    """One input of a job, and how many of the job's unfinished tasks read it."""
+
+    file: CatalogEntry
+    count: int = 0
+
+
+class JobBacklog:
+    """The root's copy of one job's unfinished inputs, kept current by `InputBacklog` messages."""
+
+    def __init__(self, catalog: FileCatalog, credentials: messages.Credentials) -> None:
+        self._catalog, self.credentials = catalog, credentials
+        self.serial = 0
+        self.by_input: dict[int, InputDemand] = {}
+        self.waited_s = 0.0
+        """Rises while the job passes up free slots to wait for nearer ones, and else falls."""
+        self.is_waiting_for_locality = False
+        self.staged_at = 0.0
+
+    def apply(self, backlog: messages.InputBacklog) -> None:
+        """A message that has `access` is a whole backlog. Any other lists only changes."""
+        self.serial, counts, inputs = backlog.serial, dict(backlog.counts), dict(backlog.inputs)
+        if backlog.access is not None:
+            counts = dict.fromkeys(self.by_input, 0) | counts
+        for number, count in counts.items():
+            if number not in self.by_input and number in inputs:
+                file = self._catalog.acquire(inputs[number], self.credentials)
+                self.by_input[number] = InputDemand(file)
+            if number in self.by_input:
+                self._set(number, count)
+
+    def clear(self) -> None:
+        for number in list(self.by_input):
+            self._set(number, 0)
+
+    def _set(self, number: int, count: int) -> None:
+        demand = self.by_input[number]
+        demand.file.popularity += count - demand.count
+        demand.count = count
+        if not count:
+            del self.by_input[number]
+            self._catalog.release(demand.file)

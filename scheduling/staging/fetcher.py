@@ -23,8 +23,7 @@ from rackbank.scheduling.staging.cache import CachedFile, FileCache
 from rackbank.scheduling.staging.inputs import UNVERSIONED, TaskInput, location_path
 from rackbank.scheduling.staging.io_requests import FromPeer, FromSource, IoFailure
 from rackbank.scheduling.staging.messages import Credentials, FileSources, FindFileSource
-from rackbank.scheduling.staging.prices import URGENT
-from rackbank.scheduling.staging.transfers import Transfer, TransferThrottle
+from rackbank.scheduling.staging.prices import URGENT, Transfer, TransferThrottle
 
 FAILURES_MAX = 2
 """How often the source itself may fail before the task does. Each peer gets one try."""
@@ -45,6 +44,7 @@ class CheckedInput(NamedTuple):
 
 _Checked = CheckedInput | IoFailure
 _Downloaded = CachedFile | IoFailure
+_Download = Coroutine[_Downloaded]
 Obtained = CachedFile | CheckedInput | IoFailure
 
 
@@ -266,7 +266,7 @@ class Fetcher:
             yield Wait(0.25)
         return True
 
-    def _fetch_from_nearest(self, fetch: _Fetch, checked: CheckedInput) -> Coroutine[_Downloaded]:
+    def _fetch_from_nearest(self, fetch: _Fetch, checked: CheckedInput) -> _Download:
         file = fetch.input
         fault = IoFailure("none of the nodes that have it could send it")
         # If this node can open a file that has homes, that storage finds the nearest one itself.
@@ -294,9 +294,7 @@ class Fetcher:
         fetch.is_remote = False
         return result
 
-    def _fetch_from_peer(
-        self, fetch: _Fetch, checked: CheckedInput, address: str
-    ) -> Coroutine[_Downloaded]:
+    def _fetch_from_peer(self, fetch: _Fetch, checked: CheckedInput, address: str) -> _Download:
         token, bid, fingerprint = new_id(self._rng, 16), fetch.transfer.bid, checked.fingerprint
         request = messages.FetchFile(token, fetch.input, fetch.credentials, fingerprint, bid)
         if not isinstance(info := (yield Call(address, request, 5.0)), messages.FileInfo):
@@ -312,7 +310,7 @@ class Fetcher:
 
     def _download(
         self, fetch: _Fetch, token: str, checked: CheckedInput, origin: FromSource | FromPeer
-    ) -> Coroutine[_Downloaded]:
+    ) -> _Download:
         if fetch.transfer.is_abandoned:
             return IoFailure("no job wants it any more")
         file, timeout_s = fetch.input, self._member.policy.jobs.archive_timeout

@@ -10,25 +10,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rackbank.scheduling.allocator.node_selection import allowed_nodes, named_nodes
 from rackbank.scheduling.allocator.pool import NodePool, PoolNode
 from rackbank.scheduling.allocator.requests import LeaseRequest
 from rackbank.scheduling.environment import SchedulerClock, SchedulerOutbox
-from rackbank.scheduling.placement.builder import JobBacklog
 from rackbank.scheduling.staging import messages, prices
-from rackbank.scheduling.staging.catalog import CatalogEntry, FileCatalog
+from rackbank.scheduling.staging.catalog import CatalogEntry, FileCatalog, JobBacklog
 
 HOT_TASKS_PER_COPY = 4
 """A file is hot while more than this many tasks wait for each of its copies."""
 COPIES_PER_PASS = 16
 _TRIES_PER_PASS = 64
 
-CacheChoice = Callable[[Sequence[PoolNode], Mapping[str, float], random.Random], PoolNode]
+Popularity = Mapping[str, float]
+CacheChoice = Callable[[Sequence[PoolNode], Popularity, random.Random], PoolNode]
 
 
-def least_popular(
-    nodes: Sequence[PoolNode], popularity: Mapping[str, float], _: random.Random
-) -> PoolNode:
+def least_popular(nodes: Sequence[PoolNode], popularity: Popularity, _: random.Random) -> PoolNode:
     return min(nodes, key=lambda node: (popularity.get(node.name, 0.0), node.heartbeat.price))
 
 
@@ -81,12 +78,12 @@ class StagingPlanner:
             for each, files in queues:
                 if turn < len(files) and not files[turn].incoming and catalog.can_read_remote():
                     bid = prices.URGENT if each.is_starved else prices.READ_AHEAD_BID
-                    self._stage(each, files[turn], bid, is_remote=True)
+                    self._copy(each, files[turn], bid, is_remote=True)
         hot = [(file, each) for each in shortages for file in each.hot]
         hot.sort(key=lambda each: -each[0].popularity / (1 + len(each[0].copies)))
         for file, each in hot[:COPIES_PER_PASS]:
             bid = prices.URGENT if each.leaves_room_idle else prices.REPLICATION_BID
-            self._stage(each, file, bid, is_remote=False)
+            self._copy(each, file, bid, is_remote=False)
 
     def _expedite(self, file: CatalogEntry, names: Iterable[str]) -> None:
         """Makes downloads urgent. This is repeated each heartbeat, as the message may be lost."""
@@ -97,17 +94,15 @@ class StagingPlanner:
             for node in filter(None, map(self._pool.nodes.get, names)):
                 self._outbox.send(node.address, stage)
 
-    def _stage(
-        self, shortage: InputShortage, file: CatalogEntry, bid: float, *, is_remote: bool
-    ) -> None:
-        request, backlog = shortage.request, shortage.backlog
+    def _copy(self, job: InputShortage, file: CatalogEntry, bid: float, *, is_remote: bool) -> None:
+        request, backlog = job.request, job.backlog
         clock, resources, length = self._clock, request.resources, file.input.length
         popularity = self._cache_popularity()
-        named = [node for node in named_nodes(self._pool, resources) if request.may_use(node)]
+        named = [node for node in self._pool.named_nodes(resources) if request.may_use(node)]
         holding = (*file.copies, *file.incoming, *file.input.homes)
         able = [
             node
-            for node in named or filter(request.may_use, allowed_nodes(self._pool, resources))
+            for node in named or filter(request.may_use, self._pool.allowed_nodes(resources))
             if resources.size.fits(node.spec.capacity) and length <= node.spec.cache_bytes
             if node.name not in holding
         ]

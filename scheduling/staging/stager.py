@@ -23,8 +23,7 @@ from rackbank.scheduling.staging.fetcher import FAILURES_MAX, CheckedInput, Fetc
 from rackbank.scheduling.staging.inputs import StagingRequest, StagingResult, TaskInput
 from rackbank.scheduling.staging.io_requests import CleanTaskFolder, IoFailure, TaskPaths, Upload
 from rackbank.scheduling.staging.messages import Credentials, FetchFile, UploadOutput
-from rackbank.scheduling.staging.prices import URGENT, write_back_bid
-from rackbank.scheduling.staging.transfers import Transfer, TransferThrottle
+from rackbank.scheduling.staging.prices import URGENT, Transfer, TransferThrottle, write_back_bid
 from rackbank.topology.inventory import CACHED, LocalBlock
 
 UNCLAIMED_S = 300.0
@@ -71,10 +70,8 @@ class Stager:
         self._clock, self._outbox, self._member = clock, outbox, member
         self._permissions, self._rng, self._rpc = permissions, rng, rpc
         self.cache = FileCache(cache_bytes, lambda c: rpc.submit(io_requests.RemoveCachedFile(c)))
-        self.throttle = TransferThrottle(clock, member, rpc)
-        self.fetcher = Fetcher(
-            clock, outbox, member, permissions, rng, rpc, self.cache, self.throttle
-        )
+        self.throttle = throttle = TransferThrottle(clock, member, rpc)
+        self.fetcher = Fetcher(clock, outbox, member, permissions, rng, rpc, self.cache, throttle)
         self._folders: dict[str, dict[int, _TaskFolder]] = {}
         """By lease, then by attempt."""
         self._sending: dict[str, Transfer] = {}

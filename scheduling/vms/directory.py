@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from rackbank.common.errors import BadInput, Failure, quoted
 from rackbank.scheduling import limits
-from rackbank.scheduling.allocator.node_selection import spread_replicas
-from rackbank.scheduling.allocator.pool import NodePool
+from rackbank.scheduling.allocator.pool import NodePool, spread_replicas
 from rackbank.scheduling.directory_sync import SyncReceiver
 from rackbank.scheduling.environment import SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.vms import messages
@@ -49,13 +48,6 @@ class VmDirectory:
         self._reserved: dict[str, tuple[str, float]] = {}
         self._began_at = self._reviewed_at = clock.now
         self.sync = SyncReceiver()
-
-    def _is_synced(self, name: str) -> bool:
-        if not self._is_up(name):
-            return False
-        # A sync may be a little ahead of the heartbeat. Serials from before a restart are far off.
-        ahead = self.sync.serial_of(name) - self._pool.nodes[name].heartbeat.vm_sync_serial
-        return 0 <= ahead < 1 << 20
 
     def on_sync(self, sync: messages.VmSync) -> None:
         member, ids = sync.member, (vm.id for vm in sync.vms)
@@ -137,6 +129,13 @@ class VmDirectory:
             del self._by_name[vm.name][vm.id]
             if not self._by_name[vm.name]:
                 del self._by_name[vm.name]
+
+    def _is_synced(self, name: str) -> bool:
+        if not self._is_up(name):
+            return False
+        # A sync may be a little ahead of the heartbeat. Serials from before a restart are far off.
+        ahead = self.sync.serial_of(name) - self._pool.nodes[name].heartbeat.vm_sync_serial
+        return 0 <= ahead < 1 << 20
 
     def _is_up(self, name: str) -> bool:
         return name in self._pool.nodes and not self._pool.nodes[name].is_silent

@@ -85,7 +85,7 @@ class VmFrontend:
             if vm.is_inactive:
                 result = yield from self._operate_inactive(vm, action, addresses)
             elif vm.primary in addresses:
-                result = yield from self._call_primary(user, vm, action, addresses)
+                result = yield from self._forward(user, vm, action, addresses)
             elif action.force and action.verb in ("start", "destroy"):
                 result = yield from self._take_over(vm, action, addresses)
             else:
@@ -116,9 +116,7 @@ class VmFrontend:
             return {"reply": result.text}
         return describe_vm(result.vm, user) | {"warnings": [result.text] if result.text else []}
 
-    def _call_primary(
-        self, user: User, vm: VmRecord, action: VmAction, addresses: _Addresses
-    ) -> _Round:
+    def _forward(self, user: User, vm: VmRecord, action: VmAction, addresses: _Addresses) -> _Round:
         if action.verb == "start" and vm.target and vm.target.node in addresses:
             raise Failure(f"{vm.name} is on its way to {vm.target.node}; see `rackbank vm list`")
         command = messages.VmCommand(new_id(self._rng, 16), False, vm.id, user.uid, action)

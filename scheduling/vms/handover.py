@@ -90,7 +90,7 @@ class HandoverCoordinator:
         resources = needs or (yield from self.admit(vm.user, vm.spec, action))
         faults: dict[str, str] = {}
         while len(faults) < NODES_MAX:
-            avoid = (*faults, *[vm.node] * (mode == "migrate"))
+            avoid = (*faults, vm.node) if mode == "migrate" else tuple(faults)
             with self._lease_owner() as owner:
                 request = AllocateRequest(
                     owner, 1, vm.user, resources, 1, UNUSED_S, avoid=avoid, is_vm=True

@@ -15,7 +15,7 @@ from rackbank.scheduling.leases.table import LeaseTable
 from rackbank.scheduling.rpc import SchedulerRpc, Wait
 from rackbank.scheduling.staging.io_requests import IoFailure
 from rackbank.scheduling.vms import io_requests, messages
-from rackbank.scheduling.vms.messages import InstanceFailed, VmRecord, VmResult
+from rackbank.scheduling.vms.messages import CommitHandover, InstanceFailed, VmRecord, VmResult
 from rackbank.scheduling.vms.records import VmRecordStore
 from rackbank.topology.inventory import Guest
 
@@ -131,9 +131,7 @@ class VmInstances:
         instance.expires_at = self._clock.after(HANDOVER_TIMEOUT_HEARTBEATS)
         return Done()
 
-    def commit_handover(
-        self, commit: messages.CommitHandover
-    ) -> Coroutine[VmResult | InstanceFailed]:
+    def commit_handover(self, commit: CommitHandover) -> Coroutine[VmResult | InstanceFailed]:
         """After the reply `InstanceFailed`, the instance has never run and never will."""
         instance, vm = self.by_lease.get(commit.lease.id), commit.vm
         if vm and instance and instance.is_loaded and instance.launched and not instance.is_killed:

@@ -123,12 +123,12 @@ class VmRecordStore:
             del self.by_id[vm.id]
             self._promised.pop(vm.id, None)
             self._rpc.submit(EraseVm(vm.id))
-            self._send_sync(dropped=(vm.id,))
+            self._send_sync(dropped=[vm.id])
 
     def send_full_sync(self) -> None:
         records = tuple(self.by_id.values())
         for first in range(0, len(records) or 1, _RECORDS_PER_SYNC):
-            self._send_sync(records[first : first + _RECORDS_PER_SYNC], whole=not first)
+            self._send_sync(*records[first : first + _RECORDS_PER_SYNC], whole=not first)
 
     def _stored(self, vm_id: str) -> StoredVm | None:
         vm = self.by_id.get(vm_id)
@@ -140,18 +140,16 @@ class VmRecordStore:
 
     def _set(self, vm: VmRecord) -> None:
         earlier, self.by_id[vm.id] = self.by_id.get(vm.id, vm), vm
-        self._send_sync((vm,))
+        self._send_sync(vm)
         self.on_change(vm, earlier)
 
     def _save(self, vm_id: str) -> SaveVm | EraseVm:
         vm = self._saving.get(vm_id) or self.by_id.get(vm_id)
         return SaveVm(StoredVm(vm, self._promised.get(vm_id, 0))) if vm else EraseVm(vm_id)
 
-    def _send_sync(
-        self, records: tuple[VmRecord, ...] = (), dropped: tuple[str, ...] = (), whole: bool = False
-    ) -> None:
-        whole = whole or not self._sync.serial
-        sync = messages.VmSync(self._member.name, self._sync.next_serial(), records, dropped, whole)
+    def _send_sync(self, *vms: VmRecord, dropped: Iterable[str] = (), whole: bool = False) -> None:
+        name, whole = self._member.name, whole or not self._sync.serial
+        sync = messages.VmSync(name, self._sync.next_serial(), vms, tuple(dropped), whole)
         self._outbox.send_to_root(sync)
 
 
@@ -169,7 +167,7 @@ def _collect_votes(
 
 
 def _newest(vm: VmRecord, votes: list[VmVote]) -> VmRecord:
-    return max((vm, *(b.stored.vm for b in votes if b.stored)), key=lambda each: each.version)
+    return max((vm, *(v.stored.vm for v in votes if v.stored)), key=lambda each: each.version)
 
 
 def no_quorum_error(vm: VmRecord) -> Failure:
@@ -190,7 +188,7 @@ def win_term(vm: VmRecord) -> Coroutine[VmRecord]:
             return replace(newest, term=term, replicas=vm.replicas)
         if len(votes) < vm.quorum:
             break
-        term = 1 + max(term, newest.term, *(b.stored.promised for b in votes if b.stored))
+        term = 1 + max(term, newest.term, *(v.stored.promised for v in votes if v.stored))
         addresses = {name: vm.replicas.get(name, at) for name, at in newest.replicas.items()}
         vm = replace(newest, replicas=addresses)
     raise no_quorum_error(vm)

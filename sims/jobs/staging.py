@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self, assert_never
 
+from rackbank.scheduling.events import Utilization
 from rackbank.scheduling.staging import io_requests as io
 from rackbank.scheduling.staging.cache import CachedFile
 from rackbank.scheduling.staging.io_requests import IoFailure
-from rackbank.scheduling.staging.prices import Utilization, contended_utilization
+from rackbank.scheduling.staging.prices import contended_utilization
 from rackbank.sims.cluster.clock import SimClock
 from rackbank.sims.cluster.network import Flow, Pipe
 from rackbank.sims.cluster.world import SimHost

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rackbank.scheduling.events import Utilization
 from rackbank.scheduling.staging import prices
-from rackbank.scheduling.staging.prices import NodePrices, Utilization
+from rackbank.scheduling.staging.prices import NodePrices
 from rackbank.sims.cluster.network import Flow, Pipe, share_bandwidth
 from rackbank.sims.jobs.storage import StorageHardware
 from tests.scheduling.cluster import G, JobCluster, need
