@@ -85,7 +85,7 @@ class _ClassProcesses:
 
     counted_s: dict[psutil.Process, float] = field(default_factory=dict)
     stopped: bool = False
-    wanted: int = 0
+    wanted_cpus: int = 0
     """How many CPUs the class could have used when it last ran."""
     carried_s: float = 0.0
     """Cancels exited processes' counted time, which later shows up again in their parents'."""
@@ -94,7 +94,7 @@ class _ClassProcesses:
     waited_s: float = 0.0
     throttled_s: float = 0.0
 
-    def count(self) -> float:
+    def count_usage_s(self) -> float:
         """The CPU time used since the last count. Processes that have gone are dropped."""
         gained_s, runnable = 0.0, 0
         for process, before in list(self.counted_s.items()):
@@ -110,7 +110,7 @@ class _ClassProcesses:
         self.carried_s = min(0.0, gained_s)
         if not (self.stopped and self.counted_s):
             # The status is only the first thread's; the time shows the others, and children.
-            self.wanted = max(runnable, int(used_s / SLICE_S + 0.25))
+            self.wanted_cpus = max(runnable, int(used_s / SLICE_S + 0.25))
         self.used_s += used_s
         self.total_s += used_s
         return used_s
@@ -216,11 +216,11 @@ class SignalEnforcer:
     def _run_slice(self, elapsed_s: float) -> None:
         self._paused_s += elapsed_s * self._slice.node_paused
         for name, group in self._groups.items():
-            if group.stopped and group.wanted:
+            if group.stopped and group.wanted_cpus:
                 group.waited_s += elapsed_s
                 group.throttled_s += elapsed_s * (name in self._slice.throttled)
-        used_s = {name: group.count() for name, group in self._groups.items()}
-        wanted = {name: group.wanted for name, group in self._groups.items()}
+        used_s = {name: group.count_usage_s() for name, group in self._groups.items()}
+        wanted = {name: group.wanted_cpus for name, group in self._groups.items()}
         self._slice = self._scheduler.next_slice(elapsed_s, used_s, wanted)
         for name, group in self._groups.items():
             group.set_stopped(name in self._slice.stopped)

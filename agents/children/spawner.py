@@ -25,7 +25,8 @@ class _Child(Protocol):
     def run(self) -> None: ...
 
 
-_ChildClass = Callable[[socket.socket, dict[str, Any]], _Child]
+_Spec = dict[str, Any]
+_ChildClass = Callable[[socket.socket, _Spec], _Child]
 
 
 def main() -> None:
@@ -50,7 +51,7 @@ def main() -> None:
                     agent.send("error", f"no process could be started: {error.strerror}", False)
 
 
-def _load_child_class(spec: dict[str, Any]) -> _ChildClass:
+def _load_child_class(spec: _Spec) -> _ChildClass:
     """Imports all that a child needs before the fork, as its user may not be able to read the code.
 
     Each role is imported only once it is needed. fsspec's plugins may start threads, which don't
@@ -74,9 +75,7 @@ def _load_child_class(spec: dict[str, Any]) -> _ChildClass:
     return Runner
 
 
-def _run_child(
-    child_class: _ChildClass, child_socket: socket.socket, spec: dict[str, Any]
-) -> NoReturn:
+def _run_child(child_class: _ChildClass, child_socket: socket.socket, spec: _Spec) -> NoReturn:
     try:
         os.setsid()
         child_socket.set_inheritable(False)
@@ -91,7 +90,7 @@ def _run_child(
         os._exit(0)
 
 
-def _drop_privileges(spec: dict[str, Any]) -> None:
+def _drop_privileges(spec: _Spec) -> None:
     """Takes on the user's ids, and the CPUs, file limit and OOM score that a task should have."""
     if spec.get("pinned"):
         os.sched_setaffinity(0, spec["pinned"])

@@ -90,9 +90,8 @@ class StorageProxy:
 def _open_output(path: str) -> BinaryIO:
     """Opens a task's output, and sets the umask so that the uploaded file is equally private."""
     if os.path.islink(path):  # noqa: PTH114  # It may lead to the input, which gets removed.
-        raise OperationError(
-            "it left a link at $RACKBANK_OUTPUT, and not a file", is_permanent=True
-        )
+        reason = "it left a link at $RACKBANK_OUTPUT, and not a file"
+        raise OperationError(reason, is_permanent=True)
     try:
         file = remote.open_regular(path)
     except (FileNotFoundError, OperationError):

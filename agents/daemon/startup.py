@@ -129,7 +129,7 @@ def _open_http(
     if options.http is None:
         return None
     from rackbank.agents.web.access import HttpAccess
-    from rackbank.agents.web.app import serve_http
+    from rackbank.agents.web.server import serve_http
 
     access = HttpAccess(options.http, options.http_token_file)
     return partial(serve_http, cleanup.enter_context(access.listen()), access, options.cluster)

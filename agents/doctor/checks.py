@@ -197,20 +197,18 @@ def _check_seeds(member: CheckedMember) -> Finding:
     return (warning if can_join else failed)(text, remedy)
 
 
-async def _probe_all(
-    member: CheckedMember, resolved: dict[str, list[str]]
-) -> dict[str, ProbeResult]:
+async def _probe_all(member: CheckedMember, seeds: dict[str, list[str]]) -> dict[str, ProbeResult]:
     """Returns, for each seed, the best result among its addresses."""
     folder_key = member.folder.cluster_key()
     keys = peek_at_keyring(member.state, folder_key.cluster_id).with_folder_key(folder_key)
-    results = dict.fromkeys(resolved, ProbeResult.UNRESOLVED)
+    results = dict.fromkeys(seeds, ProbeResult.UNRESOLVED)
 
     async def probe_one(seed: str, address: str) -> None:
         result = await probe(address, member.own_address, keys)
         results[seed] = min(results[seed], result, key=list(ProbeResult).index)
 
     async with trio.open_nursery() as nursery:
-        for seed, addresses in resolved.items():
+        for seed, addresses in seeds.items():
             for address in addresses:
                 nursery.start_soon(probe_one, seed, address)
     return results

@@ -29,6 +29,7 @@ CHECK_S = 5.0
 CHECK_TIMEOUT_S = 30.0
 FREE_BYTES_MIN = 64 << 20
 _SHOWN_BYTES_MAX = 200
+_Handler = Callable[[UtilizationMeasured | HealthChecked], None]
 
 
 class _Counter(NamedTuple):
@@ -47,9 +48,7 @@ class LoadMonitor:
         self._measured_at, self._background_bytes = time.monotonic(), 0
         self._counters: dict[tuple[str, str], _Counter] = {}
 
-    async def run(
-        self, throttle: TransferThrottle, handle: Callable[[UtilizationMeasured], None]
-    ) -> None:
+    async def run(self, throttle: TransferThrottle, handle: _Handler) -> None:
         while True:
             await trio.sleep(MEASURE_S)
             if throttle.is_quiet:
@@ -105,9 +104,7 @@ def _runnable() -> float:
         return os.getloadavg()[0]
 
 
-async def run_health_checks(
-    state: Path, program: Path | None, handle: Callable[[HealthChecked], None]
-) -> None:
+async def run_health_checks(state: Path, program: Path | None, handle: _Handler) -> None:
     """Reports regularly why the node is unfit for new work, or "" if it is fit."""
     while True:
         problem = _disk_problem(state) or (await _run_check_program(program) if program else "")

@@ -18,13 +18,12 @@ import trio
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.daemon.options import AgentOptions
 from rackbank.agents.jobs.cache import CacheFolder
-from rackbank.agents.jobs.children import Spawner
+from rackbank.agents.jobs.children import SolverDriver, Spawner
 from rackbank.agents.jobs.leases import LeaseFolder, LeaseProcesses, stored_leases
 from rackbank.agents.jobs.monitoring import LoadMonitor, run_health_checks
 from rackbank.agents.jobs.peers import PeerTransfers
 from rackbank.agents.jobs.records import RecordFiles
 from rackbank.agents.jobs.runners import RunnerDriver
-from rackbank.agents.jobs.solver import SolverDriver
 from rackbank.agents.jobs.staging import StagingDriver
 from rackbank.agents.logs import log
 from rackbank.agents.network.endpoint import Endpoint

@@ -8,6 +8,7 @@ import contextlib
 import zlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import assert_never
@@ -23,7 +24,7 @@ from rackbank.common.aliases import Json
 from rackbank.common.errors import OperationError
 from rackbank.scheduling.events import DoStagingIo, IoCompleted
 from rackbank.scheduling.leases.messages import User
-from rackbank.scheduling.staging import io_requests
+from rackbank.scheduling.staging import io_requests as io
 from rackbank.scheduling.staging.cache import CachedFile
 from rackbank.scheduling.staging.io_requests import FromSource, IoFailure, TaskPaths
 from rackbank.scheduling.staging.messages import Credentials
@@ -44,10 +45,10 @@ class StorageProxies:
     def __init__(self, spawner: Spawner) -> None:
         self._pool = ProxyPool(spawner, PROXIES_PER_USER_MAX)
 
-    async def stat(self, request: io_requests.StatSource) -> io_requests.SourceStat:
+    async def stat(self, request: io.StatSource) -> io.SourceStat:
         spec = {"operation": "stat", "source": request.source}
         async with self._start(request.credentials, request.timeout_s, spec) as proxy:
-            return io_requests.SourceStat(*await proxy.result())
+            return io.SourceStat(*await proxy.result())
 
     async def read(self, origin: FromSource, length: int, timeout_s: float, sink: Sink) -> None:
         spec = {"operation": "read", "source": origin.source, "fingerprint": origin.fingerprint}
@@ -61,7 +62,7 @@ class StorageProxies:
                         result_in(reply)
                         return
 
-    async def write(self, upload: io_requests.Upload, output: Path, limiter: RateLimiter) -> None:
+    async def write(self, upload: io.Upload, output: Path, limiter: RateLimiter) -> None:
         spec = {"operation": "write", "source": upload.target, "output": str(output)}
         async with self._start(upload.credentials, upload.timeout_s, spec) as proxy:
             while True:
@@ -93,19 +94,18 @@ class StorageProxies:
             raise OperationError("the process that had opened it ended") from None
 
 
+@dataclass(eq=False)
 class StagingDriver:
     """Performs each `DoStagingIo` effect in a Trio task, and answers it with `IoCompleted`."""
 
-    def __init__(
-        self,
-        cache: CacheFolder,
-        spawner: Spawner,
-        peers: PeerTransfers,
-        nursery: trio.Nursery,
-        handle: Callable[[IoCompleted], None],
-    ) -> None:
-        self._cache, self._nursery, self._handle = cache, nursery, handle
-        self._proxies, self._peers = StorageProxies(spawner), peers
+    _cache: CacheFolder
+    _spawner: Spawner
+    _peers: PeerTransfers
+    _nursery: trio.Nursery
+    _handle: Callable[[IoCompleted], None]
+
+    def __post_init__(self) -> None:
+        self._proxies = StorageProxies(self._spawner)
         self._on_disk = partial(run_sync, limiter=trio.CapacityLimiter(_DISK_THREADS))
         self._limiters: dict[str, RateLimiter] = {}
         self._verify_locks = defaultdict[str, trio.Lock](trio.Lock)
@@ -123,12 +123,12 @@ class StagingDriver:
     def begin(self, effect: DoStagingIo) -> None:
         """Does at once whatever a later request or a peer may rely on, and starts the rest."""
         request = effect.request
-        if isinstance(request, io_requests.TransferIo):
+        if isinstance(request, io.TransferIo):
             self._limiters[request.token] = RateLimiter(request.rate)
             self.has_work.set()
-        if isinstance(request, io_requests.SendToPeer):
+        if isinstance(request, io.SendToPeer):
             self._peers.expect(request.token)
-        if isinstance(request, io_requests.SetTransferRate) and request.token in self._limiters:
+        if isinstance(request, io.SetTransferRate) and request.token in self._limiters:
             self._limiters[request.token].set_rate(request.rate)
         self._nursery.start_soon(self._complete, effect)
 
@@ -142,32 +142,32 @@ class StagingDriver:
             result = IoFailure(reason, is_node_fault=True)
         self._handle(IoCompleted(effect.id, result))
 
-    async def _perform(self, request: io_requests.StagingIo) -> object:
+    async def _perform(self, request: io.StagingIo) -> object:
         match request:
-            case io_requests.Download() | io_requests.SendToPeer() | io_requests.Upload():
+            case io.Download() | io.SendToPeer() | io.Upload():
                 return await self._transfer(request)
-            case io_requests.StatSource():
+            case io.StatSource():
                 return await self._proxies.stat(request)
-            case io_requests.CreateTaskFolder():
+            case io.CreateTaskFolder():
                 return await self._create_task_folder(request)
-            case io_requests.CleanTaskFolder():
+            case io.CleanTaskFolder():
                 await self._clean_task_folder(request)
-            case io_requests.RemoveCachedFile():
+            case io.RemoveCachedFile():
                 self._verify_locks.pop(request.copy.name, None)
                 await self._on_disk(self._cache.remove, request.copy)
-            case io_requests.SetTransferRate():
+            case io.SetTransferRate():
                 pass
             case _:
                 assert_never(request)
         return True
 
-    async def _transfer(self, request: io_requests.TransferIo) -> object:
+    async def _transfer(self, request: io.TransferIo) -> object:
         limiter = self._limiters[request.token]
         try:
             with limiter.scope:
-                if isinstance(request, io_requests.Download):
+                if isinstance(request, io.Download):
                     return await self._download(request, limiter)
-                if isinstance(request, io_requests.SendToPeer):
+                if isinstance(request, io.SendToPeer):
                     await self._send_to_peer(request, limiter)
                 else:
                     output = self._cache.output_path(request.credentials.user.uid, request.folder)
@@ -178,7 +178,7 @@ class StagingDriver:
             self._limited_bytes += self._limiters.pop(request.token).limited_bytes
             self._peers.forget(request.token)
 
-    async def _download(self, download: io_requests.Download, limiter: RateLimiter) -> CachedFile:
+    async def _download(self, download: io.Download, limiter: RateLimiter) -> CachedFile:
         async def store(chunk: bytes) -> None:
             batch.extend(chunk)
             if part.length + len(batch) > cached.length:
@@ -208,7 +208,7 @@ class StagingDriver:
             with trio.CancelScope(shield=True):
                 await self._on_disk(part.discard)
 
-    async def _send_to_peer(self, request: io_requests.SendToPeer, limiter: RateLimiter) -> None:
+    async def _send_to_peer(self, request: io.SendToPeer, limiter: RateLimiter) -> None:
         async with self._peers.sending(request.token, limiter) as sink:
             if isinstance(request.origin, CachedFile):
                 await self._read_cached(request.origin, sink)
@@ -228,7 +228,7 @@ class StagingDriver:
         if (length, checksum) != (cached.length, cached.checksum):
             raise OperationError(_CORRUPT, is_permanent=True)
 
-    async def _create_task_folder(self, request: io_requests.CreateTaskFolder) -> TaskPaths:
+    async def _create_task_folder(self, request: io.CreateTaskFolder) -> TaskPaths:
         cache, user, path = self._cache, request.credentials.user, ""
         if not await self._on_disk(cache.make_user_folder, user.uid) or user.uid not in self._users:
             try:
@@ -247,7 +247,7 @@ class StagingDriver:
         output = await self._on_disk(cache.make_output_folder, user.uid, request.folder)
         return TaskPaths(path, str(output))
 
-    async def _clean_task_folder(self, request: io_requests.CleanTaskFolder) -> None:
+    async def _clean_task_folder(self, request: io.CleanTaskFolder) -> None:
         clean = partial(self._cache.clean_task_folder, remove_output=request.remove_output)
         for path in await self._on_disk(clean, request.uid, request.folder):
             if user := self._users.get(request.uid):

@@ -15,16 +15,8 @@ from rackbank.agents.network.local_client import ask
 from rackbank.agents.storage.blocks import RegisteredBlocks, mounted_server
 from rackbank.common.aliases import Json, PathLike
 from rackbank.common.errors import BadInput, Failure, listed, quoted, suggestion
-from rackbank.topology import readers
-from rackbank.topology.blocks import (
-    REPLICATED,
-    Block,
-    ByteRange,
-    NoSuchFile,
-    Storage,
-    merge_replicas,
-    normalize_path,
-)
+from rackbank.topology import blocks, readers
+from rackbank.topology.blocks import Block, ByteRange, NoSuchFile, Storage, normalize_path
 from rackbank.topology.changes import Positions
 from rackbank.topology.distances import HopsMetric, Matrix, Metric, rank_by_distance
 from rackbank.topology.inventory import ALIASES_MAX
@@ -134,11 +126,11 @@ class Locations:
         Without a `storage`, they are those that are registered, and those of the storage that the
         path is on. Nodes go by their names in the topology, where they are in it.
         """
-        topology, file, blocks, missing = self.topology(), os.fspath(file), [], []
+        topology, file, found, missing = self.topology(), os.fspath(file), [], []
         sources = [storage] if storage else self._storage_of(normalize_path(file))
         for each in sources:
             try:
-                blocks += each.get_block_info(file, byte_range)
+                found += each.get_block_info(file, byte_range)
             except NoSuchFile as error:
                 missing.append(error)
         is_partial = self._registered in sources and not self._registered.is_complete
@@ -146,7 +138,7 @@ class Locations:
         if len(missing) == len(sources):
             raise missing[0] if missing else BadInput("no storage is known; name one with --from")
         canonical = cache(topology.canonical_name)
-        return merge_replicas(b._replace(nodes=tuple(map(canonical, b.nodes))) for b in blocks)
+        return blocks.merge_replicas(b._replace(nodes=(*map(canonical, b.nodes),)) for b in found)
 
     def add_blocks(
         self,
@@ -155,7 +147,7 @@ class Locations:
         name: str | None = None,
         offset: int | None = None,
         block_size: int | None = None,
-        encoding: str = REPLICATED,
+        encoding: str = blocks.REPLICATED,
         node: str | None = None,
     ) -> Json:
         """Registers a file on this machine's disk, or each in a folder, under its path or `name`.
@@ -208,12 +200,12 @@ class Locations:
     def _positions(self, path: str | None) -> Positions | None:
         """None if part of the cluster didn't answer, which would look like hosts vanishing."""
         self._snapshot = None
-        snapshot, blocks = self._fresh_snapshot(), []
+        snapshot, found = self._fresh_snapshot(), []
         if path is not None:
             with contextlib.suppress(NoSuchFile):
-                blocks = self.get_block_info(path)
+                found = self.get_block_info(path)
         is_complete = snapshot.is_complete and (path is None or self._registered.is_complete)
-        return places_in(snapshot, blocks) if is_complete else None
+        return places_in(snapshot, found) if is_complete else None
 
     def _fresh_snapshot(self) -> ClusterSnapshot:
         if self._snapshot is None or time.monotonic() >= self._stale_at:

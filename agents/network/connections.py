@@ -13,12 +13,11 @@ CONNECTION_ERRORS = (OSError, trio.BrokenResourceError, EOFError)
 LARGE_BYTES = 256 * 1024
 LARGE_FRAMES_MAX = 4
 """How many frames over `LARGE_BYTES` are read at once, so that they can't fill the memory."""
+_Handler = Callable[[trio.SocketStream], Awaitable[None]]
 
 
 async def serve_connections(
-    listener: socket.socket,
-    handler: Callable[[trio.SocketStream], Awaitable[None]],
-    connections_max: int,
+    listener: socket.socket, handler: _Handler, connections_max: int
 ) -> None:
     """Serves up to `connections_max` at once. Other connections wait in the kernel's queue."""
     slots = trio.Semaphore(connections_max)

@@ -195,7 +195,7 @@ class TcpTransport:
             scope.deadline = trio.current_time() + EXCHANGE_S
             outward, inward = encryption.exchange_ciphers(key, nonce, their_nonce)
             await stream.send_all(outward.encrypt(REQUESTS.encode(request)))
-            reply = REPLIES.decode(await self._receive_frame(stream, inward))
+            reply = REPLIES.decode(await self._read_frame(stream, inward))
             is_link = isinstance(request, OpenLink) and reply == Done()
             return reply, _link_end(stream, key, nonce, their_nonce) if is_link else None
 
@@ -216,7 +216,7 @@ class TcpTransport:
         nonce = secrets.token_bytes(encryption.NONCE_BYTES)
         await stream.send_all(nonce)
         inward, outward = encryption.exchange_ciphers(key, their_nonce, nonce)
-        request = REQUESTS.decode(await self._receive_frame(stream, inward))
+        request = REQUESTS.decode(await self._read_frame(stream, inward))
         if isinstance(request, OpenLink) and (
             accept_link := self.on_file_request if request.token else self.on_link
         ):
@@ -231,9 +231,7 @@ class TcpTransport:
     def record_drop(self, error: Rejected | Malformed, address: str) -> None:
         self._drops.record(error, address)
 
-    async def _receive_frame(
-        self, stream: trio.SocketStream, cipher: encryption.FrameCipher
-    ) -> bytes:
+    async def _read_frame(self, stream: trio.SocketStream, cipher: encryption.FrameCipher) -> bytes:
         length = encryption.frame_length(await receive_exactly(stream, encryption.LENGTH_BYTES))
         is_large = length > connections.LARGE_BYTES
         async with self._large_frames if is_large else contextlib.nullcontext():
@@ -244,11 +242,7 @@ class Endpoint:
     """A member's two transports, which share one address, keyring and drop counter."""
 
     def __init__(
-        self,
-        address: str,
-        folder_key: ClusterKey,
-        keyring: Keyring,
-        faults: NetworkFaults | None = None,
+        self, address: str, folder_key: ClusterKey, keyring: Keyring, faults: NetworkFaults | None
     ) -> None:
         self._folder_key = folder_key
         boot_id = secrets.token_bytes(encryption.BOOT_ID_BYTES)

@@ -21,9 +21,7 @@ GREETING_TIMEOUTS_S = (0.1, 1.0, 4.0)
 """The wait for a greeting on each pass over the local agents, so a stalled agent delays little."""
 REPLY_S = 130.0
 JOINING_S = 15.0
-_ADVICE_IF_UNANSWERED = {
-    "Submit": "the job may yet run, so see `rackbank jobs` before you submit it again"
-}
+_SUBMIT_ADVICE = "the job may yet run, so see `rackbank jobs` before you submit it again"
 
 
 class _Connection:
@@ -89,7 +87,7 @@ def ask_about_jobs(folder: Path, request: str, member: str | None = None, **fiel
     import msgpack
 
     body = base64.b64encode(msgpack.packb((request, fields))).decode()
-    advice = _ADVICE_IF_UNANSWERED.get(request)
+    advice = _SUBMIT_ADVICE if request == "Submit" else None
     answer = ask(folder, "Jobs", member=member, if_unanswered=advice, body=body)
     reply: Json = msgpack.unpackb(base64.b64decode(answer["body"]))
     return reply

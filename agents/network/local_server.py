@@ -132,7 +132,7 @@ class LocalServer:
             self._path.parent.rmdir()
             self._path.parent.parent.rmdir()
 
-    async def serve(self, greeting: Callable[[], Json], handler: LocalHandler) -> None:
+    async def serve(self, greeting: Callable[[], Json], handle: LocalHandler) -> None:
         async def serve_one(stream: trio.SocketStream) -> None:
             caller = caller_of(stream)
             if self._connections_by_user[caller.uid] >= CONNECTIONS_PER_USER_MAX:
@@ -141,17 +141,15 @@ class LocalServer:
             try:
                 with trio.move_on_after(REPLY_S):
                     await _send(stream, {"version": PROTOCOL_VERSION, **greeting()})
-                    await _send(stream, await self._reply(stream, caller, handler))
+                    await _send(stream, await self._reply(stream, caller, handle))
             finally:
                 self._connections_by_user -= Counter([caller.uid])
 
         await serve_connections(self._listener, serve_one, CONNECTIONS_MAX)
 
-    async def _reply(
-        self, stream: trio.SocketStream, caller: Caller, handler: LocalHandler
-    ) -> Json:
+    async def _reply(self, stream: trio.SocketStream, caller: Caller, handle: LocalHandler) -> Json:
         try:
-            return {"data": await handler(caller, await self._receive(stream))}
+            return {"data": await handle(caller, await self._receive(stream))}
         except RackbankError as error:
             return {"error": str(error), "bad_input": isinstance(error, BadInput)}
 

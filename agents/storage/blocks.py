@@ -13,15 +13,8 @@ from rackbank.agents.network.local_client import ask
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure, quoted
 from rackbank.common.sizes import BYTES_MAX, checked_range
-from rackbank.topology.blocks import (
-    REPLICATED,
-    Block,
-    ByteRange,
-    NoSuchFile,
-    is_within,
-    normalize_path,
-    parse_encoding,
-)
+from rackbank.topology import blocks
+from rackbank.topology.blocks import REPLICATED, Block, ByteRange, NoSuchFile, normalize_path
 from rackbank.topology.inventory import BLOCKS_MAX
 
 FILES_MAX = 1_000_000
@@ -36,6 +29,8 @@ _CHARS_PER_BLOCK_MIN = 100
 
 _BlockRow = tuple[str, int, int, str]
 """A block's file, offset, length and encoding."""
+_OnDisk = dict[str, tuple[str, int]]
+"""For a file registered under another name or at an offset: its local path, and the offset."""
 
 
 def files_at(path: str) -> Iterator[tuple[str, int]]:
@@ -67,8 +62,8 @@ class CentralServer:
     def get_block_info(self, file: str, byte_range: ByteRange | None = None) -> list[Block]:
         start, end = checked_range(byte_range)
         files = files_at(normalize_path(file))
-        blocks = (Block(path, 0, size, REPLICATED, (self.server,)) for path, size in files)
-        return sorted(block for block in blocks if block.overlaps(start, end))
+        found = (Block(path, 0, size, REPLICATED, (self.server,)) for path, size in files)
+        return sorted(block for block in found if block.overlaps(start, end))
 
 
 def mounted_server(path: str, mounts: Path = Path("/proc/self/mounts")) -> CentralServer | None:
@@ -78,7 +73,7 @@ def mounted_server(path: str, mounts: Path = Path("/proc/self/mounts")) -> Centr
     except OSError:
         return None
     real = os.path.realpath(path)
-    holding = [row for row in rows if is_within(real, _unescaped(row[1]))]
+    holding = [row for row in rows if blocks.is_within(real, _unescaped(row[1]))]
     # Of two mounts at one point, the later hides the earlier.
     source, _, kind = max(reversed(holding), key=lambda row: len(row[1]), default=("", "", ""))
     for kinds, pattern in _SERVER_IN_SOURCE.items():
@@ -120,13 +115,13 @@ class RegisteredBlocks:
         node: str | None,
     ) -> Json:
         """Registers a local file or folder. With an offset, the file is a part of the named one."""
-        encoding, top = parse_encoding(encoding), normalize_path(str(local.absolute()))
+        encoding, top = blocks.parse_encoding(encoding), normalize_path(str(local.absolute()))
         if block_size is not None and block_size < 1:
             raise BadInput("a block can't be empty; give a size such as 64M")
         if offset is not None and (offset < 0 or local.is_dir()):
             raise BadInput("an offset is 0 or more, and goes with one file; leave it out")
         files: list[list[_BlockRow]] = []
-        count, base, on_disk = 0, offset or 0, dict[str, tuple[str, int]]()
+        count, base, on_disk = 0, offset or 0, _OnDisk()
         for path, size in files_at(top):
             file = normalize_path(normalize_path(name or top) + "/" + path.removeprefix(top))
             on_disk |= {file: (normalize_path(path), base)} if (file, base) != (path, 0) else {}
@@ -145,18 +140,12 @@ class RegisteredBlocks:
     def remove(self, path: str, node: str | None) -> Json:
         reply: Json = ask(self._folder, "RemoveBlocks", member=node, path=normalize_path(path))
         if not reply["blocks"]:
-            raise Failure(
-                f'"{reply["node"]}" has nothing registered at {quoted(path)}; check the path'
-            )
+            name = reply["node"]
+            raise Failure(f'"{name}" has nothing registered at {quoted(path)}; check the path')
         return reply
 
     def _send(
-        self,
-        files: Sequence[list[_BlockRow]],
-        on_disk: dict[str, tuple[str, int]],
-        node: str | None,
-        *,
-        whole: bool,
+        self, files: Sequence[list[_BlockRow]], on_disk: _OnDisk, node: str | None, *, whole: bool
     ) -> str | None:
         """Sends the blocks in as few requests as possible, and returns the member's name.
 
@@ -164,8 +153,8 @@ class RegisteredBlocks:
         """
         batches: list[tuple[bool, list[_BlockRow]]] = [(whole, [])]
         room = REQUEST_CHARS_MAX
-        for blocks in files:
-            for index, block in enumerate(blocks):
+        for rows in files:
+            for index, block in enumerate(rows):
                 if room <= 0 or (not index and batches[-1][0] != whole):
                     batches.append((whole and not index, []))
                     room = REQUEST_CHARS_MAX

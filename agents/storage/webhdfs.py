@@ -78,11 +78,10 @@ class WebHdfsClient:
             files = list(self.files(path))
             with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
                 found = pool.map(lambda each: self._blocks(each[0], each[1], start, end), files)
-                return sorted(block for blocks in found for block in blocks)
+                return sorted(block for of_file in found for block in of_file)
         except (KeyError, TypeError, ValueError, AttributeError):
-            raise Failure(
-                f"{self._bases[0]} doesn't answer as WebHDFS does; check the URL"
-            ) from None
+            base = self._bases[0]
+            raise Failure(f"{base} doesn't answer as WebHDFS does; check the URL") from None
 
     def status_of(self, path: str) -> Any:
         return self._get(path, "GETFILESTATUS")["FileStatus"]
@@ -98,16 +97,14 @@ class WebHdfsClient:
 
     def files(self, path: str) -> Iterator[tuple[str, Any]]:
         """The file, or each file beneath the folder, with its WebHDFS `FileStatus`."""
-        pending, seen = [(path, self.status_of(path))], 0
+        pending, seen, limit = [(path, self.status_of(path))], 0, self.entries_max
         while pending:
             path, status = pending.pop()
             if status["type"] == "FILE":
                 yield path, status
             for child in self._children(path) if status["type"] == "DIRECTORY" else ():
-                if (seen := seen + 1) > self.entries_max:
-                    raise Failure(
-                        f"that is more than {self.entries_max:,} files; ask for less at a time"
-                    )
+                if (seen := seen + 1) > limit:
+                    raise Failure(f"that is more than {limit:,} files; ask for less at a time")
                 if child["pathSuffix"]:
                     pending.append((f"{path.rstrip('/')}/{child['pathSuffix']}", child))
 
@@ -136,8 +133,8 @@ class WebHdfsClient:
             reply = self._get(path, "GETFILEBLOCKLOCATIONS", offset=start, length=end - start)
         except NoSuchFile:
             return []
-        blocks = parse_block_locations(reply, path, encoding)
-        return [block for block in blocks if block.overlaps(start, end)]
+        found = parse_block_locations(reply, path, encoding)
+        return [block for block in found if block.overlaps(start, end)]
 
     def _get(self, path: str, op: str, **parameters: object) -> Any:
         if op in _OLDER_OPS and op not in self._unknown_ops:

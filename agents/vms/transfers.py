@@ -92,12 +92,10 @@ async def _together(*parts: Callable[[], Awaitable[None]]) -> None:
         raise errors[min(errors)] if errors else OperationError("it took more than an hour")
 
 
-async def send_to_peer(monitor: QemuMonitor, peers: PeerTransfers, token: str) -> None:
+async def send_guest(monitor: QemuMonitor, peers: PeerTransfers, token: str) -> None:
     async def relay() -> None:
-        async with (
-            stream_of(ours) as stream,
-            peers.sending(token, RateLimiter(math.inf), STALL_S) as sink,
-        ):
+        unlimited = RateLimiter(math.inf)
+        async with stream_of(ours) as stream, peers.sending(token, unlimited, STALL_S) as sink:
             has_connected.set()
             while chunk := await stream.receive_some(_CHUNK_BYTES):
                 await sink(chunk)
@@ -111,9 +109,7 @@ async def send_to_peer(monitor: QemuMonitor, peers: PeerTransfers, token: str) -
         await _together(relay, send)
 
 
-async def fetch_from_peer(
-    monitor: QemuMonitor, peers: PeerTransfers, token: str, address: str
-) -> None:
+async def fetch_guest(monitor: QemuMonitor, peers: PeerTransfers, token: str, address: str) -> None:
     async def relay() -> None:
         async def sink(chunk: bytes) -> None:
             # QEMU may close its end once it has all that it needs, and reports that by QMP.

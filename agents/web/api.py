@@ -87,10 +87,8 @@ def _health_route(find_problem: Callable[[], str | None]) -> HttpRoute:
 
 def location_routes(folder: Path) -> dict[str, HttpRoute]:
     """The routes about distances and blocks. Their handlers block, so they run in one thread."""
-    # An abandoned thread keeps the limiter, so there is never a second thread.
-    in_thread = partial(
-        trio.to_thread.run_sync, limiter=trio.CapacityLimiter(1), abandon_on_cancel=True
-    )
+    limiter = trio.CapacityLimiter(1)  # An abandoned thread keeps it, so there is never a second.
+    in_thread = partial(trio.to_thread.run_sync, limiter=limiter, abandon_on_cancel=True)
     return {
         path: HttpRoute(partial(in_thread, handler.handle), handler.parameters, "locations")
         for path, handler in LocationHandlers(folder).by_path().items()

@@ -47,7 +47,7 @@ class LocationHandlers:
     """The handlers for one cluster, which share a `Locations` that is opened on first use."""
 
     def __init__(self, folder: Path) -> None:
-        """`folder` has the cluster's configuration, by which a local agent's socket is found."""
+        """`folder` is the cluster folder, by which a local agent's socket is found."""
         self._folder = folder
 
     def by_path(self) -> dict[str, LocationHandler]:

@@ -10,8 +10,7 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, NamedTuple, get_args
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -39,8 +38,7 @@ _CLASS_AMOUNTS = {
 }
 
 
-@dataclass(frozen=True)
-class _Collected:
+class _Collected(NamedTuple):
     """Ready-made metric families, in the form of the collector that `generate_latest` expects."""
 
     families: list[Metric]

@@ -8,8 +8,8 @@ cluster is queried seldom, with nothing to configure.
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
 
 import trio
 from starlette.responses import Response
@@ -21,6 +21,7 @@ from rackbank.common.errors import RackbankError
 WorkQueue = Literal["totals", "walks", "locations", "metrics"]
 """`totals` are figures that the root already has, and `walks` ask the whole tree. Responses in one
 queue are computed one at a time, and never delay another queue."""
+_Compute = Callable[[], Awaitable[Response]]
 
 TTL_S_MIN, TTL_S_MAX = 1.0, 60.0
 TTL_PER_COST = 50
@@ -61,8 +62,7 @@ def error_response(error: RackbankError) -> Response:
     return Response(body, error_status(error), headers, "application/json")
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(NamedTuple):
     """A cached response, with when it was computed and when it expires."""
 
     response: Response
@@ -70,36 +70,24 @@ class _Entry:
     expires_at: float
 
 
-@dataclass
-class _QueueState:
-    """The state of one work queue: its lock, and the time until which it pauses."""
-
-    lock: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
-    paused_until: float = 0.0
-
-
 class ResponseCache:
     """Returns cached responses, and computes missing ones one at a time in each work queue."""
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, _Entry] = {}
-        self._queues: defaultdict[WorkQueue, _QueueState] = defaultdict(_QueueState)
+        self._locks = defaultdict[WorkQueue, trio.StrictFIFOLock](trio.StrictFIFOLock)
+        self._paused_until = defaultdict[WorkQueue, float](float)
 
-    async def get(
-        self, key: Hashable, queue: WorkQueue, compute: Callable[[], Awaitable[Response]]
-    ) -> Response:
+    async def get(self, key: Hashable, queue: WorkQueue, compute: _Compute) -> Response:
         if response := self._lookup(key):
             return response
-        state = self._queues[queue]
         with trio.move_on_after(TIMEOUT_S):
-            async with state.lock:
-                return self._lookup(key) or await self._compute(key, state, compute)
+            async with self._locks[queue]:
+                return self._lookup(key) or await self._compute(key, queue, compute)
         raise HttpError(503, "no answer came in time; try again", {"retry-after": "5"})
 
-    async def _compute(
-        self, key: Hashable, state: _QueueState, compute: Callable[[], Awaitable[Response]]
-    ) -> Response:
-        await trio.sleep_until(state.paused_until)
+    async def _compute(self, key: Hashable, queue: WorkQueue, compute: _Compute) -> Response:
+        await trio.sleep_until(self._paused_until[queue])
         started_s = time.process_time()
         try:
             response = await compute()
@@ -107,7 +95,7 @@ class ResponseCache:
             response = error_response(error)  # Cached too, to spare a tree that is recovering.
         finally:
             now, cost_s = trio.current_time(), time.process_time() - started_s
-            state.paused_until = now + PAUSE_PER_COST * cost_s
+            self._paused_until[queue] = now + PAUSE_PER_COST * cost_s
         ttl_s = min(TTL_PER_COST * cost_s, TTL_S_MAX) if response.status_code == 200 else 0.0
         self._store(key, _Entry(response, now, now + max(TTL_S_MIN, ttl_s)))
         return response

@@ -12,8 +12,7 @@ from dataclasses import replace
 
 from benchmarks.failures.figures import spread, within
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY
-from rackbank.agents.dev.cluster import DevCluster
-from rackbank.agents.dev.faults import FaultInjector
+from rackbank.agents.dev.cluster import DevCluster, FaultInjector
 from rackbank.agents.dev.loads import SPIN, DevLoads, scratch_cluster
 from rackbank.agents.dev.plan import make_plan
 from rackbank.clients import Cluster, Failure

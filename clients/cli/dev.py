@@ -15,7 +15,7 @@ from rackbank.common.errors import listed
 from rackbank.topology.location import parse_location
 
 if TYPE_CHECKING:
-    from rackbank.agents.dev.faults import FaultInjector
+    from rackbank.agents.dev.cluster import FaultInjector
 
 
 @click.group()
@@ -212,8 +212,7 @@ def heal(folder: str | None) -> None:
 
 
 def _fault_injector(folder: str | None) -> "FaultInjector":
-    from rackbank.agents.dev.cluster import DevCluster
-    from rackbank.agents.dev.faults import FaultInjector
+    from rackbank.agents.dev.cluster import DevCluster, FaultInjector
 
     return FaultInjector(DevCluster(options.dev_folder(folder)))
 

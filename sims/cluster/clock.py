@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable
 from typing import Any, TypeVarTuple
 
-Arguments = TypeVarTuple("Arguments")
+Args = TypeVarTuple("Args")
 
 
 class SimClock:
@@ -15,13 +15,11 @@ class SimClock:
         self._heap: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._sequence = 0
 
-    def at(self, time: float, action: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
+    def at(self, time: float, action: Callable[[*Args], None], *arguments: *Args) -> None:
         self._sequence += 1
         heapq.heappush(self._heap, (max(time, self.now), self._sequence, action, arguments))
 
-    def after(
-        self, seconds: float, action: Callable[[*Arguments], None], *arguments: *Arguments
-    ) -> None:
+    def after(self, seconds: float, action: Callable[[*Args], None], *arguments: *Args) -> None:
         self.at(self.now + seconds, action, *arguments)
 
     def run_until(self, time: float) -> None:

@@ -1,14 +1,16 @@
-"""The simulator's counterpart of the daemon: feeds members events, and performs their effects."""
+"""The simulator's daemon: feeds members events, performs their effects, and carries messages."""
 
 import itertools
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import assert_never
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from rackbank import __version__
 from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy import events
 from rackbank.hierarchy.documents.document import Document
@@ -16,20 +18,155 @@ from rackbank.hierarchy.documents.keys import Authority
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.settings import Timing
-from rackbank.hierarchy.wire.encryption import BOOT_ID_BYTES, ClusterKey, DatagramCipher
-from rackbank.hierarchy.wire.local import Reply, Request
-from rackbank.hierarchy.wire.messages import MemberInfo
-from rackbank.hierarchy.wire.requests import Done, EventList
+from rackbank.hierarchy.wire import codec, encryption
+from rackbank.hierarchy.wire.encryption import OVERHEAD_BYTES, ClusterKey, DatagramCipher, Rejected
+from rackbank.hierarchy.wire.local import LocalReply, Reply, Request
+from rackbank.hierarchy.wire.messages import MemberInfo, Message
+from rackbank.hierarchy.wire.requests import ClusterEvent, Done, EventList, PeerReply
 from rackbank.sims.algorithm import ManagerChange
-from rackbank.sims.cluster.transport import EMPTY_INVENTORY, NO_SAVED_STATE, SimAgent, SimTransport
-from rackbank.sims.cluster.world import World
+from rackbank.sims.cluster.world import SimHost, World
 from rackbank.topology.inventory import Inventory
 
 SEEDS = 3
 """The number of hosts, from the first, through which members join."""
 CLUSTER_ID = "simulated"
+NO_SAVED_STATE = events.SaveState()
+EMPTY_INVENTORY = Inventory()
+
+_OnReply = Callable[[Reply], None]
+_FRAME_BYTES = encryption.LENGTH_BYTES + encryption.TAG_BYTES
+_REPLY_TIMEOUT_S = 10.0
 _SOCKET_DATAGRAMS_MAX = 256
 """The datagrams that a paused agent's socket holds. Any more are dropped."""
+
+
+@dataclass(slots=True, eq=False)
+class SimAgent:
+    """The agent on one simulated host. The fields above `member` survive the agent's restarts."""
+
+    host: SimHost
+    documents: tuple[Document, ...] = ()
+    saved_state: events.SaveState = NO_SAVED_STATE
+    inventory: Inventory = EMPTY_INVENTORY
+    cluster_events: tuple[ClusterEvent, ...] = ()
+    disk_full: bool = False
+    release: str = __version__
+    starts: int = 0
+    member: Member | None = None
+    """None while the agent isn't running."""
+    cipher: DatagramCipher | None = None
+    quit_reason: str | None = None
+    wake_at: float = math.inf
+    timer_at: float = math.inf
+    """The earliest timer on the clock. Most `wake_at` values are replaced before they need one."""
+    resumes_at: float = 0.0
+    delayed: list[events.Event] = field(default_factory=list)
+    """The events that arrived during a pause, which ends at `resumes_at`."""
+
+
+@dataclass(slots=True)
+class _Exchange:
+    """One request that awaits its reply. It is void once the caller has restarted."""
+
+    caller: SimAgent
+    member: Member | None
+    id: int
+    was_received: bool = False
+    is_done: bool = False
+
+
+class SimTransport:
+    """Carries messages between agents over the simulated network.
+
+    If the agents have no cipher, a message is encoded only to count its bytes, and the receiver
+    gets the sender's own object.
+    """
+
+    def __init__(self, world: World, driver: "MemberDriver") -> None:
+        self._clock, self._network = world.clock, world.network
+        self._deliver, self._deliver_request = driver.deliver, driver.deliver_request
+        self.by_address: dict[str, SimAgent] = {}
+        self.rejected = 0
+        """The count of datagrams and requests under a key that their receiver lacked."""
+
+    def send(self, agent: SimAgent, address: str, message: Message) -> None:
+        source, target = agent.host, self.by_address.get(address)
+        if target is None:
+            return
+        if agent.cipher:
+            for payload in codec.encode_parts(message):
+                self._send_encrypted(agent, target, agent.cipher.encrypt(address, payload))
+            return
+        parts = [(message, len(codec.DATAGRAMS.encode(message)))]
+        if parts[0][1] > encryption.PAYLOAD_BYTES_MAX:
+            parts = [(part, len(codec.DATAGRAMS.encode(part))) for part in codec.split(message)]
+        for part, size in parts:
+            deliver = partial(self._deliver, target, events.Received(source.address, part))
+            self._network.datagram(source.link, target.host.link, size + OVERHEAD_BYTES, deliver)
+
+    def call(self, agent: SimAgent, effect: events.SendRequest) -> None:
+        exchange = _Exchange(agent, agent.member, effect.id)
+        self._clock.after(effect.timeout_s, self._on_timeout, exchange)
+        if (target := self.by_address.get(effect.address)) is None:
+            return
+        encoded, request = codec.REQUESTS.encode(effect.request), effect.request
+        if agent.cipher and target.cipher:
+            if agent.cipher.key_for(effect.address).prefix not in target.cipher.keys:
+                self.rejected += 1
+                return
+            request = codec.REQUESTS.decode(encoded)
+        size = encryption.GREETING_BYTES + _FRAME_BYTES + len(encoded)
+        serve = partial(self._serve, exchange, target, request)
+        self._network.stream(agent.host.link, target.host.link, size, serve)
+
+    def complete(self, agent: SimAgent, step_id: int, reply: PeerReply) -> None:
+        """Completes a local I/O request in no time, unless the agent ends first."""
+        exchange = _Exchange(agent, agent.member, step_id)
+        self._clock.after(0.0, self._finish, exchange, reply)
+
+    def _send_encrypted(self, source: SimAgent, target: SimAgent, datagrams: list[bytes]) -> None:
+        links, address = (source.host.link, target.host.link), source.host.address
+        for each in datagrams:
+            self._network.datagram(*links, len(each), partial(self._decrypt, address, target, each))
+
+    def _decrypt(self, address: str, target: SimAgent, datagram: bytes) -> None:
+        if target.member is None or target.cipher is None:
+            return
+        try:
+            payload, replies = target.cipher.decrypt(address, datagram)
+        except Rejected as reason:
+            self.rejected += str(reason) == "other_cluster"
+            return
+        if replies and (source := self.by_address.get(address)):
+            self._send_encrypted(target, source, replies)
+        if payload:
+            self._deliver(target, events.Received(address, codec.DATAGRAMS.decode(payload)))
+
+    def _serve(self, exchange: _Exchange, target: SimAgent, request: Request) -> None:
+        if exchange.is_done or target.member is None or self._clock.now < target.resumes_at:
+            return
+        exchange.was_received = True
+
+        def on_reply(reply: Reply) -> None:
+            assert not isinstance(reply, LocalReply), "only local requests have results"
+            encoded = codec.REPLIES.encode(reply)
+            arrived = codec.REPLIES.decode(encoded) if target.cipher else reply
+            size = encryption.NONCE_BYTES + _FRAME_BYTES + len(encoded)
+            finish = partial(self._finish, exchange, arrived)
+            self._network.stream(target.host.link, exchange.caller.host.link, size, finish)
+
+        self._deliver_request(target, request, on_reply)
+
+    def _on_timeout(self, exchange: _Exchange) -> None:
+        if not exchange.was_received:
+            self._finish(exchange, None)
+        elif not exchange.is_done:
+            self._clock.after(_REPLY_TIMEOUT_S, self._finish, exchange, None)
+
+    def _finish(self, exchange: _Exchange, reply: PeerReply | None) -> None:
+        if not exchange.is_done and exchange.caller.member is exchange.member:
+            exchange.is_done = True
+            self._deliver(exchange.caller, events.Completed(exchange.id, reply))
 
 
 class MemberDriver:
@@ -49,9 +186,9 @@ class MemberDriver:
         self._authority = Authority(CLUSTER_ID, (public_key,))
         self._first_policy = self.sign("policy", 1, policy_text)
         self.agents = {name: SimAgent(host) for name, host in world.hosts.items()}
-        self.transport = SimTransport(world, self.deliver, self._request)
+        self.transport = SimTransport(world, self)
         self._seeds = tuple(host.address for host in itertools.islice(world.hosts.values(), SEEDS))
-        self._on_reply: dict[int, Callable[[Reply], None]] = {}
+        self._on_reply: dict[int, _OnReply] = {}
         self._ids = itertools.count()
         self.manager_changes: list[ManagerChange] = []
         self.logged: Counter[str] = Counter()
@@ -75,16 +212,8 @@ class MemberDriver:
         agent.starts += 1
         incarnation = agent.saved_state.incarnation + 1
         saved = agent.saved_state = replace(agent.saved_state, incarnation=incarnation)
-        info = MemberInfo(
-            host.name,
-            host.address,
-            host.location,
-            host.machine.cpus,
-            incarnation,
-            host.manager_only,
-            pid=agent.starts,
-            release=agent.release,
-        )
+        identity = host.name, host.address, host.location, host.machine.cpus, incarnation
+        info = MemberInfo(*identity, host.manager_only, pid=agent.starts, release=agent.release)
         store = DocumentStore(self._authority, self._first_policy)
         store.load(agent.documents)
         seeds = self._seeds if seeds is None else seeds
@@ -92,7 +221,7 @@ class MemberDriver:
         agent.member = Member(info, self._timing, store, seeds, *stored)
         if self.folder_key:
             keys = store.keyring.with_folder_key(self.folder_key)
-            agent.cipher = DatagramCipher(keys, self._rng.randbytes(BOOT_ID_BYTES))
+            agent.cipher = DatagramCipher(keys, self._rng.randbytes(encryption.BOOT_ID_BYTES))
         self.transport.by_address[host.address] = agent
         host.machine.measure(self._clock.now)  # Discards the usage from before the start.
         self.deliver(agent, events.Started(self.wall_offset_s))
@@ -128,17 +257,15 @@ class MemberDriver:
     def work_arrived(self, name: str, service_class: str) -> None:
         self.deliver(self.agents[name], events.WorkArrived(service_class))
 
-    def request(self, name: str, request: Request, on_reply: Callable[[Reply], None]) -> None:
+    def request(self, name: str, request: Request, on_reply: _OnReply) -> None:
         """Sends a request to a member, as a local user would."""
-        self._request(self.agents[name], request, on_reply)
+        self.deliver_request(self.agents[name], request, on_reply)
 
     def managers_of(self, domain: str) -> list[str]:
         agents = self.agents.items()
         return [name for name, agent in agents if agent.member and domain in agent.member.seats]
 
-    def _request(
-        self, agent: SimAgent, request: Request, on_reply: Callable[[Reply], None]
-    ) -> None:
+    def deliver_request(self, agent: SimAgent, request: Request, on_reply: _OnReply) -> None:
         request_id = next(self._ids)
         self._on_reply[request_id] = on_reply
         self.deliver(agent, events.RequestReceived(request_id, request))

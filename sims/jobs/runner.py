@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rackbank.scheduling.leases.messages import CreateLease
 from rackbank.scheduling.leases.task_queue import TaskCommand, TaskOrder, TaskQueue, TaskUpdates
 from rackbank.sims.cluster.clock import SimClock
+from rackbank.sims.cluster.network import Callback
 
 
 class TaskBehaviour(NamedTuple):
@@ -24,7 +25,7 @@ class TaskBehaviour(NamedTuple):
 TaskScript = Callable[[CreateLease, int, TaskCommand], TaskBehaviour]
 """Decides a task's behaviour. It is called as each task starts."""
 
-ReadInput = Callable[[CreateLease, int, str, Callable[[], None]], Callable[[], None]]
+ReadInput = Callable[[CreateLease, int, str, Callback], Callback]
 """Reads a task's input and then calls back. Returns a function that cancels the read."""
 
 REPORT_S = 0.25
@@ -48,7 +49,7 @@ class SimRunner:
     queue: TaskQueue = field(default_factory=TaskQueue)
     has_agent: bool = True
     has_ended: bool = False
-    _stop_reading: Callable[[], None] = lambda: None
+    _stop_reading: Callback = lambda: None
     _updates_at: float = math.inf
 
     def end(self) -> None:

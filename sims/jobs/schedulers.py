@@ -20,9 +20,8 @@ from rackbank.scheduling.placement import solvers
 from rackbank.scheduling.resources import Resources, millicores_of
 from rackbank.scheduling.scheduler import DEFAULT_STRATEGIES, Scheduler, Strategies
 from rackbank.scheduling.staging.prices import MEASURE_S
-from rackbank.sims.cluster.members import MemberDriver
-from rackbank.sims.cluster.network import Flow
-from rackbank.sims.cluster.transport import SimAgent
+from rackbank.sims.cluster.members import MemberDriver, SimAgent
+from rackbank.sims.cluster.network import Callback, Flow
 from rackbank.sims.cluster.world import SimHost, World
 from rackbank.sims.jobs.runner import SimRunner, TaskScript, run_for_last_argument
 from rackbank.sims.jobs.staging import SimStagingDriver
@@ -107,11 +106,9 @@ class SchedulerDriver:
             if agent.member:
                 self._start(agent)
 
-    def request(
-        self, name: str, request: UserRequest, on_reply: OnReply, user: User = USER
-    ) -> None:
+    def request(self, name: str, request: UserRequest, done: OnReply, user: User = USER) -> None:
         """Sends a request to a host's scheduler, as a local user would."""
-        self._on_reply[request_id := next(self._ids)] = on_reply
+        self._on_reply[request_id := next(self._ids)] = done
         self.deliver(self.hosts[name], events.UserRequestReceived(request_id, user, request))
 
     def crash(self, name: str) -> None:
@@ -269,9 +266,7 @@ class SchedulerDriver:
         at = self._clock.now + SOLVE_S + SOLVE_S_PER_TASK * tasks
         self._clock.at(at, host.unless_restarted(self.deliver), host, solved)
 
-    def _read(
-        self, grant: CreateLease, task: int, path: str, then: Callable[[], None]
-    ) -> Callable[[], None]:
+    def _read(self, grant: CreateLease, task: int, path: str, then: Callback) -> Callback:
         local, flows = self.storage.by_host[grant.lease.node], self.storage.flows
         if cached := local.task_folders.get(path, (0, None))[1]:
             length, generation = 0 if cached.is_in_memory else cached.copy.length, cached.generation

@@ -142,14 +142,12 @@ class SimStagingDriver:
         return file.generation if isinstance(file, SimFile) else replace(file, is_permanent=False)
 
     def _download(self, end: _Endpoint, download: io.Download) -> None:
-        storage, local, origin = self._storage, self._local, download.origin
+        storage, local, origin, token = self._storage, self._local, download.origin, download.token
         if isinstance(origin, io.FromSource):
             read, end.is_remote = partial(self._read, origin), origin.source not in local.files
             pipes = storage.to_remote(local, local.inward) if end.is_remote else [local.disk]
             storage.remote_reads[origin.source] += end.is_remote
-        elif (peer := self._drivers.get(origin.address)) and (
-            sender := peer._ends.get(download.token)
-        ):
+        elif (peer := self._drivers.get(origin.address)) and (sender := peer._ends.get(token)):
             assert isinstance(sender.request, io.SendToPeer)
             read = partial(peer._read, sender.request.origin)
             pipes = storage.between(peer._local, local)
@@ -160,7 +158,7 @@ class SimStagingDriver:
             return
 
         def arrive() -> None:
-            if download.token in self._ends and not (end.other and end.other.is_over):
+            if token in self._ends and not (end.other and end.other.is_over):
                 result = read()
                 if end.other:
                     end.other.driver._finish(end.other, result, only_this_end=True)

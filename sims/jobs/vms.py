@@ -109,8 +109,8 @@ class SimHypervisor:
                 guest.is_running = request.running
             case io.SendGuest():
                 guest.transfer = request.token
-                deadline = self._clock.now + MIGRATION_TIMEOUT_S
-                self._send(guest, request.token, deadline, MIGRATION_S, done)
+                ends_at = self._clock.now + MIGRATION_TIMEOUT_S
+                self._send(guest, request.token, ends_at, MIGRATION_S, done)
                 return None
             case io.FetchGuest():
                 guest.transfer, self._fetching[request.token] = request.token, (guest, done)
@@ -140,9 +140,7 @@ class SimHypervisor:
             assert guest.memory in (None, run_count), f"{vm.name} runs on from an outdated memory"
             guest.memory = self.run_counts[vm.id] = run_count + 1
 
-    def _send(
-        self, guest: SimGuest, token: str, deadline: float, left_s: float, done: Done
-    ) -> None:
+    def _send(self, guest: SimGuest, token: str, ends_at: float, left_s: float, done: Done) -> None:
         """Advances a live migration by one step, as long as both ends live and are connected."""
         other = self._fetching.get(token, (None,))[0]
         is_intact = all(
@@ -151,7 +149,7 @@ class SimHypervisor:
         )
         if other and is_intact:
             is_intact = guest.host.link.connects(other.host.link)
-        if not is_intact or self._clock.now > deadline:
+        if not is_intact or self._clock.now > ends_at:
             self._end_fetch(token, None)
             done(IoFailure("its peer hung up"))
         elif other and left_s <= 0:
@@ -160,7 +158,7 @@ class SimHypervisor:
             done(True)
         else:
             left_s -= _STEP_S * bool(other)
-            self._clock.after(_STEP_S, self._send, guest, token, deadline, left_s, done)
+            self._clock.after(_STEP_S, self._send, guest, token, ends_at, left_s, done)
 
     def _end_fetch(self, token: str, source: SimGuest | None) -> None:
         if token in self._fetching:

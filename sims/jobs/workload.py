@@ -33,6 +33,8 @@ from rackbank.sims.scenario.timeline import DemandChange
 from rackbank.topology.blocks import REPLICATED
 from rackbank.topology.inventory import LocalBlock
 
+_ChangeLoad = Callable[[list[DemandChange]], None]
+
 
 @dataclass(slots=True)
 class SimJobStatus:
@@ -86,11 +88,7 @@ class JobWorkload:
     """Runs a scenario's jobs on real schedulers, and reports their load to `change_load`."""
 
     def __init__(
-        self,
-        world: World,
-        members: MemberDriver,
-        scenario: Scenario,
-        change_load: Callable[[list[DemandChange]], None],
+        self, world: World, members: MemberDriver, scenario: Scenario, change_load: _ChangeLoad
     ) -> None:
         self._clock, self._specs, self._change_load = world.clock, scenario.hosts, change_load
         self._step_s = scenario.file.period / STEPS_PER_PERIOD
@@ -98,9 +96,9 @@ class JobWorkload:
         rates = (bits / 8 for bits in (storage.disk, storage.port, storage.uplink, storage.archive))
         hardware = StorageHardware._make([*rates, parse_size(storage.cache)])
         self._schedulers = SchedulerDriver(world, members, script=self._on_start, hardware=hardware)
-        placer = ReplicaPlacer(self._schedulers, world.rng("data"))
+        self._placer = ReplicaPlacer(self._schedulers, world.rng("data"))
         self._inputs: dict[str | None, tuple[TaskInput, ...]] = {
-            name: tuple(self._make_files(number, table, placer))
+            name: tuple(self._make_files(number, table))
             for number, (name, table) in enumerate(scenario.file.data.items())
         }
         self.statuses: list[SimJobStatus] = []
@@ -114,13 +112,12 @@ class JobWorkload:
             self._clock.at(table.at, self._submit, table, status)
         self._clock.at(0.0, self._poll)
 
-    def _make_files(
-        self, number: int, table: DataTable, placer: ReplicaPlacer
-    ) -> Iterator[TaskInput]:
+    def _make_files(self, number: int, table: DataTable) -> Iterator[TaskInput]:
         length = parse_size(table.size)
         for path in (f"/data/{number}/{file}" for file in range(table.files)):
             if table.copies:
-                yield add_node_file(self._schedulers, path, length, placer.homes(table.copies))
+                homes = self._placer.homes(table.copies)
+                yield add_node_file(self._schedulers, path, length, homes)
             else:
                 yield add_remote_file(self._schedulers, path, length)
 

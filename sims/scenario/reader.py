@@ -175,7 +175,7 @@ class _Reader:
         for index, table in enumerate(self._file.nodes):
             with self._at("nodes", index, "names"):
                 specs: dict[str, HostSpec] = {}
-                for name, location in _host_locations(table, topologies.get(index)):
+                for name, location in _members_of(table, topologies.get(index)):
                     if parse_member_name(name) in self._hosts:
                         raise BadInput(f"{quoted(name)} is listed twice; list it once")
                     if location not in specs:
@@ -238,9 +238,7 @@ class _Reader:
                 raise BadInput(f"no [[nodes]] table has {quoted(name)}; {suggestion(name, near)}")
 
 
-def _host_locations(
-    table: tables.NodesTable, topology: Topology | None
-) -> Iterator[tuple[str, str]]:
+def _members_of(table: tables.NodesTable, topology: Topology | None) -> Iterator[tuple[str, str]]:
     """The name and location of each member in a `[[nodes]]` table."""
     names = expand_hostlist(table.names or "")
     location_of = functools.cache(functools.partial(_location, table))

@@ -7,11 +7,11 @@ other. Their changes fall on a grid of a quarter period, because the ideal is re
 import heapq
 import itertools
 import math
-import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from operator import attrgetter
+from random import Random
 from typing import NamedTuple
 
 from rackbank.sims.algorithm import Algorithm
@@ -32,9 +32,7 @@ class DemandChange(NamedTuple):
     """Added to the demand on each of the nodes."""
 
 
-def demand_changes(
-    scenario: Scenario, rng_for: Callable[[str], random.Random]
-) -> Iterator[DemandChange]:
+def demand_changes(scenario: Scenario, rng_for: Callable[[str], Random]) -> Iterator[DemandChange]:
     """All the scenario's changes of demand, lazily and in order of time. They may never end."""
     file, streams = scenario.file, [_demand(scenario)]
     for index, shifts in enumerate(file.shifts):
@@ -65,9 +63,7 @@ def _demand(scenario: Scenario) -> Iterator[DemandChange]:
                 yield DemandChange(table.at, table.service_class, names, step)
 
 
-def _shifts(
-    scenario: Scenario, table: tables.ShiftsTable, rng: random.Random
-) -> Iterator[DemandChange]:
+def _shifts(scenario: Scenario, table: tables.ShiftsTable, rng: Random) -> Iterator[DemandChange]:
     nodes, busy_nodes = scenario.nodes_of(table), list[str]()
     for turn in itertools.count():
         at = _on_grid(scenario, table.at + turn * table.every)
@@ -76,9 +72,7 @@ def _shifts(
         yield DemandChange(at, table.service_class, busy_nodes, table.cpus)
 
 
-def _bursts(
-    scenario: Scenario, table: tables.BurstsTable, rng: random.Random
-) -> Iterator[DemandChange]:
+def _bursts(scenario: Scenario, table: tables.BurstsTable, rng: Random) -> Iterator[DemandChange]:
     """The class is busy and idle by turns, for exponentially distributed times."""
     nodes = scenario.nodes_of(table)
     groups = [nodes] if table.together else [[name] for name in nodes]
@@ -100,7 +94,7 @@ def _bursts(
 
 
 def _trace(
-    scenario: Scenario, trace: tables.TraceTable, jobs: list[TraceJob], rng: random.Random
+    scenario: Scenario, trace: tables.TraceTable, jobs: list[TraceJob], rng: Random
 ) -> Iterator[DemandChange]:
     """Each job is busy from its start to its end, on a run of neighbouring nodes."""
     nodes = scenario.nodes_of(trace)

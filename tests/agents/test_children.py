@@ -9,8 +9,7 @@ import pytest
 import trio
 
 from rackbank.agents.children.protocol import AgentConnection, encode
-from rackbank.agents.jobs.children import ChildConnection, stream_of
-from rackbank.agents.jobs.solver import SolverDriver
+from rackbank.agents.jobs.children import ChildConnection, SolverDriver, stream_of
 from rackbank.common.errors import OperationError
 from rackbank.scheduling.events import SolvePlacement
 from rackbank.scheduling.placement.problem import (

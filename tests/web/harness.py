@@ -13,7 +13,7 @@ import trio
 
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.web.access import HttpAccess
-from rackbank.agents.web.app import HttpService
+from rackbank.agents.web.server import HttpService
 from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy.wire import local
 from tests.simulated import racks, settled

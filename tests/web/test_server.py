@@ -9,7 +9,7 @@ import trio
 from starlette.responses import Response
 
 from rackbank.agents.daemon import health as daemon_health
-from rackbank.agents.web import api, app, routes, server
+from rackbank.agents.web import api, routes, server
 from rackbank.agents.web.access import HttpAccess
 from rackbank.agents.web.queries import HttpError
 from rackbank.agents.web.routes import HttpRoute
@@ -142,8 +142,8 @@ def test_no_fault_ends_the_server(source, port):
 
 
 def test_a_client_that_asks_too_often_is_refused_but_not_its_health_checks(port, monkeypatch):
-    monkeypatch.setattr(app, "REQUESTS_PER_S", 0.001)
-    monkeypatch.setattr(app, "REQUESTS_BURST", 3.5)
+    monkeypatch.setattr(server, "REQUESTS_PER_S", 0.001)
+    monkeypatch.setattr(server, "REQUESTS_BURST", 3.5)
     assert [fetch(port, "/").status for _ in range(5)] == [200, 200, 200, 429, 429]
     assert fetch(port, "/health/live").status != 429
 

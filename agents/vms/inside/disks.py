@@ -4,6 +4,7 @@ import os
 import stat
 import struct
 import zlib
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ _CLUSTER = 1 << _CLUSTER_BITS
 _BACKING_FORMAT_EXTENSION = 0xE2792ACA
 _NAME_BYTES_MAX = 1023
 _SIZE_MAX = 1 << 50
+_unusable = partial(OperationError, is_permanent=True)
 
 
 class BaseImage(NamedTuple):
@@ -46,7 +48,7 @@ def inspect_base(path: str) -> BaseImage:
     try:
         mode = os.fstat(descriptor).st_mode
         if not (stat.S_ISREG(mode) or stat.S_ISBLK(mode)):
-            raise OperationError(f"{path} is no file; name a raw or qcow2 image", is_permanent=True)
+            raise _unusable(f"{path} is no file; name a raw or qcow2 image")
         length = os.lseek(descriptor, 0, os.SEEK_END)
         head = os.pread(descriptor, _SAMPLED_BYTES, 0)
         tail = os.pread(descriptor, _SAMPLED_BYTES, max(0, length - _SAMPLED_BYTES))
@@ -55,17 +57,13 @@ def inspect_base(path: str) -> BaseImage:
     for magic, kind in _OTHER_KINDS.items():
         if head.startswith(magic):
             remedy = "unpack it" if kind == "compressed" else "use `qemu-img convert -O qcow2`"
-            raise OperationError(f"{path} is {kind}; {remedy} first", is_permanent=True)
+            raise _unusable(f"{path} is {kind}; {remedy} first")
     is_qcow2 = head.startswith(_MAGIC)
     size = int.from_bytes(head[24:32]) if is_qcow2 else length
     if not 0 < size <= _SIZE_MAX:
-        raise OperationError(
-            f"{path} is empty or damaged; name a raw or qcow2 image", is_permanent=True
-        )
+        raise _unusable(f"{path} is empty or damaged; name a raw or qcow2 image")
     if len(os.fsencode(path)) > _NAME_BYTES_MAX:
-        raise OperationError(
-            f"an image's path has up to {_NAME_BYTES_MAX:,} bytes", is_permanent=True
-        )
+        raise _unusable(f"an image's path has up to {_NAME_BYTES_MAX:,} bytes")
     fingerprint = f"{length}:{zlib.crc32(tail, zlib.crc32(head)):08x}"
     return BaseImage("qcow2" if is_qcow2 else "raw", size, fingerprint)
 

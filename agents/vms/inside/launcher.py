@@ -84,14 +84,12 @@ def _prepare(spec: dict[str, Any], folder: Path) -> dict[str, str]:
     vm_spec, mode, earlier = spec["vm"]["design"], spec["mode"], spec["vm"]["traits"]
     find_qemu()
     traits = host_traits(earlier if mode in ("resume", "migrate") else {})
-    base = disks.inspect_base(vm_spec["disk"])
+    base = disks.inspect_base(image := vm_spec["disk"])
     if earlier.get("base", base.fingerprint) != base.fingerprint:
-        raise OperationError(
-            f"{vm_spec['disk']} is no longer the image that it was made from; put it back"
-        )
+        raise OperationError(f"{image} is no longer the image that it was made from; put it back")
     if mode == "create":
         folder.mkdir(parents=True)
-        disks.create_overlay(folder / DISK, vm_spec["disk"], base)
+        disks.create_overlay(folder / DISK, image, base)
         # The originals are copied, since an upgrade of the host may remove them.
         for name in filter(vm_spec.get, ("kernel", "initrd")):
             with open_regular(vm_spec[name]) as source, (folder / name).open("xb") as copy:

@@ -79,9 +79,8 @@ def _save_memory(agent: AgentConnection, path: Path, header: bytes) -> None:
 def _restore_memory(agent: AgentConnection, path: str, header: bytes) -> None:
     with _stream_from(agent) as stream, open_regular(path) as file:
         if file.read(len(header)) != header:
-            raise OperationError(
-                f"{path} isn't the file that it was last suspended to", is_permanent=True
-            )
+            reason = f"{path} isn't the file that it was last suspended to"
+            raise OperationError(reason, is_permanent=True)
         with contextlib.suppress(ConnectionError):  # QEMU will say why it stopped reading.
             stream.sendfile(file, len(header))
 
