@@ -231,7 +231,7 @@ class SolvePlacement:
 class StartRunner:
     """Start the runner of a new lease. Exactly one `RunnerEnded` follows, eventually."""
 
-    grant: CreateLease
+    create: CreateLease
 
 
 @dataclass(slots=True)

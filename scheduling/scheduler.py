@@ -151,8 +151,8 @@ class Scheduler:
                 self.stager.throttle.on_measured(event.utilization)
             case events.SchedulerStarted():
                 self.stager.recover(event.cached_files, event.task_folders)
-                for grant in event.leases:
-                    self.lease_table.recover(grant)
+                for create in event.leases:
+                    self.lease_table.recover(create)
                 self.job_server.recover(event.jobs)
                 self.vms.recover(event.vms)
                 self._tick_at = self._clock.now

@@ -115,16 +115,16 @@ class LeaseFolder:
     def socket(self, lease: str) -> Path:
         return self.path / f"{lease}.sock"
 
-    def open(self, grant: CreateLease) -> LeaseCgroups:
+    def open(self, create: CreateLease) -> LeaseCgroups:
         """Creates a lease's file and cgroups. The class's cgroup must exist. This blocks."""
-        lease, cgroups = grant.lease, LeaseCgroups(grant)
+        lease, cgroups = create.lease, LeaseCgroups(create)
         if self.home:
             name = _PREFIX + lease.id
             cgroup = self.home.work.child(class_cgroup_name(lease.service_class)).child(name)
             memory = self._memory_v1 and f"{self._memory_v1}/{self.label}-{name}"
             if cgroup.version == 2 and _enable_memory_v2(self.home, cgroup.parent()):
                 memory = cgroup.cpu
-            cgroups = LeaseCgroups(grant, cgroup, memory)
+            cgroups = LeaseCgroups(create, cgroup, memory)
         self.save(cgroups)
         cgroups.create()
         return cgroups
@@ -204,7 +204,7 @@ def _enable_memory_v2(home: HomeCgroup, service_class: Cgroup) -> bool:
 class LeaseProcess:
     """A lease's first process: a runner, or a VM's launcher."""
 
-    grant: CreateLease
+    create: CreateLease
     cgroups: LeaseCgroups | None = None
     pid: int | None = None
     """None if the process was started before the agent's last restart."""
@@ -229,10 +229,10 @@ class LeaseProcesses:
     async def start(self, process: LeaseProcess, spec: Mapping[str, object]) -> None:
         """Spawns the process with a listening socket, for `connect`. Raises `OSError`."""
         assert self._enforcer, "a member without CPUs has no room for a lease"
-        lease, user = process.grant.lease, process.grant.user
+        lease, user = process.create.lease, process.create.user
         self._enforcer.prepare(lease.service_class)
         self._notify_member(WorkArrived(lease.service_class))
-        cgroups = process.cgroups = self.leases.open(process.grant)
+        cgroups = process.cgroups = self.leases.open(process.create)
         limits = {"descriptors": self._descriptors, "memory": lease.size.memory}
         spec = {
             "pinned": sorted(self._pinned or ()),
@@ -252,7 +252,7 @@ class LeaseProcesses:
         temp.rename(self.leases.socket(lease.id))
 
     async def connect(self, process: LeaseProcess) -> trio.SocketStream:
-        with short_path(self.leases.socket(process.grant.lease.id)) as address:
+        with short_path(self.leases.socket(process.create.lease.id)) as address:
             return await trio.open_unix_socket(address)
 
     async def clean_up(self, process: LeaseProcess) -> None:
@@ -263,7 +263,7 @@ class LeaseProcesses:
             pause_s = 0.001
             while not cgroups.remove():  # noqa: ASYNC110  # v1 has nothing to wait on.
                 await trio.sleep(pause_s := min(2 * pause_s, 1.0))
-        remove_lease_files(self.leases.path, process.grant.lease.id)
+        remove_lease_files(self.leases.path, process.create.lease.id)
 
 
 def _allow_more_descriptors() -> int:

@@ -29,13 +29,13 @@ _RESIZE_ATTEMPTS = 20
 class _RunnerHandle(LeaseProcess):
     """One runner as the agent sees it: its unsent messages, and how its lease has ended."""
 
-    def __init__(self, grant: CreateLease) -> None:
-        super().__init__(grant)
+    def __init__(self, create: CreateLease) -> None:
+        super().__init__(create)
         self.has_ended = False
         self.backlog = bytearray()
         self.has_backlog = trio.Event()
         self.scope = trio.CancelScope()
-        self.ended = events.RunnerEnded(grant.lease.id)
+        self.ended = events.RunnerEnded(create.lease.id)
 
     def send(self, *message: object) -> None:
         if len(self.backlog) < _BACKLOG_BYTES_MAX:
@@ -68,7 +68,7 @@ class RunnerDriver:
                 if runner := self._by_lease.get(effect.lease):
                     runner.send("supply", effect.attempt, effect.result)
             case events.StartRunner():
-                self._open(effect.grant)
+                self._open(effect.create)
             case events.StopRunner():
                 self._by_lease[effect.lease].stop()
             case events.EvictRunner():
@@ -78,13 +78,13 @@ class RunnerDriver:
             case _:
                 assert_never(effect)
 
-    def _open(self, grant: CreateLease) -> _RunnerHandle:
-        runner = self._by_lease[grant.lease.id] = _RunnerHandle(grant)
+    def _open(self, create: CreateLease) -> _RunnerHandle:
+        runner = self._by_lease[create.lease.id] = _RunnerHandle(create)
         self._nursery.start_soon(self._supervise, runner)
         return runner
 
     async def _supervise(self, runner: _RunnerHandle) -> None:
-        lease = runner.grant.lease.id
+        lease = runner.create.lease.id
         try:
             if runner.cgroups is None:
                 await self._start(runner)
@@ -103,7 +103,7 @@ class RunnerDriver:
         self._handle(runner.ended)
 
     async def _start(self, runner: _RunnerHandle) -> None:
-        lease = runner.grant.lease
+        lease = runner.create.lease
         variables = {"JOB": lease.owner, "NODE": lease.node, "LEASE": lease.id}
         variables["CLASS"] = lease.service_class
         environment = {f"RACKBANK_{name}": value for name, value in variables.items()}
@@ -118,7 +118,7 @@ class RunnerDriver:
                     runner.has_backlog = trio.Event()
                     await stream.send_all(data)
 
-        lease, stream = runner.grant.lease.id, await self._processes.connect(runner)
+        lease, stream = runner.create.lease.id, await self._processes.connect(runner)
         connection = ChildConnection(stream, bytes_max=_UPDATES_BYTES_MAX)
         async with stream, trio.open_nursery() as nursery:
             nursery.start_soon(send_backlog)
@@ -131,7 +131,7 @@ class RunnerDriver:
             nursery.cancel_scope.cancel()
 
     def _resize(self, runner: _RunnerHandle, lease: Lease) -> None:
-        runner.grant = replace(runner.grant, lease=lease)
+        runner.create = replace(runner.create, lease=lease)
         runner.send("resize", lease.size.memory)
         self._nursery.start_soon(self._limit_memory, runner)
 
@@ -140,9 +140,9 @@ class RunnerDriver:
         for _ in range(_RESIZE_ATTEMPTS):
             if runner.cgroups is None or runner.has_ended:
                 return
-            runner.cgroups = replace(runner.cgroups, grant=runner.grant)
+            runner.cgroups = replace(runner.cgroups, grant=runner.create)
             try:
-                runner.cgroups.limit_memory(runner.grant.lease.size.memory)
+                runner.cgroups.limit_memory(runner.create.lease.size.memory)
                 self._processes.leases.save(runner.cgroups)
                 return
             except OSError as error:
@@ -150,5 +150,5 @@ class RunnerDriver:
                 if error.errno == errno.EBUSY:
                     runner.send("overrun")
             await trio.sleep(0.1)
-        runner.ended = events.RunnerEnded(runner.grant.lease.id, "lost", reason)
+        runner.ended = events.RunnerEnded(runner.create.lease.id, "lost", reason)
         runner.stop()

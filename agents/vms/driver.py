@@ -49,7 +49,7 @@ class MonitorProcess:
     _handle: Callable[[events.SchedulerEvent], None]
 
     def __post_init__(self) -> None:
-        self._lease = self._process.grant.lease.id
+        self._lease = self._process.create.lease.id
         self._monitor: QemuMonitor | None = None
         self._launcher: ChildConnection | None = None
         self._launched, self._error = io.InstanceLaunched(0, {}, ()), OperationError(MONITOR_ENDED)
@@ -199,9 +199,9 @@ class VmDriver:
         request = effect.request
         lease = getattr(request, "lease", "")
         if isinstance(request, io.LaunchInstance):
-            lease = request.grant.lease.id
+            lease = request.create.lease.id
             spec = child_spec(request.vm, "vm_launcher", mode=request.mode, marker=request.marker)
-            self._open(LeaseProcess(request.grant), spec | {"host": self._host._asdict()})
+            self._open(LeaseProcess(request.create), spec | {"host": self._host._asdict()})
         if isinstance(request, io.SendGuest):
             self._peers.expect(request.token)
         self._nursery.start_soon(self._complete, effect, self._instances.get(lease))
@@ -211,7 +211,7 @@ class VmDriver:
             await instance.run(spec)
             del self._instances[lease]
 
-        lease = process.grant.lease.id
+        lease = process.create.lease.id
         instance = self._instances[lease] = MonitorProcess(process, self._processes, self._handle)
         self._nursery.start_soon(supervise)
 

@@ -22,9 +22,9 @@ from rackbank.scheduling.staging.stager import Stager
 
 @dataclass(slots=True)
 class _NodeLease:
-    """One lease, as its node knows it."""
+    """One lease, as its node knows it. `create` is the message that made or last resized it."""
 
-    grant: messages.CreateLease
+    create: messages.CreateLease
     expires_at: float
     owner_address: str | None = None
     epoch: int = 0
@@ -57,20 +57,20 @@ class LeaseTable:
 
     @property
     def leases(self) -> tuple[messages.Lease, ...]:
-        return tuple(each.grant.lease for each in self._entries.values())
+        return tuple(each.create.lease for each in self._entries.values())
 
-    def recover(self, grant: messages.CreateLease) -> None:
+    def recover(self, create: messages.CreateLease) -> None:
         """Takes back a lease from before the agent's restart."""
-        self._add(grant)
-        self.occupy(grant.lease.id, grant.user.uid)
+        self._add(create)
+        self.occupy(create.lease.id, create.user.uid)
 
     def occupy(self, lease: str, uid: int) -> messages.CreateLease | None:
         """Gives a VM's lease to an instance, once. The lease then can't expire or be released."""
         entry = self._entries.get(lease)
-        if not (entry and entry.grant.lease.is_vm and entry.grant.user.uid == uid):
+        if not (entry and entry.create.lease.is_vm and entry.create.user.uid == uid):
             return None
         was_occupied, entry.expires_at = entry.expires_at == math.inf, math.inf
-        return None if was_occupied else entry.grant
+        return None if was_occupied else entry.create
 
     def tick(self) -> None:
         now = self.clock.now
@@ -110,7 +110,7 @@ class LeaseTable:
                     self._end(entry, "killed", "it was released")
             case messages.EvictLease():
                 entry = self._entries.get(message.lease)
-                if entry and entry.evict_at == math.inf and not entry.grant.lease.is_vm:
+                if entry and entry.evict_at == math.inf and not entry.create.lease.is_vm:
                     self._evict(entry)
             case _:
                 assert_never(message)
@@ -120,10 +120,10 @@ class LeaseTable:
 
     def on_runner_ended(self, ended: events.RunnerEnded) -> None:
         entry = self._entries.pop(ended.lease)
-        self.stager.on_orders(entry.grant, ())
+        self.stager.on_orders(entry.create, ())
         if entry.owner_address:
             outcome, reason = entry.ending or (ended.outcome, ended.reason)
-            message = messages.LeaseEnded(ended.lease, entry.grant.lease.owner, outcome, reason)
+            message = messages.LeaseEnded(ended.lease, entry.create.lease.owner, outcome, reason)
             self.outbox.send(entry.owner_address, message)
         self.outbox.defer(self._send_short_heartbeat)
 
@@ -152,44 +152,44 @@ class LeaseTable:
             return "it is drained"
         return self.fault if self.permissions.jobs_enabled else "jobs are off"
 
-    def _create(self, grant: messages.CreateLease) -> None:
-        outbox, lease = self.outbox, grant.lease
+    def _create(self, create: messages.CreateLease) -> None:
+        outbox, lease = self.outbox, create.lease
         existing = self._owned(lease.id, lease.owner)
-        if grant.resize != (lease.id in self._entries) or (grant.resize and not existing):
+        if create.resize != (lease.id in self._entries) or (create.resize and not existing):
             return
-        if refusal := self._refusal(grant, existing):
+        if refusal := self._refusal(create, existing):
             outbox.log("lease_refused", lease=lease.id, owner=lease.owner, why=refusal)
         elif existing:
-            existing.grant = grant
+            existing.create = create
             outbox.emit(events.ResizeRunner(lease))
             self._send_status(existing)
         else:
-            self._add(grant)
+            self._add(create)
             if not lease.is_vm:
-                outbox.emit(events.StartRunner(grant))
+                outbox.emit(events.StartRunner(create))
 
-    def _add(self, grant: messages.CreateLease) -> None:
-        self._entries[grant.lease.id] = _NodeLease(grant, self.clock.now + grant.lifetime_s)
+    def _add(self, create: messages.CreateLease) -> None:
+        self._entries[create.lease.id] = _NodeLease(create, self.clock.now + create.lifetime_s)
 
-    def _refusal(self, grant: messages.CreateLease, existing: _NodeLease | None) -> str:
+    def _refusal(self, create: messages.CreateLease, existing: _NodeLease | None) -> str:
         """Why the lease can't be created or resized, or "". Shrinking is always allowed."""
-        lease = grant.lease
-        if existing and lease.size.fits(existing.grant.lease.size):
+        lease = create.lease
+        if existing and lease.size.fits(existing.create.lease.size):
             return ""
-        others = (each.grant.lease.size for each in self._entries.values() if each is not existing)
+        others = (e.create.lease.size for e in self._entries.values() if e is not existing)
         if not total_of(others).plus(lease.size).fits(self.spec.capacity):
             return "there is no room"
         if not existing and len(self._entries) >= LEASES_PER_NODE_MAX:
             return "it has as many leases as it may"
         if lease.node != self.member.name:
             return "it is for another node"
-        if self.spec.only_uid not in (None, grant.user.uid):
+        if self.spec.only_uid not in (None, create.user.uid):
             return "this agent can't become another user"
-        return self._closed_reason() or self.permissions.denial(grant.user, lease.service_class)
+        return self._closed_reason() or self.permissions.denial(create.user, lease.service_class)
 
     def _owned(self, lease: str, owner: str) -> _NodeLease | None:
         entry = self._entries.get(lease)
-        return entry if entry and entry.grant.lease.owner == owner else None
+        return entry if entry and entry.create.lease.owner == owner else None
 
     def _renew(self, address: str, renewal: messages.RenewLease) -> None:
         instruction = renewal.instruction
@@ -199,21 +199,21 @@ class LeaseTable:
             self.outbox.send(address, ended)
         elif instruction.epoch >= entry.epoch:
             entry.owner_address, entry.epoch = address, instruction.epoch
-            entry.expires_at = self.clock.now + entry.grant.lifetime_s
+            entry.expires_at = self.clock.now + entry.create.lifetime_s
             if not entry.ending:
                 self.outbox.emit(events.InstructRunner(renewal.lease, instruction))
-                self.stager.on_orders(entry.grant, instruction.orders)
+                self.stager.on_orders(entry.create, instruction.orders)
             if instruction.repeat:  # The runner shares its class's CPU, and may be slow to answer.
                 self._send_status(entry)
 
     def _send_status(self, entry: _NodeLease, updates: TaskUpdates | None = None) -> None:
         if entry.owner_address:
-            lease, evicted = entry.grant.lease, entry.evict_at < math.inf
+            lease, evicted = entry.create.lease, entry.evict_at < math.inf
             status = messages.LeaseStatus(lease.id, lease.owner, lease.size, updates, evicted)
             self.outbox.send(entry.owner_address, status)
 
     def _evict(self, entry: _NodeLease) -> None:
-        lease, grace_s = entry.grant.lease, self.member.policy.jobs.grace
+        lease, grace_s = entry.create.lease, self.member.policy.jobs.grace
         # One more interval lets the task's last output reach its owner.
         entry.evict_at = self.clock.now + grace_s + self.clock.heartbeat_s
         self.outbox.log("lease_preempted", lease=lease.id, owner=lease.owner)
@@ -221,9 +221,9 @@ class LeaseTable:
         self._send_status(entry)
 
     def _end(self, entry: _NodeLease, outcome: TaskOutcome, reason: str) -> None:
-        if entry.grant.lease.is_vm:
+        if entry.create.lease.is_vm:
             if entry.expires_at < math.inf:
-                self.on_runner_ended(events.RunnerEnded(entry.grant.lease.id))
+                self.on_runner_ended(events.RunnerEnded(entry.create.lease.id))
         elif not entry.ending:
             entry.ending = outcome, reason
-            self.outbox.emit(events.StopRunner(entry.grant.lease.id))
+            self.outbox.emit(events.StopRunner(entry.create.lease.id))

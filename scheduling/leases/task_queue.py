@@ -1,9 +1,9 @@
 """The queue of tasks in one lease, and the records that its runner exchanges with its owner.
 
-A lease runs one task at a time. The owner repeats each *order* to run a task until it learns how
-the task ended. The queue repeats each *update* (output or a result) until the owner has stored it.
-So either side may miss a message, the agent between them may restart, and another owner may take
-over.
+A lease runs one task at a time. Its *owner*, a job's master or a user's session, repeats each
+*order* to run a task until it learns how the task ended. The queue repeats each *update* (output or
+a result) until the owner has stored it. So either side may miss a message, the agent between them
+may restart, and another owner may take over.
 
 This module runs in the runner, a small process in each lease, so it imports almost nothing. The
 named tuples travel by position: keep the order of their fields.
@@ -16,7 +16,7 @@ from rackbank.scheduling.staging.inputs import StagingRequest, StagingResult
 
 _OwnOutcome = Literal["exited", "signalled", "out_of_memory", "timed_out", "not_started"]
 TaskOutcome = Literal[_OwnOutcome, "killed", "preempted", "withdrawn", "lost", "unwritten"]
-"""A "withdrawn" task was cancelled before it began. With "unwritten", saving its output failed."""
+""""withdrawn": cancelled before it began. "unwritten": it succeeded, but its upload failed."""
 OrderAction = Literal["run", "withdraw", "kill"]
 _Usage = tuple[float, float, int]
 """An attempt's seconds, CPU seconds and peak bytes."""
@@ -44,7 +44,7 @@ class TaskOrder(NamedTuple):
     """An owner's order to run, withdraw or kill one attempt of a task."""
 
     attempt: int
-    """An id that rises with each order, even from one owner to the next."""
+    """Rises with each new attempt, even across owners. A withdrawal or a kill reuses the id."""
     task: int
     action: OrderAction = "run"
     """"withdraw" cancels the task only if it hasn't started."""

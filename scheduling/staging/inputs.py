@@ -21,9 +21,9 @@ class TaskInput(NamedTuple):
     offset: int | None = None
     """None for a whole file."""
     homes: tuple[str, ...] = ()
-    """The hosts that have the file on their own disks."""
+    """The hosts that hold the original on their own disks. Each is called a *home* of the file."""
     is_registered: bool = False
-    """Whether only the homes can open the file."""
+    """Whether only its homes can open the file, as after `rackbank blocks add`."""
     cached_on: tuple[str, ...] = ()
     """The nodes that had a cached copy at submission."""
 

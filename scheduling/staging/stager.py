@@ -1,4 +1,8 @@
-"""A node's part in staging: prepares tasks' files, sends files to peers, and uploads outputs."""
+"""A node's part in staging: prepares tasks' files, sends files to peers, and uploads outputs.
+
+A transfer's *bid* is its priority (`prices.py`). A *registered* file can be opened only on its
+*homes*, the nodes that hold the original. The policy's `archive_timeout` covers sends to peers too.
+"""
 
 import random
 from collections.abc import Iterable
@@ -26,7 +30,7 @@ from rackbank.scheduling.staging.messages import Credentials, FetchFile, UploadO
 from rackbank.scheduling.staging.prices import URGENT, Transfer, TransferThrottle, write_back_bid
 from rackbank.topology.inventory import CACHED, LocalBlock
 
-UNCLAIMED_S = 300.0
+UNCLAIMED_TIMEOUT_S = 300.0
 """How long an attempt's output is kept while no master asks for its upload."""
 _CORRUPTIONS_MAX = 2
 
@@ -104,24 +108,24 @@ class Stager:
             blocks = (LocalBlock(c.path, c.offset, c.length, CACHED) for c in cache.files.values())
             self._outbox.emit(InventoryChanged(cached=tuple(blocks)))
         for (uid, name), since in list(self._unclaimed.items()):
-            if self._clock.now - since > UNCLAIMED_S:
+            if self._clock.now - since > UNCLAIMED_TIMEOUT_S:
                 del self._unclaimed[uid, name]
                 if upload := self._uploads.pop(name, None):
                     self.throttle.abandon(upload.transfer)
                 self._rpc.submit(CleanTaskFolder(uid, name, remove_output=True))
 
-    def on_orders(self, grant: CreateLease, orders: Iterable[TaskOrder]) -> None:
+    def on_orders(self, create: CreateLease, orders: Iterable[TaskOrder]) -> None:
         """Takes all of a lease's open orders. They are repeated, so a restarted agent sees them."""
-        lease = grant.lease
+        lease = create.lease
         earlier, current = self._folders.pop(lease.id, {}), {}
         for order in orders:
             if staging := order.staging:
                 if (folder := earlier.pop(order.attempt, None)) is None:
-                    name = _folder_name(lease.owner, order.attempt)
-                    key = staging.input and messages.cache_key(staging.input, grant.user.uid)
-                    folder = _TaskFolder(name, grant.user.uid, staging.has_output, key)
+                    name = _folder_name(job=lease.owner, attempt=order.attempt)
+                    key = staging.input and messages.cache_key(staging.input, create.user.uid)
+                    folder = _TaskFolder(name, create.user.uid, staging.has_output, key)
                     self._unclaimed.pop((folder.uid, name), None)
-                    self._rpc.start(self._stage(grant, order.attempt, staging, folder))
+                    self._rpc.start(self._stage(create, order.attempt, staging, folder))
                 elif folder.result:
                     self._outbox.emit(PassStagingResult(lease.id, order.attempt, folder.result))
                 current[order.attempt] = folder
@@ -148,9 +152,9 @@ class Stager:
         return messages.AccessGranted(checked.length, checked.fingerprint)
 
     def _stage(
-        self, grant: CreateLease, attempt: int, staging: StagingRequest, folder: _TaskFolder
+        self, create: CreateLease, attempt: int, staging: StagingRequest, folder: _TaskFolder
     ) -> Coroutine[None]:
-        credentials = Credentials(grant.user, grant.lease.service_class, staging.access)
+        credentials = Credentials(create.user, create.lease.service_class, staging.access)
         outcome = yield from self._prepare(credentials, staging.input, folder)
         if folder.is_over:
             self._clean_up(folder)
@@ -160,7 +164,7 @@ class Stager:
             folder.result = StagingResult({}, about + outcome.text[:280], outcome.is_node_fault)
         else:
             folder.result = StagingResult(_variables(staging, outcome))
-        self._outbox.emit(PassStagingResult(grant.lease.id, attempt, folder.result))
+        self._outbox.emit(PassStagingResult(create.lease.id, attempt, folder.result))
 
     def _prepare(
         self, credentials: Credentials, file: TaskInput | None, folder: _TaskFolder
@@ -220,7 +224,7 @@ class Stager:
             self._rpc.start(self._send_to_peer(request, checked.origin, checked.length))
             return messages.FileInfo(checked.length, checked.fingerprint)
         copy = self.cache.files.get(messages.cache_key(file, request.credentials.user.uid))
-        # A registered file's fingerprint belongs to one home, with which the peer will check it.
+        # Each home fingerprints a registered file differently, so the peer checks this copy later.
         if copy is None or not (file.is_registered or copy.fingerprint == request.fingerprint):
             return ErrorReply("it has no current copy")
         self._rpc.start(self._send_to_peer(request, copy, copy.length))

@@ -102,10 +102,10 @@ class VmInstances:
         # The record is stored first, so that the VM's files are never forgotten.
         if prepare.mode == "create" and not (yield from self.records.accept(vm)).granted:
             return InstanceFailed("its record couldn't be stored")
-        if (grant := self._lease_table.occupy(lease, vm.user.uid)) is None:
+        if (create := self._lease_table.occupy(lease, vm.user.uid)) is None:
             return InstanceFailed("its lease had expired")
         instance = self.by_lease[lease] = VmInstance(lease, vm.id)
-        result = yield io_requests.LaunchInstance(grant, vm, prepare.mode, prepare.marker)
+        result = yield io_requests.LaunchInstance(create, vm, prepare.mode, prepare.marker)
         if isinstance(result, io_requests.InstanceLaunched):
             instance.launched = result
             if prepare.mode == "resume":

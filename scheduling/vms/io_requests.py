@@ -15,7 +15,7 @@ from rackbank.scheduling.vms.messages import LaunchMode, MachineTraits, Ports, V
 class LaunchInstance:
     """Starts QEMU, paused, and returns `InstanceLaunched`. One `RunnerEnded` follows eventually."""
 
-    grant: CreateLease
+    create: CreateLease
     vm: VmRecord
     mode: LaunchMode
     marker: str

@@ -32,7 +32,7 @@ REPORT_S = 0.25
 """The time between a task's progress reports."""
 
 
-def run_for_last_argument(grant: CreateLease, task: int, command: TaskCommand) -> TaskBehaviour:
+def run_for_last_argument(create: CreateLease, task: int, command: TaskCommand) -> TaskBehaviour:
     """The default script: the command's last argument is the seconds that the task takes."""
     return TaskBehaviour(float(command.argv[-1]))
 
@@ -42,7 +42,7 @@ class SimRunner:
     """Drives the real `TaskQueue` of one lease. Like a real runner, it outlives its agent."""
 
     _clock: SimClock
-    grant: CreateLease
+    create: CreateLease
     _script: TaskScript
     _send_updates: Callable[[TaskUpdates], None]
     _read: ReadInput
@@ -68,7 +68,7 @@ class SimRunner:
             order, command, variables = started
             compute = partial(self._compute, order, command, now)
             if path := variables.get("RACKBANK_INPUT"):
-                self._stop_reading = self._read(self.grant, order.task, path, compute)
+                self._stop_reading = self._read(self.create, order.task, path, compute)
             else:
                 compute()
         if (at := max(now, queue.updates_due_at())) < self._updates_at:
@@ -78,7 +78,7 @@ class SimRunner:
     def _compute(self, order: TaskOrder, command: TaskCommand, began_at: float) -> None:
         if self.has_ended or self.queue.running is not order:
             return
-        behaviour, now = self._script(self.grant, order.task, command), self._clock.now
+        behaviour, now = self._script(self.create, order.task, command), self._clock.now
         seconds = min(behaviour.seconds, command.time_limit_s or math.inf)
         self._clock.at(now + seconds, self._finish, order, behaviour, seconds, began_at)
         if command.is_watched and behaviour.reports and behaviour.seconds:
@@ -98,7 +98,7 @@ class SimRunner:
                 self.queue.stop("timed_out")
             elif behaviour.output:
                 self.queue.add_output(1, behaviour.output)
-            cpu_s = seconds * self.grant.lease.size.millicores / 1000
+            cpu_s = seconds * self.create.lease.size.millicores / 1000
             self.queue.end("exited", behaviour.code, (self._clock.now - began_at, cpu_s, 0))
             self.step()
 

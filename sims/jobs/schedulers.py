@@ -145,7 +145,7 @@ class SchedulerDriver:
         host.staging = SimStagingDriver(self._clock, self.storage, agent.host, self._staging)
         for runner in host.runners.values():
             runner.has_agent = True
-        leases = tuple(runner.grant for runner in host.runners.values())
+        leases = tuple(runner.create for runner in host.runners.values())
         leases += self.hypervisor.leases_on(agent.host.name)
         local = self.storage.by_host[agent.host.name]
         copies = tuple(cached.copy for cached in local.cache.values())
@@ -192,10 +192,10 @@ class SchedulerDriver:
                 if runner := host.runners.get(effect.lease):
                     runner.queue.on_staged(effect.attempt, effect.result)
                     runner.step()
-            case events.StartRunner(grant):
-                lease = grant.lease.id
+            case events.StartRunner(create):
+                lease = create.lease.id
                 send = partial(self._on_updates, host, lease)
-                host.runners[lease] = SimRunner(self._clock, grant, self._script, send, self._read)
+                host.runners[lease] = SimRunner(self._clock, create, self._script, send, self._read)
             case events.StopRunner():
                 self._clock.after(STOP_S, self._remove, host, effect.lease)
             case events.InstructRunner():
@@ -208,7 +208,7 @@ class SchedulerDriver:
                     runner.step()
             case events.ResizeRunner():
                 if runner := host.runners.get(effect.lease.id):
-                    runner.grant = replace(runner.grant, lease=effect.lease)
+                    runner.create = replace(runner.create, lease=effect.lease)
             case _:
                 assert_never(effect)
 
@@ -266,15 +266,15 @@ class SchedulerDriver:
         at = self._clock.now + SOLVE_S + SOLVE_S_PER_TASK * tasks
         self._clock.at(at, host.unless_restarted(self.deliver), host, solved)
 
-    def _read(self, grant: CreateLease, task: int, path: str, then: Callback) -> Callback:
-        local, flows = self.storage.by_host[grant.lease.node], self.storage.flows
+    def _read(self, create: CreateLease, task: int, path: str, then: Callback) -> Callback:
+        local, flows = self.storage.by_host[create.lease.node], self.storage.flows
         if cached := local.task_folders.get(path, (0, None))[1]:
             length, generation = 0 if cached.is_in_memory else cached.copy.length, cached.generation
             cached.is_in_memory = False
         else:
             length, generation = local.files[path].length, local.files[path].generation
         if self.on_read:
-            self.on_read(grant, task, generation)
+            self.on_read(create, task, generation)
         return partial(flows.cancel, flows.start(Flow(length, [local.disk], then)))
 
     def _on_updates(self, host: SchedulerHost, lease: str, updates: TaskUpdates) -> None:

@@ -24,7 +24,7 @@ _STEP_S = 0.25
 class SimGuest:
     """One instance of a VM on one host. During a migration, a VM has two."""
 
-    grant: CreateLease
+    create: CreateLease
     vm: VmRecord
     host: SimHost
     is_running: bool = False
@@ -50,7 +50,7 @@ class SimHypervisor:
         self._fetching: dict[str, tuple[SimGuest, Done]] = {}
 
     def leases_on(self, name: str) -> tuple[CreateLease, ...]:
-        return tuple(each.grant for each in self.guests.values() if each.host.name == name)
+        return tuple(each.create for each in self.guests.values() if each.host.name == name)
 
     def running(self, name: str) -> list[str]:
         """The nodes on which a VM of that name runs."""
@@ -70,14 +70,14 @@ class SimHypervisor:
 
     def do(self, host: SimHost, request: io.VmIo, done: Done) -> None:
         if isinstance(request, io.LaunchInstance):
-            self.guests[request.grant.lease.id] = SimGuest(request.grant, request.vm, host)
+            self.guests[request.create.lease.id] = SimGuest(request.create, request.vm, host)
             self._clock.after(LAUNCH_S, self._launch, host, request, done)
         else:
             self._clock.after(IO_S, self._do, request, done)
 
     def _launch(self, host: SimHost, launch: io.LaunchInstance, done: Done) -> None:
         fault = self.faults.get(host.name)
-        if launch.grant.lease.id not in self.guests:
+        if launch.create.lease.id not in self.guests:
             fault = IoFailure("it ended")
         elif launch.mode == "create" and not fault:
             self.run_counts[launch.vm.id] = 0
@@ -144,7 +144,7 @@ class SimHypervisor:
         """Advances a live migration by one step, as long as both ends live and are connected."""
         other = self._fetching.get(token, (None,))[0]
         is_intact = all(
-            each.transfer == token and each.grant.lease.id in self.guests
+            each.transfer == token and each.create.lease.id in self.guests
             for each in filter(None, (guest, other))
         )
         if other and is_intact:

@@ -142,17 +142,17 @@ class JobWorkload:
             assert isinstance(replicas, list)
             self._unfinished[str(reply.data["id"])] = status, replicas
 
-    def _on_start(self, grant: CreateLease, task: int, command: TaskCommand) -> TaskBehaviour:
-        first_at, count = self._starts.get(grant.lease.owner, (self._clock.now, 0))
-        self._starts[grant.lease.owner] = first_at, count + 1
-        seconds = run_for_last_argument(grant, task, command).seconds
-        return TaskBehaviour(seconds * self._specs[grant.lease.node].slowdown)
+    def _on_start(self, create: CreateLease, task: int, command: TaskCommand) -> TaskBehaviour:
+        first_at, count = self._starts.get(create.lease.owner, (self._clock.now, 0))
+        self._starts[create.lease.owner] = first_at, count + 1
+        seconds = run_for_last_argument(create, task, command).seconds
+        return TaskBehaviour(seconds * self._specs[create.lease.node].slowdown)
 
     def _poll(self) -> None:
         """Turns the running tasks into demand, and updates every unfinished job's status."""
         now, load = self._clock.now, Counter[tuple[str, str]]()
         for name, each in self._schedulers.hosts.items():
-            for lease in (r.grant.lease for r in each.runners.values() if r.queue.running):
+            for lease in (r.create.lease for r in each.runners.values() if r.queue.running):
                 load[name, lease.service_class] += lease.size.millicores
         changes = [
             DemandChange(now, key[1], [key[0]], (load[key] - self._load[key]) / 1000)

@@ -69,22 +69,22 @@ class JobCluster(Simulated):
         )
         self.storage = self.schedulers.storage
         self.reads, self.slowdown, self.reports = [], {}, True
-        self.schedulers.on_read = lambda grant, task, generation: self.reads.append(
-            (Start(self.now, grant.lease.owner, task, grant.lease.node), generation)
+        self.schedulers.on_read = lambda create, task, generation: self.reads.append(
+            (Start(self.now, create.lease.owner, task, create.lease.node), generation)
         )
         self.schedulers.after_step = self._check
         self.scheduler_hosts = self.schedulers.hosts
         self.sleep(4)
 
-    def _script(self, grant, task, command):
-        self.starts.append(start := Start(self.now, grant.lease.owner, task, grant.lease.node))
+    def _script(self, create, task, command):
+        self.starts.append(start := Start(self.now, create.lease.owner, task, create.lease.node))
         seconds = self.seconds_of(command) * self.slowdown.get(start.node, 1)
         return TaskBehaviour(seconds, self.code_of(start), b"%d\n" % task, self.reports)
 
     def _check(self, host):
         leased = NO_RESOURCES
         for runner in host.runners.values():
-            leased = leased.plus(runner.grant.lease.size)
+            leased = leased.plus(runner.create.lease.size)
         assert leased.fits(host.scheduler.lease_table.spec.capacity), "a node is overbooked"
         cache = host.scheduler.stager.cache
         assert sum(copy.length for copy in cache.files.values()) <= cache.used_bytes <= cache.size
@@ -169,7 +169,7 @@ class JobCluster(Simulated):
 
     def leases(self, owner=None):
         granted = (
-            r.grant.lease for host in self.scheduler_hosts.values() for r in host.runners.values()
+            r.create.lease for host in self.scheduler_hosts.values() for r in host.runners.values()
         )
         return [lease for lease in granted if owner in (None, lease.owner)]
 
