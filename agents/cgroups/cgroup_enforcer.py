@@ -46,15 +46,15 @@ def class_cgroups(home: HomeCgroup) -> dict[str, Cgroup]:
     }
 
 
-def _reachable_cpus(classes: Collection[CpuRates], paused: float) -> float:
+def _reachable_cpus(classes: Collection[CpuRates], node_paused: float) -> float:
     """The CPUs that classes used, and those that only a `max` kept from them.
 
     Unmanaged work takes what a quota leaves. If that counted as lost capacity, a `max` that is a
-    percentage would shrink in every period.
+    percentage would shrink in every period. `node_paused` is as in `CapacityMeter.paused`.
     """
     used = sum(each.usage for each in classes)
     unthrottled = (each for each in classes if not each.throttled)
-    if any(each.waiting - paused > measure.STARVED_WAITING for each in unthrottled):
+    if any(each.waiting - node_paused > measure.STARVED_WAITING for each in unthrottled):
         return used  # A starved class took what the quotas left.
     return used + sum(each.throttled for each in classes)
 
@@ -72,7 +72,7 @@ class _ClassCgroup(CgroupMeter):
 
 
 class CgroupEnforcer:
-    """An `Enforcer` for the work that `exec` and jobs start, in the member's home cgroup."""
+    """An `Enforcer` for the work that `exec` and jobs start, in the cgroups of `home.py`."""
 
     def __init__(
         self,
@@ -108,9 +108,9 @@ class CgroupEnforcer:
             except OSError as error:
                 self._drop_class(name, error)
         try:
-            paused = self._capacity.paused(elapsed_s)
-            used = _reachable_cpus([*measured.values(), *adopted], paused)
-            capacity = self._capacity.capacity(used, elapsed_s)
+            node_paused = self._capacity.paused(elapsed_s)
+            reachable = _reachable_cpus([*measured.values(), *adopted], node_paused)
+            capacity = self._capacity.capacity(reachable, elapsed_s)
         except OSError as error:
             raise Failure(
                 f"{self.home.work.cpu} can't be read ({error.strerror}), so something has removed "
@@ -127,7 +127,7 @@ class CgroupEnforcer:
                     del self._classes[name]
                     continue
             try:
-                readings[name] = self._reading(group, rates, capacity, paused)
+                readings[name] = self._reading(group, rates, capacity, node_paused)
             except OSError as error:
                 self._drop_class(name, error)
         return Measurement(capacity, readings)
@@ -201,7 +201,7 @@ class CgroupEnforcer:
         if quota is not None and quota < self.cpus:
             wanted = max(quota, QUOTA_CPUS_MIN)
             if worth_writing(group.cgroup.quota(), wanted):
-                # Beneath another quota, short periods would pass unused while that one is spent.
+                # Short kernel periods would pass unused whenever an enclosing quota is spent.
                 short = wanted >= _SHORT_PERIOD_CPUS_MIN and not self._capacity.is_under_quota
                 group.cgroup.set_quota(wanted, _SHORT_PERIOD_USEC if short else DEFAULT_PERIOD_USEC)
             if not group.capped:

@@ -62,7 +62,7 @@ def _decode(fields: Json, user: int) -> _AnyRequest:
 
 def _user_of(caller: Caller) -> int:
     """The caller's uid, or 0 for a caller with root's rights over this agent."""
-    return 0 if caller.runs_the_agent else caller.uid
+    return 0 if caller.is_root_or_agents_user else caller.uid
 
 
 def _is_privileged(request: LocalRequest) -> bool:

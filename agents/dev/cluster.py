@@ -36,8 +36,8 @@ from rackbank.topology.location import domains
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 SEEDS = 3
-_START_S = 60.0
-_STOP_S = 5.0
+_START_TIMEOUT_S = 60.0
+_STOP_TIMEOUT_S = 5.0
 _POLL_S = 0.05
 
 
@@ -104,9 +104,9 @@ class DevCluster:
         with uninterruptible():
             self.signal(names, signal_number)
             self.signal(names, signal.SIGCONT)
-            if not self._ends_within(_STOP_S + 0.1 * len(names), names):
+            if not self._ends_within(_STOP_TIMEOUT_S + 0.1 * len(names), names):
                 self.signal(names, signal.SIGKILL)
-                self._ends_within(_STOP_S, names)
+                self._ends_within(_STOP_TIMEOUT_S, names)
 
     def down(self) -> None:
         """Stops the agents, and kills their work."""
@@ -206,7 +206,7 @@ class DevCluster:
         return len(alive) == len(plan.members) and len(status["managers"]) == len(seats)
 
     def _wait(self, what: str, condition: Callable[[], bool], extra_s: float = 0.0) -> None:
-        deadline = time.monotonic() + _START_S + extra_s
+        deadline = time.monotonic() + _START_TIMEOUT_S + extra_s
         while not condition():
             for name, child in self._children.items():
                 if child.poll() is not None:
@@ -277,18 +277,19 @@ def uninterruptible() -> Iterator[None]:
 
 
 class FaultInjector:
-    """Kills, pauses, starts and cuts off members. A fault returns the members that it affected.
+    """Kills, pauses, starts and cuts off members, as a simulator scenario's `[[faults]]` do.
 
-    A target is a hostlist, a domain or a domain's manager. Scenarios have the same faults.
+    A target is a hostlist, a domain or a domain's manager. `end`, `pause` and `cut` return the
+    members that they affected.
     """
 
     def __init__(self, cluster: DevCluster) -> None:
         self._cluster = cluster
         self._members = {member.name: member for member in cluster.plan().members}
 
-    def end(self, target: str, number: signal.Signals) -> list[str]:
+    def end(self, target: str, signal_number: signal.Signals) -> list[str]:
         names = self._running(target)
-        self._cluster.end(names, number)
+        self._cluster.end(names, signal_number)
         return names
 
     def start(self, target: str, *, wipe: bool, location: str | None) -> None:
@@ -324,8 +325,8 @@ class FaultInjector:
         self._apply(faults)
         return names
 
-    def set_loss(self, part: float) -> None:
-        self._apply(FaultsFile(read_faults(self._cluster.folder).cuts, part))
+    def set_loss(self, probability: float) -> None:
+        self._apply(FaultsFile(read_faults(self._cluster.folder).cuts, probability))
 
     def heal(self) -> None:
         self._apply(FaultsFile())

@@ -19,7 +19,7 @@ from rackbank.common.errors import Failure
 
 SPIN = ("sh", "-c", "while kill -0 $PPID; do :; done")
 """A command that keeps one CPU busy until its parent exits."""
-_START_S = 60.0
+_START_TIMEOUT_S = 60.0
 _BEFORE_EXEC: list[list[str]] = [[], ["-m", "rackbank", "exec"]]
 
 
@@ -47,7 +47,7 @@ class DevLoads:
             self._running.append(_Load(service_class, node, child, psutil.Process(child.pid)))
 
     def wait_until_running(self) -> None:
-        deadline = time.monotonic() + _START_S
+        deadline = time.monotonic() + _START_TIMEOUT_S
         for service_class, _, child, process in self._running:
             while child.poll() is None and process.cmdline()[1:4] in _BEFORE_EXEC:
                 if time.monotonic() > deadline:

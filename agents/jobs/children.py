@@ -176,7 +176,7 @@ class SolverDriver:
         nursery.start_soon(self._run)
 
     def begin(self, solve: SolvePlacement) -> None:
-        """Abandons any earlier problem, which the scheduler no longer waits for."""
+        """Starts solving. Any earlier problem is abandoned: the scheduler no longer awaits it."""
         self._pending = solve
         self._has_pending.set()
         self._solving.cancel()

@@ -41,8 +41,8 @@ CONNECTIONS_MAX = 256
 """In each direction. Together they stay under the usual limit of 1,024 descriptors."""
 UNAUTHENTICATED_MAX = 128
 """Connections that have yet to prove the key. The oldest is closed, so they can't block members."""
-GREETING_S = 2.0
-EXCHANGE_S = 10.0
+GREETING_TIMEOUT_S = 2.0
+EXCHANGE_TIMEOUT_S = 10.0
 
 PeerRequestHandler = Callable[[Request], Awaitable[Reply]]
 LinkEnd = tuple[trio.SocketStream, encryption.LinkCipher]
@@ -173,7 +173,7 @@ class TcpTransport:
     async def serve(self, answer: PeerRequestHandler) -> None:
         async def serve_one(stream: trio.SocketStream) -> None:
             address = join_address(*stream.socket.getpeername()[:2])
-            with trio.move_on_after(GREETING_S) as scope:
+            with trio.move_on_after(GREETING_TIMEOUT_S) as scope:
                 try:
                     await self._serve_request(stream, answer, scope)
                 except (Rejected, Malformed) as error:
@@ -192,7 +192,7 @@ class TcpTransport:
             nonce = secrets.token_bytes(encryption.NONCE_BYTES)
             await stream.send_all(encryption.greeting(key, nonce))
             their_nonce = await receive_exactly(stream, encryption.NONCE_BYTES)
-            scope.deadline = trio.current_time() + EXCHANGE_S
+            scope.deadline = trio.current_time() + EXCHANGE_TIMEOUT_S
             outward, inward = encryption.exchange_ciphers(key, nonce, their_nonce)
             await stream.send_all(outward.encrypt(REQUESTS.encode(request)))
             reply = REPLIES.decode(await self._read_frame(stream, inward))
@@ -212,7 +212,7 @@ class TcpTransport:
         finally:
             self._unauthenticated.pop(scope, None)
         key, their_nonce = encryption.check_greeting(self._cipher.keys, greeting)
-        scope.deadline = trio.current_time() + EXCHANGE_S
+        scope.deadline = trio.current_time() + EXCHANGE_TIMEOUT_S
         nonce = secrets.token_bytes(encryption.NONCE_BYTES)
         await stream.send_all(nonce)
         inward, outward = encryption.exchange_ciphers(key, their_nonce, nonce)

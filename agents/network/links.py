@@ -23,7 +23,7 @@ LINKS_MAX = 20_000
 BACKLOG_BYTES_MAX = 32 << 20
 IDLE_S = 30.0
 STALL_S = 5.0
-_CONNECT_S = 2.0
+_CONNECT_TIMEOUT_S = 2.0
 _RETRY_S = 0.1
 _FRAME_BYTES = 1 << 20
 
@@ -71,7 +71,7 @@ class Links:
     async def _send_backlog(self, address: str, queue: _SendQueue) -> None:
         while queue.backlog:
             tried = len(queue.backlog)
-            if end := await self._tcp.open_link(address, _CONNECT_S):
+            if end := await self._tcp.open_link(address, _CONNECT_TIMEOUT_S):
                 async with end[0]:
                     with contextlib.suppress(*CONNECTION_ERRORS, trio.TooSlowError):
                         await self._send_frames(address, queue, end)

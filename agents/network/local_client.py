@@ -19,8 +19,8 @@ from rackbank.topology.location import natural_sort_key, parse_member_name
 
 GREETING_TIMEOUTS_S = (0.1, 1.0, 4.0)
 """The wait for a greeting on each pass over the local agents, so a stalled agent delays little."""
-REPLY_S = 130.0
-JOINING_S = 15.0
+REPLY_TIMEOUT_S = 130.0
+JOINING_TIMEOUT_S = 15.0
 _SUBMIT_ADVICE = "the job may yet run, so see `rackbank jobs` before you submit it again"
 
 
@@ -40,7 +40,7 @@ class _Connection:
             raise
 
     def request(self, message: dict[str, object]) -> Json:
-        self._socket.settimeout(REPLY_S)
+        self._socket.settimeout(REPLY_TIMEOUT_S)
         self._socket.sendall(json.dumps(message, ensure_ascii=True).encode() + b"\n")
         return self._receive()
 
@@ -95,7 +95,7 @@ def ask_about_jobs(folder: Path, request: str, member: str | None = None, **fiel
 
 def await_tree(folder: Path) -> None:
     """Waits for a local member to join the tree. Until then its documents may be stale."""
-    deadline = time.monotonic() + JOINING_S
+    deadline = time.monotonic() + JOINING_TIMEOUT_S
     while not ask(folder, "Ping")["in_tree"] and time.monotonic() < deadline:
         time.sleep(0.1)
 

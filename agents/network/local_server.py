@@ -38,8 +38,8 @@ CONNECTIONS_MAX = 256
 CONNECTIONS_PER_USER_MAX = 64
 """So that no one user can lock the operator out. More are closed, and the client tries again."""
 REQUEST_BYTES_MAX = 8 * 1024 * 1024
-REQUEST_S = 5.0
-REPLY_S = 120.0
+REQUEST_TIMEOUT_S = 5.0
+REPLY_TIMEOUT_S = 120.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ class Caller:
     gid: int
 
     @property
-    def runs_the_agent(self) -> bool:
+    def is_root_or_agents_user(self) -> bool:
         return self.uid in (0, os.geteuid())
 
     def still_owns_pid(self) -> bool:
@@ -66,7 +66,7 @@ class Caller:
         return not self.uid or str(self.uid).encode() in uids
 
     def identity(self) -> tuple[str, dict[int, str]]:
-        """The caller's user name, and its groups' names by id. It may block on a directory."""
+        """The caller's user name, and its groups' names by id. A look-up in LDAP may block."""
         name, group_ids = "", [self.gid]
         with contextlib.suppress(KeyError):
             name = pwd.getpwuid(self.uid).pw_name
@@ -139,7 +139,7 @@ class LocalServer:
                 return
             self._connections_by_user[caller.uid] += 1
             try:
-                with trio.move_on_after(REPLY_S):
+                with trio.move_on_after(REPLY_TIMEOUT_S):
                     await _send(stream, {"version": PROTOCOL_VERSION, **greeting()})
                     await _send(stream, await self._reply(stream, caller, handle))
             finally:
@@ -155,11 +155,11 @@ class LocalServer:
 
     async def _receive(self, stream: trio.SocketStream) -> Json:
         line = bytearray()
-        with trio.move_on_after(REQUEST_S):
+        with trio.move_on_after(REQUEST_TIMEOUT_S):
             await _extend(line, stream, LARGE_BYTES)
         if len(line) > LARGE_BYTES:
             async with self._large_requests:
-                with trio.move_on_after(REQUEST_S):
+                with trio.move_on_after(REQUEST_TIMEOUT_S):
                     await _extend(line, stream, REQUEST_BYTES_MAX)
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(request := json.loads(line), dict):

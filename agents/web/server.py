@@ -47,8 +47,8 @@ CONNECTIONS_PER_CLIENT_MAX = 24
 CONNECTIONS_PER_S = 50
 """Further connections wait in the kernel's queue, where they cost the agent nothing."""
 REQUEST_BYTES_MAX = 16 * 1024
-REQUEST_S = 5.0
-CONNECTION_S = 30.0
+REQUEST_TIMEOUT_S = 5.0
+CONNECTION_TIMEOUT_S = 30.0
 READS_MAX = 64
 """A request that comes a byte at a time would otherwise wake the agent for each."""
 REQUESTS_PER_S = 20
@@ -75,7 +75,7 @@ class HttpServer:
     def __init__(self, app: ASGIApp) -> None:
         self._app = ASGIWrapper(cast(ASGIFramework, app))
         config = self._config = Config()
-        config.keep_alive_timeout, config.keep_alive_max_requests = REQUEST_S, 1
+        config.keep_alive_timeout, config.keep_alive_max_requests = REQUEST_TIMEOUT_S, 1
         config.h11_max_incomplete_size = REQUEST_BYTES_MAX
         config.h2_max_concurrent_streams = 1
         config.include_server_header = False
@@ -121,7 +121,7 @@ class HttpServer:
 async def _close_at_deadline(connection: trio.socket.SocketType, scope: trio.CancelScope) -> None:
     """Closing the connection also wakes a write that is shielded from cancellation."""
     with contextlib.closing(connection):
-        await trio.sleep(CONNECTION_S)
+        await trio.sleep(CONNECTION_TIMEOUT_S)
     scope.cancel()
 
 

@@ -83,7 +83,8 @@ async def test_idle_connections_do_not_keep_a_member_out(new_address, nursery, m
     async def answer(request):
         return ErrorReply("answered")
 
-    for name, value in {"CONNECTIONS_MAX": 8, "UNAUTHENTICATED_MAX": 4, "GREETING_S": 60}.items():
+    limits = {"CONNECTIONS_MAX": 8, "UNAUTHENTICATED_MAX": 4, "GREETING_TIMEOUT_S": 60}
+    for name, value in limits.items():
         monkeypatch.setattr(endpoint, name, value)
     address = new_address()
     nursery.start_soon(TcpTransport(address, cipher(KEY), DropCounter()).serve, answer)

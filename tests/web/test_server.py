@@ -149,7 +149,7 @@ def test_a_client_that_asks_too_often_is_refused_but_not_its_health_checks(port,
 
 
 def test_one_client_can_hold_only_some_of_the_connections(source, monkeypatch):
-    monkeypatch.setattr(server, "REQUEST_S", 60)
+    monkeypatch.setattr(server, "REQUEST_TIMEOUT_S", 60)
     with running(*service_for(source)) as served, contextlib.ExitStack() as held:
         other = {"address": ("127.0.0.1", served.port), "source_address": ("127.0.0.2", 0)}
         links = [
@@ -164,7 +164,7 @@ def test_one_client_can_hold_only_some_of_the_connections(source, monkeypatch):
 def test_a_client_that_does_not_read_is_dropped_and_delays_no_stop(
     source, monkeypatch, connection_s
 ):
-    monkeypatch.setattr(server, "CONNECTION_S", connection_s)
+    monkeypatch.setattr(server, "CONNECTION_TIMEOUT_S", connection_s)
     monkeypatch.setattr(server, "CONNECTIONS_MAX", 1)
     service, access = service_for(source)
 
