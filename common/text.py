@@ -15,11 +15,8 @@ from typing import Any
 from rackbank.common.errors import BadInput, quoted
 
 FILE_BYTES_MAX = 2 * 1024 * 1024
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
-"""Without this list, charset_normalizer can take a short Windows-1252 line for Big5. With "ascii"
-in it, the library accepts plausible UTF-8 without comparing it to the rest."""
-_MESS_MAX = 0.05
-"""How implausible a decoding may look. The library's default misreads some short UTF-8."""
+_OTHER_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+"""Without this list, charset_normalizer can take a short Windows-1252 line for Big5."""
 
 # tomllib takes quadratic time over the parts of one dotted key.
 _DEEP_KEY = re.compile(
@@ -89,16 +86,14 @@ def _gunzip(file: BufferedIOBase, count: int, path: Path) -> bytes:
 
 def decode_text(data: bytes, source: str) -> str:
     """Decodes UTF-8, UTF-16 or Windows-1252, with any line ends. `source` names the file."""
-    text: str | None
-    if data.isascii() and b"\0" not in data:
-        text = data.decode()  # So that an idle agent doesn't load the library.
-    else:
+    # Valid UTF-8 isn't left to the library, which takes some short files for Windows-1252.
+    text = data.decode(errors="ignore")
+    if text.encode() != data or "\0" in text:
         from charset_normalizer import from_bytes
 
-        match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=_MESS_MAX).best()
-        text = None if match is None else str(match)
-    if text is None or "\0" in text:
-        raise BadInput(f"{source}: not a text file; save it as UTF-8")
+        match = from_bytes(data, cp_isolation=_OTHER_ENCODINGS, threshold=1.0).best()
+        if match is None or "\0" in (text := str(match)):
+            raise BadInput(f"{source}: not a text file; save it as UTF-8")
     # Concatenated files have byte order marks inside, and pasted text has no-break spaces.
     text = text.replace("\ufeff", "").replace("\xa0", " ")
     return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
