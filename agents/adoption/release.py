@@ -23,7 +23,7 @@ from rackbank.agents.cgroups.cgroup_enforcer import class_cgroups
 from rackbank.agents.cgroups.home import HomeCgroup, has_systemd, home_name
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.state_folder import MemberRecord, load_documents, read_record, running_pid
-from rackbank.banking.adoption.claims import UnitDemand
+from rackbank.banking.adoption.planner import UnitDemand
 from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.node import plain_controls
 from rackbank.banking.weights import Controls, scale_weights

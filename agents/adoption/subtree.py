@@ -17,9 +17,8 @@ from rackbank.agents.cgroups.cgroup_enforcer import class_cgroup_name
 from rackbank.agents.cgroups.enforcer import CpuCounters
 from rackbank.agents.cgroups.meters import CgroupMeter, CounterRate, allowed_cpus
 from rackbank.agents.logs import log
-from rackbank.banking.adoption.claims import UnitDemand
 from rackbank.banking.adoption.measure import UnitLoad, update_means
-from rackbank.banking.adoption.planner import CgroupState, WritePlan, WritePlanner
+from rackbank.banking.adoption.planner import CgroupState, UnitDemand, WritePlan, WritePlanner
 from rackbank.banking.weights import Controls
 from rackbank.policy import matching
 from rackbank.policy.classes import Policy

@@ -2,5 +2,5 @@
 
 A *unit* is one adopted cgroup that is matched to a class as a whole; it need not be a systemd unit.
 `measure` reads a class's load from its units. `planner` turns class weights into writes, using
-`claims` for the wanted values and `dead_band` to skip the writes that don't matter.
+`dead_band` to skip the writes that don't matter.
 """

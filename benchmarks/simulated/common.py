@@ -3,9 +3,14 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from rackbank.sims.run import AlgorithmFactory, RunResult, algorithm_factory, simulate
+from rackbank.sims.run import (
+    AlgorithmFactory,
+    RunResult,
+    algorithm_factory,
+    periods_to_settle,
+    simulate,
+)
 from rackbank.sims.scenario.reader import parse_scenario
-from rackbank.sims.summary import periods_to_settle
 
 
 def run(text: str, algorithm: str | AlgorithmFactory = "banking") -> RunResult:

@@ -4,9 +4,8 @@ from benchmarks.common import CHARTS, in_parallel, print_header, print_row
 from benchmarks.simulated.common import figure, settling
 from rackbank.sims.algorithm import ALGORITHMS
 from rackbank.sims.plots import plot_shares
-from rackbank.sims.run import RunResult, algorithm_factory, simulate
+from rackbank.sims.run import RunResult, algorithm_factory, errors_by_change, simulate, summarise
 from rackbank.sims.scenario.reader import load_scenario
-from rackbank.sims.summary import errors_by_change, summarise
 
 TESTS = ["paper-example", *(f"paper-{number}" for number in range(1, 6))]
 ALLOWED_PERIODS = 5

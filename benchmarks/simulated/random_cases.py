@@ -11,9 +11,8 @@ from benchmarks.common import in_parallel, print_header, print_row
 from benchmarks.simulated.common import run, settling, spread
 from rackbank.banking.budgets import node_shares
 from rackbank.sims.algorithm import ALGORITHMS
-from rackbank.sims.run import AlgorithmFactory, RunResult
+from rackbank.sims.run import AlgorithmFactory, RunResult, errors_by_change, summarise
 from rackbank.sims.scenario.reader import parse_scenario
-from rackbank.sims.summary import errors_by_change, summarise
 
 CASES = 200
 FEWER = 40

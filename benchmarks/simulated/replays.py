@@ -5,8 +5,8 @@ from pathlib import Path
 from benchmarks.common import in_parallel, print_header, print_row
 from benchmarks.simulated.common import run
 from benchmarks.simulated.scale import POLICY
+from rackbank.sims.run import summarise
 from rackbank.sims.scenario.traces import read_trace
-from rackbank.sims.summary import summarise
 
 COMPARED = "banking", "static", "stride", "reserves"
 DURATION_S = 60

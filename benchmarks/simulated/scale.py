@@ -13,9 +13,8 @@ from rackbank.common.gc_tuning import infrequent_gc
 from rackbank.policy.file import parse_policy
 from rackbank.sims.baselines.reserves import divide_among_nodes
 from rackbank.sims.ideal import solve_ideal
-from rackbank.sims.run import Simulation, algorithm_factory
+from rackbank.sims.run import Simulation, algorithm_factory, errors_by_change
 from rackbank.sims.scenario.reader import parse_scenario
-from rackbank.sims.summary import errors_by_change
 
 POLICY = "[classes.a]\nshare = 60\n[classes.b]\nshare = 30\n[classes.c]\nshare = 10\n"
 SIZES = {

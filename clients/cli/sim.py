@@ -47,7 +47,8 @@ def sim(
     Example:
       rackbank sim paper-2 --algorithm static --algorithm banking --plot shares.png
     """
-    from rackbank.sims import plots, summary
+    from rackbank.sims import plots
+    from rackbank.sims import run as summary
     from rackbank.sims.scenario.reader import built_in_scenarios, load_scenario
 
     if list_built_in:
@@ -93,7 +94,7 @@ def _simulate(scenario: "Scenario", names: list[str], seed: int | None) -> dict[
 
 
 def _print_summaries(scenario: "Scenario", results: dict[str, "RunResult"]) -> None:
-    from rackbank.sims.summary import summarise
+    from rackbank.sims.run import summarise
 
     first = next(iter(results.values()))
     click.echo(

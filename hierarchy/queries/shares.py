@@ -21,13 +21,7 @@ from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire import local, requests
 from rackbank.hierarchy.wire.local import LocalCoroutine, LocalReply
-from rackbank.hierarchy.wire.requests import (
-    DomainTotals,
-    GetSubtotals,
-    MemberList,
-    Subtotal,
-    Subtotals,
-)
+from rackbank.hierarchy.wire.requests import DomainTotals, GetSubtotals, MemberList, Subtotal
 from rackbank.policy.classes import Policy
 from rackbank.topology.location import ROOT, domains, natural_sort_key
 
@@ -45,9 +39,9 @@ def get_totals(membership: Membership, _: requests.GetTotals) -> DomainTotals | 
 def _totals_of(report: UsageReport) -> DomainTotals:
     return DomainTotals(
         report.capacity,
-        usage={name: load[0] for name, load in report.loads.items()},
-        demand={name: load[1] for name, load in report.loads.items()},
-        throttled={name: row[1] for name, row in report.quota_claims.items()},
+        usage={name: usage for name, (usage, _, _) in report.loads.items()},
+        demand={name: demand for name, (_, demand, _) in report.loads.items()},
+        throttled={name: throttled for name, (_, throttled, *_) in report.quota_claims.items()},
         unmanaged=report.unmanaged,
     )
 
@@ -88,7 +82,7 @@ def get_revision(view: TreeView, _: local.GetRevision) -> LocalCoroutine:
 
 
 def _cluster_totals(view: TreeView) -> Coroutine[DomainTotals | None]:
-    """Asks the root, then its successors, then any new root that they name."""
+    """Asks the root, then the members next in line for its seat, then any root that they name."""
     to_ask = list(view.ancestors.addresses(0))
     for address in to_ask:
         reply = yield Call(address, requests.GetTotals(), view.settings.query_timeout_s)
@@ -134,7 +128,7 @@ def _shares_table(
     )
 
 
-def get_subtotals(membership: Membership, request: GetSubtotals) -> Subtotals | ErrorReply:
+def get_subtotals(membership: Membership, request: GetSubtotals) -> requests.Subtotals | ErrorReply:
     """A manager's totals for each child domain, and for its own nodes."""
     if (seat := membership.seat_of(request.domain)) is None:
         return ErrorReply("this member no longer manages that domain")
@@ -152,15 +146,15 @@ def get_subtotals(membership: Membership, request: GetSubtotals) -> Subtotals | 
         parts.append(Subtotal(seat.domain, len(nodes), _totals_of(sum_reports([*nodes.values()]))))
     children = seat.children.by_key.values()
     dead = tuple(c.domain for c in children if c.domain and c.gone == "dead")
-    return Subtotals(tuple(parts), dead)
+    return requests.Subtotals(tuple(parts), dead)
 
 
 @dataclass
 class _Descent:
     """The subtotals that were gathered on one way down the tree."""
 
-    leaves: list[tuple[str, Subtotal]] = field(default_factory=list)
-    """Nodes or racks, each with its location."""
+    rows: list[tuple[str, Subtotal]] = field(default_factory=list)
+    """The subtotal of each node or rack, with its location."""
     domains: dict[str, Subtotal] = field(default_factory=dict)
     unreached: list[str] = field(default_factory=list)
     dead: list[str] = field(default_factory=list)
@@ -169,7 +163,8 @@ class _Descent:
         if self.unreached:
             return ErrorReply(f"the manager of {listed(self.unreached)} didn't answer; try again")
         kind = "domain" if name.startswith("/") else "node"
-        return ErrorReply(f"no live {kind} is called {quoted(name)}; see `rackbank status`", True)
+        text = f"no live {kind} is called {quoted(name)}; see `rackbank status`"
+        return ErrorReply(text, is_bad_input=True)
 
 
 def _descend(view: TreeView, request: GetSubtotals, *, enter: bool = True) -> Coroutine[_Descent]:
@@ -181,13 +176,13 @@ def _descend(view: TreeView, request: GetSubtotals, *, enter: bool = True) -> Co
         batch, visits = visits[:VISITS_MAX], visits[VISITS_MAX:]
         replies = yield [Call(to, replace(request, domain=each), timeout_s) for each, to in batch]
         for (domain, _), reply in zip(batch, replies, strict=True):
-            if not isinstance(reply, Subtotals):
+            if not isinstance(reply, requests.Subtotals):
                 found.unreached.append(domain)
                 continue
             found.dead += [each for each in reply.dead if within in domains(each)]
             for part in reply.subtotals:
                 if part.manager is None:
-                    found.leaves += [(domain, part)] if within in domains(domain) else []
+                    found.rows += [(domain, part)] if within in domains(domain) else []
                 elif domains(part.name)[:-1] == domains(domain):
                     found.domains[part.name] = part
                     if part.name in path[:-1] or (enter and within in domains(part.name)):
@@ -208,7 +203,7 @@ def get_shares(
         part = found.domains.get(request.of)
     else:
         found = yield from _descend(view, GetSubtotals(ROOT, by_node=True, node=request.of))
-        part = next((each for _, each in found.leaves), None)
+        part = next((each for _, each in found.rows), None)
     if part is None:
         return found.not_found(request.of)
     policy = documents.policy
@@ -226,7 +221,7 @@ def get_breakdown(
     if request.of != ROOT and request.of not in found.domains:
         return found.not_found(request.of)
     target = _targets(documents.policy, cluster)
-    found.leaves.sort(key=lambda leaf: (natural_sort_key(leaf[0]), natural_sort_key(leaf[1].name)))
+    found.rows.sort(key=lambda row: (natural_sort_key(row[0]), natural_sort_key(row[1].name)))
     rows = [
         {
             "name": part.name,
@@ -238,7 +233,7 @@ def get_breakdown(
             "demand": _rounded(part.totals.demand),
             "throttled": _rounded(part.totals.throttled),
         }
-        for location, part in found.leaves
+        for location, part in found.rows
     ]
     return LocalReply({"by": request.by, "rows": rows, "unreached": found.unreached + found.dead})
 

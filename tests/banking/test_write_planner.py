@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rackbank.banking.adoption.claims import UnitDemand
-from rackbank.banking.adoption.planner import CgroupState, WritePlanner
+from rackbank.banking.adoption.planner import CgroupState, UnitDemand, WritePlanner
 from rackbank.banking.measure import ClassReading
 from rackbank.banking.water_filling import water_fill
 from rackbank.banking.weights import Controls, Momentum

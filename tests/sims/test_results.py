@@ -9,9 +9,14 @@ from benchmarks.simulated.random_cases import case, score
 from rackbank.banking.ideal import ideal_allocation
 from rackbank.sims.algorithm import ALGORITHMS
 from rackbank.sims.ideal import by_minimum_cut
-from rackbank.sims.run import algorithm_factory, simulate
+from rackbank.sims.run import (
+    algorithm_factory,
+    errors_by_change,
+    periods_to_settle,
+    simulate,
+    summarise,
+)
 from rackbank.sims.scenario.reader import built_in_scenarios, load_scenario, parse_scenario
-from rackbank.sims.summary import errors_by_change, periods_to_settle, summarise
 from tests.banking import strategies
 from tests.real import as_json, rackbank
 from tests.simulated import POLICY
