@@ -13,7 +13,6 @@ operator/operator.key   signs policies. Agents never read it
 """
 
 import contextlib
-import getpass
 import os
 import secrets
 import socket
@@ -216,6 +215,8 @@ def _config_text(
 
 def new_document(kind: str, version: int, text: str, parents: Sequence[int] = ()) -> Document:
     """An unsigned document, with this user as its author."""
+    import getpass  # An agent loads this module, but writes no document.
+
     try:
         user = os.environ.get("SUDO_USER") or getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.

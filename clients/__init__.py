@@ -13,7 +13,6 @@ documented in docs/python-api.md.
 import importlib
 from typing import TYPE_CHECKING
 
-from rackbank.clients.cluster import Cluster, check_policy, import_policy
 from rackbank.common.errors import BadInput, Failure, RackbankError
 
 __all__ = [
@@ -48,6 +47,7 @@ __all__ = [
 if TYPE_CHECKING:
     from rackbank.agents.locations.service import Locations, open_storage, read_topology
     from rackbank.clients.async_locations import AsyncLocations
+    from rackbank.clients.cluster import Cluster, check_policy, import_policy
     from rackbank.clients.work.jobs import Jobs, Output, Result
     from rackbank.clients.work.leases import Lease, Task
     from rackbank.clients.work.masters import Framework, Offer, Request
@@ -61,6 +61,7 @@ else:
     _NAMES_BY_MODULE = {
         "rackbank.agents.locations.service": ["Locations", "open_storage", "read_topology"],
         "rackbank.clients.async_locations": ["AsyncLocations"],
+        "rackbank.clients.cluster": ["Cluster", "check_policy", "import_policy"],
         "rackbank.clients.work.jobs": ["Jobs", "Output", "Result"],
         "rackbank.clients.work.leases": ["Lease", "Task"],
         "rackbank.clients.work.masters": ["Framework", "Offer", "Request"],

@@ -46,11 +46,16 @@ def listed(names: Sequence[str], shown_max: int = 5) -> str:
     return shown if len(names) <= shown_max else f"{shown} and {len(names) - shown_max:,} more"
 
 
-def suggestion(wrong: str, valid: Iterable[str]) -> str:
-    """The remedy for an unknown name: the closest valid name, or else a list of valid names."""
+def closest(wrong: str, valid: Iterable[str], cutoff: float) -> list[str]:
+    """The valid name that is most like a wrong one, if its similarity reaches `cutoff`."""
     import difflib  # Imported here, since only errors need it.
 
+    return difflib.get_close_matches(wrong, valid, n=1, cutoff=cutoff)
+
+
+def suggestion(wrong: str, valid: Iterable[str]) -> str:
+    """The remedy for an unknown name: the closest valid name, or else a list of valid names."""
     names = list(valid)
-    if close := difflib.get_close_matches(wrong.lower()[:200], names, n=1, cutoff=0.5):
+    if close := closest(wrong.lower()[:200], names, cutoff=0.5):
         return f"did you mean {quoted(close[0])}?"
     return "use one of " + ", ".join(names[:12]) + (", …" if len(names) > 12 else "")

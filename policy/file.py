@@ -6,12 +6,11 @@ A new key for a class is a field of the same name in `ClassTable` here and in `S
 
 import re
 import unicodedata
-from difflib import get_close_matches
 from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainValidator, model_validator
 
-from rackbank.common.errors import BadInput, quoted
+from rackbank.common.errors import BadInput, closest, quoted
 from rackbank.common.text import parse_toml
 from rackbank.common.validation import PositiveRate, TomlTable, key_path, validate
 from rackbank.policy import classes
@@ -88,8 +87,9 @@ class ClassTable(TomlTable):
     @classmethod
     def _refuse_dotted_nesting(cls, table: Any) -> Any:
         for key, value in table.items() if isinstance(table, dict) else ():
-            nested = isinstance(value, dict) and value.keys() <= cls.model_fields.keys()
-            if nested and not get_close_matches(key, cls.model_fields, cutoff=0.85):
+            known = cls.model_fields.keys()
+            nested = key not in known and isinstance(value, dict) and value.keys() <= known
+            if nested and not closest(key, known, cutoff=0.85):
                 raise ValueError(
                     f"unknown table {quoted(key)}; quote the full name of a nested class, "
                     'as in [classes."batch/etl"]'

@@ -10,7 +10,6 @@ import click
 
 from rackbank.agents import folders
 from rackbank.clients.cli.output import warn
-from rackbank.clients.cluster import Cluster
 from rackbank.common.errors import BadInput, RackbankError, quoted
 from rackbank.common.sizes import parse_size
 from rackbank.common.text import read_text
@@ -62,6 +61,8 @@ def member_names(context: click.Context, _parameter: click.Parameter, prefix: st
 
 def _complete_from_cluster(context: click.Context, method: str, key: str, prefix: str) -> list[str]:
     """Names for shell completion, from the rows under `key` that a method of `Cluster` returns."""
+    from rackbank.clients.cluster import Cluster  # An agent loads this module, but needs no client.
+
     try:
         rows = getattr(Cluster(context.params.get("folder")), method)()[key]
     except RackbankError:
