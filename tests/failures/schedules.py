@@ -96,8 +96,8 @@ class Schedule:
     def kill_with_successors(self, name):
         """Kills a member together with the successors of all its seats."""
         seats = self.cluster.seats(name).values() if name in self.cluster.running() else ()
-        heirs = {address for seat in seats for address in seat.info.successors}
-        names = [name, *(n for n, host in self.cluster.hosts.items() if host.address in heirs)]
+        successors = {address for seat in seats for address in seat.info.successors}
+        names = [name, *(n for n, host in self.cluster.hosts.items() if host.address in successors)]
         return [self.kill(each) for each in names]
 
     def stop(self, name):

@@ -149,14 +149,14 @@ def test_a_dead_rack_is_forgotten_by_name_or_whole(nodes):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_member_that_takes_the_address_of_one_that_has_moved_is_no_duplicate(seed):
     cluster = settled(racks(3, 4), seed=seed)
-    mover, heir = (
+    mover, newcomer = (
         cluster.hosts[cluster.seatless("/r2")[-1]],
         cluster.hosts[cluster.seatless("/r3")[-1]],
     )
-    for host in (mover, heir):
+    for host in (mover, newcomer):
         cluster.members.kill(host.name)
-    mover.location, mover.address, heir.address = "/r1", "10.9.9.9:7440", mover.address
-    for host in (mover, heir):
+    mover.location, mover.address, newcomer.address = "/r1", "10.9.9.9:7440", mover.address
+    for host in (mover, newcomer):
         cluster.members.start(host.name)
     cluster.run(12)
     assert cluster.running() == list(cluster.hosts)

@@ -186,9 +186,9 @@ def test_the_json_is_as_promised_and_the_same_in_any_process(tmp_path):
     assert result["samples"][-1]["ideal"] == {"a": 28.8, "b": 14.4, "c": 4.8}
     roots = [each for each in result["managers"] if each["domain"] == "/"]
     dead = [each for each in roots if each["t"] < 3][-1]
-    heir = next(each for each in roots if each["t"] > 3)
-    assert heir["t"] < 5
-    assert heir["term"] > dead["term"]
+    successor = next(each for each in roots if each["t"] > 3)
+    assert successor["t"] < 5
+    assert successor["term"] > dead["term"]
     assert {each["domain"] for each in result["managers"]} == {"/", "/dc1", "/dc1/r1", "/dc1/r2"}
     assert result["faults"] == [
         {"t": 3, "action": "kill", "members": [dead["member"]]},
