@@ -31,6 +31,9 @@ class ClassReading:
     would give. It is 1 unless small writes to adopted cgroups were skipped (see `dead_band`)."""
     waiting: float = field(default=0.0, compare=False)
     """The part of the period in which the class had a task waiting. Only history reads this."""
+    runnable: float = 0.0
+    """The mean number of the class's threads that were running or waiting for a CPU, up to the
+    number of CPUs that they may run on. It is 0 where it wasn't measured."""
 
     @property
     def active(self) -> bool:
@@ -61,6 +64,7 @@ def combine_readings(one: ClassReading, other: ClassReading, capacity: float) ->
         one.starved or other.starved,
         one.throttled + other.throttled,
         waiting=max(one.waiting, other.waiting),
+        runnable=one.runnable + other.runnable,
     )
 
 

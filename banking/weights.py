@@ -12,7 +12,7 @@ as a part of the node. Five adjustments apply, in this order:
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rackbank.banking.budgets import NodeShare
 from rackbank.banking.measure import IDLE_CPUS, ClassReading, Measurement
@@ -64,7 +64,10 @@ class Controls:
     weights: dict[str, float]
     """Parts of the node, from 0 to 1."""
     quotas: dict[str, float]
-    """CPUs. 0 stands for the least that the kernel allows. A class without an entry is uncapped."""
+    """CPUs: this node's part of each `max` that binds. 0 stands for the least that can be set."""
+    ceilings: dict[str, float] = field(default_factory=dict)
+    """CPUs: the whole `max` of each capped class that has no quota because it is under that `max`.
+    A ceiling only bounds a sudden start, so it isn't divided among the class's cgroups."""
 
 
 class WeightController:
