@@ -19,7 +19,7 @@ UNIT_SUFFIXES = (".service", ".scope", ".slice", ".socket", ".mount", ".swap")
 LOGIN_SLICES = ("/system.slice", "/user.slice")
 """sshd and root's login start in these slices, so neither is ever weighted as a whole."""
 _SELF_MANAGED = ("*slurmstepd.scope", "slurm", "slurm_*", "kubepods", "kubepods.slice")
-"""Slurm and Kubernetes set the weights inside these cgroups, and run many users' work there."""
+"""Slurm and Kubernetes make and remove the cgroups inside these, for many users' work."""
 
 DEFAULT_CLASS = "default"
 MATCH_KINDS = ("units", "cgroups", "slices", "users", "groups")
@@ -29,10 +29,29 @@ SYSTEM_SERVICES = [
     *("systemd-*", "dbus", "dbus-broker", "polkit", "auditd", "rsyslog", "syslog-ng", "irqbalance"),
     *("NetworkManager*", "networking", "ifup@*", "wpa_supplicant", "firewalld", "multipathd"),
     *("chrony", "chronyd", "ntp", "ntpd", "ntpsec", "sssd*", "nscd", "nslcd", "munge", "iscsid"),
-    *("rpcbind", "rpc-*", "nfs-*", "autofs", "watchdog", "corosync", "pacemaker"),
-    *("docker", "containerd", "crio", "kubelet", "libvirtd", "virtqemud", "slurmd", "slurmctld"),
+    *("dropbear@*", "unbound", "winbind", "gssproxy", "dhcpcd", "frr", "bird", "watchdog"),
+    # Storage.
+    *("rpcbind", "rpc-statd*", "rpc-gssd", "rpc-svcgssd", "nfsdcld", "autofs"),
+    *("nfs-server", "nfs-mountd", "nfs-idmapd", "nfs-blkmap", "nfs-common", "nfs-ganesha"),
+    *("gpfs", "mmfs*", "mmsdrserv", "mmccrmonitor", "mmsysmon", "lnet", "lustre", "beegfs-*"),
+    *("ceph-mon@*", "ceph-osd@*", "ceph-mds@*", "ceph-mgr@*", "ceph-fuse@*", "ceph-*@mon.*"),
+    *("ceph-*@osd.*", "ceph-*@mds.*", "ceph-*@mgr.*", "glusterd", "glusterfsd", "drbd", "drbd@*"),
+    *("drbd-reactor", "o2cb", "openafs-client", "lvmlockd", "dm-event", "mdmonitor", "mdmon@*"),
+    *("zfs-zed", "opensm", "openibd", "ovs-vswitchd", "ovsdb-server"),
+    # Membership and fencing, where a late heartbeat gets the machine evicted or reset.
+    *("corosync", "corosync-qdevice", "corosync-qnetd", "pacemaker", "pacemaker_remote", "sbd"),
+    *("dlm", "sanlock", "wdmd", "fence_virtd", "ctdb", "keepalived", "heartbeat", "watchdog-mux"),
+    *("pve-cluster", "pve-ha-crm", "pve-ha-lrm", "etcd", "etcd-member", "consul", "zookeeper"),
+    # What runs containers, VMs and jobs, but not the work that it runs.
+    *("docker", "containerd", "crio", "cri-docker", "libvirtd", "virtqemud", "virtlockd"),
+    *("kubelet", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy"),
+    *("k3s", "k3s-agent", "rke2-server", "rke2-agent", "k0scontroller", "k0sworker", "nomad"),
+    *("snap.microk8s.daemon-*", "slurmd", "slurmctld", "slurmdbd"),
 ]
-"""The services needed to log in to a machine and repair it. Only an exact name adopts one."""
+"""The services needed to log in to a machine, repair it, and keep it in its clusters. Only an exact
+name adopts one."""
+_ORDINARY_WORK = ("systemd-nspawn@*", "systemd-vmspawn@*", "systemd-coredump@*")
+"""These run users' work, though a pattern above finds them."""
 _PROTECTED = re.compile(
     "|".join(
         fnmatch.translate(pattern)
@@ -89,7 +108,7 @@ def cgroup_contains(outer: str, inner: str) -> bool:
 
 
 def is_self_managed(path: str) -> bool:
-    """Whether another scheduler sets the weights inside the cgroup."""
+    """Whether another scheduler manages what is inside the cgroup."""
     return any(fnmatch.fnmatchcase(cgroup_name(path), pattern) for pattern in _SELF_MANAGED)
 
 
@@ -203,7 +222,7 @@ class CgroupMatcher:
         own = self._cache[cgroup.path, cgroup.owner]
         if cgroup.skip_reason:
             return [CgroupUnit(cgroup.path, None, cgroup.skip_reason)]
-        if _PROTECTED.match(name := cgroup_name(cgroup.path)):
+        if _is_protected(name := cgroup_name(cgroup.path)):
             own, above = [rule for rule in own if _names_explicitly(rule, name)], []
             if not own:
                 reason = "the machine needs it, so it keeps its weight"
@@ -267,6 +286,11 @@ def _glob_matches(text: str, pattern: str) -> bool:
     return len(parts) == len(globs) and all(map(fnmatch.fnmatchcase, parts, globs))
 
 
+def _is_protected(name: str) -> bool:
+    is_work = any(fnmatch.fnmatchcase(name, pattern) for pattern in _ORDINARY_WORK)
+    return bool(_PROTECTED.match(name)) and not is_work
+
+
 def _names_explicitly(rule: MatchRule, name: str) -> bool:
     """Whether a rule names a protected cgroup explicitly enough to adopt it."""
     is_roots_login = name == "user-0.slice" and rule.kind == "users"
@@ -286,5 +310,5 @@ def _why_unmatched(rule: MatchRule, indivisible: Iterable[str]) -> str:
     for path in indivisible if rule.kind == "cgroups" else ():
         if _glob_matches(path, "/".join(globs[: path.count("/") + 1])):
             remedy = "match that as a whole"
-            return f"{subject} lies inside {path}, which sets its own weights; {remedy}"
+            return f"{subject} lies inside {path}, which counts as one unit; {remedy}"
     return f"{subject} finds nothing; check its spelling, unless that work isn't running"

@@ -141,3 +141,14 @@ def test_the_slice_of_logins_is_never_taken_whole_as_root_may_yet_log_in():
     matcher = CgroupMatcher(parse_policy('[classes.a]\nmatch.slices = ["user"]', "test"))
     found = branch("", branch("/user.slice", "user-1000.slice"))
     assert [unit.path for unit in matcher.assign(found).units] == ["/user.slice/user-1000.slice"]
+
+
+def test_cluster_daemons_are_spared_and_work_with_a_similar_name_is_not():
+    spared = ["k3s", "etcd", "keepalived", "gpfs", "ceph-osd@3", "sbd", "systemd-journald"]
+    work = ["systemd-nspawn@db", "systemd-vmspawn@vm", "rpc-gateway", "nfs-backup", "k3s-demo"]
+    machine = branch("", branch("/system.slice", *(f"{n}.service" for n in spared + work)))
+    policy = parse_policy('[classes.a]\nmatch.units = ["*"]', "test")
+    adopted = [
+        unit.path for unit in CgroupMatcher(policy).assign(machine).units if unit.service_class
+    ]
+    assert adopted == [f"/system.slice/{name}.service" for name in work]
