@@ -6,13 +6,20 @@ through systemd.
 
 import contextlib
 import fcntl
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rackbank.agents import json_files
+from rackbank.agents.adoption.originals import (
+    ChangeDetector,
+    OriginalSetting,
+    read_setting,
+    with_direct_write,
+)
 from rackbank.agents.adoption.scanner import CgroupHandle
 from rackbank.agents.adoption.systemd import NoSuchUnit, SettingKind, Systemd, SystemdRefused
 from rackbank.agents.cgroups.cgroup import Cgroup, read, tightest_quota
@@ -20,7 +27,7 @@ from rackbank.agents.folders import file_identity, open_folder
 from rackbank.banking.adoption.planner import CgroupState
 from rackbank.banking.weights import QUOTA_CPUS_MIN
 from rackbank.common.errors import BadInput, Failure
-from rackbank.common.serialization import as_dict, serialized_as
+from rackbank.common.serialization import as_dict
 
 _RELEASED = "released"
 _LOCK_TIMEOUT_S = 5.0
@@ -68,34 +75,6 @@ def try_lock(descriptor: int) -> bool:
     return True
 
 
-@serialized_as("Original", kind="knob")
-@dataclass(frozen=True)
-class OriginalSetting:
-    """One cgroup's weight or quota, as it was before rackbank first wrote it."""
-
-    path: str
-    kind: SettingKind
-    version: int
-    folder: str
-    inode: int
-    """Distinguishes the cgroup from a later cgroup of the same name."""
-    value: float | None
-    """What the cgroup's file held, if anything: the kernel's weight, or a quota in CPUs."""
-    unit: str | None = None
-    """The systemd unit, if the cgroup is set through systemd. The next fields describe the unit."""
-    unit_value: int = 0
-    had_drop_in: bool = False
-
-    @property
-    def cgroup(self) -> Cgroup:
-        return Cgroup(self.version, self.folder, self.folder, None)
-
-    def cgroup_exists(self) -> bool:
-        with contextlib.suppress(OSError):
-            return Path(self.folder).stat().st_ino == self.inode
-        return False
-
-
 @dataclass(frozen=True)
 class _OriginalsFile:
     """The contents of `originals.json`."""
@@ -110,6 +89,8 @@ class OriginalSettings:
     def __init__(self, state: Path) -> None:
         self.path = state / ORIGINALS
         self.damaged_path = self.path.with_suffix(".damaged")
+        self._stale_path = self.path.with_suffix(".stale")
+        """Exists if values have been written that the file doesn't list."""
         self.originals: dict[tuple[str, SettingKind], OriginalSetting] = {}
         self._loaded_identity: tuple[int, int] | None = None
 
@@ -120,6 +101,8 @@ class OriginalSettings:
         file = json_files.load(self.path, _OriginalsFile) if identity else _OriginalsFile("", ())
         # A reboot has put everything back.
         kept = file.originals if file.boot_id == _boot_id() else ()
+        if self._stale_path.exists():
+            kept = tuple(replace(each, written=()) for each in kept)
         self.originals = {(each.path, each.kind): each for each in kept}
         self._loaded_identity = identity
         return True
@@ -143,6 +126,12 @@ class OriginalSettings:
         if originals:
             self._save(self.originals | {(each.path, each.kind): each for each in originals})
 
+    def update_unsaved(self, originals: list[OriginalSetting]) -> None:
+        """Replaces originals in memory only, for when `add` has failed."""
+        self.originals = self.originals | {(each.path, each.kind): each for each in originals}
+        with contextlib.suppress(OSError):
+            self._stale_path.touch()  # Empty, so that a full disk still has room for it.
+
     def remove(self, originals: list[OriginalSetting]) -> None:
         for each in originals:
             del self.originals[each.path, each.kind]
@@ -153,9 +142,10 @@ class OriginalSettings:
     def _save(self, originals: dict[tuple[str, SettingKind], OriginalSetting]) -> None:
         if originals:
             file = _OriginalsFile(_boot_id(), tuple(originals.values()))
-            json_files.save(self.path, as_dict(file))
+            json_files.save(self.path, as_dict(file), compact=True)
         else:
             self.path.unlink(missing_ok=True)
+        self._stale_path.unlink(missing_ok=True)
         self.originals, self._loaded_identity = originals, file_identity(self.path)
 
 
@@ -172,37 +162,44 @@ class SettingsWriter:
     _on_error: OnCgroupError
     """Called with the path of each cgroup that couldn't be set."""
 
+    def __post_init__(self) -> None:
+        self._changes = ChangeDetector(self._systemd)
+
     def setting_of(self, handle: CgroupHandle) -> CgroupState:
         """Reads a cgroup's current settings, and pairs them with any saved originals."""
         cgroup = handle.cgroup
-        weight, quota = _read_setting(cgroup, "weight"), _read_setting(cgroup, "quota")
+        weight, quota = read_setting(cgroup, "weight"), read_setting(cgroup, "quota")
         setting = CgroupState(round(weight or cgroup.default_weight), quota)
+        # A setting that somebody has changed counts as not set, so the next write saves the change.
         if saved := self._saved(handle, "weight"):
-            setting.weight = setting.original_weight
-            setting.original_weight = round(saved.value or cgroup.default_weight)
+            original = self._changes.with_changes(saved)
+            setting.weight = setting.original_weight if original == saved else None
+            setting.original_weight = round(original.value or cgroup.default_weight)
         if saved := self._saved(handle, "quota"):
-            setting.quota = None if quota is None else round(quota / QUOTA_CPUS_MIN)
-            setting.original_quota = saved.value
+            original = self._changes.with_changes(saved)
+            if quota is not None and original == saved:
+                setting.quota = round(quota / QUOTA_CPUS_MIN)
+            setting.original_quota = original.value
         return setting
 
     def write(self, kind: SettingKind, values: Mapping[CgroupHandle, int]) -> list[CgroupHandle]:
         """Returns the cgroups that were written. Raises `Failure` if D-Bus has failed."""
-        originals = []
-        for handle in values:
-            if not self._saved(handle, kind):
-                with self._reporting_errors(handle.path):
-                    originals.append(self._read_original(handle, kind))
-        try:
-            self._store.add(originals)
-        except OSError as error:  # Cgroups whose originals are already saved are still written.
-            for each in originals:
-                self._on_error(each.path, Failure(f"its {kind} can't be saved first ({error})"))
-        written = []
+        originals = {}
         for handle, value in values.items():
-            if saved := self._saved(handle, kind):
-                with self._reporting_errors(handle.path):
-                    self._set(saved, handle.cgroup, value)
-                    written.append(handle)
+            with self._reporting_errors(handle.path):
+                originals[handle] = self._before_writing(handle, kind, value)
+        try:
+            self._store.add(list(originals.values()))
+        except OSError as error:  # Cgroups whose originals are already saved are still written.
+            for handle in [each for each in originals if not self._saved(each, kind)]:
+                del originals[handle]
+                self._on_error(handle.path, Failure(f"its {kind} can't be saved first ({error})"))
+            self._store.update_unsaved(list(originals.values()))
+        written = []
+        for handle, original in originals.items():
+            with self._reporting_errors(handle.path):
+                self._set(original, handle.cgroup, original.written[-1])
+                written.append(handle)
         return written
 
     def restore(
@@ -211,10 +208,11 @@ class SettingsWriter:
         """Returns the originals that were restored. The others stay saved, for another try."""
         restored = []
         bus_error: Failure | None = None
-        for each in originals:
+        for saved in originals:
+            each = with_direct_write(saved)
             try:
-                if bus_error is None or each.unit is None:
-                    self._restore_unit(each)
+                if bus_error is None and saved.unit:
+                    self._restore_unit(each := self._changes.with_units_changes(saved, saved.unit))
             except Failure as error:
                 self._on_error(each.path, error)
                 if isinstance(error, SystemdRefused):
@@ -237,29 +235,57 @@ class SettingsWriter:
         """Whether systemd will apply our value to the new cgroup of a restarted service."""
         return saved.unit is not None and self._systemd.has_drop_in(saved.unit, saved.kind)
 
+    def _before_writing(
+        self, handle: CgroupHandle, kind: SettingKind, value: float
+    ) -> OriginalSetting:
+        """The cgroup's present original, with the value to write as the last of `written`."""
+        saved = self._saved(handle, kind)
+        original = self._changes.with_changes(saved) if saved else self._read_original(handle, kind)
+        if saved and saved.inode != handle.inode:  # What was written directly went with the cgroup.
+            in_kernel = original.in_kernel(original.unit_value)
+            original = replace(original, inode=handle.inode, value=in_kernel)
+        if kind == "quota":
+            # The plan may be older than a change of the original.
+            value = min(value * QUOTA_CPUS_MIN, original.value or math.inf)
+            if not original.unit:  # v1 refuses a quota above a parent's.
+                value = min(value, tightest_quota(handle.cgroup.parent())[0])
+        now = read_setting(handle.cgroup, kind)
+        is_ours = saved and (saved.is_ours(now) or not saved.written)
+        return replace(original, written=(now, value) if now and is_ours else (value,))
+
     def _read_original(self, handle: CgroupHandle, kind: SettingKind) -> OriginalSetting:
-        cgroup, value = handle.cgroup, _read_setting(handle.cgroup, kind)
+        cgroup, value = handle.cgroup, read_setting(handle.cgroup, kind)
         found = handle.path, kind, cgroup.version, cgroup.cpu, handle.inode, value
         if unit := handle.unit:
             with contextlib.suppress(NoSuchUnit):
                 known = self._systemd.get(unit, kind), self._systemd.has_drop_in(unit, kind)
-                return OriginalSetting(*found, unit, *known)
+                return OriginalSetting(*found, unit, *known, self._systemd.configured(unit, kind))
         return OriginalSetting(*found)
 
-    def _set(self, saved: OriginalSetting, cgroup: Cgroup, value: int) -> None:
+    def _set(self, saved: OriginalSetting, cgroup: Cgroup, value: float) -> None:
         if saved.unit:
-            usec = round(value * QUOTA_CPUS_MIN * 1e6)
-            self._systemd.set(saved.unit, saved.kind, value if saved.kind == "weight" else usec)
+            unit_value = round(value if saved.kind == "weight" else value * 1e6)
+            self._set_unit(saved, saved.unit, unit_value)
         elif saved.kind == "weight":
-            cgroup.set_weight(value)
+            cgroup.set_weight(round(value))
         else:
-            cpus = min(value * QUOTA_CPUS_MIN, tightest_quota(cgroup.parent())[0])  # v1 needs this.
-            cgroup.set_quota(cpus, cgroup.quota_period_usec())
+            cgroup.set_quota(value, cgroup.quota_period_usec())
+
+    def _set_unit(self, saved: OriginalSetting, unit: str, unit_value: int) -> None:
+        """systemd writes both the weight and the quota, so one written directly is put back."""
+        other: SettingKind = "quota" if saved.kind == "weight" else "weight"
+        before = replace(saved, kind=other, value=None)
+        with contextlib.suppress(OSError):
+            before = replace(before, value=read_setting(saved.cgroup, other))
+        self._systemd.set(unit, saved.kind, unit_value)
+        with contextlib.suppress(OSError):
+            if before.value and before.value != read_setting(saved.cgroup, other):
+                self._restore_file(before)
 
     def _restore_unit(self, saved: OriginalSetting) -> None:
         if saved.unit and (saved.cgroup_exists() or self._survives_restart(saved)):
             try:
-                self._systemd.set(saved.unit, saved.kind, saved.unit_value)
+                self._set_unit(saved, saved.unit, saved.unit_value)
             except SystemdRefused:
                 if Path(saved.folder).exists():
                     raise
@@ -305,9 +331,3 @@ def restore_all(state: Path, on_error: OnCgroupError) -> list[str]:
         originals = list(store.originals.values())
         restored = SettingsWriter(store, systemd, on_error).restore(originals, forget=has_lock)
     return sorted({each.path for each in restored})
-
-
-def _read_setting(cgroup: Cgroup, kind: SettingKind) -> float | None:
-    if kind == "quota":
-        return cgroup.quota()
-    return cgroup.weight() if cgroup.has_weight() else None

@@ -5,6 +5,8 @@ systemd. Properties are set for the runtime only, so a reboot undoes them.
 """
 
 import contextlib
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,9 +14,14 @@ from rackbank.common.errors import Failure
 
 SettingKind = Literal["weight", "quota"]
 BUS_TIMEOUT_S = 10.0
+UNSET = 2**64 - 1
 
 _PROPERTIES = {"weight": "CPUWeight", "quota": "CPUQuotaPerSecUSec"}
 _DROP_INS = {"weight": "50-CPUWeight.conf", "quota": "50-CPUQuota.conf"}
+_ASSIGNMENTS = {
+    "weight": re.compile(r"^\s*CPUWeight[ \t]*=[ \t]*([0-9]*|idle)\s*$", re.M),
+    "quota": re.compile(r"^\s*CPUQuota[ \t]*=[ \t]*(?:([0-9]+(?:\.[0-9]+)?)%)?\s*$", re.M),
+}
 _SERVICE = "org.freedesktop.systemd1"
 _MANAGER = "/org/freedesktop/systemd1", f"{_SERVICE}.Manager"
 _UNKNOWN_UNIT = f"{_SERVICE}.NoSuchUnit", "org.freedesktop.DBus.Error.UnknownObject"
@@ -40,12 +47,24 @@ class Systemd:
         self.get("system.slice", "weight")
 
     def get(self, unit: str, kind: SettingKind) -> int:
-        """Returns a weight, or a quota in microseconds per second. 2**64 - 1 means unset."""
-        (path,) = self._call(*_MANAGER, "GetUnit", "s", unit)
-        interface = f"{_SERVICE}.{unit.rpartition('.')[2].title()}"
-        properties = "org.freedesktop.DBus.Properties"
-        ((_, value),) = self._call(path, properties, "Get", "ss", interface, _PROPERTIES[kind])
+        """Returns a weight, or a quota in microseconds per second. It may be `UNSET`."""
+        (value,) = self._properties(unit, unit.rpartition(".")[2].title(), _PROPERTIES[kind])
         return int(value)
+
+    def configured(self, unit: str, kind: SettingKind) -> int:
+        """What the unit's files would give it without a runtime drop-in, which can mask them."""
+        fragment, drop_ins = self._properties(unit, "Unit", "FragmentPath", "DropInPaths")
+        files = [Path(each) for each in (fragment, *drop_ins) if each]
+        value = _last_assignment(kind, [f for f in files if f not in self._drop_ins(unit, kind)])
+        return UNSET if value is None else value
+
+    def drop_in_value(self, unit: str, kind: SettingKind) -> int | None:
+        """The value that was last set for the runtime, by any program."""
+        return _last_assignment(kind, self._drop_ins(unit, kind))
+
+    def reloaded_at(self) -> int:
+        """A time that changes at each reload, when systemd makes its generators' folders anew."""
+        return self._runtime.stat().st_mtime_ns if self._runtime.exists() else 0
 
     def set(self, unit: str, kind: SettingKind, value: int) -> None:
         properties = [(_PROPERTIES[kind], ("t", value))]
@@ -71,6 +90,11 @@ class Systemd:
         folders = "system.control", "transient"
         return [self._runtime / each / f"{unit}.d" / _DROP_INS[kind] for each in folders]
 
+    def _properties(self, unit: str, interface: str, *names: str) -> list[Any]:
+        (path,) = self._call(*_MANAGER, "GetUnit", "s", unit)
+        get = path, "org.freedesktop.DBus.Properties", "Get", "ss", f"{_SERVICE}.{interface}"
+        return [self._call(*get, name)[0][1] for name in names]
+
     def _call(self, path: str, interface: str, method: str, signature: str, *body: object) -> Any:
         import jeepney  # Only an agent that adopts pays for it.
         from jeepney.io.blocking import open_dbus_connection
@@ -93,3 +117,18 @@ class Systemd:
         name = reply.header.fields.get(jeepney.HeaderFields.error_name)
         error_class = NoSuchUnit if name in _UNKNOWN_UNIT else SystemdRefused
         raise error_class(f"systemd refused {method}: {' '.join(map(str, reply.body))}")
+
+
+def _last_assignment(kind: SettingKind, files: Iterable[Path]) -> int | None:
+    """The value that unit files give a property, in the units of `Systemd.get`."""
+    values = []
+    for file in files:
+        with contextlib.suppress(OSError):
+            values += _ASSIGNMENTS[kind].findall(file.read_text(errors="replace"))
+    if not values:
+        return None
+    if not values[-1]:
+        return UNSET
+    if kind == "quota":
+        return round(float(values[-1]) * 10_000)
+    return 0 if values[-1] == "idle" else int(values[-1])

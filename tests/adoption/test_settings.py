@@ -13,11 +13,10 @@ from rackbank.agents.adoption.settings import (
     SettingsWriter,
     restore_all,
 )
-from rackbank.agents.adoption.systemd import NoSuchUnit, Systemd
+from rackbank.agents.adoption.systemd import UNSET, NoSuchUnit, Systemd
 from rackbank.agents.cgroups.cgroup import Cgroup
 from rackbank.clients import Failure, release
 
-UNSET = 2**64 - 1
 WEB = "/system.slice/web.service"
 
 
@@ -27,6 +26,7 @@ class FakeSystemd(Systemd):
     def __init__(self, folder):
         super().__init__(folder / "run")
         self.cgroups, self.weights, self.folders, self.is_up = folder / "cgroup", {}, {}, True
+        self.unit_file = folder / "unit"
 
     def make(self, path, weight=UNSET, is_unit=True):
         folder = self.cgroups / path.lstrip("/")
@@ -41,7 +41,8 @@ class FakeSystemd(Systemd):
         if not self.is_up:
             raise Failure("the bus is down")
         if method == "Get":
-            return [("t", self.weights[path])]
+            files = {"FragmentPath": self.unit_file, "DropInPaths": self._drop_ins(path, "weight")}
+            return [("v", files.get(body[1], self.weights[path]))]
         if body[0] not in self.weights:
             raise NoSuchUnit(body[0])
         if method == "GetUnit":
@@ -51,9 +52,10 @@ class FakeSystemd(Systemd):
         self.weights[unit] = weight
         drop_in = self._drop_ins(unit, "weight")[0]
         drop_in.parent.mkdir(parents=True, exist_ok=True)
-        drop_in.touch()
+        drop_in.write_text(f"[Service]\nCPUWeight={'' if weight == UNSET else weight}\n")
         if self.folders[unit].exists():
             (self.folders[unit] / "cpu.weight").write_text(str(100 if weight == UNSET else weight))
+            (self.folders[unit] / "cpu.max").write_text("max 100000")
         return []
 
 
@@ -135,6 +137,96 @@ def test_a_later_cgroup_of_the_same_name_is_not_given_an_earlier_ones_weight(nod
     node.systemd.make("/jobs", 33, is_unit=False)
     node.restore()
     assert (folder / "cpu.weight").read_text() == "33"
+
+
+def set_for_the_runtime(systemd):
+    systemd.set("web.service", "weight", 40)
+
+
+def set_for_good(systemd):
+    systemd.weights["web.service"] = 40
+    write_directly(systemd)
+
+
+def edit_the_unit_file_and_reload(systemd):
+    """Nothing shows in the unit or its cgroup, since rackbank's drop-in masks the file."""
+    systemd.unit_file.write_text("[Service]\nCPUWeight=3\n CPUWeight = 40\n#CPUWeight=5\n")
+    (systemd.unit_file.parent / "run/generator").mkdir()
+
+
+def write_directly(systemd):
+    (systemd.folders["web.service"] / "cpu.weight").write_text("40")
+
+
+@pytest.mark.parametrize("then", ["restores", "steers", "steers without looking"])
+@pytest.mark.parametrize(
+    ("change", "unit_value", "has_drop_in"),
+    [
+        (set_for_the_runtime, 40, True),
+        (set_for_good, 40, False),
+        (edit_the_unit_file_and_reload, 40, False),
+        (write_directly, 250, False),
+    ],
+)
+def test_a_later_change_becomes_the_original(node, change, unit_value, has_drop_in, then):
+    folder = node.systemd.make(WEB, 250)
+    for weight in (6, 7, 8):
+        node.write(WEB, weight)
+    assert node.writer.setting_of(node.handle(WEB)).original_weight == 250
+    change(node.systemd)
+    if then == "steers":
+        assert node.writer.setting_of(node.handle(WEB)).original_weight == 40
+    if then != "restores":
+        node.write(WEB, 9)
+        assert node.writer.setting_of(node.handle(WEB)).original_weight == 40
+    node.restart()
+    assert node.restore() == [WEB]
+    assert (folder / "cpu.weight").read_text() == "40"
+    assert node.systemd.weights["web.service"] == unit_value
+    assert node.systemd.has_drop_in("web.service", "weight") == has_drop_in
+
+
+def test_a_reload_that_resets_a_direct_write_is_nobodys_change(node):
+    weight = node.systemd.make(WEB, 250) / "cpu.weight"
+    weight.write_text("33")
+    node.write(WEB, 7)
+    node.systemd.weights["web.service"] = 250  # A later drop-in masks rackbank's.
+    weight.write_text("250")
+    node.restore()
+    assert weight.read_text() == "33"
+
+
+@pytest.mark.parametrize(("theirs", "in_force"), [("20000", "20000"), ("max", "60000")])
+def test_a_quota_that_was_changed_is_kept_and_never_raised(node, theirs, in_force):
+    quota = node.systemd.make("/jobs", is_unit=False) / "cpu.max"
+    quota.write_text("90000 100000")
+    node.writer.write("quota", {node.handle("/jobs"): 50})
+    quota.write_text(f"{theirs} 100000")
+    node.writer.write("quota", {node.handle("/jobs"): 60})
+    assert quota.read_text() == f"{in_force} 100000"
+    node.restore()
+    assert quota.read_text() == f"{theirs} 100000"
+
+
+def test_setting_a_weight_doesnt_lift_a_quota_that_was_written_directly(node):
+    quota = node.systemd.make(WEB) / "cpu.max"
+    quota.write_text("20000 100000")
+    node.write(WEB, 7)
+    assert quota.read_text() == "20000 100000"
+    node.restore()
+    assert quota.read_text() == "20000 100000"
+
+
+def test_a_weight_that_a_full_disk_couldnt_list_isnt_taken_for_a_change(node, monkeypatch):
+    def fail(*_, **__):
+        raise OSError("the disk is full")
+
+    weight = node.systemd.make("/jobs", 250, is_unit=False) / "cpu.weight"
+    node.write("/jobs", 7)
+    monkeypatch.setattr("rackbank.agents.json_files.save", fail)
+    node.write("/jobs", 9)
+    assert weight.read_text() == "9"
+    assert (restore_all(node.state, print), weight.read_text()) == (["/jobs"], "250")
 
 
 def test_nothing_is_written_until_its_original_is_saved(node):

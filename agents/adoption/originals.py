@@ -1,0 +1,129 @@
+"""What an adopted cgroup's weight or quota would be without rackbank, as others change it.
+
+Rackbank records each value before it writes it. Any other value that turns up is therefore somebody
+else's, and becomes the new original.
+"""
+
+import contextlib
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rackbank.agents.adoption.systemd import UNSET, SettingKind, Systemd, SystemdRefused
+from rackbank.agents.cgroups.cgroup import Cgroup
+from rackbank.common.serialization import serialized_as
+
+_ROUNDING = 0.001
+"""Quotas that differ by fewer CPUs are the same quota, in different periods."""
+
+
+@serialized_as("Original", kind="knob")
+@dataclass(frozen=True)
+class OriginalSetting:
+    """One cgroup's weight or quota, as it would be without rackbank."""
+
+    path: str
+    kind: SettingKind
+    version: int
+    folder: str
+    inode: int
+    """Distinguishes the cgroup from a later cgroup of the same name."""
+    value: float | None
+    """What the cgroup's file held, if anything: the kernel's weight, or a quota in CPUs."""
+    unit: str | None = None
+    """The systemd unit, if the cgroup is set through systemd. The next fields describe the unit."""
+    unit_value: int = 0
+    had_drop_in: bool = False
+    configured: int | None = None
+    """What the unit's files said when they were last read."""
+    written: tuple[float, ...] = ()
+    """Rackbank's latest value and the one before, in case that write failed. Empty if unknown."""
+
+    def is_ours(self, value: float | None) -> bool:
+        return any(_is_same(value, each) for each in self.written)
+
+    def in_kernel(self, unit_value: int) -> float | None:
+        """What systemd writes to the cgroup's file for this value of the unit's property."""
+        if self.kind == "weight":
+            return self.cgroup.default_weight if unit_value in (0, UNSET) else unit_value
+        return None if unit_value == UNSET else unit_value / 1e6
+
+    @property
+    def cgroup(self) -> Cgroup:
+        return Cgroup(self.version, self.folder, self.folder, None)
+
+    def cgroup_exists(self) -> bool:
+        with contextlib.suppress(OSError):
+            return Path(self.folder).stat().st_ino == self.inode
+        return False
+
+
+class ChangeDetector:
+    """Finds what others have changed since rackbank last wrote a setting. It only reads."""
+
+    def __init__(self, systemd: Systemd) -> None:
+        self._systemd = systemd
+        self._unchanged: set[tuple[str, SettingKind]] = set()
+        """The units' settings that systemd has been asked about since its last reload."""
+        self._reloaded_at = 0
+
+    def with_changes(self, saved: OriginalSetting) -> OriginalSetting:
+        """The original after what others have changed. Asks systemd only if there is a reason."""
+        if not saved.unit:
+            return with_direct_write(saved)
+        if self._reloaded_at != (reloaded_at := self._systemd.reloaded_at()):
+            self._reloaded_at, self._unchanged = reloaded_at, set()
+        key = saved.path, saved.kind
+        if key in self._unchanged and saved.is_ours(read_setting(saved.cgroup, saved.kind)):
+            return saved
+        original = self.with_units_changes(saved, saved.unit)
+        (self._unchanged.add if original == saved else self._unchanged.discard)(key)
+        return original
+
+    def with_units_changes(self, saved: OriginalSetting, unit: str) -> OriginalSetting:
+        """Like `with_changes`, from the unit's property, its files and its cgroup."""
+        if not saved.written:
+            return saved
+
+        def is_ours(unit_value: int) -> bool:
+            return unit_value != UNSET and saved.is_ours(saved.in_kernel(unit_value))
+
+        original, drop_in = saved, self._systemd.drop_in_value(unit, saved.kind)
+        if drop_in is None or not is_ours(drop_in):
+            original = replace(saved, had_drop_in=drop_in is not None)
+        try:
+            in_force = self._systemd.get(unit, saved.kind)
+            original = replace(original, configured=self._systemd.configured(unit, saved.kind))
+        except SystemdRefused:  # It has stopped.
+            in_force = saved.unit_value if drop_in is None else drop_in
+        theirs = saved.unit_value
+        if not is_ours(in_force):
+            theirs = in_force
+        elif saved.configured not in (None, original.configured) and not original.had_drop_in:
+            theirs = original.configured or UNSET
+        if theirs != saved.unit_value:
+            original = replace(original, unit_value=theirs, value=saved.in_kernel(theirs))
+        # What systemd has written, as at a reload, is nobody's direct write.
+        return with_direct_write(original, saved.in_kernel(in_force))
+
+
+def with_direct_write(saved: OriginalSetting, *expected: float | None) -> OriginalSetting:
+    """The original, or else an unexpected value that somebody has written to the cgroup's file."""
+    cgroup = saved.cgroup
+    with contextlib.suppress(OSError):
+        if saved.written and cgroup.has_weight() and not cgroup.is_idle_class():
+            now = read_setting(cgroup, saved.kind)
+            is_known = any(_is_same(now, each) for each in (saved.value, *saved.written, *expected))
+            if not is_known and saved.cgroup_exists():
+                return replace(saved, value=now)
+    return saved
+
+
+def _is_same(one: float | None, other: float | None) -> bool:
+    return math.isclose(one or math.inf, other or math.inf, abs_tol=_ROUNDING)
+
+
+def read_setting(cgroup: Cgroup, kind: SettingKind) -> float | None:
+    if kind == "quota":
+        return cgroup.quota()
+    return cgroup.weight() if cgroup.has_weight() else None
