@@ -32,8 +32,8 @@ ORPHAN_WEIGHT = 0.01
 """The weight of work that no class of the policy inherits."""
 DECAY_PART = 0.2
 """The part of the way to plain weights that a node goes in each period without a manager."""
-QUOTA_CPUS_MIN = 0.01
-"""The kernel allows no less than 1 ms in its period of 100 ms."""
+QUOTA_CPUS_MIN = 0.001
+"""The kernel allows no less than 1 ms in its longest period, of 1 s."""
 DEAD_BAND = 0.005
 """A smaller relative change of a weight or quota isn't worth a write."""
 

@@ -7,21 +7,19 @@ from typing import NamedTuple
 
 import trio
 
-from rackbank.agents.cgroups.cgroup import DEFAULT_PERIOD_USEC, Cgroup, tightest_quota
+from rackbank.agents.cgroups.cgroup import Cgroup, tightest_quota
+from rackbank.agents.cgroups.class_quota import ClassQuota
 from rackbank.agents.cgroups.enforcer import CpuCounters
 from rackbank.agents.cgroups.home import HomeCgroup, leave_home
 from rackbank.agents.cgroups.meters import CapacityMeter, CgroupMeter, CounterRate, allowed_cpus
 from rackbank.agents.logs import log
 from rackbank.banking import measure
 from rackbank.banking.measure import ClassReading, Measurement, estimate_reading
-from rackbank.banking.weights import QUOTA_CPUS_MIN, Controls, scale_weights, worth_writing
+from rackbank.banking.weights import Controls, scale_weights, worth_writing
 from rackbank.common.errors import Failure
 
 _PREFIX = "class-"
 """Keeps a class called `cpu.weight` or `tasks` apart from the kernel's files."""
-_SHORT_PERIOD_USEC = 25_000
-"""Each write of a quota refills it, so a short period gives less away; it also stalls less."""
-_SHORT_PERIOD_CPUS_MIN = 0.1
 _EMPTY_S = 60.0
 """An empty cgroup is removed after this long, so idle classes cost nothing."""
 
@@ -66,8 +64,7 @@ class _ClassCgroup(CgroupMeter):
         super().__init__(cgroup, use_pressure)
         self.inode = cgroup.folders[0].stat().st_ino
         self.throttled = CounterRate(cgroup.throttled_s)
-        self.capped = cgroup.quota() is not None
-        """Whether rackbank set the quota. A quota that was there at start-up counts as ours."""
+        self.quota = ClassQuota(cgroup)
         self.active_at = time.monotonic()
 
 
@@ -102,7 +99,7 @@ class CgroupEnforcer:
         measured = {}
         for name, group in list(self._classes.items()):
             try:
-                throttled = group.throttled.over(elapsed_s) if group.capped else 0.0
+                throttled = group.throttled.over(elapsed_s) if group.quota.is_set else 0.0
                 usage = group.usage.over(elapsed_s)
                 measured[name] = CpuRates(usage, group.waiting(elapsed_s), throttled)
             except OSError as error:
@@ -139,16 +136,19 @@ class CgroupEnforcer:
 
     def enforce(self, controls: Controls | None) -> None:
         work = self.home.work
-        weights, quotas = dict.fromkeys(self._classes, work.default_weight), {}
+        weights = dict.fromkeys(self._classes, work.default_weight)
         if controls:
-            weights, quotas = scale_weights(controls.weights, *work.weight_range), controls.quotas
+            weights = scale_weights(controls.weights, *work.weight_range)
+        caps = controls or Controls({}, {})
         for name in weights.keys() & self._classes.keys():
             group = self._classes[name]
             try:
                 # Compared with the file, so a weight that something else changed is repaired.
                 if worth_writing(group.cgroup.weight(), weights[name]):
                     group.cgroup.set_weight(weights[name])
-                self._set_quota(group, quotas.get(name))
+                if not group.quota.is_set and (name in caps.quotas or name in caps.ceilings):
+                    group.throttled = CounterRate(group.cgroup.throttled_s)
+                group.quota.apply(caps.quotas.get(name), caps.ceilings.get(name), self.cpus)
             except OSError as error:
                 log.warning("enforcing_failed", service_class=name, reason=str(error))
 
@@ -189,26 +189,13 @@ class CgroupEnforcer:
     ) -> ClassReading:
         usage, waiting, throttled = rates
         if waiting > measure.NEEDY_WAITING:
-            if not group.capped and (foreign_quota := group.cgroup.quota()):
+            if not group.quota.is_set and (foreign_quota := group.cgroup.quota()):
                 limit = min(limit, foreign_quota)
             if len(self.cpu_ids) > 1:
                 limit = min(limit, allowed_cpus(group.cgroup.thread_ids(), self.cpu_ids))
         # Time under our own quota is waiting, whether or not this kernel's pressure counts it.
         waiting = max(waiting, min(1.0, throttled))
         return estimate_reading(usage, waiting, limit, node_paused=paused, throttled=throttled)
-
-    def _set_quota(self, group: _ClassCgroup, quota: float | None) -> None:
-        if quota is not None and quota < self.cpus:
-            wanted = max(quota, QUOTA_CPUS_MIN)
-            if worth_writing(group.cgroup.quota(), wanted):
-                # Short kernel periods would pass unused whenever an enclosing quota is spent.
-                short = wanted >= _SHORT_PERIOD_CPUS_MIN and not self._capacity.is_under_quota
-                group.cgroup.set_quota(wanted, _SHORT_PERIOD_USEC if short else DEFAULT_PERIOD_USEC)
-            if not group.capped:
-                group.capped, group.throttled = True, CounterRate(group.cgroup.throttled_s)
-        elif group.capped:
-            group.cgroup.set_quota(None)
-            group.capped = False
 
     def _drop_class(self, name: str, error: OSError) -> None:
         log.warning("cgroup_vanished", service_class=name, reason=str(error))
