@@ -24,8 +24,7 @@ from rackbank.agents.adoption.scanner import CgroupHandle
 from rackbank.agents.adoption.systemd import NoSuchUnit, SettingKind, Systemd, SystemdRefused
 from rackbank.agents.cgroups.cgroup import Cgroup, read, tightest_quota
 from rackbank.agents.folders import file_identity, open_folder
-from rackbank.banking.adoption.planner import CgroupState
-from rackbank.banking.weights import QUOTA_CPUS_MIN
+from rackbank.banking.adoption.planner import QUOTA_STEP_CPUS, CgroupState
 from rackbank.common.errors import BadInput, Failure
 from rackbank.common.serialization import as_dict
 
@@ -178,7 +177,7 @@ class SettingsWriter:
         if saved := self._saved(handle, "quota"):
             original = self._changes.with_changes(saved)
             if quota is not None and original == saved:
-                setting.quota = round(quota / QUOTA_CPUS_MIN)
+                setting.quota = round(quota / QUOTA_STEP_CPUS)
             setting.original_quota = original.value
         return setting
 
@@ -246,7 +245,7 @@ class SettingsWriter:
             original = replace(original, inode=handle.inode, value=in_kernel)
         if kind == "quota":
             # The plan may be older than a change of the original.
-            value = min(value * QUOTA_CPUS_MIN, original.value or math.inf)
+            value = min(value * QUOTA_STEP_CPUS, original.value or math.inf)
             if not original.unit:  # v1 refuses a quota above a parent's.
                 value = min(value, tightest_quota(handle.cgroup.parent())[0])
         now = read_setting(handle.cgroup, kind)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from rackbank.banking.adoption import dead_band
 from rackbank.banking.adoption.dead_band import TOLERANCE, Adjustment, CgroupSetting
 from rackbank.banking.water_filling import clamp, water_fill, water_level
-from rackbank.banking.weights import QUOTA_CPUS_MIN, Controls
+from rackbank.banking.weights import Controls
 from rackbank.policy.matching import LOGIN_SLICES, cgroup_contains, cgroup_parent
 
 UNMANAGED_PART_MAX = 0.1
@@ -32,6 +32,7 @@ SCALE_BAND = 1.15
 """The factor by which siblings' weights may drift together, which affects only unmanaged work."""
 QUOTA_TOLERANCE = 0.03
 """The part of a class's quota that it may be off by, where that is less than `TOLERANCE`."""
+QUOTA_STEP_CPUS = 0.01
 _QUOTA_STEPS = 1, 10**7
 
 
@@ -177,7 +178,7 @@ class CgroupState:
     original_quota: float | None = None
     weight: int | None = None
     quota: int | None = None
-    """In steps of `QUOTA_CPUS_MIN`. The weight and the quota are None until rackbank sets them."""
+    """In steps of `QUOTA_STEP_CPUS`. The weight and the quota are None until rackbank sets them."""
 
 
 @dataclass(slots=True)
@@ -283,13 +284,13 @@ class WritePlanner:
             if self._own and cgroup_contains(self._own, unit.path):
                 plan.own.quotas[str(unit.service_class)] = quota
             elif quota < ((state := self._states[unit.path]).original_quota or self._cpus):
-                steps = quota / QUOTA_CPUS_MIN
+                steps = quota / QUOTA_STEP_CPUS
                 settings.append(CgroupSetting(unit.path, "", unit.demand, steps, state.quota))
         plan.capped.update(setting.path for setting in settings)
         tolerance = min(TOLERANCE * self._cpus, QUOTA_TOLERANCE * sum(quotas))
-        tolerance = max(tolerance, 0.75 * QUOTA_CPUS_MIN)
+        tolerance = max(tolerance, 0.75 * QUOTA_STEP_CPUS)
         return dead_band.adjustment_for(
-            settings, lambda _: QUOTA_CPUS_MIN, _QUOTA_STEPS, tolerance, self._exactly
+            settings, lambda _: QUOTA_STEP_CPUS, _QUOTA_STEPS, tolerance, self._exactly
         )
 
     def _predict(
