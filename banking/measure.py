@@ -3,14 +3,22 @@
 The agent fills these records from cgroup counters, and the simulator from its model of a machine.
 """
 
+import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 IDLE_CPUS = 1e-6
 """A class that wants no more than this is idle."""
 NEEDY_WAITING = 0.02
-"""A class that waits for a CPU for more than this part of a period is needy."""
+"""A class that lacks more than this part of the CPU that it wants is needy."""
 STARVED_WAITING = 0.25
-"""A class that waits for more than this part is also starved."""
+"""A class that lacks more than this part is also starved."""
+ALWAYS_RUNNABLE = 0.95
+"""Work that runs or waits for this part of the time counts as never sleeping."""
+AT_LIMIT = 0.95
+"""Work that uses this part of a quota has all that the quota gives."""
+RIVALS_PART_MIN = 0.001
+"""Other classes that use less than this part of a node leave nothing to compete for."""
 
 
 @dataclass(slots=True)
@@ -33,7 +41,7 @@ class ClassReading:
     """The part of the period in which the class had a task waiting. Only history reads this."""
     runnable: float = 0.0
     """The mean number of the class's threads that were running or waiting for a CPU, up to the
-    number of CPUs that they may run on. It is 0 where it wasn't measured."""
+    number of CPUs that they may run on. For a class that didn't wait, it equals the usage."""
 
     @property
     def active(self) -> bool:
@@ -68,21 +76,57 @@ def combine_readings(one: ClassReading, other: ClassReading, capacity: float) ->
     )
 
 
-def estimate_reading(
-    usage: float, waiting: float, limit: float, *, node_paused: float = 0.0, throttled: float = 0.0
-) -> ClassReading:
-    """Makes a reading from a class's counters.
+class CpuRates(NamedTuple):
+    """What a meter read of some work, before the node's size and others' quotas are considered."""
 
-    Demand is estimated to within a factor of about two, which is all that banking needs. `waiting`
-    is the part of the period in which the class had a task waiting for a CPU. `limit` is the most
-    that the class could use: the node's capacity, or a quota or cpuset that others set.
-    `node_paused` is the part of the period in which a quota on the whole node stopped every class;
-    the kernel counts that time as waiting, but no weight would have shortened it.
+    usage: float
+    demand: float
+    runnable: float
+    waiting: float = 0.0
+    throttled: float = 0.0
+
+
+class NodeUse(NamedTuple):
+    """How a whole node's CPUs were used over one period."""
+
+    capacity: float
+    used: float
+    """By all classes."""
+    busy: float = math.inf
+    """By anything, unmanaged work included."""
+    paused: float = 0.0
+    """The part of the period in which a quota on the whole node stopped every class."""
+
+
+def wanted_cpus(ran: float, waited: float, node_paused: float = 0.0) -> float:
+    """The CPUs that work would use if it didn't wait, given the part of the time that it waited.
+
+    `node_paused` is as in `NodeUse`. The kernel counts that time as waiting, but no weight would
+    have shortened it.
     """
-    waited = max(0.0, min(waiting, 1.0) - node_paused)
-    pressure = min(waited / max(1.0 - node_paused, 0.01), 0.999)
-    demand = max(usage, min(limit, max(usage + waited, usage / (1.0 - pressure))))
-    if usage >= 0.95 * limit:
-        pressure = 0.0  # Its tasks wait only for each other, so more weight wouldn't help.
-    needy, starved = pressure > NEEDY_WAITING, pressure > STARVED_WAITING
-    return ClassReading(usage, demand, needy, starved, throttled, waiting=waited)
+    available = max(1.0 - node_paused, 0.01)
+    waited = min(max(0.0, waited - node_paused), available)
+    stretched = ran * available / max(available - waited, 0.001)
+    return max(stretched, ran + waited) if ran + waited > ALWAYS_RUNNABLE * available else stretched
+
+
+def reading_of(rates: CpuRates, node: NodeUse, limit: float = math.inf) -> ClassReading:
+    """A class's reading. `limit` is a quota that others have set on it."""
+    usage, wanted = rates.usage, min(rates.demand, limit)
+    most = node.capacity
+    if not rates.throttled:
+        # Threads that wait for each other aren't short of CPU. Only other work can have kept the
+        # class waiting, and only for as long as that work ran.
+        others = max(0.0, node.busy - usage)
+        most = min(most, usage + others)
+        if others + node.paused < 1:
+            most = min(most, wanted_cpus(usage, others + node.paused, node.paused))
+    demand = max(usage, min(wanted, most))
+    # A class that has nearly all of a node is still short of the little that its rivals have.
+    has_rivals = node.used - usage > RIVALS_PART_MIN * node.capacity
+    has_room = usage < AT_LIMIT * limit and (usage < AT_LIMIT * most or has_rivals)
+    needy = has_room and usage < min(demand, (1 - NEEDY_WAITING) * wanted)
+    starved = needy and usage < (1 - STARVED_WAITING) * demand
+    reading = ClassReading(usage, demand, needy, starved, rates.throttled, waiting=rates.waiting)
+    reading.runnable = rates.runnable
+    return reading

@@ -11,12 +11,12 @@ import trio
 
 from rackbank.agents.adoption.settings import try_lock
 from rackbank.agents.adoption.subtree import AdoptedSubtree, MeteredUnit
-from rackbank.agents.cgroups.cgroup_enforcer import CgroupEnforcer, CpuRates
+from rackbank.agents.cgroups.cgroup_enforcer import CgroupEnforcer
 from rackbank.agents.cgroups.enforcer import CpuCounters
 from rackbank.agents.logs import log
-from rackbank.banking.adoption.measure import QUEUED_WAITING, TickSmoother, UnitLoad, class_reading
+from rackbank.banking.adoption.measure import QUEUED_WAITING, TickSmoother, total_rates
 from rackbank.banking.adoption.planner import WritePlan
-from rackbank.banking.measure import ClassReading, Measurement, combine_readings
+from rackbank.banking.measure import ClassReading, Measurement, combine_readings, reading_of
 from rackbank.banking.weights import Controls
 from rackbank.common.errors import RackbankError
 from rackbank.hierarchy.documents.store import DocumentStore
@@ -60,14 +60,15 @@ class AdoptingEnforcer:
         is_scanning = self._scan_periods > 0 or has_match_rules(self._documents.policy)
         units = self._subtree.measure() if is_scanning else {}
         loads = {name: [e.meter.load for e in each] for name, each in units.items() if name}
-        own = self._own_measurement = self._own.measure([*map(_total_rates, loads.values())])
+        cpu_count = len(self._own.metering.cpu_ids)
+        adopted = {name: total_rates(each, cpu_count) for name, each in loads.items()}
+        own = self._own_measurement = self._own.measure(adopted.values())
         readings, plan = dict(own.readings), self._plan
-        for name, each in loads.items():
+        for name, rates in adopted.items():
             own_reading = readings.get(name, ClassReading(0.0, 0.0))
-            reading = combine_readings(own_reading, class_reading(each, own.capacity), own.capacity)
-            waiting = max(own_reading.waiting, *(load.waiting for load in each))
-            ratio = plan.dead_band_ratios.get(name, 1.0)
-            readings[name] = replace(reading, dead_band_ratio=ratio, waiting=waiting)
+            reading = combine_readings(own_reading, reading_of(rates, self._own.use), own.capacity)
+            ratio, runnable = plan.dead_band_ratios.get(name, 1.0), min(reading.runnable, cpu_count)
+            readings[name] = replace(reading, dead_band_ratio=ratio, runnable=runnable)
         queued = {n: sum(e.waiting > QUEUED_WAITING for e in each) for n, each in loads.items()}
         readings = self._smoother.smooth(readings, plan.expected, queued, self._own.elapsed_s)
         self._has_classes = bool(loads)
@@ -154,14 +155,6 @@ class AdoptingEnforcer:
 
     def _versions(self) -> object:
         return self._documents.full_version_of("policy"), self._documents.full_version_of("mode")
-
-
-def _total_rates(loads: list[UnitLoad]) -> CpuRates:
-    return CpuRates(
-        sum(each.usage for each in loads),
-        max(each.waiting for each in loads),
-        sum(each.throttled for each in loads),
-    )
 
 
 def _unmanaged_usage(units: list[MeteredUnit]) -> dict[str, float]:

@@ -20,7 +20,9 @@ from rackbank.agents.adoption.subtree import AdoptedSubtree, NodeResources
 from rackbank.agents.adoption.systemd import Systemd
 from rackbank.agents.cgroups.cgroup import Cgroup
 from rackbank.agents.cgroups.cgroup_enforcer import class_cgroups
+from rackbank.agents.cgroups.cpus import NodeCpus
 from rackbank.agents.cgroups.home import HomeCgroup, has_systemd, home_name
+from rackbank.agents.cgroups.meters import MeterContext
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.state_folder import MemberRecord, load_documents, read_record, running_pid
 from rackbank.banking.adoption.planner import UnitDemand
@@ -117,10 +119,10 @@ class NodeRelease:
             self._set_own_weights(_plain_controls(policy, idle))
             return
         scanner = CgroupScanner.of_this_machine(record.adopts_under, [home.cgroup] if home else [])
-        cpu_ids = frozenset(os.sched_getaffinity(0))
-        cpus = float(len(cpu_ids))
+        metering = MeterContext(NodeCpus(scanner.root).current())
+        cpus = float(len(metering.cpu_ids))
         own_work = scanner.path_of(home.work) if home else None
-        node = NodeResources(cpus, cpu_ids, True, own_work, bool(home and not home.is_scope))
+        node = NodeResources(cpus, metering, own_work, bool(home and not home.is_scope))
         with contextlib.closing(Systemd()) as systemd:
             subtree = AdoptedSubtree(scanner, node, self._state, systemd)
             subtree.refresh(policy)
@@ -183,6 +185,7 @@ def _steady_usage(subtree: AdoptedSubtree) -> dict[str, float]:
     least: dict[str, float] = {}
     for _ in range(USAGE_SAMPLES):
         time.sleep(USAGE_SAMPLE_S)
+        subtree.node.metering.budget.start_period(len(subtree.node.metering.cpu_ids))
         subtree.measure()
         for path, each in subtree.units.items():
             least[path] = min(each.meter.load.usage, least.get(path, math.inf))

@@ -15,7 +15,7 @@ from rackbank.agents.adoption.systemd import SettingKind, Systemd
 from rackbank.agents.cgroups.cgroup import Cgroup, tightest_quota
 from rackbank.agents.cgroups.cgroup_enforcer import class_cgroup_name
 from rackbank.agents.cgroups.enforcer import CpuCounters
-from rackbank.agents.cgroups.meters import CgroupMeter, CounterRate, allowed_cpus
+from rackbank.agents.cgroups.meters import CgroupMeter, CounterRate, MeterContext
 from rackbank.agents.logs import log
 from rackbank.banking.adoption.measure import UnitLoad, update_means
 from rackbank.banking.adoption.planner import CgroupState, UnitDemand, WritePlan, WritePlanner
@@ -24,9 +24,6 @@ from rackbank.policy import matching
 from rackbank.policy.classes import Policy
 from rackbank.policy.matching import CgroupMatcher, CgroupTree, CgroupUnit, cgroup_parent
 
-SAMPLED_CPUS_MIN = 0.002
-"""Without pressure files, the threads of a unit that uses less aren't worth reading."""
-
 CHECKED_PER_REFRESH = 8
 """How many cgroups' settings each refresh reads again, in rotation, to notice outside changes."""
 
@@ -34,8 +31,8 @@ CHECKED_PER_REFRESH = 8
 class UnitMeter(CgroupMeter):
     """Reads one adopted unit's counters each period, into `load`."""
 
-    def __init__(self, cgroup: Cgroup, use_pressure: bool) -> None:
-        super().__init__(cgroup, use_pressure)
+    def __init__(self, cgroup: Cgroup, context: MeterContext) -> None:
+        super().__init__(cgroup, context)
         self._throttled: CounterRate | None = None
         self._read_at = time.monotonic()
         self.load = UnitLoad()
@@ -44,18 +41,14 @@ class UnitMeter(CgroupMeter):
         """`is_capped` says whether rackbank set a quota. Raises `OSError` if the unit has gone."""
         now, load = time.monotonic(), self.load
         elapsed_s, self._read_at = max(now - self._read_at, 1e-3), now
-        usage = self.usage.over(elapsed_s)
-        is_active = max(usage, load.mean_demand) > SAMPLED_CPUS_MIN
-        waiting = self.waiting(elapsed_s, may_sample=is_active)
         if is_capped != bool(self._throttled):
             self._throttled = CounterRate(self.cgroup.throttled_s) if is_capped else None
-        load.record(usage, waiting, self._throttled.over(elapsed_s) if self._throttled else 0.0)
+        throttled = self._throttled.over(elapsed_s) if self._throttled else 0.0
+        load.record(self.rates(elapsed_s, throttled))
 
-    def find_limit(self, own_quota: float | None, cpu_ids: frozenset[int]) -> None:
-        """Records the most CPUs that the unit could use, given its affinity and others' quotas."""
-        cpus = allowed_cpus(self.cgroup.thread_ids(), cpu_ids) if len(cpu_ids) > 1 else 1
-        quota = min(own_quota or math.inf, tightest_quota(self.cgroup.parent())[0])
-        self.load.limit = min(cpus, quota)
+    def find_limit(self, own_quota: float | None) -> None:
+        """Records the most CPUs that the unit could use under others' quotas."""
+        self.load.limit = min(own_quota or math.inf, tightest_quota(self.cgroup.parent())[0])
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,8 +65,7 @@ class NodeResources:
     """What an `AdoptedSubtree` needs to know about the node's CPUs and rackbank's own cgroups."""
 
     cpus: float
-    cpu_ids: frozenset[int]
-    use_pressure: bool
+    metering: MeterContext
     own_work: str | None
     """The path of the parent of rackbank's own cgroups, if that lies in the subtree."""
     agent_beside_work: bool = False
@@ -192,7 +184,7 @@ class AdoptedSubtree:
                 yield MeteredUnit(unit, known.handle, known.meter)
             elif handle and not (own_work and matching.cgroup_contains(unit.path, own_work)):
                 with contextlib.suppress(OSError):
-                    meter = UnitMeter(handle.cgroup, self.node.use_pressure)
+                    meter = UnitMeter(handle.cgroup, self.node.metering)
                     yield MeteredUnit(unit, handle, meter)
 
     def _is_known(self, path: str) -> bool:
@@ -219,7 +211,7 @@ class AdoptedSubtree:
             with contextlib.suppress(OSError):
                 setting = self.settings[path] = self._writer.setting_of(self._handles[path])
                 if (metered := self.units.get(path)) and metered.unit.service_class:
-                    metered.meter.find_limit(setting.original_quota, self.node.cpu_ids)
+                    metered.meter.find_limit(setting.original_quota)
 
     def _reload_originals(self) -> bool:
         """Returns whether another process has changed the file, which makes `settings` stale."""

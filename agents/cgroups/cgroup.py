@@ -19,8 +19,8 @@ from rackbank.common.errors import Failure
 DEFAULT_PERIOD_USEC = 100_000
 EXEC_CGROUP = "exec"
 _QUOTA_USEC_MIN = 1000
-_SEARCHED_MAX = 64
-"""The most cgroups that `Cgroup.thread_ids` reads."""
+_OCCUPIED_MAX = 64
+"""The most cgroups whose threads `Cgroup.thread_ids` returns."""
 
 _UNIFIED = ""
 """How `/proc/PID/cgroup` names the v2 hierarchy's controllers."""
@@ -138,14 +138,21 @@ class Cgroup:
         return {int(pid) for f in folders for pid in read(f"{f}/cgroup.procs").split()} - {0}
 
     def thread_ids(self) -> list[int]:
-        """The threads in this cgroup and beneath it."""
+        """The threads in this cgroup, and in the first few beneath it that have any."""
+        occupied = filter(None, (tids for _, tids in self.threads_by_cgroup()))
+        return [tid for tids in itertools.islice(occupied, _OCCUPIED_MAX) for tid in tids]
+
+    def threads_by_cgroup(self) -> Iterator[tuple[str, list[int]]]:
+        """The folder and the threads of this cgroup, and then of each that lies beneath it."""
         name = "cgroup.threads" if self.version == 2 else "tasks"
-        own, *beneath = itertools.islice(_walk(self.cpu), _SEARCHED_MAX)
-        listed = read(f"{own}/{name}").split()
-        for folder in beneath:
-            with contextlib.suppress(OSError):
-                listed += read(f"{folder}/{name}").split()
-        return [int(tid) for tid in listed if tid != "0"]
+        for folder in _walk(self.cpu):
+            try:
+                listed = read(f"{folder}/{name}").split()
+            except OSError:
+                if folder == self.cpu:
+                    raise
+            else:
+                yield folder, [int(tid) for tid in listed if tid != "0"]
 
     def has_cpu_controller(self) -> bool:
         return self.version == 1 or "cpu" in read(f"{self.cpu}/cgroup.controllers").split()
@@ -174,15 +181,17 @@ class Cgroup:
             return self._statistic("throttled_usec") / 1e6
         return self._statistic("throttled_time") / 1e9
 
-    def waiting_s(self) -> float | None:
-        """How long some task has waited for a CPU; None without pressure accounting."""
-        if self.unified is None:
-            return None
+    def waiting_s(self) -> list[float]:
+        """How long some task has waited for a CPU, and then how long all on a CPU have.
+
+        The kernel averages both over the cgroup's busy CPUs. The second came with Linux 5.13, and
+        there is neither without pressure accounting.
+        """
         try:
-            some = read(f"{self.unified}/cpu.pressure").partition("\n")[0]
+            lines = read(f"{self.unified}/cpu.pressure").splitlines() if self.unified else []
         except OSError:  # Absent, or present and switched off.
-            return None
-        return int(some.rpartition("total=")[2]) / 1e6
+            return []
+        return [int(line.rpartition("total=")[2]) / 1e6 for line in lines]
 
     def weight(self) -> int:
         return int(read(self._weight_file))

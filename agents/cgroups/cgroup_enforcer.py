@@ -1,20 +1,27 @@
 """The usual enforcer, which gives each leaf class that runs on the node a cgroup."""
 
+import math
 import os
 import time
 from collections.abc import Collection
-from typing import NamedTuple
 
 import trio
 
 from rackbank.agents.cgroups.cgroup import Cgroup, tightest_quota
 from rackbank.agents.cgroups.class_quota import ClassQuota
+from rackbank.agents.cgroups.cpus import NodeCpus
 from rackbank.agents.cgroups.enforcer import CpuCounters
 from rackbank.agents.cgroups.home import HomeCgroup, leave_home
-from rackbank.agents.cgroups.meters import CapacityMeter, CgroupMeter, CounterRate, allowed_cpus
+from rackbank.agents.cgroups.meters import CapacityMeter, CgroupMeter, CounterRate, MeterContext
 from rackbank.agents.logs import log
-from rackbank.banking import measure
-from rackbank.banking.measure import ClassReading, Measurement, estimate_reading
+from rackbank.banking.measure import (
+    STARVED_WAITING,
+    ClassReading,
+    CpuRates,
+    Measurement,
+    NodeUse,
+    reading_of,
+)
 from rackbank.banking.weights import Controls, scale_weights, worth_writing
 from rackbank.common.errors import Failure
 
@@ -22,14 +29,6 @@ _PREFIX = "class-"
 """Keeps a class called `cpu.weight` or `tasks` apart from the kernel's files."""
 _EMPTY_S = 60.0
 """An empty cgroup is removed after this long, so idle classes cost nothing."""
-
-
-class CpuRates(NamedTuple):
-    """A class's usage and throttling, in CPUs, and the part of the time in which it waited."""
-
-    usage: float
-    waiting: float
-    throttled: float
 
 
 def class_cgroup_name(service_class: str) -> str:
@@ -44,24 +43,24 @@ def class_cgroups(home: HomeCgroup) -> dict[str, Cgroup]:
     }
 
 
-def _reachable_cpus(classes: Collection[CpuRates], node_paused: float) -> float:
+def _reachable_cpus(classes: Collection[CpuRates]) -> float:
     """The CPUs that classes used, and those that only a `max` kept from them.
 
     Unmanaged work takes what a quota leaves. If that counted as lost capacity, a `max` that is a
-    percentage would shrink in every period. `node_paused` is as in `CapacityMeter.paused`.
+    percentage would shrink in every period.
     """
     used = sum(each.usage for each in classes)
     unthrottled = (each for each in classes if not each.throttled)
-    if any(each.waiting - node_paused > measure.STARVED_WAITING for each in unthrottled):
+    if any(each.usage < (1 - STARVED_WAITING) * each.demand for each in unthrottled):
         return used  # A starved class took what the quotas left.
-    return used + sum(each.throttled for each in classes)
+    return used + sum(min(each.throttled, each.demand - each.usage) for each in classes)
 
 
 class _ClassCgroup(CgroupMeter):
     """One class's cgroup, and its counters."""
 
-    def __init__(self, cgroup: Cgroup, use_pressure: bool) -> None:
-        super().__init__(cgroup, use_pressure)
+    def __init__(self, cgroup: Cgroup, context: MeterContext) -> None:
+        super().__init__(cgroup, context)
         self.inode = cgroup.folders[0].stat().st_ino
         self.throttled = CounterRate(cgroup.throttled_s)
         self.quota = ClassQuota(cgroup)
@@ -80,43 +79,39 @@ class CgroupEnforcer:
         use_pressure: bool,
         stat_path: str = "/proc/stat",
     ) -> None:
-        self.home, self._pinned, self._use_pressure = home, pinned, use_pressure
-        self.cpu_ids = pinned or frozenset(os.sched_getaffinity(0))
+        self.home, self._pinned = home, pinned
+        self.metering = MeterContext(pinned or NodeCpus(home.work).current(), use_pressure)
         self._newest_inode = 0
         self._classes = {name: self._open_class(name) for name in class_cgroups(home)}
         self._limit_node(cpus)
-        self._capacity = CapacityMeter(home.work, self.cpu_ids, stat_path)
+        self._capacity = CapacityMeter(home.work, self.metering.cpu_ids, stat_path)
         self.cpus = self._capacity.cpus
         self._measured_at = time.monotonic()
         self.elapsed_s = 0.0
         """The length of the latest measurement."""
+        self.use = NodeUse(self.cpus, 0.0)
 
     def measure(self, adopted: Collection[CpuRates] = ()) -> Measurement:
         """`adopted` has the rates of adopted classes, whose usage is part of the capacity too."""
         now = time.monotonic()
         elapsed_s = self.elapsed_s = max(now - self._measured_at, 1e-3)
         self._measured_at = now
-        measured = {}
-        for name, group in list(self._classes.items()):
-            try:
-                throttled = group.throttled.over(elapsed_s) if group.quota.is_set else 0.0
-                usage = group.usage.over(elapsed_s)
-                measured[name] = CpuRates(usage, group.waiting(elapsed_s), throttled)
-            except OSError as error:
-                self._drop_class(name, error)
         try:
-            node_paused = self._capacity.paused(elapsed_s)
-            reachable = _reachable_cpus([*measured.values(), *adopted], node_paused)
-            capacity = self._capacity.capacity(reachable, elapsed_s)
+            measured = self._measure_classes(elapsed_s)
+            every = [*measured.values(), *adopted]
+            capacity = self._capacity.capacity(_reachable_cpus(every), elapsed_s)
         except OSError as error:
             raise Failure(
                 f"{self.home.work.cpu} can't be read ({error.strerror}), so something has removed "
                 "it; start the agent again"
             ) from None
+        used, busy = sum(each.usage for each in every), self._capacity.busy
+        self.use = NodeUse(capacity, used, busy, self.metering.node_paused)
+        self.metering.is_busy = busy > min(1.0, self.cpus) / 2
         readings = {}
         for name, rates in measured.items():
             group = self._classes[name]
-            if rates.usage or rates.waiting:
+            if rates.demand:
                 group.active_at = now
             elif now - group.active_at > _EMPTY_S:
                 group.active_at = now
@@ -124,7 +119,7 @@ class CgroupEnforcer:
                     del self._classes[name]
                     continue
             try:
-                readings[name] = self._reading(group, rates, capacity, node_paused)
+                readings[name] = self._reading(group, rates)
             except OSError as error:
                 self._drop_class(name, error)
         return Measurement(capacity, readings)
@@ -172,11 +167,11 @@ class CgroupEnforcer:
     def _open_class(self, name: str) -> _ClassCgroup:
         cgroup = self.home.work.child(class_cgroup_name(name))
         cgroup.create()
-        return _ClassCgroup(cgroup, self._use_pressure)
+        return _ClassCgroup(cgroup, self.metering)
 
     def _limit_node(self, cpus: float | None) -> None:
         """Applies `--cpus`, as a quota on all the work."""
-        available = min(len(self.cpu_ids), tightest_quota(self.home.cgroup)[0])
+        available = min(len(self.metering.cpu_ids), tightest_quota(self.home.cgroup)[0])
         wanted = cpus if cpus is not None and cpus < available else None
         if self.home.work.quota() != wanted:
             for group in self._classes.values():
@@ -184,18 +179,22 @@ class CgroupEnforcer:
                     group.cgroup.set_quota(None)  # v1 refuses a quota below a child's.
             self.home.work.set_quota(wanted)
 
-    def _reading(
-        self, group: _ClassCgroup, rates: CpuRates, limit: float, paused: float
-    ) -> ClassReading:
-        usage, waiting, throttled = rates
-        if waiting > measure.NEEDY_WAITING:
-            if not group.quota.is_set and (foreign_quota := group.cgroup.quota()):
-                limit = min(limit, foreign_quota)
-            if len(self.cpu_ids) > 1:
-                limit = min(limit, allowed_cpus(group.cgroup.thread_ids(), self.cpu_ids))
-        # Time under our own quota is waiting, whether or not this kernel's pressure counts it.
-        waiting = max(waiting, min(1.0, throttled))
-        return estimate_reading(usage, waiting, limit, node_paused=paused, throttled=throttled)
+    def _measure_classes(self, elapsed_s: float) -> dict[str, CpuRates]:
+        self.metering.node_paused = self._capacity.paused(elapsed_s)
+        self.metering.budget.start_period(len(self.metering.cpu_ids))
+        measured = {}
+        for name, group in list(self._classes.items()):
+            try:
+                throttled = group.throttled.over(elapsed_s) if group.quota.is_set else 0.0
+                measured[name] = group.rates(elapsed_s, throttled)
+            except OSError as error:
+                self._drop_class(name, error)
+        return measured
+
+    def _reading(self, group: _ClassCgroup, rates: CpuRates) -> ClassReading:
+        may_be_held = rates.demand > rates.usage and not group.quota.is_set
+        foreign_quota = group.cgroup.quota() if may_be_held else None
+        return reading_of(rates, self.use, foreign_quota or math.inf)
 
     def _drop_class(self, name: str, error: OSError) -> None:
         log.warning("cgroup_vanished", service_class=name, reason=str(error))

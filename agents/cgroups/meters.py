@@ -1,17 +1,30 @@
-"""Turns the kernel's counters into rates: a cgroup's usage and waiting, and a node's capacity."""
+"""Turns the kernel's counters into rates: a cgroup's usage and demand, and a node's capacity."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rackbank.agents.cgroups.cgroup import Cgroup, read, tightest_quota
+from rackbank.agents.cgroups.threads import (
+    SAMPLE_SIZE,
+    SEARCH_SAMPLE_SIZE,
+    SamplingBudget,
+    ThreadSampler,
+)
+from rackbank.banking.demand import ThreadEstimate, demand_from_pressure, estimate_demand
+from rackbank.banking.measure import NEEDY_WAITING, CpuRates
 
 CAPACITY_FRACTION_MIN = 0.05
 """The least capacity to report. Classes could win CPU from unmanaged work that fills a node."""
-
-SAMPLED_THREADS_MAX = 32
-"""Reading threads costs 40 ms a thousand, so only a sample is read."""
+SAMPLED_CPUS_MIN = 0.002
+"""The threads of a cgroup that uses and wants less aren't worth reading."""
+LINGER_PERIODS = 3
+"""Threads are followed for this long after they last waited, so that bursts are seen whole."""
+QUIET_PERIODS = 8
+"""Without pressure accounting, a cgroup that gets no CPU looks idle. So on a busy node its threads
+are looked at once in this many periods."""
 
 
 class CounterRate:
@@ -26,20 +39,96 @@ class CounterRate:
         return max(0.0, self.last - before) / elapsed_s
 
 
+@dataclass(eq=False)
+class MeterContext:
+    """What all the meters on a node share. The node's enforcer keeps it current."""
+
+    cpu_ids: frozenset[int]
+    use_pressure: bool = True
+    proc: str = "/proc"
+    node_paused: float = 0.0
+    """The part of the last period in which a quota stopped the whole node."""
+    is_busy: bool = False
+    """Whether the node had enough work to starve a thread."""
+    budget: SamplingBudget = field(default_factory=SamplingBudget)
+
+
 class CgroupMeter:
-    """Reads one cgroup's usage, and the part of the time in which it waited for a CPU."""
+    """Reads one cgroup's usage and demand.
 
-    def __init__(self, cgroup: Cgroup, use_pressure: bool) -> None:
-        self.cgroup = cgroup
+    Pressure accounting is cheap, and says whether the cgroup waited. It can't say for how many
+    CPUs, so the threads of a cgroup that waited are read too.
+    """
+
+    def __init__(self, cgroup: Cgroup, context: MeterContext) -> None:
+        self.cgroup, self._context = cgroup, context
         self.usage = CounterRate(cgroup.usage_s)
-        has_pressure = use_pressure and cgroup.waiting_s() is not None
-        self._pressure = CounterRate(lambda: cgroup.waiting_s() or 0.0) if has_pressure else None
-        self._sampler = WaitingSampler()
+        self._waited_s = cgroup.waiting_s() if context.use_pressure else []
+        self._sampler: ThreadSampler | None = None
+        self._estimate = ThreadEstimate(0.0, 0.0)
+        self._allowed = math.inf
+        """How many CPUs the threads may run on, if that is fewer than the node has."""
+        self._unsampled_s = self._unsampled_usage_s = 0.0
+        self._quiet_periods = LINGER_PERIODS
 
-    def waiting(self, elapsed_s: float, *, may_sample: bool = True) -> float:
-        if self._pressure:
-            return self._pressure.over(elapsed_s)
-        return self._sampler.waiting(self.cgroup.thread_ids(), elapsed_s) if may_sample else 0.0
+    def rates(self, elapsed_s: float, throttled: float = 0.0) -> CpuRates:
+        """The rates since the last call. `throttled` is the rate for rackbank's own quota."""
+        usage, pressure = self.usage.over(elapsed_s), self._pressure(elapsed_s)
+        cpu_count, paused = len(self._context.cpu_ids), self._context.node_paused
+        if pressure:  # A wait on one CPU is averaged with the other CPUs.
+            has_waited = pressure[0] * cpu_count > NEEDY_WAITING / 2
+            may_lack = has_waited and (usage > SAMPLED_CPUS_MIN or pressure[0] > NEEDY_WAITING)
+        else:
+            may_lack = max(usage, self._estimate.demand) > SAMPLED_CPUS_MIN
+        may_lack = may_lack or throttled > 0
+        self._quiet_periods = 0 if may_lack else self._quiet_periods + 1
+        is_due = self._quiet_periods % QUIET_PERIODS == 0 and self._context.is_busy and not pressure
+        # On one CPU, the time in which all of a cgroup's tasks waited is exactly what it lacked.
+        is_exact = cpu_count == 1 and len(pressure) == 2
+        if not is_exact and (self._quiet_periods <= LINGER_PERIODS or is_due):
+            self._sample(usage, elapsed_s)
+        elif self._sampler:
+            self._sampler, self._estimate = None, ThreadEstimate(0.0, 0.0)
+        waiting = min(1.0, max(throttled, pressure[0] if pressure else 0.0))
+        if not may_lack and (pressure or not self._sampler):
+            return CpuRates(usage, usage, usage, max(0.0, waiting - paused))
+
+        demand, runnable, _ = self._estimate
+        # Time under our own quota is waiting, whether or not this kernel's pressure counts it.
+        denied = max(throttled / max(1.0, runnable), pressure[-1] if pressure else 0.0)
+        demand = max(demand, demand_from_pressure(usage, denied, paused))
+        if not pressure and demand:
+            waiting = max(waiting, paused + (1 - paused) * (1 - usage / demand))
+        runnable = min(max(runnable, demand), self._allowed, cpu_count)
+        demand = max(usage, min(demand, self._allowed))
+        return CpuRates(usage, demand, runnable, max(0.0, waiting - paused), throttled)
+
+    def _pressure(self, elapsed_s: float) -> list[float]:
+        if not (before := self._waited_s):
+            return before
+        after = self._waited_s = self.cgroup.waiting_s()
+        return [max(0.0, b - a) / elapsed_s for a, b in zip(before, after, strict=False)]
+
+    def _sample(self, usage: float, elapsed_s: float) -> None:
+        """Updates the estimate, unless the budget makes this cgroup wait its turn."""
+        context = self._context
+        if self._sampler is None:
+            self._sampler = ThreadSampler(self.cgroup, context.proc)
+            self._unsampled_s = self._unsampled_usage_s = 0.0
+        self._unsampled_s += elapsed_s
+        self._unsampled_usage_s += usage * elapsed_s
+        size = context.budget.take(SEARCH_SAMPLE_SIZE if self._estimate.is_guess else SAMPLE_SIZE)
+        if not size:
+            return
+        sample = self._sampler.sample(size, self._unsampled_s)
+        context.budget.give_back(max(0, size - self._sampler.size))
+        usage = self._unsampled_usage_s / self._unsampled_s
+        self._estimate = estimate_demand(usage, sample, context.node_paused)
+        self._unsampled_s = self._unsampled_usage_s = 0.0
+        self._allowed = math.inf
+        if self._estimate.runnable > 1:
+            allowed = self._sampler.allowed_cpus(context.cpu_ids)
+            self._allowed = allowed if allowed < len(context.cpu_ids) else math.inf
 
 
 def idle_s(cpu_ids: frozenset[int], stat_path: str = "/proc/stat") -> float:
@@ -65,9 +154,10 @@ class CapacityMeter:
     def __init__(self, work: Cgroup, cpu_ids: frozenset[int], stat_path: str) -> None:
         self._idle = CounterRate(lambda: idle_s(cpu_ids, stat_path))
         self._cpu_count = len(cpu_ids)
+        self.busy = 0.0
+        """The CPUs that weren't idle, as of the last call of `capacity`."""
         quota, quota_cgroup = tightest_quota(work)
         self.cpus = min(quota, float(len(cpu_ids)))
-        self.is_under_quota = quota_cgroup is not None
         self._throttled = CounterRate(quota_cgroup.throttled_s) if quota_cgroup else None
         # Other work may share a quota above, such as a container's.
         self._shared_quota, shared_cgroup = tightest_quota(work.parent())
@@ -78,6 +168,7 @@ class CapacityMeter:
 
     def capacity(self, used: float, elapsed_s: float) -> float:
         spare = self._idle.over(elapsed_s)
+        self.busy = max(0.0, self._cpu_count - spare)
         if self._shared_usage:
             spare = min(spare, max(0.0, self._shared_quota - self._shared_usage.over(elapsed_s)))
         return max(CAPACITY_FRACTION_MIN * self.cpus, min(self.cpus, used + spare))
@@ -85,84 +176,3 @@ class CapacityMeter:
     def paused(self, elapsed_s: float) -> float:
         """The part of the time in which a quota stopped the whole node."""
         return min(1.0, self._throttled.over(elapsed_s) / self._cpu_count) if self._throttled else 0
-
-
-@dataclass(slots=True)
-class _ThreadSample:
-    """One thread's cumulative times, and how many threads it represents in the estimate."""
-
-    ran_s: float
-    waited_s: float
-    represents: float = 1.0
-
-
-class WaitingSampler:
-    """Estimates the `some` figure of `cpu.pressure` from `/proc/TID/schedstat`.
-
-    Threads that were busy stay in the sample, and fill up to half of it. The rest of the sample
-    rotates through the other threads, and represents them.
-    """
-
-    def __init__(self, proc: str = "/proc") -> None:
-        self._proc = proc
-        self._samples: dict[int, _ThreadSample] = {}
-        self._cursor = 0
-
-    def waiting(self, thread_ids: list[int], elapsed_s: float) -> float:
-        """The part of the time since the last call in which some thread waited for a CPU."""
-        total, busy = 0.0, []
-        fresh: dict[int, _ThreadSample] = {}
-        for tid, before in self._samples.items():
-            if (after := self._read(tid)) is None:
-                continue
-            fresh[tid] = after
-            waited_s = after.waited_s - before.waited_s
-            # The kernel adds waiting time only when the wait ends, so late for a starved thread.
-            if after.ran_s == before.ran_s and self._is_runnable(tid):
-                waited_s = elapsed_s
-            total += min(1.0, waited_s / elapsed_s) * before.represents
-            if waited_s > 0 or after.ran_s > before.ran_s:
-                busy.append(tid)
-
-        present = set(thread_ids)
-        kept = [tid for tid in busy if tid in present][: SAMPLED_THREADS_MAX // 2]
-        others = sorted(present.difference(kept))
-        start = self._cursor % (len(others) or 1)
-        batch = (others[start:] + others[:start])[: SAMPLED_THREADS_MAX - len(kept)]
-        self._cursor = start + len(batch)
-        unseen = [tid for tid in batch if tid not in self._samples]
-        self._samples = {tid: fresh[tid] for tid in kept}
-        for tid in batch:
-            if sample := fresh.get(tid) or self._read(tid):
-                sample.represents = len(others) / len(batch)
-                self._samples[tid] = sample
-        # Work that is new, or too brief to be read twice, shows only as a queue at this instant.
-        queued = sum(map(self._is_runnable, unseen))
-        return min(1.0, max(total, 0.5 * queued))
-
-    def _read(self, tid: int) -> _ThreadSample | None:
-        try:
-            ran_ns, waited_ns, _ = read(f"{self._proc}/{tid}/schedstat").split()
-        except (OSError, ValueError):  # It has exited.
-            return None
-        return _ThreadSample(int(ran_ns) / 1e9, int(waited_ns) / 1e9)
-
-    def _is_runnable(self, tid: int) -> bool:
-        try:
-            with open(f"{self._proc}/{tid}/task/{tid}/stat", "rb") as file:  # noqa: PTH123
-                return file.read().rpartition(b") ")[2].startswith(b"R")
-        except OSError:
-            return False
-
-
-def allowed_cpus(thread_ids: list[int], cpu_ids: frozenset[int]) -> int:
-    """How many of the node's CPUs a cpuset or an affinity leaves to these threads."""
-    masks = set()
-    for tid in thread_ids[:: len(thread_ids) // SAMPLED_THREADS_MAX + 1]:
-        with contextlib.suppress(OSError):
-            masks.add(mask := cpu_ids.intersection(os.sched_getaffinity(tid)))
-            if mask == cpu_ids:
-                break
-    if len(thread_ids) >= SAMPLED_THREADS_MAX and len(masks) > 1:
-        return len(cpu_ids)  # Threads that are pinned one by one may cover more than the sample.
-    return len(frozenset().union(*masks)) or len(cpu_ids)

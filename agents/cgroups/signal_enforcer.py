@@ -17,7 +17,7 @@ import trio
 from pydantic import PositiveInt, TypeAdapter
 
 from rackbank.agents.cgroups.enforcer import CpuCounters, WorkRecord
-from rackbank.banking.measure import Measurement, estimate_reading
+from rackbank.banking.measure import CpuRates, Measurement, NodeUse, reading_of, wanted_cpus
 from rackbank.banking.stride import StrideScheduler, TimeSlice
 from rackbank.banking.weights import Controls
 
@@ -93,6 +93,8 @@ class _ClassProcesses:
     total_s: float = 0.0
     waited_s: float = 0.0
     throttled_s: float = 0.0
+    queued_s: float = 0.0
+    """Like `waited_s`, summed over the CPUs that the class wanted, less the node's pauses."""
 
     def count_usage_s(self) -> float:
         """The CPU time used since the last count. Processes that have gone are dropped."""
@@ -166,13 +168,14 @@ class SignalEnforcer:
             owners[ancestor].add(process, is_new=True)
         self._record()
         readings, paused, self._paused_s = {}, self._paused_s / elapsed_s, 0.0
+        used = sum(group.used_s for group in self._groups.values()) / elapsed_s
         for name, group in self._groups.items():
-            totals_s = group.used_s, group.waited_s, group.throttled_s
-            usage, waiting, throttled = (seconds / elapsed_s for seconds in totals_s)
-            readings[name] = estimate_reading(
-                usage, waiting, self.cpus, node_paused=paused, throttled=throttled
-            )
-            group.used_s = group.waited_s = group.throttled_s = 0.0
+            totals_s = group.used_s, group.waited_s, group.throttled_s, group.queued_s
+            usage, waiting, throttled, queued = (seconds / elapsed_s for seconds in totals_s)
+            demand = min(wanted_cpus(usage, waiting, paused), usage + queued)
+            rates = CpuRates(usage, demand, usage + queued, max(0.0, waiting - paused), throttled)
+            readings[name] = reading_of(rates, NodeUse(self.cpus, used))
+            group.used_s = group.waited_s = group.throttled_s = group.queued_s = 0.0
         return Measurement(self.cpus, readings)
 
     def counters(self) -> dict[str, CpuCounters]:
@@ -218,6 +221,7 @@ class SignalEnforcer:
         for name, group in self._groups.items():
             if group.stopped and group.wanted_cpus:
                 group.waited_s += elapsed_s
+                group.queued_s += elapsed_s * group.wanted_cpus * (not self._slice.node_paused)
                 group.throttled_s += elapsed_s * (name in self._slice.throttled)
         used_s = {name: group.count_usage_s() for name, group in self._groups.items()}
         wanted = {name: group.wanted_cpus for name, group in self._groups.items()}

@@ -204,7 +204,7 @@ def _open_cgroups(options: AgentOptions, state: StateFolder) -> CgroupEnforcer:
         leave_home(home)
         raise Failure(f"{home.work.cpu}: {error}; see that the agent may write there") from None
     state.record_work(home.record())
-    has_pressure = options.use_pressure and home.work.waiting_s() is not None
+    has_pressure = options.use_pressure and home.work.waiting_s()
     version, source = home.cgroup.version, "pressure" if has_pressure else "schedstat"
     log.info("enforcing_by_cgroups", version=version, path=home.work.cpu, waiting_from=source)
     return enforcer
@@ -223,7 +223,7 @@ def _add_adoption(
     new_scanner = partial(CgroupScanner.of_this_machine, root, [own.home.cgroup, find_cgroup()])
     scanner = new_scanner()
     own_work, is_scope = scanner.path_of(own.home.work), own.home.is_scope
-    node = NodeResources(own.cpus, own.cpu_ids, options.use_pressure, own_work, not is_scope)
+    node = NodeResources(own.cpus, own.metering, own_work, not is_scope)
     subtree = AdoptedSubtree(scanner, node, state.path, Systemd())
     return AdoptingEnforcer(own, subtree, documents), AdoptionPlanHandler(documents, new_scanner)
 

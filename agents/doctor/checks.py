@@ -6,7 +6,6 @@ import socket
 import stat
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import trio
@@ -29,8 +28,6 @@ from rackbank.common.errors import Failure, RackbankError, listed
 from rackbank.topology.address import split_address
 from rackbank.topology.location import DEFAULT_LOCATION
 from rackbank.topology.readers import read_topology
-
-_SCHEDSTAT = Path("/proc/self/schedstat")
 
 _REMEDIES = {
     ProbeResult.NO_UDP: "let UDP through the firewalls, on the same port as TCP",
@@ -134,16 +131,9 @@ def _check_delegation(member: CheckedMember) -> Finding | None:
 
 
 def _check_pressure(member: CheckedMember) -> Finding:
-    cgroup = find_cgroup(path=member.cgroup)
-    if cgroup.waiting_s() is not None:
+    if find_cgroup(path=member.cgroup).waiting_s():
         return ok("the kernel counts each cgroup's waiting time")
-    if not (cgroup.unified or os.access(cgroup.cpu, os.W_OK)):
-        remedy = "run it as root"
-        return warning("this user can't write cgroups, so can't count their waiting time", remedy)
-    remedy = "boot with psi=1" + ("" if cgroup.unified else " systemd.unified_cgroup_hierarchy=1")
-    if not _SCHEDSTAT.exists():
-        return failed("the kernel counts no waiting time, so no class will seem needy", remedy)
-    return warning("cpu.pressure is missing, so waiting time is sampled, which is coarser", remedy)
+    return ok("cpu.pressure is missing, so waiting time is read from each class's threads")
 
 
 def _check_systemd(member: CheckedMember) -> Finding | None:

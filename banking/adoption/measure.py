@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from rackbank.banking.measure import ClassReading, estimate_reading
+from rackbank.banking.measure import AT_LIMIT, ClassReading, CpuRates
 from rackbank.banking.water_filling import clamp
 
 SMOOTHING = 0.15
@@ -13,8 +13,8 @@ UNIT_JUMP = 0.04
 """A unit that uses this part of a node skips the averaging when its demand halves or doubles."""
 CLASS_JUMP = 0.15
 """So do a class's smaller units, when their total usage changes by this part of a node."""
-ALWAYS_WAITING = 0.9
-"""A unit that waits for more than this part of a period counts as always waiting."""
+ALWAYS_LACKING = 0.9
+"""A unit that lacks more than this part of its demand, on average, is always waiting."""
 
 TICK_S_MAX = 0.01
 """The longest tick that kernels are built with. At most one tick for each unit is deferred."""
@@ -28,40 +28,39 @@ QUEUE_MIN = 4
 
 @dataclass(slots=True)
 class UnitLoad:
-    """One unit's CPU use: the last period's usage, waiting and throttling, and moving averages."""
+    """One unit's CPU use: the last period's figures, as in `CpuRates`, and moving averages."""
 
     usage: float = 0.0
+    demand: float = 0.0
+    runnable: float = 0.0
     waiting: float = 0.0
     throttled: float = 0.0
     limit: float = float("inf")
-    """The most CPUs that the unit could use, under the quota and cpuset that others have set."""
+    """The most CPUs that the unit could use, under the quotas that others have set."""
     mean_usage: float = 0.0
-    mean_waiting: float = 0.0
+    mean_lacking: float = 0.0
+    """The mean part of its demand that the unit didn't get."""
+    mean_wanted: float = 0.0
     is_new: bool = True
 
-    def record(self, usage: float, waiting: float, throttled: float) -> None:
-        self.usage, self.throttled = usage, throttled
-        # Time throttled by our quota is waiting, whether or not this kernel's pressure counts it.
-        self.waiting = min(1.0, max(waiting, throttled))
+    def record(self, rates: CpuRates) -> None:
+        self.usage, demand, self.runnable, self.waiting, self.throttled = rates
+        self.demand = self.usage if self.usage >= AT_LIMIT * self.limit else min(demand, self.limit)
 
     @property
-    def demand(self) -> float:
-        return self._demand(self.usage, self.waiting)
+    def lacking(self) -> float:
+        return 1.0 - self.usage / self.demand if self.demand else 0.0
 
     @property
     def mean_demand(self) -> float:
-        return self._demand(self.mean_usage, self.mean_waiting)
+        """The mean of the demand itself counts only if the unit nearly always waits.
 
-    def _demand(self, usage: float, waiting: float) -> float:
-        """Estimates demand. Waiting adds to it directly only if the unit nearly always waits.
-
-        Otherwise a hundred light services that each wait a little would look busy, and claim CPU
-        that they can't use.
+        Otherwise a hundred light services that each wait out a period now and then would look
+        busy, and claim CPU that they can't use.
         """
-        demand = usage / max(1.0 - waiting, 0.001)
-        if waiting > ALWAYS_WAITING:
-            demand = max(demand, usage + waiting)
-        return usage if usage >= 0.95 * self.limit else min(demand, self.limit)
+        if self.mean_lacking > ALWAYS_LACKING:
+            return self.mean_wanted
+        return min(self.mean_wanted, self.mean_usage / (1.0 - self.mean_lacking))
 
 
 def update_means(loads: Sequence[UnitLoad], cpus: float) -> None:
@@ -73,18 +72,19 @@ def update_means(loads: Sequence[UnitLoad], cpus: float) -> None:
         has_jumped = high > 2 * low and low < 1 and (has_shifted or is_large)
         part = 1.0 if each.is_new or has_jumped else SMOOTHING
         each.mean_usage += part * (each.usage - each.mean_usage)
-        each.mean_waiting += part * (each.waiting - each.mean_waiting)
+        each.mean_lacking += part * (each.lacking - each.mean_lacking)
+        each.mean_wanted += part * (each.demand - each.mean_wanted)
         each.is_new = False
 
 
-def class_reading(loads: Sequence[UnitLoad], capacity: float) -> ClassReading:
-    """The reading of the class that these units make up."""
-    usage, demand = sum(each.usage for each in loads), sum(each.demand for each in loads)
-    return estimate_reading(
-        usage,
-        1.0 - usage / demand if demand else 0.0,
-        min(capacity, sum(each.limit for each in loads)),
-        throttled=sum(each.throttled for each in loads),
+def total_rates(loads: Sequence[UnitLoad], cpu_count: int) -> CpuRates:
+    """The rates of the class that these units make up, on a node of this many CPUs."""
+    return CpuRates(
+        sum(each.usage for each in loads),
+        sum(each.demand for each in loads),
+        min(sum(each.runnable for each in loads), cpu_count),
+        max(each.waiting for each in loads),
+        sum(each.throttled for each in loads),
     )
 
 

@@ -43,7 +43,7 @@ class Tree:
         self.write(folder, {"cpu.max": f"{usec or 'max'} 100000", "cpu.cfs_quota_us": usec or -1})
 
     def count(self, folder, used=0, waited=0, throttled=0):
-        pressure = f"some avg10=0.00 total={waited * 1e6:.0f}\nfull avg10=0.00 total=7"
+        pressure = f"some avg10=0.00 total={waited * 1e6:.0f}"
         stat = f"usage_usec {used * 1e6:.0f}\nthrottled_usec {throttled * 1e6:.0f}"
         if self.version == 1:
             stat = f"nr_periods 3\nthrottled_time {throttled * 1e9:.0f}"
@@ -79,7 +79,7 @@ def test_capacity_is_what_unmanaged_work_leaves(tree):
     measured = tree.measure(enforcer)
     assert measured.capacity == approx(1.25)
     a, b = measured.readings["a"], measured.readings["b/x"]
-    assert (a.usage, a.demand, a.needy, a.starved) == (0.5, approx(0.6), True, False)
+    assert (a.usage, a.demand, a.needy, a.starved) == (0.5, approx(0.5 / 0.9), True, False)
     assert (b.usage, b.demand, b.needy) == (0.25, 0.25, False)
 
 
@@ -140,7 +140,7 @@ def test_weights_are_written_in_each_versions_own_range_and_repaired(tree):
 def test_a_quota_is_set_only_under_a_max_and_goes_with_it(tree):
     enforcer = tree.enforcer()
     cgroup = Cgroup(tree.version, *[str(tree.path / "home/work/class-a")] * 3)
-    for quotas, expected in (({}, None), ({"a": 0.0}, 0.01), ({"a": 1.5}, 1.5), ({}, None)):
+    for quotas, expected in (({}, None), ({"a": 0.0}, 0.001), ({"a": 1.5}, 1.5), ({}, None)):
         enforcer.enforce(Controls({"a": 0.5}, quotas))
         assert cgroup.quota() == expected
 

@@ -230,22 +230,10 @@ def test_a_cgroup_in_which_weights_would_do_nothing_fails(check, cgroup, name, t
     assert re.match(f"failed: .*{fault}.*Delegate=cpu", told(check("delegation", cgroup="/pool")))
 
 
-def test_a_kernel_without_pressure_warns_and_without_schedstat_too_fails(
-    check, cgroup, monkeypatch
-):
-    monkeypatch.setattr(checks, "_SCHEDSTAT", cgroup / "schedstat")
-    assert check("pressure").result == "failed"
-    (cgroup / "schedstat").touch()
-    assert re.match("warning: .*psi=1", told(check("pressure")))
+def test_a_kernel_is_sound_with_and_without_pressure_accounting(check, cgroup):
+    assert re.match("ok: cpu.pressure is missing", told(check("pressure")))
     (cgroup / "cpu.pressure").write_text("some avg10=0.00 total=5\n")
-    assert check("pressure").result == "ok"
-
-
-def test_a_user_who_cant_write_cgroups_isnt_told_to_reboot(monkeypatch):
-    theirs = Cgroup(1, "/no/such/cpu", "/no/such/cpuacct", None)
-    monkeypatch.setattr(checks, "find_cgroup", lambda path: theirs)
-    finding = checks._check_pressure(CheckedMember(Path(), Path(), "n1"))
-    assert re.match("warning: this user can't write cgroups.*as root", told(finding))
+    assert re.match("ok: the kernel counts", told(check("pressure")))
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from hypothesis import given
 from pytest import approx  # noqa: PT013
 
 from rackbank.banking.budgets import BudgetController, node_shares
-from rackbank.banking.measure import ClassReading, Measurement, estimate_reading
+from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.node import NodeController
 from rackbank.banking.reports import Allocation, sum_reports
 from rackbank.banking.tickets import divide_allocation
@@ -142,18 +142,6 @@ def test_a_tiny_change_is_not_written():
     assert not worth_writing(6000, 6010)
     assert worth_writing(6000, 6100)
     assert worth_writing(1, 2)
-
-
-def test_demand_is_estimated_from_waiting():
-    assert estimate_reading(1, 0, 8) == ClassReading(1, 1)
-    assert estimate_reading(0.2, 0.1, 8) == ClassReading(0.2, approx(0.3), needy=True)
-    assert estimate_reading(2, 0.5, 8) == ClassReading(2, 4, needy=True, starved=True)
-    assert estimate_reading(2, 1, 8).demand == 8
-
-
-def test_a_class_held_by_a_limit_that_others_set_is_not_needy():
-    assert estimate_reading(1, 0.9, limit=1) == ClassReading(1, 1)
-    assert estimate_reading(0.1, 0.6, 0.4, node_paused=0.6) == ClassReading(0.1, 0.1)
 
 
 def test_a_class_within_its_node_min_has_the_standing_that_plain_weights_give():

@@ -10,7 +10,7 @@ from rackbank.agents.history import hours, minutes, recorder
 from rackbank.agents.history.database import HEADROOM_BYTES
 from rackbank.agents.history.minutes import MinuteStore
 from rackbank.agents.history.records import UsageRecord
-from rackbank.banking.measure import Measurement, estimate_reading
+from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.weights import Controls
 from rackbank.clients.history import explanation, recordings
 from rackbank.clients.history.explanation import describe_minute, find_limit
@@ -37,7 +37,10 @@ def minute_of(tmp_path, monkeypatch):
             MemberInfo("n1", "", "/", 4), SimpleNamespace(counters=dict)
         )
         readings = {
-            n: estimate_reading(u, w, capacity, throttled=t) for n, (u, w, t) in loads.items()
+            n: ClassReading(
+                u, min(capacity, max(u + w, u / max(1 - w, 0.001))), throttled=t, waiting=w
+            )
+            for n, (u, w, t) in loads.items()
         }
         controls = Controls({"web": 0.9, "batch/etl": 0.3}, {}) if mode != "observe" else None
         for _ in range(2):
