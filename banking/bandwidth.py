@@ -37,19 +37,28 @@ class Bandwidth:
     period_usec: int = DEFAULT_PERIOD_USEC
 
     @classmethod
-    def of_quota(cls, cpus: float, *, is_enclosed: bool = False) -> Self:
-        """`is_enclosed` says that a cgroup above has a quota. Short periods would pass unused
-        whenever that one is spent."""
+    def of_quota(cls, cpus: float, period_usec: int = SHORT_PERIOD_USEC) -> Self:
+        """The period is lengthened if the quota is too small for it."""
         cpus = max(cpus, QUOTA_CPUS_MIN)
-        period_usec = DEFAULT_PERIOD_USEC if is_enclosed else SHORT_PERIOD_USEC
         while cpus * period_usec < RUNTIME_USEC_MIN:
             period_usec = min(2 * period_usec, PERIOD_USEC_MAX)
-        return cls(cpus, period_usec)
+        # Rounded down to whole microseconds, so that it fits beneath an equal quota on v1.
+        return cls(math.floor(cpus * period_usec + 1e-6) / period_usec, period_usec)
 
     @classmethod
     def of_ceiling(cls, cpus: float) -> Self:
         """In the longest period, a command that needs under a second's worth is never stopped."""
         return cls(max(cpus, QUOTA_CPUS_MIN), PERIOD_USEC_MAX)
+
+    def beneath(self, above: float) -> Self:
+        """What to write beneath a quota of `above` CPUs, which is infinite if there is none.
+
+        cgroup v1 refuses any more than that, and short periods would pass unused whenever it is
+        spent.
+        """
+        if above == math.inf:
+            return self
+        return self.of_quota(min(self.cpus, above), max(self.period_usec, DEFAULT_PERIOD_USEC))
 
     def refill_s(self, running: float) -> float:
         """About how much CPU time a write gives away, to a cgroup that is on `running` CPUs."""

@@ -10,11 +10,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from rackbank.banking.bandwidth import PERIOD_USEC_MAX
 from rackbank.banking.water_filling import clamp
 from rackbank.banking.weights import QUOTA_CPUS_MIN, Controls
 
 BURST_S = 0.05
 """The seconds of unused quota that a class, or the whole node, may save up."""
+CEILING_BURST_S = PERIOD_USEC_MAX / 1e6
+"""The same for a ceiling, as under the kernel's longest period."""
 WEIGHT_MIN = 1e-4
 
 
@@ -23,7 +26,7 @@ class _ClassState:
     """One class's pass, and the CPU-seconds left in its quota's token bucket."""
 
     pass_value: float
-    credit_s: float = 0.0
+    credit_s: float = math.inf
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +35,7 @@ class TimeSlice:
 
     stopped: frozenset[str] = frozenset()
     throttled: frozenset[str] = frozenset()
-    """The classes that are stopped by their own quotas."""
+    """The classes that are stopped by their own quotas or ceilings."""
     node_paused: bool = False
     """Whether every class is stopped because the node as a whole has used up its CPUs."""
 
@@ -62,11 +65,15 @@ class StrideScheduler:
             pass_window = BURST_S / weight
             low, high = self._global_pass - pass_window, self._global_pass + 2 * pass_window
             state.pass_value = clamp(state.pass_value + seconds / weight, low, high)
-            if (quota := self.controls.quotas.get(name)) is not None:
-                quota = max(quota, QUOTA_CPUS_MIN)
-                state.credit_s = _refill(state.credit_s, quota, elapsed_s, seconds)
-                if state.credit_s < 0:
-                    throttled.add(name)
+            cpus = self.controls.quotas.get(name, self.controls.ceilings.get(name))
+            if cpus is None:
+                state.credit_s = math.inf
+                continue
+            burst_s = BURST_S if name in self.controls.quotas else CEILING_BURST_S
+            cpus = max(cpus, QUOTA_CPUS_MIN)
+            state.credit_s = _refill(state.credit_s, cpus, elapsed_s, seconds, burst_s)
+            if state.credit_s < 0:
+                throttled.add(name)
         if self._credit_s < 0:
             return TimeSlice(frozenset(used_s), frozenset(throttled), node_paused=True)
 
@@ -82,5 +89,7 @@ class StrideScheduler:
         return TimeSlice(frozenset(stopped), frozenset(throttled))
 
 
-def _refill(credit_s: float, cpus: float, elapsed_s: float, used_s: float) -> float:
-    return min(credit_s + cpus * elapsed_s - used_s, cpus * BURST_S)
+def _refill(
+    credit_s: float, cpus: float, elapsed_s: float, used_s: float, burst_s: float = BURST_S
+) -> float:
+    return min(credit_s + cpus * elapsed_s - used_s, cpus * burst_s)

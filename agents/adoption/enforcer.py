@@ -90,6 +90,10 @@ class AdoptingEnforcer:
         self._is_steering = bool(controls and self._has_classes)
         if controls and self._is_steering:
             self._exact_periods -= 1
+            # A new class's first process starts before the thread has planned for it.
+            known = self._own_measurement.readings
+            new = {name: weight for name, weight in controls.weights.items() if name not in known}
+            self._own.enforce(replace(controls, weights=new))
             self._schedule("write", partial(self._steer, controls, self._exact_periods >= 0))
             return
         self._own.enforce(controls)

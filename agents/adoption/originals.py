@@ -38,9 +38,15 @@ class OriginalSetting:
     """What the unit's files said when they were last read."""
     written: tuple[float, ...] = ()
     """Rackbank's latest value and the one before, in case that write failed. Empty if unknown."""
+    period_usec: int | None = None
+    """The kernel's period for the original quota. None if rackbank hasn't changed the period."""
+    written_period_usec: int | None = None
 
     def is_ours(self, value: float | None) -> bool:
-        return any(_is_same(value, each) for each in self.written)
+        ours = self.written
+        if self.unit and self.kind == "quota":
+            ours += tuple(whole_percent(each) / 100 for each in ours)
+        return any(_is_same(value, each) for each in ours)
 
     def in_kernel(self, unit_value: int) -> float | None:
         """What systemd writes to the cgroup's file for this value of the unit's property."""
@@ -113,10 +119,24 @@ def with_direct_write(saved: OriginalSetting, *expected: float | None) -> Origin
     with contextlib.suppress(OSError):
         if saved.written and cgroup.has_weight() and not cgroup.is_idle_class():
             now = read_setting(cgroup, saved.kind)
-            is_known = any(_is_same(now, each) for each in (saved.value, *saved.written, *expected))
-            if not is_known and saved.cgroup_exists():
-                return replace(saved, value=now)
+            is_known = any(_is_same(now, each) for each in (saved.value, *expected))
+            if not (is_known or saved.is_ours(now)) and saved.cgroup_exists():
+                is_quota = saved.kind == "quota"
+                return _with_quota(saved, now) if is_quota and now else replace(saved, value=now)
     return saved
+
+
+def whole_percent(cpus: float) -> int:
+    """The quota that systemd is given. Many versions keep only whole percents over a reload."""
+    return max(1, math.floor(round(100 * cpus, 6)))
+
+
+def _with_quota(saved: OriginalSetting, cpus: float) -> OriginalSetting:
+    period_usec = saved.cgroup.quota_period_usec()
+    if saved.version == 1 and saved.period_usec and period_usec == saved.written_period_usec:
+        # v1 has a file for each, and whoever wrote only the quota's meant it for their own period.
+        return replace(saved, value=cpus * period_usec / saved.period_usec)
+    return replace(saved, value=cpus, period_usec=period_usec)
 
 
 def _is_same(one: float | None, other: float | None) -> bool:

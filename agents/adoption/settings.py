@@ -1,12 +1,12 @@
 """Writes the weights and quotas of adopted cgroups, and restores their original values.
 
 No setting is written until its original is on disk. A cgroup that belongs to a systemd unit is set
-through systemd.
+through systemd. A quota is then written to the cgroup's file as well, with its exact size and its
+period, since not every systemd can hold those.
 """
 
 import contextlib
 import fcntl
-import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,13 +18,15 @@ from rackbank.agents.adoption.originals import (
     ChangeDetector,
     OriginalSetting,
     read_setting,
+    whole_percent,
     with_direct_write,
 )
 from rackbank.agents.adoption.scanner import CgroupHandle
 from rackbank.agents.adoption.systemd import NoSuchUnit, SettingKind, Systemd, SystemdRefused
 from rackbank.agents.cgroups.cgroup import Cgroup, read, tightest_quota
 from rackbank.agents.folders import file_identity, open_folder
-from rackbank.banking.adoption.planner import QUOTA_STEP_CPUS, CgroupState
+from rackbank.banking.adoption.units import CgroupState
+from rackbank.banking.bandwidth import Bandwidth
 from rackbank.common.errors import BadInput, Failure
 from rackbank.common.serialization import as_dict
 
@@ -177,11 +179,13 @@ class SettingsWriter:
         if saved := self._saved(handle, "quota"):
             original = self._changes.with_changes(saved)
             if quota is not None and original == saved:
-                setting.quota = round(quota / QUOTA_STEP_CPUS)
+                setting.quota = Bandwidth(quota, cgroup.quota_period_usec())
             setting.original_quota = original.value
         return setting
 
-    def write(self, kind: SettingKind, values: Mapping[CgroupHandle, int]) -> list[CgroupHandle]:
+    def write(
+        self, kind: SettingKind, values: Mapping[CgroupHandle, int | Bandwidth]
+    ) -> list[CgroupHandle]:
         """Returns the cgroups that were written. Raises `Failure` if D-Bus has failed."""
         originals = {}
         for handle, value in values.items():
@@ -207,7 +211,8 @@ class SettingsWriter:
         """Returns the originals that were restored. The others stay saved, for another try."""
         restored = []
         bus_error: Failure | None = None
-        for saved in originals:
+        # Parents go first, as v1 refuses a quota above a parent's.
+        for saved in sorted(originals, key=lambda each: each.path.count("/")):
             each = with_direct_write(saved)
             try:
                 if bus_error is None and saved.unit:
@@ -235,7 +240,7 @@ class SettingsWriter:
         return saved.unit is not None and self._systemd.has_drop_in(saved.unit, saved.kind)
 
     def _before_writing(
-        self, handle: CgroupHandle, kind: SettingKind, value: float
+        self, handle: CgroupHandle, kind: SettingKind, value: float | Bandwidth
     ) -> OriginalSetting:
         """The cgroup's present original, with the value to write as the last of `written`."""
         saved = self._saved(handle, kind)
@@ -243,11 +248,15 @@ class SettingsWriter:
         if saved and saved.inode != handle.inode:  # What was written directly went with the cgroup.
             in_kernel = original.in_kernel(original.unit_value)
             original = replace(original, inode=handle.inode, value=in_kernel)
-        if kind == "quota":
-            # The plan may be older than a change of the original.
-            value = min(value * QUOTA_STEP_CPUS, original.value or math.inf)
-            if not original.unit:  # v1 refuses a quota above a parent's.
-                value = min(value, tightest_quota(handle.cgroup.parent())[0])
+        if isinstance(value, Bandwidth):
+            period_usec = original.period_usec or handle.cgroup.quota_period_usec()
+            if original.value and original.value <= value.cpus:  # An owner's is never raised.
+                value = Bandwidth(original.value, period_usec)
+            value = value.beneath(tightest_quota(handle.cgroup.parent())[0])
+            original = replace(
+                original, period_usec=period_usec, written_period_usec=value.period_usec
+            )
+            value = value.cpus
         now = read_setting(handle.cgroup, kind)
         is_ours = saved and (saved.is_ours(now) or not saved.written)
         return replace(original, written=(now, value) if now and is_ours else (value,))
@@ -262,23 +271,25 @@ class SettingsWriter:
         return OriginalSetting(*found)
 
     def _set(self, saved: OriginalSetting, cgroup: Cgroup, value: float) -> None:
-        if saved.unit:
-            unit_value = round(value if saved.kind == "weight" else value * 1e6)
-            self._set_unit(saved, saved.unit, unit_value)
-        elif saved.kind == "weight":
-            cgroup.set_weight(round(value))
+        if saved.written_period_usec:
+            if saved.unit:
+                self._set_unit(saved, saved.unit, whole_percent(value) * 10_000)
+            cgroup.set_quota(value, saved.written_period_usec)
+        elif saved.unit:
+            self._set_unit(saved, saved.unit, round(value))
         else:
-            cgroup.set_quota(value, cgroup.quota_period_usec())
+            cgroup.set_weight(round(value))
 
     def _set_unit(self, saved: OriginalSetting, unit: str, unit_value: int) -> None:
         """systemd writes both the weight and the quota, so one written directly is put back."""
         other: SettingKind = "quota" if saved.kind == "weight" else "weight"
-        before = replace(saved, kind=other, value=None)
+        before = replace(saved, kind=other, value=None, unit=None)
         with contextlib.suppress(OSError):
             before = replace(before, value=read_setting(saved.cgroup, other))
+            before = replace(before, period_usec=saved.cgroup.quota_period_usec())
         self._systemd.set(unit, saved.kind, unit_value)
         with contextlib.suppress(OSError):
-            if before.value and before.value != read_setting(saved.cgroup, other):
+            if before.value:
                 self._restore_file(before)
 
     def _restore_unit(self, saved: OriginalSetting) -> None:
@@ -300,8 +311,12 @@ class SettingsWriter:
         if saved.kind == "weight":
             if not cgroup.is_idle_class():  # The kernel has dropped our weight, and takes none.
                 cgroup.set_weight(round(saved.value or cgroup.default_weight))
-        elif cgroup.quota() != saved.value:
-            cgroup.set_quota(saved.value, cgroup.quota_period_usec())
+            return
+        period_usec = saved.period_usec or cgroup.quota_period_usec()
+        # systemd has given a unit the period that it is now configured with.
+        has_period = saved.unit or period_usec == cgroup.quota_period_usec()
+        if cgroup.quota() != saved.value or not has_period:
+            cgroup.set_quota(saved.value, period_usec)
 
     @contextlib.contextmanager
     def _reporting_errors(self, path: str) -> Iterator[None]:

@@ -4,11 +4,13 @@ import contextlib
 import itertools
 import math
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from rackbank.agents import json_files
+from rackbank.agents.adoption.nested_quotas import is_nested_quota, write_quotas
 from rackbank.agents.adoption.scanner import CgroupHandle, CgroupScanner
 from rackbank.agents.adoption.settings import OriginalSettings, ReleaseMarker, SettingsWriter
 from rackbank.agents.adoption.systemd import SettingKind, Systemd
@@ -18,7 +20,9 @@ from rackbank.agents.cgroups.enforcer import CpuCounters
 from rackbank.agents.cgroups.meters import CgroupMeter, CounterRate, MeterContext
 from rackbank.agents.logs import log
 from rackbank.banking.adoption.measure import UnitLoad, update_means
-from rackbank.banking.adoption.planner import CgroupState, UnitDemand, WritePlan, WritePlanner
+from rackbank.banking.adoption.planner import WritePlan, WritePlanner
+from rackbank.banking.adoption.units import CgroupState, UnitDemand
+from rackbank.banking.bandwidth import Bandwidth
 from rackbank.banking.weights import Controls
 from rackbank.policy import matching
 from rackbank.policy.classes import Policy
@@ -91,6 +95,7 @@ class AdoptedSubtree:
         self._tree: CgroupTree | None = None
         self._handles: dict[str, CgroupHandle] = {}
         self._refreshes = itertools.count()
+        self._systemd, self._reloads = systemd, deque[int](maxlen=3)
         self._scanned: tuple[Policy, int] | None = None
         """The policy by which `units` were assigned, and the highest inode seen by then."""
         self.assignment = matching.MatchResult()
@@ -112,7 +117,13 @@ class AdoptedSubtree:
         self._scanned = policy, max([newest, *(handle.inode for handle in handles.values())])
         known, start = list(kept), next(self._refreshes) * CHECKED_PER_REFRESH % (len(kept) or 1)
         new = [path for path in handles if path not in kept]
-        self._read_settings(new + (known[start:] + known[:start])[:CHECKED_PER_REFRESH])
+        due = new + (known[start:] + known[:start])[:CHECKED_PER_REFRESH]
+        # A reload rounds units' quotas and resets their periods. It may not have ended yet, so
+        # they are read at two refreshes.
+        self._reloads.append(self._systemd.reloaded_at())
+        if self._reloads[0] != self._reloads[-1]:
+            due += [path for path, each in kept.items() if each.quota]
+        self._read_settings(due)
 
     def measure(self) -> dict[str | None, list[MeteredUnit]]:
         """Reads every unit's meter. Returns the units by class, with unmanaged units at None."""
@@ -162,8 +173,8 @@ class AdoptedSubtree:
             plan = self._planner.plan(now, controls, capacity, work, self.settings, exactly=exactly)
             # Restore first: on v1, an old quota on a parent would block its children's new quotas.
             self._restore_all_but({"weight": plan.governed, "quota": plan.capped})
-            self._write("weight", plan.weights)
-            self._write("quota", plan.quotas)
+            self._write_weights(plan.weights)
+            self._write_quotas(plan.quotas)
         return plan
 
     def may_have_written(self) -> bool:
@@ -195,13 +206,22 @@ class AdoptedSubtree:
             path = cgroup_parent(path)
         return True
 
-    def _write(self, kind: SettingKind, values: Mapping[str, int]) -> None:
-        by_handle = {self._handles[path]: value for path, value in values.items()}
-        for handle in self._writer.write(kind, by_handle):
-            setattr(self.settings[handle.path], kind, by_handle[handle])
+    def _write_weights(self, weights: Mapping[str, int]) -> None:
+        by_handle = {self._handles[path]: weight for path, weight in weights.items()}
+        for handle in self._writer.write("weight", by_handle):
+            self.settings[handle.path].weight = by_handle[handle]
+
+    def _write_quotas(self, quotas: Mapping[str, Bandwidth]) -> None:
+        by_handle = {self._handles[path]: quota for path, quota in quotas.items()}
+        for handle in write_quotas(self._writer, by_handle):
+            self.settings[handle.path].quota = by_handle[handle]
 
     def _restore_all_but(self, kept: Mapping[SettingKind, set[str]]) -> None:
-        originals = [e for e in self._store.originals.values() if e.path not in kept[e.kind]]
+        originals = [
+            each
+            for each in self._store.originals.values()
+            if not (each.path in kept[each.kind] or is_nested_quota(each, kept["quota"]))
+        ]
         for each in self._writer.restore(originals):
             if setting := self.settings.get(each.path):
                 setattr(setting, each.kind, None)
@@ -212,6 +232,8 @@ class AdoptedSubtree:
                 setting = self.settings[path] = self._writer.setting_of(self._handles[path])
                 if (metered := self.units.get(path)) and metered.unit.service_class:
                     metered.meter.find_limit(setting.original_quota)
+                    if metered.meter.load.limit < math.inf:
+                        setting.original_quota = metered.meter.load.limit
 
     def _reload_originals(self) -> bool:
         """Returns whether another process has changed the file, which makes `settings` stale."""

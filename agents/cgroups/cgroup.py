@@ -14,11 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Self
 
+from rackbank.banking.bandwidth import DEFAULT_PERIOD_USEC, RUNTIME_USEC_MIN
 from rackbank.common.errors import Failure
 
-DEFAULT_PERIOD_USEC = 100_000
 EXEC_CGROUP = "exec"
-_QUOTA_USEC_MIN = 1000
 _OCCUPIED_MAX = 64
 """The most cgroups whose threads `Cgroup.thread_ids` returns."""
 
@@ -226,7 +225,7 @@ class Cgroup:
         return int(read(f"{self.cpu}/{name}").split()[-1])
 
     def set_quota(self, cpus: float | None, period_usec: int = DEFAULT_PERIOD_USEC) -> None:
-        usec = None if cpus is None else max(round(cpus * period_usec), _QUOTA_USEC_MIN)
+        usec = None if cpus is None else max(round(cpus * period_usec), RUNTIME_USEC_MIN)
         if self.version == 2:
             write(f"{self.cpu}/cpu.max", f"{usec or 'max'} {period_usec}")
             return

@@ -34,8 +34,7 @@ class ClassQuota:
             short_cpus = wanted.cpus - written.cpus
             if not self._drift.is_worth_writing(time.monotonic(), short_cpus, refill_s):
                 return
-        is_enclosed = tightest_quota(self._cgroup.parent())[1] is not None
-        self._write(Bandwidth.of_quota(cpus, is_enclosed=is_enclosed))
+        self._write(wanted)
 
     def _written(self) -> Bandwidth | None:
         """Read from the file, so a quota that something else changed is repaired."""
@@ -43,7 +42,7 @@ class ClassQuota:
         return None if cpus is None else Bandwidth(cpus, self._cgroup.quota_period_usec())
 
     def _write(self, wanted: Bandwidth) -> None:
-        above = tightest_quota(self._cgroup.parent())[0]  # v1 refuses more than that.
-        self._cgroup.set_quota(min(wanted.cpus, above), wanted.period_usec)
+        fitted = wanted.beneath(tightest_quota(self._cgroup.parent())[0])
+        self._cgroup.set_quota(fitted.cpus, fitted.period_usec)
         self._drift.reset()
         self.is_set = True

@@ -20,6 +20,8 @@ CAPACITY_FRACTION_MIN = 0.05
 """The least capacity to report. Classes could win CPU from unmanaged work that fills a node."""
 SAMPLED_CPUS_MIN = 0.002
 """The threads of a cgroup that uses and wants less aren't worth reading."""
+STOPPED_CPUS = 1e-4
+"""A cgroup that uses less has not run."""
 LINGER_PERIODS = 3
 """Threads are followed for this long after they last waited, so that bursts are seen whole."""
 QUIET_PERIODS = 8
@@ -70,9 +72,22 @@ class CgroupMeter:
         """How many CPUs the threads may run on, if that is fewer than the node has."""
         self._unsampled_s = self._unsampled_usage_s = 0.0
         self._quiet_periods = LINGER_PERIODS
+        self._was_throttled, self._uncounted_s = False, 0.0
 
     def rates(self, elapsed_s: float, throttled: float = 0.0) -> CpuRates:
         """The rates since the last call. `throttled` is the rate for rackbank's own quota."""
+        rates = self._counted_rates(elapsed_s, throttled)
+        # The kernel counts throttling only when it ends, which under a small quota takes seconds.
+        if throttled:
+            throttled = max(throttled - self._uncounted_s / elapsed_s, min(throttled, 1.0))
+            self._uncounted_s = 0.0
+        elif self._was_throttled and rates.usage < STOPPED_CPUS and rates.demand > NEEDY_WAITING:
+            throttled = min(1.0, rates.demand)
+            self._uncounted_s += throttled * elapsed_s
+        self._was_throttled = throttled > 0
+        return rates._replace(throttled=throttled)
+
+    def _counted_rates(self, elapsed_s: float, throttled: float) -> CpuRates:
         usage, pressure = self.usage.over(elapsed_s), self._pressure(elapsed_s)
         cpu_count, paused = len(self._context.cpu_ids), self._context.node_paused
         if pressure:  # A wait on one CPU is averaged with the other CPUs.

@@ -12,10 +12,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from rackbank.banking.adoption import dead_band
+from rackbank.banking.adoption.caps import CapPlanner
 from rackbank.banking.adoption.dead_band import TOLERANCE, Adjustment, CgroupSetting
+from rackbank.banking.adoption.units import CgroupState, UnitDemand
+from rackbank.banking.bandwidth import Bandwidth
 from rackbank.banking.water_filling import clamp, water_fill, water_level
 from rackbank.banking.weights import Controls
-from rackbank.policy.matching import LOGIN_SLICES, cgroup_contains, cgroup_parent
+from rackbank.policy.matching import LOGIN_SLICES, cgroup_parent
 
 UNMANAGED_PART_MAX = 0.1
 """The largest part of a node that a branch claims for unmanaged work, unless the work uses more."""
@@ -30,20 +33,6 @@ _BUSY_MIN = 1e-3  # Keeps a sum over idle siblings above 0.
 
 SCALE_BAND = 1.15
 """The factor by which siblings' weights may drift together, which affects only unmanaged work."""
-QUOTA_TOLERANCE = 0.03
-"""The part of a class's quota that it may be off by, where that is less than `TOLERANCE`."""
-QUOTA_STEP_CPUS = 0.01
-_QUOTA_STEPS = 1, 10**7
-
-
-@dataclass(frozen=True, slots=True)
-class UnitDemand:
-    """One unit's demand and usage, in CPUs. A unit without a class is unmanaged."""
-
-    path: str
-    service_class: str | None
-    demand: float
-    usage: float
 
 
 @dataclass(slots=True)
@@ -122,15 +111,6 @@ def wanted_weights(siblings: Sequence[CgroupClaim]) -> list[float]:
     return [scale * claim for claim in claims]
 
 
-def divide_quota(
-    cpus: float, units: Sequence[UnitDemand], originals: Mapping[str, float]
-) -> list[float]:
-    """Divides a class's quota among its units. Each has room to grow, and the rest goes evenly."""
-    parts = water_fill(cpus, [(originals[each.path], 0.0, 1.25 * each.demand) for each in units])
-    spare = max(0.0, cpus - sum(parts)) / len(units)
-    return [part + spare for part in parts]
-
-
 def _unit_claims(
     name: str, entitled: float, units: Sequence[UnitDemand], originals: Mapping[str, float]
 ) -> list[CgroupClaim]:
@@ -171,22 +151,12 @@ def _branch_claim(
 
 
 @dataclass(slots=True)
-class CgroupState:
-    """One adopted cgroup's original and current weight and quota. Weights are the kernel's."""
-
-    original_weight: int
-    original_quota: float | None = None
-    weight: int | None = None
-    quota: int | None = None
-    """In steps of `QUOTA_STEP_CPUS`. The weight and the quota are None until rackbank sets them."""
-
-
-@dataclass(slots=True)
 class WritePlan:
     """One round's writes, by cgroup path, and their expected effect."""
 
     weights: dict[str, int] = field(default_factory=dict)
-    quotas: dict[str, int] = field(default_factory=dict)
+    quotas: dict[str, Bandwidth] = field(default_factory=dict)
+    """Ceilings are among these."""
     governed: set[str] = field(default_factory=set)
     """The cgroups whose weights rackbank sets. Any other gets its original weight back."""
     capped: set[str] = field(default_factory=set)
@@ -210,9 +180,10 @@ class WritePlanner:
 
         `default_weight` and `bounds` are the kernel's default weight and its range of weights.
         """
-        self._root, self._own, self._cpus = root, own, cpus
+        self._root, self._own = root, own
         self._default_weight, self._bounds = default_weight, bounds
         self._limiter = dead_band.WriteLimiter()
+        self._caps = CapPlanner(cpus, self._limiter)
         self._states: Mapping[str, CgroupState] = {}
         self._exactly = False
         """This and `_states` are the arguments of the `plan` call that is in progress."""
@@ -232,18 +203,17 @@ class WritePlanner:
         originals = defaultdict(lambda: 1.0, relative)
         self._limiter.begin_round(now)
         self._states, self._exactly = states, exactly
-        plan = WritePlan()
-        caps: dict[str, float] = {}
-        for name, cpus in controls.quotas.items():
-            units = [each for each in work if each.service_class == name]
-            if units and cpus < self._cpus:
-                quotas = divide_quota(cpus, units, originals)
-                caps |= {each.path: quota for each, quota in zip(units, quotas, strict=True)}
-                adjustment = self._adjust_quotas(units, quotas, plan)
-                plan.quotas |= self._limiter.allow(name, adjustment)
+        caps = self._caps.plan(now, controls, work, states, originals, exactly=exactly)
+        plan = WritePlan(quotas=caps.writes, capped=caps.capped)
+        for each in work:
+            if each.service_class and cgroup_parent(each.path) == self._own:
+                if each.path in caps.quotas:
+                    plan.own.quotas[each.service_class] = caps.quotas[each.path]
+                elif each.path in caps.ceilings:
+                    plan.own.ceilings[each.service_class] = caps.ceilings[each.path]
         # What a quota denies to one unit is there for the others.
-        if caps:
-            work = [replace(w, demand=min(w.demand, caps.get(w.path, w.demand))) for w in work]
+        if quotas := caps.quotas:
+            work = [replace(w, demand=min(w.demand, quotas.get(w.path, w.demand))) for w in work]
         children_of = compute_claims(controls.weights, capacity, work, originals, self._root)
         for path, siblings in children_of.items():
             if path == self._own:
@@ -275,23 +245,6 @@ class WritePlanner:
         step_cpus = dead_band.cpus_per_weight(settings, sum(each.due for each in siblings))
         tolerance = TOLERANCE * capacity
         return dead_band.adjustment_for(settings, step_cpus, self._bounds, tolerance, self._exactly)
-
-    def _adjust_quotas(
-        self, units: list[UnitDemand], quotas: list[float], plan: WritePlan
-    ) -> Adjustment:
-        settings = []
-        for unit, quota in zip(units, quotas, strict=True):
-            if self._own and cgroup_contains(self._own, unit.path):
-                plan.own.quotas[str(unit.service_class)] = quota
-            elif quota < ((state := self._states[unit.path]).original_quota or self._cpus):
-                steps = quota / QUOTA_STEP_CPUS
-                settings.append(CgroupSetting(unit.path, "", unit.demand, steps, state.quota))
-        plan.capped.update(setting.path for setting in settings)
-        tolerance = min(TOLERANCE * self._cpus, QUOTA_TOLERANCE * sum(quotas))
-        tolerance = max(tolerance, 0.75 * QUOTA_STEP_CPUS)
-        return dead_band.adjustment_for(
-            settings, lambda _: QUOTA_STEP_CPUS, _QUOTA_STEPS, tolerance, self._exactly
-        )
 
     def _predict(
         self, children_of: Mapping[str, list[CgroupClaim]], plan: WritePlan

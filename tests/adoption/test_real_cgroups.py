@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 
 from benchmarks import workloads
+from rackbank.agents.adoption.nested_quotas import write_quotas
 from rackbank.agents.adoption.scanner import CgroupScanner
 from rackbank.agents.adoption.settings import OriginalSettings, SettingsWriter
 from rackbank.agents.adoption.systemd import Systemd
 from rackbank.agents.dev.loads import SPIN
+from rackbank.banking.bandwidth import Bandwidth
 from tests.adoption.existing import SLEEP, parts, trial_in, used
 from tests.real import COMMAND, eventually, rackbank
 
@@ -287,9 +289,43 @@ def test_a_quota_rises_as_far_as_its_parents_allows(trial, tmp_path):
     machine.cgroup("docker").set_quota(0.3)
     handles = CgroupScanner.of_this_machine(machine.path).scan(with_owners=False)[1]
     writer = SettingsWriter(OriginalSettings(tmp_path), Systemd(), print)
-    for steps in (10, 50):
-        writer.write("quota", {handles[f"{machine.path}/docker/a"]: steps})
+    for cpus in (0.1, 0.5):
+        writer.write("quota", {handles[f"{machine.path}/docker/a"]: Bandwidth(cpus)})
     assert unit.quota() == 0.3
+
+
+def test_greater_quotas_inside_a_unit_dont_keep_it_from_having_one(trial, tmp_path):
+    machine = trial.machine()
+    cgroups = [machine.cgroup(path) for path in ("a.scope", "a.scope/job", "a.scope/job/step")]
+    unit, job, step = cgroups
+    if unit.version == 2:
+        pytest.skip("only cgroup v1 refuses")
+    job.set_quota(0.8)
+    step.set_quota(0.4, 50_000)
+    before = [(each.quota(), each.quota_period_usec()) for each in cgroups]
+    (handle,) = CgroupScanner.of_this_machine(machine.path).scan(with_owners=False)[1].values()
+    store, faults = OriginalSettings(tmp_path), []
+    writer = SettingsWriter(store, Systemd(), lambda *fault: faults.append(fault))
+    for cpus in (0.1, 0.00234, 0.6, 0.3337, 1.5):
+        write_quotas(writer, {handle: Bandwidth.of_quota(cpus)})
+        wanted = [cpus, min(cpus, 0.8), min(cpus, 0.4)]
+        assert [each.quota() for each in cgroups] == pytest.approx(wanted, rel=0.002)
+    write_quotas(writer, {handle: Bandwidth.of_ceiling(0.2)})
+    writer.restore(list(store.originals.values()))
+    assert [(each.quota(), each.quota_period_usec()) for each in cgroups] == before
+    assert not faults
+
+
+def test_a_quota_written_for_the_original_period_keeps_its_meaning(trial, tmp_path):
+    machine = trial.machine()
+    if (unit := machine.cgroup("jobs")).version == 2:
+        pytest.skip("only cgroup v1 has a file for the period")
+    (handle,) = CgroupScanner.of_this_machine(machine.path).scan(with_owners=False)[1].values()
+    writer = SettingsWriter(store := OriginalSettings(tmp_path), Systemd(), print)
+    writer.write("quota", {handle: Bandwidth.of_ceiling(0.7)})
+    Path(unit.cpu, "cpu.cfs_quota_us").write_text("50000")
+    writer.restore(list(store.originals.values()))
+    assert (unit.quota(), unit.quota_period_usec()) == (0.5, 100_000)
 
 
 def test_a_cgroup_that_was_made_idle_meanwhile_doesnt_fail_a_release(trial, tmp_path):

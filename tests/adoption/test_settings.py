@@ -15,6 +15,7 @@ from rackbank.agents.adoption.settings import (
 )
 from rackbank.agents.adoption.systemd import UNSET, NoSuchUnit, Systemd
 from rackbank.agents.cgroups.cgroup import Cgroup
+from rackbank.banking.bandwidth import Bandwidth
 from rackbank.clients import Failure, release
 
 WEB = "/system.slice/web.service"
@@ -200,12 +201,29 @@ def test_a_reload_that_resets_a_direct_write_is_nobodys_change(node):
 def test_a_quota_that_was_changed_is_kept_and_never_raised(node, theirs, in_force):
     quota = node.systemd.make("/jobs", is_unit=False) / "cpu.max"
     quota.write_text("90000 100000")
-    node.writer.write("quota", {node.handle("/jobs"): 50})
+    node.writer.write("quota", {node.handle("/jobs"): Bandwidth(0.5)})
     quota.write_text(f"{theirs} 100000")
-    node.writer.write("quota", {node.handle("/jobs"): 60})
+    node.writer.write("quota", {node.handle("/jobs"): Bandwidth(0.6)})
     assert quota.read_text() == f"{in_force} 100000"
     node.restore()
     assert quota.read_text() == f"{theirs} 100000"
+
+
+def test_a_quotas_period_is_put_back_with_it(node):
+    quota = node.systemd.make("/jobs", is_unit=False) / "cpu.max"
+    quota.write_text("max 50000")
+    node.writer.write("quota", {node.handle("/jobs"): Bandwidth.of_quota(0.002)})
+    assert quota.read_text() == "1600 800000"
+    node.restart()
+    node.restore()
+    assert quota.read_text() == "max 50000"
+
+
+def test_setting_a_weight_keeps_the_period_of_a_ceiling(node):
+    quota = node.systemd.make(WEB) / "cpu.max"
+    quota.write_text("500000 1000000")
+    node.write(WEB, 7)
+    assert quota.read_text() == "500000 1000000"
 
 
 def test_setting_a_weight_doesnt_lift_a_quota_that_was_written_directly(node):

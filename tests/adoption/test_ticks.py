@@ -10,7 +10,8 @@ from collections import Counter
 import pytest
 
 from rackbank.banking.adoption.measure import TICK_S_MAX, TickSmoother
-from rackbank.banking.adoption.planner import CgroupState, UnitDemand, WritePlan, WritePlanner
+from rackbank.banking.adoption.planner import WritePlan, WritePlanner
+from rackbank.banking.adoption.units import CgroupState, UnitDemand
 from rackbank.banking.budgets import BudgetController
 from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.node import NodeController

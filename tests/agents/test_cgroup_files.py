@@ -145,6 +145,47 @@ def test_a_quota_is_set_only_under_a_max_and_goes_with_it(tree):
         assert cgroup.quota() == expected
 
 
+def test_a_ceiling_has_the_longest_period_and_its_throttling_is_reported(tree):
+    enforcer = tree.enforcer()
+    cgroup = Cgroup(tree.version, *[str(tree.path / "home/work/class-a")] * 3)
+    for cpus in (0.5, 0.47):
+        enforcer.enforce(Controls({"a": 0.5}, {}, {"a": cpus}))
+        assert (cgroup.quota(), cgroup.quota_period_usec()) == (0.5, 1_000_000)
+    tree.count("home/work/class-a", used=0.5, throttled=0.5)
+    assert tree.measure(enforcer).readings["a"].throttled == 0.5
+    enforcer.enforce(Controls({"a": 0.5}, {"a": 0.5}))
+    assert (cgroup.quota(), cgroup.quota_period_usec()) == (0.5, 25_000)
+    enforcer.enforce(Controls({"a": 0.5}, {}, {"a": 2.0}))
+    assert cgroup.quota() is None
+
+
+def test_a_small_quota_is_rewritten_for_a_lasting_change_and_not_for_a_wobble(tree):
+    enforcer = tree.enforcer()
+    cgroup = Cgroup(tree.version, *[str(tree.path / "home/work/class-a")] * 3)
+
+    def written_after(*quotas):
+        for cpus in quotas:
+            tree.now += 1
+            enforcer.enforce(Controls({"a": 0.5}, {"a": cpus}))
+        return cgroup.quota()
+
+    assert written_after(0.002, *[0.0022, 0.0018] * 30) == 0.002
+    assert written_after(*[0.003] * 6) == 0.003
+    assert written_after(0.5) == 0.5
+    assert written_after(0.1) == 0.1
+
+
+def test_a_class_counts_as_throttled_before_the_kernel_has_counted_it(tree):
+    enforcer = tree.enforcer()
+    enforcer.enforce(Controls({"a": 0.5}, {"a": 0.002}))
+    periods = (0.004, 1, 1), (0.004, 2, 1), (0.008, 3, 3), (0.008, 3, 3)
+    throttled = []
+    for used, waited, counted in periods:
+        tree.count("home/work/class-a", used=used, waited=waited, throttled=counted)
+        throttled.append(tree.measure(enforcer).readings["a"].throttled)
+    assert throttled == approx([1, 1, 1, 0], abs=0.01)
+
+
 def test_a_cgroup_that_vanishes_is_dropped(tree):
     enforcer = tree.enforcer()
     (tree.path / "home/work/class-a").rename(tree.path / "elsewhere")

@@ -36,3 +36,15 @@ def test_a_class_that_slept_does_not_take_back_all_that_it_missed():
     made = scheduler(1)
     assert usage(made, {"a": 0, "b": 1})["b"] == approx(1)
     assert usage(made, {"a": 1, "b": 1}, turns=100)["b"] == approx(0.25, abs=0.03)
+
+
+def test_a_ceiling_lets_a_short_command_through_and_holds_a_long_one():
+    made = StrideScheduler(4)
+    made.controls = Controls({"a": 1.0}, {}, {"a": 0.5})
+    assert usage(made, {"a": 2}, turns=25)["a"] == approx(2)
+    assert usage(made, {"a": 2})["a"] == approx(0.5, abs=0.02)
+
+
+def test_the_smallest_quotas_hold():
+    shares = usage(scheduler(1, {"a": 0.002}), {"a": 1, "b": 0}, turns=50_000)
+    assert shares["a"] == approx(0.002, rel=0.02)

@@ -7,7 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rackbank.banking.adoption.planner import CgroupState, UnitDemand, WritePlanner
+from rackbank.banking.adoption.planner import WritePlanner
+from rackbank.banking.adoption.units import CgroupState, UnitDemand
+from rackbank.banking.bandwidth import Bandwidth
 from rackbank.banking.measure import ClassReading
 from rackbank.banking.water_filling import water_fill
 from rackbank.banking.weights import Controls, Momentum
@@ -34,7 +36,8 @@ class Kernel:
     def demand(self, path):
         if path not in self.units:
             return sum(self.demand(each) for each in self.units if cgroup_contains(path, each))
-        return min(self.units[path][1], (self.settings[path].quota or 1e9) / 100)
+        quota = self.settings[path].quota
+        return min(self.units[path][1], quota.cpus if quota else self.cpus)
 
     def usage(self, path="/", cpus=None):
         if path in self.units:
@@ -50,14 +53,13 @@ class Kernel:
             totals[self.units[path][0]] += cpus
         return totals
 
-    def step(self, weights=SHARES, quotas=None, **options):
+    def step(self, weights=SHARES, quotas=None, ceilings=None, **options):
         usage = self.usage()
         work = [UnitDemand(path, *stated, usage[path]) for path, stated in self.units.items()]
         capacity = self.cpus - self.by_class()[None]
         self.now += PERIOD
-        plan = self.planner.plan(
-            self.now, Controls(weights, quotas or {}), capacity, work, self.settings, **options
-        )
+        controls = Controls(weights, quotas or {}, ceilings or {})
+        plan = self.planner.plan(self.now, controls, capacity, work, self.settings, **options)
         for path, setting in self.settings.items():
             setting.weight = plan.weights.get(
                 path, setting.weight if path in plan.governed else None
@@ -188,8 +190,52 @@ def test_a_cap_is_divided_by_need_and_never_loosens_a_units_own():
     kernel.units["/b"] = "web", 0.5
     plan = kernel.step(quotas={"web": 2.0})
     assert "/b" not in plan.capped
-    assert 1.85 <= kernel.by_class()["web"] <= 2.0
+    assert kernel.by_class()["web"] == pytest.approx(2.0)
     assert kernel.step().capped == set()
+
+
+def test_a_ceiling_is_on_each_unit_undivided_and_is_seldom_rewritten():
+    kernel = Kernel({"/a": ("web", 0.3), "/b": ("web", 0), "/own": ("web", 0)}, cpus=8.0)
+    kernel.settings["/own"].original_quota = 1.0
+    assert kernel.step(ceilings={"web": 2.0}).quotas == dict.fromkeys(
+        ["/a", "/b"], Bandwidth(2.0, 1_000_000)
+    )
+    for cpus in (1.9, 2.02, 1.85):
+        assert not kernel.step(ceilings={"web": cpus}).quotas
+    assert kernel.step(ceilings={"web": 2.2}).quotas["/a"].cpus == 2.2
+    assert kernel.step(ceilings={"web": 8.0}).capped == set()
+
+
+def test_idle_units_keep_their_ceiling_and_cost_a_binding_quota_nothing():
+    kernel = Kernel({f"/u{i}": ("web", 4 * (i == 0)) for i in range(50)}, cpus=8.0)
+    kernel.step(ceilings={"web": 3.0})
+    assert list(kernel.step(quotas={"web": 0.5}).quotas) == ["/u0"]
+    assert kernel.by_class()["web"] == pytest.approx(0.5)
+    assert kernel.settings["/u1"].quota == Bandwidth(3.0, 1_000_000)
+
+    kernel.units["/u1"] = "web", 1
+    kernel.step(quotas={"web": 0.5})
+    assert [kernel.usage()[path] for path in ("/u0", "/u1")] == pytest.approx([0.25, 0.25])
+
+
+def test_a_unit_that_works_in_bursts_keeps_its_quota_between_them():
+    kernel = Kernel({"/steady": ("web", 1), "/bursts": ("web", 1)}, cpus=8.0)
+    for step in range(40):
+        kernel.units["/bursts"] = "web", step % 8 == 0
+        kernel.step(quotas={"web": 0.5})
+        assert kernel.settings["/bursts"].quota.period_usec < 100_000
+    for _ in range(20):
+        kernel.step(quotas={"web": 0.5})
+    assert kernel.settings["/bursts"].quota.period_usec == 1_000_000
+
+
+@pytest.mark.parametrize("cpus", [0.002, 0.0025, 0.05])
+def test_a_small_quota_is_exact_and_isnt_rewritten_for_a_wobble(cpus):
+    kernel = Kernel({"/a": ("web", 1)}, cpus=8.0)
+    kernel.step(quotas={"web": cpus})
+    for step in range(60):
+        assert not kernel.step(quotas={"web": cpus * (1.03, 0.97)[step % 2]}).quotas
+    assert kernel.by_class()["web"] == pytest.approx(cpus)
 
 
 def test_root_can_log_in_even_where_no_agent_is_left_to_make_room():
