@@ -20,6 +20,7 @@ from rackbank.agents.cluster_folder import CLUSTER_KEY, OPERATOR_KEY
 from rackbank.agents.daemon.location import find_own_host
 from rackbank.agents.doctor import CHECKS
 from rackbank.agents.doctor.probes import CheckedMember, ProbeResult, probe
+from rackbank.agents.doctor.scheduler import NoWeights, bpf_scheduler, follows_weights
 from rackbank.agents.folders import CONFIGURATION, DEV_PLAN, SYSTEM_CLUSTER
 from rackbank.agents.network.addresses import family_of, is_loopback, resolve_seeds, udp_socket
 from rackbank.agents.network.endpoint import listen_error_text
@@ -128,6 +129,22 @@ def _check_delegation(member: CheckedMember) -> Finding | None:
         return None
     parent = check_home_parent(member.cgroup)
     return ok(f"the agent may make cgroups with weights beneath {parent}")
+
+
+def _check_scheduler(member: CheckedMember) -> Finding | None:
+    name, unload = bpf_scheduler(), "unload it, or load one that implements cpu.weight"
+    try:
+        follows = follows_weights(find_cgroup(path=member.cgroup))
+    except NoWeights:
+        return failed("cgroups have no weights", "boot a kernel with CONFIG_FAIR_GROUP_SCHED")
+    scheduler = f"the sched_ext scheduler {name}" if name else "the kernel's scheduler"
+    if follows:
+        return ok(f"{scheduler} follows weights")
+    if follows is None:
+        remedy = "run this as root, to try it"
+        return warning(f"{scheduler} may ignore weights", remedy) if name else None
+    remedy = unload if name else "boot a kernel with the standard scheduler"
+    return failed(f"{scheduler} ignores weights, so shares would do nothing", remedy)
 
 
 def _check_pressure(member: CheckedMember) -> Finding:
@@ -287,6 +304,7 @@ _CHECKS = {
     "state": _Check(_check_state, ("cluster_folder",)),
     "cgroups": _Check(_check_cgroups, for_nodes=True),
     "delegation": _Check(_check_delegation, ("cgroups",), for_nodes=True),
+    "scheduler": _Check(_check_scheduler, ("cgroups", "delegation"), for_nodes=True),
     "pressure": _Check(_check_pressure, ("cgroups", "delegation"), for_nodes=True),
     "systemd": _Check(_check_systemd, ("cgroups",), for_nodes=True),
     "ports": _Check(_check_ports, ("cluster_folder",)),

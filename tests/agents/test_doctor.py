@@ -16,14 +16,14 @@ from click.testing import CliRunner
 from rackbank.agents import folders
 from rackbank.agents.cgroups import home
 from rackbank.agents.cgroups.cgroup import Cgroup
-from rackbank.agents.doctor import checks, probes
+from rackbank.agents.doctor import checks, probes, scheduler
 from rackbank.agents.doctor.checks import run_checks
 from rackbank.agents.doctor.probes import CheckedMember
 from rackbank.clients import BadInput, Cluster
 from rackbank.clients.cli.doctor import doctor
 from tests.real import COMMAND, eventually, free_port, rackbank
 
-OF_THE_MACHINE = ("cgroups", "delegation", "pressure", "systemd")
+OF_THE_MACHINE = ("cgroups", "delegation", "scheduler", "pressure", "systemd")
 
 
 @pytest.fixture
@@ -228,6 +228,35 @@ def test_a_cgroup_in_which_weights_would_do_nothing_fails(check, cgroup, name, t
     assert check("delegation", cgroup="/pool").result == "ok"
     (cgroup / name).write_text(text)
     assert re.match(f"failed: .*{fault}.*Delegate=cpu", told(check("delegation", cgroup="/pool")))
+
+
+@pytest.fixture
+def sched_ext(tmp_path, monkeypatch):
+    monkeypatch.setattr(scheduler, "SCHED_EXT", str(folder := tmp_path / "sched_ext"))
+    (folder / "root").mkdir(parents=True)
+    (folder / "root/ops").write_text("rustland\n")
+    (folder / "state").write_text("enabled\n")
+    return folder
+
+
+@pytest.mark.cgroups
+def test_a_scheduler_is_judged_by_whether_weights_decide_a_race(check, sched_ext, monkeypatch):
+    monkeypatch.setattr(scheduler, "RACE_TIMEOUT_S", 20)
+    assert told(check("scheduler")).startswith("ok: the sched_ext scheduler rustland follows")
+    monkeypatch.setattr(Cgroup, "set_weight", lambda *_: None)
+    assert told(check("scheduler")).startswith("failed: the sched_ext scheduler rustland ignores")
+    monkeypatch.setattr(Cgroup, "has_weight", lambda _: False)
+    assert re.match("failed: .*CONFIG_FAIR_GROUP_SCHED", told(check("scheduler")))
+    own = f"rackbank-doctor-{os.getpid()}"
+    assert not [folder for folder, _, _ in os.walk("/sys/fs/cgroup") if own in folder]
+
+
+def test_a_scheduler_that_cant_be_tried_is_doubted_only_if_it_is_sched_ext(sched_ext, monkeypatch):
+    monkeypatch.setattr(checks, "find_cgroup", lambda path: Cgroup(1, "/no/cpu", "/no/acct", None))
+    member = CheckedMember(Path(), Path(), "n1")
+    assert re.match("warning: .* rustland may ignore", told(checks._check_scheduler(member)))
+    (sched_ext / "state").write_text("disabled\n")
+    assert checks._check_scheduler(member) is None
 
 
 def test_a_kernel_is_sound_with_and_without_pressure_accounting(check, cgroup):
