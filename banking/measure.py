@@ -60,6 +60,10 @@ class Measurement:
     """The usage of work that is in no class, by name, as far as that is known."""
     released: bool = False
     """Whether `rackbank release` was run on this machine, so that the agent only observes."""
+    cpus: float = 0.0
+    """What the node has when no unmanaged work runs, which can change. 0 if that isn't known."""
+    is_quota: bool = False
+    """Whether the node is a quota on more CPUs than that, so that weights alone decide nothing."""
 
 
 def combine_readings(one: ClassReading, other: ClassReading, capacity: float) -> ClassReading:

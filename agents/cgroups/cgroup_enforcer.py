@@ -29,6 +29,8 @@ _PREFIX = "class-"
 """Keeps a class called `cpu.weight` or `tasks` apart from the kernel's files."""
 _EMPTY_S = 60.0
 """An empty cgroup is removed after this long, so idle classes cost nothing."""
+_RESIZE_S = 2.0
+"""How often the node's CPUs, and the quotas above it, are looked at again."""
 
 
 def class_cgroup_name(service_class: str) -> str:
@@ -79,13 +81,13 @@ class CgroupEnforcer:
         use_pressure: bool,
         stat_path: str = "/proc/stat",
     ) -> None:
-        self.home, self._pinned = home, pinned
-        self.metering = MeterContext(pinned or NodeCpus(home.work).current(), use_pressure)
+        self.home, self._cpus_max, self._stat_path = home, cpus, stat_path
+        self._node_cpus = NodeCpus(home.work, pinned)
+        self.metering = MeterContext(frozenset(), use_pressure)
         self._newest_inode = 0
         self._classes = {name: self._open_class(name) for name in class_cgroups(home)}
-        self._limit_node(cpus)
-        self._capacity = CapacityMeter(home.work, self.metering.cpu_ids, stat_path)
-        self.cpus = self._capacity.cpus
+        self._quota_above = math.inf
+        self._resize()
         self._measured_at = time.monotonic()
         self.elapsed_s = 0.0
         """The length of the latest measurement."""
@@ -100,14 +102,17 @@ class CgroupEnforcer:
             measured = self._measure_classes(elapsed_s)
             every = [*measured.values(), *adopted]
             capacity = self._capacity.capacity(_reachable_cpus(every), elapsed_s)
+            busy = math.inf if self._is_quota else self._capacity.busy
+            if now >= self._resize_at:
+                self._resize()
         except OSError as error:
             raise Failure(
                 f"{self.home.work.cpu} can't be read ({error.strerror}), so something has removed "
                 "it; start the agent again"
             ) from None
-        used, busy = sum(each.usage for each in every), self._capacity.busy
+        used = sum(each.usage for each in every)
         self.use = NodeUse(capacity, used, busy, self.metering.node_paused)
-        self.metering.is_busy = busy > min(1.0, self.cpus) / 2
+        self.metering.is_busy = (used if self._is_quota else busy) > min(1.0, self.cpus) / 2
         readings = {}
         for name, rates in measured.items():
             group = self._classes[name]
@@ -122,7 +127,7 @@ class CgroupEnforcer:
                 readings[name] = self._reading(group, rates)
             except OSError as error:
                 self._drop_class(name, error)
-        return Measurement(capacity, readings)
+        return Measurement(capacity, readings, cpus=self.cpus, is_quota=self._is_quota)
 
     def counters(self) -> dict[str, CpuCounters]:
         totals = {group.inode: (name, group.usage.last) for name, group in self._classes.items()}
@@ -155,8 +160,8 @@ class CgroupEnforcer:
     async def add(self, name: str, pid: int) -> None:
         # A move waits for an RCU grace period on every CPU, which can take tens of milliseconds.
         await trio.to_thread.run_sync(self._classes[name].cgroup.exec_cgroup().add, pid)
-        if self._pinned:
-            os.sched_setaffinity(pid, self._pinned)
+        if self._node_cpus.pinned:
+            os.sched_setaffinity(pid, self._node_cpus.affinity())
 
     async def run(self) -> None:
         """There is no background work, since the kernel applies the weights."""
@@ -169,9 +174,20 @@ class CgroupEnforcer:
         cgroup.create()
         return _ClassCgroup(cgroup, self.metering)
 
+    def _resize(self) -> None:
+        """Follows the machine's CPUs, and the quotas that others have set above the node."""
+        self._resize_at = time.monotonic() + _RESIZE_S
+        found = self._node_cpus.current(), tightest_quota(self.home.cgroup)[0]
+        if found != (self.metering.cpu_ids, self._quota_above):
+            self.metering.cpu_ids, self._quota_above = found
+            self._limit_node(self._cpus_max)
+            self._capacity = CapacityMeter(self.home.work, self.metering.cpu_ids, self._stat_path)
+            self.cpus = self._capacity.cpus
+            self._is_quota = len(self.metering.cpu_ids) > max(1.0, self.cpus)
+
     def _limit_node(self, cpus: float | None) -> None:
         """Applies `--cpus`, as a quota on all the work."""
-        available = min(len(self.metering.cpu_ids), tightest_quota(self.home.cgroup)[0])
+        available = min(len(self.metering.cpu_ids), self._quota_above)
         wanted = cpus if cpus is not None and cpus < available else None
         if self.home.work.quota() != wanted:
             for group in self._classes.values():
@@ -180,7 +196,9 @@ class CgroupEnforcer:
             self.home.work.set_quota(wanted)
 
     def _measure_classes(self, elapsed_s: float) -> dict[str, CpuRates]:
-        self.metering.node_paused = self._capacity.paused(elapsed_s)
+        paused = self._capacity.paused(elapsed_s)
+        # Where classes run side by side, they pause each other by using up the node's quota.
+        self.metering.node_paused = 0.0 if self._is_quota else paused
         self.metering.budget.start_period(len(self.metering.cpu_ids))
         measured = {}
         for name, group in list(self._classes.items()):

@@ -6,6 +6,7 @@ The agent's own affinity plays no part, since it may be confined to a few housek
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 
 from rackbank.agents.cgroups.cgroup import Cgroup, find_folders, read
 from rackbank.common.errors import Failure
@@ -20,19 +21,14 @@ class NodeCpus:
     kernel moves no work to them.
     """
 
-    def __init__(
-        self,
-        work: Cgroup | None = None,
-        pinned: frozenset[int] | None = None,
-        system: str = SYSTEM_CPUS,
-    ) -> None:
-        self.pinned, self._system = pinned, system
+    def __init__(self, work: Cgroup | None = None, pinned: frozenset[int] | None = None) -> None:
+        self.pinned = pinned
         self._cpuset_files = list(_cpuset_files(work))
-        self._isolated = _read_list(f"{system}/isolated")
+        self._isolated = _read_list(f"{SYSTEM_CPUS}/isolated")
 
     def usable(self) -> frozenset[int]:
         """The CPUs to which work could be pinned."""
-        online = _read_list(f"{self._system}/online") or frozenset(range(os.cpu_count() or 1))
+        online = _read_list(f"{SYSTEM_CPUS}/online") or frozenset(range(os.cpu_count() or 1))
         cpuset = next(filter(None, map(_read_list, self._cpuset_files)), online)
         return online & cpuset or online
 
@@ -43,9 +39,9 @@ class NodeCpus:
 
     def affinity(self) -> frozenset[int]:
         """The affinity for new work. It includes CPUs that may come on line later."""
-        if self.pinned and self.pinned & self.usable():
-            return self.pinned
-        return self.current() | (_read_list(f"{self._system}/possible") - self._isolated)
+        if self.pinned:
+            return self.current() | self.pinned
+        return self.current() | (_read_list(f"{SYSTEM_CPUS}/possible") - self._isolated)
 
 
 def _cpuset_files(work: Cgroup | None) -> Iterator[str]:
@@ -56,9 +52,9 @@ def _cpuset_files(work: Cgroup | None) -> Iterator[str]:
     if "cpuset" in folders:  # On v1, rackbank moves nothing in this hierarchy.
         yield f"{folders['cpuset']}/cpuset.effective_cpus"
     elif folder := (work.unified if work else folders.get("")):
-        while os.access(f"{folder}/cgroup.procs", os.F_OK):
-            yield f"{folder}/cpuset.cpus.effective"
-            folder = os.path.dirname(folder)  # noqa: PTH120
+        # A cgroup has the file only if its parent has enabled the controller.
+        for each in (PurePosixPath(folder), *PurePosixPath(folder).parents):
+            yield f"{each}/cpuset.cpus.effective"
 
 
 def _read_list(path: str) -> frozenset[int]:

@@ -3,7 +3,6 @@
 This module stays loaded in every running agent, so it holds no other command.
 """
 
-import os
 import socket
 from pathlib import Path
 from typing import Any
@@ -124,7 +123,9 @@ def _check_combination(flags: dict[str, Any]) -> None:
 
 def _cpu_ids(text: str) -> frozenset[int]:
     """Parses the list of `--pin`, such as 0-3,8."""
-    allowed = os.sched_getaffinity(0)
+    from rackbank.agents.cgroups.cpus import NodeCpus
+
+    allowed = NodeCpus().usable()
     try:
         wanted = frozenset(map(int, expand_hostlist(f"[{text}]")))
     except (BadInput, ValueError):

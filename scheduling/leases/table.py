@@ -5,7 +5,7 @@ two roots can't overcommit it. A lease's resources stay taken until its last pro
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import assert_never
 
 from rackbank.scheduling import events
@@ -16,7 +16,7 @@ from rackbank.scheduling.leases import messages
 from rackbank.scheduling.leases.task_queue import TaskOutcome, TaskUpdates
 from rackbank.scheduling.limits import LEASES_PER_NODE_MAX
 from rackbank.scheduling.links import ToNode
-from rackbank.scheduling.resources import total_of
+from rackbank.scheduling.resources import Resources, millicores_of, total_of
 from rackbank.scheduling.staging.stager import Stager
 
 
@@ -51,6 +51,7 @@ class LeaseTable:
         """Why the node's health check fails, if it does."""
         self._entries: dict[str, _NodeLease] = {}
         self._answered: list[str] = []
+        self._cpus = self.member.info.cpus
         self._interval_s = self.clock.heartbeat_s
         self._sent_at, self._sent = -math.inf, ("", "")
         """The time of the last heartbeat; and the root that it went to, and its `closed_reason`."""
@@ -80,6 +81,10 @@ class LeaseTable:
             elif now >= entry.expires_at:
                 self._end(entry, "lost", "it expired, as nobody renewed it")
         has_changed = (self.member.root, self._closed_reason()) != self._sent
+        if self.member.info.cpus != self._cpus:  # Leases that no longer fit run on to their end.
+            self._cpus, has_changed = self.member.info.cpus, True
+            capacity = Resources(millicores_of(self._cpus), self.spec.capacity.memory)
+            self.spec = replace(self.spec, capacity=capacity)
         if has_changed or now - self._sent_at >= self._interval_s:
             self.outbox.defer(self.send_heartbeat)
 
