@@ -204,6 +204,8 @@ class Member:
     def _on_message(self, sender: str, message: messages.Message) -> None:
         membership = self._membership
         match message:
+            case messages.StandbyReport():
+                membership.on_standby_report(sender, message)
             case messages.Report():
                 membership.on_report(sender, message)
                 self._fetch_if_behind(sender, message.document_versions)

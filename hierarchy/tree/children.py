@@ -29,8 +29,17 @@ DOMAIN_DEAD_PERIODS = 5.0
 GRACE_PERIODS = 3
 """How long a manager that was itself paused waits before it declares any child dead."""
 LINGER_PERIODS = 10.0
-"""How long the usage of a child that left still counts. Its work keeps running under the last
-weights, so a restart that takes less than this changes no other node's weights."""
+"""How long the usage of a child that left or died still counts. If only its agent has ended, its
+work keeps running under the last weights, and a restart within this time must not disturb that."""
+
+
+def merge_report(known: UsageReport | None, report: Report) -> UsageReport:
+    """The usage that is known once this report, or part of a report, has arrived."""
+    tables: list[Any] = [report.loads, report.quota_claims, report.unmanaged, report.contention]
+    if report.span and known:
+        earlier = known.loads, known.quota_claims, known.unmanaged, known.contention
+        tables = [*map(partial(merge_part, span=report.span), earlier, tables)]
+    return UsageReport(report.capacity, *tables)
 
 
 @dataclass(slots=True, eq=False)
@@ -94,11 +103,7 @@ class Child:
         self.term, self.members = report.term, report.members
         self.ancestors_digest = report.ancestors_digest
         self.document_versions = report.document_versions
-        tables: list[Any] = [report.loads, report.quota_claims, report.unmanaged, report.contention]
-        if report.span and (known := self.usage):
-            earlier = known.loads, known.quota_claims, known.unmanaged, known.contention
-            tables = [*map(partial(merge_part, span=report.span), earlier, tables)]
-        self.usage = UsageReport(report.capacity, *tables)
+        self.usage = merge_report(self.usage, report)
 
 
 @dataclass(eq=False)
@@ -139,7 +144,8 @@ class ChildTable:
         if former := self.by_key.get(child.key):
             self._remove(former)
         if displaced := self.by_address.get(child.member.address):
-            displaced.gone, displaced.allocation = displaced.gone or "dead", None
+            displaced.gone = displaced.gone or "dead"
+            displaced.usage = displaced.allocation = None
         self.by_key[child.key] = self.by_address[child.member.address] = child
         self.revision += 1
 
@@ -203,7 +209,7 @@ class ChildTable:
         now = self._clock.now
         for child in self.by_key.values() if now >= self._grace_ends_at else ():
             silent_periods = (now - child.heard_at) / child.period_s
-            if child.gone == "left" and silent_periods > LINGER_PERIODS:
+            if child.gone and silent_periods > LINGER_PERIODS:
                 child.usage = child.allocation = None
             elif not child.gone and child.member.address != self._settings.address:
                 limit = DOMAIN_DEAD_PERIODS if child.domain else NODE_DEAD_PERIODS
@@ -218,8 +224,8 @@ class ChildTable:
         return [child for child in self.by_key.values() if not child.gone]
 
     def usage_reports(self) -> dict[Child, UsageReport]:
-        """The usage that counts. A silent child's last report counts until the child is dead."""
-        return {c: c.usage for c in self.by_key.values() if c.usage and c.gone != "dead"}
+        """The usage that counts. A silent child's last report counts for `LINGER_PERIODS`."""
+        return {c: c.usage for c in self.by_key.values() if c.usage}
 
     def others(self) -> Iterator[Child]:
         """The children that aren't gone, except this member itself; the latest to join first."""

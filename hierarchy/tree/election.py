@@ -232,8 +232,7 @@ def _dispute_name(own_address: str, now: float, owner: Child) -> NameTaken | Red
 def _carry_over(incumbent: Child, child: Child, *, holds_seat: bool) -> None:
     """Gives a child what is still true of the child that it replaces."""
     joiner = child.member
-    if incumbent.gone != "dead":
-        child.usage = incumbent.usage  # The work keeps running while agents and seats change.
+    child.usage = incumbent.usage  # The work keeps running while agents and seats change.
     child.summary = incumbent.summary
     if child.domain:
         kept_seat = holds_seat and incumbent.member.address == joiner.address

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from rackbank.banking.budgets import BudgetController
 from rackbank.banking.reports import Allocation, UsageReport, sum_reports
@@ -13,7 +13,7 @@ from rackbank.hierarchy.settings import MemberClock, Timing
 from rackbank.hierarchy.tree.children import Child, ChildTable
 from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire.codec import is_last_part, merge_part
-from rackbank.hierarchy.wire.messages import Grant, ManagerInfo, Report
+from rackbank.hierarchy.wire.messages import Grant, ManagerInfo, Report, StandbyReport
 
 # The moments of a round, in periods after the nodes are due. A child retries only after them all.
 OPENS_PERIODS = -0.1
@@ -176,6 +176,8 @@ class Seat:
     def on_report(self, child: Child, report: Report) -> None:
         if report.serial < child.serial:
             return
+        if child.member.address == self._settings.address:
+            self._copy_to_successor(report, child.usage)
         child.record_report(self._clock.now, report)
         if not is_last_part(report.span):
             return
@@ -194,6 +196,12 @@ class Seat:
             self._close_round()  # The manager above has gone on without this seat's report.
         self.rounds.align(grant.wait_s)
         self._grant_down()
+
+    def _copy_to_successor(self, report: Report, before: UsageReport | None) -> None:
+        """Sends on this member's own usage, unless it has been idle since the last report."""
+        if self.info.successors and (report.loads or (before and before.loads)):
+            copy = StandbyReport(*(getattr(report, each.name) for each in fields(report)))
+            self._outbox.send(self.info.successors[0], copy)
 
     def _close_round(self) -> None:
         now, rounds = self._clock.now, self.rounds

@@ -17,7 +17,7 @@ from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.event_log import EventLog
 from rackbank.hierarchy.outbox import MemberOutbox
 from rackbank.hierarchy.settings import MemberClock
-from rackbank.hierarchy.tree.children import ChildTable
+from rackbank.hierarchy.tree.children import LINGER_PERIODS, ChildTable, merge_report
 from rackbank.hierarchy.tree.election import ManagerSearch, Vacancy, admit
 from rackbank.hierarchy.tree.manager import RoundSchedule, Seat
 from rackbank.hierarchy.tree.uplink import LOST_PERIODS, ReportBuilder, Uplink
@@ -49,6 +49,10 @@ class Membership:
         self.search: ManagerSearch | None = None
         self.standby_lists: dict[str, MemberListCopy] = {}
         """By domain, the member lists of the managers that this member may have to succeed."""
+        self._standby_usage: dict[str, tuple[float, UsageReport]] = {}
+        """By domain, the usage that such a manager last reported to itself, and when it came."""
+        self._resignation = "", -math.inf
+        """The last manager that resigned a seat which this member then took, and when."""
         self.joins_received = 0
 
     @property
@@ -158,6 +162,12 @@ class Membership:
         self.standby_lists[copy.domain] = copy
         return earlier
 
+    def on_standby_report(self, sender: str, report: wire.StandbyReport) -> None:
+        if self._uplink_to(sender) and report.depth == self.top - 1:
+            domain = self.settings.domains[report.depth]
+            _, known = self._standby_usage.get(domain, (0.0, None))
+            self._standby_usage[domain] = self._clock.now, merge_report(known, report)
+
     def on_join(self, sender: str, join: wire.Join) -> None:
         joiner = join.candidacy.member
         if joiner.address != sender or not 0 < join.top <= len(domains(joiner.location)):
@@ -202,6 +212,9 @@ class Membership:
                 child.document_versions = message.document_versions
 
     def on_step_down(self, sender: str, order: wire.StepDown) -> None:
+        resigned, resigned_at = self._resignation
+        if order.winner == resigned and self._clock.now - resigned_at < self.settings.period_s:
+            return  # This member's `Join` has overtaken the resigning manager's `Leave`.
         is_from_above = self.search is not None or self._uplink_to(sender) is not None
         if is_from_above and order.depth == self.top and self.top in self.seats:
             self.step_down(order.winner, order.term)
@@ -274,6 +287,8 @@ class Membership:
         view, clock, depth, vacancy = self._view, self._clock, self.top - 1, search.vacancy
         if vacancy and vacancy.is_own_turn():
             self._take_seats(depth)
+            if vacancy.resigned:
+                self._resignation = vacancy.manager, clock.now
         elif search.has_timed_out:
             if view.contacts() and clock.received_at == clock.started_at:
                 check = "seeds, ports and cluster.key"
@@ -322,6 +337,9 @@ class Membership:
         seat.budget_controller = BudgetController(copy.min_boosts)
         vacancy = self.search.vacancy if self.search else None
         lost = seat.children.by_address.get(vacancy.manager) if vacancy else None
+        received_at, usage = self._standby_usage.pop(seat.domain, (-math.inf, None))
+        if lost and self._clock.now - received_at < LINGER_PERIODS * lost.period_s:
+            lost.usage = usage
         # A domain that has other members is waited for, as they are refilling its seat right now.
         if vacancy and lost and not lost.gone and (lost.domain is None or lost.members <= 1):
             lost.gone = "left" if vacancy.resigned else "dead"

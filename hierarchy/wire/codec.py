@@ -50,7 +50,8 @@ def split(message: Message, bytes_max: int = PAYLOAD_BYTES_MAX) -> list[Message]
 
 def _split_by_name(message: Report | Grant, bytes_max: int) -> list[Message]:
     """Divides the tables that are keyed by class name into parts, each for one range of names."""
-    tables = {key: table for key in _TABLES[type(message)] if (table := getattr(message, key))}
+    keys = _TABLES[Grant if isinstance(message, Grant) else Report]
+    tables = {key: table for key in keys if (table := getattr(message, key))}
     # A table with this one row takes 3 bytes, as does the header of a table of any size.
     stubs: dict[str, Any] = {key: {"": 0} for key in tables}
     capacity = bytes_max - len(DATAGRAMS.encode(replace(message, span=("", ""), **stubs)))

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rackbank.common.serialization import message, serialized_as
+from rackbank.common.serialization import keys_of, message, serialized_as
 from rackbank.policy.file import CLASS_NAME_BYTES_MAX
 from rackbank.topology import location
 
@@ -120,6 +120,15 @@ class Report:
     """Whether the operator has run `rackbank release` on the node, so that it enforces nothing."""
     unmanaged: Annotated[dict[ClassName, Cpus], Field(max_length=32)] = field(default_factory=dict)
     contention: dict[ClassName, tuple[Cpus, Cpus, Cpus, Cpus]] = field(default_factory=dict)
+
+
+@serialized_as(**keys_of(Report))
+@dataclass(slots=True)
+class StandbyReport(Report):
+    """From a manager to its first successor, once a period: what the manager reported to itself.
+
+    The manager's work runs on if its agent dies, and no other member would know that usage.
+    """
 
 
 @serialized_as(report_serial="answers", document_versions="stamps")
@@ -278,6 +287,6 @@ class Relay:
     forwarded: bool = False
 
 
-_Routine = Report | Grant | AncestorManagers | SiblingList | DocumentsChanged
+_Routine = Report | StandbyReport | Grant | AncestorManagers | SiblingList | DocumentsChanged
 _Election = Join | JoinAccepted | Redirect | Leave | Probe | StepDown | StaleTerm
 Message = _Routine | _Election | NameTaken | NameConflict | Ping | Relay

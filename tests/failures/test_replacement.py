@@ -220,6 +220,23 @@ def test_a_rolling_restart_leaves_no_seat_empty_and_moves_no_share(layout):
         assert max(*errors, *(cluster.error() for _ in range(5))) < 1, name
 
 
+@pytest.mark.parametrize("layout", [racks(2, 2), racks(4, 1), rows(2, 2, 2)], ids=str)
+def test_a_killed_agents_work_still_counts_while_it_is_replaced_and_restarted(layout):
+    cluster = crowded(layout)
+    for name in list(cluster.hosts)[:4]:
+        cluster.members.kill(name)
+        errors = [cluster.error() for _ in range(8)]
+        cluster.members.start(name)
+        assert max(*errors, *(cluster.error() for _ in range(8))) < 0.3, name
+
+
+def test_a_manager_that_stays_dead_stops_counting():
+    cluster = crowded(racks(2, 2))
+    cluster.members.kill(cluster.manager("/"))
+    cluster.run(16)
+    assert cluster.seats(cluster.manager("/"))["/"].total.capacity == 3 * 8
+
+
 def test_a_racks_own_manager_only_member_gets_its_seat_back_and_no_share_moves():
     cluster = crowded({f"/r{rack}": f"r{rack}n[1-4],m{rack}" for rack in (1, 2, 3)})
     assert [cluster.manager(f"/r{rack}") for rack in (1, 2, 3)] == ["m1", "m2", "m3"]
