@@ -3,13 +3,15 @@
 import argparse
 
 from benchmarks.common import accept_any_of
-from benchmarks.failures import real, serf, simulated
+from benchmarks.failures import real, serf, shares, simulated
 
 SECTIONS = {
     "simulated-takeover": simulated.takeover,
     "simulated-partition": simulated.partition,
     "simulated-hour": simulated.lossy_hour,
     "takeover": real.takeover,
+    "takeover-shares": shares.takeover,
+    "restart-shares": shares.restart,
     "partition": real.partition,
     "saturated": real.saturated,
     "serf": serf.compare,

@@ -19,7 +19,6 @@ from rackbank.clients import Cluster, Failure
 from rackbank.topology.location import domains
 
 LEVELS = {"root": 0, "row": 1, "rack": 2}
-WINDOW_S = 2.0
 SETTLE_S = 1.5
 SATURATED_S = 300
 
@@ -63,43 +62,25 @@ def await_whole_tree(dev: DevCluster, but_for: str = "") -> dict[str, str]:
     return seats
 
 
-def parts_since(loads: DevLoads, before: dict[str, float]) -> dict[str, float]:
-    used = {name: seconds - before[name] for name, seconds in loads.used_s().items()}
-    return {name: 100 * seconds / sum(used.values()) for name, seconds in used.items()}
-
-
 def takeover(trials: int) -> None:
-    """From kill -9 until `status` shows a whole tree, and the shares over 2 s before and after."""
-    with two_rows() as (dev, loads):
+    """From kill -9 until `status` shows a whole tree."""
+    with two_rows() as (dev, _):
         for level, depth in LEVELS.items():
-            taken, moved, still, earlier = [], [], [], None
-            for _ in range(trials):
+            taken = []
+            for _trial in range(trials):
                 seats = await_whole_tree(dev)
                 tops = {
                     name: len(domains(d)) - 1 for d, name in sorted(seats.items(), reverse=True)
                 }
                 victim = random.choice([name for name, top in tops.items() if top == depth])
-                time.sleep(SETTLE_S + random.random() / 2)
-                counted = loads.used_s()
-                time.sleep(WINDOW_S)
-                before, counted = parts_since(loads, counted), loads.used_s()
+                time.sleep(2 * SETTLE_S + random.random() / 2)
                 killed_at = time.monotonic()
                 dev.signal([victim], signal.SIGKILL)
                 time.sleep(0.9)  # No child can have noticed, and asking costs CPU.
                 await_whole_tree(dev, victim)
                 taken.append(time.monotonic() - killed_at)
-                time.sleep(max(0.0, killed_at + WINDOW_S - time.monotonic()))
-                after = parts_since(loads, counted)
-                moved.append(max(abs(after[name] - before[name]) for name in before))
-                still += [max(abs(earlier[n] - before[n]) for n in before)] if earlier else []
-                earlier = before
                 dev.start(victim)
-            print(
-                f"{level}: {spread(taken, 's')}, {within(taken, 2)}; shares moved by "
-                f"{spread(moved, 'points')}, {within(moved, 1)}; "
-                f"between calm windows by {spread(still, 'points')}",
-                flush=True,
-            )
+            print(f"{level}: {spread(taken, 's')}, {within(taken, 2)}", flush=True)
 
 
 def partition(trials: int) -> None:
