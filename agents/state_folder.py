@@ -1,6 +1,7 @@
 """The state folder, in which one agent stores all that must survive a restart.
 
     lock                          locked while the agent runs; holds its pid
+    cleanup.*                     the locks and errors of the cleanup process (see `cleanup`)
     member.json                   a `MemberRecord`
     holdings.json                 the inventory: the blocks and guests that are registered here
     events.json                   the cluster's events, on the root and its successors
@@ -21,6 +22,7 @@ import fcntl
 import os
 import re
 import shutil
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -52,6 +54,8 @@ LEASES = "leases"
 CACHE = "cache"
 VMS = "vms"
 _DOCUMENT_NAME = re.compile(r"([a-z]+)-([0-9]{1,10})-([0-9a-f]{16})\.json")
+_PROBE_S = 0.2
+"""Longer than `running_pid` holds the lock."""
 _SAVE_INTERVAL_S = 0.2
 _SAVE_RETRY_S = 5.0
 
@@ -79,7 +83,11 @@ class StateFolder:
         try:
             (path / _DOCUMENTS).mkdir(parents=True, exist_ok=True)
             self._lock = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(_PROBE_S)
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise Failure(f"another agent is using {path}; give this one its own --state") from None
         except OSError as error:

@@ -6,6 +6,7 @@ Both work from the agent's state folder, so they need no running agent, key or n
 from pathlib import Path
 
 from rackbank.agents.adoption.release import NodeRelease, remove_units, stop_agent
+from rackbank.agents.cleanup import dismiss_cleanup
 from rackbank.agents.folders import DEV_MEMBERS, DEV_PLAN, SYSTEM_STATE
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure, listed, quoted, suggestion
@@ -56,6 +57,7 @@ def uninstall(cluster: Path, state: Path | None) -> Json:
     units = remove_units() if state in (None, SYSTEM_STATE) else []
     for each in states:
         stop_agent(each)
+        dismiss_cleanup(each)
     restored += release(states)["restored"]  # An agent finishes its writes before it stops.
     kept = [str(path) for path in (cluster, *states) if path.exists()]
     return {"restored": sorted(set(restored)), "removed": units, "kept": kept}

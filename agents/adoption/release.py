@@ -84,7 +84,7 @@ class NodeRelease:
 
         On a node that is released or only observes, it restores the originals and returns False.
         """
-        if running_pid(self._state):
+        if running_pid(self._state) not in (None, os.getpid()):
             raise Failure("the agent still runs, and would steer again; use `mode static --nodes`")
         with _needing_root():
             try:

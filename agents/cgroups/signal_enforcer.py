@@ -17,6 +17,7 @@ import trio
 from pydantic import PositiveInt, TypeAdapter
 
 from rackbank.agents.cgroups.enforcer import CpuCounters, WorkRecord
+from rackbank.agents.cgroups.resumer import Resumer
 from rackbank.banking.measure import CpuRates, Measurement, NodeUse, reading_of, wanted_cpus
 from rackbank.banking.stride import StrideScheduler, TimeSlice
 from rackbank.banking.weights import Controls
@@ -153,18 +154,22 @@ class SignalEnforcer:
         self._measured_at = time.monotonic()
         self._has_work = trio.Event()
         self._recorded: WorkRecord = {}
+        self._resumer = Resumer()
         self._source = f"signals-{os.urandom(4).hex()}"
         """The key in `counters`. It is random, since the next agent's counts start from zero."""
         for name, process in recorded_processes(earlier):
             self.prepare(name)
             self._groups[name].add(process)
+        self._resumer.watch(self._pids())
         self._record()
 
     def measure(self) -> Measurement:
         now = time.monotonic()
         elapsed_s, self._measured_at = max(now - self._measured_at, 1e-3), now
         owners = {process: group for group in self._groups.values() for process in group.counted_s}
-        for process, ancestor in descendants(owners).items():
+        found = descendants(owners)
+        self._resumer.watch(process.pid for process in (*owners, *found))
+        for process, ancestor in found.items():
             owners[ancestor].add(process, is_new=True)
         self._record()
         readings, paused, self._paused_s = {}, self._paused_s / elapsed_s, 0.0
@@ -198,6 +203,7 @@ class SignalEnforcer:
             os.sched_setaffinity(pid, self._pinned)
         for group in self._groups.values():
             group.counted_s.pop(process, None)
+        self._resumer.watch([pid, *self._pids()])
         self._groups[name].add(process)
         self._record()
         self._has_work.set()
@@ -215,6 +221,10 @@ class SignalEnforcer:
     def close(self) -> None:
         for group in self._groups.values():
             group.set_stopped(False)
+        self._resumer.close()
+
+    def _pids(self) -> list[int]:
+        return [process.pid for group in self._groups.values() for process in group.counted_s]
 
     def _run_slice(self, elapsed_s: float) -> None:
         self._paused_s += elapsed_s * self._slice.node_paused

@@ -19,6 +19,7 @@ from trio.to_thread import run_sync
 from rackbank.agents.adoption.plan import AdoptionPlanHandler
 from rackbank.agents.adoption.settings import ReleaseMarker
 from rackbank.agents.cgroups.enforcer import Enforcer
+from rackbank.agents.cleanup import CleanupProcess
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.daemon.local_requests import LocalRequestHandlers
 from rackbank.agents.history import queries
@@ -55,6 +56,7 @@ class Daemon:
     _state: StateFolder
     _enforcer: Enforcer | None
     """None on a manager-only member."""
+    _cleanup: CleanupProcess
     _adoption_plans: AdoptionPlanHandler
     _history: HistoryService
     _endpoint: Endpoint
@@ -82,6 +84,7 @@ class Daemon:
         self._nursery.start_soon(self._receive_datagrams)
         self._nursery.start_soon(self._tcp.serve, self._answer)
         self._nursery.start_soon(local.serve, self.requests.greeting, self.requests.serve)
+        self._nursery.start_soon(self._cleanup.run)
         if self._enforcer:
             self._nursery.start_soon(self._enforcer.run)
             self._nursery.start_soon(self._history.save_forever)
@@ -115,6 +118,8 @@ class Daemon:
                 if self._enforcer:
                     is_released = self._release_marker.is_set()
                     self.health.controls = None if is_released else effect.controls
+                    if self._state.record.work.get("enforcer") != "signals":
+                        self._cleanup.on_enforce(self.health.controls)
                     self._enforcer.enforce(self.health.controls)
             case events.SendRequest():
                 self._nursery.start_soon(self._call, effect)

@@ -26,6 +26,7 @@ from rackbank.agents.cgroups.cgroup import find_cgroup
 from rackbank.agents.cgroups.cgroup_enforcer import CgroupEnforcer
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.cgroups.home import HomeCgroup, home_name, leave_home, set_up_home
+from rackbank.agents.cleanup import CleanupProcess
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.daemon.driver import Daemon
 from rackbank.agents.daemon.options import AgentOptions
@@ -87,9 +88,11 @@ async def _run(options: AgentOptions) -> None:
         local = LocalServer(socket_folders(options.cluster), options.name)
         cleanup.callback(local.close)
         state.record.name = options.name
+        cleanup_process = CleanupProcess(state.path, folder.path, config.period)
         enforcer, adoption_plans = open_enforcer(options, state, documents)
         if enforcer:
             cleanup.callback(enforcer.close)
+        cleanup.callback(cleanup_process.close)
         state.save_record()
         cleanup.callback(state.save_record)
 
@@ -105,8 +108,8 @@ async def _run(options: AgentOptions) -> None:
         cleanup.callback(jobs.close)
         tune_garbage_collector()
         async with trio.open_nursery() as nursery:
-            parts = state, enforcer, adoption_plans, history, endpoint, jobs
-            daemon = Daemon(info.name, member, *parts, nursery)
+            parts = adoption_plans, history, endpoint, jobs
+            daemon = Daemon(info.name, member, state, enforcer, cleanup_process, *parts, nursery)
             daemon.start(local)
             nursery.start_soon(state.save_on_change)
             nursery.start_soon(trim_heap_periodically)

@@ -21,6 +21,7 @@ from subprocess import DEVNULL
 from rackbank.agents import json_files
 from rackbank.agents.cgroups.home import HomeCgroup, home_name
 from rackbank.agents.cgroups.signal_enforcer import kill_recorded
+from rackbank.agents.cleanup import dismiss_cleanup
 from rackbank.agents.cluster_folder import FILES, POLICY, ClusterFolder, create_cluster_folder
 from rackbank.agents.dev.plan import DevPlan, PlannedMember
 from rackbank.agents.folders import DEV_MEMBERS, DEV_PLAN, DEV_VMS
@@ -117,6 +118,7 @@ class DevCluster:
                 record = MemberRecord(ClusterFolder.open(self.folder).configuration.id)
                 with contextlib.suppress(BadInput):
                     record = read_record(self._state(name)) or record
+                dismiss_cleanup(self._state(name))
                 kill_recorded(record.work)
                 if home := HomeCgroup.find(home_name(record.cluster_id, name), record.work):
                     home.destroy()

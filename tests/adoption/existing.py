@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rackbank.agents.cgroups.cgroup import find_cgroup
 from rackbank.agents.cgroups.home import HomeCgroup, home_name
+from rackbank.agents.cleanup import dismiss_cleanup
 from rackbank.agents.dev.loads import SPIN
 from rackbank.agents.state_folder import read_record
 from rackbank.clients import Cluster
@@ -98,6 +99,7 @@ class Trial:
 
     def _remove_home(self, name):
         """One that was killed has left it."""
+        dismiss_cleanup(self.state(name))
         record = read_record(self.state(name))
         if record and (home := HomeCgroup.find(home_name(record.cluster_id, name), record.work)):
             home.destroy()

@@ -1,0 +1,185 @@
+"""The cleanup process: a small shell that outlives the agent, and undoes what the agent left.
+
+Banking's weights and quotas suit only the load of the moment, and an agent that is killed can't
+remove them. So an agent that writes any also starts this shell. It waits for the agent to end, then
+for a grace in which a restart disturbs nothing, and then runs `rackbank release --plain`.
+
+The two share only the `flock`s on two files in the state folder, which the kernel frees however a
+process ends:
+
+    cleanup.lock   held by the agent, or by the shell while it undoes; so they never both write
+    cleanup.pid    held by the shell, which therefore serves one agent after another
+
+As root under systemd the shell is a transient service, which nothing done to the agent's own unit
+can reach. Elsewhere it is a child in a session of its own.
+"""
+
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from subprocess import DEVNULL
+
+import trio
+
+from rackbank.agents.adoption.settings import ORIGINALS, try_lock
+from rackbank.agents.cgroups.home import has_systemd
+from rackbank.agents.folders import folder_error
+from rackbank.agents.logs import log
+from rackbank.banking.weights import Controls
+from rackbank.common.errors import Failure, RackbankError
+from rackbank.hierarchy.tree.children import LINGER_PERIODS
+
+GRACE_S_MIN, GRACE_S_MAX = 5.0, 60.0
+"""The grace lasts as long as the tree goes on counting the node's usage, within these bounds."""
+CHECK_S = 5.0
+"""How often the agent replaces a shell that something has killed."""
+_TIMEOUT_S = 60.0
+_START_TIMEOUT_S = 10.0
+_POLL_S = 0.01
+_LOCK, _PID, _LOG = "cleanup.lock", "cleanup.pid", "cleanup.log"
+
+# SIGTERM comes from a service manager that will soon kill, so it cancels only the grace.
+_SCRIPT = """
+lock=$1 pid=$2 grace=$3; shift 3
+[ -x "$1" ] && [ -e "$lock" ] || exit
+trap grace=0 TERM INT HUP; trap "exit 0" USR1
+exec 8>>"$lock" 9>>"$pid"
+flock 9 || exit
+echo $$ >"$pid"
+until flock 8; flock -u 8; sleep "$grace"; flock -n 8; do sleep 0.1; done
+trap "" TERM INT HUP
+[ -e "$pid" ] && "$@" >/dev/null 9>&- && rm -f "$pid"
+"""
+
+
+class CleanupProcess:
+    """The agent's side of the cleanup process. Create it before any weight or quota is read."""
+
+    def __init__(self, state: Path, cluster: Path, period_s: float) -> None:
+        """Waits for a shell that is undoing an earlier agent's settings to finish."""
+        self._state, self._cluster = state.absolute(), cluster.absolute()
+        self._grace_s = min(max(GRACE_S_MIN, LINGER_PERIODS * period_s), GRACE_S_MAX)
+        try:
+            self._lock = os.open(state / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise folder_error(state, error, "--state") from None
+        if not _comes_true(lambda: try_lock(self._lock), _TIMEOUT_S):
+            raise Failure(f"{state / _LOCK} is held by a `release` that is stuck; end that first")
+        self._is_needed = (state / _PID).exists()
+        self._became_needed = trio.Event()
+        self._child: subprocess.Popen[bytes] | None = None
+        self._is_supervised = "INVOCATION_ID" in os.environ or os.getpid() == 1
+        """Whether the agent's children may be killed when it exits, as in a unit or a container."""
+
+    def on_enforce(self, controls: Controls | None) -> None:
+        """Notes whether there would be anything to undo if the agent ended now."""
+        self._is_needed = bool(controls and controls.weights)
+        if self._is_needed:
+            self._became_needed.set()
+
+    async def run(self) -> None:
+        """Starts the shell when it is first needed, and keeps it running."""
+        while True:
+            if not self._is_needed:
+                self._became_needed = trio.Event()
+                await self._became_needed.wait()
+            if not _is_running(self._state):
+                await trio.to_thread.run_sync(self._start)
+            await trio.sleep(CHECK_S)
+
+    def close(self) -> None:
+        """Leaves the rest to the shell. If that might not survive, does its work at once."""
+        is_exposed = self._is_supervised and (self._child is not None or not _may_use_systemd())
+        if self._is_needed or (self._state / ORIGINALS).exists():
+            if _is_running(self._state) and not is_exposed:
+                return
+            from rackbank.agents.adoption.release import NodeRelease
+
+            try:
+                NodeRelease(self._state).leave_plain(self._cluster)
+            except (OSError, RackbankError) as error:
+                log.warning("cleanup_failed", reason=str(error))
+                return
+        dismiss_cleanup(self._state)
+
+    def _start(self) -> None:
+        state = self._state
+        undo = [sys.executable, "-m", "rackbank", "release", "--plain"]
+        undo += [f"--state={state}", f"--cluster={self._cluster}"]
+        command = ["/bin/sh", "-c", _SCRIPT, "rackbank-cleanup", str(state / _LOCK)]
+        command += [str(state / _PID), f"{self._grace_s:g}", *undo]
+        try:
+            (state / _PID).touch(0o600)  # Or any user could hold its lock.
+            # A service fails if the agent's unit has its own view of the files.
+            if not (_may_use_systemd() and self._start_service(command)):
+                self._start_child(command)
+        except (OSError, subprocess.TimeoutExpired, Failure) as error:
+            log.warning("cleanup_failed", reason=str(error))
+
+    def _start_service(self, command: list[str]) -> bool:
+        unit = f"rackbank-cleanup-{os.urandom(4).hex()}.service"
+        start = ["systemd-run", "--quiet", "--collect", f"--unit={unit}", "--slice=rackbank.slice"]
+        start += [f"--description=Cleanup after the rackbank agent of {self._state}"]
+        # Units stop in reverse order, so at a shutdown the bus is still there.
+        start += ["--property=After=dbus.service", "--property=OOMScoreAdjust=-500"]
+        if path := os.environ.get("PYTHONPATH"):
+            start.append(f"--setenv=PYTHONPATH={path}")
+        start += [word.replace("$", "$$") for word in command]  # systemd would expand these.
+        done = subprocess.run(start, capture_output=True, timeout=_TIMEOUT_S, check=False)
+        return not done.returncode and self._has_started()
+
+    def _start_child(self, command: list[str]) -> None:
+        with (self._state / _LOG).open("wb") as errors:
+            self._child = subprocess.Popen(
+                command,
+                stdin=DEVNULL,
+                stdout=errors,
+                stderr=errors,
+                cwd="/",
+                start_new_session=True,
+            )
+        if not self._has_started():
+            raise Failure(f"the cleanup process didn't start; see {self._state / _LOG}")
+
+    def _has_started(self) -> bool:
+        return _comes_true(lambda: _is_running(self._state), _START_TIMEOUT_S)
+
+
+def dismiss_cleanup(state: Path) -> None:
+    """Ends a state folder's cleanup process, if it has one, with nothing undone."""
+    with contextlib.suppress(OSError):
+        if _is_running(state):  # The lock proves that the pid isn't stale.
+            if _comes_true(lambda: (state / _PID).stat().st_size > 0, 1.0):
+                pid = (state / _PID).read_bytes().strip()
+                if pid.isdigit() and int(pid) > 1:
+                    os.killpg(int(pid), signal.SIGUSR1)
+            _comes_true(lambda: not _is_running(state), _START_TIMEOUT_S)
+        (state / _PID).unlink()
+
+
+def _is_running(state: Path) -> bool:
+    with contextlib.suppress(OSError), (state / _PID).open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def _may_use_systemd() -> bool:
+    return os.geteuid() == 0 and has_systemd()
+
+
+def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_S)
+    return True

@@ -1,0 +1,129 @@
+"""Nothing stays capped or stopped after a real agent has ended. systemd's part is in the guest."""
+
+import os
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from rackbank.agents.cleanup import GRACE_S_MIN
+from rackbank.agents.dev.loads import SPIN, scratch_cluster
+from rackbank.agents.dev.plan import make_plan
+from tests.adoption.existing import trial_in
+from tests.real import COMMAND, eventually, is_running
+
+POLICY = '[classes.web]\nshare = 1\nmax = 0.05\nmatch.units = ["web"]\n'
+
+
+class CappedWork:
+    """One agent, whose `max` binds an adopted unit with a quota of its own, and work of `exec`."""
+
+    def __init__(self, trial):
+        self.trial, self.machine = trial, trial.machine()
+        self.unit = self.machine.cgroup("web.service")
+        self.unit.set_quota(0.9, 50_000)
+        trial.init(POLICY, "--period=0.25", "--mode=banking")
+        self.start()
+
+    def start(self):
+        self.trial.start("n1", self.machine, f"--cgroup={self.machine.path}")
+        self.agent = self.trial.agents["n1"]
+
+    def load(self):
+        self.machine.start("web.service")
+        enter = [*COMMAND, "exec", f"--cluster={self.trial.folder}", "--class=web", "--", *SPIN]
+        self.machine.processes.append(subprocess.Popen(enter))
+        (home,) = (name for name in self.machine.root.children() if name.startswith("rackbank-"))
+        self.own = self.machine.root.child(f"{home}/work/class-web")
+        eventually(lambda: self.is_capped() and self.shells())
+
+    def is_capped(self):
+        return self.unit.quota() < 0.9 and self.own.quota() is not None
+
+    def is_free(self):
+        return (self.unit.quota(), self.own.quota()) == (0.9, None)
+
+    def shells(self):
+        lock = str(self.trial.state("n1") / "cleanup.lock")
+        found = psutil.process_iter(["cmdline"])
+        return [each for each in found if lock in (each.info["cmdline"] or ())]
+
+
+@pytest.fixture
+def work(tmp_path, monkeypatch, request):
+    monkeypatch.delenv("INVOCATION_ID", raising=False)
+    if getattr(request, "param", None) == "in a unit":
+        monkeypatch.setenv("INVOCATION_ID", "1")
+    with trial_in(tmp_path) as trial:
+        yield CappedWork(trial)
+
+
+@pytest.mark.cgroups
+@pytest.mark.slow
+def test_caps_hold_across_restarts_and_go_after_the_last_kill(work):
+    work.load()
+    (shell,) = work.shells()
+    for number in (signal.SIGINT, signal.SIGKILL):
+        work.agent.send_signal(number)
+        work.agent.wait()
+        assert work.is_capped()
+        work.start()
+    time.sleep(GRACE_S_MIN)
+    assert work.shells() == [shell]
+    assert work.is_capped()
+    work.agent.kill()
+    eventually(work.is_free)
+    eventually(lambda: not work.shells())
+
+
+@pytest.mark.cgroups
+@pytest.mark.slow
+def test_a_cleanup_process_that_was_killed_is_replaced(work):
+    work.load()
+    (shell,) = work.shells()
+    os.killpg(shell.pid, signal.SIGKILL)
+    eventually(lambda: work.shells() not in ([], [shell]))
+    work.agent.terminate()
+    eventually(work.is_free)
+
+
+@pytest.mark.cgroups
+@pytest.mark.slow
+@pytest.mark.parametrize("work", ["in a unit"], indirect=True)
+def test_an_agent_whose_children_die_with_it_leaves_no_cap_at_its_exit(work):
+    work.load()
+    work.agent.terminate()
+    work.agent.wait()
+    assert work.is_free()
+    assert not work.shells()
+
+
+@pytest.mark.cgroups
+def test_an_idle_agent_starts_no_cleanup_process(work):
+    eventually(work.trial.cluster.shares)
+    assert not work.shells()
+
+
+@pytest.mark.slow
+def test_processes_that_a_killed_agent_had_stopped_are_continued():
+    plan = make_plan(1, 1, 1, signals=True, pressure=False)
+    with scratch_cluster(plan, POLICY, 0.25) as (dev, loads):
+        loads.start("web", "r1n1")
+        loads.wait_until_running()
+        agent = psutil.Process(dev.pid("r1n1"))
+        (shell,) = agent.children()
+        (load,) = (each for each in psutil.Process().children() if each.cmdline() == [*SPIN])
+
+        def is_left_stopped():
+            agent.resume()
+            time.sleep(0.1)
+            agent.suspend()
+            time.sleep(0.05)
+            return load.status() == psutil.STATUS_STOPPED
+
+        eventually(is_left_stopped)
+        agent.kill()
+        eventually(lambda: load.status() == psutil.STATUS_RUNNING)
+        eventually(lambda: not is_running(shell.pid))
