@@ -217,6 +217,8 @@ class SignalEnforcer:
                 self._run_slice(elapsed_s)
             self._has_work = trio.Event()
             await self._has_work.wait()
+            self._slice = TimeSlice()
+            self._run_slice(time.monotonic() - began_at)  # Quotas refill while nothing runs.
 
     def close(self) -> None:
         for group in self._groups.values():
