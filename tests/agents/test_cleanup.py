@@ -101,9 +101,14 @@ def test_an_agent_whose_children_die_with_it_leaves_no_cap_at_its_exit(work):
 
 
 @pytest.mark.cgroups
-def test_an_idle_agent_starts_no_cleanup_process(work):
-    eventually(work.trial.cluster.shares)
-    assert not work.shells()
+def test_an_idle_agent_starts_no_cleanup_process(tmp_path):
+    with trial_in(tmp_path) as trial:
+        trial.init(POLICY, "--period=0.25", "--mode=banking")
+        trial.start("n1", trial.machine())
+        eventually(trial.cluster.shares)
+        time.sleep(0.5)
+        assert not psutil.Process(trial.agents["n1"].pid).children()
+        assert not (trial.state("n1") / "cleanup.pid").exists()
 
 
 @pytest.mark.slow
