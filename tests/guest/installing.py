@@ -16,11 +16,11 @@ OPERATOR = "--cluster=cluster"
 _UNIT_FOLDERS = "/etc/systemd/system", "/etc/systemd/system/multi-user.target.wants"
 
 
-def init(cleanup, *flags):
+def init(cleanup, *flags, period_s=PERIOD_S):
     """From here on, a command finds /etc/rackbank unless it is given `OPERATOR`."""
     del os.environ["RACKBANK_CLUSTER"]
     cleanup.callback(_wipe)
-    return rackbank("init", OPERATOR, "--seed=127.0.0.1", f"--period={PERIOD_S}", *flags)
+    return rackbank("init", OPERATOR, "--seed=127.0.0.1", f"--period={period_s}", *flags)
 
 
 def install_agent():

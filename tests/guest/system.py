@@ -69,4 +69,5 @@ def cgroup_of(pid):
 
 
 def homes():
-    return [each for each in CGROUPS.glob("**/rackbank-*") if "-spawner-" not in each.name]
+    found = CGROUPS.glob("**/rackbank-*")
+    return [each for each in found if "-spawner-" not in each.name and "-cleanup-" not in each.name]

@@ -21,9 +21,9 @@ PLACES = {"left": ["web", "batch"], "right": ["web", "batch", "research"]}
 PLAIN = {"web": (2 / 3 + 0.6) / 2, "batch": (1 / 3 + 0.3) / 2, "research": 0.1 / 2}
 
 
-def start_work(cleanup):
+def start_work(cleanup, cpus=(0, 1)):
     work = []
-    for cpu, (node, classes) in enumerate(PLACES.items()):
+    for cpu, (node, classes) in zip(cpus, PLACES.items(), strict=True):
         write_file(cleanup, f"/etc/systemd/system/{node}.slice", f"[Slice]\nAllowedCPUs={cpu}\n")
         cleanup.callback(run, "systemctl", "stop", f"{node}.slice")
         for name in classes:
@@ -32,25 +32,28 @@ def start_work(cleanup):
     return work
 
 
-def start_agents(cleanup):
+def start_agents(cleanup, cpus=(0, 1)):
     """From the shipped unit, with a state folder each."""
     shipped = CHECKOUT / "deploy/systemd"
     run("cp", shipped / "rackbank.slice", "/etc/systemd/system")
     run("cp", "-a", "cluster", "/etc/rackbank")
-    for cpu, node in enumerate(PLACES):
+    for port, (cpu, node) in enumerate(zip(cpus, PLACES, strict=True), 7440):
         state = f"--state=/var/lib/rackbank-{node}"
-        flags = f"--name={node} --port={7440 + cpu} --pin={cpu} --adopt-under=/{node}.slice {state}"
+        flags = f"--name={node} --port={port} --pin={cpu} --adopt-under=/{node}.slice {state}"
         text = (shipped / AGENT).read_text().replace("$RACKBANK_FLAGS", flags)
-        text = text.replace("release --plain", f"release --plain {state}")
         text = text.replace("StateDirectory=rackbank", f"StateDirectory=rackbank-{node}")
         write_file(cleanup, f"/etc/systemd/system/rackbank-{node}.service", text)
     run("systemctl", "start", *(f"rackbank-{node}.service" for node in PLACES))
 
 
-def check_two_nodes(cleanup):
-    work, before = start_work(cleanup), cpu_settings()
+def write_policy():
     table = '[classes.{0}]\nshare = {1}\nmatch = {{ units = ["{0}-*.service"] }}\n'
     Path("policy.toml").write_text("".join(table.format(*each) for each in POLICY.items()))
+
+
+def check_two_nodes(cleanup):
+    work, before = start_work(cleanup), cpu_settings()
+    write_policy()
     init(cleanup, "--policy=policy.toml")
     start_agents(cleanup)
     eventually(lambda: "2 of 2 members alive" in rackbank("status").stdout)
