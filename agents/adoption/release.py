@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rackbank.agents.adoption.agents_slice import SLICE, set_slice_weight
 from rackbank.agents.adoption.scanner import CgroupScanner
 from rackbank.agents.adoption.settings import ReleaseMarker, restore_all
 from rackbank.agents.adoption.subtree import AdoptedSubtree, NodeResources
@@ -24,6 +25,7 @@ from rackbank.agents.cgroups.cpus import NodeCpus
 from rackbank.agents.cgroups.home import HomeCgroup, has_systemd, home_name
 from rackbank.agents.cgroups.meters import MeterContext
 from rackbank.agents.cluster_folder import ClusterFolder
+from rackbank.agents.folders import SYSTEM_STATE
 from rackbank.agents.state_folder import MemberRecord, load_documents, read_record, running_pid
 from rackbank.banking.adoption.planner import UnitDemand
 from rackbank.banking.measure import ClassReading, Measurement
@@ -36,7 +38,7 @@ from rackbank.policy.matching import cgroup_parent, has_match_rules
 USAGE_SAMPLES, USAGE_SAMPLE_S = 4, 0.15
 BUSY_CPUS = 0.05
 
-UNITS = "rackbank-agent.service", "rackbank-manager.service", "rackbank.slice"
+UNITS = "rackbank-agent.service", "rackbank-manager.service", SLICE
 UNIT_FOLDER = Path("/etc/systemd/system")
 _STOP_S = 30.0
 
@@ -108,6 +110,15 @@ class NodeRelease:
         faults: list[str] = []
         restored = restore_all(self._state, lambda what, why: faults.append(f"{what}: {why}"))
         self._set_own_weights(None)
+        if not running_pid(self._state) and (home := self._home()) and home.cgroup.exists():
+            with contextlib.suppress(OSError):  # An agent that runs removes it itself.
+                home.remove_if_empty()
+        if self._state == SYSTEM_STATE:  # That of the shipped unit.
+            try:
+                with contextlib.closing(Systemd()) as systemd:
+                    set_slice_weight(systemd, is_enforcing=False)
+            except Failure as error:
+                faults.append(f"{SLICE}: {error}")
         return ReleaseResult(restored, faults)
 
     def _write_plain(self, policy: Policy, record: MemberRecord) -> None:

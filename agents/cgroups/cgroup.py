@@ -244,9 +244,9 @@ class Cgroup:
         return int(words[words.index(key) + 1]) if key in words else 0
 
 
-def find_cgroup(proc: Path = _SELF, path: str | None = None) -> Cgroup:
-    """The cgroup of the process at `proc`; or the one at `path` in the same hierarchies."""
-    folders = find_folders(proc, path)
+def find_cgroup(proc: Path = _SELF, path: str | None = None, pid: int | None = None) -> Cgroup:
+    """The cgroup of the process at `proc`; or, among its mounts, that at `path` or of `pid`."""
+    folders = find_folders(proc, path, pid)
     unified = folders.get(_UNIFIED)
     if "cpu" in folders and "cpuacct" in folders:
         usable = unified is not None and os.access(unified, os.W_OK)
@@ -256,10 +256,13 @@ def find_cgroup(proc: Path = _SELF, path: str | None = None) -> Cgroup:
     raise Failure("no cgroup hierarchy with the cpu controller is mounted; mount /sys/fs/cgroup")
 
 
-def find_folders(proc: Path = _SELF, path: str | None = None) -> dict[str, str]:
+def find_folders(
+    proc: Path = _SELF, path: str | None = None, pid: int | None = None
+) -> dict[str, str]:
     """Like `find_cgroup`, but returns the cgroup's folder for each controller."""
     try:
-        memberships = [line.split(":", 2) for line in (proc / "cgroup").read_text().splitlines()]
+        listed = os.fsdecode(Path(f"/proc/{pid}" if pid else proc, "cgroup").read_bytes())
+        memberships = [line.split(":", 2) for line in listed.split("\n") if line]
         mounts = _mounts((proc / "mountinfo").read_text(errors="replace"))
     except OSError:
         raise Failure("this system has no cgroups; an agent needs Linux") from None
@@ -294,7 +297,7 @@ def _unescape(field: str) -> str:
 def tightest_quota(cgroup: Cgroup) -> tuple[float, Cgroup | None]:
     """The smallest quota on this cgroup or above it, and the cgroup that has that quota."""
     tightest: tuple[float, Cgroup | None] = math.inf, None
-    while cgroup.exists():
+    while cgroup.cpu != "/":  # The cgroup itself may be yet to be made.
         if (quota := cgroup.quota()) is not None and quota < tightest[0]:
             tightest = quota, cgroup
         cgroup = cgroup.parent()

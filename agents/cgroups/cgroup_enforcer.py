@@ -5,14 +5,13 @@ import os
 import time
 from collections.abc import Collection
 
-import trio
-
 from rackbank.agents.cgroups.cgroup import Cgroup, tightest_quota
 from rackbank.agents.cgroups.class_quota import ClassQuota
 from rackbank.agents.cgroups.cpus import NodeCpus
 from rackbank.agents.cgroups.enforcer import CpuCounters
-from rackbank.agents.cgroups.home import HomeCgroup, leave_home
+from rackbank.agents.cgroups.home import HomeCgroup, leave_home, open_home
 from rackbank.agents.cgroups.meters import CapacityMeter, CgroupMeter, CounterRate, MeterContext
+from rackbank.agents.cgroups.tethers import Tethers
 from rackbank.agents.logs import log
 from rackbank.banking.measure import (
     STARVED_WAITING,
@@ -70,7 +69,10 @@ class _ClassCgroup(CgroupMeter):
 
 
 class CgroupEnforcer:
-    """An `Enforcer` for the work that `exec` and jobs start, in the cgroups of `home.py`."""
+    """An `Enforcer` for the work that `exec` and jobs start, in the cgroups of `home.py`.
+
+    The home exists only while the node enforces, or has such work.
+    """
 
     def __init__(
         self,
@@ -86,6 +88,8 @@ class CgroupEnforcer:
         self.metering = MeterContext(frozenset(), use_pressure)
         self._newest_inode = 0
         self._classes = {name: self._open_class(name) for name in class_cgroups(home)}
+        self._tethers = Tethers(home, class_cgroups(home).values())
+        self._has_home = home.work.exists()
         self._quota_above = math.inf
         self._resize()
         self._measured_at = time.monotonic()
@@ -98,6 +102,7 @@ class CgroupEnforcer:
         now = time.monotonic()
         elapsed_s = self.elapsed_s = max(now - self._measured_at, 1e-3)
         self._measured_at = now
+        self._tethers.follow()
         try:
             measured = self._measure_classes(elapsed_s)
             every = [*measured.values(), *adopted]
@@ -135,6 +140,7 @@ class CgroupEnforcer:
         return {"own": CpuCounters(totals, self._newest_inode)}
 
     def enforce(self, controls: Controls | None) -> None:
+        self._set_has_home(controls is not None or bool(self._classes))
         work = self.home.work
         weights = dict.fromkeys(self._classes, work.default_weight)
         if controls:
@@ -153,13 +159,13 @@ class CgroupEnforcer:
                 log.warning("enforcing_failed", service_class=name, reason=str(error))
 
     def prepare(self, name: str) -> None:
+        self._set_has_home(True)
         if name not in self._classes or not self._classes[name].cgroup.exists():
             self._classes[name] = self._open_class(name)
         self._classes[name].active_at = time.monotonic()
 
     async def add(self, name: str, pid: int) -> None:
-        # A move waits for an RCU grace period on every CPU, which can take tens of milliseconds.
-        await trio.to_thread.run_sync(self._classes[name].cgroup.exec_cgroup().add, pid)
+        await self._tethers.admit(pid, self._classes[name].cgroup)
         if self._node_cpus.pinned:
             os.sched_setaffinity(pid, self._node_cpus.affinity())
 
@@ -167,7 +173,23 @@ class CgroupEnforcer:
         """There is no background work, since the kernel applies the weights."""
 
     def close(self) -> None:
-        leave_home(self.home)
+        if self._has_home:
+            leave_home(self.home)
+
+    def _set_has_home(self, is_needed: bool) -> None:
+        if is_needed == self._has_home:
+            return
+        if is_needed:
+            self.home = open_home(self.home)
+        else:
+            leave_home(self.home, with_children=True)
+        self._has_home, self._quota_above = is_needed, math.nan  # So that `_resize` starts afresh.
+        try:
+            self._resize()
+        except OSError as error:
+            raise Failure(
+                f"{self.home.work.cpu}: {error}; see that the agent may write there"
+            ) from None
 
     def _open_class(self, name: str) -> _ClassCgroup:
         cgroup = self.home.work.child(class_cgroup_name(name))
@@ -182,14 +204,14 @@ class CgroupEnforcer:
             self.metering.cpu_ids, self._quota_above = found
             self._limit_node(self._cpus_max)
             self._capacity = CapacityMeter(self.home.work, self.metering.cpu_ids, self._stat_path)
-            self.cpus = self._capacity.cpus
+            self.cpus = self._capacity.cpus = min(self._capacity.cpus, self._cpus_max or math.inf)
             self._is_quota = len(self.metering.cpu_ids) > max(1.0, self.cpus)
 
     def _limit_node(self, cpus: float | None) -> None:
         """Applies `--cpus`, as a quota on all the work."""
         available = min(len(self.metering.cpu_ids), self._quota_above)
         wanted = cpus if cpus is not None and cpus < available else None
-        if self.home.work.quota() != wanted:
+        if self._has_home and self.home.work.quota() != wanted:
             for group in self._classes.values():
                 if wanted and (group.cgroup.quota() or 0) > wanted:
                     group.cgroup.set_quota(None)  # v1 refuses a quota below a child's.

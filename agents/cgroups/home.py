@@ -5,11 +5,15 @@
         work/            has a quota only with --cpus
             class-web/
                 lease-…/     one for each lease
+                exec-…/      one for each `exec` that has a tether; see `tethers.py`
             class-batch:etl/
 
 Under systemd the home is a delegated scope of its own: systemd leaves what is beneath it alone,
 and stopping the agent's unit doesn't stop the work. Elsewhere it lies beneath the agent's own
 cgroup.
+
+A home turns on the cpu controller above it, which changes how the whole machine is scheduled. So
+`plan_home` only says where the home would be, and `open_home` makes it once it is needed.
 """
 
 import contextlib
@@ -24,13 +28,18 @@ from typing import Self
 
 from pydantic import TypeAdapter
 
-from rackbank.agents.cgroups.cgroup import Cgroup, find_cgroup
+from rackbank.agents.cgroups.cgroup import EXEC_CGROUP, Cgroup, find_cgroup, read, write
 from rackbank.agents.cgroups.enforcer import WorkRecord
 from rackbank.agents.logs import log
 from rackbank.common.errors import Failure
 from rackbank.common.serialization import as_dict
 
 AGENT_WEIGHT_FACTOR = 10
+LEASE_PREFIX = "lease-"
+_DELEGATED = "cpu cpuacct memory pids"
+"""Never cpuset: before Linux 6.2, turning that on resets every task's affinity."""
+_MOVE_ATTEMPTS = 20
+_SCOPE_REMOVAL_S = 2.0
 _SCOPE_TIMEOUT_S = 30.0
 _REMOVAL_TIMEOUT_S = 10.0
 
@@ -43,6 +52,8 @@ class HomeCgroup:
     is_scope: bool
     origin: Cgroup | None = None
     """The cgroup that this agent was in before it moved into `agent/`."""
+    parent_had_cpu: bool = True
+    """Whether the parent passed the cpu controller down before the home was made."""
 
     @property
     def agent(self) -> Cgroup:
@@ -53,7 +64,8 @@ class HomeCgroup:
         return self.cgroup.child("work")
 
     def record(self) -> WorkRecord:
-        return {"enforcer": "cgroups", "cgroup": as_dict(self.cgroup), "is_scope": self.is_scope}
+        place = {"cgroup": as_dict(self.cgroup), "is_scope": self.is_scope}
+        return {"enforcer": "cgroups", **place, "parent_had_cpu": self.parent_had_cpu}
 
     @classmethod
     def from_record(cls, record: WorkRecord, name_prefix: str) -> Self | None:
@@ -68,10 +80,31 @@ class HomeCgroup:
         """The home that an earlier agent left: where the record says, or in a usual place."""
         homes = [home] if (home := cls.from_record(record, name)) else []
         with contextlib.suppress(Failure):
-            homes.append(cls(find_cgroup(path=f"/system.slice/{name}.scope"), is_scope=True))
+            homes.append(cls(_scope_cgroup(name), is_scope=True))
             homes.append(cls(find_cgroup().child(name), is_scope=False))
         named = (h for h in homes if Path(h.cgroup.cpu).name in (name, f"{name}.scope"))
         return next((home for home in named if any(f.exists() for f in home.cgroup.folders)), None)
+
+    def enable_beneath(self, service_class: Cgroup, controller: str) -> bool:
+        """Enables a v2 controller beneath a class's cgroup. Returns whether that worked.
+
+        Such a cgroup can't have processes of its own, so those are first moved to a child cgroup.
+        """
+        if _passes_down(service_class, controller):
+            return True
+        if controller not in read(f"{self.cgroup.cpu}/cgroup.controllers").split():
+            return False
+        for cgroup in (self.cgroup, self.work):
+            write(f"{cgroup.cpu}/cgroup.subtree_control", f"+{controller}")
+        (exec_cgroup := service_class.child(EXEC_CGROUP)).create()
+        for _ in range(_MOVE_ATTEMPTS):  # The processes may be forking meanwhile.
+            if not (pids := service_class.pids()):
+                write(f"{service_class.cpu}/cgroup.subtree_control", f"+{controller}")
+                return True
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    exec_cgroup.add(pid)
+        return False
 
     def remove_if_empty(self) -> bool:
         for name in self.work.children():
@@ -81,7 +114,11 @@ class HomeCgroup:
         if self.is_scope:
             kill_all(self.agent)  # systemd removes a scope that has no process.
             return True
-        return self.agent.remove() and self.cgroup.remove()
+        if not (self.agent.remove() and self.cgroup.remove()):
+            return False
+        if not self.parent_had_cpu:
+            _disable_unused_cpu(self.cgroup.parent())
+        return True
 
     def destroy(self) -> None:
         """Kills the work and removes the home. This is done only to a dev cluster."""
@@ -99,16 +136,26 @@ def home_name(cluster_id: str, member: str) -> str:
     return f"rackbank-{cluster_id[:8]}-{member}"
 
 
-def set_up_home(name: str, parent_path: str | None, earlier: HomeCgroup | None) -> HomeCgroup:
-    """Creates a home, or reuses an earlier home, and makes it ready for classes' cgroups."""
-    home = earlier
-    if home and parent_path and home.cgroup.parent().cpu != find_cgroup(path=parent_path).cpu:
-        log.warning("cgroup_flag_ignored", reason="work still runs elsewhere", path=home.work.cpu)
+def plan_home(name: str, parent_path: str | None, earlier: HomeCgroup | None) -> HomeCgroup:
+    """An earlier home, or the place for a new one. It changes nothing."""
+    if earlier:
+        if parent_path and earlier.cgroup.parent().cpu != find_cgroup(path=parent_path).cpu:
+            reason = "work still runs elsewhere"
+            log.warning("cgroup_flag_ignored", reason=reason, path=earlier.work.cpu)
+        return earlier
+    check_home_parent(parent_path)
+    if _uses_scope(parent_path):
+        return HomeCgroup(_scope_cgroup(name), is_scope=True)
+    parent = find_cgroup(path=parent_path)
+    had_cpu = parent.version == 1 or _passes_down(parent, "cpu")
+    return HomeCgroup(parent.child(name), is_scope=False, parent_had_cpu=had_cpu)
+
+
+def open_home(home: HomeCgroup) -> HomeCgroup:
+    """Creates the home unless it exists, and makes it ready for classes' cgroups."""
     try:
-        if home is None and _uses_scope(parent_path):
-            home = HomeCgroup(_open_scope(name), is_scope=True)
-        elif home is None:
-            home = HomeCgroup(_checked_parent(parent_path).child(name), is_scope=False)
+        if home.is_scope and not home.work.exists():
+            _open_scope(home)
         home.cgroup.create()
         home.agent.create()
         # On v2, only a cgroup without processes can enable controllers, hence this order.
@@ -124,15 +171,16 @@ def set_up_home(name: str, parent_path: str | None, earlier: HomeCgroup | None) 
         home.work.create()
         home.work.enable_subtree_cpu()
     except OSError as error:
-        if home:
-            leave_home(home)
-        place = error.filename or (home.cgroup.cpu if home else "cgroups")
-        raise Failure(f"{place}: {error.strerror}; {_remedy()}") from None
+        remedy = _remedy()
+        if home.is_scope and home.cgroup.exists() and not home.cgroup.has_cpu_controller():
+            remedy = "the kernel may be refusing the cpu controller while real-time threads run"
+        leave_home(home)
+        raise Failure(f"{error.filename or home.cgroup.cpu}: {error.strerror}; {remedy}") from None
     return home
 
 
 def check_home_parent(parent_path: str | None) -> str:
-    """The folder in which `set_up_home` would create a home. Raises if that would fail."""
+    """The folder in which `open_home` would create a home. Raises if that would fail."""
     if not _uses_scope(parent_path):
         parent = _checked_parent(parent_path)
     elif not (parent := find_cgroup(path="/")).has_cpu_controller():
@@ -145,7 +193,7 @@ def check_home_parent(parent_path: str | None) -> str:
     return parent.cpu
 
 
-def leave_home(home: HomeCgroup) -> None:
+def leave_home(home: HomeCgroup, *, with_children: bool = False) -> None:
     """Moves this agent out, and removes the home unless work still runs in it."""
     parent = home.cgroup.parent()
     with contextlib.suppress(OSError):
@@ -156,18 +204,42 @@ def leave_home(home: HomeCgroup) -> None:
                 cgroup.disable_subtree_cpu()
     if home.origin:
         with contextlib.suppress(OSError):
-            home.origin.add(os.getpid())
+            for pid in _agent_and_children(home.agent) if with_children else [os.getpid()]:
+                home.origin.add(pid)
     with contextlib.suppress(OSError):
         home.remove_if_empty()
 
 
 def _move_in(home: HomeCgroup) -> None:
     try:
-        home.agent.add(os.getpid())
+        for pid in _agent_and_children(home.origin or home.agent):
+            home.agent.add(pid)
     except PermissionError:
         # On v2, only root can cross into a delegated subtree. The agent can work from outside.
         if home.origin == home.cgroup.parent():
             raise
+
+
+def _agent_and_children(cgroup: Cgroup) -> list[int]:
+    """This process, and those of its children, such as the spawner, that are in the cgroup."""
+    pids = [os.getpid()]
+    for pid in cgroup.pids():
+        with contextlib.suppress(OSError):
+            parent = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[1]
+            pids += [pid] if int(parent) == os.getpid() else []
+    return pids
+
+
+def _passes_down(cgroup: Cgroup, controller: str) -> bool:
+    return controller in read(f"{cgroup.cpu}/cgroup.subtree_control").split()
+
+
+def _disable_unused_cpu(parent: Cgroup) -> None:
+    """Turns the controller off again, unless another program has come to rely on it."""
+    with contextlib.suppress(OSError):
+        children = map(parent.child, parent.children())
+        if all(each.weight() == each.default_weight and not each.quota() for each in children):
+            parent.disable_subtree_cpu()
 
 
 def _remedy() -> str:
@@ -201,10 +273,19 @@ def has_systemd() -> bool:
     return Path("/run/systemd/system").is_dir()
 
 
-def _open_scope(name: str) -> Cgroup:
-    unit = f"{name}.scope"
+def _scope_cgroup(name: str) -> Cgroup:
+    return find_cgroup(path=f"/system.slice/{name}.scope")
+
+
+def _open_scope(home: HomeCgroup) -> None:
+    deadline = time.monotonic() + _SCOPE_REMOVAL_S
+    while home.cgroup.exists() and time.monotonic() < deadline:  # systemd is removing the last.
+        time.sleep(0.01)
+    if any(each.pids() for each in (home.cgroup, home.agent)):
+        return  # An agent was killed as it made this one.
+    unit = Path(home.cgroup.cpu).name
     command = ["systemd-run", "--quiet", "--scope", "--collect", f"--unit={unit}"]
-    command += ["--property=Delegate=yes", "--description=Work governed by rackbank"]
+    command += [f"--property=Delegate={_DELEGATED}", "--description=Work governed by rackbank"]
     command += ["--property=TasksMax=infinity"]  # The default is meant for one service.
     command, null = [*command, "sleep", "infinity"], subprocess.DEVNULL
     placeholder = subprocess.Popen(
@@ -212,10 +293,10 @@ def _open_scope(name: str) -> Cgroup:
     )
     deadline = time.monotonic() + _SCOPE_TIMEOUT_S
     while placeholder.poll() is None and time.monotonic() < deadline:
-        with contextlib.suppress(OSError, Failure):
+        with contextlib.suppress(OSError):
             # systemd-run becomes the command only once the scope is complete.
             if Path(f"/proc/{placeholder.pid}/comm").read_text().strip() == "sleep":
-                return find_cgroup(Path(f"/proc/{placeholder.pid}"))
+                return
         time.sleep(0.01)
     placeholder.kill()
     placeholder.wait()
@@ -230,6 +311,9 @@ def _subtree(cgroup: Cgroup) -> Iterator[Cgroup]:
 
 
 def kill_all(cgroup: Cgroup) -> None:
+    if cgroup.unified:
+        with contextlib.suppress(OSError):  # Since Linux 5.14. No fork can outrun it.
+            write(f"{cgroup.unified}/cgroup.kill", 1)
     with contextlib.suppress(FileNotFoundError):
         for pid in cgroup.pids():
             with contextlib.suppress(ProcessLookupError):

@@ -16,16 +16,17 @@ from functools import partial
 import trio
 
 from rackbank import __version__
+from rackbank.agents.adoption.agents_slice import keep_slice_weight, runs_in_slice
 from rackbank.agents.adoption.enforcer import AdoptingEnforcer
 from rackbank.agents.adoption.plan import AdoptionPlanHandler
 from rackbank.agents.adoption.scanner import CgroupScanner
-from rackbank.agents.adoption.settings import restore_all
+from rackbank.agents.adoption.settings import ReleaseMarker, restore_all
 from rackbank.agents.adoption.subtree import AdoptedSubtree, NodeResources, log_cgroup_error
 from rackbank.agents.adoption.systemd import Systemd
 from rackbank.agents.cgroups.cgroup import find_cgroup
 from rackbank.agents.cgroups.cgroup_enforcer import CgroupEnforcer
 from rackbank.agents.cgroups.enforcer import Enforcer
-from rackbank.agents.cgroups.home import HomeCgroup, home_name, leave_home, set_up_home
+from rackbank.agents.cgroups.home import HomeCgroup, home_name, leave_home, open_home, plan_home
 from rackbank.agents.cleanup import CleanupProcess
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.daemon.driver import Daemon
@@ -115,6 +116,9 @@ async def _run(options: AgentOptions) -> None:
             nursery.start_soon(trim_heap_periodically)
             nursery.start_soon(notifier.run)
             nursery.start_soon(resolver.resolve_forever, daemon)
+            if enforcer and runs_in_slice():
+                is_enforcing = partial(_is_enforcing, options, documents)
+                nursery.start_soon(keep_slice_weight, is_enforcing, config.period)
             if serve_http:
                 nursery.start_soon(serve_http, daemon.requests.ask, daemon.health)
             log.info("stopping", signal=signal.Signals(await anext(signals)).name)
@@ -181,7 +185,7 @@ def open_enforcer(
     reason = "asked for"
     if options.signals != "always":
         try:
-            own = _open_cgroups(options, state)
+            own = _open_cgroups(options, state, _is_enforcing(options, documents))
         except Failure as error:
             if options.signals == "never":
                 raise
@@ -196,9 +200,17 @@ def open_enforcer(
     return enforcer, AdoptionPlanHandler(documents, "it has no cgroups")
 
 
-def _open_cgroups(options: AgentOptions, state: StateFolder) -> CgroupEnforcer:
+def _is_enforcing(options: AgentOptions, documents: DocumentStore) -> bool:
+    is_released = ReleaseMarker(options.state).is_set()
+    return documents.modes.of(options.name) != "observe" and not is_released
+
+
+def _open_cgroups(options: AgentOptions, state: StateFolder, is_enforcing: bool) -> CgroupEnforcer:
     name = home_name(state.record.cluster_id, options.name)
-    home = set_up_home(name, options.cgroup, HomeCgroup.find(name, state.record.work))
+    earlier = HomeCgroup.find(name, state.record.work)
+    home = plan_home(name, options.cgroup, earlier)
+    if earlier or is_enforcing:
+        home = open_home(home)
     try:
         enforcer = CgroupEnforcer(
             home, cpus=options.cpus, pinned=options.pinned, use_pressure=options.use_pressure
@@ -207,7 +219,7 @@ def _open_cgroups(options: AgentOptions, state: StateFolder) -> CgroupEnforcer:
         leave_home(home)
         raise Failure(f"{home.work.cpu}: {error}; see that the agent may write there") from None
     state.record_work(home.record())
-    has_pressure = options.use_pressure and home.work.waiting_s()
+    has_pressure = options.use_pressure and home.cgroup.parent().waiting_s()
     version, source = home.cgroup.version, "pressure" if has_pressure else "schedstat"
     log.info("enforcing_by_cgroups", version=version, path=home.work.cpu, waiting_from=source)
     return enforcer
@@ -223,7 +235,9 @@ def _add_adoption(
         restore_all(state.path, log_cgroup_error)  # An earlier start may have adopted.
         return own, AdoptionPlanHandler(documents, reason)
     root = state.record.adopts_under = options.adopt_under or "/"
-    new_scanner = partial(CgroupScanner.of_this_machine, root, [own.home.cgroup, find_cgroup()])
+    # Without a scope, root's agent moves into the home before any weight is written.
+    agent = [find_cgroup()] if own.home.is_scope or os.geteuid() else []
+    new_scanner = partial(CgroupScanner.of_this_machine, root, [own.home.cgroup, *agent])
     scanner = new_scanner()
     own_work, is_scope = scanner.path_of(own.home.work), own.home.is_scope
     node = NodeResources(own.cpus, own.metering, own_work, not is_scope)

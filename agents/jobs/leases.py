@@ -23,10 +23,10 @@ from pathlib import Path
 import trio
 
 from rackbank.agents import json_files
-from rackbank.agents.cgroups.cgroup import EXEC_CGROUP, Cgroup, find_folders, read, write
+from rackbank.agents.cgroups.cgroup import Cgroup, find_folders, read, write
 from rackbank.agents.cgroups.cgroup_enforcer import class_cgroup_name
 from rackbank.agents.cgroups.enforcer import Enforcer
-from rackbank.agents.cgroups.home import HomeCgroup, home_name, kill_all
+from rackbank.agents.cgroups.home import LEASE_PREFIX, HomeCgroup, home_name, kill_all
 from rackbank.agents.children.tasks import kill_session
 from rackbank.agents.folders import files_in, is_present, short_path
 from rackbank.agents.jobs.children import Spawner
@@ -36,9 +36,7 @@ from rackbank.common.serialization import as_dict, serialized_as
 from rackbank.hierarchy.events import WorkArrived
 from rackbank.scheduling.leases.messages import CreateLease
 
-_PREFIX = "lease-"
 _CLEAR_TIMEOUT_S = 10.0
-_MOVE_ATTEMPTS = 20
 _DESCRIPTORS_MAX = 65536
 
 
@@ -101,7 +99,11 @@ class LeaseFolder:
         self.path = state.path / LEASES
         self.label = home_name(state.record.cluster_id, state.record.name)
         self.home = HomeCgroup.from_record(state.record.work, self.label)
-        self._memory_v1 = _memory_v1(self.home) if self.home else None
+
+    @property
+    def _memory_v1(self) -> str | None:
+        """Found at each use, since the home may not have been made yet."""
+        return _memory_v1(self.home) if self.home else None
 
     def memory_bound(self) -> float:
         """The lowest memory limit of the cgroups that contain this member's leases, in bytes."""
@@ -119,10 +121,10 @@ class LeaseFolder:
         """Creates a lease's file and cgroups. The class's cgroup must exist. This blocks."""
         lease, cgroups = create.lease, LeaseCgroups(create)
         if self.home:
-            name = _PREFIX + lease.id
+            name = LEASE_PREFIX + lease.id
             cgroup = self.home.work.child(class_cgroup_name(lease.service_class)).child(name)
             memory = self._memory_v1 and f"{self._memory_v1}/{self.label}-{name}"
-            if cgroup.version == 2 and _enable_memory_v2(self.home, cgroup.parent()):
+            if cgroup.version == 2 and self.home.enable_beneath(cgroup.parent(), "memory"):
                 memory = cgroup.cpu
             cgroups = LeaseCgroups(create, cgroup, memory)
         self.save(cgroups)
@@ -150,7 +152,7 @@ def stored_leases(folder: Path) -> Iterator[LeaseCgroups]:
             continue
         # The names are checked, since a damaged file must not get other processes killed.
         folders = [*(cgroups.cgroup.folders if cgroups.cgroup else ()), cgroups.memory]
-        if all(str(each).endswith(_PREFIX + path.stem) for each in folders if each):
+        if all(str(each).endswith(LEASE_PREFIX + path.stem) for each in folders if each):
             yield cgroups
 
 
@@ -176,28 +178,6 @@ def _memory_v1(home: HomeCgroup) -> str | None:
         if (folder := find_folders(path=path).get("memory")) and os.access(folder, os.W_OK):
             return folder
     return None
-
-
-def _enable_memory_v2(home: HomeCgroup, service_class: Cgroup) -> bool:
-    """Enables the memory controller beneath a class's cgroup. Returns whether that worked.
-
-    On v2 such a cgroup can't have processes of its own, so those are first moved to a child cgroup.
-    """
-    if "memory" in read(f"{service_class.cpu}/cgroup.subtree_control").split():
-        return True
-    if "memory" not in read(f"{home.cgroup.cpu}/cgroup.controllers").split():
-        return False
-    for cgroup in (home.cgroup, home.work):
-        write(f"{cgroup.cpu}/cgroup.subtree_control", "+memory")
-    (exec_cgroup := service_class.child(EXEC_CGROUP)).create()
-    for _ in range(_MOVE_ATTEMPTS):  # The processes may be forking meanwhile.
-        for pid in service_class.pids():
-            with contextlib.suppress(ProcessLookupError):
-                exec_cgroup.add(pid)
-        with contextlib.suppress(OSError):
-            write(f"{service_class.cpu}/cgroup.subtree_control", "+memory")
-            return True
-    return False
 
 
 @dataclass(eq=False)

@@ -16,6 +16,7 @@ from tests.guest.checks import (
     ansible_role,
     dev_clusters,
     jobs,
+    no_harm,
     own_units,
     shipped_units,
     two_nodes,
@@ -43,7 +44,8 @@ def passes(check):
 def main(names):
     if not Path("/share/start").exists():
         sys.exit("these checks change the whole system; start them with tests/guest/run")
-    modules = [dev_clusters, own_units, shipped_units, jobs, adoption, two_nodes, ansible_role]
+    modules = [dev_clusters, own_units, shipped_units, jobs, adoption, no_harm]
+    modules += [two_nodes, ansible_role]
     named = (each for module in modules for each in vars(module).items())
     checks = {n.removeprefix("check_"): f for n, f in named if n.startswith("check_")}
     if unknown := set(names) - checks.keys():

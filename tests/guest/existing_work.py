@@ -34,8 +34,8 @@ def start_container(cleanup):
     return cgroup_of_unit(f"libpod-{container}.scope")
 
 
-def log_in(cleanup):
-    """By sshd and PAM, so that logind makes the session."""
+def ssh_command(cleanup):
+    """It logs in by sshd and PAM, so that logind makes the session."""
     run("useradd", "--create-home", "--password=*", LOGIN_USER)
     cleanup.callback(run, "userdel", "--force", "--remove", LOGIN_USER)
     run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "key")
@@ -43,10 +43,12 @@ def log_in(cleanup):
     run("systemctl", "start", "ssh.service")
     cleanup.callback(run, "systemctl", "stop", "ssh.service")
     options = ["-n", "-i", "key", "-oStrictHostKeyChecking=no", "-oLogLevel=error"]
+    return ["ssh", *options, f"{LOGIN_USER}@127.0.0.1"]
+
+
+def log_in(cleanup):
     script = f"echo $XDG_SESSION_ID; {SPIN}"
-    client = subprocess.Popen(
-        ["ssh", *options, f"{LOGIN_USER}@127.0.0.1", script], stdout=subprocess.PIPE, text=True
-    )
+    client = subprocess.Popen([*ssh_command(cleanup), script], stdout=subprocess.PIPE, text=True)
     cleanup.callback(client.wait)
     cleanup.callback(client.kill)
     session = f"session-{client.stdout.readline().strip()}.scope"

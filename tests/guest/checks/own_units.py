@@ -91,7 +91,9 @@ def check_root_service_with_cgroup_flag(cleanup):
     init()
     pool, flag = start_pool(cleanup)
     start_agent(cleanup, flag)
-    assert [home.parent for home in homes()] == [pool]
+    assert (homes(), (pool / "cgroup.subtree_control").read_text().strip()) == ([], "")
+    rackbank("mode", "banking")
+    assert [home.parent for home in eventually(homes)] == [pool]
     outlives_its_agent(cleanup)
     tidies_up_once_idle(cleanup, flag)
 
@@ -110,7 +112,8 @@ def check_user_service_with_delegation(cleanup):
     # With any other KillMode, systemd ends the work when it stops the unit.
     properties = [f"User={USER}", "RuntimeDirectory=rackbank", "Delegate=cpu", "KillMode=process"]
     start_agent(cleanup, properties=properties)
-    (home,) = homes()
+    rackbank("mode", "banking", prefix=AS_USER)
+    (home,) = eventually(homes)
     outside = rackbank("exec", "--class=web", "true", prefix=AS_USER, expect=1)
     print("   ", outside.stderr.strip())
     outlives_its_agent(cleanup, as_user_in(home / "agent"))

@@ -53,8 +53,8 @@ def check_shipped_units(cleanup):
     step("the watchdog replaces an agent that hangs, and an ordinary user's work stays put")
     work = start_work(cleanup, "web", prefix=AS_USER)
     place = cgroup_of(work.pid)
-    assert place.parents[1] in homes()
-    assert unit_property(place.parents[1].name, "Delegate") == "yes"
+    assert place.parents[2] in homes()
+    assert unit_property(place.parents[2].name, "DelegateControllers") == "cpu cpuacct memory pids"
     hung = unit_property(AGENT, "MainPID")
     os.kill(int(hung), signal.SIGSTOP)
     eventually(lambda: unit_property(AGENT, "MainPID") not in (hung, "0"), 300)
