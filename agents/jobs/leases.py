@@ -99,11 +99,7 @@ class LeaseFolder:
         self.path = state.path / LEASES
         self.label = home_name(state.record.cluster_id, state.record.name)
         self.home = HomeCgroup.from_record(state.record.work, self.label)
-
-    @property
-    def _memory_v1(self) -> str | None:
-        """Found at each use, since the home may not have been made yet."""
-        return _memory_v1(self.home) if self.home else None
+        self._memory_v1 = _memory_v1(self.home) if self.home else None
 
     def memory_bound(self) -> float:
         """The lowest memory limit of the cgroups that contain this member's leases, in bytes."""
@@ -175,7 +171,9 @@ def _memory_v1(home: HomeCgroup) -> str | None:
     """The folder for leases in cgroup v1's memory hierarchy, if there is a writable one."""
     with contextlib.suppress(Failure):
         path = f"/system.slice/{Path(home.cgroup.cpu).name}" if home.is_scope else None
-        if (folder := find_folders(path=path).get("memory")) and os.access(folder, os.W_OK):
+        folder = find_folders(path=path).get("memory")
+        # The scope may be yet to be made.
+        if folder and os.access(Path(folder).parent if home.is_scope else folder, os.W_OK):
             return folder
     return None
 
@@ -210,7 +208,10 @@ class LeaseProcesses:
         """Spawns the process with a listening socket, for `connect`. Raises `OSError`."""
         assert self._enforcer, "a member without CPUs has no room for a lease"
         lease, user = process.create.lease, process.create.user
-        self._enforcer.prepare(lease.service_class)
+        try:
+            self._enforcer.prepare(lease.service_class)
+        except Failure as error:
+            raise OSError(str(error)) from None
         self._notify_member(WorkArrived(lease.service_class))
         cgroups = process.cgroups = self.leases.open(process.create)
         limits = {"descriptors": self._descriptors, "memory": lease.size.memory}
