@@ -1,21 +1,23 @@
 """`usage` against the kernel's counters through agent restarts, and the size of a full history.
 
-    python -m benchmarks.history [--seconds 60] [--part 1] [--classes 10 2000]
+    python -m benchmarks.history [--seconds 60] [--part 1] [--classes 10/10 300/5000]
 
 The first needs root and cgroups. Each of two nodes has adopted work and work that `exec` started.
 The second fills a member's files with a week of minutes, and 400 days of hours for itself and for
-three others; `--part` shortens both, and lowers the limits on size to match. With 2,000 classes
-the whole takes some twenty minutes.
+three others; `--part` shortens both, and lowers the limits on size to match. 300/5000 means that
+300 classes are busy in each hour, of 5,000 in all; a tenth of the busy ones change every hour.
 """
 
 import argparse
 import contextlib
+import itertools
 import random
 import signal
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -23,6 +25,7 @@ from rackbank.agents.cgroups.cgroup_enforcer import class_cgroups
 from rackbank.agents.cgroups.home import HomeCgroup, home_name
 from rackbank.agents.dev.loads import DevLoads
 from rackbank.agents.history import hours, minutes
+from rackbank.agents.history.database import HistoryDatabase
 from rackbank.agents.history.records import MEASURED, OTHER, UsageRecord
 from rackbank.agents.state_folder import read_record
 from rackbank.clients import Cluster
@@ -96,43 +99,75 @@ def _await_saves(cluster: Cluster, nodes: Iterable[str]) -> None:
         eventually(lambda node=node, before=before: progress(node) > before + 0.75)
 
 
-def fill(folder: Path, classes: int, part: float) -> dict[str, tuple[int, int, int]]:
-    """For each file: its bytes, its records, and the fewest classes that one of them names."""
+@dataclass
+class FileContents:
+    """What one history file holds."""
+
+    size: int
+    records: int = 0
+    unsummed: int = 0
+    """The records that have their own minute's or hour's classes, and no other's."""
+    other: float = 0.0
+    """The part of all usage that is summed as (other)."""
+    error: float = 0.0
+    """For hours, the worst relative error in any class's total."""
+
+
+def busy_hours(busy: int, known: int, count: int) -> Iterator[tuple[int, UsageRecord]]:
     rng = random.Random(1)
-    names = [f"dept{rng.randrange(40)}/{rng.randbytes(5).hex()}" for _ in range(classes)]
+    names = [f"dept{rng.randrange(40)}/{rng.randbytes(5).hex()}" for _ in range(known)]
+    for index in range(count):
+        for _ in range(busy // 10):
+            one, other = rng.randrange(busy), rng.randrange(known)
+            names[one], names[other] = names[other], names[one]
+        amounts = {name: [(s := rng.random() * 3600), s * rng.random()] for name in names[:busy]}
+        record = UsageRecord("/dc1/r1", 3600, 64 * 3600, 3600 * rng.uniform(60, 64), amounts)
+        record.spans = [(0, 3600, MEASURED)]
+        yield _BEGAN + 3600 * index, record
 
-    def record(seconds: int, columns: int) -> UsageRecord:
-        amounts = {name: [rng.random() * seconds for _ in range(columns)] for name in names}
-        return UsageRecord("/dc1/r1", seconds, 64 * seconds, 60 * seconds, amounts)
 
+def fill(folder: Path, busy: int, known: int, part: float) -> dict[str, FileContents]:
+    """Fills a member's three files. The replicas follow the node's own file day by day."""
+    rng = random.Random(1)
+    names = next(busy_hours(busy, known, 1))[1].classes
+    minute = UsageRecord("/dc1/r1", 60, 64 * 60, 60 * 60)
+    minute.classes = {name: [rng.random() * 60 for _ in range(8)] for name in names}
     week = minutes.MinuteStore(folder, int(minutes.BYTES_MAX * part))
-    minute, count = record(60, 8), int(minutes.MINUTES_KEPT * part)
+    count = int(minutes.MINUTES_KEPT * part)
     for first in range(0, count, 60):
         week.add({_BEGAN + 60 * index: minute for index in range(first, min(first + 60, count))})
-    own = hours.HourStore(folder / "hours.db", int(hours.OWN_BYTES_MAX * part))
+    own = hours.OwnHourStore(folder, part)
     copies = hours.HourReplicaStore(folder, int(hours.REPLICAS_BYTES_MAX * part))
-    hour = record(3600, 2)
-    hour.spans = [(0, 3600, MEASURED)]
-    data = hour.encode()
-    for store, wards in ((own, 1), (copies, hours.REPLICATED_NODES_MAX)):
-        for day in range(int(hours.HOURS_KEPT * part) // 24):
-            rows = (
-                hours.HourRow(
-                    _BEGAN + 3600 * (24 * day + index), f"node{ward:04}", f"{ward:016}", 1, data
+    days, wards = int(hours.HOURS_KEPT * part) // 24, hours.REPLICATED_NODES_MAX
+    source, used_s, serial = busy_hours(busy, known, 24 * days), Counter[str](), 0
+    for _ in range(days):
+        with own.database.transaction() as sql:
+            for hour, record in itertools.islice(source, 24):
+                used_s.update({name: amounts[0] for name, amounts in record.classes.items()})
+                own.put(sql, [hours.HourRow(hour, "node0000", "0" * 16, hour, record.encode())])
+        while (page := own.changed_after(serial))[0]:
+            rows, serial = page
+            with copies.database.transaction() as sql:
+                copies.put(
+                    sql, (r._replace(node=f"node{w:04}") for w in range(wards) for r in rows)
                 )
-                for index in range(24)
-                for ward in range(wards)
-            )
-            with store.database.transaction() as sql:
-                store.put(sql, rows)
-    found = {}
-    for database in (week.database, own.database, copies.database):
-        with database.transaction() as sql:
-            stored = (
-                UsageRecord.decode(data) for (data,) in sql.execute("SELECT data FROM records")
-            )
-            named = [len(each.classes.keys() - {OTHER}) for each in stored]
-        found[database.path.name] = database.path.stat().st_size, len(named), min(named)
+    return {
+        "minutes.db": _contents(week.database, {}),
+        "hours.db": _contents(own.database, used_s),
+        "copies.db": _contents(copies.database, {n: s * wards for n, s in used_s.items()}),
+    }
+
+
+def _contents(database: HistoryDatabase, used_s: dict[str, float]) -> FileContents:
+    found, kept_s = FileContents(database.path.stat().st_size), Counter[str]()
+    with database.transaction() as sql:
+        for (data,) in sql.execute("SELECT data FROM records"):
+            record = UsageRecord.decode(data)
+            kept_s.update({name: amounts[0] for name, amounts in record.classes.items()})
+            found.records += 1
+            found.unsummed += not (record.summed_in or record.summed_since)
+    found.other = kept_s[OTHER] / kept_s.total()
+    found.error = max((abs(kept_s[name] / s - 1) for name, s in used_s.items()), default=0.0)
     return found
 
 
@@ -140,7 +175,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=60, help="0 leaves the first part out")
     parser.add_argument("--part", type=float, default=1)
-    parser.add_argument("--classes", type=int, nargs="*", default=[10, 2000])
+    parser.add_argument("--classes", nargs="*", default=["10/10", "300/5000"])
     options = parser.parse_args()
     if options.seconds:
         kernel, counted, gaps = through_restarts(options.seconds)
@@ -151,11 +186,16 @@ def main() -> None:
             )
         print(f"{sum(gap['counted'] for gap in gaps)} gaps were counted from the counters")
     for classes in options.classes:
+        busy, known = map(int, classes.split("/"))
         with tempfile.TemporaryDirectory() as folder:
-            found = fill(Path(folder), classes, options.part)
-        print(f"{classes} classes, always busy: {sum(e[0] for e in found.values()) / 1e6:.1f} MB")
-        for name, (size, count, named) in found.items():
-            print(f"  {name}: {size / 1e6:.1f} MB, {count:,} records, each naming {named} or more")
+            found = fill(Path(folder), busy, known, options.part)
+        print(f"{busy} classes busy of {known}: {sum(e.size for e in found.values()) / 1e6:.1f} MB")
+        for name, each in found.items():
+            error = "" if name == "minutes.db" else f", worst class off by {each.error:.1e}"
+            print(
+                f"  {name}: {each.size / 1e6:.1f} MB, {each.records:,} records, "
+                f"{each.unsummed:,} not summed, {each.other:.1%} as {OTHER}{error}"
+            )
 
 
 if __name__ == "__main__":

@@ -20,6 +20,11 @@ LOGIN_SLICES = ("/system.slice", "/user.slice")
 """sshd and root's login start in these slices, so neither is ever weighted as a whole."""
 _SELF_MANAGED = ("*slurmstepd.scope", "slurm", "slurm_*", "kubepods", "kubepods.slice")
 """Slurm and Kubernetes make and remove the cgroups inside these, for many users' work."""
+_CONTAINER = re.compile(
+    r"/((docker|libpod|crio|cri-containerd|nerdctl)-[0-9a-f]+(\.scope)?|[0-9a-f]{64}"
+    r"|systemd-nspawn@[^/]+\.service|lxc\.payload\.[^/]+|lxc(\.payload)?/[^/]+)$"
+)
+"""How container runtimes name a container's cgroup, with systemd's driver and without."""
 
 DEFAULT_CLASS = "default"
 MATCH_KINDS = ("units", "cgroups", "slices", "users", "groups")
@@ -112,9 +117,15 @@ def is_self_managed(path: str) -> bool:
     return any(fnmatch.fnmatchcase(cgroup_name(path), pattern) for pattern in _SELF_MANAGED)
 
 
+def is_container(path: str) -> bool:
+    """Whether the cgroup's name says that it is a container's."""
+    return bool(_CONTAINER.search(path))
+
+
 def is_indivisible(path: str) -> bool:
     """Whether the cgroup and everything beneath it must belong to one class."""
-    return is_self_managed(path) or (path.endswith(UNIT_SUFFIXES) and not path.endswith(".slice"))
+    is_unit = path.endswith(UNIT_SUFFIXES) and not path.endswith(".slice")
+    return is_unit or is_self_managed(path) or is_container(path)
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,18 +213,41 @@ class CgroupMatcher:
             if rule.is_exact:
                 self._exact.setdefault((rule.kind, rule.pattern), []).append(rule)
         self._cache: dict[tuple[str, CgroupOwner | None], list[MatchRule]] = {}
-        self.needs_owners = any(rule.kind in ("users", "groups") for rule in self._rules)
+        by_owner = [rule.precedence for rule in self._rules if rule.kind in ("users", "groups")]
+        self._best_by_owner, self.needs_owners = min(by_owner, default=None), bool(by_owner)
+        self._inherited: dict[str, list[MatchRule]] = {}
+        self.classes: dict[str, str | None] = {}
+        """The class of each cgroup's own processes, in the tree that was last assigned."""
 
     def assign(self, root: CgroupTree) -> MatchResult:
         # The cache keeps only cgroups that still exist, as containers come and go all the time.
         keys = [(cgroup.path, cgroup.owner) for cgroup in root]
         self._cache = {k: self._cache[k] if k in self._cache else self._rules_for(*k) for k in keys}
         conflicts, top_rules = list[str](), self._cache[keys[0]]
+        self._inherited = {root.path: top_rules}
+        self.classes = {root.path: self._unit(root.path, top_rules).service_class}
         units = [unit for each in root.children for unit in self._units(each, top_rules, conflicts)]
         used = {rule for rules in self._cache.values() for rule in rules}
         indivisible = [path for path, _ in keys if is_indivisible(path)]
         unmatched = {r: _why_unmatched(r, indivisible) for r in self._rules if r not in used}
         return MatchResult(units, conflicts, unmatched)
+
+    def is_divisible(self, path: str) -> bool:
+        """Whether children of a cgroup, in the tree last assigned, may differ from it in class."""
+        return path in self._inherited and not is_indivisible(path)
+
+    def class_of(self, path: str, owner: CgroupOwner | None) -> str | None:
+        """The class of a cgroup that was missing from the tree, though its parent was there."""
+        above = self._inherited.get(cgroup_parent(path))
+        own = self._rules_for(path, owner)
+        rules = None if above is None else _applicable(path, own, above)
+        return None if rules is None else self._unit(path, rules).service_class
+
+    def depends_on_owner(self, path: str) -> bool:
+        """Whether a cgroup's class can be told only once its user is known."""
+        if self._best_by_owner is None or _is_protected(cgroup_name(path)):
+            return False
+        return all(rule.precedence > self._best_by_owner for rule in self._rules_for(path, None))
 
     def _units(
         self, cgroup: CgroupTree, above: list[MatchRule], conflicts: list[str]
@@ -222,18 +256,16 @@ class CgroupMatcher:
         own = self._cache[cgroup.path, cgroup.owner]
         if cgroup.skip_reason:
             return [CgroupUnit(cgroup.path, None, cgroup.skip_reason)]
-        if _is_protected(name := cgroup_name(cgroup.path)):
-            own, above = [rule for rule in own if _names_explicitly(rule, name)], []
-            if not own:
-                reason = "the machine needs it, so it keeps its weight"
-                return [CgroupUnit(cgroup.path, None, reason)]
-        rules = [*own, *above]
+        if (rules := _applicable(cgroup.path, own, above)) is None:
+            return [CgroupUnit(cgroup.path, None, "the machine needs it, so it keeps its weight")]
+        own = rules[:1] if own else []
         if own and (other_rule := next((r for r in rules if not _are_related(r, own[0])), None)):
             conflicts.append(
                 f"{cgroup.path} is matched by {quoted(own[0].service_class)} ({own[0]}) and by "
                 f"{quoted(other_rule.service_class)} ({other_rule}); it goes to the first"
             )
         whole = self._unit(cgroup.path, rules)
+        self._inherited[cgroup.path], self.classes[cgroup.path] = rules[:1], whole.service_class
         parts = [u for each in cgroup.children for u in self._units(each, rules[:1], conflicts)]
         # One weight then covers the whole subtree, and needs no write as units come and go.
         is_uniform = all(part.service_class == whole.service_class for part in parts)
@@ -289,6 +321,13 @@ def _glob_matches(text: str, pattern: str) -> bool:
 def _is_protected(name: str) -> bool:
     is_work = any(fnmatch.fnmatchcase(name, pattern) for pattern in _ORDINARY_WORK)
     return bool(_PROTECTED.match(name)) and not is_work
+
+
+def _applicable(path: str, own: list[MatchRule], above: list[MatchRule]) -> list[MatchRule] | None:
+    """The rules that decide a cgroup's class, the strongest first. None if it is spared."""
+    if _is_protected(name := cgroup_name(path)):
+        return [rule for rule in own if _names_explicitly(rule, name)] or None
+    return [*own, *above]
 
 
 def _names_explicitly(rule: MatchRule, name: str) -> bool:

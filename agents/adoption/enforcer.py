@@ -1,6 +1,7 @@
 """The enforcer of an agent that adopts existing work."""
 
 import os
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,12 +10,13 @@ from typing import TypeVar
 
 import trio
 
+from rackbank.agents.adoption.ledger import UsageLedger
 from rackbank.agents.adoption.settings import try_lock
 from rackbank.agents.adoption.subtree import AdoptedSubtree, MeteredUnit
 from rackbank.agents.cgroups.cgroup_enforcer import CgroupEnforcer
-from rackbank.agents.cgroups.enforcer import CpuCounters
+from rackbank.agents.cgroups.counters import CpuCounters
 from rackbank.agents.logs import log
-from rackbank.banking.adoption.measure import QUEUED_WAITING, TickSmoother, total_rates
+from rackbank.banking.adoption.measure import QUEUED_WAITING, TickSmoother, UnitLoad, total_rates
 from rackbank.banking.adoption.planner import WritePlan
 from rackbank.banking.measure import ClassReading, Measurement, combine_readings, reading_of
 from rackbank.banking.weights import Controls
@@ -30,6 +32,9 @@ SCAN_PERIODS = 20
 over `UNMANAGED_FRACTION_MIN` of the node, and for this many periods afterwards."""
 EXACT_PERIODS = 3
 """Weights skip the dead band for this long after a new policy or mode, while its tickets arrive."""
+SETTLING_S = 0.02
+"""An extra scan waits this long for a new cgroup's process to move in and become its user."""
+EXTRA_SCANS_CPUS_MAX = 0.02
 
 _Returned = TypeVar("_Returned")
 
@@ -53,13 +58,18 @@ class AdoptingEnforcer:
         self._scan_periods = self._exact_periods = 0
         self._seen_versions = self._versions()
         self._logged_conflicts: set[str] = set()
-        if has_match_rules(store.policy):
-            self._call_logging_errors(self._refresh)  # So that the first report is already right.
+        self._ledger = UsageLedger(subtree.scanner)
+        self._unmetered_s = self._ledger.unmetered_s
+        self._scan_pause_s, self._has_stopped = 0.0, False
+        self._call_logging_errors(self._refresh)  # So that the first report is already right.
 
     def measure(self) -> Measurement:
         is_scanning = self._scan_periods > 0 or has_match_rules(self._documents.policy)
         units = self._subtree.measure() if is_scanning else {}
         loads = {name: [e.meter.load for e in each] for name, each in units.items() if name}
+        self._has_classes = bool(loads)
+        for name, load in self._brief_loads().items():
+            loads.setdefault(name, []).append(load)
         cpu_count = len(self._own.metering.cpu_ids)
         adopted = {name: total_rates(each, cpu_count) for name, each in loads.items()}
         own = self._own_measurement = self._own.measure(adopted.values())
@@ -71,18 +81,16 @@ class AdoptingEnforcer:
             readings[name] = replace(reading, dead_band_ratio=ratio, runnable=runnable)
         queued = {n: sum(e.waiting > QUEUED_WAITING for e in each) for n, each in loads.items()}
         readings = self._smoother.smooth(readings, plan.expected, queued, self._own.elapsed_s)
-        self._has_classes = bool(loads)
         is_crowded = own.capacity < (1 - UNMANAGED_FRACTION_MIN) * self.cpus
         self._scan_periods = SCAN_PERIODS if is_crowded else self._scan_periods - 1
-        if is_scanning or is_crowded:
+        if is_scanning or is_crowded or self._ledger.counters.totals:
             self._schedule("refresh", self._refresh)
         return Measurement(own.capacity, readings, _unmanaged_usage(units.get(None, [])))
 
     def counters(self) -> dict[str, CpuCounters]:
-        counters, policy = self._own.counters(), self._documents.policy
-        if has_match_rules(policy):
-            counters["adopted"] = self._subtree.counters(policy)
-        return counters
+        if self._has_stopped:  # The machine may be shutting down, and the ledger is a period old.
+            self._call_logging_errors(self._count_usage)
+        return self._own.counters() | {"adopted": self._ledger.counters}
 
     def enforce(self, controls: Controls | None) -> None:
         if self._seen_versions != (versions := self._versions()):
@@ -110,6 +118,19 @@ class AdoptingEnforcer:
         await self._own.add(name, pid)
 
     async def run(self) -> None:
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._follow_changes)
+                await self._run_pending()
+        finally:
+            self._has_stopped = True
+
+    def close(self) -> None:
+        self._ledger.watcher.close()
+        os.close(self._root)
+        self._own.close()
+
+    async def _run_pending(self) -> None:
         while True:
             await self._has_pending.wait()
             self._has_pending = trio.Event()
@@ -119,9 +140,29 @@ class AdoptingEnforcer:
                 if isinstance(controls, Controls) and self._is_steering:
                     self._own.enforce(controls)
 
-    def close(self) -> None:
-        os.close(self._root)
-        self._own.close()
+    async def _follow_changes(self) -> None:
+        """Scans soon after a cgroup comes or goes, to learn whose a brief one is, and its usage."""
+        while self._ledger.watcher.descriptor >= 0:
+            await trio.lowlevel.wait_readable(self._ledger.watcher.descriptor)
+            await trio.sleep(SETTLING_S)
+            self._schedule("count", self._count_usage)
+            await trio.sleep(max(SETTLING_S, self._scan_pause_s))
+
+    def _count_usage(self) -> None:
+        began_s = time.thread_time()
+        self._subtree.count_usage(self._ledger)
+        self._scan_pause_s = (time.thread_time() - began_s) / EXTRA_SCANS_CPUS_MAX
+
+    def _brief_loads(self) -> dict[str, UnitLoad]:
+        """What each class used, since the last call, in units that ended before a meter saw it."""
+        before, self._unmetered_s = self._unmetered_s, self._ledger.unmetered_s
+        loads, elapsed_s = {}, self._own.elapsed_s
+        for name, total_s in self._unmetered_s.items() if before is not self._unmetered_s else ():
+            gained_s = total_s - before.get(name, 0.0)
+            if gained_s and elapsed_s and name in self._documents.policy.leaves:
+                cpus = min(gained_s / elapsed_s, self.cpus)
+                loads[name] = UnitLoad(usage=cpus, demand=cpus, runnable=cpus)
+        return loads
 
     def _schedule(self, kind: str, action: Callable[[], object]) -> None:
         """Queues an action for `run`, in place of any waiting action of the same kind."""
@@ -136,7 +177,7 @@ class AdoptingEnforcer:
             return None
 
     def _refresh(self) -> None:
-        self._subtree.refresh(self._documents.policy)
+        self._subtree.refresh(self._documents.policy, self._ledger)
         conflicts = set(self._subtree.assignment.conflicts)
         for conflict in sorted(conflicts - self._logged_conflicts):
             log.warning("matched_twice", conflict=conflict)

@@ -9,14 +9,15 @@ import threading
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Self
 
+from rackbank.agents.adoption.owners import sole_user, uids_in
 from rackbank.agents.cgroups.cgroup import Cgroup, find_cgroup, subfolders
 from rackbank.agents.cgroups.home import has_systemd
 from rackbank.policy import matching
 from rackbank.policy.matching import CgroupOwner, CgroupTree, cgroup_contains, cgroup_name
 
-_SAMPLED_THREADS_MAX = 16
 _LOOKUP_TIMEOUT_S = 0.25
 """A directory server may hang. Until it answers, a user is known by number alone."""
 _USER_CACHE_TTL_S = 300.0
@@ -33,17 +34,8 @@ SCANS_PER_RECHECK = 60
 _OWN_NAMES = re.compile(r"rackbank\.slice|rackbank-[0-9a-f]{8}-.+")
 
 
-def uid_in(cgroup: Cgroup) -> int | None:
-    """The only user with processes in a cgroup, or None if there are several.
-
-    Root counts only when alone, because a server's first process often stays root.
-    """
-    tids, uids = cgroup.thread_ids(), set[int]()
-    for tid in tids[:: len(tids) // _SAMPLED_THREADS_MAX + 1]:
-        with contextlib.suppress(OSError), open(f"/proc/{tid}/status", "rb") as status:  # noqa: PTH123
-            uids.update(map(int, re.findall(rb"^Uid:\s+([0-9]+)", status.read(), re.M)))
-    users = uids - {0} or uids
-    return users.pop() if len(users) == 1 else None
+def inode_of(cgroup: Cgroup) -> int:
+    return os.stat(cgroup.cpu).st_ino  # noqa: PTH116
 
 
 class UserCache:
@@ -93,10 +85,11 @@ class _ScanEntry:
 
     handle: CgroupHandle
     skip_reason: str | None = None
-    uid: int | None = None
+    uids: set[int] | None = None
+    """The host's users who last had processes in it. None until a process has been seen."""
     has_processes: bool | None = None
     age: int = 0
-    """The number of scans that have seen the cgroup."""
+    """The number of regular scans that have seen the cgroup."""
 
 
 class CgroupScanner:
@@ -111,7 +104,7 @@ class CgroupScanner:
         self._own = [*filter(None, map(self.path_of, own))]
         self._users = UserCache()
         self._entries: dict[str, _ScanEntry] = {}
-        self._with_owners = False
+        self._with_owners = self._is_extra = False
         self.is_truncated = False
 
     @classmethod
@@ -124,13 +117,36 @@ class CgroupScanner:
         is_beneath = beneath.startswith("/") and beneath != cgroup.cpu
         return self.path.rstrip("/") + beneath if is_beneath else None
 
-    def scan(self, *, with_owners: bool) -> tuple[CgroupTree, dict[str, CgroupHandle]]:
-        previous, self._entries = self._entries, {}
+    def scan(
+        self, *, with_owners: bool, is_extra: bool = False
+    ) -> tuple[CgroupTree, dict[str, CgroupHandle]]:
+        """An extra scan, between two periods' own, doesn't make cgroups any older."""
+        previous, self._entries, self._is_extra = self._entries, {}, is_extra
         if with_owners != self._with_owners:
             previous, self._with_owners = {}, with_owners
         self.is_truncated = False
         tree = CgroupTree(self.path, self._children(self.path, self.root, previous, None))
         return tree, {path: entry.handle for path, entry in self._entries.items()}
+
+    def owner_by_name(self, path: str) -> tuple[bool, CgroupOwner | None]:
+        """Whether a cgroup's path settles whose it is, and the owner that a scan would give it."""
+        if (uid := self._login_user(path)) is not None:
+            return True, self._users.owner(uid) if self._with_owners else None
+        above = (p for p in map(str, PurePosixPath(path).parents) if p in self._entries)
+        is_in_login = any(self._login_user(each) is not None for each in above)
+        return is_in_login or path.endswith(".slice") or not _has_one_owner(path), None
+
+    def awaits_owner(self, path: str) -> bool:
+        """Whether a scanned cgroup's processes say whose it is, and none has been seen yet."""
+        entry = self._entries.get(path)
+        return bool(entry and entry.uids is None) and not self.owner_by_name(path)[0]
+
+    def _login_user(self, path: str) -> int | None:
+        """Beneath anything but slices, a user's slice is that of some container's systemd."""
+        if not (login := _USER_SLICE.fullmatch(cgroup_name(path))):
+            return None
+        names = path.removeprefix(self.path).strip("/").split("/")
+        return int(login[1]) if all(name.endswith(".slice") for name in names) else None
 
     def _children(
         self, path: str, cgroup: Cgroup, previous: dict[str, _ScanEntry], login_user: int | None
@@ -159,21 +175,21 @@ class CgroupScanner:
     ) -> CgroupTree:
         handle = entry.handle
         is_due = entry.age < NEW_CGROUP_SCANS or (entry.age + handle.inode) % SCANS_PER_RECHECK == 0
-        entry.age += 1
+        entry.age += not self._is_extra
         if is_due:
             entry.skip_reason = self._skip_reason(handle)
         if entry.skip_reason:
             return CgroupTree(handle.path, skip_reason=entry.skip_reason)
-        login = _USER_SLICE.fullmatch(cgroup_name(handle.path))
-        uid, children = int(login[1]) if login else None, tuple[CgroupTree, ...]()
+        uid, children = self._login_user(handle.path), tuple[CgroupTree, ...]()
         if not matching.is_indivisible(handle.path) and handle.path.count("/") < DEPTH_MAX:
             user = login_user if uid is None else uid
             children = self._children(handle.path, handle.cgroup, previous, user)
-        has_parts = children or matching.is_self_managed(handle.path)
-        if uid is None and login_user is None and not has_parts:
-            if is_due and self._with_owners:
-                entry.uid = uid_in(handle.cgroup)
-            uid = entry.uid
+        if uid is None and login_user is None and not children and self._with_owners:
+            # A cgroup that has emptied stays its last user's.
+            if is_due and _has_one_owner(handle.path):
+                found = uids_in(handle.cgroup)
+                entry.uids = entry.uids if found is None else found
+            uid = sole_user(entry.uids) if entry.uids else None
         is_v1_parent = bool(children) and handle.cgroup.version == 1
         if is_v1_parent and (is_due or entry.has_processes is None):
             entry.has_processes = bool(handle.cgroup.pids())  # Children's quotas would miss these.
@@ -203,3 +219,8 @@ class CgroupScanner:
         if cgroup.is_idle_class():
             return "cpu.idle is set, so it runs only when nothing else would"
         return None
+
+
+def _has_one_owner(path: str) -> bool:
+    """Whether the user ids of a cgroup's processes may make it one of the host's users'."""
+    return not (matching.is_self_managed(path) or matching.is_container(path))

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rackbank.agents import json_files
+from rackbank.agents.adoption.ledger import UsageLedger
 from rackbank.agents.adoption.nested_quotas import is_nested_quota, write_quotas
 from rackbank.agents.adoption.scanner import CgroupHandle, CgroupScanner
 from rackbank.agents.adoption.settings import OriginalSettings, ReleaseMarker, SettingsWriter
 from rackbank.agents.adoption.systemd import SettingKind, Systemd
 from rackbank.agents.cgroups.cgroup import Cgroup, tightest_quota
 from rackbank.agents.cgroups.cgroup_enforcer import class_cgroup_name
-from rackbank.agents.cgroups.enforcer import CpuCounters
 from rackbank.agents.cgroups.meters import CgroupMeter, CounterRate, MeterContext
 from rackbank.agents.logs import log
 from rackbank.banking.adoption.measure import UnitLoad, update_means
@@ -96,25 +96,23 @@ class AdoptedSubtree:
         self._handles: dict[str, CgroupHandle] = {}
         self._refreshes = itertools.count()
         self._systemd, self._reloads = systemd, deque[int](maxlen=3)
-        self._scanned: tuple[Policy, int] | None = None
-        """The policy by which `units` were assigned, and the highest inode seen by then."""
         self.assignment = matching.MatchResult()
         self.units: dict[str, MeteredUnit] = {}
         self.settings: dict[str, CgroupState] = {}
 
-    def refresh(self, policy: Policy) -> None:
+    def refresh(self, policy: Policy, ledger: UsageLedger | None = None) -> None:
         """Scans for cgroups that have appeared, gone or changed, and assigns them to classes."""
         if self._matcher is None or self._matcher.policy is not policy:
+            if ledger and ledger.counters.totals:
+                self.count_usage(ledger)  # What has run until now belongs to the old classes.
             self._matcher, self._tree = CgroupMatcher(policy), None
-        tree, handles = self.scanner.scan(with_owners=self._matcher.needs_owners)
-        if tree != self._tree:
-            self._tree, self.assignment = tree, self._matcher.assign(tree)
+        tree, handles = self._scan(self._matcher, is_extra=False)
+        if ledger and ledger.is_due(self._matcher, tree):
+            ledger.read(self._matcher, tree, handles, self._metered_s())
         self._reload_originals()
         kept = {p: each for p, each in self.settings.items() if handles.get(p) == self._handles[p]}
         self._handles, self.settings = handles, kept
         self.units = {each.unit.path: each for each in self._metered_units()}
-        newest = self._scanned[1] if self._scanned else 0
-        self._scanned = policy, max([newest, *(handle.inode for handle in handles.values())])
         known, start = list(kept), next(self._refreshes) * CHECKED_PER_REFRESH % (len(kept) or 1)
         new = [path for path in handles if path not in kept]
         due = new + (known[start:] + known[:start])[:CHECKED_PER_REFRESH]
@@ -137,15 +135,10 @@ class AdoptedSubtree:
             update_means([each.meter.load for each in units], self.node.cpus)
         return measured
 
-    def counters(self, policy: Policy) -> CpuCounters:
-        """The units' CPU time. No cgroup counts as new until a refresh has used this policy."""
-        scanned = self._scanned  # Read before `units`, since a refresh replaces those first.
-        totals = {
-            each.handle.inode: (each.unit.service_class, each.meter.usage.last)
-            for each in self.units.values()
-            if each.unit.service_class
-        }
-        return CpuCounters(totals, scanned[1] if scanned and scanned[0] is policy else 2**63)
+    def count_usage(self, ledger: UsageLedger) -> None:
+        """Brings the ledger up to date between two refreshes. The units stay as they are."""
+        if matcher := self._matcher:
+            ledger.read(matcher, *self._scan(matcher, is_extra=True), self._metered_s())
 
     def work(self, own_demand: Mapping[str, float]) -> list[UnitDemand]:
         """Each unit's demand, and that of rackbank's own cgroups if they lie in the subtree."""
@@ -186,6 +179,17 @@ class AdoptedSubtree:
             with self._marker.write_lock():
                 self._reload_originals()
                 self._restore_all_but({"weight": set(), "quota": set()})
+
+    def _scan(
+        self, matcher: CgroupMatcher, *, is_extra: bool
+    ) -> tuple[CgroupTree, dict[str, CgroupHandle]]:
+        tree, handles = self.scanner.scan(with_owners=matcher.needs_owners, is_extra=is_extra)
+        if self._tree is None or tree != self._tree:
+            self._tree, self.assignment = tree, matcher.assign(tree)
+        return self._tree, handles
+
+    def _metered_s(self) -> dict[int, float]:
+        return {each.handle.inode: each.meter.usage.last for each in self.units.values()}
 
     def _metered_units(self) -> Iterator[MeteredUnit]:
         own_work = self.node.own_work

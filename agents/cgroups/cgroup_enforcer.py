@@ -1,5 +1,6 @@
 """The usual enforcer, which gives each leaf class that runs on the node a cgroup."""
 
+import contextlib
 import math
 import os
 import time
@@ -7,8 +8,8 @@ from collections.abc import Collection
 
 from rackbank.agents.cgroups.cgroup import Cgroup, tightest_quota
 from rackbank.agents.cgroups.class_quota import ClassQuota
+from rackbank.agents.cgroups.counters import CgroupCounter, CpuCounters
 from rackbank.agents.cgroups.cpus import NodeCpus
-from rackbank.agents.cgroups.enforcer import CpuCounters
 from rackbank.agents.cgroups.home import HomeCgroup, leave_home, open_home
 from rackbank.agents.cgroups.meters import CapacityMeter, CgroupMeter, CounterRate, MeterContext
 from rackbank.agents.cgroups.tethers import Tethers
@@ -135,7 +136,12 @@ class CgroupEnforcer:
         return Measurement(capacity, readings, cpus=self.cpus, is_quota=self._is_quota)
 
     def counters(self) -> dict[str, CpuCounters]:
-        totals = {group.inode: (name, group.usage.last) for name, group in self._classes.items()}
+        work, totals, parent = self.home.work, {}, 0
+        with contextlib.suppress(OSError):  # It has the last time of a class's cgroup that goes.
+            parent = work.folders[0].stat().st_ino
+            totals[parent] = CgroupCounter(None, work.usage_s())
+        for name, group in self._classes.items():
+            totals[group.inode] = CgroupCounter(name, group.usage.last, parent)
         self._newest_inode = max([self._newest_inode, *totals])
         return {"own": CpuCounters(totals, self._newest_inode)}
 

@@ -1,21 +1,13 @@
 """The interface through which the daemon measures CPU use and applies weights and quotas."""
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
+from rackbank.agents.cgroups.counters import CpuCounters
 from rackbank.banking.measure import Measurement
 from rackbank.banking.weights import Controls
 
 WorkRecord = dict[str, object]
 """Where an enforcer's work runs. It is stored, so that the next agent or `dev down` finds it."""
-
-
-class CpuCounters(NamedTuple):
-    """Cumulative CPU time for one kind of work, such as adopted work. The history reads these."""
-
-    totals: dict[int, tuple[str, float]]
-    """Each cgroup's class and CPU-seconds, by its inode."""
-    newest: int
-    """The highest inode seen. The kernel numbers cgroups in turn, so a higher one is newer."""
 
 
 class Enforcer(Protocol):

@@ -16,7 +16,8 @@ import psutil
 import trio
 from pydantic import PositiveInt, TypeAdapter
 
-from rackbank.agents.cgroups.enforcer import CpuCounters, WorkRecord
+from rackbank.agents.cgroups.counters import CgroupCounter, CpuCounters
+from rackbank.agents.cgroups.enforcer import WorkRecord
 from rackbank.agents.cgroups.resumer import Resumer
 from rackbank.banking.measure import CpuRates, Measurement, NodeUse, reading_of, wanted_cpus
 from rackbank.banking.stride import StrideScheduler, TimeSlice
@@ -184,7 +185,7 @@ class SignalEnforcer:
         return Measurement(self.cpus, readings)
 
     def counters(self) -> dict[str, CpuCounters]:
-        totals = [(name, group.total_s) for name, group in self._groups.items()]
+        totals = [CgroupCounter(name, group.total_s) for name, group in self._groups.items()]
         return {self._source: CpuCounters(dict(enumerate(totals, start=1)), len(totals))}
 
     def enforce(self, controls: Controls | None) -> None:

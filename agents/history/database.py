@@ -74,9 +74,12 @@ class HistoryDatabase:
         if latest_to_go := sql.execute(query, (self._times_max,)).fetchone():
             sql.execute("DELETE FROM records WHERE time <= ?", latest_to_go)
 
+    def is_full(self, sql: sqlite3.Connection) -> bool:
+        return bytes_used(sql) > self._pages_max * PAGE_BYTES
+
     def make_room(self, sql: sqlite3.Connection) -> None:
         """Thins the largest records until the file fits. Drops the oldest only as a last resort."""
-        while _pragma(sql, "page_count") - _pragma(sql, "freelist_count") > self._pages_max:
+        while self.is_full(sql):
             if not (_thin(sql) or _drop_oldest(sql)):
                 return
 
@@ -106,6 +109,10 @@ class HistoryDatabase:
             sql.execute(f"CREATE TABLE records ({self._columns})")
             sql.execute("CREATE TABLE notes (name TEXT PRIMARY KEY, data BLOB NOT NULL)")
             sql.execute(f"PRAGMA user_version = {FORMAT}")
+
+
+def bytes_used(sql: sqlite3.Connection) -> int:
+    return (_pragma(sql, "page_count") - _pragma(sql, "freelist_count")) * PAGE_BYTES
 
 
 def read_metadata(sql: sqlite3.Connection, name: str) -> dict[str, Any]:

@@ -15,14 +15,23 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from rackbank.agents.history import queries
-from rackbank.agents.history.database import HistoryDatabase, read_metadata, write_metadata
+from rackbank.agents.history import coarsening, queries
+from rackbank.agents.history.database import (
+    HistoryDatabase,
+    bytes_used,
+    read_metadata,
+    write_metadata,
+)
 from rackbank.agents.history.records import RECORD_BYTES_MAX, DamagedRecord, UsageRecord, unpack
 
 HOURS_KEPT = 400 * 24
 """No 13 months have more than 397 days."""
 OWN_BYTES_MAX = 11_000_000
-REPLICAS_BYTES_MAX = 17_000_000
+COARSENED_AT_BYTES = 7_000_000
+"""A node keeps its own file to this size if it can, so that three replicas fit in a peer's."""
+REPLICAS_BYTES_MAX = 21_900_000
+HOURS_SPARED = 48
+"""The number of latest hours that are never made coarser."""
 REPLICATED_NODES_MAX = 3
 """How many nodes one member keeps replicas for, not counting those silent for a day."""
 _SILENT_S = 86_400
@@ -32,6 +41,7 @@ _COLUMNS = (
     "UNIQUE (time, node, volume)"
 )
 _FIELDS = "time, node, volume, revision, data"
+_REPLACE = f"REPLACE INTO records ({_FIELDS}) VALUES (?, ?, ?, ?, ?)"
 
 
 class HourRow(NamedTuple):
@@ -70,10 +80,14 @@ class HourStore:
             known = self.find(sql, row.time, row.node, row.volume)
             has_grown = has_grown or not known
             if not known or row.revision > known.revision:
-                sql.execute(f"REPLACE INTO records ({_FIELDS}) VALUES (?, ?, ?, ?, ?)", row)
-                self.database.make_room(sql)
+                sql.execute(_REPLACE, row)
+                self._make_room(sql, row.time, is_new=not known)
         if has_grown:
             self.database.expire(sql)
+
+    def _make_room(self, sql: sqlite3.Connection, hour: int, *, is_new: bool) -> None:
+        """Follows the writing of a row."""
+        self.database.make_room(sql)
 
     def between(self, since: int, until: int, node: str | None) -> tuple[list[HourRow], int]:
         """One page of complete hours, and the time at which the page ends."""
@@ -105,6 +119,43 @@ class HourStore:
                 if (size := size + _size_of(rows[-1])) > queries.PAGE_BYTES:
                     return rows, last
         return rows, latest
+
+
+class OwnHourStore(HourStore):
+    """The file `hours.db`, with a node's own hours. When it fills, old ones are made coarser.
+
+    Only a row's own node may do that, since each revision of a row must have one meaning.
+    """
+
+    def __init__(self, folder: Path, scale: float = 1.0) -> None:
+        """`scale` multiplies the limits on size."""
+        super().__init__(folder / "hours.db", int(OWN_BYTES_MAX * scale))
+        self._coarsened_at_bytes = COARSENED_AT_BYTES * scale
+
+    def _make_room(self, sql: sqlite3.Connection, hour: int, *, is_new: bool) -> None:
+        """One run for each new hour keeps well ahead of growth, and keeps transactions short."""
+        if is_new and hour < max(done := _coarsened_until(sql)):  # As when a replica gave it back.
+            write_metadata(sql, "coarsened", {"until": [min(hour, each) for each in done]})
+        if is_new and bytes_used(sql) > self._coarsened_at_bytes:
+            self._coarsen(sql)
+        while self.database.is_full(sql) and self._coarsen(sql):
+            pass
+        self.database.make_room(sql)
+
+    def _coarsen(self, sql: sqlite3.Connection) -> bool:
+        """Sums the oldest run of hours in the first stage that has one. False if none has."""
+        query = "SELECT DISTINCT time FROM records ORDER BY time DESC LIMIT 1 OFFSET ?"
+        (spared,) = sql.execute(query, (HOURS_SPARED - 1,)).fetchone() or (0,)
+        done, has_summed = _coarsened_until(sql), False
+        for index, stage in enumerate(coarsening.STAGES):
+            while not has_summed:
+                query = "SELECT min(time) FROM records WHERE time >= ? AND time < ?"
+                (first,) = sql.execute(query, (done[index], spared)).fetchone()
+                if first is None or (end := coarsening.end_of_run(first, stage)) > spared:
+                    break
+                done[index], has_summed = end, _sum_run(sql, first, end)
+        write_metadata(sql, "coarsened", {"until": done})
+        return has_summed
 
 
 class HourReplicaStore(HourStore):
@@ -142,6 +193,26 @@ class HourReplicaStore(HourStore):
             sources = read_metadata(sql, "wards")
             others = {name: each for name, each in sources.items() if each["volume"] != volume}
             write_metadata(sql, "wards", others)
+
+
+def _coarsened_until(sql: sqlite3.Connection) -> list[int]:
+    """For each stage, the hour before which it has nothing left to sum."""
+    return list(read_metadata(sql, "coarsened").get("until", [0] * len(coarsening.STAGES)))
+
+
+def _sum_run(sql: sqlite3.Connection, since: int, until: int) -> bool:
+    """Returns whether any row has changed."""
+    query = f"SELECT {_FIELDS} FROM records WHERE time >= ? AND time < ? ORDER BY time"
+    volumes: dict[tuple[str, str], dict[int, HourRow]] = {}
+    for row in map(_checked, sql.execute(query, (since, until)).fetchall()):
+        volumes.setdefault((row.node, row.volume), {})[row.time] = row
+    has_changed = False
+    for rows in volumes.values():
+        for hour, data in coarsening.coarsened([(t, row.data) for t, row in rows.items()]):
+            # Not by the clock: a file from a backup must repeat the revisions that its copy has.
+            sql.execute(_REPLACE, rows[hour]._replace(revision=rows[hour].revision + 1, data=data))
+            has_changed = True
+    return has_changed
 
 
 def valid_rows(rows: list[list[Any]]) -> Iterator[HourRow]:

@@ -15,18 +15,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rackbank.agents.cgroups.enforcer import CpuCounters, Enforcer
+from rackbank.agents.cgroups.counters import CgroupCounter, CpuCounters, is_complete, used_between
+from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.history import records
 from rackbank.agents.history.database import read_metadata, write_metadata
-from rackbank.agents.history.hours import HOURS_KEPT, OWN_BYTES_MAX, HourRow, HourStore
+from rackbank.agents.history.hours import HOURS_KEPT, HourRow, OwnHourStore
 from rackbank.agents.history.records import UsageRecord, add_to
 from rackbank.banking.budgets import NodeShare, node_shares
 from rackbank.banking.measure import Measurement
 from rackbank.banking.reports import largest_unmanaged
 from rackbank.banking.weights import Controls
-from rackbank.common.serialization import as_dict
 from rackbank.hierarchy.wire.messages import MemberInfo
-from rackbank.policy.classes import Policy, effective_leaf
+from rackbank.policy.classes import Policy, ancestry, effective_leaf
 
 MINUTES_HELD = 30
 """Minutes kept in memory while the disk is stalled. Older ones reach only the hourly records."""
@@ -39,12 +39,12 @@ LATE_S = 300.0
 
 _Weights = Mapping[str, float]
 Classifier = Callable[[str], tuple[str, float]]
-"""Maps a cgroup's class to the leaf that it counts as, and that leaf's fraction."""
+"""Maps a cgroup's class to the class that is billed for it, and that class's fraction."""
 
 
 @dataclass(frozen=True, slots=True)
 class CounterSnapshot:
-    """The kernel's cumulative CPU counters at one moment. The field names are stored keys."""
+    """The kernel's cumulative CPU counters at one moment."""
 
     at: float
     """Wall-clock time, which is used only to choose the hour that usage belongs to."""
@@ -62,72 +62,60 @@ class UsageInterval:
     began_uptime_s: float
     end: CounterSnapshot
     capacity_s: float = 0.0
-    used_s: dict[str, float] = field(default_factory=dict)
+    used: UsageRecord = field(default_factory=UsageRecord)
+    """Only its classes are filled in, as in an hour's record."""
+
+    def add(self, used_s: Mapping[str, float], classify: Classifier) -> None:
+        for name, seconds in used_s.items():
+            billed, fraction = classify(name)
+            self.used.add_class(billed, (seconds, seconds * fraction))
 
     def extend(self, later: "UsageInterval") -> None:
         self.serial, self.end = later.serial, later.end
         self.capacity_s += later.capacity_s
-        add_to(self.used_s, later.used_s)
-
-
-def used_between(before: dict[str, CpuCounters], after: dict[str, CpuCounters]) -> dict[str, float]:
-    """CPU-seconds by class between two snapshots of the counters.
-
-    A cgroup that is missing from `before` counts in full only if it was created since then. An
-    older cgroup has just been given a class, and its earlier usage belongs to no class.
-    """
-    used_s: dict[str, float] = {}
-    for source, now in after.items():
-        if earlier := before.get(source):
-            for inode, (name, total_s) in now.totals.items():
-                uncounted_s = 0.0 if inode > earlier.newest else total_s
-                if (gained_s := total_s - earlier.totals.get(inode, (name, uncounted_s))[1]) > 0:
-                    used_s[name] = used_s.get(name, 0.0) + gained_s
-    return used_s
-
-
-def is_complete(before: dict[str, CpuCounters], after: dict[str, CpuCounters]) -> bool:
-    """Whether every counter still exists, so that no usage in between is missed."""
-    return all(
-        source in after and each.totals.keys() <= after[source].totals.keys()
-        for source, each in before.items()
-    )
+        self.used.add(later.used)
 
 
 @dataclass(frozen=True)
-class UsageBatch:
-    """Usage that is ready to be saved, with the policy that was in force when it was taken."""
+class PolicyShares:
+    """What one policy gives each class, in a cluster of one capacity."""
 
-    interval: UsageInterval
-    minutes: dict[int, UsageRecord]
     policy: Policy
     cluster_capacity: float
 
     def classify(self, name: str) -> tuple[str, float]:
-        leaf, share = self._share_of(name)
-        return leaf, share.fraction
+        """Work whose class has been split or removed is billed to the nearest class above.
 
-    def finished_minutes(self) -> dict[int, UsageRecord]:
-        """The minute records by leaf class, with each leaf's fraction and `node_min` added."""
-        for record in self.minutes.values():
-            measured, record.classes = record.classes, {}
-            for name, amounts in measured.items():
-                record.add_class(self._share_of(name)[0], amounts)
-            for name, amounts in record.classes.items():
-                share = self._share_of(name)[1]
-                active_s = amounts[records.ACTIVE] = min(amounts[records.ACTIVE], record.seconds)
-                amounts += share.fraction * active_s, share.node_min * active_s
-        return self.minutes
+        For weights it counts as that class's first leaf, but that leaf may be somebody else's.
+        """
+        policy = self.policy
+        if name in policy.leaves:
+            return name, self.of_leaf(name).fraction
+        billed = next((each for each in ancestry(name) if each in policy.classes), None)
+        if billed is None:
+            return name, 0.0
+        return billed, sum(self.of_leaf(leaf).fraction for leaf in policy.leaves_of(billed))
 
-    def _share_of(self, name: str) -> tuple[str, NodeShare]:
-        leaf = effective_leaf(self.policy, name)
-        return leaf, node_shares(self.policy, self.cluster_capacity).get(leaf, NodeShare(0.0, 0.0))
+    def of_leaf(self, leaf: str) -> NodeShare:
+        return node_shares(self.policy, self.cluster_capacity).get(leaf, NodeShare(0.0, 0.0))
+
+
+@dataclass(frozen=True)
+class UsageBatch:
+    """Usage that is ready to be saved."""
+
+    interval: UsageInterval
+    minutes: dict[int, UsageRecord]
+    classify: Classifier
+    """By the policy with which the agent started, for what ran while no agent did."""
 
 
 class UsageRecorder:
     """Sums each period's measurement in memory, until `take` removes the sums for saving."""
 
-    def __init__(self, info: MemberInfo, enforcer: Enforcer) -> None:
+    def __init__(self, info: MemberInfo, enforcer: Enforcer, policy: Policy) -> None:
+        self._shares = self._earlier_shares = PolicyShares(policy, 0.0)
+        self._first_policy = policy
         self._info, self._enforcer = info, enforcer
         self._boot = ""
         with contextlib.suppress(OSError):
@@ -140,11 +128,15 @@ class UsageRecorder:
     def unsaved_s(self) -> float:
         return self.interval.end.uptime_s - self.interval.began_uptime_s
 
-    def record(self, measurement: Measurement, controls: Controls | None, mode: str) -> None:
-        """Adds one period. `controls` are the weights that were in force during the period."""
+    def record(
+        self, measurement: Measurement, controls: Controls | None, mode: str, shares: PolicyShares
+    ) -> None:
+        """Adds one period, in which `controls` were in force. `shares` apply from its end."""
         interval, snapshot = self.interval, self._snapshot()
         elapsed_s = snapshot.uptime_s - interval.end.uptime_s
-        add_to(interval.used_s, used_between(interval.end.counters, snapshot.counters))
+        if shares.policy is self._shares.policy:
+            self._shares = shares
+        interval.add(used_between(interval.end.counters, snapshot.counters), self._classify)
         interval.capacity_s += measurement.capacity * elapsed_s
         interval.end = snapshot
         start_at = snapshot.at - min(elapsed_s, _LONGEST_PERIOD_S)
@@ -152,13 +144,20 @@ class UsageRecorder:
         for minute, start, end in records.time_buckets(start_at, snapshot.at, 60):
             if end > start:
                 self._add_to_minute(minute, end - start, measurement, weights, mode)
+        self._earlier_shares, self._shares = self._shares, shares
 
-    def take(self, policy: Policy, cluster_capacity: float) -> UsageBatch:
-        batch = UsageBatch(self.interval, self._minutes, policy, cluster_capacity)
+    def take(self) -> UsageBatch:
+        first = PolicyShares(self._first_policy, self._shares.cluster_capacity)
+        batch = UsageBatch(self.interval, self._minutes, first.classify)
         end = self.interval.end
         self.interval = UsageInterval(self.interval.serial + 1, end.uptime_s, end)
         self._minutes = {}
         return batch
+
+    def _classify(self, name: str) -> tuple[str, float]:
+        """Adopted work gets its new class at the scan that follows a new policy's first period."""
+        is_outdated = name not in self._shares.policy.leaves
+        return (self._earlier_shares if is_outdated else self._shares).classify(name)
 
     def _snapshot(self) -> CounterSnapshot:
         now, uptime_s = time.time(), time.clock_gettime(_UPTIME)
@@ -172,17 +171,21 @@ class UsageRecorder:
             if len(self._minutes) > MINUTES_HELD:
                 del self._minutes[next(iter(self._minutes))]
         record.seconds += seconds
-        record.cpus += self._info.cpus * seconds
+        record.cpus += (measured.cpus or self._info.cpus) * seconds
         record.capacity += measured.capacity * seconds
         record.modes[mode] = record.modes.get(mode, 0.0) + seconds
         add_to(record.unmanaged, largest_unmanaged(measured.unmanaged), seconds)
         active = {name: each for name, each in measured.readings.items() if each.active}
         # A weight means something only relative to the other classes that want the CPU.
         total = sum([weights.get(name, 0.0) for name in active]) or 1.0
+        leaves = UsageRecord()
         for name, each in active.items():
             weight = weights.get(name, 0.0) / total
             rates = each.usage, each.demand, each.waiting, each.throttled, 1.0, weight
-            record.add_class(name, [rate * seconds for rate in rates])
+            leaves.add_class(effective_leaf(self._shares.policy, name), rates)
+        for leaf, sums in leaves.classes.items():
+            share, sums[records.ACTIVE] = self._shares.of_leaf(leaf), 1.0
+            record.add_class(leaf, [s * seconds for s in (*sums, share.fraction, share.node_min)])
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,17 +196,15 @@ class _UniformUsage:
     seconds: float
     kind: str
     capacity_s: float
-    used_s: Mapping[str, float]
+    classes: Mapping[str, list[float]]
 
 
 class HourWriter:
     """Adds intervals of usage to the node's own file, `hours.db`. Every call blocks."""
 
-    def __init__(
-        self, folder: Path, info: MemberInfo, first: CounterSnapshot, bytes_max: int = OWN_BYTES_MAX
-    ) -> None:
+    def __init__(self, folder: Path, info: MemberInfo, first: CounterSnapshot) -> None:
         """`first` is the snapshot from which this run of the agent counts."""
-        self.hours = HourStore(folder / "hours.db", bytes_max)
+        self.hours = OwnHourStore(folder)
         self.volume: str | None = None
         """The file's volume, as of the last write."""
         self._info, self._first = info, first
@@ -212,7 +213,10 @@ class HourWriter:
         """The first interval may be on disk after all, if its commit failed late."""
 
     def write(self, interval: UsageInterval, classify: Classifier) -> None:
-        """Stores an interval. If the database is unavailable, the next call stores it too."""
+        """Stores an interval. If the database is unavailable, the next call stores it too.
+
+        `classify` is for what ran before this agent started.
+        """
         if len(self._unsaved) < 2:
             self._unsaved.append(interval)
         else:
@@ -226,30 +230,21 @@ class HourWriter:
                 merged.extend(each)
             self._unsaved = [merged]
             volume = saved.get("volume") or secrets.token_hex(8)
-            for usage in self._spans(merged, _snapshot_from(saved) if saved else None, is_this_run):
-                self.hours.put(sql, self._rows(sql, volume, usage, classify))
+            last = _snapshot_from(saved) if saved else None
+            if last and not is_this_run and (downtime := self._downtime(last, merged, classify)):
+                self.hours.put(sql, self._rows(sql, volume, downtime))
+            for usage in _spans(merged, last):
+                self.hours.put(sql, self._rows(sql, volume, usage))
             position = {"volume": volume, "start": self._run_id, "serial": merged.serial}
-            write_metadata(sql, "counters", position | as_dict(merged.end))
+            write_metadata(sql, "counters", position | _stored(merged.end))
         self._unsaved, self.volume = [], volume
 
-    def _spans(
-        self, interval: UsageInterval, saved: CounterSnapshot | None, is_this_run: bool
-    ) -> Iterator[_UniformUsage]:
-        end = interval.end
-        seconds = end.uptime_s - interval.began_uptime_s
-        if saved and not is_this_run and (downtime := self._downtime(saved, end.at - seconds)):
-            yield downtime
-        if saved and saved.boot == end.boot:
-            step_s = (end.at - saved.at) - (end.uptime_s - saved.uptime_s)
-            if abs(step_s) > records.JOINED_S:
-                kind = "clock_forward" if step_s > 0 else "clock_back"
-                yield _UniformUsage(end.at - seconds, 0.0, kind, 0.0, {})
-        kind = records.MEASURED if seconds < LATE_S else "late"
-        yield _UniformUsage(end.at, seconds, kind, interval.capacity_s, interval.used_s)
-
-    def _downtime(self, saved: CounterSnapshot, end_at: float) -> _UniformUsage | None:
+    def _downtime(
+        self, saved: CounterSnapshot, following: UsageInterval, classify: Classifier
+    ) -> _UniformUsage | None:
         """The usage between the previous agent's last write and this agent's start."""
         first, before = self._first, saved.counters
+        end_at = following.end.at - (following.end.uptime_s - following.began_uptime_s)
         if saved.boot == first.boot and saved.uptime_s <= first.uptime_s:
             seconds = first.uptime_s - saved.uptime_s
             kind = "down" if is_complete(before, first.counters) else "down_in_part"
@@ -258,22 +253,23 @@ class HourWriter:
             before = {source: CpuCounters({}, 0) for source in before}
         else:
             return None  # The counters may include time already stored, as on another machine.
-        used_s = used_between(before, first.counters)
-        return _UniformUsage(end_at, seconds, kind, self._info.cpus * seconds, used_s)
+        meanwhile = UsageInterval(0, saved.uptime_s, first)
+        meanwhile.add(used_between(before, first.counters), classify)
+        capacity_s = self._info.cpus * seconds
+        return _UniformUsage(end_at, seconds, kind, capacity_s, meanwhile.used.classes)
 
     def _rows(
-        self, sql: sqlite3.Connection, volume: str, usage: _UniformUsage, classify: Classifier
+        self, sql: sqlite3.Connection, volume: str, usage: _UniformUsage
     ) -> Iterator[HourRow]:
         info = self._info
-        used = [(*classify(name), used_s) for name, used_s in usage.used_s.items()]
         start_at = usage.end_at - min(usage.seconds, HOURS_KEPT * 3600)
         for hour, start, end in records.time_buckets(start_at, usage.end_at, 3600):
             # The wall clock's floats are too coarse to divide a very short span by.
             part = 1.0 if end - start >= usage.seconds - 1e-3 else (end - start) / usage.seconds
             added = UsageRecord(info.location, end - start, info.cpus * (end - start))
             added.capacity, added.spans = usage.capacity_s * part, [(start, end, usage.kind)]
-            for name, fraction, used_s in used:
-                added.add_class(name, (used_s * part, used_s * part * fraction))
+            for name, amounts in usage.classes.items():
+                added.add_class(name, [each * part for each in amounts])
             known = self.hours.find(sql, hour, info.name, volume)
             record = UsageRecord.decode(known.data) if known else UsageRecord()
             record.add(added)
@@ -282,6 +278,28 @@ class HourWriter:
             yield HourRow(hour, info.name, volume, revision, record.encode())
 
 
+def _spans(interval: UsageInterval, saved: CounterSnapshot | None) -> Iterator[_UniformUsage]:
+    end = interval.end
+    seconds = end.uptime_s - interval.began_uptime_s
+    if saved and saved.boot == end.boot:
+        step_s = (end.at - saved.at) - (end.uptime_s - saved.uptime_s)
+        if abs(step_s) > records.JOINED_S:
+            kind = "clock_forward" if step_s > 0 else "clock_back"
+            yield _UniformUsage(end.at - seconds, 0.0, kind, 0.0, {})
+    kind = records.MEASURED if seconds < LATE_S else "late"
+    yield _UniformUsage(end.at, seconds, kind, interval.capacity_s, interval.used.classes)
+
+
+def _stored(snapshot: CounterSnapshot) -> dict[str, Any]:
+    """The file's format requires `counters`, which can't hold a tree, so that is left empty."""
+    trees = {source: (each.totals, each.newest) for source, each in snapshot.counters.items()}
+    moment = {"at": snapshot.at, "uptime_s": snapshot.uptime_s, "boot": snapshot.boot}
+    return moment | {"counters": {}, "trees": trees}
+
+
 def _snapshot_from(saved: dict[str, Any]) -> CounterSnapshot:
-    counters = {source: CpuCounters(*each) for source, each in saved["counters"].items()}
+    counters = {
+        source: CpuCounters({inode: CgroupCounter(*each) for inode, each in totals.items()}, newest)
+        for source, (totals, newest) in saved.get("trees", saved["counters"]).items()
+    }
     return CounterSnapshot(saved["at"], saved["uptime_s"], saved["boot"], counters)

@@ -52,6 +52,10 @@ class UsageRecord:
     modes: dict[str, float] = field(default_factory=dict)
     """The seconds spent in each mode."""
     spans: list[CoveredSpan] = field(default_factory=list)
+    summed_since: int = 0
+    """If this hour has taken over the classes' usage of earlier hours, the first of those."""
+    summed_in: int = 0
+    """The later hour that has taken over this one's classes, if any. See `coarsening.py`."""
 
     def add(self, later: "UsageRecord") -> None:
         self.location = later.location
@@ -79,12 +83,19 @@ class UsageRecord:
             self.add_class(OTHER, self.classes.pop(name))
         return bool(names)
 
+    def fits(self) -> bool:
+        """Whether the record can be stored with all its classes."""
+        return len(self._packed()) <= RECORD_BYTES_MAX
+
     def encode(self) -> bytes:
-        content = {key: getattr(self, key) for key in _KEYS}
-        while len(data := pack(content, use_single_float=True)) > RECORD_BYTES_MAX:
+        while len(data := self._packed()) > RECORD_BYTES_MAX:
             if not self.merge_smaller_half():
                 break
         return data
+
+    def _packed(self) -> bytes:
+        keys = (key for key in _KEYS if getattr(self, key) or not key.startswith("summed_"))
+        return pack({key: getattr(self, key) for key in keys}, use_single_float=True)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:

@@ -17,7 +17,8 @@ from rackbank.agents.history import queries
 from rackbank.agents.history.database import DatabaseUnavailable
 from rackbank.agents.history.hours import REPLICATED_NODES_MAX, HourReplicaStore, valid_rows
 from rackbank.agents.history.minutes import MinuteStore
-from rackbank.agents.history.recorder import HourWriter, UsageBatch, UsageRecorder
+from rackbank.agents.history.recorder import HourWriter, PolicyShares, UsageBatch, UsageRecorder
+from rackbank.agents.history.records import USAGE
 from rackbank.agents.history.replication import CallPeer, HourReplicator, Outcome
 from rackbank.agents.logs import log
 from rackbank.banking.measure import Measurement
@@ -51,7 +52,9 @@ class HistoryService:
         """A manager-only member has no enforcer, and only keeps replicas for other nodes."""
         self._name, self._member, self._enforcer = info.name, member, enforcer
         self._minutes, self._replicas = MinuteStore(folder), HourReplicaStore(folder)
-        self._recorder = UsageRecorder(info, enforcer) if enforcer else None
+        self._recorder = (
+            UsageRecorder(info, enforcer, member.documents.policy) if enforcer else None
+        )
         self._writer = HourWriter(folder, info, self._recorder.first) if self._recorder else None
         self._due, self._saved = trio.Event(), trio.Event()
         self._batches: deque[UsageBatch] = deque()
@@ -76,8 +79,9 @@ class HistoryService:
         if not (recorder := self._recorder):
             return
         mode = "released" if measurement.released else self._member.documents.modes.of(self._name)
-        recorder.record(measurement, controls, mode)
-        is_busy = sum(recorder.interval.used_s.values()) >= BUSY_CPU_S
+        shares = PolicyShares(self._member.documents.policy, self._member.cluster_capacity)
+        recorder.record(measurement, controls, mode, shares)
+        is_busy = sum(each[USAGE] for each in recorder.interval.used.classes.values()) >= BUSY_CPU_S
         wait_s = BUSY_SAVE_S if is_busy else IDLE_SAVE_S
         if recorder.unsaved_s >= (FIRST_SAVE_S if recorder.interval.serial == 1 else wait_s):
             self._due.set()
@@ -124,9 +128,9 @@ class HistoryService:
 
     async def _save(self) -> None:
         """The caller may be cancelled, so a batch stays queued until it has been written."""
-        recorder, member = self._recorder, self._member
+        recorder = self._recorder
         if recorder and recorder.unsaved_s and len(self._batches) < 2:
-            self._batches.append(recorder.take(member.documents.policy, member.cluster_capacity))
+            self._batches.append(recorder.take())
         if self._batches:
             await self._on_disk(self._write_batches)
             self._saved.set()
@@ -139,7 +143,7 @@ class HistoryService:
             batch, self._fault = self._batches[0], None
             for write in (
                 partial(self._writer.write, batch.interval, batch.classify),
-                partial(self._minutes.add, batch.finished_minutes()),
+                partial(self._minutes.add, batch.minutes),
             ):
                 try:
                     write()

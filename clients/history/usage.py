@@ -8,9 +8,11 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
+from rackbank.agents.cgroups.counters import UNKNOWN
 from rackbank.agents.history import queries, records
 from rackbank.agents.history.hours import HOURS_KEPT, HourRow
 from rackbank.agents.history.records import DamagedRecord, UsageRecord
@@ -39,6 +41,8 @@ _GAP_REASONS = {
 }
 """By kind of gap: a description, and whether the usage is still counted in some hour."""
 _NO_RECORD = "nothing was recorded, or the record is lost or out of reach", False
+_SUMMED_LATER = "this usage is kept only in a sum that ends after the span does", False
+_NOT_CLASSES = UNKNOWN, records.OTHER
 
 
 def usage(folder: Path, since: TimeLike, until: TimeLike, by: str) -> Json:
@@ -53,6 +57,7 @@ def usage(folder: Path, since: TimeLike, until: TimeLike, by: str) -> Json:
     members, totals = status["members"], UsageTotals(by)
     unreached: dict[str, str] = {}
     faults: dict[str, str] = {}
+    early: dict[str, str] = {}
     step_s = 3600 * max(1, NODE_HOURS_AT_ONCE // len(members))
     for start in range(first, end, step_s):
         rows: list[HourRow] = []
@@ -74,6 +79,13 @@ def usage(folder: Path, since: TimeLike, until: TimeLike, by: str) -> Json:
         if not (node in healthy and _is_lag(gap, now))
     ]
     warnings = _warnings(unreached | faults, status["unlisted"])
+    for node, moment in totals.summed_since.items():
+        if moment < first:
+            early[node] = (
+                "its old hours are kept only as sums, so the figures include its usage from "
+                f"{datetime.fromtimestamp(moment, began.tzinfo):%Y-%m-%d %H:%M %Z} on"
+            )
+    warnings += _warnings(early, 0)
     if ended.timestamp() < end <= now:
         warnings.append("the span lies within one hour, so the figures are for all of that hour")
     return {
@@ -129,13 +141,27 @@ def _warnings(problems: dict[str, str], unlisted: int) -> list[str]:
     return warnings
 
 
+@dataclass
+class _Window:
+    """The usage of one hour; or of several, if some node keeps those only as a sum."""
+
+    first: int
+    last: int
+    since: int
+    """Earlier than `first`, if a sum began before the hours that were asked for."""
+    capacity_s: float = 0.0
+    classes: UsageRecord = field(default_factory=UsageRecord)
+    used_s: dict[tuple[str, str], float] = field(default_factory=dict)
+    """By row and class."""
+
+
 class UsageTotals:
     """Sums nodes' hourly records by class, node or rack, and splits usage into own and borrowed.
 
     In each UTC hour a class is entitled to its fraction of the whole cluster's capacity. Usage up
     to that amount is the class's own, on whichever nodes it ran, and the rest is borrowed. Each
     node's usage is split in the same proportion, so the figures add up over classes, nodes, racks
-    and hours alike.
+    and hours alike. Hours that are kept only as a sum are judged together.
     """
 
     def __init__(self, by: str) -> None:
@@ -143,13 +169,18 @@ class UsageTotals:
         self._used_s: defaultdict[str, float] = defaultdict(float)
         self._own_s: defaultdict[str, float] = defaultdict(float)
         self._spans: defaultdict[str, list[records.CoveredSpan]] = defaultdict(list)
+        self._window: _Window | None = None
+        self._moved: defaultdict[str, dict[int, int]] = defaultdict(dict)
+        """For each node, the sums that are yet to come: each one's hour, and its first hour."""
+        self.summed_since: dict[str, int] = {}
+        """For each node, the first hour of the earliest sum that has been counted."""
 
     @property
     def nodes(self) -> set[str]:
         return set(self._spans)
 
     def add(self, rows: Iterable[HourRow]) -> None:
-        """Adds all rows of some hours, in any order. Of a row's copies, the best one counts."""
+        """Adds all rows of the next hours, in any order. Of a row's copies, the best one counts."""
         best: defaultdict[int, dict[tuple[str, str], HourRow]] = defaultdict(dict)
         for row in rows:
             known = best[row.time].setdefault((row.node, row.volume), row)
@@ -160,10 +191,12 @@ class UsageTotals:
             self._add_hour(hour, [*_decode_rows(best.pop(hour).values())])
 
     def rows(self) -> list[dict[str, object]]:
-        names = sorted(self._used_s, key=lambda n: (n == records.OTHER, natural_sort_key(n)))
+        self._close_window()
+        names = sorted(self._used_s, key=lambda n: (n in _NOT_CLASSES, natural_sort_key(n)))
         return [{"name": n, **_in_hours(self._used_s[n], self._own_s[n])} for n in names]
 
     def total(self) -> dict[str, float]:
+        self._close_window()
         return _in_hours(sum(self._used_s.values()), sum(self._own_s.values()))
 
     def gaps(self, node: str, since: float, until: float) -> Iterator[dict[str, object]]:
@@ -175,29 +208,46 @@ class UsageTotals:
             if kind not in ("", records.MEASURED):
                 yield _gap(node, start, end, *_GAP_REASONS.get(kind, (kind, False)))
             covered_to = max(covered_to, end)
+        if moved := [first for hour, first in self._moved[node].items() if hour >= until]:
+            yield _gap(node, max(since, min(moved)), until, *_SUMMED_LATER)
 
     def _add_hour(self, hour: int, found: list[tuple[str, UsageRecord]]) -> None:
-        capacity_s = sum(record.capacity for _, record in found)
-        used_s, by_fraction = defaultdict[str, float](float), defaultdict[str, float](float)
-        for _, record in found:
-            for name, amounts in record.classes.items():
-                used_s[name] += amounts[records.USAGE]
-                by_fraction[name] += amounts[records.USAGE_BY_FRACTION]
-        # The fraction is a mean, weighted by usage, in case the policy changed within the hour.
-        own_part = {
-            name: min(1.0, by_fraction[name] / total_s * capacity_s / total_s)
-            for name, total_s in used_s.items()
-            if total_s and name != records.OTHER
-        }
+        if self._window and hour > self._window.last:
+            self._close_window()
+        window = self._window = self._window or _Window(hour, hour, hour)
         for node, record in found:
+            since, moved = record.summed_since or hour, self._moved[node]
+            moved.pop(hour, None)
+            if record.summed_in:
+                moved[record.summed_in] = min(since, moved.get(record.summed_in, since))
+                window.last = max(window.last, record.summed_in)
+            elif record.summed_since:
+                self.summed_since[node] = min(since, self.summed_since.get(node, since))
+                window.since = min(window.since, since)
+            window.capacity_s += record.capacity
             place = node if self._by == "node" else record.location
             for name, amounts in record.classes.items():
-                key = name if self._by == "class" else place
-                self._used_s[key] += amounts[records.USAGE]
-                self._own_s[key] += amounts[records.USAGE] * own_part.get(name, 1.0)
+                window.classes.add_class(name, amounts)
+                key = name if self._by == "class" else place, name
+                window.used_s[key] = window.used_s.get(key, 0.0) + amounts[records.USAGE]
             spans = self._spans[node]
             for start, end, kind in record.spans:
                 records.append_span(spans, hour + start, hour + end, kind)
+
+    def _close_window(self) -> None:
+        if not (window := self._window):
+            return
+        self._window, end = None, window.last + 3600
+        capacity_s = window.capacity_s * (end - window.since) / (end - window.first)
+        # The fraction is a mean, weighted by usage, in case the policy changed meanwhile.
+        own_part = {
+            name: min(1.0, amounts[records.USAGE_BY_FRACTION] / total_s * capacity_s / total_s)
+            for name, amounts in window.classes.classes.items()
+            if (total_s := amounts[records.USAGE]) and name not in _NOT_CLASSES
+        }
+        for (key, name), used_s in window.used_s.items():
+            self._used_s[key] += used_s
+            self._own_s[key] += used_s * own_part.get(name, 1.0)
 
 
 def _decode_rows(rows: Iterable[HourRow]) -> Iterator[tuple[str, UsageRecord]]:

@@ -1,18 +1,17 @@
 """Nodes whose clocks and counters the test moves, with real files."""
 
-from rackbank.agents.cgroups.enforcer import CpuCounters
-from rackbank.agents.history.recorder import (
-    CounterSnapshot,
-    HourWriter,
-    UsageInterval,
-    used_between,
-)
+from rackbank.agents.cgroups.counters import CgroupCounter, CpuCounters, used_between
+from rackbank.agents.history.recorder import CounterSnapshot, HourWriter, UsageInterval
 from rackbank.clients.history.usage import UsageTotals
 from rackbank.hierarchy.wire.messages import MemberInfo
 
 NOON = 1_800_014_400
 """2027-01-15 12:00 UTC."""
 FRACTIONS = {"web": 0.75, "batch": 0.25}
+
+
+def classify(name):
+    return name, FRACTIONS.get(name, 0.0)
 
 
 class Node:
@@ -40,9 +39,9 @@ class Node:
         before, self._last = self._last, self._snapshot()
         self._serial += 1
         capacity_s = self.info.cpus * (self._last.uptime_s - before.uptime_s)
-        used_s = used_between(before.counters, self._last.counters)
-        interval = UsageInterval(self._serial, before.uptime_s, self._last, capacity_s, used_s)
-        self.writer.write(interval, lambda name: (name, FRACTIONS.get(name, 0.0)))
+        interval = UsageInterval(self._serial, before.uptime_s, self._last, capacity_s)
+        interval.add(used_between(before.counters, self._last.counters), classify)
+        self.writer.write(interval, classify)
 
     def work(self, seconds, **cpus):
         for _ in range(seconds // 200):
@@ -57,7 +56,7 @@ class Node:
         return self.writer.hours.between(0, 2**40, None)[0]
 
     def _snapshot(self):
-        totals = {inode: (name, used_s) for name, (inode, used_s) in self.cgroups.items()}
+        totals = {inode: CgroupCounter(name, s) for name, (inode, s) in self.cgroups.items()}
         counters = {"own": CpuCounters(totals, self._newest)}
         return CounterSnapshot(self.at, self.uptime_s, self.boot, counters)
 

@@ -8,9 +8,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from rackbank.agents.cgroups.enforcer import CpuCounters
+from rackbank.agents.cgroups.counters import CgroupCounter, CpuCounters, used_between
 from rackbank.agents.history.database import DatabaseUnavailable
-from rackbank.agents.history.recorder import used_between
 from rackbank.clients import BadInput
 from rackbank.clients.cli.history import to_csv
 from rackbank.clients.history.usage import whole_hours
@@ -69,9 +68,10 @@ def test_a_state_folder_moved_to_a_machine_that_was_up_all_along_takes_none_of_i
 
 
 def test_a_cgroup_that_is_newly_given_a_class_brings_no_past_with_it():
-    before = {"adopted": CpuCounters({7: ("web", 10.0)}, 20)}
+    before = {"adopted": CpuCounters({7: CgroupCounter("bio", 10.0)}, 20)}
     totals = {7: ("batch", 11.0), 15: ("web", 9999.0), 21: ("web", 0.25)}
-    assert used_between(before, {"adopted": CpuCounters(totals, 21)}) == {"batch": 1, "web": 0.25}
+    totals = {inode: CgroupCounter(*each) for inode, each in totals.items()}
+    assert used_between(before, {"adopted": CpuCounters(totals, 21)}) == {"bio": 1, "web": 0.25}
     assert used_between({}, {"adopted": CpuCounters(totals, 21)}) == {}
 
 

@@ -34,7 +34,7 @@ def minute_of(tmp_path, monkeypatch):
         monkeypatch.setattr(recorder, "time", clock)
         now, store = NOON - 0.25, MinuteStore(tmp_path)
         noting = recorder.UsageRecorder(
-            MemberInfo("n1", "", "/", 4), SimpleNamespace(counters=dict)
+            MemberInfo("n1", "", "/", 4), SimpleNamespace(counters=dict), POLICY
         )
         readings = {
             n: ClassReading(
@@ -46,8 +46,9 @@ def minute_of(tmp_path, monkeypatch):
         for _ in range(2):
             for _ in range(61):
                 now += 0.5
-                noting.record(Measurement(capacity, readings, unmanaged or {}), controls, mode)
-            store.add(noting.take(POLICY, 40).finished_minutes())
+                measured = Measurement(capacity, readings, unmanaged or {})
+                noting.record(measured, controls, mode, recorder.PolicyShares(POLICY, 40))
+            store.add(noting.take().minutes)
         return describe_minute(store.at(NOON + 59)["record"])
 
     return minute_of
@@ -115,13 +116,13 @@ def test_minutes_cross_in_pages_with_holes_where_nothing_was_recorded(tmp_path, 
 
 def test_many_classes_cost_detail_and_never_the_span_of_time_or_more_disk(tmp_path):
     part = 0.02
-    found = fill(tmp_path, 120, part)
+    found = fill(tmp_path, 120, 120, part)
     limits = minutes.BYTES_MAX, hours.OWN_BYTES_MAX, hours.REPLICAS_BYTES_MAX
     assert sum(limits) + len(limits) * HEADROOM_BYTES < 50e6
-    assert [count for _, count, _ in found.values()] == [202, 192, 576]
-    for (size, _, named), limit in zip(found.values(), limits, strict=True):
-        assert size < limit * part * 1.15
-        assert 0 < named < 120
+    assert [each.records for each in found.values()] == [202, 192, 576]
+    for each, limit in zip(found.values(), limits, strict=True):
+        assert each.size < limit * part * 1.15
+    assert 0 < found["minutes.db"].other < 1
 
 
 def test_folding_classes_keeps_the_total_and_the_largest():
