@@ -11,6 +11,7 @@ import itertools
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -19,7 +20,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import workloads
+from benchmarks import short_command
 from benchmarks.common import accept_any_of, print_header, print_row
 from rackbank.agents.cgroups.cgroup import Cgroup
 from rackbank.agents.cgroups.signal_enforcer import cpu_time_s
@@ -64,7 +65,13 @@ def short(trial: Trial) -> None:
     time.sleep(SETTLE_S)
     taken_s, numbers = defaultdict(list), itertools.count()
     for _, way, case in itertools.product(range(ROUNDS), SHORT_WAYS, capped):
-        command = workloads.command("timed", COMMAND_S, capped[case][1])
+        command = [
+            sys.executable,
+            "-S",
+            short_command.__file__,
+            str(COMMAND_S),
+            str(capped[case][1]),
+        ]
         for name in ("free", case):
             if way == "exec":
                 seconds = timed_in(None, exec_in(trial, "n1", name, command))

@@ -27,7 +27,7 @@ from rackbank.agents.cgroups.meters import MeterContext
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.folders import SYSTEM_STATE
 from rackbank.agents.state_folder import MemberRecord, load_documents, read_record, running_pid
-from rackbank.banking.adoption.planner import UnitDemand
+from rackbank.banking.adoption.units import UnitDemand
 from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.node import plain_controls
 from rackbank.banking.weights import Controls, scale_weights

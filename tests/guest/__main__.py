@@ -14,6 +14,7 @@ from pathlib import Path
 from tests.guest.checks import (
     adoption,
     ansible_role,
+    caps,
     dev_clusters,
     jobs,
     no_harm,
@@ -44,7 +45,7 @@ def passes(check):
 def main(names):
     if not Path("/share/start").exists():
         sys.exit("these checks change the whole system; start them with tests/guest/run")
-    modules = [dev_clusters, own_units, shipped_units, jobs, adoption, no_harm]
+    modules = [dev_clusters, own_units, shipped_units, jobs, adoption, caps, no_harm]
     modules += [two_nodes, ansible_role]
     named = (each for module in modules for each in vars(module).items())
     checks = {n.removeprefix("check_"): f for n, f in named if n.startswith("check_")}
