@@ -16,6 +16,7 @@ can reach. Elsewhere it is a child in a session of its own.
 
 import contextlib
 import fcntl
+import math
 import os
 import signal
 import subprocess
@@ -71,32 +72,32 @@ class CleanupProcess:
             raise folder_error(state, error, "--state") from None
         if not _comes_true(lambda: try_lock(self._lock), _TIMEOUT_S):
             raise Failure(f"{state / _LOCK} is held by a `release` that is stuck; end that first")
-        self._is_needed = (state / _PID).exists()
-        self._became_needed = trio.Event()
+        self._is_enforcing = (state / _PID).exists()
+        """Whether this agent, or an earlier one, has set weights that are still in force."""
+        self._changed = trio.Event()
         self._child: subprocess.Popen[bytes] | None = None
         self._is_supervised = "INVOCATION_ID" in os.environ or os.getpid() == 1
         """Whether the agent's children may be killed when it exits, as in a unit or a container."""
 
     def on_enforce(self, controls: Controls | None) -> None:
         """Notes whether there would be anything to undo if the agent ended now."""
-        self._is_needed = bool(controls and controls.weights)
-        if self._is_needed:
-            self._became_needed.set()
+        if (has_weights := bool(controls and controls.weights)) != self._is_enforcing:
+            self._is_enforcing = has_weights
+            self._changed.set()
 
     async def run(self) -> None:
-        """Starts the shell when it is first needed, and keeps it running."""
+        """Keeps the shell running for as long as there is something to undo."""
         while True:
-            if not self._is_needed:
-                self._became_needed = trio.Event()
-                await self._became_needed.wait()
-            if not _is_running(self._state):
-                await trio.to_thread.run_sync(self._start)
-            await trio.sleep(CHECK_S)
+            self._changed = trio.Event()
+            if (is_needed := self._is_needed()) != _is_running(self._state):
+                await trio.to_thread.run_sync(self._start if is_needed else self._dismiss)
+            with trio.move_on_after(CHECK_S if is_needed else math.inf):
+                await self._changed.wait()
 
     def close(self) -> None:
         """Leaves the rest to the shell. If that might not survive, does its work at once."""
         is_exposed = self._is_supervised and (self._child is not None or not _may_use_systemd())
-        if self._is_needed or (self._state / ORIGINALS).exists():
+        if self._is_needed():
             if _is_running(self._state) and not is_exposed:
                 return
             from rackbank.agents.adoption.release import NodeRelease
@@ -106,7 +107,16 @@ class CleanupProcess:
             except (OSError, RackbankError) as error:
                 log.warning("cleanup_failed", reason=str(error))
                 return
+        self._dismiss()
+
+    def _is_needed(self) -> bool:
+        return self._is_enforcing or os.access(self._state / ORIGINALS, os.F_OK)
+
+    def _dismiss(self) -> None:
         dismiss_cleanup(self._state)
+        if self._child:
+            self._child.poll()
+        self._child = None
 
     def _start(self) -> None:
         state = self._state

@@ -196,16 +196,20 @@ def check_home_parent(parent_path: str | None) -> str:
 def leave_home(home: HomeCgroup, *, with_children: bool = False) -> None:
     """Moves this agent out, and removes the home unless work still runs in it."""
     parent = home.cgroup.parent()
+    needs_parent = home.origin == parent and not parent.may_hold_processes_and_children()
     with contextlib.suppress(OSError):
-        if home.origin == parent and not parent.may_hold_processes_and_children():
+        if needs_parent:
             # While the parent has cpu enabled for its children, it accepts neither this agent nor
             # the next that systemd starts there. Work has no weights until the next agent runs.
             for cgroup in (*_subtree(home.cgroup), parent):
                 cgroup.disable_subtree_cpu()
     if home.origin:
         with contextlib.suppress(OSError):
-            for pid in _agent_and_children(home.agent) if with_children else [os.getpid()]:
-                home.origin.add(pid)
+            # The cleanup process comes along too, unless it would be in the next agent's way.
+            others = home.agent.pids() if with_children or not needs_parent else ()
+            for pid in (os.getpid(), *others):
+                with contextlib.suppress(ProcessLookupError):
+                    home.origin.add(pid)
     with contextlib.suppress(OSError):
         home.remove_if_empty()
 

@@ -101,6 +101,15 @@ def test_an_agent_whose_children_die_with_it_leaves_no_cap_at_its_exit(work):
 
 
 @pytest.mark.cgroups
+@pytest.mark.slow
+def test_observing_ends_the_cleanup_process(work):
+    work.load()
+    work.trial.run("mode", "observe")
+    eventually(lambda: not work.shells())
+    assert work.is_free()
+
+
+@pytest.mark.cgroups
 def test_an_idle_agent_starts_no_cleanup_process(tmp_path):
     with trial_in(tmp_path) as trial:
         trial.init(POLICY, "--period=0.25", "--mode=banking")

@@ -19,6 +19,7 @@ from tests.guest.checks import (
     jobs,
     no_harm,
     own_units,
+    restarts,
     shipped_units,
     two_nodes,
 )
@@ -46,13 +47,15 @@ def main(names):
     if not Path("/share/start").exists():
         sys.exit("these checks change the whole system; start them with tests/guest/run")
     modules = [dev_clusters, own_units, shipped_units, jobs, adoption, caps, no_harm]
-    modules += [two_nodes, ansible_role]
-    named = (each for module in modules for each in vars(module).items())
+    modules += [two_nodes, restarts, ansible_role]
+    named = [each for module in modules for each in vars(module).items()]
     checks = {n.removeprefix("check_"): f for n, f in named if n.startswith("check_")}
+    names = names or list(checks)
+    checks |= {n: f for n, f in named if n.startswith("measure_")}  # Benchmarks run only by name.
     if unknown := set(names) - checks.keys():
         sys.exit(f"no check is called {min(unknown)}; choose from {', '.join(checks)}")
     failed = []
-    for name in names or checks:
+    for name in names:
         print(name)
         started_at = time.monotonic()
         if not passes(checks[name]):

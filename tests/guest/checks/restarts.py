@@ -103,16 +103,16 @@ def check_user_agent_leaves_no_cap(cleanup):
 
 
 def measure_daemon_reload(cleanup):
-    measure_across(cleanup, 1, lambda _: ["daemon-reload"])
+    errors_across(cleanup, 1, lambda _: ["daemon-reload"])
 
 
 def measure_unit_restart(cleanup):
     """Emulated, an agent takes too long to start for a shorter period."""
     nodes = list(two_nodes.PLACES)
-    measure_across(cleanup, PERIOD_S, lambda turn: ["restart", f"rackbank-{nodes[turn % 2]}"])
+    errors_across(cleanup, PERIOD_S, lambda turn: ["restart", f"rackbank-{nodes[turn % 2]}"])
 
 
-def measure_across(cleanup, period_s, arguments_for):
+def errors_across(cleanup, period_s, arguments_for):
     """Measures windows of four periods, from a `systemctl` command until a whole one after it.
 
     The two nodes share one CPU equally. Emulated, a reload takes seconds of the other CPU, and a
