@@ -35,6 +35,8 @@ class Received:
 
     address: str
     message: Message
+    size: int = 0
+    """The datagram's length in bytes."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,6 +24,7 @@ from rackbank.hierarchy.tree.maintenance import SeatMaintenance
 from rackbank.hierarchy.tree.manager import Seat
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.merge import MergeProber
+from rackbank.hierarchy.tree.pacing import Pacer
 from rackbank.hierarchy.tree.uplink import ReportBuilder
 from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire import messages
@@ -64,6 +65,7 @@ class Member:
             view, clock, outbox, documents, event_log, reports, lambda: node.wake_at
         )
         self._prober = MergeProber(view, clock, outbox, membership)
+        self._pacer = Pacer(settings, clock, outbox, self.children)
         sync = self._sync = DocumentSync(settings, clock, outbox, documents, membership)
         registry = self._registry = InventoryRegistry(view, clock, membership, inventory)
         replicator = self._replicator = EventReplicator(view, clock, event_log, membership)
@@ -80,6 +82,11 @@ class Member:
     @property
     def period_s(self) -> float:
         return self._settings.period_s
+
+    @property
+    def measures_every_s(self) -> float:
+        """The period, or longer while a manager has slowed this member's reports."""
+        return self._node.period_s
 
     @property
     def inventory(self) -> Inventory:
@@ -154,6 +161,7 @@ class Member:
         match event:
             case events.Received():
                 self._clock.received_at = self._clock.now
+                self._pacer.on_received(event)
                 if self._outbox.routes.by_peer:
                     self._outbox.routes.on_direct(event.address)
                 self._on_message(event.address, event.message)
@@ -194,6 +202,7 @@ class Member:
                 assert_never(event)
 
     def _on_timer(self) -> None:
+        self._pacer.on_timer()
         self._node.on_timer()
         self._membership.on_timer()
         self._prober.on_timer()

@@ -43,6 +43,8 @@ class LocalNode:
         self._reported: dict[int, ReportBasis] = {}
         """By the report's serial, since a grant may answer an earlier report than the last."""
         self._allocation: Allocation | None = None
+        self.period_s = self._settings.period_s
+        """The time between measurements, so that each covers all the time since the last report."""
 
     @property
     def mode(self) -> Mode:
@@ -59,13 +61,14 @@ class LocalNode:
     def on_timer(self) -> None:
         if self._clock.now >= self.wake_at:
             self._measured_at = self._clock.now
-            self._measure_at(self.wake_at + self._settings.period_s)
+            self._measure_at(self.wake_at + self.period_s)
             self._outbox.emit(Measure())
 
     def on_measured(self, measurement: Measurement, report_up: ReportUp) -> None:
         self.released = measurement.released
         mode, modes = self.mode, self._documents.modes
-        grants_overdue = self._clock.now - self._granted_at > HOLD_PERIODS * self._settings.period_s
+        period_s = max(self.period_s, self._clock.pace.slowest * self._settings.period_s)
+        grants_overdue = self._clock.now - self._granted_at > HOLD_PERIODS * period_s
         report, basis = self._controller.report(
             self._documents.policy,
             measurement,
@@ -81,6 +84,7 @@ class LocalNode:
             del self._reported[next(iter(self._reported))]
 
     def on_grant(self, grant: Grant) -> None:
+        self.period_s = grant.pace * self._settings.period_s
         self._measure_at(self._clock.now + grant.wait_s)
         allocation = self._allocation = merge_grant(self._allocation, grant)
         basis = self._reported.get(grant.report_serial)

@@ -36,8 +36,12 @@ class RelayRoutes:
     """
 
     def __init__(self, clock: MemberClock, period_s: float) -> None:
-        self._clock, self._period_s = clock, period_s
+        self._clock, self._link_period_s = clock, period_s
         self.by_peer: dict[str, _Route] = {}
+
+    @property
+    def _period_s(self) -> float:
+        return self._link_period_s * self._clock.pace.slowest
 
     def add(self, peer: str, via: str) -> None:
         """Adds or renews the route to a peer."""

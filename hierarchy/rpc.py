@@ -21,6 +21,8 @@ from rackbank.topology.inventory import Inventory
 
 CALL_TIMEOUT_S = 2.0
 """How long to wait for a peer when no other member could answer in its place."""
+SLOWED_TIMEOUT_S_MAX = 10.0
+"""A call's timeout is multiplied by the pace, up to this."""
 ECHO_TIMEOUT_S = 1.0
 
 
@@ -74,7 +76,9 @@ class MemberRunner(CoroutineRunner[Step]):
                 if not step.direct and (via := self._outbox.routes.via(address)):
                     address, request = via, Forward(address, REQUESTS.encode(request))
                 step_id = self.add_pending(resume)
-                self._outbox.emit(SendRequest(step_id, address, request, step.timeout_s))
+                slowed_s = min(step.timeout_s * self._clock.pace.slowest, SLOWED_TIMEOUT_S_MAX)
+                timeout_s = max(step.timeout_s, slowed_s)
+                self._outbox.emit(SendRequest(step_id, address, request, timeout_s))
             case Echo():
                 sent_at = self._clock.now
                 step_id = self.add_pending(

@@ -1,7 +1,8 @@
 """What every part of a member may read: the member's fixed settings, and its clock."""
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from rackbank.hierarchy.wire.messages import MemberInfo
@@ -55,8 +56,27 @@ class MemberSettings:
 
 
 @dataclass(slots=True)
+class Pace:
+    """How many periods pass between a child's reports. `tree/pacing.py` says when that isn't 1."""
+
+    own: int = 1
+    """For this member's children."""
+    set_at: float = -math.inf
+    bits_per_s: int | None = None
+    """The rate of this member's link, when it was last found slow. None if it only lost reports."""
+    for_callers: int = 1
+    """For the members that ask this one for a manager."""
+    above: int = 1
+    """For this member, as last heard from its manager or on the way to one."""
+
+    @property
+    def slowest(self) -> int:
+        return max(self.own, self.above)
+
+
+@dataclass(slots=True)
 class MemberClock:
-    """The current time, and two moments that timeouts count from. Only `Member` sets these."""
+    """The current time, two moments that timeouts count from, and the pace that stretches them."""
 
     now: float = 0.0
     """When the current event arrived, in monotonic seconds. No two hosts share this clock."""
@@ -65,3 +85,4 @@ class MemberClock:
     started_at: float = 0.0
     received_at: float = 0.0
     """When a datagram last came from anyone. Until the first, the same as `started_at`."""
+    pace: Pace = field(default_factory=Pace)

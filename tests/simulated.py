@@ -1,12 +1,12 @@
 """A cluster of real members in the simulator, with the checks that many tests share."""
 
-from rackbank.banking.ideal import ideal_allocation
 from rackbank.hierarchy.settings import Timing
 from rackbank.hierarchy.wire.local import GetStatus, Publish
 from rackbank.policy.file import parse_policy
 from rackbank.sims.cluster.members import MemberDriver
 from rackbank.sims.cluster.network import NetworkConditions
 from rackbank.sims.cluster.world import MachineErrors, World
+from rackbank.sims.ideal import solve_ideal
 from rackbank.topology.hostlist import expand_hostlist
 from rackbank.topology.location import domains
 
@@ -89,7 +89,7 @@ class Simulated:
     def error(self, periods=1):
         """The worst class's distance from the ideal, in points, over the next periods."""
         nodes = [(host.machine.cpus, host.machine.demand()) for host in self.hosts.values()]
-        ideal, usage = ideal_allocation(self.policy, nodes), self.run(periods)
+        ideal, usage = solve_ideal(self.policy, nodes), self.run(periods)
         return max(abs(usage[name] - ideal[name]) for name in ideal) / self.capacity() * 100
 
     def ask(self, name, request):

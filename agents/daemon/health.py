@@ -39,7 +39,7 @@ class AgentHealth:
 
     def why_not_live(self) -> str | None:
         silence_s = time.monotonic() - self.measured_at
-        if silence_s > max(STALLED_S_MIN, STALLED_PERIODS * self.member.period_s):
+        if silence_s > max(STALLED_S_MIN, STALLED_PERIODS * self.member.measures_every_s):
             return f"this agent has measured nothing for {silence_s:.0f} s; restart it"
         return None
 

@@ -97,7 +97,7 @@ class UdpTransport:
                 if replies:
                     self._transmit(address, replies)
                 if payload:
-                    yield Received(address, DATAGRAMS.decode(payload))
+                    yield Received(address, DATAGRAMS.decode(payload), len(datagram))
             except (Rejected, Malformed) as error:
                 self._drops.record(error, address)
 

@@ -70,6 +70,9 @@ def _print_status_warnings(data: Json) -> None:
         warn(f"{listed(behind)} still obey an earlier policy; see their logs, or upgrade them")
     if data.get("keys", {}).get("rotating"):
         warn("an old cluster key still works; end the rotation with `rackbank keys retire`")
+    for manager in data["managers"]:
+        if "slowed" in manager:
+            warn(_format_slowing(manager))
     if not any(manager["domain"] == "/" for manager in data["managers"]):
         warn("the root didn't answer, so members may be missing from this list")
     if dropped := data["asked"]["dropped"]:
@@ -77,6 +80,15 @@ def _print_status_warnings(data: Json) -> None:
         note(f"{data['asked']['name']} has dropped traffic: {reasons}")
         if "other_cluster" in dropped:
             note("That may be a member with a retired cluster key; the log gives its address.")
+
+
+def _format_slowing(manager: Json) -> str:
+    every_s, bits_per_s = manager["slowed"]["every_s"], manager["slowed"]["bits_per_s"]
+    why = f"carries about {bits_per_s / 1000:,.0f} kbit/s" if bits_per_s else "was losing reports"
+    return (
+        f"{manager['member']} has slowed the reports in {manager['domain']} to one every "
+        f"{every_s:g} s, as its link {why}; shares follow load more slowly"
+    )
 
 
 def _format_member_mode(member: Json, default_mode: str) -> str:

@@ -30,12 +30,15 @@ def get_status(view: TreeView, documents: DocumentStore, _: local.GetStatus) -> 
         found.members(),
         key=lambda e: (natural_sort_key(e.member.location), natural_sort_key(e.member.name)),
     )
-    managers = []
+    managers: list[dict[str, object]] = []
     for domain in sorted(found.member_lists, key=natural_sort_key):
         member_list = found.member_lists[domain]
         alive = (entry.member for entry in member_list.entries if entry.state == "alive")
         if manager := next((each for each in alive if each.address == member_list.manager), None):
             managers.append({"domain": domain, "member": manager.name, "term": member_list.term})
+            if every_s := member_list.slowed_to_s:
+                rate = member_list.bits_per_s
+                managers[-1]["slowed"] = {"every_s": every_s, "bits_per_s": rate}
     return LocalReply(
         {
             "members": [_member_as_json(entry, documents.modes) for entry in members],

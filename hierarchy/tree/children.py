@@ -51,6 +51,7 @@ class Child:
     domain: str | None
     """None for a node."""
     period_s: float
+    """The time that the child is given for each report, which includes the pace."""
     heard_at: float
     """When the child last reported, or was inherited from the previous manager."""
     joined_at: float | None
@@ -75,6 +76,14 @@ class Child:
     allocation: Allocation | None = None
     allocated_serial: int = 0
     """The serial of the report that the allocation was computed from."""
+    paced: bool = True
+    """False for a member of release 0.5, which must report in every round."""
+    pace: int = 1
+    """The pace that the child was last told."""
+    due_at: float | None = None
+    """When the next report is due, if the pace is above 1 and the child has been given a turn."""
+    awaits_grant: bool = False
+    """Whether the child has reported at a pace above 1, and hasn't yet been answered."""
 
     @property
     def key(self) -> str:
@@ -136,8 +145,18 @@ class ChildTable:
         """The child that a member would be here: itself, or the next domain on the way to it."""
         path, now = domains(member.location), self._clock.now
         domain = path[self.depth + 1] if self.depth + 1 < len(path) else None
-        period_s = self._settings.timing.link_period_s(domain is not None)
+        period_s = self._settings.timing.link_period_s(domain is not None) * self._clock.pace.own
         return Child(member, domain, period_s, heard_at=now, joined_at=now)
+
+    def set_pace(self, child: Child, pace: int) -> None:
+        """Records the pace that a child is being told."""
+        child.pace, child.due_at = pace, None
+        self.allow_time(child)
+
+    def allow_time(self, child: Child) -> None:
+        """Gives a child time for this member's pace, or for a slower one that it still keeps."""
+        link_period_s = self._settings.timing.link_period_s(child.domain is not None)
+        child.period_s = link_period_s * max(child.pace, self._clock.pace.own)
 
     def add(self, child: Child) -> None:
         """Adds a child, in place of any other under the same key or at the same address."""
@@ -202,7 +221,7 @@ class ChildTable:
     def on_pause(self) -> None:
         """This member wasn't running, so for a while it can't tell which children it still has."""
         grace_s = GRACE_PERIODS * self._settings.timing.link_period_s(True)
-        self._grace_ends_at = self._clock.now + grace_s
+        self._grace_ends_at = self._clock.now + grace_s * self._clock.pace.own
 
     def refresh(self) -> None:
         """Declares silent children dead, and notices drained members. Called once a round."""

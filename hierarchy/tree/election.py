@@ -4,6 +4,7 @@
 `Vacancy` says which of its successors takes the seat. `Membership` drives all three.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -54,7 +55,7 @@ class Vacancy:
         self._noticed_at = self._deferral_ends_at = clock.now
 
     def is_own_turn(self) -> bool:
-        own, period_s = self._settings.address, self._settings.period_s
+        own, period_s = self._settings.address, self._settings.period_s * self._clock.pace.slowest
         if not self.successors:
             return self.manager != own
         if own not in self.successors:
@@ -71,7 +72,8 @@ class Vacancy:
         """An earlier successor that is alive may have noticed later, and gets its full period."""
         own, successors = self._settings.address, self.successors
         if own in successors and address in successors[: successors.index(own)]:
-            self._deferral_ends_at = self._clock.now + self._settings.period_s
+            period_s = self._settings.period_s * self._clock.pace.slowest
+            self._deferral_ends_at = self._clock.now + period_s
 
     def add_witness(self, address: str, join: Join) -> None:
         if join.lost_manager == self.manager and len(self.witnesses) < WITNESSES_MAX:
@@ -83,7 +85,7 @@ class ManagerSearch:
 
     The first rounds go only to the likely managers: the target of a redirect, or a lost manager's
     successors. Later rounds also cycle through every known address, twice as many each time until
-    someone answers.
+    someone answers. Its times stretch as soon as an answer names a slower pace.
     """
 
     def __init__(
@@ -103,11 +105,11 @@ class ManagerSearch:
         self._likely = settings.others(view.ancestors.addresses(depth) if vacancy else likely)
         everyone = settings.others([*view.ancestors.above(depth), *view.contacts()])
         self._everyone, self._fan_out = cycle(everyone), 1
-        likely_periods = len(vacancy.successors) if vacancy else 1 if likely else 0
-        alone_periods = ALONE_PERIODS if everyone or self._likely else 0
-        self._widen_at = clock.now + likely_periods * settings.period_s
-        self._give_up_at = self._widen_at + alone_periods * settings.period_s
-        self._round_at = self.wake_at = clock.now
+        self._likely_periods = len(vacancy.successors) if vacancy else 1 if likely else 0
+        self._may_find_tree = bool(everyone or self._likely)
+        self._began_at = self._round_at = self.wake_at = clock.now
+        self._answered_at = -math.inf
+        """When the last answer came that gives hope of a tree."""
         self._asked_this_round: set[str] = set()
         self._unanswered: Counter[str] = Counter()
         goes_first = settings.address == min(view.seeds, default=None) and not (likely or vacancy)
@@ -116,12 +118,24 @@ class ManagerSearch:
 
     @property
     def has_timed_out(self) -> bool:
-        return self._clock.now >= self._give_up_at
+        widen_at, period_s = self._widen_at, self._period_s
+        alone_at = max(widen_at, self._answered_at) + ALONE_PERIODS * period_s
+        give_up_at = min(alone_at, widen_at + SEARCH_PERIODS_MAX * period_s)
+        return self._clock.now >= give_up_at or not self._may_find_tree
+
+    @property
+    def _period_s(self) -> float:
+        """The first seed doesn't slow down, since in a cold start the others wait for it."""
+        return self._settings.period_s * (1 if self._unheard_seeds else self._clock.pace.slowest)
+
+    @property
+    def _widen_at(self) -> float:
+        return self._began_at + self._likely_periods * self._period_s
 
     def send_round(self) -> None:
         self._asked_this_round.clear()
         now = self._round_at = self._clock.now
-        self.wake_at = now + JOIN_RETRY_PERIODS * self._settings.period_s
+        self.wake_at = now + JOIN_RETRY_PERIODS * self._period_s
         for address in self._likely:
             self._send_join(address)
         if now >= self._widen_at:
@@ -152,21 +166,17 @@ class ManagerSearch:
         if sender in self._unheard_seeds:
             self._unheard_seeds.remove(sender)
             if not self._unheard_seeds:
-                self._give_up_at = self._clock.now
+                self._may_find_tree = False
         for seed in sorted(self._unheard_seeds):
             self._send_join(seed)
         if self._settings.address not in self._view.seeds:
             if sender in self._view.seeds:
                 self._extend_deadline()
             if not self._likely:
-                self.wake_at = max(self.wake_at, self._round_at + self._settings.period_s)
+                self.wake_at = max(self.wake_at, self._round_at + self._period_s)
 
     def _extend_deadline(self) -> None:
-        period_s = self._settings.period_s
-        self._give_up_at = min(
-            max(self._give_up_at, self._clock.now + ALONE_PERIODS * period_s),
-            self._widen_at + SEARCH_PERIODS_MAX * period_s,
-        )
+        self._answered_at, self._may_find_tree = self._clock.now, True
 
     def _send_join(self, address: str) -> None:
         # Once a round, so that members that redirect to each other can't cause a storm.
@@ -188,7 +198,7 @@ def admit(view: TreeView, clock: MemberClock, outbox: MemberOutbox, seat: Seat, 
             outbox.send(joiner.address, _dispute_name(own, clock.now, incumbent))
             return
         if not holds_seat:
-            outbox.send(joiner.address, Redirect(current))
+            outbox.send(joiner.address, Redirect(current, clock.pace.own))
             return
         # Two managers of one domain. This member keeps its own, as its higher seats rest on it.
         wins = current != own and join.candidacy.beats(incumbent.candidacy(clock.now))
@@ -208,9 +218,12 @@ def admit(view: TreeView, clock: MemberClock, outbox: MemberOutbox, seat: Seat, 
     if incumbent:
         _carry_over(incumbent, child, holds_seat=holds_seat)
     peers = tuple(each.member.address for each in islice(children.others(), PEERS_OFFERED))
+    child.paced = join.paced
+    children.set_pace(child, clock.pace.own if join.paced else 1)
     children.add(child)
     child.ancestors_digest = view.ancestors.digest(seat.depth)
-    accepted = JoinAccepted(seat.depth, seat.info, child.term, peers, child.member.incarnation)
+    incarnation = child.member.incarnation
+    accepted = JoinAccepted(seat.depth, seat.info, child.term, peers, incarnation, child.pace)
     outbox.send(joiner.address, accepted)
     outbox.send(joiner.address, view.ancestors.message(seat.depth))
 

@@ -82,7 +82,8 @@ class SeatMaintenance:
         # If a manager and its successors all handed over at once, nobody would take its seat.
         in_line = view.ancestors.addresses(membership.top - 1) if membership.top else ()
         turn = in_line.index(view.settings.address) if view.settings.address in in_line else 0
-        stable_at = view.changed_at + (STABLE_PERIODS + turn) * view.settings.period_s
+        period_s = view.settings.period_s * self._clock.pace.slowest
+        stable_at = view.changed_at + (STABLE_PERIODS + turn) * period_s
         healthy_at = (successor.joined_at or now) + (HEALTHY_PERIODS + turn) * successor.period_s
         return now >= max(stable_at, healthy_at) and successor.state(now) == "alive"
 
@@ -95,7 +96,7 @@ class SeatMaintenance:
             replicator = MemberListReplicator(seat, period_s, self._clock, self._membership)
             self._by_depth[seat.depth] = replicator, SiblingListSender(self._outbox, seat.children)
         replicator, sibling_lists = self._by_depth[seat.depth]
-        sibling_lists.send_some()
+        sibling_lists.send_some(math.ceil(SIBLING_LISTS_PER_ROUND / self._clock.pace.own))
         if replicator.is_due():
             self._runner.start(replicator.replicate())
         if seat.depth == 0 and self._name_check.is_due(digest := seat.children.digest()):
@@ -116,7 +117,7 @@ class SiblingListSender:
     _ring: list[str] = field(default_factory=list)
     _sent: int = 0
 
-    def send_some(self) -> None:
+    def send_some(self, count: int) -> None:
         if self._sent >= len(self._ring) and self._revision != self._children.revision:
             self._revision = self._children.revision
             addresses = [child.member.address for child in self._children.others()]
@@ -125,7 +126,7 @@ class SiblingListSender:
                 self._ring, self._sent = ring, 0
         ring = self._ring
         steps = [2**power for power in range(messages.SIBLINGS_MAX) if 2**power < len(ring)]
-        for place in range(self._sent, min(len(ring), self._sent + SIBLING_LISTS_PER_ROUND)):
+        for place in range(self._sent, min(len(ring), self._sent + count)):
             peers = tuple(ring[(place + step) % len(ring)] for step in steps)
             self._outbox.send(ring[place], messages.SiblingList(peers))
             self._sent += 1
@@ -156,7 +157,7 @@ class MemberListReplicator:
         self._copied_state = self._state()
         self._copied_boosts = self.seat.budget_controller.min_boosts()
         periods = 0.5 + len(self.seat.children.by_key) / CHILDREN_PER_PERIOD
-        self._next_at = self._clock.now + periods * self._period_s
+        self._next_at = self._clock.now + periods * self._clock.pace.own * self._period_s
         if not (yield from _send_copies(self._membership, self.seat)):
             self._copied_state = None
 
@@ -216,7 +217,9 @@ def list_members(membership: Membership, request: requests.ListMembers) -> Membe
         return MemberList(None, 0, ())
     if seat := membership.seat_of(domain):
         entries = seat.children.entries(with_documents=True, inventory_key=request.inventory_key)
-        return MemberList(settings.address, seat.term, entries, seat.children.missing)
+        pace = membership.pace
+        slowed = (pace.own * settings.period_s, pace.bits_per_s) if pace.own > 1 else (None, None)
+        return MemberList(settings.address, seat.term, entries, seat.children.missing, *slowed)
     copy = membership.standby_lists.get(domain)
     manager = membership.manager_of(settings.domains.index(domain))
     return MemberList(manager, 0, copy.entries if copy else ())
@@ -249,7 +252,7 @@ class DuplicateNameCheck:
         return members_digest != self._checked_digest and self._clock.now >= self._next_at
 
     def run(self, members_digest: int, members: int) -> Coroutine[None]:
-        periods = NAME_CHECK_PERIODS + members / MEMBERS_PER_PERIOD
+        periods = (NAME_CHECK_PERIODS + members / MEMBERS_PER_PERIOD) * self._clock.pace.own
         self._checked_digest = members_digest
         self._next_at = self._clock.now + periods * self._view.settings.period_s
         found = yield from walk_tree(self._view)

@@ -26,6 +26,10 @@ LEARNING_PERIODS = 2.0
 sums would be wrong, and the nodes do better with the weights that they have."""
 TIMED_EVERY = 5
 """One report in this many has its round trip timed. Timing each would only make grants longer."""
+WARNING_PERIODS = 6
+"""For this long after the pace changes, successors get a grant in every round, heard or not."""
+NOTICES_PER_TURN = 3
+"""For each child whose turn it is, this many others that keep too fast a pace are told so."""
 
 ReportUp = Callable[[int, UsageReport], int]
 """Sends usage to the manager at a depth, and returns the report's serial."""
@@ -36,7 +40,7 @@ class RoundSchedule:
 
     Delay multiplies the time that banking takes to settle, so the whole tree reports in one wave a
     period. A round closes as soon as all children have reported, or else at a deadline that is
-    later for a higher seat.
+    later for a higher seat. At a pace above 1, each child reports in one of that many rounds.
     """
 
     def __init__(
@@ -45,6 +49,7 @@ class RoundSchedule:
         self._timing, self._clock, self._children = timing, clock, children
         self._slack_s = timing.period_s * ROOT_DEADLINE_PERIODS * DEADLINE_PER_LEVEL**children.depth
         self._nodes_due_at = self._managers_due_at = due_at
+        self._turns_given = 0
         self._open()
 
     @property
@@ -65,11 +70,22 @@ class RoundSchedule:
         return self._managers_due_at - self._nodes_due_at < self._timing.period_s / 2
 
     def is_due(self, child: Child) -> bool:
+        if child.pace > 1 and not self._has_turn(child):
+            return False
         return child.domain is None or self.managers_are_due
 
-    def wait_s(self, child: Child) -> float:
-        """The time until the child's next report."""
+    def schedule(self, child: Child) -> float:
+        """Decides when the child is next to report, and returns the time until then."""
         due_at = self._managers_due_at if child.domain else self._nodes_due_at
+        if child.pace > 1:
+            period_s = self._timing.link_period_s(child.domain is not None)
+            if child.due_at is None:  # Turns are dealt out in order, so rounds are equally full.
+                self._turns_given += 1
+                child.due_at = self._turns_given * period_s + due_at % period_s
+            due_at += round((child.due_at - due_at) / period_s) % child.pace * period_s
+            child.due_at = due_at
+            if not self._has_turn(child):
+                self._awaited.discard(child)
         return max(0.0, due_at - self._clock.now)
 
     def expect(self, child: Child) -> None:
@@ -101,6 +117,10 @@ class RoundSchedule:
         self._managers_due_at = self._clock.now + wait_s
         self._nodes_due_at = self._managers_due_at - rounds_between * timing.period_s
         self._open()
+
+    def _has_turn(self, child: Child) -> bool:
+        half_s = self._timing.period_s / 2
+        return child.due_at is not None and abs(child.due_at - self._nodes_due_at) < half_s
 
     def _open(self) -> None:
         self.has_begun = False
@@ -153,7 +173,9 @@ class Seat:
         self._awaiting_grants: list[Child] = []
         self._grant_at = math.inf
         """When those children get their grants, even if nothing has come from above."""
-        self._learning_ends_at = self._clock.now + LEARNING_PERIODS * settings.period_s
+        self._taken_at = self._clock.now
+        self._pace = self._clock.pace.own
+        """The pace that the children's timeouts allow for."""
         self.needs_maintenance = False
         """Set when a round closes, and cleared by `SeatMaintenance`."""
         self._update_info()
@@ -176,17 +198,22 @@ class Seat:
     def on_report(self, child: Child, report: Report) -> None:
         if report.serial < child.serial:
             return
-        if child.member.address == self._settings.address:
+        is_own = child.member.address == self._settings.address
+        if is_own and (child.pace == 1 or self.rounds.is_due(child)):
             self._copy_to_successor(report, child.usage)
         child.record_report(self._clock.now, report)
         if not is_last_part(report.span):
             return
         if child.gone:
             self.children.mark(child, None)
-        if not self.rounds.accept_report(child):
+        # A child that takes turns has time to wait for the next close, whenever it reports.
+        child.awaits_grant = child.pace > 1 and child.allocated_serial != child.serial
+        if self.rounds.accept_report(child):
+            child.awaits_grant = child.pace > 1
+            if self.rounds.is_complete:
+                self._close_round()
+        elif not child.awaits_grant:
             self._send_grant(child)  # The child is out of phase, or its grant was lost.
-        elif self.rounds.is_complete:
-            self._close_round()
 
     def on_grant(self, grant: Grant) -> None:
         self._granted = merge_grant(self._granted, grant)
@@ -194,7 +221,8 @@ class Seat:
             return
         if self.rounds.has_begun:
             self._close_round()  # The manager above has gone on without this seat's report.
-        self.rounds.align(grant.wait_s)
+        period_s = self._settings.timing.link_period_s(True)
+        self.rounds.align(grant.wait_s % period_s if grant.pace > 1 else grant.wait_s)
         self._grant_down()
 
     def _copy_to_successor(self, report: Report, before: UsageReport | None) -> None:
@@ -204,24 +232,51 @@ class Seat:
             self._outbox.send(self.info.successors[0], copy)
 
     def _close_round(self) -> None:
-        now, rounds = self._clock.now, self.rounds
+        now, rounds, timing = self._clock.now, self.rounds, self._settings.timing
         self.needs_maintenance = True
+        pace = self._clock.pace.own
+        if pace != self._pace:
+            self._pace = pace
+            for child in self.children.present():
+                self.children.allow_time(child)
         self.children.refresh()
         if self.children.revision != self._info_revision:
             self._update_info()
         present = self.children.present()
         due = list(filter(rounds.is_due, present))
         # A child whose report was lost gets no grant, so that it sends the report again.
-        self._awaiting_grants = [c for c in due if now - c.heard_at < c.period_s or not c.serial]
+        self._awaiting_grants = [c for c in present if c.awaits_grant] + [
+            c
+            for c in due
+            if c.pace == 1
+            and (now - c.heard_at < timing.link_period_s(c.domain is not None) or not c.serial)
+        ]
         managers_due, self._grant_at = rounds.managers_are_due, rounds.grants_due_at
         rounds.advance()
-        learning = now < self._learning_ends_at and any(c.usage is None for c in present)
-        if due and not learning:
+        if pace > 1:
+            self._send_notices(present)
+        is_new = now < self._taken_at + LEARNING_PERIODS * pace * self._settings.period_s
+        learning = is_new and any(c.usage is None for c in present)
+        if (due or self._awaiting_grants) and not learning:
             self._add_up()
         if self.depth and managers_due and self.total and not learning:
             self._report_up(self.depth - 1, self.total)
         else:
             self._grant_down()
+
+    def _send_notices(self, present: list[Child]) -> None:
+        """Tells the pace to children that might give up on this manager before they heard it.
+
+        The link may be dropping most datagrams, so the successors, who could take over, go first.
+        """
+        now, pace, period_s = self._clock.now, self._clock.pace, self._settings.period_s
+        is_recent = now < pace.set_at + WARNING_PERIODS * period_s
+        unheard = (c for c in present if c.joined_at is not None and now - c.heard_at >= period_s)
+        hasty = [c for c in unheard if c.paced and 2 * c.pace <= pace.own]
+        count = NOTICES_PER_TURN * math.ceil(len(present) / pace.own)
+        successors = self.children.successors() if is_recent else []
+        for child in dict.fromkeys([*successors, *hasty[:count]]):
+            self._outbox.send(child.member.address, self._grant_for(child))
 
     def _add_up(self) -> None:
         self.total = sum_reports(list(self.children.usage_reports().values()))
@@ -240,13 +295,21 @@ class Seat:
             if child.joined_at is not None:
                 self._send_grant(child)
 
+    def _grant_for(self, child: Child) -> Grant:
+        """A grant without an allocation, which only says when to report."""
+        if child.paced and child.pace != self._clock.pace.own:
+            self.children.set_pace(child, self._clock.pace.own)
+        wait_s, versions = self.rounds.schedule(child), self._documents.versions
+        return Grant(
+            self.depth, self.term, child.allocated_serial, wait_s, versions, pace=child.pace
+        )
+
     def _send_grant(self, child: Child) -> None:
         address, ancestors = child.member.address, self._view.ancestors
         is_stale = child.ancestors_digest != ancestors.digest(self.depth)
         if is_stale and address != self._settings.address:
             self._outbox.send(address, ancestors.message(self.depth))
-        wait_s, versions = self.rounds.wait_s(child), self._documents.versions
-        grant = Grant(self.depth, self.term, child.allocated_serial, wait_s, versions)
+        grant, child.awaits_grant = self._grant_for(child), False
         if child.serial % TIMED_EVERY == 0 and child.allocated_serial == child.serial:
             grant.held_s = self._clock.now - child.heard_at
         if allocation := child.allocation:

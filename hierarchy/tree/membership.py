@@ -40,7 +40,7 @@ class Membership:
     _next_report_at: Callable[[], float]
 
     def __post_init__(self) -> None:
-        self.settings = self._view.settings
+        self.settings, self.pace = self._view.settings, self._clock.pace
         self.top = len(self.settings.domains)
         """The depth of the member's highest seat; without a seat, one more than its rack's."""
         self.seats: dict[int, Seat] = {}
@@ -68,7 +68,8 @@ class Membership:
         seat = self.seats.get(self.top)
         term, members = (seat.term, seat.children.members()) if seat else (0, 1)
         silence_s = self._clock.now - self._clock.received_at
-        hears = silence_s < LOST_PERIODS * self.settings.timing.link_period_s(True)
+        period_s = self.settings.timing.link_period_s(True) * self.pace.slowest
+        hears = silence_s < LOST_PERIODS * period_s
         return wire.Candidacy(self._view.member, term, members if hears else 0)
 
     def seat_of(self, domain: str) -> Seat | None:
@@ -177,7 +178,8 @@ class Membership:
         if depth >= self.top:
             admit(self._view, self._clock, self._outbox, self.seats[depth], join)
             return
-        self._outbox.send(sender, wire.Redirect(self.manager_of(depth)))
+        pace = max(self.pace.above, self.pace.for_callers)
+        self._outbox.send(sender, wire.Redirect(self.manager_of(depth), pace))
         if self.search and self.search.vacancy and depth + 1 == self.top == join.top:
             self.search.vacancy.add_witness(sender, join)
             self._take_over_if_due(self.search)
@@ -192,7 +194,7 @@ class Membership:
         self._take_seats(depth + 1, accepted.child_term)
         if seat := self.seats.get(self.top):
             seat.raise_term(accepted.child_term)
-        self.search = None
+        self.search, self.pace.above = None, accepted.pace
         timing = self.settings.timing
         self.uplink = Uplink(self._clock, self._outbox, timing, sender, has_seat=bool(self.seats))
         self._view.set_manager(depth, accepted.manager)
@@ -203,6 +205,7 @@ class Membership:
 
     def on_redirect(self, sender: str, redirect: wire.Redirect) -> None:
         if self.search:
+            self.pace.above = max(self.pace.above, redirect.pace)
             self.search.on_redirect(sender, redirect.to)
             self._take_over_if_due(self.search)
 
@@ -276,7 +279,7 @@ class Membership:
 
     def _join_for(self, address: str) -> wire.Join:
         floor = self._view.ancestors.term_floor(self.top - 1, address)
-        return wire.Join(self.candidacy(), self.top, floor, self._lost_manager())
+        return wire.Join(self.candidacy(), self.top, floor, self._lost_manager(), paced=True)
 
     def _continue_search(self, search: ManagerSearch) -> None:
         if not self._take_over_if_due(search):
@@ -286,6 +289,8 @@ class Membership:
         """Takes the vacant seat if it is this member's turn, or all seats if there is no tree."""
         view, clock, depth, vacancy = self._view, self._clock, self.top - 1, search.vacancy
         if vacancy and vacancy.is_own_turn():
+            # The children keep the lost manager's pace, and this link may well be no faster.
+            clock.pace.own, clock.pace.set_at = clock.pace.slowest, clock.now
             self._take_seats(depth)
             if vacancy.resigned:
                 self._resignation = vacancy.manager, clock.now
@@ -297,6 +302,8 @@ class Membership:
         else:
             return False
         self.search = None
+        if self.top == 0:
+            clock.pace.above = 1
         for join in vacancy.witnesses.values() if vacancy else ():
             admit(view, clock, self._outbox, self.seats[depth], join)
         # The lost manager's higher seats are refilled at the same time, by their own successors.

@@ -66,21 +66,23 @@ class MergeProber:
         elif membership.top == 0:
             other_root = probe.candidacy if sender == probe.root else None
             if other_root and other_root.beats(membership.candidacy()):
-                self._step_down(sender, other_root.term, heard=probe.heard)
+                self._step_down(sender, other_root.term, probe)
             else:
                 if probe.step == "forwarded":  # The two roots may not reach each other directly.
                     outbox.routes.add(probe.root, via=sender)
-                outbox.send(probe.root, Probe(own, membership.candidacy(), heard=True))
+                pace = self._clock.pace.own
+                outbox.send(probe.root, Probe(own, membership.candidacy(), heard=True, pace=pace))
         elif root is not None and probe.step == "first":
             outbox.send(root, Probe(probe.root, step="forwarded"))
 
-    def _step_down(self, winner: str, term: int, *, heard: bool) -> None:
+    def _step_down(self, winner: str, term: int, probe: Probe) -> None:
         # If this member is a root again soon after stepping down, the winner may not hear it.
         last_winner, stepped_down_at = self._last_step_down
         retry_at = stepped_down_at + RETRY_STEP_DOWN_PERIODS * self._view.settings.period_s
-        if heard or winner != last_winner or self._clock.now >= retry_at:
+        if probe.heard or winner != last_winner or self._clock.now >= retry_at:
             self._last_step_down = winner, self._clock.now
             self._view.add_peers([winner])
+            self._clock.pace.above = probe.pace
             self._membership.step_down(winner, term)
 
     def _send_round(self, count: int) -> None:
@@ -99,8 +101,9 @@ class MergeProber:
             self._interval_periods = min(2 * self._interval_periods, INTERVAL_PERIODS_MAX)
         if root := self._membership.manager_of(0):
             for address in targets:
-                self._outbox.send(address, Probe(root, candidacy))
-        next_at = self._clock.now + self._interval_periods * self._view.settings.period_s
+                self._outbox.send(address, Probe(root, candidacy, pace=self._clock.pace.own))
+        periods = self._interval_periods * self._clock.pace.slowest
+        next_at = self._clock.now + periods * self._view.settings.period_s
         self.wake_at = next_at if candidacy or self._unconfirmed else math.inf
 
     def _outsiders(self) -> list[str]:

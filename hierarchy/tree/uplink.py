@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rackbank.banking.reports import UsageReport
 from rackbank.hierarchy.documents.store import DocumentStore
@@ -20,20 +20,27 @@ LAST_RETRY_PERIODS = 0.125
 """The retry interval in the last period before the manager counts as lost."""
 LOST_PERIODS = 3.0
 """Ten reports or their grants must go missing in a row, so loss alone doesn't depose a manager."""
+MISSED_PERIODS = 1.5
+"""A new report that comes this long after the last grant follows one that was never answered."""
 RTT_SAMPLES_MIN, RTT_SAMPLES_MAX = 3, 8
 
 
 class Uplink:
-    """A member's one link upward. Resends each report until a grant comes, and detects silence."""
+    """A member's one link upward. Resends each report until a grant comes, and detects silence.
+
+    Its times are in periods at the manager's pace.
+    """
 
     def __init__(
         self, clock: MemberClock, outbox: MemberOutbox, timing: Timing, address: str, has_seat: bool
     ) -> None:
         self._clock, self._outbox, self._period_s = clock, outbox, timing.period_s
-        self._timeout_s = LOST_PERIODS * timing.link_period_s(has_seat)
+        self._link_period_s = timing.link_period_s(has_seat)
         self.address = address
         self._report: Report | None = None
         self._retry_at = math.inf
+        self._turn_at = self._granted_at = clock.now
+        """No new report is sent before `_turn_at`."""
         self._granted_serial = 0
         self._sent_at: float | None = None
         """None for a report that was sent twice, since a grant may answer either copy."""
@@ -46,26 +53,42 @@ class Uplink:
 
     def renew(self) -> None:
         """Restarts the timeout after which the manager counts as lost."""
-        self.lost_at = self._clock.now + self._timeout_s
+        self.lost_at = self._clock.now + LOST_PERIODS * self._link_period_s * self._clock.pace.above
 
-    def send(self, report: Report, retry_periods: float = FIRST_RETRY_PERIODS) -> None:
-        now = self._clock.now
-        self._sent_at = None if report is self._report else now
-        self._report = report
-        if self.lost_at - now < (1 + RETRY_PERIODS) * self._period_s:
-            retry_periods = LAST_RETRY_PERIODS
-        self._retry_at = now + retry_periods * self._period_s
-        self._outbox.send(self.address, report)
+    def send(self, report: Report) -> None:
+        """Sends a new report. A seat has one in every period, but must wait for its turn."""
+        now, pace = self._clock.now, self._clock.pace.above
+        if now < self._turn_at:
+            return
+        if now - self._granted_at > MISSED_PERIODS * pace * self._link_period_s:
+            report = replace(report, missed_at_pace=pace)
+        self._report, self._sent_at = report, now
+        self._wait_for_turn((pace - 1) * self._link_period_s + self._period_s)
+        # A report that comes late in a slowed round is answered at the close of the next.
+        self._transmit(report, RETRY_PERIODS + 1 / pace if pace > 1 else FIRST_RETRY_PERIODS)
 
     def on_timer(self) -> None:
         if self._report and self._clock.now >= self._retry_at:
-            self.send(self._report, RETRY_PERIODS)
+            self._sent_at = None
+            self._transmit(self._report, RETRY_PERIODS)
+
+    def _transmit(self, report: Report, retry_periods: float) -> None:
+        now, period_s = self._clock.now, self._period_s * self._clock.pace.above
+        if self.lost_at - now < (1 + RETRY_PERIODS) * period_s:
+            retry_periods = LAST_RETRY_PERIODS
+        self._retry_at = now + retry_periods * period_s
+        self._outbox.send(self.address, report)
+
+    def _wait_for_turn(self, wait_s: float) -> None:
+        is_slowed = self._clock.pace.above > 1
+        self._turn_at = self._clock.now + wait_s - self._period_s / 2 if is_slowed else -math.inf
 
     def round_trip_s(self) -> float | None:
         return min(self._round_trips) if len(self._round_trips) >= RTT_SAMPLES_MIN else None
 
     def accepts(self, grant: Grant) -> bool:
         """Records a grant, and says whether to follow it. A stale grant is only a sign of life."""
+        self._clock.pace.above, self._granted_at = grant.pace, self._clock.now
         self.renew()
         if grant.held_s is not None:
             self._sample_round_trip(grant.report_serial, grant.held_s)
@@ -74,6 +97,7 @@ class Uplink:
                 return False
             self._granted_serial = grant.report_serial
         self._retry_at = math.inf
+        self._wait_for_turn(grant.wait_s)
         return True
 
     def _sample_round_trip(self, serial: int, held_s: float) -> None:

@@ -16,6 +16,7 @@ from rackbank.topology import location
 
 SUCCESSORS_MAX = 3
 SIBLINGS_MAX = 8
+PACE_MAX = 120
 
 Address = Annotated[str, Field(pattern=r"^(\[[0-9A-Za-z:.%_-]{2,61}\]|[0-9.]{7,15}):[0-9]{1,5}$")]
 Name = Annotated[str, Field(pattern=location.NAME_PATTERN, max_length=location.NAME_CHARS_MAX)]
@@ -29,6 +30,8 @@ Count = Annotated[int, Field(ge=0, le=COUNT_MAX)]
 Cpus = Annotated[float, Field(ge=0, le=1e15, allow_inf_nan=False)]
 Tickets = Annotated[float, Field(ge=0, le=1e30, allow_inf_nan=False)]
 Seconds = Annotated[float, Field(ge=0, le=86400, allow_inf_nan=False)]
+Periods = Annotated[int, Field(ge=1, le=PACE_MAX)]
+"""A pace: the periods between one child's reports."""
 
 DocumentVersions = Annotated[
     tuple[Annotated[int, Field(ge=0, lt=2**63)], ...], Field(max_length=32)
@@ -120,6 +123,8 @@ class Report:
     """Whether the operator has run `rackbank release` on the node, so that it enforces nothing."""
     unmanaged: Annotated[dict[ClassName, Cpus], Field(max_length=32)] = field(default_factory=dict)
     contention: dict[ClassName, tuple[Cpus, Cpus, Cpus, Cpus]] = field(default_factory=dict)
+    missed_at_pace: Count = 0
+    """If no grant came during the sender's last turn: the pace that the sender was keeping."""
 
 
 @serialized_as(**keys_of(Report))
@@ -150,6 +155,7 @@ class Grant:
     span: Span | None = None
     held_s: Seconds | None = None
     """In some grants: how long ago the report arrived, for the child to time the round trip."""
+    pace: Periods = 1
 
 
 @message("Lineage", managers="posts")
@@ -171,6 +177,8 @@ class Join:
     """The lowest term that the manager may continue with, so that terms only rise."""
     lost_manager: Address | None = None
     """The manager that the sender believes to be dead."""
+    paced: bool = False
+    """Whether the sender follows a pace. Release 0.5 would take a long wait for a dead manager."""
 
 
 @message("Welcome", manager="post")
@@ -185,6 +193,7 @@ class JoinAccepted:
     """Siblings to remember until a `SiblingList` comes."""
     incarnation: Count = 0
     """The lowest incarnation for the receiver, whose own is lower if it has lost its disk."""
+    pace: Periods = 1
 
 
 @message("Introduction")
@@ -207,6 +216,8 @@ class Redirect:
     """Answers a `Join`: ask this other member. With None, the sender knows of no manager."""
 
     to: Address | None = None
+    pace: Periods = 1
+    """The pace at which to go on asking."""
 
 
 @message("Refuse")
@@ -248,6 +259,8 @@ class Probe:
     """A member of another tree forwards a probe to its root. One of the same tree echoes it."""
     heard: bool = False
     """Whether this answers a probe from the receiver, whose datagrams therefore get through."""
+    pace: Periods = 1
+    """From a root: the pace at which to join it."""
 
 
 @dataclass(frozen=True, slots=True)

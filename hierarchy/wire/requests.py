@@ -78,6 +78,10 @@ class MemberList:
     entries: tuple[MemberEntry, ...]
     """From a member other than the manager, these are a successor's copy, or empty."""
     missing: Missing = ()
+    slowed_to_s: messages.Seconds | None = None
+    """The time between a child's reports, if the manager has lengthened it."""
+    bits_per_s: Count | None = None
+    """The rate of the manager's link, if that is the reason. Otherwise the reason is loss."""
 
 
 @message("CopyRoll", manager="holder", first_term="tenure", min_boosts="lifts")

@@ -101,8 +101,9 @@ class SimTransport:
         if parts[0][1] > encryption.PAYLOAD_BYTES_MAX:
             parts = [(part, len(codec.DATAGRAMS.encode(part))) for part in codec.split(message)]
         for part, size in parts:
-            deliver = partial(self._deliver, target, events.Received(source.address, part))
-            self._network.datagram(source.link, target.host.link, size + OVERHEAD_BYTES, deliver)
+            received = events.Received(source.address, part, size + OVERHEAD_BYTES)
+            deliver = partial(self._deliver, target, received)
+            self._network.datagram(source.link, target.host.link, received.size, deliver)
 
     def call(self, agent: SimAgent, effect: events.SendRequest) -> None:
         exchange = _Exchange(agent, agent.member, effect.id)
@@ -140,7 +141,8 @@ class SimTransport:
         if replies and (source := self.by_address.get(address)):
             self._send_encrypted(target, source, replies)
         if payload:
-            self._deliver(target, events.Received(address, codec.DATAGRAMS.decode(payload)))
+            message = codec.DATAGRAMS.decode(payload)
+            self._deliver(target, events.Received(address, message, len(datagram)))
 
     def _serve(self, exchange: _Exchange, target: SimAgent, request: Request) -> None:
         if exchange.is_done or target.member is None or self._clock.now < target.resumes_at:
