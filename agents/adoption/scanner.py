@@ -87,6 +87,7 @@ class _ScanEntry:
     skip_reason: str | None = None
     uids: set[int] | None = None
     """The host's users who last had processes in it. None until a process has been seen."""
+    awaits_owner: bool = False
     has_processes: bool | None = None
     age: int = 0
     """The number of regular scans that have seen the cgroup."""
@@ -138,8 +139,7 @@ class CgroupScanner:
 
     def awaits_owner(self, path: str) -> bool:
         """Whether a scanned cgroup's processes say whose it is, and none has been seen yet."""
-        entry = self._entries.get(path)
-        return bool(entry and entry.uids is None) and not self.owner_by_name(path)[0]
+        return path in self._entries and self._entries[path].awaits_owner
 
     def _login_user(self, path: str) -> int | None:
         """Beneath anything but slices, a user's slice is that of some container's systemd."""
@@ -189,6 +189,7 @@ class CgroupScanner:
             if is_due and _has_one_owner(handle.path):
                 found = uids_in(handle.cgroup)
                 entry.uids = entry.uids if found is None else found
+                entry.awaits_owner = entry.uids is None and not handle.path.endswith(".slice")
             uid = sole_user(entry.uids) if entry.uids else None
         is_v1_parent = bool(children) and handle.cgroup.version == 1
         if is_v1_parent and (is_due or entry.has_processes is None):

@@ -17,6 +17,8 @@ NONE_IS_NEW = 2**63
 """As `CpuCounters.newest`, when nothing is known of the cgroups that existed."""
 NOISE_S = 0.1
 """Counters are read one after another, so a rest below this alone doesn't show that work ran."""
+UNWATCHED_S_MAX = 600.0
+"""In a longer time without an agent, cgroups are likely to have come and gone unseen."""
 
 
 class CgroupCounter(NamedTuple):
@@ -101,15 +103,19 @@ def charges(
             after.totals[inode] = now._replace(carried_s=rest_s)
 
 
-def used_between(before: dict[str, CpuCounters], after: dict[str, CpuCounters]) -> dict[str, float]:
-    """CPU-seconds by class between two readings of every kind of work."""
+def used_between(
+    before: dict[str, CpuCounters], after: dict[str, CpuCounters], unwatched_s: float = 0.0
+) -> dict[str, float]:
+    """CPU-seconds by class between two readings, which no agent watched for `unwatched_s`."""
     used_s: dict[str, float] = {}
     for source in after.keys() & before.keys():
         earlier, now = before[source], after[source]
         if earlier.billed_s is not None and now.billed_s is not None:
             found = [(n, s - earlier.billed_s.get(n, 0.0)) for n, s in now.billed_s.items()]
         else:
-            each = charges(earlier, now._replace(totals=dict(now.totals)), {})
+            doubted = earlier.totals.items() if unwatched_s > UNWATCHED_S_MAX else ()
+            seen = {inode: [each.service_class] for inode, each in doubted if each.service_class}
+            each = charges(earlier, now._replace(totals=dict(now.totals)), seen)
             found = [(c.service_class, c.seconds) for c in each if c.service_class]
         for name, seconds in found:
             if seconds > 0:

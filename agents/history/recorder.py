@@ -254,7 +254,7 @@ class HourWriter:
         else:
             return None  # The counters may include time already stored, as on another machine.
         meanwhile = UsageInterval(0, saved.uptime_s, first)
-        meanwhile.add(used_between(before, first.counters), classify)
+        meanwhile.add(used_between(before, first.counters, seconds), classify)
         capacity_s = self._info.cpus * seconds
         return _UniformUsage(end_at, seconds, kind, capacity_s, meanwhile.used.classes)
 

@@ -15,7 +15,13 @@ from rackbank.agents.adoption.ledger import UsageLedger
 from rackbank.agents.adoption.subtree import AdoptedSubtree, NodeResources
 from rackbank.agents.adoption.systemd import Systemd
 from rackbank.agents.cgroups.cgroup import Cgroup
-from rackbank.agents.cgroups.counters import UNKNOWN, is_complete, used_between
+from rackbank.agents.cgroups.counters import (
+    UNKNOWN,
+    CgroupCounter,
+    CpuCounters,
+    is_complete,
+    used_between,
+)
 from rackbank.agents.cgroups.meters import MeterContext
 from rackbank.agents.history import recorder
 from rackbank.banking.measure import Measurement
@@ -99,7 +105,7 @@ class Node:
         for path in ("lab.slice", "lab.slice/lab-x.slice", "system.slice"):
             self.kernel.create(path)
 
-    def start(self, policy):
+    def start(self, policy, down_s=1):
         root = Cgroup(2, *[str(self.kernel.root)] * 3)
         found = scanner.CgroupScanner("/test", root, has_systemd=False)
         node = NodeResources(1.0, MeterContext(frozenset({0}), False), None)
@@ -108,7 +114,7 @@ class Node:
         self.subtree.refresh(policy, self.ledger)
         first = {"adopted": self.ledger.counters}
         self.was_complete = is_complete(self._saved or {}, first)
-        self.billed.update(used_between(self._saved or {}, first))
+        self.billed.update(used_between(self._saved or {}, first, down_s))
 
     def period(self, policy):
         before = {"adopted": self.ledger.counters}
@@ -200,6 +206,28 @@ def test_what_came_and_went_while_the_agent_was_down_goes_only_to_a_slices_one_c
     node.brief("system.slice/c1.scope", 2)
     node.start(policy)
     assert (node.billed, node.was_complete) == ({"bio": 1, UNKNOWN: 2}, True)
+
+
+@pytest.mark.parametrize(
+    ("down_s", "billed"), [(60, {"bio": 1, "web": 2}), (3600, {"bio": 1, UNKNOWN: 2})]
+)
+def test_a_unit_that_ends_in_a_long_downtime_may_not_have_been_the_only_one(node, down_s, billed):
+    for path in (units := ["lab.slice/a1.scope", "system.slice/b1.scope"]):
+        node.kernel.create(path)
+    node.start(policy := POLICIES[BIO_OR_WEB][0])
+    node.stop()
+    for seconds, path in enumerate(units, start=1):
+        node.kernel.run(path, seconds)
+        node.kernel.remove(path)
+    node.start(policy, down_s)
+    assert node.billed == billed
+
+
+def test_a_class_cgroup_that_goes_is_billed_from_its_parent():
+    work, web, batch = CgroupCounter(None, 10), CgroupCounter("web", 4, 1), CgroupCounter("b", 6, 1)
+    before = {"own": CpuCounters({1: work, 2: web, 3: batch}, 3)}
+    after = {"own": CpuCounters({1: work._replace(total_s=17), 3: batch._replace(total_s=8)}, 3)}
+    assert used_between(before, after, 86_400) == {"web": 5, "b": 2}
 
 
 def test_a_slice_that_ends_with_its_units_is_billed_from_the_slice_above(node):
