@@ -64,6 +64,8 @@ class Measurement:
     """What the node has when no unmanaged work runs, which can change. 0 if that isn't known."""
     is_quota: bool = False
     """Whether the node is a quota on more CPUs than that, so that weights alone decide nothing."""
+    found_weights: dict[str, float] = field(default_factory=dict, compare=False)
+    """In an agent's first measurement: the classes' weights in the kernel, on any scale."""
 
 
 def combine_readings(one: ClassReading, other: ClassReading, capacity: float) -> ClassReading:

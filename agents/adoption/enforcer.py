@@ -53,6 +53,7 @@ class AdoptingEnforcer:
         self._own_measurement = Measurement(own.cpus, {})
         self._plan, self._smoother = WritePlan(), TickSmoother()
         self._has_classes = self._is_steering = False
+        self._is_first_period = True
         self._pending: dict[str, Callable[[], object]] = {}
         self._has_pending = trio.Event()
         self._scan_periods = self._exact_periods = 0
@@ -85,7 +86,12 @@ class AdoptingEnforcer:
         self._scan_periods = SCAN_PERIODS if is_crowded else self._scan_periods - 1
         if is_scanning or is_crowded or self._ledger.counters.totals:
             self._schedule("refresh", self._refresh)
-        return Measurement(own.capacity, readings, _unmanaged_usage(units.get(None, [])))
+        found = own.found_weights
+        if self._is_first_period and self._has_classes:
+            found = self._subtree.cpus_by_weights(own)
+        self._is_first_period = False
+        unmanaged = _unmanaged_usage(units.get(None, []))
+        return replace(own, readings=readings, unmanaged=unmanaged, found_weights=found)
 
     def counters(self) -> dict[str, CpuCounters]:
         if self._has_stopped:  # The machine may be shutting down, and the ledger is a period old.

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,10 +19,11 @@ from rackbank.agents.cgroups.cgroup import Cgroup, tightest_quota
 from rackbank.agents.cgroups.cgroup_enforcer import class_cgroup_name
 from rackbank.agents.cgroups.meters import CgroupMeter, CounterRate, MeterContext
 from rackbank.agents.logs import log
-from rackbank.banking.adoption.measure import UnitLoad, update_means
+from rackbank.banking.adoption.measure import UnitLoad, divide_by_weights, update_means
 from rackbank.banking.adoption.planner import WritePlan, WritePlanner
 from rackbank.banking.adoption.units import CgroupState, UnitDemand
 from rackbank.banking.bandwidth import Bandwidth
+from rackbank.banking.measure import Measurement
 from rackbank.banking.weights import Controls
 from rackbank.policy import matching
 from rackbank.policy.classes import Policy
@@ -152,6 +153,17 @@ class AdoptedSubtree:
             if self.node.agent_beside_work:  # As unmanaged work, it keeps a part of the node.
                 work.append(UnitDemand(f"{cgroup_parent(own)}/agent", None, 0.0, 0.0))
         return work
+
+    def cpus_by_weights(self, own: Measurement) -> dict[str, float]:
+        """The CPUs that the weights in force give each class whose work is all in the subtree."""
+        weights: defaultdict[str, float] = defaultdict(lambda: self.scanner.root.default_weight)
+        weights |= {p: each.weight or each.original_weight for p, each in self.settings.items()}
+        for name, weight in own.found_weights.items():
+            weights[f"{self.node.own_work}/{class_cgroup_name(name)}"] = weight
+        work = self.work({name: each.demand for name, each in own.readings.items()})
+        given = divide_by_weights(self.scanner.path, own.capacity, work, weights)
+        outside = () if self.node.own_work else [n for n, e in own.readings.items() if e.active]
+        return {name: cpus for name, cpus in given.items() if name not in outside}
 
     def steer(
         self, controls: Controls, capacity: float, work: list[UnitDemand], *, exactly: bool

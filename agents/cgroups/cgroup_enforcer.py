@@ -89,6 +89,9 @@ class CgroupEnforcer:
         self.metering = MeterContext(frozenset(), use_pressure)
         self._newest_inode = 0
         self._classes = {name: self._open_class(name) for name in class_cgroups(home)}
+        self._found_weights: dict[str, float] = {
+            name: e.cgroup.weight() for name, e in self._classes.items() if e.cgroup.has_weight()
+        }
         self._tethers = Tethers(home, class_cgroups(home).values())
         self._has_home = home.work.exists()
         self._quota_above = math.inf
@@ -133,7 +136,9 @@ class CgroupEnforcer:
                 readings[name] = self._reading(group, rates)
             except OSError as error:
                 self._drop_class(name, error)
-        return Measurement(capacity, readings, cpus=self.cpus, is_quota=self._is_quota)
+        measurement = Measurement(capacity, readings, cpus=self.cpus, is_quota=self._is_quota)
+        measurement.found_weights, self._found_weights = self._found_weights, {}
+        return measurement
 
     def counters(self) -> dict[str, CpuCounters]:
         work, totals, parent = self.home.work, {}, 0

@@ -1,10 +1,13 @@
 """Measures a class of many units (adopted cgroups), and smooths the noise that so many cause."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from rackbank.banking.adoption.units import UnitDemand
 from rackbank.banking.measure import AT_LIMIT, ClassReading, CpuRates
-from rackbank.banking.water_filling import clamp
+from rackbank.banking.water_filling import clamp, water_fill
+from rackbank.policy.matching import cgroup_parent
 
 SMOOTHING = 0.15
 """The weight of each period in a unit's moving averages. Among hundreds of units, a busy one may
@@ -86,6 +89,29 @@ def total_rates(loads: Sequence[UnitLoad], cpu_count: int) -> CpuRates:
         max(each.waiting for each in loads),
         sum(each.throttled for each in loads),
     )
+
+
+def divide_by_weights(
+    root: str, capacity: float, work: Sequence[UnitDemand], weights: Mapping[str, float]
+) -> dict[str, float]:
+    """The CPUs that an exact kernel would give each class, under these cgroups' weights by path."""
+    classes = {each.path: each.service_class for each in work if each.service_class}
+    demands: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    for each in work:
+        path, wanted = each.path, each.demand if each.service_class else each.usage
+        while path != root:
+            siblings = demands[cgroup_parent(path)]
+            siblings[path] = siblings.get(path, 0.0) + wanted
+            path = cgroup_parent(path)
+    given: defaultdict[str, float] = defaultdict(float)
+    pending = [(root, capacity + sum(each.usage for each in work if not each.service_class))]
+    while pending:
+        path, cpus = pending.pop()
+        if path in classes:
+            given[classes[path]] += cpus
+        bids = [(weights[child], 0.0, demand) for child, demand in demands[path].items()]
+        pending += zip(demands[path], water_fill(cpus, bids), strict=True)
+    return dict(given)
 
 
 class TickSmoother:
