@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo wheels test rigs upgrade schedules fuzz lint
+.PHONY: install demo wheels test rigs many-cores upgrade schedules fuzz lint
 
 install: .venv/installed
 
@@ -27,10 +27,17 @@ wheels: install
 test: install
 	$(BIN)/pytest -m 'not (slow or namespaces or linux_guest)' --numprocesses 2 --dist loadfile
 
-# As root, with iproute2, nftables, and what tests/guest/run lists.
+# As root, with iproute2, nftables, and what tests/guest/many_cores/run lists. In that rig's short
+# case, plain weights would be 5 points off.
+ON_A_BUSY_HOST := --noise-windows=0 --tolerance=2.5 --tries=5
 rigs: install
 	$(BIN)/pytest -m 'slow or namespaces or linux_guest'
 	tests/guest/run dev_cluster root_service jobs
+	tests/guest/many_cores/run no-pressure one_sided --cpus 8 $(ON_A_BUSY_HOST)
+
+# As root, on a quiet machine. To choose kernels and cases: make many-cores ARGS='v1 even max'
+many-cores: install
+	tests/guest/many_cores/run $(ARGS)
 
 # As root, with QEMU and the git history. `make rigs` runs it too.
 upgrade: install
