@@ -26,7 +26,8 @@ from tests.guest.system import (
 )
 
 CAPPED = '[classes.web]\nmax = 0.1\nmatch = { units = ["web.service"] }\n'
-GRACE_S = 10 * PERIOD_S
+SLOW_PERIOD_S = 4
+"""Emulated, an agent needs the grace of ten such periods to start."""
 RUNS = 20
 
 
@@ -39,16 +40,16 @@ def cleanup_units():
     return [line.split()[0] for line in listed.stdout.splitlines()]
 
 
-def init_capped(prefix=()):
+def init_capped(period_s, prefix=()):
     Path("policy.toml").write_text(CAPPED)
-    flags = "--policy=policy.toml", "--mode=banking", f"--period={PERIOD_S}"
+    flags = "--policy=policy.toml", "--mode=banking", f"--period={period_s}"
     rackbank("init", "--cluster=cluster", *flags, prefix=prefix)
 
 
 def check_root_agent_leaves_no_cap(cleanup):
     adopted, before = start_service(cleanup, "web.service", "CPUQuota=50%"), cpu_settings()
     original = quota_of(adopted)
-    init_capped()
+    init_capped(SLOW_PERIOD_S)
     agent = [*RACKBANK, "agent", "--cluster=cluster", "--state=state", "--address=127.0.0.1"]
     cleanup.callback(rackbank, "release", "--state=state")
     start_unit(cleanup, "agent.service", [], agent)
@@ -67,10 +68,12 @@ def check_root_agent_leaves_no_cap(cleanup):
     step("caps hold through a reload and a restart")
     run("systemctl", "daemon-reload")
     run("systemctl", "restart", "agent.service")
-    for _ in range(GRACE_S + 10):
+    ends_at = time.monotonic() + 12 * SLOW_PERIOD_S
+    while time.monotonic() < ends_at:
         assert are_capped()
         time.sleep(1)
     assert cleanup_units() == units
+    rackbank("status")
 
     step("SIGKILL to every process of the agent's unit")
     run("systemctl", "kill", "--signal=KILL", "agent.service")
@@ -84,7 +87,7 @@ def check_root_agent_leaves_no_cap(cleanup):
 
 def check_user_agent_leaves_no_cap(cleanup):
     """Its cleanup process can't leave the unit, so it must finish before systemd kills it."""
-    init_capped(AS_USER)
+    init_capped(PERIOD_S, AS_USER)
     pool, flag = own_units.start_pool(cleanup, f"User={USER}")
     properties, work = [f"User={USER}", "RuntimeDirectory=rackbank"], None
     for kill_mode, signal in (("mixed", "TERM"), ("control-group", "KILL")):
