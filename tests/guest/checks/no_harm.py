@@ -84,7 +84,7 @@ def check_exec_keeps_limits(cleanup):
 
 def check_observing_changes_nothing(cleanup):
     for unit in UNITS:
-        start_service(cleanup, unit, spin="while sleep 0.5; do :; done")
+        start_service(cleanup, unit, spin="while sleep 1.5; do :; done")
     before = controllers(), cpu_settings()
 
     def assert_untouched():
