@@ -11,11 +11,13 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
 from benchmarks.failures.figures import spread, within
 from benchmarks.failures.real import await_whole_tree
+from rackbank.agents.cgroups.cgroup import find_cgroup
 from rackbank.agents.cgroups.home import HomeCgroup, home_name
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY
 from rackbank.agents.dev.cluster import DevCluster
@@ -33,6 +35,7 @@ def four_nodes() -> Iterator[tuple[DevCluster, DevLoads]]:
     plan = make_plan(2, 2, 1, signals=False, pressure=True)
     members = tuple(replace(each, pinned=plan.members[0].pinned) for each in plan.members)
     with scratch_cluster(replace(plan, members=members), EXAMPLE_POLICY) as (dev, loads):
+        homes = []
         for place, member in enumerate(members):
             for name in list(POINTS)[: 2 if place % 2 else 3]:
                 loads.start(name, member.name)
@@ -40,11 +43,33 @@ def four_nodes() -> Iterator[tuple[DevCluster, DevLoads]]:
             record = read_record(dev.folder / DEV_MEMBERS / member.name)
             home = record and HomeCgroup.from_record(record.work, home_name(record.cluster_id, ""))
             assert home, "this needs cgroups"
-            # The kernel divides a home's weight among CPUs by load, the agent's included.
-            home.work.set_weight(home.work.weight_range[1])
-        time.sleep(5)
-        yield dev, loads
+            homes.append(home)
+        with agents_outside(homes):
+            time.sleep(5)
+            yield dev, loads
         assert loads.all_running()
+
+
+@contextlib.contextmanager
+def agents_outside(homes: list[HomeCgroup]) -> Iterator[None]:
+    """Moves each agent out of its home, whose weight the kernel would divide between two CPUs."""
+    done, outside = threading.Event(), find_cgroup()
+
+    def move_out() -> None:
+        while not done.wait(0.02):
+            for home in homes:
+                with contextlib.suppress(OSError):
+                    for pid in home.agent.pids():
+                        outside.add(pid)
+
+    for home in homes:  # So that an agent takes little until it has been moved.
+        home.work.set_weight(home.work.weight_range[1])
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(move_out)
+        try:
+            yield
+        finally:
+            done.set()
 
 
 def error_in_next_window(loads: DevLoads) -> float:
@@ -57,10 +82,11 @@ def error_in_next_window(loads: DevLoads) -> float:
 
 def errors_across(loads: DevLoads, fault: Callable[[], None]) -> list[float]:
     """The errors of successive windows, from the fault's start until a whole one after its end."""
-    (thread := threading.Thread(target=fault)).start()
-    errors = [error_in_next_window(loads)]
-    while thread.is_alive():
-        errors.append(error_in_next_window(loads))
+    with ThreadPoolExecutor(1) as pool:
+        outcome, errors = pool.submit(fault), [error_in_next_window(loads)]
+        while not outcome.done():
+            errors.append(error_in_next_window(loads))
+        outcome.result()
     return [*errors, error_in_next_window(loads)]
 
 
