@@ -5,8 +5,8 @@ demands just absorb their parent's budget, so what a class can't use goes to its
 `max` limits a class's demand and never its budget; otherwise a cap that doesn't bind would cost the
 class CPU.
 
-Once a period, `BudgetController` at the root turns these budgets into tickets and quotas. Each node
-uses the same arithmetic, through `node_shares`, for its plain weights and floors.
+Once a period, the root turns these budgets into tickets (see `root`). Each node uses the same
+arithmetic, through `node_shares`, for its plain weights and floors.
 """
 
 import math
@@ -14,18 +14,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from rackbank.banking.reports import Allocation, QuotaGrant, UsageReport
-from rackbank.banking.water_filling import clamp, water_level
-from rackbank.policy.classes import TOP, Policy, ServiceClass, ancestry, parent_of
+from rackbank.banking.water_filling import water_level
+from rackbank.policy.classes import TOP, Policy, ServiceClass, parent_of
 
 BUDGET_MIN = 1e-20
 """Nested shares of 0 multiply, and a ticket must stay above 0 as a 32-bit float."""
-
-BOOST_MAX = 100.0
-"""The largest factor by which a min boost multiplies a budget."""
-BOOST_GAIN, BOOST_GAIN_MAX = 0.5, 8.0
-STALLED_RATIO = 0.8
-"""A boost has stalled if a round leaves more than this part of the shortfall."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,115 +132,3 @@ def _without_cpus(each: ServiceClass) -> ServiceClass:
     """The class without any `min` or `max` that is stated in CPUs."""
     low, high = (amount if amount and amount.relative else None for amount in (each.min, each.max))
     return replace(each, min=low, max=high)
-
-
-@dataclass(frozen=True, slots=True)
-class _MinBoost:
-    """The factor that raises one class's budget until the class receives its `min`.
-
-    On crowded nodes a budget alone doesn't deliver a `min`. A boost has no effect until it outbids
-    the next class, which may be far ahead, so its gain doubles in each round in which it stalls.
-    """
-
-    factor: float = 1.0
-    gain: float = BOOST_GAIN
-    shortfall: float = 1.0
-
-    def after(self, shortfall: float) -> "_MinBoost":
-        """The boost for the next round. `shortfall` is the CPUs owed over the CPUs used."""
-        gap, gap_before = shortfall - 1, self.shortfall - 1
-        if gap * gap_before <= 0:
-            # The gap is new. Tickets alone may close it, and a boost as well would overshoot.
-            return _MinBoost(self.factor, BOOST_GAIN, shortfall)
-        stalled = abs(gap) > 0.02 and gap / gap_before > STALLED_RATIO
-        gain = min(2 * self.gain, BOOST_GAIN_MAX) if stalled else BOOST_GAIN
-        step = clamp(shortfall**gain, 0.5, 2.0)
-        return _MinBoost(clamp(self.factor * step, 1.0, BOOST_MAX), gain, shortfall)
-
-
-_NO_BOOST = _MinBoost()
-
-
-class BudgetController:
-    """Computes each class's budget and quota at the root, once a period.
-
-    Its only lasting state is the min boosts (see `_MinBoost`). A new root that lacks the old root's
-    boosts starts them at 1, and converges on them again.
-    """
-
-    def __init__(self, boosts: Mapping[str, float] | None = None) -> None:
-        factors = (boosts or {}).items()
-        self._boosts = {name: _MinBoost(clamp(factor, 1.0, BOOST_MAX)) for name, factor in factors}
-        self._entitled_for: object = None
-        """The inputs from which `_entitled` was computed. A replay repeats them for many rounds."""
-        self._entitled: dict[str, Entitlement] = {}
-
-    def min_boosts(self) -> dict[str, float]:
-        """The factor on each class's budget, for the classes where it is above 1."""
-        return {name: boost.factor for name, boost in self._boosts.items() if boost.factor > 1}
-
-    def allocate(self, policy: Policy, report: UsageReport, *, banking: bool = True) -> Allocation:
-        """The whole cluster's tickets and quotas, given the sum of all reports.
-
-        `banking` says whether the nodes follow their tickets.
-        """
-        demand = {name: cpus for name, (_, cpus, _) in report.loads.items()}
-        if (inputs := (policy, report.capacity, demand)) != self._entitled_for:
-            self._entitled_for, self._entitled = inputs, entitlements(*inputs)
-        entitled = self._entitled
-        # While nodes ignore their tickets, a boost would only wind up.
-        self._boosts = self._next_boosts(policy, report, entitled) if banking else {}
-        tickets = {
-            name: entitled[name].budget
-            * max(self._boosts.get(each, _NO_BOOST).factor for each in ancestry(name))
-            for name in report.loads
-            if name in policy.leaves
-        }
-        return Allocation(report.capacity, tickets, _divide_caps(policy, report))
-
-    def _next_boosts(
-        self, policy: Policy, report: UsageReport, entitled: Mapping[str, Entitlement]
-    ) -> dict[str, _MinBoost]:
-        owed = {name: min(each.floor, each.demand) for name, each in entitled.items() if each.floor}
-        if not owed:
-            return {}
-        usage = policy.roll_up({name: cpus for name, (cpus, _, _) in report.loads.items()})
-        boosts = {}
-        for name, cpus in owed.items():
-            if cpus > 0:
-                shortfall = clamp(cpus / usage[name], 0.25, 4.0) if usage[name] else 4.0
-                boosts[name] = self._boosts.get(name, _NO_BOOST).after(shortfall)
-        return boosts
-
-
-def _divide_caps(policy: Policy, report: UsageReport) -> dict[str, QuotaGrant]:
-    """Divides each `max` among the active leaves beneath it.
-
-    A `max` that binds is divided by shares, up to each leaf's claim. The unclaimed rest is handed
-    out too, so that a cap that doesn't bind leaves room to grow.
-    """
-    if not policy.capped:
-        return {}
-    capacity, shares = report.capacity, policy.relative_share
-    claims = report.quota_claims.items()
-    # A leaf that is being throttled could use more than it claims, and may grow by half in a round.
-    wanted = {name: cpus + min(throttled, cpus / 2) for name, (cpus, throttled, _, _) in claims}
-    claimed = capped_demand(policy, capacity, wanted)
-    allowed = {TOP: math.inf}
-    for parent in (TOP, *policy.classes):
-        if parent not in allowed or parent not in policy.children:
-            continue
-        active = [name for name in policy.children[parent] if claimed[name] > 0]
-        if allowed[parent] == math.inf:
-            parts = dict.fromkeys(active, math.inf)
-        else:
-            entitled = divide_budget(policy, parent, allowed[parent], capacity, claimed)
-            spare = max(0.0, allowed[parent] - math.fsum(e.target for e in entitled.values()))
-            active_part = math.fsum(shares[name] for name in active)
-            parts = {n: entitled[n].target + spare * shares[n] / active_part for n in active}
-        allowed |= {n: min(part, policy.classes[n].cap(capacity)) for n, part in parts.items()}
-    return {
-        name: (allowed.get(name, 0.0), cost / movable if movable else 0.0)
-        for name, (_, _, movable, cost) in claims
-        if name in policy.capped
-    }

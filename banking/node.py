@@ -15,13 +15,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rackbank.banking.budgets import NodeShare, node_shares
+from rackbank.banking.kernel_rule import KernelRule, weighed_threads
 from rackbank.banking.measure import ClassReading, Measurement, combine_readings
-from rackbank.banking.quotas import QuotaController
+from rackbank.banking.node_plan import Ask, Bid, ClassPlan, ask_for, plan_node, plan_quota
+from rackbank.banking.quotas import QuotaController, cost_of, quota_line
 from rackbank.banking.reports import Allocation, Contention, UsageReport, largest_unmanaged
-from rackbank.banking.tickets import ask_for
-from rackbank.banking.weights import Controls, WeightController
+from rackbank.banking.weights import Controls, WeightController, floor_of
 from rackbank.policy.classes import Policy, effective_leaf
 
+SMALL_ASK_MARGIN = 0.001
+"""The paper's k, in a cluster with members of an earlier release. Without offsets, tickets are
+weights, so asks must follow usage closely."""
 FILLS_NODE_PART = 0.9
 """A class that wants this part of a node would also use any more CPU that the node had."""
 
@@ -30,6 +34,7 @@ class ReportBasis(NamedTuple):
     """What a node must remember of a report in order to apply the grant that answers it."""
 
     measurement: Measurement
+    asks: dict[str, Ask]
     asked_for_tickets: bool
 
 
@@ -40,19 +45,23 @@ class NodeController:
     and `controls` for what to enforce.
     """
 
-    __slots__ = ("_cluster_capacity", "_cpus", "_latest", "_quotas", "_weights")
-
     def __init__(self, cpus: float) -> None:
         self._cpus = cpus
         self._latest = Measurement(cpus, {})
         self._cluster_capacity = 0.0
         self._weights, self._quotas = WeightController(), QuotaController()
+        self._kernel = KernelRule()
+        self._plans: dict[str, ClassPlan] = {}
+        self._gets_offsets = True
+        self._enforced: Controls | None = None
+        """The controls that were asked for since the last report."""
 
     def report(
         self,
         policy: Policy,
         measurement: Measurement,
         *,
+        elapsed_s: float = 0.0,
         wants_tickets: bool = True,
         wants_quotas: bool = True,
         with_contention: bool = True,
@@ -63,42 +72,58 @@ class NodeController:
         A node that would ignore its tickets or quotas asks for none, which leaves them to the
         other nodes. While grants are overdue, each call moves the weights towards plain weights.
         """
-        self._latest = measurement
+        self._latest, self._cpus = measurement, measurement.cpus or self._cpus
         measurement = merge_orphans(policy, measurement)
+        shares, capacity = self._shares(policy), measurement.capacity
+        self._quotas.pass_time(elapsed_s)
         if grants_overdue:
-            self._weights.decay_to_plain(self._shares(policy), measurement)
-        else:
+            self._weights.decay_to_plain(shares, measurement)
+        elif not self._learn_kernel_rule(measurement):
             self._weights.observe(measurement)
-            self._quotas.observe(measurement)
 
-        capacity = measurement.capacity
         report = UsageReport(capacity, unmanaged=largest_unmanaged(measurement.unmanaged))
+        asks = {}
         for name, reading in measurement.readings.items():
             if name not in policy.leaves:  # No class inherits this work, so it is unmanaged.
                 report.capacity = max(0.0, report.capacity - reading.usage)
             elif reading.active:
-                ask = ask_for(reading.usage, reading.needy, capacity) if wants_tickets else 0.0
-                report.loads[name] = reading.usage, reading.demand, ask
-                if wants_quotas and name in policy.capped:
-                    reserved = self._shares(policy)[name].node_min * capacity
-                    claim = self._quotas.claim(name, reading, capacity, reserved)
-                    report.quota_claims[name] = claim
+                floor = capacity * floor_of(shares[name], reading, capacity)
+                ask = asks[name] = ask_for(reading, self._plans.get(name), floor, capacity)
+                self._add_ask(report, name, reading, ask if wants_tickets else None)
+                if name in policy.capped and wants_quotas:
+                    claim = max(ask.start, min(reading.demand, shares[name].node_min * capacity))
+                    cost = _first_cost(measurement) if ask.cost is None else ask.cost
+                    row = claim, reading.throttled, ask.tickets, ask.tickets * cost
+                    report.quota_claims[name] = row
+                elif name in policy.capped:
+                    report.unenforced_usage[name] = reading.usage
         if with_contention and report.loads:
-            shares = self._shares(policy)
             report.contention = measure_contention(shares, measurement, report.capacity, self._cpus)
-        return report, ReportBasis(measurement, wants_tickets)
+        return report, ReportBasis(measurement, asks, wants_tickets)
 
     def apply_grant(
         self, policy: Policy, allocation: Allocation, basis: ReportBasis, *, banking: bool = True
     ) -> None:
         """Applies the answer to a report. Without `banking`, only its quotas take effect."""
-        use_tickets = banking and basis.asked_for_tickets
         self._cluster_capacity = allocation.cluster_capacity
-        self._quotas.apply_grant(allocation, basis.measurement, banking=use_tickets)
-        if use_tickets:
-            self._weights.apply_tickets(policy, self._shares(policy), allocation, basis.measurement)
+        if allocation.tickets:
+            self._gets_offsets = bool(allocation.offsets)
+        shares, answered = self._shares(policy), basis.measurement
+        bids = {
+            name: _bid(policy, allocation, name, ask, shares[name], answered)
+            for name, ask in basis.asks.items()
+            if name in shares
+        }
+        if banking and basis.asked_for_tickets:
+            unmanaged = [each.usage for n, each in answered.readings.items() if n not in shares]
+            self._plans = plan_node(bids, answered.capacity - sum(unmanaged))
+            planned = {name: plan.weight for name, plan in self._plans.items()}
+            self._weights.apply_plan(policy, shares, planned, answered)
         else:
+            self._plans = {name: plan_quota(bid) for name, bid in bids.items() if bid.quota}
             self._weights.reset()
+        quotas = {name: plan.quota for name, plan in self._plans.items() if plan.quota is not None}
+        self._quotas.apply_grant(allocation, quotas, bids)
 
     def add_class(self, name: str) -> None:
         """Includes in `controls` a class whose first work arrived after the last measurement."""
@@ -113,11 +138,65 @@ class NodeController:
     def leaf_controls(self, policy: Policy) -> Controls:
         """Like `controls`, but with each orphaned class counted in the leaf that inherits it."""
         readings = merge_orphans(policy, self._latest).readings
-        quotas = {n: self._quotas.quota(n, r) for n, r in readings.items() if n in policy.capped}
-        return Controls(self._weights.weights(self._shares(policy), readings), quotas)
+        weights = self._weights.weights(self._shares(policy), readings)
+        capacity = self._latest.capacity
+        controls = Controls(
+            weights, *self._quotas.caps(policy, readings, capacity, self._cluster_capacity)
+        )
+        if self._kernel.per_thread:
+            for name, weight in weights.items():
+                controls.threads[name] = weighed_threads(readings[name].runnable, weight * capacity)
+        self._enforced = controls
+        return controls
+
+    def _add_ask(
+        self, report: UsageReport, name: str, reading: ClassReading, ask: Ask | None
+    ) -> None:
+        if ask is None:
+            report.loads[name] = reading.usage, reading.demand, 0.0
+            report.steps[name] = 0.0, 0.0, 0.0, 0.0
+            return
+        tickets = ask.tickets
+        if not self._gets_offsets:
+            tickets = ask.start + SMALL_ASK_MARGIN * report.capacity * reading.needy
+        report.loads[name] = reading.usage, reading.demand, tickets
+        held = 0.0 if ask.level is None else tickets
+        report.steps[name] = ask.start, tickets * tickets, held, held * (ask.level or 0.0)
+
+    def _learn_kernel_rule(self, measurement: Measurement) -> bool:
+        """Returns whether the rule is another than it was taken for."""
+        enforced, self._enforced, before = self._enforced, None, self._kernel.per_thread
+        if enforced:
+            self._kernel.observe(enforced.written_weights(), measurement.readings, self._cpus)
+        if self._kernel.per_thread != before:
+            self._weights.forget_corrections()
+        return self._kernel.per_thread != before
 
     def _shares(self, policy: Policy) -> Mapping[str, NodeShare]:
         return node_shares(policy, self._cluster_capacity)
+
+
+def _first_cost(measurement: Measurement) -> float:
+    """The node's cost while it has no plan: nothing, unless classes compete for it."""
+    competing = any(each.needy and not each.throttled for each in measurement.readings.values())
+    return cost_of(1.0) if competing else 0.0
+
+
+def _bid(
+    policy: Policy,
+    allocation: Allocation,
+    name: str,
+    ask: Ask,
+    share: NodeShare,
+    answered: Measurement,
+) -> Bid:
+    reading, capacity = answered.readings[name], answered.capacity
+    floor = capacity * floor_of(share, reading, capacity)
+    quota = quota_line(policy, allocation, name, capacity * share.node_min)
+    if not (tickets := allocation.tickets.get(name, 0.0)):
+        floor = max(floor, ask.start)  # The root hasn't heard of the class yet.
+    offset = allocation.offsets.get(name, 0.0) if tickets else 0.0
+    return Bid(ask, tickets, offset, floor, reading.demand, quota, reading.dead_band_ratio)
 
 
 def measure_contention(
@@ -166,7 +245,11 @@ def split_among_orphans(
         present = ((name, leaf) for name, leaf in leaves.items() if leaf in amounts)
         return {name: amounts[leaf] * wanted[name] / totals[leaf] for name, leaf in present}
 
-    return Controls(divided(controls.weights), divided(controls.quotas))
+    def whole(amounts: Mapping[str, float]) -> dict[str, float]:
+        return {name: amounts[leaf] for name, leaf in leaves.items() if leaf in amounts}
+
+    weights, quotas = divided(controls.weights), divided(controls.quotas)
+    return Controls(weights, quotas, whole(controls.ceilings), divided(controls.threads))
 
 
 def plain_controls(policy: Policy, measurement: Measurement) -> Controls:

@@ -1,91 +1,108 @@
-"""A node's part in enforcing `max`: what it claims of a class's cap, and the quota that it sets.
+"""A node's part in enforcing `max`: the ceiling or quota that it sets for each capped class.
 
-A cap is divided among nodes in proportion to their claims, which are a little above their usage.
-That alone would leave a capped class wherever it began, even on the one node that another class
-depends on. So each node has a *cost*, which says how much other classes want its CPU. Where a class
-is throttled, its claim moves from nodes that cost more than the class's mean to nodes that cost
-less. The moves sum to zero.
+A class that is under its `max` has only a ceiling, which is the whole `max`. Once the `max` binds,
+the root divides it among the nodes (see `caps`). That alone would leave a capped class wherever it
+began, even on the one node that another class depends on. So each node has a *cost*, which says how
+much other classes want its CPU. The quota grows on nodes that cost less than the class's mean, and
+shrinks on those that cost more.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
-from rackbank.banking.measure import IDLE_CPUS, ClassReading, Measurement
-from rackbank.banking.reports import Allocation, QuotaClaim, QuotaGrant
-from rackbank.banking.tickets import ask_for
+from rackbank.banking.reports import Allocation
 from rackbank.banking.water_filling import clamp
+from rackbank.policy.classes import Policy, ancestry
 
-CLAIM_MARGIN = 0.05
-"""The part of its usage by which every claim exceeds that usage. A fixed margin would even out the
-nodes, and undo the moves."""
-HEADROOM = 0.005
-"""The further part of a node that a class claims where it isn't throttled."""
-THROTTLED_HEADROOM = 0.002
-"""The further part of a node that a throttled class claims, so that a claim can grow from zero."""
-MOVABLE_MIN = 0.03
-"""The part of a node that always counts as movable. Without it, the end of a move would be slow."""
-MOVE_GAIN = 1.25
-"""A higher gain moves a cap sooner, and oscillates when grants are late."""
-PAYBACK = 0.7
-"""The part of a period's overrun that is taken off the quota."""
+COST_POWER = 4.0
+"""How fast the cost falls to 0 above a level of 1, where every class has its budget. The step from
+a full node to an idle one must be small, or quotas would swing between them."""
+LEVEL_OF_NO_COST = 30.0
+
+
+def cost_of(level: float) -> float:
+    """The cost of a node's CPU at a level of `node_plan`. It is 0 on a node with idle CPU."""
+    if level <= 1:
+        return 1 / COST_POWER + 1 - level
+    return float(level**-COST_POWER) / COST_POWER if level < LEVEL_OF_NO_COST else 0.0
+
+
+class QuotaLine(NamedTuple):
+    """A class's quota on one node, as a function of the node's cost."""
+
+    cpus: float
+    """The quota at the mean cost. Over all nodes, these add up to what the class may use."""
+    slope: float
+    mean_cost: float
+    least: float
+    most: float
+
+    def unbounded_at(self, cost: float) -> float:
+        return self.cpus + self.slope * (self.mean_cost - cost)
+
+    def at(self, cost: float) -> float:
+        return clamp(self.cpus + self.slope * (self.mean_cost - cost), self.least, self.most)
+
+    def cost_for(self, cpus: float, cost: float) -> float:
+        """The cost at which the quota would be `cpus`, between the node's `cost` and the mean."""
+        exact = self.mean_cost - (cpus - self.cpus) / self.slope if self.slope else cost
+        return clamp(exact, *sorted((cost, self.mean_cost)))
+
+
+def ceiling(policy: Policy, leaf: str, cluster_capacity: float) -> float | None:
+    """The lowest `max` on or above a leaf. One in percent is unknown until the capacity is."""
+    amounts = (policy.classes[name].max for name in ancestry(leaf))
+    known = [each for each in amounts if each and (cluster_capacity or not each.relative)]
+    return min([each.cpus(cluster_capacity) for each in known], default=None)
+
+
+def quota_line(policy: Policy, allocation: Allocation, name: str, floor: float) -> QuotaLine | None:
+    """What a grant says of a class's quota, if its `max` binds."""
+    if name not in allocation.quotas or name not in policy.capped:
+        return None
+    cpus, mean_cost = allocation.quotas[name]
+    slope, _ = allocation.quota_terms.get(name, (0.0, 0.0))
+    most = max(cpus, ceiling(policy, name, allocation.cluster_capacity) or 0.0)
+    return QuotaLine(cpus, slope, mean_cost, min(floor, cpus), most)
 
 
 class QuotaController:
-    """Computes one node's claims and quotas for the classes that are under a `max`."""
+    """Keeps one node's quotas.
 
-    __slots__ = ("_cost", "_cpus_at_cost", "_granted", "_overrun")
+    Work of a class in debt could overrun again on every node where it starts. So where such a class
+    has gone idle, it keeps a small quota for as long as the debt would take to pay.
+    """
+
+    __slots__ = ("_in_debt_s", "_quotas")
 
     def __init__(self) -> None:
-        self._granted: Mapping[str, QuotaGrant] = {}
-        self._overrun: dict[str, float] = {}
-        self._cost = 0.0
-        """How much others want this node's CPU: 0 if it is idle, ½ if they are at their budgets."""
-        self._cpus_at_cost = 0.0
-        """The CPUs to which that cost applies, which limit how much of a claim may move."""
+        self._quotas: Mapping[str, float] = {}
+        self._in_debt_s: dict[str, float] = {}
 
-    def observe(self, measurement: Measurement) -> None:
-        """Tracks how far each class overran its quota, which the kernel refills at every write."""
-        before = self._overrun
-        self._overrun = {
-            name: clamp(before.get(name, 0.0) + PAYBACK * (reading.usage - cpus), 0, cpus / 2)
-            for name, (cpus, _) in self._granted.items()
-            if (reading := measurement.readings.get(name))
-        }
+    def pass_time(self, elapsed_s: float) -> None:
+        if self._in_debt_s:
+            left = self._in_debt_s.items()
+            self._in_debt_s = {name: s - elapsed_s for name, s in left if s > elapsed_s}
 
-    def apply_grant(self, allocation: Allocation, answered: Measurement, *, banking: bool) -> None:
-        """Takes a grant's quotas, and updates this node's cost from the grant's tickets."""
-        self._granted = allocation.quotas
-        self._cost, self._cpus_at_cost = 0.0, answered.capacity * banking
-        if allocation.quotas and banking:
-            # The needy class with the most tickets for its ask would get any CPU that is freed.
-            competitors = [
-                (tickets / (tickets + ask_for(each.usage, True, answered.capacity)), each.usage)
-                for name, each in answered.readings.items()
-                if each.needy and not each.throttled and (tickets := allocation.tickets.get(name))
-            ]
-            # Without a needy class, only idle CPU is free: taking more would make a class needy.
-            idle = answered.capacity - sum(each.usage for each in answered.readings.values())
-            self._cost, self._cpus_at_cost = max(competitors, default=(0.0, max(idle, IDLE_CPUS)))
+    def apply_grant(
+        self, allocation: Allocation, quotas: Mapping[str, float], active: Collection[str]
+    ) -> None:
+        """Takes the `quotas` that follow from a grant, which covers the `active` classes."""
+        self._quotas = quotas
+        self._in_debt_s = {name: s for name, s in self._in_debt_s.items() if name not in active}
+        self._in_debt_s |= {name: s for name, (_, s) in allocation.quota_terms.items() if s}
 
-    def claim(
-        self, name: str, reading: ClassReading, capacity: float, node_min_cpus: float
-    ) -> QuotaClaim:
-        """A class's claim. `node_min_cpus` is its `node_min` here, which never moves away."""
-        if not reading.throttled:
-            # A trace is always movable, so that the mean cost is defined from the start.
-            movable = capacity * 1e-5
-            claim = (1 + CLAIM_MARGIN) * reading.usage + HEADROOM * capacity
-        else:
-            spare = max(0.0, reading.usage - node_min_cpus)
-            movable = min(spare, self._cpus_at_cost) + MOVABLE_MIN * capacity
-            if self._cpus_at_cost and name in self._granted:
-                _, mean_cost = self._granted[name]
-                spare = max(0.0, spare + MOVE_GAIN * (mean_cost - self._cost) * movable)
-            claim = (1 + CLAIM_MARGIN) * (node_min_cpus + spare) + THROTTLED_HEADROOM * capacity
-        return min(reading.demand, claim), reading.throttled, movable, movable * self._cost
-
-    def quota(self, name: str, reading: ClassReading) -> float:
-        """The CPUs that the class may use here: its grant, less its recent overruns."""
-        if name not in self._granted:
-            return reading.usage  # Until a new `max` has been divided, its class is held as it is.
-        cpus = self._granted[name][0]
-        return max(cpus / 2, cpus - self._overrun.get(name, 0.0))
+    def caps(
+        self, policy: Policy, names: Collection[str], capacity: float, cluster_capacity: float
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """The quotas and the ceilings of those classes that are capped."""
+        quotas, ceilings = {}, {}
+        for name in filter(policy.capped.__contains__, names):
+            most = ceiling(policy, name, cluster_capacity)
+            if name in self._quotas:
+                quotas[name] = self._quotas[name]
+            elif most is not None and name in self._in_debt_s:
+                quotas[name] = most * capacity / max(cluster_capacity, capacity)
+            elif most is not None:
+                ceilings[name] = most
+        return quotas, ceilings

@@ -19,9 +19,13 @@ OTHER_WORK = "other"
 ClassLoad = tuple[float, float, float]
 """A class's (usage, demand, ask), in CPUs. Tickets are divided in proportion to the asks."""
 
+StepSums = tuple[float, float, float, float]
+"""What the root needs to size a class's next step (see `node_plan`): (the CPUs that the step starts
+from, Σ ask², Σ ask where the node's last plan held, Σ ask × level there)."""
+
 QuotaClaim = tuple[float, float, float, float]
 """For a class under a `max`: (the CPUs that it claims of the cap, the time that it was throttled,
-the CPUs of the claim that could move to other nodes, those CPUs × their cost). See `quotas`."""
+its ask, that ask × the node's cost). See `quotas`."""
 
 Contention = tuple[float, float, float, float]
 """For a class, summed over the nodes where it is needy or wants nearly every CPU: (the number of
@@ -29,7 +33,11 @@ those nodes, its demand on the ones that it could fill, the CPUs that unmanaged 
 that other classes' `node_min` denies it)."""
 
 QuotaGrant = tuple[float, float]
-"""For a class under a `max`: (the CPUs that it may use, the mean cost of its movable claims)."""
+"""For a class whose `max` binds: (the CPUs that it may use, the mean cost of its nodes)."""
+
+QuotaTerms = tuple[float, float]
+"""For the same class: (the CPUs that its quota gains for each unit of cost below the mean, the
+seconds that its debt would take to pay)."""
 
 Row = TypeVar("Row", bound=tuple[float, ...])
 
@@ -48,6 +56,14 @@ class UsageReport:
     """The usage of the few busiest cgroups that are in no class, by name."""
     contention: dict[str, Contention] = field(default_factory=dict)
     """Only explanations read this table. It has no effect on any weight."""
+    steps: dict[str, StepSums] = field(default_factory=dict)
+    unenforced_usage: dict[str, float] = field(default_factory=dict)
+    """What capped classes used on nodes that only observe, which is no debt."""
+
+    @property
+    def takes_offsets(self) -> bool:
+        """False if a member of an earlier release, which knows only tickets, has work in here."""
+        return bool(self.steps or not self.loads)
 
 
 @dataclass(slots=True)
@@ -57,6 +73,9 @@ class Allocation:
     cluster_capacity: float
     tickets: dict[str, float] = field(default_factory=dict)
     quotas: dict[str, QuotaGrant] = field(default_factory=dict)
+    offsets: dict[str, float] = field(default_factory=dict)
+    """The CPUs that each class has before its tickets count, which may be negative."""
+    quota_terms: dict[str, QuotaTerms] = field(default_factory=dict)
 
 
 def largest_unmanaged(usage: Mapping[str, float]) -> dict[str, float]:
@@ -73,17 +92,24 @@ def largest_unmanaged(usage: Mapping[str, float]) -> dict[str, float]:
 
 def sum_reports(reports: Sequence[UsageReport]) -> UsageReport:
     """The report of a domain, given the reports of its children."""
-    unmanaged: defaultdict[str, float] = defaultdict(float)
-    for report in reports:
-        for name, cpus in report.unmanaged.items():
-            unmanaged[name] += cpus
+    take_offsets = all(report.takes_offsets for report in reports)
     return UsageReport(
         math.fsum([report.capacity for report in reports]),
         _sum_rows([report.loads for report in reports]),
         _sum_rows([report.quota_claims for report in reports]),
-        largest_unmanaged(unmanaged),
+        largest_unmanaged(_sum_amounts([report.unmanaged for report in reports])),
         _sum_rows([report.contention for report in reports]),
+        _sum_rows([report.steps for report in reports]) if take_offsets else {},
+        _sum_amounts([report.unenforced_usage for report in reports]),
     )
+
+
+def _sum_amounts(tables: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    totals: defaultdict[str, float] = defaultdict(float)
+    for table in tables:
+        for name, cpus in table.items():
+            totals[name] += cpus
+    return dict(totals)
 
 
 def _sum_rows(tables: Sequence[Mapping[str, Row]]) -> dict[str, Row]:

@@ -1,6 +1,6 @@
 """Ticket banking: how a manager divides each class's tickets among its children, once a period.
 
-A ticket is a claim on one CPU. The six steps follow Li and Parker, "Cluster Resource Management: A
+A ticket is a claim on CPU. The six steps follow Li and Parker, "Cluster Resource Management: A
 Scalable Approach", which names the steps and gives no formulas. Their net effect here is
 proportional response:
 
@@ -10,6 +10,9 @@ In the paper, step 1 takes back only the tickets that a child didn't use. Step 2
 holding to the child's ask, so neither the old holding nor the usage could affect the result. Here
 step 1 takes back all tickets, and a manager needs nothing from the period before. Usage counts only
 through the asks.
+
+Each child also gets an *offset*, such that its tickets count only for changes from what it uses now
+(see `node_plan`).
 
 Sums nest, so a deep tree gives what one manager would. Every sum is `math.fsum`, so the order of
 the children doesn't matter either.
@@ -22,10 +25,7 @@ from dataclasses import dataclass
 
 from rackbank.banking.reports import Allocation, UsageReport
 
-ASK_MARGIN = 0.001
-"""The paper's k: the part of a node that a needy class asks for beyond its usage. It lets a class
-that gets nothing ask for something. It also biases the result: at 0.01, shares settle three points
-off."""
+_NO_ROW = 0.0, 0.0, 0.0, 0.0
 
 
 @dataclass(slots=True)
@@ -35,15 +35,6 @@ class TicketAccount:
     tickets: list[float]
     """By child."""
     balance: float = 0.0
-
-
-def ask_for(usage: float, needy: bool, capacity: float) -> float:
-    """The tickets that a node asks for on behalf of a class. Step 2 uses the asks.
-
-    The paper has a class that isn't needy ask for `usage − k`. Moving tickets by a fixed amount
-    each round never settles, so here such a class asks for its usage.
-    """
-    return usage + ASK_MARGIN * capacity if needy else usage
 
 
 def deposit(granted: float, children: int) -> TicketAccount:
@@ -116,14 +107,26 @@ def divide_allocation(granted: Allocation, reports: Sequence[UsageReport]) -> li
 
     for name, total in granted.tickets.items():
         children = active.get(name) or range(len(reports))
-        asks = [reports[child].loads.get(name, (0.0, 0.0, 0.0))[2] for child in children]
+        asks = [reports[child].loads.get(name, _NO_ROW)[2] for child in children]
         tickets = bank_tickets(total, asks, [reports[child].capacity for child in children])
         for child, amount in zip(children, tickets, strict=True):
             allocations[child].tickets[name] = amount
+        if name in granted.offsets:
+            starts = [reports[child].steps.get(name, _NO_ROW)[0] for child in children]
+            per_ticket = (granted.offsets[name] - math.fsum(starts)) / total if total else 0.0
+            for child, start, amount in zip(children, starts, tickets, strict=True):
+                allocations[child].offsets[name] = start + per_ticket * amount
 
     for name, (quota, mean_cost) in granted.quotas.items():
-        claims = {child: reports[child].quota_claims[name][0] for child in claiming[name]}
-        if claimed := math.fsum(claims.values()):
-            for child, claim in claims.items():
-                allocations[child].quotas[name] = quota * (claim / claimed), mean_cost
+        claims = {child: reports[child].quota_claims[name] for child in claiming[name]}
+        claimed = math.fsum([claim[0] for claim in claims.values()])
+        asked = math.fsum([claim[2] for claim in claims.values()])
+        # A cut is in proportion to the claims, and a rise goes where the class can use it.
+        kept, rise = (quota / claimed, 0.0) if claimed > quota else (1.0, quota - claimed)
+        terms = granted.quota_terms.get(name)
+        for child, (cpus, _, ask, _) in claims.items():
+            part = ask / asked if asked else 1 / len(claims)
+            allocations[child].quotas[name] = cpus * kept + rise * part, mean_cost
+            if terms:
+                allocations[child].quota_terms[name] = terms[0] * part, terms[1]
     return allocations

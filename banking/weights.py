@@ -1,23 +1,19 @@
-"""How a node turns its tickets into cgroup weights.
+"""How a node turns its plan into cgroup weights.
 
-The node's CPUs are water-filled with the tickets as weights, and each class's result is its weight,
-as a part of the node. Five adjustments apply, in this order:
+A class's weight is the CPUs that it is planned, as a part of the node. Four adjustments apply:
 
-- Momentum pushes tickets further the way that they are moving, so that shares settle sooner.
 - Floors keep each class its `node_min`, and an idle or light class its whole fraction.
 - A class whose weight has no effect just now keeps the weight that it had when last needy.
 - The latency boost gives more weight to a class that stays within its `node_min`.
 - The integral correction makes up for a kernel that doesn't follow weights exactly.
 """
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from rackbank.banking.budgets import NodeShare
 from rackbank.banking.measure import IDLE_CPUS, ClassReading, Measurement
-from rackbank.banking.reports import Allocation
-from rackbank.banking.water_filling import clamp, water_level
+from rackbank.banking.water_filling import clamp
 from rackbank.policy.classes import Policy
 
 LIGHT_USAGE_PART = 0.05
@@ -34,20 +30,10 @@ DECAY_PART = 0.2
 """The part of the way to plain weights that a node goes in each period without a manager."""
 QUOTA_CPUS_MIN = 0.001
 """The kernel allows no less than 1 ms in its longest period, of 1 s."""
-DEAD_BAND = 0.005
+DEAD_BAND = 0.002
 """A smaller relative change of a weight or quota isn't worth a write."""
-
-MOMENTUM_GAIN = 0.5
-"""A higher gain settles sooner, and amplifies measuring noise more."""
-MOMENTUM_MAX = 1.3
-"""The largest factor by which momentum changes a class's tickets. A large step needs no help, and
-with a larger factor a small class overshoots by several points."""
-MOMENTUM_CARRY = 0.8
-"""The part of the last push that is added again, while steps keep the same direction."""
-PERSISTENT_RATIO = 0.4
-"""A step smaller than this part of the last step shows that shares are settling unaided."""
-OVERSHOOT_RATIO = 0.1
-"""A step back that is larger than this part of the last step shows an overshoot."""
+SMALLEST_WEIGHT = 0.05
+"""The kernel's weights are integers, so all are scaled up while the smallest is below this."""
 
 INTEGRAL_GAIN = 0.3
 """A higher gain corrects for the kernel sooner, and amplifies measuring noise more."""
@@ -68,12 +54,24 @@ class Controls:
     ceilings: dict[str, float] = field(default_factory=dict)
     """CPUs: the whole `max` of each capped class that has no quota because it is under that `max`.
     A ceiling only bounds a sudden start, so it isn't divided among the class's cgroups."""
+    threads: dict[str, float] = field(default_factory=dict)
+    """What to divide each weight by, if the kernel multiplies weights by runnable threads (see
+    `kernel_rule`). Otherwise it is empty."""
+
+    def written_weights(self) -> dict[str, float]:
+        """The weights for a cgroup of each class, from 0 to 1."""
+        weights = {name: each / self.threads.get(name, 1.0) for name, each in self.weights.items()}
+        smallest, largest = min(weights.values(), default=0.0), max(weights.values(), default=0.0)
+        if smallest >= SMALLEST_WEIGHT or not largest:
+            return weights
+        scale = 1 / max(largest, smallest / SMALLEST_WEIGHT)
+        return {name: weight * scale for name, weight in weights.items()}
 
 
 class WeightController:
-    """Computes one node's weights from its tickets. `NodeController` owns one."""
+    """Computes one node's weights from its plan. `NodeController` owns one."""
 
-    __slots__ = ("_boosted", "_corrections", "_intended", "_momentum", "_policy", "_when_needy")
+    __slots__ = ("_boosted", "_corrections", "_intended", "_policy", "_when_needy")
 
     def __init__(self) -> None:
         self._intended: dict[str, float] = {}
@@ -86,7 +84,6 @@ class WeightController:
         """For each class with a latency boost: the rounds that it has had it, and mean usage."""
         self._corrections: dict[str, float] = {}
         """The integral correction's factor on each weight. A class without an entry has 1."""
-        self._momentum = Momentum()
 
     def observe(self, measurement: Measurement) -> None:
         """Updates the integral correction from how the kernel followed the weights in force."""
@@ -101,45 +98,35 @@ class WeightController:
         }
         self._correct(due, measurement.readings)
 
-    def apply_tickets(
+    def apply_plan(
         self,
         policy: Policy,
         shares: Mapping[str, NodeShare],
-        allocation: Allocation,
+        planned: Mapping[str, float],
         answered: Measurement,
     ) -> None:
-        """Sets the weights from a grant. `answered` is the measurement that the grant answers."""
+        """Sets the weights from a plan, in CPUs, that was made for the measurement `answered`."""
         capacity = max(answered.capacity, IDLE_CPUS)
         readings = {name: each for name, each in answered.readings.items() if name in shares}
-        tickets = self._momentum.apply(allocation.tickets, answered.readings)
-        bids = [
-            (
-                tickets[name],
-                capacity * _floor(shares[name], reading, capacity),
-                # What a quota denies to one class is there for the others.
-                min(reading.demand, allocation.quotas.get(name, (reading.demand,))[0]),
-            )
-            for name, reading in readings.items()
-        ]
-        level = water_level(capacity, bids)
-        if level is None:
-            level = capacity / (sum(tickets.values()) or 1.0)
-
         contended = any(reading.needy for reading in readings.values())
         if policy is not self._policy:
             self._policy, self._when_needy = policy, {}
         self._when_needy = {n: weight for n, weight in self._when_needy.items() if n in readings}
         self._intended = {}
-        for (name, reading), (held, floor, _) in zip(readings.items(), bids, strict=True):
-            weight = clamp(level * held, floor, capacity) / capacity
+        for name, reading in readings.items():
+            floor = floor_of(shares[name], reading, capacity)
+            weight = clamp(planned.get(name, 0.0) / capacity, floor, 1.0)
             if reading.needy:
                 self._when_needy[name] = weight
             elif name in self._when_needy and not (contended and reading.active):
                 # The weight has no effect until the class's load returns. Keeping it lets the
                 # next burst start where the last one ended.
-                weight = max(self._when_needy[name], floor / capacity)
+                weight = max(self._when_needy[name], floor)
             self._intended[name] = weight
         self._boost_latency(shares, readings, capacity)
+
+    def forget_corrections(self) -> None:
+        self._corrections.clear()
 
     def reset(self) -> None:
         """Returns to plain weights at once."""
@@ -221,8 +208,9 @@ class WeightController:
                 self._intended[name] = max(self._intended[name], boost)
 
 
-def scale_weights(weights: Mapping[str, float], lowest: int, highest: int) -> dict[str, int]:
-    """Converts weights from 0 to 1 into integers in the kernel's range."""
+def scale_weights(controls: Controls, lowest: int, highest: int) -> dict[str, int]:
+    """The controls' weights, as integers in the kernel's range."""
+    weights = controls.written_weights()
     return {name: max(lowest, round(weight * highest)) for name, weight in weights.items()}
 
 
@@ -231,52 +219,13 @@ def worth_writing(written: float | None, wanted: float) -> bool:
     return written is None or abs(wanted - written) > DEAD_BAND * written
 
 
-def _floor(share: NodeShare, reading: ClassReading, capacity: float) -> float:
+def floor_of(share: NodeShare, reading: ClassReading, capacity: float) -> float:
     """The part of the node that a class keeps. Light or new work must not wait for a round."""
     return max(share.fraction, share.node_min) if _is_light(reading, capacity) else share.node_min
 
 
 def _is_light(reading: ClassReading, capacity: float) -> bool:
     return reading.usage < LIGHT_USAGE_PART * capacity and not reading.starved
-
-
-class Momentum:
-    """Pushes tickets further in the direction in which they are moving, so shares settle sooner.
-
-    A class's *step* is its part of the competing classes' tickets over its part of their usage. A
-    step measured against the earlier tickets would oscillate as soon as a grant came a period late.
-    """
-
-    __slots__ = ("_answered", "_before", "_last")
-
-    def __init__(self) -> None:
-        self._answered: object = None
-        self._before: dict[str, tuple[float, float]] = {}
-        self._last: dict[str, tuple[float, float]] = {}
-        """The logarithms of each class's latest step and push."""
-
-    def apply(
-        self, granted: Mapping[str, float], readings: Mapping[str, ClassReading]
-    ) -> dict[str, float]:
-        """The granted tickets, with the push applied to the classes that compete for CPU."""
-        if readings is not self._answered:  # A grant that comes twice must not count twice.
-            self._answered, self._before = readings, self._last
-        tickets = {name: granted.get(name, 0.0) for name in readings}
-        competing = {n: each for n, each in readings.items() if each.needy and not each.throttled}
-        self._last, limit = {}, math.log(MOMENTUM_MAX)
-        # A gap left by skipped writes isn't slow settling, and a push on that gap would overshoot.
-        expected = {name: tickets[name] * each.dead_band_ratio for name, each in competing.items()}
-        for name, ratio in _ratios(expected, competing).items():
-            step = math.log(max(ratio, 1e-30))
-            step_before, push_before = self._before.get(name, (0.0, 0.0))
-            trend = step / step_before if step_before else 0.0
-            # Where classes share all their nodes, tickets alone are exact, and a push oscillates.
-            push = 0.0 if trend < -OVERSHOOT_RATIO else MOMENTUM_GAIN * step
-            push += MOMENTUM_CARRY * push_before * (trend > PERSISTENT_RATIO)
-            push = clamp(push, -limit, limit)
-            self._last[name] = step, push
-            tickets[name] *= math.exp(push)
-        return tickets
 
 
 def _bounded(factor: float) -> float:

@@ -72,6 +72,7 @@ class LocalNode:
         report, basis = self._controller.report(
             self._documents.policy,
             measurement,
+            elapsed_s=self.period_s,
             # In a rollout by stages, the nodes that bank share the tickets among themselves.
             wants_tickets=mode == "banking" or not (modes.overrides or self.released),
             wants_quotas=mode != "observe",

@@ -1,14 +1,16 @@
 """Runs a scenario under one algorithm, samples the CPU that each class got, and summarises it.
 
 A sample's *error* is the worst class's distance from the ideal, in points. A run has *settled* once
-its error stays within one point until the load next changes.
+its error stays within one point until the load next changes. A point is too coarse for hundreds of
+classes, so the *relative error* is the worst class's distance as a percentage of its own ideal.
 """
 
 import bisect
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
@@ -35,6 +37,8 @@ AlgorithmFactory = Callable[[World, Scenario], Algorithm]
 
 SETTLED_POINTS = 1.0
 FINAL_PART = 0.2
+DUE_CPUS_MIN = 0.01
+"""A class that is due less than this, as with a share of 0, has no relative error."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +124,8 @@ class Simulation:
         self._scenario = scenario
         file, net = scenario.file, scenario.file.network
         conditions = NetworkConditions(net.loss, net.duplicate, net.delay, net.jitter, net.rate)
-        errors = MachineErrors(file.machines.noise, file.machines.inexactness)
+        machines, per_thread = file.machines, file.machines.weights == "per-thread"
+        errors = MachineErrors(machines.noise, machines.inexactness, per_thread)
         self.world = world = World(file.seed if seed is None else seed, conditions, errors)
         for name, spec in scenario.hosts.items():
             world.add(name, spec.location, spec.cpus, manager_only=not spec.cpus)
@@ -129,6 +134,7 @@ class Simulation:
         self.result = RunResult(capacity, file.period, self.algorithm.manager_changes)
         self._changes = itertools.groupby(demand_changes(scenario, world.rng), attrgetter("at"))
         self._demand: dict[str, dict[str, float]] = {name: {} for name in scenario.hosts}
+        self._threads: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._ideal = dict.fromkeys(scenario.policy.leaves, 0.0)
         self._ideal_s = dict(self._ideal)
         """The ideal's CPU-seconds in this period, up to `_ideal_at`."""
@@ -180,13 +186,16 @@ class Simulation:
 
     def _change_load(self, changes: list[DemandChange]) -> None:
         now, hosts = self.world.clock.now, self.world.hosts
-        for _, service_class, nodes, cpus in changes:
+        for _, service_class, nodes, cpus, threads in changes:
             for name in nodes:
                 demand = self._demand[name]
                 # Rounded, so that load which comes and goes leaves nothing behind.
                 total = demand.get(service_class, 0.0) + cpus
                 demand[service_class] = total = total if total > 1e-6 else 0.0
-                if hosts[name].machine.set_demand(now, service_class, total):
+                running = self._threads[name, service_class] = (
+                    self._threads[name, service_class] + threads if total else 0.0
+                )
+                if hosts[name].machine.set_demand(now, service_class, total, running):
                     self.algorithm.work_arrived(name, service_class)
         self._accrue_ideal()
         nodes_now = [(hosts[name].machine.cpus, each) for name, each in self._demand.items()]
@@ -224,11 +233,25 @@ class RunSummary:
     busiest_member: str
     messages_per_s: float
     bytes_per_s: float
+    long_run_relative_error: float
+    final_relative_error: float
+    """As `long_run_error` and `final_error`, but in percent of the class's own ideal."""
+    worst_class: str
+    """The class with the largest relative error in the last sample."""
 
 
 def error_of(sample: PeriodSample, capacity: float) -> float:
     distance = max(abs(cpus - sample.ideal[name]) for name, cpus in sample.usage.items())
     return distance / capacity * 100
+
+
+def relative_errors(usage: Mapping[str, float], ideal: Mapping[str, float]) -> dict[str, float]:
+    """Each class's distance from its ideal, in percent of that."""
+    return {n: abs(usage[n] / cpus - 1) * 100 for n, cpus in ideal.items() if cpus >= DUE_CPUS_MIN}
+
+
+def relative_error_of(sample: PeriodSample) -> float:
+    return max(relative_errors(sample.usage, sample.ideal).values(), default=0.0)
 
 
 def errors_by_change(result: RunResult) -> list[list[float]]:
@@ -258,6 +281,12 @@ def summarise(result: RunResult) -> RunSummary:
     ]
     settles = [periods_to_settle(span) for span in after_changes]
     ideal = math.fsum(sum(each.ideal.values()) for each in samples)
+    mean = PeriodSample(
+        samples[-1].t,
+        {name: statistics.fmean(each.usage[name] for each in samples) for name in samples[0].usage},
+        {name: statistics.fmean(each.ideal[name] for each in samples) for name in samples[0].usage},
+    )
+    at_end = relative_errors(samples[-1].usage, samples[-1].ideal)
     return RunSummary(
         statistics.fmean(errors),
         max(abs(statistics.fmean(each)) for each in distances),
@@ -268,6 +297,9 @@ def summarise(result: RunResult) -> RunSummary:
         result.busiest.member,
         result.busiest.messages,
         result.busiest.bytes,
+        relative_error_of(mean),
+        statistics.fmean(map(relative_error_of, samples[-last:])),
+        max(at_end, key=at_end.__getitem__, default=""),
     )
 
 

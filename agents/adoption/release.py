@@ -155,7 +155,7 @@ class NodeRelease:
         """Sets rackbank's own cgroups. Quotas are removed, since no agent divides a `max`."""
         home = self._home()
         for name, cgroup in class_cgroups(home).items() if home else ():
-            weights = scale_weights(controls.weights, *cgroup.weight_range) if controls else {}
+            weights = scale_weights(controls, *cgroup.weight_range) if controls else {}
             with contextlib.suppress(FileNotFoundError):
                 cgroup.set_weight(weights.get(name, cgroup.default_weight))
                 cgroup.set_quota(None)

@@ -155,7 +155,7 @@ class CgroupEnforcer:
         work = self.home.work
         weights = dict.fromkeys(self._classes, work.default_weight)
         if controls:
-            weights = scale_weights(controls.weights, *work.weight_range)
+            weights = scale_weights(controls, *work.weight_range)
         caps = controls or Controls({}, {})
         for name in weights.keys() & self._classes.keys():
             group = self._classes[name]

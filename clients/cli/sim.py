@@ -114,6 +114,8 @@ def _print_summaries(scenario: "Scenario", results: dict[str, "RunResult"]) -> N
             "mean error, points": f"{s.mean_error:.2f}",
             "long-run error": f"{s.long_run_error:.2f}",
             "final error": f"{s.final_error:.2f}",
+            "long-run error, of own due": f"{s.long_run_relative_error:.1f}%",
+            "final error, of own due": f"{s.final_relative_error:.1f}%",
             "periods to settle": "-" if s.settle_periods is None else str(s.settle_periods),
             "unsteadiness, points": f"{s.unsteadiness:.2f}",
             "utilisation": f"{s.utilisation:.1%}",

@@ -32,6 +32,10 @@ class Modes:
     overrides: Mapping[str, Mode] = field(default_factory=dict)
     drained: frozenset[str] = frozenset()
 
+    @property
+    def any_node_banks(self) -> bool:
+        return self.default == "banking" or "banking" in self.overrides.values()
+
     def of(self, name: str) -> Mode:
         return self.overrides.get(name, self.default)
 

@@ -4,8 +4,6 @@ import heapq
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 from rackbank.banking.reports import Allocation, UsageReport
 from rackbank.hierarchy.documents.store import DocumentStore
@@ -13,7 +11,7 @@ from rackbank.hierarchy.event_log import EventLog
 from rackbank.hierarchy.outbox import MemberOutbox
 from rackbank.hierarchy.settings import MemberClock, MemberSettings
 from rackbank.hierarchy.wire import messages, requests
-from rackbank.hierarchy.wire.codec import merge_part
+from rackbank.hierarchy.wire.codec import merge_tables
 from rackbank.hierarchy.wire.messages import MemberInfo, Report
 from rackbank.hierarchy.wire.requests import MemberEntry, MemberState, SampledMember
 from rackbank.topology.inventory import summary_contains
@@ -35,11 +33,7 @@ work keeps running under the last weights, and a restart within this time must n
 
 def merge_report(known: UsageReport | None, report: Report) -> UsageReport:
     """The usage that is known once this report, or part of a report, has arrived."""
-    tables: list[Any] = [report.loads, report.quota_claims, report.unmanaged, report.contention]
-    if report.span and known:
-        earlier = known.loads, known.quota_claims, known.unmanaged, known.contention
-        tables = [*map(partial(merge_part, span=report.span), earlier, tables)]
-    return UsageReport(report.capacity, *tables)
+    return UsageReport(report.capacity, **merge_tables(known, report))
 
 
 @dataclass(slots=True, eq=False)

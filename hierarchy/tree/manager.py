@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 
-from rackbank.banking.budgets import BudgetController
 from rackbank.banking.reports import Allocation, UsageReport, sum_reports
+from rackbank.banking.root import BudgetController
 from rackbank.banking.tickets import divide_allocation
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.outbox import MemberOutbox
 from rackbank.hierarchy.settings import MemberClock, Timing
 from rackbank.hierarchy.tree.children import Child, ChildTable
 from rackbank.hierarchy.tree.view import TreeView
-from rackbank.hierarchy.wire.codec import is_last_part, merge_part
+from rackbank.hierarchy.wire.codec import is_last_part, merge_tables
 from rackbank.hierarchy.wire.messages import Grant, ManagerInfo, Report, StandbyReport
 
 # The moments of a round, in periods after the nodes are due. A child retries only after them all.
@@ -24,6 +24,8 @@ GRANT_DEADLINE_PERIODS = 0.4
 LEARNING_PERIODS = 2.0
 """The longest that a new manager waits to hear from every child that it knows of. Until then its
 sums would be wrong, and the nodes do better with the weights that they have."""
+ROUND_PERIODS_MAX = 2.0
+"""Reports say little of a longer gap between the root's rounds, so no more counts as debt."""
 TIMED_EVERY = 5
 """One report in this many has its round trip timed. Timing each would only make grants longer."""
 WARNING_PERIODS = 6
@@ -131,11 +133,7 @@ def merge_grant(known: Allocation | None, grant: Grant) -> Allocation | None:
     """The allocation that is known once this grant, or part of a grant, has arrived."""
     if grant.cluster_capacity is None:
         return known
-    return Allocation(
-        grant.cluster_capacity,
-        merge_part(known.tickets if known else {}, grant.tickets, grant.span),
-        merge_part(known.quotas if known else {}, grant.quotas, grant.span),
-    )
+    return Allocation(grant.cluster_capacity, **merge_tables(known, grant))
 
 
 @dataclass(eq=False)
@@ -173,7 +171,7 @@ class Seat:
         self._awaiting_grants: list[Child] = []
         self._grant_at = math.inf
         """When those children get their grants, even if nothing has come from above."""
-        self._taken_at = self._clock.now
+        self._taken_at = self._allocated_at = self._clock.now
         self._pace = self._clock.pace.own
         """The pace that the children's timeouts allow for."""
         self.needs_maintenance = False
@@ -281,8 +279,14 @@ class Seat:
     def _add_up(self) -> None:
         self.total = sum_reports(list(self.children.usage_reports().values()))
         if self.depth == 0:
-            policy, banking = self._documents.policy, self._documents.modes.default == "banking"
-            self._granted = self.budget_controller.allocate(policy, self.total, banking=banking)
+            elapsed_s, self._allocated_at = self._clock.now - self._allocated_at, self._clock.now
+            longest_s = ROUND_PERIODS_MAX * self._settings.timing.link_period_s(True)
+            self._granted = self.budget_controller.allocate(
+                self._documents.policy,
+                self.total,
+                banking=self._documents.modes.any_node_banks,
+                elapsed_s=min(elapsed_s, longest_s),
+            )
 
     def _grant_down(self) -> None:
         awaiting, self._awaiting_grants, self._grant_at = self._awaiting_grants, [], math.inf
@@ -315,6 +319,7 @@ class Seat:
         if allocation := child.allocation:
             grant.cluster_capacity = allocation.cluster_capacity
             grant.tickets, grant.quotas = allocation.tickets, allocation.quotas
+            grant.offsets, grant.quota_terms = allocation.offsets, allocation.quota_terms
         self._outbox.send(address, grant)
 
     def _update_info(self) -> None:

@@ -138,5 +138,7 @@ class ReportBuilder:
             released=self._node.released,
             unmanaged=usage.unmanaged,
             contention=usage.contention,
+            steps=usage.steps,
+            unenforced_usage=usage.unenforced_usage,
         )
         return report

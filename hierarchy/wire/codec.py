@@ -15,8 +15,8 @@ from rackbank.policy.file import CLASSES_MAX
 Row = TypeVar("Row")
 
 _TABLES = {
-    Report: ("loads", "quota_claims", "unmanaged", "contention"),
-    Grant: ("tickets", "quotas"),
+    Report: ("loads", "steps", "quota_claims", "unenforced_usage", "unmanaged", "contention"),
+    Grant: ("tickets", "offsets", "quotas", "quota_terms"),
 }
 _MANAGERS_PER_PART = 3
 _pack = msgpack.Packer(use_single_float=True).pack
@@ -73,6 +73,14 @@ def _split_by_name(message: Report | Grant, bytes_max: int) -> list[Message]:
             room -= size
     spans = zip(parts, [*list(parts)[1:], None], strict=True)
     return [replace(message, span=(low, high), **parts[low]) for low, high in spans]
+
+
+def merge_tables(known: object | None, message: Report | Grant) -> dict[str, Any]:
+    """A message's tables by class. A part of one is merged into the tables of what is `known`."""
+    keys = _TABLES[Grant if isinstance(message, Grant) else Report]
+    if known is None or message.span is None:
+        return {key: getattr(message, key) for key in keys}
+    return {k: merge_part(getattr(known, k), getattr(message, k), message.span) for k in keys}
 
 
 def merge_part(known: Mapping[str, Row], part: dict[str, Row], span: Span | None) -> dict[str, Row]:

@@ -29,6 +29,7 @@ COUNT_MAX = 2**48 - 1
 Count = Annotated[int, Field(ge=0, le=COUNT_MAX)]
 Cpus = Annotated[float, Field(ge=0, le=1e15, allow_inf_nan=False)]
 Tickets = Annotated[float, Field(ge=0, le=1e30, allow_inf_nan=False)]
+Offset = Annotated[float, Field(ge=-1e30, le=1e30, allow_inf_nan=False)]
 Seconds = Annotated[float, Field(ge=0, le=86400, allow_inf_nan=False)]
 Periods = Annotated[int, Field(ge=1, le=PACE_MAX)]
 """A pace: the periods between one child's reports."""
@@ -98,7 +99,7 @@ class Candidacy:
 class Report:
     """Up the tree, once a period: a node's CPU usage and demand, or a domain's sums of those.
 
-    `capacity` and the four tables by class are the fields of a `UsageReport`, which explains them.
+    `capacity` and the tables by class are the fields of a `UsageReport`, which explains them.
     """
 
     depth: Depth
@@ -125,6 +126,8 @@ class Report:
     contention: dict[ClassName, tuple[Cpus, Cpus, Cpus, Cpus]] = field(default_factory=dict)
     missed_at_pace: Count = 0
     """If no grant came during the sender's last turn: the pace that the sender was keeping."""
+    steps: dict[ClassName, tuple[Cpus, Tickets, Cpus, Tickets]] = field(default_factory=dict)
+    unenforced_usage: dict[ClassName, Cpus] = field(default_factory=dict)
 
 
 @serialized_as(**keys_of(Report))
@@ -156,6 +159,8 @@ class Grant:
     held_s: Seconds | None = None
     """In some grants: how long ago the report arrived, for the child to time the round trip."""
     pace: Periods = 1
+    offsets: dict[ClassName, Offset] = field(default_factory=dict)
+    quota_terms: dict[ClassName, tuple[Cpus, Seconds]] = field(default_factory=dict)
 
 
 @message("Lineage", managers="posts")

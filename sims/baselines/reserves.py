@@ -21,7 +21,6 @@ from scipy.sparse import coo_array
 
 from rackbank.banking.budgets import NodeShare, entitlements
 from rackbank.banking.ideal import NodeDemand
-from rackbank.banking.tickets import ASK_MARGIN
 from rackbank.hierarchy.settings import Timing
 from rackbank.hierarchy.tree.manager import DEADLINE_PER_LEVEL, ROOT_DEADLINE_PERIODS
 from rackbank.policy.classes import Policy, ServiceClass
@@ -33,6 +32,10 @@ from rackbank.topology.location import ROOT, domains
 
 EXAGGERATION = 1.6
 """The power to which tree-2 raises a shortfall. From `python -m benchmarks.simulated tuning`."""
+
+
+ASK_MARGIN = 0.001
+"""The part of a node that is added to each usage, so that a class without any can grow."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """The hardware of a simulated cluster: its machines, and the `World` that holds them all."""
 
 import ipaddress
+import math
 import random
 from dataclasses import dataclass, field
 
@@ -17,17 +18,20 @@ DEFAULT_WEIGHT = 100
 STARVED_BELOW = 0.75
 """A class that gets less than this part of its demand is starved."""
 
+_LOG_LEVEL_MAX, _BISECTIONS = 30.0, 36
 _FIRST_ADDRESS = ipaddress.IPv4Address("10.0.0.1")
 
 
 @dataclass(frozen=True, slots=True)
 class MachineErrors:
-    """How far a simulated machine departs from a perfect one, as two standard deviations."""
+    """How a simulated machine departs from a perfect one. The errors are standard deviations."""
 
     noise: float = 0.0
     """The relative error of each measured usage and demand, drawn anew each period."""
     inexactness: float = 0.0
     """The relative error with which a kernel applies each class's weight, drawn once."""
+    per_thread: bool = False
+    """Whether the kernel multiplies a weight by the class's runnable threads, as Linux 7.3 does."""
 
 
 @dataclass(slots=True)
@@ -37,6 +41,9 @@ class _Cgroup:
     bias: float
     """The factor by which this machine's kernel mistakes the class's weight."""
     demand: float = 0.0
+    threads: float = 0.0
+    duty: float = 1.0
+    """The part of the time in which each thread wants to run, if it never has to wait."""
     weight: int = DEFAULT_WEIGHT
     quota: float | None = None
     rate: float = 0.0
@@ -44,6 +51,21 @@ class _Cgroup:
     used_when_measured: float = 0.0
     wanted_since_measured: float = 0.0
     throttled_since_measured: float = 0.0
+    runnable_since_measured: float = 0.0
+
+    def runnable(self, cpus: float) -> float:
+        """The threads that aren't asleep, up to `cpus`. Each sleeps in proportion as it runs."""
+        return min(cpus, self.threads - self.rate * (1 / self.duty - 1))
+
+    def rate_per_thread(self, level: float, cpus: float) -> float:
+        """The rate at which each runnable thread gets `level` CPUs for each unit of weight."""
+        each = level * self.weight * self.bias
+        rate = min(each * max(1.0, cpus), each * self.threads / (1 + each * (1 / self.duty - 1)))
+        return min(max(rate, each), self.limit)
+
+    @property
+    def limit(self) -> float:
+        return self.demand if self.quota is None else min(self.demand, self.quota)
 
 
 class SimMachine:
@@ -65,14 +87,20 @@ class SimMachine:
         self._advance(now)
         return {name: cgroup.used for name, cgroup in self._cgroups.items()}
 
-    def set_demand(self, now: float, name: str, cpus: float) -> bool:
-        """Sets the CPUs that a class wants, and returns whether the class is new here."""
+    def set_demand(self, now: float, name: str, cpus: float, threads: float = 0.0) -> bool:
+        """Sets the CPUs that a class wants, and returns whether the class is new here.
+
+        By default the class has as many threads as it wants CPUs, and they never sleep.
+        """
         self._advance(now)
         is_new = name not in self._cgroups
         if is_new:
             spread = self._errors.inexactness
             self._cgroups[name] = _Cgroup(self._rng.lognormvariate(0, spread) if spread else 1.0)
-        self._cgroups[name].demand = min(cpus, self.cpus)
+        cgroup = self._cgroups[name]
+        cgroup.demand, cgroup.threads = min(cpus, self.cpus), max(threads, cpus) if cpus else 0.0
+        # Threads that want the whole machine would want more of a larger one.
+        cgroup.duty = cpus / cgroup.threads if 0 < cpus < self.cpus else 1.0
         self._stale = True
         return is_new
 
@@ -83,11 +111,11 @@ class SimMachine:
             for cgroup in self._cgroups.values():
                 cgroup.weight, cgroup.quota, self._stale = DEFAULT_WEIGHT, None, True
             return
-        for name, weight in scale_weights(controls.weights, *WEIGHT_RANGE).items():
+        for name, weight in scale_weights(controls, *WEIGHT_RANGE).items():
             cgroup = self._cgroups[name]
             if worth_writing(cgroup.weight, weight):
                 cgroup.weight, self._stale = weight, True
-            quota = controls.quotas.get(name)
+            quota = controls.quotas.get(name, controls.ceilings.get(name))
             quota = None if quota is None else max(quota, QUOTA_CPUS_MIN)
             if quota != cgroup.quota and (quota is None or worth_writing(cgroup.quota, quota)):
                 cgroup.quota, self._stale = quota, True
@@ -106,6 +134,7 @@ class SimMachine:
                 needy=usage < demand * (1 - 1e-6),
                 starved=usage < demand * STARVED_BELOW,
                 throttled=cgroup.throttled_since_measured / elapsed,
+                runnable=cgroup.runnable_since_measured / elapsed,
             )
             if noise := self._errors.noise:
                 reading.usage *= max(0.0, self._rng.gauss(1, noise))
@@ -113,6 +142,7 @@ class SimMachine:
                 reading.demand = max(reading.usage, noisy_demand)
             cgroup.used_when_measured = cgroup.used
             cgroup.wanted_since_measured = cgroup.throttled_since_measured = 0.0
+            cgroup.runnable_since_measured = 0.0
         return Measurement(self.cpus, readings)
 
     def _advance(self, now: float) -> None:
@@ -123,17 +153,26 @@ class SimMachine:
         cgroups = self._cgroups.values()
         if self._stale:
             self._stale = False
-            bids = [
-                (g.weight * g.bias, 0.0, g.demand if g.quota is None else min(g.demand, g.quota))
-                for g in cgroups
-            ]
-            for cgroup, rate in zip(cgroups, water_fill(self.cpus, bids), strict=True):
+            for cgroup, rate in zip(cgroups, self._rates(), strict=True):
                 cgroup.rate = rate
         for cgroup in cgroups:
             cgroup.used += cgroup.rate * elapsed
             cgroup.wanted_since_measured += cgroup.demand * elapsed
+            cgroup.runnable_since_measured += cgroup.runnable(self.cpus) * elapsed
             if cgroup.rate == cgroup.quota:
                 cgroup.throttled_since_measured += (cgroup.demand - cgroup.rate) * elapsed
+
+    def _rates(self) -> list[float]:
+        cgroups = self._cgroups.values()
+        if not self._errors.per_thread or sum([g.limit for g in cgroups]) <= self.cpus:
+            return water_fill(self.cpus, [(g.weight * g.bias, 0.0, g.limit) for g in cgroups])
+        # A class that gets less has more runnable threads, so the level has no closed form.
+        low, high = -_LOG_LEVEL_MAX, _LOG_LEVEL_MAX
+        for _ in range(_BISECTIONS):
+            middle = (low + high) / 2
+            rates = [g.rate_per_thread(math.exp(middle), self.cpus) for g in cgroups]
+            low, high = (low, middle) if sum(rates) > self.cpus else (middle, high)
+        return rates
 
 
 @dataclass(slots=True, eq=False)

@@ -11,9 +11,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from rackbank.banking.budgets import BudgetController
 from rackbank.banking.node import NodeController
 from rackbank.banking.reports import Allocation, sum_reports
+from rackbank.banking.root import BudgetController
 from rackbank.banking.tickets import divide_allocation
 from rackbank.policy.classes import Policy
 from rackbank.sims.cluster.world import MachineErrors, SimMachine

@@ -17,12 +17,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from rackbank.banking import quotas
-from rackbank.banking import weights as tuning
-from rackbank.banking.budgets import BudgetController, node_shares
+from rackbank.banking.budgets import node_shares
 from rackbank.banking.measure import IDLE_CPUS
 from rackbank.banking.reports import UsageReport
-from rackbank.banking.tickets import ASK_MARGIN
+from rackbank.banking.root import BudgetController
 from rackbank.banking.weights import LIGHT_USAGE_PART, ORPHAN_WEIGHT, QUOTA_CPUS_MIN
 from rackbank.policy.classes import Policy
 from rackbank.sims.cluster.world import STARVED_BELOW, WEIGHT_RANGE
@@ -30,6 +28,11 @@ from rackbank.sims.replay.prediction import ROUNDS, ROUNDS_AVERAGED
 
 CpuArray = NDArray[np.float32]
 
+ASK_MARGIN = 0.001
+MOMENTUM_GAIN, MOMENTUM_MAX, MOMENTUM_CARRY = 0.5, 1.3, 0.8
+PERSISTENT_RATIO, OVERSHOOT_RATIO = 0.4, 0.1
+CLAIM_MARGIN, HEADROOM, THROTTLED_HEADROOM = 0.05, 0.005, 0.002
+MOVABLE_MIN, MOVE_GAIN = 0.03, 1.25
 STEADY_PART, STEADY_ROUNDS = 1e-4, 3
 """A batch stops early once no class has moved by this part of the cluster for this many rounds."""
 _TINY, _EPSILON = np.float32(1e-30), np.float32(1e-12)
@@ -165,16 +168,16 @@ class _Momentum:
         used = used / (used.sum(0) + _TINY) + _EPSILON
         step = np.log(held / used)
         trend, square = step * self._step, self._step * self._step
-        push = step * (trend >= -tuning.OVERSHOOT_RATIO * square) * tuning.MOMENTUM_GAIN
-        push += self._push * (trend > tuning.PERSISTENT_RATIO * square) * tuning.MOMENTUM_CARRY
-        limit = math.log(tuning.MOMENTUM_MAX)
+        push = step * (trend >= -OVERSHOOT_RATIO * square) * MOMENTUM_GAIN
+        push += self._push * (trend > PERSISTENT_RATIO * square) * MOMENTUM_CARRY
+        limit = math.log(MOMENTUM_MAX)
         self._step, self._push = step, push.clip(-limit, limit)
         pushed: CpuArray = tickets * np.exp(self._push)
         return pushed
 
 
 class _Quotas:
-    """`quotas.QuotaController` for every node at once, with a manager's division by claims."""
+    """`QuotaController` for every node at once, with a manager's division by claims."""
 
     def __init__(self, capacity: CpuArray, demand: CpuArray, reserved: CpuArray) -> None:
         self._capacity, self._demand, self._reserved = capacity, demand, reserved
@@ -189,12 +192,12 @@ class _Quotas:
         at_limit = usage >= self._limit * (1 - _ROUNDING)
         throttled = self.throttled = at_limit & (self._limit < demand)
         spare = np.maximum(usage - reserved, 0)
-        movable = np.minimum(spare, self._cpus_at_cost) + quotas.MOVABLE_MIN * capacity
-        spare = np.maximum(spare + quotas.MOVE_GAIN * (self._mean_cost - self._cost) * movable, 0)
+        movable = np.minimum(spare, self._cpus_at_cost) + MOVABLE_MIN * capacity
+        spare = np.maximum(spare + MOVE_GAIN * (self._mean_cost - self._cost) * movable, 0)
         claims = np.where(
             throttled,
-            (1 + quotas.CLAIM_MARGIN) * (reserved + spare) + quotas.THROTTLED_HEADROOM * capacity,
-            (1 + quotas.CLAIM_MARGIN) * usage + quotas.HEADROOM * capacity,
+            (1 + CLAIM_MARGIN) * (reserved + spare) + THROTTLED_HEADROOM * capacity,
+            (1 + CLAIM_MARGIN) * usage + HEADROOM * capacity,
         )
         self._claims = np.minimum(claims, demand)
         movable = np.where(throttled, movable, (demand > 0) * capacity * 1e-5)

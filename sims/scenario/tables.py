@@ -58,6 +58,14 @@ class DemandTable(LoadTable):
 
     service_class: str = Field(alias="class")
     cpus: Cpus
+    threads: int | None = Field(default=None, ge=1, le=4_000_000)
+    """By default as many as `cpus`, and they never sleep."""
+
+    @model_validator(mode="after")
+    def _has_enough_threads(self) -> Self:
+        if self.threads is not None and self.cpus > self.threads:
+            raise ValueError("a thread can use only one CPU; give more threads, or fewer cpus")
+        return self
 
 
 class ShiftsTable(DemandTable):
@@ -142,10 +150,11 @@ class NetworkTable(TomlTable):
 
 
 class MachinesTable(TomlTable):
-    """`[machines]`: the fields of `MachineErrors`, for measurements and for kernels' weights."""
+    """`[machines]`: the errors of measurements and of kernels, as in `MachineErrors`."""
 
     noise: Part = 0.0
     inexactness: Part = 0.0
+    weights: Literal["per-cgroup", "per-thread"] = "per-cgroup"
 
 
 class FaultTable(TomlTable):

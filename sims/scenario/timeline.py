@@ -30,6 +30,8 @@ class DemandChange(NamedTuple):
     nodes: Sequence[str]
     cpus: float
     """Added to the demand on each of the nodes."""
+    threads: float = 0.0
+    """Likewise. A class has at least as many threads as it wants CPUs."""
 
 
 def demand_changes(scenario: Scenario, rng_for: Callable[[str], Random]) -> Iterator[DemandChange]:
@@ -50,26 +52,33 @@ def _on_grid(scenario: Scenario, at: float) -> float:
 
 
 def _demand(scenario: Scenario) -> Iterator[DemandChange]:
-    levels: dict[str, dict[str, float]] = {}
+    levels: dict[str, dict[str, tuple[float, float]]] = {}
     for table in sorted(scenario.file.demand, key=attrgetter("at")):
         level = levels.setdefault(table.service_class, {})
-        by_step: dict[float, list[str]] = {}
+        by_step: dict[tuple[float, float], list[str]] = {}
         for name in scenario.nodes_of(table):
             cpus = min(table.cpus, scenario.hosts[name].cpus)
-            by_step.setdefault(cpus - level.get(name, 0.0), []).append(name)
-            level[name] = cpus
+            threads, before = table.threads or cpus, level.get(name, (0.0, 0.0))
+            by_step.setdefault((cpus - before[0], threads - before[1]), []).append(name)
+            level[name] = cpus, threads
         for step, names in by_step.items():
-            if step:
-                yield DemandChange(table.at, table.service_class, names, step)
+            if any(step):
+                yield DemandChange(table.at, table.service_class, names, *step)
+
+
+def _turn(at: float, table: tables.DemandTable, nodes: Sequence[str], sign: int) -> DemandChange:
+    """Turns a table's load on, with a sign of 1, or off."""
+    threads = table.threads or table.cpus
+    return DemandChange(at, table.service_class, nodes, sign * table.cpus, sign * threads)
 
 
 def _shifts(scenario: Scenario, table: tables.ShiftsTable, rng: Random) -> Iterator[DemandChange]:
     nodes, busy_nodes = scenario.nodes_of(table), list[str]()
     for turn in itertools.count():
         at = _on_grid(scenario, table.at + turn * table.every)
-        yield DemandChange(at, table.service_class, busy_nodes, -table.cpus)
+        yield _turn(at, table, busy_nodes, -1)
         busy_nodes = rng.sample(nodes, round(table.part * len(nodes)))
-        yield DemandChange(at, table.service_class, busy_nodes, table.cpus)
+        yield _turn(at, table, busy_nodes, 1)
 
 
 def _bursts(scenario: Scenario, table: tables.BurstsTable, rng: Random) -> Iterator[DemandChange]:
@@ -88,8 +97,7 @@ def _bursts(scenario: Scenario, table: tables.BurstsTable, rng: Random) -> Itera
     heapq.heapify(due)
     while due:
         at, index, begins = due[0]
-        cpus = table.cpus if begins else -table.cpus
-        yield DemandChange(_on_grid(scenario, at), table.service_class, groups[index], cpus)
+        yield _turn(_on_grid(scenario, at), table, groups[index], 1 if begins else -1)
         heapq.heapreplace(due, (after(at, table.busy if begins else table.idle), index, not begins))
 
 
@@ -116,8 +124,8 @@ def _trace(
         width, first = min(len(nodes), math.ceil(cpus / mean_cpus)), rng.randrange(len(nodes))
         placed = [nodes[(first + offset) % len(nodes)] for offset in range(width)]
         each = min(cpus / width, 1e6)  # More would only cost the sums their precision.
-        yield DemandChange(start, service_class, placed, each)
-        heapq.heappush(ends, (end, index, DemandChange(end, service_class, placed, -each)))
+        yield DemandChange(start, service_class, placed, each, each)
+        heapq.heappush(ends, (end, index, DemandChange(end, service_class, placed, -each, -each)))
     yield from (change for _, _, change in sorted(ends))
 
 

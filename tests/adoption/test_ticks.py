@@ -12,10 +12,10 @@ import pytest
 from rackbank.banking.adoption.measure import TICK_S_MAX, TickSmoother
 from rackbank.banking.adoption.planner import WritePlan, WritePlanner
 from rackbank.banking.adoption.units import CgroupState, UnitDemand
-from rackbank.banking.budgets import BudgetController
 from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.node import NodeController
 from rackbank.banking.reports import sum_reports
+from rackbank.banking.root import BudgetController
 from rackbank.banking.tickets import divide_allocation
 from rackbank.policy.file import parse_policy
 from tests.simulated import POLICY

@@ -6,12 +6,13 @@ import pytest
 from hypothesis import given
 from pytest import approx  # noqa: PT013
 
-from rackbank.banking.budgets import BudgetController, node_shares
+from rackbank.banking.budgets import node_shares
 from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.node import NodeController
 from rackbank.banking.reports import Allocation, sum_reports
+from rackbank.banking.root import BudgetController
 from rackbank.banking.tickets import divide_allocation
-from rackbank.banking.weights import scale_weights, worth_writing
+from rackbank.banking.weights import Controls, scale_weights, worth_writing
 from rackbank.policy.file import parse_policy
 from rackbank.sims.cluster.world import MachineErrors, SimMachine
 from tests.banking import strategies
@@ -61,7 +62,8 @@ def rounds(policy, nodes, count):
             node.apply_grant(policy, part, basis)
             controls = node.controls(policy)
             assert all(0 <= weight <= 1 for weight in controls.weights.values())
-            assert controls.quotas.keys() == policy.capped & controls.weights.keys()
+            assert controls.quotas.keys().isdisjoint(controls.ceilings)
+            assert {*controls.quotas, *controls.ceilings} == policy.capped & controls.weights.keys()
             machine.enforce(now, controls)
 
 
@@ -135,7 +137,7 @@ def test_work_whose_class_has_left_the_policy_runs_on_as_unmanaged():
 
 @pytest.mark.parametrize("kernel", [(1, 10_000), (2, 262_144)])
 def test_weights_span_each_kernels_own_range(kernel):
-    assert tuple(scale_weights({"none": 0.0, "all": 1.0}, *kernel).values()) == kernel
+    assert tuple(scale_weights(Controls({"none": 0.0, "all": 1.0}, {}), *kernel).values()) == kernel
 
 
 def test_a_tiny_change_is_not_written():

@@ -55,11 +55,6 @@ def test_tickets_that_nobody_asks_for_go_by_capacity():
     assert tickets.bank_tickets(8, [0, 0], capacities=[1, 3]) == [2, 6]
 
 
-def test_only_a_needy_class_asks_for_more_than_it_used():
-    assert tickets.ask_for(2, needy=True, capacity=8) == 2.008
-    assert tickets.ask_for(2, needy=False, capacity=8) == 2
-
-
 @given(AMOUNTS, st.lists(st.tuples(CPUS, CPUS, BUSY), min_size=1, max_size=12))
 def test_tickets_follow_the_asks_alone_whatever_was_used(granted, loads):
     children = [UsageReport(8, {"a": load}) for load in loads]

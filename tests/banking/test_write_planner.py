@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from rackbank.banking.adoption.planner import WritePlanner
 from rackbank.banking.adoption.units import CgroupState, UnitDemand
 from rackbank.banking.bandwidth import Bandwidth
-from rackbank.banking.measure import ClassReading
 from rackbank.banking.water_filling import water_fill
-from rackbank.banking.weights import Controls, Momentum
+from rackbank.banking.weights import Controls
 from rackbank.policy.matching import cgroup_contains, cgroup_parent
 
 SHARES = {"web": 0.6, "batch": 0.3, "research": 0.1}
@@ -163,25 +162,6 @@ def test_a_small_change_moves_a_few_units_and_a_large_one_is_never_put_off():
     for web in (0.2, 0.7, 0.3):
         kernel.step({"web": web, "batch": 0.9 - web, "research": 0.1})
         assert kernel.by_class()["web"] == pytest.approx(web, abs=0.01)
-
-
-def test_what_the_dead_band_lets_pass_is_reported_to_the_integral_correction():
-    kernel = Kernel({"/s/web": ("web", 1), "/s/batch": ("batch", 1)})
-    kernel.step({"web": 0.5, "batch": 0.5})
-    plan = kernel.step({"web": 0.505, "batch": 0.495})
-    assert not plan.weights
-    assert plan.dead_band_ratios == pytest.approx({"web": 0.5 / 0.505, "batch": 0.5 / 0.495})
-
-
-def test_what_the_dead_band_lets_pass_gains_no_momentum():
-    got = {"web": 0.59, "batch": 0.31, "research": 0.1}
-    momentum = Momentum()
-    for _ in range(10):
-        readings = {
-            n: ClassReading(got[n], 1.0, needy=True, dead_band_ratio=got[n] / SHARES[n])
-            for n in SHARES
-        }
-        assert momentum.apply(SHARES, readings) == pytest.approx(SHARES)
 
 
 def test_a_cap_is_divided_by_need_and_never_loosens_a_units_own():

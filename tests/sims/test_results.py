@@ -152,7 +152,7 @@ def test_a_slow_link_delays_a_central_manager_which_carries_more_than_any_in_a_t
     tree, central = (summarise(played(slow, name)) for name in ("banking", "reserves"))
     assert tree.final_error < 0.3
     assert central.mean_error > 1.2 * summarise(built_in("paper-2", "reserves")).mean_error
-    assert central.bytes_per_s > 2 * tree.bytes_per_s
+    assert central.bytes_per_s > 1.5 * tree.bytes_per_s
 
 
 def test_a_change_in_mid_period_is_averaged_into_its_sample():

@@ -1,0 +1,131 @@
+"""The root's part in enforcing `max`: which caps bind, and what each capped leaf may use.
+
+A class that is under its `max` gets no quota, so its work starts anywhere at full speed. It can
+therefore overrun for a period, as when it starts on many nodes at once. The overrun is a debt, and
+is paid back: by a deep cut for a few seconds, then by a slight one, and by whatever the class
+leaves unused.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rackbank.banking.budgets import Entitlement, capped_demand, divide_budget
+from rackbank.banking.reports import UsageReport
+from rackbank.banking.water_filling import clamp
+from rackbank.policy.classes import TOP, Policy
+
+NEAR_PART = 0.8
+"""A `max` binds if the class wants more, and has or is due at least this part of it."""
+BINDS_S = 2.0
+"""A `max` goes on binding for this long, since each change to a ceiling gives some CPU away."""
+
+TOLERATED_S = 0.5
+"""A debt of this many seconds at the `max` waits until the class uses less. Work that is cut for
+every small error would swing, and so would its neighbours."""
+TOLERATED_CPU_S = 0.05
+"""The least debt that waits. The kernel hands out a tiny quota in whole ticks."""
+URGENT_S = 2.5
+"""At most this many seconds at the `max` are paid back at once."""
+PAYBACK_GAIN = 0.6
+"""The part of the urgent debt that a round pays. A higher gain oscillates when grants are late."""
+CUT_MAX, SLOW_CUT = 0.75, 0.01
+"""The parts of the `max` that are withheld for the urgent debt at most, and for the rest."""
+DEBT_S_MAX = 3600.0
+"""A debt is at most this many seconds at the `max`."""
+
+GROWTH_MAX, HEADROOM = 0.5, 0.02
+"""Under a parent's `max`: the parts by which a leaf's allowance may grow in a round if it is being
+throttled, and by which it exceeds the leaf's usage otherwise."""
+
+
+@dataclass(slots=True)
+class _Account:
+    """The debt of one class that has a `max`, in CPU-seconds."""
+
+    debt: float = 0.0
+    deferred: float = 0.0
+    """The part of the debt that is paid back slowly."""
+    binds_s: float = 0.0
+
+    def book(self, cap: float, usage: float, elapsed_s: float) -> None:
+        self.debt = clamp(self.debt + (usage - cap) * elapsed_s, 0.0, DEBT_S_MAX * cap)
+        overdue = self.overdue(cap)
+        self.deferred = clamp(self.deferred, max(0.0, overdue - URGENT_S * cap), overdue)
+        self.binds_s -= elapsed_s
+
+    def overdue(self, cap: float) -> float:
+        return max(0.0, self.debt - max(TOLERATED_S * cap, TOLERATED_CPU_S))
+
+    def allowed(self, cap: float, round_s: float) -> float:
+        urgent = PAYBACK_GAIN * (self.overdue(cap) - self.deferred) / round_s if round_s else 0.0
+        return cap - clamp(urgent, SLOW_CUT * cap * bool(self.deferred), CUT_MAX * cap)
+
+
+class CapController:
+    """Keeps the debts at the root, and divides each `max` that binds among its active leaves."""
+
+    def __init__(self) -> None:
+        self._accounts: dict[str, _Account] = {}
+
+    def allowances(
+        self,
+        policy: Policy,
+        report: UsageReport,
+        entitled: Mapping[str, Entitlement],
+        elapsed_s: float,
+    ) -> dict[str, tuple[float, float]]:
+        """For each active leaf under a `max` that binds: the CPUs that it may use, and the seconds
+        in which its debt would be paid if it used none."""
+        capacity, exempt = report.capacity, report.unenforced_usage
+        loads = report.loads.items()
+        usage = policy.roll_up({name: load[0] - exempt.get(name, 0.0) for name, load in loads})
+        demand = {name: load[1] for name, load in loads}
+        wanted = capped_demand(policy, capacity, demand)
+        before, self._accounts, limits = self._accounts, {}, {}
+        for name, each in policy.classes.items():
+            if not each.max or not (wanted[name] or name in before):
+                continue
+            cap, account = each.cap(capacity), before.get(name) or _Account()
+            account.book(cap, usage[name], elapsed_s)
+            beneath = sum([wanted[child] for child in policy.children.get(name, ())])
+            is_near = max(usage[name], entitled[name].target) >= NEAR_PART * cap
+            if (is_near and max(beneath, demand.get(name, 0.0)) > cap) or account.overdue(cap):
+                account.binds_s = BINDS_S
+            # A member of an earlier release holds a class still unless it is granted a quota.
+            if account.binds_s > 0 or not report.takes_offsets:
+                in_debt_s = account.overdue(cap) / cap if cap else 0.0
+                limits[name] = account.allowed(cap, elapsed_s), in_debt_s
+            if account.binds_s > 0 or account.debt:
+                self._accounts[name] = account
+        return _divide_caps(policy, report, limits) if limits else {}
+
+
+def _divide_caps(
+    policy: Policy, report: UsageReport, limits: Mapping[str, tuple[float, float]]
+) -> dict[str, tuple[float, float]]:
+    """Divides each limit by shares, up to what each leaf can use. The rest is handed out too."""
+    capacity, shares = report.capacity, policy.relative_share
+    wanted = {}
+    for name, (cpus, throttled, _, _) in report.quota_claims.items():
+        growth = max(min(throttled, GROWTH_MAX * cpus), HEADROOM * cpus)
+        wanted[name] = min(cpus + growth, report.loads.get(name, (0.0, cpus))[1])
+    claimed = capped_demand(policy, capacity, wanted)
+    allowed = {TOP: (math.inf, 0.0)}
+    for parent in (TOP, *policy.classes):
+        if parent not in allowed or parent not in policy.children:
+            continue
+        cpus, in_debt_s = allowed[parent]
+        active = [name for name in policy.children[parent] if claimed[name] > 0]
+        if cpus == math.inf:
+            parts = dict.fromkeys(active, math.inf)
+        else:
+            entitled = divide_budget(policy, parent, cpus, capacity, claimed)
+            spare = max(0.0, cpus - math.fsum(each.target for each in entitled.values()))
+            active_part = math.fsum(shares[name] for name in active)
+            parts = {n: entitled[n].target + spare * shares[n] / active_part for n in active}
+        for name, part in parts.items():
+            own = math.inf if part == math.inf else policy.classes[name].cap(capacity)
+            limit, own_debt_s = limits.get(name, (own, 0.0))
+            allowed[name] = min(part, limit), max(in_debt_s, own_debt_s)
+    return {n: each for n, each in allowed.items() if n in wanted and each[0] < math.inf}

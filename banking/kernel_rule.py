@@ -1,0 +1,68 @@
+"""Learns from a node's measurements what its kernel takes a weight to mean.
+
+Before Linux 7.3, a cgroup's weight is spread over its threads, so it stands for the whole cgroup.
+From 7.3, the weight is by default multiplied by the cgroup's runnable threads, up to its number of
+CPUs (`calc_concur_shares` in `kernel/sched/fair.c`). A class of few threads would then lose to one
+of many, so its weight must be divided by that number. The rule can be changed at run time, and
+vendors move it between versions, so the node goes by what it sees.
+"""
+
+import math
+from collections.abc import Mapping
+
+from rackbank.banking.measure import ClassReading
+
+SATED_PART = 0.75
+"""A class whose threads run for more than this part of the time is limited by them, and says
+nothing about weights."""
+EVIDENCE_MIN, EVIDENCE_KEPT = 0.3, 4.0
+"""Evidence is the sum of squares of the logarithms of the classes' threads, about their mean. Two
+classes with 2.2 times the threads give the least that counts."""
+PER_THREAD_ABOVE, PER_CGROUP_BELOW = 0.65, 0.4
+"""The slope is 1 under the new rule, and up to about 0.25 under the old one."""
+THREAD_CPUS_MAX = 4.0
+"""One thread weighs as much as this many CPUs at most."""
+
+
+class KernelRule:
+    """Fits the logarithm of usage per weight against that of runnable threads."""
+
+    __slots__ = ("_evidence", "_slope", "per_thread")
+
+    def __init__(self) -> None:
+        self.per_thread = False
+        """Whether the kernel multiplies a cgroup's weight by its runnable threads."""
+        self._evidence = self._slope = 0.0
+
+    def observe(
+        self, written: Mapping[str, float], readings: Mapping[str, ClassReading], cpus: float
+    ) -> None:
+        """Learns from a period in which the kernel had the `written` weights."""
+        points = [
+            (math.log(max(1.0, each.runnable)), math.log(each.usage / weight))
+            for name, each in readings.items()
+            if each.needy
+            and each.usage
+            and not each.throttled
+            and (each.usage < SATED_PART * each.runnable or each.runnable > SATED_PART * cpus)
+            and (weight := written.get(name, 0.0) * each.dead_band_ratio)
+        ]
+        if len(points) < 2:
+            return
+        mean = sum([x for x, _ in points]) / len(points)
+        if (evidence := sum([(x - mean) ** 2 for x, _ in points])) < EVIDENCE_MIN / 10:
+            return
+        slope = sum([(x - mean) * y for x, y in points]) / evidence
+        self._slope += (slope - self._slope) * evidence / (self._evidence + evidence)
+        self._evidence = min(self._evidence + evidence, EVIDENCE_KEPT)
+        if self._evidence >= EVIDENCE_MIN:
+            line = PER_CGROUP_BELOW if self.per_thread else PER_THREAD_ABOVE
+            self.per_thread = self._slope > line
+
+
+def weighed_threads(runnable: float, cpus_due: float) -> float:
+    """What to divide a cgroup's weight by, on a kernel that multiplies it by runnable threads.
+
+    Work that is asleep may wake with any number of threads, so one thread's weight is bounded.
+    """
+    return max(1.0, runnable, cpus_due / THREAD_CPUS_MAX)

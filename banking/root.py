@@ -1,0 +1,154 @@
+"""The root's part in one banking period: it turns the sum of all reports into one allocation.
+
+A class's tickets are its budget, so it gets `budget × level` CPUs from nodes of one level. Between
+nodes of different levels, that alone moves a class of few nodes slowly. Such a class gets extra
+tickets, and an offset that cancels them at the mean level of its nodes: they move it faster, and
+add nothing to its total.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rackbank.banking.budgets import Entitlement, entitlements
+from rackbank.banking.caps import CapController
+from rackbank.banking.reports import Allocation, UsageReport
+from rackbank.banking.water_filling import clamp
+from rackbank.policy.classes import Policy, ancestry
+
+EXTRA_TICKETS = 2.0
+"""The most extra tickets, as a multiple of the budget."""
+FEW_NODES = 3.0
+"""A class on more nodes than this needs less help, and would swing with all of it."""
+QUOTA_SLOPE, QUOTA_SLOPE_AT_FIRST, QUOTA_SLOPE_ON_MANY = 1.1, 2.0, 0.4
+"""The parts of a `max` that move for each unit of cost: for a class of few nodes, for the same just
+after its load has changed, and for a class of many nodes."""
+QUOTA_SLOPE_ON_ONE = 0.25
+"""The part of that slope that is left for a class that can move on only one node."""
+
+BOOST_MAX = 100.0
+"""The largest factor by which a min boost multiplies a budget."""
+BOOST_GAIN, BOOST_GAIN_MAX = 0.5, 8.0
+STALLED_RATIO = 0.8
+"""A boost has stalled if a round leaves more than this part of the shortfall."""
+
+
+@dataclass(frozen=True, slots=True)
+class _MinBoost:
+    """The factor that raises one class's budget until the class receives its `min`.
+
+    On crowded nodes a budget alone doesn't deliver a `min`. A boost has no effect until it outbids
+    the next class, which may be far ahead, so its gain doubles in each round in which it stalls.
+    """
+
+    factor: float = 1.0
+    gain: float = BOOST_GAIN
+    shortfall: float = 1.0
+
+    def after(self, shortfall: float) -> "_MinBoost":
+        """The boost for the next round. `shortfall` is the CPUs owed over the CPUs used."""
+        gap, gap_before = shortfall - 1, self.shortfall - 1
+        if gap * gap_before <= 0:
+            # The gap is new. Tickets alone may close it, and a boost as well would overshoot.
+            return _MinBoost(self.factor, BOOST_GAIN, shortfall)
+        stalled = abs(gap) > 0.02 and gap / gap_before > STALLED_RATIO
+        gain = min(2 * self.gain, BOOST_GAIN_MAX) if stalled else BOOST_GAIN
+        step = clamp(shortfall**gain, 0.5, 2.0)
+        return _MinBoost(clamp(self.factor * step, 1.0, BOOST_MAX), gain, shortfall)
+
+
+_NO_BOOST = _MinBoost()
+
+
+class BudgetController:
+    """Computes each class's budget and quota at the root, once a period.
+
+    Its only lasting state is the min boosts (see `_MinBoost`) and the caps' debts. A new root that
+    lacks the old root's boosts starts them at 1, and converges on them again.
+    """
+
+    def __init__(self, boosts: Mapping[str, float] | None = None) -> None:
+        factors = (boosts or {}).items()
+        self._boosts = {name: _MinBoost(clamp(factor, 1.0, BOOST_MAX)) for name, factor in factors}
+        self._caps = CapController()
+        self._entitled_for: object = None
+        """The inputs from which `_entitled` was computed. A replay repeats them for many rounds."""
+        self._entitled: dict[str, Entitlement] = {}
+
+    def min_boosts(self) -> dict[str, float]:
+        """The factor on each class's budget, for the classes where it is above 1."""
+        return {name: boost.factor for name, boost in self._boosts.items() if boost.factor > 1}
+
+    def allocate(
+        self, policy: Policy, report: UsageReport, *, banking: bool = True, elapsed_s: float = 0.0
+    ) -> Allocation:
+        """The whole cluster's tickets and quotas, given the sum of all reports.
+
+        `banking` says whether any nodes follow their tickets. `elapsed_s` is the time since the
+        last call, for which overruns of a `max` become debts.
+        """
+        demand = {name: cpus for name, (_, cpus, _) in report.loads.items()}
+        if (inputs := (policy, report.capacity, demand)) != self._entitled_for:
+            self._entitled_for, self._entitled = inputs, entitlements(*inputs)
+        entitled = self._entitled
+        # While nodes ignore their tickets, a boost would only wind up.
+        self._boosts = self._next_boosts(policy, report, entitled) if banking else {}
+        granted = Allocation(report.capacity)
+        for name in report.loads:
+            if name in policy.leaves:
+                boost = max(self._boosts.get(each, _NO_BOOST).factor for each in ancestry(name))
+                _grant_tickets(granted, report, name, entitled[name].budget * boost)
+        if policy.capped:
+            allowances = self._caps.allowances(policy, report, entitled, elapsed_s)
+            for name, (cpus, in_debt_s) in allowances.items():
+                _grant_quota(granted, report, name, cpus, in_debt_s)
+        return granted
+
+    def _next_boosts(
+        self, policy: Policy, report: UsageReport, entitled: Mapping[str, Entitlement]
+    ) -> dict[str, _MinBoost]:
+        owed = {name: min(each.floor, each.demand) for name, each in entitled.items() if each.floor}
+        if not owed:
+            return {}
+        usage = policy.roll_up({name: cpus for name, (cpus, _, _) in report.loads.items()})
+        boosts = {}
+        for name, cpus in owed.items():
+            if cpus > 0:
+                shortfall = clamp(cpus / usage[name], 0.25, 4.0) if usage[name] else 4.0
+                boosts[name] = self._boosts.get(name, _NO_BOOST).after(shortfall)
+        return boosts
+
+
+def _grant_tickets(granted: Allocation, report: UsageReport, name: str, budget: float) -> None:
+    granted.tickets[name] = budget
+    if report.takes_offsets:
+        concentration, settled, mean_level = _spread(report, name)
+        few = min(1.0, FEW_NODES * concentration)
+        extra = budget * EXTRA_TICKETS * few * (1 - concentration) * settled
+        granted.tickets[name] += extra
+        granted.offsets[name] = -extra * mean_level
+
+
+def _grant_quota(
+    granted: Allocation, report: UsageReport, name: str, cpus: float, in_debt_s: float
+) -> None:
+    _, _, ask, cost = report.quota_claims[name]
+    granted.quotas[name] = cpus, cost / ask if ask else 0.0
+    if report.takes_offsets:
+        concentration, settled, _ = _spread(report, name)
+        few = min(1.0, FEW_NODES * concentration)
+        slope = QUOTA_SLOPE * settled + QUOTA_SLOPE_AT_FIRST * (1 - settled)
+        slope = slope * few + QUOTA_SLOPE_ON_MANY * (1 - few)
+        slope *= 1 - (1 - QUOTA_SLOPE_ON_ONE) * concentration
+        granted.quota_terms[name] = slope * cpus, in_debt_s
+
+
+def _spread(report: UsageReport, name: str) -> tuple[float, float, float]:
+    """How a class lies on its nodes, each counted by its ask.
+
+    Returns the Herfindahl index, which is 1/n for n equal nodes; the part of the nodes whose last
+    plan held; and the mean level of those.
+    """
+    _, squares, held, levels = report.steps.get(name, (0.0, 0.0, 0.0, 0.0))
+    if not (asked := report.loads.get(name, (0.0, 0.0, 0.0))[2]):
+        return 1.0, 0.0, 0.0
+    return min(1.0, squares / asked / asked), min(1.0, held / asked), levels / held if held else 0.0
