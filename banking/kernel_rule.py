@@ -34,6 +34,10 @@ class KernelRule:
         """Whether the kernel multiplies a cgroup's weight by its runnable threads."""
         self._evidence = self._slope = 0.0
 
+    def assume_per_thread(self) -> None:
+        """Starts from what an earlier agent learned: weights that suit the rule hardly show it."""
+        self.per_thread, self._slope, self._evidence = True, 1.0, EVIDENCE_KEPT / 2
+
     def observe(
         self, written: Mapping[str, float], readings: Mapping[str, ClassReading], cpus: float
     ) -> None:

@@ -66,6 +66,8 @@ class Measurement:
     """Whether the node is a quota on more CPUs than that, so that weights alone decide nothing."""
     found_weights: dict[str, float] = field(default_factory=dict, compare=False)
     """In an agent's first measurement: the classes' weights in the kernel, on any scale."""
+    was_per_thread: bool = False
+    """Whether the weights that were last enforced here had been divided by threads."""
 
 
 def combine_readings(one: ClassReading, other: ClassReading, capacity: float) -> ClassReading:

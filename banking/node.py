@@ -78,6 +78,8 @@ class NodeController:
         self._quotas.pass_time(elapsed_s)
         if grants_overdue:
             self._weights.decay_to_plain(shares, measurement)
+        elif measurement.found_weights:
+            self._resume(measurement)
         elif not self._learn_kernel_rule(measurement):
             self._weights.observe(measurement)
 
@@ -162,6 +164,14 @@ class NodeController:
         report.loads[name] = reading.usage, reading.demand, tickets
         held = 0.0 if ask.level is None else tickets
         report.steps[name] = ask.start, tickets * tickets, held, held * (ask.level or 0.0)
+
+    def _resume(self, first: Measurement) -> None:
+        """Takes up what an earlier agent knew of the kernel, so that a restart moves nothing."""
+        found = {n: each for n, each in first.found_weights.items() if n in first.readings}
+        if first.was_per_thread:
+            self._kernel.assume_per_thread()
+            found = {n: each * max(1.0, first.readings[n].runnable) for n, each in found.items()}
+        self._weights.resume(found, first)
 
     def _learn_kernel_rule(self, measurement: Measurement) -> bool:
         """Returns whether the rule is another than it was taken for."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from rackbank.banking.budgets import NodeShare
 from rackbank.banking.measure import IDLE_CPUS, ClassReading, Measurement
-from rackbank.banking.water_filling import clamp
+from rackbank.banking.water_filling import clamp, water_fill
 from rackbank.policy.classes import Policy
 
 LIGHT_USAGE_PART = 0.05
@@ -98,6 +98,22 @@ class WeightController:
         }
         self._correct(due, measurement.readings)
 
+    def resume(self, found: Mapping[str, float], first: Measurement) -> None:
+        """Recovers an earlier agent's corrections from the weights that it left, on any scale.
+
+        A class's correction is what its weight should have given it, over what it got.
+        """
+        readings = {name: each for name, each in first.readings.items() if name in found}
+        bids = [(found[n], 0.0, e.usage if e.throttled else e.demand) for n, e in readings.items()]
+        parts = water_fill(sum(each.usage for each in readings.values()), bids)
+        due = {
+            name: part
+            for (name, each), part in zip(readings.items(), parts, strict=True)
+            if each.needy and not (each.throttled or _is_light(each, first.capacity))
+        }
+        self._correct(due, readings, gain=1.0)
+        self._intended = {n: readings[n].usage / first.capacity for n in self._corrections}
+
     def apply_plan(
         self,
         policy: Policy,
@@ -157,13 +173,18 @@ class WeightController:
             weights = {name: weight / largest for name, weight in weights.items()}
         return weights
 
-    def _correct(self, due: Mapping[str, float], readings: Mapping[str, ClassReading]) -> None:
+    def _correct(
+        self,
+        due: Mapping[str, float],
+        readings: Mapping[str, ClassReading],
+        gain: float = INTEGRAL_GAIN,
+    ) -> None:
         """Integrates the error between each competing class's `due` CPUs and its measured usage.
 
         The error comes from an inexact kernel, and from work that sleeps through part of its turn.
         """
         updated = {
-            name: self._corrections.get(name, 1.0) * _bounded(ratio) ** INTEGRAL_GAIN
+            name: self._corrections.get(name, 1.0) * _bounded(ratio) ** gain
             for name, ratio in _ratios(due, {name: readings[name] for name in due}).items()
         }
         # Other classes' factors decay towards 1, as nothing shows that they are still right.

@@ -49,6 +49,7 @@ class SimAgent:
     saved_state: events.SaveState = NO_SAVED_STATE
     inventory: Inventory = EMPTY_INVENTORY
     cluster_events: tuple[ClusterEvent, ...] = ()
+    per_thread: bool = False
     disk_full: bool = False
     release: str = __version__
     starts: int = 0
@@ -56,6 +57,8 @@ class SimAgent:
     """None while the agent isn't running."""
     cipher: DatagramCipher | None = None
     quit_reason: str | None = None
+    found_weights: dict[str, float] = field(default_factory=dict)
+    """The machine's weights when the agent started, until its first measurement."""
     wake_at: float = math.inf
     timer_at: float = math.inf
     """The earliest timer on the clock. Most `wake_at` values are replaced before they need one."""
@@ -226,6 +229,7 @@ class MemberDriver:
             agent.cipher = DatagramCipher(keys, self._rng.randbytes(encryption.BOOT_ID_BYTES))
         self.transport.by_address[host.address] = agent
         host.machine.measure(self._clock.now)  # Discards the usage from before the start.
+        agent.found_weights = host.machine.weights()
         self.deliver(agent, events.Started(self.wall_offset_s))
         if self.on_start and agent.member:
             self.on_start(agent)
@@ -291,6 +295,8 @@ class MemberDriver:
                     agent.wake_at = effect.at
                 case events.Enforce():
                     agent.host.machine.enforce(now, effect.controls)
+                    if effect.controls and effect.controls.weights:
+                        agent.per_thread = bool(effect.controls.threads)
                 case events.Measure():
                     measure = True
                 case events.Log("seat_taken", {"domain": str(domain), "term": int(term)}):
@@ -319,6 +325,8 @@ class MemberDriver:
             self.after_step(agent)
         if measure:
             measurement = agent.host.machine.measure(now)
+            measurement.found_weights, agent.found_weights = agent.found_weights, {}
+            measurement.was_per_thread = agent.per_thread
             self.deliver(agent, events.Measured(measurement, self.wall_offset_s))
         self._set_timer(agent)
 

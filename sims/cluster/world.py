@@ -87,6 +87,9 @@ class SimMachine:
         self._advance(now)
         return {name: cgroup.used for name, cgroup in self._cgroups.items()}
 
+    def weights(self) -> dict[str, float]:
+        return {name: cgroup.weight for name, cgroup in self._cgroups.items()}
+
     def set_demand(self, now: float, name: str, cpus: float, threads: float = 0.0) -> bool:
         """Sets the CPUs that a class wants, and returns whether the class is new here.
 
