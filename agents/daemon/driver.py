@@ -30,6 +30,7 @@ from rackbank.agents.network.endpoint import Endpoint
 from rackbank.agents.network.local_server import LocalServer
 from rackbank.agents.state_folder import StateFolder
 from rackbank.banking.measure import Measurement
+from rackbank.banking.node_quota import NodeQuotaDivider
 from rackbank.common.errors import Failure
 from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy import events
@@ -65,6 +66,7 @@ class Daemon:
 
     def __post_init__(self) -> None:
         self._release_marker = ReleaseMarker(self._state.path)
+        self._node_quota = NodeQuotaDivider()
         self._udp, self._tcp, drops = self._endpoint.udp, self._endpoint.tcp, self._endpoint.drops
         self._events: deque[events.Event] = deque()
         self._wake_at = math.inf
@@ -110,6 +112,7 @@ class Daemon:
             case events.Measure():
                 measurement = self._enforcer.measure() if self._enforcer else Measurement(0.0, {})
                 measurement.released = self._release_marker.is_set()
+                self._node_quota.observe(measurement)
                 self.health.record(measurement)
                 self._history.record(measurement, self.health.controls)
                 self._events.append(events.Measured(measurement, _wall_offset_s()))
@@ -118,9 +121,10 @@ class Daemon:
                 if self._enforcer:
                     is_released = self._release_marker.is_set()
                     self.health.controls = None if is_released else effect.controls
+                    controls = self._node_quota.with_quotas(self.health.controls)
                     if self._state.record.work.get("enforcer") != "signals":
-                        self._cleanup.on_enforce(self.health.controls)
-                    self._enforcer.enforce(self.health.controls)
+                        self._cleanup.on_enforce(controls)
+                    self._enforcer.enforce(controls)
             case events.SendRequest():
                 self._nursery.start_soon(self._call, effect)
             case events.SendReply():
