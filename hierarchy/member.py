@@ -6,6 +6,7 @@ simulator drives it. This module builds the member's parts, and routes each even
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import assert_never
 
 from rackbank.common.codec import Malformed
@@ -169,6 +170,8 @@ class Member:
                 self._wake_at = math.inf
                 self._on_timer()
             case events.Measured():
+                if event.measurement.cpus not in (0, self.info.cpus):
+                    self._resize(event.measurement.cpus)
                 self._node.on_measured(event.measurement, self._membership.report_up)
                 if self._sync.should_retry_store():
                     self._runner.start(self._sync.retry_store())
@@ -200,6 +203,18 @@ class Member:
                 self._membership.leave()
             case _:
                 assert_never(event)
+
+    def _resize(self, cpus: float) -> None:
+        """Records that the node's CPUs have changed, here and at its rack's manager."""
+        membership = self._membership
+        self._outbox.log("resized", cpus=cpus, before=self.info.cpus)
+        self._view.member = replace(self.info, cpus=cpus)
+        for seat in membership.seats.values():
+            if own := seat.children.by_address.get(self._settings.address):
+                own.member = self.info
+                seat.children.revision += 1
+        if membership.uplink and not membership.seats:
+            membership.start_search([membership.uplink.address])  # Only a join carries the size.
 
     def _on_timer(self) -> None:
         self._pacer.on_timer()

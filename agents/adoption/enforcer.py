@@ -74,6 +74,9 @@ class AdoptingEnforcer:
         cpu_count = len(self._own.metering.cpu_ids)
         adopted = {name: total_rates(each, cpu_count) for name, each in loads.items()}
         own = self._own_measurement = self._own.measure(adopted.values())
+        if own.cpus != self.cpus:
+            self.cpus = own.cpus
+            self._subtree.resize(own.cpus)
         readings, plan = dict(own.readings), self._plan
         for name, rates in adopted.items():
             own_reading = readings.get(name, ClassReading(0.0, 0.0))

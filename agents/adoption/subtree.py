@@ -6,7 +6,7 @@ import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rackbank.agents import json_files
@@ -90,8 +90,7 @@ class AdoptedSubtree:
         self.scanner, self.node = scanner, node
         self._marker, self._store = ReleaseMarker(state), OriginalSettings(state)
         self._writer = SettingsWriter(self._store, systemd, log_cgroup_error)
-        weights = scanner.root.default_weight, scanner.root.weight_range
-        self._planner = WritePlanner(scanner.path, node.own_work, node.cpus, *weights)
+        self.resize(node.cpus)
         self._matcher: CgroupMatcher | None = None
         self._tree: CgroupTree | None = None
         self._handles: dict[str, CgroupHandle] = {}
@@ -100,6 +99,12 @@ class AdoptedSubtree:
         self.assignment = matching.MatchResult()
         self.units: dict[str, MeteredUnit] = {}
         self.settings: dict[str, CgroupState] = {}
+
+    def resize(self, cpus: float) -> None:
+        """Plans writes afresh, for a node of this many CPUs."""
+        self.node, root = replace(self.node, cpus=cpus), self.scanner.root
+        weights = root.default_weight, root.weight_range
+        self._planner = WritePlanner(self.scanner.path, self.node.own_work, cpus, *weights)
 
     def refresh(self, policy: Policy, ledger: UsageLedger | None = None) -> None:
         """Scans for cgroups that have appeared, gone or changed, and assigns them to classes."""

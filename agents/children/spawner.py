@@ -93,7 +93,8 @@ def _run_child(child_class: _ChildClass, child_socket: socket.socket, spec: _Spe
 def _drop_privileges(spec: _Spec) -> None:
     """Takes on the user's ids, and the CPUs, file limit and OOM score that a task should have."""
     if spec.get("pinned"):
-        os.sched_setaffinity(0, spec["pinned"])
+        with contextlib.suppress(OSError):  # Those CPUs may all have gone off line.
+            os.sched_setaffinity(0, spec["pinned"])
     with contextlib.suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (spec.get("descriptors", 1024), hard))

@@ -25,6 +25,7 @@ from rackbank.agents.adoption.subtree import AdoptedSubtree, NodeResources, log_
 from rackbank.agents.adoption.systemd import Systemd
 from rackbank.agents.cgroups.cgroup import find_cgroup
 from rackbank.agents.cgroups.cgroup_enforcer import CgroupEnforcer
+from rackbank.agents.cgroups.cpus import NodeCpus
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.cgroups.home import HomeCgroup, home_name, leave_home, open_home, plan_home
 from rackbank.agents.cleanup import CleanupProcess
@@ -195,7 +196,7 @@ def open_enforcer(
     from rackbank.agents.cgroups.signal_enforcer import SignalEnforcer  # Only this needs psutil.
 
     log.warning("enforcing_by_signals", reason=reason)
-    cpus = options.cpus or float(os.cpu_count() or 1)
+    cpus = options.cpus or float(len(NodeCpus(pinned=options.pinned).current()))
     enforcer = SignalEnforcer(cpus, options.pinned, state.record.work, state.record_work)
     return enforcer, AdoptionPlanHandler(documents, "it has no cgroups")
 

@@ -6,6 +6,7 @@ import math
 import os
 import random
 import shutil
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from typing import assert_never
 import msgpack
 import trio
 
+from rackbank.agents.cgroups.cpus import NodeCpus
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.daemon.options import AgentOptions
 from rackbank.agents.jobs.cache import CacheFolder
@@ -83,7 +85,9 @@ class JobService:
         leases = LeaseFolder(state)
         is_under_systemd = bool(leases.home and leases.home.is_scope)
         spawner = self._spawner = Spawner(leases.label, by_systemd=is_under_systemd)
-        processes = LeaseProcesses(leases, spawner, enforcer, options.pinned, notify_member)
+        # Tasks would otherwise inherit the agent's own affinity.
+        affinity = NodeCpus(pinned=options.pinned).affinity() if sys.platform == "linux" else None
+        processes = LeaseProcesses(leases, spawner, enforcer, affinity, notify_member)
         self._runners = RunnerDriver(processes, nursery, self.handle)
         cache, peers = CacheFolder(state.path.absolute() / CACHE), PeerTransfers(endpoint.tcp)
         self._staging = StagingDriver(cache, spawner, peers, nursery, self.handle)
