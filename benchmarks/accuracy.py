@@ -126,6 +126,21 @@ CASES = {
         nodes=2,
         cpus=1,
     ),
+    "wake-together": Case(
+        ABC,
+        [
+            *[Load("a", "0", workloads.command("pulses", 0.005), 0.08)] * 16,
+            Load("b", "01"),
+            Load("c", "0"),
+        ],
+    ),
+    "quota-on-more-cpus": Case(
+        ABC,
+        [Load("a", "0"), Load("b", "0", workloads.command("threads", 4), 4), Load("c", "0")],
+        nodes=1,
+        cpus=0.8,
+        spread=True,
+    ),
     "unmanaged-load": Case(
         ABC, [Load("a", "01"), Load("b", "01"), Load("c", "0")], nodes=2, cpus=1, hog=True
     ),

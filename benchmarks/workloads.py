@@ -54,6 +54,15 @@ def requests(cpus: str) -> None:
         burn(piece_s)
 
 
+def pulses(cpus: str) -> None:
+    """Uses `cpus` CPUs on average, in a piece every tenth of a second. All copies wake together."""
+    every_s, until = 0.1, time.thread_time()
+    while True:
+        time.sleep(every_s - time.monotonic() % every_s)
+        until += float(cpus) * every_s
+        burn(until - time.thread_time())
+
+
 def server(port: str, cpu_s: str) -> None:
     """Echoes each datagram on loopback, after using `cpu_s` of CPU time."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as listener:
