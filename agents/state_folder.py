@@ -73,6 +73,8 @@ class MemberRecord:
     name: str = ""
     adopts_under: str | None = None
     """The cgroup beneath which the agent adopts work, if it does. `release --plain` reads this."""
+    per_thread: bool = False
+    """Whether the kernel was last seen to multiply weights by threads (see `kernel_rule`)."""
 
 
 class StateFolder:
@@ -120,6 +122,11 @@ class StateFolder:
     def record_work(self, work: dict[str, object]) -> None:
         self.record.work = work
         self._changed.set()
+
+    def record_per_thread(self, per_thread: bool) -> None:
+        if per_thread != self.record.per_thread:
+            self.record.per_thread = per_thread
+            self._changed.set()
 
     def save_record(self) -> None:
         self._save(as_dict(self.record))

@@ -113,6 +113,7 @@ class Daemon:
                 measurement = self._enforcer.measure() if self._enforcer else Measurement(0.0, {})
                 measurement.released = self._release_marker.is_set()
                 self._node_quota.observe(measurement)
+                measurement.was_per_thread = self._state.record.per_thread
                 self.health.record(measurement)
                 self._history.record(measurement, self.health.controls)
                 self._events.append(events.Measured(measurement, _wall_offset_s()))
@@ -125,6 +126,8 @@ class Daemon:
                     if self._state.record.work.get("enforcer") != "signals":
                         self._cleanup.on_enforce(controls)
                     self._enforcer.enforce(controls)
+                    if effect.controls and effect.controls.weights:
+                        self._state.record_per_thread(bool(effect.controls.threads))
             case events.SendRequest():
                 self._nursery.start_soon(self._call, effect)
             case events.SendReply():
