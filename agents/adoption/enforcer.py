@@ -34,7 +34,8 @@ EXACT_PERIODS = 3
 """Weights skip the dead band for this long after a new policy or mode, while its tickets arrive."""
 SETTLING_S = 0.02
 """An extra scan waits this long for a new cgroup's process to move in and become its user."""
-EXTRA_SCANS_CPUS_MAX = 0.02
+EXTRA_SCANS_CPUS_MAX = 0.05
+"""While cgroups come and go. More would tell apart briefer units of different classes."""
 
 _Returned = TypeVar("_Returned")
 
@@ -155,7 +156,7 @@ class AdoptingEnforcer:
             await trio.lowlevel.wait_readable(self._ledger.watcher.descriptor)
             await trio.sleep(SETTLING_S)
             self._schedule("count", self._count_usage)
-            await trio.sleep(max(SETTLING_S, self._scan_pause_s))
+            await trio.sleep(self._scan_pause_s)
 
     def _count_usage(self) -> None:
         began_s = time.thread_time()
