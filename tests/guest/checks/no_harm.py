@@ -13,7 +13,6 @@ from tests.guest.system import (
     as_json,
     cgroup_of,
     eventually,
-    homes,
     rackbank,
     run,
     start_unit,
@@ -41,9 +40,13 @@ def controllers():
     return {file: names for file, names in found.items() if names}
 
 
+def scopes():
+    return list(CGROUPS.glob("system.slice/rackbank-*.scope"))
+
+
 def tethered_work(count):
     def found():
-        cgroups = [cgroup for home in homes() for cgroup in home.glob("work/*/exec-*")]
+        cgroups = [cgroup for home in scopes() for cgroup in home.glob("work/*/exec-*")]
         return [each for each in cgroups if len((each / "cgroup.procs").read_text().split()) == 2]
 
     return eventually(lambda: len(cgroups := found()) == count and cgroups)
@@ -52,7 +55,7 @@ def tethered_work(count):
 def check_exec_keeps_limits(cleanup):
     init(cleanup, "--mode=banking")
     install_agent()
-    eventually(homes)
+    eventually(scopes)
     for setting, named in LIMITS.items():
         step(f"refused under {setting}")
         unit = ["systemd-run", "--pipe", "--collect", f"--uid={USER}", f"--property={setting}"]
@@ -88,7 +91,7 @@ def check_observing_changes_nothing(cleanup):
     before = controllers(), cpu_settings()
 
     def assert_untouched():
-        eventually(lambda: not homes() and controllers() == before[0])
+        eventually(lambda: not scopes() and controllers() == before[0])
         assert_as_before(before[1])
         assert unit_property("rackbank.slice", "CPUWeight") == "[not set]"
 
