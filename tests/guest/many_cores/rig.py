@@ -83,7 +83,10 @@ class Rig:
         Neither rackbank nor the load balancer has a say, so all error is the rig's own."""
         names = {}
         for name, share in POLICY.items():
-            scope = ["systemd-run", "--quiet", "--scope", f"--property=CPUWeight={share * 100:.0f}"]
+            # The kernel divides a weight among CPUs and rounds each part down, so weights of
+            # 60/30/10 would give 61.3/29.0/9.7 on 32 CPUs.
+            weight = round(share * 10_000)
+            scope = ["systemd-run", "--quiet", "--scope", f"--property=CPUWeight={weight}"]
             names[Threads(self.cpus, "pinned").start(cleanup, prefix=scope)] = name
         time.sleep(2 * self.period_s)
         for window in range(windows):
