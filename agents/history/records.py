@@ -15,7 +15,8 @@ import msgpack
 
 OTHER = "(other)"
 """The name for the sum of classes that are too small to keep apart. No real class can have it."""
-RECORD_BYTES_MAX = 64 * 1024
+RECORD_BYTES_MAX = 120 * 1024
+"""Room for some 6,000 classes. A replica of release 0.5.0 refuses a row of 128 KiB."""
 UNPACKED_BYTES_MAX = 16 * 1024 * 1024
 SPANS_MAX = 32
 JOINED_S = 2.0
