@@ -1,5 +1,6 @@
 """What a stopped agent leaves, and how far shares stray across a reload or a restart."""
 
+import os
 import statistics
 import subprocess
 import time
@@ -118,8 +119,8 @@ def measure_unit_restart(cleanup):
 def errors_across(cleanup, period_s, arguments_for):
     """Measures windows of four periods, from a `systemctl` command until a whole one after it.
 
-    The two nodes share one CPU equally. Emulated, a reload takes seconds of the other CPU, and a
-    node that ran there would lose them whatever its weights were.
+    The two nodes share one CPU equally, and systemd and the agents have the other. Emulated, a
+    reload takes seconds of CPU, which a node would lose whatever its weights were.
     """
 
     def error():
@@ -129,6 +130,9 @@ def errors_across(cleanup, period_s, arguments_for):
     work = two_nodes.start_work(cleanup, cpus=(0, 0))
     two_nodes.write_policy()
     init(cleanup, "--policy=policy.toml", "--mode=banking", period_s=period_s)
+    for pid in (1, os.getpid()):  # Agents and commands inherit this.
+        cleanup.callback(os.sched_setaffinity, pid, os.sched_getaffinity(pid))
+        os.sched_setaffinity(pid, {1})
     two_nodes.start_agents(cleanup, cpus=(0, 0))
     comes_to(work, POLICY, 0.01)
     calm, worst = [error() for _ in range(RUNS // 2)], []
