@@ -112,6 +112,7 @@ class ManagerSearch:
         """When the last answer came that gives hope of a tree."""
         self._asked_this_round: set[str] = set()
         self._unanswered: Counter[str] = Counter()
+        self._pace = clock.pace.slowest
         goes_first = settings.address == min(view.seeds, default=None) and not (likely or vacancy)
         self._unheard_seeds = set(settings.others(view.seeds)) if goes_first else set()
         """The first seed need not wait, once every other seed has said that it knows no tree."""
@@ -145,6 +146,10 @@ class ManagerSearch:
 
     def on_redirect(self, sender: str, to: str | None) -> None:
         del self._unanswered[sender]
+        if self._clock.pace.slowest > self._pace:
+            # The joins were lost to an overloaded link, which relayed copies would load further.
+            self._unanswered.clear()
+        self._pace = self._clock.pace.slowest
         self._fan_out = 1
         if self.vacancy:
             self.vacancy.on_answer(sender)

@@ -35,6 +35,8 @@ SAMPLED_MAX = 512
 """The total size of the samples that one manager keeps, unless each would be below `SAMPLE_MIN`."""
 CHILDREN_PER_PERIOD = 100
 """A long list is copied less often, so that a changing rack costs no more than its reports do."""
+SLOWED_COPY_TURNS = 4
+"""On a slow link, the copies take about as long as two reports from every child."""
 BOOST_DEAD_BAND = 0.03
 """The relative change in a min boost that is worth a new copy."""
 
@@ -157,7 +159,9 @@ class MemberListReplicator:
         self._copied_state = self._state()
         self._copied_boosts = self.seat.budget_controller.min_boosts()
         periods = 0.5 + len(self.seat.children.by_key) / CHILDREN_PER_PERIOD
-        self._next_at = self._clock.now + periods * self._clock.pace.own * self._period_s
+        if (pace := self._clock.pace.own) > 1:
+            periods = max(periods, SLOWED_COPY_TURNS) * pace
+        self._next_at = self._clock.now + periods * self._period_s
         if not (yield from _send_copies(self._membership, self.seat)):
             self._copied_state = None
 

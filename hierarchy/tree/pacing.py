@@ -38,7 +38,6 @@ come at random, the ratio is 0.4."""
 
 TYPICAL_BYTES = 300
 """About the size of a `Join`, or of a report with a few classes."""
-CALLER_TURNS = 2
 CALLERS_MAX = 20_000
 
 MISSED_PART, MISSED_MIN = 1 / 3, 4
@@ -173,7 +172,7 @@ class Pacer:
         self._bits = self._reports = self._missed = self._rejoins = 0
         self._turn_began_at = now
         if self._callers:
-            since = now - CALLER_TURNS * pace * period_s
+            since = now - pace * period_s
             self._callers = {each: at for each, at in self._callers.items() if at > since}
         if many_missed and self._many_missed_before:
             # With one small datagram a round, loss is no longer a sign of too much traffic.
@@ -184,7 +183,7 @@ class Pacer:
             self._held_until = now + HOLD_TURNS * self._pace.own * period_s
         elif pace > 1 or self._pace.for_callers > 1:
             self._meter.expire()
-            lower = max(math.ceil(self._needed()), pace // 2, 1)
+            lower = max(math.ceil(self._needed()), pace // 2 if self._count_children() else 1, 1)
             has_tried = now >= max(self._held_until, self._pace.set_at + pace * period_s)
             if has_tried and not many_missed and lower * TOLERATED < pace:
                 self._set(lower)
