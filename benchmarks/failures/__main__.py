@@ -9,6 +9,7 @@ SECTIONS = {
     "simulated-takeover": simulated.takeover,
     "simulated-partition": simulated.partition,
     "simulated-hour": simulated.lossy_hour,
+    "simulated-slow-links": simulated.slow_links,
     "takeover": real.takeover,
     "takeover-shares": shares.takeover,
     "restart-shares": shares.restart,

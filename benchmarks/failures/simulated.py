@@ -1,6 +1,7 @@
 """Failures in the simulator, at sizes and rates that one machine can't run for real."""
 
 import random
+from dataclasses import replace
 
 from benchmarks.failures.figures import spread, within
 from rackbank.common.gc_tuning import infrequent_gc
@@ -84,3 +85,27 @@ def lossy_hour(_: int) -> None:
         f"{len(cluster.members.manager_changes) - before} takeovers; all that was logged: "
         f"{dict(cluster.members.logged)}; the worst minute was {max(errors):.2f} points off"
     )
+
+
+def slow_links(_: int) -> None:
+    """160 nodes under one manager, on links that are slow from the start. Then the manager dies."""
+    for rate in (5e6, 1e6, 500e3, 250e3, 100e3):
+        conditions = replace(network(0), bits_per_s=rate)
+        cluster = Simulated({"/": "n[001-160]"}, network=conditions, encrypted=False)
+        cluster.demand("a", 8)
+        cluster.demand("c", 8, "n[001-060]")
+        cluster.periods_until(cluster.is_one_tree, 400)
+        formed_at, forming = cluster.now, len(cluster.members.manager_changes)
+        errors = [cluster.error(2) for _ in range(120)]
+        settled_s = max((s for s, error in enumerate(errors, 1) if error > 1), default=0)
+        later = len(cluster.members.manager_changes) - forming
+        every_s = cluster.status()["managers"][0].get("slowed", {}).get("every_s", PERIOD)
+        cluster.members.kill(cluster.manager("/"))
+        replaced_s = cluster.periods_until(cluster.is_one_tree, 400) * PERIOD
+        print(
+            f"{rate / 1e3:,.0f} kbit/s: formed in {formed_at:.1f} s with {forming} seats taken, "
+            f"and {later} in the next 120 s; a report every {every_s:g} s; within a point "
+            f"{settled_s} s after forming, and {errors[-1]:.2f} off at the end; "
+            f"the manager replaced in {replaced_s:.1f} s",
+            flush=True,
+        )

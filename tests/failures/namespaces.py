@@ -78,6 +78,14 @@ class Namespaces:
         script = f"flush ruleset\ntable ip rackbank {{\n{chain}\n}}\n"
         _run(*self._inside("router"), "nft", "--file", "-", script=script)
 
+    def limit_rate(self, name, bits_per_s):
+        """Both ways on one member's link, with a queue that drops what it can't send in time."""
+        shaping = f"root tbf rate {bits_per_s:.0f} burst {600 + bits_per_s / 1000:.0f}".split()
+        port = f"to{list(self.locations).index(name)}"
+        for where, device in ((self._router_of(name), port), (name, "eth0")):
+            qdisc = ["tc", "qdisc", "replace", "dev", device, *shaping, "latency", "400ms"]
+            _run(*self._inside(where), *qdisc)
+
     def traffic(self, sources, targets):
         saddr, daddr = (", ".join(self.ips[name] for name in side) for side in (sources, targets))
         return f"ip saddr {{ {saddr} }} ip daddr {{ {daddr} }}"

@@ -13,6 +13,7 @@ import random
 import sys
 import time
 import traceback
+from dataclasses import replace
 from functools import partial
 
 from rackbank.hierarchy.documents.store import open_conflicts
@@ -41,6 +42,8 @@ class Schedule:
     wipes_max = 2
     """Three lost disks may be the three that hold a policy."""
     policy_end = ""
+    slow_rate = 50e3
+    """In one schedule in five, every link has this many bits a second during the faults."""
 
     def __init__(self, seed, tell=lambda line: None):
         self._rng = rng = random.Random(seed)
@@ -74,6 +77,9 @@ class Schedule:
         cluster.demand("b", 8)
         cluster.demand("c", 8, ",".join(self._names[::3]))
         cluster.run(rng.choice([1, 8]))
+        if self.slow_rate and cluster.world.seed % 5 == 0:
+            links = cluster.world.network
+            links.conditions = replace(links.conditions, bits_per_s=self.slow_rate)
         faults = self.faults()
         for _ in range(FAULTS):
             fault = rng.choice(faults)
