@@ -74,6 +74,7 @@ class CapController:
         report: UsageReport,
         entitled: Mapping[str, Entitlement],
         elapsed_s: float,
+        lag: int = 1,
     ) -> dict[str, tuple[float, float]]:
         """For each active leaf under a `max` that binds: the CPUs that it may use, and the seconds
         in which its debt would be paid if it used none."""
@@ -91,11 +92,11 @@ class CapController:
             beneath = sum([wanted[child] for child in policy.children.get(name, ())])
             is_near = max(usage[name], entitled[name].target) >= NEAR_PART * cap
             if (is_near and max(beneath, demand.get(name, 0.0)) > cap) or account.overdue(cap):
-                account.binds_s = BINDS_S
+                account.binds_s = BINDS_S + elapsed_s * (lag - 1)
             # A member of an earlier release holds a class still unless it is granted a quota.
             if account.binds_s > 0 or not report.takes_offsets:
                 in_debt_s = account.overdue(cap) / cap if cap else 0.0
-                limits[name] = account.allowed(cap, elapsed_s), in_debt_s
+                limits[name] = account.allowed(cap, elapsed_s * lag), in_debt_s
             if account.binds_s > 0 or account.debt:
                 self._accounts[name] = account
         return _divide_caps(policy, report, limits) if limits else {}

@@ -69,6 +69,7 @@ class BudgetController:
     def __init__(self, boosts: Mapping[str, float] | None = None) -> None:
         factors = (boosts or {}).items()
         self._boosts = {name: _MinBoost(clamp(factor, 1.0, BOOST_MAX)) for name, factor in factors}
+        self._calls_since_boost = 0
         self._caps = CapController()
         self._entitled_for: object = None
         """The inputs from which `_entitled` was computed. A replay repeats them for many rounds."""
@@ -79,26 +80,36 @@ class BudgetController:
         return {name: boost.factor for name, boost in self._boosts.items() if boost.factor > 1}
 
     def allocate(
-        self, policy: Policy, report: UsageReport, *, banking: bool = True, elapsed_s: float = 0.0
+        self,
+        policy: Policy,
+        report: UsageReport,
+        *,
+        banking: bool = True,
+        elapsed_s: float = 0.0,
+        lag: int = 1,
     ) -> Allocation:
         """The whole cluster's tickets and quotas, given the sum of all reports.
 
         `banking` says whether any nodes follow their tickets. `elapsed_s` is the time since the
-        last call, for which overruns of a `max` become debts.
+        last call, for which overruns of a `max` become debts. `lag` is the number of calls after
+        which the reports show the whole effect of an allocation; acting sooner would overshoot.
         """
         demand = {name: cpus for name, (_, cpus, _) in report.loads.items()}
         if (inputs := (policy, report.capacity, demand)) != self._entitled_for:
             self._entitled_for, self._entitled = inputs, entitlements(*inputs)
         entitled = self._entitled
-        # While nodes ignore their tickets, a boost would only wind up.
-        self._boosts = self._next_boosts(policy, report, entitled) if banking else {}
+        self._calls_since_boost += 1
+        if not banking:  # While nodes ignore their tickets, a boost would only wind up.
+            self._boosts = {}
+        elif self._calls_since_boost >= lag:
+            self._boosts, self._calls_since_boost = self._next_boosts(policy, report, entitled), 0
         granted = Allocation(report.capacity)
         for name in report.loads:
             if name in policy.leaves:
                 boost = max(self._boosts.get(each, _NO_BOOST).factor for each in ancestry(name))
                 _grant_tickets(granted, report, name, entitled[name].budget * boost)
         if policy.capped:
-            allowances = self._caps.allowances(policy, report, entitled, elapsed_s)
+            allowances = self._caps.allowances(policy, report, entitled, elapsed_s, lag)
             for name, (cpus, in_debt_s) in allowances.items():
                 _grant_quota(granted, report, name, cpus, in_debt_s)
         return granted

@@ -174,6 +174,8 @@ class Seat:
         self._taken_at = self._allocated_at = self._clock.now
         self._pace = self._clock.pace.own
         """The pace that the children's timeouts allow for."""
+        self.slowest_pace = self._pace
+        """In this domain, when the last round closed."""
         self.needs_maintenance = False
         """Set when a round closes, and cleared by `SeatMaintenance`."""
         self._update_info()
@@ -278,6 +280,8 @@ class Seat:
 
     def _add_up(self) -> None:
         self.total = sum_reports(list(self.children.usage_reports().values()))
+        beneath = (c.report.slowest_pace for c in self.children.present() if c.domain and c.report)
+        self.slowest_pace = max(self._pace, max(beneath, default=1))
         if self.depth == 0:
             elapsed_s, self._allocated_at = self._clock.now - self._allocated_at, self._clock.now
             longest_s = ROUND_PERIODS_MAX * self._settings.timing.link_period_s(True)
@@ -286,6 +290,8 @@ class Seat:
                 self.total,
                 banking=self._documents.modes.any_node_banks,
                 elapsed_s=min(elapsed_s, longest_s),
+                # It takes one turn to tell every node, and another to hear from them all.
+                lag=2 * self.slowest_pace - 1,
             )
 
     def _grant_down(self) -> None:

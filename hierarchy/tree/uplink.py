@@ -136,6 +136,7 @@ class ReportBuilder:
             inventory_digest=seat.children.inventory_digest() if seat else self._inventory_digest(),
             disk_failing=bool(self._documents.unstored),
             released=self._node.released,
+            slowest_pace=seat.slowest_pace if seat else 1,
             unmanaged=usage.unmanaged,
             contention=usage.contention,
             steps=usage.steps,

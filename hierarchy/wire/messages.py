@@ -126,6 +126,8 @@ class Report:
     contention: dict[ClassName, tuple[Cpus, Cpus, Cpus, Cpus]] = field(default_factory=dict)
     missed_at_pace: Count = 0
     """If no grant came during the sender's last turn: the pace that the sender was keeping."""
+    slowest_pace: Periods = 1
+    """From a manager: the slowest pace at or beneath it."""
     steps: dict[ClassName, tuple[Cpus, Tickets, Cpus, Tickets]] = field(default_factory=dict)
     unenforced_usage: dict[ClassName, Cpus] = field(default_factory=dict)
 

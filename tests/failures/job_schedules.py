@@ -23,6 +23,7 @@ FINISHING_S = 600
 
 
 class JobSchedule(Schedule):
+    slow_rate = None
     wipes_max = 1
     """A job's results are on two disks."""
     policy_end = JOBS_ON + "grace = 1\n"

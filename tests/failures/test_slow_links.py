@@ -23,6 +23,12 @@ def loaded(layout, rate=math.inf, policy=TWO, **conditions):
     return cluster
 
 
+def formed(*arguments):
+    cluster = loaded(*arguments)
+    cluster.periods_until(cluster.is_one_tree)
+    return cluster
+
+
 def flat(nodes):
     return {"/": f"n[001-{nodes:03}]"}
 
@@ -49,8 +55,7 @@ def assert_settles_with_no_takeover(cluster, periods):
     [(160, 500e3, (3, 5)), (160, 1e6, (2, 3)), (80, 250e3, (3, 5)), (60, 100e3, (6, 10))],
 )
 def test_reports_slow_down_to_what_the_managers_link_bears(nodes, rate, paces):
-    cluster = loaded(flat(nodes), rate)
-    cluster.periods_until(cluster.is_one_tree)
+    cluster = formed(flat(nodes), rate)
     assert_settles_with_no_takeover(cluster, 10 * paces[1])
     assert paces[0] <= pace(cluster) <= paces[1]
     slowed = cluster.status()["managers"][0]["slowed"]
@@ -85,10 +90,15 @@ def test_the_pace_follows_a_link_that_becomes_slow_and_recovers(queue_s, monkeyp
 
 def test_reports_of_several_datagrams_take_longer_turns():
     policy = TWO + "".join(f"[classes.class{each}]\nshare = 3\n" for each in range(40))
-    cluster = loaded(flat(8), 150e3, policy)
-    cluster.periods_until(cluster.is_one_tree)
+    cluster = formed(flat(8), 150e3, policy)
     assert_settles_with_no_takeover(cluster, 120)
     assert pace(cluster) > 4
+
+
+@pytest.mark.parametrize("limit", ["share = 5\nmin = 55", "share = 95\nmax = 15"])
+def test_a_min_and_a_max_are_met_without_swinging(limit):
+    policy = f"[classes.web]\nshare = 95\nnode_min = 0\n[classes.batch]\n{limit}\n"
+    assert_settles_with_no_takeover(formed(flat(60), 150e3, policy), 200)
 
 
 def test_a_slow_root_slows_its_racks_and_not_their_nodes():
@@ -129,8 +139,7 @@ def test_a_member_that_knows_of_no_pace_is_asked_to_report_in_every_period(monke
         return replace(join_for(self, address), paced=not self.settings.name.endswith("0"))
 
     monkeypatch.setattr(Membership, "_join_for", as_release_0_5)
-    cluster = loaded(flat(80), 250e3)
-    cluster.periods_until(cluster.is_one_tree)
+    cluster = formed(flat(80), 250e3)
     assert_settles_with_no_takeover(cluster, 50)
     children = cluster.seats(cluster.manager("/"))["/"].children.present()
     assert all((child.pace == 1) == child.key.endswith("0") for child in children)

@@ -18,6 +18,7 @@ VERBS = ["migrate"] * 5 + ["suspend", "resume", "resume", "pause", "unpause", "s
 
 
 class VmSchedule(Schedule):
+    slow_rate = None
     wipes_max = 1
     policy_end = JOBS_ON
 
