@@ -66,11 +66,13 @@ class NodeController:
         wants_quotas: bool = True,
         with_contention: bool = True,
         grants_overdue: bool = False,
+        takes_turns: bool = False,
     ) -> tuple[UsageReport, ReportBasis]:
         """Learns from one period's measurement, and returns the report to send up the tree.
 
         A node that would ignore its tickets or quotas asks for none, which leaves them to the
         other nodes. While grants are overdue, each call moves the weights towards plain weights.
+        Nodes that report in turns see each other's steps late, and would swing with momentum.
         """
         self._latest, self._cpus = measurement, measurement.cpus or self._cpus
         measurement = merge_orphans(policy, measurement)
@@ -90,7 +92,9 @@ class NodeController:
                 report.capacity = max(0.0, report.capacity - reading.usage)
             elif reading.active:
                 floor = capacity * floor_of(shares[name], reading, capacity)
-                ask = asks[name] = ask_for(reading, self._plans.get(name), floor, capacity)
+                if (plan := self._plans.get(name)) and takes_turns:
+                    plan.push = 0.0
+                ask = asks[name] = ask_for(reading, plan, floor, capacity)
                 self._add_ask(report, name, reading, ask if wants_tickets else None)
                 if name in policy.capped and wants_quotas:
                     claim = max(ask.start, min(reading.demand, shares[name].node_min * capacity))

@@ -77,6 +77,7 @@ class LocalNode:
             wants_tickets=mode == "banking" or not (modes.overrides or self.released),
             wants_quotas=mode != "observe",
             grants_overdue=grants_overdue,
+            takes_turns=self.period_s > self._settings.period_s,
         )
         if grants_overdue:
             self._enforce()

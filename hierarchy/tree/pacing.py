@@ -23,6 +23,8 @@ ROUND_PERIODS = 0.35
 """How long one round's reports should take to cross the link. Other traffic needs the rest."""
 TOLERATED = 1.3
 """The pace rises only once they take this many times as long, which is when children resend."""
+WORTH_LOWERING = 0.85
+"""It falls only to this part of itself or less, since each change deals out the turns again."""
 
 HEADER_BYTES = 28
 RATE_MIN, RATE_MAX = 40e3, 40e6
@@ -185,7 +187,7 @@ class Pacer:
             self._meter.expire()
             lower = max(math.ceil(self._needed()), pace // 2 if self._count_children() else 1, 1)
             has_tried = now >= max(self._held_until, self._pace.set_at + pace * period_s)
-            if has_tried and not many_missed and lower * TOLERATED < pace:
+            if has_tried and not many_missed and lower <= WORTH_LOWERING * pace:
                 self._set(lower)
         self._many_missed_before = many_missed
 
