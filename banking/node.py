@@ -18,7 +18,7 @@ from rackbank.banking.budgets import NodeShare, node_shares
 from rackbank.banking.kernel_rule import KernelRule, weighed_threads
 from rackbank.banking.measure import ClassReading, Measurement, combine_readings
 from rackbank.banking.node_plan import Ask, Bid, ClassPlan, ask_for, plan_node, plan_quota
-from rackbank.banking.quotas import QuotaController, cost_of, quota_line
+from rackbank.banking.quotas import QuotaController, cost_of, mobility, quota_line
 from rackbank.banking.reports import Allocation, Contention, UsageReport, largest_unmanaged
 from rackbank.banking.weights import Controls, WeightController, floor_of
 from rackbank.policy.classes import Policy, effective_leaf
@@ -98,9 +98,9 @@ class NodeController:
                 self._add_ask(report, name, reading, ask if wants_tickets else None)
                 if name in policy.capped and wants_quotas:
                     claim = max(ask.start, min(reading.demand, shares[name].node_min * capacity))
-                    cost = _first_cost(measurement) if ask.cost is None else ask.cost
-                    row = claim, reading.throttled, ask.tickets, ask.tickets * cost
-                    report.quota_claims[name] = row
+                    asked = ask.tickets * mobility(ask.plan.steps if ask.plan else 0)
+                    cost = _reported_cost(ask, measurement)
+                    report.quota_claims[name] = claim, reading.throttled, asked, asked * cost
                 elif name in policy.capped:
                     report.unenforced_usage[name] = reading.usage
         if with_contention and report.loads:
@@ -166,8 +166,8 @@ class NodeController:
         if not self._gets_offsets:
             tickets = ask.start + SMALL_ASK_MARGIN * report.capacity * reading.needy
         report.loads[name] = reading.usage, reading.demand, tickets
-        held = 0.0 if ask.level is None else tickets
-        report.steps[name] = ask.start, tickets * tickets, held, held * (ask.level or 0.0)
+        held, level = (tickets, ask.plan.level) if ask.plan else (0.0, 0.0)
+        report.steps[name] = ask.start, tickets * tickets, held, held * level
 
     def _resume(self, first: Measurement) -> None:
         """Takes up what an earlier agent knew of the kernel, so that a restart moves nothing."""
@@ -190,8 +190,10 @@ class NodeController:
         return node_shares(policy, self._cluster_capacity)
 
 
-def _first_cost(measurement: Measurement) -> float:
-    """The node's cost while it has no plan: nothing, unless classes compete for it."""
+def _reported_cost(ask: Ask, measurement: Measurement) -> float:
+    """The node's cost to a class. Without a plan, all that is known is whether classes compete."""
+    if ask.plan:
+        return ask.plan.cost
     competing = any(each.needy and not each.throttled for each in measurement.readings.values())
     return cost_of(1.0) if competing else 0.0
 
@@ -206,7 +208,10 @@ def _bid(
 ) -> Bid:
     reading, capacity = answered.readings[name], answered.capacity
     floor = capacity * floor_of(share, reading, capacity)
-    quota = quota_line(policy, allocation, name, capacity * share.node_min)
+    quota = None
+    if name in allocation.quotas:
+        cost = _reported_cost(ask, answered)
+        quota = quota_line(policy, allocation, name, capacity * share.node_min, cost)
     if not (tickets := allocation.tickets.get(name, 0.0)):
         floor = max(floor, ask.start)  # The root hasn't heard of the class yet.
     offset = allocation.offsets.get(name, 0.0) if tickets else 0.0

@@ -25,17 +25,20 @@ from rackbank.banking.water_filling import clamp, water_level
 
 ASK_MARGIN = 0.5
 """The paper's k: the part of a node that a class asks for beyond its usage, where it can move."""
-HELD_ASK = 0.25
+HELD_ASK = 0.18
 """The part of that ask that is left where the class is at its floor or its demand."""
-HELD_FIRMNESS = 30.0
+HELD_FIRMNESS = 60.0
 """How fast that part falls with the change of level that it would take to move the class."""
+HELD_PER_COST = 1.5
+"""Converts a change of cost to the same scale, for a class that its quota decides."""
 HELD_WITHIN = 0.02
 """A class that is within this part of its floor or its demand counts as being there."""
 
-MOMENTUM_GAIN, MOMENTUM_CARRY = 0.9, 0.5
-"""The parts of a class's last step, and of its last push, that make up its next push."""
-QUOTA_HELD, QUOTA_MOMENTUM = 0.75, 0.3
-SURPRISE = 0.2
+MOMENTUM = 0.57
+"""The part of a class's step that pushes its next. A class with a quota would swing with it."""
+PERSISTENT_MOMENTUM = 0.31
+"""The further part, of the step and of the last push, if steps don't shrink."""
+SURPRISE = 0.1
 """If usage misses the plan by more than this part, the load has changed, and the plan is void."""
 ROUNDING = 3e-4
 """The part of a node by which integer weights may miss the plan."""
@@ -51,11 +54,9 @@ class Ask(NamedTuple):
     start: float
     """The CPUs from which the next step starts: the usage, plus the push."""
     tickets: float
-    push: float = 0.0
-    level: float | None = None
-    """As in `ClassPlan`. None if the last plan no longer holds."""
-    cost: float | None = None
-    steps: int = 0
+    push: float
+    plan: "ClassPlan | None"
+    """The last plan, if it held."""
 
 
 @dataclass(slots=True)
@@ -72,7 +73,10 @@ class ClassPlan:
     """The same for its quota's cost."""
     held: float
     """How firmly its floor or demand holds the class, from 0 to 1."""
+    step: float
+    """The CPUs by which this plan moved the class."""
     push: float
+    """The CPUs to add to the class's usage for the next step, by momentum."""
     steps: int
     """How many plans in a row have held."""
 
@@ -104,9 +108,7 @@ def ask_for(reading: ClassReading, plan: ClassPlan | None, floor: float, capacit
     can_grow = start < (1 - HELD_WITHIN) * reading.demand and (reading.needy or start < usage)
     if not (can_grow and start > (1 + HELD_WITHIN) * floor + rounding):
         tickets *= HELD_ASK / (1 + HELD_FIRMNESS * (plan.held if plan else 0.0) ** 2)
-    if plan is None:
-        return Ask(start, tickets)
-    return Ask(start, tickets, start - usage, plan.level, plan.cost, plan.steps)
+    return Ask(start, tickets, start - usage, plan)
 
 
 def plan_node(bids: Mapping[str, Bid], capacity: float) -> dict[str, ClassPlan]:
@@ -126,7 +128,7 @@ def plan_quota(bid: Bid) -> ClassPlan:
     """The plan of a class with a quota, on a node that keeps plain weights and so has no cost."""
     assert bid.quota
     quota, cost = bid.quota.cpus, bid.quota.mean_cost
-    return ClassPlan(min(quota, bid.demand), 0.0, quota, 1.0, cost, 0.0, 0.0, 0)
+    return ClassPlan(min(quota, bid.demand), 0.0, quota, 1.0, cost, 0.0, 0.0, 0.0, 1)
 
 
 def _node_level(bids: list[Bid], capacity: float) -> float:
@@ -173,10 +175,18 @@ def _plan_class(bid: Bid, level: float) -> ClassPlan:
         quota = line.at(cost)
         if cpus >= bid.demand or cpus <= bid.floor:
             own_cost = line.cost_for(cpus, cost)
-        if line.unbounded_at(cost) < unbounded:  # The quota decides, and the tickets don't.
-            step, held = cpus - line.cpus, min(1.0, QUOTA_HELD * abs(cost - own_cost))
+        if line.unbounded_at(cost) < unbounded:  # The tickets don't decide.
+            step, held = cpus - line.cpus, min(1.0, HELD_PER_COST * abs(cost - own_cost))
+    push, steps = _push(ask, step, has_quota=bool(line)), ask.plan.steps if ask.plan else 0
+    return ClassPlan(cpus, weight, quota, own_level, own_cost, held, step, push, steps + 1)
 
+
+def _push(ask: Ask, step: float, *, has_quota: bool) -> float:
     # The first step after a change of load is mostly a correction, which must not be repeated.
-    push = (MOMENTUM_GAIN * step + MOMENTUM_CARRY * ask.push) * min(ask.steps / 2, 1.0)
-    push *= QUOTA_MOMENTUM if line else 1.0
-    return ClassPlan(cpus, weight, quota, own_level, own_cost, held, push, ask.steps + 1)
+    if not (before := ask.plan):
+        return 0.0
+    push = 0.0 if has_quota else MOMENTUM * step
+    if before.steps == 1:
+        return push / 2
+    persistence = clamp(step / before.step, 0.0, 1.0) if before.step else 0.0
+    return push + PERSISTENT_MOMENTUM * persistence * (step + ask.push)

@@ -14,10 +14,15 @@ from rackbank.banking.reports import Allocation
 from rackbank.banking.water_filling import clamp
 from rackbank.policy.classes import Policy, ancestry
 
-COST_POWER = 4.0
+COST_POWER = 2.0
 """How fast the cost falls to 0 above a level of 1, where every class has its budget. The step from
 a full node to an idle one must be small, or quotas would swing between them."""
 LEVEL_OF_NO_COST = 30.0
+MOBILITY, FRESH_MOBILITY, FRESH_DECAY = 0.75, 1.3, 0.6
+"""A quota moves by this part of itself for each unit of cost, plus a part that decays with each
+plan after a change of load. Large steps get there sooner, and small ones more exactly."""
+OVERRUN_MAX = 0.2
+"""The most by which a class's quotas together exceed its `max`, in a period in which costs fall."""
 
 
 def cost_of(level: float) -> float:
@@ -25,6 +30,11 @@ def cost_of(level: float) -> float:
     if level <= 1:
         return 1 / COST_POWER + 1 - level
     return float(level**-COST_POWER) / COST_POWER if level < LEVEL_OF_NO_COST else 0.0
+
+
+def mobility(steps: int) -> float:
+    """How readily a quota moves, after so many plans in a row have held."""
+    return MOBILITY + FRESH_MOBILITY * FRESH_DECAY ** max(0, steps - 1)
 
 
 class QuotaLine(NamedTuple):
@@ -38,7 +48,7 @@ class QuotaLine(NamedTuple):
     most: float
 
     def unbounded_at(self, cost: float) -> float:
-        return self.cpus + self.slope * (self.mean_cost - cost)
+        return min(self.cpus + self.slope * (self.mean_cost - cost), self.most)
 
     def at(self, cost: float) -> float:
         return clamp(self.cpus + self.slope * (self.mean_cost - cost), self.least, self.most)
@@ -56,14 +66,19 @@ def ceiling(policy: Policy, leaf: str, cluster_capacity: float) -> float | None:
     return min([each.cpus(cluster_capacity) for each in known], default=None)
 
 
-def quota_line(policy: Policy, allocation: Allocation, name: str, floor: float) -> QuotaLine | None:
-    """What a grant says of a class's quota, if its `max` binds."""
-    if name not in allocation.quotas or name not in policy.capped:
+def quota_line(
+    policy: Policy, allocation: Allocation, name: str, floor: float, reported_cost: float
+) -> QuotaLine | None:
+    """What a grant says of the quota of a class whose `max` binds."""
+    if name not in policy.capped:
         return None
     cpus, mean_cost = allocation.quotas[name]
-    slope, _ = allocation.quota_terms.get(name, (0.0, 0.0))
-    most = max(cpus, ceiling(policy, name, allocation.cluster_capacity) or 0.0)
-    return QuotaLine(cpus, slope, mean_cost, min(floor, cpus), most)
+    slope, part, _ = allocation.quota_terms.get(name, (0.0, 0.0, 0.0))
+    least = min(floor, cpus)
+    # At the costs that were reported, the quotas add up to what the class may use.
+    most = max(least, cpus + slope * (mean_cost - reported_cost)) + OVERRUN_MAX * part
+    whole = max(cpus, ceiling(policy, name, allocation.cluster_capacity) or 0.0)
+    return QuotaLine(cpus, slope, mean_cost, least, min(most, whole))
 
 
 class QuotaController:
@@ -90,7 +105,7 @@ class QuotaController:
         """Takes the `quotas` that follow from a grant, which covers the `active` classes."""
         self._quotas = quotas
         self._in_debt_s = {name: s for name, s in self._in_debt_s.items() if name not in active}
-        self._in_debt_s |= {name: s for name, (_, s) in allocation.quota_terms.items() if s}
+        self._in_debt_s |= {name: s for name, (*_, s) in allocation.quota_terms.items() if s}
 
     def caps(
         self, policy: Policy, names: Collection[str], capacity: float, cluster_capacity: float

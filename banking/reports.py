@@ -25,7 +25,7 @@ from, Σ ask², Σ ask where the node's last plan held, Σ ask × level there)."
 
 QuotaClaim = tuple[float, float, float, float]
 """For a class under a `max`: (the CPUs that it claims of the cap, the time that it was throttled,
-its ask, that ask × the node's cost). See `quotas`."""
+its ask for quota, that ask × the node's cost). See `quotas`."""
 
 Contention = tuple[float, float, float, float]
 """For a class, summed over the nodes where it is needy or wants nearly every CPU: (the number of
@@ -35,9 +35,9 @@ that other classes' `node_min` denies it)."""
 QuotaGrant = tuple[float, float]
 """For a class whose `max` binds: (the CPUs that it may use, the mean cost of its nodes)."""
 
-QuotaTerms = tuple[float, float]
-"""For the same class: (the CPUs that its quota gains for each unit of cost below the mean, the
-seconds that its debt would take to pay)."""
+QuotaTerms = tuple[float, float, float]
+"""For the same class: (the CPUs that its quota gains for each unit of cost below the mean, a part
+of its allowance in proportion to the asks, the seconds that its debt would take to pay)."""
 
 Row = TypeVar("Row", bound=tuple[float, ...])
 

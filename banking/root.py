@@ -6,24 +6,23 @@ tickets, and an offset that cancels them at the mean level of its nodes: they mo
 add nothing to its total.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rackbank.banking.budgets import Entitlement, entitlements
 from rackbank.banking.caps import CapController
+from rackbank.banking.quotas import mobility
 from rackbank.banking.reports import Allocation, UsageReport
 from rackbank.banking.water_filling import clamp
 from rackbank.policy.classes import Policy, ancestry
 
-EXTRA_TICKETS = 2.0
+EXTRA_TICKETS = 2.5
 """The most extra tickets, as a multiple of the budget."""
 FEW_NODES = 3.0
 """A class on more nodes than this needs less help, and would swing with all of it."""
-QUOTA_SLOPE, QUOTA_SLOPE_AT_FIRST, QUOTA_SLOPE_ON_MANY = 1.1, 2.0, 0.4
-"""The parts of a `max` that move for each unit of cost: for a class of few nodes, for the same just
-after its load has changed, and for a class of many nodes."""
-QUOTA_SLOPE_ON_ONE = 0.25
-"""The part of that slope that is left for a class that can move on only one node."""
+MOBILITY_ON_MANY = 0.45
+"""As `quotas.mobility`, for a class of many nodes."""
 
 BOOST_MAX = 100.0
 """The largest factor by which a min boost multiplies a budget."""
@@ -145,12 +144,12 @@ def _grant_quota(
     _, _, ask, cost = report.quota_claims[name]
     granted.quotas[name] = cpus, cost / ask if ask else 0.0
     if report.takes_offsets:
-        concentration, settled, _ = _spread(report, name)
+        concentration, _, _ = _spread(report, name)
         few = min(1.0, FEW_NODES * concentration)
-        slope = QUOTA_SLOPE * settled + QUOTA_SLOPE_AT_FIRST * (1 - settled)
-        slope = slope * few + QUOTA_SLOPE_ON_MANY * (1 - few)
-        slope *= 1 - (1 - QUOTA_SLOPE_ON_ONE) * concentration
-        granted.quota_terms[name] = slope * cpus, in_debt_s
+        # A node's ask for quota is its ask for tickets times its mobility.
+        on_few = min(ask / (report.loads[name][2] or math.inf), mobility(0))
+        slope = cpus * (on_few * few + MOBILITY_ON_MANY * (1 - few)) * (1 - concentration)
+        granted.quota_terms[name] = slope, cpus, in_debt_s
 
 
 def _spread(report: UsageReport, name: str) -> tuple[float, float, float]:

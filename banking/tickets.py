@@ -128,5 +128,5 @@ def divide_allocation(granted: Allocation, reports: Sequence[UsageReport]) -> li
             part = ask / asked if asked else 1 / len(claims)
             allocations[child].quotas[name] = cpus * kept + rise * part, mean_cost
             if terms:
-                allocations[child].quota_terms[name] = terms[0] * part, terms[1]
+                allocations[child].quota_terms[name] = terms[0] * part, terms[1] * part, terms[2]
     return allocations

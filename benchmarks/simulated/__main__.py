@@ -8,12 +8,15 @@ import time
 from pathlib import Path
 
 from benchmarks.common import accept_any_of
-from benchmarks.simulated import paper, random_cases, reality, replays, scale, tuning
+from benchmarks.simulated import paper, random_cases, reality, replays, scale, tenants, tuning
 
 SECTIONS = {
     "paper": paper.main,
     "random": random_cases.banking,
     "caps": random_cases.floors_and_caps,
+    "tenants": tenants.many_tenants,
+    "small-caps": tenants.binding_caps,
+    "kernels": tenants.kernels,
     "bursty": random_cases.bursty,
     "baselines": random_cases.baselines,
     "tuning": tuning.main,

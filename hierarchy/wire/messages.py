@@ -162,7 +162,7 @@ class Grant:
     """In some grants: how long ago the report arrived, for the child to time the round trip."""
     pace: Periods = 1
     offsets: dict[ClassName, Offset] = field(default_factory=dict)
-    quota_terms: dict[ClassName, tuple[Cpus, Seconds]] = field(default_factory=dict)
+    quota_terms: dict[ClassName, tuple[Cpus, Cpus, Seconds]] = field(default_factory=dict)
 
 
 @message("Lineage", managers="posts")

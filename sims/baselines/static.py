@@ -27,6 +27,7 @@ class StaticBaseline:
         self._shares = node_shares(policy, self._capacity)
         self._cap_parts = {n: self._cap_part(n) for n in policy.leaves if n in policy.capped}
         self._awake_at = dict.fromkeys(world.hosts, math.inf)
+        self._enforced: dict[str, tuple[Amounts, Amounts]] = {}
 
     def start(self, name: str) -> None:
         self._awake_at[name] = 0.0
@@ -42,7 +43,7 @@ class StaticBaseline:
 
     def work_arrived(self, name: str, service_class: str) -> None:
         if self._is_awake(host := self._world.hosts[name]):
-            self._enforce(host, {}, {}, only=service_class)
+            self._enforce(host, *self._enforced.get(name, ({}, {})))
 
     def managers_of(self, domain: str) -> list[str]:
         return [change.member for change in self.manager_changes if change.domain == domain]
@@ -56,11 +57,9 @@ class StaticBaseline:
     def _is_awake(self, host: SimHost) -> bool:
         return self._world.clock.now >= self._awake_at[host.name]
 
-    def _enforce(
-        self, host: SimHost, weights: Amounts, quotas: Amounts, only: str | None = None
-    ) -> None:
+    def _enforce(self, host: SimHost, weights: Amounts, quotas: Amounts) -> None:
         """Sets a host's controls. Weights are parts of the node, and default to plain weights."""
-        names = [only] if only else list(host.machine.demand())
+        self._enforced[host.name], names = (weights, quotas), list(host.machine.demand())
         caps = {n: self._cap_parts[n] * host.machine.cpus for n in names if n in self._cap_parts}
         weights = {name: min(1.0, weights.get(name, self._shares[name].fraction)) for name in names}
         host.machine.enforce(self._world.clock.now, Controls(weights, caps | quotas))

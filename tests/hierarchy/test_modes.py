@@ -63,6 +63,19 @@ def test_the_nodes_that_bank_keep_the_policy_among_themselves(others, a_there):
     assert (modes["r1n3"], modes["r2n3"]) == ("banking", others)
 
 
+@pytest.mark.parametrize("default", ["static", "banking"])
+def test_a_min_is_met_whichever_way_a_rollout_was_staged(default):
+    policy = "classes.web = { share = 20, min = 1.5, node_min = 0 }\n"
+    policy += "classes.batch = { share = 80, node_min = 0 }"
+    cluster = settled(racks(1, 5), policy=policy, cpus=1, encrypted=False)
+    for name in cluster.policy.leaves:
+        cluster.demand(name, 1, "r1n[2-3]")
+    modes = Modes(default).with_override(expand_hostlist("r1n[1-3]"), "banking")
+    set_modes(cluster, modes.with_override(expand_hostlist("r1n[4-5]"), "static"))
+    cluster.run(40)
+    assert cluster.run(4)["web"] == approx(1.5, abs=0.02)
+
+
 def test_a_drained_member_hands_over_its_seats_and_is_the_last_to_succeed():
     cluster = settled(racks(2, 4))
     root = cluster.manager("/")

@@ -1,0 +1,112 @@
+"""A node's asks and plan, the offsets that they rest on, and the root's debts."""
+
+import math
+
+import pytest
+from hypothesis import given
+from pytest import approx  # noqa: PT013
+
+from rackbank.banking.kernel_rule import KernelRule
+from rackbank.banking.measure import ClassReading, Measurement
+from rackbank.banking.node import NodeController
+from rackbank.banking.node_plan import Bid, ask_for, plan_node
+from rackbank.banking.reports import UsageReport, sum_reports
+from rackbank.banking.root import BudgetController
+from rackbank.banking.tickets import divide_allocation
+from rackbank.policy.file import parse_policy
+from tests.banking import strategies
+
+CAPPED = parse_policy("[classes.a]\nmax = 8\n[classes.b]", "test")
+
+
+def busy(usage, demand=16, **more):
+    return ClassReading(usage, demand, needy=True, starved=True, **more)
+
+
+def report_of(policy=CAPPED, wants_quotas=True, **readings):
+    measured = Measurement(16, readings)
+    return NodeController(16).report(policy, measured, wants_quotas=wants_quotas)[0]
+
+
+def test_a_class_asks_for_most_where_it_can_move():
+    free, content, at_floor = (
+        ask_for(each, None, 1.0, 16).tickets for each in (busy(4), ClassReading(4, 4), busy(1))
+    )
+    assert free > 5 * max(content, at_floor) > 0
+
+
+def test_what_the_dead_band_lets_pass_gains_no_momentum():
+    shares, got, plans = {"web": 0.6, "batch": 0.4}, {"web": 0.59, "batch": 0.41}, {}
+    for _ in range(10):
+        bids = {}
+        for name, share in shares.items():
+            reading = busy(got[name], 1, dead_band_ratio=got[name] / share)
+            ask = ask_for(reading, plans.get(name), 0.0, 1.0)
+            bids[name] = Bid(ask, share, 0.0, 0.0, 1.0, None, reading.dead_band_ratio)
+        plans = plan_node(bids, 1.0)
+        assert [plan.push for plan in plans.values()] == approx([0, 0], abs=1e-9)
+
+
+@given(strategies.policies(), strategies.nodes)
+def test_offsets_nest_and_add_up_to_the_roots(policy, nodes):
+    reports = []
+    for cpus, demand in nodes:
+        readings = {name: busy(want / 2, want) for name, want in demand.items()}
+        reports.append(NodeController(cpus).report(policy, Measurement(cpus, readings))[0])
+    granted = BudgetController().allocate(policy, sum_reports(reports))
+    flat = divide_allocation(granted, reports)
+    for name, offset in granted.offsets.items():
+        assert math.fsum(each.offsets.get(name, 0) for each in flat) == approx(offset, abs=1e-6)
+    _, rack = divide_allocation(granted, [reports[0], sum_reports(reports[1:])])
+    for deep, expected in zip(divide_allocation(rack, reports[1:]), flat[1:], strict=True):
+        assert deep.offsets == approx(expected.offsets, abs=1e-6)
+
+
+def test_with_a_member_of_an_earlier_release_tickets_are_weights_and_every_cap_is_granted():
+    earlier = UsageReport(16, {"a": (1.0, 1.0, 1.0)}, {"a": (1.1, 0.0, 1e-4, 0.0)})
+    node, measured = NodeController(16), Measurement(16, {"a": busy(4, 5), "b": busy(12)})
+    report, basis = node.report(CAPPED, measured)
+    granted = BudgetController().allocate(CAPPED, sum_reports([earlier, report]))
+    theirs, ours = divide_allocation(granted, [earlier, report])
+    assert not granted.offsets
+    assert theirs.quotas["a"][0] > 1
+    node.apply_grant(CAPPED, ours, basis)
+    assert node.report(CAPPED, measured)[0].loads["b"][2] == approx(12, rel=0.01)
+
+
+def allowances(root, usages, **more):
+    for usage in usages:
+        reports = [report_of(a=busy(usage / 2)), report_of(a=busy(usage / 2)), *more.values()]
+        yield root.allocate(CAPPED, sum_reports(reports), elapsed_s=0.5).quotas["a"][0]
+
+
+def test_a_small_overrun_waits_and_a_large_one_is_paid_at_once():
+    assert list(allowances(BudgetController(), [12, 8, 8])) == [8, 8, 8]
+    cut, *_ = allowances(BudgetController(), [32])
+    assert cut == approx(2)
+
+
+def test_use_on_a_node_that_only_observes_is_no_debt():
+    observing = report_of(wants_quotas=False, a=ClassReading(16, 16))
+    assert list(allowances(BudgetController(), [8] * 5, observing=observing)) == [8] * 5
+
+
+def test_a_max_that_a_class_is_far_from_reaching_sets_no_quota():
+    policy = parse_policy("[classes.a]\nmax = 8\n[classes.b]\nshare = 7", "test")
+    report = report_of(policy, a=busy(2), b=busy(14))
+    assert not BudgetController().allocate(policy, report, elapsed_s=0.5).quotas
+
+
+@pytest.mark.parametrize(("few_got", "per_thread"), [(1.0, True), (4.0, False), (7.0, False)])
+def test_the_kernels_rule_is_told_from_what_few_threads_get(few_got, per_thread):
+    rule = KernelRule()
+    readings = {"few": busy(few_got, runnable=16), "many": busy(128 - few_got, runnable=128)}
+    rule.observe({"few": 0.05, "many": 0.95}, readings, 128)
+    assert rule.per_thread == per_thread
+
+
+def test_a_class_that_has_too_few_threads_for_its_weight_says_nothing_of_the_rule():
+    rule = KernelRule()
+    readings = {"few": busy(2.8, 3, runnable=3), "many": busy(125.2, 128, runnable=128)}
+    rule.observe({"few": 0.6, "many": 0.4}, readings, 128)
+    assert not rule.per_thread
