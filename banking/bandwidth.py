@@ -16,7 +16,7 @@ from rackbank.banking.weights import QUOTA_CPUS_MIN
 RUNTIME_USEC_MIN, PERIOD_USEC_MAX = 1000, 1_000_000
 """The kernel's limits."""
 DEFAULT_PERIOD_USEC = 100_000
-SHORT_PERIOD_USEC = 25_000
+SHORT_PERIOD_USEC = 50_000
 """A shorter period stalls work for less long, and gives less away at a write. It also loses more
 of the quota, in periods that the cgroup spends waiting behind others."""
 TICK_S = 0.004

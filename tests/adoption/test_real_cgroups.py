@@ -283,6 +283,21 @@ def test_a_max_holds_among_quotas_that_others_set(trial):
     assert machine.settings().items() > before.items()
 
 
+def test_a_class_under_its_max_has_it_whole_before_work_starts(trial):
+    machine = trial.machine()
+    for name in "ab":
+        machine.start(f"web-{name}", SLEEP)
+    policy = f'[classes.web]\nmax = 0.5\nmatch.cgroups = ["{machine.path}/web-*"]\n'
+    trial.init(policy + "[classes.new]\nmax = 0.25", "--period=0.25", "--mode=banking")
+    trial.start("n1", machine, f"--cgroup={machine.path}")
+    units = [machine.cgroup(f"web-{name}") for name in "ab"]
+    eventually(lambda: {(u.quota(), u.quota_period_usec()) for u in units} == {(0.5, 1_000_000)})
+    file = "cpu.max" if machine.root.version == 2 else "cpu.cfs_quota_us"
+    show = f"cat {machine.root.cpu}/rackbank-*/work/class-new/{file}"
+    enter = [*COMMAND, "exec", f"--cluster={trial.folder}", "--class=new", "--", "sh", "-c", show]
+    assert subprocess.check_output(enter).split()[0] == b"250000"
+
+
 def test_a_quota_rises_as_far_as_its_parents_allows(trial, tmp_path):
     machine = trial.machine()
     unit = machine.cgroup("docker/a")

@@ -154,7 +154,7 @@ def test_a_ceiling_has_the_longest_period_and_its_throttling_is_reported(tree):
     tree.count("home/work/class-a", used=0.5, throttled=0.5)
     assert tree.measure(enforcer).readings["a"].throttled == 0.5
     enforcer.enforce(Controls({"a": 0.5}, {"a": 0.5}))
-    assert (cgroup.quota(), cgroup.quota_period_usec()) == (0.5, 25_000)
+    assert (cgroup.quota(), cgroup.quota_period_usec()) == (0.5, 50_000)
     enforcer.enforce(Controls({"a": 0.5}, {}, {"a": 2.0}))
     assert cgroup.quota() is None
 
