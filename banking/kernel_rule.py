@@ -13,8 +13,10 @@ from collections.abc import Mapping
 from rackbank.banking.measure import ClassReading
 
 SATED_PART = 0.75
-"""A class whose threads run for more than this part of the time is limited by them, and says
-nothing about weights."""
+"""A class whose threads run for more than this part of the time is *sated*: it is limited by them,
+and not by its weight."""
+SURPLUS = 0.3
+"""The logarithm of the factor by which a sated class may exceed its weight by chance."""
 EVIDENCE_MIN, EVIDENCE_KEPT = 0.3, 4.0
 """Evidence is the sum of squares of the logarithms of the classes' threads, about their mean. Two
 classes with 2.2 times the threads give the least that counts."""
@@ -27,12 +29,14 @@ THREAD_CPUS_MAX = 4.0
 class KernelRule:
     """Fits the logarithm of usage per weight against that of runnable threads."""
 
-    __slots__ = ("_evidence", "_slope", "per_thread")
+    __slots__ = ("_doubted", "_evidence", "_slope", "per_thread")
 
     def __init__(self) -> None:
         self.per_thread = False
         """Whether the kernel multiplies a cgroup's weight by its runnable threads."""
         self._evidence = self._slope = 0.0
+        self._doubted = False
+        """Whether the last evidence was against the rule that is assumed."""
 
     def assume_per_thread(self) -> None:
         """Starts from what an earlier agent learned: weights that suit the rule hardly show it."""
@@ -42,25 +46,37 @@ class KernelRule:
         self, written: Mapping[str, float], readings: Mapping[str, ClassReading], cpus: float
     ) -> None:
         """Learns from a period in which the kernel had the `written` weights."""
-        points = [
-            (math.log(max(1.0, each.runnable)), math.log(each.usage / weight))
-            for name, each in readings.items()
-            if each.needy
-            and each.usage
-            and not each.throttled
-            and (each.usage < SATED_PART * each.runnable or each.runnable > SATED_PART * cpus)
-            and (weight := written.get(name, 0.0) * each.dead_band_ratio)
-        ]
-        if len(points) < 2:
+        points, sated = [], []
+        for name, each in readings.items():
+            weight = written.get(name, 0.0) * each.dead_band_ratio
+            if weight and each.usage and not each.throttled:
+                point = math.log(max(1.0, each.runnable)), math.log(each.usage / weight)
+                waits = each.usage < SATED_PART * each.runnable or each.runnable > SATED_PART * cpus
+                (points if each.needy and waits else sated).append(point)
+        if not points:
             return
+        # A sated class might have had more. It counts only if it got more than this rule allows,
+        # and then for what the other rule would have allowed it.
+        ours, other = (
+            max([y - x * slope for x, y in points])
+            for slope in (self.per_thread, not self.per_thread)
+        )
+        points += [
+            (x, max(y, other + x * (not self.per_thread)))
+            for x, y in sated
+            if y - x * self.per_thread > ours + SURPLUS
+        ]
         mean = sum([x for x, _ in points]) / len(points)
         if (evidence := sum([(x - mean) ** 2 for x, _ in points])) < EVIDENCE_MIN / 10:
             return
         slope = sum([(x - mean) * y for x, y in points]) / evidence
         self._slope += (slope - self._slope) * evidence / (self._evidence + evidence)
         self._evidence = min(self._evidence + evidence, EVIDENCE_KEPT)
-        if self._evidence >= EVIDENCE_MIN:
-            line = PER_CGROUP_BELOW if self.per_thread else PER_THREAD_ABOVE
+        line = PER_CGROUP_BELOW if self.per_thread else PER_THREAD_ABOVE
+        # Work that ran for only part of a period also shows a slope of 1, so one isn't enough.
+        doubted, self._doubted = self._doubted, (slope > line) != self.per_thread
+        if doubted and self._doubted and self._evidence >= EVIDENCE_MIN:
+            self._doubted = (self._slope > line) == self.per_thread
             self.per_thread = self._slope > line
 
 

@@ -26,6 +26,8 @@ from rackbank.policy.classes import Policy, effective_leaf
 SMALL_ASK_MARGIN = 0.001
 """The paper's k, in a cluster with members of an earlier release. Without offsets, tickets are
 weights, so asks must follow usage closely."""
+STEADY_PART = 0.2
+"""A period is steady if no class's demand changed by more than this part of the node."""
 FILLS_NODE_PART = 0.9
 """A class that wants this part of a node would also use any more CPU that the node had."""
 
@@ -74,6 +76,8 @@ class NodeController:
         other nodes. While grants are overdue, each call moves the weights towards plain weights.
         Nodes that report in turns see each other's steps late, and would swing with momentum.
         """
+        is_steady = _is_steady(self._latest, measurement)
+        enforced, self._enforced = self._enforced, None
         self._latest, self._cpus = measurement, measurement.cpus or self._cpus
         measurement = merge_orphans(policy, measurement)
         shares, capacity = self._shares(policy), measurement.capacity
@@ -82,8 +86,8 @@ class NodeController:
             self._weights.decay_to_plain(shares, measurement)
         elif measurement.found_weights:
             self._resume(measurement)
-        elif not self._learn_kernel_rule(measurement):
-            self._weights.observe(measurement)
+        elif is_steady:  # Otherwise usage differs from the weights through no fault of the kernel.
+            self._learn(measurement, enforced)
 
         report = UsageReport(capacity, unmanaged=largest_unmanaged(measurement.unmanaged))
         asks = {}
@@ -177,17 +181,26 @@ class NodeController:
             found = {n: each * max(1.0, first.readings[n].runnable) for n, each in found.items()}
         self._weights.resume(found, first)
 
-    def _learn_kernel_rule(self, measurement: Measurement) -> bool:
-        """Returns whether the rule is another than it was taken for."""
-        enforced, self._enforced, before = self._enforced, None, self._kernel.per_thread
+    def _learn(self, measurement: Measurement, enforced: Controls | None) -> None:
+        """Learns how the kernel follows weights: first its rule, and then its lesser errors."""
+        was_per_thread = self._kernel.per_thread
         if enforced:
             self._kernel.observe(enforced.written_weights(), measurement.readings, self._cpus)
-        if self._kernel.per_thread != before:
+        if self._kernel.per_thread == was_per_thread:
+            self._weights.observe(measurement)
+        else:
             self._weights.forget_corrections()
-        return self._kernel.per_thread != before
 
     def _shares(self, policy: Policy) -> Mapping[str, NodeShare]:
         return node_shares(policy, self._cluster_capacity)
+
+
+def _is_steady(before: Measurement, now: Measurement) -> bool:
+    most, known = STEADY_PART * now.capacity, before.readings
+    return not known or all(
+        abs(each.demand - (known[name].demand if name in known else 0.0)) <= most
+        for name, each in now.readings.items()
+    )
 
 
 def _reported_cost(ask: Ask, measurement: Measurement) -> float:

@@ -39,8 +39,6 @@ INTEGRAL_GAIN = 0.3
 """A higher gain corrects for the kernel sooner, and amplifies measuring noise more."""
 INTEGRAL_MAX = 4.0
 """The largest factor by which the integral correction changes a weight."""
-STEADY_PART = 0.2
-"""It learns only from periods in which no demand changed by more than this part of the node."""
 INTEGRAL_DECAY = 0.8
 """The power to which a correction is raised in each period that doesn't confirm it."""
 
@@ -73,7 +71,7 @@ class Controls:
 class WeightController:
     """Computes one node's weights from its plan. `NodeController` owns one."""
 
-    __slots__ = ("_boosted", "_corrections", "_demand", "_intended", "_policy", "_when_needy")
+    __slots__ = ("_boosted", "_corrections", "_intended", "_policy", "_when_needy")
 
     def __init__(self) -> None:
         self._intended: dict[str, float] = {}
@@ -86,21 +84,17 @@ class WeightController:
         """For each class with a latency boost: the rounds that it has had it, and mean usage."""
         self._corrections: dict[str, float] = {}
         """The integral correction's factor on each weight. A class without an entry has 1."""
-        self._demand: dict[str, float] = {}
 
     def observe(self, measurement: Measurement) -> None:
         """Updates the integral correction from how the kernel followed the weights in force."""
-        capacity, before = measurement.capacity, self._demand
-        self._demand = {name: each.demand for name, each in measurement.readings.items()}
-        changes = [abs(cpus - before.get(name, 0.0)) for name, cpus in self._demand.items()]
-        if before and max(changes, default=0.0) > STEADY_PART * capacity:
-            return  # The weights were meant for another load, so the error isn't the kernel's.
+        capacity = measurement.capacity
+        contended = any(each.needy for each in measurement.readings.values())
         # A throttled class gets what its quota says, and a light one what it wants.
         due = {
             name: min(self._intended[name] * reading.dead_band_ratio * capacity, reading.demand)
             for name, reading in measurement.readings.items()
-            if reading.needy
-            and name in self._intended
+            if name in self._intended
+            and (reading.needy or (contended and reading.usage > self._intended[name] * capacity))
             and not (reading.throttled or name in self._boosted or _is_light(reading, capacity))
         }
         self._correct(due, measurement.readings)

@@ -102,11 +102,23 @@ def test_the_kernels_rule_is_told_from_what_few_threads_get(few_got, per_thread)
     rule = KernelRule()
     readings = {"few": busy(few_got, runnable=16), "many": busy(128 - few_got, runnable=128)}
     rule.observe({"few": 0.05, "many": 0.95}, readings, 128)
+    assert not rule.per_thread
+    rule.observe({"few": 0.05, "many": 0.95}, readings, 128)
     assert rule.per_thread == per_thread
+
+
+def test_a_wrong_rule_is_given_up_even_if_it_sates_the_class_that_it_favours():
+    rule = KernelRule()
+    rule.assume_per_thread()
+    readings = {"few": ClassReading(8, 8, runnable=8), "many": busy(56, 64, runnable=64)}
+    for _ in range(3):
+        rule.observe({"few": 0.15, "many": 0.85}, readings, 64)
+    assert not rule.per_thread
 
 
 def test_a_class_that_has_too_few_threads_for_its_weight_says_nothing_of_the_rule():
     rule = KernelRule()
     readings = {"few": busy(2.8, 3, runnable=3), "many": busy(125.2, 128, runnable=128)}
-    rule.observe({"few": 0.6, "many": 0.4}, readings, 128)
+    for _ in range(3):
+        rule.observe({"few": 0.6, "many": 0.4}, readings, 128)
     assert not rule.per_thread
