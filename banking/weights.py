@@ -97,7 +97,17 @@ class WeightController:
             and (reading.needy or (contended and reading.usage > self._intended[name] * capacity))
             and not (reading.throttled or name in self._boosted or _is_light(reading, capacity))
         }
+        # A correction that lets a class have all that it is planned is still needed.
+        working = {
+            name: factor
+            for name, factor in self._corrections.items()
+            if factor > 1
+            and name not in due
+            and (reading := measurement.readings.get(name))
+            and IDLE_CPUS < reading.demand <= self._intended.get(name, 0.0) * capacity
+        }
         self._correct(due, measurement.readings)
+        self._corrections |= working
 
     def resume(self, found: Mapping[str, float], first: Measurement) -> None:
         """Recovers an earlier agent's corrections from the weights that it left, on any scale.
