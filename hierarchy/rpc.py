@@ -6,6 +6,7 @@ a TCP connection of its own, which the driver makes.
 
 from dataclasses import dataclass
 
+from rackbank.banking.water_filling import clamp
 from rackbank.common.codec import Malformed
 from rackbank.common.rpc import Coroutine, CoroutineRunner, HandlerTable, Resume
 from rackbank.hierarchy.documents.document import Document
@@ -21,8 +22,8 @@ from rackbank.topology.inventory import Inventory
 
 CALL_TIMEOUT_S = 2.0
 """How long to wait for a peer when no other member could answer in its place."""
-SLOWED_TIMEOUT_S_MAX = 10.0
-"""A call's timeout is multiplied by the pace, up to this."""
+SLOWED_TIMEOUT_S = 2.0, 10.0
+"""On a slow link, a call's timeout is multiplied by the pace, within this range."""
 ECHO_TIMEOUT_S = 1.0
 
 
@@ -76,8 +77,9 @@ class MemberRunner(CoroutineRunner[Step]):
                 if not step.direct and (via := self._outbox.routes.via(address)):
                     address, request = via, Forward(address, REQUESTS.encode(request))
                 step_id = self.add_pending(resume)
-                slowed_s = min(step.timeout_s * self._clock.pace.slowest, SLOWED_TIMEOUT_S_MAX)
-                timeout_s = max(step.timeout_s, slowed_s)
+                timeout_s = step.timeout_s
+                if (pace := self._clock.pace.slowest) > 1:
+                    timeout_s = max(timeout_s, clamp(timeout_s * pace, *SLOWED_TIMEOUT_S))
                 self._outbox.emit(SendRequest(step_id, address, request, timeout_s))
             case Echo():
                 sent_at = self._clock.now

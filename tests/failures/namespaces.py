@@ -83,6 +83,8 @@ class Namespaces:
         shaping = f"root tbf rate {bits_per_s:.0f} burst {600 + bits_per_s / 1000:.0f}".split()
         port = f"to{list(self.locations).index(name)}"
         for where, device in ((self._router_of(name), port), (name, "eth0")):
+            # The filter drops any packet that is larger than its bucket.
+            self._configure(where, f"link set {device} mtu 576")
             qdisc = ["tc", "qdisc", "replace", "dev", device, *shaping, "latency", "400ms"]
             _run(*self._inside(where), *qdisc)
 

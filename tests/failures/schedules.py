@@ -61,6 +61,7 @@ class Schedule:
         self._locations = list(layout)
         self._wipes = self._moves = 0
         self._applying = []
+        self._is_slow = self.slow_rate and seed % 5 == 0
         tell(f"{layout}\n{network}")
 
     def build(self, layout, **options):
@@ -77,7 +78,7 @@ class Schedule:
         cluster.demand("b", 8)
         cluster.demand("c", 8, ",".join(self._names[::3]))
         cluster.run(rng.choice([1, 8]))
-        if self.slow_rate and cluster.world.seed % 5 == 0:
+        if self._is_slow:
             links = cluster.world.network
             links.conditions = replace(links.conditions, bits_per_s=self.slow_rate)
         faults = self.faults()
@@ -202,6 +203,8 @@ class Schedule:
 
     def _check_whole(self):
         cluster = self.cluster
+        if self._is_slow:  # Members notice a recovery only in their turns, but all must.
+            cluster.periods_until(lambda: self._slowest_pace() == 1, 6 * MENDING_PERIODS)
         self.mended_in = cluster.periods_until(cluster.is_one_tree, MENDING_PERIODS)
         self._mended_at = cluster.now
         cluster.periods_until(lambda: self._is_at_rest() and self._agrees(), 2 * MENDING_PERIODS)
@@ -212,6 +215,9 @@ class Schedule:
         cluster.periods_until(lambda: cluster.error(2) < 1, MENDING_PERIODS)
         assert cluster.is_one_tree()
         assert cluster.error(2) < 1
+
+    def _slowest_pace(self):
+        return max(agent.member._clock.pace.slowest for agent in self._members.agents.values())
 
     def _is_at_rest(self):
         """No apply is under way, and no hand-over to a manager-only member is still to come."""

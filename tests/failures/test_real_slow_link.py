@@ -22,13 +22,13 @@ def test_a_manager_behind_a_rate_limit_slows_its_children_until_the_limit_ends(t
         def slowed():
             return rig.ask(manager, "GetStatus")["managers"][0].get("slowed")
 
+        def warnings():
+            status = [*COMMAND, "status", f"--cluster={rig.folder.path}"]
+            return subprocess.run(status, capture_output=True, text=True).stderr
+
         rig.limit_rate(manager, 50_000)
         assert eventually(slowed)["bits_per_s"] == pytest.approx(50_000, rel=0.3)
-        status = [*COMMAND, "status", f"--cluster={rig.folder.path}"]
-        assert (
-            "has slowed the reports"
-            in subprocess.run(status, capture_output=True, text=True).stderr
-        )
+        eventually(lambda: "has slowed the reports" in warnings())
         assert rig.steady_seats() == seats
         rig.limit_rate(manager, 1e9)
         eventually(lambda: not slowed())
