@@ -8,6 +8,7 @@ A class's weight is the CPUs that it is planned, as a part of the node. Four adj
 - The integral correction makes up for a kernel that doesn't follow weights exactly.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -89,25 +90,17 @@ class WeightController:
         """Updates the integral correction from how the kernel followed the weights in force."""
         capacity = measurement.capacity
         contended = any(each.needy for each in measurement.readings.values())
-        # A throttled class gets what its quota says, and a light one what it wants.
-        due = {
-            name: min(self._intended[name] * reading.dead_band_ratio * capacity, reading.demand)
-            for name, reading in measurement.readings.items()
-            if name in self._intended
-            and (reading.needy or (contended and reading.usage > self._intended[name] * capacity))
-            and not (reading.throttled or name in self._boosted or _is_light(reading, capacity))
-        }
-        # A correction that lets a class have all that it is planned is still needed.
-        working = {
-            name: factor
-            for name, factor in self._corrections.items()
-            if factor > 1
-            and name not in due
-            and (reading := measurement.readings.get(name))
-            and IDLE_CPUS < reading.demand <= self._intended.get(name, 0.0) * capacity
-        }
+        due = {}
+        for name, reading in measurement.readings.items():
+            # A throttled class gets what its quota says, and a light one what it wants.
+            if name in self._boosted or reading.throttled or _is_light(reading, capacity):
+                continue
+            cpus = self._intended.get(name, math.inf) * reading.dead_band_ratio * capacity
+            # A class that isn't needy may have too much, or enough only by its correction.
+            is_helped = reading.usage > cpus or self._corrections.get(name, 1.0) > 1
+            if cpus < math.inf and (reading.needy or (contended and is_helped)):
+                due[name] = min(cpus, reading.demand)
         self._correct(due, measurement.readings)
-        self._corrections |= working
 
     def resume(self, found: Mapping[str, float], first: Measurement) -> None:
         """Recovers an earlier agent's corrections from the weights that it left, on any scale.
