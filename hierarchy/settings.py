@@ -8,6 +8,8 @@ from typing import Self
 from rackbank.hierarchy.wire.messages import MemberInfo
 from rackbank.topology.location import domains
 
+PATIENCE_MAX = 4
+
 
 @dataclass(frozen=True, slots=True)
 class Timing:
@@ -68,10 +70,17 @@ class Pace:
     """For the members that ask this one for a manager."""
     above: int = 1
     """For this member, as last heard from its manager or on the way to one."""
+    patience: int = 1
+    """The factor on this member's timeouts that its manager has asked for, whatever the pace."""
 
     @property
     def slowest(self) -> int:
-        return max(self.own, self.above)
+        return max(self.own, self.above, self.patience)
+
+    @property
+    def patience_beneath(self) -> int:
+        """Under a slowed manager, a copy of its member list can fill this member's link a while."""
+        return min(self.above, PATIENCE_MAX)
 
 
 @dataclass(slots=True)

@@ -310,9 +310,9 @@ class Seat:
         if child.paced and child.pace != self._clock.pace.own:
             self.children.set_pace(child, self._clock.pace.own)
         wait_s, versions = self.rounds.schedule(child), self._documents.versions
-        return Grant(
-            self.depth, self.term, child.allocated_serial, wait_s, versions, pace=child.pace
-        )
+        grant = Grant(self.depth, self.term, child.allocated_serial, wait_s, versions)
+        grant.pace, grant.patience = child.pace, self._clock.pace.patience_beneath
+        return grant
 
     def _send_grant(self, child: Child) -> None:
         address, ancestors = child.member.address, self._view.ancestors

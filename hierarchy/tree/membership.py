@@ -290,7 +290,7 @@ class Membership:
         view, clock, depth, vacancy = self._view, self._clock, self.top - 1, search.vacancy
         if vacancy and vacancy.is_own_turn():
             # The children keep the lost manager's pace, and this link may well be no faster.
-            clock.pace.own, clock.pace.set_at = clock.pace.slowest, clock.now
+            clock.pace.own, clock.pace.set_at = max(clock.pace.own, clock.pace.above), clock.now
             self._take_seats(depth)
             if vacancy.resigned:
                 self._resignation = vacancy.manager, clock.now
@@ -303,7 +303,7 @@ class Membership:
             return False
         self.search = None
         if self.top == 0:
-            clock.pace.above = 1
+            clock.pace.above = clock.pace.patience = 1
         for join in vacancy.witnesses.values() if vacancy else ():
             admit(view, clock, self._outbox, self.seats[depth], join)
         # The lost manager's higher seats are refilled at the same time, by their own successors.

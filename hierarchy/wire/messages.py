@@ -161,6 +161,8 @@ class Grant:
     held_s: Seconds | None = None
     """In some grants: how long ago the report arrived, for the child to time the round trip."""
     pace: Periods = 1
+    patience: Periods = 1
+    """A factor for the child's timeouts, from a manager whose own manager has slowed it."""
     offsets: dict[ClassName, Offset] = field(default_factory=dict)
     quota_terms: dict[ClassName, tuple[Cpus, Cpus, Seconds]] = field(default_factory=dict)
 

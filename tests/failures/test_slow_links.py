@@ -108,6 +108,9 @@ def test_a_slow_root_slows_its_racks_and_not_their_nodes():
     assert_settles_with_no_takeover(cluster, 40)
     slowed = {each["domain"] for each in cluster.status()["managers"] if "slowed" in each}
     assert slowed == set(cluster.seats(cluster.manager("/")))
+    # A copy of the root's member list can fill a rack manager's link for longer than three periods.
+    cluster.hosts[cluster.manager("/r10")].link.receiving_ends_at = cluster.now + 6 * PERIOD
+    assert_settles_with_no_takeover(cluster, 16)
 
 
 def test_a_dead_manager_is_replaced_within_a_few_turns_and_weights_hold_meanwhile():
