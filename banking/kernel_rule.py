@@ -24,6 +24,10 @@ PER_THREAD_ABOVE, PER_CGROUP_BELOW = 0.65, 0.4
 """The slope is 1 under the new rule, and up to about 0.25 under the old one."""
 THREAD_CPUS_MAX = 4.0
 """One thread weighs as much as this many CPUs at most."""
+CPU_WEIGHT_MIN = 2 / 1024
+"""The least that a cgroup weighs on each CPU where it runs, as a multiple of the default weight."""
+MISFIT_MAX = 1.5
+"""Usage that is further than this factor from what either rule gives has some other cause."""
 
 
 class KernelRule:
@@ -46,26 +50,12 @@ class KernelRule:
         self, written: Mapping[str, float], readings: Mapping[str, ClassReading], cpus: float
     ) -> None:
         """Learns from a period in which the kernel had the `written` weights."""
-        points, sated = [], []
-        for name, each in readings.items():
-            weight = written.get(name, 0.0) * each.dead_band_ratio
-            if weight and each.usage and not each.throttled:
-                point = math.log(max(1.0, each.runnable)), math.log(each.usage / weight)
-                waits = each.usage < SATED_PART * each.runnable or each.runnable > SATED_PART * cpus
-                (points if each.needy and waits else sated).append(point)
-        if not points:
+        if any(each.by_rule for each in readings.values()):
+            points = _adopted_points(readings)
+        else:
+            points = self._own_points(written, readings, cpus)
+        if len(points) < 2:
             return
-        # A sated class might have had more. It counts only if it got more than this rule allows,
-        # and then for what the other rule would have allowed it.
-        ours, other = (
-            max([y - x * slope for x, y in points])
-            for slope in (self.per_thread, not self.per_thread)
-        )
-        points += [
-            (x, max(y, other + x * (not self.per_thread)))
-            for x, y in sated
-            if y - x * self.per_thread > ours + SURPLUS
-        ]
         mean = sum([x for x, _ in points]) / len(points)
         if (evidence := sum([(x - mean) ** 2 for x, _ in points])) < EVIDENCE_MIN / 10:
             return
@@ -78,6 +68,59 @@ class KernelRule:
         if doubted and self._doubted and self._evidence >= EVIDENCE_MIN:
             self._doubted = (self._slope > line) == self.per_thread
             self.per_thread = self._slope > line
+
+    def _own_points(
+        self, written: Mapping[str, float], readings: Mapping[str, ClassReading], cpus: float
+    ) -> list[tuple[float, float]]:
+        """The points to fit, where each class is one cgroup and all are siblings."""
+        points: list[tuple[float, float]] = []
+        sated: list[tuple[float, float]] = []
+        for name, each in readings.items():
+            weight = written.get(name, 0.0) * each.dead_band_ratio
+            if weight and each.usage and not each.throttled:
+                point = math.log(max(1.0, each.runnable)), math.log(each.usage / weight)
+                waits = each.usage < SATED_PART * each.runnable or each.runnable > SATED_PART * cpus
+                (points if each.needy and waits else sated).append(point)
+        if not points:
+            return []
+        # A sated class might have had more. It counts only if it got more than this rule allows,
+        # and then for what the other rule would have allowed it.
+        ours, other = (
+            max([y - x * slope for x, y in points])
+            for slope in (self.per_thread, not self.per_thread)
+        )
+        points += [
+            (x, max(y, other + x * (not self.per_thread)))
+            for x, y in sated
+            if y - x * self.per_thread > ours + SURPLUS
+        ]
+        return points
+
+
+def _adopted_points(readings: Mapping[str, ClassReading]) -> list[tuple[float, float]]:
+    """The points to fit among adopted cgroups, where a class's threads say little.
+
+    A hundred units of one thread weigh the same under both rules, and one unit of a hundred
+    doesn't. So the factor that the new rule would give a class stands for its threads.
+    """
+    points, explained, unexplained = [], 0.0, 0.0
+    for each in readings.values():
+        if each.by_rule and each.usage and not each.throttled:
+            (per_cgroup, per_thread), (low, high) = each.by_rule, sorted(each.by_rule)
+            if not (low and low / MISFIT_MAX < each.usage < high * MISFIT_MAX):
+                unexplained += each.usage
+            elif each.needy or high > MISFIT_MAX * low:
+                explained += each.usage
+                points.append(
+                    (math.log(per_thread / per_cgroup), math.log(each.usage / per_cgroup))
+                )
+    return points if explained > MISFIT_MAX * unexplained else []
+
+
+def effective_weight(weight: float, runnable: float, *, per_thread: bool) -> float:
+    """What a weight counts for among its siblings. Both are multiples of the default weight."""
+    threads = max(1.0, runnable)
+    return weight * threads if per_thread else max(weight, CPU_WEIGHT_MIN * threads)
 
 
 def weighed_threads(runnable: float, cpus_due: float) -> float:

@@ -42,6 +42,9 @@ class ClassReading:
     runnable: float = 0.0
     """The mean number of the class's threads that were running or waiting for a CPU, up to the
     number of CPUs that they may run on. For a class that didn't wait, it equals the usage."""
+    by_rule: tuple[float, float] | None = None
+    """For a class among adopted cgroups: the CPUs that the weights in force would give it if they
+    were per cgroup, and if they were per thread (see `kernel_rule`)."""
 
     @property
     def active(self) -> bool:

@@ -178,13 +178,16 @@ class NodeController:
         found = {n: each for n, each in first.found_weights.items() if n in first.readings}
         if first.was_per_thread:
             self._kernel.assume_per_thread()
-            found = {n: each * max(1.0, first.readings[n].runnable) for n, each in found.items()}
+            for name, weight in found.items():
+                each = first.readings[name]
+                found[name] = each.by_rule[1] if each.by_rule else weight * max(1.0, each.runnable)
         self._weights.resume(found, first)
 
     def _learn(self, measurement: Measurement, enforced: Controls | None) -> None:
         """Learns how the kernel follows weights: first its rule, and then its lesser errors."""
         was_per_thread = self._kernel.per_thread
-        if enforced:
+        # On a node that is a quota, threads decide under either rule (see `node_quota`).
+        if enforced and not measurement.is_quota:
             self._kernel.observe(enforced.written_weights(), measurement.readings, self._cpus)
         if self._kernel.per_thread == was_per_thread:
             self._weights.observe(measurement)

@@ -91,8 +91,12 @@ class AdoptingEnforcer:
         if is_scanning or is_crowded or self._ledger.counters.totals:
             self._schedule("refresh", self._refresh)
         found = own.found_weights
-        if self._is_first_period and self._has_classes:
-            found = self._subtree.cpus_by_weights(own)
+        if self._has_classes and (self._is_first_period or any(e.needy for e in readings.values())):
+            throttled = {name for name, each in readings.items() if each.throttled}
+            by_rule = self._subtree.cpus_by_rule(own, plan.own, throttled)
+            readings = {n: replace(each, by_rule=by_rule.get(n)) for n, each in readings.items()}
+            if self._is_first_period:
+                found = {name: per_cgroup for name, (per_cgroup, _) in by_rule.items()}
         self._is_first_period = False
         unmanaged = _unmanaged_usage(units.get(None, []))
         return replace(own, readings=readings, unmanaged=unmanaged, found_weights=found)
@@ -199,7 +203,7 @@ class AdoptingEnforcer:
             log.warning("adopting_failed", reason="another agent adopts here; use --no-adopt")
             return controls
         own = self._own_measurement
-        work = self._subtree.work({name: each.demand for name, each in own.readings.items()})
+        work = self._subtree.work(own.readings)
         if any(each.service_class and each.service_class not in controls.weights for each in work):
             return None  # The next measurement will have the new class.
         steer = partial(self._subtree.steer, controls, own.capacity, work, exactly=exactly)

@@ -138,7 +138,8 @@ class NodeRelease:
             subtree = AdoptedSubtree(scanner, node, self._state, systemd)
             subtree.refresh(policy)
             steady = _steady_usage(subtree)
-            work = subtree.work({name: cpus for name, each in own.items() if _is_occupied(each)})
+            occupied = [name for name, each in own.items() if _is_occupied(each)]
+            work = subtree.work(dict.fromkeys(occupied, ClassReading(cpus, cpus)))
             # A cgroup can outlast its work, and the others in its slice would take its claim.
             empty = {
                 path
@@ -148,7 +149,7 @@ class NodeRelease:
             work = _as_if_needy([each for each in work if each.path not in empty], cpus, steady)
             demand = {each.service_class: each.demand for each in work if each.service_class}
             controls = _plain_controls(policy, idle | demand)
-            subtree.steer(controls, cpus, work, exactly=True)
+            subtree.steer(controls, cpus, work, exactly=True, unattended=True)
         self._set_own_weights(controls)
 
     def _set_own_weights(self, controls: Controls | None) -> None:

@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import math
 import time
-from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,12 +19,12 @@ from rackbank.agents.cgroups.cgroup import Cgroup, tightest_quota
 from rackbank.agents.cgroups.cgroup_enforcer import class_cgroup_name
 from rackbank.agents.cgroups.meters import CgroupMeter, CounterRate, MeterContext
 from rackbank.agents.logs import log
-from rackbank.banking.adoption.measure import UnitLoad, divide_by_weights, update_means
+from rackbank.banking.adoption.measure import UnitLoad, divide_by_each_rule, update_means
 from rackbank.banking.adoption.planner import WritePlan, WritePlanner
 from rackbank.banking.adoption.units import CgroupState, UnitDemand
 from rackbank.banking.bandwidth import Bandwidth
-from rackbank.banking.measure import Measurement
-from rackbank.banking.weights import Controls
+from rackbank.banking.measure import ClassReading, Measurement
+from rackbank.banking.weights import Controls, scale_weights
 from rackbank.policy import matching
 from rackbank.policy.classes import Policy
 from rackbank.policy.matching import CgroupMatcher, CgroupTree, CgroupUnit, cgroup_parent
@@ -146,41 +146,63 @@ class AdoptedSubtree:
         if matcher := self._matcher:
             ledger.read(matcher, *self._scan(matcher, is_extra=True), self._metered_s())
 
-    def work(self, own_demand: Mapping[str, float]) -> list[UnitDemand]:
+    def work(self, own_readings: Mapping[str, ClassReading]) -> list[UnitDemand]:
         """Each unit's demand, and that of rackbank's own cgroups if they lie in the subtree."""
         work = []
         for path, each in self.units.items():
             name, load = each.unit.service_class, each.meter.load
-            work.append(UnitDemand(path, name, load.mean_demand, load.mean_usage))
+            work.append(
+                UnitDemand(path, name, load.mean_demand, load.mean_usage, load.mean_runnable)
+            )
         if own := self.node.own_work:
-            for name, cpus in own_demand.items():
-                work.append(UnitDemand(f"{own}/{class_cgroup_name(name)}", name, cpus, cpus))
+            for name, reading in own_readings.items():
+                path, cpus = f"{own}/{class_cgroup_name(name)}", reading.demand
+                work.append(UnitDemand(path, name, cpus, cpus, reading.runnable))
             if self.node.agent_beside_work:  # As unmanaged work, it keeps a part of the node.
                 work.append(UnitDemand(f"{cgroup_parent(own)}/agent", None, 0.0, 0.0))
         return work
 
-    def cpus_by_weights(self, own: Measurement) -> dict[str, float]:
-        """The CPUs that the weights in force give each class whose work is all in the subtree."""
-        weights: defaultdict[str, float] = defaultdict(lambda: self.scanner.root.default_weight)
-        weights |= {p: each.weight or each.original_weight for p, each in self.settings.items()}
-        for name, weight in own.found_weights.items():
+    def cpus_by_rule(
+        self, own: Measurement, own_controls: Controls, throttled: Collection[str]
+    ) -> dict[str, tuple[float, float]]:
+        """`ClassReading.by_rule` for each class whose work is all in the subtree."""
+        root, settings = self.scanner.root, self.settings.copy()  # `refresh` may be adding to it.
+        weights: dict[str, float] = {p: e.weight or e.original_weight for p, e in settings.items()}
+        own_weights = own.found_weights or scale_weights(own_controls, *root.weight_range)
+        for name, weight in own_weights.items():
             weights[f"{self.node.own_work}/{class_cgroup_name(name)}"] = weight
-        work = self.work({name: each.demand for name, each in own.readings.items()})
-        given = divide_by_weights(self.scanner.path, own.capacity, work, weights)
+        relative = {path: weight / root.default_weight for path, weight in weights.items()}
+        work = [  # What a quota denies to one unit is there for the others.
+            replace(each, demand=each.usage) if each.service_class in throttled else each
+            for each in self.work(own.readings)
+        ]
+        given = divide_by_each_rule(self.scanner.path, own.capacity, work, relative)
         outside = () if self.node.own_work else [n for n, e in own.readings.items() if e.active]
         return {name: cpus for name, cpus in given.items() if name not in outside}
 
     def steer(
-        self, controls: Controls, capacity: float, work: list[UnitDemand], *, exactly: bool
+        self,
+        controls: Controls,
+        capacity: float,
+        work: list[UnitDemand],
+        *,
+        exactly: bool,
+        unattended: bool = False,
     ) -> WritePlan:
-        """Plans and makes the writes that follow `controls`, unless the node is released."""
+        """Plans and makes the writes that follow `controls`, unless the node is released.
+
+        `unattended` weights must leave room for cgroups that appear when no agent runs.
+        """
         with self._marker.write_lock():
             if self._marker.is_set():
                 return WritePlan()
             if self._reload_originals():
                 self._read_settings(list(self._handles))
             now, work = time.monotonic(), [each for each in work if self._is_known(each.path)]
-            plan = self._planner.plan(now, controls, capacity, work, self.settings, exactly=exactly)
+            shared = [self.scanner.path, *self.settings] if unattended else self._with_processes()
+            plan = self._planner.plan(
+                now, controls, capacity, work, self.settings, exactly=exactly, shared=shared
+            )
             # Restore first: on v1, an old quota on a parent would block its children's new quotas.
             self._restore_all_but({"weight": plan.governed, "quota": plan.capped})
             self._write_weights(plan.weights)
@@ -204,6 +226,11 @@ class AdoptedSubtree:
         if self._tree is None or tree != self._tree:
             self._tree, self.assignment = tree, matcher.assign(tree)
         return self._tree, handles
+
+    def _with_processes(self) -> list[str]:
+        """The cgroups whose own processes may compete with their children, as only v1 allows."""
+        cgroups = self._tree if self._tree and self.scanner.root.version == 1 else ()
+        return [each.path for each in cgroups if each.children and not each.quota_on_children]
 
     def _metered_s(self) -> dict[int, float]:
         return {each.handle.inode: each.meter.usage.last for each in self.units.values()}

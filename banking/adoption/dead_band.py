@@ -50,6 +50,12 @@ class CgroupSetting:
     wanted: float
     value: int | None
     """The value in force. None until rackbank has set it."""
+    multiplier: float = 1.0
+    """What the kernel multiplies the value by."""
+
+    def cpus(self, value: float, step_cpus: float) -> float:
+        """The CPUs that a value would give the cgroup, if its demand had no limit."""
+        return value * self.multiplier * step_cpus
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +74,8 @@ def cpus_per_weight(settings: Sequence[CgroupSetting], cpus: float) -> CpusPerSt
     """The worth of a step of weight, among siblings that share `cpus`."""
 
     def cpus_per_step(values: Sequence[float]) -> float:
-        bids = [(value, 0.0, each.demand) for value, each in zip(values, settings, strict=True)]
+        pairs = zip(values, settings, strict=True)
+        bids = [(value * each.multiplier, 0.0, each.demand) for value, each in pairs]
         return water_level(cpus * (1 - 1e-9), bids) or 0.0
 
     return cpus_per_step
@@ -81,7 +88,7 @@ def predicted_cpus(
     each_step = cpus_per_step(values)
     cpus: defaultdict[str, float] = defaultdict(float)
     for setting, value in zip(settings, values, strict=True):
-        cpus[setting.group] += min(setting.demand, value * each_step)
+        cpus[setting.group] += min(setting.demand, setting.cpus(value, each_step))
     return cpus
 
 
@@ -125,7 +132,8 @@ def adjustment_for(
         step_wanted, step_now = cpus_per_step(wanted), cpus_per_step(values)
 
         def wants_more(each: CgroupSetting) -> bool:
-            return each.demand > min(each.wanted * step_wanted, (each.value or 0) * step_now)
+            now = each.cpus(each.value or 0, step_now)
+            return each.demand > min(each.cpus(each.wanted, step_wanted), now)
 
         bring_within(NUDGE_BAND * 1.1, wants_more)
         step_cpus = cpus_per_step(values)
@@ -155,17 +163,18 @@ def _nudge(
     """Adds `steps` to a group's total, changing the fewest of its cgroups that want more CPU."""
     room = {}
     for index, setting in enumerate(settings):
-        if setting.group == group and setting.demand > values[index] * step_cpus:
+        if setting.group == group and setting.demand > setting.cpus(values[index], step_cpus):
             if steps > 0:
                 limit = max(setting.wanted * NUDGE_BAND, setting.wanted + 1)
-                limit = min(limit, setting.demand / step_cpus)
+                limit = min(limit, setting.demand / setting.cpus(1, step_cpus))
             else:
                 limit = min(setting.wanted / NUDGE_BAND, setting.wanted - 1)
             room[index] = int(clamp(limit, *bounds) - values[index])
-    for index in sorted(room, key=lambda index: -room[index] * steps):
-        move = round(clamp(steps, min(0, room[index]), max(0, room[index])))
+    for index in sorted(room, key=lambda index: -room[index] * settings[index].multiplier * steps):
+        multiplier = settings[index].multiplier
+        move = round(clamp(steps / multiplier, min(0, room[index]), max(0, room[index])))
         values[index] += move
-        steps -= move
+        steps -= move * multiplier
 
 
 class WriteLimiter:

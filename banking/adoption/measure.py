@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rackbank.banking.adoption.units import UnitDemand
+from rackbank.banking.kernel_rule import effective_weight
 from rackbank.banking.measure import AT_LIMIT, ClassReading, CpuRates
 from rackbank.banking.water_filling import clamp, water_fill
 from rackbank.policy.matching import cgroup_parent
@@ -16,6 +17,8 @@ UNIT_JUMP = 0.04
 """A unit that uses this part of a node skips the averaging when its demand halves or doubles."""
 CLASS_JUMP = 0.15
 """So do a class's smaller units, when their total usage changes by this part of a node."""
+RUNNABLE_JUMP = 1.5
+"""A large unit's runnable threads skip the averaging when they change by this factor."""
 ALWAYS_LACKING = 0.9
 """A unit that lacks more than this part of its demand, on average, is always waiting."""
 
@@ -44,6 +47,7 @@ class UnitLoad:
     mean_lacking: float = 0.0
     """The mean part of its demand that the unit didn't get."""
     mean_wanted: float = 0.0
+    mean_runnable: float = 0.0
     is_new: bool = True
 
     def record(self, rates: CpuRates) -> None:
@@ -77,6 +81,10 @@ def update_means(loads: Sequence[UnitLoad], cpus: float) -> None:
         each.mean_usage += part * (each.usage - each.mean_usage)
         each.mean_lacking += part * (each.lacking - each.mean_lacking)
         each.mean_wanted += part * (each.demand - each.mean_wanted)
+        low, high = sorted((each.runnable, each.mean_runnable))
+        if high > RUNNABLE_JUMP * max(low, 1.0) and (has_shifted or is_large):
+            part = 1.0
+        each.mean_runnable += part * (each.runnable - each.mean_runnable)
         each.is_new = False
 
 
@@ -91,27 +99,40 @@ def total_rates(loads: Sequence[UnitLoad], cpu_count: int) -> CpuRates:
     )
 
 
-def divide_by_weights(
+def divide_by_each_rule(
     root: str, capacity: float, work: Sequence[UnitDemand], weights: Mapping[str, float]
-) -> dict[str, float]:
-    """The CPUs that an exact kernel would give each class, under these cgroups' weights by path."""
+) -> dict[str, tuple[float, float]]:
+    """`ClassReading.by_rule` for each class. `weights` are by path, as multiples of the default."""
     classes = {each.path: each.service_class for each in work if each.service_class}
     demands: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    runnable: defaultdict[str, float] = defaultdict(float)
     for each in work:
         path, wanted = each.path, each.demand if each.service_class else each.usage
         while path != root:
-            siblings = demands[cgroup_parent(path)]
+            runnable[path] += each.runnable
+            siblings = demands[parent := cgroup_parent(path)]
             siblings[path] = siblings.get(path, 0.0) + wanted
-            path = cgroup_parent(path)
-    given: defaultdict[str, float] = defaultdict(float)
-    pending = [(root, capacity + sum(each.usage for each in work if not each.service_class))]
-    while pending:
-        path, cpus = pending.pop()
-        if path in classes:
-            given[classes[path]] += cpus
-        bids = [(weights[child], 0.0, demand) for child, demand in demands[path].items()]
-        pending += zip(demands[path], water_fill(cpus, bids), strict=True)
-    return dict(given)
+            path = parent
+    whole = capacity + sum(each.usage for each in work if not each.service_class)
+
+    def divide(*, per_thread: bool) -> dict[str, float]:
+        def weight(path: str) -> float:
+            threads = min(runnable[path], whole)
+            return effective_weight(weights.get(path, 1.0), threads, per_thread=per_thread)
+
+        given = dict.fromkeys(classes.values(), 0.0)
+        pending = [(root, whole)]
+        while pending:
+            path, cpus = pending.pop()
+            if path in classes:
+                given[classes[path]] += cpus
+            elif children := demands.get(path):
+                bids = [(weight(child), 0.0, demand) for child, demand in children.items()]
+                pending += zip(children, water_fill(cpus, bids), strict=True)
+        return given
+
+    by_thread = divide(per_thread=True)
+    return {name: (cpus, by_thread[name]) for name, cpus in divide(per_thread=False).items()}
 
 
 class TickSmoother:

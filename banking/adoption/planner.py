@@ -3,12 +3,13 @@
 The kernel compares a cgroup's weight only with its siblings'. So each unit (adopted cgroup) gets a
 *claim*, in CPUs: a part of what its class is due, in proportion to the unit's original weight. A
 *branch* is a cgroup above units, such as a systemd slice, and claims what is due to them. Among
-siblings, weights are then proportional to claims.
+siblings, weights are then proportional to claims. If the kernel multiplies weights by runnable
+threads (see `kernel_rule`), each is divided by those of its own cgroup.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from rackbank.banking.adoption import dead_band
@@ -16,6 +17,7 @@ from rackbank.banking.adoption.caps import CapPlanner
 from rackbank.banking.adoption.dead_band import TOLERANCE, Adjustment, CgroupSetting
 from rackbank.banking.adoption.units import CgroupState, UnitDemand
 from rackbank.banking.bandwidth import Bandwidth
+from rackbank.banking.kernel_rule import effective_weight, weighed_threads
 from rackbank.banking.water_filling import clamp, water_fill, water_level
 from rackbank.banking.weights import Controls
 from rackbank.policy.matching import LOGIN_SLICES, cgroup_parent
@@ -33,6 +35,14 @@ _BUSY_MIN = 1e-3  # Keeps a sum over idle siblings above 0.
 
 SCALE_BAND = 1.15
 """The factor by which siblings' weights may drift together, which affects only unmanaged work."""
+CPUS_PER_DEFAULT_WEIGHT = 8
+"""The kernel rounds each CPU's part of a weight. Over this many CPUs, a default weight still has
+128 steps on each. On a larger node, weights are scaled up to match where they may be."""
+PER_THREAD_SCALE_MAX = 4.0
+"""The most that they are scaled up if weights are per thread, and so aren't divided among CPUs. A
+new cgroup's threads are outweighed by this factor until its weight is written."""
+UNSHARED_S = 60.0
+"""Weights are scaled up only this long after their last unmanaged sibling has gone."""
 
 
 @dataclass(slots=True)
@@ -48,6 +58,12 @@ class CgroupClaim:
     due: float
     """The CPUs that the cgroup should get, which are at most its demand."""
     claim: float
+    runnable: float
+    """The runnable threads in and beneath the cgroup, up to the node's CPUs."""
+    multiplier: float = 1.0
+    """What the kernel multiplies the weight by."""
+    divisor: float = 1.0
+    """What the claim is divided by for that. It is larger for work that may wake many threads."""
 
     @property
     def wants_more(self) -> bool:
@@ -60,11 +76,12 @@ def compute_claims(
     work: Sequence[UnitDemand],
     originals: Mapping[str, float],
     root: str,
+    cpus: float,
 ) -> dict[str, list[CgroupClaim]]:
     """The claims of each branch's managed children, by the branch's path. The root is a branch.
 
     `weights` are by class. `originals` are the weights before adoption, by path, as multiples of
-    the default weight.
+    the default weight. `cpus` is the capacity plus what unmanaged work uses.
     """
     by_class: defaultdict[str, list[UnitDemand]] = defaultdict(list)
     unmanaged: defaultdict[str, list[UnitDemand]] = defaultdict(list)
@@ -84,11 +101,13 @@ def compute_claims(
     for name, units in by_class.items():
         entitled = clamp(level * weights[name], 1e-9, OUTWEIGH_MAX * capacity)
         for unit in _unit_claims(name, entitled, units, originals):
+            unit.runnable = min(unit.runnable, cpus)
             children_of.setdefault(cgroup_parent(unit.path), []).append(unit)
     for depth in range(max((path.count("/") for path in children_of), default=0), 0, -1):
         for path in [each for each in children_of if each.count("/") == depth and each != root]:
             children, original = children_of[path], originals[path]
             branch = _branch_claim(path, children, unmanaged[path], original, capacity)
+            branch.runnable = min(branch.runnable, cpus)
             children_of.setdefault(cgroup_parent(path), []).append(branch)
     return children_of
 
@@ -96,19 +115,20 @@ def compute_claims(
 def wanted_weights(siblings: Sequence[CgroupClaim]) -> list[float]:
     """The weights for one branch's children, as multiples of the default weight.
 
-    The weights sum to no more than before adoption, over all children and over the busy ones alone.
-    An unmanaged sibling, such as sshd, therefore keeps its share.
+    As the kernel counts them, the weights sum to no more than before adoption, over all children
+    and over the busy ones alone. An unmanaged sibling, such as sshd, therefore keeps its share.
     """
     heaviest_wanting = max((each.claim for each in siblings if each.wants_more), default=math.inf)
     limit = OUTWEIGH_MAX * heaviest_wanting
-    claims = [min(each.claim, max(HEADROOM * each.due, limit)) for each in siblings]
-    busy = [min(1.0, each.demand) + _BUSY_MIN for each in siblings]
+    weights = [min(e.claim, max(HEADROOM * e.due, limit)) / e.divisor for e in siblings]
+    awake = [each.divisor for each in siblings]
+    busy = [(min(1.0, each.demand) + _BUSY_MIN) * each.multiplier for each in siblings]
     scale = min(
-        sum(each.original for each in siblings) / sum(claims),
-        sum(each.original * part for each, part in zip(siblings, busy, strict=True))
-        / sum(claim * part for claim, part in zip(claims, busy, strict=True)),
+        sum(each.original * count for each, count in zip(siblings, counts, strict=True))
+        / sum(weight * count for weight, count in zip(weights, counts, strict=True))
+        for counts in (awake, busy)
     )
-    return [scale * claim for claim in claims]
+    return [scale * weight for weight in weights]
 
 
 def _unit_claims(
@@ -128,7 +148,7 @@ def _unit_claims(
     claims = []
     for unit, (original, _, demand) in zip(units, bids, strict=True):
         due, claim = min(demand, level * original), clamp(level * original, 1e-12, entitled)
-        claims.append(CgroupClaim(unit.path, name, original, demand, due, claim))
+        claims.append(CgroupClaim(unit.path, name, original, demand, due, claim, unit.runnable))
     return claims
 
 
@@ -147,7 +167,8 @@ def _branch_claim(
     if not any(each.wants_more for each in siblings):
         claim = max(claim, max(each.claim for each in siblings) + allowance)
     demand = sum(each.demand for each in siblings) + allowance
-    return CgroupClaim(path, path, original, demand, due, claim)
+    runnable = sum(each.runnable for each in siblings) + sum(each.runnable for each in unmanaged)
+    return CgroupClaim(path, path, original, demand, due, claim, runnable)
 
 
 @dataclass(slots=True)
@@ -180,10 +201,13 @@ class WritePlanner:
 
         `default_weight` and `bounds` are the kernel's default weight and its range of weights.
         """
-        self._root, self._own = root, own
+        self._root, self._own, self._cpus = root, own, cpus
         self._default_weight, self._bounds = default_weight, bounds
         self._limiter = dead_band.WriteLimiter()
         self._caps = CapPlanner(cpus, self._limiter)
+        self._per_thread = False
+        self._shared_at: dict[str, float] = {}
+        """By branch: when it last had a child whose weight rackbank doesn't set."""
         self._states: Mapping[str, CgroupState] = {}
         self._exactly = False
         """This and `_states` are the arguments of the `plan` call that is in progress."""
@@ -197,8 +221,12 @@ class WritePlanner:
         states: Mapping[str, CgroupState],
         *,
         exactly: bool = False,
+        shared: Collection[str] = (),
     ) -> WritePlan:
-        """Plans one round. With `exactly`, as after a change of policy, no drift is tolerated."""
+        """Plans one round. With `exactly`, as after a change of policy, no drift is tolerated.
+
+        The `shared` branches may have unmanaged work that is in none of their children.
+        """
         relative = {p: each.original_weight / self._default_weight for p, each in states.items()}
         originals = defaultdict(lambda: 1.0, relative)
         self._limiter.begin_round(now)
@@ -214,16 +242,26 @@ class WritePlanner:
         # What a quota denies to one unit is there for the others.
         if quotas := caps.quotas:
             work = [replace(w, demand=min(w.demand, quotas.get(w.path, w.demand))) for w in work]
-        children_of = compute_claims(controls.weights, capacity, work, originals, self._root)
+        children_of = compute_claims(
+            controls.weights, capacity, work, originals, self._root, self._cpus
+        )
+        per_thread = bool(controls.threads)
+        self._exactly |= per_thread != self._per_thread
+        self._per_thread = per_thread
+        scales = self._finer_scales(now, children_of, work, shared)
         for path, siblings in children_of.items():
+            for claim in siblings if per_thread else ():
+                claim.multiplier = max(1.0, claim.runnable)
+                claim.divisor = weighed_threads(claim.runnable, min(claim.claim, capacity))
             if path == self._own:
                 largest = max(each.claim for each in siblings)
                 plan.own.weights = {each.group: each.claim / largest for each in siblings}
+                plan.own.threads = {each.group: each.divisor for each in siblings if per_thread}
                 continue
             siblings = [each for each in siblings if each.path in states]
             if len(siblings) > 1:  # The sum is kept, so an only child keeps its weight.
                 plan.governed.update(each.path for each in siblings)
-                adjustment = self._adjust_weights(siblings, capacity)
+                adjustment = self._adjust_weights(siblings, capacity, scales.get(path, 1.0))
                 plan.weights |= self._limiter.allow(path, adjustment)
         due, plan.expected = self._predict(children_of, plan)
         plan.dead_band_ratios = {
@@ -231,20 +269,51 @@ class WritePlanner:
         }
         return plan
 
-    def _adjust_weights(self, siblings: list[CgroupClaim], capacity: float) -> Adjustment:
+    def _finer_scales(
+        self,
+        now: float,
+        children_of: Mapping[str, list[CgroupClaim]],
+        work: Sequence[UnitDemand],
+        shared: Collection[str],
+    ) -> dict[str, float]:
+        """The factor on the weights in each branch where larger ones take from no other work."""
+        scale = self._cpus / CPUS_PER_DEFAULT_WEIGHT
+        if scale <= dead_band.DRIFT_BAND:
+            return {}
+        managed = {each.path for siblings in children_of.values() for each in siblings}
+        others = {*self._states, *managed, *(w.path for w in work)} - (managed & {*self._states})
+        # Kernel threads run in the top cgroup, and a login may begin at any time.
+        barred = {"/", *LOGIN_SLICES, *shared, *map(cgroup_parent, others - {self._root})}
+        recent = {path: at for path, at in self._shared_at.items() if now - at < UNSHARED_S}
+        self._shared_at = recent | dict.fromkeys(barred & children_of.keys(), now)
+        scale = min(scale, PER_THREAD_SCALE_MAX) if self._per_thread else scale
+        return dict.fromkeys(children_of.keys() - self._shared_at.keys(), scale)
+
+    def _adjust_weights(
+        self, siblings: list[CgroupClaim], capacity: float, scale_max: float
+    ) -> Adjustment:
+        relative, exactly = wanted_weights(siblings), self._exactly
+        default = self._default_weight
+        unit = clamp(self._bounds[1] / max(relative), default, scale_max * default)
         settings, busy = [], []
-        for each, relative in zip(siblings, wanted_weights(siblings), strict=True):
-            wanted, weight = relative * self._default_weight, self._states[each.path].weight
-            settings.append(CgroupSetting(each.path, each.group, each.demand, wanted, weight))
+        for each, part in zip(siblings, relative, strict=True):
+            wanted, weight = part * unit, self._states[each.path].weight
+            settings.append(
+                CgroupSetting(each.path, each.group, each.demand, wanted, weight, each.multiplier)
+            )
             if each.wants_more and weight:
-                busy.append((weight, wanted))
-        if busy and not self._exactly:  # Only ratios matter, so keep the scale that is in force.
+                busy.append((weight * each.multiplier, wanted * each.multiplier))
+        if busy and not exactly:  # Only ratios matter, so keep the scale that is in force.
             scale = sum(weight for weight, _ in busy) / sum(wanted for _, wanted in busy)
-            for setting in settings:
+            # A change of scale that was written a few units at a time would upset the ratios.
+            # Threads that come or go change the scale too, at unmanaged siblings' cost.
+            highest = SCALE_BAND if self._per_thread else dead_band.DRIFT_BAND
+            exactly = not 1 / dead_band.DRIFT_BAND < scale < highest
+            for setting in () if exactly else settings:
                 setting.wanted *= clamp(scale, 1 / SCALE_BAND, SCALE_BAND)
         step_cpus = dead_band.cpus_per_weight(settings, sum(each.due for each in siblings))
         tolerance = TOLERANCE * capacity
-        return dead_band.adjustment_for(settings, step_cpus, self._bounds, tolerance, self._exactly)
+        return dead_band.adjustment_for(settings, step_cpus, self._bounds, tolerance, exactly)
 
     def _predict(
         self, children_of: Mapping[str, list[CgroupClaim]], plan: WritePlan
@@ -255,9 +324,10 @@ class WritePlanner:
 
         def weight(each: CgroupClaim) -> float:
             if each.path not in plan.governed:
-                return each.claim
+                return each.claim / each.divisor * each.multiplier
             in_force = self._states[each.path].weight or self._default_weight
-            return plan.weights.get(each.path) or in_force
+            relative = (plan.weights.get(each.path) or in_force) / self._default_weight
+            return effective_weight(relative, each.runnable, per_thread=self._per_thread)
 
         def descend(path: str, surplus: float) -> None:
             siblings = children_of[path]

@@ -13,6 +13,8 @@ class UnitDemand:
     service_class: str | None
     demand: float
     usage: float
+    runnable: float = 0.0
+    """The mean number of its threads that run or wait for a CPU."""
 
 
 @dataclass(slots=True)

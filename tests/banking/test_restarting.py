@@ -2,7 +2,7 @@
 
 import pytest
 
-from rackbank.banking.adoption.measure import divide_by_weights
+from rackbank.banking.adoption.measure import divide_by_each_rule
 from rackbank.banking.adoption.units import UnitDemand
 from rackbank.sims.cluster.world import MachineErrors
 from tests.simulated import POLICY, racks, settled
@@ -18,7 +18,7 @@ def test_adopted_weights_are_read_level_by_level():
     ]
     weights = {"/system": 500, "/machine": 200, "/user": 900, "/machine/vm": 1}
     weights |= {"/system/web": 300, "/system/etl": 100, "/system/sshd": 900}
-    given = divide_by_weights("/", 7, work, weights)
+    given = {name: cpus for name, (cpus, _) in divide_by_each_rule("/", 7, work, weights).items()}
     assert given == pytest.approx({"web": 3, "batch": 1 + 2, "research": 1})
 
 
