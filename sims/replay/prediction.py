@@ -19,7 +19,7 @@ from rackbank.policy.classes import Policy
 from rackbank.sims.cluster.world import MachineErrors, SimMachine
 
 ROUNDS = 40
-"""A crowded `min`, or a `max` that must move between nodes, needs up to thirty rounds."""
+"""Shares and caps settle within sixteen rounds, but a crowded `min` may need all of these."""
 ROUNDS_AVERAGED = 8
 """The result is the mean of the last few rounds, as min boosts and quotas never quite rest."""
 
@@ -54,7 +54,7 @@ def predict_usage(policy: Policy, nodes: Sequence[NodeLoad]) -> dict[str, float]
             machine.set_demand(0.0, name, cpus)
         _, basis = controller.report(policy, machine.measure(0.0))
         controller.apply_grant(policy, empty_grant, basis, banking=False)
-        machine.enforce(0.0, replace(controller.leaf_controls(policy), quotas={}))
+        machine.enforce(0.0, controller.leaf_controls(policy))
 
     banking = not all(node.static for node in nodes)
     usage: defaultdict[str, float] = defaultdict(float)

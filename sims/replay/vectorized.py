@@ -1,11 +1,11 @@
-"""A NumPy model of banking on steady demand, for many minutes and nodes at once.
+"""Finds the usage at which banking settles on steady demand, for many minutes and nodes at once.
 
-`prediction` runs the members' own `NodeController`, at a third of a millisecond for each node and
-round, which is hours for a day of a few hundred nodes. Here each minute still has the real
-`BudgetController` and the real floors, but each node's work is restated on arrays: it asks, gets
-its part of the tickets and quotas, and fills its CPUs. The integral correction and the latency
-boost are left out, as they change no steady usage on a perfect kernel. Tests compare this model
-with `NodeController`, and with the whole simulator.
+`prediction` runs the members' own code, which would take hours for a day of a few hundred nodes.
+Only the result matters here: the weighted max-min fair division that floors and placement allow.
+It is found by proportional response. In each round, every node is divided in proportion to what
+each class used there, times the class's budget over its total usage. A `min` or `max` that is
+missed scales the budget until it is met. Tests compare the result with `NodeController`'s, and
+with the whole simulator's.
 
 Every minute starts from plain weights, so its result depends only on its demand and the policy.
 Arrays are indexed by class, minute and node.
@@ -17,26 +17,35 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from rackbank.banking.budgets import node_shares
+from rackbank.banking.budgets import Entitlement, entitlements, node_shares
 from rackbank.banking.measure import IDLE_CPUS
-from rackbank.banking.reports import UsageReport
-from rackbank.banking.root import BudgetController
-from rackbank.banking.weights import LIGHT_USAGE_PART, ORPHAN_WEIGHT, QUOTA_CPUS_MIN
-from rackbank.policy.classes import Policy
-from rackbank.sims.cluster.world import STARVED_BELOW, WEIGHT_RANGE
-from rackbank.sims.replay.prediction import ROUNDS, ROUNDS_AVERAGED
+from rackbank.banking.root import BOOST_MAX
+from rackbank.banking.weights import ORPHAN_WEIGHT
+from rackbank.policy.classes import Policy, ancestry
 
 CpuArray = NDArray[np.float32]
 
-ASK_MARGIN = 0.001
-MOMENTUM_GAIN, MOMENTUM_MAX, MOMENTUM_CARRY = 0.5, 1.3, 0.8
-PERSISTENT_RATIO, OVERSHOOT_RATIO = 0.4, 0.1
-CLAIM_MARGIN, HEADROOM, THROTTLED_HEADROOM = 0.05, 0.005, 0.002
-MOVABLE_MIN, MOVE_GAIN = 0.03, 1.25
-STEADY_PART, STEADY_ROUNDS = 1e-4, 3
-"""A batch stops early once no class has moved by this part of the cluster for this many rounds."""
-_TINY, _EPSILON = np.float32(1e-30), np.float32(1e-12)
-"""Added to a divisor that may be 0, and to both sides of a ratio."""
+ROUNDS_MAX = 48
+STEADY_PART, STEADY_ROUNDS = 5e-4, 3
+"""A batch stops early once no class's total has moved by this part of itself for so many rounds."""
+MOMENTUM = 0.5
+"""The part of each class's step that is repeated in the next round."""
+BOUND_GAIN = 0.7
+"""The power of its miss by which a `min` or `max` scales a budget for good, in each round."""
+CUT_MAX = 1e4
+"""The largest factor by which a `max` divides a budget."""
+REVIEW_ROUNDS = 8
+"""Budgets that depend on usage are computed again after this many rounds."""
+GROWTH = 1.02
+"""A leaf that can't get its part of a parent's `max` leaves its siblings all but this multiple of
+its usage."""
+_UNMANAGED = Entitlement(math.inf, 0.0, 0.0)
+_SEED = 1e-5
+"""The part of a node that is added to each usage, so that a class can return where it has none."""
+_LOG_MAX = 30.0
+"""Keeps weights within the range of 32-bit floats."""
+_TINY = np.float32(1e-30)
+"""Added to a divisor that may be 0."""
 _ROUNDING = 1e-5
 """As a part of a node: what is lost in a sum of 32-bit floats."""
 
@@ -56,165 +65,120 @@ def settled_usage(
 
 
 class _Batch:
-    """Runs rounds of banking on several minutes at once, each of which is a separate cluster."""
+    """Several minutes, each of which is a separate cluster. Totals have a node axis of length 1."""
 
     def __init__(
         self, policy: Policy, names: Sequence[str], capacity: CpuArray, demand: CpuArray
     ) -> None:
         self._policy, self._names, self._capacity, self._demand = policy, names, capacity, demand
-        self._orphans = [row for row, name in enumerate(names) if name not in policy.leaves]
-        self._capped = [row for row, name in enumerate(names) if name in policy.capped]
-        self._roots = [BudgetController() for _ in capacity]
-        self._boosts = [root.min_boosts() for root in self._roots]
-        self._wanted = demand.sum(2).T.tolist()
+        self._orphans = np.array([name not in policy.leaves for name in names])
+        self._capped = np.array([name in policy.capped for name in names])
+        self._with_min = [name for name, each in policy.classes.items() if each.min]
+        beneath = [[above in ancestry(name) for name in names] for above in self._with_min]
+        self._beneath = np.array(beneath, np.float32).reshape(-1, len(names)) * ~self._orphans
+        """For each class with a `min`: 1 for each leaf beneath it, and 0 for the others."""
         parts = np.full((2, len(names), len(capacity), 1), ORPHAN_WEIGHT, np.float32)
         for minute, cpus in enumerate(capacity.sum(1).tolist()):
             shares = node_shares(policy, cpus)
             for row, name in enumerate(names):
                 if share := shares.get(name):
                     parts[:, row, minute, 0] = share.fraction, share.node_min
-        self._fraction, self._reserved = parts[0], parts[1] * capacity
-        self._reserved_if_light = parts.max(0) * capacity
+        self._fraction, self._reserved = parts[0], np.minimum(parts[1] * capacity, demand)
 
     def settle(self) -> CpuArray:
-        policy, capacity, demand = self._policy, self._capacity, self._demand
-        plain_weights = self._fraction + np.zeros_like(demand)
-        usage = water_fill_nodes(capacity, plain_weights, demand * 0, demand)
-        caps = _Quotas(capacity, demand[self._capped], self._reserved[self._capped])
-        # Without a max, an orphaned class or a min, the root grants the same in every round.
-        root_adapts = self._capped or self._orphans or any(c.min for c in policy.classes.values())
-        met, starved = demand * np.float32(1 - _ROUNDING), demand * np.float32(STARVED_BELOW)
-        limit, total, momentum = demand.copy(), np.zeros_like(demand), _Momentum(demand)
-        steady_rounds = 0
-        for number in range(ROUNDS):
-            needy = usage < met
-            asks = usage + needy * (ASK_MARGIN * capacity)
-            if root_adapts or not number:
-                budgets, allowed = self._allocate(usage, caps.claim(usage[self._capped]))
-            needy[self._orphans] = False
-            rates = budgets / (asks.sum(2, keepdims=True) + IDLE_CPUS)
-            if self._capped:
-                needy[self._capped] &= ~caps.throttled
-                limit[self._capped] = caps.apply_grant(allowed, needy * rates, usage)
-            tickets = momentum.apply(asks * rates, usage, needy)
-            light = (usage < LIGHT_USAGE_PART * capacity) & (usage >= starved)
-            floors = np.maximum(self._reserved, light * self._reserved_if_light)
-            usage, before = self._run(tickets, floors, limit), usage
-            steady_rounds = steady_rounds + 1 if self._is_steady(before, usage) else 0
-            if steady_rounds == STEADY_ROUNDS:
-                return usage
-            if number >= ROUNDS - ROUNDS_AVERAGED:
-                total += usage
-        return total / np.float32(ROUNDS_AVERAGED)
-
-    def _is_steady(self, before: CpuArray, usage: CpuArray) -> bool:
-        """Whether usage and min boosts are both steady. A boost can rise for a while unnoticed."""
-        boosts, self._boosts = self._boosts, [root.min_boosts() for root in self._roots]
-        moved = np.abs((usage - before).sum(2))
-        return (moved <= STEADY_PART * self._capacity.sum(1)).all().item() and all(
-            math.isclose(factor, old.get(name, 1.0), rel_tol=0.01)
-            for old, new in zip(boosts, self._boosts, strict=True)
-            for name, factor in new.items()
+        capacity, demand, policy = self._capacity, self._demand, self._policy
+        usage = water_fill_nodes(capacity, self._fraction + 0 * demand, 0 * demand, demand)
+        total, seed = _total(usage), _SEED * capacity
+        budgets, caps, mins = self._entitled(usage, _total(demand))
+        floors = self._reserved_within(caps)
+        has_reviews = self._orphans.any() or any(
+            each.max and name not in policy.leaves for name, each in policy.classes.items()
         )
-
-    def _run(self, tickets: CpuArray, floors: CpuArray, limits: CpuArray) -> CpuArray:
-        """The usage that one round's tickets, floors and limits lead to."""
-        capacity = self._capacity
-        if not self._orphans:
-            return water_fill_nodes(capacity, tickets, floors, limits)
-        # A node sets weights as though orphaned work weren't there, and the kernel fits it in.
-        managed = limits.copy()
-        managed[self._orphans] = tickets[self._orphans] = 0
-        intended = water_fill_nodes(capacity, tickets, floors, managed)
-        level = np.where(
-            managed.sum(0) < capacity,
-            capacity / (tickets.sum(0) + _TINY),
-            ((intended > floors) * intended / (tickets + _TINY)).max(0),
-        )
-        weights = np.clip(level * tickets, np.maximum(floors, capacity / WEIGHT_RANGE[1]), capacity)
-        weights[self._orphans] = ORPHAN_WEIGHT * capacity
-        return water_fill_nodes(capacity, weights, floors * 0, limits)
-
-    def _allocate(self, usage: CpuArray, claims: CpuArray) -> tuple[CpuArray, CpuArray]:
-        """Runs each minute's root. Returns the tickets, and the quotas with their mean costs."""
-        used, names = usage.sum(2), self._names
-        capacity = np.maximum(self._capacity.sum(1) - used[self._orphans].sum(0), IDLE_CPUS)
-        capped = [names[row] for row in self._capped]
-        budgets, allowed = [], []
-        minutes = capacity.tolist(), used.T.tolist(), self._wanted, claims.T.tolist()
-        for root, cpus, uses, wants, claimed in zip(self._roots, *minutes, strict=True):
-            report = UsageReport(
-                cpus,
-                {n: (use, want, use) for n, use, want in zip(names, uses, wants, strict=True)},
-                {name: tuple(row) for name, row in zip(capped, claimed, strict=True) if row[0]},
+        cuts, boosts = _Correction(caps, 1 / CUT_MAX, 1.0), _Correction(mins, 1.0, BOOST_MAX)
+        step, steady_rounds = np.zeros_like(total), 0
+        for number in range(1, ROUNDS_MAX + 1):
+            step = MOMENTUM * step + _log_ratio(budgets, total) + cuts.log_factor
+            step += np.tensordot(self._beneath.T, boosts.log_factor, 1)
+            step[self._orphans] = -_LOG_MAX
+            weights = (usage + seed) * np.exp(step.clip(-_LOG_MAX, _LOG_MAX))
+            usage = water_fill_nodes(capacity, weights, floors, demand)
+            before, total = total, _total(usage)
+            moved = max(
+                float((np.abs(total - before) / (total + _total(seed[None]))).max()),
+                cuts.update(caps, total),
+                boosts.update(mins, np.tensordot(self._beneath, np.minimum(total, caps), 1)),
             )
-            allocation = root.allocate(self._policy, report)
-            budgets.append([allocation.tickets.get(name, 0.0) for name in names])
-            allowed.append([allocation.quotas.get(name, (0.0, 0.0)) for name in capped])
-        tickets, grants = (np.array(each, np.float32).T[..., None] for each in (budgets, allowed))
-        return tickets, grants
+            steady_rounds = steady_rounds + 1 if moved < STEADY_PART else 0
+            if steady_rounds >= STEADY_ROUNDS + REVIEW_ROUNDS * has_reviews:
+                break
+            if has_reviews and number % REVIEW_ROUNDS == 0 and number < ROUNDS_MAX:
+                kept, wanted = self._within_caps(usage, weights, floors), _total(demand)
+                budgets, _, mins = self._entitled(kept, wanted)
+                can_get = np.where(
+                    GROWTH * total < caps, np.minimum(GROWTH * total, wanted), wanted
+                )
+                _, caps, _ = self._entitled(kept, can_get)
+                floors = self._reserved_within(caps)
+        return self._within_caps(usage, weights, floors)
 
+    def _entitled(self, usage: CpuArray, wanted: CpuArray) -> tuple[CpuArray, CpuArray, CpuArray]:
+        """Each leaf's budget, the most that it may use, and what each `min` is owed."""
+        capacity = self._capacity.sum(1) - usage[self._orphans].sum((0, 2))
+        minutes = [
+            entitlements(
+                self._policy, max(cpus, IDLE_CPUS), dict(zip(self._names, row, strict=True))
+            )
+            for cpus, row in zip(capacity.tolist(), wanted[..., 0].T.tolist(), strict=True)
+        ]
+        leaves = [[each.get(n, _UNMANAGED) for each in minutes] for n in self._names]
+        budgets = np.array([[e.budget for e in row] for row in leaves], np.float32)[..., None]
+        most = np.array([[e.demand for e in row] for row in leaves], np.float32)[..., None]
+        owed = [[min(each[n].floor, each[n].demand) for each in minutes] for n in self._with_min]
+        caps = np.where(most < wanted * (1 - _ROUNDING), most, 2 * _total(self._demand) + 1)
+        return budgets, caps, np.array(owed, np.float32).reshape(-1, len(minutes), 1)
 
-class _Momentum:
-    """`weights.Momentum`, for every node at once."""
+    def _reserved_within(self, caps: CpuArray) -> CpuArray:
+        """What `node_min` reserves. A `max` holds against it."""
+        reserved: CpuArray = self._reserved * np.minimum(caps / (_total(self._reserved) + _TINY), 1)
+        return reserved
 
-    def __init__(self, demand: CpuArray) -> None:
-        self._step = self._push = np.zeros_like(demand)
-
-    def apply(self, tickets: CpuArray, usage: CpuArray, needy: NDArray[np.bool_]) -> CpuArray:
-        competing = needy.astype(np.float32)
-        held, used = tickets * competing, usage * competing
-        held = held / (held.sum(0) + _TINY) + _EPSILON
-        used = used / (used.sum(0) + _TINY) + _EPSILON
-        step = np.log(held / used)
-        trend, square = step * self._step, self._step * self._step
-        push = step * (trend >= -OVERSHOOT_RATIO * square) * MOMENTUM_GAIN
-        push += self._push * (trend > PERSISTENT_RATIO * square) * MOMENTUM_CARRY
-        limit = math.log(MOMENTUM_MAX)
-        self._step, self._push = step, push.clip(-limit, limit)
-        pushed: CpuArray = tickets * np.exp(self._push)
-        return pushed
-
-
-class _Quotas:
-    """`QuotaController` for every node at once, with a manager's division by claims."""
-
-    def __init__(self, capacity: CpuArray, demand: CpuArray, reserved: CpuArray) -> None:
-        self._capacity, self._demand, self._reserved = capacity, demand, reserved
-        self._limit = self._claims = demand
-        self._cost = self._cpus_at_cost = self._mean_cost = np.zeros_like(capacity)
-        self.throttled = np.zeros(demand.shape, np.bool_)
-        """Where a class is throttled by its quota."""
-
-    def claim(self, usage: CpuArray) -> CpuArray:
-        """The four figures of a `QuotaClaim`, by class and minute."""
-        capacity, demand, reserved = self._capacity, self._demand, self._reserved
-        at_limit = usage >= self._limit * (1 - _ROUNDING)
-        throttled = self.throttled = at_limit & (self._limit < demand)
-        spare = np.maximum(usage - reserved, 0)
-        movable = np.minimum(spare, self._cpus_at_cost) + MOVABLE_MIN * capacity
-        spare = np.maximum(spare + MOVE_GAIN * (self._mean_cost - self._cost) * movable, 0)
-        claims = np.where(
-            throttled,
-            (1 + CLAIM_MARGIN) * (reserved + spare) + THROTTLED_HEADROOM * capacity,
-            (1 + CLAIM_MARGIN) * usage + HEADROOM * capacity,
+    def _within_caps(self, usage: CpuArray, weights: CpuArray, floors: CpuArray) -> CpuArray:
+        """Takes back what capped classes have beyond their `max`, such as CPU that was idle."""
+        if not self._capped.any():
+            return usage
+        caps = self._entitled(usage, _total(usage))[1]
+        kept = np.minimum(self._reserved_within(caps), usage)
+        part = (caps - _total(kept)) / (_total(usage - kept) + IDLE_CPUS)
+        limits = np.where(
+            self._capped[:, None, None], kept + (usage - kept) * part.clip(0, 1), self._demand
         )
-        self._claims = np.minimum(claims, demand)
-        movable = np.where(throttled, movable, (demand > 0) * capacity * 1e-5)
-        figures = self._claims, throttled * (demand - usage), movable, movable * self._cost
-        return np.array([each.sum(2) for each in figures], np.float32)
+        return water_fill_nodes(self._capacity, weights, floors, limits)
 
-    def apply_grant(self, allowed: CpuArray, competing: CpuArray, usage: CpuArray) -> CpuArray:
-        """The most that each class may now use. `competing` has needy classes' tickets per CPU."""
-        quota, self._mean_cost = allowed
-        best = competing.max(0)
-        self._cost = best / (best + 1)
-        idle = np.maximum(self._capacity - usage.sum(0), IDLE_CPUS)
-        self._cpus_at_cost = np.where(best > 0, (usage * (competing == best)).max(0), idle)
-        parts = self._claims / (self._claims.sum(2, keepdims=True) + _TINY)
-        limit: CpuArray = np.minimum(np.maximum(quota * parts, QUOTA_CPUS_MIN), self._demand)
-        self._limit = limit
-        return limit
+
+class _Correction:
+    """A factor on budgets, between two limits, that brings some totals to their `min` or `max`."""
+
+    def __init__(self, bounds: CpuArray, least: float, most: float) -> None:
+        self._limits = math.log(least), math.log(most)
+        self._lasting = self.log_factor = np.zeros_like(bounds)
+
+    def update(self, bounds: CpuArray, totals: CpuArray) -> float:
+        """Learns from a round, and returns the largest change of the factor's logarithm."""
+        miss, before = _log_ratio(bounds, totals), self.log_factor
+        self._lasting = (self._lasting + BOUND_GAIN * miss).clip(*self._limits)
+        # Totals lag behind budgets, so the lasting part alone would make them swing.
+        self.log_factor = (self._lasting + miss).clip(*self._limits)
+        return float(np.abs(self.log_factor - before).max(initial=0.0))
+
+
+def _total(amounts: CpuArray) -> CpuArray:
+    total: CpuArray = amounts.sum(2, keepdims=True)
+    return total
+
+
+def _log_ratio(above: CpuArray, below: CpuArray) -> CpuArray:
+    ratio: CpuArray = np.log(above + _TINY) - np.log(below + _TINY)
+    return ratio
 
 
 def water_fill_nodes(

@@ -130,6 +130,37 @@ def test_prediction_and_replay_agree_on_work_that_has_no_class(case):
     assert_within(1, stepped(tried, names, nodes), prediction.predict_usage(tried, nodes), nodes)
 
 
+@pytest.mark.parametrize("capped", [False, True])
+def test_the_numpy_model_gives_each_of_many_tenants_what_the_node_controller_does(capped):
+    rng, classes, nodes = random.Random(5), {}, [NodeLoad(32, {}) for _ in range(16)]
+    for number in range(40):
+        cap = f'; max = "{rng.uniform(0.5, 3):.1f}%"' if capped and number % 4 == 0 else ""
+        classes[f"t{number}"] = f"share = {rng.choice([1, 2, 5, 10])}{cap}"
+        for each in rng.sample(nodes, rng.choice([1, 2, 4, 8])):
+            each.demand[f"t{number}"] = 32 * rng.choice([1, rng.random(), rng.random() ** 3])
+    tried = policy(classes)
+    expected = prediction.predict_usage(tried, nodes)
+    assert stepped(tried, list(classes), nodes) == pytest.approx(expected, rel=0.025)
+
+
+@pytest.mark.parametrize("case", ["min", "max", "parent's max", "all at once"])
+def test_merged_nodes_predict_what_the_nodes_would_do_apart(case):
+    tried = policy(CASES[case])
+    kinds = zip(scattered(tried.leaves, 8, 5), [1, 40, 3, 10] * 2, strict=True)
+    nodes = [each for each, count in kinds for _ in range(count)]
+    found = prediction.predict_usage(tried, prediction.merge_similar_nodes(tried, nodes))
+    assert_within(0.2, found, stepped(tried, list(tried.leaves), nodes), nodes)
+
+
+def test_a_staged_rollout_meets_a_min_on_its_banking_nodes_and_a_max_on_all():
+    nodes = [NodeLoad(8, {"a": 8, "b": 8}, static) for static in (False, False, True)]
+    tried = policy({"a": "min = 9; node_min = 0", "b": "share = 4; node_min = 0"})
+    assert prediction.predict_usage(tried, nodes) == pytest.approx({"a": 9, "b": 15}, abs=0.05)
+    nodes[2] = NodeLoad(8, {"a": 8}, static=True)
+    found = prediction.predict_usage(policy({"a": "max = 3", "b": "node_min = 0"}), nodes)
+    assert found["a"] == pytest.approx(3, abs=0.05)
+
+
 def test_filling_many_nodes_at_once_is_filling_each():
     rng = np.random.default_rng(1)
     weights = (10 ** rng.uniform(-12, 2, (7, 1, 300))).astype("f")
