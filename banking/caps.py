@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rackbank.banking.budgets import Entitlement, capped_demand, divide_budget
+from rackbank.banking.quotas import ceiling
 from rackbank.banking.reports import UsageReport
 from rackbank.banking.water_filling import clamp
 from rackbank.policy.classes import TOP, Policy
@@ -37,6 +38,8 @@ DEBT_S_MAX = 3600.0
 GROWTH_MAX, HEADROOM = 0.5, 0.02
 """Under a parent's `max`: the parts by which a leaf's allowance may grow in a round if it is being
 throttled, and by which it exceeds the leaf's usage otherwise."""
+GROWTH_MIN = 0.02
+"""The part of the `max` by which it may always grow, so that it can grow from nothing."""
 
 
 @dataclass(slots=True)
@@ -78,14 +81,12 @@ class CapController:
     ) -> dict[str, tuple[float, float]]:
         """For each active leaf under a `max` that binds: the CPUs that it may use, and the seconds
         in which its debt would be paid if it used none."""
-        capacity, exempt = report.capacity, report.unenforced_usage
-        loads = report.loads.items()
-        usage = policy.roll_up({name: load[0] - exempt.get(name, 0.0) for name, load in loads})
-        demand = {name: load[1] for name, load in loads}
-        wanted = capped_demand(policy, capacity, demand)
+        capacity, usage = report.capacity, policy.roll_up(_enforced_usage(report))
+        demand = {name: load[1] for name, load in report.loads.items()}
+        wanted, uncapped = capped_demand(policy, capacity, demand), policy.roll_up(demand)
         before, self._accounts, limits = self._accounts, {}, {}
         for name, each in policy.classes.items():
-            if not each.max or not (wanted[name] or name in before):
+            if not each.max or not (uncapped[name] or name in before):
                 continue
             cap, account = each.cap(capacity), before.get(name) or _Account()
             account.book(cap, usage[name], elapsed_s)
@@ -102,14 +103,28 @@ class CapController:
         return _divide_caps(policy, report, limits) if limits else {}
 
 
+def _enforced_usage(report: UsageReport) -> dict[str, float]:
+    """What each leaf used on the nodes that enforce its `max`."""
+    exempt, claims = report.unenforced_usage, report.quota_claims
+    usage = {name: load[0] - exempt.get(name, 0.0) for name, load in report.loads.items()}
+    if report.takes_offsets:
+        return usage
+    # A member of an earlier release doesn't say that it only observes, but then it claims nothing.
+    return {name: min(usage[name], claims[name][0]) for name in claims if name in usage}
+
+
 def _divide_caps(
     policy: Policy, report: UsageReport, limits: Mapping[str, tuple[float, float]]
 ) -> dict[str, tuple[float, float]]:
     """Divides each limit by shares, up to what each leaf can use. The rest is handed out too."""
     capacity, shares = report.capacity, policy.relative_share
-    wanted = {}
+    wanted, barred = {}, {}
     for name, (cpus, throttled, _, _) in report.quota_claims.items():
-        growth = max(min(throttled, GROWTH_MAX * cpus), HEADROOM * cpus)
+        most = ceiling(policy, name, capacity) if name in policy.capped else None
+        if most == 0:
+            barred[name] = 0.0, 0.0
+        step = max(GROWTH_MAX * cpus, GROWTH_MIN * (most or 0.0))
+        growth = max(min(throttled, step), HEADROOM * cpus)
         wanted[name] = min(cpus + growth, report.loads.get(name, (0.0, cpus))[1])
     claimed = capped_demand(policy, capacity, wanted)
     allowed = {TOP: (math.inf, 0.0)}
@@ -129,4 +144,4 @@ def _divide_caps(
             own = math.inf if part == math.inf else policy.classes[name].cap(capacity)
             limit, own_debt_s = limits.get(name, (own, 0.0))
             allowed[name] = min(part, limit), max(in_debt_s, own_debt_s)
-    return {n: each for n, each in allowed.items() if n in wanted and each[0] < math.inf}
+    return {n: each for n, each in allowed.items() if n in wanted and each[0] < math.inf} | barred

@@ -26,6 +26,9 @@ from rackbank.policy.classes import Policy, effective_leaf
 SMALL_ASK_MARGIN = 0.001
 """The paper's k, in a cluster with members of an earlier release. Without offsets, tickets are
 weights, so asks must follow usage closely."""
+CLAIM_MARGIN, CLAIM_HEADROOM = 0.05, 0.002
+"""The parts of its usage and of its node that a member of an earlier release adds to a claim.
+Among such members, a claim without them would lose some of its quota in every round."""
 STEADY_PART = 0.2
 """A period is steady if no class's demand changed by more than this part of the node."""
 FILLS_NODE_PART = 0.9
@@ -101,7 +104,7 @@ class NodeController:
                 ask = asks[name] = ask_for(reading, plan, floor, capacity)
                 self._add_ask(report, name, reading, ask if wants_tickets else None)
                 if name in policy.capped and wants_quotas:
-                    claim = max(ask.start, min(reading.demand, shares[name].node_min * capacity))
+                    claim = self._claim(ask, reading, shares[name], capacity)
                     asked = ask.tickets * mobility(ask.plan.steps if ask.plan else 0)
                     cost = _reported_cost(ask, measurement)
                     report.quota_claims[name] = claim, reading.throttled, asked, asked * cost
@@ -172,6 +175,13 @@ class NodeController:
         report.loads[name] = reading.usage, reading.demand, tickets
         held, level = (tickets, ask.plan.level) if ask.plan else (0.0, 0.0)
         report.steps[name] = ask.start, tickets * tickets, held, held * level
+
+    def _claim(self, ask: Ask, reading: ClassReading, share: NodeShare, capacity: float) -> float:
+        """The CPUs that a class claims of its `max` for this node."""
+        cpus = max(ask.start, share.node_min * capacity)
+        if not self._gets_offsets:
+            cpus += CLAIM_MARGIN * cpus + CLAIM_HEADROOM * capacity
+        return min(cpus, reading.demand)
 
     def _resume(self, first: Measurement) -> None:
         """Takes up what an earlier agent knew of the kernel, so that a restart moves nothing."""

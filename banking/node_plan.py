@@ -143,7 +143,9 @@ def _node_level(bids: list[Bid], capacity: float) -> float:
     if level >= LEVEL_OF_NO_COST or not any(bid.quota and bid.quota.slope for bid in bids):
         return level
     # Quotas fall as the cost rises, and not in a straight line, which leaves more for the others.
-    low, high = math.log(max(level, 1e-6)), math.log(LEVEL_OF_NO_COST)
+    # The more tickets there are, the lower the level can be: budgets have no upper bound.
+    least = 1e-6 / max(1.0, *[bid.tickets / (capacity or 1.0) for bid in bids])
+    low, high = math.log(max(level, least)), math.log(LEVEL_OF_NO_COST)
     for _ in range(_BISECTIONS):
         level = math.exp(middle := (low + high) / 2)
         cost = cost_of(level)

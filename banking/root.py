@@ -21,6 +21,8 @@ EXTRA_TICKETS = 2.5
 """The most extra tickets, as a multiple of the budget."""
 FEW_NODES = 3.0
 """A class on more nodes than this needs less help, and would swing with all of it."""
+OUTDATED_RATIO = 8.0
+"""A class's budget times its mean level is its usage, to within much less than this factor."""
 MOBILITY_ON_MANY = 0.45
 """As `quotas.mobility`, for a class of many nodes."""
 
@@ -132,10 +134,18 @@ def _grant_tickets(granted: Allocation, report: UsageReport, name: str, budget: 
     granted.tickets[name] = budget
     if report.takes_offsets:
         concentration, settled, mean_level = _spread(report, name)
+        if _is_outdated(mean_level * budget, report.steps.get(name, (0.0,))[0]):
+            settled = 0.0
         few = min(1.0, FEW_NODES * concentration)
         extra = budget * EXTRA_TICKETS * few * (1 - concentration) * settled
         granted.tickets[name] += extra
         granted.offsets[name] = -extra * mean_level
+
+
+def _is_outdated(expected: float, used: float) -> bool:
+    """Whether a class's levels belong to a very different budget, as when a class with a tiny share
+    has started or stopped. Extra tickets would carry such levels on for many rounds."""
+    return expected > OUTDATED_RATIO * used or used > OUTDATED_RATIO * expected
 
 
 def _grant_quota(

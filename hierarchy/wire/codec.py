@@ -15,9 +15,10 @@ from rackbank.policy.file import CLASSES_MAX
 Row = TypeVar("Row")
 
 _TABLES = {
-    Report: ("loads", "steps", "quota_claims", "unenforced_usage", "unmanaged", "contention"),
-    Grant: ("tickets", "offsets", "quotas", "quota_terms"),
+    Report: ("loads", "quota_claims", "unenforced_usage", "steps", "unmanaged", "contention"),
+    Grant: ("tickets", "quotas", "offsets", "quota_terms"),
 }
+"""Two rows of the longest name fit a datagram, so the tables that a `max` needs come first."""
 _MANAGERS_PER_PART = 3
 _pack = msgpack.Packer(use_single_float=True).pack
 
@@ -65,7 +66,7 @@ def _split_by_name(message: Report | Grant, bytes_max: int) -> list[Message]:
             start = name if parts else ""
             part = parts[start] = {key: {} for key in tables}
             room = capacity - len(_pack(start))
-            # A very long name may not fit in every table. The last tables only inform.
+            # A very long name may not fit in every table. The last tables matter least.
             while len(rows) > 1 and sum(rows.values()) + span_end_bytes > room:
                 rows.popitem()
         for key, size in rows.items():

@@ -74,6 +74,26 @@ def test_with_a_member_of_an_earlier_release_tickets_are_weights_and_every_cap_i
     assert node.report(CAPPED, measured)[0].loads["b"][2] == approx(12, rel=0.01)
 
 
+def test_a_member_of_an_earlier_release_is_granted_a_max_of_nothing():
+    policy = parse_policy("[classes.a]\nmax = 0", "test")
+    earlier = UsageReport(16, {"a": (4.0, 16.0, 4.0)}, {"a": (4.2, 0.0, 1e-4, 0.0)})
+    assert BudgetController().allocate(policy, earlier).quotas == {"a": (0, 0)}
+
+
+def test_a_node_keeps_its_part_of_a_max_beside_a_member_of_an_earlier_release():
+    policy = parse_policy("[classes.a]\nmax = 8\nnode_min = 0", "test")
+    root, node, theirs, ours = BudgetController(), NodeController(16), 4.0, 4.0
+    for _ in range(30):
+        claim = 1.05 * theirs + 0.032, 16 - theirs, 1.0, 0.0
+        earlier = UsageReport(16, {"a": (theirs, 16.0, theirs)}, {"a": claim})
+        report, basis = node.report(policy, Measurement(16, {"a": busy(ours, throttled=16 - ours)}))
+        granted = root.allocate(policy, sum_reports([earlier, report]), elapsed_s=0.5)
+        their_part, our_part = divide_allocation(granted, [earlier, report])
+        node.apply_grant(policy, our_part, basis)
+        theirs, ours = their_part.quotas["a"][0], node.controls(policy).quotas["a"]
+    assert ours == approx(4, rel=0.05)
+
+
 def allowances(root, usages, **more):
     for usage in usages:
         reports = [report_of(a=busy(usage / 2)), report_of(a=busy(usage / 2)), *more.values()]
@@ -88,6 +108,11 @@ def test_a_small_overrun_waits_and_a_large_one_is_paid_at_once():
 
 def test_use_on_a_node_that_only_observes_is_no_debt():
     observing = report_of(wants_quotas=False, a=ClassReading(16, 16))
+    assert list(allowances(BudgetController(), [8] * 5, observing=observing)) == [8] * 5
+
+
+def test_use_on_an_observing_member_of_an_earlier_release_is_no_debt():
+    observing = UsageReport(16, {"a": (16.0, 16.0, 0.0)})
     assert list(allowances(BudgetController(), [8] * 5, observing=observing)) == [8] * 5
 
 

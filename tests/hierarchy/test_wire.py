@@ -101,6 +101,19 @@ def test_no_part_exceeds_a_datagram_or_a_relay_and_no_load_or_ticket_is_lost(row
         assert known == getattr(message, key)
 
 
+def test_classes_with_the_longest_names_keep_their_claims_and_quotas():
+    def table(row):
+        return {"x" * 199 + last: row for last in "abcd"}
+
+    report = wire.Report(1, 99, 0, 1, 2**31, (1, 2**62) * 4, 8.0, table((1.0,) * 3))
+    report.quota_claims = report.steps = table((1.0,) * 4)
+    grant = wire.Grant(1, 1, 99, 0.5, (1, 2**62) * 4, 8.0, table(1.0), table((1.0, 2.0)))
+    grant.offsets = table(1.0)
+    for message, key in ((report, "quota_claims"), (grant, "quotas")):
+        parts = map(DATAGRAMS.decode, encode_parts(message))
+        assert [name for part in parts for name in getattr(part, key)] == list(table(0))
+
+
 def test_parts_are_nearly_full():
     loads = {f"class{number:03}": (1.0, 2.0, 3.0) for number in range(200)}
     *full, _ = encode_parts(wire.Report(1, 99, 0, 1, 2**31, (1, 2**62, 0, 0), 8.0, loads))

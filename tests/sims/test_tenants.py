@@ -85,6 +85,54 @@ def test_a_parents_max_goes_to_the_child_that_can_use_it():
         assert each.usage == approx(each.ideal, rel=0.03)
 
 
+def test_a_child_with_no_share_soon_gets_what_its_sibling_leaves_of_a_max():
+    text = cluster(
+        'classes.lab.max = 8; classes."lab/a".share = 1; classes."lab/b".share = 0',
+        'class = "lab/a"; cpus = 16',
+        'class = "lab/b"; cpus = 16',
+        'at = 8; class = "lab/a"; cpus = 0.25',
+        duration=15,
+    )
+    assert usage(text, "lab/b")[-1] == approx(7, rel=0.02)
+
+
+def test_a_class_with_a_max_of_nothing_leaves_the_others_their_shares():
+    text = cluster(
+        "classes.a.share = 3; classes.b.share = 1; classes.off = { share = 4, max = 0 }",
+        'class = "a"; cpus = 16',
+        'class = "b"; cpus = 16; nodes = "n[1-2]"',
+        'class = "off"; cpus = 16; nodes = "n[1-2]"',
+        duration=6,
+    )
+    assert usage(text, "b")[-1] == approx(16, rel=0.01)
+
+
+def test_a_class_with_no_share_moves_nobody_when_it_starts_or_stops_on_an_idle_node():
+    text = cluster(
+        "classes.a.share = 1; classes.b.share = 1; classes.spare.share = 0",
+        'class = "a"; cpus = 16; nodes = "n1"',
+        'class = "a"; cpus = 4; nodes = "n[2-3]"',
+        'class = "b"; cpus = 16; nodes = "n1"',
+        'class = "b"; cpus = 6; nodes = "n2"',
+        'at = 6; class = "spare"; cpus = 4; nodes = "n4"',
+        'at = 10; class = "spare"; cpus = 0; nodes = "n4"',
+        duration=14,
+    )
+    assert usage(text, "a", since=5) == approx([15] * 18, rel=0.01)
+
+
+def test_shares_hold_beside_a_quota_while_a_class_with_no_share_uses_idle_cpus():
+    text = cluster(
+        "classes.a.share = 3; classes.b.share = 1; classes.spare.share = 0; classes.c.max = 2",
+        'class = "a"; cpus = 16; nodes = "n1"',
+        'class = "b"; cpus = 16; nodes = "n1"',
+        'class = "c"; cpus = 4; nodes = "n[1-2]"',
+        'class = "spare"; cpus = 1; nodes = "n4"',
+        duration=10,
+    )
+    assert usage(text, "a")[-1] / usage(text, "b")[-1] == approx(3, rel=0.02)
+
+
 @pytest.mark.parametrize("weights", ["per-cgroup", "per-thread"])
 @pytest.mark.parametrize("seed", [2000, 2001, 2002])
 def test_shares_hold_whatever_the_kernel_takes_a_weight_to_mean(seed, weights):
