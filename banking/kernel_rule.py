@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from rackbank.banking.measure import ClassReading
 
 SATED_PART = 0.75
-"""A class whose threads run for more than this part of the time is *sated*: it is limited by them,
+"""A class that gets more than this part of its demand is *sated*: it is limited by its own work,
 and not by its weight."""
 SURPLUS = 0.3
 """The logarithm of the factor by which a sated class may exceed its weight by chance."""
@@ -79,7 +79,7 @@ class KernelRule:
             weight = written.get(name, 0.0) * each.dead_band_ratio
             if weight and each.usage and not each.throttled:
                 point = math.log(max(1.0, each.runnable)), math.log(each.usage / weight)
-                waits = each.usage < SATED_PART * each.runnable or each.runnable > SATED_PART * cpus
+                waits = each.usage < SATED_PART * each.demand or each.demand > SATED_PART * cpus
                 (points if each.needy and waits else sated).append(point)
         if not points:
             return []
