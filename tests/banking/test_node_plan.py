@@ -125,7 +125,7 @@ def test_a_max_that_a_class_is_far_from_reaching_sets_no_quota():
 @pytest.mark.parametrize(("few_got", "per_thread"), [(1.0, True), (4.0, False), (7.0, False)])
 def test_the_kernels_rule_is_told_from_what_few_threads_get(few_got, per_thread):
     rule = KernelRule()
-    readings = {"few": busy(few_got, runnable=16), "many": busy(128 - few_got, runnable=128)}
+    readings = {"few": busy(few_got, runnable=16), "many": busy(128 - few_got, 128, runnable=128)}
     rule.observe({"few": 0.05, "many": 0.95}, readings, 128)
     assert not rule.per_thread
     rule.observe({"few": 0.05, "many": 0.95}, readings, 128)
@@ -147,3 +147,16 @@ def test_a_class_that_has_too_few_threads_for_its_weight_says_nothing_of_the_rul
     for _ in range(3):
         rule.observe({"few": 0.6, "many": 0.4}, readings, 128)
     assert not rule.per_thread
+
+
+@pytest.mark.parametrize(("demand", "per_thread"), [(2.2, False), (16.0, True)])
+def test_only_a_class_that_wants_much_more_shows_what_its_weight_gave_it(demand, per_thread):
+    """Threads that wake together queue behind each other, though their weight would allow more."""
+    readings = {
+        "few": ClassReading(2.0, demand, needy=True, runnable=16.0),
+        "many": ClassReading(30.0, 32.0, needy=True, runnable=32.0),
+    }
+    rule = KernelRule()
+    for _ in range(8):
+        rule.observe({"few": 0.14, "many": 1.0}, readings, 32.0)
+    assert rule.per_thread == per_thread
