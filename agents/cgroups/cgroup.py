@@ -20,6 +20,8 @@ from rackbank.common.errors import Failure
 EXEC_CGROUP = "exec"
 _OCCUPIED_MAX = 64
 """The most cgroups whose threads `Cgroup.thread_ids` returns."""
+_DEPTH_MAX = 32
+"""How far beneath a cgroup its threads are looked for. Users can nest cgroups in their logins."""
 
 _UNIFIED = ""
 """How `/proc/PID/cgroup` names the v2 hierarchy's controllers."""
@@ -50,11 +52,11 @@ def subfolders(folder: str) -> list[os.DirEntry[str]]:
         return [entry for entry in entries if entry.is_dir(follow_symlinks=False)]
 
 
-def _walk(folder: str) -> Iterator[str]:
+def _walk(folder: str, depth: int = 0) -> Iterator[str]:
     yield folder
-    with contextlib.suppress(FileNotFoundError):
-        for entry in subfolders(folder):
-            yield from _walk(entry.path)
+    with contextlib.suppress(OSError):  # It has gone, or its path is too long.
+        for entry in subfolders(folder) if depth < _DEPTH_MAX else ():
+            yield from _walk(entry.path, depth + 1)
 
 
 @dataclass(frozen=True)

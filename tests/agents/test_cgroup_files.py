@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from pathlib import Path
 
 import pytest
 from pytest import approx  # noqa: PT013
@@ -227,3 +228,18 @@ def test_a_processs_cgroup_is_found(tmp_path, memberships, mounts, expected):
 def test_a_system_without_cgroups_says_so(tmp_path):
     with pytest.raises(Failure, match="no cgroups"):
         find_cgroup(tmp_path)
+
+
+def test_cgroups_that_a_user_nests_without_end_hide_no_thread_above_them(tmp_path, monkeypatch):
+    cgroup, depth = Cgroup(2, *[str(tmp_path)] * 3), 2100  # Past Python's and Linux's limits.
+    (tmp_path / "cgroup.threads").write_text("7\n")
+    monkeypatch.chdir(tmp_path)
+    for _ in range(depth):
+        Path("a").mkdir()
+        os.chdir("a")
+    try:
+        assert cgroup.thread_ids() == [7]
+    finally:
+        for _ in range(depth):
+            os.chdir("..")
+            Path("a").rmdir()
