@@ -1,8 +1,8 @@
 """Finds which of the host's users runs a cgroup. A container's ids are not the host's users'."""
 
 import contextlib
-import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from rackbank.agents.cgroups.cgroup import Cgroup
@@ -38,11 +38,21 @@ def _is_contained(proc: Path, tid: int, status: bytes, *, is_service: bool) -> b
     has_own_pids = bool(re.search(rb"^NSpid:\t[0-9]+\t[0-9]", status, re.M))
     if has_own_pids != is_service:
         return has_own_pids
-    # A chroot alone, as for sftp, stays in the host's mount namespace.
-    try:
-        return not any(
-            os.path.samefile(proc / f"{tid}/{name}", proc / f"self/{name}")  # noqa: PTH121
-            for name in ("root", "ns/mnt")
-        )
-    except PermissionError:  # Only root may look, and anyone may run `adopt plan`.
+    # /proc/PID/root would be simpler, but following it needs the right to trace the process.
+    root = _root_of(proc / str(tid))
+    if root == _root_of(proc / "self") or root == _root_of(proc / "1"):
         return False
+    # A chroot alone, as for sftp, sees only mounts of the host's own mount namespace.
+    ids = {mount[0] for mount in _mounts(proc / str(tid))}
+    return bool(ids) and not any(m[0] in ids for pid in ("1", "self") for m in _mounts(proc / pid))
+
+
+def _root_of(process: Path) -> list[bytes] | None:
+    """The device, and the folder on it, that are mounted as a process's root."""
+    return next((mount[2:4] for mount in _mounts(process) if mount[4] == b"/"), None)
+
+
+def _mounts(process: Path) -> Iterator[list[bytes]]:
+    """The fields of each mount that a process sees. See proc_pid_mountinfo(5)."""
+    with contextlib.suppress(OSError), (process / "mountinfo").open("rb") as lines:
+        yield from (line.split(b" ") for line in lines)

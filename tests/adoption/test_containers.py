@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -35,6 +36,13 @@ OWN_PIDS = ["unshare", "--pid", "--fork", "--kill-child"]
 def test_runtimes_names_are_known(path):
     assert is_container(path)
     assert not is_container(path.rpartition("/")[0])
+
+
+def uids_without_ptrace(cgroup):
+    code = "from rackbank.agents.adoption.owners import Cgroup, uids_in"
+    command = ["setpriv", "--bounding-set=-sys_ptrace", sys.executable, "-c"]
+    command.append(f"{code}; print(uids_in({cgroup!r}))")
+    return subprocess.check_output(command, text=True).strip()
 
 
 @pytest.mark.cgroups
@@ -81,6 +89,9 @@ def test_whose_each_kind_of_work_is(tmp_path):
         try:
             eventually(lambda: all(map(is_asleep, work)))
             assert classes() == {path: expected for path, (_, expected) in work.items()}
+            # The shipped unit may not trace other processes, so it can't follow /proc/PID/root.
+            for path, uids in {"plain.service": "{54321}", "split.service": "{0}"}.items():
+                assert uids_without_ptrace(machine.cgroup(path)) == uids
         finally:
             for path in work:  # Changing user clears the signal that --kill-child relies on.
                 kill_all(machine.cgroup(path))
