@@ -87,6 +87,8 @@ class CleanupProcess:
 
     async def run(self) -> None:
         """Keeps the shell running for as long as there is something to undo."""
+        if self._is_outdated():
+            await trio.to_thread.run_sync(self._dismiss)
         while True:
             self._changed = trio.Event()
             if (is_needed := self._is_needed()) != _is_running(self._state):
@@ -118,14 +120,25 @@ class CleanupProcess:
             self._child.poll()
         self._child = None
 
-    def _start(self) -> None:
+    def _command(self) -> list[str]:
         state = self._state
         undo = [sys.executable, "-m", "rackbank", "release", "--plain"]
         undo += [f"--state={state}", f"--cluster={self._cluster}"]
-        command = ["/bin/sh", "-c", _SCRIPT, "rackbank-cleanup", str(state / _LOCK)]
-        command += [str(state / _PID), f"{self._grace_s:g}", *undo]
+        shell = ["/bin/sh", "-c", _SCRIPT, "rackbank-cleanup", str(state / _LOCK)]
+        return [*shell, str(state / _PID), f"{self._grace_s:g}", *undo]
+
+    def _is_outdated(self) -> bool:
+        """Whether an earlier agent's shell has another command, as after an upgrade."""
+        with contextlib.suppress(OSError, ValueError):
+            if _is_running(self._state):
+                words = Path(f"/proc/{int((self._state / _PID).read_bytes())}/cmdline").read_bytes()
+                return os.fsdecode(words).split("\0")[:-1] != self._command()
+        return False
+
+    def _start(self) -> None:
+        command = self._command()
         try:
-            (state / _PID).touch(0o600)  # Or any user could hold its lock.
+            (self._state / _PID).touch(0o600)  # Or any user could hold its lock.
             # A service fails if the agent's unit has its own view of the files.
             if not (_may_use_systemd() and self._start_service(command)):
                 self._start_child(command)

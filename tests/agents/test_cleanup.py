@@ -3,7 +3,9 @@
 import os
 import signal
 import subprocess
+import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -86,6 +88,22 @@ def test_a_cleanup_process_that_was_killed_is_replaced(work):
     os.killpg(shell.pid, signal.SIGKILL)
     eventually(lambda: work.shells() not in ([], [shell]))
     work.agent.terminate()
+    eventually(work.is_free)
+
+
+@pytest.mark.cgroups
+@pytest.mark.slow
+def test_an_upgraded_agent_cleans_up_with_its_own_python(tmp_path, work, monkeypatch):
+    work.load()
+    work.agent.kill()
+    work.agent.wait()
+    (release := tmp_path / "new-release").symlink_to(sys.prefix)
+    python = str(release / Path(sys.executable).relative_to(sys.prefix))
+    monkeypatch.setattr("tests.adoption.existing.COMMAND", [python, "-m", "rackbank"])
+    work.start()
+    eventually(lambda: [python in each.info["cmdline"] for each in work.shells()] == [True])
+    assert work.is_capped()
+    work.agent.kill()
     eventually(work.is_free)
 
 
