@@ -192,7 +192,9 @@ class _Reading:
 
     def add_late(self, path: str, parent: int, matcher: CgroupMatcher) -> None:
         """Adds a cgroup that was created after the scan, if it is still there."""
-        cgroup = self._handles[cgroup_parent(path)].cgroup.child(path.rpartition("/")[2])
+        if (above := self._handles.get(cgroup_parent(path))) is None:  # It came late too.
+            return
+        cgroup = above.cgroup.child(path.rpartition("/")[2])
         with contextlib.suppress(OSError):
             inode, total_s = inode_of(cgroup), cgroup.usage_s()
             found = _class_by_name(self._scanner, matcher, path, None)
