@@ -170,6 +170,7 @@ class CgroupEnforcer:
                 log.warning("enforcing_failed", service_class=name, reason=str(error))
 
     def prepare(self, name: str) -> None:
+        self._has_home &= self.home.work.exists()  # An administrator may have stopped its scope.
         self._set_has_home(True)
         if name not in self._classes or not self._classes[name].cgroup.exists():
             self._classes[name] = self._open_class(name)

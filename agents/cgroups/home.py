@@ -163,7 +163,7 @@ def open_home(home: HomeCgroup) -> HomeCgroup:
             for pid in home.cgroup.pids():
                 home.agent.add(pid)
         else:
-            home = replace(home, origin=find_cgroup())
+            home = replace(home, origin=home.origin or find_cgroup())
             _move_in(home)
             home.cgroup.parent().enable_subtree_cpu()
         home.cgroup.enable_subtree_cpu()

@@ -51,6 +51,9 @@ _BPF_CGROUP_HOOKS = (
     *range(49, 54),
 )
 """The values of `enum bpf_attach_type` that belong to cgroups. See <linux/bpf.h>."""
+_BPF_CAPABILITIES = 1 << 21 | 1 << 39
+"""CAP_SYS_ADMIN and CAP_BPF. They count only in the host's user namespace, which maps all ids."""
+_ALL_UIDS = str(2**32 - 1)
 
 
 def folders_left(origin: str, destination: str) -> list[Path]:
@@ -98,6 +101,16 @@ def has_bpf_programs(folder: Path) -> bool | None:
     finally:
         os.close(descriptor)
     return False
+
+
+def may_attach_bpf_programs(process: Path = Path("/proc/1")) -> bool:
+    """Whether a process, by default systemd, has the right to. In most containers it hasn't."""
+    try:
+        uid_map, status = _content(process / "uid_map"), _content(process / "status")
+    except OSError:
+        return True
+    capabilities = int(status.partition("\nCapBnd:")[2].split()[0], 16)
+    return uid_map.split()[2:] == [_ALL_UIDS] and bool(capabilities & _BPF_CAPABILITIES)
 
 
 def _content(file: Path) -> str:

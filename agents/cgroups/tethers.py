@@ -124,8 +124,7 @@ class Tethers:
             has_programs = limits.has_bpf_programs(folder)
             if has_programs:
                 raise _refusal("the filter of devices or the network", folder)
-            # An agent in a container can't ask, but nor could its neighbours attach a program.
-            if has_programs is None and _is_unit(folder) and not _is_login(folder) and _is_root():
+            if has_programs is None and _may_be_filtered(folder):
                 raise Failure(
                     f"the agent may not ask whether {folder} filters devices or the network; "
                     "allow it the bpf system call, CAP_BPF and CAP_NET_ADMIN, as its own unit does"
@@ -194,16 +193,14 @@ def _unified_left(origin: Cgroup, destination: Cgroup) -> list[Path]:
     return []
 
 
-def _is_root() -> bool:
-    return os.geteuid() == 0
+def _may_be_filtered(folder: Path) -> bool:
+    """For when the kernel won't say. Only root's agent can move work out of a system unit."""
+    is_system_unit = _is_unit(folder) and "user.slice" not in folder.parts
+    return is_system_unit and os.geteuid() == 0 and limits.may_attach_bpf_programs()
 
 
 def _is_unit(folder: Path) -> bool:
     return folder.suffix in (".service", ".scope")
-
-
-def _is_login(folder: Path) -> bool:
-    return "user.slice" in folder.parts
 
 
 def _start_time(pid: int) -> int | None:

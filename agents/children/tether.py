@@ -1,8 +1,8 @@
 """A tether: the process that stays in a login or unit in place of work that `exec` moved out.
 
-It lives as long as the work does, and passes on the signals that the unit's processes are sent.
-`agents/cgroups/tethers.py` has the agent's side. The agent runs this file by its path, and writes
-the folders of the work's cgroup to its input, the v2 folder last.
+It lives as long as the work does, passes on the signals that the unit's processes are sent, and
+thaws the work with the unit. `agents/cgroups/tethers.py` has the agent's side. The agent runs this
+file by its path, and writes the folders of the work's cgroup to its input, the v2 folder last.
 """
 
 import os
@@ -30,7 +30,10 @@ def main() -> None:
     with suppress(OSError):
         events, changes = os.open(f"{folders[-1]}/cgroup.events", os.O_RDONLY), select.poll()
         changes.register(events, select.POLLPRI)
-        while b"populated 1" in os.pread(events, 4096, 0):
+        while b"populated 1" in (state := os.pread(events, 4096, 0)):
+            if b"frozen 1" in state:  # This process runs, so its unit has been thawed.
+                with suppress(OSError), open(f"{folders[-1]}/cgroup.freeze", "w") as freeze:  # noqa: PTH123
+                    freeze.write("0")
             changes.poll()
         for folder in folders:
             os.rmdir(folder)  # noqa: PTH106

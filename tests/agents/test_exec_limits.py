@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from rackbank.agents.cgroups import limits
 from rackbank.agents.cgroups.cgroup import find_cgroup, write
 from rackbank.agents.cgroups.limits import folders_left, limits_of
 from tests.adoption.existing import trial_in
@@ -60,6 +61,20 @@ def test_each_kind_of_limit_is_found_and_nothing_else_is(tmp_path, name, value):
 def test_a_cgroup_that_encloses_both_places_is_not_left():
     assert folders_left("/box/a/b", "/box/ab/work") == [Path("/box/a/b"), Path("/box/a")]
     assert folders_left("/box", "/box/work") == []
+
+
+@pytest.mark.parametrize(
+    ("uid_map", "capabilities", "expected"),
+    [
+        pytest.param("0 0 4294967295", "000001ffffffffff", True, id="a host"),
+        pytest.param("0 100000 65536", "000001ffffffffff", False, id="unprivileged LXC"),
+        pytest.param("0 0 4294967295", "00000000a80425fb", False, id="Docker"),
+    ],
+)
+def test_a_containers_systemd_can_have_filtered_nothing(tmp_path, uid_map, capabilities, expected):
+    (tmp_path / "uid_map").write_text(f"  {uid_map}\n")
+    (tmp_path / "status").write_text(f"Name:\tsystemd\nCapBnd:\t{capabilities}\nCapAmb:\t0\n")
+    assert limits.may_attach_bpf_programs(tmp_path) is expected
 
 
 class Node:
@@ -147,6 +162,36 @@ def test_a_units_signal_reaches_its_work_with_no_agent_and_nothing_is_left(unifi
     unified_node.trial.agents["n1"].kill()
     os.kill(tether, signal.SIGTERM)
     eventually(lambda: not (work.exists() or unit.pids() or any(map(is_running, pids))))
+
+
+@pytest.mark.slow
+@pytest.mark.cgroups
+def test_work_thaws_with_its_unit_though_the_agent_that_froze_it_has_gone(unified_node):
+    work, unit = unified_node.start_tethered()
+    events, (tether,) = Path(work.unified, "cgroup.events"), unit.pids()
+    eventually(lambda: "poll" in Path(f"/proc/{tether}/wchan").read_text())
+    write(f"{unit.unified}/cgroup.freeze", 1)
+    eventually(lambda: "frozen 1" in events.read_text())
+    unified_node.trial.agents["n1"].terminate()
+    unified_node.trial.agents["n1"].wait()
+    write(f"{unit.unified}/cgroup.freeze", 0)
+    eventually(lambda: "frozen 0" in events.read_text())
+    os.kill(tether, signal.SIGTERM)
+    eventually(lambda: not (work.exists() or unit.pids()))
+
+
+@pytest.mark.cgroups
+def test_exec_works_after_somebody_has_removed_the_works_cgroup(node):
+    (home,) = node.homes()
+    assert node.machine.root.child(
+        f"{home}/work"
+    ).remove()  # As `systemctl stop` of its scope does.
+    assert (
+        "class-web" in node.run_in("free", *node.command("web", "cat", "/proc/self/cgroup")).stdout
+    )
+    node.trial.agents["n1"].terminate()
+    node.trial.agents["n1"].wait()
+    assert not node.homes()
 
 
 @pytest.mark.slow
