@@ -12,6 +12,8 @@ import sys
 from contextlib import suppress
 
 _FORWARDED = "HUP", "INT", "QUIT", "ABRT", "USR1", "USR2", "TERM", "CONT"
+_RECHECK_MS = 2000
+"""The kernel sends no event if a cgroup is removed just after it empties."""
 
 
 def main() -> None:
@@ -34,7 +36,7 @@ def main() -> None:
             if b"frozen 1" in state:  # This process runs, so its unit has been thawed.
                 with suppress(OSError), open(f"{folders[-1]}/cgroup.freeze", "w") as freeze:  # noqa: PTH123
                     freeze.write("0")
-            changes.poll()
+            changes.poll(_RECHECK_MS)
         for folder in folders:
             os.rmdir(folder)  # noqa: PTH106
 

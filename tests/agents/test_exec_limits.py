@@ -3,13 +3,16 @@
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
 from rackbank.agents.cgroups import limits
 from rackbank.agents.cgroups.cgroup import find_cgroup, write
 from rackbank.agents.cgroups.limits import folders_left, limits_of
+from rackbank.agents.children import tether as tether_program
 from tests.adoption.existing import trial_in
 from tests.real import COMMAND, eventually, is_running
 
@@ -75,6 +78,19 @@ def test_a_containers_systemd_can_have_filtered_nothing(tmp_path, uid_map, capab
     (tmp_path / "uid_map").write_text(f"  {uid_map}\n")
     (tmp_path / "status").write_text(f"Name:\tsystemd\nCapBnd:\t{capabilities}\nCapAmb:\t0\n")
     assert limits.may_attach_bpf_programs(tmp_path) is expected
+
+
+def test_a_tether_ends_with_its_work_though_no_event_says_so(tmp_path):
+    (events := tmp_path / "cgroup.events").write_text("populated 1\n")
+    with subprocess.Popen([sys.executable, "-I", tether_program.__file__], stdin=PIPE) as tether:
+        try:
+            tether.stdin.write(bytes(tmp_path))
+            tether.stdin.close()
+            eventually(lambda: "poll" in Path(f"/proc/{tether.pid}/wchan").read_text())
+            events.write_text("populated 0\n")
+            assert tether.wait(30) == 0
+        finally:
+            tether.kill()
 
 
 class Node:
