@@ -132,9 +132,9 @@ def test_losing_the_whole_tree_is_a_clear_failure(tree):
 def test_weights_are_written_in_each_versions_own_range_and_repaired(tree):
     enforcer, file = tree.enforcer(), {1: "cpu.shares", 2: "cpu.weight"}[tree.version]
     for _ in range(2):
-        enforcer.enforce(Controls({"a": 0.5, "b/x": 0.0}, {}))
+        enforcer.enforce(Controls({"a": 0.5, "b/x": 0.0}, {}))  # A tiny weight lifts the others.
         written = [tree.read(name, file) for name in ("a", "b:x")]
-        assert written == {1: ["131072", "2"], 2: ["5000", "1"]}[tree.version]
+        assert written == {1: ["262144", "2"], 2: ["10000", "1"]}[tree.version]
         tree.write("home/work/class-a", {file: 77})
 
 
