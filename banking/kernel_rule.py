@@ -22,6 +22,8 @@ EVIDENCE_MIN, EVIDENCE_KEPT = 0.3, 4.0
 classes with 2.2 times the threads give the least that counts."""
 PER_THREAD_ABOVE, PER_CGROUP_BELOW = 0.65, 0.4
 """The slope is 1 under the new rule, and up to about 0.25 under the old one."""
+SLOPE_MAX = 1.5
+"""No rule gives a steeper slope. A load balancer that is catching up does."""
 THREAD_CPUS_MAX = 4.0
 """One thread weighs as much as this many CPUs at most."""
 CPU_WEIGHT_MIN = 2 / 1024
@@ -57,15 +59,17 @@ class KernelRule:
         if len(points) < 2:
             return
         mean = sum([x for x, _ in points]) / len(points)
-        if (evidence := sum([(x - mean) ** 2 for x, _ in points])) < EVIDENCE_MIN / 10:
+        if (evidence := sum([(x - mean) ** 2 for x, _ in points])) < EVIDENCE_MIN:
             return
         slope = sum([(x - mean) * y for x, y in points]) / evidence
+        if slope > SLOPE_MAX:
+            return
         self._slope += (slope - self._slope) * evidence / (self._evidence + evidence)
         self._evidence = min(self._evidence + evidence, EVIDENCE_KEPT)
         line = PER_CGROUP_BELOW if self.per_thread else PER_THREAD_ABOVE
         # Work that ran for only part of a period also shows a slope of 1, so one isn't enough.
         doubted, self._doubted = self._doubted, (slope > line) != self.per_thread
-        if doubted and self._doubted and self._evidence >= EVIDENCE_MIN:
+        if doubted and self._doubted:
             self._doubted = (self._slope > line) == self.per_thread
             self.per_thread = self._slope > line
 

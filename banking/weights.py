@@ -36,8 +36,11 @@ DEAD_BAND = 0.002
 SMALLEST_WEIGHT = 0.05
 """The kernel's weights are integers, so all are scaled up while the smallest is below this."""
 
-INTEGRAL_GAIN = 0.3
+INTEGRAL_GAIN = 0.6
 """A higher gain corrects for the kernel sooner, and amplifies measuring noise more."""
+INTEGRAL_ERROR_MAX = 1.2
+"""A larger error counts as this factor. On many CPUs, the kernel takes seconds to move threads after
+a large change, and a correction for that would have to be undone."""
 INTEGRAL_MAX = 4.0
 """The largest factor by which the integral correction changes a weight."""
 INTEGRAL_DECAY = 0.8
@@ -115,7 +118,7 @@ class WeightController:
             for (name, each), part in zip(readings.items(), parts, strict=True)
             if each.needy and not (each.throttled or _is_light(each, first.capacity))
         }
-        self._correct(due, readings, gain=1.0)
+        self._correct(due, readings, gain=1.0, error_max=INTEGRAL_MAX)
         self._intended = {n: readings[n].usage / first.capacity for n in self._corrections}
 
     def apply_plan(
@@ -182,13 +185,14 @@ class WeightController:
         due: Mapping[str, float],
         readings: Mapping[str, ClassReading],
         gain: float = INTEGRAL_GAIN,
+        error_max: float = INTEGRAL_ERROR_MAX,
     ) -> None:
         """Integrates the error between each competing class's `due` CPUs and its measured usage.
 
         The error comes from an inexact kernel, and from work that sleeps through part of its turn.
         """
         updated = {
-            name: self._corrections.get(name, 1.0) * _bounded(ratio) ** gain
+            name: self._corrections.get(name, 1.0) * clamp(ratio, 1 / error_max, error_max) ** gain
             for name, ratio in _ratios(due, {name: readings[name] for name in due}).items()
         }
         # Other classes' factors decay towards 1, as nothing shows that they are still right.
