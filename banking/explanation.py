@@ -40,6 +40,7 @@ class ClusterTotals:
     demand: Mapping[str, float]
     contention: Mapping[str, Contention]
     unmanaged: Mapping[str, float]
+    throttled: Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,7 @@ class _Analysis:
     def _binding_cap(self) -> str | None:
         """The class whose `max` holds this one: itself, an ancestor or a descendant, if any."""
         usage, demand = map(self.policy.roll_up, (self.totals.usage, self.totals.demand))
+        throttled = self.policy.roll_up(self.totals.throttled)
         if self.mode == "observe" or self.demand <= self.usage * (1 + SIGNIFICANT_LOSS / 2):
             return None
 
@@ -147,7 +149,10 @@ class _Analysis:
                 if target >= cap
                 else max(AT_LIMIT_PART * cap, (target + cap) / 2)
             )
-            return demand[each] > cap and usage[each] >= near
+            # A class that pays back an overrun is throttled well below its cap.
+            return demand[each] > cap and (
+                usage[each] >= near or throttled[each] > cap - usage[each]
+            )
 
         if own := next(filter(is_at_cap, ancestry(self.name)), None):
             return own
@@ -197,9 +202,12 @@ class _Analysis:
         return "its" if name == self.name else f"{name}'s"
 
     def _cap_text(self, capped: str) -> str:
+        cap = self.policy.classes[capped].cap(self.capacity)
+        is_cut = self.policy.roll_up(self.totals.usage)[capped] < AT_LIMIT_PART * cap
+        holds = "holds it there, while an overrun is paid back" if is_cut else "holds it there"
         return (
             f"{self._usage_text()} and wants about {_cpus(self.demand)}, but {self._whose(capped)} "
-            f"max of {self.policy.classes[capped].max} holds it there. To give it more, raise "
+            f"max of {self.policy.classes[capped].max} {holds}. To give it more, raise "
             f"that: rackbank policy set {capped} --max …"
         )
 

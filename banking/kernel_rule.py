@@ -17,9 +17,9 @@ SATED_PART = 0.75
 and not by its weight."""
 SURPLUS = 0.3
 """The logarithm of the factor by which a sated class may exceed its weight by chance."""
-EVIDENCE_MIN, EVIDENCE_KEPT = 0.3, 4.0
+EVIDENCE_MIN, EVIDENCE_KEPT = 0.15, 4.0
 """Evidence is the sum of squares of the logarithms of the classes' threads, about their mean. Two
-classes with 2.2 times the threads give the least that counts."""
+classes with 1.7 times the threads give the least that counts."""
 PER_THREAD_ABOVE, PER_CGROUP_BELOW = 0.65, 0.4
 """The slope is 1 under the new rule, and up to about 0.25 under the old one."""
 SLOPE_MAX = 1.5

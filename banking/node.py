@@ -18,7 +18,7 @@ from rackbank.banking.budgets import NodeShare, node_shares
 from rackbank.banking.kernel_rule import KernelRule, weighed_threads
 from rackbank.banking.measure import ClassReading, Measurement, combine_readings
 from rackbank.banking.node_plan import Ask, Bid, ClassPlan, ask_for, plan_node, plan_quota
-from rackbank.banking.quotas import QuotaController, cost_of, mobility, quota_line
+from rackbank.banking.quotas import QuotaController, ceiling, cost_of, quota_gain, quota_line
 from rackbank.banking.reports import Allocation, Contention, UsageReport, largest_unmanaged
 from rackbank.banking.weights import Controls, WeightController, floor_of
 from rackbank.policy.classes import Policy, effective_leaf
@@ -60,6 +60,7 @@ class NodeController:
         self._gets_offsets = True
         self._enforced: Controls | None = None
         """The controls that were asked for since the last report."""
+        self._enforced_policy: Policy | None = None
 
     def report(
         self,
@@ -85,6 +86,8 @@ class NodeController:
         measurement = merge_orphans(policy, measurement)
         shares, capacity = self._shares(policy), measurement.capacity
         self._quotas.pass_time(elapsed_s)
+        if not wants_quotas:
+            self._enforced_policy = None
         if grants_overdue:
             self._weights.decay_to_plain(shares, measurement)
         elif measurement.found_weights:
@@ -100,15 +103,15 @@ class NodeController:
             elif reading.active:
                 floor = capacity * floor_of(shares[name], reading, capacity)
                 if (plan := self._plans.get(name)) and takes_turns:
-                    plan.push = 0.0
+                    plan.momentum = 0.0
                 ask = asks[name] = ask_for(reading, plan, floor, capacity)
                 self._add_ask(report, name, reading, ask if wants_tickets else None)
                 if name in policy.capped and wants_quotas:
                     claim = self._claim(ask, reading, shares[name], capacity)
-                    asked = ask.tickets * mobility(ask.plan.steps if ask.plan else 0)
+                    asked = ask.tickets * quota_gain(ask.plan.steps if ask.plan else 0)
                     cost = _reported_cost(ask, measurement)
                     report.quota_claims[name] = claim, reading.throttled, asked, asked * cost
-                elif name in policy.capped:
+                if name in policy.capped and not self._was_capped(policy, name):
                     report.unenforced_usage[name] = reading.usage
         if with_contention and report.loads:
             report.contention = measure_contention(shares, measurement, report.capacity, self._cpus)
@@ -159,7 +162,7 @@ class NodeController:
         if self._kernel.per_thread:
             for name, weight in weights.items():
                 controls.threads[name] = weighed_threads(readings[name].runnable, weight * capacity)
-        self._enforced = controls
+        self._enforced, self._enforced_policy = controls, policy
         return controls
 
     def _add_ask(
@@ -173,8 +176,15 @@ class NodeController:
         if not self._gets_offsets:
             tickets = ask.start + SMALL_ASK_MARGIN * report.capacity * reading.needy
         report.loads[name] = reading.usage, reading.demand, tickets
-        held, level = (tickets, ask.plan.level) if ask.plan else (0.0, 0.0)
-        report.steps[name] = ask.start, tickets * tickets, held, held * level
+        settled, level = (tickets, ask.plan.level) if ask.plan else (0.0, 0.0)
+        report.steps[name] = ask.start, tickets * tickets, settled, settled * level
+
+    def _was_capped(self, policy: Policy, name: str) -> bool:
+        """Whether the class's present `max` was in force while it was measured."""
+        before, capacity = self._enforced_policy, self._cluster_capacity
+        if before is policy or before is None or name not in before.capped:
+            return before is policy
+        return ceiling(before, name, capacity) == ceiling(policy, name, capacity)
 
     def _claim(self, ask: Ask, reading: ClassReading, share: NodeShare, capacity: float) -> float:
         """The CPUs that a class claims of its `max` for this node."""
@@ -241,7 +251,8 @@ def _bid(
     if not (tickets := allocation.tickets.get(name, 0.0)):
         floor = max(floor, ask.start)  # The root hasn't heard of the class yet.
     offset = allocation.offsets.get(name, 0.0) if tickets else 0.0
-    return Bid(ask, tickets, offset, floor, reading.demand, quota, reading.dead_band_ratio)
+    is_new = reading.needy and not (ask.plan or reading.throttled)
+    return Bid(ask, tickets, offset, floor, reading.demand, quota, reading.dead_band_ratio, is_new)
 
 
 def measure_contention(

@@ -25,19 +25,19 @@ from rackbank.banking.water_filling import clamp, water_level
 
 ASK_MARGIN = 0.5
 """The paper's k: the part of a node that a class asks for beyond its usage, where it can move."""
-HELD_ASK = 0.18
-"""The part of that ask that is left where the class is at its floor or its demand."""
-HELD_FIRMNESS = 60.0
-"""How fast that part falls with the change of level that it would take to move the class."""
-HELD_PER_COST = 1.5
-"""Converts a change of cost to the same scale, for a class that its quota decides."""
-HELD_WITHIN = 0.02
-"""A class that is within this part of its floor or its demand counts as being there."""
+BOUND_ASK = 0.18
+"""The part of that ask that is left where the class is at a *bound*: its floor or its demand."""
+BOUND_WITHIN = 0.02
+"""A class that is within this part of a bound counts as being at it."""
+GAP_DISCOUNT = 60.0
+"""How fast the ask falls further with the class's `gap`."""
+GAP_PER_COST = 1.5
+"""Converts a difference of cost to a gap, for a class that its quota decides."""
 
 MOMENTUM = 0.57
-"""The part of a class's step that pushes its next. A class with a quota would swing with it."""
+"""The part of a class's step that carries into its next. A class with a quota would swing."""
 PERSISTENT_MOMENTUM = 0.31
-"""The further part, of the step and of the last push, if steps don't shrink."""
+"""The further part, of the step and of the momentum before it, if steps don't shrink."""
 SURPRISE = 0.1
 """If usage misses the plan by more than this part, the load has changed, and the plan is void."""
 ROUNDING = 3e-4
@@ -52,11 +52,11 @@ class Ask(NamedTuple):
     """What a node reports for one class, beside its usage and demand."""
 
     start: float
-    """The CPUs from which the next step starts: the usage, plus the push."""
+    """The CPUs from which the next step starts: the usage, plus the momentum."""
     tickets: float
-    push: float
+    momentum: float
     plan: "ClassPlan | None"
-    """The last plan, if it held."""
+    """The last plan, if it came true."""
 
 
 @dataclass(slots=True)
@@ -65,20 +65,20 @@ class ClassPlan:
 
     cpus: float
     weight: float
-    """In CPUs. It exceeds `cpus` where demand or a quota holds the class, and not its weight."""
+    """In CPUs. It exceeds `cpus` where its demand or its quota limits the class."""
     quota: float | None
     level: float
-    """The level that would give the class `cpus` if nothing held it. Otherwise the node's own."""
+    """The level that would give the class `cpus` without its bounds. Otherwise the node's own."""
     cost: float
     """The same for its quota's cost."""
-    held: float
-    """How firmly its floor or demand holds the class, from 0 to 1."""
+    gap: float
+    """How far the level must change to move the class off its bound, from 0 to 1."""
     step: float
     """The CPUs by which this plan moved the class."""
-    push: float
-    """The CPUs to add to the class's usage for the next step, by momentum."""
+    momentum: float
+    """The CPUs to add to the class's usage for the next step."""
     steps: int
-    """How many plans in a row have held."""
+    """How many plans in a row have come true."""
 
 
 class Bid(NamedTuple):
@@ -92,6 +92,8 @@ class Bid(NamedTuple):
     quota: QuotaLine | None
     written_ratio: float = 1.0
     """As `ClassReading.dead_band_ratio`."""
+    may_want_more: bool = False
+    """Whether the demand may be too low, as when work began in the middle of the period."""
 
 
 def ask_for(reading: ClassReading, plan: ClassPlan | None, floor: float, capacity: float) -> Ask:
@@ -103,11 +105,11 @@ def ask_for(reading: ClassReading, plan: ClassPlan | None, floor: float, capacit
     if plan:
         missed = abs(usage - plan.cpus * reading.dead_band_ratio)
         plan = plan if missed <= SURPRISE * max(usage, plan.cpus) + rounding else None
-    start = clamp(usage + (plan.push if plan else 0.0), min(floor, usage), reading.demand)
+    start = clamp(usage + (plan.momentum if plan else 0.0), min(floor, usage), reading.demand)
     tickets = start + ASK_MARGIN * capacity
-    can_grow = start < (1 - HELD_WITHIN) * reading.demand and (reading.needy or start < usage)
-    if not (can_grow and start > (1 + HELD_WITHIN) * floor + rounding):
-        tickets *= HELD_ASK / (1 + HELD_FIRMNESS * (plan.held if plan else 0.0) ** 2)
+    can_grow = start < (1 - BOUND_WITHIN) * reading.demand and (reading.needy or start < usage)
+    if not (can_grow and start > (1 + BOUND_WITHIN) * floor + rounding):
+        tickets *= BOUND_ASK / (1 + GAP_DISCOUNT * (plan.gap if plan else 0.0) ** 2)
     return Ask(start, tickets, start - usage, plan)
 
 
@@ -168,9 +170,10 @@ def _plan_class(bid: Bid, level: float) -> ClassPlan:
         unbounded += bid.tickets * level
         at_start = max(0.0, ask.start - bid.offset) / bid.tickets
         own_level = clamp((cpus - bid.offset) / bid.tickets, *sorted((at_start, level)))
-    held = 1.0 if level == math.inf else abs(level - own_level) / (level + own_level or 1.0)
+    gap = 1.0 if level == math.inf else abs(level - own_level) / (level + own_level or 1.0)
     if unbounded > cpus:
         weight = cpus * min(level / own_level if own_level else math.inf, WEIGHT_HEADROOM)
+        weight = max(weight, unbounded) if bid.may_want_more else weight
 
     quota, own_cost = None, cost
     if line := bid.quota:
@@ -178,17 +181,17 @@ def _plan_class(bid: Bid, level: float) -> ClassPlan:
         if cpus >= bid.demand or cpus <= bid.floor:
             own_cost = line.cost_for(cpus, cost)
         if line.unbounded_at(cost) < unbounded:  # The tickets don't decide.
-            step, held = cpus - line.cpus, min(1.0, HELD_PER_COST * abs(cost - own_cost))
-    push, steps = _push(ask, step, has_quota=bool(line)), ask.plan.steps if ask.plan else 0
-    return ClassPlan(cpus, weight, quota, own_level, own_cost, held, step, push, steps + 1)
+            step, gap = cpus - line.cpus, min(1.0, GAP_PER_COST * abs(cost - own_cost))
+    momentum, steps = _momentum(ask, step, has_quota=bool(line)), ask.plan.steps if ask.plan else 0
+    return ClassPlan(cpus, weight, quota, own_level, own_cost, gap, step, momentum, steps + 1)
 
 
-def _push(ask: Ask, step: float, *, has_quota: bool) -> float:
+def _momentum(ask: Ask, step: float, *, has_quota: bool) -> float:
     # The first step after a change of load is mostly a correction, which must not be repeated.
     if not (before := ask.plan):
         return 0.0
-    push = 0.0 if has_quota else MOMENTUM * step
+    momentum = 0.0 if has_quota else MOMENTUM * step
     if before.steps == 1:
-        return push / 2
+        return momentum / 2
     persistence = clamp(step / before.step, 0.0, 1.0) if before.step else 0.0
-    return push + PERSISTENT_MOMENTUM * persistence * (step + ask.push)
+    return momentum + PERSISTENT_MOMENTUM * persistence * (step + ask.momentum)

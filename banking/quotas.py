@@ -18,7 +18,7 @@ COST_POWER = 2.0
 """How fast the cost falls to 0 above a level of 1, where every class has its budget. The step from
 a full node to an idle one must be small, or quotas would swing between them."""
 LEVEL_OF_NO_COST = 30.0
-MOBILITY, FRESH_MOBILITY, FRESH_DECAY = 0.75, 1.3, 0.6
+QUOTA_GAIN, FRESH_GAIN, FRESH_DECAY = 0.75, 1.3, 0.6
 """A quota moves by this part of itself for each unit of cost, plus a part that decays with each
 plan after a change of load. Large steps get there sooner, and small ones more exactly."""
 OVERRUN_MAX = 0.2
@@ -32,9 +32,9 @@ def cost_of(level: float) -> float:
     return float(level**-COST_POWER) / COST_POWER if level < LEVEL_OF_NO_COST else 0.0
 
 
-def mobility(steps: int) -> float:
-    """How readily a quota moves, after so many plans in a row have held."""
-    return MOBILITY + FRESH_MOBILITY * FRESH_DECAY ** max(0, steps - 1)
+def quota_gain(steps: int) -> float:
+    """How readily a quota moves, after so many plans in a row have come true."""
+    return QUOTA_GAIN + FRESH_GAIN * FRESH_DECAY ** max(0, steps - 1)
 
 
 class QuotaLine(NamedTuple):

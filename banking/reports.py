@@ -21,7 +21,7 @@ ClassLoad = tuple[float, float, float]
 
 StepSums = tuple[float, float, float, float]
 """What the root needs to size a class's next step (see `node_plan`): (the CPUs that the step starts
-from, Σ ask², Σ ask where the node's last plan held, Σ ask × level there)."""
+from, Σ ask², Σ ask where the node's last plan came true, Σ ask × level there)."""
 
 QuotaClaim = tuple[float, float, float, float]
 """For a class under a `max`: (the CPUs that it claims of the cap, the time that it was throttled,
@@ -58,7 +58,7 @@ class UsageReport:
     """Only explanations read this table. It has no effect on any weight."""
     steps: dict[str, StepSums] = field(default_factory=dict)
     unenforced_usage: dict[str, float] = field(default_factory=dict)
-    """What capped classes used on nodes that only observe, which is no debt."""
+    """What capped classes used on nodes that weren't enforcing their `max`, which is no debt."""
 
     @property
     def takes_offsets(self) -> bool:

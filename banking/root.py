@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from rackbank.banking.budgets import Entitlement, entitlements
 from rackbank.banking.caps import CapController
-from rackbank.banking.quotas import mobility
+from rackbank.banking.quotas import quota_gain
 from rackbank.banking.reports import Allocation, UsageReport
 from rackbank.banking.water_filling import clamp
 from rackbank.policy.classes import Policy, ancestry
@@ -23,12 +23,14 @@ FEW_NODES = 3.0
 """A class on more nodes than this needs less help, and would swing with all of it."""
 OUTDATED_RATIO = 8.0
 """A class's budget times its mean level is its usage, to within much less than this factor."""
-MOBILITY_ON_MANY = 0.45
-"""As `quotas.mobility`, for a class of many nodes."""
+QUOTA_GAIN_ON_MANY = 0.45
+"""As `quotas.quota_gain`, for a class of many nodes."""
 
 BOOST_MAX = 100.0
 """The largest factor by which a min boost multiplies a budget."""
 BOOST_GAIN, BOOST_GAIN_MAX = 0.5, 8.0
+GAIN_RECOVERY = 1.2
+MET_WITHIN = 0.02
 STALLED_RATIO = 0.8
 """A boost has stalled if a round leaves more than this part of the shortfall."""
 
@@ -39,22 +41,28 @@ class _MinBoost:
 
     On crowded nodes a budget alone doesn't deliver a `min`. A boost has no effect until it outbids
     the next class, which may be far ahead, so its gain doubles in each round in which it stalls.
+    After an overshoot, the gain stays lower until the `min` has been met for a while.
     """
 
     factor: float = 1.0
     gain: float = BOOST_GAIN
     shortfall: float = 1.0
+    gain_max: float = BOOST_GAIN_MAX
 
     def after(self, shortfall: float) -> "_MinBoost":
         """The boost for the next round. `shortfall` is the CPUs owed over the CPUs used."""
-        gap, gap_before = shortfall - 1, self.shortfall - 1
+        gap, gap_before, gain_max = shortfall - 1, self.shortfall - 1, self.gain_max
+        if abs(gap) <= MET_WITHIN or self.factor == 1:
+            gain_max = min(GAIN_RECOVERY * gain_max, BOOST_GAIN_MAX)
         if gap * gap_before <= 0:
+            if self.gain > BOOST_GAIN and self.factor > 1:
+                gain_max = max(BOOST_GAIN, self.gain / 4)
             # The gap is new. Tickets alone may close it, and a boost as well would overshoot.
-            return _MinBoost(self.factor, BOOST_GAIN, shortfall)
-        stalled = abs(gap) > 0.02 and gap / gap_before > STALLED_RATIO
-        gain = min(2 * self.gain, BOOST_GAIN_MAX) if stalled else BOOST_GAIN
+            return _MinBoost(self.factor, BOOST_GAIN, shortfall, gain_max)
+        stalled = abs(gap) > MET_WITHIN and gap / gap_before > STALLED_RATIO
+        gain = min(2 * self.gain, gain_max) if stalled else BOOST_GAIN
         step = clamp(shortfall**gain, 0.5, 2.0)
-        return _MinBoost(clamp(self.factor * step, 1.0, BOOST_MAX), gain, shortfall)
+        return _MinBoost(clamp(self.factor * step, 1.0, BOOST_MAX), gain, shortfall, gain_max)
 
 
 _NO_BOOST = _MinBoost()
@@ -156,9 +164,9 @@ def _grant_quota(
     if report.takes_offsets:
         concentration, _, _ = _spread(report, name)
         few = min(1.0, FEW_NODES * concentration)
-        # A node's ask for quota is its ask for tickets times its mobility.
-        on_few = min(ask / (report.loads[name][2] or math.inf), mobility(0))
-        slope = cpus * (on_few * few + MOBILITY_ON_MANY * (1 - few)) * (1 - concentration)
+        # A node's ask for quota is its ask for tickets times its quota_gain.
+        on_few = min(ask / (report.loads[name][2] or math.inf), quota_gain(0))
+        slope = cpus * (on_few * few + QUOTA_GAIN_ON_MANY * (1 - few)) * (1 - concentration)
         granted.quota_terms[name] = slope, cpus, in_debt_s
 
 
@@ -166,9 +174,10 @@ def _spread(report: UsageReport, name: str) -> tuple[float, float, float]:
     """How a class lies on its nodes, each counted by its ask.
 
     Returns the Herfindahl index, which is 1/n for n equal nodes; the part of the nodes whose last
-    plan held; and the mean level of those.
+    plan came true; and the mean level of those.
     """
-    _, squares, held, levels = report.steps.get(name, (0.0, 0.0, 0.0, 0.0))
+    _, squares, settled, levels = report.steps.get(name, (0.0, 0.0, 0.0, 0.0))
     if not (asked := report.loads.get(name, (0.0, 0.0, 0.0))[2]):
         return 1.0, 0.0, 0.0
-    return min(1.0, squares / asked / asked), min(1.0, held / asked), levels / held if held else 0.0
+    mean_level = levels / settled if settled else 0.0
+    return min(1.0, squares / asked / asked), min(1.0, settled / asked), mean_level

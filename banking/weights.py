@@ -39,8 +39,8 @@ SMALLEST_WEIGHT = 0.05
 INTEGRAL_GAIN = 0.6
 """A higher gain corrects for the kernel sooner, and amplifies measuring noise more."""
 INTEGRAL_ERROR_MAX = 1.2
-"""A larger error counts as this factor. On many CPUs, the kernel takes seconds to move threads after
-a large change, and a correction for that would have to be undone."""
+"""A larger error counts as this factor. On many CPUs, the kernel takes seconds to move threads
+after a large change, and a correction for that would have to be undone."""
 INTEGRAL_MAX = 4.0
 """The largest factor by which the integral correction changes a weight."""
 INTEGRAL_DECAY = 0.8
@@ -111,7 +111,10 @@ class WeightController:
         A class's correction is what its weight should have given it, over what it got.
         """
         readings = {name: each for name, each in first.readings.items() if name in found}
-        bids = [(found[n], 0.0, e.usage if e.throttled else e.demand) for n, e in readings.items()]
+        bids = [
+            (found[name], 0.0, math.inf if each.needy and not each.throttled else each.usage)
+            for name, each in readings.items()
+        ]
         parts = water_fill(sum(each.usage for each in readings.values()), bids)
         due = {
             name: part

@@ -4,7 +4,7 @@ The driver is the agent's daemon or the simulator. It passes each event to `Memb
 performs the effects that the call returns.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rackbank.banking.measure import Measurement
 from rackbank.banking.weights import Controls
@@ -35,7 +35,7 @@ class Received:
 
     address: str
     message: Message
-    size: int = 0
+    size: int = field(default=0, compare=False)
     """The datagram's length in bytes."""
 
 

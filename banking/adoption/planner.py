@@ -209,6 +209,8 @@ class WritePlanner:
         self._shared_at: dict[str, float] = {}
         """By branch: when it last had a child whose weight rackbank doesn't set."""
         self._states: Mapping[str, CgroupState] = {}
+        self._errors_add_up = False
+        """Whether the last plan left a class too far off, as errors in several branches can."""
         self._exactly = False
         """This and `_states` are the arguments of the `plan` call that is in progress."""
 
@@ -264,6 +266,8 @@ class WritePlanner:
                 adjustment = self._adjust_weights(siblings, capacity, scales.get(path, 1.0))
                 plan.weights |= self._limiter.allow(path, adjustment)
         due, plan.expected = self._predict(children_of, plan)
+        errors = [abs(plan.expected[name] - cpus) for name, cpus in due.items()]
+        self._errors_add_up = max(errors, default=0.0) > 1.25 * TOLERANCE * capacity
         plan.dead_band_ratios = {
             name: clamp(plan.expected[name] / cpus, 0.25, 4.0) for name, cpus in due.items() if cpus
         }
@@ -312,7 +316,7 @@ class WritePlanner:
             for setting in () if exactly else settings:
                 setting.wanted *= clamp(scale, 1 / SCALE_BAND, SCALE_BAND)
         step_cpus = dead_band.cpus_per_weight(settings, sum(each.due for each in siblings))
-        tolerance = TOLERANCE * capacity
+        tolerance = TOLERANCE * capacity / (2 if self._errors_add_up else 1)
         return dead_band.adjustment_for(settings, step_cpus, self._bounds, tolerance, exactly)
 
     def _predict(

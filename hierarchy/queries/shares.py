@@ -58,7 +58,12 @@ def explain_class(
     except BadInput as error:
         return ErrorReply(str(error), is_bad_input=True)
     sums = ClusterTotals(
-        totals.capacity, totals.usage, totals.demand, totals.contention, totals.unmanaged
+        totals.capacity,
+        totals.usage,
+        totals.demand,
+        totals.contention,
+        totals.unmanaged,
+        totals.throttled,
     )
     found = explain(policy, name, sums, modes.default)
     overrides = "".join(f" The mode is {m} on {names}." for m, names in modes.hostlists().items())

@@ -106,10 +106,11 @@ class Node:
             self.writes += len(plan.weights)
         return dict(used)
 
-    def due(self):
+    def due(self, points=1):
         wanted = [sum(n for each, n in self.units.values() if each == name) for name in SHARES]
         bids = [(share, 0, cpus) for share, cpus in zip(SHARES.values(), wanted, strict=True)]
-        return pytest.approx(dict(zip(SHARES, water_fill(CPUS, bids), strict=True)), abs=CPUS / 100)
+        due = dict(zip(SHARES, water_fill(CPUS, bids), strict=True))
+        return pytest.approx(due, abs=points * CPUS / 100)
 
 
 def many(prefix, name, count, threads):
@@ -136,7 +137,8 @@ def test_shares_hold_with_few_writes(layout, per_thread):
     node = Node(LAYOUTS[layout], per_thread)
     node.run(12)
     node.writes = 0
-    assert node.run(24) == node.due()
+    # At the top, where weights can't be scaled up, the older rule rounds b's in steps of a fifth.
+    assert node.run(24) == node.due(2 if (layout, per_thread) == ("with exec", False) else 1)
     assert node.writes < 24 * PERIOD
     if per_thread:
         assert node.plan.expected == pytest.approx(node.run(1), abs=0.1)

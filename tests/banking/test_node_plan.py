@@ -23,9 +23,11 @@ def busy(usage, demand=16, **more):
     return ClassReading(usage, demand, needy=True, starved=True, **more)
 
 
-def report_of(policy=CAPPED, wants_quotas=True, **readings):
+def report_of(policy=CAPPED, wants_quotas=True, enforced=None, **readings):
     measured = Measurement(16, readings)
-    return NodeController(16).report(policy, measured, wants_quotas=wants_quotas)[0]
+    node = NodeController(16)
+    node.controls(enforced or policy)
+    return node.report(policy, measured, wants_quotas=wants_quotas)[0]
 
 
 def test_a_class_asks_for_most_where_it_can_move():
@@ -44,7 +46,7 @@ def test_what_the_dead_band_lets_pass_gains_no_momentum():
             ask = ask_for(reading, plans.get(name), 0.0, 1.0)
             bids[name] = Bid(ask, share, 0.0, 0.0, 1.0, None, reading.dead_band_ratio)
         plans = plan_node(bids, 1.0)
-        assert [plan.push for plan in plans.values()] == approx([0, 0], abs=1e-9)
+        assert [plan.momentum for plan in plans.values()] == approx([0, 0], abs=1e-9)
 
 
 @given(strategies.policies(), strategies.nodes)
@@ -114,6 +116,13 @@ def test_use_on_a_node_that_only_observes_is_no_debt():
 def test_use_on_an_observing_member_of_an_earlier_release_is_no_debt():
     observing = UsageReport(16, {"a": (16.0, 16.0, 0.0)})
     assert list(allowances(BudgetController(), [8] * 5, observing=observing)) == [8] * 5
+
+
+@pytest.mark.parametrize("before", ["", "max = 16"])
+def test_use_from_before_a_max_was_set_or_lowered_is_no_debt(before):
+    report = report_of(enforced=parse_policy(f"[classes.a]\n{before}", "test"), a=busy(16))
+    granted = BudgetController().allocate(CAPPED, sum_reports([report] * 3), elapsed_s=0.5)
+    assert granted.quotas["a"][0] == 8
 
 
 def test_a_max_that_a_class_is_far_from_reaching_sets_no_quota():

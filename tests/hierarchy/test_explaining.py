@@ -52,7 +52,7 @@ def explained(cluster, name):
         (NESTED, {}, "c", "max", "its max of 4%"),
         (POLICY + "max = 17", {}, "c", "none", "raise its share"),
         (POLICY + "max = 100", dict.fromkeys("ab", (8, "r1n[1-5]")), "c", "max", "max of 100"),
-        (ONE_CAPPED, {}, "c", "none", "16.00 CPUs"),
+        (ONE_CAPPED, {}, "c", "none", "(10.0%)"),
         (ONE_CAPPED, {"c/y": (0.1,)}, "c", "max", "c/x's max of 2 "),
         (ALL_CAPPED, {f"c/{name}": (0.5,) for name in "xyz"}, "c", "max", "'s max of 2 "),
         (POLICY + 'node_min = "80%"', {"a": (4, "r1n1"), "b": (0,)}, "a", "node_min", "c 80%"),
@@ -145,3 +145,12 @@ def test_a_silent_rack_is_named_and_left_out(is_dead):
     data = cluster.ask("r1n5", GetBreakdown("rack")).data
     assert ([row["name"] for row in data["rows"]], data["unreached"]) == (["/r1"], ["/r2"])
     assert cluster.ask("r1n5", GetBreakdown("node", "/r1")).data["unreached"] == []
+
+
+def test_a_class_that_pays_back_an_overrun_is_told_so():
+    cluster = loaded(POLICY + "max = 4", a=(0,), b=(0,), c=(0,))
+    cluster.demand("c", 8)
+    cluster.run(4)
+    found = explained(cluster, "c")
+    assert (found["limit"], found["usage"] < 2) == ("max", True)
+    assert "an overrun is paid back" in found["text"]

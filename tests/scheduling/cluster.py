@@ -148,6 +148,7 @@ class JobCluster(Simulated):
     def finish(self, job, limit=300):
         deadline = self.now + limit
         while (found := self.job(job))["state"] in ("waiting", "running"):
+            assert found["succeeded"] <= found["tasks"], f"a task of {job} has several results"
             assert self.now < deadline, found
             self.sleep(0.25)
         return found

@@ -344,3 +344,11 @@ def test_an_export_merges_minutes_to_fit_and_keeps_the_mean(monkeypatch):
     monkeypatch.setattr(export, "FILE_BYTES_MAX", 300)
     with pytest.raises(BadInput, match="--nodes"):
         export.export_scenario(recorded, shares(a=1, b=1, c=1))
+
+
+@pytest.mark.parametrize("seed", [6, 7])
+def test_a_min_that_lies_between_two_plateaus_settles(seed):
+    tried = policy(CASES["min"])
+    nodes = scattered(list(tried.leaves), 20, seed)
+    floor = 0.3 * sum(node.capacity for node in nodes)
+    assert prediction.predict_usage(tried, nodes)["c"] == pytest.approx(floor, rel=0.01)

@@ -59,7 +59,7 @@ def test_a_scrape_of_every_member_has_the_cluster_once_even_after_a_takeover():
     cluster = settled(racks(2, 2))
     cluster.demand("a", 2)
     for alive in (4, 3):
-        cluster.run(12)
+        cluster.run(20)  # A dead member's work counts for ten periods more.
         found = [
             s for name in cluster.running() for s in samples(scrape(SimulatedAgent(cluster, name)))
         ]
