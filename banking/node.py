@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from rackbank.banking import partial_periods
 from rackbank.banking.budgets import NodeShare, node_shares
 from rackbank.banking.kernel_rule import KernelRule, weighed_threads
 from rackbank.banking.measure import ClassReading, Measurement, combine_readings
@@ -29,8 +30,6 @@ weights, so asks must follow usage closely."""
 CLAIM_MARGIN, CLAIM_HEADROOM = 0.05, 0.002
 """The parts of its usage and of its node that a member of an earlier release adds to a claim.
 Among such members, a claim without them would lose some of its quota in every round."""
-STEADY_PART = 0.2
-"""A period is steady if no class's demand changed by more than this part of the node."""
 FILLS_NODE_PART = 0.9
 """A class that wants this part of a node would also use any more CPU that the node had."""
 
@@ -40,6 +39,7 @@ class ReportBasis(NamedTuple):
 
     measurement: Measurement
     asks: dict[str, Ask]
+    ending: set[str]
     asked_for_tickets: bool
 
 
@@ -58,6 +58,7 @@ class NodeController:
         self._kernel = KernelRule()
         self._plans: dict[str, ClassPlan] = {}
         self._gets_offsets = True
+        self._present: dict[str, float] = {}
         self._enforced: Controls | None = None
         """The controls that were asked for since the last report."""
         self._enforced_policy: Policy | None = None
@@ -80,8 +81,7 @@ class NodeController:
         other nodes. While grants are overdue, each call moves the weights towards plain weights.
         Nodes that report in turns see each other's steps late, and would swing with momentum.
         """
-        is_steady = _is_steady(self._latest, measurement)
-        enforced, self._enforced = self._enforced, None
+        before, enforced, self._enforced = merge_orphans(policy, self._latest), self._enforced, None
         self._latest, self._cpus = measurement, measurement.cpus or self._cpus
         measurement = merge_orphans(policy, measurement)
         shares, capacity = self._shares(policy), measurement.capacity
@@ -92,8 +92,14 @@ class NodeController:
             self._weights.decay_to_plain(shares, measurement)
         elif measurement.found_weights:
             self._resume(measurement)
-        elif is_steady:  # Otherwise usage differs from the weights through no fault of the kernel.
+        elif partial_periods.is_steady(before, measurement):  # Or the kernel isn't to blame.
             self._learn(measurement, enforced)
+        used = measurement.readings
+        if enforced:
+            measurement = partial_periods.at_end(
+                before, measurement, enforced.weights, self._present
+            )
+        self._present = {}
 
         report = UsageReport(capacity, unmanaged=largest_unmanaged(measurement.unmanaged))
         asks = {}
@@ -105,17 +111,20 @@ class NodeController:
                 if (plan := self._plans.get(name)) and takes_turns:
                     plan.momentum = 0.0
                 ask = asks[name] = ask_for(reading, plan, floor, capacity)
-                self._add_ask(report, name, reading, ask if wants_tickets else None)
+                self._add_ask(
+                    report, name, used[name].usage, reading, ask if wants_tickets else None
+                )
                 if name in policy.capped and wants_quotas:
                     claim = self._claim(ask, reading, shares[name], capacity)
                     asked = ask.tickets * quota_gain(ask.plan.steps if ask.plan else 0)
                     cost = _reported_cost(ask, measurement)
                     report.quota_claims[name] = claim, reading.throttled, asked, asked * cost
                 if name in policy.capped and not self._was_capped(policy, name):
-                    report.unenforced_usage[name] = reading.usage
+                    report.unenforced_usage[name] = used[name].usage
         if with_contention and report.loads:
             report.contention = measure_contention(shares, measurement, report.capacity, self._cpus)
-        return report, ReportBasis(measurement, asks, wants_tickets)
+        ending = partial_periods.ending(before, measurement)
+        return report, ReportBasis(measurement, asks, ending, wants_tickets)
 
     def apply_grant(
         self, policy: Policy, allocation: Allocation, basis: ReportBasis, *, banking: bool = True
@@ -134,15 +143,16 @@ class NodeController:
             unmanaged = [each.usage for n, each in answered.readings.items() if n not in shares]
             self._plans = plan_node(bids, answered.capacity - sum(unmanaged))
             planned = {name: plan.weight for name, plan in self._plans.items()}
-            self._weights.apply_plan(policy, shares, planned, answered)
+            self._weights.apply_plan(policy, shares, planned, answered, basis.ending)
         else:
             self._plans = {name: plan_quota(bid) for name, bid in bids.items() if bid.quota}
             self._weights.reset()
         quotas = {name: plan.quota for name, plan in self._plans.items() if plan.quota is not None}
         self._quotas.apply_grant(allocation, quotas, bids)
 
-    def add_class(self, name: str) -> None:
-        """Includes in `controls` a class whose first work arrived after the last measurement."""
+    def add_class(self, name: str, period_left: float = 1.0) -> None:
+        """Includes in `controls` a class whose work arrived with this part of the period left."""
+        self._present.setdefault(name, period_left)
         readings = self._latest.readings
         if name not in readings:
             self._latest = replace(self._latest, readings=readings | {name: ClassReading(0.0, 0.0)})
@@ -166,16 +176,16 @@ class NodeController:
         return controls
 
     def _add_ask(
-        self, report: UsageReport, name: str, reading: ClassReading, ask: Ask | None
+        self, report: UsageReport, name: str, usage: float, reading: ClassReading, ask: Ask | None
     ) -> None:
         if ask is None:
-            report.loads[name] = reading.usage, reading.demand, 0.0
+            report.loads[name] = usage, reading.demand, 0.0
             report.steps[name] = 0.0, 0.0, 0.0, 0.0
             return
         tickets = ask.tickets
         if not self._gets_offsets:
             tickets = ask.start + SMALL_ASK_MARGIN * report.capacity * reading.needy
-        report.loads[name] = reading.usage, reading.demand, tickets
+        report.loads[name] = usage, reading.demand, tickets
         settled, level = (tickets, ask.plan.level) if ask.plan else (0.0, 0.0)
         report.steps[name] = ask.start, tickets * tickets, settled, settled * level
 
@@ -216,14 +226,6 @@ class NodeController:
 
     def _shares(self, policy: Policy) -> Mapping[str, NodeShare]:
         return node_shares(policy, self._cluster_capacity)
-
-
-def _is_steady(before: Measurement, now: Measurement) -> bool:
-    most, known = STEADY_PART * now.capacity, before.readings
-    return not known or all(
-        abs(each.demand - (known[name].demand if name in known else 0.0)) <= most
-        for name, each in now.readings.items()
-    )
 
 
 def _reported_cost(ask: Ask, measurement: Measurement) -> float:

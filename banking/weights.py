@@ -9,7 +9,7 @@ A class's weight is the CPUs that it is planned, as a part of the node. Four adj
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from rackbank.banking.budgets import NodeShare
@@ -25,6 +25,8 @@ it may be a busy class that the others are holding down."""
 LATENCY_BOOST_MAX = 8.0
 """The largest boosted weight, where 1 is the whole node. Weights are scaled to the largest, so a
 higher limit would make the other weights coarser."""
+REMEMBERED_PART_MAX = 0.8
+"""The most of a node that a class is given on returning, before it is measured again."""
 ORPHAN_WEIGHT = 0.01
 """The weight of work that no class of the policy inherits."""
 DECAY_PART = 0.2
@@ -36,8 +38,9 @@ DEAD_BAND = 0.002
 SMALLEST_WEIGHT = 0.05
 """The kernel's weights are integers, so all are scaled up while the smallest is below this."""
 
-INTEGRAL_GAIN = 0.6
-"""A higher gain corrects for the kernel sooner, and amplifies measuring noise more."""
+INTEGRAL_GAINS = 0.15, 0.3, 0.6
+"""By the number of periods for which the error has had the same sign. A higher gain corrects for
+the kernel sooner, and amplifies measuring noise more."""
 INTEGRAL_ERROR_MAX = 1.2
 """A larger error counts as this factor. On many CPUs, the kernel takes seconds to move threads
 after a large change, and a correction for that would have to be undone."""
@@ -75,7 +78,7 @@ class Controls:
 class WeightController:
     """Computes one node's weights from its plan. `NodeController` owns one."""
 
-    __slots__ = ("_boosted", "_corrections", "_intended", "_policy", "_when_needy")
+    __slots__ = ("_boosted", "_corrections", "_intended", "_policy", "_runs", "_when_needy")
 
     def __init__(self) -> None:
         self._intended: dict[str, float] = {}
@@ -88,6 +91,8 @@ class WeightController:
         """For each class with a latency boost: the rounds that it has had it, and mean usage."""
         self._corrections: dict[str, float] = {}
         """The integral correction's factor on each weight. A class without an entry has 1."""
+        self._runs: dict[str, int] = {}
+        """For how many periods each class has had too little, or if negative, too much."""
 
     def observe(self, measurement: Measurement) -> None:
         """Updates the integral correction from how the kernel followed the weights in force."""
@@ -121,7 +126,7 @@ class WeightController:
             for (name, each), part in zip(readings.items(), parts, strict=True)
             if each.needy and not (each.throttled or _is_light(each, first.capacity))
         }
-        self._correct(due, readings, gain=1.0, error_max=INTEGRAL_MAX)
+        self._correct(due, readings, at_once=True)
         self._intended = {n: readings[n].usage / first.capacity for n in self._corrections}
 
     def apply_plan(
@@ -130,8 +135,12 @@ class WeightController:
         shares: Mapping[str, NodeShare],
         planned: Mapping[str, float],
         answered: Measurement,
+        ending: Collection[str],
     ) -> None:
-        """Sets the weights from a plan, in CPUs, that was made for the measurement `answered`."""
+        """Sets the weights from a plan, in CPUs, that was made for the measurement `answered`.
+
+        The classes that are `ending` used CPU for only a part of that time.
+        """
         capacity = max(answered.capacity, IDLE_CPUS)
         readings = {name: each for name, each in answered.readings.items() if name in shares}
         contended = any(reading.needy for reading in readings.values())
@@ -142,13 +151,16 @@ class WeightController:
         for name, reading in readings.items():
             floor = floor_of(shares[name], reading, capacity)
             weight = clamp(planned.get(name, 0.0) / capacity, floor, 1.0)
-            if reading.needy:
+            if name in ending and name in self._when_needy:
+                weight = max(weight, self._when_needy[name])
+            elif reading.needy:
                 self._when_needy[name] = weight
             elif name in self._when_needy and not (contended and reading.active):
                 # The weight has no effect until the class's load returns. Keeping it lets the
                 # next burst start where the last one ended.
                 weight = max(self._when_needy[name], floor)
             self._intended[name] = weight
+        self._ready_idle_classes(shares, readings)
         self._boost_latency(shares, readings, capacity)
 
     def forget_corrections(self) -> None:
@@ -183,21 +195,37 @@ class WeightController:
             weights = {name: weight / largest for name, weight in weights.items()}
         return weights
 
+    def _ready_idle_classes(
+        self, shares: Mapping[str, NodeShare], readings: Mapping[str, ClassReading]
+    ) -> None:
+        """Raises each idle class's remembered weight to what would win that part of the node from
+        the classes that have taken its place."""
+        active = [name for name, each in readings.items() if each.active]
+        rivals = min(1.0, sum([self._intended[name] for name in active]))
+        room = min(REMEMBERED_PART_MAX, 1 - sum([shares[name].node_min for name in active]))
+        for name, remembered in self._when_needy.items():
+            if not readings[name].active:
+                part = min(remembered, room)
+                self._intended[name] = max(self._intended[name], rivals * part / (1 - part))
+
     def _correct(
         self,
         due: Mapping[str, float],
         readings: Mapping[str, ClassReading],
-        gain: float = INTEGRAL_GAIN,
-        error_max: float = INTEGRAL_ERROR_MAX,
+        *,
+        at_once: bool = False,
     ) -> None:
         """Integrates the error between each competing class's `due` CPUs and its measured usage.
 
         The error comes from an inexact kernel, and from work that sleeps through part of its turn.
         """
-        updated = {
-            name: self._corrections.get(name, 1.0) * clamp(ratio, 1 / error_max, error_max) ** gain
-            for name, ratio in _ratios(due, {name: readings[name] for name in due}).items()
-        }
+        updated, runs, self._runs = {}, self._runs, {}
+        for name, ratio in _ratios(due, {name: readings[name] for name in due}).items():
+            run, sign = runs.get(name, 0), 1 if ratio > 1 else -1
+            run = self._runs[name] = run + sign if run * sign > 0 else sign
+            gain = INTEGRAL_GAINS[min(abs(run), len(INTEGRAL_GAINS)) - 1]
+            step = clamp(ratio, 1 / INTEGRAL_ERROR_MAX, INTEGRAL_ERROR_MAX) ** gain
+            updated[name] = self._corrections.get(name, 1.0) * (ratio if at_once else step)
         # Other classes' factors decay towards 1, as nothing shows that they are still right.
         self._corrections = {
             name: factor**INTEGRAL_DECAY

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from rackbank.banking.measure import Measurement
 from rackbank.banking.node import NodeController, ReportBasis
 from rackbank.banking.reports import Allocation
+from rackbank.banking.water_filling import clamp
 from rackbank.hierarchy.documents.modes import Mode
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.events import Enforce, Measure
@@ -99,7 +100,8 @@ class LocalNode:
             self._enforce()
 
     def on_work_arrived(self, name: str) -> None:
-        self._controller.add_class(name)
+        left_s, whole_s = self.wake_at - self._clock.now, self.wake_at - self._measured_at
+        self._controller.add_class(name, clamp(left_s / whole_s, 0.0, 1.0))
         self._enforce()
 
     def _measure_at(self, at: float) -> None:

@@ -114,7 +114,7 @@ def test_the_integral_correction_makes_up_for_a_kernel_that_shorts_a_class():
     period(node, {"a": 5, "b": 5}, a=starved(5), b=starved(5))
     node.report(ABC, Measurement(10, {"a": starved(4), "b": starved(6)}))
     weights = node.controls(ABC).weights
-    assert weights["a"] / weights["b"] == approx(1.2 ** (2 * 0.6))
+    assert weights["a"] / weights["b"] == approx(1.2 ** (2 * 0.15))
 
 
 def test_without_a_manager_weights_decay_to_plain():
