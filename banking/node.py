@@ -88,11 +88,12 @@ class NodeController:
         self._quotas.pass_time(elapsed_s)
         if not wants_quotas:
             self._enforced_policy = None
+        is_steady = partial_periods.is_steady(before, measurement)
         if grants_overdue:
             self._weights.decay_to_plain(shares, measurement)
         elif measurement.found_weights:
             self._resume(measurement)
-        elif partial_periods.is_steady(before, measurement):  # Or the kernel isn't to blame.
+        elif is_steady:  # Otherwise usage differs from the weights through no fault of the kernel.
             self._learn(measurement, enforced)
         used = measurement.readings
         if enforced:
@@ -110,7 +111,7 @@ class NodeController:
                 floor = capacity * floor_of(shares[name], reading, capacity)
                 if (plan := self._plans.get(name)) and takes_turns:
                     plan.momentum = 0.0
-                ask = asks[name] = ask_for(reading, plan, floor, capacity)
+                ask = asks[name] = ask_for(reading, plan, floor, capacity, is_steady=is_steady)
                 self._add_ask(
                     report, name, used[name].usage, reading, ask if wants_tickets else None
                 )

@@ -38,6 +38,9 @@ MOMENTUM = 0.57
 """The part of a class's step that carries into its next. A class with a quota would swing."""
 PERSISTENT_MOMENTUM = 0.31
 """The further part, of the step and of the momentum before it, if steps don't shrink."""
+PLAN_TRUST = 0.6
+"""Under steady load, a step starts this far from the usage towards the last plan. The difference is
+then noise, or the kernel's error, and to follow it would send classes wandering among nodes."""
 SURPRISE = 0.1
 """If usage misses the plan by more than this part, the load has changed, and the plan is void."""
 ROUNDING = 3e-4
@@ -96,11 +99,20 @@ class Bid(NamedTuple):
     """Whether the demand may be too low, as when work began in the middle of the period."""
 
 
-def ask_for(reading: ClassReading, plan: ClassPlan | None, floor: float, capacity: float) -> Ask:
-    """A class's ask, given the plan under which it was measured."""
+def ask_for(
+    reading: ClassReading,
+    plan: ClassPlan | None,
+    floor: float,
+    capacity: float,
+    *,
+    is_steady: bool = False,
+) -> Ask:
+    """A class's ask, given the plan under which it was measured, and whether the load is steady."""
     usage = reading.usage
     if plan and plan.quota is not None and reading.throttled:
         usage = min(plan.quota, reading.demand)  # Use under a small quota comes in lumps.
+    elif plan and is_steady and reading.needy:
+        usage += PLAN_TRUST * (plan.cpus * reading.dead_band_ratio - usage)
     rounding = ROUNDING * capacity
     if plan:
         missed = abs(usage - plan.cpus * reading.dead_band_ratio)
