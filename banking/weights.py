@@ -107,7 +107,7 @@ class WeightController:
             # A class that isn't needy may have too much, or enough only by its correction.
             is_helped = reading.usage > cpus or self._corrections.get(name, 1.0) > 1
             if cpus < math.inf and (reading.needy or (contended and is_helped)):
-                due[name] = min(cpus, reading.demand)
+                due[name] = min(cpus, reading.demand if reading.needy else reading.usage)
         self._correct(due, measurement.readings)
 
     def resume(self, found: Mapping[str, float], first: Measurement) -> None:
