@@ -255,7 +255,7 @@ def _bid(
         floor = max(floor, ask.start)  # The root hasn't heard of the class yet.
     offset = allocation.offsets.get(name, 0.0) if tickets else 0.0
     is_new = reading.needy and not (ask.plan or reading.throttled)
-    return Bid(ask, tickets, offset, floor, reading.demand, quota, reading.dead_band_ratio, is_new)
+    return Bid(ask, tickets, offset, floor, ask.demand, quota, reading.dead_band_ratio, is_new)
 
 
 def measure_contention(

@@ -56,6 +56,7 @@ class Ask(NamedTuple):
 
     start: float
     """The CPUs from which the next step starts: the usage, plus the momentum."""
+    demand: float
     tickets: float
     momentum: float
     plan: "ClassPlan | None"
@@ -108,21 +109,23 @@ def ask_for(
     is_steady: bool = False,
 ) -> Ask:
     """A class's ask, given the plan under which it was measured, and whether the load is steady."""
-    usage = reading.usage
-    if plan and plan.quota is not None and reading.throttled:
-        usage = min(plan.quota, reading.demand)  # Use under a small quota comes in lumps.
-    elif plan and is_steady and reading.needy:
-        usage += PLAN_TRUST * (plan.cpus * reading.dead_band_ratio - usage)
-    rounding = ROUNDING * capacity
+    usage, demand, rounding = reading.usage, reading.demand, ROUNDING * capacity
     if plan:
-        missed = abs(usage - plan.cpus * reading.dead_band_ratio)
-        plan = plan if missed <= SURPRISE * max(usage, plan.cpus) + rounding else None
-    start = clamp(usage + (plan.momentum if plan else 0.0), min(floor, usage), reading.demand)
+        expected = plan.cpus * reading.dead_band_ratio
+        tolerance = SURPRISE * max(usage, plan.cpus) + rounding
+        if plan.quota is not None and reading.throttled:
+            usage = min(plan.quota, demand)  # Use under a small quota comes in lumps.
+        elif is_steady and (reading.needy or abs(usage - expected) <= 2 * tolerance):
+            usage += PLAN_TRUST * (expected - usage)
+        plan = plan if abs(usage - expected) <= tolerance else None
+    if not reading.needy:
+        demand = usage  # It had all that it wanted, and usage is the more exact figure.
+    start = clamp(usage + (plan.momentum if plan else 0.0), min(floor, usage), demand)
     tickets = start + ASK_MARGIN * capacity
-    can_grow = start < (1 - BOUND_WITHIN) * reading.demand and (reading.needy or start < usage)
+    can_grow = start < (1 - BOUND_WITHIN) * demand
     if not (can_grow and start > (1 + BOUND_WITHIN) * floor + rounding):
         tickets *= BOUND_ASK / (1 + GAP_DISCOUNT * (plan.gap if plan else 0.0) ** 2)
-    return Ask(start, tickets, start - usage, plan)
+    return Ask(start, demand, tickets, start - usage, plan)
 
 
 def plan_node(bids: Mapping[str, Bid], capacity: float) -> dict[str, ClassPlan]:
