@@ -15,7 +15,8 @@ STEADY_PART = 0.2
 CHANGE_FACTOR = 1.25
 """A class whose demand fell by this factor may be ending."""
 STRETCH_MAX = 10.0
-"""A class's figures are multiplied by this at most."""
+"""The most by which the figures of a class are multiplied, if its start isn't known."""
+_PRESENT_MIN = 1e-6
 
 
 def is_steady(before: Measurement, now: Measurement) -> bool:
@@ -42,7 +43,7 @@ def at_end(
     only a starved class shows it: by how far it is from what its weight gives.
     """
     started = {
-        name: 1 / max(present.get(name, 0.0), 1 / STRETCH_MAX)
+        name: 1 / max(present[name], _PRESENT_MIN) if name in present else STRETCH_MAX
         for name, each in now.readings.items()
         if each.usage and not _demand(before, name) and (name in present or _is_denied(each))
     }
