@@ -114,7 +114,8 @@ def ask_for(
         expected = plan.cpus * reading.dead_band_ratio
         tolerance = SURPRISE * max(usage, plan.cpus) + rounding
         if plan.quota is not None and reading.throttled:
-            usage = min(plan.quota, demand)  # Use under a small quota comes in lumps.
+            # Use under a small quota comes in lumps.
+            usage = min(clamp(usage, plan.cpus, plan.quota), demand)
         elif is_steady and (reading.needy or abs(usage - expected) <= 2 * tolerance):
             usage += PLAN_TRUST * (expected - usage)
         plan = plan if abs(usage - expected) <= tolerance else None
@@ -196,7 +197,9 @@ def _plan_class(bid: Bid, level: float) -> ClassPlan:
         if cpus >= bid.demand or cpus <= bid.floor:
             own_cost = line.cost_for(cpus, cost)
         if line.unbounded_at(cost) < unbounded:  # The tickets don't decide.
-            step, gap = cpus - line.cpus, min(1.0, GAP_PER_COST * abs(cost - own_cost))
+            # A rise that the class can't use is no step back.
+            step = cpus - min(line.cpus, bid.demand)
+            gap = min(1.0, GAP_PER_COST * abs(cost - own_cost))
     momentum, steps = _momentum(ask, step, has_quota=bool(line)), ask.plan.steps if ask.plan else 0
     return ClassPlan(cpus, weight, quota, own_level, own_cost, gap, step, momentum, steps + 1)
 

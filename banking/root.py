@@ -30,7 +30,10 @@ BOOST_MAX = 100.0
 """The largest factor by which a min boost multiplies a budget."""
 BOOST_GAIN, BOOST_GAIN_MAX = 0.5, 8.0
 GAIN_RECOVERY = 1.2
-MET_WITHIN = 0.02
+STEADY_PART, STEADY_ROUNDS = 0.05, 3
+"""For so many rounds after demand has changed by this part of the cluster, a boost isn't to blame
+for an overshoot."""
+MET_WITHIN = 0.005
 STALLED_RATIO = 0.8
 """A boost has stalled if a round leaves more than this part of the shortfall."""
 
@@ -41,7 +44,7 @@ class _MinBoost:
 
     On crowded nodes a budget alone doesn't deliver a `min`. A boost has no effect until it outbids
     the next class, which may be far ahead, so its gain doubles in each round in which it stalls.
-    After an overshoot, the gain stays lower until the `min` has been met for a while.
+    After an overshoot under steady load, the gain stays lower until the `min` has been met.
     """
 
     factor: float = 1.0
@@ -49,13 +52,13 @@ class _MinBoost:
     shortfall: float = 1.0
     gain_max: float = BOOST_GAIN_MAX
 
-    def after(self, shortfall: float) -> "_MinBoost":
+    def after(self, shortfall: float, *, is_steady: bool) -> "_MinBoost":
         """The boost for the next round. `shortfall` is the CPUs owed over the CPUs used."""
         gap, gap_before, gain_max = shortfall - 1, self.shortfall - 1, self.gain_max
         if abs(gap) <= MET_WITHIN or self.factor == 1:
             gain_max = min(GAIN_RECOVERY * gain_max, BOOST_GAIN_MAX)
         if gap * gap_before <= 0:
-            if self.gain > BOOST_GAIN and self.factor > 1:
+            if self.gain > BOOST_GAIN and self.factor > 1 and is_steady:
                 gain_max = max(BOOST_GAIN, self.gain / 4)
             # The gap is new. Tickets alone may close it, and a boost as well would overshoot.
             return _MinBoost(self.factor, BOOST_GAIN, shortfall, gain_max)
@@ -78,7 +81,9 @@ class BudgetController:
     def __init__(self, boosts: Mapping[str, float] | None = None) -> None:
         factors = (boosts or {}).items()
         self._boosts = {name: _MinBoost(clamp(factor, 1.0, BOOST_MAX)) for name, factor in factors}
-        self._calls_since_boost = 0
+        self._calls_since_boost = self._steady_rounds = 0
+        self._demand: dict[str, float] = {}
+        """Each leaf's demand when the boosts were last stepped."""
         self._caps = CapController()
         self._entitled_for: object = None
         """The inputs from which `_entitled` was computed. A replay repeats them for many rounds."""
@@ -130,11 +135,17 @@ class BudgetController:
         if not owed:
             return {}
         usage = policy.roll_up({name: cpus for name, (cpus, _, _) in report.loads.items()})
-        boosts = {}
+        before, self._demand = self._demand, {n: load[1] for n, load in report.loads.items()}
+        changes = [abs(cpus - before.get(name, 0.0)) for name, cpus in self._demand.items()]
+        has_shifted = sum(changes) > STEADY_PART * report.capacity
+        self._steady_rounds = 0 if has_shifted else self._steady_rounds + 1
+        is_steady, boosts = self._steady_rounds >= STEADY_ROUNDS, {}
         for name, cpus in owed.items():
             if cpus > 0:
                 shortfall = clamp(cpus / usage[name], 0.25, 4.0) if usage[name] else 4.0
-                boosts[name] = self._boosts.get(name, _NO_BOOST).after(shortfall)
+                boosts[name] = self._boosts.get(name, _NO_BOOST).after(
+                    shortfall, is_steady=is_steady
+                )
         return boosts
 
 

@@ -146,6 +146,11 @@ def test_random_cases_settle_and_do_not_flap(seed):
     assert result.swing < 0.3
 
 
+@pytest.mark.parametrize(("seed", "key"), [(19, 'min = "34%"'), (26, 'max = "11%"')])
+def test_a_crowded_min_or_max_settles_after_the_load_shifts(seed, key):
+    assert score(case(seed, first_class=key)).final < 0.3
+
+
 def test_a_slow_link_delays_a_central_manager_which_carries_more_than_any_in_a_tree():
     text = built_in_scenarios()["paper-2"].read_text()
     slow = text.replace('"10M"', '"400K"')
