@@ -13,6 +13,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from rackbank.banking.water_filling import water_level
 from rackbank.policy.classes import TOP, Policy, ServiceClass, parent_of
@@ -78,8 +79,7 @@ def divide_budget(
     return {name: Entitlement(wanted[name], floors[name], budgets[name]) for name in names}
 
 
-@dataclass(frozen=True, slots=True)
-class NodeShare:
+class NodeShare(NamedTuple):
     """What a leaf class may count on at any node, as parts of that node."""
 
     fraction: float
@@ -101,7 +101,7 @@ def node_shares(policy: Policy, capacity: float) -> dict[str, NodeShare]:
 @lru_cache(maxsize=16)
 def _node_shares(policy: Policy, capacity: float) -> dict[str, NodeShare]:
     if capacity < 1e-6:
-        capacity, policy = 1.0, Policy(map(_without_cpus, policy.classes.values()))
+        capacity, policy = 1.0, policy.with_classes(map(_without_cpus, policy.classes.values()))
     busy = entitlements(policy, capacity, dict.fromkeys(policy.leaves, math.inf))
     fraction = {name: each.target / capacity for name, each in busy.items()}
     promised, shares = policy.node_mins(), policy.relative_share

@@ -169,7 +169,9 @@ class _Analysis:
 
     def _target_without_caps(self, names: Collection[str]) -> float:
         classes = self.policy.classes.items()
-        uncapped = Policy(replace(each, max=None) if n in names else each for n, each in classes)
+        uncapped = self.policy.with_classes(
+            replace(e, max=None) if n in names else e for n, e in classes
+        )
         return entitlements(uncapped, self.capacity, self.totals.demand)[self.name].target
 
     def _taken_by_floors(self) -> float:

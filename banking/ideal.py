@@ -89,7 +89,10 @@ def ideal_allocation(
         if policy.classes[name].max
     ]
     active = [name for name in leaves_under if name in policy.leaves]
-    placement = _placement_limits(policy, active, groups, caps, capacity)
+    present = policy.written.with_instances(active).with_factors(policy.factors)
+    placement = _placement_limits(
+        present if policy.templates else policy, active, groups, caps, capacity
+    )
     filling = _ProgressiveFilling(placement, make_finder(placement))
 
     entitled = entitlements(policy, capacity, demand)

@@ -21,8 +21,9 @@ from rackbank.banking.measure import ClassReading, Measurement, combine_readings
 from rackbank.banking.node_plan import Ask, Bid, ClassPlan, ask_for, plan_node, plan_quota
 from rackbank.banking.quotas import QuotaController, ceiling, cost_of, quota_gain, quota_line
 from rackbank.banking.reports import Allocation, Contention, UsageReport, largest_unmanaged
+from rackbank.banking.standing import raise_to_standing, standings
 from rackbank.banking.weights import Controls, WeightController, floor_of
-from rackbank.policy.classes import Policy, effective_leaf
+from rackbank.policy.classes import ClassTree, Policy, effective_leaf
 
 SMALL_ASK_MARGIN = 0.001
 """The paper's k, in a cluster with members of an earlier release. Without offsets, tickets are
@@ -62,6 +63,10 @@ class NodeController:
         self._enforced: Controls | None = None
         """The controls that were asked for since the last report."""
         self._enforced_policy: Policy | None = None
+        self._tree = ClassTree()
+        self._granted_shares: Mapping[str, tuple[float, float]] = {}
+        self._satisfied: set[str] = set()
+        """The classes that had all they wanted, and that the last plan left that way."""
 
     def report(
         self,
@@ -81,6 +86,7 @@ class NodeController:
         other nodes. While grants are overdue, each call moves the weights towards plain weights.
         Nodes that report in turns see each other's steps late, and would swing with momentum.
         """
+        policy = self._tree.update(policy, measurement.readings.keys())
         before, enforced, self._enforced = merge_orphans(policy, self._latest), self._enforced, None
         self._latest, self._cpus = measurement, measurement.cpus or self._cpus
         measurement = merge_orphans(policy, measurement)
@@ -131,7 +137,11 @@ class NodeController:
         self, policy: Policy, allocation: Allocation, basis: ReportBasis, *, banking: bool = True
     ) -> None:
         """Applies the answer to a report. Without `banking`, only its quotas take effect."""
-        self._cluster_capacity = allocation.cluster_capacity
+        policy = self._tree.update(policy, self._latest.readings.keys())
+        self._cluster_capacity, self._granted_shares = (
+            allocation.cluster_capacity,
+            allocation.shares,
+        )
         if allocation.tickets:
             self._gets_offsets = bool(allocation.offsets)
         shares, answered = self._shares(policy), basis.measurement
@@ -150,6 +160,11 @@ class NodeController:
             self._weights.reset()
         quotas = {name: plan.quota for name, plan in self._plans.items() if plan.quota is not None}
         self._quotas.apply_grant(allocation, quotas, bids)
+        self._satisfied = {
+            name
+            for name, plan in (self._plans.items() if policy.fractions_vary and banking else ())
+            if plan.cpus >= bids[name].demand and not answered.readings[name].needy
+        }
 
     def add_class(self, name: str, period_left: float = 1.0) -> None:
         """Includes in `controls` a class whose work arrived with this part of the period left."""
@@ -160,12 +175,19 @@ class NodeController:
 
     def controls(self, policy: Policy) -> Controls:
         """The weights and quotas for every class that has a cgroup on this node."""
+        policy = self._tree.update(policy, self._latest.readings.keys())
         return split_among_orphans(policy, self.leaf_controls(policy), self._latest.readings)
 
     def leaf_controls(self, policy: Policy) -> Controls:
         """Like `controls`, but with each orphaned class counted in the leaf that inherits it."""
+        policy = self._tree.update(policy, self._latest.readings.keys())
         readings = merge_orphans(policy, self._latest).readings
         weights = self._weights.weights(self._shares(policy), readings)
+        if policy.fractions_vary:
+            active = {n: each for n, each in readings.items() if each.active and n in policy.leaves}
+            busy = [name for name in active if name not in self._satisfied]
+            planned = dict.fromkeys(name for name in busy if name in self._granted_shares)
+            raise_to_standing(weights, standings(policy, busy), planned, active)
         capacity = self._latest.capacity
         controls = Controls(
             weights, *self._quotas.caps(policy, readings, capacity, self._cluster_capacity)
@@ -193,9 +215,11 @@ class NodeController:
     def _was_capped(self, policy: Policy, name: str) -> bool:
         """Whether the class's present `max` was in force while it was measured."""
         before, capacity = self._enforced_policy, self._cluster_capacity
-        if before is policy or before is None or name not in before.capped:
-            return before is policy
-        return ceiling(before, name, capacity) == ceiling(policy, name, capacity)
+        if before is None or name not in before.capped:
+            return False
+        return before is policy or ceiling(before, name, capacity) == ceiling(
+            policy, name, capacity
+        )
 
     def _claim(self, ask: Ask, reading: ClassReading, share: NodeShare, capacity: float) -> float:
         """The CPUs that a class claims of its `max` for this node."""
@@ -226,7 +250,15 @@ class NodeController:
             self._weights.forget_corrections()
 
     def _shares(self, policy: Policy) -> Mapping[str, NodeShare]:
-        return node_shares(policy, self._cluster_capacity)
+        if not policy.fractions_vary:
+            return node_shares(policy, self._cluster_capacity)
+        # A class that no grant covers has its standing instead (see `standing`).
+        shares = dict.fromkeys(policy.leaves, NodeShare(0.0, 0.0))
+        for name, each in policy.written.classes.items():
+            if each.node_min and name in shares:
+                shares[name] = NodeShare(0.0, each.node_min)
+        granted = self._granted_shares.items()
+        return shares | {name: NodeShare(*each) for name, each in granted if name in shares}
 
 
 def _reported_cost(ask: Ask, measurement: Measurement) -> float:
@@ -314,5 +346,6 @@ def split_among_orphans(
 def plain_controls(policy: Policy, measurement: Measurement) -> Controls:
     """Plain weights, which are each class's fraction, and no quotas."""
     leaves = merge_orphans(policy, measurement).readings
+    policy = policy.with_instances(leaves)
     weights = WeightController().weights(node_shares(policy, 0.0), leaves)
     return split_among_orphans(policy, Controls(weights, {}), measurement.readings)

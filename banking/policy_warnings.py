@@ -13,11 +13,18 @@ from rackbank.policy.matching import duplicate_rule_warnings
 
 def policy_warnings(policy: Policy, capacity: float | None = None) -> list[str]:
     """Warnings about one policy. With the cluster's `capacity`, they include unmet minimums."""
+    policy = policy.outline
     warnings = [
         f"{key_path('classes', name, 'match')}: work runs only in leaves, so what this matches "
         f"and no class beneath does counts as {quoted(effective_leaf(policy, name))}"
         for name, each in policy.classes.items()
-        if each.match and name not in policy.leaves
+        if each.match and name not in policy.leaves and not policy.leads_to_template(name)
+    ]
+    warnings += [
+        f"{key_path('classes', name, 'half_life')}: this acts among a class's children, and there "
+        "are none; move it to the parent, or to the top of the file"
+        for name, each in policy.tables.items()
+        if each.half_life and name in policy.leaves
     ]
     warnings += duplicate_rule_warnings(policy)
     if capacity is None:
@@ -42,7 +49,7 @@ def change_warnings(before: Policy, after: Policy) -> list[str]:
     """Says what becomes of running work in each class that stops being a leaf."""
     warnings = []
     for leaf in before.leaves:
-        if leaf not in after.leaves:
+        if not after.is_leaf(leaf):
             new_leaf = effective_leaf(after, leaf)
             unmanaged = "unmanaged, and gets only what the classes leave"
             warnings.append(

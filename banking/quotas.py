@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rackbank.banking.reports import Allocation
 from rackbank.banking.water_filling import clamp
-from rackbank.policy.classes import Policy, ancestry
+from rackbank.policy.classes import Policy
 
 COST_POWER = 2.0
 """How fast the cost falls to 0 above a level of 1, where every class has its budget. The step from
@@ -61,7 +61,7 @@ class QuotaLine(NamedTuple):
 
 def ceiling(policy: Policy, leaf: str, cluster_capacity: float) -> float | None:
     """The lowest `max` on or above a leaf. One in percent is unknown until the capacity is."""
-    amounts = (policy.classes[name].max for name in ancestry(leaf))
+    amounts = (each.max for each in policy.lineage(leaf))
     known = [each for each in amounts if each and (cluster_capacity or not each.relative)]
     return min([each.cpus(cluster_capacity) for each in known], default=None)
 

@@ -76,6 +76,8 @@ class Allocation:
     offsets: dict[str, float] = field(default_factory=dict)
     """The CPUs that each class has before its tickets count, which may be negative."""
     quota_terms: dict[str, QuotaTerms] = field(default_factory=dict)
+    shares: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """Each class's fraction and `node_min`, under a policy in which those follow who is busy."""
 
 
 def largest_unmanaged(usage: Mapping[str, float]) -> dict[str, float]:

@@ -10,12 +10,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rackbank.banking.budgets import Entitlement, entitlements
+from rackbank.banking.budgets import Entitlement, entitlements, node_shares
 from rackbank.banking.caps import CapController
 from rackbank.banking.quotas import quota_gain
 from rackbank.banking.reports import Allocation, UsageReport
 from rackbank.banking.water_filling import clamp
-from rackbank.policy.classes import Policy, ancestry
+from rackbank.policy.classes import ClassTree, Policy, ancestry
 
 EXTRA_TICKETS = 2.5
 """The most extra tickets, as a multiple of the budget."""
@@ -84,7 +84,7 @@ class BudgetController:
         self._calls_since_boost = self._steady_rounds = 0
         self._demand: dict[str, float] = {}
         """Each leaf's demand when the boosts were last stepped."""
-        self._caps = CapController()
+        self._caps, self._tree = CapController(), ClassTree()
         self._entitled_for: object = None
         """The inputs from which `_entitled` was computed. A replay repeats them for many rounds."""
         self._entitled: dict[str, Entitlement] = {}
@@ -109,6 +109,7 @@ class BudgetController:
         which the reports show the whole effect of an allocation; acting sooner would overshoot.
         """
         demand = {name: cpus for name, (_, cpus, _) in report.loads.items()}
+        policy = self._tree.update(policy, demand.keys())
         if (inputs := (policy, report.capacity, demand)) != self._entitled_for:
             self._entitled_for, self._entitled = inputs, entitlements(*inputs)
         entitled = self._entitled
@@ -122,6 +123,9 @@ class BudgetController:
             if name in policy.leaves:
                 boost = max(self._boosts.get(each, _NO_BOOST).factor for each in ancestry(name))
                 _grant_tickets(granted, report, name, entitled[name].budget * boost)
+        if policy.fractions_vary:
+            shares = node_shares(policy, report.capacity)
+            granted.shares = {name: shares[name] for name in granted.tickets}
         if policy.capped:
             allowances = self._caps.allowances(policy, report, entitled, elapsed_s, lag)
             for name, (cpus, in_debt_s) in allowances.items():

@@ -111,6 +111,8 @@ def divide_allocation(granted: Allocation, reports: Sequence[UsageReport]) -> li
         tickets = bank_tickets(total, asks, [reports[child].capacity for child in children])
         for child, amount in zip(children, tickets, strict=True):
             allocations[child].tickets[name] = amount
+        for child in children if name in granted.shares else ():
+            allocations[child].shares[name] = granted.shares[name]
         if name in granted.offsets:
             starts = [reports[child].steps.get(name, _NO_ROW)[0] for child in children]
             per_ticket = (granted.offsets[name] - math.fsum(starts)) / total if total else 0.0

@@ -144,8 +144,8 @@ class WeightController:
         capacity = max(answered.capacity, IDLE_CPUS)
         readings = {name: each for name, each in answered.readings.items() if name in shares}
         contended = any(reading.needy for reading in readings.values())
-        if policy is not self._policy:
-            self._policy, self._when_needy = policy, {}
+        if policy.written is not self._policy:
+            self._policy, self._when_needy = policy.written, {}
         self._when_needy = {n: weight for n, weight in self._when_needy.items() if n in readings}
         self._intended = {}
         for name, reading in readings.items():

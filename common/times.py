@@ -73,6 +73,14 @@ def parse_seconds(text: str) -> float:
     return float(text) if text.strip().replace(".", "", 1).isdecimal() else parse_duration(text)
 
 
+def exact_duration(seconds: float) -> str:
+    """A duration as a file would write it, such as `7d` or `90m`, in the largest unit that fits."""
+    for unit, unit_s in (("d", 86_400), ("h", 3600), ("m", 60)):
+        if seconds and seconds % unit_s == 0:
+            return f"{seconds / unit_s:.0f}{unit}"
+    return f"{seconds:.12g}s"
+
+
 def parse_time(text: str, now: datetime | float, zone: tzinfo | None = None) -> datetime:
     """Parses an instant, in `zone` unless the text gives an offset.
 

@@ -7,11 +7,23 @@ from typing import Any
 
 from rackbank.common.errors import BadInput, quoted, suggestion
 from rackbank.common.text import parse_toml
-from rackbank.policy.classes import CpuAmount, JobRules, Policy, ServiceClass
+from rackbank.common.times import exact_duration
+from rackbank.policy.classes import (
+    CpuAmount,
+    JobRules,
+    MemoryAmount,
+    NoticeRules,
+    Policy,
+    ServiceClass,
+    TopLevelKeys,
+)
 from rackbank.policy.file import parse_policy
 
-JOBS = "[jobs]"
-"""The name under which changes to the `[jobs]` table are listed. No class can have this name."""
+JOBS, NOTICES, TOP_LEVEL = "[jobs]", "[notices]", "[top level]"
+"""The names under which changes outside the classes are listed. No class can have such a name."""
+
+_Table = ServiceClass | JobRules | NoticeRules | TopLevelKeys
+_DURATIONS = "half_life", "max_over", "after"
 
 KeyValue = float | str | None
 
@@ -19,8 +31,7 @@ KeyValue = float | str | None
 def changes_between(before: Policy, after: Policy) -> list[dict[str, Any]]:
     """For each class that differs: whether it is added, removed or changed, and in which keys."""
     changes = []
-    earlier: dict[str, ServiceClass | JobRules] = {**before.classes, JOBS: before.jobs}
-    later: dict[str, ServiceClass | JobRules] = {**after.classes, JOBS: after.jobs}
+    earlier, later = _tables_of(before), _tables_of(after)
     for name in later | earlier:
         old, new = earlier.get(name), later.get(name)
         if old != new:
@@ -35,13 +46,23 @@ def changes_between(before: Policy, after: Policy) -> list[dict[str, Any]]:
     return changes
 
 
-def _keys_of(table: ServiceClass | JobRules | None) -> dict[str, object]:
+def _tables_of(policy: Policy) -> dict[str, _Table]:
+    top, notices = TopLevelKeys(policy.top.half_life), policy.top.notices
+    tables: dict[str, _Table] = {**policy.tables, JOBS: policy.jobs, TOP_LEVEL: top}
+    return tables | {NOTICES: notices} if notices else tables
+
+
+def _keys_of(table: _Table | None) -> dict[str, object]:
     """The keys that a table sets, with values much as a file would write them."""
     keys: dict[str, object] = {}
-    for key in [each.name for each in fields(table) if each.name != "name"] if table else ():
+    for key in [each.name for each in fields(table)] if table else ():
         match value := getattr(table, key):
-            case None:
+            case _ if value is None or key in ("name", "template"):
                 pass
+            case MemoryAmount():
+                keys[key] = str(value)
+            case float() if key in _DURATIONS:
+                keys[key] = exact_duration(value)
             case CpuAmount(amount, relative):
                 keys[key] = f"{amount * 100:.12g}%" if relative else amount
             case float() if key == "node_min":
@@ -79,8 +100,10 @@ def set_class_keys(text: str, name: str, keys: Mapping[str, KeyValue], *, create
     """
     import tomlkit.items  # Only here, since the agent loads this module.
 
-    known = parse_policy(text, "the policy in force").classes
-    if name not in known and not create:
+    policy = parse_policy(text, "the policy in force")
+    name, known = policy.spelt(name), parse_toml(text, "the policy in force")["classes"]
+    # Setting a key for one instance makes an exception to its template.
+    if not (policy.find(name) or create):
         remedy = f"add it with --create, or {suggestion(name, known)}"
         raise BadInput(f"the policy has no class {quoted(name)}; {remedy}")
     document: Any = tomlkit.parse(text)

@@ -4,24 +4,40 @@ A new key for a class is a field of the same name in `ClassTable` here and in `S
 `classes.py`. For `[jobs]`, those are `JobsTable` and `JobRules`. docs/policy.md lists the keys.
 """
 
+import contextlib
+import json
 import re
-import unicodedata
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
-from pydantic import Field, PlainValidator, model_validator
+from pydantic import AfterValidator, Field, PlainValidator, model_validator
 
 from rackbank.common.errors import BadInput, closest, quoted
+from rackbank.common.sizes import parse_size
 from rackbank.common.text import parse_toml
+from rackbank.common.times import parse_seconds
 from rackbank.common.validation import PositiveRate, TomlTable, key_path, validate
 from rackbank.policy import classes
-from rackbank.policy.classes import DEFAULT_JOB_RULES, CpuAmount, JobRules, Policy, ServiceClass
+from rackbank.policy.classes import (
+    DEFAULT_JOB_RULES,
+    NO_TOP_LEVEL_KEYS,
+    CpuAmount,
+    JobRules,
+    MemoryAmount,
+    NoticeRules,
+    Policy,
+    ServiceClass,
+    TopLevelKeys,
+)
+from rackbank.policy.names import check_templates, implied_parents, name_problem
+from rackbank.policy.templates import Templates, has_variable
 
 CLASSES_MAX = 2000
-LEVELS_MAX = 8
-CLASS_NAME_BYTES_MAX = 200
 CPUS_MAX = 1e9
+DURATION_DAYS_MAX = 400
+MEMORY_BYTES_MIN = 1024 * 1024
 
-_NAME_PART = re.compile(r"\w[\w.@+-]*")
+_SHARE_KEYS = "share", "min", "max", "node_min", "preempt_after", "half_life", "max_over"
+_MAIL_ADDRESS = re.compile(r"(\w|\{user\})([\w.@+=-]|\{user\})*", re.ASCII)
 _PERCENTAGE = re.compile(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*%\s*")
 
 
@@ -51,6 +67,49 @@ def _node_min(value: object) -> float:
     raise ValueError(f'{quoted(value)} won\'t do; write a percentage such as "40%", or 0 for none')
 
 
+def _duration(value: Any) -> float | None:
+    """Seconds, from text such as "7d" or from a number. 0 turns the key off."""
+    seconds: Any
+    try:
+        seconds = parse_seconds(value) if isinstance(value, str) else value
+    except BadInput:
+        seconds = None
+    if type(seconds) in (int, float) and (not seconds or 1 <= seconds <= DURATION_DAYS_MAX * 86400):
+        return float(seconds) or None
+    raise ValueError(
+        f'{quoted(value)} won\'t do; write a time such as "10m" or "7d", from 1s to '
+        f"{DURATION_DAYS_MAX}d, or 0 for none"
+    )
+
+
+def _memory(value: Any) -> MemoryAmount:
+    if part := _percentage(value):
+        return MemoryAmount(part, relative=True)
+    with contextlib.suppress(BadInput):
+        if type(value) in (str, int) and (size := parse_size(str(value))) >= MEMORY_BYTES_MIN:
+            return MemoryAmount(size)
+    raise ValueError(
+        f'{quoted(value)} won\'t do; write a size of at least 1M, such as "16G", or a percentage '
+        'of a node\'s memory, such as "25%"'
+    )
+
+
+def _mail_address(value: object) -> str:
+    if isinstance(value, str) and len(value) <= 254 and _MAIL_ADDRESS.fullmatch(value.strip()):
+        return value.strip()
+    raise ValueError(
+        f'{quoted(value)} won\'t do; write one address, such as "{{user}}@example.org"'
+    )
+
+
+def _command(words: list[str]) -> list[str]:
+    if not words or not words[0].startswith("/") or any("\0" in word for word in words):
+        raise ValueError(
+            'write a program\'s full path and its arguments, as in ["/usr/bin/logger"]'
+        )
+    return words
+
+
 def _account(value: object) -> str:
     if type(value) in (str, int) and str(value).strip():
         return str(value).strip()
@@ -59,6 +118,7 @@ def _account(value: object) -> str:
 
 _Accounts = list[Annotated[str, PlainValidator(_account)]]
 """Users or groups, by name or by numeric id."""
+_Duration = Annotated[float | None, PlainValidator(_duration)]
 
 
 class _MatchTable(TomlTable):
@@ -82,6 +142,9 @@ class ClassTable(TomlTable):
     groups: _Accounts | None = None
     match: _MatchTable = Field(default_factory=_MatchTable)
     preempt_after: float | None = Field(default=None, ge=0, le=86400)
+    half_life: _Duration = None
+    max_over: _Duration = None
+    node_memory_max: Annotated[MemoryAmount | None, PlainValidator(_memory)] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -95,13 +158,6 @@ class ClassTable(TomlTable):
                     'as in [classes."batch/etl"]'
                 )
         return table
-
-    @model_validator(mode="after")
-    def _check_bounds(self) -> Self:
-        low, high = self.min, self.max
-        if low and high and low.relative == high.relative and low.value > high.value:
-            raise ValueError(f"min {low} is above max {high}; lower the one or raise the other")
-        return self
 
 
 class JobsTable(TomlTable):
@@ -124,11 +180,28 @@ class JobsTable(TomlTable):
     prices: bool = DEFAULT_JOB_RULES.prices
 
 
+class _NoticesTable(TomlTable):
+    """The keys of the `[notices]` table. `NoticeRules` says what each means."""
+
+    terminal: bool | None = None
+    mail: Annotated[str | None, PlainValidator(_mail_address)] = None
+    command: Annotated[list[str], Field(max_length=64), AfterValidator(_command)] | None = None
+    after: _Duration = NoticeRules().after
+
+    def rules(self) -> NoticeRules:
+        """Notices go to terminals by default only if they would go nowhere else."""
+        terminal = not (self.mail or self.command) if self.terminal is None else self.terminal
+        command = tuple(self.command) if self.command else None
+        return NoticeRules(terminal, self.mail, command, self.after or 0.0)
+
+
 class _PolicyFile(TomlTable):
     """The top level of a policy file."""
 
     classes: dict[str, ClassTable] = Field(default_factory=dict)
+    half_life: _Duration = None
     jobs: Any = None
+    notices: Any = None
 
 
 class _JobsFile(TomlTable):
@@ -137,64 +210,95 @@ class _JobsFile(TomlTable):
     jobs: JobsTable
 
 
+class _NoticesFile(TomlTable):
+    """The `[notices]` table alone, for the same reason."""
+
+    notices: _NoticesTable
+
+
 def parse_policy(text: str, source: str) -> Policy:
     """Parses and checks a policy's text. `source` names the file in errors."""
     data = parse_toml(text, source)
     if isinstance(tables := data.get("classes"), dict):
         _check_count(len(tables), source)
     file = validate(_PolicyFile, data, source)
-    if file.jobs is None:
-        return build_policy(file.classes, source)
-    jobs = validate(_JobsFile, {"jobs": file.jobs}, source).jobs
-    return build_policy(file.classes, source, JobRules(**_fields_of(jobs)))
+    jobs, notices = DEFAULT_JOB_RULES, None
+    if file.jobs is not None:
+        jobs = JobRules(**_keys_of(validate(_JobsFile, {"jobs": file.jobs}, source).jobs))
+    if file.notices is not None:
+        notices = validate(_NoticesFile, {"notices": file.notices}, source).notices.rules()
+    return build_policy(file.classes, source, jobs, TopLevelKeys(file.half_life, notices))
 
 
-def _fields_of(table: TomlTable) -> dict[str, Any]:
-    """A table's values by key, made immutable for `ServiceClass` or `JobRules`."""
-    fields = {key: tuple(value) if isinstance(value, list) else value for key, value in table}
-    if isinstance(table, ClassTable):
-        fields["match"] = tuple((kind, tuple(globs)) for kind, globs in table.match if globs)
-    return fields
+def _keys_of(table: TomlTable) -> dict[str, Any]:
+    """The keys that a table sets, made immutable for `ServiceClass` or `JobRules`."""
+    keys = {key: getattr(table, key) for key in sorted(table.model_fields_set)}
+    if "match" in keys:
+        keys["match"] = tuple((kind, tuple(globs)) for kind, globs in keys["match"] if globs)
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in keys.items()}
 
 
 def build_policy(
-    tables: dict[str, ClassTable], source: str, jobs: JobRules = DEFAULT_JOB_RULES
+    tables: dict[str, ClassTable],
+    source: str,
+    jobs: JobRules = DEFAULT_JOB_RULES,
+    top: TopLevelKeys = NO_TOP_LEVEL_KEYS,
 ) -> Policy:
     """Builds a policy from validated tables, after checking that they form a valid tree."""
     if not tables:
         raise BadInput(f"{source}: classes: there are none; add a table such as [classes.web]")
     _check_count(len(tables), source)
-    for name in tables:
-        if problem := _name_problem(name, tables):
+    keys = {name: _keys_of(table) for name, table in tables.items()}
+    keys |= {name: {} for name in implied_parents(keys)}
+    for name in (*tables, *keys.keys() - tables.keys()):
+        if problem := name_problem(name, keys):
             raise BadInput(f"{source}: {key_path('classes', name)}: {problem}")
-    policy = Policy((ServiceClass(n, **_fields_of(table)) for n, table in tables.items()), jobs)
-    node_mins = policy.node_mins()
+    if any(map(has_variable, keys)):
+        templates = Templates(keys)
+        check_templates(templates, source, CLASSES_MAX)
+        policy = Policy.from_templates(templates, jobs, top)
+    else:
+        policy = Policy((ServiceClass(name, **each) for name, each in keys.items()), jobs, top)
+    _check_amounts(policy.outline, source)
+    return policy
+
+
+def _check_amounts(policy: Policy, source: str) -> None:
+    for name, each in policy.classes.items():
+        low, high, problem = each.min, each.max, None
+        if low and high and low.relative == high.relative and low.value > high.value:
+            problem = f"min {low} is above max {high}; lower the one or raise the other"
+        elif each.max_over and not high:
+            problem = "max_over says over how long max is an average; set max too"
+        if problem:
+            raise BadInput(f"{source}: {key_path('classes', name)}: {problem}")
+    node_mins = policy.node_mins(shrink_to_fit=False)
     if (total := sum(node_mins[name] for name in policy.children[classes.TOP])) > 1 + 1e-9:
-        largest = max(tables, key=lambda name: tables[name].node_min or 0)
+        largest = max(policy.classes.values(), key=lambda each: each.node_min or 0).name
         raise BadInput(
             f"{source}: {key_path('classes', largest, 'node_min')}: the node_min keys add up to "
             f"{total * 100:g}% of a node; lower them to 100% or less"
         )
-    return policy
 
 
 def shares_as_toml(policy: Policy) -> str:
     """The part of a policy that decides who gets what, as a file that reads back the same."""
 
-    def percentage(part: float) -> str:
-        return f'"{part * 100:.15f}%"'
+    def written(key: str, value: Any) -> str:
+        if key == "match":  # It tells an ordinary class from an exception to a template.
+            entries = (f"{kind} = {json.dumps(globs, ensure_ascii=False)}" for kind, globs in value)
+            return f"{{ {', '.join(entries)} }}"
+        if isinstance(value, CpuAmount):
+            return written("node_min" if value.relative else key, value.value)
+        return f'"{value * 100:.15f}%"' if key == "node_min" else repr(value or 0)
 
-    lines = []
-    for each in policy.classes.values():
-        lines += [f'[classes."{each.name}"]', f"share = {each.share!r}"]
-        for key, amount in (("min", each.min), ("max", each.max)):
-            if amount:
-                value = percentage(amount.value) if amount.relative else amount.value
-                lines.append(f"{key} = {value}")
-        if each.node_min is not None:
-            lines.append(f"node_min = {percentage(each.node_min)}")
-        if each.preempt_after is not None:
-            lines.append(f"preempt_after = {each.preempt_after!r}")
+    lines = [f"half_life = {policy.top.half_life!r}"] if policy.top.half_life else []
+    for name, each in policy.written.tables.items():
+        lines.append(f'[classes."{name}"]')
+        for key in _SHARE_KEYS + ("match",) * bool(policy.templates):
+            value = getattr(each, key)
+            if key in policy.templates.tables[name] if policy.templates else value is not None:
+                lines.append(f"{key} = {written(key, value)}")
     return "\n".join(lines) + "\n"
 
 
@@ -202,26 +306,3 @@ def _check_count(count: int, source: str) -> None:
     if count > CLASSES_MAX:
         problem = f"{count:,} are more than the limit of {CLASSES_MAX:,}; merge some"
         raise BadInput(f"{source}: classes: {problem}")
-
-
-def is_name_part(text: str) -> bool:
-    """Whether the text is valid between two slashes of a class name."""
-    # Many scripts need combining marks, which a regular expression doesn't count as letters.
-    letters = "".join(c for c in text if unicodedata.category(c)[0] != "M")
-    return _NAME_PART.fullmatch(letters) is not None
-
-
-def _name_problem(name: str, tables: dict[str, ClassTable]) -> str | None:
-    parts = name.split("/")
-    if len(parts) > LEVELS_MAX:
-        return f"{len(parts)} levels are more than the limit of {LEVELS_MAX}; flatten the tree"
-    if not all(map(is_name_part, parts)):
-        return (
-            "not a class name; start each part with a letter or digit, go on with those and "
-            "_ . @ + -, and put one / between parts"
-        )
-    if len(name.encode()) > CLASS_NAME_BYTES_MAX:
-        return f"the name is longer than {CLASS_NAME_BYTES_MAX} bytes; shorten it"
-    if len(parts) > 1 and (parent := classes.parent_of(name)) not in tables:
-        return f"its parent has no table; add [{key_path('classes', parent)}]"
-    return None

@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 
 from rackbank.common.errors import quoted
 from rackbank.common.validation import key_path
-from rackbank.policy.classes import Policy, ancestry, effective_leaf
+from rackbank.policy.classes import Policy, ancestry
+from rackbank.policy.owners import Owner
+from rackbank.policy.templates import DEFAULT_CLASS
 
 UNIT_SUFFIXES = (".service", ".scope", ".slice", ".socket", ".mount", ".swap")
 LOGIN_SLICES = ("/system.slice", "/user.slice")
@@ -26,7 +28,6 @@ _CONTAINER = re.compile(
 )
 """How container runtimes name a container's cgroup, with systemd's driver and without."""
 
-DEFAULT_CLASS = "default"
 MATCH_KINDS = ("units", "cgroups", "slices", "users", "groups")
 
 SYSTEM_SERVICES = [
@@ -71,14 +72,6 @@ _PROTECTED = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class CgroupOwner:
-    """The user and the groups whose processes a cgroup holds, each by name and by id."""
-
-    user: tuple[str, ...]
-    groups: tuple[str, ...]
-
-
-@dataclass(frozen=True, slots=True)
 class CgroupTree:
     """A cgroup as the agent found it, with the cgroups beneath it. Iterating visits them all."""
 
@@ -86,7 +79,7 @@ class CgroupTree:
     """As /proc/PID/cgroup gives it."""
     children: tuple["CgroupTree", ...] = ()
     """Empty for a systemd unit, which manages the cgroups inside it itself."""
-    owner: CgroupOwner | None = None
+    owner: Owner | None = None
     skip_reason: str | None = None
     """Why rackbank can't control the cgroup, whatever the policy says."""
     quota_on_children: bool = False
@@ -133,6 +126,7 @@ class MatchRule:
     """One entry of a class's `match` table, such as `units = ["nginx"]`."""
 
     service_class: str
+    """The class or template whose table has the entry."""
     kind: str
     written: str
 
@@ -186,7 +180,7 @@ class MatchResult:
 
 def has_match_rules(policy: Policy) -> bool:
     """Whether the policy adopts any work. Without a `match`, even `default` takes none."""
-    return any(each.match for each in policy.classes.values())
+    return any(each.match for each in policy.tables.values())
 
 
 def duplicate_rule_warnings(policy: Policy) -> list[str]:
@@ -212,10 +206,12 @@ class CgroupMatcher:
         for rule in self._rules:
             if rule.is_exact:
                 self._exact.setdefault((rule.kind, rule.pattern), []).append(rule)
-        self._cache: dict[tuple[str, CgroupOwner | None], list[MatchRule]] = {}
+        self._cache: dict[tuple[str, Owner | None], list[MatchRule]] = {}
         by_owner = [rule.precedence for rule in self._rules if rule.kind in ("users", "groups")]
-        self._best_by_owner, self.needs_owners = min(by_owner, default=None), bool(by_owner)
-        self._inherited: dict[str, list[MatchRule]] = {}
+        self._best_by_owner = min(by_owner, default=None)
+        self.needs_owners = bool(by_owner or (self._rules and policy.templates))
+        self._inherited: dict[str, tuple[list[MatchRule], Owner | None]] = {}
+        """What each cgroup passes on to the cgroups beneath it: its rule, and its owner."""
         self.classes: dict[str, str | None] = {}
         """The class of each cgroup's own processes, in the tree that was last assigned."""
 
@@ -224,9 +220,9 @@ class CgroupMatcher:
         keys = [(cgroup.path, cgroup.owner) for cgroup in root]
         self._cache = {k: self._cache[k] if k in self._cache else self._rules_for(*k) for k in keys}
         conflicts, top_rules = list[str](), self._cache[keys[0]]
-        self._inherited = {root.path: top_rules}
-        self.classes = {root.path: self._unit(root.path, top_rules).service_class}
-        units = [unit for each in root.children for unit in self._units(each, top_rules, conflicts)]
+        self._inherited = {root.path: (top_rules, None)}
+        self.classes = {root.path: self._unit(root.path, top_rules, None).service_class}
+        units = [unit for each in root.children for unit in self._units(each, root.path, conflicts)]
         used = {rule for rules in self._cache.values() for rule in rules}
         indivisible = [path for path, _ in keys if is_indivisible(path)]
         unmatched = {r: _why_unmatched(r, indivisible) for r in self._rules if r not in used}
@@ -236,54 +232,66 @@ class CgroupMatcher:
         """Whether children of a cgroup, in the tree last assigned, may differ from it in class."""
         return path in self._inherited and not is_indivisible(path)
 
-    def class_of(self, path: str, owner: CgroupOwner | None) -> str | None:
+    def class_of(self, path: str, owner: Owner | None) -> str | None:
         """The class of a cgroup that was missing from the tree, though its parent was there."""
-        above = self._inherited.get(cgroup_parent(path))
-        own = self._rules_for(path, owner)
-        rules = None if above is None else _applicable(path, own, above)
-        return None if rules is None else self._unit(path, rules).service_class
+        if cgroup_parent(path) not in self._inherited:
+            return None
+        above, owner_above = self._inherited[cgroup_parent(path)]
+        rules = _applicable(path, self._rules_for(path, owner), above)
+        return (
+            None if rules is None else self._unit(path, rules, owner or owner_above).service_class
+        )
 
     def depends_on_owner(self, path: str) -> bool:
         """Whether a cgroup's class can be told only once its user is known."""
-        if self._best_by_owner is None or _is_protected(cgroup_name(path)):
+        if not self.needs_owners or _is_protected(cgroup_name(path)):
             return False
+        if self.policy.templates or self._best_by_owner is None:
+            return True
         return all(rule.precedence > self._best_by_owner for rule in self._rules_for(path, None))
 
-    def _units(
-        self, cgroup: CgroupTree, above: list[MatchRule], conflicts: list[str]
-    ) -> list[CgroupUnit]:
-        """Divides a cgroup into the fewest units. `above` has the rules of its ancestors."""
-        own = self._cache[cgroup.path, cgroup.owner]
+    def _units(self, cgroup: CgroupTree, parent: str, conflicts: list[str]) -> list[CgroupUnit]:
+        """Divides a cgroup into the fewest units."""
+        own, (above, owner) = self._cache[cgroup.path, cgroup.owner], self._inherited[parent]
+        owner = cgroup.owner or owner
         if cgroup.skip_reason:
             return [CgroupUnit(cgroup.path, None, cgroup.skip_reason)]
         if (rules := _applicable(cgroup.path, own, above)) is None:
             return [CgroupUnit(cgroup.path, None, "the machine needs it, so it keeps its weight")]
+        rivals = [rule for rule in rules if not self._is_fallback(rule, own)]
         own = rules[:1] if own else []
-        if own and (other_rule := next((r for r in rules if not _are_related(r, own[0])), None)):
+        if own and (other_rule := next((r for r in rivals if not _are_related(r, own[0])), None)):
             conflicts.append(
                 f"{cgroup.path} is matched by {quoted(own[0].service_class)} ({own[0]}) and by "
                 f"{quoted(other_rule.service_class)} ({other_rule}); it goes to the first"
             )
-        whole = self._unit(cgroup.path, rules)
-        self._inherited[cgroup.path], self.classes[cgroup.path] = rules[:1], whole.service_class
-        parts = [u for each in cgroup.children for u in self._units(each, rules[:1], conflicts)]
+        whole = self._unit(cgroup.path, rules, owner)
+        self._inherited[cgroup.path] = rules[:1], owner
+        self.classes[cgroup.path] = whole.service_class
+        parts = [u for each in cgroup.children for u in self._units(each, cgroup.path, conflicts)]
         # One weight then covers the whole subtree, and needs no write as units come and go.
         is_uniform = all(part.service_class == whole.service_class for part in parts)
         if cgroup.path in LOGIN_SLICES:
             return parts
-        if cgroup.quota_on_children and whole.service_class in self.policy.capped:
+        lineage = self.policy.lineage(whole.service_class or "") if cgroup.quota_on_children else ()
+        if any(each.max for each in lineage):
             return parts
         return [whole] if is_uniform and (whole.service_class or not parts) else parts
 
-    def _unit(self, path: str, rules: list[MatchRule]) -> CgroupUnit:
+    def _is_fallback(self, rule: MatchRule, own: list[MatchRule]) -> bool:
+        """Whether a rule is a template's, for everyone whom no more exact rule finds."""
+        is_broad = not rule.is_exact or rule not in own
+        return is_broad and self.policy.leads_to_template(rule.service_class)
+
+    def _unit(self, path: str, rules: list[MatchRule], owner: Owner | None) -> CgroupUnit:
         if rules:
-            leaf = effective_leaf(self.policy, rules[0].service_class)
+            leaf = self.policy.leaf_for(rules[0].service_class, owner)
             return CgroupUnit(path, leaf, str(rules[0]))
         has_default = self._rules and DEFAULT_CLASS in self.policy.classes
-        default = effective_leaf(self.policy, DEFAULT_CLASS) if has_default else None
+        default = self.policy.leaf_for(DEFAULT_CLASS, owner) if has_default else None
         return CgroupUnit(path, default, "no class matches it")
 
-    def _rules_for(self, path: str, owner: CgroupOwner | None) -> list[MatchRule]:
+    def _rules_for(self, path: str, owner: Owner | None) -> list[MatchRule]:
         """The rules that match this cgroup itself, the strongest first."""
         identities = set(_identities(path, owner))
         rules = {rule for identity in identities for rule in self._exact.get(identity, ())}
@@ -296,20 +304,20 @@ class CgroupMatcher:
 def _rules_of(policy: Policy) -> list[MatchRule]:
     return [
         MatchRule(name, kind, written)
-        for name, each in policy.classes.items()
+        for name, each in policy.tables.items()
         for kind, patterns in each.match
         for written in patterns
     ]
 
 
-def _identities(path: str, owner: CgroupOwner | None) -> Iterator[tuple[str, str]]:
+def _identities(path: str, owner: Owner | None) -> Iterator[tuple[str, str]]:
     """The (kind, name) pairs by which a rule can match a cgroup."""
     yield "cgroups", path
     if (name := cgroup_name(path)).endswith(UNIT_SUFFIXES):
         yield "slices" if name.endswith(".slice") else "units", name
     if owner:
-        yield from (("users", each) for each in owner.user)
-        yield from (("groups", each) for each in owner.groups)
+        yield from (("users", each) for each in owner.user.names)
+        yield from (("groups", each) for each in owner.group_names)
 
 
 def _glob_matches(text: str, pattern: str) -> bool:

@@ -5,7 +5,7 @@ policy.
 """
 
 from rackbank.common.errors import BadInput, Failure
-from rackbank.policy.classes import lists_user
+from rackbank.policy.access import lists_user, require_access
 from rackbank.scheduling import JOBS_ARE_OFF
 from rackbank.scheduling.environment import MemberView
 from rackbank.scheduling.leases.messages import User
@@ -32,20 +32,19 @@ class AccessControl:
         if not self.jobs_enabled:
             raise Failure(JOBS_ARE_OFF)
         policy.require_leaf(service_class)
-        names, groups = (str(user.uid), user.name), (*map(str, user.gids), *user.groups)
         if user.uid != self._dev_uid:
             if user.uid == 0 and not policy.jobs.root:
                 raise Failure(
                     "tasks may not run as root; use another account, or ask the operator to set "
                     "root = true under [jobs]"
                 )
-            if user.uid and lists_user(policy.jobs, names, groups) is False:
+            if user.uid and lists_user(policy.jobs, user.owner) is False:
                 raise Failure(
                     "you may not run jobs; ask the operator to add you to the users or groups "
                     "under [jobs]"
                 )
         if user.uid:
-            policy.require_access(service_class, names, groups)
+            require_access(policy, service_class, user.owner, any_instance=self.is_operator(user))
 
     def denial(self, user: User, service_class: str) -> str:
         """The reason why `check` would fail, or "" if it would pass."""

@@ -173,7 +173,7 @@ class AdoptingEnforcer:
         loads, elapsed_s = {}, self._own.elapsed_s
         for name, total_s in self._unmetered_s.items() if before is not self._unmetered_s else ():
             gained_s = total_s - before.get(name, 0.0)
-            if gained_s and elapsed_s and name in self._documents.policy.leaves:
+            if gained_s and elapsed_s and self._documents.policy.is_leaf(name):
                 cpus = min(gained_s / elapsed_s, self.cpus)
                 loads[name] = UnitLoad(usage=cpus, demand=cpus, runnable=cpus)
         return loads

@@ -236,7 +236,7 @@ class _Reading:
             is_idle = bool(earlier and earlier.total_s == total_s)
             self.totals[inode] = CgroupCounter(own, total_s, parent)
         self.inodes[tree.path], self.paths[inode] = inode, tree.path
-        if tree.owner and "0" not in tree.owner.user:
+        if tree.owner and tree.owner.user.id:
             self.with_user.add(inode)
         classes = {own}
         if matcher.is_divisible(tree.path):

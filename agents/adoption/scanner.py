@@ -16,7 +16,8 @@ from rackbank.agents.adoption.owners import sole_user, uids_in
 from rackbank.agents.cgroups.cgroup import Cgroup, find_cgroup, subfolders
 from rackbank.agents.cgroups.home import has_systemd
 from rackbank.policy import matching
-from rackbank.policy.matching import CgroupOwner, CgroupTree, cgroup_contains, cgroup_name
+from rackbank.policy.matching import CgroupTree, cgroup_contains, cgroup_name
+from rackbank.policy.owners import Account, Owner
 
 _LOOKUP_TIMEOUT_S = 0.25
 """A directory server may hang. Until it answers, a user is known by number alone."""
@@ -42,11 +43,11 @@ class UserCache:
     """Looks up users' names and groups in a thread, and caches them."""
 
     def __init__(self) -> None:
-        self._owners: dict[int, CgroupOwner] = {}
+        self._owners: dict[int, Owner] = {}
         self._looked_up_at: dict[int, float] = {}
         self._lookup = threading.Thread()
 
-    def owner(self, uid: int) -> CgroupOwner:
+    def owner(self, uid: int) -> Owner:
         now = time.monotonic()
         is_stale = now - self._looked_up_at.get(uid, -_USER_CACHE_TTL_S) >= _USER_CACHE_TTL_S
         if is_stale and not self._lookup.is_alive():
@@ -56,16 +57,19 @@ class UserCache:
             self._lookup = threading.Thread(target=self._look_up, args=[uid], daemon=True)
             self._lookup.start()
             self._lookup.join(_LOOKUP_TIMEOUT_S)
-        return self._owners.get(uid) or CgroupOwner((str(uid),), ())
+        return self._owners.get(uid) or Owner(Account(uid))
 
     def _look_up(self, uid: int) -> None:
         with contextlib.suppress(KeyError, OSError, OverflowError):
             account = pwd.getpwuid(uid)
-            groups = [*map(str, gids := os.getgrouplist(account.pw_name, account.pw_gid))]
+            gids = dict.fromkeys(
+                [account.pw_gid, *os.getgrouplist(account.pw_name, account.pw_gid)]
+            )
+            groups = {gid: Account(gid) for gid in gids}
             for gid in gids:
                 with contextlib.suppress(KeyError):
-                    groups.append(grp.getgrgid(gid).gr_name)
-            self._owners[uid] = CgroupOwner((account.pw_name, str(uid)), tuple(groups))
+                    groups[gid] = Account(gid, grp.getgrgid(gid).gr_name)
+            self._owners[uid] = Owner(Account(uid, account.pw_name), tuple(groups.values()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +133,7 @@ class CgroupScanner:
         tree = CgroupTree(self.path, self._children(self.path, self.root, previous, None))
         return tree, {path: entry.handle for path, entry in self._entries.items()}
 
-    def owner_by_name(self, path: str) -> tuple[bool, CgroupOwner | None]:
+    def owner_by_name(self, path: str) -> tuple[bool, Owner | None]:
         """Whether a cgroup's path settles whose it is, and the owner that a scan would give it."""
         if (uid := self._login_user(path)) is not None:
             return True, self._users.owner(uid) if self._with_owners else None

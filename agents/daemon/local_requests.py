@@ -23,6 +23,7 @@ from rackbank.hierarchy import events
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire import local
 from rackbank.hierarchy.wire.local import LocalRequest, QueryNodes, Reply, Request
+from rackbank.policy.access import own_class, require_access
 
 READERS_MAX = 2
 """Concurrent reads of history. Each holds a page in memory from every member that it asks."""
@@ -160,7 +161,8 @@ class LocalRequestHandlers:
 
     async def _enter(self, caller: Caller, request: EnterClass) -> Json:
         name, policy = str(request.service_class), self._member.documents.policy
-        policy.require_leaf(name)
+        owner = await trio.to_thread.run_sync(caller.owner, abandon_on_cancel=True)
+        policy.require_leaf(name := own_class(policy, name, owner))
         if self._enforcer is None:
             raise BadInput(f'member "{self._name}" is manager-only; run work on a node')
         if self._name in self._member.documents.modes.drained:
@@ -171,7 +173,7 @@ class LocalRequestHandlers:
         if caller.pid <= 0:
             raise Failure("the agent can't see into your pid namespace; run this outside it")
         if caller.uid:
-            policy.require_access(name, *await trio.to_thread.run_sync(caller.accounts))
+            require_access(policy, name, owner, any_instance=caller.is_root_or_agents_user)
         if not caller.still_owns_pid():
             raise Failure("the process that opened this connection has ended; connect again")
         try:

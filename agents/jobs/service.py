@@ -210,6 +210,6 @@ def _node_spec(
 
 
 def _user_of(caller: Caller) -> User:
-    name, groups = caller.identity()
-    names = tuple(filter(None, groups.values()))
-    return User(caller.uid, caller.gid, tuple(groups), name, names)
+    owner = caller.owner()
+    gids, names = zip(*owner.groups, strict=True)
+    return User(caller.uid, caller.gid, gids, owner.user.name, names)

@@ -31,6 +31,7 @@ from rackbank.agents.folders import short_path, socket_name
 from rackbank.agents.network.connections import LARGE_BYTES, LARGE_FRAMES_MAX, serve_connections
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure, RackbankError
+from rackbank.policy.owners import Account, Owner
 
 PROTOCOL_VERSION = 1
 
@@ -65,22 +66,18 @@ class Caller:
         uids = status.partition(b"\nUid:")[2].split()[:2]
         return not self.uid or str(self.uid).encode() in uids
 
-    def identity(self) -> tuple[str, dict[int, str]]:
-        """The caller's user name, and its groups' names by id. A look-up in LDAP may block."""
+    def owner(self) -> Owner:
+        """The caller's user and groups. A look-up in LDAP may block."""
         name, group_ids = "", [self.gid]
         with contextlib.suppress(KeyError):
-            name = pwd.getpwuid(self.uid).pw_name
-            group_ids = os.getgrouplist(name, self.gid)
-        groups = dict.fromkeys(group_ids, "")
-        for gid in group_ids:
+            account = pwd.getpwuid(self.uid)
+            name = account.pw_name
+            group_ids = [account.pw_gid, *os.getgrouplist(name, self.gid)]
+        groups = {gid: Account(gid) for gid in group_ids}
+        for gid in groups:
             with contextlib.suppress(KeyError):
-                groups[gid] = grp.getgrgid(gid).gr_name
-        return name, groups
-
-    def accounts(self) -> tuple[list[str], list[str]]:
-        """The caller's user and groups, each by number and by name."""
-        name, groups = self.identity()
-        return [str(self.uid), name], [*map(str, groups), *groups.values()]
+                groups[gid] = Account(gid, grp.getgrgid(gid).gr_name)
+        return Owner(Account(self.uid, name), tuple(groups.values()))
 
 
 def caller_of(stream: trio.SocketStream) -> Caller:

@@ -52,7 +52,8 @@ def explain_class(
     """Says what keeps a class from getting more CPU."""
     if (totals := (yield from _cluster_totals(view))) is None:
         return NO_ROOT
-    policy, modes, name = documents.policy, documents.modes, request.service_class
+    modes, name = documents.modes, documents.policy.spelt(request.service_class)
+    policy = class_tree(documents.policy, totals, name)
     try:
         policy.require_class(name)
     except BadInput as error:
@@ -98,6 +99,11 @@ def _cluster_totals(view: TreeView) -> Coroutine[DomainTotals | None]:
     return None
 
 
+def class_tree(policy: Policy, cluster: DomainTotals, *also: str) -> Policy:
+    """The tree that the root is dividing the cluster by, with any other instances named."""
+    return policy.with_instances([*cluster.demand, *also])
+
+
 def _targets(policy: Policy, cluster: DomainTotals) -> dict[str, float]:
     """The CPUs that the policy gives each class, at the cluster's capacity and demand."""
     entitled = entitlements(policy, cluster.capacity, cluster.demand)
@@ -105,9 +111,12 @@ def _targets(policy: Policy, cluster: DomainTotals) -> dict[str, float]:
 
 
 def _shares_table(
-    documents: DocumentStore, of: str, totals: DomainTotals, target: dict[str, float]
+    documents: DocumentStore,
+    policy: Policy,
+    of: str,
+    totals: DomainTotals,
+    target: dict[str, float],
 ) -> LocalReply:
-    policy = documents.policy
     usage, demand, throttled = map(policy.roll_up, (totals.usage, totals.demand, totals.throttled))
     classes = [
         {
@@ -201,8 +210,9 @@ def get_shares(
     """Each class's target and usage in the cluster, in one domain or on one node."""
     if (cluster := (yield from _cluster_totals(view))) is None:
         return NO_ROOT
+    policy = class_tree(documents.policy, cluster)
     if request.of == ROOT:
-        return _shares_table(documents, ROOT, cluster, _targets(documents.policy, cluster))
+        return _shares_table(documents, policy, ROOT, cluster, _targets(policy, cluster))
     if request.of.startswith("/"):
         found = yield from _descend(view, GetSubtotals(request.of), enter=False)
         part = found.domains.get(request.of)
@@ -211,9 +221,8 @@ def get_shares(
         part = next((each for _, each in found.rows), None)
     if part is None:
         return found.not_found(request.of)
-    policy = documents.policy
     target = policy.roll_up(_local_targets(_targets(policy, cluster), cluster, part.totals))
-    return _shares_table(documents, request.of, part.totals, target)
+    return _shares_table(documents, policy, request.of, part.totals, target)
 
 
 def get_breakdown(
@@ -225,7 +234,7 @@ def get_breakdown(
     found = yield from _descend(view, GetSubtotals(request.of, by_node=request.by == "node"))
     if request.of != ROOT and request.of not in found.domains:
         return found.not_found(request.of)
-    target = _targets(documents.policy, cluster)
+    target = _targets(class_tree(documents.policy, cluster), cluster)
     found.rows.sort(key=lambda row: (natural_sort_key(row[0]), natural_sort_key(row[1].name)))
     rows = [
         {

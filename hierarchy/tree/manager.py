@@ -326,6 +326,7 @@ class Seat:
             grant.cluster_capacity = allocation.cluster_capacity
             grant.tickets, grant.quotas = allocation.tickets, allocation.quotas
             grant.offsets, grant.quota_terms = allocation.offsets, allocation.quota_terms
+            grant.shares = allocation.shares
         self._outbox.send(address, grant)
 
     def _update_info(self) -> None:

@@ -11,12 +11,13 @@ from rackbank.hierarchy.wire.encryption import PAYLOAD_BYTES_MAX
 from rackbank.hierarchy.wire.messages import AncestorManagers, Grant, Message, Report, Span
 from rackbank.hierarchy.wire.requests import PeerReply, PeerRequest
 from rackbank.policy.file import CLASSES_MAX
+from rackbank.policy.templates import INSTANCES_MAX
 
 Row = TypeVar("Row")
 
 _TABLES = {
     Report: ("loads", "quota_claims", "unenforced_usage", "steps", "unmanaged", "contention"),
-    Grant: ("tickets", "quotas", "offsets", "quota_terms"),
+    Grant: ("tickets", "quotas", "offsets", "quota_terms", "shares"),
 }
 """Two rows of the longest name fit a datagram, so the tables that a `max` needs come first."""
 _MANAGERS_PER_PART = 3
@@ -90,7 +91,7 @@ def merge_part(known: Mapping[str, Row], part: dict[str, Row], span: Span | None
         return part
     low, high = span
     kept = {n: row for n, row in known.items() if n < low or (high is not None and n >= high)}
-    if len(kept) > 2 * CLASSES_MAX:  # More than an old and a new policy have between them.
+    if len(kept) > 2 * CLASSES_MAX + INSTANCES_MAX:  # More than an old and a new policy can have.
         return part
     return kept | part
 

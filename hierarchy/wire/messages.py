@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rackbank.common.serialization import keys_of, message, serialized_as
-from rackbank.policy.file import CLASS_NAME_BYTES_MAX
+from rackbank.policy.names import CLASS_NAME_BYTES_MAX
 from rackbank.topology import location
 
 SUCCESSORS_MAX = 3
@@ -165,6 +165,7 @@ class Grant:
     """A factor for the child's timeouts, from a manager whose own manager has slowed it."""
     offsets: dict[ClassName, Offset] = field(default_factory=dict)
     quota_terms: dict[ClassName, tuple[Cpus, Cpus, Seconds]] = field(default_factory=dict)
+    shares: dict[ClassName, tuple[Cpus, Cpus]] = field(default_factory=dict)
 
 
 @message("Lineage", managers="posts")

@@ -13,7 +13,9 @@ from rackbank.common.errors import BadInput, listed, quoted
 from rackbank.common.text import Diagnostics, FilePosition
 from rackbank.policy import file
 from rackbank.policy.classes import CpuAmount
-from rackbank.policy.file import CLASS_NAME_BYTES_MAX, CLASSES_MAX, LEVELS_MAX, is_name_part
+from rackbank.policy.file import CLASSES_MAX
+from rackbank.policy.names import CLASS_NAME_BYTES_MAX, LEVELS_MAX
+from rackbank.policy.owners import is_name_part
 
 UNSUPPORTED_NAMED_MAX = 40
 NUMBER_MAX = 1e19

@@ -4,6 +4,7 @@ An *owner* is whatever asks for leases: a job's master, a user's session, or a V
 Messages carry state rather than changes, and are repeated, so a lost one costs only time.
 """
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from pydantic import AfterValidator, Field
 
 from rackbank.common.serialization import message, serialized_as
 from rackbank.hierarchy.wire.messages import Address, ClassName, Count, Location, MemberInfo, Name
+from rackbank.policy.owners import Account, Owner
 from rackbank.scheduling import limits
 from rackbank.scheduling.leases.task_queue import RunnerInstruction, TaskOutcome, TaskUpdates
 from rackbank.scheduling.resources import Resources
@@ -43,6 +45,13 @@ class User:
     gids: tuple[UnixId, ...] = ()
     name: str = ""
     groups: tuple[str, ...] = ()
+    """The names of `gids`, the primary group first. A group with no name has an empty one."""
+
+    @property
+    def owner(self) -> Owner:
+        groups = itertools.zip_longest(self.gids, self.groups)
+        accounts = (Account(-1 if gid is None else gid, name or "") for gid, name in groups)
+        return Owner(Account(self.uid, self.name), tuple(accounts))
 
 
 @dataclass(frozen=True, slots=True)

@@ -127,6 +127,9 @@ class _Reader:
                 with self._at("faults", index, key):
                     self._check_target(getattr(fault, key), known)
         jobs = [read_trace(self._folder / trace.file) for trace in file.traces]
+        loads = [load for kind in (*LOADS, "submit") for load in getattr(file, kind)]
+        named = [load.service_class for load in loads if not isinstance(load, tables.TraceTable)]
+        policy = policy.with_instances(named + [n for each in file.traces for n in each.classes])
         return Scenario(file, policy, timing, self._hosts, jobs, self._warnings)
 
     @contextlib.contextmanager

@@ -1,10 +1,11 @@
 import pytest
 
 from rackbank.policy.file import parse_policy
-from rackbank.policy.matching import CgroupMatcher, CgroupOwner, CgroupTree
+from rackbank.policy.matching import CgroupMatcher, CgroupTree
+from rackbank.policy.owners import Account, Owner
 
-ANA = CgroupOwner(("ana", "1000"), ("1000", "50", "ana", "staff"))
-ROOT = CgroupOwner(("root", "0"), ("0", "root"))
+ANA = Owner(Account(1000, "ana"), (Account(1000, "ana"), Account(50, "staff")))
+ROOT = Owner(Account(0, "root"), (Account(0, "root"),))
 
 
 def branch(path, *children, owner=None):

@@ -6,10 +6,12 @@ import pytest
 
 from rackbank.agents.folders import read_configuration
 from rackbank.banking.policy_warnings import policy_warnings
-from rackbank.common.errors import BadInput
+from rackbank.common.errors import BadInput, Failure
 from rackbank.common.text import read_text
+from rackbank.policy.access import require_access
 from rackbank.policy.classes import CpuAmount
 from rackbank.policy.file import parse_policy
+from rackbank.policy.owners import Account, Owner
 
 FULL = """\
 # Größe
@@ -46,11 +48,14 @@ def test_every_key_is_read():
 
 def test_the_nearest_class_that_names_users_or_groups_decides_who_may_run():
     policy = parse_policy(FULL, "p.toml")
-    assert policy.admits("web", ["guest"], [])
-    assert policy.admits("batch/etl", ["1001"], [])
-    assert not policy.admits("batch/etl", ["guest"], ["staff"])
-    assert policy.admits("batch/adhoc", ["guest"], ["staff"])
-    assert not policy.admits("batch/adhoc", ["etl"], [])
+    guest, staff = Account(7, "guest"), (Account(50, "staff"),)
+    require_access(policy, "web", Owner(guest))
+    require_access(policy, "batch/etl", Owner(Account(1001)))
+    require_access(policy, "batch/adhoc", Owner(guest, staff))
+    with pytest.raises(Failure, match="isn't open to you"):
+        require_access(policy, "batch/etl", Owner(guest, staff))
+    with pytest.raises(Failure, match="isn't open to you"):
+        require_access(policy, "batch/adhoc", Owner(Account(8, "etl")))
 
 
 @pytest.mark.parametrize(

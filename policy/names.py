@@ -1,0 +1,109 @@
+"""Checks the names of a policy's tables: their spelling, their parents, and their templates."""
+
+import itertools
+from collections.abc import Collection, Iterator
+
+from rackbank.common.errors import BadInput, listed, quoted, suggestion
+from rackbank.common.validation import key_path
+from rackbank.policy.classes import TOP, ancestry, parent_of
+from rackbank.policy.owners import (
+    PART_BYTES_MAX,
+    VARIABLES,
+    encode_part,
+    is_name_part,
+    is_owner_part,
+)
+from rackbank.policy.templates import Templates, child_name, has_variable
+
+LEVELS_MAX = 8
+CLASS_NAME_BYTES_MAX = 200
+OUTLINE_PER_TABLE_MAX = 4
+"""Each exception has its own copy of the classes beneath its template, which could be very many."""
+
+
+def implied_parents(names: Collection[str]) -> list[str]:
+    """The parents that need no table of their own: templates, and exceptions to them."""
+    if not any(map(has_variable, names)):
+        return []
+    shallow = (name for name in names if name.count("/") < LEVELS_MAX)
+    every = dict.fromkeys(each for name in shallow for each in ancestry(name))
+    return [name for name in every if name not in names and _has_template(name, every)]
+
+
+def _has_template(name: str, names: Collection[str]) -> bool:
+    """Whether the name's last part is a variable, or could be that of an instance."""
+    *above, _ = name.split("/")
+    spellings = itertools.product(*([part, *VARIABLES] for part in above), VARIABLES)
+    return any("/".join(parts) in names for parts in spellings)
+
+
+def name_problem(name: str, names: Collection[str]) -> str | None:
+    """What is wrong with the name of one of these tables, if anything."""
+    parts = name.split("/")
+    if len(parts) > LEVELS_MAX:
+        return f"{len(parts)} levels are more than the limit of {LEVELS_MAX}; flatten the tree"
+    for depth, part in enumerate(parts, 1):
+        if part in VARIABLES:
+            if parts.count(part) > 1:
+                return f"{part} comes twice, so the second can never differ; remove one"
+        elif has_variable(part):
+            remedy = suggestion(part, VARIABLES)
+            return f"{quoted(part)} is not a variable, which must be a whole part; {remedy}"
+        elif not is_name_part(part):
+            if not (part and _has_template("/".join(parts[:depth]), names)):
+                return (
+                    "not a class name; start each part with a letter or digit, go on with those "
+                    "and _ . @ + -, and put one / between parts"
+                )
+            if not is_owner_part(part):
+                return f"in a class name, that owner is spelt {quoted(encode_part(part))}"
+    if len(name.encode()) > CLASS_NAME_BYTES_MAX:
+        return f"the name is longer than {CLASS_NAME_BYTES_MAX} bytes; shorten it"
+    if len(parts) > 1 and (parent := parent_of(name)) not in names:
+        return f"its parent has no table; add [{key_path('classes', parent)}]"
+    return None
+
+
+def check_templates(templates: Templates, source: str, tables_max: int) -> None:
+    """Raises `BadInput` if templates collide, can never match, or could make too long a name."""
+    most = OUTLINE_PER_TABLE_MAX * tables_max
+    names = [TOP, *itertools.islice(templates.named_beneath(TOP, with_templates=True), most + 1)]
+    if len(names) > most + 1:
+        problem = f"exceptions and the tables beneath their templates make over {most:,} classes"
+        raise BadInput(f"{source}: classes: {problem}; have fewer")
+    for name, problem in itertools.chain(_tree_problems(templates, names), _shadowed(templates)):
+        raise BadInput(f"{source}: {key_path('classes', name)}: {problem}")
+
+
+def _tree_problems(templates: Templates, names: list[str]) -> Iterator[tuple[str, str]]:
+    for name in names:
+        resolved = templates.resolve(name)
+        assert resolved
+        if len(resolved.variables) > 1:
+            first, second = (child_name(name, each) for each in resolved.variables[:2])
+            yield (
+                second,
+                f"it collides with {quoted(first)}, since a name could be an instance of either; "
+                "put each template under a parent of its own",
+            )
+        parts = name.split("/")
+        longest = ("x" * (PART_BYTES_MAX + 1) if part in VARIABLES else part for part in parts)
+        if len("/".join(longest).encode()) > CLASS_NAME_BYTES_MAX:
+            yield (
+                name,
+                f"with {PART_BYTES_MAX + 1} bytes for each owner, the name could be longer than "
+                f"{CLASS_NAME_BYTES_MAX}; shorten it",
+            )
+
+
+def _shadowed(templates: Templates) -> Iterator[tuple[str, str]]:
+    """The templates whose every `match` entry is also listed by a class that comes first."""
+    first: dict[tuple[str, str], str] = {}
+    for name in sorted(templates.tables, key=lambda name: -name.count("/")):
+        match = templates.tables[name].get("match", ())
+        takers = {first.setdefault((kind, each), name) for kind, globs in match for each in globs}
+        resolved = templates.resolve(name)
+        is_template = has_variable(name) or (resolved and resolved.variables)
+        if is_template and takers and not any(name in ancestry(each) for each in takers):
+            others = listed([quoted(each) for each in sorted(takers)])
+            yield name, f"it can never match, since {others} takes the same work; list that once"
