@@ -68,6 +68,20 @@ class WorkArrived:
 
 
 @dataclass(frozen=True, slots=True)
+class KilledForMemory:
+    """The kernel has killed processes on this node, because a class reached `node_memory_max`."""
+
+    service_class: str
+    """The class that has the limit, or the leaf beneath it that lost the processes, if known."""
+    count: int = 1
+    limit_bytes: int = 0
+    command: str | None = None
+    """The name of a program that was killed, if known."""
+    uid: int | None = None
+    """The user whose process was killed, if known."""
+
+
+@dataclass(frozen=True, slots=True)
 class SeedsResolved:
     """The seeds' host names now resolve to these addresses."""
 
@@ -96,7 +110,8 @@ class Stopped:
 
 
 _FromNetwork = Received | RequestReceived | Completed | SeedsResolved
-Event = Started | TimerFired | _FromNetwork | Measured | WorkArrived | InventoryChanged | Stopped
+_FromMachine = Measured | WorkArrived | InventoryChanged | KilledForMemory
+Event = Started | TimerFired | _FromNetwork | _FromMachine | Stopped
 
 
 @dataclass(slots=True)

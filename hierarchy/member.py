@@ -191,6 +191,8 @@ class Member:
                 self._registry.on_changed(event)
                 if event.vms is not None:
                     self._send_summary_if_due()
+            case events.KilledForMemory():
+                self._outbox.log("killed_for_memory", service_class=event.service_class)
             case events.SeedsResolved():
                 self._view.seeds = event.seeds
                 self._prober.restart()
