@@ -118,7 +118,7 @@ def _account(value: object) -> str:
 
 _Accounts = list[Annotated[str, PlainValidator(_account)]]
 """Users or groups, by name or by numeric id."""
-_Duration = Annotated[float | None, PlainValidator(_duration)]
+Duration = Annotated[float | None, PlainValidator(_duration)]
 
 
 class _MatchTable(TomlTable):
@@ -142,8 +142,8 @@ class ClassTable(TomlTable):
     groups: _Accounts | None = None
     match: _MatchTable = Field(default_factory=_MatchTable)
     preempt_after: float | None = Field(default=None, ge=0, le=86400)
-    half_life: _Duration = None
-    max_over: _Duration = None
+    half_life: Duration = None
+    max_over: Duration = None
     node_memory_max: Annotated[MemoryAmount | None, PlainValidator(_memory)] = None
 
     @model_validator(mode="before")
@@ -186,7 +186,7 @@ class _NoticesTable(TomlTable):
     terminal: bool | None = None
     mail: Annotated[str | None, PlainValidator(_mail_address)] = None
     command: Annotated[list[str], Field(max_length=64), AfterValidator(_command)] | None = None
-    after: _Duration = NoticeRules().after
+    after: Duration = NoticeRules().after
 
     def rules(self) -> NoticeRules:
         """Notices go to terminals by default only if they would go nowhere else."""
@@ -199,7 +199,7 @@ class _PolicyFile(TomlTable):
     """The top level of a policy file."""
 
     classes: dict[str, ClassTable] = Field(default_factory=dict)
-    half_life: _Duration = None
+    half_life: Duration = None
     jobs: Any = None
     notices: Any = None
 

@@ -13,7 +13,7 @@ from rackbank.common.text import parse_toml, read_text
 from rackbank.common.validation import key_path, validate
 from rackbank.hierarchy.settings import Timing
 from rackbank.hierarchy.tree.children import CHILDREN_MAX
-from rackbank.policy.classes import Policy
+from rackbank.policy.classes import Policy, TopLevelKeys
 from rackbank.policy.file import build_policy, parse_policy
 from rackbank.scheduling.limits import TASKS_MAX
 from rackbank.sims.scenario import tables
@@ -142,10 +142,13 @@ class _Reader:
 
     def _policy(self) -> Policy:
         if self._file.policy is None:
-            return build_policy(self._file.classes, self._source)
+            top = TopLevelKeys(self._file.half_life)
+            return build_policy(self._file.classes, self._source, top=top)
         with self._at("policy"):
             if self._file.classes:
                 raise BadInput("there are [classes] tables too; keep the one or the other")
+            if self._file.half_life:
+                raise BadInput("there is a half_life too; move it to the top of the policy")
             path = self._folder / self._file.policy
             return parse_policy(read_text(path), str(path))
 

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from rackbank.common.sizes import parse_size
 from rackbank.common.validation import PositiveRate, Rate, TomlTable, checked_by
-from rackbank.policy.file import ClassTable, JobsTable
+from rackbank.policy.file import ClassTable, Duration, JobsTable
 from rackbank.scheduling.limits import INPUTS_MAX, TASKS_MAX, UNFINISHED_JOBS_PER_USER_MAX
 from rackbank.sims.jobs.storage import DEFAULT_HARDWARE
 from rackbank.topology.location import DEFAULT_LOCATION, parse_location
@@ -204,6 +204,7 @@ class ScenarioFile(TomlTable):
     seed: int = 1
     policy: str | None = None
     classes: dict[str, ClassTable] = Field(default_factory=dict)
+    half_life: Duration = None
     nodes: list[NodesTable] = Field(min_length=1)
     demand: list[DemandTable] = Field(default_factory=list)
     shifts: list[ShiftsTable] = Field(default_factory=list)
