@@ -103,6 +103,11 @@ class Member:
         return self._node.cluster_capacity
 
     @property
+    def granted_shares(self) -> dict[str, tuple[float, float]]:
+        """Each class's fraction and `node_min` in the last grant, if those follow who is busy."""
+        return self._node.granted_shares
+
+    @property
     def manager(self) -> str | None:
         """The address that this member reports to."""
         return self._membership.uplink.address if self._membership.uplink else None

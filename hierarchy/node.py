@@ -55,6 +55,10 @@ class LocalNode:
     def cluster_capacity(self) -> float:
         return self._allocation.cluster_capacity if self._allocation else 0.0
 
+    @property
+    def granted_shares(self) -> dict[str, tuple[float, float]]:
+        return self._allocation.shares if self._allocation else {}
+
     def start(self) -> None:
         self._measured_at = self._granted_at = self._clock.now
         self.wake_at = self._clock.now + self._settings.period_s
