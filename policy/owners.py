@@ -44,6 +44,8 @@ class Owner:
 
     user: Account
     groups: tuple[Account, ...] = ()
+    is_system: bool = False
+    """Whether the account is root's or a service's, and not a person's."""
 
     @property
     def group_names(self) -> tuple[str, ...]:
