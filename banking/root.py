@@ -7,8 +7,9 @@ add nothing to its total.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from rackbank.banking.budgets import Entitlement, entitlements, node_shares
 from rackbank.banking.caps import CapController
@@ -92,6 +93,14 @@ class BudgetController:
     def min_boosts(self) -> dict[str, float]:
         """The factor on each class's budget, for the classes where it is above 1."""
         return {name: boost.factor for name, boost in self._boosts.items() if boost.factor > 1}
+
+    def factors(self, waiting: Collection[str] = ()) -> Mapping[str, float]:
+        """What past use multiplies shares by, if the `waiting` leaves were busy too."""
+        return {}
+
+    def held_back(self) -> dict[str, Literal["max", "past_use"]]:
+        """The leaves that want more CPU and that a `max` or past use keeps from it, with which."""
+        return {}
 
     def allocate(
         self,

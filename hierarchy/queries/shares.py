@@ -77,6 +77,7 @@ def explain_class(
             "usage": round(policy.roll_up(totals.usage)[name], 6),
             "demand": round(policy.roll_up(totals.demand)[name], 6),
             "losses": _rounded(found.losses),
+            **_past_use_of(name, totals),
         }
     )
 
@@ -110,9 +111,20 @@ def _targets(policy: Policy, cluster: DomainTotals) -> dict[str, float]:
     return {name: each.target for name, each in entitled.items()}
 
 
+def _past_use_of(name: str, cluster: DomainTotals) -> dict[str, float | None]:
+    factor, seconds = cluster.past_use.get(name, (1.0, 0.0))
+    left = cluster.allowances.get(name)
+    return {
+        "past_use_factor": round(factor, 3),
+        "past_use_s": round(seconds, 1),
+        "allowance_s": None if left is None else round(left, 1),
+    }
+
+
 def _shares_table(
     documents: DocumentStore,
     policy: Policy,
+    cluster: DomainTotals,
     of: str,
     totals: DomainTotals,
     target: dict[str, float],
@@ -126,6 +138,7 @@ def _shares_table(
             "usage": round(usage[name], 6),
             "demand": round(demand[name], 6),
             "throttled": round(throttled[name], 6),
+            **_past_use_of(name, cluster),
         }
         for name in policy.classes
     ]
@@ -212,7 +225,7 @@ def get_shares(
         return NO_ROOT
     policy = class_tree(documents.policy, cluster)
     if request.of == ROOT:
-        return _shares_table(documents, policy, ROOT, cluster, _targets(policy, cluster))
+        return _shares_table(documents, policy, cluster, ROOT, cluster, _targets(policy, cluster))
     if request.of.startswith("/"):
         found = yield from _descend(view, GetSubtotals(request.of), enter=False)
         part = found.domains.get(request.of)
@@ -222,7 +235,7 @@ def get_shares(
     if part is None:
         return found.not_found(request.of)
     target = policy.roll_up(_local_targets(_targets(policy, cluster), cluster, part.totals))
-    return _shares_table(documents, policy, request.of, part.totals, target)
+    return _shares_table(documents, policy, cluster, request.of, part.totals, target)
 
 
 def get_breakdown(

@@ -115,6 +115,9 @@ class ForgetChildren:
 class GetTotals:
     """Asks the root for `DomainTotals`. Any other member names the root in a `MemberList`."""
 
+    about: ClassName | None = None
+    """An instance whose past use and allowance the reply should have, even if it is idle."""
+
 
 @message("Totals", contention="squeezed")
 class DomainTotals:
@@ -128,6 +131,10 @@ class DomainTotals:
     """From the root: a token that changes whenever any member list or inventory does."""
     unmanaged: dict[ClassName, Cpus] = field(default_factory=dict)
     contention: dict[ClassName, tuple[Cpus, Cpus, Cpus, Cpus]] = field(default_factory=dict)
+    past_use: dict[ClassName, tuple[Cpus, Cpus]] = field(default_factory=dict)
+    """From the root: the factor on a class's share, and the seconds until it is back near 1."""
+    allowances: dict[ClassName, messages.Tickets] = field(default_factory=dict)
+    """From the root: the CPU-seconds that are left to each class that has a `max_over`."""
 
 
 @message("GetParts")
