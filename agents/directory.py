@@ -135,6 +135,11 @@ class UserDirectory:
                 self._add_thread(time.monotonic())
         return entry.owner
 
+    def is_confirmed(self, uid: int) -> bool:
+        """Whether the directory has lately given all that `owner` says of a user."""
+        entry = self._entries.get(uid, _Entry())
+        return entry.good_for_s == REFRESH_S and time.monotonic() < entry.answered_at + REFRESH_S
+
     def named(self, name: str) -> Owner | None:
         """The user of this name who was looked up last. It asks the directory nothing."""
         with self._lock:

@@ -6,6 +6,7 @@
     holdings.json                 the inventory: the blocks and guests that are registered here
     events.json                   the cluster's events, on the root and its successors
     originals.json                adopted cgroups' weights and quotas before rackbank wrote them
+    users.json                    the names and groups that the user directory last gave
     released                      present from `release` until `release --undo`
     documents/policy-7-1a2b….json each signed document received; of keyrings, only the latest
     history/                      this node's usage history, and replicas of other nodes'
@@ -53,6 +54,7 @@ JOBS = "jobs"
 LEASES = "leases"
 CACHE = "cache"
 VMS = "vms"
+USERS = "users.json"
 _DOCUMENT_NAME = re.compile(r"([a-z]+)-([0-9]{1,10})-([0-9a-f]{16})\.json")
 _PROBE_S = 0.2
 """Longer than `running_pid` holds the lock."""

@@ -24,6 +24,7 @@ from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire import local
 from rackbank.hierarchy.wire.local import LocalRequest, QueryNodes, Reply, Request
 from rackbank.policy.access import own_class, require_access
+from rackbank.policy.owners import Account, Owner
 
 READERS_MAX = 2
 """Concurrent reads of history. Each holds a page in memory from every member that it asks."""
@@ -161,7 +162,9 @@ class LocalRequestHandlers:
 
     async def _enter(self, caller: Caller, request: EnterClass) -> Json:
         name, policy = str(request.service_class), self._member.documents.policy
-        owner = await trio.to_thread.run_sync(caller.owner, abandon_on_cancel=True)
+        is_closed = any(each.users or each.groups for each in policy.lineage(name))
+        needs_names = policy.templates or (caller.uid and is_closed)
+        owner = await caller.owner() if needs_names else Owner(Account(caller.uid))
         policy.require_leaf(name := own_class(policy, name, owner))
         if self._enforcer is None:
             raise BadInput(f'member "{self._name}" is manager-only; run work on a node')

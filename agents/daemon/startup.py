@@ -32,6 +32,7 @@ from rackbank.agents.cleanup import CleanupProcess
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.daemon.driver import Daemon
 from rackbank.agents.daemon.options import AgentOptions
+from rackbank.agents.directory import directory
 from rackbank.agents.folders import DEV_PLAN, socket_folders
 from rackbank.agents.history.service import HistoryService
 from rackbank.agents.jobs.loader import JobServiceLoader
@@ -40,7 +41,7 @@ from rackbank.agents.network.addresses import choose_address, is_numeric, resolv
 from rackbank.agents.network.endpoint import Endpoint
 from rackbank.agents.network.faults import NetworkFaults
 from rackbank.agents.network.local_server import LocalServer
-from rackbank.agents.state_folder import HISTORY, StateFolder
+from rackbank.agents.state_folder import HISTORY, USERS, StateFolder
 from rackbank.common.errors import BadInput, Failure, RackbankError
 from rackbank.hierarchy import events
 from rackbank.hierarchy.documents.store import DocumentStore
@@ -85,6 +86,8 @@ async def _run(options: AgentOptions) -> None:
         serve_http = _open_http(options, cleanup)
         state = StateFolder(options.state, config.id)
         state.load_documents(documents)
+        directory.load(state.path / USERS)
+        cleanup.callback(directory.save, state.path / USERS)
         faults = NetworkFaults(folder.path, address) if (folder.path / DEV_PLAN).exists() else None
         endpoint = Endpoint(address, key, documents.keyring, faults)
         local = LocalServer(socket_folders(options.cluster), options.name)
@@ -114,6 +117,7 @@ async def _run(options: AgentOptions) -> None:
             daemon = Daemon(info.name, member, state, enforcer, cleanup_process, *parts, nursery)
             daemon.start(local)
             nursery.start_soon(state.save_on_change)
+            nursery.start_soon(directory.save_on_change, state.path / USERS)
             nursery.start_soon(trim_heap_periodically)
             nursery.start_soon(notifier.run)
             nursery.start_soon(resolver.resolve_forever, daemon)

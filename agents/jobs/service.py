@@ -131,7 +131,7 @@ class JobService:
             raise Failure("this agent doesn't know that request; upgrade it") from None
         user = User(caller.uid, caller.gid)
         if isinstance(request, SubmitJob | OpenSession | CreateVm):
-            user = await trio.to_thread.run_sync(_user_of, caller)
+            user = await _user_of(caller)
         sender, receiver = trio.open_memory_channel[LocalReply | ErrorReply](1)
         self._repliers[request_id := next(self._ids)] = sender.send_nowait
         self.handle(events.UserRequestReceived(request_id, user, request))
@@ -209,7 +209,7 @@ def _node_spec(
     return NodeSpec(capacity, options.node_labels, os.geteuid() or None, cache)
 
 
-def _user_of(caller: Caller) -> User:
-    owner = caller.owner()
+async def _user_of(caller: Caller) -> User:
+    owner = await caller.owner()
     gids, names = zip(*owner.groups, strict=True)
     return User(caller.uid, caller.gid, gids, owner.user.name, names)

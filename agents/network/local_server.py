@@ -13,20 +13,19 @@ msgpack in base 64, inside `{"request": "Jobs", "body": "..."}` and `{"data": {"
 """
 
 import contextlib
-import grp
 import json
 import os
-import pwd
 import socket
 import struct
 import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import trio
 
+from rackbank.agents.directory import directory
 from rackbank.agents.folders import short_path, socket_name
 from rackbank.agents.network.connections import LARGE_BYTES, LARGE_FRAMES_MAX, serve_connections
 from rackbank.common.aliases import Json
@@ -66,18 +65,29 @@ class Caller:
         uids = status.partition(b"\nUid:")[2].split()[:2]
         return not self.uid or str(self.uid).encode() in uids
 
-    def owner(self) -> Owner:
-        """The caller's user and groups. A look-up in LDAP may block."""
-        name, group_ids = "", [self.gid]
-        with contextlib.suppress(KeyError):
-            account = pwd.getpwuid(self.uid)
-            name = account.pw_name
-            group_ids = [account.pw_gid, *os.getgrouplist(name, self.gid)]
-        groups = {gid: Account(gid) for gid in group_ids}
-        for gid in groups:
-            with contextlib.suppress(KeyError):
-                groups[gid] = Account(gid, grp.getgrgid(gid).gr_name)
-        return Owner(Account(self.uid, name), tuple(groups.values()))
+    async def owner(self) -> Owner:
+        """The caller's user and groups. Raises `Failure` if the directory has yet to name them."""
+        owner = await directory.current(self.uid)
+        if owner is None and self.uid:
+            raise Failure(
+                f"this machine's user directory hasn't said who uid {self.uid} is; try again, or "
+                f"see why `id {self.uid}` hangs"
+            )
+        owner = owner or Owner(Account(0, "root"), is_system=True)
+        groups = owner.groups
+        if not directory.is_confirmed(self.uid):  # Remembered groups must give no new rights.
+            held = self._group_ids()
+            groups = tuple(each for each in groups if each.id in held)
+        if self.gid not in dict(groups):
+            groups += (Account(self.gid),)
+        return replace(owner, groups=groups)
+
+    def _group_ids(self) -> set[int]:
+        with contextlib.suppress(OSError):
+            status = Path(f"/proc/{self.pid}/status").read_bytes()
+            listed = status.partition(b"\nGroups:")[2].partition(b"\n")[0].split()
+            return {self.gid, *map(int, listed)}
+        return {self.gid}
 
 
 def caller_of(stream: trio.SocketStream) -> Caller:
