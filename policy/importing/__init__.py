@@ -16,7 +16,7 @@ from rackbank.policy.importing import draft, sacctmgr, yarn_capacity, yarn_fair
 from rackbank.policy.importing.draft import DraftBuilder, DraftClass
 
 SOURCE_BYTES_MAX = 16 * 1024 * 1024
-"""A Slurm dump takes about 100 bytes for a user, of which the policy keeps only the name."""
+"""A Slurm dump takes about 100 bytes for a user, of which the policy keeps little but the name."""
 LINES_MAX = 500_000
 ELEMENTS_MAX = 500_000
 
@@ -52,7 +52,7 @@ def convert(text: str, source: str, *, match_users: bool = False) -> ImportedPol
     kind, root = _read(_PASTED.sub("", text), builder)
     classes = draft.name_classes(root, builder)
     matched = draft.matched_users(classes, builder) if match_users else {}
-    policy = draft.policy_text(_TITLES[kind], classes, matched, builder)
+    policy = draft.policy_text(_TITLES[kind], root, classes, matched, builder)
     if len(policy.encode()) > FILE_BYTES_MAX:
         problem = f"its policy would be larger than the limit of {FILE_BYTES_MAX >> 20}M"
         raise BadInput(f"{source}: {problem}; import a file that lists fewer users")
@@ -62,6 +62,7 @@ def convert(text: str, source: str, *, match_users: bool = False) -> ImportedPol
 
 
 def _read(text: str, builder: DraftBuilder) -> tuple[str, DraftClass]:
+    text, half_life = sacctmgr.take_half_life(text, builder)
     detected, start = detect_format(
         text, (_XML, _JSON, yarn_capacity.PROPERTY_LINE, sacctmgr.DUMP_ENTRY, sacctmgr.TABLE_HEADER)
     )
@@ -72,12 +73,12 @@ def _read(text: str, builder: DraftBuilder) -> tuple[str, DraftClass]:
             f"`{sacctmgr.TABLE_COMMAND}` writes"
         )
     if detected is sacctmgr.DUMP_ENTRY:
-        return "slurm-accounts", sacctmgr.read_dump(text, builder)
+        return "slurm-accounts", sacctmgr.read_dump(text, half_life, builder)
     if detected is yarn_capacity.PROPERTY_LINE:
         return "yarn-capacity", yarn_capacity.read_lines(text, builder)
     text = blank_lines_before(text, start)
     if detected is sacctmgr.TABLE_HEADER:
-        return "slurm-accounts", sacctmgr.read_table(text, builder)
+        return "slurm-accounts", sacctmgr.read_table(text, half_life, builder)
     if detected is _JSON:
         return "yarn-capacity", yarn_capacity.read_json(text, builder)
     outer = load_xml(text, builder, "allocations", "configuration", elements_max=ELEMENTS_MAX)

@@ -15,7 +15,7 @@ from rackbank.policy import file
 from rackbank.policy.classes import CpuAmount
 from rackbank.policy.file import CLASSES_MAX
 from rackbank.policy.names import CLASS_NAME_BYTES_MAX, LEVELS_MAX
-from rackbank.policy.owners import is_name_part
+from rackbank.policy.owners import USER, is_name_part
 
 UNSUPPORTED_NAMED_MAX = 40
 NUMBER_MAX = 1e19
@@ -24,6 +24,11 @@ NUMBER = r"\+?(?:[0-9]++\.?+[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?+"
 _SUPERUSER = "root", "0"
 """Root is never matched: whoever logs in to repair a node must not be held to a class's share."""
 _WIDTH = 100
+_ABOUT_TEMPLATES = (
+    f"Each {USER} table gives every user of its account a class, so a newcomer needs no table. "
+    "Where an account lists its users, here or in a match, add the newcomer's name, or put "
+    "`groups` in place of `users` and keep no list."
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -45,7 +50,15 @@ class DraftClass:
     """The users listed for this class itself, each with whether it is their default account."""
     is_synthetic: bool = False
     """Whether the importer made the class up. If so, it gives way to a sibling of the same name."""
+    is_per_user: bool = False
+    """Whether the class is the template `{user}` or an exception to it. Its name is then valid."""
+    half_life: str | None = None
     children: list["DraftClass"] = field(default_factory=list)
+
+    @property
+    def takes_work(self) -> bool:
+        """Whether users can name the class for their work: it is a leaf, or has a template."""
+        return not self.children or any(each.is_per_user for each in self.children)
 
 
 class DraftBuilder(Diagnostics):
@@ -54,15 +67,15 @@ class DraftBuilder(Diagnostics):
     def __init__(self, source: str) -> None:
         super().__init__(source)
         self._unsupported: set[str] = set()
-        self._class_count = 0
+        self.classes_left = CLASSES_MAX
 
     def add_class(
         self, parent: DraftClass, name: str, origin: str, where: FilePosition
     ) -> DraftClass:
         """Every class is made here, so that the limits stop a reader before it has run far."""
         self.check_length(where, name)
-        self._class_count += 1
-        if self._class_count > CLASSES_MAX:
+        self.classes_left -= 1
+        if self.classes_left < 0:
             message = f"more classes than the limit of {CLASSES_MAX:,}; merge or drop some"
             raise self.error(where, message)
         if parent.level == LEVELS_MAX:
@@ -123,9 +136,10 @@ def set_bounds(
 def name_classes(top: DraftClass, builder: DraftBuilder, prefix: str = "") -> dict[str, DraftClass]:
     """Names the classes beneath `top`, depth first, replacing each invalid name."""
     # Valid names are reserved first, so that none is lost to a sibling that is renamed.
-    kept = {c.name for c in top.children if not c.is_synthetic and is_name_part(c.name)}
+    children = [each for each in top.children if not each.is_per_user]
+    kept = {each.name for each in children if not each.is_synthetic and is_name_part(each.name)}
     taken, classes = set(kept), {}
-    for draft in top.children:
+    for draft in children:
         part = draft.name
         if draft.is_synthetic or part not in kept:
             taken.add(part := _unused_name(_valid_name(part), taken))
@@ -135,7 +149,9 @@ def name_classes(top: DraftClass, builder: DraftBuilder, prefix: str = "") -> di
             builder.warn("classes are renamed", draft.where, message)
         classes[name] = draft
         classes |= name_classes(draft, builder, f"{name}/")
-    return classes
+    # A user who has a sub-account's name gets an instance with "~" after it.
+    per_user = (each for each in top.children if each.is_per_user)
+    return {prefix + each.name + "~" * (each.name in taken): each for each in per_user} | classes
 
 
 def _valid_name(name: str) -> str:
@@ -149,10 +165,10 @@ def _unused_name(part: str, taken: set[str]) -> str:
 
 
 def matched_users(classes: dict[str, DraftClass], builder: DraftBuilder) -> dict[str, list[str]]:
-    """The users for each leaf's `match`. A user goes in one class at most, to avoid conflicts."""
+    """The users for each class's `match`. A user goes in one class at most, to avoid conflicts."""
     leaves_of: dict[str, list[str]] = {}
     for name, draft in classes.items():
-        for user in () if draft.children else draft.own_users:
+        for user in draft.own_users if draft.takes_work else ():
             if user not in _SUPERUSER:
                 leaves_of.setdefault(user, []).append(name)
     if not leaves_of:
@@ -174,7 +190,11 @@ def matched_users(classes: dict[str, DraftClass], builder: DraftBuilder) -> dict
 
 
 def policy_text(
-    title: str, classes: dict[str, DraftClass], matched: dict[str, list[str]], builder: DraftBuilder
+    title: str,
+    top: DraftClass,
+    classes: dict[str, DraftClass],
+    matched: dict[str, list[str]],
+    builder: DraftBuilder,
 ) -> str:
     """The policy as TOML, laid out for editing, with the warnings in a comment at the top."""
     lines = _comment(f"Imported from {builder.source} ({title}).")
@@ -182,11 +202,15 @@ def policy_text(
         lines += ["#", "# Where this differs from the source:"]
         for warning in warnings:
             lines += _comment(warning, "# - ", "#   ")
+    if any(each.is_per_user for each in classes.values()):
+        lines += ["#", *_comment(_ABOUT_TEMPLATES)]
+    if top.half_life:
+        lines += ["", f'half_life = "{top.half_life}"']
     for name, draft in classes.items():
         lines.append("")
         if draft.is_synthetic:
             lines += _comment(f"The users of {quoted(draft.origin)} itself.")
-        elif name.rpartition("/")[2] != draft.name:
+        elif name.rpartition("/")[2] != draft.name and not draft.is_per_user:
             lines += _comment(f"Renamed from {quoted(draft.origin)}.")
         lines.append(tomlkit.dumps({"classes": {name: _class_keys(draft, matched.get(name))}})[:-1])
     return "\n".join(lines) + "\n"
@@ -205,6 +229,8 @@ def _class_keys(draft: DraftClass, users_to_match: list[str] | None) -> dict[str
     for key, amount in (("min", draft.min), ("max", draft.max)):
         if amount:
             keys[key] = _amount(amount)
+    if draft.half_life:
+        keys["half_life"] = tomlkit.string(draft.half_life)
     for key, names in (("users", draft.users), ("groups", draft.groups)):
         if names is not None:
             keys[key] = _array(names)

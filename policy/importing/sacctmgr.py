@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from rackbank.common.errors import listed, quoted, suggestion
 from rackbank.common.tables import LINE_CHARS_MAX, TableRow
+from rackbank.policy.file import DURATION_DAYS_MAX
 from rackbank.policy.importing import slurm
 from rackbank.policy.importing.draft import DraftBuilder, DraftClass
 from rackbank.policy.importing.slurm import ROOT, Association, column_key, parse_association
@@ -44,8 +45,35 @@ _CUT_CPUS = re.compile(r"^\s*+(?:c|cp|cpu|cpu=[^,]*)?\+$")
 _RUN_COMMAND = f"run `{TABLE_COMMAND}`"
 _USE_BARS = "add -P to the command"
 
+_HALF_LIFE = re.compile(r"^[ \t]*+PriorityDecayHalfLife[ \t]*+=([^#\n]*+).*", re.I | re.M)
+_TIME = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})")
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
-def read_dump(text: str, builder: DraftBuilder) -> DraftClass:
+
+def take_half_life(text: str, builder: DraftBuilder) -> tuple[str, str | None]:
+    """Takes out `PriorityDecayHalfLife`, as slurm.conf or `scontrol show config` has it.
+
+    Returns the rest of the text, and the time as a policy spells it.
+    """
+    if not (found := [*_HALF_LIFE.finditer(text)]):
+        return text, None
+    line, value = text.count("\n", 0, found[-1].start()) + 1, found[-1][1].strip()
+    if not (time := _TIME.fullmatch(value)):
+        remedy = "write minutes, HH:MM:SS or D-HH:MM:SS"
+        raise builder.error(line, f"PriorityDecayHalfLife {quoted(value)} won't do; {remedy}")
+    numbers = [int(each) for each in time[2].split(":")]
+    # Slurm's first number is hours after a day or before two more numbers, and otherwise minutes.
+    scales = (3600, 60, 1) if time[1] or len(numbers) == 3 else (60, 1)
+    seconds = 86400 * int(time[1] or 0) + sum(map(int.__mul__, numbers, scales))
+    if not 0 < seconds <= DURATION_DAYS_MAX * 86400:  # With 0, Slurm's usage never decays.
+        seconds = DURATION_DAYS_MAX * 86400
+        effect = f"becomes the longest half_life, {DURATION_DAYS_MAX}d"
+        builder.warn("times are cut", line, f"PriorityDecayHalfLife {quoted(value)} {effect}")
+    unit = next(unit for unit, length in _UNITS.items() if seconds % length == 0)
+    return _HALF_LIFE.sub("", text), f"{seconds // _UNITS[unit]}{unit}"
+
+
+def read_dump(text: str, half_life: str | None, builder: DraftBuilder) -> DraftClass:
     """Reads the flat file that `sacctmgr dump` writes and `sacctmgr load` reads."""
     associations, cluster, parent = [], "", ROOT
     parents: dict[str, int] = {}
@@ -69,7 +97,7 @@ def read_dump(text: str, builder: DraftBuilder) -> DraftClass:
         if name.lower() not in accounts:
             remedy = suggestion(name, filter(str.isprintable, accounts))
             raise builder.error(line, f"the parent {quoted(name)} has no Account line; {remedy}")
-    return slurm.build_tree(associations, builder)
+    return slurm.build_tree(associations, half_life, builder)
 
 
 def _entries(text: str, builder: DraftBuilder) -> Iterator[tuple[int, str, str, dict[str, str]]]:
@@ -102,7 +130,7 @@ def _dump_value(line: str, offset: int, number: int, builder: DraftBuilder) -> t
     return (match["quoted"] or match["curly"] or match["bare"] or "").strip(), match.end()
 
 
-def read_table(text: str, builder: DraftBuilder) -> DraftClass:
+def read_table(text: str, half_life: str | None, builder: DraftBuilder) -> DraftClass:
     """Reads the table that `sacctmgr show assoc` or `sshare` prints, finding columns by title."""
     header, rows = _split_table(text, builder)
     keys = [column_key(title) for title in header.cells]
@@ -131,7 +159,7 @@ def read_table(text: str, builder: DraftBuilder) -> DraftClass:
     _check_accounts(associations, header.line, "user" in keys, builder)
     if any(each.parent for each in associations) or not _infer_parents(associations, indents):
         _warn_of_orphans(associations, builder)
-    return slurm.build_tree(associations, builder)
+    return slurm.build_tree(associations, half_life, builder)
 
 
 def _warn_of_orphans(associations: list[Association], builder: DraftBuilder) -> None:

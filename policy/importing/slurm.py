@@ -1,17 +1,21 @@
 """Turns Slurm's accounts and users, as `sacctmgr.py` has read them, into a tree of classes.
 
-Slurm weighs an account's users against its sub-accounts, and in rackbank work runs only in leaf
-classes. So where an account has both, its users get a leaf of their own, with the sum of their
-shares.
+An account that can have users gets the template `{user}`, and a user with a share or a limit of
+their own gets an exception to it. As in Slurm, users are weighed against the sub-accounts beside
+them. Where a policy's limits leave no room for a template, an account's users share one leaf.
 """
 
 import functools
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 
 from rackbank.common.errors import BadInput, quoted
 from rackbank.policy.classes import CpuAmount
+from rackbank.policy.file import CLASSES_MAX
 from rackbank.policy.importing.draft import DraftBuilder, DraftClass, parse_number, set_bounds
+from rackbank.policy.names import CLASS_NAME_BYTES_MAX, LEVELS_MAX
+from rackbank.policy.owners import PART_BYTES_MAX, USER, encode_part
 
 ROOT = "root"
 _USE_PARENT = "parent", "2147483647"
@@ -22,6 +26,8 @@ SHARE_KEYS = "share", "shares", "rawshares", "fairshare"
 _DEFAULT_KEYS = "defaultaccount", "defacct"
 NEEDED_KEYS = {*SHARE_KEYS, *_DEFAULT_KEYS, "grptres", "grpcpus"}
 _DESCRIPTIVE_KEYS = {"description", "descr", "organization", "org", "comment", "id", "lineage"}
+_RENAMING_BYTES = 6
+"""The most by which a part of a name grows when it is made valid and unique."""
 
 
 @dataclass(slots=True)
@@ -60,8 +66,6 @@ def parse_association(
     with builder.at(line):
         share = None if text in _USE_PARENT else _whole_number(text, "the share")
         cpus_max = _cpus_max(values, builder)
-    if user and cpus_max is not None:
-        builder.note_unsupported("GrpTRES of users")
     is_default = any(values.get(key, "").lower() == account.lower() for key in _DEFAULT_KEYS)
     user = user and builder.check_login(line, user)
     return Association(line, account, user, parent, share, cpus_max, is_default)
@@ -99,15 +103,39 @@ class _Account:
     """A user has one association for each partition."""
     children: list["_Account"] = field(default_factory=list)
 
-    def users_share(self) -> float:
-        shares: dict[str, float] = {}
+    name_bytes: int = 0
+    """At least the length of its class's name."""
+
+    def by_user(self) -> dict[str, list[Association]]:
+        found: dict[str, list[Association]] = {}
         for each in self.users:
-            share = 1.0 if each.share is None else each.share
-            shares[each.user] = max(share, shares.get(each.user, 0.0))
-        return sum(shares.values())
+            found.setdefault(each.user, []).append(each)
+        return found
+
+    def user_shares(self) -> tuple[float, dict[str, float]]:
+        """The share for a newcomer, and each user's, which is their largest in any partition.
+
+        Slurm's default is 1. But a site that gives everyone 100 would give a newcomer that too.
+        """
+        stated = {
+            user: max((each.share for each in rows if each.share is not None), default=None)
+            for user, rows in self.by_user().items()
+        }
+        counts = Counter(filter(None, stated.values()))
+        usual = 1.0 if 1 in counts or counts.total() == len(counts) else counts.most_common()[0][0]
+        return usual, {user: usual if share is None else share for user, share in stated.items()}
+
+    def users_share(self) -> float:
+        return sum(self.user_shares()[1].values())
+
+    @property
+    def fits_template(self) -> bool:
+        return self.name_bytes + len("/") + PART_BYTES_MAX + len("~") <= CLASS_NAME_BYTES_MAX
 
 
-def build_tree(associations: list[Association], builder: DraftBuilder) -> DraftClass:
+def build_tree(
+    associations: list[Association], half_life: str | None, builder: DraftBuilder
+) -> DraftClass:
     """Builds the tree of classes, and returns its root."""
     accounts = _link_accounts(associations, builder)
     top, root = accounts[ROOT], DraftClass(ROOT, ROOT, 1)
@@ -115,24 +143,33 @@ def build_tree(associations: list[Association], builder: DraftBuilder) -> DraftC
         builder.note_unsupported("GrpTRES of root")
     # A file that names no users at all says nothing about who may run work.
     names_users = any(each.users for each in accounts.values())
-    leaves: list[tuple[_Account, DraftClass]] = []
+    open_to_users = sum(bool(each.users or not each.children) for each in accounts.values())
+    with_templates = len(accounts) - (not top.users) + open_to_users <= CLASSES_MAX
+    homes: list[tuple[_Account, DraftClass]] = []  # Accounts, and the class for their users.
     unreached = dict.fromkeys(accounts.values())
     # Not by recursion: accounts whose share is `parent` add no level, so no limit bounds them.
-    pending = [(top, root)]
+    pending = [(top, root, 0)]
     while pending:
-        account, parent = pending.pop()
+        account, parent, parent_bytes = pending.pop()
         del unreached[account]
-        container, leaf = _add_account(account, parent, builder)
-        leaves += [(account, leaf)] if leaf else []
-        pending += [(child, container) for child in reversed(account.children)]
+        own_bytes = len(account.own.account.encode(errors="replace")) + _RENAMING_BYTES
+        account.name_bytes = parent_bytes + len("/") + own_bytes
+        container, home = _add_account(account, parent, with_templates, builder)
+        homes += [(account, home)] if home else []
+        name_bytes = parent_bytes if container is parent else account.name_bytes
+        pending += [(child, container, name_bytes) for child in reversed(account.children)]
     if in_cycle := next(iter(unreached), None):
         message = f"the parents of {quoted(in_cycle.own.account)} run in a circle"
         raise builder.error(in_cycle.own.line, f"{message}; lead them to root")
     if not root.children:
         remedy = "add one, and list it again"
         raise BadInput(f"{builder.source}: there is no account but root; {remedy}")
-    for account, leaf in leaves if names_users else ():
-        _set_users(account, leaf, builder)
+    for account, home in homes if names_users else ():
+        for each in account.users:
+            home.own_users[each.user] = each.is_default or home.own_users.get(each.user, False)
+        home.users = list(home.own_users)
+    _add_templates(homes, with_templates, builder)
+    _set_half_life(root, half_life)
     return root
 
 
@@ -174,9 +211,9 @@ def _settings(own: Association) -> tuple[object, ...]:
 
 
 def _add_account(
-    account: _Account, parent: DraftClass, builder: DraftBuilder
+    account: _Account, parent: DraftClass, with_templates: bool, builder: DraftBuilder
 ) -> tuple[DraftClass, DraftClass | None]:
-    """Adds an account's classes. Returns its sub-accounts' parent, and any leaf for its users."""
+    """Adds an account's classes. Returns its sub-accounts' parent, and any class for its users."""
     own, name = account.own, quoted(account.own.account)
     cap = None if own.cpus_max is None else CpuAmount(own.cpus_max)
 
@@ -200,20 +237,64 @@ def _add_account(
         return parent, leaf
     else:
         container = add(parent, own.account, own.share, cap)
-        if not account.children:
+        if not account.children or (account.users and with_templates and account.fits_template):
             return container, container
     if not account.users:
         return container, None
     leaf = add(container, "users", account.users_share(), None)
     leaf.is_synthetic = True
-    text = f"work runs only in leaves, so the users of {name} get a class of their own beneath it"
+    text = f"the users of {name} get a class of their own beneath it, with the sum of their shares"
     builder.warn("accounts have a class added for their users", own.line, text)
     return container, leaf
 
 
-def _set_users(account: _Account, leaf: DraftClass, builder: DraftBuilder) -> None:
-    for each in account.users:
-        leaf.own_users[each.user] = each.is_default or leaf.own_users.get(each.user, False)
-    leaf.users = list(leaf.own_users)
-    if len(leaf.users) > 1 and any(each.share is not None for each in account.users):
-        builder.note_unsupported("shares among an account's users")
+def _add_templates(
+    homes: list[tuple[_Account, DraftClass]], with_templates: bool, builder: DraftBuilder
+) -> None:
+    """Adds every template, and then the exceptions, which are the first to go if room runs out."""
+    templates = []
+    for account, home in homes:
+        own = account.own
+        if with_templates and account.fits_template and home.level < LEVELS_MAX:
+            templates.append((account, home, builder.add_class(home, USER, own.account, own.line)))
+        else:
+            cause = f"a policy's limits leave no room for a template beneath {quoted(own.account)}"
+            builder.warn("accounts have no template", own.line, f"{cause}, so it is one class")
+    for account, home, template in templates:
+        template.is_per_user = True
+        _add_exceptions(account, home, template, builder)
+
+
+def _add_exceptions(
+    account: _Account, home: DraftClass, template: DraftClass, builder: DraftBuilder
+) -> None:
+    """Adds a class for each user whose share or limit isn't the template's."""
+    own, by_user = account.own, account.by_user()
+    template.share, shares = account.user_shares()
+    caps = {
+        user: CpuAmount(max(each.cpus_max or 0.0 for each in rows))
+        for user, rows in by_user.items()
+        if all(each.cpus_max is not None for each in rows)
+    }
+    if any(each.cpus_max is not None and each.user not in caps for each in account.users):
+        builder.note_unsupported("GrpTRES of a user in one partition")
+    if len(caps) == len(by_user) > 1 and len({*caps.values()}) == 1:
+        set_bounds(template, None, caps.popitem()[1], builder)
+        caps.clear()
+    users = [user for user, share in shares.items() if share != template.share or user in caps]
+    if len(users) > builder.classes_left:
+        cause = f"a policy has at most {CLASSES_MAX:,} tables"
+        effect = f"the users of {quoted(own.account)} lose their own shares and limits"
+        builder.warn("accounts lose their users' shares", own.line, f"{cause}, so {effect}")
+        return
+    for user in users:
+        draft = builder.add_class(home, encode_part(user), own.account, by_user[user][0].line)
+        draft.share, draft.is_per_user = shares[user], True
+        set_bounds(draft, None, caps.get(user), builder)
+
+
+def _set_half_life(parent: DraftClass, half_life: str | None) -> None:
+    """Slurm counts past use at every level, and a `half_life` holds for one."""
+    for child in parent.children:
+        parent.half_life = half_life
+        _set_half_life(child, half_life)

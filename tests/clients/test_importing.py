@@ -38,7 +38,7 @@ def test_the_policy_goes_to_stdout_and_passes_the_check(tmp_path):
     assert 'match = { users = ["u1"] }' in done.stdout
     policy.write_text(done.stdout)
     classes = as_json("policy", "check", policy, "--cpus", 40)["classes"]
-    assert [each["cpus"] for each in classes] == [30, 20, 10, 10]
+    assert [each["cpus"] for each in classes if "{" not in each["name"]] == [30, 20, 10, 10]
 
 
 def test_json_is_what_the_function_returns(tmp_path):

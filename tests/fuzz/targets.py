@@ -155,8 +155,8 @@ def foreign_policy(data):
     else:
         said = imported.warnings
         policy = parse_policy(decode_text(imported.text.encode(), "policy"), "policy")
-        assert [*policy.classes] == [*imported.origins]
-        matched = [user for c in policy.classes.values() for _, users in c.match for user in users]
+        assert [*policy.tables] == [*imported.origins]
+        matched = [user for c in policy.tables.values() for _, users in c.match for user in users]
         assert len(matched) == len({*matched})
     assert all(line.startswith("file: ") and line.isprintable() for line in said), said
 

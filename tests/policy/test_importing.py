@@ -20,6 +20,10 @@ def imported(text, **options):
     return tomllib.loads(result.text)["classes"], "\n".join(result.warnings)
 
 
+def accounts_of(classes):
+    return {name: keys for name, keys in classes.items() if not name.endswith("{user}")}
+
+
 def siblings(*capacities):
     names = "abcd"[: len(capacities)]
     stated = {f"root.{name}.capacity": each for name, each in zip(names, capacities, strict=True)}
@@ -136,16 +140,19 @@ def test_accounts_become_classes_with_their_users(form):
     assert imported(samples.SLURM_FORMS[form])[0] == {
         "science": {"share": 30, "max": 64},
         "science/bio": {"share": 2, "users": ["u1", "u2"]},
+        "science/bio/{user}": {"share": 1},
         "science/geo": {"share": 1, "users": []},
+        "science/geo/{user}": {"share": 1},
         "arts": {"share": 10, "users": ["u1"]},
+        "arts/{user}": {"share": 1},
     }
 
 
-def test_users_beside_sub_accounts_get_a_leaf_that_takes_no_accounts_name():
-    more = "Parent - science\nAccount - users\nUser - u3:Fairshare=4\nUser - u4\n"
-    classes, _ = imported(samples.DUMP + more)
-    assert classes["science/users-2"] == {"share": 5, "users": ["u3", "u4"]}
-    assert classes["science/users"] == {"share": 1, "users": []}
+def test_the_users_of_root_get_a_class_that_takes_no_accounts_name():
+    classes, _ = imported("Account - users\nUser - u3:Fairshare=4\nUser - u4\n")
+    assert classes["users-2"] == {"share": 5, "users": ["u3", "u4"]}
+    assert classes["users-2/u3"] == {"share": 4}
+    assert classes["users"] == {"share": 1, "users": []}
 
 
 def test_an_account_with_its_parents_share_passes_its_children_up():
@@ -154,7 +161,8 @@ def test_an_account_with_its_parents_share_passes_its_children_up():
         "Account - c:Fairshare=2147483647\nUser - u1:Fairshare=2\nUser - u2:Fairshare=3\n"
         "Parent - c\nAccount - d:Fairshare=4\n"
     )
-    assert {name: each["share"] for name, each in classes.items()} == {"a": 5, "d": 4, "b": 7}
+    shares = {name: each["share"] for name, each in accounts_of(classes).items()}
+    assert shares == {"a": 5, "a/u1": 2, "a/u2": 3, "d": 4, "b": 7}
 
 
 @pytest.mark.parametrize(
@@ -167,7 +175,7 @@ def test_an_account_with_its_parents_share_passes_its_children_up():
 )
 def test_a_listing_without_parents_is_flat_and_says_so(text):
     classes, warnings = imported(text)
-    assert classes == {"a": {"share": 2}, "b": {"share": 3}}
+    assert accounts_of(classes) == {"a": {"share": 2}, "b": {"share": 3}}
     assert 'no parent is given for "a", "b"' in warnings
 
 
@@ -180,7 +188,7 @@ def test_an_aligned_limit_may_be_cut_short_after_its_cpus():
 
 def test_sshare_is_read_by_its_raw_shares():
     text = "Account|User|RawShares|FairShare\nroot|||\n a||4|0.5\n  a|u1|1|0.25\n"
-    assert imported(text)[0] == {"a": {"share": 4, "users": ["u1"]}}
+    assert accounts_of(imported(text)[0]) == {"a": {"share": 4, "users": ["u1"]}}
 
 
 def test_a_user_is_matched_in_one_class_at_most():
@@ -203,7 +211,7 @@ def test_a_user_is_matched_in_one_class_at_most():
 )
 def test_a_name_that_no_class_may_have_is_changed_and_reported(name, renamed):
     classes, warnings = imported(f"Account - '{name}':Fairshare=2\nAccount - a_b\nAccount - é.1\n")
-    assert classes == {renamed: {"share": 2}, "a_b": {"share": 1}, "é.1": {"share": 1}}
+    assert accounts_of(classes) == {renamed: {"share": 2}, "a_b": {"share": 1}, "é.1": {"share": 1}}
     assert f'is renamed "{renamed}"' in warnings
 
 
