@@ -46,6 +46,8 @@ from rackbank.policy.file import parse_policy
 from rackbank.topology.address import DEFAULT_PORT, check_address
 
 SEEDS_MAX = 64
+STANDALONE_SEED = "127.0.0.1"
+"""The seed of a machine that is on its own. An agent listens only where it faces its seeds."""
 
 CLUSTER_KEY = "cluster.key"
 FIRST_POLICY = "first-policy.json"
@@ -85,6 +87,10 @@ class ClusterConfig(TomlTable):
     seeds: list[Annotated[str, checked_by(check_address)]] = Field(
         default_factory=list, max_length=SEEDS_MAX
     )
+
+    @property
+    def names_other_machines(self) -> bool:
+        return any(seed != STANDALONE_SEED for seed in self.seeds)
 
 
 @dataclass(frozen=True)
@@ -162,9 +168,7 @@ def create_cluster_folder(
 ) -> ClusterFolder:
     """Writes a new cluster's files. It overwrites none, and leaves none if it fails."""
     parse_policy(policy_text, POLICY)
-    if len(seeds) > SEEDS_MAX:
-        raise BadInput(f"{len(seeds)} seeds are more than the limit of {SEEDS_MAX}; three will do")
-    seeds = [check_address(seed.strip()) for seed in seeds]
+    seeds = _checked_seeds(seeds)
     cluster_id, operator_key = secrets.token_hex(8), Ed25519PrivateKey.generate()
     public_key = encode_key(operator_key.public_key().public_bytes_raw())
     first = new_document("policy", 1, policy_text).signed(cluster_id, operator_key)
@@ -195,6 +199,21 @@ def create_cluster_folder(
                 file.unlink()
         raise folders.folder_error(path, error, "--cluster") from None
     return ClusterFolder.open(path)
+
+
+def set_seeds(path: Path, seeds: Sequence[str]) -> None:
+    """Replaces the seeds in a folder's configuration, and keeps the rest as it is written."""
+    import tomlkit
+
+    config = tomlkit.parse(read_text(path / CONFIGURATION))
+    config["seeds"] = _checked_seeds(seeds)
+    write_file(path / CONFIGURATION, config.as_string())
+
+
+def _checked_seeds(seeds: Sequence[str]) -> list[str]:
+    if len(seeds) > SEEDS_MAX:
+        raise BadInput(f"{len(seeds)} seeds are more than the limit of {SEEDS_MAX}; three will do")
+    return [check_address(seed.strip()) for seed in seeds]
 
 
 def _config_text(

@@ -41,10 +41,17 @@ def publish(folder: Path, document: Document) -> Json:
     """Sends a signed document to the cluster. Returns `version`, `copies` and `warnings`."""
     reply = ask(folder, "Publish", document=as_dict(document))
     copies, warnings = reply["copies"], reply.get("faults", [])
-    if copies < COPIES:
+    if copies < COPIES and copies < _members_expected(folder):
         members = "one member" if copies == 1 else f"{copies} members"
         warnings.append(f"stored at only {members}, as no more could be reached")
     return {"version": document.version, "copies": copies, "warnings": warnings}
+
+
+def _members_expected(folder: Path) -> int:
+    """How many members the cluster has at least. One that is cut off may know only its seeds."""
+    status, config = ask(folder, "GetStatus"), files.ClusterFolder.open(folder).configuration
+    known: int = len(status["members"]) + status["unlisted"]
+    return max(known, len(config.seeds), 2 if config.names_other_machines else 1)
 
 
 class ClusterKeyRotation:

@@ -8,6 +8,7 @@ from pathlib import Path
 from rackbank.agents.adoption.release import NodeRelease, remove_units, stop_agent
 from rackbank.agents.cleanup import dismiss_cleanup
 from rackbank.agents.folders import DEV_MEMBERS, DEV_PLAN, SYSTEM_STATE
+from rackbank.agents.program import remove_command
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure, listed, quoted, suggestion
 
@@ -47,7 +48,7 @@ def set_plain_weights(states: list[Path], cluster: Path) -> Json:
 
 
 def uninstall(cluster: Path, state: Path | None) -> Json:
-    """Releases the node, removes rackbank's systemd units, and stops the agent."""
+    """Releases the node, stops the agent, and removes the units and all that `install` added."""
     if state is None and (cluster / DEV_PLAN).exists():
         raise BadInput(f"{cluster} is a dev cluster; end it with `rackbank dev down`")
     has_run = state is not None or SYSTEM_STATE.is_dir()
@@ -59,5 +60,6 @@ def uninstall(cluster: Path, state: Path | None) -> Json:
         stop_agent(each)
         dismiss_cleanup(each)
     restored += release(states)["restored"]  # An agent finishes its writes before it stops.
+    program = remove_command() if state in (None, SYSTEM_STATE) else []
     kept = [str(path) for path in (cluster, *states) if path.exists()]
-    return {"restored": sorted(set(restored)), "removed": units, "kept": kept}
+    return {"restored": sorted(set(restored)), "removed": units + program, "kept": kept}

@@ -38,7 +38,8 @@ from rackbank.policy.matching import cgroup_parent, has_match_rules
 USAGE_SAMPLES, USAGE_SAMPLE_S = 4, 0.15
 BUSY_CPUS = 0.05
 
-UNITS = "rackbank-agent.service", "rackbank-manager.service", SLICE
+AGENT_UNIT = "rackbank-agent.service"
+UNITS = AGENT_UNIT, "rackbank-manager.service", SLICE
 UNIT_FOLDER = Path("/etc/systemd/system")
 _STOP_S = 30.0
 
@@ -230,11 +231,11 @@ def remove_units() -> list[str]:
         return []
     # Stopping the slice would end whatever else has been put in it.
     if services := [unit for unit in present if unit.endswith(".service")]:
-        _systemctl("disable", "--now", *services)
+        systemctl("disable", "--now", *services)
     for unit in present:
         (UNIT_FOLDER / unit).unlink(missing_ok=True)
         shutil.rmtree(UNIT_FOLDER / f"{unit}.d", ignore_errors=True)
-    _systemctl("daemon-reload")
+    systemctl("daemon-reload")
     return present
 
 
@@ -250,7 +251,7 @@ def stop_agent(state: Path) -> None:
         time.sleep(0.05)
 
 
-def _systemctl(*arguments: str) -> None:
+def systemctl(*arguments: str) -> None:
     done = subprocess.run(["systemctl", *arguments], capture_output=True, text=True, check=False)
     if done.returncode:
         reason = " ".join(done.stderr.split())

@@ -12,6 +12,7 @@ import trio
 
 from rackbank import __version__
 from rackbank.agents import json_files
+from rackbank.agents.adoption.release import AGENT_UNIT, UNIT_FOLDER
 from rackbank.agents.adoption.settings import ReleaseMarker
 from rackbank.agents.adoption.systemd import Systemd
 from rackbank.agents.cgroups.cgroup import find_cgroup
@@ -91,6 +92,8 @@ def _check_operator_key(member: CheckedMember) -> Finding | None:
             if ".key" in path.name and path.stat().st_mode & stat.S_IRWXO:
                 return failed(f"every user here has access to {path}", "run chmod 600 on it")
         if keys := sorted(path.name for path in folder.iterdir() if ".key" in path.name):
+            if member.is_standalone:
+                return ok(f"in {folder}, for changing this machine's policy")
             text = f"{folder} holds {listed(keys)}, so root on this machine can change the policy"
             remedy = f"keep that folder only where you operate from, and out of {SYSTEM_CLUSTER}"
             return warning(text, remedy)
@@ -174,13 +177,15 @@ def _check_ports(member: CheckedMember) -> Finding | None:
         socket.create_server(split_address(address), family=family_of(address)).close()
     except OSError as error:
         raise Failure(listen_error_text(address, error)) from None
-    if is_loopback(address) and member.address is None:
+    if is_loopback(address) and member.address is None and not member.is_standalone:
         remedy = "give another with --address"
         return warning(f"{address} is free, but no other machine can reach it", remedy)
     return ok(f"{address} is free, for UDP and TCP")
 
 
-def _check_seeds(member: CheckedMember) -> Finding:
+def _check_seeds(member: CheckedMember) -> Finding | None:
+    if member.is_standalone:
+        return None
     if not member.seeds:
         remedy = f"list some in {CONFIGURATION}, or give --join"
         return warning("there are none, so this member finds no other by itself", remedy)
@@ -221,7 +226,9 @@ async def _probe_all(member: CheckedMember, seeds: dict[str, list[str]]) -> dict
     return results
 
 
-def _check_location(member: CheckedMember) -> Finding:
+def _check_location(member: CheckedMember) -> Finding | None:
+    if member.is_standalone:
+        return None
     wanted = member.location
     if member.topology:
         topology = read_topology(member.topology, member.labels)
@@ -244,6 +251,8 @@ def _check_agent(member: CheckedMember) -> Finding:
     unit = "rackbank-manager" if member.manager_only else "rackbank-agent"
     if member.greeting is None:
         remedy = f"run `systemctl start {unit}`; if it stops again, see `journalctl -u {unit}`"
+        if not (member.manager_only or (UNIT_FOLDER / AGENT_UNIT).exists()):
+            remedy = "run `rackbank install`, or `rackbank agent`"
         return warning("none answers on this machine", remedy)
     name, running = member.greeting["name"], member.running
     if not member.greeting["in_tree"] or running is None:
@@ -266,7 +275,8 @@ def _check_mode(member: CheckedMember) -> Finding | None:
         remedy = f"run `rackbank undrain {name}`"
         return warning(f"{mode}, but drained, so it refuses new work", remedy)
     if mode == "observe":
-        remedy = "when you are ready, run `rackbank mode banking` where the operator key is"
+        where = "" if member.is_standalone else " where the operator key is"
+        remedy = f"when you are ready, run `rackbank mode banking`{where}"
         return warning("observe, so nothing is enforced here", remedy)
     return ok(mode)
 

@@ -69,6 +69,13 @@ class CheckedMember(AgentOptions):
     def seeds(self) -> tuple[str, ...]:
         return (*self.join, *self.folder.configuration.seeds)
 
+    @property
+    def is_standalone(self) -> bool:
+        """Whether this is one machine on its own: nothing names another, or a place among them."""
+        if self.join or self.location or self.topology or self.manager_only:
+            return False
+        return not self.folder.configuration.names_other_machines and not self.status["members"][1:]
+
     @cached_property
     def own_address(self) -> str:
         if self.running:

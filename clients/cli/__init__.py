@@ -28,7 +28,7 @@ _COMMANDS_BY_MODULE = {
     "history": ["usage", "history"],
     "jobs": ["run", "submit", "jobs", "wait", "logs", "cancel"],
     "locations": ["distance", "distances", "nearest", "locate", "blocks", "guests", "watch"],
-    "machine": ["exec", "adopt", "release", "uninstall"],
+    "machine": ["exec", "adopt", "release", "install", "uninstall"],
     "policy": ["policy"],
     "sim": ["sim"],
     "status": ["status", "shares", "explain", "events"],

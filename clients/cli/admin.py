@@ -37,8 +37,11 @@ _force_option = options.flag(
 def init(folder: str | None, policy_file: str | None, as_json: bool, **settings: Any) -> None:
     """Write a new cluster folder: keys, configuration and a first policy.
 
+    For one machine, give only --policy, and then run `rackbank install`.
+
     \b
     Example:
+      rackbank init --policy policy.toml
       rackbank init --cluster ./cluster --seed head1 --seed head2
     """
     from rackbank.agents.cluster_folder import POLICY, create_cluster_folder
@@ -50,6 +53,9 @@ def init(folder: str | None, policy_file: str | None, as_json: bool, **settings:
     mode = settings["mode"]
     if as_json:
         print_json({"folder": str(path), "id": made.configuration.id, "mode": mode})
+        return
+    if path == folders.SYSTEM_CLUSTER and not settings["seeds"]:
+        note(f"Wrote the policy and its keys to {path}. Next, start the agent: rackbank install")
         return
     join = "" if settings["seeds"] else " --join ADDRESS_OF_THE_FIRST"
     note(

@@ -55,6 +55,14 @@ def doctor(ctx: click.Context, /, skipped: tuple[str, ...], as_json: bool, **fla
         raise Failure(f"{listed(failures)} failed; each finding has its remedy")
 
 
+def member_of_unit() -> "CheckedMember":
+    """The member that the unit rackbank-agent runs, or would run."""
+    flags = _flags_of_unit(manager_only=False)
+    if flags["manager_only"]:  # Only rackbank-manager has flags.
+        flags = agent.make_context("agent", []).params
+    return _checked_member(flags | {"folder": folders.SYSTEM_CLUSTER})
+
+
 def _flags_of_unit(manager_only: bool) -> dict[str, Any]:
     """The flags with which the installed systemd unit starts the agent."""
     from rackbank.agents.doctor.probes import UNIT_DEFAULTS, unit_flags

@@ -1,4 +1,4 @@
-"""Commands about this machine's cgroups: `exec`, `adopt plan`, `release` and `uninstall`."""
+"""Commands about this machine: `exec`, `adopt plan`, `release`, `install` and `uninstall`."""
 
 import errno
 import os
@@ -6,12 +6,13 @@ from pathlib import Path
 
 import click
 
-from rackbank.agents.folders import find_cluster
+from rackbank.agents.folders import SYSTEM_CLUSTER, chosen_cluster, find_cluster
 from rackbank.clients.cli import options
 from rackbank.clients.cli.output import note, print_json, print_result, print_table, warn
 from rackbank.clients.cluster import Cluster
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure, quoted
+from rackbank.topology.address import check_address
 
 _state_option = click.option(
     "--state",
@@ -130,13 +131,52 @@ def release(
 
 
 @click.command()
+@click.option(
+    "--seed",
+    "seeds",
+    multiple=True,
+    type=options.Parsed("address", check_address),
+    help="A machine of the cluster. These replace the seeds in cluster.toml.",
+)
+@options.cluster_and_json
+def install(seeds: tuple[str, ...], folder: str | None, as_json: bool) -> None:
+    """Run the agent as a systemd service, now and at every boot, and give all users the command.
+
+    Run it as root, after `init`, and again after an upgrade. Without seeds, the machine is on its
+    own, and the agent listens only on loopback. `uninstall` undoes it.
+
+    \b
+    Example:
+      rackbank install
+    """
+    from rackbank.clients.cli.doctor import member_of_unit
+    from rackbank.clients.install import install as install_agent
+
+    if (chosen := chosen_cluster(folder)) not in (None, SYSTEM_CLUSTER):
+        raise BadInput(
+            f"the service reads {SYSTEM_CLUSTER}, and not {chosen}; copy the folder there, and "
+            "leave out --cluster and $RACKBANK_CLUSTER"
+        )
+    data = install_agent(member_of_unit(), seeds)
+    if as_json:
+        print_json(data)
+        return
+    reach = "for this machine alone" if data["standalone"] else f"on {data['address']}"
+    click.echo(f"{data['unit']} is running {reach}, in mode {data['mode']}.")
+    if data["released"]:
+        note("This node is released. To enforce shares again: rackbank release --undo")
+    elif data["mode"] == "observe":
+        note("It only measures so far. To enforce the shares: rackbank mode banking")
+
+
+@click.command()
 @_state_option
 @options.cluster_and_json
 def uninstall(state: Path | None, folder: str | None, as_json: bool) -> None:
-    """Release this node, stop its agent, and remove rackbank's systemd units.
+    """Release this node, stop its agent, and remove the units and all that `install` added.
 
-    It kills no work. The cluster folder, the state folder and the program itself stay. So does
-    the hold: after installing again, run `rackbank release --undo`.
+    It kills no work. The cluster folder, the state folder and a program that you installed stay.
+    So does the hold, until `rackbank install` or `rackbank release --undo`.
 
     \b
     Example:

@@ -16,6 +16,7 @@ from click.testing import CliRunner
 from rackbank.agents import folders
 from rackbank.agents.cgroups import home
 from rackbank.agents.cgroups.cgroup import Cgroup
+from rackbank.agents.cluster_folder import STANDALONE_SEED, set_seeds
 from rackbank.agents.doctor import checks, probes, scheduler
 from rackbank.agents.doctor.checks import run_checks
 from rackbank.agents.doctor.probes import CheckedMember
@@ -298,3 +299,19 @@ def test_the_managers_flags_are_those_of_its_unit(settings):
     settings.touch()
     assert probes.unit_flags(manager_only=False) == []
     assert probes.unit_flags(manager_only=True) == words.split()
+
+
+def test_a_machine_on_its_own_gets_no_warning_about_a_cluster(tmp_path):
+    rackbank("init", "--cluster", folder := tmp_path / "alone", "--port", port := free_port())
+    set_seeds(folder, [STANDALONE_SEED])
+
+    def warned():
+        findings = run_checks(CheckedMember(folder, tmp_path / "state", "n1"), OF_THE_MACHINE)
+        return {name for name, each in findings.items() if each.result != "ok"}
+
+    assert warned() == {"agent"}
+    with running(folder, "n1", f"127.0.0.1:{port}", "--manager-only"):
+        assert rackbank("mode", "banking", "--cluster", folder).stderr == ""
+        set_seeds(folder, [STANDALONE_SEED, f"127.0.0.1:{free_port()}"])
+        assert "only one member" in rackbank("mode", "static", "--cluster", folder).stderr
+    assert {"operator_key", "seeds", "location"} < warned()

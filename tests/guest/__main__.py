@@ -18,6 +18,7 @@ from tests.guest.checks import (
     dev_clusters,
     jobs,
     no_harm,
+    one_machine,
     own_units,
     restarts,
     shipped_units,
@@ -47,7 +48,7 @@ def main(names):
     if not Path("/share/start").exists():
         sys.exit("these checks change the whole system; start them with tests/guest/run")
     modules = [dev_clusters, own_units, shipped_units, jobs, adoption, caps, no_harm]
-    modules += [two_nodes, restarts, ansible_role]
+    modules += [two_nodes, restarts, one_machine, ansible_role]
     named = [each for module in modules for each in vars(module).items()]
     checks = {n.removeprefix("check_"): f for n, f in named if n.startswith("check_")}
     names = names or list(checks)

@@ -19,7 +19,7 @@ _UNIT_FOLDERS = "/etc/systemd/system", "/etc/systemd/system/multi-user.target.wa
 def init(cleanup, *flags, period_s=PERIOD_S):
     """From here on, a command finds /etc/rackbank unless it is given `OPERATOR`."""
     del os.environ["RACKBANK_CLUSTER"]
-    cleanup.callback(_wipe)
+    cleanup.callback(wipe)
     return rackbank("init", OPERATOR, "--seed=127.0.0.1", f"--period={period_s}", *flags)
 
 
@@ -53,13 +53,18 @@ def kill_for_good(cleanup, unit):
     run("systemctl", "kill", "--signal=KILL", "--kill-whom=main", unit)
 
 
+def documented(mark):
+    """The one block of code in docs/deploying.md that has this text."""
+    blocks = re.findall(r"```\w+\n(.*?)```", (CHECKOUT / "docs/deploying.md").read_text(), re.S)
+    (block,) = (each for each in blocks if mark in each)
+    return block
+
+
 def _follow_docs(mark):
-    blocks = re.findall(r"```sh\n(.*?)```", (CHECKOUT / "docs/deploying.md").read_text(), re.S)
-    (commands,) = (block for block in blocks if mark in block)
-    run("sh", "-ec", commands)
+    run("sh", "-ec", documented(mark))
 
 
-def _wipe():
+def wipe():
     run("systemctl", "stop", "rackbank*")
     for originals in Path("/var/lib").glob(
         "rackbank*/originals.json"
