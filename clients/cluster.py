@@ -56,6 +56,13 @@ class Cluster:
             raise BadInput(f"{quoted(of)} is one node; to break shares down, name a domain")
         return self._ask("GetBreakdown", by=by, of=of)
 
+    def users(self, of: str = "/") -> Json:
+        """Returns the `users` with processes, busiest first, with their memory and commands.
+
+        `of` is as for `shares`. A command is None where /proc would hide it from the caller.
+        """
+        return self._ask("GetUsers", of=parse_domain_or_member(of))
+
     def explain(self, service_class: str) -> Json:
         """Returns the `limit` that holds a class back now, and a `text` on what would help."""
         name = service_class.strip()[:1000].encode(errors="replace").decode()

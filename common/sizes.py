@@ -18,6 +18,13 @@ def parse_size(text: str) -> int:
     raise BadInput(f"{quoted(text)} is not a size; write bytes, or a number such as 64M or 2G")
 
 
+def format_size(size: int) -> str:
+    """A size to about three figures, such as `1.5G`."""
+    unit = next((unit for unit in "PTGMK" if size >= 1024 ** _POWERS[unit]), "")
+    number = size / 1024 ** _POWERS[unit]
+    return f"{number:.{1 if number < 100 else 0}f}".removesuffix(".0") + unit
+
+
 def parse_range(text: str) -> tuple[int, int]:
     """Parses `START:END`, where END is exclusive. Either may be left out."""
     start, colon, end = text.partition(":")

@@ -53,6 +53,7 @@ def handler_table(
             local.GetShares: partial(shares.get_shares, view, documents),
             local.GetBreakdown: partial(shares.get_breakdown, view, documents),
             local.Explain: partial(shares.explain_class, view, documents),
+            local.GetUsers: partial(_get_users, view),
             local.GetEvents: partial(get_events, view, documents, event_log),
             local.GetDocuments: partial(members.get_documents, sync),
             local.GetHistory: partial(members.get_history, sync),
@@ -68,6 +69,12 @@ def handler_table(
             local.RemoveGuest: registry.remove_guest,
         },
     )
+
+
+def _get_users(view: TreeView, request: local.GetUsers) -> local.LocalCoroutine:
+    from rackbank.hierarchy.queries.users import get_users  # Its validators cost memory.
+
+    return get_users(view, request)
 
 
 def _query_machine(query: requests.NodeQuery) -> Coroutine[requests.PeerReply]:

@@ -17,7 +17,7 @@ def uids_in(cgroup: Cgroup, proc: Path = _PROC) -> set[int] | None:
     for tid in tids[:: len(tids) // _SAMPLED_THREADS_MAX + 1]:
         with contextlib.suppress(OSError):
             status = (proc / f"{tid}/status").read_bytes()
-            if not _is_contained(proc, tid, status, is_service=cgroup.cpu.endswith(".service")):
+            if not is_contained(proc, tid, status, is_service=cgroup.cpu.endswith(".service")):
                 uids.update(map(int, re.findall(rb"^Uid:\s+([0-9]+)", status, re.M)))
             is_empty = False
     return None if is_empty else uids
@@ -29,7 +29,7 @@ def sole_user(uids: set[int]) -> int | None:
     return next(iter(users)) if len(users) == 1 else None
 
 
-def _is_contained(proc: Path, tid: int, status: bytes, *, is_service: bool) -> bool:
+def is_contained(proc: Path, tid: int, status: bytes, *, is_service: bool) -> bool:
     """Whether a thread has process ids of its own, or a root file system of its own.
 
     A service needs both, since systemd gives either to services that run as the host's users

@@ -143,6 +143,13 @@ class Cgroup:
         occupied = filter(None, (tids for _, tids in self.threads_by_cgroup()))
         return [tid for tids in itertools.islice(occupied, _OCCUPIED_MAX) for tid in tids]
 
+    def all_thread_ids(self) -> list[int]:
+        """The threads in this cgroup and beneath it, of which there are none once it has gone."""
+        try:
+            return [tid for _, tids in self.threads_by_cgroup() for tid in tids]
+        except OSError:
+            return []
+
     def threads_by_cgroup(self) -> Iterator[tuple[str, list[int]]]:
         """The folder and the threads of this cgroup, and then of each that lies beneath it."""
         name = "cgroup.threads" if self.version == 2 else "tasks"

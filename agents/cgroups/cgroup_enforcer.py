@@ -140,6 +140,10 @@ class CgroupEnforcer:
         measurement.found_weights, self._found_weights = self._found_weights, {}
         return measurement
 
+    def classes_by_pid(self) -> dict[int, tuple[str, bool]]:
+        groups = self._classes.copy().items()
+        return {tid: (name, True) for name, each in groups for tid in each.cgroup.all_thread_ids()}
+
     def counters(self) -> dict[str, CpuCounters]:
         work, totals, parent = self.home.work, {}, 0
         with contextlib.suppress(OSError):  # It has the last time of a class's cgroup that goes.

@@ -25,6 +25,9 @@ class Enforcer(Protocol):
     def counters(self) -> dict[str, CpuCounters]:
         """The counters that the last measurement read, by kind of work."""
 
+    def classes_by_pid(self) -> dict[int, tuple[str, bool]]:
+        """Each process's class, and whether `exec` or a job put it there. Call it in a thread."""
+
     def enforce(self, controls: Controls | None) -> None:
         """Applies weights and quotas. None gives all work what it would have without rackbank."""
 

@@ -184,6 +184,10 @@ class SignalEnforcer:
             group.used_s = group.waited_s = group.throttled_s = group.queued_s = 0.0
         return Measurement(self.cpus, readings)
 
+    def classes_by_pid(self) -> dict[int, tuple[str, bool]]:
+        groups = self._groups.copy().items()
+        return {each.pid: (name, True) for name, group in groups for each in group.counted_s.copy()}
+
     def counters(self) -> dict[str, CpuCounters]:
         totals = [CgroupCounter(name, group.total_s) for name, group in self._groups.items()]
         return {self._source: CpuCounters(dict(enumerate(totals, start=1)), len(totals))}

@@ -20,6 +20,7 @@ from rackbank.agents.adoption.plan import AdoptionPlanHandler
 from rackbank.agents.adoption.settings import ReleaseMarker
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.cleanup import CleanupProcess
+from rackbank.agents.daemon import user_services
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.daemon.local_requests import LocalRequestHandlers
 from rackbank.agents.history import queries
@@ -74,6 +75,7 @@ class Daemon:
         self._ids = itertools.count()
         self._reply_senders: dict[int, Callable[[Reply], None]] = {}
         self._disk_slot, self._query_slot = trio.CapacityLimiter(1), trio.CapacityLimiter(1)
+        self._users = user_services.UserServices(self._jobs.options, self._enforcer)
         self.quit_reason: str | None = None
         self.health = AgentHealth(self._member, drops, self._jobs.lease_table)
         self.requests = LocalRequestHandlers(
@@ -189,6 +191,8 @@ class Daemon:
     async def _query_machine(self, effect: events.QueryMachine) -> None:
         if effect.query.topic in queries.TOPICS:
             reply = await self._history.answer(effect.query)
+        elif effect.query.topic in user_services.TOPICS:
+            reply = await self._users.answer(effect.query)
         else:
             plan = partial(self._adoption_plans.answer, effect.query)
             reply = await run_sync(plan, limiter=self._query_slot, abandon_on_cancel=True)

@@ -5,8 +5,9 @@ passes every other request to the member state machine.
 """
 
 import contextlib
+import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import trio
 
@@ -28,6 +29,9 @@ from rackbank.policy.owners import Account, Owner
 
 READERS_MAX = 2
 """Concurrent reads of history. Each holds a page in memory from every member that it asks."""
+USER_QUERIES_MAX = 2
+PAUSE_PER_COST = 4
+"""However many users ask who is running what, the answers then take a fifth of a core."""
 _NOBODY = 65534
 
 
@@ -117,6 +121,8 @@ class LocalRequestHandlers:
 
     def __post_init__(self) -> None:
         self._readers = HistoryReaders()
+        self._users_limiter = trio.CapacityLimiter(USER_QUERIES_MAX)
+        self._users_paused_until = 0.0
         self._handlers = HandlerTable[Awaitable[Json]](
             _AnyRequest,
             {
@@ -124,6 +130,7 @@ class LocalRequestHandlers:
                 EnterClass: self._enter,
                 JobsRequest: lambda caller, request: self._jobs.serve(caller, request.body),
                 LocalRequest: lambda caller, request: self._ask_member(_user_of(caller), request),
+                local.GetUsers: self._get_users,
             },
         )
 
@@ -144,6 +151,21 @@ class LocalRequestHandlers:
     async def _ping(self, _caller: Caller, _request: PingAgent) -> Json:
         leases = self._jobs.lease_table()
         return self.greeting() | ({"fault": leases.fault} if leases else {})
+
+    async def _get_users(self, caller: Caller, request: local.GetUsers) -> Json:
+        """Whatever ids the request claims, the caller's own decide which commands are shown."""
+        gids = [caller.gid]
+        with contextlib.suppress(Failure):
+            gids += [group.id for group in (await caller.owner()).groups]
+        request = replace(request, uid=caller.uid, gids=tuple(gids))
+        async with self._users_limiter:
+            await trio.sleep_until(self._users_paused_until)
+            began_s = time.thread_time()
+            try:
+                return await self._ask_member(_user_of(caller), request)
+            finally:
+                cost_s = time.thread_time() - began_s
+                self._users_paused_until = trio.current_time() + PAUSE_PER_COST * cost_s
 
     async def _ask_member(self, user: int, request: LocalRequest) -> Json:
         if user and _is_privileged(request) and not self._readers.allows(request):

@@ -34,12 +34,16 @@ class ClusterRoutes:
             "/api/v1/shares": HttpRoute(self._shares, ("of",), _queue_for_shares),
             "/api/v1/breakdown": HttpRoute(self._breakdown, ("by", "of"), "walks"),
             "/api/v1/explain": HttpRoute(self._explain, ("class",), "totals"),
+            "/api/v1/users": HttpRoute(self._users, ("of",), "walks"),
             "/api/v1/events": HttpRoute(self._events, ("since", "limit"), "totals"),
             "/api/v1/policy": HttpRoute(self._policy, (), "totals"),
         }
 
     async def _shares(self, query: QueryParameters) -> Json:
         return await self._call("GetShares", of=parse_domain_or_member(query.text("of", "/")))
+
+    async def _users(self, query: QueryParameters) -> Json:
+        return await self._call("GetUsers", of=parse_domain_or_member(query.text("of", "/")))
 
     async def _breakdown(self, query: QueryParameters) -> Json:
         if (by := query.text("by", "rack")) not in ("rack", "node"):

@@ -15,6 +15,7 @@ import click
 from rackbank.clients.cli import options
 from rackbank.clients.cli.output import format_modes, print_json, printable
 from rackbank.clients.cli.status import format_event_time, format_unmanaged
+from rackbank.clients.cli.top_users import render_users
 from rackbank.clients.cluster import Cluster
 from rackbank.common.aliases import Json
 from rackbank.common.errors import RackbankError
@@ -31,21 +32,25 @@ _OTHER_LINES = 6 + EVENTS_SHOWN
 
 @click.command()
 @options.member_option("--of", default="/", metavar="DOMAIN|NODE", help="Default: the cluster.")
+@click.option("--by", type=click.Choice(["class", "user"]), default="class", show_default=True)
 @click.option(
     "--interval", type=options.number(0.1, 3600), default=1.0, show_default=True, help="Seconds."
 )
 @options.cluster_and_json
-def top(of: str, interval: float, folder: str | None, as_json: bool) -> None:
+def top(of: str, by: str, interval: float, folder: str | None, as_json: bool) -> None:
     """Watch the classes live, the busiest first; q quits. Piped, it prints once.
 
-    The bar is usage, and | marks the target.
+    The bar is usage, and | marks the target. `--by user` shows who is running what instead.
 
     \b
-    Example:
+    Examples:
       rackbank top
+      rackbank top --by user
     """
     cluster = Cluster(folder)
-    data = _snapshot(cluster, of)
+    snapshot = Cluster.users if by == "user" else _snapshot
+    render = render_users if by == "user" else _render
+    data = snapshot(cluster, of)
     if as_json:
         print_json(data)
         return
@@ -53,17 +58,17 @@ def top(of: str, interval: float, folder: str | None, as_json: bool) -> None:
     from rich.live import Live
 
     if not (sys.stdout.isatty() and sys.stdin.isatty()):
-        Console(width=200, color_system=None).print(_render(data, len(data["classes"])))
+        Console(width=200, color_system=None).print(render(data, sys.maxsize))
         return
     problem = ""
     with _unbuffered_keys(), Live(screen=True, auto_refresh=False) as live:
         while True:
             rows = max(1, shutil.get_terminal_size().lines - _OTHER_LINES)
-            live.update(_render(data, rows, problem or "q quits"), refresh=True)
+            live.update(render(data, rows, problem or "q quits"), refresh=True)
             if _read_key(interval) in (b"q", b"Q", b"\x04", b""):
                 return
             try:
-                data, problem = _snapshot(cluster, of), ""
+                data, problem = snapshot(cluster, of), ""
             except RackbankError as error:
                 # Keep the view up: people watch it during takeovers and failures.
                 problem = f"STALE: {error}"

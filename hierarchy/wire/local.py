@@ -49,6 +49,16 @@ class Explain:
 
 
 @dataclass(frozen=True, slots=True)
+class GetUsers:
+    """Asks who is running what in a domain or on a node, for `rackbank top --by user`."""
+
+    of: Name | Location = "/"
+    uid: int | None = None
+    gids: tuple[int, ...] = ()
+    """The agent fills in the caller's `uid` and `gids`. A caller by HTTP has none."""
+
+
+@dataclass(frozen=True, slots=True)
 class GetEvents:
     """Asks for the latest cluster events after a Unix time, for `rackbank events`."""
 
@@ -176,7 +186,7 @@ class LocalReply:
 
 
 _AboutMembers = GetStatus | GetEvents | GetRevision | GetLatency | ForgetMembers | QueryNodes
-_AboutShares = GetShares | GetBreakdown | Explain
+_AboutShares = GetUsers | GetShares | GetBreakdown | Explain
 _AboutDocuments = GetDocuments | GetHistory | ValidatePolicy | Publish
 _AboutInventory = GetGuests | AddGuest | RemoveGuest | Locate | AddBlocks | RemoveBlocks
 LocalRequest = _AboutMembers | _AboutShares | _AboutDocuments | _AboutInventory

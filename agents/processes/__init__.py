@@ -1,0 +1,4 @@
+"""Samples this machine's processes, for `top --by user` and for notices.
+
+Nothing here is imported, and nothing is read, until somebody asks.
+"""
