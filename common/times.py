@@ -6,6 +6,7 @@ saving skipped or repeated is refused. A `zone` of None means this machine's zon
 overrides.
 """
 
+import contextlib
 import re
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from typing import Any
@@ -38,17 +39,28 @@ _REWRITES = [
         (r"\bnoon\b", "12:00"),
         (r"\bmidnight\b", "00:00"),
         (rf"^(.+) ({_NAMED_DAY})$", r"\2 \1"),
-        (r"^([0-9]{4}-[0-9]{2})$", r"\1-01"),
         (r"(?:utc|gmt)([+-])([0-9](?::[0-9]{2})?)$", r" \g<1>0\2"),
         (r" *(?:utc|gmt)(?=[+-])| +", " "),
     )
 ]
 """Substitutions that turn other ways to write a time into the form of `_DAY_AND_CLOCK`."""
+_DAY = rf"{_NAMED_DAY}|[0-9]{{4}}[-/][0-9]{{1,2}}[-/][0-9]{{1,2}}(?![0-9])"
 _DAY_AND_CLOCK = re.compile(
-    rf"(?P<day>{_NAMED_DAY}|[0-9]{{4}}[-/][0-9]{{1,2}}[-/][0-9]{{1,2}}(?![0-9]))?(?: at |, |[ t])?"
+    rf"(?P<day>{_DAY})?(?: at |, |[ t])?"
     r"(?:(?P<hour>[0-9]{1,2})(?P<rest>:[0-9]{2}(?::[0-9]{2}(?:[.,][0-9]+)?)?)?"
     r" ?(?P<half>[ap]m)?)? ?(?P<offset>z|utc|gmt|[+-][0-9]{2}(?::?[0-9]{2})?)?"
 )
+_MONTH_NAMES = (
+    "january february march april may june july august september october november december"
+)
+_MONTH_NUMBERS = {"sept": 9} | {
+    spelling: number
+    for number, name in enumerate(_MONTH_NAMES.split(), 1)
+    for spelling in (name, name[:3])
+}
+_NAMED_MONTH = re.compile(rf"({'|'.join(_MONTH_NUMBERS)}),?(?: ([0-9]{{4}}))?")
+_NUMBERED_MONTH = re.compile(r"([0-9]{4})[-/]([0-9]{1,2})")
+_THIS_OR_LAST = re.compile(r"(this|last) (week|month|year)")
 _UNIX_SECONDS = re.compile(r"@?([0-9]{10}(?:\.[0-9]+)?)")
 _CHARS_MAX = 64
 _YEARS = range(1971, 3000)
@@ -85,7 +97,7 @@ def parse_time(text: str, now: datetime | float, zone: tzinfo | None = None) -> 
     """Parses an instant, in `zone` unless the text gives an offset.
 
     A duration means that long ago. A weekday, or a time of day alone, means the latest one that has
-    passed.
+    passed. A week, a month or a year means its start.
     """
     now = (now if isinstance(now, datetime) else datetime.fromtimestamp(now, UTC)).astimezone(UTC)
     _refuse_capital_m(text)
@@ -100,6 +112,8 @@ def parse_time(text: str, now: datetime | float, zone: tzinfo | None = None) -> 
             moment = _months_before(now, int(match[1]) * (1 if match[2] else 12), zone)
         elif match := _UNIX_SECONDS.fullmatch(plain):
             moment = datetime.fromtimestamp(float(match[1]), UTC).astimezone(zone)
+        elif days := _days_of(plain, now.astimezone(zone).date()):
+            moment = _start_of(days[0], zone)
         else:
             moment = _parse_calendar_time(text, now, zone)
         if moment.year in _YEARS:
@@ -109,6 +123,24 @@ def parse_time(text: str, now: datetime | float, zone: tzinfo | None = None) -> 
     raise BadInput(
         f'{quoted(text)} is not a time from 1971 on; write it as 2h, 14:05, "yesterday 14:05" '
         "or 2026-03-01T14:05+01:00"
+    )
+
+
+def parse_calendar_span(
+    text: str, now: float, zone: tzinfo | None = None
+) -> tuple[datetime, datetime]:
+    """The start and the end of a day, a week, a month or a year, such as `last month`."""
+    plain = _normalize(text)
+    if re.fullmatch(_DAY, plain):
+        day = parse_time(text, now, zone).date()
+        return _start_of(day, zone), _start_of(day + timedelta(days=1), zone)
+    with contextlib.suppress(ValueError):
+        days = _days_of(plain, datetime.fromtimestamp(now, zone).date())
+        if days and days[0].year in _YEARS:
+            return _start_of(days[0], zone), _start_of(days[1], zone)
+    raise BadInput(
+        f"{quoted(text)} is not a day, a week, a month or a year; write it as yesterday, "
+        '"last week", "last month", november or 2026-11'
     )
 
 
@@ -188,10 +220,34 @@ def _parse_calendar_time(text: str, now: datetime, zone: tzinfo | None) -> datet
         may_be_today = has_passed and day_text not in ("today", "yesterday")
         day = _parse_phrase(day_text, local + timedelta(days=may_be_today)).date()
     if match["hour"] is None:
-        # Some zones skip or repeat midnight, and the day begins all the same.
-        instants = _possible_instants(datetime.combine(day, clock), zone)
-        return next(each for each in instants if each.date() == day)
+        return _start_of(day, zone)
     return _unique_instant(datetime.combine(day, clock), zone, text)
+
+
+def _days_of(plain: str, today: date) -> tuple[date, date] | None:
+    """The first day of the week, month or year that the text names, and that of the next."""
+    year, month, months = today.year, today.month, 1
+    if match := _THIS_OR_LAST.fullmatch(plain):
+        back = match[1] == "last"
+        if match[2] == "week":
+            monday = today - timedelta(days=today.weekday() + 7 * back)
+            return monday, monday + timedelta(days=7)
+        month, months = (1 - 12 * back, 12) if match[2] == "year" else (month - back, 1)
+    elif match := _NAMED_MONTH.fullmatch(plain):
+        month = _MONTH_NUMBERS[match[1]]
+        year = int(match[2] or year - (month > today.month))
+    elif (match := _NUMBERED_MONTH.fullmatch(plain)) and 1 <= int(match[2]) <= 12:
+        year, month = int(match[1]), int(match[2])
+    else:
+        return None
+    first, end = (date(year + m // 12, m % 12 + 1, 1) for m in (month - 1, month - 1 + months))
+    return first, end
+
+
+def _start_of(day: date, zone: tzinfo | None) -> datetime:
+    """Some zones skip or repeat midnight, and the day begins all the same."""
+    instants = _possible_instants(datetime.combine(day, time()), zone)
+    return next(each for each in instants if each.date() >= day)
 
 
 def _time_of_day(match: re.Match[str]) -> time:

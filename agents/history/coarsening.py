@@ -4,6 +4,9 @@ The classes' usage in a run of hours is summed in the last of them. The other re
 their capacity and gaps, and point to that one. So to a replica this is only a new revision of each
 row, and a report counts the sum if it includes the run's last hour. That is the rule for an hour
 too: both ends of a report are rounded down, and two reports that meet share nothing.
+
+A sum that has too many classes for one record is cut into *shards*, which the records just before
+the last one hold. They point to the last one too, and are counted with it.
 """
 
 import calendar
@@ -12,11 +15,14 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from rackbank.agents.history.records import UsageRecord
+from rackbank.agents.history.records import UsageRecord, unpack
 
 _HOUR_S = 3600
 _ZONES_AHEAD_S, _ZONES_BEHIND_S = 14 * _HOUR_S, 12 * _HOUR_S
 """How far any time zone's midnight lies from UTC's."""
+
+SHARDS_MAX = 12
+"""A sum's shards lie within its last so many hours."""
 
 StoredHour = tuple[int, bytes]
 """An hour and its encoded record. A month of decoded records could take tens of megabytes."""
@@ -47,6 +53,8 @@ def _month_here_and_in_utc(hour: int) -> Hashable:
 
 STAGES: Sequence[Callable[[int], Hashable]] = _day, _month_anywhere, _month_here_and_in_utc
 """Each gives one value to the hours that it sums. A stage begins when those before it are done."""
+STAGES_FOR_ANY_ZONE = 2
+"""So many of them keep months exact in every time zone."""
 
 
 def end_of_run(hour: int, stage: Callable[[int], Hashable]) -> int:
@@ -57,26 +65,48 @@ def end_of_run(hour: int, stage: Callable[[int], Hashable]) -> int:
 
 def coarsened(run: Sequence[StoredHour]) -> Iterator[StoredHour]:
     """The records that change when one volume's run of hours is summed. A sum comes last."""
-    decoded = ((each, UsageRecord.decode(each[1])) for each in run)
-    busy = ((each, record.location) for each, record in decoded if record.classes)
     # A node that moved keeps its usage in each rack.
-    for _, in_one_place in itertools.groupby(busy, key=lambda each: each[1]):
-        yield from _summed([each for each, _ in in_one_place])
+    for _, in_one_place in itertools.groupby(run, key=lambda each: unpack(each[1])["location"]):
+        yield from _summed([*in_one_place])
 
 
 def _summed(run: Sequence[StoredHour]) -> Iterator[StoredHour]:
-    if len(run) < 2:
+    total, emptied, sums = UsageRecord(), dict[int, UsageRecord](), set[int]()
+    for hour, data in run:
+        if (record := UsageRecord.decode(data)).classes:
+            total.add_classes(record)
+            emptied[hour] = replace(record, classes={}, owned={})
+            sums.add(record.summed_in or hour)
+    if len(sums) < 2:
         return
-    *earlier, (last_hour, last) = run
-    total, emptied = UsageRecord.decode(last), []
-    for hour, data in earlier:
-        record = UsageRecord.decode(data)
-        for name, amounts in record.classes.items():
-            total.add_class(name, amounts)
-        total.summed_since = min(total.summed_since or hour, record.summed_since or hour)
-        emptied.append((hour, replace(record, classes={}, summed_in=last_hour).encode()))
-    if total.fits():
-        yield from [*emptied, (last_hour, total.encode())]
+    last = max(emptied)
+    since = min(record.summed_since or hour for hour, record in emptied.items())
+    holders = {
+        hour: emptied.get(hour) or UsageRecord.decode(data)
+        for hour, data in reversed(run)
+        if 0 <= last - hour < SHARDS_MAX * _HOUR_S
+    }
+    if shards := _sharded(total, holders):
+        for hour, record in sorted((emptied | shards).items()):
+            if hour == last:
+                yield hour, replace(record, summed_since=since).encode()
+            else:
+                yield hour, replace(record, summed_in=last).encode()
     else:
-        yield from _summed(run[: len(run) // 2])
-        yield from _summed(run[len(run) // 2 :])
+        middle = sorted(sums)[len(sums) // 2 - 1]
+        yield from _summed([each for each in run if each[0] <= middle])
+        yield from _summed([each for each in run if each[0] > middle])
+
+
+def _sharded(total: UsageRecord, holders: dict[int, UsageRecord]) -> dict[int, UsageRecord]:
+    """The fewest of the first holders that have room for the classes, or else none."""
+    names = sorted(total.classes)
+    for count in range(1, len(holders) + 1):
+        shards = {}
+        for index, (hour, holder) in enumerate(itertools.islice(holders.items(), count)):
+            shards[hour] = replace(holder, classes={}, owned={})
+            own = names[len(names) * index // count : len(names) * (index + 1) // count]
+            shards[hour].add_classes(total, names=own)
+        if all(each.fits() for each in shards.values()):
+            return shards
+    return {}

@@ -24,17 +24,19 @@ from rackbank.agents.history.database import (
 )
 from rackbank.agents.history.records import RECORD_BYTES_MAX, DamagedRecord, UsageRecord, unpack
 
-HOURS_KEPT = 400 * 24
-"""No 13 months have more than 397 days."""
-OWN_BYTES_MAX = 11_000_000
+HOURS_KEPT = 430 * 24
+"""Thirteen whole months and the present one have at most 428 days, and time zones add two."""
 COARSENED_AT_BYTES = 7_000_000
-"""A node keeps its own file to this size if it can, so that three replicas fit in a peer's."""
-REPLICAS_BYTES_MAX = 21_900_000
+"""A node keeps its own file to this size if it can do so with months that are exact in any zone."""
+OWN_BYTES_MAX = 30_000_000
+REPLICAS_BYTES_MAX = 200_000_000
+"""Only a row's own node can make it coarser, so lost nodes' rows need room beside the others."""
 HOURS_SPARED = 48
 """The number of latest hours that are never made coarser."""
 REPLICATED_NODES_MAX = 3
 """How many nodes one member keeps replicas for, not counting those silent for a day."""
 _SILENT_S = 86_400
+_SUM_BYTES_MAX = 4_000_000
 _COLUMNS = (
     "serial INTEGER PRIMARY KEY AUTOINCREMENT, time INTEGER NOT NULL, node TEXT NOT NULL, "
     "volume TEXT NOT NULL, revision INTEGER NOT NULL, data BLOB NOT NULL, "
@@ -116,7 +118,9 @@ class HourStore:
             size = 0
             for last, *row in sql.execute(query, (serial,)):
                 rows.append(_checked(row))
-                if (size := size + _size_of(rows[-1])) > queries.PAGE_BYTES:
+                size += _size_of(rows[-1])
+                # A replica that had the emptied rows without their sum would lack their usage.
+                if size > (_SUM_BYTES_MAX if _awaits_sum(rows[-1]) else queries.PAGE_BYTES):
                     return rows, last
         return rows, latest
 
@@ -137,17 +141,20 @@ class OwnHourStore(HourStore):
         if is_new and hour < max(done := _coarsened_until(sql)):  # As when a replica gave it back.
             write_metadata(sql, "coarsened", {"until": [min(hour, each) for each in done]})
         if is_new and bytes_used(sql) > self._coarsened_at_bytes:
-            self._coarsen(sql)
+            self._coarsen(sql, coarsening.STAGES_FOR_ANY_ZONE)
         while self.database.is_full(sql) and self._coarsen(sql):
             pass
         self.database.make_room(sql)
 
-    def _coarsen(self, sql: sqlite3.Connection) -> bool:
-        """Sums the oldest run of hours in the first stage that has one. False if none has."""
+    def _coarsen(self, sql: sqlite3.Connection, stages: int | None = None) -> bool:
+        """Sums the oldest run of hours in the first stage that has one. False if none has.
+
+        `stages` is how many of them to try, if not all.
+        """
         query = "SELECT DISTINCT time FROM records ORDER BY time DESC LIMIT 1 OFFSET ?"
         (spared,) = sql.execute(query, (HOURS_SPARED - 1,)).fetchone() or (0,)
         done, has_summed = _coarsened_until(sql), False
-        for index, stage in enumerate(coarsening.STAGES):
+        for index, stage in enumerate(coarsening.STAGES[:stages]):
             while not has_summed:
                 query = "SELECT min(time) FROM records WHERE time >= ? AND time < ?"
                 (first,) = sql.execute(query, (done[index], spared)).fetchone()
@@ -232,6 +239,10 @@ def _checked(stored: Sequence[Any]) -> HourRow:
         raise DamagedRecord
     unpack(stored[-1])
     return HourRow(*stored)
+
+
+def _awaits_sum(row: HourRow) -> bool:
+    return "summed_in" in unpack(row.data)
 
 
 def _size_of(row: HourRow) -> int:

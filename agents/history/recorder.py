@@ -10,7 +10,7 @@ import contextlib
 import secrets
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,15 +18,15 @@ from typing import Any
 from rackbank.agents.cgroups.counters import CgroupCounter, CpuCounters, is_complete, used_between
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.history import records
+from rackbank.agents.history.billing import BilledClass, Classifier, PolicyShares
 from rackbank.agents.history.database import read_metadata, write_metadata
 from rackbank.agents.history.hours import HOURS_KEPT, HourRow, OwnHourStore
 from rackbank.agents.history.records import UsageRecord, add_to
-from rackbank.banking.budgets import NodeShare, node_shares
 from rackbank.banking.measure import Measurement
 from rackbank.banking.reports import largest_unmanaged
 from rackbank.banking.weights import Controls
 from rackbank.hierarchy.wire.messages import MemberInfo
-from rackbank.policy.classes import Policy, ancestry, effective_leaf
+from rackbank.policy.classes import Policy, effective_leaf
 
 MINUTES_HELD = 30
 """Minutes kept in memory while the disk is stalled. Older ones reach only the hourly records."""
@@ -38,8 +38,6 @@ LATE_S = 300.0
 """An interval longer than this is marked "late": it wasn't saved when it should have been."""
 
 _Weights = Mapping[str, float]
-Classifier = Callable[[str], tuple[str, float]]
-"""Maps a cgroup's class to the class that is billed for it, and that class's fraction."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,37 +65,15 @@ class UsageInterval:
 
     def add(self, used_s: Mapping[str, float], classify: Classifier) -> None:
         for name, seconds in used_s.items():
-            billed, fraction = classify(name)
+            billed, fraction, pattern = classify(name)
             self.used.add_class(billed, (seconds, seconds * fraction))
+            if pattern:
+                add_to(self.used.owned.setdefault(pattern, {}), {billed: seconds})
 
     def extend(self, later: "UsageInterval") -> None:
         self.serial, self.end = later.serial, later.end
         self.capacity_s += later.capacity_s
         self.used.add(later.used)
-
-
-@dataclass(frozen=True)
-class PolicyShares:
-    """What one policy gives each class, in a cluster of one capacity."""
-
-    policy: Policy
-    cluster_capacity: float
-
-    def classify(self, name: str) -> tuple[str, float]:
-        """Work whose class has been split or removed is billed to the nearest class above.
-
-        For weights it counts as that class's first leaf, but that leaf may be somebody else's.
-        """
-        policy = self.policy
-        if name in policy.leaves:
-            return name, self.of_leaf(name).fraction
-        billed = next((each for each in ancestry(name) if each in policy.classes), None)
-        if billed is None:
-            return name, 0.0
-        return billed, sum(self.of_leaf(leaf).fraction for leaf in policy.leaves_of(billed))
-
-    def of_leaf(self, leaf: str) -> NodeShare:
-        return node_shares(self.policy, self.cluster_capacity).get(leaf, NodeShare(0.0, 0.0))
 
 
 @dataclass(frozen=True)
@@ -116,6 +92,8 @@ class UsageRecorder:
     def __init__(self, info: MemberInfo, enforcer: Enforcer, policy: Policy) -> None:
         self._shares = self._earlier_shares = PolicyShares(policy, 0.0)
         self._first_policy = policy
+        self._orphans: dict[str, BilledClass] = {}
+        """The instances that still had work when they left the policy."""
         self._info, self._enforcer = info, enforcer
         self._boot = ""
         with contextlib.suppress(OSError):
@@ -144,6 +122,8 @@ class UsageRecorder:
         for minute, start, end in records.time_buckets(start_at, snapshot.at, 60):
             if end > start:
                 self._add_to_minute(minute, end - start, measurement, weights, mode)
+        if shares.policy is not self._shares.policy:
+            self._orphans = self._orphaned_by(shares.policy, measurement.readings)
         self._earlier_shares, self._shares = self._shares, shares
 
     def take(self) -> UsageBatch:
@@ -154,9 +134,16 @@ class UsageRecorder:
         self._minutes = {}
         return batch
 
-    def _classify(self, name: str) -> tuple[str, float]:
+    def _orphaned_by(self, policy: Policy, names: Iterable[str]) -> dict[str, BilledClass]:
+        """Work that outlives its template is still its owner's, so it keeps its name."""
+        billed = ((name, self._classify(name)) for name in names if not policy.find(name))
+        return {name: each._replace(fraction=0.0) for name, each in billed if each.pattern}
+
+    def _classify(self, name: str) -> BilledClass:
         """Adopted work gets its new class at the scan that follows a new policy's first period."""
-        is_outdated = name not in self._shares.policy.leaves
+        if name in self._orphans:
+            return self._orphans[name]
+        is_outdated = not self._shares.policy.is_leaf(name)
         return (self._earlier_shares if is_outdated else self._shares).classify(name)
 
     def _snapshot(self) -> CounterSnapshot:
@@ -196,7 +183,7 @@ class _UniformUsage:
     seconds: float
     kind: str
     capacity_s: float
-    classes: Mapping[str, list[float]]
+    used: UsageRecord
 
 
 class HourWriter:
@@ -256,7 +243,7 @@ class HourWriter:
         meanwhile = UsageInterval(0, saved.uptime_s, first)
         meanwhile.add(used_between(before, first.counters, seconds), classify)
         capacity_s = self._info.cpus * seconds
-        return _UniformUsage(end_at, seconds, kind, capacity_s, meanwhile.used.classes)
+        return _UniformUsage(end_at, seconds, kind, capacity_s, meanwhile.used)
 
     def _rows(
         self, sql: sqlite3.Connection, volume: str, usage: _UniformUsage
@@ -268,8 +255,7 @@ class HourWriter:
             part = 1.0 if end - start >= usage.seconds - 1e-3 else (end - start) / usage.seconds
             added = UsageRecord(info.location, end - start, info.cpus * (end - start))
             added.capacity, added.spans = usage.capacity_s * part, [(start, end, usage.kind)]
-            for name, amounts in usage.classes.items():
-                added.add_class(name, [each * part for each in amounts])
+            added.add_classes(usage.used, part)
             known = self.hours.find(sql, hour, info.name, volume)
             record = UsageRecord.decode(known.data) if known else UsageRecord()
             record.add(added)
@@ -285,9 +271,9 @@ def _spans(interval: UsageInterval, saved: CounterSnapshot | None) -> Iterator[_
         step_s = (end.at - saved.at) - (end.uptime_s - saved.uptime_s)
         if abs(step_s) > records.JOINED_S:
             kind = "clock_forward" if step_s > 0 else "clock_back"
-            yield _UniformUsage(end.at - seconds, 0.0, kind, 0.0, {})
+            yield _UniformUsage(end.at - seconds, 0.0, kind, 0.0, UsageRecord())
     kind = records.MEASURED if seconds < LATE_S else "late"
-    yield _UniformUsage(end.at, seconds, kind, interval.capacity_s, interval.used.classes)
+    yield _UniformUsage(end.at, seconds, kind, interval.capacity_s, interval.used)
 
 
 def _stored(snapshot: CounterSnapshot) -> dict[str, Any]:

@@ -6,7 +6,7 @@ damage.
 """
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import zip_longest
 from typing import Any, Self
@@ -17,6 +17,7 @@ OTHER = "(other)"
 """The name for the sum of classes that are too small to keep apart. No real class can have it."""
 RECORD_BYTES_MAX = 120 * 1024
 """Room for some 6,000 classes. A replica of release 0.5.0 refuses a row of 128 KiB."""
+_SPARE_BYTES = 128
 UNPACKED_BYTES_MAX = 16 * 1024 * 1024
 SPANS_MAX = 32
 JOINED_S = 2.0
@@ -57,14 +58,18 @@ class UsageRecord:
     """If this hour has taken over the classes' usage of earlier hours, the first of those."""
     summed_in: int = 0
     """The later hour that has taken over this one's classes, if any. See `coarsening.py`."""
+    summed_minutes: int = 0
+    """If this minute has taken over later minutes, how many it covers in all."""
+    owned: dict[str, dict[str, float]] = field(default_factory=dict)
+    """In an hour, the usage of the classes that were instances when they ran. The outer key says
+    which parts of their names spell an owner, as in `*/{user}`."""
 
     def add(self, later: "UsageRecord") -> None:
         self.location = later.location
         self.seconds += later.seconds
         self.cpus += later.cpus
         self.capacity += later.capacity
-        for name, amounts in later.classes.items():
-            self.add_class(name, amounts)
+        self.add_classes(later)
         add_to(self.unmanaged, later.unmanaged)
         add_to(self.modes, later.modes)
         for span in later.spans:
@@ -77,16 +82,30 @@ class UsageRecord:
         pairs = zip_longest(self.classes.get(name, ()), amounts, fillvalue=0.0)
         self.classes[name] = [known + more for known, more in pairs]
 
+    def add_classes(
+        self, other: "UsageRecord", part: float = 1.0, names: Collection[str] | None = None
+    ) -> None:
+        """Adds a part of the usage of another record's classes, or of those named."""
+        names = other.classes if names is None else names
+        for name in names:
+            amounts = other.classes[name]
+            self.add_class(name, amounts if part == 1 else [each * part for each in amounts])
+        for pattern, used_s in other.owned.items():
+            added = {name: used_s[name] for name in names if name in used_s}
+            add_to(self.owned.setdefault(pattern, {}), added, part)
+
     def merge_smaller_half(self) -> bool:
         """Merges the smaller half of the classes into `OTHER`. False if no class is left."""
         names = sorted(self.classes.keys() - {OTHER}, key=lambda n: (-self.classes[n][USAGE], n))
         for name in names[len(names) // 2 :]:
             self.add_class(OTHER, self.classes.pop(name))
+            for used_s in self.owned.values():
+                used_s.pop(name, None)
         return bool(names)
 
     def fits(self) -> bool:
-        """Whether the record can be stored with all its classes."""
-        return len(self._packed()) <= RECORD_BYTES_MAX
+        """Whether the record can be stored with all its classes, and a field or two more."""
+        return len(self._packed()) <= RECORD_BYTES_MAX - _SPARE_BYTES
 
     def encode(self) -> bytes:
         while len(data := self._packed()) > RECORD_BYTES_MAX:
@@ -95,16 +114,38 @@ class UsageRecord:
         return data
 
     def _packed(self) -> bytes:
-        keys = (key for key in _KEYS if getattr(self, key) or not key.startswith("summed_"))
-        return pack({key: getattr(self, key) for key in keys}, use_single_float=True)
+        content = {key: getattr(self, key) for key in _KEYS}
+        # Sorted names compress better.
+        classes = content["classes"] = dict(sorted(self.classes.items()))
+        # Each class's owned part is 0 or 1 unless the policy changed, so it takes almost no room.
+        content["owned"] = {
+            pattern: [_part(used_s.get(name, 0.0), each[USAGE]) for name, each in classes.items()]
+            for pattern, used_s in self.owned.items()
+            if not used_s.keys().isdisjoint(classes)
+        }
+        content = {key: value for key, value in content.items() if value or key not in _OPTIONAL}
+        return pack(content, use_single_float=True)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
         content = unpack(data)
-        return cls(**{key: content[key] for key in _KEYS if key in content})
+        record = cls(**{key: content[key] for key in _KEYS if key in content and key != "owned"})
+        try:
+            for pattern, parts in content.get("owned", {}).items():
+                pairs = zip(record.classes.items(), parts, strict=True)
+                record.owned[pattern] = {n: each[USAGE] * part for (n, each), part in pairs if part}
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise DamagedRecord from None
+        return record
 
 
 _KEYS = [each.name for each in fields(UsageRecord)]
+_OPTIONAL = "summed_since", "summed_in", "summed_minutes", "owned"
+
+
+def _part(amount: float, whole: float) -> float:
+    part = round(amount / whole, 9) if whole else 0.0
+    return int(part) if part.is_integer() else part
 
 
 def add_to(sums: dict[str, float], more: Mapping[str, float], factor: float = 1.0) -> None:

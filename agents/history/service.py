@@ -14,10 +14,11 @@ import trio
 
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.history import queries
+from rackbank.agents.history.billing import PolicyShares
 from rackbank.agents.history.database import DatabaseUnavailable
 from rackbank.agents.history.hours import REPLICATED_NODES_MAX, HourReplicaStore, valid_rows
 from rackbank.agents.history.minutes import MinuteStore
-from rackbank.agents.history.recorder import HourWriter, PolicyShares, UsageBatch, UsageRecorder
+from rackbank.agents.history.recorder import HourWriter, UsageBatch, UsageRecorder
 from rackbank.agents.history.records import USAGE
 from rackbank.agents.history.replication import CallPeer, HourReplicator, Outcome
 from rackbank.agents.logs import log
@@ -78,8 +79,10 @@ class HistoryService:
         self._controls = controls
         if not (recorder := self._recorder):
             return
-        mode = "released" if measurement.released else self._member.documents.modes.of(self._name)
-        shares = PolicyShares(self._member.documents.policy, self._member.cluster_capacity)
+        member = self._member
+        mode = "released" if measurement.released else member.documents.modes.of(self._name)
+        policy = member.documents.policy
+        shares = PolicyShares(policy, member.cluster_capacity, member.granted_shares)
         recorder.record(measurement, controls, mode, shares)
         is_busy = sum(each[USAGE] for each in recorder.interval.used.classes.values()) >= BUSY_CPU_S
         wait_s = BUSY_SAVE_S if is_busy else IDLE_SAVE_S

@@ -1,6 +1,7 @@
 """Commands that read the nodes' recorded history: `usage` and `history export`."""
 
 import io
+import re
 import time
 from datetime import datetime, tzinfo
 from functools import partial
@@ -11,33 +12,53 @@ from rackbank.clients.cli import options, output
 from rackbank.clients.cli.output import note, print_json, print_table, printable, warn
 from rackbank.clients.cluster import Cluster
 from rackbank.common.aliases import Json
-from rackbank.common.errors import BadInput
+from rackbank.common.errors import BadInput, quoted
 
 GAPS_SHOWN = 20
 _AMOUNTS = ("cpu_hours", "own", "borrowed")
-_FORMULA_STARTS = ("=", "+", "-", "@")
+_FORMULA_START = re.compile(r'(^|;)(?=[\s"]*[=+@-]|[\t\n])')
+"""In much of Europe, a spreadsheet begins a new cell at a semicolon."""
 _time_option = partial(click.option, metavar="TIME", show_default=True)
 
 
 @click.command()
-@_time_option("--since", default="24h", help='Such as 7d, "yesterday 14:00" or 2026-03-01.')
+@_time_option("--since", default="24h", help='Such as 7d, "last month" or 2026-03-01.')
 @_time_option("--until", default="now", help="The same.")
-@options.choice_option("--by", ["class", "node", "rack"], help="What each row sums.")
+@click.option("--during", metavar="SPAN", help='One day, week, month or year: "last month".')
+@options.choice_option(
+    "--by", ["class", "user", "group", "node", "rack"], help="What each row sums."
+)
+@options.flag("--subtotals", help="Add a row for each parent class, such as bio/*.")
 @options.flag("--csv", "as_csv", help="Print CSV.")
 @options.cluster_and_json
-def usage(since: str, until: str, by: str, as_csv: bool, folder: str | None, as_json: bool) -> None:
+def usage(
+    *,
+    since: str,
+    until: str,
+    during: str | None,
+    by: str,
+    subtotals: bool,
+    as_csv: bool,
+    folder: str | None,
+    as_json: bool,
+) -> None:
     """Show CPU-hours by the kernel's counters, with own share apart from borrowed.
 
-    Hours are whole UTC hours, and are kept for 13 months. Gaps are listed on stderr.
+    Hours are whole UTC hours, and are kept for 13 months. The span that the figures cover, and any
+    gaps, are printed on stderr.
 
     \b
     Example:
-      rackbank usage --since 7d --by rack
+      rackbank usage --during "last month" --by user
     """
     from rackbank.common.times import describe_zones, parse_time
 
     if as_csv and as_json:
         raise BadInput("--csv and --json are two forms of the same; give one")
+    if subtotals and by != "class":
+        raise BadInput(f"only classes have subtotals; leave out --subtotals or --by {by}")
+    if during is not None:
+        since, until = _ends_of(during)
     data = Cluster(folder).usage(since, until, by)
     warn(*map(printable, data["warnings"]))
     if as_json:
@@ -49,6 +70,8 @@ def usage(since: str, until: str, by: str, as_csv: bool, folder: str | None, as_
     first, end = (_in_zone(data[key], zone) for key in ("since", "until"))
     zones = describe_zones(first, end)
     note(f"CPU-hours from {first:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M} ({zones})")
+    if subtotals:
+        data["rows"] = _with_subtotals(data)
     if as_csv:
         click.echo(to_csv(data, first, end), nl=False)
     else:
@@ -56,6 +79,40 @@ def usage(since: str, until: str, by: str, as_csv: bool, folder: str | None, as_
         cells = [[row["name"], *(f"{row[key]:,.4f}" for key in _AMOUNTS)] for row in rows]
         print_table([by.upper(), "CPU-HOURS", "OWN", "BORROWED"], cells, "<>>>")
     _print_gaps(data["gaps"], zone)
+
+
+def _ends_of(during: str) -> tuple[str, str]:
+    """The `--since` and `--until` that `--during` stands for."""
+    from rackbank.common.times import parse_calendar_span
+
+    source = click.get_current_context().get_parameter_source
+    if any(source(name) != click.core.ParameterSource.DEFAULT for name in ("since", "until")):
+        raise BadInput("--during gives both ends of the span; leave out --since and --until")
+    now = time.time()
+    began, ended = parse_calendar_span(during, now)
+    if began.timestamp() > now:
+        raise BadInput(f"{quoted(during)} is yet to come; give a span that has begun")
+    return f"{began:%Y-%m-%d}", "now" if ended.timestamp() > now else f"{ended:%Y-%m-%d}"
+
+
+def _with_subtotals(data: Json) -> list[Json]:
+    """The rows, with each parent's subtotal before the first of the rows that it sums."""
+    from rackbank.policy.classes import ancestry
+
+    subtotals, rows = {each["name"]: each for each in data["subtotals"]}, []
+    # By part, or bio-x would come between bio and bio/ana.
+    for row in sorted(data["rows"], key=_by_path):
+        for name in reversed([*ancestry(row["name"])]):
+            if name in subtotals:
+                rows.append(subtotals.pop(name) | {"name": f"{name}/*"})
+        rows.append(row)
+    return rows
+
+
+def _by_path(row: Json) -> tuple[bool, list[object]]:
+    from rackbank.topology.location import natural_sort_key
+
+    return row["name"].startswith("("), [*map(natural_sort_key, row["name"].split("/"))]
 
 
 def to_csv(data: Json, since: datetime, until: datetime) -> str:
@@ -72,9 +129,12 @@ def to_csv(data: Json, since: datetime, until: datetime) -> str:
 
 
 def _escape_formula(name: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, quoted or not."""
-    is_risky = name.lstrip().startswith(_FORMULA_STARTS) or name.startswith(("\t", "\r", "\n"))
-    return f"'{name}" if is_risky else name
+    """A spreadsheet runs a cell that starts like a formula, quoted or not.
+
+    CSV is also printed on terminals, so escape codes are spelt out.
+    """
+    text = "".join(char if char in "\t\n" else printable(char) for char in name)
+    return _FORMULA_START.sub(r"\1'", text)
 
 
 def _in_zone(moment: float, zone: tzinfo | None) -> datetime:

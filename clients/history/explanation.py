@@ -13,6 +13,8 @@ from rackbank.common.errors import BadInput, Failure
 from rackbank.common.times import TimeLike, describe_zone, to_datetime
 from rackbank.policy.classes import ancestry
 from rackbank.policy.file import parse_policy
+from rackbank.policy.owners import decode_part
+from rackbank.policy.templates import has_variable
 
 _FUTURE_S_MAX = 60
 """How far in the future `--at` may be."""
@@ -42,16 +44,22 @@ def explain_at(folder: Path, service_class: str, node: str | None, at: TimeLike)
     if not page.get("record"):
         raise Failure(_no_record_message(node, moment, page))
     minute = describe_minute(page["record"])
-    _require_class(folder, service_class, minute)
-    began = datetime.fromtimestamp(page["minute"], moment.tzinfo)
+    service_class = _recorded_name(folder, service_class, minute)
+    minutes = page["record"].get("summed_minutes", 1)
+    began, ended = (
+        datetime.fromtimestamp(page["minute"] + 60 * each, moment.tzinfo) for each in (0, minutes)
+    )
+    when = f"{began:%Y-%m-%d %H:%M}"
+    when = f"at {when}" if minutes == 1 else f"from {when} to {ended:%H:%M}"
     limit, text = find_limit(service_class, minute)
     return {
         "class": service_class,
         "node": node,
         "at": page["minute"],
+        "minutes": minutes,
         "zone": describe_zone(began),
         "limit": limit,
-        "text": f"On {node} at {began:%Y-%m-%d %H:%M} ({describe_zone(began)}), {text}",
+        "text": f"On {node} {when} ({describe_zone(began)}), {text}",
         **_sum_leaves(_leaves_within(service_class, minute)),
         **minute,
     }
@@ -99,11 +107,19 @@ def _has_just_begun(page: Json, now: float, *, asks_now: bool) -> bool:
     return not page["record"] or (asks_now and page["record"]["seconds"] < _RECORDED_S_MIN)
 
 
-def _require_class(folder: Path, name: str, minute: Json) -> None:
-    """Raises unless the class ran in that minute or is in the policy in force."""
-    if not _leaves_within(name, minute):
-        text = ask(folder, "GetDocuments")["policy"]["text"]
-        parse_policy(text, "the policy in force").require_class(name)
+def _recorded_name(folder: Path, typed: str, minute: Json) -> str:
+    """The name, with any owner in it encoded, of a class that ran then or is in the policy now."""
+    if _leaves_within(typed, minute):
+        return typed
+    for name in (each for leaf in minute["classes"] for each in ancestry(leaf["name"])):
+        if "/".join(map(decode_part, name.split("/"))) == typed:
+            return name
+    policy = parse_policy(ask(folder, "GetDocuments")["policy"]["text"], "the policy in force")
+    name = policy.spelt(typed)
+    policy.require_class(name)
+    if has_variable(name):
+        policy.require_leaf(name)
+    return name
 
 
 def _no_record_message(node: str, moment: datetime, page: Json) -> str:

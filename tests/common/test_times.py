@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from rackbank.clients import BadInput
-from rackbank.common.times import describe_zone, parse_duration, parse_time
+from rackbank.common.times import describe_zone, parse_calendar_span, parse_duration, parse_time
 
 NOW = datetime.fromisoformat("2026-03-29T12:00+02:00")
 """In Berlin, the clocks went forward ten hours ago."""
@@ -27,6 +27,12 @@ def berlin(request, monkeypatch):
     [
         ("now", "2026-03-29T12:00:00+02:00"),
         ("2h", "2026-03-29T10:00:00+02:00"),
+        ("Last Month", "2026-02-01T00:00:00+01:00"),
+        ("this month", "2026-03-01T00:00:00+01:00"),
+        ("last week", "2026-03-16T00:00:00+01:00"),
+        ("march", "2026-03-01T00:00:00+01:00"),
+        ("apr", "2025-04-01T00:00:00+02:00"),
+        ("November 2024", "2024-11-01T00:00:00+01:00"),
         ("1h30m ago", "2026-03-29T10:30:00+02:00"),
         ("1 day", "2026-03-28T11:00:00+01:00"),
         ("-7d", "2026-03-22T11:00:00+01:00"),
@@ -96,3 +102,23 @@ def test_durations():
     for text in ("", "7", "0s", "-2h", "2 fortnights", "1e9d", "99999w"):
         with pytest.raises(BadInput):
             parse_duration(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "first", "end"),
+    [
+        ("today", "2026-03-29T00:00:00+01:00", "2026-03-30T00:00:00+02:00"),
+        ("this week", "2026-03-23T00:00:00+01:00", "2026-03-30T00:00:00+02:00"),
+        ("2025-12", "2025-12-01T00:00:00+01:00", "2026-01-01T00:00:00+01:00"),
+        ("last year", "2025-01-01T00:00:00+01:00", "2026-01-01T00:00:00+01:00"),
+    ],
+)
+def test_a_calendar_span_runs_from_midnight_to_midnight(berlin, text, first, end):
+    found = parse_calendar_span(text, NOW.timestamp(), berlin)
+    assert [each.isoformat() for each in found] == [first, end]
+
+
+@pytest.mark.parametrize("text", ["7d", "14:05", "2026-13", "may 0000", "dec 9999", "next month"])
+def test_other_times_are_not_calendar_spans(text):
+    with pytest.raises(BadInput):
+        parse_calendar_span(text, NOW.timestamp())

@@ -1,8 +1,9 @@
 """Nodes whose clocks and counters the test moves, with real files."""
 
 from rackbank.agents.cgroups.counters import CgroupCounter, CpuCounters, used_between
+from rackbank.agents.history.billing import BilledClass
 from rackbank.agents.history.recorder import CounterSnapshot, HourWriter, UsageInterval
-from rackbank.clients.history.usage import UsageTotals
+from rackbank.clients.history.totals import UsageTotals
 from rackbank.hierarchy.wire.messages import MemberInfo
 
 NOON = 1_800_014_400
@@ -11,7 +12,7 @@ FRACTIONS = {"web": 0.75, "batch": 0.25}
 
 
 def classify(name):
-    return name, FRACTIONS.get(name, 0.0)
+    return BilledClass(name, FRACTIONS.get(name, 0.0))
 
 
 class Node:

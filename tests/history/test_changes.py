@@ -293,7 +293,7 @@ def test_hours_keep_the_class_and_the_fraction_that_work_had_when_it_ran(node):
 
 def test_started_work_whose_class_has_been_split_or_removed_is_not_billed_to_a_sibling():
     classify = recorder.PolicyShares(policy_of(lab="", lab_a="", lab_b="", web=""), 4).classify
-    assert [*map(classify, ("lab/b", "lab", "lab/c", "web/x", "old"))] == [
+    assert [classify(name)[:2] for name in ("lab/b", "lab", "lab/c", "web/x", "old")] == [
         ("lab/b", 0.25),
         ("lab", 0.5),
         ("lab", 0.5),

@@ -1,5 +1,6 @@
 import json
 import math
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from rackbank.agents.daemon.local_requests import HistoryReaders
 from rackbank.agents.history import hours, minutes, recorder
 from rackbank.agents.history.database import HEADROOM_BYTES
 from rackbank.agents.history.minutes import MinuteStore
+from rackbank.agents.history.queries import unpack_series
 from rackbank.agents.history.records import UsageRecord
 from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.weights import Controls
@@ -114,15 +116,54 @@ def test_minutes_cross_in_pages_with_holes_where_nothing_was_recorded(tmp_path, 
     assert sum(n1.demand["c0"]) == 4
 
 
-def test_many_classes_cost_detail_and_never_the_span_of_time_or_more_disk(tmp_path):
+def test_many_classes_cost_detail_in_time_and_never_a_class_or_more_disk(tmp_path):
     part = 0.02
     found = fill(tmp_path, 120, 120, part)
     limits = minutes.BYTES_MAX, hours.OWN_BYTES_MAX, hours.REPLICAS_BYTES_MAX
-    assert sum(limits) + len(limits) * HEADROOM_BYTES < 50e6
-    assert [each.records for each in found.values()] == [202, 192, 576]
+    copies = 1 + hours.REPLICATED_NODES_MAX
+    assert minutes.BYTES_MAX + copies * hours.COARSENED_AT_BYTES + 3 * HEADROOM_BYTES < 50e6
+    assert [found[name].records for name in ("hours.db", "copies.db")] == [192, 576]
+    assert 15 <= found["minutes.db"].unsummed < found["minutes.db"].records < 202
     for each, limit in zip(found.values(), limits, strict=True):
         assert each.size < limit * part * 1.15
-    assert 0 < found["minutes.db"].other < 1
+        assert (each.other, each.error < 1e-5) == (0, True)
+
+
+def crowded(folder, present):
+    """A small file of these minutes after noon, in each of which `web` used as many CPUs."""
+    rng, store = random.Random(1), MinuteStore(folder, 150_000)
+    for index in present:
+        classes = {f"u{user}": [rng.random() for _ in range(8)] for user in range(100)}
+        classes["web"] = [60 * index, 60 * index, 0, 0, 60, 60, 60, 0]
+        record = UsageRecord("/", 60, 240, 240, classes, modes={"banking": 60})
+        store.add({NOON + 60 * index: record})
+    return store
+
+
+def test_summed_minutes_are_replayed_as_their_mean_and_a_hole_stays_one(tmp_path):
+    store = crowded(tmp_path, [index for index in range(60) if index != 7])
+    page = store.series(NOON + 120, NOON + 60 * 12)
+    assert page["since"] == NOON + 120
+    assert [*unpack_series(page["usage"]["web"])] == [2, 2, 2, 5.5, 5.5, 0, 8.5, 8.5, 12, 12]
+    assert [math.isnan(each) for each in unpack_series(page["capacity"])].index(True) == 5
+    assert store.at(NOON + 60 * 7)["record"] is None
+    assert len(page["usage"]) == 101
+
+
+def test_a_summed_minute_is_explained_with_the_span_that_it_covers(tmp_path, monkeypatch):
+    store, status = crowded(tmp_path, range(60)), {"members": [{"name": "n1", "manager_only": 0}]}
+    monkeypatch.setattr(explanation, "time", SimpleNamespace(time=lambda: NOON + 3600))
+    monkeypatch.setattr(explanation, "ask", lambda *_: status)
+    monkeypatch.setattr(explanation, "query_pages", lambda *a: iter([("n1", store.at(a[-1].at))]))
+    found = explanation.explain_at(tmp_path, "web", "n1", "2027-01-15 12:08 UTC")
+    assert (found["at"], found["minutes"], found["usage"]) == (NOON + 300, 5, 7)
+    assert "from 2027-01-15 12:05 to 12:10" in found["text"]
+
+
+def test_summed_minutes_expire_by_the_time_that_they_cover(tmp_path, monkeypatch):
+    monkeypatch.setattr(minutes, "MINUTES_KEPT", 100)
+    store = crowded(tmp_path, range(201))
+    assert NOON + 60 * 85 <= store.at(NOON)["after"] <= NOON + 60 * 101
 
 
 def test_folding_classes_keeps_the_total_and_the_largest():
