@@ -33,5 +33,6 @@ class AgentOptions:
     cache_size: int | None = None
     node_labels: tuple[str, ...] = ()
     health_check: Path | None = None
+    notice_user: str | None = None
     dev_uid: int | None = None
     """A dev cluster's owner, who may run jobs although the policy doesn't enable them."""

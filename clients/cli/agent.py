@@ -68,6 +68,9 @@ _ADDRESS = options.Parsed("address", check_address)
     metavar="PROGRAM",
     help="Run it every few seconds; while it fails, take no new leases.",
 )
+@click.option(
+    "--notice-user", metavar="USER", help="Who runs the policy's notice command. Default: nobody."
+)
 @click.option("--dev-uid", type=click.IntRange(0), hidden=True)
 @click.option(
     "--http",

@@ -1,0 +1,160 @@
+"""Queues the notices that the root sends to this node, and delivers them in the background.
+
+Each channel has its own queue, so a mailer that hangs delays only mail. A notice that fails is not
+tried again: the failure goes to the log, and to the cluster's events.
+"""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import trio
+from trio.to_thread import run_sync
+
+from rackbank.agents.daemon.options import AgentOptions
+from rackbank.agents.directory import directory
+from rackbank.agents.folders import DEV_PLAN
+from rackbank.agents.logs import log
+from rackbank.agents.notices import mail, terminals
+from rackbank.agents.notices.programs import ProgramFailed, run_program
+from rackbank.agents.processes.procfs import plain_text
+from rackbank.common.errors import Failure
+from rackbank.hierarchy.events import DeliveryFailed
+from rackbank.hierarchy.notices.messages import CHANNELS, DELIVERIES, Channel, Channels, Notice
+from rackbank.hierarchy.wire.requests import NodeReply
+from rackbank.policy.classes import NoticeRules
+
+QUEUED_MAX = 2000
+"""For each channel. More are dropped, and count as failures."""
+COMMAND_USER = "nobody"
+"""The policy names the command, and the operator key must not give root on every node."""
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+@dataclass(eq=False)
+class NoticeDelivery:
+    """Answers the root's queries about notices, and sends them on as the node's own policy says."""
+
+    _options: AgentOptions
+    _rules: Callable[[], NoticeRules | None]
+    _report: Callable[[DeliveryFailed], None]
+    _nursery: trio.Nursery
+    _terminals: Path = terminals.PSEUDO_TERMINALS
+
+    def __post_init__(self) -> None:
+        self._queues: dict[Channel, trio.MemorySendChannel[Notice]] = {}
+        senders: dict[Channel, Callable[[Notice, NoticeRules], Awaitable[None]]] = {
+            "terminal": self._write_to_terminals,
+            "mail": self._mail,
+            "command": self._run_command,
+        }
+        for channel, send in senders.items():
+            self._queues[channel], queue = trio.open_memory_channel[Notice](QUEUED_MAX)
+            self._nursery.start_soon(self._send_forever, channel, queue, send)
+
+    async def answer(self, text: str) -> NodeReply:
+        """Returns as soon as the notices are queued. A query with no text delivers nothing."""
+        if text:
+            deliver = DELIVERIES.validate_json(text)
+            for notice in deliver.notices:
+                try:
+                    self._queues[deliver.channel].send_nowait(notice)
+                except trio.WouldBlock:
+                    self._fail(deliver.channel, Failure(f"{QUEUED_MAX:,} are waiting already"))
+        channels = await run_sync(self._channels, self._rules(), abandon_on_cancel=True)
+        return NodeReply(CHANNELS.dump_json(channels).decode())
+
+    def _channels(self, rules: NoticeRules | None) -> Channels:
+        installed: list[Channel] = []
+        if rules and rules.mail and mail.find_sendmail():
+            installed.append("mail")
+        if rules and rules.command and shutil.which(rules.command[0]):
+            installed.append("command")
+        try:
+            machine = f"{_BOOT_ID.read_text().strip()} {self._terminals.stat().st_dev}"
+        except OSError:
+            machine = self._options.name
+        return Channels(machine, tuple(installed))
+
+    async def _send_forever(
+        self,
+        channel: Channel,
+        queue: trio.MemoryReceiveChannel[Notice],
+        send: Callable[[Notice, NoticeRules], Awaitable[None]],
+    ) -> None:
+        async for notice in queue:
+            try:
+                if (rules := self._rules()) and getattr(rules, channel):
+                    await send(await _with_name_and_uid(notice), rules)
+            except (Failure, OSError) as error:
+                self._fail(channel, error)
+
+    def _fail(self, channel: Channel, error: Exception) -> None:
+        stderr = {"stderr": error.stderr} if isinstance(error, ProgramFailed) else {}
+        log.warning("notice_failed", channel=channel, reason=str(error), **stderr)
+        self._report(DeliveryFailed(channel, str(error)))
+
+    async def _write_to_terminals(self, notice: Notice, _: NoticeRules) -> None:
+        by_owner = await run_sync(terminals.terminals_by_owner, self._terminals)
+        heading = f"Message from rackbank on {self._options.name} at {time.strftime('%H:%M')}:"
+        for uid in [uid for uid in by_owner if directory.owner(uid) is None]:
+            await directory.current(uid)
+        for uid in [uid for uid in by_owner if _is_for(notice, uid)]:
+            await run_sync(_write_to_all, by_owner[uid], uid, heading, notice.text)
+
+    async def _mail(self, notice: Notice, rules: NoticeRules) -> None:
+        address = mail.address_of(rules.mail or "", notice)
+        if not (sendmail := await run_sync(mail.find_sendmail, abandon_on_cancel=True)):
+            raise Failure("no node has a sendmail; install a mailer on one")
+        await run_program([sendmail, "-i", "--", address], mail.mail_for(address, notice))
+
+    async def _run_command(self, notice: Notice, rules: NoticeRules) -> None:
+        # A dev cluster's operator key is its owner's, who could run the command anyway.
+        is_dev = (self._options.cluster / DEV_PLAN).exists()
+        user = None if is_dev or os.geteuid() else self._options.notice_user or COMMAND_USER
+        await run_program(rules.command or (), _json_line(notice), user)
+
+
+async def _with_name_and_uid(notice: Notice) -> Notice:
+    """Fills in whichever of the two the root didn't know, if this node does."""
+    if notice.uid is None:
+        owner = directory.named(notice.user) if notice.user else None
+        return replace(notice, uid=owner.user.id) if owner else notice
+    if not notice.user and (owner := await directory.current(notice.uid)):
+        return replace(notice, user=plain_text(owner.user.name))
+    return notice
+
+
+def _is_for(notice: Notice, uid: int) -> bool:
+    """Goes by name where both are known, since one id may be two users' on two machines."""
+    owner = directory.owner(uid)
+    name = plain_text(owner.user.name) if owner else ""
+    return name == notice.user if name and notice.user else uid == notice.uid
+
+
+def _write_to_all(paths: Sequence[Path], uid: int, heading: str, text: str) -> None:
+    for path in paths:
+        terminals.write_to(path, uid, heading, text)
+
+
+def _json_line(notice: Notice) -> bytes:
+    keys = "command", "processes", "usage"
+    fields = {
+        "user": notice.user or None,
+        "uid": notice.uid,
+        "class": notice.service_class,
+        "reason": notice.reason,
+        "state": notice.state,
+        "text": plain_text(notice.text),
+        "commands": [
+            dict(zip(keys, (plain_text(command), *figures), strict=True))
+            for command, *figures in notice.commands
+        ],
+        "nodes": notice.nodes,
+        "ends_in_s": notice.ends_in_s,
+    }
+    return json.dumps(fields).encode() + b"\n"

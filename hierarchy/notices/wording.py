@@ -1,0 +1,196 @@
+"""Chooses who is told of an episode, and writes what they are told."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from rackbank.common.errors import listed
+from rackbank.common.sizes import format_size
+from rackbank.common.times import exact_duration
+from rackbank.hierarchy.notices.episodes import QUIET_S, EpisodeChange
+from rackbank.hierarchy.notices.messages import Notice
+from rackbank.hierarchy.queries.users import WorkOnNode, busiest_programs, by_user
+from rackbank.hierarchy.wire.requests import RECIPIENTS_MAX, DomainTotals
+from rackbank.policy.classes import Policy, ServiceClass, ancestry
+from rackbank.policy.owners import USER, encode_part
+
+USAGE_PART_MIN = 0.02
+"""In a class that users share, one who has less of its usage than this isn't told."""
+_CAUSES = {"max": "a max", "past_use": "past use"}
+
+
+@dataclass(frozen=True, slots=True)
+class _Recipient:
+    """A user who is to be told, with their processes in the class."""
+
+    name: str = ""
+    uid: int | None = None
+    work: Sequence[WorkOnNode] = ()
+
+
+@dataclass(frozen=True)
+class NoticeWriter:
+    """Writes notices from the figures of one moment."""
+
+    _policy: Policy
+    _totals: DomainTotals
+    _work: Sequence[WorkOnNode]
+
+    def notices(self, change: EpisodeChange) -> list[Notice]:
+        """One for each user who is to be told. The end goes to those who heard of the beginning."""
+        name, facts = change.service_class, change.facts
+        if facts.state == "ended":
+            if facts.reason == "memory" and not facts.kills:
+                return []  # The first notice said all that there is to say.
+            text = _ending_text(change)
+            told = facts.told or [("", None)]
+            return [Notice(*user, name, facts.reason, facts.state, text) for user in told]
+        recipients = self._recipients(change) or [_Recipient()]
+        write = self._about_kill if facts.reason == "memory" else self._about_cpu
+        blank = Notice("", None, name, facts.reason, facts.state, "")
+        return [write(change, replace(blank, user=r.name, uid=r.uid), r) for r in recipients]
+
+    def _recipients(self, change: EpisodeChange) -> list[_Recipient]:
+        """The user whose instance the class is, or else the users who did the class's work."""
+        name, uid = change.service_class, change.facts.uid
+        work = [
+            (node, row)
+            for node, row in self._work
+            if row.uid is not None and name in ancestry(row.service_class or "")
+        ]
+        users = [
+            _Recipient(max(row.name for _, row in rows), rows[0][1].uid, rows)
+            for rows in by_user(work).values()
+        ]
+        if owner := self._owner(name, users):
+            return [owner]
+        if uid is not None:
+            return [next((each for each in users if each.uid == uid), _Recipient(uid=uid))]
+        if change.node:
+            there = [each for each in users if change.node in dict(each.work)]
+            return heapq.nlargest(RECIPIENTS_MAX, there, key=_memory_of)
+        least = USAGE_PART_MIN * sum(map(_usage_of, users))
+        busy = [each for each in users if _usage_of(each) > least]
+        return heapq.nlargest(RECIPIENTS_MAX, busy, key=_usage_of)
+
+    def _owner(self, name: str, users: list[_Recipient]) -> _Recipient | None:
+        instance = self._policy.find(name)
+        if not (instance and (owner := instance.owners.get(USER))):
+            return None
+        part = name.split("/")[(instance.template or "").split("/").index(USER)]
+        for each in users:
+            if part.removesuffix("~") in (encode_part(each.name), f"uid~{each.uid}"):
+                return each
+        if part.startswith("uid~") and part[4:].isdecimal():
+            return _Recipient(uid=int(part[4:]))
+        is_made_up = "~" in part.removesuffix("~")
+        return None if is_made_up or not owner.isprintable() else _Recipient(owner)
+
+    def _about_kill(self, change: EpisodeChange, blank: Notice, _: _Recipient) -> Notice:
+        facts, name = change.facts, change.service_class
+        instance = self._policy.find(name)
+        # In a class that users share, the process may have been someone else's.
+        is_theirs = facts.uid is not None or (instance and USER in instance.owners)
+        command = facts.command if is_theirs else None
+        what = "a process" if facts.kills == 1 else f"{facts.kills:,} processes"
+        text = (
+            f"The kernel killed {what}{f' ({command})' if command else ''} in class {name} on "
+            f"{change.node}, because the class reached its memory limit of "
+            f"{format_size(facts.limit_bytes)} on that node. The limit stays, so use less memory "
+            "at a time. Any further kills are summed up in one notice, once there has been none "
+            f"for {_about(QUIET_S)}."
+        )
+        commands = ((command, 1, None),) if command else ()
+        return replace(blank, text=text, commands=commands, nodes=(change.node or "",))
+
+    def _about_cpu(self, change: EpisodeChange, blank: Notice, recipient: _Recipient) -> Notice:
+        name, totals = change.service_class, self._totals
+        usage, demand = totals.usage.get(name, 0.0), totals.demand.get(name, 0.0)
+        why, end, ends_in_s = (self._max if blank.reason == "max" else self._past_use)(name)
+        sentences = [
+            f"Your work in class {name} is being slowed down, because {why}.",
+            f"It gets {usage:,.2f} CPUs, and could use about {demand:,.2f}.",
+        ]
+        busiest = sorted(recipient.work, key=lambda each: -each[1].usage)
+        nodes = tuple(dict.fromkeys(node for node, row in busiest if row.usage))
+        if programs := busiest_programs(busiest):
+            names = ", ".join(
+                f"{command} ({f'{count:,} processes, ' if count > 1 else ''}{cpus:,.2f} CPUs)"
+                for command, count, cpus in programs
+            )
+            sentences.append(f"Your busiest commands, on {listed(nodes)}: {names}.")
+        sentences += [end, f"Nothing has been stopped. For more, run: rackbank explain {name}"]
+        text = " ".join(sentences)
+        return replace(blank, text=text, commands=(*programs,), nodes=nodes, ends_in_s=ends_in_s)
+
+    def _max(self, name: str) -> tuple[str, str, float | None]:
+        """The cause, a sentence on the end, and the seconds until then if they are known."""
+        capped = [each for each in self._policy.lineage(name) if each.max]
+        if not capped:
+            return "of a max", "This ends when it needs less than that.", None
+        tightest = max(capped, key=self._fullness)
+        cpus = f"{tightest.cap(self._totals.capacity):,.2f} CPUs"
+        whose = "the class" if tightest.name == name else f"all of {tightest.name}"
+        end = f"This ends when {whose} needs less than that."
+        if not tightest.max_over:
+            return f"{whose} may use at most {cpus} across the cluster", end, None
+        window = exact_duration(tightest.max_over)
+        why = f"{whose} has used up its allowance, an average of {cpus} over {window}"
+        return why, f"{end} The allowance is full again after {window} of no use.", None
+
+    def _fullness(self, capped: ServiceClass) -> float:
+        """Nearest to 1 for the `max` that binds. One with an allowance left doesn't."""
+        totals = self._totals
+        usage = sum(cpus for leaf, cpus in totals.usage.items() if capped.name in ancestry(leaf))
+        limit = capped.cap(totals.capacity) + totals.allowances.get(capped.name, 0.0)
+        return usage / limit if limit else 1.0
+
+    def _past_use(self, name: str) -> tuple[str, str, float | None]:
+        known = self._totals.past_use
+        lowest = min(ancestry(name), key=lambda each: known.get(each, (1.0, 0.0))[0])
+        factor, seconds = known.get(lowest, (1.0, 0.0))
+        whose = "the class" if lowest == name else lowest
+        why = f"{whose} has lately used more than its share, which now counts {factor:.2f} times"
+        if not seconds:
+            return why, "This ends as that use fades, or when others need less.", None
+        end = f"This ends in about {_about(seconds)}, or sooner if others need less."
+        return why, end, round(seconds)
+
+
+def event_text(change: EpisodeChange, notices: Sequence[Notice]) -> str:
+    """The line for `rackbank events`. Anyone may read it, so it names no command."""
+    name, facts = change.service_class, change.facts
+    if facts.reason == "memory":
+        what = "lost a process to" if facts.state == "began" else "has stopped losing processes to"
+        text = f"{name} {what} its node_memory_max"
+    else:
+        what = "is" if facts.state == "began" else "is no longer"
+        text = f"{name} {what} held back by {_CAUSES.get(facts.reason, facts.reason)}"
+    users = [
+        each.user or f"uid {each.uid}" for each in notices if each.user or each.uid is not None
+    ]
+    return f"{text}; notice to {listed(users)}" if users else text
+
+
+def _ending_text(change: EpisodeChange) -> str:
+    name, kills = change.service_class, change.facts.kills
+    if change.facts.reason != "memory":
+        return f"Your work in class {name} is no longer being slowed down."
+    return (
+        f"After the last notice, the kernel killed {kills:,} more process{'es' * (kills > 1)} in "
+        f"class {name} for memory. It has killed none for {_about(QUIET_S)}."
+    )
+
+
+def _about(seconds: float) -> str:
+    units = ("days", 86_400), ("hours", 3600), ("minutes", 60)
+    unit, unit_s = next((each for each in units if seconds >= 1.5 * each[1]), ("seconds", 1))
+    return f"{max(2, round(seconds / unit_s)):,} {unit}"
+
+
+def _usage_of(user: _Recipient) -> float:
+    return sum(row.usage for _, row in user.work)
+
+
+def _memory_of(user: _Recipient) -> int:
+    return sum(row.memory for _, row in user.work)
