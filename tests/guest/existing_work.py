@@ -34,16 +34,17 @@ def start_container(cleanup):
     return cgroup_of_unit(f"libpod-{container}.scope")
 
 
-def ssh_command(cleanup):
-    """It logs in by sshd and PAM, so that logind makes the session."""
-    run("useradd", "--create-home", "--password=*", LOGIN_USER)
-    cleanup.callback(run, "userdel", "--force", "--remove", LOGIN_USER)
-    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "key")
-    run("install", "-D", "-m644", "key.pub", f"/home/{LOGIN_USER}/.ssh/authorized_keys")
+def ssh_command(cleanup, user=LOGIN_USER):
+    """Makes the user. The command logs in by sshd and PAM, so that logind makes the session."""
+    run("useradd", "--create-home", "--password=*", user)
+    cleanup.callback(run, "userdel", "--force", "--remove", user)
+    key = f"{user}.key"
+    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
+    run("install", "-D", "-m644", f"{key}.pub", f"/home/{user}/.ssh/authorized_keys")
     run("systemctl", "start", "ssh.service")
     cleanup.callback(run, "systemctl", "stop", "ssh.service")
-    options = ["-n", "-i", "key", "-oStrictHostKeyChecking=no", "-oLogLevel=error"]
-    return ["ssh", *options, f"{LOGIN_USER}@127.0.0.1"]
+    options = ["-n", "-i", key, "-oStrictHostKeyChecking=no", "-oLogLevel=error"]
+    return ["ssh", *options, f"{user}@127.0.0.1"]
 
 
 def log_in(cleanup):
