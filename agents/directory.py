@@ -135,6 +135,11 @@ class UserDirectory:
                 self._add_thread(time.monotonic())
         return entry.owner
 
+    def is_awaited(self, uid: int) -> bool:
+        """Whether a look-up of the user is under way, and is still likely to end soon."""
+        asked_at = self._entries.get(uid, _Entry()).asked_at
+        return asked_at is not None and time.monotonic() - asked_at < FIRST_ANSWER_S
+
     def is_confirmed(self, uid: int) -> bool:
         """Whether the directory has lately given all that `owner` says of a user."""
         entry = self._entries.get(uid, _Entry())

@@ -8,14 +8,14 @@ decides, then the deeper class, then the first listed.
 
 import fnmatch
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 from rackbank.common.errors import quoted
 from rackbank.common.validation import key_path
 from rackbank.policy.classes import Policy, ancestry
-from rackbank.policy.owners import Owner
-from rackbank.policy.templates import DEFAULT_CLASS
+from rackbank.policy.owners import NO_OWNER, Owner
+from rackbank.policy.templates import DEFAULT_CLASS, OWNER_MATCH_KINDS
 
 UNIT_SUFFIXES = (".service", ".scope", ".slice", ".socket", ".mount", ".swap")
 LOGIN_SLICES = ("/system.slice", "/user.slice")
@@ -84,6 +84,8 @@ class CgroupTree:
     """Why rackbank can't control the cgroup, whatever the policy says."""
     quota_on_children: bool = False
     """Whether quotas go on the children, as v1 refuses a child's quota above its parent's."""
+    pending_uid: int | None = None
+    """The id of the cgroup's user, for as long as the directory hasn't said who that is."""
 
     def __iter__(self) -> Iterator["CgroupTree"]:
         yield self
@@ -166,6 +168,9 @@ class CgroupUnit:
     """A leaf class, or None for a cgroup that is left alone."""
     reason: str
     """The rule that matched, or why none applies, in words."""
+    is_instance: bool = False
+    is_capped: bool = False
+    """Whether the class comes from a template, and whether it is under any `max`."""
 
 
 @dataclass(slots=True)
@@ -176,6 +181,25 @@ class MatchResult:
     conflicts: list[str] = field(default_factory=list)
     unmatched: dict[MatchRule, str] = field(default_factory=dict)
     """The rules that matched no cgroup, each with its warning."""
+
+
+_Inheritance = tuple[list[MatchRule], Owner | None]
+"""What a cgroup passes on to the cgroups beneath it: its rule, and its owner."""
+
+
+@dataclass(slots=True)
+class _Division:
+    """The result for one subtree. It is used again for as long as that subtree stays the same."""
+
+    cgroup: CgroupTree
+    inherits: _Inheritance
+    used: set[MatchRule]
+    units: list[CgroupUnit] = field(default_factory=list)
+    conflicts: list[str] = field(default_factory=list)
+    classes: dict[str, str | None] = field(default_factory=dict)
+    passed_on: dict[str, _Inheritance] = field(default_factory=dict)
+    """For each cgroup that is divisible."""
+    children: dict[str, "_Division"] = field(default_factory=dict)
 
 
 def has_match_rules(policy: Policy) -> bool:
@@ -195,7 +219,7 @@ def duplicate_rule_warnings(policy: Policy) -> list[str]:
 
 
 class CgroupMatcher:
-    """Applies a policy's `match` rules to a machine's cgroups, with a cache for each cgroup."""
+    """Applies a policy's `match` rules to a machine's cgroups, redoing only what has changed."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
@@ -206,77 +230,115 @@ class CgroupMatcher:
         for rule in self._rules:
             if rule.is_exact:
                 self._exact.setdefault((rule.kind, rule.pattern), []).append(rule)
-        self._cache: dict[tuple[str, Owner | None], list[MatchRule]] = {}
-        by_owner = [rule.precedence for rule in self._rules if rule.kind in ("users", "groups")]
+        by_owner = [rule.precedence for rule in self._rules if rule.kind in OWNER_MATCH_KINDS]
         self._best_by_owner = min(by_owner, default=None)
         self.needs_owners = bool(by_owner or (self._rules and policy.templates))
-        self._inherited: dict[str, tuple[list[MatchRule], Owner | None]] = {}
-        """What each cgroup passes on to the cgroups beneath it: its rule, and its owner."""
-        self.classes: dict[str, str | None] = {}
+        self._to_templates = {
+            r for r in self._rules if NO_OWNER in policy.leaf_for(r.service_class)
+        }
+        self._latest = _Division(CgroupTree(""), ([], None), set())
+
+    @property
+    def classes(self) -> dict[str, str | None]:
         """The class of each cgroup's own processes, in the tree that was last assigned."""
+        return self._latest.classes
 
     def assign(self, root: CgroupTree) -> MatchResult:
-        # The cache keeps only cgroups that still exist, as containers come and go all the time.
-        keys = [(cgroup.path, cgroup.owner) for cgroup in root]
-        self._cache = {k: self._cache[k] if k in self._cache else self._rules_for(*k) for k in keys}
-        conflicts, top_rules = list[str](), self._cache[keys[0]]
-        self._inherited = {root.path: (top_rules, None)}
-        self.classes = {root.path: self._unit(root.path, top_rules, None).service_class}
-        units = [unit for each in root.children for unit in self._units(each, root.path, conflicts)]
-        used = {rule for rules in self._cache.values() for rule in rules}
-        indivisible = [path for path, _ in keys if is_indivisible(path)]
-        unmatched = {r: _why_unmatched(r, indivisible) for r in self._rules if r not in used}
-        return MatchResult(units, conflicts, unmatched)
+        rules = self._rules_for(root.path, root.owner)
+        top = _Division(root, ([], None), set(rules))
+        top.classes[root.path] = self._unit(root.path, rules, None).service_class
+        self._divide_children(top, (rules, None), self._latest)
+        self._latest = top
+        unmatched = {
+            rule: _why_unmatched(rule, root) for rule in self._rules if rule not in top.used
+        }
+        return MatchResult(top.units, top.conflicts, unmatched)
 
     def is_divisible(self, path: str) -> bool:
         """Whether children of a cgroup, in the tree last assigned, may differ from it in class."""
-        return path in self._inherited and not is_indivisible(path)
+        return path in self._latest.passed_on
 
     def class_of(self, path: str, owner: Owner | None) -> str | None:
         """The class of a cgroup that was missing from the tree, though its parent was there."""
-        if cgroup_parent(path) not in self._inherited:
+        if not self.is_divisible(cgroup_parent(path)):
             return None
-        above, owner_above = self._inherited[cgroup_parent(path)]
-        rules = _applicable(path, self._rules_for(path, owner), above)
-        return (
-            None if rules is None else self._unit(path, rules, owner or owner_above).service_class
-        )
+        above, owner_above = self._latest.passed_on[cgroup_parent(path)]
+        if (rules := _applicable(path, self._rules_for(path, owner), above)) is None:
+            return None
+        rules = [rule for rule in rules if not self._spares(rule, path, owner)]
+        return self._unit(path, rules, owner or owner_above).service_class
 
     def depends_on_owner(self, path: str) -> bool:
         """Whether a cgroup's class can be told only once its user is known."""
         if not self.needs_owners or _is_protected(cgroup_name(path)):
             return False
-        if self.policy.templates or self._best_by_owner is None:
-            return True
-        return all(rule.precedence > self._best_by_owner for rule in self._rules_for(path, None))
+        own, rival = self._rules_for(path, None), self._best_by_owner
+        is_settled = bool(own) and (rival is None or own[0].precedence < rival)
+        return not is_settled or own[0] in self._to_templates
 
-    def _units(self, cgroup: CgroupTree, parent: str, conflicts: list[str]) -> list[CgroupUnit]:
+    def _divide_children(
+        self, parent: _Division, passed_on: _Inheritance, earlier: _Division | None
+    ) -> None:
+        """Adds to `parent` the results for its children."""
+        if not is_indivisible(parent.cgroup.path):
+            parent.passed_on[parent.cgroup.path] = passed_on
+        for cgroup in parent.cgroup.children:
+            each = earlier.children.get(cgroup.path) if earlier else None
+            is_same = each and (each.cgroup is cgroup or each.cgroup == cgroup)
+            if not (each and is_same and each.inherits == passed_on):
+                each = self._divide(cgroup, passed_on, each)
+            parent.children[cgroup.path] = each
+            parent.used |= each.used
+            parent.units += each.units
+            parent.conflicts += each.conflicts
+            parent.classes |= each.classes
+            parent.passed_on |= each.passed_on
+
+    def _divide(
+        self, cgroup: CgroupTree, inherits: _Inheritance, earlier: _Division | None
+    ) -> _Division:
         """Divides a cgroup into the fewest units."""
-        own, (above, owner) = self._cache[cgroup.path, cgroup.owner], self._inherited[parent]
-        owner = cgroup.owner or owner
-        if cgroup.skip_reason:
-            return [CgroupUnit(cgroup.path, None, cgroup.skip_reason)]
-        if (rules := _applicable(cgroup.path, own, above)) is None:
-            return [CgroupUnit(cgroup.path, None, "the machine needs it, so it keeps its weight")]
-        rivals = [rule for rule in rules if not self._is_fallback(rule, own)]
-        own = rules[:1] if own else []
-        if own and (other_rule := next((r for r in rivals if not _are_related(r, own[0])), None)):
-            conflicts.append(
-                f"{cgroup.path} is matched by {quoted(own[0].service_class)} ({own[0]}) and by "
-                f"{quoted(other_rule.service_class)} ({other_rule}); it goes to the first"
-            )
-        whole = self._unit(cgroup.path, rules, owner)
-        self._inherited[cgroup.path] = rules[:1], owner
-        self.classes[cgroup.path] = whole.service_class
-        parts = [u for each in cgroup.children for u in self._units(each, cgroup.path, conflicts)]
+        path, own = cgroup.path, self._rules_for(cgroup.path, cgroup.owner)
+        found = _applicable(path, own, inherits[0])
+        if (reason := self._why_left_alone(cgroup)) or found is None:
+            unit = CgroupUnit(path, None, reason or "the machine needs it, so it keeps its weight")
+            used = {rule for each in cgroup for rule in self._rules_for(each.path, each.owner)}
+            return _Division(cgroup, inherits, used, [unit])
+        result, owner = _Division(cgroup, inherits, set(own)), cgroup.owner or inherits[1]
+        rules = [rule for rule in found if not self._spares(rule, path, cgroup.owner)]
+        if rules and (first := rules[0]) in own:
+            rivals = (rule for rule in rules if not self._is_fallback(rule, own))
+            if other := next((rule for rule in rivals if not _are_related(rule, first)), None):
+                result.conflicts.append(
+                    f"{path} is matched by {quoted(first.service_class)} ({first}) and by "
+                    f"{quoted(other.service_class)} ({other}); it goes to the first"
+                )
+        whole = self._unit(path, rules, owner)
+        if found and not rules:
+            whole = replace(whole, reason="it is a system account's, which a template must name")
+        result.classes[path] = whole.service_class
+        self._divide_children(result, (rules[:1], owner), earlier)
+        if path in LOGIN_SLICES or (cgroup.quota_on_children and whole.is_capped):
+            return result
         # One weight then covers the whole subtree, and needs no write as units come and go.
-        is_uniform = all(part.service_class == whole.service_class for part in parts)
-        if cgroup.path in LOGIN_SLICES:
-            return parts
-        lineage = self.policy.lineage(whole.service_class or "") if cgroup.quota_on_children else ()
-        if any(each.max for each in lineage):
-            return parts
-        return [whole] if is_uniform and (whole.service_class or not parts) else parts
+        is_uniform = all(part.service_class == whole.service_class for part in result.units)
+        if is_uniform and (whole.service_class or not result.units or found):
+            result.units = [whole]
+        return result
+
+    def _why_left_alone(self, cgroup: CgroupTree) -> str | None:
+        if cgroup.pending_uid is not None and self.depends_on_owner(cgroup.path):
+            return f"the user directory hasn't said yet who uid {cgroup.pending_uid} is"
+        return cgroup.skip_reason
+
+    def _spares(self, rule: MatchRule, path: str, owner: Owner | None) -> bool:
+        """Whether a rule that is meant for every person has found root's or a service's account."""
+        if not (owner and owner.is_system and rule in self._to_templates):
+            return False
+        if rule.kind in OWNER_MATCH_KINDS:
+            return not rule.is_exact
+        name = cgroup_name(path)
+        return name == f"user-{owner.user.id}.slice" and rule.pattern not in (name, path)
 
     def _is_fallback(self, rule: MatchRule, own: list[MatchRule]) -> bool:
         """Whether a rule is a template's, for everyone whom no more exact rule finds."""
@@ -284,12 +346,15 @@ class CgroupMatcher:
         return is_broad and self.policy.leads_to_template(rule.service_class)
 
     def _unit(self, path: str, rules: list[MatchRule], owner: Owner | None) -> CgroupUnit:
-        if rules:
-            leaf = self.policy.leaf_for(rules[0].service_class, owner)
-            return CgroupUnit(path, leaf, str(rules[0]))
-        has_default = self._rules and DEFAULT_CLASS in self.policy.classes
-        default = self.policy.leaf_for(DEFAULT_CLASS, owner) if has_default else None
-        return CgroupUnit(path, default, "no class matches it")
+        if not (rules or (self._rules and DEFAULT_CLASS in self.policy.classes)):
+            return CgroupUnit(path, None, "no class matches it")
+        leaf = self.policy.leaf_for(rules[0].service_class if rules else DEFAULT_CLASS, owner)
+        reason, lineage = (
+            str(rules[0]) if rules else "no class matches it",
+            self.policy.lineage(leaf),
+        )
+        is_capped = any(each.max for each in lineage)
+        return CgroupUnit(path, leaf, reason, bool(lineage[0].template), is_capped)
 
     def _rules_for(self, path: str, owner: Owner | None) -> list[MatchRule]:
         """The rules that match this cgroup itself, the strongest first."""
@@ -350,10 +415,11 @@ def _are_related(one: MatchRule, other: MatchRule) -> bool:
     return first in ancestry(second) or second in ancestry(first)
 
 
-def _why_unmatched(rule: MatchRule, indivisible: Iterable[str]) -> str:
+def _why_unmatched(rule: MatchRule, root: CgroupTree) -> str:
     subject, globs = f"{rule.key}: {quoted(rule.written)}", rule.pattern.split("/")
     if rule.kind == "units" and rule.pattern.endswith(".slice"):
         return f"{subject} is a slice; list it under slices"
+    indivisible = (each.path for each in root if is_indivisible(each.path))
     for path in indivisible if rule.kind == "cgroups" else ():
         if _glob_matches(path, "/".join(globs[: path.count("/") + 1])):
             remedy = "match that as a whole"

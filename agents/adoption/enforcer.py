@@ -11,8 +11,9 @@ from typing import TypeVar
 import trio
 
 from rackbank.agents.adoption.ledger import UsageLedger
+from rackbank.agents.adoption.meters import MeteredUnit
 from rackbank.agents.adoption.settings import try_lock
-from rackbank.agents.adoption.subtree import AdoptedSubtree, MeteredUnit
+from rackbank.agents.adoption.subtree import AdoptedSubtree
 from rackbank.agents.cgroups.cgroup_enforcer import CgroupEnforcer
 from rackbank.agents.cgroups.counters import CpuCounters
 from rackbank.agents.logs import log
@@ -67,9 +68,10 @@ class AdoptingEnforcer:
 
     def measure(self) -> Measurement:
         is_scanning = self._scan_periods > 0 or has_match_rules(self._documents.policy)
-        units = self._subtree.measure() if is_scanning else {}
+        # Idle units' files stay open until a measurement sees that they are no longer instances.
+        units = self._subtree.measure() if is_scanning or self._subtree.idle else {}
         loads = {name: [e.meter.load for e in each] for name, each in units.items() if name}
-        self._has_classes = bool(loads)
+        self._has_classes = bool(loads or self._subtree.idle)
         for name, load in self._brief_loads().items():
             loads.setdefault(name, []).append(load)
         cpu_count = len(self._own.metering.cpu_ids)
@@ -104,11 +106,13 @@ class AdoptingEnforcer:
     def counters(self) -> dict[str, CpuCounters]:
         if self._has_stopped:  # The machine may be shutting down, and the ledger is a period old.
             self._call_logging_errors(self._count_usage)
+            self._ledger.bill_held()
         return self._own.counters() | {"adopted": self._ledger.counters}
 
     def enforce(self, controls: Controls | None) -> None:
         if self._seen_versions != (versions := self._versions()):
             self._seen_versions, self._exact_periods = versions, EXACT_PERIODS
+            self._subtree.idle.wake_capped()
         self._is_steering = bool(controls and self._has_classes)
         if controls and self._is_steering:
             self._exact_periods -= 1
@@ -141,6 +145,7 @@ class AdoptingEnforcer:
 
     def close(self) -> None:
         self._ledger.watcher.close()
+        self._subtree.idle.close()
         os.close(self._root)
         self._own.close()
 
@@ -203,7 +208,9 @@ class AdoptingEnforcer:
             log.warning("adopting_failed", reason="another agent adopts here; use --no-adopt")
             return controls
         own = self._own_measurement
+        # A unit that has only just woken has its original weight, and can keep it for a period.
         work = self._subtree.work(own.readings)
+        work = [e for e in work if not e.is_instance or e.service_class in controls.weights]
         if any(each.service_class and each.service_class not in controls.weights for each in work):
             return None  # The next measurement will have the new class.
         steer = partial(self._subtree.steer, controls, own.capacity, work, exactly=exactly)

@@ -9,7 +9,7 @@ import contextlib
 import time
 from collections.abc import Mapping
 
-from rackbank.agents.adoption.scanner import CgroupHandle, CgroupScanner, inode_of
+from rackbank.agents.adoption.scanner import CgroupHandle, CgroupScanner, inode_of, newcomer
 from rackbank.agents.adoption.watcher import CgroupWatcher
 from rackbank.agents.cgroups.counters import (
     NONE_IS_NEW,
@@ -31,6 +31,10 @@ READING_CPUS_MAX = 0.004
 """While no cgroup comes, goes or changes, readings are spaced to take no more CPU than this."""
 READING_S_MAX = 5.0
 """However many cgroups there are, they are read this often."""
+HELD_S_MAX = 600.0
+"""A user's time waits this long for the directory to name them. It is then billed as unknown."""
+_HELD = "?"
+"""Begins the stand-in for the class of a cgroup whose user has yet to be named."""
 
 
 class UsageLedger:
@@ -42,6 +46,10 @@ class UsageLedger:
     def __init__(self, scanner: CgroupScanner) -> None:
         self._scanner, self.watcher = scanner, CgroupWatcher()
         self.counters = CpuCounters({}, NONE_IS_NEW, {})
+        self._counters = self.counters
+        """The same, with stand-ins where `counters` has `UNKNOWN`."""
+        self._held: dict[str, tuple[float, float]] = {}
+        """By stand-in: since when it has held time, and how much."""
         self.unmetered_s: Mapping[str, float] = {}
         """By class, the time of ended cgroups that no unit's meter saw, since the start."""
         self._matcher: CgroupMatcher | None = None
@@ -64,7 +72,7 @@ class UsageLedger:
         metered_s: Mapping[int, float],
     ) -> None:
         """`matcher` has assigned the tree. `metered_s` has each meter's last reading, by inode."""
-        before, began_s = self.counters, time.thread_time()
+        before, began_s = self._counters, time.thread_time()
         # The first reading is needed under any policy, to close the previous agent's accounts.
         if self._matcher and not has_match_rules(matcher.policy):
             self._forget()
@@ -90,17 +98,42 @@ class UsageLedger:
         self._count_unmetered(found, before, after, metered_s)
         billed_s = dict(before.billed_s or {})
         for each in found:
-            _add(billed_s, each.service_class, each.seconds)
+            if each.service_class and each.service_class.startswith(_HELD):
+                since, held_s = self._held.get(each.service_class, (time.monotonic(), 0.0))
+                self._held[each.service_class] = since, held_s + each.seconds
+            else:
+                _add(billed_s, each.service_class, each.seconds)
+        self._bill_named(matcher, billed_s)
         self._matcher, self._tree, self._latest = matcher, tree, reading
         pause_s = (time.thread_time() - began_s) / READING_CPUS_MAX
         self._due_at = time.monotonic() + min(pause_s, READING_S_MAX)
-        self.counters = after._replace(billed_s=billed_s)
+        self._counters = after._replace(billed_s=billed_s)
+        unknown = {i: after.totals[i]._replace(service_class=UNKNOWN) for i in reading.held}
+        self.counters = self._counters._replace(totals=after.totals | unknown)
+
+    def bill_held(self) -> None:
+        """Bills as unknown all the time that waits for a name, as when the agent stops."""
+        billed_s = dict(self.counters.billed_s or {})
+        while self._held:
+            _add(billed_s, UNKNOWN, self._held.popitem()[1][1])
+        self._counters = self._counters._replace(billed_s=billed_s)
+        self.counters = self.counters._replace(billed_s=billed_s)
+
+    def _bill_named(self, matcher: CgroupMatcher, billed_s: dict[str, float]) -> None:
+        """Bills the held time of the users whom the directory has now named."""
+        for stand_in, (since, held_s) in list(self._held.items()):
+            uid, _, path = stand_in.removeprefix(_HELD).replace("\0", "/").partition(" ")
+            owner = newcomer(int(uid))
+            if owner or time.monotonic() - since > HELD_S_MAX:
+                del self._held[stand_in]
+                _add(billed_s, matcher.class_of(path, owner) if owner else UNKNOWN, held_s)
 
     def _forget(self) -> None:
+        self.bill_held()
         self.watcher.watch({})
         self.watcher.created()
         self._before_meter, self._tree = {}, None
-        self.counters = CpuCounters({}, NONE_IS_NEW, self.counters.billed_s)
+        self.counters = self._counters = CpuCounters({}, NONE_IS_NEW, self.counters.billed_s)
         self._latest, self._highest_inode = _Reading(self._scanner, {}, {}, {}), 0
 
     def _note_child(
@@ -182,6 +215,8 @@ class _Reading:
         self.with_user: set[int] = set()
         self.ownerless: set[int] = set()
         """The cgroups in which no process has been seen yet."""
+        self.held: set[int] = set()
+        """The cgroups that have a stand-in for a class."""
         self._with_children: set[int] = set()
 
     def add_tree(self, tree: CgroupTree, matcher: CgroupMatcher) -> None:
@@ -199,6 +234,8 @@ class _Reading:
             inode, total_s = inode_of(cgroup), cgroup.usage_s()
             found = _class_by_name(self._scanner, matcher, path, None)
             self.ownerless.add(inode)
+            if found and found.startswith(_HELD):
+                self.held.add(inode)
             parent = parent if parent in self.totals else 0
             self.totals[inode], self.inodes[path] = CgroupCounter(found, total_s, parent), inode
 
@@ -224,6 +261,8 @@ class _Reading:
         if is_open and self._scanner.awaits_owner(tree.path):
             own = UNKNOWN if matcher.depends_on_owner(tree.path) else own
             self.ownerless.add(handle.inode)
+        if tree.pending_uid is not None and matcher.depends_on_owner(tree.path):
+            own = _stand_in(tree.pending_uid, tree.path)
         inode, earlier = handle.inode, self._earlier.get(handle.inode)
         # The machine's root also counts interrupts and the kernel's threads, which have no class.
         if is_counted := tree.path != "/":
@@ -235,6 +274,8 @@ class _Reading:
                 return {own}
             is_idle = bool(earlier and earlier.total_s == total_s)
             self.totals[inode] = CgroupCounter(own, total_s, parent)
+            if tree.pending_uid is not None and own != self.classes.get(tree.path):
+                self.held.add(inode)
         self.inodes[tree.path], self.paths[inode] = inode, tree.path
         if tree.owner and tree.owner.user.id:
             self.with_user.add(inode)
@@ -257,10 +298,16 @@ def _class_by_name(
         return parents_class
     is_known, owner = scanner.owner_by_name(path)
     if not is_known and matcher.depends_on_owner(path):
-        return UNKNOWN
+        uid = scanner.login_user(path)
+        return UNKNOWN if uid is None else _stand_in(uid, path)
     return matcher.class_of(path, owner)
 
 
+def _stand_in(uid: int, path: str) -> str:
+    """It has no slash, so that it shares no parent with any class."""
+    return f"{_HELD}{uid} {path}".replace("/", "\0")
+
+
 def _add(sums: dict[str, float], name: str | None, seconds: float) -> None:
-    if name and seconds > 0:
+    if name and seconds > 0 and not name.startswith(_HELD):
         sums[name] = sums.get(name, 0.0) + seconds

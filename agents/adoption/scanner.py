@@ -1,28 +1,26 @@
-"""Scans this machine's cgroups, and finds the user who runs each. It changes nothing."""
+"""Scans this machine's cgroups, and finds the user who runs each. It changes nothing.
 
-import contextlib
-import grp
+A scan reads only what may have changed, and shares the rest of its tree with the scan before.
+"""
+
 import os
-import pwd
 import re
-import threading
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Set
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Self
 
 from rackbank.agents.adoption.owners import sole_user, uids_in
 from rackbank.agents.cgroups.cgroup import Cgroup, find_cgroup, subfolders
 from rackbank.agents.cgroups.home import has_systemd
+from rackbank.agents.directory import FIRST_ANSWER_S, directory
 from rackbank.policy import matching
-from rackbank.policy.matching import CgroupTree, cgroup_contains, cgroup_name
-from rackbank.policy.owners import Account, Owner
+from rackbank.policy.matching import CgroupTree, cgroup_contains, cgroup_name, cgroup_parent
+from rackbank.policy.owners import Owner
 
-_LOOKUP_TIMEOUT_S = 0.25
-"""A directory server may hang. Until it answers, a user is known by number alone."""
-_USER_CACHE_TTL_S = 300.0
-_CACHED_USERS_MAX = 10_000
+NEW_LOGIN_S = 5.0
+"""A new login's user is looked up again if the last answer is older, as ids are used again."""
 
 _USER_SLICE = re.compile(r"user-([0-9]{1,10})\.slice")
 """systemd keeps each user's logins in such a slice, which names the user."""
@@ -37,39 +35,6 @@ _OWN_NAMES = re.compile(r"rackbank\.slice|rackbank-[0-9a-f]{8}-.+")
 
 def inode_of(cgroup: Cgroup) -> int:
     return os.stat(cgroup.cpu).st_ino  # noqa: PTH116
-
-
-class UserCache:
-    """Looks up users' names and groups in a thread, and caches them."""
-
-    def __init__(self) -> None:
-        self._owners: dict[int, Owner] = {}
-        self._looked_up_at: dict[int, float] = {}
-        self._lookup = threading.Thread()
-
-    def owner(self, uid: int) -> Owner:
-        now = time.monotonic()
-        is_stale = now - self._looked_up_at.get(uid, -_USER_CACHE_TTL_S) >= _USER_CACHE_TTL_S
-        if is_stale and not self._lookup.is_alive():
-            if len(self._looked_up_at) >= _CACHED_USERS_MAX:
-                self._looked_up_at, self._owners = {}, {}
-            self._looked_up_at[uid] = now
-            self._lookup = threading.Thread(target=self._look_up, args=[uid], daemon=True)
-            self._lookup.start()
-            self._lookup.join(_LOOKUP_TIMEOUT_S)
-        return self._owners.get(uid) or Owner(Account(uid))
-
-    def _look_up(self, uid: int) -> None:
-        with contextlib.suppress(KeyError, OSError, OverflowError):
-            account = pwd.getpwuid(uid)
-            gids = dict.fromkeys(
-                [account.pw_gid, *os.getgrouplist(account.pw_name, account.pw_gid)]
-            )
-            groups = {gid: Account(gid) for gid in gids}
-            for gid in gids:
-                with contextlib.suppress(KeyError):
-                    groups[gid] = Account(gid, grp.getgrgid(gid).gr_name)
-            self._owners[uid] = Owner(Account(uid, account.pw_name), tuple(groups.values()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,8 +58,12 @@ class _ScanEntry:
     """The host's users who last had processes in it. None until a process has been seen."""
     awaits_owner: bool = False
     has_processes: bool | None = None
-    age: int = 0
-    """The number of regular scans that have seen the cgroup."""
+    found_in: int = 0
+    """The number of the regular scan in or after which the cgroup was found."""
+    uid: int | None = None
+    children: dict[str, "_ScanEntry"] = field(default_factory=dict)
+    tree: CgroupTree | None = None
+    """What the last visit made of the cgroup."""
 
 
 class CgroupScanner:
@@ -107,10 +76,9 @@ class CgroupScanner:
         self.path, self.root = path, root
         self._has_systemd = has_systemd and root.version == 2
         self._own = [*filter(None, map(self.path_of, own))]
-        self._users = UserCache()
-        self._entries: dict[str, _ScanEntry] = {}
-        self._with_owners = self._is_extra = False
-        self.is_truncated = False
+        self._with_owners = self.is_truncated = False
+        self._scans = self._users_version = 0
+        self._start_afresh()
 
     @classmethod
     def of_this_machine(cls, path: str, own: Iterable[Cgroup] = ()) -> Self:
@@ -123,71 +91,171 @@ class CgroupScanner:
         return self.path.rstrip("/") + beneath if is_beneath else None
 
     def scan(
-        self, *, with_owners: bool, is_extra: bool = False
+        self, *, with_owners: bool, is_extra: bool = False, quiet: Set[int] = frozenset()
     ) -> tuple[CgroupTree, dict[str, CgroupHandle]]:
-        """An extra scan, between two periods' own, doesn't make cgroups any older."""
-        previous, self._entries, self._is_extra = self._entries, {}, is_extra
+        """The tree and its handles, which are the last scan's own objects if nothing has changed.
+
+        An extra scan, between two periods' own, doesn't make cgroups any older. `quiet` has the
+        inodes of cgroups that are known to have kept their children. The very first scan gives the
+        directory a moment to name the users, and no other waits for it.
+        """
         if with_owners != self._with_owners:
-            previous, self._with_owners = {}, with_owners
-        self.is_truncated = False
-        tree = CgroupTree(self.path, self._children(self.path, self.root, previous, None))
-        return tree, {path: entry.handle for path, entry in self._entries.items()}
+            self._with_owners = with_owners
+            self._start_afresh()
+        self._unlisted = {self._parents[inode] for inode in self._parents.keys() - quiet}
+        self._unlisted, self._failed = self._unlisted | self._failed, set()
+        if self.is_truncated:
+            self._unlisted, self.is_truncated = set(self._parents.values()), False
+        self._due = self._young | (set() if is_extra else self._next_to_recheck())
+        tree = self._walk()
+        deadline = time.monotonic() + FIRST_ANSWER_S
+        while not self._scans and self._pending and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self._unlisted, self._due = set(), set()
+            tree = self._walk()
+        self._scans += not is_extra
+        if self._handles is None:
+            self._handles = {path: entry.handle for path, entry in self._entries.items()}
+        return tree, self._handles
 
     def owner_by_name(self, path: str) -> tuple[bool, Owner | None]:
         """Whether a cgroup's path settles whose it is, and the owner that a scan would give it."""
-        if (uid := self._login_user(path)) is not None:
-            return True, self._users.owner(uid) if self._with_owners else None
+        if (uid := self.login_user(path)) is not None:
+            owner = newcomer(uid) if self._with_owners else None
+            return owner is not None or not self._with_owners, owner
         above = (p for p in map(str, PurePosixPath(path).parents) if p in self._entries)
-        is_in_login = any(self._login_user(each) is not None for each in above)
+        is_in_login = any(self.login_user(each) is not None for each in above)
         return is_in_login or path.endswith(".slice") or not _has_one_owner(path), None
 
     def awaits_owner(self, path: str) -> bool:
         """Whether a scanned cgroup's processes say whose it is, and none has been seen yet."""
         return path in self._entries and self._entries[path].awaits_owner
 
-    def _login_user(self, path: str) -> int | None:
+    def login_user(self, path: str) -> int | None:
         """Beneath anything but slices, a user's slice is that of some container's systemd."""
         if not (login := _USER_SLICE.fullmatch(cgroup_name(path))):
             return None
         names = path.removeprefix(self.path).strip("/").split("/")
         return int(login[1]) if all(name.endswith(".slice") for name in names) else None
 
-    def _children(
-        self, path: str, cgroup: Cgroup, previous: dict[str, _ScanEntry], login_user: int | None
-    ) -> tuple[CgroupTree, ...]:
-        children = []
-        for folder in sorted(subfolders(cgroup.cpu), key=lambda folder: folder.name):
-            if len(self._entries) >= CGROUPS_MAX:
-                self.is_truncated = True
-                break
-            child_path = f"{path.rstrip('/')}/{folder.name}"
-            if not folder.name.isprintable():
-                escaped = repr(os.fsencode(child_path))[2:-1]
-                children.append(CgroupTree(escaped, skip_reason="its name isn't plain text"))
-                continue
-            entry = previous.get(child_path)
-            if entry is None or entry.handle.inode != folder.inode():
-                handle = self._new_handle(child_path, folder.inode(), cgroup.child(folder.name))
-                entry = _ScanEntry(handle)
-            with contextlib.suppress(OSError):  # The cgroup has just gone.
-                children.append(self._visit(entry, previous, login_user))
-                self._entries[child_path] = entry
-        return tuple(children)
+    def _start_afresh(self) -> None:
+        self._top = _ScanEntry(CgroupHandle(self.path, 0, self.root, None))
+        self._entries: dict[str, _ScanEntry] = {}
+        self._handles: dict[str, CgroupHandle] | None = None
+        self._parents: dict[int, str] = {}
+        """The cgroups whose children are scanned, by inode."""
+        self._young: set[str] = set()
+        self._pending: set[str] = set()
+        """The cgroups whose users the directory has yet to name."""
+        self._rotation: list[str] = []
+        self._failed: set[str] = set()
+        """The cgroups with a child that couldn't be read."""
 
-    def _visit(
-        self, entry: _ScanEntry, previous: dict[str, _ScanEntry], login_user: int | None
-    ) -> CgroupTree:
-        handle = entry.handle
-        is_due = entry.age < NEW_CGROUP_SCANS or (entry.age + handle.inode) % SCANS_PER_RECHECK == 0
-        entry.age += not self._is_extra
-        if is_due:
-            entry.skip_reason = self._skip_reason(handle)
+    def _next_to_recheck(self) -> set[str]:
+        if (turn := self._scans % SCANS_PER_RECHECK) == 0 or not self._rotation:
+            self._rotation = list(self._entries)
+        return set(self._rotation[turn::SCANS_PER_RECHECK])
+
+    def _renamed(self) -> list[str]:
+        """The cgroups whose users' names or groups have changed."""
+        before, self._users_version = self._users_version, directory.version()
+        return [
+            path
+            for path, each in (self._entries.items() if before != self._users_version else ())
+            if each.uid is not None and each.tree and each.tree.owner != directory.owner(each.uid)
+        ]
+
+    def _walk(self) -> CgroupTree:
+        self._to_visit = set[str]()
+        renamed = self._renamed() if self._with_owners else ()
+        for path in (*self._unlisted, *self._due, *self._pending, *renamed):
+            while path not in self._to_visit:
+                self._to_visit.add(path)
+                path = cgroup_parent(path)
+        top = self._top
+        tree = CgroupTree(self.path, self._children(top, None))
+        top.tree = top.tree if top.tree and top.tree == tree else tree
+        return top.tree
+
+    def _children(self, parent: _ScanEntry, login_user: int | None) -> tuple[CgroupTree, ...]:
+        handle, trees = parent.handle, []
+        if handle.inode not in self._parents or handle.path in self._unlisted:
+            self._list_children(parent)
+        for name, entry in list(parent.children.items()):
+            try:
+                is_known = entry.tree and entry.handle.path not in self._to_visit
+                trees.append(
+                    entry.tree if entry.tree and is_known else self._visit(entry, login_user)
+                )
+            except OSError:  # The cgroup has just gone, or can't be read just now.
+                self._remove(parent.children.pop(name))
+                self._failed.add(handle.path)
+        return tuple(trees)
+
+    def _list_children(self, parent: _ScanEntry) -> None:
+        handle, children = parent.handle, {}
+        for folder in sorted(subfolders(handle.cgroup.cpu), key=lambda folder: folder.name):
+            entry = parent.children.get(folder.name)
+            if entry and entry.handle.inode == folder.inode():
+                children[folder.name] = parent.children.pop(folder.name)
+            elif len(self._entries) >= CGROUPS_MAX:
+                self.is_truncated = True
+            else:
+                if entry:
+                    self._remove(parent.children.pop(folder.name))
+                children[folder.name] = self._add(handle, folder.name, folder.inode())
+        for entry in parent.children.values():
+            self._remove(entry)
+        parent.children = children
+        if parent is self._top:
+            parent.handle = CgroupHandle(self.path, inode_of(self.root), self.root, None)
+        self._parents[parent.handle.inode] = handle.path
+
+    def _add(self, parent: CgroupHandle, name: str, inode: int) -> _ScanEntry:
+        path = f"{parent.path.rstrip('/')}/{name}"
+        entry = _ScanEntry(self._new_handle(path, inode, parent.cgroup.child(name)))
+        entry.found_in = self._scans
+        if name.isprintable():
+            self._entries[path], self._handles = entry, None
+        else:
+            escaped = repr(os.fsencode(path))[2:-1]
+            entry.tree = CgroupTree(escaped, skip_reason="its name isn't plain text")
+        return entry
+
+    def _remove(self, entry: _ScanEntry) -> None:
+        self._remove_children(entry)
+        self._young.discard(entry.handle.path)
+        self._pending.discard(entry.handle.path)
+        self._entries.pop(entry.handle.path, None)
+        self._handles = None
+
+    def _remove_children(self, entry: _ScanEntry) -> None:
+        self._parents.pop(entry.handle.inode, None)
+        while entry.children:
+            self._remove(entry.children.popitem()[1])
+
+    def _visit(self, entry: _ScanEntry, login_user: int | None) -> CgroupTree:
+        path = entry.handle.path
+        if is_due := entry.tree is None or path in self._due:
+            entry.skip_reason = self._skip_reason(entry.handle)
         if entry.skip_reason:
-            return CgroupTree(handle.path, skip_reason=entry.skip_reason)
-        uid, children = self._login_user(handle.path), tuple[CgroupTree, ...]()
+            self._remove_children(entry)
+            entry.uid, tree = None, CgroupTree(path, skip_reason=entry.skip_reason)
+        else:
+            tree = self._describe(entry, login_user, is_due=is_due)
+        # A login's name says whose it is, so it needn't be read again and again.
+        is_settled = not entry.skip_reason and (login_user or self.login_user(path))
+        is_young = self._scans + 1 < entry.found_in + NEW_CGROUP_SCANS and not is_settled
+        (self._young.add if is_young else self._young.discard)(path)
+        (self._pending.discard if tree.pending_uid is None else self._pending.add)(path)
+        entry.tree = entry.tree if entry.tree and entry.tree == tree else tree
+        return entry.tree
+
+    def _describe(self, entry: _ScanEntry, login_user: int | None, *, is_due: bool) -> CgroupTree:
+        handle = entry.handle
+        uid, children = self.login_user(handle.path), tuple[CgroupTree, ...]()
         if not matching.is_indivisible(handle.path) and handle.path.count("/") < DEPTH_MAX:
-            user = login_user if uid is None else uid
-            children = self._children(handle.path, handle.cgroup, previous, user)
+            children = self._children(entry, login_user if uid is None else uid)
         if uid is None and login_user is None and not children and self._with_owners:
             # A cgroup that has emptied stays its last user's.
             if is_due and _has_one_owner(handle.path):
@@ -199,8 +267,15 @@ class CgroupScanner:
         if is_v1_parent and (is_due or entry.has_processes is None):
             entry.has_processes = bool(handle.cgroup.pids())  # Children's quotas would miss these.
         by_child = is_v1_parent and not entry.has_processes
-        owner = self._users.owner(uid) if self._with_owners and uid is not None else None
-        return CgroupTree(handle.path, children, owner, quota_on_children=by_child)
+        entry.uid, owner = uid if self._with_owners else None, None
+        if entry.uid is not None:
+            is_new = self._scans > 0 and not (entry.tree and entry.tree.owner)
+            is_new_login = is_new and self.login_user(handle.path) is not None
+            owner = newcomer(entry.uid) if is_new_login else directory.owner(entry.uid)
+        elif login_user is not None and self._with_owners and entry.tree is None:
+            directory.owner(login_user, NEW_LOGIN_S)  # The user may have joined a group.
+        pending_uid = None if owner else entry.uid
+        return CgroupTree(handle.path, children, owner, None, by_child, pending_uid)
 
     def _new_handle(self, path: str, inode: int, cgroup: Cgroup) -> CgroupHandle:
         *above, name = path.strip("/").split("/")
@@ -224,6 +299,12 @@ class CgroupScanner:
         if cgroup.is_idle_class():
             return "cpu.idle is set, so it runs only when nothing else would"
         return None
+
+
+def newcomer(uid: int) -> Owner | None:
+    """The user of a new login, or None while the directory's answer is awaited."""
+    owner = directory.owner(uid, NEW_LOGIN_S)
+    return None if directory.is_awaited(uid) else owner
 
 
 def _has_one_owner(path: str) -> bool:

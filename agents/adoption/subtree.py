@@ -7,62 +7,31 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from rackbank.agents import json_files
 from rackbank.agents.adoption.ledger import UsageLedger
+from rackbank.agents.adoption.meters import IdleUnits, MeteredUnit, UnitMeter
 from rackbank.agents.adoption.nested_quotas import is_nested_quota, write_quotas
 from rackbank.agents.adoption.scanner import CgroupHandle, CgroupScanner
 from rackbank.agents.adoption.settings import OriginalSettings, ReleaseMarker, SettingsWriter
 from rackbank.agents.adoption.systemd import SettingKind, Systemd
-from rackbank.agents.cgroups.cgroup import Cgroup, tightest_quota
 from rackbank.agents.cgroups.cgroup_enforcer import class_cgroup_name
-from rackbank.agents.cgroups.meters import CgroupMeter, CounterRate, MeterContext
+from rackbank.agents.cgroups.meters import MeterContext
 from rackbank.agents.logs import log
-from rackbank.banking.adoption.measure import UnitLoad, divide_by_each_rule, update_means
+from rackbank.banking.adoption.measure import divide_by_each_rule, update_means
 from rackbank.banking.adoption.planner import WritePlan, WritePlanner
-from rackbank.banking.adoption.units import CgroupState, UnitDemand
+from rackbank.banking.adoption.units import CgroupState, UnitDemand, with_ancestors
 from rackbank.banking.bandwidth import Bandwidth
 from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.weights import Controls, scale_weights
 from rackbank.policy import matching
 from rackbank.policy.classes import Policy
-from rackbank.policy.matching import CgroupMatcher, CgroupTree, CgroupUnit, cgroup_parent
+from rackbank.policy.matching import CgroupMatcher, CgroupTree, cgroup_parent
 
 CHECKED_PER_REFRESH = 8
 """How many cgroups' settings each refresh reads again, in rotation, to notice outside changes."""
-
-
-class UnitMeter(CgroupMeter):
-    """Reads one adopted unit's counters each period, into `load`."""
-
-    def __init__(self, cgroup: Cgroup, context: MeterContext) -> None:
-        super().__init__(cgroup, context)
-        self._throttled: CounterRate | None = None
-        self._read_at = time.monotonic()
-        self.load = UnitLoad()
-
-    def read(self, *, is_capped: bool) -> None:
-        """`is_capped` says whether rackbank set a quota. Raises `OSError` if the unit has gone."""
-        now, load = time.monotonic(), self.load
-        elapsed_s, self._read_at = max(now - self._read_at, 1e-3), now
-        if is_capped != bool(self._throttled):
-            self._throttled = CounterRate(self.cgroup.throttled_s) if is_capped else None
-        throttled = self._throttled.over(elapsed_s) if self._throttled else 0.0
-        load.record(self.rates(elapsed_s, throttled))
-
-    def find_limit(self, own_quota: float | None) -> None:
-        """Records the most CPUs that the unit could use under others' quotas."""
-        self.load.limit = min(own_quota or math.inf, tightest_quota(self.cgroup.parent())[0])
-
-
-@dataclass(frozen=True, slots=True)
-class MeteredUnit:
-    """A unit with its class, its cgroup and its meter."""
-
-    unit: CgroupUnit
-    handle: CgroupHandle
-    meter: UnitMeter
 
 
 @dataclass(frozen=True)
@@ -98,7 +67,12 @@ class AdoptedSubtree:
         self._systemd, self._reloads = systemd, deque[int](maxlen=3)
         self.assignment = matching.MatchResult()
         self.units: dict[str, MeteredUnit] = {}
+        self.idle = IdleUnits()
         self.settings: dict[str, CgroupState] = {}
+        self._units_of: object = None
+        """The assignment that `units` has all the meters for."""
+        self._with_processes: list[str] = []
+        """The cgroups whose own processes may compete with their children, as only v1 allows."""
 
     def resize(self, cpus: float) -> None:
         """Plans writes afresh, for a node of this many CPUs."""
@@ -112,16 +86,21 @@ class AdoptedSubtree:
             if ledger and ledger.counters.totals:
                 self.count_usage(ledger)  # What has run until now belongs to the old classes.
             self._matcher, self._tree = CgroupMatcher(policy), None
-        tree, handles = self._scan(self._matcher, is_extra=False)
+        tree, handles = self._scan(self._matcher, ledger, is_extra=False)
         if ledger and ledger.is_due(self._matcher, tree):
             ledger.read(self._matcher, tree, handles, self._metered_s())
         self._reload_originals()
-        kept = {p: each for p, each in self.settings.items() if handles.get(p) == self._handles[p]}
-        self._handles, self.settings = handles, kept
-        self.units = {each.unit.path: each for each in self._metered_units()}
-        known, start = list(kept), next(self._refreshes) * CHECKED_PER_REFRESH % (len(kept) or 1)
-        new = [path for path in handles if path not in kept]
-        due = new + (known[start:] + known[:start])[:CHECKED_PER_REFRESH]
+        if handles is not self._handles:
+            before, known = self._handles, self.settings.items()
+            self.settings = {p: each for p, each in known if handles.get(p) is before[p]}
+            self._handles, self._units_of = handles, None
+        if self._units_of is not self.assignment:
+            self._units_of = self.assignment
+            self.units = {each.unit.path: each for each in self._metered_units()}
+        kept = self.settings
+        paths, start = list(kept), next(self._refreshes) * CHECKED_PER_REFRESH % (len(kept) or 1)
+        due = [path for path in handles if path not in kept] if len(kept) < len(handles) else []
+        due += (paths[start : start + CHECKED_PER_REFRESH] + paths[:start])[:CHECKED_PER_REFRESH]
         # A reload rounds units' quotas and resets their periods. It may not have ended yet, so
         # they are read at two refreshes.
         self._reloads.append(self._systemd.reloaded_at())
@@ -130,9 +109,10 @@ class AdoptedSubtree:
         self._read_settings(due)
 
     def measure(self) -> dict[str | None, list[MeteredUnit]]:
-        """Reads every unit's meter. Returns the units by class, with unmanaged units at None."""
+        """Reads the units that aren't idle. Returns them by class, with the unmanaged at None."""
+        self.idle.update(self.units)
         measured: dict[str | None, list[MeteredUnit]] = {}
-        for path, metered in self.units.items():
+        for path, metered in self.idle.awake.items():
             setting = self.settings.get(path)
             with contextlib.suppress(OSError):  # The next refresh will see that it has gone.
                 metered.meter.read(is_capped=bool(setting and setting.quota))
@@ -144,16 +124,16 @@ class AdoptedSubtree:
     def count_usage(self, ledger: UsageLedger) -> None:
         """Brings the ledger up to date between two refreshes. The units stay as they are."""
         if matcher := self._matcher:
-            ledger.read(matcher, *self._scan(matcher, is_extra=True), self._metered_s())
+            ledger.read(matcher, *self._scan(matcher, ledger, is_extra=True), self._metered_s())
 
     def work(self, own_readings: Mapping[str, ClassReading]) -> list[UnitDemand]:
-        """Each unit's demand, and that of rackbank's own cgroups if they lie in the subtree."""
-        work = []
+        """The demand of each unit that isn't idle, and of rackbank's own in the subtree."""
+        work, awake = [], self.idle.awake
         for path, each in self.units.items():
-            name, load = each.unit.service_class, each.meter.load
-            work.append(
-                UnitDemand(path, name, load.mean_demand, load.mean_usage, load.mean_runnable)
-            )
+            if path in awake or not each.unit.is_instance:
+                unit, load = each.unit, each.meter.load
+                means = load.mean_demand, load.mean_usage, load.mean_runnable
+                work.append(UnitDemand(path, unit.service_class, *means, unit.is_instance))
         if own := self.node.own_work:
             for name, reading in own_readings.items():
                 path, cpus = f"{own}/{class_cgroup_name(name)}", reading.demand
@@ -166,15 +146,16 @@ class AdoptedSubtree:
         self, own: Measurement, own_controls: Controls, throttled: Collection[str]
     ) -> dict[str, tuple[float, float]]:
         """`ClassReading.by_rule` for each class whose work is all in the subtree."""
-        root, settings = self.scanner.root, self.settings.copy()  # `refresh` may be adding to it.
-        weights: dict[str, float] = {p: e.weight or e.original_weight for p, e in settings.items()}
+        root, work = self.scanner.root, self.work(own.readings)
+        found = ((path, self.settings.get(path)) for path in with_ancestors(work))
+        weights: dict[str, float] = {p: e.weight or e.original_weight for p, e in found if e}
         own_weights = own.found_weights or scale_weights(own_controls, *root.weight_range)
         for name, weight in own_weights.items():
             weights[f"{self.node.own_work}/{class_cgroup_name(name)}"] = weight
         relative = {path: weight / root.default_weight for path, weight in weights.items()}
         work = [  # What a quota denies to one unit is there for the others.
             replace(each, demand=each.usage) if each.service_class in throttled else each
-            for each in self.work(own.readings)
+            for each in work
         ]
         given = divide_by_each_rule(self.scanner.path, own.capacity, work, relative)
         outside = () if self.node.own_work else [n for n, e in own.readings.items() if e.active]
@@ -199,12 +180,13 @@ class AdoptedSubtree:
             if self._reload_originals():
                 self._read_settings(list(self._handles))
             now, work = time.monotonic(), [each for each in work if self._is_known(each.path)]
-            shared = [self.scanner.path, *self.settings] if unattended else self._with_processes()
+            shared = [self.scanner.path, *self.settings] if unattended else self._with_processes
             plan = self._planner.plan(
                 now, controls, capacity, work, self.settings, exactly=exactly, shared=shared
             )
             # Restore first: on v1, an old quota on a parent would block its children's new quotas.
-            self._restore_all_but({"weight": plan.governed, "quota": plan.capped})
+            capped = plan.capped if unattended else plan.capped | self._capped_and_idle(work)
+            self._restore_all_but({"weight": plan.governed, "quota": capped})
             self._write_weights(plan.weights)
             self._write_quotas(plan.quotas)
         return plan
@@ -220,17 +202,23 @@ class AdoptedSubtree:
                 self._restore_all_but({"weight": set(), "quota": set()})
 
     def _scan(
-        self, matcher: CgroupMatcher, *, is_extra: bool
+        self, matcher: CgroupMatcher, ledger: UsageLedger | None, *, is_extra: bool
     ) -> tuple[CgroupTree, dict[str, CgroupHandle]]:
-        tree, handles = self.scanner.scan(with_owners=matcher.needs_owners, is_extra=is_extra)
-        if self._tree is None or tree != self._tree:
+        quiet = ledger.watcher.quiet() if ledger else set()
+        scan = partial(self.scanner.scan, is_extra=is_extra, quiet=quiet)
+        tree, handles = scan(with_owners=matcher.needs_owners)
+        if tree is not self._tree:
             self._tree, self.assignment = tree, matcher.assign(tree)
-        return self._tree, handles
+            cgroups = tree if self.scanner.root.version == 1 else ()
+            self._with_processes = [
+                e.path for e in cgroups if e.children and not e.quota_on_children
+            ]
+        return tree, handles
 
-    def _with_processes(self) -> list[str]:
-        """The cgroups whose own processes may compete with their children, as only v1 allows."""
-        cgroups = self._tree if self._tree and self.scanner.root.version == 1 else ()
-        return [each.path for each in cgroups if each.children and not each.quota_on_children]
+    def _capped_and_idle(self, work: list[UnitDemand]) -> set[str]:
+        """The units that keep their ceilings while the planner doesn't hear of them."""
+        capped = {path for path, each in self.units.items() if each.unit.is_capped}
+        return capped - {each.path for each in work}
 
     def _metered_s(self) -> dict[int, float]:
         return {each.handle.inode: each.meter.usage.last for each in self.units.values()}
@@ -240,11 +228,12 @@ class AdoptedSubtree:
         for unit in self.assignment.units:
             handle, known = self._handles.get(unit.path), self.units.get(unit.path)
             if known and known.handle == handle:
-                yield MeteredUnit(unit, known.handle, known.meter)
+                yield known if known.unit == unit else MeteredUnit(unit, known.handle, known.meter)
             elif handle and not (own_work and matching.cgroup_contains(unit.path, own_work)):
-                with contextlib.suppress(OSError):
-                    meter = UnitMeter(handle.cgroup, self.node.metering)
-                    yield MeteredUnit(unit, handle, meter)
+                try:
+                    yield MeteredUnit(unit, handle, UnitMeter(handle.cgroup, self.node.metering))
+                except OSError:
+                    self._units_of = None
 
     def _is_known(self, path: str) -> bool:
         """Whether the settings of a cgroup, and of each cgroup above it, could be read."""

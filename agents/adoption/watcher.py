@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import os
-import select
 import struct
 from collections import Counter
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from collections.abc import Mapping
 WATCHES_MAX = 2000
 """All of root's programs share a limit, which may be as low as 8,192."""
 _IN_CREATE, _IN_DELETE, _IN_Q_OVERFLOW, _IN_ISDIR = 0x100, 0x200, 0x4000, 0x4000_0000
+_IN_MOVE = 0xC0
 _EVENT = struct.Struct("iIII")
 
 
@@ -23,41 +23,53 @@ class CgroupWatcher:
         """Readable once a child has come or gone. It is negative without inotify."""
         self.watches: dict[int, int] = {}
         """The kernel's number for each watch, by the cgroup's inode."""
+        self._created: Counter[tuple[int, str]] | None = Counter()
+        self._has_events = False
+        self._quiet: set[int] = set()
 
     def watch(self, folders: Mapping[int, str]) -> None:
         """Watches these cgroups, given by inode, and no others."""
         for inode in self.watches.keys() - folders.keys():
             self._libc.inotify_rm_watch(self.descriptor, self.watches.pop(inode))
+            self._quiet.discard(inode)
         for inode, folder in folders.items():
             if inode not in self.watches and len(self.watches) < WATCHES_MAX:
-                arguments = self.descriptor, os.fsencode(folder), _IN_CREATE | _IN_DELETE
+                arguments = self.descriptor, os.fsencode(folder), _IN_CREATE | _IN_DELETE | _IN_MOVE
                 if (number := self._libc.inotify_add_watch(*arguments)) >= 0:
                     self.watches[inode] = number
 
     def has_events(self) -> bool:
-        if self.descriptor < 0:
-            return False
-        poller = select.poll()
-        poller.register(self.descriptor, select.POLLIN)
-        return bool(poller.poll(0))
+        """Whether a child has come or gone since the last call of `created`."""
+        self._read_events()
+        return self._has_events
+
+    def quiet(self) -> set[int]:
+        """The cgroups that have been watched since the last call, and have kept their children."""
+        self._read_events()
+        quiet, self._quiet = self._quiet, set(self.watches)
+        return quiet
 
     def created(self) -> Counter[tuple[int, str]] | None:
         """The new children since the last call, by parent and name. None if some were missed."""
-        data = bytearray()
+        self._read_events()
+        created, self._created, self._has_events = self._created, Counter(), False
+        return created
+
+    def _read_events(self) -> None:
+        data, offset = bytearray(), 0
         with contextlib.suppress(BlockingIOError):
             while self.descriptor >= 0:
                 data += os.read(self.descriptor, 65536)
         inodes = {number: inode for inode, number in self.watches.items()} if data else {}
-        created, offset = Counter[tuple[int, str]](), 0
         while offset < len(data):
             number, mask, _, length = _EVENT.unpack_from(data, offset)
-            offset += _EVENT.size + length
+            offset, self._has_events = offset + _EVENT.size + length, True
+            self._quiet.discard(inodes.get(number, 0))
             if mask & _IN_Q_OVERFLOW:
-                return None
-            if mask == _IN_CREATE | _IN_ISDIR and number in inodes:
+                self._created, self._quiet = None, set()
+            if mask == _IN_CREATE | _IN_ISDIR and number in inodes and self._created is not None:
                 name = bytes(data[offset - length : offset]).rstrip(b"\0")
-                created[inodes[number], os.fsdecode(name)] += 1
-        return created
+                self._created[inodes[number], os.fsdecode(name)] += 1
 
     def close(self) -> None:
         if self.descriptor >= 0:

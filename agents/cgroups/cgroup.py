@@ -178,10 +178,15 @@ class Cgroup:
         """For v2 only. The cgroup's children lose their weights and quotas."""
         write(f"{self.cpu}/cgroup.subtree_control", "-cpu")
 
+    @property
+    def usage_file(self) -> str:
+        """The file whose first line changes whenever `usage_s` does."""
+        return f"{self.cpu}/cpu.stat" if self.version == 2 else f"{self.accounting}/cpuacct.usage"
+
     def usage_s(self) -> float:
         if self.version == 2:
             return self._statistic("usage_usec") / 1e6
-        return int(read(f"{self.accounting}/cpuacct.usage")) / 1e9
+        return int(read(self.usage_file)) / 1e9
 
     def throttled_s(self) -> float:
         """The time for which the quota has stopped the cgroup, summed over CPUs."""

@@ -16,6 +16,9 @@ from rackbank.banking.water_filling import clamp, water_level
 
 TOLERANCE = 0.0075
 """The part of a node by which a class may miss its due before anything is written."""
+OWN_DUE_TOLERANCE = 0.02
+"""Among instances, the part of its own due by which a class may miss it, if that is less. With
+hundreds of classes, a whole due is under `TOLERANCE`."""
 PRESSING, URGENT = 2.5, 10.0
 """Multiples of the tolerance. However much has been written lately, a pressing error is corrected
 if it lasts for `LASTING_ROUNDS`, and an urgent one at once."""
@@ -98,11 +101,13 @@ def adjustment_for(
     bounds: tuple[int, int],
     tolerance: float,
     exactly: bool,
+    *,
+    by_own_due: bool = False,
 ) -> Adjustment:
     """The few new values that bring every group within `tolerance` CPUs of its due.
 
     `bounds` is the range of values that can be written. With `exactly`, every setting is also
-    brought close to its wanted value.
+    brought close to its wanted value. With `by_own_due`, a small group has a smaller tolerance.
     """
     if not settings:
         return Adjustment(Urgency.OPTIONAL, {})
@@ -112,10 +117,18 @@ def adjustment_for(
     in_force = [new if old is None else old for old, new in zip(current, targets, strict=True)]
     values = in_force.copy()
     due = predicted_cpus(settings, wanted, cpus_per_step)
+    members: defaultdict[str, list[int]] = defaultdict(list)
+    for index, setting in enumerate(settings):
+        members[setting.group].append(index)
+    allowed, step_wanted = dict.fromkeys(due, max(tolerance, 1e-12)), cpus_per_step(wanted)
+    for group, indexes in members.items() if by_own_due else ():
+        rounding = 0.6 * min(settings[index].cpus(1, step_wanted) for index in indexes)
+        allowed[group] = min(allowed[group], max(OWN_DUE_TOLERANCE * due[group], rounding, 1e-12))
 
     def errors() -> dict[str, float]:
+        """Each group's error, as a multiple of its tolerance."""
         given = predicted_cpus(settings, values, cpus_per_step)
-        return {group: cpus - due[group] for group, cpus in given.items()}
+        return {group: (cpus - due[group]) / allowed[group] for group, cpus in given.items()}
 
     def bring_within(band: float, chosen: Callable[[CgroupSetting], bool] = lambda _: True) -> None:
         for index, (setting, target) in enumerate(zip(settings, targets, strict=True)):
@@ -128,8 +141,8 @@ def adjustment_for(
     if exactly:
         bring_within(EXACT_BAND)
     error = max(map(abs, errors().values()))
-    if error > tolerance:
-        step_wanted, step_now = cpus_per_step(wanted), cpus_per_step(values)
+    if error > 1:
+        step_now = cpus_per_step(values)
 
         def wants_more(each: CgroupSetting) -> bool:
             now = each.cpus(each.value or 0, step_now)
@@ -137,16 +150,17 @@ def adjustment_for(
 
         bring_within(NUDGE_BAND * 1.1, wants_more)
         step_cpus = cpus_per_step(values)
-        for group, cpus in errors().items():
-            if abs(cpus) > tolerance / 3 and step_cpus:
-                _nudge(settings, values, group, -cpus / step_cpus, step_cpus, bounds)
+        for group, times in errors().items():
+            if abs(times) > 1 / 3 and step_cpus:
+                steps = -times * allowed[group] / step_cpus
+                _nudge(settings, values, members[group], steps, step_cpus, bounds)
         if max(map(abs, errors().values())) > 0.8 * error:  # No integers do much better.
             values[:] = in_force
             error = 0.0
             bring_within(EXACT_BAND if exactly else math.inf)
     elif not is_forced:
         bring_within(DRIFT_BAND)
-    urgency = Urgency(sum(error > times * tolerance for times in (1.0, PRESSING, URGENT)))
+    urgency = Urgency(sum(error > times for times in (1.0, PRESSING, URGENT)))
     pairs = zip(settings, values, strict=True)
     changed = {setting.path: value for setting, value in pairs if value != setting.value}
     return Adjustment(Urgency.NOW if is_forced else urgency, changed)
@@ -155,15 +169,16 @@ def adjustment_for(
 def _nudge(
     settings: Sequence[CgroupSetting],
     values: list[int],
-    group: str,
+    group: list[int],
     steps: float,
     step_cpus: float,
     bounds: tuple[int, int],
 ) -> None:
     """Adds `steps` to a group's total, changing the fewest of its cgroups that want more CPU."""
     room = {}
-    for index, setting in enumerate(settings):
-        if setting.group == group and setting.demand > setting.cpus(values[index], step_cpus):
+    for index in group:
+        setting = settings[index]
+        if setting.demand > setting.cpus(values[index], step_cpus):
             if steps > 0:
                 limit = max(setting.wanted * NUDGE_BAND, setting.wanted + 1)
                 limit = min(limit, setting.demand / setting.cpus(1, step_cpus))

@@ -30,6 +30,8 @@ QUEUED_WAITING = 0.5
 """A unit that waits for this part of a period counts as queued for a CPU."""
 QUEUE_MIN = 4
 """Fewer queued units than this take turns too quickly to need smoothing."""
+QUEUED_CLASSES_MIN = 8
+"""With this many classes queued, as users are, even one of a single unit needs smoothing."""
 
 
 @dataclass(slots=True)
@@ -159,11 +161,12 @@ class TickSmoother:
         By class, `expected` is the CPUs that the weights in force give, and `queued` is the number
         of units that were queued.
         """
+        least = 1 if sum(map(bool, queued.values())) >= QUEUED_CLASSES_MIN else QUEUE_MIN
         crowded = {
             name: each
             for name, each in readings.items()
             # A quota's overruns are paid back, so they must be seen as they are.
-            if queued.get(name, 0) >= QUEUE_MIN and expected.get(name) and not each.throttled
+            if queued.get(name, 0) >= least and expected.get(name) and not each.throttled
         }
         deferred_s, self._deferred_s = self._deferred_s, {}
         used = sum(each.usage for each in crowded.values())

@@ -12,15 +12,15 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from rackbank.banking.adoption import dead_band
+from rackbank.banking.adoption import dead_band, scaling
 from rackbank.banking.adoption.caps import CapPlanner
 from rackbank.banking.adoption.dead_band import TOLERANCE, Adjustment, CgroupSetting
-from rackbank.banking.adoption.units import CgroupState, UnitDemand
+from rackbank.banking.adoption.units import CgroupClaim, CgroupState, UnitDemand, with_ancestors
 from rackbank.banking.bandwidth import Bandwidth
 from rackbank.banking.kernel_rule import effective_weight, weighed_threads
 from rackbank.banking.water_filling import clamp, water_fill, water_level
 from rackbank.banking.weights import Controls
-from rackbank.policy.matching import LOGIN_SLICES, cgroup_parent
+from rackbank.policy.matching import LOGIN_SLICES, cgroup_name, cgroup_parent
 
 UNMANAGED_PART_MAX = 0.1
 """The largest part of a node that a branch claims for unmanaged work, unless the work uses more."""
@@ -31,6 +31,8 @@ HEADROOM = 4.0
 OUTWEIGH_MAX = 10.0
 """A cgroup that has all it wants may outweigh by this factor the heaviest sibling that wants more.
 A larger factor would leave the busy siblings too few integer weights to tell them apart."""
+LIGHT_CPUS = 0.02
+"""An instance's unit isn't given a weight until it wants this much, so a shell costs no write."""
 _BUSY_MIN = 1e-3  # Keeps a sum over idle siblings above 0.
 
 SCALE_BAND = 1.15
@@ -43,31 +45,6 @@ PER_THREAD_SCALE_MAX = 4.0
 new cgroup's threads are outweighed by this factor until its weight is written."""
 UNSHARED_S = 60.0
 """Weights are scaled up only this long after their last unmanaged sibling has gone."""
-
-
-@dataclass(slots=True)
-class CgroupClaim:
-    """The claim of one managed cgroup: a unit in a class, or a branch that contains such a unit."""
-
-    path: str
-    group: str
-    """A unit's class, or a branch's own path. Errors within one group cancel each other."""
-    original: float
-    """The weight before adoption, as a multiple of the default weight."""
-    demand: float
-    due: float
-    """The CPUs that the cgroup should get, which are at most its demand."""
-    claim: float
-    runnable: float
-    """The runnable threads in and beneath the cgroup, up to the node's CPUs."""
-    multiplier: float = 1.0
-    """What the kernel multiplies the weight by."""
-    divisor: float = 1.0
-    """What the claim is divided by for that. It is larger for work that may wake many threads."""
-
-    @property
-    def wants_more(self) -> bool:
-        return self.demand > self.due * 1.001
 
 
 def compute_claims(
@@ -117,6 +94,7 @@ def wanted_weights(siblings: Sequence[CgroupClaim]) -> list[float]:
 
     As the kernel counts them, the weights sum to no more than before adoption, over all children
     and over the busy ones alone. An unmanaged sibling, such as sshd, therefore keeps its share.
+    Among instances only the second sum counts, or light users would make the weights coarse.
     """
     heaviest_wanting = max((each.claim for each in siblings if each.wants_more), default=math.inf)
     limit = OUTWEIGH_MAX * heaviest_wanting
@@ -126,7 +104,7 @@ def wanted_weights(siblings: Sequence[CgroupClaim]) -> list[float]:
     scale = min(
         sum(each.original * count for each, count in zip(siblings, counts, strict=True))
         / sum(weight * count for weight, count in zip(weights, counts, strict=True))
-        for counts in (awake, busy)
+        for counts in ([busy] if any(each.is_instance for each in siblings) else [awake, busy])
     )
     return [scale * weight for weight in weights]
 
@@ -149,6 +127,7 @@ def _unit_claims(
     for unit, (original, _, demand) in zip(units, bids, strict=True):
         due, claim = min(demand, level * original), clamp(level * original, 1e-12, entitled)
         claims.append(CgroupClaim(unit.path, name, original, demand, due, claim, unit.runnable))
+        claims[-1].is_instance = unit.is_instance
     return claims
 
 
@@ -168,7 +147,8 @@ def _branch_claim(
         claim = max(claim, max(each.claim for each in siblings) + allowance)
     demand = sum(each.demand for each in siblings) + allowance
     runnable = sum(each.runnable for each in siblings) + sum(each.runnable for each in unmanaged)
-    return CgroupClaim(path, path, original, demand, due, claim, runnable)
+    is_login = cgroup_name(path).startswith("user-") and all(each.is_instance for each in siblings)
+    return CgroupClaim(path, path, original, demand, due, claim, runnable, is_instance=is_login)
 
 
 @dataclass(slots=True)
@@ -211,8 +191,8 @@ class WritePlanner:
         self._states: Mapping[str, CgroupState] = {}
         self._errors_add_up = False
         """Whether the last plan left a class too far off, as errors in several branches can."""
-        self._exactly = False
-        """This and `_states` are the arguments of the `plan` call that is in progress."""
+        self._exactly = self._has_instances = False
+        """These and `_states` describe the `plan` call that is in progress."""
 
     def plan(
         self,
@@ -229,7 +209,8 @@ class WritePlanner:
 
         The `shared` branches may have unmanaged work that is in none of their children.
         """
-        relative = {p: each.original_weight / self._default_weight for p, each in states.items()}
+        paths = with_ancestors(work) & states.keys()
+        relative = {path: states[path].original_weight / self._default_weight for path in paths}
         originals = defaultdict(lambda: 1.0, relative)
         self._limiter.begin_round(now)
         self._states, self._exactly = states, exactly
@@ -244,6 +225,8 @@ class WritePlanner:
         # What a quota denies to one unit is there for the others.
         if quotas := caps.quotas:
             work = [replace(w, demand=min(w.demand, quotas.get(w.path, w.demand))) for w in work]
+        work = [each for each in work if not self._is_left_alone(each)]
+        self._has_instances = any(each.is_instance for each in work)
         children_of = compute_claims(
             controls.weights, capacity, work, originals, self._root, self._cpus
         )
@@ -261,9 +244,9 @@ class WritePlanner:
                 plan.own.threads = {each.group: each.divisor for each in siblings if per_thread}
                 continue
             siblings = [each for each in siblings if each.path in states]
-            if len(siblings) > 1:  # The sum is kept, so an only child keeps its weight.
+            if wanted := self._wanted(path, siblings, work, scales, is_shared=path in shared):
                 plan.governed.update(each.path for each in siblings)
-                adjustment = self._adjust_weights(siblings, capacity, scales.get(path, 1.0))
+                adjustment = self._adjust_weights(siblings, wanted, capacity)
                 plan.weights |= self._limiter.allow(path, adjustment)
         due, plan.expected = self._predict(children_of, plan)
         errors = [abs(plan.expected[name] - cpus) for name, cpus in due.items()]
@@ -272,6 +255,31 @@ class WritePlanner:
             name: clamp(plan.expected[name] / cpus, 0.25, 4.0) for name, cpus in due.items() if cpus
         }
         return plan
+
+    def _is_left_alone(self, unit: UnitDemand) -> bool:
+        state = self._states.get(unit.path)
+        return unit.is_instance and unit.demand < LIGHT_CPUS and not (state and state.weight)
+
+    def _wanted(
+        self,
+        path: str,
+        siblings: list[CgroupClaim],
+        work: Sequence[UnitDemand],
+        scales: Mapping[str, float],
+        *,
+        is_shared: bool,
+    ) -> list[float]:
+        """The kernel's weights for one branch's children. Empty if they keep their originals."""
+        default, highest = self._default_weight, self._bounds[1]
+        relative = wanted_weights(siblings) if siblings else []
+        if any(each.is_instance for each in siblings) and path != "/" and not is_shared:
+            others = (w for w in work if not w.service_class and w.path.startswith(f"{path}/"))
+            node = scaling.Kernel(self._cpus, default, highest, self._per_thread)
+            unit = scaling.among_instances(siblings, relative, sum(w.demand for w in others), node)
+            is_needed = len(siblings) > 1 or unit < default / SCALE_BAND
+        elif is_needed := len(siblings) > 1:  # The sum is kept, so an only child keeps its weight.
+            unit = clamp(highest / max(relative), default, scales.get(path, 1.0) * default)
+        return [part * unit for part in relative] if is_needed else []
 
     def _finer_scales(
         self,
@@ -294,14 +302,11 @@ class WritePlanner:
         return dict.fromkeys(children_of.keys() - self._shared_at.keys(), scale)
 
     def _adjust_weights(
-        self, siblings: list[CgroupClaim], capacity: float, scale_max: float
+        self, siblings: list[CgroupClaim], weights: list[float], capacity: float
     ) -> Adjustment:
-        relative, exactly = wanted_weights(siblings), self._exactly
-        default = self._default_weight
-        unit = clamp(self._bounds[1] / max(relative), default, scale_max * default)
-        settings, busy = [], []
-        for each, part in zip(siblings, relative, strict=True):
-            wanted, weight = part * unit, self._states[each.path].weight
+        settings, busy, exactly = [], [], self._exactly
+        for each, wanted in zip(siblings, weights, strict=True):
+            weight = self._states[each.path].weight
             settings.append(
                 CgroupSetting(each.path, each.group, each.demand, wanted, weight, each.multiplier)
             )
@@ -317,7 +322,9 @@ class WritePlanner:
                 setting.wanted *= clamp(scale, 1 / SCALE_BAND, SCALE_BAND)
         step_cpus = dead_band.cpus_per_weight(settings, sum(each.due for each in siblings))
         tolerance = TOLERANCE * capacity / (2 if self._errors_add_up else 1)
-        return dead_band.adjustment_for(settings, step_cpus, self._bounds, tolerance, exactly)
+        return dead_band.adjustment_for(
+            settings, step_cpus, self._bounds, tolerance, exactly, by_own_due=self._has_instances
+        )
 
     def _predict(
         self, children_of: Mapping[str, list[CgroupClaim]], plan: WritePlan

@@ -1,8 +1,10 @@
-"""What the planners are told about each unit (adopted cgroup)."""
+"""What the planners know about each unit (adopted cgroup), and about the cgroups above it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rackbank.banking.bandwidth import Bandwidth
+from rackbank.policy.matching import cgroup_parent
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +17,19 @@ class UnitDemand:
     usage: float
     runnable: float = 0.0
     """The mean number of its threads that run or wait for a CPU."""
+    is_instance: bool = False
+    """Whether its class comes from a template."""
+
+
+def with_ancestors(work: Iterable[UnitDemand]) -> set[str]:
+    """The paths of some units, and of the cgroups above them."""
+    paths = set[str]()
+    for each in work:
+        path = each.path
+        while path not in paths:
+            paths.add(path)
+            path = cgroup_parent(path)
+    return paths
 
 
 @dataclass(slots=True)
@@ -27,3 +42,30 @@ class CgroupState:
     weight: int | None = None
     quota: Bandwidth | None = None
     """The weight and the quota are None until rackbank sets them."""
+
+
+@dataclass(slots=True)
+class CgroupClaim:
+    """The claim of one managed cgroup: a unit in a class, or a branch that contains such a unit."""
+
+    path: str
+    group: str
+    """A unit's class, or a branch's own path. Errors within one group cancel each other."""
+    original: float
+    """The weight before adoption, as a multiple of the default weight."""
+    demand: float
+    due: float
+    """The CPUs that the cgroup should get, which are at most its demand."""
+    claim: float
+    runnable: float
+    """The runnable threads in and beneath the cgroup, up to the node's CPUs."""
+    multiplier: float = 1.0
+    """What the kernel multiplies the weight by."""
+    divisor: float = 1.0
+    """What the claim is divided by for that. It is larger for work that may wake many threads."""
+    is_instance: bool = False
+    """Whether the cgroup is an instance's unit, or a login that holds such units."""
+
+    @property
+    def wants_more(self) -> bool:
+        return self.demand > self.due * 1.001
