@@ -1,6 +1,7 @@
 """An agent's local state, for its health checks and metrics."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,8 @@ class AgentHealth:
         self.measured_at = time.monotonic()
         self.used_s: dict[str, float] = {}
         """CPU time by class, since the agent started or the class first ran here."""
+        self.used_s_by_template = defaultdict[str, float](float)
+        """The same for all a template's instances, including those that have gone."""
         self.controls: Controls | None = None
 
     def record(self, measurement: Measurement) -> None:
@@ -35,7 +38,15 @@ class AgentHealth:
             name: self.used_s.get(name, 0.0) + reading.usage * (now - self.measured_at)
             for name, reading in measurement.readings.items()
         }
+        for name, reading in measurement.readings.items():
+            if reading.usage and (template := self.template_of(name)):
+                self.used_s_by_template[template] += reading.usage * (now - self.measured_at)
         self.measurement, self.measured_at = measurement, now
+
+    def template_of(self, name: str) -> str | None:
+        """The template of an instance, under the policy in force."""
+        found = self.member.documents.policy.find(name)
+        return found.template if found else None
 
     def why_not_live(self) -> str | None:
         silence_s = time.monotonic() - self.measured_at

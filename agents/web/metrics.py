@@ -17,11 +17,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from starlette.responses import Response
 
 from rackbank.agents.daemon.health import AgentHealth
+from rackbank.agents.web.class_labels import ClassLabels, UsageCounters
 from rackbank.agents.web.queries import QueryParameters
 from rackbank.agents.web.routes import HttpRoute, LocalCaller
 from rackbank.common.aliases import Json
 from rackbank.common.errors import Failure
 from rackbank.hierarchy.wire.requests import MemberState
+from rackbank.policy.classes import Policy
 
 if TYPE_CHECKING:
     from rackbank.scheduling.leases.table import LeaseTable
@@ -55,6 +57,9 @@ class MetricsRoutes:
         self._process = ProcessCollector(registry=None)
         self._member_counts: list[Metric] = []
         self._recount_at = 0.0
+        self._cluster_labels = ClassLabels(health.template_of)
+        self._node_labels = ClassLabels(health.template_of)
+        self._usage_counters = UsageCounters(self._node_labels)
 
     def routes(self) -> dict[str, HttpRoute]:
         return {
@@ -97,16 +102,20 @@ class MetricsRoutes:
         if info.manager_only:
             return
         measurement, controls = health.measurement, health.controls
-        demand = {name: reading.demand for name, reading in measurement.readings.items()}
-        weights, quotas = (controls.weights, controls.quotas) if controls else ({}, {})
+        labels, readings = self._node_labels, measurement.readings
+        labels.update(time.monotonic(), {name: each.usage for name, each in readings.items()})
+        used_s = self._usage_counters.read(health.used_s, health.used_s_by_template)
+        demand = labels.sums({name: each.demand for name, each in readings.items()})
+        weights = labels.sums(controls.weights if controls else {})
+        quotas = labels.sums(controls.quotas if controls else {})
         yield _gauge("node_cpus", "What this node has when nothing unmanaged runs.", info.cpus)
         yield _gauge("node_capacity_cpus", "Its CPUs, less unmanaged work.", measurement.capacity)
-        yield _per("class", "node_usage_seconds_total", "CPU time used here.", health.used_s)
+        yield _per("class", "node_usage_seconds_total", "CPU time used here.", used_s)
         yield _per("class", "node_demand_cpus", "An estimate of the demand here.", demand)
         yield _per("class", "node_weight_ratio", "The weight, as a part of this node.", weights)
         yield _per("class", "node_quota_cpus", "This node's part of a max.", quotas)
         if table := health.lease_table():
-            yield from _leases(table)
+            yield from _leases(table, labels)
 
     async def _cluster(self) -> list[Metric]:
         shares = await self._call("GetShares")
@@ -115,15 +124,49 @@ class MetricsRoutes:
             self._member_counts = list(_member_counts(status))
             pause_s = max(RECOUNT_S_MIN, len(status["members"]) / RECOUNTED_PER_S)
             self._recount_at = time.monotonic() + pause_s
-        return [*_shares(shares), *self._member_counts]
+        labels = self._cluster_labels
+        labels.update(time.monotonic(), {each["name"]: each["usage"] for each in shares["classes"]})
+        return [*self._shares(shares), *_past_use(shares, labels), *self._member_counts]
+
+    def _shares(self, shares: Json) -> Iterator[Metric]:
+        labels, policy = self._cluster_labels, self._health.member.documents.policy
+        yield _gauge(
+            "cluster_capacity_cpus", "All nodes' CPUs, less unmanaged work.", shares["capacity"]
+        )
+        # A series that is idle stays at 0, so that averages over time are right.
+        steady = [*labels.chosen, *(each["name"] for each in shares.get("templates", ()))]
+        for amount, help_text in _CLASS_AMOUNTS.items():
+            name = f"rackbank_class_{amount}_cpus"
+            family = GaugeMetricFamily(name, help_text, labels=["class", "leaf"])
+            sums = labels.sums({each["name"]: each[amount] for each in shares["classes"]})
+            for label, cpus in (dict.fromkeys(sorted(steady), 0.0) | sums).items():
+                family.add_metric([label, str(_is_leaf(policy, label)).lower()], cpus)
+            yield family
+        if counts := {each["name"]: each["instances"] for each in shares.get("templates", ())}:
+            yield _per("class", "template_instances", "Instances that have work.", counts)
 
 
-def _leases(table: "LeaseTable") -> Iterator[Metric]:
+def _is_leaf(policy: Policy, label: str) -> bool:
+    return policy.is_leaf(label) or label in policy.outline.leaves
+
+
+def _past_use(shares: Json, labels: ClassLabels) -> Iterator[Metric]:
+    """Neither figure can be summed, so only the classes with series of their own have them."""
+    own = {e["name"]: e for e in shares["classes"] if labels.label_of(e["name"]) == e["name"]}
+    if shares.get("has_half_life"):
+        factors = {name: each["past_use_factor"] for name, each in own.items()}
+        yield _per("class", "class_past_use_ratio", "What past use multiplies a share by.", factors)
+    if left := {n: e["allowance_s"] for n, e in own.items() if e["allowance_s"] is not None}:
+        yield _per("class", "class_allowance_seconds", "CPU time left under a max_over.", left)
+
+
+def _leases(table: "LeaseTable", labels: ClassLabels) -> Iterator[Metric]:
     millicores: Counter[str] = Counter()
     memory: Counter[str] = Counter()
     for lease in table.leases:
-        millicores[lease.service_class] += lease.size.millicores
-        memory[lease.service_class] += lease.size.memory
+        label = labels.label_of(lease.service_class)
+        millicores[label] += lease.size.millicores
+        memory[label] += lease.size.memory
     cpus = {name: amount / 1000 for name, amount in millicores.items()}
     yield _per("class", "node_leased_cpus", "CPUs leased here, to jobs and VMs.", cpus)
     yield _per("class", "node_leased_bytes", "Memory leased here.", memory)
@@ -131,16 +174,6 @@ def _leases(table: "LeaseTable") -> Iterator[Metric]:
     vms = sum(lease.is_vm for lease in table.leases)
     yield _gauge("node_vms", "Leases here that are for VMs.", vms)
     yield _gauge("node_unhealthy", "Whether a fault keeps new leases away.", bool(table.fault))
-
-
-def _shares(shares: Json) -> Iterator[Metric]:
-    capacity, labels = shares["capacity"], ["class", "leaf"]
-    yield _gauge("cluster_capacity_cpus", "All nodes' CPUs, less unmanaged work.", capacity)
-    for amount, help_text in _CLASS_AMOUNTS.items():
-        family = GaugeMetricFamily(f"rackbank_class_{amount}_cpus", help_text, labels=labels)
-        for each in shares["classes"]:
-            family.add_metric([each["name"], str(each["leaf"]).lower()], each[amount])
-        yield family
 
 
 def _member_counts(status: Json) -> Iterator[Metric]:

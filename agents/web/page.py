@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 import time
 import traceback
 from array import array
@@ -42,6 +43,8 @@ ROOT_REQUESTS_PER_S = 5
 """The total rate for all members whose page isn't open, if every node served HTTP."""
 CLASSES_PER_STEP = 500
 """With more classes than this, each sample costs more, so steps are longer in proportion."""
+SAMPLED_INSTANCES_MAX = 100
+"""A sample has only the busiest instances, and those whose charts were last looked at."""
 
 
 class UsageSeries:
@@ -51,7 +54,8 @@ class UsageSeries:
         self._call, self._member = call, health.member
         self._samples: deque[_Sample] = deque(maxlen=SAMPLES_MAX)
         self._unwatched_at = -math.inf
-        self._nodes = 1.0
+        self._nodes, self._classes = 1.0, 0
+        self._charted: set[str] = set()
 
     async def run(self) -> None:
         sampled_at = -math.inf
@@ -69,10 +73,11 @@ class UsageSeries:
                 log.warning("http_failed", fault=traceback.format_exc())
 
     def add(self, at: float, shares: Json) -> None:
-        samples, classes, info = self._samples, shares["classes"], self._member.info
+        samples, classes, info = self._samples, self._sampled(shares["classes"]), self._member.info
+        self._classes = len(shares["classes"])
         # No member knows the number of nodes, so assume that all are the size of this one.
         self._nodes = shares["capacity"] / info.cpus if info.cpus else 1.0
-        indexes = {each["name"]: index for index, each in enumerate(classes)}
+        indexes = {sys.intern(each["name"]): index for index, each in enumerate(classes)}
         if samples and samples[-1].indexes == indexes:
             indexes = samples[-1].indexes
         while samples and samples[-1].time >= at:  # The clock was set back.
@@ -82,9 +87,16 @@ class UsageSeries:
         while samples[0].time < at - SPAN_S:
             samples.popleft()
 
+    def _sampled(self, classes: Sequence[Json]) -> list[Json]:
+        instances = [each for each in classes if each.get("template")]
+        instances.sort(key=lambda each: -max(each["target"], each["usage"]))
+        left_out = {each["name"] for each in instances[SAMPLED_INSTANCES_MAX:]} - self._charted
+        return [each for each in classes if each["name"] not in left_out]
+
     def read(self, names: Sequence[str]) -> Json:
         """The charts' data. A null means that the class didn't exist, or that sampling failed."""
         self._unwatched_at = time.monotonic() + WATCHED_S
+        self._charted = set(names)
         points: list[tuple[float, _Sample | None]] = []
         due_at = math.inf
         for sample in self._samples:
@@ -110,7 +122,7 @@ class UsageSeries:
         }
 
     def _pause_s(self) -> float:
-        step_s = STEP_S * max(1.0, len(self._member.documents.policy.classes) / CLASSES_PER_STEP)
+        step_s = STEP_S * max(1.0, self._classes / CLASSES_PER_STEP)
         if "/" in self._member.seats or time.monotonic() < self._unwatched_at:
             return step_s
         return max(step_s, self._nodes / ROOT_REQUESTS_PER_S)
@@ -179,6 +191,6 @@ class _Sample:
     pause_s: float
     """The time until the next sample is due. If that comes much later, the chart has a gap."""
     indexes: dict[str, int]
-    """Each class's index in the arrays. Samples taken under one policy share this dict."""
+    """Each class's index in the arrays. Samples of the same classes share this dict."""
     target: "array[float]"
     usage: "array[float]"

@@ -5,13 +5,16 @@ from datetime import datetime
 
 import click
 
-from rackbank.clients.cli import options, output
+from rackbank.clients.cli import class_rows, options, output
 from rackbank.clients.cli.output import counted, note, print_json, print_table, printable, warn
 from rackbank.clients.cluster import EVENTS_MAX, Cluster
 from rackbank.common.aliases import Json
+from rackbank.common.amounts import format_cpus, format_part
 from rackbank.common.errors import listed
 
 _SHARE_COLUMNS = "TARGET", "USAGE", "DEMAND", "THROTTLED"
+_BREAKDOWN_ROWS_MAX = 12
+"""For each rack or node, once it has too many classes to show them all."""
 
 
 @click.command()
@@ -50,6 +53,8 @@ def status(folder: str | None, as_json: bool) -> None:
         f"\n{alive:,} of {counted(len(rows), 'member')} alive, "
         f"policy version {data['policy']['version']}, mode {data['mode']}"
     )
+    for line in class_rows.describe_templates(data.get("templates", ())):
+        click.echo(line)
     _print_status_warnings(data)
 
 
@@ -111,13 +116,15 @@ def _has_old_policy(member: Json, policy: Json) -> bool:
     help="A rack or row such as /dc1/r7, or a node. Default: the cluster.",
 )
 @click.option("--by", type=click.Choice(["rack", "node"]), help="Break them down.")
+@options.flag("--all", "show_all", help="Give every class a row, however many there are.")
 @options.cluster_and_json
-def shares(of: str, by: str | None, folder: str | None, as_json: bool) -> None:
+def shares(of: str, by: str | None, show_all: bool, folder: str | None, as_json: bool) -> None:
     """Show each class's target, usage and demand.
 
     Figures are CPUs over the last period. THROTTLED is the seconds per second for which a `max`
     held the class back, summed over CPUs. In a rack or on a node, TARGET is the class's target
-    for the cluster, spread by its demand.
+    for the cluster, spread by its demand. PAST USE is what `half_life` multiplies the share by,
+    and LEFT is what remains under a `max_over`. Of many classes, only the busiest get rows.
 
     \b
     Example:
@@ -128,9 +135,9 @@ def shares(of: str, by: str | None, folder: str | None, as_json: bool) -> None:
     if as_json:
         print_json(data)
     elif by:
-        _print_breakdown(data)
+        _print_breakdown(data, show_all)
     else:
-        _print_shares(data)
+        _print_shares(data, show_all)
     if data.get("unreached"):
         warn(f"the manager of {listed(data['unreached'])} didn't answer, so that is left out")
 
@@ -140,33 +147,52 @@ def format_unmanaged(data: Json) -> str:
     return ", ".join(named)
 
 
-def _print_shares(data: Json) -> None:
-    capacity = data["capacity"]
-    rows = [[output.indented(e["name"]), *_share_cells(e, capacity)] for e in data["classes"]]
-    print_table(["CLASS", *_SHARE_COLUMNS], rows, "<>>>>")
+def _print_shares(data: Json, show_all: bool) -> None:
+    capacity, titles = data["capacity"], class_rows.past_use_columns(data)
+    tree = [*class_rows.tree_rows(data["classes"], show_all=show_all)]
+    rows = [
+        [
+            "  " * depth + e["name"],
+            *_share_cells(e, capacity),
+            *class_rows.past_use_cells(e, titles),
+        ]
+        for depth, e in tree
+    ]
+    print_table(["CLASS", *_SHARE_COLUMNS, *titles], rows, "<>>>>" + ">" * len(titles))
     where = "" if data.get("of", "/") == "/" else f"{printable(data['of'])}: "
     click.echo(f"\n{where}capacity {capacity:,.2f} CPUs, mode {output.format_modes(data)}")
     if unmanaged := format_unmanaged(data):
         click.echo(f"unmanaged, beside that: {unmanaged}")
+    for line in class_rows.describe_templates(data.get("templates", ()), show_all=show_all):
+        click.echo(line)
+    if any("folded" in each for _, each in tree):
+        note(f"--all lists each of the {len(data['classes']):,} classes.")
     if data["mode"] == "observe" and not data["nodes_by_mode"]:
         note(output.OBSERVE_MODE_HINT)
 
 
-def _print_breakdown(data: Json) -> None:
+def _print_breakdown(data: Json, show_all: bool) -> None:
     rows = []
     for row in data["rows"]:
-        for name in sorted(row["usage"]) or ["-"]:
-            figures = {key.lower(): row[key.lower()].get(name, 0.0) for key in _SHARE_COLUMNS}
-            cells = _share_cells(figures, row["capacity"])
-            rows.append([row["name"], f"{row['capacity']:,.2f}", name, *cells])
+        classes = [
+            {"name": name} | {key: row[key].get(name, 0.0) for key in class_rows.AMOUNTS}
+            for name in sorted(row["usage"]) or ["-"]
+        ]
+        if not show_all and len(classes) > class_rows.UNFOLDED_MAX:
+            busiest = class_rows.busiest_first(classes)
+            classes = class_rows.flat_rows(busiest, _BREAKDOWN_ROWS_MAX, show_all=False)
+        for each in classes:
+            cells = _share_cells(each, row["capacity"])
+            rows.append([row["name"], f"{row['capacity']:,.2f}", each["name"], *cells])
     print_table([data["by"].upper(), "CAPACITY", "CLASS", *_SHARE_COLUMNS], rows, "<><>>>>")
 
 
 def _share_cells(each: Json, capacity: float) -> list[str]:
+    amounts = each["target"], each["usage"]
     return [
-        *(f"{each[key]:,.2f} {each[key] / (capacity or 1):6.1%}" for key in ("target", "usage")),
-        f"{each['demand']:,.2f}",
-        f"{each['throttled']:,.2f}" if each["throttled"] else "-",
+        *(f"{format_cpus(cpus)} {format_part(cpus / (capacity or 1)):>6}" for cpus in amounts),
+        format_cpus(each["demand"]),
+        format_cpus(each["throttled"]) if each["throttled"] else "-",
     ]
 
 

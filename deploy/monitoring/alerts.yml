@@ -43,7 +43,8 @@ groups:
           description: Run `rackbank policy history`.
 
       # By over a tenth of its target and over 1% of the cluster, on average. A target never
-      # exceeds demand, so an idle class doesn't set this off.
+      # exceeds demand, so an idle class doesn't set this off. A template's name stands for the sum of
+      # its instances that have no series of their own.
       - alert: RackbankClassBelowTarget
         expr: |
           avg_over_time(max by (job, class) (rackbank_class_target_cpus{leaf="true"} - rackbank_class_usage_cpus)[10m:30s])

@@ -30,8 +30,10 @@ export function refill(element, children) {
 
 const formats = [0, 1, 2].map((digits) => new Intl.NumberFormat("en", { maximumFractionDigits: digits }));
 
-export const amount = (value) => formats[value >= 100 ? 0 : value >= 10 ? 1 : 2].format(value);
-export const percent = (part) => `${formats[part < 0.1 ? 1 : 0].format(part * 100)}%`;
+const small = new Intl.NumberFormat("en", { maximumSignificantDigits: 2 }); // Never rounds to 0.
+
+export const amount = (value) => (value < 0.1 ? small : formats[value >= 100 ? 0 : value >= 10 ? 1 : 2]).format(value);
+export const percent = (part) => `${(part < 0.001 ? small : formats[part < 0.1 ? 1 : 0]).format(part * 100)}%`;
 export const count = (number, noun) => `${amount(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
 export const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString("en-GB");
