@@ -68,6 +68,15 @@ class Cluster:
         name = service_class.strip()[:1000].encode(errors="replace").decode()
         return self._ask("Explain", service_class=name)
 
+    def explain_own(self) -> Json:
+        """Like `explain`, for the calling process's class, with who is using this node's CPUs.
+
+        `name` is None if the caller is in no class, and can have no instance.
+        """
+        from rackbank.clients.own_explanation import explain_own
+
+        return explain_own(self.folder)
+
     def explain_at(self, service_class: str, node: str | None, at: "TimeLike") -> Json:
         """Says who had a node's CPU in one minute of the last week, and how long a class waited.
 

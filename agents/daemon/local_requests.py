@@ -1,7 +1,7 @@
 """Serves the requests that local users send to their agent, and checks who may ask what.
 
-The agent answers `PingAgent` and `EnterClass` itself, passes `JobsRequest` to the job service, and
-passes every other request to the member state machine.
+The agent answers `PingAgent`, `EnterClass` and `FindOwnClass` itself, passes `JobsRequest` to the
+job service, and passes every other request to the member state machine.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import trio
 
 from rackbank.agents.cgroups.enforcer import Enforcer
+from rackbank.agents.daemon.own_class import find_own_class
 from rackbank.agents.history import queries
 from rackbank.agents.jobs.loader import JobServiceLoader
 from rackbank.agents.network.local_server import Caller
@@ -48,6 +49,11 @@ class EnterClass:
     """The class's name. Any other value is reported as a class that doesn't exist."""
 
 
+@message("FindOwnClass")
+class FindOwnClass:
+    """Asks which class the calling process is in."""
+
+
 @message("Jobs")
 class JobsRequest:
     """Wraps a request about jobs, leases or VMs, which only the job service can decode."""
@@ -55,7 +61,7 @@ class JobsRequest:
     body: str
 
 
-_AnyRequest = PingAgent | EnterClass | JobsRequest | LocalRequest
+_AnyRequest = PingAgent | EnterClass | FindOwnClass | JobsRequest | LocalRequest
 _REQUESTS: Codec[_AnyRequest] = Codec(_AnyRequest)
 
 
@@ -128,6 +134,7 @@ class LocalRequestHandlers:
             {
                 PingAgent: self._ping,
                 EnterClass: self._enter,
+                FindOwnClass: self._find_own_class,
                 JobsRequest: lambda caller, request: self._jobs.serve(caller, request.body),
                 LocalRequest: lambda caller, request: self._ask_member(_user_of(caller), request),
                 local.GetUsers: self._get_users,
@@ -151,6 +158,11 @@ class LocalRequestHandlers:
     async def _ping(self, _caller: Caller, _request: PingAgent) -> Json:
         leases = self._jobs.lease_table()
         return self.greeting() | ({"fault": leases.fault} if leases else {})
+
+    async def _find_own_class(self, caller: Caller, _request: FindOwnClass) -> Json:
+        async with self._users_limiter:
+            found = await find_own_class(caller, self._member.documents.policy, self._enforcer)
+        return found | {"node": self._name}
 
     async def _get_users(self, caller: Caller, request: local.GetUsers) -> Json:
         """Whatever ids the request claims, the caller's own decide which commands are shown."""

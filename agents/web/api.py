@@ -60,9 +60,10 @@ class ClusterRoutes:
         return await self._call("GetBreakdown", by="node", of=of)
 
     async def _explain(self, query: QueryParameters) -> Json:
-        name, classes = query.text("class"), self._health.member.documents.policy.classes
-        if name not in classes:
-            raise HttpError(404, f"there is no class {quoted(name)}; {suggestion(name, classes)}")
+        policy = self._health.member.documents.policy
+        if not policy.find(name := policy.spelt(query.text("class"))):
+            remedy = suggestion(name, policy.outline.classes)
+            raise HttpError(404, f"there is no class {quoted(name)}; {remedy}")
         return await self._call("Explain", service_class=name)
 
     async def _events(self, query: QueryParameters) -> Json:

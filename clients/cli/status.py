@@ -10,7 +10,7 @@ from rackbank.clients.cli.output import counted, note, print_json, print_table, 
 from rackbank.clients.cluster import EVENTS_MAX, Cluster
 from rackbank.common.aliases import Json
 from rackbank.common.amounts import format_cpus, format_part
-from rackbank.common.errors import listed
+from rackbank.common.errors import BadInput, listed
 
 _SHARE_COLUMNS = "TARGET", "USAGE", "DEMAND", "THROTTLED"
 _BREAKDOWN_ROWS_MAX = 12
@@ -197,26 +197,36 @@ def _share_cells(each: Json, capacity: float) -> list[str]:
 
 
 @click.command()
-@click.argument("service_class", metavar="CLASS", shell_complete=options.class_names)
+@click.argument(
+    "service_class", metavar="[CLASS]", required=False, shell_complete=options.class_names
+)
 @click.option("--at", metavar="TIME", help='A minute of the last week: 2h, or "yesterday 14:05".')
 @click.option("--node", metavar="NAME", help="The node whose history to read.")
 @options.cluster_and_json
 def explain(
-    service_class: str, at: str | None, node: str | None, folder: str | None, as_json: bool
+    service_class: str | None, at: str | None, node: str | None, folder: str | None, as_json: bool
 ) -> None:
-    """Say what limits a class, and what would help.
+    """Say what limits a class, and what would help. With no class, say why your own work is slow.
 
     With --node and --at, show who had that node's CPU then, and how long the class waited.
 
     \b
     Example:
+      rackbank explain
       rackbank explain research
     """
+    cluster = Cluster(folder)
     if at is None and node is None:
-        data = Cluster(folder).explain(service_class)
+        data = cluster.explain_own() if service_class is None else cluster.explain(service_class)
     else:
-        data = Cluster(folder).explain_at(service_class, node, "now" if at is None else at)
-    output.print_result(data, printable(data["text"]), as_json)
+        if service_class is None:
+            own = cluster.explain_own()
+            service_class, node = own["name"], node or own["node"]["name"]
+        if service_class is None:
+            raise BadInput("you are in no class; name one, as in `rackbank explain CLASS --at 2h`")
+        data = cluster.explain_at(service_class, node, "now" if at is None else at)
+    lines = data["text"].split("\n") if "in_class" in data else [data["text"]]
+    output.print_result(data, "\n".join(map(printable, lines)), as_json)
     if not as_json and (at, node) != (None, None):
         _print_minute(data)
 

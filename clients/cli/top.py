@@ -8,16 +8,18 @@ import sys
 import termios
 import tty
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 import click
 
-from rackbank.clients.cli import options
+from rackbank.clients.cli import class_rows, options
 from rackbank.clients.cli.output import format_modes, print_json, printable
 from rackbank.clients.cli.status import format_event_time, format_unmanaged
 from rackbank.clients.cli.top_users import render_users
 from rackbank.clients.cluster import Cluster
 from rackbank.common.aliases import Json
+from rackbank.common.amounts import format_cpus, format_part
 from rackbank.common.errors import RackbankError
 
 if TYPE_CHECKING:
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 
 EXPLAINED_MAX = 12
 """How many classes show their limit. Each costs a request to the root at every refresh."""
+EXPLAINING_COST_MAX = 6000
+"""An explanation costs in proportion to all the classes, so of very many, fewer show a limit."""
 EVENTS_SHOWN = 4
 _BAR_CHARS = 20
 _OTHER_LINES = 6 + EVENTS_SHOWN
@@ -36,20 +40,23 @@ _OTHER_LINES = 6 + EVENTS_SHOWN
 @click.option(
     "--interval", type=options.number(0.1, 3600), default=1.0, show_default=True, help="Seconds."
 )
+@options.flag("--all", "show_all", help="Give every class a row, as far as the screen allows.")
 @options.cluster_and_json
-def top(of: str, by: str, interval: float, folder: str | None, as_json: bool) -> None:
+def top(
+    of: str, by: str, interval: float, show_all: bool, folder: str | None, as_json: bool
+) -> None:
     """Watch the classes live, the busiest first; q quits. Piped, it prints once.
 
     The bar is usage, and | marks the target. `--by user` shows who is running what instead.
 
     \b
-    Examples:
+    Example:
       rackbank top
       rackbank top --by user
     """
     cluster = Cluster(folder)
     snapshot = Cluster.users if by == "user" else _snapshot
-    render = render_users if by == "user" else _render
+    render = render_users if by == "user" else partial(_render, show_all=show_all)
     data = snapshot(cluster, of)
     if as_json:
         print_json(data)
@@ -77,15 +84,15 @@ def top(of: str, by: str, interval: float, folder: str | None, as_json: bool) ->
 def _snapshot(cluster: Cluster, of: str) -> Json:
     """The shares of the leaf classes, busiest first, with their limits and the latest events."""
     data = cluster.shares(of)
-    leaves = [each for each in data["classes"] if each["leaf"]]
-    leaves.sort(key=lambda each: -each["usage"])
-    for each in leaves[:EXPLAINED_MAX] if data["of"] == "/" else ():
+    leaves = class_rows.busiest_first([each for each in data["classes"] if each["leaf"]])
+    explained = min(EXPLAINED_MAX, EXPLAINING_COST_MAX // max(1, len(data["classes"])))
+    for each in leaves[:explained] if data["of"] == "/" else ():
         with contextlib.suppress(RackbankError):  # The class may have just been removed.
             each["limit"] = cluster.explain(each["name"])["limit"]
     return data | {"classes": leaves, "events": cluster.events(limit=EVENTS_SHOWN)["events"]}
 
 
-def _render(data: Json, rows: int, footer: str = "") -> "RenderableType":
+def _render(data: Json, rows: int, footer: str = "", *, show_all: bool) -> "RenderableType":
     from rich.console import Group
     from rich.table import Column, Table
     from rich.text import Text
@@ -93,23 +100,25 @@ def _render(data: Json, rows: int, footer: str = "") -> "RenderableType":
     def line(text: str, style: str = "") -> Text:  # As `Text`, nothing in a name is markup.
         return Text(printable(text), style, no_wrap=True, overflow="ellipsis")
 
-    capacity = data["capacity"] or 1.0
-    numbers = (Column(title, justify="right") for title in ("USAGE", "TARGET", "CPUS", "DEMAND"))
+    capacity, extra = data["capacity"] or 1.0, class_rows.past_use_columns(data)
+    titles = "USAGE", "TARGET", "CPUS", "DEMAND", *extra
+    numbers = (Column(title, justify="right", no_wrap=True) for title in titles)
+    rows = rows if show_all else min(rows, class_rows.BUSY_SHOWN_MAX + 2)
     table = Table("CLASS", "", *numbers, "LIMIT", box=None, pad_edge=False)
-    for each in data["classes"][:rows]:
+    for each in class_rows.flat_rows(data["classes"], rows, show_all=show_all):
         colour = "yellow" if each["usage"] < 0.9 * each["target"] else "green"
         table.add_row(
             line(each["name"]),
             line(_bar(each["usage"] / capacity, each["target"] / capacity), colour),
-            *(f"{each[key] / capacity:.1%}" for key in ("usage", "target")),
-            *(f"{each[key]:,.2f}" for key in ("usage", "demand")),
+            *(format_part(each[key] / capacity) for key in ("usage", "target")),
+            *(format_cpus(each[key]) for key in ("usage", "demand")),
+            *class_rows.past_use_cells(each, extra),
             each.get("limit", ""),
         )
     used = sum(each["usage"] for each in data["classes"])
     where = "cluster" if data["of"] == "/" else data["of"]
-    hidden = len(data["classes"]) - rows
-    notes = [f"{hidden:,} more classes"] if hidden > 0 else []
-    notes += [f"unmanaged: {names}"] if (names := format_unmanaged(data)) else []
+    notes = [f"unmanaged: {names}"] if (names := format_unmanaged(data)) else []
+    notes += class_rows.describe_templates(data.get("templates", ()))
     in_use = f"{used:,.2f} of {data['capacity']:,.2f} CPUs in use"
     return Group(
         line(f"{where}: {in_use}, mode {format_modes(data)}", "bold"),

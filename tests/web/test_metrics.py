@@ -116,7 +116,11 @@ def test_the_rules_and_the_dashboard_name_only_metrics_and_labels_that_exist(eve
 
 def test_the_manual_has_every_metric_and_route(everything):
     manual = (REPOSITORY / "docs/monitoring.md").read_text()
-    ours = {each.name for each in samples(everything) if each.name.startswith("rackbank")}
+    policy = 'half_life = "1h"\nclasses."{user}" = {max = 1, max_over = "1h"}'
+    (by_user := settled(racks(1, 1), policy=policy)).demand("ana", 2)
+    by_user.run(4)
+    found = samples(everything) + samples(scrape(SimulatedAgent(by_user, "r1n1")))
+    ours = {each.name for each in found if each.name.startswith("rackbank")}
     assert set(re.findall(r"`(rackbank_(?!agent_flags)\w+)`", manual)) == ours
     service, _ = service_for(SimulatedAgent(settled(racks(1, 1)), "r1n1"))
     assert [
