@@ -117,8 +117,8 @@ def _describe_cpu(caller: Json, found: Json, here: Json) -> Iterator[str]:
 
 def _describe_memory(limits: Sequence[Json], held: int | None, node: str) -> Iterator[str]:
     for each in limits:
-        size = format_size(each["size"])
-        yield f"{each['class']} may hold {size} of memory on {node}; above that, a process is killed."
+        holds = f"{each['class']} may hold {format_size(each['size'])} of memory on {node}"
+        yield f"{holds}; above that, one of its processes is killed."
     if limits and held:
         is_near = held > NEAR_MEMORY_PART * min(each["size"] for each in limits)
         effect = " So little is left for caching files, which can slow you." if is_near else ""
