@@ -5,6 +5,7 @@
     member.json                   a `MemberRecord`
     holdings.json                 the inventory: the blocks and guests that are registered here
     events.json                   the cluster's events, on the root and its successors
+    past-use.json                 the ledger of past use, on the root and its successors
     originals.json                adopted cgroups' weights and quotas before rackbank wrote them
     users.json                    the names and groups that the user directory last gave
     released                      present from `release` until `release --undo`
@@ -41,13 +42,14 @@ from rackbank.hierarchy.documents.store import POLICIES_MAX, DocumentStore
 from rackbank.hierarchy.events import SaveState
 from rackbank.hierarchy.tree.view import PEERS_MAX, next_count
 from rackbank.hierarchy.wire.messages import Address, Count, Location
-from rackbank.hierarchy.wire.requests import ClusterEvent, EventList
+from rackbank.hierarchy.wire.requests import ClusterEvent, EventList, StoredLedger
 from rackbank.topology.inventory import Inventory
 
 _LOCK = "lock"
 _MEMBER = "member.json"
 _INVENTORY = "holdings.json"
 _EVENTS = "events.json"
+_LEDGER = "past-use.json"
 _DOCUMENTS = "documents"
 HISTORY = "history"
 JOBS = "jobs"
@@ -155,11 +157,25 @@ class StateFolder:
     def load_events(self) -> tuple[ClusterEvent, ...]:
         return (load_or_set_aside(self.path / _EVENTS, EventList) or EventList(())).events
 
-    def store(self, item: Document | Inventory | EventList) -> None:
+    def load_ledger(self) -> StoredLedger | None:
+        return load_or_set_aside(self.path / _LEDGER, StoredLedger)
+
+    def save_ledger(self, ledger: StoredLedger | None) -> None:
+        """The last write, as the agent stops."""
+        try:
+            if ledger:
+                self.store(ledger)
+        except OSError as error:
+            log.warning("storing_failed", kind="past use", reason=str(error))
+
+    def store(self, item: Document | Inventory | EventList | StoredLedger) -> None:
         if isinstance(item, Document):
             self._store_document(item)
         elif isinstance(item, EventList):
             json_files.save(self.path / _EVENTS, as_dict(item), compact=True)
+        elif isinstance(item, StoredLedger):
+            ledger = {"saved_at": item.saved_at, "rows": item.rows}
+            json_files.save(self.path / _LEDGER, ledger, compact=True)
         else:
             saved = {"blocks": [*map(as_dict, item.blocks)], "guests": [*map(as_dict, item.guests)]}
             json_files.save(self.path / _INVENTORY, saved, compact=True)
@@ -232,7 +248,7 @@ def wipe_state(path: Path) -> None:
     record = read_record(path)
     for folder in (_DOCUMENTS, HISTORY, JOBS, CACHE, VMS):
         shutil.rmtree(path / folder, ignore_errors=True)
-    for name in (_MEMBER, _INVENTORY, _EVENTS):
+    for name in (_MEMBER, _INVENTORY, _EVENTS, _LEDGER):
         (path / name).unlink(missing_ok=True)
     if record and record.work.get("enforcer") == "signals":
         json_files.save(path / _MEMBER, as_dict(MemberRecord(record.cluster_id, work=record.work)))

@@ -3,11 +3,11 @@
 A class that is under its `max` gets no quota, so its work starts anywhere at full speed. It can
 therefore overrun for a period, as when it starts on many nodes at once. The overrun is a debt, and
 is paid back: by a deep cut for a few seconds, then by a slight one, and by whatever the class
-leaves unused.
+leaves unused. The ledger keeps the debts.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from rackbank.banking.budgets import Entitlement, capped_demand, divide_budget
@@ -32,8 +32,6 @@ PAYBACK_GAIN = 0.6
 """The part of the urgent debt that a round pays. A higher gain oscillates when grants are late."""
 CUT_MAX, SLOW_CUT = 0.75, 0.01
 """The parts of the `max` that are withheld for the urgent debt at most, and for the rest."""
-DEBT_S_MAX = 3600.0
-"""A debt is at most this many seconds at the `max`."""
 
 GROWTH_MAX, HEADROOM = 0.5, 0.02
 """Under a parent's `max`: the parts by which a leaf's allowance may grow in a round if it is being
@@ -51,10 +49,10 @@ class _Account:
     """The part of the debt that is paid back slowly."""
     binds_s: float = 0.0
 
-    def book(self, cap: float, usage: float, elapsed_s: float) -> None:
-        self.debt = clamp(self.debt + (usage - cap) * elapsed_s, 0.0, DEBT_S_MAX * cap)
+    def update(self, cap: float, debt: float, elapsed_s: float, urgent_max: float) -> None:
+        self.debt = debt
         overdue = self.overdue(cap)
-        self.deferred = clamp(self.deferred, max(0.0, overdue - URGENT_S * cap), overdue)
+        self.deferred = clamp(self.deferred, max(0.0, overdue - urgent_max), overdue)
         self.binds_s -= elapsed_s
 
     def overdue(self, cap: float) -> float:
@@ -66,9 +64,13 @@ class _Account:
 
 
 class CapController:
-    """Keeps the debts at the root, and divides each `max` that binds among its active leaves."""
+    """Decides how debts are paid, and divides each `max` that binds among its active leaves."""
 
-    def __init__(self) -> None:
+    def __init__(self, debt_s: Callable[[str], float]) -> None:
+        """`debt_s` gives a class's present debt, in seconds at its `max`."""
+        self._debt_s = debt_s
+        self.at_max: set[str] = set()
+        """The classes that nothing but their `max` held in the last round."""
         self._accounts: dict[str, _Account] = {}
 
     def allowances(
@@ -81,19 +83,28 @@ class CapController:
     ) -> dict[str, tuple[float, float]]:
         """For each active leaf under a `max` that binds: the CPUs that it may use, and the seconds
         in which its debt would be paid if it used none."""
-        capacity, usage = report.capacity, policy.roll_up(_enforced_usage(report))
+        capacity, usage = report.capacity, policy.roll_up(enforced_usage(report))
         demand = {name: load[1] for name, load in report.loads.items()}
         wanted, uncapped = capped_demand(policy, capacity, demand), policy.roll_up(demand)
         before, self._accounts, limits = self._accounts, {}, {}
+        self.at_max = set()
         for name, each in policy.classes.items():
             if not each.max or not (uncapped[name] or name in before):
                 continue
             cap, account = each.cap(capacity), before.get(name) or _Account()
-            account.book(cap, usage[name], elapsed_s)
+            urgent_max = URGENT_S * cap
+            if name not in before:
+                # An old debt is paid slowly. So is the last period of a burst, which was allowed.
+                overrun = 0.0 if each.max_over else max(0.0, usage[name] - cap) * elapsed_s
+                urgent_max = min(urgent_max, overrun)
+            account.update(cap, self._debt_s(name) * cap, elapsed_s, urgent_max)
             beneath = sum([wanted[child] for child in policy.children.get(name, ())])
             is_near = max(usage[name], entitled[name].target) >= NEAR_PART * cap
-            if (is_near and max(beneath, demand.get(name, 0.0)) > cap) or account.overdue(cap):
+            wants_more = max(beneath, demand.get(name, 0.0)) > cap
+            if (is_near and wants_more) or account.overdue(cap):
                 account.binds_s = BINDS_S + elapsed_s * (lag - 1)
+            if wants_more and usage[name] >= NEAR_PART * cap and entitled[name].budget >= cap:
+                self.at_max.add(name)
             # A member of an earlier release holds a class still unless it is granted a quota.
             if account.binds_s > 0 or not report.takes_offsets:
                 in_debt_s = account.overdue(cap) / cap if cap else 0.0
@@ -103,7 +114,7 @@ class CapController:
         return _divide_caps(policy, report, limits) if limits else {}
 
 
-def _enforced_usage(report: UsageReport) -> dict[str, float]:
+def enforced_usage(report: UsageReport) -> dict[str, float]:
     """What each leaf used on the nodes that enforce its `max`."""
     exempt, claims = report.unenforced_usage, report.quota_claims
     usage = {name: load[0] - exempt.get(name, 0.0) for name, load in report.loads.items()}

@@ -8,15 +8,17 @@ other classes' `node_min`.
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rackbank.banking.budgets import entitlements, node_shares
+from rackbank.banking.past_use import ShareFactor
+from rackbank.banking.past_use_text import describe_allowances, describe_factors
 from rackbank.banking.reports import OTHER_WORK, Contention
 from rackbank.common.errors import listed
 from rackbank.policy.classes import Policy, ancestry, parent_of
 
-Limit = Literal["none", "demand", "placement", "max", "node_min", "unmanaged"]
+Limit = Literal["none", "demand", "placement", "max", "node_min", "unmanaged", "past_use"]
 Cause = Limit | Literal["mode"]
 
 SIGNIFICANT_LOSS = 0.08
@@ -41,6 +43,9 @@ class ClusterTotals:
     contention: Mapping[str, Contention]
     unmanaged: Mapping[str, float]
     throttled: Mapping[str, float]
+    past_use: Mapping[str, ShareFactor] = field(default_factory=dict)
+    allowances: Mapping[str, float] = field(default_factory=dict)
+    """The CPU-seconds that are left under each `max_over`."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,16 @@ class Explanation:
 
 
 def explain(policy: Policy, name: str, totals: ClusterTotals, mode: str) -> Explanation:
-    return _Analysis(policy, name, totals, mode).explanation()
+    """`policy` is the tree as the root has it, with past use applied (see `with_past_use`)."""
+    analysis = _Analysis(policy, name, totals, mode)
+    found, applies = analysis.explanation(), analysis.demand > 0 and mode != "observe"
+    usage = policy.roll_up(totals.usage)
+    sentences = [
+        found.text,
+        *describe_factors(policy, name, totals.past_use, applies=applies),
+        *describe_allowances(policy, name, totals.allowances, usage, totals.capacity),
+    ]
+    return replace(found, text=" ".join(sentences))
 
 
 class _Analysis:
@@ -89,6 +103,10 @@ class _Analysis:
         significant = {c: cpus for c, cpus in losses.items() if self._is_significant(c, cpus)}
         if not self.demand:
             significant = {"demand": self.due}
+        elif self.mode != "observe" and self._is_significant(
+            "past_use", lost := self._lost_to_past()
+        ):
+            significant["past_use"] = lost
         ranked = sorted(significant, key=lambda cause: -significant[cause]) or ["none"]
         if ranked[0] == "demand" and self._is_held_by_floors(losses["node_min"]):
             # The class wants little beside its due, but more work there would gain it nothing.
@@ -104,6 +122,13 @@ class _Analysis:
     def _is_significant(self, cause: Cause, loss: float) -> bool:
         part = SIGNIFICANT_UNMANAGED_LOSS if cause == "unmanaged" else SIGNIFICANT_LOSS
         return loss > self.due * part + 1e-9
+
+    def _lost_to_past(self) -> float:
+        """The CPUs by which past use lowers the class's target."""
+        if not self.policy.factors:
+            return 0.0
+        plain = entitlements(self.policy.with_factors({}), self.capacity, self.totals.demand)
+        return plain[self.name].target - self.entitled[self.name].target
 
     def _is_held_by_floors(self, loss: float) -> bool:
         """Whether other classes' `node_min` denies the class much of what it wants."""
@@ -256,6 +281,8 @@ class _Analysis:
                     f"{gets} and could have {due}, but it is busy on {few}, {where}. Run it "
                     "on more nodes; `rackbank shares --by node` shows where it is."
                 )
+            case "past_use":
+                return f"{gets}, and wants more, but classes that have used less go first."
             case "mode":
                 advice = "Use `rackbank mode banking`."
                 return f"{gets_less} the mode is observe, and nothing is enforced. {advice}"
@@ -269,6 +296,7 @@ _CAUSES = {
     "placement": "placement",
     "node_min": "others' node_min",
     "unmanaged": "unmanaged work",
+    "past_use": "past use",
     "mode": "the observe mode",
 }
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rackbank.banking.reports import Allocation
 from rackbank.banking.water_filling import clamp
-from rackbank.policy.classes import Policy
+from rackbank.policy.classes import CpuAmount, Policy
 
 COST_POWER = 2.0
 """How fast the cost falls to 0 above a level of 1, where every class has its budget. The step from
@@ -61,7 +61,16 @@ class QuotaLine(NamedTuple):
 
 def ceiling(policy: Policy, leaf: str, cluster_capacity: float) -> float | None:
     """The lowest `max` on or above a leaf. One in percent is unknown until the capacity is."""
-    amounts = (each.max for each in policy.lineage(leaf))
+    return _lowest([each.max for each in policy.lineage(leaf)], cluster_capacity)
+
+
+def _constant_ceiling(policy: Policy, leaf: str, cluster_capacity: float) -> float | None:
+    """As `ceiling`, without any `max` that is an average. Only the root knows when that binds."""
+    constant = (e.max for e in policy.lineage(leaf) if e.max and not (e.max_over and e.max.value))
+    return _lowest([*constant], cluster_capacity)
+
+
+def _lowest(amounts: list[CpuAmount | None], cluster_capacity: float) -> float | None:
     known = [each for each in amounts if each and (cluster_capacity or not each.relative)]
     return min([each.cpus(cluster_capacity) for each in known], default=None)
 
@@ -118,6 +127,6 @@ class QuotaController:
                 quotas[name] = self._quotas[name]
             elif most is not None and name in self._in_debt_s:
                 quotas[name] = most * capacity / max(cluster_capacity, capacity)
-            elif most is not None:
+            elif (most := _constant_ceiling(policy, name, cluster_capacity)) is not None:
                 ceilings[name] = most
         return quotas, ceilings

@@ -9,10 +9,12 @@ add nothing to its total.
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rackbank.banking.budgets import Entitlement, entitlements, node_shares
-from rackbank.banking.caps import CapController
+from rackbank.banking.caps import CapController, enforced_usage
+from rackbank.banking.ledger import UsageLedger
+from rackbank.banking.past_use import PastUse, ShareFactor
 from rackbank.banking.quotas import quota_gain
 from rackbank.banking.reports import Allocation, UsageReport
 from rackbank.banking.water_filling import clamp
@@ -37,6 +39,10 @@ for an overshoot."""
 MET_WITHIN = 0.005
 STALLED_RATIO = 0.8
 """A boost has stalled if a round leaves more than this part of the shortfall."""
+
+HELD_PART = 0.9
+"""A class is held back if it gets less than this part of its demand, and past use leaves it less
+than this part of what its share would give."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,20 +78,33 @@ class _MinBoost:
 _NO_BOOST = _MinBoost()
 
 
+class _Round(NamedTuple):
+    """What the root's last round began and ended with. `tree` is without past use."""
+
+    tree: Policy
+    report: UsageReport
+    demand: dict[str, float]
+    granted: Allocation
+
+
 class BudgetController:
     """Computes each class's budget and quota at the root, once a period.
 
-    Its only lasting state is the min boosts (see `_MinBoost`) and the caps' debts. A new root that
-    lacks the old root's boosts starts them at 1, and converges on them again.
+    Its only lasting state is the min boosts (see `_MinBoost`) and the ledger of past use. A new
+    root that lacks the old root's boosts starts them at 1, and converges on them again.
     """
 
-    def __init__(self, boosts: Mapping[str, float] | None = None) -> None:
+    def __init__(
+        self, boosts: Mapping[str, float] | None = None, ledger: UsageLedger | None = None
+    ) -> None:
         factors = (boosts or {}).items()
         self._boosts = {name: _MinBoost(clamp(factor, 1.0, BOOST_MAX)) for name, factor in factors}
         self._calls_since_boost = self._steady_rounds = 0
         self._demand: dict[str, float] = {}
         """Each leaf's demand when the boosts were last stepped."""
-        self._caps, self._tree = CapController(), ClassTree()
+        self._past, self._tree = PastUse(ledger), ClassTree()
+        self._caps = CapController(self._past.debt_s)
+        self._latest: _Round | None = None
         self._entitled_for: object = None
         """The inputs from which `_entitled` was computed. A replay repeats them for many rounds."""
         self._entitled: dict[str, Entitlement] = {}
@@ -96,11 +115,35 @@ class BudgetController:
 
     def factors(self, waiting: Collection[str] = ()) -> Mapping[str, float]:
         """What past use multiplies shares by, if the `waiting` leaves were busy too."""
-        return {}
+        if not self._latest:
+            return {}
+        tree, report, demand, _ = self._latest
+        demand = demand | dict.fromkeys(waiting, report.capacity)
+        return self._past.factors(tree.with_instances(waiting), report.capacity, demand)
+
+    def past_use(self, *also: str) -> tuple[dict[str, ShareFactor], dict[str, float]]:
+        """The factors, and the CPU-seconds in the buckets, of the tree with `also` in it."""
+        if not self._latest:
+            return {}, {}
+        tree, report, demand, _ = self._latest
+        tree, capacity = tree.with_instances(also), report.capacity
+        return self._past.describe(tree, capacity, demand), self._past.allowances(tree, capacity)
 
     def held_back(self) -> dict[str, Literal["max", "past_use"]]:
         """The leaves that want more CPU and that a `max` or past use keeps from it, with which."""
-        return {}
+        if not self._latest:
+            return {}
+        tree, report, demand, granted = self._latest
+        factors = self._past.describe(tree, report.capacity, demand)
+        held: dict[str, Literal["max", "past_use"]] = {}
+        for name, (usage, wanted, _) in report.loads.items():
+            if usage >= HELD_PART * wanted:
+                continue
+            if name in granted.quotas and report.quota_claims[name][1] > 0:
+                held[name] = "max"
+            elif math.prod([factors[n].effect for n in ancestry(name) if n in factors]) < HELD_PART:
+                held[name] = "past_use"
+        return held
 
     def allocate(
         self,
@@ -110,15 +153,21 @@ class BudgetController:
         banking: bool = True,
         elapsed_s: float = 0.0,
         lag: int = 1,
+        now: float | None = None,
     ) -> Allocation:
         """The whole cluster's tickets and quotas, given the sum of all reports.
 
         `banking` says whether any nodes follow their tickets. `elapsed_s` is the time since the
         last call, for which overruns of a `max` become debts. `lag` is the number of calls after
         which the reports show the whole effect of an allocation; acting sooner would overshoot.
+        `now` is the time by the ledger's clock, which otherwise moves on by `elapsed_s`.
         """
         demand = {name: cpus for name, (_, cpus, _) in report.loads.items()}
-        policy = self._tree.update(policy, demand.keys())
+        tree = self._tree.update(policy, demand.keys())
+        written = policy.written
+        if tree.capped or written.has_half_life or written.has_max_over:
+            self._book(tree, report, elapsed_s, now)
+        policy = self._past.adjust(tree, report.capacity, demand)
         if (inputs := (policy, report.capacity, demand)) != self._entitled_for:
             self._entitled_for, self._entitled = inputs, entitlements(*inputs)
         entitled = self._entitled
@@ -135,11 +184,21 @@ class BudgetController:
         if policy.fractions_vary:
             shares = node_shares(policy, report.capacity)
             granted.shares = {name: shares[name] for name in granted.tickets}
-        if policy.capped:
+        if tree.capped:
             allowances = self._caps.allowances(policy, report, entitled, elapsed_s, lag)
             for name, (cpus, in_debt_s) in allowances.items():
                 _grant_quota(granted, report, name, cpus, in_debt_s)
+        self._latest = _Round(tree, report, demand, granted)
         return granted
+
+    def _book(self, tree: Policy, report: UsageReport, seconds: float, now: float | None) -> None:
+        usage = {name: cpus for name, (cpus, _, _) in report.loads.items()}
+        enforced = enforced_usage(report)
+        exempt = {name: cpus - enforced.get(name, 0.0) for name, cpus in usage.items()}
+        at_max = self._caps.at_max
+        self._past.book(
+            tree, report.capacity, usage, seconds, now=now, exempt=exempt, at_max=at_max
+        )
 
     def _next_boosts(
         self, policy: Policy, report: UsageReport, entitled: Mapping[str, Entitlement]

@@ -12,7 +12,13 @@ from rackbank.hierarchy.documents.document import Document
 from rackbank.hierarchy.documents.keys import Keyring
 from rackbank.hierarchy.wire.local import Reply, Request
 from rackbank.hierarchy.wire.messages import Message
-from rackbank.hierarchy.wire.requests import EventList, NodeQuery, PeerReply, PeerRequest
+from rackbank.hierarchy.wire.requests import (
+    EventList,
+    NodeQuery,
+    PeerReply,
+    PeerRequest,
+    StoredLedger,
+)
 from rackbank.topology.inventory import Guest, Inventory, LocalBlock
 
 
@@ -166,7 +172,7 @@ class WriteToDisk:
     """Write an item to the state folder, and complete with `Done` or an `ErrorReply`."""
 
     id: int
-    item: Document | Inventory | EventList
+    item: Document | Inventory | EventList | StoredLedger
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.event_log import EventLog
 from rackbank.hierarchy.event_replication import EventReplicator, get_events
 from rackbank.hierarchy.inventory import InventoryRegistry, get_guests, locate
+from rackbank.hierarchy.ledger_replication import LedgerReplicator
 from rackbank.hierarchy.queries import members, shares
 from rackbank.hierarchy.rpc import forward_request
 from rackbank.hierarchy.tree.maintenance import forget_children, list_members, store_member_list
@@ -24,6 +25,7 @@ def handler_table(
     sync: DocumentSync,
     registry: InventoryRegistry,
     replicator: EventReplicator,
+    ledger: LedgerReplicator,
 ) -> HandlerTable[local.Reply]:
     """Binds each handler to the parts of one member that the handler needs."""
     settings = view.settings
@@ -37,6 +39,7 @@ def handler_table(
             requests.GetTotals: partial(shares.get_totals, membership),
             requests.GetSubtotals: partial(shares.get_subtotals, membership),
             requests.PushEvents: replicator.on_push,
+            requests.PushLedger: ledger.on_push,
             requests.FetchDocuments: sync.on_fetch,
             requests.StoreDocument: sync.on_store,
             requests.ValidateDocument: publisher.validate,

@@ -17,6 +17,7 @@ from rackbank.hierarchy.event_log import EventLog
 from rackbank.hierarchy.event_replication import EventReplicator
 from rackbank.hierarchy.handlers import handler_table
 from rackbank.hierarchy.inventory import InventoryRegistry
+from rackbank.hierarchy.ledger_replication import LedgerReplicator
 from rackbank.hierarchy.node import LocalNode
 from rackbank.hierarchy.outbox import RELAYED_BYTES_MAX, MemberOutbox
 from rackbank.hierarchy.rpc import MemberRunner
@@ -30,7 +31,7 @@ from rackbank.hierarchy.tree.uplink import ReportBuilder
 from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire import messages
 from rackbank.hierarchy.wire.codec import DATAGRAMS
-from rackbank.hierarchy.wire.requests import ClusterEvent
+from rackbank.hierarchy.wire.requests import ClusterEvent, StoredLedger
 from rackbank.topology.inventory import Inventory
 
 PAUSE_PERIODS = 1.0
@@ -52,8 +53,9 @@ class Member:
         saved: events.SaveState,
         inventory: Inventory,
         stored_events: Iterable[ClusterEvent] = (),
+        stored_ledger: StoredLedger | None = None,
     ) -> None:
-        """`saved`, `inventory` and `stored_events` are what the member's last run left on disk."""
+        """The arguments from `saved` on are what the member's last run left on disk."""
         settings = self._settings = MemberSettings.of(info, timing)
         clock = self._clock = MemberClock()
         outbox = self._outbox = MemberOutbox(settings, clock)
@@ -70,7 +72,9 @@ class Member:
         sync = self._sync = DocumentSync(settings, clock, outbox, documents, membership)
         registry = self._registry = InventoryRegistry(view, clock, membership, inventory)
         replicator = self._replicator = EventReplicator(view, clock, event_log, membership)
-        handlers = handler_table(view, documents, event_log, membership, sync, registry, replicator)
+        ledger = self._ledger = LedgerReplicator(view, clock, documents, membership, stored_ledger)
+        parts = membership, sync, registry, replicator, ledger
+        handlers = handler_table(view, documents, event_log, *parts)
         runner = self._runner = MemberRunner(settings.address, clock, outbox, handlers)
         self._maintenance = SeatMaintenance(view, clock, outbox, documents, membership, runner)
         self._wake_at = math.inf
@@ -137,6 +141,10 @@ class Member:
         """How many other members report to this member."""
         return len(self._membership.children())
 
+    def unsaved_ledger(self) -> StoredLedger | None:
+        """What the driver should write to disk once the member has stopped."""
+        return self._ledger.unsaved()
+
     def handle(self, now: float, event: events.Event) -> list[events.Effect]:
         """Handles one event, and returns the effects that the driver must perform, in order."""
         outbox, membership = self._outbox, self._membership
@@ -181,6 +189,8 @@ class Member:
                 if self._sync.should_retry_store():
                     self._runner.start(self._sync.retry_store())
                 self._send_summary_if_due()
+                for coroutine in self._ledger.due_coroutines():
+                    self._runner.start(coroutine)
                 if event.wall_offset_s is not None:
                     self._wall_offset_s = event.wall_offset_s
                     for coroutine in self._replicator.due_coroutines():
@@ -204,6 +214,9 @@ class Member:
             case events.Started():
                 self._clock.started_at = self._clock.received_at = self._clock.now
                 self._wall_offset_s = event.wall_offset_s
+                if event.wall_offset_s is not None:
+                    self._clock.wall_now = self._clock.now + event.wall_offset_s
+                self._ledger.start()
                 self._node.start()
                 self._membership.start_search()
             case events.Stopped():

@@ -45,8 +45,9 @@ class Echo:
     address: str
 
 
-Step = Call | Echo | requests.NodeQuery | Document | Inventory | requests.EventList
-"""A `NodeQuery` is put to this member's machine. The last three kinds are written to its disk."""
+_Stored = Document | Inventory | requests.EventList | requests.StoredLedger
+Step = Call | Echo | requests.NodeQuery | _Stored
+"""A `NodeQuery` is put to this member's machine. The `_Stored` kinds are written to its disk."""
 
 
 class MemberRunner(CoroutineRunner[Step]):

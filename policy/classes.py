@@ -262,10 +262,14 @@ class Policy:
     def has_half_life(self) -> bool:
         return bool(self.top.half_life) or any(each.half_life for each in self.tables.values())
 
+    @cached_property
+    def has_max_over(self) -> bool:
+        return any(each.max_over for each in self.tables.values())
+
     @property
     def fractions_vary(self) -> bool:
         """Whether a class's fraction depends on who has work, or has had it."""
-        return self.templates is not None or self.written.has_half_life
+        return self.templates is not None or self.written.has_half_life or self.written.has_max_over
 
     def half_life(self, parent: str) -> float | None:
         """The `half_life` among a parent's children. `parent` may be `TOP`."""

@@ -106,8 +106,14 @@ async def _run(options: AgentOptions) -> None:
         info = MemberInfo(options.name, address, location, cpus, *process)
         log.info("started", name=info.name, address=address, location=location, cpus=cpus)
         resolver = _SeedResolver(seeds, config.port, address)
-        saved = state.saved_state(), state.load_inventory(), state.load_events()
+        saved = (
+            state.saved_state(),
+            state.load_inventory(),
+            state.load_events(),
+            state.load_ledger(),
+        )
         member = Member(info, Timing(config.period), documents, resolver.resolve(), *saved)
+        cleanup.callback(lambda: state.save_ledger(member.unsaved_ledger()))
         history = HistoryService(state.path / HISTORY, info, member, enforcer)
         jobs = JobServiceLoader(options, member, state, enforcer, endpoint)
         cleanup.callback(jobs.close)

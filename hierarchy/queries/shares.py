@@ -11,6 +11,7 @@ from typing import Any
 
 from rackbank.banking.budgets import entitlements
 from rackbank.banking.explanation import ClusterTotals, explain
+from rackbank.banking.past_use import ShareFactor, with_past_use
 from rackbank.banking.reports import OTHER_WORK, UsageReport, sum_reports
 from rackbank.common.errors import BadInput, listed, quoted
 from rackbank.common.rpc import Coroutine, ErrorReply
@@ -28,11 +29,20 @@ from rackbank.topology.location import ROOT, domains, natural_sort_key
 NO_ROOT = ErrorReply("the tree has no root with figures just now; try again in a few seconds")
 
 
-def get_totals(membership: Membership, _: requests.GetTotals) -> DomainTotals | MemberList:
+def get_totals(membership: Membership, request: requests.GetTotals) -> DomainTotals | MemberList:
     """The root replies with the cluster's totals. Any other member names the root."""
     if (root := membership.seats.get(0)) and root.total:
         revision = f"{root.term} {root.children.digest()} {root.children.inventory_digest()}"
-        return replace(_totals_of(root.total), revision=revision, contention=root.total.contention)
+        factors, allowances = root.budget_controller.past_use(*filter(None, [request.about]))
+        return replace(
+            _totals_of(root.total),
+            revision=revision,
+            contention=root.total.contention,
+            past_use={
+                name: (each.factor, each.seconds, each.effect) for name, each in factors.items()
+            },
+            allowances=allowances,
+        )
     return MemberList(membership.manager_of(0), 0, ())
 
 
@@ -50,9 +60,10 @@ def explain_class(
     view: TreeView, documents: DocumentStore, request: local.Explain
 ) -> LocalCoroutine:
     """Says what keeps a class from getting more CPU."""
-    if (totals := (yield from _cluster_totals(view))) is None:
-        return NO_ROOT
     modes, name = documents.modes, documents.policy.spelt(request.service_class)
+    about = name if documents.policy.find(name) else None
+    if (totals := (yield from _cluster_totals(view, about))) is None:
+        return NO_ROOT
     policy = class_tree(documents.policy, totals, name)
     try:
         policy.require_class(name)
@@ -65,6 +76,8 @@ def explain_class(
         totals.contention,
         totals.unmanaged,
         totals.throttled,
+        {each: ShareFactor(*figures) for each, figures in totals.past_use.items()},
+        totals.allowances,
     )
     found = explain(policy, name, sums, modes.default)
     overrides = "".join(f" The mode is {m} on {names}." for m, names in modes.hostlists().items())
@@ -88,11 +101,11 @@ def get_revision(view: TreeView, _: local.GetRevision) -> LocalCoroutine:
     return LocalReply({"revision": totals.revision if totals else None})
 
 
-def _cluster_totals(view: TreeView) -> Coroutine[DomainTotals | None]:
+def _cluster_totals(view: TreeView, about: str | None = None) -> Coroutine[DomainTotals | None]:
     """Asks the root, then the members next in line for its seat, then any root that they name."""
     to_ask = list(view.ancestors.addresses(0))
     for address in to_ask:
-        reply = yield Call(address, requests.GetTotals(), view.settings.query_timeout_s)
+        reply = yield Call(address, requests.GetTotals(about), view.settings.query_timeout_s)
         if isinstance(reply, DomainTotals):
             return reply
         if isinstance(reply, MemberList) and reply.manager and reply.manager not in to_ask:
@@ -102,7 +115,9 @@ def _cluster_totals(view: TreeView) -> Coroutine[DomainTotals | None]:
 
 def class_tree(policy: Policy, cluster: DomainTotals, *also: str) -> Policy:
     """The tree that the root is dividing the cluster by, with any other instances named."""
-    return policy.with_instances([*cluster.demand, *also])
+    factors = {name: factor for name, (factor, _, _) in cluster.past_use.items()}
+    lifted = {name for name, left in cluster.allowances.items() if left}
+    return with_past_use(policy.with_instances([*cluster.demand, *also]), factors, lifted)
 
 
 def _targets(policy: Policy, cluster: DomainTotals) -> dict[str, float]:
@@ -112,7 +127,7 @@ def _targets(policy: Policy, cluster: DomainTotals) -> dict[str, float]:
 
 
 def _past_use_of(name: str, cluster: DomainTotals) -> dict[str, float | None]:
-    factor, seconds = cluster.past_use.get(name, (1.0, 0.0))
+    factor, seconds, _ = cluster.past_use.get(name, (1.0, 0.0, 1.0))
     left = cluster.allowances.get(name)
     return {
         "past_use_factor": round(factor, 3),

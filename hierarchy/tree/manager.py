@@ -292,6 +292,7 @@ class Seat:
                 elapsed_s=min(elapsed_s, longest_s),
                 # It takes one turn to tell every node, and another to hear from them all.
                 lag=2 * self.slowest_pace - 1,
+                now=self._clock.now,
             )
 
     def _grant_down(self) -> None:

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from rackbank.banking.ledger import UsageLedger
 from rackbank.banking.reports import UsageReport
 from rackbank.banking.root import BudgetController
 from rackbank.hierarchy.documents.store import DocumentStore
@@ -51,6 +52,8 @@ class Membership:
         """By domain, the member lists of the managers that this member may have to succeed."""
         self._standby_usage: dict[str, tuple[float, UsageReport]] = {}
         """By domain, the usage that such a manager last reported to itself, and when it came."""
+        self.ledger = UsageLedger()
+        """The classes' past use, if this member is the root, or has been it or its successor."""
         self._resignation = "", -math.inf
         """The last manager that resigned a seat which this member then took, and when."""
         self.joins_received = 0
@@ -326,7 +329,11 @@ class Membership:
             rounds = RoundSchedule(settings.timing, clock, children, self._next_report_at())
             seat = Seat(view, clock, outbox, documents, children, rounds, term, self.report_up)
             self.seats[self.top] = seat
-            if copy := self.standby_lists.pop(seat.domain, None):
+            copy = self.standby_lists.pop(seat.domain, None)
+            if self.top == 0:
+                boosts = copy.min_boosts if copy else None
+                seat.budget_controller = BudgetController(boosts, self.ledger)
+            if copy:
                 self._inherit(seat, copy)
             elif self.top == 0:
                 children.missing = tuple(once_known)
@@ -341,7 +348,6 @@ class Membership:
     def _inherit(self, seat: Seat, copy: MemberListCopy) -> None:
         seat.children.inherit(copy.entries)
         seat.children.missing = copy.missing
-        seat.budget_controller = BudgetController(copy.min_boosts)
         vacancy = self.search.vacancy if self.search else None
         lost = seat.children.by_address.get(vacancy.manager) if vacancy else None
         received_at, usage = self._standby_usage.pop(seat.domain, (-math.inf, None))

@@ -31,6 +31,11 @@ RTT_TARGETS_MAX = 16
 EVENT_CHARS_MAX = 1000
 DOCUMENTS_MAX = 16
 """The most documents in one reply."""
+DECAYED_USAGE_TOPIC = "history.decayed"
+ACCOUNTS_PER_PUSH = 2000
+Amount = Annotated[float, Field(ge=0, le=1e30, allow_inf_nan=False)]
+AccountRows = dict[ClassName, tuple[Amount, Amount, Amount, Amount, Amount, Amount, Amount, Amount]]
+"""Each class's `AccountRow` (see `banking/ledger.py`)."""
 
 
 @message(member="card")
@@ -131,9 +136,9 @@ class DomainTotals:
     """From the root: a token that changes whenever any member list or inventory does."""
     unmanaged: dict[ClassName, Cpus] = field(default_factory=dict)
     contention: dict[ClassName, tuple[Cpus, Cpus, Cpus, Cpus]] = field(default_factory=dict)
-    past_use: dict[ClassName, tuple[Cpus, Cpus]] = field(default_factory=dict)
-    """From the root: the factor on a class's share, and the seconds until it is back near 1."""
-    allowances: dict[ClassName, messages.Tickets] = field(default_factory=dict)
+    past_use: dict[ClassName, tuple[Amount, Amount, Amount]] = field(default_factory=dict)
+    """From the root: the `ShareFactor` of each class under a `half_life`."""
+    allowances: dict[ClassName, Amount] = field(default_factory=dict)
     """From the root: the CPU-seconds that are left to each class that has a `max_over`."""
 
 
@@ -202,6 +207,28 @@ class EventList:
     def title(self) -> str:
         """What to call this item in the error message if writing it to disk fails."""
         return "the events"
+
+
+@dataclass(frozen=True, slots=True)
+class PushLedger:
+    """Gives the receiver accounts of past use to merge into its ledger. The reply is `Done`."""
+
+    rows: Annotated[AccountRows, Field(max_length=ACCOUNTS_PER_PUSH)]
+    is_offer: bool = False
+    """Set from a member to a new root. Otherwise this is the root's copy for a successor."""
+
+
+@dataclass(frozen=True, slots=True)
+class StoredLedger:
+    """A ledger of past use as it is stored on disk. Its ages count back from `saved_at`."""
+
+    saved_at: Amount
+    """Unix seconds."""
+    rows: AccountRows
+
+    @property
+    def title(self) -> str:
+        return "the ledger of past use"
 
 
 @message("Fetch")
@@ -336,7 +363,8 @@ class OpenLink:
     """If set, the receiver instead sends the file that it has offered under this token."""
 
 
-_ToManager = ListMembers | MemberListCopy | ForgetChildren | GetTotals | GetSubtotals | PushEvents
+_Copies = MemberListCopy | PushEvents | PushLedger
+_ToManager = ListMembers | ForgetChildren | GetTotals | GetSubtotals | _Copies
 _AboutDocuments = FetchDocuments | StoreDocument | ValidateDocument
 _AboutInventory = InventorySummary | ListInventory | DropGuest
 _AboutMachine = MeasureRtt | NodeQuery

@@ -22,7 +22,7 @@ from rackbank.hierarchy.wire import codec, encryption
 from rackbank.hierarchy.wire.encryption import OVERHEAD_BYTES, ClusterKey, DatagramCipher, Rejected
 from rackbank.hierarchy.wire.local import LocalReply, Reply, Request
 from rackbank.hierarchy.wire.messages import MemberInfo, Message
-from rackbank.hierarchy.wire.requests import ClusterEvent, Done, EventList, PeerReply
+from rackbank.hierarchy.wire.requests import ClusterEvent, Done, EventList, PeerReply, StoredLedger
 from rackbank.sims.algorithm import ManagerChange
 from rackbank.sims.cluster.world import SimHost, World
 from rackbank.topology.inventory import Inventory
@@ -49,6 +49,7 @@ class SimAgent:
     saved_state: events.SaveState = NO_SAVED_STATE
     inventory: Inventory = EMPTY_INVENTORY
     cluster_events: tuple[ClusterEvent, ...] = ()
+    ledger: StoredLedger | None = None
     per_thread: bool = False
     disk_full: bool = False
     release: str = __version__
@@ -222,7 +223,7 @@ class MemberDriver:
         store = DocumentStore(self._authority, self._first_policy)
         store.load(agent.documents)
         seeds = self._seeds if seeds is None else seeds
-        stored = saved, agent.inventory, agent.cluster_events
+        stored = saved, agent.inventory, agent.cluster_events, agent.ledger
         agent.member = Member(info, self._timing, store, seeds, *stored)
         if self.folder_key:
             keys = store.keyring.with_folder_key(self.folder_key)
@@ -244,14 +245,17 @@ class MemberDriver:
             self.on_end(agent)
 
     def stop(self, name: str) -> None:
-        self.deliver(self.agents[name], events.Stopped())
+        agent = self.agents[name]
+        self.deliver(agent, events.Stopped())
+        if agent.member and (ledger := agent.member.unsaved_ledger()):
+            _store(agent, ledger)
         self.kill(name)
 
     def wipe(self, name: str) -> None:
         self.kill(name)
         agent = self.agents[name]
         agent.documents, agent.saved_state, agent.inventory = (), NO_SAVED_STATE, EMPTY_INVENTORY
-        agent.cluster_events = ()
+        agent.cluster_events, agent.ledger = (), None
         if self.on_wipe:
             self.on_wipe(agent)
 
@@ -350,7 +354,9 @@ class MemberDriver:
             self.deliver(agent, event)
 
 
-def _store(agent: SimAgent, item: Document | Inventory | EventList) -> Done | ErrorReply:
+def _store(
+    agent: SimAgent, item: Document | Inventory | EventList | StoredLedger
+) -> Done | ErrorReply:
     """Writes an item to the agent's simulated disk."""
     if agent.disk_full:
         return ErrorReply(f'member "{agent.host.name}" has a full disk')
@@ -358,6 +364,8 @@ def _store(agent: SimAgent, item: Document | Inventory | EventList) -> Done | Er
         agent.inventory = item
     elif isinstance(item, EventList):
         agent.cluster_events = item.events
+    elif isinstance(item, StoredLedger):
+        agent.ledger = item
     elif item not in agent.documents:
         agent.documents += (item,)
     return Done()

@@ -78,6 +78,9 @@ def test_a_max_holds_on_an_idle_cluster_and_its_throttling_is_shown():
         "usage": 0,
         "demand": 0,
         "throttled": 0,
+        "past_use_factor": 1,
+        "past_use_s": 0,
+        "allowance_s": None,
     }
     assert [rows[1][key] for key in ("target", "usage", "demand", "throttled")] == approx(
         [12, 12, 30, 18], abs=0.1

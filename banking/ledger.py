@@ -1,0 +1,144 @@
+"""The ledger: what each class has used, for `half_life`, `max_over` and the debts under a `max`.
+
+An account is brought up to date only when it is read or booked, so an idle class costs nothing.
+Left alone, every amount in it falls as fast as it ever can. An old copy is therefore never above
+the truth, and two ledgers merge by taking the larger of each amount: no usage counts twice, however
+often and in whatever order copies arrive.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from rackbank.banking.water_filling import clamp
+
+ACCOUNTS_MAX = 50_000
+"""Beyond this many, the account that was booked longest ago is dropped."""
+DEBT_S_MAX = 3600.0
+"""A debt is at most this many seconds at the `max`."""
+GAP_S_MAX = 150.0
+"""A class that is busy before and after a gap up to this long is taken to have run throughout. That
+covers the age of a copy or of the file, and a takeover or a restart."""
+FORGOTTEN_CPU_S = 0.01
+"""An account with less decayed usage than this, and nothing else in it, is dropped."""
+
+AccountRow = tuple[float, float, float, float, float, float, float, float]
+"""An account's fields, with its age in place of `at`, since members share no clock."""
+
+
+@dataclass(slots=True)
+class UsageAccount:
+    """One class's past use as of the time `at`, and the policy's terms for it. 0 is for none."""
+
+    at: float
+    cpus: float = 0.0
+    """What the class was using at that time."""
+    half_life: float = 0.0
+    cap: float = 0.0
+    max_over: float = 0.0
+    used: float = 0.0
+    """The decayed usage, in CPU-seconds."""
+    spent_s: float = 0.0
+    """What the token bucket lacks, in seconds at the `max`. In that unit, the bucket stays as full
+    as it was when the `max` changes, as one in percent does whenever a node comes or goes."""
+    debt_s: float = 0.0
+    """The overrun beyond the bucket, in the same unit."""
+
+    def run(self, seconds: float, cpus: float, exempt: float = 0.0) -> None:
+        """Moves on by a time in which the class used `cpus`, of which `exempt` make no debt."""
+        self.at += seconds
+        if self.half_life:
+            rate = math.log(2) / self.half_life
+            self.used += (self.used - cpus / rate) * math.expm1(-rate * seconds)
+        change_s = (cpus / self.cap - 1) * seconds if self.cap else -seconds
+        if change_s > 0:
+            taken_s = clamp(self.max_over - self.spent_s, 0.0, change_s)
+            self.spent_s += taken_s
+            change_s -= taken_s
+        else:
+            self.spent_s = max(0.0, self.spent_s + min(0.0, change_s + self.debt_s))
+        exempt_s = exempt / self.cap * seconds if self.cap else 0.0
+        self.debt_s = clamp(self.debt_s + change_s - exempt_s, 0.0, DEBT_S_MAX)
+
+    def catch_up(self, now: float, cpus: float = 0.0) -> None:
+        """Moves on over a time that nobody measured, after which the class is using `cpus`."""
+        if (gap_s := now - self.at) > 0:
+            debt_s, self.cpus = self.debt_s, min(self.cpus, cpus) if gap_s <= GAP_S_MAX else 0.0
+            self.run(gap_s, self.cpus)
+            self.debt_s = min(self.debt_s, debt_s)
+
+    def as_of(self, now: float) -> "UsageAccount":
+        """The account at a later time, if the class has been idle since."""
+        if now - self.at < 1e-6:
+            return self
+        later = replace(self)
+        later.catch_up(now)
+        return later
+
+    def is_empty(self, now: float) -> bool:
+        """Whether nothing is left in the account that is worth keeping."""
+        age_s = max(0.0, now - self.at)
+        used = self.used * 0.5 ** (age_s / self.half_life) if self.half_life else 0.0
+        return used < FORGOTTEN_CPU_S and self.spent_s + self.debt_s <= age_s
+
+
+class UsageLedger:
+    """The accounts of all classes, on the root or on a member that keeps a copy."""
+
+    def __init__(self) -> None:
+        self.accounts: dict[str, UsageAccount] = {}
+        self.serial = 0
+        """Rises with each change."""
+        self.merges = 0
+        self._serials: dict[str, int] = {}
+        """The serial of each account's last change, the latest last."""
+
+    def put(self, name: str, account: UsageAccount) -> None:
+        """Records that an account is new or has changed."""
+        self.serial += 1
+        self._serials.pop(name, None)
+        self.accounts[name], self._serials[name] = account, self.serial
+        if len(self.accounts) > ACCOUNTS_MAX:
+            self._drop(next(iter(self._serials)))
+
+    def rows(self, now: float, since: int = 0) -> dict[str, AccountRow]:
+        """The accounts that have changed after the serial `since`, the latest last."""
+        rows = {}
+        for name in reversed([*self._changed(since)]):
+            each = self.accounts[name]
+            terms = each.half_life, each.cap, each.max_over
+            amounts = max(0.0, each.used), each.spent_s, each.debt_s
+            rows[name] = max(0.0, now - each.at), each.cpus, *terms, *amounts
+        return rows
+
+    def merge(self, rows: Mapping[str, AccountRow], now: float, *, bridge: bool = False) -> None:
+        """Takes in another ledger's rows, whose ages count back from `now`.
+
+        With `bridge`, a class that both ledgers show as busy is taken to have run from the one time
+        to the other. That is an estimate, so a routine copy must not be merged with it.
+        """
+        for name, (age_s, *fields) in rows.items():
+            newer = UsageAccount(now - age_s, *fields)
+            if older := self.accounts.get(name):
+                if older.at > newer.at:
+                    older, newer = newer, older
+                older.half_life = newer.half_life = newer.half_life or older.half_life
+                older.catch_up(newer.at, newer.cpus if bridge else 0.0)
+                newer.used = max(newer.used, older.used)
+                newer.spent_s = max(newer.spent_s, older.spent_s)
+                newer.debt_s = max(newer.debt_s, older.debt_s)
+            self.put(name, newer)
+        self.merges += bool(rows)
+
+    def prune(self, now: float) -> None:
+        for name in [name for name, each in self.accounts.items() if each.is_empty(now)]:
+            self._drop(name)
+
+    def _changed(self, since: int) -> Iterator[str]:
+        for name in reversed(self._serials):
+            if self._serials[name] <= since:
+                return
+            yield name
+
+    def _drop(self, name: str) -> None:
+        del self.accounts[name], self._serials[name]
