@@ -172,7 +172,8 @@ class StateFolder:
         if isinstance(item, Document):
             self._store_document(item)
         elif isinstance(item, EventList):
-            json_files.save(self.path / _EVENTS, as_dict(item), compact=True)
+            # An event about a kill may hold a command that /proc hides.
+            json_files.save(self.path / _EVENTS, as_dict(item), 0o600, compact=True)
         elif isinstance(item, StoredLedger):
             ledger = {"saved_at": item.saved_at, "rows": item.rows}
             json_files.save(self.path / _LEDGER, ledger, compact=True)

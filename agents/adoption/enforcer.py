@@ -103,6 +103,15 @@ class AdoptingEnforcer:
         unmanaged = _unmanaged_usage(units.get(None, []))
         return replace(own, readings=readings, unmanaged=unmanaged, found_weights=found)
 
+    def classes_by_pid(self) -> dict[int, tuple[str, bool]]:
+        adopted = {
+            tid: (name, False)
+            for each in self._subtree.units.values()
+            if (name := each.unit.service_class)
+            for tid in each.handle.cgroup.all_thread_ids()
+        }
+        return adopted | self._own.classes_by_pid()
+
     def counters(self) -> dict[str, CpuCounters]:
         if self._has_stopped:  # The machine may be shutting down, and the ledger is a period old.
             self._call_logging_errors(self._count_usage)

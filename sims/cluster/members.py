@@ -22,7 +22,14 @@ from rackbank.hierarchy.wire import codec, encryption
 from rackbank.hierarchy.wire.encryption import OVERHEAD_BYTES, ClusterKey, DatagramCipher, Rejected
 from rackbank.hierarchy.wire.local import LocalReply, Reply, Request
 from rackbank.hierarchy.wire.messages import MemberInfo, Message
-from rackbank.hierarchy.wire.requests import ClusterEvent, Done, EventList, PeerReply, StoredLedger
+from rackbank.hierarchy.wire.requests import (
+    ClusterEvent,
+    Done,
+    EventList,
+    NodeQuery,
+    PeerReply,
+    StoredLedger,
+)
 from rackbank.sims.algorithm import ManagerChange
 from rackbank.sims.cluster.world import SimHost, World
 from rackbank.topology.inventory import Inventory
@@ -200,6 +207,8 @@ class MemberDriver:
         self.logged: Counter[str] = Counter()
         self.wall_offset_s: float | None = None
         """Set this to give members a wall clock, so that they record cluster events."""
+        self.answer_query: Callable[[str, NodeQuery], PeerReply] = _no_real_machine
+        """Stands in for a member's machine. It gets the member's name."""
         self.after_step: Callable[[SimAgent], None] | None = None
         """Called each time that a member has handled an event."""
         self.on_start: Callable[[SimAgent], None] | None = None
@@ -316,7 +325,8 @@ class MemberDriver:
                 case events.WriteToDisk():
                     self.transport.complete(agent, effect.id, _store(agent, effect.item))
                 case events.QueryMachine():
-                    self.transport.complete(agent, effect.id, ErrorReply("it has no real machine"))
+                    reply = self.answer_query(agent.host.name, effect.query)
+                    self.transport.complete(agent, effect.id, reply)
                 case events.UseKeys():
                     if agent.cipher and self.folder_key:
                         agent.cipher.use_keys(effect.keyring.with_folder_key(self.folder_key))
@@ -352,6 +362,10 @@ class MemberDriver:
         delayed, agent.delayed = agent.delayed, []
         for event in delayed:
             self.deliver(agent, event)
+
+
+def _no_real_machine(_name: str, _query: NodeQuery) -> ErrorReply:
+    return ErrorReply("it has no real machine")
 
 
 def _store(
