@@ -15,6 +15,7 @@ from rackbank.banking.budgets import entitlements, node_shares
 from rackbank.banking.past_use import ShareFactor
 from rackbank.banking.past_use_text import describe_allowances, describe_factors
 from rackbank.banking.reports import OTHER_WORK, Contention
+from rackbank.common.amounts import format_cpus, format_part
 from rackbank.common.errors import listed
 from rackbank.policy.classes import Policy, ancestry, parent_of
 
@@ -46,6 +47,8 @@ class ClusterTotals:
     past_use: Mapping[str, ShareFactor] = field(default_factory=dict)
     allowances: Mapping[str, float] = field(default_factory=dict)
     """The CPU-seconds that are left under each `max_over`."""
+    is_one_machine: bool = False
+    """Whether there is no cluster, so that placement can be neither a cause nor a remedy."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class Explanation:
     text: str
     losses: dict[Cause, float]
     """The CPUs that each cause costs the class."""
+    notes: tuple[str, ...] = ()
+    """The parts of `text` about past use and allowances, which hold whatever the limit is."""
 
 
 def explain(policy: Policy, name: str, totals: ClusterTotals, mode: str) -> Explanation:
@@ -63,12 +68,10 @@ def explain(policy: Policy, name: str, totals: ClusterTotals, mode: str) -> Expl
     analysis = _Analysis(policy, name, totals, mode)
     found, applies = analysis.explanation(), analysis.demand > 0 and mode != "observe"
     usage = policy.roll_up(totals.usage)
-    sentences = [
-        found.text,
-        *describe_factors(policy, name, totals.past_use, applies=applies),
-        *describe_allowances(policy, name, totals.allowances, usage, totals.capacity),
-    ]
-    return replace(found, text=" ".join(sentences))
+    factors = describe_factors(policy, name, totals.past_use, applies=applies)
+    allowances = describe_allowances(policy, name, totals.allowances, usage, totals.capacity)
+    notes = tuple(filter(None, map(" ".join, (factors, allowances))))
+    return replace(found, text=" ".join([found.text, *notes]), notes=notes)
 
 
 class _Analysis:
@@ -76,7 +79,7 @@ class _Analysis:
 
     def __init__(self, policy: Policy, name: str, totals: ClusterTotals, mode: str) -> None:
         self.policy, self.name, self.totals, self.mode = policy, name, totals, mode
-        self.leaves = leaves = policy.leaves_of(name)
+        self.leaves = leaves = dict.fromkeys(policy.leaves_of(name))
         self.capacity = capacity = max(totals.capacity, 1e-9)
         self.usage = sum(totals.usage.get(leaf, 0.0) for leaf in leaves)
         self.demand = min(capacity, sum(totals.demand.get(leaf, 0.0) for leaf in leaves))
@@ -89,7 +92,7 @@ class _Analysis:
         self.filling_demand = sum(row[1] for row in rows)
         self.unmanaged = max(row[2] for row in rows)
         self.denied_by_floors = sum(row[3] for row in rows)
-        busy = [leaf for leaf in leaves if totals.demand.get(leaf)] or leaves
+        busy = [leaf for leaf in leaves if totals.demand.get(leaf)] or [*leaves]
         greedy = {**totals.demand, **dict.fromkeys(busy, math.inf)}
         self.due = entitlements(policy, capacity, greedy)[name].target
         self.entitled = entitlements(policy, capacity, totals.demand)
@@ -101,6 +104,8 @@ class _Analysis:
             return Explanation("max", self._cap_text(capped), {"max": loss})
         losses = self._losses()
         significant = {c: cpus for c, cpus in losses.items() if self._is_significant(c, cpus)}
+        if self.totals.is_one_machine:
+            significant.pop("placement", None)
         if not self.demand:
             significant = {"demand": self.due}
         elif self.mode != "observe" and self._is_significant(
@@ -184,7 +189,7 @@ class _Analysis:
         # A cap on one child limits the parent only while no other child takes up the slack.
         held = [each for each in self._descendants() if is_at_cap(each)]
         target = self.entitled[self.name].target
-        gain = self._target_without_caps(held) - target if held else 0.0
+        gain = self._target_without_caps({*held}) - target if held else 0.0
         if gain > max(SIGNIFICANT_LOSS * target, target - self.usage):
             return max(held, key=lambda each: demand[each] - usage[each])
         return None
@@ -211,7 +216,7 @@ class _Analysis:
         """The other busy classes that have a `node_min`, the largest first."""
         mins = {n: share.node_min for n, share in node_shares(self.policy, self.capacity).items()}
         others = [n for n in mins if n not in self.leaves and self.totals.usage.get(n) and mins[n]]
-        return [f"{leaf} {mins[leaf]:.0%}" for leaf in sorted(others, key=lambda n: -mins[n])]
+        return [f"{n} {100 * mins[n]:.3g}%" for n in sorted(others, key=lambda n: -mins[n])]
 
     def _advice(self) -> str:
         """Advice on how to get more. A share counts only against siblings that use some CPU."""
@@ -220,10 +225,11 @@ class _Analysis:
             siblings = self.policy.children[parent_of(each)]
             if any(usage[other] for other in siblings if other != each):
                 return f"For more, raise {self._whose(each)} share."
-        return "No other class uses any, so for more, add nodes."
+        more = "CPUs" if self.totals.is_one_machine else "nodes"
+        return f"No other class uses any, so for more, add {more}."
 
     def _usage_text(self) -> str:
-        return f"{self.name} gets {_cpus(self.usage)} ({self.usage / self.capacity:.1%})"
+        return f"{self.name} gets {_cpus(self.usage)} ({format_part(self.usage / self.capacity)})"
 
     def _whose(self, name: str) -> str:
         return "its" if name == self.name else f"{name}'s"
@@ -239,7 +245,8 @@ class _Analysis:
         )
 
     def _cause_text(self, cause: Cause) -> str:
-        gets, due = self._usage_text(), f"{_cpus(self.due)} ({self.due / self.capacity:.1%})"
+        gets = self._usage_text()
+        due = f"{_cpus(self.due)} ({format_part(self.due / self.capacity)})"
         nodes = "one node" if self.nodes == 1 else f"{self.nodes:,} nodes"
         few = f"only {nodes}"
         if not self.is_node_count_exact:
@@ -264,10 +271,10 @@ class _Analysis:
                     "`rackbank adopt plan` lists it."
                 )
             case "node_min":
+                remedy = "" if self.totals.is_one_machine else ", or run it on more nodes"
                 return (
                     f"{gets_less} on the {nodes} where it is busy, other classes keep their "
-                    f"node_min ({listed(self._others_node_mins())}). Lower those, or run it on "
-                    "more nodes."
+                    f"node_min ({listed(self._others_node_mins())}). Lower those{remedy}."
                 )
             case "placement" if self.mode == "static" and is_short:
                 return (
@@ -302,4 +309,4 @@ _CAUSES = {
 
 
 def _cpus(amount: float) -> str:
-    return f"{amount:,.2f} CPUs"
+    return f"{format_cpus(amount)} CPUs"

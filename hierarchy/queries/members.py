@@ -9,6 +9,7 @@ from rackbank.common.serialization import as_dict
 from rackbank.hierarchy.documents.distribution import DocumentSync
 from rackbank.hierarchy.documents.modes import Modes
 from rackbank.hierarchy.documents.store import DocumentStore, open_conflicts, revisions, versions_in
+from rackbank.hierarchy.queries.shares import count_instances
 from rackbank.hierarchy.queries.walk import TreeWalk, walk_tree
 from rackbank.hierarchy.rpc import Call, Echo
 from rackbank.hierarchy.settings import MemberSettings
@@ -39,6 +40,8 @@ def get_status(view: TreeView, documents: DocumentStore, _: local.GetStatus) -> 
             if every_s := member_list.slowed_to_s:
                 rate = member_list.bits_per_s
                 managers[-1]["slowed"] = {"every_s": every_s, "bits_per_s": rate}
+    has_root = ROOT in found.member_lists
+    templates = (yield from count_instances(view, documents.policy)) if has_root else []
     return LocalReply(
         {
             "members": [_member_as_json(entry, documents.modes) for entry in members],
@@ -53,6 +56,7 @@ def get_status(view: TreeView, documents: DocumentStore, _: local.GetStatus) -> 
                 "rotating": len(documents.keyring.keys) > 1,
             },
             "unlisted": found.unlisted(),
+            "templates": templates,
         }
     )
 

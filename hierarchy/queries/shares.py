@@ -5,7 +5,8 @@ by rack or by node come from the managers further down. A class's target in a pa
 its cluster-wide target, divided among the nodes by the class's demand on each.
 """
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,10 +24,12 @@ from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire import local, requests
 from rackbank.hierarchy.wire.local import LocalCoroutine, LocalReply
 from rackbank.hierarchy.wire.requests import DomainTotals, GetSubtotals, MemberList, Subtotal
-from rackbank.policy.classes import Policy
+from rackbank.policy.classes import Policy, parent_of
 from rackbank.topology.location import ROOT, domains, natural_sort_key
 
 NO_ROOT = ErrorReply("the tree has no root with figures just now; try again in a few seconds")
+PAGE_BYTES_MAX = 2 << 20
+"""Each child of a manager may have thousands of instances, which together could exceed a frame."""
 
 
 def get_totals(membership: Membership, request: requests.GetTotals) -> DomainTotals | MemberList:
@@ -69,6 +72,10 @@ def explain_class(
         policy.require_class(name)
     except BadInput as error:
         return ErrorReply(str(error), is_bad_input=True)
+    preface = _describe_template(documents.policy, totals, name) if name.endswith("}") else ""
+    if policy.templates and not policy.leaves_of(name):  # A template stands in for its instances.
+        beneath = policy.templates.named_beneath(name, with_templates=True)
+        policy = class_tree(documents.policy, totals, name, *beneath)
     sums = ClusterTotals(
         totals.capacity,
         totals.usage,
@@ -78,6 +85,7 @@ def explain_class(
         totals.throttled,
         {each: ShareFactor(*figures) for each, figures in totals.past_use.items()},
         totals.allowances,
+        is_one_machine=not view.contacts(),
     )
     found = explain(policy, name, sums, modes.default)
     overrides = "".join(f" The mode is {m} on {names}." for m, names in modes.hostlists().items())
@@ -85,7 +93,8 @@ def explain_class(
         {
             "name": name,
             "limit": found.limit,
-            "text": found.text + overrides,
+            "text": preface + found.text + overrides,
+            "notes": [*found.notes],
             "target": round(_targets(policy, totals)[name], 6),
             "usage": round(policy.roll_up(totals.usage)[name], 6),
             "demand": round(policy.roll_up(totals.demand)[name], 6),
@@ -93,6 +102,26 @@ def explain_class(
             **_past_use_of(name, totals),
         }
     )
+
+
+def _describe_template(policy: Policy, cluster: DomainTotals, name: str) -> str:
+    tree, found = policy.with_instances(cluster.demand), policy.find(name)
+    siblings = (tree.classes[each] for each in tree.children.get(parent_of(name), ()))
+    count = sum(each.template == found.template for each in siblings if found)
+    instances = "one instance" if count == 1 else f"{count:,} instances"
+    return f"This is a template with {instances} now, and stands here for a new one. "
+
+
+def count_instances(view: TreeView, policy: Policy) -> Coroutine[list[dict[str, object]]]:
+    """Each template, with how many instances have work. Empty if the root doesn't answer."""
+    totals = (yield from _cluster_totals(view)) if policy.templates else None
+    return _templates(policy, policy.with_instances(totals.demand)) if totals else []
+
+
+def _templates(policy: Policy, tree: Policy) -> list[dict[str, object]]:
+    counts = Counter(each.template for each in tree.classes.values())
+    templates = (each.template for n, each in policy.outline.classes.items() if n.endswith("}"))
+    return [{"name": name, "instances": counts[name]} for name in dict.fromkeys(templates)]
 
 
 def get_revision(view: TreeView, _: local.GetRevision) -> LocalCoroutine:
@@ -149,13 +178,14 @@ def _shares_table(
         {
             "name": name,
             "leaf": name in policy.leaves,
+            "template": each.template,
             "target": round(target[name], 6),
             "usage": round(usage[name], 6),
             "demand": round(demand[name], 6),
             "throttled": round(throttled[name], 6),
             **_past_use_of(name, cluster),
         }
-        for name in policy.classes
+        for name, each in policy.classes.items()
     ]
     unmanaged = sorted(totals.unmanaged.items(), key=lambda row: (row[0] == OTHER_WORK, -row[1]))
     return LocalReply(
@@ -163,6 +193,8 @@ def _shares_table(
             "of": of,
             "capacity": round(totals.capacity, 6),
             "classes": classes,
+            "templates": _templates(documents.policy, policy),
+            "has_half_life": documents.policy.has_half_life,
             "unmanaged": [{"name": name, "usage": round(cpus, 6)} for name, cpus in unmanaged],
             "mode": documents.modes.default,
             "nodes_by_mode": documents.modes.hostlists(),
@@ -188,7 +220,21 @@ def get_subtotals(membership: Membership, request: GetSubtotals) -> requests.Sub
         parts.append(Subtotal(seat.domain, len(nodes), _totals_of(sum_reports([*nodes.values()]))))
     children = seat.children.by_key.values()
     dead = tuple(c.domain for c in children if c.domain and c.gone == "dead")
-    return requests.Subtotals(tuple(parts), dead)
+    if request.after is None:
+        return requests.Subtotals(tuple(parts), dead)
+    page, has_more = _page_of(parts, request.after)
+    return requests.Subtotals(page, () if has_more else dead, has_more)
+
+
+def _page_of(parts: Sequence[Subtotal], after: str) -> tuple[tuple[Subtotal, ...], bool]:
+    """The next subtotals by name, at least one, and whether any are left."""
+    waiting = sorted((each for each in parts if each.name > after), key=lambda each: each.name)
+    size = 0
+    for count, each in enumerate(waiting, 1):
+        size += 3 * sum(len(name) + 12 for name in each.totals.usage)  # A name is in three maps.
+        if size > PAGE_BYTES_MAX:
+            return tuple(waiting[:count]), count < len(waiting)
+    return tuple(waiting), False
 
 
 @dataclass
@@ -212,15 +258,20 @@ class _Descent:
 def _descend(view: TreeView, request: GetSubtotals, *, enter: bool = True) -> Coroutine[_Descent]:
     """Asks the managers on the path to the request's domain and, if `enter`, all within it."""
     found, within, path = _Descent(), request.domain, domains(request.domain)
-    visits = [(ROOT, view.ancestors.manager(0) or view.settings.address)]
+    visits = [(ROOT, view.ancestors.manager(0) or view.settings.address, "")]
     timeout_s = 2 * view.settings.query_timeout_s
     while visits:
         batch, visits = visits[:VISITS_MAX], visits[VISITS_MAX:]
-        replies = yield [Call(to, replace(request, domain=each), timeout_s) for each, to in batch]
-        for (domain, _), reply in zip(batch, replies, strict=True):
+        replies = yield [
+            Call(to, replace(request, domain=domain, after=after), timeout_s)
+            for domain, to, after in batch
+        ]
+        for (domain, manager, after), reply in zip(batch, replies, strict=True):
             if not isinstance(reply, requests.Subtotals):
                 found.unreached.append(domain)
                 continue
+            if reply.has_more and reply.subtotals and reply.subtotals[-1].name > after:
+                visits.append((domain, manager, reply.subtotals[-1].name))
             found.dead += [each for each in reply.dead if within in domains(each)]
             for part in reply.subtotals:
                 if part.manager is None:
@@ -228,7 +279,7 @@ def _descend(view: TreeView, request: GetSubtotals, *, enter: bool = True) -> Co
                 elif domains(part.name)[:-1] == domains(domain):
                     found.domains[part.name] = part
                     if part.name in path[:-1] or (enter and within in domains(part.name)):
-                        visits.append((part.name, part.manager))
+                        visits.append((part.name, part.manager, ""))
     return found
 
 

@@ -151,6 +151,8 @@ class GetSubtotals:
     """Whether each of the manager's own nodes gets a subtotal. Otherwise they share one."""
     node: Name | None = None
     """Asks to leave out every other node."""
+    after: Name | Location | Literal[""] | None = None
+    """Asks for one page: the subtotals whose names sort after this. None asks for all at once."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,6 +173,8 @@ class Subtotals:
     subtotals: tuple[Subtotal, ...]
     dead: tuple[Location, ...] = ()
     """Child domains that have stopped answering, and so have no subtotal."""
+    has_more: bool = False
+    """Whether another page follows."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -74,6 +74,7 @@ def test_a_max_holds_on_an_idle_cluster_and_its_throttling_is_shown():
     assert rows[0] == {
         "name": "a",
         "leaf": True,
+        "template": None,
         "target": 0,
         "usage": 0,
         "demand": 0,
