@@ -25,7 +25,7 @@ def describe_factors(
         yield (
             f"Past use {multiplies} {_whose(name, each)} share by {factor:.2f}: beside the busy "
             f"classes, {who} {leaves} {part} what the share alone gives. If all stay busy, that "
-            f"evens out in about {_roughly(seconds)}."
+            f"evens out in about {rough_duration(seconds)}."
         )
     if under and not changed:
         yield "Past use makes little or no difference to it just now."
@@ -51,7 +51,7 @@ def describe_allowances(
             yield f"and all {whole} are used up. They come back while it uses less than that max."
         elif (excess := usage[each.name] - cap) > 0:
             yield f"and {left / unit_s:,.1f} of {whole} are left:"
-            yield f"about {_roughly(left / excess)} at this rate."
+            yield f"about {rough_duration(left / excess)} at this rate."
         else:
             yield f"and {left / unit_s:,.1f} of {whole} are left."
 
@@ -64,7 +64,7 @@ def _unit_for(seconds: float) -> tuple[str, int]:
     return next((u for u in (("hour", 3600), ("minute", 60)) if seconds >= 2 * u[1]), ("second", 1))
 
 
-def _roughly(seconds: float) -> str:
+def rough_duration(seconds: float) -> str:
     unit, unit_s = ("day", 86400) if seconds >= 2 * 86400 else _unit_for(seconds)
     count = max(1, round(seconds / unit_s))
     return f"{count:,} {unit}{'s' * (count > 1)}"

@@ -4,6 +4,8 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from rackbank.banking.past_use import ShareFactor
+from rackbank.banking.past_use_text import rough_duration
 from rackbank.common.errors import listed
 from rackbank.common.sizes import format_size
 from rackbank.common.times import exact_duration
@@ -98,7 +100,7 @@ class NoticeWriter:
             f"{change.node}, because the class reached its memory limit of "
             f"{format_size(facts.limit_bytes)} on that node. The limit stays, so use less memory "
             "at a time. Any further kills are summed up in one notice, once there has been none "
-            f"for {_about(QUIET_S)}."
+            f"for {rough_duration(QUIET_S)}."
         )
         commands = ((command, 1, None),) if command else ()
         return replace(blank, text=text, commands=commands, nodes=(change.node or "",))
@@ -147,13 +149,14 @@ class NoticeWriter:
 
     def _past_use(self, name: str) -> tuple[str, str, float | None]:
         known = self._totals.past_use
-        lowest = min(ancestry(name), key=lambda each: known.get(each, (1.0, 0.0))[0])
-        factor, seconds = known.get(lowest, (1.0, 0.0))
+        factors = {each: ShareFactor(*known.get(each, (1.0, 0.0, 1.0))) for each in ancestry(name)}
+        lowest = min(factors, key=lambda each: factors[each].effect)
+        _, seconds, effect = factors[lowest]
         whose = "the class" if lowest == name else lowest
-        why = f"{whose} has lately used more than its share, which now counts {factor:.2f} times"
+        why = f"{whose} has used much CPU lately, and so has {effect:.0%} of its usual share"
         if not seconds:
             return why, "This ends as that use fades, or when others need less.", None
-        end = f"This ends in about {_about(seconds)}, or sooner if others need less."
+        end = f"This ends in about {rough_duration(seconds)}, or sooner if others need less."
         return why, end, round(seconds)
 
 
@@ -178,14 +181,8 @@ def _ending_text(change: EpisodeChange) -> str:
         return f"Your work in class {name} is no longer being slowed down."
     return (
         f"After the last notice, the kernel killed {kills:,} more process{'es' * (kills > 1)} in "
-        f"class {name} for memory. It has killed none for {_about(QUIET_S)}."
+        f"class {name} for memory. It has killed none for {rough_duration(QUIET_S)}."
     )
-
-
-def _about(seconds: float) -> str:
-    units = ("days", 86_400), ("hours", 3600), ("minutes", 60)
-    unit, unit_s = next((each for each in units if seconds >= 1.5 * each[1]), ("seconds", 1))
-    return f"{max(2, round(seconds / unit_s)):,} {unit}"
 
 
 def _usage_of(user: _Recipient) -> float:
