@@ -12,7 +12,7 @@ it can, and progressive filling goes on from there.
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -35,13 +35,17 @@ class PlacementLimits:
     """By class: the CPUs that `node_min` reserves for it, over the cluster."""
     room: list[float]
     """By group of nodes: the CPUs that are not reserved."""
-    wanted: dict[str, list[float]]
-    """By class and group of nodes: the demand beyond what is reserved."""
+    wanted: dict[str, dict[int, float]]
+    """By class, and by each group where it runs: its demand beyond what is reserved."""
 
     def max_cpus(self, names: list[str]) -> float:
         """The most CPUs that these classes can have together."""
-        wanted = map(sum, zip(*(self.wanted[name] for name in names), strict=True))
-        return math.fsum([*map(min, self.room, wanted), *(self.reserved[name] for name in names)])
+        wanted: defaultdict[int, float] = defaultdict(float)
+        for name in names:
+            for group, cpus in self.wanted[name].items():
+                wanted[group] += cpus
+        fitting = (min(self.room[group], cpus) for group, cpus in wanted.items())
+        return math.fsum([*fitting, *(self.reserved[name] for name in names)])
 
 
 OverfullSetFinder = Callable[[Mapping[str, float]], list[str]]
@@ -67,7 +71,7 @@ def ideal_allocation(
     nodes: Iterable[NodeDemand],
     make_finder: Callable[[PlacementLimits], OverfullSetFinder] = try_every_set,
 ) -> dict[str, float]:
-    """The CPUs that each leaf should have."""
+    """The CPUs that each leaf should have, including each instance that has demand."""
     node_counts = Counter(
         (cpus, tuple([(name, min(want, cpus)) for name, want in demand.items() if want > 0]))
         for cpus, demand in nodes
@@ -78,9 +82,16 @@ def ideal_allocation(
         for (cpus, demand), count in node_counts.items()
     ]
     capacity = math.fsum(cpus for cpus, _ in groups)
-    demand = {leaf: math.fsum(each.get(leaf, 0.0) for _, each in groups) for leaf in policy.leaves}
+    demand: defaultdict[str, float] = defaultdict(float)
+    for _, each in groups:
+        for name, cpus in each.items():
+            demand[name] += cpus
+    listed = policy.leaves
+    if policy.templates:  # A default `node_min` follows the instances that have work.
+        policy = policy.written.with_instances(demand).with_factors(policy.factors)
+    idle = dict.fromkeys(listed | policy.leaves, 0.0)
     leaves_under: dict[str, list[str]] = {}
-    for leaf in filter(demand.__getitem__, policy.leaves):
+    for leaf in filter(demand.__contains__, policy.leaves):
         for name in reversed([*ancestry(leaf)]):
             leaves_under.setdefault(name, []).append(leaf)
     caps = [
@@ -89,10 +100,7 @@ def ideal_allocation(
         if policy.classes[name].max
     ]
     active = [name for name in leaves_under if name in policy.leaves]
-    present = policy.written.with_instances(active).with_factors(policy.factors)
-    placement = _placement_limits(
-        present if policy.templates else policy, active, groups, caps, capacity
-    )
+    placement = _placement_limits(policy, active, groups, caps, capacity)
     filling = _ProgressiveFilling(placement, make_finder(placement))
 
     entitled = entitlements(policy, capacity, demand)
@@ -108,7 +116,7 @@ def ideal_allocation(
                 floors.append((leaves, floor))
         filling.rise(weights, caps + floors)
     filling.rise(budgets, caps)
-    return {leaf: filling.allocation.get(leaf, 0.0) for leaf in policy.leaves}
+    return idle | filling.allocation
 
 
 def _placement_limits(
@@ -119,21 +127,24 @@ def _placement_limits(
     capacity: float,
 ) -> PlacementLimits:
     shares = node_shares(policy, capacity)
-    reserved = {
-        name: [min(demand.get(name, 0.0), shares[name].node_min * cpus) for cpus, demand in groups]
-        for name in active
-    }
+    reserved: dict[str, dict[int, float]] = {name: {} for name in active}
+    for group, (cpus, demand) in enumerate(groups):
+        for name in filter(reserved.__contains__, demand):
+            reserved[name][group] = min(demand[name], shares[name].node_min * cpus)
     for leaves, cap in reversed(caps):
         # A quota holds against any weight.
-        if (total := sum(sum(reserved[leaf]) for leaf in leaves)) > cap:
-            reserved |= {leaf: [cpus * cap / total for cpus in reserved[leaf]] for leaf in leaves}
-    room: list[float] = []
-    wanted: dict[str, list[float]] = {name: [] for name in active}
-    for index, (cpus, demand) in enumerate(groups):
-        room.append(max(0.0, cpus - sum(reserved[name][index] for name in active)))
-        for name in active:
-            wanted[name].append(demand.get(name, 0.0) - reserved[name][index])
-    return PlacementLimits({name: math.fsum(reserved[name]) for name in active}, room, wanted)
+        if (total := sum(sum(reserved[leaf].values()) for leaf in leaves)) > cap:
+            for leaf in leaves:
+                reserved[leaf] = {n: cpus * cap / total for n, cpus in reserved[leaf].items()}
+    room = [
+        max(0.0, cpus - sum(reserved[name][group] for name in demand if name in reserved))
+        for group, (cpus, demand) in enumerate(groups)
+    ]
+    wanted = {
+        name: {group: groups[group][1][name] - cpus for group, cpus in each.items()}
+        for name, each in reserved.items()
+    }
+    return PlacementLimits({n: math.fsum(reserved[n].values()) for n in active}, room, wanted)
 
 
 class _ProgressiveFilling:
@@ -142,16 +153,25 @@ class _ProgressiveFilling:
     def __init__(self, placement: PlacementLimits, overfull: OverfullSetFinder) -> None:
         self._placement, self._overfull = placement, overfull
         self.allocation = dict(placement.reserved)
+        self._limits: dict[str, float] = {}
+        """The most that each class can have alone."""
 
     def rise(self, weights: Mapping[str, float], bounds: list[_Bound]) -> None:
         """Raises the classes together by their weights, and stops each at its first bound."""
-        rising, everyone = dict(weights), list(self.allocation)
-        sets = [*([name] for name in rising), everyone] if rising else []
-        bounds = [*bounds, *((names, self._placement.max_cpus(names)) for names in sets)]
+        if not (rising := dict(weights)):
+            return
+        # A class stops at its own limit without a round of its own, or rounds would be very many.
+        self._limits = {name: self._placement.max_cpus([name]) for name in self.allocation}
+        for (name, *others), limit in bounds:
+            if not others:
+                self._limits[name] = min(self._limits[name], limit)
+        everyone = list(self.allocation)
+        shared = [bound for bound in bounds if len(bound[0]) > 1]
+        shared.append((everyone, self._placement.max_cpus(everyone)))
         while rising:
             level, stopped = min(
                 (self._level(rising, names, limit), names)
-                for names, limit in bounds
+                for names, limit in shared
                 if not rising.keys().isdisjoint(names)
             )
             # Newton's method: each set that is overfull at this level gives a lower one.
@@ -161,11 +181,16 @@ class _ProgressiveFilling:
                     break
                 level, stopped = lower, names
             self.allocation = self._at(rising, level)
-            rising = {name: weight for name, weight in rising.items() if name not in stopped}
+            for name in [*stopped, *(n for n in rising if self.allocation[n] >= self._limits[n])]:
+                rising.pop(name, None)
 
     def _level(self, rising: Mapping[str, float], names: list[str], limit: float) -> float:
-        bids = [(rising.get(name, 0.0), self.allocation[name], math.inf) for name in names]
-        return water_level(limit, bids) or 0.0
+        """The level at which some classes have `limit` together. Infinite if they never do."""
+        cpus, limits = self.allocation, self._limits
+        bids = [(rising.get(n, 0.0), cpus[n], max(cpus[n], limits[n])) for n in names]
+        level = water_level(limit, bids)
+        return math.inf if level is None else level
 
     def _at(self, rising: Mapping[str, float], level: float) -> dict[str, float]:
-        return {n: max(cpus, rising.get(n, 0.0) * level) for n, cpus in self.allocation.items()}
+        cpus, limits = self.allocation, self._limits
+        return cpus | {n: max(cpus[n], min(w * level, limits[n])) for n, w in rising.items() if w}

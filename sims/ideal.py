@@ -1,5 +1,6 @@
 """Computes the ideal allocation for any number of classes, with SciPy where there are many."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from rackbank.banking import ideal
@@ -22,6 +23,36 @@ def solve_ideal(policy: Policy, nodes: Iterable[ideal.NodeDemand]) -> dict[str, 
     return ideal.ideal_allocation(policy, nodes, search)
 
 
+class IdealTracker:
+    """The ideal over the time of one run."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._nodes: list[ideal.NodeDemand] = []
+        self._cpus: dict[str, float] = {}
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        """CPU-seconds from `_period_at` to `_accrued_at`."""
+        self._period_at = self._accrued_at = 0.0
+
+    def set_load(self, now: float, nodes: list[ideal.NodeDemand]) -> None:
+        self._accrue(now)
+        self._nodes = nodes
+        self._cpus = solve_ideal(self._policy, nodes)
+
+    def end_period(self, now: float) -> dict[str, float]:
+        """Each leaf's mean CPUs since the last call."""
+        self._accrue(now)
+        elapsed_s, self._period_at = now - self._period_at, now
+        mean = {name: seconds / elapsed_s for name, seconds in self._seconds.items()}
+        self._seconds.clear()
+        return mean
+
+    def _accrue(self, now: float) -> None:
+        elapsed_s, self._accrued_at = now - self._accrued_at, now
+        for name, cpus in self._cpus.items():
+            self._seconds[name] += cpus * elapsed_s
+
+
 def by_minimum_cut(placement: ideal.PlacementLimits) -> ideal.OverfullSetFinder:
     """Finds overfull sets of classes by maximum flow.
 
@@ -36,12 +67,12 @@ def by_minimum_cut(placement: ideal.PlacementLimits) -> ideal.OverfullSetFinder:
     names, groups = list(placement.reserved), len(placement.room)
     source, sink = len(names) + groups, len(names) + groups + 1
     whole = sum(placement.room) or 1.0
-    wanted = np.array([placement.wanted[name] for name in names]).reshape(len(names), groups)
-    classes, places = np.nonzero(wanted > 0)
+    links = [(row, *each) for row, n in enumerate(names) for each in placement.wanted[n].items()]
+    classes, places, wanted = np.array(links).reshape(-1, 3).T
     tails = np.concatenate([np.full(len(names), source), classes, len(names) + np.arange(groups)])
     heads = np.concatenate([np.arange(len(names)), len(names) + places, np.full(groups, sink)])
     # Supply is rounded down and the rest up, so that rounding alone makes no set overfull.
-    fixed = np.ceil(np.concatenate([wanted[classes, places], placement.room]) / whole * _UNITS)
+    fixed = np.ceil(np.concatenate([wanted, placement.room]) / whole * _UNITS)
 
     def overfull(allocation: Mapping[str, float]) -> list[str]:
         supply = np.floor([(allocation[n] - placement.reserved[n]) / whole * _UNITS for n in names])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from rackbank.common.errors import BadInput
 from rackbank.sims.extras import require_package
-from rackbank.sims.run import RunResult
+from rackbank.sims.run import RunResult, mean_sample
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,7 +34,7 @@ def plot_shares(results: Mapping[str, RunResult], path: Path) -> None:
     from matplotlib.lines import Line2D
 
     first = next(iter(results.values()))
-    totals = {n: sum(each.ideal[n] for each in first.samples) for n in first.samples[0].ideal}
+    totals = mean_sample(first.samples).ideal
     largest = sorted(totals, key=totals.__getitem__, reverse=True)[:CLASSES_DRAWN]
     names = [name for name in totals if name in largest]
     across = min(len(results), _PANELS_ACROSS)
@@ -64,8 +64,8 @@ def _draw(axes: "Axes", title: str, result: RunResult, names: list[str]) -> None
     edges = [0.0, *(sample.t for sample in result.samples)]
     points = 100 / result.capacity
     for index, name in enumerate(names):
-        usage = [sample.usage[name] * points for sample in result.samples]
-        ideal = [sample.ideal[name] * points for sample in result.samples]
+        usage = [sample.usage.get(name, 0.0) * points for sample in result.samples]
+        ideal = [sample.ideal.get(name, 0.0) * points for sample in result.samples]
         axes.stairs(usage, edges, baseline=None, color=f"C{index}", linewidth=2, alpha=0.85)
         axes.stairs(ideal, edges, baseline=None, color=f"C{index}", linewidth=1, linestyle="--")
     faults = [fault for fault in result.faults if fault.members]

@@ -9,7 +9,6 @@ import bisect
 import itertools
 import math
 import statistics
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -26,7 +25,7 @@ from rackbank.sims.cluster.members import MemberDriver
 from rackbank.sims.cluster.network import NetworkConditions
 from rackbank.sims.cluster.world import MachineErrors, World
 from rackbank.sims.extras import require_package
-from rackbank.sims.ideal import solve_ideal
+from rackbank.sims.ideal import IdealTracker
 from rackbank.sims.jobs.workload import JobWorkload, SimJobStatus, policy_with_jobs
 from rackbank.sims.scenario.reader import Scenario
 from rackbank.sims.scenario.tables import FaultTable
@@ -39,11 +38,16 @@ SETTLED_POINTS = 1.0
 FINAL_PART = 0.2
 DUE_CPUS_MIN = 0.01
 """A class that is due less than this, as with a share of 0, has no relative error."""
+IDLE_PERIODS_MAX = 10
+"""An instance's cgroup is removed after this long without work, as if its user had logged out."""
 
 
 @dataclass(frozen=True, slots=True)
 class PeriodSample:
-    """Actual and ideal CPUs by leaf, averaged over the period that ends at time `t`."""
+    """Actual and ideal CPUs by leaf, averaged over the period that ends at time `t`.
+
+    Both have the same keys: the leaves of `Scenario.sampled`, and any other that has work.
+    """
 
     t: float
     usage: dict[str, float]
@@ -134,11 +138,10 @@ class Simulation:
         self.result = RunResult(capacity, file.period, self.algorithm.manager_changes)
         self._changes = itertools.groupby(demand_changes(scenario, world.rng), attrgetter("at"))
         self._demand: dict[str, dict[str, float]] = {name: {} for name in scenario.hosts}
-        self._threads: defaultdict[tuple[str, str], float] = defaultdict(float)
-        self._ideal = dict.fromkeys(scenario.policy.leaves, 0.0)
-        self._ideal_s = dict(self._ideal)
-        """The ideal's CPU-seconds in this period, up to `_ideal_at`."""
-        self._ideal_at = 0.0
+        self._threads: dict[tuple[str, str], float] = {}
+        self._idle_since: dict[tuple[str, str], float] = {}
+        """By host and instance, for the cgroups that have no work."""
+        self._ideal = IdealTracker(scenario.policy)
         for name in scenario.hosts:
             self.algorithm.start(name)
         self._schedule_next_change()
@@ -162,14 +165,16 @@ class Simulation:
                     host.link.messages = host.link.bytes = 0
             world.clock.run_until(round((period + 1) * period_s, 9))
             before, used = used, world.used()
-            self._accrue_ideal()
+            usage = {name: (s - before.get(name, 0.0)) / period_s for name, s in used.items()}
+            ideal = self._ideal.end_period(world.clock.now)
+            idle = dict.fromkeys(self._scenario.sampled.leaves, 0.0)
+            idle |= {name: 0.0 for each in (ideal, usage) for name, cpus in each.items() if cpus}
             sample = PeriodSample(
-                world.clock.now,
-                {n: (used.get(n, 0.0) - before.get(n, 0.0)) / period_s for n in self._ideal},
-                {name: seconds / period_s for name, seconds in self._ideal_s.items()},
+                world.clock.now, *({n: each.get(n, 0.0) for n in idle} for each in (usage, ideal))
             )
-            self._ideal_s = dict.fromkeys(self._ideal, 0.0)
             self.result.samples.append(sample)
+            if self._remove_idle_instances():
+                used = world.used()
             yield sample
         host = max(world.hosts.values(), key=lambda host: host.link.bytes)
         link, seconds = host.link, (count - count // 2) * period_s
@@ -188,24 +193,32 @@ class Simulation:
         now, hosts = self.world.clock.now, self.world.hosts
         for _, service_class, nodes, cpus, threads in changes:
             for name in nodes:
-                demand = self._demand[name]
-                # Rounded, so that load which comes and goes leaves nothing behind.
+                demand, key = self._demand[name], (name, service_class)
                 total = demand.get(service_class, 0.0) + cpus
-                demand[service_class] = total = total if total > 1e-6 else 0.0
-                running = self._threads[name, service_class] = (
-                    self._threads[name, service_class] + threads if total else 0.0
-                )
+                # Rounded, so that load which comes and goes leaves nothing behind.
+                if total > 1e-6:
+                    demand[service_class] = total
+                    running = self._threads[key] = self._threads.get(key, 0.0) + threads
+                    self._idle_since.pop(key, None)
+                else:
+                    total = running = demand[service_class] = 0.0
+                    self._threads.pop(key, None)
+                    if service_class not in self._scenario.policy.leaves:
+                        self._idle_since.setdefault(key, now)
                 if hosts[name].machine.set_demand(now, service_class, total, running):
                     self.algorithm.work_arrived(name, service_class)
-        self._accrue_ideal()
         nodes_now = [(hosts[name].machine.cpus, each) for name, each in self._demand.items()]
-        self._ideal = solve_ideal(self._scenario.policy, nodes_now)
+        self._ideal.set_load(now, nodes_now)
         self.result.changed_at.append(now)
 
-    def _accrue_ideal(self) -> None:
-        elapsed, self._ideal_at = self.world.clock.now - self._ideal_at, self.world.clock.now
-        for name, cpus in self._ideal.items():
-            self._ideal_s[name] += cpus * elapsed
+    def _remove_idle_instances(self) -> bool:
+        """Removes the cgroups of instances that have long been idle. True if there were any."""
+        now, idle_s = self.world.clock.now, IDLE_PERIODS_MAX * self.result.period_s
+        gone = [key for key, since in self._idle_since.items() if now - since >= idle_s]
+        for name, instance in gone:
+            del self._idle_since[name, instance], self._demand[name][instance]
+            self.world.hosts[name].machine.remove(instance)
+        return bool(gone)
 
     def _inject(self, fault: FaultTable) -> None:
         (action,) = fault.actions()
@@ -241,7 +254,9 @@ class RunSummary:
 
 
 def error_of(sample: PeriodSample, capacity: float) -> float:
-    distance = max(abs(cpus - sample.ideal[name]) for name, cpus in sample.usage.items())
+    distance = max(
+        (abs(cpus - sample.ideal[name]) for name, cpus in sample.usage.items()), default=0.0
+    )
     return distance / capacity * 100
 
 
@@ -270,29 +285,36 @@ def periods_to_settle(errors: Sequence[float]) -> int | None:
     return None if unsettled[-1:] == [len(errors)] else max(unsettled, default=0)
 
 
+def mean_sample(samples: Sequence[PeriodSample]) -> PeriodSample:
+    """The average of some samples, with every class that is in any of them."""
+    mean = PeriodSample(samples[-1].t, {}, {})
+    for each in samples:
+        for totals, amounts in ((mean.usage, each.usage), (mean.ideal, each.ideal)):
+            for name, cpus in amounts.items():
+                totals[name] = totals.get(name, 0.0) + cpus / len(samples)
+    return mean
+
+
 def summarise(result: RunResult) -> RunSummary:
     after_changes = errors_by_change(result)
     errors = [error for span in after_changes for error in span] or [0.0]
     samples = result.samples[-len(errors) :]
     last = max(1, round(FINAL_PART * len(errors)))
+    # A class that had no work in the last samples has been steady in them.
     distances = [
-        [(each.usage[name] - each.ideal[name]) / result.capacity * 100 for each in samples]
-        for name in samples[0].usage
+        [each.usage.get(name, 0.0) - each.ideal.get(name, 0.0) for each in samples[-last:]]
+        for name in {name for each in samples[-last:] for name in each.usage}
     ]
     settles = [periods_to_settle(span) for span in after_changes]
     ideal = math.fsum(sum(each.ideal.values()) for each in samples)
-    mean = PeriodSample(
-        samples[-1].t,
-        {name: statistics.fmean(each.usage[name] for each in samples) for name in samples[0].usage},
-        {name: statistics.fmean(each.ideal[name] for each in samples) for name in samples[0].usage},
-    )
+    mean = mean_sample(samples)
     at_end = relative_errors(samples[-1].usage, samples[-1].ideal)
     return RunSummary(
         statistics.fmean(errors),
-        max(abs(statistics.fmean(each)) for each in distances),
+        error_of(mean, result.capacity),
         statistics.fmean(errors[-last:]),
         None if None in settles else max(filter(None, settles), default=0),
-        max(statistics.pstdev(each[-last:]) for each in distances),
+        max(map(statistics.pstdev, distances), default=0.0) / result.capacity * 100,
         math.fsum(sum(each.usage.values()) for each in samples) / ideal if ideal else 1.0,
         result.busiest.member,
         result.busiest.messages,

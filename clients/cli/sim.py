@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from rackbank.sims.run import RunResult
     from rackbank.sims.scenario.reader import Scenario
 
+INSTANCES_SHOWN = 30
+
 
 @click.command()
 @click.argument("file", required=False)
@@ -102,12 +104,20 @@ def _print_summaries(scenario: "Scenario", results: dict[str, "RunResult"]) -> N
         f"{counted(scenario.file.periods, 'period')} of {first.period_s:g} s\n"
     )
     ends = [first.samples[-1].ideal, *(each.samples[-1].usage for each in results.values())]
-    totals = [scenario.policy.roll_up(each) for each in ends]
+    tree = scenario.sampled.with_instances(name for each in ends for name in each)
+    totals = [tree.roll_up(each) for each in ends]
+    # Of many instances, only the largest are shown.
+    instances = sorted(tree.leaves.keys() - scenario.policy.leaves.keys())
+    instances.sort(key=totals[0].__getitem__, reverse=True)
+    folded = set(instances[INSTANCES_SHOWN:])
     rows = [
         [output.indented(name), *(f"{each[name] / first.capacity:.1%}" for each in totals)]
-        for name in scenario.policy.classes
+        for name in tree.classes
+        if name not in folded
     ]
     print_table(["AT THE END", "ideal", *results], rows, "<" + ">" * len(totals))
+    if folded:
+        click.echo(f"Not shown: {counted(len(folded), 'smaller instance')}; --json has them all.")
     click.echo()
     columns = [
         {

@@ -25,7 +25,7 @@ from rackbank.hierarchy.settings import Timing
 from rackbank.hierarchy.tree.manager import DEADLINE_PER_LEVEL, ROOT_DEADLINE_PERIODS
 from rackbank.policy.classes import Policy, ServiceClass
 from rackbank.sims.algorithm import ManagerChange
-from rackbank.sims.baselines.static import Amounts, StaticBaseline
+from rackbank.sims.baselines.static import NO_SHARE, Amounts, StaticBaseline
 from rackbank.sims.cluster.world import SimHost, World
 from rackbank.sims.ideal import solve_ideal
 from rackbank.topology.location import ROOT, domains
@@ -147,7 +147,7 @@ class ReservesBaseline(StaticBaseline):
         demand: Amounts = {}
         usage: Amounts = {}
         for child, report in manager.reports.items():
-            shares, cpus = self._shares, report.capacity
+            shares, cpus = self._shares_of(report.demand), report.capacity
             reserved = {n: min(d, shares[n].node_min * cpus) for n, d in report.demand.items()}
             # Tree-1 reports only what a node could give, or the level above would promise more.
             trims = self._is_tree_1 and not child.children
@@ -160,15 +160,16 @@ class ReservesBaseline(StaticBaseline):
 
     def _allocate(self, root: _Vertex) -> None:
         summary = self._summary(root)
-        entitled = entitlements(self._policy, self._capacity, summary.demand)
+        policy = self._policy.with_instances(summary.demand)
+        entitled = entitlements(policy, self._capacity, summary.demand)
         if self._adjusts_shares(root):
             totals = {name: entitled[name].budget for name in summary.demand}
             used = summary.usage
         else:
             nodes = [(each.capacity, each.demand) for each in root.reports.values()]
-            used = totals = solve_ideal(self._policy, nodes)
+            used = totals = solve_ideal(policy, nodes)
         # How far a capped class may exceed its allocation: not at all, once the cap binds.
-        capped = [name for name in summary.demand if name in self._policy.capped]
+        capped = [name for name in summary.demand if name in policy.capped]
         root.quota_factors = {n: entitled[n].demand / max(used[n], 1e-9) for n in capped}
         if self._adjusts_shares(root):
             totals |= {name: min(totals[name], entitled[name].demand) for name in capped}
@@ -185,8 +186,9 @@ class ReservesBaseline(StaticBaseline):
             parts = _adjusted_shares(wanted, list(reports.values()), power)
         else:
             nodes = [(report.capacity, report.demand) for report in reports.values()]
-            totals = nearest_totals(wanted, self._shares, nodes) if manager.parent else wanted
-            parts = divide_among_nodes(totals, self._shares, nodes)
+            shares = self._shares_of(name for _, demand in nodes for name in demand)
+            totals = nearest_totals(wanted, shares, nodes) if manager.parent else wanted
+            parts = divide_among_nodes(totals, shares, nodes)
         for (child, report), part in zip(reports.items(), parts, strict=True):
             content = part, manager.quota_factors
             deliver = partial(self._on_grant, child, report, *content)
@@ -201,7 +203,7 @@ class ReservesBaseline(StaticBaseline):
             for name, cpus in part.items():
                 # A class that has all it wants is left room to grow.
                 if cpus >= 0.999 * report.demand[name]:
-                    weights[name] = max(weights[name], self._shares[name].fraction)
+                    weights[name] = max(weights[name], self._shares.get(name, NO_SHARE).fraction)
             is_adjusted = self._is_tree_2 and vertex.parent and vertex.parent.parent
             basis = report.usage if is_adjusted else part
             quotas = {n: (basis[n] + 1e-3) * factor for n, factor in factors.items() if n in part}
@@ -239,7 +241,8 @@ def divide_among_nodes(
 
     It solves a linear programme, by SciPy's HiGHS, that keeps the shares alike on all nodes.
     """
-    names = list(shares)
+    if not (names := list(shares)):
+        return [{} for _ in nodes]
     cpus = np.array([size for size, _ in nodes])
     demand = np.array([[wanted.get(name, 0.0) for name in names] for _, wanted in nodes])
     total = np.array([totals.get(name, 0.0) for name in names])

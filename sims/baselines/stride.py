@@ -12,7 +12,7 @@ from functools import partial
 from statistics import fmean
 
 from rackbank.banking.budgets import Entitlement, entitlements
-from rackbank.banking.measure import Measurement
+from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.water_filling import clamp, water_level
 from rackbank.hierarchy.settings import Timing
 from rackbank.policy.classes import Policy
@@ -91,7 +91,7 @@ class StrideBaseline(StaticBaseline):
         usage = dict.fromkeys(self._policy.leaves, 0.0)
         demand = usage.copy()
         for measured, _ in sample:
-            for name, reading in measured.readings.items():
+            for name, reading in self._readings(measured).items():
                 usage[name] += scale * reading.usage
                 demand[name] += scale * reading.demand
         entitled = entitlements(self._policy, self._capacity, demand)
@@ -101,7 +101,7 @@ class StrideBaseline(StaticBaseline):
         # to itself would stay ahead for ever, and push all the others to the bound.
         behind: dict[str, list[float]] = {name: [] for name in strides}
         for measured, _ in sample:
-            competing = {n: each.usage for n, each in measured.readings.items() if each.needy}
+            competing = {n: r.usage for n, r in self._readings(measured).items() if r.needy}
             total_stride = sum(strides[name] * cpus for name, cpus in competing.items())
             if len(competing) > 1 and total_stride:
                 for name in competing:
@@ -114,10 +114,14 @@ class StrideBaseline(StaticBaseline):
             node.lags[name] = clamp(mean_lag + gain * fmean(steps or [0.0]), -bound, bound)
         self._set_weights(node, entitled, demand)
 
+    def _readings(self, measured: Measurement) -> dict[str, ClassReading]:
+        """The readings, less those of instances that have no work any more."""
+        return {n: each for n, each in measured.readings.items() if n in self._policy.leaves}
+
     def _set_weights(
         self, node: _Node, entitled: Mapping[str, Entitlement], demand: Mapping[str, float]
     ) -> None:
-        cpus, readings = node.host.machine.cpus, node.measured.readings
+        cpus, readings = node.host.machine.cpus, self._readings(node.measured)
         quotas = {
             name: cpus
             if entitled[name].demand >= demand[name]

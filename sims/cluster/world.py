@@ -107,6 +107,10 @@ class SimMachine:
         self._stale = True
         return is_new
 
+    def remove(self, name: str) -> None:
+        """Removes an idle class's cgroup, and its counters."""
+        del self._cgroups[name]
+
     def enforce(self, now: float, controls: Controls | None) -> None:
         """Applies weights and quotas as an agent would. None restores the kernel's defaults."""
         self._advance(now)
@@ -115,7 +119,8 @@ class SimMachine:
                 cgroup.weight, cgroup.quota, self._stale = DEFAULT_WEIGHT, None, True
             return
         for name, weight in scale_weights(controls, *WEIGHT_RANGE).items():
-            cgroup = self._cgroups[name]
+            if (cgroup := self._cgroups.get(name)) is None:
+                continue  # It was removed after the last measurement.
             if worth_writing(cgroup.weight, weight):
                 cgroup.weight, self._stale = weight, True
             quota = controls.quotas.get(name, controls.ceilings.get(name))
@@ -212,7 +217,7 @@ class World:
         return host
 
     def used(self) -> dict[str, float]:
-        """Each class's CPU-seconds so far, over the cluster."""
+        """Each class's CPU-seconds so far, in the cgroups that it has over the cluster."""
         totals: dict[str, float] = {}
         for host in self.hosts.values():
             for name, seconds in host.machine.used(self.clock.now).items():

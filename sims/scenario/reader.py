@@ -14,10 +14,11 @@ from rackbank.common.validation import key_path, validate
 from rackbank.hierarchy.settings import Timing
 from rackbank.hierarchy.tree.children import CHILDREN_MAX
 from rackbank.policy.classes import Policy, TopLevelKeys
-from rackbank.policy.file import build_policy, parse_policy
+from rackbank.policy.file import CLASSES_MAX, build_policy, parse_policy
+from rackbank.policy.owners import NO_OWNER
 from rackbank.scheduling.limits import TASKS_MAX
 from rackbank.sims.scenario import tables
-from rackbank.sims.scenario.traces import TraceJob, read_trace
+from rackbank.sims.scenario.traces import TraceJob, classes_of, read_trace
 from rackbank.topology.hostlist import count_hostlist, expand_hostlist, target_domain
 from rackbank.topology.layout import Topology
 from rackbank.topology.location import domains, parse_location, parse_member_name
@@ -52,16 +53,21 @@ class Scenario:
 
     file: tables.ScenarioFile
     policy: Policy
+    """As it is written, with no instances."""
     timing: Timing
     hosts: dict[str, HostSpec]
     """By the member's name. A manager-only member has no CPUs."""
     traced_jobs: list[list[TraceJob]]
     """The jobs of each `[[traces]]` table, in order."""
-    topology_warnings: list[str]
+    traced_classes: list[list[str]]
+    """The leaf of each of those jobs."""
+    sampled: Policy
+    """The classes that are in every sample. An instance beyond these is there while it has work."""
+    file_warnings: list[str]
 
     def warnings(self) -> list[str]:
         end_s = self.file.periods * self.file.period
-        return self.topology_warnings + [
+        return self.file_warnings + [
             f"{key_path(kind, index, 'at')}: {table.at:g} is not before the end, so it does nothing"
             for kind in (*LOADS, "submit", "faults")
             for index, table in enumerate(getattr(self.file, kind))
@@ -109,8 +115,7 @@ class _Reader:
         with self._at("duration"):
             if file.periods < 1:
                 raise BadInput(f"shorter than one period of {file.period:g} s; lengthen it")
-            if file.periods * len(policy.classes) > FIGURES_MAX:
-                raise BadInput(f"periods × classes pass the limit of {FIGURES_MAX:,}; shorten it")
+        self._check_figures(len(policy.classes))
         self._read_hosts()
         for kind in LOADS:
             for index, load in enumerate(getattr(file, kind)):
@@ -127,10 +132,35 @@ class _Reader:
                 with self._at("faults", index, key):
                     self._check_target(getattr(fault, key), known)
         jobs = [read_trace(self._folder / trace.file) for trace in file.traces]
-        loads = [load for kind in (*LOADS, "submit") for load in getattr(file, kind)]
-        named = [load.service_class for load in loads if not isinstance(load, tables.TraceTable)]
-        policy = policy.with_instances(named + [n for each in file.traces for n in each.classes])
-        return Scenario(file, policy, timing, self._hosts, jobs, self._warnings)
+        pairs = zip(file.traces, jobs, strict=True)
+        classes = [classes_of(each, trace.by, trace.classes, policy) for trace, each in pairs]
+        loads = (*file.demand, *file.shifts, *file.bursts, *file.submit)
+        named = {load.service_class for load in loads}
+        for index in range(len(jobs)):
+            named |= self._played_classes(index, jobs[index], classes[index])
+        instances = named - policy.leaves.keys()
+        sampled = policy.with_instances(instances) if len(instances) <= CLASSES_MAX else policy
+        self._check_figures(len(policy.classes) + min(len(instances), CLASSES_MAX))
+        return Scenario(file, policy, timing, self._hosts, jobs, classes, sampled, self._warnings)
+
+    def _check_figures(self, classes: int) -> None:
+        with self._at("duration"):
+            if self._file.periods * classes > FIGURES_MAX:
+                raise BadInput(f"periods × classes pass the limit of {FIGURES_MAX:,}; shorten it")
+
+    def _played_classes(self, index: int, jobs: list[TraceJob], classes: list[str]) -> set[str]:
+        """The classes of those jobs of a trace that run within the scenario's time."""
+        trace, played = self._file.traces[index], set()
+        for job, name in zip(jobs, classes, strict=True):
+            start, end = trace.span_of(job)
+            if job.cpus and start < min(end, self._file.duration):
+                played.add(name)
+        if ownerless := sorted(name for name in played if NO_OWNER in name.split("/")):
+            self._warnings.append(
+                f"{key_path('traces', index, 'file')}: jobs that name no user or group all play "
+                f"as one owner, as in {quoted(ownerless[0])}"
+            )
+        return played
 
     @contextlib.contextmanager
     def _at(self, *key: str | int) -> Iterator[None]:
@@ -213,7 +243,8 @@ class _Reader:
         if isinstance(load, tables.TraceTable):
             with self._at(kind, index, "classes"):
                 for name in load.classes:
-                    policy.require_leaf(name)
+                    if not policy.leads_to_template(name):
+                        policy.require_leaf(name)
 
     def _check_input(self, submission: tables.SubmitTable) -> None:
         name, known = submission.input, self._file.data

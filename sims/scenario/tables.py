@@ -10,6 +10,7 @@ from rackbank.common.validation import PositiveRate, Rate, TomlTable, checked_by
 from rackbank.policy.file import ClassTable, Duration, JobsTable
 from rackbank.scheduling.limits import INPUTS_MAX, TASKS_MAX, UNFINISHED_JOBS_PER_USER_MAX
 from rackbank.sims.jobs.storage import DEFAULT_HARDWARE
+from rackbank.sims.scenario.traces import TraceJob
 from rackbank.topology.location import DEFAULT_LOCATION, parse_location
 
 ACTIONS = "kill", "stop", "restart", "wipe", "pause", "partition", "cut", "loss", "heal"
@@ -93,6 +94,11 @@ class TraceTable(LoadTable):
     skip: Instant = 0.0
     speed: float = Field(default=1.0, ge=1e-3, le=1e9)
     scale: float = Field(default=1.0, gt=0, le=1e6)
+
+    def span_of(self, job: TraceJob) -> tuple[float, float]:
+        """The simulated times at which a job starts and ends."""
+        start_s, end_s = (max(0.0, job.start_s + s - self.skip) for s in (0.0, job.seconds))
+        return self.at + start_s / self.speed, self.at + end_s / self.speed
 
 
 def _size(text: str) -> str:

@@ -7,7 +7,6 @@ other. Their changes fall on a grid of a quarter period, because the ideal is re
 import heapq
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from operator import attrgetter
@@ -18,7 +17,6 @@ from rackbank.sims.algorithm import Algorithm
 from rackbank.sims.cluster.world import World
 from rackbank.sims.scenario import tables
 from rackbank.sims.scenario.reader import STEPS_PER_PERIOD, Scenario
-from rackbank.sims.scenario.traces import TraceJob
 from rackbank.topology.hostlist import target_members
 
 
@@ -41,8 +39,8 @@ def demand_changes(scenario: Scenario, rng_for: Callable[[str], Random]) -> Iter
         streams.append(_shifts(scenario, shifts, rng_for(f"shifts {index}")))
     for index, bursts in enumerate(file.bursts):
         streams.append(_bursts(scenario, bursts, rng_for(f"bursts {index}")))
-    for index, (trace, jobs) in enumerate(zip(file.traces, scenario.traced_jobs, strict=True)):
-        streams.append(_trace(scenario, trace, jobs, rng_for(f"traces {index}")))
+    for index in range(len(file.traces)):
+        streams.append(_trace(scenario, index, rng_for(f"traces {index}")))
     return heapq.merge(*streams, key=attrgetter("at"))
 
 
@@ -101,21 +99,16 @@ def _bursts(scenario: Scenario, table: tables.BurstsTable, rng: Random) -> Itera
         heapq.heapreplace(due, (after(at, table.busy if begins else table.idle), index, not begins))
 
 
-def _trace(
-    scenario: Scenario, trace: tables.TraceTable, jobs: list[TraceJob], rng: Random
-) -> Iterator[DemandChange]:
+def _trace(scenario: Scenario, number: int, rng: Random) -> Iterator[DemandChange]:
     """Each job is busy from its start to its end, on a run of neighbouring nodes."""
-    nodes = scenario.nodes_of(trace)
+    trace, jobs = scenario.file.traces[number], scenario.traced_jobs[number]
+    classes, nodes = scenario.traced_classes[number], scenario.nodes_of(trace)
     if not nodes:
         return
     mean_cpus = sum(scenario.hosts[name].cpus for name in nodes) / len(nodes)
-    classes = _assign_classes(jobs, trace.by, trace.classes or list(scenario.policy.leaves))
     ends: list[tuple[float, int, DemandChange]] = []
     for index, (job, service_class) in enumerate(zip(jobs, classes, strict=True)):
-        start, end = (
-            _on_grid(scenario, trace.at + max(0.0, at - trace.skip) / trace.speed)
-            for at in (job.start_s, job.start_s + job.seconds)
-        )
+        start, end = (_on_grid(scenario, at) for at in trace.span_of(job))
         if end <= start or not job.cpus:
             continue
         while ends and ends[0][0] <= start:
@@ -127,21 +120,6 @@ def _trace(
         yield DemandChange(start, service_class, placed, each, each)
         heapq.heappush(ends, (end, index, DemandChange(end, service_class, placed, -each, -each)))
     yield from (change for _, _, change in sorted(ends))
-
-
-def _assign_classes(jobs: list[TraceJob], by: str, classes: list[str]) -> list[str]:
-    """Each job's class. The users, groups or queues (`by`) go round-robin, the heaviest first.
-
-    If all the jobs have the same user, group or queue, the jobs themselves go round-robin.
-    """
-    keys: list[float] = [] if by == "job" else [getattr(job, by) for job in jobs]
-    if len(set(keys)) < 2:
-        return [classes[index % len(classes)] for index in range(len(jobs))]
-    work: Counter[float] = Counter()
-    for key, job in zip(keys, jobs, strict=True):
-        work[key] += round(job.seconds * job.cpus)
-    class_of = {key: classes[i % len(classes)] for i, (key, _) in enumerate(work.most_common())}
-    return [class_of[key] for key in keys]
 
 
 def inject_fault(

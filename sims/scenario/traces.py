@@ -6,13 +6,17 @@ time, the gap before it, and its input, shuffle and output bytes. It gives no CP
 user, so a job is taken to be one task for each block of input, all running at once.
 """
 
+import functools
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rackbank.common.errors import BadInput, quoted
 from rackbank.common.text import read_text
+from rackbank.policy.classes import Policy
+from rackbank.policy.owners import Account, Owner
 
 TRACE_BYTES_MAX = 256 * 1024 * 1024
 JOBS_MAX = 2_000_000
@@ -66,6 +70,38 @@ def read_trace(path: Path) -> list[TraceJob]:
         raise BadInput(f"{path}: holds no job that ran; give a trace in SWF or SWIM format")
     jobs.sort(key=lambda job: job.start_s)
     return [replace(job, start_s=job.start_s - first_s) for job in jobs]
+
+
+def classes_of(jobs: list[TraceJob], by: str, classes: list[str], policy: Policy) -> list[str]:
+    """Each job's leaf. Under a template, user 17 of group 3 plays as `u17` of `g3`."""
+    # An exception is a copy of its template, and is for one owner only.
+    leaves = (policy.outline.classes[name] for name in policy.outline.leaves)
+    classes = classes or [each.name for each in leaves if each.template in (None, each.name)]
+
+    @functools.cache
+    def leaf(name: str, user: float, group: float) -> str:
+        groups = (Account(0, f"g{group:.0f}"),) if group >= 0 else ()
+        return policy.leaf_for(
+            name, Owner(Account(0, f"u{user:.0f}"), groups) if user >= 0 else None
+        )
+
+    assigned = zip(_assign_classes(jobs, by, classes), jobs, strict=True)
+    return [leaf(name, job.user, job.group) for name, job in assigned]
+
+
+def _assign_classes(jobs: list[TraceJob], by: str, classes: list[str]) -> list[str]:
+    """Each job's class. The users, groups or queues (`by`) go round-robin, the heaviest first.
+
+    If all the jobs have the same user, group or queue, the jobs themselves go round-robin.
+    """
+    keys: list[float] = [] if by == "job" else [getattr(job, by) for job in jobs]
+    if len(set(keys)) < 2:
+        return [classes[index % len(classes)] for index in range(len(jobs))]
+    work: Counter[float] = Counter()
+    for key, job in zip(keys, jobs, strict=True):
+        work[key] += round(job.seconds * job.cpus)
+    class_of = {key: classes[i % len(classes)] for i, (key, _) in enumerate(work.most_common())}
+    return [class_of[key] for key in keys]
 
 
 def _cells(line: str) -> list[str]:
