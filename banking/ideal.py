@@ -88,7 +88,8 @@ def ideal_allocation(
             demand[name] += cpus
     listed = policy.leaves
     if policy.templates:  # A default `node_min` follows the instances that have work.
-        policy = policy.written.with_instances(demand).with_factors(policy.factors)
+        present = policy.written.with_instances(demand).classes
+        policy = policy.with_classes(filter(None, map(policy.find, present)))
     idle = dict.fromkeys(listed | policy.leaves, 0.0)
     leaves_under: dict[str, list[str]] = {}
     for leaf in filter(demand.__contains__, policy.leaves):

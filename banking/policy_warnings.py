@@ -16,8 +16,8 @@ def policy_warnings(policy: Policy, capacity: float | None = None) -> list[str]:
     policy = policy.outline
     warnings = [
         f"{key_path('classes', name, 'match')}: work runs only in leaves, so what this matches "
-        f"and no class beneath does counts as {quoted(effective_leaf(policy, name))}"
-        for name, each in policy.classes.items()
+        f"and no class beneath does counts as {quoted(policy.leaves_of(name)[0])}"
+        for name, each in policy.tables.items()
         if each.match and name not in policy.leaves and not policy.leads_to_template(name)
     ]
     warnings += [
@@ -48,12 +48,13 @@ def policy_warnings(policy: Policy, capacity: float | None = None) -> list[str]:
 def change_warnings(before: Policy, after: Policy) -> list[str]:
     """Says what becomes of running work in each class that stops being a leaf."""
     warnings = []
-    for leaf in before.leaves:
+    for name in filter(before.tables.__contains__, before.outline.leaves):
+        leaf = before.leaf_for(name)
         if not after.is_leaf(leaf):
             new_leaf = effective_leaf(after, leaf)
             unmanaged = "unmanaged, and gets only what the classes leave"
             warnings.append(
-                f"under this policy, any work that `exec` has started in {quoted(leaf)} counts as "
+                f"under this policy, any work that `exec` has started in {quoted(name)} counts as "
                 f"{unmanaged if new_leaf == leaf else quoted(new_leaf)}"
             )
     return warnings if len(warnings) <= 5 else [*warnings[:4], f"so for {len(warnings) - 4:,} more"]

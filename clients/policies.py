@@ -6,7 +6,8 @@
 import contextlib
 import difflib
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,9 +21,10 @@ from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure, RackbankError, quoted
 from rackbank.common.text import read_text
 from rackbank.policy.changes import changes_between, set_class_keys
-from rackbank.policy.classes import Policy
-from rackbank.policy.file import CPUS_MAX, parse_policy
+from rackbank.policy.classes import Policy, ancestry, parent_of
+from rackbank.policy.file import CLASSES_MAX, CPUS_MAX, parse_policy
 from rackbank.policy.matching import has_match_rules
+from rackbank.policy.templates import INSTANCES_MAX, has_variable
 
 if TYPE_CHECKING:
     from rackbank.clients.what_if import ReplayOptions
@@ -64,10 +66,16 @@ class PolicyChange:
             replayed = comparison.replay(replay) if replay else None
         except Failure as error:
             warnings.append(f"nothing can be replayed: {error}")
-        mapping = comparison.class_mapping(self._before.leaves)
-        counts_as = {old: new for old, new in mapping.items() if new in self._after.leaves}
-        before = _fractions_and_targets(self._before, shares)
-        after = _fractions_and_targets(self._after, shares)
+        demand = _demand_by_leaf(self._before, shares)
+        mapping = comparison.class_mapping(dict.fromkeys([*self._before.leaves, *demand]))
+        counts_as = {old: new for old, new in mapping.items() if self._after.is_leaf(new)}
+        inherited: defaultdict[str, float] = defaultdict(float)
+        for name, cpus in demand.items():
+            inherited[mapping[name]] += cpus
+        capacity = shares["capacity"] if shares else None
+        before = _fractions_and_targets(self._before, capacity, demand)
+        after = _fractions_and_targets(self._after, capacity, inherited)
+        listed = self._before.outline.classes | self._after.outline.classes
         texts = self._in_force["text"], self._text
         old, new = (f"{text.rstrip()}\n".splitlines(True) for text in texts)
         return {
@@ -78,6 +86,7 @@ class PolicyChange:
                 {"name": name, "before": before.get(name), "after": after.get(name)}
                 | figures.get(name, dict.fromkeys(("demand", "usage", "predicted")))
                 | {"counts_as": counts_as.get(name)}
+                | ({} if name in listed else {"instance": True})
                 for name in after | before
             ],
             "diff": "".join(difflib.unified_diff(old, new, f"version {version}", self._source)),
@@ -131,7 +140,7 @@ def set_keys(
 ) -> Json:
     """Edits one class in the text of the policy in force, and applies the result."""
     if not (keys or create):
-        raise BadInput("there is nothing to set; give --share, --min, --max or --node-min")
+        raise BadInput("there is nothing to set; give a key, such as --share or --max")
     await_tree(folder)
     in_force = ask(folder, "GetDocuments")["policy"]
     text = set_class_keys(in_force["text"], name, keys, create=create)
@@ -157,33 +166,61 @@ def check(file: Path, cpus: float, demand: Mapping[str, float]) -> Json:
     policy = parse_policy(read_text(file), str(file))
     if not 0 < cpus <= CPUS_MAX:
         raise BadInput(f"--cpus: {cpus:g} won't do; give a number above 0, up to {CPUS_MAX:,.0f}")
+    if len(demand) > CLASSES_MAX + INSTANCES_MAX:
+        raise BadInput(f"--demand: more than {INSTANCES_MAX:,} instances can't be busy; name fewer")
+    demand = {policy.spelt(name): wanted for name, wanted in demand.items()}
     for name, wanted in demand.items():
-        policy.require_leaf(name)
+        if name not in policy.outline.leaves:
+            policy.require_leaf(name)
         if not wanted >= 0:
             raise BadInput(f"--demand: {wanted:g} for {quoted(name)} won't do; give 0 or more CPUs")
+    tree = _shown_tree(policy, demand)
     classes = [
         {
             "name": name,
-            "leaf": name in policy.leaves,
+            "leaf": name in tree.leaves,
             "fraction": _round(target / cpus),
             "cpus": _round(target),
         }
-        for name, target in _targets(policy, cpus, demand).items()
+        | ({"template": template} if (template := tree.classes[name].template) else {})
+        for name, target in _targets(tree, cpus, demand).items()
     ]
     return {"classes": classes, "warnings": policy_warnings(policy, cpus)}
 
 
-def _fractions_and_targets(policy: Policy, shares: Json | None) -> dict[str, Json]:
-    """Each class's fraction, and its target at the present demand if that is known."""
-    capacity = shares["capacity"] if shares else 100.0
-    demand = {each["name"]: each["demand"] for each in shares["classes"]} if shares else {}
-    targets = _targets(policy, capacity, {name: demand.get(name, 0.0) for name in policy.leaves})
+def _shown_tree(policy: Policy, named: Collection[str]) -> Policy:
+    """The tree with the named instances. A template that has none stands for one of its own."""
+    outline = policy.outline
+    tree = outline.with_instances(named)
+    kept = {each for name in named for each in ancestry(name)}
+    parents = {parent_of(name) for name in tree.classes if name not in outline.classes}
+    replaced = {
+        name
+        for parent in parents
+        for name in tree.children[parent]
+        if has_variable(name.rpartition("/")[2]) and name not in kept
+    }
+    classes = [each for n, each in tree.classes.items() if replaced.isdisjoint(ancestry(n))]
+    return tree.with_classes(classes) if replaced else tree
+
+
+def _demand_by_leaf(policy: Policy, shares: Json | None) -> dict[str, float]:
+    rows = shares["classes"] if shares else ()
+    return {r["name"]: r["demand"] for r in rows if r["demand"] and policy.is_leaf(r["name"])}
+
+
+def _fractions_and_targets(
+    policy: Policy, capacity: float | None, demand: Mapping[str, float]
+) -> dict[str, Json]:
+    """Each class's fraction, and its target at the present demand if the `capacity` is known."""
+    tree, cpus = _shown_tree(policy, demand), capacity or 100.0
+    targets = _targets(tree, cpus, {name: demand.get(name, 0.0) for name in tree.leaves})
     return {
         name: {
-            "fraction": _round(cpus / capacity),
-            "target": _round(targets[name]) if shares else None,
+            "fraction": _round(all_busy / cpus),
+            "target": _round(targets[name]) if capacity else None,
         }
-        for name, cpus in _targets(policy, capacity, {}).items()
+        for name, all_busy in _targets(tree, cpus, {}).items()
     }
 
 

@@ -5,13 +5,15 @@ out what a policy would do with that demand.
 """
 
 import math
+import pwd
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
+from rackbank.agents.directory import look_up
 from rackbank.agents.folders import DEFAULT_PERIOD_S, DEV_PLAN
 from rackbank.agents.network.local_client import ask
 from rackbank.clients.history.recordings import fetch_minutes, select_nodes
@@ -20,6 +22,7 @@ from rackbank.common.errors import BadInput, Failure, listed, quoted
 from rackbank.common.times import TimeLike, parse_duration, to_datetime
 from rackbank.policy.classes import Policy, ancestry
 from rackbank.policy.file import parse_policy
+from rackbank.policy.owners import NO_OWNER, Owner
 from rackbank.sims.extras import require_package
 from rackbank.sims.replay import prediction
 from rackbank.sims.replay.class_mapping import changed_matches, map_classes, moved_matches
@@ -71,6 +74,7 @@ class PolicyComparison:
 
     def __post_init__(self) -> None:
         self._adopting = not (self.folder / DEV_PLAN).exists()
+        self._find_user = cache(_find_user)
         if not self._adopting:
             return
         moved = moved_matches(self.before, self.after).items()
@@ -85,7 +89,18 @@ class PolicyComparison:
 
     def class_mapping(self, names: Iterable[str]) -> dict[str, str]:
         """Maps each class that has work now to the class that gets that work under `after`."""
-        return map_classes(names, self.before, self.after, adopting=self._adopting)
+        return map_classes(
+            names, self.before, self.after, adopting=self._adopting, find_user=self._find_user
+        )
+
+    def _warn_of_unknown_owners(self, mapping: Mapping[str, str]) -> None:
+        ownerless = [old for old, new in mapping.items() if NO_OWNER in new and NO_OWNER not in old]
+        warning = (
+            f"nothing says whose the work in {listed([*map(quoted, sorted(ownerless))])} is, so "
+            "the figures count it as one owner's"
+        )
+        if ownerless and warning not in self.warnings:
+            self.warnings.append(warning)
 
     def predict(self, shares: Json | None) -> tuple[Json, dict[str, Json]]:
         """Predicts each class's usage if every node's demand stayed as it is now.
@@ -104,8 +119,9 @@ class PolicyComparison:
         mode_of = {name: mode for mode, names in overrides for name in expand_hostlist(names)}
         modes = [mode_of.get(row["name"], str(shares["mode"])) for row in rows]
         mapping = self.class_mapping({name for row in rows for name in row["demand"]})
+        self._warn_of_unknown_owners(mapping)
         loads = (_node_demand(row, mapping, mode) for row, mode in zip(rows, modes, strict=True))
-        nodes = prediction.merge_similar_nodes(self.after, loads)
+        nodes = prediction.merge_similar_nodes(self.after.with_instances(mapping.values()), loads)
         sampled = prediction.needs_sampling(nodes)
         predicted = predict_usage(self.after, prediction.sample_nodes(nodes) if sampled else nodes)
         columns = {
@@ -118,8 +134,9 @@ class PolicyComparison:
             "observing": modes.count("observe"),
             "static": modes.count("static"),
             "sampled": sampled,
+            "long_run": self.after.has_half_life or self.after.has_max_over,
         }
-        names = self.after.classes | self.before.classes
+        names = columns["predicted"] | columns["demand"] | columns["usage"]
         return basis, {n: {key: by.get(n) for key, by in columns.items()} for n in names}
 
     def replay(self, options: ReplayOptions) -> Json:
@@ -130,6 +147,7 @@ class PolicyComparison:
         recording = _fetch(self.folder, now - options.seconds, now, None, options.progress)
         self.warnings += _unreached_warnings(recording)
         mapping = self.class_mapping(classes_in(recording))
+        self._warn_of_unknown_owners(mapping)
         progress, processes = partial(options.progress, "replaying"), options.processes
         result = compare_policies(recording, self.before, self.after, mapping, progress, processes)
         # The span asked for begins and ends within a minute.
@@ -177,6 +195,16 @@ def format_duration(seconds: float) -> str:
     hours, minutes = divmod(round(seconds / 60), 60)
     parts = zip((*divmod(hours, 24), minutes), "dhm", strict=True)
     return " ".join([f"{number}{unit}" for number, unit in parts if number][:2]) or "0m"
+
+
+def _find_user(name: str) -> Owner | None:
+    """A user and their groups, by name or by id, if this machine's directory has them."""
+    try:
+        uid = int(name) if name.isdecimal() else pwd.getpwnam(name).pw_uid
+    except (KeyError, ValueError, OSError):
+        return None
+    owner, _ = look_up(uid, None)
+    return owner
 
 
 def _read_live_demand(folder: Path) -> tuple[list[Json], list[str]]:

@@ -1,7 +1,7 @@
 """Changes to a policy: comparing two policies, and editing one class in a policy's text."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -24,6 +24,18 @@ JOBS, NOTICES, TOP_LEVEL = "[jobs]", "[notices]", "[top level]"
 
 _Table = ServiceClass | JobRules | NoticeRules | TopLevelKeys
 _DURATIONS = "half_life", "max_over", "after"
+
+TOP_CLASS = "/"
+"""The name by which `set_class_keys` sets a key at the top of the file."""
+NONE = "none"
+_LIFTING: dict[str, float | str] = {
+    "min": 0,
+    "max": "100%",
+    "half_life": 0,
+    "max_over": 0,
+    "node_memory_max": "100%",
+}
+"""The keys that may be `NONE`, and the values with which an exception lifts its template's."""
 
 KeyValue = float | str | None
 
@@ -96,10 +108,17 @@ def describe_value_change(before: object, after: object) -> str:
 def set_class_keys(text: str, name: str, keys: Mapping[str, KeyValue], *, create: bool) -> str:
     """Returns the text with class `name`'s keys set, keeping its comments and layout.
 
-    A value of None removes the key. The values aren't checked: pass the result to `parse_policy`.
+    A value of None removes the key. So does `NONE`, which also lifts what a template would give.
+    The values aren't checked: pass the result to `parse_policy`.
     """
     import tomlkit.items  # Only here, since the agent loads this module.
 
+    if name == TOP_CLASS:
+        if keys.keys() != {"half_life"}:
+            raise BadInput(f"{TOP_CLASS} is the top of the file, which takes only --half-life")
+        top = tomlkit.parse(text)
+        _set_keys(top, keys, inherited=())
+        return top.as_string()
     policy = parse_policy(text, "the policy in force")
     name, known = policy.spelt(name), parse_toml(text, "the policy in force")["classes"]
     # Setting a key for one instance makes an exception to its template.
@@ -113,16 +132,33 @@ def set_class_keys(text: str, name: str, keys: Mapping[str, KeyValue], *, create
         text = f"{text.rstrip()}\n\n[classes.{tomlkit.key(name).as_string()}]\n"
         parse_policy(text, "the new policy")
         document = tomlkit.parse(text)
-    for key, value in keys.items():
-        if value is not None:
-            document["classes"][name][key] = _toml_value(value)
-        elif key in document["classes"][name]:
-            del document["classes"][name][key]
+    inherited = _inherited_keys(policy, name)
+    if "max" in keys and keys["max"] in (None, NONE) and "max" not in inherited:
+        keys = {"max_over": NONE, **keys}  # It can't be left without a max.
+    _set_keys(document["classes"][name], keys, inherited)
     edited: str = document.as_string()
     # A class that is written with dotted keys disappears along with its last key.
     if name not in parse_toml(edited, "the new policy").get("classes", ()):
         return set_class_keys(edited, name, {}, create=True)
     return edited
+
+
+def _inherited_keys(policy: Policy, name: str) -> set[str]:
+    """The keys that a class gets from templates."""
+    templates = policy.templates
+    if not (templates and (resolved := templates.resolve(name))):
+        return set()
+    return {key for table in resolved.tables if table != name for key in templates.tables[table]}
+
+
+def _set_keys(table: Any, keys: Mapping[str, KeyValue], inherited: Collection[str]) -> None:
+    for key, given in keys.items():
+        is_none = given == NONE and key in _LIFTING
+        value = (_LIFTING[key] if key in inherited else None) if is_none else given
+        if value is not None:
+            table[key] = _toml_value(value)
+        elif key in table:
+            del table[key]
 
 
 def _toml_value(value: float | str) -> float | str:

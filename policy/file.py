@@ -281,18 +281,24 @@ def _check_amounts(policy: Policy, source: str) -> None:
         )
 
 
-def shares_as_toml(policy: Policy) -> str:
-    """The part of a policy that decides who gets what, as a file that reads back the same."""
+def shares_as_toml(policy: Policy, speed: float = 1.0) -> str:
+    """The part of a policy that decides who gets what, as a file that reads back the same.
+
+    With `speed`, each `half_life` and `max_over` is so many times shorter, though at least 1 s.
+    """
 
     def written(key: str, value: Any) -> str:
         if key == "match":  # It tells an ordinary class from an exception to a template.
             entries = (f"{kind} = {json.dumps(globs, ensure_ascii=False)}" for kind, globs in value)
             return f"{{ {', '.join(entries)} }}"
+        if value and key in ("half_life", "max_over"):
+            return repr(max(1.0, value / speed))
         if isinstance(value, CpuAmount):
             return written("node_min" if value.relative else key, value.value)
         return f'"{value * 100:.15f}%"' if key == "node_min" else repr(value or 0)
 
-    lines = [f"half_life = {policy.top.half_life!r}"] if policy.top.half_life else []
+    top = policy.top.half_life
+    lines = [f"half_life = {written('half_life', top)}"] if top else []
     for name, each in policy.written.tables.items():
         lines.append(f'[classes."{name}"]')
         for key in _SHARE_KEYS + ("match",) * bool(policy.templates):

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from rackbank.banking import ideal
+from rackbank.banking.past_use import PastUse
 from rackbank.policy.classes import Policy
 from rackbank.sims.extras import require_package
 
@@ -24,11 +25,17 @@ def solve_ideal(policy: Policy, nodes: Iterable[ideal.NodeDemand]) -> dict[str, 
 
 
 class IdealTracker:
-    """The ideal over the time of one run."""
+    """The ideal over the time of one run.
+
+    Past use and `max_over` act on the ideal's own usage, so it is the same under every algorithm.
+    """
 
     def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+        self._policy = self._tree = self._adjusted = policy
+        self._past = PastUse() if policy.has_half_life or policy.has_max_over else None
         self._nodes: list[ideal.NodeDemand] = []
+        self._capacity = 0.0
+        self._demand: dict[str, float] = {}
         self._cpus: dict[str, float] = {}
         self._seconds: defaultdict[str, float] = defaultdict(float)
         """CPU-seconds from `_period_at` to `_accrued_at`."""
@@ -37,7 +44,14 @@ class IdealTracker:
     def set_load(self, now: float, nodes: list[ideal.NodeDemand]) -> None:
         self._accrue(now)
         self._nodes = nodes
-        self._cpus = solve_ideal(self._policy, nodes)
+        if self._past:
+            self._capacity, self._demand = sum(cpus for cpus, _ in nodes), defaultdict(float)
+            for cpus, demand in nodes:
+                for name in filter(demand.__getitem__, demand):
+                    self._demand[name] += min(cpus, demand[name])
+            self._tree = self._policy.with_instances(self._demand)
+            self._adjusted = self._past.adjust(self._tree, self._capacity, self._demand)
+        self._cpus = solve_ideal(self._adjusted, nodes)
 
     def end_period(self, now: float) -> dict[str, float]:
         """Each leaf's mean CPUs since the last call."""
@@ -45,6 +59,11 @@ class IdealTracker:
         elapsed_s, self._period_at = now - self._period_at, now
         mean = {name: seconds / elapsed_s for name, seconds in self._seconds.items()}
         self._seconds.clear()
+        if self._past and self._capacity:
+            self._past.book(self._tree.with_instances(mean), self._capacity, mean, elapsed_s)
+            adjusted = self._past.adjust(self._tree, self._capacity, self._demand)
+            if adjusted is not self._adjusted:
+                self._adjusted, self._cpus = adjusted, solve_ideal(adjusted, self._nodes)
         return mean
 
     def _accrue(self, now: float) -> None:

@@ -13,6 +13,7 @@ from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, quoted
 from rackbank.common.text import read_text
 
+INSTANCES_SHOWN = 40
 _MARKS = {"added": "+", "removed": "-", "changed": "~"}
 _check_version_option = click.option(
     "--check-version", type=int, metavar="V", help="Fail unless V is still the version in force."
@@ -56,6 +57,8 @@ def import_file(file: str, match_users: bool, as_json: bool) -> None:
 def check(file: str, cpus: float, demand: tuple[str, ...], as_json: bool) -> None:
     """Check a policy file, and show what each class would get. Needs no cluster.
 
+    A template counts as one busy instance, unless --demand names its instances.
+
     \b
     Example:
       rackbank policy check policy.toml --cpus 800 --demand web=100
@@ -70,6 +73,10 @@ def check(file: str, cpus: float, demand: tuple[str, ...], as_json: bool) -> Non
         for each in data["classes"]
     ]
     print_table(["CLASS", "PART" if demand else "FRACTION", "CPUS"], rows, "<>>")
+    templates = [each["name"] for each in data["classes"] if each["leaf"] and "{" in each["name"]]
+    if templates:
+        example = templates[0].replace("{user}", "ana").replace("{group}", "lab")
+        note(f"A template counts as one busy instance. To name some: --demand {example}={cpus:g}")
 
 
 @policy.command()
@@ -128,6 +135,9 @@ def apply(file: str, check_version: int | None, folder: str | None, as_json: boo
 @click.option("--min", metavar="AMOUNT", help="A floor: CPUs, a percentage, or none.")
 @click.option("--max", metavar="AMOUNT", help="A cap: CPUs, a percentage, or none.")
 @click.option("--node-min", metavar="PERCENTAGE", help="Of every node; or 0, or default.")
+@click.option("--max-over", metavar="TIME", help="Makes the cap an average, as 10m; or none.")
+@click.option("--half-life", metavar="TIME", help="Of past use among its children, as 7d; or none.")
+@click.option("--node-memory-max", metavar="SIZE", help="As 16G or 25%; or none.")
 @options.flag("--create", help="Add the class, if there is none.")
 @_check_version_option
 @options.cluster_and_json
@@ -141,12 +151,15 @@ def set_keys(
 ) -> None:
     """Change one class of the policy in force, and keep all else, comments included.
 
+    CLASS may be a template, or an instance, which then becomes an exception. `default` removes a
+    key, so that the template's applies again. The class / has the top-level --half-life.
+
     \b
     Example:
       rackbank policy set web --share 70 --max none
     """
     keys = {
-        key: None if text.lower() == ("none" if key in ("min", "max") else "default") else text
+        key: {"default": None, "none": "none"}.get(text.lower(), text)
         for key, text in given.items()
         if text is not None
     }
@@ -273,6 +286,7 @@ def _plan_with_replay(cluster: Cluster, file: str, length: str) -> Json:
 def _print_prediction(data: Json) -> None:
     basis = data["prediction"]
     columns = ["usage", "predicted"] if basis else []
+    shown = _largest_instances(data["classes"], "usage", "predicted")
     rows = [
         [
             output.indented(each["name"]),
@@ -281,10 +295,11 @@ def _print_prediction(data: Json) -> None:
             *(_cpus_and_percent(each[key], basis["capacity"]) for key in columns),
             _reassignment(each),
         ]
-        for each in data["classes"]
+        for each in shown
     ]
     header = ["CLASS", "FRACTION", "TARGET", *map(str.upper, columns), ""]
     print_table(header, rows, "<" + ">" * (len(header) - 2) + "<")
+    _note_folded(len(data["classes"]) - len(shown))
     if basis:
         _print_prediction_notes(basis)
 
@@ -298,8 +313,8 @@ def print_replay(replay: Json) -> None:
         f"Shares are of {replay['capacity']:,.2f} CPUs; RECORDED is what was really used.\n"
     )
     shares = "demand", "recorded", "before", "after"
-    rows = []
-    for each in replay["classes"]:
+    rows, shown = [], _largest_instances(replay["classes"], "before", "after")
+    for each in shown:
         losses = ["-"] * 5
         if worst := each["worst"]:
             since = output.format_minute(worst["longest_since"])
@@ -314,6 +329,20 @@ def print_replay(replay: Json) -> None:
         rows.append([output.indented(each["name"]), *parts, *losses])
     header = ["CLASS", *map(str.upper, shares), "WORST NODE", "CPUS LOST", "PEAK", "FOR", "LONGEST"]
     print_table(header, rows, "<>>>><>>><")
+    _note_folded(len(replay["classes"]) - len(shown))
+
+
+def _largest_instances(rows: list[Json], *keys: str) -> list[Json]:
+    """The rows of the listed classes, and of the few instances that are largest by any key."""
+    instances = [row for row in rows if row.get("instance")]
+    instances.sort(key=lambda row: max(row[key] or 0.0 for key in keys), reverse=True)
+    folded = {row["name"] for row in instances[INSTANCES_SHOWN:]}
+    return [row for row in rows if row["name"] not in folded]
+
+
+def _note_folded(count: int) -> None:
+    if count:
+        click.echo(f"Not shown: {counted(count, 'smaller instance')}; --json has them all.")
 
 
 def _print_prediction_notes(basis: Json) -> None:
@@ -322,6 +351,8 @@ def _print_prediction_notes(basis: Json) -> None:
         "PREDICTED is what banking would give.": basis["observing"],
         f"Static mode is on {counted(basis['static'], 'node')}; "
         "PREDICTED keeps plain weights there.": basis["static"],
+        "The figures are for the long run, once past use has evened out and every max_over is "
+        "spent.": basis["long_run"],
         f"PREDICTED is from a sample of the {counted(basis['nodes'], 'node')}.": basis["sampled"],
     }
     if lines := [text for text, applies in remarks.items() if applies]:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from rackbank.banking.measure import IDLE_CPUS
 from rackbank.common.errors import BadInput
 from rackbank.policy.classes import Policy, ancestry, effective_leaf
+from rackbank.sims.replay.history import ReplayedHistory
 from rackbank.sims.replay.recording import LUMPED, NodeMinutes, Recording, classes_in
 from rackbank.sims.replay.vectorized import CpuArray, settled_usage
 from rackbank.sims.replay.workers import map_in_order
@@ -33,7 +34,7 @@ LOSS_MIN = 0.01
 """The part of a node that a class must lose for the minute to count."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Side:
     """One of the two policies under comparison."""
 
@@ -41,28 +42,37 @@ class _Side:
     leaves: list[str]
     """The leaf that each recorded class counts as under this policy."""
 
-    def usage(self, capacity: CpuArray, demand: CpuArray) -> CpuArray:
+    def __post_init__(self) -> None:
+        remembers = self.policy.has_half_life or self.policy.has_max_over
+        self.history = ReplayedHistory(self.policy) if remembers else None
+
+    def usage(self, batch: "_Batch") -> CpuArray:
         """The settled usage. Classes that count as one leaf share it by demand, as on a node."""
+        capacity, demand = batch.capacity, batch.demand
         busy = np.flatnonzero(demand.any((1, 2))).tolist()
         usage = np.zeros_like(demand)
         if names := list(dict.fromkeys(self.leaves[row] for row in busy)):
-            places = [names.index(self.leaves[row]) for row in busy]
+            place_of = {name: place for place, name in enumerate(names)}
+            places = [place_of[self.leaves[row]] for row in busy]
             by_leaf = np.zeros((len(names), *capacity.shape), np.float32)
             for row, place in zip(busy, places, strict=True):
                 by_leaf[place] += demand[row]
-            settled = settled_usage(self.policy, names, capacity, by_leaf)
+            if self.history:
+                settled = self.history.usage(batch.minutes, names, capacity, by_leaf)
+            else:
+                settled = settled_usage(self.policy, names, capacity, by_leaf)
             part_met = settled / np.maximum(by_leaf, IDLE_CPUS)
             usage[busy] = demand[busy] * part_met[places]
         return usage
 
-    def rows_of(self, name: str) -> list[int]:
-        return [row for row, leaf in enumerate(self.leaves) if name in ancestry(leaf)]
-
-    def share(self, name: str, amounts: NDArray[np.float64], capacity: float) -> float | None:
-        """A class's amounts as a part of `capacity`. None if this policy lacks the class."""
-        rows = self.rows_of(name)
-        is_known = rows or name in self.policy.classes
-        return round(float(amounts[rows].sum()) / capacity, 6) if is_known else None
+    def rows(self) -> dict[str, list[int]]:
+        """The recorded classes that count towards each class, listed or with work."""
+        tree = self.policy.with_instances(self.leaves)
+        rows: dict[str, list[int]] = {name: [] for name in tree.classes}
+        for row, leaf in enumerate(self.leaves):
+            for name in ancestry(leaf):
+                rows.setdefault(name, []).append(row)
+        return rows
 
 
 class _Batch(NamedTuple):
@@ -105,10 +115,12 @@ def compare_policies(
         raise BadInput(f"classes × minutes × nodes pass {limit}; replay a shorter time")
     old = _Side(before, [effective_leaf(before, name) for name in names])
     new = _Side(after, [leaf_after[name] for name in names])
-    shown = list(after.classes | before.classes)
-    losses = _Losses({name: new.rows_of(name) for name in shown}, len(recording.nodes))
+    old_rows, new_rows = old.rows(), new.rows()
+    shown = after.with_instances(new.leaves).classes | before.with_instances(old.leaves).classes
+    losses = _Losses({name: new_rows.get(name, []) for name in shown}, len(recording.nodes))
     totals, capacity, node_minutes, minutes = np.zeros((4, len(names))), 0.0, 0, []
-    if recording.minutes < POOL_MINUTES_MIN and cells < 10 * BATCH_CELLS:
+    is_small = recording.minutes < POOL_MINUTES_MIN and cells < 10 * BATCH_CELLS
+    if is_small or old.history or new.history:  # With past use, each minute follows from the last.
         processes = 1
     replay = functools.partial(_replay_batch, old, new)
     for result in map_in_order(replay, _batches(recording, names), processes):
@@ -119,11 +131,16 @@ def compare_policies(
         losses.add(result)
         progress(minutes[-1] + 1, recording.minutes)
 
+    listed = before.outline.classes | after.outline.classes
+
     def row(name: str) -> Json:
-        keys, sides = ("demand", "recorded", "before", "after"), (old, old, old, new)
-        columns = zip(keys, sides, totals, strict=True)
-        shares = {key: side.share(name, amounts, capacity) for key, side, amounts in columns}
-        return {"name": name, **shares, "worst": losses.worst(name, recording)}
+        keys, sides = ("demand", "recorded", "before", "after"), (*[old_rows] * 3, new_rows)
+        shares = {
+            key: round(float(amounts[rows[name]].sum()) / capacity, 6) if name in rows else None
+            for key, rows, amounts in zip(keys, sides, totals, strict=True)
+        }
+        kind = {} if name in listed else {"instance": True}
+        return {"name": name, **shares, "worst": losses.worst(name, recording), **kind}
 
     return {
         "since": recording.first_minute + 60 * minutes[0],
@@ -137,8 +154,8 @@ def compare_policies(
 
 
 def _replay_batch(old: _Side, new: _Side, batch: _Batch) -> _BatchResult:
-    before = old.usage(batch.capacity, batch.demand)
-    after = before if new == old else new.usage(batch.capacity, batch.demand)
+    before = old.usage(batch)
+    after = before if new == old else new.usage(batch)
     amounts = batch.demand, batch.usage, before, after
     totals = np.array([each.sum((1, 2), dtype=np.float64) for each in amounts])
     return _BatchResult(batch.minutes, batch.capacity, before - after, totals)
@@ -147,11 +164,13 @@ def _replay_batch(old: _Side, new: _Side, batch: _Batch) -> _BatchResult:
 def _batches(recording: Recording, names: Sequence[str]) -> Iterator[_Batch]:
     cells_a_minute = max(1, len(names)) * len(recording.nodes)
     block = max(1, BLOCK_CELLS // cells_a_minute)
-    batch = min(max(1, BATCH_CELLS // cells_a_minute), BATCH_MINUTES_MAX)
     for first in range(0, recording.minutes, block):
         span = range(first, min(first + block, recording.minutes))
         capacity, demand, usage = _copy_out(recording.nodes, names, span)
         recorded = np.flatnonzero(capacity.any(1))
+        # Idle classes are left out of the work, and most users are idle at any time.
+        busy = max(1, int(demand.any(2).sum(0).max(initial=0)))
+        batch = min(max(1, BATCH_CELLS // (busy * len(recording.nodes))), BATCH_MINUTES_MAX)
         for start in range(0, len(recorded), batch):
             some = recorded[start : start + batch]
             minutes = (first + some).tolist()
@@ -182,6 +201,7 @@ class _Losses:
 
     def __init__(self, rows_of: Mapping[str, list[int]], nodes: int) -> None:
         self._rows = {name: rows for name, rows in rows_of.items() if rows}
+        self._places = {name: place for place, name in enumerate(self._rows)}
         shape = len(self._rows), nodes
         self._lost, self._peak = np.zeros((2, *shape))
         self._minutes, self._streak, self._longest, self._ended = np.zeros((4, *shape), np.int64)
@@ -206,7 +226,7 @@ class _Losses:
         """The node on which the class loses the most CPU time, if it loses any."""
         if name not in self._rows:
             return None
-        row = list(self._rows).index(name)
+        row = self._places[name]
         at = row, int(self._lost[row].argmax())
         if not (minutes := int(self._minutes[at])):
             return None

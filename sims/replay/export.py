@@ -14,8 +14,8 @@ from datetime import UTC, datetime
 from rackbank.common.errors import BadInput
 from rackbank.common.text import FILE_BYTES_MAX
 from rackbank.policy.classes import Policy, effective_leaf
-from rackbank.policy.file import shares_as_toml
-from rackbank.sims.replay.recording import NodeMinutes, Recording, classes_in
+from rackbank.policy.file import CLASSES_MAX, shares_as_toml
+from rackbank.sims.replay.recording import LUMPED, NodeMinutes, Recording, classes_in
 from rackbank.sims.scenario.reader import FIGURES_MAX, PLACEMENTS_MAX
 from rackbank.topology.hostlist import compress_hostlist
 
@@ -46,9 +46,11 @@ def export_scenario(recording: Recording, policy: Policy) -> ExportedScenario:
     minutes = sorted(set().union(*(node.minutes() for node in nodes)))
     span = range(minutes[0], minutes[-1] + 1)
     since, until = (recording.first_minute + 60 * minute for minute in (span.start, span.stop))
-    periods_max = min(NODE_PERIODS_MAX // len(nodes), FIGURES_MAX // len(policy.classes))
+    leaves = {name: effective_leaf(policy, name) for name in classes_in(recording)}
+    classes = len(policy.classes) + min(len({*leaves.values()} - policy.leaves.keys()), CLASSES_MAX)
+    periods_max = min(NODE_PERIODS_MAX // len(nodes), FIGURES_MAX // classes)
     step_minutes = math.ceil(len(span) / max(1, periods_max * PERIOD_S // STEP_S))
-    left_out = [n for n in classes_in(recording) if effective_leaf(policy, n) not in policy.leaves]
+    left_out = [name for name, leaf in leaves.items() if not policy.is_leaf(leaf)]
     while True:
         starts = sorted({minute - (minute - span.start) % step_minutes for minute in minutes})
         changes = list(_changes(nodes, [slice(start, start + step_minutes) for start in starts]))
@@ -59,7 +61,7 @@ def export_scenario(recording: Recording, policy: Policy) -> ExportedScenario:
                 f"duration = {STEP_S * len(starts)}\nperiod = {PERIOD_S}\n",
                 *("nodes = [", *_node_lines(nodes), "]\n"),
                 *("demand = [", *(line for line, _ in changes), "]\n"),
-                shares_as_toml(policy),
+                shares_as_toml(policy, speed=60 * step_minutes / STEP_S),
             ]
         )
         placements = sum(count for _, count in changes)
@@ -78,8 +80,8 @@ class _Node:
 
     def __init__(self, recorded: NodeMinutes, policy: Policy) -> None:
         self.recorded = recorded
-        leaves = {name: effective_leaf(policy, name) for name in recorded.demand}
-        self._leaves = {name: leaf for name, leaf in leaves.items() if leaf in policy.leaves}
+        leaves = {name: effective_leaf(policy, name) for name in recorded.demand if name != LUMPED}
+        self._leaves = {name: leaf for name, leaf in leaves.items() if policy.is_leaf(leaf)}
         capacities = [cpus for cpus in recorded.capacity if not math.isnan(cpus)]
         self._level = float(f"{max(recorded.cpus, 0.05) / LEVELS:.1g}")
         self.cpus = max(self._rounded(math.fsum(capacities) / len(capacities)), self._level)

@@ -15,7 +15,8 @@ from rackbank.banking.node import NodeController
 from rackbank.banking.reports import Allocation, sum_reports
 from rackbank.banking.root import BudgetController
 from rackbank.banking.tickets import divide_allocation
-from rackbank.policy.classes import Policy
+from rackbank.policy.classes import NO_TOP_LEVEL_KEYS, Policy
+from rackbank.policy.templates import Templates
 from rackbank.sims.cluster.world import MachineErrors, SimMachine
 
 ROUNDS = 40
@@ -42,6 +43,7 @@ class NodeLoad:
 
 def predict_usage(policy: Policy, nodes: Sequence[NodeLoad]) -> dict[str, float]:
     """The cluster-wide usage at which banking settles, for each name that has demand."""
+    policy = _in_the_long_run(policy)
     rng, root = random.Random(0), BudgetController()
     members = [
         (node, SimMachine(node.capacity, MachineErrors(), rng), NodeController(node.capacity))
@@ -77,6 +79,16 @@ def predict_usage(policy: Policy, nodes: Sequence[NodeLoad]) -> dict[str, float]
     return dict(usage)
 
 
+def _in_the_long_run(policy: Policy) -> Policy:
+    """The policy as it acts once steady demand has outlasted every `half_life` and `max_over`."""
+    if not policy.templates:
+        classes = policy.classes.values()
+        return Policy(replace(each, half_life=None, max_over=None) for each in classes)
+    tables = policy.templates.tables.items()
+    lasting = {name: {**keys, "half_life": None, "max_over": None} for name, keys in tables}
+    return Policy.from_templates(Templates(lasting), policy.jobs, NO_TOP_LEVEL_KEYS)
+
+
 def merge_similar_nodes(policy: Policy, nodes: Iterable[NodeLoad]) -> list[NodeLoad]:
     """Merges similar nodes into one large node, and likewise all the nodes with room to spare."""
     kinds: defaultdict[Hashable, list[NodeLoad]] = defaultdict(list)
@@ -109,6 +121,11 @@ def sample_nodes(nodes: Sequence[NodeLoad]) -> list[NodeLoad]:
         strata[node.static, min(node.demand, key=total.__getitem__, default="")].append(node)
     picks_per_cpu = LOADS_MAX / _loads(nodes) * len(nodes) / sum(n.capacity for n in nodes)
     picked = [node for stratum in strata.values() for node in _pick(stratum, picks_per_cpu)]
+    # A user on a few nodes may be the rarest class on none of them.
+    if missed := total.keys() - _total_demand(picked).keys():
+        needed = [node for node in nodes if not missed.isdisjoint(node.demand)]
+        rest = [node for node in nodes if missed.isdisjoint(node.demand)]
+        return needed + (sample_nodes(rest) if needs_sampling(rest) else rest)
     for _ in range(3):  # What a full node can't take is left for the next pass.
         found = _total_demand(picked)
         for index, node in enumerate(picked):

@@ -7,21 +7,22 @@ each class used there, times the class's budget over its total usage. A `min` or
 missed scales the budget until it is met. Tests compare the result with `NodeController`'s, and
 with the whole simulator's.
 
-Every minute starts from plain weights, so its result depends only on its demand and the policy.
+Every minute starts from plain weights, so its result depends only on its demand and its tree.
 Arrays are indexed by class, minute and node.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rackbank.banking.budgets import Entitlement, entitlements, node_shares
+from rackbank.banking.budgets import Entitlement, NodeShare, entitlements, node_shares
 from rackbank.banking.measure import IDLE_CPUS
 from rackbank.banking.root import BOOST_MAX
 from rackbank.banking.weights import ORPHAN_WEIGHT
-from rackbank.policy.classes import Policy, ancestry
+from rackbank.policy.classes import ClassTree, Policy, ServiceClass, ancestry
 
 CpuArray = NDArray[np.float32]
 
@@ -51,25 +52,65 @@ _ROUNDING = 1e-5
 
 
 def settled_usage(
-    policy: Policy, names: Sequence[str], capacity: CpuArray, demand: CpuArray
+    policy: Policy,
+    names: Sequence[str],
+    capacity: CpuArray,
+    demand: CpuArray,
+    trees: Sequence[Policy] = (),
 ) -> CpuArray:
-    """The usage at which `demand` settles. A name that isn't a leaf is unmanaged work."""
-    demand = np.minimum(demand, capacity)
+    """The usage at which `demand` settles. A name that isn't a leaf is unmanaged work.
+
+    `trees` has each minute's tree, with past use applied. By default that is the policy with the
+    minute's busy instances.
+    """
+    demand, every = np.minimum(demand, capacity), policy.with_instances(names)
     # Where every node has room and no class a quota, weights decide nothing.
     contended = (demand.sum(0) > capacity).any(1)
-    contended |= demand[[name in policy.capped for name in names]].any((0, 2))
-    if contended.any():
-        batch = _Batch(policy, names, capacity[contended], demand.compress(contended, 1))
-        demand[:, contended] = batch.settle()
+    contended |= _may_meet_a_max(every, names, capacity.sum(1), demand.sum(2))
+    if len(minutes := np.flatnonzero(contended)):
+        kept = demand.compress(contended, 1)
+        trees = [trees[minute] for minute in minutes] if trees else busy_trees(policy, names, kept)
+        demand[:, contended] = _Batch(every, trees, names, capacity[contended], kept).settle()
     return demand
+
+
+def busy_trees(policy: Policy, names: Sequence[str], demand: CpuArray) -> list[Policy]:
+    """For each minute, the policy with the instances that have work in it."""
+    tree = ClassTree()
+    busy = (np.flatnonzero(column).tolist() for column in (demand.sum(2) > IDLE_CPUS).T)
+    return [tree.update(policy, {names[row] for row in rows}) for rows in busy]
+
+
+def _may_meet_a_max(
+    policy: Policy, names: Sequence[str], capacity: CpuArray, wanted: CpuArray
+) -> NDArray[np.bool_]:
+    """For each minute, whether any class wants more than its `max`."""
+    rows: defaultdict[ServiceClass, list[int]] = defaultdict(list)
+    for row, name in enumerate(names):
+        for each in policy.lineage(name) if name in policy.capped else ():
+            rows[each].append(row)
+    meets = np.zeros(len(capacity), bool)
+    for each, beneath in rows.items():
+        if each.max:
+            meets |= wanted[beneath].sum(0) > each.max.value * (
+                capacity if each.max.relative else 1
+            )
+    return meets
 
 
 class _Batch:
     """Several minutes, each of which is a separate cluster. Totals have a node axis of length 1."""
 
     def __init__(
-        self, policy: Policy, names: Sequence[str], capacity: CpuArray, demand: CpuArray
+        self,
+        policy: Policy,
+        trees: Sequence[Policy],
+        names: Sequence[str],
+        capacity: CpuArray,
+        demand: CpuArray,
     ) -> None:
+        """`policy` has every instance that is in any of the minutes' `trees`."""
+        self._trees = trees
         self._policy, self._names, self._capacity, self._demand = policy, names, capacity, demand
         self._orphans = np.array([name not in policy.leaves for name in names])
         self._capped = np.array([name in policy.capped for name in names])
@@ -77,12 +118,10 @@ class _Batch:
         beneath = [[above in ancestry(name) for name in names] for above in self._with_min]
         self._beneath = np.array(beneath, np.float32).reshape(-1, len(names)) * ~self._orphans
         """For each class with a `min`: 1 for each leaf beneath it, and 0 for the others."""
-        parts = np.full((2, len(names), len(capacity), 1), ORPHAN_WEIGHT, np.float32)
-        for minute, cpus in enumerate(capacity.sum(1).tolist()):
-            shares = node_shares(policy, cpus)
-            for row, name in enumerate(names):
-                if share := shares.get(name):
-                    parts[:, row, minute, 0] = share.fraction, share.node_min
+        absent = NodeShare(ORPHAN_WEIGHT, ORPHAN_WEIGHT)
+        shares = map(node_shares, trees, capacity.sum(1).tolist())
+        by_minute = [[each.get(name, absent) for name in names] for each in shares]
+        parts = np.array(by_minute, np.float32).T[..., None]
         self._fraction, self._reserved = parts[0], np.minimum(parts[1] * capacity, demand)
 
     def settle(self) -> CpuArray:
@@ -125,15 +164,16 @@ class _Batch:
         """Each leaf's budget, the most that it may use, and what each `min` is owed."""
         capacity = self._capacity.sum(1) - usage[self._orphans].sum((0, 2))
         minutes = [
-            entitlements(
-                self._policy, max(cpus, IDLE_CPUS), dict(zip(self._names, row, strict=True))
+            entitlements(tree, max(cpus, IDLE_CPUS), dict(zip(self._names, row, strict=True)))
+            for tree, cpus, row in zip(
+                self._trees, capacity.tolist(), wanted[..., 0].T.tolist(), strict=True
             )
-            for cpus, row in zip(capacity.tolist(), wanted[..., 0].T.tolist(), strict=True)
         ]
         leaves = [[each.get(n, _UNMANAGED) for each in minutes] for n in self._names]
         budgets = np.array([[e.budget for e in row] for row in leaves], np.float32)[..., None]
         most = np.array([[e.demand for e in row] for row in leaves], np.float32)[..., None]
-        owed = [[min(each[n].floor, each[n].demand) for each in minutes] for n in self._with_min]
+        floors = ([each.get(n, _UNMANAGED) for each in minutes] for n in self._with_min)
+        owed = [[min(e.floor, e.demand) for e in row] for row in floors]
         caps = np.where(most < wanted * (1 - _ROUNDING), most, 2 * _total(self._demand) + 1)
         return budgets, caps, np.array(owed, np.float32).reshape(-1, len(minutes), 1)
 
