@@ -24,7 +24,7 @@ def policy_warnings(policy: Policy, capacity: float | None = None) -> list[str]:
         f"{key_path('classes', name, 'half_life')}: this acts among a class's children, and there "
         "are none; move it to the parent, or to the top of the file"
         for name, each in policy.tables.items()
-        if each.half_life and name in policy.leaves
+        if each.half_life and name in policy.leaves and _sets(policy, name, "half_life")
     ]
     warnings += duplicate_rule_warnings(policy)
     if capacity is None:
@@ -43,6 +43,11 @@ def policy_warnings(policy: Policy, capacity: float | None = None) -> list[str]:
                 "and comes first, so a class that is busy everywhere gets more than is shown"
             )
     return warnings
+
+
+def _sets(policy: Policy, name: str, key: str) -> bool:
+    """Whether a key that a class has is in its own table, and not in a template's."""
+    return not policy.templates or key in policy.templates.tables[name]
 
 
 def change_warnings(before: Policy, after: Policy) -> list[str]:

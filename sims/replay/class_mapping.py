@@ -1,6 +1,6 @@
 """Maps the present policy's classes to the leaves that would inherit their work in a new policy."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from rackbank.policy.classes import Policy, ServiceClass, ancestry, effective_leaf
 from rackbank.policy.matching import CgroupMatcher, CgroupTree
@@ -27,7 +27,7 @@ def map_classes(
     """
     moved = moved_matches(before, after) if adopting else {}
     rules_change = adopting and (moved or changed_matches(before, after))
-    matcher = CgroupMatcher(after) if rules_change else None
+    matcher, tables = CgroupMatcher(after) if rules_change else None, before.tables
 
     def leaf_of(name: str) -> str:
         each = before.find(name)
@@ -36,22 +36,19 @@ def map_classes(
         user = _user_of(each)
         known = find_user(user) if user else None
         owner = known or _owner_from_name(each, user)
-        matched = [above for above in before.lineage(name) if _is_matched(before, above)]
-        if matcher and known and matched and (leaf := _class_of_logins(matcher, known)):
+        table = _matching_table(before, tables, name)
+        if matcher and known and table and (leaf := _class_of_logins(matcher, known)):
             return leaf
-        table = next((t for t in map(_table_of, matched[:1]) if t in moved), None)
-        destination = moved[table] if table else _surviving_place(before, after, each, owner)
+        destination = moved.get(table or "") or _surviving_place(before, after, each, owner)
         return after.leaf_for(destination, owner) if destination else effective_leaf(after, name)
 
     return {name: leaf_of(name) for name in names}
 
 
-def _table_of(each: ServiceClass) -> str:
-    return each.name if each.match else each.template or each.name
-
-
-def _is_matched(policy: Policy, each: ServiceClass) -> bool:
-    return bool((table := policy.find(_table_of(each))) and table.match)
+def _matching_table(policy: Policy, tables: Mapping[str, ServiceClass], name: str) -> str | None:
+    """The nearest table, of a class or its template or an ancestor, that has a `match`."""
+    names = (table for each in policy.lineage(name) for table in (each.name, each.template or ""))
+    return next((table for table in names if table in tables and tables[table].match), None)
 
 
 def _user_of(each: ServiceClass) -> str | None:
@@ -91,8 +88,10 @@ def _surviving_place(
     """
     for name in ancestry(each.name):
         old, new = before.find(name), after.find(name)
-        if old and new and (not old.template or new.owners.items() <= old.owners.items()):
-            return name
+        if old and new:
+            was, now = old.owners.items(), new.owners.items()
+            if now <= was or (name == each.name and was <= now):
+                return name
     parts = (each.template or USER * bool(owner)).split("/")
     templates = [name for name in after.tables if has_variable(name)]
     for start in range(len(parts)):

@@ -1,8 +1,12 @@
 """Instances of templates, in the whole simulator."""
 
+import pytest
 from pytest import approx  # noqa: PT013
 
 from benchmarks.simulated.common import run
+from rackbank.sims.algorithm import ALGORITHMS
+from rackbank.sims.run import Simulation, algorithm_factory, summarise
+from rackbank.sims.scenario import reader
 from tests.sims.test_tenants import cluster
 
 LABS = 'classes.bio.share = 3; classes."{group}/{user}".share = 1'
@@ -40,3 +44,66 @@ def test_a_max_holds_for_each_instance():
     loads = [f'class = "{name}"; cpus = 16' for name in ("ana", "bo", "head")]
     text = cluster('classes."{user}".max = 5; classes.head.max = 9', *loads)
     assert run(text).samples[-1].usage == approx({"ana": 5, "bo": 5, "head": 9}, rel=0.02)
+
+
+def test_the_ideal_follows_past_use_and_a_bucket():
+    hog, late = 'class = "ana"; cpus = 16', 'at = 10; class = "bo"; cpus = 16'
+    result = run(cluster('classes."{user}" = {}', hog, late, more='half_life = "1h"', duration=12))
+    assert result.samples[-1].ideal["bo"] > 1.5 * result.samples[-1].ideal["ana"]
+    assert result.samples[-1].usage == approx(result.samples[-1].ideal, rel=0.1)
+
+    samples = run(cluster('classes."{user}" = { max = 8, max_over = "30s" }', hog)).samples
+    assert (samples[5].ideal["ana"], samples[-1].ideal["ana"]) == approx((64, 8))
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_every_algorithm_runs_instances_that_come_and_go(algorithm):
+    loads = [f'class = "{name}"; cpus = 16' for name in ("bio/ana", "bio/gone", "chem/cy")]
+    loads += ['at = 2; class = "bio/gone"; cpus = 0', 'at = 3; class = "bio/bo"; cpus = 16']
+    text = cluster(f'{LABS}; classes."chem/{{user}}".max = 8', *loads, duration=12)
+    expected = {"bio/ana": 28, "bio/bo": 28, "bio/gone": 0, "chem/cy": 8}
+    assert run(text, algorithm).samples[-1].usage == approx(expected, abs=0.6)
+
+
+def test_of_very_many_instances_only_the_busy_are_sampled_or_kept(monkeypatch):
+    monkeypatch.setattr(reader, "CLASSES_MAX", 5)
+    loads = [f'at = {n + s}; class = "u{n}"; cpus = {1 - s}' for n in range(8) for s in (0, 1)]
+    text = cluster('classes."{user}" = {}', *loads, 'class = "ana"; cpus = 1', duration=14)
+    simulation = Simulation(reader.parse_scenario(text, "many"), algorithm_factory("banking"))
+    samples = list(simulation.periods())
+    assert samples[6].usage == approx({"ana": 4, "u3": 4})
+    assert list(simulation.world.hosts["n1"].machine.demand()) == ["ana"]
+    assert summarise(simulation.result).long_run_error == approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("classes", "named", "leaves"),
+    [
+        (LABS, "", ["g1/u7", "g1/u8", "g2/u9"]),
+        (LABS, 'classes = ["bio"]', ["bio/u7", "bio/u8", "bio/u9"]),
+        ('classes."{group}" = {}', 'classes = ["{group}"]', ["g1", "g2"]),
+    ],
+)
+def test_the_users_of_a_trace_play_as_instances(tmp_path, classes, named, leaves):
+    jobs = [(0, 7, 1), (0, 8, 1), (0, 9, 2), (500, 10, 2)]
+    lines = [
+        f"1 {at} 0 60 2 -1 -1 2 -1 -1 1 {user} {group} -1 1 -1 -1 -1" for at, user, group in jobs
+    ]
+    (trace := tmp_path / "log.swf").write_text("\n".join(lines))
+    text = cluster(classes, f'file = "{trace}"; {named}', kind="traces", duration=2)
+    usage = run(text).samples[-1].usage
+    assert (sorted(usage), sum(usage.values())) == (leaves, approx(6))
+
+
+def test_a_trace_without_users_says_so(tmp_path):
+    (trace := tmp_path / "log.tsv").write_text("job0\t0\t0\t1000\t0\t0\n")
+    text = cluster('classes."{user}" = {}', f'file = "{trace}"', kind="traces")
+    (warning,) = reader.parse_scenario(text, "swim").warnings()
+    assert '"no~owner"' in warning
+
+
+def test_jobs_run_in_the_instances_that_a_scenario_names():
+    jobs = [f'at = 3; class = "bio/{n}"; tasks = 4; cpus = 1; seconds = 3' for n in ("ana", "bo")]
+    result = run(cluster(LABS, *jobs, kind="submit", nodes=2, duration=12))
+    assert [job.succeeded for job in result.jobs] == [4, 4]
+    assert {"bio/ana": 4, "bio/bo": 4} in [approx(each.usage) for each in result.samples]
