@@ -8,13 +8,23 @@ import time
 from pathlib import Path
 
 from benchmarks.common import accept_any_of
-from benchmarks.simulated import paper, random_cases, reality, replays, scale, tenants, tuning
+from benchmarks.simulated import (
+    paper,
+    random_cases,
+    reality,
+    replays,
+    scale,
+    tenants,
+    tuning,
+    users,
+)
 
 SECTIONS = {
     "paper": paper.main,
     "random": random_cases.banking,
     "caps": random_cases.floors_and_caps,
     "tenants": tenants.many_tenants,
+    "users": users.main,
     "small-caps": tenants.binding_caps,
     "kernels": tenants.kernels,
     "bursty": random_cases.bursty,

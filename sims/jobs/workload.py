@@ -17,7 +17,7 @@ from rackbank.hierarchy.events import InventoryChanged
 from rackbank.hierarchy.wire.local import LocalReply
 from rackbank.policy.file import shares_as_toml
 from rackbank.scheduling.jobs.messages import JobSpec
-from rackbank.scheduling.leases.messages import CreateLease, ResourceRequest
+from rackbank.scheduling.leases.messages import CreateLease, ResourceRequest, User
 from rackbank.scheduling.leases.task_queue import TaskCommand
 from rackbank.scheduling.local_requests import SubmitJob
 from rackbank.scheduling.resources import Resources, millicores_of
@@ -34,6 +34,8 @@ from rackbank.topology.blocks import REPLICATED
 from rackbank.topology.inventory import LocalBlock
 
 _ChangeLoad = Callable[[list[DemandChange]], None]
+_ROOT = User(0, 0, (0,), "root", ("root",))
+"""Submits every job, since nobody else may use any owner's instance."""
 
 
 @dataclass(slots=True)
@@ -56,10 +58,10 @@ class SimJobStatus:
 
 
 def policy_with_jobs(scenario: Scenario) -> str:
-    """The scenario's policy as TOML, with jobs enabled and open to the simulated user."""
+    """The scenario's policy as TOML, with jobs enabled and open to root."""
     table = scenario.file.jobs
     rules = as_dict(scenario.policy.jobs) | (table.model_dump(exclude_unset=True) if table else {})
-    rules |= {"enabled": True, "users": None, "groups": None}
+    rules |= {"enabled": True, "root": True}
     lines = [f"{key} = {json.dumps(value)}\n" for key, value in rules.items() if value is not None]
     return f"{shares_as_toml(scenario.policy)}[jobs]\n{''.join(lines)}"
 
@@ -130,7 +132,7 @@ class JobWorkload:
         spec = JobSpec("task", request, command, status.tasks, inputs=inputs)
         if name := next((n for n, each in self._schedulers.hosts.items() if each.is_up), None):
             status.reason = "the member that it was submitted to hasn't answered"
-            self._schedulers.request(name, SubmitJob(spec), partial(self._on_reply, status))
+            self._schedulers.request(name, SubmitJob(spec), partial(self._on_reply, status), _ROOT)
         else:
             self._on_reply(status, ErrorReply("no member was running"))
 
