@@ -46,6 +46,7 @@ share = 40
 """
 _BEGAN = 1_800_000_000
 _DIFFERENT_HOURS = 499
+_SUMMED_FROM_CLASSES = 200
 
 
 def through_restarts(
@@ -147,14 +148,8 @@ def usage_in(source: Iterable[tuple[int, UsageRecord]]) -> Counter[str]:
 
 def fill(folder: Path, busy: int, known: int, part: float) -> dict[str, FileContents]:
     """Fills a member's three files. The replicas follow the node's own file day by day."""
-    week, count = minutes.MinuteStore(folder, int(minutes.BYTES_MAX * part)), 0
-    rng, minute_s = random.Random(1), Counter[str]()
-    for hour, record in busy_hours(busy, known, math.ceil(minutes.MINUTES_KEPT * part / 60)):
-        minute = UsageRecord("/dc1/r1", 60, 64 * 60, 60 * 60)
-        minute.classes = {name: [rng.random() * 60 for _ in range(8)] for name in record.classes}
-        count += (added := min(60, int(minutes.MINUTES_KEPT * part) - count))
-        week.add({hour + 60 * index: minute for index in range(added)})
-        minute_s.update({name: amounts[0] * added for name, amounts in minute.classes.items()})
+    week = minutes.MinuteStore(folder, int(minutes.BYTES_MAX * part))
+    minute_s = _fill_minutes(week, busy, known, int(minutes.MINUTES_KEPT * part))
     own = hours.OwnHourStore(folder, part)
     copies = hours.HourReplicaStore(folder, int(hours.REPLICAS_BYTES_MAX * part))
     wards, serial = hours.REPLICATED_NODES_MAX, 0
@@ -172,10 +167,25 @@ def fill(folder: Path, busy: int, known: int, part: float) -> dict[str, FileCont
                 )
     used_s = usage_in(source)
     return {
-        "minutes.db": _contents(week.database, +minute_s),
+        "minutes.db": _contents(week.database, minute_s),
         "hours.db": _contents(own.database, used_s),
         "copies.db": _contents(copies.database, {n: s * wards for n, s in used_s.items()}),
     }
+
+
+def _fill_minutes(week: minutes.MinuteStore, busy: int, known: int, count: int) -> Counter[str]:
+    """Returns the usage by class. To save time, minutes that can't stay apart come as sums."""
+    rng, used_s = random.Random(1), Counter[str]()
+    for hour, record in busy_hours(busy, known, math.ceil(count / 60)):
+        left = count - (hour - _BEGAN) // 60
+        length = 5 if busy >= _SUMMED_FROM_CLASSES and left > 120 else 1
+        minute = UsageRecord("/dc1/r1", *(each * 60 * length for each in (1, 64, 60)))
+        minute.classes = {name: [rng.random() * 60 for _ in range(8)] for name in record.classes}
+        minute.summed_minutes = length if length > 1 else 0
+        starts = range(hour, hour + 60 * min(60, left), 60 * length)
+        week.add(dict.fromkeys(starts, minute))
+        used_s.update({name: each[0] * len(starts) for name, each in minute.classes.items()})
+    return used_s
 
 
 def _hours_in(part: float) -> int:

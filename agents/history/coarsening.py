@@ -88,10 +88,9 @@ def _summed(run: Sequence[StoredHour]) -> Iterator[StoredHour]:
     }
     if shards := _sharded(total, holders):
         for hour, record in sorted((emptied | shards).items()):
-            if hour == last:
-                yield hour, replace(record, summed_since=since).encode()
-            else:
-                yield hour, replace(record, summed_in=last).encode()
+            record.summed_since = since if hour in shards else record.summed_since
+            record.summed_in = last if hour < last else record.summed_in
+            yield hour, record.encode()
     else:
         middle = sorted(sums)[len(sums) // 2 - 1]
         yield from _summed([each for each in run if each[0] <= middle])

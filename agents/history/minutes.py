@@ -9,6 +9,7 @@ import math
 import sqlite3
 from array import array
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +40,13 @@ class MinuteStore:
         """Adds each partial record to its minute's stored record."""
         with self.database.transaction() as sql:
             for minute, part in parts.items():
-                first, record = _covering(sql, minute) or (minute, UsageRecord())
-                is_new = not record.seconds
-                record.add(part)
-                _put(sql, first, record)
+                if known := _covering(sql, minute):
+                    known[1].add(part)
+                _put(sql, *(known or (minute, part)))
                 while self.database.is_full(sql) and _coarsen(sql, minute - SPARED_S):
                     pass
                 self.database.make_room(sql)
-                if is_new and minute % 600 == 0:  # Seldom, as expiry reads every page.
+                if not known and minute % 600 == 0:  # Seldom, as expiry reads every page.
                     _expire(sql)
 
     def at(self, moment: int) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _covering(sql: sqlite3.Connection, minute: int) -> tuple[int, UsageRecord] |
 
 
 def _put(sql: sqlite3.Connection, first: int, record: UsageRecord) -> None:
-    record.unmanaged = largest_unmanaged(record.unmanaged)
+    record = replace(record, unmanaged=largest_unmanaged(record.unmanaged))
     sql.execute("REPLACE INTO records VALUES (?, ?)", (first, record.encode()))
 
 

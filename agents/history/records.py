@@ -5,10 +5,11 @@ up to the whole. A record is stored as a zlib-compressed msgpack map, and zlib's
 damage.
 """
 
+import operator
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from itertools import zip_longest
+from itertools import starmap, zip_longest
 from typing import Any, Self
 
 import msgpack
@@ -80,7 +81,7 @@ class UsageRecord:
 
     def add_class(self, name: str, amounts: Sequence[float]) -> None:
         pairs = zip_longest(self.classes.get(name, ()), amounts, fillvalue=0.0)
-        self.classes[name] = [known + more for known, more in pairs]
+        self.classes[name] = [*starmap(operator.add, pairs)]
 
     def add_classes(
         self, other: "UsageRecord", part: float = 1.0, names: Collection[str] | None = None
