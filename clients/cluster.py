@@ -90,7 +90,7 @@ class Cluster:
     def usage(
         self, since: "TimeLike" = "24h", until: "TimeLike" = "now", by: str = "class"
     ) -> Json:
-        """Returns `rows` of CPU-hours by class, node or rack, and the `gaps` in the records."""
+        """Returns `rows` of CPU-hours by class, user, group, node or rack, and any `gaps`."""
         from rackbank.clients.history.usage import usage
 
         return usage(self.folder, since, until, by)
