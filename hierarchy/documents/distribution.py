@@ -175,9 +175,11 @@ class DocumentPublisher:
             return ErrorReply(
                 "this member is still looking for the tree; try again in a few seconds"
             )
-        alive = (yield from walk_tree(self._view)).alive()
-        if refusal := (yield from self._ask_each_release(alive, kind, document.text)):
-            return refusal
+        walk = yield from walk_tree(self._view)
+        alive = walk.alive()
+        readers = yield from self._ask_each_release(alive, kind, document.text)
+        if isinstance(readers, ErrorReply):
+            return readers
         root = self._membership.manager_of(0) or self._view.settings.address
         replies = [(yield Call(root, StoreDocument(document, only_if_new=True)))]
         if replies == [VersionConflict()]:
@@ -191,13 +193,15 @@ class DocumentPublisher:
             self._event_log.add([event])
         faults = [each.text for each in replies if isinstance(each, ErrorReply)]
         if copies := replies.count(Done()):
+            faults += _unasked_warnings(walk.members(), readers) if kind == "policy" else []
             return LocalReply({"version": document.version, "copies": copies, "faults": faults})
         reason = faults[0] if faults else "try again"
         return ErrorReply(f"no member has the {kind} on disk, so it may not last: {reason}")
 
     def validate_policy(self, request: ValidatePolicy) -> LocalCoroutine:
         alive = (yield from walk_tree(self._view)).alive()
-        return (yield from self._ask_each_release(alive, "policy", request.text)) or LocalReply({})
+        readers = yield from self._ask_each_release(alive, "policy", request.text)
+        return readers if isinstance(readers, ErrorReply) else LocalReply({})
 
     def validate(self, request: requests.ValidateDocument) -> Done | ErrorReply:
         """Whether this release can read a text. All releases read the operator's keys alike."""
@@ -211,9 +215,13 @@ class DocumentPublisher:
 
     def _ask_each_release(
         self, alive: list[MemberInfo], kind: str, text: str
-    ) -> Coroutine[ErrorReply | None]:
-        """Has one member of each running release validate a text. Returns the first refusal."""
+    ) -> Coroutine[ErrorReply | set[str]]:
+        """Has one member of each running release validate a text.
+
+        Returns the first refusal, or else the releases that have read the text.
+        """
         own = self._view.member
+        readers = {own.release}
         by_release = {own.release: [own]}
         for member in alive:
             if member != own:
@@ -228,8 +236,9 @@ class DocumentPublisher:
                         f"first upgrade {listed([each.name for each in members])}"
                     )
                 if reply is not None:
+                    readers.add(release)
                     break
-        return None
+        return readers
 
     def _copy_candidates(self, alive: list[MemberInfo]) -> list[str]:
         """Whom to ask to store a copy: this member, then one in each other rack, then the rest."""
@@ -239,6 +248,19 @@ class DocumentPublisher:
         known = [own.address, *by_rack.values(), *(member.address for member in alive)]
         known += [*self._membership.neighbours(), *self._view.peers]
         return list(dict.fromkeys(known))[:CANDIDATES_MAX]
+
+
+def _unasked_warnings(members: list[requests.MemberEntry], readers: set[str]) -> list[str]:
+    """Names the members whose release couldn't be asked to read a policy, as none of them is up."""
+    unasked: dict[str, list[str]] = {}
+    for member in (each.member for each in members):
+        if member.release and member.release not in readers:
+            unasked.setdefault(member.release, []).append(member.name)
+    return [
+        f"no member of release {release} is up to check this policy, and one that can't read it "
+        f"keeps the old one; upgrade {listed(sorted(names))}"
+        for release, names in sorted(unasked.items())
+    ]
 
 
 def event_for_new_document(document: Document, before: DocumentStore) -> ClusterEvent:

@@ -227,9 +227,11 @@ class Seat:
 
     def _copy_to_successor(self, report: Report, before: UsageReport | None) -> None:
         """Sends on this member's own usage, unless it has been idle since the last report."""
-        if self.info.successors and (report.loads or (before and before.loads)):
+        successor = self.children.by_address.get(next(iter(self.info.successors), ""))
+        # A member that isn't paced doesn't know the message either, and would warn of it.
+        if successor and successor.paced and (report.loads or (before and before.loads)):
             copy = StandbyReport(*(getattr(report, each.name) for each in fields(report)))
-            self._outbox.send(self.info.successors[0], copy)
+            self._outbox.send(successor.member.address, copy)
 
     def _close_round(self) -> None:
         now, rounds, timing = self._clock.now, self.rounds, self._settings.timing

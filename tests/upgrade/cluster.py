@@ -58,6 +58,12 @@ class Installation:
 
     def run(self, *arguments):
         """Runs a command, and returns its output."""
+        return self._run(arguments).stdout
+
+    def warnings(self, *arguments):
+        return self._run(arguments).stderr
+
+    def _run(self, arguments):
         done = subprocess.run(
             [*self.command, *map(str, arguments)],
             env=self.environment,
@@ -69,7 +75,7 @@ class Installation:
         if done.returncode == 1:
             raise Failure(done.stderr)  # `eventually` tries again.
         assert done.returncode == 0, done.stderr
-        return done.stdout
+        return done
 
     def json(self, *arguments):
         return json.loads(self.run(*arguments, "--json"))
@@ -100,9 +106,12 @@ class Node:
     def upgrade(self, package):
         """Replaces the files beneath the running agent and its work, and restarts the agent."""
         self.installation.install(package)
+        self.stop()
+        self.start()
+
+    def stop(self):
         self.process.terminate()
         assert self.process.wait(30) == 0
-        self.start()
 
 
 class MixedCluster:
