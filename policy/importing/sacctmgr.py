@@ -57,7 +57,7 @@ def take_half_life(text: str, builder: DraftBuilder) -> tuple[str, str | None]:
     """
     if not (found := [*_HALF_LIFE.finditer(text)]):
         return text, None
-    line, value = text.count("\n", 0, found[-1].start()) + 1, found[-1][1].strip()
+    line, value = text.count("\n", 0, found[-1].start()) + 1, found[-1][1].strip(' \t\r"')
     if not (time := _TIME.fullmatch(value)):
         remedy = "write minutes, HH:MM:SS or D-HH:MM:SS"
         raise builder.error(line, f"PriorityDecayHalfLife {quoted(value)} won't do; {remedy}")
