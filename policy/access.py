@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 
 from rackbank.common.errors import Failure, quoted
 from rackbank.policy.classes import JobRules, Policy, ServiceClass
-from rackbank.policy.owners import Owner
+from rackbank.policy.owners import VARIABLES, Owner
 from rackbank.policy.templates import OWNER_MATCH_KINDS
 
 
@@ -12,6 +12,17 @@ def own_class(policy: Policy, name: str, owner: Owner) -> str:
     """The class that a user means by a name: their own instance, if it has a template beneath."""
     name = policy.spelt(name)
     return policy.leaf_for(name, owner) if policy.leads_to_template(name) else name
+
+
+def present_class(policy: Policy, name: str, owner: Owner) -> str:
+    """Where a user's earlier work in a class goes, now that a template may have come or gone."""
+    if policy.is_leaf(name):
+        return name
+    own_parts, parts = {owner.part_for(variable) for variable in VARIABLES}, name.split("/")
+    while len(parts) > 1 and parts[-1] in own_parts and not policy.find("/".join(parts)):
+        parts.pop()
+    leaf = own_class(policy, "/".join(parts), owner)
+    return leaf if policy.is_leaf(leaf) else name
 
 
 def lists_user(table: ServiceClass | JobRules, owner: Owner) -> bool | None:

@@ -5,7 +5,7 @@ policy.
 """
 
 from rackbank.common.errors import BadInput, Failure
-from rackbank.policy.access import lists_user, require_access
+from rackbank.policy.access import lists_user, own_class, present_class, require_access
 from rackbank.scheduling import JOBS_ARE_OFF
 from rackbank.scheduling.environment import MemberView
 from rackbank.scheduling.leases.messages import User
@@ -26,12 +26,12 @@ class AccessControl:
     def is_operator(self, user: User) -> bool:
         return user.uid in (0, self._dev_uid)
 
-    def check(self, user: User, service_class: str) -> None:
-        """Raises an error unless the user may run work in the class."""
+    def check(self, user: User, service_class: str) -> str:
+        """The leaf that a user means by a class. Raises an error unless they may run work there."""
         policy = self._member.policy
         if not self.jobs_enabled:
             raise Failure(JOBS_ARE_OFF)
-        policy.require_leaf(service_class)
+        policy.require_leaf(leaf := own_class(policy, service_class, user.owner))
         if user.uid != self._dev_uid:
             if user.uid == 0 and not policy.jobs.root:
                 raise Failure(
@@ -44,12 +44,13 @@ class AccessControl:
                     "under [jobs]"
                 )
         if user.uid:
-            require_access(policy, service_class, user.owner, any_instance=self.is_operator(user))
+            require_access(policy, leaf, user.owner, any_instance=self.is_operator(user))
+        return leaf
 
     def denial(self, user: User, service_class: str) -> str:
-        """The reason why `check` would fail, or "" if it would pass."""
+        """Why work that was admitted to a class may not go on, or "" if it may."""
         try:
-            self.check(user, service_class)
+            self.check(user, present_class(self._member.policy, service_class, user.owner))
         except (BadInput, Failure) as error:
             return str(error)
         return ""

@@ -5,7 +5,7 @@ A part reads the time from the `SchedulerClock`, reads the policy and the tree f
 Only the `Scheduler` advances the clock and drains the outbox.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 
 from rackbank.banking.water_filling import clamp
 from rackbank.hierarchy.events import Log
@@ -81,6 +81,16 @@ class MemberView:
     def root_term(self) -> int:
         """The root's term. Only the root itself may read this."""
         return self._member.seats["/"].term
+
+    def past_use_factors(self, waiting: Collection[str]) -> Mapping[str, float]:
+        """What past use multiplies shares by, if these leaves were busy too. For the root only."""
+        root = self._member.seats.get("/")
+        return root.budget_controller.factors(waiting) if root else {}
+
+    def allowances(self, leaves: Collection[str]) -> Mapping[str, float]:
+        """The CPU-seconds left under each `max_over`, at or above these leaves. For the root."""
+        root = self._member.seats.get("/")
+        return root.budget_controller.past_use(*leaves)[1] if root else {}
 
     @property
     def cluster_members(self) -> int:

@@ -11,9 +11,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import assert_never
 
+from rackbank.policy.access import present_class
 from rackbank.scheduling import environment
 from rackbank.scheduling.access import AccessControl
-from rackbank.scheduling.allocator.drf import DrfQueue, cpu_headroom
+from rackbank.scheduling.allocator.classes import AllocatorClasses
+from rackbank.scheduling.allocator.drf import DrfQueue
 from rackbank.scheduling.allocator.handlers import RootHandlers, WarmUp
 from rackbank.scheduling.allocator.lease_tracker import EvictionTracker, LeaseTracker, OfferTracker
 from rackbank.scheduling.allocator.pool import NodePool, PoolNode
@@ -58,11 +60,12 @@ class Allocator:
         self._requests = requests = dict[str, LeaseRequest]()
         self._waiting: dict[LeaseRequest, None] = {}
         self._to_answer: dict[LeaseRequest, None] = {}
+        self.classes = classes = AllocatorClasses(member, pool, requests)
         self._tracker = LeaseTracker(clock, outbox, member, rng, pool, requests, self._respond_soon)
         self._offers = OfferTracker(clock, member, pool, self._tracker)
-        preemptor = Preemptor(clock, member, pool, EvictionTracker(outbox, pool))
-        self._reclaimer = Reclaimer(clock, member, rng, pool, preemptor)
-        self.placer = Placer(clock, outbox, member, rng, pool, self.choose_cache)
+        preemptor = Preemptor(clock, classes, pool, EvictionTracker(outbox, pool))
+        self._reclaimer = Reclaimer(clock, classes, rng, pool, preemptor)
+        self.placer = Placer(clock, outbox, member, classes, rng, pool, self.choose_cache)
         self._warm_up = WarmUp(clock, member, pool)
         self._jobs = JobDirectory(clock, rng, pool)
         self._vms = VmDirectory(clock, outbox, rng, pool)
@@ -111,6 +114,7 @@ class Allocator:
         self.placer.tick()
         self._vms.tick()
         self._warm_up.tick()
+        self.classes.tick()
         for request in list(self._requests.values()):
             if self.clock.has_passed(OWNER_TIMEOUT_HEARTBEATS, request.last_request_at):
                 self._forget(request)
@@ -150,7 +154,7 @@ class Allocator:
 
     def _serve_in_order(self) -> bool:
         """Grants leases in DRF order. Returns False if it stopped at `LEASES_PER_PASS`."""
-        pool, policy = self.pool, self.member.policy
+        pool, policy = self.pool, self.classes.tree
         waiting = (r for r in self._waiting if r.resources.service_class in policy.leaves)
         entries = (request.queue_entry for request in waiting if request.outstanding)
         queue = DrfQueue(policy, pool.total, pool.used_by_class, pool.used_by_owner, entries)
@@ -198,14 +202,13 @@ class Allocator:
 
     def _resize(self, request: LeaseRequest) -> None:
         """Runs after the pass, so a lease grows only into room that no waiting request can use."""
-        pool, policy = self.pool, self.member.policy
         for lease_id, size in request.latest.resizes.items():
             entry = request.leases.get(lease_id)
             if not entry or entry.state != "held" or size == entry.lease.size or request.denial:
                 continue
             lease = entry.lease
-            node, growth = pool.nodes[lease.node], size.minus(lease.size)
-            allowed = cpu_headroom(policy, lease.service_class, pool.total, pool.used_by_class)
+            node, growth = self.pool.nodes[lease.node], size.minus(lease.size)
+            allowed = self._reclaimer.headroom(request)
             has_room = growth.fits(node.free) and growth.millicores <= allowed
             may_grow = has_room and node.accepts_leases and not node.reserved_for
             if size.memory >= MEMORY_MIN and (may_grow or max(growth) <= 0):
@@ -236,7 +239,9 @@ class Allocator:
             request.unsent = list(request.unseen.values())
             self._check_access(request)
             self._respond_soon(request)
+        leaf = request.resources.service_class
         request.latest, request.address, request.last_request_at = message, address, now
+        request.move_to(leaf)
         self._waiting[request] = None
         for lease_id in message.seen:
             request.unseen.pop(lease_id, None)
@@ -256,7 +261,10 @@ class Allocator:
 
     def _check_access(self, request: LeaseRequest) -> None:
         user, name = request.latest.user, request.resources.service_class
-        request.denial = self.permissions.denial(user, name)
+        request.move_to(leaf := present_class(self.member.policy, name, user.owner))
+        request.denial = self.permissions.denial(user, leaf)
+        if not request.denial:
+            self.classes.add(leaf)
 
     def _forget(self, request: LeaseRequest) -> None:
         for offer in list(request.offers.values()):

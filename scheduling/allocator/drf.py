@@ -95,8 +95,9 @@ def cpu_headroom(policy: Policy, name: str, total: Resources, used: ResourceCoun
 
 
 def cpu_max(policy: Policy, name: str, total: Resources) -> float:
-    """The most millicores that a leaf class may ever lease."""
-    return cpu_headroom(policy, name, total, ResourceCounter())
+    """The most millicores that a leaf class may ever lease. An average `max` is no such limit."""
+    caps = (each.cap(total.millicores / 1000) for each in policy.lineage(name) if not each.max_over)
+    return min((millicores_of(cap) for cap in caps if cap < math.inf), default=math.inf)
 
 
 class LeaseDemand(NamedTuple):

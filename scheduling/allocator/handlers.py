@@ -174,7 +174,8 @@ class RootHandlers:
             return RetryLater()
         user, replicas = request.user, {}
         try:
-            self.permissions.check(user, request.resources.service_class)
+            leaf = self.permissions.check(user, request.resources.service_class)
+            request = replace(request, resources=replace(request.resources, service_class=leaf))
             resources = admit_request(self.pool, self.member.policy, request)
             if request.is_job:
                 replicas = self.job_directory.choose_replicas(user.uid, request.avoid)

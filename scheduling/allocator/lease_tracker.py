@@ -17,6 +17,7 @@ from rackbank.scheduling.leases.messages import CreateLease, EvictLease, Lease, 
 from rackbank.scheduling.resources import MEMORY_MIN, Resources, total_of
 from rackbank.scheduling.rpc import new_id
 
+REFUSALS_MAX, REFUSED_HEARTBEATS = 3, 30
 CREATE_TIMEOUT_HEARTBEATS = 2
 MISSED_HEARTBEATS_MAX = 3
 FORGET_S = 86400.0
@@ -78,6 +79,7 @@ class LeaseTracker:
             elif entry.state != "creating":
                 self.drop(node, entry)
             elif is_answered:
+                self._count_refusal(node, entry)
                 self._on_refused(node, entry)
         for lease in held.values():
             if lease.id not in pool.by_owner.get(lease.owner, ()):
@@ -95,6 +97,7 @@ class LeaseTracker:
             elif entry.state == "held":
                 self.drop(node, entry)
             elif entry.state == "creating" and lease_id in heartbeat.answered:
+                self._count_refusal(node, entry)
                 self._on_refused(node, entry)
 
     def tick(self) -> None:
@@ -136,9 +139,20 @@ class LeaseTracker:
         self._unanswered.pop(entry, None)
         if is_new and (request := self.requests.get(lease.owner)):
             request.creating.discard(lease.id)
+            request.refusals.pop(node.name, None)
             request.unseen[lease.id] = lease
             request.unsent.append(lease)
             self.on_change(request)
+
+    def _count_refusal(self, node: PoolNode, entry: PoolLease) -> None:
+        """A node that goes on refusing, as one with an older policy does, is left out for a while.
+
+        Otherwise its room would count towards the owner's fair share, and be reserved for it.
+        """
+        if request := self.requests.get(entry.lease.owner):
+            request.refusals[node.name] += node.accepts_leases  # Once for all of one pass's leases.
+            if request.refusals[node.name] >= REFUSALS_MAX:
+                request.declined_until[node.name] = self.clock.after(REFUSED_HEARTBEATS)
 
     def _on_refused(self, node: PoolNode, entry: PoolLease) -> None:
         node.backoff_until = self.clock.after(1)

@@ -197,6 +197,8 @@ class NodePool:
         self.used_by_owner.add(lease.owner, size)
         for name in ancestry(lease.service_class):
             self.used_by_class.add(name, size)
+            if not any(self.used_by_class[name]):
+                del self.used_by_class[name]
         self._rebucket(node)
 
     def _rebucket(self, node: PoolNode) -> None:

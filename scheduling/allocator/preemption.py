@@ -16,12 +16,15 @@ import random
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from rackbank.banking.past_use import with_past_use
 from rackbank.common.errors import listed, quoted
+from rackbank.policy.classes import ancestry
 from rackbank.scheduling.allocator import drf
+from rackbank.scheduling.allocator.classes import AllocatorClasses
 from rackbank.scheduling.allocator.lease_tracker import EvictionTracker
 from rackbank.scheduling.allocator.pool import NodePool, PoolLease, PoolNode, pack
 from rackbank.scheduling.allocator.requests import LeaseRequest, spec_matches
-from rackbank.scheduling.environment import MemberView, SchedulerClock
+from rackbank.scheduling.environment import SchedulerClock
 from rackbank.scheduling.resources import ResourceCounter
 
 COOLDOWN_HEARTBEATS = 60
@@ -50,15 +53,20 @@ class Preemptor:
     """
 
     clock: SchedulerClock
-    member: MemberView
+    classes: AllocatorClasses
     pool: NodePool
     evictions: EvictionTracker
     lost_at: dict[str, float] = field(default_factory=dict)
-    """When each class last had a lease preempted."""
+    """When each class last had a lease preempted, if that was within the cooldown."""
 
-    def preempt_for(self, short: Mapping[LeaseRequest, int], fair: ResourceCounter) -> None:
-        """`short` says how many leases each request lacks, and `fair` has each class's share."""
+    def preempt_for(
+        self, short: Mapping[LeaseRequest, int], fair: ResourceCounter, kept: ResourceCounter
+    ) -> None:
+        """`short` says how many leases each request lacks. `fair` has each class's share, and
+        `kept` what it can't be made to give up."""
         self.evictions.resend()
+        since = self.clock.after(-COOLDOWN_HEARTBEATS)
+        self.lost_at = {name: at for name, at in self.lost_at.items() if at >= since}
         if not (overdue := [request for request in short if self._may_preempt(request)]):
             return
         expected = ResourceCounter(self.pool.used_by_class)  # Once all evictions are over.
@@ -75,7 +83,7 @@ class Preemptor:
                 continue  # Its class holds its share, and jobs of one class never preempt.
             count = request.outstanding if resources.together else count
             after = ResourceCounter(expected)
-            gains, victims = self._choose_victims(request, count, fair, after)
+            gains, victims = self._choose_victims(request, count, kept, after)
             if victims and (sum(gains.values()) >= count or not resources.together):
                 expected = after
                 expected.add(name, resources.size.times(sum(gains.values())))
@@ -83,21 +91,21 @@ class Preemptor:
                     self.lost_at[entry.lease.service_class] = self.clock.now
                     self.evictions.evict(entry)
                 clearing_s = CLEARING_HEARTBEATS * self.clock.heartbeat_s
-                reserve_s = self.member.policy.jobs.grace + clearing_s
+                reserve_s = self.classes.tree.jobs.grace + clearing_s
                 request.reserve(list(gains), self.clock.now + reserve_s)
                 request.is_preempting = True
 
     def _may_preempt(self, request: LeaseRequest) -> bool:
         name = request.resources.service_class
         return (
-            (wait_s := self.member.policy.preempt_after(name)) is not None
+            (wait_s := self.classes.tree.preempt_after(name)) is not None
             and not (request.is_preempting or request.latest.is_framework)
             and self.clock.now - request.below_share_since >= wait_s
-            and self.clock.has_passed(COOLDOWN_HEARTBEATS, self.lost_at.get(name, -math.inf))
+            and name not in self.lost_at
         )
 
     def _choose_victims(
-        self, request: LeaseRequest, count: int, fair: ResourceCounter, expected: ResourceCounter
+        self, request: LeaseRequest, count: int, kept: ResourceCounter, expected: ResourceCounter
     ) -> tuple[dict[PoolNode, int], list[PoolLease]]:
         """Returns the slots gained on each node, and the victims, which it takes from `expected`.
 
@@ -110,7 +118,7 @@ class Preemptor:
                 return False
             name = entry.lease.service_class
             left = expected[name].minus(entry.lease.size).dominant_share(total)
-            return name != resources.service_class and left >= fair[name].dominant_share(total)
+            return name != resources.service_class and left >= kept[name].dominant_share(total)
 
         nodes = list(filter(request.may_use, self.pool.allowed_nodes(resources)))
         nodes.sort(key=lambda n: -max((each.since for each in n.leases.values()), default=math.inf))
@@ -140,14 +148,14 @@ class Reclaimer:
     """Compares each request with its fair share on every tick, and acts for the short ones."""
 
     clock: SchedulerClock
-    member: MemberView
+    classes: AllocatorClasses
     rng: random.Random
     pool: NodePool
     preemptor: Preemptor
 
     def review(self, requests: Collection[LeaseRequest]) -> None:
         """Updates each request's fair share, reservation, recalls and reason for waiting."""
-        pool, policy, now = self.pool, self.member.policy, self.clock.now
+        pool, policy, now = self.pool, self.classes.tree, self.clock.now
         is_contended = bool(policy.capped) or any(each.outstanding for each in requests)
         demands = drf.demands_of(pool, policy, requests) if is_contended else {}
         owners = {each.owner for each in requests}
@@ -169,12 +177,24 @@ class Reclaimer:
             elif each not in short and not each.is_preempting:
                 each.unreserve()
         # Promotions don't count here, or two classes could preempt each other in turn.
-        self.preemptor.preempt_for(short_unpromoted, unpromoted.by_class)
+        fair = unpromoted.by_class
+        kept = self._shares_kept(fair, demands, owners) if short_unpromoted else fair
+        self.preemptor.preempt_for(short_unpromoted, fair, kept)
         self._reserve([r for r in short if self._is_overdue(r) and not self._is_at_max(r)])
         self._recall(requests, short)
         for each in requests:
             each.reason = each.denial or self._pending_reason(each, is_short=each in short)
             each.has_no_node = each.latest.is_vm and each.outstanding > drf.slots_for(pool, each)
+
+    def _shares_kept(
+        self, fair: ResourceCounter, demands: drf.Demands, owners: Collection[str]
+    ) -> ResourceCounter:
+        """The shares as if no allowance had run out, since the end of one must kill nothing."""
+        if not self.classes.spent:
+            return fair
+        tree = with_past_use(self.classes.tree, self.classes.tree.factors, self.classes.spent)
+        before = drf.fair_shares(self.pool, tree, demands, owners, promoting=False).by_class
+        return ResourceCounter({name: max(fair[name], before[name]) for name in fair})
 
     def _short(self, shares: drf.FairShares) -> dict[LeaseRequest, int]:
         """The requests that are short, the oldest first, and how many leases each lacks."""
@@ -186,7 +206,7 @@ class Reclaimer:
 
     def _promote(self, requests: Collection[LeaseRequest], passed_over: list[LeaseRequest]) -> bool:
         """Promotes at most one passed-over request at a time. Returns whether one is promoted."""
-        policy, now = self.member.policy, self.clock.now
+        policy, now = self.classes.tree, self.clock.now
         wait_s, waiting = PASSED_OVER_HEARTBEATS * self.clock.heartbeat_s, set(passed_over)
         for each in requests:
             name = each.resources.service_class
@@ -209,7 +229,7 @@ class Reclaimer:
     def headroom(self, request: LeaseRequest) -> float:
         """The millicores that a request's class may still lease under its `max`."""
         name, pool = request.resources.service_class, self.pool
-        return drf.cpu_headroom(self.member.policy, name, pool.total, pool.used_by_class)
+        return drf.cpu_headroom(self.classes.tree, name, pool.total, pool.used_by_class)
 
     def _is_overdue(self, request: LeaseRequest) -> bool:
         """A job with inputs may be short by choice, while it waits for a node that has them."""
@@ -278,9 +298,16 @@ class Reclaimer:
             inputs = "1 input" if request.staging == 1 else f"{request.staging:,} inputs"
             return f"{inputs} must first be staged" if request.staging else ""
         if self._is_at_max(request):
-            return f"class {quoted(resources.service_class)} is at its max"
+            is_spent = not self.classes.spent.isdisjoint(ancestry(resources.service_class))
+            why = ", and has used up its allowance" if is_spent else ""
+            return f"class {quoted(resources.service_class)} is at its max{why}"
         size, slots = resources.size, drf.slots_for(pool, request)
         wanted = f"{count:,} leases of {size} at once" if count > 1 else str(size)
+        refusing = [name for name in request.declined_until if request.refusals[name]]
+        if slots < count and refusing:
+            return (
+                f"its leases are refused by {listed(refusing)}; see `rackbank status` and the log"
+            )
         if slots < count and request.declined_until:
             return "it has declined every node that suits it"
         if slots < count:

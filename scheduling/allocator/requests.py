@@ -2,8 +2,9 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from rackbank.scheduling.allocator.pool import NodePool, PoolLease, PoolNode, pack
@@ -36,7 +37,9 @@ class LeaseRequest:
     unseen: dict[str, messages.Lease] = field(default_factory=dict)
     """Confirmed leases that the owner has yet to acknowledge."""
     declined_until: dict[str, float] = field(default_factory=dict)
-    """The nodes that a framework has declined."""
+    """The nodes that a framework has declined, and those that keep refusing this owner's leases."""
+    refusals: Counter[str] = field(default_factory=Counter)
+    """How many of the owner's leases each node has refused in a row."""
     # What the next `AllocateResponse` will carry.
     unsent: list[messages.Lease] = field(default_factory=list)
     offers: dict[str, messages.Offer] = field(default_factory=dict)
@@ -89,6 +92,13 @@ class LeaseRequest:
     def next_grant_count(self) -> int:
         """How many leases must be granted at once: a whole gang, or else one."""
         return self.outstanding if self.resources.together else 1
+
+    def move_to(self, leaf: str) -> None:
+        """Puts the request's further leases in a class, whichever one its owner has named."""
+        if leaf != self.resources.service_class:
+            self.latest = replace(
+                self.latest, resources=replace(self.resources, service_class=leaf)
+            )
 
     def may_use(self, node: PoolNode) -> bool:
         """Whether the request may have a lease on a node, leaving aside free room and `places`."""

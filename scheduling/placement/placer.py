@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from rackbank.scheduling import environment
+from rackbank.scheduling.allocator.classes import AllocatorClasses
 from rackbank.scheduling.allocator.drf import LeaseDemand, fair_counts
 from rackbank.scheduling.allocator.lease_tracker import EvictionTracker
 from rackbank.scheduling.allocator.pool import NodePool, PoolNode
@@ -55,6 +56,7 @@ class Placer:
     clock: environment.SchedulerClock
     outbox: environment.SchedulerOutbox
     member: environment.MemberView
+    classes: AllocatorClasses
     rng: random.Random
     pool: NodePool
     choose_cache: planner.CacheChoice
@@ -64,7 +66,7 @@ class Placer:
         catalog = self.catalog = FileCatalog(clock, outbox, self.member, rng, pool)
         self._planner = planner.StagingPlanner(clock, outbox, rng, pool, catalog, self.choose_cache)
         self._backlogs: dict[LeaseRequest, JobBacklog] = {}
-        self._builder = ProblemBuilder(clock, self.member, pool, catalog, self._backlogs)
+        self._builder = ProblemBuilder(clock, self.classes, pool, catalog, self._backlogs)
         self._ids = itertools.count(rng.getrandbits(46))
         self._solving: tuple[int, PlacementProblem, float] | None = None
         """The id, problem and start time of the solve in progress."""
@@ -164,7 +166,7 @@ class Placer:
         self._plans = None
 
     def _has_class(self, request: LeaseRequest) -> bool:
-        return request.resources.service_class in self.member.policy.leaves
+        return request.resources.service_class in self.classes.tree.leaves
 
     def _method(self) -> str:
         clock, method = self.clock, self.member.policy.jobs.placement
@@ -237,7 +239,7 @@ class Placer:
         """Whether one of a job's tasks has room, or others would soon have to make room."""
         pool, name, size = self.pool, request.resources.service_class, request.resources.size
         share = pool.used_by_class[name].dominant_share(pool.total)
-        is_below_share = share < self.member.policy.relative_share[name]
+        is_below_share = share < self.classes.tree.relative_share[name]
         return is_below_share or not request.leases or pool.has_room_for(size)
 
     def _apply(self, solution: PlacementSolution) -> None:
@@ -265,7 +267,7 @@ class ProblemBuilder:
     """
 
     clock: environment.SchedulerClock
-    member: environment.MemberView
+    classes: AllocatorClasses
     pool: NodePool
     catalog: FileCatalog
     backlogs: Mapping[LeaseRequest, JobBacklog]
@@ -274,7 +276,7 @@ class ProblemBuilder:
 
     def build(self, ready: _Ready, others: _Requests, method: str) -> PlacementProblem | None:
         """`others` are the waiting requests without inputs. Returns None if nothing can change."""
-        pool, rules = self.pool, self.member.policy.jobs
+        pool, rules = self.pool, self.classes.tree.jobs
         alike: dict[object, list[LeaseRequest]] = {}
         for each in sorted(ready, key=lambda each: (each.created_at, each.owner)):
             if each.outstanding or (method in PREEMPTIVE_METHODS and each.leases):
@@ -312,7 +314,7 @@ class ProblemBuilder:
                 counts[each] = min(each.outstanding, slots)
         free = total_of(node.free for node in pool.nodes.values() if node.accepts_leases)
         demands = {r.queue_entry: LeaseDemand(r.resources.size, n) for r, n in counts.items() if n}
-        admitted, _ = fair_counts(self.member.policy, pool.total, free, demands, pool)
+        admitted, _ = fair_counts(self.classes.tree, pool.total, free, demands, pool)
         return {each: admitted.get(each.owner, 0) for each in counts}
 
     def _group(
@@ -356,7 +358,7 @@ class ProblemBuilder:
         pool, name = self.pool, request.resources.service_class
         of_class = pool.used_by_class[name].dominant_share(pool.total)
         own = pool.used_by_owner[request.owner].dominant_share(pool.total)
-        return of_class / self.member.policy.relative_share[name], own
+        return of_class / self.classes.tree.relative_share[name], own
 
 
 def _equal_shares(slots: int, wanted: Sequence[int], held: Sequence[int]) -> list[int]:

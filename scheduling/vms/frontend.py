@@ -44,7 +44,7 @@ class VmFrontend:
     def create(self, user: User, create: local_requests.CreateVm) -> Coroutine[Json]:
         clock, member, spec = self._clock, self._member, create.spec
         vm_id = new_id(self._rng, 10)
-        self._permissions.check(user, spec.service_class)
+        spec = replace(spec, service_class=self._permissions.check(user, spec.service_class))
         resources = yield from self._handover.admit(user, spec, create.action)
         register = messages.RegisterVm(vm_id, spec.name, user)
         registered = yield from call_root(clock, member, register, messages.VmRegistered)

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 from rackbank.common.errors import BadInput, Failure
 from rackbank.common.rpc import Coroutine, Signal
 from rackbank.hierarchy.wire.requests import Done
+from rackbank.policy.access import present_class
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.jobs.messages import AdmissionReply, AdmissionRequest, RetryLater
 from rackbank.scheduling.leases import messages as leases
@@ -71,7 +72,8 @@ class HandoverCoordinator:
         memory = spec.memory * 257 // 256 + MONITOR_BYTES + BYTES_PER_CORE * spec.cores
         size = Resources(spec.millicores, memory >> 20 << 20)
         places, strict = action.places, action.strict
-        resources = ResourceRequest(spec.service_class, size, places, strict, spec.labels)
+        leaf = present_class(self._member.policy, spec.service_class, user.owner)
+        resources = ResourceRequest(leaf, size, places, strict, spec.labels)
         admit = AdmissionRequest(user, resources, 1, default_millicores=1000 * spec.cores)
         try:
             reply = yield from call_root(self._clock, self._member, admit, AdmissionReply)
