@@ -169,7 +169,7 @@ class LocalRequestHandlers:
         gids = [caller.gid]
         with contextlib.suppress(Failure):
             gids += [group.id for group in (await caller.owner()).groups]
-        request = replace(request, uid=caller.uid, gids=tuple(gids))
+        request = replace(request, uid=caller.uid, gids=tuple(dict.fromkeys(gids)))
         async with self._users_limiter:
             await trio.sleep_until(self._users_paused_until)
             began_s = time.thread_time()

@@ -10,12 +10,15 @@ from types import SimpleNamespace
 import pytest
 import trio
 
+from rackbank.agents.daemon.local_requests import LocalRequestHandlers
 from rackbank.agents.daemon.options import AgentOptions
+from rackbank.agents.network.local_server import Caller
 from rackbank.agents.processes import procfs, sampler
 from rackbank.agents.processes.procfs import ProcessTimes, ticks_between
 from rackbank.agents.processes.sampler import ProcessSampler
 from rackbank.clients import Cluster
 from rackbank.hierarchy.queries.users import QUERIES, ROWS, ProcessQuery, Viewer
+from rackbank.hierarchy.wire.local import LocalReply
 from tests.real import COMMAND, as_json, eventually, free_port, rackbank
 
 ANA, BO = os.geteuid() or 54001, 54002
@@ -129,6 +132,16 @@ def test_children_that_have_ended_count_once_for_their_parent():
     }
     after = {2: times(1, 12, 645), 5: times(1, 7, started=9), 6: times(1, 0, reaped=10**6)}
     assert ticks_between(before, after, ticks_max=200) == {2: 42, 5: 7, 6: 0}
+
+
+def test_a_caller_cannot_claim_to_be_root_and_http_is_nobody_at_all():
+    async def answer(request):
+        return LocalReply({"uid": request.uid, "gids": request.gids})
+
+    handlers = LocalRequestHandlers("n1", None, None, None, {}, None, answer)
+    claim = {"request": "GetUsers", "uid": 0, "gids": [0]}
+    assert trio.run(handlers.serve, Caller(0, BO, BO), claim) == {"uid": BO, "gids": (BO,)}
+    assert trio.run(handlers.ask, "GetUsers") == {"uid": None, "gids": ()}
 
 
 def test_top_by_user_shows_work_on_every_node_once(up, tmp_path):
