@@ -35,6 +35,7 @@ class ProcessStatus(NamedTuple):
 
     uid: int | None
     """None in a container that is no user's."""
+    is_on_host: bool
     tracer: tuple[int, int] | None
     """The uid and gid that may trace it without privilege, if any may."""
     private_bytes: int
@@ -98,28 +99,30 @@ def _heir(pid: int, times: Mapping[int, ProcessTimes], survivors: set[int]) -> i
     return None
 
 
-def read_status(proc: Path, pid: int, *, was_placed: bool) -> ProcessStatus | None:
-    """None if the process has ended. `was_placed` says that `exec` or a job started it."""
+def read_status(proc: Path, pid: int, *, is_on_host: bool) -> ProcessStatus | None:
+    """None if the process has ended. `is_on_host` says that its ids are known to be the host's."""
     try:
         status, file_owner = _read(f"{proc}/{pid}/status")
         if not (credentials := _CREDENTIALS.search(status)):
             return None
         ids = [*map(int, credentials.groups())]
         uid: int | None = ids[0]
-        cgroups = b"" if was_placed else _read(f"{proc}/{pid}/cgroup")[0]
-        if login := _LOGIN.search(cgroups):
-            # A rootless container is the work of whoever logged in, whatever ids it maps.
-            if is_contained(proc, pid, status, is_service=False):
-                uid = int(login[1])
-        elif cgroups and is_contained(proc, pid, status, is_service=b".service\n" in cgroups):
-            uid = None
+        if not is_on_host:
+            cgroups = _read(f"{proc}/{pid}/cgroup")[0]
+            login = _LOGIN.search(cgroups)
+            is_service = not login and b".service\n" in cgroups
+            is_on_host = not is_contained(proc, pid, status, is_service=is_service)
+            if not is_on_host:
+                # A rootless container is the work of whoever logged in, whatever ids it maps.
+                uid = int(login[1]) if login else None
     except OSError:
         return None
     # The files of a process that can't be dumped, such as ssh-agent, are root's.
     is_traceable = len({*ids[:3], file_owner}) == len({*ids[3:]}) == 1
     resident = _RESIDENT.search(status)
     private, files, shared = (1024 * int(kb) for kb in resident.groups()) if resident else (0, 0, 0)
-    return ProcessStatus(uid, (ids[0], ids[3]) if is_traceable else None, private, files + shared)
+    tracer = (ids[0], ids[3]) if is_traceable else None
+    return ProcessStatus(uid, is_on_host, tracer, private, files + shared)
 
 
 @dataclass(frozen=True, slots=True)

@@ -65,6 +65,8 @@ class ProcessSampler:
     def __post_init__(self) -> None:
         self._lock = trio.Lock()
         self._times: dict[int, ProcessTimes] = {}
+        self._on_host: set[tuple[int, int, str]] = set()
+        """The processes that were found to be in no container, which is most of a sample's cost."""
         self._read_at = self._expires_at = -math.inf
         self._sample = _Sample({}, Hiding())
 
@@ -97,9 +99,14 @@ class ProcessSampler:
         cpu_ticks = (self._read_at - before_at) * procfs.TICKS_PER_S
         ticks = procfs.ticks_between(before, self._times, cpu_ticks * (os.cpu_count() or 1))
         classes, processes = self._enforcer.classes_by_pid(), defaultdict(list)
+        known, self._on_host = self._on_host, set()
         for pid in self._own_pids(classes):
             name, was_placed = classes.get(pid, (None, False))
-            if status := procfs.read_status(self._proc, pid, was_placed=was_placed):
+            identity = pid, self._times[pid].started, self._times[pid].command
+            is_on_host = was_placed or identity in known
+            if status := procfs.read_status(self._proc, pid, is_on_host=is_on_host):
+                if status.is_on_host:
+                    self._on_host.add(identity)
                 process = _Process(ticks[pid] / cpu_ticks, status, pid, self._times[pid].command)
                 processes[status.uid, name].append(process)
         self._sample = _Sample(processes, procfs.read_hiding(self._proc))
