@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo wheels test rigs many-cores upgrade schedules fuzz lint
+.PHONY: install demo wheels test rigs many-cores shared-servers upgrade schedules fuzz lint
 
 install: .venv/installed
 
@@ -38,6 +38,10 @@ rigs: install
 # As root, on a quiet machine. To choose kernels and cases: make many-cores ARGS='v1 even max'
 many-cores: install
 	tests/guest/many_cores/run $(ARGS)
+
+# As root, on a quiet machine, with what tests/guest/run lists.
+shared-servers: install
+	tests/guest/shared_servers/run
 
 # As root, with QEMU and the git history. `make rigs` runs it too.
 upgrade: install

@@ -54,8 +54,8 @@ def main(arguments):
     print_row(*["---"] * len(COLUMNS))
     if arguments.noise_windows:
         cases.use_two_nodes(rig)  # They are idle, but their load on the host is part of the noise.
-        with contextlib.ExitStack() as cleanup:
-            rig.measure_noise(cleanup, arguments.noise_windows)
+        rig.measure_noise(arguments.noise_windows)
+        rig.measure_kernel(arguments.noise_windows)
     errors = [line for name in arguments.cases or CASES for line in run_case(rig, name)]
     summary = f"The tolerance was {rig.tolerance_points:.2f} points."
     print("", f"{summary} The guest ran for {time.monotonic():.0f} s.", *errors, sep="\n")

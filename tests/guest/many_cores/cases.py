@@ -3,8 +3,18 @@
 Sizes follow the number of CPUs. The docstrings give them for 32, which makes two nodes of 16.
 """
 
-from tests.guest.many_cores.machine import Threads, set_online
-from tests.guest.system import POLICY
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from tests.guest.existing_work import ssh_command
+from tests.guest.many_cores.machine import LOAD, Threads, set_online
+from tests.guest.system import POLICY, eventually, run
+
+HOG_PROCESSES, SLOWDOWN_MAX = 200, 1.5
 
 
 def use_two_nodes(rig):
@@ -102,3 +112,35 @@ def case_hotplug(rig, cleanup):
     rig.judge("hotplug, off line", rig.cpus - len(going))
     set_online(going, True)
     rig.judge("hotplug, on line again", rig.cpus)
+
+
+def case_new_login(rig, cleanup):
+    """Users log in for the first time, and work for 0.3 s: alone, then beside 200 processes."""
+
+    def seconds_of(users):
+        logins = [ssh_command(cleanup, user) for user in users]
+        done = [run(*each, f"{LOAD} once 1 300000 300000", seconds=600) for each in logins]
+        return [float(each.stdout.split()[-1]) for each in done]
+
+    def hogs_usage():
+        rows = rig.agents.cluster.shares()["classes"]
+        return sum(row["usage"] for row in rows if row["name"] == "hog")
+
+    rig.use_agents({"logins": []})
+    cleanup.callback(rig.stop_agents)
+    os.chdir(tempfile.mkdtemp())
+    Path("policy.toml").write_text('[classes."{user}"]\nmatch = { users = ["*"] }')
+    rig.agents.cluster.apply("policy.toml")
+    idle_s = statistics.median(seconds_of(["ana", "bo", "cy"]))
+
+    script = f"for n in $(seq {HOG_PROCESSES}); do {LOAD} busy 1 & done; wait"
+    hog = subprocess.Popen([*ssh_command(cleanup, "hog"), script], stdout=subprocess.PIPE)
+    cleanup.enter_context(hog)
+    cleanup.callback(run, "loginctl", "kill-user", "--signal=KILL", "hog")
+    assert all(hog.stdout.readline() for _ in range(HOG_PROCESSES))
+    eventually(lambda: hogs_usage() > 0.8 * rig.cpus)
+    time.sleep(4 * rig.period_s)
+    slowdowns = [each / idle_s for each in seconds_of(["dee", "eli", "fay", "gus", "hal"])]
+    figures = ", ".join(f"{each:.2f}" for each in slowdowns)
+    faults = ["slow"] if max(slowdowns) > SLOWDOWN_MAX else []
+    rig.report(f"new_login: {figures} times {idle_s:.2f} s", [], faults)

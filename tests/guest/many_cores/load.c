@@ -4,6 +4,7 @@
 //     load pinned THREADS                    the same, with thread N held to CPU N
 //     load sleepy THREADS WORK_US CYCLE_US   each works, then sleeps for the rest of a cycle on average
 //     load bursts THREADS WORK_US CYCLE_US   all wake together at the start of each cycle
+//     load once 1 WORK_US WORK_US            works, prints the seconds that it took, and exits
 //
 // Work is counted on the thread's own CPU clock, and includes the cost of waking. So a thread that
 // never waits for a CPU uses WORK_US / CYCLE_US of one.
@@ -90,12 +91,22 @@ static void bursts(long index)
 	}
 }
 
+static void once(long index)
+{
+	long started_ns = now_ns(CLOCK_MONOTONIC);
+
+	work_until(now_ns(CLOCK_THREAD_CPUTIME_ID) + work_ns);
+	printf("%f\n", (double)(now_ns(CLOCK_MONOTONIC) - started_ns) / SECOND_NS);
+	exit(0);
+}
+
 static const struct pattern {
 	const char *name;
 	int argc;
 	void (*run)(long index);
 } patterns[] = {
-	{"busy", 3, busy}, {"pinned", 3, pinned}, {"sleepy", 5, sleepy}, {"bursts", 5, bursts}, {},
+	{"busy", 3, busy}, {"pinned", 3, pinned}, {"sleepy", 5, sleepy}, {"bursts", 5, bursts},
+	{"once", 5, once}, {},
 }, *pattern = patterns;
 
 static void *start_thread(void *index)
@@ -116,7 +127,7 @@ int main(int argc, char **argv)
 	if (argc == 5)
 		work_ns = 1000 * atol(argv[3]), cycle_ns = 1000 * atol(argv[4]);
 	if (threads < 1 || (argc == 5 && (work_ns < 1 || cycle_ns < work_ns)))
-		errx(2, "usage: load busy|pinned THREADS, or load sleepy|bursts THREADS WORK_US CYCLE_US");
+		errx(2, "usage: load busy|pinned THREADS, or load sleepy|bursts|once THREADS WORK_US CYCLE_US");
 	if ((device = open("/dev/halt", O_RDONLY)) < 0)
 		err(1, "/dev/halt");
 

@@ -39,6 +39,7 @@ class Threads:
 def prepare():
     """Returns the number of CPUs, all of which are then on line."""
     run("insmod", FILES / "halt.ko")
+    Path("/dev/halt").chmod(0o444)
     run("cp", FILES / "load", LOAD)
     cpus = len(list(CPUS.glob("cpu[0-9]*")))
     set_online(range(1, cpus), True)

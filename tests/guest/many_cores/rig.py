@@ -78,25 +78,34 @@ class Rig:
         work.sort(key=lambda each: -each[2].count)
         self._work = {self.agents.start_work(cleanup, *each): each for each in work}
 
-    def measure_noise(self, cleanup, windows):
+    def measure_noise(self, windows):
         """Every CPU has one pinned thread of each class, under weights that systemd sets once.
         Neither rackbank nor the load balancer has a say, so all error is the rig's own."""
-        names = {}
-        for name, share in POLICY.items():
-            # The kernel divides a weight among CPUs and rounds each part down, so weights of
-            # 60/30/10 would give 61.3/29.0/9.7 on 32 CPUs.
-            weight = round(share * 10_000)
-            scope = ["systemd-run", "--quiet", "--scope", f"--property=CPUWeight={weight}"]
-            names[Threads(self.cpus, "pinned").start(cleanup, prefix=scope)] = name
-        time.sleep(2 * self.period_s)
-        for window in range(windows):
-            meter = UsageMeter(names)
-            time.sleep(WINDOW_PERIODS * self.period_s)
-            used = Counter({names[pid]: cpus for pid, cpus in meter.cpus().items()})
+        for window, used in enumerate(self._under_fixed_weights("pinned", windows), 1):
             noise = points_off(used, POLICY)
             faults = ["too noisy"] if noise > NOISE_POINTS_MAX else []
-            self.report(f"noise, window {window + 1}", share_cells(used, POLICY), faults)
+            self.report(f"noise, window {window}", share_cells(used, POLICY), faults)
             self.tolerance_points = max(self.tolerance_points, min(noise, NOISE_POINTS_MAX))
+
+    def measure_kernel(self, windows):
+        """The same with threads that the load balancer moves: what the kernel alone achieves."""
+        for window, used in enumerate(self._under_fixed_weights("busy", windows), 1):
+            print_row(f"unpinned, window {window}", *share_cells(used, POLICY), "not judged")
+
+    def _under_fixed_weights(self, pattern, windows):
+        with contextlib.ExitStack() as cleanup:
+            names = {}
+            for name, share in POLICY.items():
+                # The kernel divides a weight among CPUs and rounds each part down, so weights of
+                # 60/30/10 would give 61.3/29.0/9.7 on 32 CPUs.
+                weight = round(share * 10_000)
+                scope = ["systemd-run", "--quiet", "--scope", f"--property=CPUWeight={weight}"]
+                names[Threads(self.cpus, pattern).start(cleanup, prefix=scope)] = name
+            time.sleep(SETTLING_PERIODS * self.period_s)
+            for _ in range(windows):
+                meter = UsageMeter(names)
+                time.sleep(WINDOW_PERIODS * self.period_s)
+                yield Counter({names[pid]: cpus for pid, cpus in meter.cpus().items()})
 
     def judge(self, label, node_cpus):
         """Measures the work that was started last, which must fill `node_cpus` on each node."""
