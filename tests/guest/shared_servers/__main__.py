@@ -71,10 +71,15 @@ def check_shares(servers):
     for uid, (user, lab) in enumerate(LABS.items(), 2000):
         for server in servers:
             server.add_user(user, uid, lab)
-    for user, counts in BUSY_PROCESSES.items():
-        for server, processes in zip(servers, counts, strict=True):
-            if processes:
-                server.log_in(user, spin(processes))
+    logins = [
+        (server, server.log_in(user, f"read line; {spin(processes)}"))
+        for user, counts in BUSY_PROCESSES.items()
+        for server, processes in zip(servers, counts, strict=True)
+        if processes
+    ]
+    step("they start work")  # Not sooner, since emulated logins are slow enough on an idle CPU.
+    for server, login in logins:
+        server.type_line(login)
     assert worst_error(servers) > 0.3
 
     step("mode banking")
