@@ -175,8 +175,8 @@ class NodeController:
 
     def controls(self, policy: Policy) -> Controls:
         """The weights and quotas for every class that has a cgroup on this node."""
-        policy = self._tree.update(policy, self._latest.readings.keys())
-        return split_among_orphans(policy, self.leaf_controls(policy), self._latest.readings)
+        tree = self._tree.update(policy, self._latest.readings.keys())
+        return split_among_orphans(tree, self.leaf_controls(policy), self._latest.readings)
 
     def leaf_controls(self, policy: Policy) -> Controls:
         """Like `controls`, but with each orphaned class counted in the leaf that inherits it."""

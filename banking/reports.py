@@ -11,6 +11,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
+from rackbank.policy.file import CLASSES_MAX
+from rackbank.policy.templates import INSTANCES_MAX
+
+ROWS_MAX = CLASSES_MAX + INSTANCES_MAX
+"""The most classes in a sum of reports. Those that want least are left out, and get no grant: they
+keep their standing on each node, and count as unmanaged work under the name `BEYOND_LIMIT`."""
+BEYOND_LIMIT = "instances beyond the limit"
 UNMANAGED_NAMES_MAX = 5
 """How many unmanaged cgroups a report names. The rest are summed under `OTHER_WORK`."""
 NAME_CHARS_MAX = 48
@@ -95,7 +102,7 @@ def largest_unmanaged(usage: Mapping[str, float]) -> dict[str, float]:
 def sum_reports(reports: Sequence[UsageReport]) -> UsageReport:
     """The report of a domain, given the reports of its children."""
     take_offsets = all(report.takes_offsets for report in reports)
-    return UsageReport(
+    total = UsageReport(
         math.fsum([report.capacity for report in reports]),
         _sum_rows([report.loads for report in reports]),
         _sum_rows([report.quota_claims for report in reports]),
@@ -104,6 +111,20 @@ def sum_reports(reports: Sequence[UsageReport]) -> UsageReport:
         _sum_rows([report.steps for report in reports]) if take_offsets else {},
         _sum_amounts([report.unenforced_usage for report in reports]),
     )
+    if len(total.loads) > ROWS_MAX:
+        _keep_busiest(total)
+    return total
+
+
+def _keep_busiest(report: UsageReport) -> None:
+    left_out = sorted(report.loads, key=lambda name: (-report.loads[name][1], name))[ROWS_MAX:]
+    cpus = math.fsum([report.loads[name][0] for name in left_out])
+    report.capacity = max(0.0, report.capacity - cpus)
+    report.unmanaged = largest_unmanaged(_sum_amounts([report.unmanaged, {BEYOND_LIMIT: cpus}]))
+    tables = report.loads, report.quota_claims, report.contention, report.steps
+    for name in left_out:
+        for table in (*tables, report.unenforced_usage):
+            table.pop(name, None)
 
 
 def _sum_amounts(tables: Sequence[Mapping[str, float]]) -> dict[str, float]:

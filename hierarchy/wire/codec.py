@@ -1,17 +1,18 @@
 """The codecs of the tree's messages, and the splitting of a large message into datagrams."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import msgpack
 
+from rackbank.banking.reports import ROWS_MAX
 from rackbank.common.codec import Codec
 from rackbank.hierarchy.wire.encryption import PAYLOAD_BYTES_MAX
 from rackbank.hierarchy.wire.messages import AncestorManagers, Grant, Message, Report, Span
 from rackbank.hierarchy.wire.requests import PeerReply, PeerRequest
 from rackbank.policy.file import CLASSES_MAX
-from rackbank.policy.templates import INSTANCES_MAX
 
 Row = TypeVar("Row")
 
@@ -85,15 +86,35 @@ def merge_tables(known: object | None, message: Report | Grant) -> dict[str, Any
     return {k: merge_part(getattr(known, k), getattr(message, k), message.span) for k in keys}
 
 
+class _MergedTable(dict[str, Row]):
+    """A table that is put together from parts. It keeps its names in order, so that merging a part
+    costs little however many parts there are."""
+
+    def __init__(self, rows: Mapping[str, Row]) -> None:
+        super().__init__(rows)
+        self._names = sorted(rows)
+
+    def replace_span(self, low: str, high: str | None, part: Mapping[str, Row]) -> None:
+        start = bisect_left(self._names, low)
+        end = len(self._names) if high is None else max(start, bisect_left(self._names, high))
+        names = sorted(name for name in part if low <= name and (high is None or name < high))
+        for name in self._names[start:end]:
+            del self[name]
+        # An old and a new policy together have no more rows.
+        self._names[start:end] = names = names[: max(0, ROWS_MAX + CLASSES_MAX - len(self))]
+        self.update({name: part[name] for name in names})
+
+
 def merge_part(known: Mapping[str, Row], part: dict[str, Row], span: Span | None) -> dict[str, Row]:
-    """The rows that are known once a part has replaced the rows in its span."""
+    """The rows that are known once a part has replaced the rows in its span.
+
+    If `known` is the result of an earlier call with a span, it is changed in place.
+    """
     if span is None:
         return part
-    low, high = span
-    kept = {n: row for n, row in known.items() if n < low or (high is not None and n >= high)}
-    if len(kept) > 2 * CLASSES_MAX + INSTANCES_MAX:  # More than an old and a new policy can have.
-        return part
-    return kept | part
+    table = known if isinstance(known, _MergedTable) else _MergedTable(known)
+    table.replace_span(*span, part)
+    return table
 
 
 def is_last_part(span: Span | None) -> bool:

@@ -4,6 +4,8 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 from benchmarks.simulated.common import run
+from rackbank.banking import reports
+from rackbank.policy.classes import Policy
 from rackbank.sims.algorithm import ALGORITHMS
 from rackbank.sims.run import Simulation, algorithm_factory, summarise
 from rackbank.sims.scenario import reader
@@ -107,3 +109,22 @@ def test_jobs_run_in_the_instances_that_a_scenario_names():
     result = run(cluster(LABS, *jobs, kind="submit", nodes=2, duration=12))
     assert [job.succeeded for job in result.jobs] == [4, 4]
     assert {"bio/ana": 4, "bio/bo": 4} in [approx(each.usage) for each in result.samples]
+
+
+def test_instances_beyond_the_limit_keep_their_standing(monkeypatch):
+    monkeypatch.setattr(reports, "ROWS_MAX", 3)
+    loads = [f'class = "u{n}"; cpus = {16 - n}' for n in range(5)]
+    usage = run(cluster('classes."{user}" = {}', *loads, nodes=2)).samples[-1].usage
+    assert usage == approx(dict.fromkeys(usage, 32 / 5), rel=0.05)
+    rows = {f"u{n}": (1.0, float(n), 1.0) for n in range(5)}
+    total = reports.sum_reports([reports.UsageReport(8.0, rows)])
+    assert (sorted(total.loads), total.capacity) == (["u2", "u3", "u4"], 6)
+    assert total.unmanaged == {reports.BEYOND_LIMIT: 2}
+
+
+def test_under_steady_load_no_member_builds_a_tree(monkeypatch):
+    text = cluster(LABS, 'class = "bio/ana"; cpus = 16', 'class = "bio/bo"; cpus = 16', duration=8)
+    simulation = Simulation(reader.parse_scenario(text, "steady"), algorithm_factory("banking"))
+    for sample in simulation.periods():
+        if sample.t == 5:
+            monkeypatch.setattr(Policy, "with_classes", lambda *_: pytest.fail("built a tree"))
