@@ -48,12 +48,14 @@ class _Account:
     deferred: float = 0.0
     """The part of the debt that is paid back slowly."""
     binds_s: float = 0.0
+    age_s: float = 0.0
 
     def update(self, cap: float, debt: float, elapsed_s: float, urgent_max: float) -> None:
         self.debt = debt
         overdue = self.overdue(cap)
         self.deferred = clamp(self.deferred, max(0.0, overdue - urgent_max), overdue)
         self.binds_s -= elapsed_s
+        self.age_s += elapsed_s
 
     def overdue(self, cap: float) -> float:
         return max(0.0, self.debt - max(TOLERATED_S * cap, TOLERATED_CPU_S))
@@ -93,10 +95,10 @@ class CapController:
                 continue
             cap, account = each.cap(capacity), before.get(name) or _Account()
             urgent_max = URGENT_S * cap
-            if name not in before:
-                # An old debt is paid slowly. So is the last period of a burst, which was allowed.
-                overrun = 0.0 if each.max_over else max(0.0, usage[name] - cap) * elapsed_s
-                urgent_max = min(urgent_max, overrun)
+            if each.max_over and account.age_s < BINDS_S + elapsed_s * (lag - 1):
+                urgent_max = 0.0  # A burst ends at the `max`, and not with a dip below it.
+            elif name not in before:  # What it owed already is paid slowly.
+                urgent_max = min(urgent_max, max(0.0, usage[name] - cap) * elapsed_s)
             account.update(cap, self._debt_s(name) * cap, elapsed_s, urgent_max)
             beneath = sum([wanted[child] for child in policy.children.get(name, ())])
             is_near = max(usage[name], entitled[name].target) >= NEAR_PART * cap

@@ -82,7 +82,7 @@ class UsageAccount:
         return used < FORGOTTEN_CPU_S and self.spent_s + self.debt_s <= age_s
 
 
-class UsageLedger:
+class PastUseLedger:
     """The accounts of all classes, on the root or on a member that keeps a copy."""
 
     def __init__(self) -> None:

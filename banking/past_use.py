@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from rackbank.banking.ledger import ACCOUNTS_MAX, GAP_S_MAX, UsageAccount, UsageLedger
+from rackbank.banking.ledger import ACCOUNTS_MAX, GAP_S_MAX, PastUseLedger, UsageAccount
 from rackbank.banking.water_filling import clamp, water_level
 from rackbank.policy.classes import Policy, ServiceClass, parent_of
 from rackbank.policy.templates import INSTANCES_MAX
@@ -42,8 +42,8 @@ class ShareFactor(NamedTuple):
 class PastUse:
     """Books usage in a ledger, and applies the ledger to the tree. Call `book`, then `adjust`."""
 
-    def __init__(self, ledger: UsageLedger | None = None) -> None:
-        self.ledger = ledger or UsageLedger()
+    def __init__(self, ledger: PastUseLedger | None = None) -> None:
+        self.ledger = ledger or PastUseLedger()
         self._now = 0.0
         self._totals: dict[str, UsageAccount] = {}
         """For each parent with a `half_life`, the sum of its children's accounts."""
@@ -176,6 +176,7 @@ class PastUse:
         """
         if not tree.written.has_half_life:
             return
+        self._recount(tree.written)
         wanted, shares, accounts = tree.roll_up(demand), tree.relative_share, self.ledger.accounts
         for parent, children in tree.children.items():
             half_life = tree.half_life(parent)

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from rackbank.banking.budgets import Entitlement, entitlements, node_shares
 from rackbank.banking.caps import CapController, enforced_usage
-from rackbank.banking.ledger import UsageLedger
+from rackbank.banking.ledger import PastUseLedger
 from rackbank.banking.past_use import PastUse, ShareFactor
 from rackbank.banking.quotas import quota_gain
 from rackbank.banking.reports import Allocation, UsageReport
@@ -95,7 +95,7 @@ class BudgetController:
     """
 
     def __init__(
-        self, boosts: Mapping[str, float] | None = None, ledger: UsageLedger | None = None
+        self, boosts: Mapping[str, float] | None = None, ledger: PastUseLedger | None = None
     ) -> None:
         factors = (boosts or {}).items()
         self._boosts = {name: _MinBoost(clamp(factor, 1.0, BOOST_MAX)) for name, factor in factors}
@@ -105,6 +105,7 @@ class BudgetController:
         self._past, self._tree = PastUse(ledger), ClassTree()
         self._caps = CapController(self._past.debt_s)
         self._latest: _Round | None = None
+        self._is_observing = False
         self._entitled_for: object = None
         """The inputs from which `_entitled` was computed. A replay repeats them for many rounds."""
         self._entitled: dict[str, Entitlement] = {}
@@ -131,7 +132,7 @@ class BudgetController:
 
     def held_back(self) -> dict[str, Literal["max", "past_use"]]:
         """The leaves that want more CPU and that a `max` or past use keeps from it, with which."""
-        if not self._latest:
+        if not self._latest or self._is_observing:
             return {}
         tree, report, demand, granted = self._latest
         factors = self._past.describe(tree, report.capacity, demand)
@@ -151,16 +152,18 @@ class BudgetController:
         report: UsageReport,
         *,
         banking: bool = True,
+        observing: bool = False,
         elapsed_s: float = 0.0,
         lag: int = 1,
         now: float | None = None,
     ) -> Allocation:
         """The whole cluster's tickets and quotas, given the sum of all reports.
 
-        `banking` says whether any nodes follow their tickets. `elapsed_s` is the time since the
-        last call, for which overruns of a `max` become debts. `lag` is the number of calls after
-        which the reports show the whole effect of an allocation; acting sooner would overshoot.
-        `now` is the time by the ledger's clock, which otherwise moves on by `elapsed_s`.
+        `banking` says whether any nodes follow their tickets, and `observing` that none enforces
+        anything. `elapsed_s` is the time since the last call, for which overruns of a `max` become
+        debts. `lag` is the number of calls after which the reports show the whole effect of an
+        allocation; acting sooner would overshoot. `now` is the time by the ledger's clock, which
+        otherwise moves on by `elapsed_s`.
         """
         demand = {name: cpus for name, (_, cpus, _) in report.loads.items()}
         tree = self._tree.update(policy, demand.keys())
@@ -188,7 +191,7 @@ class BudgetController:
             allowances = self._caps.allowances(policy, report, entitled, elapsed_s, lag)
             for name, (cpus, in_debt_s) in allowances.items():
                 _grant_quota(granted, report, name, cpus, in_debt_s)
-        self._latest = _Round(tree, report, demand, granted)
+        self._latest, self._is_observing = _Round(tree, report, demand, granted), observing
         return granted
 
     def _book(self, tree: Policy, report: UsageReport, seconds: float, now: float | None) -> None:

@@ -16,6 +16,7 @@ from rackbank.hierarchy.rpc import Call
 from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
+from rackbank.hierarchy.wire.messages import SUCCESSORS_MAX
 from rackbank.hierarchy.wire.requests import ACCOUNTS_PER_PUSH, Done, PushLedger, StoredLedger
 from rackbank.policy.classes import TOP, Policy
 
@@ -41,7 +42,7 @@ class _Receiver:
 
 
 class LedgerReplicator:
-    """Copies, offers and stores one member's `UsageLedger`."""
+    """Copies, offers and stores one member's `PastUseLedger`."""
 
     def __init__(
         self,
@@ -99,8 +100,7 @@ class LedgerReplicator:
             return due
         if address and membership.uplink and now >= self._offer_at:
             due.append(self._offer(address))
-        children = (seat.children.by_address.get(a) for a in seat.info.successors) if seat else ()
-        keys = [(child.member.address, child.member.incarnation) for child in children if child]
+        keys = self._next_in_line() if seat else []
         self._successors = {key: self._successors.get(key) or _Receiver() for key in keys}
         for (successor, _), receiver in self._successors.items():
             if receiver.serial < serial and now >= receiver.due_at:
@@ -121,6 +121,13 @@ class LedgerReplicator:
             return None
         self._ledger.prune(self._clock.now)
         return StoredLedger(self._wall_now(), self._ledger.rows(self._clock.now))
+
+    def _next_in_line(self) -> list[tuple[str, int]]:
+        """The successors of the root's seat, then of its lower seats: a cluster of one rack has
+        only the rack's."""
+        seats = sorted(self._membership.seats.values(), key=lambda seat: seat.depth)
+        children = (seat.children.by_address.get(a) for seat in seats for a in seat.info.successors)
+        return [(c.member.address, c.member.incarnation) for c in children if c][:SUCCESSORS_MAX]
 
     def _offer(self, root: str) -> Coroutine[None]:
         self._offer_at = math.inf

@@ -46,6 +46,13 @@ class GetHours:
     until: int
 
 
+@message("history.decayed")
+class GetDecayedUsage:
+    """From the root: asks a node for each class's usage there, decayed with this half-life."""
+
+    half_life: float
+
+
 @message("history.keep")
 class StoreHours:
     """Asks a peer to replicate the rows of a volume with serials above `after`, up to `last`."""
@@ -65,7 +72,7 @@ class DropHours:
 
 
 HistoryRead = GetSeries | GetMinute | GetHours
-HistoryQuery = HistoryRead | StoreHours | DropHours
+HistoryQuery = HistoryRead | GetDecayedUsage | StoreHours | DropHours
 READ_TOPICS = frozenset(map(tag_of, get_args(HistoryRead)))
 TOPICS = frozenset(map(tag_of, get_args(HistoryQuery)))
 

@@ -5,6 +5,7 @@ Disk work runs in one thread at a time, and no disk fault reaches the agent's ev
 
 import contextlib
 import json
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,6 +17,7 @@ from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.history import queries
 from rackbank.agents.history.billing import PolicyShares
 from rackbank.agents.history.database import DatabaseUnavailable
+from rackbank.agents.history.decay import decayed_usage
 from rackbank.agents.history.hours import REPLICATED_NODES_MAX, HourReplicaStore, valid_rows
 from rackbank.agents.history.minutes import MinuteStore
 from rackbank.agents.history.recorder import HourWriter, UsageBatch, UsageRecorder
@@ -69,6 +71,7 @@ class HistoryService:
                 queries.GetSeries: lambda query: self._minutes.series(query.since, query.until),
                 queries.GetMinute: lambda query: self._minutes.at(query.at),
                 queries.GetHours: self._get_hours,
+                queries.GetDecayedUsage: self._get_decayed_usage,
                 queries.StoreHours: self._store_hours,
                 queries.DropHours: self._drop_hours,
             },
@@ -121,7 +124,8 @@ class HistoryService:
         try:
             query = _QUERIES.validate(request.topic, json.loads(request.text))
             is_for_one_node = isinstance(query, queries.GetHours) and query.node is not None
-            if isinstance(query, queries.HistoryRead) and not is_for_one_node:
+            is_read = isinstance(query, queries.HistoryRead | queries.GetDecayedUsage)
+            if is_read and not is_for_one_node:
                 await self._save()
             return await self._on_disk(lambda: NodeReply(json.dumps(self._handlers.call(query))))
         except (DatabaseUnavailable, Failure) as error:
@@ -154,6 +158,11 @@ class HistoryService:
                     self._fault = self._fault or str(error)
                     log.warning("storing_failed", kind="history", reason=str(error))
             self._batches.popleft()
+
+    def _get_decayed_usage(self, query: queries.GetDecayedUsage) -> Json:
+        if not (self._writer and query.half_life > 0):
+            return {"used": {}}
+        return {"used": decayed_usage(self._writer.hours, query.half_life, time.time())}
 
     def _store_hours(self, query: queries.StoreHours) -> Json:
         rows = [*valid_rows(query.rows)]

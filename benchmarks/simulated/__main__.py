@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks.common import accept_any_of
 from benchmarks.simulated import (
     paper,
+    past_use,
     random_cases,
     reality,
     replays,
@@ -26,6 +27,7 @@ SECTIONS = {
     "tenants": tenants.many_tenants,
     "users": users.main,
     "small-caps": tenants.binding_caps,
+    "past-use": past_use.main,
     "kernels": tenants.kernels,
     "bursty": random_cases.bursty,
     "baselines": random_cases.baselines,

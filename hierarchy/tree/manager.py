@@ -287,10 +287,12 @@ class Seat:
         if self.depth == 0:
             elapsed_s, self._allocated_at = self._clock.now - self._allocated_at, self._clock.now
             longest_s = ROUND_PERIODS_MAX * self._settings.timing.link_period_s(True)
+            modes = self._documents.modes
             self._granted = self.budget_controller.allocate(
                 self._documents.policy,
                 self.total,
-                banking=self._documents.modes.any_node_banks,
+                banking=modes.any_node_banks,
+                observing=modes.default == "observe" and not modes.overrides,
                 elapsed_s=min(elapsed_s, longest_s),
                 # It takes one turn to tell every node, and another to hear from them all.
                 lag=2 * self.slowest_pace - 1,

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from rackbank.banking.ledger import UsageLedger
+from rackbank.banking.ledger import PastUseLedger
 from rackbank.banking.reports import UsageReport
 from rackbank.banking.root import BudgetController
 from rackbank.hierarchy.documents.store import DocumentStore
@@ -52,7 +52,7 @@ class Membership:
         """By domain, the member lists of the managers that this member may have to succeed."""
         self._standby_usage: dict[str, tuple[float, UsageReport]] = {}
         """By domain, the usage that such a manager last reported to itself, and when it came."""
-        self.ledger = UsageLedger()
+        self.ledger = PastUseLedger()
         """The classes' past use, if this member is the root, or has been it or its successor."""
         self._resignation = "", -math.inf
         """The last manager that resigned a seat which this member then took, and when."""

@@ -106,6 +106,27 @@ def test_static_mode_follows_past_use_too():
     assert usage(cluster, 1) == approx({"ana": 6.4, "bo": 25.6}, abs=0.4)
 
 
+def test_observe_mode_counts_usage_and_holds_nobody_back():
+    cluster = settled(ONE, policy=USERS)
+    cluster.publish("r1n1", "mode", 1, Modes("observe").text())
+    cluster.demand("ana", 8)
+    usage(cluster, 60)
+    cluster.demand("bo", 8)
+    assert usage(cluster, 2) == approx({"ana": 4, "bo": 4})
+    assert "would multiply its share by 0.5" in explained(cluster, "ana")["text"]
+    assert not held_back(cluster)
+
+
+def test_in_a_cluster_of_one_rack_the_ledger_outlives_the_root():
+    cluster = after_a_hog(racks(1, 5))
+    cluster.demand("ana", 0)
+    usage(cluster, 20)
+    before = used(cluster, "ana")
+    cluster.members.kill(cluster.manager("/"))
+    usage(cluster, 10)
+    assert used(cluster, "ana") == approx(before, rel=0.01)
+
+
 def test_an_idle_hog_is_told_what_would_happen():
     cluster = after_a_hog(seconds=150)
     cluster.demand("ana", 0)
@@ -222,6 +243,7 @@ def test_a_new_policy_refills_no_bucket(edits, cpus):
 
 def test_a_debt_outlasts_its_instance_and_the_root():
     cluster = settled(racks(1, 24), policy='classes."{user}".max = 0.1')
+    cluster.run(0.1)  # So that the work runs for most of a period before the root hears of it.
     cluster.demand("ana", 8)
     usage(cluster, PERIOD)
     cluster.demand("ana", 0)
