@@ -123,7 +123,7 @@ class_option = click.option(
     "service_class",
     required=True,
     metavar="CLASS",
-    help="A leaf class.",
+    help="A leaf class, or the parent of a template for your own instance.",
     shell_complete=class_names,
 )
 
