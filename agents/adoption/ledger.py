@@ -27,9 +27,9 @@ from rackbank.policy.matching import (
     has_match_rules,
 )
 
-READING_CPUS_MAX = 0.004
+READING_CPUS_MAX = 0.0015
 """While no cgroup comes, goes or changes, readings are spaced to take no more CPU than this."""
-READING_S_MAX = 5.0
+READING_S_MAX = 10.0
 """However many cgroups there are, they are read this often."""
 HELD_S_MAX = 600.0
 """A user's time waits this long for the directory to name them. It is then billed as unknown."""
@@ -94,8 +94,10 @@ class UsageLedger:
         newest = self._highest_inode or max(reading.totals, default=0)
         self._highest_inode = max([newest, *reading.totals])
         after = CpuCounters(reading.totals, newest)
+        before, metered = _with_last_readings(before, after, metered_s)
         found = [each for each in charges(before, after, seen) if each.service_class]
         self._count_unmetered(found, before, after, metered_s)
+        found += metered
         billed_s = dict(before.billed_s or {})
         for each in found:
             if each.service_class and each.service_class.startswith(_HELD):
@@ -150,7 +152,7 @@ class UsageLedger:
         if above is None:
             return
         path = f"{above.rstrip('/')}/{name}"
-        if path not in reading.inodes and above in reading.inodes:
+        if path not in reading.inodes and above in reading.inodes and matcher.is_divisible(above):
             reading.add_late(path, parent, matcher)
         inode = reading.inodes.get(path, 0)
         if count == (inode > 0 and inode not in self.counters.totals):
@@ -158,7 +160,8 @@ class UsageLedger:
         while parent and parent not in reading.totals:  # The parent has gone too.
             parent = self.counters.totals[parent].parent if parent in self.counters.totals else 0
         assigned = matcher if matcher.is_divisible(above) else None
-        found = _class_by_name(self._scanner, assigned, path, self._latest.classes.get(above))
+        parents_class = (reading if above in reading.inodes else self._latest).class_of(above)
+        found = _class_by_name(self._scanner, assigned, path, parents_class)
         seen.setdefault(parent, set()).add(found)
 
     def _backdated(self, before: CpuCounters, reading: "_Reading") -> CpuCounters:
@@ -225,6 +228,11 @@ class _Reading:
         self._handles = {**self._handles, tree.path: handle}
         self._visit(tree, matcher, 0, is_idle=False)
 
+    def class_of(self, path: str) -> str | None:
+        """The class of a cgroup's own processes, or the stand-in for it."""
+        inode = self.inodes.get(path, 0)
+        return self.totals[inode].service_class if inode in self.held else self.classes.get(path)
+
     def add_late(self, path: str, parent: int, matcher: CgroupMatcher) -> None:
         """Adds a cgroup that was created after the scan, if it is still there."""
         if (above := self._handles.get(cgroup_parent(path))) is None:  # It came late too.
@@ -247,22 +255,31 @@ class _Reading:
                 with contextlib.suppress(OSError):
                     if self._handles[path].cgroup.pids():
                         self.totals[inode] = self.totals[inode]._replace(
-                            service_class=self.classes.get(path), has_processes=True
+                            service_class=self.class_of(path), has_processes=True
                         )
 
     def _visit(
-        self, tree: CgroupTree, matcher: CgroupMatcher, parent: int, *, is_idle: bool
+        self,
+        tree: CgroupTree,
+        matcher: CgroupMatcher,
+        parent: int,
+        *,
+        is_idle: bool,
+        held: str | None = None,
     ) -> set[str | None]:
-        """Reads a cgroup and all beneath it, and returns their classes."""
-        own = self.classes.get(tree.path)
+        """Reads a cgroup and all beneath it, and returns their classes.
+
+        `held` is the stand-in for their class, if a cgroup above them has one.
+        """
+        if tree.pending_uid is not None and matcher.depends_on_owner(tree.path):
+            held = _stand_in(tree.pending_uid, tree.path)
+        own = held or self.classes.get(tree.path)
         if (handle := self._handles.get(tree.path)) is None:
             return {own}
         is_open = matcher.needs_owners and not tree.children and tree.path in self.classes
         if is_open and self._scanner.awaits_owner(tree.path):
             own = UNKNOWN if matcher.depends_on_owner(tree.path) else own
             self.ownerless.add(handle.inode)
-        if tree.pending_uid is not None and matcher.depends_on_owner(tree.path):
-            own = _stand_in(tree.pending_uid, tree.path)
         inode, earlier = handle.inode, self._earlier.get(handle.inode)
         # The machine's root also counts interrupts and the kernel's threads, which have no class.
         if is_counted := tree.path != "/":
@@ -274,20 +291,39 @@ class _Reading:
                 return {own}
             is_idle = bool(earlier and earlier.total_s == total_s)
             self.totals[inode] = CgroupCounter(own, total_s, parent)
-            if tree.pending_uid is not None and own != self.classes.get(tree.path):
+            if held:
                 self.held.add(inode)
         self.inodes[tree.path], self.paths[inode] = inode, tree.path
-        if tree.owner and tree.owner.user.id:
+        if tree.pending_uid or (tree.owner and tree.owner.user.id):
             self.with_user.add(inode)
         classes = {own}
-        if matcher.is_divisible(tree.path):
+        if matcher.is_divisible(tree.path) or (held and tree.children):
             self.parents[inode] = handle.cgroup.cpu
             for child in tree.children:
-                classes |= self._visit(child, matcher, inode * is_counted, is_idle=is_idle)
+                classes |= self._visit(
+                    child, matcher, inode * is_counted, is_idle=is_idle, held=held
+                )
                 self._with_children.add(inode)
         if is_counted and len(classes) > 1:
             self.totals[inode] = self.totals[inode]._replace(service_class=common_class(classes))
         return classes
+
+
+def _with_last_readings(
+    before: CpuCounters, after: CpuCounters, metered_s: Mapping[int, float]
+) -> tuple[CpuCounters, list[Charge]]:
+    """Charges the units that have ended up to their meters' last readings, which are more recent.
+
+    Only what they used after that is left in their parent's rest, where units can't be told apart.
+    """
+    totals, found = before.totals, []
+    for inode in (metered_s.keys() & totals.keys()) - after.totals.keys():
+        gone = totals[inode]
+        if (seconds := metered_s[inode] - gone.total_s) > 0:
+            totals = dict(totals) if totals is before.totals else totals
+            totals[inode] = gone._replace(carried_s=gone.carried_s - seconds)
+            found.append(Charge(inode, gone.service_class, seconds, has_ended=True))
+    return before._replace(totals=totals), found
 
 
 def _class_by_name(

@@ -36,6 +36,7 @@ def local_adoption_plan(policy: Policy, scanner: CgroupScanner) -> Json:
             "name": cgroup_name(unit.path),
             "cgroup": unit.path,
             "class": unit.service_class,
+            "template": policy.lineage(name)[0].template if (name := unit.service_class) else None,
             "reason": unit.reason,
             "usage": usage.get(unit.path),
         }

@@ -30,6 +30,9 @@ DEPTH_MAX = 16
 NEW_CGROUP_SCANS = 8
 """A new cgroup's owner is read in this many scans, since services often start as root."""
 SCANS_PER_RECHECK = 60
+SCANS_PER_LOGIN_RECHECK = 600
+"""A login's name says whose it is, so there is little to read again."""
+SCANS_PER_USER_RECHECK = 20
 _OWN_NAMES = re.compile(r"rackbank\.slice|rackbank-[0-9a-f]{8}-.+")
 
 
@@ -60,6 +63,8 @@ class _ScanEntry:
     has_processes: bool | None = None
     found_in: int = 0
     """The number of the regular scan in or after which the cgroup was found."""
+    is_login: bool = False
+    """Whether the cgroup is a user's slice, or lies in one."""
     uid: int | None = None
     children: dict[str, "_ScanEntry"] = field(default_factory=dict)
     tree: CgroupTree | None = None
@@ -102,17 +107,15 @@ class CgroupScanner:
         if with_owners != self._with_owners:
             self._with_owners = with_owners
             self._start_afresh()
-        self._unlisted = {self._parents[inode] for inode in self._parents.keys() - quiet}
-        self._unlisted, self._failed = self._unlisted | self._failed, set()
-        if self.is_truncated:
-            self._unlisted, self.is_truncated = set(self._parents.values()), False
+        quiet = frozenset() if self.is_truncated else quiet
+        unsure = self._failed | {self._parents[inode] for inode in self._parents.keys() - quiet}
+        self._failed, self.is_truncated = set(), False
         self._due = self._young | (set() if is_extra else self._next_to_recheck())
-        tree = self._walk()
-        deadline = time.monotonic() + FIRST_ANSWER_S
+        tree = self._walk(self._relisted(unsure))
+        deadline, self._due = time.monotonic() + FIRST_ANSWER_S, set()
         while not self._scans and self._pending and time.monotonic() < deadline:
             time.sleep(0.01)
-            self._unlisted, self._due = set(), set()
-            tree = self._walk()
+            tree = self._walk(())
         self._scans += not is_extra
         if self._handles is None:
             self._handles = {path: entry.handle for path, entry in self._entries.items()}
@@ -148,38 +151,62 @@ class CgroupScanner:
         self._pending: set[str] = set()
         """The cgroups whose users the directory has yet to name."""
         self._rotation: list[str] = []
+        self._due: set[str] = set()
+        """The cgroups whose files the present scan reads again."""
         self._failed: set[str] = set()
         """The cgroups with a child that couldn't be read."""
 
     def _next_to_recheck(self) -> set[str]:
-        if (turn := self._scans % SCANS_PER_RECHECK) == 0 or not self._rotation:
-            self._rotation = list(self._entries)
-        return set(self._rotation[turn::SCANS_PER_RECHECK])
+        if (turn := self._scans % SCANS_PER_RECHECK) == 0 or self._scans == 1:
+            self._rotation = [path for path, each in self._entries.items() if not each.is_login]
+        due = set(self._rotation[turn::SCANS_PER_RECHECK])
+        if turn == 0:
+            rounds = SCANS_PER_LOGIN_RECHECK // SCANS_PER_RECHECK
+            logins = [path for path, each in self._entries.items() if each.is_login]
+            due.update(logins[self._scans // SCANS_PER_RECHECK % rounds :: rounds])
+        return due
 
     def _renamed(self) -> list[str]:
-        """The cgroups whose users' names or groups have changed."""
+        """The cgroups whose users' names or groups have changed. Asking keeps the names fresh."""
         before, self._users_version = self._users_version, directory.version()
+        is_due = before != self._users_version or self._scans % SCANS_PER_USER_RECHECK == 0
         return [
             path
-            for path, each in (self._entries.items() if before != self._users_version else ())
+            for path, each in (self._entries.items() if is_due else ())
             if each.uid is not None and each.tree and each.tree.owner != directory.owner(each.uid)
         ]
 
-    def _walk(self) -> CgroupTree:
+    def _relisted(self, paths: set[str]) -> list[str]:
+        """Lists these cgroups' children again, and returns the cgroups where that changed any."""
+        changed = []
+        for path in sorted(paths):
+            entry = self._top if path == self.path else self._entries.get(path)
+            try:
+                if entry and self._list_children(entry):
+                    changed.append(path)
+            except OSError:  # Its parent's list will show whether it has gone.
+                if entry is self._top:
+                    raise
+                self._failed |= {path, cgroup_parent(path)}
+        return changed
+
+    def _walk(self, changed: Iterable[str]) -> CgroupTree:
+        """Visits the cgroups that have changed or are due, and those above them."""
         self._to_visit = set[str]()
         renamed = self._renamed() if self._with_owners else ()
-        for path in (*self._unlisted, *self._due, *self._pending, *renamed):
+        for path in (*changed, *self._due, *self._pending, *renamed):
             while path not in self._to_visit:
                 self._to_visit.add(path)
                 path = cgroup_parent(path)
         top = self._top
-        tree = CgroupTree(self.path, self._children(top, None))
-        top.tree = top.tree if top.tree and top.tree == tree else tree
+        if top.tree is None or self._to_visit:
+            tree = CgroupTree(self.path, self._children(top, None))
+            top.tree = top.tree if top.tree and top.tree == tree else tree
         return top.tree
 
     def _children(self, parent: _ScanEntry, login_user: int | None) -> tuple[CgroupTree, ...]:
         handle, trees = parent.handle, []
-        if handle.inode not in self._parents or handle.path in self._unlisted:
+        if handle.inode not in self._parents:
             self._list_children(parent)
         for name, entry in list(parent.children.items()):
             try:
@@ -192,8 +219,9 @@ class CgroupScanner:
                 self._failed.add(handle.path)
         return tuple(trees)
 
-    def _list_children(self, parent: _ScanEntry) -> None:
-        handle, children = parent.handle, {}
+    def _list_children(self, parent: _ScanEntry) -> bool:
+        """Returns whether any child has come or gone."""
+        handle, children, has_new = parent.handle, {}, False
         for folder in sorted(subfolders(handle.cgroup.cpu), key=lambda folder: folder.name):
             entry = parent.children.get(folder.name)
             if entry and entry.handle.inode == folder.inode():
@@ -204,12 +232,14 @@ class CgroupScanner:
                 if entry:
                     self._remove(parent.children.pop(folder.name))
                 children[folder.name] = self._add(handle, folder.name, folder.inode())
-        for entry in parent.children.values():
+                has_new = True
+        gone, parent.children = parent.children, children
+        for entry in gone.values():
             self._remove(entry)
-        parent.children = children
         if parent is self._top:
             parent.handle = CgroupHandle(self.path, inode_of(self.root), self.root, None)
         self._parents[parent.handle.inode] = handle.path
+        return has_new or bool(gone)
 
     def _add(self, parent: CgroupHandle, name: str, inode: int) -> _ScanEntry:
         path = f"{parent.path.rstrip('/')}/{name}"
@@ -243,9 +273,8 @@ class CgroupScanner:
             entry.uid, tree = None, CgroupTree(path, skip_reason=entry.skip_reason)
         else:
             tree = self._describe(entry, login_user, is_due=is_due)
-        # A login's name says whose it is, so it needn't be read again and again.
-        is_settled = not entry.skip_reason and (login_user or self.login_user(path))
-        is_young = self._scans + 1 < entry.found_in + NEW_CGROUP_SCANS and not is_settled
+        entry.is_login = not entry.skip_reason and bool(login_user or self.login_user(path))
+        is_young = self._scans + 1 < entry.found_in + NEW_CGROUP_SCANS and not entry.is_login
         (self._young.add if is_young else self._young.discard)(path)
         (self._pending.discard if tree.pending_uid is None else self._pending.add)(path)
         entry.tree = entry.tree if entry.tree and entry.tree == tree else tree

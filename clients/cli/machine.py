@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections import defaultdict
 from pathlib import Path
 
 import click
@@ -13,6 +14,10 @@ from rackbank.clients.cluster import Cluster
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure, quoted
 from rackbank.topology.address import check_address
+
+IDLE_CPUS = 0.005
+"""`adopt plan` would show less as 0.00."""
+UNFOLDED_MAX = 5
 
 _state_option = click.option(
     "--state",
@@ -66,9 +71,15 @@ def adopt() -> None:
     "--nodes", metavar="HOSTLIST", help="Ask these nodes, or '*' for all. Default: this one."
 )
 @click.option("--under", type=options.CGROUP, help="Look only beneath this cgroup.")
+@click.option("--all", "with_idle", is_flag=True, help="List idle instances one by one too.")
 @options.cluster_and_json
 def plan(
-    file: str | None, nodes: str | None, under: str | None, folder: str | None, as_json: bool
+    file: str | None,
+    nodes: str | None,
+    under: str | None,
+    with_idle: bool,
+    folder: str | None,
+    as_json: bool,
 ) -> None:
     """List each unit's class, and what can't be governed and why. It changes nothing.
 
@@ -83,10 +94,29 @@ def plan(
     if as_json:
         print_json(data)
         return
-    units = sorted(data["units"], key=lambda unit: (unit["class"] is None, unit["class"] or ""))
+    units = data["units"] if with_idle else _fold_idle(data["units"])
+    units = sorted(units, key=lambda unit: (unit["class"] is None, unit["class"] or ""))
     first = 0 if nodes else 1
     rows = [_unit_row(unit)[first:] for unit in units]
     print_table(["NODE", "CLASS", "CPUS", "CGROUP", "WHY"][first:], rows, "<<><<"[first:])
+
+
+def _fold_idle(units: list[Json]) -> list[Json]:
+    """The units, with one row for the many idle instances that an entry finds on a node."""
+    kept, idle = [], defaultdict(list)
+    for unit in units:
+        if unit.get("template") and (unit["usage"] or 0.0) < IDLE_CPUS:
+            idle[unit["node"], unit["template"], unit["reason"]].append(unit)
+        else:
+            kept.append(unit)
+    for (_, template, _), alike in idle.items():
+        if len(alike) <= UNFOLDED_MAX:
+            kept += alike
+        else:
+            usage = sum(unit["usage"] or 0.0 for unit in alike)
+            label = f"({len(alike):,} idle; --all lists them)"
+            kept.append(alike[0] | {"class": template, "usage": usage, "cgroup": label})
+    return kept
 
 
 def _unit_row(unit: Json) -> list[str]:

@@ -28,6 +28,7 @@ from rackbank.banking.measure import Measurement
 from rackbank.hierarchy.wire.messages import MemberInfo
 from rackbank.policy.classes import ancestry
 from rackbank.policy.file import parse_policy
+from rackbank.policy.owners import Account, Owner
 
 
 def policy_of(**matches):
@@ -101,6 +102,10 @@ class Node:
         monkeypatch.setattr(
             scanner, "uids_in", lambda c: self.kernel.uids.get(c.cpu.split("/")[-1])
         )
+        at_once = SimpleNamespace(
+            owner=lambda uid, *_: Owner(Account(uid)), version=lambda: 0, is_awaited=lambda _: False
+        )
+        monkeypatch.setattr(scanner, "directory", at_once)
         self.billed, self.ledger, self._saved = Counter(), None, None
         for path in ("lab.slice", "lab.slice/lab-x.slice", "system.slice"):
             self.kernel.create(path)
