@@ -47,8 +47,13 @@ def slice_of(number: int) -> str:
 
 
 def log_in(machine: Machine, number: int, command) -> subprocess.Popen:
+    """The process moves itself into the login, as waiting for each move would slow a rush."""
     machine.cgroup(f"{slice_of(number)}/user@{FIRST_UID + number}.service")
-    return machine.start(f"{slice_of(number)}/session-{number}.scope", command)
+    session = machine.cgroup(f"{slice_of(number)}/session-{number}.scope")
+    moves = "".join(f"echo $$ > '{folder}/cgroup.procs'; " for folder in session.folders)
+    script = f'{moves}exec taskset --cpu-list {machine.cpu} "$@"'
+    machine.processes.append(subprocess.Popen(["sh", "-c", script, "-", *command]))
+    return machine.processes[-1]
 
 
 def log_out(machine: Machine, number: int, process: subprocess.Popen) -> float:
@@ -69,8 +74,8 @@ def server(busy: int) -> Iterator[tuple[Trial, Machine, psutil.Process]]:
         machine = trial.machine(-1)
         machine.start("user.slice/user-0.slice/session-root.scope", SLEEP)
         trial.set_users({FIRST_UID + n: (f"user{n}", lab_of(n)) for n in range(USERS)})
-        for number in range(LOGINS):
-            process = log_in(machine, number, [*STOPPED, *(SPIN if number < busy else SLEEP)])
+        commands = (SPIN if number < busy else SLEEP for number in range(LOGINS))
+        for process in [log_in(machine, n, [*STOPPED, *each]) for n, each in enumerate(commands)]:
             os.waitpid(process.pid, os.WUNTRACED)
         trial.init(POLICY, "--mode=banking")
         for process in machine.processes:

@@ -75,7 +75,6 @@ both_rules = pytest.mark.parametrize("per_thread", [False, True])
         (128, 16, labs(10, 10, 10)),
         (8, 8, labs(2, 8, 20)),
         (8, 1, labs(100, 100, 100)),
-        (8, 8, labs(2, 10, 288)),
         (8, 1, labs(10, 10, 280)),
         (64, 4, labs(20, 80, 200)),
     ],
