@@ -10,7 +10,7 @@ from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire.local import GetEvents, LocalCoroutine, LocalReply
-from rackbank.hierarchy.wire.requests import EventList, PushEvents
+from rackbank.hierarchy.wire.requests import ClusterEvent, EventList, PushEvents
 
 FIRST_PUSH_MAX = 100
 """How many events a new manager is sent at first, since all its children push at once."""
@@ -58,6 +58,14 @@ class EventReplicator:
             due.append(self._store())
         return due
 
+    def flush(self) -> Coroutine[None]:
+        """At the root, returns once its new events are on its disk, and sent to its successors."""
+        root = self._membership.seats.get(0)
+        successors = root.info.successors if root else ()
+        pushes = (PushEvents((*self._log.since(self._pushed.get(a, 0)),), True) for a in successors)
+        self._stored = self._log.added
+        yield [*map(Call, successors, pushes), EventList(tuple(self._log.since(0)))]
+
     def on_push(self, push: PushEvents) -> EventList:
         log, before = self._log, self._log.added
         log.add(push.events)
@@ -103,5 +111,10 @@ def get_events(
     signed = events_for_documents(documents)
     known.update(each for each in signed if (each.kind, each.subject, each.time) not in logged)
     ordered = by_time(sorted(known, key=lambda each: (len(each.subject), each.subject, each.kind)))
-    recent = [as_dict(each) for each in ordered if each.time >= request.since]
+    recent = [_public_fields(each) for each in ordered if each.time >= request.since]
     return LocalReply({"events": recent[max(0, len(recent) - limit) :], "whole": is_whole})
+
+
+def _public_fields(event: ClusterEvent) -> dict[str, object]:
+    """Any user may ask for events, and the facts of a kill may hold a command that /proc hides."""
+    return {key: value for key, value in as_dict(event).items() if key != "notice"}

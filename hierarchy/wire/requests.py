@@ -29,6 +29,8 @@ Bytes = Annotated[int, Field(ge=0, le=BYTES_MAX)]
 RTT_TARGETS_MAX = 16
 """How many members are pinged at once. More pings would queue, and inflate the times."""
 EVENT_CHARS_MAX = 1000
+COMMAND_CHARS_MAX = 64
+RECIPIENTS_MAX = 20
 DOCUMENTS_MAX = 16
 """The most documents in one reply."""
 DECAYED_USAGE_TOPIC = "history.decayed"
@@ -178,6 +180,27 @@ class Subtotals:
 
 
 @dataclass(frozen=True, slots=True)
+class NoticeFacts:
+    """What the root needs to know of a kill or a notice. `rackbank events` doesn't show it."""
+
+    reason: Annotated[str, Field(max_length=32)]
+    """`max`, `past_use` or `memory`."""
+    state: Annotated[str, Field(max_length=32)]
+    """`killed`; or for a notice, whether its episode `began` or `ended`."""
+    uid: int | None = None
+    """Whose processes were killed, if that is known."""
+    kills: Count = 0
+    limit_bytes: Bytes = 0
+    command: Annotated[str, Field(max_length=COMMAND_CHARS_MAX)] | None = None
+    kills_until: float = 0.0
+    """The time of the latest kill that the notice covers."""
+    members: Count = 0
+    """How many the tree had when the episode began."""
+    told: Annotated[tuple[tuple[str, int | None], ...], Field(max_length=RECIPIENTS_MAX)] = ()
+    """The name and the uid of each user who was sent the notice."""
+
+
+@dataclass(frozen=True, slots=True)
 class ClusterEvent:
     """One line of `rackbank events`, such as a join, a failure or a change of policy."""
 
@@ -188,6 +211,13 @@ class ClusterEvent:
     by: Annotated[str, Field(max_length=512)]
     """The member that saw the event, or the author of a document."""
     text: Annotated[str, Field(max_length=EVENT_CHARS_MAX)]
+    notice: NoticeFacts | None = field(default=None, compare=False)
+
+    @property
+    def episode_key(self) -> tuple[str, bool, int | None]:
+        """For a kill or a notice: the class, whether it is about memory, and if so whose."""
+        assert self.notice
+        return self.subject, self.notice.reason == "memory", self.notice.uid
 
 
 @message("Tell", events="happenings", store="keep")
