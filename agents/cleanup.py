@@ -28,7 +28,7 @@ from subprocess import DEVNULL
 
 import trio
 
-from rackbank.agents.adoption.settings import ORIGINALS, try_lock
+from rackbank.agents.adoption.settings import MEMORY_ORIGINALS, ORIGINALS, try_lock
 from rackbank.agents.cgroups.home import has_systemd
 from rackbank.agents.folders import folder_error
 from rackbank.agents.logs import log
@@ -112,7 +112,8 @@ class CleanupProcess:
         self._dismiss()
 
     def _is_needed(self) -> bool:
-        return self._is_enforcing or os.access(self._state / ORIGINALS, os.F_OK)
+        saved = (self._state / name for name in (ORIGINALS, MEMORY_ORIGINALS))
+        return self._is_enforcing or any(os.access(each, os.F_OK) for each in saved)
 
     def _dismiss(self) -> None:
         dismiss_cleanup(self._state)

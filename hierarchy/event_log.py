@@ -1,5 +1,6 @@
 """The cluster events that one member knows of, as `rackbank events` shows them."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 from rackbank.hierarchy.settings import MemberClock
@@ -9,6 +10,8 @@ EVENTS_MAX = 2000
 """How many membership events are kept. As many of the operator's changes are kept beside them, so
 that a restart of every node can't push the operator's changes out."""
 OPERATOR_KINDS = ("policy", "mode", "keys")
+MEMORY_KINDS, MEMORY_EVENTS_MAX = ("killed", "over_memory"), 500
+"""Users cause these, so they are kept apart too."""
 _CHANGE_TEXTS = {"dead": "stopped answering", "left": "left", "back": "answers again"}
 
 
@@ -46,9 +49,12 @@ class EventLog:
                 self.entries[event] = self.added
                 self.added += 1
         if len(self.entries) > EVENTS_MAX:
-            for by_operator in (True, False):
-                group = [e for e in self.entries if (e.kind in OPERATOR_KINDS) == by_operator]
-                for event in by_time(group)[:-EVENTS_MAX]:
+            groups = defaultdict(list)
+            for event in self.entries:
+                groups[event.kind in OPERATOR_KINDS, event.kind in MEMORY_KINDS].append(event)
+            for (_, is_memory), group in groups.items():
+                most = MEMORY_EVENTS_MAX if is_memory else EVENTS_MAX
+                for event in by_time(group)[:-most] if len(group) > most else ():
                     del self.entries[event]
 
     def since(self, sequence: int) -> list[ClusterEvent]:

@@ -88,6 +88,15 @@ class KilledForMemory:
 
 
 @dataclass(frozen=True, slots=True)
+class OverMemoryLimit:
+    """A class holds more than its `node_memory_max`, on a node that sets no limits."""
+
+    service_class: str
+    held: int
+    limit_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class SeedsResolved:
     """The seeds' host names now resolve to these addresses."""
 
@@ -116,7 +125,7 @@ class Stopped:
 
 
 _FromNetwork = Received | RequestReceived | Completed | SeedsResolved
-_FromMachine = Measured | WorkArrived | InventoryChanged | KilledForMemory
+_FromMachine = Measured | WorkArrived | InventoryChanged | KilledForMemory | OverMemoryLimit
 Event = Started | TimerFired | _FromNetwork | _FromMachine | Stopped
 
 

@@ -18,6 +18,7 @@ from rackbank.hierarchy.event_replication import EventReplicator
 from rackbank.hierarchy.handlers import handler_table
 from rackbank.hierarchy.inventory import InventoryRegistry
 from rackbank.hierarchy.ledger_replication import LedgerReplicator
+from rackbank.hierarchy.memory_events import OverMemoryRecorder
 from rackbank.hierarchy.node import LocalNode
 from rackbank.hierarchy.outbox import RELAYED_BYTES_MAX, MemberOutbox
 from rackbank.hierarchy.rpc import MemberRunner
@@ -62,6 +63,7 @@ class Member:
         self.documents = documents
         view = self._view = TreeView(settings, clock, outbox, info, seeds, saved)
         event_log = EventLog(info.name, clock, stored_events)
+        self._over_memory = OverMemoryRecorder(info.name, clock, event_log)
         node = self._node = LocalNode(settings, clock, outbox, documents)
         reports = ReportBuilder(view.ancestors, documents, node, lambda: self.inventory.digest)
         membership = self._membership = Membership(
@@ -206,6 +208,8 @@ class Member:
                 self._registry.on_changed(event)
                 if event.vms is not None:
                     self._send_summary_if_due()
+            case events.OverMemoryLimit():
+                self._over_memory.on_over(event)
             case events.KilledForMemory():
                 self._outbox.log("killed_for_memory", service_class=event.service_class)
             case events.SeedsResolved():

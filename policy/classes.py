@@ -266,6 +266,10 @@ class Policy:
     def has_max_over(self) -> bool:
         return any(each.max_over for each in self.tables.values())
 
+    @cached_property
+    def has_memory_max(self) -> bool:
+        return any(each.node_memory_max for each in self.tables.values())
+
     @property
     def fractions_vary(self) -> bool:
         """Whether a class's fraction depends on who has work, or has had it."""

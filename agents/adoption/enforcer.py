@@ -57,7 +57,7 @@ class AdoptingEnforcer:
         self._has_classes = self._is_steering = False
         self._is_first_period = True
         self._pending: dict[str, Callable[[], object]] = {}
-        self._has_pending = trio.Event()
+        self._has_pending, self._has_acted = trio.Event(), trio.Event()
         self._scan_periods = self._exact_periods = 0
         self._seen_versions = self._versions()
         self._logged_conflicts: set[str] = set()
@@ -112,6 +112,20 @@ class AdoptingEnforcer:
         }
         return adopted | self._own.classes_by_pid()
 
+    @property
+    def own(self) -> CgroupEnforcer:
+        return self._own
+
+    @property
+    def subtree(self) -> AdoptedSubtree:
+        return self._subtree
+
+    async def wait_for_new_units(self) -> None:
+        """Returns once a scan has found a unit that isn't there now."""
+        known = self._subtree.units
+        while self._subtree.units is known or self._subtree.units.keys() <= known.keys():
+            await self._has_acted.wait()
+
     def counters(self) -> dict[str, CpuCounters]:
         if self._has_stopped:  # The machine may be shutting down, and the ledger is a period old.
             self._call_logging_errors(self._count_usage)
@@ -165,6 +179,8 @@ class AdoptingEnforcer:
             while self._pending:
                 action = self._pending.pop(next(iter(self._pending)))
                 controls = await trio.to_thread.run_sync(self._call_logging_errors, action)
+                self._has_acted.set()
+                self._has_acted = trio.Event()
                 if isinstance(controls, Controls) and self._is_steering:
                     self._own.enforce(controls)
 

@@ -1,4 +1,4 @@
-"""What an adopted cgroup's weight or quota would be without rackbank, as others change it.
+"""What an adopted cgroup's weight, quota or memory limit would be without rackbank.
 
 Rackbank records each value before it writes it. Any other value that turns up is therefore somebody
 else's, and becomes the new original.
@@ -6,11 +6,13 @@ else's, and becomes the new original.
 
 import contextlib
 import math
+import mmap
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rackbank.agents.adoption.systemd import UNSET, SettingKind, Systemd, SystemdRefused
 from rackbank.agents.cgroups.cgroup import Cgroup
+from rackbank.agents.cgroups.memory import has_limit_file, read_limit
 from rackbank.common.serialization import serialized_as
 
 _ROUNDING = 0.001
@@ -20,7 +22,7 @@ _ROUNDING = 0.001
 @serialized_as("Original", kind="knob")
 @dataclass(frozen=True)
 class OriginalSetting:
-    """One cgroup's weight or quota, as it would be without rackbank."""
+    """One cgroup's weight, quota or limit on memory or swap, as it would be without rackbank."""
 
     path: str
     kind: SettingKind
@@ -29,7 +31,7 @@ class OriginalSetting:
     inode: int
     """Distinguishes the cgroup from a later cgroup of the same name."""
     value: float | None
-    """What the cgroup's file held, if anything: the kernel's weight, or a quota in CPUs."""
+    """What the cgroup's file held, if anything: the kernel's weight, CPUs, or bytes."""
     unit: str | None = None
     """The systemd unit, if the cgroup is set through systemd. The next fields describe the unit."""
     unit_value: int = 0
@@ -52,7 +54,9 @@ class OriginalSetting:
         """What systemd writes to the cgroup's file for this value of the unit's property."""
         if self.kind == "weight":
             return self.cgroup.default_weight if unit_value in (0, UNSET) else unit_value
-        return None if unit_value == UNSET else unit_value / 1e6
+        if unit_value == UNSET:
+            return None
+        return unit_value / 1e6 if self.kind == "quota" else unit_value - unit_value % mmap.PAGESIZE
 
     @property
     def cgroup(self) -> Cgroup:
@@ -106,7 +110,8 @@ class ChangeDetector:
         if not is_ours(in_force):
             theirs = in_force
         elif saved.configured not in (None, original.configured) and not original.had_drop_in:
-            theirs = original.configured or UNSET
+            is_zero_limit = saved.kind == "swap" and original.configured == 0
+            theirs = 0 if is_zero_limit else original.configured or UNSET
         if theirs != saved.unit_value:
             original = replace(original, unit_value=theirs, value=saved.in_kernel(theirs))
         # What systemd has written, as at a reload, is nobody's direct write.
@@ -117,7 +122,7 @@ def with_direct_write(saved: OriginalSetting, *expected: float | None) -> Origin
     """The original, or else an unexpected value that somebody has written to the cgroup's file."""
     cgroup = saved.cgroup
     with contextlib.suppress(OSError):
-        if saved.written and cgroup.has_weight() and not cgroup.is_idle_class():
+        if saved.written and _is_settable(cgroup, saved.kind):
             now = read_setting(cgroup, saved.kind)
             is_known = any(_is_same(now, each) for each in (saved.value, *expected))
             if not (is_known or saved.is_ours(now)) and saved.cgroup_exists():
@@ -140,10 +145,20 @@ def _with_quota(saved: OriginalSetting, cpus: float) -> OriginalSetting:
 
 
 def _is_same(one: float | None, other: float | None) -> bool:
-    return math.isclose(one or math.inf, other or math.inf, abs_tol=_ROUNDING)
+    if one is None or other is None:
+        return one is other
+    return math.isclose(one, other, abs_tol=_ROUNDING)
+
+
+def _is_settable(cgroup: Cgroup, kind: SettingKind) -> bool:
+    if kind in ("memory", "swap"):
+        return has_limit_file(cgroup.version, cgroup.cpu, kind)
+    return cgroup.has_weight() and not cgroup.is_idle_class()
 
 
 def read_setting(cgroup: Cgroup, kind: SettingKind) -> float | None:
     if kind == "quota":
         return cgroup.quota()
-    return cgroup.weight() if cgroup.has_weight() else None
+    if kind == "weight":
+        return cgroup.weight() if cgroup.has_weight() else None
+    return read_limit(cgroup.version, cgroup.cpu, kind)

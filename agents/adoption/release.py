@@ -16,8 +16,8 @@ from pathlib import Path
 
 from rackbank.agents.adoption.agents_slice import SLICE, set_slice_weight
 from rackbank.agents.adoption.scanner import CgroupScanner
-from rackbank.agents.adoption.settings import ReleaseMarker, restore_all
-from rackbank.agents.adoption.subtree import AdoptedSubtree, NodeResources
+from rackbank.agents.adoption.settings import ReleaseMarker, SettingsWriter, restore_all
+from rackbank.agents.adoption.subtree import AdoptedSubtree, NodeResources, log_cgroup_error
 from rackbank.agents.adoption.systemd import Systemd
 from rackbank.agents.cgroups.cgroup import Cgroup
 from rackbank.agents.cgroups.cgroup_enforcer import class_cgroups
@@ -26,6 +26,7 @@ from rackbank.agents.cgroups.home import HomeCgroup, has_systemd, home_name
 from rackbank.agents.cgroups.meters import MeterContext
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.folders import SYSTEM_STATE
+from rackbank.agents.memory.settings import OWN_PREFIX, MemoryWriter
 from rackbank.agents.state_folder import MemberRecord, load_documents, read_record, running_pid
 from rackbank.banking.adoption.units import UnitDemand
 from rackbank.banking.measure import ClassReading, Measurement
@@ -60,7 +61,7 @@ class NodeRelease:
         self._state, self._marker = state, ReleaseMarker(state)
 
     def release(self) -> ReleaseResult:
-        """Restores every weight and quota, and keeps any agent from changing them."""
+        """Restores every weight, quota and memory limit, and keeps any agent from changing them."""
         faults = []
         with _needing_root():
             try:
@@ -99,6 +100,8 @@ class NodeRelease:
                     )
                 load_documents(self._state, documents := folder.load_documents())
                 if not self._marker.is_set() and documents.modes.of(record.name) != "observe":
+                    # No agent will raise a limit that is a part of a class's, or report its kills.
+                    restore_all(self._state, log_cgroup_error, MemoryWriter)
                     self._write_plain(documents.policy, record)
                     return True
             except (RackbankError, OSError):
@@ -109,7 +112,13 @@ class NodeRelease:
 
     def _restore(self) -> ReleaseResult:
         faults: list[str] = []
-        restored = restore_all(self._state, lambda what, why: faults.append(f"{what}: {why}"))
+
+        def on_error(what: str, why: Exception) -> None:
+            faults.append(f"{what}: {why}")
+
+        writers = SettingsWriter, MemoryWriter
+        paths = {path for each in writers for path in restore_all(self._state, on_error, each)}
+        restored = sorted(path for path in paths if not path.startswith(OWN_PREFIX))
         self._set_own_weights(None)
         if not running_pid(self._state) and (home := self._home()) and home.cgroup.exists():
             with contextlib.suppress(OSError):  # An agent that runs removes it itself.

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ClassVar
 
 from rackbank.agents import json_files
 from rackbank.agents.adoption.originals import (
@@ -34,6 +35,8 @@ _RELEASED = "released"
 _LOCK_TIMEOUT_S = 5.0
 
 ORIGINALS = "originals.json"
+MEMORY_ORIGINALS = "memory-originals.json"
+_CPU_KINDS: tuple[SettingKind, ...] = "weight", "quota"
 
 OnCgroupError = Callable[[str, Exception], None]
 
@@ -87,8 +90,8 @@ class _OriginalsFile:
 class OriginalSettings:
     """The saved originals. The agent and `release` both write them, under `write_lock`."""
 
-    def __init__(self, state: Path) -> None:
-        self.path = state / ORIGINALS
+    def __init__(self, state: Path, name: str = ORIGINALS) -> None:
+        self.path = state / name
         self.damaged_path = self.path.with_suffix(".damaged")
         self._stale_path = self.path.with_suffix(".stale")
         """Exists if values have been written that the file doesn't list."""
@@ -106,6 +109,14 @@ class OriginalSettings:
             kept = tuple(replace(each, written=()) for each in kept)
         self.originals = {(each.path, each.kind): each for each in kept}
         self._loaded_identity = identity
+        return True
+
+    def reload(self, marker: ReleaseMarker) -> bool:
+        """Like `refresh`, for the agent, which replaces a file that is damaged or has gone."""
+        with contextlib.suppress(json_files.CorruptFile):
+            if not self.originals or self.path.exists() or marker.is_set():
+                return self.refresh()
+        self.repair()  # Otherwise our own values would be saved as the originals.
         return True
 
     def repair(self) -> None:
@@ -158,6 +169,7 @@ def _boot_id() -> str:
 class SettingsWriter:
     """Sets and restores adopted cgroups' weights and quotas, directly or through systemd."""
 
+    file_name: ClassVar[str] = ORIGINALS
     _store: OriginalSettings
     _systemd: Systemd
     _on_error: OnCgroupError
@@ -281,16 +293,17 @@ class SettingsWriter:
             cgroup.set_weight(round(value))
 
     def _set_unit(self, saved: OriginalSetting, unit: str, unit_value: int) -> None:
-        """systemd writes both the weight and the quota, so one written directly is put back."""
-        other: SettingKind = "quota" if saved.kind == "weight" else "weight"
-        before = replace(saved, kind=other, value=None, unit=None)
-        with contextlib.suppress(OSError):
-            before = replace(before, value=read_setting(saved.cgroup, other))
-            before = replace(before, period_usec=saved.cgroup.quota_period_usec())
+        """systemd rewrites every file, so a weight or quota written directly is put back."""
+        others = []
+        for kind in (each for each in _CPU_KINDS if each != saved.kind):
+            with contextlib.suppress(OSError):
+                if value := read_setting(saved.cgroup, kind):
+                    before = replace(saved, kind=kind, value=value, unit=None)
+                    others.append(replace(before, period_usec=saved.cgroup.quota_period_usec()))
         self._systemd.set(unit, saved.kind, unit_value)
-        with contextlib.suppress(OSError):
-            if before.value:
-                self._restore_file(before)
+        for each in others:
+            with contextlib.suppress(OSError):
+                self._restore_file(each)
 
     def _restore_unit(self, saved: OriginalSetting) -> None:
         if saved.unit and (saved.cgroup_exists() or self._survives_restart(saved)):
@@ -328,9 +341,11 @@ class SettingsWriter:
             self._on_error(path, error)
 
 
-def restore_all(state: Path, on_error: OnCgroupError) -> list[str]:
-    """Restores every saved original. Returns the paths of the restored cgroups."""
-    store = OriginalSettings(state)
+def restore_all(
+    state: Path, on_error: OnCgroupError, writer: type[SettingsWriter] = SettingsWriter
+) -> list[str]:
+    """Restores every original that a writer has saved. Returns the restored cgroups' paths."""
+    store = OriginalSettings(state, writer.file_name)
     with ReleaseMarker(state).write_lock() as has_lock, contextlib.closing(Systemd()) as systemd:
         try:
             store.refresh()
@@ -339,9 +354,9 @@ def restore_all(state: Path, on_error: OnCgroupError) -> list[str]:
         except Failure as error:
             on_error("the originals can't be read", error)
         if store.has_lost_entries():
-            remedy = "reboot, or set those weights by hand and delete this file"
+            remedy = "reboot, or set those cgroups by hand and delete this file"
             on_error(str(store.damaged_path), Failure(f"some originals were lost; {remedy}"))
         # An agent that is stuck will finish its writes, and then needs the originals itself.
         originals = list(store.originals.values())
-        restored = SettingsWriter(store, systemd, on_error).restore(originals, forget=has_lock)
+        restored = writer(store, systemd, on_error).restore(originals, forget=has_lock)
     return sorted({each.path for each in restored})

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from rackbank.agents import json_files
 from rackbank.agents.adoption.ledger import UsageLedger
 from rackbank.agents.adoption.meters import IdleUnits, MeteredUnit, UnitMeter
 from rackbank.agents.adoption.nested_quotas import is_nested_quota, write_quotas
@@ -274,15 +273,7 @@ class AdoptedSubtree:
 
     def _reload_originals(self) -> bool:
         """Returns whether another process has changed the file, which makes `settings` stale."""
-        store, is_changed = self._store, True
-        try:
-            if store.originals and not (store.path.exists() or self._marker.is_set()):
-                store.repair()  # Otherwise our own weights would be saved as the originals.
-            else:
-                is_changed = store.refresh()
-        except json_files.CorruptFile:
-            store.repair()
-        if is_changed:
+        if is_changed := self._store.reload(self._marker):
             self.settings = {}
         return is_changed
 

@@ -1,4 +1,4 @@
-"""A D-Bus client for the CPU properties of systemd units. See org.freedesktop.systemd1(5).
+"""A D-Bus client for units' limits and weights. See org.freedesktop.systemd1(5).
 
 systemd rewrites a unit's cgroup files at each reload, so a weight lasts only if it is set through
 systemd. Properties are set for the runtime only, so a reboot undoes them.
@@ -10,17 +10,21 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
+from rackbank.agents.cgroups.memory import node_bytes
 from rackbank.common.errors import Failure
 
-SettingKind = Literal["weight", "quota"]
+SettingKind = Literal["weight", "quota", "memory", "swap"]
 BUS_TIMEOUT_S = 10.0
 UNSET = 2**64 - 1
 
-_PROPERTIES = {"weight": "CPUWeight", "quota": "CPUQuotaPerSecUSec"}
-_DROP_INS = {"weight": "50-CPUWeight.conf", "quota": "50-CPUQuota.conf"}
+_KEYS = {"weight": "CPUWeight", "quota": "CPUQuota", "memory": "MemoryMax", "swap": "MemorySwapMax"}
+_PROPERTIES = _KEYS | {"quota": "CPUQuotaPerSecUSec"}
+_SIZE = r"([0-9]+(?:\.[0-9]+)?[ \t]*[BKMGTPE%]?|infinity)?"
 _ASSIGNMENTS = {
     "weight": re.compile(r"^\s*CPUWeight[ \t]*=[ \t]*([0-9]*|idle)\s*$", re.M),
     "quota": re.compile(r"^\s*CPUQuota[ \t]*=[ \t]*(?:([0-9]+(?:\.[0-9]+)?)%)?\s*$", re.M),
+    "memory": re.compile(rf"^\s*MemoryMax[ \t]*=[ \t]*{_SIZE}\s*$", re.M),
+    "swap": re.compile(rf"^\s*MemorySwapMax[ \t]*=[ \t]*{_SIZE}\s*$", re.M),
 }
 _SERVICE = "org.freedesktop.systemd1"
 _MANAGER = "/org/freedesktop/systemd1", f"{_SERVICE}.Manager"
@@ -47,7 +51,7 @@ class Systemd:
         self.get("system.slice", "weight")
 
     def get(self, unit: str, kind: SettingKind) -> int:
-        """Returns a weight, or a quota in microseconds per second. It may be `UNSET`."""
+        """Returns a weight, a quota in microseconds per second, or bytes. It may be `UNSET`."""
         (value,) = self._properties(unit, unit.rpartition(".")[2].title(), _PROPERTIES[kind])
         return int(value)
 
@@ -88,7 +92,7 @@ class Systemd:
 
     def _drop_ins(self, unit: str, kind: SettingKind) -> list[Path]:
         folders = "system.control", "transient"
-        return [self._runtime / each / f"{unit}.d" / _DROP_INS[kind] for each in folders]
+        return [self._runtime / each / f"{unit}.d/50-{_KEYS[kind]}.conf" for each in folders]
 
     def _properties(self, unit: str, interface: str, *names: str) -> list[Any]:
         (path,) = self._call(*_MANAGER, "GetUnit", "s", unit)
@@ -127,8 +131,14 @@ def _last_assignment(kind: SettingKind, files: Iterable[Path]) -> int | None:
             values += _ASSIGNMENTS[kind].findall(file.read_text(errors="replace"))
     if not values:
         return None
-    if not values[-1]:
+    if values[-1] in ("", "infinity"):
         return UNSET
     if kind == "quota":
         return round(float(values[-1]) * 10_000)
-    return 0 if values[-1] == "idle" else int(values[-1])
+    if kind == "weight":
+        return 0 if values[-1] == "idle" else int(values[-1])
+    number = values[-1].rstrip("BKMGTPE%")
+    suffix = values[-1].removeprefix(number) or "B"
+    return int(
+        float(number) * (node_bytes() / 100 if suffix == "%" else 1024 ** "BKMGTPE".index(suffix))
+    )

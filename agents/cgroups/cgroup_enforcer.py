@@ -5,8 +5,12 @@ import math
 import os
 import time
 from collections.abc import Collection
+from pathlib import Path
+from typing import Protocol
 
-from rackbank.agents.cgroups.cgroup import Cgroup, tightest_quota
+import trio
+
+from rackbank.agents.cgroups.cgroup import Cgroup, tightest_quota, write
 from rackbank.agents.cgroups.class_quota import ClassQuota
 from rackbank.agents.cgroups.counters import CgroupCounter, CpuCounters
 from rackbank.agents.cgroups.cpus import NodeCpus
@@ -58,6 +62,14 @@ def _reachable_cpus(classes: Collection[CpuRates]) -> float:
     return used + sum(min(each.throttled, each.demand - each.usage) for each in classes)
 
 
+class MemoryAdmission(Protocol):
+    """What the enforcer asks of the memory guard. `memory/service.py` implements it."""
+
+    def prepare(self, name: str) -> None: ...
+
+    async def before_move(self, name: str, pid: int) -> tuple[frozenset[Path], str | None]: ...
+
+
 class _ClassCgroup(CgroupMeter):
     """One class's cgroup, and its counters."""
 
@@ -87,6 +99,8 @@ class CgroupEnforcer:
         self.home, self._cpus_max, self._stat_path = home, cpus, stat_path
         self._node_cpus = NodeCpus(home.work, pinned)
         self.metering = MeterContext(frozenset(), use_pressure)
+        self.memory: MemoryAdmission | None = None
+        """Set while the policy has `node_memory_max`."""
         self._newest_inode = 0
         self._classes = {name: self._open_class(name) for name in class_cgroups(home)}
         self._found_weights: dict[str, float] = {
@@ -129,7 +143,7 @@ class CgroupEnforcer:
                 group.active_at = now
             elif now - group.active_at > _EMPTY_S:
                 group.active_at = now
-                if group.cgroup.remove_class():
+                if self.home.remove_class(class_cgroup_name(name)):
                     del self._classes[name]
                     continue
             try:
@@ -153,6 +167,10 @@ class CgroupEnforcer:
             totals[group.inode] = CgroupCounter(name, group.usage.last, parent)
         self._newest_inode = max([self._newest_inode, *totals])
         return {"own": CpuCounters(totals, self._newest_inode)}
+
+    def class_meters(self) -> dict[str, tuple[int, float]]:
+        """The inode of each class's cgroup, and the CPU time that it had when last measured."""
+        return {name: (group.inode, group.usage.last) for name, group in self._classes.items()}
 
     def enforce(self, controls: Controls | None) -> None:
         self._set_has_home(controls is not None or bool(self._classes))
@@ -179,9 +197,15 @@ class CgroupEnforcer:
         if name not in self._classes or not self._classes[name].cgroup.exists():
             self._classes[name] = self._open_class(name)
         self._classes[name].active_at = time.monotonic()
+        if self.memory:
+            self.memory.prepare(name)
 
     async def add(self, name: str, pid: int) -> None:
-        await self._tethers.admit(pid, self._classes[name].cgroup)
+        cgroup, guard = self._classes[name].cgroup, self.memory
+        shared, memory_v1 = await guard.before_move(name, pid) if guard else (frozenset(), None)
+        await self._tethers.admit(pid, cgroup, shared)
+        if memory_v1:
+            await trio.to_thread.run_sync(write, f"{memory_v1}/cgroup.procs", pid)
         if self._node_cpus.pinned:
             os.sched_setaffinity(pid, self._node_cpus.affinity())
 

@@ -28,7 +28,14 @@ from typing import Self
 
 from pydantic import TypeAdapter
 
-from rackbank.agents.cgroups.cgroup import EXEC_CGROUP, Cgroup, find_cgroup, read, write
+from rackbank.agents.cgroups.cgroup import (
+    EXEC_CGROUP,
+    Cgroup,
+    find_cgroup,
+    find_folders,
+    read,
+    write,
+)
 from rackbank.agents.cgroups.enforcer import WorkRecord
 from rackbank.agents.logs import log
 from rackbank.common.errors import Failure
@@ -106,9 +113,33 @@ class HomeCgroup:
                     exec_cgroup.add(pid)
         return False
 
+    def memory_v1(self) -> str | None:
+        """The folder for this member's work in v1's memory hierarchy, if one is writable."""
+        with contextlib.suppress(Failure):
+            path = f"/system.slice/{Path(self.cgroup.cpu).name}" if self.is_scope else None
+            folder = find_folders(path=path).get("memory")
+            # The scope may be yet to be made.
+            if folder and os.access(Path(folder).parent if self.is_scope else folder, os.W_OK):
+                return folder
+        return None
+
+    def class_memory_v1(self, class_cgroup: str) -> Path | None:
+        """A class's place in v1's memory hierarchy. It exists if the class has had a limit."""
+        folder = self.memory_v1() if self.cgroup.version == 1 else None
+        return Path(folder, f"{Path(self.cgroup.cpu).name}-{class_cgroup}") if folder else None
+
+    def remove_class(self, class_cgroup: str) -> bool:
+        """Returns whether the class's cgroup is gone. The kernel refuses while it isn't empty."""
+        if not self.work.child(class_cgroup).remove_class():
+            return False
+        if memory := self.class_memory_v1(class_cgroup):
+            with contextlib.suppress(OSError):
+                memory.rmdir()
+        return True
+
     def remove_if_empty(self) -> bool:
         for name in self.work.children():
-            self.work.child(name).remove_class()
+            self.remove_class(name)
         if not self.work.remove():
             return False
         if self.is_scope:

@@ -18,7 +18,7 @@ import re
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,9 +58,12 @@ class Tethers:
             for name in filter(_NAME.fullmatch, cgroup.children()):
                 self._work[name] = _TetheredWork(cgroup.child(name), _origin(name) or cgroup)
 
-    async def admit(self, pid: int, service_class: Cgroup) -> None:
-        """Moves a process into a class's cgroup. Raises `Failure` if it would escape a limit."""
-        origin = self._checked_origin(pid, service_class)
+    async def admit(self, pid: int, service_class: Cgroup, shared: Set[Path] = frozenset()) -> None:
+        """Moves a process into a class's cgroup. Raises `Failure` if it would escape a limit.
+
+        `shared` has the files of limits that bind the class's cgroup too, by other means.
+        """
+        origin = self._checked_origin(pid, service_class, shared)
         # A move waits for an RCU grace period on every CPU, which can take tens of milliseconds.
         if not self._needs_tether(pid, origin, service_class):
             await trio.to_thread.run_sync(service_class.exec_cgroup().add, pid)
@@ -93,7 +96,7 @@ class Tethers:
                 log.warning("enforcing_failed", cgroup=work.cgroup.cpu, reason=str(error))
         self._share_process_limits()
 
-    def _checked_origin(self, pid: int, destination: Cgroup) -> Cgroup:
+    def _checked_origin(self, pid: int, destination: Cgroup, shared: Set[Path]) -> Cgroup:
         """The cgroup that the process came from, before any earlier `exec`."""
         origin = find_cgroup(pid=pid)
         if origin.version != destination.version or (destination.unified and not origin.unified):
@@ -102,28 +105,30 @@ class Tethers:
             raise Failure("this process belongs to a lease, and can't leave it; submit another job")
         earlier = self._work.get(Path(origin.cpu).name)
         if earlier and earlier.cgroup.cpu == origin.cpu:
-            self._check_limits(origin.parent(), destination)
+            self._check_limits(origin.parent(), destination, shared)
             origin = earlier.origin
-        self._check_limits(origin, destination)
+        self._check_limits(origin, destination, shared)
         return origin
 
-    def _check_limits(self, origin: Cgroup, destination: Cgroup) -> None:
+    def _check_limits(self, origin: Cgroup, destination: Cgroup, shared: Set[Path]) -> None:
         unified = _unified_left(origin, destination)
         left = limits.folders_left(origin.cpu, destination.cpu)
         left += limits.folders_left(origin.accounting, destination.accounting)
         for folder in dict.fromkeys(left + unified):
             is_class = folder.parent == Path(self._home.work.cpu)
             for name, value in limits.limits_of(folder):
+                if folder / name in shared:
+                    continue
                 if name == limits.PROCESSES_FILE and folder in unified:
                     if limits.is_default_process_limit(int(value)):
                         continue
                 elif is_class and name in limits.QUOTA_FILES:  # That is the class's `max`.
                     continue
-                raise _refusal(f"{name} = {value}", folder)
+                raise refusal(f"{name} = {value}", folder)
         for folder in unified:
             has_programs = limits.has_bpf_programs(folder)
             if has_programs:
-                raise _refusal("the filter of devices or the network", folder)
+                raise refusal("the filter of devices or the network", folder)
             if has_programs is None and _may_be_filtered(folder):
                 raise Failure(
                     f"the agent may not ask whether {folder} filters devices or the network; "
@@ -149,7 +154,7 @@ class Tethers:
                 if used >= limit:
                     raise Failure(f"{folder} has all the {limit} processes it may; end some")
                 if not self._home.enable_beneath(service_class, "pids"):
-                    raise _refusal(f"{limits.PROCESSES_FILE} = {limit}", folder)
+                    raise refusal(f"{limits.PROCESSES_FILE} = {limit}", folder)
 
     def _share_process_limits(self) -> None:
         """Divides what is left of each limit among the work that came from beneath it."""
@@ -183,7 +188,7 @@ class Tethers:
         return tether
 
 
-def _refusal(limit: str, folder: Path) -> Failure:
+def refusal(limit: str, folder: Path) -> Failure:
     return Failure(f"entering a class would free this process of {limit} in {folder}; {_REMEDY}")
 
 

@@ -31,6 +31,7 @@ from rackbank.agents.cgroups.home import HomeCgroup, home_name, leave_home, open
 from rackbank.agents.cleanup import CleanupProcess
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.daemon.driver import Daemon
+from rackbank.agents.daemon.memory import guard_memory
 from rackbank.agents.daemon.options import AgentOptions
 from rackbank.agents.directory import directory
 from rackbank.agents.folders import DEV_PLAN, socket_folders
@@ -127,8 +128,11 @@ async def _run(options: AgentOptions) -> None:
             nursery.start_soon(trim_heap_periodically)
             nursery.start_soon(notifier.run)
             nursery.start_soon(resolver.resolve_forever, daemon)
+            is_enforcing = partial(_is_enforcing, options, documents)
+            if enforcer:
+                guard = partial(guard_memory, enforcer, state.path, documents, config.period)
+                nursery.start_soon(guard, is_enforcing, daemon.handle)
             if enforcer and runs_in_slice():
-                is_enforcing = partial(_is_enforcing, options, documents)
                 nursery.start_soon(keep_slice_weight, is_enforcing, config.period)
             if serve_http:
                 nursery.start_soon(serve_http, daemon.requests.ask, daemon.health)

@@ -15,8 +15,9 @@ from rackbank.agents import json_files
 from rackbank.agents.adoption.release import AGENT_UNIT, UNIT_FOLDER
 from rackbank.agents.adoption.settings import ReleaseMarker
 from rackbank.agents.adoption.systemd import Systemd
-from rackbank.agents.cgroups.cgroup import find_cgroup
+from rackbank.agents.cgroups.cgroup import find_cgroup, find_folders, read
 from rackbank.agents.cgroups.home import check_home_parent, has_systemd
+from rackbank.agents.cgroups.memory import has_limit_file
 from rackbank.agents.cluster_folder import CLUSTER_KEY, OPERATOR_KEY
 from rackbank.agents.daemon.location import find_own_host
 from rackbank.agents.doctor import CHECKS
@@ -25,7 +26,7 @@ from rackbank.agents.doctor.scheduler import NoWeights, bpf_scheduler, follows_w
 from rackbank.agents.folders import CONFIGURATION, DEV_PLAN, SYSTEM_CLUSTER
 from rackbank.agents.network.addresses import family_of, is_loopback, resolve_seeds, udp_socket
 from rackbank.agents.network.endpoint import listen_error_text
-from rackbank.agents.state_folder import peek_at_keyring, peek_at_record
+from rackbank.agents.state_folder import load_documents, peek_at_keyring, peek_at_record
 from rackbank.common.errors import Failure, RackbankError, listed
 from rackbank.topology.address import split_address
 from rackbank.topology.location import DEFAULT_LOCATION
@@ -163,6 +164,33 @@ def _check_systemd(member: CheckedMember) -> Finding | None:
     with contextlib.closing(Systemd()) as bus:
         bus.check()
     return ok("it answers on the system bus")
+
+
+def _check_memory(member: CheckedMember) -> Finding | None:
+    """Applies only if the policy has `node_memory_max`."""
+    documents = member.folder.load_documents()
+    with contextlib.suppress(RackbankError, OSError):  # The state folder has its own check.
+        load_documents(member.state, documents)
+    if not documents.policy.has_memory_max:
+        return None
+    path = member.adopt_under or member.cgroup or "/"
+    cgroup, useless = find_cgroup(path=path), "so node_memory_max would do nothing"
+    if cgroup.version == 2:
+        if "memory" in read(f"{cgroup.cpu}/cgroup.controllers").split():
+            return ok("the memory controller is available")
+        remedy = "boot with cgroup_enable=memory, or delegate it to this cgroup"
+        return failed(f"{cgroup.cpu} hasn't been given the memory controller, {useless}", remedy)
+    if not (folder := find_folders(path=path).get("memory")):
+        remedy = "boot with cgroup_enable=memory, and mount it"
+        return failed(f"no hierarchy with the memory controller is mounted, {useless}", remedy)
+    if not os.access(folder, os.W_OK):
+        return failed(f"{folder} can't be written, {useless}", "make it, or run this as root")
+    if not has_limit_file(1, folder, "swap") and len(read("/proc/swaps").splitlines()) > 1:
+        text = (
+            "swap isn't accounted, so work that outgrows node_memory_max crawls instead of ending"
+        )
+        return warning(text, "boot with swapaccount=1")
+    return ok("the memory controller is available")
 
 
 def _check_ports(member: CheckedMember) -> Finding | None:
@@ -317,6 +345,7 @@ _CHECKS = {
     "scheduler": _Check(_check_scheduler, ("cgroups", "delegation"), for_nodes=True),
     "pressure": _Check(_check_pressure, ("cgroups", "delegation"), for_nodes=True),
     "systemd": _Check(_check_systemd, ("cgroups",), for_nodes=True),
+    "memory": _Check(_check_memory, ("cluster_folder", "cgroups"), for_nodes=True),
     "ports": _Check(_check_ports, ("cluster_folder",)),
     "seeds": _Check(_check_seeds, ("cluster_folder", "cluster_key", "ports")),
     "location": _Check(_check_location, ("cluster_folder",)),

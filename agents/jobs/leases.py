@@ -12,7 +12,6 @@ a separate hierarchy, in which the lease has a second cgroup.
 import contextlib
 import json
 import math
-import os
 import resource
 import socket
 import time
@@ -23,7 +22,7 @@ from pathlib import Path
 import trio
 
 from rackbank.agents import json_files
-from rackbank.agents.cgroups.cgroup import Cgroup, find_folders, read, write
+from rackbank.agents.cgroups.cgroup import Cgroup, read, write
 from rackbank.agents.cgroups.cgroup_enforcer import class_cgroup_name
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.cgroups.home import LEASE_PREFIX, HomeCgroup, home_name, kill_all
@@ -99,7 +98,7 @@ class LeaseFolder:
         self.path = state.path / LEASES
         self.label = home_name(state.record.cluster_id, state.record.name)
         self.home = HomeCgroup.from_record(state.record.work, self.label)
-        self._memory_v1 = _memory_v1(self.home) if self.home else None
+        self._memory_v1 = self.home.memory_v1() if self.home else None
 
     def memory_bound(self) -> float:
         """The lowest memory limit of the cgroups that contain this member's leases, in bytes."""
@@ -120,6 +119,9 @@ class LeaseFolder:
             name = LEASE_PREFIX + lease.id
             cgroup = self.home.work.child(class_cgroup_name(lease.service_class)).child(name)
             memory = self._memory_v1 and f"{self._memory_v1}/{self.label}-{name}"
+            guarded = self.home.class_memory_v1(class_cgroup_name(lease.service_class))
+            if guarded and guarded.is_dir():  # So that it counts against `node_memory_max`.
+                memory = str(guarded / name)
             if cgroup.version == 2 and self.home.enable_beneath(cgroup.parent(), "memory"):
                 memory = cgroup.cpu
             cgroups = LeaseCgroups(create, cgroup, memory)
@@ -165,17 +167,6 @@ def clear_leases(state: Path) -> None:
         while not cgroups.remove() and time.monotonic() < deadline:
             time.sleep(0.02)
         remove_lease_files(state / LEASES, cgroups.grant.lease.id)
-
-
-def _memory_v1(home: HomeCgroup) -> str | None:
-    """The folder for leases in cgroup v1's memory hierarchy, if there is a writable one."""
-    with contextlib.suppress(Failure):
-        path = f"/system.slice/{Path(home.cgroup.cpu).name}" if home.is_scope else None
-        folder = find_folders(path=path).get("memory")
-        # The scope may be yet to be made.
-        if folder and os.access(Path(folder).parent if home.is_scope else folder, os.W_OK):
-            return folder
-    return None
 
 
 @dataclass(eq=False)

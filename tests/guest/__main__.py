@@ -17,6 +17,7 @@ from tests.guest.checks import (
     caps,
     dev_clusters,
     jobs,
+    memory,
     no_harm,
     one_machine,
     own_units,
@@ -47,7 +48,7 @@ def passes(check):
 def main(names):
     if not Path("/share/start").exists():
         sys.exit("these checks change the whole system; start them with tests/guest/run")
-    modules = [dev_clusters, own_units, shipped_units, jobs, adoption, caps, no_harm]
+    modules = [dev_clusters, own_units, shipped_units, jobs, adoption, caps, memory, no_harm]
     modules += [two_nodes, restarts, one_machine, ansible_role]
     named = [each for module in modules for each in vars(module).items()]
     checks = {n.removeprefix("check_"): f for n, f in named if n.startswith("check_")}

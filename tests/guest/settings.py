@@ -1,4 +1,4 @@
-"""Every weight and quota on the machine, as the kernel and as systemd have them."""
+"""Every weight, quota and memory limit on the machine, as the kernel and as systemd have them."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,10 @@ from tests.guest.system import CGROUPS
 
 _UNSET = 2**64 - 1
 _FILES = {"cpu.weight": "100", "cpu.max": "max 100000"}
+_FILES |= dict.fromkeys(["memory.max", "memory.high", "memory.swap.max"], "max")
+_FILES |= {"memory.oom.group": "0"}
 _PROPERTIES = dict.fromkeys(["CPUWeight", "CPUQuotaPerSecUSec", "CPUQuotaPeriodUSec"], _UNSET)
+_PROPERTIES |= dict.fromkeys(["MemoryMax", "MemorySwapMax"], _UNSET)
 _SYSTEMD = "org.freedesktop.systemd1"
 
 
@@ -38,15 +41,16 @@ def _properties():
 
 
 def cpu_settings():
-    """Those that aren't the default, as the files come and go with the cpu controller."""
+    """Those that aren't the default, as the files come and go with their controllers."""
     found = dict(_properties())
     for name in _FILES:
         for file in CGROUPS.glob(f"**/{name}"):
             found[str(file.parent.relative_to(CGROUPS)), name] = file.read_text().strip()
     # One that is left would override the unit's own file until the next boot.
     for folder in ("/run/systemd/system.control", "/run/systemd/transient", "/etc/systemd"):
-        for file in Path(folder).glob("**/*.d/*CPU*.conf"):
-            found[file.parent.name, file.name] = file.read_text().splitlines()[-1]
+        for file in Path(folder).glob("**/*.d/*.conf"):
+            if "CPU" in file.name or "Memory" in file.name:
+                found[file.parent.name, file.name] = file.read_text().splitlines()[-1]
     return {
         (place, name): value
         for (place, name), value in found.items()
