@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from rackbank.hierarchy.settings import MemberClock
-from rackbank.hierarchy.wire.requests import EVENT_CHARS_MAX, ClusterEvent
+from rackbank.hierarchy.wire.requests import EVENT_CHARS_MAX, ClusterEvent, NoticeFacts
 
 EVENTS_MAX = 2000
 """How many membership events are kept. As many of the operator's changes are kept beside them, so
@@ -12,6 +12,8 @@ that a restart of every node can't push the operator's changes out."""
 OPERATOR_KINDS = ("policy", "mode", "keys")
 MEMORY_KINDS, MEMORY_EVENTS_MAX = ("killed", "over_memory"), 500
 """Users cause these, so they are kept apart too."""
+NOTICE_KINDS = ("notice", "undelivered")
+_KEPT_APART = OPERATOR_KINDS, MEMORY_KINDS, NOTICE_KINDS
 _CHANGE_TEXTS = {"dead": "stopped answering", "left": "left", "back": "answers again"}
 
 
@@ -30,11 +32,23 @@ class EventLog:
     def is_recording(self) -> bool:
         return self._clock.wall_now is not None
 
-    def record(self, kind: str, subject: str, text: str) -> None:
-        """Adds an event that this member has just seen. Without a wall clock, adds nothing."""
+    def record(
+        self,
+        kind: str,
+        subject: str,
+        text: str,
+        notice: NoticeFacts | None = None,
+        *,
+        after: float | None = None,
+    ) -> None:
+        """Adds an event that this member has just seen. Without a wall clock, adds nothing.
+
+        The event is dated later than `after`, whatever the clock says.
+        """
         if self._clock.wall_now is not None:
-            time = round(max(0.0, self._clock.wall_now), 3)
-            self.add([ClusterEvent(time, kind, subject, self._name, text[:EVENT_CHARS_MAX])])
+            time = round(max(0.0 if after is None else after + 0.001, self._clock.wall_now), 3)
+            text = text[:EVENT_CHARS_MAX]
+            self.add([ClusterEvent(time, kind, subject, self._name, text, notice)])
 
     def record_child(self, child: str, change: str) -> None:
         """Records that a child, which is a member or a domain, is dead, has left or is back."""
@@ -49,12 +63,18 @@ class EventLog:
                 self.entries[event] = self.added
                 self.added += 1
         if len(self.entries) > EVENTS_MAX:
-            groups = defaultdict(list)
-            for event in self.entries:
-                groups[event.kind in OPERATOR_KINDS, event.kind in MEMORY_KINDS].append(event)
-            for (_, is_memory), group in groups.items():
-                most = MEMORY_EVENTS_MAX if is_memory else EVENTS_MAX
-                for event in by_time(group)[:-most] if len(group) > most else ():
+            self._trim()
+
+    def _trim(self) -> None:
+        groups = defaultdict(list)
+        for event in by_time(self.entries):
+            groups[next((g for g in _KEPT_APART if event.kind in g), ())].append(event)
+        # A new root must still find the beginning of each episode that hasn't ended.
+        latest = {e.episode_key: e for e in groups[NOTICE_KINDS] if e.notice}
+        kept = {e for e in latest.values() if e.notice and e.notice.state == "began"}
+        for kinds, group in groups.items():
+            for event in group[: -(MEMORY_EVENTS_MAX if kinds == MEMORY_KINDS else EVENTS_MAX)]:
+                if event not in kept:
                     del self.entries[event]
 
     def since(self, sequence: int) -> list[ClusterEvent]:

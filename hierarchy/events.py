@@ -97,6 +97,15 @@ class OverMemoryLimit:
 
 
 @dataclass(frozen=True, slots=True)
+class DeliveryFailed:
+    """This node couldn't deliver notices by terminal, mail or command."""
+
+    channel: str
+    reason: str
+    count: int = 1
+
+
+@dataclass(frozen=True, slots=True)
 class SeedsResolved:
     """The seeds' host names now resolve to these addresses."""
 
@@ -126,7 +135,7 @@ class Stopped:
 
 _FromNetwork = Received | RequestReceived | Completed | SeedsResolved
 _FromMachine = Measured | WorkArrived | InventoryChanged | KilledForMemory | OverMemoryLimit
-Event = Started | TimerFired | _FromNetwork | _FromMachine | Stopped
+Event = Started | TimerFired | _FromNetwork | _FromMachine | DeliveryFailed | Stopped
 
 
 @dataclass(slots=True)

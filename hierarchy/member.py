@@ -20,6 +20,7 @@ from rackbank.hierarchy.inventory import InventoryRegistry
 from rackbank.hierarchy.ledger_replication import LedgerReplicator
 from rackbank.hierarchy.memory_events import OverMemoryRecorder
 from rackbank.hierarchy.node import LocalNode
+from rackbank.hierarchy.notices.service import NoticeService
 from rackbank.hierarchy.outbox import RELAYED_BYTES_MAX, MemberOutbox
 from rackbank.hierarchy.rpc import MemberRunner
 from rackbank.hierarchy.settings import MemberClock, MemberSettings, Timing
@@ -79,6 +80,7 @@ class Member:
         handlers = handler_table(view, documents, event_log, *parts)
         runner = self._runner = MemberRunner(settings.address, clock, outbox, handlers)
         self._maintenance = SeatMaintenance(view, clock, outbox, documents, membership, runner)
+        self._notices = NoticeService(view, clock, documents, event_log, replicator)
         self._wake_at = math.inf
         self._wall_offset_s: float | None = None
 
@@ -195,6 +197,8 @@ class Member:
                     self._runner.start(coroutine)
                 if event.wall_offset_s is not None:
                     self._wall_offset_s = event.wall_offset_s
+                    for coroutine in self._notices.due_coroutines(self._membership.seats.get(0)):
+                        self._runner.start(coroutine)
                     for coroutine in self._replicator.due_coroutines():
                         self._runner.start(coroutine)
             case events.Completed():
@@ -210,8 +214,8 @@ class Member:
                     self._send_summary_if_due()
             case events.OverMemoryLimit():
                 self._over_memory.on_over(event)
-            case events.KilledForMemory():
-                self._outbox.log("killed_for_memory", service_class=event.service_class)
+            case events.KilledForMemory() | events.DeliveryFailed():
+                self._notices.on_trouble(event)
             case events.SeedsResolved():
                 self._view.seeds = event.seeds
                 self._prober.restart()

@@ -19,6 +19,7 @@ from tests.guest.checks import (
     jobs,
     memory,
     no_harm,
+    notices,
     one_machine,
     own_units,
     restarts,
@@ -49,7 +50,7 @@ def main(names):
     if not Path("/share/start").exists():
         sys.exit("these checks change the whole system; start them with tests/guest/run")
     modules = [dev_clusters, own_units, shipped_units, jobs, adoption, caps, memory, no_harm]
-    modules += [two_nodes, restarts, one_machine, ansible_role]
+    modules += [notices, two_nodes, restarts, one_machine, ansible_role]
     named = [each for module in modules for each in vars(module).items()]
     checks = {n.removeprefix("check_"): f for n, f in named if n.startswith("check_")}
     names = names or list(checks)
