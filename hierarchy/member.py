@@ -214,7 +214,10 @@ class Member:
                     self._send_summary_if_due()
             case events.OverMemoryLimit():
                 self._over_memory.on_over(event)
-            case events.KilledForMemory() | events.DeliveryFailed():
+            case events.KilledForMemory(name, count):
+                self._outbox.log("killed_for_memory", service_class=name, count=count)
+                self._notices.on_trouble(event)
+            case events.DeliveryFailed():
                 self._notices.on_trouble(event)
             case events.SeedsResolved():
                 self._view.seeds = event.seeds
