@@ -33,6 +33,7 @@ from rackbank.banking.memory import (
     memory_limits,
     plan_limits,
 )
+from rackbank.common.errors import RackbankError
 from rackbank.hierarchy.events import KilledForMemory, OverMemoryLimit
 from rackbank.policy.classes import Policy, effective_leaf
 
@@ -40,6 +41,10 @@ CHECKED_PER_PASS = 2
 """How many cgroups each pass reads in full, in rotation, to notice outside changes."""
 IDLE_WRITES_PER_PASS = 4
 """In a parent with many logins, all limits move together. Idle ones are lowered a few at a time."""
+WRITES_PER_BATCH = 16
+"""A batch's originals are saved together. In a larger one, the last reading would be stale."""
+LOOK_AGAIN_PART = 1 / 32
+"""The largest process is looked for again when a cgroup's memory has changed by this part."""
 OPEN_FILES_PART = 1 / 3
 """The part of the agent's open files that counting kills may take."""
 _LOGIN = re.compile(r".*/user-([0-9]+)\.slice")
@@ -63,6 +68,8 @@ class _Guarded:
     original: int | None = None
     kills: KillCounter | None = None
     largest: LargestProcess | None = None
+    looked_at_held: int = 0
+    """What the cgroup held when `largest` was looked for."""
 
     @property
     def use(self) -> MemoryUse:
@@ -92,6 +99,7 @@ class MemoryGuard:
         self._sharing: dict[str, list[_Guarded]] = {}
         """The cgroups beneath each topmost class that has a limit. They are planned together."""
         self._unplanned: set[str] = set()
+        self._unread: set[str] = set()
         self._is_enforcing = self._has_leftovers = False
         self._counters_max = int(OPEN_FILES_PART * resource.getrlimit(resource.RLIMIT_NOFILE)[0])
         self._rotation = itertools.count()
@@ -110,9 +118,29 @@ class MemoryGuard:
     ) -> list[MemoryEvent]:
         """Makes one pass. `busy` has the paths of the cgroups that have run since the last.
 
-        Pass the same `cgroups` while they are unchanged. Raises `Failure` if D-Bus has failed.
+        Pass the same `cgroups` while they are unchanged.
         """
-        events: list[MemoryEvent] = [*self._count_kills()]
+        events: list[MemoryEvent] = []
+        try:
+            events += self._count_kills()
+            self._read_due(policy, cgroups, busy, is_enforcing=is_enforcing)
+            groups = [self._sharing[top] for top in sorted(self._unplanned & self._sharing.keys())]
+            if is_enforcing:
+                self._enforce(groups, busy)
+            else:
+                events += self._observe(groups)
+        except (OSError, RackbankError) as error:  # The next pass tries again.
+            log.warning("guarding_memory_failed", reason=str(error))
+        return events
+
+    def close(self) -> None:
+        for each in self._guarded.values():
+            each.stop_counting()
+        self._systemd.close()
+
+    def _read_due(
+        self, policy: Policy, cgroups: ClassCgroups, busy: Set[str], *, is_enforcing: bool
+    ) -> None:
         due = set()
         if (
             self._store.reload(self._marker)
@@ -127,25 +155,22 @@ class MemoryGuard:
         )
         if paths := list(self._guarded):
             due.update(paths[next(self._rotation) % len(paths)] for _ in range(CHECKED_PER_PASS))
+        # No limit is planned from a cgroup that hasn't been read, even if the bus fails meanwhile.
+        self._unread = due = (due | self._unread) & self._guarded.keys()
         for path in (due | busy) & self._guarded.keys():
             with contextlib.suppress(OSError):  # The next scan will see that it has gone.
                 self._read(self._guarded[path], in_full=path in due)
-        groups = [self._sharing[top] for top in sorted(self._unplanned & self._sharing.keys())]
-        if is_enforcing:
-            self._enforce(groups, busy)
-            return events
-        self._unplanned.clear()
-        self._write({})
-        for group in groups:
-            for limit, held in held_by_class([each.use for each in group]).items():
-                if held > limit.size:
-                    events.append(OverMemoryLimit(limit.service_class, held, limit.size))
-        return events
+        self._unread = set()
 
-    def close(self) -> None:
-        for each in self._guarded.values():
-            each.stop_counting()
-        self._systemd.close()
+    def _observe(self, groups: Iterable[list[_Guarded]]) -> list[OverMemoryLimit]:
+        self._write({})
+        self._unplanned.clear()
+        return [
+            OverMemoryLimit(limit.service_class, held, limit.size)
+            for group in groups
+            for limit, held in held_by_class([each.use for each in group]).items()
+            if held > limit.size
+        ]
 
     def _has_reloaded(self) -> bool:
         """A reload may not have ended when it is first seen, so this holds for two passes."""
@@ -195,17 +220,15 @@ class MemoryGuard:
             if abs(usage - before.usage) < MIB and usage < (guarded.in_force or math.inf) / 2:
                 return
         reading = guarded.reading = read_memory(cgroup)
-        if (reading.held // MIB, reading.needed // MIB) != (
-            before.held // MIB,
-            before.needed // MIB,
-        ):
+        if reading.held >> 20 != before.held >> 20 or reading.needed >> 20 != before.needed >> 20:
             self._unplanned.add(top)
         if guarded.in_force:
             self._count_kills_of(guarded)
         if not guarded.is_half_full:
-            guarded.largest = guarded.largest if self._had_kills else None
-        elif reading.held > before.held or not guarded.largest:
+            guarded.largest, guarded.looked_at_held = None, 0
+        elif abs(reading.held - guarded.looked_at_held) > LOOK_AGAIN_PART * reading.held:
             guarded.largest = largest_process(cgroup, self._proc)
+            guarded.looked_at_held = reading.held
 
     def _enforce(self, groups: Iterable[list[_Guarded]], busy: Set[str]) -> None:
         sizes: dict[_Guarded, int | None] = {}
@@ -228,6 +251,9 @@ class MemoryGuard:
                 else:
                     sizes[each] = plan.size
                     self._has_leftovers |= plan.size is None
+                if len(sizes) >= WRITES_PER_BATCH:
+                    self._write(sizes)
+                    sizes = {}
         self._write(sizes)
         self._unplanned = unfinished
 
@@ -286,8 +312,6 @@ class MemoryGuard:
 
     def _count_kills(self) -> list[KilledForMemory]:
         """Cgroups are asked only when the machine has had a kill, and once more after that."""
-        if not self._guarded:
-            return []
         before, self._machine_kills = self._machine_kills, machine_kills(self._proc)
         total, had_kills = self._machine_kills - before, self._had_kills
         self._had_kills = total > 0

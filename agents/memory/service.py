@@ -15,12 +15,12 @@ from rackbank.agents.adoption.subtree import AdoptedSubtree
 from rackbank.agents.cgroups import limits
 from rackbank.agents.cgroups.cgroup import Cgroup, find_folders, read, write
 from rackbank.agents.cgroups.cgroup_enforcer import CgroupEnforcer, class_cgroup_name
-from rackbank.agents.cgroups.memory import LIMIT_FILES, has_limit_file
+from rackbank.agents.cgroups.memory import LIMIT_FILES, has_limit_file, read_limit
 from rackbank.agents.cgroups.tethers import refusal
 from rackbank.agents.logs import log
 from rackbank.agents.memory.guard import ClassCgroups, MemoryEvent, MemoryGuard
 from rackbank.agents.memory.settings import OWN_PREFIX
-from rackbank.common.errors import Failure, RackbankError, quoted
+from rackbank.common.errors import Failure, quoted
 from rackbank.hierarchy.documents.store import DocumentStore
 
 LOGIN_WAIT_S = 5.0
@@ -58,11 +58,7 @@ class MemoryService:
         async with self._lock:
             own = self._own.class_meters()
             update = partial(self._update, own, is_enforcing=self._is_enforcing())
-            try:
-                events = await trio.to_thread.run_sync(update)
-            except (OSError, RackbankError) as error:
-                log.warning("guarding_memory_failed", reason=str(error))
-                return
+            events = await trio.to_thread.run_sync(update)
         for event in events:
             self._report(event)
 
@@ -93,6 +89,8 @@ class MemoryService:
         await self.update()
         entered = self._guard.limits_on(policy, name)
         destination = self._cgroups.get(OWN_PREFIX + name) if entered else None
+        if destination and read_limit(self._version, destination[1].cgroup.cpu, "memory") is None:
+            destination = None  # Its limit couldn't be set.
         if self._version == 1 and not destination:  # It stays in the memory cgroup that it has.
             return frozenset(), None
         ours = set()

@@ -13,7 +13,7 @@ from rackbank.agents.cgroups.memory import LIMIT_FILES, node_bytes
 from rackbank.agents.memory import guard, usage
 from rackbank.agents.memory.guard import MemoryGuard
 from rackbank.banking.memory import MIB
-from rackbank.clients import release
+from rackbank.clients import Failure, release
 from rackbank.hierarchy.events import KilledForMemory, OverMemoryLimit
 from rackbank.policy.file import parse_policy
 
@@ -28,12 +28,14 @@ class FakeSystemd(Systemd):
     def __init__(self, root):
         super().__init__(root / "run")
         self.folder, self.unit_file = root / ANA.lstrip("/"), root / "unit"
-        self.properties = dict.fromkeys(FILES, UNSET)
+        self.properties, self.is_up = dict.fromkeys(FILES, UNSET), True
 
     def drop_ins(self):
         return sorted(self._runtime.rglob("*.conf"))
 
     def _call(self, path, interface, method, signature, *body):
+        if not self.is_up:
+            raise Failure("the bus is down")
         if method == "Get":
             files = {"FragmentPath": self.unit_file, "DropInPaths": self.drop_ins()}
             return [("v", (files | self.properties)[body[1]])]
@@ -291,6 +293,18 @@ def test_a_lower_limit_in_a_units_file_isnt_masked(v2, written, size):
         "MemorySwapMax": UNSET,
     }
     assert v2.systemd.drop_ins() == []
+
+
+def test_a_bus_that_is_down_loses_no_kill_and_the_limit_comes_later(v2):
+    v2.add(BO, "bo")
+    v2.update()
+    v2.add(ANA, "ana", 2000, unit="user-1000.slice")
+    v2.systemd.is_up = False
+    v2.kill(BO)
+    assert v2.update() == [KilledForMemory("bo", 1, 1000 * MIB, uid=1001)]
+    v2.systemd.is_up = True
+    v2.update(busy=[])
+    assert v2.limit(ANA) == 2250
 
 
 def test_a_released_node_is_left_alone(node):
