@@ -1,11 +1,11 @@
 """Finds the class of the process that asks, for plain `rackbank explain`."""
 
 import contextlib
-import os
 
 import trio
 
 from rackbank.agents.cgroups.enforcer import Enforcer
+from rackbank.agents.cgroups.memory import node_bytes
 from rackbank.agents.network.local_server import Caller
 from rackbank.common.aliases import Json
 from rackbank.common.errors import Failure
@@ -43,6 +43,5 @@ def own_instances(policy: Policy, owner: Owner) -> list[str]:
 
 
 def _memory_limits(policy: Policy, name: str) -> list[Json]:
-    node_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = {each.name: each.node_memory_max for each in policy.lineage(name)}
-    return [{"class": n, "size": limit.size(node_bytes)} for n, limit in limits.items() if limit]
+    return [{"class": n, "size": limit.size(node_bytes())} for n, limit in limits.items() if limit]

@@ -10,7 +10,12 @@ from rackbank.clients import cli
 from rackbank.clients import cluster as cluster_module
 from rackbank.common.amounts import format_cpus, format_part
 from rackbank.hierarchy.queries import shares
+from rackbank.hierarchy.wire.codec import REPLIES
+from rackbank.hierarchy.wire.encryption import FRAME_BYTES_MAX
 from rackbank.hierarchy.wire.local import GetBreakdown
+from rackbank.hierarchy.wire.requests import DomainTotals
+from rackbank.policy.names import CLASS_NAME_BYTES_MAX
+from rackbank.policy.templates import INSTANCES_MAX
 from tests.simulated import racks, settled
 from tests.web.harness import SimulatedAgent
 
@@ -93,6 +98,17 @@ def test_subtotals_that_are_too_large_for_one_reply_come_in_pieces(monkeypatch):
     monkeypatch.setattr(shares, "_page_of", note_size)
     assert cluster.ask("r1n1", GetBreakdown("node")).data == whole
     assert (len(whole["rows"]), sizes) == (9, [1] * 12)
+
+
+def test_the_roots_totals_fit_a_frame_with_the_most_instances_and_the_longest_names():
+    cpus = {f"{n:0{CLASS_NAME_BYTES_MAX}}": 0.1 for n in range(INSTANCES_MAX)}
+    rows = {
+        "contention": dict.fromkeys(cpus, (0.1,) * 4),
+        "past_use": dict.fromkeys(cpus, (0.1,) * 3),
+    }
+    totals = DomainTotals(1.0, cpus, cpus, cpus, allowances=cpus, **rows)
+    assert len(frame := REPLIES.encode(totals)) < FRAME_BYTES_MAX
+    assert REPLIES.decode(frame) == totals
 
 
 def test_a_small_amount_never_reads_as_zero():
