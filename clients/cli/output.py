@@ -20,6 +20,9 @@ SIGNALS_NOTICE = (
 )
 _COLOURS = {"alive": "green", "suspect": "yellow", "dead": "red"}
 
+INSTANCES_SHOWN = 40
+"""The most instances in a table of a plan or a simulation."""
+
 
 def print_json(data: object) -> None:
     click.echo(json.dumps(data, indent=2))
@@ -76,6 +79,11 @@ def printable(text: str) -> str:
 def indented(class_name: str) -> str:
     """A class's name, indented by its depth in the share tree."""
     return "  " * class_name.count("/") + class_name
+
+
+def note_left_out(instances: int) -> None:
+    if instances:
+        click.echo(f"Not shown: {counted(instances, 'smaller instance')}; --json has them all.")
 
 
 def counted(number: int, noun: str) -> str:

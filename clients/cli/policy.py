@@ -13,7 +13,6 @@ from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, quoted
 from rackbank.common.text import read_text
 
-INSTANCES_SHOWN = 40
 _MARKS = {"added": "+", "removed": "-", "changed": "~"}
 _check_version_option = click.option(
     "--check-version", type=int, metavar="V", help="Fail unless V is still the version in force."
@@ -299,7 +298,7 @@ def _print_prediction(data: Json) -> None:
     ]
     header = ["CLASS", "FRACTION", "TARGET", *map(str.upper, columns), ""]
     print_table(header, rows, "<" + ">" * (len(header) - 2) + "<")
-    _note_folded(len(data["classes"]) - len(shown))
+    output.note_left_out(len(data["classes"]) - len(shown))
     if basis:
         _print_prediction_notes(basis)
 
@@ -329,20 +328,15 @@ def print_replay(replay: Json) -> None:
         rows.append([output.indented(each["name"]), *parts, *losses])
     header = ["CLASS", *map(str.upper, shares), "WORST NODE", "CPUS LOST", "PEAK", "FOR", "LONGEST"]
     print_table(header, rows, "<>>>><>>><")
-    _note_folded(len(replay["classes"]) - len(shown))
+    output.note_left_out(len(replay["classes"]) - len(shown))
 
 
 def _largest_instances(rows: list[Json], *keys: str) -> list[Json]:
     """The rows of the listed classes, and of the few instances that are largest by any key."""
     instances = [row for row in rows if row.get("instance")]
     instances.sort(key=lambda row: max(row[key] or 0.0 for key in keys), reverse=True)
-    folded = {row["name"] for row in instances[INSTANCES_SHOWN:]}
+    folded = {row["name"] for row in instances[output.INSTANCES_SHOWN :]}
     return [row for row in rows if row["name"] not in folded]
-
-
-def _note_folded(count: int) -> None:
-    if count:
-        click.echo(f"Not shown: {counted(count, 'smaller instance')}; --json has them all.")
 
 
 def _print_prediction_notes(basis: Json) -> None:

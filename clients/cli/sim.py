@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from rackbank.sims.run import RunResult
     from rackbank.sims.scenario.reader import Scenario
 
-INSTANCES_SHOWN = 30
-
 
 @click.command()
 @click.argument("file", required=False)
@@ -109,15 +107,14 @@ def _print_summaries(scenario: "Scenario", results: dict[str, "RunResult"]) -> N
     # Of many instances, only the largest are shown.
     instances = sorted(tree.leaves.keys() - scenario.policy.leaves.keys())
     instances.sort(key=totals[0].__getitem__, reverse=True)
-    folded = set(instances[INSTANCES_SHOWN:])
+    folded = set(instances[output.INSTANCES_SHOWN :])
     rows = [
         [output.indented(name), *(f"{each[name] / first.capacity:.1%}" for each in totals)]
         for name in tree.classes
         if name not in folded
     ]
     print_table(["AT THE END", "ideal", *results], rows, "<" + ">" * len(totals))
-    if folded:
-        click.echo(f"Not shown: {counted(len(folded), 'smaller instance')}; --json has them all.")
+    output.note_left_out(len(folded))
     click.echo()
     columns = [
         {

@@ -45,6 +45,8 @@ def test_a_template_counts_as_one_instance_until_some_are_named(file):
     assert leaves(file, **{"bio/{user}": 0, "bio/head": 5})["guests/{group}/{user}"] == 95
     with pytest.raises(BadInput, match='use one such as "bio/USER"'):
         leaves(file, bio=1)
+    with pytest.raises(BadInput, match="has no class"):
+        leaves(file, **{"bio/{usr}": 1})
 
 
 def changed(name, text=LABS, **keys):
