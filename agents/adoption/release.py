@@ -25,9 +25,16 @@ from rackbank.agents.cgroups.cpus import NodeCpus
 from rackbank.agents.cgroups.home import HomeCgroup, has_systemd, home_name
 from rackbank.agents.cgroups.meters import MeterContext
 from rackbank.agents.cluster_folder import ClusterFolder
+from rackbank.agents.directory import directory
 from rackbank.agents.folders import SYSTEM_STATE
 from rackbank.agents.memory.settings import OWN_PREFIX, MemoryWriter
-from rackbank.agents.state_folder import MemberRecord, load_documents, read_record, running_pid
+from rackbank.agents.state_folder import (
+    USERS,
+    MemberRecord,
+    load_documents,
+    read_record,
+    running_pid,
+)
 from rackbank.banking.adoption.units import UnitDemand
 from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.node import plain_controls
@@ -139,6 +146,7 @@ class NodeRelease:
             self._restore()
             self._set_own_weights(_plain_controls(policy, idle))
             return
+        directory.load(self._state / USERS)
         scanner = CgroupScanner.of_this_machine(record.adopts_under, [home.cgroup] if home else [])
         metering = MeterContext(NodeCpus(scanner.root).current())
         cpus = float(len(metering.cpu_ids))

@@ -85,6 +85,21 @@ class CgroupScanner:
         self._scans = self._users_version = 0
         self._start_afresh()
 
+    def _start_afresh(self) -> None:
+        self._top = _ScanEntry(CgroupHandle(self.path, 0, self.root, None))
+        self._entries: dict[str, _ScanEntry] = {}
+        self._handles: dict[str, CgroupHandle] | None = None
+        self._parents: dict[int, str] = {}
+        """The cgroups whose children are scanned, by inode."""
+        self._young: set[str] = set()
+        self._pending: set[str] = set()
+        """The cgroups whose users the directory has yet to name."""
+        self._rotation: list[str] = []
+        self._due: set[str] = set()
+        """The cgroups whose files the present scan reads again."""
+        self._failed: set[str] = set()
+        """The cgroups with a child that couldn't be read."""
+
     @classmethod
     def of_this_machine(cls, path: str, own: Iterable[Cgroup] = ()) -> Self:
         return cls(path, find_cgroup(path=path), has_systemd=has_systemd(), own=own)
@@ -140,21 +155,6 @@ class CgroupScanner:
             return None
         names = path.removeprefix(self.path).strip("/").split("/")
         return int(login[1]) if all(name.endswith(".slice") for name in names) else None
-
-    def _start_afresh(self) -> None:
-        self._top = _ScanEntry(CgroupHandle(self.path, 0, self.root, None))
-        self._entries: dict[str, _ScanEntry] = {}
-        self._handles: dict[str, CgroupHandle] | None = None
-        self._parents: dict[int, str] = {}
-        """The cgroups whose children are scanned, by inode."""
-        self._young: set[str] = set()
-        self._pending: set[str] = set()
-        """The cgroups whose users the directory has yet to name."""
-        self._rotation: list[str] = []
-        self._due: set[str] = set()
-        """The cgroups whose files the present scan reads again."""
-        self._failed: set[str] = set()
-        """The cgroups with a child that couldn't be read."""
 
     def _next_to_recheck(self) -> set[str]:
         if (turn := self._scans % SCANS_PER_RECHECK) == 0 or self._scans == 1:

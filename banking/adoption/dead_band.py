@@ -207,10 +207,6 @@ class WriteLimiter:
         self._refilled_at, self._tokens = now, min(WRITES_BURST_MAX, self._tokens + earned)
         self._earlier, self._urgencies = self._urgencies, {}
 
-    def is_waiting(self) -> bool:
-        """Whether the last round left an error uncorrected."""
-        return bool(self._urgencies)
-
     def allow(self, key: str, adjustment: Adjustment) -> dict[str, int]:
         """The part of an adjustment to write now. `key` identifies the error across rounds."""
         values = adjustment.values

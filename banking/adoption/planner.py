@@ -33,8 +33,6 @@ OUTWEIGH_MAX = 10.0
 A larger factor would leave the busy siblings too few integer weights to tell them apart."""
 LIGHT_CPUS = 0.02
 """An instance's unit isn't given a weight until it wants this much, so a shell costs no write."""
-SETTLED_S = 3.0
-"""How long a plan without writes may be used again, while weights and demands stay as they were."""
 _BUSY_MIN = 1e-3  # Keeps a sum over idle siblings above 0.
 
 SCALE_BAND = 1.15
@@ -154,41 +152,6 @@ def _branch_claim(
 
 
 @dataclass(slots=True)
-class _Settled:
-    """A round among instances in which nothing needed writing, with what it was planned from."""
-
-    at: float
-    controls: Controls
-    work: Sequence[UnitDemand]
-    plan: "WritePlan"
-
-    def covers(self, now: float, controls: Controls, work: Sequence[UnitDemand]) -> bool:
-        """Whether so little has changed that the same plan would come out."""
-        then = self.controls
-        return (
-            now - self.at < SETTLED_S
-            and not controls.quotas
-            and controls.ceilings == then.ceilings
-            and controls.weights.keys() == then.weights.keys()
-            and controls.threads.keys() == then.threads.keys()
-            and all(
-                math.isclose(weight, then.weights[name], rel_tol=dead_band.OWN_DUE_TOLERANCE)
-                for name, weight in controls.weights.items()
-            )
-            and len(work) == len(self.work)
-            and all(map(_is_alike, work, self.work))
-        )
-
-
-def _is_alike(one: UnitDemand, other: UnitDemand) -> bool:
-    return (
-        (one.path, one.service_class) == (other.path, other.service_class)
-        and math.isclose(one.demand, other.demand, rel_tol=0.1, abs_tol=LIGHT_CPUS / 2)
-        and math.isclose(one.runnable, other.runnable, rel_tol=0.1, abs_tol=0.1)
-    )
-
-
-@dataclass(slots=True)
 class WritePlan:
     """One round's writes, by cgroup path, and their expected effect."""
 
@@ -226,7 +189,6 @@ class WritePlanner:
         self._shared_at: dict[str, float] = {}
         """By branch: when it last had a child whose weight rackbank doesn't set."""
         self._states: Mapping[str, CgroupState] = {}
-        self._settled: _Settled | None = None
         self._errors_add_up = False
         """Whether the last plan left a class too far off, as errors in several branches can."""
         self._exactly = self._has_instances = False
@@ -247,29 +209,6 @@ class WritePlanner:
 
         The `shared` branches may have unmanaged work that is in none of their children.
         """
-        if (last := self._settled) and not exactly and last.covers(now, controls, work):
-            is_intact = all(path in states and states[path].weight for path in last.plan.governed)
-            if is_intact and all(
-                path in states and states[path].quota for path in last.plan.capped
-            ):
-                return last.plan
-        plan = self._plan(now, controls, capacity, work, states, exactly=exactly, shared=shared)
-        is_changing = plan.weights or plan.quotas or controls.quotas or self._limiter.is_waiting()
-        is_settled = self._has_instances and not is_changing
-        self._settled = _Settled(now, controls, work, plan) if is_settled else None
-        return plan
-
-    def _plan(
-        self,
-        now: float,
-        controls: Controls,
-        capacity: float,
-        work: Sequence[UnitDemand],
-        states: Mapping[str, CgroupState],
-        *,
-        exactly: bool,
-        shared: Collection[str],
-    ) -> WritePlan:
         paths = with_ancestors(work) & states.keys()
         relative = {path: states[path].original_weight / self._default_weight for path in paths}
         originals = defaultdict(lambda: 1.0, relative)
