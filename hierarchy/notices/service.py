@@ -47,8 +47,9 @@ class NoticeService:
         self._notifier: Notifier | None = None
 
     def on_trouble(self, event: _Trouble) -> None:
-        is_kill = isinstance(event, KilledForMemory)
-        key = (event.service_class, event.uid) if is_kill else event.channel
+        key = (
+            event.channel if isinstance(event, DeliveryFailed) else (event.service_class, event.uid)
+        )
         earlier = self._unrecorded.get(key)
         self._unrecorded[key] = replace(
             event, count=event.count + (earlier.count if earlier else 0)
