@@ -2,20 +2,24 @@
 
 import os
 import shutil
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
+from rackbank.agents.adoption.meters import MeteredUnit
 from rackbank.agents.adoption.scanner import CgroupHandle
 from rackbank.agents.adoption.settings import MEMORY_ORIGINALS, ReleaseMarker
 from rackbank.agents.adoption.systemd import UNSET, Systemd
 from rackbank.agents.cgroups.cgroup import Cgroup
 from rackbank.agents.cgroups.memory import LIMIT_FILES, node_bytes
-from rackbank.agents.memory import guard, usage
+from rackbank.agents.memory import guard, service, usage
 from rackbank.agents.memory.guard import MemoryGuard
 from rackbank.banking.memory import MIB
 from rackbank.clients import Failure, release
 from rackbank.hierarchy.events import KilledForMemory, OverMemoryLimit
 from rackbank.policy.file import parse_policy
+from rackbank.policy.matching import CgroupUnit
 
 POLICY = '[classes.free]\nmatch.units = ["x"]\n[classes."{user}"]\nnode_memory_max = "1000M"'
 ANA, BO = "/user.slice/user-1000.slice", "/user.slice/user-1001.slice"
@@ -312,3 +316,54 @@ def test_a_released_node_is_left_alone(node):
     ReleaseMarker(node.state).set()
     node.update()
     assert node.limit(ANA) is None
+
+
+async def entering(node, monkeypatch, name):
+    """What the service says when a process in ana's login enters a class."""
+    folder = partial(os.path.join, node.root)
+    node.add(f"/work/class-{name}", name)
+    work = Cgroup(node.version, folder("work"), folder("work"), None)
+    home = SimpleNamespace(cgroup=work, work=work, class_memory_v1=partial(folder, "work"))
+    own = SimpleNamespace(home=home, class_meters=lambda: {name: (1, 0.0)})
+    login = MeteredUnit(CgroupUnit(ANA, "ana", ""), node.cgroups[ANA][1], None)
+    idle, scanner = SimpleNamespace(awake={}), SimpleNamespace(path="/")
+    subtree = SimpleNamespace(units={ANA: login}, idle=idle, scanner=scanner)
+
+    def find_folders(path=None, pid=None):
+        return dict.fromkeys(["", "memory"], folder(ANA[1:]) if pid else str(node.root))
+
+    monkeypatch.setattr(service, "find_folders", find_folders)
+    documents = SimpleNamespace(policy=node.policy)
+    running = service.MemoryService(node.guard, own, subtree, documents, lambda: True, print)
+    return await running.before_move(name, 1)
+
+
+async def test_exec_may_enter_its_own_class_which_has_its_limit_by_then(node, monkeypatch):
+    node.add(ANA, "ana", 300)
+    left, joined = await entering(node, monkeypatch, "ana")
+    assert {file.name for file in left} == set(LIMIT_FILES[node.version].values())
+    assert joined == (str(node.root / "work/class-ana") if node.version == 1 else None)
+    assert node.limit("/work/class-ana") == 700
+
+
+async def test_exec_into_a_class_without_a_limit_is_no_way_out(node, monkeypatch):
+    node.add(ANA, "ana")
+    if node.version == 1:
+        assert await entering(node, monkeypatch, "free") == (frozenset(), None)
+    else:
+        with pytest.raises(Failure, match='node_memory_max of "ana"'):
+            await entering(node, monkeypatch, "free")
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs", "reason"),
+    [("bo", None, "node_memory_max"), ("ana", 5000, f" = {5000 * MIB} in ")],
+)
+async def test_exec_escapes_neither_to_another_limit_nor_from_an_original(
+    node, monkeypatch, name, theirs, reason
+):
+    node.add(ANA, "ana")
+    if theirs:
+        node.set_limit(ANA, theirs)
+    with pytest.raises(Failure, match=reason):
+        await entering(node, monkeypatch, name)

@@ -84,3 +84,13 @@ def test_a_lower_limit_kills_nothing_until_a_process_outgrows_it(start, tmp_path
     assert text.startswith("small reached its node_memory_max of 100M")
     rackbank("release")
     assert limit() > 2**30
+
+
+def test_a_job_keeps_its_own_limit_within_its_classs(start):
+    mount = find_folders(path="/")["memory"]
+    show = f"cat {mount}$(grep :memory: /proc/self/cgroup | cut -d: -f3)/memory.stat"
+    for asked, bound in (("64M", 64), ("600M", 400)):
+        done = rackbank(
+            "run", "--class=small", f"--memory={asked}", "--", "sh", "-c", f"sleep 2; {show}"
+        )
+        assert f"hierarchical_memory_limit {bound * MIB}\n" in done.stdout
