@@ -43,8 +43,7 @@ def describe_allowances(
         if not (each.max_over and each.name in allowances and (cap := each.cap(capacity))):
             continue
         left, over = allowances[each.name], exact_duration(each.max_over)
-        whose = "Its" if each.name == name else f"{each.name}'s"
-        yield f"{whose} max of {each.max} is an average over {over},"
+        yield f"{each.name}'s max of {each.max} is an average over {over},"
         unit, unit_s = _unit_for(cap * each.max_over)
         whole = f"{cap * each.max_over / unit_s:,.1f} CPU-{unit}s"
         if not left:
