@@ -1,6 +1,8 @@
 """The implementation of `install`, which makes the agent a systemd service on this machine."""
 
+import contextlib
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import resources
@@ -16,6 +18,8 @@ from rackbank.agents.folders import CONFIGURATION, write_file
 from rackbank.agents.network.local_client import await_tree
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure
+
+ANSWER_TIMEOUT_S = 120.0
 
 
 def install(member: CheckedMember, seeds: Sequence[str]) -> Json:
@@ -42,8 +46,7 @@ def install(member: CheckedMember, seeds: Sequence[str]) -> Json:
     except Failure:
         raise Failure(f"the agent didn't start; see `journalctl -u {AGENT_UNIT}`") from None
     program.remove_unused_copies()
-    await_tree(member.cluster)
-    return _describe(replace(member))  # A copy, since a member caches what it has found.
+    return _describe(_await_agent(member))
 
 
 def _check_machine(member: CheckedMember, is_new: bool) -> None:
@@ -64,9 +67,21 @@ def _check_machine(member: CheckedMember, is_new: bool) -> None:
             raise Failure(f"{finding.text}; {finding.remedy}")
 
 
+def _await_agent(member: CheckedMember) -> CheckedMember:
+    """On a crowded machine, an agent that doesn't yet enforce may be slow to answer."""
+    deadline = time.monotonic() + ANSWER_TIMEOUT_S
+    while time.monotonic() < deadline:
+        with contextlib.suppress(Failure):
+            await_tree(member.cluster)
+            if (member := replace(member)).running:  # A copy, since a member caches its answers.
+                return member
+        time.sleep(0.2)
+    raise Failure(f"the agent started, but doesn't answer; see `journalctl -u {AGENT_UNIT}`")
+
+
 def _describe(member: CheckedMember) -> Json:
-    if not (running := member.running):
-        raise Failure(f"the agent started, but doesn't answer; see `journalctl -u {AGENT_UNIT}`")
+    running = member.running
+    assert running
     return {
         "unit": AGENT_UNIT,
         "command": str(program.COMMAND),

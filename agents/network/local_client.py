@@ -133,7 +133,7 @@ def _connect(folder: Path, member: str | None, preferred: str) -> Iterator[_Conn
         if best is None:
             who = f"member {quoted(member)} isn't" if member else f"no agent of {folder} is"
             raise Failure(
-                f"{who} answering on this machine; start one with `rackbank agent`, "
+                f"{who} answering on this machine; start one with `rackbank install` or `agent`, "
                 "or with `rackbank dev up` or `dev start`"
             )
         yield best

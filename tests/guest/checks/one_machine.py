@@ -12,6 +12,7 @@ from tests.guest.measuring import comes_to
 from tests.guest.settings import assert_as_before, cpu_settings
 from tests.guest.system import (
     CGROUPS,
+    PERIOD_S,
     RACKBANK,
     as_json,
     eventually,
@@ -36,18 +37,21 @@ def check_one_machine(cleanup):
     run("useradd", "--create-home", "--password=*", HOG)
     cleanup.callback(run, "userdel", "--force", "--remove", HOG)
     run("install", "-D", "-m644", "key.pub", f"/home/{HOG}/.ssh/authorized_keys")
-    work = [(name, spin(cleanup, ssh, name, n)) for name, n in ((LOGIN_USER, 1), (HOG, 3))]
     settings, files = cpu_settings(), installed_files()
 
     step("the three commands, by an administrator whose umask is strict")
+    # Emulation needs a longer period than the default.
+    period = f"sed -i 's/^period = .*/period = {PERIOD_S}.0/' /etc/rackbank/cluster.toml"
     Path("policy.toml").write_text(documented('[classes."{user}"]'))
     commands = documented("rackbank init --policy policy.toml")
-    assert len(commands.splitlines()) == 3
+    init, install, mode = commands.splitlines()
+    commands = "\n".join([init, period, install, mode])
     done = run("sh", "-ec", f"umask 077; PATH=$PATH:{VENV}/bin\n{commands}", seconds=1200)
     print(said := done.stdout + done.stderr)
     assert listening() == {"0100007F"}
 
     step("users get equal shares, however many processes they run")
+    work = [(name, spin(cleanup, ssh, name, n)) for name, n in ((LOGIN_USER, 1), (HOG, 3))]
     comes_to(work, {LOGIN_USER: 0.5, HOG: 0.5}, tolerance=0.05)
 
     step("an ordinary user can look, and nothing speaks of a cluster")
