@@ -211,4 +211,4 @@ def test_algorithms_are_compared_in_a_table_and_a_chart(tmp_path):
     assert ["c", "10.0%", "2.5%", "10.0%"] in rows
     assert chart.read_bytes().startswith(b"\x89PNG")
     assert "--plot" in rackbank("sim", "paper-1", "--plot", tmp_path / "x.gif", expect=2).stderr
-    assert len(as_json("sim", "--list")["scenarios"]) == 11
+    assert len(as_json("sim", "--list")["scenarios"]) == 12
