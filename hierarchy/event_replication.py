@@ -10,6 +10,7 @@ from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire.local import GetEvents, LocalCoroutine, LocalReply
+from rackbank.hierarchy.wire.messages import SUCCESSORS_MAX
 from rackbank.hierarchy.wire.requests import ClusterEvent, EventList, PushEvents
 
 FIRST_PUSH_MAX = 100
@@ -46,7 +47,7 @@ class EventReplicator:
             return []
         root, uplink = self._membership.seats.get(0), self._membership.uplink
         self._has_all |= root is not None and root.children.members() > 1
-        receivers = root.info.successors if root else [uplink.address] if uplink else []
+        receivers = self._successors() if root else [uplink.address] if uplink else []
         self._pushed = {address: self._pushed.get(address, 0) for address in receivers}
         self._push_at = {address: self._push_at.get(address, 0.0) for address in receivers}
         due = [
@@ -60,8 +61,7 @@ class EventReplicator:
 
     def flush(self) -> Coroutine[None]:
         """At the root, returns once its new events are on its disk, and sent to its successors."""
-        root = self._membership.seats.get(0)
-        successors = root.info.successors if root else ()
+        successors = self._successors()
         pushes = (PushEvents((*self._log.since(self._pushed.get(a, 0)),), True) for a in successors)
         self._stored = self._log.added
         yield [*map(Call, successors, pushes), EventList(tuple(self._log.since(0)))]
@@ -73,6 +73,11 @@ class EventReplicator:
             self._has_all = True
             self._pushed = {a: log.added if n == before else n for a, n in self._pushed.items()}
         return EventList(tuple(log.since(0)[-push.latest :]) if push.latest else ())
+
+    def _successors(self) -> list[str]:
+        """Those of the root's seat, then of its lower seats: one rack has only the rack's."""
+        seats = sorted(self._membership.seats.values(), key=lambda seat: seat.depth)
+        return [address for seat in seats for address in seat.info.successors][:SUCCESSORS_MAX]
 
     def _record_join(self) -> None:
         self._has_joined, member = True, self._view.member

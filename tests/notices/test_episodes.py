@@ -108,8 +108,9 @@ def test_an_episode_outlives_its_root(site, fault):
     assert site.told() == [("ana", "began"), ("ana", "ended")]
 
 
-def test_a_root_that_dies_as_it_sends_leaves_no_notice_to_repeat():
-    site = Site()
+@pytest.mark.parametrize("layout", [racks(1, 3), racks(2, 2)])
+def test_a_root_that_dies_as_it_sends_leaves_no_notice_to_repeat(layout):
+    site = Site(layout=layout)
     site.demand("ana", 4)
     site.periods_until(lambda: site.mails())
     site.members.kill(site.manager("/"))
