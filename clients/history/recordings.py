@@ -14,6 +14,8 @@ from rackbank.common.errors import BadInput, listed, suggestion
 from rackbank.sims.replay.recording import NodeMinutes, Recording
 
 MINUTES_MAX = 31 * 24 * 60
+CLASS_MINUTES_MAX = 200_000_000
+"""Each minute of each class on each node takes 8 bytes of this process's memory."""
 
 
 def fetch_minutes(
@@ -31,11 +33,17 @@ def fetch_minutes(
     members = select_nodes(ask(folder, "GetStatus")["members"], nodes)
     blank = array("f", [math.nan]) * minutes
     found = {m["name"]: NodeMinutes(m["name"], m["location"], m["cpus"], blank[:]) for m in members}
-    unreached, done = set(), 0
+    unreached, done, series = set(), 0, set[tuple[str, str]]()
     for name, page in query_pages(folder, members, queries.GetSeries(first, first + 60 * minutes)):
         if "problem" in page:
             unreached.add(name)
         else:
+            series.update((name, each) for each in page["usage"])
+            if len(series) * minutes > CLASS_MINUTES_MAX:
+                raise BadInput(
+                    f"classes × nodes × minutes pass the limit of {CLASS_MINUTES_MAX:,}; "
+                    "ask for a shorter span or fewer nodes"
+                )
             _fill(found[name], (page["since"] - first) // 60, page)
         if progress and "next" not in page:
             progress(done := done + 1, len(members))

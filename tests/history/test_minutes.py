@@ -16,6 +16,7 @@ from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.weights import Controls
 from rackbank.clients.history import explanation, recordings
 from rackbank.clients.history.explanation import describe_minute, find_limit
+from rackbank.common.errors import BadInput
 from rackbank.hierarchy.wire.local import QueryNodes
 from rackbank.hierarchy.wire.messages import MemberInfo
 from rackbank.hierarchy.wire.requests import NodeQuery
@@ -114,6 +115,9 @@ def test_minutes_cross_in_pages_with_holes_where_nothing_was_recorded(tmp_path, 
     assert [i for i, cpus in enumerate(n1.capacity) if not math.isnan(cpus)] == present
     assert list(n1.usage["c1"]) == [i if i in (3, 5, 21) else 0 for i in range(24)]
     assert sum(n1.demand["c0"]) == 4
+    monkeypatch.setattr(recordings, "CLASS_MINUTES_MAX", 2 * 24 - 1)
+    with pytest.raises(BadInput, match="shorter span"):
+        recordings.fetch_minutes(tmp_path, NOON + 1, NOON + 60 * 24)
 
 
 def test_many_classes_cost_detail_in_time_and_never_a_class_or_more_disk(tmp_path):
