@@ -24,7 +24,7 @@ from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire import local, requests
 from rackbank.hierarchy.wire.local import LocalCoroutine, LocalReply
 from rackbank.hierarchy.wire.requests import DomainTotals, GetSubtotals, MemberList, Subtotal
-from rackbank.policy.classes import Policy, parent_of
+from rackbank.policy.classes import Policy
 from rackbank.topology.location import ROOT, domains, natural_sort_key
 
 NO_ROOT = ErrorReply("the tree has no root with figures just now; try again in a few seconds")
@@ -106,8 +106,9 @@ def explain_class(
 
 def _describe_template(policy: Policy, cluster: DomainTotals, name: str) -> str:
     tree, found = policy.with_instances(cluster.demand), policy.find(name)
-    siblings = (tree.classes[each] for each in tree.children.get(parent_of(name), ()))
-    count = sum(each.template == found.template for each in siblings if found)
+    within = name.partition("{")[0]
+    classes = (each for each in tree.classes.values() if each.name.startswith(within))
+    count = sum(each.template == found.template for each in classes if found)
     instances = "one instance" if count == 1 else f"{count:,} instances"
     return f"This is a template with {instances} now, and stands here for a new one. "
 
