@@ -1,7 +1,7 @@
 """Computes the ideal allocation for any number of classes, with SciPy where there are many."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from rackbank.banking import ideal
 from rackbank.banking.past_use import PastUse
@@ -33,7 +33,7 @@ class IdealTracker:
     def __init__(self, policy: Policy) -> None:
         self._policy = self._tree = self._adjusted = policy
         self._past = PastUse() if policy.has_half_life or policy.has_max_over else None
-        self._nodes: list[ideal.NodeDemand] = []
+        self._nodes: Sequence[ideal.NodeDemand] = []
         self._capacity = 0.0
         self._demand: dict[str, float] = {}
         self._cpus: dict[str, float] = {}
@@ -41,7 +41,7 @@ class IdealTracker:
         """CPU-seconds from `_period_at` to `_accrued_at`."""
         self._period_at = self._accrued_at = 0.0
 
-    def set_load(self, now: float, nodes: list[ideal.NodeDemand]) -> None:
+    def set_load(self, now: float, nodes: Sequence[ideal.NodeDemand]) -> None:
         self._accrue(now)
         self._nodes = nodes
         if self._past:

@@ -119,8 +119,9 @@ class SimMachine:
                 cgroup.weight, cgroup.quota, self._stale = DEFAULT_WEIGHT, None, True
             return
         for name, weight in scale_weights(controls, *WEIGHT_RANGE).items():
-            if (cgroup := self._cgroups.get(name)) is None:
+            if name not in self._cgroups:
                 continue  # It was removed after the last measurement.
+            cgroup = self._cgroups[name]
             if worth_writing(cgroup.weight, weight):
                 cgroup.weight, self._stale = weight, True
             quota = controls.quotas.get(name, controls.ceilings.get(name))

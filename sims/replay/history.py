@@ -24,7 +24,7 @@ class ReplayedHistory:
 
     def __init__(self, policy: Policy) -> None:
         self._policy, self._past = policy, PastUse()
-        half_lives = [each.half_life for each in (policy.top, *policy.tables.values())]
+        half_lives = [policy.top.half_life, *(each.half_life for each in policy.tables.values())]
         self._step_s = min(filter(None, half_lives), default=math.inf) / STEPS_PER_HALF_LIFE
         self._booked_s = 0.0
 
@@ -43,7 +43,7 @@ class ReplayedHistory:
             adjusted = self._adjusted(trees[step], sizes[step], wanted[step])
             step = slice(start, start + len(adjusted))
             rows = np.flatnonzero(demand[:, step].any((1, 2)))
-            busy = [names[row] for row in rows]
+            busy = [names[row] for row in rows.tolist()]
             usage[rows, step] = settled = settled_usage(
                 self._policy, busy, capacity[step], demand[rows, step], adjusted
             )

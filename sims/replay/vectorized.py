@@ -67,7 +67,7 @@ def settled_usage(
     # Where every node has room and no class a quota, weights decide nothing.
     contended = (demand.sum(0) > capacity).any(1)
     contended |= _may_meet_a_max(every, names, capacity.sum(1), demand.sum(2))
-    if len(minutes := np.flatnonzero(contended)):
+    if minutes := np.flatnonzero(contended).tolist():
         kept = demand.compress(contended, 1)
         trees = [trees[minute] for minute in minutes] if trees else busy_trees(policy, names, kept)
         demand[:, contended] = _Batch(every, trees, names, capacity[contended], kept).settle()

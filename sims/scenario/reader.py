@@ -134,8 +134,8 @@ class _Reader:
         jobs = [read_trace(self._folder / trace.file) for trace in file.traces]
         pairs = zip(file.traces, jobs, strict=True)
         classes = [classes_of(each, trace.by, trace.classes, policy) for trace, each in pairs]
-        loads = (*file.demand, *file.shifts, *file.bursts, *file.submit)
-        named = {load.service_class for load in loads}
+        named = {load.service_class for load in (*file.demand, *file.shifts, *file.bursts)}
+        named |= {submission.service_class for submission in file.submit}
         for index in range(len(jobs)):
             named |= self._played_classes(index, jobs[index], classes[index])
         instances = named - policy.leaves.keys()
