@@ -6,6 +6,7 @@ The whole process shares one cache, `directory`.
 """
 
 import contextlib
+import ctypes
 import grp
 import math
 import os
@@ -35,6 +36,7 @@ FIRST_ANSWER_S = 2.0
 """How long a request may wait for a user who has never been looked up."""
 SAVE_S = 1.0
 _FILES_S = 5.0
+_LIBC = ctypes.CDLL(None)
 _LOCAL_FILES = "/etc/passwd", "/etc/group"
 _SERVICE_UIDS = range(61184, 65536)
 """systemd's dynamic users, and nobody."""
@@ -44,7 +46,7 @@ def look_up(uid: int, known: Owner | None) -> tuple[Owner, bool]:
     """Asks the directory, and fills its gaps from `known`. Also returns whether it had no gaps."""
     try:
         account = pwd.getpwuid(uid)
-        gids = dict.fromkeys([account.pw_gid, *os.getgrouplist(account.pw_name, account.pw_gid)])
+        gids = dict.fromkeys([account.pw_gid, *_group_ids(account.pw_name, account.pw_gid)])
     except (KeyError, OSError, OverflowError):
         return known or Owner(Account(uid), is_system=is_system_uid(uid)), False
     user = Account(uid, account.pw_name)
@@ -64,6 +66,17 @@ def is_system_uid(uid: int) -> bool:
         if found := re.search(rb"^UID_MIN\s+([0-9]+)", Path("/etc/login.defs").read_bytes(), re.M):
             first = int(found[1])
     return uid < max(first, 1) or uid in _SERVICE_UIDS
+
+
+def _group_ids(user: str, primary: int) -> list[int]:
+    """Like `os.getgrouplist`, which stops every thread while it waits, and takes only UTF-8."""
+    name, count = os.fsencode(user), ctypes.c_int(256)
+    while True:
+        gids = (ctypes.c_uint32 * count.value)()
+        if _LIBC.getgrouplist(name, ctypes.c_uint32(primary), gids, ctypes.byref(count)) >= 0:
+            return gids[: count.value]
+        if count.value <= len(gids):  # Otherwise it has said how much room it needs.
+            raise OSError("the user's groups can't be listed")
 
 
 def _group_name(gid: int) -> str:

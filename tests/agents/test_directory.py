@@ -1,6 +1,9 @@
 """The cache of users, against a stand-in for NSS that can hang, fail and change."""
 
 import os
+import shutil
+import subprocess
+import sys
 import threading
 import time
 from types import SimpleNamespace
@@ -25,7 +28,7 @@ class Nss:
         self.hung, self.released, self.calls = set(), threading.Event(), 0
         monkeypatch.setattr(module.pwd, "getpwuid", self._user)
         monkeypatch.setattr(module.grp, "getgrgid", self._group)
-        monkeypatch.setattr(os, "getgrouplist", lambda name, _: dict(self.users.values())[name])
+        monkeypatch.setattr(module, "_group_ids", lambda name, _: dict(self.users.values())[name])
 
     def _user(self, uid):
         self.calls += 1
@@ -115,3 +118,45 @@ async def test_a_remembered_group_counts_for_a_caller_only_if_the_process_has_it
     await (caller := Caller(0, 2001, 60)).owner()
     nss.users = {}
     assert await caller.owner() == Owner(ANA.user, (STAFF,))
+
+
+@pytest.mark.parametrize("name", ["root", "no such user"])
+def test_the_c_library_lists_the_same_groups_as_python(name):
+    assert module._group_ids(name, 3_000_000) == os.getgrouplist(name, 3_000_000)
+
+
+def test_a_name_that_is_not_utf8_has_groups():
+    assert module._group_ids("an\udce9", 60) == [60]
+
+
+WAITS_FOR_A_BYTE = """
+#include <unistd.h>
+int getgrouplist(const char *user, unsigned gid, unsigned *gids, int *count) {
+    char byte;
+    if (*count < 1000) { *count = 1000; return -1; }
+    if (write(100, "w", 1) != 1 || read(100, &byte, 1) != 1) return -1;
+    for (int i = 0; i < 1000; i++) gids[i] = i;
+    return *count = 1000;
+}
+"""
+ANSWERS_MEANWHILE = """
+import os, socket
+from concurrent.futures import ThreadPoolExecutor
+from rackbank.agents.directory import look_up
+ours, theirs = socket.socketpair()
+os.dup2(theirs.fileno(), 100)
+found = ThreadPoolExecutor().submit(look_up, 0, None)
+ours.send(ours.recv(1))
+assert len(found.result()[0].groups) == 1000
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_other_threads_run_while_the_c_library_waits_for_a_long_list_of_groups(tmp_path):
+    library = tmp_path / "slow.so"
+    compiler = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library]
+    subprocess.run(compiler, input=WAITS_FOR_A_BYTE, text=True, check=True)
+    environment = os.environ | {"LD_PRELOAD": str(library)}
+    subprocess.run(
+        [sys.executable, "-c", ANSWERS_MEANWHILE], env=environment, check=True, timeout=60
+    )
