@@ -4,6 +4,7 @@ A terminal is a user's if they own its device. That needs no utmp, which newer s
 """
 
 import contextlib
+import errno
 import os
 import stat
 import textwrap
@@ -15,6 +16,8 @@ from rackbank.agents.processes.procfs import plain_text
 PSEUDO_TERMINALS = Path("/dev/pts")
 TERMINALS_PER_USER_MAX = 32
 _COLUMNS = 79
+_UNAVAILABLE = errno.EAGAIN, errno.ENOENT, errno.EIO, errno.ENXIO, errno.EBUSY
+"""Why a terminal may not open: it is coming or going, or a program has it to itself."""
 
 
 def terminals_by_owner(folder: Path) -> dict[int, list[Path]]:
@@ -34,15 +37,19 @@ def write_to(terminal: Path, uid: int, heading: str, text: str) -> None:
     """Never waits. A terminal that is stopped or full misses the message, or the end of it."""
     paragraphs = plain_text(heading), plain_text(text)
     lines = [n for p in paragraphs for n in textwrap.wrap(p, _COLUMNS, break_on_hyphens=False)]
-    with contextlib.suppress(BlockingIOError, FileNotFoundError):
+    try:
         descriptor = os.open(terminal, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
-        try:
-            status = os.fstat(descriptor)  # Another user may have been given its number by now.
-            if status.st_uid == uid and _accepts_messages(status):
-                with contextlib.suppress(OSError):  # It may also have hung up.
-                    os.write(descriptor, "\r\n".join(["", *lines, ""]).encode())
-        finally:
-            os.close(descriptor)
+    except OSError as error:
+        if error.errno in _UNAVAILABLE:
+            return
+        raise
+    try:
+        status = os.fstat(descriptor)  # Another user may have been given its number by now.
+        if status.st_uid == uid and _accepts_messages(status):
+            with contextlib.suppress(OSError):  # It may also have hung up.
+                os.write(descriptor, "\r\n".join(["", *lines, ""]).encode())
+    finally:
+        os.close(descriptor)
 
 
 def _accepts_messages(status: os.stat_result) -> bool:

@@ -1,11 +1,13 @@
 """Delivery on one node, to terminals, a sendmail and a command that the test makes."""
 
 import email
+import fcntl
 import json
 import os
 import pty
 import select
 import shutil
+import struct
 import tempfile
 import termios
 from dataclasses import replace
@@ -94,6 +96,15 @@ def test_a_stopped_terminal_and_mesg_n_get_nothing_and_the_others_plain_text(nod
     assert "Message from rackbank on n1" in shown
     assert "slow ?[2J??Bcc: x" in shown
     assert not any(map(has_output, (silenced, stopped)))
+    assert not node.failures
+
+
+def test_a_terminal_that_cant_be_opened_costs_the_others_nothing(node):
+    (terminal, older), (locked, _) = node.terminal(), node.terminal()
+    os.utime(older, (0, 0))
+    lock_slave = 0x40045431  # TIOCSPTLCK. A terminal is locked while it is being set up.
+    fcntl.ioctl(locked, lock_slave, struct.pack("i", 1))
+    node.deliver({"terminal": [NOTICE]}, lambda: node.failures or has_output(terminal))
     assert not node.failures
 
 
