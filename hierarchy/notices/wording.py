@@ -79,7 +79,10 @@ class NoticeWriter:
         instance = self._policy.find(name)
         if not (instance and (owner := instance.owners.get(USER))):
             return None
-        part = name.split("/")[(instance.template or "").split("/").index(USER)]
+        depth = (instance.template or "").split("/").index(USER) + 1
+        if self._lists_users("/".join(name.split("/")[:depth])):
+            return None
+        part = name.split("/")[depth - 1]
         for each in users:
             if part.removesuffix("~") in (encode_part(each.name), f"uid~{each.uid}"):
                 return each
@@ -88,11 +91,18 @@ class NoticeWriter:
         is_made_up = "~" in part.removesuffix("~")
         return None if is_made_up or not owner.isprintable() else _Recipient(owner)
 
+    def _lists_users(self, name: str) -> bool:
+        """Whether a class is an exception that says who is in it. Its name may then be nobody's."""
+        templates = self._policy.templates
+        if not (templates and (resolved := templates.resolve(name))):
+            return False
+        own = [templates.tables[each] for each in resolved.tables if not each.endswith(USER)]
+        return any(keys.get(key) for keys in own for key in ("match", "users", "groups"))
+
     def _about_kill(self, change: EpisodeChange, blank: Notice, _: _Recipient) -> Notice:
         facts, name = change.facts, change.service_class
-        instance = self._policy.find(name)
         # In a class that users share, the process may have been someone else's.
-        is_theirs = facts.uid is not None or (instance and USER in instance.owners)
+        is_theirs = facts.uid is not None or self._owner(name, [])
         command = facts.command if is_theirs else None
         what = "a process" if facts.kills == 1 else f"{facts.kills:,} processes"
         text = (

@@ -163,6 +163,18 @@ def test_a_parents_max_is_told_to_each_user_whom_it_slows():
     assert "all of bio may use at most 4.00 CPUs" in site.mails()[1].text
 
 
+def test_an_exception_that_lists_users_tells_them_and_not_its_name():
+    site = Site(f'{CAPPED}[classes.students]\nmatch.groups = ["students"]\n')
+    site.users["students"] = {"ana": 1.0, "bo": 0.5}
+    site.demand("students", 4)
+    site.wait(15)
+    assert site.told() == [("ana", "began"), ("bo", "began")]
+    site.kill_for_memory("r1n1", "students", count=1, command="secret")
+    site.wait(10)
+    assert sorted(each.user for each in site.mails()[2:]) == ["ana", "bo"]
+    assert not any("secret" in each.text for each in site.mails())
+
+
 def test_an_ordinary_class_tells_its_busy_users_each_of_their_own_commands():
     site = Site("[classes.batch]\nmax = 2\n")
     site.users["batch"] = {"ana": 1.0, "bo": 0.5, "cy": 0.001, "container": 1.0}
