@@ -73,11 +73,15 @@ def remove_unused_copies() -> list[str]:
 def is_system_path(path: Path) -> bool:
     """Whether the unit and every user can run what is there, and only root can change it."""
     for each in {path, *path.parents, path.resolve(), *path.resolve().parents}:
-        status = each.stat()
-        is_open = status.st_mode & stat.S_IRWXO == stat.S_IROTH | stat.S_IXOTH
-        if status.st_uid or not is_open or each in HIDDEN_FROM_UNIT:
+        if not _is_roots_and_public(each) or each in HIDDEN_FROM_UNIT:
             return False
     return not re.search(r"\s", str(path))  # A #! line can't have any.
+
+
+def _is_roots_and_public(path: Path) -> bool:
+    status = path.stat()
+    is_shared = status.st_uid or (status.st_gid and status.st_mode & stat.S_IWGRP)
+    return not is_shared and status.st_mode & stat.S_IRWXO == stat.S_IROTH | stat.S_IXOTH
 
 
 def _earlier_command() -> Path:
@@ -109,6 +113,11 @@ def _system_python() -> Path:
 def _copy_program() -> Path:
     """Copies the program to a new virtual environment, and returns that one's interpreter."""
     base, dependencies = _system_python(), _dependencies()
+    if PREFIX.exists() and not _is_roots_and_public(PREFIX):  # Its owner could swap the copy.
+        raise Failure(
+            f"root would run a copy in {PREFIX}, which another user can change or some can't "
+            "read; move that folder, or make it root's with mode 755"
+        )
     PREFIX.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=_COPY_PREFIX, dir=PREFIX))
     python, packages = folder / "bin/python", folder / "lib" / _PYTHON / "site-packages"

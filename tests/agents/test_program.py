@@ -1,5 +1,6 @@
 """Where `rackbank install` puts the program, tried in folders that stand for the system's."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -67,3 +68,18 @@ def test_without_a_python_that_the_unit_can_run_nothing_is_written(tmp_path, mon
     with pytest.raises(Failure, match="the system's Python"):
         program.install_command()
     assert [*tmp_path.rglob("*")] == [tmp_path / "bin"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+@pytest.mark.parametrize(("uid", "gid", "mode"), [(1000, 0, 0o755), (0, 50, 0o775), (0, 0, 0o700)])
+def test_no_copy_goes_into_a_folder_that_others_can_change_or_cant_read(
+    monkeypatch, uid, gid, mode
+):
+    monkeypatch.setattr(program, "_system_python", lambda: Path("/bin/false"))
+    monkeypatch.setattr(program, "is_system_path", lambda _: False)
+    program.PREFIX.mkdir()
+    os.chown(program.PREFIX, uid, gid)
+    program.PREFIX.chmod(mode)
+    with pytest.raises(Failure, match="make it root's"):
+        program.install_command()
+    assert not program.COMMAND.exists()
