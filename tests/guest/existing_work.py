@@ -38,12 +38,12 @@ def ssh_command(cleanup, user=LOGIN_USER):
     """Makes the user. The command logs in by sshd and PAM, so that logind makes the session."""
     run("useradd", "--create-home", "--password=*", user)
     cleanup.callback(run, "userdel", "--force", "--remove", user)
-    key = f"{user}.key"
-    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
-    run("install", "-D", "-m644", f"{key}.pub", f"/home/{user}/.ssh/authorized_keys")
+    if not Path("key").exists():
+        run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "key")
+    run("install", "-D", "-m644", "key.pub", f"/home/{user}/.ssh/authorized_keys")
     run("systemctl", "start", "ssh.service")
     cleanup.callback(run, "systemctl", "stop", "ssh.service")
-    options = ["-n", "-i", key, "-oStrictHostKeyChecking=no", "-oLogLevel=error"]
+    options = ["-n", "-i", "key", "-oStrictHostKeyChecking=no", "-oLogLevel=error"]
     return ["ssh", *options, f"{user}@127.0.0.1"]
 
 

@@ -34,9 +34,7 @@ def check_one_machine(cleanup):
     cleanup.callback(wipe)
     move_program_home(cleanup)
     ssh = ssh_command(cleanup)[:-1]
-    run("useradd", "--create-home", "--password=*", HOG)
-    cleanup.callback(run, "userdel", "--force", "--remove", HOG)
-    run("install", "-D", "-m644", "key.pub", f"/home/{HOG}/.ssh/authorized_keys")
+    ssh_command(cleanup, HOG)
     settings, files = cpu_settings(), installed_files()
 
     step("the three commands, by an administrator whose umask is strict")
