@@ -57,6 +57,11 @@ def spooled(name):
     return (SPOOL / name).read_text() if (SPOOL / name).exists() else ""
 
 
+def since_the_hog(text):
+    """Under emulation, logging in takes enough CPU to make an earlier episode."""
+    return text.partition("crunch")[2]
+
+
 def commands_seen_by(ssh):
     users = json.loads(run(*ssh, "rackbank top --by user --json").stdout)["users"]
     (ana,) = (each for each in users if each["name"] == "ana")
@@ -85,7 +90,6 @@ def check_notices(cleanup):
     cleanup.callback(hog.kill)
     eventually(lambda: "crunch" in screen.read_text())
     eventually(lambda: "crunch" in spooled("mail") and "crunch" in spooled("lines"))
-    print(screen.read_text())
     assert "group mail: -i -- ana@example.org" in spooled("mail")
     assert spooled("how") == "nobody $HOME %h\n"
 
@@ -102,10 +106,10 @@ def check_notices(cleanup):
 
     step("she is told of the end")
     run("kill", Path("/home/ana/pid").read_text().strip())
-    eventually(lambda: "no longer" in screen.read_text() and "no longer" in spooled("lines"))
-    told = [json.loads(line) for line in spooled("lines").splitlines()]
-    assert [each["state"] for each in told if each["user"] == "ana"] == ["began", "ended"]
-    assert screen.read_text().count("Message from rackbank") == 2
+    eventually(lambda: "no longer" in since_the_hog(screen.read_text()), 300)
+    eventually(lambda: "no longer" in since_the_hog(spooled("lines")))
+    assert since_the_hog(spooled("lines")).count('"user": "ana"') == 1
+    assert since_the_hog(screen.read_text()).count("Message from rackbank") == 1
     assert "class ana" not in quiet.read_text() + others.read_text()
     eventually(lambda: "sendmail exited with status 1" in rackbank("events").stdout)
     assert "notice_failed" in journal(AGENT)
