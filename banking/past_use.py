@@ -24,6 +24,8 @@ NEAR_ONE = 0.14
 """A factor whose exponent is smaller than this is within a tenth of 1."""
 BUSY_CPUS = 1.0
 """Siblings are taken to compete for at least this much, so that idle shells never count as busy."""
+BUSY_PART_MAX = 0.25
+"""But for no more than this part of the cluster, or in a tiny one nobody would count as busy."""
 REFILLED_S = 2.0
 """A bucket that has run empty must hold this many seconds at the `max` before it lifts the `max`
 again. Otherwise each small error in a quota would let the class loose for a period."""
@@ -178,6 +180,7 @@ class PastUse:
             return
         self._recount(tree.written)
         wanted, shares, accounts = tree.roll_up(demand), tree.relative_share, self.ledger.accounts
+        busy_cpus = min(BUSY_CPUS, BUSY_PART_MAX * capacity) or BUSY_CPUS
         for parent, children in tree.children.items():
             half_life = tree.half_life(parent)
             if not (children and half_life) or (total := self._total(parent, half_life)).used <= 0:
@@ -186,8 +189,8 @@ class PastUse:
             for name in children:
                 cap = capacity if name in self._lifted else tree.classes[name].cap(capacity)
                 bids.append((shares[name], 0.0, min(wanted[name], cap)))
-            level = water_level(max(total.cpus, BUSY_CPUS), bids) or max(
-                BUSY_CPUS / max([share for share, _, _ in bids]),
+            level = water_level(max(total.cpus, busy_cpus), bids) or max(
+                busy_cpus / max([share for share, _, _ in bids]),
                 *[cpus / share for share, _, cpus in bids],
             )
             busy = [min(share, cpus / level) for share, _, cpus in bids]

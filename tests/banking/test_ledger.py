@@ -77,3 +77,12 @@ def test_a_class_whose_jobs_wait_has_its_factor_as_if_it_ran():
     root.allocate(POLICY, UsageReport(16, {"ana": (16, 16, 1)}), elapsed_s=1)
     assert root.factors() == approx({"ana": 1})
     assert root.factors(["bo"])["bo"] == 2
+
+
+@pytest.mark.parametrize("capacity", [0.15, 0.8, 64])
+def test_a_hog_yields_as_much_in_a_tiny_cluster_as_in_a_large_one(capacity):
+    policy = parse_policy('half_life = "7d"\nclasses."{user}".share = 1', "test")
+    tree, past = policy.with_instances(["hog", "new"]), PastUse()
+    past.book(tree, capacity, {"hog": capacity}, 10)
+    factors = past.factors(tree, capacity, dict.fromkeys(tree.leaves, capacity / 2))
+    assert factors == approx({"hog": 0.5, "new": 2})
