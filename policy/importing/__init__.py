@@ -51,7 +51,7 @@ def convert(text: str, source: str, *, match_users: bool = False) -> ImportedPol
         raise builder.error(LINES_MAX + 1, f"more lines than the limit of {LINES_MAX:,}; drop some")
     kind, root = _read(_PASTED.sub("", text), builder)
     classes = draft.name_classes(root, builder)
-    matched = draft.matched_users(classes, builder) if match_users else {}
+    matched = draft.matched_users(classes, builder) if match_users else None
     policy = draft.policy_text(_TITLES[kind], root, classes, matched, builder)
     if len(policy.encode()) > FILE_BYTES_MAX:
         problem = f"its policy would be larger than the limit of {FILE_BYTES_MAX >> 20}M"

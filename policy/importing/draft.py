@@ -25,9 +25,9 @@ _SUPERUSER = "root", "0"
 """Root is never matched: whoever logs in to repair a node must not be held to a class's share."""
 _WIDTH = 100
 _ABOUT_TEMPLATES = (
-    f"Each {USER} table gives every user of its account a class, so a newcomer needs no table. "
-    "Where an account lists its users, here or in a match, add the newcomer's name, or put "
-    "`groups` in place of `users` and keep no list."
+    f"Each {USER} table gives every user of its account a class. Where an account lists its "
+    "users, it is also open to the Unix group of its name, so a newcomer in that group needs no "
+    "change here. Correct `groups` wherever the lab's group has another name."
 )
 
 
@@ -193,10 +193,13 @@ def policy_text(
     title: str,
     top: DraftClass,
     classes: dict[str, DraftClass],
-    matched: dict[str, list[str]],
+    matched: dict[str, list[str]] | None,
     builder: DraftBuilder,
 ) -> str:
-    """The policy as TOML, laid out for editing, with the warnings in a comment at the top."""
+    """The policy as TOML, laid out for editing, with the warnings in a comment at the top.
+
+    `matched` is None if the policy is to adopt no logins.
+    """
     lines = _comment(f"Imported from {builder.source} ({title}).")
     if warnings := builder.warnings(with_positions=False):
         lines += ["#", "# Where this differs from the source:"]
@@ -207,12 +210,16 @@ def policy_text(
     if top.half_life:
         lines += ["", f'half_life = "{top.half_life}"']
     for name, draft in classes.items():
+        parent, _, part = name.rpartition("/")
+        match = {"users": matched[name]} if matched and name in matched else {}
+        if matched is not None and part == USER and (groups := classes[parent].groups):
+            match = {"groups": groups}
         lines.append("")
         if draft.is_synthetic:
             lines += _comment(f"The users of {quoted(draft.origin)} itself.")
-        elif name.rpartition("/")[2] != draft.name and not draft.is_per_user:
+        elif part != draft.name and not draft.is_per_user:
             lines += _comment(f"Renamed from {quoted(draft.origin)}.")
-        lines.append(tomlkit.dumps({"classes": {name: _class_keys(draft, matched.get(name))}})[:-1])
+        lines.append(tomlkit.dumps({"classes": {name: _class_keys(draft, match)}})[:-1])
     return "\n".join(lines) + "\n"
 
 
@@ -224,7 +231,8 @@ def _comment(text: str, first: str = "# ", later: str = "# ") -> list[str]:
     return wrapper.wrap(text)
 
 
-def _class_keys(draft: DraftClass, users_to_match: list[str] | None) -> dict[str, Item]:
+def _class_keys(draft: DraftClass, match: dict[str, list[str]]) -> dict[str, Item]:
+    """`match` has one kind of entry at most."""
     keys = {"share": _number(draft.share)}
     for key, amount in (("min", draft.min), ("max", draft.max)):
         if amount:
@@ -234,10 +242,9 @@ def _class_keys(draft: DraftClass, users_to_match: list[str] | None) -> dict[str
     for key, names in (("users", draft.users), ("groups", draft.groups)):
         if names is not None:
             keys[key] = _array(names)
-    if users_to_match:
-        match = tomlkit.inline_table()
-        match.add(tomlkit.ws(" ")).add("users", _array(users_to_match)).add(tomlkit.ws(" "))
-        keys["match"] = match
+    for kind, entries in match.items():
+        table = keys["match"] = tomlkit.inline_table()
+        table.add(tomlkit.ws(" ")).add(kind, _array(entries)).add(tomlkit.ws(" "))
     return keys
 
 

@@ -3,6 +3,7 @@
 An account that can have users gets the template `{user}`, and a user with a share or a limit of
 their own gets an exception to it. As in Slurm, users are weighed against the sub-accounts beside
 them. Where a policy's limits leave no room for a template, an account's users share one leaf.
+A newcomer is admitted to a template by the Unix group that has the account's name.
 """
 
 import functools
@@ -26,6 +27,8 @@ SHARE_KEYS = "share", "shares", "rawshares", "fairshare"
 _DEFAULT_KEYS = "defaultaccount", "defacct"
 NEEDED_KEYS = {*SHARE_KEYS, *_DEFAULT_KEYS, "grptres", "grpcpus"}
 _DESCRIPTIVE_KEYS = {"description", "descr", "organization", "org", "comment", "id", "lineage"}
+_GROUP_NAME = re.compile(r"[A-Za-z_][\w.-]*")
+"""A policy would take a number for a group's id, and some other characters for a glob."""
 _RENAMING_BYTES = 6
 """The most by which a part of a name grows when it is made valid and unique."""
 
@@ -262,6 +265,9 @@ def _add_templates(
             builder.warn("accounts have no template", own.line, f"{cause}, so it is one class")
     for account, home, template in templates:
         template.is_per_user = True
+        # Slurm's list goes stale with the first newcomer, and the directory doesn't.
+        if home.users and (name := account.own.account) != ROOT and _GROUP_NAME.fullmatch(name):
+            home.groups = [name]
         _add_exceptions(account, home, template, builder)
 
 

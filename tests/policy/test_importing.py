@@ -139,11 +139,11 @@ def test_only_listed_queues_count_and_a_final_property_stands():
 def test_accounts_become_classes_with_their_users(form):
     assert imported(samples.SLURM_FORMS[form])[0] == {
         "science": {"share": 30, "max": 64},
-        "science/bio": {"share": 2, "users": ["u1", "u2"]},
+        "science/bio": {"share": 2, "users": ["u1", "u2"], "groups": ["bio"]},
         "science/bio/{user}": {"share": 1},
         "science/geo": {"share": 1, "users": []},
         "science/geo/{user}": {"share": 1},
-        "arts": {"share": 10, "users": ["u1"]},
+        "arts": {"share": 10, "users": ["u1"], "groups": ["arts"]},
         "arts/{user}": {"share": 1},
     }
 
@@ -188,13 +188,14 @@ def test_an_aligned_limit_may_be_cut_short_after_its_cpus():
 
 def test_sshare_is_read_by_its_raw_shares():
     text = "Account|User|RawShares|FairShare\nroot|||\n a||4|0.5\n  a|u1|1|0.25\n"
-    assert accounts_of(imported(text)[0]) == {"a": {"share": 4, "users": ["u1"]}}
+    assert accounts_of(imported(text)[0]) == {"a": {"share": 4, "users": ["u1"], "groups": ["a"]}}
 
 
 def test_a_user_is_matched_in_one_class_at_most():
     def matches(text):
         classes, warnings = imported(text, match_users=True)
-        return {name: c["match"]["users"] for name, c in classes.items() if "match" in c}, warnings
+        users = {name: c.get("match", {}).get("users") for name, c in classes.items()}
+        return {name: each for name, each in users.items() if each}, warnings
 
     by_default, warnings = matches(samples.DUMP + "User - root\nUser - 'u*'\n")
     assert by_default == {"science/bio": ["u2"], "arts": ["u1"]}

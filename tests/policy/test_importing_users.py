@@ -77,6 +77,20 @@ def test_any_user_keeps_their_share_and_their_logins(name):
     assert [unit.service_class for unit in found.units] == [own.name]
 
 
+def test_a_newcomer_in_the_group_of_an_accounts_name_has_a_place_there():
+    text = f"Account - art\nAccount - 7\n{LAB}User - bo\nParent - art\nUser - ana\n"
+    policy = policy_of(f"{text}Parent - 7\nUser - cy\n", match_users=True)
+    new, ana = (Owner(Account(1000, name), (Account(7, "lab"),)) for name in ("new", "ana"))
+    require_access(policy, "lab/new", new)
+    for name in "art/new", "7/new":
+        with pytest.raises(Failure, match="isn't open"):
+            require_access(policy, name, new)
+    for user, leaf in (new, "lab/new"), (ana, "art/ana"), (owner("bo"), "lab/bo"):
+        logins = CgroupTree("/user.slice", (CgroupTree("/user.slice/user-1000.slice", owner=user),))
+        found = CgroupMatcher(policy).assign(CgroupTree("/", (logins,)))
+        assert [unit.service_class for unit in found.units] == [leaf]
+
+
 def test_a_users_limit_on_cpus_is_their_max():
     policy = policy_of(f"{LAB}User - ana:GrpTRES=cpu=4\nUser - bo\n")
     assert [class_of(policy, "lab", user).max for user in ("ana", "bo")] == [CpuAmount(4), None]
