@@ -232,15 +232,21 @@ def explain(
 
 
 def _print_minute(data: Json) -> None:
+    """The class that was asked about keeps its row, however many are busier."""
+    leaves = [each | {"target": 0.0} for each in data["classes"]]
+    shown = class_rows.flat_rows(leaves, class_rows.UNFOLDED_MAX, show_all=False)
+    if own := [each for each in leaves if each["name"] == data["class"] and each not in shown]:
+        leaves.remove(own[0])
+        shown = own + class_rows.flat_rows(leaves, class_rows.UNFOLDED_MAX - 1, show_all=False)
     rows = [
         [
             each["name"],
             f"{each['usage']:.3f}",
             f"{each['demand']:.3f}",
-            f"{each['weight']:.0%}" if each["weight"] else "-",
-            f"{each['waited']:.1f} s",
+            f"{each['weight']:.0%}" if each.get("weight") else "-",
+            f"{each['waited']:.1f} s" if "waited" in each else "-",
         ]
-        for each in data["classes"]
+        for each in shown
     ]
     for each in data["unmanaged"]:
         rows.append([f"(unmanaged) {each['name']}", f"{each['usage']:.3f}", "-", "-", "-"])

@@ -11,7 +11,7 @@ from rackbank.clients.history.recordings import query_pages, select_nodes
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure
 from rackbank.common.times import TimeLike, describe_zone, to_datetime
-from rackbank.policy.classes import ancestry
+from rackbank.policy.classes import Policy, ancestry, parent_of
 from rackbank.policy.file import parse_policy
 from rackbank.policy.owners import decode_part
 from rackbank.policy.templates import has_variable
@@ -23,6 +23,10 @@ _RECORDED_S_MIN = 5.0
 
 _SIGNIFICANT_PART = 0.1
 """Unmanaged work is named above this part of a node; usage this near a `node_min` is at it."""
+_WHOLE_PART = 0.95
+"""A class that was active for this part of a record was so throughout."""
+_BEHIND_PART = 0.8
+"""Past use is named if it left a class less than this part of a sibling's share."""
 _NAMED_MAX = 3
 """How many other classes, or unmanaged cgroups, an explanation names."""
 
@@ -52,6 +56,10 @@ def explain_at(folder: Path, service_class: str, node: str | None, at: TimeLike)
     when = f"{began:%Y-%m-%d %H:%M}"
     when = f"at {when}" if minutes == 1 else f"from {when} to {ended:%H:%M}"
     limit, text = find_limit(service_class, minute)
+    if limit in ("none", "node_min") and minute["mode"] in ("banking", "static"):
+        policy = _policy_at(folder, page["minute"], page["minute"] + 60 * minutes)
+        if policy and (sentence := describe_past_use(policy, service_class, page["record"])):
+            limit, text = "past_use", f"{text} {sentence}"
     return {
         "class": service_class,
         "node": node,
@@ -165,6 +173,43 @@ def find_limit(name: str, minute: Json) -> tuple[str, str]:
         return "node_min", f"{summary} It had all but what node_min keeps for the others."
     weight = sum(each["weight"] or 0.0 for each in leaves)
     return "none", f"{summary} It shared the node by weight, and had {min(weight, 1):.0%} of that."
+
+
+def _policy_at(folder: Path, since: float, until: float) -> Policy | None:
+    """The policy that was in force for all of a span, if there was one and it is still kept."""
+    signed = [
+        (datetime.fromisoformat(each["signed_at"]).timestamp(), each["text"])
+        for each in ask(folder, "GetHistory")["policies"]
+        if not each["conflict"]
+    ]
+    signed_at, text = max((each for each in signed if each[0] < until), default=(until, ""))
+    return parse_policy(text, "an earlier policy") if signed_at <= since else None
+
+
+def describe_past_use(policy: Policy, name: str, record: Json) -> str:
+    """A sentence, if past use put a leaf well behind a sibling on its node, or else nothing.
+
+    A record has each leaf's fraction, but not the factor in it. Between siblings with the same
+    keys that were busy at the same time, only past use makes fractions differ.
+    """
+    own, parent = policy.find(name), parent_of(name)
+    fractions = {
+        leaf: amounts[records.FRACTION] / amounts[records.ACTIVE]
+        for leaf, amounts in record["classes"].items()
+        if parent_of(leaf) == parent and amounts[records.ACTIVE] > _WHOLE_PART * record["seconds"]
+    }
+    if not (own and name in fractions and policy.half_life(parent)):
+        return ""
+    alike = [
+        each.name
+        for each in filter(None, map(policy.find, fractions))
+        if (each.share, each.min, each.max) == (own.share, own.min, own.max)
+    ]
+    ahead = max(alike, key=fractions.__getitem__)
+    if fractions[name] >= _BEHIND_PART * fractions[ahead]:
+        return ""
+    part = fractions[name] / fractions[ahead]
+    return f"Past use left it {part:.0%} of the share of {ahead}, which had used less."
 
 
 def _leaves_within(name: str, minute: Json) -> list[Json]:

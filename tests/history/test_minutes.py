@@ -4,6 +4,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
+from click.testing import CliRunner
 
 from benchmarks.history import fill
 from rackbank.agents.daemon.local_requests import HistoryReaders
@@ -14,6 +15,7 @@ from rackbank.agents.history.queries import unpack_series
 from rackbank.agents.history.records import UsageRecord
 from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.weights import Controls
+from rackbank.clients import cli
 from rackbank.clients.history import explanation, recordings
 from rackbank.clients.history.explanation import describe_minute, find_limit
 from rackbank.common.errors import BadInput
@@ -218,3 +220,53 @@ def test_now_is_the_last_minute_while_this_one_has_only_just_begun(
     monkeypatch.setattr(explanation, "ask", lambda *_: status)
     monkeypatch.setattr(explanation, "query_pages", lambda *a: iter([("n1", store.at(a[-1].at))]))
     assert told in explanation.explain_at(tmp_path, "web", "n1", at)["text"]
+
+
+USERS = 'classes."{user}".share = 1\nclasses.head.share = 4\n'
+DECAYING = f'half_life = "7d"\n{USERS}'
+
+
+@pytest.fixture
+def explained(tmp_path, monkeypatch):
+    """Runs `explain --at` on a minute in which each class had some CPUs, of 10, and wanted more."""
+
+    def explained(name, cpus, policies, *flags):
+        classes = {n: [60 * c, 600, 60, 0, 60, 6 * c, 6 * c, 0] for n, c in cpus.items()}
+        store = MinuteStore(tmp_path)
+        store.add({NOON: UsageRecord("/", 60, 600, 600, classes, modes={"banking": 60})})
+        history = [
+            {"text": text, "signed_at": f"2027-01-15T{at}+00:00", "conflict": False}
+            for at, text in policies.items()
+        ]
+        answers = {"members": [{"name": "n1", "manager_only": False}], "policies": history}
+        monkeypatch.setattr(explanation, "time", SimpleNamespace(time=lambda: NOON + 3600))
+        monkeypatch.setattr(explanation, "ask", lambda *_: answers)
+        monkeypatch.setattr(explanation, "query_pages", lambda *_: iter([("n1", store.at(NOON))]))
+        words = "explain", name, "--at=2027-01-15 12:00 UTC", f"--cluster={tmp_path}", *flags
+        return CliRunner().invoke(cli.rackbank, words, catch_exceptions=False).stdout
+
+    return explained
+
+
+@pytest.mark.parametrize(
+    ("name", "policies", "limit"),
+    [
+        ("hog", {"11:00:00": DECAYING, "12:30:00": USERS}, "past_use"),
+        ("new", {"11:00:00": DECAYING}, "none"),
+        ("hog", {"11:00:00": USERS, "12:30:00": DECAYING}, "none"),
+        ("hog", {"11:00:00": USERS, "12:00:30": DECAYING}, "none"),
+        ("hog", {"12:30:00": DECAYING}, "none"),
+    ],
+)
+def test_past_use_is_named_if_it_put_a_class_behind_its_equal(explained, name, policies, limit):
+    found = json.loads(explained(name, {"hog": 0.5, "new": 2, "head": 7.5}, policies, "--json"))
+    assert found["limit"] == limit
+    assert ("25% of the share of new" in found["text"]) == (limit == "past_use")
+
+
+def test_a_crowded_minute_is_folded_around_the_class_that_is_explained(explained):
+    cpus = {f"u{n}": 0.09 for n in range(100)} | {"ana": 0.01}
+    rows = explained("ana", cpus, {}).split("CLASS")[1].splitlines()[1:]
+    assert len(rows) <= 20
+    assert rows[0].startswith("ana ")
+    assert sum(float(row.split()[-4 if "(" in row else 1]) for row in rows) == pytest.approx(9.01)
