@@ -52,7 +52,7 @@ class PolicyChange:
         version, shares = self._in_force["version"], self._shares()
         warnings = self._warnings(shares)
         try:
-            ask(self._folder, "VetEverywhere", text=self._text)
+            warnings += ask(self._folder, "VetEverywhere", text=self._text).get("warnings", [])
         except Failure as error:
             warnings.append(str(error))
         comparison = PolicyComparison(self._folder, self._before, self._after, warnings)

@@ -199,9 +199,11 @@ class DocumentPublisher:
         return ErrorReply(f"no member has the {kind} on disk, so it may not last: {reason}")
 
     def validate_policy(self, request: ValidatePolicy) -> LocalCoroutine:
-        alive = (yield from walk_tree(self._view)).alive()
-        readers = yield from self._ask_each_release(alive, "policy", request.text)
-        return readers if isinstance(readers, ErrorReply) else LocalReply({})
+        walk = yield from walk_tree(self._view)
+        readers = yield from self._ask_each_release(walk.alive(), "policy", request.text)
+        if isinstance(readers, ErrorReply):
+            return readers
+        return LocalReply({"warnings": _unasked_warnings(walk.members(), readers)})
 
     def validate(self, request: requests.ValidateDocument) -> Done | ErrorReply:
         """Whether this release can read a text. All releases read the operator's keys alike."""
