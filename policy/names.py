@@ -13,7 +13,7 @@ from rackbank.policy.owners import (
     is_name_part,
     is_owner_part,
 )
-from rackbank.policy.templates import Templates, child_name, has_variable
+from rackbank.policy.templates import OWNER_MATCH_KINDS, Templates, child_name, has_variable
 
 LEVELS_MAX = 8
 CLASS_NAME_BYTES_MAX = 200
@@ -97,13 +97,28 @@ def _tree_problems(templates: Templates, names: list[str]) -> Iterator[tuple[str
 
 
 def _shadowed(templates: Templates) -> Iterator[tuple[str, str]]:
-    """The templates whose every `match` entry is also listed by a class that comes first."""
-    first: dict[tuple[str, str], str] = {}
-    for name in sorted(templates.tables, key=lambda name: -name.count("/")):
-        match = templates.tables[name].get("match", ())
-        takers = {first.setdefault((kind, each), name) for kind, globs in match for each in globs}
+    """The templates whose every `match` entry loses to another class's. See `matching.py`."""
+    names = sorted(templates.tables, key=lambda name: -name.count("/"))
+    entries = {
+        name: [(kind, e) for kind, globs in templates.tables[name].get("match", ()) for e in globs]
+        for name in names
+    }
+    first = {entry: name for name in reversed(names) for entry in entries[name]}
+    places = {name: place for place, name in enumerate(names)}
+
+    def taker(name: str, kind: str, glob: str) -> str:
+        everyone = first.get(("users", "*"))
+        is_owner_glob = kind in OWNER_MATCH_KINDS and any(each in glob for each in "*?[")
+        if everyone and is_owner_glob and everyone not in ancestry(name):
+            is_stronger = kind == "groups" or places[everyone] < places[name]
+            return everyone if is_stronger else first[kind, glob]
+        return first[kind, glob]
+
+    for name in names:
+        takers = {taker(name, *entry) for entry in entries[name]}
         resolved = templates.resolve(name)
         is_template = has_variable(name) or (resolved and resolved.variables)
         if is_template and takers and not any(name in ancestry(each) for each in takers):
             others = listed([quoted(each) for each in sorted(takers)])
-            yield name, f"it can never match, since {others} takes the same work; list that once"
+            remedy = "list that once, or by exact names"
+            yield name, f"it can never match, since {others} takes the same work; {remedy}"
