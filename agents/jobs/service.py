@@ -211,5 +211,13 @@ def _node_spec(
 
 async def _user_of(caller: Caller) -> User:
     owner = await caller.owner()
-    gids, names = zip(*owner.groups, strict=True)
+    if not _is_utf8(owner.user.name):
+        raise Failure("your user name isn't UTF-8, which jobs need; run the command with `exec`")
+    gids = tuple(group.id for group in owner.groups)
+    names = tuple(group.name if _is_utf8(group.name) else "" for group in owner.groups)
     return User(caller.uid, caller.gid, gids, owner.user.name, names)
+
+
+def _is_utf8(name: str) -> bool:
+    """A directory may hold any bytes, and a message can't."""
+    return name.encode(errors="ignore").decode() == name

@@ -21,7 +21,7 @@ from rackbank.agents.folders import DEV_PLAN
 from rackbank.agents.logs import log
 from rackbank.agents.notices import mail, terminals
 from rackbank.agents.notices.programs import ProgramFailed, run_program
-from rackbank.agents.processes.procfs import plain_text
+from rackbank.agents.processes.procfs import plain_name, plain_text
 from rackbank.common.errors import Failure
 from rackbank.hierarchy.events import DeliveryFailed
 from rackbank.hierarchy.notices.messages import CHANNELS, DELIVERIES, Channel, Channels, Notice
@@ -125,14 +125,14 @@ async def _with_name_and_uid(notice: Notice) -> Notice:
         owner = directory.named(notice.user) if notice.user else None
         return replace(notice, uid=owner.user.id) if owner else notice
     if not notice.user and (owner := await directory.current(notice.uid)):
-        return replace(notice, user=plain_text(owner.user.name))
+        return replace(notice, user=plain_name(owner.user.name))
     return notice
 
 
 def _is_for(notice: Notice, uid: int) -> bool:
     """Goes by name where both are known, since one id may be two users' on two machines."""
     owner = directory.owner(uid)
-    name = plain_text(owner.user.name) if owner else ""
+    name = plain_name(owner.user.name) if owner else ""
     return name == notice.user if name and notice.user else uid == notice.uid
 
 

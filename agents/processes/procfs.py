@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from rackbank.agents.adoption.owners import is_contained
 from rackbank.hierarchy.queries.users import Viewer
+from rackbank.policy.owners import encode_part
 
 PROCESSES_MAX = 100_000
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
@@ -62,6 +63,11 @@ def read_times(proc: Path) -> dict[int, ProcessTimes]:
 def plain_text(text: str) -> str:
     """The text with `?` for each control character, as ps(1) shows a command."""
     return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
+
+
+def plain_name(user: str) -> str:
+    """A user's name, encoded as in a class if it isn't printable, so that no two look alike."""
+    return user if user.isprintable() else encode_part(user)
 
 
 def ticks_between(

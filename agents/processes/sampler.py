@@ -156,7 +156,7 @@ def _sum_up(uid: int | None, name: str | None, sample: _Sample, viewer: Viewer) 
     largest = heapq.nlargest(users.PROGRAMS_MAX, by_command, key=by_command.__getitem__)
     programs = {command: (counts[command], round(by_command[command], 3)) for command in largest}
     owner = None if uid is None else directory.owner(uid)
-    user = procfs.plain_text(owner.user.name)[: users.NAME_CHARS_MAX] if owner else ""
+    user = procfs.plain_name(owner.user.name)[: users.NAME_CHARS_MAX] if owner else ""
     totals = round(usage, 3), _memory(processes), len(processes)
     return UserWork(uid, user, name, *totals, tuple(commands), programs)
 
