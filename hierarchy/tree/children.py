@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from rackbank import __version__
 from rackbank.banking.reports import Allocation, UsageReport
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.event_log import EventLog
@@ -133,6 +134,8 @@ class ChildTable:
         self._cached_digest = -1, 0
         """A revision, and the digest of this table alone at that revision."""
         self._drained = self._documents.modes.drained
+        self.outdated: set[Child] = set()
+        """The children of another release that lack the policy, and so may be unable to read it."""
         self._grace_ends_at = self._clock.now
 
     def new_child(self, member: MemberInfo) -> Child:
@@ -233,6 +236,12 @@ class ChildTable:
         if self._documents.modes.drained != self._drained:
             self._drained = self._documents.modes.drained
             self.revision += 1
+        policy = self._documents.full_version_of("policy")
+        others = (c for c in self.others() if c.member.release != __version__)
+        outdated = {c for c in others if c.report and c.document_versions[:2] < policy}
+        if outdated != self.outdated:
+            self.outdated = outdated
+            self.revision += 1
 
     def present(self) -> list[Child]:
         return [child for child in self.by_key.values() if not child.gone]
@@ -271,9 +280,11 @@ class ChildTable:
 
     def successors(self) -> list[Child]:
         joined = (child for child in self.others() if child.joined_at is not None)
-        drained = self._documents.modes.drained
+        drained, outdated = self._documents.modes.drained, self.outdated
         return heapq.nsmallest(
-            messages.SUCCESSORS_MAX, joined, key=lambda c: (c.member.name in drained, c.member.rank)
+            messages.SUCCESSORS_MAX,
+            joined,
+            key=lambda c: (c in outdated, c.member.name in drained, c.member.rank),
         )
 
     def entries(

@@ -77,7 +77,7 @@ class SeatMaintenance:
         """Whether the first successor is healthy, and suits the seat better than this member."""
         view, membership, now = self._view, self._membership, self._clock.now
         successor = seat.children.by_address.get(next(iter(seat.info.successors), ""))
-        if membership.search or not successor:
+        if membership.search or not successor or successor in seat.children.outdated:
             return False
         if self._suitability(successor.member) <= self._suitability(view.member):
             return False
@@ -157,7 +157,7 @@ class MemberListReplicator:
 
     def replicate(self) -> Coroutine[None]:
         self._copied_state = self._state()
-        self._copied_boosts = self.seat.budget_controller.min_boosts()
+        self._copied_boosts = _boosts_to_copy(self._membership, self.seat)
         periods = 0.5 + len(self.seat.children.by_key) / CHILDREN_PER_PERIOD
         if (pace := self._clock.pace.own) > 1:
             periods = max(periods, SLOWED_COPY_TURNS) * pace
@@ -171,17 +171,25 @@ class MemberListReplicator:
         return self.seat.children.revision, is_top_seat and self._membership.uplink
 
     def _boosts_have_moved(self) -> bool:
-        boosts, copied = self.seat.budget_controller.min_boosts(), self._copied_boosts
+        boosts, copied = _boosts_to_copy(self._membership, self.seat), self._copied_boosts
         return any(
             not math.isclose(boosts.get(name, 1), copied.get(name, 1), rel_tol=BOOST_DEAD_BAND)
             for name in boosts.keys() | copied.keys()
         )
 
 
+def _boosts_to_copy(membership: Membership, seat: Seat) -> dict[str, float]:
+    """The root's min boosts. In a cluster of one rack, only a lower seat has successors."""
+    root = membership.seats.get(0)
+    if root and (seat is root or not root.info.successors):
+        return root.budget_controller.min_boosts()
+    return {}
+
+
 def _send_copies(membership: Membership, seat: Seat) -> Coroutine[bool]:
     """Returns whether every member that should have a copy answered."""
     children, own, successors = seat.children, seat.info.address, seat.info.successors
-    entries, boosts = children.entries(), seat.budget_controller.min_boosts()
+    entries, boosts = children.entries(), _boosts_to_copy(membership, seat)
     whole = MemberListCopy(seat.domain, own, entries, seat.first_term, boosts, children.missing)
     calls = [Call(successor, whole) for successor in successors]
     if seat.depth and (above := membership.manager_of(seat.depth - 1)):

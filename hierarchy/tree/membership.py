@@ -52,6 +52,8 @@ class Membership:
         """By domain, the member lists of the managers that this member may have to succeed."""
         self._standby_usage: dict[str, tuple[float, UsageReport]] = {}
         """By domain, the usage that such a manager last reported to itself, and when it came."""
+        self._inherited_boosts: dict[str, float] = {}
+        """The min boosts that came with the last seat, until this member takes the root's."""
         self.ledger = PastUseLedger()
         """The classes' past use, if this member is the root, or has been it or its successor."""
         self._resignation = "", -math.inf
@@ -330,9 +332,11 @@ class Membership:
             seat = Seat(view, clock, outbox, documents, children, rounds, term, self.report_up)
             self.seats[self.top] = seat
             copy = self.standby_lists.pop(seat.domain, None)
+            if copy:
+                self._inherited_boosts = copy.min_boosts
             if self.top == 0:
-                boosts = copy.min_boosts if copy else None
-                seat.budget_controller = BudgetController(boosts, self.ledger)
+                seat.budget_controller = BudgetController(self._inherited_boosts, self.ledger)
+                self._inherited_boosts = {}
             if copy:
                 self._inherit(seat, copy)
             elif self.top == 0:

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from rackbank.common.errors import BadInput
 from rackbank.sims.cluster.network import NetworkConditions
 from tests.simulated import POLICY, Simulated, racks, rows, settled
 
@@ -207,6 +208,42 @@ def test_a_crowded_min_holds_while_the_root_is_replaced():
     assert cluster.seats(cluster.manager("/"))["/"].budget_controller.min_boosts()["c"] > 1.5
     cluster.members.stop(cluster.manager("/"))
     assert max(cluster.error() for _ in range(8)) < 0.5
+
+
+@pytest.mark.parametrize("old", ["n2", "m1"])
+def test_a_member_that_cannot_read_the_policy_is_last_in_line(old):
+    def refuse(document):
+        raise BadInput("unknown key")
+
+    cluster = settled({"/r1": f"n1,n3,{old}"})
+    cluster.members.stop(old)
+    cluster.run(12)
+    cluster.publish("n1", "policy", 2, '[classes."{user}"]')
+    cluster.members.agents[old].release = "0.5.0"
+    cluster.members.start(old)
+    cluster.documents(old).add = refuse
+    cluster.run(20)
+    assert (cluster.manager("/"), cluster.states()[old]) == ("n1", "alive")
+    cluster.members.kill("n1")
+    cluster.run(20)
+    assert cluster.manager("/") == "n3"
+
+
+@pytest.mark.parametrize("end", ["stop", "kill"])
+def test_in_a_cluster_of_one_rack_the_min_boosts_outlive_the_root(end):
+    cluster = settled(racks(1, 4), policy="[classes.a]\nmin = 15\n[classes.b]\nshare = 9")
+    cluster.demand("a", 8, "r1n[2-3]")
+    cluster.demand("b", 8)
+    cluster.run(30)
+
+    def boost():
+        return cluster.seats(cluster.manager("/"))["/"].budget_controller.min_boosts().get("a", 1)
+
+    before = boost()
+    getattr(cluster.members, end)(cluster.manager("/"))
+    cluster.periods_until(cluster.is_one_tree)
+    assert before > 1.5
+    assert boost() == pytest.approx(before, rel=0.1)
 
 
 @pytest.mark.parametrize("layout", [racks(2, 2), racks(4, 1), rows(2, 2, 3)], ids=str)
