@@ -1,23 +1,46 @@
 """Who may run work in a class, and which instance a class name means for a given user."""
 
+from collections.abc import Callable
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from rackbank.common.errors import Failure, quoted
-from rackbank.policy.classes import JobRules, Policy, ServiceClass
+from rackbank.policy.classes import JobRules, Policy, ServiceClass, ancestry
+from rackbank.policy.matching import CgroupMatcher
 from rackbank.policy.owners import VARIABLES, Owner
-from rackbank.policy.templates import OWNER_MATCH_KINDS
+from rackbank.policy.templates import INSTANCES_MAX, OWNER_MATCH_KINDS
+
+_matcher = lru_cache(maxsize=1)(CgroupMatcher)
+
+
+@lru_cache(maxsize=1)
+def _login_classes(policy: Policy) -> Callable[[Owner], str | None]:
+    """Remembers its answers, since the root checks every job's access in each period."""
+    return lru_cache(maxsize=INSTANCES_MAX)(_matcher(policy).login_class)
 
 
 def own_class(policy: Policy, name: str, owner: Owner) -> str:
     """The class that a user means by a name: their own instance, if it has a template beneath."""
     name = policy.spelt(name)
-    return policy.leaf_for(name, owner) if policy.leads_to_template(name) else name
+    return _own_instance(policy, name, owner) if policy.leads_to_template(name) else name
+
+
+def _own_instance(policy: Policy, name: str, owner: Owner) -> str:
+    """A user's leaf beneath a name. If an exception adopts their logins, it is that exception."""
+    leaf = policy.leaf_for(name, owner)
+    named, login = policy.find(leaf), policy.find(_login_classes(policy)(owner) or leaf)
+    if not (named and login and login.template and login.template == named.template):
+        return leaf
+    parts = zip(name.split("/"), login.name.split("/"), login.template.split("/"), strict=False)
+    return login.name if all(typed in spellings for typed, *spellings in parts) else leaf
 
 
 def present_class(policy: Policy, name: str, owner: Owner) -> str:
     """Where a user's earlier work in a class goes, now that a template may have come or gone."""
     if policy.is_leaf(name):
-        return name
+        template = policy.lineage(name)[0].template
+        is_named_after_owner = template and policy.leaf_for(template, owner) == name
+        return _own_instance(policy, template, owner) if template and is_named_after_owner else name
     own_parts, parts = {owner.part_for(variable) for variable in VARIABLES}, name.split("/")
     while len(parts) > 1 and parts[-1] in own_parts and not policy.find("/".join(parts)):
         parts.pop()
@@ -38,7 +61,7 @@ def require_access(policy: Policy, name: str, owner: Owner, *, any_instance: boo
 
     The nearest class that sets `users` or `groups` decides. If none does, a template is open to
     the users whom it would adopt, and an ordinary class to anyone. Otherwise a user could have a
-    share in every lab.
+    share in every lab, and leave past use or an empty bucket behind.
     """
     lineage = policy.lineage(name)
     verdicts = (lists_user(each, owner) for each in lineage)
@@ -63,7 +86,7 @@ def _is_own(policy: Policy, lineage: list[ServiceClass], owner: Owner) -> bool:
         if each.template and each.template.endswith("}"):
             parent, _, _ = each.name.rpartition("/")
             variable = each.template.rpartition("/")[2]
-            own = policy.leaf_for(f"{parent}/{variable}".lstrip("/"), owner)
+            own = _own_instance(policy, f"{parent}/{variable}".lstrip("/"), owner)
             if not (f"{own}/".startswith(f"{each.name}/") or _exception_lists(policy, each, owner)):
                 return False
     return True
@@ -76,19 +99,27 @@ def _exception_lists(policy: Policy, each: ServiceClass, owner: Owner) -> bool:
 
 
 def _matches_user(policy: Policy, each: ServiceClass, owner: Owner) -> bool | None:
-    """Whether a class's `match` finds a user, or None unless it goes by users and groups alone."""
+    """Whether a class's `match` is meant for a user, or None if it is about other work too.
+
+    One that is for everyone else isn't meant for a user whose logins another class adopts.
+    """
     assert policy.templates
-    resolved = policy.templates.resolve(each.name)
-    tables = [policy.templates.tables[name] for name in (resolved.tables if resolved else ())]
-    match = tuple(entry for keys in tables for entry in keys.get("match", ()))
-    is_by_owner = match and all(kind in OWNER_MATCH_KINDS for kind, _ in match)
-    return _finds(match, owner) if is_by_owner else None
+    resolved, matcher = policy.templates.resolve(each.name), _matcher(policy)
+    tables = resolved.tables if resolved else ()
+    match = tuple(entry for n in tables for entry in policy.templates.tables[n].get("match", ()))
+    if _finds(match, owner, exactly=True):
+        return True
+    if _finds(match, owner) or any(map(matcher.is_for_all_logins, tables)):
+        return each.name in ancestry(_login_classes(policy)(owner) or each.name)
+    return False if match and all(kind in OWNER_MATCH_KINDS for kind, _ in match) else None
 
 
-def _finds(match: tuple[tuple[str, tuple[str, ...]], ...], owner: Owner) -> bool:
+def _finds(
+    match: tuple[tuple[str, tuple[str, ...]], ...], owner: Owner, *, exactly: bool = False
+) -> bool:
     names = {"users": owner.user.names, "groups": owner.group_names}
     return any(
-        fnmatchcase(name, glob)
+        name == glob if exactly else fnmatchcase(name, glob)
         for kind, globs in match
         for glob in globs
         for name in names.get(kind, ())

@@ -18,7 +18,8 @@ from rackbank.policy.owners import NO_OWNER, Owner
 from rackbank.policy.templates import DEFAULT_CLASS, OWNER_MATCH_KINDS
 
 UNIT_SUFFIXES = (".service", ".scope", ".slice", ".socket", ".mount", ".swap")
-LOGIN_SLICES = ("/system.slice", "/user.slice")
+USER_SLICE = "/user.slice"
+LOGIN_SLICES = ("/system.slice", USER_SLICE)
 """sshd and root's login start in these slices, so neither is ever weighted as a whole."""
 _SELF_MANAGED = ("*slurmstepd.scope", "slurm", "slurm_*", "kubepods", "kubepods.slice")
 """Slurm and Kubernetes make and remove the cgroups inside these, for many users' work."""
@@ -236,6 +237,7 @@ class CgroupMatcher:
         self._to_templates = {
             r for r in self._rules if NO_OWNER in policy.leaf_for(r.service_class)
         }
+        self._above_logins = [*self._rules_for(USER_SLICE, None), *self._rules_for("/", None)]
         self._latest = _Division(CgroupTree(""), ([], None), set())
 
     @property
@@ -253,6 +255,16 @@ class CgroupMatcher:
             rule: _why_unmatched(rule, root) for rule in self._rules if rule not in top.used
         }
         return MatchResult(top.units, top.conflicts, unmatched)
+
+    def login_class(self, owner: Owner) -> str | None:
+        """The class that adopts a person's logins, on a machine with systemd."""
+        path = f"{USER_SLICE}/user-{owner.user.id}.slice"
+        rules = [*self._rules_for(path, owner), *self._above_logins]
+        return self._unit(path, rules, owner).service_class
+
+    def is_for_all_logins(self, table: str) -> bool:
+        """Whether a table takes the logins that no rule for users or groups finds."""
+        return table == DEFAULT_CLASS or any(r.service_class == table for r in self._above_logins)
 
     def is_divisible(self, path: str) -> bool:
         """Whether children of a cgroup, in the tree last assigned, may differ from it in class."""

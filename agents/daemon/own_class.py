@@ -9,7 +9,7 @@ from rackbank.agents.cgroups.memory import node_bytes
 from rackbank.agents.network.local_server import Caller
 from rackbank.common.aliases import Json
 from rackbank.common.errors import Failure
-from rackbank.policy.access import require_access
+from rackbank.policy.access import own_class, require_access
 from rackbank.policy.classes import Policy, effective_leaf
 from rackbank.policy.owners import Account, Owner
 from rackbank.policy.templates import has_variable
@@ -37,7 +37,7 @@ def own_instances(policy: Policy, owner: Owner) -> list[str]:
     found = []
     for template in filter(has_variable, policy.outline.leaves):
         with contextlib.suppress(Failure):
-            require_access(policy, leaf := policy.leaf_for(template, owner), owner)
+            require_access(policy, leaf := own_class(policy, template, owner), owner)
             found.append(leaf)
     return list(dict.fromkeys(found))
 

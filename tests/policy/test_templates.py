@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rackbank.common.errors import BadInput, Failure
-from rackbank.policy.access import own_class, require_access
+from rackbank.policy.access import own_class, present_class, require_access
 from rackbank.policy.changes import changes_between, describe_change, set_class_keys
 from rackbank.policy.classes import CpuAmount, effective_leaf
 from rackbank.policy.file import parse_policy, shares_as_toml
@@ -157,6 +157,37 @@ def test_a_user_gets_their_own_instance_and_only_in_their_own_lab():
         require_access(policy, own_class(policy, "bio", bo), bo)
     with pytest.raises(Failure, match="someone else's"):
         require_access(parsed(NESTED), "chem/ana", ana)
+
+
+@pytest.mark.parametrize(
+    ("parent", "match"),
+    [
+        ("others", 'match.users = ["*"]'),
+        ("others", 'match.slices = ["user.slice"]'),
+        ("default", ""),
+    ],
+)
+def test_the_template_for_everyone_else_gives_a_lab_member_no_second_share(parent, match):
+    labs = [f'[classes.{n}]; match.groups = ["{n}"]; [classes."{n}/{{user}}"]' for n in "ab"]
+    rest = [f"[classes.{parent}]", match, f'[classes."{parent}/{{user}}"]']
+    policy = parsed("; ".join([*labs, *rest, '[classes.batch]; [classes."batch/{user}"]']))
+    require_access(policy, f"{parent}/bo", owner("bo", "staff"))
+    for name in "a/ana", "b/ana", "batch/ana":
+        require_access(policy, name, ana := owner("ana", "a", "b"))
+    with pytest.raises(Failure, match="isn't open to you"):
+        require_access(policy, f"{parent}/ana", ana)
+
+
+@pytest.mark.parametrize("text", [LABS, NESTED])
+def test_an_exception_that_adopts_a_user_is_their_instance(text):
+    policy = parsed(text + '[classes."bio/guests"]; match.users = ["cy"]; max = 1')
+    cy, ana = owner("cy", "bio"), owner("ana", "bio")
+    assert own_class(policy, "bio", cy) == own_class(policy, "bio/{user}", cy) == "bio/guests"
+    assert present_class(policy, "bio/cy", cy) == "bio/guests"
+    assert own_class(policy, "bio", ana) == present_class(policy, "bio/ana", ana) == "bio/ana"
+    require_access(policy, "bio/guests", cy)
+    with pytest.raises(Failure, match='for yours, use "'):
+        require_access(policy, "bio/cy", cy)
 
 
 @pytest.mark.parametrize("text", [LABS, NESTED])
