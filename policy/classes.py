@@ -15,7 +15,13 @@ from typing import Literal
 
 from rackbank.common.errors import BadInput, quoted, suggestion
 from rackbank.policy.owners import VARIABLES, Account, Owner, decode_part, encode_part
-from rackbank.policy.templates import INSTANCES_MAX, Templates, child_name, has_variable
+from rackbank.policy.templates import (
+    INSTANCES_MAX,
+    Templates,
+    child_name,
+    has_variable,
+    is_oversized,
+)
 
 TOP = ""
 """The name that stands for the parent of the top-level classes."""
@@ -282,8 +288,10 @@ class Policy:
 
     def find(self, name: str) -> ServiceClass | None:
         """A class of this tree, or any instance that the policy can have."""
-        known = self.classes.get(name)
-        return known or (self.written._instance(name) if self.templates and name else None)
+        if known := self.classes.get(name):
+            return known
+        may_be_instance = self.templates and name and not is_oversized(name)
+        return self.written._instance(name) if may_be_instance else None
 
     @cached_property
     def _instance(self) -> Callable[[str], ServiceClass | None]:
@@ -292,7 +300,7 @@ class Policy:
 
     def lineage(self, name: str) -> list[ServiceClass]:
         """What `find` gives for a class, and then for each class above it."""
-        return [*filter(None, map(self.find, ancestry(name)))]
+        return [] if is_oversized(name) else [*filter(None, map(self.find, ancestry(name)))]
 
     def is_leaf(self, name: str) -> bool:
         """Whether work can run in the class, which may be an instance that isn't in this tree."""
@@ -312,8 +320,10 @@ class Policy:
 
     def spelt(self, name: str) -> str:
         """A class name as a user typed it, with any owner's name in it encoded."""
+        if not self.templates or self.find(name) or len(name) > _TYPED_CHARS_MAX:
+            return name
         spelt = TOP
-        for part in name.split("/") if self.templates and not self.find(name) else ():
+        for part in name.split("/"):
             as_typed = child_name(spelt, part)
             spelt = as_typed if self.find(as_typed) else child_name(spelt, encode_part(part))
         return spelt if self.find(spelt) else name
@@ -377,6 +387,8 @@ class Policy:
         return reserved
 
 
+_TYPED_CHARS_MAX = 1000
+"""A name that is typed may be longer than its class's, since a long owner's name is cut."""
 _EXAMPLE_OWNER = Owner(Account(1000, "USER"), (Account(1000, "GROUP"),))
 
 

@@ -13,10 +13,15 @@ from rackbank.policy.owners import (
     is_name_part,
     is_owner_part,
 )
-from rackbank.policy.templates import OWNER_MATCH_KINDS, Templates, child_name, has_variable
+from rackbank.policy.templates import (
+    CLASS_NAME_BYTES_MAX,
+    LEVELS_MAX,
+    OWNER_MATCH_KINDS,
+    Templates,
+    child_name,
+    has_variable,
+)
 
-LEVELS_MAX = 8
-CLASS_NAME_BYTES_MAX = 200
 OUTLINE_PER_TABLE_MAX = 4
 """Each exception has its own copy of the classes beneath its template, which could be very many."""
 

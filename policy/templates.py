@@ -16,6 +16,8 @@ from rackbank.policy.owners import NO_OWNER, VARIABLES, Owner, is_owner_part
 DEFAULT_CLASS = "default"
 """The class that adopts whatever no `match` finds."""
 OWNER_MATCH_KINDS = frozenset({"users", "groups"})
+LEVELS_MAX = 8
+CLASS_NAME_BYTES_MAX = 200
 INSTANCES_MAX = 10_000
 """The most instances that may have work at one time, in the whole cluster."""
 
@@ -45,6 +47,12 @@ def has_variable(name: str) -> bool:
     return "{" in name
 
 
+def is_oversized(name: str) -> bool:
+    """Whether a name is too long for any class. A user's must be neither walked nor cached then."""
+    # Twice the limit, so that a policy's own check can still look at a name that is a little over.
+    return len(name) > 2 * CLASS_NAME_BYTES_MAX or name.count("/") >= LEVELS_MAX
+
+
 def child_name(parent: str, part: str) -> str:
     return f"{parent}/{part}" if parent else part
 
@@ -59,8 +67,7 @@ class Templates:
         for name in tables:
             parent, _, part = name.rpartition("/")
             self._parts.setdefault(parent, []).append(part)
-        self.resolve = lru_cache(maxsize=2 * INSTANCES_MAX)(self._resolve)
-        """Looks up a class, an instance or a template by name. None if there can be none."""
+        self._resolved = lru_cache(maxsize=2 * INSTANCES_MAX)(self._resolve)
         self._children_of = lru_cache(maxsize=None)(self._find_children)
 
     def __eq__(self, other: object) -> bool:
@@ -68,6 +75,10 @@ class Templates:
 
     def __hash__(self) -> int:
         return hash(len(self.tables))
+
+    def resolve(self, name: str) -> ResolvedName | None:
+        """Looks up a class, an instance or a template by name. None if there can be none."""
+        return None if is_oversized(name) else self._resolved(name)
 
     def keys_of(self, resolved: ResolvedName) -> dict[str, Any]:
         """A class's keys. An exception doesn't repeat its template's `match`."""

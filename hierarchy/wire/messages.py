@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rackbank.common.serialization import keys_of, message, serialized_as
-from rackbank.policy.names import CLASS_NAME_BYTES_MAX
+from rackbank.policy.templates import CLASS_NAME_BYTES_MAX
 from rackbank.topology import location
 
 SUCCESSORS_MAX = 3

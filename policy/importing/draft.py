@@ -14,8 +14,8 @@ from rackbank.common.text import Diagnostics, FilePosition
 from rackbank.policy import file
 from rackbank.policy.classes import CpuAmount
 from rackbank.policy.file import CLASSES_MAX
-from rackbank.policy.names import CLASS_NAME_BYTES_MAX, LEVELS_MAX
 from rackbank.policy.owners import USER, is_name_part
+from rackbank.policy.templates import CLASS_NAME_BYTES_MAX, LEVELS_MAX
 
 UNSUPPORTED_NAMED_MAX = 40
 NUMBER_MAX = 1e19

@@ -15,8 +15,8 @@ from rackbank.common.errors import BadInput, quoted
 from rackbank.policy.classes import CpuAmount
 from rackbank.policy.file import CLASSES_MAX
 from rackbank.policy.importing.draft import DraftBuilder, DraftClass, parse_number, set_bounds
-from rackbank.policy.names import CLASS_NAME_BYTES_MAX, LEVELS_MAX
 from rackbank.policy.owners import PART_BYTES_MAX, USER, encode_part
+from rackbank.policy.templates import CLASS_NAME_BYTES_MAX, LEVELS_MAX
 
 ROOT = "root"
 _USE_PARENT = "parent", "2147483647"

@@ -14,8 +14,7 @@ from rackbank.hierarchy.wire.codec import REPLIES
 from rackbank.hierarchy.wire.encryption import FRAME_BYTES_MAX
 from rackbank.hierarchy.wire.local import GetBreakdown
 from rackbank.hierarchy.wire.requests import DomainTotals
-from rackbank.policy.names import CLASS_NAME_BYTES_MAX
-from rackbank.policy.templates import INSTANCES_MAX
+from rackbank.policy.templates import CLASS_NAME_BYTES_MAX, INSTANCES_MAX
 from tests.simulated import racks, settled
 from tests.web.harness import SimulatedAgent
 

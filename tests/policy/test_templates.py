@@ -190,6 +190,15 @@ def test_an_exception_that_adopts_a_user_is_their_instance(text):
         require_access(policy, "bio/cy", cy)
 
 
+@pytest.mark.parametrize("text", [NESTED, "[classes.a]"])
+@pytest.mark.parametrize("name", ["a/" * 450, "a/" * 2_000_000, "é" * 2_000_000], ids=len)
+def test_a_huge_class_name_is_only_an_unknown_class(text, name):
+    policy = parsed(text)
+    assert policy.lineage(name) == []
+    with pytest.raises(BadInput, match="has no class"):
+        policy.require_leaf(own_class(policy, name, owner("ana", "bio")))
+
+
 @pytest.mark.parametrize("text", [LABS, NESTED])
 def test_shares_read_back_the_same(text):
     policy = parsed(text)
