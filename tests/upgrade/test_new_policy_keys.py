@@ -59,6 +59,8 @@ def test_an_old_member_keeps_the_old_policy_and_is_named(tmp_path):
 
         straggler.stop()
         eventually(lambda: members()["n3"]["state"] != "alive")
+        planned = cli.json("policy", "plan", file)
+        assert re.search(r"0\.5\.0 .* upgrade n3", "\n".join(planned["warnings"]))
         for text in reversed(UNREADABLE):
             assert re.search(r"0\.5\.0 .* upgrade n3", "\n".join(apply(text)["warnings"]))
         latest = 1 + len(UNREADABLE)
