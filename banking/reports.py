@@ -136,6 +136,8 @@ def _sum_amounts(tables: Sequence[Mapping[str, float]]) -> dict[str, float]:
 
 
 def _sum_rows(tables: Sequence[Mapping[str, Row]]) -> dict[str, Row]:
+    if len(tables) == 1:  # As at every level of a small cluster's tree.
+        return dict(tables[0])
     rows: defaultdict[str, list[Row]] = defaultdict(list)
     for table in tables:
         for name, row in table.items():

@@ -37,7 +37,7 @@ DURATION_DAYS_MAX = 400
 MEMORY_BYTES_MIN = 1024 * 1024
 
 _SHARE_KEYS = "share", "min", "max", "node_min", "preempt_after", "half_life", "max_over"
-_MAIL_ADDRESS = re.compile(r"(\w|\{user\})([\w.@+=-]|\{user\})*", re.ASCII)
+_MAIL_ADDRESS = re.compile(r"(\w|\{user\})([\w.+=-]|\{user\})*(@([\w.-]|\{user\})+)?", re.ASCII)
 _PERCENTAGE = re.compile(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*%\s*")
 
 

@@ -123,6 +123,9 @@ def _shadowed(templates: Templates) -> Iterator[tuple[str, str]]:
         takers = {taker(name, *entry) for entry in entries[name]}
         resolved = templates.resolve(name)
         is_template = has_variable(name) or (resolved and resolved.variables)
+        has_empty_match = "match" in templates.tables[name] and not takers
+        if is_template and has_empty_match and not any(map(entries.get, ancestry(name))):
+            yield name, "it can never match, since its match lists nothing; fill that or remove it"
         if is_template and takers and not any(name in ancestry(each) for each in takers):
             others = listed([quoted(each) for each in sorted(takers)])
             remedy = "list that once, or by exact names"

@@ -237,6 +237,8 @@ def test_setting_a_key_of_an_instance_adds_an_exception():
         ('[classes.a]; half_life = "soon"', 'such as "10m" or "7d"'),
         ("[classes.a]; node_memory_max = 16", "at least 1M"),
         ('[classes.a]; [notices]; mail = "-t {user}"', "write one address"),
+        ('[classes.a]; [notices]; mail = "{user}@a@b"', "write one address"),
+        ('[classes."{user}"]; match.users = []', "its match lists nothing"),
         ('[classes.a]; [notices]; command = ["tell"]', "full path"),
     ],
 )
