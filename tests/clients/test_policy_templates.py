@@ -90,6 +90,7 @@ def test_a_plan_predicts_the_instances_that_have_work(monkeypatch, tmp_path):
     demand = {"ana": 8, "bo": 8}
     answers = {
         "GetDocuments": {"policy": {"version": 1, "text": '[classes."{user}"]'}},
+        "VetEverywhere": {},
         "GetShares": {
             "capacity": 8,
             "mode": "banking",
