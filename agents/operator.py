@@ -49,7 +49,10 @@ def publish(folder: Path, document: Document) -> Json:
 
 def _members_expected(folder: Path) -> int:
     """How many members the cluster has at least. One that is cut off may know only its seeds."""
-    status, config = ask(folder, "GetStatus"), files.ClusterFolder.open(folder).configuration
+    try:
+        status, config = ask(folder, "GetStatus"), files.ClusterFolder.open(folder).configuration
+    except Failure:  # The document is in force, so this is no reason to fail.
+        return COPIES
     known: int = len(status["members"]) + status["unlisted"]
     return max(known, len(config.seeds), 2 if config.names_other_machines else 1)
 

@@ -53,7 +53,8 @@ def test_members_join_by_ipv4_ipv6_or_name_without_the_operator_key(folder, star
     start("b", "--manager-only", f"--address={second}", f"--join={first}", "--location=/x/y")
     eventually(lambda: alive(folder) == ["a", "b"])
     assert "operator key" in rackbank("mode", "static", "--cluster", copy, expect=1).stderr
-    assert "2 members" in rackbank("mode", "static", "--cluster", folder).stderr
+    stored = json.loads(rackbank("mode", "static", "--cluster", folder, "--json").stdout)
+    assert (stored["copies"], stored["warnings"]) == (2, [])
 
 
 def test_what_is_taken_is_refused_with_a_remedy(folder, start, tmp_path):
