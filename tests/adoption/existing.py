@@ -73,7 +73,7 @@ class Trial:
     def __init__(self, folder, cleanup):
         self.folder, self._cleanup = Path(folder, "cluster"), cleanup
         self.cluster = Cluster(self.folder)
-        self.agents, self._addresses, self._command = {}, {}, COMMAND
+        self.agents, self._addresses, self._prefix = {}, {}, []
 
     def set_users(self, users):
         """Gives later agents their own /etc/passwd. `users` maps uids to a name and a group."""
@@ -83,7 +83,7 @@ class Trial:
         passwd.write_text("".join(f"{n}:x:{u}:{gids[g]}::/:\n" for u, (n, g) in users.items()))
         group.write_text("".join(f"{lab}:x:{gid}:\n" for lab, gid in gids.items()))
         script = 'mount --bind "$0" /etc/passwd && mount --bind "$1" /etc/group; shift; exec "$@"'
-        self._command = ["unshare", "--mount", "sh", "-c", script, passwd, group, *COMMAND]
+        self._prefix = ["unshare", "--mount", "sh", "-c", script, passwd, group]
 
     def machine(self, index=0):
         cpus = sorted(os.sched_getaffinity(0))
@@ -98,7 +98,7 @@ class Trial:
 
     def start(self, name, machine, *flags):
         address = self._addresses.setdefault(name, f"127.0.0.1:{free_port()}")
-        command = [*self._command, "agent", f"--cluster={self.folder}"]
+        command = [*self._prefix, *COMMAND, "agent", f"--cluster={self.folder}"]
         command += [f"--state={self.state(name)}"]
         command += [f"--name={name}", f"--address={address}", f"--pin={machine.cpu}", *flags]
         command += [f"--join={each}" for each in self._addresses.values()]
