@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo wheels test rigs many-cores shared-servers upgrade schedules fuzz lint
+.PHONY: install demo wheels test rigs namespaces many-cores shared-servers upgrade schedules fuzz lint
 
 install: .venv/installed
 
@@ -29,11 +29,16 @@ test: install
 
 # As root, with iproute2, nftables, and what tests/guest/many_cores/run lists. In that rig's short
 # case, plain weights would be 5 points off.
+NAMESPACES := tests/failures/test_namespaces.py
 ON_A_BUSY_HOST := --noise-windows=0 --tolerance=2.5 --tries=5
 rigs: install
-	$(BIN)/pytest -m 'slow or namespaces or linux_guest'
+	$(BIN)/pytest -m 'slow or namespaces or linux_guest' --ignore tests/upgrade --ignore $(NAMESPACES)
 	tests/guest/run dev_cluster root_service jobs
 	tests/guest/many_cores/run no-pressure one_sided --cpus 8 $(ON_A_BUSY_HOST)
+
+# As root, with iproute2 and nftables.
+namespaces: install
+	$(BIN)/pytest $(NAMESPACES)
 
 # As root, on a quiet machine. To choose kernels and cases: make many-cores ARGS='v1 even max'
 many-cores: install
@@ -43,7 +48,7 @@ many-cores: install
 shared-servers: install
 	tests/guest/shared_servers/run
 
-# As root, with QEMU and the git history. `make rigs` runs it too.
+# As root, with QEMU and the git history.
 upgrade: install
 	$(BIN)/pytest tests/upgrade
 
