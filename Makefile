@@ -38,7 +38,7 @@ rigs: install
 
 # As root, with iproute2 and nftables.
 namespaces: install
-	$(BIN)/pytest $(NAMESPACES)
+	$(BIN)/pytest -m namespaces $(NAMESPACES)
 
 # As root, on a quiet machine. To choose kernels and cases: make many-cores ARGS='v1 even max'
 many-cores: install
