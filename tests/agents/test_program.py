@@ -51,7 +51,10 @@ def test_a_command_that_install_did_not_write_stays():
 def test_a_copy_stays_while_a_job_runs_from_it():
     (used := program.PREFIX / "copy-a").mkdir(parents=True)
     (unused := program.PREFIX / "copy-b").mkdir()
-    with subprocess.Popen([used / "bin/python"], executable="cat", stdin=subprocess.PIPE):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([used / "bin/python"], executable="cat", **pipes) as job:
+        job.stdin.write(b"x")
+        job.stdout.read(1)  # Until `exec` has finished, /proc shows no arguments.
         assert program.remove_unused_copies() == [str(unused)]
     assert program.remove_unused_copies() == [str(used)]
 
