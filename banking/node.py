@@ -138,10 +138,8 @@ class NodeController:
     ) -> None:
         """Applies the answer to a report. Without `banking`, only its quotas take effect."""
         policy = self._tree.update(policy, self._latest.readings.keys())
-        self._cluster_capacity, self._granted_shares = (
-            allocation.cluster_capacity,
-            allocation.shares,
-        )
+        self._cluster_capacity = allocation.cluster_capacity
+        self._granted_shares = allocation.shares
         if allocation.tickets:
             self._gets_offsets = bool(allocation.offsets)
         shares, answered = self._shares(policy), basis.measurement

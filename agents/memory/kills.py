@@ -13,6 +13,7 @@ from pathlib import Path
 
 from rackbank.agents.cgroups.cgroup import Cgroup, read, write
 from rackbank.agents.memory.usage import counters_in, read_usage
+from rackbank.agents.processes.procfs import plain_text
 
 PROCESSES_MAX = 500
 """The largest process isn't looked for among more than these."""
@@ -112,8 +113,7 @@ def largest_process(cgroup: Cgroup, proc: Path) -> LargestProcess | None:
             size, process = max((_resident_bytes(proc / pid), proc / pid) for pid in pids)
             name = (process / "comm").read_bytes().decode(errors="replace").removesuffix("\n")
             uid = int((process / "status").read_bytes().partition(b"\nUid:")[2].split()[0])
-            command = "".join(each if each.isprintable() else "?" for each in name)
-            return LargestProcess(process, size, command, uid)
+            return LargestProcess(process, size, plain_text(name), uid)
     return None
 
 

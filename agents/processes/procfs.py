@@ -132,7 +132,7 @@ def read_status(proc: Path, pid: int, *, is_on_host: bool) -> ProcessStatus | No
 
 
 @dataclass(frozen=True, slots=True)
-class Hiding:
+class HidepidOptions:
     """The `hidepid` and `gid` options of /proc."""
 
     is_on: bool = False
@@ -142,17 +142,17 @@ class Hiding:
         return not self.is_on or viewer.uid == 0 or self.exempt_gid in viewer.gids
 
 
-def read_hiding(proc: Path) -> Hiding:
+def read_hiding(proc: Path) -> HidepidOptions:
     """systemd mounts a new /proc for a sandboxed unit, so init's is the one that users have."""
     for process in ("1", "self"):
         try:
             options = dict(_proc_options(proc / process))
         except OSError:
-            return Hiding(is_on=True)  # Even this agent isn't shown init.
+            return HidepidOptions(is_on=True)  # Even this agent isn't shown init.
         if (level := options.get("hidepid", "off")) not in ("0", "off"):
             has_exemption = level not in ("4", "ptraceable")
-            return Hiding(True, int(options.get("gid", 0)) if has_exemption else None)
-    return Hiding()
+            return HidepidOptions(True, int(options.get("gid", 0)) if has_exemption else None)
+    return HidepidOptions()
 
 
 def _proc_options(process: Path) -> Iterator[tuple[str, str]]:

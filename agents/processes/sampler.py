@@ -18,7 +18,7 @@ from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.daemon.options import AgentOptions
 from rackbank.agents.directory import directory
 from rackbank.agents.processes import procfs
-from rackbank.agents.processes.procfs import Hiding, ProcessStatus, ProcessTimes
+from rackbank.agents.processes.procfs import HidepidOptions, ProcessStatus, ProcessTimes
 from rackbank.common.errors import Failure
 from rackbank.hierarchy.queries import users
 from rackbank.hierarchy.queries.users import ProcessQuery, ProcessUse, UserWork, Viewer
@@ -51,7 +51,7 @@ class _Sample:
     """The processes of each user and class, and who may see them."""
 
     processes: Mapping[tuple[int | None, str | None], list[_Process]]
-    hiding: Hiding
+    hiding: HidepidOptions
 
 
 @dataclass(eq=False)
@@ -68,7 +68,7 @@ class ProcessSampler:
         self._on_host: set[tuple[int, int, str]] = set()
         """The processes that were found to be in no container, which is most of a sample's cost."""
         self._read_at = self._expires_at = -math.inf
-        self._sample = _Sample({}, Hiding())
+        self._sample = _Sample({}, HidepidOptions())
 
     async def answer(self, text: str) -> NodeReply:
         """Any local user can send a query with no text, so that is answered as for a stranger."""

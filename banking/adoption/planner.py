@@ -274,7 +274,7 @@ class WritePlanner:
         relative = wanted_weights(siblings) if siblings else []
         if any(each.is_instance for each in siblings) and path != "/" and not is_shared:
             others = (w for w in work if not w.service_class and w.path.startswith(f"{path}/"))
-            node = scaling.Kernel(self._cpus, default, highest, self._per_thread)
+            node = scaling.KernelWeights(self._cpus, default, highest, self._per_thread)
             unit = scaling.among_instances(siblings, relative, sum(w.demand for w in others), node)
             is_needed = len(siblings) > 1 or unit < default / SCALE_BAND
         elif is_needed := len(siblings) > 1:  # The sum is kept, so an only child keeps its weight.

@@ -21,7 +21,7 @@ CPUS_PER_DEFAULT_WEIGHT = 32
 """Kernels that divide a weight among CPUs round each part. This leaves 32 steps on each."""
 
 
-class Kernel(NamedTuple):
+class KernelWeights(NamedTuple):
     """How a node's kernel takes weights."""
 
     cpus: float
@@ -31,7 +31,10 @@ class Kernel(NamedTuple):
 
 
 def among_instances(
-    siblings: Sequence[CgroupClaim], relative: Sequence[float], unmanaged: float, kernel: Kernel
+    siblings: Sequence[CgroupClaim],
+    relative: Sequence[float],
+    unmanaged: float,
+    kernel: KernelWeights,
 ) -> float:
     """The kernel's weight that stands for 1 in `relative`, which has the siblings' weights.
 
