@@ -8,7 +8,7 @@ from rackbank.banking.budgets import entitlements
 from rackbank.common.errors import quoted
 from rackbank.common.validation import key_path
 from rackbank.policy.classes import Policy, effective_leaf
-from rackbank.policy.matching import duplicate_rule_warnings
+from rackbank.policy.match_rules import duplicate_rule_warnings
 
 
 def policy_warnings(policy: Policy, capacity: float | None = None) -> list[str]:

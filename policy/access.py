@@ -7,7 +7,7 @@ from functools import lru_cache
 from rackbank.common.errors import Failure, quoted
 from rackbank.policy.classes import JobRules, Policy, ServiceClass, ancestry
 from rackbank.policy.matching import CgroupMatcher
-from rackbank.policy.owners import VARIABLES, Owner
+from rackbank.policy.owners import ACCOUNT, NAMESPACE, VARIABLES, Owner
 from rackbank.policy.templates import INSTANCES_MAX, OWNER_MATCH_KINDS
 
 _matcher = lru_cache(maxsize=1)(CgroupMatcher)
@@ -67,6 +67,9 @@ def require_access(policy: Policy, name: str, owner: Owner, *, any_instance: boo
     verdicts = (lists_user(each, owner) for each in lineage)
     is_open = next((is_listed for is_listed in verdicts if is_listed is not None), None)
     if lineage[0].template and not any_instance:
+        if not is_open and {NAMESPACE, ACCOUNT} & lineage[0].owners.keys():
+            work = "pods" if NAMESPACE in lineage[0].owners else "Slurm's jobs"
+            raise Failure(f"class {quoted(lineage[0].template)} is for {work}; use another")
         if not _is_own(policy, lineage, owner):
             parent = lineage[0].template.split("{")[0].rstrip("/") or lineage[0].template
             raise Failure(

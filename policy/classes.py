@@ -14,7 +14,7 @@ from functools import cached_property, lru_cache, partial
 from typing import Literal
 
 from rackbank.common.errors import BadInput, quoted, suggestion
-from rackbank.policy.owners import VARIABLES, Account, Owner, decode_part, encode_part
+from rackbank.policy.owners import NO_OWNER, VARIABLES, Owner, decode_part, encode_part
 from rackbank.policy.templates import (
     INSTANCES_MAX,
     Templates,
@@ -22,6 +22,7 @@ from rackbank.policy.templates import (
     has_variable,
     is_oversized,
 )
+from rackbank.policy.workloads import Workload
 
 TOP = ""
 """The name that stands for the parent of the top-level classes."""
@@ -309,9 +310,10 @@ class Policy:
         resolved = self.templates.resolve(name)
         return bool(resolved and resolved.is_leaf) and not has_variable(name)
 
-    def leaf_for(self, name: str, owner: Owner | None = None) -> str:
+    def leaf_for(self, name: str, owner: Owner | None = None, work: Workload | None = None) -> str:
         """The leaf for an owner's work in a class or template: their instance, or the first."""
-        return self.templates.leaf_for(name, owner) if self.templates else self.leaves_of(name)[0]
+        templates = self.templates
+        return templates.leaf_for(name, owner, work) if templates else self.leaves_of(name)[0]
 
     def leads_to_template(self, name: str) -> bool:
         """Whether the leaf for work in a class depends on whose the work is."""
@@ -354,7 +356,10 @@ class Policy:
             return
         if not self.find(name):
             raise _no_such_class(name, self.outline.leaves)
-        leaf = self.leaf_for(name, _EXAMPLE_OWNER)
+        leaf = self.leaf_for(name)
+        pattern = self.lineage(leaf)[0].template or leaf
+        parts = zip(leaf.split("/"), pattern.split("/"), strict=True)
+        leaf = "/".join(v.strip("{}").upper() if p == NO_OWNER else p for p, v in parts)
         if has_variable(name):
             raise BadInput(f"{quoted(name)} is a template; name an instance, as in {quoted(leaf)}")
         raise BadInput(
@@ -389,7 +394,6 @@ class Policy:
 
 _TYPED_CHARS_MAX = 1000
 """A name that is typed may be longer than its class's, since a long owner's name is cut."""
-_EXAMPLE_OWNER = Owner(Account(1000, "USER"), (Account(1000, "GROUP"),))
 
 
 def _class_from(templates: Templates, name: str) -> ServiceClass | None:

@@ -9,7 +9,7 @@ import json
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, PlainValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from rackbank.common.errors import BadInput, closest, quoted
 from rackbank.common.sizes import parse_size
@@ -30,6 +30,7 @@ from rackbank.policy.classes import (
 )
 from rackbank.policy.names import check_templates, implied_parents, name_problem
 from rackbank.policy.templates import Templates, has_variable
+from rackbank.policy.workloads import is_label_selector
 
 CLASSES_MAX = 2000
 CPUS_MAX = 1e9
@@ -38,6 +39,7 @@ MEMORY_BYTES_MIN = 1024 * 1024
 
 _SHARE_KEYS = "share", "min", "max", "node_min", "preempt_after", "half_life", "max_over"
 _MAIL_ADDRESS = re.compile(r"(\w|\{user\})([\w.+=-]|\{user\})*(@([\w.-]|\{user\})+)?", re.ASCII)
+_NAMESPACE_GLOB = re.compile(r"[a-z0-9*?!\[\]-]+")
 _PERCENTAGE = re.compile(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*%\s*")
 
 
@@ -116,6 +118,35 @@ def _account(value: object) -> str:
     raise ValueError(f"{quoted(value)} won't do; write a name in quotes, or a numeric id")
 
 
+def _namespace(value: object) -> str:
+    if isinstance(value, str) and _NAMESPACE_GLOB.fullmatch(value):
+        return value
+    raise ValueError(
+        f"{quoted(value)} can never match, since a namespace's name has only a-z, 0-9 and -; "
+        'write a name, or a glob such as "team-*"'
+    )
+
+
+def _selector(value: object) -> str:
+    if isinstance(value, str) and is_label_selector(value):
+        return value
+    raise ValueError(
+        f'{quoted(value)} won\'t do; write a selector such as "app=web", "app=web-*,tier!=test", '
+        '"canary" or "!canary"'
+    )
+
+
+def _selectors(value: object) -> object:
+    """A table is one selector that needs all its labels, as Kubernetes' `matchLabels` is."""
+    if not isinstance(value, dict):
+        return value
+    for key, each in value.items():
+        if not isinstance(each, str):
+            raise ValueError(f"put the value of {quoted(key)} in quotes, and any key with a dot")
+    return [",".join(f"{key}={each}" for key, each in value.items())] if value else []
+
+
+_Selectors = Annotated[list[Annotated[str, PlainValidator(_selector)]], BeforeValidator(_selectors)]
 _Accounts = list[Annotated[str, PlainValidator(_account)]]
 """Users or groups, by name or by numeric id."""
 Duration = Annotated[float | None, PlainValidator(_duration)]
@@ -129,6 +160,12 @@ class _MatchTable(TomlTable):
     cgroups: list[str] = Field(default_factory=list)
     users: _Accounts = Field(default_factory=list)
     groups: _Accounts = Field(default_factory=list)
+    namespaces: list[Annotated[str, PlainValidator(_namespace)]] = Field(default_factory=list)
+    pod_labels: _Selectors = Field(default_factory=list)
+    slurm_users: _Accounts = Field(default_factory=list)
+    slurm_groups: _Accounts = Field(default_factory=list)
+    slurm_accounts: _Accounts = Field(default_factory=list)
+    slurm_partitions: _Accounts = Field(default_factory=list)
 
 
 class ClassTable(TomlTable):

@@ -4,72 +4,43 @@ The agent scans the cgroup file system into a `CgroupTree`, and `CgroupMatcher` 
 `CgroupUnit`s, which need not be systemd units. A match on a cgroup itself beats a match on an
 ancestor. Among matches on one cgroup, an exact name beats a glob; then the order of `MATCH_KINDS`
 decides, then the deeper class, then the first listed.
+
+What Kubernetes or Slurm manages is one unit, unless the policy has keys for pods or for jobs. Then
+each pod or job is a unit, which only those keys find.
 """
 
-import fnmatch
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from rackbank.common.errors import quoted
-from rackbank.common.validation import key_path
-from rackbank.policy.classes import Policy, ancestry
+from rackbank.policy.classes import Policy
+from rackbank.policy.match_rules import (
+    UNIT_SUFFIXES,
+    MatchRule,
+    RuleIndex,
+    are_related,
+    glob_matches,
+    rules_of,
+)
 from rackbank.policy.owners import NO_OWNER, Owner
+from rackbank.policy.protected import is_protected
 from rackbank.policy.templates import DEFAULT_CLASS, OWNER_MATCH_KINDS
+from rackbank.policy.workloads import POD_KINDS, SLURM_KINDS, SYSTEM_NAMESPACE, Pod, Workload
 
-UNIT_SUFFIXES = (".service", ".scope", ".slice", ".socket", ".mount", ".swap")
 USER_SLICE = "/user.slice"
 LOGIN_SLICES = ("/system.slice", USER_SLICE)
 """sshd and root's login start in these slices, so neither is ever weighted as a whole."""
-_SELF_MANAGED = ("*slurmstepd.scope", "slurm", "slurm_*", "kubepods", "kubepods.slice")
-"""Slurm and Kubernetes make and remove the cgroups inside these, for many users' work."""
+_SLURM_ROOT = re.compile(r".*slurmstepd\.scope|slurm|slurm_.*")
+_PODS_ROOT = re.compile(r"kubepods|(.+-)?kubepods\.slice")
+"""Slurm and Kubernetes make and remove the cgroups inside these, for many users' work. A kubelet
+with a `cgroupRoot`, as in kind, puts that before its slice's name."""
 _CONTAINER = re.compile(
     r"/((docker|libpod|crio|cri-containerd|nerdctl)-[0-9a-f]+(\.scope)?|[0-9a-f]{64}"
     r"|systemd-nspawn@[^/]+\.service|lxc\.payload\.[^/]+|lxc(\.payload)?/[^/]+)$"
 )
 """How container runtimes name a container's cgroup, with systemd's driver and without."""
-
-MATCH_KINDS = ("units", "cgroups", "slices", "users", "groups")
-
-SYSTEM_SERVICES = [
-    *("ssh", "sshd", "ssh@*", "sshd@*", "dropbear", "getty@*", "serial-getty@*", "console-getty"),
-    *("systemd-*", "dbus", "dbus-broker", "polkit", "auditd", "rsyslog", "syslog-ng", "irqbalance"),
-    *("NetworkManager*", "networking", "ifup@*", "wpa_supplicant", "firewalld", "multipathd"),
-    *("chrony", "chronyd", "ntp", "ntpd", "ntpsec", "sssd*", "nscd", "nslcd", "munge", "iscsid"),
-    *("dropbear@*", "unbound", "winbind", "gssproxy", "dhcpcd", "frr", "bird", "watchdog"),
-    # Storage.
-    *("rpcbind", "rpc-statd*", "rpc-gssd", "rpc-svcgssd", "nfsdcld", "autofs"),
-    *("nfs-server", "nfs-mountd", "nfs-idmapd", "nfs-blkmap", "nfs-common", "nfs-ganesha"),
-    *("gpfs", "mmfs*", "mmsdrserv", "mmccrmonitor", "mmsysmon", "lnet", "lustre", "beegfs-*"),
-    *("ceph-mon@*", "ceph-osd@*", "ceph-mds@*", "ceph-mgr@*", "ceph-fuse@*", "ceph-*@mon.*"),
-    *("ceph-*@osd.*", "ceph-*@mds.*", "ceph-*@mgr.*", "glusterd", "glusterfsd", "drbd", "drbd@*"),
-    *("drbd-reactor", "o2cb", "openafs-client", "lvmlockd", "dm-event", "mdmonitor", "mdmon@*"),
-    *("zfs-zed", "opensm", "openibd", "ovs-vswitchd", "ovsdb-server"),
-    # Membership and fencing, where a late heartbeat gets the machine evicted or reset.
-    *("corosync", "corosync-qdevice", "corosync-qnetd", "pacemaker", "pacemaker_remote", "sbd"),
-    *("dlm", "sanlock", "wdmd", "fence_virtd", "ctdb", "keepalived", "heartbeat", "watchdog-mux"),
-    *("pve-cluster", "pve-ha-crm", "pve-ha-lrm", "etcd", "etcd-member", "consul", "zookeeper"),
-    # What runs containers, VMs and jobs, but not the work that it runs.
-    *("docker", "containerd", "crio", "cri-docker", "libvirtd", "virtqemud", "virtlockd"),
-    *("kubelet", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy"),
-    *("k3s", "k3s-agent", "rke2-server", "rke2-agent", "k0scontroller", "k0sworker", "nomad"),
-    *("snap.microk8s.daemon-*", "slurmd", "slurmctld", "slurmdbd"),
-]
-"""The services needed to log in to a machine, repair it, and keep it in its clusters. Only an exact
-name adopts one."""
-_ORDINARY_WORK = ("systemd-nspawn@*", "systemd-vmspawn@*", "systemd-coredump@*")
-"""These run users' work, though a pattern above finds them."""
-_PROTECTED = re.compile(
-    "|".join(
-        fnmatch.translate(pattern)
-        for pattern in (
-            *(f"{name}.service" for name in SYSTEM_SERVICES),
-            *("user-0.slice", "*.socket", "*.mount", "*.swap"),
-            # These are empty between logins, and would then look like any other slice.
-            *(f"system-{name}.slice" for name in ("ssh", "sshd", "getty", r"serial\x2dgetty")),
-        )
-    )
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +58,8 @@ class CgroupTree:
     """Whether quotas go on the children, as v1 refuses a child's quota above its parent's."""
     pending_uid: int | None = None
     """The id of the cgroup's user, for as long as the directory hasn't said who that is."""
+    workload: Workload | None = None
+    """The pod or the Slurm job that the cgroup is. Such a cgroup is given no children."""
 
     def __iter__(self) -> Iterator["CgroupTree"]:
         yield self
@@ -110,7 +83,15 @@ def cgroup_contains(outer: str, inner: str) -> bool:
 
 def is_self_managed(path: str) -> bool:
     """Whether another scheduler manages what is inside the cgroup."""
-    return any(fnmatch.fnmatchcase(cgroup_name(path), pattern) for pattern in _SELF_MANAGED)
+    return is_slurm_root(path) or cgroup_name(path) in ("kubepods", "kubepods.slice")
+
+
+def is_slurm_root(path: str) -> bool:
+    return bool(_SLURM_ROOT.fullmatch(cgroup_name(path)))
+
+
+def is_pods_root(path: str) -> bool:
+    return bool(_PODS_ROOT.fullmatch(cgroup_name(path)))
 
 
 def is_container(path: str) -> bool:
@@ -125,42 +106,6 @@ def is_indivisible(path: str) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class MatchRule:
-    """One entry of a class's `match` table, such as `units = ["nginx"]`."""
-
-    service_class: str
-    """The class or template whose table has the entry."""
-    kind: str
-    written: str
-
-    def __str__(self) -> str:
-        return f"{self.kind} {quoted(self.written)}"
-
-    @property
-    def key(self) -> str:
-        return key_path("classes", self.service_class, "match", self.kind)
-
-    @property
-    def pattern(self) -> str:
-        """The entry in normal form: with a unit suffix, and without a /sys/fs/cgroup prefix."""
-        text = self.written.strip()
-        if self.kind == "cgroups":
-            # An empty entry must not become the root, which would match the whole machine.
-            return text and "/" + f"{text}/".removeprefix("/sys/fs/cgroup/").strip("/")
-        suffix = {"units": ".service", "slices": ".slice"}.get(self.kind, "")
-        return text if text.endswith((*UNIT_SUFFIXES, "*")) else text + suffix
-
-    @property
-    def is_exact(self) -> bool:
-        return not re.search(r"[*?\[]", self.written)
-
-    @property
-    def precedence(self) -> tuple[bool, int, int]:
-        """Among the rules that match one cgroup, the lowest wins."""
-        return not self.is_exact, MATCH_KINDS.index(self.kind), -self.service_class.count("/")
-
-
-@dataclass(frozen=True, slots=True)
 class CgroupUnit:
     """A cgroup that, with everything beneath it, either belongs to one class or is left alone."""
 
@@ -172,6 +117,7 @@ class CgroupUnit:
     is_instance: bool = False
     is_capped: bool = False
     """Whether the class comes from a template, and whether it is under any `max`."""
+    workload: Workload | None = None
 
 
 @dataclass(slots=True)
@@ -208,32 +154,18 @@ def has_match_rules(policy: Policy) -> bool:
     return any(each.match for each in policy.tables.values())
 
 
-def duplicate_rule_warnings(policy: Policy) -> list[str]:
-    """Warns of each pattern that two unrelated classes list. This needs no cgroups."""
-    first: dict[tuple[str, str], MatchRule] = {}
-    return [
-        f"{rule.key}: {quoted(rule.written)} is also matched by {quoted(other.service_class)}; "
-        "list it once"
-        for rule in _rules_of(policy)
-        if not _are_related(rule, other := first.setdefault((rule.kind, rule.pattern), rule))
-    ]
-
-
 class CgroupMatcher:
     """Applies a policy's `match` rules to a machine's cgroups, redoing only what has changed."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self._rules = _rules_of(policy)
-        self._order = {rule: index for index, rule in enumerate(self._rules)}
-        self._exact: dict[tuple[str, str], list[MatchRule]] = {}
-        self._globs = [(rule, rule.pattern) for rule in self._rules if not rule.is_exact]
-        for rule in self._rules:
-            if rule.is_exact:
-                self._exact.setdefault((rule.kind, rule.pattern), []).append(rule)
+        self._rules = rules_of(policy)
+        self._index, kinds = RuleIndex(self._rules), {rule.kind for rule in self._rules}
+        self.finds_pods = not kinds.isdisjoint(POD_KINDS)
+        self.finds_jobs = not kinds.isdisjoint(SLURM_KINDS)
         by_owner = [rule.precedence for rule in self._rules if rule.kind in OWNER_MATCH_KINDS]
         self._best_by_owner = min(by_owner, default=None)
-        self.needs_owners = bool(by_owner or (self._rules and policy.templates))
+        self.needs_owners = bool(by_owner or self.finds_jobs or (self._rules and policy.templates))
         self._to_templates = {
             r for r in self._rules if NO_OWNER in policy.leaf_for(r.service_class)
         }
@@ -282,23 +214,30 @@ class CgroupMatcher:
 
     def depends_on_owner(self, path: str) -> bool:
         """Whether a cgroup's class can be told only once its user is known."""
-        if not self.needs_owners or _is_protected(cgroup_name(path)):
+        if not self.needs_owners or is_protected(cgroup_name(path)):
             return False
         own, rival = self._rules_for(path, None), self._best_by_owner
         is_settled = bool(own) and (rival is None or own[0].precedence < rival)
         return not is_settled or own[0] in self._to_templates
 
     def _divide_children(
-        self, parent: _Division, passed_on: _Inheritance, earlier: _Division | None
+        self,
+        parent: _Division,
+        passed_on: _Inheritance,
+        earlier: _Division | None,
+        *,
+        is_inside: bool = False,
     ) -> None:
         """Adds to `parent` the results for its children."""
-        if not is_indivisible(parent.cgroup.path):
-            parent.passed_on[parent.cgroup.path] = passed_on
+        path = parent.cgroup.path
+        if not (is_inside := is_inside or self._looks_inside(path)) and not is_indivisible(path):
+            parent.passed_on[path] = passed_on
+        divide = self._divide_inside if is_inside else self._divide
         for cgroup in parent.cgroup.children:
             each = earlier.children.get(cgroup.path) if earlier else None
             is_same = each and (each.cgroup is cgroup or each.cgroup == cgroup)
             if not (each and is_same and each.inherits == passed_on):
-                each = self._divide(cgroup, passed_on, each)
+                each = divide(cgroup, passed_on, each)
             parent.children[cgroup.path] = each
             parent.used |= each.used
             parent.units += each.units
@@ -318,13 +257,7 @@ class CgroupMatcher:
             return _Division(cgroup, inherits, used, [unit])
         result, owner = _Division(cgroup, inherits, set(own)), cgroup.owner or inherits[1]
         rules = [rule for rule in found if not self._spares(rule, path, cgroup.owner)]
-        if rules and (first := rules[0]) in own:
-            rivals = (rule for rule in rules if not self._is_fallback(rule, own))
-            if other := next((rule for rule in rivals if not _are_related(rule, first)), None):
-                result.conflicts.append(
-                    f"{path} is matched by {quoted(first.service_class)} ({first}) and by "
-                    f"{quoted(other.service_class)} ({other}); it goes to the first"
-                )
+        result.conflicts += self._conflicts(path, rules, own)
         whole = self._unit(path, rules, owner)
         if found and not rules:
             whole = replace(whole, reason="it is a system account's, which a template must name")
@@ -332,15 +265,58 @@ class CgroupMatcher:
         self._divide_children(result, (rules[:1], owner), earlier)
         if path in LOGIN_SLICES or (cgroup.quota_on_children and whole.is_capped):
             return result
+        if any(part.workload for part in result.units) or (
+            result.units and self._looks_inside(path)
+        ):
+            return result
         # One weight then covers the whole subtree, and needs no write as units come and go.
         is_uniform = all(part.service_class == whole.service_class for part in result.units)
         if is_uniform and (whole.service_class or not result.units or found):
             result.units = [whole]
         return result
 
+    def _looks_inside(self, path: str) -> bool:
+        return (self.finds_pods and is_pods_root(path)) or (self.finds_jobs and is_slurm_root(path))
+
+    def _divide_inside(
+        self, cgroup: CgroupTree, inherits: _Inheritance, earlier: _Division | None
+    ) -> _Division:
+        """Divides a cgroup of Kubernetes' or Slurm's into its pods or jobs, and what is neither."""
+        path, work, own = cgroup.path, cgroup.workload, self._workload_rules(cgroup)
+        result, reason = _Division(cgroup, inherits, set(own)), cgroup.skip_reason
+        if cgroup.pending_uid is not None:
+            reason = _why_pending(cgroup)
+        elif _is_system(work) and not own:
+            reason = f"it is in {SYSTEM_NAMESPACE}, which a class must name exactly"
+        elif not (reason or work or cgroup.children):
+            reason = "it holds no pod or job"
+        rules = [*own, *inherits[0]]
+        unit = (
+            CgroupUnit(path, None, reason)
+            if reason
+            else self._unit(path, rules, cgroup.owner, work)
+        )
+        result.classes[path] = unit.service_class
+        if reason or work:
+            result.units = [replace(unit, workload=work)]
+            result.conflicts += self._conflicts(str(work), own, own)
+        else:
+            self._divide_children(result, inherits, earlier, is_inside=True)
+        return result
+
+    def _conflicts(self, subject: str, rules: list[MatchRule], own: list[MatchRule]) -> list[str]:
+        if not (rules and (first := rules[0]) in own):
+            return []
+        rivals = (r for r in rules if not (self._is_fallback(r, own) or are_related(r, first)))
+        return [
+            f"{subject} is matched by {quoted(first.service_class)} ({first}) and by "
+            f"{quoted(other.service_class)} ({other}); it goes to the first"
+            for other in itertools.islice(rivals, 1)
+        ]
+
     def _why_left_alone(self, cgroup: CgroupTree) -> str | None:
         if cgroup.pending_uid is not None and self.depends_on_owner(cgroup.path):
-            return f"the user directory hasn't said yet who uid {cgroup.pending_uid} is"
+            return _why_pending(cgroup)
         return cgroup.skip_reason
 
     def _spares(self, rule: MatchRule, path: str, owner: Owner | None) -> bool:
@@ -357,10 +333,12 @@ class CgroupMatcher:
         is_broad = not rule.is_exact or rule not in own
         return is_broad and self.policy.leads_to_template(rule.service_class)
 
-    def _unit(self, path: str, rules: list[MatchRule], owner: Owner | None) -> CgroupUnit:
+    def _unit(
+        self, path: str, rules: list[MatchRule], owner: Owner | None, work: Workload | None = None
+    ) -> CgroupUnit:
         if not (rules or (self._rules and DEFAULT_CLASS in self.policy.classes)):
             return CgroupUnit(path, None, "no class matches it")
-        leaf = self.policy.leaf_for(rules[0].service_class if rules else DEFAULT_CLASS, owner)
+        leaf = self.policy.leaf_for(rules[0].service_class if rules else DEFAULT_CLASS, owner, work)
         reason, lineage = (
             str(rules[0]) if rules else "no class matches it",
             self.policy.lineage(leaf),
@@ -370,21 +348,27 @@ class CgroupMatcher:
 
     def _rules_for(self, path: str, owner: Owner | None) -> list[MatchRule]:
         """The rules that match this cgroup itself, the strongest first."""
-        identities = set(_identities(path, owner))
-        rules = {rule for identity in identities for rule in self._exact.get(identity, ())}
-        for rule, pattern in self._globs:
-            if any(kind == rule.kind and _glob_matches(text, pattern) for kind, text in identities):
-                rules.add(rule)
-        return sorted(rules, key=lambda rule: (rule.precedence, self._order[rule]))
+        return self._index.find(_identities(path, owner))
+
+    def _workload_rules(self, cgroup: CgroupTree) -> list[MatchRule]:
+        """The rules that match a pod or a job. Kubernetes' own pods must be named exactly."""
+        if not (work := cgroup.workload):
+            return []
+        pod = work if isinstance(work, Pod) else None
+        rules = self._index.find(work.identities(cgroup.owner), pod)
+        return (
+            [r for r in rules if (r.kind, r.pattern) == ("namespaces", SYSTEM_NAMESPACE)]
+            if _is_system(work)
+            else rules
+        )
 
 
-def _rules_of(policy: Policy) -> list[MatchRule]:
-    return [
-        MatchRule(name, kind, written)
-        for name, each in policy.tables.items()
-        for kind, patterns in each.match
-        for written in patterns
-    ]
+def _why_pending(cgroup: CgroupTree) -> str:
+    return f"the user directory hasn't said yet who uid {cgroup.pending_uid} is"
+
+
+def _is_system(workload: Workload | None) -> bool:
+    return isinstance(workload, Pod) and workload.namespace == SYSTEM_NAMESPACE
 
 
 def _identities(path: str, owner: Owner | None) -> Iterator[tuple[str, str]]:
@@ -397,20 +381,9 @@ def _identities(path: str, owner: Owner | None) -> Iterator[tuple[str, str]]:
         yield from (("groups", each) for each in owner.group_names)
 
 
-def _glob_matches(text: str, pattern: str) -> bool:
-    """As in a shell, a glob doesn't match across a slash."""
-    parts, globs = text.split("/"), pattern.split("/")
-    return len(parts) == len(globs) and all(map(fnmatch.fnmatchcase, parts, globs))
-
-
-def _is_protected(name: str) -> bool:
-    is_work = any(fnmatch.fnmatchcase(name, pattern) for pattern in _ORDINARY_WORK)
-    return bool(_PROTECTED.match(name)) and not is_work
-
-
 def _applicable(path: str, own: list[MatchRule], above: list[MatchRule]) -> list[MatchRule] | None:
     """The rules that decide a cgroup's class, the strongest first. None if it is spared."""
-    if _is_protected(name := cgroup_name(path)):
+    if is_protected(name := cgroup_name(path)):
         return [rule for rule in own if _names_explicitly(rule, name)] or None
     return [*own, *above]
 
@@ -421,19 +394,13 @@ def _names_explicitly(rule: MatchRule, name: str) -> bool:
     return rule.is_exact and (is_roots_login or rule.kind not in ("users", "groups"))
 
 
-def _are_related(one: MatchRule, other: MatchRule) -> bool:
-    """Whether the rules have the same class, or one's class is an ancestor of the other's."""
-    first, second = one.service_class, other.service_class
-    return first in ancestry(second) or second in ancestry(first)
-
-
 def _why_unmatched(rule: MatchRule, root: CgroupTree) -> str:
     subject, globs = f"{rule.key}: {quoted(rule.written)}", rule.pattern.split("/")
     if rule.kind == "units" and rule.pattern.endswith(".slice"):
         return f"{subject} is a slice; list it under slices"
     indivisible = (each.path for each in root if is_indivisible(each.path))
     for path in indivisible if rule.kind == "cgroups" else ():
-        if _glob_matches(path, "/".join(globs[: path.count("/") + 1])):
+        if glob_matches(path, "/".join(globs[: path.count("/") + 1])):
             remedy = "match that as a whole"
             return f"{subject} lies inside {path}, which counts as one unit; {remedy}"
     return f"{subject} finds nothing; check its spelling, unless that work isn't running"

@@ -7,7 +7,11 @@ from rackbank.common.errors import BadInput, listed, quoted, suggestion
 from rackbank.common.validation import key_path
 from rackbank.policy.classes import TOP, ancestry, parent_of
 from rackbank.policy.owners import (
+    ACCOUNT,
+    GROUP,
+    NAMESPACE,
     PART_BYTES_MAX,
+    USER,
     VARIABLES,
     encode_part,
     is_name_part,
@@ -16,14 +20,16 @@ from rackbank.policy.owners import (
 from rackbank.policy.templates import (
     CLASS_NAME_BYTES_MAX,
     LEVELS_MAX,
-    OWNER_MATCH_KINDS,
     Templates,
     child_name,
     has_variable,
 )
+from rackbank.policy.workloads import POD_KINDS, SLURM_KINDS
 
 OUTLINE_PER_TABLE_MAX = 4
 """Each exception has its own copy of the classes beneath its template, which could be very many."""
+_RIVAL_KINDS = ("users", "groups"), ("namespaces",), SLURM_KINDS
+"""Keys that find the same work, the strongest first."""
 
 
 def implied_parents(names: Collection[str]) -> list[str]:
@@ -38,8 +44,11 @@ def implied_parents(names: Collection[str]) -> list[str]:
 def _has_template(name: str, names: Collection[str]) -> bool:
     """Whether the name's last part is a variable, or could be that of an instance."""
     *above, _ = name.split("/")
-    spellings = itertools.product(*([part, *VARIABLES] for part in above), VARIABLES)
-    return any("/".join(parts) in names for parts in spellings)
+    spellings = [TOP]
+    for choices in (*([part, *VARIABLES] for part in above), VARIABLES):
+        longer = {child_name(each, part) for each in spellings for part in choices}
+        spellings = [each for each in longer if each in names]
+    return bool(spellings)
 
 
 def name_problem(name: str, names: Collection[str]) -> str | None:
@@ -76,7 +85,8 @@ def check_templates(templates: Templates, source: str, tables_max: int) -> None:
     if len(names) > most + 1:
         problem = f"exceptions and the tables beneath their templates make over {most:,} classes"
         raise BadInput(f"{source}: classes: {problem}; have fewer")
-    for name, problem in itertools.chain(_tree_problems(templates, names), _shadowed(templates)):
+    problems = _tree_problems(templates, names), _ownerless(templates), _shadowed(templates)
+    for name, problem in itertools.chain(*problems):
         raise BadInput(f"{source}: {key_path('classes', name)}: {problem}")
 
 
@@ -101,6 +111,37 @@ def _tree_problems(templates: Templates, names: list[str]) -> Iterator[tuple[str
             )
 
 
+def _ownerless(templates: Templates) -> Iterator[tuple[str, str]]:
+    """The templates whose variables mean nothing for any of the work that is sent to them."""
+    kinds: dict[str, set[str]] = {}
+    for name, keys in templates.tables.items():
+        leaf = templates.resolve(templates.leaf_for(name, None)) if keys.get("match") else None
+        for each in ancestry(leaf.pattern if leaf else TOP):
+            kinds.setdefault(each, set()).update(kind for kind, _ in keys["match"])
+    for name in filter(has_variable, templates.tables):
+        variables = {part for part in name.split("/") if part in VARIABLES}
+        if NAMESPACE in variables and len(variables) > 1:
+            other = min(variables - {NAMESPACE})
+            yield name, f"it can never match, since a pod has no {other}; remove one of the two"
+        elif name in kinds and not any(variables <= _variables_of(each) for each in kinds[name]):
+            variable = name.rpartition("{")[2].partition("}")[0]
+            key = {"namespace": "namespaces", "account": "slurm_accounts"}.get(variable, "users")
+            yield (
+                name,
+                (
+                    f"it can never match, since what {listed(sorted(kinds[name]))} finds has no "
+                    f'{variable}; match by a key such as {key} = ["*"]'
+                ),
+            )
+
+
+def _variables_of(kind: str) -> set[str]:
+    """The variables that have a value for the work that a key of `match` finds."""
+    if kind in POD_KINDS:
+        return {NAMESPACE}
+    return {USER, GROUP, ACCOUNT} if kind in SLURM_KINDS else {USER, GROUP}
+
+
 def _shadowed(templates: Templates) -> Iterator[tuple[str, str]]:
     """The templates whose every `match` entry loses to another class's. See `matching.py`."""
     names = sorted(templates.tables, key=lambda name: -name.count("/"))
@@ -112,11 +153,12 @@ def _shadowed(templates: Templates) -> Iterator[tuple[str, str]]:
     places = {name: place for place, name in enumerate(names)}
 
     def taker(name: str, kind: str, glob: str) -> str:
-        everyone = first.get(("users", "*"))
-        is_owner_glob = kind in OWNER_MATCH_KINDS and any(each in glob for each in "*?[")
-        if everyone and is_owner_glob and everyone not in ancestry(name):
-            is_stronger = kind == "groups" or places[everyone] < places[name]
-            return everyone if is_stronger else first[kind, glob]
+        rivals = next((each for each in _RIVAL_KINDS if kind in each), ())
+        for rival in rivals[: rivals.index(kind) + 1] if rivals and {*glob} & {*"*?["} else ():
+            everyone = first.get((rival, "*")) if rival != "groups" else None  # Not all have one.
+            is_stronger = everyone and (rival != kind or places[everyone] < places[name])
+            if everyone and is_stronger and everyone not in ancestry(name):
+                return everyone
         return first[kind, glob]
 
     for name in names:

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-USER, GROUP = "{user}", "{group}"
-VARIABLES = (USER, GROUP)
+USER, GROUP, NAMESPACE, ACCOUNT = "{user}", "{group}", "{namespace}", "{account}"
+VARIABLES = (USER, GROUP, NAMESPACE, ACCOUNT)
 """The parts of a template's name that stand for an owner."""
 
 NO_OWNER = "no~owner"
@@ -55,7 +55,7 @@ class Owner:
         """What a template's variable stands for, in this owner's instance."""
         if variable == USER:
             return encode_part(self.user.name) or f"uid~{self.user.id}"
-        if not self.groups:
+        if variable != GROUP or not self.groups:
             return NO_OWNER
         return encode_part(self.groups[0].name) or f"gid~{self.groups[0].id}"
 

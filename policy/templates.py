@@ -3,7 +3,7 @@
 Such a class is an *instance*. A named table beside a template, such as `bio/head`, is an
 *exception*: it is the instance of the owner with that name, and overrides the template's keys. A
 named table stays an ordinary class if it is plainly about something else: it is `default`, or it
-matches units or cgroups, or it has children where the template has none.
+matches by something other than such owners, or it has children where the template has none.
 """
 
 from collections.abc import Iterator, Mapping
@@ -11,11 +11,28 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from rackbank.policy.owners import NO_OWNER, VARIABLES, Owner, is_owner_part
+from rackbank.policy.owners import (
+    ACCOUNT,
+    GROUP,
+    NAMESPACE,
+    NO_OWNER,
+    USER,
+    VARIABLES,
+    Owner,
+    encode_part,
+    is_owner_part,
+)
+from rackbank.policy.workloads import Workload
 
 DEFAULT_CLASS = "default"
 """The class that adopts whatever no `match` finds."""
 OWNER_MATCH_KINDS = frozenset({"users", "groups"})
+_EXCEPTION_KINDS = {
+    **dict.fromkeys((USER, GROUP), OWNER_MATCH_KINDS | {"slurm_users", "slurm_groups"}),
+    NAMESPACE: frozenset({"namespaces"}),
+    ACCOUNT: frozenset({"slurm_accounts"}),
+}
+"""The keys by which an exception to each variable may match."""
 LEVELS_MAX = 8
 CLASS_NAME_BYTES_MAX = 200
 INSTANCES_MAX = 10_000
@@ -57,6 +74,12 @@ def child_name(parent: str, part: str) -> str:
     return f"{parent}/{part}" if parent else part
 
 
+def _part_for(variable: str, owner: Owner | None, workload: Workload | None) -> str:
+    if workload and (name := workload.variables.get(variable)):
+        return encode_part(name)
+    return owner.part_for(variable) if owner else NO_OWNER
+
+
 class Templates:
     """The tables of a policy that has templates, and the classes that they give rise to."""
 
@@ -92,13 +115,13 @@ class Templates:
                 yield (child := child_name(name, part))
                 yield from self.named_beneath(child, with_templates=with_templates)
 
-    def leaf_for(self, name: str, owner: Owner | None) -> str:
+    def leaf_for(self, name: str, owner: Owner | None, workload: Workload | None = None) -> str:
         """The leaf for an owner's work at or beneath a class or template, which must exist."""
         leaf, parts = "", name.split("/")
         while (resolved := self.resolve(leaf)) and not resolved.is_leaf:
             part = parts.pop(0) if parts else (*resolved.variables, *resolved.named_children)[0]
             if part in VARIABLES:
-                variable, part = part, owner.part_for(part) if owner else NO_OWNER
+                variable, part = part, _part_for(part, owner, workload)
                 found = self.resolve(child_name(leaf, part))
                 if not (found and found.pattern.endswith(variable)):
                     part += "~"  # An ordinary class has the owner's name.
@@ -114,8 +137,8 @@ class Templates:
         variable = parent.variables[0] if parent.variables else None
         templates = self._tables_of(parent, variable) if variable else ()
         named = () if part == variable else self._tables_of(parent, part)
-        if templates and named:
-            is_instance = self._is_exception(named, templates)
+        if variable and templates and named:
+            is_instance = self._is_exception(named, templates, variable)
         else:
             is_instance = bool(templates) and (part == variable or is_owner_part(part))
         if not (tables := (*templates, *named) if is_instance else named):
@@ -127,10 +150,12 @@ class Templates:
         names = (child_name(each, part) for each in parent.tables)
         return tuple(name for name in names if name in self.tables)
 
-    def _is_exception(self, named: tuple[str, ...], templates: tuple[str, ...]) -> bool:
+    def _is_exception(
+        self, named: tuple[str, ...], templates: tuple[str, ...], variable: str
+    ) -> bool:
         kinds = {kind for name in named for kind, _ in self.tables[name].get("match", ())}
         is_deeper = any(map(self._parts.get, named)) and not any(map(self._parts.get, templates))
-        return kinds <= OWNER_MATCH_KINDS and not is_deeper and named != (DEFAULT_CLASS,)
+        return kinds <= _EXCEPTION_KINDS[variable] and not is_deeper and named != (DEFAULT_CLASS,)
 
     def _find_children(self, tables: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
         parts = dict.fromkeys(part for name in tables for part in self._parts.get(name, ()))

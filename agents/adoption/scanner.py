@@ -16,6 +16,7 @@ from rackbank.agents.cgroups.cgroup import Cgroup, find_cgroup, subfolders
 from rackbank.agents.cgroups.home import has_systemd
 from rackbank.agents.directory import FIRST_ANSWER_S, directory
 from rackbank.policy import matching
+from rackbank.policy.match_rules import UNIT_SUFFIXES
 from rackbank.policy.matching import CgroupTree, cgroup_contains, cgroup_name, cgroup_parent
 from rackbank.policy.owners import Owner
 
@@ -308,7 +309,7 @@ class CgroupScanner:
 
     def _new_handle(self, path: str, inode: int, cgroup: Cgroup) -> CgroupHandle:
         *above, name = path.strip("/").split("/")
-        is_unit = name.endswith(matching.UNIT_SUFFIXES) and all(n.endswith(".slice") for n in above)
+        is_unit = name.endswith(UNIT_SUFFIXES) and all(n.endswith(".slice") for n in above)
         unit = cgroup_name(path) if is_unit and self._has_systemd else None
         return CgroupHandle(path, inode, cgroup, unit)
 
