@@ -124,7 +124,7 @@ def _ownerless(templates: Templates) -> Iterator[tuple[str, str]]:
             other = min(variables - {NAMESPACE})
             yield name, f"it can never match, since a pod has no {other}; remove one of the two"
         elif name in kinds and not any(variables <= _variables_of(each) for each in kinds[name]):
-            variable = name.rpartition("{")[2].partition("}")[0]
+            variable = min(variables - _variables_of(min(kinds[name]))).strip("{}")
             key = {"namespace": "namespaces", "account": "slurm_accounts"}.get(variable, "users")
             yield (
                 name,
