@@ -22,9 +22,10 @@ def test_usage_agrees_with_the_kernel_through_restarts():
 @pytest.mark.cgroups
 def test_bills_follow_a_split_class_brief_units_and_a_unit_that_ends_unseen(tmp_path):
     whole = 'classes.bio = { share = 1, match.users = ["5432[12]"] }\n'
+    # An exact user would outrank web's glob, and a unit that ends unseen could then be anybody's.
     split = "classes.bio.share = 1\n" + "".join(
-        f'classes."bio/u{uid}" = {{ share = 1, match.users = ["{uid}"] }}\n'
-        for uid in (54321, 54322)
+        f'classes."bio/u5432{digit}" = {{ share = 1, match.users = ["5432[{digit}]"] }}\n'
+        for digit in (1, 2)
     )
     web = 'classes.web = { share = 1, match.units = ["web-*.scope"] }\n'
     kernel = Counter()
@@ -38,6 +39,7 @@ def test_bills_follow_a_split_class_brief_units_and_a_unit_that_ends_unseen(tmp_
 
     def agrees():
         billed = {row["name"]: row["cpu_hours"] * 3600 for row in trial.cluster.usage()["rows"]}
+        print("billed", billed, "for", kernel)
         return all(abs(billed.get(name, 0) - kernel[name]) < 0.01 for name in {*billed, *kernel})
 
     with trial_in(tmp_path) as trial:
