@@ -31,7 +31,7 @@ CACHED_FILES_MAX = 20_000
 """On one node."""
 FINISHED_JOBS_MAX = 1000
 FINISHED_BYTES_MAX = 2 << 30
-"""A member keeps the latest finished jobs that it stores, up to both of these limits."""
+"""A member keeps finished jobs up to both of these limits. `jobs/finished.py` says which."""
 VMS_MAX = 20_000
 VMS_PER_USER_MAX = 5000
 VM_NAME_PATTERN = r"^[A-Za-z][A-Za-z0-9_.-]{0,62}$"

@@ -75,8 +75,7 @@ class RecordFiles:
                 case events.WriteJournal():
                     self._write(request)
                 case events.ReadJournal():
-                    with self._journal(request.job).open("rb", buffering=0) as file:
-                        return os.pread(file.fileno(), request.count, request.offset)
+                    return self._read(request)
                 case events.SaveJob():
                     self._save(request.record)
                 case events.EraseJob():
@@ -97,6 +96,14 @@ class RecordFiles:
     def _journal(self, job: str) -> Path:
         return self._jobs / f"{job}.journal"
 
+    def _read(self, read: events.ReadJournal) -> bytes:
+        """A journal that has vanished is an empty one, which its replica will find damaged."""
+        try:
+            with self._journal(read.job).open("rb", buffering=0) as file:
+                return os.pread(file.fileno(), read.count, read.offset)
+        except FileNotFoundError:
+            return b""
+
     def _save(self, record: JobRecord) -> None:
         path = self._journal(record.job.id)
         self._jobs.mkdir(0o700, exist_ok=True)
@@ -108,9 +115,10 @@ class RecordFiles:
         write_file(path.with_suffix(".job"), content, 0o600)
 
     def _write(self, write: events.WriteJournal) -> None:
-        with self._journal(write.job).open("r+b") as file:
+        descriptor = os.open(self._journal(write.job), os.O_RDWR | os.O_CREAT, 0o600)
+        with os.fdopen(descriptor, "r+b") as file:
             if (size := os.fstat(file.fileno()).st_size) < write.offset:
-                raise OSError(f"{file.name} has been cut short")
+                raise OSError(f"{self._journal(write.job)} has been cut short")
             if size > write.offset:
                 file.truncate(write.offset)
             file.seek(write.offset)
@@ -119,7 +127,7 @@ class RecordFiles:
             _sync(file.fileno())
 
     def _load(self, path: Path) -> events.StoredJob | None:
-        """A damaged job is set aside, and its master hands this member another copy."""
+        """A damaged job is set aside, and this member is given another copy."""
         try:
             content = msgpack.unpackb(path.read_bytes(), use_list=False)
             json_files.check_format(content["format"], path)

@@ -21,9 +21,11 @@ from rackbank.scheduling.allocator.lease_tracker import EvictionTracker, LeaseTr
 from rackbank.scheduling.allocator.pool import NodePool, PoolNode
 from rackbank.scheduling.allocator.preemption import Preemptor, Reclaimer
 from rackbank.scheduling.allocator.requests import LeaseRequest
+from rackbank.scheduling.departures import Departures
 from rackbank.scheduling.events import PlacementSolved
 from rackbank.scheduling.jobs.directory import JobDirectory
 from rackbank.scheduling.jobs.messages import JobSync
+from rackbank.scheduling.jobs.repair import JobRepair
 from rackbank.scheduling.leases import messages as leases
 from rackbank.scheduling.links import ToAllocator
 from rackbank.scheduling.placement.placer import Placer
@@ -68,7 +70,9 @@ class Allocator:
         self.placer = Placer(clock, outbox, member, classes, rng, pool, self.choose_cache)
         self._warm_up = WarmUp(clock, member, pool)
         self._jobs = JobDirectory(clock, rng, pool)
-        self._vms = VmDirectory(clock, outbox, rng, pool)
+        self._departures = departures = Departures(clock, member, pool)
+        self._repair = JobRepair(clock, outbox, departures, self._jobs)
+        self._vms = VmDirectory(clock, outbox, rng, departures)
         directories = self.placer.catalog, self._jobs, self._vms
         self.handlers = RootHandlers(member, self.permissions, pool, self._warm_up, *directories)
         self._next_pass_at, self.wake_at = -math.inf, math.inf
@@ -112,6 +116,9 @@ class Allocator:
     def tick(self) -> None:
         self._tracker.tick()
         self.placer.tick()
+        self._departures.tick()
+        if self._warm_up.has_synced(self._jobs.sync, lambda each: each.job_sync_serial):
+            self._repair.tick()
         self._vms.tick()
         self._warm_up.tick()
         self.classes.tick()

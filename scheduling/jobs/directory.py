@@ -7,7 +7,7 @@ a time campaign to be a job's master.
 import heapq
 import math
 import random
-from collections import Counter
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field, replace
 
 from rackbank.common.errors import Failure
@@ -22,13 +22,17 @@ MASTERLESS_HEARTBEATS = 6
 
 
 @dataclass(slots=True)
-class _JobEntry:
-    """The latest summary of one job, and the members that report storing the job."""
+class JobEntry:
+    """The latest summary of one job, and the copy of each member that reports storing the job."""
 
     summary: messages.JobSummary
-    replicas: set[str] = field(default_factory=set)
+    copies: dict[str, messages.ReplicaState | None] = field(default_factory=dict)
     master_seen_at: float = -math.inf
     permitted_at: float = -math.inf
+    is_cancelled: bool = False
+    """Whether a replica has cancelled the job provisionally."""
+    is_expiring: bool = False
+    """Whether a replica has dropped the job for want of room."""
 
 
 class JobDirectory:
@@ -36,7 +40,9 @@ class JobDirectory:
 
     def __init__(self, clock: SchedulerClock, rng: random.Random, pool: NodePool) -> None:
         self._clock, self._rng, self._pool = clock, rng, pool
-        self._entries: dict[str, _JobEntry] = {}
+        self.entries: dict[str, JobEntry] = {}
+        self.to_review: OrderedDict[str, None] = OrderedDict()
+        """The jobs whose copies have changed, for `JobRepair`."""
         self._unfinished: Counter[int] = Counter()
         self.sync = SyncReceiver()
 
@@ -45,26 +51,30 @@ class JobDirectory:
         for summary in sync.summaries:
             self._record(replica, summary)
         for job in self.sync.apply(replica, sync.serial, ids, sync.dropped, whole=sync.whole):
-            (entry := self._entries[job]).replicas.discard(replica)
-            if not entry.replicas:
-                self._count_unfinished(self._entries.pop(job).summary, -1)
+            del (entry := self.entries[job]).copies[replica]
+            entry.is_expiring |= not sync.whole and replica in entry.summary.replicas
+            self.to_review[job] = None
+            if not entry.copies:
+                self._count_unfinished(self.entries.pop(job).summary, -1)
 
     def find(self, request: messages.FindJobs) -> tuple[messages.JobSummary, ...]:
         """Finds one job, or lists jobs up to a limit: unfinished jobs first, then the latest."""
         if request.job:
-            entries = [self._entries[request.job]] if request.job in self._entries else []
+            entries = [self.entries[request.job]] if request.job in self.entries else []
         else:
             entries = heapq.nlargest(
                 request.limit,
-                self._entries.values(),
+                self.entries.values(),
                 key=lambda each: (not each.summary.progress.is_final, each.summary.submitted_at),
             )
         return tuple(map(self._current, entries))
 
     def permit_election(self, request: messages.RequestElection) -> messages.ElectionPermit:
         """Permits one candidate at a time, to avoid split votes. Safety doesn't depend on this."""
-        now, entry = self._clock.now, self._entries.get(request.job)
+        now, entry = self._clock.now, self.entries.get(request.job)
         granted = entry is None or now - entry.permitted_at >= self._clock.heartbeat_s
+        if entry and request.candidate not in entry.summary.replicas:
+            granted = False  # It has been replaced.
         if entry and granted:
             entry.permitted_at = now
         return messages.ElectionPermit(granted, self._addresses(request.replicas))
@@ -84,14 +94,14 @@ class JobDirectory:
         return {name: nodes[name].address for name in names if name in nodes}
 
     def _record(self, replica: str, summary: messages.JobSummary) -> None:
-        if (entry := self._entries.get(summary.id)) is None:
-            entry = self._entries[summary.id] = _JobEntry(summary, master_seen_at=self._clock.now)
+        if (entry := self.entries.get(summary.id)) is None:
+            entry = self.entries[summary.id] = JobEntry(summary, master_seen_at=self._clock.now)
             self._count_unfinished(summary, 1)
-        entry.replicas.add(replica)
+        if entry.copies.get(replica, False) != summary.copy:
+            entry.copies[replica], self.to_review[summary.id] = summary.copy, None
         known, is_master = entry.summary, summary.progress.master == replica
-        if not known.progress.is_final and (
-            summary.progress.is_final or (summary.epoch, is_master) > (known.epoch, False)
-        ):
+        entry.is_cancelled |= _is_provisional(summary) and summary.progress.state == "cancelled"
+        if _supersedes(summary, known, is_master=is_master):
             self._count_unfinished(known, -1)
             self._count_unfinished(summary, 1)
             entry.summary = summary
@@ -100,12 +110,37 @@ class JobDirectory:
     def _count_unfinished(self, summary: messages.JobSummary, change: int) -> None:
         self._unfinished[summary.uid] += 0 if summary.progress.is_final else change
 
-    def _current(self, entry: _JobEntry) -> messages.JobSummary:
+    def _current(self, entry: JobEntry) -> messages.JobSummary:
         replicas = entry.summary.replicas
         summary = replace(entry.summary, replicas=replicas | self._addresses(tuple(replicas)))
         silence_s = self._clock.now - entry.master_seen_at
         has_master = silence_s < MASTERLESS_HEARTBEATS * self._clock.heartbeat_s
         return summary if has_master or summary.progress.is_final else without_master(summary)
+
+
+def _is_provisional(summary: messages.JobSummary) -> bool:
+    return bool(summary.copy and summary.copy.is_provisional)
+
+
+def _supersedes(new: messages.JobSummary, known: messages.JobSummary, *, is_master: bool) -> bool:
+    """Whether a replica's summary says more than the one that the directory has."""
+    new_serial, known_serial = (each.copy.serial if each.copy else 0 for each in (new, known))
+    if new.progress.is_final and known.progress.is_final:
+        if _is_provisional(new) != _is_provisional(known):
+            return _is_provisional(known)
+        is_better = bool(new.copy and known.copy and new.copy.rank > known.copy.rank)
+        return (new_serial, is_better) > (known_serial, False)
+    # A replica that was replaced long ago finds the others gone, and wrongly fails the job.
+    if new.progress.is_final:
+        is_guess = _is_provisional(new) and new.progress.state == "failed"
+        return not is_guess or new_serial >= known_serial
+    if known.progress.is_final:
+        is_wrong = known.progress.state == "failed" and new_serial > known_serial
+        return _is_provisional(known) and (is_master or is_wrong)
+    return (is_master and new.epoch >= known.epoch) or (new.epoch, new_serial) > (
+        known.epoch,
+        known_serial,
+    )
 
 
 def without_master(summary: messages.JobSummary) -> messages.JobSummary:

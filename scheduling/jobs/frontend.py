@@ -68,9 +68,10 @@ class JobFrontend:
         return {"job": job, "committed": status.committed, "data": status.data}
 
     def cancel(self, user: User, job: str) -> Coroutine[Json]:
-        deadline = self._clock.after(2 * ROOT_TIMEOUT_HEARTBEATS)
+        deadline, alone = self._clock.after(2 * ROOT_TIMEOUT_HEARTBEATS), False
         while self._clock.now < deadline:
-            status = yield from self._retry_replicas(job, AbortJob(job, user.uid))
+            status = yield from self._retry_replicas(job, AbortJob(job, user.uid, alone))
+            alone = bool(status and not status.summary.progress.master)
             if status and status.summary.progress.is_final:
                 return describe_job(status.summary)
         raise Failure(f"job {job} hasn't stopped yet; see `rackbank jobs {job}`, and try again")
@@ -104,19 +105,34 @@ class JobFrontend:
         return None
 
     def _call_replicas(self, job: str, request: _ReplicaRequest) -> Coroutine[JobStatus | None]:
-        if job not in self._replicas:
+        if job in self._replicas:
+            status = yield from self._call_each(job, request)
+            if status and _is_informed(status, request):
+                return status
+            # The replicas may have been replaced since this member last heard of them.
+            found = yield Call(self._member.root, messages.FindJobs(job), 1.0)
+            summaries = found.summaries if isinstance(found, messages.JobsFound) else ()
+            if not summaries or summaries[0].replicas == self._replicas.get(job):
+                return status
+            self._remember(job, summaries[0].replicas, summaries[0].progress.master)
+        else:
             if not (found := (yield from self._find(messages.FindJobs(job)))):
                 raise BadInput(
                     f"there is no job {job}; `rackbank jobs` lists those that there are, and each "
                     f"member keeps the last {FINISHED_JOBS_MAX:,} that it held"
                 )
             self._remember(job, found[0].replicas, found[0].progress.master)
+        return (yield from self._call_each(job, request))
+
+    def _call_each(self, job: str, request: _ReplicaRequest) -> Coroutine[JobStatus | None]:
         best = None
         for name, address in list(self._replicas[job].items()):
             raise_if_error(reply := (yield Call(address, request, 2.5)))
             if isinstance(reply, JobStatus):
+                if best is None and job in self._replicas and not reply.summary.progress.master:
+                    self._remember(job, self._replicas[job], name)
                 progress, best = reply.summary.progress, best or reply
-                if not (progress.master or progress.is_final or isinstance(request, ConfirmJob)):
+                if not _is_informed(reply, request):
                     continue  # This replica may be the only one that is cut off from the master.
                 # A replica may still name a master for a while after that master has died.
                 order = list(self._replicas.get(job, ()))
@@ -131,6 +147,14 @@ class JobFrontend:
         self._replicas[job] = dict(sorted(replicas.items(), key=lambda each: each[0] != first))
         if len(self._replicas) > _REMEMBERED_MAX:
             del self._replicas[next(iter(self._replicas))]
+
+
+def _is_informed(status: JobStatus, request: _ReplicaRequest) -> bool:
+    """Whether a replica's answer is as good as any other's would be."""
+    progress, copy = status.summary.progress, status.summary.copy
+    if copy and copy.is_provisional:
+        return progress.state == "cancelled"
+    return bool(progress.master) or progress.is_final or isinstance(request, ConfirmJob)
 
 
 def describe_job(summary: messages.JobSummary) -> Json:

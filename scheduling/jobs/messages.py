@@ -70,6 +70,45 @@ class JobProgress:
         return self.state not in ("waiting", "running")
 
 
+@message()
+class ReplicaSet:
+    """A job's replicas. Of two sets, the one with the greater `version` is the later."""
+
+    addresses: ReplicaAddresses
+    epoch: Count = 1
+    """The epoch of the last master that used the set."""
+    serial: Count = 0
+    """How often the replicas have changed."""
+    joined: Annotated[dict[Name, Count], Field(max_length=limits.REPLICAS)] = field(
+        default_factory=dict
+    )
+    """The serial at which each replica was added, unless it is one of the first."""
+
+    @property
+    def version(self) -> tuple[int, int]:
+        return self.epoch, self.serial
+
+
+@message()
+class ReplicaState:
+    """What the root knows of one member's copy of a job."""
+
+    serial: Count
+    """That of the copy's `ReplicaSet`."""
+    is_sound: bool
+    """False while the journal is damaged, or is catching up."""
+    is_final: bool = False
+    is_provisional: bool = False
+    last_epoch: Count = 0
+    length: Count = 0
+    """This and `last_epoch` are given only for a finished job."""
+
+    @property
+    def rank(self) -> tuple[bool, bool, int, int]:
+        """Of two copies of a finished job, the one of higher rank replaces the other."""
+        return not self.is_provisional, self.is_sound, self.last_epoch, self.length
+
+
 @message(replicas="holders")
 class JobSummary:
     """What the root's directory knows about a job, and `rackbank jobs` shows."""
@@ -85,6 +124,8 @@ class JobSummary:
     progress: JobProgress
     epoch: Count = 0
     speculates: bool = False
+    copy: ReplicaState | None = None
+    """The sender's copy. Release 0.5 gives none."""
 
 
 @message(catch_up_length="whole_at", epoch_starts="starts")
@@ -99,6 +140,13 @@ class JobRecord:
     final: JobProgress | None = None
     epoch_starts: EpochStarts = ()
     """Set once the job is final, so that a restart needn't read the journal."""
+    replica_set: ReplicaSet | None = None
+    """None until the set first changes. Its addresses are also the job's `replicas`."""
+    final_length: Count = 0
+    """The length of a finished job's journal. Release 0.5 left this and `finished_at` at 0."""
+    finished_at: float = 0.0
+    is_provisional: bool = False
+    """Whether one replica ended the job alone. Its journal then gives way to a majority's."""
 
 
 @message("Listing", member="holder")
@@ -125,6 +173,8 @@ class AppendEntries:
     progress: JobProgress
     """If the progress is final, `committed` is the journal's final length."""
     data: bytes = b""
+    replica_set: ReplicaSet | None = None
+    """Sent until the replica has said that it has the set on disk."""
 
 
 @message("Appended")
@@ -136,6 +186,51 @@ class AppendEntriesReply:
     epoch: Count
     length: Count | None
     fault: AppendFault = ""
+    set_version: tuple[Count, Count] | None = None
+    """The version of the replica's `ReplicaSet`. Release 0.5 gives none."""
+
+
+@message()
+class ReplaceReplica:
+    """The root's order to a master: to add a replica, in place of `old` if that is given.
+
+    With only `old`, it goes to the survivor of two replicas, whose other has been forgotten.
+    """
+
+    job: Id
+    serial: Count
+    """That of the set to change."""
+    old: str
+    new: str = ""
+    address: str = ""
+
+
+@message()
+class CopyJob:
+    """The root's order to have a finished job as `source` has it, and to note its replicas."""
+
+    job: Id
+    source: Address
+    best: ReplicaState
+    replicas: ReplicaAddresses
+    serial: Count
+    needs_room: bool = False
+    """Whether to decline if another job would have to go."""
+
+
+@message()
+class DropJob:
+    """The root's order to erase a spare copy, if its set's serial is below this one."""
+
+    job: Id
+    serial: Count
+
+
+@message()
+class StopJob:
+    """The root's word that a user has cancelled a job through a replica that had no master."""
+
+    job: Id
 
 
 # The rest are requests and their replies.
@@ -201,6 +296,7 @@ class RequestVote:
     candidate: Name
     epoch: Count
     position: tuple[Count, Count]
+    replica_set: ReplicaSet | None = None
 
 
 @message("Vote")
@@ -209,6 +305,45 @@ class VoteReply:
 
     granted: bool
     promised: Count
+    replica_set: ReplicaSet | None = None
+
+
+@message()
+class FetchJob:
+    """Asks for a finished job's record, or with an `offset`, for a chunk of its journal."""
+
+    job: Id
+    offset: Count | None = None
+    epoch_starts: EpochStarts = ()
+    """Those of the journal that the chunk is for."""
+
+
+@message()
+class JobChunk:
+    """The reply to `FetchJob`."""
+
+    record: JobRecord | None = None
+    data: bytes = b""
+
+
+@message()
+class ReviewReplicas:
+    """Asks the root about the jobs and VMs that these members store, and hastens their repair."""
+
+    names: tuple[Name, ...]
+    forget: bool = False
+    """Whether the operator has just forgotten the members."""
+
+
+@message()
+class ReplicaReview:
+    """The reply to `ReviewReplicas`. Each record is named as in "job 12ab" or "VM web"."""
+
+    unsettled: Count
+    """How many records are still being copied."""
+    only_there: tuple[str, ...]
+    stranded: tuple[str, ...]
+    """The records that have lost most of their replicas."""
 
 
 @message("Find")
@@ -238,10 +373,12 @@ class WatchJob:
 
 @message("Cancel")
 class AbortJob:
-    """Asks a replica to cancel a job. Only the master acts on the request."""
+    """Asks a replica to cancel a job. Only the master acts on the request, unless `alone`."""
 
     job: Id
     uid: UnixId
+    alone: bool = False
+    """Whether a replica that has long heard no master should end the job by itself."""
 
 
 @message("Seen")

@@ -1,184 +1,32 @@
-"""Replication of a job's journal: `JobReplica` is each copy, and `JournalReplicator` is the master.
+"""Replication of a job's journal by its master, to each `JobReplica`.
 
 The rules are Raft's (Ongaro and Ousterhout, 2014), with "epoch" for term and a byte offset for an
 entry's index. An entry is committed once a majority of replicas has it on disk. A master needs the
 votes of a majority, and gets none from a replica whose journal is ahead of its own. So every
 committed entry is in the journal of every later master.
+
+The master changes one replica at a time. The set is stored beside the journal, under the master's
+epoch and a serial, and a candidate gets no vote from a replica whose set is later. A new replica
+gets its copy only once all the others have the new set, so that no majority of the old set is left,
+and it can't vote until its journal has caught up.
 """
 
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import InitVar, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
-from rackbank.common.rpc import Coroutine, Signal
+from rackbank.common.rpc import Coroutine
+from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
-from rackbank.scheduling.events import ReadJournal, SaveJob, StoredJob, WriteJournal
 from rackbank.scheduling.jobs import journal, messages
-from rackbank.scheduling.jobs.messages import AppendEntries, AppendFault, JobProgress
+from rackbank.scheduling.jobs.messages import AppendEntries, JobProgress, ReplicaSet
+from rackbank.scheduling.jobs.replica import MASTER_TIMEOUT_HEARTBEATS, JobReplica, with_replicas
 from rackbank.scheduling.rpc import Call, SchedulerRpc
-
-MASTER_TIMEOUT_HEARTBEATS = 4
-"""A master steps down after this long without a majority. Until then, replicas refuse to vote."""
 
 _TAIL_BYTES_MAX = 4 << 20
 """How much of the journal stays in memory for a slow replica. Older parts are read from disk."""
-
-
-def common_length(ours: messages.EpochStarts, length: int, theirs: messages.EpochStarts) -> int:
-    """The length of the prefix that two journals share. Each epoch has a single writer."""
-    common, their_ends = 0, dict(zip(theirs, [*(s[1] for s in theirs[1:]), length], strict=False))
-    for start, end in zip(ours, [*(s[1] for s in ours[1:]), length], strict=False):
-        if start not in their_ends:
-            break
-        common = min(end, their_ends[start])
-    return common
-
-
-@dataclass(eq=False)
-class JobReplica:
-    """One member's copy of a job: the record, the journal and the vote. Raft's follower."""
-
-    _clock: SchedulerClock
-    _outbox: SchedulerOutbox
-    _member: MemberView
-    _rpc: SchedulerRpc
-    stored: InitVar[StoredJob]
-    _on_finished: Callable[["JobReplica"], None]
-
-    def __post_init__(self, stored: StoredJob) -> None:
-        self.record, self.epoch_starts, self.length = stored
-        self.job = self.record.job
-        self.addresses = dict(self.job.replicas) | {self._member.name: self._member.address}
-        self.progress = self.record.final or JobProgress()
-        self.committed = self.length if self.record.final else 0
-        self.created_at, self.heard_at = self._clock.now, -math.inf
-        """`heard_at` is the last contact with a master, or a candidate that was voted for."""
-        self.changed, self._is_busy = Signal(), False
-
-    @property
-    def position(self) -> tuple[int, int]:
-        return self.epoch_starts[-1][0] if self.epoch_starts else 0, self.length
-
-    @property
-    def has_live_master(self) -> bool:
-        return self._clock.now - self.heard_at < MASTER_TIMEOUT_HEARTBEATS * self._clock.heartbeat_s
-
-    def summary(self) -> messages.JobSummary:
-        job, spec = self.job, self.job.spec
-        return messages.JobSummary(
-            job.id,
-            spec.name,
-            job.user.uid,
-            job.user.name,
-            spec.resources.service_class,
-            spec.tasks,
-            job.submitted_at,
-            dict(self.addresses),
-            self.progress,
-            self.record.promised,
-            spec.command.is_watched,
-        )
-
-    def read(self, offset: int, end: int) -> Coroutine[bytes]:
-        """Reads whole journal entries, at most one chunk of them."""
-        if offset >= end:
-            return b""
-        data = yield ReadJournal(self.job.id, offset, min(end - offset, journal.CHUNK_BYTES))
-        return journal.whole_entries(data or b"")
-
-    def on_append(self, append: AppendEntries) -> None:
-        if self.record.final:
-            if not append.progress.is_final:
-                self.send_finished_journal(append.sender, None)
-        elif append.epoch < self.record.promised and not append.progress.is_final:
-            self._reply(append.sender, self.record.promised, None)
-        else:
-            self.heard_at = self._clock.now
-            if not self._is_busy:
-                self._rpc.start(self._append(append))
-
-    def send_finished_journal(self, name: str, offset: int | None) -> None:
-        """Sends a chunk to a replica that missed the job's end. With no offset, sends no data."""
-        start = self.length if offset is None else offset
-
-        def send(data: bytes) -> None:
-            if data or offset is None:
-                header = self.job.id, self._member.name, self.record.promised, self.epoch_starts
-                append = AppendEntries(*header, start, self.length, self.progress, data)
-                self._outbox.send(self.addresses[name], append)
-
-        self._rpc.start(self.read(start, self.length), send)
-
-    def vote(self, request: messages.RequestVote) -> Coroutine[messages.VoteReply]:
-        if self.record.final:
-            self.send_finished_journal(request.candidate, None)
-        is_own = request.candidate == self._member.name
-        if (
-            self.record.final
-            or self._is_busy
-            or self.has_live_master
-            or request.epoch <= self.record.promised
-            or self.length < self.record.catch_up_length
-            or (request.position != self.position if is_own else request.position < self.position)
-        ):
-            return messages.VoteReply(False, self.record.promised)
-        self._is_busy = True
-        granted = yield from self._save(replace(self.record, promised=request.epoch))
-        self._is_busy = False
-        self.heard_at = self._clock.now if granted else self.heard_at
-        return messages.VoteReply(granted, self.record.promised)
-
-    def finish(self, final: JobProgress) -> Coroutine[None]:
-        """Marks the job as over, even if the disk fails to store that."""
-        spec = self.job.spec  # The environment may hold secrets, and is no longer needed.
-        spec = replace(spec, command=spec.command._replace(environment={}))
-        self.job = replace(self.job, spec=spec)
-        record = replace(self.record, job=self.job, final=final, epoch_starts=self.epoch_starts)
-        yield SaveJob(record)
-        self.record, self.progress, self.committed = record, final, self.length
-        self._on_finished(self)
-        self.changed.fire()
-
-    def _append(self, append: AppendEntries) -> Coroutine[None]:
-        self._is_busy = True
-        is_stored = yield from self._store(append)
-        if is_stored and append.progress.is_final and self.length == append.committed:
-            yield from self.finish(append.progress)
-            return
-        self._is_busy = False
-        if not is_stored:
-            self._reply(append.sender, append.epoch, None, "disk")
-            return
-        progress = self.progress if append.progress.is_final else append.progress
-        committed = max(self.committed, min(self.length, append.committed))
-        if (progress, committed) != (self.progress, self.committed):
-            self.progress, self.committed = progress, committed
-            self.changed.fire()
-        self._reply(append.sender, append.epoch, self.length)
-
-    def _store(self, append: AppendEntries) -> Coroutine[bool]:
-        if append.epoch > self.record.promised:  # noqa: SIM102
-            if not (yield from self._save(replace(self.record, promised=append.epoch))):
-                return False
-        common = common_length(self.epoch_starts, self.length, append.epoch_starts)
-        data = append.data if append.offset == common else b""
-        is_stored = True
-        if data or common < self.length:
-            is_stored = (yield WriteJournal(self.job.id, common, data)) is not None
-        self.length = common + len(data) * is_stored
-        self.epoch_starts = tuple(start for start in append.epoch_starts if start[1] < self.length)
-        return is_stored
-
-    def _save(self, record: messages.JobRecord) -> Coroutine[bool]:
-        if is_saved := (yield SaveJob(record)) is not None:
-            self.record = record
-        return is_saved
-
-    def _reply(self, to: str, epoch: int, length: int | None, fault: AppendFault = "") -> None:
-        reply = messages.AppendEntriesReply(self.job.id, self._member.name, epoch, length, fault)
-        self._outbox.send(self.addresses[to], reply)
 
 
 @dataclass(slots=True)
@@ -192,6 +40,9 @@ class _Follower:
     is_awaited: bool = False
     sent_state: tuple[int, JobProgress] | None = None
     missing_since: float = math.inf
+    set_version: tuple[int, int] | None = None
+    is_new: bool = False
+    """Whether this master added the replica, and has yet to give it a copy."""
 
 
 @dataclass(eq=False)
@@ -218,6 +69,9 @@ class JournalReplicator:
         self._uncommitted: deque[tuple[int, Callable[[], None]]] = deque()
         self._peers = {n: _Follower(n, self._clock.now) for n in self._replica.job.replicas}
         self._own = self._peers[self._member.name]
+        self._set = replace(self._replica.replica_set, epoch=self._epoch)
+        self._change: tuple[messages.ReplaceReplica, int] | None = None
+        """An order, which waits until the replicas that stay have this much of the journal."""
 
     @property
     def _length(self) -> int:
@@ -226,7 +80,7 @@ class JournalReplicator:
     @property
     def must_step_down(self) -> bool:
         heard = sorted((peer.heard_at for peer in self._peers.values()), reverse=True)
-        majority_heard_at = heard[self._replica.job.quorum - 1]
+        majority_heard_at = heard[len(heard) // 2]
         is_superseded = self._replica.record.promised > self._epoch or self._is_deposed
         return is_superseded or self._clock.has_passed(MASTER_TIMEOUT_HEARTBEATS, majority_heard_at)
 
@@ -234,6 +88,12 @@ class JournalReplicator:
         self._tail += journal.encode(entry)
         self._uncommitted.append((self._length, on_committed))
         self._outbox.defer(self.push)
+
+    def replace_replica(self, order: messages.ReplaceReplica) -> None:
+        is_valid = order.new not in self._peers and order.old in ("", *self._peers)
+        if is_valid and order.serial == self._set.serial:
+            self._change = order, self._committed
+            self._try_change()
 
     def stop(self) -> None:
         self._is_deposed = True
@@ -265,19 +125,24 @@ class JournalReplicator:
                 self._rpc.start(reading, partial(self._send_read, peer, offset))
 
     def on_reply(self, reply: messages.AppendEntriesReply) -> None:
-        peer, now = self._peers[reply.sender], self._clock.now
+        if (peer := self._peers.get(reply.sender)) is None:
+            return
+        now = self._clock.now
         if reply.epoch > self._epoch or (reply.fault and peer is self._own):
             self._is_deposed = True
         if reply.epoch != self._epoch or self._is_deposed:
             return
         if reply.length is None or reply.length > self._length:
-            peer.length = None
+            peer.length = peer.set_version = None
             if reply.fault == "missing":
                 self._restore(peer)
             return
         peer.length, peer.heard_at, peer.is_awaited = reply.length, now, False
-        peer.missing_since = math.inf
+        peer.missing_since, peer.set_version, peer.is_new = math.inf, reply.set_version, False
         self._commit()
+        self._try_change()
+        for new in (each for each in self._peers.values() if each.is_new):
+            self._restore(new)
         self._outbox.defer(self.push)
 
     def _send_read(self, peer: _Follower, offset: int, data: bytes) -> None:
@@ -285,15 +150,20 @@ class JournalReplicator:
         self._send(peer, offset, data)
 
     def _send(self, peer: _Follower, offset: int, data: bytes) -> None:
-        if not self._is_deposed:
+        if not self._is_deposed and (address := self._replica.addresses.get(peer.name)):
+            if self._peers.get(peer.name) is not peer:
+                return
+            unknown = None if peer.set_version == self._set.version else self._set
             header = self._replica.job.id, self._member.name, self._epoch, self._starts
-            append = AppendEntries(*header, offset, self._committed, self._progress(), data)
-            self._outbox.send(self._replica.addresses[peer.name], append)
+            append = AppendEntries(
+                *header, offset, self._committed, self._progress(), data, unknown
+            )
+            self._outbox.send(address, append)
 
     def _commit(self) -> None:
         lengths = sorted((peer.length or 0 for peer in self._peers.values()), reverse=True)
         # Earlier epochs' entries commit only with one of this epoch (Raft, section 5.4.2).
-        if (stored := lengths[self._replica.job.quorum - 1]) > self._epoch_start:
+        if (stored := lengths[len(lengths) // 2]) > self._epoch_start:
             self._committed = max(self._committed, stored)
         while self._uncommitted and self._uncommitted[0][0] <= self._committed:
             self._uncommitted.popleft()[1]()
@@ -302,13 +172,54 @@ class JournalReplicator:
             del self._tail[: keep_from - self._base]
             self._base = keep_from
 
+    def _try_change(self) -> None:
+        if not self._change or self._is_deposed or self._committed <= self._epoch_start:
+            return
+        (order, length), ours = self._change, self._set
+        kept = [peer for peer in self._peers.values() if peer.name != order.old]
+        if all(p.set_version == ours.version and (p.length or 0) >= length for p in kept):
+            self._change, serial = None, ours.serial + 1
+            addresses = {peer.name: self._replica.addresses[peer.name] for peer in kept}
+            joined = {name: at for name, at in ours.joined.items() if name in addresses}
+            addresses[order.new], joined[order.new] = order.address, serial
+            later = ReplicaSet(addresses, self._epoch, serial, joined)
+            if len(kept) == 1:
+                self._rpc.start(self._add_second(order, later))
+            else:
+                self._use(order, later)
+
+    def _add_second(self, order: messages.ReplaceReplica, later: ReplicaSet) -> Coroutine[None]:
+        """Nothing commits without the second of two, so it must first show that it can store."""
+        reply = yield Call(order.address, self._store_request(later))
+        if reply == Done() and self._set.serial == order.serial and not self._is_deposed:
+            self._use(order, later)
+
+    def _use(self, order: messages.ReplaceReplica, later: ReplicaSet) -> None:
+        self._outbox.log("replica_replaced", job=order.job, old=order.old, new=order.new)
+        self._set, self._change = later, None
+        self._peers.pop(order.old, None)
+        self._peers[order.new] = _Follower(order.new, self._clock.now, is_new=True)
+        for peer in self._peers.values():
+            peer.sent_at = -math.inf
+        self._outbox.defer(self.push)
+
     def _restore(self, peer: _Follower) -> None:
         """A replica that lost its disk lost its votes too, so all others must answer first."""
         clock = self._clock
         peer.missing_since = min(peer.missing_since, clock.now)
-        others = (each for each in self._peers.values() if each is not peer)
-        if all(each.heard_at > peer.missing_since + clock.heartbeat_s for each in others):
-            peer.missing_since = clock.now
-            job, address = self._replica.job, self._replica.addresses[peer.name]
-            record = messages.JobRecord(job, self._epoch, catch_up_length=self._length)
-            self._rpc.submit(Call(address, messages.StoreJob(record)))
+        others = [each for each in self._peers.values() if each is not peer]
+        if self._set.serial and any(each.set_version != self._set.version for each in others):
+            return
+        if peer.is_new or all(e.heard_at > peer.missing_since + clock.heartbeat_s for e in others):
+            peer.missing_since, peer.is_new = clock.now, False
+            store = Call(self._replica.addresses[peer.name], self._store_request(self._set))
+            self._rpc.begin_step(store, partial(self._on_stored, peer))
+
+    def _on_stored(self, peer: _Follower, reply: object) -> None:
+        if reply == Done():
+            peer.sent_at = -math.inf
+            self.push()
+
+    def _store_request(self, replica_set: ReplicaSet) -> messages.StoreJob:
+        record = messages.JobRecord(self._replica.job, self._epoch, catch_up_length=self._length)
+        return messages.StoreJob(with_replicas(record, replica_set))

@@ -2,24 +2,28 @@
 
 import random
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from rackbank.common.rpc import Coroutine, ErrorReply, HandlerTable
 from rackbank.hierarchy.wire.requests import Done
-from rackbank.scheduling import limits
 from rackbank.scheduling.directory_sync import SyncSender
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.events import EraseJob, SaveJob, StoredJob
 from rackbank.scheduling.jobs import messages
 from rackbank.scheduling.jobs.directory import without_master
+from rackbank.scheduling.jobs.finished import JobCopier, KeptJob, least_missed
 from rackbank.scheduling.jobs.master import JobMaster
 from rackbank.scheduling.jobs.messages import AppendEntriesReply, JobStatus, NotFound, RetryLater
-from rackbank.scheduling.jobs.replication import MASTER_TIMEOUT_HEARTBEATS, JobReplica
+from rackbank.scheduling.jobs.replica import MASTER_TIMEOUT_HEARTBEATS, JobReplica
 from rackbank.scheduling.jobs.speculation import SpeculationRule
-from rackbank.scheduling.links import JobServerRequest, PeerReply, ToJobServer
+from rackbank.scheduling.links import JobServerRequest, PeerReply, RepairOrder, ToJobServer
 from rackbank.scheduling.rpc import Call, SchedulerRpc, Wait
 
 ELECTION_TIMEOUT_HEARTBEATS = MASTER_TIMEOUT_HEARTBEATS + 1
+ABANDON_HEARTBEATS = 2 * ELECTION_TIMEOUT_HEARTBEATS
+"""A replica cancels a job by itself only after it has heard no master for this long."""
+STAND_ASIDE_HEARTBEATS = 3 * ELECTION_TIMEOUT_HEARTBEATS
+"""How long a master that is to be replaced leaves the elections to the others."""
 UNCONFIRMED_S = 86400.0
 """A job that was stored but never confirmed is erased after this long."""
 LONG_POLL_HEARTBEATS = 1.0
@@ -41,15 +45,17 @@ class JobServer:
         self._services = self._clock, self._outbox, self._member, self._rpc
         self.unfinished: dict[str, JobReplica] = {}
         self.finished: dict[str, JobReplica] = {}
-        """Oldest first."""
         self.masters: dict[str, JobMaster] = {}
         self._fresh: set[str] = set()
         """Jobs stored since the agent started, for which no master can have begun yet."""
         self._confirmed, self._campaigning = set[str](), set[str]()
         self._synced: dict[str, tuple[float, messages.JobProgress]] = {}
+        self._copier = JobCopier(*self._services, self._replica, self._kept, self._erase, self._add)
+        from_frontend = messages.ConfirmJob | messages.WatchJob | messages.AbortJob
         self._handlers = HandlerTable[PeerReply](
-            messages.RequestVote | messages.ConfirmJob | messages.WatchJob | messages.AbortJob,
+            messages.RequestVote | messages.FetchJob | from_frontend,
             {
+                messages.FetchJob: JobReplica.fetch,
                 messages.RequestVote: self._vote,
                 messages.ConfirmJob: self._confirm,
                 messages.WatchJob: self._watch,
@@ -90,9 +96,7 @@ class JobServer:
             if is_overdue and self._is_confirmed(replica):
                 self._rpc.start(self._campaign_and_back_off(replica))
             elif silence_s > UNCONFIRMED_S:
-                del self.unfinished[job]
-                self._fresh.discard(job)
-                self._rpc.submit(EraseJob(job))
+                self._erase(replica)
 
     def send_full_sync(self) -> None:
         replicas = (*filter(self._is_confirmed, self.unfinished.values()), *self.finished.values())
@@ -100,14 +104,22 @@ class JobServer:
 
     def on_message(self, address: str, message: ToJobServer) -> None:
         name, replica = self._member.name, self._replica(message.job)
+        if isinstance(message, RepairOrder):
+            self._on_order(message, replica)
+            return
+        theirs = message.replica_set if isinstance(message, messages.AppendEntries) else None
+        if replica and replica.predates(theirs):
+            self._erase(replica)
+            return
         if replica is None:
             if isinstance(message, messages.AppendEntries):
                 missing = AppendEntriesReply(message.job, name, message.epoch, None, "missing")
                 self._outbox.send(address, missing)
             return
-        if message.sender not in replica.addresses:
+        if not replica.knows(message.sender, theirs):
             return
-        replica.addresses[message.sender] = address
+        if message.sender in replica.addresses:
+            replica.addresses[message.sender] = address
         if isinstance(message, messages.AppendEntries):
             is_later = message.progress.is_final or message.epoch > replica.record.promised
             if is_later and message.sender != name:
@@ -126,6 +138,29 @@ class JobServer:
             return NotFound()
         return (yield from self._handlers.dispatch(request, replica))
 
+    def _on_order(self, order: RepairOrder, replica: JobReplica | None) -> None:
+        master = self.masters.get(order.job)
+        if isinstance(order, messages.CopyJob):
+            self._copier.on_order(order)
+        elif replica is None:
+            pass
+        elif isinstance(order, messages.DropJob):
+            if replica.replica_set.serial < order.serial:
+                self._erase(replica)
+        elif isinstance(order, messages.StopJob):
+            self._rpc.start(self._stop(replica, alone=True))
+        elif order.serial != replica.replica_set.serial or replica.record.final:
+            pass
+        elif not order.new:
+            if replica.addresses.keys() == {order.old, self._member.name}:
+                self._stop_master(order.job)
+                self._rpc.start(replica.go_on_alone())
+        elif master and order.old == self._member.name:
+            self._stop_master(order.job)
+            self._rpc.start(self._stand_aside(order.job))
+        elif master:
+            master.replicator.replace_replica(order)
+
     def _replica(self, job: str) -> JobReplica | None:
         return self.unfinished.get(job) or self.finished.get(job)
 
@@ -133,14 +168,33 @@ class JobServer:
         has_begun = replica.length or replica.record.catch_up_length
         return bool(has_begun) or replica.job.id in self._confirmed
 
-    def _add(self, stored: StoredJob) -> None:
-        replica = JobReplica(*self._services, stored, self._on_finished)
+    def _add(self, stored: StoredJob) -> JobReplica:
+        replica = JobReplica(*self._services, stored, self._on_change)
         (self.finished if stored.record.final else self.unfinished)[replica.job.id] = replica
+        return replica
+
+    def _erase(self, replica: JobReplica) -> bool:
+        """False if the replica is writing, and so can't be erased now."""
+        if not replica.close():
+            return False
+        self._retire(job := replica.job.id)
+        self.finished.pop(job, None)
+        self._rpc.submit(EraseJob(job))
+        self._send_sync(dropped=(job,))
+        return True
+
+    def _kept(self) -> list[KeptJob]:
+        return [KeptJob.of(each.record, each.committed) for each in self.finished.values()]
 
     def _store(self, record: messages.JobRecord) -> Coroutine[PeerReply]:
         job, name = record.job, self._member.name
-        if known := self._replica(job.id):
+        known = self._replica(job.id)
+        if known and known.predates(record.replica_set) and self._erase(known):
+            known = None
+        if known:
             return Done() if known.job == job else ErrorReply("another job has that id")
+        if job.id in self._copier.active:
+            return RetryLater()
         if name not in job.replicas:
             return ErrorReply("another member has that address now")
         if (yield SaveJob(record)) is None:
@@ -151,15 +205,24 @@ class JobServer:
         return Done()
 
     def _vote(self, replica: JobReplica, request: messages.RequestVote) -> Coroutine[PeerReply]:
-        is_replica = request.candidate in replica.addresses
-        return (yield from replica.vote(request)) if is_replica else NotFound()
+        if replica.predates(request.replica_set):
+            self._erase(replica)
+        elif replica.knows(request.candidate, request.replica_set):
+            return (yield from replica.vote(request))
+        return messages.VoteReply(False, 0)
 
     def _cancel(self, replica: JobReplica, request: messages.AbortJob) -> Coroutine[PeerReply]:
         if request.uid not in (0, replica.job.user.uid):
             return _denied(replica, "cancel it")
-        if master := self.masters.get(request.job):
-            master.cancel()
+        yield from self._stop(replica, alone=request.alone)
         return (yield from self._watch(replica, messages.WatchJob(request.job, 0, wait=True)))
+
+    def _stop(self, replica: JobReplica, *, alone: bool) -> Coroutine[None]:
+        heard_at = max(replica.heard_at, replica.created_at)
+        if master := self.masters.get(replica.job.id):
+            master.cancel()
+        elif alone and self._clock.has_passed(ABANDON_HEARTBEATS, heard_at):
+            yield from replica.abandon("cancelled")
 
     def _confirm(self, replica: JobReplica, _: messages.ConfirmJob) -> Coroutine[PeerReply]:
         job = replica.job
@@ -190,6 +253,11 @@ class JobServer:
             return RetryLater()
         return JobStatus(summary, committed, data)
 
+    def _stand_aside(self, job: str) -> Coroutine[None]:
+        self._campaigning.add(job)
+        yield Wait(STAND_ASIDE_HEARTBEATS)
+        self._campaigning.discard(job)
+
     def _campaign_and_back_off(self, replica: JobReplica) -> Coroutine[None]:
         self._campaigning.add(replica.job.id)
         yield from self._campaign(replica)
@@ -201,13 +269,14 @@ class JobServer:
         election = messages.RequestElection(job.id, member.name, tuple(job.replicas))
         if not isinstance(reply := (yield Call(member.root, election)), messages.ElectionPermit):
             return
+        job, ours = replica.job, replica.replica_set
         replica.addresses |= {n: a for n, a in reply.addresses.items() if n in job.replicas}
         others = [address for name, address in replica.addresses.items() if name != member.name]
         for address in others:  # Announce this member's address, in case a live master has lost it.
             self._outbox.send(address, AppendEntriesReply(job.id, member.name, 0, None))
         epoch = replica.record.promised + 1
         for _ in range(2 if reply.granted else 0):
-            vote_request = messages.RequestVote(job.id, member.name, epoch, replica.position)
+            vote_request = messages.RequestVote(job.id, member.name, epoch, replica.position, ours)
             replies = yield [Call(address, vote_request, 1.0) for address in others]
             votes = [each for each in replies if isinstance(each, messages.VoteReply)]
             # The candidate votes last, so that a replica that is cut off never raises its epoch.
@@ -216,17 +285,13 @@ class JobServer:
                     self._start_master(replica, epoch)
                 return
             if others and all(isinstance(each, NotFound) for each in replies):
-                yield from self._give_up(replica)
+                failure = "its other replicas no longer have it, so what became of it isn't known"
+                yield from replica.abandon("failed", failure)
+            for theirs in filter(None, (vote.replica_set for vote in votes)):
+                yield from replica.adopt(theirs)
             if not votes or (highest := max(vote.promised for vote in votes)) < epoch:
                 return
             epoch = highest + 1
-
-    def _give_up(self, replica: JobReplica) -> Coroutine[None]:
-        """Fails a job that all its other replicas have forgotten."""
-        if not replica.record.final:
-            failure = "its other replicas no longer have it, so what became of it isn't known"
-            final = replace(replica.progress, state="failed", running=0, reason="", failure=failure)
-            yield from replica.finish(final)
 
     def _start_master(self, replica: JobReplica, epoch: int) -> None:
         self._outbox.log("master_began", job=replica.job.id, epoch=epoch)
@@ -239,20 +304,22 @@ class JobServer:
         if master := self.masters.pop(job, None):
             master.stop()
 
-    def _on_finished(self, replica: JobReplica) -> None:
-        job = replica.job.id
+    def _retire(self, job: str) -> None:
         self._stop_master(job)
         self._fresh.discard(job)
         self._confirmed.discard(job)
         self.unfinished.pop(job, None)
-        self.finished[job] = replica
-        dropped, size = [], sum(each.length for each in self.finished.values())
-        while len(self.finished) > limits.FINISHED_JOBS_MAX or size > limits.FINISHED_BYTES_MAX:
-            oldest = self.finished.pop(next(iter(self.finished)))
-            size -= oldest.length
-            dropped.append(oldest.job.id)
-            self._rpc.submit(EraseJob(oldest.job.id))
-        self._send_sync(replica.summary(), dropped=tuple(dropped))
+
+    def _on_change(self, replica: JobReplica) -> None:
+        if replica.record.final:
+            self._retire(replica.job.id)
+            self.finished[replica.job.id] = replica
+            self._outbox.defer(self._make_room)
+        self._send_sync(replica.summary())
+
+    def _make_room(self) -> None:
+        for job in [*least_missed(self._kept(), self._clock.wall_s)]:
+            self._erase(self.finished[job])
 
     def _send_sync(
         self, *summaries: messages.JobSummary, dropped: tuple[str, ...] = (), whole: bool = False

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from rackbank.common.errors import BadInput, Failure, quoted
 from rackbank.scheduling import limits
-from rackbank.scheduling.allocator.pool import NodePool, spread_replicas
+from rackbank.scheduling.allocator.pool import spread_replicas
+from rackbank.scheduling.departures import Backoff, Departures
 from rackbank.scheduling.directory_sync import SyncReceiver
 from rackbank.scheduling.environment import SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.vms import messages
@@ -19,8 +20,6 @@ QUIET_HEARTBEATS = 5
 """Spare copies are dropped once a record is unchanged this long, so that all syncs are in."""
 TOMBSTONE_S = 30 * 86400
 """The longest that a destroyed VM is remembered for a member that may still run it."""
-REPLICA_TIMEOUT_HEARTBEATS = 300
-REVIEW_HEARTBEATS = 30
 PAGE_VMS = 200
 
 
@@ -31,22 +30,28 @@ class _VmEntry:
     vm: VmRecord
     changed_at: float
     copies: dict[str, tuple[int, int]] = field(default_factory=dict)
+    backoff: Backoff = field(default_factory=Backoff)
 
 
 class VmDirectory:
     """Finds VMs by name, sends members the records that they lack, and replaces lost replicas."""
 
     def __init__(
-        self, clock: SchedulerClock, outbox: SchedulerOutbox, rng: random.Random, pool: NodePool
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        rng: random.Random,
+        departures: Departures,
     ) -> None:
-        self._clock, self._outbox, self._rng, self._pool = clock, outbox, rng, pool
+        self._clock, self._outbox, self._rng, self._pool = clock, outbox, rng, departures.pool
+        self._departures = departures
         self._entries: dict[str, _VmEntry] = {}
         self._by_name: dict[str, dict[str, VmRecord]] = {}
         self._by_user: Counter[int] = Counter()
         """This count and `_by_name` leave out destroyed VMs."""
         self._dirty: dict[str, None] = {}
         self._reserved: dict[str, tuple[str, float]] = {}
-        self._began_at = self._reviewed_at = clock.now
+        self._reviews = 0
         self.sync = SyncReceiver()
 
     def on_sync(self, sync: messages.VmSync) -> None:
@@ -66,6 +71,7 @@ class VmDirectory:
             self._unindex(entry.vm)
             self._index(vm)
             entry.vm, entry.changed_at, self._dirty[vm.id] = vm, self._clock.now, None
+            entry.backoff = Backoff()
             self._update_stale_copies(entry)
 
     def register(self, request: messages.RegisterVm) -> dict[str, str]:
@@ -100,22 +106,39 @@ class VmDirectory:
         names |= {vm.target.node for vm in page if vm.target}
         addresses = {name: self._address(name) for name in sorted(names) if self._is_up(name)}
         has_more = len(found) > PAGE_VMS
-        return messages.VmsFound(tuple(map(self._readdressed, page)), addresses, has_more)
+        stranded = tuple(vm.id for vm in page if self._is_stranded(vm))
+        return messages.VmsFound(tuple(map(self._readdressed, page)), addresses, has_more, stranded)
+
+    def unsettled(self, names: Collection[str]) -> int:
+        """How many of these members' VMs are still being given other replicas."""
+        return sum(map(self._repair_replicas, self._involving(names)))
+
+    def stranded(self, names: Collection[str]) -> list[str]:
+        vms = (entry.vm for entry in self._involving(names))
+        return [vm.name for vm in vms if vm.state != "destroyed" and self._is_stranded(vm)]
+
+    def only_on(self, names: Collection[str]) -> list[str]:
+        """The VMs whose record only these members have."""
+        entries = (e for e in self._involving(names) if e.copies and e.vm.state != "destroyed")
+        return [each.vm.name for each in entries if all(name in names for name in each.copies)]
+
+    def forget(self, name: str) -> None:
+        self.on_sync(messages.VmSync(name, 0, whole=True))
 
     def tick(self) -> None:
         clock = self._clock
-        if clock.now - self._reviewed_at >= REVIEW_HEARTBEATS * clock.heartbeat_s:
-            self._reviewed_at = clock.now
+        if self._reviews != self._departures.reviews:
+            self._reviews = self._departures.reviews
             self._dirty.update(dict.fromkeys(self._entries))
-            for entry in self._entries.values():
-                self._repair_replicas(entry.vm)
         for vm_id in list(self._dirty):
             entry = self._entries[vm_id]
             is_quiet = clock.now - entry.changed_at >= QUIET_HEARTBEATS * clock.heartbeat_s
             if not entry.copies:
                 self._unindex(entry.vm)
                 del self._entries[vm_id], self._dirty[vm_id]
-            elif not self._update_stale_copies(entry) and is_quiet and not self._prune(entry):
+            elif self._update_stale_copies(entry) | self._repair_replicas(entry):
+                continue
+            elif is_quiet and not self._prune(entry):
                 del self._dirty[vm_id]
 
     def _index(self, vm: VmRecord) -> None:
@@ -138,7 +161,21 @@ class VmDirectory:
         return 0 <= ahead < 1 << 20
 
     def _is_up(self, name: str) -> bool:
-        return name in self._pool.nodes and not self._pool.nodes[name].is_silent
+        return self._departures.is_up(name)
+
+    def _is_stranded(self, vm: VmRecord) -> bool:
+        return sum(not self._departures.is_gone(name) for name in vm.replicas) < vm.quorum
+
+    def _is_old(self, vm: VmRecord) -> bool:
+        return vm.state == "destroyed" and self._clock.wall_s - vm.changed_at > TOMBSTONE_S
+
+    def _involving(self, names: Collection[str]) -> list[_VmEntry]:
+        wanted = set(names)
+        return [
+            each
+            for each in self._entries.values()
+            if not wanted.isdisjoint((*each.copies, *each.vm.replicas, *each.vm.former_members))
+        ]
 
     def _address(self, name: str) -> str:
         return self._pool.nodes[name].address
@@ -163,29 +200,59 @@ class VmDirectory:
         """Drops spare copies once nobody can bring back an earlier record. True if any was."""
         vm = entry.vm
         involved = {*vm.replicas, *vm.former_members, *entry.copies, vm.primary, vm.node} - {""}
-        is_old = vm.state == "destroyed" and self._clock.wall_s - vm.changed_at > TOMBSTONE_S
-        if not (is_old or all(map(self._is_synced, involved))):
+        if not (self._is_old(vm) or all(map(self._is_synced, involved))):
             return False
         spare = [n for n in entry.copies if n not in self._members_needing(vm) and self._is_up(n)]
         for name in spare:
             self._outbox.send(self._address(name), messages.DropVmRecord(vm.id, vm.version))
         return bool(spare)
 
-    def _repair_replicas(self, vm: VmRecord) -> None:
-        """Drops a replica that has long been silent, or adds one if there are too few."""
-        nodes = self._pool.nodes
-        up = {name: self._address(name) for name in vm.replicas if self._is_up(name)}
-        writer = vm.primary if vm.is_live else next(iter(up), "")
+    def _repair_replicas(self, entry: _VmEntry) -> bool:
+        """Takes the next step towards three replicas that stay. Returns whether there is one."""
+        vm, departures = entry.vm, self._departures
+        up = [name for name in vm.replicas if self._is_up(name)]
+        writer = vm.primary if vm.is_live else max(up, key=departures.is_staying, default="")
         is_steady = vm.state not in ("starting", "destroyed") and not vm.target
-        if not (is_steady and vm.quorum <= len(up) < limits.REPLICAS and self._is_up(writer)):
-            return
-        if not any(name not in up and self._is_up(name) for name in nodes):
-            return
-        if silent := [name for name in vm.replicas if name not in up]:
-            heard_at = nodes[silent[0]].last_heartbeat_at if silent[0] in nodes else self._began_at
-            if self._clock.now - heard_at < REPLICA_TIMEOUT_HEARTBEATS * self._clock.heartbeat_s:
-                return
+        if not (is_steady and self._is_up(writer)):
+            return self._add_spare_copies(entry)
+        leaving, is_forced = departures.leaving(vm.replicas, vm.quorum), len(up) < vm.quorum
+        if is_forced and not self._may_force(vm):
+            return self._add_spare_copies(entry)
+        if is_forced:
+            names = up or [writer]
+        elif not leaving and len(vm.replicas) == limits.REPLICAS:
+            return any(entry.copies.get(name, (0, 0)) < vm.version for name in up)
+        elif not (new := departures.choose(f"{vm.id} {vm.serial}", up, vm.replicas, 1)):
+            return False
+        elif len(vm.replicas) == limits.REPLICAS:
+            names = [name for name in vm.replicas if name != leaving[0]]
         else:
-            name = next(iter(spread_replicas(self._pool, self._rng, tuple(up))))
-            up[name] = self._address(name)
-        self._outbox.send(self._address(writer), messages.ChangeReplicas(self._readdressed(vm), up))
+            names = [*vm.replicas, *new]
+        if all(map(self._is_up, names)) and entry.backoff.take_turn(self._clock):
+            replicas = {name: self._address(name) for name in names}
+            change = messages.ChangeReplicas(self._readdressed(vm), replicas, is_forced)
+            self._outbox.send(self._address(writer), change)
+        return True
+
+    def _may_force(self, vm: VmRecord) -> bool:
+        """Whether the writer surely has the latest record, though most replicas are forgotten.
+
+        A live VM's primary has. So has one of two replicas, if no silent member may know better.
+        """
+        unsure = () if vm.is_live else (*vm.former_members, vm.primary, *self._pool.nodes)
+        is_forgotten = self._departures.is_forgotten
+        return (vm.is_live or len(vm.replicas) == 2) and all(
+            is_forgotten(name) or self._is_synced(name) for name in (*vm.replicas, *unsure)
+        )
+
+    def _add_spare_copies(self, entry: _VmEntry) -> bool:
+        """Keeps three copies of a record whose replicas can't be changed."""
+        vm, departures = entry.vm, self._departures
+        involved = (*vm.replicas, *vm.former_members, vm.primary)
+        if self._is_old(vm) or not any(map(departures.is_gone, involved)):
+            return False
+        kept = [name for name in entry.copies if departures.is_staying(name)]
+        added = departures.choose(vm.id, kept, kept, limits.REPLICAS - len(kept))
+        for name in added:
+            self._outbox.send(self._address(name), messages.UpdateVmRecord(vm))
+        return bool(added)

@@ -20,7 +20,6 @@ from rackbank.scheduling.vms.primary import require_owner
 
 ROUNDS_MAX = 6
 _DELETE_HEARTBEATS = 20
-_FORCED_TERM_JUMP = 1000
 
 _Round = Coroutine[VmResult | None]
 """One try at a user's action. None means that the root's record was outdated, so try again."""
@@ -149,11 +148,16 @@ class VmFrontend:
             try:
                 vm = yield from records.win_term(vm)
             except Failure:
-                if not (action.verb == "destroy" and action.force):
-                    raise
+                vm = replace(vm, term=vm.term + records.FORCED_TERM_JUMP)
                 # The replicas may be gone for good, and destroying a VM can't make it run twice.
-                vm = self._records.next_inactive(vm, "destroyed", term=vm.term + _FORCED_TERM_JUMP)
-                return (yield from self._deactivate(vm, addresses))
+                if action.verb == "destroy" and action.force:
+                    vm = self._records.next_inactive(vm, "destroyed")
+                    return (yield from self._deactivate(vm, addresses))
+                if not (
+                    action.verb == "start" and action.force and (yield from self._is_stranded(vm))
+                ):
+                    raise
+                vm = replace(vm, replicas={self._member.name: self._member.address})
             if (vm.state, vm.primary, vm.target) != (known.state, known.primary, known.target):
                 return None
             if action.verb in ("destroy", "shutdown"):
@@ -169,6 +173,10 @@ class VmFrontend:
                 return VmResult((yield from self._handover.move(vm, "resume", action)))
             vm = self._records.next_inactive(vm, "stopped")
             return VmResult((yield from self._handover.move(vm, "boot", action)))
+
+    def _is_stranded(self, vm: VmRecord) -> Coroutine[bool]:
+        found = yield from call_root(self._clock, self._member, FindVms(vm.id), VmsFound)
+        return vm.id in found.stranded
 
     def _deactivate(self, vm: VmRecord, addresses: _Addresses) -> Coroutine[VmResult]:
         """Stores a stopped or destroyed record, and has the VM's last node delete its files."""

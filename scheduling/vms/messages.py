@@ -159,6 +159,8 @@ class ChangeReplicas:
 
     vm: VmRecord
     replicas: ReplicaAddresses
+    is_forced: bool = False
+    """Whether to do without a quorum, as the operator has forgotten the members that it needs."""
 
 
 # The rest are requests and their replies.
@@ -195,6 +197,8 @@ class VmsFound:
     vms: tuple[VmRecord, ...] = ()
     addresses: dict[Name, Address] = field(default_factory=dict)
     has_more: bool = False
+    stranded: tuple[Id, ...] = ()
+    """The VMs whose replicas are gone for good, or too many of them for a quorum."""
 
 
 @message("Promise")

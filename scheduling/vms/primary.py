@@ -17,7 +17,7 @@ from rackbank.scheduling.vms import io_requests, messages
 from rackbank.scheduling.vms.handover import HandoverCoordinator, in_doubt_message
 from rackbank.scheduling.vms.instances import VmInstances
 from rackbank.scheduling.vms.messages import VmAction, VmRecord, VmResult
-from rackbank.scheduling.vms.records import VmRecordStore, replicate, win_term
+from rackbank.scheduling.vms.records import FORCED_TERM_JUMP, VmRecordStore, replicate, win_term
 
 BUSY_TIMEOUT_HEARTBEATS = 10
 """How long a command waits for another operation on the same VM."""
@@ -262,6 +262,12 @@ class VmPrimary:
     def _change_replicas(self, change: messages.ChangeReplicas) -> Coroutine[None]:
         """One replica is added or removed at a time, so old and new quorums always overlap."""
         records = self._records
+        if change.is_forced:
+            if (vm := records.by_id[change.vm.id]).version == change.vm.version:
+                term = vm.term + FORCED_TERM_JUMP
+                vm = records.next_version(vm, term=term, replicas=change.replicas)
+                yield from records.update_durably(vm)
+            return
         vm = yield from win_term(change.vm)
         known = records.by_id.get(vm.id, vm)
         if vm.target or not change.vm.serial == vm.serial == known.serial:

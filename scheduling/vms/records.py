@@ -20,6 +20,8 @@ from rackbank.scheduling.vms import messages
 from rackbank.scheduling.vms.messages import StoredVm, VmRecord, VmVote
 
 FORMER_MEMBERS_MAX = 32
+FORCED_TERM_JUMP = 1000
+"""A record written without a quorum skips this many terms, so that it wins over any other."""
 _RECORDS_PER_SYNC = 100
 _SERIALS_SKIPPED = 1000
 _ROUNDS_MAX = 4

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, assert_never
 
 from rackbank.scheduling import events
-from rackbank.scheduling.jobs.journal import epoch_starts_in
+from rackbank.scheduling.jobs.journal import epoch_starts_in, whole_entries
 from rackbank.scheduling.jobs.messages import JobRecord
 from rackbank.scheduling.staging.cache import CachedFile
 from rackbank.scheduling.vms.messages import StoredVm
@@ -110,8 +110,13 @@ class SimDisk:
         self.vms: dict[str, StoredVm] = {}
 
     def stored_jobs(self) -> tuple[events.StoredJob, ...]:
-        journals = [(r, bytes(self.journals.get(job, b""))) for job, r in self.records.items()]
-        return tuple(events.StoredJob(r, epoch_starts_in(data), len(data)) for r, data in journals)
+        return tuple(map(self._load, self.records.values()))
+
+    def _load(self, record: JobRecord) -> events.StoredJob:
+        data = bytes(self.journals.get(record.job.id, b""))
+        if record.final:
+            return events.StoredJob(record, record.epoch_starts, len(data))
+        return events.StoredJob(record, epoch_starts_in(data), len(whole_entries(data)))
 
     def do(self, request: events.DiskIo, *, is_full: bool) -> bytes | None:
         """Performs a request. Returns the bytes read, or None if a write finds the disk full."""
@@ -123,6 +128,8 @@ class SimDisk:
                 self.journals.pop(request.job, None)
             case events.WriteJournal():
                 data = self.journals.setdefault(request.job, bytearray())
+                if len(data) < request.offset:
+                    return None
                 data[request.offset :] = b"" if is_full else request.data
                 return None if is_full and request.data else b""
             case events.SaveJob() | events.SaveVm() if is_full:
