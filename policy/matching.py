@@ -60,6 +60,8 @@ class CgroupTree:
     """The id of the cgroup's user, for as long as the directory hasn't said who that is."""
     workload: Workload | None = None
     """The pod or the Slurm job that the cgroup is. Such a cgroup is given no children."""
+    is_pending: bool = False
+    """Whether a pod's or a job's owner has yet to be named. Its time is held until then."""
 
     def __iter__(self) -> Iterator["CgroupTree"]:
         yield self
@@ -212,6 +214,14 @@ class CgroupMatcher:
         rules = [rule for rule in rules if not self._spares(rule, path, owner)]
         return self._unit(path, rules, owner or owner_above).service_class
 
+    def class_of_workload(self, cgroup: CgroupTree) -> str | None:
+        """The class of a pod or a job, which may have gone along with its parent."""
+        path, passed_on = cgroup.path, self._latest.passed_on
+        while path not in passed_on and path != "/":
+            path = cgroup_parent(path)
+        division = self._divide_inside(cgroup, passed_on.get(path, ([], None)), None)
+        return division.classes[cgroup.path]
+
     def depends_on_owner(self, path: str) -> bool:
         """Whether a cgroup's class can be told only once its user is known."""
         if not self.needs_owners or is_protected(cgroup_name(path)):
@@ -230,7 +240,7 @@ class CgroupMatcher:
     ) -> None:
         """Adds to `parent` the results for its children."""
         path = parent.cgroup.path
-        if not (is_inside := is_inside or self._looks_inside(path)) and not is_indivisible(path):
+        if (is_inside := is_inside or self._looks_inside(path)) or not is_indivisible(path):
             parent.passed_on[path] = passed_on
         divide = self._divide_inside if is_inside else self._divide
         for cgroup in parent.cgroup.children:
@@ -300,6 +310,8 @@ class CgroupMatcher:
         if reason or work:
             result.units = [replace(unit, workload=work)]
             result.conflicts += self._conflicts(str(work), own, own)
+            if not (work or cgroup.skip_reason):  # An empty QoS cgroup, say, may get a pod.
+                result.passed_on[path] = inherits
         else:
             self._divide_children(result, inherits, earlier, is_inside=True)
         return result

@@ -35,6 +35,8 @@ HELD_S_MAX = 600.0
 """A user's time waits this long for the directory to name them. It is then billed as unknown."""
 _HELD = "?"
 """Begins the stand-in for the class of a cgroup whose user has yet to be named."""
+_WORKLOAD = -1
+"""In place of a uid, in the stand-in of a pod or a job."""
 
 
 class UsageLedger:
@@ -125,10 +127,20 @@ class UsageLedger:
         """Bills the held time of the users whom the directory has now named."""
         for stand_in, (since, held_s) in list(self._held.items()):
             uid, _, path = stand_in.removeprefix(_HELD).replace("\0", "/").partition(" ")
-            owner = newcomer(int(uid))
-            if owner or time.monotonic() - since > HELD_S_MAX:
+            is_named, name = self._named_class(matcher, path, int(uid))
+            if is_named or time.monotonic() - since > HELD_S_MAX:
                 del self._held[stand_in]
-                _add(billed_s, matcher.class_of(path, owner) if owner else UNKNOWN, held_s)
+                _add(billed_s, name if is_named else UNKNOWN, held_s)
+
+    def _named_class(self, matcher: CgroupMatcher, path: str, uid: int) -> tuple[bool, str | None]:
+        """Whether a held cgroup's owner is known by now, and if so its class."""
+        if uid != _WORKLOAD:
+            owner = newcomer(uid)
+            return owner is not None, matcher.class_of(path, owner) if owner else None
+        source = self._scanner.source_of(path)
+        if source is None or (found := source.describe(path, None)).is_pending:
+            return False, None
+        return True, matcher.class_of_workload(found)
 
     def _forget(self) -> None:
         self.bill_held()
@@ -271,7 +283,9 @@ class _Reading:
 
         `held` is the stand-in for their class, if a cgroup above them has one.
         """
-        if tree.pending_uid is not None and matcher.depends_on_owner(tree.path):
+        if tree.is_pending:
+            held = _stand_in(_WORKLOAD, tree.path)
+        elif tree.pending_uid is not None and matcher.depends_on_owner(tree.path):
             held = _stand_in(tree.pending_uid, tree.path)
         own = held or self.classes.get(tree.path)
         if (handle := self._handles.get(tree.path)) is None:
@@ -330,6 +344,8 @@ def _class_by_name(
     scanner: CgroupScanner, matcher: CgroupMatcher | None, path: str, parents_class: str | None
 ) -> str | None:
     """The class of a cgroup whose processes were never seen. No matcher if its parent has gone."""
+    if source := scanner.source_of(cgroup_parent(path)):
+        return _stand_in(_WORKLOAD, path) if source.is_workload(path) else UNKNOWN
     if matcher is None:
         return parents_class
     is_known, owner = scanner.owner_by_name(path)

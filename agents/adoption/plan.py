@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rackbank.agents.adoption.scanner import CGROUPS_MAX, CgroupHandle, CgroupScanner
+from rackbank.agents.adoption.workloads import sources_for
 from rackbank.common.aliases import Json
 from rackbank.common.errors import RackbankError
 from rackbank.common.rpc import ErrorReply
@@ -21,8 +22,10 @@ SAMPLE_S = 0.25
 
 def local_adoption_plan(policy: Policy, scanner: CgroupScanner) -> Json:
     """Matches this machine's cgroups against a policy, and samples their usage. It only reads."""
+    matcher = CgroupMatcher(policy)
+    scanner.use_sources(sources_for(matcher))
     tree, handles = scanner.scan(with_owners=True)
-    assignment = CgroupMatcher(policy).assign(tree)
+    assignment = matcher.assign(tree)
     listed = {unit.path: handles[unit.path] for unit in assignment.units if unit.path in handles}
     began_at, before = time.monotonic(), _usage_s(listed)
     time.sleep(SAMPLE_S)
@@ -33,7 +36,7 @@ def local_adoption_plan(policy: Policy, scanner: CgroupScanner) -> Json:
         warnings.append(f"only the first {CGROUPS_MAX:,} cgroups are looked at")
     units = [
         {
-            "name": cgroup_name(unit.path),
+            "name": str(unit.workload or cgroup_name(unit.path)),
             "cgroup": unit.path,
             "class": unit.service_class,
             "template": policy.lineage(name)[0].template if (name := unit.service_class) else None,

@@ -6,12 +6,13 @@ A scan reads only what may have changed, and shares the rest of its tree with th
 import os
 import re
 import time
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Self
 
 from rackbank.agents.adoption.owners import sole_user, uids_in
+from rackbank.agents.adoption.workloads import WorkloadSource
 from rackbank.agents.cgroups.cgroup import Cgroup, find_cgroup, subfolders
 from rackbank.agents.cgroups.home import has_systemd
 from rackbank.agents.directory import FIRST_ANSWER_S, directory
@@ -67,6 +68,8 @@ class _ScanEntry:
     is_login: bool = False
     """Whether the cgroup is a user's slice, or lies in one."""
     uid: int | None = None
+    source: WorkloadSource | None = None
+    """For a cgroup of another scheduler's, whose pods or jobs the policy tells apart."""
     children: dict[str, "_ScanEntry"] = field(default_factory=dict)
     tree: CgroupTree | None = None
     """What the last visit made of the cgroup."""
@@ -83,7 +86,8 @@ class CgroupScanner:
         self._has_systemd = has_systemd and root.version == 2
         self._own = [*filter(None, map(self.path_of, own))]
         self._with_owners = self.is_truncated = False
-        self._scans = self._users_version = 0
+        self._scans = self._users_version = self._sources_version = 0
+        self._sources: Sequence[WorkloadSource] = ()
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -104,6 +108,20 @@ class CgroupScanner:
     @classmethod
     def of_this_machine(cls, path: str, own: Iterable[Cgroup] = ()) -> Self:
         return cls(path, find_cgroup(path=path), has_systemd=has_systemd(), own=own)
+
+    def use_sources(self, sources: Sequence[WorkloadSource]) -> None:
+        """Makes later scans find the pods or jobs inside these schedulers' cgroups."""
+        if sources or self._sources:
+            self._sources = sources
+            self._start_afresh()
+
+    def source_of(self, path: str) -> WorkloadSource | None:
+        """The source whose root is this cgroup, or lies above it."""
+        while self._sources and path not in (self.path, "/"):
+            if source := next((each for each in self._sources if each.is_root(path)), None):
+                return source
+            path = cgroup_parent(path)
+        return None
 
     def path_of(self, cgroup: Cgroup) -> str | None:
         """The path of a cgroup, or None if it doesn't lie beneath the root."""
@@ -177,6 +195,15 @@ class CgroupScanner:
             if each.uid is not None and each.tree and each.tree.owner != directory.owner(each.uid)
         ]
 
+    def _redescribed(self) -> list[str]:
+        """Every pod and job, if a source has learnt something since the last call."""
+        before, self._sources_version = (
+            self._sources_version,
+            sum(e.version() for e in self._sources),
+        )
+        entries = self._entries.items() if before != self._sources_version else ()
+        return [path for path, each in entries if each.source and not each.children]
+
     def _relisted(self, paths: set[str]) -> list[str]:
         """Lists these cgroups' children again, and returns the cgroups where that changed any."""
         changed = []
@@ -195,7 +222,7 @@ class CgroupScanner:
         """Visits the cgroups that have changed or are due, and those above them."""
         self._to_visit = set[str]()
         renamed = self._renamed() if self._with_owners else ()
-        for path in (*changed, *self._due, *self._pending, *renamed):
+        for path in (*changed, *self._due, *self._pending, *renamed, *self._redescribed()):
             while path not in self._to_visit:
                 self._to_visit.add(path)
                 path = cgroup_parent(path)
@@ -245,7 +272,7 @@ class CgroupScanner:
     def _add(self, parent: CgroupHandle, name: str, inode: int) -> _ScanEntry:
         path = f"{parent.path.rstrip('/')}/{name}"
         entry = _ScanEntry(self._new_handle(path, inode, parent.cgroup.child(name)))
-        entry.found_in = self._scans
+        entry.found_in, entry.source = self._scans, self.source_of(path)
         if name.isprintable():
             self._entries[path], self._handles = entry, None
         else:
@@ -268,27 +295,32 @@ class CgroupScanner:
     def _visit(self, entry: _ScanEntry, login_user: int | None) -> CgroupTree:
         path = entry.handle.path
         if is_due := entry.tree is None or path in self._due:
-            entry.skip_reason = self._skip_reason(entry.handle)
+            entry.skip_reason = self._skip_reason(entry.handle, entry.source)
         if entry.skip_reason:
             self._remove_children(entry)
             entry.uid, tree = None, CgroupTree(path, skip_reason=entry.skip_reason)
+        elif entry.source and entry.source.is_workload(path):
+            tree = entry.source.describe(path, entry.handle.cgroup)
+            entry.uid = tree.owner.user.id if tree.owner else None
         else:
             tree = self._describe(entry, login_user, is_due=is_due)
         entry.is_login = not entry.skip_reason and bool(login_user or self.login_user(path))
         is_young = self._scans + 1 < entry.found_in + NEW_CGROUP_SCANS and not entry.is_login
         (self._young.add if is_young else self._young.discard)(path)
-        (self._pending.discard if tree.pending_uid is None else self._pending.add)(path)
+        is_pending = tree.is_pending or tree.pending_uid is not None
+        (self._pending.add if is_pending else self._pending.discard)(path)
         entry.tree = entry.tree if entry.tree and entry.tree == tree else tree
         return entry.tree
 
     def _describe(self, entry: _ScanEntry, login_user: int | None, *, is_due: bool) -> CgroupTree:
         handle = entry.handle
         uid, children = self.login_user(handle.path), tuple[CgroupTree, ...]()
-        if not matching.is_indivisible(handle.path) and handle.path.count("/") < DEPTH_MAX:
+        is_divisible = entry.source or not matching.is_indivisible(handle.path)
+        if is_divisible and handle.path.count("/") < DEPTH_MAX:
             children = self._children(entry, login_user if uid is None else uid)
         if uid is None and login_user is None and not children and self._with_owners:
             # A cgroup that has emptied stays its last user's.
-            if is_due and _has_one_owner(handle.path):
+            if is_due and _has_one_owner(handle.path) and not entry.source:
                 found = uids_in(handle.cgroup)
                 entry.uids = entry.uids if found is None else found
                 entry.awaits_owner = entry.uids is None and not handle.path.endswith(".slice")
@@ -313,12 +345,13 @@ class CgroupScanner:
         unit = cgroup_name(path) if is_unit and self._has_systemd else None
         return CgroupHandle(path, inode, cgroup, unit)
 
-    def _skip_reason(self, handle: CgroupHandle) -> str | None:
+    def _skip_reason(self, handle: CgroupHandle, source: WorkloadSource | None) -> str | None:
         """Why rackbank can't control a cgroup, if it can't."""
         path, cgroup, name = handle.path, handle.cgroup, cgroup_name(handle.path)
         holds_own = any(cgroup_contains(path, own) for own in self._own)
         is_own = path in self._own or _OWN_NAMES.fullmatch(name)
-        if is_own or (holds_own and matching.is_indivisible(path)):
+        is_whole = source.is_workload(path) if source else matching.is_indivisible(path)
+        if is_own or (holds_own and is_whole):
             return "it is rackbank's own, or holds the agent"
         if name == "init.scope":
             return "it is systemd itself"

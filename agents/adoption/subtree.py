@@ -16,6 +16,7 @@ from rackbank.agents.adoption.nested_quotas import is_nested_quota, write_quotas
 from rackbank.agents.adoption.scanner import CgroupHandle, CgroupScanner
 from rackbank.agents.adoption.settings import OriginalSettings, ReleaseMarker, SettingsWriter
 from rackbank.agents.adoption.systemd import SettingKind, Systemd
+from rackbank.agents.adoption.workloads import sources_for
 from rackbank.agents.cgroups.cgroup_enforcer import class_cgroup_name
 from rackbank.agents.cgroups.meters import MeterContext
 from rackbank.agents.logs import log
@@ -85,6 +86,7 @@ class AdoptedSubtree:
             if ledger and ledger.counters.totals:
                 self.count_usage(ledger)  # What has run until now belongs to the old classes.
             self._matcher, self._tree = CgroupMatcher(policy), None
+            self.scanner.use_sources(sources_for(self._matcher))
         tree, handles = self._scan(self._matcher, ledger, is_extra=False)
         if ledger and ledger.is_due(self._matcher, tree):
             ledger.read(self._matcher, tree, handles, self._metered_s())

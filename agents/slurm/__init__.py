@@ -1,0 +1,1 @@
+"""Slurm's jobs on this node: which cgroups they are, and whose. docs/slurm.md is the guide."""
