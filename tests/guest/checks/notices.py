@@ -57,11 +57,6 @@ def spooled(name):
     return (SPOOL / name).read_text() if (SPOOL / name).exists() else ""
 
 
-def since_the_hog(text):
-    """Under emulation, logging in takes enough CPU to make an earlier episode."""
-    return text.partition("crunch")[2]
-
-
 def commands_seen_by(ssh):
     users = json.loads(run(*ssh, "rackbank top --by user --json").stdout)["users"]
     (ana,) = (each for each in users if each["name"] == "ana")
@@ -76,7 +71,6 @@ def check_notices(cleanup):
     install_agent()
     Path("policy.toml").write_text(POLICY)
     rackbank("policy", "apply", "policy.toml", OPERATOR)
-    rackbank("mode", "banking", OPERATOR)
     ana, bo = ssh_command(cleanup, "ana"), ssh_command(cleanup, "bo")
     cleanup.callback(run, "loginctl", "kill-user", "--signal=KILL", "ana", "bo", expect=None)
     screen, quiet = (
@@ -88,6 +82,9 @@ def check_notices(cleanup):
     step("a user who is held back is told on her terminal, by mail and by the command")
     hog = subprocess.Popen([*ana, "echo $$ >pid; exec crunch -c 'while :; do :; done'"])
     cleanup.callback(hog.kill)
+    # Not sooner: under emulation, logging in takes enough CPU to begin an episode of its own.
+    eventually(Path("/home/ana/pid").exists)
+    rackbank("mode", "banking", OPERATOR)
     eventually(lambda: "crunch" in screen.read_text())
     eventually(lambda: "crunch" in spooled("mail") and "crunch" in spooled("lines"))
     assert "group mail: -i -- ana@example.org" in spooled("mail")
@@ -106,10 +103,13 @@ def check_notices(cleanup):
 
     step("she is told of the end")
     run("kill", Path("/home/ana/pid").read_text().strip())
-    eventually(lambda: "no longer" in since_the_hog(screen.read_text()), 300)
-    eventually(lambda: "no longer" in since_the_hog(spooled("lines")))
-    assert since_the_hog(spooled("lines")).count('"user": "ana"') == 1
-    assert since_the_hog(screen.read_text()).count("Message from rackbank") == 1
+    eventually(lambda: "no longer" in screen.read_text(), 300)
+    eventually(lambda: spooled("lines").count('"user": "ana"') > 1)
+    told = [
+        each for each in map(json.loads, spooled("lines").splitlines()) if each["user"] == "ana"
+    ]
+    assert [each["state"] for each in told] == ["began", "ended"]
+    assert screen.read_text().count("Message from rackbank") == 2
     assert "class ana" not in quiet.read_text() + others.read_text()
     eventually(lambda: "sendmail exited with status 1" in rackbank("events").stdout)
     assert "notice_failed" in journal(AGENT)
