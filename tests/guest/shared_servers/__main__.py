@@ -9,8 +9,9 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
+from tests.guest.cable import connect, serve
 from tests.guest.installing import OPERATOR
-from tests.guest.shared_servers.server import Server, connect, serve
+from tests.guest.shared_servers.server import ADDRESSES, Server
 from tests.guest.system import PERIOD_S, as_json, eventually, rackbank, run, step
 
 POLICY = """
@@ -144,8 +145,8 @@ def main():
         sys.exit("this changes the whole system; start it with tests/guest/shared_servers/run")
     os.chdir(tempfile.mkdtemp())
     if socket.gethostname() == "n2":
-        serve()
-    servers = [Server(), connect()]
+        serve(Server())
+    servers = [Server(), connect(ADDRESSES["n2"])]
     try:
         check(servers)
     except Exception:

@@ -1,31 +1,23 @@
 """One of the two guests, as its administrator and users see it. n1 calls n2's by a proxy."""
 
-import contextlib
 import pwd
-import socket
 import subprocess
 import tarfile
 import time
 from io import BytesIO
-from multiprocessing.managers import BaseManager
 from pathlib import Path
 
+from tests.guest.cable import plug_in
 from tests.guest.installing import install_agent
 from tests.guest.settings import assert_as_before, cpu_settings
 from tests.guest.system import CGROUPS, eventually, rackbank, run
 
 ADDRESSES = {"n1": "10.0.0.1", "n2": "10.0.0.2"}
-PROXY_ADDRESS = ADDRESSES["n2"], 5000
 
 
 class Server:
     def __init__(self):
-        name = socket.gethostname()
-        run("modprobe", "virtio_net")
-        run("busybox", "ip", "address", "add", f"{ADDRESSES[name]}/24", "dev", "eth0")
-        run("busybox", "ip", "link", "set", "eth0", "up")
-        with Path("/etc/hosts").open("a") as hosts:
-            hosts.writelines(f"{address} {node}\n" for node, address in ADDRESSES.items())
+        plug_in(ADDRESSES)
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "key")
         run("install", "-m644", "key.pub", "/etc/ssh/everyone")
         Path("/etc/ssh/sshd_config.d/keys.conf").write_text(
@@ -84,26 +76,3 @@ class Server:
 
     def agent_log(self):
         return run("journalctl", "--lines=25", "--output=cat", "--unit=rackbank-agent").stdout
-
-
-class _Link(BaseManager):
-    """Carries method calls over the cable."""
-
-
-def serve():
-    server = Server()
-    _Link.register("server", lambda: server)
-    _Link(PROXY_ADDRESS, b"rig").get_server().serve_forever()
-
-
-def connect():
-    def has_connected():
-        with contextlib.suppress(OSError):
-            link.connect()
-            return True
-        return False
-
-    _Link.register("server")
-    link = _Link(PROXY_ADDRESS, b"rig")
-    eventually(has_connected, seconds=300)
-    return link.server()
