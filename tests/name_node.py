@@ -15,18 +15,21 @@ class NameNode(BaseHTTPRequestHandler):
         url, server = urlsplit(self.path), self.server
         path, query = unquote(url.path).removeprefix("/webhdfs/v1"), dict(parse_qsl(url.query))
         server.asked.append(query)
+        files = server.files
         if server.redirect:
             self._send(307, "", Location=server.redirect + self.path)
+        elif server.passing.get(query["op"]):
+            self._send(*server.passing[query["op"]].pop())
         elif server.reply:
             self._send(*server.reply)
         elif server.is_old and query["op"] in ("GETFILEBLOCKLOCATIONS", "LISTSTATUS_BATCH"):
             self._send(400, fault("IllegalArgumentException", 'Invalid value for parameter "op"'))
-        elif not any(file == path or file.startswith(path.rstrip("/") + "/") for file in FILES):
+        elif not any(file == path or file.startswith(path.rstrip("/") + "/") for file in files):
             self._send(404, fault("FileNotFoundException", f"File does not exist: {path}"))
         elif query["op"] == "OPEN":
-            self._send(200, content_of(path)[int(query["offset"]) :][: int(query["length"])])
+            self._send(200, files[path][int(query["offset"]) :][: int(query["length"])])
         else:
-            self._send(200, json.dumps(answer(path, query)))
+            self._send(200, json.dumps(answer(files, server.block, path, query)))
 
     def _send(self, status, body, **headers):
         self.send_response(status)
@@ -43,31 +46,32 @@ def fault(name, message=""):
     return json.dumps({"RemoteException": {"exception": name, "message": message}})
 
 
-def status_of(path):
+def status_of(files, path):
     coded = {"ecBit": True, "ecPolicy": "RS-6-3-1024k"} if path.endswith("coded") else {}
-    kind = "FILE" if path in FILES else "DIRECTORY"
+    kind = "FILE" if path in files else "DIRECTORY"
     return {
         "pathSuffix": path.rpartition("/")[2],
         "type": kind,
-        "length": FILES.get(path, 0),
+        "length": len(files.get(path, "")),
     } | coded
 
 
-def answer(path, query):
+def answer(files, block, path, query):
     if query["op"] == "GETFILESTATUS":
-        return {"FileStatus": status_of(path) | {"pathSuffix": ""}}
+        return {"FileStatus": status_of(files, path) | {"pathSuffix": ""}}
     if query["op"].startswith("LISTSTATUS"):
         folder = path.rstrip("/") + "/"
         names = sorted(
-            {f.removeprefix(folder).split("/")[0] for f in FILES if f.startswith(folder)}
+            {f.removeprefix(folder).split("/")[0] for f in files if f.startswith(folder)}
         )
+        rest = [status_of(files, folder + n) for n in names if n > query.get("startAfter", "")]
         if query["op"] == "LISTSTATUS":
-            return {"FileStatuses": {"FileStatus": [status_of(folder + name) for name in names]}}
-        rest = [status_of(folder + name) for name in names if name > query.get("startAfter", "")]
+            return {"FileStatuses": {"FileStatus": rest}}
         page = {"FileStatuses": {"FileStatus": rest[:2]}}
         return {"DirectoryListing": {"partialListing": page, "remainingEntries": len(rest[2:])}}
     start, end = int(query["offset"]), int(query["offset"]) + int(query["length"])
-    spans = [(at, min(BLOCK, FILES[path] - at)) for at in range(start - start % BLOCK, end, BLOCK)]
+    starts = range(start - start % block, end, block)
+    spans = [(at, min(block, len(files[path]) - at)) for at in starts]
     if query["op"] == "GET_BLOCK_LOCATIONS":
         nodes = [{"hostName": "dn1", "ipAddr": "10.0.0.1"}]
         blocks = [
@@ -85,9 +89,11 @@ def content_of(path):
 
 
 @contextlib.contextmanager
-def serving_hdfs(*, is_old=False, reply=None, redirect=None):
+def serving_hdfs(*, is_old=False, reply=None, redirect=None, files=None, block=BLOCK):
     with ThreadingHTTPServer(("127.0.0.1", 0), NameNode) as server:
         server.is_old, server.reply, server.redirect, server.asked = is_old, reply, redirect, []
+        server.files, server.block = files or {path: content_of(path) for path in FILES}, block
+        server.passing = {}  # By operation, the replies that its next requests get.
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from rackbank.agents.children.protocol import AgentConnection
-from rackbank.agents.storage import remote
+from rackbank.agents.storage import remote, splits
 from rackbank.agents.storage.backends import remote_storage_for
 from rackbank.agents.storage.remote import RemoteStorage, as_operation_errors
 from rackbank.common.errors import OperationError
@@ -56,7 +56,11 @@ class StorageProxy:
             raise storage
         match spec["operation"]:
             case "stat":
-                return storage.stat(source)
+                length, version, fingerprint, _ = storage.stat(source)
+                lines = None
+                if (block := spec.get("block")) and sum(block) <= length:
+                    lines = splits.lines_of_block(storage, source, block[0], block[1], length)
+                return length, version, fingerprint, lines
             case "read":
                 extent = spec["start"], spec["length"], spec["fingerprint"]
                 for chunk in remote.read_unchanged(storage, source, *extent):

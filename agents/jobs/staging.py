@@ -43,10 +43,12 @@ class StorageProxies:
     """Performs each operation in a new storage proxy. Every method raises `OperationError`."""
 
     def __init__(self, spawner: Spawner) -> None:
-        self._pool = ProxyPool(spawner, PROXIES_PER_USER_MAX)
+        # Two pools, so that a task's check never queues behind slow transfers.
+        self._transfers = ProxyPool(spawner, PROXIES_PER_USER_MAX)
+        self._others = ProxyPool(spawner, PROXIES_PER_USER_MAX)
 
     async def stat(self, request: io.StatSource) -> io.SourceStat:
-        spec = {"operation": "stat", "source": request.source}
+        spec = {"operation": "stat", "source": request.source, "block": request.block}
         async with self._start(request.credentials, request.timeout_s, spec) as proxy:
             return io.SourceStat(*await proxy.result())
 
@@ -85,8 +87,9 @@ class StorageProxies:
         self, credentials: Credentials, timeout_s: float, spec: Json
     ) -> AsyncIterator[ChildConnection]:
         spec |= {"role": "storage_proxy", "timeout_s": timeout_s, "environment": credentials.access}
+        pool = self._transfers if spec["operation"] in ("read", "write") else self._others
         try:
-            async with self._pool.start(credentials.user, spec, timeout_s + _GRACE_S) as proxy:
+            async with pool.start(credentials.user, spec, timeout_s + _GRACE_S) as proxy:
                 yield proxy
         except trio.TooSlowError:
             raise OperationError("it didn't answer in time") from None

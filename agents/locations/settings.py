@@ -90,6 +90,7 @@ class LocationSettings:
         self.topology = path.parent / file.topology if file.topology else None
         self.labels = file.labels
         self.metrics = [*(["bandwidth"] if file.bandwidth else []), *file.metrics]
+        self.name_node_sets = [each.webhdfs for each in file.storage.values() if each.webhdfs]
         self._opened: dict[str, tuple[object, Storage]] = {}
         try:
             self._storage = {normalize_path(prefix): each for prefix, each in file.storage.items()}

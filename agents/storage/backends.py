@@ -1,7 +1,9 @@
 """Picks the `RemoteStorage` for a path or URL, with fsspec for all unfamiliar kinds of URL."""
 
 import contextlib
+import datetime
 import os
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -31,7 +33,13 @@ def _stat_of(details: dict[str, Any]) -> FileStat:
     version = ":".join(str(details[key]) for key in _VERSION_KEYS if details.get(key))[:500]
     if not isinstance(details.get("size"), int):
         raise OperationError("its server doesn't say how large it is", is_permanent=True)
-    return FileStat(details["size"], version, f"{details['size']}:{version}")
+    changed = details.get("mtime") or details.get("last_modified")
+    changed = changed.timestamp() if isinstance(changed, datetime.datetime) else changed
+    is_coarse = isinstance(changed, int | float) and changed % 1 == 0
+    is_recent = bool(is_coarse and changed and time.time() - changed < remote.RECENT_S)
+    # FTP's time is text, in the server's zone, so its age isn't known.
+    is_recent |= "modify" in details
+    return FileStat(details["size"], version, f"{details['size']}:{version}", is_recent)
 
 
 class FsspecStorage:

@@ -6,8 +6,11 @@ storage proxy on a node.
 """
 
 import contextlib
+import errno
 import os
+import socket
 import stat
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
@@ -15,6 +18,16 @@ from typing import BinaryIO, NamedTuple, Protocol
 from rackbank.common.errors import OperationError
 
 CHUNK_BYTES = 256 << 10
+RECENT_S = 2.0
+_PERMANENT_ERRORS = (
+    *(FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError),
+    *(ValueError, TypeError, LookupError, ImportError, NotImplementedError),
+)
+"""A certificate that isn't trusted gives a `ValueError`."""
+_PERMANENT_CODES = (
+    *(errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL, errno.ENXIO, errno.EROFS, errno.EFBIG),
+    *(errno.ENOSPC, errno.EDQUOT, socket.EAI_NONAME),
+)
 
 
 class FileStat(NamedTuple):
@@ -25,6 +38,8 @@ class FileStat(NamedTuple):
     """The same for all exact copies of the file. Empty if the storage doesn't report changes."""
     fingerprint: str
     """Differs after any change that the storage reports."""
+    is_recent: bool = False
+    """Whether the storage counts whole seconds, and the last change's second may not be over."""
 
 
 class RemoteStorage(Protocol):
@@ -80,12 +95,11 @@ def as_operation_errors() -> Iterator[None]:
         raise
     except TimeoutError:
         raise OperationError("it didn't answer in time") from None
-    except OSError as error:
-        permanent = FileNotFoundError | PermissionError | IsADirectoryError | NotADirectoryError
-        text = error.strerror or f"{type(error).__name__}: {error}"
-        raise OperationError(text, is_permanent=isinstance(error, permanent)) from None
     except Exception as error:
-        raise OperationError(f"{type(error).__name__}: {error}"[:300]) from None
+        text = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        code = getattr(error, "errno", None)
+        is_permanent = isinstance(error, _PERMANENT_ERRORS) or code in _PERMANENT_CODES
+        raise OperationError(text[:300], is_permanent=is_permanent) from None
 
 
 def open_regular(path: str) -> BinaryIO:
@@ -114,7 +128,9 @@ def writing_atomically(path: Path) -> Iterator[BinaryIO]:
 
 def _stat_of(status: os.stat_result) -> FileStat:
     version = f"{status.st_size}:{status.st_mtime_ns}"
-    return FileStat(status.st_size, version, f"{version}:{status.st_ctime_ns}:{status.st_ino}")
+    fingerprint = f"{version}:{status.st_ctime_ns}:{status.st_ino}"
+    is_recent = status.st_ctime_ns % 10**9 == 0 and time.time() - status.st_ctime < RECENT_S
+    return FileStat(status.st_size, version, fingerprint, is_recent)
 
 
 class MountedStorage:

@@ -6,9 +6,12 @@ httpx is slow to import, so other modules import this one only when they have a 
 import base64
 import contextlib
 import encodings.idna  # noqa: F401  # Loaded on first use, when a proxy may no longer read it.
+import errno
 import re
 import ssl
+import time
 from collections.abc import Iterable, Iterator
+from email.utils import mktime_tz, parsedate_tz
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -16,12 +19,13 @@ import certifi  # noqa: F401  # httpx loads these two on first use, likewise.
 import httpcore  # noqa: F401
 import httpx
 
-from rackbank.agents.storage.remote import FileStat
+from rackbank.agents.storage.remote import RECENT_S, FileStat
 from rackbank.common.errors import OperationError
 
 _SCHEMES = ("http", "https")
 _REDIRECTS_MAX = 10
 _TRANSIENT_STATUSES = (408, 425, 429)
+_PERMANENT_SERVER_STATUSES = (501, 505, 511)
 _HEADERS = {"Accept-Encoding": "identity", "Connection": "close", "User-Agent": "rackbank"}
 """With "identity", lengths and ranges are those of the file itself."""
 
@@ -52,7 +56,9 @@ def http_get(url: str, timeout_s: float, span: str = "") -> Iterator[httpx.Respo
                 return
     except httpx.TimeoutException:
         raise TimeoutError from None
-    except (httpx.TransportError, httpx.InvalidURL) as error:
+    except (httpx.InvalidURL, httpx.UnsupportedProtocol) as error:
+        raise OSError(errno.EINVAL, str(error)) from None
+    except httpx.TransportError as error:
         # httpx wraps httpcore's error, which wraps the socket's.
         causes = error.__cause__.args if error.__cause__ else ()
         cause = next((each for each in causes if isinstance(each, OSError)), None)
@@ -86,11 +92,24 @@ def open_url(url: str, timeout_s: float, span: str = "") -> Iterator[httpx.Respo
             yield response
             return
     if not (span and response.status_code == 416):  # An empty file has no first byte.
-        status = response.status_code
-        is_permanent = status < 500 and status not in _TRANSIENT_STATUSES
+        is_permanent = not is_transient(status := response.status_code)
         raise OperationError(f"HTTP {status} {response.reason_phrase}", is_permanent=is_permanent)
     with open_url(url, timeout_s) as response:
         yield response
+
+
+def is_transient(status: int) -> bool:
+    is_server_error = status >= 500 and status not in _PERMANENT_SERVER_STATUSES
+    return is_server_error or status in _TRANSIENT_STATUSES
+
+
+def _is_recent(headers: httpx.Headers) -> bool:
+    """An ETag is no safer than Last-Modified, as nginx makes it of the same second and the size."""
+    changed, now = (parsedate_tz(headers.get(name, "")) for name in ("Last-Modified", "Date"))
+    with contextlib.suppress(ValueError, OverflowError):
+        if changed:
+            return (mktime_tz(now) if now else time.time()) - mktime_tz(changed) < RECENT_S
+    return False
 
 
 def body_chunks(response: httpx.Response, start: int, length: int) -> Iterator[bytes]:
@@ -119,7 +138,7 @@ class HttpStorage:
         if not (found := re.search(r"(?:^|/)([0-9]{1,18})\s*$", size)):
             raise OperationError("its server doesn't say how large it is", is_permanent=True)
         version = (headers.get("ETag") or headers.get("Last-Modified") or "")[:500]
-        return FileStat(int(found[1]), version, f"{found[1]}:{version}")
+        return FileStat(int(found[1]), version, f"{found[1]}:{version}", _is_recent(headers))
 
     def files(self, source: str) -> list[tuple[str, FileStat]]:
         return [(source, self.stat(source))]

@@ -9,16 +9,20 @@ import contextlib
 import getpass
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from rackbank.agents.storage.remote import FileStat
 from rackbank.common.errors import BadInput, Failure, OperationError, RackbankError, quoted
 from rackbank.common.sizes import checked_range
+from rackbank.scheduling.staging.inputs import NAME_NODES_VARIABLE
 from rackbank.topology.blocks import REPLICATED, Block, ByteRange, NoSuchFile, normalize_path
 from rackbank.topology.hdfs import erasure_encoding, parse_block_locations, remote_exception
+
+if TYPE_CHECKING:
+    import httpx
 
 SCHEMES = {"webhdfs": "http", "swebhdfs": "https", "http": "http", "https": "https"}
 TOKEN_VARIABLE = "RACKBANK_HDFS_TOKEN"
@@ -30,6 +34,15 @@ REQUESTS_AT_ONCE = 8
 _DEFAULT_PORTS = {"webhdfs": 9870, "swebhdfs": 9871}
 _OLDER_OPS = {"GETFILEBLOCKLOCATIONS": "GET_BLOCK_LOCATIONS", "LISTSTATUS_BATCH": "LISTSTATUS"}
 _PREFIX = "/webhdfs/v1"
+_FAILOVER_PART = 0.25
+"""The part of the timeout after which a silent name node is passed over, if there is another."""
+_TRANSIENT_EXCEPTIONS = (
+    *("StandbyException", "RetriableException", "SafeModeException", "BlockMissingException"),
+    *("ObserverRetryOnActiveException", "ConnectException", "ConnectTimeoutException"),
+    *("SocketException", "SocketTimeoutException", "NoRouteToHostException", "EOFException"),
+    "IOException",
+)
+"""WebHDFS gives every one of these the status 403, which would otherwise be a lasting refusal."""
 
 
 class NameNodeUnavailable(Failure):
@@ -62,9 +75,15 @@ def split_url(url: str) -> tuple[str, str]:
 class WebHdfsClient:
     """A client of HDFS's name nodes, which lists files and the nodes that hold their blocks."""
 
-    def __init__(self, name_nodes: Sequence[str], user: str | None = None) -> None:
+    def __init__(
+        self, name_nodes: Sequence[str], user: str | None = None, timeout_s: float = TIMEOUT_S
+    ) -> None:
         """`name_nodes` are URLs: one, or each of a highly available set."""
-        self._bases = [split_url(url)[0] for url in name_nodes]
+        self.name_nodes = [*dict.fromkeys(split_url(url)[0] for url in name_nodes)]
+        """The one that answered last is first."""
+        self._timeout_s = timeout_s
+        self.skips: Callable[[str], bool] = lambda _path: False
+        """Picks the files and folders that are left out when a folder is listed."""
         self.entries_max = ENTRIES_MAX
         self._unknown_ops: set[str] = set()
         if token := os.environ.get(TOKEN_VARIABLE):
@@ -80,7 +99,7 @@ class WebHdfsClient:
                 found = pool.map(lambda each: self._blocks(each[0], each[1], start, end), files)
                 return sorted(block for of_file in found for block in of_file)
         except (KeyError, TypeError, ValueError, AttributeError):
-            base = self._bases[0]
+            base = self.name_nodes[0]
             raise Failure(f"{base} doesn't answer as WebHDFS does; check the URL") from None
 
     def status_of(self, path: str) -> Any:
@@ -88,12 +107,13 @@ class WebHdfsClient:
 
     def url_of(self, path: str) -> str:
         """The path's URL at the name node that answered last. `split_url` is the inverse."""
-        return f"{self._bases[0]}{_PREFIX}{path}"
+        return f"{self.name_nodes[0]}{_PREFIX}{path}"
 
-    def request_to_open(self, path: str, start: int, length: int) -> str:
-        """The URL that reads a range of the file, with the caller's identity in its query."""
-        parameters = {"op": "OPEN", "offset": start, "length": length}
-        return self._request_url(self._bases[0], path, parameters)
+    def read(self, path: str, start: int, length: int) -> Iterator[bytes]:
+        from rackbank.agents.storage.web import body_chunks
+
+        with self._ask_active(path, {"op": "OPEN", "offset": start, "length": length}) as response:
+            yield from body_chunks(response, 0, length)
 
     def files(self, path: str) -> Iterator[tuple[str, Any]]:
         """The file, or each file beneath the folder, with its WebHDFS `FileStatus`."""
@@ -105,8 +125,9 @@ class WebHdfsClient:
             for child in self._children(path) if status["type"] == "DIRECTORY" else ():
                 if (seen := seen + 1) > limit:
                     raise Failure(f"that is more than {limit:,} files; ask for less at a time")
-                if child["pathSuffix"]:
-                    pending.append((f"{path.rstrip('/')}/{child['pathSuffix']}", child))
+                inner = f"{path.rstrip('/')}/{child['pathSuffix']}"
+                if child["pathSuffix"] and not self.skips(inner):
+                    pending.append((inner, child))
 
     def _children(self, folder: str) -> Iterator[Any]:
         after: dict[str, str] = {}
@@ -145,51 +166,62 @@ class WebHdfsClient:
         return self._get_from_active(path, {"op": _OLDER_OPS.get(op, op), **parameters})
 
     def _get_from_active(self, path: str, parameters: dict[str, object]) -> Any:
-        reasons = []
-        for base in (bases := self._bases):
-            try:
-                reply = self._get_from(base, path, parameters)
-            except NameNodeUnavailable as error:
-                reasons.append(str(error))
-            else:
-                self._bases = sorted(bases, key=base.__ne__)
-                return reply
-        raise Failure(f"{'; '.join(reasons)}; name the active name node, by its HTTP port")
+        with self._ask_active(path, parameters) as response:
+            reply = _json_of(response, self.name_nodes[0])
+        if (exception := remote_exception(reply)) or reply is None:
+            raise _failure(self.name_nodes[0], path, 200, exception)
+        return reply
 
-    def _request_url(self, base: str, path: str, parameters: dict[str, object]) -> str:
-        query = urlencode(parameters | self._identity, quote_via=quote)
-        return f"{base}{_PREFIX}{quote(path)}?{query}"
-
-    def _get_from(self, base: str, path: str, parameters: dict[str, object]) -> Any:
+    @contextlib.contextmanager
+    def _ask_active(self, path: str, parameters: dict[str, object]) -> Iterator["httpx.Response"]:
+        """The successful response of the first name node that is active, with its body unread."""
         from rackbank.agents.storage.web import http_get
 
-        body = bytearray()
-        try:
-            with http_get(self._request_url(base, path, parameters), TIMEOUT_S) as response:
-                for chunk in response.iter_raw():
-                    body += chunk
-                    if len(body) > REPLY_BYTES_MAX:
-                        limit = f"{REPLY_BYTES_MAX >> 20}M"
-                        raise Failure(f"{base} sent more than {limit}; ask for less at a time")
-        except OSError as error:
-            reason = error.strerror or type(error).__name__
-            raise NameNodeUnavailable(f"{base} didn't answer ({reason})") from None
-        status = response.status_code
-        try:
-            reply = json.loads(body)
-        except (ValueError, RecursionError):
-            reply = None
-        exception = remote_exception(reply)
-        if status == 200 and reply is not None and exception is None:
-            return reply
-        raise _failure(base, path, status, exception)
+        reasons, bases = [], self.name_nodes
+        query = urlencode(parameters | self._identity, quote_via=quote)
+        for base in bases:
+            # OPEN follows a stat, and goes on to a data node, which deserves the whole timeout.
+            is_patient = base == bases[-1] or parameters["op"] == "OPEN"
+            timeout_s = self._timeout_s * (1 if is_patient else _FAILOVER_PART)
+            has_answered = False
+            try:
+                with http_get(f"{base}{_PREFIX}{quote(path)}?{query}", timeout_s) as response:
+                    if (status := response.status_code) not in (200, 206):
+                        exception = remote_exception(_json_of(response, base))
+                        raise _failure(base, path, status, exception)
+                    self.name_nodes, has_answered = sorted(bases, key=base.__ne__), True
+                    yield response
+                    return
+            except NameNodeUnavailable as error:
+                reasons.append(str(error))
+            except OSError as error:
+                reasons.append(f"{base} didn't answer ({error.strerror or type(error).__name__})")
+            if has_answered:
+                break
+        remedy = "name the active name node, by its HTTP port"
+        raise NameNodeUnavailable(f"{'; '.join(reasons)}; {remedy}")
+
+
+def _json_of(response: "httpx.Response", base: str) -> Any:
+    body = bytearray()
+    for chunk in response.iter_raw():
+        body += chunk
+        if len(body) > REPLY_BYTES_MAX:
+            raise Failure(f"{base} sent more than {REPLY_BYTES_MAX >> 20}M; ask for less at a time")
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError):
+        return None
 
 
 def _failure(base: str, path: str, status: int, exception: tuple[str, str] | None) -> Failure:
+    from rackbank.agents.storage.web import is_transient
+
     name, message = exception or (f"HTTP {status}", "not a WebHDFS reply")
     if name == "FileNotFoundException":
         return NoSuchFile(f"{base} has no {quoted(path)}; check the path")
-    if name in ("StandbyException", "RetriableException", "SafeModeException") or status > 500:
+    # A standby can't check a token, and says so inside a SecurityException.
+    if name in _TRANSIENT_EXCEPTIONS or "StandbyException" in message or is_transient(status):
         return NameNodeUnavailable(f"{base} isn't active ({name})")
     if status == 400 or name in ("UnsupportedOperationException", "QueryParamException"):
         return _UnknownOperation(f"{base} refused the request ({name}: {message}); check the URL")
@@ -213,23 +245,38 @@ def _stat_of(status: Any) -> FileStat:
     return FileStat(status["length"], version, version)
 
 
+def name_nodes_for(url: str, sets: Iterable[Sequence[str]] = ()) -> list[str]:
+    """A URL's name node, then those that stand in for it by the sets or by the environment."""
+    listed = (each.split(",") for each in os.environ.get(NAME_NODES_VARIABLE, "").split())
+    base, known = split_url(url)[0], ([split_url(n)[0] for n in each] for each in (*sets, *listed))
+    return [base, *next((each for each in known if base in each), ())]
+
+
 @contextlib.contextmanager
-def _client_for(url: str) -> Iterator[tuple[WebHdfsClient, str]]:
+def hdfs_errors() -> Iterator[None]:
+    """Turns a client's errors into `OperationError`."""
     try:
-        yield WebHdfsClient([url]), split_url(url)[1]
+        yield
     except RackbankError as error:
         is_permanent = not isinstance(error, NameNodeUnavailable)
         raise OperationError(str(error), is_permanent=is_permanent) from None
 
 
 class HdfsStorage:
-    """Files in HDFS as `RemoteStorage`. They can only be read."""
+    """Files in one HDFS as `RemoteStorage`. They can only be read."""
 
-    def __init__(self, timeout_s: float) -> None:
-        self._timeout_s = timeout_s
+    def __init__(self, timeout_s: float, client: WebHdfsClient | None = None) -> None:
+        self._timeout_s, self._client = timeout_s, client
+
+    @contextlib.contextmanager
+    def _open(self, url: str) -> Iterator[tuple[WebHdfsClient, str]]:
+        """The client is made on first use, when a storage proxy has the job's environment."""
+        with hdfs_errors():
+            self._client = self._client or WebHdfsClient(name_nodes_for(url), None, self._timeout_s)
+            yield self._client, split_url(url)[1]
 
     def stat(self, source: str) -> FileStat:
-        with _client_for(source) as (hdfs, path):
+        with self._open(source) as (hdfs, path):
             status = hdfs.status_of(path)
         if status["type"] != "FILE":
             raise OperationError("it is no ordinary file", is_permanent=True)
@@ -237,17 +284,13 @@ class HdfsStorage:
         return _stat_of(status)
 
     def files(self, source: str) -> Iterator[tuple[str, FileStat]]:
-        with _client_for(source) as (hdfs, top):
+        with self._open(source) as (hdfs, top):
             for path, status in hdfs.files(top):
-                yield hdfs.url_of(path), _stat_of(status)
+                yield f"{split_url(source)[0]}{_PREFIX}{path}", _stat_of(status)
 
     def read(self, source: str, start: int, length: int) -> Iterator[bytes]:
-        from rackbank.agents.storage.web import body_chunks, open_url
-
-        with _client_for(source) as (hdfs, path):
-            url = hdfs.request_to_open(path, start, length)
-        with open_url(url, self._timeout_s) as response:
-            yield from body_chunks(response, 0, length)
+        with self._open(source) as (hdfs, path):
+            yield from hdfs.read(path, start, length)
 
     def write(self, target: str, chunks: Iterable[bytes]) -> None:
         raise OperationError("WebHDFS is only read; use a mount, or hdfs://", is_permanent=True)

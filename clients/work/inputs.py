@@ -10,27 +10,37 @@ import os
 import posixpath
 import re
 import secrets
+import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import unquote
 
 import msgpack
 
 from rackbank.agents.locations.service import Locations
 from rackbank.agents.network.local_client import ask, is_gone
+from rackbank.agents.storage import splits, webhdfs
 from rackbank.agents.storage.backends import remote_storage_for
 from rackbank.agents.storage.blocks import CentralServer, RegisteredBlocks
-from rackbank.agents.storage.remote import FileStat, as_operation_errors, is_hdfs
-from rackbank.agents.storage.webhdfs import WebHdfsClient, split_url
+from rackbank.agents.storage.remote import FileStat, RemoteStorage, as_operation_errors, is_hdfs
+from rackbank.agents.storage.webhdfs import NameNodeUnavailable, WebHdfsClient, split_url
+from rackbank.clients.work import splitting
 from rackbank.clients.work.arguments import Argument, check_integer
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure, OperationError, listed, quoted
 from rackbank.scheduling.limits import INPUTS_BYTES_MAX, INPUTS_MAX, TASKS_MAX
-from rackbank.scheduling.staging.inputs import UNVERSIONED, TaskInput, is_url, location_path
+from rackbank.scheduling.staging.inputs import (
+    NAME_NODES_VARIABLE,
+    UNVERSIONED,
+    TaskInput,
+    is_url,
+    location_path,
+)
 from rackbank.topology.blocks import (
     PATH_BYTES_MAX,
-    REPLICATED,
     Block,
     BlockIndex,
     NoSuchFile,
@@ -40,7 +50,15 @@ from rackbank.topology.blocks import (
 from rackbank.topology.inventory import CACHED
 
 _Sources = Argument | Iterable[Argument]
+_Stats = dict[str, FileStat | OperationError]
+_Result = TypeVar("_Result")
 STORAGE_TIMEOUT_S = 30.0
+OUTAGE_S = 20.0
+"""How long one submission waits, in all, for storage that is down."""
+_PAUSE_S = 1.0
+_SETTLE_WAITS_MAX = 3
+"""How often one submission waits for the second of a file's last change to pass."""
+_TOO_MANY = f"a job has up to {INPUTS_MAX:,} inputs; split it into several"
 _SIBLINGS_MAX = 16
 """With more inputs than this in one folder, the cluster is asked about the folder, once."""
 _HINTS_MAX = 8
@@ -65,7 +83,13 @@ def normalize_source(given: Argument) -> str:
 
 
 def add_data(
-    folder: Path, spec: Json, inputs: _Sources | None, output: Argument | None, *, unchecked: bool
+    folder: Path,
+    spec: Json,
+    inputs: _Sources | None,
+    output: Argument | None,
+    *,
+    unchecked: bool,
+    exact_blocks: bool = False,
 ) -> list[str]:
     """Adds the inputs and the output folder to a job's spec. Returns any warnings."""
     if output is not None:
@@ -75,8 +99,11 @@ def add_data(
     given = [inputs] if isinstance(inputs, str | bytes | os.PathLike) else list(inputs)
     if not given:
         raise BadInput("the list of inputs is empty; give at least one, or None")
-    resolver = _InputResolver(folder)
-    spec["inputs"] = resolver.resolve(given, unchecked=unchecked)
+    resolver = _InputResolver(folder, unchecked=unchecked, exact_blocks=exact_blocks)
+    spec["inputs"] = resolver.resolve(given)
+    if sets := " ".join(sorted(resolver.name_node_sets)):
+        variables = spec["command"].environment | {NAME_NODES_VARIABLE.encode(): sets.encode()}
+        spec["command"] = spec["command"]._replace(environment=variables)
     spec["tasks"] *= len(spec["inputs"])
     check_integer("the number of tasks for all inputs", spec["tasks"], 1, TASKS_MAX)
     return resolver.warnings
@@ -104,15 +131,20 @@ def _check_output(given: Argument, *, unchecked: bool) -> str:
 class _InputResolver:
     """Expands one job's sources into inputs, and collects warnings about those it can't read."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, unchecked: bool, exact_blocks: bool) -> None:
         self._folder, self._locations = folder, Locations(folder)
+        self._unchecked, self._exact_blocks = unchecked, exact_blocks
+        self._outage_left_s = 0.0 if unchecked else OUTAGE_S
+        self._settle_waits_left = _SETTLE_WAITS_MAX
+        self._hidden: dict[str, None] = {}
+        self.name_node_sets: set[str] = set()
         self._indexes: dict[str, BlockIndex] = {}
         self._siblings = Counter[str]()
         self._problems: list[str] = []
         self._unreadable_count = 0
         self.warnings: list[str] = []
 
-    def resolve(self, given: Iterable[Argument], *, unchecked: bool) -> list[TaskInput]:
+    def resolve(self, given: Iterable[Argument]) -> list[TaskInput]:
         """A source that can't be read here fails only its own tasks, unless none can be read."""
         sources, inputs = [*map(normalize_source, given)], list[TaskInput]()
         self._siblings.update(posixpath.dirname(location_path(source)) for source in sources)
@@ -122,19 +154,22 @@ class _InputResolver:
             except OperationError as error:
                 inputs.append(self._unreadable(source, error))
             if len(inputs) > INPUTS_MAX:
-                raise BadInput(f"a job has up to {INPUTS_MAX:,} inputs; split it into several")
-        if inputs and self._unreadable_count == len(inputs) and not unchecked:
+                raise BadInput(_TOO_MANY)
+        if inputs and self._unreadable_count == len(inputs) and not self._unchecked:
             remedy = "if only the nodes reach it, say so with --unchecked"
             if not (is_url(sources[0]) or os.path.lexists(sources[0])):
                 remedy = f"if it is only on some nodes' disks, run `rackbank blocks add`; {remedy}"
             raise BadInput(f"{self._problems[0]}; {remedy}")
+        hidden = 'Hadoop leaves out names that start with "_" or "."'
         if not inputs:
             shown = listed([TaskInput(source).redacted for source in sources])
-            raise BadInput(f"there is no file in {shown}")
+            raise BadInput(f"there is no file in {shown}" + f"; {hidden}" * bool(self._hidden))
         if len(msgpack.packb(inputs)) > INPUTS_BYTES_MAX:
             limit = f"{INPUTS_BYTES_MAX >> 20}M"
             raise BadInput(f"the inputs' names and places take over {limit}; split the job")
-        self.warnings += [] if unchecked else self._problems
+        self.warnings += [] if self._unchecked else self._problems
+        if unusual := [quoted(n) for n in self._hidden if not n.endswith(("/_SUCCESS", ".crc"))]:
+            self.warnings.append(f"{hidden}, so there is no task for {listed(unusual)}")
         self._warn_of_missing_members(inputs)
         return inputs
 
@@ -151,27 +186,28 @@ class _InputResolver:
     def _inputs_at(self, source: str) -> Iterator[TaskInput]:
         """Yields the inputs for one file, or for each file beneath a folder."""
         storage = None if is_url(source) else self._configured_storage(source)
-        if isinstance(storage, WebHdfsClient):
-            storage.status_of(source)  # Finds the active name node.
-            source = storage.url_of(source)
-        elif is_hdfs(source):
-            storage = WebHdfsClient([source])
-            source = storage.url_of(normalize_path(split_url(source)[1]))
+        remote: RemoteStorage | None = None
+        if isinstance(storage, WebHdfsClient) or is_hdfs(source):
+            source, storage, remote = self._open_hdfs(source, storage)
         known = self._cluster_blocks(source)
         registered = _by_file(each for each in known if each.encoding != CACHED)
         cached = {each[:3]: each.nodes[:_HINTS_MAX] for each in known if each.encoding == CACHED}
-        inputs = [each for blocks in registered.values() for each in _registered_inputs(blocks)]
+        inputs: list[TaskInput] = []
+        for blocks in registered.values():
+            inputs += splitting.registered_inputs(blocks, self.warnings, exact=self._exact_blocks)
         try:
-            with as_operation_errors():
-                files = remote_storage_for(source, STORAGE_TIMEOUT_S).files(source)
-                stats = dict(itertools.islice(files, INPUTS_MAX + 1))
+            remote = remote or remote_storage_for(source, STORAGE_TIMEOUT_S)
+            stats = self._list(remote, source)
         except OperationError as error:
             if not inputs:
                 raise
             if os.path.isdir(source):  # noqa: PTH112  # Path.is_dir raises if access is denied.
                 self._problems.append(f"only the registered files in {source} are read: {error}")
             stats = {}
-        stored = self._storage_blocks(source, storage) if stats else {}
+        if storage or source.startswith(("hdfs://", "viewfs://")):
+            stats = {f: stat for f, stat in stats.items() if not self._is_hidden_in(source, f)}
+        stored = self._patiently(lambda: self._storage_blocks(source, storage)) if stats else {}
+        to_cut: list[list[TaskInput]] = []
         for file, stat in stats.items():
             if not is_url(file) and file.encode(errors="replace").decode() != file:
                 raise BadInput(f"{quoted(file)} isn't named in UTF-8; rename it")
@@ -181,10 +217,113 @@ class _InputResolver:
                 inputs.append(self._unreadable(normalize_source(file), stat))
             else:
                 blocks = stored.get(split_url(file)[1] if is_hdfs(file) else file, [])
-                inputs += _remote_inputs(normalize_source(file), stat, blocks)
+                pieces = _remote_inputs(normalize_source(file), stat, blocks)
+                if self._exact_blocks or len(pieces) == 1:
+                    inputs += pieces
+                elif splits.is_splittable(file):
+                    to_cut.append(pieces)
+                else:
+                    inputs.append(splitting.whole_file(pieces))
+        inputs += self._cut_at_line_ends(remote, to_cut) if remote and to_cut else []
         for each in sorted(inputs, key=lambda each: (each.source, each.offset or 0)):
             extent = location_path(each.source), each.offset or 0, each.length
             yield each._replace(cached_on=cached.get(extent, ()))
+
+    def _patiently(self, action: Callable[[], _Result]) -> _Result:
+        """Repeats an action while its storage is down, until the time for outages is used up."""
+        while True:
+            began_at = time.monotonic()
+            try:
+                return action()
+            except (OperationError, NameNodeUnavailable) as error:
+                if getattr(error, "is_permanent", False) or self._outage_left_s <= 0:
+                    raise
+            time.sleep(_PAUSE_S)
+            self._outage_left_s -= time.monotonic() - began_at
+
+    def _open_hdfs(self, source: str, mapped: Storage | None) -> tuple[str, Storage, RemoteStorage]:
+        """The source's URL, and the clients that find its blocks and that read it."""
+        if isinstance(mapped, WebHdfsClient):
+            self._patiently(lambda: mapped.status_of(source))  # Finds the active name node.
+            path, client = source, WebHdfsClient(mapped.name_nodes)
+            mapped.skips = self._is_hidden
+        else:
+            settings, path = self._locations._settings, normalize_path(split_url(source)[1])
+            sets = settings.name_node_sets if settings else ()
+            client = WebHdfsClient(webhdfs.name_nodes_for(source, sets))
+        client.skips = self._is_hidden
+        if len(client.name_nodes) > 1:
+            self.name_node_sets.add(",".join(sorted(client.name_nodes)))
+        return client.url_of(path), mapped or client, webhdfs.HdfsStorage(STORAGE_TIMEOUT_S, client)
+
+    def _is_hidden(self, path: str) -> bool:
+        if is_hidden := splits.is_hidden(posixpath.basename(path)):
+            self._hidden[path] = None
+        return is_hidden
+
+    def _is_hidden_in(self, folder: str, file: str) -> bool:
+        parts = file.removeprefix(folder).strip("/").split("/")
+        paths = itertools.accumulate(parts, posixpath.join, initial=folder)
+        return any(map(self._is_hidden, itertools.islice(paths, 1, None)))
+
+    def _list(self, remote: RemoteStorage, source: str) -> _Stats:
+        """The files at a source, each with a version that any later change will alter.
+
+        A version in whole seconds can't show another change within its own second. So it counts
+        only once that second has passed, or else a copy could be stale for later jobs.
+        """
+
+        def listing() -> _Stats:
+            with as_operation_errors():
+                return dict(itertools.islice(remote.files(source), INPUTS_MAX + 1))
+
+        def recent(stats: _Stats) -> dict[str, FileStat]:
+            return {f: s for f, s in stats.items() if isinstance(s, FileStat) and s.is_recent}
+
+        stats, settled = self._patiently(listing), {}
+        if self._settle_waits_left and any(each.version for each in recent(stats).values()):
+            self._settle_waits_left -= 1
+            time.sleep(1.0)
+            stats, settled = self._patiently(listing), stats
+        unsettled = ((f, stat) for f, stat in recent(stats).items() if stat != settled.get(f))
+        return stats | {file: stat._replace(version="") for file, stat in unsettled}
+
+    def _cut_at_line_ends(
+        self, remote: RemoteStorage, files: list[list[TaskInput]]
+    ) -> Iterator[TaskInput]:
+        """Reads the start of each block. A file that can't be read from here is left whole."""
+        starts: dict[TaskInput, int | None] = {}
+        faults: dict[str, OperationError] = {}
+
+        def probe(block: TaskInput) -> None:
+            start = block.offset or 0
+            try:
+                with as_operation_errors():
+                    if block not in starts and block.source not in faults:
+                        end = start + block.length
+                        starts[block] = splits.first_line_start(remote, block.source, start, end)
+            except OperationError as error:
+                if not error.is_permanent:
+                    raise
+                faults[block.source] = error
+
+        def probe_all() -> None:
+            with ThreadPoolExecutor(webhdfs.REQUESTS_AT_ONCE) as pool:
+                list(pool.map(probe, itertools.chain(*files)))
+
+        if sum(map(len, files)) > INPUTS_MAX:
+            raise BadInput(_TOO_MANY)
+        try:
+            self._patiently(probe_all)
+        except OperationError as error:
+            faults = {blocks[0].source: error for blocks in files} | faults
+        for blocks in files:
+            if all(each in starts for each in blocks):
+                yield from splitting.at_line_ends(blocks, starts)
+            else:
+                cause = f"its lines can't be found from here: {faults[blocks[0].source]}"
+                self.warnings.append(f"input {blocks[0].redacted} isn't split, as {cause}")
+                yield splitting.whole_file(blocks)
 
     def _configured_storage(self, path: str) -> Storage | None:
         """The path's storage in locations.toml, unless that is a central server, near no node."""
@@ -235,31 +374,6 @@ def _by_file(blocks: Iterable[Block]) -> dict[str, list[Block]]:
     return files
 
 
-def _tiling(blocks: list[Block]) -> list[Block] | None:
-    """Picks blocks that cover a file exactly once. Nodes may have divided it in different ways."""
-    reached: dict[int, Block | None] = {0: None}
-    for block in sorted(blocks, key=lambda each: (each.offset, -len(each.nodes))):
-        if block.offset in reached:
-            reached.setdefault(block.offset + block.length, block)
-    end, tiles = max(block.offset + block.length for block in blocks), []
-    if end not in reached:
-        return None
-    while tile := reached[end]:
-        tiles.append(tile)
-        end = tile.offset
-    return tiles[::-1]
-
-
-def _registered_inputs(blocks: list[Block]) -> list[TaskInput]:
-    """The inputs for a file whose blocks are registered on nodes' disks."""
-    file, whole = blocks[0].file, [each for each in blocks if each.encoding == REPLICATED]
-    if not whole:
-        raise BadInput(f"{quoted(file)} is registered in coded parts, which tasks can't be given")
-    if (tiles := _tiling(whole)) is None:
-        raise Failure(f"no live member has a part of {quoted(file)}; see `rackbank locate`")
-    return [each._replace(is_registered=True) for each in _block_inputs(file, "", tiles)]
-
-
 def _unique_version() -> str:
     return UNVERSIONED + secrets.token_hex(8)
 
@@ -267,15 +381,7 @@ def _unique_version() -> str:
 def _remote_inputs(source: str, stat: FileStat, blocks: list[Block]) -> list[TaskInput]:
     """The inputs for a file in remote storage: one for each block, or else the whole file."""
     version = stat.version or _unique_version()
-    tiles = _tiling(blocks) if blocks else None
+    tiles = splitting.tiling(blocks) if blocks else None
     if not tiles or tiles[-1].offset + tiles[-1].length != stat.length:  # A listing may be old.
         return [TaskInput(source, stat.length, version)]
-    return _block_inputs(source, version, tiles)
-
-
-def _block_inputs(source: str, version: str, tiles: list[Block]) -> list[TaskInput]:
-    offsets = [tile.offset for tile in tiles] if len(tiles) > 1 else [None]
-    return [
-        TaskInput(source, tile.length, version, offset, tile.nodes * (tile.encoding == REPLICATED))
-        for tile, offset in zip(tiles, offsets, strict=True)
-    ]
+    return splitting.block_inputs(source, version, tiles)

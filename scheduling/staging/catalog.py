@@ -10,6 +10,7 @@ from rackbank.scheduling.environment import MemberView, SchedulerClock, Schedule
 from rackbank.scheduling.jobs.messages import RetryLater
 from rackbank.scheduling.staging import messages
 from rackbank.scheduling.staging.inputs import TaskInput
+from rackbank.scheduling.staging.turns import RemoteReader, RemoteTurns, server_of
 from rackbank.topology.location import common_depth, domains
 
 UNCONFIRMED_HEARTBEATS = 3
@@ -27,6 +28,7 @@ class CatalogEntry:
     key: str
     input: TaskInput
     credentials: messages.Credentials
+    reader: RemoteReader
     popularity: int = 0
     """The number of unfinished tasks that read the file."""
     references: int = 0
@@ -51,18 +53,20 @@ class FileCatalog:
 
     def __post_init__(self) -> None:
         self.files: dict[str, CatalogEntry] = {}
-        self.remote_reads: dict[str, tuple[str, float]] = {}
-        """By cache key: the node that may read the file from remote storage, and until when."""
+        self.turns = RemoteTurns(self._clock, self._member)
         self._reports: dict[str, messages.CacheReport] = {}
         self._last_seen_on: dict[str, tuple[str, ...]] = {}
         """The nodes that had each file when it was last wanted."""
         self._to_ask: dict[str, list[str]] = {}
         self._began_at = self._clock.now
 
-    def acquire(self, task_input: TaskInput, credentials: messages.Credentials) -> CatalogEntry:
+    def acquire(
+        self, task_input: TaskInput, credentials: messages.Credentials, job: str
+    ) -> CatalogEntry:
         key = messages.cache_key(task_input, credentials.user.uid)
         if (file := self.files.get(key)) is None:
-            file = self.files[key] = CatalogEntry(key, task_input, credentials)
+            reader = RemoteReader(job, credentials.user.uid, server_of(task_input))
+            file = self.files[key] = CatalogEntry(key, task_input, credentials, reader)
             if self._is_warming_up():
                 file.copies = {n: math.inf for n, r in self._reports.items() if key in r.files}
         for name in (*task_input.cached_on, *self._last_seen_on.pop(key, ())):
@@ -88,7 +92,7 @@ class FileCatalog:
     def expect(self, file: CatalogEntry, node: PoolNode, *, is_remote: bool) -> None:
         file.incoming[node.name] = self._expiry()
         if is_remote:
-            self.remote_reads[file.key] = node.name, self._expiry()
+            self._hold_turn(file.key, node.name)
 
     def on_cache_report(self, address: str, report: messages.CacheReport) -> None:
         name, files = report.node, self.files
@@ -102,15 +106,15 @@ class FileCatalog:
                 file.incoming.pop(name, None)
                 if key in report.failed:
                     file.backoff_until = self._clock.after(BACKOFF_HEARTBEATS)
-            if self.remote_reads.get(key, ("",))[0] == name:
-                del self.remote_reads[key]
+            if self.turns.node_of(key) == name:
+                del self.turns.reads[key]
         for key in filter(files.__contains__, report.files):
             files[key].copies[name] = math.inf
         for key in {*report.incoming} - {*report.files}:
             if key in files:
                 files[key].incoming[name] = self._expiry()
-            if key in report.from_remote_storage or self.remote_reads.get(key, ("",))[0] == name:
-                self.remote_reads[key] = name, self._expiry()
+            if key in report.from_remote_storage or self.turns.node_of(key) == name:
+                self._hold_turn(key, name)
         unwanted = tuple(key for key in (*report.files, *report.incoming) if key not in files)
         if unwanted and not self._is_warming_up():
             for key in {*unwanted} & {*report.files}:
@@ -130,23 +134,25 @@ class FileCatalog:
                 self._throttle_neighbours(nodes[request.node], request.awaited_bytes)
             return messages.FileSources({peer.name: peer.address for peer in peers}, is_off_rack)
         if not request.homes:
-            reader, _ = self.remote_reads.get(request.key, (None, 0))
-            if reader != request.node and (reader or not self.can_read_remote()):
+            holder = self.turns.node_of(request.key)
+            is_free = not holder and self.turns.may_start(file.reader if file else RemoteReader())
+            if not (is_free or holder == request.node):
                 return RetryLater()
-            self.remote_reads[request.key] = request.node, self._expiry()
+            self._hold_turn(request.key, request.node)
         return messages.FileSources()
-
-    def can_read_remote(self) -> bool:
-        return len(self.remote_reads) < self._member.policy.jobs.archive_reads
 
     def tick(self) -> None:
         now = self._clock.now
-        self.remote_reads = {k: read for k, read in self.remote_reads.items() if read[1] > now}
+        self.turns.expire()
         for file in self.files.values():
             for places in (file.copies, file.incoming):
                 if places and min(places.values()) <= now:
                     for name in [name for name, until in places.items() if until <= now]:
                         del places[name]
+
+    def _hold_turn(self, key: str, node: str) -> None:
+        reader = self.files[key].reader if key in self.files else RemoteReader()
+        self.turns.hold(key, reader, node, self._expiry())
 
     def _throttle_neighbours(self, asker: PoolNode, length: int) -> None:
         """The asker's rack shares one uplink, and the other nodes can't see it fill."""
@@ -198,7 +204,7 @@ class JobBacklog:
 
     def __init__(self, catalog: FileCatalog, credentials: messages.Credentials) -> None:
         self._catalog, self.credentials = catalog, credentials
-        self.serial = 0
+        self.job, self.serial = "", 0
         self.by_input: dict[int, InputDemand] = {}
         self.waited_s = 0.0
         """Rises while the job passes up free slots to wait for nearer ones, and else falls."""
@@ -208,11 +214,12 @@ class JobBacklog:
     def apply(self, backlog: messages.InputBacklog) -> None:
         """A message that has `access` is a whole backlog. Any other lists only changes."""
         self.serial, counts, inputs = backlog.serial, dict(backlog.counts), dict(backlog.inputs)
+        self.job = backlog.owner
         if backlog.access is not None:
             counts = dict.fromkeys(self.by_input, 0) | counts
         for number, count in counts.items():
             if number not in self.by_input and number in inputs:
-                file = self._catalog.acquire(inputs[number], self.credentials)
+                file = self._catalog.acquire(inputs[number], self.credentials, self.job)
                 self.by_input[number] = InputDemand(file)
             if number in self.by_input:
                 self._set(number, count)

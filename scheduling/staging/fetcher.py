@@ -7,7 +7,7 @@ current.
 
 import math
 import random
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -20,13 +20,13 @@ from rackbank.scheduling.resources import format_bytes
 from rackbank.scheduling.rpc import Call, SchedulerRpc, Wait, new_id
 from rackbank.scheduling.staging import io_requests, messages
 from rackbank.scheduling.staging.cache import CachedFile, FileCache
-from rackbank.scheduling.staging.inputs import UNVERSIONED, TaskInput, location_path
+from rackbank.scheduling.staging.inputs import BY_LINES, UNVERSIONED, TaskInput, location_path
 from rackbank.scheduling.staging.io_requests import FromPeer, FromSource, IoFailure
 from rackbank.scheduling.staging.messages import Credentials, FileSources, FindFileSource
+from rackbank.scheduling.staging.outages import Backoff, Outages
 from rackbank.scheduling.staging.prices import URGENT, Transfer, TransferThrottle
+from rackbank.topology.inventory import CACHED
 
-FAILURES_MAX = 2
-"""How often the source itself may fail before the task does. Each peer gets one try."""
 ROUNDS_MAX = 10
 PEER_TIMEOUT_S = 10.0
 
@@ -40,6 +40,8 @@ class CheckedInput(NamedTuple):
     """Set if this node can open the source itself."""
     is_in_place: bool = False
     """Whether the input is a whole file on this node's own disk, and so needs no copy."""
+    shift: int = 0
+    """How far into its block the input starts, if it is cut at line ends."""
 
 
 _Checked = CheckedInput | IoFailure
@@ -80,6 +82,7 @@ class Fetcher:
     _rpc: SchedulerRpc
     _cache: FileCache
     _throttle: TransferThrottle
+    _outages: Outages
     wanted: set[str] = field(default_factory=set)
     _downloading: dict[str, _Fetch] = field(default_factory=dict)
     _staging: dict[str, _Fetch] = field(default_factory=dict)
@@ -88,10 +91,20 @@ class Fetcher:
     _failed: list[str] = field(default_factory=list)
     _last_report: tuple[float, str | None, int] = -math.inf, None, 0
 
-    def obtain(self, credentials: Credentials, file: TaskInput) -> Coroutine[Obtained]:
+    def obtain(
+        self, credentials: Credentials, file: TaskInput, is_awaited: Callable[[], bool]
+    ) -> Coroutine[Obtained]:
         """Gets a task's input: a current cached copy, or the file where it already is."""
         key = messages.cache_key(file, credentials.user.uid)
-        return self._obtain(_Fetch(credentials, file, key, Transfer(URGENT)), FAILURES_MAX)
+        fetch = _Fetch(credentials, file, key, Transfer(URGENT))
+        backoff = Backoff(self._outages, credentials.user.uid, file)
+        while isinstance(result := (yield from self._obtain(fetch)), IoFailure):
+            if fetch.transfer.is_abandoned or not (yield from backoff.pause(result)):
+                return result
+            if not is_awaited():
+                return result
+        backoff.on_answer()
+        return result
 
     def on_stage(self, stage: messages.StageFile) -> None:
         key = messages.cache_key(stage.input, stage.credentials.user.uid)
@@ -124,7 +137,7 @@ class Fetcher:
         if denial := self._permissions.denial(credentials.user, credentials.service_class):
             result: object = IoFailure(denial)
         else:
-            result = yield from self._obtain(fetch, 1)
+            result = yield from self._obtain(fetch)
         del self._staging[fetch.key]
         if isinstance(result, IoFailure) and not fetch.transfer.is_abandoned:
             source = fetch.input.redacted
@@ -132,10 +145,9 @@ class Fetcher:
             self._failed.append(fetch.key)
         self._outbox.defer(self._send_report)
 
-    def _obtain(self, fetch: _Fetch, failures_left: int) -> Coroutine[Obtained]:
+    def _obtain(self, fetch: _Fetch) -> Coroutine[Obtained]:
         """Checks and downloads in turn, so the last step is a check however slow the download."""
         cache, key = self._cache, fetch.key
-        fault = IoFailure("it kept changing")
         for _ in range(ROUNDS_MAX):
             while other := self._downloading.get(key):
                 self._raise_bid(other, fetch.transfer.bid)
@@ -146,28 +158,21 @@ class Fetcher:
             checked = yield from self._check(fetch, known.fingerprint if known else "")
             if known:
                 cache.unpin(known, self._clock.now)
-            if isinstance(checked, IoFailure):
-                failure: IoFailure | None = checked
-            elif checked.is_in_place:
+            if isinstance(checked, IoFailure) or checked.is_in_place:
                 return checked
-            elif (copy := cache.files.get(key)) and copy.fingerprint == checked.fingerprint:
+            if (copy := cache.files.get(key)) and copy.fingerprint == checked.fingerprint:
                 self.wanted.add(key)
                 return copy
-            elif key in self._downloading or copy is not known:
+            if key in self._downloading or copy is not known:
                 continue
-            else:
-                if copy:
-                    cache.drop(copy)
-                    fetch.only_homes = fetch.input.is_registered
-                if fetch.transfer.is_abandoned:
-                    return IoFailure("no job wants it any more")
-                failure = yield from self._fetch(fetch, checked)
-            if failure:
-                fault, failures_left = failure, failures_left - 1
-                if fault.is_permanent or fault.is_node_fault or not failures_left:
-                    break
-                yield Wait(1.0)
-        return fault
+            if copy:
+                cache.drop(copy)
+                fetch.only_homes = fetch.input.is_registered
+            if fetch.transfer.is_abandoned:
+                return IoFailure("no job wants it any more")
+            if failure := (yield from self._fetch(fetch, checked)):
+                return failure
+        return IoFailure("it kept changing", is_permanent=True)
 
     def _check(self, fetch: _Fetch, fingerprint: str) -> Coroutine[_Checked]:
         """Checks an input. Only the home named in a cached copy's `fingerprint` can confirm it."""
@@ -185,8 +190,8 @@ class Fetcher:
         first = fingerprint.partition(" ")[0]
         for _, address in sorted(sources.peers.items(), key=lambda home: home[0] != first):
             match (yield Call(address, messages.CheckAccess(file, credentials), 5.0)):
-                case messages.AccessGranted(length, found):
-                    return CheckedInput(length, found)
+                case messages.AccessGranted(length, found, shift):
+                    return CheckedInput(length, found, shift=shift)
                 case ErrorReply(text):
                     fault = IoFailure(text, is_permanent=True)
         return fault
@@ -194,23 +199,29 @@ class Fetcher:
     def check_at_home(self, credentials: Credentials, file: TaskInput) -> Coroutine[_Checked]:
         """Checks a registered input that is on this node's own disk."""
         name, timeout_s = self._member.name, self._member.policy.jobs.archive_timeout
-        block = self._member.inventory.find_block(file.source, file.offset or 0, file.length)
+        inventory, length = self._member.inventory, file.length
+        if file.offset is None:  # A file that can't be split may be registered in several blocks.
+            firsts = inventory.overlapping(file.source, 0, 1)
+            length = next((each.length for each in firsts if each.encoding != CACHED), length)
+        block = inventory.find_block(file.source, file.offset or 0, length)
         if block is None:
             return IoFailure(f"{name} no longer has it registered", is_permanent=True)
         # Without this check, any user could plant another user's input.
         if block.local and block.owner not in (0, credentials.user.uid):
             return IoFailure(f"on {name} that is another user's name for a file", is_permanent=True)
         path, start = block.on_disk
-        stat = yield io_requests.StatSource(credentials, path, timeout_s)
+        extent = (start, file.length) if file.version == BY_LINES else None
+        stat = yield io_requests.StatSource(credentials, path, timeout_s, extent)
         if isinstance(stat, IoFailure):
             return IoFailure(f"on {name}: {stat.text}", stat.is_permanent)
         has_grown = file.offset is None and stat.length > file.length
         if has_grown or stat.length < start + file.length:
             change = f"on {name} its size isn't what was registered; run `rackbank blocks add`"
             return IoFailure(change, is_permanent=True)
-        origin = FromSource(credentials, path, start, stat.fingerprint)
-        is_whole = stat.length == file.length
-        return CheckedInput(file.length, f"{name} {stat.fingerprint}", origin, is_whole)
+        first, length = stat.lines or (start, file.length)
+        origin = FromSource(credentials, path, first, stat.fingerprint)
+        is_whole = stat.length == length
+        return CheckedInput(length, f"{name} {stat.fingerprint}", origin, is_whole, first - start)
 
     def _check_shared(self, credentials: Credentials, file: TaskInput) -> Coroutine[_Checked]:
         """Checks an input that any node can open: a URL, or a path on a shared file system."""
@@ -314,7 +325,7 @@ class Fetcher:
         if fetch.transfer.is_abandoned:
             return IoFailure("no job wants it any more")
         file, timeout_s = fetch.input, self._member.policy.jobs.archive_timeout
-        path, offset = location_path(file.source), file.offset or 0
+        path, offset = location_path(file.source), (file.offset or 0) + checked.shift
         copy = CachedFile(token, fetch.key, path, offset, checked.length, checked.fingerprint)
         timeout_s = PEER_TIMEOUT_S if isinstance(origin, FromPeer) else timeout_s
         download = partial(io_requests.Download, token, copy, origin, timeout_s=timeout_s)

@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 UNVERSIONED = "once:"
 """Starts the version of a URL whose server gives none. A copy then serves only its own job."""
+BY_LINES = "lines"
+"""The version of a registered block that stands for the lines which start in it."""
+NAME_NODES_VARIABLE = "HADOOP_RACKBANK_NAME_NODES"
+"""Lists the name nodes that stand in for each other: commas within a set, and spaces between."""
 _ACCESS_PREFIXES = ("AWS_", "AZURE_", "FSSPEC_", "GCSFS_", "GOOGLE_", "HADOOP_", "KRB5", "SSL_")
 _ACCESS_NAMES = ("HOME", "USER", "RACKBANK_HDFS_TOKEN")
 _ACCESS_BYTES_MAX = 64 << 10

@@ -29,6 +29,8 @@ class SourceStat:
     """The same for all true copies of the file."""
     fingerprint: str
     """Differs after any change, even one that restores the modification time."""
+    lines: tuple[int, int] | None = None
+    """The start and length of the lines that start in the request's `block`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +40,7 @@ class StatSource:
     credentials: Credentials
     source: str
     timeout_s: float
+    block: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, slots=True)

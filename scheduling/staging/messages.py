@@ -137,6 +137,8 @@ class AccessGranted:
 
     length: Count
     fingerprint: str
+    shift: Count = 0
+    """How far into its block the input starts."""
 
 
 @message("Borrow", credentials="reader", fingerprint="stamp")

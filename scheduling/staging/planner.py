@@ -15,6 +15,7 @@ from rackbank.scheduling.allocator.requests import LeaseRequest
 from rackbank.scheduling.environment import SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.staging import messages, prices
 from rackbank.scheduling.staging.catalog import CatalogEntry, FileCatalog, JobBacklog
+from rackbank.scheduling.staging.turns import RemoteReader
 
 HOT_TASKS_PER_COPY = 4
 """A file is hot while more than this many tasks wait for each of its copies."""
@@ -44,6 +45,9 @@ class InputShortage(NamedTuple):
     leaves_room_idle: bool
     """Whether the job has passed up free slots, which are waiting for its copies."""
 
+    def reader_at(self, server: str) -> RemoteReader:
+        return RemoteReader(self.backlog.job, self.backlog.credentials.user.uid, server)
+
 
 @dataclass(eq=False)
 class StagingPlanner:
@@ -59,31 +63,44 @@ class StagingPlanner:
     _filled: Counter[str] = field(default_factory=Counter)
 
     def plan(self, shortages: Sequence[InputShortage]) -> None:
-        """Jobs take turns at remote storage, starved jobs first, each with its most wanted file."""
-        catalog, self._popularity = self._catalog, None
+        """Jobs take turns at remote storage, each with its most wanted file.
+
+        Those that hold the fewest turns go first, and among them the starved.
+        """
+        catalog, turns, self._popularity = self._catalog, self._catalog.turns, None
         if any(each.is_starved for each in shortages):
             # Even other jobs' reads, because they occupy the slots for reading remote storage.
-            for key, (name, _) in catalog.remote_reads.items():
-                if read := catalog.files.get(key):
-                    self._expedite(read, [name])
+            for key, read in turns.reads.items():
+                if file := catalog.files.get(key):
+                    self._expedite(file, [read.node])
         for each in shortages:
             for file in each.spreading if each.leaves_room_idle else ():
                 self._expedite(file, file.incoming)
-        queues = [
-            (each, sorted(each.missing, key=lambda file: -file.popularity))
-            for each in sorted(shortages, key=lambda s: (not s.is_starved, s.backlog.staged_at))
-            if each.missing and catalog.can_read_remote()
-        ]
+        held = Counter(read.reader.job for read in turns.reads.values())
+        jobs = sorted(
+            (each for each in shortages if each.missing),
+            key=lambda each: (held[each.backlog.job], not each.is_starved, each.backlog.staged_at),
+        )
+        queues = [(each, files) for each in jobs if (files := self._readable(each))]
         for turn in range(_TRIES_PER_PASS):
-            for each, files in queues:
-                if turn < len(files) and not files[turn].incoming and catalog.can_read_remote():
+            for each, file in ((job, files[turn]) for job, files in queues if turn < len(files)):
+                reader = each.reader_at(file.reader.server)
+                if not file.incoming and turns.may_start(reader):
+                    file.reader = reader
                     bid = prices.URGENT if each.is_starved else prices.READ_AHEAD_BID
-                    self._copy(each, files[turn], bid, is_remote=True)
+                    self._copy(each, file, bid, is_remote=True)
         hot = [(file, each) for each in shortages for file in each.hot]
         hot.sort(key=lambda each: -each[0].popularity / (1 + len(each[0].copies)))
         for file, each in hot[:COPIES_PER_PASS]:
             bid = prices.URGENT if each.leaves_room_idle else prices.REPLICATION_BID
             self._copy(each, file, bid, is_remote=False)
+
+    def _readable(self, job: InputShortage) -> list[CatalogEntry]:
+        """The missing files at whose servers the job may have a turn, the most wanted first."""
+        servers = {file.reader.server for file in job.missing}
+        free = {each for each in servers if self._catalog.turns.may_start(job.reader_at(each))}
+        files = (file for file in job.missing if file.reader.server in free)
+        return sorted(files, key=lambda file: -file.popularity)
 
     def _expedite(self, file: CatalogEntry, names: Iterable[str]) -> None:
         """Makes downloads urgent. This is repeated each heartbeat, as the message may be lost."""

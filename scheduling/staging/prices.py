@@ -31,6 +31,8 @@ RISE_S, FALL_S = 0.15, 1.0
 """A price follows its resource with these lags. The slow fall bridges gaps between reads."""
 TRICKLE_RATE = 128e3
 """Bytes a second for an outbid transfer. It isn't 0, so that the peer knows this node is alive."""
+CRAWLING_S, CRAWLING_UTILIZATION = 3.0, 0.005
+"""An urgent transfer that uses so little of the port after this long is slowed by its far end."""
 INITIAL_RATE = 8e6
 _SPEED_UP = 4
 _RATE_MAX = 1e11
@@ -89,6 +91,7 @@ class Transfer:
     bid: float
     token: str = ""
     rate: float = 0.0
+    began_at: float = 0.0
     is_off_rack: bool = False
     """Whether the data comes in through the rack's uplink."""
     is_abandoned: bool = False
@@ -115,7 +118,7 @@ class TransferThrottle:
         """Runs one try of a transfer. `make_request` takes the starting rate."""
         self._count_urgent_time()
         transfer.token, transfer.rate = token, self._next_rate(transfer, None)
-        self._active[transfer] = None
+        transfer.began_at, self._active[transfer] = self._clock.now, None
         self._update_rates(may_speed_up=False)
         result = yield make_request(transfer.rate)
         self._count_urgent_time()
@@ -142,9 +145,12 @@ class TransferThrottle:
         """Updates the prices and the rates.
 
         An urgent read fills its narrowest link, wherever that link is. So the network counts as
-        full during such a read, whatever this node's port shows.
+        full during such a read, whatever this node's port shows, unless the read only crawls.
         """
         self._count_urgent_time()
+        ages = [self._clock.now - each.began_at for each in self._active if each.bid >= URGENT]
+        if usage.network < CRAWLING_UTILIZATION and min(ages, default=0.0) > CRAWLING_S:
+            self._urgent_s = 0.0
         elapsed_s, self._measured_at = self._clock.now - self._measured_at, self._clock.now
         if (elapsed_s := min(elapsed_s, 4 * MEASURE_S)) > 0:
             network, self._urgent_s = max(usage.network, self._urgent_s / elapsed_s), 0.0

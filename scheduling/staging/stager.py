@@ -23,10 +23,11 @@ from rackbank.scheduling.links import PeerReply, StagerRequest
 from rackbank.scheduling.rpc import SchedulerRpc, Wait, new_id
 from rackbank.scheduling.staging import io_requests, messages
 from rackbank.scheduling.staging.cache import CachedFile, FileCache
-from rackbank.scheduling.staging.fetcher import FAILURES_MAX, CheckedInput, Fetcher
+from rackbank.scheduling.staging.fetcher import CheckedInput, Fetcher
 from rackbank.scheduling.staging.inputs import StagingRequest, StagingResult, TaskInput
 from rackbank.scheduling.staging.io_requests import CleanTaskFolder, IoFailure, TaskPaths, Upload
 from rackbank.scheduling.staging.messages import Credentials, FetchFile, UploadOutput
+from rackbank.scheduling.staging.outages import Backoff, Outages
 from rackbank.scheduling.staging.prices import URGENT, Transfer, TransferThrottle, write_back_bid
 from rackbank.topology.inventory import CACHED, LocalBlock
 
@@ -46,6 +47,9 @@ class _TaskFolder:
     result: StagingResult | None = None
     copy: CachedFile | None = None
     is_over: bool = False
+
+    def is_awaited(self) -> bool:
+        return not self.is_over
 
 
 @dataclass(slots=True, eq=False)
@@ -75,7 +79,10 @@ class Stager:
         self._permissions, self._rng, self._rpc = permissions, rng, rpc
         self.cache = FileCache(cache_bytes, lambda c: rpc.submit(io_requests.RemoveCachedFile(c)))
         self.throttle = throttle = TransferThrottle(clock, member, rpc)
-        self.fetcher = Fetcher(clock, outbox, member, permissions, rng, rpc, self.cache, throttle)
+        self._outages = Outages(clock, member, rng)
+        self.fetcher = Fetcher(
+            clock, outbox, member, permissions, rng, rpc, self.cache, throttle, self._outages
+        )
         self._folders: dict[str, dict[int, _TaskFolder]] = {}
         """By lease, then by attempt."""
         self._sending: dict[str, Transfer] = {}
@@ -103,6 +110,7 @@ class Stager:
         cache = self.cache
         cache.expire(self._clock.now - self._member.policy.jobs.cache_lifetime, self.fetcher.wanted)
         self.fetcher.tick()
+        self._outages.expire()
         if self._listed_revision != cache.revision:
             self._listed_revision = cache.revision
             blocks = (LocalBlock(c.path, c.offset, c.length, CACHED) for c in cache.files.values())
@@ -149,7 +157,7 @@ class Stager:
         checked = yield from self.fetcher.check_at_home(request.credentials, request.input)
         if isinstance(checked, IoFailure):
             return ErrorReply(checked.text)
-        return messages.AccessGranted(checked.length, checked.fingerprint)
+        return messages.AccessGranted(checked.length, checked.fingerprint, checked.shift)
 
     def _stage(
         self, create: CreateLease, attempt: int, staging: StagingRequest, folder: _TaskFolder
@@ -163,14 +171,16 @@ class Stager:
             about = f"its input {staging.input.redacted[-200:]}: " if staging.input else ""
             folder.result = StagingResult({}, about + outcome.text[:280], outcome.is_node_fault)
         else:
-            folder.result = StagingResult(_variables(staging, outcome))
+            folder.result = StagingResult(_variables(staging, outcome, folder.copy))
         self._outbox.emit(PassStagingResult(create.lease.id, attempt, folder.result))
 
     def _prepare(
         self, credentials: Credentials, file: TaskInput | None, folder: _TaskFolder
     ) -> Coroutine[TaskPaths | IoFailure]:
         for _ in range(_CORRUPTIONS_MAX + 1):
-            obtained = (yield from self.fetcher.obtain(credentials, file)) if file else None
+            obtained = None
+            if file:
+                obtained = yield from self.fetcher.obtain(credentials, file, folder.is_awaited)
             if isinstance(obtained, IoFailure):
                 return obtained
             origin = obtained.origin if isinstance(obtained, CheckedInput) else None
@@ -261,11 +271,15 @@ class Stager:
     def _upload(self, request: UploadOutput, name: str, upload: _OutputUpload) -> Coroutine[None]:
         credentials, target, transfer = request.credentials, request.target, upload.transfer
         timeout_s = self._member.policy.jobs.archive_timeout
-        for _ in range(FAILURES_MAX):
+        backoff = Backoff(self._outages, credentials.user.uid, TaskInput(target))
+        while True:
             token = new_id(self._rng, 16)
             write = partial(Upload, token, credentials, name, target, timeout_s=timeout_s)
             outcome = yield from self.throttle.run(transfer, token, write)
-            if not isinstance(outcome, IoFailure) or outcome.is_permanent or transfer.is_abandoned:
+            if not isinstance(outcome, IoFailure):
+                backoff.on_answer()
+                break
+            if transfer.is_abandoned or not (yield from backoff.pause(outcome)):
                 break
         self._rpc.submit(CleanTaskFolder(credentials.user.uid, name, remove_output=True))
         upload.reply = ErrorReply(outcome.text) if isinstance(outcome, IoFailure) else Done()
@@ -285,9 +299,11 @@ def _file_name(file: TaskInput) -> str:
     return name if name.strip(".") else "input"
 
 
-def _variables(staging: StagingRequest, paths: TaskPaths) -> dict[str, str]:
+def _variables(
+    staging: StagingRequest, paths: TaskPaths, copy: CachedFile | None
+) -> dict[str, str]:
     variables = {"RACKBANK_OUTPUT": paths.output} if staging.has_output else {}
     if file := staging.input:
         variables |= {"RACKBANK_INPUT": paths.input, "RACKBANK_SOURCE": file.source}
-        variables["RACKBANK_OFFSET"] = str(file.offset or 0)
+        variables["RACKBANK_OFFSET"] = str(copy.offset if copy else file.offset or 0)
     return variables

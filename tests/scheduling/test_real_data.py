@@ -9,13 +9,14 @@ import pytest
 
 from rackbank.agents.children.runner import parse_progress
 from rackbank.clients import BadInput, Jobs, Locations
-from tests.name_node import content_of, serving_hdfs
+from tests.name_node import content_of, fault, serving_hdfs
 from tests.real import as_json, eventually, rackbank
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_cluster")]
 NODES = ["r1n1", "r1n2", "r2n1", "r2n2"]
 DIGEST = ["sh", "-c", 'md5sum <"$RACKBANK_INPUT" | cut -c-32']
 CAT = ["sh", "-c", 'cat "$RACKBANK_INPUT"']
+OFFSET_AND_WORDS = ["sh", "-c", 'echo $RACKBANK_OFFSET $(cat "$RACKBANK_INPUT")']
 
 
 def run(*arguments, **options):
@@ -84,19 +85,51 @@ def test_a_registered_file_is_split_by_its_blocks_and_a_gap_is_refused(tmp_path)
     Locations().add_blocks(tmp_path / "whole", name="/split/x", block_size=4, node="r1n2")
     Locations().add_blocks(tmp_path / "whole", name="/gap/x", offset=10, node="r1n2")
     eventually(lambda: Locations().get_block_info("/gap"))
-    done = run("--input=/split", "sh", "-c", 'echo $RACKBANK_OFFSET $(cat "$RACKBANK_INPUT")')
+    done = run("--input=/split", *OFFSET_AND_WORDS)
     assert sorted(done.stdout.splitlines()) == ["0 aaaa", "4 bbbb", "8 cc"]
     assert "no live member has a part of" in run("--input=/gap", "true", expect=1).stderr
 
 
-def test_a_file_in_hdfs_is_split_by_its_blocks(monkeypatch):
+def test_tasks_get_whole_lines_of_a_registered_file_wherever_they_run(tmp_path):
+    (tmp_path / "n").write_text("1000\n2000\n30000000000000000\n4\n")
+    Locations().add_blocks(tmp_path / "n", name="/lines/n", block_size=8, node="r1n2")
+    Locations().add_blocks(tmp_path / "n", name="/lines/n.gz", block_size=8, node="r1n2")
+    eventually(lambda: len(Locations().get_block_info("/lines")) == 8)
+    for node in ("r1n2", "r2n1"):
+        done = run("--input=/lines", "--only", node, *OFFSET_AND_WORDS)
+        assert sorted(done.stdout.splitlines()) == [
+            *("0 1000 2000", "0 1000 2000 30000000000000000 4"),
+            *("10 30000000000000000", "24", "28 4"),
+        ]
+
+
+def test_a_file_in_hdfs_is_split_into_exact_blocks_on_request(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    path, script = "/d/a b+c%é?", 'echo $RACKBANK_OFFSET $(cat "$RACKBANK_INPUT")'
+    path = "/d/a b+c%é?"
     with serving_hdfs() as hdfs:
-        done = run("--input", hdfs.url.replace("http", "webhdfs") + path, "sh", "-c", script)
+        url = hdfs.url.replace("http", "webhdfs") + path
+        done = run("--input", url, "--exact-blocks", *OFFSET_AND_WORDS)
         assert len(run("--input", f"{hdfs.url}/webhdfs/v1/d", "sh", "-c", "echo").stdout) == 7
     expected = [f"{at} {content_of(path)[at : at + 100]}" for at in (0, 100, 200)]
     assert sorted(done.stdout.splitlines()) == expected
+
+
+def test_tasks_get_whole_lines_from_hdfs_through_a_change_of_name_node(monkeypatch, tmp_path):
+    monkeypatch.setenv("no_proxy", "*")
+    standby, options = (403, fault("StandbyException")), {"files": {"/n": "10\n20\n30\n"}}
+    with serving_hdfs(block=4, **options) as first, serving_hdfs(block=4, **options) as second:
+        monkeypatch.setenv("HADOOP_RACKBANK_NAME_NODES", f"{first.url},{second.url}")
+        script = f"{OFFSET_AND_WORDS[2]}; until [ -e go ]; do sleep 0.05; done"
+        inputs = f"{first.url}/webhdfs/v1/n"
+        job = Jobs().submit(
+            "batch", ["sh", "-c", script], inputs=inputs, parallel=1, directory=tmp_path
+        )["id"]
+        eventually(lambda: rackbank("logs", job).stdout)
+        first.reply, second.passing = standby, {"GETFILESTATUS": [standby] * 2}
+        (tmp_path / "go").touch()
+        assert Jobs().wait(job)["succeeded"] == 3
+    assert sorted(rackbank("logs", job).stdout.splitlines()) == ["0 10 20", "6 30", "9"]
+    assert not second.passing["GETFILESTATUS"]
 
 
 def test_fsspec_reads_and_writes(tmp_path):

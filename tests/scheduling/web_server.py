@@ -17,6 +17,10 @@ class WebServer(http.server.ThreadingHTTPServer):
         """By name, what becomes of each read in turn: "cut" or "stall"."""
         self.has_etags = self.has_ranges = True
         self.secret = None
+        self.refusals = []
+        """The statuses that the next requests get."""
+        self.changed_at = None
+        """The Last-Modified of every file, and the Date of every reply."""
         self.is_closing = threading.Event()
 
     def put(self, name, content):
@@ -30,6 +34,8 @@ class WebServer(http.server.ThreadingHTTPServer):
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         server, name = self.server, unquote(self.path[1:].partition("?")[0])
+        if server.refusals:
+            return self.send_error(server.refusals.pop())
         if moved := server.redirects.get(name):
             self.send_response(302)
             self.send_header("Location", moved)
@@ -49,6 +55,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         else:
             self.send_response(200)
         self.send_header("Content-Length", len(body))
+        if server.changed_at:
+            self.send_header("Last-Modified", self.date_time_string())
         if server.has_etags:
             self.send_header("ETag", f'"{hashlib.md5(whole).hexdigest()}"')
         self.end_headers()
@@ -60,6 +68,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if fault == "stall":
             server.is_closing.wait(60)
         return None
+
+    def date_time_string(self, timestamp=None):
+        return super().date_time_string(self.server.changed_at)
 
     def log_message(self, *_):
         pass

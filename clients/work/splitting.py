@@ -1,0 +1,76 @@
+"""Turns one file and its blocks into task inputs. `agents/storage/splits.py` has the rules."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from rackbank.agents.storage.splits import is_splittable
+from rackbank.common.errors import BadInput, Failure, quoted
+from rackbank.scheduling.staging.inputs import BY_LINES, TaskInput
+from rackbank.topology.blocks import REPLICATED, Block
+
+_HOMES_MAX = 3
+
+
+def tiling(blocks: list[Block]) -> list[Block] | None:
+    """Picks blocks that cover a file exactly once. Nodes may have divided it in different ways."""
+    reached: dict[int, Block | None] = {0: None}
+    for block in sorted(blocks, key=lambda each: (each.offset, -len(each.nodes))):
+        if block.offset in reached:
+            reached.setdefault(block.offset + block.length, block)
+    end, tiles = max(block.offset + block.length for block in blocks), []
+    if end not in reached:
+        return None
+    while tile := reached[end]:
+        tiles.append(tile)
+        end = tile.offset
+    return tiles[::-1]
+
+
+def block_inputs(source: str, version: str, tiles: list[Block]) -> list[TaskInput]:
+    """An input for each block, cut at its exact bytes."""
+    offsets = [tile.offset for tile in tiles] if len(tiles) > 1 else [None]
+    return [
+        TaskInput(source, tile.length, version, offset, tile.nodes * (tile.encoding == REPLICATED))
+        for tile, offset in zip(tiles, offsets, strict=True)
+    ]
+
+
+def whole_file(blocks: list[TaskInput]) -> TaskInput:
+    """One input in place of all of a file's blocks, at home where most of its bytes are."""
+    held = Counter[str]()
+    for block in blocks:
+        held.update(dict.fromkeys(block.homes, block.length))
+    homes = tuple(name for name, _ in held.most_common(_HOMES_MAX))
+    return blocks[0]._replace(length=sum(each.length for each in blocks), offset=None, homes=homes)
+
+
+def at_line_ends(
+    blocks: list[TaskInput], line_starts: Mapping[TaskInput, int | None]
+) -> list[TaskInput]:
+    """Gives each block the lines that start in it. `line_starts` has the first of those."""
+    end, pieces = sum(each.length for each in blocks), []
+    for block in reversed(blocks):
+        start = end if (first := line_starts[block]) is None else first
+        pieces.append(block._replace(offset=start, length=end - start))
+        end = start
+    return pieces[::-1]
+
+
+def registered_inputs(blocks: list[Block], warnings: list[str], *, exact: bool) -> list[TaskInput]:
+    """The inputs for a file on nodes' disks. Only its homes can open it, so they find its lines."""
+    file, whole = blocks[0].file, [each for each in blocks if each.encoding == REPLICATED]
+    if not whole:
+        raise BadInput(f"{quoted(file)} is registered in coded parts, which tasks can't be given")
+    if (tiles := tiling(whole)) is None:
+        raise Failure(f"no live member has a part of {quoted(file)}; see `rackbank locate`")
+    inputs = [each._replace(is_registered=True) for each in block_inputs(file, "", tiles)]
+    if exact or len(inputs) == 1:
+        return inputs
+    homes = tuple(name for name in tiles[0].nodes if all(name in each.nodes for each in tiles))
+    if not homes:
+        cause = f"no node has all of {quoted(file)}"
+        warnings.append(f"{cause}, so it is cut at bytes; give --exact-blocks if that is meant")
+        return inputs
+    if not is_splittable(file):
+        return [whole_file(inputs)._replace(homes=homes)]
+    return [each._replace(version=BY_LINES, homes=homes) for each in inputs]
