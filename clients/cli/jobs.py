@@ -34,6 +34,7 @@ _job_options = options.combine(
         callback=lambda _context, _option, given: given or None,
         help="A file, or a folder of them. Tasks run near theirs, and read $RACKBANK_INPUT.",
     ),
+    options.flag("--exact-blocks", help="Cut inputs at their blocks' bytes, and not at line ends."),
     click.option(
         "--output",
         metavar="PATH_OR_URL",

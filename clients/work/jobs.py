@@ -106,6 +106,7 @@ class Jobs:
         inputs: Argument | Iterable[Argument] | None = None,
         output: Argument | None = None,
         speculate: bool = False,
+        exact_blocks: bool = False,
     ) -> Json:
         """Submits a job, and returns it once the cluster has stored it.
 
@@ -128,7 +129,9 @@ class Jobs:
         if inputs is not None or output is not None:
             from rackbank.clients.work.inputs import add_data  # Other jobs start sooner without it.
 
-            warnings = add_data(self.folder, spec, inputs, output, unchecked=unchecked)
+            warnings = add_data(
+                self.folder, spec, inputs, output, unchecked=unchecked, exact_blocks=exact_blocks
+            )
         return ask_about_jobs(self.folder, "Submit", plan=spec) | {"warnings": warnings}
 
     def latest(self, limit: int = 100) -> list[Json]:

@@ -23,7 +23,7 @@ from rackbank.scheduling.staging.cache import CachedFile, FileCache
 from rackbank.scheduling.staging.inputs import BY_LINES, UNVERSIONED, TaskInput, location_path
 from rackbank.scheduling.staging.io_requests import FromPeer, FromSource, IoFailure
 from rackbank.scheduling.staging.messages import Credentials, FileSources, FindFileSource
-from rackbank.scheduling.staging.outages import Backoff, Outages
+from rackbank.scheduling.staging.outages import Outages, StorageBackoff
 from rackbank.scheduling.staging.prices import URGENT, Transfer, TransferThrottle
 from rackbank.topology.inventory import CACHED
 
@@ -97,7 +97,7 @@ class Fetcher:
         """Gets a task's input: a current cached copy, or the file where it already is."""
         key = messages.cache_key(file, credentials.user.uid)
         fetch = _Fetch(credentials, file, key, Transfer(URGENT))
-        backoff = Backoff(self._outages, credentials.user.uid, file)
+        backoff = StorageBackoff(self._outages, credentials.user.uid, file)
         while isinstance(result := (yield from self._obtain(fetch)), IoFailure):
             if fetch.transfer.is_abandoned or not (yield from backoff.pause(result)):
                 return result

@@ -30,7 +30,7 @@ class Outages:
         self.down_until = {key: at for key, at in self.down_until.items() if at > self.clock.now}
 
 
-class Backoff:
+class StorageBackoff:
     """The retries of one user's transfer to or from one file."""
 
     def __init__(self, outages: Outages, uid: int, file: TaskInput) -> None:

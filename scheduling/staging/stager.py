@@ -27,7 +27,7 @@ from rackbank.scheduling.staging.fetcher import CheckedInput, Fetcher
 from rackbank.scheduling.staging.inputs import StagingRequest, StagingResult, TaskInput
 from rackbank.scheduling.staging.io_requests import CleanTaskFolder, IoFailure, TaskPaths, Upload
 from rackbank.scheduling.staging.messages import Credentials, FetchFile, UploadOutput
-from rackbank.scheduling.staging.outages import Backoff, Outages
+from rackbank.scheduling.staging.outages import Outages, StorageBackoff
 from rackbank.scheduling.staging.prices import URGENT, Transfer, TransferThrottle, write_back_bid
 from rackbank.topology.inventory import CACHED, LocalBlock
 
@@ -271,7 +271,7 @@ class Stager:
     def _upload(self, request: UploadOutput, name: str, upload: _OutputUpload) -> Coroutine[None]:
         credentials, target, transfer = request.credentials, request.target, upload.transfer
         timeout_s = self._member.policy.jobs.archive_timeout
-        backoff = Backoff(self._outages, credentials.user.uid, TaskInput(target))
+        backoff = StorageBackoff(self._outages, credentials.user.uid, TaskInput(target))
         while True:
             token = new_id(self._rng, 16)
             write = partial(Upload, token, credentials, name, target, timeout_s=timeout_s)
