@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo wheels test rigs namespaces many-cores shared-servers upgrade schedules fuzz lint
+.PHONY: install demo wheels test rigs namespaces many-cores shared-servers slurm upgrade schedules fuzz lint
 
 install: .venv/installed
 
@@ -47,6 +47,10 @@ many-cores: install
 # As root, on a quiet machine, with what tests/guest/run lists.
 shared-servers: install
 	tests/guest/shared_servers/run
+
+# The same.
+slurm: install
+	tests/guest/slurm/run
 
 # As root, with QEMU and the git history.
 upgrade: install

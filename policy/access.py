@@ -8,7 +8,7 @@ from rackbank.common.errors import Failure, quoted
 from rackbank.policy.classes import JobRules, Policy, ServiceClass, ancestry
 from rackbank.policy.matching import CgroupMatcher
 from rackbank.policy.owners import ACCOUNT, NAMESPACE, VARIABLES, Owner
-from rackbank.policy.templates import INSTANCES_MAX, OWNER_MATCH_KINDS
+from rackbank.policy.templates import INSTANCES_MAX, USER_MATCH_KINDS
 
 _matcher = lru_cache(maxsize=1)(CgroupMatcher)
 
@@ -114,7 +114,7 @@ def _matches_user(policy: Policy, each: ServiceClass, owner: Owner) -> bool | No
         return True
     if _finds(match, owner) or any(map(matcher.is_for_all_logins, tables)):
         return each.name in ancestry(_login_classes(policy)(owner) or each.name)
-    return False if match and all(kind in OWNER_MATCH_KINDS for kind, _ in match) else None
+    return False if match and all(kind in USER_MATCH_KINDS for kind, _ in match) else None
 
 
 def _finds(
@@ -125,5 +125,5 @@ def _finds(
         name == glob if exactly else fnmatchcase(name, glob)
         for kind, globs in match
         for glob in globs
-        for name in names.get(kind, ())
+        for name in names.get(kind.removeprefix("slurm_"), ())
     )

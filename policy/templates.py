@@ -27,8 +27,9 @@ from rackbank.policy.workloads import Workload
 DEFAULT_CLASS = "default"
 """The class that adopts whatever no `match` finds."""
 OWNER_MATCH_KINDS = frozenset({"users", "groups"})
+USER_MATCH_KINDS = OWNER_MATCH_KINDS | {"slurm_users", "slurm_groups"}
 _EXCEPTION_KINDS = {
-    **dict.fromkeys((USER, GROUP), OWNER_MATCH_KINDS | {"slurm_users", "slurm_groups"}),
+    **dict.fromkeys((USER, GROUP), USER_MATCH_KINDS),
     NAMESPACE: frozenset({"namespaces"}),
     ACCOUNT: frozenset({"slurm_accounts"}),
 }

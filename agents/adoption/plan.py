@@ -32,6 +32,10 @@ def local_adoption_plan(policy: Policy, scanner: CgroupScanner) -> Json:
     elapsed_s, after = time.monotonic() - began_at, _usage_s(listed)
     usage = {p: round((after[p] - before[p]) / elapsed_s, 3) for p in after.keys() & before}
     warnings = list(assignment.conflicts)
+    if matcher.finds_jobs:
+        from rackbank.agents.slurm.cores import cores_by_job, nothing_to_decide
+
+        warnings += filter(None, [nothing_to_decide(cores_by_job(assignment.units, handles))])
     if scanner.is_truncated:
         warnings.append(f"only the first {CGROUPS_MAX:,} cgroups are looked at")
     units = [

@@ -24,12 +24,12 @@ class NodeCpus:
     def __init__(self, work: Cgroup | None = None, pinned: frozenset[int] | None = None) -> None:
         self.pinned = pinned
         self._cpuset_files = list(_cpuset_files(work))
-        self._isolated = _read_list(f"{SYSTEM_CPUS}/isolated")
+        self._isolated = read_cpu_list(f"{SYSTEM_CPUS}/isolated")
 
     def usable(self) -> frozenset[int]:
         """The CPUs to which work could be pinned."""
-        online = _read_list(f"{SYSTEM_CPUS}/online") or frozenset(range(os.cpu_count() or 1))
-        cpuset = next(filter(None, map(_read_list, self._cpuset_files)), online)
+        online = read_cpu_list(f"{SYSTEM_CPUS}/online") or frozenset(range(os.cpu_count() or 1))
+        cpuset = next(filter(None, map(read_cpu_list, self._cpuset_files)), online)
         return online & cpuset or online
 
     def current(self) -> frozenset[int]:
@@ -41,7 +41,7 @@ class NodeCpus:
         """The affinity for new work. It includes CPUs that may come on line later."""
         if self.pinned:
             return self.current() | self.pinned
-        return self.current() | (_read_list(f"{SYSTEM_CPUS}/possible") - self._isolated)
+        return self.current() | (read_cpu_list(f"{SYSTEM_CPUS}/possible") - self._isolated)
 
 
 def _cpuset_files(work: Cgroup | None) -> Iterator[str]:
@@ -57,7 +57,7 @@ def _cpuset_files(work: Cgroup | None) -> Iterator[str]:
             yield f"{each}/cpuset.cpus.effective"
 
 
-def _read_list(path: str) -> frozenset[int]:
+def read_cpu_list(path: str) -> frozenset[int]:
     """Reads the kernel's list format, such as 0-3,8. A missing file is an empty list."""
     try:
         ranges = [part.split("-") for part in read(path).replace(",", " ").split()]

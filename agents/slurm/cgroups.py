@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rackbank.agents.adoption.owners import sole_user, uids_in
+from rackbank.agents.adoption.scanner import inode_of
 from rackbank.agents.cgroups.cgroup import Cgroup
 from rackbank.agents.directory import directory
 from rackbank.agents.slurm.controller import JOBS_MAX, Controller, JobRecord, controller
@@ -81,7 +82,7 @@ class JobCgroups:
         )
 
     def _look_at(self, path: str, cgroup: Cgroup | None) -> _Seen:
-        seen, inode = self._seen.pop(path, None), Path(cgroup.cpu).stat().st_ino if cgroup else 0
+        seen, inode = self._seen.pop(path, None), inode_of(cgroup) if cgroup else 0
         if seen and inode and seen.inode not in (0, inode):
             self._controller.forget(seen.key)
             seen = None

@@ -26,7 +26,9 @@ _time_option = partial(click.option, metavar="TIME", show_default=True)
 @_time_option("--until", default="now", help="The same.")
 @click.option("--during", metavar="SPAN", help='One day, week, month or year: "last month".')
 @options.choice_option(
-    "--by", ["class", "user", "group", "node", "rack"], help="What each row sums."
+    "--by",
+    ["class", "user", "group", "namespace", "account", "node", "rack"],
+    help="What each row sums.",
 )
 @options.flag("--subtotals", help="Add a row for each parent class, such as bio/*.")
 @options.flag("--csv", "as_csv", help="Print CSV.")

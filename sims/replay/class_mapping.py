@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Mapping
 
 from rackbank.policy.classes import Policy, ServiceClass, ancestry, effective_leaf
 from rackbank.policy.matching import CgroupMatcher, CgroupTree
-from rackbank.policy.owners import GROUP, NO_OWNER, USER, Account, Owner
+from rackbank.policy.owners import ACCOUNT, GROUP, NAMESPACE, NO_OWNER, USER, Account, Owner
 from rackbank.policy.templates import has_variable
+from rackbank.policy.workloads import SLURM_KINDS, Pod, SlurmJob, Workload
 
 FindUser = Callable[[str], Owner | None]
 """Looks a user up in the directory, by name or by id."""
@@ -23,11 +24,13 @@ def map_classes(
 
     With `adopting`, a class with a `match` is assumed to hold only matched work. That work follows
     the patterns if they all move to one other class, as when a class is renamed. If the class is
-    one user's, the work goes wherever that user's logins would.
+    one user's, the work goes wherever that user's logins would. So too for a namespace's pods.
     """
     moved = moved_matches(before, after) if adopting else {}
     rules_change = adopting and (moved or changed_matches(before, after))
     matcher, tables = CgroupMatcher(after) if rules_change else None, before.tables
+
+    has_labels = any(kind == "pod_labels" for e in after.tables.values() for kind, _ in e.match)
 
     def leaf_of(name: str) -> str:
         each = before.find(name)
@@ -37,10 +40,21 @@ def map_classes(
         known = find_user(user) if user else None
         owner = known or _owner_from_name(each, user)
         table = _matching_table(before, tables, name)
-        if matcher and known and table and (leaf := _class_of_logins(matcher, known)):
+        work = _workload_of(each)
+        is_jobs = table and all(kind in SLURM_KINDS for kind, _ in tables[table].match)
+        if matcher and isinstance(work, Pod) and not has_labels:
+            if leaf := matcher.class_of_workload(CgroupTree("/", workload=work)):
+                return leaf
+        elif (
+            matcher
+            and known
+            and table
+            and not is_jobs
+            and (leaf := _class_of_logins(matcher, known))
+        ):
             return leaf
-        destination = moved.get(table or "") or _surviving_place(before, after, each, owner)
-        return after.leaf_for(destination, owner) if destination else effective_leaf(after, name)
+        place = moved.get(table or "") or _surviving_place(before, after, each, owner)
+        return after.leaf_for(place, owner, work) if place else effective_leaf(after, name)
 
     return {name: leaf_of(name) for name in names}
 
@@ -56,9 +70,20 @@ def _user_of(each: ServiceClass) -> str | None:
     if (user := each.owners.get(USER)) and user != NO_OWNER:
         return user.removeprefix("uid~")
     match each.match:
-        case (("users", (user,)),) if not {*user} & {*"*?["}:
+        case (("users" | "slurm_users", (user,)),) if not {*user} & {*"*?["}:
             return user
     return None
+
+
+def _workload_of(each: ServiceClass) -> Workload | None:
+    """A pod or a job that stands for a class's work, if that is one namespace's or account's."""
+    names = {variable: name for variable, name in each.owners.items() if name != NO_OWNER}
+    match each.match:
+        case (("namespaces" | "slurm_accounts" as kind, (name,)),) if not {*name} & {*"*?["}:
+            names.setdefault(NAMESPACE if kind == "namespaces" else ACCOUNT, name)
+    if NAMESPACE in names:
+        return Pod(names[NAMESPACE])
+    return SlurmJob("", names[ACCOUNT]) if ACCOUNT in names else None
 
 
 def _owner_from_name(each: ServiceClass, user: str | None) -> Owner | None:

@@ -135,3 +135,10 @@ def test_a_user_gets_no_second_share_by_running_work_among_pods_or_jobs(template
     policy = policy_of({template: ""})
     with pytest.raises(Failure, match="is for"):
         require_access(policy, own_class(policy, template, ANA), ANA)
+
+
+def test_a_template_for_one_groups_jobs_is_closed_to_other_users():
+    policy = policy_of({"bio": 'slurm_groups = ["bio"]', "bio/{user}": ""})
+    require_access(policy, "bio/ana", ANA)
+    with pytest.raises(Failure, match="isn't open"):
+        require_access(policy, "bio/bo", BO)

@@ -33,6 +33,9 @@ EVERYONE = 'match = { users = ["*"] }'
         ({"{group}/{user}": ""}, {"{group}": ""}, "lab/ana", "lab"),
         ({"{group}/{user}": ""}, {"u": "", "u/{group}/{user}": ""}, "lab/ana", "u/lab/ana"),
         ({"{group}": ""}, {"{group}/{user}": ""}, "lab", "lab/no~owner"),
+        ({"{namespace}": ""}, {"k": "", "k/{namespace}": ""}, "team-a", "k/team-a"),
+        ({"{account}/{user}": ""}, USERS, "genes/ana", "ana"),
+        ({"{account}/{user}": ""}, {"{account}": ""}, "genes/ana", "genes"),
         (BIO, {"u": "", "u/bio": "", "u/bio/{user}": "", "u/{user}": ""}, "bio/bo", "u/bio/bo"),
     ],
 )
@@ -52,6 +55,25 @@ def test_users_go_where_the_new_policy_would_adopt_their_logins():
         ["ana", "cy", "left"], before, after, adopting=True, find_user=directory.get
     )
     assert mapped == {"ana": "bio/ana", "cy": "chem/cy", "left": "left"}
+
+
+PODS, JOBS = 'match.namespaces = ["*"]', 'match.slurm_partitions = ["*"]'
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "name", "leaf"),
+    [
+        ({"{namespace}": PODS}, {"k": PODS, "k/{namespace}": ""}, "a", "k/a"),
+        ({"{namespace}": PODS}, {"{namespace}": PODS, "w": 'match.namespaces = ["a"]'}, "a", "w"),
+        ({"w": 'match.namespaces = ["a"]'}, {"{namespace}": PODS}, "w", "a"),
+        ({"{account}/{user}": JOBS}, {"{user}/{account}": JOBS}, "genes/ana", "ana/genes"),
+        ({"j": JOBS, "j/{user}": ""}, {"j": JOBS, "j/{user}": "", "p": EVERYONE}, "j/ana", "j/ana"),
+    ],
+)
+def test_pods_and_jobs_follow_their_owners_and_not_anyones_logins(before, after, name, leaf):
+    find_user = {"ana": Owner(Account(1001, "ana"))}.get
+    mapped = map_classes([name], policy(before), policy(after), adopting=True, find_user=find_user)
+    assert mapped == {name: leaf}
 
 
 def test_a_templates_match_moves_as_a_classes_does():
