@@ -12,6 +12,9 @@ process ends:
 
 As root under systemd the shell is a transient service, which nothing done to the agent's own unit
 can reach. Elsewhere it is a child in a session of its own.
+
+In a pod the child is also moved out of the container's cgroup, and so survives the container, whose
+files it keeps mounted. It restores the originals, since the agent may have been uninstalled.
 """
 
 import contextlib
@@ -24,7 +27,6 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from subprocess import DEVNULL
 
 import trio
 
@@ -33,7 +35,7 @@ from rackbank.agents.cgroups.home import has_systemd
 from rackbank.agents.folders import folder_error
 from rackbank.agents.logs import log
 from rackbank.banking.weights import Controls
-from rackbank.common.errors import Failure, RackbankError
+from rackbank.common.errors import Failure, RackbankError, listed
 from rackbank.hierarchy.tree.children import LINGER_PERIODS
 
 GRACE_S_MIN, GRACE_S_MAX = 5.0, 60.0
@@ -62,9 +64,10 @@ trap "" TERM INT HUP
 class CleanupProcess:
     """The agent's side of the cleanup process. Create it before any weight or quota is read."""
 
-    def __init__(self, state: Path, cluster: Path, period_s: float) -> None:
+    def __init__(self, state: Path, cluster: Path, period_s: float, in_pod: bool = False) -> None:
         """Waits for a shell that is undoing an earlier agent's settings to finish."""
         self._state, self._cluster = state.absolute(), cluster.absolute()
+        self._in_pod = in_pod
         self._grace_s = min(max(GRACE_S_MIN, LINGER_PERIODS * period_s), GRACE_S_MAX)
         try:
             self._lock = os.open(state / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
@@ -100,12 +103,15 @@ class CleanupProcess:
         """Leaves the rest to the shell. If that might not survive, does its work at once."""
         is_exposed = self._is_supervised and (self._child is not None or not _may_use_systemd())
         if self._is_needed():
-            if _is_running(self._state) and not is_exposed:
+            if _is_running(self._state) and not (is_exposed or self._in_pod):
                 return
             from rackbank.agents.adoption.release import NodeRelease
 
             try:
-                NodeRelease(self._state).leave_plain(self._cluster)
+                if not self._in_pod:
+                    NodeRelease(self._state).leave_plain(self._cluster)
+                elif faults := NodeRelease(self._state).restore().faults:
+                    raise Failure(listed(faults))
             except (OSError, RackbankError) as error:
                 log.warning("cleanup_failed", reason=str(error))
                 return
@@ -123,13 +129,16 @@ class CleanupProcess:
 
     def _command(self) -> list[str]:
         state = self._state
-        undo = [sys.executable, "-m", "rackbank", "release", "--plain"]
-        undo += [f"--state={state}", f"--cluster={self._cluster}"]
+        plain = ["release", "--plain", f"--state={state}", f"--cluster={self._cluster}"]
+        undo = [sys.executable, "-m", "rackbank"]
+        undo += ["chart", "restore", str(state)] if self._in_pod else plain
         shell = ["/bin/sh", "-c", _SCRIPT, "rackbank-cleanup", str(state / _LOCK)]
         return [*shell, str(state / _PID), f"{self._grace_s:g}", *undo]
 
     def _is_outdated(self) -> bool:
         """Whether an earlier agent's shell has another command, as after an upgrade."""
+        if self._in_pod:  # Its container is gone, and its image may soon be.
+            return _is_running(self._state)
         with contextlib.suppress(OSError, ValueError):
             if _is_running(self._state):
                 words = Path(f"/proc/{int((self._state / _PID).read_bytes())}/cmdline").read_bytes()
@@ -141,7 +150,7 @@ class CleanupProcess:
         try:
             (self._state / _PID).touch(0o600)  # Or any user could hold its lock.
             # A service fails if the agent's unit has its own view of the files.
-            if not (_may_use_systemd() and self._start_service(command)):
+            if self._in_pod or not (_may_use_systemd() and self._start_service(command)):
                 self._start_child(command)
         except (OSError, subprocess.TimeoutExpired, Failure) as error:
             log.warning("cleanup_failed", reason=str(error))
@@ -160,14 +169,22 @@ class CleanupProcess:
 
     def _start_child(self, command: list[str]) -> None:
         with (self._state / _LOG).open("wb") as errors:
-            self._child = subprocess.Popen(
-                command,
-                stdin=DEVNULL,
+            child = self._child = subprocess.Popen(
+                # It waits for a line, so that it has no children yet if it has to be moved.
+                ["/bin/sh", "-c", 'read -r _ && exec "$@"', "rackbank-cleanup", *command],
+                stdin=subprocess.PIPE,
                 stdout=errors,
                 stderr=errors,
                 cwd="/",
                 start_new_session=True,
             )
+        assert child.stdin
+        with child.stdin:
+            if self._in_pod:
+                from rackbank.agents.kubernetes.container import move_out_of_container
+
+                move_out_of_container(child.pid)
+            child.stdin.write(b"\n")
         if not self._has_started():
             raise Failure(f"the cleanup process didn't start; see {self._state / _LOG}")
 

@@ -87,6 +87,8 @@ class ClusterConfig(TomlTable):
     seeds: list[Annotated[str, checked_by(check_address)]] = Field(
         default_factory=list, max_length=SEEDS_MAX
     )
+    from_chart: bool = False
+    """Whether the Helm chart wrote the folder. Its first documents then have no signature."""
 
     @property
     def names_other_machines(self) -> bool:
@@ -119,12 +121,15 @@ class ClusterFolder:
     def load_documents(self) -> DocumentStore:
         """The signed documents that a member starts with."""
         first_key = decode_key(self.configuration.operator_public_key)
-        authority = Authority(self.configuration.id, (first_key,))
-        path = self.path / FIRST_POLICY
+        policy = _load_document(self.path / FIRST_POLICY, "policy")
+        path = self.path / FIRST_MODE
+        modes = [_load_document(path, "mode")] if path.exists() else []
+        trusted = (policy, *modes) if self.configuration.from_chart else ()
+        authority = Authority(self.configuration.id, (first_key,), trusted=trusted)
         try:
-            authority.check(policy := _load_document(path, "policy"))
+            path = self.path / FIRST_POLICY
+            authority.check(policy)
             path = self.path / FIRST_MODE
-            modes = [_load_document(path, "mode")] if path.exists() else []
             documents = DocumentStore(authority, policy, *modes)
             if (path := self.path / EARLIER_POLICIES).exists():
                 documents.load(json_files.load(path, EarlierPolicies).policies)
@@ -137,6 +142,11 @@ class ClusterFolder:
     def operator_key(self, purpose: str) -> Ed25519PrivateKey:
         """Reads the current operator key. `purpose` names what is to be changed, for the error."""
         path = self.path / OPERATOR_KEY
+        if self.configuration.from_chart and not path.exists():
+            raise Failure(
+                f"changing the {purpose} needs the operator key, which no agent's pod has; "
+                "set the policy and the mode with `helm upgrade`"
+            )
         if not os.access(path, os.R_OK):
             raise Failure(
                 f"changing the {purpose} needs the operator key, and {path} can't be read; "

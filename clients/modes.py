@@ -58,6 +58,11 @@ class ModeEditor:
             return self._publish(self._modes.everywhere(mode))
         return self._publish(self._modes.with_override(self._member_names([hostlist]), mode))
 
+    def replace_modes(self, modes: Modes) -> Json:
+        """Sets every node's mode. Version 1 is signed anew, since a chart's may differ by node."""
+        wanted = replace(modes, drained=self._modes.drained)
+        return self._publish(wanted, even_if_equal=self._version == 1)
+
     def drain(self, hostlists: Sequence[str]) -> Json:
         """Drains members, then waits for them to hand over their seats and migrate their VMs."""
         names = self._member_names(hostlists)
@@ -75,8 +80,9 @@ class ModeEditor:
         names = self._member_names(hostlists)
         return self._publish(replace(self._modes, drained=self._modes.drained - names))
 
-    def _publish(self, modes: Modes) -> Json:
-        result: Json = {"version": self._version, "changed": modes != self._modes, "warnings": []}
+    def _publish(self, modes: Modes, *, even_if_equal: bool = False) -> Json:
+        is_change = even_if_equal or modes != self._modes
+        result: Json = {"version": self._version, "changed": is_change, "warnings": []}
         if result["changed"]:
             signer = ClusterFolder.open(self._folder)
             document = signer.sign("mode", self._version + 1, modes.text())

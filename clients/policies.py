@@ -42,6 +42,11 @@ class PolicyChange:
         self._in_force = ask(folder, "GetDocuments")["policy"]
         self._before = parse_policy(self._in_force["text"], "the policy in force")
 
+    @property
+    def version(self) -> int:
+        """That of the policy in force."""
+        return int(self._in_force["version"])
+
     def changes(self) -> list[Json]:
         return changes_between(self._before, self._after)
 
@@ -95,7 +100,13 @@ class PolicyChange:
             "warnings": warnings,
         }
 
-    def apply(self, check_version: int | str | None, *, resolve_conflicts: bool = False) -> Json:
+    def apply(
+        self,
+        check_version: int | str | None,
+        *,
+        resolve_conflicts: bool = False,
+        even_if_equal: bool = False,
+    ) -> Json:
         """Signs and publishes the new policy, unless it equals the policy in force.
 
         With `resolve_conflicts`, an equal policy is signed again if that resolves a conflict
@@ -108,7 +119,7 @@ class PolicyChange:
                 "applied it; run `rackbank policy plan` again"
             )
         conflicts = in_force.get("conflicts", [])
-        if self._before == self._after and not (resolve_conflicts and conflicts):
+        if self._before == self._after and not (even_if_equal or (resolve_conflicts and conflicts)):
             return {"version": version, "changed": False, "warnings": []}
         warnings = self._warnings(self._shares())
         parents = [*in_force.get("stamp", ())[1:], *conflicts]

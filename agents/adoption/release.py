@@ -83,6 +83,13 @@ class NodeRelease:
             result = self._restore()
         return replace(result, faults=faults + result.faults)
 
+    def restore(self) -> ReleaseResult:
+        """Like `release`, but the next agent may govern the node again."""
+        if running_pid(self._state) not in (None, os.getpid()):
+            raise Failure("the agent still runs, and would steer again; use `release`")
+        with _needing_root():
+            return self._restore()
+
     def undo(self) -> bool:
         """Lets the agent write weights again. Returns whether the node was released."""
         was_set = self._marker.is_set()

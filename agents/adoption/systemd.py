@@ -5,7 +5,9 @@ systemd. Properties are set for the runtime only, so a reboot undoes them.
 """
 
 import contextlib
+import os
 import re
+import socket
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -74,6 +76,14 @@ class Systemd:
         properties = [(_PROPERTIES[kind], ("t", value))]
         self._call(*_MANAGER, "SetUnitProperties", "sba(sv)", unit, True, properties)
 
+    def start_scope(self, unit: str, pid: int, slice_name: str, description: str) -> None:
+        """Has systemd move a process into a new scope, soon after this returns."""
+        texts = {"Slice": slice_name, "Description": description}
+        properties = [("PIDs", ("au", [pid])), *((key, ("s", v)) for key, v in texts.items())]
+        self._call(
+            *_MANAGER, "StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", properties, []
+        )
+
     def has_drop_in(self, unit: str, kind: SettingKind) -> bool:
         """Whether the property was set for the runtime, which systemd records in a file."""
         return any(path.exists() for path in self._drop_ins(unit, kind))
@@ -101,14 +111,11 @@ class Systemd:
 
     def _call(self, path: str, interface: str, method: str, signature: str, *body: object) -> Any:
         import jeepney  # Only an agent that adopts pays for it.
-        from jeepney.io.blocking import open_dbus_connection
 
         address = jeepney.DBusAddress(path, _SERVICE, interface)
         message = jeepney.new_method_call(address, method, signature, body)
         try:
-            if not self._connection:
-                self._connection = open_dbus_connection("SYSTEM", auth_timeout=BUS_TIMEOUT_S)
-            reply = self._connection.send_and_get_reply(message, timeout=BUS_TIMEOUT_S)
+            reply = self._exchange(message)
         except (OSError, ValueError, RuntimeError, jeepney.DBusErrorResponse) as error:
             self.close()
             reason = str(error) or "it is silent"
@@ -121,6 +128,40 @@ class Systemd:
         name = reply.header.fields.get(jeepney.HeaderFields.error_name)
         error_class = NoSuchUnit if name in _UNKNOWN_UNIT else SystemdRefused
         raise error_class(f"systemd refused {method}: {' '.join(map(str, reply.body))}")
+
+    def _exchange(self, message: Any) -> Any:
+        from jeepney.io.blocking import open_dbus_connection
+
+        try:
+            if not self._connection:
+                self._connection = open_dbus_connection("SYSTEM", auth_timeout=BUS_TIMEOUT_S)
+        except FileNotFoundError:  # Some systems, such as kind's nodes, run no bus.
+            if not (private := self._runtime / "private").exists():
+                raise
+            return _exchange_directly(private, message)
+        return self._connection.send_and_get_reply(message, timeout=BUS_TIMEOUT_S)
+
+
+def _exchange_directly(path: Path, message: Any) -> Any:
+    """Makes one call on systemd's own socket, where an idle connection would fill with signals."""
+    import jeepney
+
+    with socket.socket(socket.AF_UNIX) as channel:
+        channel.settimeout(BUS_TIMEOUT_S)
+        channel.connect(str(path))
+        # systemd may overlook a message that comes with BEGIN, so that goes with the greeting.
+        user = str(os.geteuid()).encode().hex()
+        channel.sendall(f"\0AUTH EXTERNAL {user}\r\nBEGIN\r\n".encode())
+        with channel.makefile("rb") as received:
+            if not received.readline(1024).startswith(b"OK "):
+                raise ConnectionRefusedError("only root may use its private socket")
+            channel.sendall(message.serialise(serial=1))
+            parser = jeepney.Parser()
+            while data := received.read1():
+                for each in parser.feed(data):
+                    if each.header.fields.get(jeepney.HeaderFields.reply_serial) == 1:
+                        return each
+    raise ConnectionResetError("it closed the connection")
 
 
 def _last_assignment(kind: SettingKind, files: Iterable[Path]) -> int | None:

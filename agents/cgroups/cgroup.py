@@ -5,6 +5,8 @@ No other module knows the names or units of those files. See the kernel's `admin
 """
 
 import contextlib
+import functools
+import glob
 import itertools
 import math
 import os
@@ -26,6 +28,7 @@ _DEPTH_MAX = 32
 _UNIFIED = ""
 """How `/proc/PID/cgroup` names the v2 hierarchy's controllers."""
 _SELF = Path("/proc/self")
+_PROCS = "cgroup.procs"
 
 
 def read(path: str) -> str:
@@ -286,9 +289,32 @@ def find_folders(
             wanted = PurePosixPath(path or own_path)
             # In a container, a mount may show only a subtree.
             for root, mount_point in mounts.get(controller, ()):
-                if wanted.is_relative_to(root) and ".." not in wanted.parts:
+                if _is_above_namespace(root):
+                    found = path or _path_on_host(mount_point, root, own_path, pid or os.getpid())
+                    if found:
+                        folders[controller] = str(mount_point / found.lstrip("/"))
+                elif wanted.is_relative_to(root) and ".." not in wanted.parts:
                     folders[controller] = str(mount_point / wanted.relative_to(root))
     return folders
+
+
+def _is_above_namespace(root: str) -> bool:
+    """Whether a mount is the host's, in a cgroup namespace. Its root then reads as /../.. or so."""
+    return set(root.split("/")) == {"", ".."}
+
+
+@functools.lru_cache(maxsize=64)
+def _path_on_host(mount_point: PurePosixPath, root: str, seen: str, pid: int) -> str | None:
+    """The host's path for a process's cgroup, of which a cgroup namespace hides the first parts."""
+    parts = PurePosixPath(seen).parts[1:]
+    hidden, rest = root.count("..") - parts.count(".."), [part for part in parts if part != ".."]
+    for file in Path(mount_point).glob(
+        "/".join([*["*"] * hidden, *map(glob.escape, rest), _PROCS])
+    ):
+        with contextlib.suppress(OSError):
+            if str(pid) in read(str(file)).split():
+                return "/" + "/".join(file.parent.relative_to(mount_point).parts)
+    return None
 
 
 def _mounts(mountinfo: str) -> dict[str, list[tuple[str, PurePosixPath]]]:

@@ -95,7 +95,10 @@ class CgroupEnforcer:
         pinned: frozenset[int] | None,
         use_pressure: bool,
         stat_path: str = "/proc/stat",
+        in_pod: bool = False,
     ) -> None:
+        """An agent that is `in_pod` starts no work, and never makes its home."""
+        self._in_pod = in_pod
         self.home, self._cpus_max, self._stat_path = home, cpus, stat_path
         self._node_cpus = NodeCpus(home.work, pinned)
         self.metering = MeterContext(frozenset(), use_pressure)
@@ -173,7 +176,7 @@ class CgroupEnforcer:
         return {name: (group.inode, group.usage.last) for name, group in self._classes.items()}
 
     def enforce(self, controls: Controls | None) -> None:
-        self._set_has_home(controls is not None or bool(self._classes))
+        self._set_has_home((controls is not None and not self._in_pod) or bool(self._classes))
         work = self.home.work
         weights = dict.fromkeys(self._classes, work.default_weight)
         if controls:
@@ -192,6 +195,8 @@ class CgroupEnforcer:
                 log.warning("enforcing_failed", service_class=name, reason=str(error))
 
     def prepare(self, name: str) -> None:
+        if self._in_pod:
+            raise Failure("an agent in a pod governs only pods; run the command in one")
         self._has_home &= self.home.work.exists()  # An administrator may have stopped its scope.
         self._set_has_home(True)
         if name not in self._classes or not self._classes[name].cgroup.exists():

@@ -34,5 +34,9 @@ class AgentOptions:
     node_labels: tuple[str, ...] = ()
     health_check: Path | None = None
     notice_user: str | None = None
+    kubeconfig: Path | None = None
+    kubernetes_node: str | None = None
+    chart: Path | None = None
+    """The folder that the Helm chart mounts, if the agent runs in one of its pods."""
     dev_uid: int | None = None
     """A dev cluster's owner, who may run jobs although the policy doesn't enable them."""

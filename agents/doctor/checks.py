@@ -129,7 +129,9 @@ def _check_cgroups(member: CheckedMember) -> Finding:
 
 
 def _check_delegation(member: CheckedMember) -> Finding | None:
-    if member.greeting:  # A running agent has passed this, perhaps with more rights than we have.
+    if (
+        member.greeting or member.chart
+    ):  # A running agent has passed this, perhaps with more rights than we have.
         return None
     parent = check_home_parent(member.cgroup)
     return ok(f"the agent may make cgroups with weights beneath {parent}")
@@ -138,7 +140,8 @@ def _check_delegation(member: CheckedMember) -> Finding | None:
 def _check_scheduler(member: CheckedMember) -> Finding | None:
     name, unload = bpf_scheduler(), "unload it, or load one that implements cpu.weight"
     try:
-        follows = follows_weights(find_cgroup(path=member.cgroup))
+        # The trial makes cgroups, which a pod can't do beneath its own.
+        follows = None if member.chart else follows_weights(find_cgroup(path=member.cgroup))
     except NoWeights:
         return failed("cgroups have no weights", "boot a kernel with CONFIG_FAIR_GROUP_SCHED")
     scheduler = f"the sched_ext scheduler {name}" if name else "the kernel's scheduler"
@@ -216,6 +219,7 @@ def _check_seeds(member: CheckedMember) -> Finding | None:
         return None
     if not member.seeds:
         remedy = f"list some in {CONFIGURATION}, or give --join"
+        remedy = "see the check `kubernetes`" if member.chart else remedy
         return warning("there are none, so this member finds no other by itself", remedy)
     own = member.own_address
     resolved = resolve_seeds(member.seeds, member.folder.configuration.port, own)
@@ -271,8 +275,20 @@ def _check_location(member: CheckedMember) -> Finding | None:
         return warning(f"the agent runs at {actual}, and not at {wanted}", "restart it")
     if actual == DEFAULT_LOCATION:
         remedy = "give --location or --topology, so that managers follow the racks"
+        if member.chart:
+            remedy = "give the node the chart's topologyLabels, and delete the agent's pod"
         return warning(f"{actual}, which it shares with every machine that has none", remedy)
     return ok(actual)
+
+
+def _check_kubernetes(member: CheckedMember) -> Finding | None:
+    """Applies only on a node of Kubernetes. An API server that fails stops no agent."""
+    from rackbank.agents.kubernetes.checkup import check_api
+
+    if member.no_adopt or not (found := check_api(member.kubeconfig, member.kubernetes_node)):
+        return None
+    text, remedy = found
+    return warning(text, remedy) if remedy else ok(text)
 
 
 def _check_agent(member: CheckedMember) -> Finding:
@@ -305,6 +321,8 @@ def _check_mode(member: CheckedMember) -> Finding | None:
     if mode == "observe":
         where = "" if member.is_standalone else " where the operator key is"
         remedy = f"when you are ready, run `rackbank mode banking`{where}"
+        if member.chart:
+            remedy = "when you are ready, run `helm upgrade --reuse-values --set mode=banking`"
         return warning("observe, so nothing is enforced here", remedy)
     return ok(mode)
 
@@ -349,6 +367,7 @@ _CHECKS = {
     "ports": _Check(_check_ports, ("cluster_folder",)),
     "seeds": _Check(_check_seeds, ("cluster_folder", "cluster_key", "ports")),
     "location": _Check(_check_location, ("cluster_folder",)),
+    "kubernetes": _Check(_check_kubernetes, for_nodes=True),
     "agent": _Check(_check_agent, ("cluster_folder",)),
     "mode": _Check(_check_mode, ("cluster_folder",), for_nodes=True),
     "release": _Check(_check_release, ("cluster_folder",), for_nodes=True),

@@ -35,6 +35,8 @@ _RESEND_S = 0.5
 
 def unit_flags(manager_only: bool) -> list[str]:
     """The flags of rackbank-agent, or of rackbank-manager if that is asked for or is alone."""
+    if (in_pod := os.environ.get("RACKBANK_FLAGS", "")).startswith("--chart="):
+        return in_pod.split()
     agent, manager = UNIT_DEFAULTS / "rackbank-agent", UNIT_DEFAULTS / "rackbank-manager"
     if not manager_only and (agent.exists() or not manager.exists()):
         return _read_flags(agent)
@@ -65,14 +67,18 @@ class CheckedMember(AgentOptions):
     def folder(self) -> ClusterFolder:
         return ClusterFolder.open(self.cluster)
 
-    @property
+    @cached_property
     def seeds(self) -> tuple[str, ...]:
+        if self.chart:
+            from rackbank.agents.kubernetes.daemon_set import DaemonSetMember
+
+            return tuple(DaemonSetMember(self).seeds())
         return (*self.join, *self.folder.configuration.seeds)
 
     @property
     def is_standalone(self) -> bool:
         """Whether this is one machine on its own: nothing names another, or a place among them."""
-        if self.join or self.location or self.topology or self.manager_only:
+        if self.join or self.location or self.topology or self.manager_only or self.chart:
             return False
         return not self.folder.configuration.names_other_machines and not self.status["members"][1:]
 

@@ -81,7 +81,7 @@ class ApiAccess:
         host = os.environ.get("KUBERNETES_SERVICE_HOST", "")
         port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
         token = read_text(self.service_account / "token").strip()
-        tls = ssl.create_default_context(cadata=read_text(self.service_account / "ca.crt"))
+        tls = _trusting(read_text(self.service_account / "ca.crt"))
         return ApiCredentials(f"https://{f'[{host}]' if ':' in host else host}:{port}", tls, token)
 
 
@@ -95,7 +95,7 @@ def _from_kubeconfig(path: Path) -> ApiCredentials:
 
     if not str(server := cluster.get("server")).startswith(("https://", "http://")):
         raise BadInput(f"{path}: the server {quoted(server)} won't do; write https://HOST:PORT")
-    tls = ssl.create_default_context(cadata=pem(cluster, "certificate-authority") or None)
+    tls = _trusting(pem(cluster, "certificate-authority"))
     if cluster.get("insecure-skip-tls-verify") is True:
         tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
     certificate, key = pem(user, "client-certificate"), pem(user, "client-key")
@@ -108,6 +108,14 @@ def _from_kubeconfig(path: Path) -> ApiCredentials:
     node = _load_certificate(tls, certificate, key) if certificate else None
     options = cluster.get("tls-server-name"), cluster.get("proxy-url"), node
     return ApiCredentials(str(server).rstrip("/"), tls, token.strip(), *options)
+
+
+def _trusting(authority: str) -> ssl.SSLContext:
+    """Trusts this certificate authority, or else the system's."""
+    tls = ssl.create_default_context(cadata=authority or None)
+    # Since 3.13, Python asks for extensions that many clusters' certificates lack.
+    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return tls
 
 
 def _current_context(path: Path) -> tuple[Json, Json]:

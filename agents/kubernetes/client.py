@@ -1,4 +1,4 @@
-"""A blocking client of the Kubernetes API. See "API Concepts" in Kubernetes' reference.
+"""A blocking client that reads the Kubernetes API. See "API Concepts" in its reference.
 
 Every call raises `Failure`, or `BadInput` for wrong credentials, in one line that names the cause.
 """
@@ -56,13 +56,8 @@ class ApiClient:
     """A watch is renewed after one to two times this. That finds a proxy that has gone silent."""
 
     def get(self, path: str, **query: str | int) -> Json:
-        return self.request("GET", path, query)
-
-    def request(
-        self, method: str, path: str, query: Json | None = None, body: Json | None = None
-    ) -> Json:
         data = bytearray()
-        for chunk in self._chunks(method, path, query or {}, body, self.timeout_s):
+        for chunk in self._chunks(path, query, self.timeout_s):
             data += chunk
             _check_size(data)
         return _parse(data)
@@ -72,7 +67,8 @@ class ApiClient:
         query["limit"] = PAGE_ITEMS
         for _ in range(PAGES_MAX):
             page = self.get(path, **query)
-            if not isinstance(page.get("metadata"), dict) or "items" not in page:
+            items = page.get("items", 0)
+            if not (isinstance(page.get("metadata"), dict) and isinstance(items, list | None)):
                 raise _malformed()
             yield page
             token = page["metadata"].get("continue")
@@ -88,7 +84,7 @@ class ApiClient:
         seconds = max(1, round(self.watch_s * random.uniform(1, 2)))
         query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": seconds}
         query["resourceVersion"], rest = version, bytearray()
-        for chunk in self._chunks("GET", path, query, None, seconds + self.timeout_s / 4):
+        for chunk in self._chunks(path, query, seconds + self.timeout_s / 4):
             rest += chunk
             _check_size(rest)
             if b"\n" not in chunk:
@@ -101,9 +97,7 @@ class ApiClient:
                     raise ApiRefused(item.get("code", 500), str(item.get("message")))
                 yield str(event.get("type")), item
 
-    def _chunks(
-        self, method: str, path: str, query: Json, body: Json | None, limit_s: float
-    ) -> Iterator[bytes]:
+    def _chunks(self, path: str, query: Json, limit_s: float) -> Iterator[bytes]:
         to = self.access.read()
         headers = {"Accept": "application/json", "User-Agent": f"rackbank/{__version__}"}
         headers |= {"Authorization": f"Bearer {to.token}"} if to.token else {}
@@ -112,7 +106,7 @@ class ApiClient:
         deadline = time.monotonic() + limit_s
         try:
             url = httpx.URL(to.server + path, params=query)
-            request = httpx.Request(method, url, headers=headers, json=body, extensions=extensions)
+            request = httpx.Request("GET", url, headers=headers, extensions=extensions)
             with httpx.HTTPTransport(
                 to.tls, proxy=to.proxy, socket_options=_KEEPALIVE
             ) as transport:

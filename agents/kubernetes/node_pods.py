@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 
 from rackbank.agents import json_files
 from rackbank.agents.kubernetes.access import ApiAccess
-from rackbank.agents.kubernetes.pod import Pod, parse_log_folder, parse_pod
+from rackbank.agents.kubernetes.pod import PodRecord, parse_log_folder, parse_pod
 from rackbank.agents.logs import log
 from rackbank.common.aliases import Json
 from rackbank.common.errors import RackbankError
@@ -40,7 +40,7 @@ RETRY_S_MAX = 30.0
 class _PodsFile:
     """The contents of `pods.json`."""
 
-    pods: tuple[Pod, ...]
+    pods: tuple[PodRecord, ...]
 
 
 class NodePods:
@@ -61,9 +61,9 @@ class NodePods:
         self._path = state / PODS_FILE if state and api else None
         saved = json_files.load_or_set_aside(self._path, _PodsFile) if self._path else None
         # The threads replace these tables whole, so readers need no lock.
-        self._live: dict[str, Pod] = {}
+        self._live: dict[str, PodRecord] = {}
         self._ended = {pod.cgroup_uid: pod for pod in saved.pods} if saved else {}
-        self._logged: dict[str, Pod] = {}
+        self._logged: dict[str, PodRecord] = {}
         self._api_changes = self._log_changes = self._saved_changes = 0
         self._closed = threading.Event()
         self.is_current = False
@@ -82,7 +82,7 @@ class NodePods:
 
         return cls(ApiClient(access), state)
 
-    def get(self, uid: str) -> Pod | None:
+    def get(self, uid: str) -> PodRecord | None:
         """The pod whose cgroup has this UID, written with `-` as in the API."""
         return self._live.get(uid) or self._ended.get(uid) or self._logged.get(uid)
 
@@ -128,11 +128,11 @@ class NodePods:
                     self._apply(kind, item)
                 self._set_problem(None)
             except RackbankError as error:
-                is_refusal = isinstance(error, ApiRefused)
-                wait_s = error.retry_after_s if isinstance(error, ApiRefused) else 0.0
+                refusal = error if isinstance(error, ApiRefused) else None
+                wait_s = refusal.retry_after_s if refusal else 0.0
                 # Only a list shows that the server is back: a watch may be silent for minutes.
                 version = ""
-                if not (is_refusal and getattr(error, "status", 0) == 410):
+                if not (refusal and refusal.status == 410):  # Its version has only expired.
                     self._set_problem(str(error))
             if self.is_current and time.monotonic() - began_at > RETRY_S_MAX:
                 retry_s = self._tick_s
@@ -142,7 +142,7 @@ class NodePods:
 
     def _list(self, api: "ApiClient", selector: str) -> str:
         """Replaces all that is known, once the last page has come. Returns the list's version."""
-        live: dict[str, Pod] = {}
+        live: dict[str, PodRecord] = {}
         for page in api.pages(PODS_PATH, fieldSelector=selector):
             for item in page["items"] or ():
                 if (pod := _parsed(item)) and not _has_finished(item):
@@ -161,7 +161,7 @@ class NodePods:
                 del live[pod.cgroup_uid]
             self._replace(live)
 
-    def _replace(self, live: dict[str, Pod]) -> None:
+    def _replace(self, live: dict[str, PodRecord]) -> None:
         if live != self._live:
             ended = [each for each in (self._ended | self._live).items() if each[0] not in live]
             before = self._ended
@@ -212,14 +212,14 @@ def _selector(api: "ApiClient") -> str:
     return f"spec.nodeName={api.access.node_name()}"
 
 
-def _add(live: dict[str, Pod], pod: Pod) -> None:
+def _add(live: dict[str, PodRecord], pod: PodRecord) -> None:
     """A pod that claims to mirror another pod's UID never takes its place."""
     known = live.get(pod.cgroup_uid)
     if (not pod.config_hash or known.config_hash) if known else len(live) < PODS_MAX:
         live[pod.cgroup_uid] = pod
 
 
-def _parsed(item: Json) -> Pod | None:
+def _parsed(item: Json) -> PodRecord | None:
     try:
         return parse_pod(item)
     except ValueError as error:

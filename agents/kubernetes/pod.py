@@ -24,7 +24,7 @@ _MIRROR = "kubernetes.io/config.mirror"
 
 
 @dataclass(frozen=True, slots=True)
-class Pod:
+class PodRecord:
     """One pod. If only its log folder has been seen, all but its names are None."""
 
     uid: str
@@ -45,7 +45,7 @@ class Pod:
         return self.config_hash or self.uid
 
 
-def parse_pod(item: Json) -> Pod:
+def parse_pod(item: Json) -> PodRecord:
     """Reads a pod as the API gives it. Raises `ValueError` if it is malformed."""
     try:
         meta, spec, status = item["metadata"], item["spec"], item.get("status") or {}
@@ -59,14 +59,14 @@ def parse_pod(item: Json) -> Pod:
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"malformed pod: {error!r}") from None
     qos = qos if qos in ("Guaranteed", "Burstable", "BestEffort") else None
-    return Pod(uid, namespace, name, labels, request, limit, qos, config_hash or None)
+    return PodRecord(uid, namespace, name, labels, request, limit, qos, config_hash or None)
 
 
-def parse_log_folder(name: str) -> Pod | None:
+def parse_log_folder(name: str) -> PodRecord | None:
     """Reads the name of a folder in /var/log/pods. No namespace or pod has `_` in its name."""
     match name.split("_"):
         case [namespace, pod, uid] if namespace and pod and uid:
-            return Pod(uid, namespace, pod)
+            return PodRecord(uid, namespace, pod)
     return None
 
 

@@ -23,6 +23,7 @@ from rackbank.common.errors import BadInput, RackbankError
 _COMMANDS_BY_MODULE = {
     "admin": ["init", "completion", "mode", "drain", "undrain", "members", "keys"],
     "agent": ["agent"],
+    "chart": ["chart"],
     "dev": ["dev", "demo"],
     "doctor": ["doctor"],
     "history": ["usage", "history"],

@@ -3,6 +3,7 @@
 This module stays loaded in every running agent, so it holds no other command.
 """
 
+import re
 import socket
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,12 @@ from rackbank.topology.hostlist import expand_hostlist
 from rackbank.topology.location import DEFAULT_LOCATION, parse_location, parse_member_name
 
 _ADDRESS = options.Parsed("address", check_address)
+
+
+def _node_name(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", text):
+        raise BadInput(f"{quoted(text)} won't do; write it as `kubectl get nodes` does")
+    return text
 
 
 @click.command()
@@ -71,6 +78,18 @@ _ADDRESS = options.Parsed("address", check_address)
 @click.option(
     "--notice-user", metavar="USER", help="Who runs the policy's notice command. Default: nobody."
 )
+@click.option(
+    "--kubeconfig",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="For reading this node's pods. Default: the kubelet's.",
+)
+@click.option(
+    "--kubernetes-node",
+    type=options.Parsed("name", _node_name),
+    help="This node's name there. Default: that in the kubelet's certificate, or the host's.",
+)
+@click.option("--chart", type=click.Path(path_type=Path), hidden=True)
 @click.option("--dev-uid", type=click.IntRange(0), hidden=True)
 @click.option(
     "--http",
@@ -105,7 +124,8 @@ def agent(folder: str | None, log_json: bool, **flags: Any) -> None:
     flags["pinned"] = None if (pin := flags.pop("pin")) is None else _cpu_ids(pin)
     flags["use_pressure"] = not flags.pop("no_pressure")
     flags["node_labels"] = tuple(sorted(set(flags["node_labels"])))
-    flags["health_check"] = flags["health_check"] and flags["health_check"].absolute()
+    for name in ("health_check", "kubeconfig"):
+        flags[name] = flags[name] and flags[name].absolute()
     for name in ("topology", "http_token_file"):
         flags[name] = None if flags[name] is None else Path(flags[name])
     run_agent(AgentOptions(**flags))

@@ -99,4 +99,7 @@ def _checked_member(flags: dict[str, Any]) -> "CheckedMember":
         cgroup=flags["cgroup"],
         no_adopt=flags["no_adopt"],
         adopt_under=flags["adopt_under"],
+        kubeconfig=flags["kubeconfig"],
+        kubernetes_node=flags["kubernetes_node"],
+        chart=flags["chart"],
     )

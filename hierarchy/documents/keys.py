@@ -92,6 +92,8 @@ class Authority:
     """By kind, the version in force at the last rotation. A retired key can sign nothing later."""
     policies_by_retired_keys: frozenset[int] = frozenset()
     """The hashes in the history at the last rotation, so that a retired key can't add to it."""
+    trusted: tuple[Document, ...] = ()
+    """Documents that need no signature: those that the Helm chart puts in the cluster folder."""
 
     def may_be_by_retired_key(self, document: Document) -> bool:
         if document.kind == "policy":
@@ -100,6 +102,8 @@ class Authority:
         return last is not None and document.full_version <= last
 
     def check(self, document: Document) -> None:
+        if document in self.trusted:
+            return
         keys = self.public_keys if self.may_be_by_retired_key(document) else self.public_keys[-1:]
         if not any(document.is_signed_by(self.cluster_id, key) for key in reversed(keys)):
             raise BadSignature(
@@ -147,7 +151,7 @@ def next_authority(held: Authority, document: Document) -> Authority:
             f"{document.title}: not endorsed by the operator key that is in force here"
         )
     last = tuple((kind, (each.version, each.hash)) for kind, each in file.in_force.items())
-    return Authority(held.cluster_id, tuple(keys), last, frozenset(file.policies))
+    return Authority(held.cluster_id, tuple(keys), last, frozenset(file.policies), held.trusted)
 
 
 def operator_document_text(

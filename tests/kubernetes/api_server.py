@@ -54,6 +54,7 @@ class MockApiServer(ThreadingHTTPServer):
         self.refusal = None
         """A status to answer every request with."""
         self.is_silent = False
+        self.honours_timeouts = True
         self.watch_round = 0
         self.changed = threading.Condition()
         self.kubeconfig = folder / "kubeconfig"
@@ -141,6 +142,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def watch(self, query, watch_round):
         api, sent = self.server, int(query["resourceVersion"])
+        timeout_s = int(query["timeoutSeconds"])
         self.reply(200)
         if sent < api.oldest_version:
             self.send({"type": "ERROR", "object": {"code": 410, "message": "too old"}})
@@ -148,7 +150,8 @@ class _Handler(BaseHTTPRequestHandler):
         while True:
             with api.changed:
                 while sent == len(api.events) and api.watch_round == watch_round:
-                    api.changed.wait()
+                    if not api.changed.wait(timeout_s if api.honours_timeouts else None):
+                        return
                 if api.watch_round != watch_round:
                     return
                 events, sent = api.events[sent:], len(api.events)
