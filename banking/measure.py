@@ -71,6 +71,8 @@ class Measurement:
     """In an agent's first measurement: the classes' weights in the kernel, on any scale."""
     was_per_thread: bool = False
     """Whether the weights that were last enforced here had been divided by threads."""
+    own_cores: dict[str, float] = field(default_factory=dict)
+    """By class, the usage of Slurm jobs that have cores to themselves."""
 
 
 def combine_readings(one: ClassReading, other: ClassReading, capacity: float) -> ClassReading:

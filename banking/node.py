@@ -130,6 +130,7 @@ class NodeController:
                     report.unenforced_usage[name] = used[name].usage
         if with_contention and report.loads:
             report.contention = measure_contention(shares, measurement, report.capacity, self._cpus)
+            report.own_cores = {n: c for n, c in measurement.own_cores.items() if n in report.loads}
         ending = partial_periods.ending(before, measurement)
         return report, ReportBasis(measurement, asks, ending, wants_tickets)
 

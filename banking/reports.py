@@ -66,6 +66,8 @@ class UsageReport:
     steps: dict[str, StepSums] = field(default_factory=dict)
     unenforced_usage: dict[str, float] = field(default_factory=dict)
     """What capped classes used on nodes that weren't enforcing their `max`, which is no debt."""
+    own_cores: dict[str, float] = field(default_factory=dict)
+    """What classes used in Slurm jobs with cores to themselves. Only explanations read it."""
 
     @property
     def takes_offsets(self) -> bool:
@@ -110,6 +112,7 @@ def sum_reports(reports: Sequence[UsageReport]) -> UsageReport:
         _sum_rows([report.contention for report in reports]),
         _sum_rows([report.steps for report in reports]) if take_offsets else {},
         _sum_amounts([report.unenforced_usage for report in reports]),
+        _sum_amounts([report.own_cores for report in reports]),
     )
     if len(total.loads) > ROWS_MAX:
         _keep_busiest(total)
@@ -123,7 +126,7 @@ def _keep_busiest(report: UsageReport) -> None:
     report.unmanaged = largest_unmanaged(_sum_amounts([report.unmanaged, {BEYOND_LIMIT: cpus}]))
     tables = report.loads, report.quota_claims, report.contention, report.steps
     for name in left_out:
-        for table in (*tables, report.unenforced_usage):
+        for table in (*tables, report.unenforced_usage, report.own_cores):
             table.pop(name, None)
 
 

@@ -24,6 +24,7 @@ from rackbank.banking.weights import Controls
 from rackbank.common.errors import RackbankError
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.policy.matching import cgroup_name, has_match_rules
+from rackbank.policy.workloads import SlurmJob
 
 UNMANAGED_CPUS_MIN = 0.01
 """Unmanaged work that uses less isn't listed in reports."""
@@ -37,6 +38,10 @@ SETTLING_S = 0.02
 """An extra scan waits this long for a new cgroup's process to move in and become its user."""
 EXTRA_SCANS_CPUS_MAX = 0.05
 """While cgroups come and go. More would tell apart briefer units of different classes."""
+CORES_READ_S = 5.0
+"""How often it is worked out which of Slurm's jobs have cores to themselves."""
+RIVAL_CPUS_MIN = 0.25
+"""Other classes' work that uses less takes little from a job's own cores."""
 
 _Returned = TypeVar("_Returned")
 
@@ -61,6 +66,8 @@ class AdoptingEnforcer:
         self._scan_periods = self._exact_periods = 0
         self._seen_versions = self._versions()
         self._logged_conflicts: set[str] = set()
+        self._jobs_alone: set[str] = set()
+        self._cores_due_at = 0.0
         self._ledger = UsageLedger(subtree.scanner)
         self._unmetered_s = self._ledger.unmetered_s
         self._scan_pause_s, self._has_stopped = 0.0, False
@@ -101,6 +108,7 @@ class AdoptingEnforcer:
                 found = {name: per_cgroup for name, (per_cgroup, _) in by_rule.items()}
         self._is_first_period = False
         unmanaged = _unmanaged_usage(units.get(None, []))
+        own = replace(own, own_cores=_usage_alone(units, self._jobs_alone))
         return replace(own, readings=readings, unmanaged=unmanaged, found_weights=found)
 
     def classes_by_pid(self) -> dict[int, tuple[str, bool]]:
@@ -226,6 +234,9 @@ class AdoptingEnforcer:
         for conflict in sorted(conflicts - self._logged_conflicts):
             log.warning("matched_twice", conflict=conflict)
         self._logged_conflicts = conflicts
+        if time.monotonic() >= self._cores_due_at:
+            self._cores_due_at = time.monotonic() + CORES_READ_S
+            self._jobs_alone = _look_at_jobs(self._subtree.units)
 
     def _steer(self, controls: Controls, exactly: bool) -> Controls | None:
         """Writes the adopted cgroups. Returns the controls for rackbank's own cgroups."""
@@ -246,6 +257,29 @@ class AdoptingEnforcer:
 
     def _versions(self) -> object:
         return self._documents.full_version_of("policy"), self._documents.full_version_of("mode")
+
+
+def _look_at_jobs(units: dict[str, MeteredUnit]) -> set[str]:
+    """Logs any new trouble with Slurm, and returns the jobs that have cores to themselves."""
+    if not (jobs := [each for each in units.values() if isinstance(each.unit.workload, SlurmJob)]):
+        return set()
+    from rackbank.agents.slurm.controller import controller
+    from rackbank.agents.slurm.cores import alone, cores_by_job
+
+    if problem := controller.news():
+        log.warning("adopting_failed", reason=problem)
+    return alone(cores_by_job([e.unit for e in jobs], {e.unit.path: e.handle for e in jobs}))
+
+
+def _usage_alone(units: dict[str | None, list[MeteredUnit]], alone: set[str]) -> dict[str, float]:
+    """By class, the usage of these jobs, unless other work, such as a login, competes."""
+    usage: defaultdict[str, float] = defaultdict(float)
+    for name, members in units.items() if alone else ():
+        for each in members:
+            if name and each.unit.path in alone:
+                usage[name] += each.meter.load.usage
+    rivals = (e for n, each in units.items() if n and usage for e in each if not e.unit.workload)
+    return {} if sum(e.meter.load.usage for e in rivals) > RIVAL_CPUS_MIN else dict(usage)
 
 
 def _unmanaged_usage(units: list[MeteredUnit]) -> dict[str, float]:

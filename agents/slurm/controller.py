@@ -5,6 +5,7 @@ A running job keeps its user, account and partition, so each job is asked about 
 in a thread. The whole process shares one cache, `controller`.
 """
 
+import contextlib
 import os
 import random
 import secrets
@@ -16,7 +17,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rackbank.agents.logs import log
 from rackbank.common.errors import Failure
 
 JOBS_MAX = 20_000
@@ -107,7 +107,7 @@ class Controller:
         self._lock, self.is_asking = threading.Lock(), False
         self._listing_at, self._pause_s = 0.0, QUERY_S
         self.version = 0
-        self.problem = ""
+        self._told = self.problem = ""
         """Why the last question failed, if it did."""
 
     def job(self, key: str) -> JobRecord | None:
@@ -118,9 +118,15 @@ class Controller:
                 del self._entries[next(iter(self._entries))]
             entry.is_wanted = not entry.record and self._clock() >= entry.retry_at
             if entry.is_wanted and not self.is_asking:
-                threading.Thread(target=self._work, daemon=True).start()
-                self.is_asking = True
+                with contextlib.suppress(RuntimeError):  # No thread to spare; the next call tries.
+                    threading.Thread(target=self._work, daemon=True).start()
+                    self.is_asking = True
         return entry.record
+
+    def news(self) -> str:
+        """`problem`, if it has changed since the last call."""
+        told, self._told = self._told, self.problem
+        return self._told if self._told != told else ""
 
     def forget(self, key: str) -> None:
         """For a job that has been requeued, since it may have been changed while it waited."""
@@ -149,8 +155,6 @@ class Controller:
             found, problem = self._ask(keys), ""
         except Failure as error:
             found, problem = {}, str(error)
-        if problem and problem != self.problem:
-            log.warning("adopting_failed", reason=problem)
         with self._lock:
             self._pause_s = min(max(2 * self._pause_s, 1.0), LISTING_S) if problem else QUERY_S
             self.version += bool(found) or problem != self.problem
