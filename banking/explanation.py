@@ -12,6 +12,15 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rackbank.banking.budgets import entitlements, node_shares
+from rackbank.banking.class_states import (
+    AT_LIMIT_PART,
+    SHORT_PART,
+    SLIGHT_CPUS,
+    WANTING_RATIO,
+    RecentUse,
+    is_at_cap,
+    summarize,
+)
 from rackbank.banking.past_use import ShareFactor
 from rackbank.banking.past_use_text import describe_allowances, describe_factors
 from rackbank.banking.reports import OTHER_WORK, Contention
@@ -27,8 +36,6 @@ SIGNIFICANT_LOSS = 0.08
 figures vary by less."""
 SIGNIFICANT_UNMANAGED_LOSS = 0.15
 """The same threshold for unmanaged work. There is always some, such as the kernel's own."""
-AT_LIMIT_PART = 0.85
-"""A class that uses this part of a limit is taken to be held by that limit."""
 STARVED_PART = 0.25
 """A class that lacks this part of its demand is really short. Light work that only waits its turn
 seems to lack less."""
@@ -49,6 +56,10 @@ class ClusterTotals:
     """The CPU-seconds that are left under each `max_over`."""
     is_one_machine: bool = False
     """Whether there is no cluster, so that placement can be neither a cause nor a remedy."""
+    nodes: int = 0
+    """How many the cluster has, or 0 if that isn't known."""
+    work: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """How many tasks, leases and VMs run, and how many wait."""
 
 
 @dataclass(frozen=True)
@@ -63,9 +74,14 @@ class Explanation:
     """The parts of `text` about past use and allowances, which hold whatever the limit is."""
 
 
-def explain(policy: Policy, name: str, totals: ClusterTotals, mode: str) -> Explanation:
-    """`policy` is the tree as the root has it, with past use applied (see `with_past_use`)."""
-    analysis = _Analysis(policy, name, totals, mode)
+def explain(
+    policy: Policy, name: str, totals: ClusterTotals, mode: str, recent: RecentUse | None = None
+) -> Explanation:
+    """`policy` is the tree as the root has it, with past use applied (see `with_past_use`).
+
+    Given the class's `recent` use, the text never contradicts the state there.
+    """
+    analysis = _Analysis(policy, name, totals, mode, recent)
     found, applies = analysis.explanation(), analysis.demand > 0 and mode != "observe"
     usage = policy.roll_up(totals.usage)
     factors = describe_factors(policy, name, totals.past_use, applies=applies)
@@ -77,8 +93,11 @@ def explain(policy: Policy, name: str, totals: ClusterTotals, mode: str) -> Expl
 class _Analysis:
     """The working figures behind one class's explanation."""
 
-    def __init__(self, policy: Policy, name: str, totals: ClusterTotals, mode: str) -> None:
+    def __init__(
+        self, policy: Policy, name: str, totals: ClusterTotals, mode: str, recent: RecentUse | None
+    ) -> None:
         self.policy, self.name, self.totals, self.mode = policy, name, totals, mode
+        self.recent = recent
         self.leaves = leaves = dict.fromkeys(policy.leaves_of(name))
         self.capacity = capacity = max(totals.capacity, 1e-9)
         self.usage = sum(totals.usage.get(leaf, 0.0) for leaf in leaves)
@@ -88,6 +107,10 @@ class _Analysis:
         """On how many nodes the class wants more CPU."""
         self.is_node_count_exact = sum(row[0] > 0 for row in rows) == 1
         """Whether `nodes` is exact. The sums don't say which nodes several leaves share."""
+        self.is_everywhere = 0 < totals.nodes <= self.nodes
+        self.may_be_everywhere = 0 < totals.nodes <= round(sum(row[0] for row in rows))
+        work = [totals.work[leaf] for leaf in leaves if leaf in totals.work]
+        self.running, self.waiting = sum(each[0] for each in work), sum(each[1] for each in work)
         # The other three figures of a `Contention`, in CPUs.
         self.filling_demand = sum(row[1] for row in rows)
         self.unmanaged = max(row[2] for row in rows)
@@ -98,7 +121,46 @@ class _Analysis:
         self.entitled = entitlements(policy, capacity, totals.demand)
 
     def explanation(self) -> Explanation:
-        if capped := self._binding_cap():
+        capped = self._binding_cap()
+        found = self._of_period(capped)
+        return replace(found, text=self._with_state(found, capped) + self._work_text())
+
+    def _with_state(self, found: Explanation, capped: str | None) -> str:
+        """The text for this period, unless the period is at odds with the last few seconds."""
+        if not self.recent or self.recent.state in ("idle", "waiting"):
+            return found.text
+        state, target = self.recent.state, self.entitled[self.name].target
+        summary = summarize(self.name, self.recent, self.capacity)
+        is_held = capped in [*ancestry(self.name)]
+        if state == "capped":
+            agrees = is_held
+        elif state == "short":
+            agrees = not is_held and self.usage < SHORT_PART[True] * target
+        elif state == "hogging":
+            return f"{summary} {found.text if self.mode == 'observe' else self._hog_advice()}"
+        else:
+            is_wanting = self.demand - self.usage > SLIGHT_CPUS
+            is_behind = is_held or self.usage < SHORT_PART[False] * target
+            agrees = not (is_wanting and is_behind) and bool(self.demand or not self.recent.usage)
+        if agrees:
+            return found.text
+        latest = f"it got {_cpus(self.usage)} and wanted about {_cpus(self.demand)}"
+        return f"{summary} That is over the last few seconds. In the last period {latest}."
+
+    def _hog_advice(self) -> str:
+        if self.mode == "static":
+            return "Plain weights allow that; use `rackbank mode banking`, or give it a max."
+        return "It takes what others leave on its nodes, or its node_min. A max would limit it."
+
+    def _work_text(self) -> str:
+        if not (self.waiting or (self.running and not self.demand)):
+            return ""
+        counts = f"{self.running:,} running and {self.waiting:,} waiting to start"
+        why = "; `rackbank jobs` says why" if self.waiting else ""
+        return f" Of its tasks and leases, it has {counts}{why}."
+
+    def _of_period(self, capped: str | None) -> Explanation:
+        if capped:
             uncapped = self._target_without_caps({*ancestry(self.name), *self._descendants()})
             loss = max(0.0, uncapped - self.usage)
             return Explanation("max", self._cap_text(capped), {"max": loss})
@@ -117,12 +179,22 @@ class _Analysis:
             # The class wants little beside its due, but more work there would gain it nothing.
             significant["node_min"] = losses["node_min"]
             ranked = list(dict.fromkeys(["node_min", *ranked]))
+        if ranked[0] in ("none", "demand") and self._is_short():
+            causes = [each for each in losses if each not in ("demand", "unmanaged")]
+            cause = max(causes, key=losses.__getitem__)
+            significant[cause] = losses[cause]
+            ranked = [cause, *(each for each in ranked if each not in (cause, "none"))]
         first, *others = ranked
         text = self._cause_text(first)
         if others:
             also = (f"{_cpus(significant[cause])} to {_CAUSES[cause]}" for cause in others)
             text += f" It also loses {' and '.join(also)}."
         return Explanation("none" if first == "mode" else first, text, significant)
+
+    def _is_short(self) -> bool:
+        """Whether the class is marked as short, and this period bears that out."""
+        is_marked = self.recent is not None and self.recent.state == "short"
+        return is_marked and self.usage < SHORT_PART[True] * self.entitled[self.name].target
 
     def _is_significant(self, cause: Cause, loss: float) -> bool:
         part = SIGNIFICANT_UNMANAGED_LOSS if cause == "unmanaged" else SIGNIFICANT_LOSS
@@ -168,26 +240,17 @@ class _Analysis:
         """The class whose `max` holds this one: itself, an ancestor or a descendant, if any."""
         usage, demand = map(self.policy.roll_up, (self.totals.usage, self.totals.demand))
         throttled = self.policy.roll_up(self.totals.throttled)
-        if self.mode == "observe" or self.demand <= self.usage * (1 + SIGNIFICANT_LOSS / 2):
+        if self.mode == "observe" or self.demand <= self.usage * WANTING_RATIO:
             return None
 
-        def is_at_cap(each: str) -> bool:
+        def is_held(each: str) -> bool:
             cap, target = self.policy.classes[each].cap(self.capacity), self.entitled[each].target
-            # If the target is a little below the cap, blame whichever is nearer to the usage.
-            near = (
-                AT_LIMIT_PART * cap
-                if target >= cap
-                else max(AT_LIMIT_PART * cap, (target + cap) / 2)
-            )
-            # A class that pays back an overrun is throttled well below its cap.
-            return demand[each] > cap and (
-                usage[each] >= near or throttled[each] > cap - usage[each]
-            )
+            return is_at_cap(cap, target, usage[each], demand[each], throttled[each])
 
-        if own := next(filter(is_at_cap, ancestry(self.name)), None):
+        if own := next(filter(is_held, ancestry(self.name)), None):
             return own
         # A cap on one child limits the parent only while no other child takes up the slack.
-        held = [each for each in self._descendants() if is_at_cap(each)]
+        held = [each for each in self._descendants() if is_held(each)]
         target = self.entitled[self.name].target
         gain = self._target_without_caps({*held}) - target if held else 0.0
         if gain > max(SIGNIFICANT_LOSS * target, target - self.usage):
@@ -244,6 +307,22 @@ class _Analysis:
             f"that: rackbank policy set {capped} --max …"
         )
 
+    def _crowded_text(self, gets: str) -> str:
+        """For a class that may have no other node to run on."""
+        if self.totals.is_one_machine or self.totals.nodes == 1:
+            where = "the only node"
+        elif self.is_everywhere:
+            where = f"all {self.totals.nodes:,} nodes"
+        else:
+            where = "nodes that its children share"
+        if self.usage >= 0.9 * self.demand:
+            return f"{gets}. It is busy on {where}, and gets about all that it wants there."
+        if self.mode == "static":
+            advice = "Plain weights don't make up for that; use `rackbank mode banking`."
+        else:
+            advice = "If that lasts, `rackbank shares --by node` shows who has the CPUs."
+        return f"{gets}. It is busy on {where}, where other classes need CPUs too. {advice}"
+
     def _cause_text(self, cause: Cause) -> str:
         gets = self._usage_text()
         due = f"{_cpus(self.due)} ({format_part(self.due / self.capacity)})"
@@ -253,7 +332,10 @@ class _Analysis:
             nodes, few = "nodes", "too few nodes"
         gets_less = f"{gets} of the {due} that it is due, because"
         is_short = self.usage < 0.9 * min(self.due, self.demand)
+        has_other_nodes = not (self.totals.is_one_machine or self.may_be_everywhere)
         match cause:
+            case "demand" if not self.demand and (self.running or self.waiting):
+                return f"{self.name} uses no CPU just now. It could have {due}."
             case "demand" if not self.demand:
                 return f"{self.name} is idle. It could have {due}, which others may use meanwhile."
             case "demand" if self.usage < (1 - STARVED_PART) * self.demand:
@@ -271,11 +353,13 @@ class _Analysis:
                     "`rackbank adopt plan` lists it."
                 )
             case "node_min":
-                remedy = "" if self.totals.is_one_machine else ", or run it on more nodes"
+                remedy = ", or run it on more nodes" if has_other_nodes else ""
                 return (
                     f"{gets_less} on the {nodes} where it is busy, other classes keep their "
                     f"node_min ({listed(self._others_node_mins())}). Lower those{remedy}."
                 )
+            case "placement" if not has_other_nodes:
+                return self._crowded_text(f"{gets} of the {due} that it is due")
             case "placement" if self.mode == "static" and is_short:
                 return (
                     f"{gets_less} it is busy on {few} and plain weights don't make up for that. "

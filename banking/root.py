@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 
 from rackbank.banking.budgets import Entitlement, entitlements, node_shares
 from rackbank.banking.caps import CapController, enforced_usage
+from rackbank.banking.class_states import ClassStates
 from rackbank.banking.ledger import PastUseLedger
 from rackbank.banking.past_use import PastUse, ShareFactor
 from rackbank.banking.quotas import quota_gain
@@ -85,6 +86,8 @@ class _Round(NamedTuple):
     report: UsageReport
     demand: dict[str, float]
     granted: Allocation
+    adjusted: Policy
+    """The tree with past use."""
 
 
 class BudgetController:
@@ -106,6 +109,9 @@ class BudgetController:
         self._caps = CapController(self._past.debt_s)
         self._latest: _Round | None = None
         self._is_observing = False
+        self._states = ClassStates()
+        self._described: dict[str, ShareFactor] | None = None
+        """The last round's factors, once someone has asked for them."""
         self._entitled_for: object = None
         """The inputs from which `_entitled` was computed. A replay repeats them for many rounds."""
         self._entitled: dict[str, Entitlement] = {}
@@ -118,7 +124,7 @@ class BudgetController:
         """What past use multiplies shares by, if the `waiting` leaves were busy too."""
         if not self._latest:
             return {}
-        tree, report, demand, _ = self._latest
+        tree, report, demand, *_ = self._latest
         demand = demand | dict.fromkeys(waiting, report.capacity)
         return self._past.factors(tree.with_instances(waiting), report.capacity, demand)
 
@@ -126,15 +132,37 @@ class BudgetController:
         """The factors, and the CPU-seconds in the buckets, of the tree with `also` in it."""
         if not self._latest:
             return {}, {}
-        tree, report, demand, _ = self._latest
-        tree, capacity = tree.with_instances(also), report.capacity
-        return self._past.describe(tree, capacity, demand), self._past.allowances(tree, capacity)
+        tree, report, demand, *_ = self._latest
+        wider, capacity = tree.with_instances(also), report.capacity
+        if wider is not tree:
+            factors = self._past.describe(wider, capacity, demand)
+        else:
+            factors = self._described = self._described or self._past.describe(
+                tree, capacity, demand
+            )
+        return factors, self._past.allowances(wider, capacity)
+
+    def recent_use(self, now: float) -> dict[str, tuple[str, float, float]]:
+        """The `RecentUse` of each class that has work."""
+        if self._states.watch(now):
+            self._judge(now)
+        return self._states.recent()
+
+    def update_states(self, now: float) -> None:
+        """Takes the last round into the classes' states, if anyone has lately asked for them."""
+        if self._states.is_due(now):
+            self._judge(now)
+
+    def _judge(self, now: float) -> None:
+        if latest := self._latest:
+            figures = latest.adjusted, latest.report, self._entitled
+            self._states.judge(now, *figures, observing=self._is_observing)
 
     def held_back(self) -> dict[str, Literal["max", "past_use"]]:
         """The leaves that want more CPU and that a `max` or past use keeps from it, with which."""
         if not self._latest or self._is_observing:
             return {}
-        tree, report, demand, granted = self._latest
+        tree, report, demand, granted, _ = self._latest
         factors = self._past.describe(tree, report.capacity, demand)
         held: dict[str, Literal["max", "past_use"]] = {}
         for name, (usage, wanted, _) in report.loads.items():
@@ -191,7 +219,8 @@ class BudgetController:
             allowances = self._caps.allowances(policy, report, entitled, elapsed_s, lag)
             for name, (cpus, in_debt_s) in allowances.items():
                 _grant_quota(granted, report, name, cpus, in_debt_s)
-        self._latest, self._is_observing = _Round(tree, report, demand, granted), observing
+        self._latest, self._described = _Round(tree, report, demand, granted, policy), None
+        self._is_observing = observing
         return granted
 
     def _book(self, tree: Policy, report: UsageReport, seconds: float, now: float | None) -> None:

@@ -103,13 +103,21 @@ def _describe_cpu(caller: Json, found: Json, here: Json) -> Iterator[str]:
     elif is_short and limit == "placement":
         yield f"The nodes that you use are crowded. {found['text']}"
         notes = []
+    elif found.get("state") in ("short", "capped"):
+        yield f"You are held back. {found['text']}"
+        notes = []
     elif is_short:
         yield f"You are sharing the CPUs with others who want them too. {gets}."
     elif found["demand"] >= BUSY_CPUS_MIN:
         yield f"You aren't held back. {name} gets {usage} CPUs, about all that it can use."
+    elif found.get("running") or found.get("waiting"):
+        counts = f"{found['running']:,} running and {found['waiting']:,} waiting to start"
+        yield f"{name} uses no CPU just now. Of its tasks and leases, it has {counts}."
     else:
         yield f"You aren't held back. {name} is idle."
     yield from notes
+    if found.get("state") == "hogging":
+        yield f"{name} is hogging: it takes far more than its share, while others have work."
     if found["demand"] - here["demand"] > max(SHORT_PART * found["demand"], BUSY_CPUS_MIN):
         usage, demand = format_cpus(here["usage"]), format_cpus(here["demand"])
         yield f"That is across the cluster. On {node}, it gets {usage} CPUs and wants {demand}."

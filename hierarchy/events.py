@@ -4,6 +4,7 @@ The driver is the agent's daemon or the simulator. It passes each event to `Memb
 performs the effects that the call returns.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rackbank.banking.measure import Measurement
@@ -15,7 +16,6 @@ from rackbank.hierarchy.wire.messages import Message
 from rackbank.hierarchy.wire.requests import (
     EventList,
     NodeQuery,
-    PeerReply,
     PeerRequest,
     StoredLedger,
 )
@@ -122,10 +122,10 @@ class RequestReceived:
 
 @dataclass(frozen=True, slots=True)
 class Completed:
-    """The result of a `SendRequest`, `WriteToDisk` or `QueryMachine`; None after a timeout."""
+    """The result of an effect that has an id, such as `SendRequest`; None after a timeout."""
 
     id: int
-    reply: PeerReply | None
+    reply: Reply | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,6 +202,14 @@ class QueryMachine:
 
 
 @dataclass(frozen=True, slots=True)
+class Compute:
+    """Call a slow function without delaying other events, and complete with what it returns."""
+
+    id: int
+    function: Callable[[], Reply]
+
+
+@dataclass(frozen=True, slots=True)
 class SaveState:
     """Save this state to disk. The next run of the member is constructed with it."""
 
@@ -235,5 +243,5 @@ class Quit:
 
 
 _ToNetwork = Send | SendRequest | SendReply | UseKeys
-_ToMachine = Measure | Enforce | QueryMachine | WriteToDisk | SaveState
+_ToMachine = Measure | Enforce | QueryMachine | Compute | WriteToDisk | SaveState
 Effect = _ToNetwork | _ToMachine | WakeAt | Log | Quit

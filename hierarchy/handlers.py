@@ -9,7 +9,7 @@ from rackbank.hierarchy.event_log import EventLog
 from rackbank.hierarchy.event_replication import EventReplicator, get_events
 from rackbank.hierarchy.inventory import InventoryRegistry, get_guests, locate
 from rackbank.hierarchy.ledger_replication import LedgerReplicator
-from rackbank.hierarchy.queries import members, shares
+from rackbank.hierarchy.queries import members, shares, totals
 from rackbank.hierarchy.rpc import forward_request
 from rackbank.hierarchy.tree.maintenance import forget_children, list_members, store_member_list
 from rackbank.hierarchy.tree.membership import Membership
@@ -26,6 +26,7 @@ def handler_table(
     registry: InventoryRegistry,
     replicator: EventReplicator,
     ledger: LedgerReplicator,
+    count_work: totals.CountWork,
 ) -> HandlerTable[local.Reply]:
     """Binds each handler to the parts of one member that the handler needs."""
     settings = view.settings
@@ -36,7 +37,7 @@ def handler_table(
             requests.ListMembers: partial(list_members, membership),
             requests.MemberListCopy: partial(store_member_list, membership),
             requests.ForgetChildren: partial(forget_children, membership),
-            requests.GetTotals: partial(shares.get_totals, membership),
+            requests.GetTotals: partial(totals.get_totals, membership, count_work),
             requests.GetSubtotals: partial(shares.get_subtotals, membership),
             requests.PushEvents: replicator.on_push,
             requests.PushLedger: ledger.on_push,
@@ -57,6 +58,7 @@ def handler_table(
             local.GetBreakdown: partial(shares.get_breakdown, view, documents),
             local.Explain: partial(shares.explain_class, view, documents),
             local.GetUsers: partial(_get_users, view),
+            local.GetLoads | local.GetClassWork: partial(_get_places, view),
             local.GetEvents: partial(get_events, view, documents, event_log),
             local.GetDocuments: partial(members.get_documents, sync),
             local.GetHistory: partial(members.get_history, sync),
@@ -78,6 +80,16 @@ def _get_users(view: TreeView, request: local.GetUsers) -> local.LocalCoroutine:
     from rackbank.hierarchy.queries.users import get_users  # Its validators cost memory.
 
     return get_users(view, request)
+
+
+def _get_places(
+    view: TreeView, request: local.GetLoads | local.GetClassWork
+) -> local.LocalCoroutine:
+    from rackbank.hierarchy.queries import places  # Only the page needs it.
+
+    if isinstance(request, local.GetLoads):
+        return places.get_loads(view, request)
+    return places.get_class_work(view, request)
 
 
 def _query_machine(query: requests.NodeQuery) -> Coroutine[requests.PeerReply]:

@@ -22,6 +22,7 @@ from rackbank.hierarchy.memory_events import OverMemoryRecorder
 from rackbank.hierarchy.node import LocalNode
 from rackbank.hierarchy.notices.service import NoticeService
 from rackbank.hierarchy.outbox import RELAYED_BYTES_MAX, MemberOutbox
+from rackbank.hierarchy.queries.totals import CountWork
 from rackbank.hierarchy.rpc import MemberRunner
 from rackbank.hierarchy.settings import MemberClock, MemberSettings, Timing
 from rackbank.hierarchy.tree.maintenance import SeatMaintenance
@@ -70,14 +71,16 @@ class Member:
         membership = self._membership = Membership(
             view, clock, outbox, documents, event_log, reports, lambda: node.wake_at
         )
-        self._prober = MergeProber(view, clock, outbox, membership)
+        self._prober = MergeProber(view, clock, outbox, membership, event_log)
         self._pacer = Pacer(settings, clock, outbox, self.children)
         sync = self._sync = DocumentSync(settings, clock, outbox, documents, membership)
         registry = self._registry = InventoryRegistry(view, clock, membership, inventory)
         replicator = self._replicator = EventReplicator(view, clock, event_log, membership)
         ledger = self._ledger = LedgerReplicator(view, clock, documents, membership, stored_ledger)
         parts = membership, sync, registry, replicator, ledger
-        handlers = handler_table(view, documents, event_log, *parts)
+        self.count_work: CountWork = dict
+        """The scheduler sets this, where jobs are on."""
+        handlers = handler_table(view, documents, event_log, *parts, self._count_work)
         runner = self._runner = MemberRunner(settings.address, clock, outbox, handlers)
         self._maintenance = SeatMaintenance(view, clock, outbox, documents, membership, runner)
         self._notices = NoticeService(view, clock, documents, event_log, replicator)
@@ -174,6 +177,9 @@ class Member:
             self._wake_at = wake_at
             outbox.emit(events.WakeAt(wake_at))
         return outbox.drain()
+
+    def _count_work(self) -> dict[str, tuple[int, int]]:
+        return self.count_work()
 
     def _on_event(self, event: events.Event) -> None:
         match event:

@@ -4,13 +4,14 @@
 a TCP connection of its own, which the driver makes.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rackbank.banking.water_filling import clamp
 from rackbank.common.codec import Malformed
 from rackbank.common.rpc import Coroutine, CoroutineRunner, HandlerTable, Resume
 from rackbank.hierarchy.documents.document import Document
-from rackbank.hierarchy.events import QueryMachine, SendRequest, WriteToDisk
+from rackbank.hierarchy.events import Compute, QueryMachine, SendRequest, WriteToDisk
 from rackbank.hierarchy.outbox import MemberOutbox
 from rackbank.hierarchy.settings import MemberClock, MemberSettings
 from rackbank.hierarchy.wire import requests
@@ -45,8 +46,18 @@ class Echo:
     address: str
 
 
+@dataclass(frozen=True, slots=True)
+class Computation:
+    """A step that calls a slow function, perhaps in another thread. The result is its reply.
+
+    The function must read nothing that the member may change meanwhile.
+    """
+
+    function: Callable[[], Reply]
+
+
 _Stored = Document | Inventory | requests.EventList | requests.StoredLedger
-Step = Call | Echo | requests.NodeQuery | _Stored
+Step = Call | Echo | Computation | requests.NodeQuery | _Stored
 """A `NodeQuery` is put to this member's machine. The `_Stored` kinds are written to its disk."""
 
 
@@ -62,7 +73,7 @@ class MemberRunner(CoroutineRunner[Step]):
     def serve(self, request: object, reply: Resume) -> None:
         self.start(self._handlers.dispatch(request), reply)
 
-    def on_completed(self, step_id: int, reply: PeerReply | None) -> None:
+    def on_completed(self, step_id: int, reply: Reply | None) -> None:
         self.complete(step_id, None if isinstance(reply, Unanswered) else reply)
 
     def on_ping_reply(self, step_id: int) -> None:
@@ -89,6 +100,8 @@ class MemberRunner(CoroutineRunner[Step]):
                     sent_at + ECHO_TIMEOUT_S,
                 )
                 self._outbox.send(step.address, Ping(step_id))
+            case Computation():
+                self._outbox.emit(Compute(self.add_pending(resume), step.function))
             case requests.NodeQuery():
                 self._outbox.emit(QueryMachine(self.add_pending(resume), step))
             case _:

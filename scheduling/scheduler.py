@@ -103,6 +103,7 @@ class Scheduler:
             },
         )
         self._tick_at = self._wake_at = math.inf
+        member.count_work = lambda: self.allocator.count_work() if self.allocator else {}
 
     def handle(
         self, now: float, wall_s: float, event: events.SchedulerEvent

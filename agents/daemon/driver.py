@@ -20,6 +20,7 @@ from rackbank.agents.adoption.plan import AdoptionPlanHandler
 from rackbank.agents.adoption.settings import ReleaseMarker
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.cleanup import CleanupProcess
+from rackbank.agents.computing import compute_aside
 from rackbank.agents.daemon import user_services
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.daemon.local_requests import LocalRequestHandlers
@@ -140,6 +141,8 @@ class Daemon:
                 self._nursery.start_soon(self._store, effect)
             case events.QueryMachine():
                 self._nursery.start_soon(self._query_machine, effect)
+            case events.Compute():
+                self._nursery.start_soon(self._compute, effect)
             case events.SaveState():
                 self._state.update_state(effect)
             case events.UseKeys():
@@ -189,6 +192,9 @@ class Daemon:
                 f"({error.strerror}); repair its disk"
             )
         self.handle(events.Completed(effect.id, reply))
+
+    async def _compute(self, effect: events.Compute) -> None:
+        self.handle(events.Completed(effect.id, await compute_aside(effect.function)))
 
     async def _query_machine(self, effect: events.QueryMachine) -> None:
         if effect.query.topic in queries.TOPICS:

@@ -27,6 +27,7 @@ from rackbank.hierarchy.wire import local
 from rackbank.hierarchy.wire.local import LocalRequest, QueryNodes, Reply, Request
 from rackbank.policy.access import own_class, require_access
 from rackbank.policy.owners import Account, Owner
+from rackbank.scheduling import LISTING_REQUESTS
 
 READERS_MAX = 2
 """Concurrent reads of history. Each holds a page in memory from every member that it asks."""
@@ -138,6 +139,7 @@ class LocalRequestHandlers:
                 JobsRequest: lambda caller, request: self._jobs.serve(caller, request.body),
                 LocalRequest: lambda caller, request: self._ask_member(_user_of(caller), request),
                 local.GetUsers: self._get_users,
+                local.GetClassWork: self._ask_about_processes,
             },
         )
 
@@ -151,6 +153,8 @@ class LocalRequestHandlers:
 
     async def ask(self, request: str, /, **fields: object) -> Json:
         """Sends a request to the member as an unprivileged user. The web server uses this."""
+        if request in LISTING_REQUESTS:
+            return await (await self._jobs.service()).ask_as_stranger(request, fields)
         decoded = _decode({"request": request, **fields}, _NOBODY)
         assert isinstance(decoded, LocalRequest)
         return await self._ask_member(_NOBODY, decoded)
@@ -170,6 +174,9 @@ class LocalRequestHandlers:
         with contextlib.suppress(Failure):
             gids += [group.id for group in (await caller.owner()).groups]
         request = replace(request, uid=caller.uid, gids=tuple(dict.fromkeys(gids)))
+        return await self._ask_about_processes(caller, request)
+
+    async def _ask_about_processes(self, caller: Caller, request: LocalRequest) -> Json:
         async with self._users_limiter:
             await trio.sleep_until(self._users_paused_until)
             began_s = time.thread_time()

@@ -154,7 +154,8 @@ def _open_http(
     from rackbank.agents.web.server import serve_http
 
     access = HttpAccess(options.http, options.http_token_file)
-    return partial(serve_http, cleanup.enter_context(access.listen()), access, options.cluster)
+    listener = cleanup.enter_context(access.listen())
+    return partial(serve_http, listener, access, options.cluster, options.state / HISTORY)
 
 
 def _location(options: AgentOptions, address: str) -> str:

@@ -53,12 +53,15 @@ class JobServiceLoader:
             self._nursery.start_soon(self._load_and_start, self._loaded)
 
     async def serve(self, caller: Caller, body: object) -> dict[str, object]:
+        return await (await self.service()).serve(caller, body)
+
+    async def service(self) -> "JobService":
         self.start_if_enabled()
         if self._loaded is not None:
             await self._loaded.wait()
         if self._service is None:
             raise Failure(JOBS_ARE_OFF)
-        return await self._service.serve(caller, body)
+        return self._service
 
     def lease_table(self) -> "LeaseTable | None":
         return self._service.lease_table if self._service else None

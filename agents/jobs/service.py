@@ -33,16 +33,23 @@ from rackbank.agents.network.links import Links
 from rackbank.agents.network.local_server import Caller
 from rackbank.agents.state_folder import CACHE, StateFolder
 from rackbank.agents.vms.driver import VmDriver, VmHost
+from rackbank.common.aliases import Json
 from rackbank.common.codec import Malformed
 from rackbank.common.errors import Failure
 from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy.events import Event, InventoryChanged, Log, TimerFired, WakeAt
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.local import LocalReply
-from rackbank.scheduling import events
+from rackbank.scheduling import STRANGER_ID, events
 from rackbank.scheduling.leases.messages import CreateLease, NodeSpec, User
 from rackbank.scheduling.links import LINK_MESSAGES, PEER_REPLIES, PEER_REQUESTS
-from rackbank.scheduling.local_requests import USER_REQUESTS, CreateVm, OpenSession, SubmitJob
+from rackbank.scheduling.local_requests import (
+    USER_REQUESTS,
+    CreateVm,
+    OpenSession,
+    SubmitJob,
+    UserRequest,
+)
 from rackbank.scheduling.resources import NO_RESOURCES, Resources, millicores_of
 from rackbank.scheduling.scheduler import Scheduler
 from rackbank.topology.address import split_address
@@ -132,12 +139,20 @@ class JobService:
         user = User(caller.uid, caller.gid)
         if isinstance(request, SubmitJob | OpenSession | CreateVm):
             user = await _user_of(caller)
+        return {"body": base64.b64encode(msgpack.packb(await self.ask(user, request))).decode()}
+
+    async def ask_as_stranger(self, tag: str, fields: Json) -> Json:
+        """Answers a request as it would for a user who owns nothing."""
+        stranger = User(STRANGER_ID, STRANGER_ID)
+        return await self.ask(stranger, USER_REQUESTS.validate(tag, fields))
+
+    async def ask(self, user: User, request: UserRequest) -> Json:
         sender, receiver = trio.open_memory_channel[LocalReply | ErrorReply](1)
         self._repliers[request_id := next(self._ids)] = sender.send_nowait
         self.handle(events.UserRequestReceived(request_id, user, request))
         if isinstance(reply := await receiver.receive(), ErrorReply):
             raise reply.as_error()
-        return {"body": base64.b64encode(msgpack.packb(reply.data)).decode()}
+        return reply.data
 
     def _recover(self, leases: LeaseFolder) -> tuple[CreateLease, ...]:
         found = list(stored_leases(leases.path))

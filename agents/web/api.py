@@ -12,6 +12,7 @@ from rackbank.agents.web.queries import HttpError, QueryParameters
 from rackbank.agents.web.routes import HttpRoute, LocalCaller, WorkQueue
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure, quoted, suggestion
+from rackbank.policy.classes import Policy, ServiceClass
 from rackbank.topology.location import parse_domain_or_member, parse_location
 
 EVENTS_MAX = 1000
@@ -34,16 +35,12 @@ class ClusterRoutes:
             "/api/v1/shares": HttpRoute(self._shares, ("of",), _queue_for_shares),
             "/api/v1/breakdown": HttpRoute(self._breakdown, ("by", "of"), "walks"),
             "/api/v1/explain": HttpRoute(self._explain, ("class",), "totals"),
-            "/api/v1/users": HttpRoute(self._users, ("of",), "walks"),
             "/api/v1/events": HttpRoute(self._events, ("since", "limit"), "totals"),
             "/api/v1/policy": HttpRoute(self._policy, (), "totals"),
         }
 
     async def _shares(self, query: QueryParameters) -> Json:
         return await self._call("GetShares", of=parse_domain_or_member(query.text("of", "/")))
-
-    async def _users(self, query: QueryParameters) -> Json:
-        return await self._call("GetUsers", of=parse_domain_or_member(query.text("of", "/")))
 
     async def _breakdown(self, query: QueryParameters) -> Json:
         if (by := query.text("by", "rack")) not in ("rack", "node"):
@@ -60,11 +57,8 @@ class ClusterRoutes:
         return await self._call("GetBreakdown", by="node", of=of)
 
     async def _explain(self, query: QueryParameters) -> Json:
-        policy = self._health.member.documents.policy
-        if not policy.find(name := policy.spelt(query.text("class"))):
-            remedy = suggestion(name, policy.outline.classes)
-            raise HttpError(404, f"there is no class {quoted(name)}; {remedy}")
-        return await self._call("Explain", service_class=name)
+        found = class_named(self._health.member.documents.policy, query.text("class"))
+        return await self._call("Explain", service_class=found.name)
 
     async def _events(self, query: QueryParameters) -> Json:
         since = query.number("since", 0, 0, _UNIX_TIME_MAX)
@@ -74,6 +68,14 @@ class ClusterRoutes:
     async def _policy(self, _: QueryParameters) -> Json:
         document = (await self._call("GetDocuments"))["policy"]
         return {key: document[key] for key in ("version", "text", "author", "signed_at")}
+
+
+def class_named(policy: Policy, typed: str) -> ServiceClass:
+    """A class, an instance or a template, by its name as a user typed it."""
+    if found := policy.find(name := policy.spelt(typed)):
+        return found
+    remedy = suggestion(name, policy.outline.classes)
+    raise HttpError(404, f"there is no class {quoted(name)}; {remedy}")
 
 
 def _queue_for_shares(query: QueryParameters) -> WorkQueue:

@@ -18,6 +18,7 @@ from starlette.responses import Response
 
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.web.class_labels import ClassLabels, UsageCounters
+from rackbank.agents.web.class_table import STATES, TROUBLED_STATES, badness
 from rackbank.agents.web.queries import QueryParameters
 from rackbank.agents.web.routes import HttpRoute, LocalCaller
 from rackbank.common.aliases import Json
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 RECOUNT_S_MIN = 10.0
 RECOUNTED_PER_S = 100
 """Counting members takes a walk of the tree, so a large cluster is counted less often."""
+MARKED_MAX = 50
+"""How many leaves in each troubled state have a series that says so."""
 _MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _CLASS_AMOUNTS = {
     "target": "What the policy gives a class at the present capacity and demand.",
@@ -126,7 +129,12 @@ class MetricsRoutes:
             self._recount_at = time.monotonic() + pause_s
         labels = self._cluster_labels
         labels.update(time.monotonic(), {each["name"]: each["usage"] for each in shares["classes"]})
-        return [*self._shares(shares), *_past_use(shares, labels), *self._member_counts]
+        return [
+            *self._shares(shares),
+            *_states(shares, labels),
+            *_past_use(shares, labels),
+            *self._member_counts,
+        ]
 
     def _shares(self, shares: Json) -> Iterator[Metric]:
         labels, policy = self._cluster_labels, self._health.member.documents.policy
@@ -148,6 +156,25 @@ class MetricsRoutes:
 
 def _is_leaf(policy: Policy, label: str) -> bool:
     return policy.is_leaf(label) or label in policy.outline.leaves
+
+
+def _states(shares: Json, labels: ClassLabels) -> Iterator[Metric]:
+    """The worst leaves are named here even if their other series are summed under a template."""
+    leaves = [each for each in shares["classes"] if each["leaf"]]
+    counts = Counter(each["state"] for each in leaves)
+    yield _per(
+        "state", "cluster_classes", "Leaf classes, by state.", {s: counts[s] for s in STATES}
+    )
+    help_text = "1 for a leaf that is short, capped or hogging."
+    marked = GaugeMetricFamily("rackbank_class_state", help_text, labels=["class", "state"])
+    for state in TROUBLED_STATES:
+        for each in sorted((e for e in leaves if e["state"] == state), key=badness)[:MARKED_MAX]:
+            marked.add_metric([each["name"], state], 1)
+    yield marked
+    dues = {
+        e["name"]: e["due"] for e in shares["classes"] if labels.label_of(e["name"]) == e["name"]
+    }
+    yield _per("class", "class_due_cpus", "What a class would get if it wanted everything.", dues)
 
 
 def _past_use(shares: Json, labels: ClassLabels) -> Iterator[Metric]:

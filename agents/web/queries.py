@@ -13,6 +13,7 @@ from rackbank.common.errors import BadInput, RackbankError, quoted, suggestion
 from rackbank.topology.blocks import NoSuchFile
 
 PARAMETERS_MAX = 32
+OFFSET_MAX = 1_000_000
 
 
 class HttpError(RackbankError):
@@ -63,6 +64,20 @@ class QueryParameters:
         if len(values) != 1 or not values[0]:
             raise BadInput(f"{name}: give it once, with a value, as in ?{name}=VALUE")
         return values[0]
+
+    def filter(self, name: str) -> str:
+        """The value of an optional parameter, which may be empty."""
+        return self.text(name) if any(self.get_all(name)) else ""
+
+    def choice(self, name: str, choices: Sequence[str], default: str) -> str:
+        if (text := self.filter(name)) and text not in choices:
+            raise BadInput(f"{name}: {quoted(text)} won't do; give one of {', '.join(choices)}")
+        return text or default
+
+    def page(self, default: int, most: int) -> slice:
+        """The rows that `offset` and `limit` ask for."""
+        offset = int(self.number("offset", 0, 0, OFFSET_MAX))
+        return slice(offset, offset + int(self.number("limit", default, 1, most)))
 
     def number(self, name: str, default: float, low: float, high: float) -> float:
         text = self.text(name, str(default))

@@ -5,27 +5,34 @@ CPU time that a response took to compute. So a small cluster's figures are alway
 cluster is queried seldom, with nothing to configure.
 """
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import trio
 from starlette.responses import Response
 
 from rackbank.agents.web.queries import HttpError, QueryParameters, error_status, json_body
+from rackbank.banking.water_filling import clamp
 from rackbank.common.aliases import Json
 from rackbank.common.errors import RackbankError
 
-WorkQueue = Literal["totals", "walks", "locations", "metrics"]
-"""`totals` are figures that the root already has, and `walks` ask the whole tree. Responses in one
+WorkQueue = Literal["totals", "walks", "locations", "metrics", "table", "history", "work"]
+"""`totals` are figures that the root already has, and `walks` ask the whole tree. `table` is the
+agent's own latest sample, `history` is on its disk, and `work` asks the scheduler. Responses in one
 queue are computed one at a time, and never delay another queue."""
 _Compute = Callable[[], Awaitable[Response]]
+_Result = TypeVar("_Result")
 
 TTL_S_MIN, TTL_S_MAX = 1.0, 60.0
 TTL_PER_COST = 50
 """A response that is requested all the time then takes 2% of a core."""
+SHARERS_MAX = 10
+"""Up to this many different responses in one queue share that 2%."""
+SHARED_TTL_PER_COST = 100
 PAUSE_PER_COST = 4
 """A queue that gets new requests all the time then takes a fifth of a core."""
 ENTRIES_MAX = 256
@@ -48,6 +55,8 @@ class HttpRoute:
     queue: WorkQueue | Callable[[QueryParameters], WorkQueue] | None = None
     """None for a response that is so cheap that it is neither queued nor cached."""
     needs_token: bool = True
+    is_counted: bool = True
+    """Whether a request counts towards its client's rate. Opening a page loads many files."""
 
     async def respond(self, query: QueryParameters) -> Response:
         result = await self.handler(query)
@@ -62,12 +71,36 @@ def error_response(error: RackbankError) -> Response:
     return Response(body, error_status(error), headers, "application/json")
 
 
+class SharedResult(Generic[_Result]):
+    """A costly result from which several responses are made. It is kept as a response would be."""
+
+    def __init__(self, compute: Callable[[], Awaitable[_Result]]) -> None:
+        self._compute, self._lock = compute, trio.Lock()
+        self._expires_at = -math.inf
+
+    async def get(self) -> _Result:
+        async with self._lock:
+            if trio.current_time() >= self._expires_at:
+                started_s = time.process_time()
+                self._result = await self._compute()
+                ttl_s = SHARED_TTL_PER_COST * (time.process_time() - started_s)
+                self._expires_at = trio.current_time() + clamp(ttl_s, TTL_S_MIN, TTL_S_MAX)
+            return self._result
+
+
 class _Entry(NamedTuple):
     """A cached response, with when it was computed and when it expires."""
 
     response: Response
     computed_at: float
     expires_at: float
+    queue: WorkQueue
+
+    def copy(self, now: float) -> Response:
+        """The response, with its age and the time until a new one will be made."""
+        age_s, left_s = now - self.computed_at, math.ceil(self.expires_at - now - 1e-6)
+        headers = {**self.response.headers, "age": f"{age_s:.0f}", "x-refresh-after": str(left_s)}
+        return Response(self.response.body, self.response.status_code, headers)
 
 
 class ResponseCache:
@@ -96,16 +129,17 @@ class ResponseCache:
         finally:
             now, cost_s = trio.current_time(), time.process_time() - started_s
             self._paused_until[queue] = now + PAUSE_PER_COST * cost_s
-        ttl_s = min(TTL_PER_COST * cost_s, TTL_S_MAX) if response.status_code == 200 else 0.0
-        self._store(key, _Entry(response, now, now + max(TTL_S_MIN, ttl_s)))
-        return response
+        others = sum(e.queue == queue and e.expires_at > now for e in self._entries.values())
+        ttl_s = TTL_PER_COST * cost_s * min(1 + others, SHARERS_MAX) * (response.status_code == 200)
+        entry = _Entry(response, now, now + clamp(ttl_s, TTL_S_MIN, TTL_S_MAX), queue)
+        self._store(key, entry)
+        return entry.copy(now)
 
     def _lookup(self, key: Hashable) -> Response | None:
         entry, now = self._entries.get(key), trio.current_time()
         if entry is None or now >= entry.expires_at:
             return None
-        headers = {**entry.response.headers, "age": f"{now - entry.computed_at:.0f}"}
-        return Response(entry.response.body, entry.response.status_code, headers)
+        return entry.copy(now)
 
     def _store(self, key: Hashable, new: _Entry) -> None:
         """Stores a response whatever its size, evicting others to make room."""

@@ -5,7 +5,7 @@ waits forever for a client that doesn't read, even when cancelled. So connection
 and each is given to Hypercorn's `TCPServer` for one request and a bounded time.
 
 A request then passes the middleware (host, rate, token and method checks), and goes through
-Starlette's router and the response cache to a handler in `api.py`, `metrics.py` or `page.py`.
+Starlette's router and the response cache to a handler: see `HttpService.routes`.
 """
 
 import contextlib
@@ -36,15 +36,20 @@ from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.logs import log
 from rackbank.agents.web.access import HttpAccess
 from rackbank.agents.web.api import ClusterRoutes, location_routes
+from rackbank.agents.web.class_history import ClassHistory
+from rackbank.agents.web.class_routes import ClassRoutes
 from rackbank.agents.web.metrics import MetricsRoutes
-from rackbank.agents.web.page import UsageSeries, page_routes
+from rackbank.agents.web.node_routes import NodeRoutes
+from rackbank.agents.web.page import page_routes
 from rackbank.agents.web.queries import HttpError, QueryParameters
 from rackbank.agents.web.routes import LocalCaller, ResponseCache, error_response
+from rackbank.agents.web.sampling import UsageSeries
+from rackbank.agents.web.work_routes import WorkRoutes
 from rackbank.common.errors import RackbankError, quoted, suggestion
 
 CONNECTIONS_MAX = 64
 CONNECTIONS_PER_CLIENT_MAX = 24
-CONNECTIONS_PER_S = 50
+CONNECTIONS_PER_S, CONNECTIONS_BURST = 50, 50
 """Further connections wait in the kernel's queue, where they cost the agent nothing."""
 REQUEST_BYTES_MAX = 16 * 1024
 REQUEST_TIMEOUT_S = 5.0
@@ -84,7 +89,7 @@ class HttpServer:
         self._open: Counter[str] = Counter()
 
     async def serve(self, listener: socket.socket) -> None:
-        slots = trio.Semaphore(CONNECTIONS_MAX)
+        slots, next_at = trio.Semaphore(CONNECTIONS_MAX), 0.0
         with trio.socket.from_stdlib_socket(listener) as acceptor:
             async with trio.open_nursery() as nursery:
                 while True:
@@ -96,7 +101,9 @@ class HttpServer:
                         log.warning("accept_failed", reason=str(error))
                     else:
                         nursery.start_soon(self._serve_connection, connection, client, slots)
-                    await trio.sleep(1 / CONNECTIONS_PER_S)
+                    earliest = trio.current_time() - CONNECTIONS_BURST / CONNECTIONS_PER_S
+                    next_at = max(next_at, earliest) + 1 / CONNECTIONS_PER_S
+                    await trio.sleep_until(next_at)
 
     async def _serve_connection(
         self, connection: trio.socket.SocketType, client: str, slots: trio.Semaphore
@@ -152,36 +159,52 @@ class _AgentLogHandler(logging.Handler):
 
 
 async def serve_http(
-    sock: socket.socket, access: HttpAccess, folder: Path, call: LocalCaller, health: AgentHealth
+    sock: socket.socket,
+    access: HttpAccess,
+    folder: Path,
+    history: Path,
+    call: LocalCaller,
+    health: AgentHealth,
 ) -> None:
     log.info("http_started", url=f"http://{access.address}/")
-    await HttpService(access, folder, call, health).run(sock)
+    await HttpService(access, folder, history, call, health).run(sock)
 
 
 class HttpService:
     """The agent's whole HTTP service: the routes, the server, and the page's usage sampler."""
 
     def __init__(
-        self, access: HttpAccess, folder: Path, call: LocalCaller, health: AgentHealth
+        self,
+        access: HttpAccess,
+        folder: Path,
+        history: Path,
+        call: LocalCaller,
+        health: AgentHealth,
     ) -> None:
+        """`folder` is the cluster folder, and `history` the folder for the charts' file."""
         self._access, self._cache = access, ResponseCache()
         self._statuses: Counter[int] = Counter()
         """The responses so far, by status, for the metrics."""
-        self.series = UsageSeries(call, health)
+        self.history, self._nodes = ClassHistory(history), NodeRoutes(call, health)
+        self.series = UsageSeries(call, health, self.history)
         self.routes = {
             **ClusterRoutes(call, health).routes(),
             **location_routes(folder),
             **MetricsRoutes(call, health, self._statuses).routes(),
-            **page_routes(call, self.series),
+            **WorkRoutes(call).routes(),
+            **ClassRoutes(call, health, self.series, self.history, self._nodes).routes(),
+            **self._nodes.routes(),
+            **page_routes(self.series),
         }
 
     async def run(self, listener: socket.socket) -> None:
         # Health checks skip the rate limit too, so a busy client can't get the agent restarted.
         public = frozenset(path for path, route in self.routes.items() if not route.needs_token)
+        uncounted = public | {path for path, route in self.routes.items() if not route.is_counted}
         middleware = [
             Middleware(_ResponseMiddleware, self._statuses),
             Middleware(_CheckMiddleware, self._access.check_host),
-            Middleware(_CheckMiddleware, _RateLimiter().check, exempt=public),
+            Middleware(_CheckMiddleware, _RateLimiter().check, exempt=uncounted),
             Middleware(_CheckMiddleware, self._access.check_token, exempt=public),
             Middleware(_CheckMiddleware, _check_method),
         ]
@@ -189,6 +212,7 @@ class HttpService:
         app = Router(routes, redirect_slashes=False, default=self._not_found, middleware=middleware)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.series.run)
+            nursery.start_soon(self._nodes.count_when_asked)
             nursery.start_soon(HttpServer(app).serve, listener)
 
     async def _respond(self, path: str, request: Request) -> Response:

@@ -7,6 +7,7 @@ import shutil
 import sys
 import termios
 import tty
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
@@ -30,6 +31,7 @@ EXPLAINED_MAX = 12
 EXPLAINING_COST_MAX = 6000
 """An explanation costs in proportion to all the classes, so of very many, fewer show a limit."""
 EVENTS_SHOWN = 4
+_TROUBLED_STATES = "short", "capped", "hogging"
 _BAR_CHARS = 20
 _OTHER_LINES = 6 + EVENTS_SHOWN
 
@@ -104,15 +106,17 @@ def _render(data: Json, rows: int, footer: str = "", *, show_all: bool) -> "Rend
     titles = "USAGE", "TARGET", "CPUS", "DEMAND", *extra
     numbers = (Column(title, justify="right", no_wrap=True) for title in titles)
     rows = rows if show_all else min(rows, class_rows.BUSY_SHOWN_MAX + 2)
-    table = Table("CLASS", "", *numbers, "LIMIT", box=None, pad_edge=False)
+    table = Table("CLASS", "", *numbers, "STATE", "LIMIT", box=None, pad_edge=False)
     for each in class_rows.flat_rows(data["classes"], rows, show_all=show_all):
-        colour = "yellow" if each["usage"] < 0.9 * each["target"] else "green"
+        state = each.get("state", "")
+        colour = "yellow" if state in _TROUBLED_STATES else "green"
         table.add_row(
             line(each["name"]),
             line(_bar(each["usage"] / capacity, each["target"] / capacity), colour),
             *(format_part(each[key] / capacity) for key in ("usage", "target")),
             *(format_cpus(each[key]) for key in ("usage", "demand")),
             *class_rows.past_use_cells(each, extra),
+            state,
             each.get("limit", ""),
         )
     used = sum(each["usage"] for each in data["classes"])
@@ -120,8 +124,10 @@ def _render(data: Json, rows: int, footer: str = "", *, show_all: bool) -> "Rend
     notes = [f"unmanaged: {names}"] if (names := format_unmanaged(data)) else []
     notes += class_rows.describe_templates(data.get("templates", ()))
     in_use = f"{used:,.2f} of {data['capacity']:,.2f} CPUs in use"
+    counts = Counter(each.get("state") for each in data["classes"])
+    troubled = "".join(f", {counts[each]:,} {each}" for each in _TROUBLED_STATES if counts[each])
     return Group(
-        line(f"{where}: {in_use}, mode {format_modes(data)}", "bold"),
+        line(f"{where}: {in_use}, mode {format_modes(data)}{troubled}", "bold"),
         table,
         line("; ".join(notes)),
         *(line(f"{format_event_time(each)}  {each['text']}", "dim") for each in data["events"]),

@@ -56,6 +56,23 @@ groups:
           summary: "{{ $labels.class }} gets {{ $value | humanize }} CPUs less than its target."
           description: Run `rackbank explain {{ $labels.class }}`.
 
+      # For 27 minutes of the last 30, so that neither a change of root nor a pause hides a hog.
+      - alert: RackbankLastingHog
+        expr: count_over_time(max by (job, class) (rackbank_class_state{state="hogging"})[30m:1m]) >= 27
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.class }} has been hogging {{ $labels.job }} for half an hour."
+          description: Run `rackbank explain {{ $labels.class }}` and `rackbank top --by user`.
+
+      # Judged against the class's own due, so it also finds those too small for RackbankClassBelowTarget.
+      - alert: RackbankClassesShort
+        expr: max by (job) (rackbank_cluster_classes{state="short"}) > 0
+        for: 30m
+        labels: { severity: info }
+        annotations:
+          summary: "Classes of {{ $labels.job }} that get well under their due: {{ $value }}."
+          description: The status page and `rackbank top` list them.
+
   - name: rackbank-members
     rules:
       - alert: RackbankAgentDown

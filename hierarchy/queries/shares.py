@@ -5,77 +5,67 @@ by rack or by node come from the managers further down. A class's target in a pa
 its cluster-wide target, divided among the nodes by the class's demand on each.
 """
 
+import heapq
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rackbank.banking.budgets import entitlements
+from rackbank.banking.budgets import dues, entitlements
+from rackbank.banking.class_states import RecentUse, state_without_demand
 from rackbank.banking.explanation import ClusterTotals, explain
-from rackbank.banking.past_use import ShareFactor, with_past_use
-from rackbank.banking.reports import OTHER_WORK, UsageReport, sum_reports
+from rackbank.banking.past_use import ShareFactor
+from rackbank.banking.reports import OTHER_WORK, ClassLoad, UsageReport, sum_reports
 from rackbank.common.errors import BadInput, listed, quoted
 from rackbank.common.rpc import Coroutine, ErrorReply
+from rackbank.hierarchy.documents.modes import Modes
 from rackbank.hierarchy.documents.store import DocumentStore
+from rackbank.hierarchy.queries.totals import (
+    NO_ROOT,
+    class_tree,
+    cluster_totals,
+    computed,
+    totals_of,
+)
 from rackbank.hierarchy.queries.walk import VISITS_MAX
 from rackbank.hierarchy.rpc import Call
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire import local, requests
 from rackbank.hierarchy.wire.local import LocalCoroutine, LocalReply
-from rackbank.hierarchy.wire.requests import DomainTotals, GetSubtotals, MemberList, Subtotal
+from rackbank.hierarchy.wire.requests import DomainTotals, GetSubtotals, Subtotal
 from rackbank.policy.classes import Policy
 from rackbank.topology.location import ROOT, domains, natural_sort_key
 
-NO_ROOT = ErrorReply("the tree has no root with figures just now; try again in a few seconds")
 PAGE_BYTES_MAX = 2 << 20
 """Each child of a manager may have thousands of instances, which together could exceed a frame."""
-
-
-def get_totals(membership: Membership, request: requests.GetTotals) -> DomainTotals | MemberList:
-    """The root replies with the cluster's totals. Any other member names the root."""
-    if (root := membership.seats.get(0)) and root.total:
-        revision = f"{root.term} {root.children.digest()} {root.children.inventory_digest()}"
-        factors, allowances = root.budget_controller.past_use(*filter(None, [request.about]))
-        return replace(
-            _totals_of(root.total),
-            revision=revision,
-            contention=root.total.contention,
-            past_use={
-                name: (each.factor, each.seconds, each.effect) for name, each in factors.items()
-            },
-            allowances=allowances,
-        )
-    return MemberList(membership.manager_of(0), 0, ())
-
-
-def _totals_of(report: UsageReport) -> DomainTotals:
-    return DomainTotals(
-        report.capacity,
-        usage={name: usage for name, (usage, _, _) in report.loads.items()},
-        demand={name: demand for name, (_, demand, _) in report.loads.items()},
-        throttled={name: throttled for name, (_, throttled, *_) in report.quota_claims.items()},
-        unmanaged=report.unmanaged,
-    )
 
 
 def explain_class(
     view: TreeView, documents: DocumentStore, request: local.Explain
 ) -> LocalCoroutine:
     """Says what keeps a class from getting more CPU."""
-    modes, name = documents.modes, documents.policy.spelt(request.service_class)
-    about = name if documents.policy.find(name) else None
-    if (totals := (yield from _cluster_totals(view, about))) is None:
+    policy = documents.policy
+    name = policy.spelt(request.service_class)
+    about = name if policy.find(name) else None
+    if (totals := (yield from cluster_totals(view, about, with_states=True))) is None:
         return NO_ROOT
-    policy = class_tree(documents.policy, totals, name)
     try:
         policy.require_class(name)
     except BadInput as error:
         return ErrorReply(str(error), is_bad_input=True)
-    preface = _describe_template(documents.policy, totals, name) if name.endswith("}") else ""
+    arguments = policy, documents.modes, totals, name, not view.contacts()
+    return (yield from computed(policy, totals, _explanation, *arguments))
+
+
+def _explanation(
+    written: Policy, modes: Modes, totals: DomainTotals, name: str, is_one_machine: bool
+) -> LocalReply:
+    policy = class_tree(written, totals, name)
+    preface = _describe_template(written, totals, name) if name.endswith("}") else ""
     if policy.templates and not policy.leaves_of(name):  # A template stands in for its instances.
         beneath = policy.templates.named_beneath(name, with_templates=True)
-        policy = class_tree(documents.policy, totals, name, *beneath)
+        policy = class_tree(written, totals, name, *beneath)
     sums = ClusterTotals(
         totals.capacity,
         totals.usage,
@@ -85,9 +75,13 @@ def explain_class(
         totals.throttled,
         {each: ShareFactor(*figures) for each, figures in totals.past_use.items()},
         totals.allowances,
-        is_one_machine=not view.contacts(),
+        is_one_machine,
+        totals.nodes,
+        totals.work,
     )
-    found = explain(policy, name, sums, modes.default)
+    figures = _ClusterFigures(policy, totals)
+    recent = None if totals.recent is None else figures.recent(name)
+    found = explain(policy, name, sums, modes.default, recent)
     overrides = "".join(f" The mode is {m} on {names}." for m, names in modes.hostlists().items())
     return LocalReply(
         {
@@ -95,11 +89,12 @@ def explain_class(
             "limit": found.limit,
             "text": preface + found.text + overrides,
             "notes": [*found.notes],
-            "target": round(_targets(policy, totals)[name], 6),
+            "target": round(figures.targets[name], 6),
             "usage": round(policy.roll_up(totals.usage)[name], 6),
             "demand": round(policy.roll_up(totals.demand)[name], 6),
             "losses": _rounded(found.losses),
-            **_past_use_of(name, totals),
+            "capacity": round(totals.capacity, 6),
+            **figures.as_json(name),
         }
     )
 
@@ -115,7 +110,7 @@ def _describe_template(policy: Policy, cluster: DomainTotals, name: str) -> str:
 
 def count_instances(view: TreeView, policy: Policy) -> Coroutine[list[dict[str, object]]]:
     """Each template, with how many instances have work. Empty if the root doesn't answer."""
-    totals = (yield from _cluster_totals(view)) if policy.templates else None
+    totals = (yield from cluster_totals(view)) if policy.templates else None
     return _templates(policy, policy.with_instances(totals.demand)) if totals else []
 
 
@@ -127,53 +122,54 @@ def _templates(policy: Policy, tree: Policy) -> list[dict[str, object]]:
 
 def get_revision(view: TreeView, _: local.GetRevision) -> LocalCoroutine:
     """A token that changes soon after any member list or inventory does; None without a root."""
-    totals = yield from _cluster_totals(view)
+    totals = yield from cluster_totals(view)
     return LocalReply({"revision": totals.revision if totals else None})
 
 
-def _cluster_totals(view: TreeView, about: str | None = None) -> Coroutine[DomainTotals | None]:
-    """Asks the root, then the members next in line for its seat, then any root that they name."""
-    to_ask = list(view.ancestors.addresses(0))
-    for address in to_ask:
-        reply = yield Call(address, requests.GetTotals(about), view.settings.query_timeout_s)
-        if isinstance(reply, DomainTotals):
-            return reply
-        if isinstance(reply, MemberList) and reply.manager and reply.manager not in to_ask:
-            to_ask.append(reply.manager)
-    return None
+class _ClusterFigures:
+    """Each class's figures that are the whole cluster's, whichever part of it was asked about."""
 
+    def __init__(self, policy: Policy, cluster: DomainTotals) -> None:
+        self._cluster = cluster
+        entitled = entitlements(policy, cluster.capacity, cluster.demand)
+        self.targets = {name: each.target for name, each in entitled.items()}
+        self._dues = dues(policy, cluster.capacity, entitled)
+        self._running = policy.roll_up({name: each[0] for name, each in cluster.work.items()})
+        self._waiting = policy.roll_up({name: each[1] for name, each in cluster.work.items()})
+        self._usage, self._demand = map(policy.roll_up, (cluster.usage, cluster.demand))
 
-def class_tree(policy: Policy, cluster: DomainTotals, *also: str) -> Policy:
-    """The tree that the root is dividing the cluster by, with any other instances named."""
-    factors = {name: factor for name, (factor, _, _) in cluster.past_use.items()}
-    lifted = {name for name, left in cluster.allowances.items() if left}
-    return with_past_use(policy.with_instances([*cluster.demand, *also]), factors, lifted)
+    def recent(self, name: str) -> RecentUse:
+        if known := (self._cluster.recent or {}).get(name):
+            return RecentUse(*known)
+        if self._demand[name]:  # The root has yet to judge it.
+            return RecentUse("ok", self._usage[name], self.targets[name])
+        running, waiting = int(self._running[name]), int(self._waiting[name])
+        return RecentUse(state_without_demand(running, waiting))
 
-
-def _targets(policy: Policy, cluster: DomainTotals) -> dict[str, float]:
-    """The CPUs that the policy gives each class, at the cluster's capacity and demand."""
-    entitled = entitlements(policy, cluster.capacity, cluster.demand)
-    return {name: each.target for name, each in entitled.items()}
-
-
-def _past_use_of(name: str, cluster: DomainTotals) -> dict[str, float | None]:
-    factor, seconds, _ = cluster.past_use.get(name, (1.0, 0.0, 1.0))
-    left = cluster.allowances.get(name)
-    return {
-        "past_use_factor": round(factor, 3),
-        "past_use_s": round(seconds, 1),
-        "allowance_s": None if left is None else round(left, 1),
-    }
+    def as_json(self, name: str) -> dict[str, object]:
+        factor, seconds, _ = self._cluster.past_use.get(name, (1.0, 0.0, 1.0))
+        left, recent = self._cluster.allowances.get(name), self.recent(name)
+        return {
+            "past_use_factor": round(factor, 3),
+            "past_use_s": round(seconds, 1),
+            "allowance_s": None if left is None else round(left, 1),
+            "state": recent.state,
+            "due": round(self._dues[name], 6),
+            "recent_usage": round(recent.usage, 6),
+            "recent_target": round(recent.target, 6),
+            "running": int(self._running[name]),
+            "waiting": int(self._waiting[name]),
+        }
 
 
 def _shares_table(
-    documents: DocumentStore,
-    policy: Policy,
-    cluster: DomainTotals,
-    of: str,
-    totals: DomainTotals,
-    target: dict[str, float],
+    written: Policy, modes: Modes, cluster: DomainTotals, of: str, totals: DomainTotals
 ) -> LocalReply:
+    policy = class_tree(written, cluster)
+    figures = _ClusterFigures(policy, cluster)
+    target = figures.targets
+    if of != ROOT:
+        target = policy.roll_up(_local_targets(target, cluster, totals))
     usage, demand, throttled = map(policy.roll_up, (totals.usage, totals.demand, totals.throttled))
     classes = [
         {
@@ -184,7 +180,7 @@ def _shares_table(
             "usage": round(usage[name], 6),
             "demand": round(demand[name], 6),
             "throttled": round(throttled[name], 6),
-            **_past_use_of(name, cluster),
+            **figures.as_json(name),
         }
         for name, each in policy.classes.items()
     ]
@@ -194,13 +190,39 @@ def _shares_table(
             "of": of,
             "capacity": round(totals.capacity, 6),
             "classes": classes,
-            "templates": _templates(documents.policy, policy),
-            "has_half_life": documents.policy.has_half_life,
+            "templates": _templates(written, policy),
+            "has_half_life": written.has_half_life,
             "unmanaged": [{"name": name, "usage": round(cpus, 6)} for name, cpus in unmanaged],
-            "mode": documents.modes.default,
-            "nodes_by_mode": documents.modes.hostlists(),
+            "mode": modes.default,
+            "nodes_by_mode": modes.hostlists(),
         }
     )
+
+
+def is_within(leaf: str, name: str) -> bool:
+    """Whether a leaf is at or beneath a class. Every leaf is within the empty name."""
+    return not name or leaf == name or leaf.startswith(f"{name}/")
+
+
+def _totals_within(request: GetSubtotals, reports: Sequence[UsageReport]) -> DomainTotals:
+    """The totals of some reports, with only the classes that a request asks for."""
+    name = request.within
+    if request.largest:
+        reports = [UsageReport(each.capacity, _loads_within(each, name)) for each in reports]
+    total = sum_reports(reports) if reports[1:] else reports[0]
+    if request.largest and len(total.loads) > request.largest:
+        rest = dict(total.loads)
+        largest = heapq.nlargest(request.largest, rest, key=rest.__getitem__)
+        loads = {leaf: rest.pop(leaf) for leaf in largest}
+        usage, demand, _ = map(sum, zip(loads.pop(name, (0, 0, 0)), *rest.values(), strict=True))
+        total = UsageReport(total.capacity, loads | {name: (usage, demand, 0.0)})
+    return totals_of(total)
+
+
+def _loads_within(report: UsageReport, name: str) -> dict[str, ClassLoad]:
+    if not name or name in report.loads:
+        return {name: report.loads[name]} if name else report.loads
+    return {leaf: load for leaf, load in report.loads.items() if leaf.startswith(f"{name}/")}
 
 
 def get_subtotals(membership: Membership, request: GetSubtotals) -> requests.Subtotals | ErrorReply:
@@ -209,16 +231,16 @@ def get_subtotals(membership: Membership, request: GetSubtotals) -> requests.Sub
         return ErrorReply("this member no longer manages that domain")
     reports = seat.children.usage_reports().items()
     parts = [
-        Subtotal(child.domain, child.members, _totals_of(usage), child.member.address)
-        for child, usage in reports
-        if child.domain
+        Subtotal(c.domain, c.members, _totals_within(request, [usage]), c.member.address)
+        for c, usage in reports
+        if c.domain
     ]
     nodes = {c.key: usage for c, usage in reports if not (c.domain or c.member.manager_only)}
     if request.by_node:
         asked = (name for name in nodes if request.node in (None, name))
-        parts += [Subtotal(name, 1, _totals_of(nodes[name])) for name in asked]
+        parts += [Subtotal(name, 1, _totals_within(request, [nodes[name]])) for name in asked]
     elif nodes:
-        parts.append(Subtotal(seat.domain, len(nodes), _totals_of(sum_reports([*nodes.values()]))))
+        parts.append(Subtotal(seat.domain, len(nodes), _totals_within(request, [*nodes.values()])))
     children = seat.children.by_key.values()
     dead = tuple(c.domain for c in children if c.domain and c.gone == "dead")
     if request.after is None:
@@ -239,7 +261,7 @@ def _page_of(parts: Sequence[Subtotal], after: str) -> tuple[tuple[Subtotal, ...
 
 
 @dataclass
-class _Descent:
+class Descent:
     """The subtotals that were gathered on one way down the tree."""
 
     rows: list[tuple[str, Subtotal]] = field(default_factory=list)
@@ -256,9 +278,9 @@ class _Descent:
         return ErrorReply(text, is_bad_input=True)
 
 
-def _descend(view: TreeView, request: GetSubtotals, *, enter: bool = True) -> Coroutine[_Descent]:
+def descend(view: TreeView, request: GetSubtotals, *, enter: bool = True) -> Coroutine[Descent]:
     """Asks the managers on the path to the request's domain and, if `enter`, all within it."""
-    found, within, path = _Descent(), request.domain, domains(request.domain)
+    found, within, path = Descent(), request.domain, domains(request.domain)
     visits = [(ROOT, view.ancestors.manager(0) or view.settings.address, "")]
     timeout_s = 2 * view.settings.query_timeout_s
     while visits:
@@ -288,33 +310,39 @@ def get_shares(
     view: TreeView, documents: DocumentStore, request: local.GetShares
 ) -> LocalCoroutine:
     """Each class's target and usage in the cluster, in one domain or on one node."""
-    if (cluster := (yield from _cluster_totals(view))) is None:
+    if (cluster := (yield from cluster_totals(view, with_states=True))) is None:
         return NO_ROOT
-    policy = class_tree(documents.policy, cluster)
-    if request.of == ROOT:
-        return _shares_table(documents, policy, cluster, ROOT, cluster, _targets(policy, cluster))
-    if request.of.startswith("/"):
-        found = yield from _descend(view, GetSubtotals(request.of), enter=False)
-        part = found.domains.get(request.of)
-    else:
-        found = yield from _descend(view, GetSubtotals(ROOT, by_node=True, node=request.of))
-        part = next((each for _, each in found.rows), None)
-    if part is None:
-        return found.not_found(request.of)
-    target = policy.roll_up(_local_targets(_targets(policy, cluster), cluster, part.totals))
-    return _shares_table(documents, policy, cluster, request.of, part.totals, target)
+    totals = cluster
+    if request.of != ROOT:
+        if request.of.startswith("/"):
+            found = yield from descend(view, GetSubtotals(request.of), enter=False)
+            part = found.domains.get(request.of)
+        else:
+            found = yield from descend(view, GetSubtotals(ROOT, by_node=True, node=request.of))
+            part = next((each for _, each in found.rows), None)
+        if part is None:
+            return found.not_found(request.of)
+        totals = part.totals
+    arguments = documents.policy, documents.modes, cluster, request.of, totals
+    return (yield from computed(documents.policy, cluster, _shares_table, *arguments))
 
 
 def get_breakdown(
     view: TreeView, documents: DocumentStore, request: local.GetBreakdown
 ) -> LocalCoroutine:
     """A row of targets and usage for each rack, or each node, of a domain."""
-    if (cluster := (yield from _cluster_totals(view))) is None:
+    if (cluster := (yield from cluster_totals(view))) is None:
         return NO_ROOT
-    found = yield from _descend(view, GetSubtotals(request.of, by_node=request.by == "node"))
+    found = yield from descend(view, GetSubtotals(request.of, by_node=request.by == "node"))
     if request.of != ROOT and request.of not in found.domains:
         return found.not_found(request.of)
-    target = _targets(class_tree(documents.policy, cluster), cluster)
+    arguments = documents.policy, cluster, request.by, found
+    return (yield from computed(documents.policy, cluster, _breakdown_table, *arguments))
+
+
+def _breakdown_table(policy: Policy, cluster: DomainTotals, by: str, found: Descent) -> LocalReply:
+    entitled = entitlements(class_tree(policy, cluster), cluster.capacity, cluster.demand)
+    target = {name: each.target for name, each in entitled.items()}
     found.rows.sort(key=lambda row: (natural_sort_key(row[0]), natural_sort_key(row[1].name)))
     rows = [
         {
@@ -329,7 +357,7 @@ def get_breakdown(
         }
         for location, part in found.rows
     ]
-    return LocalReply({"by": request.by, "rows": rows, "unreached": found.unreached + found.dead})
+    return LocalReply({"by": by, "rows": rows, "unreached": found.unreached + found.dead})
 
 
 def _local_targets(

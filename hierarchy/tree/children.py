@@ -263,6 +263,23 @@ class ChildTable:
         heard = sum(c.members for c in self.by_key.values() if c.state(now) == "alive")
         return min(max(1, heard), messages.COUNT_MAX)
 
+    def nodes(self) -> int:
+        """How many of the live members are nodes."""
+        return max(0, self.members() - self.managers_only())
+
+    def managers_only(self) -> int:
+        """How many of the live members have no CPUs to share."""
+        now = self._clock.now
+        return sum(
+            (c.report.managers_only if c.report else 0) if c.domain else c.member.manager_only
+            for c in self.by_key.values()
+            if (c.domain or c.member.manager_only) and c.state(now) == "alive"
+        )
+
+    def record_return(self, child: Child) -> None:
+        """Records that a child which was taken for dead has joined, and so was only cut off."""
+        self._event_log.record_child(child.key, "back")
+
     def digest(self) -> int:
         """A checksum of this table and of all the tables beneath it."""
         children = self.by_key.values()

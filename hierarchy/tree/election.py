@@ -222,6 +222,13 @@ def admit(view: TreeView, clock: MemberClock, outbox: MemberOutbox, seat: Seat, 
         seat.raise_term(join.term_floor)
     if incumbent:
         _carry_over(incumbent, child, holds_seat=holds_seat)
+        # A member that has restarted records its own join.
+        known = (incumbent.member, *(each.member for each in incumbent.sample))
+        has_restarted = any(
+            e.name == joiner.name and e.incarnation < child.member.incarnation for e in known
+        )
+        if incumbent.gone == "dead" and not has_restarted:
+            children.record_return(child)
     peers = tuple(each.member.address for each in islice(children.others(), PEERS_OFFERED))
     child.paced = join.paced
     children.set_pace(child, clock.pace.own if join.paced else 1)

@@ -189,6 +189,10 @@ class Seat:
             self.term = floor
             self._update_info()
 
+    def recent_use(self) -> dict[str, tuple[str, float, float]]:
+        """At the root, the state of each class that has work (see `banking/class_states.py`)."""
+        return self.budget_controller.recent_use(self._clock.now)
+
     def on_timer(self) -> None:
         if self._clock.now >= self._grant_at:
             self._grant_down()
@@ -298,6 +302,7 @@ class Seat:
                 lag=2 * self.slowest_pace - 1,
                 now=self._clock.now,
             )
+            self.budget_controller.update_states(self._clock.now)
 
     def _grant_down(self) -> None:
         awaiting, self._awaiting_grants, self._grant_at = self._awaiting_grants, [], math.inf

@@ -9,11 +9,12 @@ Its children then join the winner, which decides between any two managers of one
 import heapq
 import math
 
+from rackbank.hierarchy.event_log import EventLog
 from rackbank.hierarchy.outbox import MemberOutbox
 from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
-from rackbank.hierarchy.wire.messages import Probe
+from rackbank.hierarchy.wire.messages import Candidacy, Probe
 
 PROBES_PER_ROUND = 4
 """A root sends more, to cover everyone in two rounds: that sets how soon a partition heals."""
@@ -27,12 +28,18 @@ class MergeProber:
     """Sends and answers the `Probe`s by which two trees discover each other."""
 
     def __init__(
-        self, view: TreeView, clock: MemberClock, outbox: MemberOutbox, membership: Membership
+        self,
+        view: TreeView,
+        clock: MemberClock,
+        outbox: MemberOutbox,
+        membership: Membership,
+        event_log: EventLog,
     ) -> None:
         self._view, self._clock, self._outbox, self._membership = view, clock, outbox, membership
         self._unconfirmed: list[str] = []
         """The addresses that are not known to be in this tree, in the order of probing."""
-        self._was_root = False
+        self._event_log = event_log
+        self._was_root = self._had_manager = False
         self._last_step_down = "", 0.0
         """The winner to which this member last gave up the root, and when."""
         self._interval_periods = 1
@@ -40,6 +47,7 @@ class MergeProber:
 
     def check_role(self) -> None:
         """Restarts the probing if this member has just become a root, or ceased to be one."""
+        self._had_manager |= self._membership.uplink is not None
         if (self._membership.top == 0) != self._was_root:
             self._was_root = not self._was_root
             self.restart()
@@ -66,7 +74,7 @@ class MergeProber:
         elif membership.top == 0:
             other_root = probe.candidacy if sender == probe.root else None
             if other_root and other_root.beats(membership.candidacy()):
-                self._step_down(sender, other_root.term, probe)
+                self._step_down(sender, other_root, probe)
             else:
                 if probe.step == "forwarded":  # The two roots may not reach each other directly.
                     outbox.routes.add(probe.root, via=sender)
@@ -75,7 +83,7 @@ class MergeProber:
         elif root is not None and probe.step == "first":
             outbox.send(root, Probe(probe.root, step="forwarded"))
 
-    def _step_down(self, winner: str, term: int, probe: Probe) -> None:
+    def _step_down(self, winner: str, other_root: Candidacy, probe: Probe) -> None:
         # If this member is a root again soon after stepping down, the winner may not hear it.
         last_winner, stepped_down_at = self._last_step_down
         retry_at = stepped_down_at + RETRY_STEP_DOWN_PERIODS * self._view.settings.period_s
@@ -83,7 +91,18 @@ class MergeProber:
             self._last_step_down = winner, self._clock.now
             self._view.add_peers([winner])
             self._clock.pace.above = probe.pace
-            self._membership.step_down(winner, term)
+            self._record_healing(other_root)
+            self._membership.step_down(winner, other_root.term)
+
+    def _record_healing(self, other_root: Candidacy) -> None:
+        """Trees also merge when a cluster starts, but then nobody has been cut off."""
+        seats, name = self._membership.seats, self._view.settings.name
+        children = (c for seat in seats.values() for c in seat.children.by_key.values())
+        if self._had_manager or any(child.gone == "dead" for child in children):
+            members = seats[0].children.members()
+            side = f"{name} and {members - 1:,} more" if members > 1 else name
+            text = f"a partition healed: {side} rejoined the tree of {other_root.member.name}"
+            self._event_log.record("healed", "/", text)
 
     def _send_round(self, count: int) -> None:
         candidacy = None

@@ -11,7 +11,7 @@ from rackbank.hierarchy.outbox import MemberOutbox
 from rackbank.hierarchy.settings import MemberClock, Timing
 from rackbank.hierarchy.tree.manager import Seat
 from rackbank.hierarchy.tree.view import AncestorTable
-from rackbank.hierarchy.wire.messages import Grant, Report
+from rackbank.hierarchy.wire.messages import COUNT_MAX, Grant, Report
 
 FIRST_RETRY_PERIODS = 0.5
 """By then a manager has sent its grants, whether or not it heard from above."""
@@ -143,5 +143,6 @@ class ReportBuilder:
             contention=usage.contention,
             steps=usage.steps,
             unenforced_usage=usage.unenforced_usage,
+            managers_only=min(seat.children.managers_only(), COUNT_MAX) if seat else 0,
         )
         return report

@@ -12,7 +12,7 @@ from rackbank.common.rpc import Coroutine, ErrorReply
 from rackbank.common.serialization import message
 from rackbank.common.text import FILE_BYTES_MAX
 from rackbank.hierarchy.documents.document import Document
-from rackbank.hierarchy.wire.messages import Address, Count, Location, Name
+from rackbank.hierarchy.wire.messages import Address, ClassName, Count, Location, Name
 from rackbank.hierarchy.wire.requests import Bytes, FilePath, NodeQuery, PeerReply, PeerRequest
 from rackbank.topology.inventory import ALIASES_MAX
 
@@ -39,6 +39,23 @@ class GetBreakdown:
 
     by: Literal["rack", "node"]
     of: Location = "/"
+
+
+@dataclass(frozen=True, slots=True)
+class GetLoads:
+    """Asks for one class's usage and demand in each rack or on each node of a domain."""
+
+    by: Literal["rack", "node"]
+    of: Location = "/"
+    service_class: ClassName = ""
+    """Empty for all classes together."""
+
+
+@dataclass(frozen=True, slots=True)
+class GetClassWork:
+    """Asks for a class's nodes, memory and processes. No command is shown that /proc would hide."""
+
+    service_class: ClassName
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,7 +203,7 @@ class LocalReply:
 
 
 _AboutMembers = GetStatus | GetEvents | GetRevision | GetLatency | ForgetMembers | QueryNodes
-_AboutShares = GetUsers | GetShares | GetBreakdown | Explain
+_AboutShares = GetUsers | GetShares | GetBreakdown | GetLoads | GetClassWork | Explain
 _AboutDocuments = GetDocuments | GetHistory | ValidatePolicy | Publish
 _AboutInventory = GetGuests | AddGuest | RemoveGuest | Locate | AddBlocks | RemoveBlocks
 LocalRequest = _AboutMembers | _AboutShares | _AboutDocuments | _AboutInventory

@@ -124,6 +124,8 @@ class GetTotals:
 
     about: ClassName | None = None
     """An instance whose past use and allowance the reply should have, even if it is idle."""
+    with_states: bool = False
+    """Asks for `recent` and `work` too."""
 
 
 @message("Totals", contention="squeezed")
@@ -142,6 +144,12 @@ class DomainTotals:
     """From the root: the `ShareFactor` of each class under a `half_life`."""
     allowances: dict[ClassName, Amount] = field(default_factory=dict)
     """From the root: the CPU-seconds that are left to each class that has a `max_over`."""
+    recent: dict[ClassName, tuple[Annotated[str, Field(max_length=32)], Cpus, Cpus]] | None = None
+    """From the root: the `RecentUse` of each class with work (see `banking/class_states.py`)."""
+    work: dict[ClassName, tuple[Count, Count]] = field(default_factory=dict)
+    """From the root: how many tasks, leases and VMs run in each leaf, and how many wait."""
+    nodes: Count = 0
+    """From the root: how many nodes are alive."""
 
 
 @message("GetParts")
@@ -155,6 +163,10 @@ class GetSubtotals:
     """Asks to leave out every other node."""
     after: Name | Location | Literal[""] | None = None
     """Asks for one page: the subtotals whose names sort after this. None asks for all at once."""
+    within: ClassName = ""
+    """With `largest`, asks to leave out the leaves that aren't at or beneath this class."""
+    largest: Count = 0
+    """If set, asks for only so many of the busiest leaves, and the rest summed under `within`."""
 
 
 @dataclass(frozen=True, slots=True)

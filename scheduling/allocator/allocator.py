@@ -7,6 +7,7 @@ A *pass* (`allocate`) serves the waiting requests, and runs whenever something h
 
 import math
 import random
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import assert_never
@@ -107,6 +108,24 @@ class Allocator:
                 assert_never(message)
         if not isinstance(message, JobSync | VmSync | VmChanged):
             self.outbox.defer(self.allocate)
+
+    def count_work(self) -> dict[str, tuple[int, int]]:
+        """How many tasks, leases and VMs run in each leaf, and how many wait to start."""
+        running, waiting, jobs = Counter[str](), Counter[str](), set[str]()
+        for job in self._jobs.unfinished():
+            done = job.progress
+            jobs.add(job.id)
+            running[job.service_class] += done.running
+            waiting[job.service_class] += max(
+                0, job.tasks - done.succeeded - done.failed - done.running
+            )
+        for owner in self.pool.by_owner.keys() - jobs:
+            held = self.pool.by_owner[owner].values()
+            running.update(each.lease.service_class for each in held if each.state != "offered")
+        for owner, request in self._requests.items():
+            if not (owner in jobs or request.latest.is_framework):
+                waiting[request.resources.service_class] += request.latest.more
+        return {name: (running[name], waiting[name]) for name in sorted(running + waiting)}
 
     def on_solved(self, solved: PlacementSolved) -> None:
         self.placer.on_solved(solved)

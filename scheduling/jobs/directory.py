@@ -69,6 +69,9 @@ class JobDirectory:
             )
         return tuple(map(self._current, entries))
 
+    def unfinished(self) -> list[messages.JobSummary]:
+        return [e.summary for e in self.entries.values() if not e.summary.progress.is_final]
+
     def permit_election(self, request: messages.RequestElection) -> messages.ElectionPermit:
         """Permits one candidate at a time, to avoid split votes. Safety doesn't depend on this."""
         now, entry = self._clock.now, self.entries.get(request.job)

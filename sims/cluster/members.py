@@ -131,7 +131,7 @@ class SimTransport:
         serve = partial(self._serve, exchange, target, request)
         self._network.stream(agent.host.link, target.host.link, size, serve)
 
-    def complete(self, agent: SimAgent, step_id: int, reply: PeerReply) -> None:
+    def complete(self, agent: SimAgent, step_id: int, reply: Reply) -> None:
         """Completes a local I/O request in no time, unless the agent ends first."""
         exchange = _Exchange(agent, agent.member, step_id)
         self._clock.after(0.0, self._finish, exchange, reply)
@@ -176,7 +176,7 @@ class SimTransport:
         elif not exchange.is_done:
             self._clock.after(_REPLY_TIMEOUT_S, self._finish, exchange, None)
 
-    def _finish(self, exchange: _Exchange, reply: PeerReply | None) -> None:
+    def _finish(self, exchange: _Exchange, reply: Reply | None) -> None:
         if not exchange.is_done and exchange.caller.member is exchange.member:
             exchange.is_done = True
             self._deliver(exchange.caller, events.Completed(exchange.id, reply))
@@ -327,6 +327,8 @@ class MemberDriver:
                 case events.QueryMachine():
                     reply = self.answer_query(agent.host.name, effect.query)
                     self.transport.complete(agent, effect.id, reply)
+                case events.Compute():
+                    self.transport.complete(agent, effect.id, effect.function())
                 case events.UseKeys():
                     if agent.cipher and self.folder_key:
                         agent.cipher.use_keys(effect.keyring.with_folder_key(self.folder_key))

@@ -23,6 +23,33 @@ tests:
               summary: short gets 10 CPUs less than its target.
               description: Run `rackbank explain short`.
 
+  - name: a lasting hog is told of through a takeover, and a brief one or a capped class is not
+    interval: 1m
+    input_series:
+      - { series: 'rackbank_class_state{job="rackbank",instance="a",class="bio/ana",state="hogging"}', values: 1x15 stale }
+      - { series: 'rackbank_class_state{job="rackbank",instance="b",class="bio/ana",state="hogging"}', values: _x17 1x23 stale }
+      - { series: 'rackbank_class_state{job="rackbank",instance="b",class="bio/bo",state="hogging"}', values: _x17 1x10 stale }
+      - { series: 'rackbank_class_state{job="rackbank",instance="b",class="bio/cy",state="capped"}', values: 1x60 }
+      - { series: 'rackbank_cluster_classes{job="rackbank",instance="b",state="short"}', values: 2x60 }
+    alert_rule_test:
+      - { eval_time: 20m, alertname: RackbankLastingHog }
+      - eval_time: 35m
+        alertname: RackbankLastingHog
+        exp_alerts:
+          - exp_labels: { severity: warning, job: rackbank, class: bio/ana }
+            exp_annotations:
+              summary: bio/ana has been hogging rackbank for half an hour.
+              description: Run `rackbank explain bio/ana` and `rackbank top --by user`.
+      - { eval_time: 50m, alertname: RackbankLastingHog }
+      - { eval_time: 20m, alertname: RackbankClassesShort }
+      - eval_time: 35m
+        alertname: RackbankClassesShort
+        exp_alerts:
+          - exp_labels: { severity: info, job: rackbank }
+            exp_annotations:
+              summary: "Classes of rackbank that get well under their due: 2."
+              description: The status page and `rackbank top` list them.
+
   - name: two roots are a partition, and what both export is not added up
     interval: 1m
     input_series:

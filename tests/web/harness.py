@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import random
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -14,8 +15,14 @@ import trio
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.web.access import HttpAccess
 from rackbank.agents.web.server import HttpService
+from rackbank.common.errors import Failure
 from rackbank.common.rpc import ErrorReply
+from rackbank.hierarchy.queries.shares import is_within
 from rackbank.hierarchy.wire import local
+from rackbank.scheduling import JOBS_ARE_OFF, LISTING_REQUESTS, STRANGER_ID
+from rackbank.scheduling.leases.messages import User
+from rackbank.scheduling.local_requests import USER_REQUESTS
+from tests.scheduling.cluster import JobCluster
 from tests.simulated import racks, settled
 
 ODD = '<script>window.ran=1<∕script><img src=x onerror="ran=1">\'\\&amp;'
@@ -33,7 +40,16 @@ class SimulatedAgent:
         self.error = self.lease_table = None
 
     def answer(self, request, **fields):
-        reply = self.cluster.ask(self.name, getattr(local, request)(**fields))
+        if request in LISTING_REQUESTS:
+            if not isinstance(self.cluster, JobCluster):
+                raise Failure(JOBS_ARE_OFF)
+            stranger, replies = User(STRANGER_ID, STRANGER_ID), []
+            listing = USER_REQUESTS.validate(request, fields)
+            self.cluster.schedulers.request(self.name, listing, replies.append, stranger)
+            self.cluster.seconds_until(lambda: replies)
+            (reply,) = replies
+        else:
+            reply = self.cluster.ask(self.name, getattr(local, request)(**fields))
         if isinstance(reply, ErrorReply):
             raise reply.as_error()
         return reply.data | ({"asked": {"name": self.name}} if request == "GetStatus" else {})
@@ -71,14 +87,18 @@ class LargeCluster(SimulatedAgent):
         if request == "GetShares":
             leaves = {n: sum(u.get(n, 0) for u in self.usage.values()) for n in self.policy.leaves}
             usage = self.policy.roll_up(leaves)
+            amounts = "target", "usage", "demand", "due", "recent_usage", "recent_target"
             classes = [
-                each | dict.fromkeys(["target", "usage", "demand"], usage[each["name"]])
+                each | dict.fromkeys(amounts, usage[each["name"]]) | {"state": "ok"}
                 for each in real["classes"]
             ]
             return real | {"capacity": 2560 * len(self.usage), "classes": classes}
         if request == "GetBreakdown":
             unreached = [self.dead] if fields["of"] == "/" else []
             return real | {"rows": self._rows(**fields), "unreached": unreached}
+        if request == "GetLoads":
+            rows = self._rows(fields["by"], fields["of"])
+            return {"rows": [_load_in(row, fields["service_class"]) for row in rows]}
         if request == "GetStatus":
             return real | self._status(real["members"][0])
         return real
@@ -106,9 +126,17 @@ class LargeCluster(SimulatedAgent):
         return {"members": members, "managers": managers}
 
 
-def service_for(source, token_file=None):
+def _load_in(row, name):
+    cpus = sum(each for leaf, each in row["usage"].items() if is_within(leaf, name))
+    return row | {"usage": cpus, "demand": cpus, "busiest": []}
+
+
+def service_for(source, token_file=None, history=None):
     access = HttpAccess("127.0.0.1:0", token_file)
-    return HttpService(access, Path("/nonexistent"), source.ask, source.health), access
+    if history is None:
+        source.folder = tempfile.TemporaryDirectory()
+        history = Path(source.folder.name)
+    return HttpService(access, Path("/nonexistent"), history, source.ask, source.health), access
 
 
 def add_samples(service, source, samples=3):

@@ -5,9 +5,8 @@ from urllib.parse import quote
 
 import pytest
 
-from rackbank.agents.web import class_labels, page
+from rackbank.agents.web import class_labels, sampling
 from rackbank.agents.web.class_labels import ClassLabels, UsageCounters
-from rackbank.agents.web.page import UsageSeries
 from tests.simulated import racks, settled
 from tests.web.harness import SimulatedAgent, fetch, running, service_for
 from tests.web.test_metrics import samples, scrape
@@ -93,9 +92,9 @@ def test_the_api_explains_any_instance(source, name, status, text):
 
 
 def test_the_pages_samples_keep_the_busiest_instances_and_those_that_are_charted(source):
-    series, shares = UsageSeries(source.ask, source.health), source.answer("GetShares")
+    series, shares = service_for(source)[0].series, source.answer("GetShares")
     names = ["lab/u0", f"lab/u{USERS - 1}", "guests"]
-    assert USERS > page.SAMPLED_INSTANCES_MAX
+    assert USERS > sampling.SAMPLED_INSTANCES_MAX
     series.add(0, shares)
     series.read(names)
     series.add(2, shares)

@@ -50,6 +50,23 @@ def everything():
     return scrape(source)
 
 
+@pytest.fixture(scope="module")
+def of_tenants():
+    """From the root of a cluster with past use, in which ana has spent her allowance."""
+    policy = 'half_life = "1h"\nclasses."{user}" = {max = 1, max_over = "2s"}'
+    (cluster := settled(racks(1, 1), policy=policy)).demand("ana", 2)
+    cluster.run(20)
+    return scrape(SimulatedAgent(cluster, "r1n1"))
+
+
+def test_the_metrics_count_the_leaves_by_state_and_name_those_in_trouble(of_tenants):
+    found = samples(of_tenants)
+    counts = {s.labels["state"]: s.value for s in found if s.name == "rackbank_cluster_classes"}
+    assert counts == {"short": 0, "hogging": 0, "capped": 1, "waiting": 0, "ok": 0, "idle": 0}
+    marked = [s.labels for s in found if s.name == "rackbank_class_state"]
+    assert marked == [{"class": "ana", "state": "capped"}]
+
+
 def queries():
     dashboard = json.loads((MONITORING / "dashboard.json").read_text())
     return [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
@@ -104,22 +121,26 @@ def test_names_stay_text_in_labels(everything):
     assert found["rackbank_node_quota_cpus"].labels == {"class": 'a"\n\\<script>'}
 
 
-def test_the_rules_and_the_dashboard_name_only_metrics_and_labels_that_exist(everything):
-    labels = {each.name: {*each.labels, "job", "instance"} for each in samples(everything)}
+def test_the_rules_and_the_dashboard_name_only_metrics_and_labels_that_exist(
+    everything, of_tenants
+):
+    found = samples(everything) + samples(of_tenants)
+    labels = {each.name: {*each.labels, "job", "instance"} for each in found}
     groups = yaml.safe_load((MONITORING / "alerts.yml").read_text())["groups"]
     assert set(NAME.findall((MONITORING / "dashboard.json").read_text())) <= labels.keys()
     for query in [*queries(), *(rule["expr"] for group in groups for rule in group["rules"])]:
         known = {"job"}.union(*(labels[name] for name in NAME.findall(query)))
         grouped = re.findall(r"\w+", " ".join(re.findall(r"\b(?:by|on) \((.*?)\)", query)))
         assert {*grouped, *re.findall(r'(\w+)=~?"', query)} <= known, query
+        for name, states in re.findall(r'(\w+)\{[^}]*state=~?"([\w|]+)"', query):
+            counted = "rackbank_cluster_classes" if name == "rackbank_class_state" else name
+            exported = {each.labels["state"] for each in found if each.name == counted}
+            assert {*states.split("|")} <= exported, query
 
 
-def test_the_manual_has_every_metric_and_route(everything):
+def test_the_manual_has_every_metric_and_route(everything, of_tenants):
     manual = (REPOSITORY / "docs/monitoring.md").read_text()
-    policy = 'half_life = "1h"\nclasses."{user}" = {max = 1, max_over = "1h"}'
-    (by_user := settled(racks(1, 1), policy=policy)).demand("ana", 2)
-    by_user.run(4)
-    found = samples(everything) + samples(scrape(SimulatedAgent(by_user, "r1n1")))
+    found = samples(everything) + samples(of_tenants)
     ours = {each.name for each in found if each.name.startswith("rackbank")}
     assert set(re.findall(r"`(rackbank_(?!agent_flags)\w+)`", manual)) == ours
     service, _ = service_for(SimulatedAgent(settled(racks(1, 1)), "r1n1"))

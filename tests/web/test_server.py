@@ -144,7 +144,8 @@ def test_no_fault_ends_the_server(source, port):
 def test_a_client_that_asks_too_often_is_refused_but_not_its_health_checks(port, monkeypatch):
     monkeypatch.setattr(server, "REQUESTS_PER_S", 0.001)
     monkeypatch.setattr(server, "REQUESTS_BURST", 3.5)
-    assert [fetch(port, "/").status for _ in range(5)] == [200, 200, 200, 429, 429]
+    assert [fetch(port, "/page/tree").status for _ in range(5)] == [200, 200, 200, 429, 429]
+    assert fetch(port, "/").status == 200
     assert fetch(port, "/health/live").status != 429
 
 
