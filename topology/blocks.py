@@ -78,6 +78,8 @@ class BlockIndex:
     def __init__(self, source: str, blocks: Iterable[Block], empty: Iterable[str] = ()) -> None:
         """`empty` lists the files and folders that exist and have no blocks."""
         self._source = source
+        self.warnings: tuple[str, ...] = ()
+        """What the source says that it leaves out."""
         self._blocks: dict[str, list[Block]] = {path: [] for path in empty}
         for block in blocks:
             self._blocks.setdefault(block.file, []).append(block)

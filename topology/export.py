@@ -80,7 +80,7 @@ def hadoop_racks(topology: Topology, hosts: Sequence[str]) -> list[str]:
     depth = max((len(domains(location)) - 1 for location in locations), default=1)
     racks = []
     for name in hosts:
-        host = topology.hosts.get(topology.canonical_name(name))
-        location = host.location if host and host.location != ROOT else DEFAULT_LOCATION
+        found = {host.location for host in topology.candidates(name)}
+        location = found.pop() if len(found) == 1 and ROOT not in found else DEFAULT_LOCATION
         racks.append("/default" * (depth - location.count("/")) + re.sub(r"\s", "_", location))
     return racks

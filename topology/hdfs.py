@@ -27,9 +27,13 @@ _POLICY = re.compile(r"policy=([^\s,]+)", re.I)
 _LIVE = re.compile(r"repl=([0-9]{1,6})", re.I)
 _REPLICA = re.compile(
     r"""(?:^\[|[,;])\s*+ (?:blk_-?[0-9]++:)? (?:DatanodeInfoWithStorage\[ | /(?:[^,;/]*+/)*+)?
-    (?:\[([0-9a-f:]++)\] | ([\w.:-]+)) :[0-9]++ (?:,[^\],]*+,\w++\])? (\(CORRUPT\))?""",
+    (?:\[([0-9a-f:]++)\] | ([\w.:-]+)) :[0-9]++ (?:,[^\],]*+,\w++\])?
+    (?:\(ud=[^()]*+\))? (\((?:CORRUPT|IN\ MAINTENANCE)\))?""",
     re.I | re.X,
 )
+_CORRUPT_BLOCK = re.compile(r": CORRUPT (?:blockpool \S++ )?block (blk_-?[0-9]++)", re.I)
+_BLOCK_NAME = re.compile(r"blk_-?[0-9]++", re.I)
+_OPEN_FILES = re.compile(r"Files currently being written: ([0-9]{1,12})", re.I)
 _LINE_CHARS_MAX = 16384
 _REMEDY = "run `hdfs fsck PATH -files -blocks -locations`"
 
@@ -42,7 +46,9 @@ def read_listing(file: Path) -> "BlockIndex | _SingleFileStorage":
     if (start := re.search(r"^[ \t]*+\{", text[:65536], re.M)) is None:
         return read_fsck(text, str(file))
     try:
-        reply, _ = json.JSONDecoder().raw_decode(text, start.end() - 1)
+        reply, end = json.JSONDecoder().raw_decode(text, start.end() - 1)
+        if re.search(r'\{\s*+"', text[end:]):
+            raise BadInput(f"{file}: holds several replies, which name no file; save each alone")
         if exception := remote_exception(reply):
             name, message = exception
             raise BadInput(f"{file}: holds WebHDFS's {name} ({message}); fetch it again")
@@ -137,7 +143,7 @@ def read_fsck(text: str, source: str) -> BlockIndex:
     each block. A block's offset is the sum of the lengths before it.
     """
     files: list[_FsckFile] = []
-    folders = []
+    folders, corrupt = [], {*_CORRUPT_BLOCK.findall(text)}
     interned: dict[tuple[str, ...], tuple[str, ...]] = {}
     for number, raw in enumerate(text.split("\n"), 1):
         line = raw.strip()[:_LINE_CHARS_MAX]
@@ -146,6 +152,8 @@ def read_fsck(text: str, source: str) -> BlockIndex:
                 missing = "the line of this block's file, or of the block before it"
                 raise _truncated(source, number, missing)
             if (nodes := _replicas(match[3], match[4])) is not None:
+                if corrupt and (name := _BLOCK_NAME.search(line)) and name[0] in corrupt:
+                    nodes = ()  # Its replicas are listed, and none is sound.
                 offset = blocks[-1].offset + blocks[-1].length if blocks else 0
                 file, nodes = files[-1], interned.setdefault(nodes, nodes)
                 blocks.append(Block(file.path, offset, int(match[2]), file.encoding, nodes))
@@ -163,7 +171,11 @@ def read_fsck(text: str, source: str) -> BlockIndex:
                 files.append(_FsckFile(number, match[1], encoding, expected))
             elif match := _FOLDER.match(line):
                 folders.append(match[1])
-    return _build_index(files, folders, source)
+    index = _build_index(files, folders, source)
+    if (unlisted := _OPEN_FILES.search(text)) and int(unlisted[1]):
+        problem = f"leaves out files that were being written ({int(unlisted[1]):,})"
+        index.warnings = (f"{source}: {problem}; add -openforwrite to fsck's arguments",)
+    return index
 
 
 def _replicas(notes: str, replica_list: str) -> tuple[str, ...] | None:

@@ -98,6 +98,10 @@ class Topology:
             raise BadInput(f"{self.source}: {problem}; give the full name")
         return self.hosts[matches[0]] if matches else None
 
+    def candidates(self, name: str) -> list[Host]:
+        """Every host that a name or address may mean. Members on one machine share an address."""
+        return [self.hosts[each] for each in self._matches(name)]
+
     def resolve_host_or_domain(self, name: str) -> str:
         """The canonical name of a host, or of a domain that contains a host."""
         if not name.startswith("/"):

@@ -135,6 +135,7 @@ class Locations:
                 missing.append(error)
         is_partial = self._registered in sources and not self._registered.is_complete
         self.warnings = ("some members didn't answer, so blocks may be missing",) * is_partial
+        self.warnings += tuple(text for each in sources for text in getattr(each, "warnings", ()))
         if len(missing) == len(sources):
             raise missing[0] if missing else BadInput("no storage is known; name one with --from")
         canonical = cache(topology.canonical_name)

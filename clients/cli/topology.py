@@ -67,6 +67,11 @@ def export(form: str, **source: Any) -> None:
     from rackbank.topology.export import as_hadoop, as_slurm
 
     tree = open_locations(source).topology()
+    if form == "hadoop":
+        from rackbank.topology.lookups import with_addresses
+
+        tree = with_addresses(tree)
+        warn(*tree.warnings)
     click.echo(as_slurm(tree) if form == "slurm" else as_hadoop(tree), nl=False)
 
 
@@ -81,8 +86,9 @@ def script(hosts: tuple[str, ...], **source: Any) -> None:
       rackbank topology script --topology racks.csv n1 10.0.0.7
     """
     from rackbank.topology.export import hadoop_racks
+    from rackbank.topology.lookups import identify
 
-    for rack in hadoop_racks(open_locations(source).topology(), hosts):
+    for rack in hadoop_racks(*identify(open_locations(source).topology(), hosts)):
         click.echo(rack)
 
 

@@ -6,14 +6,16 @@ is then parsed again so that only a valid policy is ever returned.
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rackbank.common.errors import BadInput, quoted
 from rackbank.common.structured import load_xml
 from rackbank.common.text import FILE_BYTES_MAX, blank_lines_before, detect_format
 from rackbank.policy.file import parse_policy
-from rackbank.policy.importing import draft, sacctmgr, yarn_capacity, yarn_fair
+from rackbank.policy.importing import draft, hadoop_properties, sacctmgr, yarn_capacity, yarn_fair
 from rackbank.policy.importing.draft import DraftBuilder, DraftClass
+from rackbank.policy.importing.hadoop_properties import PROPERTY_LINE
 
 SOURCE_BYTES_MAX = 16 * 1024 * 1024
 """A Slurm dump takes about 100 bytes for a user, of which the policy keeps little but the name."""
@@ -61,10 +63,16 @@ def convert(text: str, source: str, *, match_users: bool = False) -> ImportedPol
     return ImportedPolicy(kind, policy, origins, builder.warnings())
 
 
+def _capacity(
+    properties: Iterable[hadoop_properties.HadoopProperty], builder: DraftBuilder
+) -> tuple[str, DraftClass]:
+    return "yarn-capacity", yarn_capacity.read_queues(properties, builder)
+
+
 def _read(text: str, builder: DraftBuilder) -> tuple[str, DraftClass]:
     text, half_life = sacctmgr.take_half_life(text, builder)
     detected, start = detect_format(
-        text, (_XML, _JSON, yarn_capacity.PROPERTY_LINE, sacctmgr.DUMP_ENTRY, sacctmgr.TABLE_HEADER)
+        text, (_XML, _JSON, PROPERTY_LINE, sacctmgr.DUMP_ENTRY, sacctmgr.TABLE_HEADER)
     )
     if detected is None:
         raise BadInput(
@@ -74,17 +82,17 @@ def _read(text: str, builder: DraftBuilder) -> tuple[str, DraftClass]:
         )
     if detected is sacctmgr.DUMP_ENTRY:
         return "slurm-accounts", sacctmgr.read_dump(text, half_life, builder)
-    if detected is yarn_capacity.PROPERTY_LINE:
-        return "yarn-capacity", yarn_capacity.read_lines(text, builder)
+    if detected is PROPERTY_LINE:
+        return _capacity(hadoop_properties.from_lines(text, builder), builder)
     text = blank_lines_before(text, start)
     if detected is sacctmgr.TABLE_HEADER:
         return "slurm-accounts", sacctmgr.read_table(text, half_life, builder)
     if detected is _JSON:
-        return "yarn-capacity", yarn_capacity.read_json(text, builder)
+        return _capacity(hadoop_properties.from_json(text, builder), builder)
     outer = load_xml(text, builder, "allocations", "configuration", elements_max=ELEMENTS_MAX)
     if outer.has_tag("allocations"):
         return "yarn-fair", yarn_fair.read_xml(outer, builder)
     if outer.has_tag("configuration"):
-        return "yarn-capacity", yarn_capacity.read_xml(outer, builder)
+        return _capacity(hadoop_properties.from_xml(outer, builder), builder)
     remedy = "give a file of YARN's that starts with <allocations> or <configuration>"
     raise builder.error(outer.line, f"the outermost element is {quoted(outer.tag)}; {remedy}")

@@ -42,7 +42,12 @@ _DASHES = re.compile(r"[-+=:|;,\s]*+")
 _TWO_WORD_TITLE = re.compile(r"(?:Par|Def|Raw|Norm|Effectv|Level) \S+|\S+", re.I)
 _CUT_CPUS = re.compile(r"^\s*+(?:c|cp|cpu|cpu=[^,]*)?\+$")
 """A GrpTRES that Slurm truncated within its CPUs. They come first, so a later cut loses nothing."""
+_TOO_LONG = f"longer than the limit of {LINE_CHARS_MAX:,}; shorten it"
 _RUN_COMMAND = f"run `{TABLE_COMMAND}`"
+_SSHARE_KEYS = {"rawshares", "normshares", "rawusage", "effectvusage"}
+_CLUSTER_HEADING = re.compile(r"\s*+CLUSTER: ", re.I)
+_ABBREVIATED_KEYS = {"Fairshare": 1, "Shares": 1, "DefaultAccount": 8, "Partition": 3}
+"""Keys that `sacctmgr load` takes by their start, and how many letters they need."""
 _USE_BARS = "add -P to the command"
 
 _HALF_LIFE = re.compile(r"^[ \t]*+PriorityDecayHalfLife[ \t]*+=([^#\n]*+).*", re.I | re.M)
@@ -102,15 +107,14 @@ def read_dump(text: str, half_life: str | None, builder: DraftBuilder) -> DraftC
 
 def _entries(text: str, builder: DraftBuilder) -> Iterator[tuple[int, str, str, dict[str, str]]]:
     """Each entry's line number, kind (such as "account"), name and settings."""
-    for number, raw in _content_lines(text, builder):
-        line = raw.strip()
+    for number, line in _joined_lines(text, builder):
         if start := DUMP_ENTRY.match(line):
             name, offset = _dump_value(line, start.end(), number, builder)
             if not name:
                 raise builder.error(number, f"the {start[1]} has no name; give it one")
             settings = {}
             while (key := _KEY.match(line, offset)) and key[1]:
-                settings[key[1]], offset = _dump_value(line, key.end(), number, builder)
+                settings[_full_key(key[1])], offset = _dump_value(line, key.end(), number, builder)
             if not key:
                 message = f"{quoted(line[offset:])} won't do; write settings as in :Fairshare=10"
                 raise builder.error(number, message)
@@ -121,6 +125,25 @@ def _entries(text: str, builder: DraftBuilder) -> Iterator[tuple[int, str, str, 
             raise builder.error(number, f"{quoted(line)} won't do; {remedy}")
         else:
             builder.warn("lines are skipped", number, f"{quoted(line)} is no entry, and is skipped")
+
+
+def _joined_lines(text: str, builder: DraftBuilder) -> Iterator[tuple[int, str]]:
+    """A backslash at the end of a line continues it."""
+    pending: list[str] = []
+    for number, line in [*_content_lines(text, builder), (0, "")]:
+        if not pending:
+            first = number
+        pending.append(line.strip().removesuffix("\\"))
+        if not line.rstrip().endswith("\\"):
+            if len(joined := "".join(pending)) > LINE_CHARS_MAX:
+                raise builder.error(first, _TOO_LONG)
+            yield from [(first, joined)] if joined else ()
+            pending = []
+
+
+def _full_key(key: str) -> str:
+    known = (full for full, least in _ABBREVIATED_KEYS.items() if len(key) >= least)
+    return next((full for full in known if full.lower().startswith(key.lower())), key)
 
 
 def _dump_value(line: str, offset: int, number: int, builder: DraftBuilder) -> tuple[str, int]:
@@ -134,7 +157,9 @@ def read_table(text: str, half_life: str | None, builder: DraftBuilder) -> Draft
     """Reads the table that `sacctmgr show assoc` or `sshare` prints, finding columns by title."""
     header, rows = _split_table(text, builder)
     keys = [column_key(title) for title in header.cells]
-    if "account" not in keys or not {*keys} & {*slurm.SHARE_KEYS}:
+    # In sshare's table, FairShare measures past use.
+    is_sshare = bool(_SSHARE_KEYS & {*keys})
+    if "account" not in keys or not {*keys} & {*(["rawshares"] if is_sshare else slurm.SHARE_KEYS)}:
         raise builder.error(header.line, f"Account or Share is not a column; {_RUN_COMMAND}")
     associations, indents, clusters = [], [], dict[str, int]()
     for row in rows:
@@ -144,6 +169,10 @@ def read_table(text: str, half_life: str | None, builder: DraftBuilder) -> Draft
             raise builder.error(line, "the row has no account; fill it in, or take the row out")
         clusters.setdefault(named.get("cluster", ""), line)
         parent = next((named[key] for key in _PARENT_KEYS if key in named), "")
+        if not (parent or named.get("user")) and (lineage := named.get("lineage", "")).endswith(
+            "/"
+        ):
+            parent = [ROOT, ROOT, *filter(None, lineage.split("/"))][-2]
         settings = {
             title: cell.strip()
             for title, key, cell in zip(header.cells, keys, cells, strict=True)
@@ -157,9 +186,15 @@ def read_table(text: str, half_life: str | None, builder: DraftBuilder) -> Draft
         remedy = "list one, by adding cluster=NAME to sacctmgr's arguments"
         raise builder.error([*clusters.values()][1], f"{message}; {remedy}")
     _check_accounts(associations, header.line, "user" in keys, builder)
-    if any(each.parent for each in associations) or not _infer_parents(associations, indents):
-        _warn_of_orphans(associations, builder)
-    return slurm.build_tree(associations, half_life, builder)
+    if not any(each.parent for each in associations):
+        _infer_parents(associations, indents)
+    _warn_of_orphans(associations, builder)
+    is_whole = not is_sshare or "user" not in keys or len({a.user for a in associations} - {""}) > 1
+    if not is_whole:
+        cause = "without -a, sshare lists no user but the one who runs it"
+        effect = "so every class is left open; to keep who may use each, import `sshare -a -P`"
+        builder.warn("", header.line, f"{cause}, {effect}")
+    return slurm.build_tree(associations, half_life, builder, lists_all_users=is_whole)
 
 
 def _warn_of_orphans(associations: list[Association], builder: DraftBuilder) -> None:
@@ -184,34 +219,34 @@ def _check_accounts(
         raise builder.error(header_line, f"{problem}; leave out user=, and {_RUN_COMMAND}")
 
 
-def _infer_parents(associations: list[Association], indents: list[int]) -> bool:
-    """Sets each parent from the indents, and returns whether that was possible.
+def _infer_parents(associations: list[Association], indents: list[int]) -> None:
+    """Sets each parent from the indents. The top of a listing of part of the tree gets none.
 
     With `tree`, sacctmgr indents each row by one space more than its parent. Unless every row fits
     that pattern, the spaces are accidental and mean nothing.
     """
-    if not associations or associations[0].account.lower() != ROOT:
-        return False
-    path, parents = [ROOT], [""]
-    for each, indent in zip(associations[1:], indents[1:], strict=True):
-        if not 0 < (depth := indent - indents[0]) <= len(path):
-            return False
+    path, parents = [""], []
+    for each, indent in zip(associations, indents, strict=True):
+        if not 0 < (depth := indent - indents[0] + 1) <= len(path):
+            return
         del path[depth:]
         parents.append(path[-1])
         if not each.user:
             path.append(each.account)
         elif path[-1].lower() != each.account.lower():
-            return False
-    for each, parent in zip(associations, parents, strict=True):
-        each.parent = parent
-    return True
+            return
+    is_rooted = bool(associations) and associations[0].account.lower() == ROOT
+    # Beneath root, everything is indented. Elsewhere one stray space must not make a tree.
+    if all(parents[1:]) if is_rooted else sum(map(bool, parents)) > 1:
+        for each, parent in zip(associations, parents, strict=True):
+            each.parent = parent
 
 
 def _content_lines(text: str, builder: DraftBuilder) -> Iterator[tuple[int, str]]:
     """Each line that is neither empty nor a comment, with its number."""
     for number, line in enumerate(text.split("\n"), 1):
         if len(line) > LINE_CHARS_MAX:
-            raise builder.error(number, f"longer than the limit of {LINE_CHARS_MAX:,}; shorten it")
+            raise builder.error(number, _TOO_LONG)
         if line.strip() and not line.lstrip().startswith("#"):
             yield number, line
 
@@ -220,6 +255,8 @@ def _split_table(text: str, builder: DraftBuilder) -> tuple[TableRow, list[Table
     """The header, and rows of the same length. Cells keep their indent, which may show the tree."""
     lines = list(_content_lines(text, builder))
     (first, titles), *rest = lines
+    if later := [number for number, line in rest if _CLUSTER_HEADING.match(line)]:
+        raise builder.error(later[0], "a second cluster starts here; give each a file of its own")
     delimiter = next((each for each in _DELIMITERS if each in titles.strip()), "")
     cells = _cells(titles, delimiter) if delimiter else _TWO_WORD_TITLE.findall(titles)
     if len(cells) * len(lines) > CELLS_MAX:
@@ -265,13 +302,20 @@ def _aligned_rows(
     if len(spans) != len(header.cells):
         raise builder.error(header.line, f"the titles don't match the dashes beneath; {_USE_BARS}")
     rows = [TableRow(number, []) for number, _ in body]
-    for title, (start, end) in zip(header.cells, spans, strict=True):
+    keys = [*map(column_key, header.cells)]
+    needed = {*_NAMING_KEYS, *_EXACT_KEYS, "lineage", "partition"}
+    needed -= {"fairshare"} if "rawshares" in keys else set()
+    last = max((index for index, key in enumerate(keys) if key in needed), default=0)
+    for index, (title, (start, end)) in enumerate(zip(header.cells, spans, strict=True)):
         key, cells = column_key(title), [line[start:end].ljust(end - start) for _, line in body]
         filled = [cell for cell in cells if cell.strip()]
         # Slurm aligns a column to one side. A value elsewhere may belong to the next column.
         is_right = 2 * sum(cell[-1] != " " for cell in filled) > len(filled)
         is_tree = key == "account" and any(cell[-1] == " " for cell in filled[:1])
         for (number, line), cell, row in zip(body, cells, rows, strict=True):
+            if index > last:  # A number such as RawUsage may overflow, and push the rest along.
+                row.cells.append(cell.strip())
+                continue
             is_misaligned = cell.strip() and not is_tree and cell[-1 if is_right else 0] == " "
             if line[end : end + 1].strip() or line[start - 1 : start].strip() or is_misaligned:
                 raise builder.error(number, f"the row is out of line with the dashes; {_USE_BARS}")

@@ -47,6 +47,7 @@ class Association:
     cpus_max: float | None
     is_default: bool
     """Whether the account is the user's default."""
+    partition: str = ""
 
 
 @functools.lru_cache(maxsize=256)
@@ -71,7 +72,8 @@ def parse_association(
         cpus_max = _cpus_max(values, builder)
     is_default = any(values.get(key, "").lower() == account.lower() for key in _DEFAULT_KEYS)
     user = user and builder.check_login(line, user)
-    return Association(line, account, user, parent, share, cpus_max, is_default)
+    partition = values.get("partition", "").lower()
+    return Association(line, account, user, parent, share, cpus_max, is_default, partition)
 
 
 def _whole_number(text: str, setting: str) -> float:
@@ -137,7 +139,11 @@ class _Account:
 
 
 def build_tree(
-    associations: list[Association], half_life: str | None, builder: DraftBuilder
+    associations: list[Association],
+    half_life: str | None,
+    builder: DraftBuilder,
+    *,
+    lists_all_users: bool = True,
 ) -> DraftClass:
     """Builds the tree of classes, and returns its root."""
     accounts = _link_accounts(associations, builder)
@@ -145,7 +151,7 @@ def build_tree(
     if top.own.cpus_max is not None:
         builder.note_unsupported("GrpTRES of root")
     # A file that names no users at all says nothing about who may run work.
-    names_users = any(each.users for each in accounts.values())
+    names_users = lists_all_users and any(each.users for each in accounts.values())
     open_to_users = sum(bool(each.users or not each.children) for each in accounts.values())
     with_templates = len(accounts) - (not top.users) + open_to_users <= CLASSES_MAX
     homes: list[tuple[_Account, DraftClass]] = []  # Accounts, and the class for their users.
@@ -278,7 +284,7 @@ def _add_exceptions(
     own, by_user = account.own, account.by_user()
     template.share, shares = account.user_shares()
     caps = {
-        user: CpuAmount(max(each.cpus_max or 0.0 for each in rows))
+        user: _total_limit(rows)
         for user, rows in by_user.items()
         if all(each.cpus_max is not None for each in rows)
     }
@@ -297,6 +303,12 @@ def _add_exceptions(
         draft = builder.add_class(home, encode_part(user), own.account, by_user[user][0].line)
         draft.share, draft.is_per_user = shares[user], True
         set_bounds(draft, None, caps.get(user), builder)
+
+
+def _total_limit(rows: list[Association]) -> CpuAmount:
+    """Slurm counts a user's CPUs apart in each partition, so the limits add up."""
+    ascending = sorted(rows, key=lambda each: each.cpus_max or 0.0)
+    return CpuAmount(sum({each.partition: each.cpus_max or 0.0 for each in ascending}.values()))
 
 
 def _set_half_life(parent: DraftClass, half_life: str | None) -> None:

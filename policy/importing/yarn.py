@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rackbank.common.errors import BadInput, quoted
+from rackbank.common.errors import BadInput, listed, quoted
 from rackbank.common.text import FilePosition
 from rackbank.policy.classes import CpuAmount
 from rackbank.policy.importing.draft import NUMBER, DraftBuilder, DraftClass, parse_number
@@ -37,7 +37,7 @@ class QueueAcl:
 
     @property
     def admits_all(self) -> bool:
-        return "*" in self.users or "*" in self.groups
+        return "*" in self.users
 
     def __or__(self, other: "QueueAcl") -> "QueueAcl":
         users, groups = self.users + other.users, self.groups + other.groups
@@ -65,19 +65,25 @@ def warn_of_unlisted_children(queue: DraftClass, builder: DraftBuilder) -> None:
 
 def parse_acl(text: str, where: FilePosition, builder: DraftBuilder) -> QueueAcl:
     """An ACL is users, a space, then groups. So an ACL of only groups starts with a space."""
-    words = ",".join(name.strip() for name in text.split(",")).split()
-    if len(words) == 1 and words != ["*"] and text[0].isspace():
-        if text[-1].isspace():
-            message = f"{quoted(words[0])} has blanks on both sides and is taken for users"
-            caveat = "though YARN takes what follows a blank for groups"
-            builder.warn("padded ACLs", where, f"{message}, {caveat}")
-        else:
-            words.insert(0, "")
+    lists = text.split(" ", 1)
+    if "*" in map(str.strip, lists):
+        return QueueAcl(("*",))
     users, groups = (
-        tuple(builder.check_login(where, name) for name in re.findall("[^,]+", ",".join(lists)))
-        for lists in (words[:1], words[1:])
+        [name for each in re.split(r"[,\n]", names) if (name := each.strip())]
+        for names in (*lists, "")[:2]
     )
-    return QueueAcl(users, groups)
+    if "*" in users + groups:
+        message = f"the * in {quoted(text.strip())} admits nobody, as in YARN"
+        builder.warn("stars among names", where, f"{message}; alone, it would admit everyone")
+    if groups and (lists[0].endswith(",") or (not users and text[-1].isspace())):
+        message = f"{listed([*map(quoted, groups)])} counts as a group, as in YARN"
+        builder.warn("blanks in ACLs", where, f"{message}, because it follows a blank")
+    return QueueAcl(
+        *(
+            tuple(builder.check_login(where, n) for n in each if n != "*")
+            for each in (users, groups)
+        )
+    )
 
 
 def apply_acls(root: DraftClass, submit: Acls, administer: Acls, builder: DraftBuilder) -> None:
@@ -127,7 +133,9 @@ class YarnResources(NamedTuple):
     """An absolute amount is in megabytes."""
 
 
-def parse_resources(text: str, setting: str, builder: DraftBuilder) -> YarnResources:
+def parse_resources(
+    text: str, setting: str, builder: DraftBuilder, *, notes_memory: bool = True
+) -> YarnResources:
     """Parses `1024 mb, 2 vcores`, `vcores=2, memory-mb=1024`, `50% cpu, 20% memory` or `50%`."""
     example = "[memory=4096,vcores=4]" if "[" in text else "4096 mb, 4 vcores"
     invalid = BadInput(f'{setting} {quoted(text.strip())} won\'t do; write it as "{example}"')
@@ -149,12 +157,12 @@ def parse_resources(text: str, setting: str, builder: DraftBuilder) -> YarnResou
         elif name in _MEMORY and unit in _MEGABYTES:
             quantities["memory"] = YarnQuantity(value * _MEGABYTES[unit], ABSOLUTE)
         elif not name and unit == PERCENT and term[0] == rest:
-            quantities["cpu"] = YarnQuantity(value, unit)
+            return YarnResources(YarnQuantity(value, unit), YarnQuantity(value, unit))
         elif name not in _CPU + _MEMORY and (pattern is _NAME_FIRST or name == "disks"):
             builder.note_unsupported(f"{name} in {setting}")
         else:
             raise invalid
-    if "memory" in quantities:
+    if "memory" in quantities and notes_memory:
         builder.note_unsupported(f"memory in {setting}")
     return YarnResources(**quantities)
 

@@ -7,8 +7,14 @@ from rackbank.policy.importing import yarn
 from rackbank.policy.importing.draft import DraftBuilder, DraftClass, parse_number, set_bounds
 
 _QUEUE_TAGS = "queue", "pool"
-_QUEUE_SETTINGS = "weight", "minresources", "maxresources", "aclsubmitapps", "acladministerapps"
-_FILE_SETTINGS = ("queuemaxresourcesdefault",)
+_QUEUE_POLICY = "schedulingpolicy", "schedulingmode"
+_DEFAULT_POLICY = "defaultqueueschedulingpolicy", "defaultqueueschedulingmode"
+_QUEUE_SETTINGS = (
+    *("weight", "minresources", "maxresources", "aclsubmitapps", "acladministerapps"),
+    *_QUEUE_POLICY,
+)
+_FILE_SETTINGS = "queuemaxresourcesdefault", *_DEFAULT_POLICY
+_DRF = "drf", "dominantresourcefairnesspolicy"
 _Settings = dict[str, XmlElement]
 
 
@@ -26,6 +32,7 @@ class _FairReader:
         self._settings: dict[DraftClass, _Settings] = {self.root: {}}
         self._declared_parents: set[DraftClass] = set()
         defaults: _Settings = {}
+        self._defaults = defaults
         self._collect(allocations, self.root, defaults)
         if not self.root.children:
             message = 'there is no queue beneath root; add one, as in <queue name="default"/>'
@@ -68,10 +75,17 @@ class _FairReader:
 
     def _apply(self, queue: DraftClass, default_max: CpuAmount | None) -> None:
         settings = self._settings[queue]
+        if self._policy(queue).endswith(("fifo", "fifopolicy")):
+            self._builder.note_unsupported("the scheduling policy fifo")
         if weight := settings.get("weight"):
             with self._builder.at(weight.line):
                 queue.share = parse_number(weight.text, weight.tag)
         low, high = (self._bound(settings.get(key)) for key in ("minresources", "maxresources"))
+        if low and low.value and queue is not self.root and not self._counts_vcores(queue):
+            cause = "the vcores of minResources count only under the scheduling policy drf"
+            message = f"{quoted(queue.origin)} gets no min, since {cause}"
+            self._builder.warn("minima count only memory", settings["minresources"].line, message)
+            low = None
         if queue is not self.root:
             high = high if "maxresources" in settings else default_max
             set_bounds(queue, low, high, self._builder)
@@ -79,6 +93,17 @@ class _FairReader:
             self._builder.note_unsupported("maxResources of root")
         if queue in self._declared_parents and not queue.children:
             yarn.warn_of_unlisted_children(queue, self._builder)
+
+    def _counts_vcores(self, queue: DraftClass) -> bool:
+        """The parent's policy serves a queue's minimum, and the queue's own preempts for it."""
+        parent = self._queues[queue.origin.rpartition(".")[0]]
+        return any(self._policy(each).endswith(_DRF) for each in (queue, parent))
+
+    def _policy(self, queue: DraftClass) -> str:
+        """A queue's scheduling policy, which isn't inherited."""
+        settings = self._settings[queue] | self._defaults
+        stated = (settings[key] for key in (*_QUEUE_POLICY, *_DEFAULT_POLICY) if key in settings)
+        return next((each.text.strip().lower() for each in stated), "fair")
 
     def _bound(self, setting: XmlElement | None) -> CpuAmount | None:
         if setting is None:

@@ -1,9 +1,9 @@
 """Reads job logs in the Standard Workload Format and in SWIM's, told apart by their content.
 
 SWF has 18 columns, of which these matter: 2 submit time, 3 wait, 4 run time, 5 processors (or 8,
-those requested), 12 user, 13 group, 15 queue; -1 is unknown. SWIM has a job's name, its submit
-time, the gap before it, and its input, shuffle and output bytes. It gives no CPUs, run time or
-user, so a job is taken to be one task for each block of input, all running at once.
+those requested), 11 status, 12 user, 13 group, 15 queue; -1 is unknown. SWIM has a job's name, its
+submit time, the gap before it, and its input, shuffle and output bytes. It gives no CPUs, run time
+or user, so a job is taken to be one task for each block of input, all running at once.
 """
 
 import functools
@@ -22,6 +22,8 @@ TRACE_BYTES_MAX = 256 * 1024 * 1024
 JOBS_MAX = 2_000_000
 
 SWF_COLUMNS = 18
+_PARTIAL_STATUSES = "2", "3", "4"
+"""A job that was preempted has such a line for each run, and may have a line that sums them up."""
 SWIM_COLUMNS = 6
 SWIM_BLOCK_BYTES = 128 * 1024 * 1024
 SWIM_BYTES_PER_CPU_S = 16 * 1024 * 1024
@@ -49,6 +51,8 @@ def read_trace(path: Path) -> list[TraceJob]:
     """Reads every job, in order of start time, which is counted from the first job that ran."""
     jobs: list[TraceJob] = []
     read = None
+    run_ends: dict[str, float] = {}  # By the number of a preempted job.
+    previous = ""
     for number, line in enumerate(read_text(path, TRACE_BYTES_MAX).split("\n"), 1):
         line = line.strip()
         if not line.strip(",\t ") or line.startswith((";", "#")) or _TOTALS.match(line):
@@ -60,7 +64,16 @@ def read_trace(path: Path) -> list[TraceJob]:
             all_numbers = all(map(_NUMBER.fullmatch, cells[: SWIM_COLUMNS + 1]))
             is_swf = len(cells) >= SWF_COLUMNS or all_numbers
             read = read or (_swf_job if is_swf and len(cells) > SWIM_COLUMNS else _swim_job)
-            jobs.append(read(cells))
+            if read is _swf_job and cells[10:11] and cells[10] in _PARTIAL_STATUSES:
+                if cells[0] in run_ends:  # A later run waits from the end of the one before.
+                    cells[1] = repr(run_ends[cells[0]])
+                elif cells[0] == previous:
+                    jobs.pop()  # The line that sums the runs up.
+                jobs.append(run := read(cells))
+                run_ends[cells[0]] = run.start_s + run.seconds
+            else:
+                jobs.append(read(cells))
+            previous = cells[0]
             if len(jobs) > JOBS_MAX:
                 raise ValueError(f"more jobs than the limit of {JOBS_MAX:,}; cut the trace short")
         except ValueError as error:

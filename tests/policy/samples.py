@@ -21,6 +21,7 @@ FAIR = """\
       <queue name="adhoc"/>
     </pool>
   </queue>
+  <defaultQueueSchedulingPolicy>drf</defaultQueueSchedulingPolicy>
 </allocations>
 """
 
@@ -35,6 +36,10 @@ QUEUES = {
     "root.batch.adhoc.capacity": "20",
     "root.batch.adhoc.maximum-capacity": "40",
     "root.batch.accessible-node-labels.gpu.capacity": "100",
+    "root.batch.accessible-node-labels.gpu.maximum-capacity": "50",
+}
+DOMINANT = {
+    "resource-calculator": "org.apache.hadoop.yarn.util.resource.DominantResourceCalculator"
 }
 
 DUMP = """\

@@ -27,7 +27,7 @@ def accounts_of(classes):
 def siblings(*capacities):
     names = "abcd"[: len(capacities)]
     stated = {f"root.{name}.capacity": each for name, each in zip(names, capacities, strict=True)}
-    return capacity({"root.queues": ",".join(names)} | stated)
+    return capacity({"root.queues": ",".join(names)} | stated | samples.DOMINANT)
 
 
 def test_fair_queues_keep_weights_bounds_and_everyone_whom_an_acl_above_admits():
@@ -68,6 +68,7 @@ def test_the_default_maximum_caps_queues_without_their_own_and_a_minimum_yields_
             '<queue name="a"><minResources>1 mb, 9 vcores</minResources></queue>'
             '<queue name="b"><maxResources>100%</maxResources></queue>'
             "<queueMaxResourcesDefault>1 mb, 5 vcores</queueMaxResourcesDefault>"
+            "<defaultQueueSchedulingPolicy>drf</defaultQueueSchedulingPolicy>"
         )
     )
     assert classes == {"a": {"share": 1, "min": 5, "max": 5}, "b": {"share": 1}}
@@ -122,7 +123,9 @@ def test_each_kind_of_capacity(capacities, shares, minima, warned):
 
 
 def test_a_percentage_beneath_an_absolute_maximum_is_in_cpus():
-    settings = samples.QUEUES | {"root.batch.maximum-capacity": "[memory=1,vcores=30]"}
+    unlabelled = {key: value for key, value in samples.QUEUES.items() if "labels" not in key}
+    most = {"root.batch.maximum-capacity": "[memory=1,vcores=30]"}
+    settings = unlabelled | most | samples.DOMINANT
     assert imported(capacity(settings))[0]["batch/adhoc"]["max"] == 12
 
 
@@ -187,7 +190,7 @@ def test_an_aligned_limit_may_be_cut_short_after_its_cpus():
 
 
 def test_sshare_is_read_by_its_raw_shares():
-    text = "Account|User|RawShares|FairShare\nroot|||\n a||4|0.5\n  a|u1|1|0.25\n"
+    text = "Account|User|RawShares|FairShare\nroot|||\n root|root|1|1\n a||4|0.5\n  a|u1|1|0.25\n"
     assert accounts_of(imported(text)[0]) == {"a": {"share": 4, "users": ["u1"], "groups": ["a"]}}
 
 

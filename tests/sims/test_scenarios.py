@@ -126,6 +126,17 @@ def test_traces_read_the_same_however_they_were_saved(tmp_path, saved, jobs):
     assert read_trace(tmp_path / "trace") == jobs
 
 
+@pytest.mark.parametrize("has_summary", [False, True])
+def test_a_preempted_job_counts_once_at_the_times_that_it_ran(tmp_path, has_summary):
+    rows = [(100, 10, 50, 1)] * has_summary + [(100, 10, 20, 2), (-1, 5, 30, 3)]
+    line = "1 {} {} {} 4 -1 -1 4 60 -1 {} 7 1 -1 2 1 -1 -1\n"
+    (tmp_path / "trace").write_text("".join(line.format(*row) for row in rows))
+    assert [(job.start_s, job.seconds) for job in read_trace(tmp_path / "trace")] == [
+        (0, 20),
+        (25, 30),
+    ]
+
+
 @pytest.mark.parametrize(
     ("saved", "said"),
     [

@@ -12,7 +12,7 @@ from rackbank.common.gc_tuning import infrequent_gc
 from rackbank.common.structured import load_documents
 from rackbank.common.text import HEAD_CHARS, blank_lines_before, detect_format, read_text
 from rackbank.topology.layout import Topology
-from rackbank.topology.readers import kubernetes, slurm, tables
+from rackbank.topology.readers import dfsadmin, kubectl, kubernetes, slurm, tables
 from rackbank.topology.readers.builder import TopologyBuilder
 
 FILE_BYTES_MAX = 256 * 1024 * 1024
@@ -26,8 +26,7 @@ _JSON = re.compile(r'^[ \t]*(?:\[\s*+)?\{\s*+["}]|\A\s*+\[\s*+\]', re.M)
 _SLURM_KEYS = "topology|cluster_default|tree|block|flat"
 _YAML = re.compile(rf"(?im)^(?:[ \t]*-\s+(?:{_SLURM_KEYS})|(?:- +)?apiVersion|items):(?:\s|$)")
 _FENCE = re.compile(r"^```.*", re.M)
-_LABELS = re.compile(r"kubernetes\.io/[\w.-]+=", re.I)
-_PRINTED = re.compile(r"^Rack: /.*\n[ \t]+\S", re.I | re.M)
+_FSCK = re.compile(r"^[ \t]*+[0-9]++\. ++\S*blk_\S++.* len=[0-9]", re.M)
 
 
 @infrequent_gc()
@@ -52,10 +51,15 @@ def read_topology(file: Path, labels: Sequence[str] = (), select: str | None = N
             kubernetes.read_node_list(documents, builder, labels)
     elif _SLURM.search(head):
         slurm.read_topology_conf(text, file, builder)
-    elif _LABELS.search(head):
-        kubernetes.read_labels_table(text, builder, labels)
-    elif _PRINTED.search(head):
-        tables.read_printed_topology(text, builder)
+    elif dfsadmin.REPORT.search(head):
+        dfsadmin.read_report(text, builder)
+    elif dfsadmin.PRINTED.search(head):
+        dfsadmin.read_printed_topology(text, builder)
+    elif _FSCK.search(head):
+        remedy = "give what `hdfs dfsadmin -printTopology` prints"
+        raise BadInput(f"{file}: fsck names only the nodes that hold its blocks; {remedy}")
+    elif kubectl.is_printed(head):
+        kubectl.read_printed(text, builder, labels)
     else:
         tables.read_host_table(text, builder)
     topology = builder.build()

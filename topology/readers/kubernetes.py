@@ -1,4 +1,4 @@
-"""Reads what `kubectl get nodes` prints with `-o json`, `-o yaml` or `--show-labels`."""
+"""Reads what `kubectl get nodes` prints with `-o json` or `-o yaml`, and places nodes by labels."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,10 +14,10 @@ _BEFORE_1_17 = {
     REGION: "failure-domain.beta.kubernetes.io/region",
     ZONE: "failure-domain.beta.kubernetes.io/zone",
 }
-_HOST_NAME = "kubernetes.io/hostname"
+HOST_NAME = "kubernetes.io/hostname"
 
 
-class _Node(NamedTuple):
+class ListedNode(NamedTuple):
     """A Kubernetes node as the file lists it. Its label names are in lower case."""
 
     where: FilePosition
@@ -36,29 +36,22 @@ def read_node_list(documents: list[Any], builder: TopologyBuilder, levels: Seque
     nodes = []
     for index, item in enumerate(items):
         metadata, kind = value_at(item, "metadata"), value_at(item, "kind") or "node"
-        name = value_at(metadata, "name")
+        name, where = value_at(metadata, "name"), getattr(item, "line", f"items[{index}]")
         if isinstance(name, str) and isinstance(kind, str) and kind.lower() == "node":
             raw_labels = value_at(metadata, "labels")
             pairs = raw_labels.items() if isinstance(raw_labels, dict) else ()
             labels = {key.lower(): value for key, value in pairs if isinstance(value, str)}
             listed = (value_at(each, "address") for each in list_at(item, "status", "addresses"))
             addresses = [each for each in listed if isinstance(each, str)]
-            nodes.append(_Node(getattr(item, "line", f"items[{index}]"), name, labels, addresses))
-    _add_nodes(nodes, builder, levels)
+            nodes.append(ListedNode(where, name, labels, addresses))
+        elif item and not str(kind).lower().endswith("list"):
+            builder.warn(
+                "items that are no nodes", where, "the item is no named Node, and is skipped"
+            )
+    add_nodes(nodes, builder, levels)
 
 
-def read_labels_table(text: str, builder: TopologyBuilder, levels: Sequence[str]) -> None:
-    """Reads the table that `--show-labels` prints."""
-    nodes = []
-    for number, line in enumerate(text.split("\n"), 1):
-        cells = line.partition("#")[0].split()
-        if cells[1:] and "kubernetes.io/" in cells[-1].lower() and "=" in cells[-1]:
-            pairs = (label.partition("=") for label in cells[-1].split(","))
-            nodes.append(_Node(number, cells[0], {k.lower(): value for k, _, value in pairs}, []))
-    _add_nodes(nodes, builder, levels)
-
-
-def _add_nodes(nodes: list[_Node], builder: TopologyBuilder, levels: Sequence[str]) -> None:
+def add_nodes(nodes: list[ListedNode], builder: TopologyBuilder, levels: Sequence[str]) -> None:
     for label, older in _BEFORE_1_17.items():
         for node in nodes:
             if older in node.labels:
@@ -81,6 +74,6 @@ def _add_nodes(nodes: list[_Node], builder: TopologyBuilder, levels: Sequence[st
             missing = used[parts.index("")]
             text = f"{name} lacks the label {missing}, and is taken to be in {location}"
             builder.warn("nodes that lack a label", where, text)
-        if _HOST_NAME in labels:
-            addresses.append(labels[_HOST_NAME])
+        if HOST_NAME in labels:
+            addresses.append(labels[HOST_NAME])
         builder.add_host(where, name, location, [*filter(is_host, addresses)])

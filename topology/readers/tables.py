@@ -32,7 +32,6 @@ ELEMENTS_MAX = 4 * HOSTS_MAX
 _NO_HOSTS = ("total", "totals", "sum", "count", "subtotal", "default", "default_rack")
 _FILE_PATH = re.compile(r"/(etc|usr|opt|home|var|tmp)/|.*\.(data|txt|csv|map|conf)$")
 _PLAIN_HOST = re.compile(r"(?=[^0-9]*+[0-9])\w[\w.-]*+(?<!\.)", re.A)
-_PRINTED_HOST = re.compile(r"\s+(\S+)(?:\s+\((\S+)\))?")
 
 
 @dataclass(slots=True)
@@ -116,13 +115,14 @@ def _with_addresses_linked(entries: list[HostEntry], builder: TopologyBuilder) -
         return entries
 
     def linkable(step: int) -> list[int]:
-        """Addresses whose neighbour on that side is a name in the same rack."""
+        """Addresses whose neighbour on that side is a name in the same rack, with no address."""
         return [
             index
             for index in range(max(0, -step), len(entries) - max(0, step))
             if is_address[index]
             and not is_address[index + step]
             and entries[index].location == entries[index + step].location
+            and not any(map(is_ip_address, entries[index + step].aliases))
         ]
 
     step = 1 if is_address[0] else -1
@@ -168,7 +168,9 @@ class _Header:
         return 2 * sum(agrees(row.cells) for row in sample) >= len(sample)
 
 
-def _find_header(table: TextTable) -> tuple[_Header, list[TableRow]] | None:
+def _find_header(
+    table: TextTable, builder: TopologyBuilder
+) -> tuple[_Header, list[TableRow]] | None:
     """The table's header and the rows beneath it, if it has a header."""
     rows = [table.heading, *table.rows] if table.heading else table.rows
     for index, cells in enumerate(row.cells for row in rows[:TITLE_ROWS_MAX]):
@@ -180,6 +182,9 @@ def _find_header(table: TextTable) -> tuple[_Header, list[TableRow]] | None:
             body = [TableRow(row.line, [*filter(None, row.cells)]) for row in body]
         is_last = not any(_parse_header(row.cells) for row in body[:TITLE_ROWS_MAX])
         if is_last and header.fits(len(cells), body, is_space_separated=not table.separator):
+            for row in rows[bool(table.heading) : index]:
+                if row.cells != cells:
+                    builder.warn("titles", row.line, f"{_text_of(row)} is taken for a title")
             return header, body
     return None
 
@@ -199,21 +204,10 @@ def _parse_header(cells: list[str]) -> _Header | None:
 def read_host_table(text: str, builder: TopologyBuilder) -> None:
     """Reads a table of hosts and locations, by its header if it has one."""
     table = read_table(text, builder.source)
-    if headed := _find_header(table):
+    if headed := _find_header(table, builder):
         _add_rows([_parse_by_header(headed[0], row, builder) for row in headed[1]], builder)
     else:
         _add_rows(list(_parse_by_shape(table, builder)), builder)
-
-
-def read_printed_topology(text: str, builder: TopologyBuilder) -> None:
-    """Reads what `hdfs dfsadmin -printTopology` prints: each rack, and its data nodes indented."""
-    entries, rack = [], ""
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip().lower().startswith("rack:"):
-            rack = line.partition(":")[2].strip()
-        elif rack and (host := _PRINTED_HOST.match(line)):
-            entries.append((TableRow(number, [line.strip()]), [*filter(None, host.groups())], rack))
-    _add_rows(entries, builder)
 
 
 def read_cloudera_map(text: str, builder: TopologyBuilder) -> None:
@@ -269,6 +263,8 @@ def _parse_by_shape(table: TextTable, builder: TopologyBuilder) -> Iterator[_Ent
     sample = rows[:_SAMPLE_ROWS]
     has_paths = 2 * sum(_path_column(row.cells) is not None for row in sample) >= len(sample)
     if has_paths and table.separator == "=":  # The rest are an INI file's settings.
+        for row in (row for row in rows if _path_column(row.cells) is None):
+            builder.warn("settings", row.line, f"{_text_of(row)} has no path, and is skipped")
         rows = [row for row in rows if _path_column(row.cells) is not None]
     titles = _count_titles(rows)
     for row in rows[:titles]:
