@@ -1,7 +1,7 @@
 """`rackbank doctor`: checks a machine, before its agent runs or while it does."""
 
 _FILES = "cluster_folder", "cluster_key", "operator_key", "state"
-_MACHINE = "cgroups", "delegation", "scheduler", "pressure", "systemd", "memory"
+_MACHINE = "cgroups", "delegation", "scheduler", "pressure", "systemd", "memory", "slurm"
 _NETWORK = "ports", "seeds", "location", "kubernetes"
 _RUNNING_AGENT = "agent", "mode", "release", "health"
 CHECKS = _FILES + _MACHINE + _NETWORK + _RUNNING_AGENT

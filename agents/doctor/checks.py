@@ -13,6 +13,7 @@ import trio
 from rackbank import __version__
 from rackbank.agents import json_files
 from rackbank.agents.adoption.release import AGENT_UNIT, UNIT_FOLDER
+from rackbank.agents.adoption.scanner import CgroupScanner
 from rackbank.agents.adoption.settings import ReleaseMarker
 from rackbank.agents.adoption.systemd import Systemd
 from rackbank.agents.cgroups.cgroup import find_cgroup, find_folders, read
@@ -28,6 +29,8 @@ from rackbank.agents.network.addresses import family_of, is_loopback, resolve_se
 from rackbank.agents.network.endpoint import listen_error_text
 from rackbank.agents.state_folder import load_documents, peek_at_keyring, peek_at_record
 from rackbank.common.errors import Failure, RackbankError, listed
+from rackbank.policy.classes import Policy
+from rackbank.policy.matching import CgroupMatcher
 from rackbank.topology.address import split_address
 from rackbank.topology.location import DEFAULT_LOCATION
 from rackbank.topology.readers import read_topology
@@ -169,12 +172,16 @@ def _check_systemd(member: CheckedMember) -> Finding | None:
     return ok("it answers on the system bus")
 
 
-def _check_memory(member: CheckedMember) -> Finding | None:
-    """Applies only if the policy has `node_memory_max`."""
+def _policy_of(member: CheckedMember) -> Policy:
     documents = member.folder.load_documents()
     with contextlib.suppress(RackbankError, OSError):  # The state folder has its own check.
         load_documents(member.state, documents)
-    if not documents.policy.has_memory_max:
+    return documents.policy
+
+
+def _check_memory(member: CheckedMember) -> Finding | None:
+    """Applies only if the policy has `node_memory_max`."""
+    if not _policy_of(member).has_memory_max:
         return None
     path = member.adopt_under or member.cgroup or "/"
     cgroup, useless = find_cgroup(path=path), "so node_memory_max would do nothing"
@@ -194,6 +201,17 @@ def _check_memory(member: CheckedMember) -> Finding | None:
         )
         return warning(text, "boot with swapaccount=1")
     return ok("the memory controller is available")
+
+
+def _check_slurm(member: CheckedMember) -> Finding | None:
+    """Applies only if the policy has keys for Slurm's jobs."""
+    matcher = CgroupMatcher(_policy_of(member))
+    if member.no_adopt or not matcher.finds_jobs:
+        return None
+    from rackbank.agents.slurm.diagnosis import diagnose
+
+    text, remedy = diagnose(matcher, CgroupScanner.of_this_machine(member.adopt_under or "/"))
+    return warning(text, remedy) if remedy else ok(text)
 
 
 def _check_ports(member: CheckedMember) -> Finding | None:
@@ -364,6 +382,7 @@ _CHECKS = {
     "pressure": _Check(_check_pressure, ("cgroups", "delegation"), for_nodes=True),
     "systemd": _Check(_check_systemd, ("cgroups",), for_nodes=True),
     "memory": _Check(_check_memory, ("cluster_folder", "cgroups"), for_nodes=True),
+    "slurm": _Check(_check_slurm, ("cluster_folder", "cgroups"), for_nodes=True),
     "ports": _Check(_check_ports, ("cluster_folder",)),
     "seeds": _Check(_check_seeds, ("cluster_folder", "cluster_key", "ports")),
     "location": _Check(_check_location, ("cluster_folder",)),

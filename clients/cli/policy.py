@@ -74,7 +74,7 @@ def check(file: str, cpus: float, demand: tuple[str, ...], as_json: bool) -> Non
     print_table(["CLASS", "PART" if demand else "FRACTION", "CPUS"], rows, "<>>")
     templates = [each["name"] for each in data["classes"] if each["leaf"] and "{" in each["name"]]
     if templates:
-        example = templates[0].replace("{user}", "ana").replace("{group}", "lab")
+        example = templates[0].format(user="ana", group="lab", namespace="web", account="physics")
         note(f"A template counts as one busy instance. To name some: --demand {example}={cpus:g}")
 
 

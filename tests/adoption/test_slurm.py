@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from rackbank.agents.adoption import plan, scanner
-from rackbank.agents.slurm import cgroups
+from rackbank.agents.slurm import cgroups, diagnosis
 from rackbank.agents.slurm.controller import (
     LISTING_S,
     QUERY_S,
@@ -21,6 +21,7 @@ from rackbank.agents.slurm.controller import (
 )
 from rackbank.common.errors import Failure
 from rackbank.policy.file import parse_policy
+from rackbank.policy.matching import CgroupMatcher
 from rackbank.policy.owners import Account, Owner
 from tests.history.test_changes import Node
 from tests.real import eventually
@@ -64,6 +65,7 @@ class SlurmNode(Node):
         )
         source = cgroups.JobCgroups
         monkeypatch.setattr(cgroups, "JobCgroups", lambda p: source(p, self.slurm.cache, self.proc))
+        monkeypatch.setattr(diagnosis, "JobCgroups", cgroups.JobCgroups)
         monkeypatch.setattr(cgroups, "uids_in", lambda c, _: self.kernel.uids.get(c.cpu[-5:]))
         monkeypatch.setattr(cgroups, "inode_of", lambda c: self.kernel.inode(c.cpu))
         monkeypatch.setattr(cgroups, "directory", named)
@@ -165,6 +167,9 @@ def test_a_job_that_cannot_be_named_says_why(node):
     node.start(BY_ACCOUNT)
     node.settle(BY_ACCOUNT)
     assert "Unable to contact" in node.unit(f"{SCOPE}/job_7").reason
+    finding, remedy = diagnosis.diagnose(CgroupMatcher(BY_ACCOUNT), node.subtree.scanner)
+    assert "Unable to contact" in finding
+    assert "squeue" in remedy
 
 
 def test_a_requeued_job_is_asked_about_again(node):
@@ -180,7 +185,9 @@ def test_a_requeued_job_is_asked_about_again(node):
 
 
 @pytest.mark.parametrize(("cores", "is_said"), [("2-3", True), ("1-2", False)])
-def test_the_plan_says_when_jobs_have_cores_to_themselves(node, monkeypatch, cores, is_said):
+def test_the_plan_and_the_doctor_say_when_jobs_have_cores_to_themselves(
+    node, monkeypatch, cores, is_said
+):
     monkeypatch.setattr(plan, "SAMPLE_S", 0.001)
     for job, cpus in (("job_7", "0-1"), ("job_8", cores)):
         node.create(f"{SCOPE}/{job}")
@@ -189,6 +196,9 @@ def test_the_plan_says_when_jobs_have_cores_to_themselves(node, monkeypatch, cor
     node.start(BY_USER)
     warnings = plan.local_adoption_plan(BY_USER, node.subtree.scanner)["warnings"]
     assert any("nothing to decide" in each for each in warnings) == is_said
+    node.settle(BY_USER)
+    finding, remedy = diagnosis.diagnose(CgroupMatcher(BY_USER), node.subtree.scanner)
+    assert ("nothing to decide" in finding, remedy) == (is_said, None)
 
 
 @pytest.mark.parametrize("is_up", [True, False])

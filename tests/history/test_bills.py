@@ -106,6 +106,15 @@ def test_a_users_instances_are_summed_and_every_grouping_has_the_same_total(serv
     assert set(cli.usage.params[3].type.choices) == set(GROUPINGS)
 
 
+def test_namespaces_and_accounts_are_billed_as_users_are(server):
+    text = 'classes = { k = {}, "k/{namespace}" = {}, s = {}, "s/{account}/{user}" = {}, web = {} }'
+    used = {"k/team-a": 1, "s/genes/ana": 2, "s/genes/bo": 1, "s/no~owner/ana": 0.5, "web": 1}
+    server.run(parse_policy(text, "the policy"), used)
+    assert server.hours_by("namespace") == {"team-a": 1, "(no namespace)": 4.5}
+    assert server.hours_by("account") == {"genes": 3, "(no account)": 2.5}
+    assert server.hours_by("user") == {"ana": 2.5, "bo": 1, "(no user)": 2}
+
+
 def test_owners_have_their_real_names_and_no_two_share_a_row(server):
     real = ["DOM\\ana", "ana$", "a b", "é", "=1+1", "a;=1", "\x1b[2J", "\udcff"]
     lookalikes, long = ["uid~7", "(no user)"], ["x" * 200 + end for end in "ab"]
