@@ -61,15 +61,21 @@ _PINGS_PER_DEADLINE = 3
 
 def run_agent(options: AgentOptions) -> None:
     """Runs an agent until SIGTERM, SIGINT or SIGHUP."""
+    find_seeds = None
+    if options.chart:
+        from rackbank.agents.kubernetes.daemon_set import DaemonSetMember
+
+        in_pod = DaemonSetMember(options)
+        options, find_seeds = in_pod.prepare(), in_pod.seeds
     try:
-        trio.run(_run, options)
+        trio.run(_run, options, find_seeds)
     except ExceptionGroup as group:  # The job service reads its files inside the nursery.
         if isinstance(error := group.exceptions[0], RackbankError):
             raise error from None
         raise
 
 
-async def _run(options: AgentOptions) -> None:
+async def _run(options: AgentOptions, find_seeds: Callable[[], list[str]] | None) -> None:
     notifier = SystemdNotifier()
     # Signals are caught before anything is created, so that everything created is cleaned up.
     with (
@@ -94,7 +100,9 @@ async def _run(options: AgentOptions) -> None:
         local = LocalServer(socket_folders(options.cluster), options.name)
         cleanup.callback(local.close)
         state.record.name = options.name
-        cleanup_process = CleanupProcess(state.path, folder.path, config.period)
+        cleanup_process = CleanupProcess(
+            state.path, folder.path, config.period, bool(options.chart)
+        )
         enforcer, adoption_plans = open_enforcer(options, state, documents)
         if enforcer:
             cleanup.callback(enforcer.close)
@@ -106,7 +114,7 @@ async def _run(options: AgentOptions) -> None:
         process = state.record.incarnation, options.manager_only, os.getpid(), __version__
         info = MemberInfo(options.name, address, location, cpus, *process)
         log.info("started", name=info.name, address=address, location=location, cpus=cpus)
-        resolver = _SeedResolver(seeds, config.port, address)
+        resolver = _SeedResolver(seeds, config.port, address, find_seeds)
         saved = (
             state.saved_state(),
             state.load_inventory(),
@@ -167,15 +175,18 @@ def _location(options: AgentOptions, address: str) -> str:
 
 
 class _SeedResolver:
-    """Keeps the seeds' addresses current, since DNS records change."""
+    """Keeps the seeds' addresses current, since DNS records change, and pods come and go."""
 
-    def __init__(self, seeds: tuple[str, ...], port: int, own: str) -> None:
-        self._seeds, self._port, self._own = seeds, port, own
+    def __init__(
+        self, seeds: tuple[str, ...], port: int, own: str, find: Callable[[], list[str]] | None
+    ) -> None:
+        self._seeds, self._port, self._own, self._find = seeds, port, own, find
         self._unresolved: list[str] = []
         self._addresses: tuple[str, ...] = ()
 
     def resolve(self) -> tuple[str, ...]:
-        found = resolve_seeds(self._seeds, self._port, self._own)
+        seeds = (*self._seeds, *(self._find() if self._find else ()))
+        found = resolve_seeds(seeds, self._port, self._own)
         unresolved = [seed for seed, addresses in found.items() if not addresses]
         for seed in unresolved if unresolved != self._unresolved else ():
             log.warning("seed_unresolved", seed=seed, own_address=self._own)
@@ -184,8 +195,10 @@ class _SeedResolver:
         return self._addresses
 
     async def resolve_forever(self, daemon: Daemon) -> None:
-        while not all(is_numeric(seed, self._port) for seed in self._seeds):
+        while self._find or not all(is_numeric(seed, self._port) for seed in self._seeds):
             await trio.sleep(RESOLVE_RETRY_S if self._unresolved else RESOLVE_S)
+            if self._find and daemon.health.member.root not in (None, self._own):
+                continue  # Only a root looks for other trees, so the rest spare the API server.
             before = set(self._addresses)
             addresses = await trio.to_thread.run_sync(self.resolve, abandon_on_cancel=True)
             if set(addresses) != before:
@@ -223,13 +236,20 @@ def _is_enforcing(options: AgentOptions, documents: DocumentStore) -> bool:
 
 def _open_cgroups(options: AgentOptions, state: StateFolder, is_enforcing: bool) -> CgroupEnforcer:
     name = home_name(state.record.cluster_id, options.name)
-    earlier = HomeCgroup.find(name, state.record.work)
-    home = plan_home(name, options.cgroup, earlier)
-    if earlier or is_enforcing:
-        home = open_home(home)
+    if in_pod := bool(options.chart):  # The home is never made, and only says what the node is.
+        home = HomeCgroup(find_cgroup(path="/").child(name), is_scope=False)
+    else:
+        earlier = HomeCgroup.find(name, state.record.work)
+        home = plan_home(name, options.cgroup, earlier)
+        if earlier or is_enforcing:
+            home = open_home(home)
     try:
         enforcer = CgroupEnforcer(
-            home, cpus=options.cpus, pinned=options.pinned, use_pressure=options.use_pressure
+            home,
+            cpus=options.cpus,
+            pinned=options.pinned,
+            use_pressure=options.use_pressure,
+            in_pod=in_pod,
         )
     except OSError as error:
         leave_home(home)
@@ -252,11 +272,11 @@ def _add_adoption(
         return own, AdoptionPlanHandler(documents, reason)
     root = state.record.adopts_under = options.adopt_under or "/"
     # Without a scope, root's agent moves into the home before any weight is written.
-    agent = [find_cgroup()] if own.home.is_scope or os.geteuid() else []
+    agent = [find_cgroup()] if own.home.is_scope or os.geteuid() or options.chart else []
     new_scanner = partial(CgroupScanner.of_this_machine, root, [own.home.cgroup, *agent])
     scanner = new_scanner()
-    own_work, is_scope = scanner.path_of(own.home.work), own.home.is_scope
-    node = NodeResources(own.cpus, own.metering, own_work, not is_scope)
+    own_work = None if options.chart else scanner.path_of(own.home.work)
+    node = NodeResources(own.cpus, own.metering, own_work, not own.home.is_scope)
     subtree = AdoptedSubtree(scanner, node, state.path, Systemd())
     return AdoptingEnforcer(own, subtree, documents), AdoptionPlanHandler(documents, new_scanner)
 
