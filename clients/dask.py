@@ -98,7 +98,7 @@ class RackbankCluster(SpecCluster):
     ) -> None:
         places: dict[str, Any] = {"prefer": prefer, "only": only, "labels": labels}
         try:
-            request = Request(service_class, 0, cpus=cpus, memory=memory, folder=folder, **places)
+            request = _Request(service_class, 0, cpus=cpus, memory=memory, folder=folder, **places)
         except BaseException:
             self.status = Status.closed  # So that Dask finds nothing to clear up.
             raise
@@ -191,6 +191,12 @@ class _SupervisedWorker:
     backoff_s: float = 0.0
     problem: str = ""
     log: bytearray = field(default_factory=bytearray)
+
+
+class _Request(Request):
+    """The leases of a cluster's workers."""
+
+    _listed_as = "dask"
 
 
 class _Supervisor:

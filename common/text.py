@@ -43,15 +43,16 @@ FilePosition = int | str
 
 def read_text(path: Path, bytes_max: int = FILE_BYTES_MAX) -> str:
     """The text of a user's file, in whichever encoding an editor saved it. It may be gzipped."""
-    return decode_text(_read_bytes(path, bytes_max), str(path))
+    return decode_text(read_bytes(path, bytes_max), str(path))
 
 
 def read_utf8(path: Path, bytes_max: int) -> str:
     """The text of a file that only rackbank writes. Raises `ValueError` if it isn't UTF-8."""
-    return _read_bytes(path, bytes_max).decode("utf-8-sig")
+    return read_bytes(path, bytes_max).decode("utf-8-sig")
 
 
-def _read_bytes(path: Path, bytes_max: int) -> bytes:
+def read_bytes(path: Path, bytes_max: int) -> bytes:
+    """The bytes of a user's file, which may be gzipped."""
     try:
         with path.open("rb") as file:
             is_gzip = file.peek(2)[:2] == b"\x1f\x8b"
@@ -84,7 +85,7 @@ def _gunzip(file: BufferedIOBase, count: int, path: Path) -> bytes:
         raise BadInput(f"{path}: the gzip data is damaged or cut short; fetch it again") from None
 
 
-def decode_text(data: bytes, source: str) -> str:
+def decode_text(data: bytes, source: str, *, keeps_spaces: bool = False) -> str:
     """Decodes UTF-8, UTF-16 or Windows-1252, with any line ends. `source` names the file."""
     # Valid UTF-8 isn't left to the library, which takes some short files for Windows-1252.
     text = data.decode(errors="ignore")
@@ -95,7 +96,7 @@ def decode_text(data: bytes, source: str) -> str:
         if match is None or "\0" in (text := str(match)):
             raise BadInput(f"{source}: not a text file; save it as UTF-8")
     # Concatenated files have byte order marks inside, and pasted text has no-break spaces.
-    text = text.replace("\ufeff", "").replace("\xa0", " ")
+    text = text.replace("\ufeff", "").replace("\xa0", "\xa0" if keeps_spaces else " ")
     return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
 
 

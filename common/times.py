@@ -28,6 +28,10 @@ _UNITS_S = {
     for name in names.split()
 }
 _TERM = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?([a-z]+) ?")
+_SLURM_FORMS = (
+    re.compile(r"(?P<d>[0-9]+)-(?P<h>[0-9]+)(?::(?P<m>[0-9]+)(?::(?P<s>[0-9]+))?)?"),
+    re.compile(r"(?:(?P<h>[0-9]+):)?(?P<m>[0-9]+):(?P<s>[0-9]+)"),
+)
 _MONTHS = re.compile(r"([0-9]+) ?(?:(mo|months?)|y|years?)")
 _NAMED_DAY = (
     "today|yesterday|monday|tuesday|wednesday|thursday|friday|saturday|sunday"
@@ -81,7 +85,10 @@ def parse_duration(text: str) -> float:
 
 
 def parse_seconds(text: str) -> float:
-    """A duration, or a bare number of seconds."""
+    """A duration, a bare number of seconds, or Slurm's MM:SS, HH:MM:SS or D-HH[:MM[:SS]]."""
+    for form in _SLURM_FORMS:
+        if match := form.fullmatch(_normalize(text)):
+            return float(sum(int(n) * _UNITS_S[unit] for unit, n in match.groupdict("0").items()))
     return float(text) if text.strip().replace(".", "", 1).isdecimal() else parse_duration(text)
 
 

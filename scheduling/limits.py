@@ -17,6 +17,12 @@ LABEL_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.=:/+-]{0,127}$"
 NAME_CHARS_MAX = 100
 COMMAND_BYTES_MAX = 2 << 20
 """The arguments and the environment together. Linux usually allows no more."""
+LINE_BYTES_MAX = 16 << 10
+LINES_BYTES_MAX = 64 << 20
+"""A line of `--each`, and all of them."""
+SPEC_BYTES_MAX = 5 << 20
+"""A job's command, environment and compressed lines, which must fit in one request."""
+DEPENDENCIES_MAX = 1000
 SECONDS_MAX = 366 * 86400
 TASK_OUTPUT_BYTES_MAX = 64 << 20
 JOB_OUTPUT_BYTES_MAX = 256 << 20

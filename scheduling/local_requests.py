@@ -9,7 +9,7 @@ from rackbank.common.codec import Codec
 from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Count
 from rackbank.scheduling import limits
-from rackbank.scheduling.jobs.messages import JobSpec
+from rackbank.scheduling.jobs.spec import AnyJobSpec, JobDetail
 from rackbank.scheduling.leases import messages
 from rackbank.scheduling.leases.messages import Id, PositiveResources, ResourceRequest, Text
 from rackbank.scheduling.leases.task_queue import TaskCommand
@@ -23,14 +23,16 @@ LeaseCount = Annotated[int, Field(ge=0, le=limits.LEASES_MAX)]
 class SubmitJob:
     """Submit a job."""
 
-    spec: JobSpec
+    spec: AnyJobSpec
 
 
 @dataclass(frozen=True, slots=True)
 class ListJobs:
-    """List up to `limit` jobs, taking unfinished jobs first and then the latest."""
+    """List up to `limit` jobs, taking unfinished jobs first and then the latest; and sessions."""
 
     limit: Annotated[int, Field(ge=1, le=limits.UNFINISHED_JOBS_MAX)]
+    user: Text = ""
+    failed: bool = False
 
 
 @message("Follow")
@@ -40,6 +42,7 @@ class FollowJob:
     job: Id
     offset: Count | None = None
     wait: bool = False
+    detail: JobDetail = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +62,7 @@ class OpenSession:
     count: LeaseCount
     lifetime_s: Annotated[float, Field(ge=5, le=86400)]
     is_framework: bool = False
+    name: Annotated[str, Field(max_length=limits.NAME_CHARS_MAX)] = ""
 
 
 @message("Poll")

@@ -93,7 +93,7 @@ class Scheduler:
             local_requests.UserRequest,
             {
                 local_requests.SubmitJob: lambda user, request: frontend.submit(user, request.spec),
-                local_requests.ListJobs: lambda _, request: frontend.latest(request.limit),
+                local_requests.ListJobs: lambda _, request: frontend.latest(request),
                 local_requests.FollowJob: frontend.follow,
                 local_requests.CancelJob: lambda user, request: frontend.cancel(user, request.job),
                 local_requests.OpenSession: self._sessions.open,

@@ -14,6 +14,7 @@ import time
 from typing import Any
 
 from rackbank.agents.children import tasks
+from rackbank.agents.children.conditions import Conditions
 from rackbank.agents.children.protocol import READ_BYTES, child_decoder, encode
 from rackbank.agents.children.tasks import KILL_GRACE_S, TaskProcess, count_oom_kills, find_program
 from rackbank.scheduling.leases import task_queue
@@ -68,7 +69,7 @@ class Runner:
     def __init__(self, listener: socket.socket, spec: dict[str, Any]) -> None:
         self._listener, self._oom_file, self._memory = listener, spec["oom_file"], spec["memory"]
         self._lease_variables = {k.encode(): v.encode() for k, v in spec["environment"].items()}
-        self._queue = TaskQueue()
+        self._queue, self._ignored = TaskQueue(), Conditions(spec.get("conditions", "")).ignored
         self._agent: socket.socket | None = None
         self._decoder, self._unsent = child_decoder(), bytearray()
         self._task: TaskProcess | None = None
@@ -146,7 +147,8 @@ class Runner:
             self._reads_progress = command.is_watched
             if staged:
                 variables = variables | {k.encode(): v.encode() for k, v in staged.items()}
-            self._task = TaskProcess(program, command, variables, self._queue.add_output)
+            on_output = self._queue.add_output
+            self._task = TaskProcess(program, command, variables, on_output, self._ignored)
         except (OSError, ValueError, IndexError, OverflowError) as error:
             self._queue.end("not_started", 127, detail=_why_not_started(error))
         self._poll_at = time.monotonic() + POLL_S

@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
+from rackbank.agents.children.conditions import Conditions
 from rackbank.agents.children.protocol import AgentConnection
 from rackbank.agents.children.runner import Runner
 from rackbank.agents.children.tasks import become_subreaper
@@ -91,7 +92,7 @@ def _run_child(child_class: _ChildClass, child_socket: socket.socket, spec: _Spe
 
 
 def _drop_privileges(spec: _Spec) -> None:
-    """Takes on the user's ids, and the CPUs, file limit and OOM score that a task should have."""
+    """Takes on the user's ids, and the CPUs, limits and OOM score that a task should have."""
     if spec.get("pinned"):
         with contextlib.suppress(OSError):  # Those CPUs may all have gone off line.
             os.sched_setaffinity(0, spec["pinned"])
@@ -100,8 +101,10 @@ def _drop_privileges(spec: _Spec) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (spec.get("descriptors", 1024), hard))
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:  # noqa: PTH123
         score.write("0")
+    conditions = Conditions(spec.get("conditions", ""))
+    conditions.apply()
     if os.geteuid() == 0:
-        os.setgroups(spec["gids"])
+        os.setgroups(spec["gids"] if conditions.groups is None else conditions.groups)
         os.setgid(spec["gid"])
         os.setuid(spec["uid"])
     if os.geteuid() != spec["uid"]:

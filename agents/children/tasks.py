@@ -118,6 +118,7 @@ class TaskProcess:
         command: TaskCommand,
         environment: dict[bytes, bytes],
         on_output: Callable[[int, bytes], None],
+        ignored_signals: frozenset[int] = frozenset(),
     ) -> None:
         """Starts the task, or raises `OSError`. `on_output` gets a stream (1 or 2) and data."""
         self._on_output, self._output_bytes_left = on_output, TASK_OUTPUT_BYTES_MAX
@@ -136,7 +137,8 @@ class TaskProcess:
                 environment,
                 file_actions=[(os.POSIX_SPAWN_DUP2, out_end, 1), (os.POSIX_SPAWN_DUP2, err_end, 2)],
                 setpgroup=0,
-                setsigdef=_DEFAULT_SIGNALS,
+                setsigdef=_DEFAULT_SIGNALS - ignored_signals,
+                setsigmask=(),
             )
         except (OSError, ValueError):
             self.close()

@@ -107,7 +107,8 @@ class RunnerDriver:
         variables = {"JOB": lease.owner, "NODE": lease.node, "LEASE": lease.id}
         variables["CLASS"] = lease.service_class
         environment = {f"RACKBANK_{name}": value for name, value in variables.items()}
-        await self._processes.start(runner, {"role": "runner", "environment": environment})
+        spec = {"environment": environment, "conditions": runner.create.user.conditions}
+        await self._processes.start(runner, {"role": "runner", **spec})
 
     async def _exchange(self, runner: _RunnerHandle) -> None:
         async def send_backlog() -> None:

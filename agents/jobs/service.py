@@ -10,6 +10,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import assert_never
 
@@ -18,6 +19,7 @@ import trio
 
 from rackbank.agents.cgroups.cpus import NodeCpus
 from rackbank.agents.cgroups.enforcer import Enforcer
+from rackbank.agents.children.conditions import read_conditions
 from rackbank.agents.daemon.options import AgentOptions
 from rackbank.agents.jobs.cache import CacheFolder
 from rackbank.agents.jobs.children import SolverDriver, Spawner
@@ -139,6 +141,8 @@ class JobService:
         user = User(caller.uid, caller.gid)
         if isinstance(request, SubmitJob | OpenSession | CreateVm):
             user = await _user_of(caller)
+        if isinstance(request, SubmitJob | OpenSession):
+            user = replace(user, conditions=_conditions_of(caller))
         return {"body": base64.b64encode(msgpack.packb(await self.ask(user, request))).decode()}
 
     async def ask_as_stranger(self, tag: str, fields: Json) -> Json:
@@ -231,6 +235,15 @@ async def _user_of(caller: Caller) -> User:
     gids = tuple(group.id for group in owner.groups)
     names = tuple(group.name if _is_utf8(group.name) else "" for group in owner.groups)
     return User(caller.uid, caller.gid, gids, owner.user.name, names)
+
+
+def _conditions_of(caller: Caller) -> str:
+    if not caller.pid or sys.platform != "linux":
+        return ""
+    try:
+        return read_conditions(caller.pid, caller.uid)
+    except OSError:
+        raise Failure("the agent can't read your process's limits, which tasks inherit") from None
 
 
 def _is_utf8(name: str) -> bool:

@@ -27,7 +27,7 @@ _COMMANDS_BY_MODULE = {
     "dev": ["dev", "demo"],
     "doctor": ["doctor"],
     "history": ["usage", "history"],
-    "jobs": ["run", "submit", "jobs", "wait", "logs", "cancel"],
+    "jobs": ["run", "submit", "jobs", "wait", "logs", "cancel", "retry"],
     "locations": ["distance", "distances", "nearest", "locate", "blocks", "guests", "watch"],
     "machine": ["exec", "adopt", "release", "install", "uninstall"],
     "policy": ["policy"],

@@ -1,31 +1,41 @@
-"""Commands that start and follow jobs: `run`, `submit`, `jobs`, `wait`, `logs` and `cancel`."""
+"""Commands for jobs: `run`, `submit`, `jobs`, `wait`, `logs`, `cancel`, `retry`."""
 
 import contextlib
 import json
 import os
 import signal
 import threading
-import time
 from typing import Any
 
 import click
 
-from rackbank.clients.cli import options, output
+from rackbank.clients.cli import job_tables, options, output
 from rackbank.clients.cli.job_output import ProgressLine, print_job_output
-from rackbank.clients.cli.output import note, print_json, print_table, printable, warn
+from rackbank.clients.cli.output import note, print_json, printable, warn
 from rackbank.clients.work.jobs import Jobs, Output
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure, RackbankError
 from rackbank.common.serialization import as_dict, tag_of
 from rackbank.scheduling import limits
-from rackbank.scheduling.resources import format_bytes
 
 _tag_option = options.flag("--tag", help="Start each line with its task's number.")
 
 _PLACES = "a hostlist, or a domain such as /dc1/r7"
+_time_limit_option = click.option(
+    "--time-limit", metavar="TIME", help="For each attempt: seconds, 2h, HH:MM:SS or D-HH:MM:SS."
+)
+_after_option = click.option(
+    "--after", multiple=True, metavar="ID", help="Start once this job has succeeded, or else fail."
+)
+_max_failures_option = options.count_option(
+    "--max-failures", limits.TASKS_MAX, help="Stop the job once so many tasks have failed."
+)
 _job_options = options.combine(
     options.class_option,
     options.count_option("--tasks", limits.TASKS_MAX, default=1, help="In all, or for each input."),
+    options.file_option(
+        "--each", help="A task for each line, which replaces {} in COMMAND. - is standard input."
+    ),
     click.option(
         "--input",
         "inputs",
@@ -56,9 +66,9 @@ _job_options = options.combine(
         default=0,
         help="For each task that fails. Being preempted or lost with a node uses none.",
     ),
-    click.option(
-        "--time-limit", type=options.DURATION, help="For each attempt: seconds, or such as 2h."
-    ),
+    _max_failures_option,
+    _time_limit_option,
+    _after_option,
     options.count_option("--parallel", limits.LEASES_MAX, help="At most so many at once."),
     options.flag("--together", help="Start all at once, close together, or none."),
     click.option("--prefer", multiple=True, metavar="PLACE", help=f"Try here first: {_PLACES}."),
@@ -79,8 +89,11 @@ def _raise_unless_succeeded(job: Json) -> None:
         raise Failure(f"job {job['id']} was cancelled")
     if job["state"] == "failed":
         failed = f"{job['failed']:,} of {output.counted(job['tasks'], 'task')} failed; "
+        if left := job["tasks"] - job["succeeded"] - job["failed"]:
+            failed = f"{failed[:-2]}, so {left:,} didn't finish; "
         several = failed if job["tasks"] > 1 and job["failed"] else ""
-        raise Failure(f"job {job['id']}: {several}{printable(job['failure'])}")
+        hint = f"; see `rackbank jobs {job['id']} --failed`, and `retry`" if several else ""
+        raise Failure(f"job {job['id']}: {several}{printable(job['failure'])}{hint}")
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -96,6 +109,10 @@ def run(folder: str | None, tag: bool, **flags: Any) -> None:
     Example:
       rackbank run --class batch --tasks 4 -- printenv RACKBANK_TASK RACKBANK_NODE
     """
+    if flags["each"] is not None:  # Before signals are caught, as standard input may never end.
+        from rackbank.clients.work.sweeps import read_lines
+
+        flags["each"] = read_lines(flags["each"])
     jobs, interrupt = Jobs(folder), _InterruptHandler()
     submitted = jobs.submit(**flags)
     interrupt.cancel_on_signal(jobs, job := submitted["id"])
@@ -150,7 +167,32 @@ def submit(folder: str | None, as_json: bool, **flags: Any) -> None:
     Example:
       rackbank submit --class batch --tasks 100 -- sleep 1
     """
-    job = Jobs(folder).submit(**flags)
+    _print_submitted(Jobs(folder).submit(**flags), as_json)
+
+
+@click.command()
+@click.argument("job", metavar="ID")
+@options.cpus_option(help="For each task, instead of the job's.")
+@click.option("--memory", metavar="SIZE", help="Each task's limit, instead of the job's.")
+@options.count_option("--retries", limits.RETRIES_MAX, low=0, help="For each task that fails.")
+@_max_failures_option
+@_time_limit_option
+@_after_option
+@options.cluster_and_json
+def retry(job: str, folder: str | None, as_json: bool, **flags: Any) -> None:
+    """Submit a job's tasks that failed or never ran, and print the new job's id.
+
+    They keep their numbers, lines, command and environment. A flag replaces the job's own.
+
+    \b
+    Example:
+      id=$(rackbank submit --class batch --tasks 3 -- false)
+      rackbank wait $id || rackbank retry $id
+    """
+    _print_submitted(Jobs(folder).retry(job, **flags), as_json)
+
+
+def _print_submitted(job: Json, as_json: bool) -> None:
     output.print_result(job, job["id"], as_json)
     warn(*job["warnings"])
     if (stored := len(job["holders"])) < limits.REPLICAS:
@@ -160,50 +202,34 @@ def submit(folder: str | None, as_json: bool, **flags: Any) -> None:
 @click.command()
 @click.argument("job", metavar="[ID]", required=False)
 @options.count_option("--limit", limits.UNFINISHED_JOBS_MAX, default=100)
+@click.option("--user", metavar="NAME", help="Only this user's.")
+@options.flag("--failed", help="Only jobs with failures; or with ID, list its failed tasks.")
 @options.cluster_and_json
-def jobs(job: str | None, limit: int, folder: str | None, as_json: bool) -> None:
-    """List the jobs that wait or run, and the latest that have finished; or show one.
+def jobs(
+    job: str | None, limit: int, user: str | None, failed: bool, folder: str | None, as_json: bool
+) -> None:
+    """List the jobs that wait or run, the latest that have finished, and leases; or show one job.
 
     \b
     Example:
       rackbank jobs
     """
-    found = Jobs(folder).latest(limit) if job is None else [Jobs(folder).status(job)]
+    client = Jobs(folder)
+    if job is None:
+        found = client.latest(limit, user=user, failed=failed)
+        data = {"jobs": found, "leases": [] if failed else client.leases(limit, user=user)}
+    elif user is not None:
+        raise BadInput("--user selects among all jobs, so drop either it or the job's id")
+    else:
+        data = {"jobs": [client.status(job)]} | ({"failed": client.failures(job)} if failed else {})
     if as_json:
-        print_json({"jobs": found})
-        return
-    if not found:
-        note("There are no jobs. Start one with `rackbank run` or `rackbank submit`.")
-        return
-    header = ["ID", "NAME", "USER", "CLASS", "STATE", "DONE", "FAILED", "RUNNING", "AGE", "WHY"]
-    print_table(header, [_job_row(each) for each in found], "<<<<<>>>><")
-    if len(found) == limit and job is None:
-        note(f"These are only {limit:,}; see more with --limit.")
-    if job is not None:
-        (one,) = found
-        master = f", with its master on {one['master']}" if one["master"] else ""
-        click.echo(f"\nStored on {printable(', '.join(one['holders']) + master)}.")
-        if one["peak_bytes"]:
-            used = f"{one['cpu_s']:,.1f} CPU-seconds, and up to {format_bytes(one['peak_bytes'])}"
-            click.echo(f"Tasks that have ended used {used}.")
-
-
-def _job_row(job: Json) -> list[str]:
-    return [
-        *(job[key] for key in ("id", "name", "user", "class", "state")),
-        f"{job['succeeded'] + job['failed']}/{job['tasks']}",
-        str(job["failed"]),
-        str(job["running"]),
-        _format_age(time.time() - job["submitted_at"]),
-        job["reason"] or job["failure"],
-    ]
-
-
-def _format_age(seconds: float) -> str:
-    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds // length:.0f}{unit}"
-    return f"{max(0, seconds):.0f}s"
+        print_json(data)
+    elif job is None:
+        job_tables.print_jobs(data, limit, is_filtered=failed or user is not None)
+    elif failed:
+        job_tables.print_failures(data["jobs"][0], data["failed"])
+    else:
+        job_tables.print_job(data["jobs"][0])
 
 
 @click.command()
@@ -245,8 +271,10 @@ def logs(
     Example:
       rackbank logs -f $(rackbank submit --class batch --tasks 3 -- hostname)
     """
-    if task is not None and task >= (tasks := Jobs(folder).status(job)["tasks"]):
-        raise BadInput(f"--task: the job has {output.counted(tasks, 'task')}, numbered from 0")
+    found = {} if task is None else Jobs(folder).status(job)
+    if found and task >= found["tasks"] and not found.get("retry_of"):  # A retry's have gaps.
+        tasks = output.counted(found["tasks"], "task")
+        raise BadInput(f"--task: the job has {tasks}, numbered from 0")
     if not as_json:
         print_job_output(Jobs(folder), job, follow=follow, tag=tag, task=task)
         return

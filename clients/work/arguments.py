@@ -3,11 +3,14 @@
 Each check raises `BadInput` with a message that names the argument and says what to give.
 """
 
+import contextlib
 import math
 import os
 import shutil
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, quoted
@@ -23,7 +26,7 @@ Argument = str | bytes | os.PathLike[str]
 Memory = int | str
 """Bytes, or text such as "2G"."""
 Duration = float | str
-"""Seconds, or text such as "2h"."""
+"""Seconds, or text such as "2h" or "02:00:00"."""
 Names = str | Iterable[str]
 """One or several names, hostlists, domains or labels."""
 _UNSET = Resources(0, 0)
@@ -101,7 +104,7 @@ def build_command(
     """Builds a task's command. By default it has the caller's environment, directory and umask."""
     if isinstance(argv, str | bytes) or not argv:
         raise BadInput('give the command as a list, such as ["echo", "hi"]; no shell will split it')
-    given = os.environ if environment is None else environment
+    given: Mapping[Any, Any] = own_environment() if environment is None else environment
     try:
         arguments = tuple(map(os.fsencode, argv))
         variables = {os.fsencode(name): os.fsencode(value) for name, value in given.items()}
@@ -122,12 +125,28 @@ def build_command(
         limit = format_bytes(limits.COMMAND_BYTES_MAX)
         raise BadInput(f"the command and its environment are over {limit}; pass a file instead")
     if not unchecked:
-        _check_program(os.fsdecode(arguments[0]), os.fsdecode(folder), given.get("PATH"))
-    limit_s = None if time_limit is None else check_seconds("the time limit", time_limit, 0.001)
-    return TaskCommand(arguments, variables, folder, limit_s, _umask())
+        _check_program(*map(os.fsdecode, (arguments[0], folder, variables.get(b"PATH", b""))))
+    return TaskCommand(arguments, variables, folder, check_time_limit(time_limit), _umask())
 
 
-def _check_program(name: str, folder: str, path: str | None) -> None:
+def check_time_limit(limit: Duration | None) -> float | None:
+    if limit is None or str(limit).lower() in ("unlimited", "infinite"):  # Slurm's words.
+        return None
+    return check_seconds("the time limit", limit, 0.001)
+
+
+def own_environment() -> dict[bytes, bytes]:
+    """This process's environment, without the `LC_CTYPE` that Python sets in the C locale."""
+    variables = dict(os.environb)
+    if sys.flags.utf8_mode and variables.get(b"LC_CTYPE") in (b"C.UTF-8", b"C.utf8", b"UTF-8"):
+        with contextlib.suppress(OSError):
+            at_start = Path("/proc/self/environ").read_bytes().split(b"\0")
+            del variables[b"LC_CTYPE"]
+            variables |= {e[:8]: e[9:] for e in at_start if e.startswith(b"LC_CTYPE=")}
+    return variables
+
+
+def _check_program(name: str, folder: str, path: str) -> None:
     remedy = "if only the nodes have it, say so with --unchecked"
     if not Path(folder).is_dir():
         raise BadInput(f"{quoted(folder)} is not a directory here; {remedy}")

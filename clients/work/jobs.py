@@ -9,7 +9,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from rackbank.agents.folders import find_cluster
@@ -19,8 +19,9 @@ from rackbank.clients.work.arguments import Argument, Duration, Memory, build_co
 from rackbank.common.aliases import Json, PathLike
 from rackbank.common.errors import BadInput, Failure, listed, quoted
 from rackbank.scheduling import limits
-from rackbank.scheduling.jobs import journal
-from rackbank.scheduling.leases.task_queue import TaskEnded, TaskOutput
+from rackbank.scheduling.jobs import journal, sweeps
+from rackbank.scheduling.leases.task_queue import TaskCommand, TaskEnded, TaskOutput
+from rackbank.scheduling.resources import Resources
 
 ProgressCallback = Callable[[Json], None]
 """Called with the job, as it is after each poll."""
@@ -107,13 +108,17 @@ class Jobs:
         output: Argument | None = None,
         speculate: bool = False,
         exact_blocks: bool = False,
+        each: Argument | Iterable[Argument] | None = None,
+        after: str | Iterable[str] = (),
+        max_failures: int | None = None,
     ) -> Json:
         """Submits a job, and returns it once the cluster has stored it.
 
         The keywords are the flags of `rackbank submit`. The job has an `id`, and `warnings` about
-        its inputs.
+        its inputs. `each` is a file's path, or the lines themselves.
         """
-        checked = build_command(command, environment, directory, time_limit, unchecked=unchecked)
+        is_unknown = unchecked or bool(each is not None and command and "{}" in str(command[0]))
+        checked = build_command(command, environment, directory, time_limit, unchecked=is_unknown)
         size = arguments.check_size(cpus, memory)
         job_name = os.fsencode(name) if name else checked.argv[0].rpartition(b"/")[2]
         at_once = limits.LEASES_MAX if parallel is None else parallel
@@ -132,18 +137,85 @@ class Jobs:
             warnings = add_data(
                 self.folder, spec, inputs, output, unchecked=unchecked, exact_blocks=exact_blocks
             )
-        return ask_about_jobs(self.folder, "Submit", plan=spec) | {"warnings": warnings}
+        if each is not None:
+            from rackbank.clients.work.sweeps import add_lines
 
-    def latest(self, limit: int = 100) -> list[Json]:
-        """Returns the unfinished jobs and the most recently finished, the oldest first."""
-        check_integer("the limit", limit, 1, limits.UNFINISHED_JOBS_MAX)
-        return list(ask_about_jobs(self.folder, "ListJobs", limit=limit)["jobs"])
+            add_lines(spec, each)
+        return self._submit(spec | _conditions(after, max_failures), warnings)
+
+    def retry(
+        self,
+        job: str,
+        *,
+        cpus: float | None = None,
+        memory: Memory | None = None,
+        retries: int | None = None,
+        time_limit: Duration | None = None,
+        after: str | Iterable[str] = (),
+        max_failures: int | None = None,
+    ) -> Json:
+        """Submits the tasks of a finished job that failed or never ran, and returns the new job.
+
+        They keep their numbers and lines, and all else that no keyword replaces.
+        """
+        from rackbank.clients.work.sweeps import restore_environment
+
+        found, spec = self._follow(job, "spec")
+        job = found["id"]
+        if spec is None:
+            raise Failure(
+                f"only {found['user']} may retry job {job}, and only if the members that store it "
+                "are of release 0.6 or later"
+            )
+        if found["state"] not in FINAL_STATES:
+            raise Failure(f"job {job} is still {found['state']}; `wait` for it, or `cancel` it")
+        done = {each.task for each in self._results(job) if each.succeeded}
+        selected = sweeps.unpack_numbers(spec["selected"], spec["tasks"]).decode()
+        if not (left := [n for n, bit in enumerate(selected) if bit == "1" and n not in done]):
+            raise Failure(f"every task of job {job} has succeeded, so there is nothing to retry")
+        need, command = spec.pop("requires", None) or spec["need"], TaskCommand(*spec["command"])
+        need["size"] = arguments.check_size(cpus, memory, Resources(*need["size"]))
+        command = command._replace(environment=restore_environment(job, command.environment))
+        if time_limit is not None:
+            command = command._replace(time_limit_s=arguments.check_time_limit(time_limit))
+        if retries is not None:
+            spec["retries"] = check_integer("retries", retries, 0, limits.RETRIES_MAX)
+        warnings: list[str] = []
+        spec |= {"need": need, "command": command, "retry_of": job}
+        spec["selected"] = sweeps.pack_numbers(left, spec["tasks"])
+        spec["after"] = [] if after else self._still_awaited(spec["after"], warnings)
+        return self._submit(spec | _conditions(after, max_failures), warnings)
+
+    def latest(
+        self, limit: int = 100, *, user: str | None = None, failed: bool = False
+    ) -> list[Json]:
+        """Returns the unfinished jobs and the most recently finished, the oldest first.
+
+        `user` is a name or a uid. `failed` selects jobs that failed, or have a task that did.
+        """
+        return list(self._list(limit, user, failed=failed)["jobs"])
+
+    def leases(self, limit: int = 100, *, user: str | None = None) -> list[Json]:
+        """Returns the leases of each `Request`, `Framework` and Dask cluster that is open."""
+        return list(self._list(limit, user, failed=False).get("leases", ()))
 
     def status(self, job: str) -> Json:
-        reply = ask_about_jobs(self.folder, "Follow", job=_parse_id(job))
-        if "job" not in reply:
-            raise Failure(_no_replica(job, reply))
-        return dict(reply["job"])
+        """Returns a job. For its owner, it also has the `command` and the `directory`."""
+        found, spec = self._follow(job, "command")
+        if spec is None:
+            return found
+        argv, _, directory, *_ = spec["command"]
+        return found | {"command": [*map(os.fsdecode, argv)], "directory": os.fsdecode(directory)}
+
+    def failures(self, job: str) -> list[Json]:
+        """Returns how each failed task ended, in order. With `each`, the owner gets its `line`."""
+        _, spec = self._follow(job, "spec")
+        failures = []
+        for each in self._results(job):
+            if not each.succeeded:
+                line = sweeps.line_of(spec["lines"], each.task) if spec and spec["lines"] else None
+                failures.append(asdict(each) | {"line": line and os.fsdecode(line)})
+        return sorted(failures, key=lambda each: each["task"])
 
     def wait(
         self, job: str, timeout: Duration | None = None, progress: ProgressCallback | None = None
@@ -182,6 +254,50 @@ class Jobs:
     def cancel(self, job: str) -> Json:
         """Cancels a job, and returns it once its tasks have ended. A finished job is unchanged."""
         return ask_about_jobs(self.folder, "CancelJob", job=_parse_id(job))
+
+    def _submit(self, spec: Json, warnings: list[str]) -> Json:
+        if any(spec.get(key) for key in ("lines", "selected", "after", "max_failures")):
+            spec["requires"] = spec.pop("need")  # So that an agent of release 0.5 refuses it.
+        return ask_about_jobs(self.folder, "Submit", plan=spec) | {"warnings": warnings}
+
+    def _list(self, limit: int, user: str | None, *, failed: bool) -> Json:
+        check_integer("the limit", limit, 1, limits.UNFINISHED_JOBS_MAX)
+        name = "" if user is None else os.fsencode(str(user)).decode(errors="replace")[:256]
+        reply = ask_about_jobs(self.folder, "ListJobs", limit=limit, user=name, failed=failed)
+        reply["jobs"] = [  # Release 0.5 ignores the filters.
+            job
+            for job in reply["jobs"]
+            if name in ("", job["user"]) or name.isdecimal()
+            if not failed or job["failed"] or job["state"] == "failed"
+        ]
+        return reply
+
+    def _follow(self, job: str, detail: str) -> tuple[Json, Json | None]:
+        """A job, and as much of its spec as `detail` asks for, if the caller owns it."""
+        reply = ask_about_jobs(self.folder, "Follow", job=_parse_id(job), detail=detail)
+        if "job" not in reply:
+            raise Failure(_no_replica(job, reply))
+        return dict(reply["job"]), reply.get("spec")
+
+    def _results(self, job: str) -> Iterator[Result]:
+        return (each for each in self.logs(job) if isinstance(each, Result) and each.counts)
+
+    def _still_awaited(self, jobs: Sequence[str], warnings: list[str]) -> list[str]:
+        """The dependencies of a retry. One that has failed gives way to its own latest retry."""
+        known = (
+            {each["id"]: each for each in self.latest(limits.UNFINISHED_JOBS_MAX)} if jobs else {}
+        )
+        retried = {each.get("retry_of"): job for job, each in known.items()}
+        awaited = []
+        for first in jobs:
+            job = first
+            while job in retried:
+                job = retried[job]
+            if job in known and known[job]["state"] not in ("failed", "cancelled"):
+                awaited.append(job)
+            elif job in known:
+                warnings.append(f"it no longer waits for job {job}, which didn't succeed")
+        return awaited
 
     def _poll(
         self, job: str, offset: int | None, *, follow: bool, until: float = math.inf
@@ -239,6 +355,17 @@ def _log_items(
             if not isinstance(item, journal.AttemptSuperseded):
                 yield from earlier
                 yield result_of(item.ended, entry.node, counts=isinstance(item, journal.TaskResult))
+
+
+def _conditions(after: str | Iterable[str], max_failures: int | None) -> Json:
+    """The fields of a spec that say when a job starts and when it stops, if they are given."""
+    texts = (text.strip().removeprefix("afterok:") for text in arguments.as_list(after))
+    jobs = [*dict.fromkeys(_parse_id(job) for text in texts for job in re.split("[,:]", text))]
+    check_integer("the number of jobs to wait for", len(jobs), 0, limits.DEPENDENCIES_MAX)
+    fields: Json = {"after": jobs} if jobs else {}
+    if max_failures is not None:
+        fields["max_failures"] = check_integer("max_failures", max_failures, 1, limits.TASKS_MAX)
+    return fields
 
 
 def _parse_id(text: str) -> str:

@@ -1,5 +1,7 @@
 """Two ways for a program to get leases: a `Request`, as in YARN, or a `Framework`, as in Mesos."""
 
+import os
+import sys
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -8,7 +10,7 @@ from rackbank.clients.work.arguments import Duration, Memory, Names, check_integ
 from rackbank.clients.work.leases import Lease, LeaseOwner
 from rackbank.common.aliases import Json, PathLike
 from rackbank.common.errors import BadInput
-from rackbank.scheduling.limits import LEASES_MAX, LEASES_PER_NODE_MAX
+from rackbank.scheduling.limits import LEASES_MAX, LEASES_PER_NODE_MAX, NAME_CHARS_MAX
 from rackbank.scheduling.resources import Resources
 
 LIFETIME_S = 30.0
@@ -24,6 +26,9 @@ class Request(LeaseOwner):
     The keywords are those of `Jobs.submit`. If this program dies, its leases expire after
     `lifetime` seconds. A request that can never be met raises `BadInput` at once.
     """
+
+    _listed_as = ""
+    """Its name in `rackbank jobs`, if not the program's."""
 
     def __init__(
         self,
@@ -42,7 +47,8 @@ class Request(LeaseOwner):
         size = arguments.check_size(cpus, memory)
         need = arguments.resource_request(service_class, size, prefer, only, labels, together)
         self._untaken: deque[Lease] = deque()
-        super().__init__(folder, _terms(need, count, lifetime, is_framework=False))
+        terms = _terms(need, count, lifetime, is_framework=False)
+        super().__init__(folder, terms | {"name": self._listed_as or terms["name"]})
 
     @property
     def count(self) -> int:
@@ -197,9 +203,12 @@ class Framework(LeaseOwner):
 
 def _terms(need: Json, count: int, lifetime: Duration, *, is_framework: bool) -> Json:
     """The fields of the request that opens a session."""
+    program = os.fsencode(sys.argv[0] if sys.argv else "").rpartition(b"/")[2]
+    program = program if program.strip(b"-c") else b"python"
     return {
         "need": need,
         "count": check_integer("count", count, 0, LEASES_MAX),
         "lifetime_s": check_seconds("lifetime", lifetime, 5, 86400),
         "is_framework": is_framework,
+        "name": program.decode(errors="replace")[:NAME_CHARS_MAX],
     }

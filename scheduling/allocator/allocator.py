@@ -75,7 +75,9 @@ class Allocator:
         self._repair = JobRepair(clock, outbox, departures, self._jobs)
         self._vms = VmDirectory(clock, outbox, rng, departures)
         directories = self.placer.catalog, self._jobs, self._vms
-        self.handlers = RootHandlers(member, self.permissions, pool, self._warm_up, *directories)
+        self.handlers = RootHandlers(
+            clock, member, self.permissions, pool, requests, self._warm_up, *directories
+        )
         self._next_pass_at, self.wake_at = -math.inf, math.inf
 
     def on_message(self, address: str, message: ToAllocator) -> None:
@@ -149,10 +151,10 @@ class Allocator:
             self._check_access(request)
         self.allocate()
         if self._warm_up.is_warm() and self._requests:
-            before = [(r, r.fair_share, r.recalled, r.reason) for r in self._requests.values()]
+            before = [(request, request.verdict) for request in self._requests.values()]
             self._reclaimer.review(self._requests.values())
-            for request, *sent in before:
-                if sent != [request.fair_share, request.recalled, request.reason]:
+            for request, sent in before:
+                if sent != request.verdict:
                     self._respond_soon(request)
 
     def allocate(self) -> None:
@@ -203,7 +205,7 @@ class Allocator:
 
     def _serve(self, request: LeaseRequest, candidates: Iterator[PoolNode]) -> int:
         """Grants a request one lease, one offer or a whole gang. Returns how many it granted."""
-        resources, allowed = request.resources, self._reclaimer.headroom(request)
+        resources, allowed = request.resources, self._reclaimer.grantable(request)
         if resources.size.millicores * request.next_grant_count > allowed:
             return 0
         number = None
@@ -234,7 +236,7 @@ class Allocator:
                 continue
             lease = entry.lease
             node, growth = self.pool.nodes[lease.node], size.minus(lease.size)
-            allowed = self._reclaimer.headroom(request)
+            allowed = self._reclaimer.grantable(request)
             has_room = growth.fits(node.free) and growth.millicores <= allowed
             may_grow = has_room and node.accepts_leases and not node.reserved_for
             if size.memory >= MEMORY_MIN and (may_grow or max(growth) <= 0):

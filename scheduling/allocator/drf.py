@@ -17,7 +17,13 @@ from rackbank.policy.classes import TOP, Policy, ancestry, parent_of
 from rackbank.scheduling.allocator.pool import NodePool
 from rackbank.scheduling.allocator.requests import LeaseRequest, QueueEntry, spec_matches
 from rackbank.scheduling.leases.messages import NodeSpec
-from rackbank.scheduling.resources import ResourceCounter, Resources, millicores_of, total_of
+from rackbank.scheduling.resources import (
+    NO_RESOURCES,
+    ResourceCounter,
+    Resources,
+    millicores_of,
+    total_of,
+)
 
 _STEPS = 1000
 """Fair shares are computed to about one part in this many."""
@@ -86,18 +92,36 @@ class DrfQueue:
         return _NORMAL if rules.share else _ZERO_SHARE, share, -weight, created_at, name
 
 
+def headrooms(
+    policy: Policy, name: str, total: Resources, used: ResourceCounter
+) -> dict[str, float]:
+    """The millicores left under each `max` of a leaf class and its ancestors, the leaf's first."""
+    if name not in policy.capped:
+        return {}
+    caps = ((each, policy.classes[each].cap(total.millicores / 1000)) for each in ancestry(name))
+    return {n: millicores_of(cap) - used[n].millicores for n, cap in caps if cap < math.inf}
+
+
 def cpu_headroom(policy: Policy, name: str, total: Resources, used: ResourceCounter) -> float:
     """The millicores that a leaf class may still lease, under its `max` and its ancestors'."""
-    if name not in policy.capped:
-        return math.inf
-    caps = ((each, policy.classes[each].cap(total.millicores / 1000)) for each in ancestry(name))
-    return min(millicores_of(cap) - used[each].millicores for each, cap in caps if cap < math.inf)
+    return min(headrooms(policy, name, total, used).values(), default=math.inf)
 
 
-def cpu_max(policy: Policy, name: str, total: Resources) -> float:
-    """The most millicores that a leaf class may ever lease. An average `max` is no such limit."""
-    caps = (each.cap(total.millicores / 1000) for each in policy.lineage(name) if not each.max_over)
-    return min((millicores_of(cap) for cap in caps if cap < math.inf), default=math.inf)
+def lowest_max(policy: Policy, name: str, total: Resources) -> tuple[float, str]:
+    """The most millicores that a leaf class may ever lease, and the class whose `max` that is.
+
+    An average `max` is no such limit.
+    """
+    classes = (each for each in policy.lineage(name) if not each.max_over)
+    caps = ((each.cap(total.millicores / 1000), each.name) for each in classes)
+    cap, capped = min(caps, key=lambda each: each[0], default=(math.inf, name))
+    return (millicores_of(cap) if cap < math.inf else cap), capped
+
+
+def charge(used: ResourceCounter, leaf: str, size: Resources) -> None:
+    """Adds to the usage of a class and of its ancestors."""
+    for name in ancestry(leaf):
+        used.add(name, size)
 
 
 class LeaseDemand(NamedTuple):
@@ -117,12 +141,14 @@ def fair_counts(
     free: Resources,
     demands: Mapping[QueueEntry, LeaseDemand],
     pool: NodePool | None = None,
+    fixed: Mapping[str, Resources] = {},
 ) -> tuple[dict[str, int], list[str]]:
     """Hands out `free` in DRF order, as if it were one big node. Returns each owner's lease count.
 
     It also returns the owners that were *passed over*: they got nothing for lack of room, while
     smaller requests were served or their whole class got nothing. With a `pool`, the leases that
-    are held there count towards the shares. Otherwise everyone starts from nothing.
+    are held there count towards the shares. Otherwise everyone starts from nothing. `fixed` has
+    what else each class holds, which counts only against its `max`.
     """
     used = ResourceCounter(pool.used_by_class if pool else {})
     owned = ResourceCounter(pool.used_by_owner if pool else {})
@@ -132,8 +158,9 @@ def fair_counts(
     queue = DrfQueue(policy, total, used, owned, demands)
     while entry := queue.first():
         size, wanted, together = demands[entry]
-        headroom = cpu_headroom(policy, entry.service_class, total, used)
-        room = min(size.count_in(free), headroom / size.millicores)
+        left = headrooms(policy, leaf := entry.service_class, total, used)
+        left = {n: room - fixed.get(n, NO_RESOURCES).millicores for n, room in left.items()}
+        room = min(size.count_in(free), min(left.values(), default=math.inf) / size.millicores)
         if together:
             step = wanted if wanted <= room else 0
         else:
@@ -141,13 +168,18 @@ def fair_counts(
             step = max(0, int(min(stride, room, wanted - counts[entry.owner])))
         if step:
             overtaken = len(too_large)
-        elif not counts[entry.owner] and not size.times(wanted if together else 1).fits(free):
-            too_large.append(entry)
+        elif not counts[entry.owner]:
+            least = size.times(wanted if together else 1)
+            # Siblings have taken all of a parent's `max`, as others may take all of the cluster.
+            is_crowded_out = not any(used[leaf]) and any(
+                millicores < least.millicores <= millicores + used[name].millicores
+                for name, millicores in left.items()
+            )
+            too_large += [entry] if is_crowded_out or not least.fits(free) else []
         counts[entry.owner] += step
         free = free.minus(granted := size.times(step))
         owned.add(entry.owner, granted)
-        for name in ancestry(entry.service_class):
-            used.add(name, granted)
+        charge(used, leaf, granted)
         queue.served(entry, wants_more=step > 0 and counts[entry.owner] < wanted)
     unserved = [each for each in too_large[overtaken:] if not any(used[each.service_class])]
     return counts, [each.owner for each in too_large[:overtaken] + unserved]
@@ -185,7 +217,12 @@ def fair_shares(
         each.queue_entry if promoting else each.queue_entry._replace(is_promoted=False): demand
         for each, demand in demands.items()
     }
-    counts, passed_over = fair_counts(policy, pool.total, pool.total.minus(fixed), entries)
+    held = ResourceCounter()
+    for owner in (each for each in pool.by_owner if each not in owners) if policy.capped else ():
+        for lease in (entry.lease for entry in pool.by_owner[owner].values()):
+            charge(held, lease.service_class, lease.size)
+    free = pool.total.minus(fixed)
+    counts, passed_over = fair_counts(policy, pool.total, free, entries, fixed=held)
     by_class, by_owner = ResourceCounter(), {each.owner: each for each in demands}
     for entry, demand in entries.items():
         by_class.add(entry.service_class, demand.size.times(counts[entry.owner]))

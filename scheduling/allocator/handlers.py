@@ -5,16 +5,17 @@ that reason, it replies `RetryLater`. `WarmUp` decides when that is over.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from rackbank.common.errors import BadInput, RackbankError, listed, quoted, suggestion
 from rackbank.common.rpc import HandlerTable, error_reply
 from rackbank.policy.classes import Policy
 from rackbank.scheduling.access import AccessControl
-from rackbank.scheduling.allocator.drf import cpu_max
+from rackbank.scheduling.allocator.drf import lowest_max
+from rackbank.scheduling.allocator.holders import list_sessions
 from rackbank.scheduling.allocator.pool import NodePool
-from rackbank.scheduling.allocator.requests import spec_matches
+from rackbank.scheduling.allocator.requests import LeaseRequest, spec_matches
 from rackbank.scheduling.directory_sync import SyncReceiver
 from rackbank.scheduling.environment import MemberView, SchedulerClock
 from rackbank.scheduling.jobs import messages as jobs
@@ -96,24 +97,37 @@ def admit_request(pool: NodePool, policy: Policy, request: AdmissionRequest) -> 
     resources, count, name = request.resources, request.count, request.resources.service_class
     sizes = _node_capacities(pool, resources, request.user.uid)
     whole = total_of(spec.capacity.times(nodes) for spec, nodes in pool.all_specs.items())
-    allowed = cpu_max(policy, name, whole)
+    allowed, capped = lowest_max(policy, name, whole)
     size = _with_defaults(resources.size, sizes, min(request.default_millicores, allowed))
     slots = sum(n * min(size.count_in(each), LEASES_PER_NODE_MAX) for each, n in sizes.items())
+    asked, noun = _as_asked(resources.size, resources.size), "tasks" if request.is_job else "leases"
     if not slots:
-        largest = min(sizes, key=size.dominant_share)
-        raise BadInput(f"no node can ever hold {size}; the nearest has {largest}, so ask for less")
+        nearest = _as_asked(min(sizes, key=size.dominant_share), resources.size)
+        raise BadInput(
+            f"no node can ever hold {asked}; the nearest has {nearest}, so ask for less"
+            if asked
+            else f"no node has enough memory for {noun}"
+        )
     at_once = count if resources.together else 1
     if slots < at_once:
         raise BadInput(
-            f"{count:,} leases of {size} can never run together, as the nodes hold {slots:,}; "
-            "ask for fewer, or for smaller ones"
+            f"{count:,} {noun}{asked and ' of '}{asked} can never run together, as the nodes hold "
+            f"{slots:,}; ask for fewer, or for smaller ones"
         )
     if at_once * size.millicores > allowed:
+        cpus = format_cpus(size.millicores) if resources.size.millicores else ""
+        wanted = f"{count:,} {noun}{cpus and ' of '}{cpus} at once" if at_once > 1 else cpus
         raise BadInput(
-            f"a max holds class {quoted(name)} to {format_cpus(int(allowed))}, so "
-            f"it can never have {format_cpus(at_once * size.millicores)} at once; ask for less"
+            f"a max holds class {quoted(capped)} to {format_cpus(int(allowed))}, so it can never "
+            + (f"have {wanted}; ask for less" if wanted else f"have {noun}")
         )
     return replace(resources, size=size)
+
+
+def _as_asked(size: Resources, asked: Resources) -> str:
+    """A size in words, without the amounts that the user left to their defaults."""
+    texts = format_cpus(size.millicores), format_bytes(size.memory)
+    return " and ".join(text for text, amount in zip(texts, asked, strict=True) if amount)
 
 
 def _node_capacities(pool: NodePool, resources: ResourceRequest, uid: int) -> dict[Resources, int]:
@@ -148,6 +162,8 @@ def _with_defaults(asked: Resources, sizes: Collection[Resources], default: floa
     if min(asked) < 0 or 0 < asked.memory < MEMORY_MIN:
         raise BadInput(f"a lease needs {format_bytes(MEMORY_MIN)} of memory or more")
     largest = max(each.millicores for each in sizes)
+    # A default must not rule out the nodes that have the memory that was asked for.
+    largest = max((e.millicores for e in sizes if e.memory >= asked.memory), default=largest)
     millicores = asked.millicores or max(1, int(min(default, largest)))
     parts = [e.memory * millicores // e.millicores for e in sizes if e.millicores >= millicores]
     return Resources(millicores, asked.memory or max(MEMORY_MIN, min(parts, default=0) >> 20 << 20))
@@ -157,9 +173,11 @@ def _with_defaults(asked: Resources, sizes: Collection[Resources], default: floa
 class RootHandlers:
     """Answers each `RootRequest`."""
 
+    clock: SchedulerClock
     member: MemberView
     permissions: AccessControl
     pool: NodePool
+    requests: Mapping[str, LeaseRequest]
     warm_up: WarmUp
     catalog: FileCatalog
     job_directory: JobDirectory
@@ -178,7 +196,7 @@ class RootHandlers:
             request = replace(request, resources=replace(request.resources, service_class=leaf))
             resources = admit_request(self.pool, self.member.policy, request)
             if request.is_job:
-                replicas = self.job_directory.choose_replicas(user.uid, request.avoid)
+                replicas = self.job_directory.choose_replicas(user.uid, self._unfit(request))
         except RackbankError as error:
             return error_reply(error) if self.warm_up.may_refuse() else RetryLater()
         if request.is_job and len(replicas) < REPLICAS and not self.warm_up.is_complete():
@@ -188,7 +206,9 @@ class RootHandlers:
     def find_jobs(self, request: jobs.FindJobs) -> PeerReply:
         found, sync = self.job_directory.find(request), self.job_directory.sync
         if (found and request.job) or self.warm_up.has_synced(sync, lambda h: h.job_sync_serial):
-            return jobs.JobsFound(found)
+            requests = () if request.job or request.failed else self.requests.values()
+            sessions = list_sessions(requests, request, self.clock.now, self.clock.wall_s)
+            return jobs.JobsFound(found, sessions)
         return RetryLater()
 
     def find_file_source(self, request: FindFileSource) -> PeerReply:
@@ -205,6 +225,12 @@ class RootHandlers:
             return vms.VmRegistered(self.vm_directory.register(request))
         except RackbankError as error:
             return error_reply(error)
+
+    def _unfit(self, request: AdmissionRequest) -> tuple[str, ...]:
+        """The members that can't store a job."""
+        nodes = self.pool.node_list if request.is_extended else ()
+        old = (n.name for n in nodes if n.heartbeat.member.release[:4] in ("", "0.5."))
+        return *request.avoid, *old
 
     def _knows_all_vms(self) -> bool:
         return self.warm_up.has_synced(self.vm_directory.sync, lambda h: h.vm_sync_serial)

@@ -17,13 +17,15 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from rackbank.banking.past_use import with_past_use
-from rackbank.common.errors import listed, quoted
 from rackbank.policy.classes import ancestry
 from rackbank.scheduling.allocator import drf
 from rackbank.scheduling.allocator.classes import AllocatorClasses
+from rackbank.scheduling.allocator.holders import LeaseHolders
 from rackbank.scheduling.allocator.lease_tracker import EvictionTracker
-from rackbank.scheduling.allocator.pool import NodePool, PoolLease, PoolNode, pack
-from rackbank.scheduling.allocator.requests import LeaseRequest, spec_matches
+from rackbank.scheduling.allocator.pool import NodePool, PoolNode, pack
+from rackbank.scheduling.allocator.reasons import pending_reason
+from rackbank.scheduling.allocator.requests import LeaseRequest
+from rackbank.scheduling.allocator.victims import VictimChoice
 from rackbank.scheduling.environment import SchedulerClock
 from rackbank.scheduling.resources import ResourceCounter
 
@@ -71,10 +73,10 @@ class Preemptor:
             return
         expected = ResourceCounter(self.pool.used_by_class)  # Once all evictions are over.
         for entry in self.evictions.pending:
-            expected.add(entry.lease.service_class, entry.lease.size.times(-1))
+            drf.charge(expected, entry.lease.service_class, entry.lease.size.times(-1))
         for request in (each for each in short if each.is_preempting):
             resources = request.resources
-            expected.add(resources.service_class, resources.size.times(short[request]))
+            drf.charge(expected, resources.service_class, resources.size.times(short[request]))
         for request in overdue:
             resources, name = request.resources, request.resources.service_class
             lack = fair[name].minus(expected[name])
@@ -82,17 +84,21 @@ class Preemptor:
             if count <= 0:
                 continue  # Its class holds its share, and jobs of one class never preempt.
             count = request.outstanding if resources.together else count
-            after = ResourceCounter(expected)
-            gains, victims = self._choose_victims(request, count, kept, after)
-            if victims and (sum(gains.values()) >= count or not resources.together):
-                expected = after
-                expected.add(name, resources.size.times(sum(gains.values())))
+            while True:  # If it can't have them all, choose again, so that nothing dies in vain.
+                choice = VictimChoice(self.classes.tree, self.pool, request, kept, expected)
+                gained = choice.choose(count)
+                if gained in (0, count) or resources.together:
+                    break
+                count = gained
+            if (victims := choice.victims) and gained == count:
+                expected = choice.expected
+                drf.charge(expected, name, resources.size.times(count))
                 for entry in victims:
                     self.lost_at[entry.lease.service_class] = self.clock.now
                     self.evictions.evict(entry)
                 clearing_s = CLEARING_HEARTBEATS * self.clock.heartbeat_s
                 reserve_s = self.classes.tree.jobs.grace + clearing_s
-                request.reserve(list(gains), self.clock.now + reserve_s)
+                request.reserve(choice.nodes, self.clock.now + reserve_s)
                 request.is_preempting = True
 
     def _may_preempt(self, request: LeaseRequest) -> bool:
@@ -104,44 +110,6 @@ class Preemptor:
             and name not in self.lost_at
         )
 
-    def _choose_victims(
-        self, request: LeaseRequest, count: int, kept: ResourceCounter, expected: ResourceCounter
-    ) -> tuple[dict[PoolNode, int], list[PoolLease]]:
-        """Returns the slots gained on each node, and the victims, which it takes from `expected`.
-
-        The youngest leases go first, as they have the least work to lose.
-        """
-        resources, total = request.resources, self.pool.total
-
-        def can_evict(entry: PoolLease) -> bool:
-            if entry.state != "held" or entry.is_evicted or entry.lease.is_vm:
-                return False
-            name = entry.lease.service_class
-            left = expected[name].minus(entry.lease.size).dominant_share(total)
-            return name != resources.service_class and left >= kept[name].dominant_share(total)
-
-        nodes = list(filter(request.may_use, self.pool.allowed_nodes(resources)))
-        nodes.sort(key=lambda n: -max((each.since for each in n.leases.values()), default=math.inf))
-        gains: dict[PoolNode, int] = {}
-        victims: list[PoolLease] = []
-        for node in nodes:
-            if count <= 0:
-                break
-            free, slots = node.free, resources.size.count_in(node.free)
-            tried: list[PoolLease] = []
-            for entry in sorted(node.leases.values(), key=lambda each: -each.since):
-                if slots < count and can_evict(entry):
-                    free = free.plus(entry.lease.size)
-                    expected.add(entry.lease.service_class, entry.lease.size.times(-1))
-                    tried.append(entry)
-                    if resources.size.count_in(free) > slots:
-                        slots, victims, tried = resources.size.count_in(free), victims + tried, []
-            for entry in tried:  # Evicting these would free no further slot.
-                expected.add(entry.lease.service_class, entry.lease.size)
-            if slots:
-                gains[node], count = slots, count - slots
-        return gains, victims
-
 
 @dataclass(eq=False)
 class Reclaimer:
@@ -152,6 +120,9 @@ class Reclaimer:
     rng: random.Random
     pool: NodePool
     preemptor: Preemptor
+    _contested: set[str] = field(default_factory=set)
+    """The classes whose `max` holds back a short request."""
+    _fair_counts: Mapping[LeaseRequest, int] = field(default_factory=dict)
 
     def review(self, requests: Collection[LeaseRequest]) -> None:
         """Updates each request's fair share, reservation, recalls and reason for waiting."""
@@ -180,11 +151,20 @@ class Reclaimer:
         fair = unpromoted.by_class
         kept = self._shares_kept(fair, demands, owners) if short_unpromoted else fair
         self.preemptor.preempt_for(short_unpromoted, fair, kept)
-        self._reserve([r for r in short if self._is_overdue(r) and not self._is_at_max(r)])
+        self._reserve([r for r in short if self._is_overdue(r) and not self._full_classes(r)])
         self._recall(requests, short)
+        self._contested = {name for each in short for name in self._full_classes(each)}
+        self._fair_counts = shares.counts if self._contested else {}
+        holders, spent = LeaseHolders(pool, requests), self.classes.spent
         for each in requests:
-            each.reason = each.denial or self._pending_reason(each, is_short=each in short)
+            full = (
+                self._full_classes(each) or self._yielded_classes(each) if each.outstanding else []
+            )
+            reason = pending_reason(each, holders, full, spent, is_short=each in short)
+            each.reason, avoid = each.denial or reason, each.latest.avoid
             each.has_no_node = each.latest.is_vm and each.outstanding > drf.slots_for(pool, each)
+            is_stuck = avoid and drf.slots_for(pool, each) < each.next_grant_count
+            each.needs_avoided = avoid if is_stuck else ()
 
     def _shares_kept(
         self, fair: ResourceCounter, demands: drf.Demands, owners: Collection[str]
@@ -231,13 +211,27 @@ class Reclaimer:
         name, pool = request.resources.service_class, self.pool
         return drf.cpu_headroom(self.classes.tree, name, pool.total, pool.used_by_class)
 
+    def grantable(self, request: LeaseRequest) -> float:
+        """`headroom`, unless that is being saved up for a larger lease that a sibling is due."""
+        return 0.0 if self._yielded_classes(request) else self.headroom(request)
+
     def _is_overdue(self, request: LeaseRequest) -> bool:
         """A job with inputs may be short by choice, while it waits for a node that has them."""
         heartbeats = LOCALITY_WAIT_HEARTBEATS if request.latest.backlog_serial else 0
         return request.below_share_since + heartbeats * self.clock.heartbeat_s < self.clock.now
 
-    def _is_at_max(self, request: LeaseRequest) -> bool:
-        return self.headroom(request) < request.next_grant_count * request.resources.size.millicores
+    def _full_classes(self, request: LeaseRequest) -> list[str]:
+        """The classes whose `max` leaves no room for a request's next grant, the lowest first."""
+        name, pool = request.resources.service_class, self.pool
+        needed = request.next_grant_count * request.resources.size.millicores
+        left = drf.headrooms(self.classes.tree, name, pool.total, pool.used_by_class)
+        return [each for each, millicores in left.items() if millicores < needed]
+
+    def _yielded_classes(self, request: LeaseRequest) -> list[str]:
+        """The classes whose room under `max` a request that has its share must leave to others."""
+        if not self._contested or len(request.leases) < self._fair_counts.get(request, 0):
+            return []
+        return [n for n in ancestry(request.resources.service_class) if n in self._contested]
 
     def _expire_reservation(self, request: LeaseRequest) -> None:
         if not request.is_preempting:
@@ -290,51 +284,3 @@ class Reclaimer:
         for request in requests:
             leases = request.leases if request.denial else recalled.get(request.owner, ())
             request.recalled = tuple(leases)
-
-    def _pending_reason(self, request: LeaseRequest, *, is_short: bool) -> str:
-        """Why a request is waiting, in words for its user."""
-        pool, resources, count = self.pool, request.resources, request.next_grant_count
-        if not request.outstanding:
-            inputs = "1 input" if request.staging == 1 else f"{request.staging:,} inputs"
-            return f"{inputs} must first be staged" if request.staging else ""
-        if self._is_at_max(request):
-            is_spent = not self.classes.spent.isdisjoint(ancestry(resources.service_class))
-            why = ", and has used up its allowance" if is_spent else ""
-            return f"class {quoted(resources.service_class)} is at its max{why}"
-        size, slots = resources.size, drf.slots_for(pool, request)
-        wanted = f"{count:,} leases of {size} at once" if count > 1 else str(size)
-        refusing = [name for name in request.declined_until if request.refusals[name]]
-        if slots < count and refusing:
-            return (
-                f"its leases are refused by {listed(refusing)}; see `rackbank status` and the log"
-            )
-        if slots < count and request.declined_until:
-            return "it has declined every node that suits it"
-        if slots < count:
-            return f"no open node can hold {wanted}{_closed_nodes(pool, request)}"
-        if slots <= len(request.leases):
-            return "it has every node that suits it"
-        if request.reserved:
-            how = "leases are being preempted" if request.is_preempting else "work has to end"
-            names = listed([node.name for node in request.reserved])
-            return f"it needs {wanted}, for which {how} on {names}"
-        if request.latest.backlog_serial and pool.has_room_for(size):
-            return "it is holding out for nodes that have its inputs"
-        if is_short:
-            return f"it needs {wanted}, for which other work has to end"
-        if request.leases:
-            return "the cluster is full, and it has its fair share"
-        return "the cluster is full, and others are ahead of it"
-
-
-def _closed_nodes(pool: NodePool, request: LeaseRequest) -> str:
-    """Lists the nodes that could hold the request's lease if they were open."""
-    resources = request.resources
-    reasons = [
-        f"{node.name}: {'it is silent' if node.is_silent else node.heartbeat.closed_reason}"
-        for node in pool.allowed_nodes(resources)
-        if not node.is_open
-        and resources.size.fits(node.spec.capacity)
-        and spec_matches(node.spec, resources.labels, request.latest.user.uid)
-    ]
-    return f" ({listed(reasons)[:1000]})" if reasons else ""

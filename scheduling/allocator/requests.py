@@ -48,6 +48,7 @@ class LeaseRequest:
     recalled: tuple[str, ...] = ()
     reason: str = ""
     has_no_node: bool = False
+    needs_avoided: tuple[str, ...] = ()
     # The state of `preemption.py`.
     below_share_since: float = math.inf
     passed_over_since: float = math.inf
@@ -64,6 +65,11 @@ class LeaseRequest:
     @property
     def owner(self) -> str:
         return self.latest.owner
+
+    @property
+    def is_session(self) -> bool:
+        """Whether the owner is a user's own master or framework, whose id starts with the uid."""
+        return self.owner.startswith(f"{self.latest.user.uid}-") and not self.latest.is_vm
 
     @property
     def resources(self) -> messages.ResourceRequest:
@@ -92,6 +98,11 @@ class LeaseRequest:
     def next_grant_count(self) -> int:
         """How many leases must be granted at once: a whole gang, or else one."""
         return self.outstanding if self.resources.together else 1
+
+    @property
+    def verdict(self) -> tuple[object, ...]:
+        """What a review decides, and the owner must be told when it changes."""
+        return self.fair_share, self.recalled, self.reason, self.needs_avoided
 
     def move_to(self, leaf: str) -> None:
         """Puts the request's further leases in a class, whichever one its owner has named."""
@@ -173,6 +184,7 @@ class LeaseRequest:
             is_warm,
             lacks_backlog,
             self.has_no_node,
+            self.needs_avoided,
         )
 
     def reserve(self, nodes: list[PoolNode], until: float) -> None:

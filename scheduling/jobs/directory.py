@@ -64,7 +64,7 @@ class JobDirectory:
         else:
             entries = heapq.nlargest(
                 request.limit,
-                self.entries.values(),
+                (each for each in self.entries.values() if request.matches(each.summary)),
                 key=lambda each: (not each.summary.progress.is_final, each.summary.submitted_at),
             )
         return tuple(map(self._current, entries))

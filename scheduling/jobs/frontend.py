@@ -13,6 +13,7 @@ from rackbank.scheduling.access import AccessControl
 from rackbank.scheduling.environment import MemberView, SchedulerClock
 from rackbank.scheduling.jobs import messages
 from rackbank.scheduling.jobs.messages import AbortJob, ConfirmJob, JobStatus, WatchJob
+from rackbank.scheduling.jobs.spec import ExtendedJobSpec
 from rackbank.scheduling.leases.messages import User
 from rackbank.scheduling.limits import FINISHED_JOBS_MAX
 from rackbank.scheduling.rpc import ROOT_TIMEOUT_HEARTBEATS, Call, Wait, call_root, new_id
@@ -36,13 +37,17 @@ class JobFrontend:
 
     def submit(self, user: User, spec: messages.JobSpec) -> Coroutine[Json]:
         self._permissions.check(user, spec.resources.service_class)
-        if spec.resources.together and spec.parallel < spec.tasks:
+        if spec.resources.together and spec.parallel < spec.task_count:
             raise BadInput("tasks that run together can't be held to fewer at once; drop one")
         if spec.resources.together and (spec.inputs or spec.output or spec.command.is_watched):
             raise BadInput("--together doesn't go with --input, --output or --speculate; drop one")
         if spec.inputs and spec.tasks % len(spec.inputs):
             raise BadInput("each input must have as many tasks as the others")
-        job = yield from self._store(user, spec)
+        if not spec.task_count:
+            raise BadInput("the job has no task to run")
+        for earlier in spec.after:
+            yield from self._find_one(earlier)
+        job = yield from self._store(user, spec.guarded())
         self._remember(job.id, job.replicas)
         if (status := (yield from self._retry_replicas(job.id, ConfirmJob(job.id)))) is None:
             raise Failure(
@@ -52,20 +57,22 @@ class JobFrontend:
         millicores, memory = job.spec.resources.size
         return describe_job(status.summary) | {"cpus": millicores / 1000, "memory": memory}
 
-    def latest(self, limit: int) -> Coroutine[Json]:
-        found = yield from self._find(messages.FindJobs(None, limit))
-        summaries = sorted(found, key=lambda each: (each.submitted_at, each.id))
-        return {"jobs": [describe_job(each) for each in summaries]}
+    def latest(self, request: local_requests.ListJobs) -> Coroutine[Json]:
+        find = messages.FindJobs(None, request.limit, request.user, request.failed)
+        found = yield from call_root(self._clock, self._member, find, messages.JobsFound)
+        summaries = sorted(found.summaries, key=lambda each: (each.submitted_at, each.id))
+        jobs = [describe_job(each) for each in summaries]
+        return {"jobs": jobs, "leases": [as_dict(each) for each in found.sessions]}
 
     def follow(self, user: User, follow: local_requests.FollowJob) -> Coroutine[Json]:
         """A reply without the key "job" means that no replica could be reached."""
-        watch = WatchJob(follow.job, user.uid, follow.offset, follow.wait)
+        watch = WatchJob(follow.job, user.uid, follow.offset, follow.wait, follow.detail)
         if (status := (yield from self._call_replicas(follow.job, watch))) is None:
             replicas = list(self._replicas.pop(follow.job, ()))
             yield Wait(1.0 if follow.wait else 0.0)
             return {"holders": replicas}
-        job = describe_job(status.summary)
-        return {"job": job, "committed": status.committed, "data": status.data}
+        job, spec = describe_job(status.summary), status.spec and as_dict(status.spec)
+        return {"job": job, "committed": status.committed, "data": status.data, "spec": spec}
 
     def cancel(self, user: User, job: str) -> Coroutine[Json]:
         deadline, alone = self._clock.after(2 * ROOT_TIMEOUT_HEARTBEATS), False
@@ -76,15 +83,23 @@ class JobFrontend:
                 return describe_job(status.summary)
         raise Failure(f"job {job} hasn't stopped yet; see `rackbank jobs {job}`, and try again")
 
-    def _find(self, request: messages.FindJobs) -> Coroutine[tuple[messages.JobSummary, ...]]:
-        found = yield from call_root(self._clock, self._member, request, messages.JobsFound)
-        return found.summaries
+    def _find_one(self, job: str) -> Coroutine[messages.JobSummary]:
+        find = messages.FindJobs(job)
+        found = yield from call_root(self._clock, self._member, find, messages.JobsFound)
+        if not found.summaries:
+            raise BadInput(
+                f"there is no job {job}; `rackbank jobs` lists those that there are, and each "
+                f"member keeps the last {FINISHED_JOBS_MAX:,} that it held"
+            )
+        return found.summaries[0]
 
     def _store(self, user: User, spec: messages.JobSpec) -> Coroutine[messages.Job]:
         """Stores a job on all its replicas. Nothing runs yet, so a failed round starts afresh."""
         clock, avoid = self._clock, tuple[str, ...]()
+        is_extended = isinstance(spec, ExtendedJobSpec)
         for _ in range(ROUNDS_MAX):
-            admit = messages.AdmissionRequest(user, spec.resources, spec.tasks, True, avoid)
+            admit = messages.AdmissionRequest(user, spec.resources, spec.task_count, True, avoid)
+            admit = replace(admit, is_extended=is_extended)
             admitted = yield from call_root(clock, self._member, admit, messages.AdmissionReply)
             filled, replicas = replace(spec, resources=admitted.resources), admitted.replicas
             job = messages.Job(new_id(self._rng, 10), filled, user, replicas, clock.wall_s)
@@ -94,7 +109,8 @@ class JobFrontend:
             if not failing:
                 return job
             avoid += tuple(failing)
-        raise Failure(f"{', '.join(avoid)} couldn't store the job; see their logs and disks")
+        remedy = "see their logs and disks" + ", and upgrade any of release 0.5" * is_extended
+        raise Failure(f"{', '.join(avoid)} couldn't store the job; {remedy}")
 
     def _retry_replicas(self, job: str, request: _ReplicaRequest) -> Coroutine[JobStatus | None]:
         deadline = self._clock.after(ROOT_TIMEOUT_HEARTBEATS)
@@ -116,12 +132,8 @@ class JobFrontend:
                 return status
             self._remember(job, summaries[0].replicas, summaries[0].progress.master)
         else:
-            if not (found := (yield from self._find(messages.FindJobs(job)))):
-                raise BadInput(
-                    f"there is no job {job}; `rackbank jobs` lists those that there are, and each "
-                    f"member keeps the last {FINISHED_JOBS_MAX:,} that it held"
-                )
-            self._remember(job, found[0].replicas, found[0].progress.master)
+            found = yield from self._find_one(job)
+            self._remember(job, found.replicas, found.progress.master)
         return (yield from self._call_each(job, request))
 
     def _call_each(self, job: str, request: _ReplicaRequest) -> Coroutine[JobStatus | None]:
@@ -170,6 +182,7 @@ def describe_job(summary: messages.JobSummary) -> Json:
         "waiting": 0 if progress.is_final else max(0, left - progress.running),
         **as_dict(progress),
         "speculate": summary.speculates,
+        "retry_of": summary.retry_of,
         "holders": list(summary.replicas),
         "submitted_at": summary.submitted_at,
     }

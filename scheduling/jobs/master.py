@@ -2,31 +2,34 @@
 
 The master reuses a lease for task after task without asking the root, and sends short tasks several
 at a time. A runner keeps its updates until the journal has them, so the death of a master repeats
-no task, except one whose output was being uploaded.
+no task, except one whose output was being uploaded, or whose failure was withheld.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from rackbank.common.rpc import Coroutine, ErrorReply
-from rackbank.hierarchy.wire.requests import Done
+from rackbank.common.rpc import Coroutine
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
-from rackbank.scheduling.jobs import journal
+from rackbank.scheduling.jobs import dependencies, journal
+from rackbank.scheduling.jobs.bad_nodes import BadNodeDetector
+from rackbank.scheduling.jobs.dependencies import Dependencies
 from rackbank.scheduling.jobs.journal import JournalItem
 from rackbank.scheduling.jobs.messages import JobProgress, JobState
-from rackbank.scheduling.jobs.replication import JobReplica, JournalReplicator
+from rackbank.scheduling.jobs.output_limit import OutputLimit
+from rackbank.scheduling.jobs.replica import JobReplica
+from rackbank.scheduling.jobs.replication import JournalReplicator
+from rackbank.scheduling.jobs.retries import RetryPlanner
 from rackbank.scheduling.jobs.speculation import SpeculationRule, Speculator
 from rackbank.scheduling.jobs.tasks import BacklogReporter, Gang, ResultTotals, TaskArray
+from rackbank.scheduling.jobs.uploads import Uploader
 from rackbank.scheduling.leases import task_queue
 from rackbank.scheduling.leases.client import LeaseClient, OwnedLease
-from rackbank.scheduling.leases.messages import TEXT_CHARS_MAX, AllocateRequest, Lease
+from rackbank.scheduling.leases.messages import TEXT_CHARS_MAX, AllocateRequest
 from rackbank.scheduling.leases.task_queue import TaskEnded, TaskOutcome, TaskOutput, TaskUpdate
-from rackbank.scheduling.limits import JOB_OUTPUT_BYTES_MAX
-from rackbank.scheduling.resources import format_bytes
-from rackbank.scheduling.rpc import Call, SchedulerRpc
+from rackbank.scheduling.rpc import SchedulerRpc
 from rackbank.scheduling.staging.inputs import StagingRequest, access_variables
-from rackbank.scheduling.staging.messages import Credentials, UploadOutput
 
 LIFETIMES_PER_LOSS = 3
 """A lease outlives its master by this many times `lost_after`, so the next master can take it."""
@@ -53,7 +56,12 @@ class JobMaster:
     def __post_init__(self) -> None:
         clock, outbox, replica, epoch = self._clock, self._outbox, self._replica, self._epoch
         self._spec = spec = replica.job.spec
-        self._array, self._totals = TaskArray(spec.tasks, spec.retries), ResultTotals()
+        self._array = array = TaskArray(spec.tasks, spec.retries, spec.selected)
+        self._totals, self._bad_nodes = ResultTotals(), BadNodeDetector(clock)
+        is_placed = bool(spec.inputs or spec.resources.together)
+        self._retries = RetryPlanner(clock, array, self._bad_nodes, is_placed)
+        self._after = Dependencies(clock, self._member, spec.after) if spec.after else None
+        self._failures_max = 1 if spec.resources.together else spec.max_failures or math.inf
         services = clock, outbox, self._member, self._rpc
         self.replicator = JournalReplicator(*services, replica, epoch, self.progress)
         self.lease_client: LeaseClient | None = None
@@ -63,9 +71,9 @@ class JobMaster:
         if spec.inputs:
             self._backlog = BacklogReporter(outbox, replica.job, epoch, self._array, access)
         self._speculator = Speculator(clock, self._rule) if spec.command.is_watched else None
-        self._gang = Gang(self._array, spec.command) if spec.resources.together else None
+        self._gang = Gang(array, spec) if spec.resources.together else None
         self._received: dict[str, int] = {}
-        self._output_bytes = 0
+        self._output = OutputLimit()
         self._mean_s: float | None = None
         self._is_cancelled = self._is_finishing = self._is_stopped = False
         self._is_open = self._is_final = False
@@ -81,10 +89,13 @@ class JobMaster:
         state: JobState = "running" if self._busy or self._array.uploading else "waiting"
         reason = ""
         if self._is_final:
-            state = "failed" if self._totals.failed else "succeeded"
+            state = "failed" if self._totals.failure else "succeeded"
             state = "cancelled" if self._is_cancelled else state
-        elif self.lease_client and self._array.waiting:
-            reason = self.lease_client.last_fault or self.lease_client.response.reason
+        elif self._after:
+            reason = self._after.reason
+        elif client := self.lease_client:
+            queued = self._array.waiting and (client.last_fault or client.response.reason)
+            reason = "; ".join(filter(None, [self._retries.reason, queued or ""]))
         # A result is reported just before its lease gets the next task, so `_busy` may overcount.
         running = min(len(self._busy) + self._array.uploading, self._array.unfinished)
         reason, master, totals = reason[:TEXT_CHARS_MAX], self._member.name, vars(self._totals)
@@ -107,6 +118,9 @@ class JobMaster:
         self.replicator.push()
         if client := self.lease_client:
             client.tick()
+            for task in self._retries.resume_due():
+                if self._backlog:
+                    self._backlog.mark_changed(task)
             if self._speculator:
                 self._speculator.review(is_due=not (self._array.waiting or client.is_recovering))
             self._mark_all_dirty()
@@ -130,9 +144,11 @@ class JobMaster:
             received, size = received + 1, size + _ITEM_BYTES
             if isinstance(each, TaskOutput):
                 size += len(each.data)
-                items += self._within_output_limit(each)
+                items += self._output.admit(each)
             else:
-                items += self._on_attempt_ended(owned, each)
+                tails = self._output.last_words(each)
+                size += sum(len(tail.data) for tail in tails)
+                items += *tails, *self._on_attempt_ended(owned, each)
             if size >= journal.ENTRY_BYTES or received == owned.received:
                 self._append(owned, received, items)
                 items, size = [], 0
@@ -145,7 +161,8 @@ class JobMaster:
             self._array.requeue(order.task)
         if orders:
             ended = TaskEnded(orders[0].attempt, orders[0].task, outcome, 0, detail=reason[:500])
-            self._append(owned, owned.received, list(self._on_attempt_ended(owned, ended)))
+            items = [*self._output.last_words(ended), *self._on_attempt_ended(owned, ended)]
+            self._append(owned, owned.received, items)
         if self._gang and not self._ready:
             self._gang.is_regrouping = True
         self._outbox.defer(self._dispatch)
@@ -178,11 +195,14 @@ class JobMaster:
         if isinstance(entry, journal.UpdatesReceived):
             self._received[entry.lease] = entry.updates_received
             self._totals.add(entry)
+            if entry.lease == dependencies.MARKER:
+                self._end_waiting(entry)
             for item in entry.items:
                 if isinstance(item, journal.TaskResult | journal.AttemptRetried):
                     self._array.apply(item)
+                    self._retries.pause_after(item, entry.node)
                 elif isinstance(item, TaskOutput):
-                    self._output_bytes += len(item.data)
+                    self._output.stored_bytes += len(item.data)
 
     def _begin(self) -> None:
         if self._is_open or self._is_stopped:
@@ -199,15 +219,27 @@ class JobMaster:
         request = AllocateRequest(*terms, backlog_serial=serial)
         stored, self._received = self._received, {}
         self.lease_client = LeaseClient(clock, self._outbox, self._member, request, self, stored)
+        if self._after:
+            self._rpc.start(self._after.wait(self._is_wanted), self._on_dependencies)
         self._dispatch()
 
-    def _within_output_limit(self, output: TaskOutput) -> Iterator[JournalItem]:
-        if self._output_bytes < JOB_OUTPUT_BYTES_MAX:
-            self._output_bytes += len(output.data)
-            yield output
-            if self._output_bytes >= JOB_OUTPUT_BYTES_MAX:
-                limit = format_bytes(JOB_OUTPUT_BYTES_MAX)
-                yield journal.JobNote(f"the job's output reached {limit}; the rest is dropped")
+    def _on_dependencies(self, entry: journal.UpdatesReceived | None) -> None:
+        if entry:
+            self.replicator.append(entry, partial(self._end_waiting, entry))
+
+    def _end_waiting(self, entry: journal.UpdatesReceived) -> None:
+        self._after = None
+        if failure := dependencies.failure_in(entry):
+            self._totals.failure, self._failures_max = failure, 0
+        self._outbox.defer(self._dispatch)
+
+    @property
+    def _is_ending(self) -> bool:
+        array = self._array
+        return self._is_cancelled or not array.unfinished or array.failed >= self._failures_max
+
+    def _is_wanted(self) -> bool:
+        return not (self._is_stopped or self._is_cancelled)
 
     def _on_attempt_ended(self, owned: OwnedLease, ended: TaskEnded) -> Iterator[JournalItem]:
         if ended.outcome != "withdrawn" and owned in self._ready:
@@ -240,41 +272,36 @@ class JobMaster:
                 return journal.AttemptSuperseded(ended)
             for attempt, other in others.items():
                 client.set_action(other, {attempt} & other.orders.keys(), "kill")
-        if not (self._spec.output and ended.succeeded and array.needs_result(task)):
-            return array.end_attempt(ended)
+        if not array.needs_result(task):
+            return None
+        is_repeat = array.has_failed_before(task)
+        if not self._gang and self._bad_nodes.withholds(owned, ended, has_failed_before=is_repeat):
+            array.set_withheld(task)
+            return None
+        if not (self._spec.output and ended.succeeded):
+            return self._end_attempt(owned, ended)
         array.set_uploading(task)
-        self._rpc.start(self._upload(owned.lease, ended), partial(self._on_uploaded, owned))
+        job, is_urgent = self._replica.job, lambda: not (array.waiting or self._busy)
+        uploader = Uploader(
+            self._clock, self._member, job, self._access, self._is_wanted, is_urgent
+        )
+        self._rpc.start(uploader.upload(owned.lease, ended), partial(self._settle, owned))
         return None
 
-    def _upload(self, lease: Lease, ended: TaskEnded) -> Coroutine[TaskEnded]:
-        """Has a node upload a successful attempt's output, and returns the attempt's outcome."""
-        job, clock, heard_at = self._replica.job, self._clock, self._clock.now
-        assert job.spec.output
-        credentials = Credentials(job.user, lease.service_class, self._access)
-        target = f"{job.spec.output.rstrip('/')}/{ended.task:0{len(str(job.spec.tasks - 1))}}"
-        while not (self._is_stopped or self._is_cancelled):
-            is_urgent = not (self._array.waiting or self._busy)  # The job waits only for uploads.
-            request = UploadOutput(job.id, ended.attempt, credentials, target, is_urgent)
-            match (yield Call(lease.address, request)):
-                case Done():
-                    return ended
-                case ErrorReply(text):
-                    return ended._replace(outcome="unwritten", detail=text[:500])
-                case None if clock.now - heard_at > self._member.policy.jobs.lost_after:
-                    detail = f"node {lease.node} stopped answering before its output was written"
-                    return ended._replace(outcome="lost", detail=detail)
-                case reply if reply is not None:
-                    heard_at = clock.now
-        return ended._replace(outcome="killed")
+    def _end_attempt(self, owned: OwnedLease, ended: TaskEnded) -> JournalItem | None:
+        if self._backlog:
+            self._backlog.mark_changed(ended.task)
+        item = self._array.end_attempt(ended)
+        self._retries.pause_after(item, owned.lease.node)
+        return item
 
-    def _on_uploaded(self, owned: OwnedLease, ended: TaskEnded) -> None:
+    def _settle(self, owned: OwnedLease, ended: TaskEnded) -> None:
+        """Ends an attempt whose outcome had to wait for an upload, or for a verdict on its node."""
         if not self._is_stopped:
             self._array.set_assigned(ended.task)
-            if self._backlog:
-                self._backlog.mark_changed(ended.task)
-            item = self._array.end_attempt(ended)
+            item = self._end_attempt(owned, ended)
             self._append(owned, owned.received, [item] if item else [])
-            self._outbox.defer(self._dispatch)
+            self._mark_dirty(owned)
 
     def _should_release(self, owned: OwnedLease) -> bool:
         assert self.lease_client
@@ -310,7 +337,8 @@ class JobMaster:
         client, array, gang = self.lease_client, self._array, self._gang
         if client is None or self._is_stopped:
             return
-        is_ending = self._is_cancelled or not array.unfinished or bool(gang and array.has_failure)
+        self._review_failures(client)
+        is_ending = self._is_ending
         if gang and not client.is_recovering:
             started = gang.start_or_regroup(client, self._ready, is_cancelled=self._is_cancelled)
             self._dirty.update(dict.fromkeys(started))
@@ -326,20 +354,39 @@ class JobMaster:
             client.close()
             self.lease_client, self._is_finishing = None, True
             self.replicator.append(journal.JobFinished(), self._finalize)
-        elif is_ending or client.is_recovering or (gang and client.leases):
+        elif (
+            is_ending
+            or client.is_recovering
+            or self._after
+            or (gang and (client.leases or array.paused))
+        ):
             client.request_more(0)
         else:
             self._ask_for_leases(client)
+
+    def _review_failures(self, client: LeaseClient) -> None:
+        """Settles the failures that have a verdict, and decides which nodes to avoid."""
+        array, retries = self._array, self._retries
+        before = retries.avoided, array.waiting
+        retries.review(client, self._ready)
+        while settled := self._bad_nodes.take_settled(is_ending=self._is_ending):
+            for owned, ended in settled:
+                if array.needs_result(ended.task):
+                    self._settle(owned, ended)
+        if before != (retries.avoided, array.waiting):
+            self._dirty.update(dict.fromkeys(self._ready))
 
     def _ask_for_leases(self, client: LeaseClient) -> None:
         array, spec = self._array, self._spec
         unready = len(client.leases) - len(self._ready)
         waiting = array.waiting + (len(self._speculator.wanted) if self._speculator else 0)
+        waiting = max(waiting, len(trial := self._bad_nodes.trial))
         client.request_more(min(waiting - unready, spec.parallel - len(client.leases)))
-        client.set_avoided(self._speculator.avoid if self._speculator and not array.waiting else ())
+        slow = self._speculator.avoid if self._speculator and not array.waiting else ()
+        client.set_avoided(tuple(dict.fromkeys((*self._retries.avoided, *slow))))
         if self._backlog:
             extra = self._speculator.extra_attempts() if self._speculator else ()
-            self._backlog.send_changes(extra)
+            self._backlog.send_changes((*extra, *(() if array.waiting else trial)))
             client.backlog_serial = self._backlog.serial
 
     def _update_lease(self, client: LeaseClient, owned: OwnedLease, is_stopping: bool) -> None:
@@ -347,7 +394,7 @@ class JobMaster:
         may_run = owned in self._busy or len(self._busy) < self._spec.parallel
         if is_stopping:
             client.set_action(owned, list(owned.orders), "kill")
-        elif owned.is_evicted or owned in self._releasing:
+        elif owned.is_evicted or owned in self._releasing or owned.lease.node in self._retries.bad:
             client.set_action(owned, list(owned.orders), "withdraw")
         elif owned.orders and now - self._ready[owned] > self._clock.heartbeat_s / 2:
             # One task has turned out long, so the tasks queued behind it should run elsewhere.
@@ -365,25 +412,27 @@ class JobMaster:
 
     def _assign_tasks(self, client: LeaseClient, owned: OwnedLease) -> None:
         array, spec, number = self._array, self._spec, owned.lease.input
-        if not (self._backlog or self._speculator or spec.output):
+        node = owned.lease.node
+        if not (self._backlog or self._speculator or spec.output or spec.lines):
             count = self._queue_depth(len(client.leases)) - len(owned.orders)
-            client.run_tasks(owned, array.take(count), spec.command)
+            client.run_tasks(owned, array.take(count, node), spec.command)
             return
-        if owned.orders:
+        if owned.orders:  # A runner is sent one command at a time.
             return
         among = self._backlog.tasks_of(number) if self._backlog else range(spec.tasks)
-        tasks = array.take_among(among) if self._backlog else array.take(1)
+        tasks = array.take_among(among, node) if self._backlog else array.take(1, node)
         if self._speculator and not tasks:
-            tasks = self._speculator.take(owned.lease.node, among)
+            tasks = self._speculator.take(node, among)
         task_input = spec.inputs[number] if tasks and number is not None else None
         staging = StagingRequest(task_input, self._access, bool(spec.output))
-        client.run_tasks(owned, tasks, spec.command, staging if task_input or spec.output else None)
+        command = spec.command_for(tasks[0]) if tasks else spec.command
+        client.run_tasks(owned, tasks, command, staging if task_input or spec.output else None)
         if self._speculator:
             for order in owned.orders.values():
                 self._speculator.on_started(owned, order)
 
     def _queue_depth(self, leases: int) -> int:
-        if self._mean_s is None:
+        if self._mean_s is None or self._spec.max_failures:  # Few must run beyond that limit.
             return 1
         ahead = min(AHEAD_S / max(self._mean_s, 1e-6), AHEAD_MAX, self._array.waiting / leases)
         return 1 + int(ahead)

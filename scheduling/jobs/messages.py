@@ -1,6 +1,6 @@
 """A job's record, and the messages about jobs between replicas, the root and users' members."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -8,31 +8,17 @@ from pydantic import Field
 from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Address, ClassName, Count, Name
 from rackbank.scheduling import limits
+from rackbank.scheduling.jobs.spec import AnyJobSpec, JobDetail
+from rackbank.scheduling.jobs.spec import JobSpec as JobSpec
 from rackbank.scheduling.leases.messages import Id, ResourceRequest, Text, UnixId, User
-from rackbank.scheduling.leases.task_queue import TaskCommand
-from rackbank.scheduling.staging.messages import PathOrUrl, ValidInput
 
 JobState = Literal["waiting", "running", "succeeded", "failed", "cancelled"]
 ReplicaAddresses = Annotated[dict[Name, Address], Field(min_length=1, max_length=limits.REPLICAS)]
 AppendFault = Literal["", "missing", "disk"]
 EpochStarts = tuple[tuple[Count, Count], ...]
 """Each epoch that has written to a journal, with the offset of its first entry."""
-
-
-@message(resources="need")
-class JobSpec:
-    """A job as its user submits it."""
-
-    name: Annotated[str, Field(max_length=limits.NAME_CHARS_MAX)]
-    resources: ResourceRequest
-    command: TaskCommand
-    tasks: Annotated[int, Field(ge=1, le=limits.TASKS_MAX)] = 1
-    retries: Annotated[int, Field(ge=0, le=limits.RETRIES_MAX)] = 0
-    parallel: Annotated[int, Field(ge=1, le=limits.LEASES_MAX)] = limits.LEASES_MAX
-    inputs: Annotated[tuple[ValidInput, ...], Field(max_length=limits.INPUTS_MAX)] = ()
-    """The tasks are divided equally among these, in order."""
-    output: PathOrUrl | None = None
-    """The folder to which the tasks' outputs are uploaded."""
+LISTED_MAX = 100
+"""The most tasks or nodes that a summary names."""
 
 
 @message(spec="plan", replicas="holders")
@@ -40,7 +26,7 @@ class Job:
     """An admitted job. The first of its `replicas` is its first master."""
 
     id: Id
-    spec: JobSpec
+    spec: AnyJobSpec
     user: User
     replicas: ReplicaAddresses
     submitted_at: float
@@ -49,6 +35,14 @@ class Job:
     @property
     def quorum(self) -> int:
         return len(self.replicas) // 2 + 1
+
+    def shown_to(self, uid: int, detail: JobDetail) -> JobSpec | None:
+        """Arguments may hold secrets, so only the owner sees the spec."""
+        spec = self.spec
+        if not detail or uid != self.user.uid:
+            return None
+        bare = spec.command._replace(environment={})
+        return spec if detail == "spec" else replace(spec, command=bare, inputs=(), lines=())
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +58,8 @@ class JobProgress:
     reason: Text = ""
     failure: Text = ""
     master: str = ""
+    failed_tasks: tuple[Count, ...] = ()
+    """The numbers of the first `LISTED_MAX` tasks that failed."""
 
     @property
     def is_final(self) -> bool:
@@ -124,8 +120,26 @@ class JobSummary:
     progress: JobProgress
     epoch: Count = 0
     speculates: bool = False
+    retry_of: Id | None = None
     copy: ReplicaState | None = None
     """The sender's copy. Release 0.5 gives none."""
+
+
+@message(service_class="class")
+class SessionSummary:
+    """The leases of a user's own master or framework, as `rackbank jobs` lists them."""
+
+    id: Id
+    name: str
+    user: str
+    service_class: ClassName
+    leases: Count
+    waiting: Count
+    cpus: float
+    memory: Count
+    nodes: tuple[Name, ...]
+    reason: str
+    submitted_at: float
 
 
 @message(catch_up_length="whole_at", epoch_starts="starts")
@@ -247,6 +261,8 @@ class AdmissionRequest:
     avoid: tuple[Name, ...] = ()
     default_millicores: Count = 1000
     """Used if `resources` names no CPUs."""
+    is_extended: bool = False
+    """Whether the job has an `ExtendedJobSpec`."""
 
 
 @message("Admitted", resources="need", replicas="holders")
@@ -348,10 +364,20 @@ class ReplicaReview:
 
 @message("Find")
 class FindJobs:
-    """Asks the root for one job, or for the latest jobs."""
+    """Asks the root for one job, or for the latest jobs that pass some filters."""
 
     job: Id | None = None
     limit: Count = 1
+    user: Text = ""
+    """A name or a uid."""
+    failed: bool = False
+
+    def has_user(self, user: User) -> bool:
+        return self.user in ("", user.name, str(user.uid))
+
+    def matches(self, summary: JobSummary) -> bool:
+        has_failed = summary.progress.failed > 0 or summary.progress.state == "failed"
+        return self.user in ("", summary.user, str(summary.uid)) and has_failed >= self.failed
 
 
 @message("Found")
@@ -359,6 +385,7 @@ class JobsFound:
     """The reply to `FindJobs`."""
 
     summaries: tuple[JobSummary, ...]
+    sessions: tuple[SessionSummary, ...] = ()
 
 
 @message("Watch")
@@ -369,6 +396,7 @@ class WatchJob:
     uid: UnixId
     offset: Count | None = None
     wait: bool = False
+    detail: JobDetail = ""
 
 
 @message("Cancel")
@@ -388,6 +416,7 @@ class JobStatus:
     summary: JobSummary
     committed: Count
     data: bytes = b""
+    spec: AnyJobSpec | None = None
 
 
 @message("Missing")

@@ -78,12 +78,13 @@ class JobReplica:
             job.user.uid,
             job.user.name,
             spec.resources.service_class,
-            spec.tasks,
+            spec.task_count,
             job.submitted_at,
             dict(self.addresses),
             self.progress,
             self.record.promised,
             spec.command.is_watched,
+            spec.retry_of,
             copy=self.state,
         )
 
@@ -259,9 +260,7 @@ class JobReplica:
 
     def _finish(self, final: JobProgress, *, is_provisional: bool = False) -> Coroutine[None]:
         """Marks the job as over, even if the disk fails to store that."""
-        spec = self.job.spec  # The environment may hold secrets, and is no longer needed.
-        spec = replace(spec, command=spec.command._replace(environment={}))
-        self.job = replace(self.job, spec=spec)
+        self.job = replace(self.job, spec=self.job.spec.when_finished(final.state))
         record = replace(self.record, job=self.job, final=final, epoch_starts=self.epoch_starts)
         record = replace(record, final_length=self.length, finished_at=self._clock.wall_s)
         yield SaveJob(record := replace(record, is_provisional=is_provisional))

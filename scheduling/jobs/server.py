@@ -251,7 +251,7 @@ class JobServer:
         data = b"" if offset is None else (yield from replica.read(offset, committed))
         if offset is not None and offset < committed and not data:
             return RetryLater()
-        return JobStatus(summary, committed, data)
+        return JobStatus(summary, committed, data, replica.job.shown_to(watch.uid, watch.detail))
 
     def _stand_aside(self, job: str) -> Coroutine[None]:
         self._campaigning.add(job)

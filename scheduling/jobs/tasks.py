@@ -1,15 +1,17 @@
 """A master's bookkeeping of tasks: their states, results, backlog of inputs, and gang starts."""
 
+import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from rackbank.scheduling.environment import SchedulerOutbox
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.jobs.journal import AttemptRetried, AttemptSuperseded, TaskResult
-from rackbank.scheduling.jobs.messages import Job
+from rackbank.scheduling.jobs.messages import LISTED_MAX, Job, JobSpec
+from rackbank.scheduling.jobs.sweeps import unpack_numbers
 from rackbank.scheduling.leases.client import LeaseClient, OwnedLease
-from rackbank.scheduling.leases.task_queue import TaskCommand, TaskEnded
+from rackbank.scheduling.leases.task_queue import TaskEnded
 from rackbank.scheduling.staging.messages import InputBacklog
 
 LOSSES_MAX = 10
@@ -17,24 +19,41 @@ LOSSES_MAX = 10
 INPUTS_REPORTED_MAX = 10_000
 """The most unfinished inputs that the root is told about at a time."""
 
-_WAITING, _ASSIGNED, _UPLOADING, _DONE = range(4)
+_WAITING, _PAUSED, _RETRYING, _ASSIGNED, _WITHHELD, _UPLOADING, _DONE = range(7)
+"""A retrying task waits for a lease on any node but the one on which it last failed."""
+_FIRST_STATES = bytes.maketrans(b"10", bytes([_WAITING, _DONE]))
 _FREE_RETRY_OUTCOMES = ("killed", "preempted", "withdrawn")
 
 
-class TaskArray:
-    """The state of each task of a job, in one byte: waiting, assigned, uploading or done."""
+def uses_retry(ended: TaskEnded) -> bool:
+    """Whether a failed attempt is held against its task."""
+    return ended.outcome not in (*_FREE_RETRY_OUTCOMES, "lost")
 
-    def __init__(self, tasks: int, retries: int) -> None:
+
+class TaskArray:
+    """The state of each task of a job, in one byte."""
+
+    def __init__(self, tasks: int, retries: int, selected: bytes = b"") -> None:
         self._states, self._retries = bytearray(tasks), retries
-        self._counts = [tasks, 0, 0, 0]
+        if selected:
+            self._states[:] = unpack_numbers(selected, tasks).translate(_FIRST_STATES)
+        self._counts = [self._states.count(state) for state in range(_DONE + 1)]
         self._first_waiting = 0
         self._failures: Counter[tuple[int, bool]] = Counter()
         """For unfinished tasks, by the task and by whether the attempt was lost."""
-        self.has_failure = False
+        self._last_node: dict[int, str] = {}
+        """Where each paused or retrying task failed."""
+        self.failed_on: dict[str, dict[int, None]] = {}
+        """The retrying tasks, by that node."""
+        self.failed = 0
 
     @property
     def waiting(self) -> int:
-        return self._counts[_WAITING]
+        return self._counts[_WAITING] + self._counts[_RETRYING]
+
+    @property
+    def paused(self) -> int:
+        return self._counts[_PAUSED]
 
     @property
     def uploading(self) -> int:
@@ -48,26 +67,61 @@ class TaskArray:
     def needs_result(self, task: int) -> bool:
         return 0 <= task < len(self._states) and self._states[task] < _UPLOADING
 
-    def take(self, count: int) -> list[int]:
-        taken = []
-        for _ in range(min(count, self.waiting)):
+    def take(self, count: int, node: str = "") -> list[int]:
+        """Assigns waiting tasks to a node. Retries come first, unless they failed there."""
+        taken = list(itertools.islice(self._retries_for(node), max(0, count)))
+        for task in taken:
+            self._set(task, _ASSIGNED)
+        for _ in range(min(count - len(taken), self._counts[_WAITING])):
             self._first_waiting = task = self._states.index(_WAITING, self._first_waiting)
             self._set(task, _ASSIGNED)
             taken.append(task)
         return taken
 
-    def take_among(self, tasks: range) -> list[int]:
+    def take_among(self, tasks: range, node: str) -> list[int]:
         """Assigns the first waiting task in the range, if there is one."""
         if (task := self._states.find(_WAITING, tasks.start, tasks.stop)) < 0:
+            task = next((each for each in self._retries_for(node) if each in tasks), -1)
+        if task < 0:
             return []
         self._set(task, _ASSIGNED)
         return [task]
 
+    def _retries_for(self, node: str) -> Iterator[int]:
+        return (task for name, tasks in self.failed_on.items() if name != node for task in tasks)
+
     def unfinished_in(self, tasks: range) -> int:
-        return sum(self._states.count(s, tasks.start, tasks.stop) for s in (_WAITING, _ASSIGNED))
+        states = _WAITING, _RETRYING, _ASSIGNED
+        return sum(self._states.count(each, tasks.start, tasks.stop) for each in states)
+
+    def failures_of(self, task: int) -> int:
+        """How many of an unfinished task's attempts have used up a retry."""
+        return self._failures[task, False]
+
+    def has_failed_before(self, task: int) -> bool:
+        return (task, False) in self._failures or (task, True) in self._failures
+
+    def pause(self, task: int, node: str) -> None:
+        self._set(task, _PAUSED)
+        self._last_node[task] = node
+
+    def resume(self, task: int) -> None:
+        if self._states[task] == _PAUSED:
+            node = self._last_node[task]
+            self._set(task, _RETRYING)
+            self._last_node[task] = node
+            self.failed_on.setdefault(node, {})[task] = None
+
+    def allow_anywhere(self) -> None:
+        """Lets the retrying tasks run where they failed."""
+        for task in [task for tasks in self.failed_on.values() for task in tasks]:
+            self.requeue(task)
 
     def set_uploading(self, task: int) -> None:
         self._set(task, _UPLOADING)
+
+    def set_withheld(self, task: int) -> None:
+        self._set(task, _WITHHELD)
 
     def set_assigned(self, task: int) -> None:
         self._set(task, _ASSIGNED)
@@ -94,7 +148,7 @@ class TaskArray:
         ended = item.ended
         if isinstance(item, TaskResult):
             self._set(ended.task, _DONE)
-            self.has_failure |= not ended.succeeded
+            self.failed += not ended.succeeded
             if self._failures:
                 del self._failures[ended.task, True], self._failures[ended.task, False]
             return
@@ -103,6 +157,10 @@ class TaskArray:
         self.requeue(ended.task)
 
     def _set(self, task: int, state: int) -> None:
+        if self._last_node and (node := self._last_node.pop(task, None)) in self.failed_on:
+            self.failed_on[node].pop(task, None)
+            if not self.failed_on[node]:
+                del self.failed_on[node]
         self._counts[self._states[task]] -= 1
         self._counts[state] += 1
         self._states[task] = state
@@ -117,6 +175,7 @@ class ResultTotals:
     cpu_s: float = 0.0
     peak_bytes: int = 0
     failure: str = ""
+    failed_tasks: tuple[int, ...] = ()
 
     def add(self, entry: journal.UpdatesReceived) -> None:
         for item in entry.items:
@@ -127,6 +186,7 @@ class ResultTotals:
                 self.succeeded += 1
             elif isinstance(item, TaskResult):
                 self.failed += 1
+                self.failed_tasks = (*self.failed_tasks, item.ended.task)[:LISTED_MAX]
                 outcome = journal.describe_outcome(item.ended)
                 text = f"task {item.ended.task} on {entry.node} {outcome}"
                 self.failure = self.failure or text[:1000]
@@ -196,7 +256,7 @@ class Gang:
     """Gang scheduling, for `--together`: all unfinished tasks start at once, or all start again."""
 
     _array: TaskArray
-    _command: TaskCommand
+    _spec: JobSpec
     is_regrouping: bool = False
     """While set, tasks are killed and leases released. Then the master asks afresh."""
 
@@ -213,11 +273,11 @@ class Gang:
             for owned in [each for each in client.leases.values() if each not in ready]:
                 client.release(owned)
             return []
-        if not (array.waiting and is_complete) or is_cancelled or array.has_failure:
+        if not (array.waiting and is_complete) or is_cancelled or array.failed or array.paused:
             return []
         nodes = ",".join(owned.lease.node for owned in idle).encode()
-        environment = self._command.environment | {b"RACKBANK_NODES": nodes}
-        command = self._command._replace(environment=environment)
-        for owned in idle:
-            client.run_tasks(owned, array.take(1), command)
+        environment = self._spec.command.environment | {b"RACKBANK_NODES": nodes}
+        for owned, task in zip(idle, array.take(len(idle)), strict=False):
+            command = self._spec.command_for(task)._replace(environment=environment)
+            client.run_tasks(owned, [task], command)
         return idle

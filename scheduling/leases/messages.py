@@ -46,6 +46,12 @@ class User:
     name: str = ""
     groups: tuple[str, ...] = ()
     """The names of `gids`, the primary group first. A group with no name has an empty one."""
+    conditions: str = ""
+    """What tasks inherit from the user's process, as `agents/children/conditions.py` writes it."""
+
+    @property
+    def label(self) -> str:
+        return self.name or str(self.uid)
 
     @property
     def owner(self) -> Owner:
@@ -186,6 +192,8 @@ class AllocateRequest:
     backlog_serial: Count = 0
     """For a job with inputs: the serial of its last `InputBacklog`. Otherwise 0."""
     is_vm: bool = False
+    name: Annotated[str, Field(max_length=limits.NAME_CHARS_MAX)] = ""
+    """For a session: the name under which `rackbank jobs` lists it."""
 
 
 @message("Withdraw")
@@ -229,6 +237,8 @@ class AllocateResponse:
     """Asks the job's master for its whole `InputBacklog`."""
     has_no_node: bool = False
     """For a VM: whether no open node could hold the lease, even if the node were empty."""
+    needs_avoided: tuple[Name, ...] = ()
+    """The request's `avoid`, if the other open nodes couldn't serve it even if they were empty."""
 
 
 @message("Choose")

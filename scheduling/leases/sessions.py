@@ -177,7 +177,7 @@ class SessionTable:
                 "limit; close some, or ask for more leases in one"
             )
         first = AllocateRequest(owner, request.epoch, user, resources, 0, request.lifetime_s)
-        first = replace(first, is_framework=request.is_framework)
+        first = replace(first, is_framework=request.is_framework, name=request.name)
         sessions[owner] = LeaseSession(self.clock, self.outbox, member, first, request.count)
         return {"size": resources.size, "member": member.name, "address": member.address}
 

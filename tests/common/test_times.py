@@ -7,7 +7,13 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from rackbank.clients import BadInput
-from rackbank.common.times import describe_zone, parse_calendar_span, parse_duration, parse_time
+from rackbank.common.times import (
+    describe_zone,
+    parse_calendar_span,
+    parse_duration,
+    parse_seconds,
+    parse_time,
+)
 
 NOW = datetime.fromisoformat("2026-03-29T12:00+02:00")
 """In Berlin, the clocks went forward ten hours ago."""
@@ -95,6 +101,21 @@ def test_a_day_whose_midnight_was_skipped_still_begins():
 def test_the_zone_is_named(berlin):
     zones = [describe_zone(parse_time(t, NOW, berlin)) for t in ("now", "9:00Z", "9:00+05:30")]
     assert zones == ["CEST, UTC+02:00", "UTC", "UTC+05:30"]
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("90", 90),
+        ("30:00", 1800),
+        ("48:00:01", 172_801),
+        ("2-12", 216_000),
+        ("1-0:30", 88_200),
+        ("1-02:03:04", 93_784),
+    ],
+)
+def test_seconds_may_be_written_as_in_slurm(text, seconds):
+    assert parse_seconds(text) == seconds
 
 
 def test_durations():

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rackbank.clients import BadInput, Jobs, Output
+from rackbank.clients import BadInput, Jobs, Output, Request
 from tests.real import COMMAND, as_json, eventually, is_running, rackbank
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
@@ -177,7 +178,8 @@ def test_much_output_arrives_whole_up_to_its_limit_and_keeps_its_end():
 
 @pytest.mark.cgroups
 def test_a_task_runs_in_its_class_and_inherits_nothing_of_the_agent():
-    done = run("sh", "-c", "cat /proc/self/cgroup; ls /proc/$$/fd; grep SigIgn /proc/self/status")
+    script = "cat /proc/self/cgroup; ls /proc/$$/fd; grep SigIgn /proc/self/status"
+    done = run("sh", "-c", script, prefix=["env", "--default-signal"])
     assert "/work/class-batch/lease-" in done.stdout
     *_, zero, one, two, _, ignored = done.stdout.split()
     assert (zero, one, two) == ("0", "1", "2")
@@ -228,3 +230,49 @@ def test_the_examples(name, output):
     example = Path(__file__).parents[2] / "examples" / f"{name}.py"
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, timeout=100)
     assert done.stdout.startswith(output), done.stderr
+
+
+def test_a_sweep_is_retried_from_anywhere_with_its_numbers_lines_and_environment(tmp_path):
+    script = 'test -e "$1" && echo "$RACKBANK_TASK $1 $SEED"'
+    (tmp_path / "a b").touch()
+    flags = "--class=batch", "--each=-", "--time-limit=1-00:00:00", "sh", "-c", script, "-", "{}"
+    options = {"input": "a b\r\n\r\n$(c)\r\nd\r\n", "cwd": tmp_path}
+    job = rackbank("submit", *flags, env=os.environ | {"SEED": "7"}, **options).stdout.strip()
+    after = submit("--after", job, "echo", "{}")
+    assert f"didn't run, as job {job} failed" in rackbank("wait", after, expect=1).stderr
+    assert f"Command: sh -c '{script}' - '{{}}'\n" in rackbank("jobs", job).stdout
+    failed = as_json("jobs", job, "--failed")["failed"]
+    assert [(each["task"], each["line"]) for each in failed] == [(1, "$(c)"), (2, "d")]
+    (tmp_path / "d").touch()
+    second = Jobs().wait(rackbank("retry", job).stdout.strip())
+    assert (second["tasks"], second["failed_tasks"]) == (2, [1])
+    assert printed(second["id"]) == "2 d 7\n"
+    (tmp_path / "$(c)").touch()
+    third, after = Jobs().retry(second["id"])["id"], Jobs().retry(after)
+    assert after["warnings"] == []
+    assert Jobs().wait(after["id"])["state"] == "succeeded"
+    assert (printed(third), printed(after["id"])) == ("1 $(c) 7\n", "{}\n")
+    assert "nothing to retry" in rackbank("retry", third, expect=1).stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the agent reads them from /proc")
+def test_a_task_has_the_limits_niceness_groups_signals_and_locale_of_its_submitters_shell():
+    setup = "ulimit -Sn 321; ulimit -t 900; ulimit -s 4096; trap '' HUP; unset LANG LC_ALL LC_CTYPE"
+    groups = ["setpriv", "--groups=4321,4322"] if os.geteuid() == 0 else []
+    prefix = [*groups, "nice", "-n", "7", "sh", "-c", f'{setup}; exec "$@"', "-"]
+    script = "cat /proc/self/limits; nice; id -G; echo $LC_CTYPE; grep SigBlk /proc/self/status"
+    script = f"kill -HUP $$; ({script}) | grep -v 'realtime priority'"
+    local = subprocess.check_output([*prefix, "sh", "-c", script], text=True)
+    assert " 321 " in local
+    assert run("sh", "-c", script, prefix=prefix).stdout == local
+
+
+def test_leases_are_listed_and_a_job_that_waits_for_them_says_so():
+    with Request("web", 4) as request:
+        for _ in range(4):
+            request.take(30)
+        job = submit("true")
+        eventually(lambda: 'leases in class "web"' in Jobs().status(job)["reason"])
+        assert re.search(r"web +4 +0 .* r1n\[1-2\],r2n\[1-2\]", rackbank("jobs").stdout)
+        assert as_json("jobs", "--user=nobody") == {"jobs": [], "leases": []}
+    Jobs().wait(job)

@@ -1,0 +1,85 @@
+"""A job as its user submits it, and what is kept of that once the job has finished."""
+
+import re
+from dataclasses import fields, replace
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from rackbank.common.serialization import message
+from rackbank.hierarchy.wire.messages import Count
+from rackbank.scheduling import limits
+from rackbank.scheduling.jobs.sweeps import line_of, with_line
+from rackbank.scheduling.leases.messages import Id, ResourceRequest
+from rackbank.scheduling.leases.task_queue import TaskCommand
+from rackbank.scheduling.staging.messages import PathOrUrl, ValidInput
+
+JobDetail = Literal["", "command", "spec"]
+"""How much of a job's spec its owner asks for: none, only the command's arguments, or all."""
+
+_SECRET = re.compile(
+    rb"(?i)secret|passw|passphrase|credential|cookie|(token|key|_pass|_pwd|_pat)s?(_|$)"
+)
+_URL_WITH_SECRET = re.compile(rb"://(?:[^/@]{0,999}@|[^?\s]{0,999}\?)")
+
+
+@message(resources="need")
+class JobSpec:
+    """A job as its user submits it."""
+
+    name: Annotated[str, Field(max_length=limits.NAME_CHARS_MAX)]
+    resources: ResourceRequest
+    command: TaskCommand
+    tasks: Annotated[int, Field(ge=1, le=limits.TASKS_MAX)] = 1
+    retries: Annotated[int, Field(ge=0, le=limits.RETRIES_MAX)] = 0
+    parallel: Annotated[int, Field(ge=1, le=limits.LEASES_MAX)] = limits.LEASES_MAX
+    inputs: Annotated[tuple[ValidInput, ...], Field(max_length=limits.INPUTS_MAX)] = ()
+    """The tasks are divided equally among these, in order."""
+    output: PathOrUrl | None = None
+    """The folder to which the tasks' outputs are uploaded."""
+    # Release 0.5 would ignore the rest. See `ExtendedJobSpec`.
+    lines: tuple[bytes, ...] = ()
+    """Each task's line of `--each`, from `sweeps.pack_lines`."""
+    selected: Annotated[bytes, Field(max_length=limits.TASKS_MAX // 8)] = b""
+    """The tasks to run, from `sweeps.pack_numbers`, if not all."""
+    after: Annotated[tuple[Id, ...], Field(max_length=limits.DEPENDENCIES_MAX)] = ()
+    """The jobs that must succeed first."""
+    max_failures: Count = 0
+    """The job stops once this many tasks have failed, unless it is 0."""
+    retry_of: Id | None = None
+
+    @property
+    def task_count(self) -> int:
+        """The number of tasks that the job runs."""
+        if not self.selected:
+            return self.tasks
+        return (int.from_bytes(self.selected, "little") & (1 << self.tasks) - 1).bit_count()
+
+    def command_for(self, task: int) -> TaskCommand:
+        return with_line(self.command, line_of(self.lines, task)) if self.lines else self.command
+
+    def guarded(self) -> "JobSpec":
+        """The spec in a form that no member can take unless it knows every field that is set."""
+        if not (self.lines or self.selected or self.after or self.max_failures):
+            return self
+        return ExtendedJobSpec(*(getattr(self, each.name) for each in fields(self)))
+
+    def when_finished(self, state: str) -> "JobSpec":
+        """The spec without the environment, except for what a retry needs and isn't secret.
+
+        A secret's value becomes a null byte, which no real value holds.
+        """
+        kept = {
+            name: b"\0" if _SECRET.search(name) or _URL_WITH_SECRET.search(value) else value
+            for name, value in self.command.environment.items()
+            if state != "succeeded"
+        }
+        return replace(self, command=self.command._replace(environment=kept))
+
+
+@message(resources="requires")
+class ExtendedJobSpec(JobSpec):
+    """A spec that release 0.5 would run wrongly. It refuses this one, as a required key differs."""
+
+
+AnyJobSpec = JobSpec | ExtendedJobSpec

@@ -1,0 +1,67 @@
+"""The lines of `--each`, from files as people save them."""
+
+import gzip
+import io
+import sys
+
+import pytest
+
+from rackbank.clients import BadInput
+from rackbank.clients.work.sweeps import add_lines, read_lines, restore_environment
+from rackbank.scheduling.jobs.sweeps import line_of
+from rackbank.scheduling.leases.task_queue import TaskCommand
+
+LINES = ["--lr 0.1", " café\xa0 au lait ", "# $(x) {} *", "--lr 0.1"]
+TEXT = "\n".join([LINES[0], "", *LINES[1:3], " \t", LINES[3]])
+WINDOWS = TEXT.replace("\n", "\r\n") + "\r\n"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode(),
+        TEXT.replace("\n", "\r").encode(),
+        gzip.compress(TEXT.encode(), mtime=0),
+        *map(WINDOWS.encode, ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]),
+    ],
+)
+def test_a_file_gives_the_same_lines_however_it_was_saved(tmp_path, data):
+    (path := tmp_path / "lines").write_bytes(data)
+    assert read_lines(path) == [line.encode() for line in LINES]
+
+
+def test_file_names_that_are_not_utf8_keep_their_bytes(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9\n\xff\n")))
+    assert read_lines("-") == [b"caf\xe9", b"\xff"]
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"\n \r\n", "has no lines"),
+        (b"./first\0./second\0", "null character"),
+        (b"a\n" + b"b" * 20_000, "line 2: longer than 16K"),
+        (b"a\n" * 1_000_001, "the number of lines"),
+    ],
+    ids=["empty", "nulls", "long", "many"],
+)
+def test_a_file_that_gives_no_arguments_is_refused(tmp_path, data, words):
+    (path := tmp_path / "lines").write_bytes(data)
+    with pytest.raises(BadInput, match=words):
+        read_lines(path)
+
+
+def test_a_hundred_thousand_lines_fit_and_go_last_if_no_argument_has_a_place_for_them():
+    spec = {"tasks": 1, "command": TaskCommand((b"gzip",), {}, b"/")}
+    add_lines(spec, (f"/data/{'project/' * 12}{n}.fastq\n" for n in range(100_000)))
+    assert (spec["tasks"], spec["command"].argv) == (100_000, (b"gzip", b"{}"))
+    assert line_of(spec["lines"], 99_999).endswith(b"/99999.fastq")
+
+
+def test_a_retry_takes_erased_secrets_from_its_caller_and_nothing_else(monkeypatch):
+    kept = {b"SEED": b"1", b"MY_TOKEN": b"\0"}
+    monkeypatch.setenv("SEED", "2")
+    with pytest.raises(BadInput, match="had MY_TOKEN in its environment"):
+        restore_environment("0123456789", kept)
+    monkeypatch.setenv("MY_TOKEN", "new")
+    assert restore_environment("0123456789", kept) == {b"SEED": b"1", b"MY_TOKEN": b"new"}

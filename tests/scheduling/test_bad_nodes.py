@@ -1,0 +1,123 @@
+"""A node that fails what others run is avoided, and tasks that fail by themselves still fail."""
+
+import pytest
+
+from rackbank.scheduling import local_requests
+from rackbank.sims.jobs.runner import TaskBehaviour
+from tests.scheduling.cluster import JobCluster, need
+from tests.simulated import racks
+
+
+def cluster_with(behaviour, *, slots=1, seed=1, nodes=5):
+    """`behaviour` takes a node, a task and a generator, and gives the seconds and the exit code."""
+    cluster = JobCluster(racks(1, nodes), cpus=slots, seed=seed)
+    script, rng = cluster.schedulers._script, cluster.world.rng("tasks")
+
+    def run(create, task, command):
+        script(create, task, command)
+        return TaskBehaviour(*behaviour(create.lease.node, task, rng))
+
+    cluster.schedulers._script = run
+    return cluster
+
+
+def with_bad_node(seed, slots, failing_s, working_s=0.5):
+    def behaviour(node, _task, rng):
+        is_bad = node == f"r1n{seed % 5 + 1}"
+        return (failing_s if is_bad else working_s) * rng.uniform(0.5, 1.5), int(is_bad)
+
+    return cluster_with(behaviour, slots=slots, seed=seed)
+
+
+@pytest.mark.parametrize(("seed", "slots"), [(1, 1), (2, 2), (3, 8), (4, 8), (5, 128)])
+@pytest.mark.parametrize("failing_s", [0.001, 1.5])
+def test_one_bad_node_in_five_fails_few_tasks_and_with_a_retry_none(seed, slots, failing_s):
+    cluster = with_bad_node(seed, slots, failing_s)
+    found = cluster.finish(cluster.submit(need(), 100))
+    assert found["failed"] <= 3
+    assert found["succeeded"] + found["failed"] == 100
+    assert cluster.finish(cluster.submit(need(), 100, retries=1))["succeeded"] == 100
+
+
+@pytest.mark.parametrize("working_s", [0.002, 20])
+def test_it_makes_no_difference_how_long_the_tasks_take(working_s):
+    cluster = with_bad_node(1, 16, 0.001, working_s)
+    assert cluster.finish(cluster.submit(need(), 100))["failed"] <= 3
+    assert cluster.finish(cluster.submit(need(), 100, retries=1))["succeeded"] == 100
+
+
+def test_a_node_that_goes_bad_midway_is_avoided_and_later_used_again():
+    def behaviour(node, _task, rng):
+        is_bad = node == "r1n2" and 10 < cluster.now < 30
+        return (0.001, 1) if is_bad else (rng.uniform(2, 4), 0)
+
+    cluster = cluster_with(behaviour, slots=2)
+    job = cluster.submit(need(), 250)
+    cluster.sleep(20)
+    assert "it avoids r1n2" in cluster.job(job)["reason"]
+    assert cluster.finish(job)["failed"] <= 3
+    assert max(start.at for start in cluster.starts if start.node == "r1n2") > 70
+
+
+def test_a_job_with_inputs_avoids_the_node_that_has_them():
+    cluster = cluster_with(lambda node, *_: (0.01, 1) if node == "r1n1" else (1, 0), slots=4)
+    inputs = cluster.registered(["r1n1"] * 12, length=1000)
+    assert cluster.finish(cluster.submit(need(), 1, inputs=inputs, retries=1))["succeeded"] == 12
+
+
+@pytest.mark.parametrize(("nodes", "slots"), [(1, 4), (5, 1), (5, 8), (5, 128)])
+@pytest.mark.parametrize("retries", [0, 2])
+def test_a_job_that_fails_everywhere_ends_promptly(nodes, slots, retries):
+    cluster = cluster_with(lambda *_: (0.01, 1), slots=slots, nodes=nodes)
+    found = cluster.finish(job := cluster.submit(need(), 100, retries=retries), limit=10)
+    assert (found["state"], found["failed"]) == ("failed", 100)
+    assert "exited with 1" in found["failure"]
+    assert 0 <= cluster.times_started(job).total() - 100 * (retries + 1) <= 1
+
+
+@pytest.mark.parametrize("slots", [1, 8])
+@pytest.mark.parametrize(
+    "failing", [range(0, 100, 10), range(1, 100, 2), range(20), range(95, 100)]
+)
+def test_tasks_that_fail_for_their_own_reasons_fail_and_no_others(slots, failing):
+    cluster = cluster_with(
+        lambda _, task, __: (0.01, 1) if task in failing else (1, 0), slots=slots
+    )
+    found = cluster.finish(job := cluster.submit(need(), 100), limit=100 / (5 * slots) + 8)
+    assert sorted(found["failed_tasks"]) == list(failing)
+    assert found["succeeded"] == 100 - len(failing)
+    assert {task for task, n in cluster.times_started(job).items() if n > 1} <= set(failing)
+
+
+def test_retries_pause_for_longer_and_longer_and_change_nodes():
+    cluster = cluster_with(lambda *_: (0.01, 1))
+    cluster.finish(cluster.submit(need(), retries=3))
+    for pause_s, one, other in zip([1, 2, 4], cluster.starts, cluster.starts[1:], strict=False):
+        assert pause_s <= other.at - one.at < pause_s + 1
+        assert one.node != other.node
+    assert len(cluster.starts) == 4
+
+
+@pytest.mark.parametrize(("tasks", "node_count"), [(2, 4), (5, 5)])
+def test_a_gang_is_retried_elsewhere_unless_it_needs_every_node(tasks, node_count):
+    def behaviour(node, *_):
+        is_bad = node == cluster.starts[0].node and (tasks == 2 or len(cluster.starts) <= tasks)
+        return (0.1, 1) if is_bad else (1, 0)
+
+    cluster = cluster_with(behaviour, nodes=node_count)
+    job = cluster.submit(need(together=True), tasks, retries=1)
+    assert cluster.finish(job, limit=10)["succeeded"] == tasks
+
+
+def test_a_job_is_cancelled_while_failures_await_a_verdict():
+    cluster = with_bad_node(1, 8, 0.001, 1000)
+    job = cluster.submit(need(), 100)
+    cluster.sleep(2)
+    assert cluster.request(local_requests.CancelJob(job))["state"] == "cancelled"
+
+
+def test_a_failing_job_does_not_wait_long_for_nodes_that_others_fill():
+    cluster = cluster_with(lambda _, task, __: (0.01, 1) if cluster.now > 6 else (999, 0))
+    cluster.submit(need(), 4)
+    cluster.sleep(3)
+    assert cluster.finish(cluster.submit(need(), 20), limit=35)["failed"] == 20
