@@ -18,7 +18,7 @@ from rackbank.agents.network.local_client import ask, await_tree
 from rackbank.common.aliases import Json, PathLike
 from rackbank.common.errors import BadInput, quoted
 from rackbank.common.text import read_text
-from rackbank.topology.location import parse_domain_or_member, parse_location, parse_member_name
+from rackbank.topology.location import parse_domain_or_member
 
 if TYPE_CHECKING:
     from rackbank.common.times import TimeLike
@@ -216,18 +216,19 @@ class Cluster:
         return adoption_plan(self.folder, None if file is None else Path(file), nodes, under)
 
     def forget(self, *targets: str) -> Json:
-        """Stops listing members that are dead or have left.
+        """Stops listing members that are dead or have left, and has their records copied again.
 
         A target is a hostlist, or a domain such as `/dc1/r7` for all such members in that domain.
         """
-        from rackbank.topology.hostlist import expand_hostlist
+        from rackbank.clients.retiring import forget
 
-        domains = [parse_location(each) for each in targets if each.startswith("/")]
-        hostlists = [each for each in targets if not each.startswith("/")]
-        names = [parse_member_name(name) for each in hostlists for name in expand_hostlist(each)]
-        if not (names or domains):
-            raise BadInput("name a member, a hostlist or a domain; / is everyone that is gone")
-        return self._ask("ForgetMembers", names=names, domains=domains)
+        return forget(self.folder, targets, force=False)
+
+    def force_forget(self, *targets: str) -> Json:
+        """Like `forget`, even if the members have the last copy of a job or of a VM's record."""
+        from rackbank.clients.retiring import forget
+
+        return forget(self.folder, targets, force=True)
 
     def rotate_key(self, *, force: bool = False) -> Json:
         """Replaces the cluster key. Unless forced, the old key works while members are away."""

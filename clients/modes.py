@@ -8,6 +8,7 @@ from pathlib import Path
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.network.local_client import ask, await_tree
 from rackbank.agents.operator import publish
+from rackbank.clients.retiring import evacuate
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure, listed, quoted, suggestion
 from rackbank.hierarchy.documents.modes import MODES, Mode, Modes, parse_modes
@@ -64,7 +65,7 @@ class ModeEditor:
         return self._publish(wanted, even_if_equal=self._version == 1)
 
     def drain(self, hostlists: Sequence[str]) -> Json:
-        """Drains members, then waits for them to hand over their seats and migrate their VMs."""
+        """Drains members, then waits for them to hand over their seats, VMs and records."""
         names = self._member_names(hostlists)
         result = self._publish(replace(self._modes, drained=self._modes.drained | names))
         period_s = ClusterFolder.open(self._folder).configuration.period
@@ -74,6 +75,7 @@ class ModeEditor:
         if managing:
             result["warnings"].append(f"{listed(managing)} found nobody steady to hand over to yet")
         result["warnings"] += _wait_for_migrations(self._folder, names)
+        result["warnings"] += evacuate(self._folder, names)
         return result
 
     def undrain(self, hostlists: Sequence[str]) -> Json:

@@ -1,6 +1,6 @@
 """The cluster events that one member knows of, as `rackbank events` shows them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from rackbank.hierarchy.settings import MemberClock
@@ -13,6 +13,8 @@ OPERATOR_KINDS = ("policy", "mode", "keys")
 MEMORY_KINDS, MEMORY_EVENTS_MAX = ("killed", "over_memory"), 500
 """Users cause these, so they are kept apart too."""
 NOTICE_KINDS = ("notice", "undelivered")
+EVENTS_PER_SUBJECT = 20
+"""A subject's events before its latest so many go first, so that a flapping node spares others'."""
 _KEPT_APART = OPERATOR_KINDS, MEMORY_KINDS, NOTICE_KINDS
 _CHANGE_TEXTS = {"dead": "stopped answering", "left": "left", "back": "answers again"}
 
@@ -73,13 +75,23 @@ class EventLog:
         latest = {e.episode_key: e for e in groups[NOTICE_KINDS] if e.notice}
         kept = {e for e in latest.values() if e.notice and e.notice.state == "began"}
         for kinds, group in groups.items():
-            for event in group[: -(MEMORY_EVENTS_MAX if kinds == MEMORY_KINDS else EVENTS_MAX)]:
+            limit = MEMORY_EVENTS_MAX if kinds == MEMORY_KINDS else EVENTS_MAX
+            for event in _least_missed_first(group)[:-limit] if len(group) > limit else ():
                 if event not in kept:
                     del self.entries[event]
 
     def since(self, sequence: int) -> list[ClusterEvent]:
         """The events from this sequence number on, the oldest first."""
         return by_time(event for event, number in self.entries.items() if number >= sequence)
+
+
+def _least_missed_first(oldest_first: list[ClusterEvent]) -> list[ClusterEvent]:
+    later = Counter(event.subject for event in oldest_first)
+    repeats, others = list[ClusterEvent](), list[ClusterEvent]()
+    for event in oldest_first:
+        later[event.subject] -= 1
+        (repeats if later[event.subject] >= EVENTS_PER_SUBJECT else others).append(event)
+    return repeats + others
 
 
 def by_time(events: Iterable[ClusterEvent]) -> list[ClusterEvent]:

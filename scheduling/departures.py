@@ -38,12 +38,12 @@ class Departures:
         self._began_at = self._reviewed_at = clock.now
         self._forgotten_at: dict[str, float] = {}
         self._staying: list[str] = []
-        self._drained = frozenset[str]()
+        self._drained = member.drained
         self.changes = self.reviews = 0
         """These rise when members come or go, and when all records should be looked at again."""
 
     def tick(self) -> None:
-        nodes, drained = self.pool.nodes, self._drained
+        nodes, drained = self.pool.nodes, self._member.drained
         for name in [n for n in self._forgotten_at if n in nodes and not self.is_forgotten(n)]:
             del self._forgotten_at[name]
         staying = [name for name in nodes if name not in drained and self.is_up(name)]

@@ -65,6 +65,10 @@ class MemberView:
         return self._member.documents.policy
 
     @property
+    def drained(self) -> frozenset[str]:
+        return self._member.documents.modes.drained
+
+    @property
     def is_drained(self) -> bool:
         return self.name in self._member.documents.modes.drained
 

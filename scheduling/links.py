@@ -44,7 +44,7 @@ ToVmServer = vms.UpdateVmRecord | vms.DropVmRecord | vms.ChangeReplicas
 _ToPart = ToAllocator | ToNode | ToStager | ToOwner | ToJobServer | ToVmServer
 LinkMessage = _ToPart | leases.HeartbeatResponse | RpcRequest | RpcResponse
 
-_LookUp = jobs.FindJobs | vms.FindVms | staging.FindFileSource
+_LookUp = jobs.FindJobs | vms.FindVms | staging.FindFileSource | jobs.ReviewReplicas
 RootRequest = jobs.AdmissionRequest | jobs.RequestElection | vms.RegisterVm | _LookUp
 _FromJobFrontend = jobs.StoreJob | jobs.ConfirmJob | jobs.WatchJob | jobs.AbortJob
 JobServerRequest = _FromJobFrontend | jobs.RequestVote | jobs.FetchJob

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from rackbank.common.codec import Codec
 from rackbank.common.serialization import message
-from rackbank.hierarchy.wire.messages import Count
+from rackbank.hierarchy.wire.messages import Count, Name
 from rackbank.scheduling import limits
 from rackbank.scheduling.jobs.spec import AnyJobSpec, JobDetail
 from rackbank.scheduling.leases import messages
@@ -122,7 +122,16 @@ class ReadConsole:
     cursor: Text = ""
 
 
+@dataclass(frozen=True, slots=True)
+class ReviewMembers:
+    """Ask what would be lost with some members, and how much of theirs is still being copied."""
+
+    names: tuple[Name, ...]
+    forget: bool = False
+    """Whether the operator has just forgotten them, so that they are to be replaced at once."""
+
+
 VmRequest = CreateVm | OperateVm | ListVms | ReadConsole
 _JobRequest = SubmitJob | ListJobs | FollowJob | CancelJob
-UserRequest = _JobRequest | OpenSession | PollSession | UpdateSession | VmRequest
+UserRequest = ReviewMembers | _JobRequest | OpenSession | PollSession | UpdateSession | VmRequest
 USER_REQUESTS: Codec[UserRequest] = Codec(UserRequest)

@@ -29,6 +29,7 @@ from rackbank.scheduling.jobs.speculation import SpeculationRule, longest_time_t
 from rackbank.scheduling.leases.messages import AllocateResponse, HeartbeatResponse, NodeSpec
 from rackbank.scheduling.leases.sessions import SessionTable
 from rackbank.scheduling.leases.table import LeaseTable
+from rackbank.scheduling.retiring import review_members
 from rackbank.scheduling.rpc import SchedulerRpc
 from rackbank.scheduling.staging.messages import StageFile, ThrottleUplink, WantedFiles
 from rackbank.scheduling.staging.planner import CacheChoice, least_popular
@@ -96,6 +97,7 @@ class Scheduler:
                 local_requests.ListJobs: lambda _, request: frontend.latest(request),
                 local_requests.FollowJob: frontend.follow,
                 local_requests.CancelJob: lambda user, request: frontend.cancel(user, request.job),
+                local_requests.ReviewMembers: partial(review_members, clock, view, permissions),
                 local_requests.OpenSession: self._sessions.open,
                 local_requests.PollSession: self._sessions.poll,
                 local_requests.UpdateSession: self._sessions.update,

@@ -92,11 +92,12 @@ class Daemon:
         self._nursery.start_soon(self._tcp.serve, self._answer)
         self._nursery.start_soon(local.serve, self.requests.greeting, self.requests.serve)
         self._nursery.start_soon(self._cleanup.run)
+        self._history.connect(self._tcp.call, lambda: self._state.record.peers, self.requests.ask)
+        self._nursery.start_soon(self._history.review_forever)
         if self._enforcer:
             self._nursery.start_soon(self._enforcer.run)
             self._nursery.start_soon(self._history.save_forever)
-            replicate = self._history.replicate_forever
-            self._nursery.start_soon(replicate, self._tcp.call, lambda: self._state.record.peers)
+            self._nursery.start_soon(self._history.replicate_forever)
 
     def handle(self, *new_events: events.Event) -> None:
         self._events.extend(new_events)

@@ -109,6 +109,26 @@ class HourStore:
                 size += _size_of(row)
         return rows, until
 
+    def volumes(self, since: int) -> list[list[Any]]:
+        """Each node and volume, with its rows' count, sum of revisions, and first and last hour."""
+        if not self.database.path.exists():
+            return []
+        with self.database.transaction() as sql:
+            query = (
+                "SELECT node, volume, count(*), sum(revision % (1 << 48)), min(time), max(time) "
+                "FROM records WHERE time >= ? GROUP BY node, volume"
+            )
+            found = [*map(list, sql.execute(query, (since,)))]
+            if any([*map(type, each)] != [str, str, int, int, int, int] for each in found):
+                raise DamagedRecord
+        return found
+
+    def note(self, name: str) -> dict[str, Any]:
+        if not self.database.path.exists():
+            return {}
+        with self.database.transaction() as sql:
+            return read_metadata(sql, name)
+
     def changed_after(self, serial: int) -> tuple[list[HourRow], int]:
         """One page of rows above a serial, and the last serial that the page covers."""
         rows: list[HourRow] = []
@@ -193,6 +213,13 @@ class HourReplicaStore(HourStore):
             sources[node] = {"volume": volume, "serial": complete_to, "at": now}
             write_metadata(sql, "wards", sources)
         return complete_to
+
+    def note_retired(self, retired: queries.NoteRetired) -> None:
+        with self.database.transaction() as sql:
+            queries.widen_spans(spans := read_metadata(sql, "retired"), retired.spans)
+            write_metadata(sql, "retired", queries.latest_spans(spans, retired.since))
+            sources = read_metadata(sql, "wards").items()
+            write_metadata(sql, "wards", {n: w for n, w in sources if n not in retired.gone})
 
     def drop(self, volume: str) -> None:
         with self.database.transaction() as sql:

@@ -19,6 +19,7 @@ MEMBERS_PER_QUERY_MAX = 16
 QUERY_CHARS_MAX = 1000
 PAGE_BYTES = 512 * 1024
 """A page ends with the minute or the hour that takes it past this size."""
+RETIRED_NODES_MAX = 5000
 
 
 @message("history.series")
@@ -71,8 +72,53 @@ class DropHours:
     volume: str
 
 
+@message("history.holdings")
+class GetHoldings:
+    """Asks a member which volumes it stores rows of from this hour on, and for its own replica."""
+
+    since: int
+
+
+@message("history.fetch")
+class FetchHours:
+    """Asks a member to copy one page of a volume from the member at `source`."""
+
+    node: str
+    volume: str
+    source: str
+    since: int
+
+
+@message("history.move")
+class MoveReplica:
+    """Asks a node to bring its replica up to date now, on one of these peers if it can."""
+
+    peers: list[str]
+
+
+@message("history.retired")
+class NoteRetired:
+    """Gives a member the nodes that are gone, each with the span in which it may have run."""
+
+    spans: dict[str, list[int]]
+    gone: list[str]
+    """Those of the nodes whose replica this member is, which should make way for running ones."""
+    since: int
+    """Spans that end before this are dropped."""
+
+
+@message("history.review")
+class ReviewHours:
+    """Asks a member to review all copies of hours now, as these members are being forgotten."""
+
+    forgotten: list[str]
+
+
 HistoryRead = GetSeries | GetMinute | GetHours
-HistoryQuery = HistoryRead | GetDecayedUsage | StoreHours | DropHours
+DiskQuery = HistoryRead | GetDecayedUsage | StoreHours | DropHours | GetHoldings | NoteRetired
+PeerQuery = FetchHours | MoveReplica | ReviewHours
+"""The member answers these by asking its peers."""
+HistoryQuery = DiskQuery | PeerQuery
 READ_TOPICS = frozenset(map(tag_of, get_args(HistoryRead)))
 TOPICS = frozenset(map(tag_of, get_args(HistoryQuery)))
 
@@ -81,6 +127,18 @@ def encode_query(query: HistoryQuery) -> dict[str, str]:
     """The topic and the text that carry a request."""
     fields = {key: value for key, value in as_dict(query).items() if value is not None}
     return {"topic": tag_of(type(query)), "text": json.dumps(fields)}
+
+
+def widen_spans(spans: dict[str, list[int]], others: dict[str, list[int]]) -> None:
+    """Makes each node's span, a first and a last time, cover its span in `others` too."""
+    for node, (first, last) in others.items():
+        known = spans.get(node, (first, last))
+        spans[node] = [min(first, known[0]), max(last, known[1])]
+
+
+def latest_spans(spans: dict[str, list[int]], since: int) -> dict[str, list[int]]:
+    latest = sorted(spans.items(), key=lambda each: (each[1][1], each[0]))[-RETIRED_NODES_MAX:]
+    return {node: span for node, span in latest if span[1] >= since}
 
 
 def pack_series(values: "array[float]") -> str:

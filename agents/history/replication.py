@@ -2,7 +2,7 @@
 
 The replica is one of the peers that the node already knows, so nobody needs the full member list.
 The node keeps the same replica for as long as that peer answers. The replica says how much it has,
-and is sent the rest.
+and is sent the rest. A review (`upkeep.py`) may name a better replica.
 """
 
 import json
@@ -25,7 +25,7 @@ BACKOFF_S = 60.0
 RESTORE_WINDOW_S = 3600.0
 """How long a new volume keeps asking peers for the node's earlier volumes."""
 FORMER_REPLICAS_MAX = 8
-_END_OF_TIME = 2**40
+END_OF_TIME = 2**40
 
 Outcome = TypeVar("Outcome")
 CallPeer = Callable[[str, NodeQuery, float], Awaitable[PeerReply | None]]
@@ -44,9 +44,10 @@ class HourReplicator:
     def __init__(self, node: str, hours: HourStore, call: CallPeer, on_disk: RunInThread) -> None:
         self._node, self._hours, self._call, self._on_disk = node, hours, call, on_disk
         self._failed_at: dict[str, float] = {}
+        self._copied_to: dict[str, int] = {}
         self._volume = ""
 
-    async def sync(self, volume: str, peers: Sequence[str]) -> None:
+    async def sync(self, volume: str, peers: Sequence[str], preferred: Sequence[str] = ()) -> None:
         """Restores earlier volumes if this one is new, and brings one replica up to date."""
         if volume != self._volume:
             await self._open(volume)
@@ -54,19 +55,32 @@ class HourReplicator:
         self._failed_at = {
             peer: at
             for peer, at in self._failed_at.items()
-            if now - at < BACKOFF_S and peer not in self._replicas[:1]
+            if now - at < BACKOFF_S and peer not in (*self._replicas[:1], *preferred)
         }
         # Each node has its own order, which spreads the copies.
         peers = sorted(peers, key=lambda peer: zlib.crc32(f"{peer} {self._node}".encode()))
         before = self._replicas, self._is_restoring
         if self._is_restoring:
             await self._restore(peers)
-        for peer in dict.fromkeys([*self._replicas[:1], *peers]):
+        for peer in dict.fromkeys([*preferred, *self._replicas[:1], *peers]):
             if await self._copy_to(peer):
                 await self._switch_to(peer)
                 break
         if (self._replicas, self._is_restoring) != before:
             await self._on_disk(self._save_state)
+
+    def forget_progress(self) -> None:
+        """Has the next sync ask the replica how much it has, as it may have lost its file."""
+        self._copied_to = {}
+
+    async def flush(self, volume: str, peers: Sequence[str]) -> None:
+        """Brings the replica up to date, and looks for one only if there has never been any."""
+        if volume != self._volume:
+            await self._open(volume)
+        if self._replicas:
+            await self._copy_to(self._replicas[0])
+        else:
+            await self.sync(volume, peers)
 
     async def _open(self, volume: str) -> None:
         def load_state() -> Json:
@@ -78,7 +92,7 @@ class HourReplicator:
         """The current replica's address, then former ones that have yet to drop their copy."""
         self._is_restoring: bool = state.get("reclaiming", True)
         self._asked: set[str] = set()
-        self._copied_to: dict[str, int] = {}
+        self._copied_to = {}
         self._volume, self._opened_at = volume, time.monotonic()
 
     def _save_state(self) -> None:
@@ -91,7 +105,7 @@ class HourReplicator:
         for peer in peers:
             since = 0
             while peer not in self._asked:
-                query = queries.GetHours(node=self._node, since=since, until=_END_OF_TIME)
+                query = queries.GetHours(node=self._node, since=since, until=END_OF_TIME)
                 if not (page := await self._ask(peer, query)):
                     break
                 await self._store_restored(peer, page["rows"])
@@ -113,7 +127,7 @@ class HourReplicator:
     async def _copy_to(self, peer: str) -> bool:
         """Sends a peer the rows that it lacks. True if its replica is then complete."""
         # The first request carries no rows, and the reply says how much the peer has.
-        after = self._copied_to.pop(peer, _END_OF_TIME)
+        after = self._copied_to.pop(peer, END_OF_TIME)
         while peer not in self._failed_at:
             rows, last = await self._on_disk(partial(self._hours.changed_after, after))
             if not rows and last == after:

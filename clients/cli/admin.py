@@ -165,18 +165,22 @@ def members() -> None:
 
 @members.command()
 @click.argument("targets", metavar="NAMES|DOMAIN...", nargs=-1, required=True)
+@options.flag("--force", help="Go on even if they have the last copy of a job or a VM's record.")
 @options.cluster_and_json
-def forget(targets: tuple[str, ...], folder: str | None, as_json: bool) -> None:
+def forget(targets: tuple[str, ...], force: bool, folder: str | None, as_json: bool) -> None:
     """Stop listing members that are dead or have left.
 
-    NAMES is a hostlist. A domain stands for all in it that are gone, so / is every one. A member
-    that is forgotten can still join again; to keep it out, rotate the cluster key.
+    NAMES is a hostlist. A domain stands for all in it that are gone, so / is every one. This
+    returns once the jobs, VM records and CPU-hours that they stored have been copied to others. A
+    member that is forgotten can still join again; to keep it out, rotate the cluster key.
 
     \b
     Example:
       rackbank members forget n[101-104]
     """
-    data = Cluster(folder).forget(*targets)
+    cluster = Cluster(folder)
+    data = (cluster.force_forget if force else cluster.forget)(*targets)
+    warn(*data.get("warnings", ()))
     names = listed(data["forgotten"]) or "nobody, as nobody there is gone"
     print_result(data, f"Forgot {names}.", as_json)
 

@@ -69,6 +69,8 @@ class UsageTotals:
         """For each node, the sums that are yet to come: each one's hour, and its first hour."""
         self._counted_to: dict[tuple[str, str], int] = {}
         """For each node and volume, the last hour whose classes have been counted."""
+        self.retired: dict[str, list[int]] = {}
+        """For each node that is gone, the first and the last time at which it may have run."""
         self.has_overlap = False
         """Whether a sum covers hours that were counted, as it was made between two reads."""
         self.summed_since: dict[str, int] = {}

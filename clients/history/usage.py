@@ -46,10 +46,12 @@ def usage(folder: Path, since: TimeLike, until: TimeLike, by: str) -> Json:
     early: dict[str, str] = {}
     nodes = {each["name"] for each in members if not each["manager_only"]}
     healthy = nodes - unreached.keys() - faults.keys()
+    lives = {name: totals.retired[name] for name in totals.retired.keys() - nodes}
     gaps = [
         gap
-        for node in sorted(nodes | totals.nodes, key=natural_sort_key)
-        for gap in totals.gaps(node, first, min(end, now))
+        for node in sorted(nodes | totals.nodes | lives.keys(), key=natural_sort_key)
+        for began_at, retired_at in [lives.get(node, [first, end])]
+        for gap in totals.gaps(node, max(first, began_at), min(end, now, retired_at))
         if not (node in healthy and _is_lag(gap, now))
     ]
     warnings = _warnings(unreached | faults, status["unlisted"])
@@ -90,6 +92,7 @@ def _fetch(
             if "problem" in page:
                 unreached[name] = page["problem"]
             else:
+                queries.widen_spans(totals.retired, page.get("retired", {}))
                 rows += map(HourRow.from_json, page["rows"])
                 faults |= {name: "; ".join(page["faults"])} if page["faults"] else {}
         totals.add(rows)

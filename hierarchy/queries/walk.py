@@ -109,8 +109,10 @@ class TreeWalk:
                 following.append(visit)
                 continue
             following += self._read_list(visit.domain, visit.copy, indirect=True)
-            if visit.listing:
-                self._add_silent_domain(visit.domain, visit.listing, counted=not visit.copy)
+            if listing := visit.listing:
+                # A manager that left has no successor if its whole domain was stopped with it.
+                is_over = listing.state == "left" and self._answered.isdisjoint(visit.asked)
+                self._add_silent_domain(visit.domain, listing, counted=not visit.copy, dead=is_over)
         return following
 
     def _read_list(
@@ -121,20 +123,22 @@ class TreeWalk:
             if entry.domain is None:
                 self._add(entry, indirect=indirect)
             elif entry.state == "dead":
-                self._add_silent_domain(entry.domain, entry, counted=True)
+                self._add_silent_domain(entry.domain, entry, counted=True, dead=True)
             elif len(entry.domain) > len(parent):
                 alive = [each.member.address for each in entry.sample if each.state == "alive"]
                 successors = alive[:SUCCESSORS_MAX]
                 visits.append(_Visit(entry.domain, [entry.member.address], successors, entry))
         return visits
 
-    def _add_silent_domain(self, domain: str, listing: MemberEntry, *, counted: bool) -> None:
+    def _add_silent_domain(
+        self, domain: str, listing: MemberEntry, *, counted: bool, dead: bool
+    ) -> None:
         """Adds what the manager above knows of a domain. If `counted`, the rest are unlisted."""
         if counted:
             self._silent_domains[domain] = listing.members
         self._add(MemberEntry(listing.member, listing.state), indirect=True)
         for each in listing.sample:
-            died_too = listing.state == "dead" and each.state != "left"
+            died_too = dead and each.state != "left"
             self._add(MemberEntry(each.member, "dead" if died_too else each.state), indirect=True)
 
     def _add(self, entry: MemberEntry, *, indirect: bool = False) -> None:

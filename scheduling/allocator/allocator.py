@@ -74,7 +74,7 @@ class Allocator:
         self._departures = departures = Departures(clock, member, pool)
         self._repair = JobRepair(clock, outbox, departures, self._jobs)
         self._vms = VmDirectory(clock, outbox, rng, departures)
-        directories = self.placer.catalog, self._jobs, self._vms
+        directories = self.placer.catalog, self._jobs, self._vms, self._repair, departures
         self.handlers = RootHandlers(
             clock, member, self.permissions, pool, requests, self._warm_up, *directories
         )

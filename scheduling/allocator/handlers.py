@@ -16,11 +16,13 @@ from rackbank.scheduling.allocator.drf import lowest_max
 from rackbank.scheduling.allocator.holders import list_sessions
 from rackbank.scheduling.allocator.pool import NodePool
 from rackbank.scheduling.allocator.requests import LeaseRequest, spec_matches
+from rackbank.scheduling.departures import Departures
 from rackbank.scheduling.directory_sync import SyncReceiver
 from rackbank.scheduling.environment import MemberView, SchedulerClock
 from rackbank.scheduling.jobs import messages as jobs
 from rackbank.scheduling.jobs.directory import JobDirectory
 from rackbank.scheduling.jobs.messages import AdmissionRequest, RetryLater
+from rackbank.scheduling.jobs.repair import JobRepair
 from rackbank.scheduling.leases.messages import NodeHeartbeat, ResourceRequest
 from rackbank.scheduling.limits import LEASES_PER_NODE_MAX, REPLICAS
 from rackbank.scheduling.links import PeerReply, RootRequest
@@ -182,6 +184,8 @@ class RootHandlers:
     catalog: FileCatalog
     job_directory: JobDirectory
     vm_directory: VmDirectory
+    job_repair: JobRepair
+    departures: Departures
 
     def answer(self, request: RootRequest) -> PeerReply:
         reply: PeerReply = _HANDLERS.call(request, self)
@@ -232,6 +236,22 @@ class RootHandlers:
         old = (n.name for n in nodes if n.heartbeat.member.release[:4] in ("", "0.5."))
         return *request.avoid, *old
 
+    def review_replicas(self, request: jobs.ReviewReplicas) -> PeerReply:
+        names, job_sync = frozenset(request.names), self.job_directory.sync
+        knows_all_jobs = self.warm_up.has_synced(job_sync, lambda h: h.job_sync_serial)
+        if not (knows_all_jobs and self._knows_all_vms()):
+            return RetryLater()
+        self.departures.forget(names if request.forget else ())
+        for name in names if request.forget else ():
+            self.job_directory.on_sync(jobs.JobSync(name, 0, whole=True))
+            self.vm_directory.on_sync(vms.VmSync(name, 0, whole=True))
+        kinds = ("job", self.job_repair), ("VM", self.vm_directory)
+        return jobs.ReplicaReview(
+            sum(each.unsettled(names) for _, each in kinds),
+            tuple(f"{kind} {name}" for kind, each in kinds for name in each.only_on(names)),
+            tuple(f"{kind} {name}" for kind, each in kinds for name in each.stranded(names)),
+        )
+
     def _knows_all_vms(self) -> bool:
         return self.warm_up.has_synced(self.vm_directory.sync, lambda h: h.vm_sync_serial)
 
@@ -243,6 +263,7 @@ _HANDLERS = HandlerTable[PeerReply](
         jobs.RequestElection: lambda root, request: root.job_directory.permit_election(request),
         jobs.FindJobs: RootHandlers.find_jobs,
         FindFileSource: RootHandlers.find_file_source,
+        jobs.ReviewReplicas: RootHandlers.review_replicas,
         vms.FindVms: RootHandlers.find_vms,
         vms.RegisterVm: RootHandlers.register_vm,
     },

@@ -90,11 +90,13 @@ class JobRepair:
         summary, departures = entry.summary, self._departures
         copies = {n: copy for n, copy in entry.copies.items() if copy and departures.is_up(n)}
         backoff = self._backoffs.get(summary.id) or Backoff()
-        running = [n for n in summary.replicas if n in copies and not copies[n].is_final]
+        running = [name for name, copy in copies.items() if not copy.is_final]
         is_provisional = bool(summary.copy and summary.copy.is_provisional)
         has_ended = summary.progress.is_final and not is_provisional
         if entry.is_cancelled and running and not has_ended:
             orders: _Orders = [(name, messages.StopJob(summary.id)) for name in running]
+        elif is_provisional and running:
+            orders = None  # They may yet elect a master.
         elif summary.progress.is_final:
             orders = self._for_finished(entry, copies, backoff.tries)
         else:

@@ -42,7 +42,8 @@ class JobReplica:
     def __post_init__(self, stored: StoredJob) -> None:
         self.record, self.epoch_starts, self.length = stored
         self.job = self.record.job
-        self.addresses = dict(self.job.replicas) | {self._member.name: self._member.address}
+        own = {self._member.name: self._member.address}
+        self.addresses = {name: own.get(name, at) for name, at in self.job.replicas.items()}
         self.progress = self.record.final or JobProgress()
         self.committed = _final_length(self.record, self.length) if self.record.final else 0
         self.created_at, self.heard_at = self._clock.now, -math.inf

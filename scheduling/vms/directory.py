@@ -122,9 +122,6 @@ class VmDirectory:
         entries = (e for e in self._involving(names) if e.copies and e.vm.state != "destroyed")
         return [each.vm.name for each in entries if all(name in names for name in each.copies)]
 
-    def forget(self, name: str) -> None:
-        self.on_sync(messages.VmSync(name, 0, whole=True))
-
     def tick(self) -> None:
         clock = self._clock
         if self._reviews != self._departures.reviews:
@@ -241,8 +238,9 @@ class VmDirectory:
         """
         unsure = () if vm.is_live else (*vm.former_members, vm.primary, *self._pool.nodes)
         is_forgotten = self._departures.is_forgotten
+        is_heard = self._is_up if vm.is_live else self._is_synced
         return (vm.is_live or len(vm.replicas) == 2) and all(
-            is_forgotten(name) or self._is_synced(name) for name in (*vm.replicas, *unsure)
+            is_forgotten(name) or is_heard(name) for name in (*vm.replicas, *unsure)
         )
 
     def _add_spare_copies(self, entry: _VmEntry) -> bool:

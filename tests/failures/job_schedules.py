@@ -6,6 +6,9 @@
 No node is ever overbooked. Once the faults stop, every job whose id was given must finish, with one
 counted result for each task, and with every result that a user had already been shown. Some jobs
 have inputs, outputs or speculation. Every counted output is written, and no cache keeps a pin.
+
+Members are retired and journals are damaged too. No epoch ever has two masters, and no committed
+entry changes. In the end every job has three whole copies, on the members that it names.
 """
 
 from collections import Counter
@@ -16,16 +19,15 @@ from rackbank.hierarchy.wire.local import LocalReply
 from rackbank.scheduling import local_requests
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.jobs.messages import JobSpec
-from tests.failures.schedules import Schedule, main
+from tests.failures.retiring_schedules import RetiringSchedule
+from tests.failures.schedules import main
 from tests.scheduling.cluster import JOBS_ON, G, JobCluster, command, need
+from tests.scheduling.retiring import journals_of
 
 FINISHING_S = 600
 
 
-class JobSchedule(Schedule):
-    slow_rate = None
-    wipes_max = 1
-    """A job's results are on two disks."""
+class JobSchedule(RetiringSchedule):
     policy_end = JOBS_ON + "grace = 1\n"
 
     def build(self, layout, **options):
@@ -36,12 +38,31 @@ class JobSchedule(Schedule):
         rng = cluster.world.rng("failing tasks")
         cluster.code_of = lambda start: int(rng.random() < 0.03)
         cluster.slowdown = {rng.choice(sorted(cluster.hosts)): 4}
+        self._masters, self._committed, self._checked, self._damaged = {}, {}, {}, set()
+        check = cluster.schedulers.after_step
+        cluster.schedulers.after_step = lambda host: (check(host), self._check_replicas(host))
         return cluster
+
+    def _check_replicas(self, host):
+        server, name = host.scheduler.job_server, host.agent.host.name
+        for job, master in server.masters.items():
+            first = self._masters.setdefault((job, master._epoch), name)
+            assert first == name, f"{job} has two masters"
+        for job, replica in server.unfinished.items():
+            if (
+                self._checked.get(replica, 0) < replica.committed
+                and (name, job) not in self._damaged
+            ):
+                self._checked[replica] = replica.committed
+                ours = bytes(host.disk.journals[job][: replica.committed])
+                shorter, longer = sorted([ours, self._committed.get(job, b"")], key=len)
+                assert longer.startswith(shorter), f"a committed entry of {job} has changed"
+                self._committed[job] = longer
 
     def faults(self):
         jobs = [self.submit] * 5 + [self.kill_master] * 3 + [self.crash, self.watch] * 2
-        data = [self.stall, self.corrupt]
-        return [*super().faults(), *jobs, *data, self.cancel, self.linger, self.linger]
+        data = [self.stall, self.corrupt, self.damage, self.damage]
+        return [*super().faults(), *jobs, *data, self.cancel]
 
     def run(self):
         for _ in range(2):
@@ -68,6 +89,7 @@ class JobSchedule(Schedule):
                     f"{self.cluster.now:6.2f} s    {reply.data['id']} at {reply.data['holders']}"
                 )
 
+        self._submitted_at = self.cluster.now
         self.cluster.schedulers.request(name, local_requests.SubmitJob(spec), answered)
         return f"{tasks} tasks of {seconds} s through {name}: {wanted}"
 
@@ -90,20 +112,42 @@ class JobSchedule(Schedule):
             cached.is_corrupt = True
         return f"the cache of {name}"
 
+    def damage(self, _):
+        """Empties, cuts or garbles one copy of a journal, on a member that runs on or restarts."""
+        rng, job = self._rng, self._rng.choice(sorted(self.jobs) or [None])
+        if self._wipes >= self.wipes_max or len(names := self._whole_copies(job)) < 3:
+            return None
+        self._wipes += 1
+        self._damaged.add((name := rng.choice(names), job))
+        data = self.cluster.scheduler_hosts[name].disk.journals[job]
+        at = rng.choice([0, rng.randrange(len(data))])
+        data[at:] = rng.choice([b"", bytes([data[at] ^ 1]) + data[at + 1 :]])
+        if rng.random() < 0.5:
+            self._members.kill(name)
+            self._members.start(name)
+        return f"{job} on {name} at {at}"
+
+    def _whole_copies(self, job):
+        """The members that have the job's latest replicas on disk, and all that was committed."""
+        disks = {
+            n: p.disk for n, p in self.cluster.scheduler_hosts.items() if job in p.disk.records
+        }
+        sets = {n: d.records[job].replica_set for n, d in disks.items()}
+        serials = {name: each.serial if each else 0 for name, each in sets.items()}
+        return [
+            name
+            for name, disk in disks.items()
+            if serials[name] == max(serials.values()) and name in disk.records[job].job.replicas
+            if (data := disk.journals.get(job)) and data.startswith(self._committed.get(job, b""))
+            if len(data) >= max(disk.records[job].catch_up_length, disk.records[job].final_length)
+        ]
+
     def kill_master(self, name):
         posts = self.cluster.scheduler_hosts.items()
         masters = [each for each, post in posts if post.is_up and post.scheduler.job_server.masters]
         return self._rng.choice([self.kill, self.crash, self.pause])(
             self._rng.choice(masters or [name])
         )
-
-    def crash(self, name):
-        self.cluster.schedulers.crash(name)
-        return f"{name} with its tasks"
-
-    def linger(self, _):
-        """Long enough for leases to be given up, and for masters to be replaced."""
-        self.cluster.sleep(self._rng.uniform(5, 15))
 
     def cancel(self, name):
         if self.jobs:
@@ -116,7 +160,12 @@ class JobSchedule(Schedule):
         for job in self.jobs:
 
             def answered(reply, job=job):
-                if isinstance(reply, LocalReply) and "data" in reply.data:
+                # What one replica shows of a job that it has cancelled alone may yet be replaced.
+                if (
+                    isinstance(reply, LocalReply)
+                    and "data" in reply.data
+                    and not self._is_provisional(job)
+                ):
                     self.shown.setdefault(job, []).append(reply.data["data"])
 
             self.cluster.schedulers.request(name, local_requests.FollowJob(job, 0), answered)
@@ -124,18 +173,22 @@ class JobSchedule(Schedule):
 
     def wipe(self, name):
         # A job that a lone member took, with a warning, goes with that member's disk.
-        if self._wipes < self.wipes_max and all(
-            len(post.disk.records[job].job.replicas) == 3
-            for post in [self.cluster.scheduler_hosts[name]]
-            for job in post.disk.records
-        ):
-            return super().wipe(name)
-        return None
+        records = self.cluster.scheduler_hosts[name].disk.records
+        is_safe = all(
+            len(each.job.replicas) == 3
+            and (not self._was_moved(job) or len(self._whole_copies(job)) == 3)
+            for job, each in records.items()
+        )
+        return super().wipe(name) if is_safe else None
+
+    def _was_moved(self, job):
+        records = (post.disk.records.get(job) for post in self.cluster.scheduler_hosts.values())
+        return any(each and each.replica_set and each.replica_set.serial for each in records)
 
     def _check_whole(self):
         cluster = self.cluster
-        self.mended_in = cluster.periods_until(cluster.is_one_tree)
-        cluster.sleep(25)
+        self._replace_machines()
+        cluster.sleep(max(0.01, self._submitted_at + 25 - cluster.now))
         for job, (spec, _) in list(self.jobs.items()):
             self._check_job(job, spec)
         # Jobs whose submitters heard nothing may run too.
@@ -145,7 +198,10 @@ class JobSchedule(Schedule):
 
     def _check_job(self, job, spec):
         cluster = self.cluster
-        found, items = cluster.finish(job, FINISHING_S), cluster.items(job)
+        cluster.finish(job, FINISHING_S)
+        self._read_damaged(job)
+        cluster.seconds_until(partial(self._is_replicated, job), FINISHING_S)
+        found, items = cluster.job(job), cluster.items(job)
         results = [item.ended for item in items if isinstance(item, journal.TaskResult)]
         counted = Counter(each.task for each in results)
         assert set(counted.values()) <= {1}, f"a task of {job} has several results"
@@ -162,6 +218,36 @@ class JobSchedule(Schedule):
             assert not (spec.output and each.succeeded) or target in cluster.storage.remote_files
         final = cluster.request(local_requests.FollowJob(job, 0))["data"]
         assert all(final.startswith(data) for data in self.shown.get(job, ())), "a result changed"
+        (whole, *_) = (journals := journals_of(cluster, job)).values()
+        assert whole.startswith(self._committed.get(job, b"")), (
+            f"a committed entry of {job} is lost"
+        )
+        assert sorted(found["holders"]) == sorted(journals), (found, [*journals])
+
+    def _is_replicated(self, job):
+        """Whether exactly three members have the finished job, alike and whole."""
+        journals = journals_of(self.cluster, job)
+        records = [self.cluster.scheduler_hosts[name].disk.records[job] for name in journals]
+        is_named = all(
+            each.final and each.job.replicas.keys() == journals.keys() for each in records
+        )
+        return is_named and len(journals) == 3 and len(set(journals.values())) == 1
+
+    def _is_provisional(self, job):
+        records = (post.disk.records.get(job) for post in self.cluster.scheduler_hosts.values())
+        return any(each and each.is_provisional for each in records)
+
+    def before_retiring(self, name):
+        for job in self.jobs:
+            self._read_damaged(job)
+            self.cluster.seconds_until(lambda job=job: len(self._whole_copies(job)) == 3)
+
+    def _read_damaged(self, job):
+        """A garbled byte is found only when it is read."""
+        for name in (name for name, damaged in self._damaged if damaged == job):
+            scheduler = self.cluster.scheduler_hosts[name].scheduler
+            if replica := scheduler.job_server._replica(job):
+                scheduler._rpc.start(replica._exclusively(replica._verify()))
 
 
 if __name__ == "__main__":

@@ -42,6 +42,7 @@ class Schedule:
     wipes_max = 2
     """Three lost disks may be the three that hold a policy."""
     policy_end = ""
+    has_load = True
     slow_rate = 50e3
     """In one schedule in five, every link has this many bits a second during the faults."""
 
@@ -74,9 +75,10 @@ class Schedule:
 
     def run(self):
         cluster, rng = self.cluster, self._rng
-        cluster.demand("a", 8)
-        cluster.demand("b", 8)
-        cluster.demand("c", 8, ",".join(self._names[::3]))
+        if self.has_load:
+            cluster.demand("a", 8)
+            cluster.demand("b", 8)
+            cluster.demand("c", 8, ",".join(self._names[::3]))
         cluster.run(rng.choice([1, 8]))
         if self._is_slow:
             links = cluster.world.network
@@ -241,12 +243,12 @@ class Schedule:
 
 
 def _outcome(kind, seed):
-    schedule = kind(seed)
+    began_s, schedule = time.process_time(), kind(seed)
     try:
         schedule.run()
     except Exception:
-        return seed, traceback.format_exc(limit=-2), 0, 0
-    return seed, None, schedule.invariants.steps, schedule.mended_in
+        return seed, traceback.format_exc(limit=-2), 0, 0, time.process_time() - began_s
+    return seed, None, schedule.invariants.steps, schedule.mended_in, time.process_time() - began_s
 
 
 def main(kind, description, module):
@@ -258,10 +260,12 @@ def main(kind, description, module):
     if options.count == 1:
         kind(options.first, print).run()
         return
-    began, failed, steps, slowest = time.monotonic(), 0, 0, (0, 0)
+    began, failed, steps, slowest, cpu_s = time.monotonic(), 0, 0, (0, 0), 0.0
     with multiprocessing.Pool(options.jobs) as pool:
         seeds = range(options.first, options.first + options.count)
-        for seed, failure, checked, mended_in in pool.imap(partial(_outcome, kind), seeds, 10):
+        outcomes = pool.imap(partial(_outcome, kind), seeds, 10)
+        for seed, failure, checked, mended_in, used_s in outcomes:
+            cpu_s += used_s
             steps, slowest = steps + checked, max(slowest, (mended_in, seed))
             if failure:
                 failed += 1
@@ -269,7 +273,7 @@ def main(kind, description, module):
     print(
         f"{failed} of {options.count:,} schedules failed; {steps:,} steps checked; the slowest, "
         f"{slowest[1]}, was one tree {slowest[0]:.1f} periods after its faults; "
-        f"{time.monotonic() - began:.0f} s"
+        f"{time.monotonic() - began:.0f} s, and {cpu_s / options.count:.2f} s of CPU for each"
     )
     sys.exit(bool(failed))
 

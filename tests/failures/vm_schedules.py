@@ -4,12 +4,14 @@
     python -m tests.failures.vm_schedules 1 --first 42   # replays one, and tells its story
 
 No guest ever runs twice, or from an outdated memory. Once the faults stop, every VM is listed as it
-truly is, none has stopped without cause, and all can be destroyed without a trace.
+truly is, none has stopped without cause, and all can be destroyed without a trace. Members are
+retired too, and in the end every VM's record is on the three members that it names.
 """
 
 from rackbank.common.rpc import ErrorReply
 from rackbank.scheduling import local_requests
-from tests.failures.schedules import Schedule, main
+from tests.failures.retiring_schedules import RetiringSchedule
+from tests.failures.schedules import main
 from tests.scheduling.cluster import JOBS_ON
 from tests.vms.cluster import ROOT, VmCluster, on
 
@@ -17,9 +19,7 @@ NAMES = "uvw"
 VERBS = ["migrate"] * 5 + ["suspend", "resume", "resume", "pause", "unpause", "start", "create"]
 
 
-class VmSchedule(Schedule):
-    slow_rate = None
-    wipes_max = 1
+class VmSchedule(RetiringSchedule):
     policy_end = JOBS_ON
 
     def build(self, layout, **options):
@@ -28,7 +28,7 @@ class VmSchedule(Schedule):
 
     def faults(self):
         vms = [self.command] * 8 + [self.disrupt_a_command] * 10 + [self.race] * 2
-        return [*super().faults(), *vms, self.end, self.crash, self.force, self.linger, self.linger]
+        return [*super().faults(), *vms, self.end, self.crash, self.force]
 
     def run(self):
         for name in NAMES:
@@ -89,8 +89,7 @@ class VmSchedule(Schedule):
 
     def crash(self, name):
         self._harm(name)
-        self.cluster.schedulers.crash(name)
-        return f"{name} with its VMs"
+        return super().crash(name)
 
     def wipe(self, name):
         if self._wipes < self.wipes_max:
@@ -102,13 +101,31 @@ class VmSchedule(Schedule):
         guests = self.cluster.monitors.guests.values()
         self.harmed |= {each.vm.name for each in guests if each.host.name == node}
 
-    def linger(self, _):
-        self.cluster.sleep(self._rng.uniform(5, 15))
+    def before_retiring(self, name):
+        self.cluster.seconds_until(self._is_replicated)
+        self._harm(name)
+        self.has_lost_a_node = True
+
+    def _is_replicated(self):
+        """Whether the latest record of every VM names three replicas, and all of them have it."""
+        disks = {name: post.disk.vms for name, post in self.cluster.scheduler_hosts.items()}
+        stored = (each.vm for vms in disks.values() for each in vms.values())
+        latest = {vm.id: vm for vm in sorted(stored, key=lambda vm: vm.version)}
+        return all(
+            len(vm.replicas) == 3
+            and not (vm.target or vm.operation)
+            and all(
+                vm.id in disks[n] and disks[n][vm.id].vm.version == vm.version for n in vm.replicas
+            )
+            for vm in latest.values()
+            if vm.state != "destroyed"
+        )
 
     def _check_whole(self):
         cluster, monitors = self.cluster, self.cluster.monitors
-        self.mended_in = cluster.periods_until(cluster.is_one_tree)
-        cluster.sleep(60)
+        self._settle()
+        self._replace_machines()
+        self._settle()
         listed = cluster.request(local_requests.ListVms())["vms"]
         for vm in listed:
             self._tell(vm)
@@ -124,9 +141,23 @@ class VmSchedule(Schedule):
             if vm["state"] == "suspended":
                 assert cluster.do("resume", vm["id"])["state"] == "running"
             cluster.do("destroy", vm["id"])
-        cluster.sleep(45)
-        assert [*monitors.guests, *cluster.vm_leases(), *cluster.vms()] == []
-        assert self.has_lost_a_node or not cluster.leftovers(), cluster.leftovers()
+        cluster.seconds_until(lambda: not (monitors.guests or cluster.vm_leases()), 45)
+        cluster.seconds_until(lambda: self.has_lost_a_node or not cluster.leftovers(), 45)
+        assert not cluster.vms()
+
+    def _settle(self):
+        """Waits until no command is under way, and the records have stood still for a while."""
+        servers = [post.scheduler.vms for post in self.cluster.scheduler_hosts.values()]
+        quiet_s, deadline = 0, self.cluster.now + 120
+        while quiet_s < 4:
+            assert self.cluster.now < deadline, "the VMs never come to rest"
+            self.cluster.sleep(1)
+            is_busy = any(
+                each.instances.busy
+                or any(o.reply is None for o in each._for_users._by_token.values())
+                for each in servers
+            )
+            quiet_s = 0 if is_busy or not self._is_replicated() else quiet_s + 1
 
 
 if __name__ == "__main__":

@@ -1,0 +1,200 @@
+"""A review of who stores whose hours, which has missing copies made again.
+
+A running node sends its own hours to its replica (`replication.py`). A review sees to the rest: it
+moves that replica to another rack and off members that are leaving, keeps two copies of the hours
+of nodes that are gone, and records which nodes those were, so that lost hours show as gaps. The
+root reviews now and then, and `drain` and `members forget` have a member do it at once. Reviews may
+overlap, since copying a row twice changes nothing.
+"""
+
+import json
+import time
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import trio
+
+from rackbank.agents.history import queries
+from rackbank.agents.history.hours import HOURS_KEPT, REPLICATED_NODES_MAX
+from rackbank.agents.history.replication import CallPeer
+from rackbank.agents.logs import log
+from rackbank.common.aliases import Json
+from rackbank.hierarchy.rpc import CALL_TIMEOUT_S
+from rackbank.hierarchy.wire.requests import GONE, NodeQuery, NodeReply
+
+COPIES_OF_GONE = 2
+RETIRED_LIST_COPIES = 16
+CALLS_AT_ONCE = 8
+
+
+class _Copy(NamedTuple):
+    """One member's rows of one volume. `revisions` is their sum."""
+
+    rows: int
+    revisions: int
+    first: int
+    last: int
+    is_own: bool
+
+
+@dataclass(eq=False)
+class HoursReview:
+    """One review. `_gone` names the listed members that aren't expected back."""
+
+    _call: CallPeer
+    _members: dict[str, Json]
+    """By name, as `status` lists them."""
+    _gone: Collection[str]
+
+    def __post_init__(self) -> None:
+        self._holdings: dict[str, Json] = {}
+        """By the name of each member that has answered. Those of release 0.5 don't."""
+        self._copies: defaultdict[tuple[str, str], dict[str, _Copy]] = defaultdict(dict)
+        """By node and volume, and then by member."""
+        self._staying: dict[str, int] = {}
+        """The members that have answered and aren't drained, with how many rows each stores."""
+        self._limiter = trio.CapacityLimiter(CALLS_AT_ONCE)
+        self._now = int(time.time())
+        self._since = self._now - HOURS_KEPT * 3600
+
+    async def run(self, forgotten: Collection[str] = ()) -> Json:
+        """Returns which of `forgotten` have hours stored, and which nodes among them have none."""
+        members = self._members
+        alive = [name for name, each in members.items() if each["state"] not in GONE]
+        async with trio.open_nursery() as nursery:
+            for name in alive:
+                nursery.start_soon(self._take_stock, name)
+        async with trio.open_nursery() as nursery:
+            self._record_retired(nursery, forgotten)
+            for (node, volume), copies in self._copies.items():
+                nursery.start_soon(self._keep_volume, node, volume, copies)
+        async with trio.open_nursery() as nursery:
+            self._place_replicas(nursery)
+        stored = {node for node, _ in self._copies}
+        nodes = (n for n in forgotten if n in members and not members[n]["manager_only"])
+        lost = [name for name in nodes if name not in stored]
+        unasked = [name for name in alive if name not in self._holdings]
+        return {"stored": sorted(stored.intersection(forgotten)), "lost": lost, "unasked": unasked}
+
+    async def _ask(self, name: str, query: queries.HistoryQuery) -> Json | None:
+        async with self._limiter:
+            request = NodeQuery(**queries.encode_query(query))
+            reply = await self._call(self._members[name]["address"], request, CALL_TIMEOUT_S)
+        return json.loads(reply.json) if isinstance(reply, NodeReply) else None
+
+    async def _take_stock(self, name: str) -> None:
+        if found := await self._ask(name, queries.GetHoldings(self._since)):
+            self._holdings[name] = found
+            for node, volume, *facts in found["volumes"]:
+                self._copies[node, volume][name] = _Copy(*facts)
+            if not self._members[name]["drained"]:
+                self._staying[name] = sum(each[2] for each in found["volumes"])
+
+    def _place_replicas(self, nursery: trio.Nursery) -> None:
+        """Gives each running node a replica that stays, in another rack if one has room."""
+        members, holdings = self._members, self._holdings
+        named = {each["address"]: n for n, each in members.items() if each["state"] not in GONE}
+        replicas = {n: named.get(h["replica"]) for n, h in sorted(holdings.items()) if h["is_node"]}
+        load = Counter(replicas.values())
+        with_room: defaultdict[str, list[str]] = defaultdict(list)
+        for name in sorted(each for each in self._staying if load[each] < REPLICATED_NODES_MAX):
+            with_room[members[name]["location"]].append(name)
+        for node, replica in replicas.items():
+            rack, holder = members[node]["location"], members.get(replica or "")
+            copies = self._copies.get((node, holdings[node]["volume"]), {})
+            has_copy = replica in copies or replica not in holdings
+            is_kept = holder is not None and not holder["drained"] and has_copy
+            if is_kept and holder and holder["location"] != rack:
+                continue
+            racks = [each for each, names in with_room.items() if names and each != rack]
+            roomiest = max(racks, key=lambda each: len(with_room[each]), default=rack)
+            able = [name for name in with_room[roomiest] if name != node]
+            if is_kept and not racks:
+                continue
+            peers = sorted(able, key=load.__getitem__)[:1]
+            for name in peers:
+                load[name] += 1
+                if load[name] >= REPLICATED_NODES_MAX:
+                    with_room[roomiest].remove(name)
+            move = queries.MoveReplica([members[name]["address"] for name in peers])
+            nursery.start_soon(self._ask, node, move)
+
+    async def _keep_volume(self, node: str, volume: str, copies: dict[str, _Copy]) -> None:
+        owner = next((name for name, copy in copies.items() if copy.is_own), None)
+        listed = self._members.get(node)
+        if owner:
+            is_current = self._holdings[owner]["volume"] == volume
+            lacks_rows = any(copy.rows > copies[owner].rows for copy in copies.values())
+            targets = [owner] if lacks_rows and not is_current else []
+            await self._drop_spares(owner, volume, copies)
+        elif node in self._holdings and self._holdings[node]["is_node"]:
+            targets = [node]  # It has lost its file.
+        elif listed and listed["state"] not in GONE and node not in self._holdings:
+            targets = []
+        else:
+            is_expected = listed and listed["state"] in GONE and node not in self._gone
+            targets = self._keepers(copies, 1 if is_expected else COPIES_OF_GONE)
+        sources = {copy[:2]: name for name, copy in copies.items()}
+        for target in targets:
+            for content, source in sources.items():
+                if target not in copies or copies[target][:2] != content:
+                    await self._copy(node, volume, source, target)
+
+    def _keepers(self, copies: dict[str, _Copy], count: int) -> list[str]:
+        """Those who have a volume and stay; and if they are too few, more in other racks."""
+        members, rows = self._members, self._staying
+        keepers = [name for name in copies if name in rows]
+        while len(keepers) < min(count, len(rows)):
+            racks = {members[name]["location"] for name in keepers}
+            others = (name for name in rows if name not in keepers)
+            best = min(others, key=lambda n: (members[n]["location"] in racks, rows[n], n))
+            rows[best] += max(copy.rows for copy in copies.values())
+            keepers.append(best)
+        return keepers
+
+    async def _copy(self, node: str, volume: str, source: str, target: str) -> None:
+        page: Json | None = {"next": 0}
+        while page and "next" in page:
+            address = self._members[source]["address"]
+            page = await self._ask(target, queries.FetchHours(node, volume, address, page["next"]))
+        if page:
+            log.info("hours_copied_again", node=node, to=target)
+
+    async def _drop_spares(self, owner: str, volume: str, copies: dict[str, _Copy]) -> None:
+        """Drops the copies that were made while a node was away, once its replica has as much."""
+        address = self._holdings[owner]["replica"]
+        replica = next((n for n in copies if self._members[n]["address"] == address), None)
+        if replica is None or replica not in self._staying:
+            return
+        kept = copies[replica]
+        for name, copy in copies.items():
+            is_covered = copy.rows <= kept.rows and copy.revisions <= kept.revisions
+            if is_covered and name != replica and not copy.is_own:
+                await self._ask(name, queries.DropHours(volume))
+
+    def _record_retired(self, nursery: trio.Nursery, forgotten: Collection[str]) -> None:
+        """Spreads the list of nodes that are gone, each with the span in which it may have run."""
+        retired: dict[str, list[int]] = {}
+        for each in self._holdings.values():
+            queries.widen_spans(retired, each["retired"])
+        stored: dict[str, list[int]] = {}
+        for (node, _), copies in self._copies.items():
+            for copy in copies.values():
+                queries.widen_spans(stored, {node: [copy.first, copy.last]})
+        listed = (name for name in self._gone if not self._members[name]["manager_only"])
+        for node in {*listed, *(stored.keys() - self._members.keys())}:
+            first, last = stored.get(node, (0, 0))
+            end = self._now if node in self._members else min(self._now, last + 3600)
+            if node in forgotten or node not in retired or retired[node][1] < last:
+                queries.widen_spans(retired, {node: [first, end]})
+        retired = queries.latest_spans(retired, self._since)
+        keepers = sorted(self._staying, key=lambda n: zlib.crc32(n.encode()))[:RETIRED_LIST_COPIES]
+        for name, each in self._holdings.items():
+            frees = [n for n in each["wards"] if n in self._gone or n not in self._members]
+            if frees or (name in keepers and retired != each["retired"]):
+                nursery.start_soon(
+                    self._ask, name, queries.NoteRetired(retired, frees, self._since)
+                )
