@@ -102,7 +102,8 @@ def _review_replicas(
     try:
         return ask_about_jobs(folder, "ReviewMembers", names=[*names], forget=forget)
     except Failure as error:
-        if str(error) != JOBS_ARE_OFF:
+        # An agent of release 0.5 can't move replicas, and says to upgrade it.
+        if str(error) != JOBS_ARE_OFF and not str(error).endswith("upgrade it"):
             warnings.append(f"the replicas of jobs and VMs couldn't be checked: {error}")
         return {}
 

@@ -31,8 +31,8 @@ class JobEntry:
     permitted_at: float = -math.inf
     is_cancelled: bool = False
     """Whether a replica has cancelled the job provisionally."""
-    is_expiring: bool = False
-    """Whether a replica has dropped the job for want of room."""
+    dropped_by: tuple[str, ...] = ()
+    """The replicas that have dropped the job for want of room."""
 
 
 class JobDirectory:
@@ -52,7 +52,8 @@ class JobDirectory:
             self._record(replica, summary)
         for job in self.sync.apply(replica, sync.serial, ids, sync.dropped, whole=sync.whole):
             del (entry := self.entries[job]).copies[replica]
-            entry.is_expiring |= not sync.whole and replica in entry.summary.replicas
+            if not sync.whole and entry.summary.progress.is_final:
+                entry.dropped_by += (replica,) * (replica in entry.summary.replicas)
             self.to_review[job] = None
             if not entry.copies:
                 self._count_unfinished(self.entries.pop(job).summary, -1)
@@ -102,6 +103,7 @@ class JobDirectory:
             self._count_unfinished(summary, 1)
         if entry.copies.get(replica, False) != summary.copy:
             entry.copies[replica], self.to_review[summary.id] = summary.copy, None
+            entry.dropped_by = tuple(name for name in entry.dropped_by if name != replica)
         known, is_master = entry.summary, summary.progress.master == replica
         entry.is_cancelled |= _is_provisional(summary) and summary.progress.state == "cancelled"
         if _supersedes(summary, known, is_master=is_master):

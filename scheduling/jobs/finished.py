@@ -15,6 +15,8 @@ from rackbank.scheduling.rpc import Call, SchedulerRpc
 
 FAILED_LIFETIMES = 4
 """A failed job is kept this many times as long as another, since its output says what to mend."""
+LATEST_SPARED_S = 3600.0
+"""For this long a user's latest job goes last, since they may not have read its output yet."""
 COPIES_AT_ONCE = 4
 FETCH_TIMEOUT_HEARTBEATS = 10.0
 
@@ -45,15 +47,21 @@ def least_missed(jobs: Collection[KeptJob], wall_s: float) -> Iterator[str]:
         lacks_bytes = sum(each.length for each in left) > limits.FINISHED_BYTES_MAX
         if not lacks_bytes and len(left) <= limits.FINISHED_JOBS_MAX:
             return
-        held, worst = Counter[int](), dict[int, tuple[float, int]]()
+        held, worst = Counter[int](), dict[int, tuple[bool, float, int]]()
+        latest = {each.uid: each for each in sorted(left, key=lambda each: each.finished_at)}
         for index, each in enumerate(left):
             size = each.length if lacks_bytes else 1
             age_s = 1 + max(0.0, wall_s - each.finished_at)
-            cost = size * age_s / (FAILED_LIFETIMES if each.has_failed else 1), -index
+            is_spared = each is latest[each.uid] and age_s < LATEST_SPARED_S
+            cost = (
+                not is_spared,
+                size * age_s / (FAILED_LIFETIMES if each.has_failed else 1),
+                -index,
+            )
             held[each.uid] += size
             worst[each.uid] = max(cost, worst.get(each.uid, cost))
-        heaviest = max(held, key=lambda uid: (held[uid], worst[uid]))
-        yield left.pop(-worst[heaviest][1]).id
+        heaviest = max(held, key=lambda uid: (worst[uid][0], held[uid], worst[uid]))
+        yield left.pop(-worst[heaviest][2]).id
 
 
 @dataclass(eq=False)

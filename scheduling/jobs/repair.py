@@ -43,7 +43,7 @@ class JobRepair:
             self._changes, self._backoffs = self._departures.changes, {}
         if self._reviews != self._departures.reviews:
             self._reviews = self._departures.reviews
-            due.update(dict.fromkeys(entries))
+            due.update(dict.fromkeys(entries if len(self._departures.pool.nodes) > 1 else ()))
         for _ in range(min(len(due), REVIEWED_PER_TICK)):
             job, _ = due.popitem(last=False)
             if job in entries and self._review(entries[job]):
@@ -173,7 +173,7 @@ class JobRepair:
                 for name in names
                 if departures.is_up(name) and entry.copies.get(name, True) is not None
                 if name not in good or copies[name].serial < serial
-                if name in copies or not entry.is_expiring
+                if name not in entry.dropped_by
             ]
         if due:
             at = {n: departures.address(n) if n in copies or n in due else "" for n in names}

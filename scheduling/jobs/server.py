@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from rackbank.common.rpc import Coroutine, ErrorReply, HandlerTable
 from rackbank.hierarchy.wire.requests import Done
+from rackbank.scheduling import limits
 from rackbank.scheduling.directory_sync import SyncSender
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.events import EraseJob, SaveJob, StoredJob
@@ -318,6 +319,9 @@ class JobServer:
         self._send_sync(replica.summary())
 
     def _make_room(self) -> None:
+        size = sum(each.committed for each in self.finished.values())
+        if len(self.finished) <= limits.FINISHED_JOBS_MAX and size <= limits.FINISHED_BYTES_MAX:
+            return
         for job in [*least_missed(self._kept(), self._clock.wall_s)]:
             self._erase(self.finished[job])
 

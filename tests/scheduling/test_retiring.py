@@ -281,6 +281,8 @@ def test_what_goes_at_a_limit_is_the_heaviest_users_and_the_least_telling(monkey
     assert [*least_missed([rare, failed, *sweep], 100)] == ["sweep0", "sweep1"]
     large = [KeptJob(f"large{n}", 2, 600, 90 + n, False) for n in range(2)]
     assert [*least_missed([rare, sweep[0], *large], 100)] == ["large0"]
+    fresh = KeptJob("fresh", 3, 995, 9999, False)
+    assert [*least_missed([rare, fresh], 10_000)] == ["rare"]
 
 
 def test_a_flapping_node_pushes_out_only_its_own_events():
