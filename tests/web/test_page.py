@@ -1,140 +1,227 @@
-"""The page, in headless Chromium. Set PAGE_PICTURES to a folder to see what each test saw."""
+"""What each view of the page shows, in headless Chromium."""
 
-import os
-from pathlib import Path
+import re
+from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import expect
 
-from rackbank.clients import Failure
-from tests.simulated import settled
-from tests.web.browser import VIEWPORT, chromium
-from tests.web.harness import ODD, LargeCluster, SimulatedAgent, add_samples, running, service_for
+from tests.scheduling.cluster import need
+from tests.simulated import racks, settled
+from tests.web.browser import DESKTOP, fact, names, show
+from tests.web.campus import ANA, Campus, serving
+from tests.web.harness import ODD, LargeCluster, SimulatedAgent
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("chromium")]
-expect.set_options(timeout=30_000)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
+def view(page, name):
+    page.get_by_role("navigation", name="Views").get_by_role("link", name=name).click()
 
 
-@pytest.fixture
-def page(browser, request):
-    """No script may fail, break the content security policy, or ask another host for anything."""
-    faults, urls = [], []
-    with browser.new_context(viewport=VIEWPORT) as context:
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
-        page.on("request", lambda each: urls.append(each.url))
-        yield page
-        if folder := os.environ.get("PAGE_PICTURES"):
-            page.screenshot(path=Path(folder, f"{request.node.name}.png"), full_page=True)
-    assert not faults
-    assert {url.split("/")[2].rpartition("@")[2].split(":")[0] for url in urls} == {"127.0.0.1"}
+def test_the_first_screen_names_who_is_short_capped_and_hogging(page, campus):
+    show(page, campus.server)
+    expect(page.locator(".troubles h2")).to_have_text(
+        ["2 short of their due", "1 held by a cap", "1 hogging"]
+    )
+    assert sorted(page.locator("#short li a").all_inner_texts()) == ["bio/ana", "bio/di"]
+    expect(page.locator("#capped li")).to_have_text(re.compile("chem/cy3[78]%of demand"))
+    expect(page.locator("#hogging li a")).to_have_text(["bio/bo"])
+    expect(fact(page, "Members")).to_have_text("71 dead")
+
+    page.locator("#capped h2 a").click()
+    expect(names(page, "classes")).to_have_text(["chem/cy"])
 
 
-def crowded(second="/r2"):
-    """Class c is due a tenth, and runs on one node of sixteen."""
-    cluster = settled({"/r1": "r1n[1-8]", second: "r2n[1-8]"})
+def test_a_thousand_tenants_are_counted_sorted_and_paged(page):
+    """Each is due a thousandth of the cluster, and the 700 that crowd one node are short."""
+    policy = '[classes."{user}"]\n'
+    cluster = settled(racks(1, 4), policy=policy, cpus=4, encrypted=False)
+    for number in range(1000):
+        cluster.demand(f"u{number}", 1, "r1n1" if number < 700 else f"r1n{2 + number % 3}")
+    cluster.run(8)
+    with serving(SimulatedAgent(cluster, "r1n1")) as server:
+        show(page, server)
+        expect(page.locator("#short h2")).to_have_text("700 short of their due")
+        expect(page.locator("#hogging h2")).to_have_text("300 hogging")
+        expect(page.locator("#short li")).to_have_count(5)
+        expect(page.locator("#short li").last).to_be_in_viewport()
+        expect(page.locator(".pager span")).to_have_text("1 to 50 of 1,000")
+
+        page.get_by_role("link", name="Class", exact=True).click()
+        expect(names(page, "classes")).to_have_text([f"u{n}" for n in range(50)])
+        page.get_by_role("link", name="Next").click()
+        expect(names(page, "classes").first).to_have_text("u50")
+        page.get_by_role("link", name="Class", exact=True).click()
+        expect(names(page, "classes").first).to_have_text("u999")
+
+
+@pytest.mark.parametrize("choices", ["", "view=users"])
+def test_every_column_sorts_both_ways(page, campus, choices):
+    show(page, campus.server, choices)
+    for column, heading in enumerate(page.locator("thead th").all(), 1):
+        for direction in ("descending", "ascending")[:: 1 if is_figure(heading) else -1]:
+            heading.locator("a").evaluate("link => link.click()")
+            expect(heading).to_have_attribute("aria-sort", direction)
+            expect(page.locator("main")).to_have_attribute("aria-busy", "false")
+            texts = page.locator(f"tbody tr > :nth-child({column})").all_text_contents()
+            if heading.text_content() not in ("State", "Memory"):
+                values = [number_in(t) if is_figure(heading) else t for t in texts if t]
+                assert values == sorted(values, reverse=direction == "descending"), texts
+
+
+def is_figure(heading):
+    return "figure" in heading.get_attribute("class")
+
+
+def number_in(text):
+    return float(re.search(r"[\d.]+", text.replace(",", ""))[0])
+
+
+def test_a_user_has_a_view_of_their_own(page, campus):
+    show(page, campus.server, "view=users")
+    page.get_by_role("link", name="ana", exact=True).click()
+    expect(page.locator("h1")).to_have_text("ana")
+    expect(page.locator(".title .badge")).to_have_text("short")
+    expect(page.locator(".why")).to_contain_text("bio/ana")
+    expect(fact(page, "Past use")).to_have_text(re.compile(r"×1\.\d+ its share"))
+    expect(fact(page, "Memory")).to_have_text("2G")
+    expect(fact(page, "Memory limit")).to_have_text("25% on each node")
+    expect(names(page, "nodes")).to_have_text(["r2n1"])
+    expect(names(page, "commands")).to_have_text(["python3"])
+    expect(names(page, "jobs")).to_have_text(["sleep"])
+    expect(names(page, "vms")).to_have_text(["notebook"])
+
+    # The past has three stretches of work: just now, five hours ago, and three days ago.
+    for span, stretches in {"Hour": 1, "Day": 2, "Week": 3}.items():
+        page.get_by_role("link", name=span).click()
+        expect(page.locator("#history .note")).to_contain_text(f"in the last {span.lower()}")
+        for line in ("usage", "due"):
+            assert page.locator(f"path.{line}").get_attribute("d").count("M") == stretches
+
+
+def test_a_namespace_a_cap_a_parent_and_an_idle_user(page, campus):
+    show(page, campus.server, "namespace=team-web")
+    expect(fact(page, "Usage")).to_have_text(re.compile(r"[67](\.\d+)? CPUs"))
+    expect(names(page, "nodes")).to_have_count(7)
+
+    show(page, campus.server, "user=eve")
+    expect(fact(page, "Cap")).to_have_text("1 CPU, over 7 d")
+    expect(fact(page, "Left of the cap")).to_have_text("168 CPU-hours")
+
+    page.get_by_role("link", name="chem/eve").first.click()
+    page.locator(".trail").get_by_role("link", name="chem").click()
+    expect(names(page, "classes")).to_have_text(["chem/cy", "chem/eve"])
+
+    show(page, campus.server, "filter=zoe")
+    page.get_by_role("link", name="user zoe").click()
+    expect(page.locator(".title .badge")).to_have_text("idle")
+
+    show(page, campus.server, "class=nothing")
+    expect(page.locator("main")).to_contain_text("There is no class")
+
+
+def test_jobs_show_progress_why_they_wait_and_which_tasks_failed(page, campus):
+    show(page, campus.server, "view=jobs")
+    expect(page.locator("tbody .state")).to_have_text(["running", "failed"])
+    page.get_by_role("link", name="Failed").first.click()
+    expect(names(page, "jobs")).to_have_count(1)
+    page.get_by_role("link", name="sleep").click()
+    expect(page.locator("#progress .gauge")).to_have_text("8 of 8")
+    expect(page.locator("#progress .badge")).to_have_text(
+        ["6 succeeded", "2 failed", "0 running", "0 waiting"]
+    )
+    expect(page.locator("#failures li")).to_have_text(["2", "5"])
+    expect(page.locator("#failures .why")).to_contain_text("exited with 1")
+
+    show(page, campus.server, f"job={campus.waiting_job}")
+    expect(page.locator(".why")).to_contain_text("Why it waits: the cluster is full")
+    assert "86400" not in page.content(), "a job's arguments are its owner's"
+
+    page.get_by_role("link", name="ci", exact=True).click()
+    expect(page.locator(".title .badge")).to_have_text("ok")
+    expect(page.locator(".why")).not_to_contain_text("idle")
+
+
+def test_leases_and_vms_have_lists_and_details(page, campus):
+    show(page, campus.server, "view=leases")
+    names(page, "leases").get_by_role("link").click()
+    expect(page.locator("#progress .gauge")).to_have_text("2 of 2")
+    expect(fact(page, "Memory")).to_have_text("2G")
+
+    view(page, "VMs")
+    page.get_by_role("link", name="notebook").click()
+    expect(page.locator(".title .badge")).to_have_text("running")
+    expect(fact(page, "Class")).to_have_text("bio/ana")
+    assert "/disk" not in page.content(), "a VM's paths are its owner's"
+
+
+def test_a_small_cluster_without_jobs_has_charts_and_takes_a_token(page, tmp_path):
+    cluster = settled(racks(1, 2))
     cluster.demand("a", 8)
-    cluster.demand("b", 8)
-    cluster.demand("c", 8, "r2n1")
-    cluster.run(20)
-    return SimulatedAgent(cluster, "r1n2")
+    cluster.run(4)
+    (tmp_path / "token").write_text("0123456789abcdef\n")
+    with serving(SimulatedAgent(cluster, "r1n2"), tmp_path / "token") as server:
+        page.goto(server.url.replace("//", "//anyone:0123456789abcdef@"))
+        expect(page.locator("#charts h3")).to_have_text(["a", "b", "c"])
+        expect(page.locator("figcaption").first).to_contain_text("usage 16, target 16")
+        view(page, "Jobs")
+        expect(page.locator("#jobs")).to_contain_text("Jobs are off")
 
 
-def serving(source, token_file=None, samples=3):
-    service, access = service_for(source, token_file)
-    add_samples(service, source, samples)
-    return running(service, access)
-
-
-def test_it_shows_the_cluster_and_follows_a_class_down_to_a_node(page):
-    source = crowded()
-    why = source.answer("Explain", service_class="c")
-    with serving(source) as server:
-        page.goto(server.url)
-        expect(page.locator("#classes tbody button")).to_have_text(["a", "b", "c"])
-        expect(page.locator("article .why").last).to_have_text(why["text"].replace("`", ""))
-        assert page.locator("article path.usage").first.get_attribute("d").count("L") >= 2
-        expect(page.locator(".tile b")).to_have_text(["100%", "100%"])
-        expect(page.locator("#tree .line").first).to_contain_text(source.cluster.manager("/"))
-        expect(page.locator("#events li").first).to_be_visible()
-
-        page.get_by_role("button", name="c", exact=True).click()
-        expect(page.locator("article h3")).to_have_text(["c", "a", "b"])
-        expect(page.locator(".tile b").first).to_have_text("0%")
-        page.locator(".tile").last.click()
-        expect(page.locator(".tile")).to_have_count(8)
-        expect(page.locator(".tile.hot span")).to_have_text(["r2n1"])
-        page.locator("#back").click()
-        expect(page.locator(".tile span")).to_have_text(["r1", "r2"])
+def test_the_map_follows_a_class_down_to_a_node(page, campus):
+    show(page, campus.server, "class=bio/ana")
+    page.get_by_role("link", name="On the map").click()
+    expect(page.locator(".tile b")).to_have_text(["0%", re.compile(r"1\d%")])
+    expect(page.locator("#managers .line").first).to_contain_text(campus.cluster.manager("/"))
+    page.locator(".tile").last.click()
+    expect(page.locator(".tile b")).to_have_text([re.compile(r"[345]\d%"), "0%", "0%"])
+    page.get_by_role("link", name="All racks").click()
+    expect(page.locator(".tile bdi")).to_have_text(["r1", "r2"])
 
 
 def test_names_stay_text(page):
-    source = crowded(f"/{ODD}")
-    answer, author = source.answer, '<script>ran=1</script>\n"=1+1'
-    event = {"time": 1e9, "kind": "<b>", "subject": "", "by": author, "text": "<i>Policy 2</i>"}
-    source.answer = lambda request, **fields: answer(request, **fields) | {"events": [event]}
+    source = Campus({"/r1": "r1n[1-3]", f"/{ODD}": "r2n[1-2]"})
+    source.command, user = ODD, "<img src=x onerror=ran=1>&amp;#"
+    job = source.cluster.submit(need("bio"), user=ANA)
+    answer = source.answer
+
+    def with_odd_names(request, **fields):
+        data = answer(request, **fields)
+        event = {"time": 1e9, "kind": "<b>", "subject": "", "by": user, "text": ODD}
+        jobs = [each | {"name": ODD, "user": user, "reason": ODD} for each in data.get("jobs", ())]
+        return data | {"events": [event], "jobs": jobs}
+
+    source.answer = with_odd_names
     with serving(source) as server:
-        page.goto(server.url + "#class=%3Cscript%3E")
-        expect(page.locator(".tile span", has_text="script")).to_have_text(ODD)
-        expect(page.locator("#tree b", has_text="script")).to_have_text(ODD)
-        expect(page.locator("#events .text")).to_have_text(f"<i>Policy 2</i> ({author})")
-        page.locator(".tile", has_text="script").click()
-        expect(page.locator(".domain")).to_have_text(f"/{ODD}")
-        assert page.locator("main script, main img").count() == 0
+        for choices, place, text in [
+            ({"view": "jobs", "filter": "<script>"}, "#jobs tbody th", ODD),
+            ({"job": job}, "h1", ODD),
+            ({"user": user}, "h1", user),
+            ({"class": "bio/ana"}, "#commands tbody th", ODD),
+            ({"view": "users"}, "tbody .long", ODD),
+            ({"view": "events"}, "tbody .long", ODD),
+            ({"rack": f"/{ODD}"}, "h1", f"/{ODD}"),
+            ({"class": ODD}, "h1", ODD),
+            ({"view": "__proto__", "sort": "(", "page": "-1", "filter": "[\\"}, "h1", "Overview"),
+        ]:
+            show(page, server, urlencode(choices))
+            expect(page.locator(place).first).to_have_text(text)
+            assert page.locator("main script, main img").count() == 0
         assert page.evaluate("window.ran") is None
 
 
-def test_it_says_when_its_figures_are_stale_and_why(page):
-    source = crowded()
-    with serving(source) as server:
-        page.goto(server.url)
-        expect(page.locator("#freshness")).to_contain_text("Live")
-        source.error = Failure("the tree has no root")
-        expect(page.get_by_role("alert")).to_contain_text("stale: the tree has no root")
-        source.error = None
-        expect(page.get_by_role("alert")).to_be_hidden()
-        server.stop()
-        expect(page.get_by_role("alert")).to_contain_text("the agent doesn't answer")
-        expect(page.locator("#classes.stale .age")).to_contain_text("s old")
-        expect(page.locator("#classes tbody tr")).to_have_count(3)
-
-
-def test_a_browser_gives_the_token_as_a_password(page, tmp_path):
-    (tmp_path / "token").write_text("0123456789abcdef\n")
-    with serving(crowded(), tmp_path / "token") as server:
-        page.goto(server.url.replace("//", "//anyone:0123456789abcdef@"))
-        expect(page.locator("#classes tbody tr")).to_have_count(3)
-
-
-def test_it_stays_small_and_legible_at_ten_thousand_nodes(page):
-    with serving(LargeCluster(), samples=900) as server:
-        page.goto(server.url)
-        expect(page.locator("#summary")).to_contain_text("alive9,960dead40")
+def test_it_stays_small_at_ten_thousand_nodes(page):
+    with serving(LargeCluster()) as server:
+        show(page, server, "view=nodes")
         expect(page.locator(".tile")).to_have_count(250)
-        expect(page.locator(".tile.silent")).to_have_count(1)
-        expect(page.locator("#classes tbody tr")).to_have_count(320)
-        expect(page.locator("article svg")).to_have_count(6)
+        expect(page.locator(".tile.gone")).to_have_text(["r3dead"])
         assert page.locator("*").count() < 5000
         sizes = page.evaluate("performance.getEntriesByType('resource').map(e => e.transferSize)")
         assert max(sizes) < 1_000_000
-        tile, whole = (
-            page.locator(".tile").first.bounding_box(),
-            page.locator("body").bounding_box(),
-        )
-        assert min(tile["width"], tile["height"]) >= 12
-        assert whole["height"] < 1.2 * VIEWPORT["height"]
-        assert page.evaluate("document.documentElement.scrollWidth") == VIEWPORT["width"]
+        assert page.evaluate("document.documentElement.scrollWidth") == DESKTOP["width"]
 
-        row = page.locator("#tree summary").nth(2)  # The one in trouble comes first.
+        row = page.locator("#managers summary").nth(2)  # The one in trouble comes first.
         expect(row).to_contain_text("row7")
         row.click()
-        expect(page.locator("#tree summary").nth(3)).to_contain_text("r3no manager40 dead")
-        page.locator("#filter").fill("team19/job1")
-        expect(page.locator("#classes tbody tr")).to_have_count(6)
+        expect(page.locator("#managers summary").nth(3)).to_contain_text("r3no manager40 dead")

@@ -1,46 +1,76 @@
-// The share tree as a table.
+// The table of classes, which the agent filters, sorts and pages.
 
-import { amount, html, lastOf, refill, styled } from "./elements.js";
+import { chosenFrom } from "./address.js";
+import { h } from "./dom.js";
+import { feed } from "./feed.js";
+import { amount, cpuTime, percent } from "./format.js";
+import { badge, bar, link, marked, note, tabs } from "./parts.js";
+import { filterBox, filterText, listingOf, table } from "./table.js";
 
-const ROWS_MAX = 500;
+const STATES = {
+  "": "All",
+  short: "Short",
+  capped: "Capped",
+  hogging: "Hogging",
+  waiting: "Waiting",
+  ok: "OK",
+  idle: "Idle",
+};
+const ORDER = "worst";
 
-// Below its target by more than a twentieth of that, and by more than noise.
-export const isShort = (each, capacity) =>
-  each.target - each.usage > Math.max(0.05 * each.target, 0.005 * capacity);
+// The due is at the middle of each bar, so a small class is as plain to read as a large one.
+export const ofDue = (part, { state }) =>
+  h("span", { class: "gauge" }, bar([[state, part / 2]], "to-due"), h("span", {}, percent(part)));
+export const pastUse = (factor) => `×${amount(factor)}`;
 
-// The largest classes with their parents, in the tree's order. A parent is never the smaller.
-function largest(classes) {
-  const size = (each) => Math.max(each.target, each.usage);
-  const kept = new Set([...classes].sort((a, b) => size(b) - size(a)).slice(0, ROWS_MAX));
-  return classes.filter((each) => kept.has(each));
+const COLUMNS = [
+  {
+    id: "name",
+    label: "Class",
+    isText: true,
+    show: (name, row) => [link({ class: row.name }, name), otherSpelling(row)],
+  },
+  { id: "state", label: "State", isText: true, style: "state", show: (_, row) => badge(row.state) },
+  { id: "of_due", label: "Of its due", style: "gauged", show: ofDue },
+  { id: "usage", label: "Usage" },
+  { id: "due", label: "Due" },
+  { id: "demand", label: "Demand" },
+  { id: "past_use_factor", label: "Past use", show: pastUse, isOf: (_, answer) => answer.has_half_life },
+  { id: "allowance_s", label: "Cap left", show: cpuTime, isOf: (row) => row.allowance_s !== null },
+  { id: "running", label: "Running", isOf: (row) => row.running || row.waiting },
+  { id: "waiting", label: "Waiting", isOf: (row) => row.running || row.waiting },
+];
+
+// The filter also finds an owner by the name that people use, which a class's name may escape.
+const otherSpelling = ({ name, owner }) =>
+  owner && !name.includes(owner) && h("small", {}, marked(owner, filterText()));
+
+// The feed of the classes beneath a parent, or of all.
+export function classesFeed(under) {
+  const listing = { ...listingOf(COLUMNS, ORDER), q: filterText(), state: chosenFrom("state", STATES) };
+  return feed("page/classes", { under }, { everyS: 3, listing });
 }
 
-export function showClasses(section, shares, filter, selected, select) {
-  const wanted = filter.trim().toLowerCase();
-  const matching = shares.classes.filter((each) => each.name.toLowerCase().includes(wanted));
-  const shown = largest(matching);
-  const scale = Math.max(1e-9, ...shown.map((each) => Math.max(each.target, each.usage)));
-  const rows = shown.map((each) => {
-    const label = wanted ? each.name : lastOf(each.name);
-    const name = html("button", { key: each.name, title: each.name }, label);
-    name.ariaPressed = each.name === selected;
-    const bar = html("div", { className: isShort(each, shares.capacity) ? "bar short" : "bar" });
-    return html(
-      "tr",
-      { className: each.name === selected ? "selected" : "", onclick: () => select(each.name) },
-      styled(html("td", {}, name), { "--depth": wanted ? 0 : each.name.split("/").length - 1 }),
-      html("td", {}, styled(bar, { "--usage-part": each.usage / scale, "--target-part": each.target / scale })),
-      ...[each.target, each.usage, each.demand].map((cpus) => html("td", {}, amount(cpus))),
-    );
-  });
-  refill(section.querySelector("tbody"), rows);
-  const more = matching.length - shown.length;
-  const unused = (shares.templates ?? []).filter((each) => !each.instances).map((each) => each.name);
-  const advice = more
-    ? `And ${amount(more)} more; filter to find them.`
-    : shown.length
-      ? "In CPUs. Choose a class to see its charts and its racks."
-      : wanted && "No class matches.";
-  const templates = unused.length && `No instance now: ${unused.join(", ")}.`;
-  section.querySelector(".note").textContent = [advice, templates].filter(Boolean).join(" ");
+export const classTools = () => [tabs("State", "state", STATES), filterBox("Find a class or user")];
+
+export function classTable(answer) {
+  const { classes: rows, total } = answer;
+  const { sort } = listingOf(COLUMNS, ORDER);
+  const columns = COLUMNS.filter(({ id, isOf }) => !isOf || id === sort || rows.some((row) => isOf(row, answer)));
+  const name = filterText();
+  const empty = name
+    ? [
+        "No class with work matches. See ",
+        link({ user: name }, "user ", marked(name)),
+        " or ",
+        link({ namespace: name }, "namespace ", marked(name)),
+        ".",
+      ]
+    : "There are none now.";
+  const unused = answer.templates.filter((each) => !each.instances).map((each) => each.name);
+  return [
+    table({ label: "classes", columns, rows, total, keyOf: (row) => row.name, order: ORDER, empty }),
+    total > 0 && note("Amounts are CPUs. A class's due is what the policy would give it now if it wanted everything."),
+    unused.length > 0 && note(`No instance now: ${unused.join(", ")}.`),
+  ];
 }

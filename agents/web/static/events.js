@@ -1,22 +1,41 @@
 // What has happened, the latest first.
 
-import { clock, html, refill } from "./elements.js";
+import { feed } from "./feed.js";
+import { moment } from "./format.js";
+import { card, note, title } from "./parts.js";
+import { filterBox, filterText, table } from "./table.js";
 
-export function showEvents(body, { events, whole }) {
-  const today = new Date().toDateString();
-  const rows = [...events].reverse().map((event) => {
-    const date = new Date(event.time * 1000);
-    const day = date.toLocaleDateString("en-GB", { dateStyle: "medium" });
-    const when = (date.toDateString() === today ? "" : `${day}\n`) + clock(event.time);
-    const by = event.by && !event.text.includes(event.by) && html("span", { className: "by" }, ` (${event.by})`);
-    return html(
-      "li",
-      {},
-      html("time", { title: date.toString() }, when),
-      html("span", { className: "tag" }, event.kind),
-      html("span", { className: "text" }, event.text, by),
-    );
-  });
-  const note = !whole ? "The root didn't answer, so these are only this member's." : !rows.length && "None yet.";
-  refill(body, [note && html("p", { className: "note" }, note), html("ol", {}, ...rows)].filter(Boolean));
+const EVENTS_MAX = 500;
+
+const COLUMNS = [
+  { id: "time", label: "Time", style: "time", value: (event) => event.time || null, show: moment },
+  { id: "kind", label: "Kind", isText: true, style: "state" },
+  { id: "text", label: "What", isText: true, style: "long" },
+  { id: "by", label: "By", isText: true },
+];
+
+export function eventsView() {
+  const log = feed("api/v1/events", { limit: EVENTS_MAX }, { everyS: 4 });
+  const filter = filterText().toLowerCase();
+  const matches = ({ kind, text, by }) => [kind, text, by].some((each) => each?.toLowerCase().includes(filter));
+  const keyOf = ({ time, kind, text, by }) => [time, kind, text, by].join();
+  const empty = filter ? "None matches." : "None yet.";
+  return [
+    title([], "Events"),
+    card(
+      { id: "events", title: `The latest ${EVENTS_MAX}`, tools: filterBox("Find an event"), wide: true },
+      log,
+      ({ events, whole }) => [
+        !whole && note("The root didn't answer, so these are only this member's."),
+        table({
+          label: "events",
+          columns: COLUMNS,
+          rows: events.filter(matches).reverse(),
+          keyOf,
+          order: "-time",
+          empty,
+        }),
+      ],
+    ),
+  ];
 }
