@@ -98,6 +98,10 @@ def billed(by):
 
 
 def check(cleanup):
+    step("installing an agent, which observes")
+    Path("policy.toml").write_text(BY_USER)
+    init(cleanup, "--policy=policy.toml")
+    install_agent()
     step("starting Slurm")
     start_slurm()
     for user in ("ana", "bo"):
@@ -108,13 +112,10 @@ def check(cleanup):
     by_user, by_account = jobs("{user}"), jobs("{account}/{user}")
     print("   ", [(n, (c / "cpuset.cpus.effective").read_text().strip()) for n, c in by_account])
     before = cpu_settings()
-    step("before rackbank, six jobs beat two")
+    step("with no weights set, six jobs beat two")
     assert has_shares(by_user, {"ana": 0.75, "bo": 0.25}, tolerance=0.1)
 
     step("by user")
-    Path("policy.toml").write_text(BY_USER)
-    init(cleanup, "--policy=policy.toml")
-    install_agent()
     eventually(lambda: is_planned(by_user))
     rackbank("mode", "banking", OPERATOR)
     settles_at(by_user, {"ana": 0.5, "bo": 0.5})
