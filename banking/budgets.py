@@ -3,14 +3,14 @@
 Among siblings, budget = share × level, raised to `min`. The level is the one at which the siblings'
 demands just absorb their parent's budget, so what a class can't use goes to its siblings first. A
 `max` limits a class's demand and never its budget; otherwise a cap that doesn't bind would cost the
-class CPU.
+class CPU. What a class's pods request is a floor that comes before any `min`, and lifts any `max`.
 
 Once a period, the root turns these budgets into tickets (see `root`). Each node uses the same
 arithmetic, through `node_shares`, for its plain weights and floors.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from rackbank.policy.classes import TOP, Policy, ServiceClass, parent_of
 
 BUDGET_MIN = 1e-20
 """Nested shares of 0 multiply, and a ticket must stay above 0 as a 32-bit float."""
+NO_REQUESTS: Mapping[str, float] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,17 +40,22 @@ class Entitlement:
 
 
 def entitlements(
-    policy: Policy, capacity: float, demand: Mapping[str, float]
+    policy: Policy,
+    capacity: float,
+    demand: Mapping[str, float],
+    requests: Mapping[str, float] = NO_REQUESTS,
 ) -> dict[str, Entitlement]:
-    """Every class's entitlement. `demand` is by leaf, and a leaf that isn't in it is idle."""
-    wanted = capped_demand(policy, capacity, demand)
+    """Every class's entitlement. The tables are by leaf, and a leaf without `demand` is idle."""
+    requested = policy.roll_up(requests) if requests else NO_REQUESTS
+    wanted = capped_demand(policy, capacity, demand, requested)
     result = {TOP: Entitlement(math.inf, 0.0, capacity)}
     for parent in (TOP, *policy.classes):
         if children := policy.children.get(parent):
             if sum(wanted[name] for name in children) > (limit := result[parent].demand):
-                within = divide_budget(policy, parent, limit, capacity, wanted)
+                within = divide_budget(policy, parent, limit, capacity, wanted, requested)
                 wanted |= {name: each.target for name, each in within.items()}
-            result |= divide_budget(policy, parent, result[parent].budget, capacity, wanted)
+            budget = result[parent].budget
+            result |= divide_budget(policy, parent, budget, capacity, wanted, requested)
     return {name: result[name] for name in policy.classes}
 
 
@@ -64,25 +70,36 @@ def dues(policy: Policy, capacity: float, entitled: Mapping[str, Entitlement]) -
     return {name: max(due[name], entitled[name].target) for name in policy.classes}
 
 
-def capped_demand(policy: Policy, capacity: float, demand: Mapping[str, float]) -> dict[str, float]:
+def capped_demand(
+    policy: Policy,
+    capacity: float,
+    demand: Mapping[str, float],
+    requested: Mapping[str, float] = NO_REQUESTS,
+) -> dict[str, float]:
     """Every class's demand: the sum of its children's, limited to its `max` and to the capacity."""
     wanted = dict.fromkeys((TOP, *policy.classes), 0.0)
     for name, each in reversed(policy.classes.items()):
         own = demand.get(name, 0.0) if name in policy.leaves else wanted[name]
-        wanted[name] = min(own, each.cap(capacity), capacity)
+        wanted[name] = min(own, max(each.cap(capacity), requested.get(name, 0.0)), capacity)
         wanted[parent_of(name)] += wanted[name]
     return wanted
 
 
 def divide_budget(
-    policy: Policy, parent: str, budget: float, capacity: float, wanted: Mapping[str, float]
+    policy: Policy,
+    parent: str,
+    budget: float,
+    capacity: float,
+    wanted: Mapping[str, float],
+    requested: Mapping[str, float] = NO_REQUESTS,
 ) -> dict[str, Entitlement]:
     """Divides a parent's budget among its children."""
     names, shares = policy.children[parent], policy.relative_share
-    floors = {name: policy.classes[name].floor(capacity) for name in names}
+    least = {name: requested.get(name, 0.0) for name in names}
+    floors = {name: max(policy.classes[name].floor(capacity), least[name]) for name in names}
     if sum(min(floors[name], wanted[name]) for name in names) > budget:
-        shrink = water_level(budget, [(floors[name], 0.0, wanted[name]) for name in names])
-        floors = {name: floor * (shrink or 0.0) for name, floor in floors.items()}
+        shrink = water_level(budget, [(floors[n], least[n], wanted[n]) for n in names])
+        floors = {name: max(cpus * (shrink or 0.0), least[name]) for name, cpus in floors.items()}
     level = water_level(budget, [(shares[name], floors[name], wanted[name]) for name in names])
     if level is None:  # There is enough for all, so take a level that meets every demand.
         level = max([budget, *(wanted[n] / shares[n] for n in names if wanted[n] > floors[n])])
@@ -107,6 +124,27 @@ def node_shares(policy: Policy, capacity: float) -> dict[str, NodeShare]:
     # Every node calls this each period, and the capacity varies a little. Rounding it to three
     # digits keeps the cache useful.
     return _node_shares(policy, float(f"{capacity:.3g}"))
+
+
+def with_requests(
+    shares: Mapping[str, NodeShare],
+    requests: Mapping[str, float],
+    capacity: float,
+    active: Iterable[str],
+) -> Mapping[str, NodeShare]:
+    """One node's shares, with each `node_min` raised to what the class's pods request there.
+
+    The other `active` classes' shrink if they no longer fit.
+    """
+    if not (requests and capacity):
+        return shares
+    mins = {name: shares[name].node_min for name in active if name in shares}
+    least = {name: requests.get(name, 0.0) / capacity for name in mins}
+    shrink = water_level(1.0, [(part, least[n], max(part, least[n])) for n, part in mins.items()])
+    kept = {
+        n: max(part * (1.0 if shrink is None else shrink), least[n]) for n, part in mins.items()
+    }
+    return {**shares, **{n: NodeShare(shares[n].fraction, part) for n, part in kept.items()}}
 
 
 @lru_cache(maxsize=16)

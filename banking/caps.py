@@ -14,7 +14,7 @@ from rackbank.banking.budgets import Entitlement, capped_demand, divide_budget
 from rackbank.banking.quotas import ceiling
 from rackbank.banking.reports import UsageReport
 from rackbank.banking.water_filling import clamp
-from rackbank.policy.classes import TOP, Policy
+from rackbank.policy.classes import TOP, Policy, ancestry
 
 NEAR_PART = 0.8
 """A `max` binds if the class wants more, and has or is due at least this part of it."""
@@ -87,7 +87,8 @@ class CapController:
         in which its debt would be paid if it used none."""
         capacity, usage = report.capacity, policy.roll_up(enforced_usage(report))
         demand = {name: load[1] for name, load in report.loads.items()}
-        wanted, uncapped = capped_demand(policy, capacity, demand), policy.roll_up(demand)
+        requested, uncapped = policy.roll_up(report.requests), policy.roll_up(demand)
+        wanted = capped_demand(policy, capacity, demand, requested)
         before, self._accounts, limits = self._accounts, {}, {}
         self.at_max = set()
         for name, each in policy.classes.items():
@@ -113,7 +114,7 @@ class CapController:
                 limits[name] = account.allowed(cap, elapsed_s * lag), in_debt_s
             if account.binds_s > 0 or account.debt:
                 self._accounts[name] = account
-        return _divide_caps(policy, report, limits) if limits else {}
+        return _divide_caps(policy, report, limits, requested) if limits else {}
 
 
 def enforced_usage(report: UsageReport) -> dict[str, float]:
@@ -126,8 +127,23 @@ def enforced_usage(report: UsageReport) -> dict[str, float]:
     return {name: min(usage[name], claims[name][0]) for name in claims if name in usage}
 
 
+def requested_over_max(policy: Policy, report: UsageReport) -> dict[str, float]:
+    """By leaf, the CPUs above a `max` that Kubernetes has promised, and that make no debt."""
+    requested = policy.roll_up(report.requests) if report.requests else {}
+    over = {}
+    for leaf in report.requests.keys() & policy.capped & report.loads.keys():
+        caps = ((policy.classes[n].cap(report.capacity), requested[n]) for n in ancestry(leaf))
+        if (part := min([cap / cpus for cap, cpus in caps if cpus], default=1.0)) < 1:
+            # Quotas leave a margin above the requests, and pods may use that too.
+            over[leaf] = max(0.0, report.loads[leaf][0] - part * report.requests[leaf])
+    return over
+
+
 def _divide_caps(
-    policy: Policy, report: UsageReport, limits: Mapping[str, tuple[float, float]]
+    policy: Policy,
+    report: UsageReport,
+    limits: Mapping[str, tuple[float, float]],
+    requested: Mapping[str, float],
 ) -> dict[str, tuple[float, float]]:
     """Divides each limit by shares, up to what each leaf can use. The rest is handed out too."""
     capacity, shares = report.capacity, policy.relative_share
@@ -135,11 +151,11 @@ def _divide_caps(
     for name, (cpus, throttled, _, _) in report.quota_claims.items():
         most = ceiling(policy, name, capacity) if name in policy.capped else None
         if most == 0:
-            barred[name] = 0.0, 0.0
+            barred[name] = requested[name], 0.0
         step = max(GROWTH_MAX * cpus, GROWTH_MIN * (most or 0.0))
         growth = max(min(throttled, step), HEADROOM * cpus)
         wanted[name] = min(cpus + growth, report.loads.get(name, (0.0, cpus))[1])
-    claimed = capped_demand(policy, capacity, wanted)
+    claimed = capped_demand(policy, capacity, wanted, requested)
     allowed = {TOP: (math.inf, 0.0)}
     for parent in (TOP, *policy.classes):
         if parent not in allowed or parent not in policy.children:
@@ -149,12 +165,12 @@ def _divide_caps(
         if cpus == math.inf:
             parts = dict.fromkeys(active, math.inf)
         else:
-            entitled = divide_budget(policy, parent, cpus, capacity, claimed)
+            entitled = divide_budget(policy, parent, cpus, capacity, claimed, requested)
             spare = max(0.0, cpus - math.fsum(each.target for each in entitled.values()))
             active_part = math.fsum(shares[name] for name in active)
             parts = {n: entitled[n].target + spare * shares[n] / active_part for n in active}
         for name, part in parts.items():
             own = math.inf if part == math.inf else policy.classes[name].cap(capacity)
             limit, own_debt_s = limits.get(name, (own, 0.0))
-            allowed[name] = min(part, limit), max(in_debt_s, own_debt_s)
+            allowed[name] = max(min(part, limit), requested[name]), max(in_debt_s, own_debt_s)
     return {n: each for n, each in allowed.items() if n in wanted and each[0] < math.inf} | barred

@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from rackbank.banking.budgets import entitlements, node_shares
+from rackbank.banking.budgets import Entitlement, entitlements, node_shares
 from rackbank.banking.class_states import (
     AT_LIMIT_PART,
     SHORT_PART,
@@ -28,7 +28,9 @@ from rackbank.common.amounts import format_cpus, format_part
 from rackbank.common.errors import listed
 from rackbank.policy.classes import Policy, ancestry, parent_of
 
-Limit = Literal["none", "demand", "placement", "max", "node_min", "unmanaged", "past_use"]
+Limit = Literal[
+    "none", "demand", "placement", "max", "node_min", "unmanaged", "past_use", "requests"
+]
 Cause = Limit | Literal["mode"]
 
 SIGNIFICANT_LOSS = 0.08
@@ -60,6 +62,8 @@ class ClusterTotals:
     """How many the cluster has, or 0 if that isn't known."""
     work: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """How many tasks, leases and VMs run, and how many wait."""
+    requests: Mapping[str, float] = field(default_factory=dict)
+    """What pods request, as far as they want it."""
 
 
 @dataclass(frozen=True)
@@ -117,10 +121,24 @@ class _Analysis:
         self.denied_by_floors = sum(row[3] for row in rows)
         busy = [leaf for leaf in leaves if totals.demand.get(leaf)] or [*leaves]
         greedy = {**totals.demand, **dict.fromkeys(busy, math.inf)}
-        self.due = entitlements(policy, capacity, greedy)[name].target
-        self.entitled = entitlements(policy, capacity, totals.demand)
+        self.due = entitlements(policy, capacity, greedy, totals.requests)[name].target
+        self.entitled = self._entitlements(policy)
+        self.requested = sum(totals.requests.get(leaf, 0.0) for leaf in leaves)
+        self.moved_by_requests = 0.0
+        """The CPUs by which pods' requests raise the class's target, or if negative, lower it."""
+        if totals.requests:
+            by_policy = entitlements(policy, capacity, totals.demand)[name].target
+            self.moved_by_requests = self.entitled[name].target - by_policy
+
+    def _entitlements(self, policy: Policy) -> dict[str, Entitlement]:
+        return entitlements(policy, self.capacity, self.totals.demand, self.totals.requests)
 
     def explanation(self) -> Explanation:
+        if (
+            self.mode != "observe"
+            and self.moved_by_requests > SIGNIFICANT_LOSS * self.requested > 0
+        ):
+            return Explanation("requests", self._own_requests_text(), {})
         capped = self._binding_cap()
         found = self._of_period(capped)
         return replace(found, text=self._with_state(found, capped) + self._work_text())
@@ -146,6 +164,20 @@ class _Analysis:
             return found.text
         latest = f"it got {_cpus(self.usage)} and wanted about {_cpus(self.demand)}"
         return f"{summary} That is over the last few seconds. In the last period {latest}."
+
+    def _own_requests_text(self) -> str:
+        by_policy = self.entitled[self.name].target - self.moved_by_requests
+        return (
+            f"{self._usage_text()}, because pods request {_cpus(self.requested)} of it. The policy "
+            f"alone would give it {_cpus(by_policy)}, but a pod always gets its request. For less, "
+            "lower the requests."
+        )
+
+    def _others_requests(self) -> str:
+        """The other classes whose pods request CPU, the largest first."""
+        requests = {n: cpus for n, cpus in self.totals.requests.items() if n not in self.leaves}
+        names = sorted(requests, key=lambda name: -requests[name])
+        return listed([f"{name} {_cpus(requests[name])}" for name in names]) if names else ""
 
     def _hog_advice(self) -> str:
         if self.mode == "static":
@@ -174,6 +206,8 @@ class _Analysis:
             "past_use", lost := self._lost_to_past()
         ):
             significant["past_use"] = lost
+        if self.mode != "observe" and self._is_significant("requests", -self.moved_by_requests):
+            significant["requests"] = -self.moved_by_requests
         ranked = sorted(significant, key=lambda cause: -significant[cause]) or ["none"]
         if ranked[0] == "demand" and self._is_held_by_floors(losses["node_min"]):
             # The class wants little beside its due, but more work there would gain it nothing.
@@ -204,7 +238,7 @@ class _Analysis:
         """The CPUs by which past use lowers the class's target."""
         if not self.policy.factors:
             return 0.0
-        plain = entitlements(self.policy.with_factors({}), self.capacity, self.totals.demand)
+        plain = self._entitlements(self.policy.with_factors({}))
         return plain[self.name].target - self.entitled[self.name].target
 
     def _is_held_by_floors(self, loss: float) -> bool:
@@ -265,7 +299,7 @@ class _Analysis:
         uncapped = self.policy.with_classes(
             replace(e, max=None) if n in names else e for n, e in classes
         )
-        return entitlements(uncapped, self.capacity, self.totals.demand)[self.name].target
+        return self._entitlements(uncapped)[self.name].target
 
     def _taken_by_floors(self) -> float:
         """The CPUs beyond their targets that other classes may owe to their `node_min`."""
@@ -352,6 +386,16 @@ class _Analysis:
                     f"where it is busy{largest}. Match that work to a class, or stop it; "
                     "`rackbank adopt plan` lists it."
                 )
+            case "requests":
+                return (
+                    f"{gets}, less than its share, because other classes' pods get what they "
+                    f"request ({self._others_requests()}). Lower those requests."
+                )
+            case "node_min" if requests := self._others_requests():
+                return (
+                    f"{gets_less} on the {nodes} where it is busy, other classes keep what their "
+                    f"pods request ({requests}), and their node_min. Lower those."
+                )
             case "node_min":
                 remedy = ", or run it on more nodes" if has_other_nodes else ""
                 return (
@@ -388,6 +432,7 @@ _CAUSES = {
     "node_min": "others' node_min",
     "unmanaged": "unmanaged work",
     "past_use": "past use",
+    "requests": "others' requests",
     "mode": "the observe mode",
 }
 

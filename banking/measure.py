@@ -45,6 +45,8 @@ class ClassReading:
     by_rule: tuple[float, float] | None = None
     """For a class among adopted cgroups: the CPUs that the weights in force would give it if they
     were per cgroup, and if they were per thread (see `kernel_rule`)."""
+    requested: float = 0.0
+    """What the class's pods request, as far as they want it. They get that under any policy."""
 
     @property
     def active(self) -> bool:
@@ -86,6 +88,7 @@ def combine_readings(one: ClassReading, other: ClassReading, capacity: float) ->
         one.throttled + other.throttled,
         waiting=max(one.waiting, other.waiting),
         runnable=one.runnable + other.runnable,
+        requested=one.requested + other.requested,
     )
 
 

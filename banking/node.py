@@ -10,12 +10,12 @@ that leaf's weight and quota, so it can't escape a `max`. If none of its path re
 on as unmanaged work, at a small weight.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from rackbank.banking import partial_periods
-from rackbank.banking.budgets import NodeShare, node_shares
+from rackbank.banking.budgets import NodeShare, node_shares, with_requests
 from rackbank.banking.kernel_rule import KernelRule, weighed_threads
 from rackbank.banking.measure import ClassReading, Measurement, combine_readings
 from rackbank.banking.node_plan import Ask, Bid, ClassPlan, ask_for, plan_node, plan_quota
@@ -90,7 +90,8 @@ class NodeController:
         before, enforced, self._enforced = merge_orphans(policy, self._latest), self._enforced, None
         self._latest, self._cpus = measurement, measurement.cpus or self._cpus
         measurement = merge_orphans(policy, measurement)
-        shares, capacity = self._shares(policy), measurement.capacity
+        requests, capacity = _requests_of(measurement), measurement.capacity
+        shares = with_requests(self._shares(policy), requests, capacity, _active(measurement))
         self._quotas.pass_time(elapsed_s)
         if not wants_quotas:
             self._enforced_policy = None
@@ -121,6 +122,8 @@ class NodeController:
                 self._add_ask(
                     report, name, used[name].usage, reading, ask if wants_tickets else None
                 )
+                if name in requests:
+                    report.requests[name] = requests[name]
                 if name in policy.capped and wants_quotas:
                     claim = self._claim(ask, reading, shares[name], capacity)
                     asked = ask.tickets * quota_gain(ask.plan.steps if ask.plan else 0)
@@ -143,7 +146,8 @@ class NodeController:
         self._granted_shares = allocation.shares
         if allocation.tickets:
             self._gets_offsets = bool(allocation.offsets)
-        shares, answered = self._shares(policy), basis.measurement
+        requests = _requests_of(answered := basis.measurement)
+        shares = with_requests(self._shares(policy), requests, answered.capacity, _active(answered))
         bids = {
             name: _bid(policy, allocation, name, ask, shares[name], answered)
             for name, ask in basis.asks.items()
@@ -258,6 +262,18 @@ class NodeController:
                 shares[name] = NodeShare(0.0, each.node_min)
         granted = self._granted_shares.items()
         return shares | {name: NodeShare(*each) for name, each in granted if name in shares}
+
+
+def _requests_of(measurement: Measurement) -> dict[str, float]:
+    """What each class's pods request and want. Unmanaged work may leave too little for all."""
+    readings = measurement.readings.items()
+    wanted = {n: min(e.requested, e.demand) for n, e in readings if e.requested and e.active}
+    part = min(1.0, measurement.capacity / (sum(wanted.values()) or 1.0))
+    return {name: part * cpus for name, cpus in wanted.items()}
+
+
+def _active(measurement: Measurement) -> Iterator[str]:
+    return (name for name, each in measurement.readings.items() if each.active)
 
 
 def _reported_cost(ask: Ask, measurement: Measurement) -> float:

@@ -68,6 +68,8 @@ class UsageReport:
     """What capped classes used on nodes that weren't enforcing their `max`, which is no debt."""
     own_cores: dict[str, float] = field(default_factory=dict)
     """What classes used in Slurm jobs with cores to themselves. Only explanations read it."""
+    requests: dict[str, float] = field(default_factory=dict)
+    """`ClassReading.requested`, which is a floor beneath each class's share and its `max`."""
 
     @property
     def takes_offsets(self) -> bool:
@@ -113,6 +115,7 @@ def sum_reports(reports: Sequence[UsageReport]) -> UsageReport:
         _sum_rows([report.steps for report in reports]) if take_offsets else {},
         _sum_amounts([report.unenforced_usage for report in reports]),
         _sum_amounts([report.own_cores for report in reports]),
+        _sum_amounts([report.requests for report in reports]),
     )
     if len(total.loads) > ROWS_MAX:
         _keep_busiest(total)
@@ -126,7 +129,7 @@ def _keep_busiest(report: UsageReport) -> None:
     report.unmanaged = largest_unmanaged(_sum_amounts([report.unmanaged, {BEYOND_LIMIT: cpus}]))
     tables = report.loads, report.quota_claims, report.contention, report.steps
     for name in left_out:
-        for table in (*tables, report.unenforced_usage, report.own_cores):
+        for table in (*tables, report.unenforced_usage, report.own_cores, report.requests):
             table.pop(name, None)
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from rackbank.banking.budgets import Entitlement, entitlements, node_shares
-from rackbank.banking.caps import CapController, enforced_usage
+from rackbank.banking.caps import CapController, enforced_usage, requested_over_max
 from rackbank.banking.class_states import ClassStates
 from rackbank.banking.ledger import PastUseLedger
 from rackbank.banking.past_use import PastUse, ShareFactor
@@ -199,7 +199,7 @@ class BudgetController:
         if tree.capped or written.has_half_life or written.has_max_over:
             self._book(tree, report, elapsed_s, now)
         policy = self._past.adjust(tree, report.capacity, demand)
-        if (inputs := (policy, report.capacity, demand)) != self._entitled_for:
+        if (inputs := (policy, report.capacity, demand, report.requests)) != self._entitled_for:
             self._entitled_for, self._entitled = inputs, entitlements(*inputs)
         entitled = self._entitled
         self._calls_since_boost += 1
@@ -227,6 +227,8 @@ class BudgetController:
         usage = {name: cpus for name, (cpus, _, _) in report.loads.items()}
         enforced = enforced_usage(report)
         exempt = {name: cpus - enforced.get(name, 0.0) for name, cpus in usage.items()}
+        for name, cpus in requested_over_max(tree, report).items():
+            exempt[name] = min(usage[name], exempt[name] + cpus)
         at_max = self._caps.at_max
         self._past.book(
             tree, report.capacity, usage, seconds, now=now, exempt=exempt, at_max=at_max
@@ -235,7 +237,10 @@ class BudgetController:
     def _next_boosts(
         self, policy: Policy, report: UsageReport, entitled: Mapping[str, Entitlement]
     ) -> dict[str, _MinBoost]:
-        owed = {name: min(each.floor, each.demand) for name, each in entitled.items() if each.floor}
+        # Each node delivers its own pods' requests, so a floor that they set needs no boost.
+        requested = policy.roll_up(report.requests) if report.requests else {}
+        floors = ((n, each) for n, each in entitled.items() if each.floor > requested.get(n, 0.0))
+        owed = {name: min(each.floor, each.demand) for name, each in floors}
         if not owed:
             return {}
         usage = policy.roll_up({name: cpus for name, (cpus, _, _) in report.loads.items()})

@@ -121,14 +121,19 @@ def divide_allocation(granted: Allocation, reports: Sequence[UsageReport]) -> li
 
     for name, (quota, mean_cost) in granted.quotas.items():
         claims = {child: reports[child].quota_claims[name] for child in claiming[name]}
-        claimed = math.fsum([claim[0] for claim in claims.values()])
+        # Pods' requests can't be cut, so only the rest is divided.
+        least = {child: reports[child].requests.get(name, 0.0) for child in claims}
+        quota = max(0.0, quota - math.fsum(least.values()))
+        beyond = {child: max(0.0, claim[0] - least[child]) for child, claim in claims.items()}
+        claimed = math.fsum(beyond.values())
         asked = math.fsum([claim[2] for claim in claims.values()])
         # A cut is in proportion to the claims, and a rise goes where the class can use it.
         kept, rise = (quota / claimed, 0.0) if claimed > quota else (1.0, quota - claimed)
         terms = granted.quota_terms.get(name)
-        for child, (cpus, _, ask, _) in claims.items():
+        for child, (_, _, ask, _) in claims.items():
             part = ask / asked if asked else 1 / len(claims)
-            allocations[child].quotas[name] = cpus * kept + rise * part, mean_cost
+            cpus = least[child] + beyond[child] * kept + rise * part
+            allocations[child].quotas[name] = cpus, mean_cost
             if terms:
                 allocations[child].quota_terms[name] = terms[0] * part, terms[1] * part, terms[2]
     return allocations

@@ -59,7 +59,7 @@ class CgroupTree:
     pending_uid: int | None = None
     """The id of the cgroup's user, for as long as the directory hasn't said who that is."""
     workload: Workload | None = None
-    """The pod or the Slurm job that the cgroup is. Such a cgroup is given no children."""
+    """The pod or the Slurm job that the cgroup is. It has children only if quotas go on them."""
     is_pending: bool = False
     """Whether a pod's or a job's owner has yet to be named. Its time is held until then."""
 
@@ -120,6 +120,16 @@ class CgroupUnit:
     is_capped: bool = False
     """Whether the class comes from a template, and whether it is under any `max`."""
     workload: Workload | None = None
+
+    @property
+    def is_pod(self) -> bool:
+        """Whether the unit is a pod, or one of its containers."""
+        return isinstance(self.workload, Pod)
+
+    @property
+    def may_idle(self) -> bool:
+        """Whether a node may have hundreds like it, so that it is reported only while it works."""
+        return self.is_instance or self.is_pod
 
 
 @dataclass(slots=True)
@@ -312,6 +322,11 @@ class CgroupMatcher:
             result.conflicts += self._conflicts(str(work), own, own)
             if not (work or cgroup.skip_reason):  # An empty QoS cgroup, say, may get a pod.
                 result.passed_on[path] = inherits
+            if work and cgroup.quota_on_children:
+                parts = [replace(unit, path=each.path, workload=work) for each in cgroup.children]
+                result.classes |= {each.path: unit.service_class for each in parts}
+                result.passed_on[path] = inherits
+                result.units = parts if unit.is_capped else result.units
         else:
             self._divide_children(result, inherits, earlier, is_inside=True)
         return result

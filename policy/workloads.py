@@ -26,6 +26,8 @@ class Pod:
     namespace: str
     name: str = ""
     labels: tuple[tuple[str, str], ...] = ()
+    request: float | None = None
+    """In CPUs, if the API server has said."""
 
     def __str__(self) -> str:
         return f"pod {self.namespace}/{self.name}"

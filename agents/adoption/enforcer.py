@@ -14,6 +14,7 @@ from rackbank.agents.adoption.ledger import UsageLedger
 from rackbank.agents.adoption.meters import MeteredUnit
 from rackbank.agents.adoption.settings import try_lock
 from rackbank.agents.adoption.subtree import AdoptedSubtree
+from rackbank.agents.adoption.workloads import pod_watch
 from rackbank.agents.cgroups.cgroup_enforcer import CgroupEnforcer
 from rackbank.agents.cgroups.counters import CpuCounters
 from rackbank.agents.logs import log
@@ -93,6 +94,7 @@ class AdoptingEnforcer:
             reading = combine_readings(own_reading, reading_of(rates, self._own.use), own.capacity)
             ratio, runnable = plan.dead_band_ratios.get(name, 1.0), min(reading.runnable, cpu_count)
             readings[name] = replace(reading, dead_band_ratio=ratio, runnable=runnable)
+            readings[name].requested = sum(map(self._subtree.floor_of, units.get(name, ())))
         queued = {n: sum(e.waiting > QUEUED_WAITING for e in each) for n, each in loads.items()}
         readings = self._smoother.smooth(readings, plan.expected, queued, self._own.elapsed_s)
         is_crowded = own.capacity < (1 - UNMANAGED_FRACTION_MIN) * self.cpus
@@ -177,6 +179,7 @@ class AdoptingEnforcer:
     def close(self) -> None:
         self._ledger.watcher.close()
         self._subtree.idle.close()
+        pod_watch.stop()
         os.close(self._root)
         self._own.close()
 
@@ -245,8 +248,8 @@ class AdoptingEnforcer:
             return controls
         own = self._own_measurement
         # A unit that has only just woken has its original weight, and can keep it for a period.
-        work = self._subtree.work(own.readings)
-        work = [e for e in work if not e.is_instance or e.service_class in controls.weights]
+        work, known = self._subtree.work(own.readings), {None, *controls.weights}
+        work = [e for e in work if not e.may_idle or e.service_class in known]
         if any(each.service_class and each.service_class not in controls.weights for each in work):
             return None  # The next measurement will have the new class.
         steer = partial(self._subtree.steer, controls, own.capacity, work, exactly=exactly)
@@ -286,5 +289,7 @@ def _unmanaged_usage(units: list[MeteredUnit]) -> dict[str, float]:
     usage: defaultdict[str, float] = defaultdict(float)
     for metered in units:
         if metered.meter.load.usage >= UNMANAGED_CPUS_MIN:
-            usage[cgroup_name(metered.unit.path)] += metered.meter.load.usage
+            usage[str(metered.unit.workload or cgroup_name(metered.unit.path))] += (
+                metered.meter.load.usage
+            )
     return dict(usage)

@@ -345,6 +345,8 @@ def _class_by_name(
 ) -> str | None:
     """The class of a cgroup whose processes were never seen. No matcher if its parent has gone."""
     if source := scanner.source_of(cgroup_parent(path)):
+        if source.is_workload(cgroup_parent(path)):  # A pod's container.
+            return parents_class
         return _stand_in(_WORKLOAD, path) if source.is_workload(path) else UNKNOWN
     if matcher is None:
         return parents_class

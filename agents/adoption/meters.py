@@ -1,8 +1,8 @@
 """Measures adopted units, at a cost that follows the busy ones.
 
-A server may have hundreds of logins, of which few ever work at once. An instance's unit that has
-been quiet for a while is *idle*: banking doesn't hear of it, and each period only looks at whether
-its counter has moved.
+A server may have hundreds of logins or pods, of which few ever work at once. A pod or an instance's
+unit that has been quiet for a while is *idle*: banking doesn't hear of it, and each period only
+looks at whether its counter has moved.
 """
 
 import contextlib
@@ -85,7 +85,7 @@ class IdleUnits:
         self._units: Mapping[str, MeteredUnit] = {}
         self._idle: dict[str, _IdleCounter] = {}
         self._periods_left: dict[str, int] = {}
-        """For each instance's unit that is awake, the quiet periods until it is idle."""
+        """For each unit that is awake and may idle, the quiet periods until it is idle."""
         self._spare_files = int(resource.getrlimit(resource.RLIMIT_NOFILE)[0] * OPEN_FILES_PART)
         self._looked_at = -math.inf
 
@@ -124,7 +124,7 @@ class IdleUnits:
         self._periods_left = {
             path: self._periods_left.get(path, CEILING_PERIODS * each.unit.is_capped)
             for path, each in awake.items()
-            if each.unit.is_instance
+            if each.unit.may_idle
         }
         self._units = units
         return awake

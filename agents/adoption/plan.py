@@ -23,7 +23,7 @@ SAMPLE_S = 0.25
 def local_adoption_plan(policy: Policy, scanner: CgroupScanner) -> Json:
     """Matches this machine's cgroups against a policy, and samples their usage. It only reads."""
     matcher = CgroupMatcher(policy)
-    scanner.use_sources(sources_for(matcher))
+    scanner.use_sources(sources_for(matcher, once=True))
     tree, handles = scanner.scan(with_owners=True)
     assignment = matcher.assign(tree)
     listed = {unit.path: handles[unit.path] for unit in assignment.units if unit.path in handles}

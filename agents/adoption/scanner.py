@@ -7,7 +7,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Self
 
@@ -202,7 +202,7 @@ class CgroupScanner:
             sum(e.version() for e in self._sources),
         )
         entries = self._entries.items() if before != self._sources_version else ()
-        return [path for path, each in entries if each.source and not each.children]
+        return [path for path, each in entries if each.source and each.source.is_workload(path)]
 
     def _relisted(self, paths: set[str]) -> list[str]:
         """Lists these cgroups' children again, and returns the cgroups where that changed any."""
@@ -296,12 +296,18 @@ class CgroupScanner:
         path = entry.handle.path
         if is_due := entry.tree is None or path in self._due:
             entry.skip_reason = self._skip_reason(entry.handle, entry.source)
+        source = entry.source if entry.source and entry.source.is_workload(path) else None
         if entry.skip_reason:
             self._remove_children(entry)
-            entry.uid, tree = None, CgroupTree(path, skip_reason=entry.skip_reason)
-        elif entry.source and entry.source.is_workload(path):
-            tree = entry.source.describe(path, entry.handle.cgroup)
+            work = source.describe(path, None).workload if source else None
+            entry.uid, tree = None, CgroupTree(path, skip_reason=entry.skip_reason, workload=work)
+        elif source:
+            tree = source.describe(path, entry.handle.cgroup)
             entry.uid = tree.owner.user.id if tree.owner else None
+            if tree.quota_on_children:
+                tree = replace(tree, children=self._children(entry, None))
+            else:
+                self._remove_children(entry)
         else:
             tree = self._describe(entry, login_user, is_due=is_due)
         entry.is_login = not entry.skip_reason and bool(login_user or self.login_user(path))
@@ -315,7 +321,10 @@ class CgroupScanner:
     def _describe(self, entry: _ScanEntry, login_user: int | None, *, is_due: bool) -> CgroupTree:
         handle = entry.handle
         uid, children = self.login_user(handle.path), tuple[CgroupTree, ...]()
-        is_divisible = entry.source or not matching.is_indivisible(handle.path)
+        if source := entry.source:  # A pod's container counts as a whole.
+            is_divisible = not source.is_workload(cgroup_parent(handle.path))
+        else:
+            is_divisible = not matching.is_indivisible(handle.path)
         if is_divisible and handle.path.count("/") < DEPTH_MAX:
             children = self._children(entry, login_user if uid is None else uid)
         if uid is None and login_user is None and not children and self._with_owners:
@@ -342,6 +351,8 @@ class CgroupScanner:
     def _new_handle(self, path: str, inode: int, cgroup: Cgroup) -> CgroupHandle:
         *above, name = path.strip("/").split("/")
         is_unit = name.endswith(UNIT_SUFFIXES) and all(n.endswith(".slice") for n in above)
+        # The kubelet undoes what is set through systemd too, which would only add to the cost.
+        is_unit = is_unit and not any(map(matching.is_pods_root, above))
         unit = cgroup_name(path) if is_unit and self._has_systemd else None
         return CgroupHandle(path, inode, cgroup, unit)
 

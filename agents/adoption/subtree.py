@@ -22,6 +22,7 @@ from rackbank.agents.cgroups.meters import MeterContext
 from rackbank.agents.logs import log
 from rackbank.banking.adoption.measure import divide_by_each_rule, update_means
 from rackbank.banking.adoption.planner import WritePlan, WritePlanner
+from rackbank.banking.adoption.pods import request_of
 from rackbank.banking.adoption.units import CgroupState, UnitDemand, with_ancestors
 from rackbank.banking.bandwidth import Bandwidth
 from rackbank.banking.measure import ClassReading, Measurement
@@ -29,6 +30,7 @@ from rackbank.banking.weights import Controls, scale_weights
 from rackbank.policy import matching
 from rackbank.policy.classes import Policy
 from rackbank.policy.matching import CgroupMatcher, CgroupTree, cgroup_parent
+from rackbank.policy.workloads import Pod
 
 CHECKED_PER_REFRESH = 8
 """How many cgroups' settings each refresh reads again, in rotation, to notice outside changes."""
@@ -108,6 +110,7 @@ class AdoptedSubtree:
         if self._reloads[0] != self._reloads[-1]:
             due += [path for path, each in kept.items() if each.quota]
         self._read_settings(due)
+        self._notice_kubelet()
 
     def measure(self) -> dict[str | None, list[MeteredUnit]]:
         """Reads the units that aren't idle. Returns them by class, with the unmanaged at None."""
@@ -131,10 +134,11 @@ class AdoptedSubtree:
         """The demand of each unit that isn't idle, and of rackbank's own in the subtree."""
         work, awake = [], self.idle.awake
         for path, each in self.units.items():
-            if path in awake or not each.unit.is_instance:
+            if path in awake or not each.unit.may_idle:
                 unit, load = each.unit, each.meter.load
                 means = load.mean_demand, load.mean_usage, load.mean_runnable
-                work.append(UnitDemand(path, unit.service_class, *means, unit.is_instance))
+                request = self._request_of(unit)
+                work.append(UnitDemand(path, unit.service_class, *means, unit.is_instance, request))
         if own := self.node.own_work:
             for name, reading in own_readings.items():
                 path, cpus = f"{own}/{class_cgroup_name(name)}", reading.demand
@@ -142,6 +146,20 @@ class AdoptedSubtree:
             if self.node.agent_beside_work:  # As unmanaged work, it keeps a part of the node.
                 work.append(UnitDemand(f"{cgroup_parent(own)}/agent", None, 0.0, 0.0))
         return work
+
+    def floor_of(self, metered: MeteredUnit) -> float:
+        """As `UnitDemand.floor`."""
+        request = self._request_of(metered.unit)
+        return min(request, metered.meter.load.mean_demand) if request else 0.0
+
+    def _request_of(self, unit: matching.CgroupUnit) -> float | None:
+        """The CPUs that Kubernetes has promised a unit, or None if it is no pod."""
+        if not isinstance(pod := unit.workload, Pod):
+            return None
+        if not (setting := self.settings.get(unit.path)):
+            return 0.0
+        default = self.scanner.root.default_weight
+        return request_of(unit.path, pod.request, setting.original_weight, default)
 
     def cpus_by_rule(
         self, own: Measurement, own_controls: Controls, throttled: Collection[str]
@@ -173,8 +191,11 @@ class AdoptedSubtree:
     ) -> WritePlan:
         """Plans and makes the writes that follow `controls`, unless the node is released.
 
-        `unattended` weights must leave room for cgroups that appear when no agent runs.
+        `unattended` weights must leave room for cgroups that appear when no agent runs. Pods then
+        get the kubelet's weights back, since it would reset some and not others.
         """
+        if unattended:
+            work = [e if e.request is None else replace(e, service_class=None) for e in work]
         with self._marker.write_lock():
             if self._marker.is_set():
                 return WritePlan()
@@ -215,6 +236,27 @@ class AdoptedSubtree:
                 e.path for e in cgroups if e.children and not e.quota_on_children
             ]
         return tree, handles
+
+    def _notice_kubelet(self) -> None:
+        """Finds what the kubelet has written to the busy pods and above, for `steer` to undo."""
+        paths = set[str]()
+        for path in (path for path, each in self.idle.awake.items() if each.unit.is_pod):
+            while path in self.settings and path not in paths:
+                paths.add(path)
+                path = cgroup_parent(path)
+        for path in paths:
+            known, cgroup = self.settings[path], self._handles[path].cgroup
+            with contextlib.suppress(OSError):
+                is_reset = cgroup.weight() != (known.weight or known.original_weight)
+                quota = known.quota and cgroup.quota()
+                is_lifted = known.quota and not math.isclose(
+                    quota or 0, known.quota.cpus, abs_tol=1e-3
+                )
+                if is_reset or is_lifted:
+                    self._read_settings([path])
+                    setting = self.settings[path]
+                    setting.weight = None if is_reset else setting.weight
+                    setting.quota = None if is_lifted else setting.quota
 
     def _capped_and_idle(self, work: list[UnitDemand]) -> set[str]:
         """The units that keep their ceilings while the planner doesn't hear of them."""
@@ -268,7 +310,9 @@ class AdoptedSubtree:
         for path in paths:
             with contextlib.suppress(OSError):
                 setting = self.settings[path] = self._writer.setting_of(self._handles[path])
-                if (metered := self.units.get(path)) and metered.unit.service_class:
+                if (metered := self.units.get(path)) and (
+                    metered.unit.service_class or metered.unit.is_pod
+                ):
                     metered.meter.find_limit(setting.original_quota)
                     if metered.meter.load.limit < math.inf:
                         setting.original_quota = metered.meter.load.limit

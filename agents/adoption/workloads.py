@@ -1,9 +1,14 @@
 """`WorkloadSource`: tells the scanner which pod or job each of another scheduler's cgroups is."""
 
-from typing import Protocol
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
 from rackbank.agents.cgroups.cgroup import Cgroup
 from rackbank.policy.matching import CgroupMatcher, CgroupTree
+
+if TYPE_CHECKING:
+    from rackbank.agents.kubernetes.node_pods import NodePods
 
 
 class WorkloadSource(Protocol):
@@ -22,9 +27,55 @@ class WorkloadSource(Protocol):
         """A number that rises when `describe` is worth calling again."""
 
 
-def sources_for(matcher: CgroupMatcher) -> list[WorkloadSource]:
-    """The sources that a policy needs. Each is imported only then, to spare an agent's memory."""
+@dataclass
+class PodWatch:
+    """This process's one watch of its node's pods, which outlasts policies and scanners."""
+
+    state: Path | None = None
+    """An agent's state folder. Any other process starts no watch."""
+    kubeconfig: Path | None = None
+    node: str | None = None
+    _running: "NodePods | None" = None
+
+    def followed(self) -> "NodePods":
+        """Starts the watch if need be. Without an agent, pods are known by their log folders."""
+        from rackbank.agents.kubernetes.node_pods import NodePods
+
+        if self.state and not self._running:
+            self._running = NodePods.of_this_machine(self.state, self.kubeconfig, self.node)
+            self._running.start()
+        return self._running or NodePods(None)
+
+    def listed(self) -> "NodePods":
+        """The pods as they are now. Unless the watch runs, this waits for the API server."""
+        from rackbank.agents.kubernetes.node_pods import NodePods
+
+        if not (pods := self._running):
+            pods = NodePods.of_this_machine(None, self.kubeconfig, self.node)
+            pods.list_once()
+        return pods
+
+    def stop(self) -> None:
+        if self._running:
+            self._running.close()
+        self._running = None
+
+
+pod_watch = PodWatch()
+
+
+def sources_for(matcher: CgroupMatcher, *, once: bool = False) -> list[WorkloadSource]:
+    """The sources that a policy needs. Each is imported only then, to spare an agent's memory.
+
+    With `once` they are for a single scan, and leave the agent's watch as it is.
+    """
     sources: list[WorkloadSource] = []
+    if matcher.finds_pods:
+        from rackbank.agents.kubernetes.cgroups import PodCgroups
+
+        sources.append(PodCgroups(matcher.policy, pod_watch.listed if once else pod_watch.followed))
+    elif not once:
+        pod_watch.stop()
     if matcher.finds_jobs:
         from rackbank.agents.slurm.cgroups import JobCgroups
 

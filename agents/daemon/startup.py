@@ -23,6 +23,7 @@ from rackbank.agents.adoption.scanner import CgroupScanner
 from rackbank.agents.adoption.settings import ReleaseMarker, restore_all
 from rackbank.agents.adoption.subtree import AdoptedSubtree, NodeResources, log_cgroup_error
 from rackbank.agents.adoption.systemd import Systemd
+from rackbank.agents.adoption.workloads import pod_watch
 from rackbank.agents.cgroups.cgroup import find_cgroup
 from rackbank.agents.cgroups.cgroup_enforcer import CgroupEnforcer
 from rackbank.agents.cgroups.cpus import NodeCpus
@@ -49,7 +50,7 @@ from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.settings import Timing
 from rackbank.hierarchy.wire.messages import MemberInfo
-from rackbank.policy.matching import has_match_rules
+from rackbank.policy.matching import has_match_rules, is_pods_root
 from rackbank.topology.location import DEFAULT_LOCATION
 
 RESOLVE_S = 30.0
@@ -276,6 +277,10 @@ def _add_adoption(
     new_scanner = partial(CgroupScanner.of_this_machine, root, [own.home.cgroup, *agent])
     scanner = new_scanner()
     own_work = None if options.chart else scanner.path_of(own.home.work)
+    if own_work and any(map(is_pods_root, own_work.split("/"))):
+        own_work = None  # The agent's pod is weighed as a whole, like any that is in no class.
+    pod_watch.state, pod_watch.kubeconfig = state.path, options.kubeconfig
+    pod_watch.node = options.kubernetes_node
     node = NodeResources(own.cpus, own.metering, own_work, not own.home.is_scope)
     subtree = AdoptedSubtree(scanner, node, state.path, Systemd())
     return AdoptingEnforcer(own, subtree, documents), AdoptionPlanHandler(documents, new_scanner)

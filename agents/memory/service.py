@@ -137,7 +137,8 @@ class MemoryService:
             work = own_work + [
                 (path, each.unit.service_class, each.handle.inode)
                 for path, each in units.items()
-                if each.unit.service_class
+                # A kill for memory would restart a pod, and Kubernetes has limits of its own.
+                if each.unit.service_class and not each.unit.is_pod
             ]
             self._find_cgroups(work, {path: each.handle for path, each in units.items()})
             self._work, self._own_work, self._units = work, own_work, units

@@ -26,6 +26,8 @@ HOLD_S = 10.0
 that comes in bursts would start each one under a ceiling."""
 LIGHT_CEILING_BAND = 0.5, 2.0
 """Like `CEILING_BAND`, for the light units of a class whose `max` binds. They may be hundreds."""
+REQUEST_MARGIN = 1.02
+"""A pod's quota is at least this multiple of its request, as work that waits loses some of it."""
 _STEP_CPUS = 1e-5
 _STEPS = round(QUOTA_CPUS_MIN / _STEP_CPUS), 10**10
 
@@ -86,19 +88,21 @@ class CapPlanner:
             quotas = {}
             if units and quota is not None and quota < self._cpus:
                 parts = divide_quota(max(quota, QUOTA_CPUS_MIN), units, originals)
+                parts = list(map(max, parts, map(_least, units)))
                 quotas = _held(now, cap, units, parts)
                 held = [each for each in units if each.path in quotas]
                 plan.quotas |= quotas
                 adopted = [each for each in held if self._is_lower(quotas[each.path], each, states)]
                 plan.capped.update(each.path for each in adopted)
                 plan.writes |= self._adjust(now, name, adopted, quotas, states, exactly)
-            ceiling = max(cap.ceiling, quota or 0.0)
             band = CEILING_BAND if quota is None or exactly else LIGHT_CEILING_BAND
             for unit in (each for each in units if each.path not in quotas):
-                plan.ceilings[unit.path] = ceiling
+                ceiling = plan.ceilings[unit.path] = max(cap.ceiling, quota or 0.0, _least(unit))
                 if self._is_lower(ceiling, unit, states):
                     plan.capped.add(unit.path)
-                    if not bandwidth.keeps_ceiling(states[unit.path].quota, ceiling, band):
+                    written = states[unit.path].quota
+                    is_too_low = written and written.cpus < (unit.request or 0.0)
+                    if is_too_low or not bandwidth.keeps_ceiling(written, ceiling, band):
                         plan.writes[unit.path] = Bandwidth.of_ceiling(ceiling)
         return plan
 
@@ -122,7 +126,8 @@ class CapPlanner:
             written, wanted = states[unit.path].quota, Bandwidth.of_quota(quotas[unit.path])
             steps = None
             if written and not bandwidth.replaces_ceiling(written, wanted):
-                steps = round(written.cpus / _STEP_CPUS)
+                is_enough = written.cpus >= (unit.request or 0.0)
+                steps = round(written.cpus / _STEP_CPUS) if is_enough else None
                 short_cpus += min(unit.demand, wanted.cpus) - min(unit.demand, written.cpus)
             refills_s[unit.path] = (written or wanted).refill_s(min(unit.demand, self._cpus))
             wanted_steps = wanted.cpus / _STEP_CPUS
@@ -139,7 +144,13 @@ class CapPlanner:
             return {}
         if values := self._limiter.allow(name, adjustment):
             drift.reset()
-        return {path: Bandwidth.of_quota(steps * _STEP_CPUS) for path, steps in values.items()}
+        least = {unit.path: _least(unit) for unit in units}
+        return {p: Bandwidth.of_quota(max(n * _STEP_CPUS, least[p])) for p, n in values.items()}
+
+
+def _least(unit: UnitDemand) -> float:
+    """The lowest quota under which a pod still gets its request."""
+    return REQUEST_MARGIN * (unit.request or 0.0)
 
 
 def divide_quota(
@@ -150,12 +161,12 @@ def divide_quota(
     The parts follow the units' original weights. They add up to more than `cpus`, since a unit that
     wants less than its part counts only for what it uses.
     """
-    bids = [(originals[each.path], 0.0, each.demand) for each in units]
+    bids = [(originals[each.path], each.floor, each.demand) for each in units]
     if (level := water_level(cpus, bids)) is not None:
         # Demand is estimated from waiting, and so is too high for a unit that has all it wants.
         bids = [
-            (weight, 0.0, demand if demand > level * weight else min(demand, each.usage))
-            for (weight, _, demand), each in zip(bids, units, strict=True)
+            (weight, floor, cpus if cpus > max(level * weight, floor) else min(cpus, each.usage))
+            for (weight, floor, cpus), each in zip(bids, units, strict=True)
         ]
         level = water_level(cpus, bids)
     if level is not None:

@@ -4,7 +4,8 @@ The kernel compares a cgroup's weight only with its siblings'. So each unit (ado
 *claim*, in CPUs: a part of what its class is due, in proportion to the unit's original weight. A
 *branch* is a cgroup above units, such as a systemd slice, and claims what is due to them. Among
 siblings, weights are then proportional to claims. If the kernel multiplies weights by runnable
-threads (see `kernel_rule`), each is divided by those of its own cgroup.
+threads (see `kernel_rule`), each is divided by those of its own cgroup. A pod claims at least its
+request, and `pods` has the rest of what is particular to Kubernetes.
 """
 
 import math
@@ -12,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from rackbank.banking.adoption import dead_band, scaling
+from rackbank.banking.adoption import dead_band, pods, scaling
 from rackbank.banking.adoption.caps import CapPlanner
 from rackbank.banking.adoption.dead_band import TOLERANCE, Adjustment, CgroupSetting
 from rackbank.banking.adoption.units import CgroupClaim, CgroupState, UnitDemand, with_ancestors
@@ -33,6 +34,10 @@ OUTWEIGH_MAX = 10.0
 A larger factor would leave the busy siblings too few integer weights to tell them apart."""
 LIGHT_CPUS = 0.02
 """An instance's unit isn't given a weight until it wants this much, so a shell costs no write."""
+LIGHT_POD_CPUS = 0.001
+"""The same for a pod, whose own weight may be the least that there is."""
+NEAR_REQUEST = 2.0
+"""A pod that is due less than this multiple of its request may not drift within its class."""
 _BUSY_MIN = 1e-3  # Keeps a sum over idle siblings above 0.
 
 SCALE_BAND = 1.15
@@ -62,24 +67,32 @@ def compute_claims(
     """
     by_class: defaultdict[str, list[UnitDemand]] = defaultdict(list)
     unmanaged: defaultdict[str, list[UnitDemand]] = defaultdict(list)
+    has_pods = any(each.request is not None and each.service_class in weights for each in work)
     for each in work:
         if each.service_class and each.service_class in weights:
             by_class[each.service_class].append(each)
             continue
-        path = each.path
-        while (path := cgroup_parent(path)) != root:
+        path, has_own_claim = each.path, has_pods and each.request is not None
+        while (path := cgroup_parent(path)) != root and not has_own_claim:
             unmanaged[path].append(each)
     demands = {n: min(capacity, sum(w.demand for w in units)) for n, units in by_class.items()}
-    level = water_level(capacity, [(weights[n], 0.0, demand) for n, demand in demands.items()])
+    floors = {name: sum(each.floor for each in units) for name, units in by_class.items()}
+    level = water_level(capacity, [(weights[n], floors[n], cpus) for n, cpus in demands.items()])
     if level is None:
         level = capacity / (max((weights[name] for name in by_class), default=0.0) or 1.0)
 
     children_of: dict[str, list[CgroupClaim]] = {}
+    claims = []
     for name, units in by_class.items():
-        entitled = clamp(level * weights[name], 1e-9, OUTWEIGH_MAX * capacity)
-        for unit in _unit_claims(name, entitled, units, originals):
-            unit.runnable = min(unit.runnable, cpus)
-            children_of.setdefault(cgroup_parent(unit.path), []).append(unit)
+        entitled = clamp(max(level * weights[name], floors[name]), 1e-9, OUTWEIGH_MAX * capacity)
+        claims += _unit_claims(name, entitled, units, originals)
+    if has_pods:
+        used = {w.path: w.usage for w in work if w.request is not None}
+        used |= {each.path: each.due for each in claims if each.path in used}
+        claims += pods.unmanaged_claims(work, originals, sum(used.values()), root)
+    for unit in claims:
+        unit.runnable = min(unit.runnable, cpus)
+        children_of.setdefault(cgroup_parent(unit.path), []).append(unit)
     for depth in range(max((path.count("/") for path in children_of), default=0), 0, -1):
         for path in [each for each in children_of if each.count("/") == depth and each != root]:
             children, original = children_of[path], originals[path]
@@ -113,7 +126,7 @@ def _unit_claims(
     name: str, entitled: float, units: Sequence[UnitDemand], originals: Mapping[str, float]
 ) -> list[CgroupClaim]:
     """Divides the CPUs that a class is entitled to among its units."""
-    bids = [(originals[each.path], 0.0, each.demand) for each in units]
+    bids = [(originals[each.path], each.floor, each.demand) for each in units]
     level = water_level(entitled, bids)
     if level is None:
         # Every unit gets its demand. For low latency, the units that run at any one instant must
@@ -124,10 +137,15 @@ def _unit_claims(
             max(demand / original for original, _, demand in bids),
         )
     claims = []
-    for unit, (original, _, demand) in zip(units, bids, strict=True):
-        due, claim = min(demand, level * original), clamp(level * original, 1e-12, entitled)
+    for unit, (original, floor, demand) in zip(units, bids, strict=True):
+        due, claim = (
+            clamp(level * original, floor, demand),
+            clamp(level * original, 1e-12, entitled),
+        )
+        if unit.request:
+            claim = max(claim, unit.request, pods.SPARE * floor * (floor == demand))
         claims.append(CgroupClaim(unit.path, name, original, demand, due, claim, unit.runnable))
-        claims[-1].is_instance = unit.is_instance
+        claims[-1].is_instance, claims[-1].is_alone = unit.is_instance, NEAR_REQUEST * floor > due
     return claims
 
 
@@ -185,6 +203,7 @@ class WritePlanner:
         self._default_weight, self._bounds = default_weight, bounds
         self._limiter = dead_band.WriteLimiter()
         self._caps = CapPlanner(cpus, self._limiter)
+        self._dither = pods.Dither()
         self._per_thread = False
         self._shared_at: dict[str, float] = {}
         """By branch: when it last had a child whose weight rackbank doesn't set."""
@@ -213,6 +232,7 @@ class WritePlanner:
         relative = {path: states[path].original_weight / self._default_weight for path in paths}
         originals = defaultdict(lambda: 1.0, relative)
         self._limiter.begin_round(now)
+        self._dither.begin_round(now)
         self._states, self._exactly = states, exactly
         caps = self._caps.plan(now, controls, work, states, originals, exactly=exactly)
         plan = WritePlan(quotas=caps.writes, capped=caps.capped)
@@ -234,6 +254,7 @@ class WritePlanner:
         self._exactly |= per_thread != self._per_thread
         self._per_thread = per_thread
         scales = self._finer_scales(now, children_of, work, shared)
+        kubelets, above_pods = pods.pod_branches(work, self._root)
         for path, siblings in children_of.items():
             for claim in siblings if per_thread else ():
                 claim.multiplier = max(1.0, claim.runnable)
@@ -244,7 +265,11 @@ class WritePlanner:
                 plan.own.threads = {each.group: each.divisor for each in siblings if per_thread}
                 continue
             siblings = [each for each in siblings if each.path in states]
-            if wanted := self._wanted(path, siblings, work, scales, is_shared=path in shared):
+            if path in kubelets:
+                self._plan_pods(plan, path, siblings, capacity)
+            elif wanted := self._wanted(path, siblings, work, scales, is_shared=path in shared):
+                if any(each.path in above_pods for each in siblings):
+                    siblings, wanted = self._sparing_kubelet(siblings, wanted, above_pods)
                 plan.governed.update(each.path for each in siblings)
                 adjustment = self._adjust_weights(siblings, wanted, capacity)
                 plan.weights |= self._limiter.allow(path, adjustment)
@@ -258,7 +283,56 @@ class WritePlanner:
 
     def _is_left_alone(self, unit: UnitDemand) -> bool:
         state = self._states.get(unit.path)
-        return unit.is_instance and unit.demand < LIGHT_CPUS and not (state and state.weight)
+        light = LIGHT_CPUS * unit.is_instance if unit.request is None else LIGHT_POD_CPUS
+        return unit.demand < light and not (state and state.weight)
+
+    def _plan_pods(
+        self, plan: WritePlan, path: str, siblings: list[CgroupClaim], capacity: float
+    ) -> None:
+        """Adds the weights for the children of one of the kubelet's branches."""
+        if len(siblings) < 2 or all(each.is_unmanaged for each in siblings):
+            return
+        weights = pods.weights_for(path, siblings, self._states, self._cpus, self._default_weight)
+        shrink, settings, kept = min(1.0, self._bounds[1] / max(weights)), [], {}
+        for each, wanted in zip(siblings, weights, strict=True):
+            state, group = self._states[each.path], each.path if each.is_alone else each.group
+            value = state.weight
+            if each.is_unmanaged and not value and wanted <= state.original_weight * 1.001:
+                value = kept[each.path] = state.original_weight
+            figures = each.demand, wanted * shrink, value, each.multiplier
+            settings.append(CgroupSetting(each.path, group, *figures))
+        step_cpus = dead_band.cpus_per_weight(settings, sum(each.due for each in siblings))
+        self._dither.shift(path, settings, step_cpus)
+        adjustment = dead_band.adjustment_for(
+            settings, step_cpus, self._bounds, TOLERANCE * capacity, self._exactly, by_own_due=True
+        )
+        for each in (each for each in siblings if each.is_unmanaged):
+            if each.path in kept:
+                adjustment.values.pop(each.path, None)
+            elif weight := adjustment.values.get(each.path):
+                adjustment.values[each.path] = max(weight, self._states[each.path].original_weight)
+        plan.governed.update(each.path for each in siblings if each.path not in kept)
+        plan.weights |= self._limiter.allow(path, adjustment)
+
+    def _sparing_kubelet(
+        self, siblings: list[CgroupClaim], weights: list[float], above_pods: Collection[str]
+    ) -> tuple[list[CgroupClaim], list[float]]:
+        """The siblings to weigh, and their weights, such that pods gain nothing on the kubelet.
+
+        The branch that holds the pods isn't raised, and `system.slice` isn't lowered.
+        """
+        pairs = [
+            (e, w, self._states[e.path].original_weight)
+            for e, w in zip(siblings, weights, strict=True)
+        ]
+        scale = min(1.0, *(was / w for each, w, was in pairs if each.path in above_pods))
+        changed = [
+            (each, scale * weight)
+            for each, weight, was in pairs
+            if not (each.path in above_pods and scale * weight > was / SCALE_BAND)
+            and not (each.path == LOGIN_SLICES[0] and scale * weight < was * SCALE_BAND)
+        ]
+        return [each for each, _ in changed], [weight for _, weight in changed]
 
     def _wanted(
         self,
@@ -334,10 +408,11 @@ class WritePlanner:
         given: defaultdict[str, float] = defaultdict(float)
 
         def weight(each: CgroupClaim) -> float:
-            if each.path not in plan.governed:
+            if (state := self._states.get(each.path)) is None:
                 return each.claim / each.divisor * each.multiplier
-            in_force = self._states[each.path].weight or self._default_weight
-            relative = (plan.weights.get(each.path) or in_force) / self._default_weight
+            relative = each.original
+            if each.path in plan.governed and (value := plan.weights.get(each.path, state.weight)):
+                relative = value / self._default_weight
             return effective_weight(relative, each.runnable, per_thread=self._per_thread)
 
         def descend(path: str, surplus: float) -> None:
@@ -347,7 +422,7 @@ class WritePlanner:
             for each, part in zip(siblings, parts, strict=True):
                 if each.path in children_of:
                     descend(each.path, part - each.due)
-                else:
+                elif not each.is_unmanaged:
                     due[each.group] += each.due
                     given[each.group] += part
 

@@ -19,6 +19,17 @@ class UnitDemand:
     """The mean number of its threads that run or wait for a CPU."""
     is_instance: bool = False
     """Whether its class comes from a template."""
+    request: float | None = None
+    """The CPUs that Kubernetes has promised a pod. None for any other unit."""
+
+    @property
+    def may_idle(self) -> bool:
+        return self.is_instance or self.request is not None
+
+    @property
+    def floor(self) -> float:
+        """The CPUs that the unit gets whatever its class's share and `max` are."""
+        return min(self.request or 0.0, self.demand)
 
 
 def with_ancestors(work: Iterable[UnitDemand]) -> set[str]:
@@ -65,6 +76,11 @@ class CgroupClaim:
     """What the claim is divided by for that. It is larger for work that may wake many threads."""
     is_instance: bool = False
     """Whether the cgroup is an instance's unit, or a login that holds such units."""
+    request: float = 0.0
+    is_unmanaged: bool = False
+    """Whether it is a pod in no class. Its weight is never lowered."""
+    is_alone: bool = False
+    """Whether its error counts by itself, as a pod's does when its request is at stake."""
 
     @property
     def wants_more(self) -> bool:

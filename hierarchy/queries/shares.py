@@ -78,6 +78,7 @@ def _explanation(
         is_one_machine,
         totals.nodes,
         totals.work,
+        totals.requests,
     )
     figures = _ClusterFigures(policy, totals)
     recent = None if totals.recent is None else figures.recent(name)
@@ -131,7 +132,7 @@ class _ClusterFigures:
 
     def __init__(self, policy: Policy, cluster: DomainTotals) -> None:
         self._cluster = cluster
-        entitled = entitlements(policy, cluster.capacity, cluster.demand)
+        entitled = entitlements(policy, cluster.capacity, cluster.demand, cluster.requests)
         self.targets = {name: each.target for name, each in entitled.items()}
         self._dues = dues(policy, cluster.capacity, entitled)
         self._running = policy.roll_up({name: each[0] for name, each in cluster.work.items()})
@@ -341,7 +342,9 @@ def get_breakdown(
 
 
 def _breakdown_table(policy: Policy, cluster: DomainTotals, by: str, found: Descent) -> LocalReply:
-    entitled = entitlements(class_tree(policy, cluster), cluster.capacity, cluster.demand)
+    entitled = entitlements(
+        class_tree(policy, cluster), cluster.capacity, cluster.demand, cluster.requests
+    )
     target = {name: each.target for name, each in entitled.items()}
     found.rows.sort(key=lambda row: (natural_sort_key(row[0]), natural_sort_key(row[1].name)))
     rows = [

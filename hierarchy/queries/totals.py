@@ -51,6 +51,7 @@ def totals_of(report: UsageReport) -> DomainTotals:
         demand={name: load[1] for name, load in report.loads.items()},
         throttled={name: claim[1] for name, claim in report.quota_claims.items()},
         unmanaged=report.unmanaged,
+        requests=report.requests,
     )
 
 

@@ -143,6 +143,7 @@ class ReportBuilder:
             contention=usage.contention,
             steps=usage.steps,
             unenforced_usage=usage.unenforced_usage,
+            requests=usage.requests,
             managers_only=min(seat.children.managers_only(), COUNT_MAX) if seat else 0,
         )
         return report

@@ -17,7 +17,15 @@ from rackbank.policy.file import CLASSES_MAX
 Row = TypeVar("Row")
 
 _TABLES = {
-    Report: ("loads", "quota_claims", "unenforced_usage", "steps", "unmanaged", "contention"),
+    Report: (
+        "loads",
+        "quota_claims",
+        "unenforced_usage",
+        "steps",
+        "requests",
+        "unmanaged",
+        "contention",
+    ),
     Grant: ("tickets", "quotas", "offsets", "quota_terms", "shares"),
 }
 """Two rows of the longest name fit a datagram, so the tables that a `max` needs come first."""

@@ -1,0 +1,209 @@
+"""Pods' cgroups in folders that stand for the kernel's: classes, weights, quotas and bills."""
+
+import pytest
+
+from rackbank.agents.adoption import meters
+from rackbank.agents.adoption.originals import OriginalSetting
+from rackbank.agents.adoption.plan import local_adoption_plan
+from rackbank.agents.adoption.workloads import PodWatch, pod_watch
+from rackbank.agents.cgroups.cgroup import Cgroup
+from rackbank.agents.kubernetes.node_pods import NodePods
+from rackbank.banking.adoption.pods import kubelet_weight
+from rackbank.banking.weights import Controls
+from rackbank.policy.file import parse_policy
+from tests.history.test_changes import node  # noqa: F401
+from tests.kubernetes.api_server import MockApiServer, pod_object
+
+# ruff: noqa: F811
+
+POLICY = parse_policy('[classes."{namespace}"]\nmatch.namespaces = ["*"]', "test")
+CAPPED = parse_policy('[classes.a]\nmax = 0.2\nmatch.namespaces = ["a"]', "test")
+LAYOUTS = {
+    "systemd": ("kubepods.slice", "kubepods"),
+    "cgroupfs": ("kubepods", None),
+    "kind": ("kubelet.slice/kubelet-kubepods.slice", "kubelet-kubepods"),
+    "kind with cgroupfs": ("kubelet/kubepods", None),
+}
+
+
+class Kubelet:
+    """Makes pods' cgroups and log folders."""
+
+    def __init__(self, node, logs):
+        self.node, self.kernel, self.logs, self.count = node, node.kernel, logs, 0
+        self.layout, self.pods = LAYOUTS["systemd"], NodePods(None, logs=logs)
+
+    def cgroup(self, path):
+        return Cgroup(2, *[str(self.kernel.root / path)] * 3)
+
+    def create(self, path, weight=100, limit="max"):
+        if not (self.kernel.root / path).parent.exists():
+            self.create(path.rpartition("/")[0])
+        if not (self.kernel.root / path).exists():
+            self.kernel.create(path)
+            (self.kernel.root / path / "cpu.weight").write_text(str(weight))
+            (self.kernel.root / path / "cpu.max").write_text(f"{limit} 100000")
+        return path
+
+    def start(self, namespace, qos="besteffort", request=0.0, limit=None, uid=None):
+        self.count += 1
+        uid, (path, prefix) = uid or f"{self.count:08x}-0000-4000-8000-{0:012}", self.layout
+        if qos:
+            path += f"/{prefix}-{qos}.slice" if prefix else f"/{qos}"
+            self.create(path, 1 if qos == "besteffort" else 14)
+        name = "-".join(filter(None, (prefix, qos, f"pod{uid.replace('-', '_')}.slice")))
+        path += f"/{name}" if prefix else f"/pod{uid}"
+        self.create(path, kubelet_weight(request, 100), round(limit * 1e5) if limit else "max")
+        self.create(f"{path}/cri-containerd-{'a' * 64}.scope")
+        if namespace:
+            self.name(namespace, uid)
+        return path
+
+    def name(self, namespace, uid):
+        (self.logs / f"{namespace}_p{self.count}_{uid}").mkdir()
+        self.pods._read_logs()
+
+    def classes(self):
+        units = (each.unit for each in self.node.subtree.units.values())
+        return {str(each.workload): each.service_class for each in units if each.workload}
+
+    def steer(self, policy, controls, busy):
+        """One period, in which the `busy` pods want a whole CPU."""
+        for path in busy:
+            self.kernel.run(path, 1)
+        self.node.period(policy)
+        for path in busy:
+            load = self.node.subtree.units[f"/test/{path}"].meter.load
+            load.mean_wanted, load.mean_usage, load.mean_lacking = 1.0, 0.2, 1.0
+        self.node.subtree.steer(controls, 1.0, self.node.subtree.work({}), exactly=False)
+
+
+@pytest.fixture
+def kubelet(node, tmp_path, monkeypatch):
+    (logs := tmp_path / "logs").mkdir()
+    kubelet = Kubelet(node, logs)
+    monkeypatch.setattr(PodWatch, "followed", lambda _: kubelet.pods)
+    monkeypatch.setattr(PodWatch, "listed", lambda _: kubelet.pods)
+    monkeypatch.setattr(OriginalSetting, "cgroup_exists", lambda saved: saved.cgroup.exists())
+    return kubelet
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_pods_of_every_kind_are_found_in_every_layout(kubelet, node, layout):
+    kubelet.layout = LAYOUTS[layout]
+    kubelet.start("a")
+    kubelet.start("a", "burstable", 0.25)
+    kubelet.start("b", None, 0.5, 0.5)
+    kubelet.start("c", "burstable", 0.1, uid="0123456789abcdef" * 2)  # A static pod.
+    kubelet.start("kube-system", "burstable", 0.1)
+    node.start(POLICY)
+    expected = {"a/p1": "a", "a/p2": "a", "b/p3": "b", "c/p4": "c", "kube-system/p5": None}
+    assert kubelet.classes() == {f"pod {pod}": name for pod, name in expected.items()}
+    rows = local_adoption_plan(POLICY, node.subtree.scanner)["units"]
+    assert {row["name"]: row["class"] for row in rows}.items() >= kubelet.classes().items()
+
+
+def test_no_watch_starts_unless_the_policy_has_pods_and_so_does_the_machine(node, monkeypatch):
+    monkeypatch.setattr(PodWatch, "followed", lambda _: pytest.fail("a watch was started"))
+    node.start(POLICY)
+    node.period(whole := parse_policy('[classes.a]\nmatch.slices = ["kubepods"]', "test"))
+    Kubelet(node, node.kernel.root / "none").start(None)
+    node.period(whole)
+    assert node.subtree.units["/test/kubepods.slice"].unit.service_class == "a"
+
+
+def test_labels_come_from_the_api_and_are_followed(node, tmp_path, monkeypatch):
+    policy = parse_policy('[classes.web]\nmatch.pod_labels = ["tier=web"]', "test")
+    with MockApiServer(tmp_path) as api:
+        uid = "00000000-0000-4000-8000-000000000001"
+        api.put(pod_object("a", "front", uid=uid, labels={"tier": "web"}, request="130m"))
+        (pods := NodePods(api.client(), logs=tmp_path)).list_once()
+        monkeypatch.setattr(pod_watch, "_running", pods)
+        kubelet = Kubelet(node, tmp_path / "none")
+        path = kubelet.start(None, "burstable", 0.13, uid=uid)
+        node.start(policy)
+        assert kubelet.classes() == {"pod a/front": "web"}
+        kubelet.steer(policy, Controls({"web": 1.0}, {}), [path])
+        assert [each.request for each in node.subtree.work({}) if each.service_class] == [0.13]
+        api.put(pod_object("a", "front", uid=uid, labels={"tier": "db"}))
+        pods.list_once()
+        node.period(policy)
+        assert kubelet.classes() == {"pod a/front": None}
+
+
+def test_pods_that_are_named_late_or_gone_before_they_are_read_are_billed(kubelet, node):
+    kubelet.start("a")
+    node.start(POLICY)
+    node.period(POLICY)
+    late = kubelet.start(None, uid=(uid := "f" * 32))
+    node.kernel.run(late, 2)
+    node.period(POLICY)
+    kubelet.name("late", uid)
+    node.kernel.run(brief := kubelet.start("brief"), 3)
+    node.kernel.remove(brief)
+    node.period(POLICY)
+    node.period(POLICY)
+    assert node.billed == {"late": 2, "brief": 3}
+
+
+def test_what_the_kubelet_resets_is_written_again_and_becomes_the_original(kubelet, node):
+    busy = kubelet.start("a"), kubelet.start("b", "burstable", 0.1)
+    best_effort, burstable = (kubelet.cgroup(path).parent() for path in busy)
+    node.start(POLICY)
+    controls = Controls({"a": 0.75, "b": 0.25}, {})
+    for weight in (14, 14, 1, 50):
+        best_effort.set_weight(1)
+        burstable.set_weight(weight)
+        kubelet.steer(POLICY, controls, busy)
+        assert best_effort.weight() / burstable.weight() == pytest.approx(3, rel=0.15)
+    node.subtree.restore_originals()
+    assert (best_effort.weight(), burstable.weight()) == (1, 50)
+
+
+def test_a_pod_that_is_resized_gets_its_new_request_and_keeps_its_new_limit(kubelet, node):
+    busy = kubelet.start("a", "burstable", 0.05, 0.5), kubelet.start("a", "burstable", 0.05)
+    pod, controls = kubelet.cgroup(busy[0]), Controls({"a": 1.0}, {"a": 0.2})
+    node.start(CAPPED)
+    kubelet.steer(CAPPED, controls, busy)
+    assert pod.quota() == pytest.approx(0.1)
+    pod.set_weight(kubelet_weight(0.6, 100))
+    pod.set_quota(0.9)
+    kubelet.steer(CAPPED, controls, busy)
+    assert pod.quota() == pytest.approx(0.61, abs=0.01)
+    pod.set_weight(kubelet_weight(0.03, 100))
+    pod.set_quota(0.04)
+    kubelet.steer(CAPPED, controls, busy)
+    assert pod.quota() == 0.04
+    node.subtree.restore_originals()
+    assert (pod.weight(), pod.quota()) == (kubelet_weight(0.03, 100), 0.04)
+
+
+def test_without_an_agent_pods_have_the_kubelets_weights_and_no_quotas(kubelet, node):
+    busy = kubelet.start("a"), kubelet.start("a"), kubelet.start("a", "burstable", 0.1)
+    cgroups = [kubelet.cgroup(path) for path in busy]
+    cgroups += [each.parent() for each in cgroups]
+    before = [(each.weight(), each.quota()) for each in cgroups]
+    node.start(CAPPED)
+    kubelet.steer(CAPPED, Controls({"a": 1.0}, {"a": 0.2}), busy)
+    assert [(each.weight(), each.quota()) for each in cgroups] != before
+    plain = Controls({"a": 1.0}, {})
+    node.subtree.steer(plain, 1.0, node.subtree.work({}), exactly=True, unattended=True)
+    assert [(each.weight(), each.quota()) for each in cgroups] == before
+
+
+@pytest.mark.parametrize(("cpuset", "name"), [("2-3", None), ("0-1,4-7", "a"), ("0-7", "a")])
+def test_a_pod_with_exclusive_cpus_is_left_alone(kubelet, node, cpuset, name):
+    folder = node.kernel.root / kubelet.start("a", None, 2, 2)
+    (folder / "cpuset.cpus.effective").write_text("0-7\n")
+    (next(folder.glob("*.scope")) / "cpuset.cpus.effective").write_text(f"{cpuset}\n")
+    node.start(POLICY)
+    assert kubelet.classes() == {"pod a/p1": name}
+
+
+def test_idle_pods_are_not_measured_or_written(kubelet, node):
+    idle = [kubelet.start("a") for _ in range(3)] + [kubelet.start("kube-system")]
+    node.start(POLICY)
+    for _ in range(meters.QUIET_PERIODS):
+        kubelet.steer(POLICY, Controls({"a": 1.0}, {}), [])
+    assert not any(each.unit.is_pod for each in node.subtree.idle.awake.values())
+    assert [kubelet.cgroup(path).weight() for path in idle] == [1] * 4
