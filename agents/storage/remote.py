@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
 from rackbank.common.errors import OperationError
+from rackbank.scheduling.staging.inputs import CUT_SHORT
 
 CHUNK_BYTES = 256 << 10
 RECENT_S = 2.0
@@ -74,7 +75,7 @@ def read_unchanged(
             yield chunk
         if storage.stat(source).fingerprint == fingerprint:
             if left:
-                raise OperationError(f"it ended after {length - left:,} of {length:,} bytes")
+                raise OperationError(f"{CUT_SHORT} {length - left:,} of {length:,} bytes")
             return
     raise OperationError("it changed while it was being read")
 

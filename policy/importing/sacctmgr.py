@@ -173,6 +173,9 @@ def read_table(text: str, half_life: str | None, builder: DraftBuilder) -> Draft
             "/"
         ):
             parent = [ROOT, ROOT, *filter(None, lineage.split("/"))][-2]
+        if row is rows[-1] and any(indents) and _is_total(cells[keys.index("account")]):
+            builder.warn("lines are skipped", line, "a row of totals is skipped")
+            continue
         settings = {
             title: cell.strip()
             for title, key, cell in zip(header.cells, keys, cells, strict=True)
@@ -195,6 +198,11 @@ def read_table(text: str, half_life: str | None, builder: DraftBuilder) -> Draft
         effect = "so every class is left open; to keep who may use each, import `sshare -a -P`"
         builder.warn("", header.line, f"{cause}, {effect}")
     return slurm.build_tree(associations, half_life, builder, lists_all_users=is_whole)
+
+
+def _is_total(cell: str) -> bool:
+    """Whether an account's cell is a spreadsheet's. In a tree, a real account is indented."""
+    return cell.rstrip().lower() in ("total", "totals", "grand total")
 
 
 def _warn_of_orphans(associations: list[Association], builder: DraftBuilder) -> None:

@@ -7,6 +7,8 @@ UNVERSIONED = "once:"
 """Starts the version of a URL whose server gives none. A copy then serves only its own job."""
 BY_LINES = "lines"
 """The version of a registered block that stands for the lines which start in it."""
+CUT_SHORT = "it ended after"
+"""Starts the error of a read that its server began and didn't finish."""
 NAME_NODES_VARIABLE = "HADOOP_RACKBANK_NAME_NODES"
 """Lists the name nodes that stand in for each other: commas within a set, and spaces between."""
 _ACCESS_PREFIXES = ("AWS_", "AZURE_", "FSSPEC_", "GCSFS_", "GOOGLE_", "HADOOP_", "KRB5", "SSL_")

@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from rackbank.common.rpc import Coroutine
 from rackbank.scheduling.environment import MemberView, SchedulerClock
 from rackbank.scheduling.rpc import Wait
-from rackbank.scheduling.staging.inputs import TaskInput
+from rackbank.scheduling.staging.inputs import CUT_SHORT, TaskInput
 from rackbank.scheduling.staging.io_requests import IoFailure
 from rackbank.scheduling.staging.turns import server_of
 
 OUTAGE_TIMEOUTS = 3
 """An outage is waited out for this many of the policy's `archive_timeout`."""
 PAUSE_HEARTBEATS_MAX = 4
+CUTS_MAX = 6
+"""A server that keeps cutting one file short is up, so waiting longer wouldn't help."""
 
 
 @dataclass(eq=False)
@@ -36,13 +38,15 @@ class StorageBackoff:
     def __init__(self, outages: Outages, uid: int, file: TaskInput) -> None:
         self._outages, self._server = outages, (uid, server_of(file))
         self._failures, self._lost_s, self._tried_at = 0, 0.0, outages.clock.now
+        self._cuts = 0
 
     def on_answer(self) -> None:
         self._outages.down_until.pop(self._server, None)
 
     def pause(self, failure: IoFailure) -> Coroutine[bool]:
         """Waits until the next try is due. Returns False if there is to be none."""
-        if failure.is_permanent or failure.is_node_fault:
+        self._cuts += failure.text.startswith(CUT_SHORT)
+        if failure.is_permanent or failure.is_node_fault or self._cuts == CUTS_MAX:
             return False
         outages, clock = self._outages, self._outages.clock
         timeout_s = outages.member.policy.jobs.archive_timeout

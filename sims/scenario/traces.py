@@ -55,7 +55,7 @@ def read_trace(path: Path) -> list[TraceJob]:
     previous = ""
     for number, line in enumerate(read_text(path, TRACE_BYTES_MAX).split("\n"), 1):
         line = line.strip()
-        if not line.strip(",\t ") or line.startswith((";", "#")) or _TOTALS.match(line):
+        if not line.strip(",\t ") or line.startswith((";", "#", "```")) or _TOTALS.match(line):
             continue
         cells = _cells(line)
         if read is None and not any(map(_NUMBER.fullmatch, cells[1:3])) and number < 20:

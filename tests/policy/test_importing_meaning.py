@@ -152,6 +152,7 @@ def test_sshare_without_every_user_shuts_nobody_out():
     "text",
     [
         "Account|User|RawShares\nsci||3\n bio||2\n geo||1\n",
+        "Account|User|RawShares\nroot||\n sci||3\n  bio||2\n  geo||1\nTotal||6\n",
         "Account|Share|Lineage\nroot|1|/\nbio|2|/sci/bio/\ngeo|1|/sci/geo/\nsci|3|/sci/\n",
         "Account     RawShares RawUsage  FairShare\n---------- ---------- -------- ----------\n"
         "root                  123456789012            \n"

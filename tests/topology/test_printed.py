@@ -39,6 +39,7 @@ def nodes(titles, first, second):
     [
         nodes(["ZONE"], ["z1"], [""]),
         nodes(["ZONE", "INSTANCE-TYPE"], ["z1", "large"], ["", "large"]),
+        nodes(["ZONE"], ["z1"], [""]).replace("NotReady", "\x1b[31mNotReady\x1b[0m"),
         nodes(["ZONE", "ZONE"], ["", "z1"], ["", ""]),
         nodes(["OS-IMAGE", "ZONE"], ["Debian GNU/Linux 12 (bookworm)", "z1"], ["Talos (v1)", ""]),
         nodes(["LABELS"], [f"a=b,{ZONE}=z1"], ["<none>"]),

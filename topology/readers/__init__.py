@@ -25,7 +25,8 @@ _XML = re.compile(r"^[ \t]*<(?:\?xml|!--|!DOCTYPE|topology|node)", re.I | re.M)
 _JSON = re.compile(r'^[ \t]*(?:\[\s*+)?\{\s*+["}]|\A\s*+\[\s*+\]', re.M)
 _SLURM_KEYS = "topology|cluster_default|tree|block|flat"
 _YAML = re.compile(rf"(?im)^(?:[ \t]*-\s+(?:{_SLURM_KEYS})|(?:- +)?apiVersion|items):(?:\s|$)")
-_FENCE = re.compile(r"^```.*", re.M)
+_PASTED = re.compile(r"^```.*|\x1b\[[0-9;]*+[mK]", re.M)
+"""Code fences and a terminal's colours."""
 _FSCK = re.compile(r"^[ \t]*+[0-9]++\. ++\S*blk_\S++.* len=[0-9]", re.M)
 
 
@@ -37,7 +38,7 @@ def read_topology(file: Path, labels: Sequence[str] = (), select: str | None = N
     of the topologies in a topology.yaml.
     """
     text, builder = read_text(file, FILE_BYTES_MAX), TopologyBuilder(str(file))
-    text = _FENCE.sub("", text) if "```" in text else text
+    text = _PASTED.sub("", text) if "```" in text or "\x1b" in text else text
     head = text[:HEAD_CHARS]
     detected, start = detect_format(head, (_XML, _JSON, _YAML))
     text = blank_lines_before(text, start)
