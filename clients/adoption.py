@@ -1,4 +1,4 @@
-"""The implementation of `adopt plan`, which lists each running unit with its class.
+"""The implementation of `adopt plan`, which lists each unit with its class, and of `top --by pod`.
 
 A unit is an existing cgroup, such as a systemd service or a container. Each node's agent scans
 its own machine. Where no agent runs, this process does the scan.
@@ -7,18 +7,21 @@ its own machine. Where no agent runs, this process does the scan.
 import json
 from pathlib import Path
 
-from rackbank.agents.adoption.plan import local_adoption_plan
+from rackbank.agents.adoption.plan import PODS_TOPIC, local_adoption_plan
 from rackbank.agents.adoption.scanner import CgroupScanner
 from rackbank.agents.cluster_folder import POLICY
 from rackbank.agents.folders import CONFIGURATION, parse_cgroup_path
 from rackbank.agents.network.local_client import ask, is_gone
 from rackbank.common.aliases import Json
-from rackbank.common.errors import BadInput, Failure, listed, suggestion
+from rackbank.common.errors import BadInput, Failure, listed, quoted, suggestion
 from rackbank.common.text import read_text
+from rackbank.hierarchy.queries.users import NODES_MAX
 from rackbank.hierarchy.wire.local import QUERIED_NODES_MAX
 from rackbank.policy.file import parse_policy
-from rackbank.policy.matching import has_match_rules
+from rackbank.policy.matching import CgroupMatcher, has_match_rules
+from rackbank.policy.workloads import POD_KINDS
 from rackbank.topology.hostlist import compress_hostlist, expand_hostlist
+from rackbank.topology.location import domains
 
 EVERY_NODE = "*"
 
@@ -42,6 +45,32 @@ def adoption_plan(folder: Path, file: Path | None, nodes: str | None, under: str
     if not has_match_rules(policy or parse_policy(*_current_policy(folder))):
         result["warnings"].append("no class has a `match` table, so nothing is adopted")
     return result
+
+
+def adopts_pods(folder: Path) -> bool:
+    """Whether the policy in force has keys for pods."""
+    try:
+        text = ask(folder, "GetDocuments")["policy"]["text"]
+    except (Failure, BadInput):
+        return False
+    is_mentioned = any(kind in text for kind in POD_KINDS)  # Parsing a long policy is slow.
+    return is_mentioned and CgroupMatcher(parse_policy(text, "the policy in force")).finds_pods
+
+
+def busy_pods(folder: Path, of: str, nodes_max: int = NODES_MAX) -> Json:
+    """The pods that have work in a domain or on a node, the busiest first."""
+    members = (each for each in ask(folder, "GetStatus")["members"] if not is_gone(each))
+    within = [each for each in members if of in (each["name"], *domains(each["location"]))]
+    nodes = {each["name"]: each["address"] for each in within if not each["manager_only"]}
+    if not nodes:
+        raise BadInput(f"{quoted(of)} has no live node; see `rackbank status`")
+    if len(nodes) > nodes_max:
+        raise BadInput(f"{quoted(of)} has over {nodes_max:,} nodes; name a smaller domain")
+    replies = _canvass(folder, nodes, {"topic": PODS_TOPIC})
+    answers = {node: json.loads(each["json"]) for node, each in replies.items() if "json" in each}
+    pods = [pod | {"node": node} for node, each in answers.items() for pod in each]
+    pods.sort(key=lambda pod: -pod["usage"])
+    return {"of": of, "pods": pods, "unanswered": [node for node in nodes if node not in answers]}
 
 
 def _query_local_agent(folder: Path, query: Json, *, optional: bool) -> dict[str, Json]:
@@ -81,11 +110,15 @@ def _query_nodes(folder: Path, hostlist: str, query: Json) -> dict[str, Json]:
         raise BadInput(f"no member is called {listed(unknown)}; {suggestion(unknown[0], members)}")
     gone = {"dead": "it is dead", "left": "it has left"}
     replies = {name: {"problem": gone.get(members[name]["state"])} for name in names}
-    alive = [name for name in names if not is_gone(members[name])]
-    for first in range(0, len(alive), QUERIED_NODES_MAX):
-        batch = alive[first : first + QUERIED_NODES_MAX]
-        addresses = [members[name]["address"] for name in batch]
-        answer = ask(folder, "Canvass", inquiry=query, addresses=addresses)
+    alive = {name: members[name]["address"] for name in names if not is_gone(members[name])}
+    return replies | _canvass(folder, alive, query)
+
+
+def _canvass(folder: Path, addresses: dict[str, str], query: Json) -> dict[str, Json]:
+    names, replies = [*addresses], dict[str, Json]()
+    for first in range(0, len(names), QUERIED_NODES_MAX):
+        batch = names[first : first + QUERIED_NODES_MAX]
+        answer = ask(folder, "Canvass", inquiry=query, addresses=[addresses[n] for n in batch])
         replies.update(zip(batch, answer["replies"], strict=True))
     return replies
 

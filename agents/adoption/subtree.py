@@ -71,6 +71,7 @@ class AdoptedSubtree:
         self.units: dict[str, MeteredUnit] = {}
         self.idle = IdleUnits()
         self.settings: dict[str, CgroupState] = {}
+        self.held_by_request: Collection[str] = ()
         self._units_of: object = None
         """The assignment that `units` has all the meters for."""
         self._with_processes: list[str] = []
@@ -109,8 +110,8 @@ class AdoptedSubtree:
         self._reloads.append(self._systemd.reloaded_at())
         if self._reloads[0] != self._reloads[-1]:
             due += [path for path, each in kept.items() if each.quota]
-        self._read_settings(due)
         self._notice_kubelet()
+        self._read_settings(due)
 
     def measure(self) -> dict[str | None, list[MeteredUnit]]:
         """Reads the units that aren't idle. Returns them by class, with the unmanaged at None."""
@@ -137,7 +138,7 @@ class AdoptedSubtree:
             if path in awake or not each.unit.may_idle:
                 unit, load = each.unit, each.meter.load
                 means = load.mean_demand, load.mean_usage, load.mean_runnable
-                request = self._request_of(unit)
+                request = self.request_of(unit)
                 work.append(UnitDemand(path, unit.service_class, *means, unit.is_instance, request))
         if own := self.node.own_work:
             for name, reading in own_readings.items():
@@ -149,10 +150,10 @@ class AdoptedSubtree:
 
     def floor_of(self, metered: MeteredUnit) -> float:
         """As `UnitDemand.floor`."""
-        request = self._request_of(metered.unit)
+        request = self.request_of(metered.unit)
         return min(request, metered.meter.load.mean_demand) if request else 0.0
 
-    def _request_of(self, unit: matching.CgroupUnit) -> float | None:
+    def request_of(self, unit: matching.CgroupUnit) -> float | None:
         """The CPUs that Kubernetes has promised a unit, or None if it is no pod."""
         if not isinstance(pod := unit.workload, Pod):
             return None
@@ -211,12 +212,14 @@ class AdoptedSubtree:
             self._restore_all_but({"weight": plan.governed, "quota": capped})
             self._write_weights(plan.weights)
             self._write_quotas(plan.quotas)
+            self.held_by_request = plan.held_by_request
         return plan
 
     def may_have_written(self) -> bool:
         return bool(self._store.originals) or self._store.path.exists()
 
     def restore_originals(self) -> None:
+        self.held_by_request = ()
         self._reload_originals()
         if self._store.originals:
             with self._marker.write_lock():

@@ -283,7 +283,8 @@ def _add_adoption(
     pod_watch.node = options.kubernetes_node
     node = NodeResources(own.cpus, own.metering, own_work, not own.home.is_scope)
     subtree = AdoptedSubtree(scanner, node, state.path, Systemd())
-    return AdoptingEnforcer(own, subtree, documents), AdoptionPlanHandler(documents, new_scanner)
+    plans = AdoptionPlanHandler(documents, new_scanner, subtree)
+    return AdoptingEnforcer(own, subtree, documents), plans
 
 
 def _why_not_adopt(options: AgentOptions) -> str | None:

@@ -36,6 +36,7 @@ LIGHT_CPUS = 0.02
 """An instance's unit isn't given a weight until it wants this much, so a shell costs no write."""
 LIGHT_POD_CPUS = 0.001
 """The same for a pod, whose own weight may be the least that there is."""
+AT_REQUEST = 1.03
 NEAR_REQUEST = 2.0
 """A pod that is due less than this multiple of its request may not drift within its class."""
 _BUSY_MIN = 1e-3  # Keeps a sum over idle siblings above 0.
@@ -187,6 +188,8 @@ class WritePlan:
     dead_band_ratios: dict[str, float] = field(default_factory=dict)
     """By class: the expected CPUs over those due. The integral correction must not fight this
     deliberate error."""
+    held_by_request: set[str] = field(default_factory=set)
+    """The pods that want more than they request, and that only their request gives so much."""
 
 
 class WritePlanner:
@@ -242,6 +245,7 @@ class WritePlanner:
                     plan.own.quotas[each.service_class] = caps.quotas[each.path]
                 elif each.path in caps.ceilings:
                     plan.own.ceilings[each.service_class] = caps.ceilings[each.path]
+        floors = {w.path: w.floor for w in work if w.service_class and 0 < w.floor < w.demand}
         # What a quota denies to one unit is there for the others.
         if quotas := caps.quotas:
             work = [replace(w, demand=min(w.demand, quotas.get(w.path, w.demand))) for w in work]
@@ -250,6 +254,10 @@ class WritePlanner:
         children_of = compute_claims(
             controls.weights, capacity, work, originals, self._root, self._cpus
         )
+        claims = (each for siblings in children_of.values() for each in siblings if floors)
+        plan.held_by_request = {
+            each.path for each in claims if each.due < AT_REQUEST * floors.get(each.path, 0.0)
+        }
         per_thread = bool(controls.threads)
         self._exactly |= per_thread != self._per_thread
         self._per_thread = per_thread

@@ -121,7 +121,12 @@ def _fold_idle(units: list[Json]) -> list[Json]:
 
 def _unit_row(unit: Json) -> list[str]:
     usage = "-" if unit["usage"] is None else f"{unit['usage']:.2f}"
-    return [unit["node"], unit["class"] or "(unmanaged)", usage, unit["cgroup"], unit["reason"]]
+    name, reason = unit["cgroup"], unit["reason"]
+    if unit.get("request") is not None and name.startswith("/"):  # A pod's path tells little.
+        name = unit["name"]
+    if unit.get("held_by_request"):
+        reason += f"; its request of {unit['request']:g} CPUs decides what it gets"
+    return [unit["node"], unit["class"] or "(unmanaged)", usage, name, reason]
 
 
 @click.command()

@@ -8,15 +8,17 @@ import sys
 import termios
 import tty
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
 import click
 
+from rackbank.clients.adoption import adopts_pods, busy_pods
 from rackbank.clients.cli import class_rows, options
 from rackbank.clients.cli.output import format_modes, print_json, printable
 from rackbank.clients.cli.status import format_event_time, format_unmanaged
+from rackbank.clients.cli.top_pods import PODS_NAMED, format_busiest, render_pods
 from rackbank.clients.cli.top_users import render_users
 from rackbank.clients.cluster import Cluster
 from rackbank.common.aliases import Json
@@ -31,14 +33,18 @@ EXPLAINED_MAX = 12
 EXPLAINING_COST_MAX = 6000
 """An explanation costs in proportion to all the classes, so of very many, fewer show a limit."""
 EVENTS_SHOWN = 4
+POD_NODES_MAX = 64
+"""Naming the busiest pods costs a request to each node at every refresh."""
 _TROUBLED_STATES = "short", "capped", "hogging"
 _BAR_CHARS = 20
-_OTHER_LINES = 6 + EVENTS_SHOWN
+_OTHER_LINES = 7 + EVENTS_SHOWN
 
 
 @click.command()
 @options.member_option("--of", default="/", metavar="DOMAIN|NODE", help="Default: the cluster.")
-@click.option("--by", type=click.Choice(["class", "user"]), default="class", show_default=True)
+@click.option(
+    "--by", type=click.Choice(["class", "user", "pod"]), default="class", show_default=True
+)
 @click.option(
     "--interval", type=options.number(0.1, 3600), default=1.0, show_default=True, help="Seconds."
 )
@@ -49,7 +55,8 @@ def top(
 ) -> None:
     """Watch the classes live, the busiest first; q quits. Piped, it prints once.
 
-    The bar is usage, and | marks the target. `--by user` shows who is running what instead.
+    The bar is usage, and | marks the target. `--by user` shows who is running what instead, and
+    `--by pod` Kubernetes' busy pods.
 
     \b
     Example:
@@ -57,8 +64,13 @@ def top(
       rackbank top --by user
     """
     cluster = Cluster(folder)
-    snapshot = Cluster.users if by == "user" else _snapshot
-    render = render_users if by == "user" else partial(_render, show_all=show_all)
+    snapshot: Callable[[Cluster, str], Json] = Cluster.users
+    render: Callable[..., RenderableType] = render_users
+    if by == "pod":
+        snapshot, render = (lambda _, of: busy_pods(cluster.folder, of)), render_pods
+    elif by == "class":
+        snapshot = partial(_snapshot, with_pods=adopts_pods(cluster.folder))
+        render = partial(_render, show_all=show_all)
     data = snapshot(cluster, of)
     if as_json:
         print_json(data)
@@ -83,7 +95,7 @@ def top(
                 problem = f"STALE: {error}"
 
 
-def _snapshot(cluster: Cluster, of: str) -> Json:
+def _snapshot(cluster: Cluster, of: str, *, with_pods: bool) -> Json:
     """The shares of the leaf classes, busiest first, with their limits and the latest events."""
     data = cluster.shares(of)
     leaves = class_rows.busiest_first([each for each in data["classes"] if each["leaf"]])
@@ -91,6 +103,9 @@ def _snapshot(cluster: Cluster, of: str) -> Json:
     for each in leaves[:explained] if data["of"] == "/" else ():
         with contextlib.suppress(RackbankError):  # The class may have just been removed.
             each["limit"] = cluster.explain(each["name"])["limit"]
+    if with_pods:
+        with contextlib.suppress(RackbankError):  # Only root may ask, and only of so many nodes.
+            data["pods"] = busy_pods(cluster.folder, of, POD_NODES_MAX)["pods"][:PODS_NAMED]
     return data | {"classes": leaves, "events": cluster.events(limit=EVENTS_SHOWN)["events"]}
 
 
@@ -129,6 +144,7 @@ def _render(data: Json, rows: int, footer: str = "", *, show_all: bool) -> "Rend
     return Group(
         line(f"{where}: {in_use}, mode {format_modes(data)}{troubled}", "bold"),
         table,
+        *([line(f"pods: {format_busiest(data['pods'])}")] if data.get("pods") else []),
         line("; ".join(notes)),
         *(line(f"{format_event_time(each)}  {each['text']}", "dim") for each in data["events"]),
         *([line(footer, "reverse")] if footer else []),

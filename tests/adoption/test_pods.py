@@ -1,15 +1,21 @@
 """Pods' cgroups in folders that stand for the kernel's: classes, weights, quotas and bills."""
 
+import json
+
 import pytest
+from rich.console import Console
 
 from rackbank.agents.adoption import meters
 from rackbank.agents.adoption.originals import OriginalSetting
-from rackbank.agents.adoption.plan import local_adoption_plan
+from rackbank.agents.adoption.plan import AdoptionPlanHandler, local_adoption_plan
 from rackbank.agents.adoption.workloads import PodWatch, pod_watch
 from rackbank.agents.cgroups.cgroup import Cgroup
 from rackbank.agents.kubernetes.node_pods import NodePods
 from rackbank.banking.adoption.pods import kubelet_weight
 from rackbank.banking.weights import Controls
+from rackbank.clients.cli.machine import _unit_row
+from rackbank.clients.cli.top_pods import format_busiest, render_pods
+from rackbank.hierarchy.wire.requests import NodeQuery
 from rackbank.policy.file import parse_policy
 from tests.history.test_changes import node  # noqa: F401
 from tests.kubernetes.api_server import MockApiServer, pod_object
@@ -176,6 +182,26 @@ def test_a_pod_that_is_resized_gets_its_new_request_and_keeps_its_new_limit(kube
     assert pod.quota() == 0.04
     node.subtree.restore_originals()
     assert (pod.weight(), pod.quota()) == (kubelet_weight(0.03, 100), 0.04)
+
+
+def test_top_and_the_plan_name_pods_and_say_where_a_request_decides(kubelet, node):
+    busy = kubelet.start("a", "burstable", 0.6), kubelet.start("a")
+    kubelet.start("a")
+    guarded = parse_policy('[classes.a]\nnode_memory_max = "1G"\nmatch.namespaces = ["a"]', "test")
+    node.start(CAPPED)
+    kubelet.steer(CAPPED, Controls({"a": 1.0}, {"a": 0.2}), busy)
+    handler = AdoptionPlanHandler(None, "", node.subtree)
+    pods = [e | {"node": "n1"} for e in json.loads(handler.answer(NodeQuery("pods")).json)]
+    pods.sort(key=lambda pod: pod["name"])
+    assert format_busiest(pods) == "a/p1 0.20 (its request), a/p2 0.20"
+    with (console := Console(width=200)).capture() as shown:
+        console.print(render_pods({"of": "/", "pods": pods, "unanswered": []}, 1))
+    assert " ".join(shown.get().split("\n")[2].split()) == "a/p1 a n1 0.20 1.00 0.60 request"
+    plan = local_adoption_plan(guarded, node.subtree.scanner, node.subtree)
+    (row,) = (_unit_row(e | {"node": "n1"}) for e in plan["units"] if e.get("held_by_request"))
+    assert row[3] == "pod a/p1"
+    assert "decides" in row[4]
+    assert "node_memory_max doesn't bind" in plan["warnings"][0]
 
 
 def test_without_an_agent_pods_have_the_kubelets_weights_and_no_quotas(kubelet, node):

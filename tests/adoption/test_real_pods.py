@@ -8,9 +8,10 @@ from tests.adoption.existing import parts, trial_in
 from tests.kubernetes.api_server import MockApiServer, pod_object
 from tests.real import eventually
 
+SHARES = {"web": 60, "batch": 30, "lab": 10}
 POLICY = "".join(
     f'[classes.{name}]\nshare = {share}\nmatch.namespaces = ["{name}"]\n'
-    for name, share in {"web": 60, "batch": 30, "lab": 10}.items()
+    for name, share in SHARES.items()
 )
 
 
@@ -65,6 +66,8 @@ def test_namespaces_get_shares_and_pods_their_requests_until_the_node_is_release
         kubelet.sync()
         eventually(has(web=0.6, batch=0.3, lab=0.1))
         assert "pod lab/p3" in trial.run("adopt", "plan").stdout
+        assert "lab/p3" in trial.run("top", "--by", "pod").stdout
+        assert "pods: web/p0" in trial.run("top").stdout
         api.refusal = None
         # Its limit is above the `max`, which on v1 a quota on the pod's own cgroup would refuse.
         (lab,) = pods["lab"]
