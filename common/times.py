@@ -72,14 +72,14 @@ _UNIX_S_MAX = 32e9
 _DURATION_S_MAX = 50 * 366 * 86_400
 
 
-def parse_duration(text: str) -> float:
+def parse_duration(text: str, examples: str = "90m, 2h or 7d") -> float:
     """The seconds in `90s`, `2h`, `1h30m` or `7 days`. A day is 24 hours, whatever clocks did."""
     _refuse_capital_m(text)
     seconds = _duration_s(_normalize(text))
     if seconds is None or not 0 < seconds <= _DURATION_S_MAX:
         raise BadInput(
             f"{quoted(text)} is not a length of time, above 0 and up to 50 years; "
-            "write it as 90m, 2h or 7d"
+            f"write it as {examples}"
         )
     return seconds
 
@@ -89,7 +89,9 @@ def parse_seconds(text: str) -> float:
     for form in _SLURM_FORMS:
         if match := form.fullmatch(_normalize(text)):
             return float(sum(int(n) * _UNITS_S[unit] for unit, n in match.groupdict("0").items()))
-    return float(text) if text.strip().replace(".", "", 1).isdecimal() else parse_duration(text)
+    if text.strip().replace(".", "", 1).isdecimal():
+        return float(text)
+    return parse_duration(text, "90m, 2h or 7d, in seconds, or as HH:MM:SS or D-HH:MM:SS")
 
 
 def exact_duration(seconds: float) -> str:

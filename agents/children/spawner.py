@@ -104,7 +104,9 @@ def _drop_privileges(spec: _Spec) -> None:
     conditions = Conditions(spec.get("conditions", ""))
     conditions.apply()
     if os.geteuid() == 0:
-        os.setgroups(spec["gids"] if conditions.groups is None else conditions.groups)
+        held = spec["gids"] if conditions.groups is None else conditions.groups
+        # A process that left root may still hold root's group, which its user has no right to.
+        os.setgroups([gid for gid in held if gid or gid in spec["gids"]])
         os.setgid(spec["gid"])
         os.setuid(spec["uid"])
     if os.geteuid() != spec["uid"]:

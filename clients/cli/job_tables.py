@@ -51,7 +51,8 @@ def print_failures(job: Json, failures: list[Json]) -> None:
         note(f"No task of job {job['id']} has failed.")
     left = job["tasks"] - job["succeeded"] - job["failed"]
     if left and job["state"] in ("failed", "cancelled"):
-        note(f"{counted(left, 'task')} didn't finish.")
+        why = "" if rows else job["failure"] or "it was cancelled"
+        note(f"{counted(left, 'task')} didn't finish{why and ': '}{printable(why)}.")
 
 
 def _print_job_table(jobs: list[Json]) -> None:

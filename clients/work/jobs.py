@@ -175,12 +175,13 @@ class Jobs:
             raise Failure(f"every task of job {job} has succeeded, so there is nothing to retry")
         need, command = spec.pop("requires", None) or spec["need"], TaskCommand(*spec["command"])
         need["size"] = arguments.check_size(cpus, memory, Resources(*need["size"]))
-        command = command._replace(environment=restore_environment(job, command.environment))
+        warnings: list[str] = []
+        environment = restore_environment(job, command.environment, warnings)
+        command = command._replace(environment=environment)
         if time_limit is not None:
             command = command._replace(time_limit_s=arguments.check_time_limit(time_limit))
         if retries is not None:
             spec["retries"] = check_integer("retries", retries, 0, limits.RETRIES_MAX)
-        warnings: list[str] = []
         spec |= {"need": need, "command": command, "retry_of": job}
         spec["selected"] = sweeps.pack_numbers(left, spec["tasks"])
         spec["after"] = [] if after else self._still_awaited(spec["after"], warnings)

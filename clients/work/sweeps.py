@@ -81,15 +81,19 @@ def add_lines(spec: Json, given: Lines) -> None:
     spec |= {"command": command, "tasks": len(lines), "lines": chunks}
 
 
-def restore_environment(job: str, kept: dict[bytes, bytes]) -> dict[bytes, bytes]:
+def restore_environment(
+    job: str, kept: dict[bytes, bytes], warnings: list[str]
+) -> dict[bytes, bytes]:
     """A finished job's environment, with the caller's values for the secrets that were erased."""
     own = own_environment()
     if not kept:  # Release 0.5 erased it all.
         return own
-    erased = [name for name, value in kept.items() if value == b"\0"]
+    erased = [name for name, value in kept.items() if value[:1] == b"\0"]
     if missing := sorted(os.fsdecode(name) for name in erased if name not in own):
         raise BadInput(
             f"job {job} had {listed(missing)} in its environment, and what may be secret is "
             "erased when a job ends; set it here again, if only to nothing"
         )
+    if changed := [os.fsdecode(name) for name in erased if sweeps.erased(own[name]) != kept[name]]:
+        warnings.append(f"the retry has your present {listed(changed)}, not what job {job} had")
     return kept | {name: own[name] for name in erased}

@@ -9,7 +9,7 @@ from pydantic import Field
 from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Count
 from rackbank.scheduling import limits
-from rackbank.scheduling.jobs.sweeps import line_of, with_line
+from rackbank.scheduling.jobs.sweeps import erased, line_of, with_line
 from rackbank.scheduling.leases.messages import Id, ResourceRequest
 from rackbank.scheduling.leases.task_queue import TaskCommand
 from rackbank.scheduling.staging.messages import PathOrUrl, ValidInput
@@ -65,12 +65,9 @@ class JobSpec:
         return ExtendedJobSpec(*(getattr(self, each.name) for each in fields(self)))
 
     def when_finished(self, state: str) -> "JobSpec":
-        """The spec without the environment, except for what a retry needs and isn't secret.
-
-        A secret's value becomes a null byte, which no real value holds.
-        """
+        """The spec without the environment, except for what a retry needs and isn't secret."""
         kept = {
-            name: b"\0" if _SECRET.search(name) or _URL_WITH_SECRET.search(value) else value
+            name: erased(value) if _SECRET.search(name) or _URL_WITH_SECRET.search(value) else value
             for name, value in self.command.environment.items()
             if state != "succeeded"
         }

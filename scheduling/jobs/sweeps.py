@@ -1,4 +1,4 @@
-"""How a job's record holds the lines of `--each`, and the task numbers that `retry` selects.
+"""How a job's record holds the lines of `--each`, and what `retry` needs.
 
 Lines are compressed in chunks, so that a master unpacks only those that it needs next. Clients use
 this module too, so it imports little.
@@ -42,6 +42,11 @@ def with_line(command: TaskCommand, line: bytes) -> TaskCommand:
     if len(line) * sum(each.count(PLACEHOLDER) for each in command.argv) > COMMAND_BYTES_MAX:
         line = _UNRUNNABLE
     return command._replace(argv=tuple(each.replace(PLACEHOLDER, line) for each in command.argv))
+
+
+def erased(secret: bytes) -> bytes:
+    """A null byte, which no variable can hold, and 16 bits by which to notice a changed value."""
+    return secret if secret[:1] == b"\0" else b"\0" + zlib.crc32(secret).to_bytes(4)[:2]
 
 
 def pack_numbers(tasks: Iterable[int], count: int) -> bytes:

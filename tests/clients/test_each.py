@@ -8,7 +8,7 @@ import pytest
 
 from rackbank.clients import BadInput
 from rackbank.clients.work.sweeps import add_lines, read_lines, restore_environment
-from rackbank.scheduling.jobs.sweeps import line_of
+from rackbank.scheduling.jobs.sweeps import erased, line_of
 from rackbank.scheduling.leases.task_queue import TaskCommand
 
 LINES = ["--lr 0.1", " café\xa0 au lait ", "# $(x) {} *", "--lr 0.1"]
@@ -59,9 +59,12 @@ def test_a_hundred_thousand_lines_fit_and_go_last_if_no_argument_has_a_place_for
 
 
 def test_a_retry_takes_erased_secrets_from_its_caller_and_nothing_else(monkeypatch):
-    kept = {b"SEED": b"1", b"MY_TOKEN": b"\0"}
+    kept, warnings = {b"SEED": b"1", b"MY_TOKEN": erased(b"old")}, []
     monkeypatch.setenv("SEED", "2")
     with pytest.raises(BadInput, match="had MY_TOKEN in its environment"):
-        restore_environment("0123456789", kept)
-    monkeypatch.setenv("MY_TOKEN", "new")
-    assert restore_environment("0123456789", kept) == {b"SEED": b"1", b"MY_TOKEN": b"new"}
+        restore_environment("0123456789", kept, warnings)
+    for value in ("old", "new"):
+        monkeypatch.setenv("MY_TOKEN", value)
+        restored = restore_environment("0123456789", kept, warnings)
+        assert restored == {b"SEED": b"1", b"MY_TOKEN": value.encode()}
+    assert warnings == ["the retry has your present MY_TOKEN, not what job 0123456789 had"]

@@ -26,7 +26,7 @@ from rackbank.agents.network import local_client as client
 
 jobs, sockets = Jobs(), client._sockets(Jobs().folder, None)
 client._sockets = lambda *_: sockets  # The user can't read the test's folder.
-os.setgid(4321), os.setuid(4321)
+os.setgroups([0]), os.setgid(4321), os.setuid(4321)
 print(jobs.submit("web", ["id"], directory="/", labels="gpu")["id"])
 """
 

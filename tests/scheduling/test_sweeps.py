@@ -153,7 +153,9 @@ def test_a_finished_job_keeps_no_secret_and_no_more_than_a_retry_needs():
     secrets = dict.fromkeys(secret, b"x") | {b"DB": b"pg://ana:x@host", b"IN": b"http://a/b?sig=x"}
     spec = JobSpec("sleep", need(), command(1)._replace(environment=plain | secrets))
     assert spec.when_finished("succeeded").command.environment == {}
-    assert spec.when_finished("failed").command.environment == plain | dict.fromkeys(secrets, b"\0")
+    erased = {name: sweeps.erased(value) for name, value in secrets.items()}
+    assert spec.when_finished("failed").command.environment == plain | erased
+    assert {len(each) for each in erased.values()} == {3}
 
 
 def test_beyond_the_output_limit_only_the_last_errors_of_failures_are_kept(monkeypatch):
