@@ -143,7 +143,7 @@ export function detailView(kind, id) {
   const one = feed(`api/v1/${kind}`, { id }, { everyS: 3 });
   const row = one.data?.[kind][0];
   const top = title([link({ view: kind }, KINDS[kind].name)], row?.name || id, row?.state && badge(row.state));
-  if (!row) return [top, one.data ? note(withCode(one.data.enabled ? "It has ended." : JOBS_ARE_OFF)) : absence(one)];
+  if (!row) return [top, absence(one)];
   return [top, KINDS[kind].details(row, (id, heading, ...body) => card({ id, title: heading }, one, () => body))];
 }
 
@@ -169,6 +169,7 @@ function jobDetails(job, box) {
       facts(
         ["ID", job.id],
         ...owners(job),
+        ["A retry of", job.retry_of && link({ job: job.retry_of }, job.retry_of)],
         ["Submitted", when(job.submitted_at)],
         ["Ended tasks used", job.cpu_s > 0 && cpuTime(job.cpu_s)],
         ["Peak memory", job.peak_bytes > 0 && bytes(job.peak_bytes)],
@@ -187,7 +188,7 @@ function jobDetails(job, box) {
           job.failed_tasks.map((task) => h("li", { key: task }, String(task))),
         ),
         unlisted > 0 && note(`And ${amount(unlisted)} more.`),
-        note(withCode(`Its owner can read a task's output with \`rackbank logs ${job.id} --task N\`.`)),
+        note(withCode(`Its owner can see each cause with \`rackbank jobs ${job.id} --failed\`.`)),
       ),
   ];
 }
