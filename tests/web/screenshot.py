@@ -2,7 +2,7 @@
 
     python -m tests.web.screenshot
 
-The figures are from three simulated minutes of a campus with 16 nodes and about 50 users.
+The figures are from a simulated minute of a campus with 16 nodes and about 50 users.
 """
 
 import io
@@ -19,7 +19,7 @@ from tests.web.campus import Campus
 from tests.web.harness import running, service_for
 
 PICTURE = Path(__file__).parents[2] / "docs/charts/page.png"
-STEPS, STEP_S = 90, 2
+STEPS, STEP_S = 30, 2
 HEIGHT, WIDTH, GAP = 900, 1240, 16
 USERS = {
     "bio": "abe bea cal dot eli fay gus hal ida jo kim lev mia ned ola pia raj sam tia uma",
@@ -45,7 +45,7 @@ def main():
     cluster = source.cluster
     start_users(cluster, rng)
     for step in range(STEPS):
-        cluster.demand("bio/ana", 5 + 3 * math.sin(step / 3) if step < 55 else 0, "r4n[1-4]")
+        cluster.demand("bio/ana", 5 + 3 * math.sin(step / 3) if step < 12 else 0, "r4n[1-4]")
         cluster.sleep(STEP_S)
         past.append(source.answer("GetShares"))
 

@@ -92,4 +92,6 @@ def test_each_state_has_a_word_and_a_sign_besides_its_colour(page, campus):
     )
     assert dict(signs).keys() == {"short", "hogging", "capped", "ok"}
     assert len({*dict(signs).values()}) == 4
-    expect(page.locator("path.due").first).to_have_css("stroke-dasharray", "5px, 4px")
+
+    show(page, campus.server, "class=chem/cy")
+    expect(page.locator("path.due")).to_have_css("stroke-dasharray", "5px, 4px")

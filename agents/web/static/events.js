@@ -8,7 +8,7 @@ import { filterBox, filterText, table } from "./table.js";
 const EVENTS_MAX = 500;
 
 const COLUMNS = [
-  { id: "time", label: "Time", style: "time", value: (event) => event.time || null, show: moment },
+  { id: "time", label: "Time", style: "time", show: (time) => (time ? moment(time) : "Undated") },
   { id: "kind", label: "Kind", isText: true, style: "state" },
   { id: "text", label: "What", isText: true, style: "long" },
   { id: "by", label: "By", isText: true },
