@@ -16,6 +16,7 @@ from tests.web.harness import LargeCluster, SimulatedAgent
 pytestmark = [pytest.mark.slow, pytest.mark.needs("chromium")]
 
 CLASSES = re.compile(r"/page/classes\?")
+SELECTED = "getSelection().toString().trim()"
 RECORD = """(selector) => {
   const note = () => seen.add(document.querySelector(selector).textContent);
   window.seen = new Set();
@@ -67,9 +68,10 @@ def test_a_refresh_keeps_selected_text_the_focus_and_the_scrolling(page, campus)
             expect(usage).not_to_have_text(usage.text_content())
 
     for part in (row.locator("[data-label=Usage]"), row):
-        selected = part.evaluate("e => (getSelection().selectAllChildren(e), `${getSelection()}`)")
+        part.evaluate("element => getSelection().selectAllChildren(element)")
+        selected = page.evaluate(SELECTED)
         refresh_twice()
-        assert page.evaluate("`${getSelection()}`") == selected != ""
+        assert page.evaluate(SELECTED) == selected != ""
 
     row.get_by_role("link").focus()
     scrolled = page.evaluate("scrollTo(0, 50), scrollY")
