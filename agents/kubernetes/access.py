@@ -72,6 +72,8 @@ class ApiAccess:
             cause = "a certificate or key" if isinstance(error, ssl.SSLError) else "a value"
             source = self.kubeconfig or self.service_account
             raise BadInput(f"{source}: {cause} in it is malformed; mend or replace it") from None
+        except OSError as error:
+            raise Failure(f"the API server's credentials can't be loaded ({error})") from None
 
     def node_name(self) -> str:
         """As given, or as the kubelet's certificate has it, or the kubelet's default."""

@@ -41,12 +41,13 @@ class Node:
         self.flags += [f"--cluster={folder}/cluster", f"--state={folder}/state"]
 
     def in_container(self, *arguments):
-        """Starts a command that sees only the trial's cgroups, as a pod sees its node's."""
+        """Starts a command with no capabilities, that sees the trial's cgroups as its node's."""
         steps = [f"mount --bind {self.folder}/run /run"]
         for number, cgroup in enumerate(self.machine.root.folders):
             (place := self.folder / f"cgroup-{number}").mkdir(exist_ok=True)
             steps.append(f"mount --bind {cgroup} {place}")
-        steps += ["umount -l /sys/fs/cgroup", f"exec {shlex.join([*COMMAND, *arguments])}"]
+        confined = ["setpriv", "--bounding-set=-all", "--no-new-privs", *COMMAND, *arguments]
+        steps += ["umount -l /sys/fs/cgroup", f"exec {shlex.join(confined)}"]
         command = ["unshare", "--mount", "--cgroup", "sh", "-ec", "\n".join(steps)]
         return subprocess.Popen(command, preexec_fn=lambda: self.container.add(os.getpid()))
 
