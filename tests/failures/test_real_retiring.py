@@ -3,7 +3,9 @@
 import pytest
 
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY
+from rackbank.agents.history.queries import GetHours
 from rackbank.clients import Cluster, Jobs, Output
+from rackbank.clients.history.recordings import query_pages
 from tests.real import rackbank
 
 pytestmark = pytest.mark.slow
@@ -17,11 +19,11 @@ def test_a_job_and_the_hours_outlive_all_members_that_first_stored_them(up, tmp_
     for name in first:
         rackbank("drain", name)
         rackbank("dev", "stop", name)
-        assert name in rackbank("members", "forget", name).stdout
+        assert Cluster().forget(name) == {"forgotten": [name]}
     (last,) = Jobs().status(job)["holders"]
     assert last not in first
     output = b"".join(each.data for each in Jobs().logs(job) if isinstance(each, Output))
     assert output.split() == [b"1", b"2", b"3", b"4", b"5"]
-    usage = Cluster().usage(by="node")
-    assert {each["node"] for each in usage["gaps"] + [{"node": last}]} <= {*first, last}
-    assert {*first} <= {each["name"] for each in usage["rows"]} | {e["node"] for e in usage["gaps"]}
+    members = Cluster().status()["members"]
+    pages = query_pages(Cluster().folder, members, GetHours(since=0, until=2**40))
+    assert {row[1] for _, page in pages for row in page["rows"]} == {*first, last}
