@@ -113,7 +113,7 @@ class Controller:
     def job(self, key: str) -> JobRecord | None:
         """A job by number or by SLUID, or None until Slurm has answered. Asks if that is due."""
         with self._lock:
-            entry = self._entries[key] = self._entries.pop(key, None) or _Entry()
+            entry = self._entries[key] = self._entries.pop(key, _Entry())
             if len(self._entries) > JOBS_MAX:
                 del self._entries[next(iter(self._entries))]
             entry.is_wanted = not entry.record and self._clock() >= entry.retry_at

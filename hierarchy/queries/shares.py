@@ -14,6 +14,7 @@ from typing import Any
 from rackbank.banking.budgets import dues, entitlements
 from rackbank.banking.class_states import RecentUse, state_without_demand
 from rackbank.banking.explanation import ClusterTotals, explain
+from rackbank.banking.own_cores import with_own_cores
 from rackbank.banking.past_use import ShareFactor
 from rackbank.banking.reports import OTHER_WORK, ClassLoad, UsageReport, sum_reports
 from rackbank.common.errors import BadInput, listed, quoted
@@ -83,6 +84,8 @@ def _explanation(
     figures = _ClusterFigures(policy, totals)
     recent = None if totals.recent is None else figures.recent(name)
     found = explain(policy, name, sums, modes.default, recent)
+    usage = policy.roll_up(totals.usage)[name]
+    found = with_own_cores(found, name, usage, policy.roll_up(totals.own_cores)[name])
     overrides = "".join(f" The mode is {m} on {names}." for m, names in modes.hostlists().items())
     return LocalReply(
         {
@@ -91,7 +94,7 @@ def _explanation(
             "text": preface + found.text + overrides,
             "notes": [*found.notes],
             "target": round(figures.targets[name], 6),
-            "usage": round(policy.roll_up(totals.usage)[name], 6),
+            "usage": round(usage, 6),
             "demand": round(policy.roll_up(totals.demand)[name], 6),
             "losses": _rounded(found.losses),
             "capacity": round(totals.capacity, 6),

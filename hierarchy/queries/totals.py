@@ -36,6 +36,7 @@ def get_totals(
         totals_of(root.total),
         revision=f"{root.term} {root.children.digest()} {root.children.inventory_digest()}",
         contention=root.total.contention,
+        own_cores=root.total.own_cores,
         past_use={name: (e.factor, e.seconds, e.effect) for name, e in factors.items()},
         allowances=allowances,
         recent=root.recent_use() if request.with_states else None,

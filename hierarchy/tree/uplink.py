@@ -144,6 +144,7 @@ class ReportBuilder:
             steps=usage.steps,
             unenforced_usage=usage.unenforced_usage,
             requests=usage.requests,
+            own_cores=usage.own_cores,
             managers_only=min(seat.children.managers_only(), COUNT_MAX) if seat else 0,
         )
         return report

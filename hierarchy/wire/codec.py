@@ -25,6 +25,7 @@ _TABLES = {
         "requests",
         "unmanaged",
         "contention",
+        "own_cores",
     ),
     Grant: ("tickets", "quotas", "offsets", "quota_terms", "shares"),
 }

@@ -131,6 +131,7 @@ class Report:
     steps: dict[ClassName, tuple[Cpus, Tickets, Cpus, Tickets]] = field(default_factory=dict)
     unenforced_usage: dict[ClassName, Cpus] = field(default_factory=dict)
     requests: dict[ClassName, Cpus] = field(default_factory=dict)
+    own_cores: dict[ClassName, Cpus] = field(default_factory=dict)
     managers_only: Count = 0
     """From a manager: how many of its `members` aren't nodes."""
 

@@ -144,6 +144,8 @@ class DomainTotals:
     """From the root: the `ShareFactor` of each class under a `half_life`."""
     allowances: dict[ClassName, Amount] = field(default_factory=dict)
     """From the root: the CPU-seconds that are left to each class that has a `max_over`."""
+    own_cores: dict[ClassName, Cpus] = field(default_factory=dict)
+    """What each class uses in Slurm jobs that have cores to themselves."""
     requests: dict[ClassName, Cpus] = field(default_factory=dict)
     """What each class's pods request, as far as they want it."""
     recent: dict[ClassName, tuple[Annotated[str, Field(max_length=32)], Cpus, Cpus]] | None = None

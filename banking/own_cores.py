@@ -1,0 +1,22 @@
+"""What `explain` says of a class whose Slurm jobs have cores to themselves."""
+
+from dataclasses import replace
+
+from rackbank.banking.explanation import SIGNIFICANT_LOSS, Explanation
+from rackbank.common.amounts import format_cpus
+
+_ALONE = "have cores to themselves, so shares have nothing to decide"
+
+
+def with_own_cores(found: Explanation, name: str, usage: float, alone: float) -> Explanation:
+    """Corrects an explanation for the `alone` CPUs of a class's `usage` that are in such jobs.
+
+    If that is nearly all, no advice about shares would help. A `max` holds regardless.
+    """
+    if found.limit == "max" or not alone > SIGNIFICANT_LOSS * usage > 0:
+        return found
+    if alone > (1 - SIGNIFICANT_LOSS) * usage:
+        note = f"Its Slurm jobs {_ALONE}. For more, ask Slurm for more cores."
+        return Explanation("demand", f"{name} gets {format_cpus(usage)} CPUs. {note}", {}, (note,))
+    note = f"It uses {format_cpus(alone)} CPUs in Slurm jobs that {_ALONE} there."
+    return replace(found, text=f"{found.text} {note}", notes=(*found.notes, note))
