@@ -20,7 +20,7 @@ from tests.web.harness import running, service_for
 
 PICTURE = Path(__file__).parents[2] / "docs/charts/page.png"
 STEPS, STEP_S = 30, 2
-HEIGHT, WIDTH, GAP = 900, 1240, 16
+HEIGHT, WIDTH, GAP = 1050, 1240, 16
 USERS = {
     "bio": "abe bea cal dot eli fay gus hal ida jo kim lev mia ned ola pia raj sam tia uma",
     "chem": "ali ben cat dan ed flo gil hana ivo jan kai lia max nia oz pat",

@@ -15,7 +15,7 @@ const COLUMNS = [
 ];
 
 export function eventsView() {
-  const log = feed("api/v1/events", { limit: EVENTS_MAX }, { everyS: 4 });
+  const log = feed("api/v1/events", { limit: EVENTS_MAX }, { everyS: 6 });
   const filter = filterText().toLowerCase();
   const matches = ({ kind, text, by }) => [kind, text, by].some((each) => each?.toLowerCase().includes(filter));
   const keyOf = ({ time, kind, text, by }) => [time, kind, text, by].join();

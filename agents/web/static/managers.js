@@ -12,7 +12,7 @@ const opened = new Map(); // By domain, whether the reader has opened it.
 
 const troublesIn = (row) => ["dead", "suspect"].filter((state) => row.states[state]);
 
-export const managers = () => card({ id: "managers", title: "Managers" }, feed("page/tree", {}, { everyS: 10 }), tree);
+export const managers = () => card({ id: "managers", title: "Managers" }, feed("page/tree", {}, { everyS: 15 }), tree);
 
 function tree({ domains: [root, ...rest], unlisted }) {
   const childrenOf = groupBy(rest, (row) => parentOf(row.domain) || "/");

@@ -18,7 +18,7 @@ const liveOnly = (key) => (row) => (isGone(row) ? null : row[key]);
 
 export function nodesView() {
   const [rack, name, measure] = [chosen("rack"), chosen("class"), chosenFrom("measure", MEASURES)];
-  const map = feed("page/racks", { of: rack, class: name }, { everyS: 6 });
+  const map = feed("page/racks", { of: rack, class: name }, { everyS: 10 });
   const trail = rack ? [h("a", { href: linkWith({ rack: null, sort: null, page: null }) }, "All racks")] : [];
   const whose =
     name &&

@@ -33,7 +33,7 @@ export function classView(name) {
 }
 
 export function ownerView(kind, name) {
-  const owner = feed("page/owner", { kind, name });
+  const owner = feed("page/owner", { kind, name }, { everyS: 30 });
   const classes = owner.data?.classes ?? [];
   const shown =
     classes.find((each) => each.name === chosen("class")) ??
@@ -65,13 +65,13 @@ export function ownerView(kind, name) {
   ];
 }
 
-const standingFeed = (name) => feed("page/class", { name }, { everyS: 4 });
+const standingFeed = (name) => feed("page/class", { name }, { everyS: 6 });
 
 // `whose` picks the jobs and VMs to list.
 function panels(name, whose) {
   const standing = standingFeed(name);
   if (!standing.data) return absence(standing);
-  const work = feed("page/work", { class: name }, { everyS: 10 });
+  const work = feed("page/work", { class: name }, { everyS: 15 });
   const everywhere = link({ view: "nodes", class: name }, "On the map");
   return [
     card({ id: "standing", title: "Now" }, standing, (row) => now(row, work.data)),

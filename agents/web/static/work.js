@@ -118,7 +118,7 @@ export function listView(kind) {
 // The jobs, leases and VMs of a user or a class. A kind that it has none of is left out.
 export function workOf(whose) {
   return Object.keys(KINDS).map((kind) => {
-    const own = feed(`api/v1/${kind}`, { ...whose, limit: OWN_ROWS_MAX }, { everyS: 15 });
+    const own = feed(`api/v1/${kind}`, { ...whose, limit: OWN_ROWS_MAX }, { everyS: 20 });
     return (
       own.data?.total > 0 &&
       card({ id: kind, title: KINDS[kind].name, wide: true }, own, (answer) => list(kind, answer, `${kind}-`))
