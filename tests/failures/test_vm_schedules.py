@@ -4,6 +4,7 @@ import pytest
 
 from rackbank.scheduling.vms.handover import HandoverCoordinator
 from tests.failures.vm_schedules import VmSchedule
+from tests.scheduling.cluster import Refused
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -17,9 +18,12 @@ def test_the_schedules_catch_a_primary_that_gives_up_on_a_silent_target(monkeypa
         HandoverCoordinator, "resolve", lambda self, vm, **_: self._clear_target(vm)
     )
 
-    def run_all():
+    def complaints():
+        """The fault breaks other invariants too, in schedules that may come first."""
         for seed in range(200):
-            VmSchedule(seed).run()
+            try:
+                VmSchedule(seed).run()
+            except (AssertionError, Refused) as error:
+                yield str(error)
 
-    with pytest.raises(AssertionError, match=r"runs twice|outdated memory"):
-        run_all()
+    assert any("runs twice" in each or "outdated memory" in each for each in complaints())
