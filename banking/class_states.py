@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from rackbank.banking.budgets import Entitlement
+from rackbank.banking.budgets import Entitlement, dues
 from rackbank.banking.reports import UsageReport
 from rackbank.common.amounts import format_cpus, format_part
 from rackbank.policy.classes import Policy, ancestry, parent_of
@@ -112,9 +112,10 @@ class ClassStates:
         usage = tree.roll_up({name: load[0] for name, load in report.loads.items()})
         demand = tree.roll_up({name: load[1] for name, load in report.loads.items()})
         held = set() if observing else _beneath_caps(tree, report, entitled, usage, demand)
+        confined = _confined(tree, report, entitled, usage, demand)
         for name in dict.fromkeys([*self._averages, *filter(demand.__getitem__, demand)]):
             used, wanted = usage.get(name, 0.0), demand.get(name, 0.0)
-            target = entitled[name].target if wanted else 0.0
+            target = confined.get(name) or (entitled[name].target if wanted else 0.0)
             is_held = name in held and wanted > WANTING_RATIO * used
             each = self._averages.get(name)
             if each is None or _is_woken(each, wanted):
@@ -124,7 +125,7 @@ class ClassStates:
             if wanted:
                 each.held += weight * (is_held - each.held)
                 each.busy_at = now
-            if wanted - used > SLIGHT_CPUS:
+            if wanted - used > SLIGHT_CPUS or name in confined:
                 each.wanting_at = now
             if now - each.busy_at > LINGER_S:
                 del self._averages[name]
@@ -160,6 +161,30 @@ def _is_woken(before: _Averages, demand: float) -> bool:
     """Whether a class that only had a shell has started work, and so needs fresh averages."""
     is_shell = before.wanting_at == -math.inf and max(before.usage, before.target) < IDLE_CPUS
     return is_shell and demand > SLIGHT_CPUS
+
+
+def _confined(
+    tree: Policy,
+    report: UsageReport,
+    entitled: Mapping[str, Entitlement],
+    usage: Mapping[str, float],
+    demand: Mapping[str, float],
+) -> dict[str, float]:
+    """The due of each class that wants all of its nodes, while others take CPUs that it is due.
+
+    Demand is never estimated above a node's CPUs, so such a class's target understates its wants.
+    """
+    is_full = sum(load[0] for load in report.loads.values()) > FULL_PART[False] * report.capacity
+    filling = tree.roll_up({name: row[1] for name, row in report.contention.items() if row[1]})
+    names = [
+        name
+        for name, cpus in filling.items()
+        if cpus > demand[name] / 2 > 0
+        and demand[name] < min(entitled[name].budget, report.capacity)
+        and (is_full or demand[name] > WANTING_RATIO * usage[name])
+    ]
+    due = dues(tree, report.capacity, entitled) if names else {}
+    return {name: due[name] for name in names}
 
 
 def _beneath_caps(
@@ -201,7 +226,7 @@ def summarize(subject: str, recent: RecentUse, capacity: float) -> str:
     gets, due = f"{format_cpus(usage)} CPUs", format_cpus(target)
     match state:
         case "short":
-            return f"{subject} is short: it gets {gets} of the {due} that it is due and wants."
+            return f"{subject} is short: it gets {gets} of the {due} that it is due."
         case "capped":
             return f"{subject} is held by a max: it gets {gets}, and wants more."
         case "hogging" if usage > HOG_RATIO[True] * target:

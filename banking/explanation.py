@@ -14,6 +14,8 @@ from typing import Literal
 from rackbank.banking.budgets import Entitlement, entitlements, node_shares
 from rackbank.banking.class_states import (
     AT_LIMIT_PART,
+    HOG_RATIO,
+    MAJORITY_PART,
     SHORT_PART,
     SLIGHT_CPUS,
     WANTING_RATIO,
@@ -111,7 +113,6 @@ class _Analysis:
         """On how many nodes the class wants more CPU."""
         self.is_node_count_exact = sum(row[0] > 0 for row in rows) == 1
         """Whether `nodes` is exact. The sums don't say which nodes several leaves share."""
-        self.is_everywhere = 0 < totals.nodes <= self.nodes
         self.may_be_everywhere = 0 < totals.nodes <= round(sum(row[0] for row in rows))
         work = [totals.work[leaf] for leaf in leaves if leaf in totals.work]
         self.running, self.waiting = sum(each[0] for each in work), sum(each[1] for each in work)
@@ -153,9 +154,12 @@ class _Analysis:
         if state == "capped":
             agrees = is_held
         elif state == "short":
-            agrees = not is_held and self.usage < SHORT_PART[True] * target
+            agrees = not is_held and self._is_short()
         elif state == "hogging":
-            return f"{summary} {found.text if self.mode == 'observe' else self._hog_advice()}"
+            takes_much = min(HOG_RATIO[True] * target, MAJORITY_PART[True] * self.capacity)
+            if self.usage > takes_much and not is_held:
+                return f"{summary} {found.text if self.mode == 'observe' else self._hog_advice()}"
+            agrees = False
         else:
             is_wanting = self.demand - self.usage > SLIGHT_CPUS
             is_behind = is_held or self.usage < SHORT_PART[False] * target
@@ -228,7 +232,9 @@ class _Analysis:
     def _is_short(self) -> bool:
         """Whether the class is marked as short, and this period bears that out."""
         is_marked = self.recent is not None and self.recent.state == "short"
-        return is_marked and self.usage < SHORT_PART[True] * self.entitled[self.name].target
+        fills_its_nodes = self.filling_demand > self.demand / 2
+        owed = self.due if fills_its_nodes else self.entitled[self.name].target
+        return is_marked and self.usage < SHORT_PART[True] * owed
 
     def _is_significant(self, cause: Cause, loss: float) -> bool:
         part = SIGNIFICANT_UNMANAGED_LOSS if cause == "unmanaged" else SIGNIFICANT_LOSS
@@ -343,18 +349,17 @@ class _Analysis:
 
     def _crowded_text(self, gets: str) -> str:
         """For a class that may have no other node to run on."""
-        if self.totals.is_one_machine or self.totals.nodes == 1:
+        if (self.totals.nodes or self.totals.is_one_machine) == 1:
             where = "the only node"
-        elif self.is_everywhere:
+        elif self.nodes >= self.totals.nodes:
             where = f"all {self.totals.nodes:,} nodes"
         else:
             where = "nodes that its children share"
         if self.usage >= 0.9 * self.demand:
             return f"{gets}. It is busy on {where}, and gets about all that it wants there."
+        advice = "If that lasts, `rackbank shares --by node` shows who has the CPUs."
         if self.mode == "static":
             advice = "Plain weights don't make up for that; use `rackbank mode banking`."
-        else:
-            advice = "If that lasts, `rackbank shares --by node` shows who has the CPUs."
         return f"{gets}. It is busy on {where}, where other classes need CPUs too. {advice}"
 
     def _cause_text(self, cause: Cause) -> str:
@@ -367,6 +372,8 @@ class _Analysis:
         gets_less = f"{gets} of the {due} that it is due, because"
         is_short = self.usage < 0.9 * min(self.due, self.demand)
         has_other_nodes = not (self.totals.is_one_machine or self.may_be_everywhere)
+        is_uneven = 0 < self.filling_demand < self.demand - SLIGHT_CPUS  # It has work elsewhere.
+        move = "spread its work more evenly" if is_uneven else "run it on more nodes"
         match cause:
             case "demand" if not self.demand and (self.running or self.waiting):
                 return f"{self.name} uses no CPU just now. It could have {due}."
@@ -397,7 +404,7 @@ class _Analysis:
                     f"pods request ({requests}), and their node_min. Lower those."
                 )
             case "node_min":
-                remedy = ", or run it on more nodes" if has_other_nodes else ""
+                remedy = f", or {move}" if has_other_nodes else ""
                 return (
                     f"{gets_less} on the {nodes} where it is busy, other classes keep their "
                     f"node_min ({listed(self._others_node_mins())}). Lower those{remedy}."
@@ -407,14 +414,14 @@ class _Analysis:
             case "placement" if self.mode == "static" and is_short:
                 return (
                     f"{gets_less} it is busy on {few} and plain weights don't make up for that. "
-                    "Use `rackbank mode banking`, or run it on more nodes."
+                    f"Use `rackbank mode banking`, or {move}."
                 )
             case "placement":
                 is_full = self.usage >= 0.9 * self.demand
                 where = "which it fills" if is_full else "which other classes need too"
                 return (
-                    f"{gets} and could have {due}, but it is busy on {few}, {where}. Run it "
-                    "on more nodes; `rackbank shares --by node` shows where it is."
+                    f"{gets} and could have {due}, but it is busy on {few}, {where}. "
+                    f"{move.capitalize()}; `rackbank shares --by node` shows where it is."
                 )
             case "past_use":
                 return f"{gets}, and wants more, but classes that have used less go first."

@@ -25,6 +25,7 @@ from pathlib import Path
 
 import trio
 
+from rackbank.agents.computing import encode_in_steps
 from rackbank.agents.directory import directory
 from rackbank.agents.folders import short_path, socket_name
 from rackbank.agents.network.connections import LARGE_BYTES, LARGE_FRAMES_MAX, serve_connections
@@ -182,4 +183,8 @@ async def _extend(line: bytearray, stream: trio.SocketStream, bytes_max: int) ->
 
 
 async def _send(stream: trio.SocketStream, message: Json) -> None:
-    await stream.send_all(json.dumps(message).encode() + b"\n")
+    await stream.send_all(await encode_in_steps(message, _encode) + b"\n")
+
+
+def _encode(data: object) -> bytes:
+    return json.dumps(data).encode()

@@ -2,12 +2,13 @@
 
 The nodes' own history would take a request to every node, and has no record of a class's due. So
 an agent that serves the page sums its samples of the root's figures, and keeps them in `page.db`.
+`backfill.py` fills in the hours before that.
 """
 
 import sqlite3
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -91,7 +92,7 @@ class ClassHistory:
         unsaved, self._unsaved = self._unsaved, defaultdict(_Sums)
         try:
             if unsaved:
-                await self._on_disk(lambda sql: _store(sql, unsaved))
+                await self._on_disk(lambda sql: _store(sql, unsaved, SPANS.values()))
         except Failure as error:
             log.warning("storing_failed", kind="page", reason=str(error))
 
@@ -115,6 +116,20 @@ class ClassHistory:
             "due": [round(due / busy, 6) if busy else None for _, _, due, busy in points],
             "cpu_hours": round(sum(used for _, used, _, _ in points) / 3600, 6),
         }
+
+    async def missing_hours(self, since: int, until: int) -> list[int]:
+        """The whole hours of which nothing is known."""
+        await self.save()
+        query = "SELECT time FROM records WHERE step = 3600"
+        known = await self._on_disk(lambda sql: {at for (at,) in sql.execute(query)})
+        return [hour for hour in range(since, until, 3600) if hour not in known]
+
+    async def add_hour(self, hour: int, means: Mapping[str, tuple[float, float]]) -> None:
+        """Stores an hour for which only each class's mean usage and due are known."""
+        s, sums = SPANS["day"].step_s, _Sums()
+        sums.add(s, ((name, (usage * s, due * s, s)) for name, (usage, due) in means.items()))
+        steps = dict.fromkeys(range(hour, hour + 3600, s), sums)
+        await self._on_disk(lambda sql: _store(sql, steps, [SPANS["day"], SPANS["week"]]))
 
     async def names(self, now: float) -> set[str]:
         """The classes that had work in the last week."""
@@ -140,8 +155,8 @@ class ClassHistory:
             raise Failure(str(error)) from None
 
 
-def _store(sql: sqlite3.Connection, unsaved: dict[int, _Sums]) -> None:
-    for step_s, steps in SPANS.values():
+def _store(sql: sqlite3.Connection, unsaved: dict[int, _Sums], spans: Iterable[Span]) -> None:
+    for step_s, steps in spans:
         by_step = defaultdict[int, _Sums](_Sums)
         for minute, sums in unsaved.items():
             by_step[minute // step_s * step_s].add(sums.seconds, sums.classes.items())

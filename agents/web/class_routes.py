@@ -2,13 +2,16 @@
 
 import time
 
+import trio
+
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.web.api import class_named
+from rackbank.agents.web.backfill import backfill
 from rackbank.agents.web.class_history import SPANS, ClassHistory
 from rackbank.agents.web.class_table import ASCENDING_SORTS, SORTS, STATES, class_row
 from rackbank.agents.web.node_routes import NodeRoutes
 from rackbank.agents.web.queries import QueryParameters
-from rackbank.agents.web.routes import HttpRoute, LocalCaller
+from rackbank.agents.web.routes import HttpRoute, LocalCaller, logging_faults
 from rackbank.agents.web.sampling import UsageSeries
 from rackbank.common.aliases import Json
 from rackbank.policy.classes import parent_of
@@ -16,6 +19,9 @@ from rackbank.policy.owners import VARIABLES, encode_part
 
 ROWS_DEFAULT, ROWS_MAX = 50, 500
 OWNED_CLASSES_MAX = 20
+IDLE_CLASSES_MAX = 3
+"""Of an owner's classes that have no work. Each costs a request to the root."""
+BACKFILL_PAUSE_S = 3600.0
 OWNER_CHARS_MAX = 1000
 
 
@@ -32,6 +38,7 @@ class ClassRoutes:
     ) -> None:
         self._call, self._member, self._series = call, health.member, series
         self._history, self._nodes = history, nodes
+        self._charted = trio.Event()
 
     def routes(self) -> dict[str, HttpRoute]:
         filters = "q", "state", "under", "sort", "order", "offset", "limit"
@@ -42,6 +49,15 @@ class ClassRoutes:
             "/page/history": HttpRoute(self._chart, ("class", "span"), "history"),
             "/page/work": HttpRoute(self._work, ("class",), "walks"),
         }
+
+    async def backfill_when_charted(self) -> None:
+        """Only an agent whose charts someone looks at asks the nodes for their history."""
+        while True:
+            await self._charted.wait()
+            with logging_faults():
+                await backfill(self._call, self._history, time.time())
+            await trio.sleep(BACKFILL_PAUSE_S)
+            self._charted = trio.Event()
 
     async def _classes(self, query: QueryParameters) -> Json:
         sort, state = query.choice("sort", SORTS, "worst"), query.choice("state", STATES, "")
@@ -82,7 +98,7 @@ class ClassRoutes:
         )
 
     async def _owner(self, query: QueryParameters) -> Json:
-        """An owner's classes that have work or had it this week, or else those they could have."""
+        """An owner's classes that had work this week, or else the one that they would have."""
         kind = query.choice("kind", [each.strip("{}") for each in VARIABLES], "user")
         owner, variable, policy = query.text("name"), f"{{{kind}}}", self._member.documents.policy
         table, part = await self._series.table(), encode_part(owner[:OWNER_CHARS_MAX])
@@ -96,19 +112,19 @@ class ClassRoutes:
         names = {*live, *filter(is_owned, await self._history.names(time.time()))}
         if not names:
             templates = (n for n in policy.outline.classes if n.count("{") == 1)
-            names = set(filter(is_owned, (n.replace(variable, part) for n in templates)))
-        rows = []
-        for name in sorted(names, key=lambda each: (each not in live, each))[:OWNED_CLASSES_MAX]:
-            if name not in live:
-                explained = await self._call("Explain", service_class=name)
-                live[name] = class_row(policy, explained, explained["capacity"])
-            rows.append(live[name])
+            possible = set(filter(is_owned, (n.replace(variable, part) for n in templates)))
+            names = possible if len(possible) == 1 else names  # Which lab is theirs isn't known.
+        rows = [live[name] for name in sorted(live)[:OWNED_CLASSES_MAX]]
+        for name in sorted(names - live.keys())[:IDLE_CLASSES_MAX]:
+            explained = await self._call("Explain", service_class=name)
+            rows.append(class_row(policy, explained, explained["capacity"]))
         return {"kind": kind, "name": owner, "classes": rows}
 
     async def _chart(self, query: QueryParameters) -> Json:
         found = class_named(self._member.documents.policy, query.text("class"))
         span = query.choice("span", [*SPANS], "hour")
         self._series.watch()
+        self._charted.set()
         return await self._history.read(found.name, span, time.time())
 
     async def _work(self, query: QueryParameters) -> Json:

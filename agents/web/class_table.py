@@ -44,14 +44,17 @@ def _part_of_due(figures: Json) -> float | None:
 
 
 def badness(figures: Json) -> tuple[int, float, str]:
-    """Sorts the worst first: a short class by the part that it gets, and others by their size."""
+    """Sorts the worst first: a short class by the part that it gets, and others by their size.
+
+    Only one digit of that counts, so that noise doesn't make rows change places.
+    """
     state, usage = figures["state"], figures["recent_usage"]
-    if state == "short":
-        measure = usage / (figures["recent_target"] or math.inf)
-    else:
-        measure = {"capped": usage - figures["demand"], "waiting": -figures["waiting"]}.get(
-            state, -usage
-        )
+    measures = {
+        "short": usage / (figures["recent_target"] or math.inf),
+        "capped": usage - figures["demand"],
+        "waiting": -figures["waiting"],
+    }
+    measure = float(f"{measures.get(state, -usage):.1g}")
     return STATES.index(state) if state in STATES else len(STATES), measure, figures["name"]
 
 

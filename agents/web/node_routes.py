@@ -1,19 +1,16 @@
 """The page's routes about members: the tree of managers, and the load on racks and nodes."""
 
-import contextlib
-import traceback
 from collections import Counter, defaultdict
 from functools import partial
 
 import trio
 
 from rackbank.agents.daemon.health import AgentHealth
-from rackbank.agents.logs import log
 from rackbank.agents.web.api import class_named
 from rackbank.agents.web.queries import HttpError, QueryParameters
-from rackbank.agents.web.routes import HttpRoute, LocalCaller, SharedResult
+from rackbank.agents.web.routes import HttpRoute, LocalCaller, SharedResult, logging_faults
 from rackbank.common.aliases import Json
-from rackbank.common.errors import Failure, quoted
+from rackbank.common.errors import quoted
 from rackbank.topology.location import ROOT, domains, natural_sort_key, parse_location
 
 NAMED_MAX = 20
@@ -46,11 +43,8 @@ class NodeRoutes:
     async def count_when_asked(self) -> None:
         while True:
             await self._recount.wait()
-            try:
-                with contextlib.suppress(Failure):
-                    await self._members.get()
-            except Exception:
-                log.warning("http_failed", fault=traceback.format_exc())
+            with logging_faults():
+                await self._members.get()
             self._recount = trio.Event()
 
     async def _walk(self) -> tuple[Json, dict[str, list[Json]]]:

@@ -5,16 +5,20 @@ CPU time that a response took to compute. So a small cluster's figures are alway
 cluster is queried seldom, with nothing to configure.
 """
 
+import contextlib
 import math
 import time
+import traceback
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import trio
 from starlette.responses import Response
 
+from rackbank.agents.computing import encode_in_steps
+from rackbank.agents.logs import log
 from rackbank.agents.web.queries import HttpError, QueryParameters, error_status, json_body
 from rackbank.banking.water_filling import clamp
 from rackbank.common.aliases import Json
@@ -32,7 +36,8 @@ TTL_PER_COST = 50
 """A response that is requested all the time then takes 2% of a core."""
 SHARERS_MAX = 10
 """Up to this many different responses in one queue share that 2%."""
-SHARED_TTL_PER_COST = 100
+SHARED_TTL_PER_COST = 200
+"""The same for a `SharedResult`, of which a page may need several."""
 PAUSE_PER_COST = 4
 """A queue that gets new requests all the time then takes a fifth of a core."""
 ENTRIES_MAX = 256
@@ -62,7 +67,18 @@ class HttpRoute:
         result = await self.handler(query)
         if isinstance(result, Response):
             return result
-        return Response(json_body(result), media_type="application/json")
+        return Response(await encode_in_steps(result, json_body), media_type="application/json")
+
+
+@contextlib.contextmanager
+def logging_faults() -> Iterator[None]:
+    """For work in the background, which is tried again later, and must never end the agent."""
+    try:
+        yield
+    except RackbankError:
+        return
+    except Exception:
+        log.warning("http_failed", fault=traceback.format_exc())
 
 
 def error_response(error: RackbankError) -> Response:

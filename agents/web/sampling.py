@@ -1,11 +1,9 @@
 """Samples the root's figures, for the page's table of classes and for its charts."""
 
-import contextlib
 import math
 import random
 import sys
 import time
-import traceback
 from array import array
 from collections import deque
 from collections.abc import Sequence
@@ -14,12 +12,10 @@ from dataclasses import dataclass
 import trio
 
 from rackbank.agents.daemon.health import AgentHealth
-from rackbank.agents.logs import log
 from rackbank.agents.web.class_history import ClassHistory
 from rackbank.agents.web.class_table import ClassListing
-from rackbank.agents.web.routes import LocalCaller
+from rackbank.agents.web.routes import LocalCaller, logging_faults
 from rackbank.common.aliases import Json
-from rackbank.common.errors import Failure
 
 STEP_S = 2.0
 SAMPLES_MAX = 900
@@ -68,11 +64,8 @@ class UsageSeries:
             if trio.current_time() - max(tried_at, self._sampled_at) < self._pause_s() - STEP_S / 2:
                 continue
             tried_at = trio.current_time()
-            try:
-                with contextlib.suppress(Failure):  # The chart shows a gap.
-                    await self._sample()
-            except Exception:
-                log.warning("http_failed", fault=traceback.format_exc())
+            with logging_faults():  # The chart shows a gap.
+                await self._sample()
 
     async def _sample(self) -> ClassListing:
         shares = await self._call("GetShares")

@@ -187,12 +187,13 @@ class HttpService:
         """The responses so far, by status, for the metrics."""
         self.history, self._nodes = ClassHistory(history), NodeRoutes(call, health)
         self.series = UsageSeries(call, health, self.history)
+        self._classes = ClassRoutes(call, health, self.series, self.history, self._nodes)
         self.routes = {
             **ClusterRoutes(call, health).routes(),
             **location_routes(folder),
             **MetricsRoutes(call, health, self._statuses).routes(),
             **WorkRoutes(call).routes(),
-            **ClassRoutes(call, health, self.series, self.history, self._nodes).routes(),
+            **self._classes.routes(),
             **self._nodes.routes(),
             **page_routes(self.series),
         }
@@ -213,6 +214,7 @@ class HttpService:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.series.run)
             nursery.start_soon(self._nodes.count_when_asked)
+            nursery.start_soon(self._classes.backfill_when_charted)
             nursery.start_soon(HttpServer(app).serve, listener)
 
     async def _respond(self, path: str, request: Request) -> Response:

@@ -1,9 +1,12 @@
 from collections import Counter
 
+import pytest
+
 from rackbank.hierarchy.documents.modes import Modes
 from rackbank.hierarchy.event_log import EVENTS_MAX, EventLog
 from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.wire.local import GetEvents
+from rackbank.topology.hostlist import expand_hostlist
 from tests.simulated import POLICY, Simulated, racks
 
 
@@ -45,6 +48,32 @@ def test_each_join_death_and_takeover_is_listed_once_even_when_the_root_dies():
         ("takeover", cluster.hosts[root].location),
     ]
     assert [e["by"] for e in after if e["subject"] == "/"] == [cluster.manager("/")]
+
+
+@pytest.mark.parametrize(
+    "cut_off", ["r3n[1-4]", "r[1-2]n[1-4]", "r1n[1-4]", "r2n4", "r[1-3]n[1-2]"]
+)
+def test_a_partition_that_heals_is_listed(cut_off):
+    cluster = started()
+    cluster.partition(expand_hostlist(cut_off))
+    cluster.run(40)
+    cluster.heal()
+    healed_at = 1000 + cluster.now
+    cluster.run(60)
+    assert [e["time"] > healed_at for e in events(cluster) if e["kind"] == "healed"] == [True]
+    if cut_off in ("r3n[1-4]", "r2n4"):
+        back = [each["subject"] for each in events(cluster) if each["kind"] == "back"]
+        assert back == [{"r2n4": "r2n4"}.get(cut_off, "/r3")]
+
+
+def test_a_member_that_restarts_has_joined_and_was_not_cut_off():
+    cluster = started()
+    cluster.members.kill(node := cluster.seatless()[0])
+    cluster.run(20)
+    began = 1000 + cluster.now
+    cluster.members.start(node)
+    cluster.run(20)
+    assert [each["kind"] for each in events(cluster, began)] == ["join"]
 
 
 def test_the_operators_changes_say_who_and_what_and_outlast_a_power_cut():

@@ -15,6 +15,7 @@ import trio
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.web.access import HttpAccess
 from rackbank.agents.web.server import HttpService
+from rackbank.common.codec import Codec
 from rackbank.common.errors import Failure
 from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy.queries.shares import is_within
@@ -25,6 +26,7 @@ from rackbank.scheduling.local_requests import USER_REQUESTS
 from tests.scheduling.cluster import JobCluster
 from tests.simulated import racks, settled
 
+LOCAL_REQUESTS = Codec(local.LocalRequest)
 ODD = '<script>window.ran=1<∕script><img src=x onerror="ran=1">\'\\&amp;'
 """The most awkward text that a part of a location may hold, for testing escaping."""
 
@@ -49,7 +51,7 @@ class SimulatedAgent:
             self.cluster.seconds_until(lambda: replies)
             (reply,) = replies
         else:
-            reply = self.cluster.ask(self.name, getattr(local, request)(**fields))
+            reply = self.cluster.ask(self.name, LOCAL_REQUESTS.validate(request, fields))
         if isinstance(reply, ErrorReply):
             raise reply.as_error()
         return reply.data | ({"asked": {"name": self.name}} if request == "GetStatus" else {})

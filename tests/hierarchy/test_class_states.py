@@ -1,0 +1,206 @@
+"""Which classes are short, capped or hogging, and that `explain` never says otherwise."""
+
+import math
+import random
+
+import pytest
+
+from rackbank.banking.budgets import dues, entitlements
+from rackbank.banking.reports import UsageReport
+from rackbank.banking.root import BudgetController
+from rackbank.hierarchy import events
+from rackbank.hierarchy.documents.modes import Modes
+from rackbank.hierarchy.wire.local import Explain, GetShares
+from rackbank.policy.file import parse_policy
+from tests.scheduling.cluster import JobCluster, Program, need
+from tests.simulated import PERIOD, POLICY, racks, settled
+
+USERS = '[classes."{user}"]\n'
+
+
+def judged(policy, periods, capacity=100.0):
+    """Each class's states, for periods in which each class has a (usage, demand)."""
+    root, policy, states = BudgetController(), parse_policy(policy, "test"), {}
+    for number, loads in enumerate(periods):
+        root.allocate(policy, UsageReport(capacity, {n: (*e, 1.0) for n, e in loads.items()}))
+        root.update_states(number * PERIOD)
+        for name, (state, _, _) in root.recent_use(number * PERIOD).items():
+            states.setdefault(name, []).append(state)
+    return states
+
+
+def states_in(cluster, member=None):
+    classes = cluster.ask(member or cluster.running()[-1], GetShares()).data["classes"]
+    return {each["name"]: each["state"] for each in classes}
+
+
+def explained(cluster, name):
+    return cluster.ask(cluster.running()[-1], Explain(name)).data
+
+
+def test_a_tiny_class_is_short_of_its_own_due():
+    policy = "[classes.big]\nshare = 99999\n[classes.tiny]\nshare = 1"
+    assert judged(policy, [{"big": (100, 100), "tiny": (0.0003, 1)}])["tiny"] == ["short"]
+    assert judged(policy, [{"big": (100, 100), "tiny": (0.001, 1)}])["tiny"] == ["ok"]
+
+
+def test_a_shell_that_waits_its_turn_is_not_short():
+    assert judged(USERS, [{"ana": (50, 50), "bo": (0.004, 0.012)}])["bo"] == ["ok"]
+
+
+@pytest.mark.parametrize("part", [0.5, 0.75, 0.8, 0.87, 1.0])
+def test_noise_changes_a_state_at_most_twice(part):
+    rng = random.Random(1)
+    periods = [
+        {"ana": (50 * part * rng.uniform(0.8, 1.2), 100), "bo": (50, 100)} for _ in range(600)
+    ]
+    states = judged(USERS, periods)["ana"]
+    assert sum(map(str.__ne__, states, states[1:])) <= 2
+    assert states[-1] == {0.5: "short", 1.0: "ok"}.get(part, states[-1])
+
+
+@pytest.mark.parametrize(("usage", "state"), [(50, "ok"), (10, "short")])
+def test_bursts_have_the_state_that_steady_work_would(usage, state):
+    periods = [{"ana": (usage, 100), "bo": (50, 100)}] * 3 + [{"bo": (100, 100)}] * 3
+    assert set(judged(USERS, periods * 20)["ana"]) == {state}
+
+
+def test_a_state_ends_soon_after_its_cause():
+    short, served = ({"ana": (cpus, 100), "bo": (50, 100)} for cpus in (10, 50))
+    assert judged(USERS, [short] * 20 + [served] * 30)["ana"][-1] == "ok"
+    assert judged(USERS, [short] * 20 + [{"ana": (0.001, 0.001)}] * 12)["ana"][-1] == "ok"
+
+
+@pytest.mark.parametrize(
+    ("policy", "loads", "state"),
+    [
+        (USERS, {"a": (100, 100)}, "ok"),
+        (USERS, {"a": (50, 100), "b": (50, 100)}, "ok"),
+        (USERS, {"a": (90, 100), "b": (10, 100)}, "hogging"),
+        (USERS, {"a": (97, 100), **dict.fromkeys("bcd", (1, 1))}, "hogging"),
+        (USERS, {"a": (60, 60), **dict.fromkeys("bcd", (1, 1))}, "ok"),
+        ("classes = {a = {}, b = {share = 9}}", {"a": (99, 100), "b": (1, 1)}, "ok"),
+    ],
+)
+def test_a_hog_is_told_from_a_class_that_borrows_what_nobody_wants(policy, loads, state):
+    assert judged(policy, [loads])["a"] == [state]
+
+
+@pytest.mark.parametrize(
+    ("others", "node_min", "state"), [(8, '"20%"', "short"), (8, 0, "short"), (0, 0, "ok")]
+)
+def test_a_class_on_too_few_nodes_is_short_unless_it_has_the_cluster_to_itself(
+    others, node_min, state
+):
+    cluster = settled(racks(1, 8), policy=f"[classes.a]\nnode_min = {node_min}\n[classes.b]")
+    cluster.demand("a", others)
+    cluster.demand("b", 30, "r1n1")
+    cluster.run(30)
+    found = explained(cluster, "b")
+    assert (found["state"], found["limit"]) == (state, "placement")
+    assert "Run it on more nodes" in found["text"]
+
+
+def test_every_member_gives_the_same_states_and_a_parents_cap_holds_its_users():
+    policy = '[classes.lab]\nmax = 4\n[classes."lab/{user}"]\n[classes.web]\n[classes.spare]'
+    cluster = settled(racks(2, 2), policy=policy)
+    for name, cpus in {"lab/ana": 8, "lab/bo": 0.1, "web": 1}.items():
+        cluster.demand(name, cpus)
+    cluster.run(30)
+    expected = {"lab": "capped", "lab/ana": "capped", "lab/bo": "ok", "web": "ok", "spare": "idle"}
+    assert [states_in(cluster, name) for name in cluster.hosts] == [expected] * 4
+
+
+def test_the_text_agrees_with_the_state_while_the_load_changes():
+    cluster, rng, seen = settled(racks(1, 4)), random.Random(2), set()
+    cluster.publish("r1n1", "mode", 1, Modes("observe").text())
+    for _ in range(25):
+        cluster.demand(rng.choice("abc"), rng.choice([0, 1, 8, 8, 8]))
+        for _ in range(3):
+            cluster.run(rng.choice([2, 9]))
+            for found in (explained(cluster, name) for name in "abc"):
+                seen.add(state := found["state"])
+                text = found["text"]
+                assert ("is hogging" in text) == (state == "hogging"), text
+                assert ("is idle" in text) <= (state in ("idle", "ok")), text
+                assert ("is short" in text or "that it is due, because" in text) >= (
+                    state == "short"
+                ), text
+    assert seen == {"short", "hogging", "ok", "idle"}
+
+
+@pytest.mark.parametrize("mode", ["banking", "static"])
+@pytest.mark.parametrize("layout", [racks(1, 4), racks(2, 2) | {"/r3": "m1"}])
+def test_a_class_on_every_node_is_not_told_to_run_on_more(mode, layout):
+    policy = '[classes.a]\nshare = 90\nnode_min = 0\n[classes.b]\nshare = 10\nnode_min = "60%"'
+    cluster = settled(layout, policy=policy)
+    cluster.publish("r1n1", "mode", 1, Modes(mode).text())
+    nodes = [name for name in cluster.hosts if name != "m1"]
+    for name in "ab":
+        cluster.demand(name, 8, ",".join(nodes))
+    for _ in range(20):
+        cluster.run(1)
+        assert "more nodes" not in explained(cluster, "a")["text"]
+    cluster.demand("a", 0, nodes[0])
+    cluster.run(40)
+    assert "more nodes" in explained(cluster, "a")["text"]
+
+
+def test_a_class_with_a_little_work_on_every_node_is_told_to_spread_it():
+    cluster = settled(racks(1, 4), policy="[classes.a]\nshare = 90\n[classes.b]\nshare = 10")
+    for name, cpus, nodes in (("b", 8, None), ("a", 0.5, None), ("a", 8, "r1n1")):
+        cluster.demand(name, cpus, nodes)
+    cluster.run(30)
+    assert "Spread its work more evenly" in explained(cluster, "a")["text"]
+
+
+def test_a_class_is_not_idle_while_its_jobs_or_leases_run_or_wait():
+    cluster = JobCluster(racks(1, 1), POLICY + '[classes.lab]\n[classes."lab/{user}"]')
+    Program(cluster, need("a", 8), 1)
+    cluster.sleep(2)
+    cluster.submit(need("lab", 4), 3)
+    cluster.sleep(3)
+    (own,) = (name for name in states_in(cluster) if name.startswith("lab/"))
+    assert states_in(cluster) == {
+        "a": "ok",
+        "b": "idle",
+        "c": "idle",
+        "lab": "waiting",
+        own: "waiting",
+    }
+    for name, counts in {
+        "a": "1 running and 0",
+        "lab": "0 running and 3",
+        own: "0 running and 3",
+    }.items():
+        text = explained(cluster, name)["text"]
+        assert counts in text
+        assert "idle" not in text
+
+
+def test_an_answer_about_many_classes_is_left_to_the_driver():
+    cluster = settled(racks(1, 1), policy=USERS, cpus=64)
+    for user in range(250):
+        cluster.demand(f"u{user}", 1)
+    cluster.run(3)
+    member = cluster.members.agents["r1n1"].member
+    for request in (GetShares(), Explain("u7")):
+        effects = member.handle(cluster.now, events.RequestReceived(-1, request))
+        assert [type(each) for each in effects] == [events.Compute]
+    assert len(states_in(cluster)) == 250
+
+
+def test_a_due_is_what_the_class_would_get_if_it_alone_wanted_everything():
+    rng = random.Random(3)
+    for _ in range(60):
+        names = [f"p{p}/c{c}" for p in range(3) for c in range(rng.randint(1, 4))]
+        keys = ["", "", "max = 7", "min = 5"]
+        text = "".join(f"[classes.p{p}]\nshare = {p + 1}\nmin = 20\n" for p in range(3))
+        text += "".join(
+            f'[classes."{n}"]\nshare = {rng.randint(1, 9)}\n{rng.choice(keys)}\n' for n in names
+        )
+        policy, demand = parse_policy(text, "test"), {n: rng.choice([0, 1, 9, 80]) for n in names}
+        found = dues(policy, 100, entitlements(policy, 100, demand))
+        for name in names:
+            greedy = entitlements(policy, 100, demand | {name: math.inf})[name].target
+            assert found[name] == pytest.approx(greedy)
