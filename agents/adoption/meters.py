@@ -1,8 +1,8 @@
 """Measures adopted units, at a cost that follows the busy ones.
 
-A server may have hundreds of logins or pods, of which few ever work at once. A pod or an instance's
-unit that has been quiet for a while is *idle*: banking doesn't hear of it, and each period only
-looks at whether its counter has moved.
+A server may have hundreds of logins, pods or services, of which few ever work at once. A unit that
+has been quiet for a while is *idle*, and each period only looks at whether its counter has moved.
+If it is a pod or an instance's, banking doesn't hear of it either.
 """
 
 import contextlib
@@ -10,11 +10,11 @@ import math
 import os
 import resource
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from rackbank.agents.adoption.scanner import CgroupHandle
-from rackbank.agents.cgroups.cgroup import Cgroup, tightest_quota
+from rackbank.agents.cgroups.cgroup import Cgroup
 from rackbank.agents.cgroups.meters import CgroupMeter, CounterRate, MeterContext
 from rackbank.banking.adoption.measure import UnitLoad
 from rackbank.policy.matching import CgroupUnit
@@ -53,10 +53,6 @@ class UnitMeter(CgroupMeter):
         """Makes the next reading cover only the time since the unit was last seen to be idle."""
         self._read_at, self.load.is_new = max(self._read_at, idle_until), True
 
-    def find_limit(self, own_quota: float | None) -> None:
-        """Records the most CPUs that the unit could use under others' quotas."""
-        self.load.limit = min(own_quota or math.inf, tightest_quota(self.cgroup.parent())[0])
-
 
 @dataclass(frozen=True, slots=True)
 class MeteredUnit:
@@ -76,6 +72,11 @@ class _IdleCounter:
     text: bytes = b""
 
 
+def _first_periods(unit: CgroupUnit) -> int:
+    """For how long a new unit is measured, even if it does nothing."""
+    return CEILING_PERIODS * unit.is_capped if unit.may_idle else QUIET_PERIODS
+
+
 class IdleUnits:
     """Tells the idle units from those that must be measured. One thread calls its methods."""
 
@@ -84,13 +85,18 @@ class IdleUnits:
         """The units to measure, by path. It is replaced, so other threads may look at it."""
         self._units: Mapping[str, MeteredUnit] = {}
         self._idle: dict[str, _IdleCounter] = {}
+        self._reported: dict[str, MeteredUnit] = {}
         self._periods_left: dict[str, int] = {}
-        """For each unit that is awake and may idle, the quiet periods until it is idle."""
+        """For each unit that is awake and can be idle, the quiet periods until it is idle."""
         self._spare_files = int(resource.getrlimit(resource.RLIMIT_NOFILE)[0] * OPEN_FILES_PART)
         self._looked_at = -math.inf
 
     def __bool__(self) -> bool:
         return bool(self._idle)
+
+    def reported(self) -> Iterable[MeteredUnit]:
+        """The idle units that keep their weights, and so stay in their classes' readings."""
+        return self._reported.values()
 
     def update(self, units: Mapping[str, MeteredUnit]) -> None:
         """Call this once in each period, before reading the meters of those that are `awake`."""
@@ -122,9 +128,9 @@ class IdleUnits:
             self._forget(path).meter.resume(self._looked_at)
         awake = {path: each for path, each in units.items() if path not in self._idle}
         self._periods_left = {
-            path: self._periods_left.get(path, CEILING_PERIODS * each.unit.is_capped)
+            path: self._periods_left.get(path, _first_periods(each.unit))
             for path, each in awake.items()
-            if each.unit.may_idle
+            if each.unit.may_idle or each.unit.service_class
         }
         self._units = units
         return awake
@@ -150,6 +156,9 @@ class IdleUnits:
     def _put_to_sleep(self, path: str, metered: MeteredUnit) -> None:
         del self._periods_left[path]
         counter = self._idle[path] = _IdleCounter(metered, None)
+        if not metered.unit.may_idle:
+            self._reported[path] = metered
+        metered.meter.load = UnitLoad(limit=metered.meter.load.limit)
         if self._spare_files > 0:
             with contextlib.suppress(OSError):
                 counter.descriptor = os.open(metered.handle.cgroup.usage_file, os.O_RDONLY)
@@ -162,6 +171,7 @@ class IdleUnits:
 
     def _forget(self, path: str) -> MeteredUnit:
         counter = self._idle.pop(path)
+        self._reported.pop(path, None)
         if counter.descriptor is not None:
             os.close(counter.descriptor)
             self._spare_files += 1

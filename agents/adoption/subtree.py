@@ -1,6 +1,7 @@
 """Tracks the cgroups beneath one root: the class of each, its usage, and its weight and quota."""
 
 import contextlib
+import functools
 import itertools
 import math
 import time
@@ -17,6 +18,7 @@ from rackbank.agents.adoption.scanner import CgroupHandle, CgroupScanner
 from rackbank.agents.adoption.settings import OriginalSettings, ReleaseMarker, SettingsWriter
 from rackbank.agents.adoption.systemd import SettingKind, Systemd
 from rackbank.agents.adoption.workloads import sources_for
+from rackbank.agents.cgroups.cgroup import tightest_quota
 from rackbank.agents.cgroups.cgroup_enforcer import class_cgroup_name
 from rackbank.agents.cgroups.meters import MeterContext
 from rackbank.agents.logs import log
@@ -124,6 +126,9 @@ class AdoptedSubtree:
                 measured.setdefault(metered.unit.service_class, []).append(metered)
         for units in measured.values():
             update_means([each.meter.load for each in units], self.node.cpus)
+        for metered in self.idle.reported():
+            if metered.unit.service_class not in measured:  # One stands for an idle class.
+                measured[metered.unit.service_class] = [metered]
         return measured
 
     def count_usage(self, ledger: UsageLedger) -> None:
@@ -310,15 +315,18 @@ class AdoptedSubtree:
                 setattr(setting, each.kind, None)
 
     def _read_settings(self, paths: list[str]) -> None:
+        quota_above = functools.cache(lambda parent: tightest_quota(parent)[0])
         for path in paths:
             with contextlib.suppress(OSError):
                 setting = self.settings[path] = self._writer.setting_of(self._handles[path])
                 if (metered := self.units.get(path)) and (
                     metered.unit.service_class or metered.unit.is_pod
                 ):
-                    metered.meter.find_limit(setting.original_quota)
-                    if metered.meter.load.limit < math.inf:
-                        setting.original_quota = metered.meter.load.limit
+                    above = quota_above(metered.handle.cgroup.parent())
+                    limit = metered.meter.load.limit = min(
+                        setting.original_quota or math.inf, above
+                    )
+                    setting.original_quota = limit if limit < math.inf else None
 
     def _reload_originals(self) -> bool:
         """Returns whether another process has changed the file, which makes `settings` stale."""

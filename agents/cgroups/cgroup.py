@@ -91,7 +91,7 @@ class Cgroup:
         return self._map(lambda folder: f"{folder}/{name}")
 
     def parent(self) -> Self:
-        return self._map(os.path.dirname)
+        return self._map(lambda folder: folder.rpartition("/")[0] or "/")
 
     def _map(self, change: Callable[[str], str]) -> Self:
         unified = self.unified and change(self.unified)

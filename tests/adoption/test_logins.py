@@ -102,6 +102,18 @@ def test_a_service_that_starts_as_root_is_billed_to_its_user_once_named(node, us
     assert node.billed == {"u/n2001": 1}
 
 
+def test_an_idle_service_is_not_read_but_stays_in_its_class_and_wakes_at_once(node):
+    policy = parse_policy('[classes.web]\nmatch.units = ["a"]', "test")
+    node.kernel.create(unit := "system.slice/a.service")
+    node.start(policy)
+    for _ in range(meters.QUIET_PERIODS + 1):
+        node.period(policy)
+    assert f"/test/{unit}" not in node.subtree.idle.awake
+    assert measured(node) == {"web"} <= {each.service_class for each in node.subtree.work({})}
+    node.kernel.run(unit, 1)
+    assert node.subtree.measure()["web"][0].meter.load.usage > 0
+
+
 def test_time_that_still_waits_for_a_name_when_the_agent_stops_is_unknown(node, users):
     node.start(POLICY)
     users.is_up.clear()
