@@ -416,7 +416,8 @@ class WritePlanner:
         given: defaultdict[str, float] = defaultdict(float)
 
         def weight(each: CgroupClaim) -> float:
-            if (state := self._states.get(each.path)) is None:
+            state = self._states.get(each.path)
+            if state is None or cgroup_parent(each.path) == self._own:
                 return each.claim / each.divisor * each.multiplier
             relative = each.original
             if each.path in plan.governed and (value := plan.weights.get(each.path, state.weight)):

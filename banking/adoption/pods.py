@@ -118,11 +118,13 @@ def weights_for(
         weight / claim if weight else math.inf for weight, claim in zip(kept, claims, strict=True)
     )
     scale = min(scale, max(least, enough))
-    # The kubelet rounds a request's weight down, which is no reason to raise it.
-    return [
-        weight if each.is_unmanaged and claim <= each.request else max(weight, scale * claim)
-        for each, weight, claim in zip(siblings, kept, claims, strict=True)
-    ]
+    weights = [scale * claim for claim in claims]
+    for index, each in enumerate(siblings):
+        if each.is_unmanaged:
+            # The kubelet rounds a request's weight down, which is no reason to raise it.
+            needed = math.ceil(weights[index] - 1e-6) if claims[index] > each.request else 0
+            weights[index] = max(kept[index], needed)
+    return weights
 
 
 class Dither:
