@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rackbank.agents.adoption.owners import sole_user, uids_in
-from rackbank.agents.adoption.scanner import inode_of
 from rackbank.agents.cgroups.cgroup import Cgroup
 from rackbank.agents.directory import directory
-from rackbank.agents.slurm.controller import JOBS_MAX, Controller, JobRecord, controller
+from rackbank.agents.slurm.controller import JOBS_MAX, Controller, ListedJob, controller
 from rackbank.policy.classes import Policy
 from rackbank.policy.matching import CgroupTree, is_slurm_root
 from rackbank.policy.owners import ACCOUNT
@@ -34,6 +33,10 @@ class _Seen:
     """The job's number, or its SLUID for as long as the number isn't known."""
     uid: int | None
     looks: int = 0
+
+
+def _inode_of(cgroup: Cgroup) -> int:
+    return Path(cgroup.cpu).stat().st_ino
 
 
 class JobCgroups:
@@ -69,7 +72,7 @@ class JobCgroups:
         if not (record or self._needs_controller):
             if seen.uid is None and cgroup:
                 seen.uid = sole_user((uids_in(cgroup, self._proc) or set()) - {0})
-            record = None if seen.uid is None else JobRecord(seen.key, seen.uid, "", "")
+            record = None if seen.uid is None else ListedJob(seen.key, seen.uid, "", "")
         if not record:
             reason = self._controller.problem or "Slurm hasn't said yet whose job it is"
             return CgroupTree(
@@ -82,7 +85,7 @@ class JobCgroups:
         )
 
     def _look_at(self, path: str, cgroup: Cgroup | None) -> _Seen:
-        seen, inode = self._seen.pop(path, None), inode_of(cgroup) if cgroup else 0
+        seen, inode = self._seen.pop(path, None), _inode_of(cgroup) if cgroup else 0
         if seen and inode and seen.inode not in (0, inode):
             self._controller.forget(seen.key)
             seen = None

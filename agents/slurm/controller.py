@@ -33,7 +33,7 @@ TIMEOUT_S = 30.0
 _USUAL_FOLDERS = "/usr/bin:/usr/local/bin:/opt/slurm/bin:/cm/shared/apps/slurm/current/bin"
 
 
-class JobRecord(NamedTuple):
+class ListedJob(NamedTuple):
     """The controller's word on one job."""
 
     id: str
@@ -42,7 +42,7 @@ class JobRecord(NamedTuple):
     partition: str
 
 
-def squeue(jobs: Collection[str]) -> dict[str, JobRecord]:
+def squeue(jobs: Collection[str]) -> dict[str, ListedJob]:
     """Asks about jobs by number or by SLUID. Those that Slurm doesn't know are left out."""
     folders = f"{os.environ.get('PATH', os.defpath)}:{_USUAL_FOLDERS}"
     if not (program := shutil.which("squeue", path=folders)):
@@ -79,7 +79,7 @@ def squeue(jobs: Collection[str]) -> dict[str, JobRecord]:
         for key in (sluid, number):
             if key in jobs and uid.isdecimal():
                 named = "" if account == "(null)" else account
-                found[key] = JobRecord(number, int(uid), named, partition)
+                found[key] = ListedJob(number, int(uid), named, partition)
     return found
 
 
@@ -87,7 +87,7 @@ def squeue(jobs: Collection[str]) -> dict[str, JobRecord]:
 class _Entry:
     """One job in the cache."""
 
-    record: JobRecord | None = None
+    record: ListedJob | None = None
     is_wanted: bool = False
     retry_at: float = 0.0
     retry_s: float = 1.0
@@ -98,7 +98,7 @@ class Controller:
 
     def __init__(
         self,
-        ask: Callable[[Collection[str]], dict[str, JobRecord]] = squeue,
+        ask: Callable[[Collection[str]], dict[str, ListedJob]] = squeue,
         clock: Callable[[], float] = time.monotonic,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
@@ -110,7 +110,7 @@ class Controller:
         self._told = self.problem = ""
         """Why the last question failed, if it did."""
 
-    def job(self, key: str) -> JobRecord | None:
+    def job(self, key: str) -> ListedJob | None:
         """A job by number or by SLUID, or None until Slurm has answered. Asks if that is due."""
         with self._lock:
             entry = self._entries[key] = self._entries.pop(key, _Entry())

@@ -16,7 +16,7 @@ from rackbank.agents.slurm.controller import (
     QUERY_S,
     SINGLE_JOBS_MAX,
     Controller,
-    JobRecord,
+    ListedJob,
     squeue,
 )
 from rackbank.common.errors import Failure
@@ -30,7 +30,7 @@ SCOPE, SLUID = "system.slice/slurmstepd.scope", "sEKNKTV3WPV500"
 BY_USER = parse_policy('[classes."{user}"]\nmatch.slurm_partitions = ["*"]', "p")
 BY_ACCOUNT = parse_policy('[classes."{account}/{user}"]\nmatch.slurm_accounts = ["*"]', "p")
 USERS = {1001: "ana", 1002: "bo"}
-ANAS, BOS = JobRecord("7", 1001, "genes", "short"), JobRecord("8", 1002, "stars", "short")
+ANAS, BOS = ListedJob("7", 1001, "genes", "short"), ListedJob("8", 1002, "stars", "short")
 
 
 class Slurm:
@@ -67,7 +67,7 @@ class SlurmNode(Node):
         monkeypatch.setattr(cgroups, "JobCgroups", lambda p: source(p, self.slurm.cache, self.proc))
         monkeypatch.setattr(diagnosis, "JobCgroups", cgroups.JobCgroups)
         monkeypatch.setattr(cgroups, "uids_in", lambda c, _: self.kernel.uids.get(c.cpu[-5:]))
-        monkeypatch.setattr(cgroups, "inode_of", lambda c: self.kernel.inode(c.cpu))
+        monkeypatch.setattr(cgroups, "_inode_of", lambda c: self.kernel.inode(c.cpu))
         monkeypatch.setattr(cgroups, "directory", named)
         monkeypatch.setattr(scanner, "directory", named)
         monkeypatch.setattr(scanner, "FIRST_ANSWER_S", 0)
