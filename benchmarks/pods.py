@@ -33,14 +33,15 @@ def measure(folder: Path, seconds: float, busy: int) -> None:
         kubelet = Kubelet(machine := trial.machine(-1), api)
         pods: dict[str, list] = {name: [] for name in SHARES}
         for number in range(PODS):
-            name, command = [*SHARES][number % len(SHARES)], SPIN if number < busy else SLEEP
-            pods[name].append(kubelet.start(name, REQUESTS[name], [*STOPPED, *command]))
-        for process in machine.processes:
+            name = [*SHARES][number % len(SHARES)]
+            command = [*STOPPED, *SPIN] if number < busy else SLEEP
+            pods[name].append(kubelet.start(name, REQUESTS[name], command))
+        for process in machine.processes[:busy]:
             os.waitpid(process.pid, os.WUNTRACED)
         trial.init(POLICY, "--mode=banking")
-        for process in machine.processes:
-            process.send_signal(signal.SIGCONT)
         trial.start("n1", machine, *kubelet.flags)
+        for process in machine.processes[:busy]:
+            process.send_signal(signal.SIGCONT)
         time.sleep(SETTLE_S)
         agent, rounds = psutil.Process(trial.agents["n1"].pid), max(1, round(seconds / SYNC_S))
         agent.cpu_percent()
