@@ -80,7 +80,9 @@ def check_install(cluster, _):
 
     step("the agents don't have the operator's key, and can't read Secrets or change pods")
     for pod in agent_pods().values():
-        assert "operator" not in json.dumps(pod["spec"]["volumes"])
+        assert "rackbank-operator" not in json.dumps(pod["spec"])
+    refused = in_agent("rackbank", "mode", "banking", expect=None)
+    assert refused.returncode and "key" in refused.stderr, refused
     account = f"--as=system:serviceaccount:rackbank:{pod['spec']['serviceAccountName']}"
     for right in ("get secrets", "patch pods", "create pods"):
         kubectl("auth", "can-i", *right.split(), "--namespace=rackbank", account, expect=1)

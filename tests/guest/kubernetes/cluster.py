@@ -130,7 +130,9 @@ def helm(verb, *flags, expect=0):
 def install(policy):
     Path("policy.toml").write_text(policy)
     image = "image.repository=localhost/rackbank,image.tag=1,image.pullPolicy=Never"
-    values = f"--set={image},period={PERIOD_S}", "--set-file=policy=policy.toml"
+    # Beside busy pods, emulated Python needs more than the chart requests.
+    requests = "resources.requests.cpu=500m,jobs.resources.requests.cpu=1"
+    values = f"--set={image},{requests},period={PERIOD_S}", "--set-file=policy=policy.toml"
     helm("install", "--create-namespace", "--wait", *values)
 
 
