@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo wheels test rigs namespaces many-cores shared-servers slurm upgrade schedules fuzz lint
+.PHONY: install demo wheels test rigs namespaces many-cores shared-servers slurm kubernetes upgrade schedules fuzz lint
 
 install: .venv/installed
 
@@ -51,6 +51,10 @@ shared-servers: install
 # The same.
 slurm: install
 	tests/guest/slurm/run
+
+# As root, on a quiet machine, with what tests/guest/kubernetes/run lists.
+kubernetes: install
+	tests/guest/kubernetes/run
 
 # As root, with QEMU and the git history.
 upgrade: install

@@ -81,8 +81,7 @@ def check_install(cluster, _):
     step("the agents don't have the operator's key, and can't read Secrets or change pods")
     for pod in agent_pods().values():
         assert "rackbank-operator" not in json.dumps(pod["spec"])
-    refused = in_agent("rackbank", "mode", "banking", expect=None)
-    assert refused.returncode and "key" in refused.stderr, refused
+    assert "key" in in_agent("rackbank", "mode", "banking", expect=1).stderr
     account = f"--as=system:serviceaccount:rackbank:{pod['spec']['serviceAccountName']}"
     for right in ("get secrets", "patch pods", "create pods"):
         kubectl("auth", "can-i", *right.split(), "--namespace=rackbank", account, expect=1)
