@@ -1,6 +1,7 @@
 """Ways to do a long computation without delaying the agent's periods."""
 
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -14,13 +15,15 @@ ROWS_PER_STEP = 500
 
 _Result = TypeVar("_Result")
 _limiter = RunVar[trio.CapacityLimiter | None]("computing", None)
+_USUAL_INTERVAL_S = sys.getswitchinterval()
+_giving_way, _lock = set[int](), threading.Lock()
 
 
 async def compute_aside(function: Callable[[], _Result]) -> _Result:
     """Computations take turns, since each further thread would slow the main loop more."""
     _limiter.set(limiter := _limiter.get() or trio.CapacityLimiter(1))
     return await trio.to_thread.run_sync(
-        _giving_way, function, limiter=limiter, abandon_on_cancel=True
+        giving_way, function, limiter=limiter, abandon_on_cancel=True
     )
 
 
@@ -46,10 +49,15 @@ async def encode_in_steps(data: Mapping[str, object], encode: Callable[[object],
     return b"{%s}" % b",".join(members)
 
 
-def _giving_way(function: Callable[[], _Result]) -> _Result:
-    usual_s = sys.getswitchinterval()
-    sys.setswitchinterval(SWITCH_INTERVAL_S)
+def giving_way(function: Callable[[], _Result]) -> _Result:
+    """Calls a function in a worker thread that soon yields to the main loop, whenever that asks."""
+    with _lock:
+        _giving_way.add(threading.get_ident())
+        sys.setswitchinterval(SWITCH_INTERVAL_S)
     try:
         return function()
     finally:
-        sys.setswitchinterval(usual_s)
+        with _lock:
+            _giving_way.remove(threading.get_ident())
+            if not _giving_way:
+                sys.setswitchinterval(_USUAL_INTERVAL_S)

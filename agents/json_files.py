@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from rackbank.agents.folders import is_present, write_file
 from rackbank.common.errors import BadInput, Failure
+from rackbank.common.serialization import as_dict
 from rackbank.common.text import read_utf8
 
 FORMAT = 1
@@ -31,7 +32,8 @@ def check_format(found: object, path: Path) -> None:
 def save(
     path: Path, content: Mapping[str, object], mode: int = 0o644, *, compact: bool = False
 ) -> None:
-    text = json.dumps({"format": FORMAT, **content}, indent=None if compact else 2)
+    """`content` may hold dataclasses. Other threads can run as each of those is converted."""
+    text = json.dumps({"format": FORMAT, **content}, indent=None if compact else 2, default=as_dict)
     write_file(path, text + "\n", mode)
 
 

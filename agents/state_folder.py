@@ -178,7 +178,7 @@ class StateFolder:
             ledger = {"saved_at": item.saved_at, "rows": item.rows}
             json_files.save(self.path / _LEDGER, ledger, compact=True)
         else:
-            saved = {"blocks": [*map(as_dict, item.blocks)], "guests": [*map(as_dict, item.guests)]}
+            saved = {"blocks": item.blocks, "guests": item.guests}
             json_files.save(self.path / _INVENTORY, saved, compact=True)
 
     def _store_document(self, document: Document) -> None:

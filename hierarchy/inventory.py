@@ -4,17 +4,20 @@ A node is the authority on its own inventory. It sends its manager a summary, an
 the inventory's digest. A query asks the managers which nodes may have a match, and then asks those
 nodes. While a summary's digest differs from the reported one, the manager names the node for every
 query. So a lost or late summary costs a needless request, and never a wrong answer.
+
+Work on a long list of blocks is done a page at a time, or as a `Computation`, to delay no report.
 """
 
-from collections.abc import Sequence
-from dataclasses import fields, replace
-from itertools import islice
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from functools import partial
+from typing import TypeVar
 
 from rackbank.common.errors import Failure, quoted
 from rackbank.common.rpc import Coroutine, ErrorReply
 from rackbank.hierarchy.events import InventoryChanged
 from rackbank.hierarchy.queries.walk import walk_tree
-from rackbank.hierarchy.rpc import Call
+from rackbank.hierarchy.rpc import Call, Computation
 from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
@@ -34,6 +37,7 @@ NODES_AT_ONCE = 32
 REPLICAS_MAX = 200_000
 """The most block replicas in one answer, since the member that gathers them must keep reporting."""
 _HostedGuest = tuple[Guest, MemberInfo]
+_Result = TypeVar("_Result")
 
 
 class InventoryRegistry:
@@ -44,14 +48,14 @@ class InventoryRegistry:
     ) -> None:
         self._settings, self._view, self._clock = view.settings, view, clock
         self._membership = membership
-        self.inventory = inventory
+        self.inventory = inventory.indexed()
         self._sent_state: tuple[object, int] | None = None
         self._send_at = 0.0
 
     def on_changed(self, change: InventoryChanged) -> None:
         parts = {each.name: getattr(change, each.name) for each in fields(change)}
         changed = {name: part for name, part in parts.items() if part is not None}
-        self.inventory = replace(self.inventory, **changed)
+        self.inventory = self.inventory.with_parts(**changed)
 
     def is_summary_due(self) -> bool:
         is_due = self.inventory.digest and self._clock.now >= self._send_at
@@ -78,26 +82,25 @@ class InventoryRegistry:
         inventory = self.inventory
         if request.path is None:
             return InventoryPage(guests=(*inventory.guests, *inventory.vms))
-        blocks = inventory.overlapping(request.path, request.start, request.end)
-        page = islice(blocks, request.skip, request.skip + BLOCKS_PER_REPLY)
+        page = inventory.page(
+            request.path, request.start, request.end, request.skip, BLOCKS_PER_REPLY
+        )
         has_path = inventory.has(request.path)
         return InventoryPage(tuple(LocalBlock(*block[:4]) for block in page), has_path=has_path)
 
     def change_blocks(self, request: local.AddBlocks | local.RemoveBlocks) -> LocalCoroutine:
-        before = self.inventory
-        try:
-            if isinstance(request, local.AddBlocks):
-                added = tuple(
-                    LocalBlock(*block, request.user, *request.on_disk.get(block[0], ("", 0)))
-                    for block in request.blocks
-                )
-                after = before.with_blocks(added, request.user, whole_files=request.whole)
-                count = len(request.blocks)
-            else:
-                after = before.without_blocks(request.path, request.user)
-                count = len(before.blocks) - len(after.blocks)
-        except Failure as error:
-            return ErrorReply(str(error))
+        added = len(request.blocks) if isinstance(request, local.AddBlocks) else 0
+        while True:
+            before = self.inventory
+            change = partial(_with_change, before, request)
+            after = yield from _computed(change, len(before.blocks) + added)
+            if isinstance(after, ErrorReply):
+                return after
+            if self.inventory.blocks is before.blocks:  # Or else another change came first.
+                break
+        now = self.inventory
+        after = after.with_parts(guests=now.guests, cached=now.cached, vms=now.vms)
+        count = added or len(before.blocks) - len(after.blocks)
         done = LocalReply({"node": self._settings.name, "blocks": count})
         return (yield from self._commit(after)) or done
 
@@ -152,6 +155,38 @@ class InventoryRegistry:
         return seat or self._membership.uplink, self.inventory.digest
 
 
+def _with_change(
+    inventory: Inventory, request: local.AddBlocks | local.RemoveBlocks
+) -> Inventory | ErrorReply:
+    try:
+        if isinstance(request, local.RemoveBlocks):
+            return inventory.without_blocks(request.path, request.user).indexed()
+        added = tuple(
+            LocalBlock(*block, request.user, *request.on_disk.get(block[0], ("", 0)))
+            for block in request.blocks
+        )
+        return inventory.with_blocks(added, request.user, whole_files=request.whole).indexed()
+    except Failure as error:
+        return ErrorReply(str(error))
+
+
+def _computed(function: Callable[[], _Result], blocks: int) -> Coroutine[_Result]:
+    """Calls a function that goes through some blocks: at once if they are few, or else aside."""
+    if blocks < BLOCKS_PER_REPLY:
+        return function()
+    reply = yield Computation(lambda: LocalReply({"result": function()}))
+    result: _Result = reply.data["result"]
+    return result
+
+
+def _blocks_in(pages: Sequence[tuple[tuple[str], InventoryPage]]) -> list[Block]:
+    return [
+        Block(each.file, each.offset, each.length, each.encoding, nodes)
+        for nodes, page in pages
+        for each in page.blocks
+    ]
+
+
 def locate(view: TreeView, request: local.Locate) -> LocalCoroutine:
     """Finds the registered blocks of a path, and the nodes that hold each block."""
     to_ask, is_complete = yield from _possible_hosts(view, request.path)
@@ -164,19 +199,22 @@ def locate(view: TreeView, request: local.Locate) -> LocalCoroutine:
             Call(host.address, ListInventory(request.path, request.start, request.end, skip))
             for host, skip in batch
         ]
+        pages = []
         for (host, skip), reply in zip(batch, replies, strict=True):
             if not isinstance(reply, InventoryPage):
                 is_complete = False
                 continue
             has_path = has_path or reply.has_path
-            nodes = (host.name,)
-            blocks += [Block(b.file, b.offset, b.length, b.encoding, nodes) for b in reply.blocks]
+            pages.append(((host.name,), reply))
             if len(reply.blocks) == BLOCKS_PER_REPLY:
                 pending.append((host, skip + BLOCKS_PER_REPLY))
+        # This also lets other events in between this member's own pages, which come at once.
+        count = sum(len(page.blocks) for _, page in pages)
+        blocks += yield from _computed(partial(_blocks_in, pages), count)
         if len(blocks) > REPLICAS_MAX:
             advice = "ask for less at a time"
             return ErrorReply(f"that is more than {REPLICAS_MAX:,} replicas; {advice}")
-    merged = merge_replicas(blocks)
+    merged = yield from _computed(partial(merge_replicas, blocks), len(blocks))
     return LocalReply({"blocks": merged, "has_path": has_path, "complete": is_complete})
 
 

@@ -102,7 +102,8 @@ class BlockIndex:
     def overlapping(self, path: str, start: int, end: int) -> Iterator[Block]:
         for file in self._files_within(path):
             blocks = self._blocks[file]
-            first = bisect_right(self._max_ends[file], start)
+            if (first := bisect_right(self._max_ends[file], start)) == len(blocks):
+                continue
             last = bisect_left(blocks, end, first, key=attrgetter("offset"))
             yield from (block for block in blocks[first:last] if block.overlaps(start, end))
 

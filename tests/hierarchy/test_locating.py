@@ -2,9 +2,12 @@
 
 import pytest
 
+from rackbank.hierarchy import events
+from rackbank.hierarchy.inventory import BLOCKS_PER_REPLY
 from rackbank.hierarchy.wire import local
 from rackbank.hierarchy.wire.requests import ListInventory
 from rackbank.sims.cluster.network import NetworkConditions
+from rackbank.topology.inventory import Inventory, LocalBlock
 from tests.simulated import racks, rows, settled
 
 
@@ -118,3 +121,53 @@ def test_latency_to_a_manager_comes_from_reports_and_any_other_from_probes():
     assert row == [0, pytest.approx(0.008, rel=0.01), pytest.approx(0.008), None, None]
     assert cluster.hosts[manager].address not in pings
     assert cluster.hosts["r1n2"].address in pings
+
+
+def many(file, count=2 * BLOCKS_PER_REPLY):
+    return local.AddBlocks(tuple((file, 10 * n, 10, "replicated") for n in range(count)))
+
+
+def test_a_member_handles_other_events_between_the_pages_of_its_own_blocks():
+    cluster = settled(racks(1, 1))
+    cluster.ask("r1n1", many("/d/f"))
+    member = cluster.members.agents["r1n1"].member
+    event, steps = events.RequestReceived(-1, local.Locate("/d", 0, 2**40)), 0
+    while isinstance(effect := only_step(member.handle(cluster.now, event)), events.Compute):
+        event, steps = events.Completed(effect.id, effect.function()), steps + 1
+    assert steps == 3  # Two pages, and the merging.
+    offsets = [block.offset for block in effect.reply.data["blocks"]]
+    assert offsets == list(range(0, 20 * BLOCKS_PER_REPLY, 10))
+
+
+def only_step(effects):
+    steps = events.Compute | events.SendReply | events.WriteToDisk
+    [step] = [each for each in effects if isinstance(each, steps)]
+    return step
+
+
+def test_changes_that_are_made_while_blocks_are_being_indexed_are_all_kept():
+    cluster = settled(racks(1, 1))
+    member, cached = cluster.members.agents["r1n1"].member, (LocalBlock("/c", 0, 1, "cached"),)
+
+    def handle(event):
+        return only_step(member.handle(cluster.now, event))
+
+    first, second = (handle(events.RequestReceived(-n, many(f"/d/{n}"))) for n in (1, 2))
+    member.handle(cluster.now, events.InventoryChanged(cached=cached))
+    for step in (first, second):
+        while isinstance(step, events.Compute):
+            step = handle(events.Completed(step.id, step.function()))
+    inventory = member.inventory
+    assert (len(inventory.blocks), inventory.cached) == (4 * BLOCKS_PER_REPLY, cached)
+    assert inventory.digest == Inventory(inventory.blocks, cached=cached).digest
+
+
+def test_pages_in_any_order_hold_each_registered_and_cached_block_once():
+    blocks = tuple(LocalBlock(f"/d/{n % 3}", n, 1, "replicated") for n in range(10))
+    inventory = Inventory(
+        blocks, cached=tuple(LocalBlock(f"/d/c{n}", 0, 5, "cached") for n in "123")
+    )
+    whole = list(inventory.overlapping("/d", 1, 99))
+    assert len(whole) == 12
+    for skip in (0, 4, 0, 8, 12, 4, 8, 2**62):
+        assert inventory.page("/d", 1, 99, skip, 4) == whole[skip : skip + 4]
