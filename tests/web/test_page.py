@@ -115,6 +115,9 @@ def test_a_namespace_a_cap_a_parent_and_an_idle_user(page, campus):
 
     show(page, campus.server, "filter=zoe")
     page.get_by_role("link", name="user zoe").click()
+    expect(page.locator("main")).to_contain_text("No class of this user's own has had work")
+
+    show(page, campus.server, "namespace=team-idle")
     expect(page.locator(".title .badge")).to_have_text("idle")
 
     show(page, campus.server, "class=nothing")

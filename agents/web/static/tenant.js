@@ -60,7 +60,7 @@ export function ownerView(kind, name) {
   if (shown) return [top, panels(shown.name, kind === "user" ? { user: name } : { class: shown.name })];
   return [
     top,
-    h("p", { class: "wide" }, `The policy gives this ${kind} no class of its own.`),
+    h("p", { class: "wide" }, `No class of this ${kind}'s own has had work in the last week.`),
     kind === "user" && [commandsOf(name), workOf({ user: name })],
   ];
 }
