@@ -161,6 +161,8 @@ class JobRecord:
     finished_at: float = 0.0
     is_provisional: bool = False
     """Whether one replica ended the job alone. Its journal then gives way to a majority's."""
+    lost_position: tuple[Count, Count] | None = None
+    """The last epoch and the length that the journal had before it was found damaged."""
 
 
 @message("Listing", member="holder")

@@ -153,13 +153,14 @@ class JobReplica:
         if self.record.final:
             self.send_finished_journal(request.candidate, None)
         is_own, ours = request.candidate == self._member.name, self.replica_set
+        lost = self.record.lost_position  # A damaged copy votes as it would have when whole.
         theirs = request.replica_set or ReplicaSet(ours.addresses)
         if (
             self.record.final
             or self._is_busy
             or self.has_live_master
             or request.epoch <= self.record.promised
-            or not self.is_sound
+            or not (self.is_sound or (lost and not is_own and request.position >= lost))
             or (ours.serial + theirs.serial and theirs.version < ours.version)
             or (request.position != self.position if is_own else request.position < self.position)
         ):
@@ -246,7 +247,9 @@ class JobReplica:
         if not self.record.final:
             if len(self.job.replicas) > 1:  # It has lost entries that it vouched for.
                 needed = max(self.length, self.record.catch_up_length)
-                self.record = replace(self.record, catch_up_length=needed)
+                earlier = self.record.lost_position
+                lost = self.position if self.is_sound else earlier and max(earlier, self.position)
+                self.record = replace(self.record, catch_up_length=needed, lost_position=lost)
                 yield SaveJob(self.record)
             self.committed = min(self.committed, length)
             self.epoch_starts = tuple(start for start in self.epoch_starts if start[1] < length)

@@ -15,7 +15,7 @@ from rackbank.common.rpc import Coroutine, Until
 from rackbank.scheduling.directory_sync import SyncSender
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.events import EraseVm, SaveVm
-from rackbank.scheduling.rpc import Call, SchedulerRpc
+from rackbank.scheduling.rpc import Call, SchedulerRpc, Wait
 from rackbank.scheduling.vms import messages
 from rackbank.scheduling.vms.messages import StoredVm, VmRecord, VmVote
 
@@ -25,6 +25,7 @@ FORCED_TERM_JUMP = 1000
 _RECORDS_PER_SYNC = 100
 _SERIALS_SKIPPED = 1000
 _ROUNDS_MAX = 4
+_SAVE_RETRY_HEARTBEATS = 10
 _INACTIVE = {"lease": "", "target": None, "pid": 0, "ports": (), "operation": "", "reason": ""}
 
 
@@ -42,6 +43,7 @@ class VmRecordStore:
     """Set by `VmInstances`. It is called with each new record and the previous one."""
     by_id: dict[str, VmRecord] = field(default_factory=dict)
     _promised: dict[str, int] = field(default_factory=dict)
+    _unsaved: set[str] = field(default_factory=set)
     _saving: dict[str, VmRecord] = field(default_factory=dict)
     """Records on their way to the disk. Nobody may learn of them before they are stored."""
 
@@ -81,7 +83,7 @@ class VmRecordStore:
         if self._is_newer(vm):
             self._saving.pop(vm.id, None)
             self._set(vm)
-            self._rpc.submit(self._save(vm.id))
+            self._rpc.start(self._save_until_stored(vm.id))
 
     def amend(self, vm_id: str, **changes: Any) -> None:
         """Changes fields of a VM's record, unless another member has become its primary."""
@@ -131,6 +133,15 @@ class VmRecordStore:
         records = tuple(self.by_id.values())
         for first in range(0, len(records) or 1, _RECORDS_PER_SYNC):
             self._send_sync(*records[first : first + _RECORDS_PER_SYNC], whole=not first)
+
+    def _save_until_stored(self, vm_id: str) -> Coroutine[None]:
+        """The root counts this copy, so it must reach the disk once that has room again."""
+        if (yield self._save(vm_id)) is None and vm_id not in self._unsaved:
+            self._unsaved.add(vm_id)
+            yield Wait(_SAVE_RETRY_HEARTBEATS)
+            while (yield self._save(vm_id)) is None:
+                yield Wait(_SAVE_RETRY_HEARTBEATS)
+            self._unsaved.discard(vm_id)
 
     def _stored(self, vm_id: str) -> StoredVm | None:
         vm = self.by_id.get(vm_id)

@@ -13,6 +13,10 @@ def test_jobs_finish_with_one_result_for_each_task_through_random_faults(seed):
     JobSchedule(seed).run()
 
 
+def test_a_damaged_replica_votes_while_a_new_one_has_no_copy_yet():
+    JobSchedule(52).run()
+
+
 def forgetting_what_is_taken(rebucket):
     def forget(pool, node):
         node.used = NO_RESOURCES

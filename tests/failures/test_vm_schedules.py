@@ -12,6 +12,10 @@ def test_no_guest_runs_twice_through_random_faults(seed):
     VmSchedule(seed).run()
 
 
+def test_a_record_reaches_a_disk_that_was_full():
+    VmSchedule(38).run()
+
+
 @pytest.mark.slow
 def test_the_schedules_catch_a_primary_that_gives_up_on_a_silent_target(monkeypatch):
     monkeypatch.setattr(

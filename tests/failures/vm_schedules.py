@@ -157,6 +157,9 @@ class VmSchedule(RetiringSchedule):
                 or any(o.reply is None for o in each._for_users._by_token.values())
                 for each in servers
             )
+            # The target of an abandoned handover keeps its instance until the lease runs out.
+            used = {vm.lease for each in servers for vm in each.records.by_id.values()}
+            is_busy |= not used.issuperset(self.cluster.monitors.guests)
             quiet_s = 0 if is_busy or not self._is_replicated() else quiet_s + 1
 
 
