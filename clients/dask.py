@@ -9,6 +9,7 @@ with RackbankCluster("research", n_workers=4, memory="2G") as cluster, Client(cl
 
 import asyncio
 import contextlib
+import ipaddress
 import json
 import logging
 import math
@@ -25,6 +26,7 @@ from rackbank.clients.work.arguments import Memory
 from rackbank.clients.work.jobs import Output
 from rackbank.clients.work.leases import Lease, Task
 from rackbank.clients.work.masters import Request
+from rackbank.clients.work.peer_user import peer_uid
 from rackbank.common.aliases import PathLike
 from rackbank.common.errors import BadInput, Failure
 from rackbank.topology.address import split_address
@@ -34,6 +36,7 @@ try:
     from distributed import Scheduler, Security, SpecCluster, Status
     from distributed.deploy.cluster import Cluster as _AnyCluster
     from distributed.deploy.spec import ProcessInterface
+    from distributed.utils import format_dashboard_link
 except ImportError as error:
     raise ImportError("RackbankCluster needs Dask; install rackbank's `dask` extra") from error
 
@@ -44,8 +47,26 @@ LOG_BYTES_MAX = 64 << 10
 SHORT_RUN_S = 20.0
 """A command that exits sooner than this is restarted after a backoff, which doubles each time."""
 BACKOFF_S_MIN, BACKOFF_S_MAX = 0.5, 60.0
+_CLOSE_HTTP = "def dask_setup(worker): worker.services.pop('dashboard').stop()"
+"""A worker's preload script. Dask has no setting that turns a worker's HTTP server off."""
 
 _log = logging.getLogger("rackbank")
+
+
+class _Scheduler(Scheduler):
+    """Dask's scheduler, whose HTTP server answers only this user while it is on loopback."""
+
+    def start_http_server(self, *arguments: Any, **options: Any) -> None:
+        def serve_own_user(stream: Any, address: object) -> None:
+            if peer_uid(stream.socket) == os.geteuid():
+                serve(stream, address)
+            else:
+                stream.close()
+
+        super().start_http_server(*arguments, **options)
+        server: Any = self.http_server
+        if ipaddress.ip_address(server.address).is_loopback:
+            serve, server.handle_stream = server.handle_stream, serve_own_user
 
 
 class _Worker(ProcessInterface):
@@ -108,9 +129,9 @@ class RackbankCluster(SpecCluster):
             "nthreads": threads_per_worker or math.ceil(size.millicores / 1000),
             "memory_limit": size.memory,
             "death_timeout": 60,
-            "dashboard_address": "127.0.0.1:0",
             **(worker_options or {}),
         }
+        self._worker_options = _without_http(self._worker_options)
         if isinstance(security, bool):
             security = Security.temporary() if security else Security()
         scheduler = {
@@ -121,12 +142,14 @@ class RackbankCluster(SpecCluster):
             "dashboard_address": "127.0.0.1:0",
             **(scheduler_options or {}),
         }
+        if scheduler["dashboard_address"] is None:  # Dask would still serve HTTP, to the network.
+            scheduler = {"dashboard": False, **scheduler, "dashboard_address": "127.0.0.1:0"}
         shape = {key: self._worker_options[key] for key in ("nthreads", "memory_limit")}
         worker = {"cls": _Worker, "options": {"cluster": self, **shape}}
         try:
             super().__init__(
                 workers=dict.fromkeys(range(n_workers), worker),
-                scheduler={"cls": Scheduler, "options": scheduler},
+                scheduler={"cls": _Scheduler, "options": scheduler},
                 worker=worker,
                 security=security,
                 **{"silence_logs": logging.WARNING, **options},
@@ -139,6 +162,14 @@ class RackbankCluster(SpecCluster):
     def reason(self) -> str:
         """Why requested workers haven't started, if that is known."""
         return self._supervisor.reason
+
+    @property
+    def dashboard_link(self) -> str:
+        """The dashboard's URL. Dask's own names the scheduler's host, and not loopback."""
+        server = getattr(self.scheduler, "http_server", None)
+        if server and server.address == "127.0.0.1":
+            return str(format_dashboard_link(server.address, server.port))
+        return str(super().dashboard_link)
 
     def worker_logs(self) -> dict[str, str]:
         """Returns the last 64K that each worker has printed."""
@@ -177,6 +208,19 @@ class RackbankCluster(SpecCluster):
             await super()._close()
         finally:
             await asyncio.to_thread(self._supervisor.close)
+
+
+def _without_http(options: dict[str, Any]) -> dict[str, Any]:
+    """A worker's options, with its HTTP server closed unless they give it an address."""
+    if options.get("dashboard_address"):
+        return options
+    preload = options.get("preload") or dask.config.get("distributed.worker.preload")
+    scripts = [preload] if isinstance(preload, str) else preload
+    argv = options.get("preload_argv") or dask.config.get("distributed.worker.preload-argv")
+    if argv:  # Dask takes one list for all scripts, or a list for each.
+        lists = [argv] * len(scripts) if isinstance(argv[0], str) else argv
+        options = options | {"preload_argv": [*lists, []]}
+    return options | {"dashboard_address": "127.0.0.1:0", "preload": [*scripts, _CLOSE_HTTP]}
 
 
 @dataclass(eq=False)

@@ -65,6 +65,8 @@ def test_dask_shares_the_cluster_with_an_array_and_loses_a_worker():
     with RackbankCluster("web", 2, memory="1G") as cluster, Client(cluster) as client:
         client.wait_for_workers(2, 60)
         assert cluster.scheduler_address.startswith("tls://")
+        assert cluster.dashboard_link.startswith("http://127.0.0.1:")
+        assert not any(client.run(lambda dask_worker: list(dask_worker.services)).values())
         assert set(client.run(lambda: os.environ["RACKBANK_CLASS"]).values()) == {"web"}
         done_before = Jobs().status(array)["succeeded"]
         squares = client.map(lambda n: time.sleep(0.05) or n * n, range(120))
