@@ -81,17 +81,20 @@ class BareVm:
         return target.time_of("RESUME") - source.time_of("STOP")
 
     def _launch(self, mode):
-        spec = {"vm": self._vm, "folder": self._folder, "host": {"address": ""}, "mode": mode}
+        spec = {"vm": self._vm, "folder": self._folder, "mode": mode}
         path, (ours, theirs) = self._folder / mode, socket.socketpair()
         with socket.create_server(str(path), family=socket.AF_UNIX) as listener, theirs:
             passed = listener.fileno(), theirs.fileno()
+            link = [self._cleanup.enter_context(end).fileno() for end in launcher.filtered_link()]
             command = [
                 launcher.QEMU,
-                *launcher.qemu_arguments(spec, launcher.host_traits({}), [], *passed),
+                *launcher.qemu_arguments(spec, launcher.host_traits({}), *passed),
+                *launcher.network_arguments([], *link),
             ]
             if mode == "migrate":
                 command.remove("-S")
-            process = self._cleanup.enter_context(subprocess.Popen(command, pass_fds=passed))
+            process = subprocess.Popen(command, pass_fds=[*passed, *link])
+            self._cleanup.enter_context(process)
         os.sched_setaffinity(process.pid, {(mode == "migrate") % os.cpu_count()})
         self._cleanup.callback(process.kill)
         return QmpConnection(path), self._cleanup.enter_context(ours)

@@ -21,7 +21,7 @@ from rackbank.agents.jobs.leases import LeaseCgroups, LeaseProcess, LeaseProcess
 from rackbank.agents.jobs.peers import PeerTransfers
 from rackbank.agents.network.connections import CONNECTION_ERRORS
 from rackbank.agents.vms import transfers
-from rackbank.agents.vms.monitor import MONITOR_ENDED, QemuMonitor
+from rackbank.agents.vms.monitor import MONITOR_ENDED, QemuMonitor, missing_features
 from rackbank.agents.vms.transfers import VmProxies, child_spec, result_of
 from rackbank.common.errors import OperationError
 from rackbank.scheduling import events
@@ -36,6 +36,8 @@ _LOG_FLUSH_S = 0.03
 _STDERR_BYTES_MAX = 1 << 20
 _LOCKED = 'Failed to get "write" lock'
 _ECHOED_OPTION = re.compile(r"qemu-system-x86_64: (-blockdev {.*?}}: |-device \S+: )?")
+_HUB_WARNING = "qemu-system-x86_64: warning: hub 0 with no nics"
+"""QEMU says this at every start, since the guest's card is behind the firewall."""
 _INHERITED_VARIABLES = ("PYTHONPATH", "XDG_RUNTIME_DIR")
 _parse_launched = TypeAdapter(io.InstanceLaunched).validate_python
 
@@ -124,7 +126,14 @@ class MonitorProcess:
     async def _listen(self) -> None:
         async def handshake() -> None:
             with contextlib.suppress(OperationError):
-                self._launched.traits.update(await monitor.handshake())
+                traits, wanted = await monitor.handshake(), self._launched.traits
+                # Processors of one name differ by microcode, firmware settings, kernel and QEMU.
+                if missing := missing_features(wanted.get("features", ""), traits["features"]):
+                    reason = f"that node lacks CPU features that its guest has (CPUID {missing})"
+                    self._error = OperationError(reason)
+                    self._scope.cancel()
+                    return
+                self._launched.traits.update(traits)
                 self._scope.relative_deadline = float("inf")
                 self._is_ready.set()
 
@@ -165,6 +174,7 @@ async def _stderr_of(launcher: ChildConnection) -> str:
 def _error_in(stderr: str, reason: str) -> OperationError:
     if _LOCKED in stderr:
         return OperationError("its disk is in use, so it is still running", is_permanent=True)
+    stderr = stderr.replace(_HUB_WARNING, "").strip()
     return OperationError(_ECHOED_OPTION.sub("", stderr)[-1000:] or reason or MONITOR_ENDED)
 
 

@@ -27,6 +27,8 @@ DOWNTIME_MS = 100
 """A migration stops the guest once sending the remaining memory would take this long."""
 _POLL_S = 0.25
 _FINAL_STATUSES = ("completed", "failed", "cancelled")
+_FEATURES_CHARS_MAX = 1000
+_FEATURE_WORD = re.compile(r"(\S+)=([0-9a-f]+)")
 _RESERVED = re.compile(r"\s*(x-)?(migrate|qmp_capabilities)")
 
 
@@ -111,7 +113,8 @@ class QemuMonitor:
         """The first call. Returns the traits that any later instance of the VM must have."""
         await self._qmp.execute("qmp_capabilities")
         kind = await self._qmp.execute("qom-get", {"path": "/machine", "property": "type"})
-        return {"machine": str(kind).removesuffix("-machine")[:100]}
+        machine = str(kind).removesuffix("-machine")[:100]
+        return {"machine": machine, "features": await self._cpu_features()}
 
     async def set_run_state(self, *, running: bool) -> None:
         """Cancels any migration, takes the disk's lock, and leaves the guest running or paused."""
@@ -157,6 +160,20 @@ class QemuMonitor:
     async def quit(self) -> None:
         await self._qmp.execute("quit")
 
+    async def _cpu_features(self) -> str:
+        """The CPUID bits that the guest sees, as in "7.0.EBX=1bf 1.0.ECX=f7"."""
+        try:
+            path = (await self._qmp.execute("query-cpus-fast"))[0]["qom-path"]
+            words = await self._qmp.execute("qom-get", {"path": path, "property": "feature-words"})
+            return " ".join(
+                f"{word['cpuid-input-eax']:x}.{word.get('cpuid-input-ecx', 0):x}"
+                f".{word['cpuid-register']}={word['features']:x}"
+                for word in words
+                if word["features"]
+            )[:_FEATURES_CHARS_MAX]
+        except (LookupError, TypeError, ValueError, AttributeError):
+            return ""
+
     async def _enable(self, *capabilities: str) -> None:
         listed = [{"capability": name, "state": True} for name in capabilities]
         await self._qmp.execute("migrate-set-capabilities", {"capabilities": listed})
@@ -187,6 +204,13 @@ class QemuMonitor:
         self.has_shut_down |= event == "SHUTDOWN"
         if event == "MIGRATION":
             self._migration_changed.set()
+
+
+def missing_features(wanted: str, offered: str) -> str:
+    """The CPUID bits of one instance's "features" trait that another's lacks, in the same form."""
+    has = {word: int(bits, 16) for word, bits in _FEATURE_WORD.findall(offered)}
+    lacks = {w: int(bits, 16) & ~has.get(w, 0) for w, bits in _FEATURE_WORD.findall(wanted)}
+    return " ".join(f"{word}={bits:x}" for word, bits in lacks.items() if bits)
 
 
 def _parse_call(text: str) -> tuple[str, Json]:

@@ -198,6 +198,16 @@ def test_a_base_image_that_has_changed_is_detected_before_a_migration(vms, disk)
     counts_on("a")
 
 
+def test_a_vm_whose_image_is_overwritten_stops_until_it_is_put_back(vms, disk):
+    vm, image = small(vms, "a", disk), disk.read_bytes()
+    counts_on("a")
+    write_counter(disk, is_busy=True)
+    eventually(lambda: listed()[0][2] == "stopped")
+    assert "was overwritten" in Path(vm["folder"], "monitor.log").read_text()
+    disk.write_bytes(image)
+    assert vms.start("a")[0]["state"] == "running"
+
+
 @pytest.mark.parametrize(
     ("name", "flags", "code", "cause"),
     [

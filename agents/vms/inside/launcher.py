@@ -17,6 +17,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ from typing import Any
 from rackbank.agents.children.protocol import AgentConnection, encode
 from rackbank.agents.storage.remote import open_regular
 from rackbank.agents.vms.inside import CONSOLE_LOG, DISK, MONITOR_LOG, disks, reply_with
+from rackbank.agents.vms.inside.firewall import METADATA_ADDRESS, filtered_link
+from rackbank.agents.vms.inside.ports import publish
 from rackbank.common.errors import OperationError
 
 CONNECT_TIMEOUT_S = 30.0
@@ -31,12 +34,8 @@ LOG_BYTES_MAX = 8 << 20
 """A log that reaches this size is renamed to end in ".1", replacing the previous one."""
 _UNSHARED_ADVICE = "a VM moves only among nodes that share its folder; see --dir"
 QEMU = "qemu-system-x86_64"
-METADATA_ADDRESS = "10.0.2.100"
 _TRANSLATED_MIB = 64
 """The cache for emulated code. QEMU's default of a gigabyte wouldn't fit in a lease."""
-
-_Ports = list[tuple[int, int]]
-"""The published ports, each as the node's port and the guest's."""
 
 
 class VmLauncher:
@@ -61,12 +60,29 @@ class VmLauncher:
 
     def _launch(self, console: socket.socket, errors: socket.socket) -> object:
         spec, host = self._spec, self._spec["host"]["address"]
-        ports = [(_free_port(host, node), guest) for node, guest in spec["vm"]["design"]["ports"]]
+        ports, forwards = [], []
+        for wanted, guest in spec["vm"]["design"]["ports"]:
+            port, listening = publish(host, wanted)
+            ports.append((port, guest))
+            forwards.append(f"{listening}-:{guest}")
         traits = _prepare(spec, self._folder)
-        passed = self._listener.fileno(), console.fileno()
-        command = [find_qemu(), *qemu_arguments(spec, traits, ports, *passed)]
-        self._qemu = subprocess.Popen(command, pass_fds=passed, stderr=errors.fileno())
+        card, network = filtered_link()
+        with card, network:
+            passed = self._listener.fileno(), console.fileno()
+            link = card.fileno(), network.fileno()
+            arguments = qemu_arguments(spec, traits, *passed) + network_arguments(forwards, *link)
+            self._qemu = subprocess.Popen(
+                [find_qemu(), *arguments], pass_fds=passed + link, stderr=errors.fileno()
+            )
+        threading.Thread(target=self._stop_on_overwrite, args=(traits,), daemon=True).start()
         return self._qemu.pid, traits, ports
+
+    def _stop_on_overwrite(self, traits: dict[str, str]) -> None:
+        """A guest that read parts of another image would write the damage to its own disk."""
+        disks.await_overwrite(image := self._spec["vm"]["design"]["disk"], traits)
+        with contextlib.suppress(OSError), (self._folder / MONITOR_LOG).open("a") as log:
+            log.write(f"rackbank: {image} was overwritten; put it back, and start the VM\n")
+        self._qemu.kill()
 
 
 def _set_environment(spec: dict[str, Any]) -> None:
@@ -85,8 +101,7 @@ def _prepare(spec: dict[str, Any], folder: Path) -> dict[str, str]:
     find_qemu()
     traits = host_traits(earlier if mode in ("resume", "migrate") else {})
     base = disks.inspect_base(image := vm_spec["disk"])
-    if earlier.get("base", base.fingerprint) != base.fingerprint:
-        raise OperationError(f"{image} is no longer the image that it was made from; put it back")
+    traits |= disks.check_unchanged(image, base, earlier)
     if mode == "create":
         folder.mkdir(parents=True)
         disks.create_overlay(folder / DISK, image, base)
@@ -96,16 +111,7 @@ def _prepare(spec: dict[str, Any], folder: Path) -> dict[str, str]:
                 shutil.copyfileobj(source, copy)
     elif not (folder / (spec["marker"] or DISK)).exists():
         raise OperationError(f"{folder} isn't there, or is another one; {_UNSHARED_ADVICE}")
-    return traits | {"base": base.fingerprint}
-
-
-def _free_port(host: str, wanted: int) -> int:
-    try:
-        with socket.create_server(("" if ":" in host else host, wanted)) as probe:
-            return int(probe.getsockname()[1])
-    except OSError as error:
-        reason = os.strerror(error.errno or 0)
-        raise OperationError(f"port {wanted} can't be published: {reason}") from None
+    return traits
 
 
 def _write_logs(
@@ -148,7 +154,7 @@ def find_qemu() -> str:
 
 
 def qemu_arguments(
-    spec: dict[str, Any], traits: dict[str, str], ports: _Ports, monitor: int, console: int
+    spec: dict[str, Any], traits: dict[str, str], monitor: int, console: int
 ) -> list[str]:
     """QEMU's command line. Text from a user goes in only as JSON, or as a separate argument.
 
@@ -170,7 +176,6 @@ def qemu_arguments(
         "-mon": "monitor,mode=control",
         "-serial": "chardev:console",
         "-blockdev": json.dumps({"driver": "qcow2", "node-name": "disk", "file": file}),
-        "-netdev": _network(spec["host"]["address"], ports),
         "-incoming": "defer" if spec["mode"] in ("resume", "migrate") else None,
         "-kernel": vm_spec["kernel"] and f"{spec['folder']}/kernel",
         "-initrd": vm_spec["initrd"] and f"{spec['folder']}/initrd",
@@ -187,12 +192,18 @@ def qemu_arguments(
     ]
 
 
-def _network(host: str, ports: _Ports) -> str:
+def network_arguments(forwards: list[str], card: int, network: int) -> list[str]:
+    """Joins the guest's card to QEMU's user network, through the two ends of a filtered link."""
     server = shlex.join([sys.executable, "-P", "-m", "rackbank.agents.vms.inside.window"])
-    listening = "" if ":" in host else host  # QEMU forwards only from IPv4.
-    settings = ["user", "id=net", f"guestfwd=tcp:{METADATA_ADDRESS}:80-cmd:{server}"]
-    settings += [f"hostfwd=tcp:{listening}:{node}-:{guest}" for node, guest in ports]
-    return ",".join(each.replace(",", ",,") for each in settings)
+    settings = ["user", "id=user", f"guestfwd=tcp:{METADATA_ADDRESS}:80-cmd:{server}"]
+    settings += [f"hostfwd=tcp:{each}" for each in forwards]
+    return [
+        *("-netdev", f"socket,id=net,fd={card}"),
+        *("-netdev", f"socket,id=filtered,fd={network}"),
+        *("-netdev", ",".join(each.replace(",", ",,") for each in settings)),
+        *("-netdev", "hubport,id=to-filtered,hubid=0,netdev=filtered"),
+        *("-netdev", "hubport,id=to-user,hubid=0,netdev=user"),
+    ]
 
 
 def _cpu_info(key: str) -> str:
