@@ -162,8 +162,11 @@ class LedgerReplicator:
     def _read_history(self) -> Coroutine[None]:
         unread, self._unread = self._unread, set()
         if half_lives := sorted(each for each in unread if each >= HISTORY_HALF_LIFE_S_MIN):
-            from rackbank.hierarchy.ledger_history import read_history  # Few members ever need it.
-
+            try:  # Few members ever need it.
+                from rackbank.hierarchy.ledger_history import read_history
+            except OSError:  # Out of descriptors, most likely. A later period tries again.
+                self._unread |= unread
+                return
             rows = yield from read_history(self._view, self._documents.policy, half_lives)
             self._ledger.merge(rows, self._clock.now)
 

@@ -169,6 +169,7 @@ class AdoptingEnforcer:
         await self._own.add(name, pid)
 
     async def run(self) -> None:
+        self._has_stopped = False
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._follow_changes)

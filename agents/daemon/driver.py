@@ -24,6 +24,7 @@ from rackbank.agents.computing import compute_aside
 from rackbank.agents.daemon import user_services
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.daemon.local_requests import LocalRequestHandlers
+from rackbank.agents.descriptors import is_shortage, outlast, require_spare
 from rackbank.agents.history import queries
 from rackbank.agents.history.service import HistoryService
 from rackbank.agents.jobs.loader import JobServiceLoader
@@ -38,7 +39,7 @@ from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy import events
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.local import Reply, Request
-from rackbank.hierarchy.wire.requests import Done
+from rackbank.hierarchy.wire.requests import Done, NodeQuery, NodeReply
 
 # Waking up costs more than handling a report. So after this many datagrams in a burst, the driver
 # sleeps briefly and then takes the next datagrams as a batch.
@@ -72,6 +73,7 @@ class Daemon:
         self._udp, self._tcp, drops = self._endpoint.udp, self._endpoint.tcp, self._endpoint.drops
         self._events: deque[events.Event] = deque()
         self._wake_at = math.inf
+        self._measurement = Measurement(self._enforcer.cpus if self._enforcer else 0.0, {})
         self._timer = trio.CancelScope()
         self._ids = itertools.count()
         self._reply_senders: dict[int, Callable[[Reply], None]] = {}
@@ -91,13 +93,13 @@ class Daemon:
         self._nursery.start_soon(self._receive_datagrams)
         self._nursery.start_soon(self._tcp.serve, self._answer)
         self._nursery.start_soon(local.serve, self.requests.greeting, self.requests.serve)
-        self._nursery.start_soon(self._cleanup.run)
+        self._nursery.start_soon(outlast, self._cleanup.run)
         self._history.connect(self._tcp.call, lambda: self._state.record.peers, self.requests.ask)
-        self._nursery.start_soon(self._history.review_forever)
+        self._nursery.start_soon(outlast, self._history.review_forever)
         if self._enforcer:
-            self._nursery.start_soon(self._enforcer.run)
-            self._nursery.start_soon(self._history.save_forever)
-            self._nursery.start_soon(self._history.replicate_forever)
+            self._nursery.start_soon(outlast, self._enforcer.run)
+            self._nursery.start_soon(outlast, self._history.save_forever)
+            self._nursery.start_soon(outlast, self._history.replicate_forever)
 
     def handle(self, *new_events: events.Event) -> None:
         self._events.extend(new_events)
@@ -105,8 +107,19 @@ class Daemon:
             for effect in self._member.handle(time.monotonic(), self._events.popleft()):
                 try:
                     self._perform(effect)
-                except Failure as error:
-                    self._perform(events.Quit(str(error)))
+                except (Failure, OSError) as error:
+                    self._on_error(effect, error)
+
+    def _on_error(self, effect: events.Effect, error: Failure | OSError) -> None:
+        """Without descriptors the weights stay as they are, and the last measurement stands."""
+        if is_shortage(error):
+            log.warning("out_of_descriptors")
+            if isinstance(effect, events.Measure):
+                self._events.append(events.Measured(self._measurement, _wall_offset_s()))
+        elif isinstance(error, Failure):
+            self._perform(events.Quit(str(error)))
+        else:
+            raise error
 
     def _perform(self, effect: events.Effect) -> None:
         match effect:
@@ -116,16 +129,19 @@ class Daemon:
                 self._wake_at = effect.at
                 self._set_timer()
             case events.Measure():
+                require_spare()
                 measurement = self._enforcer.measure() if self._enforcer else Measurement(0.0, {})
                 measurement.released = self._release_marker.is_set()
                 self._node_quota.observe(measurement)
                 measurement.was_per_thread = self._state.record.per_thread
+                self._measurement = measurement
                 self.health.record(measurement)
                 self._history.record(measurement, self.health.controls)
                 self._events.append(events.Measured(measurement, _wall_offset_s()))
                 self._jobs.start_if_enabled()
             case events.Enforce():
                 if self._enforcer:
+                    require_spare()
                     is_released = self._release_marker.is_set()
                     self.health.controls = None if is_released else effect.controls
                     controls = self._node_quota.with_quotas(self.health.controls)
@@ -198,14 +214,21 @@ class Daemon:
         self.handle(events.Completed(effect.id, await compute_aside(effect.function)))
 
     async def _query_machine(self, effect: events.QueryMachine) -> None:
-        if effect.query.topic in queries.TOPICS:
-            reply = await self._history.answer(effect.query)
-        elif effect.query.topic in user_services.TOPICS:
-            reply = await self._users.answer(effect.query)
-        else:
-            plan = partial(self._adoption_plans.answer, effect.query)
-            reply = await run_sync(plan, limiter=self._query_slot, abandon_on_cancel=True)
+        try:
+            reply = await self._answer_query(effect.query)
+        except OSError as error:
+            if not is_shortage(error):
+                raise
+            reply = ErrorReply("it has too many open files")
         self.handle(events.Completed(effect.id, reply))
+
+    async def _answer_query(self, query: NodeQuery) -> NodeReply | ErrorReply:
+        if query.topic in queries.TOPICS:
+            return await self._history.answer(query)
+        if query.topic in user_services.TOPICS:
+            return await self._users.answer(query)
+        plan = partial(self._adoption_plans.answer, query)
+        return await run_sync(plan, limiter=self._query_slot, abandon_on_cancel=True)
 
     async def _answer(self, request: Request) -> Reply:
         """Passes a request from a peer or a local user to the member, and waits for the reply."""

@@ -34,6 +34,7 @@ from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.daemon.driver import Daemon
 from rackbank.agents.daemon.memory import guard_memory
 from rackbank.agents.daemon.options import AgentOptions
+from rackbank.agents.descriptors import outlast, raise_limit
 from rackbank.agents.directory import directory
 from rackbank.agents.folders import DEV_PLAN, socket_folders
 from rackbank.agents.history.service import HistoryService
@@ -127,22 +128,23 @@ async def _run(options: AgentOptions, find_seeds: Callable[[], list[str]] | None
         history = HistoryService(state.path / HISTORY, info, member, enforcer)
         jobs = JobServiceLoader(options, member, state, enforcer, endpoint)
         cleanup.callback(jobs.close)
+        raise_limit()
         tune_garbage_collector()
         async with trio.open_nursery() as nursery:
             parts = adoption_plans, history, endpoint, jobs
             daemon = Daemon(info.name, member, state, enforcer, cleanup_process, *parts, nursery)
             daemon.start(local)
-            nursery.start_soon(state.save_on_change)
-            nursery.start_soon(directory.save_on_change, state.path / USERS)
+            nursery.start_soon(outlast, state.save_on_change)
+            nursery.start_soon(outlast, directory.save_on_change, state.path / USERS)
             nursery.start_soon(trim_heap_periodically)
-            nursery.start_soon(notifier.run)
-            nursery.start_soon(resolver.resolve_forever, daemon)
+            nursery.start_soon(outlast, notifier.run)
+            nursery.start_soon(outlast, resolver.resolve_forever, daemon)
             is_enforcing = partial(_is_enforcing, options, documents)
             if enforcer:
                 guard = partial(guard_memory, enforcer, state.path, documents, config.period)
-                nursery.start_soon(guard, is_enforcing, daemon.handle)
+                nursery.start_soon(outlast, guard, is_enforcing, daemon.handle)
             if enforcer and runs_in_slice():
-                nursery.start_soon(keep_slice_weight, is_enforcing, config.period)
+                nursery.start_soon(outlast, keep_slice_weight, is_enforcing, config.period)
             if serve_http:
                 nursery.start_soon(serve_http, daemon.requests.ask, daemon.health)
             log.info("stopping", signal=signal.Signals(await anext(signals)).name)

@@ -12,7 +12,6 @@ a separate hierarchy, in which the lease has a second cgroup.
 import contextlib
 import json
 import math
-import resource
 import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -27,6 +26,7 @@ from rackbank.agents.cgroups.cgroup_enforcer import class_cgroup_name
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.cgroups.home import LEASE_PREFIX, HomeCgroup, home_name, kill_all
 from rackbank.agents.children.tasks import kill_session
+from rackbank.agents.descriptors import outlast, raise_limit
 from rackbank.agents.folders import files_in, is_present, short_path
 from rackbank.agents.jobs.children import Spawner
 from rackbank.agents.state_folder import LEASES, StateFolder
@@ -36,7 +36,6 @@ from rackbank.hierarchy.events import WorkArrived
 from rackbank.scheduling.leases.messages import CreateLease
 
 _CLEAR_TIMEOUT_S = 10.0
-_DESCRIPTORS_MAX = 65536
 
 
 @serialized_as(grant="booking")
@@ -190,7 +189,7 @@ class LeaseProcesses:
     _notify_member: Callable[[WorkArrived], None]
 
     def __post_init__(self) -> None:
-        self._descriptors = _allow_more_descriptors()
+        self._descriptors = raise_limit()
         if self._enforcer:
             with contextlib.suppress(OSError):  # The first lease will try again, and say why.
                 self.spawner.start()
@@ -224,11 +223,17 @@ class LeaseProcesses:
         temp.rename(self.leases.socket(lease.id))
 
     async def connect(self, process: LeaseProcess) -> trio.SocketStream:
+        return await outlast(self._connect, process)
+
+    async def _connect(self, process: LeaseProcess) -> trio.SocketStream:
         with short_path(self.leases.socket(process.create.lease.id)) as address:
             return await trio.open_unix_socket(address)
 
     async def clean_up(self, process: LeaseProcess) -> None:
         """Kills the lease's processes, waits until they are gone, and removes its files."""
+        await outlast(self._clean_up, process)
+
+    async def _clean_up(self, process: LeaseProcess) -> None:
         if cgroups := process.cgroups:
             if process.pid and not cgroups.cgroup:
                 await trio.to_thread.run_sync(kill_session, process.pid)
@@ -236,12 +241,3 @@ class LeaseProcesses:
             while not cgroups.remove():  # noqa: ASYNC110  # v1 has nothing to wait on.
                 await trio.sleep(pause_s := min(2 * pause_s, 1.0))
         remove_lease_files(self.leases.path, process.create.lease.id)
-
-
-def _allow_more_descriptors() -> int:
-    """Raises the agent's file limit, for links and runners. Returns the old one, for tasks."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        wanted = _DESCRIPTORS_MAX if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS_MAX)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    return soft

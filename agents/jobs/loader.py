@@ -8,6 +8,7 @@ import trio
 
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.daemon.options import AgentOptions
+from rackbank.agents.descriptors import outlast, require_spare
 from rackbank.agents.network.endpoint import Endpoint
 from rackbank.agents.network.local_server import Caller
 from rackbank.agents.state_folder import CACHE, JOBS, LEASES, VMS, StateFolder
@@ -75,7 +76,8 @@ class JobServiceLoader:
 
     async def _load_and_start(self, loaded: trio.Event) -> None:
         # Importing takes about a period, and a manager must keep answering meanwhile.
-        await trio.to_thread.run_sync(_load)
+        await outlast(trio.to_thread.run_sync, _load)
+        await outlast(trio.to_thread.run_sync, require_spare)
         self._start()
         loaded.set()
 

@@ -65,8 +65,10 @@ class NoticeService:
             self._root, self._notifier = root, None
             self._settled_at = self._clock.now + SETTLING_PERIODS * period_s
         if root and not self._notifier and self._documents.policy.top.notices:
-            from rackbank.hierarchy.notices.notifier import Notifier
-
+            try:
+                from rackbank.hierarchy.notices.notifier import Notifier
+            except OSError:  # Out of descriptors, most likely. The next period tries again.
+                return []
             parts = self._view, self._clock, self._documents, self._log, self._replicator
             self._notifier = Notifier(*parts, root, self._settled_at)
         return self._notifier.due_coroutines() if self._notifier else []

@@ -1,0 +1,58 @@
+"""Keeps an agent running while it, or its machine, has no file descriptor to spare."""
+
+import contextlib
+import errno
+import os
+import resource
+from collections.abc import Awaitable, Callable
+from functools import cache
+from typing import TypeVar
+
+import trio
+
+from rackbank.agents.logs import log
+
+DESCRIPTORS_MAX = 65536
+RETRY_S = 0.5
+_SPARE = 8
+"""More descriptors than measuring or enforcing has open at once."""
+
+_Result = TypeVar("_Result")
+
+
+@cache
+def raise_limit() -> int:
+    """Raises the agent's limit of open files. Returns the original one, for tasks."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = DESCRIPTORS_MAX if hard == resource.RLIM_INFINITY else min(hard, DESCRIPTORS_MAX)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    return soft
+
+
+def is_shortage(error: BaseException | None) -> bool:
+    """Whether a lack of descriptors caused the error, which may have been reworded since."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_shortage, error.exceptions))
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return True
+    return error is not None and is_shortage(error.__context__)
+
+
+def require_spare() -> None:
+    """Raises `OSError` in a shortage, before work that would take it for a missing file."""
+    with contextlib.ExitStack() as opened:
+        for _ in range(_SPARE):
+            opened.callback(os.close, os.open("/", os.O_RDONLY))
+
+
+async def outlast(work: Callable[..., Awaitable[_Result]], *arguments: object) -> _Result:
+    """Runs the work, and starts it again whenever a shortage has ended it."""
+    while True:
+        try:
+            return await work(*arguments)
+        except Exception as error:
+            if not is_shortage(error):
+                raise
+            log.warning("out_of_descriptors")
+        await trio.sleep(RETRY_S)
