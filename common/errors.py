@@ -27,9 +27,11 @@ class Failure(RackbankError):
 class OperationError(Exception):
     """An operation on a user's files or processes failed. If `is_permanent`, a retry won't help."""
 
-    def __init__(self, text: str, *, is_permanent: bool = False) -> None:
+    def __init__(self, text: str, *, is_permanent: bool = False, retry_after_s: float = 0) -> None:
         super().__init__(text)
         self.is_permanent = is_permanent
+        self.retry_after_s = retry_after_s
+        """The pause that a server asked for."""
 
 
 def quoted(value: object) -> str:

@@ -1,7 +1,8 @@
 """The protocol between the agent and its child processes: msgpack arrays on a Unix socket.
 
 A message is `(kind, *fields)`. A child answers a request with `("result", value)` or
-`("error", text, is_permanent)`. docs/internals/processes.md lists the messages of each child.
+`("error", text, is_permanent)`, to which a storage proxy adds `retry_after_s`.
+docs/internals/processes.md lists the messages of each child.
 
 Runners outlive an upgrade of the agent, so their messages can't change. Both ends ignore kinds and
 trailing fields that they don't know. A runner's only message, a batch of task updates, has no kind.

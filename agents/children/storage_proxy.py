@@ -46,7 +46,7 @@ class StorageProxy:
                 self._restart_timer()
                 reply: tuple[object, ...] = "result", self._perform()
         except OperationError as error:
-            reply = "error", str(error), error.is_permanent
+            reply = "error", str(error), error.is_permanent, float(error.retry_after_s)
         signal.alarm(0)
         self._agent.reply(*reply)
 

@@ -67,6 +67,8 @@ def result_in(reply: object) -> Any:
     match reply:
         case ("result", value, *_):
             return value
+        case ("error", str(text), is_permanent, float(pause_s), *_) if pause_s > 0:
+            raise OperationError(text, is_permanent=bool(is_permanent), retry_after_s=pause_s)
         case ("error", str(text), is_permanent, *_):
             raise OperationError(text, is_permanent=bool(is_permanent))
     raise EOFError

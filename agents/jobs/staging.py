@@ -139,7 +139,7 @@ class StagingDriver:
         try:
             result = await self._perform(effect.request)
         except OperationError as error:
-            result = IoFailure(str(error), error.is_permanent)
+            result = IoFailure(str(error), error.is_permanent, retry_after_s=error.retry_after_s)
         except OSError as error:
             reason = f"the node's cache failed: {error.strerror or error}"
             result = IoFailure(reason, is_node_fault=True)

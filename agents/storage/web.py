@@ -93,7 +93,8 @@ def open_url(url: str, timeout_s: float, span: str = "") -> Iterator[httpx.Respo
             return
     if not (span and response.status_code == 416):  # An empty file has no first byte.
         is_permanent = not is_transient(status := response.status_code)
-        raise OperationError(f"HTTP {status} {response.reason_phrase}", is_permanent=is_permanent)
+        text, pause_s = f"HTTP {status} {response.reason_phrase}", _retry_after_s(response.headers)
+        raise OperationError(text, is_permanent=is_permanent, retry_after_s=pause_s)
     with open_url(url, timeout_s) as response:
         yield response
 
@@ -103,13 +104,24 @@ def is_transient(status: int) -> bool:
     return is_server_error or status in _TRANSIENT_STATUSES
 
 
+def _seconds_until(date: str, headers: httpx.Headers) -> float | None:
+    """By the server's own clock, if it sent that. None if `date` is no date."""
+    then, now = parsedate_tz(date), parsedate_tz(headers.get("Date", ""))
+    with contextlib.suppress(ValueError, OverflowError):
+        if then:
+            return float(mktime_tz(then) - (mktime_tz(now) if now else time.time()))
+    return None
+
+
+def _retry_after_s(headers: httpx.Headers) -> float:
+    text = headers.get("Retry-After", "").strip()
+    return float(text) if text.isdecimal() else max(0.0, _seconds_until(text, headers) or 0.0)
+
+
 def _is_recent(headers: httpx.Headers) -> bool:
     """An ETag is no safer than Last-Modified, as nginx makes it of the same second and the size."""
-    changed, now = (parsedate_tz(headers.get(name, "")) for name in ("Last-Modified", "Date"))
-    with contextlib.suppress(ValueError, OverflowError):
-        if changed:
-            return (mktime_tz(now) if now else time.time()) - mktime_tz(changed) < RECENT_S
-    return False
+    ahead_s = _seconds_until(headers.get("Last-Modified", ""), headers)
+    return ahead_s is not None and -ahead_s < RECENT_S
 
 
 def body_chunks(response: httpx.Response, start: int, length: int) -> Iterator[bytes]:

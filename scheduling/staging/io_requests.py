@@ -18,6 +18,8 @@ class IoFailure:
     """Whether a retry is pointless."""
     is_node_fault: bool = False
     """Whether another node might succeed."""
+    retry_after_s: float = 0.0
+    """The pause that the server asked for."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -58,5 +58,6 @@ class StorageBackoff:
             outages.down_until[self._server] = clock.now + timeout_s
             return False
         heartbeats = min(self._failures, PAUSE_HEARTBEATS_MAX)
-        yield Wait(heartbeats * outages.rng.uniform(0.5, 1.0))
+        asked = min(failure.retry_after_s, timeout_s) / clock.heartbeat_s
+        yield Wait(asked + heartbeats * outages.rng.uniform(0.5, 1.0))
         return True
