@@ -39,6 +39,7 @@ from rackbank.scheduling.staging.inputs import (
     is_url,
     location_path,
 )
+from rackbank.scheduling.staging.turns import server_of
 from rackbank.topology.blocks import (
     PATH_BYTES_MAX,
     Block,
@@ -109,6 +110,23 @@ def add_data(
     return resolver.warnings
 
 
+def refresh_inputs(folder: Path, spec: Json, tasks: Iterable[int]) -> list[str]:
+    """Lets a retry of these tasks read files that were mended meanwhile. Returns any warnings.
+
+    A file is left as it was if it is split, or if any of its tasks has succeeded, since the tasks
+    would then see different versions of it.
+    """
+    resolver = _InputResolver(folder, unchecked=True, exact_blocks=False)
+    spec["inputs"] = inputs = [TaskInput(*each) for each in spec["inputs"]]
+    tasks_each, changed = spec["tasks"] // len(inputs), []
+    for number, count in Counter(task // tasks_each for task in tasks).items():
+        if count == tasks_each and (old := inputs[number]).offset is None:
+            inputs[number] = new = resolver.present_version(old)
+            if new != old and old.version and not old.version.startswith(UNVERSIONED):
+                changed.append(old.redacted)
+    return [f"the retry reads the present version of {listed(changed)}"] if changed else []
+
+
 def _check_output(given: Argument, *, unchecked: bool) -> str:
     target = normalize_source(given)
     if is_url(target):
@@ -136,6 +154,7 @@ class _InputResolver:
         self._unchecked, self._exact_blocks = unchecked, exact_blocks
         self._outage_left_s = 0.0 if unchecked else OUTAGE_S
         self._settle_waits_left = _SETTLE_WAITS_MAX
+        self._servers_down: set[str] = set()
         self._hidden: dict[str, None] = {}
         self.name_node_sets: set[str] = set()
         self._indexes: dict[str, BlockIndex] = {}
@@ -172,6 +191,23 @@ class _InputResolver:
             self.warnings.append(f"{hidden}, so there is no task for {listed(unusual)}")
         self._warn_of_missing_members(inputs)
         return inputs
+
+    def present_version(self, file: TaskInput) -> TaskInput:
+        """A whole file's input as it would be now, or as it was if that can't be seen from here."""
+        source = file.source
+        if file.version.startswith(UNVERSIONED):
+            return TaskInput(source, version=_unique_version())
+        if file.is_registered or not file.version or server_of(file) in self._servers_down:
+            return file
+        try:
+            stat = self._list(remote_storage_for(source, STORAGE_TIMEOUT_S), source).get(source)
+        except OperationError as error:
+            if not error.is_permanent:  # Each further file would wait for the timeout.
+                self._servers_down.add(server_of(file))
+            return file
+        if not isinstance(stat, FileStat) or stat.version == file.version:
+            return file
+        return _remote_inputs(source, stat, [])[0]
 
     def _unreadable(self, source: str, error: OperationError) -> TaskInput:
         """The input for a source that can't be read from this machine.
@@ -238,7 +274,8 @@ class _InputResolver:
             except (OperationError, NameNodeUnavailable) as error:
                 if getattr(error, "is_permanent", False) or self._outage_left_s <= 0:
                     raise
-            time.sleep(_PAUSE_S)
+                asked_s = min(getattr(error, "retry_after_s", 0), self._outage_left_s)
+            time.sleep(max(_PAUSE_S, asked_s))
             self._outage_left_s -= time.monotonic() - began_at
 
     def _open_hdfs(self, source: str, mapped: Storage | None) -> tuple[str, Storage, RemoteStorage]:

@@ -153,10 +153,12 @@ class Jobs:
         time_limit: Duration | None = None,
         after: str | Iterable[str] = (),
         max_failures: int | None = None,
+        force: bool = False,
     ) -> Json:
         """Submits the tasks of a finished job that failed or never ran, and returns the new job.
 
-        They keep their numbers and lines, and all else that no keyword replaces.
+        They keep their numbers and lines, and all else that no keyword replaces. Variables that
+        were erased come from this process. Unless `force` is set, they must be as the job had them.
         """
         from rackbank.clients.work.sweeps import restore_environment
 
@@ -176,12 +178,16 @@ class Jobs:
         need, command = spec.pop("requires", None) or spec["need"], TaskCommand(*spec["command"])
         need["size"] = arguments.check_size(cpus, memory, Resources(*need["size"]))
         warnings: list[str] = []
-        environment = restore_environment(job, command.environment, warnings)
+        environment = restore_environment(job, command.environment, force=force)
         command = command._replace(environment=environment)
         if time_limit is not None:
             command = command._replace(time_limit_s=arguments.check_time_limit(time_limit))
         if retries is not None:
             spec["retries"] = check_integer("retries", retries, 0, limits.RETRIES_MAX)
+        if spec.get("inputs"):
+            from rackbank.clients.work.inputs import refresh_inputs
+
+            warnings += refresh_inputs(self.folder, spec, left)
         spec |= {"need": need, "command": command, "retry_of": job}
         spec["selected"] = sweeps.pack_numbers(left, spec["tasks"])
         spec["after"] = [] if after else self._still_awaited(spec["after"], warnings)

@@ -1,6 +1,7 @@
 """Reads the lines of `--each`, and builds the spec that retries a job."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,6 +17,11 @@ from rackbank.scheduling.resources import format_bytes
 
 Lines = Argument | Iterable[Argument]
 """The path of a file of lines, "-" for standard input, or the lines themselves."""
+_SESSION_VARIABLE = re.compile(
+    rb"(?:_|SSH_|XDG_|DBUS_|TERM|TMUX|WINDOW|VSCODE_|GNOME_|ITERM_|KONSOLE_|WAYLAND_).*"
+    rb"|DISPLAY|XAUTHORITY|STY|COLORTERM|LS_COLORS|PS1|KRB5CCNAME|OLDPWD|PWD|HOSTNAME|MOTD_SHOWN"
+)
+"""These differ from one login or terminal to the next, so a retry takes them as they are now."""
 
 
 def read_lines(given: Lines) -> list[bytes]:
@@ -81,19 +87,25 @@ def add_lines(spec: Json, given: Lines) -> None:
     spec |= {"command": command, "tasks": len(lines), "lines": chunks}
 
 
-def restore_environment(
-    job: str, kept: dict[bytes, bytes], warnings: list[str]
-) -> dict[bytes, bytes]:
-    """A finished job's environment, with the caller's values for the secrets that were erased."""
+def restore_environment(job: str, kept: dict[bytes, bytes], *, force: bool) -> dict[bytes, bytes]:
+    """A finished job's environment, with the caller's values for those that were erased.
+
+    Refuses if they aren't what the job had, as the retry's results wouldn't go with the job's.
+    """
     own = own_environment()
     if not kept:  # Release 0.5 erased it all.
         return own
-    erased = [name for name, value in kept.items() if value[:1] == b"\0"]
-    if missing := sorted(os.fsdecode(name) for name in erased if name not in own):
+    erased = {name for name, value in kept.items() if value[:1] == b"\0"}
+    differing = sorted(
+        os.fsdecode(name)
+        for name in erased
+        if name not in own or sweeps.erased(own[name]) != kept[name]
+        if not _SESSION_VARIABLE.fullmatch(name)
+    )
+    if differing and not force:
         raise BadInput(
-            f"job {job} had {listed(missing)} in its environment, and what may be secret is "
-            "erased when a job ends; set it here again, if only to nothing"
+            f"your environment differs from job {job}'s in {listed(differing)}, which it erased "
+            "when it ended; set what the job had, or give --force to use what you have now"
         )
-    if changed := [os.fsdecode(name) for name in erased if sweeps.erased(own[name]) != kept[name]]:
-        warnings.append(f"the retry has your present {listed(changed)}, not what job {job} had")
-    return kept | {name: own[name] for name in erased}
+    plain = {name: value for name, value in kept.items() if name not in erased}
+    return plain | {name: own[name] for name in erased & own.keys()}

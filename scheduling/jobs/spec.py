@@ -12,15 +12,23 @@ from rackbank.scheduling import limits
 from rackbank.scheduling.jobs.sweeps import erased, line_of, with_line
 from rackbank.scheduling.leases.messages import Id, ResourceRequest
 from rackbank.scheduling.leases.task_queue import TaskCommand
+from rackbank.scheduling.staging.inputs import NAME_NODES_VARIABLE
 from rackbank.scheduling.staging.messages import PathOrUrl, ValidInput
 
 JobDetail = Literal["", "command", "spec"]
 """How much of a job's spec its owner asks for: none, only the command's arguments, or all."""
 
-_SECRET = re.compile(
-    rb"(?i)secret|passw|passphrase|credential|cookie|(token|key|_pass|_pwd|_pat)s?(_|$)"
+_SECRET_NAME = re.compile(rb"(?i)secret|pass|credential|cookie|key|token(?!izer)|_pwd?$|pin$")
+_HARMLESS_NAME = re.compile(rb"LANG|LC_[A-Z]+|TZ|" + NAME_NODES_VARIABLE.encode())
+_HARMLESS_VALUE = re.compile(
+    rb"(?i:true|false|yes|no|on|off)|[-+.,0-9e]{0,10}|:?/[a-z][a-z0-9_-]{0,15}(?:/[^@?=\s]*)?"
 )
-_URL_WITH_SECRET = re.compile(rb"://(?:[^/@]{0,999}@|[^?\s]{0,999}\?)")
+"""A switch, a short number, or absolute paths. Any other value may be a secret, by any name."""
+
+
+def _is_harmless(name: bytes, value: bytes) -> bool:
+    is_plain = _HARMLESS_VALUE.fullmatch(value) and not _SECRET_NAME.search(name)
+    return bool(is_plain or _HARMLESS_NAME.fullmatch(name))
 
 
 @message(resources="need")
@@ -65,9 +73,9 @@ class JobSpec:
         return ExtendedJobSpec(*(getattr(self, each.name) for each in fields(self)))
 
     def when_finished(self, state: str) -> "JobSpec":
-        """The spec without the environment, except for what a retry needs and isn't secret."""
+        """The spec without the environment, except for harmless values that a retry needs."""
         kept = {
-            name: erased(value) if _SECRET.search(name) or _URL_WITH_SECRET.search(value) else value
+            name: value if _is_harmless(name, value) else erased(value)
             for name, value in self.command.environment.items()
             if state != "succeeded"
         }

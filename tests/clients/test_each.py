@@ -58,13 +58,18 @@ def test_a_hundred_thousand_lines_fit_and_go_last_if_no_argument_has_a_place_for
     assert line_of(spec["lines"], 99_999).endswith(b"/99999.fastq")
 
 
-def test_a_retry_takes_erased_secrets_from_its_caller_and_nothing_else(monkeypatch):
-    kept, warnings = {b"SEED": b"1", b"MY_TOKEN": erased(b"old")}, []
+def test_a_retry_takes_erased_values_from_its_caller_if_they_are_the_same(monkeypatch):
+    job, kept = "0123456789", {b"SEED": b"1", b"MODEL": erased(b"old"), b"SSH_TTY": erased(b"a")}
     monkeypatch.setenv("SEED", "2")
-    with pytest.raises(BadInput, match="had MY_TOKEN in its environment"):
-        restore_environment("0123456789", kept, warnings)
-    for value in ("old", "new"):
-        monkeypatch.setenv("MY_TOKEN", value)
-        restored = restore_environment("0123456789", kept, warnings)
-        assert restored == {b"SEED": b"1", b"MY_TOKEN": value.encode()}
-    assert warnings == ["the retry has your present MY_TOKEN, not what job 0123456789 had"]
+    monkeypatch.setenv("SSH_TTY", "b")
+    monkeypatch.delenv("MODEL", raising=False)
+    expected = {b"SEED": b"1", b"SSH_TTY": b"b"}
+    for value in (None, "new"):
+        if value:
+            monkeypatch.setenv("MODEL", value)
+            expected[b"MODEL"] = b"new"
+        with pytest.raises(BadInput, match="in MODEL, which"):
+            restore_environment(job, kept, force=False)
+        assert restore_environment(job, kept, force=True) == expected
+    monkeypatch.setenv("MODEL", "old")
+    assert restore_environment(job, kept, force=False) == expected | {b"MODEL": b"old"}

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from rackbank.agents.locations.service import Locations
 from rackbank.agents.storage import splits
 from rackbank.agents.storage.backends import remote_storage_for
-from rackbank.agents.storage.remote import as_operation_errors
+from rackbank.agents.storage.remote import MountedStorage, as_operation_errors
 from rackbank.clients.work import inputs, splitting
 from rackbank.common.errors import BadInput, OperationError
 from rackbank.scheduling.leases.task_queue import TaskCommand
@@ -175,3 +175,19 @@ def test_a_version_counts_only_once_its_second_has_passed(submit, pauses, monkey
             inputs.time, "sleep", lambda _: setattr(server, "changed_at", next(seconds))
         )
         assert submit(url).inputs[0].version.startswith("once:")
+
+
+def test_a_retry_reads_a_mended_file_unless_another_task_has_used_its_old_version(tmp_path):
+    files = [tmp_path / name for name in ("mended", "same", "half done", "gone")]
+    before = []
+    for file in files:
+        file.write_text("bad")
+        before.append(TaskInput(str(file), 3, MountedStorage().stat(str(file)).version))
+    for file in files[::2]:
+        file.write_text("better")
+    files[3].unlink()
+    spec = {"tasks": 8, "inputs": [list(each) for each in before]}
+    warnings = inputs.refresh_inputs(tmp_path, spec, [0, 1, 2, 3, 5, 6, 7])
+    assert warnings == [f"the retry reads the present version of {files[0]}"]
+    assert (spec["inputs"][0].length, spec["inputs"][1:]) == (6, before[1:])
+    assert spec["inputs"][0].version != before[0].version

@@ -255,6 +255,18 @@ def test_a_sweep_is_retried_from_anywhere_with_its_numbers_lines_and_environment
     assert "nothing to retry" in rackbank("retry", third, expect=1).stderr
 
 
+def test_a_retry_needs_its_erased_variables_and_reads_a_mended_input(tmp_path):
+    (file := tmp_path / "input").write_text("bad\n")
+    flags = "--class=batch", f"--input={file}", "sh", "-c", 'grep "$WORD" "$RACKBANK_INPUT"'
+    with_word = os.environ | {"WORD": "mended"}
+    job = rackbank("submit", *flags, env=with_word).stdout.strip()
+    assert Jobs().wait(job)["state"] == "failed"
+    file.write_text("mended\nother\n")
+    assert "in WORD, which" in rackbank("retry", job, expect=2).stderr
+    second = Jobs().wait(rackbank("retry", job, env=with_word).stdout.strip())
+    assert printed(second["id"]) == "mended\n"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the agent reads them from /proc")
 def test_a_task_has_the_limits_niceness_groups_signals_and_locale_of_its_submitters_shell():
     setup = "ulimit -Sn 321; ulimit -t 900; ulimit -s 4096; trap '' HUP; unset LANG LC_ALL LC_CTYPE"

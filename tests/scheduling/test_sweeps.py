@@ -148,9 +148,11 @@ def test_such_a_job_is_stored_only_on_members_that_know_its_fields(cluster):
 
 
 def test_a_finished_job_keeps_no_secret_and_no_more_than_a_retry_needs():
-    plain = {b"SEED": b"3", b"TOKENIZERS_PARALLELISM": b"no", b"PWD": b"/", b"URL": b"http://a/b"}
-    secret = [b"AWS_SECRET_ACCESS_KEY", b"HF_TOKEN", b"PGPASSWORD", b"api_key", b"MYSQL_PWD"]
-    secrets = dict.fromkeys(secret, b"x") | {b"DB": b"pg://ana:x@host", b"IN": b"http://a/b?sig=x"}
+    plain = {b"SEED": b"3", b"LR": b"1e-3", b"TOKENIZERS_PARALLELISM": b"no", b"LANG": b"C.UTF-8"}
+    plain |= {b"PATH": b"/home/ana/bin:/bin", b"HADOOP_RACKBANK_NAME_NODES": b"http://a,http://b"}
+    secrets = dict.fromkeys([b"HF_TOKEN", b"PGPASSWORD", b"api_key", b"MYSQL_PWD"], b"1234")
+    secrets |= {b"DB": b"pg://ana:x@host", b"HOOK": b"https://chat/T0/B0/x", b"AUTH": b"Bearer x"}
+    secrets |= {b"DSN": b"host=a password=x", b"SALT": b"/Kq3/x+Z", b"CARD": b"4000123412341234"}
     spec = JobSpec("sleep", need(), command(1)._replace(environment=plain | secrets))
     assert spec.when_finished("succeeded").command.environment == {}
     erased = {name: sweeps.erased(value) for name, value in secrets.items()}
