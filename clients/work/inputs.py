@@ -38,8 +38,8 @@ from rackbank.scheduling.staging.inputs import (
     TaskInput,
     is_url,
     location_path,
+    server_of,
 )
-from rackbank.scheduling.staging.turns import server_of
 from rackbank.topology.blocks import (
     PATH_BYTES_MAX,
     Block,

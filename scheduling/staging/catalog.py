@@ -9,8 +9,8 @@ from rackbank.scheduling.allocator.pool import NodePool, PoolNode
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.jobs.messages import RetryLater
 from rackbank.scheduling.staging import messages
-from rackbank.scheduling.staging.inputs import TaskInput
-from rackbank.scheduling.staging.turns import RemoteReader, RemoteTurns, server_of
+from rackbank.scheduling.staging.inputs import TaskInput, server_of
+from rackbank.scheduling.staging.turns import RemoteReader, RemoteTurns
 from rackbank.topology.location import common_depth, domains
 
 UNCONFIRMED_HEARTBEATS = 3

@@ -1,5 +1,6 @@
 """Describes what a task reads. Runners and clients use these types, so this imports very little."""
 
+import posixpath
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -58,6 +59,12 @@ class StagingResult(NamedTuple):
     fault: str = ""
     is_node_fault: bool = False
     """If set, the attempt counts as lost, and the task is tried on another node."""
+
+
+def server_of(file: TaskInput) -> str:
+    """A URL's scheme and host. A path's first two folders stand for its mount."""
+    place = file.redacted if is_url(file.source) else posixpath.dirname(file.source)
+    return "/".join(place.split("/")[:3])
 
 
 def is_url(source: str) -> bool:

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from rackbank.common.rpc import Coroutine
 from rackbank.scheduling.environment import MemberView, SchedulerClock
 from rackbank.scheduling.rpc import Wait
-from rackbank.scheduling.staging.inputs import CUT_SHORT, TaskInput
+from rackbank.scheduling.staging.inputs import CUT_SHORT, TaskInput, server_of
 from rackbank.scheduling.staging.io_requests import IoFailure
-from rackbank.scheduling.staging.turns import server_of
 
 OUTAGE_TIMEOUTS = 3
 """An outage is waited out for this many of the policy's `archive_timeout`."""

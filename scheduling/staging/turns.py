@@ -5,13 +5,11 @@ against anyone else. If slow reads hold all of a server's turns, a job that has 
 since to cancel a read would waste what it has fetched.
 """
 
-import posixpath
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from rackbank.scheduling.environment import MemberView, SchedulerClock
-from rackbank.scheduling.staging.inputs import TaskInput, is_url
 
 SLOW_HEARTBEATS = 2
 OVERRUN_MAX = 4
@@ -34,12 +32,6 @@ class RemoteRead:
     node: str
     began_at: float
     until: float
-
-
-def server_of(file: TaskInput) -> str:
-    """A URL's scheme and host. A path's first two folders stand for its mount."""
-    place = file.redacted if is_url(file.source) else posixpath.dirname(file.source)
-    return "/".join(place.split("/")[:3])
 
 
 class RemoteTurns:
