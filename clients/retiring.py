@@ -32,7 +32,7 @@ def forget(folder: Path, targets: Collection[str], *, force: bool) -> Json:
     is_listed = {each["name"] for each in status["members"]}
     known, unlisted = [n for n in names if n in is_listed], [n for n in names if n not in is_listed]
     # The names of a rack's members can be lost with the rack's managers, but their hours tell.
-    stored = _review_hours(folder, unlisted).get("stored", ()) if unlisted else ()
+    stored = _review_hours(folder, unlisted, []).get("stored", ()) if unlisted else ()
     refused = [name for name in unlisted if not (name in stored or status["unlisted"])]
     refused += [each["name"] for each in meant if each["name"] in known and not is_gone(each)]
     ask(folder, "ForgetMembers", names=refused)  # It says why not, or that this user may not.
@@ -42,9 +42,10 @@ def forget(folder: Path, targets: Collection[str], *, force: bool) -> Json:
     if only_there and not force:
         raise Failure(
             f"the last copy of {listed(only_there)} is on {compress_hostlist(gone)}; start that "
-            "member and drain it first, or use --force to give the copy up"
+            "member and drain it first, after cancelling any job that has no master, or use "
+            "--force to give the copy up"
         )
-    hours = _review_hours(folder, gone)
+    hours = _review_hours(folder, gone, warnings)
     if lost := hours.get("lost"):
         unasked = f" (though {listed(hours['unasked'])} didn't say)" if hours["unasked"] else ""
         warnings.append(
@@ -65,7 +66,7 @@ def forget(folder: Path, targets: Collection[str], *, force: bool) -> Json:
 def evacuate(folder: Path, drained: Collection[str]) -> list[str]:
     """Waits until stopping the drained members would strand nothing. Returns any warnings."""
     warnings: list[str] = []
-    _review_hours(folder, [])
+    _review_hours(folder, [], warnings)
     _await_copies(folder, drained, warnings, forget=False)
     return warnings
 
@@ -85,7 +86,7 @@ def _await_verdict(folder: Path, names: list[str], within: list[str]) -> tuple[J
         time.sleep(period_s / 2)
 
 
-def _review_hours(folder: Path, forgotten: list[str]) -> Json:
+def _review_hours(folder: Path, forgotten: list[str], warnings: list[str]) -> Json:
     """Empty if this user or this agent can't have it done. The root then does it in time."""
     try:
         query = queries.encode_query(queries.ReviewHours(forgotten))
@@ -93,6 +94,11 @@ def _review_hours(folder: Path, forgotten: list[str]) -> Json:
     except Failure:
         return {}
     found: Json = json.loads(reply.get("json", "{}"))
+    if uncopied := found.get("uncopied"):
+        warnings.append(
+            f"the CPU-hours of {compress_hostlist(uncopied)} couldn't be copied again; check the "
+            "members' disks before you stop another one"
+        )
     return found
 
 

@@ -28,6 +28,7 @@ from rackbank.hierarchy.wire.requests import GONE, NodeQuery, NodeReply
 COPIES_OF_GONE = 2
 RETIRED_LIST_COPIES = 16
 CALLS_AT_ONCE = 8
+TRIES_PER_VOLUME = 8
 
 
 class _Copy(NamedTuple):
@@ -56,12 +57,14 @@ class HoursReview:
         """By node and volume, and then by member."""
         self._staying: dict[str, int] = {}
         """The members that have answered and aren't drained, with how many rows each stores."""
+        self._uncopied: set[str] = set()
+        """The nodes whose hours should have been copied, and weren't."""
         self._limiter = trio.CapacityLimiter(CALLS_AT_ONCE)
         self._now = int(time.time())
         self._since = self._now - HOURS_KEPT * 3600
 
     async def run(self, forgotten: Collection[str] = ()) -> Json:
-        """Returns which of `forgotten` have hours stored, and which nodes among them have none."""
+        """Returns which of `forgotten` have hours stored, which have none, and what failed."""
         members = self._members
         alive = [name for name, each in members.items() if each["state"] not in GONE]
         async with trio.open_nursery() as nursery:
@@ -77,7 +80,8 @@ class HoursReview:
         nodes = (n for n in forgotten if n in members and not members[n]["manager_only"])
         lost = [name for name in nodes if name not in stored]
         unasked = [name for name in alive if name not in self._holdings]
-        return {"stored": sorted(stored.intersection(forgotten)), "lost": lost, "unasked": unasked}
+        found = {"stored": sorted(stored.intersection(forgotten)), "lost": lost, "unasked": unasked}
+        return found | {"uncopied": sorted(self._uncopied)}
 
     async def _ask(self, name: str, query: queries.HistoryQuery) -> Json | None:
         async with self._limiter:
@@ -136,32 +140,45 @@ class HoursReview:
             targets = []
         else:
             is_expected = listed and listed["state"] in GONE and node not in self._gone
-            targets = self._keepers(copies, 1 if is_expected else COPIES_OF_GONE)
-        sources = {copy[:2]: name for name, copy in copies.items()}
+            await self._spread(node, volume, copies, 1 if is_expected else COPIES_OF_GONE)
+            return
         for target in targets:
-            for content, source in sources.items():
-                if target not in copies or copies[target][:2] != content:
-                    await self._copy(node, volume, source, target)
+            await self._copy(node, volume, copies, target)
 
-    def _keepers(self, copies: dict[str, _Copy], count: int) -> list[str]:
-        """Those who have a volume and stay; and if they are too few, more in other racks."""
+    async def _spread(self, node: str, volume: str, copies: dict[str, _Copy], count: int) -> None:
+        """Completes the copies on members that stay, and if they are too few, makes more.
+
+        Those go to other racks if possible. A member that fails, as with a full disk, is skipped.
+        """
         members, rows = self._members, self._staying
-        keepers = [name for name in copies if name in rows]
-        while len(keepers) < min(count, len(rows)):
+        tried = [name for name in copies if name in rows]
+        keepers = [name for name in tried if await self._copy(node, volume, copies, name)]
+        for _ in range(TRIES_PER_VOLUME):
+            if len(keepers) >= count or not (others := rows.keys() - tried):
+                break
             racks = {members[name]["location"] for name in keepers}
-            others = (name for name in rows if name not in keepers)
             best = min(others, key=lambda n: (members[n]["location"] in racks, rows[n], n))
             rows[best] += max(copy.rows for copy in copies.values())
-            keepers.append(best)
-        return keepers
+            tried.append(best)
+            if await self._copy(node, volume, copies, best):
+                keepers.append(best)
+        if len(keepers) < min(count, len(rows)):
+            self._uncopied.add(node)
 
-    async def _copy(self, node: str, volume: str, source: str, target: str) -> None:
-        page: Json | None = {"next": 0}
-        while page and "next" in page:
+    async def _copy(self, node: str, volume: str, copies: dict[str, _Copy], target: str) -> bool:
+        """Gives a member the rows of each copy that differs from its own. False if that fails."""
+        for content, source in {copy[:2]: name for name, copy in copies.items()}.items():
+            if target in copies and copies[target][:2] == content:
+                continue
             address = self._members[source]["address"]
-            page = await self._ask(target, queries.FetchHours(node, volume, address, page["next"]))
-        if page:
+            page: Json | None = {"next": 0}
+            while page and "next" in page:
+                fetch = queries.FetchHours(node, volume, address, page["next"])
+                page = await self._ask(target, fetch)
+            if not page:
+                return False
             log.info("hours_copied_again", node=node, to=target)
+        return True
 
     async def _drop_spares(self, owner: str, volume: str, copies: dict[str, _Copy]) -> None:
         """Drops the copies that were made while a node was away, once its replica has as much."""

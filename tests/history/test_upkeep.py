@@ -11,6 +11,7 @@ from rackbank.agents.history import queries, service
 from rackbank.agents.history.hours import REPLICATED_NODES_MAX, HourRow
 from rackbank.agents.history.service import HistoryService
 from rackbank.clients.history import usage
+from rackbank.common.errors import Failure
 from rackbank.hierarchy.wire.messages import MemberInfo
 from rackbank.hierarchy.wire.requests import NodeQuery
 from tests.history.nodes import NOON, Node, seconds_in
@@ -134,6 +135,19 @@ async def test_a_damaged_file_of_copies_is_filled_again(cluster, content):
     for _ in range(2):  # The first may only find the damage.
         await cluster.review()
     assert await cluster.holders("a1") == await cluster.holders("a3") == {"a2", "a3"}
+
+
+@pytest.mark.parametrize(("size", "uncopied"), [(3, ["a1"]), (4, [])])
+async def test_a_member_that_cant_store_hours_is_skipped(cluster, monkeypatch, size, uncopied):
+    await cluster.add(*(f"a{n}" for n in range(1, size)), "b1")
+    cluster.stop("a1")
+
+    def refuse(*_):
+        raise Failure("the disk is full")
+
+    monkeypatch.setattr(cluster.services["b1"]._replicas, "put", refuse)
+    assert (await cluster.review("a1"))["uncopied"] == uncopied
+    assert len(await cluster.holders("a1")) == 2 - len(uncopied)
 
 
 async def test_a_node_with_an_empty_disk_gets_its_hours_back_from_another_rack(cluster):
