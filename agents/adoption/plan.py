@@ -33,7 +33,7 @@ def local_adoption_plan(
     """
     matcher = CgroupMatcher(policy)
     scanner.use_sources(sources := sources_for(matcher, once=True))
-    tree, handles = scanner.scan(with_owners=True)
+    tree, handles = scanner.scan(with_owners=True, is_only=True)
     assignment = matcher.assign(tree)
     found = {unit.path: handles[unit.path] for unit in assignment.units if unit.path in handles}
     began_at, before = time.monotonic(), _usage_s(found)

@@ -130,13 +130,19 @@ class CgroupScanner:
         return self.path.rstrip("/") + beneath if is_beneath else None
 
     def scan(
-        self, *, with_owners: bool, is_extra: bool = False, quiet: Set[int] = frozenset()
+        self,
+        *,
+        with_owners: bool,
+        is_extra: bool = False,
+        quiet: Set[int] = frozenset(),
+        is_only: bool = False,
     ) -> tuple[CgroupTree, dict[str, CgroupHandle]]:
         """The tree and its handles, which are the last scan's own objects if nothing has changed.
 
         An extra scan, between two periods' own, doesn't make cgroups any older. `quiet` has the
         inodes of cgroups that are known to have kept their children. The very first scan gives the
-        directory a moment to name the users, and no other waits for it.
+        directory a moment to name the users, and no other waits for it. A command's only scan
+        also waits for the sources to name pods and jobs.
         """
         if with_owners != self._with_owners:
             self._with_owners = with_owners
@@ -146,7 +152,11 @@ class CgroupScanner:
         self._failed, self.is_truncated = set(), False
         self._due = self._young | (set() if is_extra else self._next_to_recheck())
         tree = self._walk(self._relisted(unsure))
-        deadline, self._due = time.monotonic() + FIRST_ANSWER_S, set()
+        self._due = set()
+        for source in self._sources if is_only else ():
+            source.wait()
+            tree = self._walk(())
+        deadline = time.monotonic() + FIRST_ANSWER_S
         while not self._scans and self._pending and time.monotonic() < deadline:
             time.sleep(0.01)
             tree = self._walk(())

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class WorkloadSource(Protocol):
-    """What is known of one scheduler's work on this node. No method waits for a server."""
+    """What is known of one scheduler's work on this node. Only `wait` blocks."""
 
     def is_root(self, path: str) -> bool:
         """Whether the scheduler keeps its work beneath this cgroup."""
@@ -25,6 +25,9 @@ class WorkloadSource(Protocol):
 
     def version(self) -> int:
         """A number that rises when `describe` is worth calling again."""
+
+    def wait(self) -> None:
+        """Asks now about the work that `describe` couldn't name, and waits for the answer."""
 
 
 @dataclass

@@ -45,6 +45,9 @@ class PodCgroups:
     def version(self) -> int:
         return self._pods.version() if self._pods else 0
 
+    def wait(self) -> None:
+        """`find_pods` has done so."""
+
     @property
     def problem(self) -> str | None:
         """Why pods' labels aren't known, if that matters or the API server has failed."""

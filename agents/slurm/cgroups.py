@@ -64,6 +64,9 @@ class JobCgroups:
     def version(self) -> int:
         return self._controller.version
 
+    def wait(self) -> None:
+        self._controller.ask_now()
+
     def describe(self, path: str, cgroup: Cgroup | None) -> CgroupTree:
         seen = self._look_at(path, cgroup)
         is_settled = "/uid_" in path and seen.uid is not None and not self._needs_controller

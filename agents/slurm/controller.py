@@ -1,4 +1,4 @@
-"""A cache of what slurmctld says of each job, which never blocks its caller.
+"""A cache of what slurmctld says of each job, which never delays a period.
 
 A job's environment and command line are its user's to change, so only the controller is believed.
 A running job keeps its user, account and partition, so each job is asked about once, by `squeue`
@@ -123,6 +123,13 @@ class Controller:
                     self.is_asking = True
         return entry.record
 
+    def ask_now(self) -> None:
+        """Asks about all the wanted jobs at once, unless Slurm has just failed. It blocks."""
+        with self._lock:
+            wanted = [key for key, each in self._entries.items() if each.is_wanted]
+        if wanted and not self.problem:
+            self._put(wanted)
+
     def news(self) -> str:
         """`problem`, if it has changed since the last call."""
         told, self._told = self._told, self.problem
@@ -161,7 +168,7 @@ class Controller:
             self.problem = problem
             for key in keys:
                 if entry := self._entries.get(key):
-                    entry.record, entry.is_wanted = found.get(key), False
+                    entry.record, entry.is_wanted = found.get(key, entry.record), False
                     entry.retry_at = self._clock() + entry.retry_s
                     entry.retry_s = min(2 * entry.retry_s, RETRY_S_MAX)
 

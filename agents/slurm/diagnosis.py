@@ -12,7 +12,7 @@ from rackbank.policy.matching import CgroupMatcher
 def diagnose(matcher: CgroupMatcher, scanner: CgroupScanner) -> tuple[str, str | None]:
     """A finding, and its remedy if anything is wrong."""
     scanner.use_sources([source := JobCgroups(matcher.policy)])
-    tree, handles = scanner.scan(with_owners=True)
+    tree, handles = scanner.scan(with_owners=True, is_only=True)
     jobs = [each for each in tree if scanner.source_of(each.path) and source.is_workload(each.path)]
     if not jobs and scanner.root.version == 1 and _has_tracked_jobs():
         remedy = "set JobAcctGatherType=jobacct_gather/cgroup, and mount cpu with cpuacct"

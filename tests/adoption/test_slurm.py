@@ -172,6 +172,23 @@ def test_a_job_that_cannot_be_named_says_why(node):
     assert "squeue" in remedy
 
 
+def test_the_plan_and_the_doctor_name_every_job_though_questions_are_spaced(node, monkeypatch):
+    def afresh():
+        node.slurm.cache = Controller(node.slurm._ask, sleep=lambda _: has_ended.wait())
+        return scanner.CgroupScanner("/test", node.subtree.scanner.root, has_systemd=False)
+
+    monkeypatch.setattr(plan, "SAMPLE_S", 0.001)
+    node.start(BY_ACCOUNT)
+    has_ended, node.slurm.jobs = threading.Event(), {str(n): ANAS for n in range(12)}
+    for number in node.slurm.jobs:
+        node.create(f"{SCOPE}/job_{number}")
+    units = plan.local_adoption_plan(BY_ACCOUNT, afresh())["units"]
+    _, remedy = diagnosis.diagnose(CgroupMatcher(BY_ACCOUNT), afresh())
+    has_ended.set()
+    assert ([each["class"] for each in units].count("genes/ana"), remedy) == (12, None)
+    assert len(node.slurm.asked) <= 4
+
+
 def test_a_requeued_job_is_asked_about_again(node):
     node.create(job := f"{SCOPE}/job_7")
     node.start(BY_ACCOUNT)
