@@ -14,6 +14,7 @@ from rackbank.agents.adoption.ledger import UsageLedger
 from rackbank.agents.adoption.meters import MeteredUnit
 from rackbank.agents.adoption.settings import try_lock
 from rackbank.agents.adoption.subtree import AdoptedSubtree
+from rackbank.agents.adoption.watcher import FileWatcher
 from rackbank.agents.adoption.workloads import pod_watch
 from rackbank.agents.cgroups.cgroup_enforcer import CgroupEnforcer
 from rackbank.agents.cgroups.counters import CpuCounters
@@ -39,6 +40,8 @@ SETTLING_S = 0.02
 """An extra scan waits this long for a new cgroup's process to move in and become its user."""
 EXTRA_SCANS_CPUS_MAX = 0.05
 """While cgroups come and go. More would tell apart briefer units of different classes."""
+RESET_PAUSE_S = 0.05
+"""The least time between two looks at the QoS cgroups, however often they are written."""
 CORES_READ_S = 5.0
 """How often it is worked out which of Slurm's jobs have cores to themselves."""
 RIVAL_CPUS_MIN = 0.25
@@ -69,7 +72,7 @@ class AdoptingEnforcer:
         self._logged_conflicts: set[str] = set()
         self._jobs_alone: set[str] = set()
         self._cores_due_at = 0.0
-        self._ledger = UsageLedger(subtree.scanner)
+        self._ledger, self._qos_watcher = UsageLedger(subtree.scanner), FileWatcher()
         self._unmetered_s = self._ledger.unmetered_s
         self._scan_pause_s, self._has_stopped = 0.0, False
         self._call_logging_errors(self._refresh)  # So that the first report is already right.
@@ -173,12 +176,14 @@ class AdoptingEnforcer:
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._follow_changes)
+                nursery.start_soon(self._follow_resets)
                 await self._run_pending()
         finally:
             self._has_stopped = True
 
     def close(self) -> None:
         self._ledger.watcher.close()
+        self._qos_watcher.close()
         self._subtree.idle.close()
         pod_watch.stop()
         os.close(self._root)
@@ -203,6 +208,14 @@ class AdoptingEnforcer:
             await trio.sleep(SETTLING_S)
             self._schedule("count", self._count_usage)
             await trio.sleep(self._scan_pause_s)
+
+    async def _follow_resets(self) -> None:
+        """Undoes the kubelet's resets at once, since BestEffort pods starve until then."""
+        while self._qos_watcher.descriptor >= 0:
+            await trio.lowlevel.wait_readable(self._qos_watcher.descriptor)
+            self._qos_watcher.take_events()
+            self._schedule("undo", self._subtree.undo_resets)
+            await trio.sleep(RESET_PAUSE_S)
 
     def _count_usage(self) -> None:
         began_s = time.thread_time()
@@ -257,6 +270,7 @@ class AdoptingEnforcer:
         if (plan := self._call_logging_errors(steer)) is None:
             return controls
         self._plan = plan
+        self._qos_watcher.watch({e.inode: e.cgroup.weight_file for e in self._subtree.qos_cgroups})
         return plan.own if self._subtree.node.own_work is not None else controls
 
     def _versions(self) -> object:

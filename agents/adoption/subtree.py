@@ -24,14 +24,14 @@ from rackbank.agents.cgroups.meters import MeterContext
 from rackbank.agents.logs import log
 from rackbank.banking.adoption.measure import divide_by_each_rule, update_means
 from rackbank.banking.adoption.planner import WritePlan, WritePlanner
-from rackbank.banking.adoption.pods import request_of
+from rackbank.banking.adoption.pods import kubelet_weight, request_of
 from rackbank.banking.adoption.units import CgroupState, UnitDemand, with_ancestors
 from rackbank.banking.bandwidth import Bandwidth
 from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.weights import Controls, scale_weights
 from rackbank.policy import matching
 from rackbank.policy.classes import Policy
-from rackbank.policy.matching import CgroupMatcher, CgroupTree, cgroup_parent
+from rackbank.policy.matching import CgroupMatcher, CgroupTree, cgroup_parent, is_pods_root
 from rackbank.policy.workloads import Pod
 
 CHECKED_PER_REFRESH = 8
@@ -53,8 +53,8 @@ class NodeResources:
 class AdoptedSubtree:
     """The adopted part of the cgroup tree, as the agent or `release --plain` controls it.
 
-    `refresh`, `steer` and `restore_originals` block, and run one at a time in a thread. `measure`
-    may run at the same time as they do, so `units` is replaced and never changed in place.
+    `refresh` and the methods that write block, and run one at a time in a thread. `measure` may
+    run at the same time as they do, so `units` is replaced and never changed in place.
     """
 
     def __init__(
@@ -74,6 +74,8 @@ class AdoptedSubtree:
         self.idle = IdleUnits()
         self.settings: dict[str, CgroupState] = {}
         self.held_by_request: Collection[str] = ()
+        self.qos_cgroups: list[CgroupHandle] = []
+        """The kubelet's QoS cgroups that have a weight of rackbank's."""
         self._units_of: object = None
         """The assignment that `units` has all the meters for."""
         self._with_processes: list[str] = []
@@ -102,7 +104,9 @@ class AdoptedSubtree:
             self._handles, self._units_of = handles, None
         if self._units_of is not self.assignment:
             self._units_of = self.assignment
-            self.units = {each.unit.path: each for each in self._metered_units()}
+            units = {each.unit.path: each for each in self._metered_units()}
+            earlier, self.units = self.units, units
+            self._notice_resizes(earlier)
         kept = self.settings
         paths, start = list(kept), next(self._refreshes) * CHECKED_PER_REFRESH % (len(kept) or 1)
         due = [path for path in handles if path not in kept] if len(kept) < len(handles) else []
@@ -218,13 +222,32 @@ class AdoptedSubtree:
             self._write_weights(plan.weights)
             self._write_quotas(plan.quotas)
             self.held_by_request = plan.held_by_request
+            branches = (path for path in plan.governed if path not in self.units)
+            self.qos_cgroups = [
+                self._handles[path] for path in branches if is_pods_root(cgroup_parent(path))
+            ]
         return plan
+
+    def undo_resets(self) -> None:
+        """Writes the last plan's weights again to the QoS cgroups that the kubelet has reset."""
+        with self._marker.write_lock():
+            if self._reload_originals():
+                self._read_settings(list(self._handles))
+                return
+            weights = {}
+            for handle in () if self._marker.is_set() else self.qos_cgroups:
+                known = self.settings.get(handle.path)
+                with contextlib.suppress(OSError):
+                    if known and known.weight and known.weight != handle.cgroup.weight():
+                        weights[handle.path] = known.weight
+            self._read_settings(list(weights))
+            self._write_weights(weights)
 
     def may_have_written(self) -> bool:
         return bool(self._store.originals) or self._store.path.exists()
 
     def restore_originals(self) -> None:
-        self.held_by_request = ()
+        self.held_by_request, self.qos_cgroups = (), []
         self._reload_originals()
         if self._store.originals:
             with self._marker.write_lock():
@@ -265,6 +288,29 @@ class AdoptedSubtree:
                     setting = self.settings[path]
                     setting.weight = None if is_reset else setting.weight
                     setting.quota = None if is_lifted else setting.quota
+
+    def _notice_resizes(self, earlier: Mapping[str, MeteredUnit]) -> None:
+        """Gives each pod whose request the API has changed the kubelet's new weight as original.
+
+        The cgroup shows no change if that equals rackbank's weight, which is likely when a pod is
+        resized to what it has been using.
+        """
+        for path in [path for path, kind in self._store.originals if kind == "weight"]:
+            before, now = (self._stated_weight(each.get(path)) for each in (earlier, self.units))
+            if before and now and before != now:
+                with self._marker.write_lock():
+                    self._reload_originals()
+                    saved = self._store.originals.get((path, "weight"))
+                    if saved and saved.value == before:
+                        self._store.add([replace(saved, value=now)])
+                        self.settings.pop(path, None)
+
+    def _stated_weight(self, metered: MeteredUnit | None) -> int | None:
+        """The kubelet's weight for a pod, if the API has given its request."""
+        pod = metered.unit.workload if metered else None
+        if not isinstance(pod, Pod) or pod.request is None:
+            return None
+        return kubelet_weight(pod.request, self.scanner.root.default_weight)
 
     def _capped_and_idle(self, work: list[UnitDemand]) -> set[str]:
         """The units that keep their ceilings while the planner doesn't hear of them."""

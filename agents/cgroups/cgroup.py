@@ -210,11 +210,11 @@ class Cgroup:
         return [int(line.rpartition("total=")[2]) / 1e6 for line in lines]
 
     def weight(self) -> int:
-        return int(read(self._weight_file))
+        return int(read(self.weight_file))
 
     def has_weight(self) -> bool:
         """On v2 a cgroup's threads compete singly until its parent enables the cpu controller."""
-        return os.access(self._weight_file, os.F_OK)
+        return os.access(self.weight_file, os.F_OK)
 
     def is_idle_class(self) -> bool:
         """Whether `cpu.idle` is set. Such a cgroup runs last, and refuses any weight."""
@@ -224,7 +224,7 @@ class Cgroup:
             return False
 
     def set_weight(self, weight: int) -> None:
-        write(self._weight_file, weight)
+        write(self.weight_file, weight)
 
     def quota(self) -> float | None:
         """The quota in CPUs, if there is one."""
@@ -253,7 +253,7 @@ class Cgroup:
         write(f"{self.cpu}/cpu.cfs_quota_us", usec or -1)
 
     @property
-    def _weight_file(self) -> str:
+    def weight_file(self) -> str:
         return f"{self.cpu}/cpu.weight" if self.version == 2 else f"{self.cpu}/cpu.shares"
 
     def _statistic(self, key: str) -> int:

@@ -1,5 +1,6 @@
 """Pods' cgroups in folders that stand for the kernel's: classes, weights, quotas and bills."""
 
+import contextlib
 import json
 
 import pytest
@@ -8,9 +9,11 @@ from rich.console import Console
 from rackbank.agents.adoption import meters
 from rackbank.agents.adoption.originals import OriginalSetting
 from rackbank.agents.adoption.plan import AdoptionPlanHandler, local_adoption_plan
+from rackbank.agents.adoption.watcher import FileWatcher
 from rackbank.agents.adoption.workloads import PodWatch, pod_watch
 from rackbank.agents.cgroups.cgroup import Cgroup
 from rackbank.agents.kubernetes.node_pods import NodePods
+from rackbank.agents.kubernetes.pod import PodRecord
 from rackbank.banking.adoption.pods import kubelet_weight
 from rackbank.banking.weights import Controls
 from rackbank.clients.cli.machine import _unit_row
@@ -164,6 +167,43 @@ def test_what_the_kubelet_resets_is_written_again_and_becomes_the_original(kubel
         assert best_effort.weight() / burstable.weight() == pytest.approx(3, rel=0.15)
     node.subtree.restore_originals()
     assert (best_effort.weight(), burstable.weight()) == (1, 50)
+
+
+def test_a_reset_is_undone_without_waiting_for_a_period(kubelet, node):
+    busy = kubelet.start("a"), kubelet.start("b", "burstable", 0.1)
+    best_effort, burstable = (kubelet.cgroup(path).parent() for path in busy)
+    node.start(POLICY)
+    kubelet.steer(POLICY, Controls({"a": 0.75, "b": 0.25}, {}), busy)
+    planned = best_effort.weight(), burstable.weight()
+    with contextlib.closing(FileWatcher()) as watcher:
+        watcher.watch({each.inode: each.cgroup.weight_file for each in node.subtree.qos_cgroups})
+        for cgroup, weight in ((best_effort, 1), (burstable, 50)):
+            watcher.take_events()
+            cgroup.set_weight(weight)
+            assert watcher.take_events()
+            node.subtree.undo_resets()
+            assert (best_effort.weight(), burstable.weight()) == planned
+    node.subtree.restore_originals()
+    node.subtree.undo_resets()
+    assert (best_effort.weight(), burstable.weight()) == (1, 50)
+
+
+def test_a_resize_is_seen_even_if_the_kubelet_writes_the_weight_in_force(kubelet, node):
+    def state(request):
+        kubelet.pods._replace({uid: PodRecord(uid, "a", "p1", {}, request)})
+
+    uid, controls = "a" * 32, Controls({"a": 0.75, "b": 0.25}, {})
+    busy = kubelet.start("a", "burstable", 0.1, uid=uid), kubelet.start("b", "burstable", 0.1)
+    pod = kubelet.cgroup(busy[0])
+    state(0.1)
+    node.start(POLICY)
+    kubelet.steer(POLICY, controls, busy)
+    assert pod.weight() == kubelet_weight(0.73, 100)
+    state(0.73)
+    kubelet.steer(POLICY, Controls({"a": 0.1, "b": 0.9}, {}), busy)
+    assert [each.request for each in node.subtree.work({}) if each.service_class == "a"] == [0.73]
+    node.subtree.restore_originals()
+    assert pod.weight() == kubelet_weight(0.73, 100)
 
 
 def test_a_pod_that_is_resized_gets_its_new_request_and_keeps_its_new_limit(kubelet, node):
