@@ -135,13 +135,12 @@ class _Analysis:
         return entitlements(policy, self.capacity, self.totals.demand, self.totals.requests)
 
     def explanation(self) -> Explanation:
-        if (
-            self.mode != "observe"
-            and self.moved_by_requests > SIGNIFICANT_LOSS * self.requested > 0
-        ):
-            return Explanation("requests", self._own_requests_text(), {})
         capped = self._binding_cap()
-        found = self._of_period(capped)
+        is_raised = self.moved_by_requests > SIGNIFICANT_LOSS * self.requested > 0
+        if is_raised and self.mode != "observe" and not self._is_short():
+            found = Explanation("requests", self._own_requests_text(), {})
+        else:
+            found = self._of_period(capped)
         return replace(found, text=self._with_state(found, capped) + self._work_text())
 
     def _with_state(self, found: Explanation, capped: str | None) -> str:
@@ -150,16 +149,15 @@ class _Analysis:
             return found.text
         state, target = self.recent.state, self.entitled[self.name].target
         summary = summarize(self.name, self.recent, self.capacity)
-        is_held = capped in [*ancestry(self.name)]
+        is_held = capped in ancestry(self.name)
         if state == "capped":
             agrees = is_held
         elif state == "short":
             agrees = not is_held and self._is_short()
         elif state == "hogging":
             takes_much = min(HOG_RATIO[True] * target, MAJORITY_PART[True] * self.capacity)
-            if self.usage > takes_much and not is_held:
-                return f"{summary} {found.text if self.mode == 'observe' else self._hog_advice()}"
-            agrees = False
+            if agrees := self.usage > takes_much and not is_held:
+                return f"{summary} {self._hog_advice(found)}"
         else:
             is_wanting = self.demand - self.usage > SLIGHT_CPUS
             is_behind = is_held or self.usage < SHORT_PART[False] * target
@@ -183,7 +181,9 @@ class _Analysis:
         names = sorted(requests, key=lambda name: -requests[name])
         return listed([f"{name} {_cpus(requests[name])}" for name in names]) if names else ""
 
-    def _hog_advice(self) -> str:
+    def _hog_advice(self, found: Explanation) -> str:
+        if self.mode == "observe" or (found.limit == "requests" and self.moved_by_requests > 0):
+            return found.text  # A max wouldn't help.
         if self.mode == "static":
             return "Plain weights allow that; use `rackbank mode banking`, or give it a max."
         return "It takes what others leave on its nodes, or its node_min. A max would limit it."
@@ -200,17 +200,15 @@ class _Analysis:
             uncapped = self._target_without_caps({*ancestry(self.name), *self._descendants()})
             loss = max(0.0, uncapped - self.usage)
             return Explanation("max", self._cap_text(capped), {"max": loss})
-        losses = self._losses()
+        losses, is_enforced = self._losses(), self.mode != "observe"
         significant = {c: cpus for c, cpus in losses.items() if self._is_significant(c, cpus)}
         if self.totals.is_one_machine:
             significant.pop("placement", None)
         if not self.demand:
             significant = {"demand": self.due}
-        elif self.mode != "observe" and self._is_significant(
-            "past_use", lost := self._lost_to_past()
-        ):
+        elif is_enforced and self._is_significant("past_use", lost := self._lost_to_past()):
             significant["past_use"] = lost
-        if self.mode != "observe" and self._is_significant("requests", -self.moved_by_requests):
+        if is_enforced and self._is_significant("requests", -self.moved_by_requests):
             significant["requests"] = -self.moved_by_requests
         ranked = sorted(significant, key=lambda cause: -significant[cause]) or ["none"]
         if ranked[0] == "demand" and self._is_held_by_floors(losses["node_min"]):
@@ -372,8 +370,10 @@ class _Analysis:
         gets_less = f"{gets} of the {due} that it is due, because"
         is_short = self.usage < 0.9 * min(self.due, self.demand)
         has_other_nodes = not (self.totals.is_one_machine or self.may_be_everywhere)
-        is_uneven = 0 < self.filling_demand < self.demand - SLIGHT_CPUS  # It has work elsewhere.
+        # Reports count only the nodes where it lacks CPU, so it may have light work on all others.
+        is_uneven = self.filling_demand < self.demand - SLIGHT_CPUS
         move = "spread its work more evenly" if is_uneven else "run it on more nodes"
+        move = move if self.filling_demand else "move some of its work to less busy nodes"
         match cause:
             case "demand" if not self.demand and (self.running or self.waiting):
                 return f"{self.name} uses no CPU just now. It could have {due}."

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rackbank.banking.budgets import dues, entitlements
-from rackbank.banking.class_states import RecentUse, state_without_demand
+from rackbank.banking.class_states import RecentUse, state_without_demand, summarize
 from rackbank.banking.explanation import ClusterTotals, explain
 from rackbank.banking.own_cores import with_own_cores
 from rackbank.banking.past_use import ShareFactor
@@ -85,7 +85,9 @@ def _explanation(
     recent = None if totals.recent is None else figures.recent(name)
     found = explain(policy, name, sums, modes.default, recent)
     usage = policy.roll_up(totals.usage)[name]
-    found = with_own_cores(found, name, usage, policy.roll_up(totals.own_cores)[name])
+    is_troubled = recent and recent.state in ("short", "hogging")
+    trouble = summarize(name, recent, totals.capacity) if recent and is_troubled else ""
+    found = with_own_cores(found, name, usage, policy.roll_up(totals.own_cores)[name], trouble)
     overrides = "".join(f" The mode is {m} on {names}." for m, names in modes.hostlists().items())
     return LocalReply(
         {

@@ -6,6 +6,8 @@ import random
 import pytest
 
 from rackbank.banking.budgets import dues, entitlements
+from rackbank.banking.class_states import RecentUse
+from rackbank.banking.explanation import ClusterTotals, explain
 from rackbank.banking.reports import UsageReport
 from rackbank.banking.root import BudgetController
 from rackbank.hierarchy import events
@@ -152,6 +154,41 @@ def test_a_class_with_a_little_work_on_every_node_is_told_to_spread_it():
         cluster.demand(name, cpus, nodes)
     cluster.run(30)
     assert "Spread its work more evenly" in explained(cluster, "a")["text"]
+
+
+@pytest.mark.parametrize("mode", ["banking", "static"])
+@pytest.mark.parametrize("node_min", [0, '"60%"'])
+@pytest.mark.parametrize("loads", [(6, 0.5, 0.5, 0.5), (6, 6, 6, 1)])
+def test_a_class_that_is_on_every_node_and_fills_none_is_not_told_to_run_on_more(
+    mode, node_min, loads
+):
+    policy = f"[classes.a]\nnode_min = 0\n[classes.b]\nnode_min = {node_min}"
+    cluster = settled(racks(1, 4), policy=policy)
+    cluster.publish("r1n1", "mode", 1, Modes(mode).text())
+    cluster.demand("b", 8, "r1n[1-3]")
+    for node, cpus in zip(cluster.hosts, loads, strict=True):
+        cluster.demand("a", cpus, node)
+    for _ in range(4):
+        cluster.run(4)
+        assert "more nodes" not in explained(cluster, "a")["text"]
+
+
+@pytest.mark.parametrize(
+    ("usage", "state", "words"),
+    [
+        (70, "ok", "a pod always gets its request"),
+        (70, "hogging", "a is hogging"),
+        (70, "hogging", "lower the requests"),
+        (10, "short", "could have 70.00 CPUs"),
+    ],
+)
+def test_the_text_about_requests_agrees_with_the_state(usage, state, words):
+    policy = parse_policy("[classes.a]\n[classes.b]\nshare = 9", "test")
+    loads = {"a": usage, "b": 100 - usage}, {"a": 70, "b": 100}
+    totals = ClusterTotals(100, *loads, {}, {}, {}, work={"a": (0, 2)}, requests={"a": 70})
+    text = explain(policy, "a", totals, "banking", RecentUse(state, usage, 70)).text
+    assert words in text
+    assert "2 waiting to start" in text
 
 
 def test_a_class_is_not_idle_while_its_jobs_or_leases_run_or_wait():

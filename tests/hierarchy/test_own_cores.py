@@ -24,3 +24,11 @@ def test_shares_have_nothing_to_decide_as_far_as_jobs_have_their_own_cores(monke
     assert a.startswith("a gets 8.00 CPUs. Its Slurm jobs have cores to themselves")
     assert "It uses 4.00 CPUs in Slurm jobs that have cores to themselves" in b
     assert "Slurm" not in c
+
+    cluster.demand("a", 0)
+    cluster.demand("a", 8, "r1n1")
+    cluster.demand("c", 8)
+    cluster.run(30)
+    found = cluster.ask("r2n1", Explain("a")).data
+    assert (found["state"], found["text"][:10]) == ("short", "a is short")
+    assert "ask Slurm for more cores" in found["text"]
