@@ -6,6 +6,7 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
+from rackbank.agents.web import work_routes
 from tests.scheduling.cluster import need
 from tests.simulated import racks, settled
 from tests.web.browser import DESKTOP, fact, names, show
@@ -144,6 +145,18 @@ def test_jobs_show_progress_why_they_wait_and_which_tasks_failed(page, campus):
     page.get_by_role("link", name="ci", exact=True).click()
     expect(page.locator(".title .badge")).to_have_text("ok")
     expect(page.locator(".why")).not_to_contain_text("idle")
+
+
+def test_a_list_of_jobs_that_leaves_some_out_says_so(page, campus, monkeypatch):
+    monkeypatch.setattr(work_routes, "LISTED_MAX", 1)
+    show(page, campus.server, "view=jobs&state=failed")
+    expect(page.locator("#jobs")).to_contain_text("the oldest are left out")
+
+
+def test_a_link_to_a_rack_leads_back_to_the_map(page, campus):
+    show(page, campus.server, "rack=/r2")
+    page.get_by_role("link", name="All racks").click()
+    expect(page.locator("h1")).to_have_text("Nodes")
 
 
 def test_leases_and_vms_have_lists_and_details(page, campus):

@@ -19,7 +19,8 @@ const liveOnly = (key) => (row) => (isGone(row) ? null : row[key]);
 export function nodesView() {
   const [rack, name, measure] = [chosen("rack"), chosen("class"), chosenFrom("measure", MEASURES)];
   const map = feed("page/racks", { of: rack, class: name }, { everyS: 10 });
-  const trail = rack ? [h("a", { href: linkWith({ rack: null, sort: null, page: null }) }, "All racks")] : [];
+  const allRacks = linkWith({ view: "nodes", rack: null, sort: null, page: null });
+  const trail = rack ? [h("a", { href: allRacks }, "All racks")] : [];
   const whose =
     name &&
     h(

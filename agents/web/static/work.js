@@ -126,7 +126,7 @@ export function workOf(whose) {
   });
 }
 
-function list(kind, { enabled, total, [kind]: rows }, prefix, empty) {
+function list(kind, { enabled, total, is_partial: isPartial, [kind]: rows }, prefix, empty) {
   if (!enabled) return note(withCode(JOBS_ARE_OFF));
   return [
     table({ label: KINDS[kind].name, columns: KINDS[kind].columns, rows, keyOf: (row) => row.id, prefix, empty }),
@@ -136,6 +136,7 @@ function list(kind, { enabled, total, [kind]: rows }, prefix, empty) {
         link({ view: kind }, KINDS[kind].name),
         " finds the others.",
       ),
+    isPartial && note("There are too many to search them all, so the oldest are left out. A user's view has theirs."),
   ];
 }
 
