@@ -110,6 +110,8 @@ class JobDirectory:
             self._count_unfinished(known, -1)
             self._count_unfinished(summary, 1)
             entry.summary = summary
+            if summary.queue != known.queue:
+                self.to_review[summary.id] = None
             entry.master_seen_at = self._clock.now if is_master else entry.master_seen_at
 
     def _count_unfinished(self, summary: messages.JobSummary, change: int) -> None:
@@ -120,7 +122,14 @@ class JobDirectory:
         summary = replace(entry.summary, replicas=replicas | self._addresses(tuple(replicas)))
         silence_s = self._clock.now - entry.master_seen_at
         has_master = silence_s < MASTERLESS_HEARTBEATS * self._clock.heartbeat_s
-        return summary if has_master or summary.progress.is_final else without_master(summary)
+        parked = (name for name, copy in entry.copies.items() if copy and copy.is_parked)
+        is_parked = 2 * sum(map(self._is_heard, parked)) > len(replicas)
+        if (has_master and not (is_parked and summary.queue)) or summary.progress.is_final:
+            return summary
+        return without_master(summary, is_parked=is_parked)
+
+    def _is_heard(self, name: str) -> bool:
+        return name in self._pool.nodes and not self._pool.nodes[name].is_silent
 
 
 def _is_provisional(summary: messages.JobSummary) -> bool:
@@ -148,8 +157,10 @@ def _supersedes(new: messages.JobSummary, known: messages.JobSummary, *, is_mast
     )
 
 
-def without_master(summary: messages.JobSummary) -> messages.JobSummary:
+def without_master(summary: messages.JobSummary, *, is_parked: bool) -> messages.JobSummary:
     names = ", ".join(summary.replicas)
     reason = f"it has no master, and gets one once most of its replicas ({names}) reach each other"
+    if is_parked:
+        reason = "it waits behind its user's earlier jobs, which ask for the same"
     progress = replace(summary.progress, state="waiting", running=0, reason=reason, master="")
     return replace(summary, progress=progress)

@@ -17,6 +17,8 @@ ReplicaAddresses = Annotated[dict[Name, Address], Field(min_length=1, max_length
 AppendFault = Literal["", "missing", "disk"]
 EpochStarts = tuple[tuple[Count, Count], ...]
 """Each epoch that has written to a journal, with the offset of its first entry."""
+QueueKey = tuple[Count, Annotated[int, Field(ge=1)]]
+"""A hash of a job's user and request, and a lease's millicores. See `parking.py`."""
 LISTED_MAX = 100
 """The most tasks or nodes that a summary names."""
 
@@ -98,6 +100,7 @@ class ReplicaState:
     last_epoch: Count = 0
     length: Count = 0
     """This and `last_epoch` are given only for a finished job."""
+    is_parked: bool = False
 
     @property
     def rank(self) -> tuple[bool, bool, int, int]:
@@ -123,6 +126,8 @@ class JobSummary:
     retry_of: Id | None = None
     copy: ReplicaState | None = None
     """The sender's copy. Release 0.5 gives none."""
+    queue: QueueKey | None = None
+    """Set while the job could be parked."""
 
 
 @message(service_class="class")
@@ -247,6 +252,14 @@ class StopJob:
     """The root's word that a user has cancelled a job through a replica that had no master."""
 
     job: Id
+
+
+@message()
+class ParkJob:
+    """The root's order to leave a waiting job without a master, or to wake it."""
+
+    job: Id
+    is_parked: bool
 
 
 # The rest are requests and their replies.

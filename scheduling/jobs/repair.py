@@ -13,6 +13,7 @@ from rackbank.scheduling.departures import Backoff, Departures
 from rackbank.scheduling.environment import SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.jobs import messages
 from rackbank.scheduling.jobs.directory import JobDirectory, JobEntry
+from rackbank.scheduling.jobs.parking import JobParking
 from rackbank.scheduling.leases.messages import ReleaseLease
 from rackbank.scheduling.limits import REPLICAS
 from rackbank.scheduling.links import LinkMessage
@@ -37,19 +38,25 @@ class JobRepair:
     _changes: int = 0
     _reviews: int = 0
 
+    def __post_init__(self) -> None:
+        self._parking = JobParking(self._clock, self._outbox, self._departures, self._directory)
+
     def tick(self) -> None:
         entries, due = self._directory.entries, self._directory.to_review
-        if self._changes != self._departures.changes:
+        if has_changed := self._changes != self._departures.changes:
             self._changes, self._backoffs = self._departures.changes, {}
         if self._reviews != self._departures.reviews:
             self._reviews = self._departures.reviews
-            due.update(dict.fromkeys(entries if len(self._departures.pool.nodes) > 1 else ()))
-        for _ in range(min(len(due), REVIEWED_PER_TICK)):
-            job, _ = due.popitem(last=False)
-            if job in entries and self._review(entries[job]):
-                due[job] = None
-            else:
+            if has_changed or len(self._departures.pool.nodes) > 1:
+                due.update(dict.fromkeys(entries))
+        jobs = [due.popitem(last=False)[0] for _ in range(min(len(due), REVIEWED_PER_TICK))]
+        self._parking.tick(jobs)
+        for job in jobs:
+            entry = entries.get(job)
+            if not (is_repairing := bool(entry and self._review(entry))):
                 self._backoffs.pop(job, None)
+            if (entry and self._parking.review(entry, needs_master=is_repairing)) or is_repairing:
+                due[job] = None
 
     def unsettled(self, names: Collection[str]) -> int:
         """How many of these members' jobs are still being given other replicas."""

@@ -1,6 +1,7 @@
 """One member's copy of a job: its record, its journal and its vote. See `replication.py`."""
 
 import math
+import zlib
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass, replace
 from typing import Any
@@ -49,6 +50,7 @@ class JobReplica:
         self.created_at, self.heard_at = self._clock.now, -math.inf
         """`heard_at` is the last contact with a master, or a candidate that was voted for."""
         self.changed, self._is_busy = Signal(), False
+        self.is_parked, self.woken_at = False, -math.inf
 
     @property
     def position(self) -> tuple[int, int]:
@@ -65,7 +67,21 @@ class JobReplica:
     @property
     def state(self) -> messages.ReplicaState:
         final = (True, self.record.is_provisional, *self.position) if self.record.final else ()
-        return messages.ReplicaState(self.replica_set.serial, self.is_sound, *final)
+        state = messages.ReplicaState(self.replica_set.serial, self.is_sound, *final)
+        return replace(state, is_parked=True) if self.is_parked and not final else state
+
+    @property
+    def queue(self) -> messages.QueueKey | None:
+        """None unless the job waits for its first lease, and for nothing else."""
+        spec, user = self.job.spec, self.job.user
+        resources = spec.resources
+        if self.progress.state != "waiting" or spec.inputs or spec.after or resources.together:
+            return None
+        starts = (journal.EpochStarted(epoch) for epoch, _ in self.epoch_starts)
+        if self.length != sum(len(journal.encode(each)) for each in starts):
+            return None
+        request = repr((user.uid, user.gids, resources)).encode()
+        return zlib.crc32(request), max(1, resources.size.millicores)
 
     @property
     def has_live_master(self) -> bool:
@@ -87,6 +103,7 @@ class JobReplica:
             spec.command.is_watched,
             spec.retry_of,
             copy=self.state,
+            queue=self.queue,
         )
 
     def predates(self, theirs: ReplicaSet | None) -> bool:

@@ -84,6 +84,11 @@ class JournalReplicator:
         is_superseded = self._replica.record.promised > self._epoch or self._is_deposed
         return is_superseded or self._clock.has_passed(MASTER_TIMEOUT_HEARTBEATS, majority_heard_at)
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether this epoch has begun, and its own replica knows every entry to be committed."""
+        return self._replica.committed == self._length > self._epoch_start
+
     def append(self, entry: journal.JournalEntry, on_committed: Callable[[], None]) -> None:
         self._tail += journal.encode(entry)
         self._uncommitted.append((self._length, on_committed))

@@ -1,8 +1,9 @@
 """The jobs that one member stores: it answers requests about them, and elects and runs masters."""
 
+import math
 import random
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rackbank.common.rpc import Coroutine, ErrorReply, HandlerTable
 from rackbank.hierarchy.wire.requests import Done
@@ -28,6 +29,11 @@ STAND_ASIDE_HEARTBEATS = 3 * ELECTION_TIMEOUT_HEARTBEATS
 UNCONFIRMED_S = 86400.0
 """A job that was stored but never confirmed is erased after this long."""
 LONG_POLL_HEARTBEATS = 1.0
+CAMPAIGNS_PER_TICK = 200
+"""After a restart, this leaves the root time to park a long queue again."""
+ROOT_CHECK_HEARTBEATS = 10
+"""How often a member with parked jobs makes sure that the root is one that can wake them."""
+_NOT_STARTED = messages.JobProgress()
 
 
 @dataclass(eq=False)
@@ -45,6 +51,11 @@ class JobServer:
     def __post_init__(self) -> None:
         self._services = self._clock, self._outbox, self._member, self._rpc
         self.unfinished: dict[str, JobReplica] = {}
+        self._awake: dict[str, JobReplica] = {}
+        """The unfinished jobs that aren't parked. A tick looks at no others."""
+        self._root_checked_at = self._clock.now
+        self._last_added: dict[int, messages.Job] = {}
+        """By uid. A user's next job shares the memory of the parts that are the same."""
         self.finished: dict[str, JobReplica] = {}
         self.masters: dict[str, JobMaster] = {}
         self._fresh: set[str] = set()
@@ -83,19 +94,27 @@ class JobServer:
             if replica.progress != synced or clock.now - synced_at >= 2 * clock.heartbeat_s:
                 self._synced[job] = clock.now, replica.progress
                 summaries.append(replica.summary())
-        for job, replica in self.unfinished.items():
+        for job, replica in self._awake.items():
             if job not in self._synced and self._is_confirmed(replica):
                 self._synced[job] = clock.now, replica.progress
                 summaries.append(replica.summary())
         if summaries:
             self._send_sync(*summaries)
-        for job, replica in list(self.unfinished.items()):
+        if clock.has_passed(ROOT_CHECK_HEARTBEATS, self._root_checked_at):
+            self._root_checked_at = clock.now
+            self._rpc.start(self._check_root())
+        campaigns = 0
+        for job, replica in list(self._awake.items()):
             silence_s = clock.now - max(replica.heard_at, replica.created_at)
             if job in self.masters or job in self._campaigning:
                 continue
             is_overdue = silence_s > ELECTION_TIMEOUT_HEARTBEATS * clock.heartbeat_s
             if is_overdue and self._is_confirmed(replica):
+                if len(self._awake) > CAMPAIGNS_PER_TICK:  # Its next turn comes after the others'.
+                    self._awake[job] = self._awake.pop(job)
                 self._rpc.start(self._campaign_and_back_off(replica))
+                if (campaigns := campaigns + 1) == CAMPAIGNS_PER_TICK:
+                    break
             elif silence_s > UNCONFIRMED_S:
                 self._erase(replica)
 
@@ -145,6 +164,8 @@ class JobServer:
             self._copier.on_order(order)
         elif replica is None:
             pass
+        elif isinstance(order, messages.ParkJob):
+            (self._park if order.is_parked else self._wake)(replica)
         elif isinstance(order, messages.DropJob):
             if replica.replica_set.serial < order.serial:
                 self._erase(replica)
@@ -162,6 +183,38 @@ class JobServer:
         elif master:
             master.replicator.replace_replica(order)
 
+    def _park(self, replica: JobReplica) -> None:
+        job, master = replica.job.id, self.masters.get(replica.job.id)
+        # A job that was woken to be cancelled needs time to elect a master.
+        is_wanted = not self._clock.has_passed(ABANDON_HEARTBEATS, replica.woken_at)
+        if job in self._awake and replica.queue and not is_wanted:
+            if master:
+                client = master.lease_client
+                if not client or client.leases or client.is_recovering:
+                    return
+                if not master.replicator.is_settled:
+                    return
+                client.close()
+            self._stop_master(job)
+            del self._awake[job]
+            replica.is_parked, replica.progress = True, _NOT_STARTED
+            replica.heard_at = -math.inf  # So that it can vote as soon as the job is woken.
+            self._send_sync(replica.summary())
+
+    def _wake(self, replica: JobReplica) -> None:
+        if replica.is_parked and not replica.record.final:
+            replica.is_parked, replica.woken_at = False, self._clock.now
+            self._awake[replica.job.id] = replica
+            self._send_sync(replica.summary())
+
+    def _check_root(self) -> Coroutine[None]:
+        """A root of release 0.5 wakes nothing, and shows itself by knowing nothing of copies."""
+        if parked := next((job for job in self.unfinished if job not in self._awake), None):
+            reply = yield Call(self._member.root, messages.FindJobs(parked))
+            if isinstance(reply, messages.JobsFound) and any(not e.copy for e in reply.summaries):
+                for replica in self.unfinished.values():
+                    self._wake(replica)
+
     def _replica(self, job: str) -> JobReplica | None:
         return self.unfinished.get(job) or self.finished.get(job)
 
@@ -170,7 +223,14 @@ class JobServer:
         return bool(has_begun) or replica.job.id in self._confirmed
 
     def _add(self, stored: StoredJob) -> JobReplica:
+        if not stored.record.final:
+            job = stored.record.job
+            earlier = self._last_added.get(job.user.uid, job)
+            job = self._last_added[job.user.uid] = _sharing(job, earlier)
+            stored = stored._replace(record=replace(stored.record, job=job))
         replica = JobReplica(*self._services, stored, self._on_change)
+        if not stored.record.final:
+            self._awake[replica.job.id] = replica
         (self.finished if stored.record.final else self.unfinished)[replica.job.id] = replica
         return replica
 
@@ -219,7 +279,10 @@ class JobServer:
         return (yield from self._watch(replica, messages.WatchJob(request.job, 0, wait=True)))
 
     def _stop(self, replica: JobReplica, *, alone: bool) -> Coroutine[None]:
-        heard_at = max(replica.heard_at, replica.created_at)
+        if replica.is_parked and not replica.record.final:
+            self._wake(replica)
+            self._rpc.start(self._campaign_and_back_off(replica))
+        heard_at = max(replica.heard_at, replica.created_at, replica.woken_at)
         if master := self.masters.get(replica.job.id):
             master.cancel()
         elif alone and self._clock.has_passed(ABANDON_HEARTBEATS, heard_at):
@@ -248,7 +311,7 @@ class JobServer:
             yield Wait(LONG_POLL_HEARTBEATS, replica.changed)
         summary, committed = replica.summary(), replica.committed
         if not (replica.record.final or replica.has_live_master):
-            summary = without_master(summary)
+            summary = without_master(summary, is_parked=replica.is_parked)
         data = b"" if offset is None else (yield from replica.read(offset, committed))
         if offset is not None and offset < committed and not data:
             return RetryLater()
@@ -297,6 +360,7 @@ class JobServer:
     def _start_master(self, replica: JobReplica, epoch: int) -> None:
         self._outbox.log("master_began", job=replica.job.id, epoch=epoch)
         self._stop_master(replica.job.id)
+        self._wake(replica)
         self.masters[replica.job.id] = JobMaster(*self._services, replica, epoch, self._rule)
         self._send_sync(replica.summary())
 
@@ -309,7 +373,11 @@ class JobServer:
         self._stop_master(job)
         self._fresh.discard(job)
         self._confirmed.discard(job)
-        self.unfinished.pop(job, None)
+        self._awake.pop(job, None)
+        if replica := self.unfinished.pop(job, None):
+            uid = replica.job.user.uid
+            if uid in self._last_added and self._last_added[uid].id == job:
+                del self._last_added[uid]
 
     def _on_change(self, replica: JobReplica) -> None:
         if replica.record.final:
@@ -330,6 +398,19 @@ class JobServer:
     ) -> None:
         name, serial = self._member.name, self._sync.next_serial()
         self._outbox.send_to_root(messages.JobSync(name, serial, summaries, dropped, whole))
+
+
+def _sharing(job: messages.Job, other: messages.Job) -> messages.Job:
+    """An equal job that takes less memory, by using the parts that another job has too."""
+    spec, theirs = job.spec, other.spec
+    command = spec.command
+    if command.environment == theirs.command.environment:
+        command = command._replace(environment=theirs.command.environment)
+    if command.argv == theirs.command.argv:
+        command = command._replace(argv=theirs.command.argv)
+    resources = theirs.resources if theirs.resources == spec.resources else spec.resources
+    user = other.user if other.user == job.user else job.user
+    return replace(job, spec=replace(spec, command=command, resources=resources), user=user)
 
 
 def _denied(replica: JobReplica, action: str) -> ErrorReply:
