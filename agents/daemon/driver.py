@@ -20,7 +20,7 @@ from rackbank.agents.adoption.plan import AdoptionPlanHandler
 from rackbank.agents.adoption.settings import ReleaseMarker
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.cleanup import CleanupProcess
-from rackbank.agents.computing import compute_aside
+from rackbank.agents.computing import compute_aside, giving_way
 from rackbank.agents.daemon import user_services
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.daemon.local_requests import LocalRequestHandlers
@@ -201,7 +201,8 @@ class Daemon:
     async def _store(self, effect: events.WriteToDisk) -> None:
         reply: Done | ErrorReply = Done()
         try:
-            await run_sync(self._state.store, effect.item, limiter=self._disk_slot)
+            store = partial(self._state.store, effect.item)
+            await run_sync(giving_way, store, limiter=self._disk_slot)
         except OSError as error:
             log.warning("storing_failed", what=effect.item.title, reason=str(error))
             reply = ErrorReply(
