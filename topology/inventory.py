@@ -101,7 +101,7 @@ class _IndexedBlocks:
     def first(self, count: int, path: str, start: int, end: int) -> list[Block]:
         """The first blocks that overlap a range."""
         key = path, start, end
-        found, rest = self._searches.pop(key, None) or ([], self.index.overlapping(*key))
+        found, rest = self._searches.pop(key, ([], self.index.overlapping(*key)))
         found += islice(rest, max(0, min(count, 2 * BLOCKS_MAX) - len(found)))
         if len(found) >= count:
             self._searches[key] = found, rest
