@@ -76,7 +76,7 @@ def check_install(cluster, _):
     status = report("status")
     assert {e["name"]: e["location"] for e in status["members"]} == {"n1": "/z1", "n2": "/z2"}
     assert "observe" in in_agent("rackbank", "mode").stdout
-    assert RESEARCH.name in in_agent("rackbank", "adopt", "plan").stdout
+    assert RESEARCH.name in in_agent("rackbank", "adopt", "plan", "--nodes=*").stdout
 
     step("the agents don't have the operator's key, and can't read Secrets or change pods")
     for pod in agent_pods().values():
