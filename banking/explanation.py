@@ -149,7 +149,7 @@ class _Analysis:
             return found.text
         state, target = self.recent.state, self.entitled[self.name].target
         summary = summarize(self.name, self.recent, self.capacity)
-        is_held = capped in ancestry(self.name)
+        is_held = capped is not None and capped in ancestry(self.name)
         if state == "capped":
             agrees = is_held
         elif state == "short":

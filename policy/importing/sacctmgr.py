@@ -161,7 +161,7 @@ def read_table(text: str, half_life: str | None, builder: DraftBuilder) -> Draft
     is_sshare = bool(_SSHARE_KEYS & {*keys})
     if "account" not in keys or not {*keys} & {*(["rawshares"] if is_sshare else slurm.SHARE_KEYS)}:
         raise builder.error(header.line, f"Account or Share is not a column; {_RUN_COMMAND}")
-    associations, indents, clusters = [], [], dict[str, int]()
+    associations, indents, clusters = [], list[int](), dict[str, int]()
     for row in rows:
         line, cells = row.line, row.cells
         named = {key: cell.strip() for key, cell in zip(keys, cells, strict=True)}
