@@ -32,7 +32,7 @@ class JobEntry:
     is_cancelled: bool = False
     """Whether a replica has cancelled the job provisionally."""
     dropped_by: tuple[str, ...] = ()
-    """The replicas that have dropped the job for want of room."""
+    """The members that have dropped the job, or declined it, for want of room."""
 
 
 class JobDirectory:
@@ -50,6 +50,9 @@ class JobDirectory:
         replica, ids = sync.member, (summary.id for summary in sync.summaries)
         for summary in sync.summaries:
             self._record(replica, summary)
+        for declined in filter(None, map(self.entries.get, sync.dropped)):
+            if replica not in (*declined.copies, *declined.dropped_by):
+                declined.dropped_by += (replica,) * declined.summary.progress.is_final
         for job in self.sync.apply(replica, sync.serial, ids, sync.dropped, whole=sync.whole):
             del (entry := self.entries[job]).copies[replica]
             if not sync.whole and entry.summary.progress.is_final:
@@ -136,6 +139,11 @@ def _is_provisional(summary: messages.JobSummary) -> bool:
     return bool(summary.copy and summary.copy.is_provisional)
 
 
+def _may_be_guess(summary: messages.JobSummary) -> bool:
+    """Whether one replica may have failed the job alone. Release 0.5 doesn't say if it did."""
+    return summary.progress.state == "failed" and (not summary.copy or summary.copy.is_provisional)
+
+
 def _supersedes(new: messages.JobSummary, known: messages.JobSummary, *, is_master: bool) -> bool:
     """Whether a replica's summary says more than the one that the directory has."""
     new_serial, known_serial = (each.copy.serial if each.copy else 0 for each in (new, known))
@@ -146,11 +154,10 @@ def _supersedes(new: messages.JobSummary, known: messages.JobSummary, *, is_mast
         return (new_serial, is_better) > (known_serial, False)
     # A replica that was replaced long ago finds the others gone, and wrongly fails the job.
     if new.progress.is_final:
-        is_guess = _is_provisional(new) and new.progress.state == "failed"
-        return not is_guess or new_serial >= known_serial
+        return not _may_be_guess(new) or new_serial >= known_serial
     if known.progress.is_final:
-        is_wrong = known.progress.state == "failed" and new_serial > known_serial
-        return _is_provisional(known) and (is_master or is_wrong)
+        is_wrong = _may_be_guess(known) and new_serial > known_serial
+        return is_wrong or (_is_provisional(known) and is_master)
     return (is_master and new.epoch >= known.epoch) or (new.epoch, new_serial) > (
         known.epoch,
         known_serial,

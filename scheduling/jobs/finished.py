@@ -76,6 +76,7 @@ class JobCopier:
     _kept: Callable[[], list[KeptJob]]
     _remove: Callable[[JobReplica], bool]
     _add: Callable[[StoredJob], JobReplica]
+    _decline: Callable[[str], None]
     _queue: dict[str, messages.CopyJob] = field(default_factory=dict)
     active: set[str] = field(default_factory=set)
 
@@ -107,7 +108,10 @@ class JobCopier:
         if own and own.record.final and own.state.rank > order.best.rank:
             return own
         if not (own and own.is_copy_of(record)):
-            if not (self._remove(own) if own else self._has_room(record, order)):
+            if not own and not self._has_room(record, order):
+                self._decline(order.job)
+                return None
+            if own and not self._remove(own):
                 return None
             record = replace(record, catch_up_length=0)
             if (yield SaveJob(record)) is None:

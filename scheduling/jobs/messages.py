@@ -337,6 +337,8 @@ class VoteReply:
     granted: bool
     promised: Count
     replica_set: ReplicaSet | None = None
+    is_ahead: bool = False
+    """Whether the voter's journal is sound, and further ahead than the candidate's."""
 
 
 @message()

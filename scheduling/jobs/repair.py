@@ -74,11 +74,11 @@ class JobRepair:
         ]
 
     def only_on(self, names: Collection[str]) -> list[str]:
-        """The jobs of which only these members have a sound copy."""
+        """The jobs of which only these members have a sound copy, and not because of a limit."""
         found = []
         for entry in self._naming(names):
             sound = [name for name, copy in entry.copies.items() if not copy or copy.is_sound]
-            if sound and all(name in names for name in sound):
+            if sound and not entry.dropped_by and all(name in names for name in sound):
                 found.append(entry.summary.id)
         return found
 
@@ -87,10 +87,17 @@ class JobRepair:
         return (each for each in entries if not wanted.isdisjoint(each.summary.replicas))
 
     def _lacks_copies(self, entry: JobEntry) -> bool:
-        """False if only a copy that was dropped for want of room is being offered again."""
+        """False for a finished job that is only being offered to members that may lack room."""
+        if not entry.summary.progress.is_final:
+            return True
+        is_short = len(entry.summary.replicas) < REPLICAS or bool(self._leaving(entry))
+        return is_short and len(entry.dropped_by) <= REPLICAS
+
+    def _leaving(self, entry: JobEntry) -> list[str]:
+        """The replicas of a finished job to replace. One that has dropped it doesn't stay."""
         replicas = entry.summary.replicas
-        is_full_list = len(replicas) == REPLICAS and not self._departures.leaving(replicas, 1)
-        return not (entry.summary.progress.is_final and is_full_list)
+        needed = 1 + sum(map(self._departures.is_staying, replicas.keys() & entry.dropped_by))
+        return self._departures.leaving(replicas, needed)
 
     def _review(self, entry: JobEntry) -> bool:
         """Sends the orders that are due. Returns whether a repair is under way."""
@@ -159,7 +166,7 @@ class JobRepair:
             return None
         source, job = max(ranks, key=ranks.__getitem__), summary.id
         good = [name for name in ranks if ranks[name] == ranks[source]]
-        leaving = departures.leaving(summary.replicas, 1)
+        leaving = self._leaving(entry)
         # A member that never takes its copy, as with a full disk, is replaced like one that left.
         failing = [n for n in summary.replicas if n in copies and n not in good]
         leaving += failing if tries >= TRIES_PER_MEMBER else []
@@ -167,7 +174,7 @@ class JobRepair:
         added = [n for n in good if n not in summary.replicas and departures.is_staying(n)]
         if (wanted := REPLICAS - len(kept) - len(added)) > 0:
             seed, avoid = f"{job} {tries // TRIES_PER_MEMBER}", {*summary.replicas, *added}
-            added += departures.choose(seed, kept, avoid, wanted)
+            added += departures.choose(seed, kept, avoid.union(entry.dropped_by), wanted)
         names = [*kept, *added, *filter(departures.is_up, leaving)][:REPLICAS]
         serial = summary.copy.serial if summary.copy else 0
         if set(names) != summary.replicas.keys():

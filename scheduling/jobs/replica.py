@@ -181,7 +181,8 @@ class JobReplica:
             or (ours.serial + theirs.serial and theirs.version < ours.version)
             or (request.position != self.position if is_own else request.position < self.position)
         ):
-            return messages.VoteReply(False, self.record.promised, ours)
+            is_ahead = self.is_sound and request.position < self.position
+            return messages.VoteReply(False, self.record.promised, ours, is_ahead)
         self._is_busy = True
         granted = yield from self._save(replace(self.record, promised=request.epoch))
         self._is_busy = False

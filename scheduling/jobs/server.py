@@ -25,7 +25,7 @@ ELECTION_TIMEOUT_HEARTBEATS = MASTER_TIMEOUT_HEARTBEATS + 1
 ABANDON_HEARTBEATS = 2 * ELECTION_TIMEOUT_HEARTBEATS
 """A replica cancels a job by itself only after it has heard no master for this long."""
 STAND_ASIDE_HEARTBEATS = 3 * ELECTION_TIMEOUT_HEARTBEATS
-"""How long a master that is to be replaced leaves the elections to the others."""
+"""How long a replica that shouldn't be the master leaves the elections to the others."""
 UNCONFIRMED_S = 86400.0
 """A job that was stored but never confirmed is erased after this long."""
 LONG_POLL_HEARTBEATS = 1.0
@@ -62,7 +62,10 @@ class JobServer:
         """Jobs stored since the agent started, for which no master can have begun yet."""
         self._confirmed, self._campaigning = set[str](), set[str]()
         self._synced: dict[str, tuple[float, messages.JobProgress]] = {}
-        self._copier = JobCopier(*self._services, self._replica, self._kept, self._erase, self._add)
+        self._yielded_at: dict[str, tuple[int, int]] = {}
+        """The position of each journal when it last left an election to one that was ahead."""
+        storage = self._replica, self._kept, self._erase, self._add
+        self._copier = JobCopier(*self._services, *storage, self._report_dropped)
         from_frontend = messages.ConfirmJob | messages.WatchJob | messages.AbortJob
         self._handlers = HandlerTable[PeerReply](
             messages.RequestVote | messages.FetchJob | from_frontend,
@@ -241,8 +244,11 @@ class JobServer:
         self._retire(job := replica.job.id)
         self.finished.pop(job, None)
         self._rpc.submit(EraseJob(job))
-        self._send_sync(dropped=(job,))
+        self._report_dropped(job)
         return True
+
+    def _report_dropped(self, job: str) -> None:
+        self._send_sync(dropped=(job,))
 
     def _kept(self) -> list[KeptJob]:
         return [KeptJob.of(each.record, each.committed) for each in self.finished.values()]
@@ -343,6 +349,12 @@ class JobServer:
             vote_request = messages.RequestVote(job.id, member.name, epoch, replica.position, ours)
             replies = yield [Call(address, vote_request, 1.0) for address in others]
             votes = [each for each in replies if isinstance(each, messages.VoteReply)]
+            # Journals that were cut while their agents were down look like ones that lag, and
+            # could outvote the whole one. So that goes first, but only once, in case it can't win.
+            if any(v.is_ahead for v in votes) and self._yielded_at.get(job.id) != replica.position:
+                self._yielded_at[job.id] = replica.position
+                yield Wait(STAND_ASIDE_HEARTBEATS)
+                return
             # The candidate votes last, so that a replica that is cut off never raises its epoch.
             if sum(vote.granted for vote in votes) + 1 >= job.quorum:
                 if (yield from replica.vote(vote_request)).granted and job.id in self.unfinished:
@@ -373,6 +385,7 @@ class JobServer:
         self._stop_master(job)
         self._fresh.discard(job)
         self._confirmed.discard(job)
+        self._yielded_at.pop(job, None)
         self._awake.pop(job, None)
         if replica := self.unfinished.pop(job, None):
             uid = replica.job.user.uid

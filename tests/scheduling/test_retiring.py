@@ -1,6 +1,7 @@
 """Jobs keep three sound copies as members are retired, and as journals are damaged."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +10,9 @@ from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.wire.local import ForgetMembers, GetEvents, GetHistory
 from rackbank.scheduling import departures, limits, local_requests
 from rackbank.scheduling.jobs import journal
+from rackbank.scheduling.jobs.directory import JobDirectory
 from rackbank.scheduling.jobs.finished import KeptJob, least_missed
+from rackbank.scheduling.jobs.messages import JobProgress, JobSync
 from rackbank.scheduling.jobs.replica import JobReplica
 from rackbank.sims.jobs.schedulers import USER
 from tests.scheduling.cluster import JOBS_ON, JobCluster, Refused, need
@@ -253,6 +256,23 @@ def test_a_running_job_survives_damage_to_its_masters_journal(cluster, damage):
     cluster.seconds_until(lambda: has_three_copies(cluster, job))
 
 
+@pytest.mark.parametrize("sound", range(3))
+def test_two_journals_cut_during_an_outage_dont_outvote_the_sound_one(cluster, sound):
+    job = cluster.submit(need(), 60, 5)
+    cluster.sleep(12)
+    names, before = holders(cluster, job), journals_of(cluster, job)
+    for name in names:
+        cluster.members.kill(name)
+    whole = before[last := names.pop(sound)]
+    for name in names:
+        cluster.scheduler_hosts[name].disk.journals[job] = bytearray(whole[: len(whole) // 2])
+        cluster.members.start(name)
+    cluster.sleep(2)
+    cluster.members.start(last)
+    assert cluster.finish(job)["succeeded"] == 60
+    assert journals_of(cluster, job)[last].startswith(whole)
+
+
 def test_a_finished_job_comes_back_to_a_member_that_lost_its_disk(cluster):
     job = finished_job(cluster)
     cluster.members.wipe(name := holders(cluster, job)[0])
@@ -271,6 +291,48 @@ def test_jobs_that_were_dropped_at_the_limit_are_not_copied_back(monkeypatch):
     cluster.members.start(root)
     cluster.sleep(60)
     assert kept == {name: set(host.disk.records) for name, host in cluster.scheduler_hosts.items()}
+
+
+@pytest.mark.parametrize("has_new_root", [False, True])
+def test_jobs_that_others_have_no_room_for_dont_hold_up_a_retirement(monkeypatch, has_new_root):
+    monkeypatch.setattr(limits, "FINISHED_JOBS_MAX", 4)
+    cluster = JobCluster(racks(1, 5), cpus=2)
+    jobs = [finished_job(cluster, 1) for _ in range(12)]
+    if has_new_root:
+        cluster.members.kill(root := cluster.manager("/"))
+        cluster.sleep(5)
+        cluster.members.start(root)
+        cluster.sleep(10)
+    (name,) = next(copies for job in jobs if len(copies := journals_of(cluster, job)) == 1)
+    set_drained(cluster, [name])
+    assert not await_copies(cluster, name, limit=20)["only_there"]
+    retire(cluster, name)
+    assert has_three_copies(cluster, jobs[-1])
+
+
+def test_draining_moves_a_job_that_its_other_replicas_dropped(cluster):
+    last, *others = holders(cluster, job := finished_job(cluster))
+    for name in others:
+        server = cluster.scheduler_hosts[name].scheduler.job_server
+        server._erase(server.finished[job])
+    cluster.sleep(3)
+    retire(cluster, last)
+    assert printed(cluster, job) == [*range(5)]
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_replaced_replica_of_release_0_5_cant_list_a_running_job_as_failed(cluster, is_first):
+    job = cluster.submit(need())
+    retire(cluster, old := holders(cluster, job)[1])
+    cluster.sleep(3)
+    running = cluster.scheduler_hosts[master := masters(cluster, job)[0]]
+    running = running.scheduler.job_server.unfinished[job].summary()
+    failed = replace(running, copy=None, progress=JobProgress("failed"))
+    syncs = [JobSync(master, 1, (running,)), JobSync(old, 1, (failed,))]
+    directory = JobDirectory(SimpleNamespace(now=0.0), None, None)
+    for sync in syncs[::-1] if is_first else syncs:
+        directory.on_sync(sync)
+    assert directory.unfinished() == [running]
 
 
 def test_what_goes_at_a_limit_is_the_heaviest_users_and_the_least_telling(monkeypatch):
