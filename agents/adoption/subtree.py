@@ -25,7 +25,7 @@ from rackbank.agents.logs import log
 from rackbank.banking.adoption.measure import divide_by_each_rule, update_means
 from rackbank.banking.adoption.planner import WritePlan, WritePlanner
 from rackbank.banking.adoption.pods import kubelet_weight, request_of
-from rackbank.banking.adoption.units import CgroupState, UnitDemand, with_ancestors
+from rackbank.banking.adoption.units import CgroupState, UnitDemand, pod_floor, with_ancestors
 from rackbank.banking.bandwidth import Bandwidth
 from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.weights import Controls, scale_weights
@@ -158,9 +158,7 @@ class AdoptedSubtree:
         return work
 
     def floor_of(self, metered: MeteredUnit) -> float:
-        """As `UnitDemand.floor`."""
-        request = self.request_of(metered.unit)
-        return min(request, metered.meter.load.mean_demand) if request else 0.0
+        return pod_floor(self.request_of(metered.unit), metered.meter.load.mean_demand)
 
     def request_of(self, unit: matching.CgroupUnit) -> float | None:
         """The CPUs that Kubernetes has promised a unit, or None if it is no pod."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from rackbank.banking import bandwidth
 from rackbank.banking.adoption import dead_band
 from rackbank.banking.adoption.dead_band import CgroupSetting, Urgency, WriteLimiter
-from rackbank.banking.adoption.units import CgroupState, UnitDemand
+from rackbank.banking.adoption.units import REQUEST_MARGIN, CgroupState, UnitDemand
 from rackbank.banking.bandwidth import CEILING_BAND, Bandwidth, QuotaDrift
 from rackbank.banking.water_filling import water_level
 from rackbank.banking.weights import QUOTA_CPUS_MIN, Controls
@@ -26,8 +26,6 @@ HOLD_S = 10.0
 that comes in bursts would start each one under a ceiling."""
 LIGHT_CEILING_BAND = 0.5, 2.0
 """Like `CEILING_BAND`, for the light units of a class whose `max` binds. They may be hundreds."""
-REQUEST_MARGIN = 1.02
-"""A pod's quota is at least this multiple of its request, as work that waits loses some of it."""
 _STEP_CPUS = 1e-5
 _STEPS = round(QUOTA_CPUS_MIN / _STEP_CPUS), 10**10
 

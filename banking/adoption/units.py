@@ -6,6 +6,15 @@ from dataclasses import dataclass
 from rackbank.banking.bandwidth import Bandwidth
 from rackbank.policy.matching import cgroup_parent
 
+REQUEST_MARGIN = 1.05
+"""A pod is planned this multiple of its request. Weights and quotas are right only within a few
+percent either way, and a request is a promise."""
+
+
+def pod_floor(request: float | None, demand: float) -> float:
+    """The CPUs that a pod gets whatever its class's share and `max` are."""
+    return min(REQUEST_MARGIN * (request or 0.0), demand)
+
 
 @dataclass(frozen=True, slots=True)
 class UnitDemand:
@@ -28,8 +37,7 @@ class UnitDemand:
 
     @property
     def floor(self) -> float:
-        """The CPUs that the unit gets whatever its class's share and `max` are."""
-        return min(self.request or 0.0, self.demand)
+        return pod_floor(self.request, self.demand)
 
 
 def with_ancestors(work: Iterable[UnitDemand]) -> set[str]:

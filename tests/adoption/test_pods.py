@@ -215,7 +215,7 @@ def test_a_pod_that_is_resized_gets_its_new_request_and_keeps_its_new_limit(kube
     pod.set_weight(kubelet_weight(0.6, 100))
     pod.set_quota(0.9)
     kubelet.steer(CAPPED, controls, busy)
-    assert pod.quota() == pytest.approx(0.61, abs=0.01)
+    assert pod.quota() == pytest.approx(0.63, abs=0.01)
     pod.set_weight(kubelet_weight(0.03, 100))
     pod.set_quota(0.04)
     kubelet.steer(CAPPED, controls, busy)

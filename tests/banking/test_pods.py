@@ -202,9 +202,9 @@ def test_a_pod_gets_its_request_above_its_share_and_its_max(keys, kernel):
     node = Node(2, [*pods(4, "a"), *pods(3, "b"), small, large, Work("c")], kernel)
     cluster = Cluster(policy_of(c=keys), node)
     used = cluster.settled()
-    assert large.used > 1.17
+    assert large.used > 1.2
     assert small.used > 0.29
-    assert used == pytest.approx({"a": 0.5, "b": 0.3, "c": 1.2}, abs=0.06)
+    assert used == pytest.approx({"a": 0.44, "b": 0.3, "c": 1.26}, abs=0.06)
     assert (cluster.explain("c").limit, cluster.explain("a").limit) == ("requests", "requests")
     assert "c 1.2" in cluster.explain("a").text
     assert not cluster.root.min_boosts()
