@@ -6,6 +6,7 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+from hypothesis.internal.conjecture import providers
 
 from rackbank.agents.cgroups.cgroup import find_cgroup
 from rackbank.agents.dev.loads import DevLoads
@@ -15,6 +16,10 @@ from tests.real import rackbank
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.register_profile("thorough", deadline=None, max_examples=3000)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+if hypothesis.settings().derandomize:
+    # Hypothesis also draws constants from whichever of our modules are loaded. The examples would
+    # then depend on which tests ran before, and no setting turns that off.
+    providers._get_local_constants = providers.Constants
 
 
 @functools.cache
