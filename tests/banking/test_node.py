@@ -9,6 +9,7 @@ from pytest import approx  # noqa: PT013
 from rackbank.banking.budgets import node_shares
 from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.node import NodeController
+from rackbank.banking.quotas import OVERRUN_MAX
 from rackbank.banking.reports import Allocation, sum_reports
 from rackbank.banking.root import BudgetController
 from rackbank.banking.tickets import divide_allocation
@@ -88,12 +89,15 @@ def test_every_class_gets_its_node_min_whenever_it_wants_it(policy, nodes):
 @given(strategies.policies(), strategies.nodes)
 def test_a_max_is_passed_by_no_more_than_the_kernels_least_quotas(policy, nodes):
     capacity = sum(cpus for cpus, _ in nodes)
-    *_, last = rounds(policy, nodes, 4)
-    total = sum_reports([NodeController(each.capacity).report(policy, each)[0] for each in last])
-    usage = policy.roll_up({name: load[0] for name, load in total.loads.items()})
-    for name, each in policy.classes.items():
-        least = 0.01 * len(nodes) * len(policy.leaves_of(name))
-        assert usage[name] <= each.cap(capacity) * 1.006 + least + 1e-9
+    _, _, _, *moving, settled = rounds(policy, nodes, 12)
+    for last, over in [*((each, OVERRUN_MAX) for each in moving), (settled, 0.006)]:
+        total = sum_reports(
+            [NodeController(each.capacity).report(policy, each)[0] for each in last]
+        )
+        usage = policy.roll_up({name: load[0] for name, load in total.loads.items()})
+        for name, each in policy.classes.items():
+            least = 0.01 * len(nodes) * len(policy.leaves_of(name))
+            assert usage[name] <= each.cap(capacity) * (1 + over) + least + 1e-9
 
 
 def test_a_crowding_class_leaves_each_other_its_node_min():
