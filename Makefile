@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo wheels test rigs vms namespaces many-cores shared-servers slurm kubernetes upgrade schedules fuzz lint
+.PHONY: install demo wheels test rigs jobs-and-vms namespaces many-cores shared-servers slurm kubernetes upgrade schedules fuzz lint
 
 install: .venv/installed
 
@@ -30,17 +30,17 @@ test: install
 # As root, with iproute2, nftables, and what tests/guest/many_cores/run lists. In that rig's short
 # case, plain weights would be 5 points off.
 NAMESPACES := tests/failures/test_namespaces.py
-VM_FAULTS := tests/vms/test_real_faults.py tests/vms/test_linux.py
+JOBS_AND_VMS := tests/vms tests/failures/test_real_job_faults.py tests/scheduling/test_real_data_faults.py
 ON_A_BUSY_HOST := --noise-windows=0 --tolerance=2.5 --tries=5
 rigs: install
 	$(BIN)/pytest -m 'slow or namespaces' --ignore tests/upgrade --ignore $(NAMESPACES) \
-		$(addprefix --ignore ,$(VM_FAULTS))
+		$(addprefix --ignore ,$(JOBS_AND_VMS))
 	tests/guest/run dev_cluster root_service jobs
 	tests/guest/many_cores/run no-pressure one_sided --cpus 8 $(ON_A_BUSY_HOST)
 
 # As root, with QEMU and mmdebstrap.
-vms: install
-	$(BIN)/pytest $(VM_FAULTS)
+jobs-and-vms: install
+	$(BIN)/pytest -m 'slow or linux_guest' $(JOBS_AND_VMS)
 
 # As root, with iproute2 and nftables.
 namespaces: install
