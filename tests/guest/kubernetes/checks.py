@@ -2,7 +2,6 @@
 
 import json
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 from tests.guest.kubernetes.cluster import (
     SLOW_S,
@@ -182,8 +181,8 @@ def check_uninstall(cluster, _):
 
 def check_agents_on_the_hosts(cluster, _):
     archive = cluster.nodes["n1"].init_cluster(policy(), PERIOD_S)
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda node: node.install_agent(archive), cluster.nodes.values()))
+    for node in cluster.nodes.values():  # In turn, since n2's `doctor` looks for its seed, n1.
+        node.install_agent(archive)
     cluster.nodes["n1"].shell("rackbank mode banking --cluster=cluster")
     time.sleep(2 * SETTLING_S)
     assert points_off(cluster.usage_over(WINDOW_S)) < POINTS_MAX
